@@ -1,0 +1,16 @@
+// Each file of this folder binds one part of the engine into rocke._native.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace rocke::python {
+
+namespace nb = nanobind;
+
+// A file registers its part with `const Part kPart(order, bind);`. Lower orders bind first, which
+// matters only where one class derives from another or a default argument has a bound type.
+struct Part {
+  Part(int order, void (*bind)(nb::module_&)) noexcept;
+};
+
+}  // namespace rocke::python

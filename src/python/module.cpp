@@ -1,0 +1,63 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+#include <map>
+
+#include "python/bindings.h"
+#include "support/error.h"
+#include "support/version.h"
+#include "target/names.h"
+#include "toolchain/compile.h"
+
+namespace rocke::python {
+namespace {
+
+auto& parts() {
+  static std::multimap<int, void (*)(nb::module_&)> registered;
+  return registered;
+}
+
+// Messages may quote bytes of a damaged file, so they are decoded leniently.
+void raise(nb::handle type, const Error& error) {
+  const auto size = static_cast<Py_ssize_t>(std::strlen(error.what()));
+  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(error.what(), size, "replace"));
+  PyErr_SetObject(type.ptr(), message.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void*) {
+  const auto ours = [](const char* name) -> nb::object {
+    return nb::module_::import_("rocke.errors").attr(name);
+  };
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const ValueError& error) {
+    raise(PyExc_ValueError, error);
+  } catch (const TypeError& error) {
+    raise(PyExc_TypeError, error);
+  } catch (const DeviceError& error) {
+    raise(ours("DeviceError"), error);
+  } catch (const CompileError& error) {
+    raise(ours("CompileError"), error);
+  } catch (const Error& error) {
+    raise(ours("Error"), error);
+  }
+}
+
+void bind_all(nb::module_& m) {
+  nb::register_exception_translator(translate);
+  m.def("version", version);
+  m.def("llvm_version", llvm_version);
+  m.def("known_arches", known_arches);
+  m.def("canonical_arch", canonical_arch, nb::arg("spelling"));
+  for (const auto& [order, bind] : parts()) bind(m);
+}
+
+}  // namespace
+
+Part::Part(int order, void (*bind)(nb::module_&)) noexcept { parts().emplace(order, bind); }
+
+}  // namespace rocke::python
+
+NB_MODULE(_native, m) { rocke::python::bind_all(m); }

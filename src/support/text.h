@@ -1,0 +1,22 @@
+// Small helpers for text that users typed.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace rocke {
+
+// ASCII lower case, without surrounding white space.
+std::string normalized(std::string_view text);
+
+// `text` in double quotes, with quotes, backslashes and bytes outside printable ASCII as \XX.
+// LLVM IR and rocke's own text form both read this spelling.
+std::string escaped(std::string_view text);
+
+// `text` in double quotes for a message: control characters escaped, and cut if very long.
+std::string in_quotes(std::string_view text);
+
+// Whether `text` matches [A-Za-z_][A-Za-z0-9_]*.
+bool is_identifier(std::string_view text);
+
+}  // namespace rocke

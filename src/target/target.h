@@ -1,0 +1,55 @@
+// The table of GPUs. Code asks a Target for a fact or a feature and never compares its name.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+namespace rocke {
+
+// The op table and the atom table name these to say which targets have an op.
+enum class Feature : uint8_t {
+  Amdgpu,         // AMD's instruction set and code objects
+  Ptx,            // NVIDIA's
+  Cdna,           // wave64, MFMA, a load counter of six bits
+  Cdna3,          // TF32 and FNUZ fp8 atoms
+  Cdna4,          // double-depth atoms, OCP fp8
+  Rdna3,          // WMMA whose operands repeat in both half-waves
+  Rdna4,          // WMMA without the repeat; split wait counters
+  BufferLoads,    // loads through a descriptor that checks bounds
+  DirectToLds,    // 4 bytes a lane from global memory to LDS
+  DirectToLds16,  // 16 bytes a lane
+  LdsTranspose,   // LDS reads that transpose 16-bit elements across lanes
+  Hopper,         // TMA, wgmma, mbarriers, clusters
+};
+
+std::string_view name(Feature feature);
+std::optional<Feature> find_feature(std::string_view name);
+
+struct Target {
+  std::string_view name;
+  std::vector<std::string_view> aliases;  // lower case
+  int wave_size;
+  int lds_bytes;  // that one workgroup may use
+  int lds_banks;
+  int registers;      // 32-bit registers a lane, shared by the waves of one SIMD
+  int max_registers;  // that one wave may use
+  int simds;          // in the unit that runs one workgroup
+  int compute_units;  // of the usual card, for when there is no device to ask
+  int dies;           // that workgroups go round-robin to, each with its own L2
+  uint32_t buffer_flags;  // word 3 of a buffer descriptor
+  std::vector<Feature> features;
+
+  bool has(Feature feature) const;
+};
+
+inline constexpr int kMaxBlockSize = 1024;
+
+const std::vector<Target>& targets();
+
+// Takes any spelling that find_arch does.
+const Target& target(std::string_view spelling);
+
+}  // namespace rocke

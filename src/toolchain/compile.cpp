@@ -1,0 +1,110 @@
+#include "toolchain/compile.h"
+
+#include <llvm/AsmParser/Parser.h>
+#include <llvm/IR/DiagnosticInfo.h>
+#include <llvm/IR/DiagnosticPrinter.h>
+#include <llvm/IR/LLVMContext.h>
+#include <llvm/IR/LegacyPassManager.h>
+#include <llvm/IR/Module.h>
+#include <llvm/IR/Verifier.h>
+#include <llvm/MC/TargetRegistry.h>
+#include <llvm/Support/SourceMgr.h>
+#include <llvm/Support/raw_ostream.h>
+#include <llvm/Target/TargetMachine.h>
+
+#include <chrono>
+#include <memory>
+
+#include "support/error.h"
+#include "toolchain/llvm_setup.h"
+
+namespace rocke {
+namespace {
+
+class Stopwatch {
+ public:
+  explicit Stopwatch(Timings* timings) : timings_(timings) {}
+
+  void lap(const char* stage) {
+    const auto now = std::chrono::steady_clock::now();
+    if (timings_) timings_->emplace_back(stage, std::chrono::duration<double>(now - last_).count());
+    last_ = now;
+  }
+
+ private:
+  Timings* timings_;
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+};
+
+std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target) {
+  const bool ptx = target.has(Feature::Ptx);
+  const llvm::Triple triple(ptx ? "nvptx64-nvidia-cuda" : "amdgcn-amd-amdhsa");
+  std::string problem;
+  const llvm::Target* back_end = llvm::TargetRegistry::lookupTarget(triple, problem);
+  ensure(back_end != nullptr, problem);
+  llvm::TargetOptions options;
+  options.MCOptions.AsmVerbose = true;
+  return std::unique_ptr<llvm::TargetMachine>(
+      back_end->createTargetMachine(triple, target.name, ptx ? "+ptx80" : "", options,
+                                    llvm::Reloc::PIC_, {}, llvm::CodeGenOptLevel::Default));
+}
+
+void collect_error(const llvm::DiagnosticInfo* info, void* errors) {
+  if (info->getSeverity() != llvm::DS_Error) return;
+  llvm::raw_string_ostream stream(*static_cast<std::string*>(errors));
+  llvm::DiagnosticPrinterRawOStream printer(stream);
+  info->print(printer);
+  stream << '\n';
+}
+
+// rocke's own passes have already simplified the kernel, so it goes straight to the code generator.
+llvm::SmallVector<char, 0> generate(const std::string& text, const Target& target,
+                                    llvm::CodeGenFileType type, Stopwatch& watch) {
+  initialize_llvm();
+  llvm::LLVMContext context;
+  std::string errors;
+  context.setDiagnosticHandlerCallBack(collect_error, &errors);
+
+  llvm::SMDiagnostic syntax;
+  const auto module = llvm::parseAssemblyString(text, syntax, context);
+  if (!module)
+    fail<CompileError>("LLVM IR, line {}: {}\n{}", syntax.getLineNo(), syntax.getMessage().str(),
+                       syntax.getLineContents().str());
+  llvm::raw_string_ostream complaints(errors);
+  if (llvm::verifyModule(*module, &complaints)) fail<CompileError>("invalid LLVM IR: {}", errors);
+  watch.lap("parse");
+
+  const auto machine = make_machine(target);
+  module->setTargetTriple(machine->getTargetTriple());
+  module->setDataLayout(machine->createDataLayout());
+  llvm::SmallVector<char, 0> output;
+  llvm::raw_svector_ostream stream(output);
+  llvm::legacy::PassManager passes;
+  ensure(!machine->addPassesToEmitFile(passes, stream, nullptr, type), "no code generator");
+  passes.run(*module);
+  if (!errors.empty()) fail<CompileError>("LLVM cannot compile for {}: {}", target.name, errors);
+  watch.lap("codegen");
+  return output;
+}
+
+}  // namespace
+
+std::vector<uint8_t> compile_llvm(const std::string& text, const Target& target, Timings* timings) {
+  Stopwatch watch(timings);
+  if (target.has(Feature::Ptx)) {
+    const auto ptx = generate(text, target, llvm::CodeGenFileType::AssemblyFile, watch);
+    return {ptx.begin(), ptx.end()};
+  }
+  const auto object = generate(text, target, llvm::CodeGenFileType::ObjectFile, watch);
+  std::vector<uint8_t> linked = link_code_object({object.data(), object.size()});
+  watch.lap("link");
+  return linked;
+}
+
+std::string compile_llvm_to_assembly(const std::string& text, const Target& target) {
+  Stopwatch watch(nullptr);
+  const auto assembly = generate(text, target, llvm::CodeGenFileType::AssemblyFile, watch);
+  return {assembly.begin(), assembly.end()};
+}
+
+}  // namespace rocke
