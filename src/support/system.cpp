@@ -1,14 +1,67 @@
 #include "support/system.h"
 
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <link.h>
+#include <poll.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <array>
+#include <atomic>
 #include <cerrno>
+#include <cstdlib>
 #include <system_error>
+#include <thread>
 
 #include "support/error.h"
 
 namespace rocke {
+namespace {
+
+std::atomic<bool> exiting = false;
+
+std::string descriptor_path(int descriptor) { return format("/proc/self/fd/{}", descriptor); }
+
+// Collects what is written to a pipe. A forked child may hold the pipe open for ever, so the
+// reader stops when it is told to, and does not wait for the end of the file.
+class PipeReader {
+ public:
+  explicit PipeReader(std::vector<uint8_t>& contents) {
+    if (pipe2(ends_.data(), O_CLOEXEC | O_NONBLOCK) != 0)
+      fail<Error>("cannot make a pipe: {}", std::generic_category().message(errno));
+    thread_ = std::thread([this, &contents] { drain(contents); });
+  }
+  ~PipeReader() {
+    done_ = true;
+    close(ends_[1]);
+    thread_.join();
+    close(ends_[0]);
+  }
+  PipeReader(const PipeReader&) = delete;
+  PipeReader& operator=(const PipeReader&) = delete;
+
+  std::string path() const { return descriptor_path(ends_[1]); }
+
+ private:
+  void drain(std::vector<uint8_t>& contents) {
+    constexpr int kPollMilliseconds = 50;
+    std::array<uint8_t, 1 << 14> chunk;
+    for (bool last = false; !last;) {
+      pollfd wanted{.fd = ends_[0], .events = POLLIN};
+      poll(&wanted, 1, kPollMilliseconds);
+      last = done_;
+      for (ssize_t got = 0; (got = read(ends_[0], chunk.data(), chunk.size())) > 0;)
+        contents.insert(contents.end(), chunk.data(), chunk.data() + got);
+    }
+  }
+
+  std::array<int, 2> ends_{};
+  std::atomic<bool> done_ = false;
+  std::thread thread_;
+};
+
+}  // namespace
 
 MemoryFile::MemoryFile(std::span<const char> contents)
     : descriptor_(memfd_create("rocke", MFD_CLOEXEC)) {
@@ -25,6 +78,57 @@ MemoryFile::MemoryFile(std::span<const char> contents)
 
 MemoryFile::~MemoryFile() { close(descriptor_); }
 
-std::string MemoryFile::path() const { return format("/proc/self/fd/{}", descriptor_); }
+std::string MemoryFile::path() const { return descriptor_path(descriptor_); }
+
+std::vector<uint8_t> capture_file(const std::function<void(const std::string& path)>& write) {
+  std::vector<uint8_t> contents;
+  write(PipeReader(contents).path());
+  return contents;
+}
+
+std::optional<std::string> environment(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+bool path_exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
+bool may_read_and_write(const std::string& path) { return access(path.c_str(), R_OK | W_OK) == 0; }
+
+std::optional<SharedLibrary> SharedLibrary::open(const std::string& name, std::string& why_not) {
+  if (void* handle = dlopen(name.c_str(), RTLD_LAZY | RTLD_LOCAL)) return SharedLibrary(handle);
+  why_not = dlerror();
+  return std::nullopt;
+}
+
+std::optional<std::string> SharedLibrary::find_loaded(std::string_view prefix) {
+  struct Search {
+    std::string_view prefix;
+    std::optional<std::string> found;
+  } search{prefix};
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, size_t, void* data) {
+        auto& state = *static_cast<Search*>(data);
+        const std::string_view path = library->dlpi_name;
+        if (path.substr(path.rfind('/') + 1).starts_with(state.prefix)) state.found = path;
+        return state.found ? 1 : 0;
+      },
+      &search);
+  return search.found;
+}
+
+void* SharedLibrary::symbol(const char* name) const { return dlsym(handle_, name); }
+
+std::string SharedLibrary::path() const {
+  link_map* map = nullptr;
+  return dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0 ? map->l_name : "";
+}
+
+bool process_is_exiting() { return exiting; }
+
+void watch_for_exit() {
+  if (std::atexit([] { exiting = true; }) != 0) fail<Error>("cannot register an exit handler");
+}
 
 }  // namespace rocke

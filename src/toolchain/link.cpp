@@ -17,9 +17,6 @@ std::vector<uint8_t> link_code_object(std::span<const char> object) {
   initialize_llvm();
   const MemoryFile input(object);
   const std::string path = input.path();
-  // "-o -" sends the result to the stream given here, so linking needs no writable folder.
-  const std::array arguments = {"ld.lld", "-shared", "--threads=1", "--no-undefined",
-                                "-o",     "-",       path.c_str()};
   std::string output, errors;
   llvm::raw_string_ostream output_stream(output), error_stream(errors);
 
@@ -27,11 +24,14 @@ std::vector<uint8_t> link_code_object(std::span<const char> object) {
   static bool usable = true;
   const std::scoped_lock lock(mutex);
   if (!usable) fail<CompileError>("the linker cannot run again after its last failure. Restart.");
-  const lld::Result result =
-      lld::lldMain(arguments, output_stream, error_stream, {{lld::Gnu, &lld::elf::link}});
-  usable = result.canRunAgain;
-  if (result.retCode != 0) fail<CompileError>("linking failed: {}", errors);
-  return {output.begin(), output.end()};
+  return capture_file([&](const std::string& linked) {
+    const std::array arguments = {"ld.lld", "-shared",      "--threads=1", "--no-undefined",
+                                  "-o",     linked.c_str(), path.c_str()};
+    const lld::Result result =
+        lld::lldMain(arguments, output_stream, error_stream, {{lld::Gnu, &lld::elf::link}});
+    usable = result.canRunAgain;
+    if (result.retCode != 0) fail<CompileError>("linking failed: {}", errors);
+  });
 }
 
 }  // namespace rocke
