@@ -1,6 +1,7 @@
 # The core needs no LLVM, no GPU runtime and no Python. Each layer sees those before it.
 set(core "")
-foreach(layer support target)
+include(ir/OpTable.cmake)
+foreach(layer support target ir passes emit)
   rocke_layer(${layer} ${core})
   list(APPEND core ${layer})
 endforeach()

@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace rocke {
 
@@ -15,6 +16,9 @@ std::string escaped(std::string_view text);
 
 // `text` in double quotes for a message: control characters escaped, and cut if very long.
 std::string in_quotes(std::string_view text);
+
+// The pieces between separators; at least one. They point into `text`.
+std::vector<std::string_view> split(std::string_view text, std::string_view separator);
 
 // Whether `text` matches [A-Za-z_][A-Za-z0-9_]*.
 bool is_identifier(std::string_view text);

@@ -1,0 +1,225 @@
+#include "emit/llvm.h"
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "emit/op_writer.h"
+#include "ir/verifier.h"
+#include "passes/passes.h"
+#include "support/numbers.h"
+#include "support/text.h"
+
+namespace rocke {
+namespace {
+
+using namespace ir;
+
+constexpr std::string_view kAmdHeader =
+    "target datalayout = \"e-m:e-p:64:64-p1:64:64-p2:32:32-p3:32:32-p4:64:64-p5:32:32-p6:32:32-"
+    "p7:160:256:256:32-p8:128:128:128:48-p9:192:256:256:32-i64:64-v16:16-v24:32-v32:32-v48:64-"
+    "v96:128-v192:256-v256:256-v512:512-v1024:1024-v2048:2048-n32:64-S32-A5-G1-ni:7:8:9\"\n"
+    "target triple = \"amdgcn-amd-amdhsa\"\n";
+constexpr std::string_view kPtxHeader =
+    "target datalayout = \"e-p6:32:32-i64:64-i128:128-i256:256-v16:16-v32:32-n16:32:64\"\n"
+    "target triple = \"nvptx64-nvidia-cuda\"\n";
+
+// Version 5 loads on every ROCm that rocke supports; LLVM's default needs ROCm 6.3.
+constexpr std::string_view kAmdFooter =
+    "\n!llvm.module.flags = !{!0}\n!0 = !{i32 1, !\"amdhsa_code_object_version\", i32 500}\n";
+
+// What AMD's hardware and runtime pass to a kernel unless it says that it has no use for them.
+constexpr auto kAmdInputs = std::to_array<std::string_view>(
+    {"completion-action", "default-queue", "dispatch-id", "dispatch-ptr", "flat-scratch-init",
+     "heap-ptr", "hostcall-ptr", "implicitarg-ptr", "lds-kernel-id", "multigrid-sync-arg",
+     "queue-ptr", "workgroup-id-x", "workgroup-id-y", "workgroup-id-z", "workitem-id-x",
+     "workitem-id-y", "workitem-id-z"});
+
+class Emitter {
+ public:
+  Emitter(const KernelDef& kernel, const Target& target)
+      : kernel_(kernel), target_(target), ptx_(target.has(Feature::Ptx)), out_(kernel, target) {}
+
+  std::string run() {
+    const std::string parameters = define_parameters();
+    label("entry");
+    write_ops(kernel_.body);
+    std::string text(ptx_ ? kPtxHeader : kAmdHeader);
+    if (kernel_.lds_bytes > 0)
+      text += format("\n@rocke.lds = internal addrspace(3) global [{} x i8] undef, align 1024\n",
+                     kernel_.lds_bytes);
+    text += format("\ndefine {} void @{}({}) #0 {{\n", ptx_ ? "ptx_kernel" : "amdgpu_kernel",
+                   symbol_name(kernel_.name), parameters);
+    text.append(out_.body) += "  ret void\n}\n\n";
+    for (const auto& [intrinsic, declaration] : out_.declarations) text.append(declaration) += '\n';
+    text += format("\nattributes #0 = {{ convergent nounwind \"target-cpu\"=\"{}\"{} }}\n",
+                   target_.name, ptx_ ? ptx_attributes() : amd_attributes());
+    if (!ptx_) text += kAmdFooter;
+    return text;
+  }
+
+ private:
+  using Values = std::span<const ValueId>;
+
+  std::string define_parameters() {
+    size_t index = 0;
+    return join(kernel_.body.arguments, ", ", [&](ValueId value) {
+      // The prefix keeps the author's names apart from the emitter's.
+      const std::string& label = kernel_.parameter_names[index++];
+      out_.alias(value, is_identifier(label) && label.size() < 256 ? "%arg." + label
+                                                                   : format("%arg{}", index - 1));
+      const bool map = kernel_.types[value].space == Space::TensorMap;
+      return format("{} {}{}", out_.type_of(value),
+                    map ? "byval([128 x i8]) align 64 \"nvvm.grid_constant\" " : "", out_.name(value));
+    });
+  }
+
+  int block_size() const { return kernel_.block_size > 0 ? kernel_.block_size : kMaxBlockSize; }
+
+  // Waves that one workgroup puts on each SIMD.
+  int waves_of_block() const { return ceil_div(block_size(), target_.wave_size * target_.simds); }
+
+  std::string ptx_attributes() const {
+    std::string text = format(R"( "target-features"="+ptx80" "nvvm.maxntid"="{}" "nvvm.minctasm"="{}")",
+                              block_size(), std::max(1, kernel_.min_waves / waves_of_block()));
+    if (kernel_.cluster_size > 1) text += format(R"( "nvvm.cluster_dim"="{},1,1")", kernel_.cluster_size);
+    return text;
+  }
+
+  std::string amd_attributes() const {
+    std::string text = format(
+        R"( "amdgpu-flat-work-group-size"="1,{}" "uniform-work-group-size"="true")", block_size());
+    if (kernel_.min_waves > 0) text += format(R"( "amdgpu-waves-per-eu"="{}")", kernel_.min_waves);
+    // With two waves on a SIMD each has 256 registers, so AGPRs would add none.
+    if (target_.has(Feature::Cdna) && std::max(kernel_.min_waves, waves_of_block()) >= 2)
+      text += R"( "amdgpu-agpr-alloc"="0")";
+    for (const std::string_view input : kAmdInputs)
+      if (!out_.inputs.contains(std::string(input))) text += format(" \"amdgpu-no-{}\"", input);
+    return text;
+  }
+
+  void label(std::string name) {
+    out_.body.append(name) += ":\n";
+    block_ = std::move(name);
+  }
+
+  // Gives what the region yields.
+  Values write_ops(const Region& region) {
+    for (const Op& op : region.ops) {
+      switch (op.code) {
+        case Opcode::Yield: return op.operands;
+        case Opcode::For: write_for(op); break;
+        case Opcode::While: write_while(op); break;
+        case Opcode::If: write_if(op); break;
+        default: out_.write(op);
+      }
+    }
+    return {};
+  }
+
+  std::string phis(Values results, Values a, const std::string& from_a, Values b,
+                   const std::string& from_b) {
+    std::string text;
+    for (size_t i = 0; i < results.size(); ++i)
+      text += format("  {} = phi {} [{}, %{}], [{}, %{}]\n", out_.name(results[i]),
+                     out_.type_of(results[i]), out_.name(a[i]), from_a, out_.name(b[i]), from_b);
+    return text;
+  }
+
+  void define(Values values) {
+    for (const ValueId value : values) out_.define(value);
+  }
+
+  void write_if(const Op& op) {
+    const std::string name = format("if{}", next_label_++);
+    out_.line("br i1 {0}, label %{1}.then, label %{1}.else", out_.name(op.operands[0]), name);
+    std::array<Values, 2> yields;
+    std::array<std::string, 2> ends;
+    for (size_t i = 0; i < 2; ++i) {
+      label(name + (i == 0 ? ".then" : ".else"));
+      yields[i] = write_ops(op.regions[i]);
+      ends[i] = block_;
+      out_.line("br label %{}.end", name);
+    }
+    label(name + ".end");
+    define(op.results);
+    out_.body += phis(op.results, yields[0], ends[0], yields[1], ends[1]);
+  }
+
+  // The test is at the bottom, behind a guard: the form that LLVM's back ends expect. It compares
+  // the distance left with the step, so an index near the largest integer cannot wrap.
+  void write_for(const Op& op) {
+    const std::string name = format("for{}", next_label_++);
+    const Region& region = op.regions[0];
+    const std::string type = out_.type_of(op.operands[0]);
+    const std::string& lower = out_.name(op.operands[0]);
+    const std::string& upper = out_.name(op.operands[1]);
+    const std::string& step = out_.name(op.operands[2]);
+    const std::string before = block_;
+    out_.line("%{}.any = icmp slt {} {}, {}", name, type, lower, upper);
+    out_.line("br i1 %{0}.any, label %{0}, label %{0}.end", name);
+    label(name);
+    const size_t top = out_.body.size();
+    define(region.arguments);
+    const Values yields = write_ops(region);
+    const std::string& index = out_.name(region.arguments[0]);
+    out_.line("%{}.left = sub {} {}, {}", name, type, upper, index);
+    out_.line("%{0}.more = icmp ugt {1} %{0}.left, {2}", name, type, step);
+    out_.line("%{}.next = add {} {}, {}", name, type, index, step);
+    out_.line("br i1 %{0}.more, label %{0}, label %{0}.end", name);
+    const std::string last = block_;
+    const Values initial = Values(op.operands).subspan(3);
+    out_.body.insert(top, format("  {} = phi {} [{}, %{}], [%{}.next, %{}]\n", index, type, lower,
+                                 before, name, last) +
+                              phis(Values(region.arguments).subspan(1), initial, before, yields, last));
+    label(name + ".end");
+    define(op.results);
+    out_.body += phis(op.results, initial, before, yields, last);
+  }
+
+  void write_while(const Op& op) {
+    const std::string name = format("while{}", next_label_++);
+    const std::string before = block_;
+    out_.line("br label %{}", name);
+    label(name);
+    const size_t top = out_.body.size();
+    define(op.results);
+    for (const Region& region : op.regions)
+      for (size_t i = 0; i < op.results.size(); ++i)
+        out_.alias(region.arguments[i], out_.name(op.results[i]));
+    const ValueId condition = write_ops(op.regions[0])[0];
+    out_.line("br i1 {0}, label %{1}.body, label %{1}.end", out_.name(condition), name);
+    label(name + ".body");
+    const Values yields = write_ops(op.regions[1]);
+    out_.line("br label %{}", name);
+    out_.body.insert(top, phis(op.results, op.operands, before, yields, block_));
+    label(name + ".end");
+  }
+
+  const KernelDef& kernel_;
+  const Target& target_;
+  bool ptx_;
+  emit::OpWriter out_;
+  std::string block_;
+  int next_label_ = 0;
+};
+
+}  // namespace
+
+std::string emit_llvm(const KernelDef& kernel, const Target& target) {
+  verify(kernel, target);
+  return Emitter(kernel, target).run();
+}
+
+std::string lower_to_llvm(KernelDef kernel, const Target& target) {
+  verify(kernel, target);
+  optimize(kernel);
+  return Emitter(kernel, target).run();
+}
+
+const Target& target_for(const KernelDef& kernel, std::string_view arch) {
+  if (!arch.empty()) return target(arch);
+  return target(kernel.arch.empty() ? "gfx950" : kernel.arch);
+}
+
+}  // namespace rocke

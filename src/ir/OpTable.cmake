@@ -1,0 +1,22 @@
+# Turns ops.json into two includes: its text as a string, and one enumerator for each op.
+set(table "${CMAKE_CURRENT_LIST_DIR}/ops.json")
+set(generated "${PROJECT_BINARY_DIR}/generated")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${table}")
+
+file(READ "${table}" text)
+file(CONFIGURE OUTPUT "${generated}/ops.inc" CONTENT "R\"json(@text@)json\"\n" @ONLY)
+
+string(REGEX MATCHALL "\n  \"[a-z0-9_]+\":" keys "${text}")
+set(enumerators "")
+foreach(key IN LISTS keys)
+  string(REGEX MATCHALL "[a-z0-9]+" words "${key}")
+  foreach(word IN LISTS words)
+    string(SUBSTRING "${word}" 0 1 head)
+    string(SUBSTRING "${word}" 1 -1 tail)
+    string(TOUPPER "${head}" head)
+    string(APPEND enumerators "${head}${tail}")
+  endforeach()
+  string(APPEND enumerators ",\n")
+endforeach()
+file(CONFIGURE OUTPUT "${generated}/opcodes.inc" CONTENT "@enumerators@" @ONLY)
+target_include_directories(rocke_headers SYSTEM INTERFACE "${generated}")

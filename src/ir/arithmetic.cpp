@@ -1,0 +1,105 @@
+#include "ir/arithmetic.h"
+
+#include "support/error.h"
+
+namespace rocke::ir {
+namespace {
+
+Value value_among(const Term& a, const Term& b) {
+  const Value* value = std::get_if<Value>(&a.held);
+  if (!value) value = std::get_if<Value>(&b.held);
+  ensure(value != nullptr && value->builder != nullptr, "an operator needs a value");
+  return *value;
+}
+
+Value binary(Opcode on_integers, Opcode on_floats, const Term& a, const Term& b) {
+  const Value known = value_among(a, b);
+  return known.builder->op(known.type().is_float() ? on_floats : on_integers,
+                           {a.like(known), b.like(known)});
+}
+
+// Most offsets of a tile are zero. Leaving them out keeps the kernel small before any pass runs.
+bool is_identity(const Term& term, int64_t identity, const Term& other) {
+  const int64_t* number = std::get_if<int64_t>(&term.held);
+  return number != nullptr && *number == identity && value_among(other, other).type().is_integer();
+}
+
+Value binary(Opcode on_integers, Opcode on_floats, const Term& a, const Term& b, int64_t identity) {
+  return is_identity(b, identity, a) ? value_among(a, a) : binary(on_integers, on_floats, a, b);
+}
+
+}  // namespace
+
+Value Term::like(Value other) const {
+  if (const Value* value = std::get_if<Value>(&held)) return *value;
+  if (const int64_t* number = std::get_if<int64_t>(&held))
+    return other.builder->integer(*number, other.type());
+  return other.builder->real(std::get<double>(held), other.type());
+}
+
+using enum Opcode;
+
+Value operator+(Term a, Term b) { return binary(Add, Fadd, a, b, 0); }
+Value operator-(Term a, Term b) { return binary(Sub, Fsub, a, b, 0); }
+Value operator*(Term a, Term b) { return binary(Mul, Fmul, a, b, 1); }
+Value operator/(Term a, Term b) { return binary(Udiv, Fdiv, a, b, 1); }
+Value operator%(Term a, Term b) { return binary(Umod, Umod, a, b); }
+Value operator&(Term a, Term b) { return binary(And, And, a, b); }
+Value operator|(Term a, Term b) { return binary(Or, Or, a, b, 0); }
+Value operator^(Term a, Term b) { return binary(Xor, Xor, a, b, 0); }
+Value operator<<(Term a, Term b) { return binary(Shl, Shl, a, b, 0); }
+Value operator>>(Term a, Term b) { return binary(Lshr, Lshr, a, b, 0); }
+Value operator<(Term a, Term b) { return binary(CmpLt, FcmpLt, a, b); }
+Value operator<=(Term a, Term b) { return binary(CmpLe, FcmpLe, a, b); }
+Value equal(Term a, Term b) { return binary(CmpEq, FcmpEq, a, b); }
+Value min(Term a, Term b) { return binary(Smin, Fmin, a, b); }
+Value max(Term a, Term b) { return binary(Smax, Fmax, a, b); }
+
+Value select(Value condition, Term a, Term b) {
+  const Value known = value_among(a, b);
+  return known.builder->op(Select, {condition, a.like(known), b.like(known)});
+}
+
+Value fma(Value a, Term b, Term c) { return a.builder->op(Fma, {a, b.like(a), c.like(a)}); }
+
+Value convert(Value value, DType to) {
+  const DType from = value.type().element;
+  if (from == to) return value;
+  const auto with = [&](Opcode code) {
+    return value.builder->op(code, {value}, {}, value.type().with_element(to));
+  };
+  if (to == DType::I1) return binary(CmpNe, FcmpNe, value, 0);
+  if (from == DType::I1) return with(is_integer(to) ? Zext : Uitofp);
+  if (is_integer(from) != is_integer(to)) return with(is_integer(from) ? Sitofp : Fptosi);
+  if (is_integer(from)) return with(bits(to) > bits(from) ? Sext : Trunc);
+  if (bits(from) == bits(to)) return convert(convert(value, DType::F32), to);
+  return with(bits(to) > bits(from) ? Fpext : Fptrunc);
+}
+
+Value bitcast(Value value, Type to) {
+  return value.type() == to ? value : value.builder->op(Bitcast, {value}, {}, to);
+}
+
+Value advance(Value pointer, Term bytes) {
+  Builder& b = *pointer.builder;
+  if (const int64_t* number = std::get_if<int64_t>(&bytes.held))
+    return *number == 0 ? pointer : b.op(Advance, {pointer, b.integer(*number)});
+  return b.op(Advance, {pointer, std::get<Value>(bytes.held)});
+}
+
+Value uniform(Value value) { return value.builder->op(Uniform, {value}); }
+
+Value slice(Value vector, int first, int count) {
+  const Type type = vector.type();
+  if (first == 0 && count == type.count) return vector;
+  return vector.builder->op(Slice, {vector}, {first}, Type::vector(type.element, count));
+}
+
+Value pack(std::span<const Value> parts) {
+  ensure(!parts.empty(), "nothing to pack");
+  return parts.size() == 1 ? parts[0] : parts[0].builder->op(Pack, parts);
+}
+
+Value splat(Value scalar, int count) { return pack(std::vector<Value>(count, scalar)); }
+
+}  // namespace rocke::ir

@@ -1,0 +1,11 @@
+#include "passes/passes.h"
+
+namespace rocke {
+
+void optimize(ir::KernelDef& kernel) {
+  simplify(kernel);
+  remove_dead_code(kernel);
+  hoist_invariants(kernel);
+}
+
+}  // namespace rocke

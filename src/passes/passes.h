@@ -1,0 +1,25 @@
+// The passes that every kernel goes through before it is emitted.
+//
+// LLVM's own optimiser does not run on a kernel: it would take as long as generating the code, and
+// the tile layer leaves it little to find.
+#pragma once
+
+#include "ir/kernel.h"
+
+namespace rocke {
+
+// Folds constants and identities, and computes each pure value once. Floating-point arithmetic is
+// left exactly as written.
+void simplify(ir::KernelDef& kernel);
+
+// Moves pure ops that do not depend on an innermost loop out of it. Outer loops are left alone:
+// what leaves them stays in registers through the inner ones.
+void hoist_invariants(ir::KernelDef& kernel);
+
+// Drops what no store or other effect depends on, carried values included.
+void remove_dead_code(ir::KernelDef& kernel);
+
+// All of the above, on a verified kernel.
+void optimize(ir::KernelDef& kernel);
+
+}  // namespace rocke
