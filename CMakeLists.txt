@@ -1,5 +1,9 @@
 cmake_minimum_required(VERSION 3.22)
-project(rocke VERSION 0.1.0 LANGUAGES C CXX)
+
+# The version is written once, in the Python package.
+file(STRINGS python/rocke/__init__.py version REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(rocke VERSION ${version} LANGUAGES NONE)
 
 option(ROCKE_PYTHON "Build the Python extension" ON)
 option(ROCKE_TESTS "Build the C++ tests" OFF)
@@ -7,8 +11,8 @@ option(ROCKE_SANITIZE "Build with ASan and UBSan" OFF)
 option(ROCKE_WERROR "Treat warnings as errors" OFF)
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
-include(Flags)
 include(Dependencies)
+include(Flags)
 include(Layers)
 
 add_subdirectory(src)

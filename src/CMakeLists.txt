@@ -17,6 +17,10 @@ target_link_libraries(rocke_toolchain PRIVATE rocke_llvm)
 
 set(upper runtime toolchain)
 
+# The ops see every layer before them.
+rocke_layer(ops ${core} ${upper})
+list(APPEND upper ops)
+
 # librocke.so holds everything, with LLVM linked in once and hidden.
 list(TRANSFORM upper PREPEND rocke_ OUTPUT_VARIABLE upper_objects)
 add_library(rocke SHARED)
@@ -26,6 +30,10 @@ target_link_options(rocke PRIVATE -Wl,--gc-sections
                     "-Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 if(NOT ROCKE_SANITIZE)
   target_link_options(rocke PRIVATE -Wl,--no-undefined)
+endif()
+
+if(TARGET rocke_emulator)
+  target_compile_definitions(rocke_ops PRIVATE ROCKE_HAS_EMULATOR)
 endif()
 
 if(ROCKE_PYTHON)

@@ -11,6 +11,7 @@ _HOMES = {
     "CompileError": "rocke.errors",
     "DeviceError": "rocke.errors",
     "Error": "rocke.errors",
+    "device": "rocke.devices",
 }
 _SUBMODULES = ("ops",)
 

@@ -4,10 +4,8 @@
 #include <array>
 #include <limits>
 
-#include "runtime/code_object.h"
 #include "support/error.h"
 #include "support/text.h"
-#include "target/names.h"
 #include "target/target.h"
 
 namespace rocke {
@@ -106,17 +104,22 @@ void check_argument_size(std::string_view kernel, size_t index, std::string_view
                     in_quotes(kernel), describe(index, parameter), taken_bytes, kind, bytes);
 }
 
+LaunchLimits launch_limits(const CodeObject& object, const KernelMetadata& kernel) {
+  constexpr uint32_t kUsualLdsBytes = 64 << 10;
+  LaunchLimits limits{.block_size = kMaxBlockSize,
+                      .static_lds_bytes = kernel.lds_bytes,
+                      .lds_bytes = kUsualLdsBytes,
+                      .grid = {kMaxUint32, kMaxUint32, kMaxUint32}};
+  if (kernel.max_block_size != 0)
+    limits.block_size = std::min(limits.block_size, kernel.max_block_size);
+  for (const Target& row : targets())
+    if (row.name == object.arch) limits.lds_bytes = static_cast<uint32_t>(row.lds_bytes);
+  return limits;
+}
+
 std::vector<uint8_t> pack_launch(const CodeObject& object, const KernelMetadata& kernel,
                                  const LaunchPlan& plan) {
-  constexpr uint32_t kUsualLdsBytes = 64 << 10;
-  constexpr uint32_t kAnyBlock = kMaxBlockSize;
-  check_geometry(
-      kernel.name, plan,
-      {.block_size = std::min(kernel.max_block_size ? kernel.max_block_size : kAnyBlock, kAnyBlock),
-       .static_lds_bytes = kernel.lds_bytes,
-       .lds_bytes = find_arch(object.arch) ? static_cast<uint32_t>(target(object.arch).lds_bytes)
-                                           : kUsualLdsBytes,
-       .grid = {kMaxUint32, kMaxUint32, kMaxUint32}});
+  check_geometry(kernel.name, plan, launch_limits(object, kernel));
   check_threads_per_axis(kernel.name, plan);
 
   const auto hidden = std::ranges::count_if(kernel.parameters, &KernelParameter::hidden);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "runtime/code_object.h"
 #include "support/launch.h"
 
 namespace rocke {
@@ -15,6 +16,8 @@ struct LaunchLimits {
   Dim3 grid;                      // workgroups on each axis
   uint32_t cluster_size = 1;
 };
+
+LaunchLimits launch_limits(const CodeObject& object, const KernelMetadata& kernel);
 
 // Checks the grid, block, cluster and LDS of `plan`. Failure is a ValueError.
 void check_geometry(std::string_view kernel, const LaunchPlan& plan, const LaunchLimits& limits);

@@ -92,6 +92,8 @@ std::optional<std::string> environment(const char* name) {
   return value;
 }
 
+bool environment_has(const char* name) { return std::getenv(name) != nullptr; }
+
 bool path_exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
 bool may_read_and_write(const std::string& path) { return access(path.c_str(), R_OK | W_OK) == 0; }

@@ -30,6 +30,8 @@ std::vector<uint8_t> capture_file(const std::function<void(const std::string& pa
 
 // The value of an environment variable; an empty one counts as unset.
 std::optional<std::string> environment(const char* name);
+// Whether it is set at all, even to nothing.
+bool environment_has(const char* name);
 
 bool path_exists(const std::string& path);
 bool may_read_and_write(const std::string& path);

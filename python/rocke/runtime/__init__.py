@@ -1,0 +1,1 @@
+"""The runtime under the names that rocKE programs use."""

@@ -1,0 +1,54 @@
+#include "ops/device_copy.h"
+
+#include <cstring>
+
+namespace rocke {
+namespace {
+
+constexpr uint64_t kAlignment = 256;
+// A smaller gap holds no whole page, so reading across it touches only pages that are in use.
+constexpr uint64_t kPageBytes = 4096;
+
+uint8_t* host_pointer(uint64_t address) { return reinterpret_cast<uint8_t*>(address); }
+
+}  // namespace
+
+DeviceCopy::DeviceCopy(Device& device, Stream stream, const Tensor& host, const DeviceCopy* sibling)
+    : footprint_(host), tensor_(host) {
+  tensor_.gpu = GpuId{device.info().kind, device.info().index};
+  if (footprint_.span() == 0) {
+    tensor_.address = 0;
+    return;
+  }
+  if (sibling != nullptr) {
+    memory_ = sibling->memory_;
+    start_ = sibling->start_ + (footprint_.start() - sibling->footprint_.start());
+  } else {
+    const uint64_t offset = footprint_.start() % kAlignment;
+    memory_ = device.allocate(offset + footprint_.span());
+    start_ = memory_->address() + offset;
+  }
+  tensor_.address = start_ + (host.address - footprint_.start());
+
+  const Footprint::Runs runs = footprint_.runs(kPageBytes);
+  for_each_offset(runs.axes, [&](uint64_t run) {
+    device.copy_to_device(start_ + run, host_pointer(footprint_.start() + run), runs.bytes, stream);
+  });
+}
+
+void DeviceCopy::copy_back(Device& device, Stream stream) const {
+  if (footprint_.span() == 0) return;
+  const Footprint::Runs runs = footprint_.runs(kPageBytes);
+  const bool dense = runs.piece_axes.empty();
+  std::vector<uint8_t> buffer(dense ? 0 : runs.bytes);
+  for_each_offset(runs.axes, [&](uint64_t run) {
+    uint8_t* to = host_pointer(footprint_.start() + run);
+    device.copy_to_host(dense ? to : buffer.data(), start_ + run, runs.bytes, stream);
+    if (dense) return;
+    for_each_offset(runs.piece_axes, [&](uint64_t piece) {
+      std::memcpy(to + piece, buffer.data() + piece, runs.piece_bytes);
+    });
+  });
+}
+
+}  // namespace rocke

@@ -1,0 +1,33 @@
+// A host tensor's copy on a GPU.
+#pragma once
+
+#include <memory>
+
+#include "ops/footprint.h"
+#include "ops/tensor.h"
+#include "runtime/device.h"
+
+namespace rocke {
+
+// The copy keeps the strides and the alignment, so it takes as much device memory as the tensor
+// spans. Only pages that hold elements are transferred.
+class DeviceCopy {
+ public:
+  // Copies `host` in. If `sibling` spans it, they share memory, as they do on the host.
+  DeviceCopy(Device& device, Stream stream, const Tensor& host,
+             const DeviceCopy* sibling = nullptr);
+
+  const Tensor& tensor() const { return tensor_; }
+  const Footprint& footprint() const { return footprint_; }
+
+  // Writes the elements back, and no byte between them.
+  void copy_back(Device& device, Stream stream) const;
+
+ private:
+  Footprint footprint_;  // on the host
+  std::shared_ptr<Allocation> memory_;
+  uint64_t start_ = 0;  // on the device
+  Tensor tensor_;
+};
+
+}  // namespace rocke

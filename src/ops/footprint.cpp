@@ -1,0 +1,92 @@
+#include "ops/footprint.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace rocke {
+namespace {
+
+constexpr uint64_t kMaxEnumerated = 1 << 22;
+constexpr uint64_t kMaxSpan = uint64_t{1} << 56;
+
+uint64_t reach(const Footprint::Axis& axis) { return (axis.size - 1) * axis.stride; }
+
+}  // namespace
+
+Footprint::Footprint(const Tensor& tensor)
+    : start_(tensor.address), element_bytes_(static_cast<uint64_t>(bytes(tensor.dtype))) {
+  ensure(tensor.shape.size() == tensor.strides.size(), "a tensor has a stride for each axis");
+  if (std::ranges::count(tensor.shape, 0) > 0) return;
+  span_ = element_bytes_;
+  axes_.reserve(tensor.shape.size());
+  for (size_t i = 0; i < tensor.shape.size(); ++i) {
+    const auto size = static_cast<uint64_t>(tensor.shape[i]);
+    const bool reversed = tensor.strides[i] < 0;
+    auto stride = static_cast<uint64_t>(tensor.strides[i]);
+    if (reversed) stride = -stride;
+    repeats_ |= size > 1 && stride == 0;
+    if (size == 1 || stride == 0) continue;
+    if (stride > (kMaxSpan - span_) / element_bytes_ / (size - 1))
+      fail("a tensor of shape ({}) and strides ({}) is larger than any memory.", join(tensor.shape),
+           join(tensor.strides));
+    axes_.push_back({size, stride * element_bytes_});
+    span_ += reach(axes_.back());
+    if (reversed) start_ -= reach(axes_.back());
+  }
+  std::ranges::sort(axes_, {}, &Axis::stride);
+}
+
+bool Footprint::contains(const Footprint& other) const {
+  return start_ <= other.start_ && other.start_ + other.span_ <= start_ + span_;
+}
+
+bool Footprint::overlaps_itself() const {
+  if (repeats_) return true;
+  bool nested = true;
+  uint64_t inner = element_bytes_, count = 1;
+  for (const Axis& axis : axes_) {
+    nested &= axis.stride >= inner;
+    inner += reach(axis);
+    count = axis.size > kMaxEnumerated / count ? kMaxEnumerated + 1 : count * axis.size;
+  }
+  if (nested) return false;
+  if (count > kMaxEnumerated) return true;
+  std::vector<uint64_t> offsets;
+  for_each_offset(axes_, [&](uint64_t offset) { offsets.push_back(offset); });
+  std::ranges::sort(offsets);
+  return std::ranges::adjacent_find(offsets) != offsets.end();
+}
+
+Footprint::Runs Footprint::runs(uint64_t gap) const {
+  Runs runs{.bytes = element_bytes_, .piece_bytes = element_bytes_};
+  for (const Axis& axis : axes_) {
+    if (axis.stride > runs.bytes && axis.stride - runs.bytes >= gap) {
+      runs.axes.push_back(axis);
+      continue;
+    }
+    runs.bytes += reach(axis);
+    if (axis.stride <= runs.piece_bytes)
+      runs.piece_bytes += reach(axis);
+    else
+      runs.piece_axes.push_back(axis);
+  }
+  return runs;
+}
+
+void for_each_offset(const std::vector<Footprint::Axis>& axes,
+                     const std::function<void(uint64_t)>& visit) {
+  std::vector<uint64_t> index(axes.size());
+  for (uint64_t offset = 0;;) {
+    visit(offset);
+    size_t axis = 0;
+    for (; axis < axes.size() && ++index[axis] == axes[axis].size; ++axis) {
+      index[axis] = 0;
+      offset -= reach(axes[axis]);
+    }
+    if (axis == axes.size()) return;
+    offset += axes[axis].stride;
+  }
+}
+
+}  // namespace rocke

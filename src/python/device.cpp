@@ -1,0 +1,207 @@
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "ops/context.h"
+#include "ops/device_copy.h"
+#include "ops/devices.h"
+#include "python/tensor.h"
+#include "runtime/drivers.h"
+#include "support/error.h"
+
+namespace rocke::python {
+namespace {
+
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+struct PyModule {
+  std::shared_ptr<Device> device;
+  std::shared_ptr<Module> module;
+};
+
+struct PyKernel {
+  std::shared_ptr<Device> device;
+  std::shared_ptr<Function> function;
+};
+
+// What depends on the caller's array framework is written in Python.
+nb::object arrays(const char* function) {
+  return nb::module_::import_("rocke._arrays").attr(function);
+}
+
+Stream stream_or_current(const Device& device, std::optional<uintptr_t> stream) {
+  if (stream) return to_stream(*stream);
+  return to_stream(nb::cast<uintptr_t>(arrays("current_stream")(device.info().name)));
+}
+
+uint32_t to_count(nb::handle value, std::string_view what) {
+  if (!PyIndex_Check(value.ptr()))
+    fail<TypeError>("{} takes integers, but was given {}.", what, nb::repr(value).c_str());
+  const Py_ssize_t count = PyNumber_AsSsize_t(value.ptr(), nullptr);
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  if (count < 0 || count > std::numeric_limits<uint32_t>::max())
+    fail("{} takes sizes from 0 to 2**32 - 1, but was given {}.", what, nb::repr(value).c_str());
+  return static_cast<uint32_t>(count);
+}
+
+Dim3 to_dim3(nb::handle value, std::string_view what) {
+  if (!PySequence_Check(value.ptr())) return {to_count(value, what)};
+  const size_t axes = nb::len(value);
+  if (axes < 1 || axes > 3) fail("{} has 1 to 3 axes, but was given {}.", what, axes);
+  const auto axis = [&](size_t i) { return i < axes ? to_count(value[i], what) : 1; };
+  return {axis(0), axis(1), axis(2)};
+}
+
+void launch(const PyKernel& kernel, nb::handle grid, nb::handle block, nb::handle args,
+            nb::handle shared_bytes, nb::handle cluster, std::optional<uintptr_t> stream) {
+  LaunchPlan plan{to_dim3(grid, "grid"), to_dim3(block, "block"), to_dim3(cluster, "cluster"),
+                  to_count(shared_bytes, "shared_bytes")};
+  const Stream queue = stream_or_current(*kernel.device, stream);
+  const nb::object values = arrays("kernel_arguments")(args);  // keeps the arrays alive
+
+  std::vector<std::pair<size_t, const Tensor*>> tensors;
+  for (const nb::handle value : values) {
+    if (nb::isinstance<nb::bytes>(value)) {
+      const auto raw = nb::borrow<nb::bytes>(value);
+      plan.arguments.emplace_back(Scalar{{raw.c_str(), raw.c_str() + raw.size()}});
+      continue;
+    }
+    if (!value.is_none())
+      tensors.emplace_back(plan.arguments.size(), &nb::cast<const PyTensor&>(value).tensor);
+    plan.arguments.emplace_back(Pointer{});
+  }
+
+  const nb::gil_scoped_release release;
+  // Widest first, so that on a GPU a view shares the copy of the array that it is part of.
+  std::ranges::stable_sort(tensors, std::greater{},
+                           [](const auto& entry) { return Footprint(*entry.second).span(); });
+  OpContext context(kernel.device, queue);
+  for (const auto& [index, tensor] : tensors) {
+    const bool writable = tensor->writable && !Footprint(*tensor).overlaps_itself();
+    plan.arguments[index] = Pointer{context
+                                        .bind(*tensor, writable ? Access::ReadWrite : Access::Read,
+                                              format("argument {}", index))
+                                        .address};
+  }
+  context.launch(*kernel.function, std::move(plan));
+  context.finish();
+}
+
+PyModule load(const std::shared_ptr<Device>& device, nb::handle binary) {
+  if (!nb::isinstance<nb::str>(binary) && !PyObject_CheckBuffer(binary.ptr()))
+    fail<TypeError>("load takes the bytes of an HSACO or PTX text, but was given a {}.",
+                    nb::inst_name(binary).c_str());
+  const nb::bytes raw(nb::isinstance<nb::str>(binary) ? binary.attr("encode")()
+                                                      : nb::borrow(binary));
+  const std::span contents(static_cast<const uint8_t*>(raw.data()), raw.size());
+  const nb::gil_scoped_release release;
+  return {device, device->load(contents)};
+}
+
+PyTensor upload(Device& device, nb::handle array) {
+  auto source = nb::cast<PyTensor>(arrays("as_tensor")(array, "the array"));
+  if (source.tensor.gpu) fail("the array is on {} already.", device_name(*source.tensor.gpu));
+  if (device.uses_host_memory()) return source;
+  auto* copy = new DeviceCopy(device, {}, source.tensor);
+  return {copy->tensor(),
+          nb::capsule(copy, [](void* held) noexcept { delete static_cast<DeviceCopy*>(held); })};
+}
+
+void bind_device(nb::module_& m) {
+  nb::class_<Device>(m, "Device", "A GPU, or the emulator. Get one from rocke.device.")
+      .def_prop_ro("name", [](const Device& self) { return self.info().name; })
+      .def_prop_ro("arch", [](const Device& self) { return self.info().arch; })
+      .def_prop_ro("product", [](const Device& self) { return self.info().product; })
+      .def_prop_ro("compute_units", [](const Device& self) { return self.info().compute_units; })
+      .def_prop_ro("emulated", &Device::uses_host_memory)
+      .def("load", load, "binary"_a.none(),
+           nb::sig("def load(self, binary: bytes | bytearray | memoryview | str) -> Module"),
+           "Loads an HSACO from any compiler, or PTX text on a CUDA device.")
+      .def("upload", upload, "array"_a,
+           "A host array's copy on this GPU, which ops take in its place. The emulator makes no "
+           "copy.")
+      .def(
+          "synchronize",
+          [](Device& self, std::optional<uintptr_t> stream) {
+            const Stream queue = stream_or_current(self, stream);
+            const nb::gil_scoped_release release;
+            self.synchronize(queue);
+          },
+          "stream"_a = nb::none(), "Waits for the stream; by default, the framework's current one.")
+      .def(
+          "time",
+          [](Device& self, const nb::typed<nb::callable, nb::object()>& work,
+             std::optional<uintptr_t> stream) {
+            const Stream queue = stream_or_current(self, stream);
+            const nb::gil_scoped_release release;
+            return self.time(queue, [&] {
+              const nb::gil_scoped_acquire acquire;
+              work();
+            });
+          },
+          "work"_a, "stream"_a = nb::none(),
+          "Seconds that the device takes for what work() enqueues. A GPU measures them. The "
+          "emulator models them, or gives NaN.")
+      .def("__str__", [](const Device& self) { return self.info().name; })
+      .def("__repr__",
+           [](const Device& self) { return format("rocke.device('{}')", self.info().name); });
+}
+
+void bind_module(nb::module_& m) {
+  nb::class_<PyKernel>(m, "Kernel", "A kernel of a loaded module.")
+      .def_prop_ro("name", [](const PyKernel& self) { return self.function->name(); })
+      .def(
+          "launch", launch, "grid"_a, "block"_a, "args"_a = nb::tuple(), "shared_bytes"_a = 0,
+          "cluster"_a = 1, "stream"_a = nb::none(),
+          "Runs `grid` workgroups of `block` threads. An array in `args` is passed as its address, "
+          "None as a null pointer, and a NumPy scalar or bytes by value.");
+
+  nb::class_<PyModule>(m, "Module", "Kernels loaded on one device, by name.")
+      .def_prop_ro("kernel_names", [](const PyModule& self) { return self.module->kernel_names(); })
+      .def("__contains__",
+           [](const PyModule& self, std::string_view name) {
+             return std::ranges::count(self.module->kernel_names(), name) > 0;
+           })
+      .def(
+          "__getitem__",
+          [](const PyModule& self, std::string_view name) {
+            return PyKernel{self.device, self.module->function(name)};
+          },
+          WithoutGil());
+}
+
+void bind(nb::module_& m) {
+  nb::set_leak_warnings(false);  // devices are cached until the process ends
+  bind_module(m);
+  bind_device(m);
+  nb::class_<DriverStatus>(m, "DriverStatus")
+      .def_ro("name", &DriverStatus::name)
+      .def_ro("library", &DriverStatus::library)
+      .def_ro("version", &DriverStatus::version)
+      .def_ro("devices", &DriverStatus::devices)
+      .def_ro("problem", &DriverStatus::problem)
+      .def_ro("broken", &DriverStatus::broken);
+  m.def("driver_statuses", [] { return std::vector{hip_status(), cuda_status()}; }, WithoutGil());
+  m.def("add_hip_folder", add_hip_folder, "folder"_a);
+  m.def("open_device", open_device, "name"_a, WithoutGil());
+  m.def(
+      "default_device",
+      [] {
+        const DefaultDevice chosen = default_device();
+        return std::pair(chosen.device, chosen.for_want_of_gpu);
+      },
+      WithoutGil());
+}
+
+const Part kPart(0, bind);
+
+}  // namespace
+}  // namespace rocke::python

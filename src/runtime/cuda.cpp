@@ -1,0 +1,367 @@
+#include <algorithm>
+#include <atomic>
+#include <limits>
+
+#include "runtime/cuda_abi.h"
+#include "runtime/gpu_device.h"
+#include "runtime/launch_checks.h"
+#include "runtime/ptx.h"
+#include "support/error.h"
+#include "support/text.h"
+#include "target/names.h"
+
+namespace rocke {
+namespace {
+
+constexpr uint32_t kSharedBytesWithoutOptIn = 48 << 10;
+constexpr uint32_t kPortableClusterSize = 8;
+constexpr Dim3 kMaxGrid = {std::numeric_limits<int32_t>::max(), 65535, 65535};
+constexpr size_t kMaxMapRank = 5;
+
+Vendor nvidia() {
+  return {.kind = DeviceKind::Cuda,
+          .name = "cuda",
+          .title = "CUDA",
+          .library = "libcuda.so",
+          .candidates = {"libcuda.so.1"},
+          .override_variable = "ROCKE_CUDA_LIBRARY",
+          .install_advice = "Install NVIDIA's driver",
+          .node = "/dev/nvidiactl",
+          .permission_advice = "Join its group and log in again",
+          .hiding_variables = {"CUDA_VISIBLE_DEVICES"}};
+}
+
+class Cuda final : public Driver {
+ public:
+  Cuda() : Driver(nvidia()) {
+    bind(error_name, "cuGetErrorName");
+    bind(error_string, "cuGetErrorString");
+    bind(device_get, "cuDeviceGet");
+    bind(device_name, "cuDeviceGetName");
+    bind(device_attribute, "cuDeviceGetAttribute");
+    bind(retain_primary_context, "cuDevicePrimaryCtxRetain");
+    bind(current_context, "cuCtxGetCurrent");
+    bind(push_context, "cuCtxPushCurrent_v2");
+    bind(pop_context, "cuCtxPopCurrent_v2");
+    bind(module_load, "cuModuleLoadDataEx");
+    bind(function_attribute, "cuFuncGetAttribute");
+    bind(set_function_attribute, "cuFuncSetAttribute");
+    bind(launch, "cuLaunchKernelEx");
+    bind(active_clusters, "cuOccupancyMaxActiveClusters");
+    bind(encode_tensor_map, "cuTensorMapEncodeTiled");
+    if (library.symbol("cuFuncGetParamInfo") != nullptr) bind(parameter_info, "cuFuncGetParamInfo");
+  }
+
+  std::string error_text(int result) const override {
+    const char *name = nullptr, *text = nullptr;
+    error_name(result, &name);
+    error_string(result, &text);
+    if (name == nullptr || text == nullptr) return format("error {}", result);
+    return format("{} ({}, {})", text, name, result);
+  }
+
+  std::string version() const override {
+    int number = 0;
+    if (version_number(&number) != kDriverSuccess) return "";
+    return format("{}.{}", number / 1000, number % 1000 / 10);
+  }
+
+  int (*error_name)(int result, const char** name);
+  int (*error_string)(int result, const char** text);
+  int (*device_get)(int* device, int index);
+  int (*device_name)(char* name, int capacity, int device);
+  int (*device_attribute)(int* value, int attribute, int device);
+  int (*retain_primary_context)(void** context, int device);
+  int (*current_context)(void** context);
+  int (*push_context)(void* context);
+  int (*pop_context)(void** context);
+  int (*module_load)(void** module, const void* image, unsigned count, int* options, void** values);
+  int (*function_attribute)(int* value, int attribute, void* function);
+  int (*set_function_attribute)(void* function, int attribute, int value);
+  int (*launch)(const cuda::LaunchConfig* config, void* function, void** parameters, void** extra);
+  int (*active_clusters)(int* clusters, void* function, const cuda::LaunchConfig* config);
+  int (*encode_tensor_map)(cuda::EncodedTensorMap* map, int type, uint32_t rank, uint64_t address,
+                           const uint64_t* shape, const uint64_t* stride_bytes, const uint32_t* box,
+                           const uint32_t* steps, int interleave, int swizzle, int promotion,
+                           int fill);
+  // From CUDA 12.4 on.
+  int (*parameter_info)(void* function, size_t index, size_t* offset, size_t* size) = nullptr;
+};
+
+const Cuda& api() {
+  static const Cuda& loaded = *new Cuda;
+  return loaded;
+}
+
+int device_handle(int index) {
+  int device = 0;
+  api().check(api().device_get(&device, index), format("cuda:{}", index), "find the device");
+  return device;
+}
+
+int device_attribute(int index, int attribute) {
+  int value = 0;
+  api().check(api().device_attribute(&value, attribute, device_handle(index)),
+              format("cuda:{}", index), "read its attributes");
+  return value;
+}
+
+// A copy never looks at the elements, so their size is all that the map needs.
+int map_type(uint32_t element_bytes) {
+  switch (element_bytes) {
+    case 1: return cuda::kMapUint8;
+    case 2: return cuda::kMapUint16;
+    case 4: return cuda::kMapUint32;
+    case 8: return cuda::kMapUint64;
+    default: fail("a tensor map has elements of 1, 2, 4 or 8 bytes, not {}.", element_bytes);
+  }
+}
+
+int map_swizzle(uint32_t bytes) {
+  switch (bytes) {
+    case 0: return cuda::kMapSwizzleNone;
+    case 32: return cuda::kMapSwizzle32;
+    case 64: return cuda::kMapSwizzle64;
+    case 128: return cuda::kMapSwizzle128;
+    default: fail("a tensor map swizzles 0, 32, 64 or 128 bytes, not {}.", bytes);
+  }
+}
+
+void encode(const TensorMap& map, cuda::EncodedTensorMap& encoded) {
+  const size_t rank = map.shape.size();
+  if (rank == 0 || rank > kMaxMapRank || map.box.size() != rank ||
+      map.stride_bytes.size() != rank - 1)
+    fail(
+        "a tensor map has 1 to {} axes, a box size for each and a stride for all but the first; "
+        "this one has {} axes, {} box sizes and {} strides.",
+        kMaxMapRank, rank, map.box.size(), map.stride_bytes.size());
+  std::array<uint64_t, kMaxMapRank> strides{};  // the driver refuses null, even for one axis
+  std::ranges::copy(map.stride_bytes, strides.begin());
+  constexpr std::array<uint32_t, kMaxMapRank> kEveryElement = {1, 1, 1, 1, 1};
+  const int result = api().encode_tensor_map(
+      &encoded, map_type(map.element_bytes), static_cast<uint32_t>(rank), map.address,
+      map.shape.data(), strides.data(), map.box.data(), kEveryElement.data(),
+      cuda::kMapInterleaveNone, map_swizzle(map.swizzle_bytes), cuda::kMapPromote128,
+      cuda::kMapFillZero);
+  if (result != kDriverSuccess)
+    fail(
+        "CUDA refused a tensor map at {:#x} of {}-byte elements, shape ({}), strides ({}) bytes, "
+        "box ({}), swizzle {}: {}. The address, the strides and a box row must be multiples of 16 "
+        "bytes, a box side at most 256, and a box row no longer than the swizzle.",
+        map.address, map.element_bytes, join(map.shape), join(map.stride_bytes), join(map.box),
+        map.swizzle_bytes, api().error_text(result));
+}
+
+// `cluster` must outlive the result.
+cuda::LaunchConfig configure(const LaunchPlan& plan, Stream stream,
+                             cuda::LaunchAttribute& cluster) {
+  cluster.cluster = plan.cluster;
+  return {plan.grid,     plan.block, plan.shared_bytes,
+          stream.handle, &cluster,   plan.cluster == Dim3{} ? 0U : 1U};
+}
+
+class CudaFunction final : public Function {
+ public:
+  CudaFunction(const GpuDevice& device, std::shared_ptr<Module> module, PtxEntry entry,
+               void* handle)
+      : device_(device), module_(std::move(module)), entry_(std::move(entry)), handle_(handle) {
+    const GpuDevice::Setup setup(device_);
+    limits_ = {.block_size = attribute(cuda::kFunctionMaxThreads),
+               .static_lds_bytes = attribute(cuda::kFunctionStaticSharedBytes),
+               .lds_bytes = static_cast<uint32_t>(
+                   device_attribute(device.info().index, cuda::kDeviceSharedBytesOptIn)),
+               .grid = kMaxGrid,
+               .cluster_size = kPortableClusterSize};
+    for (size_t i = 0; api().parameter_info != nullptr && i < entry_.parameters; ++i) {
+      size_t offset = 0;
+      device_.check(api().parameter_info(handle_, i, &offset, &parameter_bytes_.emplace_back()),
+                    "read a kernel's parameters");
+    }
+  }
+
+  const std::string& name() const override { return entry_.name; }
+
+  void launch(const Launch& launch) override {
+    const LaunchPlan& plan = launch.plan;
+    check_argument_count(name(), plan.arguments.size(), entry_.parameters);
+    for (size_t i = 0; i < parameter_bytes_.size(); ++i)
+      check_argument_size(name(), i, "", plan.arguments[i], parameter_bytes_[i]);
+    const GpuDevice::Current current(device_);
+    admit(plan);
+
+    // The driver copies every value during the call, also into a graph that is being captured.
+    std::vector<cuda::EncodedTensorMap> maps;
+    std::vector<const void*> values;
+    values.reserve(plan.arguments.size());
+    for (const Argument& argument : plan.arguments) {
+      if (const auto* pointer = std::get_if<Pointer>(&argument)) {
+        values.push_back(&pointer->address);
+      } else if (const auto* scalar = std::get_if<Scalar>(&argument)) {
+        values.push_back(scalar->bytes.data());
+      } else {
+        maps.reserve(plan.arguments.size());  // so that earlier maps never move
+        encode(std::get<TensorMap>(argument), maps.emplace_back());
+        values.push_back(&maps.back());
+      }
+    }
+    cuda::LaunchAttribute cluster;
+    const cuda::LaunchConfig config = configure(plan, launch.stream, cluster);
+    device_.check_launch(api().launch(&config, handle_, const_cast<void**>(values.data()), nullptr),
+                         name());
+  }
+
+  int resident_clusters(const LaunchPlan& plan) override {
+    return residency_.get(plan, [this](const LaunchPlan& shape) {
+      const GpuDevice::Setup setup(device_);
+      admit(shape);
+      if (shape.cluster == Dim3{}) return device_.resident_workgroups(handle_, shape);
+      cuda::LaunchAttribute cluster;
+      const cuda::LaunchConfig config = configure(shape, {}, cluster);
+      int clusters = 0;
+      device_.check(api().active_clusters(&clusters, handle_, &config),
+                    "compute a kernel's occupancy");
+      return clusters;
+    });
+  }
+
+ private:
+  uint32_t attribute(int which) const {
+    int value = 0;
+    device_.check(api().function_attribute(&value, which, handle_), "read a kernel's attributes");
+    return static_cast<uint32_t>(value);
+  }
+
+  // Checks the plan's geometry, and opts in to the shared memory that it needs.
+  void admit(const LaunchPlan& plan) {
+    check_geometry(name(), plan, limits_);
+    if (opted_in_ || plan.shared_bytes == 0 ||
+        limits_.static_lds_bytes + plan.shared_bytes <= kSharedBytesWithoutOptIn)
+      return;
+    // Always the maximum, so that threads which race here agree.
+    const auto most = static_cast<int>(limits_.lds_bytes - limits_.static_lds_bytes);
+    device_.check(api().set_function_attribute(handle_, cuda::kFunctionMaxDynamicSharedBytes, most),
+                  "raise a kernel's shared memory limit");
+    opted_in_ = true;
+  }
+
+  const GpuDevice& device_;
+  std::shared_ptr<Module> module_;
+  PtxEntry entry_;
+  void* handle_;
+  LaunchLimits limits_;
+  std::vector<size_t> parameter_bytes_;  // empty if the driver cannot tell
+  std::atomic<bool> opted_in_ = false;
+  ResidencyCache residency_;
+};
+
+class CudaModule final : public Module, public std::enable_shared_from_this<CudaModule> {
+ public:
+  CudaModule(const GpuDevice& device, const std::string& ptx)
+      : device_(device),
+        entries_(read_ptx_entries(ptx)),
+        handle_(load(ptx)),
+        loaded_(device, [handle = handle_] { api().module_unload(handle); }) {}
+
+  std::vector<std::string> kernel_names() const override {
+    std::vector<std::string> names(entries_.size());
+    std::ranges::transform(entries_, names.begin(), &PtxEntry::name);
+    return names;
+  }
+
+  std::shared_ptr<Function> function(std::string_view name) override {
+    const auto entry = std::ranges::find(entries_, name, &PtxEntry::name);
+    if (entry == entries_.end())
+      fail("the module has no kernel {}. It has {}.", in_quotes(name),
+           entries_.empty() ? "none" : join(kernel_names(), ", ", in_quotes));
+    return std::make_shared<CudaFunction>(device_, shared_from_this(), *entry,
+                                          device_.find_function(handle_, entry->name));
+  }
+
+ private:
+  void* load(const std::string& ptx) const {
+    std::vector<char> log(16 << 10);
+    std::array options = {cuda::kJitErrorLog, cuda::kJitErrorLogBytes};
+    std::array values = {static_cast<void*>(log.data()), reinterpret_cast<void*>(log.size() - 1)};
+    const GpuDevice::Setup setup(device_);
+    void* handle = nullptr;
+    const int result =
+        api().module_load(&handle, ptx.c_str(), options.size(), options.data(), values.data());
+    if (result == kDriverSuccess) return handle;
+
+    const std::string message =
+        format("{} ({}, CUDA {}) cannot load this PTX: {}.\n{}", device_.info().name,
+               device_.info().arch, api().version(), api().error_text(result), log.data());
+    if (result == cuda::kErrorInvalidPtx) throw CompileError(message);
+    if (result == cuda::kErrorUnsupportedPtxVersion)
+      throw DeviceError(message + "\nUpdate NVIDIA's driver.");
+    throw DeviceError(message);
+  }
+
+  const GpuDevice& device_;
+  std::vector<PtxEntry> entries_;
+  void* handle_;
+  GpuDevice::Resource loaded_;
+};
+
+DeviceInfo describe(int index) {
+  DeviceInfo info{.kind = DeviceKind::Cuda, .index = index, .name = format("cuda:{}", index)};
+  std::array<char, 256> product{};
+  api().check(api().device_name(product.data(), product.size() - 1, device_handle(index)),
+              info.name, "read its name");
+  info.product = product.data();
+  const std::string arch = format("sm_{}{}", device_attribute(index, cuda::kDeviceCapabilityMajor),
+                                  device_attribute(index, cuda::kDeviceCapabilityMinor));
+  info.arch = find_arch(arch).value_or(arch);
+  info.compute_units = device_attribute(index, cuda::kDeviceMultiprocessors);
+  return info;
+}
+
+class CudaDevice final : public GpuDevice {
+ public:
+  explicit CudaDevice(int index) : GpuDevice(api(), describe(index)) {}
+
+  std::shared_ptr<Module> load(std::span<const uint8_t> binary) override {
+    return std::make_shared<CudaModule>(*this, std::string(binary.begin(), binary.end()));
+  }
+
+ private:
+  // The primary context is the one that PyTorch and the CUDA runtime use. It takes hundreds of
+  // megabytes, so a device that is only listed does not get one.
+  void* context() const {
+    if (context_ == nullptr) {
+      void* retained = nullptr;
+      check(api().retain_primary_context(&retained, device_handle(info().index)),
+            "create a context");
+      context_ = retained;
+    }
+    return context_;
+  }
+
+  int enter() const override {
+    void* current = nullptr;
+    check(api().current_context(&current), "read the current context");
+    if (current == context()) return 0;
+    check(api().push_context(context()), "make it current");
+    return 1;
+  }
+
+  void leave(int pushed) const noexcept override {
+    void* popped = nullptr;
+    if (pushed != 0) api().pop_context(&popped);
+  }
+
+  mutable std::atomic<void*> context_ = nullptr;
+};
+
+}  // namespace
+
+DriverStatus cuda_status() {
+  return probe(nvidia(), []() -> const Driver& { return api(); });
+}
+
+std::shared_ptr<Device> open_cuda_device(int index) {
+  return open_gpu(DeviceKind::Cuda, index, cuda_status,
+                  [](int i) -> std::shared_ptr<Device> { return std::make_shared<CudaDevice>(i); });
+}
+
+}  // namespace rocke

@@ -1,0 +1,226 @@
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/code_object.h"
+#include "runtime/gpu_device.h"
+#include "runtime/hip_abi.h"
+#include "runtime/launch_checks.h"
+#include "support/error.h"
+
+namespace rocke {
+namespace {
+
+std::mutex folders_mutex;
+std::vector<std::string> added_folders;
+
+Vendor amd() {
+  std::vector<std::string> prefixes;
+  {
+    const std::scoped_lock lock(folders_mutex);
+    for (const std::string& folder : added_folders) prefixes.push_back(folder + "/");
+  }
+  prefixes.emplace_back("");  // the loader's own path
+  if (const auto rocm = environment("ROCM_PATH")) prefixes.push_back(*rocm + "/lib/");
+  prefixes.emplace_back("/opt/rocm/lib/");
+
+  Vendor vendor{
+      .kind = DeviceKind::Hip,
+      .name = "hip",
+      .title = "HIP",
+      .library = "libamdhip64.so",
+      .override_variable = "ROCKE_HIP_LIBRARY",
+      .install_advice = "Install ROCm 6 or later or PyTorch for ROCm",
+      .node = "/dev/kfd",
+      .permission_advice =
+          "Join its group (usually `sudo usermod -aG render $USER`) and log in again",
+      .hiding_variables = {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"}};
+  for (const std::string& prefix : prefixes)
+    for (const char* suffix : {".7", ".6", ""})
+      vendor.candidates.push_back(format("{}{}{}", prefix, vendor.library, suffix));
+  return vendor;
+}
+
+class Hip final : public Driver {
+ public:
+  Hip() : Driver(amd()) {
+    bind(error_name, "hipGetErrorName");
+    bind(error_string, "hipGetErrorString");
+    bind(take_last_error, "hipGetLastError");
+    bind(get_device, "hipGetDevice");
+    bind(set_device, "hipSetDevice");
+    bind(properties, "hipGetDevicePropertiesR0600");  // the plain name fills an older struct
+    bind(module_load, "hipModuleLoadData");
+    bind(launch, "hipModuleLaunchKernel");
+  }
+
+  std::string error_text(int result) const override {
+    take_last_error();  // or PyTorch would report it as the failure of its next kernel
+    return format("{} ({}, {})", error_string(result), error_name(result), result);
+  }
+
+  std::string version() const override {
+    int number = 0;
+    if (version_number(&number) != kDriverSuccess) return "";
+    return format("{}.{}", number / 10'000'000, number / 100'000 % 100);
+  }
+
+  const char* (*error_name)(int result);
+  const char* (*error_string)(int result);
+  int (*take_last_error)();
+  int (*get_device)(int* index);
+  int (*set_device)(int index);
+  int (*properties)(hip::DeviceProperties* properties, int index);
+  int (*module_load)(void** module, const void* image);
+  int (*launch)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream,
+                void** parameters, void** extra);
+};
+
+const Hip& api() {
+  static const Hip& loaded = *new Hip;
+  return loaded;
+}
+
+class HipModule final : public Module, public std::enable_shared_from_this<HipModule> {
+ public:
+  HipModule(const GpuDevice& owner, std::span<const uint8_t> binary)
+      : device(owner),
+        bytes_(binary.begin(), binary.end()),
+        object_(read_code_object(bytes_)),
+        handle_(load()),
+        loaded_(device, [handle = handle_] { api().module_unload(handle); }) {
+    object_.image = {};
+  }
+
+  std::vector<std::string> kernel_names() const override {
+    std::vector<std::string> names(object_.kernels.size());
+    std::ranges::transform(object_.kernels, names.begin(), &KernelMetadata::name);
+    return names;
+  }
+  std::shared_ptr<Function> function(std::string_view name) override;
+  const CodeObject& object() const { return object_; }
+
+  const GpuDevice& device;
+
+ private:
+  void* load() const {
+    const DeviceInfo& info = device.info();
+    if (object_.arch != info.arch && !object_.arch.ends_with("-generic"))
+      fail("this code object is for {0}, but {1} is a {2}. Compile it with arch=\"{2}\".",
+           object_.arch, info.name, info.arch);
+    const GpuDevice::Setup setup(device);
+    void* handle = nullptr;
+    const int result = api().module_load(&handle, bytes_.data());
+    if (result == hip::kErrorNoBinaryForGpu)
+      fail<DeviceError>(
+          "{}: HIP {} refused a {} code object of format version {}: {}. Its xnack and sramecc "
+          "settings may differ from the device's, and version 6 needs ROCm 6.3.",
+          info.name, api().version(), object_.arch, object_.version, api().error_text(result));
+    device.check(result, "load the code object");
+    return handle;
+  }
+
+  std::vector<uint8_t> bytes_;  // HIP may read these for as long as the module is loaded
+  CodeObject object_;
+  void* handle_;
+  GpuDevice::Resource loaded_;
+};
+
+class HipFunction final : public Function {
+ public:
+  HipFunction(std::shared_ptr<HipModule> module, const KernelMetadata& kernel, void* handle)
+      : module_(std::move(module)), kernel_(kernel), handle_(handle) {
+    for (const KernelParameter& parameter : kernel.parameters)
+      if (!parameter.hidden())
+        explicit_bytes_ = std::max<size_t>(explicit_bytes_, parameter.offset + parameter.size);
+  }
+
+  const std::string& name() const override { return kernel_.name; }
+
+  void launch(const Launch& launch) override {
+    const LaunchPlan& plan = launch.plan;
+    std::vector<uint8_t> arguments = pack_launch(module_->object(), kernel_, plan);
+    size_t size = explicit_bytes_;  // HIP fills in the hidden arguments
+    std::array extra = {key(hip::kLaunchBuffer), static_cast<void*>(arguments.data()),
+                        key(hip::kLaunchBufferSize), static_cast<void*>(&size),
+                        key(hip::kLaunchEnd)};
+    const GpuDevice::Current current(module_->device);
+    module_->device.check_launch(
+        api().launch(handle_, plan.grid.x, plan.grid.y, plan.grid.z, plan.block.x, plan.block.y,
+                     plan.block.z, plan.shared_bytes, launch.stream.handle, nullptr,
+                     size == 0 ? nullptr : extra.data()),
+        name());
+  }
+
+  int resident_clusters(const LaunchPlan& plan) override {
+    return residency_.get(plan, [this](const LaunchPlan& shape) {
+      check_geometry(name(), shape, launch_limits(module_->object(), kernel_));
+      return module_->device.resident_workgroups(handle_, shape);
+    });
+  }
+
+ private:
+  static void* key(uintptr_t value) { return reinterpret_cast<void*>(value); }
+
+  std::shared_ptr<HipModule> module_;
+  const KernelMetadata& kernel_;
+  void* handle_;
+  size_t explicit_bytes_ = 0;
+  ResidencyCache residency_;
+};
+
+std::shared_ptr<Function> HipModule::function(std::string_view name) {
+  const KernelMetadata& kernel = object_.kernel(name);
+  return std::make_shared<HipFunction>(shared_from_this(), kernel,
+                                       device.find_function(handle_, kernel.name));
+}
+
+DeviceInfo describe(int index) {
+  DeviceInfo info{.kind = DeviceKind::Hip, .index = index, .name = format("hip:{}", index)};
+  hip::DeviceProperties properties{};
+  api().check(api().properties(&properties, index), info.name, "read its properties");
+  properties.name.back() = properties.arch.back() = '\0';
+  info.arch.assign(properties.arch.data(), std::strcspn(properties.arch.data(), ":"));
+  info.product = properties.name.data();
+  info.compute_units = properties.compute_units;
+  return info;
+}
+
+class HipDevice final : public GpuDevice {
+ public:
+  explicit HipDevice(int index) : GpuDevice(api(), describe(index)) {}
+
+  std::shared_ptr<Module> load(std::span<const uint8_t> binary) override {
+    return std::make_shared<HipModule>(*this, binary);
+  }
+
+ private:
+  int enter() const override {
+    int previous = 0;
+    check(api().get_device(&previous), "read the current device");
+    if (previous != info().index) check(api().set_device(info().index), "make it current");
+    return previous;
+  }
+
+  void leave(int previous) const noexcept override {
+    if (previous != info().index) api().set_device(previous);
+  }
+};
+
+}  // namespace
+
+void add_hip_folder(const std::string& folder) {
+  const std::scoped_lock lock(folders_mutex);
+  added_folders.push_back(folder);
+}
+
+DriverStatus hip_status() {
+  return probe(amd(), []() -> const Driver& { return api(); });
+}
+
+std::shared_ptr<Device> open_hip_device(int index) {
+  return open_gpu(DeviceKind::Hip, index, hip_status,
+                  [](int i) -> std::shared_ptr<Device> { return std::make_shared<HipDevice>(i); });
+}
+
+}  // namespace rocke

@@ -1,0 +1,25 @@
+"""The `device` fixture: a test that takes it runs once for each device named by --device."""
+
+import pytest
+
+EMULATED = ("emu:gfx942", "emu:gfx950", "emu:gfx1151", "emu:gfx1201")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        action="append",
+        metavar="NAME[,NAME...]",
+        help=f"devices to run kernels on, such as hip:0 (default: {','.join(EMULATED)})",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    own = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    chooses_its_own = any(
+        "device" in (names.replace(",", " ").split() if isinstance(names, str) else names)
+        for names in own
+    )
+    if "device" in metafunc.fixturenames and not chooses_its_own:
+        given = ",".join(metafunc.config.getoption("device") or EMULATED)
+        metafunc.parametrize("device", dict.fromkeys(given.replace(",", " ").split()))
