@@ -24,6 +24,11 @@ if(ROCKE_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O0")
   add_compile_options(-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+    # Line tables give a report its source lines. Drivers are called through ABI-equal types.
+    add_compile_options(-gline-tables-only -fdebug-compilation-dir=. -fno-sanitize=function)
+    set(ROCKE_FUZZ ON)
+  endif()
 endif()
 
 find_program(CCACHE ccache)

@@ -21,6 +21,10 @@ function(rocke_layer folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/${folder}/*.cpp")
   add_library(rocke_${folder} OBJECT ${sources})
   rocke_sees(rocke_${folder} ${folder} ${ARGN})
+  # Coverage slows code down, so only the layers that read untrusted input get it.
+  if(ROCKE_FUZZ AND folder MATCHES "^(ir|runtime)$")
+    target_compile_options(rocke_${folder} PRIVATE -fsanitize=fuzzer-no-link)
+  endif()
 endfunction()
 
 # Header-only dependencies. fmt's out-of-line part is compiled once, in support/format.cpp.

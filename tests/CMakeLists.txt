@@ -1,9 +1,40 @@
-find_package(GTest REQUIRED)
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
-add_executable(rocke_tests ${sources})
-target_include_directories(rocke_tests PRIVATE "${PROJECT_SOURCE_DIR}/src" .)
-target_compile_options(rocke_tests PRIVATE -O0)
-target_link_libraries(rocke_tests PRIVATE rocke rocke_headers GTest::gtest_main)
+# rocke_test_program(<name> <source>...)
+function(rocke_test_program name)
+  add_executable(${name} ${ARGN})
+  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/tests")
+  target_compile_options(${name} PRIVATE -O0)
+  target_link_libraries(${name} PRIVATE rocke rocke_headers)
+endfunction()
 
-include(GoogleTest)
-gtest_discover_tests(rocke_tests DISCOVERY_MODE PRE_TEST)
+# rocke_add_test(<name> <command>...)
+function(rocke_add_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  # LLVM's headers poison memory that its archives, built without ASan, then reuse.
+  set_property(TEST ${name} PROPERTY ENVIRONMENT ASAN_OPTIONS=allow_user_poisoning=0)
+  set_property(TEST ${name} PROPERTY TIMEOUT 900)
+endfunction()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
+list(FILTER sources EXCLUDE REGEX "/runtime/drivers/")
+rocke_test_program(rocke_tests ${sources})
+target_link_libraries(rocke_tests PRIVATE GTest::gtest_main)
+
+# A few shards, since a process for each test would spend its time loading LLVM.
+foreach(shard RANGE 3)
+  rocke_add_test(engine.${shard} rocke_tests --gtest_brief=1)
+  set_property(TEST engine.${shard} APPEND PROPERTY ENVIRONMENT
+               GTEST_TOTAL_SHARDS=4 GTEST_SHARD_INDEX=${shard})
+endforeach()
+
+add_subdirectory(runtime/drivers)
+
+# Each *_fuzz.cpp is a libFuzzer program. The test is a short run that is the same every time.
+if(ROCKE_FUZZ)
+  file(GLOB_RECURSE fuzzers CONFIGURE_DEPENDS *_fuzz.cpp)
+  foreach(source IN LISTS fuzzers)
+    get_filename_component(name "${source}" NAME_WE)
+    rocke_test_program(${name} "${source}")
+    target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+    rocke_add_test(${name} ${name} -seed=1 -runs=5000 -max_len=16384 -len_control=0)
+  endforeach()
+endif()

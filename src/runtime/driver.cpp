@@ -79,7 +79,7 @@ void Driver::check(int result, std::string_view subject, std::string_view action
 }
 
 void diagnose(DriverStatus& status, const Vendor& vendor, const Symptoms& symptoms) {
-  const bool hidden = symptoms.hidden_by && (!status.library.empty() || !symptoms.node_exists);
+  const bool hidden = symptoms.hidden_by && !status.library.empty();
   status.broken = symptoms.node_exists && !(hidden && symptoms.node_accessible);
   status.problem = symptoms.failure;
   if (!symptoms.node_exists)
