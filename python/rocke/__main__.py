@@ -1,0 +1,5 @@
+import sys
+
+from rocke.cli import main
+
+sys.exit(main())

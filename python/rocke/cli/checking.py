@@ -1,0 +1,30 @@
+"""Runs a problem on random data and compares the result with float64."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rocke.cli.families import Arrays, Problem
+from rocke.devices import Device
+
+
+@dataclass(frozen=True)
+class Checked:
+    arrays: Arrays
+    kernel: str
+    explanation: str
+    error: float  # as a fraction of what rounding allows
+    modelled_seconds: float  # NaN on a GPU, and where the emulator has no model
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= 1  # false for NaN
+
+
+def check(problem: Problem, device: Device, seed: int = 0) -> Checked:
+    arrays = problem.arrays(np.random.default_rng(seed))
+    kernel, explanation = problem.explain(arrays, device)
+    seconds = device.time(lambda: problem.run(arrays, device))
+    # A GPU's clock has also counted compiling and copying.
+    modelled = seconds if device.emulated else float("nan")
+    return Checked(arrays, kernel, explanation, float(problem.error(arrays)), modelled)

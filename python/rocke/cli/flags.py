@@ -1,0 +1,65 @@
+"""Flags and value types that commands share. A bad value is a usage error."""
+
+import argparse
+from collections.abc import Callable
+from typing import TypeVar
+
+from rocke import _native, devices
+from rocke._arrays import dtype_name
+
+T = TypeVar("T")
+
+
+def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Keeps the message of a ValueError, which argparse would replace with its own."""
+
+    def checked(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
+
+
+@_checked
+def size(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**31:
+        raise ValueError(f"{text!r} is not a whole number from 0 to 2**31 - 1")
+    return int(text)
+
+
+def dtype_among(*allowed: str) -> Callable[[str], str]:
+    """Takes any usual spelling of these types, and gives the short name."""
+
+    @_checked
+    def parse(text: str) -> str:
+        try:
+            if (name := dtype_name(text)) in allowed:
+                return name
+        except ValueError:
+            pass
+        raise ValueError(f"this op takes {' or '.join(allowed)}, not {text!r}")
+
+    return parse
+
+
+def add_arch(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--arch",
+        required=True,
+        type=_checked(_native.canonical_arch),
+        help=f"the target: {', '.join(_native.known_arches())}, or a product such as MI300X",
+    )
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        type=_checked(devices.device),
+        help="hip:N, cuda:N or emu:ARCH (default: ROCKE_DEVICE, else a GPU, else emu:gfx950)",
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="report as JSON")

@@ -1,0 +1,56 @@
+"""What commands print and write."""
+
+import json
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from rocke.devices import Device
+
+
+def to_json(report: Any) -> str:
+    """Strict JSON, in which a number that is not finite is null."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, (list, tuple)):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(report), indent=2)
+
+
+def print_rows(rows: Iterable[tuple[str, str]]) -> None:
+    """Labels in one column and values, which may have several lines, in another."""
+    table = list(rows)
+    width = max(len(label) for label, _ in table) + 2
+    for label, value in table:
+        print(label.ljust(width) + value.replace("\n", "\n" + " " * width))
+
+
+def describe(device: Device) -> str:
+    if device.emulated:
+        return f"{device.name} (emulated on the CPU)"
+    return f"{device.name} ({device.product}, {device.arch}, {device.compute_units} compute units)"
+
+
+def write_file(path: Path, contents: bytes) -> None:
+    """Replaces `path` whole or not at all."""
+    try:
+        if path.exists() and not path.is_file():  # /dev/null or a pipe must stay what it is
+            path.write_bytes(contents)
+            return
+        target = path.resolve()
+        partial = target.with_name(f".rocke-{os.urandom(6).hex()}")
+        try:
+            partial.write_bytes(contents)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from None

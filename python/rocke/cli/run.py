@@ -1,0 +1,85 @@
+"""Run an op on random data and check it against float64."""
+
+import argparse
+import math
+import statistics
+import sys
+
+from rocke import devices
+from rocke.cli import FAILED, families, flags, output
+from rocke.cli.checking import check
+from rocke.cli.families import Arrays, Problem
+from rocke.devices import Device
+
+_ROUNDS = 5
+_ROUND_SECONDS = 0.02
+_MOST_CALLS = 200
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add_common(op: argparse.ArgumentParser) -> None:
+        flags.add_device(op)
+        op.add_argument("--seed", type=flags.size, default=0, help="of the random data")
+        flags.add_json(op)
+
+    families.add_op_parsers(parser, add_common)
+
+
+def run(options: argparse.Namespace) -> int:
+    problem = families.family(options.op).problem(options)
+    device = devices.device(options.device)
+    result = check(problem, device, options.seed)
+    if device.emulated:
+        seconds, evidence = result.modelled_seconds, "modelled"
+    else:
+        seconds, evidence = _measure(problem, result.arrays, device), f"measured on {device.product}"
+    timed = seconds > 0  # false for NaN
+    tflops = problem.flops / seconds / 1e12 if timed else math.nan
+
+    if options.json:
+        report = {
+            "op": options.op,
+            "problem": vars(problem),
+            "device": device.name,
+            "arch": device.arch,
+            "emulated": device.emulated,
+            "kernel": result.kernel,
+            "explanation": result.explanation,
+            "error": result.error,
+            "passed": result.passed,
+            "time": {"seconds": seconds, "tflops": tflops, "evidence": evidence} if timed else None,
+        }
+        print(output.to_json(report))
+    else:
+        verdict = "passed" if result.passed else "FAILED"
+        rows = [
+            (options.op, str(problem)),
+            ("device", output.describe(device)),
+            ("kernel", f"{result.kernel}\n{result.explanation}".strip()),
+            ("error", f"{result.error:.3g} of what rounding allows, against float64: {verdict}"),
+        ]
+        if timed:
+            rows.append(("time", f"{seconds * 1e6:.1f} us, {tflops:.3g} TFLOP/s, {evidence}"))
+        output.print_rows(rows)
+
+    if result.passed:
+        return 0
+    print("rocke: the result is wrong. `rocke selftest` writes a report of it.", file=sys.stderr)
+    return FAILED
+
+
+def _measure(problem: Problem, arrays: Arrays, device: Device) -> float:
+    """Median seconds a call, back to back, with the arrays already on the GPU."""
+    resident = {name: device.upload(array) for name, array in arrays.items()}
+
+    def seconds_each(calls: int) -> float:
+        def work() -> None:
+            for _ in range(calls):
+                problem.run(resident, device)
+
+        return device.time(work) / calls
+
+    problem.run(resident, device)
+    estimate = max(seconds_each(1), _ROUND_SECONDS / _MOST_CALLS)
+    calls = math.ceil(_ROUND_SECONDS / estimate)
+    return statistics.median(seconds_each(calls) for _ in range(_ROUNDS))

@@ -1,0 +1,105 @@
+#include "ops/context.h"
+#include "ops/devices.h"
+#include "runtime/drivers.h"
+#include "runtime/drivers/fake_hip.h"
+#include "runtime/errors.h"
+#include "runtime/sample_kernels.h"
+#include "support/error.h"
+
+namespace rocke {
+namespace {
+
+using testing::fails_with;
+using testing::fake_hip;
+using testing::sample_code_object;
+
+class HipDevice : public ::testing::Test {
+ protected:
+  void TearDown() override {
+    fill.reset();
+    EXPECT_EQ(fake_hip().live_objects, 0);
+    EXPECT_EQ(fake_hip().current_device, 0);
+    EXPECT_EQ(fake_hip().last_error, 0);
+    fake_hip() = {};
+  }
+  static LaunchPlan filling(uint64_t address, uint32_t count) {
+    return {.block = {count}, .arguments = {Pointer{address}, Scalar::of(int32_t{7})}};
+  }
+
+  std::shared_ptr<Device> device = open_device("hip:1");
+  // The caller's bytes and its Module are gone before the kernel is used.
+  std::shared_ptr<Module> module = device->load(sample_code_object("gfx1201"));
+  std::shared_ptr<Function> fill = std::exchange(module, nullptr)->function("fill");
+  int stream_object = 0;
+  Stream stream{&stream_object};
+};
+
+TEST_F(HipDevice, DescribesItself) {
+  EXPECT_EQ(device->info().product, "Stand-in 1");
+  EXPECT_EQ(device->info().compute_units, 11);
+  EXPECT_EQ(open_device("hip")->info().arch, "gfx942");
+  EXPECT_EQ(open_device("hip:2")->info().arch, "gfx90a");
+  EXPECT_EQ(hip_status().version, "6.3");
+  EXPECT_EQ(fill->resident_clusters({.block = {256}}), 4 * 11);
+  EXPECT_TRUE(fails_with<DeviceError>("last such device is hip:2", [] { open_device("hip:3"); }));
+}
+
+TEST_F(HipDevice, RunsOnItsOwnDeviceAndTheGivenStream) {
+  std::vector<int32_t> host(8, -1);
+  const auto memory = device->allocate(32);
+  device->copy_to_device(memory->address(), host.data(), 32, stream);
+  fill->launch({filling(memory->address(), 5), stream});
+  EXPECT_EQ(fake_hip().current_device, 0);
+  EXPECT_EQ(fake_hip().launches.at(0).device, 1);
+  EXPECT_EQ(fake_hip().launches.at(0).stream, stream.handle);
+  device->copy_to_host(host.data(), memory->address(), 32, stream);
+  EXPECT_EQ(host, (std::vector{7, 7, 7, 7, 7, -1, -1, -1}));
+}
+
+TEST_F(HipDevice, BringsBackOnlyTheElementsOfAHostOutput) {
+  std::vector<int32_t> host(6, -1);
+  OpContext context(device, stream);
+  const Tensor out = context.bind({reinterpret_cast<uint64_t>(host.data()), DType::I32, {3}, {2}},
+                                  Access::Write, "out");
+  context.launch(*fill, filling(out.address, 5));
+  context.finish();
+  EXPECT_EQ(host, (std::vector{7, -1, 7, -1, 7, -1}));
+}
+
+TEST_F(HipDevice, ReportsAKernelsFaultWhenItWaits) {
+  const auto memory = device->allocate(4);
+  fill->launch({filling(memory->address(), 256), stream});
+  EXPECT_TRUE(fails_with<DeviceError>("hip:1: cannot finish", [&] { device->synchronize(stream); }));
+}
+
+TEST_F(HipDevice, TimesTheGivenWork) {
+  const auto memory = device->allocate(4);
+  const auto work = [&] {
+    EXPECT_EQ(fake_hip().current_device, 0);
+    fill->launch({filling(memory->address(), 1), stream});
+  };
+  EXPECT_DOUBLE_EQ(device->time(stream, work), 1e-3);
+}
+
+TEST_F(HipDevice, RefusesAGridThatHipWouldWrap) {
+  LaunchPlan plan = filling(0, 256);
+  plan.grid.x = (1 << 24) + 1;
+  EXPECT_THROW(fill->launch({plan}), ValueError);
+  EXPECT_TRUE(fake_hip().launches.empty());
+}
+
+TEST_F(HipDevice, ExplainsWhatItCannotLoad) {
+  EXPECT_TRUE(fails_with<ValueError>("is for gfx942, but hip:1 is a gfx1201",
+                                     [&] { device->load(sample_code_object("gfx942")); }));
+  const std::vector<uint8_t> bytes = sample_code_object("gfx1201");
+  EXPECT_TRUE(fails_with<ValueError>("HSACO", [&] { device->load({bytes.data(), 100}); }));
+  EXPECT_TRUE(fails_with<ValueError>("\"share\"", [&] { device->load(bytes)->function("x"); }));
+  fake_hip().function_error = 500;
+  EXPECT_TRUE(fails_with<DeviceError>("cannot find kernel \"fill\"",
+                                      [&] { device->load(bytes)->function("fill"); }));
+  fake_hip().load_error = 209;
+  EXPECT_TRUE(fails_with<DeviceError>("HIP 6.3 refused", [&] { device->load(bytes); }));
+}
+
+}  // namespace
+}  // namespace rocke
