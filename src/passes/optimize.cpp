@@ -6,6 +6,7 @@ void optimize(ir::KernelDef& kernel) {
   simplify(kernel);
   remove_dead_code(kernel);
   hoist_invariants(kernel);
+  order_ops(kernel);
 }
 
 }  // namespace rocke

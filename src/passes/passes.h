@@ -19,6 +19,10 @@ void hoist_invariants(ir::KernelDef& kernel);
 // Drops what no store or other effect depends on, carried values included.
 void remove_dead_code(ir::KernelDef& kernel);
 
+// Puts each pure op just before its first use in its own region. Values then live briefly, and the
+// result does not depend on the order in which a C++ compiler evaluated the builder's operands.
+void order_ops(ir::KernelDef& kernel);
+
 // All of the above, on a verified kernel.
 void optimize(ir::KernelDef& kernel);
 

@@ -1,0 +1,90 @@
+#include "kernels/gemm/universal.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace rocke {
+namespace {
+
+using namespace tile;
+
+std::string one_of(std::string_view field, std::string_view given,
+                   const std::vector<std::string_view>& allowed) {
+  std::string value = normalized(given);
+  if (std::ranges::count(allowed, value) == 0)
+    fail("{} is {}, but must be one of {}.", field, in_quotes(given), join(allowed));
+  return value;
+}
+
+GemmConfig config_of(const UniversalGemm& spec) {
+  const std::string pipeline = one_of("pipeline", spec.pipeline, {"mem", "compv3", "compv4"});
+  if (spec.dtl_prefetch && !spec.direct_to_lds) fail("dtl_prefetch needs direct_to_lds.");
+  GemmConfig config{spec.tile, {spec.warps[0], spec.warps[1]}, spec.warp_tile};
+  PipelineOptions& options = config.pipeline;
+  options.stages = pipeline == "compv4" || spec.dtl_prefetch ? 2 : 1;
+  options.schedule = options.stages == 2 ? Schedule::Double : Schedule::Single;
+  if (one_of("scheduler", spec.scheduler, {"intrawave", "interwave"}) == "interwave")
+    options.schedule = Schedule::PingPong;
+  options.engine = spec.direct_to_lds ? CopyEngine::Direct : CopyEngine::Registers;
+  options.swizzle = spec.lds_swizzle;
+  options.pad = spec.lds_k_pad;
+  config.interleave = pipeline == "compv3" && options.schedule != Schedule::PingPong;
+  const bool direct = one_of("epilogue", spec.epilogue, {"default", "cshuffle"}) == "default";
+  config.store = direct ? StorePath::Direct : StorePath::Shuffle;
+  if (spec.chiplet_swizzle)
+    config.order = {spec.chiplet_wgm, spec.chiplet_num_xcds, spec.chiplet_chunk_size};
+  config.persistent = spec.persistent;
+  config.min_waves = spec.waves_per_eu;
+  return config;
+}
+
+GemmForm form_of(const UniversalGemm& spec) {
+  if (parse_dtype(spec.dtype_acc) != DType::F32)
+    fail("dtype_acc is {}, but sums are always fp32.", in_quotes(spec.dtype_acc));
+  const std::string layout =
+      one_of("layout", spec.layout, {"rcr", "rrr", "ccr", "crr", "rcc", "rrc", "ccc", "crc"});
+  const auto matrix = [](std::string_view spelling, bool inner) {
+    const DType dtype = parse_dtype(spelling);
+    return GemmMatrix{dtype, {inner ? 1 : 0, kChunkBytes / bytes(dtype)}};
+  };
+  GemmForm form{matrix(spec.dtype_a, layout[0] == 'r'), matrix(spec.dtype_b, layout[1] == 'c'),
+                matrix(spec.dtype_c, layout[2] == 'r')};
+  form.batched = spec.batched;
+  form.arguments = GemmArguments::Packed;
+  return form;
+}
+
+void check_fields(const UniversalGemm& spec, const Target& target) {
+  if (spec.wave_size != target.wave_size)
+    fail("wave_size is {}, but {} has waves of {}.", spec.wave_size, target.name, target.wave_size);
+  if (spec.warps[2] != 1) fail("warp_k is {}, but only 1 is supported.", spec.warps[2]);
+  if (spec.split_k != 1) fail("split_k is {}, but only 1 is supported.", spec.split_k);
+  if (spec.preshuffle_b) fail("preshuffle_b is not supported. Pass B as it is.");
+  const double threads = 1.0 * spec.warps[0] * spec.warps[1] * spec.wave_size;
+  if (spec.block_size != 0 && spec.block_size != threads)
+    fail("block_size is {}, but the waves have {:.0f} threads. Use 0 to derive it.", spec.block_size, threads);
+}
+
+}  // namespace
+
+GemmPlan plan_universal_gemm(const UniversalGemm& spec, const Target& target) {
+  GemmSpec ours;
+  try {
+    check_fields(spec, target);
+    ours = {spec.name, config_of(spec), form_of(spec)};
+  } catch (const ValueError& error) {
+    fail("gemm spec {} on {}: {}", in_quotes(spec.name), target.name, error.what());
+  }
+  GemmPlan plan = plan_gemm(ours, target);
+  for (const Channel& channel : plan.pipeline.channels)
+    if (spec.direct_to_lds && channel.engine != CopyEngine::Direct)
+      fail("gemm spec {} on {}: direct_to_lds needs each tile to be a whole number of loads by all "
+           "{} threads, which {}x{} is not. Use a larger tile or fewer waves.",
+           in_quotes(spec.name), target.name, plan.mma.threads(), channel.stream.shape[0],
+           channel.stream.shape[1]);
+  return plan;
+}
+
+}  // namespace rocke

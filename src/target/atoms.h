@@ -1,0 +1,46 @@
+// The matrix instructions of each target, and which lane holds which element.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "support/dtype.h"
+#include "target/target.h"
+
+namespace rocke {
+
+// One digit of a mixed-radix index. Each unit of it moves `step` along `axis` of a tile; with a
+// step of zero its values hold copies.
+struct Digit {
+  int size = 1;
+  int axis = 0;
+  int step = 0;
+  bool operator==(const Digit&) const = default;
+};
+
+using Digits = std::vector<Digit>;  // least significant first
+
+// Where one operand's elements are. See tile/layout.h for a worked example.
+struct Fragment {
+  Digits threads;
+  Digits slots;
+};
+
+// c[m, n] += a[m, k] b[n, k]. K is axis 1 of both a and b.
+struct Atom {
+  std::string op;  // in the op table
+  Feature feature;
+  int m, n, k;
+  DType input;
+  DType accumulator;
+  int threads;
+  bool asynchronous;  // reads a and b from LDS, and finishes later
+  Fragment a, b, c;
+};
+
+std::vector<const Atom*> atoms_of(const Target& target);
+
+// One that the target lacks is a ValueError that lists those it has.
+const Atom& find_atom(const Target& target, DType input, int m, int n, int k);
+
+}  // namespace rocke

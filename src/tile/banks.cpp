@@ -1,0 +1,122 @@
+// LDS bank conflicts. A wave's access is served a group of lanes at a time; lanes of one group
+// that need different words of one bank take turns.
+#include <algorithm>
+#include <bit>
+
+#include "tile/shared_layout.h"
+
+namespace rocke::tile {
+namespace {
+
+struct Service {
+  std::vector<int> lanes;  // of the first group; exclusive or with any lane gives that lane's group
+  int unit_bytes;          // what one lane takes
+  int units;               // that the banks serve at once
+};
+
+Service service_of(const Target& target, const SharedAccess& access, DType dtype) {
+  const bool load = access.direction == Direction::Load;
+  const int unit = std::max(4, access.width * bytes(dtype));
+  const int units = (load ? target.lds_banks : 32) * 4 / unit;
+  // CDNA's 16-byte reads group lanes that are not neighbours.
+  std::vector<int> basis;
+  if (load && unit == kChunkBytes && target.has(Feature::Cdna))
+    basis = target.has(Feature::Cdna4) ? std::vector{1, 2, 12, 20} : std::vector{1, 2, 20};
+  else
+    for (int bit = 1; bit < std::min(units, target.wave_size); bit *= 2) basis.push_back(bit);
+  std::vector<int> lanes = {0};
+  for (const int mask : basis)
+    for (size_t i = 0, known = lanes.size(); i < known; ++i) lanes.push_back(lanes[i] ^ mask);
+  return {lanes, unit, units};
+}
+
+using BankLoads = std::array<int, 64>;
+
+// How many different units each bank is asked for.
+BankLoads bank_loads(const Service& service, std::vector<int> offsets) {
+  for (int& offset : offsets) offset /= service.unit_bytes;
+  std::ranges::sort(offsets);
+  BankLoads loads{};
+  for (size_t i = 0; i < offsets.size(); ++i)
+    if (i == 0 || offsets[i] != offsets[i - 1]) ++loads[offsets[i] % service.units];
+  return loads;
+}
+
+// The first group of an access's first instruction, which stands for all when sizes are powers of
+// two. It keeps each lane's row and unswizzled offset, so that trying a swizzle is cheap.
+class Probe {
+ public:
+  Probe(const Target& target, const SharedLayout& layout, const SharedAccess& access)
+      : service_(service_of(target, access, layout.dtype)) {
+    for (const int lane : service_.lanes) {
+      const Coord at = access.addresses.at(lane, 0);
+      const int byte = at[layout.inner] * bytes(layout.dtype);
+      places_.push_back({at[1 - layout.inner], byte - byte % service_.unit_bytes});
+    }
+    std::ranges::sort(places_);
+    places_.erase(std::unique(places_.begin(), places_.end()), places_.end());
+  }
+
+  // Pairs of lanes that collide. Unlike cycles, this falls with every step toward a solution.
+  int collisions(const SharedLayout& layout) const {
+    const int shift = std::countr_zero(static_cast<unsigned>(service_.unit_bytes));
+    BankLoads loads{};
+    int pairs = 0;
+    for (const auto& [row, byte] : places_)
+      pairs += loads[(row * layout.pitch() + (byte ^ layout.swizzle(row))) >> shift & (service_.units - 1)]++;
+    return pairs;
+  }
+
+ private:
+  Service service_;
+  std::vector<Coord> places_;
+};
+
+}  // namespace
+
+double bank_conflicts(const Target& target, const SharedLayout& layout, const SharedAccess& access) {
+  const Service service = service_of(target, access, layout.dtype);
+  int cycles = 0;
+  int groups = 0;
+  // Each group is counted once for each of its lanes, which leaves the ratio as it is.
+  for (int slot = 0; slot < access.addresses.slot_count(); slot += access.width) {
+    for (int first = 0; first < target.wave_size; ++first, ++groups) {
+      std::vector<int> offsets;
+      for (const int lane : service.lanes)
+        offsets.push_back(layout.offset(access.addresses.at(first ^ lane, slot)));
+      cycles += std::ranges::max(bank_loads(service, std::move(offsets)));
+    }
+  }
+  return static_cast<double>(cycles) / groups;
+}
+
+SharedLayout swizzled_for(const Target& target, SharedLayout layout,
+                          const std::vector<SharedAccess>& accesses) {
+  std::vector<Probe> probes;
+  for (const SharedAccess& access : accesses) probes.emplace_back(target, layout, access);
+  const auto cost = [&] {
+    int pairs = 0;
+    for (const Probe& probe : probes) pairs += probe.collisions(layout);
+    return pairs;
+  };
+  // A flip stays inside its row, and gains nothing beyond the width of the banks.
+  const int limit = std::min(layout.row_bytes & -layout.row_bytes, target.lds_banks * 4);
+  int best = cost();
+  for (bool improved = true; improved && best > 0;) {
+    improved = false;
+    for (int& flip : layout.flips) {
+      int chosen = flip;
+      for (flip = 0; flip < limit && best > 0; flip += kChunkBytes) {
+        if (const int pairs = cost(); pairs < best) {
+          best = pairs;
+          chosen = flip;
+          improved = true;
+        }
+      }
+      flip = chosen;
+    }
+  }
+  return layout;
+}
+
+}  // namespace rocke::tile

@@ -1,0 +1,51 @@
+// Tiles in global memory. Elements outside the tensor read as zero and are not written.
+#pragma once
+
+#include <functional>
+
+#include "tile/memory_form.h"
+#include "tile/shared.h"
+
+namespace rocke::tile {
+
+// Where one access goes.
+struct Place {
+  Value memory;  // a buffer descriptor or a pointer
+  Value offset;  // in bytes; for a descriptor, past its end if the element is outside
+  Value inside;  // for a pointer
+};
+
+// One tile of a tensor. A loader is anything that gives windows: strided, gathered, paged.
+struct Window {
+  DType dtype;
+  Shape shape;
+  MemoryForm form;
+  // The place of element thread + slot. The two stay apart so that accesses share registers.
+  std::function<Place(const Point& thread, Coord slot)> locate;
+  // For TMA: the tensor map, and the tile's coordinates in it, innermost first.
+  Value map;
+  std::array<Value, 4> map_origin;
+};
+
+// A strided matrix.
+struct GlobalView {
+  Value base;
+  MemoryForm form;
+  std::array<Value, 2> extents;  // i32
+  std::array<Value, 2> strides;  // i64, in elements
+  Value map;                     // if TMA is to move it
+  std::array<Value, 2> map_batch;
+
+  DType dtype() const { return base.type().element; }
+  // `origin` is not negative, is the same in all threads, and is a multiple of the form's width.
+  Window window(const Point& origin, Shape shape) const;
+};
+
+Tile load(const Team& team, const Window& from, const Layout& layout);
+void store(const Team& team, const Window& to, const Tile& tile);
+
+// One element a thread at a time, in a loop. Slow, but a few instructions serve any alignment.
+void copy_elements(const Team& team, const Window& from, const SharedTile& to);
+void copy_elements(const Team& team, const SharedTile& from, const Window& to);
+
+}  // namespace rocke::tile

@@ -1,0 +1,172 @@
+#include "tile/mma.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace rocke::tile {
+namespace {
+
+constexpr int kK = 1;  // the axis of a and b that is summed over
+
+int count_along_k(const Digits& digits) {
+  int product = 1;
+  for (const Digit& digit : digits)
+    if (digit.axis == kK && digit.step > 0) product *= digit.size;
+  return product;
+}
+
+// A sum does not depend on which lane takes which k, as long as a and b agree. So k is dealt out
+// again, `run` consecutive values to a lane, and one 16-byte read can feed two atoms.
+Fragment with_k_runs(const Fragment& fragment, int atom_k, int k, int run) {
+  const int per_atom = count(fragment.slots);
+  const int lanes = atom_k / per_atom;
+  Fragment dealt{fragment.threads, {{run, kK, 1}, {k / (run * lanes), kK, run * lanes}}};
+  for (Digit& digit : dealt.threads)
+    if (digit.axis == kK && digit.step > 0) digit.step = run;
+  return dealt;
+}
+
+}  // namespace
+
+MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid)
+    : atom_(&atom),
+      k_(k),
+      k_slice_(atom.k),
+      grid_(grid),
+      exchanged_(atom.c.slots[0].axis == 0) {
+  const Shape size = {atom.m, atom.n};
+  if (block[0] % (grid[0] * atom.m) != 0 || block[1] % (grid[1] * atom.n) != 0 || k % atom.k != 0)
+    fail("a {}x{}x{} block does not divide among a {}x{} grid of {}x{}x{} atoms. Its sides must be "
+         "multiples of {}, {} and {}.",
+         block[0], block[1], k, grid[0], grid[1], atom.m, atom.n, atom.k, grid[0] * atom.m,
+         grid[1] * atom.n, atom.k);
+  repeats_ = {block[0] / (grid[0] * atom.m), block[1] / (grid[1] * atom.n)};
+
+  Layout one(atom.c.threads, atom.c.slots);
+  if (exchanged_) one = one.transposed();
+  c_ = Layout(one.threads() + Digits{{grid[1], 1, atom.n}, {grid[0], 0, atom.m}},
+              one.slots() + Digits{{repeats_[1], 1, grid[1] * atom.n}, {repeats_[0], 0, grid[0] * atom.m}});
+  if (atom.asynchronous) return;
+
+  const int run = std::max(count(atom.a.slots), kChunkBytes / bytes(atom.input));
+  const int lanes = count_along_k(atom.a.threads);
+  const bool deal = count_along_k(atom.a.slots) == count(atom.a.slots) && k % (run * lanes) == 0;
+  if (deal) k_slice_ = run * lanes;
+  for (const int side : {0, 1}) {
+    Fragment own = (side == 0) != exchanged_ ? atom.a : atom.b;
+    if (deal)
+      own = with_k_runs(own, atom.k, k, run);
+    else
+      own.slots.push_back({k / atom.k, kK, atom.k});
+    const Digits waves = {{grid[1], 0, side == 1 ? atom.n : 0}, {grid[0], 0, side == 0 ? atom.m : 0}};
+    operands_[side] = Layout(own.threads + waves,
+                             own.slots + Digits{{repeats_[side], 0, grid[side] * size[side]}});
+  }
+}
+
+Mma::Mma(const Team& team, const MmaLayouts& layouts, bool interleave)
+    : MmaLayouts(layouts),
+      team_(team),
+      op_(ir::find_op(atom_->op)->code),
+      interleave_(interleave && team.target().has(Feature::Amdgpu)) {
+  if (atom_->asynchronous) group_ = team.group(atom_->threads);
+}
+
+Tile Mma::zeros() const {
+  const int width = count(atom_->c.slots);
+  const Value zero = team_.builder().zero(ir::Type::vector(atom_->accumulator, width));
+  return {c_, std::vector(c_.slot_count() / width, zero)};
+}
+
+Tile Mma::slice(int side, const Operand& operand, int first_k) const {
+  const Layout whole = operands_[side].value_or(Layout());
+  const Layout piece = whole.piece({whole.shape()[0], k_slice_});
+  if (const auto* shared = std::get_if<SharedTile>(&operand))
+    return load(team_, *shared, piece, {0, first_k});
+  const int width = count(((side == 0) != exchanged_ ? atom_->a : atom_->b).slots);
+  return std::get<Tile>(operand).rearranged(piece, width, {0, first_k});
+}
+
+void Mma::multiply(const Operand& a, const Operand& b, std::vector<Value>& sums) const {
+  Builder& builder = team_.builder();
+  const int depth = k_slice_ / atom_->k;
+  int reads = 0;
+  for (int first_k = 0; first_k < k_; first_k += k_slice_) {
+    std::array<std::vector<Value>, 2> fragments;
+    reads = 0;
+    for (const int side : {0, 1}) {
+      const Tile tile = slice(side, side == 0 ? a : b, first_k);
+      const int width = tile.layout().slot_count() / (repeats_[side] * depth);
+      fragments[side] = tile.rearranged(tile.layout(), width).chunks();
+      reads += static_cast<int>(tile.chunks().size());
+    }
+    // Products into one sum are as far apart as can be, so none waits for the one before.
+    for (int step = 0; step < depth; ++step) {
+      for (int i = 0; i < repeats_[0]; ++i) {
+        for (int j = 0; j < repeats_[1]; ++j) {
+          const Value left = fragments[0][i * depth + step];
+          const Value right = fragments[1][j * depth + step];
+          Value& sum = sums[i * repeats_[1] + j];
+          sum = builder.op(op_, {exchanged_ ? right : left, exchanged_ ? left : right, sum});
+        }
+      }
+    }
+  }
+  if (!interleave_) return;
+  constexpr int kMatrixOps = 0x8;
+  constexpr int kLdsReads = 0x100;
+  const int products = std::max(1, depth * repeats_[0] * repeats_[1] / reads);
+  builder.op(Opcode::SchedGroupBarrier, {}, {kLdsReads, reads, 0});
+  for (int i = reads; i < reads * (k_ / k_slice_); ++i) {
+    builder.op(Opcode::SchedGroupBarrier, {}, {kMatrixOps, products, 0});
+    builder.op(Opcode::SchedGroupBarrier, {}, {kLdsReads, 1, 0});
+  }
+}
+
+// wgmma's descriptor of an operand, in units of 16 bytes: its address, the distance between
+// panels, the distance between groups of eight rows, and the 128-byte swizzle.
+Value Mma::describe(int side, const SharedTile& tile, Coord origin) const {
+  const SharedLayout& layout = tile.layout;
+  const Value index = side == 0 ? group_ / grid_[1] : group_ % grid_[1];
+  const int group_bytes = grid_[side] == 1 ? 0 : layout.offset({side == 0 ? atom_->m : atom_->n, 0});
+  const Value address = team_.builder().op(Opcode::Address, {tile.base}, {}, DType::I32);
+  const Value own = ((address & 0x3FFFF) + index * group_bytes) >> 4;
+  const int panels = layout.inner == kK ? 1 : layout.panel_bytes() >> 4;
+  const Value low = own + (((tile.offset + layout.offset(origin)) >> 4) + (panels << 16));
+  const Value high = team_.builder().integer((8 * layout.pitch() >> 4) | 1 << 30);
+  return ir::bitcast(ir::pack(std::array{low, high}), DType::I64);
+}
+
+void Mma::start(const SharedTile& a, const SharedTile& b, std::vector<Value>& sums) const {
+  Builder& builder = team_.builder();
+  builder.op(Opcode::WgmmaFence);
+  for (int k = 0; k < k_; k += atom_->k) {
+    for (int i = 0; i < repeats_[0]; ++i) {
+      for (int j = 0; j < repeats_[1]; ++j) {
+        const Value left = describe(0, a, {i * grid_[0] * atom_->m, k});
+        const Value right = describe(1, b, {j * grid_[1] * atom_->n, k});
+        Value& sum = sums[i * repeats_[1] + j];
+        sum = builder.op(op_, {left, right, sum}, {a.layout.inner != kK, b.layout.inner != kK});
+      }
+    }
+  }
+  builder.op(Opcode::WgmmaCommit);
+}
+
+Tile Mma::operator()(const Operand& a, const Operand& b, const Tile& c) const {
+  std::vector<Value> sums = c.rearranged(c_, count(atom_->c.slots)).chunks();
+  if (atom_->asynchronous)
+    start(std::get<SharedTile>(a), std::get<SharedTile>(b), sums);
+  else
+    multiply(a, b, sums);
+  return {c_, std::move(sums)};
+}
+
+Tile Mma::result(const Tile& c) const {
+  if (!atom_->asynchronous) return c;
+  team_.builder().op(Opcode::WgmmaWait, {}, {0});
+  return map(c, [&](Value sum) { return team_.builder().op(Opcode::WgmmaResult, {sum}); });
+}
+
+}  // namespace rocke::tile

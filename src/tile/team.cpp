@@ -1,0 +1,41 @@
+#include "tile/team.h"
+
+#include "support/error.h"
+
+namespace rocke::tile {
+
+Team::Team(Builder& builder, int threads)
+    : thread_(builder.op(Opcode::ThreadIdX)), threads_(threads) {
+  ensure(builder.target() != nullptr, "tiles need a target");
+}
+
+Point Team::origin(const Layout& layout) const {
+  if (layout.thread_count() != threads_)
+    fail("the layout {} is for {} threads, but {} work on it.", to_string(layout),
+         layout.thread_count(), threads_);
+  Point at;
+  int weight = 1;
+  for (const Digit& digit : layout.threads()) {
+    if (digit.step > 0) {
+      const Value moved = thread_ / weight % digit.size * digit.step;
+      at[digit.axis] = at[digit.axis] ? at[digit.axis] + moved : moved;
+    }
+    weight *= digit.size;
+  }
+  for (Value& coordinate : at)
+    if (!coordinate) coordinate = builder().integer(0);
+  return at;
+}
+
+void Team::sync() const {
+  if (threads_ == builder().definition().block_size)
+    builder().op(Opcode::SyncLds);
+  else
+    builder().op(Opcode::SyncSome, {}, {1, threads_});
+}
+
+void Team::fence_schedule() const {
+  if (target().has(Feature::Amdgpu)) builder().op(Opcode::SchedBarrier, {}, {0});
+}
+
+}  // namespace rocke::tile

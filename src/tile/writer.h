@@ -1,0 +1,48 @@
+// Writes a large register tile to global memory, a piece at a time.
+#pragma once
+
+#include "tile/global.h"
+
+namespace rocke::tile {
+
+enum class StorePath : uint8_t {
+  Direct,    // from the registers that hold it
+  Shuffle,   // through LDS, so that each thread stores 16 consecutive bytes
+  Tma,       // through LDS; the team goes on while the copy runs
+  Elements,  // through LDS, then a loop of single elements: the least code, and slow
+};
+
+struct WriterPlan {
+  // `lds_budget` is what it may use if it can; it takes more only where no piece is smaller.
+  WriterPlan(const Target& target, StorePath path, const Layout& layout, DType dtype, int inner,
+             int lds_budget);
+
+  StorePath path;
+  Shape piece;
+  SharedLayout staging;
+  Layout rows;  // how a shuffled piece is read back
+  int lds_bytes = 0;
+};
+
+class Writer {
+ public:
+  // Turns a piece that starts at `origin` into what is stored.
+  using Epilogue = std::function<Tile(const Tile& piece, const Point& origin)>;
+
+  // Allocates the LDS.
+  Writer(const Team& team, WriterPlan plan);
+
+  void write(const GlobalView& to, const Point& origin, const Tile& tile, const Epilogue& epilogue) const;
+  // Once, before the team leaves the kernel.
+  void finish() const;
+
+ private:
+  void write_by_tma(const Window& to, const Tile& piece, int index) const;
+  void wait_for_tma() const;
+
+  const Team& team_;
+  WriterPlan plan_;
+  Value lds_;
+};
+
+}  // namespace rocke::tile
