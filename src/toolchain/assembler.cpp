@@ -1,0 +1,107 @@
+#include "toolchain/assembler.h"
+
+#include <llvm/MC/MCAsmBackend.h>
+#include <llvm/MC/MCCodeEmitter.h>
+#include <llvm/MC/MCContext.h>
+#include <llvm/MC/MCObjectFileInfo.h>
+#include <llvm/MC/MCObjectWriter.h>
+#include <llvm/MC/MCParser/MCAsmParser.h>
+#include <llvm/MC/MCParser/MCTargetAsmParser.h>
+#include <llvm/MC/MCStreamer.h>
+#include <llvm/Support/MemoryBuffer.h>
+#include <llvm/Support/SourceMgr.h>
+#include <llvm/Support/raw_ostream.h>
+
+#include "target/names.h"
+#include "toolchain/compile.h"
+#include "toolchain/machine_code.h"
+
+namespace rocke {
+namespace {
+
+struct Errors {
+  static constexpr int kShown = 5;
+  std::string text;
+  int count = 0;
+
+  void add(const llvm::SMDiagnostic& found) {
+    if (found.getKind() != llvm::SourceMgr::DK_Error || ++count > kShown) return;
+    text += found.getLineNo() > 0
+                ? format("\nline {}: {}\n  {}", found.getLineNo(), found.getMessage().str(),
+                         found.getLineContents().trim().take_front(200).str())
+                : "\n" + found.getMessage().str();
+  }
+};
+
+// LLVM wants the features that the text's own target line names, such as ":xnack-".
+std::string features(std::string_view text) {
+  std::string list;
+  if (const size_t start = text.find(".amdgcn_target"); start != std::string_view::npos) {
+    const std::string_view line = text.substr(start, text.find('\n', start) - start);
+    for (const char* feature : {"sramecc", "xnack"})
+      for (const char sign : {'+', '-'})
+        if (line.find(format(":{}{}", feature, sign)) != std::string_view::npos)
+          list += format("{}{},", sign, feature);
+  }
+  if (text.find(".amdhsa_wavefront_size32 0") != std::string_view::npos) list += "+wavefrontsize64";
+  return list;
+}
+
+// The object, or nothing if there were errors.
+llvm::SmallVector<char, 0> assemble_object(std::string_view text, const MachineCode& mc,
+                                           Errors& errors) {
+  llvm::SourceMgr sources;
+  sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(text, "assembly"), {});
+  sources.setDiagHandler(
+      [](const llvm::SMDiagnostic& found, void* to) { static_cast<Errors*>(to)->add(found); },
+      &errors);
+  llvm::MCContext context(mc.triple, mc.syntax.get(), mc.registers.get(), mc.subtarget.get(),
+                          &sources, &mc.options);
+  context.setDiagnosticHandler(
+      [&](const llvm::SMDiagnostic& found, auto&&...) { errors.add(found); });
+  const std::unique_ptr<llvm::MCObjectFileInfo> sections(
+      mc.target->createMCObjectFileInfo(context, /*PIC=*/true));
+  context.setObjectFileInfo(sections.get());
+
+  llvm::SmallVector<char, 0> object;
+  llvm::raw_svector_ostream stream(object);
+  std::unique_ptr<llvm::MCAsmBackend> back_end(
+      mc.target->createMCAsmBackend(*mc.subtarget, *mc.registers, mc.options));
+  auto writer = back_end->createObjectWriter(stream);
+  std::unique_ptr<llvm::MCCodeEmitter> emitter(
+      mc.target->createMCCodeEmitter(*mc.instructions, context));
+  const std::unique_ptr<llvm::MCStreamer> streamer(
+      mc.target->createMCObjectStreamer(mc.triple, context, std::move(back_end), std::move(writer),
+                                        std::move(emitter), *mc.subtarget));
+  const std::unique_ptr<llvm::MCAsmParser> parser(
+      llvm::createMCAsmParser(sources, context, *streamer, *mc.syntax));
+  const std::unique_ptr<llvm::MCTargetAsmParser> target_parser(
+      mc.target->createMCAsmParser(*mc.subtarget, *parser, *mc.instructions, mc.options));
+  parser->setTargetParser(*target_parser);
+  if (parser->Run(/*NoInitialTextSection=*/false) || errors.count > 0) return {};
+  return object;
+}
+
+}  // namespace
+
+std::vector<uint8_t> assemble(std::string_view text, std::string_view arch) {
+  const std::string name = canonical_arch(arch);
+  if (!name.starts_with("gfx")) fail("assemble takes AMD assembly; {} is not an AMD GPU.", name);
+
+  // From gfx11 on there are two spellings of 16-bit operands, `v1.l` and `v1`, and LLVM reads one
+  // at a time. Compilers differ in which they print.
+  std::vector<std::string> dialects = {""};
+  if (name.starts_with("gfx1")) dialects = {"+real-true16,", "-real-true16,"};
+  Errors fewest;
+  for (const std::string& dialect : dialects) {
+    Errors errors;
+    const auto object = assemble_object(text, MachineCode(name, dialect + features(text)), errors);
+    if (!object.empty()) return link_code_object({object.data(), object.size()});
+    if (fewest.count == 0 || errors.count < fewest.count) fewest = errors;
+  }
+  if (fewest.count > Errors::kShown)
+    fewest.text += format("\nand {} more errors", fewest.count - Errors::kShown);
+  fail<CompileError>("cannot assemble for {}:{}", name, fewest.text);
+}
+
+}  // namespace rocke

@@ -1,0 +1,61 @@
+#include "toolchain/decoder.h"
+
+#include <llvm/MC/MCContext.h>
+#include <llvm/MC/MCDisassembler/MCDisassembler.h>
+#include <llvm/MC/MCInst.h>
+#include <llvm/MC/MCInstPrinter.h>
+#include <llvm/Support/raw_ostream.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "toolchain/machine_code.h"
+
+namespace rocke::isa {
+namespace {
+
+std::string features(std::string_view arch, int wave_size) {
+  if (!arch.starts_with("gfx1")) return "";
+  std::string list = wave_size == 64 ? "+wavefrontsize64" : "+wavefrontsize32";
+  // Without this, the high half of v1 would print as v129.
+  if (!arch.starts_with("gfx10")) list += ",+real-true16";
+  return list;
+}
+
+}  // namespace
+
+std::vector<Instruction> decode(std::span<const uint8_t> code, uint64_t address,
+                                std::string_view arch, int wave_size) {
+  const MachineCode mc{std::string(arch), features(arch, wave_size)};
+  llvm::MCContext context(mc.triple, mc.syntax.get(), mc.registers.get(), mc.subtarget.get());
+  const std::unique_ptr<llvm::MCDisassembler> disassembler(
+      mc.target->createMCDisassembler(*mc.subtarget, context));
+  const std::unique_ptr<llvm::MCInstPrinter> printer(
+      mc.target->createMCInstPrinter(mc.triple, 0, *mc.syntax, *mc.instructions, *mc.registers));
+
+  std::vector<Instruction> instructions;
+  for (size_t at = 0; at + 4 <= code.size();) {
+    const llvm::ArrayRef<uint8_t> rest(code.data() + at, code.size() - at);
+    llvm::MCInst inst;
+    uint64_t size = 0;
+    std::string text, complaint;
+    llvm::raw_string_ostream text_stream(text), complaints(complaint);
+    const auto status = disassembler->getInstruction(inst, size, rest, address + at, complaints);
+    // The printer trusts its operands, and the disassembler leaves a bad one empty.
+    const bool valid = status == llvm::MCDisassembler::Success && size >= 4 &&
+                       std::all_of(inst.begin(), inst.end(), [](auto& o) { return o.isValid(); });
+    if (valid) printer->printInst(&inst, address + at, "", *mc.subtarget, text_stream);
+
+    const bool readable = valid && text.find("/*") == std::string::npos;
+    Instruction instruction = readable ? parse_instruction(text) : Instruction{};
+    instruction.address = address + at;
+    instruction.size = valid ? static_cast<uint32_t>(size) : 4;
+    std::memcpy(instruction.words.data(), rest.data(), std::min<size_t>(instruction.size, 8));
+    if (!readable) instruction.text = format(".long {:#010x}", instruction.words[0]);
+    at += instruction.size;
+    instructions.push_back(std::move(instruction));
+  }
+  return instructions;
+}
+
+}  // namespace rocke::isa
