@@ -15,7 +15,12 @@ rocke_layer(runtime ${core})
 rocke_layer(toolchain ${core} runtime)
 target_link_libraries(rocke_toolchain PRIVATE rocke_llvm)
 
-set(upper runtime toolchain)
+# The emulator checks the compiler, so it shares no fact about a GPU with it.
+rocke_layer(emulator support/error.h support/format.h support/launch.h support/system.h
+            support/text.h target/names.h runtime/code_object.h runtime/device.h
+            toolchain/decoder.h toolchain/line_table.h)
+
+set(upper runtime toolchain emulator)
 
 # The ops see every layer before them.
 rocke_layer(ops ${core} ${upper})
@@ -30,10 +35,6 @@ target_link_options(rocke PRIVATE -Wl,--gc-sections
                     "-Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 if(NOT ROCKE_SANITIZE)
   target_link_options(rocke PRIVATE -Wl,--no-undefined)
-endif()
-
-if(TARGET rocke_emulator)
-  target_compile_definitions(rocke_ops PRIVATE ROCKE_HAS_EMULATOR)
 endif()
 
 if(ROCKE_PYTHON)

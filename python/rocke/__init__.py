@@ -11,7 +11,10 @@ _HOMES = {
     "CompileError": "rocke.errors",
     "DeviceError": "rocke.errors",
     "Error": "rocke.errors",
+    "KernelFault": "rocke.emulator",
+    "assemble": "rocke.emulator",
     "device": "rocke.devices",
+    "open_emulator": "rocke.emulator",
 }
 _SUBMODULES = ("ops",)
 

@@ -4,9 +4,7 @@
 #include <map>
 #include <mutex>
 
-#ifdef ROCKE_HAS_EMULATOR
 #include "emulator/emulator.h"
-#endif
 #include "runtime/drivers.h"
 #include "support/error.h"
 #include "support/system.h"
@@ -24,10 +22,7 @@ std::shared_ptr<Device> shared_emulator(std::string_view spelling) {
   const std::string arch = canonical_arch(spelling);
   const std::scoped_lock lock(mutex);
   std::shared_ptr<Device>& device = opened[arch];
-#ifdef ROCKE_HAS_EMULATOR
   if (!device) device = open_emulator(arch);
-#endif
-  if (!device) fail<DeviceError>("this build has no emulator.");
   return device;
 }
 

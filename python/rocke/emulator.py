@@ -1,0 +1,96 @@
+"""The emulator with options of your choice, its faults, and an assembler to feed it."""
+
+import operator
+import sys
+
+from rocke import _native
+from rocke._native import Device
+from rocke.errors import Error
+
+__all__ = ["KernelFault", "assemble", "emulated_arches", "open_emulator"]
+
+_QUIET_SECONDS = 2.0
+
+
+class KernelFault(Error):
+    """An emulated kernel did something wrong.
+
+    `kind` is "out-of-bounds", "missing-wait", "race", "hazard", "uninitialized", "deadlock" or
+    "unsupported".
+    """
+
+    def __init__(self, message: str, kind: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+    def __reduce__(self) -> tuple[type["KernelFault"], tuple[str, str]]:
+        return type(self), (str(self), self.kind)
+
+
+def open_emulator(
+    arch: str,
+    *,
+    sanitize: bool = True,
+    seed: int | None = None,
+    exact: bool = False,
+    max_instructions: int | None = None,
+    threads: int | None = None,
+    check_scalar_offset: bool = False,
+) -> Device:
+    """A new emulated device. With the defaults it is like rocke.device("emu:" + arch).
+
+    sanitize: check waits, LDS races, wait states and undefined values. Bounds are always checked.
+    seed: run waves and workgroups in a random order, which repeats on one thread.
+    exact: round matrix products as gfx942 does, slowly.
+    max_instructions: a launch that executes more is a "deadlock" fault.
+    threads: by default one a core, or one in all when there is a seed.
+    check_scalar_offset: count the scalar offset in a buffer's bounds check.
+    """
+    return _native.open_emulator(
+        _text("arch", arch),
+        bool(sanitize),
+        None if seed is None else _count("seed", seed, 0, 64),
+        bool(exact),
+        0 if max_instructions is None else _count("max_instructions", max_instructions, 1, 64),
+        0 if threads is None else _count("threads", threads, 1, 12),
+        bool(check_scalar_offset),
+    )
+
+
+def emulated_arches() -> list[str]:
+    """The GPUs that the emulator has."""
+    return _native.emulated_arches()
+
+
+def assemble(text: str, arch: str) -> bytes:
+    """The HSACO of AMD assembly in LLVM's syntax, with no wait or s_nop added."""
+    return _native.assemble(_text("the assembly", text), _text("arch", arch))
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a str, but was given a {type(value).__name__}.")
+    return value
+
+
+def _count(name: str, value: int, least: int, bits: int) -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} takes an integer or None, but was given {value!r}.") from None
+    if not least <= count < 2**bits:
+        raise ValueError(f"{name} takes {least} to 2**{bits} - 1, or None, but was given {count}.")
+    return count
+
+
+def _show_progress(
+    kernel: str, done: int, workgroups: int, instructions: int, seconds: float, finished: bool
+) -> None:
+    """Keeps one line up to date on a terminal while a long launch runs."""
+    if seconds < _QUIET_SECONDS or sys.stderr is None or not sys.stderr.isatty():
+        return
+    line = (
+        f"emulating {kernel[:24]}: {done}/{workgroups} workgroups, "
+        f"{instructions / 1e6:.0f}M instructions, {seconds:.0f} s"
+    )
+    print("\r\x1b[K" + ("" if finished else line), end="", file=sys.stderr, flush=True)

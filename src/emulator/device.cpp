@@ -1,0 +1,334 @@
+// The emulator behind the Device interface: memory, modules and the set-up of a launch.
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <new>
+
+#include "emulator/dispatch.h"
+#include "emulator/emulator.h"
+#include "emulator/timing.h"
+#include "emulator/trace.h"
+#include "emulator/wave.h"
+#include "support/text.h"
+
+namespace rocke::emu {
+namespace {
+
+std::atomic<void (*)(const EmulatorProgress&)> default_progress = nullptr;
+
+// Host memory that stands for device memory. A gap follows it, so that an access just past its end
+// cannot land in another block.
+class Block {
+ public:
+  explicit Block(uint64_t bytes) : bytes_(bytes) {
+    if (bytes < uint64_t{1} << 46) storage_.reset(std::calloc(bytes + 2 * kAlignment, 1));
+    if (!storage_)
+      fail<DeviceError>("the emulator cannot allocate {} bytes of host memory.", bytes);
+  }
+
+  uint64_t address() const {
+    return (reinterpret_cast<uint64_t>(storage_.get()) + kAlignment - 1) & ~(kAlignment - 1);
+  }
+  std::span<uint8_t> bytes() const { return {host_pointer(address()), bytes_}; }
+  MemoryRange range(std::string label, bool writable) const {
+    return {address(), bytes_, writable, std::move(label)};
+  }
+
+ private:
+  static constexpr uint64_t kAlignment = 256;
+  struct Free {
+    void operator()(void* memory) const { std::free(memory); }
+  };
+  std::unique_ptr<void, Free> storage_;
+  uint64_t bytes_;
+};
+
+class EmulatedAllocation : public Allocation {
+ public:
+  explicit EmulatedAllocation(std::shared_ptr<Block> block) : block_(std::move(block)) {}
+  uint64_t address() const override { return block_->address(); }
+
+ private:
+  std::shared_ptr<Block> block_;
+};
+
+class Emulator : public Device, public std::enable_shared_from_this<Emulator> {
+ public:
+  Emulator(const Arch& arch, EmulatorOptions options)
+      : arch(arch),
+        options(std::move(options)),
+        info_{.kind = DeviceKind::Emulator,
+              .name = format("emu:{}", arch.name),
+              .arch = std::string(arch.name),
+              .product = format("emulated {}", arch.name),
+              .compute_units = arch.compute_units} {}
+
+  const DeviceInfo& info() const override { return info_; }
+  std::shared_ptr<Module> load(std::span<const uint8_t> binary) override;
+
+  std::unique_ptr<Allocation> allocate(uint64_t bytes) override {
+    auto block = std::make_shared<Block>(bytes);
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(blocks_, [](const auto& weak) { return weak.expired(); });
+    blocks_.push_back(block);
+    return std::make_unique<EmulatedAllocation>(std::move(block));
+  }
+
+  void copy_to_device(uint64_t to, const void* from, uint64_t bytes, Stream) override {
+    if (bytes == 0) return;
+    const auto block = block_holding(to, bytes);
+    std::memmove(host_pointer(to), from, bytes);
+  }
+
+  void copy_to_host(void* to, uint64_t from, uint64_t bytes, Stream) override {
+    if (bytes == 0) return;
+    const auto block = block_holding(from, bytes);
+    std::memmove(to, host_pointer(from), bytes);
+  }
+
+  void synchronize(Stream) override {}
+  double time(Stream, const std::function<void()>& work) override { return modelled_seconds(work); }
+
+  // Whoever holds the result keeps the blocks alive.
+  std::vector<std::shared_ptr<Block>> live_blocks() {
+    std::vector<std::shared_ptr<Block>> live;
+    const std::scoped_lock lock(mutex_);
+    for (const auto& weak : blocks_)
+      if (auto block = weak.lock()) live.push_back(std::move(block));
+    return live;
+  }
+
+  const Arch& arch;
+  const EmulatorOptions options;
+
+ private:
+  std::shared_ptr<Block> block_holding(uint64_t address, uint64_t bytes) {
+    for (auto& block : live_blocks()) {
+      const uint64_t size = block->bytes().size();
+      if (bytes <= size && address - block->address() <= size - bytes) return block;
+    }
+    fail("{} bytes at {:#x} are not inside one allocation of {}.", bytes, address, info_.name);
+  }
+
+  DeviceInfo info_;
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Block>> blocks_;
+};
+
+class EmulatedModule : public Module, public std::enable_shared_from_this<EmulatedModule> {
+ public:
+  EmulatedModule(std::shared_ptr<Emulator> owner, std::span<const uint8_t> binary)
+      : device(std::move(owner)),
+        file(binary.begin(), binary.end()),
+        object(read_code_object(file)),
+        image(object.image.size()) {
+    if (object.arch != device->arch.name)
+      fail(
+          "this code object is for {}, and the device is {}. Compile for {}, or load it on emu:{}.",
+          object.arch, device->info().name, device->arch.name, object.arch);
+    std::ranges::copy(object.image, image.bytes().begin());
+    for (const Relocation& relocation : object.relocations) {
+      const uint64_t value = image.address() + relocation.value;
+      std::memcpy(&image.bytes()[relocation.address], &value, sizeof value);
+    }
+  }
+
+  std::vector<std::string> kernel_names() const override {
+    std::vector<std::string> names;
+    names.reserve(object.kernels.size());
+    for (const KernelMetadata& kernel : object.kernels) names.push_back(kernel.name);
+    return names;
+  }
+
+  std::shared_ptr<Function> function(std::string_view name) override;
+
+  const std::shared_ptr<Emulator> device;
+  const std::vector<uint8_t> file;
+  const CodeObject object;
+  const Block image;
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<const Program>> programs_;
+};
+
+void fill_hidden_arguments(std::span<uint8_t> segment, const KernelMetadata& kernel,
+                           const LaunchPlan& plan) {
+  const Dim3 grid = plan.grid, block = plan.block;
+  const uint32_t axes = grid.z * block.z > 1 ? 3 : grid.y * block.y > 1 ? 2 : 1;
+  const std::pair<std::string_view, uint64_t> values[] = {
+      {"hidden_block_count_x", grid.x},
+      {"hidden_block_count_y", grid.y},
+      {"hidden_block_count_z", grid.z},
+      {"hidden_group_size_x", block.x},
+      {"hidden_group_size_y", block.y},
+      {"hidden_group_size_z", block.z},
+      {"hidden_grid_dims", axes},
+      {"hidden_dynamic_lds_size", plan.shared_bytes},
+      {"hidden_shared_base", kLdsAperture >> 32},
+      {"hidden_private_base", kScratchAperture >> 32},
+  };
+  for (const KernelParameter& parameter : kernel.parameters)
+    for (const auto& [kind, value] : values)
+      if (parameter.kind == kind)
+        std::memcpy(segment.data() + parameter.offset, &value, std::min(parameter.size, 8U));
+}
+
+// hsa_kernel_dispatch_packet_t
+struct Packet {
+  uint16_t header = 2, axes = 3;
+  std::array<uint16_t, 4> block{};
+  std::array<uint32_t, 3> threads{};
+  uint32_t scratch_bytes = 0, lds_bytes = 0;
+  uint64_t descriptor = 0, arguments = 0, reserved = 0, signal = 0;
+};
+static_assert(sizeof(Packet) == 64);
+
+class EmulatedFunction : public Function {
+ public:
+  EmulatedFunction(std::shared_ptr<EmulatedModule> module, const KernelMetadata& kernel,
+                   std::shared_ptr<const Program> program)
+      : module_(std::move(module)), kernel_(kernel), program_(std::move(program)) {}
+
+  const std::string& name() const override { return kernel_.name; }
+  int resident_clusters(const LaunchPlan&) override { return program_->arch.compute_units; }
+
+  void launch(const Launch& launch) override {
+    const LaunchPlan& plan = launch.plan;
+    Emulator& device = *module_->device;
+    const std::vector<uint8_t> packed = pack_launch(module_->object, kernel_, plan);
+    // Compilers round loads of arguments up to a power of two, and the runtime pads for that.
+    const Block arguments((packed.size() + 63) / 64 * 64 + 64);
+    std::ranges::copy(packed, arguments.bytes().begin());
+    fill_hidden_arguments(arguments.bytes(), kernel_, plan);
+
+    Dispatch dispatch{.program = *program_,
+                      .options = device.options,
+                      .kernel_name = kernel_.name,
+                      .file = module_->file,
+                      .image_address = module_->image.address(),
+                      .grid = plan.grid,
+                      .block = plan.block,
+                      .workgroups = count_workgroups(plan.grid),
+                      .lds_bytes = lds_bytes(plan),
+                      .scratch_bytes = scratch_bytes(),
+                      .arguments = arguments.bytes()};
+    const Packet packet = make_packet(dispatch);
+    dispatch.packet_address = reinterpret_cast<uint64_t>(&packet);
+
+    AddressSpace& memory = dispatch.memory;
+    for (const MemoryRange& range : launch.host_memory) memory.add(range);
+    memory.add(arguments.range("the kernel's arguments", false));
+    memory.add({dispatch.packet_address, sizeof packet, false, "the dispatch packet"});
+    for (const Segment& segment : module_->object.segments)
+      memory.add({dispatch.image_address + segment.address, segment.bytes, segment.writable,
+                  "a segment of the code object"});
+    const auto blocks = device.live_blocks();
+    for (const auto& block : blocks) memory.add(block->range("a device allocation", true));
+
+    Recording* recording = current_recording();
+    LaunchTrace trace;
+    if (recording) prepare_trace(dispatch, recording->options, trace);
+    run_dispatch(dispatch, device.options.progress ? device.options.progress
+                                                   : ProgressCallback(default_progress.load()));
+    if (recording) recording->launches.push_back(std::move(trace));
+  }
+
+ private:
+  static uint64_t count_workgroups(Dim3 grid) {
+    const uint64_t plane = uint64_t{grid.x} * grid.y;
+    if (grid.z != 0 && plane > (uint64_t{1} << 62) / grid.z)
+      fail("a grid of ({}, {}, {}) workgroups is too large to emulate.", grid.x, grid.y, grid.z);
+    return plane * grid.z;
+  }
+
+  uint32_t lds_bytes(const LaunchPlan& plan) const {
+    const Arch& arch = program_->arch;
+    const uint64_t bytes = uint64_t{program_->descriptor.lds_bytes} + plan.shared_bytes;
+    if (bytes > arch.lds_bytes)
+      fail("kernel {} needs {} bytes of LDS; {} has {}.", in_quotes(kernel_.name), bytes, arch.name,
+           arch.lds_bytes);
+    return static_cast<uint32_t>(bytes);
+  }
+
+  uint32_t scratch_bytes() const {
+    constexpr uint64_t kStack = 16 << 10, kMost = 128 << 10;
+    const uint64_t bytes =
+        program_->descriptor.scratch_bytes + (kernel_.dynamic_stack ? kStack : 0);
+    if (bytes > kMost)
+      fail("kernel {} needs {} bytes of scratch a lane; the emulator allows {}.",
+           in_quotes(kernel_.name), bytes, kMost);
+    return static_cast<uint32_t>((bytes + 3) / 4 * 4);
+  }
+
+  Packet make_packet(const Dispatch& dispatch) const {
+    const Dim3 grid = dispatch.grid, block = dispatch.block;
+    return {.block = {static_cast<uint16_t>(block.x), static_cast<uint16_t>(block.y),
+                      static_cast<uint16_t>(block.z), 0},
+            .threads = {grid.x * block.x, grid.y * block.y, grid.z * block.z},
+            .scratch_bytes = dispatch.scratch_bytes,
+            .lds_bytes = dispatch.lds_bytes,
+            .descriptor = dispatch.image_address + kernel_.descriptor_address,
+            .arguments = reinterpret_cast<uint64_t>(dispatch.arguments.data())};
+  }
+
+  void prepare_trace(Dispatch& dispatch, const TraceOptions& options, LaunchTrace& trace) const {
+    trace = {kernel_, program_, dispatch.grid, dispatch.block, dispatch.lds_bytes, {}};
+    trace.workgroups.resize(std::min<uint64_t>(options.workgroups, dispatch.workgroups));
+    if (options.only_those) dispatch.workgroups = trace.workgroups.size();
+    dispatch.trace = &trace;
+    dispatch.max_trace_steps = options.max_steps;
+  }
+
+  std::shared_ptr<EmulatedModule> module_;
+  const KernelMetadata& kernel_;
+  std::shared_ptr<const Program> program_;
+};
+
+std::shared_ptr<Module> Emulator::load(std::span<const uint8_t> binary) {
+  return std::make_shared<EmulatedModule>(shared_from_this(), binary);
+}
+
+std::shared_ptr<Function> EmulatedModule::function(std::string_view name) {
+  const KernelMetadata& kernel = object.kernel(name);
+  const std::scoped_lock lock(mutex_);
+  auto& program = programs_[kernel.name];
+  if (!program) program = std::make_shared<Program>(object, kernel, device->arch);
+  return std::make_shared<EmulatedFunction>(shared_from_this(), kernel, program);
+}
+
+}  // namespace
+}  // namespace rocke::emu
+
+namespace rocke {
+
+std::string_view name(FaultKind kind) {
+  static constexpr std::array<std::string_view, 7> kNames = {
+      "out-of-bounds", "missing-wait", "race",       "hazard",
+      "uninitialized", "deadlock",     "unsupported"};
+  return kNames[static_cast<size_t>(kind)];
+}
+
+std::shared_ptr<Device> open_emulator(std::string_view arch, const EmulatorOptions& options) {
+  const emu::Arch& found = emu::find_emulated_arch(arch);
+  if (options.exact && found.family != emu::Family::Cdna3)
+    fail("exact matrix arithmetic is known for gfx942 only, not {}. Leave `exact` off.",
+         found.name);
+  if (options.threads < 0)
+    fail("the emulator cannot run on {} threads. Give 0 for one a core.", options.threads);
+  return std::make_shared<emu::Emulator>(found, options);
+}
+
+std::vector<std::string> emulated_arches() {
+  std::vector<std::string> names;
+  for (const emu::Arch& arch : emu::arches()) names.emplace_back(arch.name);
+  return names;
+}
+
+void set_default_progress(void (*callback)(const EmulatorProgress&)) {
+  emu::default_progress = callback;
+}
+
+}  // namespace rocke

@@ -1,0 +1,168 @@
+#include "emulator/dispatch.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <numeric>
+#include <thread>
+
+#include "emulator/workgroup.h"
+
+namespace rocke::emu {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+constexpr auto kReportInterval = std::chrono::milliseconds(100);
+// Instructions between two looks at the clock, the budget and the other threads.
+constexpr uint64_t kSlice = 20'000;
+// For the registers, LDS and shadows of all workgroups in progress.
+constexpr uint64_t kStateBytes = 384 << 20;
+
+// The host program may have set the CPU to flush subnormals or to round another way.
+class DefaultFloatEnvironment {
+ public:
+  DefaultFloatEnvironment() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
+  DefaultFloatEnvironment(const DefaultFloatEnvironment&) = delete;
+  DefaultFloatEnvironment& operator=(const DefaultFloatEnvironment&) = delete;
+
+ private:
+  std::fenv_t saved_{};
+};
+
+class Scheduler {
+ public:
+  Scheduler(const Dispatch& dispatch, const ProgressCallback& progress)
+      : dispatch_(dispatch), progress_(progress) {
+    const EmulatorOptions& options = dispatch.options;
+    const uint64_t room = std::max<uint64_t>(kStateBytes / Workgroup::state_bytes(dispatch), 1);
+    const uint64_t cores = options.seed ? 1 : std::max(std::thread::hardware_concurrency(), 1U);
+    threads_ = std::min({options.threads > 0 ? options.threads : cores, dispatch.workgroups, room});
+    resident_limit_ = room / threads_;
+    if (options.seed) {
+      Random random{*options.seed};
+      start_ = random.below(dispatch.workgroups);
+      do {
+        stride_ = 1 + random.below(dispatch.workgroups);
+      } while (std::gcd(stride_, dispatch.workgroups) != 1);
+    }
+  }
+
+  void run() {
+    {
+      std::vector<std::jthread> helpers;
+      try {
+        while (helpers.size() + 1 < threads_) helpers.emplace_back([this] { work(false); });
+      } catch (const std::system_error&) {
+        threads_ = helpers.size() + 1;  // the system has no more to give
+      }
+      work(true);
+      std::unique_lock lock(mutex_);
+      while (!idle_.wait_for(lock, kReportInterval, [&] { return finished_ == threads_; })) {
+        lock.unlock();
+        guarded([&] { report(false); });
+        lock.lock();
+      }
+    }
+    if (reported_) guarded([&] { report(true); });
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  // The first error stops every thread.
+  void guarded(const std::function<void()>& action) {
+    try {
+      action();
+    } catch (...) {
+      const std::scoped_lock lock(mutex_);
+      if (!error_) error_ = std::current_exception();
+      stop_ = true;
+    }
+  }
+
+  void work(bool reports) {
+    guarded([&] { run_workgroups(reports); });
+    const std::scoped_lock lock(mutex_);
+    ++finished_;
+    idle_.notify_all();
+  }
+
+  bool start_next(Workgroup& group) {
+    const uint64_t turn = started_++;
+    if (turn >= dispatch_.workgroups) return false;
+    const auto shuffled = static_cast<__uint128_t>(turn) * stride_ + start_;
+    group.start(static_cast<uint64_t>(shuffled % dispatch_.workgroups));
+    return true;
+  }
+
+  // A thread runs one workgroup at a time. It takes on another only while all that it has are
+  // polling memory, since they may be waiting for one that has not started.
+  void run_workgroups(bool reports) {
+    const DefaultFloatEnvironment environment;
+    std::vector<std::unique_ptr<Workgroup>> resident;
+    bool all_polling = true;
+    do {
+      if (all_polling && resident.size() < resident_limit_ && started_ < dispatch_.workgroups) {
+        auto group = std::make_unique<Workgroup>(dispatch_);
+        if (start_next(*group)) resident.push_back(std::move(group));
+      }
+      all_polling = true;
+      for (auto& group : resident) {
+        const Workgroup::Slice slice = run_slice(*group);
+        all_polling = all_polling && slice.polling;
+        if (slice.ended) ++done_;
+        if (slice.ended && !start_next(*group)) group.reset();
+        if (reports && Clock::now() >= next_report_) report(false);
+      }
+      std::erase(resident, nullptr);
+    } while (!resident.empty() && !stop_);
+  }
+
+  Workgroup::Slice run_slice(Workgroup& group) {
+    const uint64_t budget = dispatch_.options.max_instructions;
+    const Workgroup::Slice slice = group.run(budget > 0 ? std::min(kSlice, budget) : kSlice);
+    const uint64_t total = instructions_ += slice.instructions;
+    if (budget > 0 && total > budget)
+      group.fail_here(
+          FaultKind::Deadlock,
+          format("the launch did not end within its budget of {} instructions", budget));
+    return slice;
+  }
+
+  void report(bool finished) {
+    next_report_ = Clock::now() + kReportInterval;
+    if (!progress_) return;
+    reported_ = true;
+    const std::chrono::duration<double> elapsed = Clock::now() - began_;
+    progress_({dispatch_.kernel_name, done_, dispatch_.workgroups, instructions_, elapsed.count(),
+               finished});
+  }
+
+  const Dispatch& dispatch_;
+  const ProgressCallback& progress_;
+  uint64_t threads_ = 1, resident_limit_ = 1;
+  uint64_t start_ = 0, stride_ = 1;  // turn t runs workgroup start + t * stride, modulo their count
+  std::atomic<uint64_t> started_ = 0, done_ = 0, instructions_ = 0;
+  std::atomic<bool> stop_ = false;
+  Clock::time_point began_ = Clock::now(), next_report_ = began_ + kReportInterval;
+  bool reported_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable idle_;
+  uint64_t finished_ = 0;
+  std::exception_ptr error_;
+};
+
+}  // namespace
+
+void run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress) {
+  if (dispatch.workgroups > 0) Scheduler(dispatch, progress).run();
+}
+
+}  // namespace rocke::emu

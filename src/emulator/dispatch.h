@@ -1,0 +1,38 @@
+// One launch: what all its workgroups share, and the threads that run them.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "emulator/address_space.h"
+#include "emulator/emulator.h"
+#include "emulator/program.h"
+
+namespace rocke::emu {
+
+struct LaunchTrace;
+
+struct Dispatch {
+  const Program& program;
+  const EmulatorOptions& options;
+  std::string kernel_name;
+  std::span<const uint8_t> file;  // the code object, for source lines
+  uint64_t image_address = 0;     // where it is loaded
+  Dim3 grid, block;
+  uint64_t workgroups = 0;  // to run
+  uint32_t lds_bytes = 0, scratch_bytes = 0;
+  std::span<const uint8_t> arguments;
+  uint64_t packet_address = 0;
+  AddressSpace memory;
+  LaunchTrace* trace = nullptr;
+  uint32_t max_trace_steps = 0;
+
+  uint32_t threads() const { return block.x * block.y * block.z; }
+  uint32_t waves() const { return (threads() - 1) / program.descriptor.wave_size + 1; }
+};
+
+// Runs every workgroup. A finding is a KernelFault.
+void run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress);
+
+}  // namespace rocke::emu

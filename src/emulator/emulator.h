@@ -1,0 +1,75 @@
+// A Device that runs AMD code objects on the CPU, instruction by instruction, and checks them.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/device.h"
+#include "support/error.h"
+
+namespace rocke {
+
+enum class FaultKind : uint8_t {
+  OutOfBounds,
+  MissingWait,
+  Race,
+  Hazard,
+  Uninitialized,
+  Deadlock,
+  Unsupported,
+};
+
+// "out-of-bounds", "missing-wait", ...
+std::string_view name(FaultKind kind);
+
+// A kernel did something wrong. Python sees rocke.KernelFault.
+class KernelFault : public Error {
+ public:
+  KernelFault(FaultKind kind, const std::string& message) : Error(message), kind_(kind) {}
+  FaultKind kind() const { return kind_; }
+
+ private:
+  FaultKind kind_;
+};
+
+struct EmulatorProgress {
+  std::string_view kernel;
+  uint64_t workgroups_done = 0, workgroups = 0;
+  uint64_t instructions = 0;  // executed so far, counted once a wave
+  double seconds = 0;
+  bool finished = false;  // the last report of a launch that has reported before
+};
+
+// Called on the launching thread about ten times a second. What it throws ends the launch.
+using ProgressCallback = std::function<void(const EmulatorProgress&)>;
+
+struct EmulatorOptions {
+  // Checks waits, LDS races, wait states and undefined values. Bounds are always checked.
+  bool sanitize = true;
+  // Runs waves and workgroups in a random order, which repeats when there is one thread.
+  std::optional<uint64_t> seed;
+  // Rounds matrix products as gfx942's matrix unit does. Slow.
+  bool exact = false;
+  // A launch that executes more instructions than this is a `deadlock` fault. 0 is no limit.
+  uint64_t max_instructions = 0;
+  // 0 is one a core, or one in all when there is a seed.
+  int threads = 0;
+  // Whether a buffer's bounds check counts the scalar offset. Published sources disagree.
+  bool check_scalar_offset = false;
+  ProgressCallback progress;
+};
+
+// A launch on this device is complete, or has thrown, when it returns.
+std::shared_ptr<Device> open_emulator(std::string_view arch, const EmulatorOptions& options = {});
+
+std::vector<std::string> emulated_arches();
+
+// Serves every emulator whose options have no callback. Python handles Ctrl-C through it.
+void set_default_progress(void (*callback)(const EmulatorProgress&));
+
+}  // namespace rocke

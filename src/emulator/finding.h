@@ -1,0 +1,27 @@
+// What an instruction or a check throws. The workgroup adds where it happened and makes it a
+// KernelFault.
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "emulator/emulator.h"
+
+namespace rocke::emu {
+
+struct Op;
+
+struct Finding {
+  FaultKind kind;
+  std::string what;
+  int lane = -1;
+  // The other side of a race, a hazard or a missing wait.
+  const Op* other = nullptr;
+  int other_wave = -1, other_lane = -1;
+};
+
+[[noreturn]] inline void unsupported(std::string what) {
+  throw Finding{FaultKind::Unsupported, std::move(what)};
+}
+
+}  // namespace rocke::emu

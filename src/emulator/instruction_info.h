@@ -1,0 +1,84 @@
+// What an instruction reads, writes and waits for: all that the sanitizer and the cycle model need.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "toolchain/decoder.h"
+
+namespace rocke::emu {
+
+// One numbering for all registers. Scalar registers keep the decoder's numbers. Vector register n
+// is kFirstVector + n, and the accumulation registers follow the kernel's ordinary ones.
+constexpr uint16_t kScc = 128, kFirstVector = 136, kRegisterCount = kFirstVector + 512;
+
+// What an instruction does with a register, where a rule depends on it.
+enum class Role : uint8_t { Plain, Implicit, Accumulator, LaneSelect, StoreData };
+
+struct RegisterRange {
+  uint16_t first = 0;
+  uint8_t count = 1;
+  uint8_t halves = 3;  // bit 0: the low 16 bits; bit 1: the high
+  Role role = Role::Plain;
+
+  bool vector() const { return first >= kFirstVector; }
+  int end() const { return first + count; }
+  bool contains(int reg) const { return reg >= first && reg < end(); }
+};
+
+enum class InstructionClass : uint8_t {
+  Scalar,
+  ScalarMemory,
+  Vector,
+  Transcendental,
+  Matrix,
+  Lds,
+  VectorMemory,  // buffer, global, flat and scratch
+  Branch,
+  Wait,
+  Barrier,  // s_barrier, and gfx12's s_barrier_wait
+  BarrierSignal,
+  Priority,  // s_setprio
+  Nop,       // s_nop, and hints that change no state
+  End,
+  Unsupported,
+};
+
+// Memory instructions complete in the order of their queue, except that scalar loads have no order.
+// On CDNA, vmcnt covers loads and stores, so both are in VectorLoad. Before gfx12, lgkmcnt covers
+// both Lds and Scalar.
+enum class Queue : uint8_t { VectorLoad, VectorStore, Lds, Scalar };
+constexpr size_t kQueueCount = 4;
+constexpr uint8_t kNoWait = 0xff;
+
+enum class MemoryEffect : uint8_t { None, Load, Store, Atomic, LoadToLds };
+
+struct MatrixShape {
+  enum class Unit : uint8_t { Narrow, Single, Double };  // by the width of A and B
+  uint16_t m = 0, n = 0, k = 0, blocks = 0;
+  uint8_t passes = 0;  // of an MFMA; a pass is four cycles. Zero for WMMA.
+  Unit unit = Unit::Narrow;
+};
+
+struct InstructionInfo {
+  isa::Instruction instruction;
+  InstructionClass kind = InstructionClass::Unsupported;
+  std::vector<RegisterRange> reads, writes;  // EXEC is left out where it only masks lanes
+
+  std::optional<Queue> queue;  // the one it joins. A flat access may join Lds as well.
+  // How many instructions of each queue may still be in flight after this one.
+  std::array<uint8_t, kQueueCount> wait{kNoWait, kNoWait, kNoWait, kNoWait};
+
+  MemoryEffect memory = MemoryEffect::None;
+  uint8_t bytes = 0;      // a lane moves, at each of its addresses; all of a scalar load
+  uint8_t addresses = 1;  // of a lane: two for ds_read2 and ds_write2
+  MatrixShape matrix;
+  uint8_t wait_states = 1;  // more for s_nop
+  uint8_t priority = 0;     // what s_setprio sets
+
+  std::optional<uint64_t> target;  // the address that a direct branch goes to
+};
+
+}  // namespace rocke::emu

@@ -1,0 +1,131 @@
+// Binds one decoded instruction to the code that runs it. Each class of instructions has a file
+// with a bind function, which asks a Binder for operands and so declares what it reads and writes.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <unordered_map>
+
+#include "emulator/finding.h"
+#include "emulator/program.h"
+#include "emulator/wave.h"
+
+namespace rocke::emu {
+
+// What an operand is read as. It decides the meaning of constants and of neg, abs and op_sel.
+enum class Type : uint8_t {
+  None,
+  B8,
+  B16,
+  F16,
+  Bf16,
+  B32,
+  F32,
+  F16Pair,
+  Bf16Pair,
+  B64,
+  I64,
+  F64,
+  Bit,        // each lane's bit of a lane mask
+  Parameter,  // not an operand: a number that the instruction's name or modifiers give
+  Mode,       // not an operand: the MODE register
+};
+
+constexpr unsigned bits_of(Type type) {
+  if (type == Type::B8) return 8;
+  if (type >= Type::B16 && type <= Type::Bf16) return 16;
+  return type >= Type::B64 && type <= Type::F64 ? 64 : 32;
+}
+
+struct Source {
+  enum class Kind : uint8_t { Constant, Scalar, Vector };
+  Kind kind = Kind::Constant;
+  uint8_t count = 1;
+  uint16_t reg = 0;
+  uint64_t constant = 0;
+
+  // The value of a constant or of one or two scalar registers.
+  uint64_t scalar(const Wave& wave) const {
+    if (kind == Kind::Constant) return constant;
+    return count > 1 ? wave.pair(reg) : wave.s[reg];
+  }
+  // The low 32 bits in one lane.
+  uint32_t at(Wave& wave, int lane) const {
+    return kind == Kind::Vector ? wave.v(reg)[lane] : static_cast<uint32_t>(scalar(wave));
+  }
+  void require_defined(const Wave& wave, uint64_t lanes, const char* use) const;
+};
+
+// Bits of Binder::indexed_operands, as s_set_gpr_idx_on gives them.
+constexpr uint32_t kIndexSource0 = 1, kIndexResult = 8;
+
+class Binder {
+ public:
+  Binder(const Program& program, Op& op, const isa::Instruction& instruction,
+         uint32_t indexed_operands);
+
+  size_t operand_count() const { return instruction.operands.size(); }
+  const isa::Operand& operand(size_t i) const;
+  bool is_off(size_t i) const { return operand(i).kind == isa::OperandKind::Off; }
+  bool is_vector(size_t i) const;
+
+  // Operand i, with no record of a read or a write.
+  Source peek(size_t i, Type type = Type::B32) const;
+  Source source(size_t i, Type type = Type::B32, Role role = Role::Plain);
+  Source scalar_source(size_t i, Type type = Type::B32, Role role = Role::Plain);
+  // These return the first register, of at least `count`.
+  uint16_t vector_source(size_t i, int count = 1, Role role = Role::Plain);
+  uint16_t vector_result(size_t i, int count = 1);
+  uint16_t scalar_result(size_t i, int count = 1);
+  // Registers that the text does not name.
+  void reads(int reg, int count = 1);
+  void writes(int reg, int count = 1);
+
+  int wave_size() const { return program.descriptor.wave_size; }
+  int mask_registers() const { return wave_size() / 32; }
+
+  const Program& program;
+  const Arch& arch;
+  Op& op;
+  const isa::Instruction& instruction;
+  std::string name;  // the mnemonic without its encoding suffix, and without gfx12's "_num"
+  uint32_t indexed_operands;  // of vector instructions here, relative to M0
+};
+
+// Each returns false for an instruction that is not of its class.
+bool bind_control(Binder& b);
+bool bind_scalar(Binder& b);
+bool bind_scalar_float(Binder& b);
+bool bind_scalar_memory(Binder& b);
+bool bind_vector(Binder& b);
+bool bind_cross_lane(Binder& b);
+bool bind_matrix(Binder& b);
+bool bind_lds(Binder& b);
+bool bind_vector_memory(Binder& b);
+
+// Each removes or replaces the first match, and says whether there was one.
+bool strip_prefix(std::string& text, std::string_view prefix);
+bool strip_suffix(std::string& text, std::string_view suffix);
+bool replace(std::string& text, std::string_view from, std::string_view to);
+
+// Rows by name. One row may have several names, separated by spaces.
+template <class Entry>
+class Table {
+ public:
+  void insert(std::string_view names, const Entry& entry) {
+    while (!names.empty()) {
+      const size_t end = std::min(names.find(' '), names.size());
+      rows_.emplace(names.substr(0, end), entry);
+      names.remove_prefix(std::min(end + 1, names.size()));
+    }
+  }
+  const Entry* find(const std::string& name) const {
+    const auto found = rows_.find(name);
+    return found == rows_.end() ? nullptr : &found->second;
+  }
+
+ private:
+  std::unordered_map<std::string, Entry> rows_;
+};
+
+}  // namespace rocke::emu

@@ -1,0 +1,46 @@
+// A buffer descriptor: four scalar registers with a base address, a size and flags.
+#pragma once
+
+#include <cstdint>
+
+#include "emulator/arch.h"
+#include "emulator/wave.h"
+
+namespace rocke::emu {
+
+struct BufferDescriptor {
+  // RDNA chooses its bounds check in the descriptor; CDNA's follows from the stride.
+  enum class Check : uint8_t { IndexAndOffset, Index, None, Bytes };
+
+  BufferDescriptor(const Wave& wave, int reg, const Arch& arch)
+      : base(wave.pair(reg) & low_bits(48)),
+        stride(wave.s[reg + 1] >> 16 & 0x3fff),
+        records(wave.s[reg + 2]),
+        swizzled(wave.s[reg + 1] >> (arch.cdna() ? 31 : 30) != 0),
+        adds_lane(wave.s[reg + 3] >> 23 & 1) {
+    const uint32_t flags = wave.s[reg + 3];
+    has_format = (arch.cdna() ? flags >> 15 & 15 : flags >> 12 & 63) != 0;
+    check = arch.rdna()   ? static_cast<Check>(flags >> 28 & 3)
+            : stride == 0 ? Check::Bytes
+                          : Check::Index;
+  }
+
+  // How many of an access's first bytes are in range. Each dword is in or out as a whole.
+  uint32_t bytes_in_range(uint32_t index, uint64_t offset, uint32_t bytes) const {
+    // A descriptor with no data format stands for a buffer that is not bound.
+    if (!has_format || records == 0) return 0;
+    if (check == Check::None) return bytes;
+    if (check != Check::Bytes && index >= records) return 0;
+    if (check == Check::Index) return bytes;
+    const uint64_t limit = check == Check::Bytes ? records : stride;
+    if (offset + bytes <= limit) return bytes;
+    return offset < limit ? static_cast<uint32_t>(limit - offset) & ~3U : 0;
+  }
+
+  uint64_t base;
+  uint32_t stride, records;
+  bool swizzled, adds_lane, has_format;
+  Check check;
+};
+
+}  // namespace rocke::emu

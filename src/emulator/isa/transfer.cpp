@@ -1,0 +1,190 @@
+#include "emulator/isa/transfer.h"
+
+#include <cstring>
+
+#include "emulator/sanitizer/undefined.h"
+#include "emulator/trace.h"
+#include "emulator/workgroup.h"
+
+namespace rocke::emu {
+namespace {
+
+uint32_t word_at(const uint8_t* bytes) {
+  uint32_t word = 0;
+  std::memcpy(&word, bytes, sizeof word);
+  return word;
+}
+
+template <int kWords>
+void unpack_words(const Places& from, ptrdiff_t offset, uint32_t* reg) {
+  for (const int lane : EachLane{from.lanes}) {
+    const uint8_t* bytes = from.at[lane] + offset;
+    for (ptrdiff_t i = 0; i < kWords; ++i) reg[i * kRow + lane] = word_at(bytes + 4 * i);
+  }
+}
+
+// Memory to registers. Shadows go the same way as values, sign extension included.
+void unpack(const Places& from, ptrdiff_t offset, const DataFormat& format, uint32_t* reg) {
+  if (format.bytes == 4) return unpack_words<1>(from, offset, reg);
+  if (format.bytes == 8) return unpack_words<2>(from, offset, reg);
+  if (format.bytes == 12) return unpack_words<3>(from, offset, reg);
+  if (format.bytes == 16) return unpack_words<4>(from, offset, reg);
+  const unsigned shift = format.high ? 16 : 0;
+  const uint32_t field = format.half ? 0xffffU << shift : ~0U;
+  const uint32_t kept = format.keeps_other_half ? ~field : 0;
+  for (const int lane : EachLane{from.lanes}) {
+    const uint8_t* bytes = from.at[lane] + offset;
+    uint32_t value = format.bytes == 1 ? bytes[0] : bytes[0] | bytes[1] << 8;
+    if (format.is_signed) value = sign_extend(value, 8 * format.bytes);
+    reg[lane] = (reg[lane] & kept) | (value << shift & field);
+  }
+}
+
+template <int kWords>
+void pack_words(const Places& to, ptrdiff_t offset, const uint32_t* reg) {
+  for (const int lane : EachLane{to.lanes}) {
+    uint8_t* bytes = to.at[lane] + offset;
+    for (ptrdiff_t i = 0; i < kWords; ++i) std::memcpy(bytes + 4 * i, &reg[i * kRow + lane], 4);
+  }
+}
+
+void pack(const Places& to, ptrdiff_t offset, const DataFormat& format, const uint32_t* reg) {
+  if (format.bytes == 4) return pack_words<1>(to, offset, reg);
+  if (format.bytes == 8) return pack_words<2>(to, offset, reg);
+  if (format.bytes == 12) return pack_words<3>(to, offset, reg);
+  if (format.bytes == 16) return pack_words<4>(to, offset, reg);
+  for (const int lane : EachLane{to.lanes}) {
+    const auto value = static_cast<uint16_t>(reg[lane] >> (format.high ? 16 : 0));
+    if (format.bytes == 1) {
+      to.at[lane][offset] = static_cast<uint8_t>(value);
+    } else {
+      std::memcpy(to.at[lane] + offset, &value, 2);
+    }
+  }
+}
+
+bool any_undefined(const Places& from, const DataFormat& format) {
+  if (from.shadow == 0) return false;
+  uint32_t found = 0;
+  for (const int lane : EachLane{from.lanes}) {
+    const uint8_t* shadow = from.at[lane] + from.shadow;
+    if (format.bytes < 4) found |= shadow[0] | shadow[format.bytes - 1];
+    for (uint32_t i = 0; i + 4 <= format.bytes; i += 4) found |= word_at(shadow + i);
+  }
+  return found != 0;
+}
+
+Places locate_in_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes) {
+  ShadowedMemory& lds = wave.group->lds;
+  Places places;
+  places.lanes = lanes;
+  places.shadow = wave.group->sanitize ? lds.shadow_offset() : 0;
+  uint8_t* base = lds.data();
+  const size_t size = lds.size();
+  for (const int lane : EachLane{lanes}) {
+    if (size_t{addresses[lane]} + bytes > size)
+      throw Finding{FaultKind::OutOfBounds,
+                    format("accesses {} bytes at LDS address {}, and the workgroup has {} bytes",
+                           bytes, addresses[lane], size),
+                    lane};
+    places.at[lane] = base + addresses[lane];
+  }
+  if (wave.trace) {
+    for (const int lane : EachLane{lanes}) wave.trace->lds_addresses.push_back(addresses[lane]);
+    wave.trace->steps.back().address_count += std::popcount(lanes);
+  }
+  return places;
+}
+
+}  // namespace
+
+std::optional<DataFormat> parse_format(std::string name, const Arch& arch) {
+  static const auto kFormats = [] {
+    Table<DataFormat> t;
+    t.insert("ubyte byte u8 b8", {1});
+    t.insert("sbyte i8", {1, true});
+    t.insert("ushort short u16 b16", {2});
+    t.insert("sshort i16", {2, true});
+    t.insert("dword b32", {4});
+    t.insert("dwordx2 b64", {8});
+    t.insert("dwordx3 b96", {12});
+    t.insert("dwordx4 b128", {16});
+    t.insert("dwordx8 b256", {32});
+    t.insert("dwordx16 b512", {64});
+    return t;
+  }();
+  const bool high = strip_prefix(name, "d16_hi_") || strip_suffix(name, "_d16_hi");
+  const bool half = high || strip_prefix(name, "d16_") || strip_suffix(name, "_d16");
+  const DataFormat* found = kFormats.find(name);
+  if (!found) return std::nullopt;
+  // CDNA's registers have ECC, so a load writes all 32 bits.
+  return DataFormat{found->bytes, found->is_signed, half, high, half && arch.rdna()};
+}
+
+uint16_t bind_load_result(Binder& b, size_t operand, const DataFormat& format, int addresses) {
+  const uint16_t reg = b.vector_result(operand, format.registers() * addresses);
+  if (format.keeps_other_half) b.op.writes.back().halves = format.high ? 2 : 1;
+  return reg;
+}
+
+void load(Wave& wave, const Places& from, const DataFormat& format, uint16_t reg) {
+  unpack(from, 0, format, wave.v(reg));
+  if (any_undefined(from, format)) {
+    unpack(from, from.shadow, format, wave.undefined_bits(reg));
+    for (int i = 0; i < format.registers(); ++i) wave.summarize_undefined(reg + i);
+  } else if (!format.keeps_other_half) {
+    for (int i = 0; i < format.registers(); ++i) wave.define(reg + i, from.lanes);
+  } else if (wave.undefined[reg] & from.lanes) {
+    for (const int lane : EachLane{from.lanes})
+      wave.undefined_bits(reg)[lane] &= format.high ? 0xffff : 0xffff0000;
+    wave.summarize_undefined(reg);
+  }
+}
+
+void store(Wave& wave, const Places& to, const DataFormat& format, uint16_t reg) {
+  if (to.shadow != 0) {
+    pack(to, to.shadow, format, wave.undefined_bits(reg));
+  } else if (format.bytes >= 4) {
+    require_defined(wave, reg, format.registers(), to.lanes, "memory");
+  } else {
+    const uint64_t stored = low_bits(8 * format.bytes) << (format.high ? 16 : 0);
+    for (const int lane : EachLane{wave.undefined[reg] & to.lanes})
+      if (wave.undefined_bits(reg)[lane] & stored) report_undefined(lane, "memory");
+  }
+  pack(to, 0, format, wave.v(reg));
+}
+
+Places read_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes) {
+  const Places places = locate_in_lds(wave, addresses, bytes, lanes);
+  if (wave.group->sanitize) wave.group->races.read(wave, {addresses.data(), bytes, lanes});
+  return places;
+}
+
+Places write_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes,
+                 const LaneBytes& data) {
+  const Places places = locate_in_lds(wave, addresses, bytes, lanes);
+  if (wave.group->sanitize)
+    wave.group->races.write(wave, {addresses.data(), bytes, lanes},
+                            reinterpret_cast<const uint8_t*>(&data));
+  return places;
+}
+
+Places update_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes, bool returns) {
+  const Places places = locate_in_lds(wave, addresses, bytes, lanes);
+  if (wave.group->sanitize)
+    wave.group->races.atomic(wave, {addresses.data(), bytes, lanes}, returns);
+  return places;
+}
+
+void store_lds(Wave& wave, const Row& addresses, uint64_t lanes, const DataFormat& format,
+               uint16_t reg) {
+  LaneBytes data;
+  if (wave.group->sanitize) {
+    Places staged;
+    for (const int lane : EachLane{lanes}) staged.add(lane, data[lane].data());
+    pack(staged, 0, format, wave.v(reg));
+  }
+  store(wave, write_lds(wave, addresses, format.bytes, lanes, data), format, reg);
+}
+
+}  // namespace rocke::emu

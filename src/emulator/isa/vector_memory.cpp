@@ -1,0 +1,308 @@
+// Buffer, global, flat and scratch instructions. Each first finds where its lanes point, then does
+// the same load, store or atomic.
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "emulator/isa/buffer.h"
+#include "emulator/isa/transfer.h"
+#include "emulator/workgroup.h"
+
+namespace rocke::emu {
+namespace {
+
+enum class Space : uint8_t { Buffer, Global, Flat, Scratch };
+
+// Where the lanes of one instruction point.
+struct Targets {
+  Places global, scratch;
+  Row lds_addresses;
+  uint64_t lds_lanes = 0;
+  // Lanes that reach past a buffer's bound. Their first bytes may still be in range.
+  Places clipped;
+  std::array<uint8_t, kRow> clipped_bytes;
+};
+
+struct Addressing {
+  Space space = Space::Global;
+  Source vector, scalar;
+  Source descriptor;
+  int64_t offset = 0;
+  bool indexed = false, has_offset = false;  // idxen and offen
+  uint32_t bytes = 0;
+  bool writes = false;
+
+  void locate(Wave& wave, Targets& targets) const;
+
+ private:
+  void locate_in_buffer(Wave& wave, Targets& targets) const;
+  void add_scratch(Wave& wave, int lane, uint32_t address, Targets& targets) const;
+};
+
+void Addressing::add_scratch(Wave& wave, int lane, uint32_t address, Targets& targets) const {
+  const size_t size = wave.group->dispatch.scratch_bytes;
+  if (size_t{address} + bytes > size)
+    throw Finding{FaultKind::OutOfBounds,
+                  format("accesses {} bytes at scratch address {}, and a lane has {} bytes", bytes,
+                         address, size),
+                  lane};
+  targets.scratch.add(lane, wave.scratch.data() + size * lane + address);
+  targets.scratch.shadow = wave.scratch.shadow_offset();
+}
+
+void Addressing::locate_in_buffer(Wave& wave, Targets& targets) const {
+  const Dispatch& dispatch = wave.group->dispatch;
+  const BufferDescriptor buffer(wave, descriptor.reg, dispatch.program.arch);
+  const bool scratch =
+      buffer.swizzled && buffer.adds_lane && dispatch.program.arch.family == Family::Cdna2;
+  if (buffer.swizzled && !scratch) unsupported("the emulator has no swizzled buffers");
+  const uint64_t uniform = scalar.scalar(wave);
+  const uint64_t checked_uniform = dispatch.options.check_scalar_offset ? uniform : 0;
+  CheckedAccess check(dispatch.memory, writes);
+  for (const int lane : EachLane{wave.exec()}) {
+    const uint32_t index = (indexed ? wave.v(vector.reg)[lane] : 0) + (buffer.adds_lane ? lane : 0);
+    // This sum wraps at 32 bits.
+    const auto within =
+        static_cast<uint32_t>(offset + (has_offset ? wave.v(vector.reg + indexed)[lane] : 0));
+    if (scratch) {
+      // The scalar parts of a scratch address count the bytes of a whole wave.
+      add_scratch(wave, lane, static_cast<uint32_t>((buffer.base + uniform) / wave.lanes) + within,
+                  targets);
+      continue;
+    }
+    const uint64_t address = buffer.base + uniform + uint64_t{index} * buffer.stride + within;
+    const uint32_t present = buffer.bytes_in_range(index, within + checked_uniform, bytes);
+    if (present == bytes) {
+      targets.global.add(lane, check(address, bytes, lane));
+    } else {
+      targets.clipped.add(lane, present > 0 ? check(address, present, lane) : nullptr);
+      targets.clipped_bytes[lane] = static_cast<uint8_t>(present);
+    }
+  }
+}
+
+void Addressing::locate(Wave& wave, Targets& targets) const {
+  const uint64_t exec = wave.exec();
+  for (const Source& part : {vector, scalar, descriptor})
+    part.require_defined(wave, exec, "an address");
+  if (space == Space::Buffer) return locate_in_buffer(wave, targets);
+
+  const uint64_t uniform = scalar.scalar(wave) + offset;
+  CheckedAccess check(wave.group->dispatch.memory, writes);
+  for (const int lane : EachLane{exec}) {
+    const uint64_t high = vector.count > 1 ? wave.v(vector.reg + 1)[lane] : 0;
+    const uint64_t address = uniform + (high << 32 | vector.at(wave, lane));
+    const uint64_t aperture = space == Space::Flat ? address & ~low_bits(32) : 0;
+    if (space == Space::Scratch || aperture == kScratchAperture) {
+      add_scratch(wave, lane, static_cast<uint32_t>(address), targets);
+    } else if (aperture == kLdsAperture) {
+      targets.lds_addresses[lane] = static_cast<uint32_t>(address);
+      targets.lds_lanes |= 1ULL << lane;
+    } else {
+      targets.global.add(lane, check(address, bytes, lane));
+    }
+  }
+  if (!wave.op->flat || !wave.group->sanitize) return;
+  // A flat instruction counts in both queues, but may leave at once the one it has no use for.
+  if (targets.lds_lanes != 0) wave.counters.issue(Queue::Lds, *wave.op, targets.lds_lanes);
+  if (exec != targets.lds_lanes || exec == 0)
+    wave.counters.issue(*wave.op->queue, *wave.op, exec & ~targets.lds_lanes);
+}
+
+// `first` is the address's first operand. A store's data comes between a flat address's two parts.
+Addressing bind_addressing(Binder& b, Space space, size_t first, size_t scalar) {
+  Addressing a{.space = space, .offset = b.instruction.value("offset")};
+  if (!b.is_off(first)) a.vector = b.source(first);
+  if (!b.is_off(first) && a.vector.kind != Source::Kind::Vector)
+    unsupported("its operands are not valid");
+  if (space == Space::Buffer) {
+    a.indexed = b.instruction.has("idxen");
+    a.has_offset = b.instruction.has("offen");
+    a.descriptor = b.scalar_source(first + 1);
+    a.scalar = b.scalar_source(first + 2);
+    const int given = b.is_off(first) ? 0 : a.vector.count;
+    if (a.descriptor.count != 4 || given != a.indexed + a.has_offset || b.instruction.has("tfe"))
+      unsupported("its operands are not valid");
+  } else if (space != Space::Flat) {
+    a.scalar = b.scalar_source(scalar);
+  }
+  return a;
+}
+
+void note_load(Wave& wave, const Places& global) {
+  if (global.lanes != 0)
+    wave.note_load(reinterpret_cast<uint64_t>(global.at[std::countr_zero(global.lanes)]));
+}
+
+// What is out of a buffer's range reads as zero.
+void fill_clipped(Targets& targets, LaneBytes& staging) {
+  for (const int lane : EachLane{targets.clipped.lanes}) {
+    staging[lane] = {};
+    std::copy_n(targets.clipped.at[lane], targets.clipped_bytes[lane], staging[lane].begin());
+    targets.global.add(lane, staging[lane].data());
+  }
+}
+
+void bind_load(Binder& b, Space space, const DataFormat& format) {
+  Addressing addressing = bind_addressing(b, space, 1, 2);
+  addressing.bytes = format.bytes;
+  b.op.memory = MemoryEffect::Load;
+  b.op.run = [=, result = bind_load_result(b, 0, format)](Wave& wave) {
+    Targets targets;
+    LaneBytes staging;
+    addressing.locate(wave, targets);
+    note_load(wave, targets.global);
+    fill_clipped(targets, staging);
+    load(wave, targets.global, format, result);
+    if (targets.scratch.lanes != 0) load(wave, targets.scratch, format, result);
+    if (targets.lds_lanes != 0)
+      load(wave, read_lds(wave, targets.lds_addresses, format.bytes, targets.lds_lanes), format,
+           result);
+  };
+}
+
+// Lane l's data goes to LDS at M0 + the instruction's offset + l * 4, or l * 16 for the wide forms.
+void bind_load_to_lds(Binder& b, Space space, const DataFormat& format) {
+  Addressing addressing = bind_addressing(b, space, 0, 1);
+  addressing.bytes = format.bytes;
+  b.reads(isa::kM0);
+  b.op.memory = MemoryEffect::LoadToLds;
+  b.op.run = [=](Wave& wave) {
+    const uint64_t exec = wave.exec();
+    Source{Source::Kind::Scalar, 1, isa::kM0}.require_defined(wave, exec, "an address");
+    Targets targets;
+    LaneBytes data;
+    addressing.locate(wave, targets);
+    const auto fetch = [&](const Places& from) {
+      for (const int lane : EachLane{from.lanes}) {
+        data[lane] = {};
+        std::memcpy(data[lane].data(), from.at[lane], format.bytes);
+        if (format.is_signed && data[lane][format.bytes - 1] >> 7)
+          std::fill(&data[lane][format.bytes], &data[lane][4], 0xff);
+      }
+    };
+    fetch(targets.global);
+    fetch(targets.scratch);
+    fill_clipped(targets, data);
+
+    const uint32_t bytes = std::max(format.bytes, 4U), stride = bytes > 4 ? 16 : 4;
+    const auto base = static_cast<uint32_t>((wave.s[isa::kM0] & low_bits(18)) + addressing.offset);
+    Row addresses;
+    for (uint32_t lane = 0; lane < kRow; ++lane) addresses[lane] = base + lane * stride;
+    const Places to = write_lds(wave, addresses, bytes, exec, data);
+    for (const int lane : EachLane{exec}) {
+      std::memcpy(to.at[lane], data[lane].data(), bytes);
+      if (to.shadow != 0) std::memset(to.at[lane] + to.shadow, 0, bytes);
+    }
+  };
+}
+
+void bind_store(Binder& b, Space space, const DataFormat& format) {
+  const bool buffer = space == Space::Buffer;
+  Addressing addressing = bind_addressing(b, space, buffer ? 1 : 0, 2);
+  addressing.bytes = format.bytes;
+  addressing.writes = true;
+  const uint16_t data = b.vector_source(buffer ? 0 : 1, format.registers(), Role::StoreData);
+  if (format.bytes < 4) b.op.reads.back().halves = format.high ? 2 : 1;
+  b.op.memory = MemoryEffect::Store;
+  b.op.slow_store = format.bytes > 8 && !(buffer && addressing.scalar.kind == Source::Kind::Scalar);
+  b.op.run = [=](Wave& wave) {
+    Targets targets;
+    addressing.locate(wave, targets);
+    store(wave, targets.global, format, data);
+    if (targets.scratch.lanes != 0) store(wave, targets.scratch, format, data);
+    if (targets.lds_lanes != 0)
+      store_lds(wave, targets.lds_addresses, targets.lds_lanes, format, data);
+    for (const int lane : EachLane{targets.clipped.lanes}) {
+      if (targets.clipped_bytes[lane] == 0) continue;
+      Places part;
+      part.add(lane, targets.clipped.at[lane]);
+      store(wave, part, {targets.clipped_bytes[lane]}, data);
+    }
+  };
+}
+
+void bind_atomic(Binder& b, Space space, Atomic atomic) {
+  const isa::Instruction& instruction = b.instruction;
+  const isa::Modifier* hint = instruction.find("th");
+  const bool returns =
+      instruction.has("glc") || instruction.has("sc0") || (hint && hint->text.ends_with("RETURN"));
+  // A buffer atomic returns into its data register; the others name a result first.
+  const bool buffer = space == Space::Buffer;
+  const size_t first = buffer || returns ? 1 : 0;
+  Addressing addressing = bind_addressing(b, space, first, first + 2);
+  addressing.bytes = atomic.bytes;
+  addressing.writes = true;
+  atomic.data =
+      b.vector_source(buffer ? 0 : first + 1, atomic.registers() * (1 + atomic.has_second));
+  atomic.second = atomic.data + atomic.registers();
+  if (returns) {
+    atomic.result = b.vector_result(0, atomic.registers());
+    b.op.writes.back().count = static_cast<uint8_t>(atomic.registers());
+  }
+  b.op.memory = MemoryEffect::Atomic;
+  b.op.bytes = static_cast<uint8_t>(atomic.bytes);
+  b.op.run = [=](Wave& wave) {
+    Targets targets;
+    addressing.locate(wave, targets);
+    atomic.run(wave, targets.global);
+    if (targets.scratch.lanes != 0) atomic.run(wave, targets.scratch);
+    if (targets.lds_lanes != 0)
+      atomic.run(wave,
+                 update_lds(wave, targets.lds_addresses, atomic.bytes, targets.lds_lanes, returns));
+    if (!returns) return;
+    note_load(wave, targets.global);
+    std::array<uint8_t, 8> zeros{};
+    targets.clipped.at.fill(zeros.data());
+    load(wave, targets.clipped, {atomic.bytes}, *atomic.result);
+  };
+}
+
+// The emulator has no caches, but the host's threads need the fence.
+bool bind_cache_control(Binder& b) {
+  static constexpr std::array<std::string_view, 10> kNames = {
+      "buffer_wbl2",    "buffer_inv",     "buffer_invl2", "buffer_wbinvl1", "buffer_wbinvl1_vol",
+      "buffer_gl0_inv", "buffer_gl1_inv", "global_inv",   "global_wb",      "global_wbinv"};
+  if (std::ranges::find(kNames, b.name) == kNames.end()) return false;
+  b.op.queue = b.name.starts_with("global_wb") ? Queue::VectorStore : Queue::VectorLoad;
+  b.op.run = [](Wave&) { std::atomic_thread_fence(std::memory_order_seq_cst); };
+  return true;
+}
+
+}  // namespace
+
+bool bind_vector_memory(Binder& b) {
+  b.op.kind = InstructionClass::VectorMemory;
+  if (bind_cache_control(b)) return true;
+  std::string name = b.name;
+  Space space = Space::Global;
+  if (strip_prefix(name, "buffer_")) {
+    space = Space::Buffer;
+  } else if (strip_prefix(name, "flat_")) {
+    space = Space::Flat;
+  } else if (strip_prefix(name, "scratch_")) {
+    space = Space::Scratch;
+  } else if (!strip_prefix(name, "global_")) {
+    return false;
+  }
+
+  if (strip_prefix(name, "atomic_")) {
+    const auto atomic = parse_atomic(name);
+    if (!atomic) return false;
+    bind_atomic(b, space, *atomic);
+  } else {
+    const bool loads = strip_prefix(name, "load_");
+    if (!loads && !strip_prefix(name, "store_")) return false;
+    const bool to_lds = strip_prefix(name, "lds_") || b.instruction.has("lds");
+    const auto format = parse_format(name, b.arch);
+    if (!format || (to_lds && !loads)) return false;
+    b.op.bytes = static_cast<uint8_t>(format->bytes);
+    (to_lds ? bind_load_to_lds : loads ? bind_load : bind_store)(b, space, *format);
+  }
+  b.op.flat = space == Space::Flat;
+  const bool gives_nothing = b.op.writes.empty() && b.op.memory != MemoryEffect::LoadToLds;
+  b.op.queue = gives_nothing && b.arch.rdna() ? Queue::VectorStore : Queue::VectorLoad;
+  return true;
+}
+
+}  // namespace rocke::emu

@@ -1,0 +1,132 @@
+#include "emulator/program.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "emulator/isa/binder.h"
+#include "support/text.h"
+
+namespace rocke::emu {
+namespace {
+
+uint32_t field(const KernelMetadata& kernel, size_t offset, unsigned first_bit, unsigned bits) {
+  uint32_t word = 0;
+  std::memcpy(&word, kernel.descriptor.data() + offset, sizeof word);
+  return static_cast<uint32_t>(word >> first_bit & low_bits(bits));
+}
+
+// The kernel's own code, or all of its segment if it calls functions.
+std::vector<isa::Instruction> decode_kernel(const CodeObject& object, const KernelMetadata& kernel,
+                                            int wave_size) {
+  const uint64_t entry = kernel.entry_address;
+  const auto segment = std::ranges::find_if(object.segments, [&](const Segment& s) {
+    return s.executable && entry >= s.address && entry - s.address < s.bytes;
+  });
+  if (segment == object.segments.end() || segment->address + segment->bytes > object.image.size())
+    fail("the code object is damaged: kernel {} starts outside its code.", in_quotes(kernel.name));
+  const auto decode = [&](uint64_t first, uint64_t last) {
+    return isa::decode(std::span(object.image).subspan(first, last - first), first, object.arch,
+                       wave_size);
+  };
+
+  const uint64_t segment_end = segment->address + segment->bytes;
+  uint64_t end = segment_end;
+  for (const KernelMetadata& other : object.kernels)
+    if (other.entry_address > entry) end = std::min(end, other.entry_address);
+  auto code = decode(entry, end);
+  const bool calls = std::ranges::any_of(code, [](const isa::Instruction& instruction) {
+    return instruction.mnemonic == "s_swappc_b64" || instruction.mnemonic == "s_call_b64";
+  });
+  return calls ? decode(segment->address, segment_end) : code;
+}
+
+void bind(Binder& b) {
+  const std::string& name = b.name;
+  bool known = false;
+  if (name.starts_with("s_")) {
+    known = bind_control(b) || bind_scalar_memory(b) || bind_scalar(b) || bind_scalar_float(b);
+  } else if (name.starts_with("v_")) {
+    known = bind_matrix(b) || bind_cross_lane(b) || bind_vector(b);
+  } else if (name.starts_with("ds_")) {
+    known = bind_cross_lane(b) || bind_lds(b);
+  } else {
+    known = bind_vector_memory(b);
+  }
+  if (name.empty()) unsupported("these bytes are no instruction of this GPU");
+  if (!known) unsupported("the emulator does not have this instruction");
+}
+
+// Code that never runs may hold anything, so a refusal waits until the instruction is executed.
+void refuse_when_run(Op& op, const Finding& finding) {
+  Op refusal;
+  refusal.instruction = std::move(op.instruction);
+  refusal.index = op.index;
+  refusal.run = [finding](Wave&) { throw finding; };
+  op = std::move(refusal);
+}
+
+}  // namespace
+
+Descriptor::Descriptor(const KernelMetadata& kernel, const Arch& arch) {
+  constexpr size_t kRsrc3 = 44, kRsrc1 = 48, kRsrc2 = 52, kProperties = 56;
+  lds_bytes = field(kernel, 0, 0, 32);
+  scratch_bytes = field(kernel, 4, 0, 32);
+  wave_size = arch.rdna() && field(kernel, kProperties, 10, 1) ? 32 : 64;
+  const int granule = arch.rdna() && wave_size == 64 ? 4 : 8;
+  vgprs = static_cast<int>(field(kernel, kRsrc1, 0, 6) + 1) * granule;
+  first_agpr = arch.cdna() ? static_cast<int>(field(kernel, kRsrc3, 0, 6) + 1) * 4 : vgprs;
+  mode = field(kernel, kRsrc1, 12, 8) | field(kernel, kRsrc1, 26, 1) * kModeSaturate;
+  // gfx12 always clamps NaN to zero and has no IEEE bit.
+  mode |= arch.family == Family::Rdna4
+              ? kModeClampNan
+              : field(kernel, kRsrc1, 21, 1) * kModeClampNan | field(kernel, kRsrc1, 23, 1) << 9;
+  user_sgprs = field(kernel, kRsrc2, 1, 5);
+  user_sgpr_enables = field(kernel, kProperties, 0, 7);
+  preload_count = arch.cdna() ? field(kernel, kProperties, 16, 7) : 0;
+  preload_first = field(kernel, kProperties, 23, 9);
+  for (unsigned axis = 0; axis < 3; ++axis)
+    workgroup_id[axis] = field(kernel, kRsrc2, 7 + axis, 1) != 0;
+  workgroup_info = field(kernel, kRsrc2, 10, 1) != 0;
+  private_segment = field(kernel, kRsrc2, 0, 1) != 0;
+  thread_id_axes = static_cast<int>(field(kernel, kRsrc2, 11, 2)) + 1;
+}
+
+Program::Program(const CodeObject& object, const KernelMetadata& kernel, const Arch& arch)
+    : arch(arch), descriptor(kernel, arch) {
+  std::vector<isa::Instruction> code = decode_kernel(object, kernel, descriptor.wave_size);
+  ops.resize(code.size() + 1);
+  ops.back().instruction.address =
+      code.empty() ? kernel.entry_address : code.back().address + code.back().size;
+  ops.back().instruction.text = "(end of the code)";
+  for (uint32_t i = 0; i < ops.size(); ++i) {
+    ops[i].index = i;
+    if (i < code.size()) ops[i].instruction = std::move(code[i]);
+  }
+  refuse_when_run(ops.back(), {FaultKind::OutOfBounds, "the wave ran past the end of its code"});
+
+  uint32_t indexed_operands = 0;
+  for (Op& op : std::span(ops).first(code.size())) {
+    try {
+      Binder binder(*this, op, op.instruction, indexed_operands);
+      bind(binder);
+      indexed_operands = binder.indexed_operands;
+    } catch (const Finding& finding) {
+      refuse_when_run(op, finding);
+    }
+  }
+
+  // Firmware that preloads arguments skips the 256 bytes of code that would load them.
+  const auto start = index_of(kernel.entry_address + (descriptor.preload_count > 0 ? 256 : 0));
+  if (!start)
+    fail("the code object is damaged: kernel {} has no first instruction.", in_quotes(kernel.name));
+  entry = *start;
+}
+
+std::optional<uint32_t> Program::index_of(uint64_t address) const {
+  const auto found = std::ranges::lower_bound(ops, address, {},
+                                              [](const Op& op) { return op.instruction.address; });
+  if (found == ops.end() || found->instruction.address != address) return std::nullopt;
+  return found->index;
+}
+
+}  // namespace rocke::emu

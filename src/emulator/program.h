@@ -1,0 +1,68 @@
+// A kernel decoded once: each instruction bound to the code that carries it out.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "emulator/arch.h"
+#include "emulator/instruction_info.h"
+#include "runtime/code_object.h"
+
+namespace rocke::emu {
+
+struct Wave;
+
+// The hardware's 64-byte kernel descriptor: how a wave starts.
+struct Descriptor {
+  Descriptor(const KernelMetadata& kernel, const Arch& arch);
+
+  uint32_t lds_bytes, scratch_bytes;
+  int wave_size;
+  int vgprs;       // allocated, accumulation registers included
+  int first_agpr;  // the vector register that a0 names
+  uint32_t mode;   // the MODE register
+  uint32_t user_sgprs;
+  uint32_t user_sgpr_enables;             // a bit for each kind, in the order that they are loaded
+  uint32_t preload_first, preload_count;  // dwords of the kernel's arguments
+  std::array<bool, 3> workgroup_id;
+  bool workgroup_info, private_segment;
+  int thread_id_axes;
+};
+
+// Which lanes of its vector registers an instruction touches.
+enum class Reach : uint8_t {
+  OwnLane,
+  AnyLane,    // reads any lane, writes the active ones
+  WholeWave,  // ignores EXEC
+};
+
+struct Op : InstructionInfo {
+  std::function<void(Wave&)> run;
+  uint32_t index = 0;  // in the program
+  Reach reach = Reach::OwnLane;
+  // Its results depend on `reads` alone, and it changes nothing but `writes`.
+  bool pure = false;
+  // Part of what it writes keeps its old value even in an active lane.
+  bool merges = false;
+  bool flat = false;  // its addresses decide its queue
+
+  // Forms that have rules on wait states of their own.
+  bool dpp = false, dot = false, lane_access = false, lane_swap = false, div_fmas = false;
+  bool shifted_result = false;  // SDWA or op_sel moves its result within the register
+  bool slow_store = false;      // reads its data after it has issued
+};
+
+struct Program {
+  Program(const CodeObject& object, const KernelMetadata& kernel, const Arch& arch);
+
+  // The instruction that starts at `address`.
+  std::optional<uint32_t> index_of(uint64_t address) const;
+
+  const Arch& arch;
+  Descriptor descriptor;
+  std::vector<Op> ops;  // by address; the last one stands for the end of the code
+  uint32_t entry = 0;
+};
+
+}  // namespace rocke::emu

@@ -1,0 +1,130 @@
+#include "emulator/sanitizer/undefined.h"
+
+#include <algorithm>
+#include <span>
+
+#include "emulator/finding.h"
+#include "emulator/program.h"
+#include "emulator/wave.h"
+
+namespace rocke::emu {
+namespace {
+
+// What each trial puts in the undefined bits.
+uint32_t substitute(int trial, uint32_t value) {
+  constexpr uint32_t kLarge = 0x7b7b7b7b;  // finite in every float format
+  return trial == 0 ? ~value : trial == 1 ? 0 : kLarge;
+}
+constexpr int kTrials = 3;
+
+bool reads_undefined(const Wave& wave, const std::vector<RegisterRange>& ranges, uint64_t lanes) {
+  uint64_t found = 0;
+  for (const RegisterRange& range : ranges) {
+    const uint64_t relevant = range.vector() ? lanes : ~0ULL;
+    for (int reg = range.first; reg < range.end(); ++reg) found |= wave.undefined[reg] & relevant;
+  }
+  return found != 0;
+}
+
+// One register that the instruction reads or writes, during the trials.
+struct Tracked {
+  int reg;
+  bool written;
+  std::span<uint32_t> value;
+  Row before, undefined, result, changed;
+};
+
+void track(Wave& wave, const std::vector<RegisterRange>& ranges, bool written,
+           std::vector<Tracked>& tracked) {
+  for (const RegisterRange& range : ranges) {
+    for (int reg = range.first; reg < range.end(); ++reg) {
+      if (!written && wave.undefined[reg] == 0) continue;
+      if (std::ranges::find(tracked, reg, &Tracked::reg) != tracked.end()) continue;
+      const auto value =
+          range.vector() ? std::span(wave.v(reg), wave.lanes) : std::span(&wave.s[reg], 1);
+      Tracked& entry = tracked.emplace_back(Tracked{reg, written, value, {}, {}, {}, {}});
+      std::ranges::copy(value, entry.before.begin());
+      if (range.vector()) {
+        std::copy_n(wave.undefined_bits(reg), wave.lanes, entry.undefined.begin());
+      } else {
+        entry.undefined[0] = static_cast<uint32_t>(wave.undefined[reg]);
+      }
+    }
+  }
+}
+
+void run_trials(Wave& wave, const Op& op) {
+  thread_local std::vector<Tracked> tracked;
+  tracked.clear();
+  track(wave, op.writes, true, tracked);
+  track(wave, op.reads, false, tracked);
+
+  op.run(wave);
+  for (Tracked& entry : tracked) std::ranges::copy(entry.value, entry.result.begin());
+  for (int trial = 0; trial < kTrials; ++trial) {
+    for (Tracked& entry : tracked) {
+      for (size_t i = 0; i < entry.value.size(); ++i) {
+        const uint32_t before = entry.before[i], bits = entry.undefined[i];
+        entry.value[i] = (before & ~bits) | (substitute(trial, before) & bits);
+      }
+    }
+    op.run(wave);
+    for (Tracked& entry : tracked)
+      for (size_t i = 0; i < entry.value.size(); ++i)
+        entry.changed[i] |= entry.value[i] ^ entry.result[i];
+  }
+
+  for (const Tracked& entry : tracked) {
+    std::copy_n(entry.result.begin(), entry.value.size(), entry.value.begin());
+    if (!entry.written) continue;
+    if (entry.reg < kFirstVector) {
+      wave.undefined[entry.reg] = entry.changed[0];
+    } else {
+      std::ranges::copy(entry.changed, wave.undefined_bits(entry.reg));
+      wave.summarize_undefined(entry.reg);
+    }
+  }
+  const uint64_t exec = wave.undefined[isa::kExec] | wave.undefined[isa::kExec + 1] << 32;
+  if (const uint64_t lanes = exec & wave.all_lanes)
+    report_undefined(std::countr_zero(lanes), "a branch, through EXEC");
+}
+
+}  // namespace
+
+void run_tracking_undefined(Wave& wave, const Op& op) {
+  const uint64_t exec = wave.exec();
+  const uint64_t read = op.reach == Reach::OwnLane ? exec : wave.all_lanes;
+  const uint64_t written = op.reach == Reach::WholeWave ? wave.all_lanes : exec;
+  if (reads_undefined(wave, op.reads, read) ||
+      (op.merges && reads_undefined(wave, op.writes, written)))
+    return run_trials(wave, op);
+
+  op.run(wave);
+  for (const RegisterRange& range : op.writes) {
+    for (int reg = range.first; reg < range.end(); ++reg) {
+      if (!range.vector()) {
+        wave.undefined[reg] = 0;
+      } else if (wave.undefined[reg] != 0) {
+        wave.define(reg, written);
+      }
+    }
+  }
+}
+
+void require_defined(const Wave& wave, int first, int count, uint64_t lanes, const char* use) {
+  for (int reg = first; reg < first + count; ++reg) {
+    if (reg < kFirstVector) {
+      if (wave.undefined[reg] != 0 && lanes != 0) report_undefined(-1, use);
+    } else if (const uint64_t found = wave.undefined[reg] & lanes) {
+      report_undefined(std::countr_zero(found), use);
+    }
+  }
+}
+
+void report_undefined(int lane, const char* use) {
+  throw Finding{
+      FaultKind::Uninitialized,
+      format("a value from a register, LDS or scratch that nothing wrote reaches {}", use), lane};
+}
+
+}  // namespace rocke::emu

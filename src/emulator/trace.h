@@ -1,0 +1,57 @@
+// A record of what the first few workgroups of a launch executed, for the cycle model.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "emulator/program.h"
+#include "support/launch.h"
+
+namespace rocke::emu {
+
+struct TraceStep {
+  uint32_t op = 0;  // in Program::ops
+  // Its part of WaveTrace::lds_addresses: the byte address of each active lane, lowest lane first.
+  // An instruction with two addresses a lane lists all first addresses, then all second ones.
+  uint32_t first_address = 0, address_count = 0;
+  uint64_t exec = 0;  // before the instruction
+};
+
+struct WaveTrace {
+  std::vector<TraceStep> steps;
+  std::vector<uint32_t> lds_addresses;
+  bool truncated = false;  // it ran on past TraceOptions::max_steps
+};
+
+struct WorkgroupTrace {
+  std::vector<WaveTrace> waves;
+};
+
+struct LaunchTrace {
+  KernelMetadata kernel;
+  std::shared_ptr<const Program> program;  // each of its ops is an InstructionInfo
+  Dim3 grid, block;
+  uint32_t lds_bytes = 0;                  // static and dynamic
+  std::vector<WorkgroupTrace> workgroups;  // the first ones, x fastest
+};
+
+struct TraceOptions {
+  uint32_t workgroups = 1;
+  bool only_those = false;        // runs no other workgroup, so the launch's results are partial
+  uint32_t max_steps = 1U << 20;  // recorded for one wave
+};
+
+// Calls `work`, and returns a trace of each launch that it made on an emulator from this thread.
+std::vector<LaunchTrace> record_launches(const TraceOptions& options,
+                                         const std::function<void()>& work);
+
+// The innermost record_launches of this thread, if any.
+struct Recording {
+  TraceOptions options;
+  std::vector<LaunchTrace> launches;
+};
+Recording* current_recording();
+
+}  // namespace rocke::emu

@@ -1,0 +1,214 @@
+#include "emulator/workgroup.h"
+
+#include <algorithm>
+
+#include "emulator/sanitizer/undefined.h"
+#include "emulator/trace.h"
+#include "support/text.h"
+#include "toolchain/line_table.h"
+
+namespace rocke::emu {
+namespace {
+
+using State = Wave::State;
+
+void record_step(Wave& wave, uint32_t max_steps) {
+  WaveTrace& trace = *wave.trace;
+  if (trace.steps.size() >= max_steps) {
+    trace.truncated = true;
+    wave.trace = nullptr;
+    return;
+  }
+  const auto addresses = static_cast<uint32_t>(trace.lds_addresses.size());
+  trace.steps.push_back({wave.op->index, addresses, 0, wave.exec()});
+}
+
+std::string locate(const Dispatch& dispatch, const Op& op) {
+  const std::string line = source_line(dispatch.file, op.instruction.address);
+  return format("{:#x}: {}{}", op.instruction.address, op.instruction.text,
+                line.empty() ? "" : format("  ({})", line));
+}
+
+std::string name_lane(int wave, int lane) {
+  return lane < 0 ? format("wave {}", wave) : format("wave {}, lane {}", wave, lane);
+}
+
+}  // namespace
+
+Workgroup::Workgroup(const Dispatch& dispatch)
+    : dispatch(dispatch), sanitize(dispatch.options.sanitize), waves_(dispatch.waves()) {}
+
+uint64_t Workgroup::state_bytes(const Dispatch& dispatch) {
+  const Descriptor& descriptor = dispatch.program.descriptor;
+  const uint64_t wave = sizeof(Wave) + 2 * sizeof(Row) * descriptor.vgprs +
+                        uint64_t{2} * descriptor.wave_size * dispatch.scratch_bytes;
+  return sizeof(Workgroup) + wave * dispatch.waves() + uint64_t{2} * dispatch.lds_bytes +
+         RaceDetector::most_bytes(dispatch.lds_bytes, dispatch.waves());
+}
+
+void Workgroup::start(uint64_t number) {
+  const Dim3 grid = dispatch.grid;
+  id_ = {static_cast<uint32_t>(number % grid.x), static_cast<uint32_t>(number / grid.x % grid.y),
+         static_cast<uint32_t>(number / grid.x / grid.y)};
+  random_ = {dispatch.options.seed.value_or(0) ^ number * 0x2545f4914f6cdd1d};
+  current_ = waves_.size() - 1;
+  barriers_completed_ = 0;
+  lds.reset(dispatch.lds_bytes, sanitize);
+  if (sanitize) races.reset(dispatch.lds_bytes, waves_.size());
+
+  const bool traced = dispatch.trace && number < dispatch.trace->workgroups.size();
+  if (traced) dispatch.trace->workgroups[number].waves.resize(waves_.size());
+  for (size_t i = 0; i < waves_.size(); ++i) {
+    Wave& wave = waves_[i];
+    wave.group = this;
+    wave.index = static_cast<int>(i);
+    wave.trace = traced ? &dispatch.trace->workgroups[number].waves[i] : nullptr;
+    initialize_wave(wave, dispatch, id_);
+  }
+}
+
+Wave* Workgroup::pick_wave() {
+  const size_t first = dispatch.options.seed ? random_.below(waves_.size()) : current_ + 1;
+  for (size_t i = 0; i < waves_.size(); ++i) {
+    const size_t candidate = (first + i) % waves_.size();
+    if (waves_[candidate].state != State::Running) continue;
+    current_ = candidate;
+    return &waves_[candidate];
+  }
+  return nullptr;
+}
+
+Workgroup::Slice Workgroup::run(uint64_t limit) {
+  constexpr uint64_t kLongestRandomTurn = 200, kLongestPostponement = 1'000'000;
+  Slice slice;
+  while (slice.instructions < limit) {
+    Wave* wave = pick_wave();
+    if (!wave) break;
+    uint64_t turn = limit - slice.instructions;
+    if (dispatch.options.seed) turn = std::min(turn, 1 + random_.below(kLongestRandomTurn));
+    slice.instructions += run_wave(*wave, turn);
+  }
+
+  const Wave* waiting = nullptr;
+  bool running = false;
+  for (Wave& wave : waves_) {
+    if (wave.state == State::Yielded) {
+      slice.polling = true;
+      wave.state = State::Running;
+    }
+    running = running || wave.state == State::Running;
+    if (wave.state == State::AtBarrier && !waiting) waiting = &wave;
+  }
+  if (postponed_) {
+    instructions_postponed_ += slice.instructions;
+    if (!running || instructions_postponed_ > kLongestPostponement) throw KernelFault(*postponed_);
+  }
+  if (!running && waiting) {
+    std::vector<int> absent;
+    for (const Wave& wave : waves_)
+      if (wave.state != State::Ended && wave.barriers_signalled <= barriers_completed_)
+        absent.push_back(wave.index);
+    throw fault(*waiting, {FaultKind::Deadlock,
+                           format("every wave waits at a barrier that wave {} never signalled",
+                                  join(absent))});
+  }
+  slice.ended = !running;
+  return slice;
+}
+
+void Workgroup::step(Wave& wave) {
+  const Op& op = dispatch.program.ops[wave.next++];
+  wave.op = &op;
+  if (wave.trace) record_step(wave, dispatch.max_trace_steps);
+  if (!sanitize) return op.run(wave);
+
+  wave.counters.check(op, wave.exec());
+  wave.hazards.check(op, dispatch.program.arch);
+  if (op.queue && !op.flat) wave.counters.issue(*op.queue, op, wave.exec());
+  if (op.pure) {
+    run_tracking_undefined(wave, op);
+  } else {
+    op.run(wave);
+  }
+}
+
+uint64_t Workgroup::run_wave(Wave& wave, uint64_t limit) {
+  uint64_t executed = 0;
+  try {
+    for (; executed < limit && wave.state == State::Running; ++executed) step(wave);
+  } catch (const Finding& finding) {
+    // A value may be undefined only because another wave has yet to write it. The others run on,
+    // and if they show that race, it is the cause to report.
+    if (finding.kind == FaultKind::Race || finding.kind == FaultKind::MissingWait)
+      throw fault(wave, finding);
+    if (!postponed_) postponed_ = fault(wave, finding);
+    if (finding.kind != FaultKind::Uninitialized) throw KernelFault(*postponed_);
+    wave.state = State::Faulted;
+  }
+  return executed;
+}
+
+bool Workgroup::signal_barrier(Wave& wave) {
+  const bool first = std::ranges::none_of(
+      waves_, [&](const Wave& other) { return other.barriers_signalled > barriers_completed_; });
+  if (wave.barriers_signalled > barriers_completed_)
+    throw Finding{FaultKind::Deadlock, "signals a barrier a second time before it has completed"};
+  ++wave.barriers_signalled;
+  if (sanitize) races.arrive(wave);
+  complete_barrier_if_ready();
+  return first;
+}
+
+void Workgroup::wait_at_barrier(Wave& wave) {
+  // A workgroup of one wave has no barrier: both halves do nothing.
+  if (waves_.size() == 1) return;
+  wave.state = State::AtBarrier;
+  if (wave.barriers_passed < barriers_completed_) pass_barrier(wave);
+}
+
+void Workgroup::end_wave(Wave& wave) {
+  wave.state = State::Ended;
+  wave.counters.wait({0, 0, 0, 0});
+  if (sanitize) races.arrive(wave);
+  complete_barrier_if_ready();
+}
+
+// Waves meet by arrival, wherever in the code they are, and an ended wave no longer counts.
+void Workgroup::complete_barrier_if_ready() {
+  bool any = false;
+  for (const Wave& wave : waves_) {
+    const bool arrived = wave.barriers_signalled > barriers_completed_;
+    if (!arrived && wave.state != State::Ended) return;
+    any = any || arrived;
+  }
+  if (!any) return;
+  ++barriers_completed_;
+  if (sanitize) races.complete_barrier();
+  for (Wave& wave : waves_)
+    if (wave.state == State::AtBarrier) pass_barrier(wave);
+}
+
+void Workgroup::pass_barrier(Wave& wave) {
+  wave.barriers_passed = barriers_completed_;
+  wave.state = State::Running;
+  if (sanitize) races.pass_barrier(wave);
+}
+
+void Workgroup::fail_here(FaultKind kind, const std::string& what) const {
+  throw fault(waves_[current_], {kind, what});
+}
+
+KernelFault Workgroup::fault(const Wave& wave, const Finding& finding) const {
+  std::string message =
+      format("{} in kernel {} on {}, workgroup ({}, {}, {}), {}: {}.\n  at {}", name(finding.kind),
+             in_quotes(dispatch.kernel_name), dispatch.program.arch.name, id_.x, id_.y, id_.z,
+             name_lane(wave.index, finding.lane), finding.what, locate(dispatch, *wave.op));
+  if (finding.other) {
+    const int other_wave = finding.other_wave < 0 ? wave.index : finding.other_wave;
+    message += format("\n  after {} at {}", name_lane(other_wave, finding.other_lane),
+                      locate(dispatch, *finding.other));
+  }
+  return {finding.kind, message};
+}
+
+}  // namespace rocke::emu
