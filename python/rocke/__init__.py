@@ -13,10 +13,15 @@ _HOMES = {
     "Error": "rocke.errors",
     "KernelFault": "rocke.emulator",
     "assemble": "rocke.emulator",
+    "compile_kernel": "rocke.compiler",
     "device": "rocke.devices",
+    "lower_kernel_to_llvm": "rocke.core.lower_llvm",
     "open_emulator": "rocke.emulator",
+    "optimize_kernel": "rocke.compiler",
+    "parse_ir": "rocke.compiler",
+    "print_ir": "rocke.compiler",
 }
-_SUBMODULES = ("ops",)
+_SUBMODULES = ("core", "dispatch", "instances", "ops", "reference", "runtime")
 
 __version__ = "0.1.0"
 

@@ -1,5 +1,6 @@
 """The caller's arrays as the engine sees them, and the device and stream that an op runs on."""
 
+import math
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -15,6 +16,7 @@ from rocke._native import Device, Tensor
 Array = Any
 
 _DLPACK_VERSION = (1, 1)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def dtype_name(dtype: Any) -> str:
@@ -46,6 +48,36 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     """The NumPy or ml_dtypes type with this name, in any usual spelling."""
     spelling = _native.dtype_names(name)[1]
     return np.dtype(getattr(ml_dtypes, spelling, spelling))
+
+
+def number(value: Any, name: str) -> float:
+    """A scalar argument that a kernel takes as a float32."""
+    if isinstance(value, (str, bytes, complex)) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a real number, not {value!r}.")
+    result = float(value)
+    if _FLOAT32_MAX < abs(result) < math.inf:
+        raise ValueError(f"{name} is {result}, which does not fit in a float32.")
+    return result
+
+
+def text(value: Any, name: str) -> str | None:
+    """An optional argument that names a choice."""
+    if value is None or isinstance(value, str):
+        return value
+    raise TypeError(f"{name} must be a string or None, not {value!r}.")
+
+
+def placeholder(shape: Sequence[int], dtype: str, by_columns: bool = False) -> Tensor:
+    """A dense tensor with no memory, for choosing and compiling kernels."""
+    axes = list(range(len(shape)))
+    if by_columns:
+        axes[-2:] = axes[-1], axes[-2]
+    strides, step = [0] * len(shape), numpy_dtype(dtype).itemsize
+    for axis in reversed(axes):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    if step >= 2**56:
+        raise ValueError(f"a tensor of shape {tuple(shape)} is larger than any memory.")
+    return Tensor.from_host(shape, 0, dtype, shape, strides, False)
 
 
 class _Framework:
@@ -238,7 +270,7 @@ class Call:
     else to the default device. An array given as None is an option left out.
     """
 
-    __slots__ = ("_framework", "_like", "_tensors", "device", "stream")
+    __slots__ = ("_framework", "_device", "_like", "_tensors", "stream")
 
     def __init__(self, device: str | Device | None, /, **arrays: Array | None) -> None:
         tensors: dict[str, Tensor] = {}
@@ -263,7 +295,7 @@ class Call:
                     f"{framework.name}. Pass arrays of one kind."
                 )
         self._tensors = tensors
-        self.device: Device = devices.device(gpu if device is None else device)
+        self._device = gpu if device is None else device
         self.stream = 0
         if gpu is not None:
             if device is not None and self.device.name != gpu:
@@ -272,6 +304,17 @@ class Call:
                     "Move the arrays, or leave out device=."
                 )
             self.stream = self._framework.stream(gpu)
+
+    @property
+    def device(self) -> Device:
+        return devices.device(self._device)
+
+    def target(self, arch: str | None) -> tuple[str, int | None]:
+        """`arch` if it is given; else the device's, with its number of compute units."""
+        if arch is not None:
+            return arch, None
+        device = self.device
+        return device.arch, device.compute_units
 
     def tensor(self, name: str) -> Tensor | None:
         """The view of the array with that name; None if it was left out."""

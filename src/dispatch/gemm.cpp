@@ -70,14 +70,26 @@ double cost(const GemmCandidate& candidate, const GemmProblem& problem, int comp
          candidate.efficiency;
 }
 
-std::vector<std::pair<double, const GemmCandidate*>> ranked(const GemmProblem& problem,
-                                                            const Target& target, int compute_units) {
-  std::vector<std::pair<double, const GemmCandidate*>> ranking;
+using Ranking = std::vector<std::pair<double, const GemmCandidate*>>;
+
+Ranking ranked(const GemmProblem& problem, const Target& target, int compute_units) {
+  Ranking ranking;
   for (const GemmCandidate* candidate : gemm_candidates(target))
     ranking.emplace_back(cost(*candidate, problem, std::max(compute_units, 1)), candidate);
   std::ranges::sort(ranking);
   ensure(!ranking.empty() && std::isfinite(ranking[0].first), "a target has no general GEMM");
   return ranking;
+}
+
+std::string explain(const Ranking& ranking, const GemmProblem& problem, const Target& target, int compute_units) {
+  std::string text = format("{}x{}x{} on {} with {} compute units, by modelled time:", problem.m(),
+                            problem.n(), problem.k(), target.name, compute_units);
+  for (const auto& [time, candidate] : ranking) {
+    const std::string config = to_string(candidate->config);
+    text += std::isfinite(time) ? format("\n  {:.2f}x  {}", time / ranking[0].first, config)
+                                : format("\n  no     {} ({})", config, obstacle(*candidate, problem));
+  }
+  return text;
 }
 
 }  // namespace
@@ -94,15 +106,20 @@ GemmSpec dispatch_gemm(const GemmProblem& problem, const Target& target, int com
 }
 
 std::string explain_gemm(const GemmProblem& problem, const Target& target, int compute_units) {
-  const auto ranking = ranked(problem, target, compute_units);
-  std::string text = format("{}x{}x{} on {} with {} compute units, by modelled time:", problem.m(),
-                            problem.n(), problem.k(), target.name, compute_units);
-  for (const auto& [time, candidate] : ranking) {
-    const std::string config = to_string(candidate->config);
-    text += std::isfinite(time) ? format("\n  {:.2f}x  {}", time / ranking[0].first, config)
-                                : format("\n  no     {} ({})", config, obstacle(*candidate, problem));
-  }
-  return text;
+  return explain(ranked(problem, target, compute_units), problem, target, compute_units);
+}
+
+std::pair<UniversalGemm, std::string> dispatch_universal_gemm(std::array<int64_t, 3> mnk, DType dtype,
+                                                              const Target& target) {
+  const auto [m, n, k] = mnk;
+  if (std::min({m, n, k}) < 0) fail("gemm: M, N and K are {}, {} and {}; none may be negative.", m, n, k);
+  if (dtype != DType::F16 && dtype != DType::BF16) fail("gemm: dtype must be fp16 or bf16, not {}.", name(dtype));
+  const GemmProblem problem =
+      GemmProblem{{0, dtype, {m, k}, {k, 1}}, {0, dtype, {n, k}, {k, 1}}, {0, dtype, {m, n}, {n, 1}}}.normalized();
+  Ranking ranking = ranked(problem, target, target.compute_units);
+  std::erase_if(ranking, [](const auto& entry) { return entry.second->config.pipeline.engine == tile::CopyEngine::Tma; });
+  return {as_universal_gemm(ranking[0].second->config, dtype, target),
+          explain(ranking, problem, target, target.compute_units)};
 }
 
 }  // namespace rocke

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/gemm/problem.h"
+#include "kernels/gemm/universal.h"
 
 namespace rocke {
 
@@ -23,5 +24,9 @@ GemmSpec dispatch_gemm(const GemmProblem& problem, const Target& target, int com
 
 // Each candidate's cost, or why it cannot run, best first.
 std::string explain_gemm(const GemmProblem& problem, const Target& target, int compute_units);
+
+// The same choice for a kernel with rocKE's arguments: packed a[M, K], b[N, K] and c[M, N].
+std::pair<UniversalGemm, std::string> dispatch_universal_gemm(std::array<int64_t, 3> mnk, DType dtype,
+                                                              const Target& target);
 
 }  // namespace rocke

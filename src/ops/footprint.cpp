@@ -58,6 +58,22 @@ bool Footprint::overlaps_itself() const {
   return std::ranges::adjacent_find(offsets) != offsets.end();
 }
 
+bool Footprint::may_overlap(const Footprint& other) const {
+  if (span_ == 0 || other.span_ == 0) return false;
+  if (start_ >= other.start_ + other.span_ || other.start_ >= start_ + span_) return false;
+  // Modulo a stride, each tensor's bytes lie in one arc of a circle.
+  const auto arc = [](const Footprint& of, uint64_t period) {
+    uint64_t length = of.element_bytes_;
+    for (const Axis& axis : of.axes_) length += axis.stride % period == 0 ? 0 : reach(axis);
+    return length;
+  };
+  return std::ranges::none_of(axes_, [&](const Axis& axis) {
+    const uint64_t period = axis.stride;
+    const uint64_t ahead = (other.start_ % period + period - start_ % period) % period;
+    return arc(*this, period) <= ahead && ahead + arc(other, period) <= period;
+  });
+}
+
 Footprint::Runs Footprint::runs(uint64_t gap) const {
   Runs runs{.bytes = element_bytes_, .piece_bytes = element_bytes_};
   for (const Axis& axis : axes_) {

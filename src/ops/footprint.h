@@ -28,6 +28,9 @@ class Footprint {
   // elements whose axes interleave is taken to overlap.
   bool overlaps_itself() const;
 
+  // False only if the two share no byte. It tells apart disjoint blocks of one array.
+  bool may_overlap(const Footprint& other) const;
+
   // Covers the elements with runs of equal length, each of which bridges gaps under `gap` bytes.
   struct Runs;
   Runs runs(uint64_t gap) const;

@@ -76,16 +76,15 @@ int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config) {
   return total;
 }
 
-LaunchPlan plan_gemm_launch(const GemmPlan& plan, const GemmProblem& problem, int most_clusters) {
+LaunchPlan plan_gemm_launch(const GemmPlan& plan, const GemmProblem& problem) {
   const GemmConfig& config = plan.spec.config;
   const GemmForm& form = plan.spec.form;
   ensure(form.arguments == GemmArguments::Strided, "only strided arguments are planned");
   const int cluster = config.pipeline.cluster;
-  int64_t workgroups = gemm_workgroups(problem, config);
+  const int64_t workgroups = gemm_workgroups(problem, config);
   if (workgroups > INT32_MAX)
     fail("gemm: the result has more than {} tiles of {}x{}. Split the batch.", INT32_MAX,
          config.tile[0], config.tile[1]);
-  if (config.persistent) workgroups = std::min(workgroups, int64_t{most_clusters} * cluster);
 
   LaunchPlan launch{{static_cast<uint32_t>(workgroups)},
                     {static_cast<uint32_t>(plan.pipeline.block_size)},

@@ -31,7 +31,7 @@ GemmSpec gemm_spec_for(const GemmProblem& problem, GemmConfig config);
 // The workgroups that would each take one tile.
 int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config);
 
-// `most_clusters` bounds the grid of a persistent kernel.
-LaunchPlan plan_gemm_launch(const GemmPlan& plan, const GemmProblem& problem, int most_clusters);
+// A workgroup for each tile. A persistent kernel works on any smaller grid of whole clusters too.
+LaunchPlan plan_gemm_launch(const GemmPlan& plan, const GemmProblem& problem);
 
 }  // namespace rocke

@@ -69,6 +69,33 @@ void check_fields(const UniversalGemm& spec, const Target& target) {
 
 }  // namespace
 
+UniversalGemm as_universal_gemm(const GemmConfig& config, DType dtype, const Target& target) {
+  const PipelineOptions& options = config.pipeline;
+  const std::string type = dtype == DType::F16 ? "fp16" : std::string(name(dtype));
+  return {.name = "gemm",
+          .tile = config.tile,
+          .warps = {config.waves[0], config.waves[1], 1},
+          .warp_tile = config.atom,
+          .pipeline = options.stages == 2 ? "compv4" : config.interleave ? "compv3" : "mem",
+          .scheduler = options.schedule == Schedule::PingPong ? "interwave" : "intrawave",
+          .epilogue = config.store == StorePath::Direct ? "default" : "cshuffle",
+          .persistent = config.persistent,
+          .chiplet_swizzle = config.order != TileOrder(),
+          .chiplet_wgm = config.order.band,
+          .chiplet_num_xcds = config.order.dies,
+          .chiplet_chunk_size = config.order.chunk,
+          .waves_per_eu = config.min_waves,
+          .direct_to_lds = options.engine == CopyEngine::Direct,
+          .lds_k_pad = options.pad,
+          .lds_swizzle = options.swizzle,
+          .dtype_a = type,
+          .dtype_b = type,
+          .dtype_c = type,
+          .dtype_acc = "fp32",
+          .layout = "RCR",
+          .wave_size = target.wave_size};
+}
+
 GemmPlan plan_universal_gemm(const UniversalGemm& spec, const Target& target) {
   GemmSpec ours;
   try {

@@ -28,6 +28,9 @@ struct UniversalGemm {
   bool batched = false;
 };
 
+// The fields that describe `config`, which uses no TMA, for row-major a and c and column-major b.
+UniversalGemm as_universal_gemm(const GemmConfig& config, DType dtype, const Target& target);
+
 // A field that cannot be honoured is a ValueError that names it.
 GemmPlan plan_universal_gemm(const UniversalGemm& spec, const Target& target);
 

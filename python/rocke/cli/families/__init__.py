@@ -10,7 +10,7 @@ import numpy as np
 from rocke.devices import Device
 
 # Each is a module of this package that has the functions of Family.
-NAMES: tuple[str, ...] = ()
+NAMES: tuple[str, ...] = ("gemm",)
 
 Arrays = Mapping[str, Any]
 

@@ -1,0 +1,1 @@
+"""The IR and its lowering, under the names that rocKE programs use."""

@@ -1,0 +1,61 @@
+"""From a problem to a kernel with rocKE's arguments, and the reason for the choice."""
+
+from dataclasses import dataclass
+
+from rocke import _native
+from rocke._arrays import dtype_name
+from rocke._native import KernelDef
+from rocke.instances.common.gemm_universal import (
+    UniversalGemmSpec,
+    _from_native,
+    build_universal_gemm,
+)
+
+
+@dataclass(frozen=True)
+class GemmRequest:
+    """C[M, N] = A[M, K] B[N, K]', each packed by rows."""
+
+    M: int
+    N: int
+    K: int
+    arch: str
+    dtype: str = "fp16"
+
+
+@dataclass(frozen=True)
+class DispatchResult:
+    request: GemmRequest
+    spec: UniversalGemmSpec
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    explanation: str
+
+    def build(self) -> KernelDef:
+        return build_universal_gemm(self.spec, self.request.arch)
+
+
+def dispatch_gemm(request: GemmRequest) -> DispatchResult:
+    """The kernel for the request's own dtype."""
+    sizes = (request.M, request.N, request.K)
+    native, explanation = _native.dispatch_universal_gemm(sizes, request.dtype, request.arch)
+    spec = _from_native(native)
+    grid = (-(-request.N // spec.tile.tile_n), -(-request.M // spec.tile.tile_m), 1)
+    return DispatchResult(request, spec, grid, (spec.block_size, 1, 1), explanation)
+
+
+def dispatch_gemm_fp16(request: GemmRequest) -> DispatchResult:
+    return dispatch_gemm(_of_type(request, "fp16"))
+
+
+def dispatch_gemm_bf16(request: GemmRequest) -> DispatchResult:
+    return dispatch_gemm(_of_type(request, "bf16"))
+
+
+def _of_type(request: GemmRequest, dtype: str) -> GemmRequest:
+    if dtype_name(request.dtype) != dtype_name(dtype):
+        raise ValueError(
+            f"dispatch_gemm_{dtype} was given a request for {request.dtype}. "
+            f'Set dtype="{dtype}", or call dispatch_gemm.'
+        )
+    return request

@@ -1,0 +1,1 @@
+"""Kernel families, under the names that rocKE programs use."""

@@ -1,0 +1,1 @@
+"""Families that every target has."""

@@ -1,0 +1,43 @@
+"""What the references share: activations and the measure of error."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Real = NDArray[np.float64]
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+ACTIVATIONS: dict[str, Callable[[Real], Real]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
+}
+
+
+def real(array: Any) -> Real:
+    return np.asarray(array).astype(np.float64)
+
+
+def worst_error(result: Any, exact: Real, slack: Real | float) -> float:
+    """The largest error, as a fraction of `slack` plus one rounding to the result's type.
+
+    NaN must be where `exact` has it, and infinity where `exact` is out of range.
+    """
+    result = np.asarray(result)
+    if result.shape != exact.shape:
+        raise ValueError(f"the result has shape {result.shape}, but should have {exact.shape}.")
+    limits = ml_dtypes.finfo(result.dtype)
+    got = real(result)
+    with np.errstate(invalid="ignore", over="ignore"):
+        rounding = (np.abs(exact) + slack) * float(limits.eps) / 2
+        allowed = slack + np.maximum(rounding, float(limits.smallest_subnormal))
+        overflows = np.isinf(got) & (np.sign(got) * exact + allowed > float(limits.max))
+        same = (got == exact) | (np.isnan(got) & np.isnan(exact)) | overflows
+        errors = np.where(same, 0, np.abs(got - exact) / allowed)
+    return float(np.where(np.isnan(errors), np.inf, errors).max(initial=0))
