@@ -11,13 +11,24 @@
 namespace rocke::ir {
 namespace {
 
+std::span<Value> held_by(const Variable& variable) {
+  if (Value* const* one = std::get_if<Value*>(&variable)) return {*one, 1};
+  return *std::get<std::vector<Value>*>(variable);
+}
+
 std::vector<Value> read(const Carried& carried, std::vector<Value> first = {}) {
-  for (const Value* variable : carried) first.push_back(*variable);
+  for (const Variable& variable : carried)
+    for (const Value value : held_by(variable)) first.push_back(value);
   return first;
 }
 
 void assign(const Carried& carried, std::span<const Value> values) {
-  for (size_t i = 0; i < carried.size(); ++i) *carried[i] = values[i];
+  for (const Variable& variable : carried) {
+    const std::span<Value> held = held_by(variable);
+    ensure(held.size() <= values.size(), "a carried list keeps its length");
+    std::ranges::copy(values.first(held.size()), held.begin());
+    values = values.subspan(held.size());
+  }
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "ir/kernel.h"
@@ -22,8 +23,11 @@ struct Value {
   Type type() const;
 };
 
+// A C++ variable that holds one value or a list of them.
+using Variable = std::variant<Value*, std::vector<Value>*>;
+
 // Variables that a loop or branch assigns. It reads them going in and sets them coming out.
-using Carried = std::vector<Value*>;
+using Carried = std::vector<Variable>;
 
 class Builder {
  public:

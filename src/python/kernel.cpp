@@ -10,6 +10,7 @@
 #include "ops/kernel_table.h"
 #include "passes/passes.h"
 #include "python/bindings.h"
+#include "support/format.h"
 #include "support/text.h"
 #include "toolchain/compile.h"
 

@@ -15,12 +15,6 @@ Tile Tile::filled(const Layout& layout, Value value, int width) {
   return {layout, std::vector(layout.slot_count() / width, ir::splat(value, width))};
 }
 
-Carried Tile::carried() {
-  Carried variables;
-  for (Value& chunk : chunks_) variables.push_back(&chunk);
-  return variables;
-}
-
 // Takes the longest aligned runs that all of `slots` fall into.
 Value Tile::gather(const std::vector<int>& slots) const {
   const auto total = static_cast<int>(slots.size());

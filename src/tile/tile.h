@@ -22,7 +22,7 @@ class Tile {
   int width() const { return chunks_.at(0).type().count; }
   const std::vector<Value>& chunks() const { return chunks_; }
   // Lets a loop or branch assign this tile. It must keep its layout and width.
-  Carried carried();
+  Carried carried() { return {&chunks_}; }
 
   // Slots [first, first + count) as one value.
   Value slots(int first, int count) const;
