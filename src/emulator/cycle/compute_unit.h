@@ -1,0 +1,57 @@
+// The cycle model: replays the trace of a launch's first workgroup on one compute unit, with as
+// many copies of it side by side as the launch puts there.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "emulator/cycle/banks.h"
+#include "emulator/cycle/costs.h"
+#include "emulator/trace.h"
+
+namespace rocke::emu {
+
+// Why a wave could not issue its next instruction.
+enum class Stall : uint8_t {
+  None,
+  MatrixUnit,
+  VectorAlu,
+  Dependency,   // on the result of an ALU
+  OtherWave,    // took the issue port
+  LdsWait,      // at a wait, for LDS
+  LdsQueue,     // the queue to LDS is full
+  MemoryWait,   // at a wait, for vector memory
+  MemoryQueue,  // the queue to vector memory is full
+  ScalarWait,   // at a wait, for a scalar load
+  Barrier,
+};
+constexpr size_t kStallCount = 11;
+
+// "matrix_unit", "lds_wait", ...
+std::string_view name(Stall stall);
+
+// One step of a wave. It stalled from the end of the step before until `start`.
+struct Slot {
+  Cycle start = 0;
+  uint16_t cycles = 0;        // that it kept the wave from issuing
+  Stall stall = Stall::None;  // the longest, if there were several
+
+  Cycle end() const { return start + cycles; }
+};
+
+struct WaveSchedule {
+  int workgroup = 0, wave = 0, simd = 0;
+  std::vector<Slot> slots;  // one for each step of the wave's trace
+};
+
+struct UnitSchedule {
+  std::vector<Cost> costs;                  // of each op
+  std::vector<std::vector<BankUse>> banks;  // of each step of each traced wave
+  std::vector<WaveSchedule> waves;          // oldest first
+  Cycle cycles = 0;                         // until the last store is complete
+};
+
+UnitSchedule schedule_workgroups(const LaunchTrace& trace, int copies);
+
+}  // namespace rocke::emu

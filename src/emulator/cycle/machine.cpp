@@ -1,0 +1,96 @@
+#include "emulator/cycle/machine.h"
+
+namespace rocke::emu {
+namespace {
+
+constexpr Machine kCdna3 = {
+    .capacity = {.waves = 8,          // [profiler]
+                 .vgprs = 512,        // [limits]
+                 .vgpr_granule = 8,   // [limits]
+                 .lanes = 64,         // [specs]
+                 .lds_bytes = 65536,  // [specs]
+                 .lds_granule = 512,  // [limits]
+                 .compute_units = 1},
+    .issue = {.period = 4,                   // [profiler]: one SIMD a cycle, in turn
+              .scalar_latency = 4,           // [schedule] WriteSALU
+              .vector_latency = 4,           // [schedule] Write32Bit
+              .transcendental = 16,          // [schedule] WriteTrans32
+              .transcendental_latency = 16,  // likewise
+              .f64 = 4,                      // [schedule] WriteDouble
+              .f64_latency = 4,              // likewise
+              .taken_branch = 32,            // [schedule] WriteBranch
+              .matrix_read = 8,              // [gluon MFMA co-issue], stated for gfx950
+              .packed_after_matrix = 12},    // likewise
+    .lds = {.port_bytes = 64,                // [profiler]
+            .write_bytes = 128,              // [profiler]
+            .queue = 8,                      // [gluon LDS throughput]
+            // [pyhip] A read of 4 bytes a lane takes 52 cycles, of which 8 are on the ports, and
+            // one of 16 bytes takes 64, of which 20 are.
+            .latency = 44},
+    .memory = {.queue = 12,               // [gluon v8_sliceMN]
+               .bytes_per_cycle = 64,     // likewise
+               .bytes_in_flight = 32768,  // likewise: the size of the L1 cache
+               // [gluon TCP-bound tiles] With a GEMM's operands mostly in L2, a load takes 1000
+               // cycles while cache and queue hold 32 + 12 KiB. By Little's law, 32/44 of that is
+               // spent past the queue. [pyhip] has 500 to 800 for a lone load.
+               .latency = 727,
+               .scalar_latency = 20},  // [schedule] WriteSMEM
+    .gigahertz = 2.1,                  // [gluon gfx942 notes]: the MI300X's peak
+};
+
+constexpr Machine kRdna3 = {
+    .capacity = {.waves = 16,          // [limits]
+                 .vgprs = 1536,        // [limits]
+                 .vgpr_granule = 24,   // [limits]
+                 .lanes = 32,          // [specs]
+                 .lds_bytes = 131072,  // [specs]
+                 .lds_granule = 512,   // [limits]
+                 .compute_units = 2},
+    .issue = {.period = 1,                   // [schedule] GFX11SpeedModel, as is all of this group
+              .scalar_latency = 2,           // WriteSALU
+              .vector_latency = 5,           // Write32Bit
+              .transcendental = 4,           // quarter rate
+              .transcendental_latency = 10,  // WriteTrans32
+              .f64 = 32,                     // WriteDouble less Write64Bit
+              .f64_latency = 38,             // WriteDouble
+              .taken_branch = 32,            // WriteBranch
+              .matrix_read = 0,              // [calculator]: nothing runs beside a WMMA
+              .packed_after_matrix = -1},
+    .lds = {.port_bytes = 128,            // [shark]: 32 banks of 4 bytes
+            .write_bytes = 128,           // likewise
+            .queue = 8,                   // not published: CDNA's
+            .latency = 20},               // [schedule] WriteLDS
+    .memory = {.queue = 12,               // not published: CDNA's
+               .bytes_per_cycle = 64,     // not published: CDNA's
+               .bytes_in_flight = 32768,  // [specs]: the size of the L0 cache
+               .latency = 320,            // [schedule] WriteVMEM
+               .scalar_latency = 20},     // [schedule] WriteSMEM
+    .gigahertz = 2.5,                     // the Radeon RX 7900 XTX's boost clock
+};
+
+}  // namespace
+
+Machine machine_of(const Arch& arch) {
+  Machine machine = arch.cdna() ? kCdna3 : kRdna3;
+  switch (arch.family) {
+    case Family::Cdna2:
+      machine.memory.bytes_in_flight = 16384;  // [specs]
+      machine.gigahertz = 1.7;                 // the MI250X's peak
+      break;
+    case Family::Cdna4:
+      machine.capacity.lds_bytes = 163840;  // [shark]
+      machine.capacity.lds_granule = 1280;  // the CDNA 4 instruction set guide
+      machine.lds.port_bytes = 128;  // [gluon LDS throughput]. [shark]: only reads got wider banks.
+      machine.gigahertz = 2.4;       // [gluon TCP-bound tiles]: the MI355X's peak
+      break;
+    case Family::Rdna4:
+      machine.issue.transcendental_latency = 9;  // [schedule] GFX12SpeedModel
+      machine.gigahertz = 2.97;                  // the Radeon RX 9070 XT's boost clock
+      break;
+    case Family::Cdna3:
+    case Family::Rdna3: break;
+  }
+  return machine;
+}
+
+}  // namespace rocke::emu
