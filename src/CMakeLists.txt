@@ -20,7 +20,9 @@ rocke_layer(emulator support/error.h support/format.h support/launch.h support/s
             support/text.h target/names.h runtime/code_object.h runtime/device.h
             toolchain/decoder.h toolchain/line_table.h)
 
-set(upper runtime toolchain emulator)
+rocke_layer(analysis support runtime toolchain emulator)
+
+set(upper runtime toolchain emulator analysis)
 
 # The ops see every layer before them.
 rocke_layer(ops ${core} ${upper})

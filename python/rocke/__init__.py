@@ -13,6 +13,7 @@ _HOMES = {
     "Error": "rocke.errors",
     "KernelFault": "rocke.emulator",
     "assemble": "rocke.emulator",
+    "analyze_hsaco": "rocke.analysis",
     "compile_kernel": "rocke.compiler",
     "device": "rocke.devices",
     "lower_kernel_to_llvm": "rocke.core.lower_llvm",
@@ -20,6 +21,7 @@ _HOMES = {
     "optimize_kernel": "rocke.compiler",
     "parse_ir": "rocke.compiler",
     "print_ir": "rocke.compiler",
+    "profile": "rocke.profiling",
 }
 _SUBMODULES = ("core", "dispatch", "instances", "ops", "reference", "runtime")
 

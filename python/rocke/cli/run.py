@@ -4,22 +4,35 @@ import argparse
 import math
 import statistics
 import sys
+from pathlib import Path
 
-from rocke import devices
+from rocke import devices, profiling
 from rocke.cli import FAILED, families, flags, output
-from rocke.cli.checking import check
+from rocke.cli.checking import Checked, check
 from rocke.cli.families import Arrays, Problem
 from rocke.devices import Device
 
 _ROUNDS = 5
 _ROUND_SECONDS = 0.02
 _MOST_CALLS = 200
+_TIMELINE = Path("rocke-timeline.json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add_common(op: argparse.ArgumentParser) -> None:
         flags.add_device(op)
         op.add_argument("--seed", type=flags.size, default=0, help="of the random data")
+        op.add_argument(
+            "--profile",
+            action="store_true",
+            help="on the emulator, add the cycle model's figures and write a timeline",
+        )
+        op.add_argument(
+            "--timeline",
+            type=Path,
+            metavar="FILE",
+            help=f"where the timeline goes; implies --profile (default: {_TIMELINE})",
+        )
         flags.add_json(op)
 
     families.add_op_parsers(parser, add_common)
@@ -28,11 +41,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     problem = families.family(options.op).problem(options)
     device = devices.device(options.device)
-    result = check(problem, device, options.seed)
+    timeline = options.timeline or (_TIMELINE if options.profile else None)
+    if timeline is None:
+        result, profiles = check(problem, device, options.seed), []
+    elif device.emulated:
+        result, profiles = _check_and_profile(problem, device, options.seed)
+        output.write_file(timeline, profiling.timeline(profiles).encode())
+    else:
+        options.usage_error(f"--profile needs the emulator, not {device.name}; add --device emu")
     if device.emulated:
         seconds, evidence = result.modelled_seconds, "modelled"
     else:
-        seconds, evidence = _measure(problem, result.arrays, device), f"measured on {device.product}"
+        seconds, evidence = (
+            _measure(problem, result.arrays, device),
+            f"measured on {device.product}",
+        )
     timed = seconds > 0  # false for NaN
     tflops = problem.flops / seconds / 1e12 if timed else math.nan
 
@@ -49,6 +72,9 @@ def run(options: argparse.Namespace) -> int:
             "passed": result.passed,
             "time": {"seconds": seconds, "tflops": tflops, "evidence": evidence} if timed else None,
         }
+        if timeline:
+            report["profile"] = [profile.as_dict() for profile in profiles]
+            report["timeline"] = str(timeline)
         print(output.to_json(report))
     else:
         verdict = "passed" if result.passed else "FAILED"
@@ -60,12 +86,24 @@ def run(options: argparse.Namespace) -> int:
         ]
         if timed:
             rows.append(("time", f"{seconds * 1e6:.1f} us, {tflops:.3g} TFLOP/s, {evidence}"))
+        for profile in profiles:
+            rows += [("profile", profile.kernel)] * (len(profiles) > 1) + profile.rows()
+        if timeline:
+            rows.append(("timeline", f"{timeline}, which ui.perfetto.dev opens"))
         output.print_rows(rows)
 
     if result.passed:
         return 0
     print("rocke: the result is wrong. `rocke selftest` writes a report of it.", file=sys.stderr)
     return FAILED
+
+
+def _check_and_profile(
+    problem: Problem, device: Device, seed: int
+) -> tuple[Checked, list[profiling.Profile]]:
+    results: list[Checked] = []
+    profiles = profiling.profile(lambda: results.append(check(problem, device, seed)))
+    return results[0], profiles
 
 
 def _measure(problem: Problem, arrays: Arrays, device: Device) -> float:

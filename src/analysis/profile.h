@@ -1,0 +1,24 @@
+// The cycle model's account of the launches that some work makes on the emulator.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "emulator/cycle/launch_model.h"
+
+namespace rocke::analysis {
+
+struct Profile {
+  emu::LaunchTrace trace;
+  emu::LaunchModel model;
+};
+
+// One for each launch from this thread. With `partial`, a launch runs only the workgroup that the
+// model reads, and so leaves its outputs unfinished.
+std::vector<Profile> profile_launches(const std::function<void()>& work, bool partial);
+
+// JSON, with the fields of rocke.profiling.Profile.
+std::string to_report(const Profile& profile);
+
+}  // namespace rocke::analysis
