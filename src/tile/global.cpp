@@ -12,7 +12,7 @@ constexpr int64_t kNowhere = int64_t{1} << 31;
 
 // The descriptor ends after the tile's last row inside the matrix, so only columns need a test.
 auto through_descriptor(Value start, Value pitch, const Point& left, Shape shape, int inner, int size) {
-  const Value rows = min(max(left[1 - inner], 0), shape[1 - inner]);
+  const Value rows = min(left[1 - inner], shape[1 - inner]);
   const Value memory = start.builder->op(Opcode::Buffer, {start, rows * pitch});
   return [=](const Point& thread, Coord slot) {
     const Value own = thread[1 - inner] * pitch + thread[inner] * size;
@@ -83,7 +83,9 @@ Window GlobalView::window(const Point& origin, Shape shape) const {
   Value start = base;
   for (const int axis : {1 - inner, inner})
     start = advance(start, b.op(Opcode::Zext, {origin[axis]}, {}, DType::I64) * steps[axis]);
-  const Point left = {extents[0] - origin[0], extents[1] - origin[1]};
+  Point left = {extents[0] - origin[0], extents[1] - origin[1]};
+  // Not max(left, 0): LLVM would make the clamp a v_med3, and keep the descriptor in VGPRs.
+  left[1 - inner] = max(extents[1 - inner], origin[1 - inner]) - origin[1 - inner];
   if (!form.far)
     for (Value& step : steps) step = convert(step, DType::I32);
 
