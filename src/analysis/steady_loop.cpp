@@ -125,7 +125,7 @@ double add_matrix_unit(SteadyLoop& result, const Window& window, int simd,
       if (const double cycles = gap.overlap(slot.start, slot.end()); cycles > 0)
         result.matrix_idle[kind_of(op.instruction)] += cycles;
       if (const double cycles = gap.overlap(stall_start(*wave, step), slot.start); cycles > 0)
-        result.matrix_idle[name(slot.stall)] += cycles;
+        result.matrix_idle[name(slot.last_stall)] += cycles;
     }
   }
   return busy;

@@ -177,7 +177,7 @@ class ComputeUnit {
   void issue(Resident& wave, Simd& simd, const Op& op, const Cost& cost) {
     const TraceStep& step = wave.trace->steps[wave.next];
     const auto longest = std::ranges::max_element(wave.stalled) - wave.stalled.begin();
-    Slot slot{now_, static_cast<uint16_t>(cost.issue), static_cast<Stall>(longest)};
+    Slot slot{now_, static_cast<uint16_t>(cost.issue), static_cast<Stall>(longest), wave.stall};
 
     if (cost.vector > 0) simd.vector_free = now_ + cost.vector;
     if (cost.matrix > 0) simd.matrix_free = now_ + cost.matrix;

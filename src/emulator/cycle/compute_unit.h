@@ -36,6 +36,7 @@ struct Slot {
   Cycle start = 0;
   uint16_t cycles = 0;        // that it kept the wave from issuing
   Stall stall = Stall::None;  // the longest, if there were several
+  Stall last_stall = Stall::None;
 
   Cycle end() const { return start + cycles; }
 };

@@ -19,16 +19,17 @@ Occupancy find_occupancy(const Arch& arch, const KernelMetadata& kernel, uint32_
     if (workgroups < static_cast<uint64_t>(occupancy.workgroups))
       occupancy = {static_cast<int>(workgroups), waves, cause};
   };
+  // LDS comes first, since LLVM claims as many registers as the waves that fit in it can have.
+  if (lds_bytes > arch.lds_bytes) limit(0, "LDS");
+  if (lds_bytes > 0)
+    limit(capacity.lds_bytes / capacity.lds_granule / granules(lds_bytes, capacity.lds_granule),
+          "LDS");
   const uint64_t vgprs = descriptor.vgprs * descriptor.wave_size / capacity.lanes;
   const uint64_t by_vgprs =
       capacity.vgprs / capacity.vgpr_granule / granules(vgprs, capacity.vgpr_granule);
   limit(kSimds * by_vgprs / waves, "VGPRs");
   // [limits] On RDNA every wave has its own scalar registers.
   if (arch.cdna() && kernel.sgprs > 100) limit(kSimds * 7 / waves, "SGPRs");
-  if (lds_bytes > arch.lds_bytes) limit(0, "LDS");
-  if (lds_bytes > 0)
-    limit(capacity.lds_bytes / capacity.lds_granule / granules(lds_bytes, capacity.lds_granule),
-          "LDS");
   return occupancy;
 }
 
