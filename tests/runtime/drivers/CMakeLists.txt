@@ -24,6 +24,4 @@ function(rocke_fake_driver vendor library)
 endfunction()
 
 rocke_fake_driver(cuda cuda)
-if(TARGET rocke_emulator)
-  rocke_fake_driver(hip amdhip64)
-endif()
+rocke_fake_driver(hip amdhip64)

@@ -58,7 +58,8 @@ struct Gpu {
 };
 
 Gpu& gpu() {
-  static auto* gpus = new Gpu[]{{rocke::open_emulator("gfx942")}, {rocke::open_emulator("gfx1201")}, {}};
+  static auto* gpus =
+      new Gpu[]{{rocke::open_emulator("gfx942")}, {rocke::open_emulator("gfx1201")}, {}};
   return gpus[fake_hip().current_device];
 }
 
@@ -92,7 +93,9 @@ hipError_t hipInit(unsigned) { return hipSuccess; }
 hipError_t hipRuntimeGetVersion(int* version) { return give(version, 60342134); }
 const char* hipGetErrorName(hipError_t) { return "hipError"; }
 const char* hipGetErrorString(hipError_t) { return "it failed"; }
-hipError_t hipGetLastError() { return static_cast<hipError_t>(std::exchange(fake_hip().last_error, 0)); }
+hipError_t hipGetLastError() {
+  return static_cast<hipError_t>(std::exchange(fake_hip().last_error, 0));
+}
 hipError_t hipGetDeviceCount(int* count) { return give(count, std::size(kArchNames)); }
 hipError_t hipGetDevice(int* index) { return give(index, fake_hip().current_device); }
 hipError_t hipSetDevice(int index) { return give(&fake_hip().current_device, index); }

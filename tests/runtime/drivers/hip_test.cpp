@@ -1,10 +1,14 @@
+#include <cmath>
+
 #include "ops/context.h"
 #include "ops/devices.h"
+#include "ops/gemm.h"
 #include "runtime/drivers.h"
 #include "runtime/drivers/fake_hip.h"
 #include "runtime/errors.h"
 #include "runtime/sample_kernels.h"
 #include "support/error.h"
+#include "support/numbers.h"
 
 namespace rocke {
 namespace {
@@ -69,7 +73,8 @@ TEST_F(HipDevice, BringsBackOnlyTheElementsOfAHostOutput) {
 TEST_F(HipDevice, ReportsAKernelsFaultWhenItWaits) {
   const auto memory = device->allocate(4);
   fill->launch({filling(memory->address(), 256), stream});
-  EXPECT_TRUE(fails_with<DeviceError>("hip:1: cannot finish", [&] { device->synchronize(stream); }));
+  EXPECT_TRUE(
+      fails_with<DeviceError>("hip:1: cannot finish", [&] { device->synchronize(stream); }));
 }
 
 TEST_F(HipDevice, TimesTheGivenWork) {
@@ -99,6 +104,41 @@ TEST_F(HipDevice, ExplainsWhatItCannotLoad) {
                                       [&] { device->load(bytes)->function("fill"); }));
   fake_hip().load_error = 209;
   EXPECT_TRUE(fails_with<DeviceError>("HIP 6.3 refused", [&] { device->load(bytes); }));
+}
+
+// The op keeps its modules loaded, so this is no test of the fixture.
+TEST(HipGemm, RunsFromHostArraysOnEachDevice) {
+  constexpr int64_t kM = 19, kN = 23, kK = 40;
+  const auto a_at = [](int64_t i, int64_t k) { return (i + 2 * k) % 7 - 3; };
+  const auto b_at = [](int64_t k, int64_t j) { return (3 * k + j) % 5 - 2; };
+  std::vector<uint16_t> a(kM * kK), b(kK * kN);
+  std::vector<float> expected(kM * kN);
+  for (int64_t i = 0; i < kM; ++i) {
+    for (int64_t j = 0; j < kN; ++j) {
+      for (int64_t k = 0; k < kK; ++k) {
+        a[i * kK + k] = encode_float(a_at(i, k), DType::F16);
+        b[k * kN + j] = encode_float(b_at(k, j), DType::F16);
+        expected[i * kN + j] += a_at(i, k) * b_at(k, j);
+      }
+    }
+  }
+  const auto matrix = [](auto& values, DType dtype, int64_t rows, int64_t columns) {
+    return Tensor{reinterpret_cast<uint64_t>(values.data()), dtype, {rows, columns}, {columns, 1}};
+  };
+
+  int stream_object = 0;
+  for (const int index : {0, 1}) {
+    std::vector<float> c(kM * kN, NAN);
+    OpContext context(open_device(format("hip:{}", index)), {&stream_object});
+    gemm(context, {matrix(a, DType::F16, kM, kK), matrix(b, DType::F16, kK, kN),
+                   matrix(c, DType::F32, kM, kN)});
+    context.finish();
+    EXPECT_EQ(c, expected);
+    EXPECT_EQ(fake_hip().launches.at(index).device, index);
+    EXPECT_EQ(fake_hip().launches.at(index).stream, &stream_object);
+    EXPECT_EQ(fake_hip().current_device, 0);
+  }
+  fake_hip() = {};
 }
 
 }  // namespace
