@@ -73,7 +73,9 @@ def _examine_driver(status: _native.DriverStatus) -> dict[str, Any]:
         except rocke.DeviceError as error:
             problem = str(error)
             continue
-        found.append({key: getattr(gpu, key) for key in ("name", "product", "arch", "compute_units")})
+        found.append(
+            {key: getattr(gpu, key) for key in ("name", "product", "arch", "compute_units")}
+        )
     return {
         "name": status.name,
         "library": status.library or None,

@@ -53,7 +53,7 @@ def _rows(kernel: KernelAnalysis, arch: str) -> list[tuple[str, str]]:
     uses = kernel.resources
     explicit = [item for item in kernel.arguments if not item.value_kind.startswith("hidden_")]
     arguments = [
-        f"{item.offset:>3}: {_shown(item.value_kind)}, {item.size} bytes {_shown(item.name)}".rstrip()
+        _shown(f"{item.offset:>3}: {item.size} bytes, {item.value_kind} {item.name}".rstrip())
         for item in explicit
     ]
     if hidden := len(kernel.arguments) - len(explicit):

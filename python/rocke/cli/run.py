@@ -42,8 +42,9 @@ def run(options: argparse.Namespace) -> int:
     problem = families.family(options.op).problem(options)
     device = devices.device(options.device)
     timeline = options.timeline or (_TIMELINE if options.profile else None)
+    profiles: list[profiling.Profile] = []
     if timeline is None:
-        result, profiles = check(problem, device, options.seed), []
+        result = check(problem, device, options.seed)
     elif device.emulated:
         result, profiles = _check_and_profile(problem, device, options.seed)
         output.write_file(timeline, profiling.timeline(profiles).encode())
