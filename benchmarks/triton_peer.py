@@ -1,0 +1,43 @@
+"""Triton's side of the GEMM comparisons. It cross-compiles, so it needs no GPU."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+
+@triton.jit
+def matmul(a, b, c, m, n, k, a_pitch, b_pitch, c_pitch, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr):
+    """c[m, n] = a[m, k] b[n, k]' for any sizes, with tiles taken in bands of eight rows."""
+    per_band = 8 * tl.cdiv(n, TN)
+    first = tl.program_id(0) // per_band * 8
+    height = min(tl.cdiv(m, TM) - first, 8)
+    within = tl.program_id(0) % per_band
+    rows = (first + within % height) * TM + tl.arange(0, TM)
+    columns = within // height * TN + tl.arange(0, TN)
+    depths = tl.arange(0, TK)
+    a += (rows % m)[:, None] * a_pitch + depths[None, :]
+    b += (columns % n)[None, :] * b_pitch + depths[:, None]
+    sums = tl.zeros((TM, TN), tl.float32)
+    for done in range(0, k, TK):
+        left = tl.load(a + done, depths[None, :] < k - done, 0.0)
+        right = tl.load(b + done, depths[:, None] < k - done, 0.0)
+        sums = tl.dot(left, right, sums)
+    inside = (rows[:, None] < m) & (columns[None, :] < n)
+    tl.store(c + rows[:, None] * c_pitch + columns[None, :], sums.to(c.dtype.element_ty), inside)
+
+
+def compile_like(config: str, arch: str, dtype: str = "fp16") -> Any:
+    """Triton's kernel with the tile, waves and atom of a rocke configuration, for aligned data."""
+    settings = dict(word.split("=") for word in config.split())
+    tile, waves, atom = ([int(x) for x in settings[key].split("x")] for key in ("tile", "waves", "atom"))
+    constants = dict(zip(("TM", "TN", "TK"), tile))
+    kinds = [f"*{dtype}"] * 3 + ["i32"] * 6 + ["constexpr"] * 3
+    hints = {(i,): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * (i < 3) for i in range(9)}
+    cdna = arch.startswith("gfx9")
+    return triton.compile(
+        triton.compiler.ASTSource(matmul, dict(zip(matmul.arg_names, kinds)), constants, hints),
+        target=GPUTarget("hip", arch, 64 if cdna else 32),
+        options={"num_warps": waves[0] * waves[1], "matrix_instr_nonkdim": atom[0] * cdna},
+    )
