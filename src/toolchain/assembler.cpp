@@ -3,6 +3,7 @@
 #include <llvm/MC/MCAsmBackend.h>
 #include <llvm/MC/MCCodeEmitter.h>
 #include <llvm/MC/MCContext.h>
+#include <llvm/MC/MCInst.h>
 #include <llvm/MC/MCObjectFileInfo.h>
 #include <llvm/MC/MCObjectWriter.h>
 #include <llvm/MC/MCParser/MCAsmParser.h>
@@ -12,8 +13,11 @@
 #include <llvm/Support/SourceMgr.h>
 #include <llvm/Support/raw_ostream.h>
 
+#include <cstring>
+
 #include "target/names.h"
 #include "toolchain/compile.h"
+#include "toolchain/dialect.h"
 #include "toolchain/machine_code.h"
 
 namespace rocke {
@@ -33,7 +37,7 @@ struct Errors {
   }
 };
 
-// LLVM wants the features that the text's own target line names, such as ":xnack-".
+// The features that the text's own target line names, such as ":xnack-".
 std::string features(std::string_view text) {
   std::string list;
   if (const size_t start = text.find(".amdgcn_target"); start != std::string_view::npos) {
@@ -46,6 +50,24 @@ std::string features(std::string_view text) {
   if (text.find(".amdhsa_wavefront_size32 0") != std::string_view::npos) list += "+wavefrontsize64";
   return list;
 }
+
+// Undoes the renaming of registers that got an instruction past the parser.
+class RestoringEmitter : public llvm::MCCodeEmitter {
+ public:
+  explicit RestoringEmitter(llvm::MCCodeEmitter* inner) : inner_(inner) {}
+
+  void encodeInstruction(const llvm::MCInst& inst, llvm::SmallVectorImpl<char>& bytes,
+                         llvm::SmallVectorImpl<llvm::MCFixup>& fixups,
+                         const llvm::MCSubtargetInfo& subtarget) const override {
+    const size_t first = bytes.size();
+    inner_->encodeInstruction(inst, bytes, fixups, subtarget);
+    if (const char* line = inst.getLoc().getPointer())
+      restore_encoding({line, std::strcspn(line, "\n")}, {bytes.begin() + first, bytes.end()});
+  }
+
+ private:
+  std::unique_ptr<llvm::MCCodeEmitter> inner_;
+};
 
 // The object, or nothing if there were errors.
 llvm::SmallVector<char, 0> assemble_object(std::string_view text, const MachineCode& mc,
@@ -68,8 +90,8 @@ llvm::SmallVector<char, 0> assemble_object(std::string_view text, const MachineC
   std::unique_ptr<llvm::MCAsmBackend> back_end(
       mc.target->createMCAsmBackend(*mc.subtarget, *mc.registers, mc.options));
   auto writer = back_end->createObjectWriter(stream);
-  std::unique_ptr<llvm::MCCodeEmitter> emitter(
-      mc.target->createMCCodeEmitter(*mc.instructions, context));
+  auto emitter =
+      std::make_unique<RestoringEmitter>(mc.target->createMCCodeEmitter(*mc.instructions, context));
   const std::unique_ptr<llvm::MCStreamer> streamer(
       mc.target->createMCObjectStreamer(mc.triple, context, std::move(back_end), std::move(writer),
                                         std::move(emitter), *mc.subtarget));
@@ -85,17 +107,22 @@ llvm::SmallVector<char, 0> assemble_object(std::string_view text, const MachineC
 }  // namespace
 
 std::vector<uint8_t> assemble(std::string_view text, std::string_view arch) {
-  const std::string name = canonical_arch(arch);
-  if (!name.starts_with("gfx")) fail("assemble takes AMD assembly; {} is not an AMD GPU.", name);
+  const std::string spelled = normalized(arch);
+  const std::string name = find_arch(arch).value_or(spelled.substr(0, spelled.find(':')));
+  if (!name.starts_with("gfx"))
+    fail("assemble takes AMD assembly, and {} is not an AMD GPU such as gfx942.", in_quotes(arch));
+  const std::string source = in_our_dialect(text, name);
 
   // From gfx11 on there are two spellings of 16-bit operands, `v1.l` and `v1`, and LLVM reads one
   // at a time. Compilers differ in which they print.
   std::vector<std::string> dialects = {""};
-  if (name.starts_with("gfx1")) dialects = {"+real-true16,", "-real-true16,"};
+  if (name.starts_with("gfx11") || name.starts_with("gfx12"))
+    dialects = {"+real-true16,", "-real-true16,"};
   Errors fewest;
   for (const std::string& dialect : dialects) {
     Errors errors;
-    const auto object = assemble_object(text, MachineCode(name, dialect + features(text)), errors);
+    const auto object =
+        assemble_object(source, MachineCode(name, dialect + features(text)), errors);
     if (!object.empty()) return link_code_object({object.data(), object.size()});
     if (fewest.count == 0 || errors.count < fewest.count) fewest = errors;
   }

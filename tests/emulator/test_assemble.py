@@ -1,0 +1,56 @@
+"""rocke.assemble."""
+
+import numpy as np
+import pytest
+
+import rocke
+from emulator.building import TARGETS, TritonKernel, kernel_text
+
+
+def test_nothing_is_added_to_what_was_written():
+    binary = rocke.assemble(kernel_text("v_exp_f32 v1, v0\nv_mov_b32 v2, v1", "gfx942"), "MI300X")
+    assert np.array([0x7E024100, 0x7E040301, 0xBF810000], "<u4").tobytes() in binary
+
+
+def section(binary, wanted):
+    table, count, names = (
+        int.from_bytes(binary[a:b], "little") for a, b in ((40, 48), (60, 62), (62, 64))
+    )
+    headers = np.frombuffer(binary, "<u4,<u4,<u8,<u8,<u8,<u8,V24", count, table).tolist()
+    for name, _, _, _, offset, size, _ in headers:
+        if binary[headers[names][4] + name :].startswith(wanted + b"\0"):
+            return binary[offset : offset + size]
+    raise KeyError(wanted)
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_tritons_assembly_gives_tritons_code(arch):
+    pytest.importorskip("triton")
+    from emulator import triton_kernels
+
+    halves = np.zeros(1, np.float16)
+    args = [halves, halves, halves, np.zeros(1, np.float32), np.int32(100), np.float32(1)]
+    kernel = TritonKernel(triton_kernels.causal_attention, arch, args, {"BLOCK": 32, "D": 32})
+    ours = rocke.assemble(kernel.assembly, arch)
+    words = [np.frombuffer(section(binary, b".text"), "<u4") for binary in (ours, kernel.binary)]
+    # LLVM versions differ in the top bit of a source field that the instruction does not use.
+    assert not ((words[0] ^ words[1]) & ~np.uint32(1 << 25 | 1 << 16)).any()
+    # Bytes 16 to 23 of a descriptor say where the linker put the code.
+    assert section(ours, b".rodata")[24:] == section(kernel.binary, b".rodata")[24:]
+
+
+@pytest.mark.parametrize(
+    ("text", "arch", "error", "words"),
+    [
+        ("s_nop 0\nv_frobnicate v0", "gfx942", rocke.CompileError, "line 2: invalid instruction"),
+        ("s_wait_dscnt 0", "gfx942", rocke.CompileError, "not supported on this GPU"),
+        ("s_branch nowhere", "gfx1201", rocke.CompileError, "nowhere"),
+        ('.amdgcn_target "amdgcn-amd-amdhsa--gfx950"', "gfx942", rocke.CompileError, "for gfx950"),
+        ("s_nop 0", "sm_90a", ValueError, "not an AMD GPU"),
+        ("s_nop 0", "gfx9420", ValueError, "not an AMD GPU"),
+        (b"s_nop 0", "gfx942", TypeError, "must be a str"),
+    ],
+)
+def test_bad_input_is_explained(text, arch, error, words):
+    with pytest.raises(error, match=words):
+        rocke.assemble(text, arch)
