@@ -34,15 +34,20 @@ class CheckedAccess {
   CheckedAccess(const AddressSpace& space, bool write) : space_(space), write_(write) {}
 
   uint8_t* operator()(uint64_t address, uint32_t bytes, int lane) {
-    if (!last_ || !holds(*last_, address, bytes))
-      last_ = &space_.find(address, bytes, write_, lane);
+    if (address - first_ >= size_ || address - first_ + bytes > size_) [[unlikely]] {
+      const MemoryRange& range = space_.find(address, bytes, write_, lane);
+      first_ = range.address;
+      size_ = range.bytes;
+    }
+    // Lanes are often rows apart, so their cache misses should overlap.
+    __builtin_prefetch(host_pointer(address));
     return host_pointer(address);
   }
 
  private:
   const AddressSpace& space_;
   bool write_;
-  const MemoryRange* last_ = nullptr;
+  uint64_t first_ = 0, size_ = 0;  // of the last lane's range
 };
 
 }  // namespace rocke::emu

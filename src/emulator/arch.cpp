@@ -22,7 +22,8 @@ std::span<const Arch> arches() {
 }
 
 const Arch& find_emulated_arch(std::string_view spelling) {
-  const std::string name = find_arch(spelling).value_or(normalized(spelling));
+  const std::string given = normalized(spelling);
+  const std::string name = find_arch(spelling).value_or(given.substr(0, given.find(':')));
   for (const Arch& arch : arches())
     if (arch.name == name) return arch;
   fail("the emulator has no GPU {}. It emulates {}.", in_quotes(spelling),

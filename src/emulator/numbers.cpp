@@ -17,14 +17,18 @@ uint32_t largest_finite(const FloatFormat& format) {
   return format.specials == Specials::OneNan ? ones - 1 : ones;
 }
 
+enum class Magnitude : uint8_t { Nearest, Smaller, Larger };
+
 // The pattern of |value| if the format's exponent had no upper end.
-uint64_t round_magnitude(double value, const FloatFormat& format, bool truncate) {
+uint64_t round_magnitude(double value, const FloatFormat& format, Magnitude toward) {
   const auto bits = std::bit_cast<uint64_t>(std::fabs(value));
   const int exponent = static_cast<int>(bits >> 52) - 1023 + format.bias;
   const int dropped = 52 - format.fraction_bits + std::max(1 - exponent, 0);
-  if (dropped > 54) return 0;
+  if (dropped > 54) return toward == Magnitude::Larger && bits != 0;
   uint64_t significand = (bits & low_bits(52)) | 1ULL << 52;
-  if (!truncate) significand += low_bits(dropped - 1) + (significand >> dropped & 1);
+  if (toward == Magnitude::Nearest)
+    significand += low_bits(dropped - 1) + (significand >> dropped & 1);
+  if (toward == Magnitude::Larger) significand += low_bits(dropped);
   const auto above_subnormal = static_cast<uint64_t>(std::max(exponent - 1, 0));
   return (above_subnormal << format.fraction_bits) + (significand >> dropped);
 }
@@ -52,15 +56,26 @@ uint32_t encode_float(double value, const FloatFormat& format, Rounding rounding
   const uint32_t sign = std::signbit(value) ? sign_bit(format) : 0;
   const uint32_t largest = largest_finite(format);
   if (std::isfinite(value)) {
-    const uint64_t magnitude = round_magnitude(value, format, rounding == Rounding::TowardZero);
+    const bool away = rounding == (sign != 0 ? Rounding::Down : Rounding::Up);
+    const Magnitude toward = rounding <= Rounding::Saturate ? Magnitude::Nearest
+                             : away                         ? Magnitude::Larger
+                                                            : Magnitude::Smaller;
+    const uint64_t magnitude = round_magnitude(value, format, toward);
     if (magnitude == 0 && format.specials == Specials::Fnuz) return 0;
     if (magnitude <= largest) return sign | static_cast<uint32_t>(magnitude);
-    if (rounding != Rounding::NearestEven) return sign | largest;
+    if (rounding != Rounding::NearestEven && !away) return sign | largest;
   }
   if (format.specials == Specials::Finite) return sign | largest;
   if (format.specials == Specials::Fnuz) return sign_bit(format);
   const bool quiet = format.specials == Specials::Ieee && std::isnan(value);
   return sign | (largest + 1) | (quiet ? 1U << (format.fraction_bits - 1) : 0);
+}
+
+double round_stochastically(double value, uint32_t random, const FloatFormat& format) {
+  if (!std::isfinite(value) || value == 0) return value;
+  const int last_place = std::max(std::ilogb(value), 1 - format.bias) - format.fraction_bits;
+  const double units = std::floor(std::ldexp(std::fabs(value), -last_place) + random * 0x1p-32);
+  return std::copysign(std::ldexp(units, last_place), value);
 }
 
 double decode_scale(uint32_t byte) {

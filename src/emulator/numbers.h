@@ -28,12 +28,17 @@ constexpr FloatFormat kBf6{3, 2, 3, FloatFormat::Specials::Finite};
 constexpr FloatFormat kFp4{2, 1, 1, FloatFormat::Specials::Finite};
 
 // Saturate rounds to nearest too, but a finite value never overflows.
-enum class Rounding : uint8_t { NearestEven, Saturate, TowardZero };
+enum class Rounding : uint8_t { NearestEven, Saturate, TowardZero, Up, Down };
 
 // Bits above the format's width are ignored.
 float decode_float(uint32_t bits, const FloatFormat& format);
 uint32_t encode_float(double value, const FloatFormat& format,
                       Rounding rounding = Rounding::NearestEven);
+
+// `value` on the format's grid: 32 random bits are added below the last place, and cut off again.
+double round_stochastically(double value, uint32_t random, const FloatFormat& format);
+// The step of v_prng_b32, which conversions of several values also take between them.
+constexpr uint32_t next_random(uint32_t state) { return state << 1 ^ (state >> 31 ? 197 : 0); }
 
 // An E8M0 block scale: 2^(byte - 127), or NaN for 255.
 double decode_scale(uint32_t byte);

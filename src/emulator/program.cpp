@@ -46,7 +46,7 @@ void bind(Binder& b) {
   if (name.starts_with("s_")) {
     known = bind_control(b) || bind_scalar_memory(b) || bind_scalar(b) || bind_scalar_float(b);
   } else if (name.starts_with("v_")) {
-    known = bind_matrix(b) || bind_cross_lane(b) || bind_vector(b);
+    known = bind_matrix(b) || bind_cross_lane(b) || bind_six_bit_conversion(b) || bind_vector(b);
   } else if (name.starts_with("ds_")) {
     known = bind_cross_lane(b) || bind_lds(b);
   } else {

@@ -45,6 +45,8 @@ struct Op : InstructionInfo {
   bool pure = false;
   // Part of what it writes keeps its old value even in an active lane.
   bool merges = false;
+  // For a comparison: the word that register `reg` would need in a lane for the sides to be equal.
+  std::function<uint32_t(Wave&, int reg, int lane)> other_side;
   bool flat = false;  // its addresses decide its queue
 
   // Forms that have rules on wait states of their own.

@@ -136,6 +136,18 @@ void Binder::writes(int reg, int count) {
   op.writes.push_back({static_cast<uint16_t>(reg), static_cast<uint8_t>(count), 3, Role::Implicit});
 }
 
+void Binder::compares(const Source& left, const Source& right) {
+  op.other_side = [left, right](Wave& wave, int reg, int lane) {
+    const bool is_left =
+        left.kind != Source::Kind::Constant && reg >= left.reg && reg < left.reg + left.count;
+    const Source& other = is_left ? right : left;
+    const bool upper = reg == (is_left ? left : right).reg + 1;
+    if (other.kind == Source::Kind::Vector)
+      return wave.v(other.reg + (upper && other.count > 1))[lane];
+    return static_cast<uint32_t>(other.scalar(wave) >> (upper ? 32 : 0));
+  };
+}
+
 bool strip_prefix(std::string& text, std::string_view prefix) {
   if (!text.starts_with(prefix)) return false;
   text.erase(0, prefix.size());

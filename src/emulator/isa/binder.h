@@ -80,6 +80,8 @@ class Binder {
   // Registers that the text does not name.
   void reads(int reg, int count = 1);
   void writes(int reg, int count = 1);
+  // Declares the instruction a comparison of these two.
+  void compares(const Source& left, const Source& right);
 
   int wave_size() const { return program.descriptor.wave_size; }
   int mask_registers() const { return wave_size() / 32; }
@@ -99,6 +101,7 @@ bool bind_scalar_float(Binder& b);
 bool bind_scalar_memory(Binder& b);
 bool bind_vector(Binder& b);
 bool bind_cross_lane(Binder& b);
+bool bind_six_bit_conversion(Binder& b);
 bool bind_matrix(Binder& b);
 bool bind_lds(Binder& b);
 bool bind_vector_memory(Binder& b);

@@ -239,7 +239,8 @@ Table<void (*)(Binder&)> make_table() {
   t.insert(
       "s_sleep s_sleep_var s_wakeup s_clause s_delay_alu s_waitcnt_depctr s_wait_alu s_wait_expcnt "
       "s_waitcnt_expcnt s_wait_samplecnt s_wait_bvhcnt s_set_inst_prefetch_distance s_icache_inv "
-      "s_dcache_inv s_dcache_inv_vol s_dcache_wb s_gl1_inv s_prefetch_inst s_prefetch_inst_pc_rel "
+      "s_dcache_inv s_dcache_inv_vol s_dcache_wb s_dcache_wb_vol s_gl1_inv s_prefetch_inst "
+      "s_prefetch_inst_pc_rel "
       "s_prefetch_data s_prefetch_data_pc_rel s_buffer_prefetch_data s_incperflevel s_decperflevel "
       "s_ttracedata s_ttracedata_imm s_version",
       [](Binder& b) { bind_simple(b, Class::Nop, do_nothing); });

@@ -226,8 +226,9 @@ bool bind_compare(Binder& b, const std::string& relation) {
   if (truth == std::ssize(kTests) || relation.size() != 6 || relation[3] == 'f') return false;
   const Type type = source_type(relation);
   b.writes(kScc);
-  b.op.run = [=, left = b.scalar_source(0, type),
-              right = operand_or_immediate(b, 1, type, is_signed)](Wave& wave) {
+  const Source left = b.scalar_source(0, type), right = operand_or_immediate(b, 1, type, is_signed);
+  b.compares(left, right);
+  b.op.run = [=](Wave& wave) {
     const uint64_t bias = is_signed ? 0x80000000 : 0;
     const uint64_t x = left.scalar(wave) ^ bias, y = right.scalar(wave) ^ bias;
     wave.s[kScc] = truth >> ((x >= y) + (x > y)) & 1;

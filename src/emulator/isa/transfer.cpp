@@ -2,6 +2,10 @@
 
 #include <cstring>
 
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
 #include "emulator/sanitizer/undefined.h"
 #include "emulator/trace.h"
 #include "emulator/workgroup.h"
@@ -15,9 +19,42 @@ uint32_t word_at(const uint8_t* bytes) {
   return word;
 }
 
+// Writes word j of from[i] as word i of to[j]: four lanes' bytes to four registers, or back.
+inline void transpose_words(const std::array<const void*, 4>& from,
+                            const std::array<void*, 4>& to) {
+#if defined(__x86_64__)
+  const auto get = [&](int i) { return _mm_loadu_si128(static_cast<const __m128i*>(from[i])); };
+  const auto put = [&](int i, __m128i words) {
+    _mm_storeu_si128(static_cast<__m128i*>(to[i]), words);
+  };
+  const __m128i a = get(0), b = get(1), c = get(2), d = get(3);
+  const __m128i ab_low = _mm_unpacklo_epi32(a, b), ab_high = _mm_unpackhi_epi32(a, b);
+  const __m128i cd_low = _mm_unpacklo_epi32(c, d), cd_high = _mm_unpackhi_epi32(c, d);
+  put(0, _mm_unpacklo_epi64(ab_low, cd_low));
+  put(1, _mm_unpackhi_epi64(ab_low, cd_low));
+  put(2, _mm_unpacklo_epi64(ab_high, cd_high));
+  put(3, _mm_unpackhi_epi64(ab_high, cd_high));
+#else
+  for (size_t i = 0; i < 4; ++i)
+    for (size_t j = 0; j < 4; ++j)
+      std::memcpy(static_cast<char*>(to[j]) + 4 * i, static_cast<const char*>(from[i]) + 4 * j, 4);
+#endif
+}
+
+// How many of the first lanes can move four at a time.
+int leading_quads(uint64_t lanes, int words) {
+  return words == 4 ? std::countr_one(lanes) & ~3 : 0;
+}
+
 template <int kWords>
 void unpack_words(const Places& from, ptrdiff_t offset, uint32_t* reg) {
-  for (const int lane : EachLane{from.lanes}) {
+  const int quick = leading_quads(from.lanes, kWords);
+  for (int lane = 0; lane < quick; lane += 4) {
+    const auto* at = &from.at[lane];
+    transpose_words({at[0] + offset, at[1] + offset, at[2] + offset, at[3] + offset},
+                    {reg + lane, reg + kRow + lane, reg + 2 * kRow + lane, reg + 3 * kRow + lane});
+  }
+  for (const int lane : EachLane{from.lanes & ~low_bits(quick)}) {
     const uint8_t* bytes = from.at[lane] + offset;
     for (ptrdiff_t i = 0; i < kWords; ++i) reg[i * kRow + lane] = word_at(bytes + 4 * i);
   }
@@ -42,7 +79,13 @@ void unpack(const Places& from, ptrdiff_t offset, const DataFormat& format, uint
 
 template <int kWords>
 void pack_words(const Places& to, ptrdiff_t offset, const uint32_t* reg) {
-  for (const int lane : EachLane{to.lanes}) {
+  const int quick = leading_quads(to.lanes, kWords);
+  for (int lane = 0; lane < quick; lane += 4) {
+    const auto* at = &to.at[lane];
+    transpose_words({reg + lane, reg + kRow + lane, reg + 2 * kRow + lane, reg + 3 * kRow + lane},
+                    {at[0] + offset, at[1] + offset, at[2] + offset, at[3] + offset});
+  }
+  for (const int lane : EachLane{to.lanes & ~low_bits(quick)}) {
     uint8_t* bytes = to.at[lane] + offset;
     for (ptrdiff_t i = 0; i < kWords; ++i) std::memcpy(bytes + 4 * i, &reg[i * kRow + lane], 4);
   }
@@ -63,15 +106,27 @@ void pack(const Places& to, ptrdiff_t offset, const DataFormat& format, const ui
   }
 }
 
-bool any_undefined(const Places& from, const DataFormat& format) {
-  if (from.shadow == 0) return false;
-  uint32_t found = 0;
-  for (const int lane : EachLane{from.lanes}) {
-    const uint8_t* shadow = from.at[lane] + from.shadow;
-    if (format.bytes < 4) found |= shadow[0] | shadow[format.bytes - 1];
-    for (uint32_t i = 0; i + 4 <= format.bytes; i += 4) found |= word_at(shadow + i);
+template <class Word, int kWords>
+bool any_bit_set(const Places& places) {
+  Word found = 0;
+  for (const int lane : EachLane{places.lanes}) {
+    std::array<Word, kWords> words;
+    std::memcpy(&words, places.at[lane] + places.shadow, sizeof words);
+    for (const Word word : words) found |= word;
   }
   return found != 0;
+}
+
+bool any_undefined(const Places& from, const DataFormat& format) {
+  if (from.shadow == 0) return false;
+  switch (format.bytes) {
+    case 1: return any_bit_set<uint8_t, 1>(from);
+    case 2: return any_bit_set<uint16_t, 1>(from);
+    case 4: return any_bit_set<uint32_t, 1>(from);
+    case 8: return any_bit_set<uint64_t, 1>(from);
+    case 12: return any_bit_set<uint32_t, 3>(from);
+    default: return any_bit_set<uint64_t, 2>(from);
+  }
 }
 
 Places locate_in_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes) {
@@ -80,14 +135,21 @@ Places locate_in_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t 
   places.lanes = lanes;
   places.shadow = wave.group->sanitize ? lds.shadow_offset() : 0;
   uint8_t* base = lds.data();
+  // Most lanes are active, so one pass over all of them is quicker than a walk over the mask.
   const size_t size = lds.size();
-  for (const int lane : EachLane{lanes}) {
-    if (size_t{addresses[lane]} + bytes > size)
+  const auto limit = static_cast<uint32_t>(size >= bytes ? size - bytes + 1 : 0);
+  uint32_t outside = 0;
+  for (int lane = 0; lane < kRow; ++lane) {
+    const uint32_t inside = addresses[lane] < limit;
+    outside |= inside ^ 1;
+    places.at[lane] = base + (addresses[lane] & (0 - inside));
+  }
+  for (const int lane : EachLane{outside != 0 ? lanes : 0}) {
+    if (addresses[lane] >= limit)
       throw Finding{FaultKind::OutOfBounds,
                     format("accesses {} bytes at LDS address {}, and the workgroup has {} bytes",
                            bytes, addresses[lane], size),
                     lane};
-    places.at[lane] = base + addresses[lane];
   }
   if (wave.trace) {
     for (const int lane : EachLane{lanes}) wave.trace->lds_addresses.push_back(addresses[lane]);
@@ -181,7 +243,8 @@ void store_lds(Wave& wave, const Row& addresses, uint64_t lanes, const DataForma
   LaneBytes data;
   if (wave.group->sanitize) {
     Places staged;
-    for (const int lane : EachLane{lanes}) staged.add(lane, data[lane].data());
+    staged.lanes = lanes;
+    for (int lane = 0; lane < kRow; ++lane) staged.at[lane] = data[lane].data();
     pack(staged, 0, format, wave.v(reg));
   }
   store(wave, write_lds(wave, addresses, format.bytes, lanes, data), format, reg);

@@ -207,6 +207,7 @@ void bind_inputs(Binder& b, const Form& form, size_t next, VectorOperation& oper
       if (row.flags & kDot) bind_dot_modifiers(b, i, in);
     }
   }
+  if (row.result == Type::Bit) b.compares(operation.in[0], operation.in[1]);
 }
 
 std::optional<VectorOperation> bind_operation(Binder& b, const std::string& name) {

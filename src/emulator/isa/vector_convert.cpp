@@ -31,14 +31,15 @@ Rounding overflow_rule(Mode mode) {
   return mode.bits & kModeSaturate ? Rounding::Saturate : Rounding::NearestEven;
 }
 
-// Stochastic rounding adds random bits below the last place that is kept, then truncates.
-u32 round_stochastically(float value, u32 random, const FloatFormat& format, Mode mode) {
-  if (!std::isfinite(value) || value == 0) return encode_float(value, format);
-  const int last_place = std::max(std::ilogb(value), 1 - format.bias) - format.fraction_bits;
-  const double units =
-      std::floor(std::ldexp(std::fabs(double{value}), -last_place) + random * 0x1p-32);
-  return encode_float(std::copysign(std::ldexp(units, last_place), value), format,
-                      overflow_rule(mode));
+u32 stochastic(double value, u32 random, const FloatFormat& format, Mode mode) {
+  return encode_float(round_stochastically(value, random, format), format, overflow_rule(mode));
+}
+
+// A fraction of the integer's largest value.
+template <class T>
+T normalized(double value) {
+  constexpr double kLargest = std::numeric_limits<T>::max();
+  return to_integer<T>(std::nearbyint(std::max(value, -1.0) * kLargest));
 }
 
 // gfx950's scaled conversions use only the exponent of their scale.
@@ -81,11 +82,70 @@ void add_wide(VectorTable& t) {
   t.add("cvt_hi_f32_f16", [](u32 a) { return from_f16(a >> 16); });
   t.add("cvt_f32_bf16", [](Bf16 a) { return from_bf16(a.bits); }, kIgnoresMode);
   t.add("pack_b32_f16", [](F16 a, F16 b) { return pack_halves(a.bits, b.bits); });
-  t.add("cvt_pk_f16_f32", [](float a, float b) { return pack(kF16, a, b); });
+  t.add("cvt_pk_f16_f32",
+        [](float a, float b, Mode mode) { return pack(kF16, a, b, half_rounding(mode.bits)); });
+  constexpr u8 kMerges = kIgnoresMode | kKeepsOtherHalf;
+  t.add(
+      "cvt_sr_f16_f32",
+      [](float a, u32 random, Mode mode) -> u16 { return stochastic(a, random, kF16, mode); },
+      kMerges);
+  t.add(
+      "cvt_sr_bf16_f32",
+      [](float a, u32 random) -> u16 {
+        return encode_float(round_stochastically(a, random, kBf16), kBf16);
+      },
+      kMerges);
+  t.add("prng_b32", [](u32 a) { return next_random(a); });
   t.add("cvt_pk_bf16_f32", [](float a, float b) { return pack(kBf16, a, b); }, kIgnoresMode);
   t.add(
       "cvt_pkrtz_f16_f32 cvt_pk_rtz_f16_f32",
       [](float a, float b) { return pack(kF16, a, b, Rounding::TowardZero); }, kIgnoresMode);
+}
+
+template <class T>
+void add_normalized(VectorTable& t, const std::string& type) {
+  const auto names = [&](const char* from) {
+    return format("cvt_pknorm_{0}_{1} cvt_pk_norm_{0}_{1}", type, from);
+  };
+  t.add("cvt_norm_" + type + "_f16", [](F16 a) { return normalized<T>(a); });
+  t.add(names("f16"), [](F16 a, F16 b) { return pack_halves(normalized<T>(a), normalized<T>(b)); });
+  t.add(names("f32"),
+        [](float a, float b) { return pack_halves(normalized<T>(a), normalized<T>(b)); });
+}
+
+template <const FloatFormat& kFormat, class From>
+void add_scaled_stochastic(VectorTable& t, const std::string& types) {
+  t.add(
+      "cvt_scalef32_sr_" + types,
+      [](From a, u32 random, float scale, Mode mode) -> u8 {
+        return stochastic(a / power(scale), random, kFormat, mode);
+      },
+      kIgnoresMode);
+}
+
+void add_stochastic_fp4(VectorTable& t) {
+  static constexpr auto kPair = [](float a, float b, u32 random, float scale) -> u8 {
+    return pack(kFp4, round_stochastically(a / power(scale), random, kFp4),
+                round_stochastically(b / power(scale), next_random(random), kFp4));
+  };
+  t.add(
+      "cvt_scalef32_sr_pk_fp4_f32",
+      [](u64 a, u32 random, float scale) {
+        return kPair(as_float(a), as_float(a >> 32), random, scale);
+      },
+      kIgnoresMode);
+  t.add(
+      "cvt_scalef32_sr_pk_fp4_f16",
+      [](F16Pair a, u32 random, float scale) {
+        return kPair(from_f16(a.bits), from_f16(a.bits >> 16), random, scale);
+      },
+      kIgnoresMode);
+  t.add(
+      "cvt_scalef32_sr_pk_fp4_bf16",
+      [](Bf16Pair a, u32 random, float scale) {
+        return kPair(from_bf16(a.bits), from_bf16(a.bits >> 16), random, scale);
+      },
+      kIgnoresMode);
 }
 
 // Rows for one 8-bit format, which is `kFnuz` on gfx942.
@@ -94,6 +154,9 @@ void add_fp8(VectorTable& t, const std::string& type) {
   static constexpr auto kFormat = [](Mode mode) { return mode.bits & kModeFnuz ? kFnuz : kOcp; };
   constexpr u8 kFlags = kIgnoresMode | kKeepsOtherHalf;
   t.add("cvt_f32_" + type, [](u8 a, Mode mode) { return decode_float(a, kFormat(mode)); }, kFlags);
+  add_scaled_stochastic<kOcp, float>(t, type + "_f32");
+  add_scaled_stochastic<kOcp, F16>(t, type + "_f16");
+  add_scaled_stochastic<kOcp, Bf16>(t, type + "_bf16");
   t.add("cvt_pk_f32_" + type, [](u16 a, Mode mode) {
     return pack_f32(decode_float(a, kFormat(mode)), decode_float(a >> 8, kFormat(mode)));
   });
@@ -106,7 +169,7 @@ void add_fp8(VectorTable& t, const std::string& type) {
   t.add(
       "cvt_sr_" + type + "_f32",
       [](float a, u32 random, Mode mode) -> u8 {
-        return round_stochastically(a, random, kFormat(mode), mode);
+        return stochastic(a, random, kFormat(mode), mode);
       },
       kFlags);
   t.add(
@@ -156,6 +219,9 @@ void add_scaled_pairs(VectorTable& t, const std::string& type) {
 
 void add_conversion_rows(VectorTable& t) {
   add_wide(t);
+  add_normalized<i16>(t, "i16");
+  add_normalized<u16>(t, "u16");
+  add_stochastic_fp4(t);
   add_fp8<kFp8, kFp8Fnuz>(t, "fp8");
   add_fp8<kBf8, kBf8Fnuz>(t, "bf8");
   add_scaled_pairs<kFp8, u16>(t, "fp8");

@@ -48,6 +48,12 @@ T fraction(T x) {
   return std::min<double>(x - std::floor(x), below_one);
 }
 
+// Whatever the rounding mode.
+template <class T>
+T nearest_even(T x) {
+  return std::fabs(x - std::trunc(x)) == T{0.5} ? 2 * std::round(x / 2) : std::round(x);
+}
+
 // The angle is in turns.
 double sine(double turns) {
   const double reduced = std::remainder(turns, 1);
@@ -132,7 +138,7 @@ void add_common(VectorTable& t, const std::string& type) {
   t.add(name("trunc"), [](T a) -> T { return std::trunc(V{a}); });
   t.add(name("floor"), [](T a) -> T { return std::floor(V{a}); });
   t.add(name("ceil"), [](T a) -> T { return std::ceil(V{a}); });
-  t.add(name("rndne"), [](T a) -> T { return std::nearbyint(V{a}); });
+  t.add(name("rndne"), [](T a) -> T { return nearest_even(V{a}); });
   t.add(name("fract"), [](T a) { return fraction(a); });
   t.add(name("ldexp"), [](T a, Exponent<T> n) -> T { return std::ldexp(V{a}, n); });
   t.add(name("frexp_mant"), [](T a) -> T {
@@ -152,7 +158,10 @@ template <class T>
 void add_narrow(VectorTable& t, const std::string& type) {
   const auto name = [&](const char* stem) { return stem + ("_" + type); };
   t.add(name("sub"), [](T a, T b) -> T { return a - b; });
-  const auto mad = [](T a, T b, T c) -> T { return static_cast<T>(a * b) + c; };
+  const auto mad = [](T a, T b, T c) -> T {
+    if constexpr (std::is_same_v<T, F16>) return from_f16(encode_float(a * b, kF16)) + c;
+    return a * b + c;
+  };
   t.add(name("mad") + " " + name("madak") + " " + name("madmk"), mad);
   t.add(name("mac"), mad, kAccumulates);
   t.add(name("min3"), [](T a, T b, T c) -> T { return min_number(min_number(a, b), c); });
@@ -232,6 +241,11 @@ void add_float_rows(VectorTable& t) {
       kIgnoresMode);
   t.add("mul_legacy_f32 mul_dx9_zero_f32",
         [](float a, float b) { return a == 0 || b == 0 ? 0 : a * b; });
+  const auto fma_or_zero = [](float a, float b, float c) {
+    return a == 0 || b == 0 ? c : std::fma(a, b, c);
+  };
+  t.add("fma_dx9_zero_f32", fma_or_zero);
+  t.add("fmac_dx9_zero_f32", fma_or_zero, kAccumulates);
   t.add("trig_preop_f64", [](double x, u32 segment) { return two_over_pi_segment(x, segment); });
   // v_fma_mix widens its sources first.
   t.add("fma_mix_f32", [](float a, float b, float c) { return std::fma(a, b, c); });

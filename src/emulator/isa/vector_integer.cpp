@@ -26,15 +26,17 @@ u32 leading_zeros(u32 value) { return value == 0 ? ~0U : std::countl_zero(value)
 
 u32 permute_bytes(u32 high, u32 low, u32 selectors) {
   const u64 bytes = u64{high} << 32 | low;
-  u32 result = 0;
-  for (int i = 0; i < 32; i += 8) {
-    const u32 pick = selectors >> i & 0xff;
+  const auto plain = [&](int at) {
+    return static_cast<u32>(bytes >> 8 * (selectors >> at & 7) & 0xff) << at;
+  };
+  u32 result = plain(0) | plain(8) | plain(16) | plain(24);
+  if ((selectors & 0xf8f8f8f8) == 0) return result;
+  for (int at = 0; at < 32; at += 8) {
+    const u32 pick = selectors >> at & 0xff;
+    if (pick < 8) continue;
     // 8 to 11 copy the sign of a 16-bit word, 12 is zero and anything above is all ones.
-    const u64 byte = pick < 8    ? bytes >> 8 * pick
-                     : pick < 12 ? 0 - (bytes >> (16 * (pick - 8) + 15) & 1)
-                     : pick > 12 ? 0xff
-                                 : 0;
-    result |= static_cast<u32>(byte & 0xff) << i;
+    const bool ones = pick < 12 ? (bytes >> (16 * (pick - 8) + 15) & 1) != 0 : pick > 12;
+    result = ones ? result | 0xffU << at : result & ~(0xffU << at);
   }
   return result;
 }
@@ -106,6 +108,7 @@ void add_sums(VectorTable& t) {
   t.add("add_lshl_u32", [](u32 a, u32 b, u32 c) { return (a + b) << (c & 31); });
   t.add("lshl_add_u64", [](u64 a, u32 b, u64 c) { return (a << (b & 7)) + c; });
   t.add("sad_u8", [](u32 a, u32 b, u32 c) { return sum_of_distances(a, b, 8) + c; });
+  t.add("sad_hi_u8", [](u32 a, u32 b, u32 c) { return (sum_of_distances(a, b, 8) << 16) + c; });
   t.add("sad_u16", [](u32 a, u32 b, u32 c) { return sum_of_distances(a, b, 16) + c; });
   t.add("sad_u32", [](u32 a, u32 b, u32 c) { return distance(a, b) + c; });
 }

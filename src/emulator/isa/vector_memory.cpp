@@ -16,7 +16,7 @@ enum class Space : uint8_t { Buffer, Global, Flat, Scratch };
 // Where the lanes of one instruction point.
 struct Targets {
   Places global, scratch;
-  Row lds_addresses;
+  Row lds_addresses{};
   uint64_t lds_lanes = 0;
   // Lanes that reach past a buffer's bound. Their first bytes may still be in range.
   Places clipped;
@@ -59,7 +59,23 @@ void Addressing::locate_in_buffer(Wave& wave, Targets& targets) const {
   const uint64_t uniform = scalar.scalar(wave);
   const uint64_t checked_uniform = dispatch.options.check_scalar_offset ? uniform : 0;
   CheckedAccess check(dispatch.memory, writes);
-  for (const int lane : EachLane{wave.exec()}) {
+  uint64_t lanes = wave.exec();
+  if (has_offset && !indexed && !buffer.adds_lane &&
+      buffer.check == BufferDescriptor::Check::Bytes && buffer.has_format) {
+    // The usual case, a plain range of bytes, for the lanes that are wholly inside it.
+    const uint32_t* offsets = wave.v(vector.reg);
+    const uint32_t size = bytes, fixed = static_cast<uint32_t>(offset);
+    uint64_t inside = 0;
+    for (const int lane : EachLane{lanes}) {
+      const uint32_t within = fixed + offsets[lane];
+      if (within + checked_uniform + size > buffer.records) continue;
+      targets.global.at[lane] = check(buffer.base + uniform + within, size, lane);
+      inside |= 1ULL << lane;
+    }
+    targets.global.lanes = inside;
+    lanes &= ~inside;
+  }
+  for (const int lane : EachLane{lanes}) {
     const uint32_t index = (indexed ? wave.v(vector.reg)[lane] : 0) + (buffer.adds_lane ? lane : 0);
     // This sum wraps at 32 bits.
     const auto within =
@@ -161,6 +177,17 @@ void bind_load(Binder& b, Space space, const DataFormat& format) {
   };
 }
 
+// The common sizes need no call.
+inline void copy_lane(uint8_t* to, const uint8_t* from, uint32_t bytes) {
+  if (bytes == 16) {
+    std::memcpy(to, from, 16);
+  } else if (bytes == 4) {
+    std::memcpy(to, from, 4);
+  } else {
+    std::memcpy(to, from, bytes);
+  }
+}
+
 // Lane l's data goes to LDS at M0 + the instruction's offset + l * 4, or l * 16 for the wide forms.
 void bind_load_to_lds(Binder& b, Space space, const DataFormat& format) {
   Addressing addressing = bind_addressing(b, space, 0, 1);
@@ -176,7 +203,7 @@ void bind_load_to_lds(Binder& b, Space space, const DataFormat& format) {
     const auto fetch = [&](const Places& from) {
       for (const int lane : EachLane{from.lanes}) {
         data[lane] = {};
-        std::memcpy(data[lane].data(), from.at[lane], format.bytes);
+        copy_lane(data[lane].data(), from.at[lane], format.bytes);
         if (format.is_signed && data[lane][format.bytes - 1] >> 7)
           std::fill(&data[lane][format.bytes], &data[lane][4], 0xff);
       }
@@ -191,8 +218,9 @@ void bind_load_to_lds(Binder& b, Space space, const DataFormat& format) {
     for (uint32_t lane = 0; lane < kRow; ++lane) addresses[lane] = base + lane * stride;
     const Places to = write_lds(wave, addresses, bytes, exec, data);
     for (const int lane : EachLane{exec}) {
-      std::memcpy(to.at[lane], data[lane].data(), bytes);
-      if (to.shadow != 0) std::memset(to.at[lane] + to.shadow, 0, bytes);
+      static constexpr std::array<uint8_t, 16> kDefined{};
+      copy_lane(to.at[lane], data[lane].data(), bytes);
+      if (to.shadow != 0) copy_lane(to.at[lane] + to.shadow, kDefined.data(), bytes);
     }
   };
 }

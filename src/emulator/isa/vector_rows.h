@@ -23,13 +23,21 @@ using i16 = int16_t;   // NOLINT(readability-identifier-naming)
 using i32 = int32_t;   // NOLINT(readability-identifier-naming)
 using i64 = int64_t;   // NOLINT(readability-identifier-naming)
 
-// 16-bit floats compute as doubles, which is exact enough to round only once.
+// 16-bit floats compute as doubles, which is exact enough to round only once. A row's f16 result
+// stays a double until the unit has applied its modifiers and MODE.
 struct F16 {
-  F16(double value) : bits(encode_float(value, kF16)) {}  // NOLINT(google-explicit-constructor)
-  F16(std::in_place_t, u32 bits) : bits(bits & 0xffff) {}
-  operator double() const { return from_f16(bits); }  // NOLINT(google-explicit-constructor)
-  u32 bits;
+  F16(double value) : value(value) {}
+  F16(std::in_place_t, u32 bits) : value(from_f16(bits)), bits(bits & 0xffff) {}
+  operator double() const { return value; }
+  double value;
+  u32 bits = 0;  // of an operand
 };
+
+inline Rounding half_rounding(u32 mode) {
+  constexpr std::array kDirected = {Rounding::Up, Rounding::Down, Rounding::TowardZero};
+  if (const u32 field = mode >> 2 & 3) return kDirected[field - 1];
+  return mode & kModeSaturate ? Rounding::Saturate : Rounding::NearestEven;
+}
 
 struct Bf16 {
   Bf16(double value) : bits(encode_float(value, kBf16)) {}  // NOLINT(google-explicit-constructor)
@@ -100,6 +108,8 @@ void store_lane(u32* lane, T value) {
   if constexpr (requires { value.carry; }) {
     store_lane(lane, value.value);
     lane[2 * kRow] = value.carry;
+  } else if constexpr (std::is_same_v<T, F16>) {
+    store_lane(lane, value.value);
   } else if constexpr (std::is_class_v<T>) {
     *lane = value.bits;
   } else if constexpr (std::is_same_v<T, bool>) {

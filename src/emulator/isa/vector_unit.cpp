@@ -1,6 +1,7 @@
 #include "emulator/isa/vector_unit.h"
 
 #include <algorithm>
+#include <cfenv>
 #include <cmath>
 #include <cstring>
 
@@ -89,6 +90,21 @@ void scale_and_clamp(const Wave& wave, const VectorOutput& out, u32* words) {
   }
 }
 
+void run_row(const VectorRow& row, int lanes, u32* words, SourceLanes sources) {
+  row.run(words, sources);
+  if (lanes == 32) return;
+  for (const u32*& source : sources)
+    if (source) source += 32;
+  row.run(words + 32, sources);
+}
+
+// MODE's rounding for the row: 0 is to nearest even, then up, down and toward zero.
+u32 rounding_field(const VectorRow& row, u32 mode) {
+  if ((mode & kModeRounding) == 0 || !is_float(row.result)) return 0;
+  if (row.flags & (kIgnoresMode | kTranscendental)) return 0;
+  return mode >> (row.result == Type::F32 ? 0 : 2) & 3;
+}
+
 void write_row(const Wave& wave, u32* __restrict to, const u32* __restrict from, u64 lanes) {
   if (lanes == wave.all_lanes) {
     std::memcpy(to, from, sizeof(Row) / 2);
@@ -122,20 +138,22 @@ void VectorOperation::compute(Wave& wave, VectorResult& result) const {
   }
 
   u32* words = result.words.data();
-  row->run(words, sources);
-  if (wave.lanes == 64) {
-    for (const u32*& source : sources)
-      if (source) source += 32;
-    row->run(words + 32, sources);
+  if (const u32 directed = rounding_field(*row, wave.mode)) {
+    std::fesetround(std::array{FE_UPWARD, FE_DOWNWARD, FE_TOWARDZERO}[directed - 1]);
+    run_row(*row, wave.lanes, words, sources);
+    std::fesetround(FE_TONEAREST);
+  } else {
+    run_row(*row, wave.lanes, words, sources);
   }
 
   if (!is_float(row->result)) return;
-  if ((wave.mode >> (row->result == Type::F32 ? 0 : 2) & 3) != 0 && !(row->flags & kIgnoresMode))
-    unsupported("the emulator rounds only to nearest even, and MODE asks for another rounding");
-  if (out.clamp || out.multiplier != 1) {
-    if (row->result == Type::F16) scale_and_clamp<F16>(wave, out, words);
-    if (row->result == Type::F32) scale_and_clamp<float>(wave, out, words);
-    if (row->result == Type::F64) scale_and_clamp<double>(wave, out, words);
+  if (out.clamp || out.multiplier != 1)
+    (row->result == Type::F32 ? scale_and_clamp<float> : scale_and_clamp<double>)(wave, out, words);
+  if (row->result == Type::F16) {
+    const Rounding rounding =
+        half_rounding(row->flags & kIgnoresMode ? wave.mode & ~kModeRounding : wave.mode);
+    for (int lane = 0; lane < wave.lanes; ++lane)
+      words[lane] = encode_float(load_lane<double>(words + lane), kF16, rounding);
   }
   if (flushes(*row, row->result, wave.mode, true)) flush(words, row->result);
 }

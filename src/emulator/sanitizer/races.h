@@ -2,7 +2,7 @@
 //
 // An access comes before one of another wave if its own wave waited for it and then arrived at a
 // barrier that the other wave has since passed. Each wave carries a vector clock of what it knows
-// to be complete, and each piece of LDS remembers its last write and the reads since.
+// to be complete, and each piece of LDS remembers its last write and each wave's last read.
 #pragma once
 
 #include <array>
@@ -20,6 +20,37 @@ struct LdsAccess {
   const uint32_t* addresses;
   uint32_t bytes;
   uint64_t lanes;
+};
+
+// LDS as up to 64 pages of cells. A page's cells start as wide as its first access, up to 16 bytes,
+// and split when a narrower one comes, so a lane mostly touches one.
+template <class Cell>
+class CellMap {
+ public:
+  void reset(unsigned page_shift) {
+    page_shift_ = page_shift;
+    shifts_.fill(kUntouched);
+  }
+
+  // Gives these pages cells of one size, 2^shift bytes or less, and returns its shift.
+  unsigned fit(uint64_t pages, unsigned shift);
+  // The cells of 2^shift bytes, by address >> shift.
+  Cell* cells(unsigned shift) { return planes_[shift].data(); }
+
+  Cell at(uint32_t address) const {
+    const unsigned shift = shifts_[address >> page_shift_];
+    return shift == kUntouched ? Cell{} : planes_[shift][address >> shift];
+  }
+  // The first address of the next cell.
+  uint32_t after(uint32_t address) const {
+    return (address | ((1U << shifts_[address >> page_shift_]) - 1)) + 1;
+  }
+
+ private:
+  static constexpr uint8_t kUntouched = 5;
+  unsigned page_shift_ = 0;
+  std::array<uint8_t, 64> shifts_{};
+  std::array<std::vector<Cell>, kUntouched> planes_;
 };
 
 class RaceDetector {
@@ -40,33 +71,45 @@ class RaceDetector {
  private:
   enum class Kind : uint8_t { None, Store, Direct, Atomic };
 
-  // For each wave, how far its LDS instructions [0] and its direct-to-LDS loads [1] had got.
+  // How far each stream has got. Wave w's LDS instructions are stream 2w, and its direct-to-LDS
+  // loads are stream 2w + 1.
+  using Counts = std::array<uint32_t, 2 * kMaxWaves>;
   struct Clock {
-    std::array<std::array<uint32_t, 2>, kMaxWaves> completed{}, issued{};
+    Counts completed{}, issued{};
     void join(const Clock& other);
   };
-  struct Cell {
-    uint32_t number = 0, op = 0;  // of the last write: in its queue, and in the program
-    uint32_t writers = 0;         // the waves that stored its present value
-    uint32_t readers = 0;         // the waves that have read it since
-    uint8_t wave = 0, lane = 0;
+  struct Write {
+    uint32_t number = 0, op = 0;  // in its stream, and in the program
+    uint32_t writers = 0;         // the waves that stored the present value
+    uint8_t stream = 0, lane = 0;
     Kind kind = Kind::None;
   };
   struct Read {
     uint32_t number = 0, op = 0;
   };
+  // The latest accesses to any part of a page. If they are ordered, its cells need no look.
+  struct Page {
+    Counts writes{}, reads{};
+  };
+  struct Extent {
+    uint64_t pages = 0;
+    unsigned shift = 0;  // of the widest cells that the access covers whole
+  };
 
-  void fit_cells(const LdsAccess& access);
-  bool write_is_ordered(const Wave& wave, const Cell& cell, Kind kind) const;
+  Extent extent_of(const LdsAccess& access) const;
+  Counts ordered_before(const Wave& wave, Kind kind) const;
+  // Bit w is set if wave w has an access in these pages that is not ordered.
+  uint32_t unordered_waves(uint64_t pages, Counts Page::* latest, const Counts& ordered) const;
   void update(const Wave& wave, const LdsAccess& access, Kind kind, const uint8_t* data);
-  [[noreturn]] void report(const Wave& wave, int lane, size_t index, const char* verb,
+  void check_reads(const Wave& wave, int lane, uint32_t first, uint32_t bytes,
+                   uint32_t readers) const;
+  [[noreturn]] void report(const Wave& wave, int lane, uint32_t address, const char* verb,
                            int reader) const;
 
-  // A cell covers 2^shift bytes. Cells start wide and split when a narrower access comes.
-  unsigned shift_ = 4;
-  size_t waves_ = 0;
-  std::vector<Cell> cells_;
-  std::vector<Read> reads_;  // wave after wave
+  unsigned page_shift_ = 0;
+  std::vector<Page> pages_;
+  CellMap<Write> writes_;
+  std::vector<CellMap<Read>> reads_;  // of each wave
   std::vector<Clock> known_;
   Clock arriving_, barrier_, atomics_;
 };

@@ -10,12 +10,15 @@
 namespace rocke::emu {
 namespace {
 
-// What each trial puts in the undefined bits.
-uint32_t substitute(int trial, uint32_t value) {
-  constexpr uint32_t kLarge = 0x7b7b7b7b;  // finite in every float format
-  return trial == 0 ? ~value : trial == 1 ? 0 : kLarge;
+// What a trial puts in the undefined bits of a register's lane. Only comparisons have the last.
+enum class Trial : uint8_t { Inverted, Zero, Large, Equal };
+
+uint32_t substitute(Trial trial, Wave& wave, int reg, int lane, uint32_t value) {
+  if (trial == Trial::Equal) return wave.op->other_side(wave, reg, lane);
+  // Finite in every float format, and not the same in neighbouring registers and lanes.
+  if (trial == Trial::Large) return 0x7b7b7b7b - 0x01010101 * ((reg + 3 * lane) % 31);
+  return trial == Trial::Inverted ? ~value : 0;
 }
-constexpr int kTrials = 3;
 
 bool reads_undefined(const Wave& wave, const std::vector<RegisterRange>& ranges, uint64_t lanes) {
   uint64_t found = 0;
@@ -61,11 +64,15 @@ void run_trials(Wave& wave, const Op& op) {
 
   op.run(wave);
   for (Tracked& entry : tracked) std::ranges::copy(entry.value, entry.result.begin());
-  for (int trial = 0; trial < kTrials; ++trial) {
+  for (const Trial trial : {Trial::Inverted, Trial::Zero, Trial::Large, Trial::Equal}) {
+    if (trial == Trial::Equal && !op.other_side) break;
     for (Tracked& entry : tracked) {
       for (size_t i = 0; i < entry.value.size(); ++i) {
         const uint32_t before = entry.before[i], bits = entry.undefined[i];
-        entry.value[i] = (before & ~bits) | (substitute(trial, before) & bits);
+        entry.value[i] = before;
+        if (bits != 0)
+          entry.value[i] ^=
+              (before ^ substitute(trial, wave, entry.reg, static_cast<int>(i), before)) & bits;
       }
     }
     op.run(wave);
