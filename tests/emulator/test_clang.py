@@ -35,11 +35,6 @@ def launch(request):
     return Build(*request.param)
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def softmax(x):
     e = np.exp(x.astype(np.float64))
     return e / e.sum(-1, keepdims=True)

@@ -17,11 +17,6 @@ i32 = np.int32
 every_target = pytest.mark.parametrize("arch", TARGETS)
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def launch(function, arch, grid, *args, options=None, **constants):
     kernel = TritonKernel(function, arch, args, constants, **(options or {}))
     kernel.launch(grid, args, seed=1)
@@ -57,7 +52,8 @@ def test_matmul(arch, rng, dtype):
         ("gfx942", ml_dtypes.float8_e4m3fnuz, {}, "fp8_fp8"),
         ("gfx950", ml_dtypes.float8_e4m3fn, {}, "ds_read_b64_tr_b8"),
         ("gfx1201", ml_dtypes.float8_e4m3fn, {}, "fp8_fp8"),
-        ("gfx942", np.float32, {}, "v_mfma_f32_32x32x2_f32"),
+        ("gfx942", np.float32, {}, "v_mfma_f32_32x32x4_xf32"),
+        ("gfx950", np.float32, {}, "v_mfma_f32_32x32x2_f32"),
         ("gfx950", np.float16, {"matrix_instr_nonkdim": 16}, "v_mfma_f32_16x16x32_f16"),
         ("gfx90a", np.float16, {}, "v_mfma_f32_32x32x8f16"),
         ("gfx1100", np.float16, {}, "v_wmma"),
@@ -209,7 +205,9 @@ def test_transcendentals(arch, rng, dtype):
     x[:8] *= 4096 if dtype == np.float64 else 1
     x = np.clip(x, -100, 100)
     out = np.full((8, 128), np.nan, dtype)
-    launch(kernels.transcendentals, arch, 1, x, out, options={"num_warps": 2}, BLOCK=128)
+    # Fusing would spoil the math library's double-double sums.
+    options = {"num_warps": 2, "enable_fp_fusion": False}
+    launch(kernels.transcendentals, arch, 1, x, out, options=options, BLOCK=128)
     a, erf = wide(x), np.vectorize(math.erf)
     expected = [np.sin(a), np.cos(a * 2**20), np.log(abs(a)), erf(a)]
     expected += [np.tanh(a), np.arctan(a), abs(a) ** a, np.sqrt(abs(a))]
