@@ -63,10 +63,14 @@ test-sanitized: developer-tools
 test-python: setup
 	pytest -n $(WORKERS) $(PYTEST_ARGS)
 
+# The compiler has the name that CMake gives it, so that ccache serves what `make` compiled. With no
+# patcher, a library that the wheel would have to carry is an error.
 wheel: developer-tools
 	rm -rf build/unrepaired
-	pip wheel --quiet --no-deps --no-build-isolation -C build-dir=build/wheel -w build/unrepaired .
-	auditwheel repair --plat manylinux_2_35_$$(uname -m) -w dist build/unrepaired/*.whl
+	CXX="$${CXX:-c++}" pip wheel --quiet --no-deps --no-build-isolation -C build-dir=build/wheel \
+	                             -w build/unrepaired .
+	auditwheel repair --patcher none --plat manylinux_2_35_$$(uname -m) -w dist \
+	                  build/unrepaired/*.whl
 
 clean:
 	rm -rf build dist python/rocke/_native*

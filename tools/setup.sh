@@ -73,7 +73,6 @@ find_missing() {
   fi
   [[ $level == developer ]] || return 0
   need libgtest-dev gtest has_header gtest/gtest.h
-  need patchelf patchelf has patchelf
   need clang-22 clangxx=22 has_llvm_tool clang++
   need clang-format-22 clang-format=22 has_llvm_tool clang-format
   need clang-tidy-22 clang-tools=22 has_llvm_tool clang-tidy
