@@ -17,21 +17,32 @@ bool is_valu(const Op& op) { return op.kind == Class::Vector || op.kind == Class
 bool is_matrix(const Op& op) { return op.kind == Class::Matrix; }
 bool is_memory(const Op& op) { return op.kind == Class::VectorMemory || op.kind == Class::Lds; }
 
-// Until a matrix instruction's result may be read or overwritten.
+// Until a matrix instruction's result may be read.
 int matrix_latency(const Op& op, const Arch& arch) {
   const MatrixShape& shape = op.matrix;
   const bool cdna4 = arch.family == Family::Cdna4;
-  if (shape.unit == Unit::Double) return shape.m == 4 ? 6 : 11;
+  if (shape.unit == Unit::Double) return shape.m == 4 ? 6 : cdna4 ? 19 : 11;
   if (arch.family == Family::Cdna2) return shape.passes + 3;
   if (shape.unit == Unit::Single) return shape.passes + 2;
   return shape.passes + 3 + (cdna4 && shape.passes > 2);
+}
+
+// Until it may be overwritten.
+int overwrite_latency(const Op& op, const Arch& arch) {
+  const int latency = matrix_latency(op, arch);
+  return op.matrix.unit == Unit::Double ? std::min(latency, 11) : latency;
 }
 
 // Until it may be the accumulator of another. A chain on the very same registers is forwarded.
 int accumulator_latency(const Op& first, const Op& second, RegisterRange range, const Arch& arch) {
   const MatrixShape& shape = first.matrix;
   const RegisterRange result = first.writes.front();
-  if (result.first == range.first && result.count == range.count) return 0;
+  const bool doubles = shape.unit == Unit::Double && second.matrix.unit == Unit::Double;
+  if (result.first == range.first && result.count == range.count) {
+    if (doubles) return shape.m == 4 && second.matrix.m == 4 ? 4 : 0;
+    return shape.passes == 2 && arch.family != Family::Cdna2 ? 2 : 0;
+  }
+  if (doubles) return shape.m == 4 ? 4 : 9;
   if (shape.unit == Unit::Double || second.matrix.unit == Unit::Double) return 0;
   if (arch.family == Family::Cdna2) return shape.passes;
   if (shape.unit == Unit::Single) return second.matrix.unit == Unit::Single ? shape.passes : 0;
@@ -41,6 +52,7 @@ int accumulator_latency(const Op& first, const Op& second, RegisterRange range, 
 // From `first`, which wrote a vector register, to `second`, which reads it as part of `range`.
 int vector_read_latency(const Op& first, const Op& second, RegisterRange range, const Arch& arch) {
   if (is_matrix(first)) {
+    if (first.matrix.unit == Unit::Double && is_memory(second)) return first.matrix.m == 4 ? 9 : 18;
     return is_matrix(second) && range.role == Role::Accumulator
                ? accumulator_latency(first, second, range, arch)
                : matrix_latency(first, arch);
@@ -121,7 +133,7 @@ void HazardTracker::check_cdna(const Op& op, const Arch& arch) {
     for (const RegisterRange& range : op.writes) {
       for (int reg = range.first; reg < range.end(); ++reg) {
         if (const Event& event = written_[reg]; recent(event) && is_matrix(*event.op))
-          require(event, matrix_latency(*event.op, arch), "overwrites a result");
+          require(event, overwrite_latency(*event.op, arch), "overwrites a result");
         if (const Event& event = read_late_[reg]; recent(event))
           require(event, late_read_latency(*event.op, arch), "overwrites an operand");
       }
