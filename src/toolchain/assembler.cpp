@@ -1,14 +1,15 @@
 #include "toolchain/assembler.h"
 
 #include <llvm/MC/MCAsmBackend.h>
+#include <llvm/MC/MCAssembler.h>
 #include <llvm/MC/MCCodeEmitter.h>
 #include <llvm/MC/MCContext.h>
 #include <llvm/MC/MCInst.h>
 #include <llvm/MC/MCObjectFileInfo.h>
+#include <llvm/MC/MCObjectStreamer.h>
 #include <llvm/MC/MCObjectWriter.h>
 #include <llvm/MC/MCParser/MCAsmParser.h>
 #include <llvm/MC/MCParser/MCTargetAsmParser.h>
-#include <llvm/MC/MCStreamer.h>
 #include <llvm/Support/MemoryBuffer.h>
 #include <llvm/Support/SourceMgr.h>
 #include <llvm/Support/raw_ostream.h>
@@ -69,6 +70,27 @@ class RestoringEmitter : public llvm::MCCodeEmitter {
   std::unique_ptr<llvm::MCCodeEmitter> inner_;
 };
 
+// LLVM pads code with s_nop, and never returns if the gap is no multiple of four bytes.
+bool pads_part_of_a_word(const llvm::MCAssembler& assembler) {
+  for (const llvm::MCSection& section : assembler) {
+    uint64_t offset = 0;
+    for (const llvm::MCFragment& fragment : section) {
+      if (const auto* fill = llvm::dyn_cast<llvm::MCFillFragment>(&fragment)) {
+        int64_t count = 0;
+        if (fill->getNumValues().evaluateAsAbsolute(count))
+          offset += static_cast<uint64_t>(count) * fill->getValueSize();
+        continue;
+      }
+      offset += fragment.getFixedSize();
+      if (fragment.getKind() != llvm::MCFragment::FT_Align) continue;
+      const uint64_t aligned = llvm::alignTo(offset, fragment.getAlignment());
+      if (fragment.hasAlignEmitNops() && (aligned - offset) % 4 != 0) return true;
+      offset = aligned;
+    }
+  }
+  return false;
+}
+
 // The object, or nothing if there were errors.
 llvm::SmallVector<char, 0> assemble_object(std::string_view text, const MachineCode& mc,
                                            Errors& errors) {
@@ -100,7 +122,15 @@ llvm::SmallVector<char, 0> assemble_object(std::string_view text, const MachineC
   const std::unique_ptr<llvm::MCTargetAsmParser> target_parser(
       mc.target->createMCAsmParser(*mc.subtarget, *parser, *mc.instructions, mc.options));
   parser->setTargetParser(*target_parser);
-  if (parser->Run(/*NoInitialTextSection=*/false) || errors.count > 0) return {};
+  if (parser->Run(/*NoInitialTextSection=*/false, /*NoFinalize=*/true) || errors.count > 0)
+    return {};
+  if (pads_part_of_a_word(static_cast<llvm::MCObjectStreamer&>(*streamer).getAssembler()))
+    fail<CompileError>(
+        "cannot assemble: data in a code section ends in the middle of a word, so s_nop cannot pad "
+        "it. Follow it with \".p2align 2, 0\", or move it to .rodata.");
+
+  streamer->finish();
+  if (errors.count > 0) return {};
   return object;
 }
 

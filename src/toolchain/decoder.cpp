@@ -22,12 +22,21 @@ std::string features(std::string_view arch, int wave_size) {
   return list;
 }
 
+// The disassembler crashes if an operand asks for a literal and no bytes are left, so it is always
+// shown more than an instruction can take.
+constexpr size_t kWindow = 32;
+struct WideWindow : llvm::MCAsmInfo {
+  WideWindow() { MaxInstLength = kWindow; }
+};
+
 }  // namespace
 
 std::vector<Instruction> decode(std::span<const uint8_t> code, uint64_t address,
                                 std::string_view arch, int wave_size) {
   const MachineCode mc{std::string(arch), features(arch, wave_size)};
-  llvm::MCContext context(mc.triple, mc.syntax.get(), mc.registers.get(), mc.subtarget.get());
+  const WideWindow wide;
+  const size_t longest = mc.syntax->getMaxInstLength(mc.subtarget.get());
+  llvm::MCContext context(mc.triple, &wide, mc.registers.get(), mc.subtarget.get());
   const std::unique_ptr<llvm::MCDisassembler> disassembler(
       mc.target->createMCDisassembler(*mc.subtarget, context));
   const std::unique_ptr<llvm::MCInstPrinter> printer(
@@ -35,14 +44,16 @@ std::vector<Instruction> decode(std::span<const uint8_t> code, uint64_t address,
 
   std::vector<Instruction> instructions;
   for (size_t at = 0; at + 4 <= code.size();) {
-    const llvm::ArrayRef<uint8_t> rest(code.data() + at, code.size() - at);
+    std::array<uint8_t, kWindow> rest{};
+    const size_t available = std::min(code.size() - at, longest);
+    std::copy_n(&code[at], available, rest.begin());
     llvm::MCInst inst;
     uint64_t size = 0;
     std::string text, complaint;
     llvm::raw_string_ostream text_stream(text), complaints(complaint);
     const auto status = disassembler->getInstruction(inst, size, rest, address + at, complaints);
     // The printer trusts its operands, and the disassembler leaves a bad one empty.
-    const bool valid = status == llvm::MCDisassembler::Success && size >= 4 &&
+    const bool valid = status == llvm::MCDisassembler::Success && size >= 4 && size <= available &&
                        std::all_of(inst.begin(), inst.end(), [](auto& o) { return o.isValid(); });
     if (valid) printer->printInst(&inst, address + at, "", *mc.subtarget, text_stream);
 

@@ -1,4 +1,4 @@
-// Source lines from a code object's DWARF. This header needs no LLVM.
+// Source lines from a code object's DWARF.
 #pragma once
 
 #include <cstdint>

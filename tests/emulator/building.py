@@ -31,6 +31,17 @@ def reference_data(name):
     return json.loads(Path(folder, name).read_text())
 
 
+def section(binary, wanted):
+    table, count, names = (
+        int.from_bytes(binary[a:b], "little") for a, b in ((40, 48), (60, 62), (62, 64))
+    )
+    headers = np.frombuffer(binary, "<u4,<u4,<u8,<u8,<u8,<u8,V24", count, table).tolist()
+    for name, _, _, _, offset, size, _ in headers:
+        if binary[headers[names][4] + name :].startswith(wanted + b"\0"):
+            return binary[offset : offset + size]
+    raise KeyError(wanted)
+
+
 def wait_for_all(arch):
     if arch.startswith("gfx12"):
         return "s_wait_loadcnt_dscnt 0\ns_wait_kmcnt 0"

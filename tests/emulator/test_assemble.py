@@ -4,23 +4,12 @@ import numpy as np
 import pytest
 
 import rocke
-from emulator.building import TARGETS, TritonKernel, kernel_text
+from emulator.building import TARGETS, TritonKernel, kernel_text, section
 
 
 def test_nothing_is_added_to_what_was_written():
     binary = rocke.assemble(kernel_text("v_exp_f32 v1, v0\nv_mov_b32 v2, v1", "gfx942"), "MI300X")
     assert np.array([0x7E024100, 0x7E040301, 0xBF810000], "<u4").tobytes() in binary
-
-
-def section(binary, wanted):
-    table, count, names = (
-        int.from_bytes(binary[a:b], "little") for a, b in ((40, 48), (60, 62), (62, 64))
-    )
-    headers = np.frombuffer(binary, "<u4,<u4,<u8,<u8,<u8,<u8,V24", count, table).tolist()
-    for name, _, _, _, offset, size, _ in headers:
-        if binary[headers[names][4] + name :].startswith(wanted + b"\0"):
-            return binary[offset : offset + size]
-    raise KeyError(wanted)
 
 
 @pytest.mark.parametrize("arch", TARGETS)
@@ -46,6 +35,8 @@ def test_tritons_assembly_gives_tritons_code(arch):
         ("s_wait_dscnt 0", "gfx942", rocke.CompileError, "not supported on this GPU"),
         ("s_branch nowhere", "gfx1201", rocke.CompileError, "nowhere"),
         ('.amdgcn_target "amdgcn-amd-amdhsa--gfx950"', "gfx942", rocke.CompileError, "for gfx950"),
+        ("s_branch .Lnowhere", "gfx942", rocke.CompileError, "nowhere"),
+        (".byte 1\n.p2align 8", "gfx942", rocke.CompileError, "middle of a word"),
         ("s_nop 0", "sm_90a", ValueError, "not an AMD GPU"),
         ("s_nop 0", "gfx9420", ValueError, "not an AMD GPU"),
         (b"s_nop 0", "gfx942", TypeError, "must be a str"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rocke
-from emulator.building import FOLDER, TARGETS, TritonKernel, clang_assembly, wave_size
+from emulator.building import FOLDER, TARGETS, TritonKernel, clang_assembly, section, wave_size
 
 i32 = np.int32
 REMOVED = {
@@ -106,7 +106,8 @@ def test_a_finding_gives_tritons_source_line(arch):
     assert "tl.store(out" in (FOLDER / "triton_kernels.py").read_text().splitlines()[line - 1]
 
 
-def test_a_race_gives_clangs_source_line_for_both_sides(tmp_path):
+@pytest.fixture(params=["-gdwarf-4", "-gdwarf-5"])
+def racy(request, tmp_path):
     source = tmp_path / "racy.hip"
     source.write_text(
         """extern "C" __attribute__((global)) void racy(int* out) {
@@ -116,7 +117,24 @@ def test_a_race_gives_clangs_source_line_for_both_sides(tmp_path):
         out[thread] = cells[127 - thread];
         }"""
     )
-    module = load("gfx942", clang_assembly(source, "gfx942", "-gline-tables-only"))
+    return rocke.assemble(clang_assembly(source, "gfx942", request.param), "gfx942")
+
+
+def lines_of_race(binary):
+    module = rocke.device("emu:gfx942").load(binary)
     with pytest.raises(rocke.KernelFault, match="^race") as raised:
         module["racy"].launch(grid=1, block=128, args=[zeros(128, i32)])
-    assert sorted(re.findall(r"racy\.hip:(\d+)", str(raised.value))) == ["4", "5"]
+    return sorted(re.findall(r"racy\.hip:(\d+)", str(raised.value)))
+
+
+def test_a_race_gives_clangs_source_line_for_both_sides(racy):
+    assert lines_of_race(racy) == ["4", "5"]
+
+
+def test_damaged_debug_information_costs_only_the_source_line(racy):
+    table = section(racy, b".debug_line")
+    lost = 0
+    for at in range(racy.index(table), racy.index(table) + len(table)):
+        for byte in (b"\0", b"\xff"):
+            lost += not lines_of_race(racy[:at] + byte + racy[at + 1 :])
+    assert lost > 10

@@ -248,6 +248,10 @@ def test_an_unknown_instruction_is_named_if_it_runs():
     assert "no instruction" in check("unsupported", "@", ".long 0xffffffff", "")
 
 
+def test_a_literal_where_the_encoding_has_no_room_is_no_instruction():
+    assert finding(".long 0xd1010002, 0x000200ff").kind == "unsupported"
+
+
 def test_a_finding_names_its_place():
     body = "s_mul_i32 s20, s2, 1284\nv_add_u32 v1, s20, v1\nglobal_store_dword v1, v0, s[4:5]"
     message = str(finding(body, grid=4, waves=1))
