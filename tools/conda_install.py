@@ -4,6 +4,7 @@ usage: conda_install.py PREFIX SPEC...
 """
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -21,3 +22,5 @@ async def main(prefix: Path, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(main(Path(sys.argv[1]), sys.argv[2:]))
+    # rattler's threads can outlive the interpreter, and abort it while it shuts down.
+    os._exit(0)
