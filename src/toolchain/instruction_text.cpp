@@ -1,6 +1,7 @@
 // LLVM's AMDGPU headers are not installed, so operand roles come from the printed form.
 #include <algorithm>
 #include <charconv>
+#include <memory>
 #include <optional>
 
 #include "toolchain/decoder.h"
@@ -41,8 +42,8 @@ std::optional<int64_t> parse_integer(std::string_view text) {
   const bool negative = unwrap(text, "-", "");
   const int base = unwrap(text, "0x", "") ? 16 : 10;
   uint64_t magnitude = 0;
-  const char* last = text.data() + text.size();
-  const auto [end, error] = std::from_chars(text.data(), last, magnitude, base);
+  const char *first = std::to_address(text.begin()), *last = first + text.size();
+  const auto [end, error] = std::from_chars(first, last, magnitude, base);
   if (error != std::errc() || end != last) return std::nullopt;
   return static_cast<int64_t>(negative ? 0 - magnitude : magnitude);
 }
@@ -54,8 +55,8 @@ bool parse_number(std::string_view text, Operand& operand) {
     operand.literal = text.starts_with("0x");
     return true;
   }
-  const char* last = text.data() + text.size();
-  const auto [end, error] = std::from_chars(text.data(), last, operand.real);
+  const char *first = std::to_address(text.begin()), *last = first + text.size();
+  const auto [end, error] = std::from_chars(first, last, operand.real);
   operand.kind = OperandKind::Float;
   return error == std::errc() && end == last;
 }

@@ -173,7 +173,7 @@ class TritonKernel:
         compiled = triton.compile(
             triton.compiler.ASTSource(function, signature, constants, hints),
             target=GPUTarget("hip", arch, wave_size(arch)),
-            options=options,
+            options={"enable_fp_fusion": True, **options},
         )
         self.arch, self.metadata = arch, compiled.metadata
         self.binary, self.assembly = compiled.asm["hsaco"], compiled.asm["amdgcn"]

@@ -64,15 +64,17 @@ void bind_write(Binder& b, const DataFormat& format, const LdsAddress& address) 
 }
 
 // Each group of 16 lanes reads a matrix with rows of 16 elements, and lane l gets column l.
-void transpose(uint32_t* reg, unsigned bits) {
+template <unsigned kBits>
+void transpose(uint32_t* reg) {
   std::array<uint64_t, kRow> read;
   for (int lane = 0; lane < kRow; ++lane) read[lane] = reg[lane] | uint64_t{reg[kRow + lane]} << 32;
-  const unsigned elements = 64 / bits, lanes_per_row = 16 / elements;
+  constexpr unsigned kElements = 64 / kBits, kLanesPerRow = 16 / kElements;
   for (unsigned lane = 0; lane < kRow; ++lane) {
-    const uint64_t* rows = &read[(lane & ~15U) + (lane & 15) * bits / 64];
+    const uint64_t* rows = &read[(lane & ~15U) + (lane & 15) / kElements];
     uint64_t column = 0;
-    for (size_t n = 0; n < elements; ++n)
-      column |= (rows[n * lanes_per_row] >> (lane * bits % 64) & low_bits(bits)) << n * bits;
+#pragma GCC unroll 16
+    for (size_t n = 0; n < kElements; ++n)
+      column |= (rows[n * kLanesPerRow] >> (lane * kBits % 64) & low_bits(kBits)) << n * kBits;
     reg[lane] = static_cast<uint32_t>(column);
     reg[kRow + lane] = static_cast<uint32_t>(column >> 32);
   }
@@ -83,12 +85,13 @@ void bind_transposing_read(Binder& b, unsigned bits) {
   b.op.memory = MemoryEffect::Load;
   b.op.bytes = 8;
   bind_read(b, kFormat, bind_address(b, 1));
-  b.op.run = [bits, result = b.op.writes.front().first, read = b.op.run](Wave& wave) {
+  const auto rearrange = bits == 16 ? transpose<16> : bits == 8 ? transpose<8> : transpose<4>;
+  b.op.run = [rearrange, result = b.op.writes.front().first, read = b.op.run](Wave& wave) {
     if (wave.exec() != wave.all_lanes) unsupported("a transposing read needs every lane active");
     read(wave);
-    transpose(wave.v(result), bits);
+    rearrange(wave.v(result));
     if ((wave.undefined[result] | wave.undefined[result + 1]) == 0) return;
-    transpose(wave.undefined_bits(result), bits);
+    rearrange(wave.undefined_bits(result));
     wave.summarize_undefined(result);
     wave.summarize_undefined(result + 1);
   };

@@ -205,7 +205,12 @@ void load(Wave& wave, const Places& from, const DataFormat& format, uint16_t reg
 
 void store(Wave& wave, const Places& to, const DataFormat& format, uint16_t reg) {
   if (to.shadow != 0) {
-    pack(to, to.shadow, format, wave.undefined_bits(reg));
+    const auto* undefined = &wave.undefined[reg];
+    if (format.bytes == 16 && (undefined[0] | undefined[1] | undefined[2] | undefined[3]) == 0) {
+      for (const int lane : EachLane{to.lanes}) std::memset(to.at[lane] + to.shadow, 0, 16);
+    } else {
+      pack(to, to.shadow, format, wave.undefined_bits(reg));
+    }
   } else if (format.bytes >= 4) {
     require_defined(wave, reg, format.registers(), to.lanes, "memory");
   } else {

@@ -217,7 +217,7 @@ void RaceDetector::report(const Wave& wave, int lane, uint32_t address, const ch
     finding.kind = FaultKind::Race;
     finding.what += format("with no barrier since a {} by wave {}", noun, other);
   }
-  throw finding;
+  throw Finding(std::move(finding));
 }
 
 }  // namespace rocke::emu

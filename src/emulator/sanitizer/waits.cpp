@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include "emulator/finding.h"
 #include "emulator/program.h"
@@ -59,14 +60,19 @@ void WaitCounters::wait(const std::array<uint8_t, kQueueCount>& allowed) {
 }
 
 void WaitCounters::check(const Op& op, uint64_t exec) const {
-  for (const RegisterRange& range : op.reads) check(op, range, false, exec);
-  for (const RegisterRange& range : op.writes) check(op, range, true, exec);
+  for (const RegisterRange& range : op.reads)
+    if (is_loading(range)) examine(op, range, false, exec);
+  for (const RegisterRange& range : op.writes)
+    if (is_loading(range)) examine(op, range, true, exec);
 }
 
-void WaitCounters::check(const Op& op, RegisterRange range, bool write, uint64_t exec) const {
-  unsigned loads = 0;
-  for (int reg = range.first; reg < range.end(); ++reg) loads |= loads_[reg];
-  if (loads != 0) examine(op, range, write, exec);
+inline bool WaitCounters::is_loading(RegisterRange range) const {
+  uint64_t loads = 0;
+  int reg = range.first;
+  for (uint64_t four = 0; reg + 4 <= range.end(); reg += 4, loads |= four)
+    std::memcpy(&four, &loads_[reg], sizeof four);
+  for (; reg < range.end(); ++reg) loads |= loads_[reg];
+  return loads != 0;
 }
 
 void WaitCounters::examine(const Op& op, RegisterRange range, bool write, uint64_t exec) const {

@@ -23,7 +23,8 @@ class WaitCounters {
   void wait(const std::array<uint8_t, kQueueCount>& allowed);
   // Throws if `op` reads or writes a register that a load in flight will write.
   void check(const Op& op, uint64_t exec) const;
-  void check(const Op& op, RegisterRange range, bool write, uint64_t exec) const;
+  // The same for one range, which need not be among those that `op` declares.
+  void examine(const Op& op, RegisterRange range, bool write, uint64_t exec) const;
 
   // Instructions are numbered from 1 in each queue.
   uint32_t issued(Queue queue) const { return completed(queue) + in_flight(queue); }
@@ -39,7 +40,7 @@ class WaitCounters {
     return static_cast<uint32_t>(queues_[static_cast<size_t>(queue)].size());
   }
   void retire(size_t queue, size_t allowed);
-  void examine(const Op& op, RegisterRange range, bool write, uint64_t exec) const;
+  bool is_loading(RegisterRange range) const;
 
   const Arch* arch_ = nullptr;
   std::array<std::deque<Entry>, kQueueCount> queues_;
