@@ -87,7 +87,7 @@ def model_naive(config):
     """Even rocke's plainest pipeline loads a step ahead, which the published naive kernels do not.
     This is that pipeline with a wait for the loads before each barrier."""
     a, b, c = operands()
-    kernel = rocke.ops.explain_gemm(a, b.T, out=c, config=config, arch="gfx950").kernel
+    kernel = rocke.ops.explain(rocke.ops.gemm, a, b.T, out=c, config=config, arch="gfx950").kernel
     assembly = rocke.compile_kernel(kernel, arch="gfx950").assembly
     text = assembly.replace("s_barrier", "s_waitcnt vmcnt(0)\ns_barrier")
     args = [*np.int32([M, N, K])]

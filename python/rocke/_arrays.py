@@ -1,6 +1,5 @@
 """The caller's arrays as the engine sees them, and the device and stream that an op runs on."""
 
-import math
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -16,7 +15,6 @@ from rocke._native import Device, Tensor
 Array = Any
 
 _DLPACK_VERSION = (1, 1)
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def dtype_name(dtype: Any) -> str:
@@ -48,23 +46,6 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     """The NumPy or ml_dtypes type with this name, in any usual spelling."""
     spelling = _native.dtype_names(name)[1]
     return np.dtype(getattr(ml_dtypes, spelling, spelling))
-
-
-def number(value: Any, name: str) -> float:
-    """A scalar argument that a kernel takes as a float32."""
-    if isinstance(value, (str, bytes, complex)) or not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a real number, not {value!r}.")
-    result = float(value)
-    if _FLOAT32_MAX < abs(result) < math.inf:
-        raise ValueError(f"{name} is {result}, which does not fit in a float32.")
-    return result
-
-
-def text(value: Any, name: str) -> str | None:
-    """An optional argument that names a choice."""
-    if value is None or isinstance(value, str):
-        return value
-    raise TypeError(f"{name} must be a string or None, not {value!r}.")
 
 
 def placeholder(shape: Sequence[int], dtype: str, by_columns: bool = False) -> Tensor:
@@ -270,7 +251,7 @@ class Call:
     else to the default device. An array given as None is an option left out.
     """
 
-    __slots__ = ("_framework", "_device", "_like", "_tensors", "stream")
+    __slots__ = ("_framework", "_device", "_like", "stream", "tensors")
 
     def __init__(self, device: str | Device | None, /, **arrays: Array | None) -> None:
         tensors: dict[str, Tensor] = {}
@@ -294,7 +275,7 @@ class Call:
                     f"{first} is from {self._framework.name}, but {name} is from "
                     f"{framework.name}. Pass arrays of one kind."
                 )
-        self._tensors = tensors
+        self.tensors = tensors
         self._device = gpu if device is None else device
         self.stream = 0
         if gpu is not None:
@@ -318,15 +299,22 @@ class Call:
 
     def tensor(self, name: str) -> Tensor | None:
         """The view of the array with that name; None if it was left out."""
-        return self._tensors.get(name)
+        return self.tensors.get(name)
 
     def __getitem__(self, name: str) -> Tensor:
         """The view of an array that the op cannot do without."""
-        if name not in self._tensors:
+        if name not in self.tensors:
             raise TypeError(f"{name} must be an array, not None.")
-        return self._tensors[name]
+        return self.tensors[name]
 
     def empty(self, shape: Sequence[int], dtype: str) -> tuple[Array, Tensor]:
         """A new array of the inputs' kind, where they live, and its view."""
         array = self._framework.empty(self._like, shape, dtype)
         return array, self._framework.view(array, "the result")
+
+    def workspace(self, size: int) -> Tensor | None:
+        """Scratch bytes from the framework's allocator, which knows its streams and graphs."""
+        on_gpu = next(iter(self.tensors.values())).gpu is not None
+        if on_gpu and isinstance(self._framework, (_Torch, _CuPy)):
+            return self.empty((size,), "u8")[1]
+        return None

@@ -80,7 +80,7 @@ class Emitter {
   int waves_of_block() const { return ceil_div(block_size(), target_.wave_size * target_.simds); }
 
   std::string ptx_attributes() const {
-    std::string text = format(R"( "target-features"="+ptx80" "nvvm.maxntid"="{}" "nvvm.minctasm"="{}")",
+    std::string text = format(R"( "target-features"="+ptx84" "nvvm.maxntid"="{}" "nvvm.minctasm"="{}")",
                               block_size(), std::max(1, kernel_.min_waves / waves_of_block()));
     if (kernel_.cluster_size > 1) text += format(R"( "nvvm.cluster_dim"="{},1,1")", kernel_.cluster_size);
     return text;

@@ -20,8 +20,16 @@ std::string mask(int count, Index index) {
   return text + '>';
 }
 
-// CDNA's s_waitcnt operand that waits on the load counter alone. Its six bits are split in two.
-int64_t vmcnt_field(int64_t count) { return 0x0F70 | (count & 15) | (count >> 4) << 14; }
+// An attribute as the instruction encodes it.
+std::string encoded(int64_t value, std::string_view as) {
+  if (as == "cache") return value == 16 ? "cg" : "ca";  // only 16-byte copies can skip L1
+  // CDNA's s_waitcnt, on one counter alone. The load counter's six bits are split in two.
+  if (as == "vmcnt") value = 0x0F70 | (value & 15) | (value >> 4) << 14;
+  if (as == "lgkmcnt") value = 0xC07F | value << 8;
+  if (as == "swizzle") value = value << 10 | 31;
+  if (as == "row_ror") value += 0x120;
+  return std::to_string(value);
+}
 
 }  // namespace
 
@@ -75,18 +83,26 @@ void OpWriter::write_piece(std::string& to, const Piece& piece, const Op& op, co
     case Piece::Kind::Result: to += name(op.results[0]); return;
     case Piece::Kind::Temporary: to.append(temporary_) += piece.text; return;
     case Piece::Kind::Operand: to += name(op.operands[piece.index]); return;
-    case Piece::Kind::Target: to += std::to_string(target_.buffer_flags); return;
-    case Piece::Kind::Attribute: {
-      const int64_t value = op.attributes[piece.index];
-      to += std::to_string(property == "vmcnt" ? vmcnt_field(value) : value);
+    case Piece::Kind::Target:
+      if (property == "scope")
+        to += target_.has(Feature::Ptx) ? "device" : "agent";
+      else
+        to += std::to_string(target_.buffer_flags);
       return;
-    }
+    case Piece::Kind::Attribute: to += encoded(op.attributes[piece.index], property); return;
     case Piece::Kind::Type: break;
   }
   Type type = types[piece.index].value_or(Type());
   if (property.starts_with("bits")) type = as_bits(type);
+  const bool e4m3 = type.element == DType::FP8E4M3 || type.element == DType::FP8E4M3FNUZ;
   if (property.ends_with("mangled"))
     to += mangled(type);
+  else if (property == "amd")
+    to += e4m3 ? "fp8" : "bf8";
+  else if (property == "ptx")
+    to += e4m3 ? "e4m3" : "e5m2";
+  else if (property == "bytes")
+    to += std::to_string(type.bits() / 8);
   else if (property == "twice")
     to += std::to_string(2 * type.count);
   else

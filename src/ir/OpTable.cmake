@@ -1,4 +1,4 @@
-# Turns ops.json into two includes: its text as a string, and one enumerator for each op.
+# Turns ops.json into two includes: its text as a string, and the enumerators of Opcode.
 set(table "${CMAKE_CURRENT_LIST_DIR}/ops.json")
 set(generated "${PROJECT_BINARY_DIR}/generated")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${table}")
@@ -6,6 +6,9 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${table}")
 file(READ "${table}" text)
 file(CONFIGURE OUTPUT "${generated}/ops.inc" CONTENT "R\"json(@text@)json\"\n" @ONLY)
 
+# The matrix ops come last. Atoms find them by name, so a new one recompiles almost nothing.
+string(FIND "${text}" "\n  \"mfma_" matrix_ops)
+string(SUBSTRING "${text}" 0 ${matrix_ops} text)
 string(REGEX MATCHALL "\n  \"[a-z0-9_]+\":" keys "${text}")
 set(enumerators "")
 foreach(key IN LISTS keys)

@@ -1,5 +1,6 @@
 #include "ir/arithmetic.h"
 
+#include "ir/narrow.h"
 #include "support/error.h"
 
 namespace rocke::ir {
@@ -64,7 +65,11 @@ Value fma(Value a, Term b, Term c) { return a.builder->op(Fma, {a, b.like(a), c.
 
 Value convert(Value value, DType to) {
   const DType from = value.type().element;
+  if (!value.type().is_data())
+    fail<TypeError>("{} is not a number, so it cannot be converted.", to_string(value.type()));
   if (from == to) return value;
+  if (from > DType::F64) return convert(widen(value), to);
+  if (to > DType::F64) return narrow(convert(value, DType::F32), to);
   const auto with = [&](Opcode code) {
     return value.builder->op(code, {value}, {}, value.type().with_element(to));
   };

@@ -22,6 +22,11 @@ struct TypeClass {
   bool (*test)(Type);
 };
 
+// A thread's share of 64xN sums, for the N that every kind of wgmma has.
+bool is_wgmma_sums(Type type, DType element) {
+  return type.element == element && type.count <= 128 && type.count % (type.count < 16 ? 4 : 8) == 0;
+}
+
 constexpr auto kTypeClasses = std::to_array<TypeClass>({
     {"any", [](Type t) { return t.space != Space::TensorMap; }},
     {"data", [](Type t) { return t.is_data(); }},
@@ -32,6 +37,8 @@ constexpr auto kTypeClasses = std::to_array<TypeClass>({
     {"vector", [](Type t) { return t.count > 1; }},
     {"global", [](Type t) { return t.space == Space::Global; }},
     {"lds", [](Type t) { return t.space == Space::Lds; }},
+    {"wgmma_f32", [](Type t) { return is_wgmma_sums(t, DType::F32); }},
+    {"wgmma_i32", [](Type t) { return is_wgmma_sums(t, DType::I32); }},
 });
 
 int variable_index(const OpInfo& op, std::string_view name) {
@@ -171,6 +178,11 @@ const OpInfo* find_op(std::string_view name) {
   }();
   const auto found = by_name.find(name);
   return found == by_name.end() ? nullptr : found->second;
+}
+
+Opcode opcode(std::string_view name) {
+  if (const OpInfo* row = find_op(name)) return row->code;
+  fail("unknown op {}. docs/ops.md lists them.", in_quotes(name));
 }
 
 }  // namespace rocke::ir

@@ -13,7 +13,8 @@
 
 namespace rocke::ir {
 
-// One for each entry of ops.json, in its order: "buffer_load" is Opcode::BufferLoad.
+// One for each entry of ops.json, in its order: "buffer_load" is Opcode::BufferLoad. Those from
+// the first matrix op on have a number but no enumerator; see opcode().
 enum class Opcode : uint16_t {
 #include "opcodes.inc"
 };
@@ -99,5 +100,7 @@ struct OpInfo {
 const std::vector<OpInfo>& op_table();
 inline const OpInfo& info(Opcode code) { return op_table()[static_cast<size_t>(code)]; }
 const OpInfo* find_op(std::string_view name);
+// An unknown name is a ValueError.
+Opcode opcode(std::string_view name);
 
 }  // namespace rocke::ir

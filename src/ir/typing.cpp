@@ -65,6 +65,10 @@ void check_rule(const OpInfo& row, const Op& op, Type from, Type to) {
     const int64_t value = op.attributes[0];
     if (sign_extend(value, bits(to.element)) != value)
       fail("{}: {} does not fit in {}.", row.name, value, name(to.element));
+  } else if (row.rule == "formats") {
+    constexpr std::array kWords = {8, 8, 6, 6, 4};
+    require(from.count == kWords.at(op.attributes[0]) && to.count == kWords.at(op.attributes[1]),
+            "a and b must each hold 32 elements of their format");
   } else if (row.rule == "condition") {
     require(from.element == DType::I1 && (from.count == 1 || from.count == to.count),
             "the condition must be an i1, or one i1 for each element");

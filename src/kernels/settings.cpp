@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "support/error.h"
+#include "support/numbers.h"
 #include "support/text.h"
 
 namespace rocke {
@@ -22,6 +23,29 @@ Setting::Setting(std::string_view key, std::span<int> numbers)
                numbers.size() == 1 ? "a whole number"
                                    : format("{} whole numbers joined by x", numbers.size()));
       }) {}
+
+Setting::Setting(std::string_view key, DType& type)
+    : Setting(key, [&type] { return std::string(name(type)); }, [&type](std::string_view text) { type = parse_dtype(text); }) {}
+
+Setting::Setting(std::string_view key, tile::MemoryForm& form)
+    : key(key),
+      show([&form] { return format("{}{}{}", "cr"[form.inner], form.width, form.far ? "far" : ""); }),
+      read([&form, key](std::string_view text) {
+        if (!text.starts_with('r') && !text.starts_with('c'))
+          fail("{} is {}, but must be like r8, c1 or r8far.", key, in_quotes(text));
+        form.inner = text.starts_with('r') ? 1 : 0;
+        form.far = text.ends_with("far");
+        Setting(key, form.width).read(text.substr(1, text.size() - (form.far ? 4 : 1)));
+      }) {}
+
+void check_form(std::string_view what, const tile::MemoryForm& form, DType dtype) {
+  if (!is_power_of_two(form.width) || form.width > 16 / bytes(dtype))
+    fail("{} is moved {} elements at a time, but that must be a power of two up to {}.", what, form.width, 16 / bytes(dtype));
+}
+
+void check_range(std::string_view what, int64_t value, int64_t low, int64_t high) {
+  if (value < low || value > high) fail("{} is {}, but must be from {} to {}.", what, value, low, high);
+}
 
 size_t Setting::index_of(std::string_view key, const std::vector<std::string_view>& names,
                          std::string_view text) {

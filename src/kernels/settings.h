@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "tile/memory_form.h"
+
 namespace rocke {
 
 // One field of a configuration, which it refers to.
@@ -19,6 +21,12 @@ struct Setting {
   Setting(std::string_view key, std::span<int> numbers);
   Setting(std::string_view key, int& number) : Setting(key, std::span(&number, 1)) {}
   Setting(std::string_view key, bool& flag) : Setting(key, flag, {"no", "yes"}) {}
+
+  Setting(std::string_view key, DType& type);
+  // "r8" is rows in pieces of 8 elements, "c1" columns of single ones, and "r8far" may be far.
+  Setting(std::string_view key, tile::MemoryForm& form);
+  Setting(std::string_view key, std::function<std::string()> show, std::function<void(std::string_view)> read)
+      : key(key), show(std::move(show)), read(std::move(read)) {}
 
   // `names` are in the order of the enumeration.
   template <class Enum>
@@ -40,5 +48,22 @@ void read_settings(std::string_view text, const std::vector<Setting>& settings);
 // The first `always` settings, and those of the rest that differ from `defaults`.
 std::string show_settings(const std::vector<Setting>& settings, const std::vector<Setting>& defaults,
                           size_t always);
+
+// The text form of any Spec for which there is a `std::vector<Setting> settings_of(Spec&)`.
+template <class Spec>
+std::string spec_text(Spec spec, size_t always = 0) {
+  Spec defaults{};
+  return show_settings(settings_of(spec), settings_of(defaults), always);
+}
+
+template <class Spec>
+Spec parse_spec(std::string_view text, Spec spec = {}) {
+  read_settings(text, settings_of(spec));
+  return spec;
+}
+
+// A width that is no power of two or is over 16 bytes is a ValueError. `what` names the tensor.
+void check_form(std::string_view what, const tile::MemoryForm& form, DType dtype);
+void check_range(std::string_view what, int64_t value, int64_t low, int64_t high);
 
 }  // namespace rocke

@@ -1,23 +1,35 @@
 #include "ops/kernel_table.h"
 
 #include "emit/llvm.h"
+#include "support/error.h"
+#include "support/text.h"
 #include "toolchain/compile.h"
 
 namespace rocke {
 
-std::shared_ptr<Function> LazyKernel::on(Device& device) {
-  const std::scoped_lock lock(mutex_);
-  for (const auto& [owner, function] : loaded_)
+std::vector<uint8_t> compile_kernel(ir::KernelDef kernel, const Target& target, std::string_view codegen) {
+  if (codegen != "llvm") fail("codegen is {}, but must be llvm.", in_quotes(codegen));
+  return compile_llvm(lower_to_llvm(std::move(kernel), target), target);
+}
+
+std::shared_ptr<Function> KernelTable::get(const Step& step, std::string_view codegen, Device& device) {
+  const Target& gpu = target(device.info().arch);
+  std::unique_lock table_lock(mutex_);
+  Entry& entry = entries_[{step.family, format("{} {} {}", gpu.name, codegen, step.spec)}];
+  table_lock.unlock();
+
+  const std::scoped_lock lock(entry.mutex);
+  for (const auto& [owner, function] : entry.loaded)
     if (owner == &device) return function;
-  if (binary_.empty()) {
-    ir::KernelDef kernel = build_();
-    symbol_ = ir::symbol_name(kernel.name);
-    binary_ = compile_llvm(lower_to_llvm(std::move(kernel), target_), target_);
+  if (entry.binary.empty()) {
+    ir::KernelDef kernel = step.family->build(step.spec, gpu);
+    entry.symbol = ir::symbol_name(kernel.name);
+    entry.binary = compile_kernel(std::move(kernel), gpu, codegen);
   }
   // A program may open any number of emulators, each with its own options. Only the last is kept.
   if (device.uses_host_memory())
-    std::erase_if(loaded_, [](const auto& entry) { return entry.first->uses_host_memory(); });
-  return loaded_.emplace_back(&device, device.load(binary_)->function(symbol_)).second;
+    std::erase_if(entry.loaded, [](const auto& each) { return each.first->uses_host_memory(); });
+  return entry.loaded.emplace_back(&device, device.load(entry.binary)->function(entry.symbol)).second;
 }
 
 }  // namespace rocke

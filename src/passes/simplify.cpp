@@ -202,6 +202,10 @@ class Simplifier {
         op.attributes[0] += from->attributes[0];
         continue;
       }
+      if (from && from->code == Undefined) {
+        op = {Undefined, {}, {}, op.results, {}, op.location};
+        return std::nullopt;
+      }
       if (!from || from->code != Pack) return std::nullopt;
       const int64_t part = kernel_.types[from->operands[0]].count;
       if (op.attributes[0] % part + type.count > part) return std::nullopt;

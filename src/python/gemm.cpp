@@ -1,58 +1,18 @@
-// The GEMM op, and rocKE's view of the family.
+// rocKE's view of the GEMM family.
 #include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "dispatch/gemm.h"
-#include "ops/gemm.h"
-#include "python/tensor.h"
+#include "kernels/gemm/candidates.h"
+#include "python/bindings.h"
 
 namespace rocke::python {
 namespace {
 
 using namespace nb::literals;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-using Text = std::optional<std::string_view>;
-
-void make_call(GemmCall* self, const PyTensor& a, const PyTensor& b, const PyTensor& out,
-               const PyTensor* bias, float alpha, float beta, Text activation, Text config) {
-  GemmCall call{a.tensor, b.tensor, out.tensor, {}, alpha, beta};
-  if (bias) call.bias = bias->tensor;
-  if (activation) call.activation = tile::parse_activation(*activation);
-  if (config) call.config = parse_gemm_config(*config);
-  new (self) GemmCall(std::move(call));
-}
-
-void bind_op(nb::module_& m) {
-  nb::class_<GemmCall>(m, "GemmCall")
-      .def("__init__", make_call, "a"_a, "b"_a, "out"_a, "bias"_a.none(), "alpha"_a, "beta"_a,
-           "activation"_a.none(), "config"_a.none())
-      .def("run",
-           [](const GemmCall& self, std::shared_ptr<Device> device, uintptr_t stream) {
-             OpContext context(std::move(device), to_stream(stream));
-             gemm(context, self);
-             context.finish();
-           },
-           "device"_a, "stream"_a, WithoutGil())
-      .def("explain",
-           [](const GemmCall& self, std::string_view arch, std::optional<int> units) {
-             return explain_gemm(self, target(arch), units.value_or(target(arch).compute_units));
-           },
-           "arch"_a, "compute_units"_a.none(), WithoutGil());
-  m.def("gemm_shape", [](const PyTensor& a, const PyTensor& b) { return gemm_shape(a.tensor, b.tensor); },
-        "a"_a, "b"_a);
-  m.def("gemm_configs",
-        [](std::string_view arch) {
-          std::vector<std::string> configs;
-          for (const GemmCandidate* each : gemm_candidates(target(arch))) configs.push_back(to_string(each->config));
-          return configs;
-        },
-        "arch"_a);
-}
 
 void bind_universal(nb::module_& m) {
   using U = UniversalGemm;
@@ -98,7 +58,7 @@ void bind_universal(nb::module_& m) {
 }
 
 const Part kPart(1, [](nb::module_& m) {
-  bind_op(m);
+  m.def("gemm_configs", [](std::string_view arch) { return gemm_configs(target(arch)); }, "arch"_a);
   bind_universal(m);
 });
 

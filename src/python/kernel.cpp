@@ -7,7 +7,6 @@
 #include "emit/llvm.h"
 #include "ir/text.h"
 #include "ir/verifier.h"
-#include "ops/kernel_table.h"
 #include "passes/passes.h"
 #include "python/bindings.h"
 #include "support/format.h"
@@ -42,11 +41,6 @@ void bind(nb::module_& m) {
       .def_ro("parameter_names", &KernelDef::parameter_names)
       .def("__str__", ir::print)
       .def("__repr__", [](const KernelDef& self) { return format("<KernelDef {}>", in_quotes(self.name)); });
-  nb::class_<KernelChoice>(m, "KernelChoice", "The kernel that a call would run, and why.")
-      .def_ro("kernel", &KernelChoice::kernel)
-      .def_ro("config", &KernelChoice::config)
-      .def_ro("explanation", &KernelChoice::explanation)
-      .def("__str__", [](const KernelChoice& self) { return self.kernel.name + '\n' + self.explanation; });
 
   m.def("parse_ir", ir::parse, "text"_a, WithoutGil());
   m.def("optimize_kernel",

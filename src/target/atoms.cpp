@@ -5,7 +5,15 @@
 namespace rocke {
 namespace {
 
-constexpr DType kSum = DType::F32;
+using enum DType;
+
+DType sum_of(DType input) { return input == I8 ? I32 : F32; }
+
+// "f32_16x16x32_fp8". One op takes all the 8-bit floats.
+std::string suffix(int m, int n, int k, DType input) {
+  return format("{}_{}x{}x{}_{}", name(sum_of(input)), m, n, k,
+                is_float(input) && bits(input) == 8 ? "fp8" : name(input));
+}
 
 // A lane holds one row of a or b, and consecutive k; of c, one column and groups of four rows.
 Atom mfma(Feature feature, int side, int k, DType input) {
@@ -13,48 +21,63 @@ Atom mfma(Feature feature, int side, int k, DType input) {
   const Fragment operand{{{side, 0, 1}, {groups, 1, k / groups}}, {{k / groups, 1, 1}}};
   Fragment c{{{side, 1, 1}, {groups, 0, 4}}, {{4, 0, 1}}};
   if (side == 32) c.slots.push_back({4, 0, 8});
-  const std::string op = format("mfma_f32_{0}x{0}x{1}_{2}", side, k, name(input));
-  return {op, feature, side, side, k, input, kSum, 64, false, operand, operand, c};
+  const std::string op = "mfma_" + suffix(side, side, k, input);
+  return {op, feature, side, side, k, input, sum_of(input), 64, false, operand, operand, c};
 }
 
 Atom wmma(Feature feature, DType input) {
   const bool repeats = feature == Feature::Rdna3;
-  const Fragment operand = repeats ? Fragment{{{16, 0, 1}, {2, 0, 0}}, {{16, 1, 1}}}
-                                   : Fragment{{{16, 0, 1}, {2, 1, 4}}, {{4, 1, 1}, {2, 1, 8}}};
+  const int run = 64 / bits(input);
+  const Fragment operand =
+      repeats ? Fragment{{{16, 0, 1}, {2, 0, 0}}, {{16, 1, 1}}}
+              : Fragment{{{16, 0, 1}, {2, 1, run}}, {{run, 1, 1}, {8 / run, 1, 2 * run}}};
   const Fragment c = repeats ? Fragment{{{16, 1, 1}, {2, 0, 1}}, {{8, 0, 2}}}
                              : Fragment{{{16, 1, 1}, {2, 0, 8}}, {{8, 0, 1}}};
-  const std::string op = format("wmma_{}_f32_16x16x16_{}", name(feature), name(input));
-  return {op, feature, 16, 16, 16, input, kSum, 32, false, operand, operand, c};
+  const std::string op = format("wmma_{}_{}", name(feature), suffix(16, 16, 16, input));
+  return {op, feature, 16, 16, 16, input, sum_of(input), 32, false, operand, operand, c};
 }
 
-// NVIDIA's atoms are made of 8x8 matrices, in which four lanes share a row.
+// NVIDIA's atoms are made of matrices of 8 rows of 16 bytes, in which four lanes share a row.
 Atom mma_sync(DType input) {
-  const Digits lanes = {{4, 1, 2}, {8, 0, 1}};
-  const Fragment a{lanes, {{2, 1, 1}, {2, 0, 8}, {2, 1, 8}}};
-  const Fragment b{lanes, {{2, 1, 1}, {2, 1, 8}}};
-  const Fragment c{lanes, {{2, 1, 1}, {2, 0, 8}}};
-  const std::string op = format("mma_f32_16x8x16_{}", name(input));
-  return {op, Feature::Ptx, 16, 8, 16, input, kSum, 32, false, a, b, c};
+  const int run = 32 / bits(input);
+  const Digits lanes = {{4, 1, run}, {8, 0, 1}};
+  const Fragment a{lanes, {{run, 1, 1}, {2, 0, 8}, {2, 1, 4 * run}}};
+  const Fragment b{lanes, {{run, 1, 1}, {2, 1, 4 * run}}};
+  const Fragment c{{{4, 1, 2}, {8, 0, 1}}, {{2, 1, 1}, {2, 0, 8}}};
+  const std::string op = "mma_" + suffix(16, 8, 8 * run, input);
+  return {op, Feature::Ptx, 16, 8, 8 * run, input, sum_of(input), 32, false, a, b, c};
 }
 
+// Four waves, one above the other.
 Atom wgmma(int n, DType input) {
-  const Fragment c{{{4, 1, 2}, {8, 0, 1}, {4, 0, 16}}, {{2, 1, 1}, {2, 0, 8}, {n / 8, 1, 8}}};
+  Atom atom = mma_sync(input);
+  for (Fragment* fragment : {&atom.a, &atom.c}) fragment->threads.push_back({4, 0, 16});
+  atom.c.slots.push_back({n / 8, 1, 8});
   const std::string op = format("wgmma_{}", name(input));
-  return {op, Feature::Hopper, 64, n, 16, input, kSum, 128, true, {}, {}, c};
+  return {op, Feature::Hopper, 64, n, atom.k, input, atom.accumulator, 128, true, atom.a, {}, atom.c};
 }
 
 const std::vector<Atom>& all_atoms() {
   static const std::vector<Atom> table = [] {
+    using enum Feature;
     std::vector<Atom> atoms;
-    for (const DType input : {DType::F16, DType::BF16}) {
-      atoms.push_back(mfma(Feature::Cdna, 16, 16, input));
-      atoms.push_back(mfma(Feature::Cdna, 32, 8, input));
-      atoms.push_back(mfma(Feature::Cdna4, 16, 32, input));
-      atoms.push_back(mfma(Feature::Cdna4, 32, 16, input));
-      atoms.push_back(wmma(Feature::Rdna3, input));
-      atoms.push_back(wmma(Feature::Rdna4, input));
+    // `k` is the depth of the 16x16 atom; that of the 32x32 one is half as much.
+    const auto mfmas = [&](Feature feature, int k, std::initializer_list<DType> inputs) {
+      for (const DType input : inputs)
+        for (const int side : {16, 32}) atoms.push_back(mfma(feature, side, k * 16 / side, input));
+    };
+    mfmas(Cdna, 16, {F16, BF16});
+    mfmas(Cdna, 4, {F32});
+    mfmas(Cdna2, 16, {I8});
+    mfmas(Cdna3, 8, {TF32});
+    mfmas(Cdna3, 32, {FP8E4M3FNUZ, BF8E5M2FNUZ, I8});
+    mfmas(Cdna4, 32, {F16, BF16, FP8E4M3, BF8E5M2, I8});
+    mfmas(Cdna4, 64, {I8});
+    for (const DType input : {F16, BF16, I8}) atoms.push_back(wmma(Rdna3, input));
+    for (const DType input : {F16, BF16, FP8E4M3, BF8E5M2, I8}) atoms.push_back(wmma(Rdna4, input));
+    for (const DType input : {F16, BF16, TF32, FP8E4M3, BF8E5M2, I8}) {
       atoms.push_back(mma_sync(input));
-      for (const int n : {64, 128, 192, 256}) atoms.push_back(wgmma(n, input));
+      for (int n = 8; n <= 256; n += n < 32 ? 8 : 16) atoms.push_back(wgmma(n, input));
     }
     return atoms;
   }();

@@ -34,7 +34,7 @@ struct Atom {
   DType input;
   DType accumulator;
   int threads;
-  bool asynchronous;  // reads a and b from LDS, and finishes later
+  bool asynchronous;  // reads b from LDS and a from LDS or registers, and finishes later
   Fragment a, b, c;
 };
 

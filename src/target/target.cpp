@@ -12,8 +12,8 @@ namespace {
 
 // In the order of Feature.
 constexpr auto kFeatureNames = std::to_array<std::string_view>(
-    {"amdgpu", "ptx", "cdna", "cdna3", "cdna4", "rdna3", "rdna4", "buffer_loads", "direct_to_lds",
-     "direct_to_lds16", "lds_transpose", "hopper"});
+    {"amdgpu", "ptx", "cdna", "cdna2", "cdna3", "cdna4", "rdna3", "rdna4", "buffer_loads", "direct_to_lds",
+     "direct_to_lds16", "lds_transpose", "ocp_fp8", "hopper"});
 
 // "gfx942:sramecc+:xnack-" without its feature settings. Code objects leave both features unset,
 // which matches a device in any mode.
@@ -46,18 +46,27 @@ const std::vector<Target>& targets() {
   static const std::vector<Target> table = {
     // name, aliases,
     //   wave, LDS,     banks, registers (SIMD, wave), SIMDs, units, dies, descriptor, features
+    {"gfx90a", {"mi210", "mi250", "mi250x"},
+         64,  64 * kKiB, 32,  512, 512, 4, 104, 1, 0x00027000,
+         {Amdgpu, Cdna, Cdna2, BufferLoads, DirectToLds}},
     {"gfx942", {"mi300", "mi300a", "mi300x", "mi308x", "mi325x"},
          64,  64 * kKiB, 32,  512, 512, 4, 304, 8, 0x00027000,
          {Amdgpu, Cdna, Cdna3, BufferLoads, DirectToLds}},
     {"gfx950", {"mi350", "mi350x", "mi355", "mi355x"},
          64, 160 * kKiB, 64,  512, 512, 4, 256, 8, 0x00027000,
-         {Amdgpu, Cdna, Cdna4, BufferLoads, DirectToLds, DirectToLds16, LdsTranspose}},
+         {Amdgpu, Cdna, Cdna4, BufferLoads, DirectToLds, DirectToLds16, LdsTranspose, OcpFp8}},
+    {"gfx1100", {"rx7900xt", "rx7900xtx", "w7900"},
+         32,  64 * kKiB, 32, 1536, 256, 4,  96, 1, 0x31014000,
+         {Amdgpu, Rdna3, BufferLoads}},
     {"gfx1151", {"strixhalo", "strix-halo"},
          32,  64 * kKiB, 32, 1536, 256, 4,  40, 1, 0x31014000,
          {Amdgpu, Rdna3, BufferLoads}},
+    {"gfx1200", {"rx9060", "rx9060xt"},
+         32,  64 * kKiB, 32, 1536, 256, 4,  32, 1, 0x31014000,
+         {Amdgpu, Rdna4, BufferLoads, OcpFp8}},
     {"gfx1201", {"rx9070", "rx9070xt", "r9700"},
          32,  64 * kKiB, 32, 1536, 256, 4,  64, 1, 0x31014000,
-         {Amdgpu, Rdna4, BufferLoads}},
+         {Amdgpu, Rdna4, BufferLoads, OcpFp8}},
     {"sm_90a", {"sm_90", "sm90", "sm90a", "h100", "h200", "hopper"},
          32, 227 * kKiB, 32,  512, 255, 4, 132, 1, 0,
          {Ptx, Hopper}},

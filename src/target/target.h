@@ -14,14 +14,16 @@ enum class Feature : uint8_t {
   Amdgpu,         // AMD's instruction set and code objects
   Ptx,            // NVIDIA's
   Cdna,           // wave64, MFMA, a load counter of six bits
+  Cdna2,          // int8 atoms of half the later depth
   Cdna3,          // TF32 and FNUZ fp8 atoms
-  Cdna4,          // double-depth atoms, OCP fp8
+  Cdna4,          // double-depth and scaled atoms
   Rdna3,          // WMMA whose operands repeat in both half-waves
   Rdna4,          // WMMA without the repeat; split wait counters
   BufferLoads,    // loads through a descriptor that checks bounds
   DirectToLds,    // 4 bytes a lane from global memory to LDS
   DirectToLds16,  // 16 bytes a lane
   LdsTranspose,   // LDS reads that transpose 16-bit elements across lanes
+  OcpFp8,         // AMD's conversions and atoms for e4m3fn and e5m2
   Hopper,         // TMA, wgmma, mbarriers, clusters
 };
 

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "ir/arithmetic.h"
+#include "ir/math.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -18,23 +19,11 @@ using std::numbers::log2e;
 // In the order of Activation.
 constexpr auto kNames = std::to_array<std::string_view>({"none", "relu", "gelu", "gelu_tanh", "silu"});
 
-Value each(Opcode op, Value x) {
-  std::vector<Value> results;
-  for (int i = 0; i < x.type().count; ++i) results.push_back(x.builder->op(op, {ir::slice(x, i)}));
-  return ir::pack(results);
-}
-
 // x / (1 + 2^power)
 Value gated(Value x, Value power) { return x * each(Opcode::Rcp, each(Opcode::Exp2, power) + 1.0); }
 
-// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, good to 7.5e-8.
 Value gelu(Value x) {
-  const Value t = each(Opcode::Rcp, fma(x.builder->op(Opcode::Fabs, {x}), 0.2316419, 1.0));
-  Value series = fma(t, 1.330274429, -1.821255978);
-  for (const double coefficient : {1.781477937, -0.356563782, 0.319381530})
-    series = fma(series, t, coefficient);
-  const double scale = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
-  const Value tail = each(Opcode::Exp2, x * x * (-0.5 * log2e)) * (series * t * scale);
+  const Value tail = ir::normal_tail(x);
   return x * select(x < 0.0, tail, 1.0 - tail);
 }
 

@@ -27,9 +27,18 @@ Fragment with_k_runs(const Fragment& fragment, int atom_k, int k, int run) {
   return dealt;
 }
 
+// Computed here, and not where it is first used.
+Value pinned(Value fragment) {
+  const Value words = bitcast(fragment, ir::Type::vector(DType::I32, fragment.type().bits() / 32));
+  std::vector<Value> kept;
+  for (int i = 0; i < words.type().count; ++i)
+    kept.push_back(fragment.builder->op(Opcode::Opaque, {ir::slice(words, i)}));
+  return bitcast(ir::pack(kept), fragment.type());
+}
+
 }  // namespace
 
-MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid)
+MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid, int k_run)
     : atom_(&atom),
       k_(k),
       k_slice_(atom.k),
@@ -47,13 +56,12 @@ MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid)
   if (exchanged_) one = one.transposed();
   c_ = Layout(one.threads() + Digits{{grid[1], 1, atom.n}, {grid[0], 0, atom.m}},
               one.slots() + Digits{{repeats_[1], 1, grid[1] * atom.n}, {repeats_[0], 0, grid[0] * atom.m}});
-  if (atom.asynchronous) return;
 
-  const int run = std::max(count(atom.a.slots), kChunkBytes / bytes(atom.input));
+  const int run = k_run > 0 ? k_run : std::max(count(atom.a.slots), kChunkBytes / bytes(atom.input));
   const int lanes = count_along_k(atom.a.threads);
   const bool deal = count_along_k(atom.a.slots) == count(atom.a.slots) && k % (run * lanes) == 0;
-  if (deal) k_slice_ = run * lanes;
-  for (const int side : {0, 1}) {
+  if (deal) k_slice_ = std::max(run * lanes, atom.k);
+  for (int side = 0; side < (atom.asynchronous ? 1 : 2); ++side) {
     Fragment own = (side == 0) != exchanged_ ? atom.a : atom.b;
     if (deal)
       own = with_k_runs(own, atom.k, k, run);
@@ -68,7 +76,7 @@ MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid)
 Mma::Mma(const Team& team, const MmaLayouts& layouts, bool interleave)
     : MmaLayouts(layouts),
       team_(team),
-      op_(ir::find_op(atom_->op)->code),
+      op_(ir::opcode(atom_->op)),
       interleave_(interleave && team.target().has(Feature::Amdgpu)) {
   if (atom_->asynchronous) group_ = team.group(atom_->threads);
 }
@@ -138,16 +146,34 @@ Value Mma::describe(int side, const SharedTile& tile, Coord origin) const {
   return ir::bitcast(ir::pack(std::array{low, high}), DType::I64);
 }
 
-void Mma::start(const SharedTile& a, const SharedTile& b, std::vector<Value>& sums) const {
+void Mma::start(const Operand& a, const Operand& b, std::vector<Value>& sums, bool keep) const {
   Builder& builder = team_.builder();
+  const auto* shared_a = std::get_if<SharedTile>(&a);
+  const auto* shared_b = std::get_if<SharedTile>(&b);
+  if (!shared_b) fail("{} reads b from LDS, not from registers.", atom_->op);
+  std::vector<int64_t> attributes = {0};
+  for (const SharedTile* tile : {shared_a, shared_b}) {
+    if (tile && bits(atom_->input) == 16) attributes.push_back(tile->layout.inner != kK);
+    else if (tile && tile->layout.inner != kK)
+      fail("{} needs its operands contiguous along k.", atom_->op);
+  }
+  // Registers are written before the fence, or ptxas would run the products one at a time.
+  std::vector<Value> fragments;
+  for (int k = 0; !shared_a && k < k_; k += atom_->k) {
+    const Tile part = slice(0, a, k);
+    for (const Value fragment : part.chunks()) fragments.push_back(pinned(fragment));
+  }
+  const Opcode op = shared_a ? op_ : ir::opcode(atom_->op + "_registers");
   builder.op(Opcode::WgmmaFence);
   for (int k = 0; k < k_; k += atom_->k) {
+    attributes[0] = keep || k > 0;
     for (int i = 0; i < repeats_[0]; ++i) {
       for (int j = 0; j < repeats_[1]; ++j) {
-        const Value left = describe(0, a, {i * grid_[0] * atom_->m, k});
-        const Value right = describe(1, b, {j * grid_[1] * atom_->n, k});
+        const Value left = shared_a ? describe(0, *shared_a, {i * grid_[0] * atom_->m, k})
+                                    : fragments[k / atom_->k * repeats_[0] + i];
+        const Value right = describe(1, *shared_b, {j * grid_[1] * atom_->n, k});
         Value& sum = sums[i * repeats_[1] + j];
-        sum = builder.op(op_, {left, right, sum}, {a.layout.inner != kK, b.layout.inner != kK});
+        sum = builder.op(op, {left, right, sum}, attributes);
       }
     }
   }
@@ -157,15 +183,23 @@ void Mma::start(const SharedTile& a, const SharedTile& b, std::vector<Value>& su
 Tile Mma::operator()(const Operand& a, const Operand& b, const Tile& c) const {
   std::vector<Value> sums = c.rearranged(c_, count(atom_->c.slots)).chunks();
   if (atom_->asynchronous)
-    start(std::get<SharedTile>(a), std::get<SharedTile>(b), sums);
+    start(a, b, sums, true);
   else
     multiply(a, b, sums);
   return {c_, std::move(sums)};
 }
 
-Tile Mma::result(const Tile& c) const {
+Tile Mma::operator()(const Operand& a, const Operand& b) const {
+  if (!atom_->asynchronous) return (*this)(a, b, zeros());
+  std::vector<Value> sums = zeros().chunks();
+  for (Value& sum : sums) sum = team_.builder().op(Opcode::Undefined, {}, {}, sum.type());
+  start(a, b, sums, false);
+  return {c_, std::move(sums)};
+}
+
+Tile Mma::result(const Tile& c, int running) const {
   if (!atom_->asynchronous) return c;
-  team_.builder().op(Opcode::WgmmaWait, {}, {0});
+  team_.builder().op(Opcode::WgmmaWait, {}, {running});
   return map(c, [&](Value sum) { return team_.builder().op(Opcode::WgmmaResult, {sum}); });
 }
 

@@ -15,13 +15,17 @@ class MmaLayouts {
  public:
   // `grid` counts the atom's thread groups (waves, or groups of four for wgmma) along m and n.
   // They interleave, so the block divides into pieces along both axes.
-  MmaLayouts(const Atom& atom, Shape block, int k, Shape grid);
+  // `k_run` is how many consecutive k a lane takes, where the atom leaves a choice; 0 is 16 bytes.
+  // With an earlier product's c().run_length(1, 16), that c can be a with no traffic between lanes.
+  MmaLayouts(const Atom& atom, Shape block, int k, Shape grid, int k_run = 0);
 
   const Atom& atom() const { return *atom_; }
   int threads() const { return c_.thread_count(); }
-  // In registers; nothing for an atom that reads LDS itself.
-  const std::optional<Layout>& a() const { return operands_[0]; }
+  // How an operand in LDS is read into registers; nothing for an atom that reads LDS itself.
+  std::optional<Layout> a() const { return atom_->asynchronous ? std::nullopt : operands_[0]; }
   const std::optional<Layout>& b() const { return operands_[1]; }
+  // Every atom can take a from registers.
+  Layout a_in_registers() const { return operands_[0].value_or(Layout()); }
   const Layout& c() const { return c_; }
 
  protected:
@@ -46,14 +50,16 @@ class Mma : public MmaLayouts {
   // With an asynchronous atom this only starts the product, and the result may go to nothing but
   // another product or `result`.
   Tile operator()(const Operand& a, const Operand& b, const Tile& c) const;
-  // Waits for the products that were started.
-  Tile result(const Tile& c) const;
+  // The product alone.
+  Tile operator()(const Operand& a, const Operand& b) const;
+  // Waits for all products that were started but the last `running`.
+  Tile result(const Tile& c, int running = 0) const;
 
  private:
   Tile slice(int side, const Operand& operand, int first_k) const;
   Value describe(int side, const SharedTile& tile, Coord origin) const;
   void multiply(const Operand& a, const Operand& b, std::vector<Value>& sums) const;
-  void start(const SharedTile& a, const SharedTile& b, std::vector<Value>& sums) const;
+  void start(const Operand& a, const Operand& b, std::vector<Value>& sums, bool keep) const;
 
   const Team& team_;
   Opcode op_;

@@ -85,4 +85,24 @@ Tile convert(const Tile& tile, DType to) {
   return map(tile, [&](Value chunk) { return ir::convert(chunk, to); });
 }
 
+Tile indices(const Team& team, const Layout& layout, int axis) {
+  const Value own = team.origin(layout)[axis];
+  std::vector<Value> chunks;
+  for (int slot = 0; slot < layout.slot_count(); ++slot)
+    chunks.push_back(own + place(layout.slots(), slot)[axis]);
+  return {layout, std::move(chunks)};
+}
+
+Tile joined(const std::vector<Tile>& pieces, Shape shape) {
+  const Tile& first = pieces.at(0);
+  const auto [rows, columns] = first.shape();
+  std::vector<Value> chunks;
+  for (const Tile& piece : pieces) {
+    const Tile alike = piece.rearranged(first.layout(), first.width());
+    chunks.insert(chunks.end(), alike.chunks().begin(), alike.chunks().end());
+  }
+  const Digits repeats = {{shape[1] / columns, 1, columns}, {shape[0] / rows, 0, rows}};
+  return {Layout(first.layout().threads(), first.layout().slots() + repeats), std::move(chunks)};
+}
+
 }  // namespace rocke::tile

@@ -31,6 +31,7 @@ class Tile {
   // c of the result is element origin + c of this; an axis one element wide is repeated.
   Tile rearranged(const Layout& to, int width, Coord origin = {}) const;
   Tile slice(Coord origin, Shape shape) const;
+  Tile transposed() const { return {layout_.transposed(), chunks_}; }
 
  private:
   Value gather(const std::vector<int>& slots) const;
@@ -46,5 +47,11 @@ Tile map(const Tile& tile, const std::function<Value(Value)>& f);
 // `b` is held by the same threads as `a`, and may be one row or one column.
 Tile map(const Tile& a, const Tile& b, const std::function<Value(Value, Value)>& f);
 Tile convert(const Tile& tile, DType to);
+
+// Each element's index along `axis`, as i32.
+Tile indices(const Team& team, const Layout& layout, int axis);
+
+// Pieces of one layout, listed row by row, as one tile. It undoes slice.
+Tile joined(const std::vector<Tile>& pieces, Shape shape);
 
 }  // namespace rocke::tile

@@ -45,7 +45,7 @@ std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target) {
   llvm::TargetOptions options;
   options.MCOptions.AsmVerbose = true;
   return std::unique_ptr<llvm::TargetMachine>(
-      back_end->createTargetMachine(triple, target.name, ptx ? "+ptx80" : "", options,
+      back_end->createTargetMachine(triple, target.name, ptx ? "+ptx84" : "", options,
                                     llvm::Reloc::PIC_, {}, llvm::CodeGenOptLevel::Default));
 }
 

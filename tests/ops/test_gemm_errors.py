@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from helpers.arrays import BF16, F16
-from rocke.ops import explain_gemm, gemm
+from rocke.ops import explain, gemm
 
 A = np.ones((8, 8), F16)
 READ_ONLY = np.ones((8, 8), F16)
@@ -26,7 +26,7 @@ STACK = np.ones((2, 8, 8), F16)
         ({"out": READ_ONLY}, ValueError, "out is read-only"),
         ({"out": A.T}, ValueError, "out shares memory with a"),
         ({"out": STACK[0], "bias": STACK[0, 0]}, ValueError, "out shares memory with bias"),
-        ({"out": A.copy(), "out_dtype": "bf16"}, TypeError, "out holds f16"),
+        ({"out": A.copy(), "out_dtype": "bf16"}, TypeError, "out holds float16"),
         ({"out_dtype": np.int16}, TypeError, "the result must be"),
         ({"bias": A[0, :3]}, ValueError, r"bias has shape \(3,\)"),
         ({"bias": STACK}, ValueError, "does not broadcast"),
@@ -60,10 +60,10 @@ def test_an_extent_past_the_limit_is_refused():
 
 def test_the_explanation_ranks_every_candidate():
     big = np.empty((8192, 8192), F16)
-    choice = explain_gemm(big, big.T, arch="MI300X")
+    choice = explain(gemm, big, big.T, arch="MI300X")
     assert choice.config.startswith("tile=256x256x64")
     assert "1.00x  tile=256x256x64" in choice.explanation
-    odd = explain_gemm(big[:, 1:], big.T[1:], arch="gfx942")
+    odd = explain(gemm, big[:, 1:], big.T[1:], arch="gfx942")
     assert "16-byte pieces" in odd.explanation
     assert not odd.config.startswith("tile=256x256")
 
@@ -85,7 +85,7 @@ def test_any_configuration_is_built_or_refused():
         config = " ".join(f"{key}={random.choice(values)}" for key, values in choices.items())
         arch = random.choice(["gfx942", "gfx950", "gfx1151", "gfx1201", "sm_90a"])
         try:
-            explain_gemm(A.T if random.random() < 0.5 else A, A, config=config, arch=str(arch))
+            explain(gemm, A.T if random.random() < 0.5 else A, A, config=config, arch=str(arch))
             built += 1
         except ValueError as error:
             assert str(error).startswith("gemm spec"), config

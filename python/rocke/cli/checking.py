@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rocke.cli.families import Arrays, Problem
+from rocke.cli.families import Arrays
+from rocke.cli.families._problem import OpProblem
 from rocke.devices import Device
 
 
@@ -21,7 +22,7 @@ class Checked:
         return self.error <= 1  # false for NaN
 
 
-def check(problem: Problem, device: Device, seed: int = 0) -> Checked:
+def check(problem: OpProblem, device: Device, seed: int = 0) -> Checked:
     arrays = problem.arrays(np.random.default_rng(seed))
     kernel, explanation = problem.explain(arrays, device)
     seconds = device.time(lambda: problem.run(arrays, device))

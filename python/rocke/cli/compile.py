@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     to_stdout = options.output == "-"
     if to_stdout and options.json:
         options.usage_error("--json reports on a file that was written, so it needs -o FILE")
-    kernel = families.family(options.op).problem(options).kernel(options.arch)
+    kernel = families.problem(options).kernel(options.arch)
     emitted = _FORMS[options.emit](kernel, options.arch)
     contents = emitted.encode() if isinstance(emitted, str) else emitted
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from rocke import devices, profiling
 from rocke.cli import FAILED, families, flags, output
 from rocke.cli.checking import Checked, check
-from rocke.cli.families import Arrays, Problem
+from rocke.cli.families import Arrays
+from rocke.cli.families._problem import OpProblem
 from rocke.devices import Device
 
 _ROUNDS = 5
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    problem = families.family(options.op).problem(options)
+    problem = families.problem(options)
     device = devices.device(options.device)
     timeline = options.timeline or (_TIMELINE if options.profile else None)
     profiles: list[profiling.Profile] = []
@@ -100,14 +101,14 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check_and_profile(
-    problem: Problem, device: Device, seed: int
+    problem: OpProblem, device: Device, seed: int
 ) -> tuple[Checked, list[profiling.Profile]]:
     results: list[Checked] = []
     profiles = profiling.profile(lambda: results.append(check(problem, device, seed)))
     return results[0], profiles
 
 
-def _measure(problem: Problem, arrays: Arrays, device: Device) -> float:
+def _measure(problem: OpProblem, arrays: Arrays, device: Device) -> float:
     """Median seconds a call, back to back, with the arrays already on the GPU."""
     resident = {name: device.upload(array) for name, array in arrays.items()}
 

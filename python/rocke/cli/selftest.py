@@ -8,7 +8,7 @@ from typing import Any
 from rocke import devices
 from rocke.cli import FAILED, doctor, families, flags, output
 from rocke.cli.checking import check
-from rocke.cli.families import Problem
+from rocke.cli.families._problem import OpProblem
 from rocke.devices import Device
 
 
@@ -53,13 +53,13 @@ def run(options: argparse.Namespace) -> int:
     for name in dict.fromkeys(options.only or families.NAMES):
         for problem in families.family(name).selftest_problems(device):
             # Saved first, since a GPU's memory fault can end the process.
-            case = {"op": name, "problem": vars(problem), "passed": False, "failure": "unfinished"}
+            case = {"op": problem.op, "problem": vars(problem), "passed": False, "failure": "unfinished"}
             cases.append(case)
             save()
             case.update(_outcome(problem, device))
             verdict = "ok    " if case["passed"] else "FAILED"
             detail = case["failure"] or f"error {case['error']:.2g} of the bound"
-            print(f"{verdict} {name} {problem}: {detail}", file=progress, flush=True)
+            print(f"{verdict} {problem.op} {problem}: {detail}", file=progress, flush=True)
 
     failures = sum(not case["passed"] for case in cases)
     report["passed"] = failures == 0
@@ -71,7 +71,7 @@ def run(options: argparse.Namespace) -> int:
     return FAILED if failures else 0
 
 
-def _outcome(problem: Problem, device: Device) -> dict[str, Any]:
+def _outcome(problem: OpProblem, device: Device) -> dict[str, Any]:
     try:
         result = check(problem, device)
     except Exception as error:  # one broken case must not hide the others

@@ -4,6 +4,6 @@ They take any strides and offset, and return the same kind of array. Arrays on a
 their framework's current stream. Host arrays go to `device=`.
 """
 
-from rocke.ops._gemm import explain_gemm, gemm, gemm_configs
-
-__all__ = ["explain_gemm", "gemm", "gemm_configs"]
+from rocke._invoke import explain as explain
+from rocke.ops._gemm import gemm as gemm
+from rocke.ops._gemm import gemm_configs as gemm_configs

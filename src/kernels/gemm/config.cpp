@@ -1,9 +1,6 @@
 #include "kernels/gemm/config.h"
 
-#include "kernels/settings.h"
-
 namespace rocke {
-namespace {
 
 std::vector<Setting> settings_of(GemmConfig& c) {
   return {
@@ -24,20 +21,6 @@ std::vector<Setting> settings_of(GemmConfig& c) {
       {"persistent", c.persistent},
       {"min_waves", c.min_waves},
   };
-}
-
-}  // namespace
-
-GemmConfig parse_gemm_config(std::string_view text) {
-  GemmConfig config;
-  read_settings(text, settings_of(config));
-  return config;
-}
-
-std::string to_string(const GemmConfig& config) {
-  GemmConfig shown = config;
-  GemmConfig defaults;
-  return show_settings(settings_of(shown), settings_of(defaults), 4);
 }
 
 }  // namespace rocke

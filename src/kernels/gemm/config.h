@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "kernels/settings.h"
 #include "tile/pipeline.h"
 #include "tile/tile_order.h"
 #include "tile/writer.h"
@@ -27,7 +28,7 @@ struct GemmConfig {
 
 // "tile=256x256x64 waves=2x4 atom=16x16x16 schedule=pingpong stages=1". Settings that keep their
 // default may be left out, and a later one overrides an earlier. docs/gemm.md lists them.
-GemmConfig parse_gemm_config(std::string_view text);
-std::string to_string(const GemmConfig& config);
+std::vector<Setting> settings_of(GemmConfig& config);
+inline std::string to_string(const GemmConfig& config) { return spec_text(config, 4); }
 
 }  // namespace rocke

@@ -31,7 +31,7 @@ TensorMap tensor_map(const MatrixArgument& matrix, const std::array<int64_t, 2>&
 
 GemmProblem GemmProblem::normalized() const {
   if (std::max({m(), n(), k()}) > kMaxExtent)
-    fail("gemm: M, N and K are {}, {} and {}; each may be at most {}.", m(), n(), k(), kMaxExtent);
+    fail("M, N and K are {}, {} and {}; each may be at most {}.", m(), n(), k(), kMaxExtent);
   GemmProblem tidy = *this;
   if (m() > 1 && n() > 1 && c.form().inner == 0) {
     std::swap(tidy.a, tidy.b);
@@ -55,7 +55,7 @@ GemmSpec gemm_spec_for(const GemmProblem& problem, GemmConfig config) {
 
   if (config.pipeline.engine == CopyEngine::Tma) {
     if (!problem.a.fits_tma() || !problem.b.fits_tma())
-      fail("gemm: TMA needs a and b not empty, contiguous along one axis, and with addresses and "
+      fail("TMA needs a and b not empty, contiguous along one axis, and with addresses and "
            "other strides that are positive multiples of 16 bytes. Use another configuration.");
     // TMA assumes no more than that, so one kernel serves all of them.
     for (MemoryForm* memory : {&form.a.memory, &form.b.memory}) *memory = {memory->inner};
@@ -83,7 +83,7 @@ LaunchPlan plan_gemm_launch(const GemmPlan& plan, const GemmProblem& problem) {
   const int cluster = config.pipeline.cluster;
   const int64_t workgroups = gemm_workgroups(problem, config);
   if (workgroups > INT32_MAX)
-    fail("gemm: the result has more than {} tiles of {}x{}. Split the batch.", INT32_MAX,
+    fail("the result has more than {} tiles of {}x{}. Split the batch.", INT32_MAX,
          config.tile[0], config.tile[1]);
 
   LaunchPlan launch{{static_cast<uint32_t>(workgroups)},

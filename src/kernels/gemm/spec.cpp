@@ -11,10 +11,6 @@ namespace {
 
 using namespace tile;
 
-void check_range(std::string_view what, int value, int low, int high) {
-  if (value < low || value > high) fail("{} is {}, but must be from {} to {}.", what, value, low, high);
-}
-
 void check_fields(const GemmSpec& spec) {
   const GemmConfig& config = spec.config;
   const GemmForm& form = spec.form;
@@ -24,7 +20,7 @@ void check_fields(const GemmSpec& spec) {
   check_range("dies", config.order.dies, 1, 64);
   check_range("chunk", config.order.chunk, 1, 4096);
   check_range("the number of waves on a SIMD", config.min_waves, 0, 8);
-  check_range("the name's length", static_cast<int>(std::min<size_t>(spec.name.size(), INT32_MAX)), 0,
+  check_range("the name's length", std::ssize(spec.name), 0,
               ir::kMaxNameBytes);
   if (form.a.dtype != form.b.dtype || (form.a.dtype != DType::F16 && form.a.dtype != DType::BF16))
     fail("a and b must be both f16 or both bf16, not {} and {}.", name(form.a.dtype), name(form.b.dtype));
@@ -34,6 +30,12 @@ void check_fields(const GemmSpec& spec) {
   };
   check_float("the result", form.c.dtype);
   if (form.bias) check_float("the bias", form.bias->matrix.dtype);
+  check_form("a", form.a.memory, form.a.dtype);
+  check_form("b", form.b.memory, form.b.dtype);
+  check_form("c", form.c.memory, form.c.dtype);
+  if (form.bias) check_form("bias", form.bias->matrix.memory, form.bias->matrix.dtype);
+  if (form.arguments == GemmArguments::Packed && (form.bias || form.alpha || form.beta))
+    fail("rocKE's arguments have no bias, alpha or beta.");
   if (config.pipeline.cluster > 1 && config.order.dies > 1) fail("clusters need dies=1.");
   if (form.arguments == GemmArguments::Packed &&
       (config.pipeline.engine == CopyEngine::Tma || config.store == StorePath::Tma))
@@ -89,6 +91,43 @@ GemmPlan plan_fields(const GemmSpec& spec, const Target& target) {
 }
 
 }  // namespace
+
+std::vector<Setting> settings_of(GemmSpec& spec) {
+  GemmForm& form = spec.form;
+  // "f32:r4:n" varies along n alone, and "f32:r4:" is one number.
+  const auto show_bias = [&form]() -> std::string {
+    if (!form.bias) return "none";
+    const auto [rows, columns] = form.bias->varies;
+    return format("{}:{}:{}{}", name(form.bias->matrix.dtype), Setting("bias", form.bias->matrix.memory).show(),
+                  rows ? "m" : "", columns ? "n" : "");
+  };
+  const auto read_bias = [&form](std::string_view text) {
+    form.bias.reset();
+    if (text == "none") return;
+    const std::vector<std::string_view> parts = split(text, ":");
+    if (parts.size() != 3 || std::string_view("mn").find(parts[2]) == std::string_view::npos)
+      fail("bias is {}, but must be none, or like f32:r4:n.", in_quotes(text));
+    form.bias = {{parse_dtype(parts[0])}, {parts[2].starts_with('m'), parts[2].ends_with('n')}};
+    Setting("bias", form.bias->matrix.memory).read(parts[1]);
+  };
+  std::vector<Setting> settings = {
+      {"dtype", [&form] { return std::string(name(form.a.dtype)); },
+       [&form](std::string_view text) { form.a.dtype = form.b.dtype = parse_dtype(text); }},
+      {"out_dtype", form.c.dtype},
+      {"a", form.a.memory},
+      {"b", form.b.memory},
+      {"c", form.c.memory},
+      {"bias", show_bias, read_bias},
+      {"alpha", form.alpha},
+      {"beta", form.beta},
+      {"activation", [&form] { return std::string(name(form.activation)); },
+       [&form](std::string_view text) { form.activation = parse_activation(text); }},
+      {"batched", form.batched},
+      {"arguments", form.arguments, {"strided", "packed"}},
+  };
+  for (Setting& setting : settings_of(spec.config)) settings.push_back(std::move(setting));
+  return settings;
+}
 
 std::string kernel_name(const GemmSpec& spec) {
   if (!spec.name.empty()) return ir::symbol_name(spec.name);

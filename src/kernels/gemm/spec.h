@@ -51,6 +51,9 @@ struct GemmSpec {
   bool operator==(const GemmSpec&) const = default;
 };
 
+// All but the name, which is not part of the text.
+std::vector<Setting> settings_of(GemmSpec& spec);
+
 std::string kernel_name(const GemmSpec& spec);
 
 // A valid spec's layouts and buffers.

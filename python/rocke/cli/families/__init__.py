@@ -3,51 +3,26 @@
 import argparse
 from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
-from typing import Any, Protocol
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rocke.devices import Device
 
-# Each is a module of this package that has the functions of Family.
+if TYPE_CHECKING:
+    from rocke.cli.families._problem import OpProblem
+
+# Each is a module of this package that is a Family.
 NAMES: tuple[str, ...] = ("gemm",)
 
 Arrays = Mapping[str, Any]
 
 
-class Problem(Protocol):
-    """One problem of a family: a dataclass whose fields go into reports, with a short str()."""
-
-    @property
-    def flops(self) -> int:
-        """The arithmetic that it takes."""
-
-    def arrays(self, random: np.random.Generator) -> Arrays:
-        """NumPy arrays by name: random inputs, and outputs full of NaN."""
-
-    def run(self, arrays: Arrays, device: Device) -> None:
-        """Fills the outputs. The arrays may have been through Device.upload."""
-
-    def error(self, arrays: Arrays) -> float:
-        """The worst error against float64, as a fraction of what rounding allows."""
-
-    def explain(self, arrays: Arrays, device: Device) -> tuple[str, str]:
-        """The name of the kernel that run() uses, and the reason for that choice."""
-
-    def kernel(self, arch: str) -> Any:
-        """The KernelDef for this problem on that target."""
-
-
 class Family(Protocol):
-    """A module for one op. Its docstring is its help."""
+    """A module for related ops."""
 
-    def add_flags(self, parser: argparse.ArgumentParser) -> None:
-        """Adds the flags that describe a problem, each with a default."""
+    # A class for each op. Its docstring is the op's help.
+    PROBLEMS: "tuple[type[OpProblem], ...]"
 
-    def problem(self, options: argparse.Namespace) -> Problem:
-        """The problem that the flags describe."""
-
-    def selftest_problems(self, device: Device) -> Iterable[Problem]:
+    def selftest_problems(self, device: Device) -> "Iterable[OpProblem]":
         """Problems that between them meet every kernel variant and edge on that device."""
 
 
@@ -62,9 +37,14 @@ def add_op_parsers(
 ) -> None:
     """Gives `parser` a subcommand for each op. `options.op` is the name of the one chosen."""
     ops = parser.add_subparsers(title="ops", dest="op", metavar="OP", required=True)
-    for name in NAMES:
-        about = family(name).__doc__
-        op = ops.add_parser(name, help=about, description=about)
-        op.set_defaults(usage_error=op.error)
-        family(name).add_flags(op)
+    for kind in (kind for name in NAMES for kind in family(name).PROBLEMS):
+        op = ops.add_parser(kind.op, help=kind.__doc__, description=kind.__doc__)
+        op.set_defaults(usage_error=op.error, problem_kind=kind)
+        kind.add_flags(op)
         add_common(op)
+
+
+def problem(options: argparse.Namespace) -> "OpProblem":
+    """The problem that the flags describe."""
+    kind: type[OpProblem] = options.problem_kind
+    return kind.from_flags(options)

@@ -1,13 +1,6 @@
-#include "ops/broadcast.h"
-
-#include "ops/footprint.h"
-#include "support/error.h"
+#include "kernels/broadcast.h"
 
 namespace rocke {
-
-std::string shape_text(std::span<const int64_t> shape) {
-  return format("({}{})", join(shape), shape.size() == 1 ? "," : "");
-}
 
 std::optional<Extents> broadcast_shapes(std::span<const int64_t> a, std::span<const int64_t> b) {
   if (a.size() < b.size()) std::swap(a, b);
@@ -22,7 +15,7 @@ std::optional<Extents> broadcast_shapes(std::span<const int64_t> a, std::span<co
   return both;
 }
 
-Extents broadcast_strides(const Tensor& tensor, std::span<const int64_t> shape) {
+Extents broadcast_strides(const TensorArg& tensor, std::span<const int64_t> shape) {
   Extents strides(shape.size());
   const size_t added = shape.size() - tensor.shape.size();
   for (size_t i = 0; i < tensor.shape.size(); ++i)
@@ -43,14 +36,6 @@ std::vector<JointAxis> folded(std::vector<JointAxis> axes) {
       kept.push_back(std::move(axis));
   }
   return kept;
-}
-
-void check_apart(const Tensor& output, std::string_view output_name, const Tensor& input,
-                 std::string_view input_name) {
-  if (output.gpu == input.gpu && Footprint(output).may_overlap(Footprint(input)))
-    fail("{0} shares memory with {1}, which would be overwritten while it is read. Pass a copy of "
-         "{1}.",
-         output_name, input_name);
 }
 
 }  // namespace rocke

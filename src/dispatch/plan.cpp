@@ -1,0 +1,90 @@
+#include "dispatch/plan.h"
+
+#include "support/error.h"
+
+namespace rocke {
+namespace {
+
+// A tensor spans less than 2^55 bytes, either way from its address.
+constexpr int kSlotBits = 57;
+constexpr size_t kMaxPorts = 120;
+
+uint64_t base_of(size_t index) { return (2 * (index + 1) + 1) << (kSlotBits - 1); }
+
+Plan plan_named(Call call, const Machine& machine, std::string_view config) {
+  const Operation& op = call.operation();
+  if (op.ports.size() > kMaxPorts) fail("it has {} tensors; the limit is {}.", op.ports.size(), kMaxPorts);
+  Plan plan{call};
+  check_call(plan.call);
+  for (size_t i = 0; i < op.ports.size(); ++i) {
+    std::optional<TensorArg>& tensor = plan.call.tensors[i];
+    plan.writes.push_back(tensor && op.ports[i].role != Port::Role::Input);
+    if (!tensor) continue;
+    if (tensor->address % bytes(tensor->dtype) != 0)
+      fail("{} starts in the middle of a {}-byte element. Pass a copy of it.", op.ports[i].name, bytes(tensor->dtype));
+    tensor->address = base_of(i) + tensor->address % 16;
+    if (!call.tensors[i]) plan.made.push_back(i);
+  }
+  if (writes_nothing(plan.call)) {
+    plan.reason = "the result is empty, so nothing runs";
+    return plan;
+  }
+  plan.config = config;
+  plan.reason = "the caller's configuration";
+  if (config.empty()) {
+    plan.ranking = ranked_candidates(plan.call, machine);
+    plan.config = plan.ranking[0].config;
+    plan.reason = format("the least modelled time on {} with {} compute units", machine.target.name, machine.compute_units);
+  }
+  Planner planner(machine, base_of(op.ports.size()));
+  op.plan(plan.call, plan.config, planner);
+  for (const size_t port : planner.written) plan.writes.at(port) = true;
+  plan.steps = std::move(planner.steps);
+  plan.workspace_bytes = planner.workspace_bytes;
+  return plan;
+}
+
+}  // namespace
+
+Plan plan_call(Call call, const Machine& machine, std::string_view config) {
+  const std::string& name = call.operation().name;
+  const auto named = [&](std::string_view message) {
+    return message.starts_with(name) ? std::string(message) : format("{}: {}", name, message);
+  };
+  try {
+    return plan_named(std::move(call), {machine.target, std::max(machine.compute_units, 1)}, config);
+  } catch (const TypeError& error) {
+    throw TypeError(named(error.what()));
+  } catch (const ValueError& error) {
+    throw ValueError(named(error.what()));
+  }
+}
+
+std::string explain(const Plan& plan) {
+  constexpr int kMostOfEachKind = 4;
+  std::string text = plan.reason;
+  int runnable = 0;
+  int hindered = 0;
+  for (const Candidate& each : plan.ranking) {
+    if (!each.obstacle.empty() && hindered++ < kMostOfEachKind)
+      text += format("\n  no     {} ({})", each.config, each.obstacle);
+    else if (each.obstacle.empty() && runnable++ < kMostOfEachKind)
+      text += format("\n  {:.2f}x  {}", plan.ranking[0].cost > 0 ? each.cost / plan.ranking[0].cost : 1.0, each.config);
+  }
+  return text;
+}
+
+void relocate(LaunchPlan& launch, std::span<const uint64_t> addresses) {
+  const auto move = [&](uint64_t& address) {
+    if (address >> kSlotBits == 0) return;  // null
+    const size_t index = (address >> kSlotBits) - 1;
+    ensure(index < addresses.size(), "a launch points outside its call");
+    address += (addresses[index] & ~uint64_t{15}) - base_of(index);
+  };
+  for (Argument& argument : launch.arguments) {
+    if (auto* pointer = std::get_if<Pointer>(&argument)) move(pointer->address);
+    if (auto* map = std::get_if<TensorMap>(&argument)) move(map->address);
+  }
+}
+
+}  // namespace rocke

@@ -1,0 +1,63 @@
+#include "ir/math.h"
+
+#include <numbers>
+
+#include "ir/arithmetic.h"
+
+namespace rocke::ir {
+namespace {
+
+using std::numbers::log2e;
+
+Value magnitude(Value x) { return x.builder->op(Opcode::Fabs, {x}); }
+Value with_sign_of(Value size, Value x) { return x.builder->op(Opcode::Copysign, {size, x}); }
+
+// x / (2 pi) less the nearest whole number. The factor is in two parts, so large x loses nothing.
+Value turns(Value x) {
+  constexpr double kFactor = 0.5 * std::numbers::inv_pi;
+  constexpr double kHigh = static_cast<float>(kFactor);
+  const Value whole = x.builder->op(Opcode::Rint, {x * kHigh});
+  return fma(x, kFactor - kHigh, fma(x, kHigh, x.builder->op(Opcode::Fneg, {whole})));
+}
+
+}  // namespace
+
+Value each(Opcode op, Value x) {
+  std::vector<Value> results;
+  for (int i = 0; i < x.type().count; ++i) results.push_back(x.builder->op(op, {slice(x, i)}));
+  return pack(results);
+}
+
+Value exp(Value x) { return each(Opcode::Exp2, x * log2e); }
+Value log(Value x) { return each(Opcode::Log2, x) * std::numbers::ln2; }
+Value sin(Value x) { return each(Opcode::SinTurns, turns(x)); }
+Value cos(Value x) { return each(Opcode::CosTurns, turns(x)); }
+Value sigmoid(Value x) { return each(Opcode::Rcp, each(Opcode::Exp2, x * -log2e) + 1.0); }
+
+Value tanh(Value x) {
+  const Value size = magnitude(x);
+  const Value far = fma(each(Opcode::Rcp, each(Opcode::Exp2, size * (2 * log2e)) + 1.0), -2.0, 1.0);
+  // Near zero that difference cancels, and the series does not.
+  const Value square = x * x;
+  const Value series = fma(fma(square, -17.0 / 315, 2.0 / 15), square, -1.0 / 3);
+  return with_sign_of(select(size < 0.2, fma(size * square, series, size), far), x);
+}
+
+// Formula 26.2.17 of Abramowitz and Stegun.
+Value normal_tail(Value x) {
+  const Value t = each(Opcode::Rcp, fma(magnitude(x), 0.2316419, 1.0));
+  Value series = fma(t, 1.330274429, -1.821255978);
+  for (const double coefficient : {1.781477937, -0.356563782, 0.319381530})
+    series = fma(series, t, coefficient);
+  const double scale = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+  return each(Opcode::Exp2, x * x * (-0.5 * log2e)) * (series * t * scale);
+}
+
+Value erf(Value x) {
+  const Value square = x * x;
+  const Value series = fma(fma(fma(square, -1.0 / 42, 0.1), square, -1.0 / 3), square, 1.0);
+  const Value far = with_sign_of(fma(normal_tail(x * std::numbers::sqrt2), -2.0, 1.0), x);
+  return select(square < 0.0625, x * series * (2 * std::numbers::inv_sqrtpi), far);
+}
+
+}  // namespace rocke::ir

@@ -1,0 +1,116 @@
+// What the library knows of an op and of a family of kernels. Everything else (Python, the C ABI,
+// the commands, bundles, tuning) is written once, against these two.
+//
+// An op turns a call into launches, as a pure function of shapes, strides, types, the low four
+// bits of addresses, options and the machine. So its plan is made once and used for later calls.
+#pragma once
+
+#include <functional>
+
+#include "ir/kernel.h"
+#include "kernels/call.h"
+#include "support/launch.h"
+
+namespace rocke {
+
+struct Family {
+  std::string name;
+  // A spec is text, such as "dtype=f16 tile=128x128x32". One that is not valid is a ValueError.
+  std::function<ir::KernelDef(std::string_view spec, const Target& target)> build;
+};
+
+struct Machine {
+  const Target& target;
+  int compute_units;
+};
+
+struct Candidate {
+  std::string config;
+  // Modelled seconds. It only has to rank the candidates of one call.
+  double cost = 0;
+  std::string obstacle;  // why it cannot run the call, if it cannot
+};
+
+struct Step {
+  const Family* family;
+  std::string spec;
+  LaunchPlan launch;
+  // It loops over the work, so its grid is cut along x to the clusters that the device holds.
+  bool persistent = false;
+  bool auxiliary = false;  // it prepares or finishes for another step
+};
+
+class Planner;
+
+struct Port {
+  enum class Role : uint8_t {
+    Input,
+    Output,   // made if the caller gives none
+    Updated,  // the caller's own, read and written
+  };
+  std::string name;
+  Role role = Role::Input;
+  bool optional = false;
+  bool in_place = false;  // an output may be the very same view
+};
+
+struct OptionInfo {
+  std::string name;
+  OptionKind kind;
+};
+
+struct Operation {
+  std::string name;
+  std::vector<Port> ports;
+  std::vector<OptionInfo> options;
+  // Refuses what is wrong, and states each output with Call::output. The op's name is put before
+  // the message of an error from any of these functions.
+  std::function<void(Call&)> check;
+  // Every checked call has at least one with no obstacle. They are also what tuning searches.
+  std::function<std::vector<Candidate>(const Call&, const Machine&)> candidates;
+  // `config` is a candidate's, or the user's own. Not called if all that it would write is empty.
+  std::function<void(const Call&, std::string_view config, Planner&)> plan;
+  // The arithmetic that the call takes, for reports. May be left out.
+  std::function<double(const Call&)> flops;
+  // Calls in text form that between them reach each of the op's families, for the tests.
+  std::vector<std::string> samples;
+};
+
+// Collects the launches of one call. They run in order, on one stream.
+class Planner {
+ public:
+  Planner(Machine machine, uint64_t workspace_address) : machine(machine), workspace_address_(workspace_address) {}
+
+  void add(Step step) { steps.push_back(std::move(step)); }
+  // Memory that lasts for the call, aligned to 256 bytes. It starts with anything in it.
+  TensorArg workspace(DType dtype, Extents shape);
+  // Adds a step that fills a dense tensor of the workspace with zeros.
+  void zero(const TensorArg& tensor);
+  // Adds the steps of another op, whose outputs are given or else go in the workspace. Gives the
+  // call with those outputs.
+  Call run(Call call, std::string_view config = {});
+
+  const Machine machine;
+  std::vector<Step> steps;
+  uint64_t workspace_bytes = 0;
+  // Inputs that the steps write to after all, by port. Only a user's kernel has such.
+  std::vector<size_t> written;
+
+ private:
+  uint64_t workspace_address_;
+};
+
+// Checks that the ports which are not optional are there, then runs the op's own check.
+void check_call(Call& call);
+// Whether the checked call has outputs, and none of them has an element.
+bool writes_nothing(const Call& call);
+// Cheapest first, then those with an obstacle.
+std::vector<Candidate> ranked_candidates(const Call& call, const Machine& machine);
+
+// The registry. An unknown name is a ValueError that lists the known ones.
+const std::vector<const Operation*>& operations();
+const Operation& operation(std::string_view name);
+const std::vector<const Family*>& families();
+const Family& family(std::string_view name);
+
+}  // namespace rocke

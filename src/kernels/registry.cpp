@@ -1,0 +1,53 @@
+// Every op and family of the library.
+#include <algorithm>
+
+#include "kernels/operation.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace rocke {
+
+// One line for each. NAME_operation() and NAME_family() are defined in the family's own folder.
+// clang-format off
+#define ROCKE_REGISTRY(OPERATION, FAMILY) \
+  FAMILY(zero) \
+  OPERATION(gemm) FAMILY(gemm) \
+  /* attention */ \
+  /* convolution and experts */ \
+  /* rows and elements */ \
+
+// clang-format on
+
+#define ROCKE_DECLARE_OPERATION(name) const Operation& name##_operation();
+#define ROCKE_DECLARE_FAMILY(name) const Family& name##_family();
+#define ROCKE_LIST_OPERATION(name) &name##_operation(),
+#define ROCKE_LIST_FAMILY(name) &name##_family(),
+#define ROCKE_SKIP(name)
+
+ROCKE_REGISTRY(ROCKE_DECLARE_OPERATION, ROCKE_DECLARE_FAMILY)
+
+namespace {
+
+template <class Entry>
+const Entry& named(const std::vector<const Entry*>& entries, std::string_view what, std::string_view name) {
+  const auto found = std::ranges::find(entries, normalized(name), &Entry::name);
+  if (found != entries.end()) return **found;
+  fail("unknown {} {}. There are: {}.", what, in_quotes(name), join(entries, ", ", [](const Entry* e) { return e->name; }));
+}
+
+}  // namespace
+
+const std::vector<const Operation*>& operations() {
+  static const std::vector<const Operation*> all = {ROCKE_REGISTRY(ROCKE_LIST_OPERATION, ROCKE_SKIP)};
+  return all;
+}
+
+const std::vector<const Family*>& families() {
+  static const std::vector<const Family*> all = {ROCKE_REGISTRY(ROCKE_SKIP, ROCKE_LIST_FAMILY)};
+  return all;
+}
+
+const Operation& operation(std::string_view name) { return named(operations(), "op", name); }
+const Family& family(std::string_view name) { return named(families(), "family", name); }
+
+}  // namespace rocke

@@ -1,0 +1,64 @@
+// Runs calls of one op: plans, compiles and loads once, then only launches.
+//
+//   auto prepared = executor.prepare(request, device);
+//   ... allocate prepared->plan.made, and put them in request.tensors ...
+//   prepared->run(request.tensors, stream);
+#pragma once
+
+#include <unordered_map>
+
+#include "dispatch/plan.h"
+#include "ops/kernel_table.h"
+#include "ops/tensor.h"
+
+namespace rocke {
+
+struct Request {
+  std::vector<const Tensor*> tensors;  // by port; null for one that is left out
+  std::vector<std::optional<Option>> options;
+  std::string config;  // empty for the dispatcher's choice
+  std::string codegen = "llvm";
+};
+
+// Checks the options' kinds and the tensors' sizes.
+Call to_call(const Operation& operation, const Request& request);
+
+class Prepared {
+ public:
+  Prepared(Plan made, std::shared_ptr<Device> device, std::vector<std::shared_ptr<Function>> functions);
+
+  // `tensors` are like those that were planned for, with the outputs that had to be made. Memory
+  // for the workspace is the caller's if given: at least plan.workspace_bytes, on 16 bytes.
+  void run(std::span<const Tensor* const> tensors, Stream stream, const Tensor* workspace = nullptr) const;
+
+  Plan plan;
+
+ private:
+  void check(std::span<const Tensor* const> tensors) const;
+
+  std::shared_ptr<Device> device_;
+  std::vector<std::shared_ptr<Function>> functions_;  // by step
+  // By port: where its bytes start and end, from its address.
+  std::vector<std::pair<int64_t, int64_t>> bounds_;
+};
+
+class Executor {
+ public:
+  explicit Executor(std::shared_ptr<const Operation> operation) : operation_(std::move(operation)) {}
+  // That of a registered op.
+  static std::shared_ptr<Executor> of(std::string_view name);
+
+  const Operation& operation() const { return *operation_; }
+  std::shared_ptr<const Prepared> prepare(const Request& request, const std::shared_ptr<Device>& device);
+  // Later calls are planned again, as they must be when tuning results change.
+  static void forget_plans();
+
+ private:
+  std::shared_ptr<const Operation> operation_;
+  KernelTable kernels_;
+  std::mutex mutex_;
+  uint64_t generation_ = 0;
+  std::unordered_map<std::string, std::shared_ptr<const Prepared>> plans_;
+};
+
+}  // namespace rocke

@@ -1,0 +1,190 @@
+// Every op, through one door.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "python/operation.h"
+#include "python/tensor.h"
+#include "support/error.h"
+
+namespace rocke::python {
+namespace {
+
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using Outputs = std::vector<std::tuple<std::string, Extents, std::string_view>>;
+
+int64_t to_integer(nb::handle value, std::string_view name) {
+  int overflow = 0;
+  const nb::object whole = nb::steal(PyNumber_Index(value.ptr()));
+  if (!whole.is_valid()) throw nb::python_error();
+  const int64_t result = PyLong_AsLongLongAndOverflow(whole.ptr(), &overflow);
+  if (overflow != 0) fail("{} is {}, which does not fit in 64 bits.", name, nb::repr(value).c_str());
+  return result;
+}
+
+// A value of no kind becomes one of another kind, which Call::set_option refuses by name.
+Option to_option(const OptionInfo& info, nb::handle value) {
+  PyObject* object = value.ptr();
+  if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
+  if (PyUnicode_Check(object)) return nb::cast<std::string>(value);
+  if (info.kind == OptionKind::Type)
+    return nb::cast<std::string>(nb::module_::import_("rocke._arrays").attr("dtype_name")(value));
+  if (info.kind == OptionKind::Flag && nb::hasattr(value, "dtype")) return nb::cast<bool>(nb::bool_(value));
+  if (info.kind == OptionKind::Real && !PyComplex_Check(object) && nb::hasattr(value, "__float__"))
+    return nb::cast<double>(nb::float_(value));
+  if (PyList_Check(object) || PyTuple_Check(object)) {
+    Extents numbers;
+    for (const nb::handle item : value) {
+      if (!PyIndex_Check(item.ptr())) return 0.5;
+      numbers.push_back(to_integer(item, info.name));
+    }
+    return numbers;
+  }
+  if (PyIndex_Check(object)) return to_integer(value, info.name);
+  return DType::I1;
+}
+
+template <class Entry>
+size_t index_of(const Operation& op, const std::vector<Entry>& entries, nb::handle key) {
+  const auto name = nb::cast<std::string_view>(key);
+  for (size_t i = 0; i < entries.size(); ++i)
+    if (entries[i].name == name) return i;
+  fail<TypeError>("{} takes no argument {}.", op.name, name);
+}
+
+PyRequest make_request(std::shared_ptr<Executor> executor, const nb::dict& tensors, const nb::dict& options,
+                       std::optional<std::string> config, std::string codegen) {
+  const Operation& op = executor->operation();
+  PyRequest self{std::move(executor), {{}, {}, config.value_or(""), std::move(codegen)}};
+  self.request.tensors.resize(op.ports.size());
+  self.request.options.resize(op.options.size());
+  for (const auto [name, tensor] : tensors) {
+    self.request.tensors[index_of(op, op.ports, name)] = &nb::cast<const PyTensor&>(tensor).tensor;
+    self.owners.push_back(nb::borrow(tensor));
+  }
+  for (const auto [name, value] : options) {
+    if (value.is_none()) continue;
+    const size_t index = index_of(op, op.options, name);
+    self.request.options[index] = to_option(op.options[index], value);
+  }
+  return self;
+}
+
+Outputs outputs_to_make(const Plan& plan) {
+  Outputs outputs;
+  for (const size_t port : plan.made) {
+    const std::string& label = plan.call.operation().ports[port].name;
+    outputs.emplace_back(label, plan.call[label].shape, name(plan.call[label].dtype));
+  }
+  return outputs;
+}
+
+PyPlan make_plan(std::shared_ptr<Executor> executor, Call call, std::string_view arch,
+                 std::optional<int> units, std::string_view config) {
+  const Target& gpu = target(arch);
+  return {std::move(executor), &gpu, plan_call(std::move(call), {gpu, units.value_or(gpu.compute_units)}, config)};
+}
+
+ir::KernelDef main_kernel(const PyPlan& self) {
+  const std::vector<Step>& steps = self.plan.steps;
+  if (steps.empty()) fail("{}: the result is empty, so there is no kernel.", self.executor->operation().name);
+  const auto found = std::ranges::find(steps, false, &Step::auxiliary);
+  const Step& step = found == steps.end() ? steps[0] : *found;
+  return step.family->build(step.spec, *self.target);
+}
+
+void bind_plan(nb::module_& m) {
+  nb::class_<Candidate>(m, "Candidate", "A configuration that the dispatcher weighed.")
+      .def_ro("config", &Candidate::config)
+      .def_ro("cost", &Candidate::cost, "Modelled seconds.")
+      .def_ro("obstacle", &Candidate::obstacle, "Why it cannot run the call; empty if it can.");
+  nb::class_<PyPlan>(m, "Plan", "The kernels that a call would run, and why.")
+      .def_prop_ro("call", [](const PyPlan& self) { return to_string(self.plan.call); })
+      .def_prop_ro("arch", [](const PyPlan& self) { return self.target->name; })
+      .def_prop_ro("config", [](const PyPlan& self) { return self.plan.config; })
+      .def_prop_ro("explanation", [](const PyPlan& self) { return explain(self.plan); })
+      .def_prop_ro("candidates", [](const PyPlan& self) { return self.plan.ranking; })
+      .def_prop_ro("outputs", [](const PyPlan& self) { return outputs_to_make(self.plan); },
+                   "The name, shape and type of each result that the call would allocate.")
+      .def_prop_ro("workspace_bytes", [](const PyPlan& self) { return self.plan.workspace_bytes; })
+      .def_prop_ro("flops",
+                   [](const PyPlan& self) {
+                     const Operation& op = self.executor->operation();
+                     return op.flops ? op.flops(self.plan.call) : 0;
+                   })
+      .def_prop_ro("specs",
+                   [](const PyPlan& self) {
+                     std::vector<std::tuple<std::string, std::string>> specs;
+                     for (const Step& step : self.plan.steps) specs.emplace_back(step.family->name, step.spec);
+                     return specs;
+                   },
+                   "The family and spec of each launch.")
+      .def_prop_ro("kernels",
+                   [](const PyPlan& self) {
+                     std::vector<ir::KernelDef> kernels;
+                     for (const Step& step : self.plan.steps) kernels.push_back(step.family->build(step.spec, *self.target));
+                     return kernels;
+                   })
+      .def_prop_ro("kernel", main_kernel, "The one that does the main work.")
+      .def("__str__", [](const PyPlan& self) { return to_string(self.plan.call) + '\n' + explain(self.plan); });
+  m.def("plan_text",
+        [](std::string_view text, std::string_view arch, std::string_view config) {
+          Call call = parse_call(text);
+          auto executor = Executor::of(call.operation().name);
+          return make_plan(std::move(executor), std::move(call), arch, {}, config);
+        },
+        "call"_a, "arch"_a, "config"_a = "", WithoutGil());
+}
+
+void run(PyRequest& self, const std::vector<const PyTensor*>& made, const PyTensor* workspace, uintptr_t stream) {
+  if (!self.prepared || made.size() != self.prepared->plan.made.size()) fail("prepare comes before run, and says what to make.");
+  std::vector<const Tensor*> tensors = self.request.tensors;
+  for (size_t i = 0; i < made.size(); ++i) tensors[self.prepared->plan.made[i]] = &made[i]->tensor;
+  self.prepared->run(tensors, to_stream(stream), workspace ? &workspace->tensor : nullptr);
+}
+
+void bind(nb::module_& m) {
+  bind_plan(m);
+  nb::class_<PyRequest>(m, "Request")
+      .def("prepare",
+           [](PyRequest& self, const std::shared_ptr<Device>& device) {
+             self.prepared = self.executor->prepare(self.request, device);
+             return std::tuple(outputs_to_make(self.prepared->plan), self.prepared->plan.workspace_bytes);
+           },
+           "device"_a, WithoutGil())
+      .def("run", run, "made"_a, "workspace"_a.none(), "stream"_a, WithoutGil())
+      .def("plan",
+           [](const PyRequest& self, std::string_view arch, std::optional<int> units) {
+             return make_plan(self.executor, to_call(self.executor->operation(), self.request), arch, units, self.request.config);
+           },
+           "arch"_a, "compute_units"_a.none(), WithoutGil());
+  nb::class_<Executor>(m, "Operation")
+      .def_prop_ro("name", [](const Executor& self) { return self.operation().name; })
+      .def_prop_ro("samples", [](const Executor& self) { return self.operation().samples; })
+      .def("request", make_request, "tensors"_a, "options"_a, "config"_a.none(), "codegen"_a);
+  m.def("operation", Executor::of, "name"_a);
+  m.def("operation_names", [] {
+    std::vector<std::string> names;
+    for (const Operation* op : operations()) names.push_back(op->name);
+    return names;
+  });
+  m.def("family_names", [] {
+    std::vector<std::string> names;
+    for (const Family* each : families()) names.push_back(each->name);
+    return names;
+  });
+  m.def("build_family",
+        [](std::string_view name, std::string_view spec, std::string_view arch) { return family(name).build(spec, target(arch)); },
+        "family"_a, "spec"_a, "arch"_a, WithoutGil());
+}
+
+const Part kPart(1, bind);
+
+}  // namespace
+}  // namespace rocke::python

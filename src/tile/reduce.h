@@ -1,0 +1,21 @@
+// Reductions along one axis of a tile. The result has the layout's collapsed(axis), so every thread
+// that held part of a row holds the row's result, and it combines with the tile as it is.
+#pragma once
+
+#include "tile/tile.h"
+
+namespace rocke::tile {
+
+// Associative and commutative. The order of combining depends on the layout alone.
+using Combine = std::function<Value(Value, Value)>;
+
+// Every thread of the team must take part. It uses LDS only if a row spans several waves.
+Tile reduce(const Team& team, const Tile& tile, int axis, const Combine& combine);
+
+// Its two halves, for a loop that exchanges only once, at its end. Between them the threads of a
+// row hold different partial results. `source` is the layout that was reduced.
+Tile reduce_slots(const Tile& tile, int axis, const Combine& combine);
+Tile reduce_threads(const Team& team, Tile partial, const Layout& source, int axis,
+                    const Combine& combine);
+
+}  // namespace rocke::tile
