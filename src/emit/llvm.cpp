@@ -5,6 +5,7 @@
 #include <span>
 
 #include "emit/op_writer.h"
+#include "emit/source_lines.h"
 #include "ir/verifier.h"
 #include "passes/passes.h"
 #include "support/numbers.h"
@@ -15,18 +16,9 @@ namespace {
 
 using namespace ir;
 
-constexpr std::string_view kAmdHeader =
-    "target datalayout = \"e-m:e-p:64:64-p1:64:64-p2:32:32-p3:32:32-p4:64:64-p5:32:32-p6:32:32-"
-    "p7:160:256:256:32-p8:128:128:128:48-p9:192:256:256:32-i64:64-v16:16-v24:32-v32:32-v48:64-"
-    "v96:128-v192:256-v256:256-v512:512-v1024:1024-v2048:2048-n32:64-S32-A5-G1-ni:7:8:9\"\n"
-    "target triple = \"amdgcn-amd-amdhsa\"\n";
 constexpr std::string_view kPtxHeader =
     "target datalayout = \"e-p6:32:32-i64:64-i128:128-i256:256-v16:16-v32:32-n16:32:64\"\n"
     "target triple = \"nvptx64-nvidia-cuda\"\n";
-
-// Version 5 loads on every ROCm that rocke supports; LLVM's default needs ROCm 6.3.
-constexpr std::string_view kAmdFooter =
-    "\n!llvm.module.flags = !{!0}\n!0 = !{i32 1, !\"amdhsa_code_object_version\", i32 500}\n";
 
 // What AMD's hardware and runtime pass to a kernel unless it says that it has no use for them.
 constexpr auto kAmdInputs = std::to_array<std::string_view>(
@@ -37,29 +29,45 @@ constexpr auto kAmdInputs = std::to_array<std::string_view>(
 
 class Emitter {
  public:
-  Emitter(const KernelDef& kernel, const Target& target)
-      : kernel_(kernel), target_(target), ptx_(target.has(Feature::Ptx)), out_(kernel, target) {}
+  Emitter(const KernelDef& kernel, const Target& target, const Flavor& flavor)
+      : kernel_(kernel),
+        target_(target),
+        flavor_(flavor),
+        ptx_(target.has(Feature::Ptx)),
+        out_(kernel, target, flavor),
+        lines_(kernel, ptx_) {}
 
   std::string run() {
     const std::string parameters = define_parameters();
     label("entry");
     write_ops(kernel_.body);
-    std::string text(ptx_ ? kPtxHeader : kAmdHeader);
+    std::string text =
+        ptx_ ? std::string(kPtxHeader)
+             : format("target datalayout = \"{}\"\ntarget triple = \"amdgcn-amd-amdhsa\"\n",
+                      flavor_.data_layout);
     if (kernel_.lds_bytes > 0)
       text += format("\n@rocke.lds = internal addrspace(3) global [{} x i8] undef, align 1024\n",
                      kernel_.lds_bytes);
-    text += format("\ndefine {} void @{}({}) #0 {{\n", ptx_ ? "ptx_kernel" : "amdgpu_kernel",
-                   symbol_name(kernel_.name), parameters);
+    text += format("\ndefine {} void @{}({}) #0{} {{\n", ptx_ ? "ptx_kernel" : "amdgpu_kernel",
+                   symbol_name(kernel_.name), parameters, lines_.empty() ? "" : " !dbg !3");
     text.append(out_.body) += "  ret void\n}\n\n";
     for (const auto& [intrinsic, declaration] : out_.declarations) text.append(declaration) += '\n';
     text += format("\nattributes #0 = {{ convergent nounwind \"target-cpu\"=\"{}\"{} }}\n",
                    target_.name, ptx_ ? ptx_attributes() : amd_attributes());
-    if (!ptx_) text += kAmdFooter;
-    return text;
+    return text + module_flags() + lines_.metadata();
   }
 
  private:
   using Values = std::span<const ValueId>;
+
+  std::string module_flags() const {
+    if (ptx_) return lines_.empty() ? "" : "\n!llvm.module.flags = !{!1}\n";
+    // Version 5 loads on every ROCm that rocke supports; LLVM's default needs ROCm 6.3.
+    return format(
+        "\n!llvm.module.flags = !{{!0{}}}\n!0 = !{{i32 1, !\"amdhsa_code_object_version\", i32 "
+        "500}}\n",
+        lines_.empty() ? "" : ", !1");
+  }
 
   std::string define_parameters() {
     size_t index = 0;
@@ -70,7 +78,8 @@ class Emitter {
                                                                    : format("%arg{}", index - 1));
       const bool map = kernel_.types[value].space == Space::TensorMap;
       return format("{} {}{}", out_.type_of(value),
-                    map ? "byval([128 x i8]) align 64 \"nvvm.grid_constant\" " : "", out_.name(value));
+                    map ? "byval([128 x i8]) align 64 \"nvvm.grid_constant\" " : "",
+                    out_.name(value));
     });
   }
 
@@ -80,9 +89,11 @@ class Emitter {
   int waves_of_block() const { return ceil_div(block_size(), target_.wave_size * target_.simds); }
 
   std::string ptx_attributes() const {
-    std::string text = format(R"( "target-features"="+ptx84" "nvvm.maxntid"="{}" "nvvm.minctasm"="{}")",
-                              block_size(), std::max(1, kernel_.min_waves / waves_of_block()));
-    if (kernel_.cluster_size > 1) text += format(R"( "nvvm.cluster_dim"="{},1,1")", kernel_.cluster_size);
+    std::string text =
+        format(R"( "target-features"="+ptx84" "nvvm.maxntid"="{}" "nvvm.minctasm"="{}")",
+               block_size(), std::max(1, kernel_.min_waves / waves_of_block()));
+    if (kernel_.cluster_size > 1)
+      text += format(R"( "nvvm.cluster_dim"="{},1,1")", kernel_.cluster_size);
     return text;
   }
 
@@ -92,7 +103,7 @@ class Emitter {
     if (kernel_.min_waves > 0) text += format(R"( "amdgpu-waves-per-eu"="{}")", kernel_.min_waves);
     // With two waves on a SIMD each has 256 registers, so AGPRs would add none.
     if (target_.has(Feature::Cdna) && std::max(kernel_.min_waves, waves_of_block()) >= 2)
-      text += R"( "amdgpu-agpr-alloc"="0")";
+      text += format(" {}", flavor_.no_agprs);
     for (const std::string_view input : kAmdInputs)
       if (!out_.inputs.contains(std::string(input))) text += format(" \"amdgpu-no-{}\"", input);
     return text;
@@ -105,9 +116,12 @@ class Emitter {
 
   // Gives what the region yields.
   Values write_ops(const Region& region) {
+    const std::string outer = out_.suffix;
     for (const Op& op : region.ops) {
+      if (op.code != Opcode::Yield && op.code != Opcode::Const)
+        out_.suffix = lines_.suffix(op.location);
       switch (op.code) {
-        case Opcode::Yield: return op.operands;
+        case Opcode::Yield: out_.suffix = outer; return op.operands;
         case Opcode::For: write_for(op); break;
         case Opcode::While: write_while(op); break;
         case Opcode::If: write_if(op); break;
@@ -169,9 +183,10 @@ class Emitter {
     out_.line("br i1 %{0}.more, label %{0}, label %{0}.end", name);
     const std::string last = block_;
     const Values initial = Values(op.operands).subspan(3);
-    out_.body.insert(top, format("  {} = phi {} [{}, %{}], [%{}.next, %{}]\n", index, type, lower,
-                                 before, name, last) +
-                              phis(Values(region.arguments).subspan(1), initial, before, yields, last));
+    out_.body.insert(
+        top, format("  {} = phi {} [{}, %{}], [%{}.next, %{}]\n", index, type, lower, before, name,
+                    last) +
+                 phis(Values(region.arguments).subspan(1), initial, before, yields, last));
     label(name + ".end");
     define(op.results);
     out_.body += phis(op.results, initial, before, yields, last);
@@ -198,23 +213,25 @@ class Emitter {
 
   const KernelDef& kernel_;
   const Target& target_;
+  const Flavor& flavor_;
   bool ptx_;
   emit::OpWriter out_;
+  emit::SourceLines lines_;
   std::string block_;
   int next_label_ = 0;
 };
 
 }  // namespace
 
-std::string emit_llvm(const KernelDef& kernel, const Target& target) {
+std::string emit_llvm(const KernelDef& kernel, const Target& target, const Flavor& flavor) {
   verify(kernel, target);
-  return Emitter(kernel, target).run();
+  return Emitter(kernel, target, flavor).run();
 }
 
-std::string lower_to_llvm(KernelDef kernel, const Target& target) {
+std::string lower_to_llvm(KernelDef kernel, const Target& target, const Flavor& flavor) {
   verify(kernel, target);
   optimize(kernel);
-  return Emitter(kernel, target).run();
+  return Emitter(kernel, target, flavor).run();
 }
 
 const Target& target_for(const KernelDef& kernel, std::string_view arch) {

@@ -31,18 +31,26 @@ std::string encoded(int64_t value, std::string_view as) {
   return std::to_string(value);
 }
 
+std::string_view spelled_by(const Flavor& flavor, std::string_view what) {
+  if (what == "buffer_suffix") return flavor.buffer_suffix;
+  if (what == "size_cast") return flavor.size_cast;
+  if (what == "size_type") return flavor.size_type;
+  ensure(what == "fence_tag", "the op table names a spelling that flavors lack");
+  return flavor.fence_tag;
+}
+
 }  // namespace
 
-OpWriter::OpWriter(const KernelDef& kernel, const Target& target)
-    : kernel_(kernel), target_(target), names_(kernel.types.size()) {}
+OpWriter::OpWriter(const KernelDef& kernel, const Target& target, const Flavor& flavor)
+    : kernel_(kernel), target_(target), flavor_(flavor), names_(kernel.types.size()) {}
 
 const std::string& OpWriter::define(ValueId value) {
   return names_[value] = "%v" + std::to_string(next_value_++);
 }
 
 const std::string& OpWriter::spell(Type type) {
-  const uint32_t key =
-      static_cast<uint32_t>(type.element) | static_cast<uint32_t>(type.space) << 8 | type.count << 16;
+  const uint32_t key = static_cast<uint32_t>(type.element) |
+                       static_cast<uint32_t>(type.space) << 8 | type.count << 16;
   std::string& text = spellings_[key];
   if (text.empty()) text = llvm_type(type);
   return text;
@@ -72,11 +80,12 @@ void OpWriter::write(const Op& op) {
       const std::string_view intrinsic = text.substr(at, text.find('(', at) - at);
       if (!declarations.contains(intrinsic)) declarations.emplace(intrinsic, declaration_of(text));
     }
-    body += '\n';
+    body.append(suffix) += '\n';
   }
 }
 
-void OpWriter::write_piece(std::string& to, const Piece& piece, const Op& op, const Bindings& types) {
+void OpWriter::write_piece(std::string& to, const Piece& piece, const Op& op,
+                           const Bindings& types) {
   const std::string& property = piece.text;
   switch (piece.kind) {
     case Piece::Kind::Text: to += piece.text; return;
@@ -89,6 +98,7 @@ void OpWriter::write_piece(std::string& to, const Piece& piece, const Op& op, co
       else
         to += std::to_string(target_.buffer_flags);
       return;
+    case Piece::Kind::Flavor: to += spelled_by(flavor_, property); return;
     case Piece::Kind::Attribute: to += encoded(op.attributes[piece.index], property); return;
     case Piece::Kind::Type: break;
   }
@@ -114,7 +124,8 @@ void OpWriter::write_slice(const Op& op) {
   const int count = kernel_.types[op.results[0]].count;
   const auto first = static_cast<int>(op.attributes[0]);
   if (count == 1)
-    line("{} = extractelement {} {}, i32 {}", name(op.results[0]), type_of(from), name(from), first);
+    line("{} = extractelement {} {}, i32 {}", name(op.results[0]), type_of(from), name(from),
+         first);
   else
     line("{0} = shufflevector {1} {2}, {1} poison, {3}", name(op.results[0]), type_of(from),
          name(from), mask(count, [&](int i) { return first + i; }));
@@ -127,9 +138,11 @@ void OpWriter::write_pack(const Op& op) {
   std::string so_far = "poison";
   for (int i = 0; i * each < total; ++i) {
     const ValueId part = op.operands[i];
-    std::string next = (i + 1) * each == total ? name(op.results[0]) : temporary_ + std::to_string(i);
+    std::string next =
+        (i + 1) * each == total ? name(op.results[0]) : temporary_ + std::to_string(i);
     if (each == 1) {
-      line("{} = insertelement {} {}, {} {}, i32 {}", next, whole, so_far, type_of(part), name(part), i);
+      line("{} = insertelement {} {}, {} {}, i32 {}", next, whole, so_far, type_of(part),
+           name(part), i);
     } else {
       const std::string wide = format("{}wide{}", temporary_, i);
       line("{0} = shufflevector {1} {2}, {1} poison, {3}", wide, type_of(part), name(part),

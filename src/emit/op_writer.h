@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "emit/flavor.h"
 #include "emit/templates.h"
 #include "ir/kernel.h"
 #include "ir/typing.h"
@@ -15,7 +16,7 @@ namespace rocke::emit {
 
 class OpWriter {
  public:
-  OpWriter(const ir::KernelDef& kernel, const Target& target);
+  OpWriter(const ir::KernelDef& kernel, const Target& target, const Flavor& flavor);
 
   // Names values in the order that they are printed.
   const std::string& define(ir::ValueId value);
@@ -25,11 +26,12 @@ class OpWriter {
 
   template <class... Args>
   void line(std::string_view pattern, const Args&... args) {
-    body.append("  ").append(rocke::format(pattern, args...)) += '\n';
+    body.append("  ").append(rocke::format(pattern, args...)).append(suffix) += '\n';
   }
   void write(const ir::Op& op);
 
   std::string body;
+  std::string suffix;  // of each instruction: its source line
   std::map<std::string, std::string, std::less<>> declarations;  // by intrinsic
   std::set<std::string> inputs;                                  // see Lowering::input
 
@@ -42,13 +44,15 @@ class OpWriter {
   const std::string& spell(ir::Type type);
   void write_pack(const ir::Op& op);
   void write_slice(const ir::Op& op);
-  void write_piece(std::string& to, const Piece& piece, const ir::Op& op, const ir::Bindings& types);
+  void write_piece(std::string& to, const Piece& piece, const ir::Op& op,
+                   const ir::Bindings& types);
   void write_ptx(const ir::Op& op, const ir::Lowering& lowering, const ir::Bindings& types);
   std::vector<Register> unpack_registers(ir::ValueId value, const std::string& prefix);
   void pack_registers(ir::ValueId result, const std::string& from, const std::string& from_type);
 
   const ir::KernelDef& kernel_;
   const Target& target_;
+  const Flavor& flavor_;
   std::vector<std::string> names_;
   std::map<uint32_t, std::string> spellings_;
   int next_value_ = 0;

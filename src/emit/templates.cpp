@@ -15,6 +15,7 @@ Piece parse_placeholder(const ir::OpInfo& op, std::string_view text) {
   const std::string property(dot == std::string_view::npos ? "" : text.substr(dot + 1));
   if (name == "r") return {Result};
   if (name == "target") return {Target, 0, property};
+  if (name == "llvm") return {Flavor, 0, property};
   if (name.starts_with('_')) return {Temporary, 0, std::string(name.substr(1))};
   std::optional<Piece> piece;
   const auto look = [&](Piece::Kind kind, const auto& list) {

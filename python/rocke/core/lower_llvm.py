@@ -11,6 +11,4 @@ def lower_kernel_to_llvm(
 
     `arch` defaults to the target that the kernel was built for, else gfx950.
     """
-    if llvm_flavor not in (None, "llvm22"):
-        raise ValueError(f"llvm_flavor is {llvm_flavor!r}, but the only flavor is 'llvm22'.")
-    return _native.lower_to_llvm(kernel, arch or "")
+    return _native.lower_to_llvm(kernel, arch or "", llvm_flavor or "llvm22")
