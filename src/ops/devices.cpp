@@ -1,11 +1,9 @@
 #include "ops/devices.h"
 
-#include <charconv>
 #include <map>
 #include <mutex>
 
 #include "emulator/emulator.h"
-#include "runtime/drivers.h"
 #include "support/error.h"
 #include "support/system.h"
 #include "support/text.h"
@@ -26,32 +24,8 @@ std::shared_ptr<Device> shared_emulator(std::string_view spelling) {
   return device;
 }
 
-std::optional<int> parse_index(std::string_view text) {
-  int index = 0;
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, index);
-  if (error != std::errc() || stop != end || index < 0) return std::nullopt;
-  return index;
-}
-
 DefaultDevice search_for_gpu() {
-  std::vector<std::string> problems;
-  for (const auto probe : {hip_status, cuda_status}) {
-    const DriverStatus status = probe();
-    if (status.broken) problems.push_back(status.problem);
-    for (int index = 0; index < status.devices; ++index) {
-      std::shared_ptr<Device> device = open_device(format("{}:{}", status.name, index));
-      const DeviceInfo& info = device->info();
-      if (find_arch(info.arch)) return {device};
-      problems.push_back(format("{} ({}) is a {}; rocke has kernels for {}.", info.name,
-                                info.product, info.arch, join(known_arches())));
-    }
-  }
-  if (!problems.empty())
-    fail<DeviceError>(
-        "this machine has a GPU that rocke cannot use. {} To use the emulator, set "
-        "ROCKE_DEVICE=emu:{}.",
-        join(problems, " "), kDefaultEmulated);
+  if (auto gpu = first_gpu(format(" To use the emulator, set ROCKE_DEVICE=emu:{}.", kDefaultEmulated))) return {gpu};
   return {shared_emulator(kDefaultEmulated), true};
 }
 
@@ -63,16 +37,9 @@ std::shared_ptr<Device> open_device(std::string_view name) {
   const bool bare = colon == std::string::npos;
   const std::string kind = text.substr(0, colon), rest = bare ? "" : text.substr(colon + 1);
   if (kind == "emu") return shared_emulator(bare ? kDefaultEmulated : rest);
-  if (const std::optional<int> index = bare ? 0 : parse_index(rest)) {
-    if (kind == "hip") return open_hip_device(*index);
-    if (kind == "cuda") return open_cuda_device(*index);
-  }
+  if (auto gpu = open_gpu_named(name)) return gpu;
   fail(R"(unknown device {}. A device is named like "hip:0", "cuda:0" or "emu:gfx942".)",
        in_quotes(name));
-}
-
-std::string device_name(GpuId gpu) {
-  return format("{}:{}", gpu.kind == DeviceKind::Hip ? "hip" : "cuda", gpu.index);
 }
 
 DefaultDevice default_device() {

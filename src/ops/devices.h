@@ -14,6 +14,13 @@ namespace rocke {
 // GPU or the default emulator. The same device is always the same object.
 std::shared_ptr<Device> open_device(std::string_view name);
 
+// As open_device, for GPUs alone. Null if `name` is not of that form.
+std::shared_ptr<Device> open_gpu_named(std::string_view name);
+
+// The first GPU that rocke has kernels for; null on a machine with none. If it has GPUs and none
+// can be used, that is a DeviceError which says why, and ends with `way_out`.
+std::shared_ptr<Device> first_gpu(std::string_view way_out);
+
 std::string device_name(GpuId gpu);
 
 struct DefaultDevice {

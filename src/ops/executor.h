@@ -23,6 +23,9 @@ struct Request {
 // Checks the options' kinds and the tensors' sizes.
 Call to_call(const Operation& operation, const Request& request);
 
+// Equal for two requests that have the same plan.
+std::string plan_key(const Request& request, const Device& device);
+
 class Prepared {
  public:
   Prepared(Plan made, std::shared_ptr<Device> device, std::vector<std::shared_ptr<Function>> functions);

@@ -1,0 +1,55 @@
+// The part of devices.h that needs no emulator, which the bundle runtime shares.
+#include <charconv>
+
+#include "ops/devices.h"
+#include "runtime/drivers.h"
+#include "support/error.h"
+#include "support/text.h"
+#include "target/names.h"
+
+namespace rocke {
+namespace {
+
+std::optional<int> parse_index(std::string_view text) {
+  int index = 0;
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, index);
+  if (error != std::errc() || stop != end || index < 0) return std::nullopt;
+  return index;
+}
+
+}  // namespace
+
+std::shared_ptr<Device> open_gpu_named(std::string_view name) {
+  const std::string text = normalized(name);
+  const size_t colon = text.find(':');
+  const std::string kind = text.substr(0, colon);
+  if (const std::optional<int> index = colon == std::string::npos ? 0 : parse_index(text.substr(colon + 1))) {
+    if (kind == "hip") return open_hip_device(*index);
+    if (kind == "cuda") return open_cuda_device(*index);
+  }
+  return nullptr;
+}
+
+std::shared_ptr<Device> first_gpu(std::string_view way_out) {
+  std::vector<std::string> problems;
+  for (const auto probe : {hip_status, cuda_status}) {
+    const DriverStatus status = probe();
+    if (status.broken) problems.push_back(status.problem);
+    for (int index = 0; index < status.devices; ++index) {
+      std::shared_ptr<Device> device = open_gpu_named(format("{}:{}", status.name, index));
+      const DeviceInfo& info = device->info();
+      if (find_arch(info.arch)) return device;
+      problems.push_back(format("{} ({}) is a {}; rocke has kernels for {}.", info.name,
+                                info.product, info.arch, join(known_arches())));
+    }
+  }
+  if (problems.empty()) return nullptr;
+  fail<DeviceError>("this machine has a GPU that rocke cannot use. {}{}", join(problems, " "), way_out);
+}
+
+std::string device_name(GpuId gpu) {
+  return format("{}:{}", gpu.kind == DeviceKind::Hip ? "hip" : "cuda", gpu.index);
+}
+
+}  // namespace rocke
