@@ -77,7 +77,8 @@ double cost(const Row& candidate, const GemmProblem& problem, int compute_units)
   constexpr double kMultiplyAddsEachSecond = 2e12;
   constexpr int64_t kStartAndEnd = 128;  // a tile's prologue and epilogue, as a length of K
   const auto [m, n, k] = candidate.config.tile;
-  const int64_t rounds = ceil_div<int64_t>(gemm_workgroups(problem, candidate.config), compute_units);
+  const int64_t rounds =
+      ceil_div<int64_t>(gemm_workgroups(problem, candidate.config), compute_units);
   const int64_t depth = round_up<int64_t>(problem.k(), k) + kStartAndEnd;
   return static_cast<double>(std::max<int64_t>(rounds, 1)) * m * n * static_cast<double>(depth) /
          candidate.efficiency / kMultiplyAddsEachSecond;
@@ -94,21 +95,28 @@ std::vector<std::string> gemm_configs(const Target& target) {
 std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine& machine) {
   std::vector<Candidate> candidates;
   for (const Row& row : rows_of(machine.target))
-    candidates.push_back({to_string(row.config), cost(row, problem, machine.compute_units), std::string(obstacle(row, problem))});
+    candidates.push_back({to_string(row.config), cost(row, problem, machine.compute_units),
+                          std::string(obstacle(row, problem))});
   return candidates;
 }
 
-std::pair<UniversalGemm, std::string> dispatch_universal_gemm(std::array<int64_t, 3> mnk, DType dtype,
-                                                              const Target& target) {
+std::pair<UniversalGemm, std::string> dispatch_universal_gemm(std::array<int64_t, 3> mnk,
+                                                              DType dtype, const Target& target) {
   const auto [m, n, k] = mnk;
-  if (std::min({m, n, k}) < 0) fail("gemm: M, N and K are {}, {} and {}; none may be negative.", m, n, k);
-  if (dtype != DType::F16 && dtype != DType::BF16) fail("gemm: dtype must be fp16 or bf16, not {}.", name(dtype));
-  const GemmProblem problem =
-      GemmProblem{{0, dtype, {m, k}, {k, 1}}, {0, dtype, {n, k}, {k, 1}}, {0, dtype, {m, n}, {n, 1}}}.normalized();
+  if (std::min({m, n, k}) < 0)
+    fail("gemm: M, N and K are {}, {} and {}; none may be negative.", m, n, k);
+  if (dtype != DType::F16 && dtype != DType::BF16)
+    fail("gemm: dtype must be fp16 or bf16, not {}.", name(dtype));
+  const GemmProblem problem = GemmProblem{
+      {0, dtype, {m, k}, {k, 1}},
+      {0, dtype, {n, k}, {k, 1}},
+      {0, dtype, {m, n}, {n, 1}}}.normalized();
   const Row* best = &rows_of(target).back();
   const auto time = [&](const Row& row) { return cost(row, problem, target.compute_units); };
   for (const Row& row : rows_of(target))
-    if (row.config.pipeline.engine != tile::CopyEngine::Tma && obstacle(row, problem).empty() && time(row) < time(*best)) best = &row;
+    if (row.config.pipeline.engine != tile::CopyEngine::Tma && obstacle(row, problem).empty() &&
+        time(row) < time(*best))
+      best = &row;
   return {as_universal_gemm(best->config, dtype, target),
           format("{} has the least modelled time for {}x{}x{} on {} with {} compute units",
                  to_string(best->config), m, n, k, target.name, target.compute_units)};

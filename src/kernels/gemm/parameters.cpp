@@ -41,7 +41,8 @@ GemmParameters declare_strided(ir::Builder& b, const GemmSpec& spec) {
   if (form.beta) p.beta = b.parameter("beta", DType::F32);
   p.a = declare_matrix(b, "A", form.a, {p.m, p.k}, form.batched, tma);
   p.b = declare_matrix(b, "B", form.b, {p.n, p.k}, form.batched, tma);
-  p.c = declare_matrix(b, "C", form.c, {p.m, p.n}, form.batched, spec.config.store == tile::StorePath::Tma);
+  p.c = declare_matrix(b, "C", form.c, {p.m, p.n}, form.batched,
+                       spec.config.store == tile::StorePath::Tma);
   if (form.bias) {
     const Value one = b.integer(1);
     const auto [rows, columns] = form.bias->varies;
@@ -73,7 +74,8 @@ Value complete_packed(BatchedView& view, std::array<Value, 2> extents, Value bat
 GemmParameters declare_packed(ir::Builder& b, const GemmForm& form) {
   GemmParameters p;
   const auto declare = [&](const char* name, const GemmMatrix& matrix) {
-    return BatchedView{{b.parameter(name, Type::pointer(matrix.dtype, Space::Global)), matrix.memory}};
+    return BatchedView{
+        {b.parameter(name, Type::pointer(matrix.dtype, Space::Global)), matrix.memory}};
   };
   p.a = declare("A", form.a);
   p.b = declare("B", form.b);

@@ -6,28 +6,7 @@
 #include "support/numbers.h"
 
 namespace rocke {
-namespace {
-
 using namespace tile;
-
-TensorMap tensor_map(const MatrixArgument& matrix, const std::array<int64_t, 2>& batches,
-                     std::array<int, 2> box) {
-  const int inner = matrix.form().inner;
-  const auto size = static_cast<uint32_t>(bytes(matrix.dtype));
-  TensorMap map{matrix.address, size};
-  map.shape.push_back(matrix.shape[inner]);
-  const auto add_axis = [&](int64_t extent, int64_t stride) {
-    map.shape.push_back(stride == 0 ? 1 : extent);
-    map.stride_bytes.push_back(stride == 0 ? kChunkBytes : stride * size);
-  };
-  add_axis(matrix.shape[1 - inner], matrix.strides[1 - inner]);
-  for (const int axis : {1, 0}) add_axis(batches[axis], matrix.batch_strides[axis]);
-  map.box = {static_cast<uint32_t>(box[0]), static_cast<uint32_t>(box[1]), 1, 1};
-  map.swizzle_bytes = map.box[0] * size;
-  return map;
-}
-
-}  // namespace
 
 GemmProblem GemmProblem::normalized() const {
   if (std::max({m(), n(), k()}) > kMaxExtent)
@@ -44,7 +23,9 @@ GemmProblem GemmProblem::normalized() const {
 }
 
 GemmSpec gemm_spec_for(const GemmProblem& problem, GemmConfig config) {
-  const auto of = [](const MatrixArgument& matrix) { return GemmMatrix{matrix.dtype, matrix.form()}; };
+  const auto of = [](const MatrixArgument& matrix) {
+    return GemmMatrix{matrix.dtype, matrix.form()};
+  };
   GemmForm form{of(problem.a), of(problem.b), of(problem.c)};
   if (problem.bias)
     form.bias = {of(*problem.bias), {problem.bias->shape[0] > 1, problem.bias->shape[1] > 1}};
@@ -55,8 +36,9 @@ GemmSpec gemm_spec_for(const GemmProblem& problem, GemmConfig config) {
 
   if (config.pipeline.engine == CopyEngine::Tma) {
     if (!problem.a.fits_tma() || !problem.b.fits_tma())
-      fail("TMA needs a and b not empty, contiguous along one axis, and with addresses and "
-           "other strides that are positive multiples of 16 bytes. Use another configuration.");
+      fail(
+          "TMA needs a and b not empty, contiguous along one axis, and with addresses and "
+          "other strides that are positive multiples of 16 bytes. Use another configuration.");
     // TMA assumes no more than that, so one kernel serves all of them.
     for (MemoryForm* memory : {&form.a.memory, &form.b.memory}) *memory = {memory->inner};
   }
@@ -68,10 +50,13 @@ GemmSpec gemm_spec_for(const GemmProblem& problem, GemmConfig config) {
 }
 
 int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config) {
-  const auto tiles = [](int64_t extent, int64_t side) { return ceil_div(extent, std::max<int64_t>(side, 1)); };
+  const auto tiles = [](int64_t extent, int64_t side) {
+    return ceil_div(extent, std::max<int64_t>(side, 1));
+  };
   const int64_t cluster = std::clamp(config.pipeline.cluster, 1, 8);
   int64_t total = tiles(problem.m(), config.tile[0] * cluster) * cluster;
-  for (const int64_t factor : {tiles(problem.n(), config.tile[1]), problem.batches[0], problem.batches[1]})
+  for (const int64_t factor :
+       {tiles(problem.n(), config.tile[1]), problem.batches[0], problem.batches[1]})
     if (__builtin_mul_overflow(total, factor, &total)) return INT64_MAX;
   return total;
 }
@@ -80,19 +65,12 @@ LaunchPlan plan_gemm_launch(const GemmPlan& plan, const GemmProblem& problem) {
   const GemmConfig& config = plan.spec.config;
   const GemmForm& form = plan.spec.form;
   ensure(form.arguments == GemmArguments::Strided, "only strided arguments are planned");
-  const int cluster = config.pipeline.cluster;
-  const int64_t workgroups = gemm_workgroups(problem, config);
-  if (workgroups > INT32_MAX)
-    fail("the result has more than {} tiles of {}x{}. Split the batch.", INT32_MAX,
-         config.tile[0], config.tile[1]);
-
-  LaunchPlan launch{{static_cast<uint32_t>(workgroups)},
-                    {static_cast<uint32_t>(plan.pipeline.block_size)},
-                    {static_cast<uint32_t>(cluster)}};
+  LaunchPlan launch = plan.loop.launch(gemm_workgroups(problem, config));
   std::vector<Argument>& arguments = launch.arguments;
   arguments.reserve(32);
   const auto add = [&](auto value) { arguments.emplace_back(Scalar::of(value)); };
-  for (const int64_t extent : {problem.m(), problem.n(), problem.k()}) add(static_cast<int32_t>(extent));
+  for (const int64_t extent : {problem.m(), problem.n(), problem.k()})
+    add(static_cast<int32_t>(extent));
   if (form.batched) {
     add(static_cast<int32_t>(problem.batches[0] * problem.batches[1]));
     add(static_cast<int32_t>(problem.batches[1]));
@@ -108,11 +86,11 @@ LaunchPlan plan_gemm_launch(const GemmPlan& plan, const GemmProblem& problem) {
     const MatrixArgument& matrix = side == 0 ? problem.a : problem.b;
     add_matrix(matrix);
     if (config.pipeline.engine == CopyEngine::Tma)
-      arguments.emplace_back(tensor_map(matrix, problem.batches, tma_box(plan.pipeline.channels[side], cluster)));
+      arguments.emplace_back(plan.loop.tensor_map(side, matrix, problem.batches));
   }
   add_matrix(problem.c);
   if (config.store == StorePath::Tma)
-    arguments.emplace_back(tensor_map(problem.c, problem.batches, {plan.writer.piece[1], plan.writer.piece[0]}));
+    arguments.emplace_back(plan.loop.tensor_map(2, problem.c, problem.batches));
   if (problem.bias) add_matrix(*problem.bias);
   return launch;
 }

@@ -6,9 +6,9 @@
 namespace rocke {
 
 struct GemmProblem {
-  tile::MatrixArgument a;  // M x K
-  tile::MatrixArgument b;  // N x K
-  tile::MatrixArgument c;  // M x N
+  tile::MatrixArgument a;                    // M x K
+  tile::MatrixArgument b;                    // N x K
+  tile::MatrixArgument c;                    // M x N
   std::optional<tile::MatrixArgument> bias;  // M or 1, by N or 1
   std::array<int64_t, 2> batches{1, 1};      // outer, inner
   float alpha = 1;

@@ -5,18 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "kernels/gemm/config.h"
-#include "support/launch.h"
+#include "kernels/gemm/main_loop.h"
 #include "tile/activation.h"
 
 namespace rocke {
-
-// What a kernel assumes of one matrix.
-struct GemmMatrix {
-  DType dtype = DType::F16;
-  tile::MemoryForm memory;
-  bool operator==(const GemmMatrix&) const = default;
-};
 
 struct GemmBias {
   GemmMatrix matrix;
@@ -60,11 +52,7 @@ std::string kernel_name(const GemmSpec& spec);
 struct GemmPlan {
   GemmSpec spec;
   const Target* target;
-  int parts;  // of the tile along m, one for each phase of the pipeline
-  tile::MmaLayouts mma;
-  std::vector<tile::Stream> streams;  // the first part of a, b, then the other parts of a
-  tile::PipelinePlan pipeline;
-  tile::WriterPlan writer;
+  MainLoopPlan loop;
 };
 
 // The family's one test of validity: a spec that cannot be built is a ValueError that says why.

@@ -64,7 +64,8 @@ void check_fields(const UniversalGemm& spec, const Target& target) {
   if (spec.preshuffle_b) fail("preshuffle_b is not supported. Pass B as it is.");
   const double threads = 1.0 * spec.warps[0] * spec.warps[1] * spec.wave_size;
   if (spec.block_size != 0 && spec.block_size != threads)
-    fail("block_size is {}, but the waves have {:.0f} threads. Use 0 to derive it.", spec.block_size, threads);
+    fail("block_size is {}, but the waves have {:.0f} threads. Use 0 to derive it.",
+         spec.block_size, threads);
 }
 
 }  // namespace
@@ -76,7 +77,9 @@ UniversalGemm as_universal_gemm(const GemmConfig& config, DType dtype, const Tar
           .tile = config.tile,
           .warps = {config.waves[0], config.waves[1], 1},
           .warp_tile = config.atom,
-          .pipeline = options.stages == 2 ? "compv4" : config.interleave ? "compv3" : "mem",
+          .pipeline = options.stages == 2 ? "compv4"
+                      : config.interleave ? "compv3"
+                                          : "mem",
           .scheduler = options.schedule == Schedule::PingPong ? "interwave" : "intrawave",
           .epilogue = config.store == StorePath::Direct ? "default" : "cshuffle",
           .persistent = config.persistent,
@@ -105,12 +108,13 @@ GemmPlan plan_universal_gemm(const UniversalGemm& spec, const Target& target) {
     fail("gemm spec {} on {}: {}", in_quotes(spec.name), target.name, error.what());
   }
   GemmPlan plan = plan_gemm(ours, target);
-  for (const Channel& channel : plan.pipeline.channels)
+  for (const Channel& channel : plan.loop.pipeline.channels)
     if (spec.direct_to_lds && channel.engine != CopyEngine::Direct)
-      fail("gemm spec {} on {}: direct_to_lds needs each tile to be a whole number of loads by all "
-           "{} threads, which {}x{} is not. Use a larger tile or fewer waves.",
-           in_quotes(spec.name), target.name, plan.mma.threads(), channel.stream.shape[0],
-           channel.stream.shape[1]);
+      fail(
+          "gemm spec {} on {}: direct_to_lds needs each tile to be a whole number of loads by all "
+          "{} threads, which {}x{} is not. Use a larger tile or fewer waves.",
+          in_quotes(spec.name), target.name, plan.loop.mma.threads(), channel.stream.shape[0],
+          channel.stream.shape[1]);
   return plan;
 }
 

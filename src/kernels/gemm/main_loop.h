@@ -1,0 +1,108 @@
+// The one main loop of GEMM, convolution and experts: sums[m, n] += a[m, k] b[n, k], under every
+// schedule, copy engine and atom of a GemmConfig. A family says which tiles there are, where their
+// operands come from and where the sums go:
+//
+//   MainLoop loop(builder, plan);
+//   loop.run([&] {
+//     loop.for_each(tiles, [&](Value index) {
+//       const Point at = loop.origin_of(index, counts);
+//       loop.compute({steps, rows_of(a, at[0]), rows_of(b, at[1])}, [&](int row, const Tile& sums)
+//       {
+//         loop.writer().write(c, at + Coord{row, 0}, sums, epilogue);
+//       });
+//     });
+//   });
+#pragma once
+
+#include <optional>
+
+#include "kernels/gemm/config.h"
+#include "support/launch.h"
+
+namespace rocke {
+
+// What a kernel assumes of one matrix.
+struct GemmMatrix {
+  DType dtype = DType::F16;
+  tile::MemoryForm memory;
+  bool operator==(const GemmMatrix&) const = default;
+};
+
+// a is M x K, b is N x K, and c is what the writer stores.
+struct MainLoopForm {
+  GemmMatrix a, b, c;
+};
+
+// Everything about a loop that needs no kernel.
+struct MainLoopPlan {
+  GemmConfig config;
+  int parts;  // of the tile along m, one for each phase of the pipeline
+  tile::MmaLayouts mma;
+  std::vector<tile::Stream> streams;  // the first part of a, b, then the other parts of a
+  tile::PipelinePlan pipeline;
+  tile::WriterPlan writer;
+
+  // With no arguments yet. `workgroups` is a multiple of the cluster.
+  LaunchPlan launch(int64_t workgroups) const;
+  // The tensor map of a (0), b (1) or c (2), for a matrix that fits_tma().
+  TensorMap tensor_map(int which, const tile::MatrixArgument& matrix,
+                       const std::array<int64_t, 2>& batches = {1, 1}) const;
+};
+
+// Range-checks every field. What cannot be built is a ValueError that says why.
+MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
+                            const Target& target);
+
+// The window of `shape` that starts `row` rows into the tile, at a step along k. Steps past the
+// last are asked for too, and must be harmless.
+using TileSource = std::function<tile::Window(int row, ir::Value step, tile::Shape shape)>;
+
+// The rows of a strided matrix from `first_row`, and its steps from `first_step` if that is given.
+TileSource rows_of(const tile::GlobalView& view, ir::Value first_row, ir::Value first_step = {});
+
+struct MainLoopJob {
+  ir::Value steps;  // of config.tile[2] each; may be zero
+  TileSource a, b;
+};
+
+class MainLoop {
+ public:
+  // The sums of the tile's rows from `row`. It is called once for each part.
+  using Finish = std::function<void(int row, const tile::Tile& sums)>;
+
+  // Sets the kernel's block size and allocates its LDS. The plan must outlive this.
+  MainLoop(ir::Builder& builder, const MainLoopPlan& plan);
+
+  const tile::Team& team() const { return team_; }
+  const tile::Writer& writer() const { return *writer_; }
+
+  // Wraps all jobs. `jobs` is built once for each role of the schedule, and one role may be a
+  // single thread. So outside a Finish it must not use barriers or exchange between lanes.
+  void run(const std::function<void()>& jobs);
+  // What a loop or branch around compute() must carry.
+  ir::Carried carried() { return pipe_->carried(); }
+  // This cluster's share of [0, total) on a grid along x, in the configuration's order. Unless the
+  // configuration is persistent that is one index, or none where the grid is larger.
+  void for_each(ir::Value total, const std::function<void(ir::Value index)>& take);
+  // How many indices cover an m x n result, along each axis.
+  tile::Point counts(ir::Value m, ir::Value n) const;
+  // This workgroup's first row and column. Those of a cluster are one above the other and share b.
+  tile::Point origin_of(ir::Value index, const tile::Point& counts) const;
+
+  // `rescue` is more work for the same sums, fed one element at a time.
+  void compute(const MainLoopJob& job, const Finish& finish,
+               const std::function<MainLoopJob()>& rescue = {});
+
+ private:
+  std::vector<tile::Loader> loaders(const MainLoopJob& job) const;
+  void accumulate(tile::Pipeline& pipe, std::vector<tile::Tile>& sums) const;
+
+  ir::Builder& b_;
+  const MainLoopPlan& plan_;
+  tile::Team team_;
+  tile::Mma mma_;
+  std::unique_ptr<tile::Pipeline> pipe_;
+  std::unique_ptr<tile::Writer> writer_;
+};
+
+}  // namespace rocke
