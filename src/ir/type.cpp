@@ -8,10 +8,12 @@ namespace rocke::ir {
 namespace {
 
 bool is_unsigned(DType type) { return type >= DType::U8 && type <= DType::U64; }
+bool is_only_stored(DType type) { return type >= DType::E8M0; }
 
 std::optional<DType> find_element(std::string_view text) {
   const auto type = find_dtype(text);
-  if (!type || name(*type) != text || is_unsigned(*type)) return std::nullopt;
+  if (!type || name(*type) != text || is_unsigned(*type) || is_only_stored(*type))
+    return std::nullopt;
   return type;
 }
 
@@ -23,6 +25,8 @@ Type Type::vector(DType element, int64_t count) {
   if (is_unsigned(element))
     fail<TypeError>("the IR's integers have no sign: use i{} for {}.", rocke::bits(element),
                     name(element));
+  if (is_only_stored(element))
+    fail<TypeError>("the IR has no {}: use i8 for its bytes.", name(element));
   Type type(element);
   type.count = static_cast<uint16_t>(count);
   return type;

@@ -29,6 +29,7 @@ constexpr auto kDlpackTypes = std::to_array<std::pair<DLDataTypeCode, DType>>({
     {kDLFloat8_e5m2, DType::BF8E5M2},
     {kDLFloat8_e4m3fnuz, DType::FP8E4M3FNUZ},
     {kDLFloat8_e5m2fnuz, DType::BF8E5M2FNUZ},
+    {kDLFloat8_e8m0fnu, DType::E8M0},
     {kDLBool, DType::I1},
     {kDLInt, DType::I8},
     {kDLInt, DType::I16},
@@ -41,6 +42,7 @@ constexpr auto kDlpackTypes = std::to_array<std::pair<DLDataTypeCode, DType>>({
 });
 
 DType element_type(DLDataType type) {
+  if (type.code == kDLFloat4_e2m1fn && type.bits == 4 && type.lanes == 2) return DType::FP4E2M1X2;
   for (const auto& [code, dtype] : kDlpackTypes)
     if (type.code == code && type.bits == 8 * bytes(dtype) && type.lanes == 1) return dtype;
   fail<TypeError>("rocke has no such element type (DLPack code {}, {} bits, {} lanes)", type.code,

@@ -34,6 +34,13 @@ constexpr auto kRows = std::to_array<Row>({
     {8, {"bf8e5m2", "float8_e5m2", "e5m2", "fp8e5m2"}},
     {8, {"fp8e4m3fnuz", "float8_e4m3fnuz", "e4m3fnuz"}},
     {8, {"bf8e5m2fnuz", "float8_e5m2fnuz", "e5m2fnuz", "fp8e5m2fnuz"}},
+    {8, {"e8m0", "float8_e8m0fnu", "e8m0fnu"}},
+    {6, {"fp6e2m3", "float6_e2m3fn", "e2m3"}},
+    {6, {"fp6e3m2", "float6_e3m2fn", "e3m2"}},
+    {4, {"fp4e2m1", "float4_e2m1fn", "e2m1", "fp4"}},
+    {8, {"fp4e2m1x2", "float4_e2m1fn_x2"}},
+    {4, {"i4", "int4"}},
+    {4, {"u4", "uint4"}},
 });
 
 const Row& row(DType type) { return kRows.at(static_cast<size_t>(type)); }

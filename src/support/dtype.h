@@ -27,6 +27,14 @@ enum class DType : uint8_t {
   BF8E5M2,
   FP8E4M3FNUZ,
   BF8E5M2FNUZ,
+  // These too are for tensors only. Each element has a byte of its own, and is in its low bits.
+  E8M0,
+  FP6E2M3,
+  FP6E3M2,
+  FP4E2M1,
+  FP4E2M1X2,  // two, the first in the low bits
+  I4,
+  U4,
 };
 
 // The short name that the IR prints: "f16", "bf16", "i32".
@@ -36,7 +44,7 @@ std::string_view numpy_name(DType type);
 int bits(DType type);
 // Size in memory; a bool takes one byte.
 inline int bytes(DType type) { return (bits(type) + 7) / 8; }
-inline bool is_integer(DType type) { return type <= DType::U64; }
+inline bool is_integer(DType type) { return type <= DType::U64 || type >= DType::I4; }
 inline bool is_float(DType type) { return !is_integer(type); }
 
 // Any usual spelling, in any case: "fp16", "F16", "float16", "half".
