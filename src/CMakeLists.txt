@@ -15,6 +15,8 @@ rocke_layer(runtime ${core})
 rocke_layer(toolchain ${core} runtime)
 target_link_libraries(rocke_toolchain PRIVATE rocke_llvm)
 
+rocke_layer(machine ${core} toolchain)
+
 # The emulator checks the compiler, so it shares no fact about a GPU with it.
 rocke_layer(emulator support/error.h support/format.h support/launch.h support/system.h
             support/text.h target/names.h runtime/code_object.h runtime/device.h
@@ -22,7 +24,7 @@ rocke_layer(emulator support/error.h support/format.h support/launch.h support/s
 
 rocke_layer(analysis support runtime toolchain emulator)
 
-set(upper runtime toolchain emulator analysis)
+set(upper runtime toolchain machine emulator analysis)
 
 # The ops see every layer before them.
 rocke_layer(ops ${core} ${upper})

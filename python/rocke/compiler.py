@@ -8,6 +8,8 @@ from rocke import _native
 from rocke._native import KernelDef
 from rocke.core.lower_llvm import lower_kernel_to_llvm
 
+CODE_GENERATORS = ("llvm", "direct")
+
 
 @dataclass(frozen=True)
 class KernelArtifact:
@@ -16,8 +18,9 @@ class KernelArtifact:
     kernel: KernelDef
     arch: str
     hsaco: bytes = field(repr=False)  # for sm_90a, PTX text
-    llvm_text: str = field(repr=False)
+    llvm_text: str = field(repr=False)  # empty from the direct code generator
     timings: dict[str, float]  # milliseconds in each stage, and their "total"
+    codegen: str = "llvm"
 
     @property
     def kernel_name(self) -> str:
@@ -30,6 +33,8 @@ class KernelArtifact:
 
     @cached_property
     def assembly(self) -> str:
+        if self.codegen == "direct":
+            return _native.direct_assembly(self.kernel, self.arch)
         return _native.llvm_to_assembly(self.llvm_text, self.arch)
 
 
@@ -37,15 +42,20 @@ def compile_kernel(
     kernel: KernelDef, *, arch: str | None = None, codegen: str = "llvm"
 ) -> KernelArtifact:
     """Compiles for `arch`: by default the target that the kernel was built for, else gfx950."""
-    if codegen != "llvm":
-        raise ValueError(f"codegen is {codegen!r}, but the only code generator is 'llvm'.")
+    if codegen not in CODE_GENERATORS:
+        raise ValueError(f"codegen is {codegen!r}, but must be llvm or direct.")
     arch = _native.arch_for(kernel, arch or "")
     start = time.perf_counter()
-    llvm_text = lower_kernel_to_llvm(kernel, arch=arch)
-    stages = [("lower", time.perf_counter() - start)]
-    hsaco, later = _native.compile_llvm(llvm_text, arch)
-    stages += [*later, ("total", time.perf_counter() - start)]
-    return KernelArtifact(kernel, arch, hsaco, llvm_text, {k: 1e3 * s for k, s in stages})
+    if codegen == "direct":
+        llvm_text = ""
+        hsaco, stages = _native.compile_direct(kernel, arch)
+    else:
+        llvm_text = lower_kernel_to_llvm(kernel, arch=arch)
+        lowering = time.perf_counter() - start
+        hsaco, later = _native.compile_llvm(llvm_text, arch)
+        stages = [("lower", lowering), *later]
+    stages.append(("total", time.perf_counter() - start))
+    return KernelArtifact(kernel, arch, hsaco, llvm_text, {k: 1e3 * s for k, s in stages}, codegen)
 
 
 def print_ir(kernel: KernelDef) -> str:

@@ -2,8 +2,9 @@
 
 import operator
 import sys
+from collections.abc import Iterable
 
-from rocke import _native
+from rocke import _native, machine
 from rocke._native import Device
 from rocke.errors import Error
 
@@ -62,9 +63,17 @@ def emulated_arches() -> list[str]:
     return _native.emulated_arches()
 
 
-def assemble(text: str, arch: str) -> bytes:
-    """The HSACO of AMD assembly in LLVM's syntax, with no wait or s_nop added."""
-    return _native.assemble(_text("the assembly", text), _text("arch", arch))
+def assemble(text: str, arch: str, *, passes: Iterable[str] | None = None) -> bytes:
+    """The HSACO of AMD assembly in LLVM's syntax, or of a kernel in the machine IR.
+
+    Assembly comes out exactly as written, with no wait or s_nop added. Machine IR, which starts
+    with `kernel NAME`, goes through `passes`: by default the usual ones, and with () none.
+    """
+    if _native.is_machine_ir(_text("the assembly", text)):
+        return machine.parse(text, arch).compile(passes)
+    if passes is not None and list(passes):
+        raise ValueError("passes run only on machine IR, which starts with `kernel NAME`.")
+    return _native.assemble(text, _text("arch", arch))
 
 
 def _text(name: str, value: object) -> str:

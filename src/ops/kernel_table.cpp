@@ -1,6 +1,7 @@
 #include "ops/kernel_table.h"
 
 #include "emit/llvm.h"
+#include "machine/direct.h"
 #include "support/error.h"
 #include "support/text.h"
 #include "toolchain/compile.h"
@@ -8,7 +9,8 @@
 namespace rocke {
 
 std::vector<uint8_t> compile_kernel(ir::KernelDef kernel, const Target& target, std::string_view codegen) {
-  if (codegen != "llvm") fail("codegen is {}, but must be llvm.", in_quotes(codegen));
+  if (codegen == "direct") return machine::compile_direct(std::move(kernel), target);
+  if (codegen != "llvm") fail("codegen is {}, but must be llvm or direct.", in_quotes(codegen));
   return compile_llvm(lower_to_llvm(std::move(kernel), target), target);
 }
 

@@ -12,29 +12,14 @@
 #include <llvm/Support/raw_ostream.h>
 #include <llvm/Target/TargetMachine.h>
 
-#include <chrono>
 #include <memory>
 
 #include "support/error.h"
 #include "toolchain/llvm_setup.h"
+#include "toolchain/stopwatch.h"
 
 namespace rocke {
 namespace {
-
-class Stopwatch {
- public:
-  explicit Stopwatch(Timings* timings) : timings_(timings) {}
-
-  void lap(const char* stage) {
-    const auto now = std::chrono::steady_clock::now();
-    if (timings_) timings_->emplace_back(stage, std::chrono::duration<double>(now - last_).count());
-    last_ = now;
-  }
-
- private:
-  Timings* timings_;
-  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
-};
 
 std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target) {
   const bool ptx = target.has(Feature::Ptx);

@@ -22,10 +22,10 @@ class Checked:
         return self.error <= 1  # false for NaN
 
 
-def check(problem: OpProblem, device: Device, seed: int = 0) -> Checked:
+def check(problem: OpProblem, device: Device, seed: int = 0, codegen: str = "llvm") -> Checked:
     arrays = problem.arrays(np.random.default_rng(seed))
     kernel, explanation = problem.explain(arrays, device)
-    seconds = device.time(lambda: problem.run(arrays, device))
+    seconds = device.time(lambda: problem.run(arrays, device, codegen))
     # A GPU's clock has also counted compiling and copying.
     modelled = seconds if device.emulated else float("nan")
     return Checked(arrays, kernel, explanation, float(problem.error(arrays)), modelled)

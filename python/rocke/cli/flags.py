@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from rocke import _native, devices
 from rocke._arrays import dtype_name
+from rocke.compiler import CODE_GENERATORS
 
 T = TypeVar("T")
 
@@ -58,6 +59,16 @@ def add_device(parser: argparse.ArgumentParser) -> None:
         "--device",
         type=_checked(devices.device),
         help="hip:N, cuda:N or emu:ARCH (default: ROCKE_DEVICE, else a GPU, else emu:gfx950)",
+    )
+
+
+def add_codegen(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--codegen",
+        choices=CODE_GENERATORS,
+        default="llvm",
+        type=str.lower,
+        help="LLVM's code generator, or rocke's own for AMD GPUs (default: llvm)",
     )
 
 

@@ -1,12 +1,15 @@
 """What commands print and write."""
 
+import argparse
 import json
 import math
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from rocke.cli import flags
 from rocke.devices import Device
 
 
@@ -54,3 +57,32 @@ def write_file(path: Path, contents: bytes) -> None:
         raise
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from None
+
+
+def add_destination(parser: argparse.ArgumentParser) -> None:
+    """The flags of a command that makes one file."""
+    parser.add_argument("-o", "--output", metavar="FILE", default="-", help="default: stdout")
+    flags.add_json(parser)
+    parser.set_defaults(usage_error=parser.error)
+
+
+def check_destination(options: argparse.Namespace) -> None:
+    if options.output == "-" and options.json:
+        options.usage_error("--json reports on a file that was written, so it needs -o FILE")
+
+
+def deliver(options: argparse.Namespace, kernel: str, emitted: str | bytes) -> None:
+    """Writes a kernel where the flags say, and reports on it."""
+    contents = emitted.encode() if isinstance(emitted, str) else emitted
+    if options.output == "-":
+        if b"\0" in contents and sys.stdout.isatty():
+            options.usage_error("a binary would garble the terminal; use -o FILE or --emit asm")
+        sys.stdout.buffer.write(contents)
+        return
+    write_file(Path(options.output), contents)
+    if options.json:
+        report = {"kernel": kernel, "arch": options.arch, "emit": options.emit}
+        print(to_json({**report, "file": options.output, "bytes": len(contents)}))
+    else:
+        about = f"{kernel} for {options.arch}, {len(contents)} bytes"
+        print(f"wrote {options.output}: {about}", file=sys.stderr)

@@ -22,6 +22,7 @@ _TIMELINE = Path("rocke-timeline.json")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add_common(op: argparse.ArgumentParser) -> None:
         flags.add_device(op)
+        flags.add_codegen(op)
         op.add_argument("--seed", type=flags.size, default=0, help="of the random data")
         op.add_argument(
             "--profile",
@@ -45,9 +46,9 @@ def run(options: argparse.Namespace) -> int:
     timeline = options.timeline or (_TIMELINE if options.profile else None)
     profiles: list[profiling.Profile] = []
     if timeline is None:
-        result = check(problem, device, options.seed)
+        result = check(problem, device, options.seed, options.codegen)
     elif device.emulated:
-        result, profiles = _check_and_profile(problem, device, options.seed)
+        result, profiles = _check_and_profile(problem, device, options.seed, options.codegen)
         output.write_file(timeline, profiling.timeline(profiles).encode())
     else:
         options.usage_error(f"--profile needs the emulator, not {device.name}; add --device emu")
@@ -55,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
         seconds, evidence = result.modelled_seconds, "modelled"
     else:
         seconds, evidence = (
-            _measure(problem, result.arrays, device),
+            _measure(problem, result.arrays, device, options.codegen),
             f"measured on {device.product}",
         )
     timed = seconds > 0  # false for NaN
@@ -69,6 +70,7 @@ def run(options: argparse.Namespace) -> int:
             "arch": device.arch,
             "emulated": device.emulated,
             "kernel": result.kernel,
+            "codegen": options.codegen,
             "explanation": result.explanation,
             "error": result.error,
             "passed": result.passed,
@@ -101,25 +103,25 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check_and_profile(
-    problem: OpProblem, device: Device, seed: int
+    problem: OpProblem, device: Device, seed: int, codegen: str
 ) -> tuple[Checked, list[profiling.Profile]]:
     results: list[Checked] = []
-    profiles = profiling.profile(lambda: results.append(check(problem, device, seed)))
+    profiles = profiling.profile(lambda: results.append(check(problem, device, seed, codegen)))
     return results[0], profiles
 
 
-def _measure(problem: OpProblem, arrays: Arrays, device: Device) -> float:
+def _measure(problem: OpProblem, arrays: Arrays, device: Device, codegen: str) -> float:
     """Median seconds a call, back to back, with the arrays already on the GPU."""
     resident = {name: device.upload(array) for name, array in arrays.items()}
 
     def seconds_each(calls: int) -> float:
         def work() -> None:
             for _ in range(calls):
-                problem.run(resident, device)
+                problem.run(resident, device, codegen)
 
         return device.time(work) / calls
 
-    problem.run(resident, device)
+    problem.run(resident, device, codegen)
     estimate = max(seconds_each(1), _ROUND_SECONDS / _MOST_CALLS)
     calls = math.ceil(_ROUND_SECONDS / estimate)
     return statistics.median(seconds_each(calls) for _ in range(_ROUNDS))

@@ -1,0 +1,76 @@
+#include "machine/compile.h"
+
+#include <algorithm>
+
+#include "machine/emit.h"
+#include "machine/passes.h"
+#include "support/text.h"
+
+namespace rocke::machine {
+namespace {
+
+constexpr auto kNames =
+    std::to_array<std::string_view>({"pipeline", "lds", "dead_code", "coalesce", "rotate",
+                                     "schedule", "allocate", "spill", "waits", "hazards"});
+
+// The scheduler counts registers but does not pack them, so it may leave too little room. Then it
+// tries again with more to spare, and last of all the order stays as written.
+void schedule_and_allocate(Kernel& kernel, const Passes& passes) {
+  for (const int spare : {0, 12, 32}) {
+    if (!passes.has("schedule")) break;
+    if (!passes.has("allocate")) return schedule(kernel, spare);
+    Kernel attempt = kernel;
+    schedule(attempt, spare);
+    const bool spill = passes.has("spill");
+    if (!try_to_allocate(attempt, spill, spill && spare == 32)) continue;
+    kernel = std::move(attempt);
+    return;
+  }
+  if (passes.has("allocate")) allocate_registers(kernel, passes.has("spill"));
+}
+
+void run(Kernel& kernel, const Passes& passes, bool whole) {
+  const auto from = [&](std::string_view first) {
+    return whole || std::any_of(std::ranges::find(kNames, first), kNames.end(),
+                                [&](std::string_view name) { return passes.has(name); });
+  };
+  if (passes.has("pipeline")) pipeline_loops(kernel);
+  if (!from("lds")) return;
+  lower_control(kernel);
+  if (whole || passes.has("lds")) place_lds(kernel, passes.has("lds"));
+  if (passes.has("dead_code")) remove_dead_code(kernel);
+  if (passes.has("coalesce")) coalesce(kernel);
+  if (passes.has("rotate")) rotate_loops(kernel);
+  schedule_and_allocate(kernel, passes);
+  if (!from("waits")) return;
+  lower_copies(kernel);
+  insert_waits(kernel, passes.has("waits"));
+  if (passes.has("hazards")) resolve_hazards(kernel);
+}
+
+}  // namespace
+
+Passes Passes::usual() {
+  std::vector<std::string> chosen(kNames.begin(), kNames.end());
+  std::erase_if(chosen,
+                [](const std::string& name) { return name == "rotate" || name == "spill"; });
+  return Passes(chosen);
+}
+
+std::span<const std::string_view> Passes::names() { return kNames; }
+
+Passes::Passes(std::span<const std::string> chosen) : chosen_(chosen.begin(), chosen.end()) {
+  for (const std::string& name : chosen)
+    if (std::ranges::count(kNames, name) == 0)
+      fail("there is no pass {}. The passes are {}.", in_quotes(name), join(kNames));
+}
+
+void run_passes(Kernel& kernel, const Passes& passes) { run(kernel, passes, false); }
+void finish(Kernel& kernel, const Passes& passes) { run(kernel, passes, true); }
+
+std::vector<uint8_t> compile(Kernel kernel, const Passes& passes) {
+  finish(kernel, passes);
+  return emit_code_object(kernel);
+}
+
+}  // namespace rocke::machine

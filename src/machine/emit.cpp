@@ -1,0 +1,179 @@
+#include "machine/emit.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "support/numbers.h"
+#include "support/text.h"
+#include "toolchain/assembler.h"
+
+namespace rocke::machine {
+namespace {
+
+constexpr int kHiddenBytes = 256;
+
+// The hardware fills v0 and s[0:4].
+std::array<int, 3> count_registers(const Kernel& kernel) {
+  std::array<int, 3> used = {1, 0, 5};
+  for (const Instruction& instruction : kernel.code)
+    instruction.each(instruction.reads() | instruction.writes(), [&](const Operand& reg) {
+      int& most = used[static_cast<size_t>(reg.file)];
+      most = std::max(most, static_cast<int>(reg.value) + reg.count);
+    });
+  return used;
+}
+
+std::string describe_arguments(const Kernel& kernel) {
+  std::string text;
+  const auto add = [&](int offset, int bytes, std::string_view kind) {
+    text += format("\n  - {{.offset: {}, .size: {}, .value_kind: {}}}", offset, bytes, kind);
+  };
+  for (const Parameter& parameter : kernel.parameters) {
+    std::string kind = parameter.pointer ? "global_buffer, .address_space: global" : "by_value";
+    if (is_identifier(parameter.name)) kind += ", .name: !str " + parameter.name;
+    add(parameter.offset, parameter.bytes, kind);
+  }
+  for (int axis = 0; kernel.hidden_arguments && axis < 3; ++axis)
+    add(kernel.hidden_offset() + 4 * axis, 4, format("hidden_block_count_{}", "xyz"[axis]));
+  for (int axis = 0; kernel.hidden_arguments && axis < 3; ++axis)
+    add(kernel.hidden_offset() + 12 + 2 * axis, 2, format("hidden_group_size_{}", "xyz"[axis]));
+  return text.empty() ? " []" : text;
+}
+
+std::string wrap(const Kernel& kernel, std::string_view code) {
+  const auto [vgprs, agprs, sgprs] = count_registers(kernel);
+  const int total = agprs > 0 ? round_up(vgprs, 4) + agprs : vgprs;
+  if (total > kernel.vector_budget())
+    refuse(0,
+           "kernel {} uses {} vector registers, but may use {} with {} threads in a workgroup. Set "
+           "a smaller block_size, or a larger budget.",
+           kernel.name, total, kernel.vector_budget(), kernel.block_size);
+  const std::string family = kernel.cdna() ? format(".amdhsa_accum_offset {}", round_up(vgprs, 4))
+                                           : ".amdhsa_wavefront_size32 1";
+  // Instructions are fetched ahead, so the code is padded with ones that do nothing.
+  return format(
+      R"(.amdgcn_target "amdgcn-amd-amdhsa--{arch}"
+.amdhsa_code_object_version 5
+.text
+.protected "{name}"
+.globl "{name}"
+.p2align 8
+.type "{name}",@function
+"{name}":
+{code}.Lend:
+.size "{name}", .Lend-"{name}"
+.p2alignl 7, {padding}
+.fill {padding_words}, 4, {padding}
+
+.rodata
+.p2align 6
+.amdhsa_kernel {name}
+  .amdhsa_group_segment_fixed_size {lds}
+  .amdhsa_private_segment_fixed_size {scratch}
+  .amdhsa_enable_private_segment {has_scratch:d}
+  .amdhsa_kernarg_size {kernarg}
+  .amdhsa_user_sgpr_kernarg_segment_ptr 1
+  .amdhsa_system_sgpr_workgroup_id_x 1
+  .amdhsa_system_sgpr_workgroup_id_y 1
+  .amdhsa_system_sgpr_workgroup_id_z 1
+  .amdhsa_system_vgpr_workitem_id 2
+  .amdhsa_next_free_vgpr {total}
+  .amdhsa_next_free_sgpr {sgprs}
+  .amdhsa_float_denorm_mode_32 3
+  {family}
+.end_amdhsa_kernel
+
+.amdgpu_metadata
+amdhsa.version: [1, 2]
+amdhsa.target: amdgcn-amd-amdhsa--{arch}
+amdhsa.kernels:
+- .name: !str {name}
+  .symbol: {name}.kd
+  .group_segment_fixed_size: {lds}
+  .private_segment_fixed_size: {scratch}
+  .kernarg_segment_size: {kernarg}
+  .kernarg_segment_align: 16
+  .max_flat_workgroup_size: {block}
+  .wavefront_size: {wave}
+  .vgpr_count: {total}
+  .agpr_count: {agprs}
+  .sgpr_count: {all_sgprs}
+  .vgpr_spill_count: {vgpr_spills}
+  .sgpr_spill_count: {sgpr_spills}
+  .args:{arguments}
+.end_amdgpu_metadata
+)",
+      fmt::arg("arch", kernel.target->name), fmt::arg("name", kernel.name), fmt::arg("code", code),
+      fmt::arg("padding", kernel.cdna() ? "0xbf800000" : "0xbf9f0000"),
+      fmt::arg("padding_words", kernel.cdna() ? 256 : 96), fmt::arg("lds", kernel.lds_bytes()),
+      fmt::arg("scratch", kernel.scratch_bytes), fmt::arg("has_scratch", kernel.scratch_bytes > 0),
+      fmt::arg("kernarg", kernel.hidden_offset() + (kernel.hidden_arguments ? kHiddenBytes : 0)),
+      fmt::arg("total", total), fmt::arg("sgprs", sgprs), fmt::arg("family", family),
+      fmt::arg("block", kernel.block_size), fmt::arg("wave", kernel.target->wave_size),
+      fmt::arg("agprs", agprs), fmt::arg("all_sgprs", sgprs + (kernel.cdna() ? 6 : 2)),
+      fmt::arg("vgpr_spills", kernel.spilled_vgprs), fmt::arg("sgpr_spills", kernel.spilled_sgprs),
+      fmt::arg("arguments", describe_arguments(kernel)));
+}
+
+std::string encode(const Kernel& kernel) {
+  const mc::InstructionTable& table = mc::InstructionTable::of(*kernel.target);
+  std::string bytes;
+  std::vector<size_t> addresses(kernel.labels.size());
+  std::vector<std::pair<size_t, const Instruction*>> branches;
+  for (const Instruction& instruction : kernel.code) {
+    if (instruction.form == nullptr) {
+      addresses[instruction.slots[0].id] = bytes.size();
+      continue;
+    }
+    table.encode(*instruction.form, instruction.operands(), instruction.offset, bytes);
+    if (instruction.slots[0].kind == Operand::Kind::Label)
+      branches.emplace_back(bytes.size(), &instruction);
+  }
+  // A branch counts dwords from its own end, in its low 16 bits.
+  for (const auto& [end, branch] : branches) {
+    const auto distance = static_cast<int64_t>(addresses[branch->slots[0].id] - end) / 4;
+    const auto field = static_cast<int16_t>(distance);
+    if (field != distance)
+      refuse(branch->line, "a branch spans {} KiB of code, but reaches 128 at most. Unroll less.",
+             std::abs(distance) / 256);
+    std::memcpy(&bytes[end - 4], &field, sizeof(field));
+  }
+  return bytes;
+}
+
+}  // namespace
+
+std::string emit_assembly(const Kernel& kernel) {
+  const auto show = [](const Operand& operand) {
+    return to_string(operand,
+                     operand.kind == Operand::Kind::Label ? format(".L{}", operand.id) : "");
+  };
+  std::string code;
+  for (const Instruction& instruction : kernel.code) {
+    const Form* form = instruction.form;
+    if (form == nullptr) {
+      code += show(instruction.slots[0]) + ":\n";
+      continue;
+    }
+    code += "  " + form->spelling;
+    for (const std::string& part :
+         {join(instruction.operands(), ", ", show),
+          mc::with_offset(form->modifiers,
+                          instruction.offset == 0 ? "" : std::to_string(instruction.offset))})
+      if (!part.empty()) code += " " + part;
+    code += '\n';
+  }
+  return wrap(kernel, code);
+}
+
+std::vector<uint8_t> emit_code_object(const Kernel& kernel) {
+  const std::string bytes = encode(kernel);
+  std::string text = ".ascii \"";
+  text.reserve(4 * bytes.size() + 16);
+  for (const unsigned char byte : bytes)
+    text += {'\\', static_cast<char>('0' + byte / 64), static_cast<char>('0' + byte / 8 % 8),
+             static_cast<char>('0' + byte % 8)};
+  return assemble(wrap(kernel, text + "\"\n"), kernel.target->name);
+}
+
+}  // namespace rocke::machine

@@ -1,0 +1,55 @@
+// The passes over machine kernels, in the order in which they run.
+#pragma once
+
+#include "machine/kernel.h"
+
+namespace rocke::machine {
+
+// Overlaps the iterations of loops whose instructions have stages: stage s runs s iterations late.
+// A register that crosses stages gets one copy for each iteration in flight, and the loop is
+// unrolled so that no value has to move.
+void pipeline_loops(Kernel& kernel);
+
+// Turns loops and conditions into labels, branches and writes of EXEC. All later passes need this.
+void lower_control(Kernel& kernel);
+
+// Gives each LDS buffer its address. With `share`, two buffers may overlap if every access to one
+// is drained at a barrier before the first access to the other.
+void place_lds(Kernel& kernel, bool share);
+
+// Drops arithmetic, copies and LDS reads whose results nothing needs.
+void remove_dead_code(Kernel& kernel);
+
+// Gives the two sides of a copy, or a matrix product and the sum that it adds to, one register
+// wherever their lives do not overlap.
+void coalesce(Kernel& kernel);
+
+// Lets the last products of a loop that ends at a barrier run in the next iteration, where they
+// hide that iteration's first LDS reads. It pays where one wave has a SIMD to itself.
+void rotate_loops(Kernel& kernel);
+
+// Reorders each block to hide latency and to keep the matrix unit busy. It never needs more
+// registers than the budget less `spare`, unless the order as written did.
+void schedule(Kernel& kernel, int spare = 0);
+
+// Replaces virtual registers with physical ones. If they do not fit, the error lists what is live
+// at the peak; with `spill`, values move out to other registers and to scratch memory instead.
+void allocate_registers(Kernel& kernel, bool spill);
+
+// As above, but it says whether they fit. The two kinds of spill are allowed separately.
+bool try_to_allocate(Kernel& kernel, bool spill_scalars, bool spill_vectors);
+
+// Turns copies into moves, and drops the scheduler's directives. Registers must be physical.
+void lower_copies(Kernel& kernel);
+
+// Waits for each load just before its result is needed, with the largest counts that are safe on
+// every path. Without `infer`, only a `drain` gets a wait, and for everything.
+void insert_waits(Kernel& kernel, bool infer);
+
+// Adds the wait states that the hardware does not keep by itself.
+void resolve_hazards(Kernel& kernel);
+
+// Part of the above: gfx12's waits for scalar registers that the vector ALU has read.
+void guard_scalar_registers(Kernel& kernel);
+
+}  // namespace rocke::machine

@@ -1,0 +1,211 @@
+// A counter holds how many accesses are unfinished. Where they finish in order, one with n later
+// ones behind it is done once the counter is at most n. So the state at each point is the list of
+// unfinished accesses, each with the fewest later ones that it has on any path.
+#include <algorithm>
+
+#include "machine/flow.h"
+#include "machine/passes.h"
+
+namespace rocke::machine {
+namespace {
+
+// gfx12 counts all four apart. gfx11 counts Scalar with Lds, and gfx9 also Store with Load.
+enum Counter : uint8_t { kLoad, kStore, kLds, kScalar, kCounters };
+constexpr int kNoWait = 255;
+using Wait = std::array<int, kCounters>;
+constexpr Wait kNothing = {kNoWait, kNoWait, kNoWait, kNoWait};
+
+struct Access {
+  enum class Is : uint8_t { Result, LoadToLds, Other };
+  Is is;
+  Counter counter;
+  bool ordered;
+  int16_t first, count;  // the cells of a result, or the buffer of a load to LDS
+  int later = 0;
+
+  bool same(const Access& other) const {
+    return std::tie(is, counter, ordered, first, count) ==
+           std::tie(other.is, other.counter, other.ordered, other.first, other.count);
+  }
+};
+
+struct Pending {
+  std::vector<Access> accesses;
+
+  bool add(const Access& access) {
+    const auto known =
+        std::ranges::find_if(accesses, [&](const Access& a) { return a.same(access); });
+    if (known == accesses.end()) {
+      accesses.push_back(access);
+      return true;
+    }
+    return std::exchange(known->later, std::min(known->later, access.later)) > access.later;
+  }
+
+  bool include(const Pending& other) {
+    bool changed = false;
+    for (const Access& access : other.accesses) changed = add(access) || changed;
+    return changed;
+  }
+};
+
+class Waiter {
+ public:
+  explicit Waiter(const Kernel& kernel)
+      : kernel_(kernel),
+        split_(kernel.target->has(Feature::Rdna4)),
+        stores_(kernel.cdna() ? kLoad : kStore),
+        scalars_(split_ ? kScalar : kLds) {}
+
+  // What must have finished before the instruction.
+  Wait needs(const Instruction& instruction, const Pending& pending) const {
+    Wait wait = kNothing;
+    const bool drain = instruction.kind == Instruction::Kind::Drain;
+    const unsigned roles = instruction.reads() | instruction.writes();
+    for (const Access& access : pending.accesses) {
+      bool needed = drain && (instruction.buffer < 0 ||
+                              (access.counter == kLds && access.is == Access::Is::Other));
+      if (access.is == Access::Is::LoadToLds &&
+          (drain || instruction.on(Unit::Lds) || instruction.is("flat_")))
+        needed = instruction.buffer < 0 || access.first < 0 || access.first == instruction.buffer;
+      if (access.is == Access::Is::Result) {
+        // Before gfx12, loads write their registers in order.
+        const bool follows = !split_ && access.ordered && access.counter == kLoad &&
+                             instruction.on(Unit::Memory) && !instruction.is("flat_");
+        instruction.each(follows ? instruction.reads() : roles, [&](const Operand& reg) {
+          const int first = cell_of(reg);
+          needed =
+              needed || (first < access.first + access.count && access.first < first + reg.count);
+        });
+        needed =
+            needed || (access.first < 0 &&
+                       ((instruction.named_reads() | instruction.named_writes()) & ~mc::kScc) != 0);
+      }
+      if (needed)
+        wait[access.counter] = std::min(wait[access.counter], access.ordered ? access.later : 0);
+    }
+    return wait;
+  }
+
+  static void finish(const Wait& wait, Pending& pending) {
+    if (wait == kNothing) return;
+    std::erase_if(pending.accesses, [&](const Access& access) {
+      return wait[access.counter] <= (access.ordered ? access.later : 0);
+    });
+  }
+
+  void issue(const Instruction& instruction, Pending& pending) const {
+    const Form* form = instruction.form;
+    if (form == nullptr) return;
+    if (form->is("s_wait")) finish(written_wait(instruction), pending);
+    // A flat access may go to LDS or to memory, so it counts on both, in no order.
+    const bool flat = form->unit == Unit::Memory && form->is("flat_");
+    if (form->unit == Unit::ScalarMemory) start(instruction, scalars_, false, pending);
+    if (form->unit == Unit::Lds || flat) start(instruction, kLds, !flat, pending);
+    if (form->unit == Unit::Memory)
+      start(instruction, form->writes != 0 || form->to_lds ? kLoad : stores_, !flat, pending);
+  }
+
+  Wait everything() const {
+    Wait wait = kNothing;
+    wait[kLoad] = wait[stores_] = wait[kLds] = wait[scalars_] = 0;
+    return wait;
+  }
+
+  void write(const Wait& wait, uint32_t line, Code& code) const {
+    const auto add = [&](std::string_view mnemonic, std::initializer_list<Operand> operands,
+                         std::string_view counts) {
+      code.push_back(kernel_.make(mnemonic, operands, counts));
+      code.back().line = line;
+    };
+    if (split_) {
+      for (size_t counter = 0; counter < kCounters; ++counter)
+        if (wait[counter] != kNoWait)
+          add(kSplitWaits[counter], {Operand::integer(wait[counter])}, "");
+      return;
+    }
+    std::string counts;
+    if (wait[kLoad] != kNoWait) counts = format("vmcnt({})", wait[kLoad]);
+    if (wait[kLds] != kNoWait)
+      counts += format("{}lgkmcnt({})", counts.empty() ? "" : " ", wait[kLds]);
+    if (!counts.empty()) add("s_waitcnt", {}, counts);
+    if (wait[kStore] != kNoWait)
+      add("s_waitcnt_vscnt", {Operand::word("null"), Operand::integer(wait[kStore])}, "");
+  }
+
+ private:
+  static constexpr auto kSplitWaits = std::to_array<std::string_view>(
+      {"s_wait_loadcnt", "s_wait_storecnt", "s_wait_dscnt", "s_wait_kmcnt"});
+
+  static int cell_of(const Operand& reg) {
+    return static_cast<int>(Cells::physical(reg.file) + reg.value);
+  }
+
+  // A wait in a form that is not read here only leads to one wait more.
+  static Wait written_wait(const Instruction& instruction) {
+    Wait wait = kNothing;
+    const Form& form = *instruction.form;
+    for (const auto& [name, counter] : {std::pair("vmcnt(", kLoad), std::pair("lgkmcnt(", kLds)}) {
+      const size_t at = form.modifiers.find(name);
+      if (at == std::string::npos) continue;
+      char* end = nullptr;
+      const long count = std::strtol(&form.modifiers[form.modifiers.find('(', at) + 1], &end, 0);
+      if (*end == ')') wait[counter] = static_cast<int>(count);
+    }
+    const auto split = std::ranges::find(kSplitWaits, form.mnemonic);
+    if (split != kSplitWaits.end() && instruction.slots[0].is_integer() &&
+        instruction.slots[0].value >= 0)
+      wait[split - kSplitWaits.begin()] = static_cast<int>(instruction.slots[0].value);
+    return wait;
+  }
+
+  void start(const Instruction& instruction, Counter counter, bool ordered,
+             Pending& pending) const {
+    // A counter's largest value means no wait.
+    const int most = counter == kLds && kernel_.cdna() ? 14 : 62;
+    for (Access& access : pending.accesses)
+      if (ordered && access.counter == counter) access.later = std::min(access.later + 1, most);
+    instruction.each(instruction.writes(), [&](const Operand& reg) {
+      pending.add(
+          {Access::Is::Result, counter, ordered, static_cast<int16_t>(cell_of(reg)), reg.count});
+    });
+    if (instruction.named_writes() != 0) pending.add({Access::Is::Result, counter, ordered, -1, 0});
+    if (instruction.form->to_lds)
+      pending.add({Access::Is::LoadToLds, counter, ordered, instruction.buffer, 0});
+    else if (!instruction.on(Unit::ScalarMemory))
+      pending.add({Access::Is::Other, counter, ordered, 0, 0});
+  }
+
+  const Kernel& kernel_;
+  bool split_;
+  Counter stores_, scalars_;
+};
+
+}  // namespace
+
+void insert_waits(Kernel& kernel, bool infer) {
+  const Waiter waiter(kernel);
+  const std::vector<Block> blocks = find_blocks(kernel);
+  std::vector<Wait> waits(kernel.code.size(), kNothing);
+  flow_forward<Pending>(blocks, [&](size_t at, Pending& pending) {
+    for (size_t i = blocks[at].begin; i < blocks[at].end; ++i) {
+      const Instruction& instruction = kernel.code[i];
+      if (!infer) {
+        if (instruction.kind == Instruction::Kind::Drain) waits[i] = waiter.everything();
+        continue;
+      }
+      waits[i] = waiter.needs(instruction, pending);
+      Waiter::finish(waits[i], pending);
+      waiter.issue(instruction, pending);
+    }
+  });
+  Code code;
+  code.reserve(kernel.code.size() * 5 / 4);
+  for (size_t i = 0; i < waits.size(); ++i) {
+    if (waits[i] != kNothing) waiter.write(waits[i], kernel.code[i].line, code);
+    if (kernel.code[i].kind != Instruction::Kind::Drain) code.push_back(kernel.code[i]);
+  }
+  kernel.code = std::move(code);
+}
+
+}  // namespace rocke::machine

@@ -1,0 +1,303 @@
+// Where the hardware does not interlock, a later instruction must stand some wait states after an
+// earlier one. Every instruction is one wait state, and `s_nop n` is n + 1.
+#include <algorithm>
+#include <map>
+
+#include "machine/flow.h"
+#include "machine/passes.h"
+
+namespace rocke::machine {
+namespace {
+
+constexpr int kLongestWait = 20;  // after a product
+constexpr int kShortWait = 5;     // after anything else
+
+bool overlap(const Operand& a, const Operand& b) {
+  return a.is_register() && b.in(a.file) && a.value < b.value + b.count &&
+         b.value < a.value + a.count;
+}
+
+bool touches(const Instruction& instruction, unsigned roles, const Operand& reg) {
+  bool found = false;
+  instruction.each(roles, [&](const Operand& own) { found = found || overlap(own, reg); });
+  return found;
+}
+
+// What the rules ask of a form, worked out once.
+struct Traits {
+  Traits() = default;
+  explicit Traits(const Form& form) {
+    const auto has = [&](std::string_view text) {
+      return form.modifiers.find(text) != std::string::npos;
+    };
+    valu = form.is_valu();
+    reads_lane = form.is("v_readlane") || form.is("v_readfirstlane");
+    selects_lane = form.is("v_readlane") || form.is("v_writelane");
+    dpp = form.spelling.ends_with("_dpp");
+    permutes = form.is("v_permlane");
+    dot = form.is("v_dot");
+    doubles = form.unit == Unit::Matrix && form.mentions("f64");
+    xdl = form.unit == Unit::Matrix && !doubles && !form.mnemonic.ends_with("_f32");
+    // SDWA's dst_sel, the last bit of op_sel and the 8-bit conversions write part of a register.
+    writes_part = valu && form.unit != Unit::Matrix &&
+                  ((has("dst_sel:") && !has("dst_sel:DWORD")) || has("byte_sel") ||
+                   form.is("v_fma_mix") || (has("op_sel:") && !form.is("v_pk_")) ||
+                   form.is("v_cvt_scale") || (form.is("v_pk_") && !form.mentions("32")));
+    uses_m0_early = form.to_lds || form.is("s_sendmsg") || form.is("s_ttracedata") ||
+                    form.mentions("addtid") || has("gds") || form.is("ds_append") ||
+                    form.is("ds_consume");
+    sets_mode = form.is("s_setreg");
+    uses_mode = sets_mode || form.is("s_getreg");
+    divides = form.is("v_div_fmas");
+  }
+
+  bool valu = false, reads_lane = false, selects_lane = false, dpp = false, permutes = false,
+       dot = false, doubles = false, xdl = false, writes_part = false, uses_m0_early = false,
+       sets_mode = false, uses_mode = false, divides = false;
+};
+
+struct Step {
+  const Instruction* instruction;
+  Traits is;
+  uint64_t registers = 0;  // a hash of all that it touches, to dismiss most pairs at once
+  int nops = 0;            // put before it
+
+  const Instruction* operator->() const { return instruction; }
+  bool reads(const Operand& reg) const { return touches(*instruction, instruction->reads(), reg); }
+  bool writes(const Operand& reg) const {
+    return touches(*instruction, instruction->writes(), reg);
+  }
+};
+
+class Rules {
+ public:
+  explicit Rules(const Kernel& kernel) : cdna4_(kernel.target->has(Feature::Cdna4)) {}
+
+  // The wait states that must lie between `a` and a later `b`, on CDNA.
+  int between(const Step& a, const Step& b) const {
+    if (a->on(Unit::Matrix)) return (a.registers & b.registers) == 0 ? 0 : after_product(a, b);
+    int states = a.is.valu ? after_valu(a, b) : 0;
+    const auto need = [&](bool holds, int count) { states = std::max(states, holds ? count : 0); };
+    need(a.is.sets_mode && b.is.uses_mode, 2);
+    need(a->on(Unit::Scalar) && (a->named_writes() & mc::kM0) != 0 && b.is.uses_m0_early, 1);
+    if ((a.registers & b.registers) == 0) return states;
+    // A store of more than 64 bits is still reading its data.
+    if (a->on(Unit::Memory) && a->form->stores && b.is.valu)
+      a->each(a->reads(), [&](const Operand& data) {
+        need(data.count > 2 && data.file != File::Sgpr && b.writes(data), 2);
+      });
+    // DPP reads its operands early, whoever wrote them.
+    if (b.is.dpp)
+      a->each(a->writes(),
+              [&](const Operand& reg) { need(reg.file != File::Sgpr && b.reads(reg), 2); });
+    return states;
+  }
+
+ private:
+  int after_valu(const Step& a, const Step& b) const {
+    int states = 0;
+    const auto need = [&](bool holds, int count) { states = std::max(states, holds ? count : 0); };
+    const unsigned named = a->named_writes();
+    if ((named & mc::kExec) != 0) {
+      need(b.is.dpp || b->on(Unit::Memory), 5);
+      need(b.is.reads_lane || b.is.selects_lane || b.is.permutes || b->on(Unit::Matrix), 4);
+      need(b.is.valu, 2);
+    }
+    if ((named & b->named_reads() & ~mc::kExec) != 0) {
+      need(b->on(Unit::Memory), 5);
+      need(b.is.divides || b.is.selects_lane, 4);
+      need(b.is.valu, 2);
+    }
+    // src_vccz and src_execz are words, and lag further behind.
+    if ((named & b->named_reads()) != 0 && b.is.valu)
+      for (const Operand& operand : b->operands())
+        need(operand.kind == Operand::Kind::Word && to_string(operand).ends_with('z'), 5);
+    if ((a.registers & b.registers) == 0) return states;
+
+    a->each(a->writes(), [&](const Operand& reg) {
+      const bool read = b.reads(reg);
+      if (reg.file == File::Sgpr) {
+        need(read && b->on(Unit::Memory), 5);
+        need(b.is.selects_lane && overlap(reg, b->slots[2]), 4);
+        need(read && b.is.valu, 2);
+        return;
+      }
+      need(read && (b->on(Unit::Matrix) || b.is.permutes), 2);
+      need(read && b.is.reads_lane, 1);
+      need(read && a->on(Unit::Transcendental) && b.is.valu && !b->on(Unit::Transcendental), 1);
+      need(a.is.writes_part && b.is.valu && (read || b.writes(reg)), 1);
+      // Only the same dot product takes the sum of one without delay.
+      const bool same = a->form->mnemonic == b->form->mnemonic;
+      const bool factor = overlap(reg, b->slots[1]) || overlap(reg, b->slots[2]);
+      need(a.is.dot && (same ? factor : read || b.writes(reg)), 3);
+    });
+    return states;
+  }
+
+  int after_product(const Step& a, const Step& b) const {
+    const int passes = a->form->passes;
+    const bool small = a->form->mentions("4x4");
+    const Operand& result = a->slots[0];
+    // Until the result is in its registers.
+    const int written = a.is.doubles ? (small    ? 6
+                                        : cdna4_ ? 19
+                                                 : 11)
+                        : a.is.xdl   ? passes + 3 + (cdna4_ && passes > 2)
+                                     : passes + 2;
+    if (b->on(Unit::Matrix)) {
+      const Operand& sum = (b->reads() & 1) != 0 ? b->slots[0] : b->slots[3];
+      bool factor = false;
+      b->each(b->reads(), [&](const Operand& reg) {
+        factor = factor || (&reg != &sum && overlap(reg, result));
+      });
+      if (factor) return written;
+      if (!overlap(sum, result)) return 0;
+      if (sum.value == result.value && sum.count == result.count &&
+          a->form->mnemonic == b->form->mnemonic)
+        return a.is.doubles ? (small ? 4 : 0) : passes == 2 ? 2 : 0;
+      if (a.is.doubles) return small ? 4 : cdna4_ ? 17 : 9;
+      return a.is.xdl ? passes + 1 + cdna4_ : passes;
+    }
+    if (b.reads(result))
+      return a.is.doubles && !b.is.valu ? std::max(written, small ? 9 : 18) : written;
+    if (b.writes(result)) return written;
+    return !a.is.doubles && b.writes(a->slots[3]) ? passes - 1 : 0;
+  }
+
+  bool cdna4_;
+};
+
+class Resolver {
+ public:
+  explicit Resolver(Kernel& kernel)
+      : kernel_(kernel), rules_(kernel), blocks_(find_blocks(kernel)) {
+    std::map<const Form*, Traits> traits;
+    steps_.reserve(kernel.code.size());
+    for (const Instruction& instruction : kernel.code) {
+      Step& step = steps_.emplace_back(Step{&instruction});
+      if (instruction.form == nullptr) continue;
+      step.is = traits.try_emplace(instruction.form, *instruction.form).first->second;
+      instruction.each(instruction.reads() | instruction.writes(), [&](const Operand& reg) {
+        for (int64_t i = reg.value; i < reg.value + reg.count; ++i)
+          step.registers |= uint64_t{1} << (i / 2 + 21 * static_cast<int>(reg.file)) % 64;
+      });
+    }
+  }
+
+  void run() {
+    Code code;
+    code.reserve(kernel_.code.size() * 9 / 8);
+    for (size_t at = 0; at < blocks_.size(); ++at) {
+      for (size_t i = blocks_[at].begin; i < blocks_[at].end; ++i) {
+        Step& step = steps_[i];
+        if (step->form != nullptr) {
+          seen_.clear();
+          step.nops = kernel_.cdna() ? missing(step, at, i, 0) : lacks_valu(step, at, i);
+          if (step.nops == 0 && kernel_.cdna() && breaks_clause(i)) step.nops = 1;
+          write_nops(step, code);
+        }
+        code.push_back(*step.instruction);
+      }
+    }
+    kernel_.code = std::move(code);
+  }
+
+ private:
+  // The wait states that `later` lacks, over all paths that reach instruction `end` of a block,
+  // with `passed` of them from there on.
+  int missing(const Step& later, size_t block, size_t end, int passed) {
+    int most = 0;
+    for (size_t i = end; i-- > blocks_[block].begin;) {
+      const Step& step = steps_[i];
+      if (step->form == nullptr) continue;
+      if (passed < kShortWait || step->on(Unit::Matrix))
+        most = std::max(most, rules_.between(step, later) - passed);
+      passed += 1 + step.nops;
+      if (step->on(Unit::Control) && step->is("s_nop"))
+        passed += static_cast<int>(step->slots[0].value & 15);
+      if (passed >= kLongestWait) return most;
+    }
+    for (const size_t before : blocks_[block].predecessors) {
+      const auto [entry, added] = seen_.emplace(before, passed);
+      if (!added && entry->second <= passed) continue;
+      entry->second = passed;
+      most = std::max(most, missing(later, before, blocks_[before].end, passed));
+    }
+    return most;
+  }
+
+  // With XNACK, a run of scalar or of vector accesses is replayed whole after a page fault, so
+  // none may write what another reads, and a store may not join loads.
+  bool breaks_clause(size_t index) const {
+    const Step& last = steps_[index];
+    if (!last->on(Unit::Memory) && !last->on(Unit::ScalarMemory)) return false;
+    bool breaks = false;
+    for (size_t i = index; i-- > 0 && index - i <= kLongestWait;) {
+      const Step& step = steps_[i];
+      if (step->form == nullptr) continue;
+      if (!step->on(last->form->unit)) break;
+      const auto conflict = [&](const Step& a, const Step& b) {
+        a->each(a->writes(), [&](const Operand& reg) { breaks = breaks || b.reads(reg); });
+      };
+      breaks = breaks || (step->writes() != 0 && last->form->stores);
+      conflict(step, last);
+      conflict(last, step);
+      conflict(step, step);
+      conflict(last, last);
+      if (step.nops > 0) break;
+    }
+    return breaks;
+  }
+
+  // RDNA interlocks, but for two pairs that need a vector instruction between them.
+  bool lacks_valu(const Step& later, size_t block, size_t end) {
+    if (!later.is.permutes && !later->on(Unit::Matrix)) return false;
+    std::vector<std::pair<size_t, size_t>> paths = {{block, end}};
+    while (!paths.empty()) {
+      auto [at, i] = paths.back();
+      paths.pop_back();
+      const auto separates = [&](const Step& step) {
+        return step.is.valu || (step->is("v_nop") && !later.is.permutes);
+      };
+      while (i > blocks_[at].begin && !separates(steps_[i - 1])) --i;
+      if (i == blocks_[at].begin) {
+        for (const size_t before : blocks_[at].predecessors)
+          if (seen_.emplace(before, 0).second) paths.emplace_back(before, blocks_[before].end);
+        continue;
+      }
+      const Step& step = steps_[i - 1];
+      if (later.is.permutes && (step->named_writes() & mc::kExec) != 0) return true;
+      if (!later->on(Unit::Matrix) || !step->on(Unit::Matrix)) continue;
+      for (size_t factor = 1; factor < (later->is("v_swmmac") ? 4 : 3); ++factor)
+        if (overlap(step->slots[0], later->slots[factor])) return true;
+    }
+    return false;
+  }
+
+  void write_nops(const Step& step, Code& code) const {
+    for (int left = step.nops; left > 0; left -= 16) {
+      // The hardware drops a v_nop too early for it to separate a permute from v_cmpx.
+      const Operand source = step->slots[1];
+      code.push_back(kernel_.cdna()
+                         ? kernel_.make("s_nop", {Operand::integer(std::min(left, 16) - 1)})
+                     : step.is.permutes ? kernel_.make("v_mov_b32", {source, source})
+                                        : kernel_.make("v_nop"));
+      code.back().line = step->line;
+    }
+  }
+
+  Kernel& kernel_;
+  Rules rules_;
+  std::vector<Block> blocks_;
+  std::vector<Step> steps_;
+  std::map<size_t, int> seen_;  // the fewest wait states with which a search has entered each block
+};
+
+}  // namespace
+
+void resolve_hazards(Kernel& kernel) {
+  Resolver(kernel).run();
+  if (kernel.target->has(Feature::Rdna4)) guard_scalar_registers(kernel);
+}
+
+}  // namespace rocke::machine

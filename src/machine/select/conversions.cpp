@@ -1,0 +1,128 @@
+#include "machine/select/selector.h"
+
+namespace rocke::machine {
+namespace {
+
+using enum ir::Opcode;
+
+std::string_view eight_bit_name(DType type) {
+  return type == DType::FP8E4M3 || type == DType::FP8E4M3FNUZ ? "fp8" : "bf8";
+}
+
+}  // namespace
+
+// From f32, or from f64 to f64.
+void Selector::round_to_result(const Op& op, const Operands& reals) {
+  const DType type = type_of(op.results[0]).element;
+  Pieces& out = result(op);
+  for (size_t i = 0; i < reals.size(); ++i) {
+    const Operand x = reals[i];
+    if (bits(type) >= 32) {
+      for (int part = 0; part < bits(type) / 32; ++part)
+        out.push_back({x.is_register() ? x.part(part) : x});
+    } else if (e_.has(Feature::Cdna4)) {
+      const Operand both =
+          e_.vector(type == DType::F16 ? "v_cvt_pk_f16_f32" : "v_cvt_pk_bf16_f32",
+                    {reals[i & ~size_t{1}], reals[std::min(i | 1, reals.size() - 1)]});
+      out.push_back({both, static_cast<int>(i % 2) * 16});
+    } else if (type == DType::F16) {
+      out.push_back({e_.vector("v_cvt_f16_f32", {x})});
+    } else {
+      // Adding just under half a unit, and the last bit that is kept, rounds to nearest even.
+      const Operand rounded =
+          e_.vector("v_add3_u32", {i_.field(x, 16, 1, false), x, number(0x7fff)});
+      const Operand quiet = i_.apply(Binary::Or, x, 0x400000);
+      out.push_back({i_.select(e_.compare("v_cmp_u_f32", x, x), quiet, rounded), 16});
+    }
+  }
+}
+
+Operand Selector::from_integer(const Op& op, size_t element) {
+  const ValueId source = op.operands[0];
+  const bool is_signed = op.code == Sitofp, to_f64 = type_of(op.results[0]).element == DType::F64;
+  const auto convert = [&](Operand word, bool sign) {
+    return e_.vector(format("v_cvt_{}_{}32", to_f64 ? "f64" : "f32", sign ? 'i' : 'u'), {word},
+                     1 + to_f64);
+  };
+  if (type_of(source).element != DType::I64)
+    return convert(extended(source, element, is_signed), is_signed);
+  Pair x = pair(source, element);
+  if (to_f64)
+    return e_.vector("v_add_f64",
+                     {e_.vector("v_ldexp_f64", {convert(x.high, is_signed), number(32)}, 2),
+                      convert(x.low, false)},
+                     2);
+  // The magnitude's top 32 bits, with a last bit that stands for all below them, round as it does.
+  const Operand sign = i_.widen(x.high, is_signed).high;
+  x = i_.apply(Binary::Sub, i_.apply(Binary::Xor, x, Pair{sign, sign}), Pair{sign, sign});
+  const Operand shift = i_.count_zeros(x.high, true);
+  x = i_.apply(Binary::Shl, x, Pair{shift, number(0)});
+  const Operand top =
+      convert(i_.apply(Binary::Or, x.high, i_.apply(Binary::Umin, x.low, 1)), false);
+  const Operand magnitude =
+      e_.vector("v_ldexp_f32", {top, i_.apply(Binary::Sub, number(32), shift)});
+  return i_.apply(Binary::Or, magnitude, i_.apply(Binary::Shl, sign, 31));
+}
+
+Pair Selector::to_integer(const Op& op, size_t element) {
+  const char sign = op.code == Fptosi ? 'i' : 'u';
+  Operand x = real(op.operands[0], element);
+  if (type_of(op.results[0]).element != DType::I64)
+    return {e_.vector(format("v_cvt_{}32_{}", sign, x.count == 2 ? "f64" : "f32"), {x})};
+  if (x.count != 2) x = e_.vector("v_cvt_f64_f32", {x}, 2);
+  const Operand whole = e_.vector("v_trunc_f64", {x}, 2);
+  const Operand high =
+      e_.vector("v_floor_f64", {e_.vector("v_ldexp_f64", {whole, number(-32)}, 2)}, 2);
+  Operand taken = e_.vector("v_ldexp_f64", {high, number(32)}, 2);
+  taken.flags = Operand::kNeg;
+  return {e_.vector("v_cvt_u32_f64", {e_.vector("v_add_f64", {whole, taken}, 2)}),
+          e_.vector(format("v_cvt_{}32_f64", sign), {high})};
+}
+
+bool Selector::select_conversion(const Op& op) {
+  if (op.operands.size() != 1 || op.results.empty()) return false;
+  const ValueId source = op.operands[0];
+  const ir::Type from = type_of(source), to = type_of(op.results[0]);
+  Operands reals;
+  switch (op.code) {
+    case Fpext:
+    case Fptrunc:
+      // Through f32, this would round twice.
+      if (from.element == DType::F64 && to.element != DType::F32) return false;
+      for (size_t i = 0; i < from.count; ++i) {
+        const Operand x = real(source, i, false);
+        reals.push_back(from.element == DType::F64 ? e_.vector("v_cvt_f32_f64", {x})
+                        : to.element == DType::F64 ? e_.vector("v_cvt_f64_f32", {x}, 2)
+                                                   : x);
+      }
+      break;
+    case Sitofp:
+    case Uitofp:
+      for (size_t i = 0; i < from.count; ++i) reals.push_back(from_integer(op, i));
+      break;
+    case Fptosi:
+    case Fptoui:
+      for (size_t i = 0; i < from.count; ++i) append_integer(op, to_integer(op, i));
+      return true;
+    case Fp8ToF32:
+      result(op) = unpack(e_.vector(format("v_cvt_pk_f32_{}", eight_bit_name(from.element)),
+                                    {e_.in_vgpr(words(source)[0])}, 2),
+                          to);
+      return true;
+    case F32ToFp8: {
+      // It writes half of its destination.
+      const Operand both = e_.fresh(File::Vgpr);
+      const Instruction convert = e_.legal(format("v_cvt_pk_{}_f32", eight_bit_name(to.element)),
+                                           {both, low(source, 0), low(source, 1)});
+      e_.mark(Instruction::Kind::Undefined, {both});
+      e_.push(convert);
+      result(op) = unpack(both, to);
+      return true;
+    }
+    default: return false;
+  }
+  round_to_result(op, reals);
+  return true;
+}
+
+}  // namespace rocke::machine

@@ -1,0 +1,303 @@
+#include <algorithm>
+#include <bit>
+
+#include "machine/select/selector.h"
+#include "support/numbers.h"
+#include "toolchain/decoder.h"
+
+namespace rocke::machine {
+namespace {
+
+using enum ir::Opcode;
+using Kind = Instruction::Kind;
+
+// The largest offsets that every target's instructions hold.
+constexpr int kLdsReach = 65535, kGlobalReach = 4095;
+
+// The most bytes that one access may move, of `left` at an address with this alignment.
+int next_size(int left, int alignment) {
+  if (left == 12 && alignment >= 16) return 12;
+  return std::min({static_cast<int>(std::bit_floor(static_cast<unsigned>(left))), alignment, 16});
+}
+
+struct AtomicName {
+  ir::Opcode code;
+  std::string_view global, lds;  // the LDS name ends with its type's letter
+};
+
+constexpr auto kAtomics = std::to_array<AtomicName>({
+    {AtomicAdd, "add", "add_rtn_u"},
+    {AtomicSmin, "smin", "min_rtn_i"},
+    {AtomicSmax, "smax", "max_rtn_i"},
+    {AtomicUmin, "umin", "min_rtn_u"},
+    {AtomicUmax, "umax", "max_rtn_u"},
+    {AtomicAnd, "and", "and_rtn_b"},
+    {AtomicOr, "or", "or_rtn_b"},
+    {AtomicXor, "xor", "xor_rtn_b"},
+    {AtomicExchange, "swap", "wrxchg_rtn_b"},
+    {AtomicCas, "cmpswap", "cmpst_rtn_b"},
+    {AtomicFadd, "add_f", "add_rtn_f"},
+});
+
+}  // namespace
+
+struct Selector::Address {
+  ir::Space space;
+  Operand lanes;  // each lane's address, or its offset from `base`
+  Operand base;   // a descriptor, a pointer in SGPRs, or `off`
+  int offset = 0;
+
+  // A load or store of `size` bytes, `at` bytes further on.
+  Instruction access(const Kernel& kernel, Operand data, int size, int at, bool store,
+                     std::string_view caching) const {
+    if (space == ir::Space::Lds) {
+      const std::string name =
+          format("ds_{}_{}{}", store ? "write" : "read", size < 4 && !store ? 'u' : 'b', 8 * size);
+      return kernel.make(name, {store ? lanes : data, store ? data : lanes}, {}, offset + at);
+    }
+    const std::string unit = size > 4 ? format("dwordx{}", size / 4)
+                             : size == 4
+                                 ? "dword"
+                                 : std::string(store ? "" : "u") + (size == 2 ? "short" : "byte");
+    const std::string name = (store ? "_store_" : "_load_") + unit;
+    if (space == ir::Space::Global)
+      return kernel.make("global" + name, {store ? lanes : data, store ? data : lanes, base},
+                         caching, offset + at);
+    const Operand no_offset =
+        kernel.target->has(Feature::Rdna4) ? Operand::physical(File::Sgpr, isa::kNull) : number(0);
+    return kernel.make("buffer" + name, {data, lanes, base, no_offset}, "offen", offset + at);
+  }
+};
+
+// For accesses of `span` bytes in all.
+Selector::Address Selector::address_of(ValueId pointer, int64_t offset, int span) {
+  const ir::Space space = type_of(pointer).space;
+  const auto fits = [&](int64_t first) {
+    return first >= 0 && first + span - 1 <= (space == ir::Space::Lds ? kLdsReach : kGlobalReach);
+  };
+  while (const Op* moved = made_by(pointer, Advance)) {
+    const Op* constant = made_by(moved->operands[1], Const);
+    if (constant == nullptr || !fits(constant->attributes[0]) ||
+        !fits(offset + constant->attributes[0]))
+      break;
+    offset += constant->attributes[0];
+    pointer = moved->operands[0];
+  }
+  // Neighbours that are out of reach share the part that is added beforehand.
+  const int64_t far =
+      fits(offset) ? 0 : offset & ~int64_t{space == ir::Space::Lds ? 0x7fff : 0x7ff};
+  const auto near = static_cast<int>(offset - far);
+  if (space == ir::Space::Lds)
+    return {space, e_.in_vgpr(i_.apply(Binary::Add, low(pointer), far)), {}, near};
+  const Operand both =
+      i_.joined(i_.apply(Binary::Add, pair(pointer), Pair{number(far), number(far >> 32)}));
+  if (is_scalar(both)) return {space, e_.in_vgpr(number(0)), both, near};
+  return {space, both, Operand::word("off"), near};
+}
+
+Selector::Address Selector::buffer_address(ValueId buffer, ValueId offset) {
+  int constant = 0;
+  if (const Op* sum = made_by(offset, Add)) {
+    const Operand right = low(sum->operands[1]);
+    if (right.is_integer() && right.value >= 0 && right.value <= kGlobalReach) {
+      constant = static_cast<int>(right.value);
+      offset = sum->operands[0];
+    }
+  }
+  return {ir::Space::Buffer, e_.in_vgpr(low(offset)), e_.range(words(buffer), File::Sgpr),
+          constant};
+}
+
+std::string_view Selector::caching_bits(Caching caching, bool store) const {
+  if (caching == Caching::Normal) return {};
+  const bool once = caching == Caching::Once;
+  if (e_.kernel.cdna()) return once ? "nt" : "sc1";
+  if (e_.has(Feature::Rdna4))
+    return !once ? "scope:SCOPE_DEV" : store ? "th:TH_STORE_NT" : "th:TH_LOAD_NT";
+  if (once) return store ? "glc slc dlc" : "slc dlc";
+  return store ? "" : "glc";
+}
+
+void Selector::load(const Op& op, const Address& address, int alignment, Caching caching) {
+  const ir::Type type = type_of(op.results[0]);
+  const int total = type.bits() / 8;
+  if (!type.is_data() || type.element == DType::I1) unsupported(op);
+  Pieces bytes;
+  for (int at = 0; at < total;) {
+    const int size = next_size(total - at, alignment);
+    const Operand data = e_.fresh(File::Vgpr, ceil_div(size, 4));
+    e_.push(address.access(e_.kernel, data, size, at, false, caching_bits(caching, false))).buffer =
+        address.space == ir::Space::Lds ? lds_ : Instruction::kAnyBuffer;
+    for (int byte = 0; byte < size; ++byte) bytes.push_back({data.part(byte / 4), byte % 4 * 8});
+    at += size;
+  }
+  const int each = piece_bits(type) / 8;
+  for (int at = 0; at < total; at += each)
+    result(op).push_back(each <= alignment ? bytes[at]
+                                           : Piece{pack(std::span(bytes).subspan(at, each), 8)[0]});
+  // An index or a length that the whole wave shares goes on in the scalar ALU.
+  if (is_uniform(op.results[0]) && type.is_integer() && type.count == 1 && total >= 4)
+    for (Piece& piece : result(op)) piece.word = e_.in_sgpr(piece.word);
+}
+
+void Selector::store(ValueId value, const Address& address, int alignment, Caching caching) {
+  const ir::Type type = type_of(value);
+  const Operands all = words(value);
+  const int total = type.bits() / 8;
+  for (int at = 0; at < total;) {
+    const int size = next_size(total - at, alignment);
+    const Operand data = size >= 4 ? e_.data(std::span(all).subspan(at / 4, size / 4))
+                                   : e_.in_vgpr(i_.apply(Binary::Lshr, all[at / 4], at % 4 * 8));
+    e_.push(address.access(e_.kernel, data, size, at, true, caching_bits(caching, true))).buffer =
+        address.space == ir::Space::Lds ? lds_ : Instruction::kAnyBuffer;
+    at += size;
+  }
+}
+
+void Selector::atomic(const Op& op) {
+  const ir::Type type = type_of(op.results[0]);
+  const AtomicName& names = *std::ranges::find(kAtomics, op.code, &AtomicName::code);
+  const Address address = address_of(op.operands[0], 0, 8);
+  const bool lds = address.space == ir::Space::Lds, swaps = op.code == AtomicCas;
+  const bool returns = lds || origins_[op.results[0]].uses > 0;
+  Operands data = words(op.operands.back());
+  const Operand old = e_.fresh(File::Vgpr, static_cast<int>(data.size()));
+  Operands operands = {old, address.lanes};
+  std::string name, modifiers;
+  if (lds) {
+    name = type.count == 2
+               ? format("ds_pk_add_rtn_{}", rocke::name(type.element))
+               : format("ds_{}{}", swaps && !e_.kernel.cdna() ? "cmpstore_rtn_b" : names.lds,
+                        type.bits());
+    operands.push_back(e_.range(data, File::Vgpr));
+    // CDNA takes what is expected first, and RDNA last.
+    if (swaps)
+      operands.insert(operands.end() - e_.kernel.cdna(),
+                      e_.range(words(op.operands[1]), File::Vgpr));
+  } else {
+    name = type.count == 2 ? format("global_atomic_pk_add_{}", rocke::name(type.element))
+           : op.code == AtomicFadd
+               ? format("global_atomic_add_f{}", type.bits())
+               : format("global_atomic_{}{}", names.global, type.bits() == 64 ? "_x2" : "");
+    if (swaps) std::ranges::copy(words(op.operands[1]), std::back_inserter(data));
+    operands.insert(operands.end(), {e_.range(data, File::Vgpr), address.base});
+    if (e_.has(Feature::Rdna4))
+      modifiers = returns ? "th:TH_ATOMIC_RETURN scope:SCOPE_DEV" : "scope:SCOPE_DEV";
+    else if (returns)
+      modifiers = e_.kernel.cdna() ? "sc0" : "glc";
+  }
+  const std::span used = std::span(operands).subspan(returns ? 0 : 1);
+  if (mc::InstructionTable::of(*e_.kernel.target).find({name, used, modifiers}) == nullptr)
+    unsupported(op);
+  e_.push(e_.kernel.make(name, used, modifiers, address.offset)).buffer =
+      lds ? lds_ : Instruction::kAnyBuffer;
+  result(op) = unpack(old, type);
+}
+
+bool Selector::select_memory(const Op& op) {
+  const Caching caching = op.code == LoadOnce || op.code == StoreOnce       ? Caching::Once
+                          : op.code == AtomicLoad || op.code == AtomicStore ? Caching::Coherent
+                                                                            : Caching::Normal;
+  // Global memory takes any access that is aligned to a dword.
+  const auto access = [&](ValueId value) {
+    const int size = type_of(value).bits() / 8;
+    const bool plain = caching != Caching::Coherent;
+    const Address address = address_of(op.operands[0], plain ? op.attributes[0] : 0, size);
+    const int alignment = plain ? static_cast<int>(op.attributes[1]) : size;
+    return std::pair(address,
+                     address.space == ir::Space::Global && alignment >= 4 ? 16 : alignment);
+  };
+  switch (op.code) {
+    case Load:
+    case LoadOnce:
+    case AtomicLoad: {
+      const auto [address, alignment] = access(op.results[0]);
+      load(op, address, alignment, caching);
+      break;
+    }
+    case Store:
+    case StoreOnce:
+    case AtomicStore: {
+      const ir::Type type = type_of(op.operands[1]);
+      if (!type.is_data() || type.element == DType::I1) return false;
+      const auto [address, alignment] = access(op.operands[1]);
+      store(op.operands[1], address, alignment, caching);
+      break;
+    }
+    case Buffer: {
+      const Pair base = pair(op.operands[0]);
+      for (const Operand word : {base.low, i_.apply(Binary::And, base.high, 0xffff),
+                                 low(op.operands[1]), number(e_.kernel.target->buffer_flags)})
+        result(op).push_back({word});
+      result(op) = unpack(e_.range(words(op.results[0]), File::Sgpr), ir::Type::buffer());
+      break;
+    }
+    case BufferLoad: load(op, buffer_address(op.operands[0], op.operands[1]), 16, caching); break;
+    case BufferStore:
+      store(op.operands[2], buffer_address(op.operands[0], op.operands[1]), 16, caching);
+      break;
+    case BufferToLds4:
+    case BufferToLds16: {
+      // An offset in the instruction would move the address in LDS too.
+      const Operand offset = e_.in_vgpr(low(op.operands[1])),
+                    descriptor = e_.range(words(op.operands[0]), File::Sgpr);
+      const Operand m0 = Operand::physical(File::Sgpr, isa::kM0);
+      const Op* moved = made_by(op.operands[2], Advance);
+      if (moved != nullptr && low(moved->operands[0]).in(File::Sgpr) &&
+          is_scalar(low(moved->operands[1])))
+        e_.op("s_add_i32", {m0, low(moved->operands[0]), low(moved->operands[1])});
+      else
+        e_.copy(m0, {{low(op.operands[2])}});
+      e_.op(op.code == BufferToLds4 ? "buffer_load_dword" : "buffer_load_dwordx4",
+            {offset, descriptor, number(0)}, "offen lds")
+          .buffer = incoming_;
+      break;
+    }
+    case LdsLoadTransposed: {
+      const Address address = address_of(op.operands[0], op.attributes[0], 8);
+      const Operand data = e_.fresh(File::Vgpr, 2);
+      e_.op("ds_read_b64_tr_b16", {data, address.lanes}, {}, address.offset).buffer = lds_;
+      result(op) = unpack(data, type_of(op.results[0]));
+      break;
+    }
+    default:
+      if (std::ranges::count(kAtomics, op.code, &AtomicName::code) == 0) return false;
+      atomic(op);
+  }
+  return true;
+}
+
+bool Selector::select_ordering(const Op& op) {
+  switch (op.code) {
+    case Sync: e_.build([](Builder& b) { b.barrier(); }); break;
+    case SyncLds: e_.build([&](Builder& b) { b.barrier(lds_); }); break;
+    case WaitLoads: e_.op("s_waitcnt", {}, format("vmcnt({})", op.attributes[0])); break;
+    case WaitLds: e_.op("s_waitcnt", {}, format("lgkmcnt({})", op.attributes[0])); break;
+    case Fence:
+      // Write this die's cache back, wait, and forget what the nearer caches hold.
+      if (e_.kernel.cdna()) e_.op("buffer_wbl2", {}, "sc1");
+      if (e_.kernel.cdna()) e_.op("s_waitcnt", {}, "vmcnt(0)");
+      e_.mark(Kind::Drain);
+      if (e_.has(Feature::Rdna3)) {
+        e_.op("buffer_gl1_inv");
+        e_.op("buffer_gl0_inv");
+      } else {
+        e_.op(e_.kernel.cdna() ? "buffer_inv" : "global_inv", {},
+              caching_bits(Caching::Coherent, false));
+      }
+      break;
+    case Sleep: e_.op("s_sleep", {number(1)}); break;
+    case SetPriority: e_.op("s_setprio", {number(op.attributes[0])}); break;
+    case SchedBarrier: e_.mark(Kind::Fence); break;
+    // These steer LLVM's scheduler to what this one does unasked.
+    case SchedGroupBarrier: break;
+    case Opaque:
+      result(op) = {{e_.fresh(File::Vgpr)}};
+      e_.copy(result(op)[0].word, words(op.operands[0]));
+      break;
+    default: return false;
+  }
+  return true;
+}
+
+}  // namespace rocke::machine
