@@ -13,20 +13,20 @@ constexpr auto kNames =
     std::to_array<std::string_view>({"pipeline", "lds", "dead_code", "coalesce", "rotate",
                                      "schedule", "allocate", "spill", "waits", "hazards"});
 
-// The scheduler counts registers but does not pack them, so it may leave too little room. Then it
-// tries again with more to spare, and last of all the order stays as written.
+// Rotation needs more registers, and the scheduler counts them but does not pack them. So each
+// attempt that does not fit is followed by a more modest one, and only the last spills VGPRs.
 void schedule_and_allocate(Kernel& kernel, const Passes& passes) {
-  for (const int spare : {0, 12, 32}) {
-    if (!passes.has("schedule")) break;
-    if (!passes.has("allocate")) return schedule(kernel, spare);
+  const bool spill = passes.has("spill");
+  for (const int spare : {-1, 0, 12, 32}) {
     Kernel attempt = kernel;
-    schedule(attempt, spare);
-    const bool spill = passes.has("spill");
-    if (!try_to_allocate(attempt, spill, spill && spare == 32)) continue;
-    kernel = std::move(attempt);
-    return;
+    if (spare < 0 && !(passes.has("rotate") && rotate_loops(attempt))) continue;
+    if (passes.has("schedule")) schedule(attempt, std::max(spare, 0));
+    if (!passes.has("allocate") || try_to_allocate(attempt, spill, spill && spare == 32)) {
+      kernel = std::move(attempt);
+      return;
+    }
   }
-  if (passes.has("allocate")) allocate_registers(kernel, passes.has("spill"));
+  allocate_registers(kernel, spill);
 }
 
 void run(Kernel& kernel, const Passes& passes, bool whole) {
@@ -40,7 +40,6 @@ void run(Kernel& kernel, const Passes& passes, bool whole) {
   if (whole || passes.has("lds")) place_lds(kernel, passes.has("lds"));
   if (passes.has("dead_code")) remove_dead_code(kernel);
   if (passes.has("coalesce")) coalesce(kernel);
-  if (passes.has("rotate")) rotate_loops(kernel);
   schedule_and_allocate(kernel, passes);
   if (!from("waits")) return;
   lower_copies(kernel);

@@ -41,11 +41,7 @@ Kernel generate(ir::KernelDef kernel, const Target& target, Timings* timings) {
   Stopwatch watch(timings);
   Kernel selected = select_instructions(std::move(kernel), target);
   watch.lap("select");
-  std::vector<std::string> names(Passes::names().begin(), Passes::names().end());
-  // Another wave on the SIMD already hides what rotation would, and the registers are better spent
-  // on it.
-  if (!selected.cdna() || selected.vector_allowance(1) <= selected.budget(File::Vgpr))
-    std::erase(names, "rotate");
+  const std::vector<std::string> names(Passes::names().begin(), Passes::names().end());
   explained(selected.name, target, [&] { finish(selected, Passes(names)); });
   watch.lap("passes");
   return selected;

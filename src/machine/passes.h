@@ -25,8 +25,8 @@ void remove_dead_code(Kernel& kernel);
 void coalesce(Kernel& kernel);
 
 // Lets the last products of a loop that ends at a barrier run in the next iteration, where they
-// hide that iteration's first LDS reads. It pays where one wave has a SIMD to itself.
-void rotate_loops(Kernel& kernel);
+// hide that iteration's first LDS reads. It says whether it found such a loop.
+bool rotate_loops(Kernel& kernel);
 
 // Reorders each block to hide latency and to keep the matrix unit busy. It never needs more
 // registers than the budget less `spare`, unless the order as written did.

@@ -269,6 +269,10 @@ struct InstructionTable::State {
     entry.loads = about.mayLoad();
     entry.stores = about.mayStore();
     entry.to_lds = entry.unit == Unit::Memory && entry.mentions("_load_") && entry.writes == 0;
+    // LLVM's opcodes for LDS are shared with GPUs that bounded it by M0.
+    if (entry.unit == Unit::Lds && !entry.mentions("addtid") && !entry.is("ds_append") &&
+        !entry.is("ds_consume"))
+      entry.named_reads &= ~kM0;
     if (entry.to_lds) entry.named_reads |= kM0;
     if (entry.unit >= Unit::Vector && entry.unit <= Unit::Memory) entry.named_reads |= kExec;
     // These keep their destination where they do not write it, which LLVM's real opcodes omit.

@@ -37,6 +37,15 @@ Dependences::Dependences(const Kernel& kernel, std::span<const Instruction> code
   const auto is_counted = [](size_t cell) {
     return cell < Cells::kNamed || cell >= Cells::kPhysical;
   };
+  // Most scalar instructions set SCC for nobody. They need only stay clear of those that matter.
+  std::vector<bool> scc_matters(code.size());
+  bool needed = live[Cells::kScc];
+  for (size_t i = code.size(); i-- > 0;) {
+    scc_matters[i] = needed;
+    needed = (needed && (code[i].named_writes() & mc::kScc) == 0) ||
+             (code[i].named_reads() & mc::kScc) != 0;
+  }
+  std::vector<int> clobbers;
   for (const Instruction& instruction : code) {
     const int index = static_cast<int>(nodes.size());
     Node& node = nodes.emplace_back(Node{unit_of(instruction), timing_of(kernel, instruction)});
@@ -61,6 +70,9 @@ Dependences::Dependences(const Kernel& kernel, std::span<const Instruction> code
         for (const int reader : old.readers) link(reader, index, 0);
         if (old.readers.empty()) link(old.writer, index, 0);
       }
+      if (cell == Cells::kScc && !scc_matters[index]) return clobbers.push_back(index);
+      if (cell == Cells::kScc)
+        for (const int clobber : std::exchange(clobbers, {})) link(clobber, index, 0);
       begin_value(cell, index);
       if (is_counted(cell)) node.writes.push_back(current[cell]);
     });

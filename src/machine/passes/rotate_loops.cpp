@@ -56,7 +56,7 @@ Code first_iteration(Kernel& kernel, Code early, const Cells& cells, const Bits&
 
 }  // namespace
 
-void rotate_loops(Kernel& kernel) {
+bool rotate_loops(Kernel& kernel) {
   const Liveness liveness(kernel);
   const Code code = std::exchange(kernel.code, {});
   const auto append = [&](std::span<const Instruction> part) {
@@ -93,6 +93,7 @@ void rotate_loops(Kernel& kernel) {
     append({{kernel.make("s_cbranch_scc1", {top}), Instruction::pseudo(Kind::Label, {tail})}});
     append(late);
   }
+  return kernel.code.size() != code.size();
 }
 
 }  // namespace rocke::machine

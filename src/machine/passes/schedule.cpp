@@ -11,8 +11,9 @@ namespace {
 using Kind = Instruction::Kind;
 using Counts = std::array<int, 3>;  // by File
 constexpr size_t kUnits = static_cast<size_t>(Unit::Control) + 1;
-constexpr int kReach = 512;     // instructions that one may move up
-constexpr int kCandidates = 6;  // of each unit, at each step
+constexpr int kReach = 512;      // instructions that one may move up
+constexpr size_t kFlights = 11;  // wide accesses of one wave that the cache and its queue hold
+constexpr int kCandidates = 6;   // of each unit, at each step
 
 size_t index_of(auto value) { return static_cast<size_t>(value); }
 
@@ -134,6 +135,12 @@ class Scheduler {
     const Dependences::Node& about = nodes_[node];
     int start = std::max({now_, earliest_[node], free_[index_of(about.unit)]});
     if (about.timing.vector > 0) start = std::max(start, vector_free_);
+    // A read with time to spare leaves gaps for the other waves, and for loads into LDS.
+    if (about.unit == Unit::Lds && !about.writes.empty() &&
+        about.height + 2 * about.timing.busy < horizon_)
+      start = std::max(start, free_[index_of(Unit::Lds)] + about.timing.busy);
+    if (about.unit == Unit::Memory && flights_.size() >= kFlights)
+      start = std::max(start, flights_[flights_.size() - kFlights]);
     return {node, start, about.height};
   }
 
@@ -163,8 +170,9 @@ class Scheduler {
     return nodes_[node].unit == Unit::Lds || nodes_[node].unit == Unit::Memory;
   }
 
-  int choose() const {
+  int choose() {
     const Choice product = best_of(Unit::Matrix);
+    horizon_ = product.height;
     Choice other;
     for (size_t unit = 0; unit < kUnits; ++unit)
       if (unit != index_of(Unit::Matrix)) other.consider(best_of(static_cast<Unit>(unit)));
@@ -212,6 +220,8 @@ class Scheduler {
     free_[index_of(about.unit)] = start + about.timing.busy;
     if (about.timing.vector > 0) vector_free_ = start + about.timing.vector;
     if (about.unit == Unit::Matrix) after_product_ = now_;
+    if (about.unit == Unit::Memory && about.timing.busy > 4 * slot_)
+      flights_.push_back(start + about.timing.latency);
 
     pressure_.place(node, first_);
     position_[node] = static_cast<int>(order_.size());
@@ -234,7 +244,9 @@ class Scheduler {
   int taken_ = 0;
   const int slot_;
   int now_ = 0, vector_free_ = 0, after_product_ = -1;
-  int first_ = 0;  // not yet placed
+  int horizon_ = 0;           // the height of the next product
+  std::vector<int> flights_;  // when each wide access to global memory ends
+  int first_ = 0;             // not yet placed
   std::array<int, kUnits> free_{}, left_{}, awaited_{};
   std::array<std::vector<std::pair<int, int>>, kUnits> ready_;  // minus the height, and the node
   std::vector<int> earliest_, position_;

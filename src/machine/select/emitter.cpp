@@ -202,8 +202,14 @@ Operand Emitter::range(std::span<const Operand> words, File file) {
     if (file == File::Sgpr && !is_scalar(word)) word = in_sgpr(word);
     if (file == File::Agpr && word.is_integer()) word = in_vgpr(word);
   }
-  return once(nullptr, sources, file, count,
-              [&](Operand reg, Code& code) { append_copies(reg, sources, code); });
+  return once(nullptr, sources, file, count, [&](Operand reg, Code& code) {
+    if (file != File::Sgpr) return append_copies(reg, sources, code);
+    // Of a descriptor that a loop moves, the other words are set once.
+    for (int i = 0; i < count; ++i) {
+      const std::span word = std::span(sources).subspan(i, 1);
+      append_copies(reg.part(i), word, scopes_[home_of(word)].code);
+    }
+  });
 }
 
 Operand Emitter::data(std::span<const Operand> words) {
