@@ -80,6 +80,8 @@ Instruction Kernel::make(std::string_view mnemonic, std::span<const Operand> ope
                          std::string_view modifiers, int64_t offset) const {
   if (operands.size() > mc::kMaxOperands)
     refuse(0, "an instruction has at most {} operands, not {}.", mc::kMaxOperands, operands.size());
+  if (offset < INT32_MIN || offset > INT32_MAX)
+    refuse(0, "no instruction has an offset of {}.", offset);
   std::string why;
   Instruction instruction{.size = static_cast<uint8_t>(operands.size()),
                           .offset = static_cast<int32_t>(offset)};

@@ -206,7 +206,8 @@ class Parser::State {
     b_->line = line;
     if (declaration(keyword, rest) || control(text)) return;
 
-    const uint8_t outer = b_->stage;
+    // The stage of a call holds for all of its helper.
+    const uint8_t outer = b_->stage = scopes_.size() > 1 ? b_->stage : 0;
     if (const size_t at = rest.rfind("stage:"); at != kNowhere) {
       b_->stage = static_cast<uint8_t>(
           integer(rest.substr(at + 6), "a stage, at the end of its line,", 0, kMaxStage));

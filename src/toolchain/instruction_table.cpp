@@ -242,10 +242,17 @@ struct InstructionTable::State {
       const llvm::MCOperand& field = entry.sample.getOperand(at);
       if (!field.isReg() || !field.getReg()) continue;
       const bool written = at < about.getNumDefs();
+      const auto is_field = [&](const Operand& x) {
+        return is_numbered(x) && number_of(x) == field.getReg().id();
+      };
+      if (llvm::StringRef(mc.registers->getName(field.getReg())).substr(1).starts_with("GPR") &&
+          !llvm::StringRef(mc.registers->getName(field.getReg())).starts_with("SGPR_NULL") &&
+          std::ranges::none_of(shown, is_field))
+        entry.refusal = "a register is spelled in a way that the passes cannot follow";
       (written ? entry.named_writes : entry.named_reads) |=
           named_bit(mc.registers->getName(field.getReg()));
       for (size_t i = 0; i < shown.size(); ++i) {
-        if (!is_numbered(shown[i]) || number_of(shown[i]) != field.getReg().id()) continue;
+        if (!is_field(shown[i])) continue;
         entry.sources[at] = static_cast<int8_t>(i);
         (written ? entry.writes : entry.reads) |= 1 << i;
       }

@@ -187,13 +187,20 @@ class Allocator {
   int agprs_ = 0;
 };
 
-void check_written(const Kernel& kernel) {
+void check_registers(const Kernel& kernel) {
   std::vector<bool> written(kernel.registers.size());
   for (const bool writing : {true, false}) {
     for (const Instruction& instruction : kernel.code) {
       instruction.each(
           writing ? instruction.writes() : instruction.reads(), [&](const Operand& reg) {
-            if (reg.kind != Operand::Kind::Virtual || kernel.registers[reg.id].pin >= 0) return;
+            const int pin = reg.kind == Operand::Kind::Virtual ? kernel.registers[reg.id].pin : 0;
+            if (pin >= 0 && pin + reg.value + reg.count > kernel.budget(reg.file))
+              refuse(instruction.line,
+                     "{} lies past the {} {} that the kernel may use. Raise the budget or lower "
+                     "the block size.",
+                     print(kernel, reg), kernel.budget(reg.file),
+                     kFileTitles[static_cast<size_t>(reg.file)]);
+            if (pin >= 0) return;
             if (!writing && !written[reg.id])
               refuse(instruction.line, "{} is read, but nothing writes it.", print(kernel, reg));
             written[reg.id] = true;
@@ -203,7 +210,7 @@ void check_written(const Kernel& kernel) {
 }
 
 bool allocate(Kernel& kernel, bool spill_scalars, bool spill_vectors, bool must) {
-  check_written(kernel);
+  check_registers(kernel);
   std::array<int, 3> margins{};
   for (int round = 0;; ++round) {
     Allocator allocator(kernel);

@@ -31,6 +31,8 @@ struct Traits {
       return form.modifiers.find(text) != std::string::npos;
     };
     valu = form.is_valu();
+    // A load into LDS takes its address through the vector ALU's forwarding.
+    forwarded = valu || form.to_lds;
     reads_lane = form.is("v_readlane") || form.is("v_readfirstlane");
     selects_lane = form.is("v_readlane") || form.is("v_writelane");
     dpp = form.spelling.ends_with("_dpp");
@@ -39,10 +41,11 @@ struct Traits {
     doubles = form.unit == Unit::Matrix && form.mentions("f64");
     xdl = form.unit == Unit::Matrix && !doubles && !form.mnemonic.ends_with("_f32");
     // SDWA's dst_sel, the last bit of op_sel and the 8-bit conversions write part of a register.
-    writes_part = valu && form.unit != Unit::Matrix &&
-                  ((has("dst_sel:") && !has("dst_sel:DWORD")) || has("byte_sel") ||
-                   form.is("v_fma_mix") || (has("op_sel:") && !form.is("v_pk_")) ||
-                   form.is("v_cvt_scale") || (form.is("v_pk_") && !form.mentions("32")));
+    // LLVM counts packed arithmetic among them.
+    writes_part =
+        valu && form.unit != Unit::Matrix &&
+        ((has("dst_sel:") && !has("dst_sel:DWORD")) || has("byte_sel") || form.is("v_fma_mix") ||
+         has("op_sel:") || form.is("v_cvt_scale") || form.is("v_pk_"));
     uses_m0_early = form.to_lds || form.is("s_sendmsg") || form.is("s_ttracedata") ||
                     form.mentions("addtid") || has("gds") || form.is("ds_append") ||
                     form.is("ds_consume");
@@ -51,9 +54,9 @@ struct Traits {
     divides = form.is("v_div_fmas");
   }
 
-  bool valu = false, reads_lane = false, selects_lane = false, dpp = false, permutes = false,
-       dot = false, doubles = false, xdl = false, writes_part = false, uses_m0_early = false,
-       sets_mode = false, uses_mode = false, divides = false;
+  bool valu = false, forwarded = false, reads_lane = false, selects_lane = false, dpp = false,
+       permutes = false, dot = false, doubles = false, xdl = false, writes_part = false,
+       uses_m0_early = false, sets_mode = false, uses_mode = false, divides = false;
 };
 
 struct Step {
@@ -124,8 +127,9 @@ class Rules {
       }
       need(read && (b->on(Unit::Matrix) || b.is.permutes), 2);
       need(read && b.is.reads_lane, 1);
-      need(read && a->on(Unit::Transcendental) && b.is.valu && !b->on(Unit::Transcendental), 1);
-      need(a.is.writes_part && b.is.valu && (read || b.writes(reg)), 1);
+      need(read && a->on(Unit::Transcendental) && b.is.forwarded && !b->on(Unit::Transcendental),
+           1);
+      need(a.is.writes_part && b.is.forwarded && (read || b.writes(reg)), 1);
       // Only the same dot product takes the sum of one without delay.
       const bool same = a->form->mnemonic == b->form->mnemonic;
       const bool factor = overlap(reg, b->slots[1]) || overlap(reg, b->slots[2]);

@@ -1,0 +1,43 @@
+"""The op families through the direct code generator, against float64 and under the sanitizer."""
+
+import pytest
+
+import rocke
+from rocke.cli import families, main
+from rocke.cli.checking import check
+from rocke.cli.families.gemm import Gemm
+
+FOUR_WAVES = {
+    "gfx942": "tile=256x256x64 waves=2x2 atom=32x32x8 schedule=single stages=1 store=direct",
+    "gfx950": "tile=256x256x64 waves=2x2 atom=16x16x32 copy=direct store=direct",
+}
+
+
+@pytest.mark.parametrize("name", families.NAMES)
+def test_the_selftest_passes(name, device):
+    gpu = rocke.device(device)
+    problems = list(families.family(name).selftest_problems(gpu))
+    assert problems
+    assert [str(p) for p in problems if not check(p, gpu, codegen="direct").passed] == []
+
+
+@pytest.mark.parametrize("arch", FOUR_WAVES)
+def test_four_waves_keep_their_sums_in_agprs_and_the_matrix_unit_busy(arch):
+    gpu = rocke.device(f"emu:{arch}")
+    for k in (8, 64, 136):
+        assert check(Gemm(264, 136, k, config=FOUR_WAVES[arch]), gpu, codegen="direct").passed
+    problem = Gemm(256, 256, 768, config=FOUR_WAVES[arch])
+    (profile,) = rocke.profile(lambda: check(problem, gpu, codegen="direct"))
+    products = [line.text for line in profile.loop.instructions if "v_mfma" in line.text]
+    assert products and all(text.split()[1].startswith("a[") for text in products)
+    assert not any("v_accvgpr" in line.text for line in profile.loop.instructions)
+    assert profile.spills == 0 and profile.loop.matrix_use >= 0.97
+
+
+def test_the_commands_take_the_code_generator(capfd):
+    flags = ["gemm", "-m", "64", "-n", "64", "-k", "64", "--codegen", "direct"]
+    assert main(["run", *flags, "--device", "emu:gfx1201"]) == 0
+    assert main(["compile", *flags, "--arch", "gfx942", "--emit", "asm"]) == 0
+    assert "\n  v_mfma" in capfd.readouterr().out  # LLVM indents with tabs
+    assert main(["compile", *flags, "--arch", "sm_90a"]) == 1
+    assert 'Use codegen="llvm"' in capfd.readouterr().err
