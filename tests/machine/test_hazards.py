@@ -3,6 +3,7 @@
 An instruction is written twice: in assembly and in LLVM's MIR. `{0}` and so on are its registers,
 whose files and lengths follow. Each case makes one register of the first overlap one of the second.
 """
+# ruff: noqa: E501 - a table row reads best on one line
 
 import itertools
 import re

@@ -169,11 +169,11 @@ def test_float_ops(device, count):
                 p.keep(op, x, y, to=t)
         p.keep("fmax", p.op("fmax", a, c, to=t), b, to=t)
         p.keep("fma", minus, b, c, to=t)
-        for op in ["fneg", "fabs", "floor", "ceil", "rint"] + ["sqrt"] * (name != "f64"):
+        for op in ["fneg", "fabs", "floor", "ceil", "rint", "sqrt"]:
             p.keep(op, a, to=t)
         for op in ["eq", "ne", "lt", "le", "gt", "ge"]:
             p.keep(f"fcmp_{op}", a, b, to=vector("i1", count))
-        for other in {"f32": ["f16", "bf16"], "f64": ["f32"]}.get(name, []):
+        for other in {"f32": ["f16", "bf16"], "f64": ["f16", "bf16", "f32"]}.get(name, []):
             p.keep("fpext", p.keep("fptrunc", a, to=vector(other, count)), to=t)
         for whole in INTEGERS:
             largest = min(np.iinfo(TYPES[whole]).max * 0.9, float(ml_dtypes.finfo(TYPES[name]).max))
@@ -246,10 +246,13 @@ def test_atomics(device, space):
             p.keep(f"atomic_{op}", cell, *expected, b, to=t)
             p.lines.append("fence")
             p.keep("atomic_load", cell, to=t)
-    x = p.load(random.standard_normal(THREADS, np.float32), "f32")
-    p.lines.append(f"store {cell} {x} [0, 4]")
-    p.keep("atomic_fadd", cell, x, to="f32")
-    p.keep("load", cell, at=[0, 4], to="f32")
+    for name, count in [("f32", 1), ("f64", 1), ("f16", 2), ("bf16", 2)]:
+        t = vector(name, count)
+        x = p.load(random.uniform(1, 9, (THREADS, count)).astype(TYPES[name]), t)
+        p.lines += [f"store {cell} {x} [0, 8]", "fence"]
+        p.keep("atomic_fadd", cell, x, to=t)
+        p.lines.append("fence")
+        p.keep("load", cell, at=[0, 8], to=t)
     p.check(device)
 
 
@@ -320,7 +323,8 @@ def test_matrix_products(device):
 
 
 CONTROL = """
-%900 %901 %902 = for {low} {high} {step} {x} {y} {flag} : i32 i32 i1 (%903: i32, %904: i32, %905: i32, %906: i1) {{
+%900 %901 %902 = for {low} {high} {step} {x} {y} {flag} : i32 i32 i1 \
+(%903: i32, %904: i32, %905: i32, %906: i1) {{
   %907 = cmp_lt %904 {y} : i1
   %908 = if %907 : i32 () {{
     %909 = add %904 %903 : i32
@@ -379,9 +383,9 @@ def test_values_that_do_not_fit_in_registers_are_spilled(device, uniform):
 
 def test_an_op_with_no_instructions_is_refused_by_name():
     p = Program()
-    p.keep("sqrt", p.load(np.ones(THREADS), "f64"), to="f64")
+    p.keep("bitcast", p.op("trunc", p.load(np.ones(THREADS), "i8x8"), to="i1x8"), to="i8")
     with pytest.raises(
-        rocke.CompileError, match=r'"k" for gfx942.*sqrt\(f64\) -> f64.*codegen="llvm"'
+        rocke.CompileError, match=r'"k" for gfx942.*bitcast\(i1x8\) -> i8.*codegen="llvm"'
     ):
         rocke.compile_kernel(p.kernel(), arch="gfx942", codegen="direct")
 

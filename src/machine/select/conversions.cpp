@@ -37,6 +37,18 @@ void Selector::round_to_result(const Op& op, const Operands& reals) {
   }
 }
 
+// An f64 as an f32. Rounded to odd, it can be rounded once more without harm.
+Operand Selector::narrowed(Operand x, bool to_odd) {
+  const Operand nearest = e_.vector("v_cvt_f32_f64", {x});
+  if (!to_odd) return nearest;
+  Operand back = e_.vector("v_cvt_f64_f32", {nearest}, 2);
+  const Operand inexact = e_.compare("v_cmp_lg_f64", back, x);
+  back.flags = x.flags = Operand::kAbs;
+  const Operand excess = i_.select(e_.compare("v_cmp_gt_f64", back, x), number(1), number(0));
+  return i_.select(inexact, i_.apply(Binary::Or, i_.apply(Binary::Sub, nearest, excess), 1),
+                   nearest);
+}
+
 Operand Selector::from_integer(const Op& op, size_t element) {
   const ValueId source = op.operands[0];
   const bool is_signed = op.code == Sitofp, to_f64 = type_of(op.results[0]).element == DType::F64;
@@ -87,11 +99,10 @@ bool Selector::select_conversion(const Op& op) {
   switch (op.code) {
     case Fpext:
     case Fptrunc:
-      // Through f32, this would round twice.
-      if (from.element == DType::F64 && to.element != DType::F32) return false;
+
       for (size_t i = 0; i < from.count; ++i) {
         const Operand x = real(source, i, false);
-        reals.push_back(from.element == DType::F64 ? e_.vector("v_cvt_f32_f64", {x})
+        reals.push_back(from.element == DType::F64 ? narrowed(x, to.element != DType::F32)
                         : to.element == DType::F64 ? e_.vector("v_cvt_f64_f32", {x}, 2)
                                                    : x);
       }

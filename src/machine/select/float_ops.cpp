@@ -113,6 +113,27 @@ Operand Selector::square_root(Operand x) {
   return e_.vector("v_ldexp_f32", {best, i_.select(tiny, number(-16), number(0))});
 }
 
+// Goldschmidt's iteration refines the root and half its reciprocal together. Two exact residuals
+// then settle the last bit.
+Operand Selector::wide_square_root(Operand x) {
+  const auto fma = [&](Operand a, Operand b, Operand c) {
+    return e_.vector("v_fma_f64", {a, b, c}, 2);
+  };
+  const Operand tiny = i_.compare(Relation::Lt, x.part(1), number(0x10000000));  // 2^-767
+  x = e_.vector("v_ldexp_f64", {x, i_.select(tiny, number(256), number(0))}, 2);
+  const Operand one_half = Operand::word("0.5"), estimate = e_.vector("v_rsq_f64", {x}, 2);
+  Operand root = e_.vector("v_mul_f64", {x, estimate}, 2);
+  Operand half = e_.vector("v_mul_f64", {one_half, estimate}, 2);
+  const Operand error = fma(negated(half), root, one_half);
+  root = fma(root, error, root);
+  half = fma(half, error, half);
+  for (int round = 0; round < 2; ++round) root = fma(fma(negated(root), root, x), half, root);
+  root = e_.vector("v_ldexp_f64", {root, i_.select(tiny, number(-128), number(0))}, 2);
+  const Operand is_own_root = e_.compare("v_cmp_class_f64", x, number(0x260));  // zeros, infinity
+  return i_.joined(
+      i_.select(is_own_root, Pair{x.part(0), x.part(1)}, Pair{root.part(0), root.part(1)}));
+}
+
 Operand Selector::compute(const Op& op, size_t element) {
   const bool wide = type_of(op.operands[0]).element == DType::F64;
   const std::string name = std::string(stem_of(op.code)) + (wide ? "_f64" : "_f32");
@@ -128,9 +149,10 @@ Operand Selector::compute(const Op& op, size_t element) {
     fusable_.insert(&op);
   }
   Operands x;
-  for (const ValueId operand : op.operands) x.push_back(real(operand, element, op.code != Fdiv));
+  for (const ValueId operand : op.operands)
+    x.push_back(real(operand, element, op.code != Fdiv && op.code != Sqrt));
   if (op.code == Fdiv) return quotient(x[0], x[1], wide);
-  if (op.code == Sqrt) return square_root(x[0]);
+  if (op.code == Sqrt) return wide ? wide_square_root(x[0]) : square_root(x[0]);
   if (name.starts_with("v_cmp")) return e_.compare(name, x[0], x[1]);
   if (op.code == Fsub && !wide && !x[1].is_integer()) return e_.vector("v_sub_f32", {x[0], x[1]});
   if (op.code == Fsub) x[1] = negated(x[1]);
@@ -163,7 +185,7 @@ bool Selector::select_float(const Op& op) {
   }
   if (stem_of(op.code).empty()) return false;
   const ir::Type type = type_of(op.operands[0]);
-  if (op.code == Sqrt && type.element == DType::F64) return false;
+
   Operands results;
   // Through f32, this would round twice.
   const bool native = op.code == Fma && type.element == DType::F16;

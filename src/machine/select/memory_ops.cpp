@@ -20,57 +20,30 @@ int next_size(int left, int alignment) {
   return std::min({static_cast<int>(std::bit_floor(static_cast<unsigned>(left))), alignment, 16});
 }
 
-struct AtomicName {
-  ir::Opcode code;
-  std::string_view global, lds;  // the LDS name ends with its type's letter
-};
-
-constexpr auto kAtomics = std::to_array<AtomicName>({
-    {AtomicAdd, "add", "add_rtn_u"},
-    {AtomicSmin, "smin", "min_rtn_i"},
-    {AtomicSmax, "smax", "max_rtn_i"},
-    {AtomicUmin, "umin", "min_rtn_u"},
-    {AtomicUmax, "umax", "max_rtn_u"},
-    {AtomicAnd, "and", "and_rtn_b"},
-    {AtomicOr, "or", "or_rtn_b"},
-    {AtomicXor, "xor", "xor_rtn_b"},
-    {AtomicExchange, "swap", "wrxchg_rtn_b"},
-    {AtomicCas, "cmpswap", "cmpst_rtn_b"},
-    {AtomicFadd, "add_f", "add_rtn_f"},
-});
-
 }  // namespace
 
-struct Selector::Address {
-  ir::Space space;
-  Operand lanes;  // each lane's address, or its offset from `base`
-  Operand base;   // a descriptor, a pointer in SGPRs, or `off`
-  int offset = 0;
-
-  // A load or store of `size` bytes, `at` bytes further on.
-  Instruction access(const Kernel& kernel, Operand data, int size, int at, bool store,
-                     std::string_view caching) const {
-    if (space == ir::Space::Lds) {
-      const std::string name =
-          format("ds_{}_{}{}", store ? "write" : "read", size < 4 && !store ? 'u' : 'b', 8 * size);
-      return kernel.make(name, {store ? lanes : data, store ? data : lanes}, {}, offset + at);
-    }
-    const std::string unit = size > 4 ? format("dwordx{}", size / 4)
-                             : size == 4
-                                 ? "dword"
-                                 : std::string(store ? "" : "u") + (size == 2 ? "short" : "byte");
-    const std::string name = (store ? "_store_" : "_load_") + unit;
-    if (space == ir::Space::Global)
-      return kernel.make("global" + name, {store ? lanes : data, store ? data : lanes, base},
-                         caching, offset + at);
-    const Operand no_offset =
-        kernel.target->has(Feature::Rdna4) ? Operand::physical(File::Sgpr, isa::kNull) : number(0);
-    return kernel.make("buffer" + name, {data, lanes, base, no_offset}, "offen", offset + at);
+Instruction Location::access(const Kernel& kernel, Operand data, int size, int at, bool store,
+                             std::string_view caching) const {
+  if (space == ir::Space::Lds) {
+    const std::string name =
+        format("ds_{}_{}{}", store ? "write" : "read", size < 4 && !store ? 'u' : 'b', 8 * size);
+    return kernel.make(name, {store ? lanes : data, store ? data : lanes}, {}, offset + at);
   }
-};
+  const std::string unit = size > 4 ? format("dwordx{}", size / 4)
+                           : size == 4
+                               ? "dword"
+                               : std::string(store ? "" : "u") + (size == 2 ? "short" : "byte");
+  const std::string name = (store ? "_store_" : "_load_") + unit;
+  if (space == ir::Space::Global)
+    return kernel.make("global" + name, {store ? lanes : data, store ? data : lanes, base}, caching,
+                       offset + at);
+  const Operand no_offset =
+      kernel.target->has(Feature::Rdna4) ? Operand::physical(File::Sgpr, isa::kNull) : number(0);
+  return kernel.make("buffer" + name, {data, lanes, base, no_offset}, "offen", offset + at);
+}
 
 // For accesses of `span` bytes in all.
-Selector::Address Selector::address_of(ValueId pointer, int64_t offset, int span) {
+Location Selector::address_of(ValueId pointer, int64_t offset, int span) {
   const ir::Space space = type_of(pointer).space;
   const auto fits = [&](int64_t first) {
     return first >= 0 && first + span - 1 <= (space == ir::Space::Lds ? kLdsReach : kGlobalReach);
@@ -95,7 +68,7 @@ Selector::Address Selector::address_of(ValueId pointer, int64_t offset, int span
   return {space, both, Operand::word("off"), near};
 }
 
-Selector::Address Selector::buffer_address(ValueId buffer, ValueId offset) {
+Location Selector::buffer_address(ValueId buffer, ValueId offset) {
   int constant = 0;
   if (const Op* sum = made_by(offset, Add)) {
     const Operand right = low(sum->operands[1]);
@@ -118,7 +91,7 @@ std::string_view Selector::caching_bits(Caching caching, bool store) const {
   return store ? "" : "glc";
 }
 
-void Selector::load(const Op& op, const Address& address, int alignment, Caching caching) {
+void Selector::load(const Op& op, const Location& address, int alignment, Caching caching) {
   const ir::Type type = type_of(op.results[0]);
   const int total = type.bits() / 8;
   if (!type.is_data() || type.element == DType::I1) unsupported(op);
@@ -140,7 +113,7 @@ void Selector::load(const Op& op, const Address& address, int alignment, Caching
     for (Piece& piece : result(op)) piece.word = e_.in_sgpr(piece.word);
 }
 
-void Selector::store(ValueId value, const Address& address, int alignment, Caching caching) {
+void Selector::store(ValueId value, const Location& address, int alignment, Caching caching) {
   const ir::Type type = type_of(value);
   const Operands all = words(value);
   const int total = type.bits() / 8;
@@ -154,46 +127,6 @@ void Selector::store(ValueId value, const Address& address, int alignment, Cachi
   }
 }
 
-void Selector::atomic(const Op& op) {
-  const ir::Type type = type_of(op.results[0]);
-  const AtomicName& names = *std::ranges::find(kAtomics, op.code, &AtomicName::code);
-  const Address address = address_of(op.operands[0], 0, 8);
-  const bool lds = address.space == ir::Space::Lds, swaps = op.code == AtomicCas;
-  const bool returns = lds || origins_[op.results[0]].uses > 0;
-  Operands data = words(op.operands.back());
-  const Operand old = e_.fresh(File::Vgpr, static_cast<int>(data.size()));
-  Operands operands = {old, address.lanes};
-  std::string name, modifiers;
-  if (lds) {
-    name = type.count == 2
-               ? format("ds_pk_add_rtn_{}", rocke::name(type.element))
-               : format("ds_{}{}", swaps && !e_.kernel.cdna() ? "cmpstore_rtn_b" : names.lds,
-                        type.bits());
-    operands.push_back(e_.range(data, File::Vgpr));
-    // CDNA takes what is expected first, and RDNA last.
-    if (swaps)
-      operands.insert(operands.end() - e_.kernel.cdna(),
-                      e_.range(words(op.operands[1]), File::Vgpr));
-  } else {
-    name = type.count == 2 ? format("global_atomic_pk_add_{}", rocke::name(type.element))
-           : op.code == AtomicFadd
-               ? format("global_atomic_add_f{}", type.bits())
-               : format("global_atomic_{}{}", names.global, type.bits() == 64 ? "_x2" : "");
-    if (swaps) std::ranges::copy(words(op.operands[1]), std::back_inserter(data));
-    operands.insert(operands.end(), {e_.range(data, File::Vgpr), address.base});
-    if (e_.has(Feature::Rdna4))
-      modifiers = returns ? "th:TH_ATOMIC_RETURN scope:SCOPE_DEV" : "scope:SCOPE_DEV";
-    else if (returns)
-      modifiers = e_.kernel.cdna() ? "sc0" : "glc";
-  }
-  const std::span used = std::span(operands).subspan(returns ? 0 : 1);
-  if (mc::InstructionTable::of(*e_.kernel.target).find({name, used, modifiers}) == nullptr)
-    unsupported(op);
-  e_.push(e_.kernel.make(name, used, modifiers, address.offset)).buffer =
-      lds ? lds_ : Instruction::kAnyBuffer;
-  result(op) = unpack(old, type);
-}
-
 bool Selector::select_memory(const Op& op) {
   const Caching caching = op.code == LoadOnce || op.code == StoreOnce       ? Caching::Once
                           : op.code == AtomicLoad || op.code == AtomicStore ? Caching::Coherent
@@ -202,7 +135,7 @@ bool Selector::select_memory(const Op& op) {
   const auto access = [&](ValueId value) {
     const int size = type_of(value).bits() / 8;
     const bool plain = caching != Caching::Coherent;
-    const Address address = address_of(op.operands[0], plain ? op.attributes[0] : 0, size);
+    const Location address = address_of(op.operands[0], plain ? op.attributes[0] : 0, size);
     const int alignment = plain ? static_cast<int>(op.attributes[1]) : size;
     return std::pair(address,
                      address.space == ir::Space::Global && alignment >= 4 ? 16 : alignment);
@@ -254,15 +187,13 @@ bool Selector::select_memory(const Op& op) {
       break;
     }
     case LdsLoadTransposed: {
-      const Address address = address_of(op.operands[0], op.attributes[0], 8);
+      const Location address = address_of(op.operands[0], op.attributes[0], 8);
       const Operand data = e_.fresh(File::Vgpr, 2);
       e_.op("ds_read_b64_tr_b16", {data, address.lanes}, {}, address.offset).buffer = lds_;
       result(op) = unpack(data, type_of(op.results[0]));
       break;
     }
-    default:
-      if (std::ranges::count(kAtomics, op.code, &AtomicName::code) == 0) return false;
-      atomic(op);
+    default: return select_atomic(op);
   }
   return true;
 }

@@ -24,6 +24,17 @@ using Pieces = std::vector<Piece>;
 int piece_bits(ir::Type type);
 int piece_count(ir::Type type);
 
+struct Location {
+  ir::Space space;
+  Operand lanes;  // each lane's address, or its offset from `base`
+  Operand base;   // a descriptor, a pointer in SGPRs, or `off`
+  int offset = 0;
+
+  // A load or store of `size` bytes, `at` bytes further on.
+  Instruction access(const Kernel& kernel, Operand data, int size, int at, bool store,
+                     std::string_view caching) const;
+};
+
 class Selector {
  public:
   Selector(const ir::KernelDef& source, Builder& builder);
@@ -89,25 +100,32 @@ class Selector {
   Operand compute(const Op& op, size_t element);
   Operand quotient(Operand a, Operand b, bool wide);
   Operand square_root(Operand x);
+  Operand wide_square_root(Operand x);
   void select_sign(const Op& op);
 
   // conversions.cpp
   bool select_conversion(const Op& op);
   void round_to_result(const Op& op, const Operands& reals);
+  Operand narrowed(Operand x, bool to_odd);
   Operand from_integer(const Op& op, size_t element);
   Pair to_integer(const Op& op, size_t element);
 
   // memory_ops.cpp
-  struct Address;
   enum class Caching : uint8_t { Normal, Once, Coherent };
   bool select_memory(const Op& op);
   bool select_ordering(const Op& op);
-  Address address_of(ValueId pointer, int64_t offset, int span);
-  Address buffer_address(ValueId buffer, ValueId offset);
+  Location address_of(ValueId pointer, int64_t offset, int span);
+  Location buffer_address(ValueId buffer, ValueId offset);
   std::string_view caching_bits(Caching caching, bool store) const;
-  void load(const Op& op, const Address& address, int alignment, Caching caching);
-  void store(ValueId value, const Address& address, int alignment, Caching caching);
-  void atomic(const Op& op);
+  void load(const Op& op, const Location& address, int alignment, Caching caching);
+  void store(ValueId value, const Location& address, int alignment, Caching caching);
+
+  // atomics.cpp
+  bool select_atomic(const Op& op);
+  // Gives the old value, or nothing if the target has no such instruction.
+  Operand atomic(ir::Opcode code, ir::Type type, const Location& address, Operands data,
+                 const Operands& expected, bool returns);
+  void add_by_swapping(const Op& op, const Location& address);
 
   // wave_ops.cpp
   bool select_cross_lane(const Op& op);
