@@ -4,6 +4,7 @@
 
 #include "kernels/operation.h"
 #include "support/error.h"
+#include "support/percent.h"
 #include "support/text.h"
 
 namespace rocke {
@@ -45,19 +46,6 @@ TensorArg parse_tensor(std::string_view text) {
   return tensor;
 }
 
-// Spaces and percent signs in a string are written %20 and %25.
-std::string unescaped(std::string_view text) {
-  std::string plain;
-  for (size_t i = 0; i < text.size(); ++i) {
-    uint8_t byte = 0;
-    const char* digits = text.data() + i + 1;
-    const bool escape = text[i] == '%' && i + 2 < text.size() && std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
-    plain += escape ? static_cast<char>(byte) : text[i];
-    i += escape ? 2 : 0;
-  }
-  return plain;
-}
-
 Option parse_option(OptionKind kind, std::string_view text) {
   switch (kind) {
     case OptionKind::Flag: {
@@ -74,7 +62,7 @@ Option parse_option(OptionKind kind, std::string_view text) {
       if (!text.empty()) fail("expected the end of the list, found {}.", in_quotes(text));
       return numbers;
     }
-    default: return unescaped(text);
+    default: return percent_unescaped(text);
   }
 }
 
@@ -85,9 +73,7 @@ struct OptionText {
   std::string operator()(const Extents& numbers) const { return format("[{}]", join(numbers, ",")); }
   std::string operator()(DType type) const { return std::string(name(type)); }
   std::string operator()(const std::string& text) const {
-    return join(text, "", [](char c) {
-      return c <= ' ' || c > '~' || c == '%' ? format("%{:02X}", static_cast<uint8_t>(c)) : std::string(1, c);
-    });
+    return percent_escaped(text);
   }
 };
 

@@ -73,8 +73,8 @@ void for_each_element(const Team& team, const Window& window,
 }  // namespace
 
 Window GlobalView::window(const Point& origin, Shape shape) const {
-  if (shape[0] > kMaxTileExtent || shape[1] > kMaxTileExtent)
-    fail("a tile is at most {} long, not {}x{}.", kMaxTileExtent, shape[0], shape[1]);
+  if (shape[1 - form.inner] > kMaxTileExtent || shape[form.inner] > 1 << 16)
+    fail("a tile has at most {} rows of 65536, not {}x{}.", kMaxTileExtent, shape[0], shape[1]);
   Builder& b = *base.builder;
   const int inner = form.inner;
   const int size = bytes(dtype());

@@ -9,7 +9,7 @@
 
 namespace rocke::tile {
 
-// No tile is longer than this along an axis.
+// No tile has more rows in memory than this.
 inline constexpr int kMaxTileExtent = 512;
 // Rows closer than this keep a tile's byte offsets within 31 bits.
 inline constexpr int64_t kNearStrideBytes = (int64_t{1} << 31) / kMaxTileExtent;

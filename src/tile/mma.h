@@ -20,6 +20,7 @@ class MmaLayouts {
   MmaLayouts(const Atom& atom, Shape block, int k, Shape grid, int k_run = 0);
 
   const Atom& atom() const { return *atom_; }
+  Shape grid() const { return grid_; }
   int threads() const { return c_.thread_count(); }
   // How an operand in LDS is read into registers; nothing for an atom that reads LDS itself.
   std::optional<Layout> a() const { return atom_->asynchronous ? std::nullopt : operands_[0]; }

@@ -1,0 +1,57 @@
+"""A GEMM from naive to fast, with the cycle model's profile after each step."""
+
+from functools import partial
+
+import numpy as np
+
+import rocke
+import rocke.lang as rk
+
+TM, TN, TK = 256, 256, 64
+
+
+@rk.kernel
+def naive(a, b, c):
+    """Each wave loads its own operands from global memory."""
+    for row, column in rk.tiles(c.shape, (64, 64)):
+        sums = rk.zeros((64, 64))
+        for k in range(0, a.shape[1], 32):
+            sums = rk.mma(a.load((row, k), (64, 32)), b.load((k, column), (32, 64)), sums)
+        c.store((row, column), sums)
+
+
+@rk.kernel
+def pipelined(a, b, c, SCHEDULE: rk.Const[str], SWIZZLE: rk.Const[bool]):
+    """The workgroup copies each tile to LDS once, ahead of its use."""
+    rk.waves(2, 4)
+    for row, column in rk.tiles(c.shape, (TM, TN)):
+
+        def windows(step):
+            return a.window((row, step * TK), (TM, TK)), b.window((step * TK, column), (TK, TN))
+
+        sums = rk.zeros((TM, TN))
+        steps = rk.cdiv(a.shape[1], TK)
+        for _, left, right in rk.pipeline(steps, windows, SCHEDULE, swizzle=SWIZZLE):
+            sums = rk.mma(left, right, sums, interleave=True)
+        c.store((row, column), sums)
+
+
+STEPS = {
+    "straight from global memory": (naive, {}),
+    "a larger tile, through one LDS buffer": (pipelined, {"SCHEDULE": "single", "SWIZZLE": False}),
+    "two buffers, so that copies overlap": (pipelined, {"SCHEDULE": "double", "SWIZZLE": False}),
+    "swizzled, for no bank conflicts": (pipelined, {"SCHEDULE": "double", "SWIZZLE": True}),
+    "half the waves compute while half load": (
+        pipelined,
+        {"SCHEDULE": "pingpong", "SWIZZLE": True},
+    ),
+}
+
+if __name__ == "__main__":
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal((256, 1024), np.float32).astype(np.float16) for _ in range(2))
+    for title, (kernel, constants) in STEPS.items():
+        c = np.full((256, 256), np.nan, np.float16)
+        (profile,) = rocke.profile(partial(kernel, a, b.T, c, **constants, device="emu:gfx950"))
+        assert rocke.reference.gemm_error(c, a, b.T) <= 1
+        print(f"\n== {title}\n{profile}")

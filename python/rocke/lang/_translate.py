@@ -1,0 +1,328 @@
+"""A function's syntax tree as a program for the engine.
+
+A node is [kind, line, text or number, children...]. Names from outside the function are looked up
+once, here: constants become literals, and other functions become part of the program.
+"""
+
+import ast
+import builtins
+import inspect
+import math
+import numbers
+import textwrap
+from collections.abc import Sequence
+from contextlib import suppress
+from types import FunctionType
+from typing import Any, NoReturn
+
+import rocke
+from rocke._arrays import dtype_name
+from rocke.lang import _types, _verbs
+
+Node = list[Any]
+
+_SYMBOLS: dict[type, str] = {
+    **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%"},
+    **{ast.Pow: "**", ast.LShift: "<<", ast.RShift: ">>", ast.MatMult: "@"},
+    **{ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^"},
+    **{ast.UAdd: "+", ast.USub: "-", ast.Invert: "~", ast.Not: "not"},
+    **{ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="},
+    **{ast.Is: "is", ast.IsNot: "is", ast.In: "in", ast.NotIn: "in"},
+}
+_PYTHON = (
+    "abs bool divmod enumerate float int len list max min print range reversed str sum tuple zip"
+)
+_BUILTINS: dict[int, str] = {
+    **{id(getattr(builtins, name)): name for name in _PYTHON.split()},
+    **{id(getattr(math, name)): name for name in ("exp", "log", "log2", "sqrt")},
+    **{id(getattr(_verbs, name)): name for name in _verbs.__all__},
+    id(_types.target): "target",
+    id(_types.op): "op",
+}
+_ADVICE: dict[type, str] = {
+    ast.Break: "`break`; put the condition in a `while`",
+    ast.Continue: "`continue`; put the rest of the loop under an `if`",
+    ast.Return: "`return` inside a loop; put the condition in a `while`",
+    ast.Import: "`import`; import outside the kernel",
+    ast.ImportFrom: "`import`; import outside the kernel",
+}
+_UNKNOWN = object()
+
+
+def type_name(value: Any) -> str:
+    return value.name if isinstance(value, _types.DType) else dtype_name(value)
+
+
+class Functions:
+    """A kernel and the functions that it calls, in that order."""
+
+    def __init__(self, kernel: FunctionType) -> None:
+        self.entries: list[dict[str, Any]] = []
+        self._indices: dict[FunctionType, int] = {}
+        self.index(kernel)
+
+    def index(self, function: FunctionType) -> int:
+        if function not in self._indices:
+            self._indices[function] = len(self.entries)
+            self.entries.append(entry := {"file": function.__code__.co_filename})
+            entry["code"] = _Translator(function, self).run()
+        return self._indices[function]
+
+
+class _Translator:
+    def __init__(self, function: FunctionType, functions: Functions) -> None:
+        self._function, self._functions = function, functions
+        self._locals: set[str] = set()
+
+    def run(self) -> Node:
+        code = self._function.__code__
+        try:
+            lines, first = inspect.findsource(code)
+        except OSError:
+            raise ValueError(
+                f"the source of {code.co_name} cannot be read. Define it in a file or a notebook."
+            ) from None
+        if code.co_name == "<lambda>":
+            tree, kinds = ast.parse("".join(lines)), ast.Lambda
+            found = [n for n in ast.walk(tree) if isinstance(n, kinds)]
+            found = [n for n in found if n.lineno == code.co_firstlineno]
+            if len(found) != 1:
+                raise ValueError(f"{code.co_filename}:{code.co_firstlineno}: write this as a def.")
+            return self._definition(found[0], outermost=True)
+        # Under an `if`, the text keeps its indentation, which a docstring might not share.
+        text = "".join(inspect.getblock(lines[first:]))
+        nested = text[0].isspace()
+        tree = ast.increment_lineno(ast.parse("if 1:\n" * nested + text), first - nested)
+        definition = next(
+            n
+            for n in ast.walk(tree)
+            if not isinstance(n, (ast.Module, ast.If)) and isinstance(n, ast.stmt)
+        )
+        if not isinstance(definition, ast.FunctionDef):
+            self._unsupported(definition)
+        return self._definition(definition, outermost=True)
+
+    def _refuse(self, node: Any, message: str) -> NoReturn:
+        raise ValueError(f"{self._function.__code__.co_filename}:{node.lineno}: {message}")
+
+    def _unsupported(self, node: ast.AST) -> NoReturn:
+        shown = textwrap.shorten(ast.unparse(node).partition("\n")[0], 50, placeholder="...")
+        self._refuse(node, f"a kernel cannot have {_ADVICE.get(type(node), f'`{shown}`')}.")
+
+    def _definition(self, node: ast.FunctionDef | ast.Lambda, outermost: bool = False) -> Node:
+        given, line = node.args, node.lineno
+        if given.vararg or given.kwarg:
+            self._refuse(node, "a kernel's function cannot take *args or **kwargs.")
+        positional = [a.arg for a in given.posonlyargs + given.args]
+        names = positional + [a.arg for a in given.kwonlyargs]
+        if outermost:
+            signature = inspect.signature(self._function).parameters.values()
+            defaults = {
+                p.name: self._constant(p.default, node)
+                for p in signature
+                if p.default is not p.empty
+            }
+        else:
+            pairs = [
+                *zip(positional[::-1], given.defaults[::-1]),
+                *zip(names[len(positional) :], given.kw_defaults),
+            ]
+            defaults = {name: self._expression(value) for name, value in pairs if value is not None}
+        parameters = [
+            ["keyword", line, n, defaults[n]] if n in defaults else ["name", line, n] for n in names
+        ]
+
+        outer = self._locals
+        self._locals = (
+            outer
+            | set(names)
+            | {
+                getattr(n, "id", None) or n.name  # type: ignore[attr-defined]
+                for n in ast.walk(node)
+                if (isinstance(n, ast.FunctionDef) and n is not node)
+                or (isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+            }
+        )
+        body = [ast.Return(node.body, lineno=line)] if isinstance(node, ast.Lambda) else node.body
+        code = self._block(body, line, may_return=True)
+        self._locals = outer
+        return [
+            "function",
+            line,
+            getattr(node, "name", "lambda"),
+            ["tuple", line, None, *parameters],
+            code,
+        ]
+
+    def _block(self, statements: Sequence[ast.stmt], line: int, may_return: bool = False) -> Node:
+        """What follows an `if` that returns moves into its branches, so no jump is needed."""
+        block: Node = ["block", line, None]
+        for i, node in enumerate(statements):
+            at = node.lineno
+            if may_return and isinstance(node, ast.Return):
+                return [
+                    *block,
+                    ["assign", at, None, ["name", at, "return"], self._optional(node.value, at)],
+                ]
+            if may_return and isinstance(node, ast.If) and _returns(node):
+                sides = [
+                    self._block([*side, *statements[i + 1 :]], at, True)
+                    for side in (node.body, node.orelse)
+                ]
+                return [*block, ["if", at, None, self._expression(node.test), *sides]]
+            block += self._statement(node, at)
+        return block
+
+    def _statement(self, node: ast.stmt, at: int) -> list[Node]:
+        value = self._expression
+        match node:
+            case ast.Pass() | ast.Expr(ast.Constant()) | ast.AnnAssign(value=None):
+                return []
+            case ast.Expr(expression):
+                return [value(expression)]
+            case ast.Assign([target], source) | ast.AnnAssign(target, _, ast.expr() as source):
+                return [["assign", at, None, value(target), value(source)]]
+            case ast.Assign(targets, source):
+                held = ["name", at, f"={at}"]
+                copies = [["assign", at, None, value(target), held] for target in targets]
+                return [["assign", at, None, held, value(source)], *copies]
+            case ast.AugAssign(target, op, source):
+                result = ["binary", at, _SYMBOLS[type(op)], value(target), value(source)]
+                return [["assign", at, None, value(target), result]]
+            case ast.If(test, body, otherwise):
+                return [
+                    ["if", at, None, value(test), self._block(body, at), self._block(otherwise, at)]
+                ]
+            case ast.For(target, items, body, []):
+                return [["for", at, None, value(target), value(items), self._block(body, at)]]
+            case ast.While(test, body, []):
+                return [["while", at, None, value(test), self._block(body, at)]]
+            case ast.Assert(test, message):
+                text = value(message) if message else ["string", at, ast.unparse(test)]
+                return [["assert", at, None, value(test), text]]
+            case ast.FunctionDef(name, decorator_list=[]):
+                return [["assign", at, None, ["name", at, name], self._definition(node)]]
+        self._unsupported(node)
+
+    def _optional(self, node: ast.expr | None, at: int) -> Node:
+        return ["none", at, None] if node is None else self._expression(node)
+
+    def _expression(self, node: ast.expr) -> Node:
+        value, at = self._expression, node.lineno
+        if (known := self._from_outside(node)) is not _UNKNOWN:
+            return self._constant(known, node)
+        match node:
+            case ast.Name(name):
+                return ["name", at, name]
+            case ast.Attribute(owner, name):
+                return ["attribute", at, name, value(owner)]
+            case ast.Tuple(items) | ast.List(items):
+                return ["tuple", at, None, *map(value, items)]
+            case ast.Starred(items):
+                return ["star", at, None, value(items)]
+            case ast.UnaryOp(op, operand):
+                return ["unary", at, _SYMBOLS[type(op)], value(operand)]
+            case ast.BinOp(left, op, right):
+                return ["binary", at, _SYMBOLS[type(op)], value(left), value(right)]
+            case ast.BoolOp(op, operands):
+                return _chain(
+                    "and" if isinstance(op, ast.And) else "or", at, [*map(value, operands)]
+                )
+            case ast.Compare(first, ops, others):
+                return _chain("and", at, [*map(self._comparison, [first, *others], ops, others)])
+            case ast.IfExp(test, chosen, other):
+                return ["choose", at, None, value(test), value(chosen), value(other)]
+            case ast.Subscript(whole, index):
+                return ["index", at, None, value(whole), value(index)]
+            case ast.Slice(first, end, None):
+                return ["slice", at, None, self._optional(first, at), self._optional(end, at)]
+            case ast.Call(function, arguments, keywords) if all(k.arg for k in keywords):
+                named = [["keyword", at, k.arg, value(k.value)] for k in keywords]
+                return ["call", at, None, value(function), *map(value, arguments), *named]
+            case ast.Lambda():
+                return self._definition(node)
+            case ast.ListComp(item, [loop]) | ast.GeneratorExp(item, [loop]) if not loop.ifs:
+                return [
+                    "comprehension",
+                    at,
+                    None,
+                    value(loop.target),
+                    value(loop.iter),
+                    value(item),
+                ]
+            case ast.JoinedStr(parts):
+                return ["call", at, None, ["builtin", at, "str"], *map(value, parts)]
+            case ast.FormattedValue(part, _, None):
+                return value(part)
+        self._unsupported(node)
+
+    def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Node:
+        at = left.lineno
+        test = ["binary", at, _SYMBOLS[type(op)], self._expression(left), self._expression(right)]
+        return ["unary", at, "not", test] if isinstance(op, (ast.IsNot, ast.NotIn)) else test
+
+    def _from_outside(self, node: ast.expr) -> Any:
+        """The value of a literal, of a name that is not the function's own, or of its attribute."""
+        match node:
+            case ast.Constant(literal):
+                return literal
+            case ast.Name(name) if name not in self._locals:
+                function = self._function
+                cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+                if name in cells:
+                    return cells[name].cell_contents
+                for scope in (function.__globals__, vars(builtins)):
+                    if name in scope:
+                        return scope[name]
+                self._refuse(node, f"the name {name} is not defined.")
+            case ast.Attribute(owner, name):
+                whole = self._from_outside(owner)
+                if whole is _UNKNOWN or id(whole) in _BUILTINS or isinstance(whole, _types.DType):
+                    return _UNKNOWN
+                if not hasattr(whole, name):
+                    self._refuse(node, f"{ast.unparse(owner)} has no {name}.")
+                return getattr(whole, name)
+        return _UNKNOWN
+
+    def _constant(self, value: Any, node: Any) -> Node:
+        at = node.lineno
+        value = getattr(value, "_rocke_function", value)
+        if id(value) in _BUILTINS:
+            return ["builtin", at, _BUILTINS[id(value)]]
+        if value is None or isinstance(value, bool):
+            return ["none", at, None] if value is None else ["bool", at, int(value)]
+        if isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**63:
+            return ["integer", at, int(value)]
+        if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
+            return ["real", at, repr(float(value))]
+        if isinstance(value, str):
+            return ["string", at, value]
+        if isinstance(value, (tuple, list, range)):
+            return ["tuple", at, None, *(self._constant(item, node) for item in value)]
+        if isinstance(value, FunctionType):
+            return ["global", at, self._functions.index(value)]
+        with suppress(TypeError):
+            return ["type", at, type_name(value)]
+        if value is rocke.Layout:
+            return ["builtin", at, "Layout"]
+        if isinstance(value, rocke.Layout):
+            digits = (self._constant(part, node) for part in (value.threads, value.slots))
+            return ["call", at, None, ["builtin", at, "Layout"], *digits]
+        kind = type(value).__name__
+        shown = ast.unparse(node) if isinstance(node, ast.expr) else "a default"
+        self._refuse(
+            node,
+            f"{shown} is of the type {kind}. From outside, a kernel can use numbers of up to 64 "
+            "bits, strings, tuples, types, layouts and Python functions. Pass arrays as arguments.",
+        )
+
+
+def _returns(node: ast.AST) -> bool:
+    if isinstance(node, ast.If):
+        return any(map(_returns, [*node.body, *node.orelse]))
+    return isinstance(node, ast.Return)
+
+
+def _chain(kind: str, at: int, operands: list[Node]) -> Node:
+    first, *rest = operands
+    return [kind, at, None, first, _chain(kind, at, rest)] if rest else first

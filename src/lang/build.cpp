@@ -1,0 +1,247 @@
+// Runs a program until it has nothing more to learn.
+#include <algorithm>
+
+#include "lang/built.h"
+#include "lang/interpreter.h"
+#include "lang/operators.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace rocke::lang {
+namespace {
+
+constexpr int kMostRuns = 32;
+// Layouts that still change after this many runs are left as they are, and converted.
+constexpr int kMostLayoutRuns = 12;
+
+using Kind = Declared::Kind;
+
+Constant argument_for(const Parameter& parameter, const Arguments& arguments) {
+  const auto given = arguments.find(parameter.name);
+  if (given == arguments.end() && !parameter.usual)
+    fail<TypeError>("{} has no default, so it needs a value.", parameter.name);
+  Constant value = given == arguments.end() ? parameter.usual.value_or(0) : given->second;
+  if (std::holds_alternative<std::string>(value) != parameter.is_string)
+    fail<TypeError>("{} must be {}.", parameter.name,
+                    parameter.is_string ? "a string" : "an integer");
+  return value;
+}
+
+Object to_object(const Constant& constant) {
+  return std::visit([](const auto& held) { return Object(held); }, constant);
+}
+
+View declare_tensor(Context& context, size_t index, const TensorForm& form) {
+  const Declared& declared = context.program.declared[index];
+  if (declared.dtype.value_or(form.dtype) != form.dtype)
+    fail<TypeError>("{} must hold {}, not {}.", declared.name,
+                    numpy_name(declared.dtype.value_or(form.dtype)), numpy_name(form.dtype));
+  if (declared.rank.value_or(form.rank()) != form.rank())
+    fail("{} must have {} axes, not {}.", declared.name, declared.rank.value_or(0), form.rank());
+  const ir::Type pointer = ir::Type::pointer(stored_type(form.dtype), ir::Space::Global);
+  View view{context.tensors.size(),
+            context.parameter(declared.name, pointer, {Passed::Kind::Address, index}),
+            {},
+            form.width};
+  for (int axis = 0; axis < form.rank(); ++axis) {
+    const bool unit = form.axes[axis] == 'u';
+    const Value extent = context.parameter(format("{}.shape{}", declared.name, axis), DType::I32,
+                                           {Passed::Kind::Extent, index, {axis}});
+    const Value stride = unit
+                             ? context.builder.integer(1, DType::I64)
+                             : context.parameter(format("{}.stride{}", declared.name, axis),
+                                                 DType::I64, {Passed::Kind::Stride, index, {axis}});
+    view.axes.push_back({axis, {extent, unit ? form.width : 1, true}, stride});
+  }
+  context.tensors.push_back({index, form});
+  return view;
+}
+
+Objects declare(Context& context, const Arguments& arguments) {
+  const Program& program = context.program;
+  const std::vector<Parameter> parameters = parameters_of(program);
+  for (const auto& [name, value] : arguments)
+    if (std::ranges::count(parameters, name, &Parameter::name) == 0)
+      fail<TypeError>("it has no compile-time parameter {}. It has: {}.", in_quotes(name),
+                      join(parameters, ", ", [](const Parameter& p) { return p.name; }));
+  Objects objects;
+  auto parameter = parameters.begin();
+  for (const Declared& declared : program.declared) {
+    const size_t index = objects.size();
+    if (declared.kind == Kind::Scalar) {
+      const DType dtype = declared.dtype.value_or(DType::I32);
+      if (dtype != DType::I32 && dtype != DType::I64 && dtype != DType::F32 &&
+          dtype != DType::F64 && dtype != DType::I1)
+        fail<TypeError>("{} is {}, but a scalar parameter is bool, i32, i64, f32 or f64.",
+                        declared.name, name(dtype));
+      objects.emplace_back(
+          Dynamic{convert(context.parameter(declared.name, dtype == DType::I1 ? DType::I32 : dtype,
+                                            {Passed::Kind::Scalar, index}),
+                          dtype)});
+    } else if (const Constant value = argument_for(*parameter++, arguments);
+               declared.kind == Kind::Tensor) {
+      objects.emplace_back(
+          declare_tensor(context, index, parse_form(std::get<std::string>(value))));
+    } else {
+      objects.push_back(to_object(value));
+    }
+  }
+  if (program.prints) {
+    context.log = context.parameter("print_log", ir::Type::pointer(DType::I32, ir::Space::Global),
+                                    {Passed::Kind::Log});
+    context.log_size = context.parameter("print_log.size", DType::I32, {Passed::Kind::LogSize});
+  }
+  return objects;
+}
+
+Object call_kernel(Context& context, const Objects& arguments) {
+  const Program::Function& kernel = context.program.functions[0];
+  return call(context, Closure{&kernel.node, &kernel.file, nullptr}, arguments);
+}
+
+void run_kernel(Context& context, const Arguments& arguments) {
+  const Objects objects = declare(context, arguments);
+  const auto work = [&] {
+    if (!call_kernel(context, objects).is_none())
+      fail<TypeError>("a kernel returns nothing. Store its result in a tensor.");
+  };
+  if (!context.lessons.specialized) return work();
+  context.specialized = tile::Pipeline::make(context.team(), *context.lessons.specialized);
+  if (context.lessons.writer) context.writer.emplace(context.team(), *context.lessons.writer);
+  context.specialized->run(work, [&] {
+    if (context.writer) context.writer->finish();
+    context.producing = true;
+  });
+}
+
+// What only the whole run shows. Whether it is anything new.
+bool learn_from(Context& context) {
+  Lessons& lessons = context.lessons;
+  bool any = learn_layouts(context);
+  for (const Context::SharedBuffer& buffer : context.buffers) {
+    if (!buffer.swizzled || buffer.accesses.empty()) continue;
+    tile::SharedLayout plain = buffer.tile.layout;
+    plain.flips = {};
+    lessons.swizzles[buffer.key] = swizzled_for(context.target(), plain, buffer.accesses).flips;
+    any |= lessons.swizzles[buffer.key] != buffer.tile.layout.flips;
+  }
+  if (!lessons.writer) return any;
+  const bool full = context.builder.definition().lds_bytes > context.target().lds_bytes;
+  const TensorParameter* stored =
+      context.tma_stored ? &context.tensors[*context.tma_stored] : nullptr;
+  if (!stored || full || stored->tile_accesses > 1 || stored->exposed) {
+    if (context.tma_stored) lessons.no_tma_store.insert(*context.tma_stored);
+    lessons.writer.reset();
+    context.learned();
+  }
+  return any;
+}
+
+std::string located(const Context& context, std::string_view message) {
+  std::string text = format("{}:{}: {}", *context.frame->file, context.node->line, message);
+  for (size_t i = context.callers.size(), shown = 0; i > 1 && shown < 8; ++shown)
+    text += "\n  called from " + context.callers[--i];
+  return text;
+}
+
+template <class Result>
+Result settle(const Program& program, const Target* target,
+              const std::function<void(Context&)>& work,
+              const std::function<Result(Context&)>& finish) {
+  Lessons lessons;
+  for (int run = 1; run <= kMostRuns; ++run) {
+    Context context(program, target, lessons);
+    context.frame = &context.frames.emplace_back(Frame{{}, nullptr, &program.functions[0].file});
+    context.at(program.functions[0].node);
+    // An error in a run that has learned something may come of what it did not know.
+    const auto is_final = [&] { return !context.unsettled || run > kMostRuns / 2; };
+    try {
+      work(context);
+    } catch (const Again&) {
+      continue;
+    } catch (const TypeError& error) {
+      if (is_final()) throw TypeError(located(context, error.what()));
+      continue;
+    } catch (const ValueError& error) {
+      if (is_final() && (run >= kMostLayoutRuns || !learn_layouts(context)))
+        throw ValueError(located(context, error.what()));
+      continue;
+    }
+    const bool improved = target && run < kMostLayoutRuns && learn_from(context);
+    if (!improved && !context.unsettled) return finish(context);
+  }
+  fail(
+      "{}:{}: the types of the variables in its loops do not settle. Give each its type before its "
+      "loop.",
+      program.functions[0].file, program.functions[0].node.line);
+}
+
+}  // namespace
+
+std::vector<Parameter> parameters_of(const Program& program) {
+  std::vector<Parameter> parameters;
+  for (const Declared& declared : program.declared) {
+    if (declared.kind == Kind::Scalar) continue;
+    parameters.push_back({declared.name, declared.kind != Kind::Integer, declared.usual});
+    if (declared.kind != Kind::Tensor) continue;
+    TensorArg dense = TensorArg::dense(declared.dtype.value_or(DType::F32),
+                                       Extents(declared.rank.value_or(2), 16));
+    parameters.back().usual = to_string(form_of(dense, false));
+  }
+  return parameters;
+}
+
+Built build_all(const Program& program, const Target& target, const Arguments& arguments) {
+  return settle<Built>(
+      program, &target, [&](Context& context) { run_kernel(context, arguments); },
+      [](Context& context) {
+        Built built{std::move(context.builder).finish(), context.passed};
+        check_kernel(built.kernel, context);
+        for (const Value extent : context.grid) built.grid.push_back(extent.id);
+        built.grid_ops = ops_for_grid(built.kernel, built.grid);
+        built.persistent = context.persistent;
+        for (const TensorParameter& tensor : context.tensors)
+          if (tensor.written || (tensor.exposed && context.writes_by_pointer))
+            built.written.push_back(tensor.declared);
+        built.prints = std::move(context.prints);
+        return built;
+      });
+}
+
+ir::KernelDef build(const Program& program, const Target& target, const Arguments& arguments) {
+  return build_all(program, target, arguments).kernel;
+}
+
+ir::KernelDef build_epilogue(const Program& program, int operands) {
+  const auto work = [&](Context& context) {
+    ir::Builder& b = context.builder;
+    const Value result = b.parameter("result", ir::Type::pointer(DType::F32, ir::Space::Global));
+    std::vector<Value> elements = {b.parameter("x", DType::F32)};
+    const std::map<std::string, Value> place = {{"row", b.parameter("row", DType::I32)},
+                                                {"column", b.parameter("column", DType::I32)}};
+    for (int i = 0; i < operands; ++i)
+      elements.push_back(b.parameter(format("operand{}", i), DType::F32));
+    Objects arguments;
+    size_t taken = 0;
+    for (const Declared& declared : program.declared) {
+      if (declared.usual)
+        arguments.push_back(to_object(*declared.usual));
+      else if (place.contains(declared.name))
+        arguments.emplace_back(Dynamic{place.at(declared.name), 1, true});
+      else if (taken++ < elements.size())
+        arguments.emplace_back(Dynamic{elements[taken - 1]});
+    }
+    if (taken != elements.size())
+      fail<TypeError>(
+          "{} takes {} elements, but there are {}: the product's and one of each operand.",
+          program.name, taken, elements.size());
+    const Object value = call_kernel(context, arguments);
+    if (value.is_none()) fail<TypeError>("an epilogue must return the element.");
+    b.op(Opcode::Store, {result, converted(context, value, DType::F32).as<Dynamic>()->value},
+         {0, 4});
+  };
+  return settle<ir::KernelDef>(
+      program, nullptr, work, [](Context& context) { return std::move(context.builder).finish(); });
+}
+
+}  // namespace rocke::lang

@@ -1,0 +1,30 @@
+// A program at particular arguments: its kernel, and what a launch must know.
+#pragma once
+
+#include "lang/context.h"
+
+namespace rocke::lang {
+
+// Of a print's record: its number, the workgroup's three indices, the thread, and the number of
+// elements. Each element is then its argument, its index and its 64 bits.
+inline constexpr size_t kRecordHeadWords = 6;
+
+struct Built {
+  ir::KernelDef kernel;
+  std::vector<Passed> passed;
+  // The grid as a function of the parameters: the ops that it takes, in order, and its extents.
+  std::vector<ir::Op> grid_ops;
+  std::vector<ir::ValueId> grid;
+  bool persistent = false;
+  std::vector<size_t> written;  // by the number of their declaration
+  std::vector<std::vector<Printed>> prints;
+};
+
+Built build_all(const Program& program, const Target& target, const Arguments& arguments);
+
+// What only the finished kernel shows. It is a ValueError at the author's line.
+void check_kernel(const ir::KernelDef& kernel, const Context& context);
+// The ops that give these values, which must follow from the parameters alone.
+std::vector<ir::Op> ops_for_grid(const ir::KernelDef& kernel, const std::vector<ir::ValueId>& grid);
+
+}  // namespace rocke::lang

@@ -1,0 +1,91 @@
+#include <algorithm>
+
+#include "lang/built.h"
+#include "passes/fold.h"
+#include "passes/passes.h"
+#include "passes/uniformity.h"
+#include "support/error.h"
+
+namespace rocke::lang {
+namespace {
+
+using ir::KernelDef;
+using ir::Op;
+using ir::ValueId;
+
+[[noreturn]] void refuse(const KernelDef& kernel, const Op& op, std::string_view why) {
+  if (op.location.line == 0) fail("{}", why);
+  fail("{}:{}: {}", kernel.files[op.location.file], op.location.line, why);
+}
+
+class Checker {
+ public:
+  Checker(const KernelDef& kernel, const Context& context)
+      : kernel_(kernel), context_(context), variation_(find_variation(kernel)) {}
+
+  // `divergent` is the innermost control flow on which the threads of a wave may disagree.
+  void visit(const ir::Region& region, const Op* divergent) const {
+    for (const Op& op : region.ops) {
+      check(op, divergent);
+      for (const ir::Region& inner : op.regions)
+        visit(inner, control_of(op, variation_) == Varies::ByLane ? &op : divergent);
+    }
+  }
+
+ private:
+  void check(const Op& op, const Op* divergent) const {
+    const std::string& name = ir::info(op.code).name;
+    if (divergent && (name.starts_with("sync") || name.find("mma") != std::string::npos ||
+                      name.starts_with("mfma")))
+      refuse(kernel_, op,
+             format("this needs every thread, but the loop or branch on line {} depends on the "
+                    "thread. Move it outside.",
+                    divergent->location.line));
+    if (op.code == Opcode::Load && op.attributes[0] == Context::kWithheldOffset)
+      refuse(kernel_, op,
+             "a specialized pipeline's copies are started by other waves, so its steps and "
+             "windows, and the loops around it, cannot depend on this.");
+    const auto common = [&](ValueId value) { return variation_[value] != Varies::ByLane; };
+    if (!divergent && op.results.size() == 1 && context_.scalar_atomics.contains(op.results[0]) &&
+        std::ranges::all_of(op.operands, common))
+      refuse(kernel_, op,
+             "every thread would do this with the same value. To do it once, put it under `if "
+             "thread_id() == 0`.");
+  }
+
+  const KernelDef& kernel_;
+  const Context& context_;
+  std::vector<Varies> variation_;
+};
+
+}  // namespace
+
+void check_kernel(const KernelDef& kernel, const Context& context) {
+  KernelDef live = kernel;
+  remove_dead_code(live);
+  Checker(live, context).visit(live.body, nullptr);
+}
+
+std::vector<Op> ops_for_grid(const KernelDef& kernel, const std::vector<ValueId>& grid) {
+  std::vector<const Op*> all;
+  walk(kernel.body, [&](const Op& op) { all.push_back(&op); });
+  std::set<ValueId> needed(grid.begin(), grid.end());
+  std::vector<Op> ops;
+  for (auto each = all.rbegin(); each != all.rend(); ++each) {
+    const Op& op = **each;
+    if (std::ranges::none_of(op.results, [&](ValueId value) { return needed.contains(value); }))
+      continue;
+    const ir::Type type = kernel.types[op.results[0]];
+    const bool known = op.code == Opcode::Const || op.code == Opcode::Select ||
+                       fold_integers(op.code, 1, 1, 32).has_value();
+    if (!known || !type.is_integer() || type.count != 1)
+      refuse(kernel, op,
+             "the grid depends on this, but must follow from shapes and integer parameters alone.");
+    needed.insert(op.operands.begin(), op.operands.end());
+    ops.push_back(op);
+  }
+  std::ranges::reverse(ops);
+  return ops;
+}
+
+}  // namespace rocke::lang

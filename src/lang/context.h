@@ -1,0 +1,180 @@
+// One run of a program, which builds one kernel.
+//
+// Much is known only after it is needed: which layout a tile's later users want, which type a loop
+// gives a variable, whether the waves have roles. So a program runs a few times. Each run leaves
+// Lessons for the next, and the first run that learns nothing gives the kernel.
+#pragma once
+
+#include <deque>
+#include <set>
+
+#include "lang/object.h"
+#include "lang/tensor_form.h"
+#include "tile/pipeline.h"
+#include "tile/writer.h"
+
+namespace rocke::lang {
+
+// One moment of a run, the same from run to run: a node, and how often it has been met.
+struct Key {
+  const Node* node;
+  int occurrence;
+  bool producing;
+  std::string part;
+  auto operator<=>(const Key&) const = default;
+};
+
+// What a variable holds where paths of control meet.
+struct Form {
+  enum class Kind : uint8_t { Constant, Scalar, Tile, Tuple };
+  Kind kind = Kind::Constant;
+  ir::Type type;
+  Shape shape{1, 1};
+  int rank = 0;
+  int multiple = 1;
+  bool natural = false;
+  bool running = false;
+  std::vector<Form> parts;
+  bool operator==(const Form&) const = default;
+};
+
+struct Lessons {
+  Shape waves{4, 0};  // rows and columns; no columns if the author gave only a count
+  int min_waves = 0;
+  std::map<Key, Layout> layouts;
+  std::map<Key, std::variant<Form, Missing>> merges;
+  std::map<Key, int> widths;  // of the chunks in which a tile is carried
+  std::map<Key, std::array<int, 6>> swizzles;
+  // These two are set up before the waves take their roles.
+  std::optional<tile::PipelinePlan> specialized;
+  std::optional<tile::WriterPlan> writer;
+  std::set<size_t> no_tma_store;  // tensors that are also read, or stored twice
+};
+
+// Thrown where a run has learned something that it cannot go on without.
+struct Again {};
+
+struct TensorParameter {
+  size_t declared;
+  TensorForm form;
+  int tile_accesses = 0;
+  bool written = false;
+  bool exposed = false;  // the author took its pointer
+};
+
+// What the launch passes for one parameter of the kernel.
+struct Passed {
+  enum class Kind : uint8_t { Address, Extent, Stride, Scalar, Map, Log, LogSize };
+  Kind kind;
+  size_t declared = 0;
+  std::vector<int> axes;  // one, or a map's, innermost first
+  std::array<int, 2> box{};
+};
+
+// One argument of a print: text, or what the kernel logs.
+struct Printed {
+  std::string text;
+  std::string dtype;
+  std::vector<int> shape;
+  bool is_tile = false;
+};
+
+// Tile accesses that no barrier has followed. Tensors are numbered from 0, buffers from
+// kFirstBuffer.
+struct Accesses {
+  static constexpr size_t kFirstBuffer = 1024;
+  std::set<size_t> read, written;
+  void add(const Accesses& other);
+};
+
+// The pipeline whose body is being built.
+struct Stage {
+  tile::Pipeline* pipeline;
+  tile::Schedule schedule;
+  std::vector<size_t> sites;  // of its streams' readers
+  int products = 0;           // under ping-pong
+  int depth = 0;              // of its body, in run-time loops and branches
+};
+
+class Context {
+ public:
+  Context(const Program& program, const Target* target, Lessons& lessons);
+
+  const Target& target() const;
+  const tile::Team& team();
+  // Moves on to a node: errors and ops from here on have its line.
+  void at(const Node& node);
+  Key next_key();
+  // The run goes on, but its kernel is of no use.
+  void learned() { unsettled = true; }
+
+  // Puts a barrier before a tile access if another thread's earlier one could race with it.
+  void before_access(size_t memory, bool writes);
+  void barrier(bool global);
+
+  // The waves that only copy run the program too, with no tiles. What would come of a tile is this
+  // value, which must turn out to be unused.
+  Value withheld(ir::Type type);
+  // What control flow must carry for the specialized pipeline.
+  ir::Carried ring() const;
+
+  Value parameter(std::string name, ir::Type type, Passed passed);
+
+  const Program& program;
+  Lessons& lessons;
+  ir::Builder builder;
+  bool unsettled = false;
+
+  // The interpreter's.
+  std::deque<Frame> frames;
+  Frame* frame = nullptr;
+  const Node* node = nullptr;
+  std::vector<std::string> callers;  // "file:line", outermost first
+  int depth = 0;
+  int64_t steps = 0;
+  int run_time_depth = 0;  // loops and branches that are open
+  std::vector<Key> merges_met;
+
+  struct Site {
+    Key key;
+    Layout used;
+    std::optional<Layout> wanted;
+    Firmness by = Firmness::Any;
+  };
+  std::vector<Site> sites;
+
+  struct SharedBuffer {
+    Key key;
+    tile::SharedTile tile;
+    bool swizzled;
+    std::vector<tile::SharedAccess> accesses;
+  };
+  std::vector<TensorParameter> tensors;
+  std::vector<SharedBuffer> buffers;
+  Accesses pending, seen;
+
+  std::unique_ptr<tile::Pipeline> specialized;
+  std::optional<tile::Writer> writer;
+  bool producing = false;
+  bool specialized_met = false, writer_met = false, waves_met = false;
+  std::optional<size_t> tma_stored;  // the tensor
+  Stage* stage = nullptr;
+
+  // For the launch.
+  std::vector<Passed> passed;
+  std::vector<Value> parameters;
+  std::vector<Value> grid;
+  bool persistent = false;
+  bool writes_by_pointer = false;
+  std::vector<std::vector<Printed>> prints;
+  Value log, log_size;
+  std::set<ir::ValueId> scalar_atomics;
+
+  static constexpr int64_t kWithheldOffset = INT32_MIN + 1;
+
+ private:
+  std::optional<tile::Team> team_;
+  std::map<std::pair<const Node*, bool>, int> occurrences_;
+};
+
+}  // namespace rocke::lang

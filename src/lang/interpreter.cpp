@@ -1,0 +1,274 @@
+#include "lang/interpreter.h"
+
+#include <algorithm>
+#include <charconv>
+#include <utility>
+
+#include "lang/operators.h"
+#include "lang/verbs.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace rocke::lang {
+namespace {
+
+constexpr int kMostDepth = 300;
+
+class Deeper {
+ public:
+  Deeper(Context& context, const Node& node) : context_(context) {
+    context.at(node);
+    if (++context.depth > kMostDepth)
+      fail("calls, blocks and expressions are nested more than {} deep.", kMostDepth);
+  }
+  ~Deeper() { --context_.depth; }
+  Deeper(const Deeper&) = delete;
+  Deeper& operator=(const Deeper&) = delete;
+
+ private:
+  Context& context_;
+};
+
+Object look_up(const Context& context, const std::string& name) {
+  for (const Frame* frame = context.frame; frame; frame = frame->outer) {
+    const auto found = frame->variables.find(name);
+    if (found == frame->variables.end()) continue;
+    if (const auto* missing = found->second.as<Missing>()) fail("{} {}", name, missing->why);
+    return found->second;
+  }
+  fail("{} is used before it has a value.", name);
+}
+
+// Runs `body` in a new frame. After an error the frame stays, so that the message can say where.
+Object in_frame(Context& context, Frame frame, const std::function<Object()>& body) {
+  const Node* caller = context.node;
+  Frame* outer = std::exchange(context.frame, &context.frames.emplace_back(std::move(frame)));
+  Object result = body();
+  context.frame = outer;
+  context.at(*caller);
+  return result;
+}
+
+Object call_closure(Context& context, const Closure& closure, const Objects& arguments,
+                    const Keywords& keywords) {
+  const Node& code = *closure.code;
+  const std::vector<Node>& parameters = code[0].children;
+  if (arguments.size() > parameters.size())
+    fail<TypeError>("{} takes {} arguments, but was given {}.", code.text, parameters.size(),
+                    arguments.size());
+  Frame frame{{}, closure.outer, closure.file};
+  for (size_t i = 0; i < arguments.size(); ++i) frame.variables[parameters[i].text] = arguments[i];
+  for (const auto& [name, value] : keywords)
+    if (std::ranges::count(parameters, name, &Node::text) == 0 ||
+        !frame.variables.emplace(name, value).second)
+      fail<TypeError>("{} has no parameter {}, or was given it twice.", code.text, name);
+  for (const Node& parameter : parameters)
+    if (parameter.kind != Syntax::Keyword && !frame.variables.contains(parameter.text))
+      fail<TypeError>("{} needs the argument {}.", code.text, parameter.text);
+  frame.variables["return"] = {};
+  context.callers.push_back(format("{}:{}", *context.frame->file, context.node->line));
+  return in_frame(context, std::move(frame), [&] {
+    for (const Node& parameter : parameters)
+      if (!context.frame->variables.contains(parameter.text))
+        assign(context, {Syntax::Name, 0, parameter.text}, evaluate(context, parameter[0]));
+    execute(context, code[1]);
+    Object result = look_up(context, "return");
+    context.callers.pop_back();
+    return result;
+  });
+}
+
+// The arguments of a call or the items of a tuple.
+Objects evaluate_list(Context& context, std::span<const Node> nodes, Keywords* keywords) {
+  Objects items;
+  for (const Node& node : nodes) {
+    if (node.kind == Syntax::Keyword && keywords) {
+      keywords->emplace_back(node.text, evaluate(context, node[0]));
+    } else if (node.kind == Syntax::Star) {
+      const Objects more = items_of(evaluate(context, node[0]));
+      context.steps += std::ssize(more);
+      items.insert(items.end(), more.begin(), more.end());
+    } else {
+      items.push_back(evaluate(context, node));
+    }
+  }
+  return items;
+}
+
+// Both sides are evaluated unless the first is known while building. No access can fault.
+Object evaluate_logic(Context& context, const Node& node) {
+  const Object first = evaluate(context, node[0]);
+  const bool is_and = node.kind == Syntax::And;
+  if (const auto truth = constant_truth(first))
+    return *truth == is_and ? evaluate(context, node[1]) : first;
+  const Value left = to_condition(context, first);
+  const Value right = to_condition(context, evaluate(context, node[1]));
+  return Dynamic{is_and ? left & right : left | right};
+}
+
+Object evaluate_choice(Context& context, const Node& node) {
+  const Object condition = evaluate(context, node[0]);
+  if (const auto truth = constant_truth(condition)) return evaluate(context, node[*truth ? 1 : 2]);
+  const Dynamic test{to_condition(context, condition)};
+  const Objects sides = evaluate_list(context, std::span(node.children).subspan(1), nullptr);
+  context.at(node);
+  return choose(context, test, sides.at(0), sides.at(1));
+}
+
+Object evaluate_comprehension(Context& context, const Node& node) {
+  const Objects items = items_of(evaluate(context, node[1]));
+  return in_frame(context, {{}, context.frame, context.frame->file}, [&] {
+    Objects results;
+    for (const Object& item : items) {
+      assign(context, node[0], item);
+      results.push_back(evaluate(context, node[2]));
+    }
+    return Tuple(std::move(results));
+  });
+}
+
+Object evaluate_leaf(Context& context, const Node& node) {
+  switch (node.kind) {
+    case Syntax::None: return {};
+    case Syntax::Bool: return node.number != 0;
+    case Syntax::Integer: return node.number;
+    case Syntax::Real: {
+      double real = 0;
+      if (std::from_chars(node.text.data(), node.text.data() + node.text.size(), real).ec !=
+          std::errc())
+        fail("{} is not a number.", in_quotes(node.text));
+      return real;
+    }
+    case Syntax::String: return node.text;
+    case Syntax::Type: return to_type(node.text, "a type");
+    case Syntax::Name: return look_up(context, node.text);
+    case Syntax::Builtin: return builtin(node.text);
+    case Syntax::Global: {
+      if (node.number < 0 || node.number >= std::ssize(context.program.functions))
+        fail("there is no function {}.", node.number);
+      const Program::Function& function = context.program.functions[node.number];
+      return Closure{&function.node, &function.file, nullptr};
+    }
+    case Syntax::Function: return Closure{&node, context.frame->file, context.frame};
+    default: fail("a statement stands where an expression must.");
+  }
+}
+
+// A tuple's item is replaced by making a new tuple, so a list behaves as a value.
+void assign_item(Context& context, const Node& target, const Object& value) {
+  const Object whole = evaluate(context, target[0]);
+  const Object index = evaluate(context, target[1]);
+  context.at(target);
+  const auto* tuple = whole.as<Tuple>();
+  if (!tuple) return set_item(context, whole, index, value);
+  if (target[0].kind == Syntax::Name && !context.frame->variables.contains(target[0].text))
+    fail("{} belongs to an outer function. Return the new list instead.", target[0].text);
+  Objects items = tuple->items;
+  items[position_in(items.size(), index)] = value;
+  context.steps += std::ssize(items) / 16;
+  assign(context, target[0], Tuple(std::move(items)));
+}
+
+}  // namespace
+
+Objects items_of(const Object& sequence) {
+  if (const auto* tuple = sequence.as<Tuple>()) return tuple->items;
+  const auto* range = sequence.as<Range>();
+  if (!range) wrong_kind("what is unrolled or unpacked", "a tuple or a range", sequence);
+  constexpr int kLimit = 1 << 30;
+  const int end = to_count(range->end, "the end of an unrolled range", -kLimit, kLimit - 1);
+  const int step = to_count(range->step, "the step of an unrolled range", -kLimit, kLimit - 1);
+  Objects items;
+  for (int i = to_count(range->first, "the start of an unrolled range", -kLimit, kLimit - 1);
+       step > 0 ? i < end : i > end; i += step) {
+    if (items.size() == 4096) fail("an unrolled range has at most 4096 items.");
+    items.emplace_back(i);
+  }
+  return items;
+}
+
+Object call(Context& context, const Object& function, Objects arguments, const Keywords& keywords) {
+  if (const auto* closure = function.as<Closure>())
+    return call_closure(context, *closure, arguments, keywords);
+  if (const auto* op = function.as<RawOp>()) return call_op(context, op->code, arguments, keywords);
+  if (const auto* type = function.as<ir::Type>(); type && arguments.size() == 1 && keywords.empty())
+    return converted(context, arguments[0], to_dtype(*type, "a conversion's type"));
+  const auto* callable = function.as<Callable>();
+  if (!callable) fail<TypeError>("{} cannot be called like this.", describe(function));
+  arguments.insert(arguments.begin(), callable->first.begin(), callable->first.end());
+  return call_verb(context, *callable->verb, std::move(arguments), keywords);
+}
+
+Object evaluate(Context& context, const Node& node) {
+  const Deeper deeper(context, node);
+  switch (node.kind) {
+    case Syntax::And:
+    case Syntax::Or: return evaluate_logic(context, node);
+    case Syntax::Choose: return evaluate_choice(context, node);
+    case Syntax::Comprehension: return evaluate_comprehension(context, node);
+    case Syntax::Tuple: return Tuple(evaluate_list(context, node.children, nullptr));
+    case Syntax::Call: {
+      const Object function = evaluate(context, node[0]);
+      Keywords keywords;
+      Objects arguments = evaluate_list(context, std::span(node.children).subspan(1), &keywords);
+      context.at(node);
+      return call(context, function, std::move(arguments), keywords);
+    }
+    case Syntax::Unary:
+    case Syntax::Binary:
+    case Syntax::Attribute:
+    case Syntax::Index:
+    case Syntax::Slice: break;
+    default: return evaluate_leaf(context, node);
+  }
+  const Object first = evaluate(context, node[0]);
+  const Object second = node.children.size() > 1 ? evaluate(context, node[1]) : Object();
+  context.at(node);
+  if (node.kind == Syntax::Unary) return unary(context, node.text, first);
+  if (node.kind == Syntax::Attribute) return attribute(context, first, node.text);
+  if (node.kind == Syntax::Index) return get_item(context, first, second);
+  if (node.kind == Syntax::Binary)
+    return node.text == "@" ? call(context, builtin("mma"), {first, second})
+                            : binary(context, node.text, first, second);
+  for (const Object& bound : {first, second})
+    if (bound.as<Slice>() || bound.as<Tuple>()) wrong_kind("a slice's bound", "an integer", bound);
+  return Slice{first, second};
+}
+
+void assign(Context& context, const Node& target, const Object& value) {
+  if (target.kind == Syntax::Name) {
+    context.frame->variables[target.text] = value;
+  } else if (target.kind == Syntax::Index) {
+    assign_item(context, target, value);
+  } else if (target.kind == Syntax::Tuple) {
+    const Objects items = items_of(value);
+    if (items.size() != target.children.size())
+      fail("{} values cannot be unpacked into {} names.", items.size(), target.children.size());
+    for (size_t i = 0; i < items.size(); ++i) assign(context, target[i], items[i]);
+  } else {
+    fail("only names, items and tuples of them can be assigned.");
+  }
+}
+
+void execute(Context& context, const Node& statement) {
+  const Deeper deeper(context, statement);
+  switch (statement.kind) {
+    case Syntax::Block:
+      for (const Node& inner : statement.children) execute(context, inner);
+      return;
+    case Syntax::Assign: {
+      const Object value = evaluate(context, statement[1]);
+      context.at(statement);
+      return assign(context, statement[0], value);
+    }
+    case Syntax::If: return execute_if(context, statement);
+    case Syntax::For: return execute_for(context, statement);
+    case Syntax::While: return execute_while(context, statement);
+    case Syntax::Assert:
+      if (to_flag(evaluate(context, statement[0]), "what is asserted")) return;
+      fail("assertion failed: {}", constant_text(evaluate(context, statement[1])).value_or(""));
+    default: evaluate(context, statement);
+  }
+}
+
+}  // namespace rocke::lang

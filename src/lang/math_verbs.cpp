@@ -1,0 +1,141 @@
+// Functions of each element.
+#include <cmath>
+
+#include "ir/math.h"
+#include "ir/narrow.h"
+#include "lang/operators.h"
+#include "lang/verbs.h"
+#include "support/error.h"
+#include "tile/activation.h"
+
+namespace rocke::lang {
+namespace {
+
+using Function = std::function<Value(Value)>;
+
+// It is computed in f32 and given in the argument's own float type. With `exact`, it has an f64
+// form.
+Verb of_floats(const std::string& name, const Function& f, double (*on_constant)(double) = nullptr,
+               bool exact = false) {
+  return {name + "(x)", [=](Context& context, const Objects& a) -> Object {
+            const DType given = dtype_of(a[0], "x");
+            if (on_constant && !a[0].as<Dynamic>() && !a[0].as<Block>())
+              return on_constant(*binary(context, "*", a[0], 1.0).as<double>());
+            if (given == DType::F64 && !exact)
+              fail<TypeError>("{} is computed in f32. Convert an f64 with .to(f32) first.", name);
+            const Object x = converted(context, a[0], given == DType::F64 ? given : DType::F32);
+            const Object y = pointwise(context, {x}, [f](auto values) { return f(values[0]); });
+            return is_float(given) && given <= DType::F64 ? converted(context, y, given) : y;
+          }};
+}
+
+Function whole(Opcode op) {
+  return [op](Value x) { return x.builder->op(op, {x}); };
+}
+
+Function by_element(Opcode op) {
+  return [op](Value x) { return ir::each(op, x); };
+}
+
+Object absolute(Context& context, const Objects& a) {
+  if (a[0].as<double>() || is_integer(dtype_of(a[0], "x")))
+    return binary(context, "max", a[0], unary(context, "-", a[0]));
+  return pointwise(context, a, [](auto x) { return x[0].builder->op(Opcode::Fabs, x); });
+}
+
+Object fused(Context& context, const Objects& a) {
+  const DType common = common_dtype(a, "fma");
+  Objects operands;
+  for (const Object& operand : a)
+    operands.push_back(converted(context, operand, is_float(common) ? common : DType::F32));
+  return pointwise(context, operands, [](auto x) { return x[0].builder->op(Opcode::Fma, x); });
+}
+
+Object to(Context& context, const Objects& a) {
+  const DType dtype = to_dtype(a[1], "dtype");
+  if (!to_flag(a[2], "saturate")) return converted(context, a[0], dtype);
+  return pointwise(context, {converted(context, a[0], DType::F32)},
+                   [dtype](auto x) { return ir::saturate(x[0], dtype); });
+}
+
+Object reinterpreted(Context& context, const Objects& a) {
+  const Object x = converted(context, a[0], dtype_of(a[0], "it"));
+  if (const auto* value = x.as<Dynamic>())
+    return Dynamic{bitcast(value->value, to_type(a[1], "dtype"))};
+  const DType dtype = to_dtype(a[1], "dtype");
+  return pointwise(context, {x}, [dtype](auto values) {
+    return bitcast(values[0], values[0].type().with_element(dtype));
+  });
+}
+
+Object packed(Context& context, const Objects& a) {
+  const Objects items = items_of(a[0]);
+  if (items.empty()) fail("pack needs at least one value.");
+  const DType dtype = common_dtype(items, "pack");
+  std::vector<Value> parts;
+  for (const Object& item : items) {
+    if (item.as<Block>()) wrong_kind("what is packed", "a value", item);
+    parts.push_back(converted(context, item, dtype).as<Dynamic>()->value);
+  }
+  return Dynamic{ir::pack(parts)};
+}
+
+Object promised(Context& context, const Objects& a) {
+  Dynamic index = to_index(context, a[0], "x");
+  index.multiple = std::max(index.multiple, multiple_of(to_count(a[1], "n", 1, INT32_MAX)));
+  return index;
+}
+
+Object ceiling_quotient(Context& context, const Objects& a) {
+  const Object less = binary(context, "-", a[1], 1);
+  Object quotient = binary(context, "//", binary(context, "+", a[0], less), a[1]);
+  const auto is_natural = [&](const Object& x) {
+    return to_index(context, x, "cdiv's argument").natural;
+  };
+  if (const auto* value = quotient.as<Dynamic>())
+    return Dynamic{value->value, 1, is_natural(a[0]) && is_natural(a[1])};
+  return quotient;
+}
+
+}  // namespace
+
+Verbs math_verbs() {
+  using A = const Objects&;
+  Verbs verbs = {
+      of_floats("exp", ir::exp, [](double x) { return std::exp(x); }),
+      of_floats("exp2", by_element(Opcode::Exp2), [](double x) { return std::exp2(x); }),
+      of_floats("log", ir::log, [](double x) { return std::log(x); }),
+      of_floats("log2", by_element(Opcode::Log2), [](double x) { return std::log2(x); }),
+      of_floats(
+          "sqrt", whole(Opcode::Sqrt), [](double x) { return std::sqrt(x); }, true),
+      of_floats("rsqrt", by_element(Opcode::Rsqrt), [](double x) { return 1 / std::sqrt(x); }),
+      of_floats("floor", whole(Opcode::Floor), nullptr, true),
+      of_floats("ceil", whole(Opcode::Ceil), nullptr, true),
+      of_floats("rint", whole(Opcode::Rint), nullptr, true),
+      of_floats("sin", ir::sin),
+      of_floats("cos", ir::cos),
+      of_floats("tanh", ir::tanh),
+      of_floats("erf", ir::erf),
+      of_floats("sigmoid", ir::sigmoid),
+      {"abs(x)", absolute},
+      {"fma(a, b, c)", fused},
+      {"minimum(a, b)", [](Context& c, A a) { return binary(c, "min", a[0], a[1]); }},
+      {"maximum(a, b)", [](Context& c, A a) { return binary(c, "max", a[0], a[1]); }},
+      {"where(condition, a, b)", [](Context& c, A a) { return choose(c, a[0], a[1], a[2]); }},
+      {"cdiv(a, b)", ceiling_quotient},
+      {"multiple_of(x, n)", promised},
+      {"pack(values)", packed},
+  };
+  for (const char* name : {"relu", "gelu", "gelu_tanh", "silu"})
+    verbs.push_back(of_floats(
+        name, [kind = tile::parse_activation(name)](Value x) { return activate(kind, x); }));
+  for (const std::string owner : {"Value", "Tile"}) {
+    verbs.push_back({owner + ".to(self, dtype, saturate?)", to});
+    verbs.push_back({owner + ".bitcast(self, dtype)", reinterpreted});
+    verbs.push_back(
+        {owner + ".dtype", [](Context&, A a) { return ir::Type(dtype_of(a[0], "it")); }});
+  }
+  return verbs;
+}
+
+}  // namespace rocke::lang

@@ -1,0 +1,284 @@
+#include "lang/merge.h"
+
+#include <algorithm>
+
+#include "lang/operators.h"
+#include "support/error.h"
+
+namespace rocke::lang {
+namespace {
+
+using Kind = Form::Kind;
+
+// With each name, whether only its items are assigned.
+void find_targets(const Node& target, bool item, std::map<std::string, bool>& names) {
+  if (target.kind == Syntax::Name) names.emplace(target.text, item).first->second &= item;
+  if (target.kind == Syntax::Index) find_targets(target[0], true, names);
+  if (target.kind == Syntax::Tuple)
+    for (const Node& part : target.children) find_targets(part, item, names);
+}
+
+void find_assigned(const Node& node, std::map<std::string, bool>& names) {
+  if (node.kind == Syntax::Assign || node.kind == Syntax::For) find_targets(node[0], false, names);
+  if (node.kind <= Syntax::While)
+    for (const Node& inner : node.children) find_assigned(inner, names);
+}
+
+std::optional<Form> form_of(const Object& value, bool keeps_running) {
+  if (const auto* tuple = value.as<Tuple>()) {
+    Form form{Kind::Tuple};
+    for (const Object& item : tuple->items) {
+      const std::optional<Form> part = form_of(item, keeps_running);
+      if (!part) return std::nullopt;
+      form.parts.push_back(*part);
+    }
+    return form;
+  }
+  if (const auto* block = value.as<Block>())
+    return Form{.kind = Kind::Tile,
+                .type = block->dtype,
+                .shape = block->shape,
+                .rank = block->rank,
+                .running = keeps_running && block->running};
+  if (const auto* known = value.as<Dynamic>())
+    return Form{.kind = Kind::Scalar,
+                .type = known->value.type(),
+                .multiple = known->multiple,
+                .natural = known->natural};
+  if (const auto* whole = value.as<int64_t>())
+    return Form{
+        .type = dtype_of(value, "it"), .multiple = multiple_of(*whole), .natural = *whole >= 0};
+  if (value.as<double>() || value.as<bool>()) return Form{.type = dtype_of(value, "it")};
+  return std::nullopt;
+}
+
+std::optional<Form> unify(Form a, Form b) {
+  if (a.kind < b.kind) std::swap(a, b);
+  if (a.kind == Kind::Tuple) {
+    if (b.kind != a.kind || a.parts.size() != b.parts.size()) return std::nullopt;
+    for (size_t i = 0; i < a.parts.size(); ++i) {
+      const std::optional<Form> part = unify(a.parts[i], b.parts[i]);
+      if (!part) return std::nullopt;
+      a.parts[i] = *part;
+    }
+    return a;
+  }
+  if (a.kind == Kind::Constant) a.type = std::max(a.type.element, b.type.element);
+  const bool adapts = b.kind == Kind::Constant && a.type.is_data() && a.type.count == 1 &&
+                      (is_float(a.type.element) ||
+                       (b.type.is_integer() && (a.type != DType::I1 || b.type == DType::I1)));
+  if ((a.type != b.type && !adapts) ||
+      (b.kind == Kind::Tile && (a.shape != b.shape || a.rank != b.rank)))
+    return std::nullopt;
+  a.multiple = std::min(a.multiple, b.multiple);
+  a.natural &= b.natural;
+  a.running |= b.running;
+  return a;
+}
+
+bool same_types(const Form& a, const Form& b) {
+  return a.type == b.type && a.shape == b.shape && a.rank == b.rank &&
+         std::ranges::equal(a.parts, b.parts, same_types);
+}
+
+bool same_facts(const Form& a, const Form& b) {
+  return a.multiple == b.multiple && a.natural == b.natural && a.running == b.running &&
+         std::ranges::equal(a.parts, b.parts, same_facts);
+}
+
+const Form* form_in(const std::optional<std::variant<Form, Missing>>& held) {
+  return held ? std::get_if<Form>(&*held) : nullptr;
+}
+
+}  // namespace
+
+Merge::Merge(Context& context, const Node& statement, bool keeps_running)
+    : context_(context), statement_(statement), keeps_running_(keeps_running) {
+  context.at(statement);
+  Key key = context.next_key();
+  std::map<std::string, bool> names;
+  find_assigned(statement, names);
+  for (const auto& [name, only_items] : names) {
+    const auto held = context.frame->variables.find(name);
+    if (only_items && (held == context.frame->variables.end() || !held->second.as<Tuple>()))
+      continue;
+    key.part = name;
+    Variable& variable = variables_.emplace_back(Variable{name, key});
+    if (const auto learned = context.lessons.merges.find(key);
+        learned != context.lessons.merges.end())
+      variable.carried = variable.found = learned->second;
+    context.merges_met.push_back(key);
+  }
+  inner_merges_ = context.merges_met.size();
+}
+
+std::variant<Form, Missing> Merge::unified(Variable& variable, const Object& value) const {
+  const std::string place = format(
+      "the {} on line {}", statement_.kind == Syntax::If ? "branch" : "loop", statement_.line);
+  if (variable.found && !form_in(variable.found)) return *variable.found;
+  if (const auto* missing = value.as<Missing>(); missing && !missing->why.empty()) return *missing;
+  if (value.as<Missing>())
+    return Missing{
+        format("has no value unless {} gives it one. Give it a value before that.", place)};
+  if (variable.first_seen.empty()) variable.first_seen = describe(value);
+  std::optional<Form> form = form_of(value, keeps_running_);
+  if (!form)
+    return Missing{
+        format("is {}, which {} cannot choose at run time. Only numbers, tiles and tuples of them "
+               "can change there.",
+               describe(value), place)};
+  if (const Form* earlier = form_in(variable.found)) form = unify(*earlier, *form);
+  if (form) return *form;
+  return Missing{
+      format("is {} on one path through {}, but {} on another. Give it one type and shape.",
+             variable.first_seen, place, describe(value))};
+}
+
+Tile Merge::flatten_tile(Variable& variable, const Form& form, const Object& value, size_t index) {
+  const DType dtype = form.type.element;
+  const Block block =
+      value.as<Block>()
+          ? *value.as<Block>()
+          : filled(form.shape, form.rank, converted(context_, value, dtype).as<Dynamic>()->value);
+  if (index == variable.leaves.size()) {
+    Key key = variable.key;
+    key.part += format(" {}", index);
+    const size_t site =
+        open_site(context_, key,
+                  block.make ? usual_layout(context_, form.shape, dtype) : block.held.layout());
+    variable.leaves.push_back({site, 0, Firmness::Any, {{site}}});
+  }
+  Leaf& leaf = variable.leaves[index];
+  const Layout layout = context_.sites[leaf.site].used;
+  if (!block.make) {
+    if (block.firmness > Firmness::Any)
+      ask_for(context_, {{leaf.site}}, block.held.layout(), block.firmness);
+    leaf.firmness = std::max(leaf.firmness, block.firmness);
+    for (const SiteUse& use : block.sites)
+      if (leaf.sites.size() < 64 && std::ranges::count(leaf.sites, use) == 0)
+        leaf.sites.push_back(use);
+  }
+  // Moving a product's registers would stop it.
+  const bool untouched = form.running && block.running && block.held.layout() == layout;
+  const Tile tile = untouched ? block.held : in_layout(context_, block, layout, Firmness::Any);
+  const Key width_key{variable.key.node, variable.key.occurrence, false,
+                      format("{} {} width", variable.name, index)};
+  const auto learned = context_.lessons.widths.find(width_key);
+  if (leaf.width == 0)
+    leaf.width =
+        learned != context_.lessons.widths.end() && layout.slot_count() % learned->second == 0
+            ? learned->second
+            : tile.width();
+  // The widest chunks are those that a matrix instruction takes whole.
+  if (tile.width() > leaf.width &&
+      (learned == context_.lessons.widths.end() || learned->second != tile.width())) {
+    context_.lessons.widths[width_key] = tile.width();
+    context_.learned();
+  }
+  return tile.rearranged(layout, leaf.width);
+}
+
+void Merge::flatten(Variable& variable, const Form& form, const Object& value, size_t& leaf) {
+  if (form.kind == Kind::Tuple) {
+    for (size_t i = 0; i < form.parts.size(); ++i)
+      flatten(variable, form.parts[i], value.as<Tuple>()->items[i], leaf);
+  } else if (form.kind != Kind::Tile) {
+    values.push_back((value.as<Dynamic>() ? value : converted(context_, value, form.type.element))
+                         .as<Dynamic>()
+                         ->value);
+  } else if (!context_.producing) {
+    const Tile tile = flatten_tile(variable, form, value, leaf++);
+    values.insert(values.end(), tile.chunks().begin(), tile.chunks().end());
+  }
+}
+
+Object Merge::rebuild(const Variable& variable, const Form& form, size_t& leaf,
+                      size_t& next) const {
+  if (form.kind == Kind::Tuple) {
+    Objects items;
+    for (const Form& part : form.parts) items.push_back(rebuild(variable, part, leaf, next));
+    return Tuple(std::move(items));
+  }
+  if (form.kind != Kind::Tile) return Dynamic{values.at(next++), form.multiple, form.natural};
+  if (context_.producing) return stand_in(form, true);
+  const Leaf& own = variable.leaves.at(leaf++);
+  const Layout& layout = context_.sites[own.site].used;
+  const auto chunks = std::span(values).subspan(next, layout.slot_count() / own.width);
+  next += chunks.size();
+  Block block = fixed({layout, {chunks.begin(), chunks.end()}}, form.rank);
+  block.firmness = own.firmness;
+  block.sites = own.sites;
+  block.running = form.running;
+  return block;
+}
+
+Object Merge::stand_in(const Form& form, bool withhold) const {
+  if (form.kind == Kind::Tuple) {
+    Objects items;
+    for (const Form& part : form.parts) items.push_back(stand_in(part, withhold));
+    return Tuple(std::move(items));
+  }
+  ir::Builder& b = context_.builder;
+  const Value value =
+      withhold ? context_.withheld(form.type)
+      : form.type.is_data()
+          ? b.zero(form.type)
+          : context_.parameter(format("stand-in {}", context_.passed.size()), form.type, {});
+  if (form.kind == Kind::Tile) return filled(form.shape, form.rank, value);
+  return Dynamic{value, form.multiple, form.natural};
+}
+
+void Merge::leave() {
+  context_.at(statement_);
+  values.clear();
+  for (Variable& variable : variables_) {
+    const auto held = context_.frame->variables.find(variable.name);
+    const Object value = held == context_.frame->variables.end() ? Missing{} : held->second;
+    const bool first = variable.first_seen.empty() && !variable.found;
+    variable.found = unified(variable, value);
+    // Until a run has seen the whole loop, it carries what it starts with.
+    if (first && statement_.kind != Syntax::If) variable.carried = variable.found;
+    const Form* carried = form_in(variable.carried);
+    if (!carried) continue;
+    const Form* found = form_in(variable.found);
+    size_t leaf = 0;
+    flatten(variable, *carried,
+            found && same_types(*found, *carried) ? value : stand_in(*carried, false), leaf);
+  }
+}
+
+void Merge::enter() {
+  size_t next = 0;
+  for (const Variable& variable : variables_) {
+    size_t leaf = 0;
+    Object& held = context_.frame->variables[variable.name];
+    if (const Form* form = form_in(variable.carried))
+      held = rebuild(variable, *form, leaf, next);
+    else if (variable.carried)
+      held = std::get<Missing>(*variable.carried);
+  }
+}
+
+void Merge::finish(bool withhold) {
+  context_.at(statement_);
+  enter();
+  bool retyped = false;
+  for (const Variable& variable : variables_) {
+    const Form* carried = form_in(variable.carried);
+    const Form* found = form_in(variable.found);
+    Object& held = context_.frame->variables[variable.name];
+    if (variable.found && (found || carried))
+      context_.lessons.merges[variable.key] = *variable.found;
+    if (!found) held = std::get<Missing>(variable.found.value_or(Missing()));
+    const bool right = carried && found ? same_types(*carried, *found) : carried == found;
+    if (found && (withhold || !right)) held = stand_in(*found, withhold);
+    retyped |= !right;
+    if (!right || (found && !same_facts(*carried, *found))) context_.learned();
+  }
+  // What was learned inside a loop stood on the wrong types.
+  if (retyped && statement_.kind != Syntax::If)
+    for (size_t i = inner_merges_; i < context_.merges_met.size(); ++i)
+      context_.lessons.merges.erase(context_.merges_met[i]);
+}
+
+}  // namespace rocke::lang

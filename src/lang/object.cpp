@@ -1,0 +1,136 @@
+#include "lang/object.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace rocke::lang {
+
+Tuple::Tuple(Objects parts) : items(std::move(parts)) {
+  constexpr size_t kMostItems = 1 << 14;
+  constexpr int kMostDepth = 16;
+  for (const Object& item : items) {
+    const auto* inner = item.as<Tuple>();
+    weight += inner ? inner->weight : 1;
+    depth = std::max(depth, inner ? inner->depth + 1 : 1);
+  }
+  if (weight > kMostItems || depth > kMostDepth)
+    fail("a tuple has at most {} items, nested at most {} deep.", kMostItems, kMostDepth);
+}
+
+std::optional<std::string> constant_text(const Object& object) {
+  if (object.is_none()) return "None";
+  if (const auto* flag = object.as<bool>()) return *flag ? "True" : "False";
+  if (const auto* whole = object.as<int64_t>()) return format("{}", *whole);
+  if (const auto* real = object.as<double>()) return format("{}", *real);
+  if (const auto* text = object.as<std::string>()) return *text;
+  if (const auto* type = object.as<ir::Type>()) return to_string(*type);
+  if (const auto* layout = object.as<Layout>()) return to_string(*layout);
+  const auto* tuple = object.as<Tuple>();
+  if (!tuple) return std::nullopt;
+  std::vector<std::string> parts;
+  for (const Object& item : tuple->items) {
+    const std::optional<std::string> part = constant_text(item);
+    if (!part) return std::nullopt;
+    parts.push_back(part->substr(0, 256));
+  }
+  return format("({}{})", join(parts), parts.size() == 1 ? "," : "");
+}
+
+std::string describe(const Object& object) {
+  if (const auto* value = object.as<Dynamic>())
+    return "a run-time " + to_string(value->value.type());
+  if (const auto* tile = object.as<Block>())
+    return tile->rank == 1
+               ? format("a tile of {} {}", tile->shape[1], name(tile->dtype))
+               : format("a {}x{} tile of {}", tile->shape[0], tile->shape[1], name(tile->dtype));
+  if (const auto* view = object.as<View>())
+    return format("a tensor with {} ax{}s", view->axes.size(), view->axes.size() == 1 ? "i" : "e");
+  if (const auto* tuple = object.as<Tuple>()) return format("a tuple of {}", tuple->items.size());
+  if (const auto* text = object.as<std::string>()) return "the string " + in_quotes(*text);
+  if (const auto* space = object.as<Namespace>()) return space->name;
+  if (const auto text = constant_text(object))
+    return (object.as<ir::Type>() ? "the type " : object.as<Layout>() ? "the layout " : "") + *text;
+  if (object.as<Piece>()) return "a window";
+  if (object.as<Buffer>()) return "a shared buffer";
+  if (object.as<Slice>()) return "a slice";
+  if (object.as<Range>() || object.as<Iteration>()) return "a loop's range";
+  return "a function";
+}
+
+void wrong_kind(std::string_view what, std::string_view wanted, const Object& given) {
+  fail<TypeError>("{} must be {}, but is {}.", what, wanted, describe(given));
+}
+
+int64_t to_integer(const Object& object, std::string_view what) {
+  if (const auto* whole = object.as<int64_t>()) return *whole;
+  if (const auto* flag = object.as<bool>()) return *flag ? 1 : 0;
+  wrong_kind(what, "an integer known at compile time, such as a Const parameter", object);
+}
+
+int to_count(const Object& object, std::string_view what, int low, int high) {
+  const int64_t count = to_integer(object, what);
+  if (count < low || count > high)
+    fail("{} is {}, but must be from {} to {}.", what, count, low, high);
+  return static_cast<int>(count);
+}
+
+std::optional<bool> constant_truth(const Object& object) {
+  if (object.as<Dynamic>() || object.as<Block>()) return std::nullopt;
+  if (const auto* flag = object.as<bool>()) return *flag;
+  if (const auto* whole = object.as<int64_t>()) return *whole != 0;
+  if (const auto* real = object.as<double>()) return *real != 0;
+  if (const auto* text = object.as<std::string>()) return !text->empty();
+  if (const auto* tuple = object.as<Tuple>()) return !tuple->items.empty();
+  return !object.is_none();
+}
+
+bool to_flag(const Object& object, std::string_view what) {
+  if (const auto truth = constant_truth(object)) return *truth;
+  wrong_kind(what, "true or false at compile time", object);
+}
+
+const std::string& to_text(const Object& object, std::string_view what) {
+  if (const auto* text = object.as<std::string>()) return *text;
+  wrong_kind(what, "a string", object);
+}
+
+ir::Type to_type(const Object& object, std::string_view what) {
+  if (const auto* type = object.as<ir::Type>()) return *type;
+  const auto* text = object.as<std::string>();
+  if (!text) wrong_kind(what, "a type, such as f32", object);
+  if (const auto type = ir::find_type(*text)) return *type;
+  return ir::Type::vector(parse_dtype(*text), 1);
+}
+
+DType to_dtype(const Object& object, std::string_view what) {
+  const ir::Type type = to_type(object, what);
+  if (!type.is_data() || type.count != 1) wrong_kind(what, "an element type, such as f32", object);
+  return type.element;
+}
+
+const Block& to_block(const Object& object, std::string_view what) {
+  if (const auto* block = object.as<Block>()) return *block;
+  wrong_kind(what, "a tile", object);
+}
+
+Objects to_list(const Object& object) {
+  const auto* tuple = object.as<Tuple>();
+  return tuple ? tuple->items : Objects{object};
+}
+
+std::pair<Shape, int> to_shape(const Object& object) {
+  constexpr int kLongest = 1 << 16;
+  const Objects extents = to_list(object);
+  if (extents.empty() || extents.size() > 2)
+    fail("a tile has one or two axes, not {}.", extents.size());
+  const int columns = to_count(extents.back(), "a tile's extent", 1, kLongest);
+  if (extents.size() == 1) return {{1, columns}, 1};
+  const int rows = to_count(extents[0], "a tile's extent", 1, kLongest);
+  if (int64_t{rows} * columns > 1 << 18)
+    fail("a {}x{} tile is more than any workgroup holds.", rows, columns);
+  return {{rows, columns}, 2};
+}
+
+}  // namespace rocke::lang

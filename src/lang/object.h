@@ -1,0 +1,187 @@
+// What an expression of a kernel's program gives. A Python number, string, tuple or type is known
+// while the kernel is built: bool, int64_t, double, std::string, Tuple, ir::Type, tile::Layout.
+#pragma once
+
+#include <any>
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "lang/program.h"
+#include "tile/global.h"
+
+namespace rocke::lang {
+
+using ir::Opcode;
+using ir::Value;
+using tile::Layout;
+using tile::Shape;
+using tile::Tile;
+
+// It never changes once made. With nothing in it, it is None.
+class Object {
+ public:
+  Object() = default;
+  template <class T>
+  Object(T held)
+      : held_(std::make_shared<const std::any>(std::move(held))) {
+  }                                                // NOLINT(google-explicit-constructor)
+  Object(int number) : Object(int64_t{number}) {}  // NOLINT(google-explicit-constructor)
+
+  template <class T>
+  const T* as() const {
+    return std::any_cast<T>(held_.get());
+  }
+  bool is_none() const { return !held_; }
+
+ private:
+  std::shared_ptr<const std::any> held_;
+};
+
+using Objects = std::vector<Object>;
+
+struct Tuple {
+  explicit Tuple(Objects parts);
+  Objects items;
+  size_t weight = 1;  // its items at all depths
+  int depth = 1;
+};
+
+// No more is ever needed to decide the width of an access.
+inline constexpr int kMostMultiple = 16;
+
+// A value of each thread at run time, and what is known of an integer.
+struct Dynamic {
+  Value value;
+  int multiple = 1;      // a power of two that divides it
+  bool natural = false;  // it is not negative
+};
+
+// Where two tiles meet, the firmer keeps its layout.
+enum class Firmness : uint8_t { Any, Loaded, Fixed };
+
+// A place where a layout was free to choose. See tiles.h.
+struct SiteUse {
+  size_t index;
+  bool transposed = false;
+  bool operator==(const SiteUse&) const = default;
+};
+
+// A tile as the author sees it. One of rank 1 is a single row.
+struct Block {
+  Shape shape;
+  int rank;
+  DType dtype;
+  Tile held;                                // in registers,
+  std::function<Tile(const Layout&)> make;  // or else made afresh in any layout
+  int cost = 1;                             // of make, in steps
+  Firmness firmness = Firmness::Fixed;
+  std::vector<SiteUse> sites;  // that decide its layout
+  bool running = false;        // asynchronous products still write it
+  // Of a pipeline's stream: where it is, or under ping-pong, which stream it is.
+  std::optional<tile::SharedTile> staged;
+  int phased = -1;
+};
+
+// A tensor, or part of one.
+struct View {
+  struct Axis {
+    int index;  // in the tensor
+    Dynamic extent;
+    Value stride;
+  };
+  size_t tensor;  // in Context::tensors
+  Value base;
+  std::vector<Axis> axes;
+  int width;
+  Value exists;  // false if an index was out of range; nothing if none can have been
+  std::map<int, Value> indices;  // of the axes that are gone
+  bool sliced = false;
+};
+
+// A tile's worth of a view.
+struct Piece {
+  View view;
+  std::array<Dynamic, 2> origin;
+  Shape shape;
+};
+
+// The author's own LDS.
+struct Buffer {
+  size_t index;  // in Context::buffers
+  int rank;
+};
+
+struct Frame;
+struct Closure {
+  const Node* code;
+  const std::string* file;
+  const Frame* outer;
+};
+
+struct Verb;
+struct Callable {
+  const Verb* verb;
+  Objects first;  // the object whose method it is
+};
+
+struct RawOp {
+  Opcode code;
+};
+
+// `target` and `op`.
+struct Namespace {
+  std::string name;
+};
+
+struct Slice {
+  Object first, end;
+};
+
+struct Range {
+  Object first, end, step;
+};
+
+// What a `for` runs at run time. `run` calls the body at most once, while it builds the loop.
+struct Iteration {
+  using Body = std::function<void(const Object& item)>;
+  std::function<void(const ir::Carried&, const Body&)> run;
+  bool repeats = true;
+  bool is_pipeline = false;
+};
+
+// A variable that cannot be read, and why.
+struct Missing {
+  std::string why;
+};
+
+struct Frame {
+  std::map<std::string, Object> variables;
+  const Frame* outer = nullptr;
+  const std::string* file = nullptr;
+};
+
+// For messages: "the integer 3", "a 64x64 tile of f32".
+std::string describe(const Object& object);
+// As Python would print it, if it is known while building.
+std::optional<std::string> constant_text(const Object& object);
+
+[[noreturn]] void wrong_kind(std::string_view what, std::string_view wanted, const Object& given);
+
+// Each takes what is known while building, or refuses in terms of `what`.
+int64_t to_integer(const Object& object, std::string_view what);
+int to_count(const Object& object, std::string_view what, int low, int high);
+bool to_flag(const Object& object, std::string_view what);
+const std::string& to_text(const Object& object, std::string_view what);
+ir::Type to_type(const Object& object, std::string_view what);
+DType to_dtype(const Object& object, std::string_view what);
+const Block& to_block(const Object& object, std::string_view what);
+// A tuple's items, or else the one object.
+Objects to_list(const Object& object);
+// One or two extents, as a shape and its rank.
+std::pair<Shape, int> to_shape(const Object& object);
+
+// Its truth, if that is known while building.
+std::optional<bool> constant_truth(const Object& object);
+
+}  // namespace rocke::lang

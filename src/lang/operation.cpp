@@ -1,0 +1,218 @@
+// A program as an op: from a call to the kernel's arguments and grid.
+#include <algorithm>
+#include <charconv>
+
+#include "kernels/memo.h"
+#include "lang/built.h"
+#include "passes/fold.h"
+#include "support/error.h"
+#include "support/numbers.h"
+#include "support/percent.h"
+#include "support/text.h"
+
+namespace rocke::lang {
+namespace {
+
+using Kind = Declared::Kind;
+
+// The grid's ops on the host. A value that would wrap in the kernel is refused.
+Dim3 grid_of(const Built& built, std::map<ir::ValueId, int64_t> known) {
+  for (const ir::Op& op : built.grid_ops) {
+    const auto operand = [&](size_t i) {
+      return known.at(op.operands[std::min(i, op.operands.size() - 1)]);
+    };
+    const int width = built.kernel.types[op.results[0]].bits();
+    std::optional<int64_t> value;
+    if (op.code == Opcode::Const)
+      value = op.attributes[0];
+    else if (op.code == Opcode::Select)
+      value = operand(operand(0) != 0 ? 1 : 2);
+    else
+      value =
+          fold_integers(op.code, operand(0), operand(1), built.kernel.types[op.operands[0]].bits());
+    if (!value) fail("its grid divides by zero, or shifts too far.");
+    const bool grows = op.code == Opcode::Add || op.code == Opcode::Mul || op.code == Opcode::Shl;
+    if (grows && width == 32 && operand(0) >= 0 && operand(1) >= 0 && *value > INT32_MAX)
+      fail("the size of its grid does not fit in 32 bits.");
+    known[op.results[0]] = sign_extend(*value, width);
+  }
+  std::array<uint32_t, 3> extents = {1, 1, 1};
+  for (size_t axis = 0; axis < built.grid.size(); ++axis) {
+    const int64_t extent = known.at(built.grid[axis]);
+    if (extent > INT32_MAX) fail("its grid has {} workgroups along one axis.", extent);
+    extents.at(axis) = static_cast<uint32_t>(std::max<int64_t>(extent, 0));
+  }
+  return {extents[0], extents[1], extents[2]};
+}
+
+TensorMap tensor_map(const TensorArg& tensor, const Passed& passed) {
+  const auto size = static_cast<uint32_t>(bytes(tensor.dtype));
+  TensorMap map{tensor.address, size};
+  for (size_t i = 0; i < 4; ++i) {
+    const bool real = i < passed.axes.size();
+    map.shape.push_back(real ? tensor.size(passed.axes[i]) : 1);
+    if (i > 0)
+      map.stride_bytes.push_back(real ? tensor.stride(passed.axes[i]) * size : tile::kChunkBytes);
+    map.box.push_back(i < 2 ? passed.box.at(i) : 1);
+  }
+  map.swizzle_bytes = map.box[0] * size;
+  return map;
+}
+
+class ProgramOp {
+ public:
+  explicit ProgramOp(std::shared_ptr<const Program> program) : program_(std::move(program)) {
+    family_ = {program_->name, [this](std::string_view spec, const Target& target) {
+                 return built(std::string(spec), target)->kernel;
+               }};
+    op.name = program_->name;
+    for (const Declared& declared : program_->declared) {
+      if (declared.kind == Kind::Tensor)
+        op.ports.push_back({.name = declared.name, .in_place = true});
+      else
+        op.options.push_back({declared.name, kind_of(declared)});
+    }
+    if (program_->prints) op.ports.push_back({"print_log", Port::Role::Input, true});
+    op.check = [this](Call& call) { check(call); };
+    op.candidates = [](const Call&, const Machine&) { return std::vector<Candidate>(1); };
+    op.plan = [this](const Call& call, std::string_view config, Planner& planner) {
+      plan(call, config, planner);
+    };
+  }
+  ProgramOp(const ProgramOp&) = delete;
+  ProgramOp& operator=(const ProgramOp&) = delete;
+
+  Operation op;
+
+ private:
+  static OptionKind kind_of(const Declared& declared) {
+    if (declared.kind == Kind::String) return OptionKind::Text;
+    if (declared.dtype == DType::I1) return OptionKind::Flag;
+    return is_float(declared.dtype.value_or(DType::I64)) ? OptionKind::Real : OptionKind::Integer;
+  }
+
+  std::shared_ptr<const Built> built(const std::string& spec, const Target& target) {
+    return builds_.get(spec, target, [&] {
+      return build_all(*program_, target, parse_arguments(*program_, spec));
+    });
+  }
+
+  void check(const Call& call) const {
+    for (const Declared& declared : program_->declared) {
+      if (declared.kind == Kind::Scalar && !call.has(declared.name))
+        fail<TypeError>("it needs the argument {}.", declared.name);
+      if (declared.kind != Kind::Tensor) continue;
+      const Extents& shape = call[declared.name].shape;
+      if (shape.size() > 8 ||
+          std::ranges::any_of(shape, [](int64_t extent) { return extent > tile::kMaxExtent; }))
+        fail("{} has shape {}; a kernel takes up to 8 axes of at most {}.", declared.name,
+             shape_text(shape), tile::kMaxExtent);
+    }
+    const TensorArg* log = program_->prints ? call.find("print_log") : nullptr;
+    if (log && (log->dtype != DType::I32 || log->strides != Extents{1} || log->size(0) > 1 << 28))
+      fail("print_log must be a dense vector of at most 2^28 int32.");
+  }
+
+  static Argument scalar_for(const Call& call, const Declared& declared, int64_t& integer) {
+    const DType dtype = declared.dtype.value_or(DType::I32);
+    if (dtype == DType::F32) return Scalar::of(static_cast<float>(call.get<double>(declared.name)));
+    if (dtype == DType::F64) return Scalar::of(call.get<double>(declared.name));
+    integer = dtype == DType::I1 ? int64_t{call.get<bool>(declared.name)}
+                                 : call.get<int64_t>(declared.name);
+    if (dtype == DType::I64) return Scalar::of(integer);
+    if (integer != static_cast<int32_t>(integer))
+      fail("{} is {}, which does not fit in an i32. Declare it i64.", declared.name, integer);
+    return Scalar::of(static_cast<int32_t>(integer));
+  }
+
+  // `integer` gets its value, if it is one.
+  Argument argument_for(const Call& call, const Passed& passed, int64_t& integer) const {
+    if (passed.kind == Passed::Kind::Log || passed.kind == Passed::Kind::LogSize) {
+      const TensorArg* log = call.find("print_log");
+      if (passed.kind == Passed::Kind::Log) return Pointer{log ? log->address : 0};
+      return Scalar::of(static_cast<int32_t>(log ? log->size(0) : 0));
+    }
+    const Declared& declared = program_->declared[passed.declared];
+    if (passed.kind == Passed::Kind::Scalar) return scalar_for(call, declared, integer);
+    const TensorArg& tensor = call[declared.name];
+    if (passed.kind == Passed::Kind::Address) return Pointer{tensor.address};
+    if (passed.kind == Passed::Kind::Map) return tensor_map(tensor, passed);
+    if (passed.kind == Passed::Kind::Stride)
+      return Scalar::of(integer = tensor.stride(passed.axes[0]));
+    return Scalar::of(static_cast<int32_t>(integer = tensor.size(passed.axes[0])));
+  }
+
+  // A configuration gives compile-time parameters that the call leaves out.
+  void plan(Call call, std::string_view config, Planner& planner) {
+    const Target& target = planner.machine.target;
+    Arguments arguments = parse_arguments(*program_, config);
+    for (const Declared& declared : program_->declared) {
+      if (declared.kind == Kind::Tensor)
+        arguments[declared.name] = to_string(
+            form_of(*call.tensors[call.port_index(declared.name)], target.has(Feature::Hopper)));
+      else if (declared.kind == Kind::Integer && call.has(declared.name))
+        arguments[declared.name] = call.get<int64_t>(declared.name);
+      else if (declared.kind == Kind::String && call.has(declared.name))
+        arguments[declared.name] = call.get<std::string>(declared.name);
+      else if (declared.usual)
+        arguments.emplace(declared.name, *declared.usual);
+    }
+    Step step{&family_, to_spec(arguments)};
+    const std::shared_ptr<const Built> kernel = built(step.spec, target);
+    std::map<ir::ValueId, int64_t> integers;
+    for (size_t i = 0; i < kernel->passed.size(); ++i)
+      step.launch.arguments.push_back(
+          argument_for(call, kernel->passed[i], integers[kernel->kernel.body.arguments[i]]));
+    step.launch.grid = grid_of(*kernel, std::move(integers));
+    step.launch.block = {static_cast<uint32_t>(kernel->kernel.block_size)};
+    step.persistent = kernel->persistent;
+    for (const size_t declared : kernel->written)
+      planner.written.push_back(call.port_index(program_->declared[declared].name));
+    if (program_->prints && call.has("print_log"))
+      planner.written.push_back(call.port_index("print_log"));
+    if (const Dim3 grid = step.launch.grid; grid.x > 0 && grid.y > 0 && grid.z > 0)
+      planner.add(std::move(step));
+  }
+
+  std::shared_ptr<const Program> program_;
+  Family family_;
+  Memo<Built> builds_;
+};
+
+}  // namespace
+
+std::string to_spec(const Arguments& arguments) {
+  return join(arguments, " ", [](const auto& entry) {
+    const auto* text = std::get_if<std::string>(&entry.second);
+    return format("{}={}", entry.first,
+                  text ? percent_escaped(*text) : std::to_string(std::get<int64_t>(entry.second)));
+  });
+}
+
+Arguments parse_arguments(const Program& program, std::string_view spec) {
+  const std::vector<Parameter> parameters = parameters_of(program);
+  Arguments arguments;
+  for (const std::string_view word : split(spec, " ")) {
+    if (word.empty()) continue;
+    const size_t equals = word.find('=');
+    const auto parameter = std::ranges::find(parameters, word.substr(0, equals), &Parameter::name);
+    if (equals == std::string_view::npos || parameter == parameters.end())
+      fail("{} is not name=value for one of: {}.", in_quotes(word),
+           join(parameters, ", ", [](const Parameter& p) { return p.name; }));
+    const std::string_view text = word.substr(equals + 1);
+    int64_t number = 0;
+    const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+    if (!parameter->is_string && (stop != text.data() + text.size() || error != std::errc()))
+      fail("{} must be an integer, not {}.", parameter->name, in_quotes(text));
+    arguments[parameter->name] =
+        parameter->is_string ? Constant(percent_unescaped(text)) : Constant(number);
+  }
+  return arguments;
+}
+
+std::shared_ptr<const Operation> as_operation(std::shared_ptr<const Program> program) {
+  const auto holder = std::make_shared<ProgramOp>(std::move(program));
+  return {holder, &holder->op};
+}
+
+}  // namespace rocke::lang

@@ -1,0 +1,326 @@
+#include "lang/operators.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+
+#include "ir/math.h"
+#include "support/error.h"
+#include "support/numbers.h"
+
+namespace rocke::lang {
+namespace {
+
+using enum Opcode;
+
+struct Operator {
+  std::string_view symbol;
+  Opcode on_integers;
+  std::optional<Opcode> on_floats;
+};
+
+constexpr auto kOperators = std::to_array<Operator>({
+    {"+", Add, Fadd},      {"-", Sub, Fsub},     {"*", Mul, Fmul},      {"/", Div, Fdiv},
+    {"//", Div, Fdiv},     {"%", Mod, Fdiv},     {"&", And, {}},        {"|", Or, {}},
+    {"^", Xor, {}},        {"<<", Shl, {}},      {">>", Ashr, {}},      {"==", CmpEq, FcmpEq},
+    {"!=", CmpNe, FcmpNe}, {"<", CmpLt, FcmpLt}, {"<=", CmpLe, FcmpLe}, {">", CmpGt, FcmpGt},
+    {">=", CmpGe, FcmpGe}, {"min", Smin, Fmin},  {"max", Smax, Fmax},
+});
+
+bool is_number(const Object& x) { return x.as<int64_t>() || x.as<double>() || x.as<bool>(); }
+bool is_run_time(const Object& x) { return x.as<Dynamic>() || x.as<Block>(); }
+
+double to_real(const Object& x) {
+  return x.as<double>() ? *x.as<double>() : static_cast<double>(to_integer(x, "a number"));
+}
+
+[[noreturn]] void no_operator(std::string_view op, const Object& a, const Object& b) {
+  fail<TypeError>("{} does not work on {} and {}.", op, describe(a), describe(b));
+}
+
+template <class T>
+std::optional<Object> compared(std::string_view op, T a, T b) {
+  if (op == "==" || op == "!=") return (a == b) == (op == "==");
+  if (op == "<" || op == ">") return op == "<" ? a < b : a > b;
+  if (op == "<=" || op == ">=") return op == "<=" ? a <= b : a >= b;
+  if (op == "min" || op == "max") return op == "min" ? std::min(a, b) : std::max(a, b);
+  return std::nullopt;
+}
+
+std::optional<Object> on_reals(std::string_view op, double a, double b) {
+  if (b == 0 && (op == "/" || op == "//" || op == "%")) fail("division by zero.");
+  if (op == "+" || op == "-") return op == "+" ? a + b : a - b;
+  if (op == "*" || op == "/") return op == "*" ? a * b : a / b;
+  if (op == "//" || op == "%") return op == "//" ? std::floor(a / b) : a - b * std::floor(a / b);
+  if (op == "**") return std::pow(a, b);
+  return compared(op, a, b);
+}
+
+std::optional<Object> on_whole_numbers(std::string_view op, int64_t a, int64_t b) {
+  const auto checked = [&](bool overflows) {
+    if (overflows) fail("{} {} {} does not fit in 64 bits.", a, op, b);
+  };
+  int64_t result = 1;
+  if (op == "+")
+    checked(__builtin_add_overflow(a, b, &result));
+  else if (op == "-")
+    checked(__builtin_sub_overflow(a, b, &result));
+  else if (op == "*")
+    checked(__builtin_mul_overflow(a, b, &result));
+  else if (op == "&" || op == "|" || op == "^")
+    result = op == "&" ? a & b : op == "|" ? a | b : a ^ b;
+  else if (op == "/" || (op == "**" && b < 0))
+    return on_reals(op, static_cast<double>(a), static_cast<double>(b));
+  else if (op == "**") {
+    checked(b > 64);
+    for (int64_t i = 0; i < b; ++i) checked(__builtin_mul_overflow(result, a, &result));
+  } else if (op == "<<" || op == ">>") {
+    if (b < 0 || b > 62) fail("a shift is by 0 to 62 bits, not {}.", b);
+    if (op == ">>") return a >> b;
+    checked(__builtin_mul_overflow(a, int64_t{1} << b, &result));
+  } else if (op == "//" || op == "%") {
+    if (b == 0) fail("division by zero.");
+    checked(a == INT64_MIN && b == -1);
+    const bool down = a % b != 0 && (a < 0) != (b < 0);
+    result = op == "//" ? a / b - (down ? 1 : 0) : a % b + (down ? b : 0);
+  } else {
+    return compared(op, a, b);
+  }
+  return result;
+}
+
+bool same_constant(const Object& a, const Object& b) {
+  if (is_number(a) && is_number(b)) return to_real(a) == to_real(b);
+  if (a.is_none() || b.is_none()) return a.is_none() == b.is_none();
+  if ((a.as<ir::Type>() && b.as<std::string>()) || (b.as<ir::Type>() && a.as<std::string>()))
+    return to_type(a, "it") == to_type(b, "it");
+  const auto left = constant_text(a);
+  const auto right = constant_text(b);
+  if (!left || !right) no_operator("==", a, b);
+  return left == right && (a.as<std::string>() == nullptr) == (b.as<std::string>() == nullptr);
+}
+
+// Tuples, strings, types and None.
+Object on_others(std::string_view op, const Object& a, const Object& b) {
+  if (op == "==" || op == "!=" || op == "is") return same_constant(a, b) == (op != "!=");
+  const auto* left = a.as<Tuple>();
+  const auto* right = b.as<Tuple>();
+  if (op == "in" && right)
+    return std::ranges::any_of(right->items,
+                               [&](const Object& item) { return same_constant(a, item); });
+  if (!left || (op == "+" ? !right : op != "*")) no_operator(op, a, b);
+  Objects items = right ? left->items : Objects();
+  const Objects& more = right ? right->items : left->items;
+  const int times = op == "+" ? 1
+                              : to_count(b, "the number of repeats", 0,
+                                         16384 / std::max<int>(1, std::ssize(more)));
+  for (int i = 0; i < times; ++i) items.insert(items.end(), more.begin(), more.end());
+  return Tuple(std::move(items));
+}
+
+Value rounded_down(Opcode op, Value a, Value b, bool natural) {
+  ir::Builder& builder = *a.builder;
+  if (natural) return op == Div ? a / b : a % b;
+  const Value quotient = builder.op(Div, {a, b});
+  const Value rest = a - quotient * b;
+  const Value down = builder.op(CmpNe, {rest, builder.zero(rest.type())}) & ((rest ^ b) < 0);
+  return op == Div ? select(down, quotient - 1, quotient) : select(down, rest + b, rest);
+}
+
+Object power(Context& context, const Object& a, const Object& b) {
+  if (const auto* whole = b.as<int64_t>(); whole && *whole >= 0 && *whole <= 16) {
+    Object product =
+        *whole == 0
+            ? pointwise(context, {a}, [](auto x) { return x[0].builder->integer(1, x[0].type()); })
+            : a;
+    for (int i = 1; i < *whole; ++i) product = binary(context, "*", product, a);
+    return product;
+  }
+  if (!is_number(a) || to_real(a) <= 0)
+    fail(
+        "** takes a constant exponent from 0 to 16, or a positive constant base. Use sqrt, or exp "
+        "and log.");
+  const Object scaled =
+      binary(context, "*", converted(context, b, DType::F32), std::log2(to_real(a)));
+  return pointwise(context, {scaled}, [](auto x) { return ir::each(Exp2, x[0]); });
+}
+
+// What is known of an integer result.
+Dynamic with_facts(Value value, std::string_view op, const Dynamic& a, const Dynamic& b,
+                   const int64_t* constant) {
+  Dynamic result{value, 1, a.natural && b.natural && op != "-"};
+  if (op == "*")
+    result.multiple = a.multiple * b.multiple;
+  else if (op == "&")
+    result.multiple = std::max(a.multiple, b.multiple);
+  else if (op == "<<")
+    result.multiple = a.multiple << (constant ? std::min<int64_t>(*constant, 4) : 0);
+  else if (op != "//" && op != ">>")
+    result.multiple = std::min(a.multiple, b.multiple);
+  result.multiple = std::min(result.multiple, kMostMultiple);
+  result.natural |= ((op == "max" || op == "&") && a.natural) ||
+                    ((op == "max" || op == "&" || op == "%") && b.natural);
+  return result;
+}
+
+}  // namespace
+
+int multiple_of(int64_t constant) {
+  return 1 << std::countr_zero(static_cast<uint64_t>(constant) | kMostMultiple);
+}
+
+DType dtype_of(const Object& object, std::string_view what) {
+  if (const auto* block = object.as<Block>()) return block->dtype;
+  if (const auto* value = object.as<Dynamic>(); value && value->value.type().is_data())
+    return value->value.type().element;
+  if (const auto* whole = object.as<int64_t>())
+    return *whole == static_cast<int32_t>(*whole) ? DType::I32 : DType::I64;
+  if (!is_number(object)) wrong_kind(what, "a number or a tile", object);
+  return object.as<bool>() ? DType::I1 : DType::F32;
+}
+
+DType common_dtype(const Objects& operands, std::string_view what) {
+  DType common = DType::I1;
+  for (const Object& operand : operands) {
+    const DType own = dtype_of(operand, what);
+    if (!is_run_time(operand) || own == common) continue;
+    if (is_float(own) && is_float(common) && bits(own) == bits(common))
+      fail<TypeError>("{} has both {} and {}, and neither holds the other. Convert one with .to().",
+                      what, name(common), name(own));
+    if (is_float(own) != is_float(common) ? is_float(own) : bits(own) > bits(common)) common = own;
+  }
+  for (const Object& operand : operands) {
+    const DType own = dtype_of(operand, what);
+    if (!is_run_time(operand) && is_integer(common) && (is_float(own) || common == DType::I1))
+      common = own;
+  }
+  return common;
+}
+
+Object converted(Context& context, const Object& object, DType to) {
+  const DType from = dtype_of(object, "what is converted");
+  if (const auto* value = object.as<Dynamic>();
+      value && is_integer(from) && is_integer(to) && bits(to) >= bits(from))
+    return Dynamic{convert(value->value, to), value->multiple, value->natural || from == DType::I1};
+  if (is_run_time(object))
+    return from == to ? object
+                      : pointwise(context, {object}, [to](auto x) { return convert(x[0], to); });
+  if (to == DType::I1) return Dynamic{context.builder.integer(to_flag(object, "it") ? 1 : 0, to)};
+  if (is_float(to))
+    return Dynamic{
+        convert(context.builder.real(to_real(object), to > DType::F64 ? DType::F32 : to), to)};
+  if (is_float(from) && !(std::abs(to_real(object)) < 0x1p62))
+    fail("{} is no integer.", to_real(object));
+  const int64_t whole =
+      is_float(from) ? static_cast<int64_t>(to_real(object)) : to_integer(object, "it");
+  return Dynamic{context.builder.integer(whole, to), multiple_of(whole),
+                 sign_extend(whole, bits(to)) >= 0};
+}
+
+Object assignable(Context& context, const Object& object, DType to) {
+  if (is_float(dtype_of(object, "what is stored")) && is_integer(to))
+    fail<TypeError>("{} cannot be stored as {}. Convert it with .to().", describe(object),
+                    name(to));
+  return converted(context, object, to);
+}
+
+Dynamic to_index(Context& context, const Object& object, std::string_view what) {
+  const auto* value = object.as<Dynamic>();
+  if (value ? !value->value.type().is_integer() || value->value.type().count != 1
+            : !object.as<int64_t>())
+    wrong_kind(what, "one integer", object);
+  return *converted(context, object, dtype_of(object, what) == DType::I64 ? DType::I64 : DType::I32)
+              .as<Dynamic>();
+}
+
+Value to_condition(Context& context, const Object& object) {
+  if (const auto truth = constant_truth(object))
+    return context.builder.integer(*truth ? 1 : 0, DType::I1);
+  const auto* value = object.as<Dynamic>();
+  if (!value || value->value.type().count != 1)
+    fail<TypeError>(
+        "{} is not one truth value. Choose among elements with where(), combine masks with & and "
+        "|, or reduce it first.",
+        describe(object));
+  return convert(value->value, DType::I1);
+}
+
+Object binary(Context& context, std::string_view op, const Object& a, const Object& b) {
+  if (is_number(a) && is_number(b) && op != "is") {
+    const auto result = a.as<double>() || b.as<double>()
+                            ? on_reals(op, to_real(a), to_real(b))
+                            : on_whole_numbers(op, to_integer(a, "it"), to_integer(b, "it"));
+    if (!result) no_operator(op, a, b);
+    return a.as<bool>() && b.as<bool>() && (op == "&" || op == "|" || op == "^")
+               ? Object(to_flag(*result, "it"))
+               : *result;
+  }
+  if (op == "is" || !(is_number(a) || is_run_time(a)) || !(is_number(b) || is_run_time(b)))
+    return on_others(op, a, b);
+  if (op == "**") return power(context, a, b);
+  const auto* row = std::ranges::find(kOperators, op, &Operator::symbol);
+  if (row == kOperators.end()) no_operator(op, a, b);
+
+  DType dtype = common_dtype({a, b}, op);
+  const bool logical = row->on_integers == And || row->on_integers == Or ||
+                       row->on_integers == Xor || op == "==" || op == "!=";
+  if (op == "/" && is_integer(dtype)) dtype = DType::F32;
+  if (dtype == DType::I1 && !logical) dtype = DType::I32;
+  if (is_float(dtype) && !row->on_floats) no_operator(op, a, b);
+  if (dtype > DType::F64)
+    fail<TypeError>("{} has no arithmetic. Convert it with .to(f32).", name(dtype));
+  const Object left = converted(context, a, dtype);
+  const Object right = converted(context, b, dtype);
+  const auto* constant = b.as<int64_t>();
+  const bool divides = op == "//" || op == "%";
+  if (is_integer(dtype) && constant && divides && *constant == 0) fail("division by zero.");
+  if (constant && (op == "<<" || op == ">>")) to_count(b, "the shift", 0, bits(dtype) - 1);
+  const bool scalars = left.as<Dynamic>() && right.as<Dynamic>();
+  const bool natural = scalars && left.as<Dynamic>()->natural && right.as<Dynamic>()->natural;
+  const int shift = constant && is_power_of_two(*constant)
+                        ? std::countr_zero(static_cast<uint64_t>(*constant))
+                        : -1;
+
+  Object result = pointwise(context, {left, right}, [=](std::span<const Value> x) {
+    ir::Builder& builder = *x[0].builder;
+    if (!divides)
+      return builder.op(is_float(dtype) ? row->on_floats.value_or(Fadd) : row->on_integers, x);
+    if (is_float(dtype)) {
+      const Value quotient = builder.op(Floor, {x[0] / x[1]});
+      return row->on_integers == Div ? quotient : fma(builder.op(Fneg, {quotient}), x[1], x[0]);
+    }
+    if (shift < 0) return rounded_down(row->on_integers, x[0], x[1], natural);
+    return row->on_integers == Div ? builder.op(Ashr, {x[0], builder.integer(shift, x[0].type())})
+                                   : x[0] & (x[1] - 1);
+  });
+  if (!scalars || dtype_of(result, op) != dtype || is_float(dtype) || dtype == DType::I1)
+    return result;
+  return with_facts(result.as<Dynamic>()->value, op, *left.as<Dynamic>(), *right.as<Dynamic>(),
+                    constant);
+}
+
+Object unary(Context& context, std::string_view op, const Object& x) {
+  if (op == "not") {
+    const auto truth = constant_truth(x);
+    return truth ? Object(!*truth) : Dynamic{to_condition(context, x) ^ 1};
+  }
+  const DType dtype = dtype_of(x, format("the operand of {}", op));
+  if (op == "+") return x;
+  if (op == "~") return binary(context, "^", x, dtype == DType::I1 ? Object(true) : -1);
+  if (is_integer(dtype)) return binary(context, "-", 0, x);
+  if (const auto* real = x.as<double>()) return -*real;
+  return pointwise(context, {x}, [](auto values) { return values[0].builder->op(Fneg, values); });
+}
+
+Object choose(Context& context, const Object& condition, const Object& a, const Object& b) {
+  const DType dtype = common_dtype({a, b}, "a choice");
+  const Objects operands = {converted(context, condition, DType::I1), converted(context, a, dtype),
+                            converted(context, b, dtype)};
+  Object result = pointwise(context, operands, [](auto x) { return x[0].builder->op(Select, x); });
+  if (!result.as<Dynamic>() || is_float(dtype)) return result;
+  return with_facts(result.as<Dynamic>()->value, "min", *operands[1].as<Dynamic>(),
+                    *operands[2].as<Dynamic>(), nullptr);
+}
+
+}  // namespace rocke::lang

@@ -1,0 +1,109 @@
+#include "lang/program.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace rocke::lang {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int kAny = -1;
+
+struct SyntaxInfo {
+  std::string_view name;
+  int children;
+};
+
+constexpr auto kSyntax = std::to_array<SyntaxInfo>({
+    {"block", kAny}, {"assign", 2},  {"if", 3},       {"for", 3},           {"while", 2},
+    {"assert", 2},   {"none", 0},    {"bool", 0},     {"integer", 0},       {"real", 0},
+    {"string", 0},   {"type", 0},    {"name", 0},     {"builtin", 0},       {"global", 0},
+    {"tuple", kAny}, {"unary", 1},   {"binary", 2},   {"and", 2},           {"or", 2},
+    {"choose", 3},   {"call", kAny}, {"keyword", 1},  {"star", 1},          {"attribute", 1},
+    {"index", 2},    {"slice", 2},   {"function", 2}, {"comprehension", 3},
+});
+
+// [kind, line, text or number or null, children...]
+Node read_node(const Json& json, Program& program) {
+  const auto* info = std::ranges::find(kSyntax, json.at(0).get<std::string>(), &SyntaxInfo::name);
+  if (info == kSyntax.end())
+    fail("it has a node of the unknown kind {}.", in_quotes(json[0].get<std::string>()));
+  Node node{static_cast<Syntax>(info - kSyntax.begin()), json.at(1).get<uint32_t>()};
+  if (json.at(2).is_string()) json[2].get_to(node.text);
+  if (json[2].is_number_integer()) json[2].get_to(node.number);
+  for (size_t i = 3; i < json.size(); ++i) node.children.push_back(read_node(json[i], program));
+  if (info->children == kAny ? node.kind == Syntax::Call && node.children.empty()
+                             : std::ssize(node.children) != info->children)
+    fail("a node of the kind {} has {} children.", info->name, node.children.size());
+  program.prints |= node.kind == Syntax::Builtin && node.text == "print";
+  return node;
+}
+
+Declared read_declared(const Json& json) {
+  constexpr auto kKinds =
+      std::to_array<std::string_view>({"tensor", "scalar", "integer", "string"});
+  const auto* kind = std::ranges::find(kKinds, json.at("kind").get<std::string>());
+  if (kind == kKinds.end()) fail("a parameter has an unknown kind.");
+  Declared declared{json.at("name"), static_cast<Declared::Kind>(kind - kKinds.begin())};
+  const auto is_separator = [](unsigned char c) { return c <= ' ' || c == '='; };
+  if (declared.name.empty() || std::ranges::any_of(declared.name, is_separator) ||
+      declared.name == "print_log")
+    fail("a parameter cannot be named {}.", in_quotes(declared.name));
+  if (json.contains("dtype") || declared.kind == Declared::Kind::Scalar)
+    declared.dtype = parse_dtype(json.at("dtype").get<std::string>());
+  if (json.contains("rank")) {
+    const auto rank = json["rank"].get<int64_t>();
+    if (rank < 0 || rank > 8) fail("{} has {} axes; the limit is 8.", declared.name, rank);
+    declared.rank = static_cast<int>(rank);
+  }
+  if (json.contains("default") && declared.kind == Declared::Kind::Integer)
+    declared.usual = json["default"].get<int64_t>();
+  if (json.contains("default") && declared.kind == Declared::Kind::String)
+    declared.usual = json["default"].get<std::string>();
+  return declared;
+}
+
+void read(Program& program) {
+  const Json json = Json::parse(program.json, [](int depth, Json::parse_event_t, Json&) {
+    if (depth > kMaxProgramDepth) fail("it is nested more than {} deep.", kMaxProgramDepth);
+    return true;
+  });
+  json.at("name").get_to(program.name);
+  for (const Json& entry : json.at("parameters")) {
+    Declared declared = read_declared(entry);
+    if (std::ranges::count(program.declared, declared.name, &Declared::name) > 0 ||
+        program.declared.size() == 64)
+      fail("it has more than 64 parameters, or two named {}.", in_quotes(declared.name));
+    program.declared.push_back(std::move(declared));
+  }
+  for (const Json& entry : json.at("functions")) {
+    program.functions.push_back({entry.at("file"), read_node(entry.at("code"), program)});
+    if (program.functions.back().node.kind != Syntax::Function)
+      fail("a function's code is no function.");
+  }
+  if (program.functions.empty()) fail("it has no function.");
+}
+
+}  // namespace
+
+std::shared_ptr<const Program> read_program(std::string_view json) {
+  if (json.size() > kMaxProgramBytes)
+    fail("a kernel's program has {} bytes; the limit is {}.", json.size(), kMaxProgramBytes);
+  auto program = std::make_shared<Program>();
+  program->json = json;
+  try {
+    read(*program);
+  } catch (const Json::exception& error) {
+    fail("a kernel's program is damaged: {}", in_quotes(error.what()));
+  } catch (const ValueError& error) {
+    fail("a kernel's program is not valid: {}", error.what());
+  }
+  return program;
+}
+
+}  // namespace rocke::lang

@@ -1,0 +1,115 @@
+// A kernel written in Python, as a small program of builder and tile calls. It holds no Python, and
+// replays at any value of its parameters. docs/formats.md describes the JSON.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "kernels/operation.h"
+
+namespace rocke::lang {
+
+inline constexpr size_t kMaxProgramBytes = size_t{4} << 20;
+inline constexpr int kMaxProgramDepth = 200;
+
+// In the order of the table in program.cpp, which gives each its name and number of children.
+enum class Syntax : uint8_t {
+  Block,
+  Assign,
+  If,
+  For,
+  While,
+  Assert,
+  None,
+  Bool,
+  Integer,
+  Real,
+  String,
+  Type,
+  Name,
+  Builtin,
+  Global,
+  Tuple,
+  Unary,
+  Binary,
+  And,
+  Or,
+  Choose,
+  Call,
+  Keyword,
+  Star,
+  Attribute,
+  Index,
+  Slice,
+  Function,
+  Comprehension,
+};
+
+struct Node {
+  Syntax kind = Syntax::None;
+  uint32_t line = 0;
+  std::string text;
+  int64_t number = 0;
+  std::vector<Node> children;
+
+  const Node& operator[](size_t i) const { return children.at(i); }
+};
+
+using Constant = std::variant<int64_t, std::string>;
+
+// A parameter of the author's function.
+struct Declared {
+  enum class Kind : uint8_t { Tensor, Scalar, Integer, String };
+  std::string name;
+  Kind kind;
+  std::optional<DType> dtype;
+  std::optional<int> rank;
+  std::optional<Constant> usual;  // of a compile-time parameter
+};
+
+struct Program {
+  struct Function {
+    std::string file;
+    Node node;
+  };
+
+  std::string json;
+  std::string name;
+  std::vector<Declared> declared;
+  std::vector<Function> functions;  // the kernel, then those that it calls
+  bool prints = false;
+};
+
+// Anything damaged or past the limits is a ValueError.
+std::shared_ptr<const Program> read_program(std::string_view json);
+
+// What a kernel is specialised on: the compile-time parameters, and each tensor's TensorForm.
+struct Parameter {
+  std::string name;
+  bool is_string;
+  std::optional<Constant> usual;
+};
+std::vector<Parameter> parameters_of(const Program& program);
+
+using Arguments = std::map<std::string, Constant>;
+
+// "BLOCK=128 x=f32:u:4", and back. In a string, a space or percent sign is %20 or %25.
+std::string to_spec(const Arguments& arguments);
+Arguments parse_arguments(const Program& program, std::string_view spec);
+
+// An error starts with the author's file and line.
+ir::KernelDef build(const Program& program, const Target& target, const Arguments& arguments);
+
+// The function as a GEMM's epilogue: of one element, any of `row` and `column`, and `operands`
+// more.
+ir::KernelDef build_epilogue(const Program& program, int operands);
+
+// The program as an op. Its ports are the tensors, and its options all other parameters. One that
+// prints has a last port, "print_log", of i32.
+std::shared_ptr<const Operation> as_operation(std::shared_ptr<const Program> program);
+
+}  // namespace rocke::lang

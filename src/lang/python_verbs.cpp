@@ -1,0 +1,136 @@
+// Python's own functions, and what a program may ask of the target and of types.
+#include <algorithm>
+#include <cmath>
+
+#include "lang/operators.h"
+#include "lang/verbs.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace rocke::lang {
+namespace {
+
+Object range(Context&, const Objects& a) {
+  for (const Object& bound : a)
+    if (!bound.is_none() && !bound.as<int64_t>() && !bound.as<Dynamic>())
+      wrong_kind("a range's bound", "an integer", bound);
+  if (a[2].as<int64_t>() && *a[2].as<int64_t>() == 0) fail("a range's step cannot be 0.");
+  return a[1].is_none() ? Range{0, a[0], 1} : Range{a[0], a[1], a[2].is_none() ? 1 : a[2]};
+}
+
+Object folded(Context& context, std::string_view op, const Objects& arguments) {
+  const Objects items = arguments.size() == 1 ? items_of(arguments[0]) : arguments;
+  if (items.empty()) fail("{} needs something to choose from.", op);
+  Object result = items[0];
+  for (size_t i = 1; i < items.size(); ++i) result = binary(context, op, result, items[i]);
+  return result;
+}
+
+Object zip(Context&, const Objects& sequences) {
+  std::vector<Objects> rows;
+  for (const Object& sequence : sequences) {
+    const Objects items = items_of(sequence);
+    rows.resize(&sequence == sequences.data() ? items.size() : std::min(rows.size(), items.size()));
+    for (size_t i = 0; i < rows.size(); ++i) rows[i].push_back(items[i]);
+  }
+  Objects tuples;
+  for (Objects& row : rows) tuples.emplace_back(Tuple(std::move(row)));
+  return Tuple(std::move(tuples));
+}
+
+Object text_of(Context&, const Objects& parts) {
+  std::string text;
+  for (const Object& part : parts) {
+    const std::optional<std::string> piece = constant_text(part);
+    if (!piece)
+      wrong_kind("a part of a string", "known at compile time; print() takes values as arguments",
+                 part);
+    if ((text += *piece).size() > 4096) fail("a string has at most 4096 bytes.");
+  }
+  return text;
+}
+
+Object cast(Context& context, const Object& x, DType to) {
+  if (x.as<Dynamic>() || x.as<Block>())
+    return is_float(to) == is_float(dtype_of(x, "it")) && dtype_of(x, "it") != DType::I1
+               ? x
+               : converted(context, x, to);
+  if (is_float(to)) return binary(context, "*", x, 1.0);
+  const auto* real = x.as<double>();
+  if (real && !(std::abs(*real) < 0x1p62)) fail("{} is no integer.", *real);
+  return real ? static_cast<int64_t>(*real) : to_integer(x, "int's argument");
+}
+
+Digits to_digits(const Object& list) {
+  Digits digits;
+  for (const Object& item : items_of(list)) {
+    const Objects parts = items_of(item);
+    if (parts.size() != 3) fail("a layout's digit is (size, axis, step).");
+    digits.push_back({to_count(parts[0], "a digit's size", 1, 1 << 20),
+                      to_count(parts[1], "a digit's axis", 0, 1),
+                      to_count(parts[2], "a digit's step", 0, 1 << 20)});
+  }
+  return digits;
+}
+
+Object has(Context& context, const Objects& a) {
+  const auto feature = find_feature(to_text(a[1], "a feature"));
+  if (!feature)
+    fail("there is no feature {}. docs/language.md lists them.", in_quotes(to_text(a[1], "it")));
+  return context.target().has(*feature);
+}
+
+}  // namespace
+
+Verbs python_verbs() {
+  using A = const Objects&;
+  const auto as_tuple = [](Context&, A a) { return Tuple(items_of(a[0])); };
+  return {
+      {"range(first, end?, step?)", range},
+      {"unroll(items)", as_tuple},
+      {"tuple(items)", as_tuple},
+      {"list(items)", as_tuple},
+      {"len(items)", [](Context&, A a) { return static_cast<int64_t>(items_of(a[0]).size()); }},
+      {"zip(*sequences)", zip},
+      {"enumerate(items)",
+       [](Context& c, A a) {
+         return zip(c, {Range{0, static_cast<int64_t>(items_of(a[0]).size()), 1}, a[0]});
+       }},
+      {"reversed(items)",
+       [](Context&, A a) {
+         Objects items = items_of(a[0]);
+         std::ranges::reverse(items);
+         return Tuple(std::move(items));
+       }},
+      {"min(*items)", [](Context& c, A a) { return folded(c, "min", a); }},
+      {"max(*items)", [](Context& c, A a) { return folded(c, "max", a); }},
+      {"sum(items)",
+       [](Context& c, A a) { return items_of(a[0]).empty() ? 0 : folded(c, "+", a); }},
+      {"divmod(a, b)",
+       [](Context& c, A a) {
+         return Tuple({binary(c, "//", a[0], a[1]), binary(c, "%", a[0], a[1])});
+       }},
+      {"int(x)", [](Context& c, A a) { return cast(c, a[0], DType::I32); }},
+      {"float(x)", [](Context& c, A a) { return cast(c, a[0], DType::F32); }},
+      {"bool(x)", [](Context& c, A a) { return unary(c, "not", unary(c, "not", a[0])); }},
+      {"str(*parts)", text_of},
+      {"Layout(threads, slots)",
+       [](Context&, A a) { return Layout(to_digits(a[0]), to_digits(a[1])); }},
+      {"Layout.T", [](Context&, A a) { return a[0].as<Layout>()->transposed(); }},
+      {"Layout.shape",
+       [](Context&, A a) {
+         return Tuple({a[0].as<Layout>()->shape()[0], a[0].as<Layout>()->shape()[1]});
+       }},
+      {"vector(dtype, count)",
+       [](Context&, A a) {
+         return ir::Type::vector(to_dtype(a[0], "dtype"), to_integer(a[1], "count"));
+       }},
+      {"Type.bits", [](Context&, A a) { return a[0].as<ir::Type>()->bits(); }},
+      {"Target.name", [](Context& c, A) { return std::string(c.target().name); }},
+      {"Target.wave_size", [](Context& c, A) { return c.target().wave_size; }},
+      {"Target.lds_bytes", [](Context& c, A) { return c.target().lds_bytes; }},
+      {"Target.has(self, feature)", has},
+  };
+}
+
+}  // namespace rocke::lang

@@ -1,0 +1,126 @@
+// The author's own buffers in LDS. Barriers are placed for tiles, and not for single elements.
+#include "lang/operators.h"
+#include "lang/verbs.h"
+#include "support/error.h"
+
+namespace rocke::lang {
+namespace {
+
+Context::SharedBuffer& buffer_of(Context& context, const Object& self) {
+  return context.buffers[self.as<Buffer>()->index];
+}
+
+Object allocate(Context& context, const Objects& a) {
+  const auto [shape, rank] = to_shape(a[0]);
+  const DType dtype = to_dtype(a[1], "dtype");
+  if (dtype == DType::I1) fail<TypeError>("a shared buffer cannot hold i1. Use i8.");
+  auto layout = tile::SharedLayout::plain(shape, 1, dtype,
+                                          a[2].is_none() ? 0 : to_count(a[2], "pad", 0, 256));
+  const Key key = context.next_key();
+  const bool swizzled = rank == 2 && (a[3].is_none() ? a[2].is_none() : to_flag(a[3], "swizzle"));
+  if (const auto learned = context.lessons.swizzles.find(key);
+      swizzled && learned != context.lessons.swizzles.end())
+    layout.flips = learned->second;
+  const int used = context.builder.lds_mark() + layout.size_bytes();
+  if (!context.producing && used > context.target().lds_bytes)
+    fail("with this buffer the kernel needs {} bytes of LDS; {} has {}.", used,
+         context.target().name, context.target().lds_bytes);
+  const Value base = context.producing
+                         ? context.builder.op(Opcode::LdsAddress, {}, {0},
+                                              ir::Type::pointer(dtype, ir::Space::Lds))
+                         : context.builder.allocate_lds(layout.size_bytes(), 16, dtype);
+  context.buffers.push_back({key, {base, 0, layout}, swizzled});
+  return Buffer{context.buffers.size() - 1, rank};
+}
+
+// Notes the access, for barriers and for the swizzle, and gives its origin.
+tile::Coord access(Context& context, const Object& self, const Object& at, const Layout& layout,
+                   tile::Direction direction) {
+  const Objects parts = at.is_none() ? Objects(self.as<Buffer>()->rank, 0) : to_list(at);
+  if (std::ssize(parts) != self.as<Buffer>()->rank)
+    fail("the buffer has {} axes, but `at` has {}.", self.as<Buffer>()->rank, parts.size());
+  const tile::Coord origin = {parts.size() == 2 ? to_count(parts[0], "at", 0, 1 << 16) : 0,
+                              to_count(parts.back(), "at", 0, 1 << 16)};
+  Context::SharedBuffer& buffer = buffer_of(context, self);
+  const tile::SharedAccess planned =
+      plan_access(context.target(), layout, 1, buffer.tile.layout.dtype, direction);
+  const int run = planned.addresses.run_length(1, planned.width);
+  const bool exchanges = planned.op != Opcode::Load && planned.op != Opcode::Store;
+  if (origin[1] % run != 0 ||
+      (exchanges && buffer.tile.layout.pitch() % (run * bytes(buffer.tile.layout.dtype)) != 0))
+    fail(
+        "this tile is moved {} elements at a time, so its column and the buffer's padded rows must "
+        "be multiples of that.",
+        run);
+  if (buffer.accesses.size() < 16) buffer.accesses.push_back(planned);
+  context.before_access(Accesses::kFirstBuffer + self.as<Buffer>()->index,
+                        direction == tile::Direction::Store);
+  return origin;
+}
+
+Object load(Context& context, const Objects& a) {
+  const tile::SharedTile from = buffer_of(context, a[0]).tile;
+  const auto [shape, rank] =
+      a[2].is_none() ? std::pair(from.layout.shape, a[0].as<Buffer>()->rank) : to_shape(a[2]);
+  if (context.producing) return withheld(context, shape, rank, from.layout.dtype);
+  const auto make = [&](const Layout& layout) {
+    return tile::load(context.team(), from, layout,
+                      access(context, a[0], a[1], layout, tile::Direction::Load));
+  };
+  if (!a[3].is_none()) return fixed(make(to_layout(context, a[3], shape)), rank);
+  return at_site(context, usual_layout(context, shape, from.layout.dtype), rank, Firmness::Any,
+                 make);
+}
+
+Object store(Context& context, const Objects& a) {
+  const tile::SharedTile to = buffer_of(context, a[0]).tile;
+  const Object value = assignable(context, to_block(a[1], "what is stored"), to.layout.dtype);
+  if (context.producing) return {};
+  const Tile tile = in_registers(context, *value.as<Block>()).held;
+  tile::store(context.team(), to, tile,
+              access(context, a[0], a[2], tile.layout(), tile::Direction::Store));
+  return {};
+}
+
+}  // namespace
+
+Object buffer_item(Context& context, const Buffer& buffer, const Objects& indices,
+                   const Object* value) {
+  if (std::ssize(indices) != buffer.rank)
+    fail("the buffer has {} axes, but was given {} indices.", buffer.rank, indices.size());
+  const tile::SharedTile tile = context.buffers[buffer.index].tile;
+  const DType dtype = tile.layout.dtype;
+  ir::Builder& b = context.builder;
+  const auto index = [&](const Object& given) {
+    return convert(to_index(context, given, "an index into a shared buffer").value, DType::I32);
+  };
+  const Value pointer =
+      tile.address({index(buffer.rank == 2 ? indices[0] : 0), index(indices.back())});
+  if (!value)
+    return Dynamic{context.producing ? context.withheld(dtype)
+                                     : b.op(Opcode::Load, {pointer}, {0, bytes(dtype)}, dtype)};
+  const Object stored = assignable(context, *value, dtype);
+  if (!stored.as<Dynamic>() || stored.as<Dynamic>()->value.type().count != 1)
+    wrong_kind("an element", "one number", *value);
+  if (!context.producing)
+    b.op(Opcode::Store, {pointer, stored.as<Dynamic>()->value}, {0, bytes(dtype)});
+  return {};
+}
+
+Verbs shared_verbs() {
+  return {
+      {"shared(shape, dtype, pad?, swizzle?)", allocate},
+      {"Shared.load(self, at?, shape?, layout?)", load},
+      {"Shared.store(self, tile, at?)", store},
+      {"Shared.pointer",
+       [](Context& context, const Objects& a) {
+         if (buffer_of(context, a[0]).swizzled)
+           fail("a swizzled buffer has no plain addresses. Make it with swizzle=False.");
+         if (context.specialized)
+           fail("a kernel with a specialized pipeline cannot take a buffer's pointer.");
+         return Dynamic{buffer_of(context, a[0]).tile.base};
+       }},
+  };
+}
+
+}  // namespace rocke::lang

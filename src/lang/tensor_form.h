@@ -1,0 +1,33 @@
+// What a kernel may assume of a tensor. Each different form is compiled once.
+#pragma once
+
+#include <string>
+
+#include "kernels/call.h"
+
+namespace rocke::lang {
+
+// As text: "f16:fnu:8:tma".
+struct TensorForm {
+  DType dtype = DType::F32;
+  // A letter for each axis. The stride of u is 1. Along n, its rows are in order, apart and near.
+  // Of f nothing is known.
+  std::string axes;
+  int width = 1;  // divides the address, the extent along u and all other strides, in elements
+  bool tma = false;
+
+  int rank() const { return static_cast<int>(axes.size()); }
+};
+
+// `tensor` gets strides that allow the most along its axes of length 1.
+TensorForm form_of(TensorArg& tensor, bool has_tma);
+
+std::string to_string(const TensorForm& form);
+TensorForm parse_form(std::string_view text);
+
+// How elements are held in memory, and in a tile. The IR has no unsigned types, so they are
+// widened.
+DType stored_type(DType dtype);
+DType loaded_type(DType dtype);
+
+}  // namespace rocke::lang

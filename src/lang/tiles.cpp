@@ -1,0 +1,260 @@
+#include "lang/tiles.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "support/error.h"
+#include "tile/exchange.h"
+
+namespace rocke::lang {
+namespace {
+
+constexpr int kMostSlots = 512;
+constexpr int kMostCost = 48;
+constexpr size_t kMostSites = 64;
+
+const Layout& held_in_registers(const Layout& layout) {
+  if (layout.slot_count() > kMostSlots)
+    fail(
+        "each thread would hold {} elements of a {}x{} tile; the limit is {}. Use a smaller tile, "
+        "extents that divide among the threads, or more waves.",
+        layout.slot_count(), layout.shape()[0], layout.shape()[1], kMostSlots);
+  return layout;
+}
+
+// The part of `layout` for a tile that is repeated to fill it.
+Layout narrowed(Layout layout, Shape shape) {
+  for (const int axis : {0, 1})
+    if (shape[axis] == 1) layout = layout.collapsed(axis);
+  return layout;
+}
+
+Tile finished(Context& context, const Block& block) {
+  if (!block.running) return block.held;
+  context.builder.op(Opcode::WgmmaWait, {}, {0});
+  return map(block.held,
+             [&](Value sums) { return context.builder.op(Opcode::WgmmaResult, {sums}); });
+}
+
+Tile applied(Context& context, const Objects& operands, const Elementwise& f, const Layout& layout,
+             int width, Firmness by) {
+  std::vector<Tile> tiles;
+  for (const Object& operand : operands) {
+    const auto* block = operand.as<Block>();
+    tiles.push_back(block ? in_layout(context, *block, layout, by).rearranged(layout, width)
+                          : Tile::filled(layout, operand.as<Dynamic>()->value, width));
+  }
+  std::vector<Value> results;
+  std::vector<Value> values(tiles.size());
+  for (size_t chunk = 0; chunk < tiles[0].chunks().size(); ++chunk) {
+    for (size_t i = 0; i < tiles.size(); ++i) values[i] = tiles[i].chunks()[chunk];
+    results.push_back(f(values));
+  }
+  return {layout, std::move(results)};
+}
+
+Dynamic on_values(const Objects& operands, const Elementwise& f) {
+  int count = 1;
+  for (const Object& operand : operands)
+    count = std::max<int>(count, operand.as<Dynamic>()->value.type().count);
+  std::vector<Value> values;
+  for (const Object& operand : operands) {
+    const Value value = operand.as<Dynamic>()->value;
+    values.push_back(value.type().count == 1 ? ir::splat(value, count) : value);
+  }
+  return {f(values)};
+}
+
+// The shape and rank that the operands broadcast to, and the cost of making them all.
+Block broadcast(const Objects& operands) {
+  Block all{{1, 1}, 0};
+  const Object* first = nullptr;
+  for (const Object& operand : operands) {
+    const auto* block = operand.as<Block>();
+    if (!block) continue;
+    first = first ? first : &operand;
+    for (const int axis : {0, 1}) {
+      if (block->shape[axis] != 1 && all.shape[axis] != 1 && block->shape[axis] != all.shape[axis])
+        fail("{} and {} do not broadcast. Make a row a column with [:, None].", describe(*first),
+             describe(operand));
+      all.shape[axis] = std::max(all.shape[axis], block->shape[axis]);
+    }
+    all.rank = std::max(all.rank, block->rank);
+    all.cost += block->make ? block->cost : kMostCost;
+  }
+  for (const Object& operand : operands)
+    if (const auto* value = operand.as<Dynamic>(); first && value && value->value.type().count != 1)
+      fail<TypeError>("{} cannot be combined with {}.", describe(*first), describe(operand));
+  return all;
+}
+
+}  // namespace
+
+Layout usual_layout(Context& context, Shape shape, DType dtype, int inner) {
+  const int threads = context.team().threads();
+  // Narrower runs keep every thread busy on a small tile.
+  int width = tile::kChunkBytes / bytes(dtype);
+  while (width > 1 && int64_t{shape[0]} * shape[1] < int64_t{threads} * width) width /= 2;
+  return held_in_registers(Layout::spread(shape, inner, width, threads));
+}
+
+const Layout& to_layout(Context& context, const Object& object, std::optional<Shape> shape) {
+  const auto* layout = object.as<Layout>();
+  if (!layout) wrong_kind("the layout", "a Layout", object);
+  if (shape && layout->shape() != *shape)
+    fail("the layout {} does not fit a {}x{} tile.", to_string(*layout), (*shape)[0], (*shape)[1]);
+  if (layout->thread_count() != context.team().threads())
+    fail("the layout {} is for {} threads, but the kernel has {}. Set that with waves().",
+         to_string(*layout), layout->thread_count(), context.team().threads());
+  return held_in_registers(*layout);
+}
+
+size_t open_site(Context& context, const Key& key, const Layout& usual) {
+  const auto learned = context.lessons.layouts.find(key);
+  const bool fits =
+      learned != context.lessons.layouts.end() && learned->second.shape() == usual.shape();
+  context.sites.push_back({key, fits ? learned->second : usual});
+  return context.sites.size() - 1;
+}
+
+void ask_for(Context& context, const std::vector<SiteUse>& sites, const Layout& layout,
+             Firmness by) {
+  for (const SiteUse& use : sites) {
+    Context::Site& site = context.sites[use.index];
+    if (site.wanted && site.by >= by) continue;
+    const Layout wanted =
+        narrowed(use.transposed ? layout.transposed() : layout, site.used.shape());
+    if (wanted.shape() != site.used.shape()) continue;
+    site.wanted = wanted;
+    site.by = by;
+  }
+}
+
+bool learn_layouts(Context& context) {
+  bool any = false;
+  for (const Context::Site& site : context.sites) {
+    if (!site.wanted || *site.wanted == site.used) continue;
+    context.lessons.layouts[site.key] = *site.wanted;
+    any = true;
+  }
+  return any;
+}
+
+Block fixed(Tile tile, int rank) { return {tile.shape(), rank, tile.dtype(), std::move(tile)}; }
+
+Block at_site(Context& context, const Layout& usual, int rank, Firmness firmness,
+              const std::function<Tile(const Layout&)>& make) {
+  const size_t site = open_site(context, context.next_key(), usual);
+  Block block = fixed(make(Layout(context.sites[site].used)), rank);
+  block.firmness = firmness;
+  block.sites = {{site}};
+  return block;
+}
+
+Block filled(Shape shape, int rank, Value value) {
+  return {shape, rank, value.type().element, {}, [value](const Layout& layout) {
+            return Tile::filled(layout, value, 1);
+          }};
+}
+
+Block withheld(Context& context, Shape shape, int rank, DType dtype) {
+  return filled(shape, rank, context.withheld(dtype));
+}
+
+Block in_registers(Context& context, const Block& block) {
+  if (block.make)
+    return at_site(
+        context, usual_layout(context, block.shape, block.dtype), block.rank, Firmness::Any,
+        [&](const Layout& layout) { return in_layout(context, block, layout, Firmness::Any); });
+  Block held = block;
+  held.held = finished(context, block);
+  held.running = false;
+  return held;
+}
+
+Tile in_layout(Context& context, const Block& block, const Layout& layout, Firmness by) {
+  held_in_registers(layout);
+  if (context.producing) return Tile::filled(layout, context.withheld(block.dtype), 1);
+  ask_for(context, block.sites, layout, by);
+  const Tile tile =
+      block.make ? block.make(narrowed(layout, block.shape)) : finished(context, block);
+  return relayout(context.team(), tile, layout);
+}
+
+Block transposed(const Block& block) {
+  Block turned = block;
+  turned.shape = {block.shape[1], block.shape[0]};
+  if (block.make)
+    turned.make = [make = block.make](const Layout& layout) {
+      return make(layout.transposed()).transposed();
+    };
+  else
+    turned.held = block.held.transposed();
+  if (++turned.cost > 16 * kMostCost && block.make)
+    fail("a tile is transposed too many times before its first use.");
+  for (SiteUse& use : turned.sites) use.transposed = !use.transposed;
+  if (turned.staged) {
+    turned.staged->layout.shape = turned.shape;
+    turned.staged->layout.inner ^= 1;
+  }
+  return turned;
+}
+
+Object pointwise(Context& context, const Objects& operands, const Elementwise& f, bool effects) {
+  Block result = broadcast(operands);
+  if (result.rank == 0) return on_values(operands, f);
+  if (!effects || context.producing) {
+    // One element, which nothing uses, shows the type and any mistake.
+    std::vector<Value> probes;
+    for (const Object& operand : operands)
+      probes.push_back(operand.as<Block>() ? context.builder.zero(operand.as<Block>()->dtype)
+                                           : operand.as<Dynamic>()->value);
+    result.dtype = f(probes).type().element;
+    if (context.producing) return withheld(context, result.shape, result.rank, result.dtype);
+    if (result.cost <= kMostCost) {
+      result.make = [&context, operands, f](const Layout& layout) {
+        return applied(context, operands, f, layout, 1, Firmness::Loaded);
+      };
+      return result;
+    }
+  }
+
+  const Block* leader = nullptr;
+  for (const Object& operand : operands) {
+    const auto* block = operand.as<Block>();
+    if (block && !block->make && block->shape == result.shape &&
+        (!leader || block->firmness > leader->firmness))
+      leader = block;
+  }
+  if (leader) {
+    const int width = effects ? 1 : std::gcd(leader->held.width(), 8);
+    result = fixed(applied(context, operands, f, leader->held.layout(), width, leader->firmness),
+                   result.rank);
+    result.firmness = leader->firmness;
+  } else {
+    result = at_site(context, usual_layout(context, result.shape, DType::F32), result.rank,
+                     Firmness::Any, [&](const Layout& layout) {
+                       return applied(context, operands, f, layout, 1, Firmness::Any);
+                     });
+  }
+  for (const Object& operand : operands) {
+    const auto* block = operand.as<Block>();
+    if (!block || result.firmness == Firmness::Fixed) continue;
+    for (const SiteUse& use : block->sites)
+      if (result.sites.size() < kMostSites && std::ranges::count(result.sites, use) == 0)
+        result.sites.push_back(use);
+  }
+  return result;
+}
+
+Block first_copies(Context& context, const Block& held) {
+  Value first = context.builder.integer(1, DType::I1);
+  int weight = 1;
+  for (const Digit& digit : held.held.layout().threads()) {
+    if (digit.step == 0) first = first & equal(context.team().thread() / weight % digit.size, 0);
+    weight *= digit.size;
+  }
+  return fixed(Tile::filled(held.held.layout(), first, 1), held.rank);
+}
+
+}  // namespace rocke::lang

@@ -1,0 +1,50 @@
+// How the author's tiles get their layouts.
+//
+// A tile of constants and indices has none: it is made afresh wherever it is used. One that is
+// loaded, or carried through a loop, starts at a site, where any layout would do. Whatever needs it
+// in another layout converts it and tells its sites, so that the next run starts there with that
+// layout and converts nothing.
+#pragma once
+
+#include <span>
+
+#include "lang/context.h"
+
+namespace rocke::lang {
+
+// For tiles that nothing asks more of: 16 bytes a thread along `inner`.
+Layout usual_layout(Context& context, Shape shape, DType dtype, int inner = 1);
+// Refuses a layout that is not for this shape and team, or that no registers could hold.
+const Layout& to_layout(Context& context, const Object& object, std::optional<Shape> shape = {});
+
+// Opens a site, and gives its index in Context::sites.
+size_t open_site(Context& context, const Key& key, const Layout& usual);
+void ask_for(Context& context, const std::vector<SiteUse>& sites, const Layout& layout,
+             Firmness by);
+// Stores what the sites were asked for in the lessons. Whether that is anything new.
+bool learn_layouts(Context& context);
+
+Block fixed(Tile tile, int rank);
+Block at_site(Context& context, const Layout& usual, int rank, Firmness firmness,
+              const std::function<Tile(const Layout&)>& make);
+Block filled(Shape shape, int rank, Value value);
+// See Context::withheld.
+Block withheld(Context& context, Shape shape, int rank, DType dtype);
+
+// In registers, and finished.
+Block in_registers(Context& context, const Block& block);
+// A row or column is repeated to fill the layout.
+Tile in_layout(Context& context, const Block& block, const Layout& layout, Firmness by);
+Block transposed(const Block& block);
+
+// Applies `f` across tiles, which broadcast, and run-time values. It is given vectors of one
+// length. With `effects` it is given scalars, is applied once and at once, and may read and write
+// memory.
+using Elementwise = std::function<Value(std::span<const Value>)>;
+Object pointwise(Context& context, const Objects& operands, const Elementwise& f,
+                 bool effects = false);
+
+// A tile of i1 that is set in one of the threads that hold copies of each element.
+Block first_copies(Context& context, const Block& held);
+
+}  // namespace rocke::lang

@@ -1,0 +1,199 @@
+#include "lang/verbs.h"
+
+#include <algorithm>
+
+#include "ir/typing.h"
+#include "lang/operators.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace rocke::lang {
+namespace {
+
+std::string_view class_of(const Object& object) {
+  if (object.as<Block>()) return "Tile";
+  if (object.as<View>()) return "Tensor";
+  if (object.as<Buffer>()) return "Shared";
+  if (object.as<Layout>()) return "Layout";
+  if (object.as<ir::Type>()) return "Type";
+  if (object.as<Namespace>()) return "Target";
+  return object.as<Dynamic>() || object.as<int64_t>() || object.as<double>() ? "Value" : "";
+}
+
+// A Python number takes the type that the op's signature or another operand gives it.
+Value to_operand(Context& context, const ir::OpInfo& row, const Objects& operands, size_t i) {
+  if (const auto* value = operands[i].as<Dynamic>()) return value->value;
+  if (operands[i].as<Block>())
+    wrong_kind(row.operands[i].name, "a value; take a tile's .registers()", operands[i]);
+  const ir::TypeExpr& wanted = row.operands[i].type;
+  ir::Type type = wanted.form == ir::TypeExpr::Form::Fixed
+                      ? wanted.fixed
+                      : dtype_of(operands[i], row.operands[i].name);
+  for (size_t j = 0; wanted.form == ir::TypeExpr::Form::Variable && j < operands.size(); ++j) {
+    const ir::TypeExpr& other = row.operands[j].type;
+    if (other.form == wanted.form && other.variable == wanted.variable && operands[j].as<Dynamic>())
+      type = operands[j].as<Dynamic>()->value.type();
+  }
+  return ir::splat(assignable(context, operands[i], type.element).as<Dynamic>()->value, type.count);
+}
+
+}  // namespace
+
+const std::map<std::string, Verb, std::less<>>& all_verbs() {
+  static const auto table = [] {
+    std::map<std::string, Verb, std::less<>> verbs;
+    for (const auto group : {python_verbs, math_verbs, launch_verbs, tile_verbs, tensor_verbs,
+                             shared_verbs, product_verbs, print_verbs})
+      for (const Verb& verb : group())
+        verbs.emplace(verb.signature.substr(0, verb.signature.find('(')), verb);
+    return verbs;
+  }();
+  return table;
+}
+
+Object builtin(std::string_view name) {
+  if (name == "target" || name == "op") return Namespace{std::string(name)};
+  const auto found = all_verbs().find(name);
+  if (found == all_verbs().end() || name.find('.') != std::string_view::npos)
+    fail("the language has no {}.", in_quotes(name));
+  return Callable{&found->second};
+}
+
+Object attribute(Context& context, const Object& object, const std::string& name) {
+  if (const auto* space = object.as<Namespace>(); space && space->name == "op")
+    return RawOp{
+        ir::opcode(name.ends_with('_') ? name.substr(0, name.size() - 1) : name)};  // as in and_
+  const std::string prefix = format("{}.", class_of(object));
+  const auto found = all_verbs().find(prefix + name);
+  if (found != all_verbs().end())
+    return found->second.signature.ends_with(')') ? Callable{&found->second, {object}}
+                                                  : found->second.run(context, {object});
+  std::vector<std::string> known;
+  for (const auto& [other, verb] : all_verbs())
+    if (other.starts_with(prefix)) known.push_back(other.substr(prefix.size()));
+  fail<TypeError>("{} has no .{}.{}", describe(object), name,
+                  known.empty() ? "" : format(" It has {}.", join(known)));
+}
+
+Object call_verb(Context& context, const Verb& verb, Objects arguments, const Keywords& keywords) {
+  const std::string_view text = verb.signature;
+  const size_t open = text.find('(');
+  const std::string_view list = text.substr(open + 1, text.size() - open - 2);
+  const std::vector<std::string_view> names =
+      list.empty() ? std::vector<std::string_view>() : split(list, ", ");
+  const bool variadic = !names.empty() && names.back().starts_with('*');
+  if (!variadic && arguments.size() > names.size())
+    fail<TypeError>("{} was given {} arguments.", text, arguments.size());
+  const size_t positional = arguments.size();
+  const size_t named = names.size() - (variadic ? 1 : 0);
+  arguments.resize(std::max(positional, named));
+  std::vector<bool> given(named);
+  for (const auto& [name, value] : keywords) {
+    size_t i = positional;
+    while (i < named && names[i] != name && names[i] != name + '?') ++i;
+    if (i >= named) fail<TypeError>("{} has no parameter {}, or was given it twice.", text, name);
+    arguments[i] = value;
+    given[i] = true;
+  }
+  for (size_t i = positional; i < named; ++i)
+    if (!given[i] && !names[i].ends_with('?'))
+      fail<TypeError>("{} needs the argument {}.", text, names[i]);
+  return verb.run(context, arguments);
+}
+
+Object call_op(Context& context, Opcode code, const Objects& arguments, const Keywords& keywords) {
+  const ir::OpInfo& row = ir::info(code);
+  if (row.structural || code == Opcode::LdsAddress)
+    fail("{} is written in Python's own way, not as an op.", row.name);
+  const size_t count = row.operands.size();
+  Objects all = arguments;
+  if (all.size() > count + row.attributes.size())
+    fail<TypeError>("{}{} was given {} arguments.", row.name, row.signature, all.size());
+  all.resize(count + row.attributes.size());
+  std::optional<ir::Type> result;
+  for (const auto& [name, value] : keywords) {
+    size_t i = arguments.size();
+    while (i < all.size() &&
+           (i < count ? row.operands[i].name : row.attributes[i - count].name) != name)
+      ++i;
+    if (i < all.size())
+      all[i] = value;
+    else if (name == "result")
+      result = to_type(value, "result");
+    else
+      fail<TypeError>("{}{} has no parameter {}, or was given it twice.", row.name, row.signature,
+                      name);
+  }
+  std::vector<int64_t> attributes;
+  for (size_t i = count; i < all.size(); ++i)
+    attributes.push_back(all[i].is_none() && row.attributes[i - count].name == "offset"
+                             ? 0
+                             : to_integer(all[i], row.attributes[i - count].name));
+  all.resize(count);
+  std::vector<Value> operands;
+  for (size_t i = 0; i < count; ++i) operands.push_back(to_operand(context, row, all, i));
+
+  if (context.producing && (row.effect == ir::Effect::Write || row.effect == ir::Effect::Lanes)) {
+    ir::Op op{code, {}, attributes};
+    for (const Value operand : operands) op.operands.push_back(operand.id);
+    const std::optional<ir::Type> type =
+        ir::type_op(context.builder.definition(), op, result).result;
+    return type ? Dynamic{context.withheld(*type)} : Object();
+  }
+  if (context.specialized && (code == Opcode::Sync || code == Opcode::SyncLds))
+    fail("the waves that copy for a specialized pipeline never reach {}. Use sync().", row.name);
+  // An op on a tensor's pointer may write it.
+  for (size_t i = 0; row.effect == ir::Effect::Write && i < count; ++i)
+    if (operands[i].type().space == ir::Space::Global ||
+        operands[i].type().space == ir::Space::Buffer)
+      context.writes_by_pointer = true;
+  const Value value = context.builder.op(code, operands, std::move(attributes), result);
+  return value ? Dynamic{value} : Object();
+}
+
+size_t position_in(size_t size, const Object& index) {
+  const int64_t position = to_integer(index, "this index");
+  const auto length = static_cast<int64_t>(size);
+  if (position < -length || position >= length)
+    fail("the index {} is outside a length of {}.", position, size);
+  return static_cast<size_t>(position < 0 ? position + length : position);
+}
+
+std::pair<int, int> span_in(int size, const Slice& slice) {
+  const auto bound = [&](const Object& given, int absent) {
+    const int64_t position = given.is_none() ? absent : to_integer(given, "this slice's bound");
+    return static_cast<int>(
+        std::clamp<int64_t>(position < 0 ? position + size : position, 0, size));
+  };
+  const int first = bound(slice.first, 0);
+  return {first, std::max(bound(slice.end, size) - first, 0)};
+}
+
+Object get_item(Context& context, const Object& object, const Object& index) {
+  if (const auto* block = object.as<Block>()) return tile_item(context, *block, to_list(index));
+  if (const auto* view = object.as<View>()) return view_item(context, *view, to_list(index));
+  if (const auto* buffer = object.as<Buffer>())
+    return buffer_item(context, *buffer, to_list(index), nullptr);
+  const auto* tuple = object.as<Tuple>();
+  const auto* vector = object.as<Dynamic>();
+  if (!tuple && !vector) fail<TypeError>("{} has no items.", describe(object));
+  const int size = tuple ? static_cast<int>(tuple->items.size()) : vector->value.type().count;
+  const auto* slice = index.as<Slice>();
+  const auto [first, length] =
+      slice ? span_in(size, *slice) : std::pair(static_cast<int>(position_in(size, index)), 1);
+  if (vector) return Dynamic{ir::slice(vector->value, first, length)};
+  return slice ? Tuple(Objects(tuple->items.begin() + first, tuple->items.begin() + first + length))
+               : tuple->items[first];
+}
+
+void set_item(Context& context, const Object& object, const Object& index, const Object& value) {
+  if (const auto* view = object.as<View>())
+    return set_view_item(context, *view, to_list(index), value);
+  const auto* buffer = object.as<Buffer>();
+  if (!buffer)
+    fail<TypeError>("the items of {} cannot be assigned. Make a new one, as with where().",
+                    describe(object));
+  buffer_item(context, *buffer, to_list(index), &value);
+}
+
+}  // namespace rocke::lang

@@ -1,0 +1,55 @@
+// The functions, methods and attributes that a program can name.
+#pragma once
+
+#include "lang/interpreter.h"
+
+namespace rocke::lang {
+
+struct Verb {
+  // "full(shape, value, dtype?)". An argument with a ? is None when left out, and one with a *
+  // takes the rest. "Tile.sum(self, axis?)" is a method, and "Tile.shape" an attribute.
+  std::string signature;
+  std::function<Object(Context&, const Objects&)> run;
+};
+
+using Verbs = std::vector<Verb>;
+
+// Each is in a file of its own.
+Verbs python_verbs();
+Verbs math_verbs();
+Verbs launch_verbs();
+Verbs tile_verbs();
+Verbs tensor_verbs();
+Verbs shared_verbs();
+Verbs product_verbs();
+Verbs print_verbs();
+
+// By the name before the parenthesis.
+const std::map<std::string, Verb, std::less<>>& all_verbs();
+
+Object builtin(std::string_view name);
+Object attribute(Context& context, const Object& object, const std::string& name);
+Object call_verb(Context& context, const Verb& verb, Objects arguments, const Keywords& keywords);
+// An op of the table. Attributes follow the operands or are named; `result` is its type.
+Object call_op(Context& context, Opcode code, const Objects& arguments, const Keywords& keywords);
+
+Object get_item(Context& context, const Object& object, const Object& index);
+void set_item(Context& context, const Object& object, const Object& index, const Object& value);
+// Of each kind of object.
+Object tile_item(Context& context, const Block& block, const Objects& indices);
+Object view_item(Context& context, const View& view, const Objects& indices);
+void set_view_item(Context& context, const View& view, const Objects& indices, const Object& value);
+Object buffer_item(Context& context, const Buffer& buffer, const Objects& indices,
+                   const Object* value);
+
+// A constant index, which counts from the end if it is negative.
+size_t position_in(size_t size, const Object& index);
+// A slice with constant bounds, as its first position and its length.
+std::pair<int, int> span_in(int size, const Slice& slice);
+
+// The window that copies use. With a box it has a tensor map for TMA.
+tile::Window window_of(Context& context, const Piece& piece,
+                       std::optional<std::array<int, 2>> box = {});
+bool fits_tma(const Context& context, const View& view);
+
+}  // namespace rocke::lang
