@@ -21,7 +21,7 @@ ROUNDS = 5
 
 
 def ours(config: str, arch: str) -> None:
-    rocke.compile_kernel(Gemm(4096, 4096, 4096, config=config).kernel(arch))
+    rocke.compile_kernel(Gemm(4096, 4096, 4096, config=config).kernel(arch), cache=False)
 
 
 def ours_to_llvm(config: str, arch: str) -> None:

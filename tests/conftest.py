@@ -1,6 +1,7 @@
 """The `device` fixture: a test that takes it runs once for each device named by --device."""
 
-import pytest
+import os
+import tempfile
 
 EMULATED = ("emu:gfx942", "emu:gfx950", "emu:gfx1151", "emu:gfx1201")
 
@@ -12,6 +13,14 @@ def pytest_addoption(parser):
         metavar="NAME[,NAME...]",
         help=f"devices to run kernels on, such as hip:0 (default: {','.join(EMULATED)})",
     )
+
+
+def pytest_configure(config):
+    """A run has a kernel cache of its own, which its workers share."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="rocke-cache-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["ROCKE_CACHE_DIR"] = folder.name
 
 
 def pytest_generate_tests(metafunc):

@@ -12,6 +12,7 @@ _HOMES = {
     "DeviceError": "rocke.errors",
     "Error": "rocke.errors",
     "KernelFault": "rocke.emulator",
+    "Layout": "rocke.layout",
     "assemble": "rocke.emulator",
     "analyze_hsaco": "rocke.analysis",
     "compile_kernel": "rocke.compiler",

@@ -4,14 +4,16 @@
 #include "machine/direct.h"
 #include "support/error.h"
 #include "support/text.h"
-#include "toolchain/compile.h"
+#include "toolchain/compiler.h"
 
 namespace rocke {
 
 std::vector<uint8_t> compile_kernel(ir::KernelDef kernel, const Target& target, std::string_view codegen) {
   if (codegen == "direct") return machine::compile_direct(std::move(kernel), target);
   if (codegen != "llvm") fail("codegen is {}, but must be llvm or direct.", in_quotes(codegen));
-  return compile_llvm(lower_to_llvm(std::move(kernel), target), target);
+  const Compiler& compiler = choose_compiler("", target);
+  const std::string text = lower_to_llvm(std::move(kernel), target, choose_flavor(compiler));
+  return compile_cached(text, target, compiler);
 }
 
 std::shared_ptr<Function> KernelTable::get(const Step& step, std::string_view codegen, Device& device) {

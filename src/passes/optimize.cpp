@@ -1,12 +1,24 @@
 #include "passes/passes.h"
 
 namespace rocke {
+namespace {
 
-void optimize(ir::KernelDef& kernel) {
-  simplify(kernel);
+size_t count_ops(const ir::KernelDef& kernel) {
+  size_t count = 0;
+  ir::walk(kernel.body, [&](const ir::Op&) { ++count; });
+  return count;
+}
+
+}  // namespace
+
+PassStats optimize(ir::KernelDef& kernel) {
+  PassStats stats = simplify(kernel);
+  stats.dead = count_ops(kernel);
   remove_dead_code(kernel);
+  stats.dead -= count_ops(kernel);
   hoist_invariants(kernel);
   order_ops(kernel);
+  return stats;
 }
 
 }  // namespace rocke

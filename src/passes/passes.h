@@ -8,9 +8,15 @@
 
 namespace rocke {
 
+struct PassStats {
+  size_t folded = 0;  // ops that a constant or an identity replaced
+  size_t shared = 0;  // ops that repeated an earlier one
+  size_t dead = 0;
+};
+
 // Folds constants and identities, and computes each pure value once. Floating-point arithmetic is
 // left exactly as written.
-void simplify(ir::KernelDef& kernel);
+PassStats simplify(ir::KernelDef& kernel);
 
 // Moves pure ops that do not depend on an innermost loop out of it. Outer loops are left alone:
 // what leaves them stays in registers through the inner ones.
@@ -24,6 +30,6 @@ void remove_dead_code(ir::KernelDef& kernel);
 void order_ops(ir::KernelDef& kernel);
 
 // All of the above, on a verified kernel.
-void optimize(ir::KernelDef& kernel);
+PassStats optimize(ir::KernelDef& kernel);
 
 }  // namespace rocke

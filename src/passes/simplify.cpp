@@ -45,6 +45,8 @@ class Simplifier {
     region.ops.assign(std::make_move_iterator(kept.begin()), std::make_move_iterator(kept.end()));
   }
 
+  PassStats stats;
+
  private:
   struct Hash {
     size_t operator()(const Op* op) const {
@@ -89,6 +91,7 @@ class Simplifier {
       kept_->push_back(std::move(op));
     } else if (const auto found = available_.find(&op); found != available_.end()) {
       replacement_[op.results[0]] = (*found)->results[0];
+      ++stats.shared;
     } else {
       const Op* kept = &kept_->emplace_back(std::move(op));
       definition_[kept->results[0]] = kept;
@@ -106,10 +109,12 @@ class Simplifier {
     }
     for (Region& region : op.regions) run(region);
     if (has_offset(info(op.code))) absorb_offset(op);
-    if (const auto same = op.results.size() == 1 ? rewrite(op) : std::nullopt)
+    if (const auto same = op.results.size() == 1 ? rewrite(op) : std::nullopt) {
       replacement_[op.results[0]] = *same;
-    else
+      ++stats.folded;
+    } else {
       keep(std::move(op));
+    }
   }
 
   void splice(Region& region, const std::vector<ValueId>& results) {
@@ -245,6 +250,10 @@ class Simplifier {
 
 }  // namespace
 
-void simplify(KernelDef& kernel) { Simplifier(kernel).run(kernel.body); }
+PassStats simplify(KernelDef& kernel) {
+  Simplifier simplifier(kernel);
+  simplifier.run(kernel.body);
+  return simplifier.stats;
+}
 
 }  // namespace rocke

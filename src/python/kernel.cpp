@@ -11,7 +11,8 @@
 #include "python/bindings.h"
 #include "support/format.h"
 #include "support/text.h"
-#include "toolchain/compile.h"
+#include "toolchain/cache.h"
+#include "toolchain/compiler.h"
 
 namespace rocke::python {
 namespace {
@@ -20,18 +21,26 @@ using namespace nb::literals;
 using ir::KernelDef;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-std::pair<nb::bytes, Timings> compile(const std::string& text, std::string_view arch) {
+std::pair<nb::bytes, Timings> compile(const std::string& text, std::string_view arch,
+                                      std::string_view compiler, bool cache) {
   Timings timings;
   std::vector<uint8_t> binary;
   {
     const nb::gil_scoped_release release;
-    binary = compile_llvm(text, target(arch), &timings);
+    const Target& gpu = target(arch);
+    const Compiler& chosen = choose_compiler(compiler, gpu);
+    binary =
+        cache ? compile_cached(text, gpu, chosen, &timings) : chosen.compile(text, gpu, &timings);
   }
   return {nb::bytes(binary.data(), binary.size()), timings};
 }
 
 void bind(nb::module_& m) {
-  nb::class_<KernelDef>(m, "KernelDef", "A kernel in typed SSA form. str() gives its text.")
+  nb::class_<KernelDef>(m, "KernelDef", "A kernel in typed SSA form. str() gives its text.",
+                        nb::dynamic_attr())
+      .def(
+          "assign", [](KernelDef& self, const KernelDef& other) { self = other; }, "other"_a,
+          "Becomes a copy of another kernel.")
       .def_ro("name", &KernelDef::name)
       .def_prop_ro(
           "symbol", [](const KernelDef& self) { return ir::symbol_name(self.name); },
@@ -40,6 +49,13 @@ void bind(nb::module_& m) {
       .def_ro("block_size", &KernelDef::block_size)
       .def_ro("lds_bytes", &KernelDef::lds_bytes)
       .def_ro("parameter_names", &KernelDef::parameter_names)
+      .def_prop_ro("parameter_types",
+                   [](const KernelDef& self) {
+                     std::vector<std::string> types;
+                     for (const ir::ValueId id : self.body.arguments)
+                       types.push_back(to_string(self.types[id]));
+                     return types;
+                   })
       .def("__str__", ir::print)
       .def("__repr__",
            [](const KernelDef& self) { return format("<KernelDef {}>", in_quotes(self.name)); });
@@ -63,7 +79,38 @@ void bind(nb::module_& m) {
         return lower_to_llvm(kernel, target_for(kernel, arch), llvm_flavor(flavor));
       },
       "kernel"_a, "arch"_a, "flavor"_a = "llvm22", WithoutGil());
-  m.def("compile_llvm", compile, "text"_a, "arch"_a);
+  m.def("compile_llvm", compile, "text"_a, "arch"_a, "compiler"_a = "", "cache"_a = true);
+  m.def(
+      "emit_llvm",
+      [](const KernelDef& kernel, std::string_view arch, std::string_view flavor) {
+        return emit_llvm(kernel, target_for(kernel, arch), llvm_flavor(flavor));
+      },
+      "kernel"_a, "arch"_a, "flavor"_a = "llvm22",
+      "The text of a kernel as it is, with no passes.");
+  m.def("verify",
+        [](const KernelDef& kernel, std::string_view arch) { ir::verify(kernel, target(arch)); });
+  m.def("run_passes", [](KernelDef& kernel) {
+    ir::verify(kernel);
+    KernelDef changed = kernel;
+    const PassStats stats = optimize(changed);
+    kernel = std::move(changed);
+    return std::vector{stats.folded, stats.shared, stats.dead};
+  });
+  m.def(
+      "describe_compiler",
+      [](std::string_view name, std::string_view arch) {
+        const Compiler& chosen = choose_compiler(name, target(arch));
+        return std::vector{chosen.name, chosen.identity, std::string(choose_flavor(chosen).name)};
+      },
+      WithoutGil(), "Its name, its version and the flavor that it is given.");
+  nb::class_<KernelCache>(m, "KernelCache")
+      .def_static("from_environment", KernelCache::from_environment)
+      .def_ro("folder", &KernelCache::folder)
+      .def_ro("limit_bytes", &KernelCache::limit_bytes)
+      .def("usage", [](const KernelCache& self) {
+        const KernelCache::Usage usage = self.usage();
+        return std::pair(usage.entries, usage.bytes);
+      });
   m.def(
       "llvm_to_assembly",
       [](const std::string& text, std::string_view arch) {

@@ -34,8 +34,11 @@ def run(options: argparse.Namespace) -> int:
 
 def examine() -> dict[str, Any]:
     """What a bug report needs to know of this machine."""
-    default = problem = None
+    default = problem = compiler = cache = None
     try:
+        name, version, flavor = _native.describe_compiler("", "gfx950")
+        compiler = {"name": name, "version": version, "flavor": flavor}
+        cache = _examine_cache()
         default = _native.default_device()[0].name
     except (rocke.DeviceError, ValueError) as error:
         problem = str(error)
@@ -43,6 +46,8 @@ def examine() -> dict[str, Any]:
         "rocke": rocke.__version__,
         "location": str(Path(rocke.__file__).parent),
         "llvm": _native.llvm_version(),
+        "compiler": compiler,
+        "cache": cache,
         "python": platform.python_version(),
         "platform": platform.platform(),
         "packages": {name: _version_of(name) for name in _PACKAGES},
@@ -63,6 +68,24 @@ def _version_of(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def _examine_cache() -> dict[str, Any]:
+    cache = _native.KernelCache.from_environment()
+    kernels, size = cache.usage()
+    return {
+        "folder": cache.folder or None,
+        "kernels": kernels,
+        "bytes": size,
+        "limit_bytes": cache.limit_bytes,
+    }
+
+
+def _describe_cache(cache: dict[str, Any]) -> str:
+    if cache["folder"] is None:
+        return "off"
+    used = f"{cache['bytes'] / 2**20:.1f} of {cache['limit_bytes'] >> 20} MiB"
+    return f"{cache['folder']}: {cache['kernels']} kernels, {used}"
 
 
 def _examine_driver(status: _native.DriverStatus) -> dict[str, Any]:
@@ -94,6 +117,10 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("packages", ", ".join(packages)),
         ("targets", ", ".join(report["targets"])),
     ]
+    if report["compiler"]:
+        rows.append(("compiler", "{name}: {version}, flavor {flavor}".format(**report["compiler"])))
+    if report["cache"]:
+        rows.append(("cache", _describe_cache(report["cache"])))
     for driver in report["drivers"]:
         lines = [f"{driver['version']} from {driver['library']}"] if driver["library"] else []
         lines += [output.describe(devices.device(gpu["name"])) for gpu in driver["devices"]]

@@ -1,14 +1,110 @@
-"""A kernel as LLVM IR text."""
+"""A kernel as LLVM IR text, by the C++ engine, the Python one or both."""
 
-from rocke import _native
-from rocke._native import KernelDef
+import os
+import warnings
+from itertools import zip_longest
+from typing import TYPE_CHECKING
+
+from rocke.errors import Error
+
+if TYPE_CHECKING:
+    from rocke._native import KernelDef
+
+__all__ = ["BACKENDS", "LLVM_FLAVORS", "lower_kernel_to_llvm"]
+
+BACKENDS = ("cpp", "python", "both")
+LLVM_FLAVORS = ("llvm20", "llvm22", "llvm23")
 
 
 def lower_kernel_to_llvm(
-    kernel: KernelDef, *, llvm_flavor: str | None = None, arch: str | None = None
+    kernel: "KernelDef | str",
+    *,
+    llvm_flavor: str | None = None,
+    arch: str | None = None,
+    backend: str | None = None,
 ) -> str:
     """The text that is compiled, after all passes.
 
-    `arch` defaults to the target that the kernel was built for, else gfx950.
+    A str is the text form of a finished kernel, which is lowered as it is and needs no native code.
+    `arch` defaults to the target that the kernel was built for, else gfx950. `llvm_flavor` defaults
+    to ROCKE_LLVM_FLAVOR, else the compiler's. `backend` defaults to ROCKE_BACKEND, else "cpp".
     """
-    return _native.lower_to_llvm(kernel, arch or "", llvm_flavor or "llvm22")
+    backend = _backend(backend)
+    if isinstance(kernel, str) and (backend == "python" or not _has_native_code(backend)):
+        return _by_python(
+            kernel, arch, llvm_flavor or os.environ.get("ROCKE_LLVM_FLAVOR") or "llvm22"
+        )
+    from rocke import _native
+
+    parsed = _native.parse_ir(kernel) if isinstance(kernel, str) else current(kernel)
+    arch = _native.arch_for(parsed, arch or "")
+    flavor = llvm_flavor or _native.describe_compiler("", arch)[2]
+    if backend == "cpp":
+        lower = _native.emit_llvm if isinstance(kernel, str) else _native.lower_to_llvm
+        return lower(parsed, arch, flavor)
+
+    _native.verify(parsed, arch)
+    finished = parsed if isinstance(kernel, str) else _native.optimize_kernel(parsed)
+    text = _by_python(str(finished), arch, flavor)
+    if backend == "both":
+        _require_same(parsed.name, _native.emit_llvm(finished, arch, flavor), text)
+    return text
+
+
+def current(kernel: "KernelDef") -> "KernelDef":
+    """The kernel, with whatever its IRBuilder has written since it was taken."""
+    from rocke import _native
+
+    if not isinstance(kernel, _native.KernelDef):
+        raise TypeError(
+            f"expected a KernelDef, such as builder.kernel, not a {type(kernel).__name__}."
+        )
+    if refresh := getattr(kernel, "refresh", None):
+        refresh()
+    return kernel
+
+
+def _backend(given: str | None) -> str:
+    name = given or os.environ.get("ROCKE_BACKEND") or "cpp"
+    if name.strip().lower() not in BACKENDS:
+        what = "backend" if given else "ROCKE_BACKEND"
+        raise ValueError(f"{what} is {name!r}, but must be cpp, python or both.")
+    return name.strip().lower()
+
+
+def _has_native_code(backend: str) -> bool:
+    try:
+        from rocke import _native  # noqa: F401
+    except ImportError as error:
+        strict = os.environ.get("ROCKE_CPP_STRICT", "").lower() not in (
+            "",
+            "0",
+            "false",
+            "no",
+            "off",
+        )
+        if strict or backend == "both":
+            why = "ROCKE_CPP_STRICT" if strict else "the backend 'both'"
+            raise Error(f"{why} needs the C++ engine, which cannot load: {error}") from error
+        warnings.warn(
+            f"the C++ engine cannot load ({error}), so the Python one is used.", stacklevel=3
+        )
+        return False
+    return True
+
+
+def _by_python(text: str, arch: str | None, flavor: str) -> str:
+    from rocke.core import python_engine
+
+    return python_engine.lower_text(text, arch, flavor)
+
+
+def _require_same(name: str, by_cpp: str, by_python: str) -> None:
+    for number, (cpp, python) in enumerate(
+        zip_longest(by_cpp.split("\n"), by_python.split("\n")), 1
+    ):
+        if cpp != python:
+            raise Error(
+                f"the two engines differ on kernel {name!r} at line {number}, which is a fault in "
+                f"rocke.\n  cpp:    {cpp}\n  python: {python}"
+            )

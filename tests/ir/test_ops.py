@@ -1,0 +1,98 @@
+"""Every op of the table, on every target."""
+
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+import rocke
+from helpers import op_checks
+from helpers.every_op import Caller, kernel_of_every_op, rows_on, typings
+from helpers.lanes import Lanes, ops_of
+from rocke import _native
+from rocke.core._builder import engine_table
+from rocke.core.arch import ArchTarget, known_arches
+from rocke.core.ir import I32
+
+AMD = [arch for arch in known_arches() if "amdgpu" in ArchTarget.from_gfx(arch).features]
+# Those that the device fixture leaves out unless it is asked.
+FURTHER = ("gfx90a", "gfx1100", "gfx1200")
+PTXAS = shutil.which("ptxas", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
+
+build = cache(op_checks.build)
+
+
+def check(suite, device):
+    if (lanes := build(suite, rocke.device(device).arch)) is None:
+        pytest.skip("the target has none of these ops")
+    lanes.check(device)
+
+
+@pytest.mark.parametrize("suite", op_checks.SUITES)
+def test_ops_give_numpys_values(suite, device):
+    check(suite, device)
+
+
+@pytest.mark.parametrize("arch", FURTHER)
+@pytest.mark.parametrize("suite", op_checks.SUITES)
+def test_ops_give_numpys_values_on_the_further_targets(suite, arch):
+    check(suite, f"emu:{arch}")
+
+
+@pytest.mark.parametrize("arch", AMD)
+def test_every_op_of_an_amd_target_is_run(arch):
+    kernels = filter(None, (build(suite, arch) for suite in op_checks.SUITES))
+    run = set().union(*(ops_of(str(_native.optimize_kernel(k.kernel))) for k in kernels))
+    structural = [row for row in engine_table().values() if row.structural]
+    missing = {row.name for row in rows_on(arch) + structural} - run
+    assert not missing, f"add {sorted(missing)} to a suite of tests/helpers/op_checks.py"
+
+
+def test_a_wrong_value_fails_a_suite():
+    lanes = Lanes("gfx942")
+    lanes.expect("off by one", lanes.load(I32, range(64)) + 1, range(64))
+    with pytest.raises(AssertionError, match="off by one"):
+        lanes.check("emu:gfx942")
+
+
+@pytest.mark.skipif(PTXAS is None, reason="needs ptxas")
+@pytest.mark.parametrize("suite", ["every op", *op_checks.SUITES])
+def test_ptxas_takes_every_op_of_hopper(suite, tmp_path):
+    if suite == "every op":
+        kernel = kernel_of_every_op("sm_90a")
+        assert {row.name for row in rows_on("sm_90a")} <= ops_of(
+            str(_native.optimize_kernel(kernel))
+        )
+    elif (lanes := build(suite, "sm_90a")) is None:
+        pytest.skip("the target has none of these ops")
+    else:
+        kernel = lanes.kernel
+    (tmp_path / "k.ptx").write_bytes(rocke.compile_kernel(kernel).hsaco)
+    command = [PTXAS, "-arch=sm_90a", "-O1", "k.ptx", "-o", "k.cubin"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("arch", known_arches())
+def test_what_a_target_lacks_is_refused_before_llvm(arch):
+    features, refused = ArchTarget.from_gfx(arch).features, 0
+    for row in engine_table().values():
+        for bound in typings(row) if not row.structural else ():
+            caller = Caller(arch, tied=False) if not row.lowering(features, bound) else None
+            if caller and caller.call(row, bound):
+                with pytest.raises((ValueError, TypeError), match=f"{arch} has no op|with TMA"):
+                    rocke.lower_kernel_to_llvm(caller.b.kernel, arch=arch)
+                refused += 1
+    assert refused > 20
+
+
+def test_the_reference_the_stubs_and_the_target_table_are_current():
+    tool = Path(__file__).parents[2] / "tools/generate.py"
+    if not tool.exists():
+        pytest.skip("needs a checkout")
+    done = subprocess.run([sys.executable, tool, "--check"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

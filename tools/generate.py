@@ -1,0 +1,97 @@
+"""Writes the files that follow from the op table and the target table.
+
+usage: generate.py [--check]
+"""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from rocke import _native
+from rocke.core._builder import engine_table
+from rocke.core._op_methods import python_name, rows_by_method, signature_of
+from rocke.core.ir import IRBuilder
+from rocke.core.op_table import OpRow
+
+ROOT = Path(__file__).resolve().parent.parent
+NOTICE = "Written by tools/generate.py from src/ir/ops.json."
+
+PREFACE = f"""# Ops
+
+<!-- {NOTICE} -->
+
+Every op of the IR. [ir.md](ir.md) explains the signatures and effects. Each op but the first few is
+a method of `IRBuilder`, which takes the operands, then the `#` attributes, then the result's type
+where the operands leave it open. A star marks a method that takes more, or has rocKE's signature;
+`b.op(name, ...)` writes any op as it is listed here.
+
+| Op | Signature | Effect | Targets | Meaning |
+|---|---|---|---|---|"""
+
+
+def is_generated(method: str) -> bool:
+    owner = next(each for each in IRBuilder.__mro__ if method in vars(each))
+    return owner.__name__ == "TableOps"
+
+
+def targets_of(row: OpRow) -> str:
+    targets = _native.target_table()
+    having = [t["gfx"] for t in targets if row.structural or row.lowerings_on(t["features"])]
+    amd = [t["gfx"] for t in targets if "amdgpu" in t["features"]]
+    return "all" if len(having) == len(targets) else "AMD" if having == amd else ", ".join(having)
+
+
+def reference() -> Iterator[str]:
+    yield PREFACE
+    methods = rows_by_method()
+    for row in engine_table().values():
+        own = python_name(row.name)
+        names = [name for name in methods if methods[name] is row] or [row.name]
+        star = "" if row.structural or is_generated(own) else "\\*"
+        shown = ", ".join([f"`{row.name}`{star}", *(f"`{name}`" for name in names[1:])])
+        where = "".join(f"<br>{name}: `{types}`" for name, types in row.variables.items())
+        cells = (shown, f"`{row.signature}`{where}", row.effect, targets_of(row), row.doc)
+        yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def stub() -> Iterator[str]:
+    yield f"# {NOTICE}"
+    yield "from rocke.core._builder import Builder, Operand"
+    yield "from rocke.core._values import Value"
+    yield "from rocke.core.types import Type\n"
+    yield "class TableOps(Builder):"
+    for name, row in rows_by_method().items():
+        if is_generated(name):
+            yield f"    def {name}{str(signature_of(row)).replace(chr(39), '')}:"
+            yield f'        """{row.doc}"""'
+
+
+def targets() -> Iterator[str]:
+    yield "[\n" + ",\n".join("  " + json.dumps(row) for row in _native.target_table()) + "\n]"
+
+
+FILES = {
+    "docs/ops.md": reference,
+    "python/rocke/core/_table_ops.pyi": stub,
+    "python/rocke/core/targets.json": targets,
+}
+
+
+def main(check: bool) -> int:
+    stale = []
+    for name, lines in FILES.items():
+        path, text = ROOT / name, "\n".join(lines()) + "\n"
+        if path.exists() and path.read_text(encoding="utf-8") == text:
+            continue
+        if check:
+            stale.append(name)
+        else:
+            path.write_text(text, encoding="utf-8")
+    if stale:
+        print(f"Out of date: {', '.join(stale)}. Run tools/generate.py.", file=sys.stderr)
+    return int(bool(stale))
+
+
+if __name__ == "__main__":
+    sys.exit(main("--check" in sys.argv[1:]))
