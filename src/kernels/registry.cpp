@@ -15,6 +15,12 @@ namespace rocke {
   /* attention */ \
   /* convolution and experts */ \
   /* rows and elements */ \
+  OPERATION(rms_norm) OPERATION(layer_norm) OPERATION(smooth_quant) FAMILY(norm) \
+  OPERATION(softmax) FAMILY(softmax) \
+  OPERATION(reduce) FAMILY(reduce) \
+  OPERATION(rotary) FAMILY(rotary) \
+  OPERATION(elementwise) FAMILY(elementwise) \
+  OPERATION(cast) OPERATION(permute) FAMILY(copy) FAMILY(transpose) \
 
 // clang-format on
 

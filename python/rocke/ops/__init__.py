@@ -5,5 +5,32 @@ their framework's current stream. Host arrays go to `device=`.
 """
 
 from rocke._invoke import explain as explain
+from rocke.ops._elementwise import add as add
+from rocke.ops._elementwise import cast as cast
+from rocke.ops._elementwise import div as div
+from rocke.ops._elementwise import elementwise as elementwise
+from rocke.ops._elementwise import geglu as geglu
+from rocke.ops._elementwise import gelu as gelu
+from rocke.ops._elementwise import gelu_tanh as gelu_tanh
+from rocke.ops._elementwise import maximum as maximum
+from rocke.ops._elementwise import minimum as minimum
+from rocke.ops._elementwise import mul as mul
+from rocke.ops._elementwise import permute as permute
+from rocke.ops._elementwise import relu as relu
+from rocke.ops._elementwise import rotary as rotary
+from rocke.ops._elementwise import sigmoid as sigmoid
+from rocke.ops._elementwise import silu as silu
+from rocke.ops._elementwise import sub as sub
+from rocke.ops._elementwise import swiglu as swiglu
+from rocke.ops._elementwise import tanh as tanh
+from rocke.ops._elementwise import transpose as transpose
 from rocke.ops._gemm import gemm as gemm
 from rocke.ops._gemm import gemm_configs as gemm_configs
+from rocke.ops._rows import layer_norm as layer_norm
+from rocke.ops._rows import max as max
+from rocke.ops._rows import mean as mean
+from rocke.ops._rows import min as min
+from rocke.ops._rows import rms_norm as rms_norm
+from rocke.ops._rows import smooth_quant as smooth_quant
+from rocke.ops._rows import softmax as softmax
+from rocke.ops._rows import sum as sum

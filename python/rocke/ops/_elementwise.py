@@ -1,0 +1,122 @@
+"""Ops on each element, casts, permutations and rotary embedding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from rocke._arrays import Array
+from rocke.ops._common import Launch, run
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def elementwise(
+    function: str,
+    x: Array,
+    y: Array | float | None = None,
+    *,
+    out: Array | None = None,
+    out_dtype: Any = None,
+    **how: Unpack[Launch],
+) -> Array:
+    """A function of x, or of x and y with broadcasting, worked out in float32.
+
+    Of one operand: relu, gelu, gelu_tanh, silu, sigmoid, tanh, erf, exp, log, sqrt, rsqrt, abs, neg.
+    Of two, where y may be a number: add, sub, mul, div, maximum, minimum, leaky_relu (y is the
+    slope). The gates swiglu, geglu and geglu_tanh give activation(x) * y; with no y they take the
+    two halves of x's last axis. Operands of different types give float32.
+    """
+    number = isinstance(y, (Real, np.generic))
+    options = {"function": function, "scalar": y if number else None, "out_dtype": out_dtype}
+    return run("elementwise", {"x": x, "y": None if number else y, "out": out}, options, how)["out"]
+
+
+class _Function(Protocol):
+    def __call__(
+        self,
+        x: Array,
+        y: Array | float | None = None,
+        *,
+        out: Array | None = None,
+        out_dtype: Any = None,
+        **how: Unpack[Launch],
+    ) -> Array: ...
+
+
+def _function(name: str) -> _Function:
+    def apply(x: Array, y: Array | float | None = None, **keywords: Any) -> Array:
+        return elementwise(name, x, y, **keywords)
+
+    apply.__name__ = apply.__qualname__ = name
+    apply.__doc__ = f"`elementwise` with the function {name}."
+    return apply
+
+
+add, sub, mul, div, maximum, minimum = map(
+    _function, ("add", "sub", "mul", "div", "maximum", "minimum")
+)
+relu, gelu, gelu_tanh, silu, sigmoid, tanh, swiglu, geglu = map(
+    _function, ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "swiglu", "geglu")
+)
+
+
+def cast(
+    x: Array,
+    dtype: Any = None,
+    *,
+    saturate: bool = False,
+    out: Array | None = None,
+    **how: Unpack[Launch],
+) -> Array:
+    """x as another type: that of `out`, unless `dtype` is given.
+
+    Floats round to nearest even, and with `saturate` one too large becomes the type's largest.
+    A float becomes an integer toward zero, within the integer's range; NaN becomes 0.
+    """
+    return run("cast", {"x": x, "out": out}, {"out_dtype": dtype, "saturate": saturate}, how)["out"]
+
+
+def permute(
+    x: Array, axes: Sequence[int] | None = None, *, out: Array | None = None, **how: Unpack[Launch]
+) -> Array:
+    """A copy of x whose axis i is x's axes[i]. By default their order is reversed."""
+    return run("permute", {"x": x, "out": out}, {"axes": axes}, how)["out"]
+
+
+def transpose(
+    x: Array, first: int = -2, second: int = -1, *, out: Array | None = None, **how: Unpack[Launch]
+) -> Array:
+    """A copy of x with two axes exchanged."""
+    axes = list(range(len(x.shape)))
+    if not all(-len(axes) <= axis < len(axes) for axis in (first, second)):
+        raise ValueError(f"transpose: x has {len(axes)} axes, so not both {first} and {second}.")
+    axes[first], axes[second] = axes[second], axes[first]
+    return permute(x, axes, out=out, **how)
+
+
+def rotary(
+    x: Array,
+    cos: Array,
+    sin: Array,
+    positions: Array | None = None,
+    *,
+    interleaved: bool = False,
+    out: Array | None = None,
+    **how: Unpack[Launch],
+) -> Array:
+    """Rotary position embedding.
+
+    Args:
+        x: [..., sequence, heads, dim]. Elements past the first 2 * pairs of a head are copied.
+        cos, sin: [positions, pairs].
+        positions: [..., sequence], the tables' row for each token; by default its index. One that
+            is outside the tables gives NaN.
+        interleaved: pair element 2i with 2i + 1, and not i with i + pairs.
+    """
+    arrays = {"x": x, "cos": cos, "sin": sin, "positions": positions, "out": out}
+    return run("rotary", arrays, {"interleaved": interleaved}, how)["out"]

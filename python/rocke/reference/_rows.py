@@ -1,0 +1,116 @@
+"""Ops along rows. Each `_error` is the worst error as a fraction of what rounding allows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from rocke.reference._common import Real, real, worst_error
+
+ULP = 2.0**-23
+Axes = int | Sequence[int] | None
+
+
+def _sum_ulps(length: int) -> float:
+    """Of a float32 sum: a tree, but for chains of at most one element in 32."""
+    return 8 + float(np.log2(max(length, 1)) + np.sqrt(length / 32))
+
+
+def _norm(
+    centre: bool, x: Any, weight: Any, bias: Any, eps: float, residual: Any
+) -> tuple[Real, Real]:
+    with np.errstate(all="ignore"):
+        total = real(x) + (0 if residual is None else real(residual))
+        count = max(total.shape[-1], 1)
+        centred = total - centre * total.sum(-1, keepdims=True) / count
+        factor = 1 / np.sqrt((centred**2).sum(-1, keepdims=True) / count + eps)
+        factor = factor * (1 if weight is None else real(weight))
+        shift = 0 if bias is None else real(bias)
+        size = np.abs(centred) + centre * np.abs(total).sum(-1, keepdims=True) / count
+        slack = ULP * (_sum_ulps(count) * size * np.abs(factor) + np.abs(shift))
+        return centred * factor + shift, slack
+
+
+def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6, residual: Any = None) -> Real:
+    return _norm(False, x, weight, None, eps, residual)[0]
+
+
+def layer_norm(
+    x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5, residual: Any = None
+) -> Real:
+    return _norm(True, x, weight, bias, eps, residual)[0]
+
+
+def _quantized_error(result: Any, scale: Any, exact: Real, slack: Real) -> float:
+    if scale is None:
+        return worst_error(result, exact, slack)
+    if exact.size == 0:
+        return 0.0
+    grouped = (*np.shape(scale), -1)
+    result, exact, slack = (np.reshape(each, grouped) for each in (result, exact, slack))
+    whole = result.dtype == np.int8
+    limit = 127 if whole else float(ml_dtypes.finfo(result.dtype).max)
+    wanted = np.maximum(np.abs(exact).max(-1), 2.0**-100) / limit
+    of_scale = worst_error(scale, wanted, slack.max(-1) / limit + ULP * wanted)
+    exact, slack = (each / real(scale)[..., None] for each in (exact, slack + 2 * ULP * abs(exact)))
+    if whole:
+        return max(of_scale, float((np.abs(result - exact) / (0.5 + slack)).max()))
+    return max(of_scale, worst_error(result, exact, slack))
+
+
+def norm_error(
+    result: Any,
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    layer: bool,
+    eps: float | None = None,
+    residual: Any = None,
+    scale: Any = None,
+) -> float:
+    """Of layer_norm if `layer`, else of rms_norm. `scale` is that of a quantised result."""
+    eps = (1e-5 if layer else 1e-6) if eps is None else eps
+    return _quantized_error(result, scale, *_norm(layer, x, weight, bias, eps, residual))
+
+
+def smooth_quant_error(result: Any, scale: Any, x: Any, smooth: Any = None) -> float:
+    exact = real(x) * (1 if smooth is None else real(smooth))
+    return _quantized_error(result, scale, exact, ULP * np.abs(exact))
+
+
+def softmax(x: Any, axis: int = -1, *, log: bool = False) -> Real:
+    with np.errstate(all="ignore"):
+        shifted = real(x) - real(x).max(axis, keepdims=True, initial=-np.inf)
+        logs: Real = shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+        return logs if log else np.exp(logs)
+
+
+def softmax_error(result: Any, x: Any, axis: int = -1, *, log: bool = False) -> float:
+    logs = softmax(x, axis, log=True)
+    # An exponent's own rounding grows with its size, and a subnormal power counts as zero.
+    relative = ULP * (_sum_ulps(logs.shape[axis]) + 2 * np.abs(np.nan_to_num(logs, neginf=0)))
+    if log:
+        return worst_error(result, logs, relative + 1e-6)
+    return worst_error(result, np.exp(logs), relative * np.exp(logs) + 2.0**-126)
+
+
+def reduce(function: str, x: Any, axis: Axes = -1, *, keepdims: bool = False) -> Real:
+    """`function` is sum, mean, max or min."""
+    axes = tuple(axis) if isinstance(axis, Sequence) else axis
+    with np.errstate(all="ignore"):
+        if function != "mean":
+            return real(getattr(np, function)(real(x), axes, keepdims=keepdims))
+        count = np.ones(np.shape(x)).sum(axes, keepdims=keepdims)
+        return real(real(x).sum(axes, keepdims=keepdims) / count)
+
+
+def reduce_error(
+    result: Any, function: str, x: Any, axis: Axes = -1, *, keepdims: bool = False
+) -> float:
+    exact = reduce(function, x, axis, keepdims=keepdims)
+    if function in ("max", "min"):
+        return worst_error(result, exact, 0)
+    size = reduce(function, np.abs(real(x)), axis, keepdims=keepdims)
+    return worst_error(result, exact, ULP * _sum_ulps(np.size(x) // max(exact.size, 1)) * size)

@@ -1,0 +1,184 @@
+// Casts and permutations. Both are a copy from one view to another.
+#include "kernels/elementwise/copy.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ir/narrow.h"
+#include "kernels/elementwise/transpose.h"
+#include "kernels/rowwise/access.h"
+#include "kernels/rowwise/checks.h"
+#include "kernels/rowwise/rows.h"
+#include "kernels/rowwise/views.h"
+#include "support/error.h"
+
+namespace rocke {
+namespace {
+
+using namespace tile;
+
+bool is_unsigned(DType type) { return type >= DType::U8 && type <= DType::U64; }
+
+// Toward zero. What is out of range becomes the nearest end, and NaN becomes 0.
+Value truncated(Value x, DType to) {
+  if (x.type().element != DType::F64) x = convert(x, DType::F32);
+  const int digits = bits(to) - (is_unsigned(to) ? 0 : 1);
+  const double end = std::ldexp(1.0, digits);
+  const Value low = select(equal(x, x), max(x, is_unsigned(to) ? 0.0 : -end), 0.0);
+  const Value fits = low < end;
+  const Value whole = convert(select(fits, low, 0.0), digits > 31 ? DType::I64 : DType::I32);
+  return convert(select(fits, whole, INT64_MAX >> (63 - digits)), storage_type(to));
+}
+
+Value converted(Value x, DType from, DType to, bool saturate) {
+  if (from == DType::I1) x = convert(convert(x, DType::I1), DType::I8);
+  if (is_unsigned(from))
+    x = x.builder->op(Opcode::Zext, {x}, {},
+                      x.type().with_element(bits(from) < 32 ? DType::I32 : DType::I64));
+  if (to == DType::I1)
+    return convert(convert(from == DType::F64 || is_integer(from) ? x : convert(x, DType::F32), to),
+                   DType::I8);
+  if (is_integer(to)) return is_integer(from) ? convert(x, storage_type(to)) : truncated(x, to);
+  if (to == DType::F64) return convert(is_integer(from) ? x : convert(x, DType::F32), to);
+  return saturate ? ir::saturate(x, to) : convert(convert(x, DType::F32), to);
+}
+
+void check_convertible(DType from, DType to) {
+  for (const DType type : {from, to})
+    if (from != to && (type == DType::U64 || type == DType::TF32))
+      fail<TypeError>("{} can be copied, but not converted.", numpy_name(type));
+}
+
+void copy(Rows& rows) {
+  const size_t function = rows.function_among({"copy", "saturate", "clear"});
+  const DType to = rows.dtype("out");
+  if (function == 2)
+    return rows.sweep(
+        [&] { rows.write("out", rows.each_row(rows.builder().zero(bits_type(to)))); });
+  const DType from = rows.dtype("x");
+  check_convertible(from, to);
+  rows.sweep([&] {
+    rows.write("out", map(rows.read_raw("x"), [&](Value x) {
+                 return from == to ? x : converted(x, from, to, function == 1);
+               }));
+  });
+}
+
+}  // namespace
+
+const Family& copy_family() {
+  static const Family family = row_family("copy", copy);
+  return family;
+}
+
+namespace {
+
+RowJob copy_job(TensorArg from, TensorArg to, bool saturate = false) {
+  // All types of one size share a kernel.
+  if (from.dtype == to.dtype) from.dtype = to.dtype = bits_type(to.dtype);
+  RowJob job{&copy_family(), RowJob::Kind::Elements, to.shape, saturate ? "saturate" : "copy"};
+  job.add("out", to);
+  job.add("x", from);
+  return job.flattened();
+}
+
+std::vector<Candidate> copy_candidates(const RowJob& job, const Machine& machine) {
+  std::vector<Candidate> all = transpose_candidates(job, machine);
+  // Where tiles could turn, going along rows uses a small part of each line that it reads.
+  const double waste = all.empty() ? 1 : 6;
+  for (const Candidate& each : row_candidates(job, machine))
+    all.push_back({each.config, each.cost * waste});
+  return all;
+}
+
+void add_copy_job(Planner& planner, const RowJob& job, std::string_view config) {
+  if (config.find("tile") != std::string_view::npos) return add_transpose(planner, job, config);
+  add_rows(planner, job, config);
+}
+
+Operation copy_operation(Operation op, RowJob (*job)(const Call&)) {
+  op.candidates = [job](const Call& call, const Machine& machine) {
+    return copy_candidates(job(call), machine);
+  };
+  op.plan = [job](const Call& call, std::string_view config, Planner& planner) {
+    add_copy_job(planner, job(call), config);
+  };
+  return op;
+}
+
+void check_cast(Call& call) {
+  const TensorArg& x = call["x"];
+  if (!call.has("out") && !call.has("out_dtype")) fail("it needs a type to convert to, or out=.");
+  const DType to = call.output("out", result_type(call, x.dtype), x.shape).dtype;
+  check_convertible(x.dtype, to);
+}
+
+TensorArg permuted_input(const Call& call) {
+  const TensorArg& x = call["x"];
+  std::vector<int> order;
+  for (const int64_t axis : call.get<Extents>("axes"))
+    order.push_back(checked_axis(axis, x.rank()));
+  for (int axis = x.rank(); !call.has("axes") && axis-- > 0;) order.push_back(axis);
+  std::vector<int> sorted = order;
+  std::ranges::sort(sorted);
+  if (std::ssize(order) != x.rank() || std::ranges::adjacent_find(sorted) != sorted.end())
+    fail("axes is {}, but must name each of x's {} axes once.",
+         shape_text(call.get<Extents>("axes")), x.rank());
+  return permuted(x, order);
+}
+
+}  // namespace
+
+void add_copy(Planner& planner, const TensorArg& from, const TensorArg& to) {
+  if (to.elements() == 0) return;
+  RowJob job = copy_job(from, to);
+  job.auxiliary = true;
+  add_copy_job(
+      planner, job,
+      std::ranges::min(copy_candidates(job, planner.machine), {}, &Candidate::cost).config);
+}
+
+TensorArg densified(Planner& planner, const TensorArg& tensor) {
+  if (is_dense(tensor) && tensor.address % 16 == 0)
+    return TensorArg::dense(tensor.dtype, tensor.shape, tensor.address);
+  TensorArg dense = planner.workspace(tensor.dtype, tensor.shape);
+  add_copy(planner, tensor, dense);
+  return dense;
+}
+
+void add_clear(Planner& planner, const TensorArg& to) {
+  if (to.elements() == 0) return;
+  RowJob job{.family = &copy_family(),
+             .kind = RowJob::Kind::Elements,
+             .shape = to.shape,
+             .function = "clear",
+             .auxiliary = true};
+  job.add("out", {to.address, bits_type(to.dtype), to.shape, to.strides});
+  add_rows(planner, job.flattened());
+}
+
+const Operation& cast_operation() {
+  static const Operation op =
+      copy_operation({.name = "cast",
+                      .ports = {{.name = "x", .in_place = true}, {"out", Port::Role::Output}},
+                      .options = {{"out_dtype", OptionKind::Type}, {"saturate", OptionKind::Flag}},
+                      .check = check_cast,
+                      .samples = {"x=bf16[32768,4096] out_dtype=f32"}},
+                     [](const Call& call) {
+                       return copy_job(call["x"], call["out"], call.get<bool>("saturate"));
+                     });
+  return op;
+}
+
+const Operation& permute_operation() {
+  static const Operation op = copy_operation(
+      {.name = "permute",
+       .ports = {{"x"}, {"out", Port::Role::Output}},
+       .options = {{"axes", OptionKind::Integers}},
+       .check = [](Call& call) { call.output("out", call["x"].dtype, permuted_input(call).shape); },
+       .samples = {"x=bf16[8,4096,1024] axes=[0,2,1]"}},
+      [](const Call& call) { return copy_job(permuted_input(call), call["out"]); });
+  return op;
+}
+
+}  // namespace rocke

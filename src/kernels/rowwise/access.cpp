@@ -1,0 +1,87 @@
+#include "kernels/rowwise/access.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "support/error.h"
+#include "support/numbers.h"
+
+namespace rocke {
+namespace {
+
+using namespace ir;
+
+constexpr int kWidestBytes = 16;
+
+}  // namespace
+
+DType bits_type(DType dtype) {
+  const int size = bytes(dtype);
+  return size == 1 ? DType::I8 : size == 2 ? DType::I16 : size == 4 ? DType::I32 : DType::I64;
+}
+
+DType storage_type(DType dtype) { return is_integer(dtype) ? bits_type(dtype) : dtype; }
+
+Value pointer_parameter(Builder& b, std::string name, DType dtype) {
+  return b.parameter(std::move(name), Type::pointer(storage_type(dtype), Space::Global));
+}
+
+Value offset_by(Value pointer, Value elements) {
+  return advance(pointer, wide(elements) * bytes(pointer.type().element));
+}
+
+Value read_if(Value inside, Value pointer, int count) {
+  Builder& b = *pointer.builder;
+  const Type type = Type::vector(pointer.type().element, count);
+  const int size = type.bits() / 8;
+  const int each = std::min(size, kWidestBytes);
+  // Whole words leave the branch, so that nothing in it waits for the load to unpack them.
+  const Type words =
+      each >= 4 ? Type::vector(DType::I32, each / 4) : Type(each == 2 ? DType::I16 : DType::I8);
+  std::vector<Value> parts(size / each, b.zero(words));
+  b.branch(inside, {&parts}, [&] {
+    for (int i = 0; i < size / each; ++i)
+      parts[i] = b.op(Opcode::Load, {pointer}, {int64_t{i} * each, each}, words);
+  });
+  return bitcast(pack(parts), type);
+}
+
+void write_if(Value inside, Value pointer, Value values) {
+  Builder& b = *pointer.builder;
+  const int element = bytes(values.type().element);
+  const int size = values.type().bits() / 8;
+  const int each = std::min(size, kWidestBytes);
+  b.when(inside, [&] {
+    for (int at = 0; at < size; at += each) {
+      Value part = slice(values, at / element, each / element);
+      if (each >= 4) part = bitcast(part, Type::vector(DType::I32, each / 4));
+      b.op(Opcode::Store, {pointer, part}, {at, each});
+    }
+  });
+}
+
+Dim3 linear_grid(int64_t workgroups) {
+  // AMD's grid holds fewer than 2^32 threads along an axis.
+  constexpr int64_t kLongest = int64_t{1} << 21;
+  constexpr int64_t kMost = (int64_t{1} << 31) - kLongest;
+  if (workgroups > kMost)
+    fail("it would take {} workgroups; the limit is {}. Split the call.", workgroups, kMost);
+  const int64_t rows = ceil_div(workgroups, kLongest);
+  return {static_cast<uint32_t>(ceil_div(workgroups, rows)), static_cast<uint32_t>(rows)};
+}
+
+Value linear_workgroup(Builder& b) {
+  return b.op(Opcode::BlockIdY) * b.op(Opcode::GridDimX) + b.op(Opcode::BlockIdX);
+}
+
+int run_width(const TensorArg& tensor, int most) {
+  if (tensor.stride(-1) != 1) return 1;
+  const int size = bytes(tensor.dtype);
+  int64_t aligned = std::gcd<int64_t>(kWidestBytes, tensor.address % kWidestBytes);
+  for (int axis = 0; axis + 1 < tensor.rank(); ++axis)
+    if (tensor.size(axis) > 1) aligned = std::gcd(aligned, tensor.stride(axis) * size);
+  if (aligned < kWidestBytes) most = std::min(most, std::max(static_cast<int>(aligned) / size, 1));
+  return static_cast<int>(std::gcd<int64_t>(most, tensor.size(-1)));
+}
+
+}  // namespace rocke

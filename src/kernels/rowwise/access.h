@@ -1,0 +1,33 @@
+// What kernels that address memory themselves share: guarded accesses, and grids of any size.
+#pragma once
+
+#include "kernels/call.h"
+#include "support/launch.h"
+#include "tile/team.h"
+
+namespace rocke {
+
+// How the IR holds a tensor's element: a bool as a byte, and integers with no sign.
+DType storage_type(DType dtype);
+// The integer type of the same size.
+DType bits_type(DType dtype);
+
+ir::Value pointer_parameter(ir::Builder& b, std::string name, DType dtype);
+// `pointer` moved by a signed number of its elements.
+ir::Value offset_by(ir::Value pointer, ir::Value elements);
+inline ir::Value wide(ir::Value index) { return ir::convert(index, DType::I64); }
+
+// `count` elements, a power of two, aligned to their size or to 16 bytes. Zeros if not `inside`.
+ir::Value read_if(ir::Value inside, ir::Value pointer, int count = 1);
+void write_if(ir::Value inside, ir::Value pointer, ir::Value values);
+
+// A grid for that many workgroups, which may have a few more, and a workgroup's index in it.
+Dim3 linear_grid(int64_t workgroups);
+ir::Value linear_workgroup(ir::Builder& b);
+
+inline Scalar int32_argument(int64_t value) { return Scalar::of(static_cast<int32_t>(value)); }
+
+// The most elements, up to `most`, that every run along the last axis can be moved in at once.
+int run_width(const TensorArg& tensor, int most);
+
+}  // namespace rocke

@@ -1,0 +1,60 @@
+// The host's side of the row skeleton: from tensors to a spec and a launch.
+#pragma once
+
+#include "kernels/operation.h"
+#include "kernels/rowwise/spec.h"
+
+namespace rocke {
+
+struct RowJob {
+  enum class Kind : uint8_t {
+    Elements,   // no element needs another, so rows may be cut anywhere
+    Whole,      // a workgroup needs all of a row
+    Reduction,  // under `split`, each span gives a result of its own
+  };
+  struct Tensor {
+    std::string name;
+    TensorArg view;
+    bool full;          // it has an element for each column
+    int64_t pitch = 0;  // between the rows of a table
+  };
+  struct Number {
+    std::string name;
+    DType dtype;
+    Scalar value;
+  };
+
+  const Family* family;
+  Kind kind;
+  Extents shape;  // the last axis runs along a row
+  std::string function;
+  int passes = 1;  // over a row
+  bool auxiliary = false;
+  std::vector<Tensor> tensors;  // the first decides the order of work
+  std::vector<Number> numbers;
+
+  // A tensor that broadcasts to the shape.
+  void add(std::string name, const TensorArg& tensor);
+  // Those of these ports that the call has.
+  void add_ports(const Call& call, std::initializer_list<std::string_view> names);
+  // One for Rows::read_one and write_one, with a last axis of its own.
+  void add_beside(std::string name, const TensorArg& tensor);
+  // A matrix for Rows::look_up.
+  void add_table(const std::string& name, const TensorArg& table);
+  void add_real(std::string name, double value);
+  void add_integer(std::string name, int64_t value);
+
+  // For elements that do not know their column: the same work in the fewest and longest rows.
+  RowJob flattened() const;
+};
+
+std::vector<Candidate> row_candidates(const RowJob& job, const Machine& machine);
+// The configuration in `text`, or if that is empty the cheapest.
+RowConfig row_config(const RowJob& job, const Machine& machine, std::string_view text = {});
+void add_rows(Planner& planner, const RowJob& job, const RowConfig& config);
+void add_rows(Planner& planner, const RowJob& job, std::string_view config = {});
+
+// `op` with the candidates and the plan of a single job.
+Operation row_operation(Operation op, RowJob (*job)(const Call&));
+
+}  // namespace rocke

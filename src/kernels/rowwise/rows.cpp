@@ -1,0 +1,231 @@
+#include "kernels/rowwise/rows.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ir/narrow.h"
+#include "kernels/rowwise/access.h"
+#include "kernels/rowwise/checks.h"
+#include "support/error.h"
+#include "support/text.h"
+#include "tile/tile_order.h"
+
+namespace rocke {
+namespace {
+
+using namespace tile;
+
+Layout layout_of(const RowSpec& spec) {
+  const RowConfig& config = spec.config;
+  if (spec.down)
+    return {{{config.rows, 0, spec.width}, {config.lanes, 1, 1}},
+            {{spec.width, 0, 1}, {config.chunks, 1, config.lanes}}};
+  return {{{config.lanes, 1, spec.width}, {config.rows, 0, 1}},
+          {{spec.width, 1, 1}, {config.chunks, 1, config.lanes * spec.width}}};
+}
+
+Value is_nan(Value x) { return x.builder->op(Opcode::FcmpNe, {x, x}); }
+
+Value stored_as(Value values, DType dtype) {
+  if (values.type().element == storage_type(dtype)) return values;
+  return is_quantized(dtype) ? ir::saturate(values, dtype) : convert(values, storage_type(dtype));
+}
+
+}  // namespace
+
+Rows::Rows(Builder& b, const RowSpec& spec)
+    : spec_(spec), team_(b, spec.config.lanes * spec.config.rows), layout_(layout_of(spec)) {
+  const Value rows = b.parameter("rows", DType::I32);
+  const Value columns = b.parameter("columns", DType::I64);
+  Value group = linear_workgroup(b);
+  span_ = b.integer(0);
+  span_start_ = b.integer(0, DType::I64);
+  length_ = convert(columns, DType::I32);
+  if (spec.spans) {
+    const auto [quotient, remainder] = divide(group, b.parameter("spans", DType::I32));
+    const Value longest = wide(b.parameter("span_length", DType::I32));
+    group = quotient;
+    span_ = remainder;
+    span_start_ = wide(span_) * longest;
+    length_ = convert(min(max(columns - span_start_, 0), longest), DType::I32);
+  }
+  const Point origin = team_.origin(layout_);
+  const Value row = group * spec.piece_rows() + origin[0];
+  live_ = b.op(Opcode::CmpUlt, {row, rows});
+  column_ = origin[1];
+
+  std::vector<Value> index(spec.axes, row);
+  for (int axis = spec.axes - 1; axis > 0; --axis) {
+    const auto [quotient, remainder] =
+        divide(index[axis], b.parameter(format("size{}", axis), DType::I32));
+    index[axis - 1] = quotient;
+    index[axis] = remainder;
+  }
+  for (const RowOperand& each : spec.operands) {
+    if (has(each.name)) fail("the operand {} is named twice.", in_quotes(each.name));
+    Operand& made = operands_[each.name] = {each.dtype, each.reach};
+    if (each.reach == Reach::Number) {
+      require_type(each.name, each.dtype, {DType::I32, DType::I64, DType::F32});
+      made.start = b.parameter(each.name, each.dtype);
+      continue;
+    }
+    made.start = pointer_parameter(b, each.name, each.dtype);
+    for (int axis = 0; axis < spec.axes; ++axis) {
+      made.row_stride = b.parameter(format("{}_stride{}", each.name, axis), DType::I64);
+      made.start = offset_by(made.start, wide(index[axis]) * made.row_stride);
+    }
+    made.column_stride = b.parameter(each.name + "_step", DType::I64);
+    if (!spec.down && each.reach != Reach::Apart)
+      made.column_stride = b.integer(each.reach == Reach::Run ? 1 : 0, DType::I64);
+  }
+}
+
+size_t Rows::function_among(const std::vector<std::string_view>& names) const {
+  size_t index = 0;
+  Setting("function", index, names).read(spec_.function);
+  return index;
+}
+
+const Rows::Operand& Rows::operand(std::string_view name) const {
+  const auto found = operands_.find(name);
+  if (found == operands_.end()) fail("this kernel needs an operand named {}.", name);
+  return found->second;
+}
+
+const Rows::Operand& Rows::tensor(std::string_view name) const {
+  if (operand(name).reach == Reach::Number) fail("{} must be a tensor, not a number.", name);
+  return operand(name);
+}
+
+Value Rows::number(std::string_view name) const {
+  if (operand(name).reach != Reach::Number) fail("{} must be a number, not a tensor.", name);
+  return operand(name).start;
+}
+
+int Rows::chunk_column(int chunk) const { return place(layout_.slots(), chunk * spec_.width)[1]; }
+
+Value Rows::inside(int chunk) const { return live_ & (column_ < length_ - chunk_column(chunk)); }
+
+Value Rows::address(const Operand& of, Value moved, int chunk) const {
+  const Value first = offset_by(of.start, (span_start_ + wide(column_)) * of.column_stride);
+  return offset_by(moved ? offset_by(first, moved) : first, of.column_stride * chunk_column(chunk));
+}
+
+Value Rows::read_run(const Operand& from, Value at, Value wanted, int count) const {
+  if (from.reach == Reach::Run) return read_if(wanted, at, count);
+  if (from.reach == Reach::Same) return splat(read_if(wanted, at), count);
+  std::vector<Value> elements;
+  for (int i = 0; i < count; ++i)
+    elements.push_back(
+        read_if(wanted, offset_by(at, (spec_.down ? from.row_stride : from.column_stride) * i)));
+  return ir::pack(elements);
+}
+
+void Rows::write_run(const Operand& to, Value at, Value wanted, Value values) const {
+  values = stored_as(values, to.dtype);
+  if (to.reach == Reach::Run) return write_if(wanted, at, values);
+  for (int i = 0; i < values.type().count; ++i)
+    write_if(wanted, offset_by(at, (spec_.down ? to.row_stride : to.column_stride) * i),
+             slice(values, i));
+}
+
+Tile Rows::read_piece(const Operand& from, Value moved, Value wanted) const {
+  std::vector<Value> chunks;
+  for (int chunk = 0; chunk < spec_.config.chunks; ++chunk)
+    chunks.push_back(read_run(from, address(from, moved, chunk),
+                              wanted ? wanted & inside(chunk) : inside(chunk), spec_.width));
+  return {layout_, std::move(chunks)};
+}
+
+Tile Rows::read_raw(std::string_view name) {
+  if (operand(name).reach == Reach::Number) return Tile::filled(layout_, number(name), spec_.width);
+  if (!held_.contains(name)) held_.emplace(name, read_piece(tensor(name), {}, {}));
+  return held_.find(name)->second;
+}
+
+Tile Rows::read(std::string_view name) { return convert(read_raw(name), DType::F32); }
+
+Tile Rows::look_up(std::string_view name, Value index, Value valid) const {
+  if (spec_.down) fail("a kernel that looks rows up cannot have down=yes.");
+  return read_piece(tensor(name), wide(index) * number(format("{}_pitch", name)), valid);
+}
+
+void Rows::write(std::string_view name, const Tile& piece) const {
+  const Operand& to = tensor(name);
+  const Tile runs = piece.rearranged(layout_, spec_.width);
+  for (int chunk = 0; chunk < spec_.config.chunks; ++chunk)
+    write_run(to, address(to, {}, chunk), inside(chunk), runs.chunks()[chunk]);
+}
+
+Tile Rows::columns() const {
+  const Value first = convert(span_start_, DType::I32) + column_;
+  std::vector<Value> all;
+  for (int slot = 0; slot < layout_.slot_count(); ++slot)
+    all.push_back(first + place(layout_.slots(), slot)[1]);
+  return {layout_, std::move(all)};
+}
+
+void Rows::sweep(const std::function<void()>& body, const Carried& carried) {
+  if (!spec_.config.loop) return body();
+  Builder& b = builder();
+  const Value own = column_;
+  b.loop(b.integer(0), length_, b.integer(spec_.piece_columns()), carried, [&](Value first) {
+    column_ = own + first;
+    body();
+  });
+  column_ = own;
+  held_.clear();
+}
+
+Tile Rows::reduce(Value identity, const Combine& combine, const Piece& piece) {
+  Tile partial = each_row(identity);
+  sweep(
+      [&] {
+        int chunk = 0;
+        const Tile masked = map(piece().rearranged(layout_, spec_.width), [&](Value run) {
+          return select(inside(chunk++), run, splat(identity, spec_.width));
+        });
+        const Tile own = reduce_slots(masked, 1, combine);
+        partial = spec_.config.loop ? map(partial, own, combine) : own;
+      },
+      partial.carried());
+  return reduce_threads(team_, partial, layout_, 1, combine);
+}
+
+Tile Rows::sum(const Piece& piece) { return reduce(builder().real(0), std::plus(), piece); }
+
+Tile Rows::largest(const Piece& piece) { return reduce(builder().real(-HUGE_VAL), larger, piece); }
+
+Tile Rows::read_one(std::string_view name, Value column) const {
+  const Operand& from = tensor(name);
+  const Value at = offset_by(from.start, wide(column ? column : span_) * from.column_stride);
+  return {layout_.collapsed(1), {read_run(from, at, live_, spec_.down ? spec_.width : 1)}};
+}
+
+void Rows::write_one(std::string_view name, const Tile& values, Value column) const {
+  const Operand& to = tensor(name);
+  const Value at = offset_by(to.start, wide(column ? column : span_) * to.column_stride);
+  write_run(to, at, live_ & equal(team_.origin(layout_)[1], 0),
+            values.slots(0, values.layout().slot_count()));
+}
+
+Family row_family(const std::string& name, void (*program)(Rows&)) {
+  return {name, [name, program](std::string_view text, const Target& target) {
+            const auto spec = parse_spec<RowSpec>(text);
+            check_row_spec(spec, target);
+            const RowConfig& config = spec.config;
+            Builder b(format("{}_{}_{}x{}x{}{}", spec.function.empty() ? name : spec.function,
+                             rocke::name(spec.operands[0].dtype), config.lanes, config.chunks,
+                             spec.width, config.loop ? "_loop" : ""),
+                      &target);
+            b.definition().block_size = config.lanes * config.rows;
+            Rows rows(b, spec);
+            program(rows);
+            return std::move(b).finish();
+          }};
+}
+
+Value larger(Value a, Value b) { return select((a < b) | is_nan(b), b, a); }
+Value smaller(Value a, Value b) { return select((b < a) | is_nan(b), b, a); }
+
+}  // namespace rocke

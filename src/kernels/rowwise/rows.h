@@ -1,0 +1,91 @@
+// The skeleton of every op that works along rows. It owns addresses, tails, loops and the exchange
+// between threads, so an op states only its arithmetic:
+//
+//   const Tile sum = rows.sum([&] { return rows.read("x"); });
+//   rows.sweep([&] { rows.write("out", map(rows.read("x"), sum, std::divides())); });
+//
+// Where a row fits in registers it is read once. Otherwise each pass is a loop that reads it again.
+#pragma once
+
+#include <map>
+
+#include "kernels/operation.h"
+#include "kernels/rowwise/spec.h"
+#include "tile/reduce.h"
+
+namespace rocke {
+
+class Rows {
+ public:
+  using Tile = tile::Tile;
+  using Value = ir::Value;
+  using Piece = std::function<Tile()>;
+
+  Rows(ir::Builder& builder, const RowSpec& spec);
+
+  ir::Builder& builder() const { return team_.builder(); }
+  // The index of the spec's function among `names`.
+  size_t function_among(const std::vector<std::string_view>& names) const;
+  bool has(std::string_view name) const { return operands_.contains(name); }
+  DType dtype(std::string_view name) const { return operand(name).dtype; }
+  Value number(std::string_view name) const;
+  // One value for each row.
+  Tile each_row(Value value) const { return Tile::filled(layout_.collapsed(1), value, 1); }
+
+  // Runs `body` for each piece of the rows. The verbs down to `columns` work on that piece.
+  void sweep(const std::function<void()>& body, const ir::Carried& carried = {});
+  // As f32. A number stands for a tensor that holds it everywhere.
+  Tile read(std::string_view name);
+  Tile read_raw(std::string_view name);
+  // Row `index` of a table whose rows are the number `name`_pitch apart; zeros if not `valid`.
+  Tile look_up(std::string_view name, Value index, Value valid) const;
+  // Converts to the tensor's type. 8-bit types saturate.
+  void write(std::string_view name, const Tile& piece) const;
+  Tile columns() const;
+
+  // Passes over the rows, which give one value for each.
+  Tile reduce(Value identity, const tile::Combine& combine, const Piece& piece);
+  Tile sum(const Piece& piece);
+  // NaN wins.
+  Tile largest(const Piece& piece);
+
+  // One element of each row, at `column` or else at the index of this workgroup's span.
+  Tile read_one(std::string_view name, Value column = {}) const;
+  void write_one(std::string_view name, const Tile& values, Value column = {}) const;
+
+ private:
+  struct Operand {
+    DType dtype;
+    Reach reach;
+    Value start;  // of this thread's row; or the number
+    Value row_stride, column_stride;
+  };
+
+  const Operand& operand(std::string_view name) const;
+  const Operand& tensor(std::string_view name) const;
+  int chunk_column(int chunk) const;
+  Value inside(int chunk) const;
+  Value address(const Operand& of, Value moved, int chunk) const;
+  Tile read_piece(const Operand& from, Value moved, Value wanted) const;
+  Value read_run(const Operand& from, Value at, Value wanted, int count) const;
+  void write_run(const Operand& to, Value at, Value wanted, Value values) const;
+
+  const RowSpec& spec_;
+  tile::Team team_;
+  tile::Layout layout_;
+  std::map<std::string, Operand, std::less<>> operands_;
+  std::map<std::string, Tile, std::less<>> held_;
+  Value span_, span_start_;
+  Value length_;  // of this workgroup's span
+  Value live_;    // whether this thread has a row
+  Value column_;  // this thread's first, in the span
+};
+
+// A family whose kernels are `program` on the skeleton.
+Family row_family(const std::string& name, void (*program)(Rows&));
+
+// As the maximum and minimum of NumPy, where NaN wins.
+ir::Value larger(ir::Value a, ir::Value b);
+ir::Value smaller(ir::Value a, ir::Value b);
+
+}  // namespace rocke

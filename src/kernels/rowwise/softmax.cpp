@@ -1,0 +1,76 @@
+// Softmax and its logarithm, along any axis.
+#include "kernels/rowwise/softmax.h"
+
+#include <cmath>
+
+#include "ir/math.h"
+#include "kernels/rowwise/checks.h"
+#include "kernels/rowwise/job.h"
+#include "kernels/rowwise/views.h"
+
+namespace rocke {
+
+using namespace tile;
+
+// A NaN need not win the maximum, since it reaches the sum.
+SoftmaxSums::SoftmaxSums(Rows& rows, const Rows::Piece& logits)
+    : largest(rows.reduce(
+          rows.builder().real(-HUGE_VAL), [](Value a, Value b) { return max(a, b); }, logits)),
+      sum(rows.sum([&] { return powers(logits()); })) {}
+
+Tile SoftmaxSums::powers(const Tile& logits) const {
+  return map(logits, largest, [](Value x, Value top) { return ir::exp(x - top); });
+}
+
+namespace {
+
+void softmax(Rows& rows) {
+  const bool log = rows.function_among({"softmax", "log_softmax"}) == 1;
+  const SoftmaxSums sums(rows, [&] { return rows.read("x"); });
+  const Tile last = map(sums.sum, [&](Value sum) { return log ? ir::log(sum) : 1.0 / sum; });
+  rows.sweep([&] {
+    const Tile x = rows.read("x");
+    rows.write("out", log ? map(map(x, sums.largest, std::minus()), last, std::minus())
+                          : map(sums.powers(x), last, std::multiplies()));
+  });
+}
+
+int axis_of(const Call& call) {
+  return checked_axis(call.get<int64_t>("axis", -1), call["x"].rank());
+}
+
+void check(Call& call) {
+  const TensorArg& x = call["x"];
+  require_float("x", x.dtype);
+  axis_of(call);
+  require_float("the result", call.output("out", result_type(call, x.dtype), x.shape).dtype);
+}
+
+}  // namespace
+
+const Family& softmax_family() {
+  static const Family family = row_family("softmax", softmax);
+  return family;
+}
+
+const Operation& softmax_operation() {
+  static const Operation op =
+      row_operation({.name = "softmax",
+                     .ports = {{.name = "x", .in_place = true}, {"out", Port::Role::Output}},
+                     .options = {{"axis", OptionKind::Integer},
+                                 {"log", OptionKind::Flag},
+                                 {"out_dtype", OptionKind::Type}},
+                     .check = check,
+                     .samples = {"x=bf16[32768,4096]", "x=f32[16,128256] log=yes"}},
+                    [](const Call& call) {
+                      const TensorArg x = with_axis_last(call["x"], axis_of(call));
+                      RowJob job{&softmax_family(), RowJob::Kind::Whole, x.shape,
+                                 call.get<bool>("log") ? "log_softmax" : "softmax", 3};
+                      job.add("x", x);
+                      job.add("out", with_axis_last(call["out"], axis_of(call)));
+                      return job;
+                    });
+  return op;
+}
+
+}  // namespace rocke

@@ -1,0 +1,76 @@
+#include "kernels/rowwise/spec.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+#include "support/numbers.h"
+#include "support/text.h"
+
+namespace rocke {
+namespace {
+
+Setting reach_setting(Reach& reach) {
+  return {"an operand's reach", reach, {"run", "same", "apart", "number"}};
+}
+
+std::string show_operands(const std::vector<RowOperand>& operands) {
+  return join(operands, "/", [](RowOperand each) {
+    return format("{}:{}:{}", each.name, name(each.dtype), reach_setting(each.reach).show());
+  });
+}
+
+std::vector<RowOperand> read_operands(std::string_view text) {
+  std::vector<RowOperand> operands;
+  for (const std::string_view word : split(text, "/")) {
+    const std::vector<std::string_view> parts = split(word, ":");
+    if (parts.size() != 3) fail("{} is no operand. Write one like x:bf16:run.", in_quotes(word));
+    operands.push_back({std::string(parts[0]), parse_dtype(parts[1]), Reach::Run});
+    reach_setting(operands.back().reach).read(parts[2]);
+  }
+  return operands;
+}
+
+void check_power(std::string_view what, int value, int most) {
+  if (!is_power_of_two(value) || value > most)
+    fail("{} is {}, but must be a power of two up to {}.", what, value, most);
+}
+
+}  // namespace
+
+std::vector<Setting> settings_of(RowConfig& config) {
+  return {{"lanes", config.lanes},
+          {"rows", config.rows},
+          {"chunks", config.chunks},
+          {"loop", config.loop},
+          {"split", config.split}};
+}
+
+std::vector<Setting> settings_of(RowSpec& spec) {
+  std::vector<Setting> all = {
+      {"function", [&spec] { return spec.function; },
+       [&spec](std::string_view text) { spec.function = text; }},
+      {"with", [&spec] { return show_operands(spec.operands); },
+       [&spec](std::string_view text) { spec.operands = read_operands(text); }},
+      {"width", spec.width},
+      {"down", spec.down},
+      {"axes", spec.axes},
+      {"spans", spec.spans}};
+  for (Setting& each : settings_of(spec.config))
+    if (each.key != "split") all.push_back(std::move(each));
+  return all;
+}
+
+void check_row_spec(const RowSpec& spec, const Target& target) {
+  const RowConfig& config = spec.config;
+  check_range("the number of operands", std::ssize(spec.operands), 1, 16);
+  check_range("axes", spec.axes, 1, kMostRowAxes);
+  check_power("width", spec.width, 16);
+  check_power("lanes", config.lanes, kMaxBlockSize);
+  check_power("rows", config.rows, kMaxBlockSize);
+  check_range("lanes times rows", int64_t{config.lanes} * config.rows, target.wave_size,
+              kMaxBlockSize);
+  check_range("chunks", config.chunks, 1, std::min(16, 64 / spec.width));
+  check_range("split", config.split, 1, 65536);
+}
+
+}  // namespace rocke

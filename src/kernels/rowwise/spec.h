@@ -1,0 +1,55 @@
+// What determines a kernel on the row skeleton, such as
+//
+//   function=rms with=x:bf16:run/weight:bf16:run/out:bf16:run/eps:f32:number width=8 lanes=128
+#pragma once
+
+#include "kernels/settings.h"
+#include "target/target.h"
+
+namespace rocke {
+
+inline constexpr int kMostRowAxes = 8;
+
+// The part that is a matter of speed alone.
+struct RowConfig {
+  int lanes = 64;     // threads that share a row
+  int rows = 4;       // such groups in a workgroup
+  int chunks = 1;     // runs that a thread holds at once
+  bool loop = false;  // a row is read again for each pass, a piece at a time
+  int split = 1;      // workgroups that share a row of a reduction
+};
+
+// How the elements of one thread's run lie in memory.
+enum class Reach : uint8_t {
+  Run,     // side by side, and aligned
+  Same,    // all are one element
+  Apart,   // at any stride
+  Number,  // no tensor, but a parameter
+};
+
+struct RowOperand {
+  std::string name;
+  DType dtype;
+  Reach reach;
+};
+
+struct RowSpec {
+  std::string function;  // which of its family's
+  std::vector<RowOperand> operands;
+  int width = 1;       // elements of a run
+  bool down = false;   // a run is one column of neighbouring rows, and not part of one row
+  int axes = 1;        // that number the rows
+  bool spans = false;  // a row is cut into spans, each with a workgroup of its own
+  RowConfig config;
+
+  // The columns and rows that a workgroup holds at once.
+  int piece_columns() const { return config.lanes * config.chunks * (down ? 1 : width); }
+  int piece_rows() const { return config.rows * (down ? width : 1); }
+};
+
+std::vector<Setting> settings_of(RowConfig& config);
+std::vector<Setting> settings_of(RowSpec& spec);
+
+void check_row_spec(const RowSpec& spec, const Target& target);
+
+}  // namespace rocke
