@@ -102,10 +102,24 @@ class Coalescer {
   Range merged_;
 };
 
+// An `else` that held only copies may be empty now.
+void drop_empty_jumps(Code& code) {
+  size_t kept = 0;
+  for (size_t i = 0; i < code.size(); ++i) {
+    bool empty = false;
+    if (code[i].on(Unit::Branch) && code[i].is("s_branch"))
+      for (size_t j = i + 1; j < code.size() && code[j].kind == Instruction::Kind::Label; ++j)
+        empty = empty || code[j].slots[0] == code[i].slots[0];
+    if (!empty) code[kept++] = code[i];
+  }
+  code.resize(kept);
+}
+
 }  // namespace
 
 void coalesce(Kernel& kernel) {
   Coalescer(kernel).run();
+  drop_empty_jumps(kernel.code);
   kernel.drop_unused_registers();
 }
 

@@ -92,8 +92,10 @@ void Selector::select_if(const Op& op) {
     assign(homes, words(select(region)));
     return e_.close();
   };
-  // An `else` that computes nothing becomes the values that the results start with.
-  const bool has_else = op.regions[1].ops.size() > 1;
+  // Where lanes differ, an `else` that computes nothing becomes the values that the results start
+  // with. Otherwise its copies stay in it, where they are easier to coalesce.
+  const bool has_else =
+      op.regions[1].ops.size() > 1 || (is_uniform(op.operands[0]) && !homes.empty());
   if (!has_else) assign(homes, words(select(op.regions[1])));
   const Code then = write(op.regions[0]);
   const Code otherwise = has_else ? write(op.regions[1]) : Code();
