@@ -176,6 +176,8 @@ def _show_source(error: Exception) -> None:
     message = str(error)
     found = re.match(r"(?:\w+: )?(.+?):(\d+): ", message)
     if found and (line := linecache.getline(found[1], int(found[2])).strip()):
+        if f"\n    {line}" in message:
+            return
         first, *callers = message.split("\n")
         error.args = ("\n".join([first, f"    {line}", *callers]),)
 

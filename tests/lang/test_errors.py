@@ -1,0 +1,156 @@
+"""Each mistake is refused in the author's terms, at the author's line."""
+
+import json
+import re
+import runpy
+import textwrap
+
+import numpy as np
+import pytest
+
+import rocke
+import rocke.lang as rk
+
+HEAD = """\
+import numpy as np, rocke, rocke.lang as rk
+ARRAY = np.zeros(3)
+@rk.kernel
+def faulty(x: rk.Tensor[rk.f16, 2], out: rk.Tensor[rk.i32, 1], n: int):
+    tile = x.load((0, 0), (64, 32))
+"""
+
+# The line that must be named ends in "#".
+CASES = [
+    ("tile + tile.to(rk.bf16) #", "both f16 and bf16, and neither holds the other"),
+    ("tile & 1 #", "& does not work on a 64x32 tile of f16 and 1"),
+    ("tile + tile.T #", "a 64x32 tile of f16 and a 32x64 tile of f16 do not broadcast"),
+    ("tile @ tile #", r"cannot be multiplied by .* a is \[M, K\]"),
+    ("rk.mma(tile, tile.T, tile) #", "c must be a 64x64 tile of f32"),
+    ("tile[:8] @ tile.T[:, :8] #", "8x8x32 product does not divide among 4 waves"),
+    ("out.store(0, tile[0]) #", "a tile of 32 f16 cannot be stored as i32"),
+    ("out.store((0, 0), tile) #", "does not fit a tensor with 1 axis"),
+    ("x.load((0, 0), (n, 4)) #", "must be an integer known at compile time.* a run-time i32"),
+    ("x.load((0, 0.5), (4, 4)) #", "must be one integer, but is 0.5"),
+    ("x.load((0, 0), (512, 512)) #", "each thread would hold 1024 elements"),
+    ("x.lode(0) #", "has no .lode. It has T, atomic_add"),
+    ("x.load(0) #", "needs the argument shape"),
+    ("rk.zeros(4, kind=rk.f32) #", "has no parameter kind"),
+    ("tile[0] = 1 #", "cannot be assigned"),
+    ("if tile > 0: #\n    pass", "a 64x32 tile of i1 is not one truth value"),
+    ("assert n > 0 #", "must be true or false at compile time, but is a run-time i1"),
+    ("assert x.dtype == rk.f32, f'not {x.dtype}' #", "assertion failed: not f16"),
+    ("for i in range(n):\n    y = i\nout[0] = y #", "y has no value unless the loop on line 6"),
+    ("if n > 0:\n    y = 1\nout[0] = y #", "y has no value unless the branch on line 6"),
+    ("for i in range(n):\n    tile = tile.to(rk.f32) #", "tile of f16 on one path.* tile of f32"),
+    ("t = x\nif n > 0:\n    t = x.T\nt.shape #", "cannot choose at run time"),
+    ("if rk.thread_id() < 3:\n    out[0] = tile.sum().to(rk.i32) #", "branch on line 6 depends on"),
+    ("out.atomic_add(0, n) #", "every thread would do this"),
+    ("rk.grid(out[0]) #", "must follow from shapes and integer parameters"),
+    ("rk.grid(1)\nrk.grid(2) #", "states its grid once"),
+    ("rk.waves(32) #", "from 1 to 16"),
+    ("rk.shared((256, 256), rk.f32) #", "262144 bytes of LDS; gfx942 has 65536"),
+    ("tile.relayout(rk.atom_layouts((16, 16, 16), rk.f16)[0]) #", "does not fit a 64x32 tile"),
+    ("rk.from_registers(n, rocke.Layout([(4, 0, 1)], [])) #", "is for 4 threads, but the kernel"),
+    ("rk.op.wgmma_fence() #", "gfx942 has no op wgmma_fence. It is on sm_90a"),
+    ("rk.op.fadd(n, n) #", "a is i32, but must be float"),
+    ("rk.op.nothing() #", 'unknown op "nothing"'),
+    ("rk.mma(tile, tile.T, atom=(16, 16, 32)) #", "gfx942 has no 16x16x32 atom"),
+    (
+        "for _, a in rk.pipeline(n, lambda k: x.window((k, 0), (64, 64)), 'specialized'): #\n pass",
+        "gfx942 has no TMA",
+    ),
+    ("for i in range(n):\n    break #", "cannot have `break`"),
+    ("for i in range(n):\n    return #", "cannot have `return` inside a loop"),
+    ("y = {1: 2} #", r"cannot have `\{1: 2\}`"),
+    ("out[0] = ARRAY[0] #", "ARRAY is of the type ndarray"),
+    ("out[0] = nobody #", "the name nobody is not defined"),
+    ("rk.zeroes(3) #", "rk has no zeroes"),
+    ("n // 0 #", "division by zero"),
+    ("n + 2**40 #", "does not fit in i32"),
+    ("while True: #\n    pass", "never ends"),
+    ("def again(): return again() #\nagain()", "nested more than 300 deep"),
+    ("[[j for j in range(4096)] for i in range(4096)] #", "the kernel is too large"),
+    ("t = ()\nfor i in rk.unroll(range(99)):\n    t = (t, t) #", "a tuple has at most"),
+]
+
+
+def define(tmp_path, body):
+    path = tmp_path / "my kernel.py"
+    path.write_text(HEAD + textwrap.indent(body, "    ") + "\n")
+    lines = path.read_text().splitlines()
+    marked = [i for i, line in enumerate(lines, 1) if line.endswith("#")]
+    return runpy.run_path(str(path))["faulty"], path, marked
+
+
+@pytest.mark.parametrize(("body", "message"), CASES, ids=[body for body, _ in CASES])
+def test_a_mistake_is_named_at_its_line(tmp_path, body, message):
+    kernel, path, (line,) = define(tmp_path, body)
+    with pytest.raises((TypeError, ValueError), match=message) as caught:
+        kernel.build("gfx942")
+    first, source = str(caught.value).splitlines()[:2]
+    assert first.startswith(f"{path}:{line}: ")
+    assert source.endswith("#")
+
+
+def test_copies_that_other_waves_start_cannot_depend_on_a_tile(tmp_path):
+    body = """\
+steps = tile.sum().to(rk.i32) #
+for _, a in rk.pipeline(steps, lambda k: x.window((k * 64, 0), (64, 64)), "specialized"):
+    out.store(0, a.sum(0).to(rk.i32))"""
+    kernel, path, (line,) = define(tmp_path, body)
+    with pytest.raises(ValueError, match=f"{re.escape(str(path))}:{line}: .*cannot depend on this"):
+        kernel.build("sm_90a", x="f16:nu:8:tma")
+    with pytest.raises(ValueError, match=r"Test x\.fits_tma"):
+        kernel.build("sm_90a")
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        ({"x": np.zeros((4, 4), np.float32)}, TypeError, "x must hold float16, not float32"),
+        ({"x": np.zeros(4, np.float16)}, ValueError, "x must have 2 axes, not 1"),
+        ({"x": None}, TypeError, "x must be an array"),
+        ({"n": 1.5}, TypeError, "n must be a whole number"),
+        ({"n": 2**31}, ValueError, "does not fit in an i32"),
+        ({"n": 2**16}, ValueError, "grid does not fit in 32 bits"),
+        ({"m": 1}, TypeError, "unexpected keyword argument 'm'"),
+    ],
+)
+def test_a_bad_argument_is_named(tmp_path, change, kind, message):
+    kernel, _, _ = define(tmp_path, "rk.grid(n * n)")
+    arguments = {"x": np.zeros((4, 4), np.float16), "out": np.zeros(1, np.int32), "n": 1}
+    with pytest.raises(kind, match=message):
+        kernel(**arguments | change, device="emu:gfx942")
+
+
+def test_a_bad_annotation_is_named():
+    @rk.kernel
+    def faulty(x, size: list):
+        pass
+
+    with pytest.raises(TypeError, match="size must be a Tensor, a scalar"):
+        faulty.build()
+
+
+def test_a_verb_outside_a_kernel_says_so():
+    with pytest.raises(RuntimeError, match="only inside a function decorated"):
+        rk.zeros(4)
+
+
+def test_a_damaged_program_is_refused_or_builds(tmp_path):
+    kernel, _, _ = define(tmp_path, "for i in range(n):\n    out[i] = (tile @ tile.T).sum() > i")
+    kinds = re.findall(r'\["(\w+)",\d', kernel.program)
+    words = [*re.findall(r'"\w+"|-?\d+|null', kernel.program), "-1", "9" * 18, "[]", "{}"]
+    spots = list(re.finditer(r'"\w+"|-?\d+|null', kernel.program))
+    random, outcomes = np.random.default_rng(0), set()
+    for _ in range(1500):
+        spot = spots[random.integers(len(spots))]
+        word = json.dumps(random.choice(kinds)) if random.random() < 0.3 else random.choice(words)
+        text = kernel.program[: spot.start()] + word + kernel.program[spot.end() :]
+        try:
+            outcomes.add(type(rocke._native.Program(text).build("gfx942", {})).__name__)
+        except (TypeError, ValueError):
+            outcomes.add("refused")
+    assert outcomes == {"KernelDef", "refused"}
+    with pytest.raises(ValueError, match="nested more than 200"):
+        rocke._native.Program("[" * 100000)
