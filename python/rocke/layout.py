@@ -160,7 +160,8 @@ class Layout:
     def _title(self) -> str:
         rows, columns = self.shape
         copies = self.thread_count * self.slot_count // (rows * columns)
-        title = f"{rows}x{columns} as thread.slot: {self.thread_count} threads of {self.slot_count} slots"
+        held = f"{self.thread_count} threads of {self.slot_count} slots"
+        title = f"{rows}x{columns} as thread.slot: {held}"
         return title if copies == 1 else f"{title}; the first of {copies} copies"
 
     def __str__(self) -> str:

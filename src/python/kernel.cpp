@@ -87,6 +87,10 @@ void bind(nb::module_& m) {
       },
       "kernel"_a, "arch"_a, "flavor"_a = "llvm22",
       "The text of a kernel as it is, with no passes.");
+  m.def("link_code_object", [](const nb::bytes& object) {
+    const std::vector<uint8_t> linked = link_code_object({object.c_str(), object.size()});
+    return nb::bytes(linked.data(), linked.size());
+  });
   m.def("verify",
         [](const KernelDef& kernel, std::string_view arch) { ir::verify(kernel, target(arch)); });
   m.def("run_passes", [](KernelDef& kernel) {

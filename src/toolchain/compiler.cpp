@@ -25,6 +25,7 @@ const Compiler& choose_compiler(std::string_view name, const Target& target) {
 }
 
 const Flavor& choose_flavor(const Compiler& compiler) {
+  if (compiler.name == "builtin") return *compiler.flavor;
   const auto name = environment("ROCKE_LLVM_FLAVOR");
   try {
     return name ? llvm_flavor(*name) : *compiler.flavor;

@@ -18,7 +18,7 @@ struct Compiler {
 // `name` is "builtin" or "comgr". An empty one is ROCKE_COMPILER for an AMD target, else "builtin".
 const Compiler& choose_compiler(std::string_view name, const Target& target);
 
-// ROCKE_LLVM_FLAVOR, else the compiler's own.
+// The flavor to give it: its own, unless ROCKE_LLVM_FLAVOR overrides what was detected of comgr.
 const Flavor& choose_flavor(const Compiler& compiler);
 
 // Loads libamd_comgr, once. A library that is missing or unknown is a CompileError.

@@ -15,7 +15,7 @@ from rocke.core.arch import known_arches
 from rocke.core.lower_llvm import LLVM_FLAVORS
 from rocke.core.python_engine import lower_text
 
-AWKWARD = r"""kernel "9 \22a\22\0A\C3\A9" block=512 waves=2 (%p "a, b: \5C": ptr<f32,global>, %n "": i64) {
+AWKWARD = r"""kernel "9 \22\0A\C3\A9" block=512 waves=2 (%p ", \5C": ptr<f32,global>, %n "": i64) {
   %nan = const [0x7F800001] : f32x2
   store %p %nan [0, 4] @"\22, x: \5C\0A\00\C3\A9.py":4294967295
   %byte = const [0xFE] : fp8e4m3
@@ -49,7 +49,7 @@ def test_the_engines_agree_on_random_kernels(arch):
 @pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
 def test_names_and_file_names_stay_text(arch):
     artifact = rocke.compile_kernel(rocke.parse_ir(AWKWARD), arch=arch, backend="both")
-    assert artifact.kernel_name == "kernel_9_20_22a_22_0A_C3_A9"
+    assert artifact.kernel_name == "kernel_9_20_22_0A_C3_A9"
     assert artifact.kernel_name.encode() in artifact.hsaco
     if arch == "sm_90a":
         assert b'"?, x: ?????.py"' in artifact.hsaco

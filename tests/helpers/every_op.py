@@ -1,6 +1,10 @@
 """Kernels that call ops of the table by their signatures alone. They compile, and mean nothing."""
 
 import itertools
+import sys
+
+import rocke
+from helpers.lanes import NUMPY
 
 from rocke.core._builder import engine_table
 from rocke.core.arch import ArchTarget
@@ -90,3 +94,21 @@ def kernel_of_every_op(arch):
     for row in rows_on(arch):
         caller.call_once(row)
     return caller.b.kernel
+
+
+def _compile_every_typing(arch, count, uniform):
+    """Gives the number of calls: of each op with a type variable, with each type that fits."""
+    types = [VectorType(parse_type(name), count).name for name in NUMPY if "fp8e4m3" in name or "8e" not in name]
+    types += ["ptr<i8,global>", "ptr<i8,lds>", "i1", "i8", "i1x8", "i1x32", "i32"]
+    calls = 0
+    for row in (row for row in rows_on(arch) if row.variables and "ma_" not in row.name):
+        caller = Caller(arch, uniform=uniform)
+        usable = (bound for bound in typings(row, types) if row.lowering(caller.features, bound))
+        calls += sum(caller.call(row, bound) for bound in usable)
+        print(row.name, file=sys.stderr)
+        rocke.compile_kernel(caller.b.kernel, cache=False)
+    return calls
+
+
+if __name__ == "__main__":
+    print(_compile_every_typing(sys.argv[1], int(sys.argv[2]), sys.argv[3] == "uniform"))

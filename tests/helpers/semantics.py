@@ -81,7 +81,7 @@ fma = _rounded_once(_fma)
 def samples(random, kind, rows):
     """Values of a type with its edges among them. A product of two floats is exact in float64."""
     dtype, shape = dtype_of(kind), (rows, kind.count)
-    if dtype == bool:
+    if dtype.kind == "b":
         return random.random(shape) < 0.5
     if kind.is_integer:
         least, most = np.iinfo(dtype).min, np.iinfo(dtype).max

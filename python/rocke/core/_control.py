@@ -153,7 +153,7 @@ class ControlFlow(Builder):
         return For(self, "for", bounds + carried, [[each.type for each in carried]])
 
     def scf_while(self, iter_args: Carried) -> TwoBlocks:
-        """`with loop as (test, body):`. The first block yields an i1, the second the next values."""
+        """`with loop as (test, body):`. `test` yields an i1, and `body` the next values."""
         carried = self._carried(iter_args)
         return TwoBlocks(self, "while", carried, [[Type("i1")], [each.type for each in carried]])
 

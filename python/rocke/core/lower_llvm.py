@@ -29,11 +29,10 @@ def lower_kernel_to_llvm(
     `arch` defaults to the target that the kernel was built for, else gfx950. `llvm_flavor` defaults
     to ROCKE_LLVM_FLAVOR, else the compiler's. `backend` defaults to ROCKE_BACKEND, else "cpp".
     """
-    backend = _backend(backend)
+    backend = _choice(backend, "backend", "ROCKE_BACKEND", BACKENDS) or "cpp"
+    llvm_flavor = _choice(llvm_flavor, "llvm_flavor", "ROCKE_LLVM_FLAVOR", LLVM_FLAVORS)
     if isinstance(kernel, str) and (backend == "python" or not _has_native_code(backend)):
-        return _by_python(
-            kernel, arch, llvm_flavor or os.environ.get("ROCKE_LLVM_FLAVOR") or "llvm22"
-        )
+        return _by_python(kernel, arch, llvm_flavor or "llvm22")
     from rocke import _native
 
     parsed = _native.parse_ir(kernel) if isinstance(kernel, str) else current(kernel)
@@ -64,12 +63,13 @@ def current(kernel: "KernelDef") -> "KernelDef":
     return kernel
 
 
-def _backend(given: str | None) -> str:
-    name = given or os.environ.get("ROCKE_BACKEND") or "cpp"
-    if name.strip().lower() not in BACKENDS:
-        what = "backend" if given else "ROCKE_BACKEND"
-        raise ValueError(f"{what} is {name!r}, but must be cpp, python or both.")
-    return name.strip().lower()
+def _choice(given: str | None, keyword: str, variable: str, allowed: tuple[str, ...]) -> str | None:
+    if not (name := given or os.environ.get(variable)):
+        return None
+    if (plain := str(name).strip().lower()) not in allowed:
+        what = keyword if given else variable
+        raise ValueError(f"{what} is {name!r}, but must be one of {', '.join(allowed)}.")
+    return plain
 
 
 def _has_native_code(backend: str) -> bool:

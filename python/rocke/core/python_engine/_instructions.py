@@ -134,10 +134,9 @@ class Expansion:
             constraints.append("~{memory}")
         pinned = self._op.row.effect not in ("pure", "partial")
         text = quote(self._fill(lowering["ptx"], references).encode())
-        lines.append(
-            f"{f'{out} = ' * len(self._op.results)}call {returned} asm {'sideeffect ' * pinned}{text}, "
-            f'"{",".join(constraints)}"({", ".join(map(_typed, arguments))}){" convergent" * pinned}'
-        )
+        assembly = f'{"sideeffect " * pinned}{text}, "{",".join(constraints)}"'
+        call = f"call {returned} asm {assembly}({', '.join(map(_typed, arguments))})"
+        lines.append(f"{out} = " * len(self._op.results) + call + " convergent" * pinned)
         for result in self._op.results:
             lines += _gather(result, out, returned)
         return lines
@@ -148,7 +147,8 @@ def _gather(result: Var, out: str, returned: str) -> Iterator[str]:
     whole = Var(held, out if held.count == 1 else "poison")
     for i in range(held.count if held.count > 1 else 0):
         yield f"{out}.{i} = extractvalue {returned} {out}, {i}"
-        yield f"{out}.upto{i} = insertelement {_typed(whole)}, {spell(held.elem)} {out}.{i}, i32 {i}"
+        part = Var(held.elem, f"{out}.{i}")
+        yield f"{out}.upto{i} = insertelement {_typed(whole)}, {_typed(part)}, i32 {i}"
         whole = Var(held, f"{out}.upto{i}")
     yield f"{result.text} = bitcast {_typed(whole)} to {spell(result.type)}"
 
