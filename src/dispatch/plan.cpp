@@ -39,6 +39,7 @@ Plan plan_named(Call call, const Machine& machine, std::string_view config) {
   Planner planner(machine, base_of(op.ports.size()));
   op.plan(plan.call, plan.config, planner);
   for (const size_t port : planner.written) plan.writes.at(port) = true;
+  for (const std::string& note : planner.notes) plan.reason += "; " + note;
   plan.steps = std::move(planner.steps);
   plan.workspace_bytes = planner.workspace_bytes;
   return plan;

@@ -56,7 +56,10 @@ Minifloat minifloat(DType type) {
     case DType::BF8E5M2: return {5, 2, 15, Specials::Ieee};
     case DType::FP8E4M3FNUZ: return {4, 3, 8, Specials::NegativeZero};
     case DType::BF8E5M2FNUZ: return {5, 2, 16, Specials::NegativeZero};
-    default: fail<TypeError>("{} is not an 8-bit float.", name(type));
+    case DType::FP6E2M3: return {2, 3, 1, Specials::None};
+    case DType::FP6E3M2: return {3, 2, 3, Specials::None};
+    case DType::FP4E2M1: return {2, 1, 1, Specials::None};
+    default: fail<TypeError>("{} is not a signed float of at most 8 bits.", name(type));
   }
 }
 

@@ -93,6 +93,8 @@ class Planner {
   const Machine machine;
   std::vector<Step> steps;
   uint64_t workspace_bytes = 0;
+  // What the user should know of the plan. It goes in the explanation.
+  std::vector<std::string> notes;
   // Inputs that the steps write to after all, by port. Only a user's kernel has such.
   std::vector<size_t> written;
 

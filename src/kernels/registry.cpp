@@ -11,7 +11,7 @@ namespace rocke {
 // clang-format off
 #define ROCKE_REGISTRY(OPERATION, FAMILY) \
   FAMILY(zero) \
-  OPERATION(gemm) FAMILY(gemm) \
+  OPERATION(gemm) OPERATION(grouped_gemm) FAMILY(gemm) FAMILY(gemm_finish) FAMILY(gemm_repack) \
   /* attention */ \
   /* convolution and experts */ \
   /* rows and elements */ \

@@ -25,6 +25,25 @@ Atom mfma(Feature feature, int side, int k, DType input) {
   return {op, feature, side, side, k, input, sum_of(input), 64, false, operand, operand, c};
 }
 
+// A lane's 32 bytes are two runs of 16.
+Atom scaled_mfma(int side, DType input) {
+  const int groups = 64 / side;
+  Atom atom = mfma(Feature::Cdna4, side, 32 * groups, input);
+  atom.op = format("mfma_scale_f32_{0}x{0}x{1}", side, atom.k);
+  atom.a = atom.b = {{{side, 0, 1}, {groups, 1, 16}}, {{16, 1, 1}, {2, 1, 16 * groups}}};
+  atom.scaled = true;
+  return atom;
+}
+
+// For the targets whose matrix units take no f32.
+Atom multiply_add() {
+  const Digits one = {{1, 1, 1}};
+  const Fragment a{{{8, 0, 0}, {4, 0, 1}}, one};
+  const Fragment b{{{8, 0, 1}, {4, 0, 0}}, one};
+  const Fragment c{{{8, 1, 1}, {4, 0, 1}}, one};
+  return {"fma", Feature::Ptx, 4, 8, 1, F32, F32, 32, false, a, b, c};
+}
+
 Atom wmma(Feature feature, DType input) {
   const bool repeats = feature == Feature::Rdna3;
   const int run = 64 / bits(input);
@@ -73,6 +92,8 @@ const std::vector<Atom>& all_atoms() {
     mfmas(Cdna3, 32, {FP8E4M3FNUZ, BF8E5M2FNUZ, I8});
     mfmas(Cdna4, 32, {F16, BF16, FP8E4M3, BF8E5M2, I8});
     mfmas(Cdna4, 64, {I8});
+    for (const DType input : {FP8E4M3, BF8E5M2})
+      for (const int side : {16, 32}) atoms.push_back(scaled_mfma(side, input));
     for (const DType input : {F16, BF16, I8}) atoms.push_back(wmma(Rdna3, input));
     for (const DType input : {F16, BF16, FP8E4M3, BF8E5M2, I8}) atoms.push_back(wmma(Rdna4, input));
     for (const DType input : {F16, BF16, TF32, FP8E4M3, BF8E5M2, I8}) {
@@ -94,8 +115,11 @@ std::vector<const Atom*> atoms_of(const Target& target) {
 }
 
 const Atom& find_atom(const Target& target, DType input, int m, int n, int k) {
+  static const Atom plain = multiply_add();
+  std::vector<const Atom*> atoms = atoms_of(target);
+  if (target.wave_size == plain.threads) atoms.push_back(&plain);
   std::vector<std::string> shapes;
-  for (const Atom* atom : atoms_of(target)) {
+  for (const Atom* atom : atoms) {
     if (atom->input != input) continue;
     if (atom->m == m && atom->n == n && atom->k == k) return *atom;
     shapes.push_back(format("{}x{}x{}", atom->m, atom->n, atom->k));

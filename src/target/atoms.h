@@ -36,10 +36,12 @@ struct Atom {
   int threads;
   bool asynchronous;  // reads b from LDS and a from LDS or registers, and finishes later
   Fragment a, b, c;
+  bool scaled = false;  // takes any OCP float of up to 8 bits, with a factor for each 32 along k
 };
 
 std::vector<const Atom*> atoms_of(const Target& target);
 
+// It also finds 4x8x1 for f32, which is one plain multiply-add in each of 32 lanes.
 // One that the target lacks is a ValueError that lists those it has.
 const Atom& find_atom(const Target& target, DType input, int m, int n, int k);
 

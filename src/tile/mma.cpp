@@ -1,6 +1,7 @@
 #include "tile/mma.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "support/error.h"
 
@@ -19,12 +20,25 @@ int count_along_k(const Digits& digits) {
 // A sum does not depend on which lane takes which k, as long as a and b agree. So k is dealt out
 // again, `run` consecutive values to a lane, and one 16-byte read can feed two atoms.
 Fragment with_k_runs(const Fragment& fragment, int atom_k, int k, int run) {
-  const int per_atom = count(fragment.slots);
-  const int lanes = atom_k / per_atom;
-  Fragment dealt{fragment.threads, {{run, kK, 1}, {k / (run * lanes), kK, run * lanes}}};
+  const int lanes = atom_k / count_along_k(fragment.slots);
+  Digits left = {{run, kK, 1}, {k / (run * lanes), kK, run * lanes}};
+  Fragment dealt{fragment.threads, {}};
+  for (const Digit& digit : fragment.slots) {
+    Digits taken = {digit};
+    if (digit.axis == kK) std::tie(taken, left) = split_digits(left, digit.size);
+    dealt.slots = dealt.slots + taken;
+  }
+  dealt.slots = dealt.slots + left;
   for (Digit& digit : dealt.threads)
     if (digit.axis == kK && digit.step > 0) digit.step = run;
   return dealt;
+}
+
+// As the scaled atoms number their formats.
+int64_t format_number(DType format) {
+  if (format != DType::FP8E4M3 && format != DType::BF8E5M2 && format != DType::FP4E2M1)
+    fail("a scaled atom takes e4m3, e5m2 or pairs of e2m1, not {}.", name(format));
+  return format == DType::FP4E2M1 ? 4 : format == DType::BF8E5M2 ? 1 : 0;
 }
 
 // Computed here, and not where it is first used.
@@ -59,7 +73,9 @@ MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid, int k_r
 
   const int run = k_run > 0 ? k_run : std::max(count(atom.a.slots), kChunkBytes / bytes(atom.input));
   const int lanes = count_along_k(atom.a.threads);
-  const bool deal = count_along_k(atom.a.slots) == count(atom.a.slots) && k % (run * lanes) == 0;
+  // NVIDIA's own order is the one that ldmatrix reads, so it is changed only on request.
+  const bool free = count_along_k(atom.a.slots) == count(atom.a.slots) || (k_run > 0 && !atom.asynchronous);
+  const bool deal = free && !atom.scaled && k % (run * lanes) == 0;
   if (deal) k_slice_ = std::max(run * lanes, atom.k);
   for (int side = 0; side < (atom.asynchronous ? 1 : 2); ++side) {
     Fragment own = (side == 0) != exchanged_ ? atom.a : atom.b;
@@ -72,6 +88,19 @@ MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid, int k_r
                              own.slots + Digits{{repeats_[side], 0, grid[side] * size[side]}});
   }
 }
+
+Layout MmaLayouts::in_runs(int side, int run, int length) const {
+  const int rows = atom_->m;
+  const int lanes = atom_->threads / rows;
+  return {{{rows, 0, 1}, {lanes, kK, run}, {grid_[1], 0, side * rows}, {grid_[0], 0, (1 - side) * rows}},
+          {{run, kK, 1}, {length / (run * lanes), kK, run * lanes}, {repeats_[side], 0, grid_[side] * rows}}};
+}
+
+Layout MmaLayouts::bytes_of(int side, DType format) const {
+  return in_runs(side, kChunkBytes, k_ * bits(format) / 8);
+}
+
+Layout MmaLayouts::scales_of(int side) const { return in_runs(side, 1, k_ / 32); }
 
 Mma::Mma(const Team& team, const MmaLayouts& layouts, bool interleave)
     : MmaLayouts(layouts),
@@ -163,7 +192,9 @@ void Mma::start(const Operand& a, const Operand& b, std::vector<Value>& sums, bo
     const Tile part = slice(0, a, k);
     for (const Value fragment : part.chunks()) fragments.push_back(pinned(fragment));
   }
-  const Opcode op = shared_a ? op_ : ir::opcode(atom_->op + "_registers");
+  Opcode op = shared_a ? op_ : ir::opcode(atom_->op + "_registers");
+  if (shared_a && shared_a->layout.dtype != shared_b->layout.dtype)
+    op = ir::opcode(format("wgmma_{}_{}", name(shared_a->layout.dtype), name(shared_b->layout.dtype)));
   builder.op(Opcode::WgmmaFence);
   for (int k = 0; k < k_; k += atom_->k) {
     attributes[0] = keep || k > 0;
@@ -180,7 +211,44 @@ void Mma::start(const Operand& a, const Operand& b, std::vector<Value>& sums, bo
   builder.op(Opcode::WgmmaCommit);
 }
 
+Tile Mma::scaled(const ScaledOperand& a, const ScaledOperand& b, const Tile& c) const {
+  constexpr int kOne = 127;
+  Builder& builder = team_.builder();
+  const int depth = k_ / atom_->k;
+  std::array<std::vector<Value>, 2> words, scales;
+  for (const int side : {0, 1}) {
+    const ScaledOperand& own = side == 0 ? a : b;
+    const int count = bits(own.format);
+    const Tile fragments = own.bytes.rearranged(bytes_of(side, own.format), 4 * count);
+    for (const Value fragment : fragments.chunks())
+      words[side].push_back(bitcast(fragment, ir::Type::vector(DType::I32, count)));
+    scales[side].resize(words[side].size(), builder.integer(kOne));
+    for (int i = 0; own.scales && i < std::ssize(words[side]); ++i)
+      scales[side][i] = builder.op(Opcode::Zext, {own.scales->slots(i, 1)}, {}, DType::I32);
+  }
+  std::vector<Value> sums = c.rearranged(c_, count(atom_->c.slots)).chunks();
+  for (int step = 0; step < depth; ++step) {
+    for (int i = 0; i < std::ssize(sums); ++i) {
+      const int row = i / repeats_[1] * depth + step;
+      const int column = i % repeats_[1] * depth + step;
+      // These atoms are AMD's, so a and b are exchanged.
+      sums[i] = builder.op(op_, {words[1][column], words[0][row], sums[i], scales[1][column], scales[0][row]},
+                           {format_number(b.format), format_number(a.format), 0, 0});
+    }
+  }
+  return {c_, std::move(sums)};
+}
+
 Tile Mma::operator()(const Operand& a, const Operand& b, const Tile& c) const {
+  if (atom_->scaled) {
+    const auto unscaled = [&](int side, const Operand& operand) {
+      const auto* shared = std::get_if<SharedTile>(&operand);
+      const Tile tile = shared ? load(team_, *shared, bytes_of(side, atom_->input)) : std::get<Tile>(operand);
+      return ScaledOperand{tile, tile.dtype()};
+    };
+    const ScaledOperand left = unscaled(0, a);
+    return scaled(left, unscaled(1, b), c);
+  }
   std::vector<Value> sums = c.rearranged(c_, count(atom_->c.slots)).chunks();
   if (atom_->asynchronous)
     start(a, b, sums, true);

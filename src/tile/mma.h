@@ -10,6 +10,13 @@ namespace rocke::tile {
 
 using Operand = std::variant<SharedTile, Tile>;
 
+// An operand of a scaled atom.
+struct ScaledOperand {
+  Tile bytes;                  // in the layout bytes_of()
+  DType format;                // an OCP 8-bit float, or FP4E2M1 for two in a byte
+  std::optional<Tile> scales;  // E8M0, in the layout scales_of(); else they are 1
+};
+
 // How an atom covers a block: the layouts alone, which need no kernel.
 class MmaLayouts {
  public:
@@ -28,8 +35,13 @@ class MmaLayouts {
   // Every atom can take a from registers.
   Layout a_in_registers() const { return operands_[0].value_or(Layout()); }
   const Layout& c() const { return c_; }
+  // For a scaled atom: the bytes of a (0) or b (1), and their scales.
+  Layout bytes_of(int side, DType format) const;
+  Layout scales_of(int side) const;
 
  protected:
+  Layout in_runs(int side, int run, int length) const;
+
   const Atom* atom_;
   int k_;
   int k_slice_;  // what one round of LDS reads covers
@@ -53,6 +65,7 @@ class Mma : public MmaLayouts {
   Tile operator()(const Operand& a, const Operand& b, const Tile& c) const;
   // The product alone.
   Tile operator()(const Operand& a, const Operand& b) const;
+  Tile scaled(const ScaledOperand& a, const ScaledOperand& b, const Tile& c) const;
   // Waits for all products that were started but the last `running`.
   Tile result(const Tile& c, int running = 0) const;
 

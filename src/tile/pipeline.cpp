@@ -83,7 +83,7 @@ Channel plan_channel(const Target& target, int threads, const PipelineOptions& o
   std::vector<SharedAccess> accesses = {reading(inner)};
   if (channel.engine == CopyEngine::Registers) {
     const int width = kChunkBytes / bytes(stream.dtype);
-    if (accesses[0].width == 1) {  // the target has no transposing read
+    if (accesses[0].width == 1 && reading(1 - inner).width > 1) {  // the target has no transposing read
       channel.copy = transposing_copy(stream.shape, inner, width, threads);
       inner = 1 - inner;
       accesses[0] = reading(inner);

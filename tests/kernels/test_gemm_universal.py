@@ -117,7 +117,7 @@ def test_a_large_request_gets_a_large_valid_tile(arch):
         ({"tile": replace(TILE, warp_tile_k=32)}, "no 16x16x32 atom"),
         ({"tile": replace(TILE, tile_k=256)}, "bytes of LDS"),
         ({"trait": TraitSpec(pipeline="v9")}, "mem, compv3, compv4"),
-        ({"trait": TraitSpec(preshuffle_b=True)}, "preshuffle_b"),
+        ({"trait": TraitSpec(split_k=0)}, "split_k"),
         ({"data": DataSpec(dtype_acc="fp16")}, "dtype_acc"),
         ({"data": DataSpec(dtype_b="bf16")}, "f16 and bf16"),
     ],

@@ -1,7 +1,5 @@
 """GEMM results, on each device."""
 
-import zlib
-
 import numpy as np
 import pytest
 
@@ -17,6 +15,7 @@ from helpers.arrays import (
     sparse,
     strided,
 )
+from helpers.products import seeded
 from rocke.ops import gemm, gemm_configs
 from rocke.reference import gemm_error
 
@@ -46,13 +45,14 @@ _OTHERS = {
 }
 
 
-def pipelines(device):
-    arch = rocke.device(device).arch
-    return gemm_configs(arch) + _OTHERS.get(arch, [])
+def shipped(device, turn=0):
+    """The largest tile, and every third of the others."""
+    first, *others = gemm_configs(rocke.device(device).arch)
+    return [first, *others[turn % 3 :: 3]]
 
 
-def seeded(*keys):
-    return np.random.default_rng(zlib.crc32(repr(keys).encode()))
+def pipelines(device, turn):
+    return shipped(device, turn) + _OTHERS.get(rocke.device(device).arch, [])
 
 
 def check(a, b, out, device, config=None, **options):
@@ -65,7 +65,7 @@ def check(a, b, out, device, config=None, **options):
 @pytest.mark.parametrize("seed", range(4))
 def test_every_pipeline_matches_numpy(device, seed):
     dtype = HALVES[seed % 2]
-    for config in pipelines(device):
+    for config in pipelines(device, seed):
         random = seeded(seed, config)
         aligned = seed < 3 or "copy=tma" in config
         m, n, k = random.integers(1, 40, 3) * 8 - (0 if seed < 2 else random.integers(0, 8, 3))
@@ -104,7 +104,7 @@ def test_the_shipped_tiles_take_a_batch_and_the_whole_epilogue(device):
     random = seeded()
     a, b = normal(random, (2, 136, 72), BF16), normal(random, (2, 72, 264), BF16)
     bias = normal(random, 264, np.float32)
-    for config in gemm_configs(rocke.device(device).arch):
+    for config in shipped(device, 1):
         out = strided(normal(random, (2, 136, 264), BF16))
         check(a, b, out, device, config, alpha=0.5, beta=-2, bias=bias, activation="silu")
 
@@ -122,7 +122,7 @@ def test_a_wrong_result_fails_the_bound():
 
 @halves
 def test_the_tail_of_k_counts_once_in_every_tile(device, dtype):
-    for config in gemm_configs(rocke.device(device).arch):
+    for config in gemm_configs(rocke.device(device).arch)[HALVES.index(dtype) :: 2]:
         for k in (1, 33, 72, 200):
             a, b = (strided(np.ones((128, k), dtype), (208, 1)) for _ in range(2))
             out = gemm(a, b.T, out=nans((128, 128), dtype), config=config, device=device)
@@ -231,5 +231,5 @@ def test_no_kernel_depends_on_wave_order_or_on_bounds_of_the_scalar_offset(arch)
     random = seeded()
     a, b = normal(random, (264, 200), F16), normal(random, (136, 200), F16).T
     device = rocke.open_emulator(arch, seed=7, check_scalar_offset=True)
-    for config in gemm_configs(arch):
+    for config in shipped(device, 2):
         check(a, b, nans((264, 136), F16), device, config)

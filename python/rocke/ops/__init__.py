@@ -26,6 +26,7 @@ from rocke.ops._elementwise import tanh as tanh
 from rocke.ops._elementwise import transpose as transpose
 from rocke.ops._gemm import gemm as gemm
 from rocke.ops._gemm import gemm_configs as gemm_configs
+from rocke.ops._gemm import grouped_gemm as grouped_gemm
 from rocke.ops._rows import layer_norm as layer_norm
 from rocke.ops._rows import max as max
 from rocke.ops._rows import mean as mean

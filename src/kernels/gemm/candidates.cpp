@@ -1,103 +1,243 @@
 #include "kernels/gemm/candidates.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
+#include "kernels/gemm/table.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
 namespace rocke {
 namespace {
 
-struct Row {
-  GemmConfig config;
-  // The share of the matrix units' peak that its main loop is taken to reach. An estimate, which
-  // only has to rank the candidates of one target.
-  double efficiency;
-  // It has no registers to spare for narrow or far accesses.
-  bool needs_aligned;
+using namespace tile;
+
+// Nominal figures for a family's usual card, in seconds, bytes and multiply-adds.
+struct Rates {
+  double products;  // of 16-bit elements, by one compute unit
+  double loads;     // from L2, by one compute unit
+  double memory;    // by the device, for each of its compute units
+  double latency;   // of a load, where a step waits for it
 };
 
-std::vector<Row> make_rows(const Target& target) {
-  std::vector<Row> rows;
-  std::string common;
-  const auto add = [&](double efficiency, bool needs_aligned, const char* settings) {
-    const std::string text = format("band=8 dies={} {} {}", target.dies, common, settings);
-    rows.push_back({parse_spec<GemmConfig>(text), efficiency, needs_aligned});
-  };
-  if (target.has(Feature::Cdna4)) {
-    common = "atom=16x16x32 copy=direct store=direct";
-    add(0.95, true, "tile=256x256x64 waves=2x4 schedule=pingpong");
-    add(0.65, false, "tile=128x128x64 waves=2x2 min_waves=2");
-    add(0.35, false, "tile=64x64x64 waves=2x2 min_waves=2");
-  } else if (target.has(Feature::Cdna)) {
-    common = "atom=16x16x16 store=direct";
-    add(0.95, true, "tile=256x256x64 waves=2x4 schedule=pingpong stages=1");
-    add(0.70, false, "tile=128x128x32 waves=2x2 min_waves=2");
-    add(0.40, false, "tile=64x64x64 waves=2x2 min_waves=2");
-  } else if (target.has(Feature::Amdgpu)) {
-    common = target.has(Feature::Rdna3) ? "atom=16x16x16" : "atom=16x16x16 store=direct";
-    add(0.80, true, "tile=128x128x32 waves=2x2");
-    add(0.50, false, "tile=64x64x32 waves=2x2");
-  } else {
-    common = "schedule=specialized copy=tma store=tma persistent=yes";
-    add(0.95, false, "tile=128x256x64 waves=2x1 atom=64x256x16 stages=4");
-    add(0.94, false, "tile=128x256x64 waves=2x1 atom=64x256x16 stages=4 cluster=2");
-    add(0.75, false, "tile=128x128x64 waves=2x1 atom=64x128x16 stages=6");
-    add(0.35, false, "tile=64x64x64 waves=1x1 atom=64x64x16 stages=8");
-    common = "atom=16x8x16";
-    add(0.35, true, "tile=128x128x32 waves=2x2");
-    add(0.20, false, "tile=64x64x32 waves=2x2");
+constexpr double kLaunchSeconds = 2.2e-6;
+constexpr double kTileSeconds = 0.5e-6;
+
+Rates rates_of(const Target& target) {
+  if (target.has(Feature::Hopper)) return {2.9e12, 75e9, 22e9, 0.6e-6};
+  if (target.has(Feature::Cdna4)) return {3.3e12, 110e9, 24e9, 0.4e-6};
+  if (target.has(Feature::Cdna)) return {target.has(Feature::Cdna3) ? 1.2e12 : 0.8e12, 70e9, 14e9, 0.4e-6};
+  return {target.has(Feature::Rdna4) ? 1.2e12 : 0.6e12, 60e9, 9e9, 0.3e-6};
+}
+
+// Against 16-bit elements.
+double speed_of(const GemmKind& kind, const Target& target) {
+  if (kind.compute == DType::F32) return target.has(Feature::Hopper) ? 0.07 : 0.125;
+  if (kind.micro && kind.operand_bits == 4) return 4;
+  return target.has(Feature::Rdna3) || target.has(Feature::Cdna2) ? 1 : 2.0 / bytes(kind.compute);
+}
+
+GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target) {
+  GemmKind kind{.compute = compute, .micro = uses_micro_scales(problem, target)};
+  if (kind.micro) {
+    kind.operand_bits = bits(problem.a.dtype) == 4 && bits(problem.b.dtype) == 4 ? 4 : 0;
+    return kind;
   }
-  return rows;
+  kind.promotes = is_fp8(compute) && target.has(Feature::Hopper) && !problem.fast_sums;
+  for (const std::optional<BlockArgument>& blocks : problem.blocks) {
+    if (!blocks || blocks->block[1] == 0) continue;
+    kind.grain = std::gcd(kind.grain, blocks->block[1]);
+    kind.promotes = true;
+  }
+  if (is_half(compute) && (is_narrow(problem.a.dtype) || is_narrow(problem.b.dtype)))
+    kind.operand_bits = problem.packed[0] || problem.packed[1] ? 4 : 8;
+  return kind;
 }
 
-const std::vector<Row>& rows_of(const Target& target) {
-  static const auto table = [] {
-    std::vector<std::vector<Row>> rows;
-    for (const Target& each : targets()) rows.push_back(make_rows(each));
-    return rows;
-  }();
-  return table.at(&target - targets().data());
+double bytes_of(const MatrixArgument& matrix, const std::array<int64_t, 2>& batches) {
+  double size = static_cast<double>(matrix.shape[0]) * static_cast<double>(matrix.shape[1]) * bytes(matrix.dtype);
+  for (const int axis : {0, 1})
+    if (matrix.batch_strides[axis] != 0) size *= static_cast<double>(batches[axis]);
+  return size;
 }
 
-// Why the candidate cannot run the problem, or nothing.
-std::string_view obstacle(const Row& candidate, const GemmProblem& problem) {
-  if (candidate.config.pipeline.engine == tile::CopyEngine::Tma)
-    return problem.a.fits_tma() && problem.b.fits_tma() ? "" : "TMA cannot address a or b";
-  const auto aligned = [](const tile::MatrixArgument& matrix) {
-    const tile::MemoryForm form = matrix.form();
-    return !form.far && form.width * bytes(matrix.dtype) == tile::kChunkBytes;
+bool is_aligned(const GemmMatrix& matrix) {
+  return !matrix.memory.far && matrix.memory.width * bytes(matrix.dtype) == kChunkBytes;
+}
+
+// One row of the table on one problem.
+class Trial {
+ public:
+  Trial(const GemmProblem& given, DType compute, const GemmRow& row, bool repack, const Machine& machine)
+      : choice{row.config, 1, false, repack}, problem_(given), row_(row), machine_(machine), rates_(rates_of(machine.target)) {
+    for (const int side : {0, 1}) {
+      const std::optional<Repacking> job = repacking_for(given, side, choice, machine.target);
+      if (!job) continue;
+      const MatrixArgument copy = job->result();
+      const double moved = bytes_of(job->from, given.batches) + bytes_of(copy, given.batches);
+      repacking_ += kLaunchSeconds + moved / (0.7 * rates_.memory * machine.compute_units);
+      use_repacked(problem_, side, *job, copy);
+    }
+    kind_ = kind_of(problem_, compute, machine.target);
+    form_ = problem_.form(compute);
+  }
+
+  GemmChoice choice;
+
+  const GemmKind& kind() const { return kind_; }
+  bool repacks() const { return repacking_ > 0; }
+  int64_t steps() const { return ceil_div<int64_t>(problem_.k, choice.loop.tile[2]); }
+
+  // Why it cannot run the problem, or nothing.
+  std::string_view obstacle() const {
+    const GemmConfig& config = choice.loop;
+    const int columns = config.tile[1] / form_.halves();
+    const bool wide_atom = config.atom[1] == config.tile[1];
+    if (!wide_atom && columns % (config.waves[1] * config.atom[1]) != 0) return "half its tile does not divide among its waves";
+    if (choice.split_k > 1 && config.pipeline.cluster > 1) return "split_k needs cluster=1";
+    if (config.pipeline.engine == CopyEngine::Tma) return obstacle_to_tma(columns);
+    if (!row_.tight) return "";
+    if (kind_.promotes) return "it has no registers for scaling its sums";
+    const auto whole_words = [&](const std::optional<BlockForm>& scale) {
+      return !kind_.micro || (scale && !scale->matrix.memory.far && scale->matrix.memory.width >= 4);
+    };
+    const bool fits = is_aligned(form_.a) && is_aligned(form_.b) && !form_.c.memory.far && whole_words(form_.blocks[kScaleA]) && whole_words(form_.blocks[kScaleB]);
+    return fits ? "" : "it needs near rows in 16-byte pieces";
+  }
+
+  // The busiest compute unit's time or the memory's, whichever is longer, and the other launches.
+  double cost() const {
+    const int n = choice.loop.tile[1];
+    const double units = machine_.compute_units;
+    const WorkSplit split = split_work(problem_, choice, machine_.compute_units);
+    const Load load = load_of(split);
+    const double whole_rounds = std::ceil(load.whole_tiles / units);
+    const double run_rounds = std::ceil(static_cast<double>(split.runs) / units);
+    const double rounds = whole_rounds + run_rounds;
+    const double depth = whole_rounds * static_cast<double>(steps()) + run_rounds * static_cast<double>(split.share);
+    const double tile_bytes = load.rows * n * bytes(form_.c.dtype);
+    const bool overlaps = choice.loop.store == StorePath::Tma && problem_.c.fits_tma();
+    const double busy = depth * step_seconds(load.rows, rounds) + rounds * (kTileSeconds + tile_bytes / rates_.loads / (overlaps ? 2 : 0.5));
+    const double memory = load.bytes / (rates_.memory * units);
+    double seconds = kLaunchSeconds + repacking_ + std::sqrt(std::hypot(busy * busy, memory * memory));
+    if (split.runs > 0) {
+      const auto slots = static_cast<double>(split.work == GemmWork::StreamK ? split.runs + split.tiles - split.whole : split.runs);
+      seconds += kLaunchSeconds + 2 * slots * load.rows * n * 4 / (1.5 * rates_.memory * units);
+    }
+    return seconds;
+  }
+
+ private:
+  struct Load {
+    double whole_tiles, rows, bytes;  // rows: those of a tile that exist
   };
-  const bool fits = aligned(problem.a) && aligned(problem.b) && !problem.c.form().far;
-  return fits || !candidate.needs_aligned ? "" : "it needs near rows in 16-byte pieces";
-}
 
-// The time of the busiest compute unit, at a nominal rate.
-double cost(const Row& candidate, const GemmProblem& problem, int compute_units) {
-  constexpr double kMultiplyAddsEachSecond = 2e12;
-  constexpr int64_t kStartAndEnd = 128;  // a tile's prologue and epilogue, as a length of K
-  const auto [m, n, k] = candidate.config.tile;
-  const int64_t rounds =
-      ceil_div<int64_t>(gemm_workgroups(problem, candidate.config), compute_units);
-  const int64_t depth = round_up<int64_t>(problem.k(), k) + kStartAndEnd;
-  return static_cast<double>(std::max<int64_t>(rounds, 1)) * m * n * static_cast<double>(depth) /
-         candidate.efficiency / kMultiplyAddsEachSecond;
+  std::string_view obstacle_to_tma(int columns) const {
+    const GemmConfig& config = choice.loop;
+    if (problem_.k == 0) return "TMA cannot address an empty a and b";
+    if (form_.b.memory.inner == 0 && columns * bytes(form_.b.dtype) % 128 != 0) return "b is not contiguous along K";
+    if (form_.a.memory.inner == 0 && config.tile[0] * bytes(form_.a.dtype) % 128 != 0) return "a is not contiguous along K";
+    const std::optional<BlockForm>& scale = form_.blocks[kScaleB];
+    const bool by_column = form_.in_loop(kScaleB) && scale && (scale->block[0] % columns != 0 || (form_.gated && problem_.c.shape[1] % columns != 0));
+    const int spans = std::max(config.tile[2] / kind_.grain, 1);
+    if (by_column && config.atom[0] == 64 && config.tile[1] * spans > 64) return "it has no registers for a scale in each column";
+    return "";
+  }
+
+  // The sizes of groups are not known here. They are taken to be about equal.
+  Load load_of(const WorkSplit& split) const {
+    const auto m = static_cast<double>(problem_.m());
+    const double tile_rows = choice.loop.tile[0];
+    double b_bytes = bytes_of(problem_.b, problem_.batches);
+    Load load{static_cast<double>(split.whole), std::min(m, tile_rows)};
+    if (problem_.group_sizes) {
+      const auto groups = static_cast<double>(problem_.batches[1]);
+      const double used = std::min(groups, m);
+      const double each = m / used;
+      const double cluster = choice.loop.pipeline.cluster;
+      const double tiles = std::max(1.0, (each + std::min(2 * std::sqrt(each - 1), tile_rows * cluster / 2)) / (tile_rows * cluster) + (each > tile_rows ? 0 : 0.1));
+      load.whole_tiles = used * std::max(tiles, std::ceil(each / tile_rows / cluster)) * cluster * static_cast<double>(ceil_div<int64_t>(problem_.n(), choice.loop.tile[1]));
+      load.rows = choice.loop.pipeline.engine == CopyEngine::Tma ? load.rows : std::min(each, tile_rows);
+      b_bytes *= used / groups;
+    }
+    load.bytes = bytes_of(problem_.a, problem_.batches) + b_bytes + bytes_of(problem_.c, problem_.batches);
+    return load;
+  }
+
+  double step_seconds(double rows, double rounds) const {
+    const GemmConfig& config = choice.loop;
+    const auto [m, n, k] = config.tile;
+    const bool tma = config.pipeline.engine == CopyEngine::Tma;
+    double efficiency = row_.efficiency;
+    if (!tma && (!is_aligned(form_.a) || !is_aligned(form_.b))) efficiency /= 2;
+    if (kind_.promotes && !row_.converts) efficiency /= 1 + 16.0 / std::min(kind_.grain, k);
+    const double products = 1.0 * m * n * k / (efficiency * rates_.products * speed_of(kind_, machine_.target));
+    const auto row_bytes = [&](const GemmMatrix& matrix) { return 1.0 * config.tile[2] * bytes(matrix.dtype) / matrix.per_unit(); };
+    const double loaded = rows * row_bytes(form_.a) + n * row_bytes(form_.b) / config.pipeline.cluster;
+    // Without a ring of stages, only other workgroups on the unit hide the wait for a step's loads.
+    const double stage = (m * row_bytes(form_.a) + n * row_bytes(form_.b)) * config.pipeline.stages;
+    const double together = tma ? config.pipeline.stages : std::clamp(std::floor(machine_.target.lds_bytes / stage), 1.0, std::max(rounds, 1.0));
+    return std::max({products, loaded / rates_.loads, rates_.latency / together});
+  }
+
+  GemmProblem problem_;
+  const GemmRow& row_;
+  const Machine& machine_;
+  Rates rates_;
+  GemmKind kind_;
+  GemmForm form_;
+  double repacking_ = 0;
+};
+
+// The row as it is, and with K split wherever its tiles leave compute units idle.
+void add_splits(std::vector<Candidate>& all, Trial trial, const GemmProblem& problem, const Machine& machine, int split_k) {
+  constexpr int kFewestSteps = 4;
+  const auto add = [&](int slices, bool stream) {
+    trial.choice.split_k = slices;
+    trial.choice.stream_k = stream;
+    all.push_back({to_string(trial.choice), trial.cost(), std::string(trial.obstacle())});
+  };
+  add(std::max(split_k, 1), false);
+  if (split_k > 0 || !all.back().obstacle.empty() || problem.group_sizes || trial.choice.loop.pipeline.cluster > 1) return;
+  const int64_t tiles = gemm_workgroups(problem, trial.choice.loop);
+  const int64_t units = machine.compute_units;
+  if (tiles > 8 * units) return;
+  const int64_t most = std::min({trial.steps() / kFewestSteps, 2 * units / std::max<int64_t>(tiles, 1), int64_t{64}});
+  const int64_t filling = units / std::max<int64_t>(tiles, 1);
+  for (int slices = 2; slices <= most; ++slices)
+    if (is_power_of_two(slices) || slices == filling || slices == most) add(slices, false);
+  if (2 * tiles > units && tiles % units != 0 && tiles % units * trial.steps() >= kFewestSteps * units) add(1, true);
 }
 
 }  // namespace
 
 std::vector<std::string> gemm_configs(const Target& target) {
   std::vector<std::string> configs;
-  for (const Row& row : rows_of(target)) configs.push_back(to_string(row.config));
+  const auto rows = gemm_rows({}, target);
+  for (const GemmRow& row : *rows) configs.push_back(to_string(row.config));
   return configs;
 }
 
-std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine& machine) {
-  std::vector<Candidate> candidates;
-  for (const Row& row : rows_of(machine.target))
-    candidates.push_back({to_string(row.config), cost(row, problem, machine.compute_units),
-                          std::string(obstacle(row, problem))});
-  return candidates;
+std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine& machine, int split_k) {
+  const Target& target = machine.target;
+  const DType compute = compute_type(problem, target);
+  const GemmKind given = kind_of(problem, compute, target);
+  const bool narrow = given.operand_bits > 0 && !given.micro;
+  std::vector<Candidate> all;
+  const auto as_given = gemm_rows(given, target);
+  for (const GemmRow& row : *as_given)
+    if (row.converts == narrow) add_splits(all, {problem, compute, row, false, machine}, problem, machine, split_k);
+
+  // Widening an operand may also apply its scales, which leaves another kind of product.
+  const Trial probe(problem, compute, as_given->front(), true, machine);
+  const auto repacked = gemm_rows(probe.kind(), target);
+  for (const GemmRow& row : *repacked) {
+    if (!narrow && (!row.tight || row.config.pipeline.engine == CopyEngine::Tma)) continue;
+    const Trial trial(problem, compute, row, true, machine);
+    if (narrow || (trial.repacks() && !Trial(problem, compute, row, false, machine).obstacle().empty())) add_splits(all, trial, problem, machine, split_k);
+  }
+  return all;
 }
 
 std::pair<UniversalGemm, std::string> dispatch_universal_gemm(std::array<int64_t, 3> mnk,
@@ -107,16 +247,18 @@ std::pair<UniversalGemm, std::string> dispatch_universal_gemm(std::array<int64_t
     fail("gemm: M, N and K are {}, {} and {}; none may be negative.", m, n, k);
   if (dtype != DType::F16 && dtype != DType::BF16)
     fail("gemm: dtype must be fp16 or bf16, not {}.", name(dtype));
-  const GemmProblem problem = GemmProblem{
-      {0, dtype, {m, k}, {k, 1}},
-      {0, dtype, {n, k}, {k, 1}},
-      {0, dtype, {m, n}, {n, 1}}}.normalized();
-  const Row* best = &rows_of(target).back();
-  const auto time = [&](const Row& row) { return cost(row, problem, target.compute_units); };
-  for (const Row& row : rows_of(target))
-    if (row.config.pipeline.engine != tile::CopyEngine::Tma && obstacle(row, problem).empty() &&
-        time(row) < time(*best))
-      best = &row;
+  const GemmProblem problem = GemmProblem{{0, dtype, {m, k}, {k, 1}}, {0, dtype, {n, k}, {k, 1}}, {0, dtype, {m, n}, {n, 1}}, k}.normalized();
+  const Machine machine{target, target.compute_units};
+  const auto rows = gemm_rows({}, target);
+  const GemmRow* best = &rows->back();
+  double least = HUGE_VAL;
+  for (const GemmRow& row : *rows) {
+    if (row.config.pipeline.engine == CopyEngine::Tma) continue;
+    const Trial trial(problem, dtype, row, false, machine);
+    if (!trial.obstacle().empty() || trial.cost() >= least) continue;
+    best = &row;
+    least = trial.cost();
+  }
   return {as_universal_gemm(best->config, dtype, target),
           format("{} has the least modelled time for {}x{}x{} on {} with {} compute units",
                  to_string(best->config), m, n, k, target.name, target.compute_units)};

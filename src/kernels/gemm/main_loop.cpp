@@ -1,5 +1,7 @@
 #include "kernels/gemm/main_loop.h"
 
+#include "kernels/gemm/sums.h"
+
 namespace rocke {
 
 using namespace tile;
@@ -49,7 +51,7 @@ void MainLoop::for_each(Value total, const std::function<void(Value)>& take) {
 Point MainLoop::counts(Value m, Value n) const {
   const GemmConfig& config = plan_.config;
   return {ir::ceil_div(m, config.tile[0] * config.pipeline.cluster),
-          ir::ceil_div(n, config.tile[1])};
+          ir::ceil_div(n, config.tile[1] / plan_.form.halves())};
 }
 
 Point MainLoop::origin_of(Value index, const Point& counts) const {
@@ -57,48 +59,40 @@ Point MainLoop::origin_of(Value index, const Point& counts) const {
   const int cluster = config.pipeline.cluster;
   const Point at = tile_at(index, counts, config.order);
   return {(at[0] * cluster + b_.op(Opcode::BlockIdX) % cluster) * config.tile[0],
-          at[1] * config.tile[1]};
+          at[1] * (config.tile[1] / plan_.form.halves())};
 }
 
 void MainLoop::compute(const MainLoopJob& job, const Finish& finish,
                        const std::function<MainLoopJob()>& rescue) {
   pipe_->feed(job.steps, loaders(job), [&] {
-    std::vector<Tile> sums(plan_.parts, mma_.zeros());
-    accumulate(*pipe_, sums);
+    Sums sums(team_, mma_, plan_);
+    sums.add(*pipe_, job);
     if (rescue) {
       b_.release_lds(0);
       const PipelineOptions options{Schedule::Single, CopyEngine::Elements, 1, false};
       const auto slow =
           Pipeline::make(team_, {team_.target(), team_.threads(), options, plan_.streams});
       const MainLoopJob more = rescue();
-      slow->feed(more.steps, loaders(more), [&] { accumulate(*slow, sums); });
+      slow->feed(more.steps, loaders(more), [&] { sums.add(*slow, more); });
     }
     for (int part = 0; part < plan_.parts; ++part)
-      finish(part * plan_.config.tile[0] / plan_.parts, mma_.result(sums[part]));
+      finish(part * plan_.config.tile[0] / plan_.parts, sums.of_part(part));
   });
 }
 
 std::vector<Loader> MainLoop::loaders(const MainLoopJob& job) const {
   std::vector<Loader> all;
-  for (const Stream& stream : plan_.streams)
-    all.emplace_back([&stream, source = stream.common ? job.b : job.a](Value step) {
-      return source(stream.phase * stream.shape[0], step, stream.shape);
-    });
-  return all;
-}
-
-void MainLoop::accumulate(Pipeline& pipe, std::vector<Tile>& sums) const {
-  Carried carried;
-  for (Tile& part : sums) carried = carried + part.carried();
-  pipe.loop(carried, [&](Value) {
-    Operand b;
-    for (int part = 0; part < plan_.parts; ++part) {
-      const std::vector<Operand> operands = pipe.acquire(part);
-      if (part == 0) b = operands[1];
-      sums[part] = mma_(operands[0], b, sums[part]);
-      pipe.release(part);
+  for (size_t i = 0; i < plan_.streams.size(); ++i) {
+    const Shape shape = plan_.streams[i].shape;
+    const MainLoopPlan::Source from = plan_.sources[i];
+    TileSource source = from.side == 0 ? job.a : job.b;
+    if (const auto& scales = job.blocks[from.side]; from.micro && scales) {
+      const Value first = from.side == 0 ? job.a_row : job.b_rows[from.row / shape[0]] - from.row;
+      source = rows_of(scales->table, first, job.first_step);
     }
-  });
+    all.emplace_back([=](Value step) { return source(from.row, step, shape); });
+  }
+  return all;
 }
 
 }  // namespace rocke

@@ -16,29 +16,47 @@
 
 #include <optional>
 
+#include "kernels/gemm/blocks.h"
 #include "kernels/gemm/config.h"
 #include "support/launch.h"
 
 namespace rocke {
 
-// What a kernel assumes of one matrix.
-struct GemmMatrix {
-  DType dtype = DType::F16;
-  tile::MemoryForm memory;
-  bool operator==(const GemmMatrix&) const = default;
-};
-
 // a is M x K, b is N x K, and c is what the writer stores.
 struct MainLoopForm {
   GemmMatrix a, b, c;
+  // What the atom takes, if not a's type. Narrower operands are converted on their way from LDS.
+  std::optional<DType> compute;
+  // The zero points, and the scales that vary along k.
+  std::array<std::optional<BlockForm>, kBlockKinds> blocks;
+  // A tile has two halves along n, each with its own rows of b, and c is as wide as one of them.
+  bool gated = false;
+  // Hopper keeps about 14 bits of a sum of 8-bit floats. Unless this is set, each step's sum is
+  // added to the total in f32.
+  bool fast_sums = false;
+
+  int halves() const { return gated ? 2 : 1; }
 };
 
 // Everything about a loop that needs no kernel.
 struct MainLoopPlan {
+  // Where a stream's tiles come from.
+  struct Source {
+    int side;    // a or b
+    int row;     // within the tile
+    bool micro;  // scales for the atom
+  };
+
   GemmConfig config;
-  int parts;  // of the tile along m, one for each phase of the pipeline
+  MainLoopForm form;
+  int parts;     // of the tile along m, which are multiplied one after the other
+  int products;  // along n: one for each half, unless one atom spans both
+  int span;      // the k that one product covers, over which no scale changes
+  bool micro;    // the atom applies the scales
+  bool promotes; // each product is scaled, then added to the sums in f32
   tile::MmaLayouts mma;
-  std::vector<tile::Stream> streams;  // the first part of a, b, then the other parts of a
+  std::vector<tile::Stream> streams;  // the first part of a, the first half of b, then the rest
+  std::vector<Source> sources;        // of each
   tile::PipelinePlan pipeline;
   tile::WriterPlan writer;
 
@@ -63,11 +81,18 @@ TileSource rows_of(const tile::GlobalView& view, ir::Value first_row, ir::Value 
 struct MainLoopJob {
   ir::Value steps;  // of config.tile[2] each; may be zero
   TileSource a, b;
+  // Only for a form with blocks: their tables, where the tile starts in a and in each half of b, and
+  // the first step.
+  std::array<std::optional<BlockView>, kBlockKinds> blocks;
+  ir::Value a_row;
+  std::array<ir::Value, 2> b_rows;
+  ir::Value first_step;
 };
 
 class MainLoop {
  public:
-  // The sums of the tile's rows from `row`. It is called once for each part.
+  // The sums of the tile's rows from `row`. It is called once for each part. They are i32
+  // for int8 with no blocks, and else f32.
   using Finish = std::function<void(int row, const tile::Tile& sums)>;
 
   // Sets the kernel's block size and allocates its LDS. The plan must outlive this.
@@ -95,7 +120,6 @@ class MainLoop {
 
  private:
   std::vector<tile::Loader> loaders(const MainLoopJob& job) const;
-  void accumulate(tile::Pipeline& pipe, std::vector<tile::Tile>& sums) const;
 
   ir::Builder& b_;
   const MainLoopPlan& plan_;

@@ -10,18 +10,6 @@ using ir::Space;
 using ir::Type;
 using ir::Value;
 
-BatchedView declare_matrix(ir::Builder& b, std::string_view name, const GemmMatrix& matrix,
-                           std::array<Value, 2> extents, bool batched, bool mapped) {
-  BatchedView view{{b.parameter(std::string(name), Type::pointer(matrix.dtype, Space::Global)),
-                    matrix.memory, extents}};
-  for (const int axis : {0, 1})
-    view.first.strides[axis] = b.parameter(format("{}_stride{}", name, axis), DType::I64);
-  for (int axis = 0; batched && axis < 2; ++axis)
-    view.batch_strides[axis] = b.parameter(format("{}_batch_stride{}", name, axis), DType::I64);
-  if (mapped) view.first.map = b.parameter(format("{}_map", name), Type::tensor_map());
-  return view;
-}
-
 void declare_sizes(ir::Builder& b, GemmParameters& p) {
   p.m = b.parameter("M", DType::I32);
   p.n = b.parameter("N", DType::I32);
@@ -30,7 +18,6 @@ void declare_sizes(ir::Builder& b, GemmParameters& p) {
 
 GemmParameters declare_strided(ir::Builder& b, const GemmSpec& spec) {
   const GemmForm& form = spec.form;
-  const bool tma = spec.config.pipeline.engine == tile::CopyEngine::Tma;
   GemmParameters p;
   declare_sizes(b, p);
   if (form.batched) {
@@ -39,15 +26,37 @@ GemmParameters declare_strided(ir::Builder& b, const GemmSpec& spec) {
   }
   if (form.alpha) p.alpha = b.parameter("alpha", DType::F32);
   if (form.beta) p.beta = b.parameter("beta", DType::F32);
-  p.a = declare_matrix(b, "A", form.a, {p.m, p.k}, form.batched, tma);
-  p.b = declare_matrix(b, "B", form.b, {p.n, p.k}, form.batched, tma);
-  p.c = declare_matrix(b, "C", form.c, {p.m, p.n}, form.batched,
-                       spec.config.store == tile::StorePath::Tma);
-  if (form.bias) {
-    const Value one = b.integer(1);
-    const auto [rows, columns] = form.bias->varies;
-    p.bias = declare_matrix(b, "bias", form.bias->matrix, {rows ? p.m : one, columns ? p.n : one},
-                            form.batched, false);
+  if (form.divisor) p.divisor = b.parameter("divisor", DType::F32);
+  const auto declare = [&](const std::string& name, const GemmMatrix& matrix, std::array<Value, 2> extents, bool mapped) {
+    BatchedView view = declare_matrix(b, name, matrix, extents, form.batched);
+    if (mapped) view.first.map = b.parameter(name + "_map", Type::tensor_map());
+    return view;
+  };
+  const Value columns = p.n * form.halves();
+  if (form.multiplies()) {
+    const bool tma = spec.config.pipeline.engine == tile::CopyEngine::Tma;
+    p.a = declare("A", form.a, {p.m, {}}, tma);
+    p.b = declare("B", form.b, {columns, {}}, tma);
+  }
+  if (form.writes_c()) p.c = declare("C", form.c, {p.m, p.n}, spec.config.store == tile::StorePath::Tma);
+  for (size_t i = 0; i < kBlockKinds; ++i)
+    if (const auto& blocks = form.blocks[i]) p.blocks[i] = declare_matrix(b, kBlockNames[i], blocks->matrix, {}, form.batched);
+  for (size_t i = 0; i < kInputKinds; ++i) {
+    const std::optional<GemmInput>& input = form.inputs[i];
+    if (!input) continue;
+    std::array extents = {p.m, i == kBias ? columns : p.n};
+    for (const int axis : {0, 1})
+      if (!input->varies[axis]) extents[axis] = b.integer(1);
+    p.inputs[i] = declare_matrix(b, kInputNames[i], input->matrix, extents, form.batched);
+  }
+  if (form.work == GemmWork::Groups) {
+    p.group_sizes = b.parameter("group_sizes", Type::pointer(DType::I32, Space::Global));
+    p.group_stride = b.parameter("group_stride", DType::I64);
+  }
+  if (form.has_partials()) {
+    const auto count = [&](const char* name) { return b.parameter(name, DType::I32); };
+    p.partition = {count("whole"), count("padded"), count("share"), count("runs"), count("units"),
+                   b.parameter("slots", Type::pointer(form.sum_type(), Space::Global))};
   }
   return p;
 }
@@ -75,7 +84,7 @@ GemmParameters declare_packed(ir::Builder& b, const GemmForm& form) {
   GemmParameters p;
   const auto declare = [&](const char* name, const GemmMatrix& matrix) {
     return BatchedView{
-        {b.parameter(name, Type::pointer(matrix.dtype, Space::Global)), matrix.memory}};
+        {b.parameter(name, Type::pointer(stored_type(matrix.dtype), Space::Global)), matrix.memory}};
   };
   p.a = declare("A", form.a);
   p.b = declare("B", form.b);
@@ -92,7 +101,42 @@ GemmParameters declare_packed(ir::Builder& b, const GemmForm& form) {
 
 }  // namespace
 
-tile::GlobalView BatchedView::at(const std::array<Value, 2>& batch) const {
+BatchedView declare_matrix(ir::Builder& b, std::string_view name, const GemmMatrix& matrix,
+                           std::array<Value, 2> extents, bool batched) {
+  BatchedView view{{b.parameter(std::string(name), Type::pointer(stored_type(matrix.dtype), Space::Global)), matrix.memory, extents}};
+  for (const int axis : {0, 1})
+    view.first.strides[axis] = b.parameter(format("{}_stride{}", name, axis), DType::I64);
+  for (int axis = 0; batched && axis < 2; ++axis)
+    view.batch_strides[axis] = b.parameter(format("{}_batch_stride{}", name, axis), DType::I64);
+  for (const int axis : {0, 1})
+    if (!extents[axis]) view.first.extents[axis] = b.parameter(format("{}_extent{}", name, axis), DType::I32);
+  return view;
+}
+
+void add_matrix(LaunchPlan& launch, const tile::MatrixArgument& matrix, std::array<bool, 2> extents, bool batched) {
+  const auto add = [&](auto value) { launch.arguments.emplace_back(Scalar::of(value)); };
+  launch.arguments.emplace_back(Pointer{matrix.address});
+  for (const int64_t stride : matrix.strides) add(stride);
+  for (size_t axis = 0; batched && axis < 2; ++axis) add(matrix.batch_strides[axis]);
+  for (const int axis : {0, 1})
+    if (extents[axis]) add(static_cast<int32_t>(matrix.shape[axis]));
+}
+
+tile::GlobalView Partition::slot(Value index, Value rows, const GemmConfig& config) const {
+  ir::Builder& b = *slots.builder;
+  const int columns = config.tile[1];
+  const Value start = convert(index, DType::I64) * (config.tile[0] * columns * 4);
+  return {advance(slots, start), {1, 4}, {rows, b.integer(columns)}, {b.integer(columns, DType::I64), b.integer(1, DType::I64)}};
+}
+
+std::pair<Batch, Value> GemmParameters::locate(Value index, Value per_matrix) const {
+  const Value zero = index.builder->integer(0);
+  if (!batches) return {{zero, zero}, index};
+  const auto [matrix, within] = tile::divide(index, per_matrix);
+  return {tile::divide(matrix, inner_batches), within};
+}
+
+tile::GlobalView BatchedView::at(const Batch& batch) const {
   tile::GlobalView view = first;
   for (const int axis : {0, 1}) {
     view.map_batch[axis] = batch[axis];
@@ -106,8 +150,7 @@ tile::GlobalView BatchedView::at(const std::array<Value, 2>& batch) const {
 }
 
 GemmParameters declare_gemm_parameters(ir::Builder& builder, const GemmSpec& spec) {
-  return spec.form.arguments == GemmArguments::Packed ? declare_packed(builder, spec.form)
-                                                      : declare_strided(builder, spec);
+  return spec.form.arguments == GemmArguments::Strided ? declare_strided(builder, spec) : declare_packed(builder, spec.form);
 }
 
 }  // namespace rocke

@@ -1,98 +1,186 @@
 #include "kernels/gemm/problem.h"
 
 #include <algorithm>
+#include <numeric>
+#include <utility>
 
 #include "support/error.h"
 #include "support/numbers.h"
 
 namespace rocke {
+
 using namespace tile;
 
+namespace {
+
+bool has_atom(const Target& target, DType input) {
+  return std::ranges::count(atoms_of(target), input, &Atom::input) > 0;
+}
+
+// Tiles along `axis` start at any multiple of `start`.
+void allow_start(MemoryForm& form, int axis, int64_t start) {
+  if (form.inner == axis) form.width = static_cast<int>(std::gcd<int64_t>(form.width, start));
+}
+
+// A scale is applied while its operand is widened only where that is exact, or is what the format
+// means: a weight of 4-bit integers stands for a 16-bit one.
+bool folds(const std::optional<BlockArgument>& scale, DType from, DType to) {
+  return scale && scale->block[1] > 0 && (is_int4(from) || (scale->matrix.dtype == DType::E8M0 && to == DType::BF16));
+}
+
+}  // namespace
+
+std::vector<MatrixArgument*> GemmProblem::matrices() {
+  std::vector<MatrixArgument*> all = {&b, &a, &c};
+  for (std::optional<BlockArgument>& each : blocks)
+    if (each) all.push_back(&each->matrix);
+  for (std::optional<MatrixArgument>& each : inputs)
+    if (each) all.push_back(&*each);
+  return all;
+}
+
 GemmProblem GemmProblem::normalized() const {
-  if (std::max({m(), n(), k()}) > kMaxExtent)
-    fail("M, N and K are {}, {} and {}; each may be at most {}.", m(), n(), k(), kMaxExtent);
+  if (std::max({m(), n(), k}) > kMaxExtent)
+    fail("M, N and K are {}, {} and {}; each may be at most {}.", m(), n(), k, kMaxExtent);
   GemmProblem tidy = *this;
-  if (m() > 1 && n() > 1 && c.form().inner == 0) {
+  const bool symmetric = !gated && !group_sizes && function.empty() && !blocks[kZeroB];
+  if (symmetric && m() > 1 && n() > 1 && c.form().inner == 0) {
     std::swap(tidy.a, tidy.b);
+    std::swap(tidy.packed[0], tidy.packed[1]);
+    std::swap(tidy.blocks[kScaleA], tidy.blocks[kScaleB]);
     tidy.c = c.transposed();
-    if (bias) tidy.bias = bias->transposed();
+    for (std::optional<MatrixArgument>& each : tidy.inputs)
+      if (each) each = each->transposed();
   }
-  for (MatrixArgument* matrix : {&tidy.a, &tidy.b, &tidy.c}) *matrix = matrix->tidied(1);
-  if (tidy.bias) tidy.bias = tidy.bias->tidied(1);
+  if (k == 0) tidy.blocks = {};
+  for (MatrixArgument* matrix : tidy.matrices()) *matrix = matrix->tidied(1);
   return tidy;
 }
 
-GemmSpec gemm_spec_for(const GemmProblem& problem, GemmConfig config) {
-  const auto of = [](const MatrixArgument& matrix) {
-    return GemmMatrix{matrix.dtype, matrix.form()};
-  };
-  GemmForm form{of(problem.a), of(problem.b), of(problem.c)};
-  if (problem.bias)
-    form.bias = {of(*problem.bias), {problem.bias->shape[0] > 1, problem.bias->shape[1] > 1}};
-  form.alpha = problem.alpha != 1;
-  form.beta = problem.beta != 0;
-  form.activation = problem.activation;
-  form.batched = problem.batches[0] > 1 || problem.batches[1] > 1;
-
-  if (config.pipeline.engine == CopyEngine::Tma) {
-    if (!problem.a.fits_tma() || !problem.b.fits_tma())
-      fail(
-          "TMA needs a and b not empty, contiguous along one axis, and with addresses and "
-          "other strides that are positive multiples of 16 bytes. Use another configuration.");
-    // TMA assumes no more than that, so one kernel serves all of them.
-    for (MemoryForm* memory : {&form.a.memory, &form.b.memory}) *memory = {memory->inner};
+GemmForm GemmProblem::form(DType compute) const {
+  const auto of = [](const MatrixArgument& matrix, bool pairs) { return GemmMatrix{matrix.dtype, matrix.form(), pairs}; };
+  GemmForm form{of(a, packed[0]), of(b, packed[1]), of(c, false), compute};
+  if (compute == DType::TF32) form.a.dtype = form.b.dtype = compute;
+  // A group starts at any row, and the second half of a gated product at any column.
+  const int64_t row = group_sizes ? 1 : 0;
+  const int64_t column = gated ? c.shape[1] : 0;
+  allow_start(form.a.memory, 0, row);
+  allow_start(form.b.memory, 0, column);
+  allow_start(form.c.memory, 0, row);
+  for (size_t i = 0; i < kBlockKinds; ++i)
+    if (const auto& each = blocks[i]) allow_start(form.blocks[i].emplace(each->form()).matrix.memory, 0, i == kScaleA ? row : column);
+  for (size_t i = 0; i < kInputKinds; ++i) {
+    const std::optional<MatrixArgument>& each = inputs[i];
+    if (!each) continue;
+    GemmInput& input = form.inputs[i].emplace(GemmInput{of(*each, false), {each->shape[0] > 1, each->shape[1] > 1}});
+    allow_start(input.matrix.memory, 0, row);
+    if (i == kBias) allow_start(input.matrix.memory, 1, column);
   }
-  if (config.store == StorePath::Tma && (!problem.c.fits_tma() || form.c.memory.inner != 1))
-    config.store = StorePath::Direct;
-  // HIP cannot launch 2^32 threads along an axis.
-  config.persistent |= gemm_workgroups(problem, config) >= (int64_t{1} << 32) / kMaxBlockSize;
-  return {"", config, form};
+  form.alpha = alpha != 1;
+  form.beta = beta != 0;
+  form.divisor = divisor != 1;
+  form.activation = activation;
+  form.gated = gated;
+  form.function = function;
+  form.fast_sums = fast_sums && is_fp8(compute);
+  form.batched = batches[0] > 1 || batches[1] > 1 || group_sizes;
+  return form;
+}
+
+bool uses_micro_scales(const GemmProblem& problem, const Target& target) {
+  const auto fits = [&](int side) {
+    const DType type = problem.side(side).dtype;
+    const std::optional<BlockArgument>& scale = problem.blocks[side];
+    const bool ocp = are_akin(type, DType::FP8E4M3) || (is_float(type) && bits(type) < 8);
+    return ocp && scale && scale->form().is_micro();
+  };
+  return fits(0) && fits(1) && std::ranges::any_of(atoms_of(target), &Atom::scaled);
+}
+
+DType compute_type(const GemmProblem& problem, const Target& target) {
+  const DType a = problem.a.dtype;
+  const DType b = problem.b.dtype;
+  if (a == DType::F32) return problem.tf32 && has_atom(target, DType::TF32) ? DType::TF32 : a;
+  if (is_half(a) || is_half(b)) return is_half(a) ? a : b;
+  if (uses_micro_scales(problem, target)) return DType::FP8E4M3;
+  // An 8-bit atom sums 32 products, and microscaled values are exact in bf16 with their scales.
+  const bool plain = std::ranges::all_of(problem.blocks, [](const std::optional<BlockArgument>& each) {
+    return !each || (each->block[1] % 32 == 0 && !each->form().is_micro());
+  });
+  return plain && are_akin(a, b) && has_atom(target, a) ? a : DType::BF16;
+}
+
+std::vector<Setting> settings_of(GemmChoice& choice) {
+  std::vector<Setting> settings = settings_of(choice.loop);
+  settings.insert(settings.end(), {{"split_k", choice.split_k}, {"stream_k", choice.stream_k}, {"repack", choice.repack}});
+  return settings;
+}
+
+std::optional<Repacking> repacking_for(const GemmProblem& problem, int side, const GemmChoice& choice, const Target& target) {
+  const MatrixArgument& from = problem.side(side);
+  const DType compute = compute_type(problem, target);
+  const bool tma = choice.loop.pipeline.engine == CopyEngine::Tma;
+  const bool reads_lds = tma && choice.loop.atom[0] == 64;
+  Repacking job{from, problem.packed[side], problem.k, problem.batches, from.dtype, problem.packed[side]};
+  if (uses_micro_scales(problem, target)) {
+    if (bits(from.dtype) == 6) job.dtype = DType::FP8E4M3;
+    job.packed = bits(from.dtype) == 4;
+  } else if (is_narrow(from.dtype) && is_half(compute) && (choice.repack || reads_lds)) {
+    job.dtype = compute;
+    job.packed = false;
+    if (folds(problem.blocks[side], from.dtype, compute)) job.scale = problem.blocks[side];
+    if (side == 1) job.zero = problem.blocks[kZeroB];
+  }
+
+  const MemoryForm form = from.form();
+  const int size = bytes(from.dtype);
+  const int64_t start = side == 0 ? (problem.group_sizes ? 1 : 0) : problem.gated ? problem.c.shape[1] : 0;
+  const bool starts_aligned = form.inner == 1 || start * size % kChunkBytes == 0;
+  bool readable = form.inner == 1 || size == 2 || (size == 4 && !tma);
+  if (tma)
+    readable &= from.fits_tma() && starts_aligned;
+  else if (choice.repack)
+    readable &= !form.far && form.width * size == kChunkBytes && starts_aligned;
+  if (readable && job.dtype == from.dtype && job.packed == job.from_packed) return std::nullopt;
+  return job;
+}
+
+void use_repacked(GemmProblem& problem, int side, const Repacking& repacking, const MatrixArgument& copy) {
+  (side == 0 ? problem.a : problem.b) = copy;
+  problem.packed[side] = repacking.packed;
+  if (repacking.scale) problem.blocks[side].reset();
+  if (repacking.zero) problem.blocks[kZeroB].reset();
 }
 
 int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config) {
-  const auto tiles = [](int64_t extent, int64_t side) {
-    return ceil_div(extent, std::max<int64_t>(side, 1));
-  };
+  const auto tiles = [](int64_t extent, int64_t side) { return ceil_div(extent, std::max<int64_t>(side, 1)); };
   const int64_t cluster = std::clamp(config.pipeline.cluster, 1, 8);
-  int64_t total = tiles(problem.m(), config.tile[0] * cluster) * cluster;
-  for (const int64_t factor :
-       {tiles(problem.n(), config.tile[1]), problem.batches[0], problem.batches[1]})
+  int64_t rows = tiles(problem.m(), config.tile[0] * cluster);
+  std::array<int64_t, 2> batches = problem.batches;
+  if (problem.group_sizes) rows = std::min(rows + std::exchange(batches[1], 1), problem.m());
+  int64_t total = rows * cluster;
+  for (const int64_t factor : {tiles(problem.c.shape[1], config.tile[1] / (problem.gated ? 2 : 1)), batches[0], batches[1]})
     if (__builtin_mul_overflow(total, factor, &total)) return INT64_MAX;
   return total;
 }
 
-LaunchPlan plan_gemm_launch(const GemmPlan& plan, const GemmProblem& problem) {
-  const GemmConfig& config = plan.spec.config;
-  const GemmForm& form = plan.spec.form;
-  ensure(form.arguments == GemmArguments::Strided, "only strided arguments are planned");
-  LaunchPlan launch = plan.loop.launch(gemm_workgroups(problem, config));
-  std::vector<Argument>& arguments = launch.arguments;
-  arguments.reserve(32);
-  const auto add = [&](auto value) { arguments.emplace_back(Scalar::of(value)); };
-  for (const int64_t extent : {problem.m(), problem.n(), problem.k()})
-    add(static_cast<int32_t>(extent));
-  if (form.batched) {
-    add(static_cast<int32_t>(problem.batches[0] * problem.batches[1]));
-    add(static_cast<int32_t>(problem.batches[1]));
+WorkSplit split_work(const GemmProblem& problem, const GemmChoice& choice, int compute_units) {
+  check_range("split_k", choice.split_k, 1, kMaxSplitK);
+  if (choice.split_k > 1 && choice.stream_k) fail("choose one of split_k and stream_k.");
+  if ((choice.split_k > 1 || choice.stream_k) && problem.group_sizes) fail("groups take neither split_k nor stream_k.");
+  const int64_t tiles = gemm_workgroups(problem, choice.loop);
+  const int64_t steps = ceil_div<int64_t>(problem.k, std::max(choice.loop.tile[2], 1));
+  WorkSplit split{problem.group_sizes ? GemmWork::Groups : GemmWork::Tiles, tiles, tiles};
+  if (steps < 2 || tiles > INT32_MAX) return split;
+  if (choice.split_k > 1) {
+    const int64_t share = ceil_div<int64_t>(steps, choice.split_k);
+    const int64_t slices = ceil_div(steps, share);
+    split = {GemmWork::SplitK, tiles, 0, share * slices, share, tiles * slices};
+  } else if (const int64_t rest = tiles % compute_units; choice.stream_k && rest > 0) {
+    split = {GemmWork::StreamK, tiles, tiles - rest, steps, ceil_div<int64_t>(rest * steps, compute_units), compute_units};
   }
-  if (form.alpha) add(problem.alpha);
-  if (form.beta) add(problem.beta);
-  const auto add_matrix = [&](const MatrixArgument& matrix) {
-    arguments.emplace_back(Pointer{matrix.address});
-    for (const int64_t stride : matrix.strides) add(stride);
-    for (size_t axis = 0; form.batched && axis < 2; ++axis) add(matrix.batch_strides[axis]);
-  };
-  for (const int side : {0, 1}) {
-    const MatrixArgument& matrix = side == 0 ? problem.a : problem.b;
-    add_matrix(matrix);
-    if (config.pipeline.engine == CopyEngine::Tma)
-      arguments.emplace_back(plan.loop.tensor_map(side, matrix, problem.batches));
-  }
-  add_matrix(problem.c);
-  if (config.store == StorePath::Tma)
-    arguments.emplace_back(plan.loop.tensor_map(2, problem.c, problem.batches));
-  if (problem.bias) add_matrix(*problem.bias);
-  return launch;
+  if (split.runs > INT32_MAX / 2 / split.share) fail("it has too many tiles to split K as well. Use split_k=1.");
+  return split;
 }
 
 }  // namespace rocke

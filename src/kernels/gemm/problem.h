@@ -1,37 +1,83 @@
-// A GEMM on particular matrices, and its launch.
+// A GEMM on particular matrices, and its launches.
 #pragma once
 
+#include "kernels/gemm/repack.h"
 #include "kernels/gemm/spec.h"
 
 namespace rocke {
 
 struct GemmProblem {
-  tile::MatrixArgument a;                    // M x K
-  tile::MatrixArgument b;                    // N x K
-  tile::MatrixArgument c;                    // M x N
-  std::optional<tile::MatrixArgument> bias;  // M or 1, by N or 1
-  std::array<int64_t, 2> batches{1, 1};      // outer, inner
+  tile::MatrixArgument a;  // M x K, or M x K / 2 bytes if it is packed
+  tile::MatrixArgument b;  // N x K, likewise
+  tile::MatrixArgument c;  // M x N, or M x N / 2 if it is gated
+  int64_t k = 0;
+  std::array<bool, 2> packed{};
+  std::array<std::optional<BlockArgument>, kBlockKinds> blocks;
+  std::array<std::optional<tile::MatrixArgument>, kInputKinds> inputs;  // M or 1, by N or 1
+  std::array<int64_t, 2> batches{1, 1};                                 // outer, inner
+  std::optional<TensorArg> group_sizes;  // if given, the inner batch is the groups of rows
   float alpha = 1;
   float beta = 0;
+  float divisor = 1;
   tile::Activation activation = tile::Activation::None;
+  bool gated = false;
+  std::string function;
+  bool tf32 = false;
+  bool fast_sums = false;
 
   int64_t m() const { return c.shape[0]; }
-  int64_t n() const { return c.shape[1]; }
-  int64_t k() const { return a.shape[1]; }
+  int64_t n() const { return b.shape[0]; }
+  const tile::MatrixArgument& side(int index) const { return index == 0 ? a : b; }
+  // All that there are, b first.
+  std::vector<tile::MatrixArgument*> matrices();
 
   // The same work in the form that kernels do best: tidy strides, and rows of c contiguous. Sizes
   // past the limits are a ValueError.
   GemmProblem normalized() const;
+  // What a kernel may assume of it, whatever its tile.
+  GemmForm form(DType compute) const;
 };
 
-// The spec that runs a normalized problem with `config`. If the matrices do not allow its copies,
-// that is a ValueError.
-GemmSpec gemm_spec_for(const GemmProblem& problem, GemmConfig config);
+// The type that a target multiplies a problem in. Both operands' values are exact in it, but for TF32.
+DType compute_type(const GemmProblem& problem, const Target& target);
+// Whether the atom applies its scales.
+bool uses_micro_scales(const GemmProblem& problem, const Target& target);
 
-// The workgroups that would each take one tile.
+// What `config=` chooses: the main loop, and the launches around it.
+struct GemmChoice {
+  GemmConfig loop;
+  int split_k = 1;
+  bool stream_k = false;
+  // Operands that are narrower than the atom's, or not aligned, are first copied to the workspace.
+  // Those that the loop cannot read always are.
+  bool repack = false;
+};
+
+std::vector<Setting> settings_of(GemmChoice& choice);
+inline std::string to_string(const GemmChoice& choice) { return spec_text(choice, 4); }
+
+inline constexpr int kMaxSplitK = 1024;
+
+// The rest is for normalized problems.
+
+// How an operand is copied before the main loop reads it, if it is.
+std::optional<Repacking> repacking_for(const GemmProblem& problem, int side, const GemmChoice& choice, const Target& target);
+// The problem once that is done.
+void use_repacked(GemmProblem& problem, int side, const Repacking& repacking, const tile::MatrixArgument& copy);
+
+// The workgroups that would each take one tile. For groups, the most that there can be.
 int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config);
 
-// A workgroup for each tile. A persistent kernel works on any smaller grid of whole clusters too.
-LaunchPlan plan_gemm_launch(const GemmPlan& plan, const GemmProblem& problem);
+// The host's side of a Partition.
+struct WorkSplit {
+  GemmWork work = GemmWork::Tiles;
+  int64_t tiles = 0, whole = 0, padded = 1, share = 1, runs = 0;
+
+  int64_t units() const { return whole + runs * (work == GemmWork::StreamK ? 2 : 1); }
+};
+
+WorkSplit split_work(const GemmProblem& problem, const GemmChoice& choice, int compute_units);
+
+void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& choice);
 
 }  // namespace rocke

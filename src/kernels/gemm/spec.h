@@ -1,4 +1,7 @@
-// The GEMM family: c = activation(alpha a b' + beta c + bias), where a is M x K and b is N x K.
+// The GEMM family. With a as M x K and b as N x K, each with its own scales:
+//
+//   x = activation(alpha a b' + beta c + bias)
+//   c = function(x + residual, operands) / scale_out
 #pragma once
 
 #include <optional>
@@ -10,26 +13,58 @@
 
 namespace rocke {
 
-struct GemmBias {
+// The tensors that are read beside the result, an element at a time.
+enum InputIndex : uint8_t { kBias, kResidual, kScaleOut, kFirstOperand, kInputKinds = kFirstOperand + 4 };
+inline constexpr std::array<std::string_view, kInputKinds> kInputNames = {
+    "bias", "residual", "scale_out", "operand0", "operand1", "operand2", "operand3"};
+inline constexpr std::array<std::string_view, kBlockKinds> kBlockNames = {"scale_a", "scale_b", "zero_b"};
+
+struct GemmInput {
   GemmMatrix matrix;
   std::array<bool, 2> varies{false, true};  // along m, along n
-  bool operator==(const GemmBias&) const = default;
+  bool operator==(const GemmInput&) const = default;
 };
 
 enum class GemmArguments : uint8_t {
-  Strided,  // those of plan_gemm_launch, on a grid along x
-  Packed,   // rocKE's: (A, B, C, M, N, K), on a grid of (N tiles, M tiles, batch)
+  Strided,      // those of plan_gemm_launch, on a grid along x
+  Packed,       // rocKE's: (A, B, C, M, N, K), on a grid of (N tiles, M tiles, batch or slice of K)
+  Preshuffled,  // the same, with B stored tile by tile
+};
+
+// How workgroups share the sums.
+enum class GemmWork : uint8_t {
+  Tiles,    // each takes whole tiles
+  Groups,   // the same, where runs of rows of a each have their own b
+  SplitK,   // each takes a slice of k, and leaves partial sums
+  StreamK,  // whole tiles while there are enough to go round, then equal slices of the rest
+  Finish,   // the family gemm_finish, which adds partial sums in the order of k
 };
 
 // What a kernel assumes of the problem. Sizes, strides and scalars are run-time arguments.
 struct GemmForm {
   GemmMatrix a, b, c;
-  std::optional<GemmBias> bias;
+  DType compute = DType::F16;  // what the atom takes; for Finish, the type of the partial sums
+  std::array<std::optional<BlockForm>, kBlockKinds> blocks;
+  std::array<std::optional<GemmInput>, kInputKinds> inputs;
   bool alpha = false;
   bool beta = false;
+  bool divisor = false;  // a scale_out that is a plain number
   tile::Activation activation = tile::Activation::None;
+  bool gated = false;    // x is activation(first half of the columns) times the second half
+  std::string function;  // see ElementFunction
+  bool fast_sums = false;
   bool batched = false;
+  GemmWork work = GemmWork::Tiles;
   GemmArguments arguments = GemmArguments::Strided;
+
+  int halves() const { return gated ? 2 : 1; }
+  int operands() const;
+  bool multiplies() const { return work != GemmWork::Finish; }
+  bool writes_c() const { return work != GemmWork::SplitK || arguments != GemmArguments::Strided; }
+  bool has_partials() const { return work >= GemmWork::SplitK; }
+  // Whether the main loop applies these blocks. If not, the epilogue does.
+  bool in_loop(int kind) const { return blocks[kind] && (kind == kZeroB || blocks[kind]->varies_along_k()); }
+  DType sum_type() const;
 
   bool operator==(const GemmForm&) const = default;
 };
@@ -47,6 +82,9 @@ struct GemmSpec {
 std::vector<Setting> settings_of(GemmSpec& spec);
 
 std::string kernel_name(const GemmSpec& spec);
+
+// Refuses an epilogue that cannot be computed, or not exactly where the result is an integer sum.
+void check_epilogue(const GemmForm& form);
 
 // A valid spec's layouts and buffers.
 struct GemmPlan {

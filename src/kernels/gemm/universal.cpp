@@ -41,8 +41,6 @@ GemmConfig config_of(const UniversalGemm& spec) {
 }
 
 GemmForm form_of(const UniversalGemm& spec) {
-  if (parse_dtype(spec.dtype_acc) != DType::F32)
-    fail("dtype_acc is {}, but sums are always fp32.", in_quotes(spec.dtype_acc));
   const std::string layout =
       one_of("layout", spec.layout, {"rcr", "rrr", "ccr", "crr", "rcc", "rrc", "ccc", "crc"});
   const auto matrix = [](std::string_view spelling, bool inner) {
@@ -51,8 +49,17 @@ GemmForm form_of(const UniversalGemm& spec) {
   };
   GemmForm form{matrix(spec.dtype_a, layout[0] == 'r'), matrix(spec.dtype_b, layout[1] == 'c'),
                 matrix(spec.dtype_c, layout[2] == 'r')};
+  form.compute = form.a.dtype;
+  if (!are_akin(form.a.dtype, form.b.dtype))
+    fail("dtype_a and dtype_b are {} and {}, which no atom multiplies.", name(form.a.dtype), name(form.b.dtype));
+  if (parse_dtype(spec.dtype_acc) != form.sum_type())
+    fail("dtype_acc is {}, but sums of {} are {}.", in_quotes(spec.dtype_acc), name(form.compute), name(form.sum_type()));
   form.batched = spec.batched;
-  form.arguments = GemmArguments::Packed;
+  form.arguments = spec.preshuffle_b ? GemmArguments::Preshuffled : GemmArguments::Packed;
+  if (spec.split_k > 1) {
+    form.work = GemmWork::SplitK;
+    form.c = {form.sum_type(), {form.c.memory.inner}};
+  }
   return form;
 }
 
@@ -60,8 +67,7 @@ void check_fields(const UniversalGemm& spec, const Target& target) {
   if (spec.wave_size != target.wave_size)
     fail("wave_size is {}, but {} has waves of {}.", spec.wave_size, target.name, target.wave_size);
   if (spec.warps[2] != 1) fail("warp_k is {}, but only 1 is supported.", spec.warps[2]);
-  if (spec.split_k != 1) fail("split_k is {}, but only 1 is supported.", spec.split_k);
-  if (spec.preshuffle_b) fail("preshuffle_b is not supported. Pass B as it is.");
+  check_range("split_k", spec.split_k, 1, 65535);
   const double threads = 1.0 * spec.warps[0] * spec.warps[1] * spec.wave_size;
   if (spec.block_size != 0 && spec.block_size != threads)
     fail("block_size is {}, but the waves have {:.0f} threads. Use 0 to derive it.",

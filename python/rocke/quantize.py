@@ -1,0 +1,129 @@
+"""Prepares NumPy arrays for `rocke.ops.gemm`: quantises, packs and pre-shuffles them.
+
+These run on the host, as weights are prepared once. Blocks are (rows, columns) of the last two
+axes, with None for a whole axis; the last block along an axis may be short.
+"""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from rocke._arrays import dtype_name, numpy_dtype
+
+Block = tuple[int | None, int | None]
+_MICRO_BLOCK = 32
+
+
+def scaled(x: Any, dtype: Any, block: Block = (None, None)) -> tuple[NDArray[Any], NDArray[Any]]:
+    """(values, float32 scales), with each block's largest magnitude at the end of the range."""
+    x, kind = _finite(x), numpy_dtype(dtype_name(dtype))
+    scales = _positive(_reduced(np.maximum, np.abs(x), block) / _limits(kind)[1], np.float32)
+    return _rounded(x / expand(scales, x.shape, block), kind), scales
+
+
+def microscaled(x: Any, dtype: Any, axis: int = -1) -> tuple[NDArray[Any], NDArray[Any]]:
+    """(values, E8M0 scales) in an MX format. `axis` is K: -1 for a, and -2 for b."""
+    x, kind = _finite(x), numpy_dtype(dtype_name(dtype))
+    block = (1, _MICRO_BLOCK) if _k_axis(axis) == -1 else (_MICRO_BLOCK, 1)
+    largest = _reduced(np.maximum, np.abs(x), block)
+    exponents = np.where(largest > 0, np.frexp(largest)[1] - np.frexp(_limits(kind)[1])[1], -127)
+    scales = (np.clip(exponents, -127, 127) + 127).astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)
+    return _rounded(x / expand(scales, x.shape, block), kind), scales
+
+
+def int4(weights: Any, group_size: int = 128, scale_dtype: Any = "f16") -> dict[str, Any]:
+    """Weights [..., K, N] as keywords of gemm: `gemm(x, **int4(weights))`.
+
+    Each `group_size` weights along K share a scale and a zero point.
+    """
+    x, block = _finite(weights), (group_size, 1)
+    low = np.minimum(_reduced(np.minimum, x, block), 0)
+    high = np.maximum(_reduced(np.maximum, x, block), 0)
+    scales = _positive((high - low) / 15, numpy_dtype(dtype_name(scale_dtype)))
+    zeros = _rounded(-low / scales.astype(np.float64), np.dtype(ml_dtypes.uint4)).astype(np.uint8)
+    steps = x / expand(scales, x.shape, block) + expand(zeros, x.shape, block)
+    packed = pack(_rounded(steps, np.dtype(ml_dtypes.uint4)), axis=-2)
+    return {"b": packed, "b_format": "uint4", "scale_b": scales, "zero_b": zeros, "block_b": block}
+
+
+def expand(table: Any, shape: tuple[int, ...], block: Block) -> NDArray[np.float64]:
+    """A number for each block, repeated over a matrix of `shape`."""
+    table = np.asarray(table).astype(np.float64)
+    for axis, size in zip((-2, -1), block):
+        if size is not None and table.shape[axis] != 1:
+            table = table.take(np.arange(shape[axis]) // size, axis)
+    return np.asarray(table)
+
+
+def pack(values: Any, axis: int = -1) -> NDArray[np.uint8]:
+    """int4, uint4 or float4 values, two to a byte and contiguous along `axis`, which is K."""
+    values = np.asarray(values)
+    if dtype_name(values.dtype) not in ("i4", "u4", "fp4e2m1"):
+        raise TypeError(f"pack takes int4, uint4 or float4_e2m1fn, not {values.dtype}.")
+    codes = values.view(np.uint8).swapaxes(_k_axis(axis), -1) & 15
+    if codes.shape[-1] % 2:
+        raise ValueError(f"K is {codes.shape[-1]}, but must be even. Pad it with a zero.")
+    return np.ascontiguousarray(codes[..., ::2] | codes[..., 1::2] << 4).swapaxes(axis, -1)
+
+
+def unpack(packed: Any, dtype: Any, axis: int = -1) -> NDArray[Any]:
+    """The reverse of `pack`."""
+    pairs = np.asarray(packed).view(np.uint8).swapaxes(_k_axis(axis), -1)
+    codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
+    return codes.view(numpy_dtype(dtype_name(dtype))).swapaxes(axis, -1)
+
+
+def preshuffle(b: Any, tile_n: int, tile_k: int) -> NDArray[Any]:
+    """B [N, K] as [K tiles, N tiles, tile_n, tile_k], for a spec with `preshuffle_b`."""
+    b = np.asarray(b)
+    if b.ndim != 2 or min(tile_n, tile_k) < 1:
+        raise ValueError(f"B must be [N, K] and the tile positive, not {b.shape} and {tile_n}x{tile_k}.")
+    b = np.pad(b, [(0, -b.shape[0] % tile_n), (0, -b.shape[1] % tile_k)])
+    tiles = b.reshape(b.shape[0] // tile_n, tile_n, b.shape[1] // tile_k, tile_k)
+    return np.ascontiguousarray(tiles.transpose(2, 0, 1, 3))
+
+
+def to_tf32(x: Any, nearest: bool = True) -> NDArray[np.float32]:
+    """float32 with the last 13 bits clear: rounded to nearest even, or else cut off."""
+    x = np.asarray(x, np.float32)
+    bits = x.view(np.uint32).astype(np.uint64)
+    if nearest:
+        bits = bits + 0xFFF + (bits >> 13 & 1)
+    return np.where(np.isnan(x), np.nan, (bits & 0xFFFFE000).astype(np.uint32).view(np.float32))
+
+
+def _k_axis(axis: int) -> int:
+    if axis not in (-1, -2):
+        raise ValueError(f"axis is K, which is -1 in a and -2 in b; not {axis}.")
+    return axis
+
+
+def _finite(x: Any) -> NDArray[np.float64]:
+    real = np.asarray(x).astype(np.float64)
+    if real.ndim < 2 or not np.isfinite(real).all():
+        raise ValueError("what is quantised must have at least two axes, and be finite.")
+    return real
+
+
+def _reduced(combine: np.ufunc, x: NDArray[Any], block: Block) -> NDArray[Any]:
+    if len(block) != 2 or any(size is not None and size < 1 for size in block):
+        raise ValueError(f"a block is two sizes, each positive or None; not {block}.")
+    for axis, size in zip((-2, -1), block):
+        x = combine.reduceat(x, np.arange(0, x.shape[axis], size or max(x.shape[axis], 1)), axis)
+    return x
+
+
+def _positive(scales: NDArray[Any], kind: Any) -> NDArray[Any]:
+    limits = ml_dtypes.finfo(kind)
+    return np.asarray(np.clip(scales, float(limits.tiny), float(limits.max))).astype(kind)
+
+
+def _limits(kind: np.dtype[Any]) -> tuple[float, float]:
+    limits = ml_dtypes.iinfo(kind) if "int" in kind.name else ml_dtypes.finfo(kind)
+    return float(limits.min), float(limits.max)
+
+
+def _rounded(x: NDArray[Any], kind: np.dtype[Any]) -> NDArray[Any]:
+    return np.asarray(np.clip(np.rint(x) if "int" in kind.name else x, *_limits(kind))).astype(kind)

@@ -1,0 +1,88 @@
+#include "kernels/gemm/finish.h"
+
+#include <numeric>
+
+#include "kernels/gemm/epilogue.h"
+#include "support/error.h"
+
+namespace rocke {
+
+using namespace tile;
+
+namespace {
+
+constexpr int kRun = 4;
+constexpr int kSlotsAtOnce = 4;
+
+void check(const GemmSpec& spec) {
+  const GemmForm& form = spec.form;
+  if (form.multiplies() || form.arguments != GemmArguments::Strided || form.compute != form.sum_type() || spec.config.store == StorePath::Tma)
+    fail("gemm_finish needs work=finish, dtype=f32 or i32, strided arguments and no TMA.");
+  for (const int side : spec.config.tile) check_range("a side of the tile", side, 1, kMaxTileExtent);
+  check_range("band", spec.config.order.band, 1, 64);
+  if (spec.config.tile[1] % (kRun * form.halves()) != 0) fail("the tile must be a multiple of {} wide.", kRun * form.halves());
+  check_epilogue(form);
+}
+
+ir::KernelDef build(std::string_view text, const Target& target) {
+  const auto spec = parse_spec<GemmSpec>(text);
+  check(spec);
+  const GemmConfig& config = spec.config;
+  const GemmForm& form = spec.form;
+  const Layout layout = finish_layout(spec);
+  const Shape piece = layout.shape();
+  const Shape size = {config.tile[0], config.tile[1] / form.halves()};
+  Builder b(kernel_name(spec), &target);
+  b.definition().block_size = layout.thread_count();
+  const GemmParameters p = declare_gemm_parameters(b, spec);
+  const Partition& cut = p.partition;
+  const Team team(b, layout.thread_count());
+
+  const int across = size[1] / piece[1];
+  const int pieces = size[0] / piece[0] * across;
+  const Value index = b.op(Opcode::BlockIdX) / pieces;
+  const Value own = b.op(Opcode::BlockIdX) % pieces;
+  const Point inside = {own / across * piece[0], own % across * piece[1]};
+  const Point counts = {ir::ceil_div(p.m, size[0]), ir::ceil_div(p.n, size[1])};
+  const auto [batch, within] = p.locate(cut.whole + index, counts[0] * counts[1]);
+  const Point place = tile_at(within, counts, config.order);
+  const Point at = {place[0] * size[0] + inside[0], place[1] * size[1] + inside[1]};
+  const GemmTile job{at, batch, p.m};
+
+  b.when((at[0] < p.m) & (at[1] < p.n), [&] {
+    std::vector<Tile> sums(form.halves(), Tile::filled(layout, b.zero(form.compute), kRun));
+    Carried carried;
+    for (Tile& half : sums) carried = carried + half.carried();
+    const Value end = ((index + 1) * cut.padded - 1) / cut.share + 1;
+    b.loop(index * cut.padded / cut.share, end, b.integer(kSlotsAtOnce), carried, [&](Value run) {
+      std::vector<Tile> loaded;
+      for (int i = 0; i < kSlotsAtOnce; ++i) {
+        const GlobalView slot = cut.slot(run + index + i, select(run + i < end, p.m - place[0] * size[0], 0), config);
+        for (int half = 0; half < form.halves(); ++half)
+          loaded.push_back(load(team, slot.window(inside + Coord{0, half * size[1]}, piece), layout));
+      }
+      for (size_t i = 0; i < loaded.size(); ++i)
+        sums[i % sums.size()] = map(sums[i % sums.size()], loaded[i], [](Value x, Value y) { return x + y; });
+    });
+    const GemmEpilogue epilogue(team, form, p);
+    const Tile x = epilogue.activated(job, joined(sums, {piece[0], piece[1] * form.halves()}), at);
+    store(team, job.of(p.c).window(at, piece), epilogue.stored(job, x, at));
+  });
+  return std::move(b).finish();
+}
+
+}  // namespace
+
+Layout finish_layout(const GemmSpec& spec) {
+  constexpr int kMostElements = 256 * kRun;
+  const int columns = std::gcd(spec.config.tile[1] / spec.form.halves(), 128);
+  const int rows = std::gcd(spec.config.tile[0], kMostElements / columns);
+  return Layout::spread({rows, columns}, 1, kRun, rows * columns / kRun);
+}
+
+const Family& gemm_finish_family() {
+  static const Family family{"gemm_finish", build};
+  return family;
+}
+
+}  // namespace rocke

@@ -1,0 +1,93 @@
+#include "kernels/gemm/formats.h"
+
+#include "ir/narrow.h"
+
+namespace rocke {
+
+using namespace tile;
+using ir::Type;
+
+namespace {
+
+Value as(Value value, DType element) { return bitcast(value, value.type().with_element(element)); }
+
+Value widened(Value bytes) {
+  return bytes.builder->op(Opcode::Zext, {bytes}, {}, bytes.type().with_element(DType::I32));
+}
+
+Value from_codes(Value codes, DType format) {
+  if (format == DType::E8M0)
+    return as(select(equal(codes, 255), 0x7FC00000, max(codes << 23, 1 << 22)), DType::F32);
+  codes = codes & ((1 << bits(format)) - 1);
+  if (!is_integer(format)) return ir::decode(codes, ir::minifloat(format));
+  return convert(format == DType::I4 ? (codes ^ 8) - 8 : codes, DType::F32);
+}
+
+// For a number that `to` holds. Few targets can round to bf16 in one instruction.
+Value exactly(Value x, DType to) {
+  if (to != DType::BF16) return convert(x, to);
+  return as(convert(as(x, DType::I32) >> 16, DType::I16), to);
+}
+
+// A 4-bit integer in the low bits of a float whose last place is 1 needs only a subtraction, and
+// that works on two at once.
+Value integer_pair(Value byte, DType format, DType to, Value zero) {
+  const bool half = to == DType::F16;
+  const double offset = (half ? 1024 : 128) + (format == DType::I4 ? 8 : 0);
+  const int pattern = (half ? 0x6400 : 0x4300) | (format == DType::I4 ? 8 : 0);
+  const Value pair = bitcast((byte * 0x1001 & 0x000F000F) ^ pattern * 0x10001, Type::vector(to, 2));
+  return zero ? pair - splat(convert(zero + offset, to), 2) : pair - offset;
+}
+
+}  // namespace
+
+bool is_narrow(DType type) {
+  return is_fp8(type) || type == DType::I8 || bits(type) == 6 || bits(type) == 4;
+}
+
+bool are_akin(DType a, DType b) {
+  return a == b || (is_fp8(a) && is_fp8(b) && (a < DType::FP8E4M3FNUZ) == (b < DType::FP8E4M3FNUZ));
+}
+
+DType stored_type(DType type) { return type == DType::U8 || type >= DType::E8M0 ? DType::I8 : type; }
+
+Value value_of(Value stored, DType format) {
+  return stored_type(format) == format ? convert(stored, DType::F32) : from_codes(widened(stored), format);
+}
+
+Layout packed_layout(const Layout& elements) {
+  const auto halved = [](Digits digits) {
+    for (Digit& digit : digits)
+      if (digit.axis == 1 && digit.step > 0) (digit.step == 1 ? digit.size : digit.step) /= 2;
+    return digits;
+  };
+  return {halved(elements.threads()), halved(elements.slots())};
+}
+
+Tile decoded(const Tile& stored, const GemmMatrix& matrix, const Layout& layout, DType to, const Tile* zeros) {
+  const Target& target = *stored.chunks()[0].builder->target();
+  const bool in_pairs = is_int4(matrix.dtype) && (to == DType::F16 || (to == DType::BF16 && target.has(Feature::Hopper)));
+  const int units = 2 / matrix.per_unit();
+  // Bytes are taken out of whole words, since LLVM gives each element of a byte vector a register.
+  const bool by_words = stored.width() % 4 == 0;
+  const auto byte_at = [&](int slot) {
+    if (!by_words) return widened(stored.slots(slot, 1));
+    const Value words = bitcast(stored.chunks()[slot / stored.width()], Type::vector(DType::I32, stored.width() / 4));
+    return ir::slice(words, slot % stored.width() / 4) >> (slot % 4 * 8) & 0xFF;
+  };
+  std::vector<Value> pairs;
+  for (int slot = 0; slot < stored.layout().slot_count(); slot += units) {
+    Value zero;
+    if (zeros) zero = zeros->slots(zeros->layout().slot_at({place(stored.layout().slots(), slot)[0], 0}), 1);
+    if (matrix.packed && in_pairs) {
+      pairs.push_back(integer_pair(byte_at(slot), matrix.dtype, to, zero));
+      continue;
+    }
+    const Value pair = matrix.packed ? from_codes(ir::pack(std::array{byte_at(slot), byte_at(slot) >> 4}), matrix.dtype)
+                                     : value_of(stored.slots(slot, 2), matrix.dtype);
+    pairs.push_back(exactly(zero ? pair - splat(zero, 2) : pair, to));
+  }
+  return {layout, std::move(pairs)};
+}
+
+}  // namespace rocke

@@ -1,0 +1,40 @@
+// The number formats that a GEMM reads, and their exact conversion to those that an atom takes.
+#pragma once
+
+#include "tile/memory_form.h"
+#include "tile/tile.h"
+
+namespace rocke {
+
+// What a kernel assumes of one matrix.
+struct GemmMatrix {
+  DType dtype = DType::F16;
+  tile::MemoryForm memory;  // of the stored units, which are bytes if it is packed
+  bool packed = false;      // two 4-bit neighbours along k share a byte, the first in its low bits
+
+  int per_unit() const { return packed ? 2 : 1; }
+  bool operator==(const GemmMatrix&) const = default;
+};
+
+inline bool is_half(DType type) { return type == DType::F16 || type == DType::BF16; }
+inline bool is_fp8(DType type) { return type >= DType::FP8E4M3 && type <= DType::BF8E5M2FNUZ; }
+inline bool is_int4(DType type) { return type == DType::I4 || type == DType::U4; }
+// int8, and the floats and integers below 16 bits. f16 and bf16 both hold all their values.
+bool is_narrow(DType type);
+// Whether one atom multiplies the two: they are the same, or 8-bit floats of one family.
+bool are_akin(DType a, DType b);
+// The IR's type for a tensor's elements: i8 for the bytes of what it lacks.
+DType stored_type(DType type);
+
+// The numbers that stored elements stand for, as f32.
+ir::Value value_of(ir::Value stored, DType format);
+
+// The layout of the bytes of a tile that is packed along axis 1.
+tile::Layout packed_layout(const tile::Layout& elements);
+
+// The stored units of `matrix`, held as `layout` holds its elements, as `to`: f32, f16 or bf16.
+// `zeros` are one f32 for each row, and are subtracted.
+tile::Tile decoded(const tile::Tile& stored, const GemmMatrix& matrix, const tile::Layout& layout,
+                   DType to, const tile::Tile* zeros = nullptr);
+
+}  // namespace rocke

@@ -1,0 +1,29 @@
+// Copies an operand into the workspace in the form that kernels read best: contiguous along k, in
+// aligned rows that end in zeros, and if need be in another format.
+#pragma once
+
+#include "kernels/gemm/blocks.h"
+#include "kernels/operation.h"
+
+namespace rocke {
+
+struct Repacking {
+  tile::MatrixArgument from;
+  bool from_packed = false;
+  int64_t k = 0;  // in elements
+  std::array<int64_t, 2> batches{1, 1};
+  // The same format; or for a narrow one f16, bf16 or an 8-bit float; or 4-bit elements in pairs.
+  DType dtype = DType::F16;
+  bool packed = false;
+  // Applied on the way to f16 or bf16.
+  std::optional<BlockArgument> scale, zero;
+
+  // The copy, with no address yet.
+  tile::MatrixArgument result() const;
+  std::array<int64_t, 2> distinct_batches() const;
+};
+
+// Adds the step, and gives the copy.
+tile::MatrixArgument add_repacking(Planner& planner, const Repacking& repacking);
+
+}  // namespace rocke

@@ -1,0 +1,159 @@
+#include "kernels/gemm/sums.h"
+
+#include <algorithm>
+
+namespace rocke {
+
+using namespace tile;
+
+Sums::Sums(const Team& team, const Mma& mma, const MainLoopPlan& plan)
+    : team_(team), mma_(mma), plan_(plan), held_(plan.streams.size()) {
+  Tile zeros = mma.zeros();
+  if (plan.promotes) zeros = map(zeros, [&](Value x) { return team.builder().zero(x.type().with_element(DType::F32)); });
+  sums_.resize(static_cast<size_t>(plan.parts) * plan.products, zeros);
+}
+
+void Sums::add(Pipeline& pipe, const MainLoopJob& job) {
+  // Scales come straight from global memory, a step ahead of their use.
+  Blocks blocks = fetch(job, team_.builder().integer(0));
+  Carried carried;
+  for (Tile& each : sums_) carried = carried + each.carried();
+  for (std::vector<Tile>& kind : blocks)
+    for (Tile& each : kind) carried = carried + each.carried();
+  pipe.loop(carried, [&](Value step) {
+    const Blocks next = fetch(job, step + 1);
+    const int phases = plan_.pipeline.phases;
+    for (int phase = 0; phase < phases; ++phase) {
+      const std::vector<Operand> operands = pipe.acquire(phase);
+      for (size_t i = 0, taken = 0; i < held_.size(); ++i)
+        if (plan_.streams[i].phase == phase) held_[i] = operands[taken++];
+      for (int part = phase; part < plan_.parts; part += phases)
+        plan_.micro ? multiply_micro(part) : multiply(job, blocks, part);
+      pipe.release(phase);
+    }
+    for (size_t kind = 0; kind < blocks.size(); ++kind) std::ranges::copy(next[kind], blocks[kind].begin());
+  });
+}
+
+Tile Sums::of_part(int part) const {
+  std::vector<Tile> pieces;
+  for (int product = 0; product < plan_.products; ++product) {
+    const Tile& sums = sums_[part * plan_.products + product];
+    pieces.push_back(plan_.promotes ? sums : mma_.result(sums));
+  }
+  return joined(pieces, {rows(0), plan_.config.tile[1]});
+}
+
+Sums::Blocks Sums::fetch(const MainLoopJob& job, Value step) const {
+  const int depth = plan_.config.tile[2];
+  Blocks blocks;
+  for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB}) {
+    const std::optional<BlockView>& view = job.blocks[kind];
+    if (!view || plan_.micro) continue;
+    const Layout layout = kind == kZeroB ? mma_.b().value_or(Layout()) : half_layout();
+    const Value first = (job.first_step ? job.first_step + step : step) * depth;
+    for (int k = 0; k < depth; k += plan_.span)
+      for (int i = 0; i < pieces(kind); ++i)
+        blocks[kind].push_back(view->fetch(team_, layout, kind == kScaleB ? 1 : 0,
+                                           kind == kScaleA ? job.a_row + i * rows(0) : job.b_rows[i], first + k));
+  }
+  return blocks;
+}
+
+Tile Sums::block_at(const MainLoopJob& job, const Blocks& blocks, BlockIndex kind, int span, int index) const {
+  return job.blocks[kind].value_or(BlockView()).values(blocks[kind][span * pieces(kind) + index]);
+}
+
+const Operand& Sums::held(int side, int index, bool micro) const {
+  const auto found = std::ranges::find_if(plan_.sources, [&](const MainLoopPlan::Source& source) {
+    return source.side == side && source.row == index * rows(side) && source.micro == micro;
+  });
+  return held_.at(found - plan_.sources.begin());
+}
+
+Operand Sums::operand(int side, int index, int span, const Tile* zeros) const {
+  const GemmMatrix& matrix = side == 0 ? plan_.form.a : plan_.form.b;
+  const Operand& whole = held(side, index);
+  const auto* shared = std::get_if<SharedTile>(&whole);
+  const Coord origin = {0, span * plan_.span / matrix.per_unit()};
+  if (shared && mma_.atom().asynchronous) {
+    SharedTile tile = *shared;
+    tile.offset += tile.layout.offset(origin);
+    if (side == 1) tile.layout.shape[0] = mma_.c().shape()[1];
+    return tile;
+  }
+  const bool native = are_akin(matrix.dtype, mma_.atom().input);
+  if (native && plan_.span == plan_.config.tile[2]) return whole;
+  const Layout elements = (side == 0 ? mma_.a() : mma_.b()).value_or(Layout());
+  // Conversion works on neighbours along k, which mma.sync's a holds apart.
+  const Layout runs = native ? elements : elements.with_runs_first(1, elements.run_length(1, kChunkBytes));
+  const Layout units = matrix.packed ? packed_layout(runs) : runs;
+  const Tile stored = shared ? load(team_, *shared, units, origin)
+                             : std::get<Tile>(whole).rearranged(units, units.run_length(1, 4), origin);
+  return native ? stored : decoded(stored, matrix, runs, mma_.atom().input, zeros);
+}
+
+void Sums::multiply(const MainLoopJob& job, const Blocks& blocks, int part) {
+  for (int span = 0; span < plan_.config.tile[2] / plan_.span; ++span) {
+    const Operand a = operand(0, part, span, nullptr);
+    for (int product = 0; product < plan_.products; ++product) {
+      std::optional<Tile> zeros;
+      if (job.blocks[kZeroB]) {
+        const Layout rows = mma_.b().value_or(Layout()).collapsed(1);
+        zeros = block_at(job, blocks, kZeroB, span, product).rearranged(rows, 1);
+      }
+      const Operand b = operand(1, product, span, zeros ? &*zeros : nullptr);
+      Tile& sums = sums_[part * plan_.products + product];
+      if (!plan_.promotes) {
+        sums = mma_(a, b, sums);
+        continue;
+      }
+      std::vector<Tile> scales;
+      if (job.blocks[kScaleA]) scales.push_back(block_at(job, blocks, kScaleA, span, part));
+      if (job.blocks[kScaleB]) scales.push_back(column_scales(job, blocks, span, product));
+      promote(sums, mma_.result(mma_(a, b)), scales);
+    }
+  }
+}
+
+Tile Sums::column_scales(const MainLoopJob& job, const Blocks& blocks, int span, int product) const {
+  if (plan_.products == plan_.form.halves()) return block_at(job, blocks, kScaleB, span, product);
+  std::vector<Tile> halves;
+  for (const int half : {0, 1})
+    halves.push_back(block_at(job, blocks, kScaleB, span, half).rearranged(half_layout(), 1));
+  return joined(halves, mma_.c().shape());
+}
+
+void Sums::promote(Tile& sums, const Tile& product, const std::vector<Tile>& scales) const {
+  // One element at a time, so that equal products of scales are computed once.
+  const Tile terms = convert(product, DType::F32).rearranged(sums.layout(), 1);
+  Tile factors = Tile::filled(sums.layout(), team_.builder().real(1), 1);
+  if (!scales.empty()) factors = scales[0].rearranged(sums.layout(), 1);
+  if (scales.size() > 1) factors = map(factors, scales[1], [](Value x, Value y) { return x * y; });
+  int slot = 0;
+  const Tile added = map(terms, sums, [&](Value term, Value sum) {
+    return scales.empty() ? term + sum : fma(term, factors.chunks()[slot++], sum);
+  });
+  sums = added.rearranged(sums.layout(), sums.width());
+  // Left to sink below the next product, these additions would need a second set of registers.
+  if (mma_.atom().asynchronous) sums = map(sums, [&](Value x) { return team_.builder().op(Opcode::WgmmaResult, {x}); });
+}
+
+void Sums::multiply_micro(int part) {
+  const auto in_registers = [&](const Operand& operand, const Layout& layout) {
+    const auto* shared = std::get_if<SharedTile>(&operand);
+    return shared ? load(team_, *shared, layout) : std::get<Tile>(operand);
+  };
+  const auto scaled = [&](int side, int index) {
+    const DType format = (side == 0 ? plan_.form.a : plan_.form.b).dtype;
+    return ScaledOperand{in_registers(held(side, index), mma_.bytes_of(side, format)), format,
+                         in_registers(held(side, index, true), mma_.scales_of(side))};
+  };
+  const ScaledOperand a = scaled(0, part);
+  for (int product = 0; product < plan_.products; ++product) {
+    Tile& sums = sums_[part * plan_.products + product];
+    sums = mma_.scaled(a, scaled(1, product), sums);
+  }
+}
+
+}  // namespace rocke
