@@ -12,10 +12,10 @@ JOBS ?= $(shell nproc)
 WORKERS ?= 2
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python" \
             -DROCKE_LLVM_HINT="$$LLVM_DIR"
-CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find include src tests examples -name '*.cpp' -o -name '*.h' -o -name '*.c')
 
 .PHONY: build setup demo test lint format test-cpp test-sanitized test-python wheel clean \
-        user-tools developer-tools
+        test-threads user-tools developer-tools
 
 # The script must see the user's own environment, not the one that it wrote last time.
 user-tools developer-tools: BASH_ENV :=
@@ -27,7 +27,9 @@ developer-tools:
 
 build: user-tools
 	@$(CONFIGURE) -B build/release $(CMAKE_ARGS) >/dev/null
-	@cmake --build build/release -j $(JOBS) --target rocke_in_place
+	@cmake --build build/release -j $(JOBS) --target rocke_in_place rocke_lean rocke_core \
+	       rocke-bundle rocke-replay
+	@ln -sf "$(CURDIR)"/build/release/bin/rocke-{bundle,replay} .venv/bin/
 
 setup: developer-tools build
 
@@ -59,6 +61,13 @@ test-sanitized: developer-tools
 	              -DROCKE_TESTS=ON -DROCKE_PYTHON=OFF >/dev/null
 	cmake --build build/sanitized -j $(JOBS)
 	ctest --test-dir build/sanitized -j $(JOBS) --output-on-failure
+
+# Not part of `make test`, where the same program runs without the sanitizer.
+test-threads: developer-tools
+	@$(CONFIGURE) -B build/threads -DROCKE_SANITIZE_THREADS=ON -DROCKE_TESTS=ON -DROCKE_PYTHON=OFF \
+	              $(CMAKE_ARGS) >/dev/null
+	cmake --build build/threads -j $(JOBS) --target thread_tests
+	ctest --test-dir build/threads -R '^threads$$' --output-on-failure
 
 test-python: setup
 	pytest -n $(WORKERS) $(PYTEST_ARGS)

@@ -31,6 +31,10 @@ if(ROCKE_SANITIZE)
   endif()
 endif()
 
+if(ROCKE_SANITIZE_THREADS)
+  add_link_options(-fsanitize=thread)
+endif()
+
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # Paths relative to the checkout let git worktrees share one cache.

@@ -14,16 +14,35 @@ function(rocke_sees target)
   target_link_libraries(${target} PRIVATE rocke_headers)
 endfunction()
 
+# Instruments the layers whose objects threads share, and any other file that has a lock, an atomic
+# or a memo. The rest are compiled as in a release build, so ccache has them.
+function(rocke_watch_threads folder)
+  foreach(source IN LISTS ARGN)
+    file(STRINGS "${source}" shares REGEX "mutex|atomic<|Memo<" LIMIT_COUNT 1)
+    if(shares OR folder MATCHES "^(capi/.*|serve|ops|dispatch)$")
+      set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "-fsanitize=thread;-O0;-g1")
+    endif()
+  endforeach()
+endfunction()
+
 # rocke_layer(<folder> <folder or header that it may include>...)
 #
 # Compiles every source under src/<folder> into the object library rocke_<folder>.
 function(rocke_layer folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/${folder}/*.cpp")
-  add_library(rocke_${folder} OBJECT ${sources})
-  rocke_sees(rocke_${folder} ${folder} ${ARGN})
+  string(MAKE_C_IDENTIFIER "rocke_${folder}" layer)
+  add_library(${layer} OBJECT ${sources})
+  list(FILTER ARGN EXCLUDE REGEX "^${folder}/")
+  rocke_sees(${layer} ${folder} ${ARGN})
+  if(folder MATCHES "^(capi/.*|ops)$")
+    target_include_directories(${layer} PRIVATE "${PROJECT_SOURCE_DIR}/include")
+  endif()
+  if(ROCKE_SANITIZE_THREADS)
+    rocke_watch_threads(${folder} ${sources})
+  endif()
   # Coverage slows code down, so only the layers that read untrusted input get it.
-  if(ROCKE_FUZZ AND folder MATCHES "^(ir|runtime)$")
-    target_compile_options(rocke_${folder} PRIVATE -fsanitize=fuzzer-no-link)
+  if(ROCKE_FUZZ AND folder MATCHES "^(ir|lang|recipe|runtime)$")
+    target_compile_options(${layer} PRIVATE -fsanitize=fuzzer-no-link)
   endif()
 endfunction()
 

@@ -1,16 +1,29 @@
 # The core needs no LLVM, no GPU runtime and no Python. Each layer sees those before it.
 set(core "")
 include(ir/OpTable.cmake)
-foreach(layer support target ir passes tile kernels emit lang dispatch)
+foreach(layer support target ir passes tile kernels emit lang dispatch recipe)
   rocke_layer(${layer} ${core})
   list(APPEND core ${layer})
 endforeach()
 target_compile_definitions(rocke_support PRIVATE ROCKE_VERSION="${PROJECT_VERSION}")
 list(TRANSFORM core PREPEND rocke_ OUTPUT_VARIABLE core_objects)
-add_library(rocke_core STATIC)
-target_link_libraries(rocke_core PRIVATE ${core_objects})
 
 rocke_layer(runtime ${core})
+
+# The C ABI is one folder for each library that has it: see capi/boundary.h.
+set(door capi/boundary.h capi/core/handles.h capi/runtime/handles.h)
+rocke_layer(capi/base ${core} ${door} emulator/emulator.h runtime/device.h)
+rocke_layer(capi/core ${core} ${door})
+
+add_library(rocke_core STATIC)
+rocke_take_objects(rocke_core ${core_objects} rocke_capi_base rocke_capi_core)
+# A C program's link does not bring the C++ runtime by itself.
+target_link_libraries(rocke_core INTERFACE stdc++ m Threads::Threads ${CMAKE_DL_LIBS})
+rocke_public(rocke_core core)
+
+if(NOT ROCKE_COMPILER_BUILT)
+  return()
+endif()
 
 rocke_layer(toolchain ${core} runtime)
 target_link_libraries(rocke_toolchain PRIVATE rocke_llvm)
@@ -30,16 +43,41 @@ set(upper runtime toolchain machine emulator analysis)
 rocke_layer(ops ${core} ${upper})
 list(APPEND upper ops)
 
+rocke_layer(serve ${core} ${upper})
+list(APPEND upper serve)
+
+foreach(part runtime lean full)
+  rocke_layer(capi/${part} ${core} ${upper} ${door})
+endforeach()
+
 # librocke.so holds everything, with LLVM linked in once and hidden.
 list(TRANSFORM upper PREPEND rocke_ OUTPUT_VARIABLE upper_objects)
-add_library(rocke SHARED)
-target_link_libraries(rocke PRIVATE ${core_objects} ${upper_objects} rocke_llvm Threads::Threads
-                                    ${CMAKE_DL_LIBS})
-target_link_options(rocke PRIVATE -Wl,--gc-sections
-                    "-Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
-if(NOT ROCKE_SANITIZE)
-  target_link_options(rocke PRIVATE -Wl,--no-undefined)
+rocke_shared_library(rocke rocke exports.map)
+target_link_libraries(rocke PRIVATE ${core_objects} ${upper_objects} rocke_capi_base rocke_capi_core
+                                    rocke_capi_runtime rocke_capi_full rocke_llvm)
+
+# librocke_runtime.so takes from an archive only the files that its C functions reach. If one of
+# those came to need LLVM, the link would fail.
+add_library(rocke_parts STATIC)
+rocke_take_objects(rocke_parts ${core_objects} rocke_runtime rocke_ops rocke_serve)
+rocke_shared_library(rocke_lean runtime runtime_exports.map)
+set_target_properties(rocke_lean PROPERTIES OUTPUT_NAME rocke_runtime)
+target_link_libraries(rocke_lean PRIVATE rocke_capi_base rocke_capi_runtime rocke_capi_lean
+                                         rocke_parts)
+if(NOT ROCKE_SANITIZE AND NOT ROCKE_SANITIZE_THREADS)
+  target_link_options(rocke_lean PRIVATE $<$<CONFIG:Release>:-s>)
 endif()
+
+add_library(rocke_command OBJECT commands/command.cpp)
+rocke_sees(rocke_command ${core} commands)
+foreach(name bundle replay)
+  add_executable(rocke-${name} commands/${name}.cpp)
+  rocke_sees(rocke-${name} ${core} serve/compile.h commands)
+  target_link_libraries(rocke-${name} PRIVATE rocke_command rocke)
+  set_target_properties(rocke-${name} PROPERTIES EXPORT_NAME ${name}
+                        RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+  add_executable(rocke::${name} ALIAS rocke-${name})
+endforeach()
 
 if(ROCKE_PYTHON)
   add_subdirectory(python)

@@ -27,6 +27,14 @@ foreach(shard RANGE 3)
                GTEST_TOTAL_SHARDS=4 GTEST_SHARD_INDEX=${shard})
 endforeach()
 
+# A program of its own, so that ThreadSanitizer needs no other test built.
+rocke_test_program(thread_tests capi/threads.cpp)
+target_link_libraries(thread_tests PRIVATE GTest::gtest_main)
+rocke_add_test(threads thread_tests --gtest_brief=1)
+if(ROCKE_SANITIZE_THREADS)
+  target_compile_options(thread_tests PRIVATE -fsanitize=thread -g1)
+endif()
+
 add_subdirectory(runtime/drivers)
 
 # Each *_fuzz.cpp is a libFuzzer program. The test is a short run that is the same every time.

@@ -24,7 +24,7 @@ _HOMES = {
     "print_ir": "rocke.compiler",
     "profile": "rocke.profiling",
 }
-_SUBMODULES = ("core", "dispatch", "instances", "lang", "machine", "ops", "reference", "runtime")
+_SUBMODULES = ("core", "dispatch", "instances", "lang", "machine", "ops", "recipes", "reference", "runtime")
 
 __version__ = "0.1.0"
 

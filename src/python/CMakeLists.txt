@@ -6,13 +6,22 @@ rocke_sees(_native ${core} ${upper} python)
 target_include_directories(_native SYSTEM PRIVATE "${dlpack_include}")
 target_link_libraries(_native PRIVATE rocke)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
-install(TARGETS _native rocke LIBRARY DESTINATION rocke)
 
 # Type stubs, generated from the bindings.
 set(stub "${CMAKE_CURRENT_BINARY_DIR}/_native.pyi")
 nanobind_add_stub(rocke_stubs MODULE _native OUTPUT "${stub}"
                   PYTHON_PATH "$<TARGET_FILE_DIR:_native>" DEPENDS _native)
-install(FILES "${stub}" DESTINATION rocke)
+
+if(SKBUILD)
+  install(TARGETS _native rocke LIBRARY DESTINATION rocke NAMELINK_SKIP)
+  install(FILES "${stub}" DESTINATION rocke)
+  # From bin/ to the package: in a prefix of each usual layout, under --target, and in the wheel.
+  set(python "python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
+  set(homes lib/${python}/site-packages lib64/${python}/site-packages lib/${python}/dist-packages . ..)
+  list(TRANSFORM homes REPLACE "^(.+)$" "$ORIGIN/../\\1/rocke")
+  set_target_properties(rocke-bundle rocke-replay PROPERTIES INSTALL_RPATH "${homes}")
+  install(TARGETS rocke-bundle rocke-replay DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+endif()
 
 # Links the extension into the source package, which an editable install imports.
 add_custom_target(rocke_in_place DEPENDS rocke_stubs COMMAND

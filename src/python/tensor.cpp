@@ -6,10 +6,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-#include <array>
-
 #include "ops/devices.h"
+#include "ops/dlpack.h"
 #include "support/error.h"
 
 static_assert(DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3, "rocke needs DLPack 1.3");
@@ -20,65 +18,7 @@ namespace {
 using namespace nb::literals;
 using IntTuple = nb::typed<nb::tuple, int, nb::ellipsis>;
 
-constexpr auto kDlpackTypes = std::to_array<std::pair<DLDataTypeCode, DType>>({
-    {kDLFloat, DType::F16},
-    {kDLBfloat, DType::BF16},
-    {kDLFloat, DType::F32},
-    {kDLFloat, DType::F64},
-    {kDLFloat8_e4m3fn, DType::FP8E4M3},
-    {kDLFloat8_e5m2, DType::BF8E5M2},
-    {kDLFloat8_e4m3fnuz, DType::FP8E4M3FNUZ},
-    {kDLFloat8_e5m2fnuz, DType::BF8E5M2FNUZ},
-    {kDLFloat8_e8m0fnu, DType::E8M0},
-    {kDLBool, DType::I1},
-    {kDLInt, DType::I8},
-    {kDLInt, DType::I16},
-    {kDLInt, DType::I32},
-    {kDLInt, DType::I64},
-    {kDLUInt, DType::U8},
-    {kDLUInt, DType::U16},
-    {kDLUInt, DType::U32},
-    {kDLUInt, DType::U64},
-});
-
-DType element_type(DLDataType type) {
-  if (type.code == kDLFloat4_e2m1fn && type.bits == 4 && type.lanes == 2) return DType::FP4E2M1X2;
-  for (const auto& [code, dtype] : kDlpackTypes)
-    if (type.code == code && type.bits == 8 * bytes(dtype) && type.lanes == 1) return dtype;
-  fail<TypeError>("rocke has no such element type (DLPack code {}, {} bits, {} lanes)", type.code,
-                  type.bits, type.lanes);
-}
-
-std::optional<GpuId> location(DLDevice device) {
-  switch (device.device_type) {
-    case kDLCPU:
-    case kDLCUDAHost:
-    case kDLROCMHost: return std::nullopt;
-    case kDLCUDA:
-    case kDLCUDAManaged: return GpuId{DeviceKind::Cuda, device.device_id};
-    case kDLROCM: return GpuId{DeviceKind::Hip, device.device_id};
-    default:
-      fail<TypeError>("it is on a device (DLPack type {}) that is not the host, HIP or CUDA",
-                      static_cast<int>(device.device_type));
-  }
-}
-
-Tensor view(const DLTensor& from) {
-  Tensor tensor{.address = reinterpret_cast<uint64_t>(from.data) + from.byte_offset,
-                .dtype = element_type(from.dtype),
-                .shape = {from.shape, from.shape + from.ndim},
-                .gpu = location(from.device)};
-  if (from.strides != nullptr) {
-    tensor.strides.assign(from.strides, from.strides + from.ndim);
-  } else {
-    tensor.strides.assign(tensor.shape.size(), 1);
-    for (size_t i = tensor.shape.size(); i > 1; --i)
-      tensor.strides[i - 2] = tensor.strides[i - 1] * tensor.shape[i - 1];
-  }
-  if (from.data == nullptr && std::ranges::count(tensor.shape, 0) == 0)
-    fail<TypeError>("it has a shape but no memory");
-  return tensor;
-}
+Tensor view(const DLTensor& from) { return from_dlpack(&from); }
 
 // The capsule is held and not consumed, so its own destructor releases the array.
 PyTensor from_capsule(const nb::object& capsule) {

@@ -26,7 +26,7 @@ def test_importing_loads_no_native_code():
 
 def test_the_library_hides_llvm_and_does_not_need_one_installed():
     mapped = Path("/proc/self/maps").read_text().splitlines()
-    path = next(line.split(maxsplit=5)[5] for line in mapped if line.endswith("/librocke.so"))
+    path = next(line.split(maxsplit=5)[5] for line in mapped if line.endswith("/librocke.so.1"))
     library = ctypes.CDLL(path)  # a lookup through it also searches what it depends on
     assert hasattr(library, "_ZN5rocke7versionEv")
     for symbol in ("LLVMContextCreate", "LLVMInitializeAMDGPUTarget", "_ZN4llvm4errsEv"):

@@ -1,0 +1,127 @@
+// Finished kernels, recipes and bundles.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "lang/program.h"
+#include "python/operation.h"
+#include "recipe/bundle_writer.h"
+#include "recipe/document.h"
+#include "serve/compile.h"
+
+namespace rocke::python {
+namespace {
+
+using namespace nb::literals;
+using namespace recipe;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+std::span<const uint8_t> view(const nb::bytes& bytes) {
+  return as_bytes({bytes.c_str(), bytes.size()});
+}
+nb::bytes to_python(const Bytes& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+void bind_recipe(nb::module_& m) {
+  nb::class_<Recipe>(m, "Recipe")
+      .def_static(
+          "read", [](const nb::bytes& file) { return read_document(view(file)); }, "file"_a)
+      .def_static(
+          "of_plan", [](const PyPlan& plan) { return from_plan(plan.plan, *plan.target); },
+          "plan"_a)
+      .def_static(
+          "of_spec",
+          [](std::string_view name, std::string_view spec, std::string_view arch) {
+            return from_spec(family(name), spec, target(arch));
+          },
+          "family"_a, "spec"_a, "arch"_a)
+      .def_static(
+          "of_program",
+          [](std::string_view json, const Arguments& given) {
+            return from_program(lang::read_program(json), given);
+          },
+          "program"_a, "arguments"_a)
+      .def_static(
+          "of_kernel", [](const ir::KernelDef& kernel) { return finish({kernel}); }, "kernel"_a,
+          WithoutGil())
+      .def_prop_ro("finished",
+                   [](const Recipe& self) { return self.kind == Recipe::Kind::Finished; })
+      .def_ro("name", &Recipe::name)
+      .def_ro("arch", &Recipe::arch)
+      .def_ro("text", &Recipe::text)
+      .def_prop_ro("parameters", defaults_of)
+      .def("with_arguments", with_arguments, "arguments"_a)
+      .def(
+          "build",
+          [](const Recipe& self, std::string_view arch) {
+            return replay(self, target_of(self, arch)).definition;
+          },
+          "arch"_a, WithoutGil())
+      .def("to_cbor", [](const Recipe& self) { return to_python(to_cbor(self)); })
+      .def("to_json", to_json);
+  m.def(
+      "finished_kernel",
+      [](std::string name, std::string arch, std::string text) {
+        return Recipe{.name = std::move(name), .arch = std::move(arch), .text = std::move(text)};
+      },
+      "name"_a, "arch"_a, "text"_a);
+}
+
+void bind(nb::module_& m) {
+  bind_recipe(m);
+  nb::class_<Bundle>(m, "Bundle")
+      .def_static(
+          "of_file", [](const std::string& path) { return Bundle(Archive::of_file(path)); },
+          "path"_a)
+      .def_static(
+          "of_bytes",
+          [](const nb::bytes& file) {
+            return Bundle(Archive::owning({view(file).begin(), view(file).end()}));
+          },
+          "file"_a)
+      .def_prop_ro("keys",
+                   [](const Bundle& self) {
+                     std::vector<std::string> keys;
+                     for (Bundle::Entry& entry : self.entries())
+                       if (keys.empty() || keys.back() != entry.key)
+                         keys.push_back(std::move(entry.key));
+                     return keys;
+                   })
+      .def_prop_ro("targets", &Bundle::targets)
+      .def("has_key", &Bundle::has_key, "key"_a)
+      .def("recipe", &Bundle::recipe, "key"_a, "arch"_a)
+      .def(
+          "code",
+          [](const Bundle& self, std::string_view key, std::string_view arch) {
+            return to_python(self.code(key, target(arch)));
+          },
+          "key"_a, "arch"_a)
+      .def("to_json", &Bundle::to_json);
+  m.def(
+      "write_bundle",
+      [](const std::map<std::string, Recipe>& entries, const std::vector<std::string>& calls,
+         const std::vector<std::string>& arches) {
+        Bytes file;
+        {
+          const nb::gil_scoped_release release;
+          std::vector<const Target*> targets;
+          for (const std::string& arch : arches) targets.push_back(&target(arch));
+          BundleWriter writer(targets, compile_replayed);
+          for (const auto& [key, entry] : entries) {
+            check_key(key);
+            writer.add(key, entry);
+          }
+          for (const std::string& call : calls) writer.add_call("", call);
+          file = writer.bytes();
+        }
+        return to_python(file);
+      },
+      "entries"_a, "calls"_a, "arches"_a);
+}
+
+const Part kPart(2, bind);
+
+}  // namespace
+}  // namespace rocke::python

@@ -1,0 +1,117 @@
+#include "recipe/bundle_writer.h"
+
+#include <algorithm>
+
+#include "ir/text.h"
+#include "lang/program.h"
+#include "recipe/document.h"
+#include "support/text.h"
+#include "support/version.h"
+
+namespace rocke::recipe {
+namespace {
+
+Plan plan_on(const Call& call, const Target& target, std::string_view config) {
+  return plan_call(call, {target, target.compute_units}, config);
+}
+
+}  // namespace
+
+BundleWriter::BundleWriter(std::vector<const Target*> targets, Compiler compiler)
+    : targets_(std::move(targets)), compiler_(std::move(compiler)) {
+  append(records_[std::string(record::kProducer)], as_bytes(version()));
+  for (const Target* target : targets_) records_[record::target(target->name)];
+}
+
+Bytes BundleWriter::bytes() const {
+  std::map<std::string, Bytes> records = records_;
+  std::map<Bytes, std::string> numbers;  // so that equal binaries are stored once
+  for (const auto& [name, binary] : code_) {
+    const std::string& number =
+        numbers.emplace(*binary, format("{}", numbers.size())).first->second;
+    append(records[name], as_bytes(number));
+    records[record::binary(number)] = *binary;
+  }
+  return write_archive(records);
+}
+
+const Bytes* BundleWriter::compiled(const Kernel& kernel, const Target& target) {
+  Bytes& binary =
+      binaries_[format("{} {} {}", target.name, kernel.finished, ir::print(kernel.definition))];
+  if (binary.empty()) binary = compiler_(kernel, target);
+  return &binary;
+}
+
+void BundleWriter::add_entry(const std::string& key, const Recipe& recipe, std::string_view arch) {
+  check_key(key);
+  const Bytes file = to_cbor(recipe);
+  const std::string any = record::entry(key, "");
+  const std::string name = record::entry(key, arch);
+  // A key has one entry for every target, or one for each of some.
+  for (auto at = records_.lower_bound(any); at != records_.end() && at->first.starts_with(any);
+       ++at)
+    if (at->first == name ? at->second != file : at->first == any || name == any)
+      fail("two entries have the key {}. Give one of them another key.", in_quotes(key));
+  records_[name] = file;
+}
+
+void BundleWriter::add_plan(const Plan& plan, const Target& target, std::string_view key) {
+  for (const Step& step : plan.steps)
+    if (const Bytes*& binary = code_[record::code(target.name, step, key)]; !binary)
+      binary = compiled({step.family->build(step.spec, target)}, target);
+  if (key.empty()) records_[record::config(plan.call.operation().name, target.name, plan.config)];
+}
+
+void BundleWriter::add(std::string key, const Recipe& recipe) {
+  if (key.empty()) key = recipe.name;
+  const bool tied = recipe.kind == Recipe::Kind::Finished && !recipe.arch.empty();
+  add_entry(key, recipe, tied ? recipe.arch : "");
+  if (targets_.empty()) replay(recipe, target_of(recipe, ""));
+  if (tied && !targets_.empty() && std::ranges::count(targets_, recipe.arch, &Target::name) == 0)
+    fail("{} was finished for {}, which is not one of the bundle's targets.", in_quotes(key),
+         in_quotes(recipe.arch));
+  for (const Target* target : targets_)
+    if (!tied || target->name == recipe.arch)
+      code_[record::code(target->name, key)] = compiled(replay(recipe, *target), *target);
+  if (recipe.program) {
+    // Its launch plan asks for this code when a call's tensors have the default forms.
+    const Family own{recipe.program->name};
+    for (const Target* target : targets_)
+      code_[record::code(target->name, {&own, spec_of(recipe)}, key)] =
+          code_[record::code(target->name, key)];
+  }
+  if (recipe.call.empty()) return;
+  const Call call = parse_call(recipe.call);
+  for (const Target* target : targets_)
+    add_plan(plan_on(call, *target, recipe.config), *target, "");
+}
+
+void BundleWriter::add_problem(std::string key, const Recipe& recipe, std::string_view problem) {
+  if (targets_.empty()) fail("a problem adds code, so the bundle needs a target.");
+  if (key.empty()) key = recipe.name;
+  const Launcher launcher = launcher_of(recipe);
+  Call call = parse_call(*launcher.operation, problem);
+  launcher.complete(call.options);
+  for (const Target* target : targets_)
+    add_plan(plan_on(call, *target, launcher.config), *target,
+             recipe.kind == Recipe::Kind::Program ? key : "");
+}
+
+void BundleWriter::add_call(std::string key, std::string_view text, std::string_view config,
+                            size_t candidates) {
+  if (targets_.empty()) fail("a call's kernels depend on the target, so the bundle needs one.");
+  const Call call = parse_call(text);
+  if (key.empty()) key = to_string(call);
+  for (const Target* target : targets_) {
+    const Plan best = plan_on(call, *target, config);
+    const Recipe recipe = from_plan(best, *target);
+    add_entry(key, recipe, target->name);
+    code_[record::code(target->name, key)] = compiled(replay(recipe, *target), *target);
+    add_plan(best, *target, "");
+    for (size_t i = 1;
+         i < std::min(candidates, best.ranking.size()) && best.ranking[i].obstacle.empty(); ++i)
+      add_plan(plan_on(call, *target, best.ranking[i].config), *target, "");
+  }
+}
+
+}  // namespace rocke::recipe

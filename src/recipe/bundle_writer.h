@@ -1,0 +1,40 @@
+// Makes a bundle. The same entries give the same bytes, in whatever order they were added.
+#pragma once
+
+#include "recipe/bundle.h"
+#include "recipe/replay.h"
+
+namespace rocke::recipe {
+
+class BundleWriter {
+ public:
+  using Compiler = std::function<Bytes(const Kernel&, const Target&)>;
+
+  // With no `targets` the bundle holds no code.
+  BundleWriter(std::vector<const Target*> targets, Compiler compiler);
+
+  // An empty key is the recipe's name. Its code is that of its defaults.
+  void add(std::string key, const Recipe& recipe);
+  // Adds the kernels that the launch plan of an added recipe needs for this problem.
+  void add_problem(std::string key, const Recipe& recipe, std::string_view problem);
+
+  // On each target, the kernels of the call's best `candidates`, or those of `config`. The entry is
+  // the recipe of the best. An empty key is the call's text.
+  void add_call(std::string key, std::string_view call, std::string_view config = {},
+                size_t candidates = 1);
+
+  Bytes bytes() const;
+
+ private:
+  void add_entry(const std::string& key, const Recipe& recipe, std::string_view arch);
+  void add_plan(const Plan& plan, const Target& target, std::string_view key);
+  const Bytes* compiled(const Kernel& kernel, const Target& target);
+
+  std::vector<const Target*> targets_;
+  Compiler compiler_;
+  std::map<std::string, Bytes> records_;
+  std::map<std::string, const Bytes*> code_;  // by the name of its record
+  std::map<std::string, Bytes> binaries_;     // by target and kernel text
+};
+
+}  // namespace rocke::recipe
