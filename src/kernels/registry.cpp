@@ -14,6 +14,9 @@ namespace rocke {
   OPERATION(gemm) OPERATION(grouped_gemm) FAMILY(gemm) FAMILY(gemm_finish) FAMILY(gemm_repack) \
   /* attention */ \
   /* convolution and experts */ \
+  OPERATION(conv1d) OPERATION(conv2d) OPERATION(conv3d) FAMILY(conv_implicit) FAMILY(conv_direct) \
+  OPERATION(conv_data_grad) OPERATION(conv_weight_grad) \
+  OPERATION(max_pool) OPERATION(avg_pool) OPERATION(im2col) FAMILY(pool) \
   /* rows and elements */ \
   OPERATION(rms_norm) OPERATION(layer_norm) OPERATION(smooth_quant) FAMILY(norm) \
   OPERATION(softmax) FAMILY(softmax) \

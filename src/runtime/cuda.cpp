@@ -49,6 +49,8 @@ class Cuda final : public Driver {
     bind(launch, "cuLaunchKernelEx");
     bind(active_clusters, "cuOccupancyMaxActiveClusters");
     bind(encode_tensor_map, "cuTensorMapEncodeTiled");
+    if (library.symbol("cuTensorMapEncodeIm2col") != nullptr)
+      bind(encode_im2col, "cuTensorMapEncodeIm2col");
     if (library.symbol("cuFuncGetParamInfo") != nullptr) bind(parameter_info, "cuFuncGetParamInfo");
   }
 
@@ -84,6 +86,10 @@ class Cuda final : public Driver {
                            const uint64_t* shape, const uint64_t* stride_bytes, const uint32_t* box,
                            const uint32_t* steps, int interleave, int swizzle, int promotion,
                            int fill);
+  int (*encode_im2col)(cuda::EncodedTensorMap* map, int type, uint32_t rank, uint64_t address,
+                       const uint64_t* shape, const uint64_t* stride_bytes, const int* lower,
+                       const int* upper, uint32_t channels, uint32_t pixels, const uint32_t* steps,
+                       int interleave, int swizzle, int promotion, int fill) = nullptr;
   // From CUDA 12.4 on.
   int (*parameter_info)(void* function, size_t index, size_t* offset, size_t* size) = nullptr;
 };
@@ -127,7 +133,33 @@ int map_swizzle(uint32_t bytes) {
   }
 }
 
+void encode_windows(const TensorMap& map, cuda::EncodedTensorMap& encoded) {
+  const size_t rank = map.shape.size();
+  if (rank > kMaxMapRank || map.windows.size() + 2 != rank || map.box.size() != 2 ||
+      map.stride_bytes.size() != rank - 1)
+    fail(
+        "an im2col map has 3 to {} axes, two box sizes, and windows for all but the outer two axes.",
+        kMaxMapRank);
+  if (api().encode_im2col == nullptr) fail<DeviceError>("this CUDA driver has no im2col maps.");
+  std::array<int, kMaxMapRank> lower{}, upper{};
+  std::array<uint32_t, kMaxMapRank> steps = {1, 1, 1, 1, 1};
+  for (size_t i = 0; i < map.windows.size(); ++i) {
+    lower[i] = map.windows[i].lower;
+    upper[i] = map.windows[i].upper;
+    steps[i + 1] = map.windows[i].stride;
+  }
+  const int result = api().encode_im2col(
+      &encoded, map_type(map.element_bytes), static_cast<uint32_t>(rank), map.address,
+      map.shape.data(), map.stride_bytes.data(), lower.data(), upper.data(), map.box[0], map.box[1],
+      steps.data(), cuda::kMapInterleaveNone, map_swizzle(map.swizzle_bytes), cuda::kMapPromote128,
+      cuda::kMapFillZero);
+  if (result != kDriverSuccess)
+    fail("CUDA refused an im2col map of shape ({}), strides ({}) bytes and box ({}): {}.",
+         join(map.shape), join(map.stride_bytes), join(map.box), api().error_text(result));
+}
+
 void encode(const TensorMap& map, cuda::EncodedTensorMap& encoded) {
+  if (!map.windows.empty()) return encode_windows(map, encoded);
   const size_t rank = map.shape.size();
   if (rank == 0 || rank > kMaxMapRank || map.box.size() != rank ||
       map.stride_bytes.size() != rank - 1)

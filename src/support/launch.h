@@ -40,6 +40,15 @@ struct TensorMap {
   std::vector<uint64_t> stride_bytes;  // of every axis but the innermost
   std::vector<uint32_t> box;           // elements moved by one copy
   uint32_t swizzle_bytes = 0;          // 0, 32, 64 or 128
+
+  // Windows of a convolution start `stride` apart, from `lower` to before the axis's end + `upper`.
+  struct Windows {
+    int lower = 0, upper = 0;
+    uint32_t stride = 1;
+  };
+  // For im2col, one for each axis between the channels and the batch. The box is then the channels
+  // and the windows of one copy.
+  std::vector<Windows> windows = {};
 };
 
 using Argument = std::variant<Pointer, Scalar, TensorMap>;

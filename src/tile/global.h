@@ -25,6 +25,8 @@ struct Window {
   // For TMA: the tensor map, and the tile's coordinates in it, innermost first.
   Value map;
   std::array<Value, 4> map_origin;
+  // For an im2col map: the origin is the first window's corner, and this i32x2 the tap within each.
+  Value map_tap = {};
 };
 
 // A strided matrix.

@@ -3,6 +3,7 @@
 // The ring runs on from one feed to the next, so the next tile loads during this one's epilogue.
 #include <algorithm>
 
+#include "support/error.h"
 #include "tile/schedules.h"
 
 namespace rocke::tile {
@@ -131,6 +132,13 @@ class Specialized : public Pipeline {
       std::vector<Value> operands = {
           from.map, ir::pack(at),
           ir::advance(start, channel.offset + panel * channel.layout.panel_bytes()), full(stage_)};
+      if (from.map_tap) {
+        ensure(!common, "the patches of a convolution are not shared by a cluster");
+        operands.push_back(convert(slice(from.map_tap, 0), DType::I16));
+        operands.push_back(convert(slice(from.map_tap, 1), DType::I16));
+        b_.op(ir::opcode("tma_load_patches"), operands);
+        continue;
+      }
       if (common) operands.push_back(b_.integer((1 << cluster()) - 1, DType::I16));
       b_.op(common ? Opcode::TmaMulticast : Opcode::TmaLoad, operands);
     }

@@ -35,3 +35,11 @@ from rocke.ops._rows import rms_norm as rms_norm
 from rocke.ops._rows import smooth_quant as smooth_quant
 from rocke.ops._rows import softmax as softmax
 from rocke.ops._rows import sum as sum
+from rocke.ops._conv import conv1d as conv1d
+from rocke.ops._conv import conv2d as conv2d
+from rocke.ops._conv import conv3d as conv3d
+from rocke.ops._conv import conv_data_grad as conv_data_grad
+from rocke.ops._conv import conv_weight_grad as conv_weight_grad
+from rocke.ops._conv import max_pool as max_pool
+from rocke.ops._conv import avg_pool as avg_pool
+from rocke.ops._conv import im2col as im2col

@@ -15,3 +15,11 @@ from rocke.reference._rows import rms_norm as rms_norm
 from rocke.reference._rows import smooth_quant_error as smooth_quant_error
 from rocke.reference._rows import softmax as softmax
 from rocke.reference._rows import softmax_error as softmax_error
+from rocke.reference._conv import conv as conv
+from rocke.reference._conv import conv_data_grad as conv_data_grad
+from rocke.reference._conv import conv_weight_grad as conv_weight_grad
+from rocke.reference._conv import conv_error as conv_error
+from rocke.reference._conv import max_pool as max_pool
+from rocke.reference._conv import avg_pool as avg_pool
+from rocke.reference._conv import im2col as im2col
+from rocke.reference._conv import pool_error as pool_error

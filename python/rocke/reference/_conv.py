@@ -1,0 +1,143 @@
+"""Convolution, its gradients and pooling, channels-last and of any rank."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rocke.reference._common import ACTIVATIONS, Real, real, worst_error
+from rocke.reference._rows import ULP
+
+
+@dataclass
+class _Windows:
+    """The windows over an input of this shape, as slices of it once it is padded."""
+
+    shape: tuple[int, ...]
+    taps: Any
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    ceil_mode: bool = False
+
+    def __post_init__(self) -> None:
+        size = np.array(self.shape[1:-1])
+        self.taps, self.stride, self.dilation = (
+            np.broadcast_to(each, size.shape) for each in (self.taps, self.stride, self.dilation)
+        )
+        given = np.ravel(self.padding)
+        self.padding = np.repeat(given, 2 * size.size // given.size).reshape(-1, 2)
+        room = size + self.padding.sum(1) - (self.taps - 1) * self.dilation - 1
+        self.out = room // self.stride + 1
+        if self.ceil_mode:
+            starts_inside = self.out * self.stride < size + self.padding[:, 0]
+            self.out += (room % self.stride > 0) & starts_inside
+
+    def padded(self, x: Real, value: float = 0, beyond: float = 0) -> Real:
+        x = np.pad(x, [(0, 0), *self.padding, (0, 0)], constant_values=value)
+        return np.pad(x, [(0, 0), *((0, s) for s in self.stride), (0, 0)], constant_values=beyond)
+
+    def __iter__(self) -> Iterator[tuple[tuple[int, ...], Any]]:
+        for tap in np.ndindex(*self.taps):
+            starts = np.array(tap) * self.dilation
+            ends = starts + self.out * self.stride
+            yield tap, (slice(None), *map(slice, starts, ends, self.stride))
+
+
+def _by_group(matrix: Real, groups: int) -> Real:
+    """[..., C] as [groups, pixels, C / groups]."""
+    pixels = int(np.prod(matrix.shape[:-1]))
+    return matrix.reshape(pixels, groups, matrix.shape[-1] // groups).swapaxes(0, 1)
+
+
+def _filters(w: Real, tap: tuple[int, ...], groups: int) -> Real:
+    """One tap as [groups, K / groups, C / groups]."""
+    return w[(slice(None), *tap)].reshape(groups, w.shape[0] // groups, w.shape[-1])
+
+
+def conv(
+    x: Any,
+    w: Any,
+    *,
+    groups: int = 1,
+    bias: Any = None,
+    residual: Any = None,
+    activation: str | None = None,
+    **window: Any,
+) -> Real:
+    w = real(w)
+    windows = _Windows(np.shape(x), w.shape[1:-1], **window)
+    padded = windows.padded(real(x))
+    total: Real = np.zeros((len(padded), *windows.out, len(w)))
+    for tap, where in windows:
+        product = _by_group(padded[where], groups) @ _filters(w, tap, groups).swapaxes(1, 2)
+        total += product.swapaxes(0, 1).reshape(total.shape)
+    total += sum(real(each) for each in (bias, residual) if each is not None)
+    return total if activation is None else ACTIVATIONS[activation](total)
+
+
+def conv_data_grad(dy: Any, w: Any, input_size: Any, *, groups: int = 1, **window: Any) -> Real:
+    w = real(w)
+    shape = (len(dy), *np.broadcast_to(input_size, w.ndim - 2), w.shape[-1] * groups)
+    windows = _Windows(shape, w.shape[1:-1], **window)
+    padded = windows.padded(np.zeros(shape))
+    for tap, where in windows:
+        product = _by_group(real(dy), groups) @ _filters(w, tap, groups)
+        padded[where] += product.swapaxes(0, 1).reshape(padded[where].shape)
+    before = windows.padding[:, 0]
+    return real(padded[(slice(None), *map(slice, before, before + shape[1:-1]))])
+
+
+def conv_weight_grad(x: Any, dy: Any, kernel_size: Any, *, groups: int = 1, **window: Any) -> Real:
+    windows = _Windows(np.shape(x), kernel_size, **window)
+    padded, rows = windows.padded(real(x)), _by_group(real(dy), groups).swapaxes(1, 2)
+    total = np.zeros((np.shape(dy)[-1], *windows.taps, padded.shape[-1] // groups))
+    for tap, where in windows:
+        total[(slice(None), *tap)] = np.concatenate(rows @ _by_group(padded[where], groups))
+    return total
+
+
+def conv_error(result: Any, op: Callable[..., Real], a: Any, b: Any, /, **keywords: Any) -> float:
+    """The worst error of `result` as a fraction of what rounding allows.
+
+    `op` is conv, conv_data_grad or conv_weight_grad of this module, and the rest are its arguments.
+    """
+    added = ("bias", "residual")
+    plain = {name: value for name, value in keywords.items() if name not in (*added, "activation")}
+    terms = op(np.ones(np.shape(a)), np.ones(np.shape(b)), **plain)
+    size = op(np.abs(real(a)), np.abs(real(b)), **plain)
+    size += sum(np.abs(real(keywords[name])) for name in added if keywords.get(name) is not None)
+    slack = (terms / 8 + 8) * ULP * size
+    if keywords.get("activation") not in (None, "relu"):
+        slack = 1.13 * slack + 1e-6 * np.maximum(size, 1)
+    return worst_error(result, op(a, b, **keywords), slack)
+
+
+def _taps(x: Real, kernel_size: Any, window: dict[str, Any], *padding: float) -> Real:
+    windows = _Windows(x.shape, kernel_size, **window)
+    padded = windows.padded(x, *padding)
+    return np.stack([padded[where] for _, where in windows], axis=-2)
+
+
+def im2col(x: Any, kernel_size: Any, **window: Any) -> Real:
+    taps = _taps(real(x), kernel_size, window)
+    return taps.reshape(*taps.shape[:-2], -1)
+
+
+def max_pool(x: Any, kernel_size: Any, **window: Any) -> Real:
+    window = {"stride": kernel_size} | window
+    return real(_taps(real(x), kernel_size, window, -np.inf, -np.inf).max(-2))
+
+
+def avg_pool(x: Any, kernel_size: Any, *, count_include_pad: bool = True, **window: Any) -> Real:
+    window = {"stride": kernel_size} | window
+    count = _taps(np.ones(np.shape(x)), kernel_size, window, count_include_pad).sum(-2)
+    return real(_taps(real(x), kernel_size, window).sum(-2) / count)
+
+
+def pool_error(result: Any, op: Callable[..., Real], x: Any, /, **keywords: Any) -> float:
+    """As conv_error, where `op` is max_pool, avg_pool or im2col."""
+    taps = np.prod(np.broadcast_to(keywords["kernel_size"], np.ndim(x) - 2))
+    slack = (taps / 2 + 2) * ULP * op(np.abs(real(x)), **keywords) if op is avg_pool else 0
+    return worst_error(result, op(x, **keywords), slack)

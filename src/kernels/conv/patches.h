@@ -1,0 +1,90 @@
+// A channels-last tensor seen as the matrix of its patches: a row for each pixel of the result, and
+// a column for each tap of the window and channel. Convolution, pooling and im2col all read this.
+#pragma once
+
+#include "kernels/rowwise/access.h"
+#include "kernels/settings.h"
+
+namespace rocke {
+
+// Tap t of result o reads input o * stride + t * dilation - pad.
+struct PatchAxis {
+  int64_t out = 1, taps = 1, stride = 1, dilation = 1, pad = 0;
+};
+
+// What a kernel assumes of the tensor.
+struct PatchForm {
+  DType dtype = DType::F16;
+  int rank = 2;      // of the window
+  bool far = false;  // offsets need 64 bits
+};
+
+struct Patches {
+  TensorArg x;  // [batch, input..., channels], whose channels are contiguous
+  std::vector<PatchAxis> axes;
+
+  int64_t pixels() const;
+  int64_t taps() const;
+  // [batch, out..., last]
+  Extents result_shape(int64_t last) const;
+  // Whether the matrix is x itself.
+  bool is_plain() const;
+  PatchForm form() const;
+  // Those of PatchReader's parameters.
+  void add_arguments(std::vector<Argument>& arguments) const;
+};
+
+// Division of an index by a parameter, as a product and a shift.
+class Divisor {
+ public:
+  Divisor(ir::Builder& b, const std::string& name);
+  static void add_arguments(std::vector<Argument>& arguments, int64_t divisor);
+
+  // The quotient and the remainder of a number below 2^31.
+  std::array<ir::Value, 2> divide(ir::Value index) const;
+
+  ir::Value value;
+
+ private:
+  ir::Value factor_, shift_;
+};
+
+class PatchReader {
+ public:
+  // A pixel's first tap, or a tap's distance from that.
+  struct Position {
+    std::vector<ir::Value> at;  // along each axis
+    ir::Value offset;           // in bytes
+    ir::Value exists;
+    ir::Value image;
+  };
+
+  // Declares its parameters.
+  PatchReader(ir::Builder& b, const PatchForm& form);
+
+  Position pixel(ir::Value index) const;
+  Position tap(ir::Value index) const;
+  // Whether that tap of that pixel is an element of x, and not padding.
+  ir::Value inside(const Position& pixel, const Position& tap) const;
+  ir::Value offset(const Position& pixel, const Position& tap, ir::Value channel) const;
+  // `count` channels, or zeros.
+  ir::Value read(const Position& pixel, const Position& tap, ir::Value channel, int count) const;
+
+  ir::Value base;
+  ir::Value span_bytes;  // unless it is far
+  ir::Value pixels, taps;
+
+ private:
+  struct Axis {
+    Divisor out, taps;
+    ir::Value in, stride, dilation, pad, step;
+  };
+
+  ir::Value scaled(ir::Value index, ir::Value step) const;
+
+  DType index_;
+  ir::Value image_step_;
+  std::vector<Axis> axes_;
+};
+
+}  // namespace rocke

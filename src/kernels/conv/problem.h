@@ -1,0 +1,33 @@
+// A convolution or its weight gradient, and the two families that compute one.
+#pragma once
+
+#include "kernels/conv/patches.h"
+#include "kernels/operation.h"
+#include "tile/activation.h"
+
+namespace rocke {
+
+struct ConvProblem {
+  Patches patches;
+  TensorArg w;  // [groups, filters of a group, taps..., channels of a group]
+  TensorArg y;  // [batch, out..., filters]
+  // Whether w is the result, from x and y.
+  bool gradient = false;
+  std::optional<TensorArg> bias, residual;
+  tile::Activation activation = tile::Activation::None;
+
+  int64_t groups() const { return w.size(0); }
+  int64_t filters() const { return w.size(1); }
+  int64_t channels() const { return w.size(-1); }
+  double multiply_adds() const { return static_cast<double>(patches.pixels()) * static_cast<double>(w.elements()); }
+};
+
+// On the matrix units, as a product with the matrix of patches.
+std::vector<Candidate> implicit_candidates(const ConvProblem& problem, const Machine& machine);
+void add_implicit(Planner& planner, ConvProblem problem, std::string_view config);
+
+// A thread for a few results. For groups too small to fill a matrix unit, and for float32.
+std::vector<Candidate> direct_candidates(const ConvProblem& problem, const Machine& machine);
+void add_direct(Planner& planner, ConvProblem problem, std::string_view config);
+
+}  // namespace rocke
