@@ -46,7 +46,7 @@ class Cooperative : public Pipeline {
       if (channel.engine == CopyEngine::Registers)
         store(team_, to, staged_[i]);
       else if (channel.engine == CopyEngine::Direct)
-        copy_direct(channel, loaders_[i](step), to);
+        copy_direct(team_, wave_, channel, loaders_[i](step), to);
       else
         copy_elements(team_, loaders_[i](step), to);
     }
@@ -85,28 +85,6 @@ class Cooperative : public Pipeline {
     for (const size_t i : channels_of(phase))
       if (plan_.channels[i].engine == CopyEngine::Registers)
         staged_[i] = load(team_, loaders_[i](step), plan_.channels[i].copy);
-  }
-
-  // The hardware writes lanes side by side, so the swizzle goes on the address that each reads.
-  void copy_direct(const Channel& channel, const Window& from, const SharedTile& to) {
-    const Target& target = team_.target();
-    const int inner = channel.layout.inner;
-    const int size = bytes(channel.layout.dtype);
-    const int lane_bytes = direct_bytes(target);
-    const Point own = team_.origin(channel.copy);
-    const Value start = ir::advance(to.base, wave_ * (target.wave_size * lane_bytes));
-    const Value column = own[inner] ^ swizzle(channel.layout, own[1 - inner]) / size;
-    for (int slot = 0; slot < channel.copy.slot_count(); slot += lane_bytes / size) {
-      const Coord at = place(channel.copy.slots(), slot);
-      const int row = at[1 - inner];
-      Point thread = own;
-      thread[inner] = is_power_of_two(team_.threads() * lane_bytes / channel.layout.row_bytes)
-                          ? column ^ channel.layout.swizzle(row) / size
-                          : own[inner] ^ swizzle(channel.layout, own[1 - inner] + row) / size;
-      const Place source = from.locate(thread, at);
-      b_.op(lane_bytes == 16 ? Opcode::BufferToLds16 : Opcode::BufferToLds4,
-            {source.memory, source.offset, ir::advance(start, to.offset + row * channel.layout.pitch())});
-    }
   }
 
   Value wave_ = team_.wave();
@@ -197,6 +175,28 @@ class PingPong : public Cooperative {
 };
 
 }  // namespace
+
+// The hardware writes lanes side by side, so the swizzle goes on the address that each reads.
+void copy_direct(const Team& team, Value wave, const Channel& channel, const Window& from, const SharedTile& to) {
+  const Target& target = team.target();
+  const int inner = channel.layout.inner;
+  const int size = bytes(channel.layout.dtype);
+  const int lane_bytes = direct_bytes(target);
+  const Point own = team.origin(channel.copy);
+  const Value start = ir::advance(to.base, wave * (target.wave_size * lane_bytes));
+  const Value column = own[inner] ^ swizzle(channel.layout, own[1 - inner]) / size;
+  for (int slot = 0; slot < channel.copy.slot_count(); slot += lane_bytes / size) {
+    const Coord at = place(channel.copy.slots(), slot);
+    const int row = at[1 - inner];
+    Point thread = own;
+    thread[inner] = is_power_of_two(team.threads() * lane_bytes / channel.layout.row_bytes)
+                        ? column ^ channel.layout.swizzle(row) / size
+                        : own[inner] ^ swizzle(channel.layout, own[1 - inner] + row) / size;
+    const Place source = from.locate(thread, at);
+    team.builder().op(lane_bytes == 16 ? Opcode::BufferToLds16 : Opcode::BufferToLds4,
+          {source.memory, source.offset, ir::advance(start, to.offset + row * channel.layout.pitch())});
+  }
+}
 
 std::unique_ptr<Pipeline> make_cooperative(const Team& team, const PipelinePlan& plan) {
   if (plan.options.schedule == Schedule::PingPong) return std::make_unique<PingPong>(team, plan);

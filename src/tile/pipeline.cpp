@@ -14,6 +14,7 @@ void check_options(const Target& target, int threads, const PipelineOptions& opt
   const bool specialized = options.schedule == Schedule::Specialized;
   if (specialized != (options.engine == CopyEngine::Tma))
     fail("the specialized schedule and TMA copies work only with each other.");
+  if (options.engine == CopyEngine::Async) fail("only rings copy asynchronously. Use TMA.");
   if (specialized && !target.has(Feature::Hopper)) fail("{} has no TMA.", target.name);
   if (options.engine == CopyEngine::Direct && !target.has(Feature::DirectToLds))
     fail("{} has no loads into LDS. Copy through registers.", target.name);
@@ -63,6 +64,8 @@ std::optional<Layout> direct_copy(const Target& target, const Stream& stream, in
   return Layout::spread(stream.shape, inner, width, threads);
 }
 
+}  // namespace
+
 Channel plan_channel(const Target& target, int threads, const PipelineOptions& options,
                      const Stream& stream) {
   int inner = stream.form.inner;
@@ -96,8 +99,6 @@ Channel plan_channel(const Target& target, int threads, const PipelineOptions& o
   if (options.swizzle) channel.layout = swizzled_for(target, channel.layout, accesses);
   return channel;
 }
-
-}  // namespace
 
 PipelinePlan::PipelinePlan(const Target& target, int threads, const PipelineOptions& options,
                            const std::vector<Stream>& streams)

@@ -29,6 +29,7 @@ enum class CopyEngine : uint8_t {
   Direct,     // AMD's loads into LDS
   Tma,
   Elements,   // a loop of single elements: the least code, and slow
+  Async,      // NVIDIA's copies of 16 bytes a thread; for rings
 };
 
 struct PipelineOptions {

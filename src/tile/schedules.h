@@ -1,7 +1,7 @@
-// The implementations of Pipeline. Only pipeline.cpp chooses among them.
+// The implementations of Pipeline and Rings, and what they share.
 #pragma once
 
-#include "tile/pipeline.h"
+#include "tile/rings.h"
 
 namespace rocke::tile {
 
@@ -12,6 +12,15 @@ inline constexpr int kMbarrierBytes = 8;
 // The team makes its own copies: Single, Double and PingPong.
 std::unique_ptr<Pipeline> make_cooperative(const Team& team, const PipelinePlan& plan);
 std::unique_ptr<Pipeline> make_specialized(const Team& team, const PipelinePlan& plan);
+std::unique_ptr<Rings> make_specialized(const Team& team, const RingPlan& plan);
+
+// The layout in LDS and the copy that suit a stream. Its offset is left at zero.
+Channel plan_channel(const Target& target, int threads, const PipelineOptions& options,
+                     const Stream& stream);
+
+// Starts the team's loads of a tile into LDS. `wave` is team.wave(), from outside any loop.
+void copy_direct(const Team& team, Value wave, const Channel& channel, const Window& from,
+                 const SharedTile& to);
 
 // Bytes that a lane moves with one load into LDS.
 inline int direct_bytes(const Target& target) { return target.has(Feature::DirectToLds16) ? 16 : 4; }

@@ -5,6 +5,10 @@ their framework's current stream. Host arrays go to `device=`.
 """
 
 from rocke._invoke import explain as explain
+from rocke.ops._attention import append_kv as append_kv
+from rocke.ops._attention import attention as attention
+from rocke.ops._attention import attention_backward as attention_backward
+from rocke.ops._attention import paged_attention as paged_attention
 from rocke.ops._elementwise import add as add
 from rocke.ops._elementwise import cast as cast
 from rocke.ops._elementwise import div as div

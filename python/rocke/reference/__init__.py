@@ -1,5 +1,13 @@
 """What each op should give, in NumPy's float64, and how far from that rounding may take it."""
 
+from rocke.reference._attention import append_kv as append_kv
+from rocke.reference._attention import append_kv_error as append_kv_error
+from rocke.reference._attention import attention as attention
+from rocke.reference._attention import attention_backward as attention_backward
+from rocke.reference._attention import attention_backward_error as attention_backward_error
+from rocke.reference._attention import attention_error as attention_error
+from rocke.reference._attention import paged_attention as paged_attention
+from rocke.reference._attention import paged_attention_error as paged_attention_error
 from rocke.reference._elementwise import elementwise as elementwise
 from rocke.reference._elementwise import elementwise_error as elementwise_error
 from rocke.reference._elementwise import rotary as rotary

@@ -9,13 +9,15 @@ using enum ir::Opcode;
 
 constexpr int32_t kOne = 0x3f800000;
 
+bool is_maximum(ir::Opcode code) { return code == Fmax || ir::info(code).name == "fmax_of_numbers"; }
+
 std::string_view stem_of(ir::Opcode code) {
+  if (is_maximum(code)) return "v_max";
   switch (code) {
     case Fadd:
     case Fsub: return "v_add";
     case Fmul: return "v_mul";
     case Fmin: return "v_min";
-    case Fmax: return "v_max";
     case Fma: return "v_fma";
     case Floor: return "v_floor";
     case Ceil: return "v_ceil";
@@ -137,12 +139,12 @@ Operand Selector::wide_square_root(Operand x) {
 Operand Selector::compute(const Op& op, size_t element) {
   const bool wide = type_of(op.operands[0]).element == DType::F64;
   const std::string name = std::string(stem_of(op.code)) + (wide ? "_f64" : "_f32");
-  if (op.code == Fmax || op.code == Fmin) {
+  if (is_maximum(op.code) || op.code == Fmin) {
     for (size_t side = 0; side < 2 && type_of(op.results[0]).element == DType::F32; ++side) {
       const Op* inner = made_only_for(op, op.operands[side], op.code);
       // An inner one that has absorbed another is kept.
       if (inner == nullptr || !fusable_.contains(inner)) continue;
-      return e_.vector(op.code == Fmax ? "v_max3_f32" : "v_min3_f32",
+      return e_.vector(op.code == Fmin ? "v_min3_f32" : "v_max3_f32",
                        {real(inner->operands[0], element), real(inner->operands[1], element),
                         real(op.operands[1 - side], element)});
     }

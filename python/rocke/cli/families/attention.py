@@ -1,0 +1,171 @@
+"""Attention."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rocke import reference
+from rocke.cli import flags
+from rocke.cli.families import Arrays
+from rocke.cli.families._problem import Data, OpProblem, flag
+from rocke.devices import Device
+
+_CACHE_TYPES = ("fp8e4m3", "bf8e5m2", "fp8e4m3fnuz", "bf8e5m2fnuz")
+_PAGING = ("k_cache", "v_cache", "block_table", "cu_seqlens_q", "seqlens_k")
+
+
+@dataclass(frozen=True)
+class _Heads(OpProblem):
+    batch: int = 1
+    heads: int = 4
+    kv_heads: int | None = flag(None, "by default as many as --heads", type=flags.size)
+    seqlen: int = flag(256, "the keys of a sequence")
+    seqlen_q: int | None = flag(None, "its queries; by default --seqlen, or 1 with a cache", type=flags.size)
+    head_dim: int = 128
+    v_head_dim: int | None = flag(None, "by default --head-dim", type=flags.size)
+    dtype: str = flag("f16", type=flags.dtype_among("f16", "bf16"))
+
+    def rows(self, name: str) -> tuple[int, int]:
+        """The heads and head size of q, k or v."""
+        heads = self.heads if name == "q" or self.kv_heads is None else self.kv_heads
+        return heads, self.head_dim if name != "v" or self.v_head_dim is None else self.v_head_dim
+
+
+@dataclass(frozen=True)
+class _Masked(_Heads):
+    causal: bool = False
+    window: int | None = flag(None, "how many earlier keys a query sees", type=flags.size)
+    softcap: float = 0.0
+
+    def options(self) -> dict[str, Any]:
+        window = None if self.window is None else (self.window, -1)
+        return {"causal": self.causal, "window": window, "softcap": self.softcap}
+
+
+@dataclass(frozen=True)
+class Attention(_Masked):
+    """Attention's forward pass, on [batch, seq, heads, dim]."""
+
+    op = "attention"
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        queries = self.seqlen if self.seqlen_q is None else self.seqlen_q
+        lengths = {"q": queries, "k": self.seqlen, "v": self.seqlen}
+        return {name: data.normal((self.batch, n, *self.rows(name)), self.dtype) for name, n in lengths.items()}
+
+    def error(self, arrays: Arrays) -> float:
+        return reference.attention_error(*(arrays[name] for name in ("out", *"qkv")), **self.options())
+
+
+@dataclass(frozen=True)
+class AttentionBackward(Attention):
+    """Attention's gradients."""
+
+    op = "attention_backward"
+    deterministic: bool = False
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"deterministic": self.deterministic}
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        arrays = super().inputs(data)
+        options = super().options()
+        batch, queries, heads, _ = arrays["q"].shape
+        shape = (batch, queries, heads, self.rows("v")[1])
+        forward: list[Any] = []
+
+        def exact(index: int) -> Any:
+            forward[:] = forward or reference.attention(**arrays, **options)
+            return forward[index]
+
+        return arrays | {
+            "dout": data.normal(shape, self.dtype),
+            "out": data.made(shape, self.dtype, lambda _: exact(0)),
+            "lse": data.made((batch, heads, queries), "f32", lambda _: exact(1)),
+        }
+
+    def error(self, arrays: Arrays) -> float:
+        gradients = [arrays[name] for name in ("dq", "dk", "dv")]
+        inputs = [arrays[name] for name in ("dout", *"qkv")]
+        return reference.attention_backward_error(gradients, *inputs, **super().options())
+
+
+@dataclass(frozen=True)
+class _Cached(_Heads):
+    page_size: int = 16
+    cache_dtype: str | None = flag(None, "by default --dtype", type=flags.dtype_among(*_CACHE_TYPES))
+
+    def tokens(self, data: Data, names: str) -> dict[str, Any]:
+        """Those of q, k and v that are named, and the caches with their shuffled pages."""
+        queries = 1 if self.seqlen_q is None else self.seqlen_q
+        each = max(-(-self.seqlen // max(self.page_size, 1)), 1)
+        pages = self.batch * each
+        arrays = {name: data.normal((self.batch * queries, *self.rows(name)), self.dtype) for name in names}
+        for name in "kv":
+            arrays[f"{name}_cache"] = data.normal((pages, self.page_size, *self.rows(name)), self.cache_dtype or self.dtype)
+        return arrays | {
+            "block_table": data.made((self.batch, each), "i32", lambda random: random.permutation(pages)),
+            "cu_seqlens_q": data.made((self.batch + 1,), "i32", lambda _: np.arange(self.batch + 1) * queries),
+            "seqlens_k": data.made((self.batch,), "i32", lambda _: [self.seqlen] * self.batch),
+        }
+
+
+@dataclass(frozen=True)
+class PagedAttention(_Masked, _Cached):
+    """Attention over a paged cache."""
+
+    op = "paged_attention"
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        return self.tokens(data, "q")
+
+    def error(self, arrays: Arrays) -> float:
+        inputs = [arrays[name] for name in ("out", "q", *_PAGING)]
+        return reference.paged_attention_error(*inputs, **self.options())
+
+
+@dataclass(frozen=True)
+class AppendKv(_Cached):
+    """New tokens into a paged cache, with rotary embedding."""
+
+    op = "append_kv"
+    interleaved: bool = False
+
+    def options(self) -> dict[str, Any]:
+        return {"interleaved": self.interleaved}
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        arrays = self.tokens(data, "qkv")
+        for name in _PAGING[:2]:
+            arrays[name] = data.made(arrays[name].shape, self.cache_dtype or self.dtype, lambda _, x=arrays[name]: np.zeros(x.shape))  # type: ignore[misc]
+        shape = (self.seqlen, self.head_dim // 2)
+        return arrays | {"cos": data.normal(shape, "f32"), "sin": data.normal(shape, "f32")}
+
+    def error(self, arrays: Arrays) -> float:
+        caches = [arrays[name] for name in _PAGING[:2]]
+        inputs = [arrays["k"], arrays["v"], *map(np.zeros_like, caches), *(arrays[name] for name in _PAGING[2:])]
+        rotary = {name: arrays[name] for name in ("q", "cos", "sin")}
+        return reference.append_kv_error([*caches, arrays["out"]], *inputs, **rotary, **self.options())
+
+
+PROBLEMS = (Attention, AttentionBackward, PagedAttention, AppendKv)
+
+
+def selftest_problems(device: Device) -> Iterator[OpProblem]:
+    for kind in (Attention, AttentionBackward):
+        problem = kind(heads=2, kv_heads=1, seqlen=300, dtype="bf16", causal=True)
+        runnable = [c.config for c in problem.plan(device.arch).candidates if not c.obstacle]
+        # One for each tile and schedule.
+        for config in {c.split(" pack=")[0].split(" splits=")[0]: c for c in runnable}.values():
+            yield replace(problem, config=config)
+        yield kind(batch=2, heads=3, seqlen=77, seqlen_q=45, head_dim=40, window=20, softcap=5.0)
+        yield kind(heads=1, seqlen=70, head_dim=192, v_head_dim=128)
+    decode = PagedAttention(batch=3, heads=8, kv_heads=2, seqlen=700, dtype="bf16", causal=True)
+    yield from (decode, replace(decode, cache_dtype="fp8e4m3", page_size=5, seqlen_q=3))
+    yield replace(decode, kv_heads=1, seqlen=100, head_dim=576, v_head_dim=512)
+    yield AppendKv(batch=2, seqlen=40, seqlen_q=5)
+    yield AppendKv(batch=2, seqlen=40, cache_dtype="fp8e4m3", interleaved=True)
+    if not device.emulated:  # enough workgroups to fill a GPU several times
+        yield from (kind(batch=8, heads=16, seqlen=640, causal=True) for kind in (Attention, AttentionBackward))

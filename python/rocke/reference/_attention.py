@@ -1,0 +1,251 @@
+"""Attention, one sequence at a time with its whole matrix of scores.
+
+The keywords are those of rocke.ops. Inside, arrays are [heads, tokens, dim].
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from rocke.reference._common import Real, real, worst_error
+
+_FLOAT = 2.0**-23
+
+
+@dataclass
+class _Sequence:
+    queries: Any  # indexes the sequence's rows of q
+    keys: Any
+    q: Real
+    k: Real  # repeated for each query head
+    v: Real
+    scale: float
+    weights: Real
+    lse: Real
+    slopes: Real | float  # of the softcap
+    drift: Real  # how far float32 may move a logit of each row
+
+
+def _visible(queries: int, keys: int, causal: bool, window: Any) -> Any:
+    def up_to(diagonal: int) -> Any:
+        return np.tri(queries, keys, keys - queries + min(diagonal, queries + keys), bool)
+
+    left, right = (None if side == -1 else side for side in window or (None, None))
+    seen = up_to(0) if causal else np.ones((queries, keys), bool)
+    if right is not None:
+        seen &= up_to(right)
+    return seen if left is None else seen & ~up_to(-min(left, queries + keys) - 1)
+
+
+def _of_sequence(array: Any, index: int) -> Any:
+    array = np.asarray(array)
+    array = array.reshape((1,) * (4 - array.ndim) + array.shape)
+    return array[index if len(array) > 1 else 0]
+
+
+def _sequences(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    window: Any = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    bias: Any = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    block_mask: Any = None,
+    block_size: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+) -> Iterator[_Sequence]:
+    heads, dim = q.shape[-2:]
+    scale = dim**-0.5 if scale is None else scale
+    spans: Any = [(i, i) for i in range(len(q))]
+    if cu_seqlens_q is not None:
+        spans = zip(*([slice(*ends) for ends in pairwise(cu)] for cu in (cu_seqlens_q, cu_seqlens_k)))
+    for index, (queries, keys) in enumerate(spans):
+        own = real(q[queries]).swapaxes(0, 1)
+        own_k, own_v = (real(x[keys]).swapaxes(0, 1).repeat(heads // x.shape[-2], 0) for x in (k, v))
+        rows, columns = own.shape[1], own_k.shape[1]
+        logits = scale * own @ own_k.swapaxes(1, 2)
+        drift = (dim / 8 + 8) * _FLOAT * abs(scale) * np.abs(own) @ np.abs(own_k).swapaxes(1, 2)
+        slopes: Real | float = 1.0
+        if softcap:
+            logits, slopes = softcap * np.tanh(logits / softcap), 1 - np.tanh(logits / softcap) ** 2
+            drift += 1e-6 * softcap
+        seen = np.broadcast_to(_visible(rows, columns, causal, window), logits.shape)
+        if alibi_slopes is not None:
+            distance = np.abs(np.subtract.outer(np.arange(columns - rows, columns), np.arange(columns)))
+            logits = logits - _of_sequence(real(alibi_slopes)[..., None, None], index) * distance
+        if bias is not None:
+            term = _of_sequence(bias, index)[:, :rows, :columns]
+            seen = seen & (term if term.dtype == bool else real(term) != -np.inf)
+            logits = logits if term.dtype == bool else logits + real(term)
+        if block_mask is not None:
+            height, width = np.broadcast_to(128 if block_size is None else block_size, 2)
+            blocks = np.broadcast_to(_of_sequence(block_mask, index), (heads, -(-rows // height), -(-columns // width)))
+            seen = seen & blocks.repeat(height, 1).repeat(width, 2)[:, :rows, :columns]
+        logits = np.where(seen, logits, -np.inf)
+        sink = -np.inf if sinks is None else real(sinks).reshape(-1, 1, 1)
+        top = np.maximum(logits.max(2, keepdims=True, initial=-1e300), sink)
+        weights = np.exp(logits - top)
+        total = weights.sum(2, keepdims=True) + np.exp(sink - top)
+        weights /= np.where(total == 0, 1, total)
+        drift = np.where(weights > 1e-30, drift + 4 * _FLOAT * np.abs(logits), 0)
+        drift = drift.max(2, keepdims=True, initial=0) + (columns / 8 + 32) * _FLOAT
+        with np.errstate(divide="ignore"):
+            lse = (top + np.log(total))[..., 0]
+        yield _Sequence(queries, keys, own, own_k, own_v, scale, weights, lse, slopes, drift)
+
+
+def _rounded(values: Real, dtype: Any) -> Real:
+    """How far rounding to a type may move each of the values."""
+    limits = ml_dtypes.finfo(dtype)
+    moved: Real = np.abs(values) * float(limits.eps) / 2
+    return moved + np.minimum(np.abs(values), float(limits.smallest_subnormal) / 2)
+
+
+def _weight_slack(s: _Sequence, dtype: Any) -> Real:
+    return _rounded(s.weights, dtype) + 2 * s.drift * s.weights
+
+
+def _forward(q: Any, k: Any, v: Any, **options: Any) -> tuple[Real, Real, Real, Real]:
+    out, slack = np.zeros((2, *q.shape[:-1], v.shape[-1]))
+    sinks = options.get("sinks")  # all that a token of no sequence sees
+    lse, lse_slack = np.zeros((2, *q.shape[:-1]))
+    lse += -np.inf if sinks is None else real(sinks)
+    for s in _sequences(q, k, v, **options):
+        out[s.queries] = (s.weights @ s.v).swapaxes(0, 1)
+        slack[s.queries] = (_weight_slack(s, q.dtype) @ np.abs(s.v)).swapaxes(0, 1)
+        lse[s.queries], lse_slack[s.queries] = s.lse.T, 2 * s.drift[..., 0].T
+    return out, slack, lse.swapaxes(-1, -2), lse_slack.swapaxes(-1, -2)
+
+
+def attention(q: Any, k: Any, v: Any, **options: Any) -> tuple[Real, Real]:
+    """The output and the log-sum-exp."""
+    return _forward(q, k, v, **options)[::2]
+
+
+def attention_error(result: Any, q: Any, k: Any, v: Any, *, lse: Any = None, **options: Any) -> float:
+    """The worst error of `result` and any `lse`, as a fraction of what rounding allows.
+
+    Scores are summed in float32, and weights are rounded to q's type.
+    """
+    out, slack, exact_lse, lse_slack = _forward(q, k, v, **options)
+    error = worst_error(result, out, slack)
+    return error if lse is None else max(error, worst_error(lse, exact_lse, lse_slack))
+
+
+def _backward(dout: Any, q: Any, k: Any, v: Any, **options: Any) -> list[Real]:
+    """For each of q, k and v, its gradient and that gradient's slack, stacked."""
+    results = [np.zeros((2, *x.shape)) for x in (q, k, v)]
+    for s in _sequences(q, k, v, **options):
+        do = real(dout[s.queries]).swapaxes(0, 1)
+        out, loose = s.weights @ s.v, _weight_slack(s, q.dtype)
+        gap = do @ s.v.swapaxes(1, 2) - (out * do).sum(2, keepdims=True)
+        ds = s.weights * gap * s.slopes
+        # The kernel has the output as the forward pass rounded it.
+        out_slack = loose @ np.abs(s.v) + _rounded(out, q.dtype)
+        gap_slack = (out_slack * np.abs(do)).sum(2, keepdims=True)
+        gap_slack = gap_slack + (do.shape[2] / 8 + 8) * _FLOAT * np.abs(do) @ np.abs(s.v).swapaxes(1, 2)
+        ds_slack = _rounded(ds, q.dtype) + s.weights * (gap_slack + 4 * s.drift * np.abs(gap))
+        factors = (
+            (s.queries, ds, ds_slack, s.scale * s.k),
+            (s.keys, ds.swapaxes(1, 2), ds_slack.swapaxes(1, 2), s.scale * s.q),
+            (s.keys, s.weights.swapaxes(1, 2), loose.swapaxes(1, 2), do),
+        )
+        for result, (rows, left, slack, right) in zip(results, factors):
+            for target, product in zip(result, (left @ right, slack @ np.abs(right))):
+                heads = target.shape[-2]
+                grouped = product.reshape(heads, len(product) // heads, *product.shape[1:])
+                target[rows] = grouped.sum(1).swapaxes(0, 1)
+    return results
+
+
+def attention_backward(dout: Any, q: Any, k: Any, v: Any, **options: Any) -> tuple[Real, ...]:
+    """(dq, dk, dv)."""
+    return tuple(each[0] for each in _backward(dout, q, k, v, **options))
+
+
+def attention_backward_error(results: Any, dout: Any, q: Any, k: Any, v: Any, **options: Any) -> float:
+    """The worst error of (dq, dk, dv), as a fraction of what rounding allows."""
+    exact = _backward(dout, q, k, v, **options)
+    return max(worst_error(got, *pair) for got, pair in zip(results, exact, strict=True))
+
+
+def _scale_of(scale: Any) -> Real:
+    return real(1 if scale is None else scale).reshape(-1, 1)
+
+
+def _unpaged(cache: Any, table: Any, lengths: Any, scale: Any) -> Real:
+    size = cache.shape[1]
+    sequences = [np.zeros((0, *cache.shape[2:]))]
+    for pages, length in zip(table, lengths):
+        held = [real(cache[page]) if 0 <= page < len(cache) else np.zeros(cache.shape[1:]) for page in pages[: -(-length // size)]]
+        sequences.append(np.concatenate([sequences[0], *held])[:length])
+    joined: Real = np.concatenate(sequences) * _scale_of(scale)
+    return joined
+
+
+def _as_ragged(
+    k_cache: Any, v_cache: Any, block_table: Any, cu_seqlens_q: Any, seqlens_k: Any, *,
+    k_scale: Any = None, v_scale: Any = None, causal: bool = True, **options: Any,
+) -> dict[str, Any]:
+    return options | {
+        "k": _unpaged(k_cache, block_table, seqlens_k, k_scale),
+        "v": _unpaged(v_cache, block_table, seqlens_k, v_scale),
+        "causal": causal,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": np.cumsum([0, *seqlens_k]),
+    }
+
+
+def paged_attention(q: Any, *cache: Any, **options: Any) -> tuple[Real, Real]:
+    """The output and the log-sum-exp."""
+    return attention(q, **_as_ragged(*cache, **options))
+
+
+def paged_attention_error(result: Any, q: Any, *cache: Any, **options: Any) -> float:
+    """As `attention_error`."""
+    return attention_error(result, q, **_as_ragged(*cache, **options))
+
+
+def append_kv(
+    k: Any, v: Any, k_cache: Any, v_cache: Any, block_table: Any, cu_seqlens_q: Any, seqlens_k: Any, *,
+    q: Any = None, cos: Any = None, sin: Any = None, interleaved: bool = False,
+    k_scale: Any = None, v_scale: Any = None,
+) -> list[Real]:
+    """The two caches afterwards, and then `q` rotated if there is one."""
+
+    def rotated(x: Real, position: int) -> Real:
+        if cos is not None:
+            n = cos.shape[1]
+            one, other = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if interleaved else (slice(n), slice(n, 2 * n))
+            turned = (x[:, one] + 1j * x[:, other]) * (real(cos[position]) + 1j * real(sin[position]))
+            x[:, one], x[:, other] = turned.real, turned.imag
+        return x
+
+    results = [real(x) for x in (k_cache, v_cache, q) if x is not None]
+    for pages, (start, end), length in zip(block_table, pairwise(cu_seqlens_q), seqlens_k):
+        for token, position in zip(range(start, end), range(length - (end - start), length)):
+            if q is not None:
+                rotated(results[2][token], position)
+            entry, slot = divmod(position, k_cache.shape[1])
+            rows = rotated(real(k[token]), position) / _scale_of(k_scale), real(v[token]) / _scale_of(v_scale)
+            for cache, result, row in zip((k_cache, v_cache), results, rows):
+                limit = float(ml_dtypes.finfo(cache.dtype).max) if cache.itemsize == 1 else np.inf
+                if 0 <= pages[entry] < len(cache):
+                    result[pages[entry], slot] = np.clip(row, -limit, limit)
+    return results
+
+
+def append_kv_error(results: Any, *args: Any, **options: Any) -> float:
+    """The worst error of what `append_kv` lists, given the caches as they were before."""
+    pairs = zip(results, append_kv(*args, **options), strict=True)
+    return max(worst_error(got, x, 8 * _FLOAT * np.nan_to_num(np.abs(x)).max(-1, keepdims=True)) for got, x in pairs)

@@ -1,0 +1,253 @@
+// out = softmax(q k') v. A workgroup keeps a tile of queries, and the keys pass by in steps.
+//
+// The loop is skewed: a turn multiplies q by this step's keys, and the last step's weights by their
+// values. The softmax between two turns then overlaps the second product, or other waves' turns.
+#include "kernels/attention/forward.h"
+
+#include <limits>
+#include <map>
+
+#include "kernels/attention/families.h"
+#include "kernels/attention/loaders.h"
+#include "kernels/attention/masks.h"
+#include "kernels/attention/softmax.h"
+#include "support/error.h"
+
+namespace rocke::attention {
+namespace {
+
+using namespace tile;
+
+// The rings, in the order in which they are first filled.
+enum : uint8_t { kKeys, kQueries, kValues };
+
+// The keys that one job visits.
+struct Steps {
+  Value count;  // at least 1
+  Value end;    // no key from here on is read
+  // A step's first key, and whether a block mask hides part of it.
+  std::function<std::pair<Value, Value>(Value step)> at;
+};
+
+class ForwardKernel {
+ public:
+  ForwardKernel(Builder& b, const ForwardPlan& plan)
+      : b_(b),
+        spec_(plan.spec),
+        config_(plan.spec.config),
+        a_(b, spec_, mapped_tensors(plan.rings, plan.roles).size()),
+        team_(b, plan.scores.threads()),
+        scores_(team_, plan.scores), output_(team_, plan.output),
+        rings_(Rings::make(team_, plan.rings)),
+        writer_(team_, spec_) {}
+
+  void build() {
+    rings_->run([&] {
+      for_each_job(a_, config_, Side::Queries, spec_.parts(spec_.dims[1]), rings_->carried(), [&](const Job& job) { run(job); });
+    });
+  }
+
+ private:
+  // What the parts of one job share.
+  struct Work {
+    const Job& job;
+    Loaders loaders;
+    Rows queries;
+    Band band;
+    Value first_token, last_token;
+    Steps steps;
+  };
+
+  void run(const Job& job) {
+    Work work{job, Loaders(a_, job.sequence),
+              Rows{.role = Role::Q, .head = job.head, .first = job.first_row, .end = job.rows, .dim = spec_.dims[0], .packed = config_.pack},
+              Band(a_, job.sequence, Side::Queries)};
+    work.first_token = work.loaders.token_and_head(work.queries, job.first_row)[0];
+    work.last_token = work.loaders.token_and_head(work.queries, min(job.first_row + config_.tile[0], job.rows) - 1)[0];
+    work.steps = a_[Role::Lists] ? listed_steps(work) : banded_steps(work);
+
+    const auto source = [&](size_t ring) -> Source {
+      return [&, ring](Value step, const Team& team, const Layout& layout) {
+        Rows rows = work.queries;
+        if (ring != kQueries)
+          rows = {ring == kKeys ? Role::K : Role::V, job.kv_head, work.steps.at(step).first, work.steps.end, spec_.dims[ring == kKeys ? 0 : 1]};
+        if (ring == kValues) rows.column = first_column(job);
+        if (!a_.maps.empty()) rows.map = a_.maps[ring];
+        return work.loaders.window(rows, team, layout);
+      };
+    };
+    rings_->feed(work.steps.count, {source(kKeys), source(kQueries), source(kValues)}, [&] { attend(work); });
+  }
+
+  // The steps start at the very first key that a row sees, so slots before it are never read.
+  Steps banded_steps(const Work& work) const {
+    const int width = config_.tile[1];
+    Value first = work.band.first(work.first_token);
+    Value end = max(work.band.end(work.last_token), first);
+    if (a_[Role::Parts]) {
+      const Value share = (ir::ceil_div(end - first, width) + a_.splits - 1) / a_.splits * width;
+      first = min(first + work.job.split * share, end);
+      end = min(first + share, end);
+    }
+    first = agreed(first);
+    end = agreed(end);
+    return {max(ir::ceil_div(end - first, width), 1), end, [=](Value step) { return std::pair(first + step * width, Value()); }};
+  }
+
+  Steps listed_steps(const Work& work) const {
+    const auto entry = [this, &job = work.job](Value index) { return agreed(a_[Role::Lists].load({job.sequence.batch, job.tile, job.head, index})); };
+    const Value count = entry(b_.integer(0));
+    const Value end = agreed(work.band.end(work.last_token));
+    return {max(count, 1), end, [=](Value step) {
+              const Value listed = select(step < count, entry(min(step + 1, count)), end);
+              return std::pair(listed & (kPartlyHidden - 1), listed >= kPartlyHidden);
+            }};
+  }
+
+  Value first_column(const Job& job) const {
+    return spec_.parts(spec_.dims[1]) == 1 ? Value() : job.part * spec_.part(spec_.dims[1]);
+  }
+
+  void attend(const Work& work) {
+    Rings& rings = *rings_;
+    const Logits logits(spec_, a_, work.job);
+    OnlineSoftmax softmax(team_, scores_.c(), logits.unit(), config_.lazy);
+    const Operand queries = rings.acquire(kQueries);
+    Tile out = output_.zeros();
+    Tile weights;
+
+    const auto score = [&] { return scores_(queries, rings.acquire(kKeys)); };
+    const auto add_values = [&] { out = output_(weights, transposed(std::get<SharedTile>(rings.acquire(kValues))), out); };
+    const auto weigh = [&](const Tile& scores, Value step) {
+      rings.release(kKeys);
+      return softmax.add(masked(work, logits, scores, step));
+    };
+    const auto narrow = [&](const Tile& wide) { weights = as_operand(team_, wide, spec_.dtype(), output_.a_in_registers()); };
+
+    rings.begin_turn();
+    const Tile first_scores = score();
+    rings.end_turn();
+    narrow(weigh(scores_.result(first_scores), b_.integer(0)));
+
+    const Carried carried = rings.carried() + softmax.carried() + out.carried() + weights.carried();
+    b_.loop(b_.integer(1), work.steps.count, b_.integer(1), carried, [&](Value step) {
+      rings.begin_turn();
+      const Tile scores = score();
+      add_values();
+ rings.spread_reads({{&scores_, kKeys}, {&output_, kValues}});
+ rings.end_turn();
+ const Tile wide = weigh(scores_.result(scores, 1), step);
+      out = output_.result(out);
+      rings.release(kValues);
+      softmax.rescale(out);
+      narrow(wide);
+    });
+    rings.release(kQueries);
+
+    rings.begin_turn();
+    add_values();
+    rings.end_turn();
+    out = output_.result(out);
+    rings.release(kValues);
+    write(work, softmax, out);
+  }
+
+  // The token and head of one of this thread's rows. Those past the end repeat the last.
+  std::array<Value, 2> own_row(const Work& work, int offset) const {
+    const Value row = work.job.first_row + team_.origin(scores_.c())[0] + offset;
+    return work.loaders.token_and_head(work.queries, min(row, work.job.rows - 1));
+  }
+
+  Tile masked(const Work& work, const Logits& logits, const Tile& scores, Value step) const {
+    const auto [first_key, partly_hidden] = work.steps.at(step);
+    const Value column = first_key + team_.origin(scores.layout())[1];
+    std::map<int, std::array<Value, 2>> rows;
+    const Layout lines = scores.layout().collapsed(1);
+    for (int slot = 0; slot < lines.slot_count(); ++slot) rows[lines.at(0, slot)[0]] = own_row(work, lines.at(0, slot)[0]);
+    const Elements elements = [&](Coord at) { return Element{rows.at(at[0])[0], rows.at(at[0])[1], column + at[1]}; };
+
+    Tile result = logits.apply(scores, elements);
+    b_.branch(work.band.cuts(work.first_token, work.last_token, first_key, config_.tile[1]), result.carried(),
+              [&] { result = work.band.apply(result, [&](int row) { return rows.at(row)[0]; }, column); });
+    if (partly_hidden) b_.branch(partly_hidden, result.carried(), [&] { result = logits.hide_blocks(result, elements); });
+    return result;
+  }
+
+  // A split writes its own normalised output and log-sum-exp, and the first takes the sinks.
+  void write(const Work& work, const OnlineSoftmax& softmax, const Tile& sums) const {
+    const Job& job = work.job;
+    const bool split = static_cast<bool>(a_[Role::Parts]);
+    Tile sinks;
+    if (a_[Role::Sinks])
+      sinks = each_element(indices(team_, scores_.c().collapsed(1), 0), [&](Value, Coord at) {
+        const Value sink = a_[Role::Sinks].real({{}, {}, own_row(work, at[0])[1]});
+        return select(equal(job.split, 0), sink, -std::numeric_limits<double>::infinity());
+      });
+    const auto [factor, lse] = softmax.finish(a_[Role::Sinks] ? &sinks : nullptr);
+
+    Value v_scale = a_.v_factor;
+    if (a_[Role::VScale]) v_scale = v_scale * a_[Role::VScale].real({{}, {}, job.kv_head});
+    const Tile out = map(sums.rearranged(sums.layout(), 1), factor,
+                         [&](Value x, Value by) { return select(equal(by, 0.0), 0.0, x * (by * v_scale)); });
+    Rows rows = work.queries;
+    rows.role = split ? Role::Parts : Role::Out;
+    rows.dim = spec_.dims[1];
+    rows.column = first_column(job);
+    if (split) rows.shift = job.split * rows.dim;
+    writer_.write(work.loaders, rows, convert(out.rearranged(out.layout(), 2), a_[rows.role].dtype()));
+
+    const View& totals = a_[split ? Role::PartLse : Role::Lse];
+    if (!totals) return;
+    const Point own = team_.origin(scores_.c());
+    for (int slot = 0; slot < lse.layout().slot_count(); ++slot) {
+      const int offset = lse.layout().at(0, slot)[0];
+      const std::array<Value, 2> row = own_row(work, offset);
+      b_.when(equal(own[1] | job.part, 0) & (job.first_row + own[0] + offset < job.rows), [&] {
+        totals.store({job.sequence.batch, job.sequence.queries.start + row[0], row[1], job.split}, lse.chunks()[slot]);
+      });
+    }
+  }
+
+  Builder& b_;
+  const Spec& spec_;
+  const Config& config_;
+  Arguments a_;
+  Team team_;
+  Mma scores_, output_;
+  std::unique_ptr<Rings> rings_;
+  RowWriter writer_;
+};
+
+const Spec& checked(const Spec& spec, const Target& target) {
+  check_spec(spec, target, {Role::Q, Role::K, Role::V, Role::Out});
+  if (spec.has(Role::Parts) != spec.has(Role::PartLse) || spec.has(Role::Lists) != spec.has(Role::Blocks))
+    fail("parts go with part_lse, and lists with block_mask.");
+  if (spec.has(Role::Blocks) && (spec.config.pack || spec.has(Role::Parts) || spec.has(Role::StartsQ)))
+    fail("a block mask needs a dense batch, pack=no and splits=1.");
+  if (spec.config.fused) fail("fused is a setting of the backward pass.");
+  return spec;
+}
+
+}  // namespace
+
+ForwardPlan::ForwardPlan(const Spec& given, const Target& target)
+    : spec(checked(given, target)),
+      scores(score_product(spec, target, spec.dims[0])),
+      output(weighted_product(spec, target, scores.c(), spec.part(spec.dims[1]))),
+      roles{Role::K, Role::Q, Role::V},
+      rings(target, scores.threads(), spec.config.rings,
+            {ring_of(spec, Role::K, {spec.config.tile[1], spec.padded(spec.dims[0])}, scores.b(), Supply::EachTurn),
+             kept_ring(spec, Role::Q, scores, spec.dims[0]), weighted_ring(spec, Role::V, output, Supply::TurnLate)}) {
+  check_lds(rings.lds_bytes, target);
+}
+
+ir::KernelDef build_forward(const Spec& spec, const Target& target) {
+  const ForwardPlan plan(spec, target);
+  Builder b(kernel_name("attention", spec), &target);
+  b.definition().block_size = plan.rings.block_size;
+  b.definition().min_waves = spec.config.min_waves;
+  ForwardKernel(b, plan).build();
+  return std::move(b).finish();
+}
+
+}  // namespace rocke::attention

@@ -1,0 +1,46 @@
+// Which rows of which sequence a workgroup works on. Lengths in device tensors are clamped here, so
+// nothing that follows can reach outside a tensor.
+#pragma once
+
+#include "kernels/attention/arguments.h"
+
+namespace rocke::attention {
+
+// Rows [start, start + length) of a tensor's second axis.
+struct Span {
+  Value start, length;
+};
+
+struct Sequence {
+  Value index;  // among the sequences
+  Value batch;  // along the first axis of q: the same, or 0 if they are ragged
+  Span queries, keys;
+};
+
+// A tile of queries, or of keys.
+enum class Side : uint8_t { Queries, Keys };
+
+struct Job {
+  Sequence sequence;
+  Value head, kv_head;  // `head` is the first, if there are several
+  Value tile;           // within the sequence
+  Value first_tile;     // the sequence's, among all ragged ones; else 0
+  Value first_row;
+  Value rows;  // of the sequence: its tokens, times the heads that are packed
+  Value split, part;
+};
+
+// The ragged sequence that holds `position`, where one that starts at token t, with n before it,
+// starts at place(t, n). The tokens before the first sequence and after the last count as two more,
+// whose other side is empty. Gives that place too. Whole waves must call it.
+std::pair<Sequence, Value> find_sequence(const Arguments& arguments, Side side, Value position,
+                                         const std::function<Value(Value, Value)>& place);
+
+// Builds `work` for this workgroup's jobs. Each tile has `parts` of them for each split.
+void for_each_job(const Arguments& arguments, const Config& config, Side side, int parts,
+                  const ir::Carried& carried, const std::function<void(const Job&)>& work);
+
+// Sets the problem's tiles and fold to match, and gives the number of workgroups.
+double count_jobs(Problem& problem, const Config& config, Side side, int parts);
+
+}  // namespace rocke::attention

@@ -1,0 +1,58 @@
+// Split-KV's reduction: the splits' outputs, each weighted by its share of the softmax's sum.
+#include <cfloat>
+
+#include "ir/math.h"
+#include "kernels/attention/arguments.h"
+#include "kernels/attention/families.h"
+#include "support/numbers.h"
+#include "tile/tile_order.h"
+
+namespace rocke::attention {
+
+using namespace tile;
+
+ir::KernelDef build_merge(const Spec& spec, const Target& target) {
+  constexpr int kAtOnce = 8;  // splits whose loads are in flight together
+  check_spec(spec, target, {Role::Q, Role::Out, Role::Parts, Role::PartLse});
+  Builder b("attention_merge", &target);
+  b.definition().block_size = kMergeThreads;
+  const Arguments a(b, spec);
+  const int dim = spec.dims[1];
+  const Value thread = b.op(Opcode::ThreadIdX);
+  const auto [row, head] = divide(b.op(Opcode::BlockIdX), a.heads);
+  const auto [batch, token] = divide(row, a.length_q);
+  const auto at = [index = View::Index{batch, token, head}](Value last) { return View::Index{index.batch, index.row, index.head, last}; };
+
+  Value top = b.real(-FLT_MAX);
+  Value total = b.real(0);
+  std::vector<Value> sums(ceil_div(dim, kMergeThreads), total);
+  b.loop(b.integer(0), a.splits, b.integer(kAtOnce), {&top, &total, &sums}, [&](Value first) {
+    std::vector<Value> lses, parts;
+    const Value before = top;
+    for (int i = 0; i < kAtOnce; ++i) {
+      const Value split = min(first + i, a.splits - 1);
+      lses.push_back(a[Role::PartLse].load(at(split)));
+      top = max(top, lses.back());
+      for (int column = 0; column < dim; column += kMergeThreads)
+        parts.push_back(a[Role::Parts].load(at(split * dim + min(thread + column, dim - 1))));
+    }
+    const Value correction = ir::exp(before - top);
+    total = total * correction;
+    for (Value& sum : sums) sum = sum * correction;
+    auto part = parts.begin();
+    for (int i = 0; i < kAtOnce; ++i) {
+      const Value weight = select(first + i < a.splits, ir::exp(lses[i] - top), 0.0);
+      total = total + weight;
+      for (Value& sum : sums) sum = fma(*part++, weight, sum);
+    }
+  });
+
+  for (size_t i = 0; i < sums.size(); ++i) {
+    const Value column = thread + static_cast<int>(i) * kMergeThreads;
+    b.when(column < dim, [&] { a[Role::Out].store(at(column), select(equal(total, 0.0), 0.0, sums[i] / total)); });
+  }
+  if (a[Role::Lse]) b.when(equal(thread, 0), [&] { a[Role::Lse].store(at({}), top + ir::log(total)); });
+  return std::move(b).finish();
+}
+
+}  // namespace rocke::attention

@@ -1,0 +1,109 @@
+// What fixes an attention kernel. All the families of this folder share one spec and one list of
+// arguments, and use the parts that they need.
+#pragma once
+
+#include "ir/kernel.h"
+#include "kernels/settings.h"
+#include "tile/rings.h"
+
+namespace rocke::attention {
+
+// Every tensor has four axes, those that it lacks being one long.
+enum class Role : uint8_t {
+  // [batch, token, head, dim]. Ragged sequences share batch 0, and a cache has pages for batches.
+  Q, K, V, Out, Dout, Dq, Dk, Dv, KCache, VCache,
+  Lse,      // [batch, token, head, 1]
+  Stats,    // [batch, 1, 2 * head + i, token]: -lse in powers of two, and the sum of out * dout
+  Bias,     // [sequence, query, head, key]
+  Blocks,   // as Bias, by blocks
+  Slopes,   // [sequence, 1, head, 1]
+  Sinks,    // [1, 1, head, 1]
+  KScale,   // likewise
+  VScale,
+  StartsQ,  // [sequence + 1, 1, 1, 1]
+  StartsK,
+  Lengths,  // [sequence, 1, 1, 1]
+  Table,    // [sequence, page, 1, 1]
+  Lists,    // [batch, tile, head, 1 + steps]: how many tiles of keys a tile of queries visits, and which
+  Parts,    // [batch, token, head, split * dim]: each split's output
+  PartLse,  // [batch, token, head, split]
+  DqSums,   // [batch, tile, head, elements], in the order of the registers that add to it
+  Cos,      // [1, position, 1, pair]
+  Sin,
+};
+inline constexpr size_t kRoles = static_cast<size_t>(Role::Sin) + 1;
+
+std::string_view name(Role role);
+
+template <class T>
+struct ByRole : std::array<T, kRoles> {
+  T& operator[](Role role) { return this->at(static_cast<size_t>(role)); }
+  const T& operator[](Role role) const { return this->at(static_cast<size_t>(role)); }
+};
+
+struct TensorForm {
+  bool present = false;
+  DType dtype = DType::F32;
+  tile::MemoryForm memory;
+};
+
+// The part of a spec that the dispatcher or the user chooses.
+struct Config {
+  tile::Shape tile{64, 64};  // the rows that a workgroup keeps, and those that pass by in a step
+  int atom = 16;             // the rows of one wave's atom, or 64 for wgmma
+  tile::RingOptions rings;
+  int part = 0;         // the most columns of a result that a workgroup computes; 0 for all
+  bool in_lds = false;  // whether the rows that it keeps are in LDS and not in registers
+  bool lazy = true;     // whether the output is rescaled only when a maximum has risen far
+  bool persistent = false;
+  int band = 8;  // heads whose tiles are taken together
+  int min_waves = 0;
+  bool pack = false;   // whether the query heads of one KV head share a tile
+  int splits = 1;      // of the keys; a run-time argument, so a spec always has 1
+  bool fused = false;  // whether the backward pass over keys also sums dq
+};
+
+struct Spec {
+  Config config;
+  ByRole<TensorForm> tensors{};
+  std::array<int, 2> dims{};  // of q and k, and of v
+  bool softcap = false;
+  bool any_scale = false;  // it may be zero or negative
+  bool interleaved = false;
+
+  bool has(Role role) const { return tensors[role].present; }
+  DType dtype() const { return tensors[Role::Q].dtype; }
+  bool specialized() const { return config.rings.schedule == tile::Schedule::Specialized; }
+  // A head size as tiles hold it.
+  int padded(int dim) const;
+  // The columns of a result that one workgroup computes, and the workgroups that it takes.
+  int part(int dim) const;
+  int parts(int dim) const;
+  int threads(const Target& target) const;
+};
+
+inline constexpr int kMaxDim = 576;
+inline constexpr int kMaxBackwardDim = 256;
+inline constexpr int kMaxSplits = 256;
+
+std::vector<Setting> settings_of(Config& config);
+std::vector<Setting> settings_of(Spec& spec);
+
+// Range-checks every field. The tensors of `needed` must be there.
+void check_spec(const Spec& spec, const Target& target, std::initializer_list<Role> needed);
+void check_lds(int bytes, const Target& target);
+
+inline bool is_half(DType type) { return type == DType::F16 || type == DType::BF16; }
+inline bool is_fp8(DType type) { return is_float(type) && bits(type) == 8; }
+
+// The scores of a tile, and a product that takes such scores as its `a` and has `columns` columns.
+tile::MmaLayouts score_product(const Spec& spec, const Target& target, int dim);
+tile::MmaLayouts weighted_product(const Spec& spec, const Target& target, const tile::Layout& scores, int columns);
+
+// A ring of tiles of `shape` from the rows of a tensor.
+tile::Ring ring_of(const Spec& spec, Role role, tile::Shape shape, std::optional<tile::Layout> reader, tile::Supply supply);
+// The ring of the rows that a workgroup keeps, and that of the `b` of a weighted product.
+tile::Ring kept_ring(const Spec& spec, Role role, const tile::MmaLayouts& scores, int dim);
+tile::Ring weighted_ring(const Spec& spec, Role role, const tile::MmaLayouts& product, tile::Supply supply);
+
+}  // namespace rocke::attention

@@ -1,0 +1,132 @@
+"""Attention over a paged cache, and the cache's update."""
+
+import mmap
+
+import ml_dtypes
+import numpy as np
+import pytest
+from helpers.arrays import BF16, F16, HALVES, nans, normal, only_wrote_inside, strided
+from helpers.attention import column, configs, laid_out, pick, ramp, random_options, seeded, starts
+
+from rocke import ops, reference
+
+FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+
+
+def random_cache(random, lengths, page_size, kv_heads, dims, dtype):
+    """Two caches and a table. Pages are shuffled, and every unused slot is NaN."""
+    each = max(-(-max(lengths) // page_size), 1)
+    table = random.permutation(len(lengths) * each).reshape(-1, each).astype(np.int32)
+    caches = [np.full((table.size, page_size, kv_heads, dim), np.nan, dtype) for dim in dims]
+    for pages, length in zip(table, lengths):
+        entries, slots = np.divmod(np.arange(length), page_size)
+        for cache in caches:
+            cache[pages[entries], slots] = normal(random, (length, *cache.shape[2:]), dtype)
+        pages[-(-length // page_size) :] = -1
+    return *caches, table
+
+
+def check(device, q, cache, config=None, **options):
+    out = nans((*q.shape[:2], cache[1].shape[3]), q.dtype)
+    _, lse = ops.paged_attention(q, *cache, out=out, return_lse=True, config=config, device=device, **options)
+    assert reference.paged_attention_error(out, q, *cache, lse=lse, **options) <= 1, config
+    assert only_wrote_inside(out)
+
+
+@pytest.mark.parametrize(("dims", "narrow"), [((64, 64), False), ((128, 128), False), ((128, 128), True), ((40, 72), True), ((576, 512), False)])
+def test_mixed_batches_match_float64(device, dims, narrow):
+    for round_ in range(1 if device.startswith("emu") else 5):
+        random = seeded("paged", device, dims, narrow, round_)
+        dtype, kv_heads = pick(random, *HALVES), 1 if dims[0] > 256 else 2
+        heads = kv_heads * pick(random, 1, 3, 4, 7)
+        queries, keys = [1, 0, pick(random, 5, 20), 1, 2], [pick(random, 130, 290), 9, 40, 0, 1]
+        stored = np.dtype(getattr(ml_dtypes, pick(random, *FP8))) if narrow else dtype
+        *caches, table = random_cache(random, keys, pick(random, 1, 5, 16, 256), kv_heads, dims, stored)
+        cache = *(laid_out(random, x, True) for x in caches), table, starts(queries), np.int32(keys)
+        options = random_options(random, len(keys), heads, max(queries), max(keys))
+        if narrow:
+            options |= {"k_scale": pick(random, 0.5, np.float32([0.4, 1.3])), "v_scale": pick(random, 3, np.float32([2]))}
+        q = normal(random, (sum(queries), heads, dims[0]), dtype)
+        check(device, q, cache, pick(random, *configs(ops.paged_attention, q, *cache, device=device, **options)[:6]), **options)
+
+
+def test_any_split_of_many_sequences_gives_the_same(device):
+    random = seeded("splits")
+    keys = [700, *random.integers(0, 40, 35)]
+    cache = *random_cache(random, keys, 16, 1, (32, 32), BF16), starts([1] * 36), np.int32(keys)
+    q, sinks = normal(random, (36, 3, 32), BF16), np.float32([0, 4, -np.inf])
+    best = ops.explain(ops.paged_attention, q, *cache, device=device).config
+    for splits in (1, 2, 11):
+        check(device, q, cache, f"{best} splits={splits}", sinks=sinks)
+
+
+def one_page(length):
+    q, k, v = ramp(1, 16)
+    return q[0], k, v, np.int32([[0]]), np.int32([0, 1]), np.int32([length])
+
+
+@pytest.mark.parametrize("garbage", [np.nan, np.inf])
+def test_unseen_slots_never_reach_the_output(device, garbage):
+    q, k, v, *rest = one_page(3)
+    k[0, 3:], v[0, 3:] = garbage, garbage
+    assert column(ops.paged_attention(q, k, v, *rest, device=device)) == [2]
+    k[0, 0], v[0, 0] = garbage, garbage
+    assert column(ops.paged_attention(q, k, v, *rest, window=(1, 0), device=device)) == [2.5]
+
+
+def test_bad_pages_and_lengths_stay_inside_the_tensors(device):
+    q, k, v, table, cu, lengths = one_page(16)
+    for page in (-1, 1, 2**31 - 1):
+        assert column(ops.paged_attention(q, k, v, table + page, cu, lengths, device=device)) == [0]
+    assert column(ops.paged_attention(q, k, v, np.int64([[2**32]]), cu, lengths, device=device)) == [0]
+    for length, answer in ((2**31 - 1, 8.5), (-5, 0)):
+        assert column(ops.paged_attention(q, k, v, table, cu, np.int32([length]), device=device)) == [answer]
+
+
+@pytest.mark.parametrize("page", [100, 524288, 1048576])
+def test_a_cache_may_pass_four_gibibytes(device, page):
+    if not device.startswith("emu"):
+        torch = pytest.importorskip("torch")
+        cache = torch.zeros((1048577, 16, 1, 128), dtype=torch.float16, device="cuda")
+        move = lambda x: torch.tensor(x, device="cuda")  # noqa: E731
+    else:
+        memory = mmap.mmap(-1, 1048577 * 4096, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        cache, move = np.frombuffer(memory, F16).reshape(-1, 16, 1, 128), np.asarray
+    cache[0], cache[page] = 9, 7
+    q, *rest = map(move, (np.zeros((1, 1, 128), F16), np.int32([[page]]), np.int32([0, 1]), np.int32([16])))
+    assert (ops.paged_attention(q, cache, cache, *rest, device=device) == 7).all()
+
+
+@pytest.mark.parametrize(("stored", "pairs", "interleaved"), [(F16, 0, False), (F16, 20, False), (ml_dtypes.float8_e4m3fn, 8, True)])
+def test_append_rotates_and_writes_only_its_slots(device, stored, pairs, interleaved):
+    random = seeded("append", pairs)
+    queries, keys = [3, 0, 1, 12], [3, 5, 30, 19]
+    *before, table = random_cache(random, keys, 7, 2, (40, 24), stored)
+    table[3, 1] = 10**6
+    q, k, v = (normal(random, (16, *shape), F16) for shape in ((6, 40), (2, 40), (2, 24)))
+    v[0, 0, :2] = 6000, -6000
+    options = {"k_scale": np.float32([0.5, 2]), "v_scale": 4.0}
+    if pairs:
+        angles = random.random((30, pairs), np.float32) * 6
+        options |= {"q": q, "cos": np.cos(angles), "sin": np.sin(angles), "interleaved": interleaved}
+    caches, rest = [strided(x) for x in before], (table, starts(queries), np.int32(keys))
+    rotated = ops.append_kv(k, v, *caches, *rest, device=device, **options)
+    assert reference.append_kv_error(caches + [rotated] * (pairs > 0), k, v, *before, *rest, **options) <= 1
+    assert all(map(only_wrote_inside, caches))
+
+
+@pytest.mark.parametrize(
+    ("index", "value", "message"),
+    [
+        (1, np.zeros((16, 1, 32), F16), r"\[pages, page_size, kv_heads, dim\]"),
+        (2, np.zeros((1, 16, 1, 32), np.int8), "or an 8-bit float"),
+        (3, np.zeros((2, 1), np.int32), "the batch is 1"),
+        (3, np.zeros((1, 0), np.int32), "no columns"),
+        (5, np.float32([3]), "seqlens_k must be int32 or int64"),
+    ],
+)
+def test_what_is_wrong_is_named(index, value, message):
+    args = list(one_page(3))
+    args[index] = value
+    with pytest.raises((ValueError, TypeError), match=message):
+        ops.paged_attention(*args, device="emu:gfx942")
