@@ -10,6 +10,7 @@ option(ROCKE_TESTS "Build the C++ tests" OFF)
 option(ROCKE_SANITIZE "Build with ASan and UBSan" OFF)
 option(ROCKE_SANITIZE_THREADS "Build the code that threads share with ThreadSanitizer" OFF)
 option(ROCKE_WERROR "Treat warnings as errors" OFF)
+set(ROCKE_APART "" CACHE STRING "Folders of src/ to compile file by file, without optimisation")
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Dependencies)

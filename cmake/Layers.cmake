@@ -25,6 +25,23 @@ function(rocke_watch_threads folder)
   endforeach()
 endfunction()
 
+# Most of a file's compile time goes to the headers that it shares with its neighbours, so the files
+# of a folder are compiled as one. Those of a folder in ROCKE_APART are compiled one by one, and
+# without optimisation, which is quickest for the folder that is being edited.
+function(rocke_join_sources target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(source IN LISTS ARGN)
+    get_filename_component(folder "${source}" DIRECTORY)
+    file(RELATIVE_PATH folder "${PROJECT_SOURCE_DIR}/src" "${folder}")
+    if(folder IN_LIST ROCKE_APART)
+      set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS -O0)
+    else()
+      string(MAKE_C_IDENTIFIER "${folder}" group)
+      set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
+    endif()
+  endforeach()
+endfunction()
+
 # rocke_layer(<folder> <folder or header that it may include>...)
 #
 # Compiles every source under src/<folder> into the object library rocke_<folder>.
@@ -39,6 +56,10 @@ function(rocke_layer folder)
   endif()
   if(ROCKE_SANITIZE_THREADS)
     rocke_watch_threads(${folder} ${sources})
+  endif()
+  # librocke_runtime.so takes single files from these two.
+  if(NOT folder MATCHES "^(ops|serve)$")
+    rocke_join_sources(${layer} ${sources})
   endif()
   # Coverage slows code down, so only the layers that read untrusted input get it.
   if(ROCKE_FUZZ AND folder MATCHES "^(ir|lang|recipe|runtime)$")

@@ -18,6 +18,7 @@ endfunction()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "/runtime/drivers/")
 rocke_test_program(rocke_tests ${sources})
+set_target_properties(rocke_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(rocke_tests PRIVATE GTest::gtest_main)
 
 # A few shards, since a process for each test would spend its time loading LLVM.
