@@ -16,6 +16,8 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 reports these inside libstdc++ for correct uses of std::string and std::optional.
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized)
+  # And it takes a source file that is joined with its neighbours for a header.
+  add_compile_options(-Wno-subobject-linkage)
 endif()
 if(ROCKE_WERROR)
   add_compile_options(-Werror)

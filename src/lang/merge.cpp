@@ -8,8 +8,6 @@
 namespace rocke::lang {
 namespace {
 
-using Kind = Form::Kind;
-
 // With each name, whether only its items are assigned.
 void find_targets(const Node& target, bool item, std::map<std::string, bool>& names) {
   if (target.kind == Syntax::Name) names.emplace(target.text, item).first->second &= item;
@@ -24,24 +22,24 @@ void find_assigned(const Node& node, std::map<std::string, bool>& names) {
     for (const Node& inner : node.children) find_assigned(inner, names);
 }
 
-std::optional<Form> form_of(const Object& value, bool keeps_running) {
+std::optional<Form> carried_form(const Object& value, bool keeps_running) {
   if (const auto* tuple = value.as<Tuple>()) {
-    Form form{Kind::Tuple};
+    Form form{Form::Kind::Tuple};
     for (const Object& item : tuple->items) {
-      const std::optional<Form> part = form_of(item, keeps_running);
+      const std::optional<Form> part = carried_form(item, keeps_running);
       if (!part) return std::nullopt;
       form.parts.push_back(*part);
     }
     return form;
   }
   if (const auto* block = value.as<Block>())
-    return Form{.kind = Kind::Tile,
+    return Form{.kind = Form::Kind::Tile,
                 .type = block->dtype,
                 .shape = block->shape,
                 .rank = block->rank,
                 .running = keeps_running && block->running};
   if (const auto* known = value.as<Dynamic>())
-    return Form{.kind = Kind::Scalar,
+    return Form{.kind = Form::Kind::Scalar,
                 .type = known->value.type(),
                 .multiple = known->multiple,
                 .natural = known->natural};
@@ -54,7 +52,7 @@ std::optional<Form> form_of(const Object& value, bool keeps_running) {
 
 std::optional<Form> unify(Form a, Form b) {
   if (a.kind < b.kind) std::swap(a, b);
-  if (a.kind == Kind::Tuple) {
+  if (a.kind == Form::Kind::Tuple) {
     if (b.kind != a.kind || a.parts.size() != b.parts.size()) return std::nullopt;
     for (size_t i = 0; i < a.parts.size(); ++i) {
       const std::optional<Form> part = unify(a.parts[i], b.parts[i]);
@@ -63,12 +61,12 @@ std::optional<Form> unify(Form a, Form b) {
     }
     return a;
   }
-  if (a.kind == Kind::Constant) a.type = std::max(a.type.element, b.type.element);
-  const bool adapts = b.kind == Kind::Constant && a.type.is_data() && a.type.count == 1 &&
+  if (a.kind == Form::Kind::Constant) a.type = std::max(a.type.element, b.type.element);
+  const bool adapts = b.kind == Form::Kind::Constant && a.type.is_data() && a.type.count == 1 &&
                       (is_float(a.type.element) ||
                        (b.type.is_integer() && (a.type != DType::I1 || b.type == DType::I1)));
   if ((a.type != b.type && !adapts) ||
-      (b.kind == Kind::Tile && (a.shape != b.shape || a.rank != b.rank)))
+      (b.kind == Form::Kind::Tile && (a.shape != b.shape || a.rank != b.rank)))
     return std::nullopt;
   a.multiple = std::min(a.multiple, b.multiple);
   a.natural &= b.natural;
@@ -121,7 +119,7 @@ std::variant<Form, Missing> Merge::unified(Variable& variable, const Object& val
     return Missing{
         format("has no value unless {} gives it one. Give it a value before that.", place)};
   if (variable.first_seen.empty()) variable.first_seen = describe(value);
-  std::optional<Form> form = form_of(value, keeps_running_);
+  std::optional<Form> form = carried_form(value, keeps_running_);
   if (!form)
     return Missing{
         format("is {}, which {} cannot choose at run time. Only numbers, tiles and tuples of them "
@@ -179,10 +177,10 @@ Tile Merge::flatten_tile(Variable& variable, const Form& form, const Object& val
 }
 
 void Merge::flatten(Variable& variable, const Form& form, const Object& value, size_t& leaf) {
-  if (form.kind == Kind::Tuple) {
+  if (form.kind == Form::Kind::Tuple) {
     for (size_t i = 0; i < form.parts.size(); ++i)
       flatten(variable, form.parts[i], value.as<Tuple>()->items[i], leaf);
-  } else if (form.kind != Kind::Tile) {
+  } else if (form.kind != Form::Kind::Tile) {
     values.push_back((value.as<Dynamic>() ? value : converted(context_, value, form.type.element))
                          .as<Dynamic>()
                          ->value);
@@ -194,12 +192,12 @@ void Merge::flatten(Variable& variable, const Form& form, const Object& value, s
 
 Object Merge::rebuild(const Variable& variable, const Form& form, size_t& leaf,
                       size_t& next) const {
-  if (form.kind == Kind::Tuple) {
+  if (form.kind == Form::Kind::Tuple) {
     Objects items;
     for (const Form& part : form.parts) items.push_back(rebuild(variable, part, leaf, next));
     return Tuple(std::move(items));
   }
-  if (form.kind != Kind::Tile) return Dynamic{values.at(next++), form.multiple, form.natural};
+  if (form.kind != Form::Kind::Tile) return Dynamic{values.at(next++), form.multiple, form.natural};
   if (context_.producing) return stand_in(form, true);
   const Leaf& own = variable.leaves.at(leaf++);
   const Layout& layout = context_.sites[own.site].used;
@@ -213,7 +211,7 @@ Object Merge::rebuild(const Variable& variable, const Form& form, size_t& leaf,
 }
 
 Object Merge::stand_in(const Form& form, bool withhold) const {
-  if (form.kind == Kind::Tuple) {
+  if (form.kind == Form::Kind::Tuple) {
     Objects items;
     for (const Form& part : form.parts) items.push_back(stand_in(part, withhold));
     return Tuple(std::move(items));
@@ -224,7 +222,7 @@ Object Merge::stand_in(const Form& form, bool withhold) const {
       : form.type.is_data()
           ? b.zero(form.type)
           : context_.parameter(format("stand-in {}", context_.passed.size()), form.type, {});
-  if (form.kind == Kind::Tile) return filled(form.shape, form.rank, value);
+  if (form.kind == Form::Kind::Tile) return filled(form.shape, form.rank, value);
   return Dynamic{value, form.multiple, form.natural};
 }
 

@@ -25,7 +25,7 @@ class Object {
   template <class T>
   Object(T held)
       : held_(std::make_shared<const std::any>(std::move(held))) {
-  }                                                // NOLINT(google-explicit-constructor)
+  }  // NOLINT(google-explicit-constructor)
   Object(int number) : Object(int64_t{number}) {}  // NOLINT(google-explicit-constructor)
 
   template <class T>

@@ -12,8 +12,6 @@
 namespace rocke::lang {
 namespace {
 
-using enum Opcode;
-
 struct Operator {
   std::string_view symbol;
   Opcode on_integers;
@@ -21,11 +19,25 @@ struct Operator {
 };
 
 constexpr auto kOperators = std::to_array<Operator>({
-    {"+", Add, Fadd},      {"-", Sub, Fsub},     {"*", Mul, Fmul},      {"/", Div, Fdiv},
-    {"//", Div, Fdiv},     {"%", Mod, Fdiv},     {"&", And, {}},        {"|", Or, {}},
-    {"^", Xor, {}},        {"<<", Shl, {}},      {">>", Ashr, {}},      {"==", CmpEq, FcmpEq},
-    {"!=", CmpNe, FcmpNe}, {"<", CmpLt, FcmpLt}, {"<=", CmpLe, FcmpLe}, {">", CmpGt, FcmpGt},
-    {">=", CmpGe, FcmpGe}, {"min", Smin, Fmin},  {"max", Smax, Fmax},
+    {"+", Opcode::Add, Opcode::Fadd},
+    {"-", Opcode::Sub, Opcode::Fsub},
+    {"*", Opcode::Mul, Opcode::Fmul},
+    {"/", Opcode::Div, Opcode::Fdiv},
+    {"//", Opcode::Div, Opcode::Fdiv},
+    {"%", Opcode::Mod, Opcode::Fdiv},
+    {"&", Opcode::And, {}},
+    {"|", Opcode::Or, {}},
+    {"^", Opcode::Xor, {}},
+    {"<<", Opcode::Shl, {}},
+    {">>", Opcode::Ashr, {}},
+    {"==", Opcode::CmpEq, Opcode::FcmpEq},
+    {"!=", Opcode::CmpNe, Opcode::FcmpNe},
+    {"<", Opcode::CmpLt, Opcode::FcmpLt},
+    {"<=", Opcode::CmpLe, Opcode::FcmpLe},
+    {">", Opcode::CmpGt, Opcode::FcmpGt},
+    {">=", Opcode::CmpGe, Opcode::FcmpGe},
+    {"min", Opcode::Smin, Opcode::Fmin},
+    {"max", Opcode::Smax, Opcode::Fmax},
 });
 
 bool is_number(const Object& x) { return x.as<int64_t>() || x.as<double>() || x.as<bool>(); }
@@ -121,11 +133,12 @@ Object on_others(std::string_view op, const Object& a, const Object& b) {
 
 Value rounded_down(Opcode op, Value a, Value b, bool natural) {
   ir::Builder& builder = *a.builder;
-  if (natural) return op == Div ? a / b : a % b;
-  const Value quotient = builder.op(Div, {a, b});
+  if (natural) return op == Opcode::Div ? a / b : a % b;
+  const Value quotient = builder.op(Opcode::Div, {a, b});
   const Value rest = a - quotient * b;
-  const Value down = builder.op(CmpNe, {rest, builder.zero(rest.type())}) & ((rest ^ b) < 0);
-  return op == Div ? select(down, quotient - 1, quotient) : select(down, rest + b, rest);
+  const Value down =
+      builder.op(Opcode::CmpNe, {rest, builder.zero(rest.type())}) & ((rest ^ b) < 0);
+  return op == Opcode::Div ? select(down, quotient - 1, quotient) : select(down, rest + b, rest);
 }
 
 Object power(Context& context, const Object& a, const Object& b) {
@@ -143,7 +156,7 @@ Object power(Context& context, const Object& a, const Object& b) {
         "and log.");
   const Object scaled =
       binary(context, "*", converted(context, b, DType::F32), std::log2(to_real(a)));
-  return pointwise(context, {scaled}, [](auto x) { return ir::each(Exp2, x[0]); });
+  return pointwise(context, {scaled}, [](auto x) { return ir::each(Opcode::Exp2, x[0]); });
 }
 
 // What is known of an integer result.
@@ -263,8 +276,8 @@ Object binary(Context& context, std::string_view op, const Object& a, const Obje
   if (row == kOperators.end()) no_operator(op, a, b);
 
   DType dtype = common_dtype({a, b}, op);
-  const bool logical = row->on_integers == And || row->on_integers == Or ||
-                       row->on_integers == Xor || op == "==" || op == "!=";
+  const bool logical = row->on_integers == Opcode::And || row->on_integers == Opcode::Or ||
+                       row->on_integers == Opcode::Xor || op == "==" || op == "!=";
   if (op == "/" && is_integer(dtype)) dtype = DType::F32;
   if (dtype == DType::I1 && !logical) dtype = DType::I32;
   if (is_float(dtype) && !row->on_floats) no_operator(op, a, b);
@@ -285,14 +298,18 @@ Object binary(Context& context, std::string_view op, const Object& a, const Obje
   Object result = pointwise(context, {left, right}, [=](std::span<const Value> x) {
     ir::Builder& builder = *x[0].builder;
     if (!divides)
-      return builder.op(is_float(dtype) ? row->on_floats.value_or(Fadd) : row->on_integers, x);
+      return builder.op(is_float(dtype) ? row->on_floats.value_or(Opcode::Fadd) : row->on_integers,
+                        x);
     if (is_float(dtype)) {
-      const Value quotient = builder.op(Floor, {x[0] / x[1]});
-      return row->on_integers == Div ? quotient : fma(builder.op(Fneg, {quotient}), x[1], x[0]);
+      const Value quotient = builder.op(Opcode::Floor, {x[0] / x[1]});
+      return row->on_integers == Opcode::Div
+                 ? quotient
+                 : fma(builder.op(Opcode::Fneg, {quotient}), x[1], x[0]);
     }
     if (shift < 0) return rounded_down(row->on_integers, x[0], x[1], natural);
-    return row->on_integers == Div ? builder.op(Ashr, {x[0], builder.integer(shift, x[0].type())})
-                                   : x[0] & (x[1] - 1);
+    return row->on_integers == Opcode::Div
+               ? builder.op(Opcode::Ashr, {x[0], builder.integer(shift, x[0].type())})
+               : x[0] & (x[1] - 1);
   });
   if (!scalars || dtype_of(result, op) != dtype || is_float(dtype) || dtype == DType::I1)
     return result;
@@ -310,14 +327,16 @@ Object unary(Context& context, std::string_view op, const Object& x) {
   if (op == "~") return binary(context, "^", x, dtype == DType::I1 ? Object(true) : -1);
   if (is_integer(dtype)) return binary(context, "-", 0, x);
   if (const auto* real = x.as<double>()) return -*real;
-  return pointwise(context, {x}, [](auto values) { return values[0].builder->op(Fneg, values); });
+  return pointwise(context, {x},
+                   [](auto values) { return values[0].builder->op(Opcode::Fneg, values); });
 }
 
 Object choose(Context& context, const Object& condition, const Object& a, const Object& b) {
   const DType dtype = common_dtype({a, b}, "a choice");
   const Objects operands = {converted(context, condition, DType::I1), converted(context, a, dtype),
                             converted(context, b, dtype)};
-  Object result = pointwise(context, operands, [](auto x) { return x[0].builder->op(Select, x); });
+  Object result =
+      pointwise(context, operands, [](auto x) { return x[0].builder->op(Opcode::Select, x); });
   if (!result.as<Dynamic>() || is_float(dtype)) return result;
   return with_facts(result.as<Dynamic>()->value, "min", *operands[1].as<Dynamic>(),
                     *operands[2].as<Dynamic>(), nullptr);

@@ -58,7 +58,7 @@ tile::Coord access(Context& context, const Object& self, const Object& at, const
   return origin;
 }
 
-Object load(Context& context, const Objects& a) {
+Object load_shared(Context& context, const Objects& a) {
   const tile::SharedTile from = buffer_of(context, a[0]).tile;
   const auto [shape, rank] =
       a[2].is_none() ? std::pair(from.layout.shape, a[0].as<Buffer>()->rank) : to_shape(a[2]);
@@ -72,7 +72,7 @@ Object load(Context& context, const Objects& a) {
                  make);
 }
 
-Object store(Context& context, const Objects& a) {
+Object store_shared(Context& context, const Objects& a) {
   const tile::SharedTile to = buffer_of(context, a[0]).tile;
   const Object value = assignable(context, to_block(a[1], "what is stored"), to.layout.dtype);
   if (context.producing) return {};
@@ -110,8 +110,8 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
 Verbs shared_verbs() {
   return {
       {"shared(shape, dtype, pad?, swizzle?)", allocate},
-      {"Shared.load(self, at?, shape?, layout?)", load},
-      {"Shared.store(self, tile, at?)", store},
+      {"Shared.load(self, at?, shape?, layout?)", load_shared},
+      {"Shared.store(self, tile, at?)", store_shared},
       {"Shared.pointer",
        [](Context& context, const Objects& a) {
          if (buffer_of(context, a[0]).swizzled)

@@ -9,7 +9,7 @@
 namespace rocke::lang {
 namespace {
 
-const Block& self(const Objects& a) { return *a[0].as<Block>(); }
+const Block& block_of(const Objects& a) { return *a[0].as<Block>(); }
 
 Block with_rank(Block block, int rank) {
   block.rank = rank;
@@ -43,8 +43,8 @@ Object broadcast_to(Context& context, const Objects& a) {
 }
 
 Object relayout(Context& context, const Objects& a) {
-  const Layout& layout = to_layout(context, a[1], self(a).shape);
-  return fixed(in_layout(context, self(a), layout, Firmness::Fixed), self(a).rank);
+  const Layout& layout = to_layout(context, a[1], block_of(a).shape);
+  return fixed(in_layout(context, block_of(a), layout, Firmness::Fixed), block_of(a).rank);
 }
 
 // What is the same in all lanes, marked so that a branch on it may hold barriers.
@@ -64,7 +64,7 @@ Value common(Value value) {
 // `a` is the tile, the axis and keepdims.
 Object reduced(Context& context, const Objects& a,
                const std::function<Object(Dynamic, Dynamic)>& f) {
-  const Block& block = self(a);
+  const Block& block = block_of(a);
   std::vector<int> axes = block.rank == 1 ? std::vector{1} : std::vector{1, 0};
   if (!a[1].is_none()) axes = {static_cast<int>(position_in(block.rank, a[1])) + 2 - block.rank};
   const int rank = block.rank - (to_flag(a[2], "keepdims") ? 0 : static_cast<int>(axes.size()));
@@ -92,7 +92,7 @@ Object reduced(Context& context, const Objects& a,
 // Narrow types are summed in 32 bits.
 Verb reduction(const std::string& name, std::string_view op) {
   return {"Tile." + name + "(self, axis?, keepdims?)", [op](Context& context, Objects a) {
-            const DType dtype = self(a).dtype;
+            const DType dtype = block_of(a).dtype;
             if (op == "&" || op == "|")
               a[0] = converted(context, a[0], DType::I1);
             else if (bits(dtype) < 32 && (op == "+" || dtype == DType::I1))
@@ -103,7 +103,7 @@ Verb reduction(const std::string& name, std::string_view op) {
 }
 
 Object registers(Context& context, const Objects& a) {
-  const Tile tile = in_registers(context, self(a)).held;
+  const Tile tile = in_registers(context, block_of(a)).held;
   return Dynamic{tile.slots(0, tile.layout().slot_count())};
 }
 
@@ -177,14 +177,15 @@ Verbs tile_verbs() {
       {"from_registers(values, layout)", from_registers},
       {"Tile.shape",
        [](Context&, A a) {
-         return self(a).rank == 1 ? Tuple(Objects{self(a).shape[1]})
-                                  : Tuple({self(a).shape[0], self(a).shape[1]});
+         return block_of(a).rank == 1 ? Tuple(Objects{block_of(a).shape[1]})
+                                      : Tuple({block_of(a).shape[0], block_of(a).shape[1]});
        }},
-      {"Tile.T", [](Context&, A a) { return self(a).rank == 1 ? self(a) : transposed(self(a)); }},
+      {"Tile.T",
+       [](Context&, A a) { return block_of(a).rank == 1 ? block_of(a) : transposed(block_of(a)); }},
       {"Tile.layout",
        [](Context& c, A a) {
          // Asking fixes nothing: the answer is the layout that the tile ends up with.
-         return in_registers(c, self(a)).held.layout();
+         return in_registers(c, block_of(a)).held.layout();
        }},
       {"Tile.relayout(self, layout)", relayout},
       {"Tile.broadcast_to(self, shape)", broadcast_to},

@@ -30,7 +30,7 @@ std::vector<Profile> profile(const nb::typed<nb::callable, nb::object()>& work, 
       partial);
 }
 
-void bind(nb::module_& m) {
+void bind_analysis_part(nb::module_& m) {
   m.def("inspect_code_object", inspect, "file"_a, "block"_a.none(), "shared_bytes"_a);
   nb::class_<Profile>(m, "ModelledLaunch").def("report", analysis::to_report, WithoutGil());
   m.def("profile_launches", profile, "work"_a, "partial"_a);
@@ -40,7 +40,7 @@ void bind(nb::module_& m) {
       "launches"_a, WithoutGil());
 }
 
-const Part kPart(0, bind);
+const Part kAnalysisPart(0, bind_analysis_part);
 
 }  // namespace
 }  // namespace rocke::python

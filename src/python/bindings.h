@@ -7,8 +7,8 @@ namespace rocke::python {
 
 namespace nb = nanobind;
 
-// A file registers its part with `const Part kPart(order, bind);`. Lower orders bind first, which
-// matters only where one class derives from another or a default argument has a bound type.
+// A file registers its part with `const Part kNamePart(order, bind);`. Lower orders bind first,
+// which matters only where one class derives from another or a default has a bound type.
 struct Part {
   Part(int order, void (*bind)(nb::module_&)) noexcept;
 };

@@ -68,7 +68,7 @@ ValueId write_function(Builder& b, std::string_view name, ValueId x) {
       .id;
 }
 
-void bind(nb::module_& m) {
+void bind_builder_part(nb::module_& m) {
   m.def("op_table_text", [] { return kOpTable; });
   nb::class_<Builder>(m, "Builder")
       .def("__init__",
@@ -111,7 +111,7 @@ void bind(nb::module_& m) {
       .def("end", [](Builder& b) { return ids_of(b.end()); });
 }
 
-const Part kPart(1, bind);
+const Part kBuilderPart(1, bind_builder_part);
 
 }  // namespace
 }  // namespace rocke::python

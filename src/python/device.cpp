@@ -178,7 +178,7 @@ void bind_module(nb::module_& m) {
           WithoutGil());
 }
 
-void bind(nb::module_& m) {
+void bind_device_part(nb::module_& m) {
   nb::set_leak_warnings(false);  // devices are cached until the process ends
   bind_module(m);
   bind_device(m);
@@ -201,7 +201,7 @@ void bind(nb::module_& m) {
       WithoutGil());
 }
 
-const Part kPart(0, bind);
+const Part kDevicePart(0, bind_device_part);
 
 }  // namespace
 }  // namespace rocke::python

@@ -18,7 +18,7 @@ using namespace nb::literals;
 
 nb::object front_end(const char* name) { return nb::module_::import_("rocke.emulator").attr(name); }
 
-void translate(const std::exception_ptr& thrown, void*) {
+void translate_fault(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const KernelFault& fault) {
@@ -38,8 +38,8 @@ void report(const EmulatorProgress& progress) {
                               progress.instructions, progress.seconds, progress.finished);
 }
 
-void bind(nb::module_& m) {
-  nb::register_exception_translator(translate);
+void bind_emulator_part(nb::module_& m) {
+  nb::register_exception_translator(translate_fault);
   set_default_progress(report);
   m.def("emulated_arches", emulated_arches);
   m.def(
@@ -64,7 +64,7 @@ void bind(nb::module_& m) {
       "text"_a, "arch"_a);
 }
 
-const Part kPart(1, bind);
+const Part kEmulatorPart(1, bind_emulator_part);
 
 }  // namespace
 }  // namespace rocke::python

@@ -45,19 +45,26 @@ void bind_universal(nb::module_& m) {
       .def_rw("wave_size", &U::wave_size)
       .def_rw("block_size", &U::block_size)
       .def_rw("batched", &U::batched)
-      .def("check", [](const U& self, std::string_view arch) { plan_universal_gemm(self, target(arch)); }, "arch"_a)
-      .def("build",
-           [](const U& self, std::string_view arch) { return build_gemm(plan_universal_gemm(self, target(arch))); },
-           "arch"_a, WithoutGil());
-  m.def("dispatch_universal_gemm",
-        [](std::array<int64_t, 3> mnk, std::string_view dtype, std::string_view arch) {
-          return dispatch_universal_gemm(mnk, parse_dtype(dtype), target(arch));
-        },
-        "mnk"_a, "dtype"_a, "arch"_a);
+      .def(
+          "check",
+          [](const U& self, std::string_view arch) { plan_universal_gemm(self, target(arch)); },
+          "arch"_a)
+      .def(
+          "build",
+          [](const U& self, std::string_view arch) {
+            return build_gemm(plan_universal_gemm(self, target(arch)));
+          },
+          "arch"_a, WithoutGil());
+  m.def(
+      "dispatch_universal_gemm",
+      [](std::array<int64_t, 3> mnk, std::string_view dtype, std::string_view arch) {
+        return dispatch_universal_gemm(mnk, parse_dtype(dtype), target(arch));
+      },
+      "mnk"_a, "dtype"_a, "arch"_a);
   m.def("symbol_name", ir::symbol_name, "name"_a);
 }
 
-const Part kPart(1, [](nb::module_& m) {
+const Part kGemmPart(1, [](nb::module_& m) {
   m.def("gemm_configs", [](std::string_view arch) { return gemm_configs(target(arch)); }, "arch"_a);
   bind_universal(m);
 });

@@ -35,7 +35,7 @@ std::pair<nb::bytes, Timings> compile(const std::string& text, std::string_view 
   return {nb::bytes(binary.data(), binary.size()), timings};
 }
 
-void bind(nb::module_& m) {
+void bind_kernel_part(nb::module_& m) {
   nb::class_<KernelDef>(m, "KernelDef", "A kernel in typed SSA form. str() gives its text.",
                         nb::dynamic_attr())
       .def(
@@ -123,7 +123,7 @@ void bind(nb::module_& m) {
       "text"_a, "arch"_a, WithoutGil());
 }
 
-const Part kPart(0, bind);
+const Part kKernelPart(0, bind_kernel_part);
 
 }  // namespace
 }  // namespace rocke::python

@@ -23,7 +23,7 @@ struct PyProgram {
   std::shared_ptr<Executor> executor;
 };
 
-void bind(nb::module_& m) {
+void bind_lang_part(nb::module_& m) {
   nb::class_<lang::Printed>(m, "Printed")
       .def_ro("text", &lang::Printed::text)
       .def_ro("dtype", &lang::Printed::dtype)
@@ -66,7 +66,7 @@ void bind(nb::module_& m) {
   });
 }
 
-const Part kPart(2, bind);
+const Part kLangPart(2, bind_lang_part);
 
 }  // namespace
 }  // namespace rocke::python

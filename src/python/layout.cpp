@@ -83,7 +83,7 @@ std::vector<Record> target_table() {
   return rows;
 }
 
-void bind(nb::module_& m) {
+void bind_layout_part(nb::module_& m) {
   nb::class_<Layout>(m, "Layout")
       .def("__init__",
            [](Layout* self, const Triples& threads, const Triples& slots) {
@@ -102,7 +102,7 @@ void bind(nb::module_& m) {
   m.def("target_table", target_table);
 }
 
-const Part kPart(0, bind);
+const Part kLayoutPart(0, bind_layout_part);
 
 }  // namespace
 }  // namespace rocke::python

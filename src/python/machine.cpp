@@ -27,7 +27,7 @@ nb::bytes bytes_from(const auto& make) {
   return nb::bytes(binary.data(), binary.size());
 }
 
-void bind(nb::module_& m) {
+void bind_machine_part(nb::module_& m) {
   nb::class_<Kernel>(m, "MachineKernel")
       .def_ro("name", &Kernel::name)
       .def_prop_ro("arch", [](const Kernel& self) { return self.target->name; })
@@ -92,7 +92,7 @@ void bind(nb::module_& m) {
   m.def("wave_size_of", [](std::string_view arch) { return target(arch).wave_size; }, "arch"_a);
 }
 
-const Part kPart(1, bind);
+const Part kMachinePart(1, bind_machine_part);
 
 }  // namespace
 }  // namespace rocke::python

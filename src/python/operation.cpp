@@ -24,7 +24,8 @@ int64_t to_integer(nb::handle value, std::string_view name) {
   const nb::object whole = nb::steal(PyNumber_Index(value.ptr()));
   if (!whole.is_valid()) throw nb::python_error();
   const int64_t result = PyLong_AsLongLongAndOverflow(whole.ptr(), &overflow);
-  if (overflow != 0) fail("{} is {}, which does not fit in 64 bits.", name, nb::repr(value).c_str());
+  if (overflow != 0)
+    fail("{} is {}, which does not fit in 64 bits.", name, nb::repr(value).c_str());
   return result;
 }
 
@@ -35,7 +36,8 @@ Option to_option(const OptionInfo& info, nb::handle value) {
   if (PyUnicode_Check(object)) return nb::cast<std::string>(value);
   if (info.kind == OptionKind::Type)
     return nb::cast<std::string>(nb::module_::import_("rocke._arrays").attr("dtype_name")(value));
-  if (info.kind == OptionKind::Flag && nb::hasattr(value, "dtype")) return nb::cast<bool>(nb::bool_(value));
+  if (info.kind == OptionKind::Flag && nb::hasattr(value, "dtype"))
+    return nb::cast<bool>(nb::bool_(value));
   if (info.kind == OptionKind::Real && !PyComplex_Check(object) && nb::hasattr(value, "__float__"))
     return nb::cast<double>(nb::float_(value));
   if (PyList_Check(object) || PyTuple_Check(object)) {
@@ -58,8 +60,9 @@ size_t index_of(const Operation& op, const std::vector<Entry>& entries, nb::hand
   fail<TypeError>("{} takes no argument {}.", op.name, name);
 }
 
-PyRequest make_request(std::shared_ptr<Executor> executor, const nb::dict& tensors, const nb::dict& options,
-                       std::optional<std::string> config, std::string codegen) {
+PyRequest make_request(std::shared_ptr<Executor> executor, const nb::dict& tensors,
+                       const nb::dict& options, std::optional<std::string> config,
+                       std::string codegen) {
   const Operation& op = executor->operation();
   PyRequest self{std::move(executor), {{}, {}, config.value_or(""), std::move(codegen)}};
   self.request.tensors.resize(op.ports.size());
@@ -88,12 +91,14 @@ Outputs outputs_to_make(const Plan& plan) {
 PyPlan make_plan(std::shared_ptr<Executor> executor, Call call, std::string_view arch,
                  std::optional<int> units, std::string_view config) {
   const Target& gpu = target(arch);
-  return {std::move(executor), &gpu, plan_call(std::move(call), {gpu, units.value_or(gpu.compute_units)}, config)};
+  return {std::move(executor), &gpu,
+          plan_call(std::move(call), {gpu, units.value_or(gpu.compute_units)}, config)};
 }
 
 ir::KernelDef main_kernel(const PyPlan& self) {
   const std::vector<Step>& steps = self.plan.steps;
-  if (steps.empty()) fail("{}: the result is empty, so there is no kernel.", self.executor->operation().name);
+  if (steps.empty())
+    fail("{}: the result is empty, so there is no kernel.", self.executor->operation().name);
   const auto found = std::ranges::find(steps, false, &Step::auxiliary);
   const Step& step = found == steps.end() ? steps[0] : *found;
   return step.family->build(step.spec, *self.target);
@@ -110,60 +115,73 @@ void bind_plan(nb::module_& m) {
       .def_prop_ro("config", [](const PyPlan& self) { return self.plan.config; })
       .def_prop_ro("explanation", [](const PyPlan& self) { return explain(self.plan); })
       .def_prop_ro("candidates", [](const PyPlan& self) { return self.plan.ranking; })
-      .def_prop_ro("outputs", [](const PyPlan& self) { return outputs_to_make(self.plan); },
-                   "The name, shape and type of each result that the call would allocate.")
+      .def_prop_ro(
+          "outputs", [](const PyPlan& self) { return outputs_to_make(self.plan); },
+          "The name, shape and type of each result that the call would allocate.")
       .def_prop_ro("workspace_bytes", [](const PyPlan& self) { return self.plan.workspace_bytes; })
       .def_prop_ro("flops",
                    [](const PyPlan& self) {
                      const Operation& op = self.executor->operation();
                      return op.flops ? op.flops(self.plan.call) : 0;
                    })
-      .def_prop_ro("specs",
-                   [](const PyPlan& self) {
-                     std::vector<std::tuple<std::string, std::string>> specs;
-                     for (const Step& step : self.plan.steps) specs.emplace_back(step.family->name, step.spec);
-                     return specs;
-                   },
-                   "The family and spec of each launch.")
+      .def_prop_ro(
+          "specs",
+          [](const PyPlan& self) {
+            std::vector<std::tuple<std::string, std::string>> specs;
+            for (const Step& step : self.plan.steps)
+              specs.emplace_back(step.family->name, step.spec);
+            return specs;
+          },
+          "The family and spec of each launch.")
       .def_prop_ro("kernels",
                    [](const PyPlan& self) {
                      std::vector<ir::KernelDef> kernels;
-                     for (const Step& step : self.plan.steps) kernels.push_back(step.family->build(step.spec, *self.target));
+                     for (const Step& step : self.plan.steps)
+                       kernels.push_back(step.family->build(step.spec, *self.target));
                      return kernels;
                    })
       .def_prop_ro("kernel", main_kernel, "The one that does the main work.")
-      .def("__str__", [](const PyPlan& self) { return to_string(self.plan.call) + '\n' + explain(self.plan); });
-  m.def("plan_text",
-        [](std::string_view text, std::string_view arch, std::string_view config) {
-          Call call = parse_call(text);
-          auto executor = Executor::of(call.operation().name);
-          return make_plan(std::move(executor), std::move(call), arch, {}, config);
-        },
-        "call"_a, "arch"_a, "config"_a = "", WithoutGil());
+      .def("__str__", [](const PyPlan& self) {
+        return to_string(self.plan.call) + '\n' + explain(self.plan);
+      });
+  m.def(
+      "plan_text",
+      [](std::string_view text, std::string_view arch, std::string_view config) {
+        Call call = parse_call(text);
+        auto executor = Executor::of(call.operation().name);
+        return make_plan(std::move(executor), std::move(call), arch, {}, config);
+      },
+      "call"_a, "arch"_a, "config"_a = "", WithoutGil());
 }
 
-void run(PyRequest& self, const std::vector<const PyTensor*>& made, const PyTensor* workspace, uintptr_t stream) {
-  if (!self.prepared || made.size() != self.prepared->plan.made.size()) fail("prepare comes before run, and says what to make.");
+void run(PyRequest& self, const std::vector<const PyTensor*>& made, const PyTensor* workspace,
+         uintptr_t stream) {
+  if (!self.prepared || made.size() != self.prepared->plan.made.size())
+    fail("prepare comes before run, and says what to make.");
   std::vector<const Tensor*> tensors = self.request.tensors;
   for (size_t i = 0; i < made.size(); ++i) tensors[self.prepared->plan.made[i]] = &made[i]->tensor;
   self.prepared->run(tensors, to_stream(stream), workspace ? &workspace->tensor : nullptr);
 }
 
-void bind(nb::module_& m) {
+void bind_operation_part(nb::module_& m) {
   bind_plan(m);
   nb::class_<PyRequest>(m, "Request")
-      .def("prepare",
-           [](PyRequest& self, const std::shared_ptr<Device>& device) {
-             self.prepared = self.executor->prepare(self.request, device);
-             return std::tuple(outputs_to_make(self.prepared->plan), self.prepared->plan.workspace_bytes);
-           },
-           "device"_a, WithoutGil())
+      .def(
+          "prepare",
+          [](PyRequest& self, const std::shared_ptr<Device>& device) {
+            self.prepared = self.executor->prepare(self.request, device);
+            return std::tuple(outputs_to_make(self.prepared->plan),
+                              self.prepared->plan.workspace_bytes);
+          },
+          "device"_a, WithoutGil())
       .def("run", run, "made"_a, "workspace"_a.none(), "stream"_a, WithoutGil())
-      .def("plan",
-           [](const PyRequest& self, std::string_view arch, std::optional<int> units) {
-             return make_plan(self.executor, to_call(self.executor->operation(), self.request), arch, units, self.request.config);
-           },
-           "arch"_a, "compute_units"_a.none(), WithoutGil());
+      .def(
+          "plan",
+          [](const PyRequest& self, std::string_view arch, std::optional<int> units) {
+            return make_plan(self.executor, to_call(self.executor->operation(), self.request), arch,
+                             units, self.request.config);
+          },
+          "arch"_a, "compute_units"_a.none(), WithoutGil());
   nb::class_<Executor>(m, "Operation")
       .def_prop_ro("name", [](const Executor& self) { return self.operation().name; })
       .def_prop_ro("samples", [](const Executor& self) { return self.operation().samples; })
@@ -179,12 +197,15 @@ void bind(nb::module_& m) {
     for (const Family* each : families()) names.push_back(each->name);
     return names;
   });
-  m.def("build_family",
-        [](std::string_view name, std::string_view spec, std::string_view arch) { return family(name).build(spec, target(arch)); },
-        "family"_a, "spec"_a, "arch"_a, WithoutGil());
+  m.def(
+      "build_family",
+      [](std::string_view name, std::string_view spec, std::string_view arch) {
+        return family(name).build(spec, target(arch));
+      },
+      "family"_a, "spec"_a, "arch"_a, WithoutGil());
 }
 
-const Part kPart(1, bind);
+const Part kOperationPart(1, bind_operation_part);
 
 }  // namespace
 }  // namespace rocke::python

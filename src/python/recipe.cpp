@@ -69,7 +69,7 @@ void bind_recipe(nb::module_& m) {
       "name"_a, "arch"_a, "text"_a);
 }
 
-void bind(nb::module_& m) {
+void bind_recipe_part(nb::module_& m) {
   bind_recipe(m);
   nb::class_<Bundle>(m, "Bundle")
       .def_static(
@@ -121,7 +121,7 @@ void bind(nb::module_& m) {
       "entries"_a, "calls"_a, "arches"_a);
 }
 
-const Part kPart(2, bind);
+const Part kRecipePart(2, bind_recipe_part);
 
 }  // namespace
 }  // namespace rocke::python

@@ -80,7 +80,7 @@ std::optional<std::string> gpu_name(const PyTensor& self) {
   return device_name(*self.tensor.gpu);
 }
 
-void bind(nb::module_& m) {
+void bind_tensor_part(nb::module_& m) {
   nb::class_<PyTensor>(m, "Tensor", "A view of an array's memory, which keeps the array alive.")
       .def_static("from_host", from_host, "owner"_a, "address"_a, "dtype"_a, "shape"_a,
                   "stride_bytes"_a, "writable"_a)
@@ -109,7 +109,7 @@ void bind(nb::module_& m) {
       "spelling"_a, "A type's short name and its NumPy name.");
 }
 
-const Part kPart(0, bind);
+const Part kTensorPart(0, bind_tensor_part);
 
 }  // namespace
 }  // namespace rocke::python

@@ -138,7 +138,8 @@ void encode_windows(const TensorMap& map, cuda::EncodedTensorMap& encoded) {
   if (rank > kMaxMapRank || map.windows.size() + 2 != rank || map.box.size() != 2 ||
       map.stride_bytes.size() != rank - 1)
     fail(
-        "an im2col map has 3 to {} axes, two box sizes, and windows for all but the outer two axes.",
+        "an im2col map has 3 to {} axes, two box sizes, and windows for all but the outer two "
+        "axes.",
         kMaxMapRank);
   if (api().encode_im2col == nullptr) fail<DeviceError>("this CUDA driver has no im2col maps.");
   std::array<int, kMaxMapRank> lower{}, upper{};

@@ -76,7 +76,7 @@ class Hip final : public Driver {
                 void** parameters, void** extra);
 };
 
-const Hip& api() {
+const Hip& hip_api() {
   static const Hip& loaded = *new Hip;
   return loaded;
 }
@@ -88,7 +88,7 @@ class HipModule final : public Module, public std::enable_shared_from_this<HipMo
         bytes_(binary.begin(), binary.end()),
         object_(read_code_object(bytes_)),
         handle_(load()),
-        loaded_(device, [handle = handle_] { api().module_unload(handle); }) {
+        loaded_(device, [handle = handle_] { hip_api().module_unload(handle); }) {
     object_.image = {};
   }
 
@@ -110,12 +110,13 @@ class HipModule final : public Module, public std::enable_shared_from_this<HipMo
            object_.arch, info.name, info.arch);
     const GpuDevice::Setup setup(device);
     void* handle = nullptr;
-    const int result = api().module_load(&handle, bytes_.data());
+    const int result = hip_api().module_load(&handle, bytes_.data());
     if (result == hip::kErrorNoBinaryForGpu)
       fail<DeviceError>(
           "{}: HIP {} refused a {} code object of format version {}: {}. Its xnack and sramecc "
           "settings may differ from the device's, and version 6 needs ROCm 6.3.",
-          info.name, api().version(), object_.arch, object_.version, api().error_text(result));
+          info.name, hip_api().version(), object_.arch, object_.version,
+          hip_api().error_text(result));
     device.check(result, "load the code object");
     return handle;
   }
@@ -146,9 +147,9 @@ class HipFunction final : public Function {
                         key(hip::kLaunchEnd)};
     const GpuDevice::Current current(module_->device);
     module_->device.check_launch(
-        api().launch(handle_, plan.grid.x, plan.grid.y, plan.grid.z, plan.block.x, plan.block.y,
-                     plan.block.z, plan.shared_bytes, launch.stream.handle, nullptr,
-                     size == 0 ? nullptr : extra.data()),
+        hip_api().launch(handle_, plan.grid.x, plan.grid.y, plan.grid.z, plan.block.x, plan.block.y,
+                         plan.block.z, plan.shared_bytes, launch.stream.handle, nullptr,
+                         size == 0 ? nullptr : extra.data()),
         name());
   }
 
@@ -175,10 +176,10 @@ std::shared_ptr<Function> HipModule::function(std::string_view name) {
                                        device.find_function(handle_, kernel.name));
 }
 
-DeviceInfo describe(int index) {
+DeviceInfo describe_hip(int index) {
   DeviceInfo info{.kind = DeviceKind::Hip, .index = index, .name = format("hip:{}", index)};
   hip::DeviceProperties properties{};
-  api().check(api().properties(&properties, index), info.name, "read its properties");
+  hip_api().check(hip_api().properties(&properties, index), info.name, "read its properties");
   properties.name.back() = properties.arch.back() = '\0';
   info.arch.assign(properties.arch.data(), std::strcspn(properties.arch.data(), ":"));
   info.product = properties.name.data();
@@ -188,7 +189,7 @@ DeviceInfo describe(int index) {
 
 class HipDevice final : public GpuDevice {
  public:
-  explicit HipDevice(int index) : GpuDevice(api(), describe(index)) {}
+  explicit HipDevice(int index) : GpuDevice(hip_api(), describe_hip(index)) {}
 
   std::shared_ptr<Module> load(std::span<const uint8_t> binary) override {
     return std::make_shared<HipModule>(*this, binary);
@@ -197,13 +198,13 @@ class HipDevice final : public GpuDevice {
  private:
   int enter() const override {
     int previous = 0;
-    check(api().get_device(&previous), "read the current device");
-    if (previous != info().index) check(api().set_device(info().index), "make it current");
+    check(hip_api().get_device(&previous), "read the current device");
+    if (previous != info().index) check(hip_api().set_device(info().index), "make it current");
     return previous;
   }
 
   void leave(int previous) const noexcept override {
-    if (previous != info().index) api().set_device(previous);
+    if (previous != info().index) hip_api().set_device(previous);
   }
 };
 
@@ -215,7 +216,7 @@ void add_hip_folder(const std::string& folder) {
 }
 
 DriverStatus hip_status() {
-  return probe(amd(), []() -> const Driver& { return api(); });
+  return probe(amd(), []() -> const Driver& { return hip_api(); });
 }
 
 std::shared_ptr<Device> open_hip_device(int index) {

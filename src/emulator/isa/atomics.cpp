@@ -10,7 +10,7 @@ namespace rocke::emu {
 namespace {
 
 using Word = uint64_t;
-using Function = Word (*)(Word old, Word data, Word second);
+using AtomicFunction = Word (*)(Word old, Word data, Word second);
 
 double f32(Word bits) { return as_float(static_cast<uint32_t>(bits)); }
 double f64(Word bits) { return std::bit_cast<double>(bits); }
@@ -27,8 +27,8 @@ Word add_pairs(Word a, Word b, const FloatFormat& format) {
 }
 
 // Rows without a type serve 32 and 64 bits.
-Table<Function> make_table() {
-  Table<Function> t;
+Table<AtomicFunction> make_atomics() {
+  Table<AtomicFunction> t;
   t.insert("swap wrxchg storexchg", [](Word, Word x, Word) { return x; });
   t.insert("cmpswap cmpst cmpstore",
            [](Word old, Word x, Word wanted) { return old == wanted ? x : old; });
@@ -70,7 +70,7 @@ Table<Function> make_table() {
 
 // Other workgroups may be at the same address on other threads.
 template <class T>
-Word update(uint8_t* place, Function function, Word data, Word second) {
+Word update(uint8_t* place, AtomicFunction function, Word data, Word second) {
   const std::atomic_ref<T> cell(*reinterpret_cast<T*>(place));
   T old = cell.load();
   while (!cell.compare_exchange_weak(old, static_cast<T>(function(old, data, second)))) {
@@ -90,11 +90,11 @@ void write_lane(uint32_t* lane, uint32_t bytes, Word value) {
 }  // namespace
 
 std::optional<Atomic> parse_atomic(std::string name) {
-  static const auto kTable = make_table();
+  static const auto kTable = make_atomics();
   Atomic atomic;
   atomic.bytes = name.ends_with("64") || name.ends_with("_x2") ? 8 : 4;
   atomic.has_second = name.starts_with("cmps") || name.starts_with("mskor");
-  const Function* function = kTable.find(name);
+  const AtomicFunction* function = kTable.find(name);
   for (const char* suffix : {"_x2", "_b32", "_b64", "_u32", "_u64"})
     if (!function && strip_suffix(name, suffix)) function = kTable.find(name);
   if (!function) return std::nullopt;

@@ -149,7 +149,7 @@ void bind_simple(Binder& b, Class kind, void (*run)(Wave&)) {
   b.op.run = run;
 }
 
-Table<void (*)(Binder&)> make_table() {
+Table<void (*)(Binder&)> make_controls() {
   Table<void (*)(Binder&)> t;
   t.insert("s_branch", [](Binder& b) { bind_branch(b, std::nullopt, true); });
   t.insert("s_cbranch_scc0", [](Binder& b) { bind_branch(b, kScc, true); });
@@ -250,7 +250,7 @@ Table<void (*)(Binder&)> make_table() {
 }  // namespace
 
 bool bind_control(Binder& b) {
-  static const auto kTable = make_table();
+  static const auto kTable = make_controls();
   const auto* bind = kTable.find(b.name);
   if (bind) (*bind)(b);
   return bind != nullptr;

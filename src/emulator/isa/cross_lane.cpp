@@ -234,7 +234,7 @@ void bind_relative_move(Binder& b, u32 indexed) {
   };
 }
 
-Table<void (*)(Binder&)> make_table() {
+Table<void (*)(Binder&)> make_cross_lanes() {
   Table<void (*)(Binder&)> t;
   t.insert("v_readlane_b32 v_readfirstlane_b32", bind_read_lane);
   t.insert("v_writelane_b32", bind_write_lane);
@@ -276,7 +276,7 @@ std::optional<Dpp> parse_dpp(const isa::Instruction& instruction) {
 }
 
 bool bind_cross_lane(Binder& b) {
-  static const auto kTable = make_table();
+  static const auto kTable = make_cross_lanes();
   if (b.name == "v_mov_b32" && b.indexed_operands != 0) {
     bind_relative_move(b, b.indexed_operands);
     return true;

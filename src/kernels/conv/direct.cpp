@@ -113,7 +113,7 @@ class DirectKernel {
   Value filter_, first_channel_;
 };
 
-ir::KernelDef build(std::string_view text, const Target& target) {
+ir::KernelDef build_direct(std::string_view text, const Target& target) {
   const auto spec = parse_spec<DirectSpec>(text);
   check_range("pixels", spec.pixels, 1, 8);
   check_form("a run of filters", {1, spec.width}, spec.patches.dtype);
@@ -140,7 +140,7 @@ DirectSpec spec_of(const ConvProblem& problem) {
 }  // namespace
 
 const Family& conv_direct_family() {
-  static const Family family{"conv_direct", build};
+  static const Family family{"conv_direct", build_direct};
   return family;
 }
 

@@ -14,7 +14,7 @@ namespace {
 
 using namespace tile;
 
-constexpr int kThreads = 256;
+constexpr int kPoolThreads = 256;
 
 enum class Function : uint8_t { MaxPool, AvgPool, Im2col };
 const std::vector<std::string_view> kNames = {"max_pool", "avg_pool", "im2col"};
@@ -29,12 +29,12 @@ std::vector<Setting> settings_of(PoolSpec& spec) {
   return {{"function", spec.function, kNames}, {"dtype", spec.patches.dtype}, {"rank", spec.patches.rank}, {"far", spec.patches.far}, {"width", spec.width}};
 }
 
-ir::KernelDef build(std::string_view text, const Target& target) {
+ir::KernelDef build_pool(std::string_view text, const Target& target) {
   const auto spec = parse_spec<PoolSpec>(text);
   const DType dtype = spec.patches.dtype;
   check_form("x", {1, spec.width}, dtype);
   Builder b(format("{}_{}", kNames[static_cast<size_t>(spec.function)], name(dtype)), &target);
-  b.definition().block_size = kThreads;
+  b.definition().block_size = kPoolThreads;
   const PatchReader patches(b, spec.patches);
   const Divisor runs(b, "runs");
   const Value out = pointer_parameter(b, "out", dtype);
@@ -42,7 +42,7 @@ ir::KernelDef build(std::string_view text, const Target& target) {
   std::vector<Point> counted;
   for (int i = 0; i < spec.patches.rank; ++i) counted.push_back({b.parameter(format("first{}", i), DType::I32), b.parameter(format("end{}", i), DType::I32)});
 
-  const Point job = runs.divide(linear_workgroup(b) * kThreads + b.op(Opcode::ThreadIdX));
+  const Point job = runs.divide(linear_workgroup(b) * kPoolThreads + b.op(Opcode::ThreadIdX));
   const PatchReader::Position pixel = patches.pixel(job[0]);
   const auto write = [&](Value row, Value values) {
     write_if(pixel.exists, offset_by(out, (row * wide(runs.value) + wide(job[1])) * spec.width), convert(values, dtype));
@@ -81,7 +81,7 @@ Patches patches_of(const Call& call, Function function) {
 }  // namespace
 
 const Family& pool_family() {
-  static const Family family{"pool", build};
+  static const Family family{"pool", build_pool};
   return family;
 }
 
@@ -97,7 +97,7 @@ void plan(const Call& call, Function function, Planner& planner) {
   if (patches.pixels() * runs > kMaxExtent) fail("it would take {} threads; the limit is {}. Split the batch.", patches.pixels() * runs, kMaxExtent);
   const bool in_place = is_dense(out) && out.address % 16 == 0;
   const TensorArg result = in_place ? out : planner.workspace(out.dtype, out.shape);
-  LaunchPlan launch{linear_grid(ceil_div<int64_t>(patches.pixels() * runs, kThreads)), {kThreads}};
+  LaunchPlan launch{linear_grid(ceil_div<int64_t>(patches.pixels() * runs, kPoolThreads)), {kPoolThreads}};
   patches.add_arguments(launch.arguments);
   Divisor::add_arguments(launch.arguments, runs);
   launch.arguments.emplace_back(Pointer{result.address});

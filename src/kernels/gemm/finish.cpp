@@ -24,7 +24,7 @@ void check(const GemmSpec& spec) {
   check_epilogue(form);
 }
 
-ir::KernelDef build(std::string_view text, const Target& target) {
+ir::KernelDef build_finish(std::string_view text, const Target& target) {
   const auto spec = parse_spec<GemmSpec>(text);
   check(spec);
   const GemmConfig& config = spec.config;
@@ -81,7 +81,7 @@ Layout finish_layout(const GemmSpec& spec) {
 }
 
 const Family& gemm_finish_family() {
-  static const Family family{"gemm_finish", build};
+  static const Family family{"gemm_finish", build_finish};
   return family;
 }
 

@@ -54,7 +54,7 @@ Tile in_pairs(const Tile& codes) {
   return {packed_layout(codes.layout()), std::move(pairs)};
 }
 
-ir::KernelDef build(std::string_view text, const Target& target) {
+ir::KernelDef build_repack(std::string_view text, const Target& target) {
   const auto spec = parse_spec<RepackSpec>(text);
   check(spec);
   Builder b(format("gemm_repack_{}_{}", name(spec.from.dtype), name(spec.to.dtype)), &target);
@@ -101,7 +101,7 @@ ir::KernelDef build(std::string_view text, const Target& target) {
 }  // namespace
 
 const Family& gemm_repack_family() {
-  static const Family family{"gemm_repack", build};
+  static const Family family{"gemm_repack", build_repack};
   return family;
 }
 

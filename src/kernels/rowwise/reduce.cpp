@@ -92,7 +92,7 @@ std::vector<bool> reduced_axes(const Call& call) {
   return reduced;
 }
 
-void check(Call& call) {
+void check_reduce(Call& call) {
   const TensorArg& x = call["x"];
   require_float("x", x.dtype);
   const std::vector<bool> reduced = reduced_axes(call);
@@ -142,7 +142,7 @@ const Operation& reduce_operation() {
       .name = "reduce",
       .ports = {{"x"}, {"out", Port::Role::Output}},
       .options = {{"function", Text}, {"axis", Integers}, {"keepdims", Flag}, {"out_dtype", Type}},
-      .check = check,
+      .check = check_reduce,
       .candidates =
           [](const Call& call, const Machine& machine) {
             return row_candidates(problem_of(call).first_stage(), machine);

@@ -59,7 +59,7 @@ void rotary(Rows& rows) {
   });
 }
 
-void check(Call& call) {
+void check_rotary(Call& call) {
   const TensorArg& x = call["x"];
   require_float("x", x.dtype);
   if (x.rank() < 3)
@@ -143,7 +143,7 @@ const Operation& rotary_operation() {
                 {.name = "positions", .optional = true},
                 {"out", Port::Role::Output}},
       .options = {{"interleaved", OptionKind::Flag}},
-      .check = check,
+      .check = check_rotary,
       .candidates = [](const Call& call,
                        const Machine& machine) { return row_candidates(job_of(call), machine); },
       .plan = plan,

@@ -39,7 +39,7 @@ int axis_of(const Call& call) {
   return checked_axis(call.get<int64_t>("axis", -1), call["x"].rank());
 }
 
-void check(Call& call) {
+void check_softmax(Call& call) {
   const TensorArg& x = call["x"];
   require_float("x", x.dtype);
   axis_of(call);
@@ -60,7 +60,7 @@ const Operation& softmax_operation() {
                      .options = {{"axis", OptionKind::Integer},
                                  {"log", OptionKind::Flag},
                                  {"out_dtype", OptionKind::Type}},
-                     .check = check,
+                     .check = check_softmax,
                      .samples = {"x=bf16[32768,4096]", "x=f32[16,128256] log=yes"}},
                     [](const Call& call) {
                       const TensorArg x = with_axis_last(call["x"], axis_of(call));

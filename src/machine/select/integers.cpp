@@ -6,8 +6,6 @@
 namespace rocke::machine {
 namespace {
 
-using enum Binary;
-
 struct Row {
   std::string_view scalar, vector;
   bool commutes;
@@ -36,7 +34,7 @@ constexpr auto kRelations =
     std::to_array<std::string_view>({"eq_u32", "ne_u32", "lt_i32", "le_i32", "gt_i32", "ge_i32",
                                      "lt_u32", "le_u32", "gt_u32", "ge_u32"});
 
-bool is_shift(Binary op) { return op >= Shl && op <= Ashr; }
+bool is_shift(Binary op) { return op >= Binary::Shl && op <= Binary::Ashr; }
 uint32_t bits_of(const Operand& constant) { return static_cast<uint32_t>(constant.value); }
 
 int64_t evaluate(Binary op, uint32_t a, uint32_t b) {
@@ -55,13 +53,13 @@ int64_t evaluate(Binary op, uint32_t a, uint32_t b) {
 Operand Integers::fold(Binary op, Operand a, Operand b) {
   if (!b.is_integer()) return {};
   if (a.is_integer()) return number(evaluate(op, bits_of(a), bits_of(b)));
-  if (b.value == 0 && op <= Ashr) return op >= Mul && op <= And ? b : a;
-  if (b.value == -1 && op == And) return a;
-  if (op == Sub) return apply(Add, a, -b.value);
+  if (b.value == 0 && op <= Binary::Ashr) return op >= Binary::Mul && op <= Binary::And ? b : a;
+  if (b.value == -1 && op == Binary::And) return a;
+  if (op == Binary::Sub) return apply(Binary::Add, a, -b.value);
   if (!std::has_single_bit(bits_of(b))) return {};
   const int log = std::countr_zero(bits_of(b));
-  if (op == MulHigh) return log == 0 ? number(0) : apply(Lshr, a, 32 - log);
-  return op == Mul ? apply(Shl, a, log) : Operand();
+  if (op == Binary::MulHigh) return log == 0 ? number(0) : apply(Binary::Lshr, a, 32 - log);
+  return op == Binary::Mul ? apply(Binary::Shl, a, log) : Operand();
 }
 
 Operand Integers::apply(Binary op, Operand a, Operand b) {
@@ -90,7 +88,8 @@ Operand Integers::compare(Relation relation, Pair a, Pair b) {
   using enum Relation;
   if (relation <= Ne) {
     const Operand low = compare(relation, a.low, b.low);
-    return combine(relation == Eq ? And : Or, low, compare(relation, a.high, b.high));
+    return combine(relation == Eq ? Binary::And : Binary::Or, low,
+                   compare(relation, a.high, b.high));
   }
   // Lt and Le have the strict form Lt, and so on; the low words have no sign.
   const auto index = static_cast<int>(relation);
@@ -98,16 +97,16 @@ Operand Integers::compare(Relation relation, Pair a, Pair b) {
   const Operand tied = compare(Eq, a.high, b.high);
   const Operand low =
       compare(static_cast<Relation>(relation < Ult ? index + 4 : index), a.low, b.low);
-  return combine(Or, decided, combine(And, tied, low));
+  return combine(Binary::Or, decided, combine(Binary::And, tied, low));
 }
 
 Operand Integers::combine(Binary op, Operand a, Operand b) {
   if (a.is_integer()) std::swap(a, b);
-  if (a.is_integer() || (b.is_integer() && (op != Xor || b.value == 0)))
-    return op == Or && b.value != 0 ? b : fold(op, a, b);
-  const Operand mask = e_.scalar(e_.kernel.for_masks(op == And  ? "s_and"
-                                                     : op == Or ? "s_or"
-                                                                : "s_xor"),
+  if (a.is_integer() || (b.is_integer() && (op != Binary::Xor || b.value == 0)))
+    return op == Binary::Or && b.value != 0 ? b : fold(op, a, b);
+  const Operand mask = e_.scalar(e_.kernel.for_masks(op == Binary::And  ? "s_and"
+                                                     : op == Binary::Or ? "s_or"
+                                                                        : "s_xor"),
                                  {a, b}, a.count);
   if (scalar_tests_.contains(a.id) && (b.is_integer() || scalar_tests_.contains(b.id)))
     scalar_tests_.emplace(mask.id, e_.kernel.make("s_cmp_lg_u32", {mask.part(0), number(0)}));
@@ -132,11 +131,11 @@ Operand Integers::select(Operand condition, Operand a, Operand b) {
 }
 
 Operand Integers::field(Operand word, int first, int bits, bool is_signed) {
-  if (first + bits == 32) return apply(is_signed ? Ashr : Lshr, word, first);
-  if (!is_signed && first == 0) return apply(And, word, (1 << bits) - 1);
+  if (first + bits == 32) return apply(is_signed ? Binary::Ashr : Binary::Lshr, word, first);
+  if (!is_signed && first == 0) return apply(Binary::And, word, (1 << bits) - 1);
   if (!is_scalar(word))
     return e_.vector(is_signed ? "v_bfe_i32" : "v_bfe_u32", {word, number(first), number(bits)});
-  return field(apply(Shl, word, 32 - first - bits), 32 - bits, bits, is_signed);
+  return field(apply(Binary::Shl, word, 32 - first - bits), 32 - bits, bits, is_signed);
 }
 
 Operand Integers::joined(Pair pair) {
@@ -150,7 +149,7 @@ Operand Integers::popcount(Operand word) {
 }
 
 Operand Integers::count_zeros(Operand word, bool leading) {
-  return apply(Umin,
+  return apply(Binary::Umin,
                is_scalar(word) ? e_.scalar(leading ? "s_flbit_i32_b32" : "s_ff1_i32_b32", {word})
                                : e_.vector(leading ? "v_ffbh_u32" : "v_ffbl_b32", {word}),
                32);
@@ -159,13 +158,14 @@ Operand Integers::count_zeros(Operand word, bool leading) {
 Operand Integers::count_zeros(Pair pair, bool leading) {
   if (!leading) std::swap(pair.low, pair.high);
   const Operand first = count_zeros(pair.high, leading);
-  const Operand both = apply(Add, count_zeros(pair.low, leading), 32);
+  const Operand both = apply(Binary::Add, count_zeros(pair.low, leading), 32);
   return select(compare(Relation::Eq, pair.high, number(0)), both, first);
 }
 
 Pair Integers::carry_chain(bool subtract, Pair a, Pair b) {
   if (!subtract && a.low == number(0)) std::swap(a, b);
-  if (b.low == number(0)) return {a.low, apply(subtract ? Sub : Add, a.high, b.high)};
+  if (b.low == number(0))
+    return {a.low, apply(subtract ? Binary::Sub : Binary::Add, a.high, b.high)};
   const bool scalar =
       is_scalar(a.low) && is_scalar(a.high) && is_scalar(b.low) && is_scalar(b.high);
   const Operand sum = e_.fresh(scalar ? File::Sgpr : File::Vgpr, 2);
@@ -192,11 +192,11 @@ Pair Integers::shift(Binary op, Pair a, Operand by) {
   if (by.is_integer()) by = number(by.value & 63);
   if (by == number(0)) return a;
   if (by.is_integer() && by.value >= 32) {
-    if (op == Shl) return {number(0), apply(Shl, a.low, by.value - 32)};
-    return {apply(op, a.high, by.value - 32), widen(a.high, op == Ashr).high};
+    if (op == Binary::Shl) return {number(0), apply(Binary::Shl, a.low, by.value - 32)};
+    return {apply(op, a.high, by.value - 32), widen(a.high, op == Binary::Ashr).high};
   }
-  if (by.is_integer() && op == Shl && a.high == number(0))
-    return {apply(Shl, a.low, by), apply(Lshr, a.low, 32 - by.value)};
+  if (by.is_integer() && op == Binary::Shl && a.high == number(0))
+    return {apply(Binary::Shl, a.low, by), apply(Binary::Lshr, a.low, 32 - by.value)};
   const Row& row = kRows[static_cast<size_t>(op)];
   const auto wide = [](std::string_view name) {
     return std::string(name.substr(0, name.size() - 2)) + "64";
@@ -210,32 +210,35 @@ Pair Integers::shift(Binary op, Pair a, Operand by) {
 
 Pair Integers::apply(Binary op, Pair a, Pair b) {
   if (is_shift(op)) return shift(op, a, b.low);
-  if (op == Add || op == Sub) return carry_chain(op == Sub, a, b);
-  if (op >= Smin) {
-    const Operand less = compare(op <= Smax ? Relation::Lt : Relation::Ult, a, b);
-    return op == Smin || op == Umin ? select(less, a, b) : select(less, b, a);
+  if (op == Binary::Add || op == Binary::Sub) return carry_chain(op == Binary::Sub, a, b);
+  if (op >= Binary::Smin) {
+    const Operand less = compare(op <= Binary::Smax ? Relation::Lt : Relation::Ult, a, b);
+    return op == Binary::Smin || op == Binary::Umin ? select(less, a, b) : select(less, b, a);
   }
-  if (op != Mul) return {apply(op, a.low, b.low), apply(op, a.high, b.high)};
-  Operand high = apply(MulHigh, a.low, b.low);
-  high = apply(Add, high, apply(Mul, a.low, b.high));
-  high = apply(Add, high, apply(Mul, a.high, b.low));
-  return {apply(Mul, a.low, b.low), high};
+  if (op != Binary::Mul) return {apply(op, a.low, b.low), apply(op, a.high, b.high)};
+  Operand high = apply(Binary::MulHigh, a.low, b.low);
+  high = apply(Binary::Add, high, apply(Binary::Mul, a.low, b.high));
+  high = apply(Binary::Add, high, apply(Binary::Mul, a.high, b.low));
+  return {apply(Binary::Mul, a.low, b.low), high};
 }
 
 // Granlund and Montgomery's multiplication, with a 33-bit reciprocal.
 Operand Integers::divide_by_constant(Operand a, uint32_t divisor) {
-  if (std::has_single_bit(divisor)) return apply(Lshr, a, std::countr_zero(divisor));
+  if (std::has_single_bit(divisor)) return apply(Binary::Lshr, a, std::countr_zero(divisor));
   const int length = std::bit_width(divisor);
   const uint64_t reciprocal = (((uint64_t{1} << length) - divisor) << 32) / divisor + 1;
-  const Operand high = apply(MulHigh, a, static_cast<int64_t>(reciprocal));
-  return apply(Lshr, apply(Add, apply(Lshr, apply(Sub, a, high), 1), high), length - 1);
+  const Operand high = apply(Binary::MulHigh, a, static_cast<int64_t>(reciprocal));
+  return apply(Binary::Lshr,
+               apply(Binary::Add, apply(Binary::Lshr, apply(Binary::Sub, a, high), 1), high),
+               length - 1);
 }
 
 std::array<Operand, 2> Integers::divide_unsigned(Operand a, Operand b) {
   if (b.is_integer() && b.value != 0) {
     const Operand quotient = divide_by_constant(a, bits_of(b));
-    return {quotient, std::has_single_bit(bits_of(b)) ? apply(And, a, b.value - 1)
-                                                      : apply(Sub, a, apply(Mul, quotient, b))};
+    return {quotient, std::has_single_bit(bits_of(b))
+                          ? apply(Binary::And, a, b.value - 1)
+                          : apply(Binary::Sub, a, apply(Binary::Mul, quotient, b))};
   }
   // A float estimate of 2^32 / b from below, and one step of Newton's method, leave the quotient
   // short by two at most.
@@ -243,33 +246,36 @@ std::array<Operand, 2> Integers::divide_unsigned(Operand a, Operand b) {
   Operand inverse =
       e_.vector("v_cvt_u32_f32", {e_.vector("v_mul_f32", {number(0x4f7ffffe), estimate})});
   if (is_scalar(b)) inverse = e_.in_sgpr(inverse);
-  inverse =
-      apply(Add, inverse, apply(MulHigh, inverse, apply(Mul, apply(Sub, number(0), b), inverse)));
-  Operand quotient = apply(MulHigh, a, inverse);
-  Operand remainder = apply(Sub, a, apply(Mul, quotient, b));
+  inverse = apply(Binary::Add, inverse,
+                  apply(Binary::MulHigh, inverse,
+                        apply(Binary::Mul, apply(Binary::Sub, number(0), b), inverse)));
+  Operand quotient = apply(Binary::MulHigh, a, inverse);
+  Operand remainder = apply(Binary::Sub, a, apply(Binary::Mul, quotient, b));
   for (int round = 0; round < 2; ++round) {
     const Operand more = compare(Relation::Uge, remainder, b);
-    quotient = select(more, apply(Add, quotient, 1), quotient);
-    remainder = select(more, apply(Sub, remainder, b), remainder);
+    quotient = select(more, apply(Binary::Add, quotient, 1), quotient);
+    remainder = select(more, apply(Binary::Sub, remainder, b), remainder);
   }
   return {quotient, remainder};
 }
 
 std::array<Operand, 2> Integers::divide(Operand a, Operand b, bool is_signed) {
   if (!is_signed) return divide_unsigned(a, b);
-  const Operand sign_a = apply(Ashr, a, 31), sign_b = apply(Ashr, b, 31);
+  const Operand sign_a = apply(Binary::Ashr, a, 31), sign_b = apply(Binary::Ashr, b, 31);
   if (b.is_integer() && b.value > 1 && std::has_single_bit(bits_of(b))) {
     const int log = std::countr_zero(bits_of(b));
     const Operand biased =
-        apply(Add, a, log == 1 ? apply(Lshr, a, 31) : apply(Lshr, sign_a, 32 - log));
-    return {apply(Ashr, biased, log), apply(Sub, a, apply(And, biased, -b.value))};
+        apply(Binary::Add, a,
+              log == 1 ? apply(Binary::Lshr, a, 31) : apply(Binary::Lshr, sign_a, 32 - log));
+    return {apply(Binary::Ashr, biased, log),
+            apply(Binary::Sub, a, apply(Binary::And, biased, -b.value))};
   }
   const auto with_sign = [&](Operand x, Operand sign) {
-    return apply(Sub, apply(Xor, x, sign), sign);
+    return apply(Binary::Sub, apply(Binary::Xor, x, sign), sign);
   };
   const Operand dividend = with_sign(a, sign_a);
   const auto [quotient, remainder] = divide_unsigned(dividend, with_sign(b, sign_b));
-  return {with_sign(quotient, apply(Xor, sign_a, sign_b)), with_sign(remainder, sign_a)};
+  return {with_sign(quotient, apply(Binary::Xor, sign_a, sign_b)), with_sign(remainder, sign_a)};
 }
 
 // One bit of the quotient in each round of a loop. The dividend shifts out as the quotient shifts
@@ -278,8 +284,8 @@ std::array<Pair, 2> Integers::divide_unsigned(Pair a, Pair b) {
   const auto constant = [](int64_t value) { return Pair{number(value), number(value >> 32)}; };
   if (const uint64_t divisor = uint64_t{bits_of(b.high)} << 32 | bits_of(b.low);
       b.low.is_integer() && b.high.is_integer() && std::has_single_bit(divisor))
-    return {shift(Lshr, a, number(std::countr_zero(divisor))),
-            apply(And, a, constant(static_cast<int64_t>(divisor - 1)))};
+    return {shift(Binary::Lshr, a, number(std::countr_zero(divisor))),
+            apply(Binary::And, a, constant(static_cast<int64_t>(divisor - 1)))};
   const bool scalar =
       is_scalar(a.low) && is_scalar(a.high) && is_scalar(b.low) && is_scalar(b.high);
   const Operand state = e_.fresh(scalar ? File::Sgpr : File::Vgpr, 4), index = e_.fresh(File::Sgpr);
@@ -287,12 +293,12 @@ std::array<Pair, 2> Integers::divide_unsigned(Pair a, Pair b) {
   e_.copy(state, {{a.low, a.high, number(0), number(0)}});
   e_.open(true);
   e_.claim(state);
-  Pair rest = shift(Shl, remainder, number(1));
-  rest.low = apply(Or, rest.low, apply(Lshr, quotient.high, 31));
+  Pair rest = shift(Binary::Shl, remainder, number(1));
+  rest.low = apply(Binary::Or, rest.low, apply(Binary::Lshr, quotient.high, 31));
   const Operand overflowed = compare(Relation::Lt, remainder.high, number(0));
-  const Operand fits = combine(Or, overflowed, compare(Relation::Uge, rest, b));
-  Pair bits = shift(Shl, quotient, number(1));
-  bits.low = apply(Or, bits.low, select(fits, number(1), number(0)));
+  const Operand fits = combine(Binary::Or, overflowed, compare(Relation::Uge, rest, b));
+  Pair bits = shift(Binary::Shl, quotient, number(1));
+  bits.low = apply(Binary::Or, bits.low, select(fits, number(1), number(0)));
   rest = select(fits, carry_chain(true, rest, b), rest);
   e_.copy(state, {{bits.low, bits.high, rest.low, rest.high}});
   const Code body = e_.close();
@@ -306,12 +312,12 @@ std::array<Pair, 2> Integers::divide_unsigned(Pair a, Pair b) {
 std::array<Pair, 2> Integers::divide(Pair a, Pair b, bool is_signed) {
   if (!is_signed) return divide_unsigned(a, b);
   const auto with_sign = [&](Pair x, Operand sign) {
-    return carry_chain(true, apply(Xor, x, Pair{sign, sign}), {sign, sign});
+    return carry_chain(true, apply(Binary::Xor, x, Pair{sign, sign}), {sign, sign});
   };
-  const Operand sign_a = apply(Ashr, a.high, 31), sign_b = apply(Ashr, b.high, 31);
+  const Operand sign_a = apply(Binary::Ashr, a.high, 31), sign_b = apply(Binary::Ashr, b.high, 31);
   const Pair dividend = with_sign(a, sign_a);
   const auto [quotient, remainder] = divide_unsigned(dividend, with_sign(b, sign_b));
-  return {with_sign(quotient, apply(Xor, sign_a, sign_b)), with_sign(remainder, sign_a)};
+  return {with_sign(quotient, apply(Binary::Xor, sign_a, sign_b)), with_sign(remainder, sign_a)};
 }
 
 }  // namespace rocke::machine
