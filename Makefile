@@ -11,11 +11,11 @@ export BASH_ENV := $(CURDIR)/build/env.sh
 JOBS ?= $(shell nproc)
 WORKERS ?= 2
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python" \
-            -DROCKE_LLVM_HINT="$$LLVM_DIR"
+            -DROCKE_LLVM_HINT="$$LLVM_DIR" -DROCKE_APART="$(APART)"
 CXX_FILES = $(shell find include src tests examples -name '*.cpp' -o -name '*.h' -o -name '*.c')
 
 .PHONY: build setup demo test lint format test-cpp test-sanitized test-python wheel clean \
-        test-threads user-tools developer-tools
+        build-tests test-threads user-tools developer-tools
 
 # The script must see the user's own environment, not the one that it wrote last time.
 user-tools developer-tools: BASH_ENV :=
@@ -38,7 +38,7 @@ demo: build
 
 test: lint test-cpp test-sanitized test-python
 
-lint: setup
+lint: build-tests
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	ruff format --check --quiet .
 	ruff check --quiet .
@@ -50,9 +50,11 @@ format: developer-tools
 	ruff check --quiet --fix-only .
 	ruff format --quiet .
 
-test-cpp: setup
+build-tests: setup
 	@$(CONFIGURE) -B build/release -DROCKE_TESTS=ON >/dev/null
 	cmake --build build/release -j $(JOBS)
+
+test-cpp: build-tests
 	ctest --test-dir build/release -j $(JOBS) --output-on-failure
 
 # Clang builds this one: it has libFuzzer, and a second compiler catches what the first lets by.

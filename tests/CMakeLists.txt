@@ -39,8 +39,14 @@ endif()
 add_subdirectory(runtime/drivers)
 
 # Each *_fuzz.cpp is a libFuzzer program. The test is a short run that is the same every time.
-if(ROCKE_FUZZ)
-  file(GLOB_RECURSE fuzzers CONFIGURE_DEPENDS *_fuzz.cpp)
+file(GLOB_RECURSE fuzzers CONFIGURE_DEPENDS *_fuzz.cpp)
+if(NOT ROCKE_FUZZ)
+  # Compiled all the same, so that clang-tidy sees them.
+  add_library(rocke_fuzzers OBJECT ${fuzzers})
+  target_include_directories(rocke_fuzzers PRIVATE "${PROJECT_SOURCE_DIR}/src" .)
+  target_compile_options(rocke_fuzzers PRIVATE -O0)
+  target_link_libraries(rocke_fuzzers PRIVATE rocke rocke_headers)
+else()
   foreach(source IN LISTS fuzzers)
     get_filename_component(name "${source}" NAME_WE)
     rocke_test_program(${name} "${source}")

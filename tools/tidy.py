@@ -1,4 +1,4 @@
-"""Runs clang-tidy on the engine's sources that changed since they last passed."""
+"""Runs clang-tidy on the sources and tests that changed since they last passed."""
 
 import argparse
 import hashlib
@@ -54,7 +54,7 @@ def main() -> int:
     entries = json.loads((build / "compile_commands.json").read_text())
     for entry in entries:
         source = Path(entry["file"]).resolve()
-        if not source.is_relative_to(ROOT / "src"):
+        if "site-packages" in source.parts:  # nanobind's own
             continue
         if source not in inputs:
             sys.exit(f"{source} has not been built in {build}. Run make first.")
