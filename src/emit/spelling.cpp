@@ -87,6 +87,7 @@ std::string llvm_constant(Type type, int64_t bits) {
 
 std::string declaration_of(std::string_view call) {
   call.remove_prefix(call.find("call ") + 5);
+  if (call.starts_with("nnan ")) call.remove_prefix(5);  // the call's flag, not the function's
   const size_t open = call.find('(', call.find('@'));
   std::string text = format("declare {}", call.substr(0, open + 1));
   int depth = 0;

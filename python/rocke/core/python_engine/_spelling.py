@@ -97,7 +97,7 @@ def symbol(name: bytes) -> str:
     return plain if plain.isidentifier() and plain not in ("_", "WARP_SZ") else f"kernel_{plain}"
 
 
-_CALL = re.compile(r"call (.*?) ?(@llvm\.[^(]*)\(")
+_CALL = re.compile(r"call (?:nnan )?(.*?) ?(@llvm\.[^(]*)\(")
 _LEADING_TYPE = re.compile(r"<[^>]*>|ptr addrspace\(\d+\)|[^ ]+")
 
 
