@@ -4,7 +4,27 @@ Names are imported on first use, so `import rocke` loads no native code.
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rocke import ops as ops
+    from rocke import reference as reference
+    from rocke.analysis import analyze_hsaco as analyze_hsaco
+    from rocke.compiler import compile_kernel as compile_kernel
+    from rocke.compiler import optimize_kernel as optimize_kernel
+    from rocke.compiler import parse_ir as parse_ir
+    from rocke.compiler import print_ir as print_ir
+    from rocke.core.ir import *  # noqa: F403
+    from rocke.core.lower_llvm import lower_kernel_to_llvm as lower_kernel_to_llvm
+    from rocke.devices import device as device
+    from rocke.emulator import KernelFault as KernelFault
+    from rocke.emulator import assemble as assemble
+    from rocke.emulator import open_emulator as open_emulator
+    from rocke.errors import CompileError as CompileError
+    from rocke.errors import DeviceError as DeviceError
+    from rocke.errors import Error as Error
+    from rocke.layout import Layout as Layout
+    from rocke.profiling import profile as profile
 
 # Each public name, and the module that defines it.
 _HOMES = {
@@ -24,6 +44,12 @@ _HOMES = {
     "print_ir": "rocke.compiler",
     "profile": "rocke.profiling",
 }
+_IR_NAMES = (
+    "BF8E5M2", "BF8E5M2FNUZ", "BF16", "BUFFER", "F16", "F32", "F64", "FP8E4M3", "FP8E4M3FNUZ",
+    "I1", "I8", "I16", "I32", "I64", "TENSOR_MAP", "TF32", "IRBuilder", "KernelDef", "PtrType",
+    "SmemType", "TemporalHint", "Type", "Value", "VectorType",
+)  # fmt: skip
+_HOMES |= dict.fromkeys(_IR_NAMES, "rocke.core.ir")
 _SUBMODULES = ("core", "dispatch", "instances", "lang", "machine", "ops", "recipes", "reference", "runtime")
 
 __version__ = "0.1.0"

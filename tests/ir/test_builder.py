@@ -260,6 +260,11 @@ def test_an_op_that_a_portable_kernels_target_lacks_is_refused_at_its_line():
         rocke.compile_kernel(b.kernel, arch="sm_90a")
 
 
+def test_the_builder_and_its_types_are_also_names_of_the_package():
+    for name in rocke.core.ir.__all__:
+        assert getattr(rocke, name) is getattr(rocke.core.ir, name)
+
+
 def test_the_arch_table_takes_the_engines_spellings():
     assert list(known_arches()) == rocke._native.known_arches()
     target = ArchTarget.from_gfx(" GFX942:sramecc+:xnack-")

@@ -12,7 +12,8 @@ COMPILE = """
 import hashlib, numpy, rocke
 a = numpy.zeros((64, 64), numpy.float16)
 kernel = rocke.ops.explain(rocke.ops.gemm, a, a, arch="gfx942").kernel
-digest = hashlib.sha256(rocke.compile_kernel(kernel, arch="gfx942").hsaco).hexdigest()
+binary = rocke.compile_kernel(kernel, arch="gfx942", cache=False).hsaco
+digest = hashlib.sha256(binary).hexdigest()
 """
 # Each uses its LLVM, so that it has registered its targets and options.
 LOADERS = {
