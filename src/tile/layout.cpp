@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "support/error.h"
+#include "support/numbers.h"
 
 namespace rocke::tile {
 namespace {
@@ -161,13 +162,12 @@ Layout Layout::collapsed(int axis) const {
 
 int Layout::run_length(int axis, int most) const {
   int run = 1;
-  for (bool grew = true; grew;) {
-    grew = false;
-    for (const Digit& digit : slots_) {
-      if (digit.axis != axis || digit.step != run) continue;
-      run *= digit.size;
-      grew = true;
-    }
+  // Past an odd factor, a run would be in consecutive slots only by chance.
+  while (is_power_of_two(run)) {
+    const auto next = std::ranges::find_if(
+        slots_, [&](const Digit& digit) { return digit.axis == axis && digit.step == run; });
+    if (next == slots_.end()) break;
+    run *= next->size;
   }
   return std::min(run & -run, most);
 }

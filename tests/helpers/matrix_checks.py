@@ -31,7 +31,11 @@ def atoms(k):
         c = k.random.integers(-99, 99, (atom.m, atom.n))
         for other in {atom.input: None, _OTHER_FP8.get(atom.input, atom.input): None}:
             operands = _held(k, a, atom.a, atom.input), _held(k, b, atom.b, other)
-            product = k.b.mma(atom, *operands, _held(k, c, atom.c, atom.accumulator))
+            extra = ()
+            if atom.scaled:
+                operands = [k.b.bitcast(each, VectorType(I32, 8)) for each in operands]
+                extra = (127, 127, *(int(kind == "bf8e5m2") for kind in (atom.input, other)), 0, 0)
+            product = k.b.mma(atom, *operands, _held(k, c, atom.c, atom.accumulator), *extra)
             k.expect(
                 f"{atom.op_id} of {atom.input} and {other}", product, (a @ b.T + c)[_places(atom.c)]
             )

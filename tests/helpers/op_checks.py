@@ -54,6 +54,8 @@ def floats(k):
         _apply(k, semantics.FLOAT_UNARY, kind, a)
         _apply(k, semantics.FLOAT_BINARY, kind, a, b)
         _apply(k, {"fma": semantics.fma}, kind, a, b, c)
+        if kind == F32:
+            _apply(k, {"fmax_of_numbers": np.maximum}, kind, *map(np.nan_to_num, (a, b)))
 
 
 def casts(k):

@@ -438,6 +438,8 @@ class TableOps(Builder):
         """a b + c on a 16x8x32 block."""
     def mma_i32_16x8x32_i8(self, a: Operand, b: Operand, c: Operand) -> Value:
         """a b + c on a 16x8x32 block."""
+    def tma_load_patches(self, map: Operand, at: Operand, to: Operand, barrier: Operand, column: Operand, row: Operand) -> None:
+        """As tma_load from an im2col map: one tap of each window, from the one whose corner is `at`."""
     def wgmma_f16(self, a: Operand, b: Operand, c: Operand, keep: int, transpose_a: int, transpose_b: int) -> Value:
         """Starts a b + keep c on a 64xNx16 block, for four waves. a and b describe LDS; N is twice c's length."""
     def wgmma_f16_registers(self, a: Operand, b: Operand, c: Operand, keep: int, transpose_b: int) -> Value:
@@ -462,6 +464,12 @@ class TableOps(Builder):
         """Starts a b + keep c on a 64xNx32 block, for four waves. a and b describe LDS; N is twice c's length."""
     def wgmma_bf8e5m2_fp8e4m3(self, a: Operand, b: Operand, c: Operand, keep: int) -> Value:
         """Starts a b + keep c on a 64xNx32 block, for four waves. a and b describe LDS; N is twice c's length."""
+    def fmax_of_numbers(self, a: Operand, b: Operand) -> Value:
+        """The larger of two numbers; unspecified for NaN. It spares AMD the quieting of each operand."""
+    def sync_wave(self) -> None:
+        """As sync, among the lanes of one wave."""
+    def global_add(self, p: Operand, value: Operand, offset: int) -> None:
+        """Adds four floats to 16 aligned bytes, each in one step. It may flush subnormals."""
     def wgmma_i8(self, a: Operand, b: Operand, c: Operand, keep: int) -> Value:
         """Starts a b + keep c on a 64xNx32 block, for four waves. a and b describe LDS; N is twice c's length."""
     def wgmma_i8_registers(self, a: Operand, b: Operand, c: Operand, keep: int) -> Value:

@@ -26,6 +26,11 @@ class MmaOp:
     b: Layout | None  # None where it is read from LDS
     c: Layout
 
+    @property
+    def scaled(self) -> bool:
+        """Whether its op takes a and b as i32 words, and their scales and formats after c."""
+        return self.op_id.startswith("mfma_scale_")
+
 
 @dataclass(frozen=True)
 class ArchTarget:
