@@ -26,6 +26,7 @@ std::string encoded(int64_t value, std::string_view as) {
   // CDNA's s_waitcnt, on one counter alone. The load counter's six bits are split in two.
   if (as == "vmcnt") value = 0x0F70 | (value & 15) | (value >> 4) << 14;
   if (as == "lgkmcnt") value = 0xC07F | value << 8;
+  if (as == "bits") value *= 8;
   if (as == "swizzle") value = value << 10 | 31;
   if (as == "row_ror") value += 0x120;
   return std::to_string(value);
@@ -37,6 +38,15 @@ std::string_view spelled_by(const Flavor& flavor, std::string_view what) {
   if (what == "size_type") return flavor.size_type;
   ensure(what == "fence_tag", "the op table names a spelling that flavors lack");
   return flavor.fence_tag;
+}
+
+// A line may start with a mark that keeps it to some flavors. This gives the mark's length, or
+// nothing if the line is not for `flavor`.
+std::optional<size_t> mark_of(const Line& line, const Flavor& flavor) {
+  const std::string_view own = flavor.llvm_major < 22 ? "before 22: " : "since 22: ";
+  const std::string_view other = flavor.llvm_major < 22 ? "since 22: " : "before 22: ";
+  if (line[0].text.starts_with(other)) return std::nullopt;
+  return line[0].text.starts_with(own) ? own.size() : 0;
 }
 
 }  // namespace
@@ -72,9 +82,11 @@ void OpWriter::write(const Op& op) {
   if (!lowering.input.empty()) inputs.insert(lowering.input);
   if (!lowering.ptx.empty()) return write_ptx(op, lowering, types);
   for (const Line& pieces : lines_of(row, lowering)) {
+    const std::optional<size_t> mark = mark_of(pieces, flavor_);
+    if (!mark) continue;
     const size_t start = body.size();
-    body += "  ";
-    for (const Piece& piece : pieces) write_piece(body, piece, op, types);
+    body.append("  ").append(pieces[0].text, *mark);
+    for (const Piece& piece : std::span(pieces).subspan(1)) write_piece(body, piece, op, types);
     const std::string_view text = std::string_view(body).substr(start);
     if (const size_t at = text.find("@llvm."); at != std::string_view::npos) {
       const std::string_view intrinsic = text.substr(at, text.find('(', at) - at);

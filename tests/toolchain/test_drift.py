@@ -9,8 +9,10 @@ import os
 import re
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import op_checks
 from helpers.every_op import kernel_of_every_op
@@ -18,9 +20,12 @@ from helpers.every_op import kernel_of_every_op
 import rocke
 from rocke import _native
 from rocke.core.lower_llvm import LLVM_FLAVORS
+from rocke.instances import TileSpec, TraitSpec, UniversalGemmSpec, build_universal_gemm
 
 LIBRARIES = [*filter(None, [ctypes.util.find_library("LLVM-22"), *os.environ.get("ROCKE_TEST_LLVMS", "").split(":")])]
 ARCHES = ("gfx90a", "gfx942", "gfx950", "gfx1151", "gfx1201")
+
+build = cache(op_checks.build)
 
 
 def ask(library, *arguments):
@@ -30,6 +35,7 @@ def ask(library, *arguments):
     return json.loads(done.stdout)
 
 
+@cache
 def flavor_of(library):
     major = ask(library)["major"]
     return max(flavor for flavor in LLVM_FLAVORS if int(flavor[4:]) <= major)
@@ -64,11 +70,25 @@ def test_every_op_links_with_no_drift(library, tmp_path):
 
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_its_code_gives_numpys_values(library, tmp_path):
-    suites = ("structure", "positions", "across_lanes", "accesses", "buffers", "atoms")
-    checks = [op_checks.build(suite, arch) for suite in suites for arch in ("gfx950", "gfx1201")]
+    built = (build(suite, arch) for suite in op_checks.SUITES for arch in ("gfx950", "gfx1201"))
+    checks = list(filter(None, built))
     compiled = compile_with(library, flavor_of(library), [each.kernel for each in checks], tmp_path)
     for lanes, (_, _, hsaco) in zip(checks, compiled):
         lanes.check(f"emu:{lanes.target.gfx}", hsaco)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_its_pipelined_gemm_is_right_and_passes_the_sanitizer(library, tmp_path):
+    trait = TraitSpec(direct_to_lds=True, lds_swizzle=True)
+    spec = UniversalGemmSpec("drift", TileSpec(64, 64, 64, 2, 2), trait)
+    kernel = build_universal_gemm(spec, "gfx950")
+    [(text, seen, hsaco)] = compile_with(library, flavor_of(library), [kernel], tmp_path)
+    assert not drift(text, seen)
+    a, b = np.random.default_rng(0).integers(-2, 3, (2, 64, 320)).astype(np.float16)
+    c = np.full((64, 64), np.nan, np.float16)
+    gemm = rocke.device("emu:gfx950").load(hsaco)[spec.kernel_name()]
+    gemm.launch(1, spec.block_size, [a, b, c, *np.int32([64, 64, 320])])
+    np.testing.assert_array_equal(c, a.astype(int) @ b.astype(int).T)
 
 
 @pytest.mark.parametrize("library", [each for each in LIBRARIES if "22" in Path(each).name])

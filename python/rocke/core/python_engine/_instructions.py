@@ -16,6 +16,7 @@ _OF_ATTRIBUTE: dict[str, Callable[[int], object]] = {
     "cache": lambda n: "cg" if n == 16 else "ca",
     "vmcnt": lambda n: n // 16 * 0x4000 + 0xF70 + n % 16,
     "lgkmcnt": lambda n: 0xC07F + n * 0x100,
+    "bits": lambda n: n * 8,
     "swizzle": lambda n: n * 0x400 + 0x1F,
     "row_ror": lambda n: 0x120 + n,
 }
@@ -68,7 +69,9 @@ class Expansion:
         values = {name: value.text for name, value in self._operands.items()}
         values.update(("r", result.text) for result in self._op.results)
         lines = lowering["llvm"]
-        return [self._fill(line, values) for line in ([lines] if isinstance(lines, str) else lines)]
+        lines = [lines] if isinstance(lines, str) else lines
+        own = (line.removeprefix(self._flavor["mark"]) for line in lines)
+        return [self._fill(line, values) for line in own if not re.match(r"\w+ \d+: ", line)]
 
     def slice(self) -> Iterator[str]:
         (whole,), (part,), (first,) = self._op.operands, self._op.results, self._op.attributes

@@ -22,6 +22,7 @@ _FROM_22 = {
     "size_cast": "zext",
     "size_type": "i64",
     "fence_tag": "amdgpu-synchronize-as",
+    "mark": "since 22: ",
 }
 FLAVORS = {
     "llvm20": {
@@ -31,6 +32,7 @@ FLAVORS = {
         "size_cast": "bitcast",
         "size_type": "i32",
         "fence_tag": "amdgpu-as",
+        "mark": "before 22: ",
     },
     "llvm22": _FROM_22,
     "llvm23": _FROM_22,
