@@ -50,7 +50,17 @@ _IR_NAMES = (
     "SmemType", "TemporalHint", "Type", "Value", "VectorType",
 )  # fmt: skip
 _HOMES |= dict.fromkeys(_IR_NAMES, "rocke.core.ir")
-_SUBMODULES = ("core", "dispatch", "instances", "lang", "machine", "ops", "recipes", "reference", "runtime")
+_SUBMODULES = (
+    "core",
+    "dispatch",
+    "instances",
+    "lang",
+    "machine",
+    "ops",
+    "recipes",
+    "reference",
+    "runtime",
+)
 
 __version__ = "0.1.0"
 

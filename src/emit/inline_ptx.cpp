@@ -36,7 +36,8 @@ std::string references(size_t first, size_t count, bool braces) {
 
 }  // namespace
 
-std::vector<OpWriter::Register> OpWriter::unpack_registers(ValueId value, const std::string& prefix) {
+std::vector<OpWriter::Register> OpWriter::unpack_registers(ValueId value,
+                                                           const std::string& prefix) {
   const Type type = kernel_.types[value];
   if (type.space == Space::Lds) {
     line("{} = ptrtoint {} {} to i32", prefix, spell(type), name(value));
@@ -57,7 +58,8 @@ std::vector<OpWriter::Register> OpWriter::unpack_registers(ValueId value, const 
   return registers;
 }
 
-void OpWriter::pack_registers(ValueId result, const std::string& from, const std::string& from_type) {
+void OpWriter::pack_registers(ValueId result, const std::string& from,
+                              const std::string& from_type) {
   const Type held = in_registers(kernel_.types[result]);
   std::string so_far = held.count == 1 ? from : "poison";
   for (int i = 0; held.count > 1 && i < held.count; ++i) {

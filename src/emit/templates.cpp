@@ -39,7 +39,8 @@ Line parse_line(const ir::OpInfo& op, std::string_view text) {
       return braced ? c == '}' : std::isalnum(c) == 0 && c != '_';
     });
     const auto length = static_cast<size_t>(stop - text.begin());
-    line.push_back(parse_placeholder(op, braced ? text.substr(1, length - 1) : text.substr(0, length)));
+    line.push_back(
+        parse_placeholder(op, braced ? text.substr(1, length - 1) : text.substr(0, length)));
     text.remove_prefix(braced ? length + 1 : length);
   }
   line.push_back({Piece::Kind::Text, 0, std::string(text)});

@@ -69,10 +69,12 @@ std::vector<ValueId> Builder::use(std::span<const Value> values) const {
   std::vector<ValueId> ids;
   ids.reserve(values.size());
   for (const Value value : values) {
-    if (value.builder != this) fail("a value of another kernel is used in {}.", in_quotes(kernel_.name));
+    if (value.builder != this)
+      fail("a value of another kernel is used in {}.", in_quotes(kernel_.name));
     if (!scope_open_[scope_of_value_[value.id]])
-      fail("a value made inside a loop or branch is used after it. Make it a result of the loop "
-           "or branch.");
+      fail(
+          "a value made inside a loop or branch is used after it. Make it a result of the loop "
+          "or branch.");
     ids.push_back(value.id);
   }
   return ids;
@@ -138,7 +140,8 @@ Value Builder::allocate_lds(int64_t bytes, int alignment, DType element) {
 
 void Builder::begin(Opcode code, std::span<const Value> operands) {
   ensure(is_control_flow(code) && code != Opcode::Yield, "begin takes control flow");
-  if (pending_.size() >= kMaxNesting) fail("control flow is nested more than {} deep.", kMaxNesting);
+  if (pending_.size() >= kMaxNesting)
+    fail("control flow is nested more than {} deep.", kMaxNesting);
   Op op{code, use(operands), {}, {}, {}, location_};
   if (code == Opcode::If && (operands.size() != 1 || operands[0].type() != DType::I1))
     fail<TypeError>("a condition must be one i1, such as the result of a comparison.");
@@ -148,7 +151,8 @@ void Builder::begin(Opcode code, std::span<const Value> operands) {
     if ((index != DType::I32 && index != DType::I64) || operands[1].type() != index ||
         operands[2].type() != index)
       fail<TypeError>("a loop's bounds and step must be all i32 or all i64, not {}, {} and {}.",
-                      to_string(index), to_string(operands[1].type()), to_string(operands[2].type()));
+                      to_string(index), to_string(operands[1].type()),
+                      to_string(operands[2].type()));
     if (const int64_t step = constant_of(operands[2]).value_or(1); step < 1)
       fail("a loop's step must be positive, not {}.", step);
   }
@@ -188,8 +192,9 @@ void Builder::close_region(std::span<const Value> yields) {
     const bool condition = op.code == Opcode::While && op.regions.empty();
     const std::vector<Type> wanted = condition ? std::vector<Type>{DType::I1} : carried_types(op);
     if (given != wanted)
-      fail<TypeError>("this {} must yield ({}), not ({}).", op.code == Opcode::If ? "branch" : "loop",
-                      join(wanted, ", ", to_string), join(given, ", ", to_string));
+      fail<TypeError>("this {} must yield ({}), not ({}).",
+                      op.code == Opcode::If ? "branch" : "loop", join(wanted, ", ", to_string),
+                      join(given, ", ", to_string));
   }
   Scope& scope = scopes_.back();
   scope.region.ops.push_back({Opcode::Yield, std::move(ids), {}, {}, {}, location_});

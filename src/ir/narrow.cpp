@@ -87,9 +87,11 @@ Value encode(Value x, const Minifloat& format) {
   const Value subnormal = as(sum, DType::I32) - ((127 + exponent) << 23);
   Value code = select(magnitude < ((128 - format.bias) << 23), subnormal, normal);
   code = min(code, format.largest_code() + (format.specials == Specials::None ? 0 : 1));
-  if (format.specials == Specials::Ieee) code = select(is_nan(x), code | 1 << (format.fraction_bits - 1), code);
+  if (format.specials == Specials::Ieee)
+    code = select(is_nan(x), code | 1 << (format.fraction_bits - 1), code);
   const Value with_sign = code | bits >> 31 << sign_bit;
-  return format.specials == Specials::NegativeZero ? select(equal(code, 0), 0, with_sign) : with_sign;
+  return format.specials == Specials::NegativeZero ? select(equal(code, 0), 0, with_sign)
+                                                   : with_sign;
 }
 
 Value widen(Value narrow) {
@@ -97,7 +99,8 @@ Value widen(Value narrow) {
   const Type type = narrow.type();
   if (type.element == DType::TF32) return as(as(narrow, DType::I32) & -8192, DType::F32);
   if (converts_in_hardware(b, type.element)) return in_pairs(Opcode::Fp8ToF32, narrow, DType::F32);
-  const Value codes = b.op(Opcode::Zext, {as(narrow, DType::I8)}, {}, type.with_element(DType::I32));
+  const Value codes =
+      b.op(Opcode::Zext, {as(narrow, DType::I8)}, {}, type.with_element(DType::I32));
   return decode(codes, minifloat(type.element));
 }
 
@@ -116,7 +119,7 @@ Value saturate(Value x, DType to) {
     return select(whole < end, convert(whole, to), INT64_MAX >> (64 - bits(to)));
   }
   if (bits(to) > 16) return convert(x, to);
-  const double largest = bits(to) == 8     ? minifloat(to).largest()
+  const double largest = bits(to) == 8      ? minifloat(to).largest()
                          : to == DType::F16 ? 65504
                                             : std::ldexp(255.0, 120);
   const Value clamped = select(is_nan(x), x, min(max(x, -largest), largest));

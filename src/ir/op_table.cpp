@@ -24,7 +24,8 @@ struct TypeClass {
 
 // A thread's share of 64xN sums, for the N that every kind of wgmma has.
 bool is_wgmma_sums(Type type, DType element) {
-  return type.element == element && type.count <= 128 && type.count % (type.count < 16 ? 4 : 8) == 0;
+  return type.element == element && type.count <= 128 &&
+         type.count % (type.count < 16 ? 4 : 8) == 0;
 }
 
 constexpr auto kTypeClasses = std::to_array<TypeClass>({
@@ -126,7 +127,8 @@ OpInfo parse_op(Opcode code, const std::string& name, const Json& entry) {
   ensure(op.variables.size() <= kMaxTypeVariables, "too many type variables");
   parse_signature(op);
   if (entry.contains("lower"))
-    for (const Json& lowering : entry["lower"]) op.lowerings.push_back(parse_lowering(op, lowering));
+    for (const Json& lowering : entry["lower"])
+      op.lowerings.push_back(parse_lowering(op, lowering));
   else if (!op.structural)
     op.lowerings.push_back(parse_lowering(op, entry));
   return op;

@@ -143,7 +143,8 @@ class Parser {
     else if (key == "lds")
       kernel_.lds_bytes = number<int>();
     else
-      fail("unknown setting {}. The settings are arch, block, cluster, waves, lds.", in_quotes(key));
+      fail("unknown setting {}. The settings are arch, block, cluster, waves, lds.",
+           in_quotes(key));
   }
 
   void parse_ops(Region& region, int depth) {

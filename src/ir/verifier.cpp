@@ -54,11 +54,13 @@ class Verifier {
     for (size_t i = 0; i < parameters.size(); ++i) {
       const Type type = parameters[i];
       const bool number = type.is_data() && type.count == 1 && type.element != DType::I1;
-      const bool map = type.space == Space::TensorMap && (!target_ || target_->has(Feature::Hopper));
+      const bool map =
+          type.space == Space::TensorMap && (!target_ || target_->has(Feature::Hopper));
       if (!number && !map && type.space != Space::Global)
-        fail<TypeError>("parameter {} is {}. A parameter is a number, a global pointer or, on a "
-                        "target with TMA, a tensor map.",
-                        in_quotes(kernel_.parameter_names[i]), to_string(type));
+        fail<TypeError>(
+            "parameter {} is {}. A parameter is a number, a global pointer or, on a "
+            "target with TMA, a tensor map.",
+            in_quotes(kernel_.parameter_names[i]), to_string(type));
     }
   }
 
@@ -67,7 +69,8 @@ class Verifier {
       fail("it was built for {}, and cannot be compiled for {}. Build it with arch=\"{}\".",
            in_quotes(kernel_.arch), target.name, target.name);
     if (kernel_.lds_bytes > target.lds_bytes)
-      fail("it needs {} bytes of LDS; {} has {}.", kernel_.lds_bytes, target.name, target.lds_bytes);
+      fail("it needs {} bytes of LDS; {} has {}.", kernel_.lds_bytes, target.name,
+           target.lds_bytes);
     if (kernel_.cluster_size > 1 && !target.has(Feature::Hopper))
       fail("{} has no clusters of workgroups.", target.name);
   }
@@ -83,7 +86,8 @@ class Verifier {
 
   static void expect(std::string_view what, const Types& given, const Types& wanted) {
     const auto show = [](const Types& types) { return join(types, ", ", to_string); };
-    if (given != wanted) fail<TypeError>("{}: got ({}), need ({}).", what, show(given), show(wanted));
+    if (given != wanted)
+      fail<TypeError>("{}: got ({}), need ({}).", what, show(given), show(wanted));
   }
 
   void define(const std::vector<ValueId>& values) {

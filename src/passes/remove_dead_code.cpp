@@ -70,7 +70,8 @@ class Sweeper {
   }
 
   void sweep(Region& region) {
-    std::erase_if(region.ops, [&](const Op& op) { return op.code != Opcode::Yield && !is_needed(op); });
+    std::erase_if(region.ops,
+                  [&](const Op& op) { return op.code != Opcode::Yield && !is_needed(op); });
     for (Op& op : region.ops) {
       if (op.regions.empty()) continue;
       const std::vector<ValueId> results = op.results;

@@ -59,7 +59,8 @@ class Analysis {
   void visit_control_flow(const Op& op) {
     const size_t count = op.results.size();
     if (op.code == For)
-      raise(op.regions[0].arguments[0], std::max(variation_[op.operands[0]], variation_[op.operands[2]]));
+      raise(op.regions[0].arguments[0],
+            std::max(variation_[op.operands[0]], variation_[op.operands[2]]));
     for (size_t i = 0; i < count; ++i) {
       Varies carried = variation_[op.regions.back().ops.back().operands[i]];
       const ValueId other = op.code == If ? op.regions[0].ops.back().operands[i]
@@ -78,12 +79,15 @@ class Analysis {
 
 }  // namespace
 
-std::vector<Varies> find_variation(const KernelDef& kernel) { return Analysis(kernel).run(kernel.body); }
+std::vector<Varies> find_variation(const KernelDef& kernel) {
+  return Analysis(kernel).run(kernel.body);
+}
 
 Varies control_of(const Op& op, const std::vector<Varies>& variation) {
   if (op.code == While) return variation[op.regions[0].ops.back().operands[0]];
   if (op.code == If) return variation[op.operands[0]];
-  return std::max({variation[op.operands[0]], variation[op.operands[1]], variation[op.operands[2]]});
+  return std::max(
+      {variation[op.operands[0]], variation[op.operands[1]], variation[op.operands[2]]});
 }
 
 }  // namespace rocke

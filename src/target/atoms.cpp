@@ -73,7 +73,8 @@ Atom wgmma(int n, DType input) {
   for (Fragment* fragment : {&atom.a, &atom.c}) fragment->threads.push_back({4, 0, 16});
   atom.c.slots.push_back({n / 8, 1, 8});
   const std::string op = format("wgmma_{}", name(input));
-  return {op, Feature::Hopper, 64, n, atom.k, input, atom.accumulator, 128, true, atom.a, {}, atom.c};
+  return {op,   Feature::Hopper, 64, n,     atom.k, input, atom.accumulator, 128,
+          true, atom.a,          {}, atom.c};
 }
 
 const std::vector<Atom>& all_atoms() {

@@ -12,8 +12,8 @@ namespace {
 
 // In the order of Feature.
 constexpr auto kFeatureNames = std::to_array<std::string_view>(
-    {"amdgpu", "ptx", "cdna", "cdna2", "cdna3", "cdna4", "rdna3", "rdna4", "buffer_loads", "direct_to_lds",
-     "direct_to_lds16", "lds_transpose", "ocp_fp8", "hopper"});
+    {"amdgpu", "ptx", "cdna", "cdna2", "cdna3", "cdna4", "rdna3", "rdna4", "buffer_loads",
+     "direct_to_lds", "direct_to_lds16", "lds_transpose", "ocp_fp8", "hopper"});
 
 // "gfx942:sramecc+:xnack-" without its feature settings. Code objects leave both features unset,
 // which matches a device in any mode.

@@ -18,9 +18,10 @@ Digits canonical(const Digits& digits) {
     total *= digit.size;
     if (digit.size < 1 || digit.step < 0 || digit.step > kMaxElements || total > kMaxElements ||
         (digit.axis != 0 && digit.axis != 1))
-      fail("a layout's digit has a positive size, axis 0 or 1, and a step of 0 or more; a layout "
-           "has at most {} threads or slots.",
-           kMaxElements);
+      fail(
+          "a layout's digit has a positive size, axis 0 or 1, and a step of 0 or more; a layout "
+          "has at most {} threads or slots.",
+          kMaxElements);
     if (digit.size == 1) continue;
     if (digit.step == 0) digit.axis = 0;
     if (!result.empty() && result.back().axis == digit.axis &&
@@ -99,9 +100,10 @@ Layout::Layout(const Digits& threads, const Digits& slots)
   const Digits all = threads_ + slots_;
   shape_ = {extent(all, 0), extent(all, 1)};
   if (shape_[0] == 0 || shape_[1] == 0 || int64_t{shape_[0]} * shape_[1] > kMaxElements)
-    fail("threads[{}] slots[{}] is no layout: the digits must cover a tile of at most {} elements "
-         "with no gap or overlap.",
-         show(threads_), show(slots_), kMaxElements);
+    fail(
+        "threads[{}] slots[{}] is no layout: the digits must cover a tile of at most {} elements "
+        "with no gap or overlap.",
+        show(threads_), show(slots_), kMaxElements);
 }
 
 Layout Layout::spread(Shape shape, int inner, int width, int threads) {

@@ -35,7 +35,8 @@ ROCKE_OMIT_TARGET(X86)
 ROCKE_OMIT_TARGET(XCore)
 ROCKE_OMIT_TARGET(Xtensa)
 
-// LLD's link-time optimiser would load Polly. rocke links machine code only, so this is never called.
+// LLD's link-time optimiser would load Polly. rocke links machine code only, so this is never
+// called.
 void getPollyPluginInfo() {}  // NOLINT(readability-identifier-naming, misc-use-internal-linkage)
 
 // glibc has this from 2.36 on; Ubuntu 22.04 has 2.35. LLVM uses it to name temporary files.

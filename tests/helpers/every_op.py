@@ -5,7 +5,6 @@ import sys
 
 import rocke
 from helpers.lanes import NUMPY
-
 from rocke.core._builder import engine_table
 from rocke.core.arch import ArchTarget
 from rocke.core.ir import BUFFER, I1, I8, I32, TENSOR_MAP, IRBuilder, PtrType, VectorType
@@ -98,7 +97,11 @@ def kernel_of_every_op(arch):
 
 def _compile_every_typing(arch, count, uniform):
     """Gives the number of calls: of each op with a type variable, with each type that fits."""
-    types = [VectorType(parse_type(name), count).name for name in NUMPY if "fp8e4m3" in name or "8e" not in name]
+    types = [
+        VectorType(parse_type(name), count).name
+        for name in NUMPY
+        if "fp8e4m3" in name or "8e" not in name
+    ]
     types += ["ptr<i8,global>", "ptr<i8,lds>", "i1", "i8", "i1x8", "i1x32", "i32"]
     calls = 0
     for row in (row for row in rows_on(arch) if row.variables and "ma_" not in row.name):

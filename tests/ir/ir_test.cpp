@@ -16,7 +16,8 @@ namespace {
 
 using rocke::testing::fails_with;
 
-constexpr std::string_view kLoops = R"(kernel "loops" block=64 (%p "p": ptr<i32,global>, %n "n": i32) {
+constexpr std::string_view kLoops =
+    R"(kernel "loops" block=64 (%p "p": ptr<i32,global>, %n "n": i32) {
   %zero = const [0] : i32
   %one = const [1] : i32
   %t = thread_id_x : i32

@@ -9,14 +9,20 @@ static char data[1 << 16];
 static size_t size;
 static int language, made;
 
-#define CREATE(name) int amd_comgr_##name(uint64_t* handle) { *handle = 1; return 0; }
-#define IGNORE(name) int amd_comgr_##name(void) { return 0; }
-CREATE(create_action_info) CREATE(create_data_set)
-IGNORE(destroy_action_info) IGNORE(destroy_data_set) IGNORE(release_data) IGNORE(data_set_add)
-IGNORE(action_info_set_isa_name) IGNORE(action_info_set_logging) IGNORE(action_info_set_option_list)
-IGNORE(set_data_name) IGNORE(create_data) IGNORE(action_data_get_data)
+#define CREATE(name)                       \
+  int amd_comgr_##name(uint64_t* handle) { \
+    *handle = 1;                           \
+    return 0;                              \
+  }
+#define IGNORE(name) \
+  int amd_comgr_##name(void) { return 0; }
+CREATE(create_action_info)
+CREATE(create_data_set) IGNORE(destroy_action_info) IGNORE(destroy_data_set) IGNORE(release_data)
+    IGNORE(data_set_add) IGNORE(action_info_set_isa_name) IGNORE(action_info_set_logging)
+        IGNORE(action_info_set_option_list) IGNORE(set_data_name) IGNORE(create_data)
+            IGNORE(action_data_get_data)
 
-void amd_comgr_get_version(size_t* major, size_t* minor) {
+                void amd_comgr_get_version(size_t* major, size_t* minor) {
   *major = (size_t)atoi(getenv("FAKE_COMGR_MAJOR"));
   *minor = 0;
 }
@@ -32,8 +38,14 @@ int amd_comgr_set_data(uint64_t datum, size_t bytes, const char* from) {
 }
 
 int amd_comgr_do_action(int action) {
-  made = action == 0 ? 1 : language != 4 ? 5 : action == 2 ? 6 : action == 4 ? 7 : action == 7 ? 8 : 5;
-  if (made == 1) size = (size_t)sprintf(data, "rocke_llvm \"%s.0.0git\"", getenv("FAKE_COMGR_LLVM"));
+  made = action == 0     ? 1
+         : language != 4 ? 5
+         : action == 2   ? 6
+         : action == 4   ? 7
+         : action == 7   ? 8
+                         : 5;
+  if (made == 1)
+    size = (size_t)sprintf(data, "rocke_llvm \"%s.0.0git\"", getenv("FAKE_COMGR_LLVM"));
   if (made == 5) size = (size_t)sprintf(data, "no such action or language");
   if (made > 5) data[size++] = (char)('0' + action);
   return made == 5;

@@ -43,9 +43,13 @@ def compile_file(arch, path):
     source = call("CreateMemoryBufferWithMemoryRangeCopy", text, c_size_t(len(text)), b"kernel")
     must("ParseIRInContext", call("ContextCreate"), source, byref(module))
     must("VerifyModule", module, RETURN_STATUS)
-    layout = call("CopyStringRepOfTargetData", call("CreateTargetDataLayout", machine), gives=c_char_p)
+    layout = call(
+        "CopyStringRepOfTargetData", call("CreateTargetDataLayout", machine), gives=c_char_p
+    )
     seen = {"data_layout": layout.decode(), "intrinsics": sorted(intrinsics(module))}
-    must("TargetMachineEmitToFile", machine, module, bytes(Path(path).with_suffix(".o")), OBJECT_FILE)
+    must(
+        "TargetMachineEmitToFile", machine, module, bytes(Path(path).with_suffix(".o")), OBJECT_FILE
+    )
     return seen
 
 

@@ -76,7 +76,9 @@ def test_it_stays_within_its_limit_and_keeps_what_is_used(folder, monkeypatch):
             break
         compiled(f"k{index}")
     assert entry.exists() and foreign.exists() and stale[-1].exists()
-    assert sum(path.stat().st_size for path in entry.parent.iterdir() if path != foreign) <= 2**20 / 16
+    assert (
+        sum(path.stat().st_size for path in entry.parent.iterdir() if path != foreign) <= 2**20 / 16
+    )
 
 
 def test_a_folder_that_cannot_be_written_is_harmless(folder):
@@ -89,11 +91,16 @@ def start(before=""):
         f"import sys, rocke; kernel = rocke.parse_ir({text()!r}); {before}\n"
         "sys.stdout.buffer.write(rocke.compile_kernel(kernel, arch='gfx942').hsaco)"
     )
-    return subprocess.Popen([sys.executable, "-B", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    return subprocess.Popen(
+        [sys.executable, "-B", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
 
 
 def limit_files(size):
-    return f"import resource as r; r.setrlimit(r.RLIMIT_FSIZE, ({size}, {size})); r.setrlimit(r.RLIMIT_CORE, (0, 0))"
+    return (
+        f"import resource as r; r.setrlimit(r.RLIMIT_FSIZE, ({size}, {size})); "
+        "r.setrlimit(r.RLIMIT_CORE, (0, 0))"
+    )
 
 
 def test_a_full_disk_is_harmless_and_leaves_nothing(folder):
@@ -138,7 +145,18 @@ def test_its_settings(folder, monkeypatch, tmp_path, capsys):
 
 
 def test_an_op_finds_its_kernel_from_an_earlier_process(folder):
-    command = [sys.executable, "-m", "rocke", "run", "gemm", "-m32", "-n32", "-k32", "--device", "emu:gfx942"]
+    command = [
+        sys.executable,
+        "-m",
+        "rocke",
+        "run",
+        "gemm",
+        "-m32",
+        "-n32",
+        "-k32",
+        "--device",
+        "emu:gfx942",
+    ]
     files = []
     for _ in range(2):
         subprocess.run(command, check=True, capture_output=True)

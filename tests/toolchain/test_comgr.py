@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import op_checks
 
 import rocke
+from helpers import op_checks
 from rocke import _native
 
 REAL = os.environ.get("ROCKE_TEST_COMGR")
@@ -37,7 +37,9 @@ def compile_elsewhere(library, major=3, llvm=20):
     script = f"import rocke; print(rocke.compile_kernel(rocke.parse_ir({EMPTY!r})).hsaco.decode())"
     settings = {"ROCKE_COMPILER": "comgr", "ROCKE_COMGR_LIBRARY": str(library)}
     settings |= {"FAKE_COMGR_MAJOR": str(major), "FAKE_COMGR_LLVM": str(llvm)}
-    return subprocess.run([sys.executable, "-c", script], env=os.environ | settings, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | settings, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1151"])
@@ -49,10 +51,23 @@ def test_comgrs_code_gives_numpys_values(comgr, suite, arch):
 def test_an_op_is_compiled_by_the_compiler_that_is_set(comgr, monkeypatch, tmp_path):
     monkeypatch.setenv("ROCKE_COMPILER", "comgr")
     monkeypatch.setenv("ROCKE_CACHE_DIR", str(tmp_path))
-    command = [sys.executable, "-m", "rocke", "run", "gemm", "-m64", "-n64", "-k96", "--device", "emu:gfx942"]
+    command = [
+        sys.executable,
+        "-m",
+        "rocke",
+        "run",
+        "gemm",
+        "-m64",
+        "-n64",
+        "-k96",
+        "--device",
+        "emu:gfx942",
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    linkers = {entry.read_bytes().partition(b"Linker: ")[2][:12] for entry in tmp_path.rglob("*.kernel")}
+    linkers = {
+        entry.read_bytes().partition(b"Linker: ")[2][:12] for entry in tmp_path.rglob("*.kernel")
+    }
     ours = rocke.compile_kernel(rocke.parse_ir(EMPTY), compiler="builtin").hsaco
     assert linkers and ours.partition(b"Linker: ")[2][:12] not in linkers
 
@@ -62,7 +77,9 @@ def test_comgrs_log_is_in_the_error(comgr):
         _native.compile_llvm("nonsense", "gfx942", "comgr")
 
 
-@pytest.mark.parametrize(("llvm", "flavor"), [(20, "llvm20"), (21, "llvm20"), (22, "llvm22"), (24, "llvm23")])
+@pytest.mark.parametrize(
+    ("llvm", "flavor"), [(20, "llvm20"), (21, "llvm20"), (22, "llvm22"), (24, "llvm23")]
+)
 def test_version_3_has_its_own_numbers_and_tells_the_flavor(stand_in, llvm, flavor):
     done = compile_elsewhere(stand_in, llvm=llvm)
     text = rocke.lower_kernel_to_llvm(rocke.parse_ir(EMPTY), llvm_flavor=flavor)

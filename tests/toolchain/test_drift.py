@@ -14,15 +14,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import op_checks
-from helpers.every_op import kernel_of_every_op
 
 import rocke
+from helpers import op_checks
+from helpers.every_op import kernel_of_every_op
 from rocke import _native
 from rocke.core.lower_llvm import LLVM_FLAVORS
 from rocke.instances import TileSpec, TraitSpec, UniversalGemmSpec, build_universal_gemm
 
-LIBRARIES = [*filter(None, [ctypes.util.find_library("LLVM-22"), *os.environ.get("ROCKE_TEST_LLVMS", "").split(":")])]
+LIBRARIES = [
+    *filter(
+        None,
+        [ctypes.util.find_library("LLVM-22"), *os.environ.get("ROCKE_TEST_LLVMS", "").split(":")],
+    )
+]
 ARCHES = ("gfx90a", "gfx942", "gfx950", "gfx1151", "gfx1201")
 
 build = cache(op_checks.build)
@@ -30,7 +35,9 @@ build = cache(op_checks.build)
 
 def ask(library, *arguments):
     script = Path(__file__).with_name("other_llvm.py")
-    done = subprocess.run([sys.executable, script, library, *arguments], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, script, library, *arguments], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -63,7 +70,9 @@ def drift(text, seen):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_every_op_links_with_no_drift(library, tmp_path):
     kernels = [kernel_of_every_op(arch) for arch in ARCHES]
-    for arch, (text, seen, hsaco) in zip(ARCHES, compile_with(library, flavor_of(library), kernels, tmp_path)):
+    for arch, (text, seen, hsaco) in zip(
+        ARCHES, compile_with(library, flavor_of(library), kernels, tmp_path)
+    ):
         assert not drift(text, seen), f"{arch}: LLVM's data layout is {seen['data_layout']}"
         assert rocke.analyze_hsaco(hsaco).arch == arch
 
