@@ -69,9 +69,8 @@ class Parser {
   template <class Int>
   static Int to_number(std::string_view text, int base) {
     Int value = 0;
-    const char* end = text.data() + text.size();
-    const auto [stop, error] = std::from_chars(text.data(), end, value, base);
-    if (stop != end || error != std::errc()) fail("{} is not a number in range.", in_quotes(text));
+    const auto [stop, error] = std::from_chars(text.begin(), text.end(), value, base);
+    if (stop != text.end() || error != std::errc()) fail("{} is not a number in range.", in_quotes(text));
     return value;
   }
 

@@ -1,6 +1,7 @@
 // The builder, the text form and the passes, with no compiler.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
 
 #include "emit/llvm.h"

@@ -63,7 +63,7 @@ def launch_on_the_second_gpu():
     gpu, current = rocke.device("hip:1"), ctypes.c_int(-1)
     count = gpu.upload(np.zeros(1, np.int32))
     seen = ctypes.c_int32.from_address(count.address)
-    launch, grid = counter(gpu.arch), (5, 1, 1)
+    launch, grid = counter(get_device_arch(1)), (5, 1, 1)
     launch({"count": count}, config=LaunchConfig(stream=7, grid=grid, fence=False))
     with no_fence():
         launch({"count": count}, config=LaunchConfig(stream=7, grid=grid))

@@ -5,9 +5,9 @@ import operator
 import os
 import sys
 from collections import UserDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from rocke import _native
 from rocke._native import KernelDef
@@ -56,6 +56,15 @@ class KernelAttrs(UserDict[str, int]):
         self._builder.engine().configure(*self._header.values())
 
 
+if TYPE_CHECKING:
+
+    class OpenKernel(KernelDef):
+        """What a builder adds to its KernelDef."""
+
+        attrs: KernelAttrs
+        refresh: Callable[[], None]
+
+
 class Builder:
     def __init__(
         self, kernel_name: str, *, arch: str | None = None, capture_loc: bool | None = None
@@ -71,16 +80,15 @@ class Builder:
         self._parameters: dict[str, Value] = {}
         self._stale = False
         self._closed = ""  # why no op may be written now
-        self._kernel: Any = self._engine.snapshot()
+        self._kernel = cast("OpenKernel", self._engine.snapshot())
         self._kernel.attrs = KernelAttrs(self)
         self._kernel.refresh = self._refresh
 
     @property
-    def kernel(self) -> KernelDef:
+    def kernel(self) -> "OpenKernel":
         """The verified kernel. Its `attrs` take max_workgroup_size, waves_per_eu, cluster_size."""
         self._refresh()
-        kernel: KernelDef = self._kernel
-        return kernel
+        return self._kernel
 
     def _refresh(self) -> None:
         if self._stale:

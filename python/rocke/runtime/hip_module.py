@@ -1,10 +1,13 @@
 """rocKE's way to ask which GPU a program will run on."""
 
-from rocke.devices import device
+from rocke import devices
 
 __all__ = ["get_device_arch"]
 
 
-def get_device_arch() -> str:
-    """The target of the default device, such as "gfx950". Without a GPU, that is the emulator."""
-    return device().arch
+def get_device_arch(device: int | None = None) -> str:
+    """The target of this HIP device, such as "gfx950", or else of the default device.
+
+    Without a GPU, the default device is the emulator.
+    """
+    return devices.device(None if device is None else f"hip:{device}").arch
