@@ -20,6 +20,11 @@ namespace rocke {
   OPERATION(conv1d) OPERATION(conv2d) OPERATION(conv3d) FAMILY(conv_implicit) FAMILY(conv_direct) \
   OPERATION(conv_data_grad) OPERATION(conv_weight_grad) \
   OPERATION(max_pool) OPERATION(avg_pool) OPERATION(im2col) FAMILY(pool) \
+  OPERATION(topk_softmax) OPERATION(moe_sort) OPERATION(fused_moe) \
+  FAMILY(topk_softmax) FAMILY(moe_sort) FAMILY(moe_rows) \
+  /* linear attention */ \
+  OPERATION(gated_delta_rule) FAMILY(delta_chunks) FAMILY(delta_scan) \
+  OPERATION(gated_delta_step) FAMILY(delta_step) \
   /* rows and elements */ \
   OPERATION(rms_norm) OPERATION(layer_norm) OPERATION(smooth_quant) FAMILY(norm) \
   OPERATION(softmax) FAMILY(softmax) \

@@ -47,3 +47,8 @@ from rocke.ops._conv import conv_weight_grad as conv_weight_grad
 from rocke.ops._conv import max_pool as max_pool
 from rocke.ops._conv import avg_pool as avg_pool
 from rocke.ops._conv import im2col as im2col
+from rocke.ops._moe import fused_moe as fused_moe
+from rocke.ops._moe import moe_sort as moe_sort
+from rocke.ops._moe import topk_softmax as topk_softmax
+from rocke.ops._delta import gated_delta_rule as gated_delta_rule
+from rocke.ops._delta import gated_delta_step as gated_delta_step

@@ -31,3 +31,12 @@ from rocke.reference._conv import max_pool as max_pool
 from rocke.reference._conv import avg_pool as avg_pool
 from rocke.reference._conv import im2col as im2col
 from rocke.reference._conv import pool_error as pool_error
+from rocke.reference._moe import fused_moe as fused_moe
+from rocke.reference._moe import fused_moe_error as fused_moe_error
+from rocke.reference._moe import moe_sort as moe_sort
+from rocke.reference._moe import topk_softmax as topk_softmax
+from rocke.reference._moe import topk_softmax_error as topk_softmax_error
+from rocke.reference._delta import gated_delta_rule as gated_delta_rule
+from rocke.reference._delta import gated_delta_rule_error as gated_delta_rule_error
+from rocke.reference._delta import gated_delta_step as gated_delta_step
+from rocke.reference._delta import gated_delta_step_error as gated_delta_step_error

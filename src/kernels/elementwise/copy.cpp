@@ -146,6 +146,17 @@ TensorArg densified(Planner& planner, const TensorArg& tensor) {
   return dense;
 }
 
+TensorArg DenseResults::place_of(const TensorArg& result) {
+  if (is_dense(result) && result.address % 16 == 0)
+    return TensorArg::dense(result.dtype, result.shape, result.address);
+  copies_.push_back({planner_.workspace(result.dtype, result.shape), result});
+  return copies_.back()[0];
+}
+
+void DenseResults::deliver() const {
+  for (const auto& [from, to] : copies_) add_copy(planner_, from, to);
+}
+
 void add_clear(Planner& planner, const TensorArg& to) {
   if (to.elements() == 0) return;
   RowJob job{.family = &copy_family(),

@@ -1,6 +1,8 @@
 // Copies between views, as a part of another op's plan.
 #pragma once
 
+#include <array>
+
 #include "kernels/operation.h"
 
 namespace rocke {
@@ -11,5 +13,20 @@ void add_copy(Planner& planner, const TensorArg& from, const TensorArg& to);
 TensorArg densified(Planner& planner, const TensorArg& tensor);
 // Sets every element to zero, at any strides.
 void add_clear(Planner& planner, const TensorArg& to);
+
+// For a kernel that writes only dense tensors which start on 16 bytes.
+class DenseResults {
+ public:
+  explicit DenseResults(Planner& planner) : planner_(planner) {}
+
+  // `result` if it is one, and otherwise a stand-in in the workspace.
+  TensorArg place_of(const TensorArg& result);
+  // After the kernel: copies the stand-ins to their results.
+  void deliver() const;
+
+ private:
+  Planner& planner_;
+  std::vector<std::array<TensorArg, 2>> copies_;
+};
 
 }  // namespace rocke

@@ -24,8 +24,10 @@ std::vector<JointAxis> leading_axes(const RowJob& job, size_t count) {
     for (const RowJob::Tensor& tensor : job.tensors)
       axes[i].strides.push_back(tensor.view.strides[i]);
   }
-  std::ranges::stable_sort(axes, std::greater(),
-                           [](const JointAxis& axis) { return std::abs(axis.strides[0]); });
+  // An axis that repeats the first tensor goes outside those that step through it.
+  std::ranges::stable_sort(axes, std::greater(), [](const JointAxis& axis) {
+    return axis.strides[0] == 0 ? INT64_MAX : std::abs(axis.strides[0]);
+  });
   axes = folded(std::move(axes));
   if (axes.empty()) axes.push_back({1, Extents(job.tensors.size())});
   return axes;

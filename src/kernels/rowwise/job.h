@@ -39,7 +39,7 @@ struct RowJob {
   void add_ports(const Call& call, std::initializer_list<std::string_view> names);
   // One for Rows::read_one and write_one, with a last axis of its own.
   void add_beside(std::string name, const TensorArg& tensor);
-  // A matrix for Rows::look_up.
+  // One with a first axis of its own, for Rows::look_up and redirect.
   void add_table(const std::string& name, const TensorArg& table);
   void add_real(std::string name, double value);
   void add_integer(std::string name, int64_t value);

@@ -1,7 +1,6 @@
 // RMS norm, layer norm and smooth quantisation: each scales a row, and may quantise the result.
 #include <cmath>
 
-#include "ir/narrow.h"
 #include "kernels/rowwise/checks.h"
 #include "kernels/rowwise/job.h"
 #include "kernels/rowwise/rows.h"
@@ -14,19 +13,6 @@ namespace {
 using namespace tile;
 
 enum class Norm : uint8_t { Rms, Layer, None };
-
-// The factor that takes a row's largest magnitude to the largest of out's type. Its inverse is
-// written to `scale`.
-Tile quantizing_factor(Rows& rows, const Rows::Piece& piece) {
-  const DType dtype = rows.dtype("out");
-  const double limit = dtype == DType::I8 ? 127 : ir::minifloat(dtype).largest();
-  const Tile largest = rows.largest(
-      [&] { return map(piece(), [](Value x) { return x.builder->op(Opcode::Fabs, {x}); }); });
-  const Tile scale =
-      map(largest, [&](Value x) { return larger(x, x.builder->real(0x1p-100)) / limit; });
-  rows.write_one("scale", scale);
-  return map(scale, [](Value x) { return 1.0 / x; });
-}
 
 void norm(Rows& rows) {
   const auto kind =

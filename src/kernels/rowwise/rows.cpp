@@ -139,7 +139,7 @@ Tile Rows::read_piece(const Operand& from, Value moved, Value wanted) const {
 
 Tile Rows::read_raw(std::string_view name) {
   if (operand(name).reach == Reach::Number) return Tile::filled(layout_, number(name), spec_.width);
-  if (!held_.contains(name)) held_.emplace(name, read_piece(tensor(name), {}, {}));
+  if (!held_.contains(name)) held_.emplace(name, read_piece(tensor(name), {}, tensor(name).valid));
   return held_.find(name)->second;
 }
 
@@ -150,11 +150,18 @@ Tile Rows::look_up(std::string_view name, Value index, Value valid) const {
   return read_piece(tensor(name), wide(index) * number(format("{}_pitch", name)), valid);
 }
 
+void Rows::redirect(std::string_view name, Value index, Value valid) {
+  Operand moved = tensor(name);
+  moved.start = offset_by(moved.start, wide(index) * number(format("{}_pitch", name)));
+  moved.valid = valid;
+  operands_.find(name)->second = moved;
+}
+
 void Rows::write(std::string_view name, const Tile& piece) const {
   const Operand& to = tensor(name);
   const Tile runs = piece.rearranged(layout_, spec_.width);
   for (int chunk = 0; chunk < spec_.config.chunks; ++chunk)
-    write_run(to, address(to, {}, chunk), inside(chunk), runs.chunks()[chunk]);
+    write_run(to, address(to, {}, chunk), to.valid ? to.valid & inside(chunk) : inside(chunk), runs.chunks()[chunk]);
 }
 
 Tile Rows::columns() const {
@@ -223,6 +230,17 @@ Family row_family(const std::string& name, void (*program)(Rows&)) {
             program(rows);
             return std::move(b).finish();
           }};
+}
+
+Tile quantizing_factor(Rows& rows, const Rows::Piece& piece) {
+  const DType dtype = rows.dtype("out");
+  const double limit = dtype == DType::I8 ? 127 : ir::minifloat(dtype).largest();
+  const Tile largest = rows.largest(
+      [&] { return map(piece(), [](Value x) { return x.builder->op(Opcode::Fabs, {x}); }); });
+  const Tile scale =
+      map(largest, [&](Value x) { return larger(x, x.builder->real(0x1p-100)) / limit; });
+  rows.write_one("scale", scale);
+  return map(scale, [](Value x) { return 1.0 / x; });
 }
 
 Value larger(Value a, Value b) { return select((a < b) | is_nan(b), b, a); }

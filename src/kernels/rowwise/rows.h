@@ -39,6 +39,8 @@ class Rows {
   Tile read_raw(std::string_view name);
   // Row `index` of a table whose rows are the number `name`_pitch apart; zeros if not `valid`.
   Tile look_up(std::string_view name, Value index, Value valid) const;
+  // From here on, `name` is row `index` of such a table. If not `valid`, it is also not written.
+  void redirect(std::string_view name, Value index, Value valid);
   // Converts to the tensor's type. 8-bit types saturate.
   void write(std::string_view name, const Tile& piece) const;
   Tile columns() const;
@@ -59,6 +61,7 @@ class Rows {
     Reach reach;
     Value start;  // of this thread's row; or the number
     Value row_stride, column_stride;
+    Value valid;  // if it is redirected
   };
 
   const Operand& operand(std::string_view name) const;
@@ -83,6 +86,10 @@ class Rows {
 
 // A family whose kernels are `program` on the skeleton.
 Family row_family(const std::string& name, void (*program)(Rows&));
+
+// The factor that takes a row's largest magnitude to the largest of the type of `out`. Its inverse
+// is written to `scale`.
+tile::Tile quantizing_factor(Rows& rows, const Rows::Piece& piece);
 
 // As the maximum and minimum of NumPy, where NaN wins.
 ir::Value larger(ir::Value a, ir::Value b);

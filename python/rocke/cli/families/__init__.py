@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rocke.cli.families._problem import OpProblem
 
 # Each is a module of this package that is a Family.
-NAMES: tuple[str, ...] = ("gemm", "attention", "rows", "conv")
+NAMES: tuple[str, ...] = ("gemm", "attention", "rows", "conv", "moe", "delta")
 
 Arrays = Mapping[str, Any]
 

@@ -27,6 +27,7 @@ class Data:
 
     def __init__(self, random: np.random.Generator | None) -> None:
         self._random = random
+        self.has_values = random is not None
 
     def normal(
         self, shape: Sequence[int], dtype: str, scale: float = 1, by_columns: bool = False

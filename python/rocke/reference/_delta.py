@@ -1,0 +1,97 @@
+"""The gated delta rule, a token at a time.
+
+Each step shrinks an error in a column of the state, or leaves its length, so long as g <= 0 and
+0 <= beta |k|^2 <= 2. So the bounds are in terms of lengths: roundings are taken to add in squares,
+and to decay with the state.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from rocke.reference._common import Real, real, worst_error
+from rocke.reference._rows import ULP
+
+
+def _sequence(
+    tokens: list[Real], state: Real, scale: float | None = None, normalize: bool = False
+) -> tuple[Real, Real, Real, Real]:
+    """The output and the last state, each followed by the size of what was rounded into it."""
+    q, k, v, g, beta = tokens
+    if normalize:
+        q, k = (x / np.sqrt((x**2).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    q, k = (np.repeat(x, v.shape[1] // x.shape[1], 1)[..., None] for x in (q, k))
+    out, sizes = np.zeros((2, *v.shape))
+    squares = (state**2).sum(1)
+    for t, decay in enumerate(np.exp(g)[..., None]):
+        state = state * decay[..., None]
+        predicted = (k[t] * state).sum(1)
+        state = state + k[t] * (beta[t, :, None] * (v[t] - predicted))[:, None]
+        strength = beta[t, :, None] ** 2 * (k[t] ** 2).sum(1)
+        squares = squares * decay**2 + strength * (v[t] ** 2 + predicted**2)
+        out[t], sizes[t] = (q[t] * state).sum(1), np.sqrt(squares * (q[t] ** 2).sum(1))
+    return out, sizes, state, np.broadcast_to(np.sqrt(squares)[:, None], state.shape)
+
+
+def _batch(
+    *tensors: Any, initial_state: Any = None, cu_seqlens: Any = None, **options: Any
+) -> tuple[Real, Real, Real, Real]:
+    tokens = [real(each) for each in tensors]
+    k, v = tokens[1:3]
+    spans: list[Any] = list(range(len(v)))
+    if cu_seqlens is not None:
+        spans = [slice(*ends) for ends in pairwise(np.clip(cu_seqlens, 0, len(v)))]
+    out, sizes = np.zeros((2, *v.shape))
+    states, state_sizes = np.zeros((2, len(spans), v.shape[-2], k.shape[-1], v.shape[-1]))
+    for i, span in enumerate(spans):
+        first = states[i] if initial_state is None else real(initial_state[i])
+        made = _sequence([each[span] for each in tokens], first, **options)
+        out[span], sizes[span], states[i], state_sizes[i] = made
+    return out, sizes, states, state_sizes
+
+
+def gated_delta_rule(*tensors: Any, **keywords: Any) -> tuple[Real, Real]:
+    """(output, last state), from the arguments of the op."""
+    return _batch(*tensors, **keywords)[::2]
+
+
+def gated_delta_rule_error(result: Any, final_state: Any, *tensors: Any, **keywords: Any) -> float:
+    """The worst error as a fraction of what rounding allows. `final_state` may be None.
+
+    The operands of a chunk's products are rounded to the type of v.
+    """
+    out, sizes, states, state_sizes = _batch(*tensors, **keywords)
+    limits = ml_dtypes.finfo(result.dtype)
+    unit, floor = float(limits.eps), 8 * float(limits.smallest_subnormal) + 2.0**-50
+    error = worst_error(result, out, unit * sizes + floor)
+    if final_state is None:
+        return error
+    return max(error, worst_error(final_state, states, unit * state_sizes + floor))
+
+
+def _step(
+    tensors: tuple[Any, ...], slots: Any = None, **options: Any
+) -> tuple[Real, Real, Real, Real]:
+    tokens, states = [real(each) for each in tensors[:5]], real(tensors[5])
+    out, sizes = np.zeros((2, *tokens[2].shape))
+    state_sizes = np.zeros(states.shape)
+    for i, slot in enumerate(range(len(out)) if slots is None else slots):
+        if 0 <= slot < len(states):
+            made = _sequence([each[i, None] for each in tokens], states[slot], **options)
+            out[i, None], sizes[i, None], states[slot], state_sizes[slot] = made
+    return out, sizes, states, state_sizes
+
+
+def gated_delta_step(*tensors: Any, **keywords: Any) -> tuple[Real, Real]:
+    """(output, the state afterwards), from the arguments of the op, which stay as they are."""
+    return _step(tensors, **keywords)[::2]
+
+
+def gated_delta_step_error(result: Any, state: Any, *tensors: Any, **keywords: Any) -> float:
+    """`state` is as the op left it, and the last of `tensors` as it was before."""
+    out, sizes, states, state_sizes = _step(tensors, **keywords)
+    unit = ULP * (16 + float(np.abs(np.nan_to_num(real(tensors[3]), neginf=0)).max(initial=0)))
+    return max(worst_error(result, out, unit * sizes), worst_error(state, states, unit * state_sizes))

@@ -1,0 +1,131 @@
+"""Mixture of experts."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from rocke.quantize import expand
+from rocke.reference._common import ACTIVATIONS, Real, real, worst_error
+from rocke.reference._rows import ULP, softmax, softmax_error
+
+Indices = NDArray[np.intp]
+_BLOCK = 128
+
+
+def topk_softmax(logits: Any, k: int, *, renormalize: bool = False) -> tuple[Real, Indices]:
+    ids = np.argsort(-real(logits), axis=-1, kind="stable")[..., :k]
+    weights = np.take_along_axis(softmax(logits), ids, -1)
+    return weights / weights.sum(-1, keepdims=True) if renormalize else weights, ids
+
+
+def topk_softmax_error(weights: Any, ids: Any, logits: Any, *, renormalize: bool = False) -> float:
+    """Infinite if any id is wrong."""
+    exact, wanted = topk_softmax(logits, np.shape(ids)[-1], renormalize=renormalize)
+    if not np.array_equal(ids, wanted):
+        return np.inf
+    if renormalize:
+        chosen = np.take_along_axis(real(logits), wanted, -1)
+        return softmax_error(weights, np.where(np.isnan(exact), np.nan, chosen))
+    everything = softmax(logits).astype(weights.dtype)
+    np.put_along_axis(everything, wanted, weights, -1)
+    return softmax_error(everything, logits)
+
+
+def moe_sort(topk_ids: Any, experts: int) -> tuple[Indices, Indices, Indices]:
+    ids = np.ravel(topk_ids)
+    keys = np.where((ids >= 0) & (ids < experts), ids, experts)
+    order = np.argsort(keys, kind="stable")
+    rows = np.where(keys < experts, np.argsort(order), -1).reshape(np.shape(topk_ids))
+    return order, rows, np.bincount(keys, minlength=experts + 1)[:experts]
+
+
+def _between(low: Real, high: Real) -> tuple[Real, Real]:
+    return (low + high) / 2, (high - low) / 2
+
+
+def _rounded(x: Real, slack: Real, dtype: Any) -> tuple[Real, Real]:
+    """The middle and the half width of what x ± slack may round to."""
+    slack = slack + ULP * np.abs(x)
+    return _between(real((x - slack).astype(dtype)), real((x + slack).astype(dtype)))
+
+
+def _quantized(x: Real, slack: Real, dtype: Any) -> tuple[Real, Real]:
+    """The same for quantisation in blocks, where the scale is uncertain too."""
+    limit = float(ml_dtypes.finfo(dtype).max)
+    blocks, slack = (each.reshape(len(x), -1, _BLOCK) for each in (x, slack))
+    size = np.abs(blocks)
+    least, most = (np.maximum(size + side * slack, 0) for side in (-1, 1))
+    small, large = (
+        np.maximum(each.max(-1, keepdims=True), 2.0**-100) / limit * (1 + side * 2 * ULP)
+        for each, side in ((least, -1), (most, 1))
+    )
+    low, high = (
+        real(np.clip(each / scale, -limit, limit).astype(dtype))
+        for each, scale in ((size - slack, large), (size + slack, small))
+    )
+    middle, half = _between(low * small, high * large)
+    return (np.where(blocks < 0, -middle, middle)).reshape(x.shape), half.reshape(x.shape)
+
+
+def _weights(w: Any, scale: Any, expert: int) -> Real:
+    if scale is None:
+        return real(w[expert])
+    rows = 1 if scale.shape[1] == w.shape[1] else _BLOCK
+    return real(w[expert]) * expand(scale[expert], w.shape[1:], (rows, _BLOCK))
+
+
+def _layer(
+    x: Any,
+    w_gate_up: Any,
+    w_down: Any,
+    topk_weights: Any,
+    topk_ids: Any,
+    *,
+    scale_gate_up: Any = None,
+    scale_down: Any = None,
+    quantize: bool | None = None,
+    product_error: float | None = None,
+) -> tuple[Real, Real]:
+    """With a `product_error`, what passes between the steps is rounded as the op rounds it."""
+    rounds = product_error is not None
+    quantizes = rounds and (w_down.itemsize == 1 if quantize is None else quantize)
+
+    def product(a: Real, slack: Real, w: Real) -> tuple[Real, Real]:
+        if quantizes:
+            a, slack = _quantized(a, slack, w_down.dtype)
+        relative = (w.shape[1] / 8 + 8) * ULP + (product_error or 0)
+        return a @ w.T, (slack + relative * (np.abs(a) + slack)) @ np.abs(w.T)
+
+    def stored(y: Real, slack: Real) -> tuple[Real, Real]:
+        return _rounded(y, slack, x.dtype) if rounds else (y, slack)
+
+    total, total_slack = np.zeros((2, *np.shape(x)))
+    for expert in np.intersect1d(topk_ids, np.arange(len(w_down))):
+        tokens, choices = np.nonzero(topk_ids == expert)
+        rows = real(x[tokens])
+        both = product(rows, np.zeros_like(rows), _weights(w_gate_up, scale_gate_up, expert))
+        (gate, up), (gate_slack, up_slack) = (np.split(each, 2, -1) for each in both)
+        gate_slack = 1.13 * gate_slack + 1e-6 * np.maximum(np.abs(gate), 1)
+        gate = ACTIVATIONS["silu"](gate)
+        inner = stored(gate * up, gate_slack * (np.abs(up) + up_slack) + np.abs(gate) * up_slack)
+        y, slack = stored(*product(*inner, _weights(w_down, scale_down, expert)))
+        weight = real(topk_weights[tokens, choices])[:, None]
+        np.add.at(total, tokens, weight * y)
+        np.add.at(total_slack, tokens, np.abs(weight) * (slack + topk_ids.shape[1] * ULP * abs(y)))
+    return total, total_slack
+
+
+def fused_moe(*arrays: Any, scale_gate_up: Any = None, scale_down: Any = None) -> Real:
+    """What `ops.fused_moe` computes, with nothing rounded or quantised on the way."""
+    return _layer(*arrays, scale_gate_up=scale_gate_up, scale_down=scale_down)[0]
+
+
+def fused_moe_error(result: Any, *arrays: Any, product_error: float = 0, **keywords: Any) -> float:
+    """The worst error as a fraction of what rounding allows; the arguments are those of the op.
+
+    The op's steps round to x's type and may quantise. Both are followed here as intervals, so the
+    bound is wide only where an element may round either way. `product_error` is as in `gemm_error`.
+    """
+    return worst_error(result, *_layer(*arrays, product_error=product_error, **keywords))

@@ -1,0 +1,22 @@
+// What the two ops of the gated delta rule share. For each token, with S as [keys, values]:
+//
+//   S = exp(g) S;   S += k beta (v - S' k)';   out = scale S' q
+#pragma once
+
+#include "kernels/operation.h"
+
+namespace rocke::delta {
+
+// Under `normalize`, q and k are divided by the root of this plus their sum of squares.
+inline constexpr double kNormEpsilon = 1e-6;
+
+// `more`, after q, k, v, g and beta.
+std::vector<Port> ports_with(const std::vector<Port>& more);
+// Checks those five, which have `leading` before their axis of heads, and states out.
+void check_tokens(Call& call, const std::vector<std::string_view>& leading);
+// [count, heads of v, keys, values]
+Extents state_shape(const Call& call, int64_t count);
+double scale_of(const Call& call);
+double flops_of(const Call& call);
+
+}  // namespace rocke::delta

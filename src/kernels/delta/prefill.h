@@ -1,0 +1,106 @@
+// The gated delta rule over whole sequences, a chunk of tokens at a time. With G the running sum of
+// g within a chunk, D[i, j] = exp(G[i] - G[j]) for j <= i, and S the state before the chunk:
+//
+//   changes = (I + beta D K K' below the diagonal)^-1 beta (V - exp(G) K S)
+//   out     = scale (exp(G) Q S + (D Q K') changes)
+//   S       = exp(G[last]) S + K' (D[last] changes)
+//
+// The family delta_chunks works out what does not depend on S, for all chunks at once. The family
+// delta_scan then takes S through the chunks of a sequence.
+#pragma once
+
+#include "kernels/operation.h"
+#include "kernels/settings.h"
+#include "tile/pipeline.h"
+#include "tile/writer.h"
+
+namespace rocke {
+
+const Family& delta_chunks_family();
+const Family& delta_scan_family();
+
+namespace delta {
+
+inline constexpr int kChunk = 32;
+inline constexpr int kWaveValues = 16;  // the columns of S that one wave keeps
+inline constexpr int kMostKeys = 256;
+
+// What a chunk leaves for the scan. Its matrices are the inverse times beta, and then D Q K' times
+// scale. Its factors are these rows, with a column for each token.
+enum Factor : uint8_t { kOfKeys, kOfQueries, kOfChanges, kOfState, kFactors };
+
+struct ChunksSpec {
+  DType dtype = DType::BF16, g = DType::F32, beta = DType::F32;
+  bool packed = false;  // the sequences are end to end, and `starts` says where
+  bool normalize = false;
+};
+
+struct ScanSpec {
+  int waves = 4;
+  int stages = 2;
+  DType dtype = DType::BF16;
+  int keys = 128;  // a multiple of kChunk that holds them
+  bool packed = false;
+  bool initial = false, final = false;  // whether there is such a state
+};
+
+std::vector<Setting> settings_of(ChunksSpec& spec);
+std::vector<Setting> settings_of(ScanSpec& spec);
+
+// The 16-row atom for a type.
+const Atom& atom_for(DType dtype, const Target& target);
+
+// The scan's layouts and buffers. What cannot be built is a ValueError.
+struct ScanPlan {
+  ScanPlan(const ScanSpec& spec, const Target& target);
+
+  tile::MmaLayouts mma;
+  tile::PipelinePlan pipeline;
+  tile::WriterPlan writer;
+};
+
+// The tokens of one sequence, and the first of the places that its chunks have in the workspace.
+struct Sequence {
+  ir::Value batch, start, length, first_place;
+};
+
+// The parameters that both kernels start with.
+class Sequences {
+ public:
+  Sequences(ir::Builder& b, DType dtype, bool packed);
+
+  // Starts are clamped to the tensor, so wrong ones cause no stray access.
+  Sequence at(ir::Value index) const;
+  // The one that has this place.
+  Sequence holding(ir::Value place) const;
+  // [chunks * 2 kChunk, kChunk] and [chunks * kFactors, kChunk], from a place of a head of v.
+  tile::GlobalView matrices(ir::Value head, ir::Value place, ir::Value chunks) const;
+  tile::GlobalView factors(ir::Value head, ir::Value place, ir::Value chunks) const;
+
+  ir::Value count, tokens, places;
+  ir::Value heads, group;  // of v: in all, and for each head of k
+  ir::Value keys;
+
+ private:
+  tile::GlobalView of_chunks(ir::Value base, int rows, ir::Value head, ir::Value place, ir::Value chunks) const;
+
+  ir::Value matrices_, factors_, starts_;
+};
+
+// A parameter [batch, tokens, heads, ...].
+class TokenTensor {
+ public:
+  TokenTensor(ir::Builder& b, const std::string& name, DType dtype);
+  static void add_arguments(std::vector<Argument>& arguments, const TensorArg& tensor);
+
+  ir::Value address(const Sequence& sequence, ir::Value token, ir::Value head) const;
+  // [tokens, dim] of one head, whose rows are whole runs of 16 bytes.
+  tile::GlobalView rows(const Sequence& sequence, ir::Value head, ir::Value dim) const;
+
+ private:
+  ir::Value base_;
+  std::array<ir::Value, 3> strides_;
+};
+
+}  // namespace delta
+}  // namespace rocke

@@ -1,0 +1,84 @@
+#include "kernels/moe/moves.h"
+
+#include "kernels/rowwise/job.h"
+#include "kernels/rowwise/rows.h"
+#include "kernels/rowwise/views.h"
+
+namespace rocke {
+namespace {
+
+using namespace tile;
+
+void gather_rows(Rows& rows) {
+  Builder& b = rows.builder();
+  const Value choice = rows.read_one("order", b.integer(0)).slots(0, 1);
+  rows.redirect("x", choice / rows.number("k"), {});
+  if (!rows.has("scale")) return rows.sweep([&] { rows.write("out", rows.read_raw("x")); });
+  const Tile factor = quantizing_factor(rows, [&] { return rows.read("x"); });
+  rows.sweep([&] { rows.write("out", map(rows.read("x"), factor, std::multiplies())); });
+}
+
+void sum_rows(Rows& rows) {
+  // Their loads are in flight together.
+  constexpr int kAtOnce = 2;
+  Builder& b = rows.builder();
+  const Value k = rows.number("k");
+  rows.sweep([&] {
+    Tile sum = map(rows.columns(), [&](Value) { return b.real(0); });
+    b.loop(b.integer(0), k, b.integer(kAtOnce), sum.carried(), [&](Value first) {
+      std::vector<std::array<Tile, 2>> terms;
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Value j = min(first + i, k - 1);
+        const Value row = rows.read_one("sources", j).slots(0, 1);
+        const Value wanted = (first + i < k) & (row >= 0);
+        const Tile weight = convert(rows.read_one("weights", j), DType::F32);
+        terms.push_back({rows.look_up("from", row, wanted), map(weight, [&](Value w) { return select(wanted, w, 0.0); })});
+      }
+      for (const auto& [values, weight] : terms)
+        sum = map(sum, map(convert(values, DType::F32), weight, std::multiplies()), std::plus());
+    });
+    rows.write("out", sum);
+  });
+}
+
+}  // namespace
+
+const Family& moe_rows_family() {
+  static const Family family = row_family("moe_rows", [](Rows& rows) {
+    rows.function_among({"moe_gather", "moe_sum"}) == 0 ? gather_rows(rows) : sum_rows(rows);
+  });
+  return family;
+}
+
+void add_gather(Planner& planner, const TensorArg& x, const TensorArg& order, int64_t k,
+                const TensorArg& to, const TensorArg* scale) {
+  const auto in_blocks = [&](const TensorArg& tensor) { return scale ? split_axis(tensor, -1, kExpertBlock) : tensor; };
+  RowJob job{.family = &moe_rows_family(),
+             .kind = scale ? RowJob::Kind::Whole : RowJob::Kind::Elements,
+             .shape = in_blocks(to).shape,
+             .function = "moe_gather",
+             .auxiliary = true};
+  job.add("out", in_blocks(to));
+  job.add_table("x", in_blocks(x));
+  job.add_beside("order", with_axis(scale ? with_axis(order, -1) : order, -1));
+  if (scale) job.add_beside("scale", with_axis(*scale, -1));
+  job.add_integer("k", k);
+  add_rows(planner, job);
+}
+
+void add_weighted_sum(Planner& planner, const TensorArg& from, const TensorArg& rows,
+                      const TensorArg& weights, const TensorArg& out) {
+  RowJob job{.family = &moe_rows_family(),
+             .kind = RowJob::Kind::Elements,
+             .shape = out.shape,
+             .function = "moe_sum",
+             .auxiliary = true};
+  job.add("out", out);
+  job.add_table("from", from);
+  job.add_beside("sources", rows);
+  job.add_beside("weights", weights);
+  job.add_integer("k", rows.size(1));
+  add_rows(planner, job);
+}
+
+}  // namespace rocke

@@ -1,0 +1,136 @@
+"""The gated delta rule, in chunks and by steps, against the recurrence in float64."""
+
+import numpy as np
+import pytest
+
+from helpers.arrays import BF16, F16, nans, normal, only_wrote_inside, scattered, sparse, strided
+from rocke import ops, reference
+
+F32 = np.dtype(np.float32)
+
+
+def tokens(random, leading, heads=(1, 2), keys=32, values=16, dtype=BF16):
+    """q, k, v, g and beta, with k no longer than 1."""
+    gates = (*leading, heads[1])
+    q, k = random.standard_normal((2, *leading, heads[0], keys))
+    k *= random.uniform(0.5, 1, (*k.shape[:-1], 1)) / np.linalg.norm(k, axis=-1, keepdims=True)
+    arrays = [q.astype(dtype), k.astype(dtype), normal(random, (*gates, values), dtype)]
+    arrays += [-random.exponential(0.05, gates).astype(F32), random.random(gates, F32)]
+    return [strided(each) for each in arrays]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_sequences(device, seed):
+    random = np.random.default_rng([seed, *device.encode()])
+    keys = (128, int(random.integers(1, 12)) * 8)[seed]
+    values, length = int(random.integers(1, 10)) * 8, int(random.integers(33, 100))
+    arrays = tokens(random, (2 - seed, length), (1 + seed, 2 + seed * 2), keys, values, (BF16, F16)[seed])
+    if seed == 1:
+        arrays = [scattered(random, each.astype(F16)) for each in arrays]
+    first = normal(random, (2 - seed, 2 + seed * 2, keys, values), F32) / 8
+    state, out = strided(first), scattered(random, np.full_like(arrays[2], np.nan), aligned=seed == 0)
+    options = {"normalize": seed == 0, "scale": (None, 0.3)[seed]}
+    ops.gated_delta_rule(*arrays, initial_state=state, final_state=state, out=out, device=device, **options)
+    assert reference.gated_delta_rule_error(out, state, *arrays, initial_state=first, **options) <= 1
+    exact = reference.gated_delta_rule(*arrays, initial_state=first, **options)
+    for result, wanted in zip((out, state), exact):
+        assert np.linalg.norm(result - wanted) < (2**-7, 2**-10)[seed] * np.linalg.norm(wanted)
+    arrays[4][0, 20] += 0.5
+    assert reference.gated_delta_rule_error(out, None, *arrays, initial_state=first, **options) > 1
+    assert only_wrote_inside(out) and only_wrote_inside(state)
+
+
+def test_packed_sequences_do_not_see_each_other(device):
+    random = np.random.default_rng(1)
+    arrays = tokens(random, (150,))
+    starts = np.int64([3, 3, 35, 36, 36, 101, 140])
+    for each in arrays:
+        each[:3] = each[140:] = each[35] = np.nan
+    keywords = {"cu_seqlens": starts, "initial_state": normal(random, (6, 2, 32, 16), BF16)}
+    out, states = ops.gated_delta_rule(*arrays, return_state=True, device=device, **keywords)
+    assert np.flatnonzero(np.isnan(out.astype(F32)).any((1, 2))).tolist() == [35]
+    assert reference.gated_delta_rule_error(out, states, *arrays, **keywords) <= 1
+    # Starts past either end are clamped.
+    keywords["cu_seqlens"] = np.int32([-9, 3, 35, 36, 101, 140, 2**31 - 1])
+    out, _ = ops.gated_delta_rule(*arrays, return_state=True, device=device, **keywords)
+    span = slice(36, 140)
+    exact = reference.gated_delta_rule(*arrays, **keywords)[0][span]
+    assert np.linalg.norm(out[span] - exact) < 2**-7 * np.linalg.norm(exact)
+
+
+def test_gates_that_forget_everything_or_nothing_and_a_key_that_repeats(device):
+    q, k, v, g, beta = tokens(np.random.default_rng(2), (1, 70))
+    k[:, 10:50], beta[:, 10:50], g[:, :60] = k[:, 10], 1, 0
+    g[:, 5], g[:, 40, 0], g[:, 60:] = -np.inf, -1e30, -25
+    out = ops.gated_delta_rule(q, k, v, g, beta, device=device)
+    assert reference.gated_delta_rule_error(out, None, q, k, v, g, beta) <= 1
+
+
+def test_the_largest_heads_in_the_narrowest_and_the_widest_workgroup(device):
+    arrays = tokens(np.random.default_rng(3), (1, 40), (1, 1), 256, 72)
+    plan = ops.explain(ops.gated_delta_rule, *arrays, device=device)
+    configs = sorted(each.config for each in plan.candidates if not each.obstacle)
+    for config in configs[:: len(configs) - 1 or 1] if device.startswith("emu") else configs:
+        out = ops.gated_delta_rule(*arrays, device=device, config=config)
+        assert reference.gated_delta_rule_error(out, None, *arrays) <= 1, config
+
+
+def test_an_empty_sequence_keeps_its_state(device):
+    random = np.random.default_rng(4)
+    first = normal(random, (2, 2, 32, 16), F32)
+    keywords = {"initial_state": first, "return_state": True, "device": device}
+    out, last = ops.gated_delta_rule(*tokens(random, (2, 0)), **keywords)
+    assert out.shape == (2, 0, 2, 16) and np.array_equal(last, first)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_steps(device, seed):
+    random = np.random.default_rng([seed, *device.encode()])
+    keys, values = (128, 64) if seed == 0 else random.integers(1, 90, 2)
+    arrays = tokens(random, (4,), (2, 4), keys, values, (BF16, F16, F32)[seed])
+    slots = (np.int32([5, -1, 0, 6]), None, np.int64([2**32, 3, 1, 2]))[seed]
+    before = normal(random, (4 if slots is None else 6, 4, keys, values), (F32, BF16, F32)[seed])
+    state = strided(before) if seed == 0 else scattered(random, before)
+    options = {"slots": slots, "normalize": seed != 1}
+    out = ops.gated_delta_step(*arrays, state, out=nans((4, 4, values), arrays[2].dtype), device=device, **options)
+    assert reference.gated_delta_step_error(out, state, *arrays, before, **options) <= 1
+    arrays[3][2] -= 0.02
+    assert reference.gated_delta_step_error(out, state, *arrays, before, **options) > 1
+    assert only_wrote_inside(state)
+
+
+@pytest.mark.parametrize("device", ["emu:gfx950"])
+def test_a_slot_more_than_four_gibibytes_into_its_pool(device):
+    random = np.random.default_rng(5)
+    arrays, before = tokens(random, (1,)), normal(random, (2, 2, 32, 16), F32)
+    state, slots = sparse(before, (2**30 + 64, 512, 16, 1)), np.int32([1])
+    out = ops.gated_delta_step(*arrays, state, slots=slots, device=device)
+    assert reference.gated_delta_step_error(out, state, *arrays, before, slots=slots) <= 1
+
+
+TOKENS = dict(zip(("q", "k", "v", "g", "beta"), tokens(np.random.default_rng(6), (1, 4), (2, 4))))
+STATE = np.zeros((2, 4, 32, 16), F32)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"q": TOKENS["q"][0]}, r"must be \[batch, sequence, heads, dim\]"),
+        ({"cu_seqlens": np.int32([0, 4])}, r"must be \[tokens, heads, dim\]"),
+        ({"k": TOKENS["k"].astype(F16)}, "k, like q, must be bfloat16"),
+        ({name: TOKENS[name].astype(F32) for name in "qkv"}, "float16 or bfloat16, not float32"),
+        ({"v": TOKENS["v"][:, :, :3]}, "v has 3 heads, which must be a multiple of the 2"),
+        ({"v": TOKENS["v"][..., :12]}, "must be multiples of 8"),
+        ({"g": TOKENS["g"][..., :2]}, "g has shape"),
+        ({"initial_state": STATE}, r"initial_state has shape .* must have \(1, 4, 32, 16\)"),
+        ({"config": "waves=3"}, "must be 1, 2, 4 or 8"),
+    ],
+)
+def test_refusals(changes, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ops.gated_delta_rule(**TOKENS | changes, device="emu:gfx942")
+
+
+def test_a_pool_of_states_needs_slots():
+    with pytest.raises(ValueError, match=r"state has shape .* must have \(4, 4, 32, 16\)"):
+        ops.gated_delta_step(*(each[0] for each in TOKENS.values()), STATE, device="emu:gfx942")
