@@ -61,7 +61,8 @@ Channel plan_ring(const Target& target, int threads, const RingOptions& options,
 //
 // Under ping-pong half the waves take one more barrier at the start, so on each SIMD one wave has
 // its turn while the other does vector work and copies. The early half ends turn t while the late
-// half still reads it, and so refills the buffers of t - 1.
+// half still reads it, and so refills the buffers of t - 1. Loads into LDS need only scalar
+// instructions, which are free beside the products, so both halves start those within turn t.
 class TeamRings : public Rings {
  public:
   TeamRings(const Team& team, const RingPlan& plan) : Rings(team, plan), staged_(plan.rings.size()) {}
@@ -85,21 +86,21 @@ class TeamRings : public Rings {
     }
     const int stages = plan_.options.stages;
     for (int turn = 0; turn + 1 < stages; ++turn) fill(b_.integer(turn));
+    const Value late = ping_pong() ? team_.group(team_.threads() / 2) : Value();
     if (ping_pong()) {
-      const Value late = team_.group(team_.threads() / 2);
-      ahead_ = late + (stages - 1);
-      b_.branch(late > 0, carried(), [&] {
-        fill(b_.integer(stages - 1));
-        publish(0);
-      });
+      ahead_ = fills_in_turn() ? b_.integer(stages - 1) : late + (stages - 1);
       wait(0);
+      b_.branch(late > 0, carried(), [&] {
+        if (!fills_in_turn()) fill(b_.integer(stages - 1));
+        team_.sync();
+      });
     } else {
       ahead_ = b_.integer(stages);
       fill(b_.integer(stages - 1));
       if (stages > 1) publish(0);
     }
     consume();
-    if (ping_pong()) b_.when(ahead_ < stages, [&] { team_.sync(); });
+    if (ping_pong()) b_.when(equal(late, 0), [&] { team_.sync(); });
     wait(0);
     turn_ = {};
   }
@@ -114,11 +115,12 @@ class TeamRings : public Rings {
   }
 
   void end_turn() override {
+    if (fills_in_turn()) fill(turn_ + ahead_);
     team_.fence_schedule();
     if (ping_pong()) b_.op(Opcode::SetPriority, {}, {0});
-    publish(std::max(0, plan_.options.stages - (ping_pong() ? 3 : 2)));
+    publish(std::max(0, plan_.options.stages - 2));
     team_.fence_schedule();
-    fill(turn_ + ahead_);
+    if (!fills_in_turn()) fill(turn_ + ahead_);
     team_.fence_schedule();
     turn_ = turn_ + 1;
   }
@@ -132,6 +134,7 @@ class TeamRings : public Rings {
 
  private:
   bool ping_pong() const { return plan_.options.schedule == Schedule::PingPong; }
+  bool fills_in_turn() const { return ping_pong() && plan_.options.engine == CopyEngine::Direct; }
 
   // Whether the ring has a tile for the turn that this engine copies.
   bool copies(size_t ring, Value turn, CopyEngine engine) const {

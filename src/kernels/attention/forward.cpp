@@ -111,7 +111,7 @@ class ForwardKernel {
   void attend(const Work& work) {
     Rings& rings = *rings_;
     const Logits logits(spec_, a_, work.job);
-    OnlineSoftmax softmax(team_, scores_.c(), logits.unit(), config_.lazy);
+    OnlineSoftmax softmax(team_, scores_.c(), logits.unit());
     const Operand queries = rings.acquire(kQueries);
     Tile out = output_.zeros();
     Tile weights;

@@ -29,7 +29,8 @@ Band::Band(const Arguments& a, const Sequence& sequence, Side side) {
 }
 
 Value Band::cuts(Value low, Value high, Value position, int count) const {
-  return (position < first(high)) | (position + count > end(low));
+  const Value uncut = max(end(low) - first(high) - (count - 1), 0);
+  return position.builder->op(Opcode::CmpUle, {uncut, position - first(high)});
 }
 
 Tile Band::apply(const Tile& scores, const std::function<Value(int)>& token, Value column) const {

@@ -1,6 +1,7 @@
 #include "kernels/attention/softmax.h"
 
 #include <cfloat>
+#include <limits>
 #include <numbers>
 
 #include "ir/math.h"
@@ -12,6 +13,7 @@ namespace {
 
 using namespace tile;
 
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 constexpr double kLazyExponent = 8;
 // Past this a rounded maximum is too far from the exact product that an fma takes it from.
 constexpr double kLargeExponent = 0x1p16;
@@ -30,63 +32,82 @@ Value any(const Tile& tile, const std::function<Value(Value)>& test) {
 }
 
 // A NaN among the scores still reaches the output, through its own weight.
-Tile row_maxima(const Team& team, const Tile& scores) {
-  if (!team.target().has(Feature::Amdgpu)) return reduce(team, scores, 1, larger);
-  const Opcode op = ir::opcode("fmax_of_numbers");
-  const Combine pair = [&](Value a, Value b) { return team.builder().op(op, {a, b}); };
+Value larger_score(Value a, Value b) {
+  const bool amd = a.builder->target()->has(Feature::Amdgpu);
+  return amd ? a.builder->op(ir::opcode("fmax_of_numbers"), {a, b}) : max(a, b);
+}
+
+// Of this thread's columns alone.
+Tile own_maxima(const Team& team, const Tile& scores) {
+  if (!team.target().has(Feature::Amdgpu)) return reduce_slots(scores, 1, larger_score);
   // A chain, which AMD takes three at a time.
   const Layout rows = scores.layout().collapsed(1);
   std::vector<Value> tops(rows.slot_count());
   for (int slot = 0; slot < scores.layout().slot_count(); ++slot) {
     Value& top = tops[rows.slot_at({scores.layout().at(0, slot)[0], 0})];
-    top = top ? pair(top, scores.slots(slot, 1)) : scores.slots(slot, 1);
+    top = top ? larger_score(top, scores.slots(slot, 1)) : scores.slots(slot, 1);
   }
-  return reduce_threads(team, {rows, std::move(tops)}, scores.layout(), 1, pair);
+  return {rows, std::move(tops)};
 }
 
 // To nearest, with ties away from zero, in a third of the instructions of an exact conversion.
 Value rounded_to_bf16(Value pair) {
-  const auto bits = [&](int i) { return bitcast(slice(pair, i), DType::I32) + 0x8000; };
-  return bitcast(bits(0) >> 16 | (bits(1) & -0x10000), ir::Type::vector(DType::BF16, 2));
+  const auto high = [&](int i) {
+    const Value bits = bitcast(slice(pair, i), DType::I32) + 0x8000;
+    return slice(bitcast(bits, ir::Type::vector(DType::I16, 2)), 1);
+  };
+  return bitcast(ir::pack(std::array{high(0), high(1)}), ir::Type::vector(DType::BF16, 2));
 }
 
 }  // namespace
 
 // The maximum starts finite, so a row that sees nothing never computes inf - inf.
-OnlineSoftmax::OnlineSoftmax(const Team& team, const Layout& scores, Value unit, bool lazy)
+OnlineSoftmax::OnlineSoftmax(const Team& team, const Layout& scores, Value unit)
     : team_(team),
       layout_(scores),
       unit_(unit),
       exponent_(unit * std::numbers::log2e),
-      lazy_(lazy),
-      top_(Tile::filled(scores.collapsed(1), team.builder().real(-FLT_MAX), 1)),
-      sum_(Tile::filled(scores.collapsed(1), team.builder().real(0), 1)) {}
+      top_(rows_of(-FLT_MAX)),
+      sum_(rows_of(0)) {}
+
+Tile OnlineSoftmax::rows_of(double value) const {
+  return Tile::filled(layout_.collapsed(1), team_.builder().real(value), 1);
+}
+
+Carried OnlineSoftmax::carried() { return top_.carried() + offset_.carried() + sum_.carried(); }
 
 Tile OnlineSoftmax::add(Tile scores) {
   Builder& b = team_.builder();
-  const Tile before = top_;
-  top_ = map(before, row_maxima(team_, scores), [&](Value old, Value top) {
-    return lazy_ ? select((top - old) * exponent_ > kLazyExponent, top, select(equal(old, -FLT_MAX), max(old, top), old)) : max(old, top);
-  });
-  correction_ = map(before, top_, [&](Value old, Value top) { return exp2((old - top) * exponent_); });
-
-  Tile offset = map(top_, [&](Value top) { return b.op(Opcode::Fneg, {top * exponent_}); });
-  const Value large = any(offset, [&](Value x) { return b.op(Opcode::Fabs, {x}) > kLargeExponent; });
-  b.branch(large, scores.carried() + offset.carried(), [&] {
+  const Tile own = own_maxima(team_, scores);
+  const auto power = [&](Value x, Value by) { return fma(x, exponent_, by); };
+  Tile offset = offset_;
+  correction_ = rows_of(1);
+  const auto raise = [&] {
+    const Tile before = top_;
+    top_ = map(before, reduce_threads(team_, own, layout_, 1, larger_score), larger);
+    correction_ = map(before, top_, [&](Value old, Value top) { return exp2((old - top) * exponent_); });
+    sum_ = map(sum_, correction_, times);
+    offset_ = map(top_, [&](Value top) {
+      const Value product = top * exponent_;
+      return select(b.op(Opcode::Fabs, {product}) > kLargeExponent, kNan, b.op(Opcode::Fneg, {product}));
+    });
     scores = map(scores, top_, minus);
-    offset = map(offset, [&](Value) { return b.op(Opcode::Opaque, {b.real(0)}); });
-  });
-  const Tile weights = map(scores, offset, [&](Value x, Value by) { return exp2(fma(x, exponent_, by)); });
-  sum_ = map(map(sum_, correction_, times), reduce_slots(weights, 1, plus), plus);
-  // This keeps the exponentials ahead of any wait for a product that is still running.
-  sum_ = map(sum_, [&](Value x) { return b.op(Opcode::Opaque, {x}); });
+    offset = rows_of(0);
+  };
+  if (offset_.chunks().empty()) {
+    raise();
+  } else {
+    raised_ = any(map(own, offset_, power), [](Value x) { return (x <= kLazyExponent) ^ 1; });
+    b.branch(raised_, carried() + correction_.carried() + scores.carried() + offset.carried(), raise);
+  }
+  const Tile weights = map(map(scores, offset, power), exp2);
+  // Opaque keeps the exponentials ahead of any wait for a product that is still running.
+  sum_ = map(sum_, reduce_slots(weights, 1, plus), [&](Value x, Value y) { return b.op(Opcode::Opaque, {x + y}); });
   return weights;
 }
 
 void OnlineSoftmax::rescale(Tile& output) const {
-  const auto scale = [&] { output = map(output, correction_, times); };
-  if (!lazy_) return scale();
-  team_.builder().branch(any(correction_, [](Value x) { return x < 1.0; }), output.carried(), scale);
+  team_.builder().branch(raised_, output.carried(), [&] { output = map(output, correction_, times); });
 }
 
 OnlineSoftmax::Totals OnlineSoftmax::finish(const Tile* sinks) const {

@@ -1,4 +1,7 @@
 // The online softmax: each row keeps a running maximum, and a sum of weights relative to it.
+//
+// The maxima are left alone until a weight of the wave would pass 256. So most steps exchange
+// nothing between lanes and rescale nothing.
 #pragma once
 
 #include "tile/tile.h"
@@ -7,11 +10,11 @@ namespace rocke::attention {
 
 class OnlineSoftmax {
  public:
-  // Logits are scores times `unit`, which is positive. If `lazy`, a maximum is left alone until a
-  // weight would pass 256, so the output is seldom rescaled.
-  OnlineSoftmax(const tile::Team& team, const tile::Layout& scores, ir::Value unit, bool lazy);
+  // Logits are scores times `unit`, which is positive.
+  OnlineSoftmax(const tile::Team& team, const tile::Layout& scores, ir::Value unit);
 
-  ir::Carried carried() { return tile::operator+(top_.carried(), sum_.carried()); }
+  // The first add() comes before any loop.
+  ir::Carried carried();
 
   // The weights of these scores.
   tile::Tile add(tile::Tile scores);
@@ -26,12 +29,16 @@ class OnlineSoftmax {
   Totals finish(const tile::Tile* sinks) const;
 
  private:
+  tile::Tile rows_of(double value) const;
+
   const tile::Team& team_;
   tile::Layout layout_;
   ir::Value unit_, exponent_;
-  bool lazy_;
   tile::Tile top_;
+  // -top_ * exponent_. If that is too large to use it is NaN, and each step raises the maxima.
+  tile::Tile offset_;
   tile::Tile sum_;  // of this thread's columns alone
+  ir::Value raised_;  // whether the last add() did
   tile::Tile correction_;
 };
 

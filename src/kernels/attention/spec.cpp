@@ -107,7 +107,6 @@ std::vector<Setting> settings_of(Config& c) {
       {"alternate", c.rings.alternate},
       {"part", c.part},
       {"in_lds", c.in_lds},
-      {"lazy", c.lazy},
       {"persistent", c.persistent},
       {"band", c.band},
       {"min_waves", c.min_waves},

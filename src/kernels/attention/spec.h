@@ -54,7 +54,6 @@ struct Config {
   tile::RingOptions rings;
   int part = 0;         // the most columns of a result that a workgroup computes; 0 for all
   bool in_lds = false;  // whether the rows that it keeps are in LDS and not in registers
-  bool lazy = true;     // whether the output is rescaled only when a maximum has risen far
   bool persistent = false;
   int band = 8;  // heads whose tiles are taken together
   int min_waves = 0;
