@@ -15,7 +15,7 @@ namespace rocke {
   /* attention */ \
   OPERATION(attention) OPERATION(paged_attention) OPERATION(attention_backward) OPERATION(append_kv) \
   FAMILY(attention) FAMILY(attention_lists) FAMILY(attention_merge) FAMILY(attention_append) \
-  FAMILY(attention_stats) FAMILY(attention_backward) FAMILY(attention_dq) \
+  FAMILY(attention_seen) FAMILY(attention_stats) FAMILY(attention_backward) FAMILY(attention_dq) \
   /* convolution and experts */ \
   OPERATION(conv1d) OPERATION(conv2d) OPERATION(conv3d) FAMILY(conv_implicit) FAMILY(conv_direct) \
   OPERATION(conv_data_grad) OPERATION(conv_weight_grad) \

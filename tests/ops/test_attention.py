@@ -69,6 +69,22 @@ def test_scores_may_pass_the_range_of_float16(device, size):
     assert column(ops.attention(q, k, v, device=device)) == [36.5, 36.5]
 
 
+def test_maxima_may_creep_up_or_leap_from_step_to_step(device):
+    q, k, v = ramp(40, 400)
+    q[0, :, 0, 0] = np.geomspace(1e-2, 1e4, 40) * (-1) ** np.arange(40)
+    k[0, :, 0, 0] = np.arange(400)
+    checked_forward(device, q[:, :16], k, v)
+    checked_forward(device, q, k, v)
+
+
+def test_a_nan_that_a_row_sees_reaches_that_row_alone(device):
+    q, k, v = ramp(2, 200)
+    k[0, 199] = np.nan
+    out = ops.attention(q, k, v, causal=True, device=device)
+    assert column(out[:, :1]) == [100]
+    assert np.isnan(out[:, 1]).all()
+
+
 def test_rows_may_be_gigabytes_apart():
     q, k, v = ramp(1, 3)
     far = sparse(v, (0, 2**30 + 64, 0, 1))
@@ -110,6 +126,21 @@ def test_any_number_of_heads_and_memory_linear_in_the_length():
     assert ops.explain(ops.attention, q, q, q, arch="gfx942").kernels
     long = np.broadcast_to(np.zeros(64, F16), (1, 2**20, 8, 64))
     assert ops.explain(ops.attention, long, long, long, arch="gfx942").workspace_bytes == 0
+
+
+def test_a_batch_may_pass_the_limit_of_a_grid_axis(device):
+    if device.startswith("emu"):
+        pytest.skip("70000 workgroups take too long to emulate")
+    v = normal(seeded("batch"), (70000, 1, 1, 64), F16)
+    assert (ops.attention(v, v, v, device=device) == v).all()
+
+
+@pytest.mark.parametrize("device", ["emu:gfx942", "emu:gfx950"])
+def test_the_direct_code_generator_builds_it_too(device):
+    random = seeded("direct")
+    q, k, v = (normal(random, (1, 150, 1, 64), F16) for _ in "qkv")
+    out = ops.attention(q, k, v, causal=True, codegen="direct", device=device)
+    assert reference.attention_error(out, q, k, v, causal=True) <= 1
 
 
 def test_the_bound_tells_a_mask_that_is_off_by_one():

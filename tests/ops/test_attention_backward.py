@@ -54,6 +54,16 @@ def test_an_empty_side_gives_zeros(device):
         check(device, inputs(random, q, k, k, {}), {})
 
 
+def test_bad_lengths_stay_inside_the_tensors(device):
+    random = seeded("bad")
+    x, lse = normal(random, (40, 1, 64), BF16), np.full((1, 40), 30, np.float32)
+    for bad in ([0, 2**31 - 1, 5], [-9, 30, -(2**31)], [50, 20, 60]):
+        given = {name: nans(x.shape, BF16) for name in ("dq", "dk", "dv")}
+        starts = {"cu_seqlens_q": np.int32(bad), "cu_seqlens_k": np.int32(bad[::-1])}
+        gradients = ops.attention_backward(x, x, x, x, x, lse, device=device, **given, **starts)
+        assert all(map(only_wrote_inside, gradients))
+
+
 def test_the_bound_tells_a_mask_that_is_off_by_one():
     random = seeded("bound")
     args = [normal(random, (1, 90, 2, 64), BF16) for _ in range(4)]

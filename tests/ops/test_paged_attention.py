@@ -74,6 +74,17 @@ def test_unseen_slots_never_reach_the_output(device, garbage):
     assert column(ops.paged_attention(q, k, v, *rest, window=(1, 0), device=device)) == [2.5]
 
 
+@pytest.mark.parametrize("dtype", [bool, np.float32])
+def test_slots_that_the_bias_hides_from_all_queries_never_reach_the_output(device, dtype):
+    _, k, v, table, _, lengths = one_page(4)
+    k[0, 1], v[0, 1], v[0, 3] = np.nan, np.nan, np.inf
+    # By head and query. The first query could see key 3, were it not for the causal mask.
+    shown = np.bool_([[[1, 0, 0, 1], [1, 0, 0, 0]], [[1, 0, 0, 1], [0, 0, 1, 0]]])
+    bias = shown if dtype is bool else np.where(shown, 0, -np.inf).astype(dtype)
+    args = np.zeros((2, 2, 32), F16), k, v, table, np.int32([0, 2]), lengths
+    assert column(ops.paged_attention(*args, bias=bias, device=device)) == [1, 1, 1, 3]
+
+
 def test_bad_pages_and_lengths_stay_inside_the_tensors(device):
     q, k, v, table, cu, lengths = one_page(16)
     for page in (-1, 1, 2**31 - 1):

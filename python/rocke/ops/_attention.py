@@ -90,8 +90,8 @@ def paged_attention(
 ) -> Any:
     """`attention` over a paged cache, for any mix of prefill and decode.
 
-    Slots past a sequence's length or before its queries' windows are never read. A page that the
-    cache lacks, such as -1, reads as zeros.
+    A slot that no query of its sequence sees never affects the output, even if it holds NaN. A page
+    that the cache lacks, such as -1, reads as zeros.
 
     Args:
         q: [tokens, heads, dim].

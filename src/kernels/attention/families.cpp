@@ -17,6 +17,7 @@ const Family& family_of(const char* name) {
 
 const Family& attention_family() { return family_of<build_forward>("attention"); }
 const Family& attention_lists_family() { return family_of<build_lists>("attention_lists"); }
+const Family& attention_seen_family() { return family_of<build_seen>("attention_seen"); }
 const Family& attention_merge_family() { return family_of<build_merge>("attention_merge"); }
 const Family& attention_append_family() { return family_of<build_append>("attention_append"); }
 const Family& attention_stats_family() { return family_of<build_stats>("attention_stats"); }

@@ -9,6 +9,8 @@ namespace rocke {
 const Family& attention_family();
 // Lists the tiles of keys that a block mask leaves to each tile of queries. One wave a tile.
 const Family& attention_lists_family();
+// Marks the slots of a cache that a bias leaves to some query. A thread for each slot and KV head.
+const Family& attention_seen_family();
 // Merges the splits of the keys. A workgroup for each token and head.
 const Family& attention_merge_family();
 // Writes new keys and values to their pages. A workgroup for each token.
@@ -21,10 +23,11 @@ const Family& attention_dq_family();
 namespace attention {
 
 inline constexpr int kMergeThreads = 128;
-inline constexpr int kRowThreads = 256;  // of the append and stats kernels
+inline constexpr int kRowThreads = 256;  // of the append, seen and stats kernels
 
 ir::KernelDef build_forward(const Spec& spec, const Target& target);
 ir::KernelDef build_lists(const Spec& spec, const Target& target);
+ir::KernelDef build_seen(const Spec& spec, const Target& target);
 ir::KernelDef build_merge(const Spec& spec, const Target& target);
 ir::KernelDef build_append(const Spec& spec, const Target& target);
 ir::KernelDef build_stats(const Spec& spec, const Target& target);

@@ -224,6 +224,7 @@ const Spec& checked(const Spec& spec, const Target& target) {
     fail("parts go with part_lse, and lists with block_mask.");
   if (spec.has(Role::Blocks) && (spec.config.pack || spec.has(Role::Parts) || spec.has(Role::StartsQ)))
     fail("a block mask needs a dense batch, pack=no and splits=1.");
+  if (spec.has(Role::Seen) && !spec.has(Role::Table)) fail("seen goes with block_table.");
   if (spec.config.fused) fail("fused is a setting of the backward pass.");
   return spec;
 }

@@ -24,6 +24,14 @@ Span span_of(const Arguments& a, Side side, Value number) {
 
 }  // namespace
 
+Sequence sequence_at(const Arguments& a, Value number) {
+  const Value zero = number.builder->integer(0);
+  Sequence sequence{min(max(number - 1, 0), max(a.batch - 1, 0)), zero, span_of(a, Side::Queries, number)};
+  sequence.keys = a[Role::Table] ? Span{zero, agreed(a[Role::Lengths].clamped({sequence.index}, 0, a.length_k))}
+                                 : span_of(a, Side::Keys, number);
+  return sequence;
+}
+
 std::pair<Sequence, Value> find_sequence(const Arguments& a, Side side, Value position,
                                          const std::function<Value(Value, Value)>& place) {
   Builder& b = *position.builder;
@@ -39,9 +47,7 @@ std::pair<Sequence, Value> find_sequence(const Arguments& a, Side side, Value po
     number = number + ((max(b.op(Opcode::Popcount, {votes}), 1) - 1) << shift);
   });
 
-  Sequence sequence{min(max(number - 1, 0), max(a.batch - 1, 0)), zero, span_of(a, Side::Queries, number)};
-  sequence.keys = a[Role::Table] ? Span{zero, agreed(a[Role::Lengths].clamped({sequence.index}, 0, a.length_k))}
-                                 : span_of(a, Side::Keys, number);
+  Sequence sequence = sequence_at(a, number);
   Span& other = side == Side::Queries ? sequence.keys : sequence.queries;
   other.length = select((number > 0) & (number <= a.batch), other.length, 0);
   return {sequence, place((side == Side::Queries ? sequence.queries : sequence.keys).start, number)};

@@ -30,9 +30,13 @@ struct Job {
   Value split, part;
 };
 
+// The ragged sequence with `number` before it. The tokens before the first sequence and after the
+// last count as two more. `number` is the same in the whole wave.
+Sequence sequence_at(const Arguments& arguments, Value number);
+
 // The ragged sequence that holds `position`, where one that starts at token t, with n before it,
-// starts at place(t, n). The tokens before the first sequence and after the last count as two more,
-// whose other side is empty. Gives that place too. Whole waves must call it.
+// starts at place(t, n). The other side of the two extra ones is empty. Gives that place too. Whole
+// waves must call it.
 std::pair<Sequence, Value> find_sequence(const Arguments& arguments, Side side, Value position,
                                          const std::function<Value(Value, Value)>& place);
 

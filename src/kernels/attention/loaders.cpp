@@ -46,7 +46,9 @@ Window Loaders::gathered(const Rows& rows, const Team& team, const Layout& layou
   for (int slot = 0; slot < lines.slot_count(); ++slot) {
     const int offset = place(lines.slots(), slot)[0];
     const Value row = rows.first + own[0] + offset;
-    const Value inside = row < rows.end;
+    Value inside = row < rows.end;
+    if (rows.role == Role::V && a_[Role::Seen])
+      inside = inside & a_[Role::Seen].load({sequence_.index, rows.head, {}, select(inside, row, 0)});
     if (a_[Role::Table] && holds_keys(rows.role)) {
       const Value entry = select(inside, a_.page_size.quotient(row), 0);
       const Value page = a_[Role::Table].clamped({sequence_.index, entry}, -1, INT32_MAX);

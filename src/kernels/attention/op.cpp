@@ -42,6 +42,11 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
         planner.workspace(DType::I32, {batch, lists.tiles, problem.heads, 1 + ceil_div<int64_t>(problem.length_k, config.tile[1])});
     add_auxiliary(planner, attention_lists_family(), lists, listing, workgroups, target.wave_size);
   }
+  if (problem.has(Table) && problem.has(Bias)) {
+    problem.tensors[Seen] = planner.workspace(DType::I1, {problem.batch, problem.kv_heads, 1, problem.length_k});
+    add_auxiliary(planner, attention_seen_family(), problem.only({StartsQ, Lengths, Table, Bias, Seen}), {},
+                  static_cast<double>(problem.batch * problem.kv_heads) * static_cast<double>(ceil_div<int64_t>(problem.length_k, kRowThreads)), kRowThreads);
+  }
   const Spec spec = problem.spec(config);
   const auto plan = planned<ForwardPlan>(spec, target);
   const double workgroups = count_jobs(problem, config, Side::Queries, spec.parts(spec.dims[1]));
@@ -152,7 +157,8 @@ const Operation& paged_attention_operation() {
       {{"q"}, {"k_cache"}, {"v_cache"}, {"block_table"}, {"cu_seqlens_q"}, {"seqlens_k"}, output("out"), output("lse", true)},
       {"bias", "alibi_slopes", "sinks", "k_scale", "v_scale"},
       {{"return_lse", OptionKind::Flag}, {"k_factor", OptionKind::Real}, {"v_factor", OptionKind::Real}},
-      {"q=bf16[2,8,64] k_cache=bf16[2048,16,2,64] v_cache=bf16[2048,16,2,64] block_table=i32[2,1024] cu_seqlens_q=i32[3] seqlens_k=i32[2]"});
+      {"q=bf16[2,8,64] k_cache=bf16[2048,16,2,64] v_cache=bf16[2048,16,2,64] block_table=i32[2,1024] cu_seqlens_q=i32[3] seqlens_k=i32[2]",
+       "q=f16[2,2,32] k_cache=f16[4,16,1,32] v_cache=f16[4,16,1,32] block_table=i32[2,2] cu_seqlens_q=i32[3] seqlens_k=i32[2] bias=i1[32]"});
   return op;
 }
 

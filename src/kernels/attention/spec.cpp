@@ -17,7 +17,7 @@ constexpr int kWgmmaRows = 64;
 constexpr std::array<std::string_view, kRoles> kRoleNames = {
     "q", "k", "v", "out", "dout", "dq", "dk", "dv", "k_cache", "v_cache", "lse", "stats", "bias", "block_mask",
     "alibi_slopes", "sinks", "k_scale", "v_scale", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "block_table",
-    "lists", "parts", "part_lse", "dq_sums", "cos", "sin"};
+    "lists", "seen", "parts", "part_lse", "dq_sums", "cos", "sin"};
 
 // "bf16:r8", or "none".
 Setting tensor_setting(std::string_view key, TensorForm& form) {
@@ -42,7 +42,7 @@ bool may_hold(Role role, DType type, DType half) {
     case Q: case Out: case Dout: case Dq: case Dk: case Dv: return is_half(type) && type == half;
     case K: case V: case KCache: case VCache: return (is_half(type) && type == half) || is_fp8(type);
     case Bias: return real || type == DType::I1;
-    case Blocks: return type == DType::I1;
+    case Blocks: case Seen: return type == DType::I1;
     case Slopes: case Sinks: case KScale: case VScale: case Cos: case Sin: return real;
     case StartsQ: case StartsK: case Lengths: case Table: return type == DType::I32 || type == DType::I64;
     case Lists: return type == DType::I32;

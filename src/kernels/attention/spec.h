@@ -25,6 +25,7 @@ enum class Role : uint8_t {
   Lengths,  // [sequence, 1, 1, 1]
   Table,    // [sequence, page, 1, 1]
   Lists,    // [batch, tile, head, 1 + steps]: how many tiles of keys a tile of queries visits, and which
+  Seen,     // [sequence, KV head, 1, key]: whether the bias leaves any query to see the key
   Parts,    // [batch, token, head, split * dim]: each split's output
   PartLse,  // [batch, token, head, split]
   DqSums,   // [batch, tile, head, elements], in the order of the registers that add to it

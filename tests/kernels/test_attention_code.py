@@ -1,0 +1,49 @@
+"""What attention's fast kernels compile to."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers.arrays import BF16, normal
+
+import rocke
+from rocke.cli.families.attention import Attention, AttentionBackward, PagedAttention
+
+PTXAS = shutil.which("ptxas") or next(Path("/usr/local").glob("cuda/bin/ptxas"), None)
+LONG = {"batch": 4, "heads": 16, "seqlen": 4096, "dtype": "bf16"}
+
+
+@pytest.mark.parametrize(("arch", "use"), [("gfx942", 0.85), ("gfx950", 0.7)])
+def test_the_cdna_loop_has_no_spill_or_bank_conflict_and_keeps_the_matrix_units_busy(arch, use):
+    q, k, v = (np.zeros((64, n, 1, 128), BF16) for n in (2048, 1024, 1024))
+    for x in (q, k, v):
+        x[0] = normal(np.random.default_rng(len(x[0])), x.shape[1:], BF16)
+    q[0] /= 2
+    (run,) = rocke.profile(lambda: rocke.ops.attention(q, k, v, device=f"emu:{arch}"), partial=True)
+    assert (run.spills, run.loop.bank_conflicts) == (0, 0)
+    assert run.loop.matrix_use > use
+
+
+@pytest.mark.skipif(PTXAS is None, reason="needs ptxas")
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Attention(**LONG),
+        Attention(**LONG, head_dim=64),
+        Attention(**LONG, head_dim=256),
+        AttentionBackward(**LONG),
+        AttentionBackward(**LONG, deterministic=True),
+        PagedAttention(**LONG, kv_heads=4),
+        PagedAttention(**LONG, kv_heads=4, seqlen_q=2048),
+    ],
+    ids=lambda problem: f"{problem.op} {problem}",
+)
+def test_hopper_runs_wgmma_that_ptxas_does_not_serialise(problem, tmp_path):
+    ptx = rocke.compile_kernel(problem.kernel("sm_90a"), arch="sm_90a").hsaco
+    assert b"wgmma.mma_async" in ptx
+    (tmp_path / "k.ptx").write_bytes(ptx)
+    command = [PTXAS, "-arch=sm_90a", "k.ptx", "-o", "k.cubin"]
+    done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True, check=True)
+    assert done.stdout + done.stderr == ""
