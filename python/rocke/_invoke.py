@@ -8,7 +8,7 @@ from typing import Any
 
 from rocke import _native
 from rocke._arrays import Array, Call
-from rocke._native import Device, Operation, Plan
+from rocke._native import Device, Operation, Plan, run_again
 
 operation = cache(_native.operation)
 
@@ -46,9 +46,12 @@ def invoke(
     codegen: str = "llvm",
 ) -> dict[str, Array]:
     """Runs the op, and gives `arrays` with the results that it had to make. None is left out."""
+    intercepting = _intercepting.get()
+    if not intercepting and run_again(op, arrays, options, device, config, codegen):
+        return arrays
     if not (config is None or isinstance(config, str)) or not isinstance(codegen, str):
         raise TypeError(f"config and codegen are strings, not {config!r} and {codegen!r}.")
-    if _intercepting.get():
+    if intercepting:
         raise _Intercepted(Invocation(op, arrays, options, device, config, codegen))
     call = Call(device, **arrays)
     request = op.request(call.tensors, options, config, codegen)

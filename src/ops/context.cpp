@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "dispatch/plan.h"
 #include "ops/device_copy.h"
 #include "ops/devices.h"
 #include "support/error.h"
@@ -72,6 +73,17 @@ Tensor OpContext::bind(const Tensor& tensor, Access access, std::string_view nam
 void OpContext::launch(Function& function, LaunchPlan plan) {
   state_->launch.plan = std::move(plan);
   function.launch(state_->launch);
+}
+
+void OpContext::launch(Function& function, const LaunchPlan& planned,
+                       std::span<const uint64_t> addresses) {
+  // Each argument has memory of its own, which assigning to the last launch's uses again.
+  thread_local Launch reused;
+  reused.plan = planned;
+  reused.stream = state_->launch.stream;
+  reused.host_memory = state_->launch.host_memory;
+  relocate(reused.plan, addresses);
+  function.launch(reused);
 }
 
 void OpContext::finish() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string_view>
 
 #include "ops/tensor.h"
@@ -27,6 +28,8 @@ class OpContext {
   Tensor bind(const Tensor& tensor, Access access, std::string_view name);
 
   void launch(Function& function, LaunchPlan plan);
+  // A step of a plan, with the addresses that relocate() takes.
+  void launch(Function& function, const LaunchPlan& planned, std::span<const uint64_t> addresses);
 
   // Brings outputs that were copied back to the host, changing no byte outside their elements.
   // With no such output it does not wait for the device.

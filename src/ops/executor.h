@@ -53,6 +53,8 @@ class Executor {
 
   const Operation& operation() const { return *operation_; }
   std::shared_ptr<const Prepared> prepare(const Request& request, const std::shared_ptr<Device>& device);
+  // What prepare would give, if that takes no planning; else null.
+  std::shared_ptr<const Prepared> find(const Request& request, const Device& device);
   // Later calls are planned again, as they must be when tuning results change.
   static void forget_plans();
 

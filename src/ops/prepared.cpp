@@ -119,11 +119,8 @@ void Prepared::run(std::span<const Tensor* const> tensors, Stream stream, const 
   } else if (plan.workspace_bytes > 0) {
     addresses.back() = own.emplace(device_, stream, plan.workspace_bytes).address();
   }
-  for (size_t i = 0; i < functions_.size(); ++i) {
-    LaunchPlan launch = plan.steps[i].launch;
-    relocate(launch, addresses);
-    context.launch(*functions_[i], std::move(launch));
-  }
+  for (size_t i = 0; i < functions_.size(); ++i)
+    context.launch(*functions_[i], plan.steps[i].launch, addresses);
   context.finish();
 }
 

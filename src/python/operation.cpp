@@ -36,7 +36,7 @@ Option to_option(const OptionInfo& info, nb::handle value) {
   if (PyUnicode_Check(object)) return nb::cast<std::string>(value);
   if (info.kind == OptionKind::Type)
     return nb::cast<std::string>(nb::module_::import_("rocke._arrays").attr("dtype_name")(value));
-  if (info.kind == OptionKind::Flag && nb::hasattr(value, "dtype"))
+  if (info.kind == OptionKind::Flag && (PyBool_Check(object) || nb::hasattr(value, "dtype")))
     return nb::cast<bool>(nb::bool_(value));
   if (info.kind == OptionKind::Real && !PyComplex_Check(object) && nb::hasattr(value, "__float__"))
     return nb::cast<double>(nb::float_(value));
@@ -54,10 +54,10 @@ Option to_option(const OptionInfo& info, nb::handle value) {
 
 template <class Entry>
 size_t index_of(const Operation& op, const std::vector<Entry>& entries, nb::handle key) {
-  const auto name = nb::cast<std::string_view>(key);
-  for (size_t i = 0; i < entries.size(); ++i)
-    if (entries[i].name == name) return i;
-  fail<TypeError>("{} takes no argument {}.", op.name, name);
+  const size_t index = find_entry(entries, key);
+  if (index == entries.size())
+    fail<TypeError>("{} takes no argument {}.", op.name, nb::cast<std::string_view>(key));
+  return index;
 }
 
 PyRequest make_request(std::shared_ptr<Executor> executor, const nb::dict& tensors,
@@ -66,16 +66,11 @@ PyRequest make_request(std::shared_ptr<Executor> executor, const nb::dict& tenso
   const Operation& op = executor->operation();
   PyRequest self{std::move(executor), {{}, {}, config.value_or(""), std::move(codegen)}};
   self.request.tensors.resize(op.ports.size());
-  self.request.options.resize(op.options.size());
   for (const auto [name, tensor] : tensors) {
     self.request.tensors[index_of(op, op.ports, name)] = &nb::cast<const PyTensor&>(tensor).tensor;
     self.owners.push_back(nb::borrow(tensor));
   }
-  for (const auto [name, value] : options) {
-    if (value.is_none()) continue;
-    const size_t index = index_of(op, op.options, name);
-    self.request.options[index] = to_option(op.options[index], value);
-  }
+  self.request.options = read_options(op, options);
   return self;
 }
 
@@ -118,6 +113,15 @@ void bind_plan(nb::module_& m) {
       .def_prop_ro(
           "outputs", [](const PyPlan& self) { return outputs_to_make(self.plan); },
           "The name, shape and type of each result that the call would allocate.")
+      .def_prop_ro(
+          "written",
+          [](const PyPlan& self) {
+            std::vector<std::string> names;
+            for (size_t i = 0; i < self.plan.writes.size(); ++i)
+              if (self.plan.writes[i]) names.push_back(self.executor->operation().ports[i].name);
+            return names;
+          },
+          "The tensors that the call writes to.")
       .def_prop_ro("workspace_bytes", [](const PyPlan& self) { return self.plan.workspace_bytes; })
       .def_prop_ro("flops",
                    [](const PyPlan& self) {
@@ -208,4 +212,15 @@ void bind_operation_part(nb::module_& m) {
 const Part kOperationPart(1, bind_operation_part);
 
 }  // namespace
+
+std::vector<std::optional<Option>> read_options(const Operation& op, const nb::dict& options) {
+  std::vector<std::optional<Option>> values(op.options.size());
+  for (const auto [name, value] : options) {
+    if (value.is_none()) continue;
+    const size_t index = index_of(op, op.options, name);
+    values[index] = to_option(op.options[index], value);
+  }
+  return values;
+}
+
 }  // namespace rocke::python

@@ -1,6 +1,10 @@
 // rocke._native.Request and Plan. Each keeps its op alive.
 #pragma once
 
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+
 #include "ops/executor.h"
 #include "python/bindings.h"
 
@@ -18,5 +22,15 @@ struct PyPlan {
   const Target* target;
   Plan plan;
 };
+
+// The index of the port or option with that name; the number of entries if there is none.
+template <class Entry>
+size_t find_entry(const std::vector<Entry>& entries, nb::handle name) {
+  const auto found = std::ranges::find(entries, nb::cast<std::string_view>(name), &Entry::name);
+  return static_cast<size_t>(found - entries.begin());
+}
+
+// As Request::options. None leaves an option out.
+std::vector<std::optional<Option>> read_options(const Operation& op, const nb::dict& options);
 
 }  // namespace rocke::python

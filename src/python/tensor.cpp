@@ -16,7 +16,6 @@ namespace rocke::python {
 namespace {
 
 using namespace nb::literals;
-using IntTuple = nb::typed<nb::tuple, int, nb::ellipsis>;
 
 Tensor view(const DLTensor& from) { return from_dlpack(&from); }
 
@@ -38,15 +37,9 @@ PyTensor from_capsule(const nb::object& capsule) {
   return result;
 }
 
-// DLPack's table of C functions, which skips the Python side of __dlpack__. Empty if this version
-// of the table cannot be used.
 std::optional<PyTensor> from_exchange(const nb::object& array, nb::handle table) {
-  constexpr const char* kName = "dlpack_exchange_api";
-  if (!PyCapsule_IsValid(table.ptr(), kName)) return std::nullopt;
-  const auto* api = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(table.ptr(), kName));
-  if (api->header.version.major != DLPACK_MAJOR_VERSION ||
-      api->dltensor_from_py_object_no_sync == nullptr)
-    return std::nullopt;
+  const DLPackExchangeAPI* api = exchange_table(table);
+  if (api == nullptr) return std::nullopt;
   DLTensor described{};
   if (api->dltensor_from_py_object_no_sync(array.ptr(), &described) != 0) throw nb::python_error();
   return PyTensor{view(described), array};
@@ -64,15 +57,6 @@ PyTensor from_host(nb::object owner, uint64_t address, std::string_view dtype,
     tensor.strides[i] /= size;
   }
   return {std::move(tensor), std::move(owner)};
-}
-
-IntTuple as_tuple(const std::vector<int64_t>& values) {
-  auto tuple = nb::steal<IntTuple>(PyTuple_New(static_cast<Py_ssize_t>(values.size())));
-  if (!tuple.is_valid()) throw nb::python_error();
-  Py_ssize_t index = 0;
-  for (const int64_t value : values)
-    PyTuple_SetItem(tuple.ptr(), index++, nb::int_(value).release().ptr());
-  return tuple;
 }
 
 std::optional<std::string> gpu_name(const PyTensor& self) {
@@ -112,4 +96,23 @@ void bind_tensor_part(nb::module_& m) {
 const Part kTensorPart(0, bind_tensor_part);
 
 }  // namespace
+
+const DLPackExchangeAPI* exchange_table(nb::handle capsule) {
+  constexpr const char* kName = "dlpack_exchange_api";
+  if (!PyCapsule_IsValid(capsule.ptr(), kName)) return nullptr;
+  const auto* api = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  const bool usable = api->header.version.major == DLPACK_MAJOR_VERSION &&
+                      api->dltensor_from_py_object_no_sync != nullptr;
+  return usable ? api : nullptr;
+}
+
+IntTuple as_tuple(const std::vector<int64_t>& values) {
+  auto tuple = nb::steal<IntTuple>(PyTuple_New(static_cast<Py_ssize_t>(values.size())));
+  if (!tuple.is_valid()) throw nb::python_error();
+  Py_ssize_t index = 0;
+  for (const int64_t value : values)
+    PyTuple_SetItem(tuple.ptr(), index++, nb::int_(value).release().ptr());
+  return tuple;
+}
+
 }  // namespace rocke::python

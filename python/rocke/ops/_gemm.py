@@ -12,6 +12,7 @@ from rocke._invoke import invoke, operation
 from rocke._native import Device
 
 _OPERANDS = ("operand0", "operand1", "operand2", "operand3")
+_NO_OPERANDS = ()
 
 
 def gemm(
@@ -26,7 +27,7 @@ def gemm(
     activation: str | None = None,
     residual: Array | None = None,
     epilogue: Any = None,
-    operands: Sequence[Array] = (),
+    operands: Sequence[Array] = _NO_OPERANDS,
     scale_a: Array | float | None = None,
     scale_b: Array | float | None = None,
     scale_out: Array | float | None = None,
@@ -71,10 +72,22 @@ def gemm(
         device: where host arrays run.
     """
     arrays = {"a": a, "b": b, "out": out, "bias": bias, "residual": residual, "zero_b": zero_b}
-    options = {"out_dtype": out_dtype, "alpha": alpha, "beta": beta, "activation": activation}
-    options |= {"block_a": block_a, "block_b": block_b, "a_format": a_format, "b_format": b_format}
-    options |= {"tf32": tf32, "fast_sums": fast_sums, "split_k": split_k}
-    _add(arrays, options, epilogue, operands, scale_a, scale_b, scale_out)
+    options = {
+        "out_dtype": out_dtype,
+        "alpha": alpha,
+        "beta": beta,
+        "activation": activation,
+        "block_a": block_a,
+        "block_b": block_b,
+        "a_format": a_format,
+        "b_format": b_format,
+        "tf32": tf32,
+        "fast_sums": fast_sums,
+        "split_k": split_k,
+    }
+    # Even with nothing to add, that would be a tenth of the call's host time.
+    if not (epilogue is scale_a is scale_b is scale_out is None and operands is _NO_OPERANDS):
+        _add(arrays, options, epilogue, operands, scale_a, scale_b, scale_out)
     return invoke(operation("gemm"), arrays, options, device, config, codegen)["out"]
 
 

@@ -1,0 +1,188 @@
+// A repeated call on plain PyTorch tensors, from Python's objects to the launch in one step.
+//
+// It takes only a call whose plan is cached and about which there is nothing to say. Any other it
+// declines before anything has run, and rocke._invoke then plans, warns or refuses.
+#include <dlpack/dlpack.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <array>
+#include <map>
+
+#include "ops/devices.h"
+#include "ops/dlpack.h"
+#include "python/operation.h"
+#include "python/tensor.h"
+#include "support/error.h"
+
+namespace rocke::python {
+namespace {
+
+using namespace nb::literals;
+
+nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
+
+nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+class TorchCalls {
+ public:
+  TorchCalls(const nb::module_& torch, const DLPackExchangeAPI& exchange)
+      : exchange_(exchange),
+        torch_(torch),
+        tensor_type_(torch.attr("Tensor")),
+        parameter_type_(torch.attr("nn").attr("Parameter")),
+        grad_enabled_(torch.attr("is_grad_enabled")),
+        open_device_(nb::module_::import_("rocke.devices").attr("device")) {}
+
+  bool run(Executor& executor, const nb::dict& arrays, const nb::dict& options,
+           nb::handle device_given, nb::handle config, nb::handle codegen) {
+    const Operation& op = executor.operation();
+    if (!nb::isinstance<nb::str>(codegen) || !(config.is_none() || nb::isinstance<nb::str>(config)))
+      return false;
+    std::vector<Tensor> views(op.ports.size());
+    Request request{std::vector<const Tensor*>(op.ports.size())};
+    nb::handle first;
+    Place place{};
+    std::optional<GpuId> gpu;
+    for (const auto [name, array] : arrays) {
+      if (array.is_none()) continue;
+      const size_t port = find_entry(op.ports, name);
+      Place here{};
+      if (port == op.ports.size() || !is_plain(array) || !view(array, views[port], here))
+        return false;
+      if (first.is_valid() && here != place) return false;
+      if (!first.is_valid()) first = array;
+      place = here;
+      gpu = views[port].gpu;
+      request.tensors[port] = &views[port];
+    }
+    if (!first.is_valid()) return false;
+
+    const std::shared_ptr<Device> device = device_for(gpu, device_given);
+    if (!device) return false;
+    request.options = read_options(op, options);
+    if (!config.is_none()) request.config = nb::cast<std::string_view>(config);
+    request.codegen = nb::cast<std::string_view>(codegen);
+    const std::shared_ptr<const Prepared> prepared = executor.find(request, *device);
+    if (!prepared) return false;
+
+    const Plan& plan = prepared->plan;
+    std::vector<nb::object> made;
+    for (const size_t port : plan.made) {
+      const TensorArg& wanted = *plan.call.tensors[port];
+      made.push_back(allocate(first, wanted.shape, wanted.dtype, views[port]));
+      if (!made.back().is_valid()) return false;
+      request.tensors[port] = &views[port];
+    }
+    Tensor workspace;
+    nb::object scratch;
+    if (gpu && plan.workspace_bytes > 0) {
+      scratch = allocate(first, {static_cast<int64_t>(plan.workspace_bytes)}, DType::U8, workspace);
+      if (!scratch.is_valid()) return false;
+    }
+    Stream stream;
+    if (gpu && exchange_.current_work_stream(place.first, place.second, &stream.handle) != 0)
+      throw nb::python_error();
+    {
+      const nb::gil_scoped_release release;
+      prepared->run(request.tensors, stream, scratch.is_valid() ? &workspace : nullptr);
+    }
+    for (size_t i = 0; i < made.size(); ++i) arrays[op.ports[plan.made[i]].name.c_str()] = made[i];
+    return true;
+  }
+
+ private:
+  using Place = std::pair<DLDeviceType, int32_t>;
+
+  bool is_plain(nb::handle array) const {
+    if (!array.type().is(tensor_type_) && !array.type().is(parameter_type_)) return false;
+    if (nb::getattr(array, requires_grad_).is(Py_True) && grad_enabled_().is(Py_True)) return false;
+    return checked(PyObject_CallMethodNoArgs(array.ptr(), is_neg_.ptr())).is(Py_False);
+  }
+
+  bool view(nb::handle array, Tensor& tensor, Place& place) const {
+    DLTensor described{};
+    if (exchange_.dltensor_from_py_object_no_sync(array.ptr(), &described) != 0) {
+      PyErr_Clear();
+      return false;
+    }
+    place = {described.device.device_type, described.device.device_id};
+    try {
+      tensor = from_dlpack(&described);
+    } catch (const Error&) {
+      return false;
+    }
+    return true;
+  }
+
+  // Null if the tensors are on another GPU than the one given.
+  std::shared_ptr<Device> device_for(std::optional<GpuId> gpu, nb::handle given) {
+    const auto open = [&](nb::handle name) {
+      return nb::cast<std::shared_ptr<Device>>(open_device_(name));
+    };
+    if (!gpu) return open(given);
+    const std::pair key{gpu->kind, gpu->index};
+    if (!gpus_.contains(key)) gpus_.emplace(key, open(nb::cast(device_name(*gpu))));
+    const std::shared_ptr<Device>& theirs = gpus_.at(key);
+    return given.is_none() || open(given) == theirs ? theirs : nullptr;
+  }
+
+  // By new_empty, and not by the exchange table's allocator: a tensor from that has foreign
+  // storage, which cannot be resized and on which record_stream does nothing. Null if a mode of
+  // PyTorch's made something else than a plain tensor.
+  nb::object allocate(nb::handle like, const Extents& shape, DType dtype, Tensor& tensor) {
+    if (!dtypes_.contains(dtype))
+      dtypes_.emplace(dtype, torch_.attr(std::string(numpy_name(dtype)).c_str()));
+    const nb::object sizes = as_tuple(shape);
+    const std::array arguments = {like.ptr(), sizes.ptr(), dtypes_.at(dtype).ptr()};
+    nb::object array = checked(
+        PyObject_VectorcallMethod(new_empty_.ptr(), arguments.data(), 2, dtype_keyword_.ptr()));
+    Place place{};
+    if (!array.type().is(tensor_type_) || !view(array, tensor, place)) return {};
+    return array;
+  }
+
+  const DLPackExchangeAPI& exchange_;
+  nb::object torch_, tensor_type_, parameter_type_, grad_enabled_, open_device_;
+  nb::object requires_grad_ = interned("requires_grad");
+  nb::object is_neg_ = interned("is_neg");
+  nb::object new_empty_ = interned("new_empty");
+  nb::object dtype_keyword_ = nb::make_tuple(interned("dtype"));
+  // The GIL guards these.
+  std::map<std::pair<DeviceKind, int>, std::shared_ptr<Device>> gpus_;
+  std::map<DType, nb::object> dtypes_;
+};
+
+// Never destroyed: by then the interpreter has gone.
+TorchCalls* torch_calls = nullptr;
+
+void bind_torch_part(nb::module_& m) {
+  m.def(
+      "meet_torch",
+      [](const nb::module_& torch, nb::handle table) {
+        const DLPackExchangeAPI* exchange = exchange_table(table);
+        if (exchange != nullptr && exchange->current_work_stream != nullptr &&
+            torch_calls == nullptr)
+          torch_calls = new TorchCalls(torch, *exchange);
+      },
+      "torch"_a, "table"_a,
+      "Lets run_again take tensors, if that DLPack exchange table can be used.");
+  m.def(
+      "run_again",
+      [](Executor& op, const nb::dict& arrays, const nb::dict& options, nb::handle device,
+         nb::handle config, nb::handle codegen) {
+        return torch_calls != nullptr &&
+               torch_calls->run(op, arrays, options, device, config, codegen);
+      },
+      "op"_a, "arrays"_a, "options"_a, "device"_a.none(), "config"_a.none(), "codegen"_a.none(),
+      "Runs a call like an earlier one and adds its results to `arrays`, or else gives False.");
+}
+
+const Part kTorchPart(2, bind_torch_part);
+
+}  // namespace
+}  // namespace rocke::python

@@ -1,0 +1,42 @@
+"""The `place` fixture: the PyTorch device for a test's tensors."""
+
+import zlib
+
+import pytest
+
+EMULATED = ("emu:gfx942", "emu:gfx950", "emu:gfx1151", "emu:gfx1201")
+
+
+@pytest.fixture
+def place(request):
+    """For the test's `device`, if it takes one. The others are spread over the devices, by file."""
+    torch = pytest.importorskip("torch")
+    from rocke.torch import host_device
+
+    if "device" in request.fixturenames:
+        name = request.getfixturevalue("device")
+    else:
+        names = ",".join(request.config.getoption("device") or EMULATED).replace(",", " ").split()
+        name = names[zlib.crc32(request.path.name.encode()) % len(names)]
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with host_device(name):
+        yield torch.device(
+            "cpu" if name.startswith("emu") else f"cuda:{name.partition(':')[2] or 0}"
+        )
+
+
+@pytest.fixture
+def gpu(place):
+    if place.type == "cpu":
+        pytest.skip("needs a GPU: pass --device")
+    return place
+
+
+@pytest.fixture
+def compiled(place):
+    """torch.compile, with no graph breaks. Inductor takes minutes to build for the CPU."""
+    import torch
+
+    backend = "aot_eager" if place.type == "cpu" else "inductor"
+    return lambda function, **how: torch.compile(function, backend=backend, fullgraph=True, **how)
