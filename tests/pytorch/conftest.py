@@ -10,7 +10,7 @@ EMULATED = ("emu:gfx942", "emu:gfx950", "emu:gfx1151", "emu:gfx1201")
 @pytest.fixture
 def place(request):
     """For the test's `device`, if it takes one. The others are spread over the devices, by file."""
-    torch = pytest.importorskip("torch")
+    torch = pytest.importorskip("torch", exc_type=ImportError)
     from rocke.torch import host_device
 
     if "device" in request.fixturenames:

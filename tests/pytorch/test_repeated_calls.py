@@ -2,10 +2,10 @@
 
 import pytest
 
-import rocke
-from rocke import _invoke, ops
+torch = pytest.importorskip("torch", exc_type=ImportError)
 
-torch = pytest.importorskip("torch")
+import rocke  # noqa: E402
+from rocke import _invoke, ops  # noqa: E402
 
 pytestmark = pytest.mark.skipif(
     not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"),

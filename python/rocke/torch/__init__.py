@@ -1,0 +1,42 @@
+"""rocke inside PyTorch: ops with autograd that torch.compile can trace, and models that use them.
+
+Importing this registers the ops as `torch.ops.rocke`. docs/pytorch.md is the manual.
+"""
+
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "rocke.torch needs PyTorch. Install the build for your GPU, or run: "
+        "pip install 'rocke[torch]'",
+        name="torch",
+    )
+
+from rocke.torch._attention import attention
+from rocke.torch._conv import conv1d, conv2d, conv3d
+from rocke.torch._gemm import gemm, linear
+from rocke.torch._kernels import register_kernel
+from rocke.torch._library import host_device
+from rocke.torch._norms import layer_norm, rms_norm
+from rocke.torch._swap import Swap, swap_layers
+from rocke.torch._transformers import register_attention
+from rocke.torch._trials import Trial, eager_seconds, graph_seconds
+
+__all__ = [
+    "Swap",
+    "Trial",
+    "attention",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "eager_seconds",
+    "gemm",
+    "graph_seconds",
+    "host_device",
+    "layer_norm",
+    "linear",
+    "register_attention",
+    "register_kernel",
+    "rms_norm",
+    "swap_layers",
+]

@@ -1,0 +1,37 @@
+"""The gradients of the activations that GEMM and convolution fuse."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_aten = torch.ops.aten
+
+# Each function, and the gradient of its argument from (that of its result, the argument).
+_PLAIN: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+    "relu": (functional.relu, partial(_aten.threshold_backward, threshold=0)),
+    "gelu": (functional.gelu, _aten.gelu_backward),
+    "gelu_tanh": (
+        partial(functional.gelu, approximate="tanh"),
+        partial(_aten.gelu_backward, approximate="tanh"),
+    ),
+    "silu": (functional.silu, lambda grad, x: grad * (s := x.sigmoid()) * (1 + x * (1 - s))),
+}
+GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+
+
+def check_activation(op: str, name: str | None) -> None:
+    if name is not None and name not in _PLAIN and name not in GATES:
+        raise ValueError(f"{op}: unknown activation {name!r}. Use one of {[*_PLAIN, *GATES]}.")
+
+
+def before_activation(name: str, grad: Tensor, argument: Tensor) -> Tensor:
+    """The gradient of an activation's float32 argument, from that of its result."""
+    grad = grad.float()
+    if name in _PLAIN:
+        return _PLAIN[name][1](grad, argument)
+    function, gradient = _PLAIN[GATES[name]]
+    gate, value = argument.chunk(2, -1)
+    return torch.cat([gradient(grad * value, gate), grad * function(gate)], -1)

@@ -1,0 +1,115 @@
+"""Attention and its gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocke import ops
+from rocke.torch._library import autocast, define, device_for, unobserved
+
+# What the forward and the backward op both take, after their own tensors.
+_MASKS = ("bias", "alibi_slopes", "block_mask", "cu_seqlens_q", "cu_seqlens_k")
+_OPTIONS = {
+    "causal": "bool",
+    "window": "SymInt[]?",
+    "scale": "float?",
+    "softcap": "float?",
+    "block_size": "int[]?",
+}
+_SHARED = (*_MASKS, *_OPTIONS)
+_SHARED_SCHEMA = ", ".join(f"{_OPTIONS.get(name, 'Tensor?')} {name}" for name in _SHARED)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: int | tuple[int, int] | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`rocke.ops.attention`, on [batch, seq, heads, dim], with gradients for q, k, v and sinks."""
+    q, k, v = autocast(q, k, v)
+    masks = (bias, alibi_slopes, block_mask, cu_seqlens_q, cu_seqlens_k)
+    sides = None if window is None else [-1 if side is None else side for side in window]
+    block = (block_size, block_size) if isinstance(block_size, int) else block_size
+    arguments = (q, k, v, sinks, *masks, causal, sides, scale, softcap, block)
+    if unobserved(q, k, v, sinks, *masks):
+        return _run(*arguments, return_lse=return_lse)
+    out, lse = _ATTENTION(*arguments)
+    return (out, lse) if return_lse else out
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, *rest: Any, return_lse: bool = True) -> Any:
+    keywords = dict(zip(("sinks", *_SHARED), rest))
+    return ops.attention(q, k, v, **keywords, return_lse=return_lse, device=device_for(q))
+
+
+def _shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    torch._check_value(
+        q.ndim == k.ndim == v.ndim and q.ndim in (3, 4),
+        lambda: (
+            "attention: q, k and v must be [batch, seq, heads, dim], or [tokens, heads, dim] "
+            "with cu_seqlens_q and cu_seqlens_k."
+        ),
+    )
+    *batch, queries, heads, _ = q.shape
+    lse = q.new_empty((*batch, heads, queries), dtype=torch.float32)
+    return q.new_empty((*batch, queries, heads, v.shape[-1])), lse
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.options = inputs[-len(_OPTIONS) :]
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*output, *inputs[: -len(_OPTIONS)])
+
+
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    out, lse, q, k, v, sinks, *masks = ctx.saved_tensors
+    for name, wanted in zip(_MASKS, ctx.needs_input_grad[4:]):
+        if wanted:
+            raise NotImplementedError(f"rocke::attention has no gradient for {name}. Detach it.")
+    grads = _BACKWARD(grad.contiguous(), q, k, v, out, lse, *masks, *ctx.options)
+    d_sinks = None
+    if ctx.needs_input_grad[3]:
+        # A sink's weight multiplies no value, so it only scales its row's output down.
+        weights = (sinks.float()[:, None] - lse).exp().nan_to_num(0.0, 0.0).mT
+        by_row = weights * (grad.float() * out.float()).sum(-1)
+        d_sinks = -by_row.flatten(0, -2).sum(0).sum_to_size(sinks.shape)
+    return *grads, d_sinks, *[None] * len(_SHARED)
+
+
+def _run_backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return ops.attention_backward(
+        *arguments[: -len(_SHARED)],
+        **dict(zip(_SHARED, arguments[-len(_SHARED) :])),
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        device=device_for(arguments[0]),
+    )
+
+
+_ATTENTION = define(
+    f"rocke::attention(Tensor q, Tensor k, Tensor v, Tensor? sinks, {_SHARED_SCHEMA}) "
+    "-> (Tensor, Tensor)",
+    _run,
+    _shapes,
+    _backward,
+    _save,
+)
+_BACKWARD = define(
+    "rocke::attention_backward(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
+    f"{_SHARED_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    _run_backward,
+    lambda dout, q, k, v, *rest: tuple(each.new_empty(each.shape) for each in (q, k, v)),
+)

@@ -1,0 +1,181 @@
+"""The layers that rocke can stand in for, and the classes that they take on."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from rocke.torch._gemm import gemm, linear
+from rocke.torch._library import autocasting
+from rocke.torch._norms import layer_norm, rms_norm
+
+# What a layer computes from its one argument, on rocke's kernels.
+Forward = Callable[[Any, Tensor], Tensor]
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def _linear(layer: Any, x: Tensor) -> Tensor:
+    return linear(x, layer.weight, layer.bias)
+
+
+def _transposed_linear(layer: Any, x: Tensor) -> Tensor:
+    return (
+        linear(x, layer.weight.t(), layer.bias)
+        if x.ndim == 1
+        else gemm(x, layer.weight, bias=layer.bias)
+    )
+
+
+def _layer_norm(layer: Any, x: Tensor) -> Tensor:
+    return layer_norm(x, layer.weight, layer.bias, eps=layer.eps)
+
+
+def _rms_norm(layer: Any, x: Tensor) -> Tensor:
+    return rms_norm(x, layer.weight, eps=_epsilon(layer, x))
+
+
+def _offset_rms_norm(layer: Any, x: Tensor) -> Tensor:
+    return rms_norm(x, 1 + layer.weight.float(), eps=_epsilon(layer, x))
+
+
+def _epsilon(layer: Any, x: Tensor) -> float:
+    eps = layer.variance_epsilon if hasattr(layer, "variance_epsilon") else layer.eps
+    # nn.RMSNorm's default is that of the type in which it sums.
+    return torch.finfo(torch.float32).eps if eps is None else eps  # type: ignore[no-any-return]
+
+
+def recognize(layer: nn.Module) -> Forward | str | None:
+    """rocke's form of a linear or norm layer, or else why it has none. None for other modules."""
+    kind = type(layer)
+    if isinstance(layer, Swapped):
+        return "it is swapped already"
+    forward: Forward | None
+    if isinstance(layer, nn.Linear):
+        forward = _linear if kind.forward is nn.Linear.forward else None
+    elif kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."):
+        forward = _transposed_linear
+    elif kind.forward in (nn.LayerNorm.forward, nn.RMSNorm.forward):
+        if len(layer.normalized_shape) != 1:
+            return "it normalises over several axes"
+        forward = _layer_norm if isinstance(layer, nn.LayerNorm) else _rms_norm
+    elif kind.__name__.endswith(("RMSNorm", "LayerNorm")):
+        forward = _probe_norm(layer)
+    else:
+        return None
+    if forward is None or "forward" in vars(layer):
+        return "it has a forward of its own"
+    if parametrize.is_parametrized(layer):
+        return "it is parametrized"
+    for parameter in layer.parameters():
+        if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+            return "its parameters are not plain tensors"
+        if parameter.dtype not in _FLOATS:
+            return f"it holds {parameter.dtype}"
+    return forward
+
+
+def _probe_norm(layer: Any) -> Forward | None:
+    """Each family of models has a class of its own for RMS norm, known only by what it computes."""
+    parameters = dict(layer.named_parameters())
+    eps = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
+    if (
+        list(parameters) != ["weight"]
+        or parameters["weight"].ndim != 1
+        or not isinstance(eps, float)
+        or len(inspect.signature(layer.forward).parameters) != 1
+    ):
+        return None
+    size = len(layer.weight)
+    random = {
+        "generator": torch.Generator().manual_seed(0),
+        "dtype": torch.float32,
+        "device": "cpu",
+    }
+    weight = torch.randn(size, **random)
+    # The mean is not zero, and the second row is so small that eps counts.
+    x = 1 + torch.randn(1, 2, size, **random)
+    x[:, 1] *= eps**0.5
+    unit = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    try:
+        given = own_forward(with_parameters(layer, lambda _: weight), x)
+    except Exception:  # whatever else it is, it is not a plain norm
+        return None
+    if not isinstance(given, Tensor) or (given.shape, given.dtype) != (x.shape, x.dtype):
+        return None
+    for forward, factor in ((_rms_norm, weight), (_offset_rms_norm, 1 + weight)):
+        if torch.allclose(given, unit * factor, rtol=1e-4, atol=1e-5):
+            return forward
+    return None
+
+
+def with_parameters(layer: nn.Module, change: Callable[[Tensor], Tensor]) -> nn.Module:
+    """A shallow copy of the layer with each parameter changed."""
+    twin = copy.copy(layer)
+    twin._parameters = {
+        name: None if each is None else change(each.detach())
+        for name, each in layer._parameters.items()
+    }
+    return twin
+
+
+def own_forward(layer: nn.Module, x: Tensor) -> Tensor:
+    """The layer's result, without its hooks."""
+    return type(layer).forward(layer, x)
+
+
+def takes(layer: Any, forward: Forward, x: Any) -> bool:
+    """Whether `forward` gives what the layer would for this argument, in the same type."""
+    if not isinstance(x, Tensor) or x.dtype not in _FLOATS or x.is_nested or x.ndim == 0:
+        return False
+    weight = layer.weight
+    if autocasting(x):  # which type a norm then gives differs by class and device
+        return forward in (_linear, _transposed_linear) and weight.dtype in _FLOATS
+    if weight is None:
+        return bool(x.shape[-1] == layer.normalized_shape[0])
+    return bool(weight.dtype == x.dtype and x.layout == torch.strided)
+
+
+class Swapped:
+    """Comes before a layer's own class, so the layer keeps its parameters, hooks and methods."""
+
+    _rocke_original: type[nn.Module]
+    _rocke_forward: Forward
+    # Ranges of row counts at which PyTorch was faster.
+    _rocke_slower: tuple[tuple[int, int], ...] = ()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        kind = type(self)
+        if len(args) == 1 and not kwargs and takes(self, kind._rocke_forward, args[0]):
+            for least, most in self._rocke_slower:
+                if least <= count_rows(args[0]) <= most:
+                    break
+            else:
+                return kind._rocke_forward(self, args[0])
+        return kind._rocke_original.forward(self, *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        kind = type(self)
+        state = kind._rocke_original.__getstate__(self)
+        return _blank, (kind._rocke_original, kind._rocke_forward), state
+
+
+def count_rows(x: Tensor) -> int:
+    return x.numel() // max(x.shape[-1], 1)  # type: ignore[no-any-return]
+
+
+@cache
+def swapped_class(original: type[nn.Module], forward: Forward) -> type:
+    members = {"_rocke_original": original, "_rocke_forward": staticmethod(forward)}
+    return type(
+        f"Rocke{original.__name__}", (Swapped, original), members | {"__module__": __name__}
+    )
+
+
+def _blank(original: type[nn.Module], forward: Forward) -> Any:
+    return object.__new__(swapped_class(original, forward))
