@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <utility>
 
 #include "lang/operators.h"
@@ -28,6 +29,22 @@ class Deeper {
  private:
   Context& context_;
 };
+
+// Making or going over a sequence costs steps by its length, so that their limit bounds time and
+// memory too.
+const Object& charged(Context& context, const Object& object) {
+  constexpr int kItemsInAStep = 16;
+  constexpr double kLongestUnrolled = 4096;
+  if (const auto* tuple = object.as<Tuple>())
+    context.steps += static_cast<int64_t>(tuple->weight) / kItemsInAStep;
+  const auto* range = object.as<Range>();
+  if (range && range->first.as<int64_t>() && range->end.as<int64_t>()) {
+    const double span = std::abs(static_cast<double>(*range->end.as<int64_t>()) -
+                                 static_cast<double>(*range->first.as<int64_t>()));
+    context.steps += static_cast<int64_t>(std::min(span, kLongestUnrolled)) / kItemsInAStep;
+  }
+  return object;
+}
 
 Object look_up(const Context& context, const std::string& name) {
   for (const Frame* frame = context.frame; frame; frame = frame->outer) {
@@ -196,6 +213,8 @@ Object call(Context& context, const Object& function, Objects arguments, const K
   const auto* callable = function.as<Callable>();
   if (!callable) fail<TypeError>("{} cannot be called like this.", describe(function));
   arguments.insert(arguments.begin(), callable->first.begin(), callable->first.end());
+  for (const Object& argument : arguments) charged(context, argument);
+  for (const auto& keyword : keywords) charged(context, keyword.second);
   return call_verb(context, *callable->verb, std::move(arguments), keywords);
 }
 
@@ -226,10 +245,11 @@ Object evaluate(Context& context, const Node& node) {
   context.at(node);
   if (node.kind == Syntax::Unary) return unary(context, node.text, first);
   if (node.kind == Syntax::Attribute) return attribute(context, first, node.text);
-  if (node.kind == Syntax::Index) return get_item(context, first, second);
+  if (node.kind == Syntax::Index) return charged(context, get_item(context, first, second));
   if (node.kind == Syntax::Binary)
     return node.text == "@" ? call(context, builtin("mma"), {first, second})
-                            : binary(context, node.text, first, second);
+                            : charged(context, binary(context, node.text, charged(context, first),
+                                                      charged(context, second)));
   for (const Object& bound : {first, second})
     if (bound.as<Slice>() || bound.as<Tuple>()) wrong_kind("a slice's bound", "an integer", bound);
   return Slice{first, second};

@@ -28,6 +28,12 @@ constexpr auto kSyntax = std::to_array<SyntaxInfo>({
     {"index", 2},    {"slice", 2},   {"function", 2}, {"comprehension", 3},
 });
 
+// Each step may compare or copy one.
+void check_length(const std::string& text) {
+  constexpr size_t kLongest = 4096;
+  if (text.size() > kLongest) fail("{} is over the limit of {} bytes.", in_quotes(text), kLongest);
+}
+
 // [kind, line, text or number or null, children...]
 Node read_node(const Json& json, Program& program) {
   const auto* info = std::ranges::find(kSyntax, json.at(0).get<std::string>(), &SyntaxInfo::name);
@@ -35,6 +41,7 @@ Node read_node(const Json& json, Program& program) {
     fail("it has a node of the unknown kind {}.", in_quotes(json[0].get<std::string>()));
   Node node{static_cast<Syntax>(info - kSyntax.begin()), json.at(1).get<uint32_t>()};
   if (json.at(2).is_string()) json[2].get_to(node.text);
+  check_length(node.text);
   if (json[2].is_number_integer()) json[2].get_to(node.number);
   for (size_t i = 3; i < json.size(); ++i) node.children.push_back(read_node(json[i], program));
   if (info->children == kAny ? node.kind == Syntax::Call && node.children.empty()
@@ -83,6 +90,7 @@ void read(Program& program) {
   }
   for (const Json& entry : json.at("functions")) {
     program.functions.push_back({entry.at("file"), read_node(entry.at("code"), program)});
+    check_length(program.functions.back().file);
     if (program.functions.back().node.kind != Syntax::Function)
       fail("a function's code is no function.");
   }
