@@ -64,7 +64,7 @@ void replay(std::span<char*> words) {
   if (form == "cbor") return write(recipe::to_cbor(saved));
   const Target& gpu = recipe::target_of(saved, arch);
   const recipe::Kernel kernel = recipe::replay(saved, gpu);
-  if (form == "binary") return write(compile_replayed(kernel, gpu));
+  if (form == "binary") return write(compile_as_flavor(kernel, gpu, flags["--flavor"]));
   if (form == "ir") return write(recipe::as_bytes(ir::print(kernel.definition)));
   write(recipe::as_bytes(recipe::lower(kernel, gpu, recipe::flavor_or_default(flags["--flavor"]))));
 }

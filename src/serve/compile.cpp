@@ -5,8 +5,14 @@
 namespace rocke {
 
 recipe::Bytes compile_replayed(const recipe::Kernel& kernel, const Target& target) {
+  return compile_as_flavor(kernel, target, "");
+}
+
+recipe::Bytes compile_as_flavor(const recipe::Kernel& kernel, const Target& target,
+                                std::string_view flavor) {
   const Compiler& compiler = choose_compiler("", target);
-  return compile_cached(recipe::lower(kernel, target, choose_flavor(compiler)), target, compiler);
+  const Flavor& chosen = flavor.empty() ? choose_flavor(compiler) : llvm_flavor(flavor);
+  return compile_cached(recipe::lower(kernel, target, chosen), target, compiler);
 }
 
 }  // namespace rocke

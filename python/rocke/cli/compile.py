@@ -1,6 +1,7 @@
 """Compile an op's kernel for a target. No GPU is needed."""
 
 import argparse
+import sys
 from collections.abc import Callable
 
 import rocke
@@ -22,10 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flags.add_codegen(op)
         op.add_argument(
             "--emit",
-            choices=_FORMS,
+            choices=[*_FORMS, "recipe"],
             default="binary",
             type=str.lower,
-            help="rocke's IR, LLVM IR, machine IR, assembly, or the HSACO or PTX (default: binary)",
+            help="rocke's IR, LLVM IR, machine IR, assembly, the HSACO or PTX, or a recipe for "
+            "rocke-replay (default: binary)",
         )
         output.add_destination(op)
 
@@ -36,6 +38,13 @@ def run(options: argparse.Namespace) -> int:
     output.check_destination(options)
     if options.emit == "ll" and options.codegen == "direct":
         options.usage_error("the direct code generator makes no LLVM IR; use --emit machine")
+    if options.emit == "recipe":
+        if options.codegen == "direct":
+            options.usage_error("a recipe is compiled by LLVM; leave out --codegen direct")
+        recipe = rocke.recipes.Recipe.of(families.problem(options).plan(options.arch))
+        to_read = sys.stdout.isatty() if options.output == "-" else options.output.endswith(".json")
+        output.deliver(options, recipe.name, recipe.to_json() if to_read else recipe.to_cbor())
+        return 0
     kernel = families.problem(options).kernel(options.arch)
     emitted = _FORMS[options.emit](kernel, arch=options.arch, codegen=options.codegen)
     output.deliver(options, kernel.name, emitted)

@@ -1,0 +1,74 @@
+"""Many kernels and recipes in one indexed file."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from rocke.recipes._documents import FinishedKernel, PathLike, Recipe, wrap
+
+
+class Bundle(Mapping[str, FinishedKernel | Recipe]):
+    """A bundle's entries by key. Each is read when it is asked for."""
+
+    def __init__(self, source: PathLike | bytes) -> None:
+        from rocke import _native
+
+        if isinstance(source, (bytes, bytearray, memoryview)):
+            self._held = _native.Bundle.of_bytes(bytes(source))
+        else:
+            self._held = _native.Bundle.of_file(os.fspath(source))
+
+    @staticmethod
+    def create(
+        path: PathLike,
+        entries: Mapping[str, FinishedKernel | Recipe] | None = None,
+        *,
+        calls: Iterable[str] = (),
+        arches: Iterable[str] = (),
+    ) -> "Bundle":
+        """Writes one, with code for each of `arches`, as `rocke-bundle create` does.
+
+        A call is text such as "gemm a=f16[64,32] b=f16[32,16]", which is also its key.
+        """
+        from rocke import _native
+
+        for key, entry in (entries := entries or {}).items():
+            if not isinstance(entry, (FinishedKernel, Recipe)):
+                raise TypeError(f"entry {key!r} must be a Recipe or FinishedKernel, not {entry!r}.")
+        held = {key: entry._held for key, entry in entries.items()}
+        Path(path).write_bytes(_native.write_bundle(held, _listed(calls), _listed(arches)))
+        return Bundle(path)
+
+    @property
+    def arches(self) -> list[str]:
+        """The targets that it has code for."""
+        return self._held.targets
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and self._held.has_key(key)
+
+    def __getitem__(self, key: str) -> FinishedKernel | Recipe:
+        if key not in self:
+            raise KeyError(key)
+        return self.entry(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._held.keys)
+
+    def __len__(self) -> int:
+        return len(self._held.keys)
+
+    def entry(self, key: str, arch: str | None = None) -> FinishedKernel | Recipe:
+        """A call has one for each target."""
+        return wrap(self._held.recipe(key, arch or ""))
+
+    def code(self, key: str, arch: str) -> bytes:
+        """The HSACO or PTX of an entry at its defaults."""
+        return self._held.code(key, arch)
+
+    def to_json(self) -> str:
+        return self._held.to_json()
+
+
+def _listed(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
