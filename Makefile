@@ -69,7 +69,7 @@ test-threads: developer-tools
 	@$(CONFIGURE) -B build/threads -DROCKE_SANITIZE_THREADS=ON -DROCKE_TESTS=ON -DROCKE_PYTHON=OFF \
 	              $(CMAKE_ARGS) >/dev/null
 	cmake --build build/threads -j $(JOBS) --target thread_tests
-	ctest --test-dir build/threads -R '^threads$$' --output-on-failure
+	ctest --test-dir build/threads -R '^threads' --output-on-failure
 
 test-python: setup
 	pytest -n $(WORKERS) $(PYTEST_ARGS)

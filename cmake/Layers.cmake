@@ -14,15 +14,34 @@ function(rocke_sees target)
   target_link_libraries(${target} PRIVATE rocke_headers)
 endfunction()
 
-# Instruments the layers whose objects threads share, and any other file that has a lock, an atomic
-# or a memo. The rest are compiled as in a release build, so ccache has them.
-function(rocke_watch_threads folder)
-  foreach(source IN LISTS ARGN)
-    file(STRINGS "${source}" shares REGEX "mutex|atomic<|Memo<" LIMIT_COUNT 1)
-    if(shares OR folder MATCHES "^(capi/.*|serve|ops|dispatch)$")
-      set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "-fsanitize=thread;-O0;-g1")
+# Instruments each folder that has a lock, an atomic, a memo or a table made at first use, and the
+# layers whose objects threads share. The rest are compiled as in a release build, so ccache has
+# them. Takes the instrumented files out of <list>.
+function(rocke_watch_threads layer list)
+  set(watched "")
+  foreach(source IN LISTS ${list})
+    file(STRINGS "${source}" shares REGEX "mutex|atomic<|Memo<|^ +static const .* = " LIMIT_COUNT 1)
+    if(shares OR layer MATCHES "^rocke_(capi_.*|serve|ops|dispatch)$")
+      get_filename_component(folder "${source}" DIRECTORY)
+      list(APPEND watched "${folder}")
     endif()
   endforeach()
+  list(REMOVE_DUPLICATES watched)
+  foreach(folder IN LISTS watched)
+    file(GLOB units "${folder}/*.cpp")
+    list(REMOVE_ITEM ${list} ${units})
+    if(NOT layer MATCHES "^rocke_(ops|serve)$")
+      set_source_files_properties(${units} PROPERTIES HEADER_FILE_ONLY ON)
+      list(TRANSFORM units REPLACE "(.+)" "#include \"\\1\"\n")
+      string(JOIN "" joined ${units})
+      get_filename_component(name "${folder}" NAME)
+      set(units "${CMAKE_CURRENT_BINARY_DIR}/watched/${layer}_${name}.cpp")
+      file(CONFIGURE OUTPUT "${units}" CONTENT "${joined}" @ONLY)
+      target_sources(${layer} PRIVATE "${units}")
+    endif()
+    set_source_files_properties(${units} PROPERTIES COMPILE_OPTIONS "-fsanitize=thread;-O0;-g1")
+  endforeach()
+  set(${list} ${${list}} PARENT_SCOPE)
 endfunction()
 
 # Most of a file's compile time goes to the headers that it shares with its neighbours, so the files
@@ -54,8 +73,9 @@ function(rocke_layer folder)
   if(folder MATCHES "^(capi/.*|ops)$")
     target_include_directories(${layer} PRIVATE "${PROJECT_SOURCE_DIR}/include")
   endif()
-  if(ROCKE_SANITIZE_THREADS)
-    rocke_watch_threads(${folder} ${sources})
+  # No function of the C ABI reaches these two.
+  if(ROCKE_SANITIZE_THREADS AND NOT folder MATCHES "^(machine|analysis)$")
+    rocke_watch_threads(${layer} sources)
   endif()
   # librocke_runtime.so takes single files from these two.
   if(NOT folder MATCHES "^(ops|serve)$")

@@ -34,7 +34,12 @@ target_link_libraries(thread_tests PRIVATE GTest::gtest_main)
 rocke_add_test(threads thread_tests --gtest_brief=1)
 if(ROCKE_SANITIZE_THREADS)
   target_compile_options(thread_tests PRIVATE -fsanitize=thread -g1)
+  rocke_add_test(threads.control thread_tests --gtest_also_run_disabled_tests --gtest_filter=*Race*)
+  set_property(TEST threads.control PROPERTY PASS_REGULAR_EXPRESSION
+               "ThreadSanitizer: data race.* in rocke_recipe_parameters")
 endif()
+set_source_files_properties(capi/threads.cpp recipe/recipe_fuzz.cpp recipe/text_fuzz.cpp PROPERTIES
+                            COMPILE_DEFINITIONS KEPT_FILES="${CMAKE_CURRENT_SOURCE_DIR}/recipe/data")
 
 add_subdirectory(runtime/drivers)
 

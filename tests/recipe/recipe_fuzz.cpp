@@ -1,0 +1,55 @@
+// libFuzzer's view of kernels, recipes and bundles as files: any input is refused, or is saved and
+// read back the same, and is then refused or lowered.
+#include "recipe/bundle.h"
+#include "recipe/document.h"
+#include "recipe/mutation.h"
+#include "recipe/replay.h"
+
+namespace {
+
+using namespace rocke;
+using namespace rocke::recipe;
+
+void use(const Recipe& recipe) {
+  const Bytes saved = to_cbor(recipe);
+  ensure(to_cbor(read_document(saved)) == saved, "CBOR reads back the same");
+  ensure(to_cbor(read_document(as_bytes(to_json(recipe)))) == saved, "and so does its JSON view");
+  const Target& gpu = target_of(recipe, "");
+  lower(replay(recipe, gpu), gpu, builtin_flavor());
+  const Launcher launcher = launcher_of(recipe);
+  if (!recipe.call.empty())
+    plan_call(parse_call(recipe.call), {gpu, gpu.compute_units}, launcher.config);
+}
+
+}  // namespace
+
+extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t capacity,
+                                          unsigned seed) {
+  static const std::vector<std::string> seeds = [] {
+    std::vector<std::string> files;
+    for (const char* name : {"kernel.cbor", "kernel.json", "program.cbor", "program.json",
+                             "library.cbor", "library.json", "bundle_without_code.cbor"})
+      files.push_back(testing::kept_file(name));
+    return files;
+  }();
+  size = testing::Mutator(seeds, seed).mutate(data, size, capacity);
+  // With its checksum mended, the damage reaches what is behind it.
+  if (size > 10 && as_text({data, size - 4}).ends_with("crc32\x44")) {
+    Bytes checksum;
+    append_number(checksum, crc32({data, size - 4}), 4);
+    std::ranges::copy(checksum, data + size - 4);
+  }
+  return size;
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  try {
+    if (looks_like_bundle({data, size}))
+      Bundle(Archive::of_memory({data, size})).to_json();
+    else
+      use(read_document({data, size}));
+  } catch (const ValueError&) {  // NOLINT(bugprone-empty-catch): a refusal is an answer
+  } catch (const TypeError&) {   // NOLINT(bugprone-empty-catch)
+  }
+  return 0;
+}
