@@ -1,6 +1,7 @@
 # The core needs no LLVM, no GPU runtime and no Python. Each layer sees those before it.
 set(core "")
 include(ir/OpTable.cmake)
+include(dispatch/ShippedTuning.cmake)
 foreach(layer support target ir passes tile kernels emit lang dispatch recipe)
   rocke_layer(${layer} ${core})
   list(APPEND core ${layer})

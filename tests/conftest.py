@@ -16,11 +16,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """A run has a kernel cache of its own, which its workers share."""
+    """A run has a kernel cache of its own, which its workers share, and no tuning store."""
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="rocke-cache-")
         config.add_cleanup(folder.cleanup)
         os.environ["ROCKE_CACHE_DIR"] = folder.name
+        os.environ["ROCKE_TUNING"] = "none"
 
 
 def pytest_generate_tests(metafunc):

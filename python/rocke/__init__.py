@@ -43,6 +43,7 @@ _HOMES = {
     "parse_ir": "rocke.compiler",
     "print_ir": "rocke.compiler",
     "profile": "rocke.profiling",
+    "tune": "rocke.tuning",
 }
 _IR_NAMES = (
     "BF8E5M2", "BF8E5M2FNUZ", "BF16", "BUFFER", "F16", "F32", "F64", "FP8E4M3", "FP8E4M3FNUZ",
@@ -51,6 +52,7 @@ _IR_NAMES = (
 )  # fmt: skip
 _HOMES |= dict.fromkeys(_IR_NAMES, "rocke.core.ir")
 _SUBMODULES = (
+    "benchmark",
     "core",
     "dispatch",
     "instances",
@@ -60,6 +62,7 @@ _SUBMODULES = (
     "recipes",
     "reference",
     "runtime",
+    "tuning",
 )
 
 __version__ = "0.1.0"

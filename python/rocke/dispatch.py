@@ -1,15 +1,21 @@
-"""From a problem to a kernel with rocKE's arguments, and the reason for the choice."""
+"""From a problem to a kernel, with the reason for the choice and the runners-up."""
 
 from dataclasses import dataclass
 
 from rocke import _native
 from rocke._arrays import dtype_name
-from rocke._native import KernelDef
+from rocke._invoke import explain as explain
+from rocke._native import KernelDef, Plan
 from rocke.instances.common.gemm_universal import (
     UniversalGemmSpec,
     _from_native,
     build_universal_gemm,
 )
+
+
+def dispatch(call: str, arch: str) -> Plan:
+    """The plan for a call of any op, in text form: "softmax x=bf16[64,4096]". Needs no GPU."""
+    return _native.plan_text(call, arch)
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class DispatchResult:
 
 
 def dispatch_gemm(request: GemmRequest) -> DispatchResult:
-    """The kernel for the request's own dtype."""
+    """The kernel with rocKE's arguments, for the request's own dtype."""
     sizes = (request.M, request.N, request.K)
     native, explanation = _native.dispatch_universal_gemm(sizes, request.dtype, request.arch)
     spec = _from_native(native)

@@ -1,5 +1,6 @@
 #include "dispatch/plan.h"
 
+#include "dispatch/choice.h"
 #include "support/error.h"
 
 namespace rocke {
@@ -13,7 +14,8 @@ uint64_t base_of(size_t index) { return (2 * (index + 1) + 1) << (kSlotBits - 1)
 
 Plan plan_named(Call call, const Machine& machine, std::string_view config) {
   const Operation& op = call.operation();
-  if (op.ports.size() > kMaxPorts) fail("it has {} tensors; the limit is {}.", op.ports.size(), kMaxPorts);
+  if (op.ports.size() > kMaxPorts)
+    fail("it has {} tensors; the limit is {}.", op.ports.size(), kMaxPorts);
   Plan plan{call};
   check_call(plan.call);
   for (size_t i = 0; i < op.ports.size(); ++i) {
@@ -21,7 +23,8 @@ Plan plan_named(Call call, const Machine& machine, std::string_view config) {
     plan.writes.push_back(tensor && op.ports[i].role != Port::Role::Input);
     if (!tensor) continue;
     if (tensor->address % bytes(tensor->dtype) != 0)
-      fail("{} starts in the middle of a {}-byte element. Pass a copy of it.", op.ports[i].name, bytes(tensor->dtype));
+      fail("{} starts in the middle of a {}-byte element. Pass a copy of it.", op.ports[i].name,
+           bytes(tensor->dtype));
     tensor->address = base_of(i) + tensor->address % 16;
     if (!call.tensors[i]) plan.made.push_back(i);
   }
@@ -32,9 +35,11 @@ Plan plan_named(Call call, const Machine& machine, std::string_view config) {
   plan.config = config;
   plan.reason = "the caller's configuration";
   if (config.empty()) {
-    plan.ranking = ranked_candidates(plan.call, machine);
+    Choice choice = choose_config(plan.call, machine);
+    plan.ranking = std::move(choice.ranking);
+    plan.tuned = choice.tuned;
     plan.config = plan.ranking[0].config;
-    plan.reason = format("the least modelled time on {} with {} compute units", machine.target.name, machine.compute_units);
+    plan.reason = std::move(choice.reason);
   }
   Planner planner(machine, base_of(op.ports.size()));
   op.plan(plan.call, plan.config, planner);
@@ -53,7 +58,8 @@ Plan plan_call(Call call, const Machine& machine, std::string_view config) {
     return message.starts_with(name) ? std::string(message) : format("{}: {}", name, message);
   };
   try {
-    return plan_named(std::move(call), {machine.target, std::max(machine.compute_units, 1)}, config);
+    return plan_named(std::move(call), {machine.target, std::max(machine.compute_units, 1)},
+                      config);
   } catch (const TypeError& error) {
     throw TypeError(named(error.what()));
   } catch (const ValueError& error) {
@@ -62,15 +68,18 @@ Plan plan_call(Call call, const Machine& machine, std::string_view config) {
 }
 
 std::string explain(const Plan& plan) {
-  constexpr int kMostOfEachKind = 4;
+  constexpr size_t kMostOfEachKind = 4;
+  // Tuned times and modelled costs do not compare.
+  const size_t most = plan.tuned > 0 ? std::min(plan.tuned, kMostOfEachKind) : kMostOfEachKind;
   std::string text = plan.reason;
-  int runnable = 0;
-  int hindered = 0;
+  size_t runnable = 0;
+  size_t hindered = 0;
   for (const Candidate& each : plan.ranking) {
+    const double ratio = plan.ranking[0].cost > 0 ? each.cost / plan.ranking[0].cost : 1.0;
     if (!each.obstacle.empty() && hindered++ < kMostOfEachKind)
       text += format("\n  no     {} ({})", each.config, each.obstacle);
-    else if (each.obstacle.empty() && runnable++ < kMostOfEachKind)
-      text += format("\n  {:.2f}x  {}", plan.ranking[0].cost > 0 ? each.cost / plan.ranking[0].cost : 1.0, each.config);
+    else if (each.obstacle.empty() && runnable++ < most)
+      text += format("\n  {:.2f}x  {}", ratio, each.config);
   }
   return text;
 }

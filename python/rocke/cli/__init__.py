@@ -11,7 +11,7 @@ import rocke
 
 # Each is a module of this package, with add_arguments(parser) and run(options) -> exit status.
 # The first line of its docstring is its help.
-COMMANDS = ("run", "compile", "asm", "inspect", "atoms", "doctor", "selftest")
+COMMANDS = ("run", "compile", "asm", "inspect", "bench", "tune", "atoms", "doctor", "selftest")
 
 FAILED, INTERRUPTED = 1, 130
 

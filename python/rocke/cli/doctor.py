@@ -48,6 +48,7 @@ def examine() -> dict[str, Any]:
         "llvm": _native.llvm_version(),
         "compiler": compiler,
         "cache": cache,
+        "tuning": _examine_tuning(),
         "python": platform.python_version(),
         "platform": platform.platform(),
         "packages": {name: _version_of(name) for name in _PACKAGES},
@@ -79,6 +80,16 @@ def _examine_cache() -> dict[str, Any]:
         "bytes": size,
         "limit_bytes": cache.limit_bytes,
     }
+
+
+def _examine_tuning() -> dict[str, Any] | None:
+    if not (path := _native.tuning_store_path()):
+        return None
+    try:
+        store = _native.TuningStore.open(path)
+    except ValueError as error:
+        return {"file": os.fsdecode(path), "problems": 0, "notes": [str(error)]}
+    return {"file": os.fsdecode(path), "problems": len(store.problems), "notes": store.notes}
 
 
 def _describe_cache(cache: dict[str, Any]) -> str:
@@ -121,6 +132,9 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("compiler", "{name}: {version}, flavor {flavor}".format(**report["compiler"])))
     if report["cache"]:
         rows.append(("cache", _describe_cache(report["cache"])))
+    if tuning := report["tuning"]:
+        summary = "{file}: {problems} problems".format(**tuning)
+        rows.append(("tuning", "\n".join([summary, *tuning["notes"]])))
     for driver in report["drivers"]:
         lines = [f"{driver['version']} from {driver['library']}"] if driver["library"] else []
         lines += [output.describe(devices.device(gpu["name"])) for gpu in driver["devices"]]

@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flags.add_codegen(op)
         op.add_argument("--seed", type=flags.size, default=0, help="of the random data")
         op.add_argument(
+            "--explain", action="store_true", help="add the runners-up, and each launch"
+        )
+        op.add_argument(
             "--profile",
             action="store_true",
             help="on the emulator, add the cycle model's figures and write a timeline",
@@ -59,6 +62,7 @@ def run(options: argparse.Namespace) -> int:
             _measure(problem, result.arrays, device, options.codegen),
             f"measured on {device.product}",
         )
+    launches = problem.plan_on(result.arrays, device).specs if options.explain else []
     timed = seconds > 0  # false for NaN
     tflops = problem.flops / seconds / 1e12 if timed else math.nan
 
@@ -76,16 +80,20 @@ def run(options: argparse.Namespace) -> int:
             "passed": result.passed,
             "time": {"seconds": seconds, "tflops": tflops, "evidence": evidence} if timed else None,
         }
+        if options.explain:
+            report["launches"] = [{"family": family, "spec": spec} for family, spec in launches]
         if timeline:
             report["profile"] = [profile.as_dict() for profile in profiles]
             report["timeline"] = str(timeline)
         print(output.to_json(report))
     else:
+        why = result.explanation if options.explain else result.explanation.partition("\n")[0]
         verdict = "passed" if result.passed else "FAILED"
         rows = [
             (options.op, str(problem)),
             ("device", output.describe(device)),
-            ("kernel", f"{result.kernel}\n{result.explanation}".strip()),
+            ("kernel", f"{result.kernel}\n{why}".strip()),
+            *(("launch", f"{family} {spec}") for family, spec in launches),
             ("error", f"{result.error:.3g} of what rounding allows, against float64: {verdict}"),
         ]
         if timed:

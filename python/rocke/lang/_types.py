@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 __all__ = [
-    *("Const", "DType", "Shared", "Tensor", "Tile", "Value", "op", "target"),
-    *("bf16", "e4m3", "e4m3fnuz", "e5m2", "e5m2fnuz", "f16", "f32", "f64"),
-    *("i1", "i8", "i16", "i32", "i64", "tf32"),
-]
+    "Const", "DType", "Shared", "Tensor", "Tile", "Value", "op", "target",
+    "bf16", "e4m3", "e4m3fnuz", "e5m2", "e5m2fnuz", "f16", "f32", "f64",
+    "i1", "i8", "i16", "i32", "i64", "tf32",
+]  # fmt: skip
 
 T = TypeVar("T")
 COMPILE_TIME = "compile-time"

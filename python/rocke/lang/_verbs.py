@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 from rocke.lang._types import Shared, Tile, outside
 
 __all__ = [
-    *("grid", "tiles", "waves", "thread_id", "lane_id", "wave_id", "thread_count", "sync"),
-    *("unroll", "zeros", "full", "arange", "from_registers", "shared"),
-    *("mma", "atom_layouts", "pipeline"),
-    *("where", "minimum", "maximum", "fma", "cdiv", "multiple_of", "pack", "vector"),
-    *("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "floor", "ceil", "rint"),
-    *("sin", "cos", "tanh", "erf", "sigmoid", "relu", "gelu", "gelu_tanh", "silu"),
-]
+    "grid", "tiles", "waves", "thread_id", "lane_id", "wave_id", "thread_count", "sync",
+    "unroll", "zeros", "full", "arange", "from_registers", "shared",
+    "mma", "atom_layouts", "pipeline",
+    "where", "minimum", "maximum", "fma", "cdiv", "multiple_of", "pack", "vector",
+    "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "floor", "ceil", "rint",
+    "sin", "cos", "tanh", "erf", "sigmoid", "relu", "gelu", "gelu_tanh", "silu",
+]  # fmt: skip
 
 T = TypeVar("T")
 

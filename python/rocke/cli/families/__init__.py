@@ -48,3 +48,11 @@ def problem(options: argparse.Namespace) -> "OpProblem":
     """The problem that the flags describe."""
     kind: type[OpProblem] = options.problem_kind
     return kind.from_flags(options)
+
+
+def problems(options: argparse.Namespace) -> "list[OpProblem]":
+    """Those of the --csv table, or else the one that the flags describe."""
+    from rocke.tuning import read_problems
+
+    one = problem(options)
+    return [one] if options.csv is None else read_problems(options.csv, options.op, **vars(one))

@@ -90,8 +90,11 @@ class OpProblem:
     def run(self, arrays: Arrays, device: Device, codegen: str = "llvm") -> None:
         invoke(operation(self.op), dict(arrays), self.options(), device, self.config, codegen)
 
+    def plan_on(self, arrays: Arrays, device: Device) -> Plan:
+        return self._invocation(dict(arrays), device).plan()
+
     def explain(self, arrays: Arrays, device: Device) -> tuple[str, str]:
-        plan = self._invocation(dict(arrays), device).plan()
+        plan = self.plan_on(arrays, device)
         return ", ".join(dict.fromkeys(k.name for k in plan.kernels)) or "none", plan.explanation
 
     def kernel(self, arch: str) -> KernelDef:

@@ -1,0 +1,92 @@
+"""One problem's times."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rocke import devices, timing
+from rocke._invoke import Invocation, invoke, operation
+from rocke._native import Device
+from rocke.benchmark import _peers
+from rocke.cli.families._problem import OpProblem
+from rocke.tuning._problems import host_arrays
+
+_WARM_UP_ROUNDS = 3
+ROUNDS = 25
+
+Peer = Callable[[dict[str, Any], dict[str, Any]], timing.Call]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float  # the median
+    low: float  # the first and third quartiles
+    high: float
+    tflops: float
+    terabytes_per_second: float  # each tensor counted once
+
+
+@dataclass(frozen=True)
+class Report:
+    op: str
+    problem: str
+    evidence: str
+    config: str
+    times: dict[str, Measurement]  # "rocke", then the peers
+    notes: list[str]  # why a peer is missing
+
+
+def bench(
+    problem: OpProblem,
+    *,
+    device: str | Device | None = None,
+    rounds: int = ROUNDS,
+    flush: bool = True,
+    peers: bool | Mapping[str, Peer] = True,
+    codegen: str = "llvm",
+) -> Report:
+    """Times a `rocke.tuning.problem` on random data, in turns with PyTorch's own kernels.
+
+    `peers` may add others: each takes the torch tensors and the options by name, and gives a
+    function that returns the result. On the emulator the one time is modelled, and has no peers.
+    """
+    if rounds < 1:
+        raise ValueError(f"rounds must be at least 1, not {rounds}.")
+    device = devices.device(device)
+    host, plan = host_arrays(problem, device)
+    op, options = operation(problem.op), problem.options()
+    notes = [why] if peers and (why := _peers.obstacle(device)) else []
+    compared = bool(peers) and not notes
+    tensors = {
+        name: _peers.to_torch(array, device) if compared else device.upload(array)
+        for name, array in host.items()
+    }
+    config = Invocation(op, tensors, options, device, problem.config, codegen).plan().config
+
+    def ours() -> None:
+        invoke(op, dict(tensors), options, device, problem.config, codegen)
+
+    if device.emulated:
+        samples = {"rocke": [device.time(ours)]}
+    else:
+        ours()
+        rivals: dict[str, timing.Call] = {"rocke": ours}
+        if compared:
+            more = peers if isinstance(peers, Mapping) else {}
+            rivals |= _peers.agreeing(problem.op, tensors, options, more, notes)
+        timing.in_turns(device, rivals, _WARM_UP_ROUNDS, flush)
+        samples = timing.in_turns(device, rivals, rounds, flush)
+
+    size = sum(array.nbytes for array in host.values())
+    times = {name: _summary(each, plan.flops, size) for name, each in samples.items()}
+    evidence = f"modelled for {device.arch}" if device.emulated else f"measured on {device.product}"
+    return Report(problem.op, str(problem), evidence, config, times, notes)
+
+
+def _summary(samples: list[float], flops: float, size: int) -> Measurement:
+    low, median, high = map(float, np.percentile(samples, (25, 50, 75)))
+    rate = 1e-12 / median if median > 0 else math.nan
+    return Measurement(median, low, high, flops * rate, size * rate)

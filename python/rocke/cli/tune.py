@@ -1,0 +1,90 @@
+"""Find the fastest kernel for a problem, or for a table of them, and keep the result."""
+
+import argparse
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rocke import devices
+from rocke.cli import FAILED, families, flags, output
+
+if TYPE_CHECKING:
+    from rocke.tuning import Outcome
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add_common(op: argparse.ArgumentParser) -> None:
+        flags.add_device(op)
+        flags.add_table(op)
+        op.add_argument("--store", type=Path, metavar="FILE", help="default: the dispatcher's")
+        op.add_argument(
+            "--candidates", type=flags.size, metavar="N", help="of the cost model's best to try"
+        )
+        op.add_argument("--workers", type=flags.size, metavar="N", help="tune in N processes")
+        op.add_argument("--again", action="store_true", help="also tune what the store has")
+        op.add_argument("--train", action="store_true", help="then train a ranker on the store")
+        flags.add_json(op)
+
+    families.add_op_parsers(parser, add_common)
+
+
+def run(options: argparse.Namespace) -> int:
+    from rocke import tuning
+
+    problems = families.problems(options)
+    device = devices.device(options.device)
+    store = tuning.Store(options.store)
+    more = {} if options.candidates is None else {"candidates": options.candidates}
+    # A GPU's driver does not survive a fork.
+    fresh = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.workers, fresh) if options.workers else nullcontext() as pool:
+        outcomes = tuning.tune(
+            problems, device=device, store=store, executor=pool, again=options.again, **more
+        )
+    if not options.json:
+        for outcome in outcomes:
+            output.print_rows(_rows(outcome))
+        print(f"results are in {store.path}")
+    for note in store.read().notes:
+        print(f"rocke: warning: in {store.path}, {note}", file=sys.stderr)
+    trained = tuning.train(options.op, device.arch, store) if options.train else None
+    if options.json:
+        reports = [_report(outcome) for outcome in outcomes]
+        print(output.to_json({"store": str(store.path), "problems": reports, "trained": trained}))
+    elif trained:
+        print(f"a ranker has learned from {trained} problems")
+    if failed := sum(outcome.result is None for outcome in outcomes):
+        print(f"rocke: error: {failed} of {len(outcomes)} problems failed.", file=sys.stderr)
+    return FAILED if failed else 0
+
+
+def _rows(outcome: "Outcome") -> list[tuple[str, str]]:
+    rows = [("problem", outcome.problem)]
+    if (result := outcome.result) is None:
+        return [*rows, ("failed", str(outcome.error))]
+    best = result.timings[0]
+    evidence = f"{'measured' if result.measured else 'modelled'} on {result.device}"
+    source = "from the store" if outcome.resumed else f"the best of {len(result.timings)}"
+    rows += [
+        ("config", best.config),
+        ("time", f"{best.seconds * 1e6:.1f} us, {evidence}, {source}"),
+    ]
+    return rows + [("no", f"{t.config} ({t.failure})") for t in result.timings if t.failure]
+
+
+def _report(outcome: "Outcome") -> dict[str, Any]:
+    report = {"problem": outcome.problem, "error": outcome.error, "resumed": outcome.resumed}
+    if (result := outcome.result) is None:
+        return report
+    return report | {
+        "call": result.call,
+        "device": result.device,
+        "evidence": "measured" if result.measured else "modelled",
+        "results": [
+            {"config": t.config, "seconds": t.seconds or None, "failure": t.failure or None}
+            for t in result.timings
+        ],
+    }

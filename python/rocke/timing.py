@@ -1,0 +1,42 @@
+"""Times calls on a device, for tuning and benchmarks."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+
+import numpy as np
+
+from rocke import ops
+from rocke._native import Device
+
+# Twice the largest last-level cache, an MI300X's. Reading it also takes a GPU long enough for the
+# host to enqueue the timed call behind it.
+_FLUSH_SHAPE = (1 << 14, 1 << 13)
+
+Call = Callable[[], object]
+
+
+@cache
+def _flusher(device: Device) -> Call:
+    """It only reads, since a cache full of written lines would charge the next kernel for them."""
+    rows = device.upload(np.zeros(_FLUSH_SHAPE, np.float32))
+    sums = device.upload(np.zeros(_FLUSH_SHAPE[0], np.float32))
+    return lambda: ops.sum(rows, axis=-1, out=sums)
+
+
+def seconds(device: Device, call: Call, flush: bool = True) -> float:
+    """One call's time on a GPU, without the host's. With `flush`, the caches hold nothing of it."""
+    _flusher(device)()
+    if not flush:
+        call()
+    return device.time(call)
+
+
+def in_turns(
+    device: Device, rivals: Mapping[str, Call], rounds: int, flush: bool = True
+) -> dict[str, list[float]]:
+    """Each rival's times. They take turns, so that clocks and heat treat them alike."""
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, call in rivals.items():
+            times[name].append(seconds(device, call, flush))
+    return times

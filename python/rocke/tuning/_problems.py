@@ -1,0 +1,144 @@
+"""What can be tuned: a problem in the commands' terms, or a copy of the caller's own call."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rocke import _native, devices
+from rocke._arrays import Call, as_tensor, numpy_dtype
+from rocke._invoke import Invocation, intercept, operation
+from rocke._native import Device, Tensor
+from rocke.cli import families
+from rocke.cli.families._problem import Data, OpProblem
+
+# A prime, so that rows of a repeated block of random numbers still differ.
+_BLOCK = 1_000_003
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def kind_of(op: str) -> type[OpProblem]:
+    kinds = {kind.op: kind for name in families.NAMES for kind in families.family(name).PROBLEMS}
+    if op not in kinds:
+        raise ValueError(f"there is no op {op!r}. The ops are {', '.join(kinds)}.")
+    return kinds[op]
+
+
+def problem(op: str, /, **fields: Any) -> OpProblem:
+    """A problem by the flags of `rocke run OP`: problem("gemm", m=16, n=4096, dtype="bf16")."""
+    kind = kind_of(op)
+    parser = _Parser(allow_abbrev=False, add_help=False)
+    kind.add_flags(parser)
+    defaults = vars(parser.parse_args([]))
+    if unknown := fields.keys() - defaults.keys():
+        raise ValueError(f"{op} has no {min(unknown)}. It has {', '.join(defaults)}.")
+    words = []
+    for name, value in fields.items():
+        flag = "-" * min(len(name), 2) + name.replace("_", "-")
+        if value is None or value is False or value == defaults[name]:
+            continue
+        text = ",".join(map(str, value)) if isinstance(value, (tuple, list)) else value
+        words.append(flag if value is True else f"{flag}={text}")
+    return kind.from_flags(parser.parse_args(words))
+
+
+class QuickData(Data):
+    """Repeats a block of random numbers, since drawing a large tensor takes longer than tuning."""
+
+    def normal(
+        self, shape: Sequence[int], dtype: str, scale: float = 1, by_columns: bool = False
+    ) -> Any:
+        if math.prod(shape) <= _BLOCK:
+            return super().normal(shape, dtype, scale, by_columns)
+        stored = (*shape[:-2], shape[-1], shape[-2]) if by_columns else tuple(shape)
+        block = super().normal((_BLOCK,), dtype, scale)
+        values = np.resize(block.view(f"u{block.itemsize}"), stored).view(block.dtype)
+        return values.swapaxes(-1, -2) if by_columns else values
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A tensor's bytes on the host, with its strides and alignment, which pickling would lose."""
+
+    span: NDArray[np.uint8]
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    first: int  # where in the span element 0 is
+    misalignment: int  # of the span
+
+    @classmethod
+    def of(cls, tensor: Tensor, device: Device, stream: int = 0) -> "Saved":
+        size = numpy_dtype(tensor.dtype).itemsize
+        parts = _native.spans_of(tensor)
+        start = parts[0].address if parts else tensor.address
+        span = np.empty(sum(part.shape[0] for part in parts) * size, np.uint8)
+        _native.copy_span(device, tensor, as_tensor(span, "a copy"), stream)
+        strides = tuple(stride * size for stride in tensor.strides)
+        return cls(span, tensor.dtype, tensor.shape, strides, tensor.address - start, start % 16)
+
+    def array(self) -> NDArray[Any]:
+        """A fresh copy."""
+        room = np.empty(self.span.size + 16, np.uint8)
+        start = (self.misalignment - room.ctypes.data) % 16
+        room[start : start + self.span.size] = self.span
+        dtype = numpy_dtype(self.dtype)
+        return np.ndarray(self.shape, dtype, room, start + self.first, self.strides)
+
+
+@dataclass(frozen=True)
+class Captured:
+    """The first op that a function would run, on copies of its tensors."""
+
+    op: str
+    call: str
+    tensors: dict[str, Saved]
+    settings: dict[str, Any]
+    device: str | None
+
+    @classmethod
+    def of(cls, work: Callable[[], object]) -> "Captured":
+        invocation = intercept(work)
+        name = invocation.operation.name
+        if name not in _native.operation_names() or invocation.operation is not operation(name):
+            raise ValueError(f"{name} is your own kernel, and has no configurations to search.")
+        call = Call(invocation.device, **invocation.arrays)
+        gpu = next((tensor.gpu for tensor in call.tensors.values()), None)
+        holder = devices.device(gpu or "emu:gfx950")
+        tensors = {key: Saved.of(each, holder, call.stream) for key, each in call.tensors.items()}
+        device = gpu or (invocation.device and devices.device(invocation.device).name)
+        text = invocation.plan(call.device.arch if device else "gfx950").call
+        return cls(name, text, tensors, invocation.options, device)
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        return {name: saved.array() for name, saved in self.tensors.items()}
+
+    def options(self) -> dict[str, Any]:
+        return self.settings
+
+    def __str__(self) -> str:
+        return self.call.partition(" ")[2]
+
+
+Problem = OpProblem | Captured
+
+
+def call_of(problem: Problem, arch: str) -> str:
+    return problem.call if isinstance(problem, Captured) else problem.plan(arch).call
+
+
+def host_arrays(problem: Problem, device: Device) -> tuple[dict[str, Any], _native.Plan]:
+    """Its inputs, and zeros for the outputs that a call would make; and the dispatcher's plan."""
+    arrays = problem.inputs(QuickData(np.random.default_rng(0)))
+    plan = Invocation(operation(problem.op), arrays, problem.options(), device, None, "llvm").plan()
+    for name, shape, dtype in plan.outputs:
+        arrays[name] = np.zeros(shape, numpy_dtype(dtype))
+    return {name: array for name, array in arrays.items() if array is not None}, plan

@@ -1,0 +1,99 @@
+"""Trains a ranker on tuning results, and writes it in the form that the dispatcher evaluates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rocke import _native
+from rocke._native import TunedProblem
+from rocke.tuning._store import Place, store_at
+from rocke.tuning._tune import CANDIDATES
+
+_FEWEST_PROBLEMS = 8
+_GRADES = 30
+_TREES = 200
+_SETTINGS = {
+    "objective": "lambdarank",
+    "label_gain": list(range(_GRADES + 1)),
+    "learning_rate": 0.05,
+    "num_leaves": 12,
+    "min_data_in_leaf": 10,
+    "use_missing": False,
+    "deterministic": True,
+    "force_row_wise": True,
+    "num_threads": 1,
+    "verbosity": -1,
+}
+
+Features = dict[str, float]
+
+
+def train(op: str, arch: str, store: Place = None) -> int:
+    """Learns from a store's results for one op and target, and adds the ranker to that store.
+
+    It then chooses for calls of the same kinds and like sizes that were not tuned. If any results
+    are measured, modelled ones are left out. Gives the number of problems that it learned from.
+    """
+    results, arch = store_at(store), _native.canonical_arch(arch)
+    problems = [p for p in results.read().problems if (p.arch, p.call.split()[0]) == (arch, op)]
+    problems = [each for each in problems if each.measured] or problems
+    results.append(fit(problems, op, arch)[0])
+    return len(problems)
+
+
+def fit(problems: Sequence[TunedProblem], op: str, arch: str) -> tuple[dict[str, Any], Any]:
+    """The store's record of a ranker, and LightGBM's own model."""
+    try:
+        import lightgbm
+    except ImportError:
+        raise ValueError("training needs LightGBM: pip install lightgbm") from None
+    groups = [group for group in map(_graded, problems) if len(group) > 1]
+    if len(groups) < _FEWEST_PROBLEMS:
+        raise ValueError(
+            f"training needs {_FEWEST_PROBLEMS} tuned {op} problems with several candidates on "
+            f"{arch}, but the store has {len(groups)}. Tune more."
+        )
+    rows, grades = zip(*(row for group in groups for row in group))
+    names = sorted({name for row in rows for name in row})
+    table = np.array([[row.get(name, 0) for name in names] for row in rows])
+    # All else equal, a higher modelled cost never ranks higher.
+    settings = _SETTINGS | {"monotone_constraints": [-(n == "cost_over_least") for n in names]}
+    data = lightgbm.Dataset(table, list(grades), group=[len(group) for group in groups])
+    model = lightgbm.train(settings, data, _TREES)
+
+    sizes = [_native.call_features(each.call) for each in problems]
+    seen = {key: [each[key] for each in sizes if key in each] for row in sizes for key in row}
+    record = {
+        "ranker": op,
+        "arch": arch,
+        "evidence": "measured" if problems[0].measured else "modelled",
+        "depth": min(max(map(len, groups)), CANDIDATES),
+        "kinds": sorted({_native.call_kind(each.call) for each in problems}),
+        "ranges": {key: [min(values), max(values)] for key, values in seen.items()},
+        "features": names,
+        "trees": [_nodes(tree["tree_structure"], []) for tree in model.dump_model()["tree_info"]],
+    }
+    return record, model
+
+
+def _graded(problem: TunedProblem) -> list[tuple[Features, int]]:
+    """The fastest gets the top grade, and one that takes 20% longer about half of it."""
+    times = {each.config: each.seconds for each in problem.timings if not each.failure}
+    ranked = _native.candidate_features(
+        problem.call, problem.arch, problem.compute_units, CANDIDATES
+    )
+    timed = [(features, times[config]) for config, features in ranked if config in times]
+    least = min((seconds for _, seconds in timed), default=0)
+    return [(features, round(_GRADES * (least / seconds) ** 4)) for features, seconds in timed]
+
+
+def _nodes(node: dict[str, Any], flat: list[Any]) -> list[Any]:
+    if "leaf_value" in node:
+        flat.append(round(node["leaf_value"], 5))
+        return flat
+    branch = [node["split_feature"], node["threshold"]]
+    flat.append(branch)
+    _nodes(node["left_child"], flat)
+    branch.append(len(flat))
+    return _nodes(node["right_child"], flat)

@@ -1,0 +1,163 @@
+"""Tunes one problem on one device. This is what an executor's worker runs."""
+
+import fcntl
+import math
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import rocke
+from rocke import _native, devices, timing
+from rocke._arrays import Call, as_tensor
+from rocke._invoke import invoke, operation
+from rocke._native import Device, Tensor
+from rocke.cli.families._problem import OpProblem
+from rocke.tuning import _compare
+from rocke.tuning._problems import Problem, Saved, host_arrays
+
+_MOST_COST_RATIO = 2.5
+# After each stage's rounds, only those this close to the best go on.
+_STAGES = ((2, 1.25), (4, 1.06), (10, 0))
+# A float64 reference beyond these takes the host longer than the whole search.
+_REFERENCE_FLOPS, _REFERENCE_ELEMENTS = 2**32, 2**23
+_REFUSALS = (ValueError, TypeError, rocke.CompileError, rocke.KernelFault)
+
+
+def describe(name: str | None) -> dict[str, Any]:
+    device = devices.device(name)
+    return {
+        "arch": device.arch,
+        "compute_units": device.compute_units,
+        "device": device.name if device.emulated else device.product,
+        "evidence": "modelled" if device.emulated else "measured",
+    }
+
+
+def trial(problem: Problem, name: str | None, most: int, extra: Sequence[str]) -> dict[str, Any]:
+    """The record of the cost model's `most` best configurations, and of those in `extra`."""
+    device = devices.device(name)
+    bench = _Bench(problem, device)
+    if not bench.plan.specs:
+        raise ValueError("its result is empty, so there is nothing to tune.")
+    ranked = _native.candidate_features(bench.plan.call, device.arch, device.compute_units, most)
+    pruned = [config for config, seen in ranked if seen["cost_over_least"] <= _MOST_COST_RATIO]
+    configs = list(dict.fromkeys([*pruned, *extra]))
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        failures = dict(zip(configs, pool.map(bench.compile, configs)))
+    with _alone_on(device):
+        for config in configs:
+            failures[config] = failures[config] or bench.check(config)
+        times = bench.time([config for config in configs if not failures[config]])
+    if not times:
+        reasons = [failure for failure in failures.values() if failure]
+        raise ValueError(f"no candidate has a time: {(*reasons, 'it is too long to model')[0]}")
+    results: list[tuple[str, Any]] = sorted(times.items(), key=lambda item: item[1])
+    results += [item for item in failures.items() if item[1]]
+    return describe(name) | {"call": bench.plan.call, "results": results}
+
+
+class _Bench:
+    """A problem's tensors on the device, and the result that candidates must agree with."""
+
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self._problem, self._device = problem, device
+        self._op, self._options = operation(problem.op), problem.options()
+        self._host, self.plan = host_arrays(problem, device)
+        self._tensors = {name: device.upload(array) for name, array in self._host.items()}
+        written = _native.written_tensors(self.plan)
+        self._inputs = [each.dtype for name, each in self._tensors.items() if name not in written]
+        self._before = {name: self._another(name) for name in written}
+        self._expected = {name: self._another(name) for name in written}
+        self._has_expected = False
+        self._modelled: dict[str, float] = {}
+
+    def _another(self, name: str) -> Tensor:
+        if self._device.emulated:  # where uploading makes no copy
+            return as_tensor(Saved.of(self._tensors[name], self._device).array(), name)
+        return self._device.upload(self._host[name])
+
+    def _run(self, config: str) -> None:
+        invoke(self._op, dict(self._tensors), self._options, self._device, config)
+
+    def compile(self, config: str) -> str:
+        """Why it cannot be compiled, or nothing."""
+        call = Call(self._device, **self._tensors)
+        try:
+            self._op.request(call.tensors, self._options, config, "llvm").prepare(self._device)
+        except _REFUSALS as error:
+            return _first_line(error)
+        return ""
+
+    def check(self, config: str) -> str:
+        """Why its result is wrong, or nothing. The first that is right becomes the standard."""
+        device = self._device
+        for name, before in self._before.items():
+            _compare.copy(device, before, self._tensors[name])
+        try:
+            self._modelled[config] = device.time(partial(self._run, config))
+        except _REFUSALS as error:
+            return _first_line(error)
+        if self._has_expected:
+            for name, expected in self._expected.items():
+                off = _compare.difference(device, self._tensors[name], expected, self._inputs)
+                if off > 1:
+                    return f"its {name} was off by {off:.3g} times what rounding explains"
+            return ""
+        if not (off := self._error_against_float64()) <= 1:
+            return f"its error against float64 was {off:.3g} times what rounding allows"
+        for name, expected in self._expected.items():
+            _compare.copy(device, self._tensors[name], expected)
+        self._has_expected = True
+        return ""
+
+    def _error_against_float64(self) -> float:
+        large = max(array.size for array in self._host.values()) > _REFERENCE_ELEMENTS
+        if not isinstance(self._problem, OpProblem) or large or self.plan.flops > _REFERENCE_FLOPS:
+            return 0
+        results = {name: Saved.of(self._tensors[name], self._device) for name in self._expected}
+        return self._problem.error(self._host | {n: each.array() for n, each in results.items()})
+
+    def time(self, configs: list[str]) -> dict[str, float]:
+        if self._device.emulated:
+            times = {config: self._modelled[config] for config in configs}
+            return {config: _rounded(each) for config, each in times.items() if each > 0}
+        samples: dict[str, list[float]] = {config: [] for config in configs}
+        times = {}
+        for rounds, margin in _STAGES:
+            rivals = {config: partial(self._run, config) for config in configs}
+            for config, more in timing.in_turns(self._device, rivals, rounds).items():
+                samples[config] += more
+                times[config] = _rounded(statistics.median_low(samples[config]))
+            best = min(times.values(), default=math.inf)
+            configs = [config for config in times if times[config] <= best * margin]
+        return times
+
+
+def _rounded(seconds: float) -> float:
+    return float(f"{seconds:.4g}")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".")
+
+
+@contextmanager
+def _alone_on(device: Device) -> Iterator[None]:
+    """Workers that share a GPU compile side by side, but take turns to time."""
+    if device.emulated:
+        yield
+        return
+    path = Path(tempfile.gettempdir(), f"rocke-tuning-{os.getuid()}-{device.name}.lock")
+    descriptor = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

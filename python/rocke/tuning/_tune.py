@@ -1,0 +1,139 @@
+"""Hands problems to an executor, and stores each result as it comes."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, as_completed
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+import rocke
+from rocke._native import Device, TunedProblem
+from rocke.cli.families._problem import OpProblem
+from rocke.tuning._problems import Captured, Problem, call_of
+from rocke.tuning._store import Place, store_at
+from rocke.tuning._trial import describe, trial
+
+CANDIDATES = 24
+
+Given = OpProblem | Callable[[], object]
+Task = Callable[[], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    problem: str
+    result: TunedProblem | None  # None if it failed
+    error: str | None = None
+    resumed: bool = False  # the store had it already
+
+
+def tune(
+    problems: Given | Iterable[Given],
+    *,
+    device: str | Device | None = None,
+    store: Place = None,
+    executor: Executor | None = None,
+    candidates: int = CANDIDATES,
+    configs: Sequence[str] = (),
+    again: bool = False,
+    progress: bool | None = None,
+) -> list[Outcome]:
+    """Finds the fastest configuration for each problem. Later calls like it then use that one.
+
+    Args:
+        problems: from `rocke.tuning.problem` or `read_problems`; or functions that call an op,
+            such as `lambda: rocke.ops.gemm(a, b)`. Those are tuned on copies of their tensors.
+        device: by default where a function's tensors are, else the default device. With an
+            executor, its workers open it.
+        store: a file in place of the one that the dispatcher reads.
+        executor: each problem is one task. By default they run here, one after another.
+        candidates: how many of the cost model's best to try.
+        configs: more to try.
+        again: also tune problems that the store has.
+        progress: show a bar; by default on a terminal.
+
+    A problem that fails gets an `Outcome.error`, and costs no other its result.
+    """
+    if not isinstance(candidates, int) or candidates < 1:
+        raise ValueError(f"candidates is a positive whole number, not {candidates!r}.")
+    if isinstance(configs, str):
+        raise TypeError("configs is a list of configurations, not one string.")
+    work = [_problem(each) for each in _listed(problems)]
+    results = store_at(store)
+    results.check_writable()
+    given = device.name if isinstance(device, Device) else device
+    names = [given or getattr(each, "device", None) for each in work]
+    places = {
+        name: executor.submit(describe, name).result() if executor else describe(name)
+        for name in dict.fromkeys(names)
+    }
+
+    outcomes: dict[int, Outcome] = {}
+    tasks: dict[int, Task] = {}
+    titles = [f"{each.op} {each}" for each in work]
+    held = results.read()
+    for index, (each, name) in enumerate(zip(work, names)):
+        place = places[name]
+        extra = [*configs, *filter(None, [getattr(each, "config", None)])]
+        try:
+            found = held.find(call_of(each, place["arch"]), place["arch"], place["compute_units"])
+        except (ValueError, TypeError) as error:
+            outcomes[index] = Outcome(titles[index], None, str(error))
+            continue
+        if found and not again and _covers(found, place["evidence"], extra):
+            outcomes[index] = Outcome(titles[index], found, resumed=True)
+        else:
+            tasks[index] = partial(trial, each, name, candidates, extra)
+
+    shown = sys.stderr.isatty() if progress is None else progress
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), disable=not shown) as bar:
+        line = bar.add_task("tuning", total=len(work), completed=len(outcomes))
+        for index, finished in _completed(tasks, executor):
+            try:
+                record = finished()
+            except Exception as error:  # an executor has errors of its own, for a lost worker
+                outcomes[index] = Outcome(titles[index], None, str(error) or repr(error))
+            else:
+                stored = results.append({"rocke": rocke.__version__} | record)
+                outcomes[index] = Outcome(titles[index], stored.problems[0])
+            bar.advance(line)
+    return [outcomes[index] for index in range(len(work))]
+
+
+def _listed(problems: Any) -> list[Any]:
+    several = isinstance(problems, Iterable) and not isinstance(problems, str)
+    return list(problems) if several else [problems]
+
+
+def _problem(given: Any) -> Problem:
+    if isinstance(given, OpProblem):
+        return given
+    if callable(given):
+        return Captured.of(given)
+    raise TypeError(
+        f"{given!r} is not a problem. Pass rocke.tuning.problem(...), read_problems(...), or a "
+        "function that calls an op."
+    )
+
+
+def _covers(found: TunedProblem, evidence: str, configs: list[str]) -> bool:
+    tried = {timing.config for timing in found.timings}
+    return (found.measured or evidence == "modelled") and tried.issuperset(configs)
+
+
+def _completed(tasks: dict[int, Task], executor: Executor | None) -> Iterator[tuple[int, Task]]:
+    if executor is None:
+        yield from tasks.items()
+        return
+    futures = {executor.submit(task): index for index, task in tasks.items()}
+    try:
+        for future in as_completed(futures):
+            yield futures[future], future.result
+    finally:
+        for future in futures:
+            future.cancel()

@@ -1,0 +1,129 @@
+#include "dispatch/features.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "support/format.h"
+#include "support/text.h"
+
+namespace rocke {
+namespace {
+
+bool is_essential(const Port& port) { return !port.optional; }
+
+TensorArg squeezed(TensorArg tensor) {
+  while (tensor.rank() > 2 && tensor.shape[0] == 1) {
+    tensor.shape.erase(tensor.shape.begin());
+    tensor.strides.erase(tensor.strides.begin());
+  }
+  for (int axis = 0; axis < tensor.rank(); ++axis)
+    if (tensor.shape[axis] == 1) tensor.strides[axis] = 0;
+  return tensor;
+}
+
+bool changes_the_work(const Option& option) {
+  if (const auto* flag = std::get_if<bool>(&option)) return *flag;
+  return !std::holds_alternative<double>(option);
+}
+
+// "tile=64x128" is tile.0 and tile.1. "copy=tma" is a feature of that name.
+void add_word(Features& features, std::string_view word) {
+  const size_t equals = word.find('=');
+  Features numbers;
+  for (const std::string_view part : split(word.substr(equals + 1), "x")) {
+    int64_t number = 0;
+    const auto [stop, error] = std::from_chars(part.data(), part.data() + part.size(), number);
+    if (error != std::errc() || stop != part.data() + part.size()) {
+      features[std::string(word)] = 1;
+      return;
+    }
+    const std::string label = format("{}.{}", word.substr(0, equals), numbers.size());
+    numbers[label] = static_cast<double>(number);
+  }
+  features.merge(numbers);
+}
+
+void add_launches(Features& features, const Call& call, const Machine& machine,
+                  std::string_view config) {
+  Planner planner(machine, 0);
+  call.operation().plan(call, config, planner);
+  features["launches"] = static_cast<double>(planner.steps.size());
+  features["workspace"] = static_cast<double>(planner.workspace_bytes);
+  const auto main = std::ranges::find(planner.steps, false, &Step::auxiliary);
+  if (main == planner.steps.end()) return;
+  const Dim3 grid = main->launch.grid;
+  const double rounds = 1.0 * grid.x * grid.y * grid.z / machine.compute_units;
+  features["rounds"] = rounds;
+  features["fill"] = rounds / std::max(std::ceil(rounds), 1.0);
+  features["threads"] = main->launch.block.x;
+}
+
+}  // namespace
+
+std::string tuning_key(const Call& call) {
+  Call plain = call;
+  for (std::optional<TensorArg>& tensor : plain.tensors)
+    if (tensor) tensor = squeezed(*tensor);
+  for (size_t i = 0; i < plain.options.size(); ++i) {
+    std::optional<Option>& option = plain.options[i];
+    // The result's type is in the key already.
+    if (option && (!changes_the_work(*option) || call.operation().options[i].name == "out_dtype"))
+      option.reset();
+  }
+  return to_string(plain);
+}
+
+std::string call_kind(const Call& call) {
+  const Operation& op = call.operation();
+  std::string kind;
+  for (size_t i = 0; i < op.ports.size(); ++i) {
+    if (!call.tensors[i] || !is_essential(op.ports[i])) continue;
+    const TensorArg tensor = squeezed(*call.tensors[i]);
+    uint64_t steps = tensor.address;
+    int contiguous = -1;
+    for (int axis = 0; axis < tensor.rank(); ++axis) {
+      if (tensor.stride(axis) == 1)
+        contiguous = axis - tensor.rank();
+      else
+        steps |= static_cast<uint64_t>(tensor.stride(axis)) * bytes(tensor.dtype);
+    }
+    kind += format("{}:{}:{}:{}{} ", op.ports[i].name,
+                   name(tensor.dtype == DType::F16 ? DType::BF16 : tensor.dtype), tensor.rank(),
+                   contiguous, steps % 16 == 0 ? "" : ":unaligned");
+  }
+  for (size_t i = 0; i < op.options.size(); ++i)
+    if (call.options[i] == Option(true)) kind += op.options[i].name + ' ';
+  return normalized(kind);
+}
+
+Features call_features(const Call& call) {
+  constexpr int kMostAxes = 4;
+  const Operation& op = call.operation();
+  Features features;
+  for (size_t i = 0; i < op.ports.size(); ++i) {
+    if (!call.tensors[i] || !is_essential(op.ports[i])) continue;
+    const TensorArg tensor = squeezed(*call.tensors[i]);
+    for (int back = 1; back <= std::min(tensor.rank(), kMostAxes); ++back)
+      features[format("{}[-{}]", op.ports[i].name, back)] = static_cast<double>(tensor.size(-back));
+  }
+  return features;
+}
+
+std::vector<Features> candidate_features(const Call& call, const Machine& machine,
+                                         const std::vector<Candidate>& ranking, size_t most) {
+  const Features shared = call_features(call);
+  std::vector<Features> all;
+  for (const Candidate& candidate : ranking) {
+    if (all.size() == most || !candidate.obstacle.empty()) break;
+    Features& features = all.emplace_back(shared);
+    features["cost"] = candidate.cost;
+    features["cost_over_least"] = ranking[0].cost > 0 ? candidate.cost / ranking[0].cost : 1;
+    for (const std::string_view word : split(candidate.config, " "))
+      if (!word.empty()) add_word(features, word);
+    add_launches(features, call, machine, candidate.config);
+  }
+  return all;
+}
+
+}  // namespace rocke

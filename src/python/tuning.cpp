@@ -1,0 +1,153 @@
+// What the tuner needs of the engine: the store, the ranker's features, and tensors as plain spans.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "dispatch/store.h"
+#include "ops/footprint.h"
+#include "python/operation.h"
+#include "python/tensor.h"
+#include "support/error.h"
+
+namespace rocke::python {
+namespace {
+
+using namespace nb::literals;
+
+Call checked_call(std::string_view text) {
+  Call call = parse_call(text);
+  check_call(call);
+  return call;
+}
+
+Machine machine_of(std::string_view arch, int compute_units) {
+  return {target(arch), std::max(compute_units, 1)};
+}
+
+// The memory from a tensor's first element to its last, as vectors that a kernel can index.
+std::vector<PyTensor> spans_of(const PyTensor& whole) {
+  constexpr int64_t kMostElements = int64_t{1} << 30;
+  const Footprint footprint(whole.tensor);
+  const int size = bytes(whole.tensor.dtype);
+  const auto elements = static_cast<int64_t>(footprint.span() / size);
+  std::vector<PyTensor> spans;
+  for (int64_t at = 0; at < elements; at += kMostElements) {
+    Tensor& span = spans.emplace_back(whole).tensor;
+    span.address = footprint.start() + at * size;
+    span.shape = {std::min(kMostElements, elements - at)};
+    span.strides = {1};
+  }
+  return spans;
+}
+
+void copy_span(Device& device, const PyTensor& from, const PyTensor& to, uintptr_t stream) {
+  const Footprint source(from.tensor);
+  const Footprint goal(to.tensor);
+  if (to.tensor.gpu || !to.tensor.writable || source.span() != goal.span())
+    fail("a span is copied to writable host memory of its own size.");
+  if (source.span() == 0) return;
+  void* host = reinterpret_cast<void*>(goal.start());
+  if (from.tensor.gpu)
+    device.copy_to_host(host, source.start(), source.span(), to_stream(stream));
+  else
+    std::memmove(host, reinterpret_cast<const void*>(source.start()), source.span());
+}
+
+void bind_store(nb::module_& m) {
+  nb::class_<Timing>(m, "Timing", "How one configuration fared in tuning.")
+      .def_ro("config", &Timing::config)
+      .def_ro("seconds", &Timing::seconds)
+      .def_ro("failure", &Timing::failure, "Why it has no time; empty if it has one.");
+  nb::class_<TunedProblem>(m, "TunedProblem", "The results of tuning one call on one device.")
+      .def_ro("call", &TunedProblem::call)
+      .def_ro("arch", &TunedProblem::arch)
+      .def_ro("device", &TunedProblem::device)
+      .def_ro("compute_units", &TunedProblem::compute_units)
+      .def_ro("measured", &TunedProblem::measured, "False if the times are modelled.")
+      .def_prop_ro(
+          "timings", [](const TunedProblem& self) { return self.timings; },
+          "Fastest first, then the failures.");
+  nb::class_<TuningStore>(m, "TuningStore")
+      .def(nb::init<std::string_view>(), "text"_a)
+      .def_static("open", [](const nb::bytes& path) { return TuningStore::open(path.c_str()); })
+      .def_static("shipped", [](std::string_view arch) { return shipped_tuning(target(arch)); })
+      .def_ro("notes", &TuningStore::notes)
+      .def_prop_ro("problems",
+                   [](const TuningStore& self) {
+                     std::vector<TunedProblem> problems;
+                     for (const auto& entry : self.problems) problems.push_back(entry.second);
+                     return problems;
+                   })
+      .def(
+          "find",
+          [](const TuningStore& self, std::string_view call, std::string_view arch, int units) {
+            const TunedProblem* found = self.find(checked_call(call), machine_of(arch, units));
+            return found ? std::optional(*found) : std::nullopt;
+          },
+          "call"_a, "arch"_a, "compute_units"_a)
+      .def(
+          "untuned_choice",
+          [](const TuningStore& self, std::string_view text, std::string_view arch, int units) {
+            const Call call = checked_call(text);
+            const Machine machine = machine_of(arch, units);
+            std::vector<Candidate> ranking = ranked_candidates(call, machine);
+            if (const Ranker* ranker = self.ranker_for(call, machine.target))
+              ranker->reorder(call, machine, ranking);
+            return ranking[0].config;
+          },
+          "call"_a, "arch"_a, "compute_units"_a, "By its ranker if it has one, else by cost.");
+  m.attr("TUNING_FORMAT") = kTuningFormat;
+  m.def("tuning_store_path", [] { return nb::bytes(tuning_store_path().c_str()); });
+  m.def("reload_tuning", [] {
+    forget_users_tuning();
+    Executor::forget_plans();
+  });
+}
+
+void bind_tuning_part(nb::module_& m) {
+  bind_store(m);
+  m.def(
+      "checked_request",
+      [](const PyRequest& self) {
+        Call call = to_call(self.executor->operation(), self.request);
+        check_call(call);
+        return to_string(call);
+      },
+      "request"_a, "The call with its outputs, if the op accepts it.");
+  m.def("call_kind", [](std::string_view call) { return call_kind(checked_call(call)); }, "call"_a);
+  m.def(
+      "call_features", [](std::string_view call) { return call_features(checked_call(call)); },
+      "call"_a);
+  m.def(
+      "candidate_features",
+      [](std::string_view text, std::string_view arch, int units, size_t most) {
+        const Call call = checked_call(text);
+        const Machine machine = machine_of(arch, units);
+        const std::vector<Candidate> ranking = ranked_candidates(call, machine);
+        std::vector<std::pair<std::string, Features>> all;
+        for (Features& features : candidate_features(call, machine, ranking, most))
+          all.emplace_back(ranking[all.size()].config, std::move(features));
+        return all;
+      },
+      "call"_a, "arch"_a, "compute_units"_a, "most"_a,
+      "The cost model's best configurations, with what a ranker sees of each.");
+  m.def(
+      "written_tensors",
+      [](const PyPlan& self) {
+        std::vector<std::string> names;
+        for (size_t i = 0; i < self.plan.writes.size(); ++i)
+          if (self.plan.writes[i]) names.push_back(self.plan.call.operation().ports[i].name);
+        return names;
+      },
+      "plan"_a);
+  m.def("spans_of", spans_of, "tensor"_a);
+  m.def("copy_span", copy_span, "device"_a, "source"_a, "host"_a, "stream"_a);
+}
+
+const Part kTuningPart(2, bind_tuning_part);
+
+}  // namespace
+}  // namespace rocke::python

@@ -1,0 +1,63 @@
+"""Tables of problems, as spreadsheets save them."""
+
+import re
+
+import pytest
+
+from rocke.tuning import problem, read_problems
+
+EXPECTED = [problem("gemm", m=4096, n=16, bias=True), problem("gemm", m=1000, dtype="bf16")]
+PLAIN = "m,n,bias,dtype\n4096,16,true,\n1000,,,bf16\n"
+SAVED = {
+    "plain": PLAIN.encode(),
+    "BOM and CRLF": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "CR alone": PLAIN.replace("\n", "\r").encode(),
+    "UTF-16 with tabs": PLAIN.replace(",", "\t").encode("utf-16"),
+    "stated separator": ("sep=|\n" + PLAIN.replace(",", "|")).encode(),
+    "grouped digits": b'M , N,Bias,DType\n"4,096",16.0,TRUE,\n1.00E+03,,FALSE,BFloat16',
+    "European": "m;n;bias;dtype;note\n4.096;16,00;1;;größe\n1\xa0000;;;bf16;\n".encode("cp1252"),
+    "empty rows and columns": b",,,,,\nm,n,bias,dtype,,\n4096,16,yes,,,\n,,,,,\n\n1000,,,bf16\n",
+    "a data frame's index": b",m,n,bias,dtype\n0,4096,16,True,\n1,1000,,False,bf16\n",
+    "remarks and repeats": b"# from a trace\nlayer,m,n,bias,dtype\n"
+    b'"a, b\nc",4096,16,1\n#3,1000,,,bf16\nagain,4096,16,1\n',
+}
+
+
+@pytest.mark.parametrize("data", SAVED.values(), ids=SAVED)
+def test_each_way_of_saving_reads_the_same(tmp_path, data):
+    (path := tmp_path / "t.csv").write_bytes(data)
+    assert read_problems(path, "gemm") == EXPECTED
+
+
+def test_rows_may_name_other_ops_and_defaults_fill_empty_cells(tmp_path):
+    (path := tmp_path / "t.csv").write_text("op,m,Head Dim\n,8,\nAttention,,64\n")
+    assert read_problems(path, "gemm", m=1, k=32) == [
+        problem("gemm", m=8, k=32),
+        problem("attention", head_dim=64),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "has no problems"),
+        (b"m,n\n", "has no problems"),
+        (b"16,16\n32,32\n", "line 1: the first row must name the columns"),
+        (b"m,M\n1,2\n", "two columns 'm'"),
+        (b"m,dtyp\n1,bf16\n", "line 2: gemm has no dtyp"),
+        (b"m\n1\n1.5\n", "line 3: m is '1.5', not a whole number"),
+        (b"m\n1e999999999\n", "not a whole number in range"),
+        (b"m\n-4\n", "'-4' is not a whole number"),
+        (b"m,n\n1,#REF!\n", "n is '#REF!', not a number"),
+        (b"m,n\n#REF!,1\n", "m is '#REF!', not a number"),
+        (b"m,n\n4,096,16\n", "more cells than the header"),
+        (b"m\tn\n4.000\t1\n", "either of two numbers"),
+        (b"m,bias\n1,maybe\n", "not true or false"),
+        (b'm,n\n"1,2\n', "unexpected end of data"),
+        (b"PK\x03\x04", "is a workbook"),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, data, message):
+    (path := tmp_path / "t.csv").write_bytes(data)
+    with pytest.raises(ValueError, match=re.escape(message)):
+        read_problems(path, "gemm")
