@@ -38,8 +38,8 @@ def command(capsys, monkeypatch, tmp_path):
 def wrong_gemm(monkeypatch):
     right = gemm.Gemm.run
 
-    def run(self, arrays, device):
-        right(self, arrays, device)
+    def run(self, arrays, *how):
+        right(self, arrays, *how)
         arrays["out"][..., -1, -1] += 1
 
     monkeypatch.setattr(gemm.Gemm, "run", run)

@@ -137,7 +137,7 @@ class _Translator:
             outer
             | set(names)
             | {
-                getattr(n, "id", None) or n.name  # type: ignore[attr-defined]
+                getattr(n, "id", None) or n.name  # type: ignore[union-attr]
                 for n in ast.walk(node)
                 if (isinstance(n, ast.FunctionDef) and n is not node)
                 or (isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))

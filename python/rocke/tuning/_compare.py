@@ -54,7 +54,7 @@ def _allowed(dtype: str, inputs: Iterable[str], size: float) -> float:
     if kind.kind in "iub":  # a quantised value may round the other way
         return 1 if kind.itemsize == 1 else 0
     # Sums are f32 at least, and what is rounded on the way has the type of a 16-bit input.
-    step = max(float(ml_dtypes.finfo(kind).eps), 2**-10)  # type: ignore[no-untyped-call]
+    step = max(float(ml_dtypes.finfo(kind).eps), 2**-10)
     if any(each == "bf16" or "8" in each for each in inputs):
         step = max(step, 2**-7)
     return 2 * step * size

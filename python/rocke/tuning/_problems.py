@@ -114,7 +114,7 @@ class Captured:
         gpu = next((tensor.gpu for tensor in call.tensors.values()), None)
         holder = devices.device(gpu or "emu:gfx950")
         tensors = {key: Saved.of(each, holder, call.stream) for key, each in call.tensors.items()}
-        device = gpu or (invocation.device and devices.device(invocation.device).name)
+        device = call.device.name if gpu or invocation.device else None
         text = invocation.plan(call.device.arch if device else "gfx950").call
         return cls(name, text, tensors, invocation.options, device)
 
