@@ -64,7 +64,8 @@ class Functions:
     def index(self, function: FunctionType) -> int:
         if function not in self._indices:
             self._indices[function] = len(self.entries)
-            self.entries.append(entry := {"file": function.__code__.co_filename})
+            entry: dict[str, Any] = {"file": function.__code__.co_filename}
+            self.entries.append(entry)
             entry["code"] = _Translator(function, self).run()
         return self._indices[function]
 
