@@ -1,17 +1,20 @@
 """The direct code generator beside LLVM's, in the cycle model. No GPU is needed.
 
-The status is 1 if direct code takes more cycles for any launch, or if a 256x256 GEMM keeps the
-matrix unit busy less than 97% of the time.
+The status is 1 if direct code takes more cycles for any launch, or if a 16-bit 256x256 GEMM keeps
+the matrix unit busy less than 97% of the time.
 """
 
+import argparse
+import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
+import ml_dtypes
 import numpy as np
 
 import rocke
-from rocke.cli.families._problem import OpProblem
-from rocke.cli.families.gemm import Gemm
+from rocke.profiling import Profile
 
 ARCHES = ("gfx942", "gfx950", "gfx1151", "gfx1201")
 TARGET_USE = 0.97
@@ -20,36 +23,82 @@ FOUR_WAVES = {
     "gfx950": ["tile=256x256x64 waves=2x2 atom=16x16x32 copy=direct store=direct"],
 }
 
+Run = Callable[..., object]  # takes config= and codegen=
+Cases = Iterator[tuple[str, Run]]
 
-def problems(arch: str) -> Iterator[tuple[str, OpProblem]]:
+
+def best_configs(run: Run, count: int) -> list[str]:
+    """The dispatcher's first choices, one for each tile."""
+    ranked = [each.config for each in rocke.ops.explain(run).candidates if not each.obstacle]
+    tiles = {config.split()[0]: config for config in reversed(ranked)}
+    return sorted(tiles.values(), key=ranked.index)[:count]
+
+
+def product(arch: str, dtype: type, k: int) -> Run:
+    a, out = np.zeros((4096, k), dtype), np.empty((4096, 4096), np.float16)
+    return partial(rocke.ops.gemm, a, a.T, out=out, device=f"emu:{arch}")
+
+
+def gemm(arch: str) -> Cases:
+    run = product(arch, np.float16, 2048)
     for config in rocke.ops.gemm_configs(arch) + FOUR_WAVES.get(arch, []):
-        yield "gemm " + " ".join(config.split()[:2]), Gemm(4096, 4096, 2048, config=config)
+        yield "gemm f16 " + " ".join(config.split()[:2]), partial(run, config=config)
+
+
+def fp8(arch: str) -> Cases:
+    if arch == "gfx1151":  # it has no 8-bit products, and runs the 16-bit kernels
+        return
+    dtype = ml_dtypes.float8_e4m3fnuz if arch == "gfx942" else ml_dtypes.float8_e4m3fn
+    run = product(arch, dtype, 4096)
+    for config in best_configs(run, 3):
+        yield "gemm fp8 " + " ".join(config.split()[:2]), partial(run, config=config)
+
+
+def attention(arch: str) -> Cases:
+    random = np.random.default_rng(0)
+    for name, dtype in (("f16", np.float16), ("bf16", ml_dtypes.bfloat16)):
+        for dim in (64, 128):
+            q, k, v, out = (np.zeros((64, n, 1, dim), dtype) for n in (4096, 1024, 1024, 4096))
+            for x in (q, k, v):  # how often the sums are rescaled depends on the data
+                x[0] = random.standard_normal(x.shape[1:], np.float32)
+            run = partial(rocke.ops.attention, q, k, v, out=out, device=f"emu:{arch}")
+            for config in best_configs(run, 1):
+                yield f"attention {name} D={dim} {config.split()[0]}", partial(run, config=config)
+
+
+KINDS = {"gemm": gemm, "fp8": fp8, "attention": attention}
+
+
+def model(run: Run, codegen: str) -> Profile:
+    (profile,) = rocke.profile(partial(run, codegen=codegen), partial=True)
+    return profile
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", choices=ARCHES, action="append")
+    parser.add_argument("--only", choices=KINDS, action="append")
+    options = parser.parse_args()
+
     print("modelled: cycles of the launch, matrix-unit use in the main loop, VGPRs, spills")
     print(f"{'':47}{'LLVM':^30}{'direct':^30}")
     met = True
-    for arch in sys.argv[1:] or ARCHES:
-        device = rocke.device(f"emu:{arch}")
-        for label, problem in problems(arch):
-            arrays = problem.arrays(np.random.default_rng(0))
-            llvm, direct = (
-                rocke.profile(
-                    lambda p=problem, a=arrays, d=device, g=g: p.run(a, d, g), partial=True
-                )[0]
-                for g in ("llvm", "direct")
-            )
-            cells = [
-                f"{p.cycles:11.0f} {p.loop.matrix_use:7.1%} {p.vgprs:4} {p.spills:4}"
-                for p in (llvm, direct)
-            ]
-            print(
-                f"{arch:8}{label:39}{' '.join(cells)}  {direct.cycles / llvm.cycles:.3f}",
-                flush=True,
-            )
-            busy = direct.loop.matrix_use >= TARGET_USE or "tile=256x256" not in label
-            met = met and busy and direct.cycles <= llvm.cycles
+    for kind in options.only or KINDS:
+        ratios = []
+        for arch in options.arch or ARCHES:
+            for label, run in KINDS[kind](arch):
+                llvm, direct = model(run, "llvm"), model(run, "direct")
+                ratios.append(direct.cycles / llvm.cycles)
+                cells = " ".join(
+                    f"{p.cycles:11.0f} {p.loop.matrix_use:7.1%} {p.vgprs:4} {p.spills:4}"
+                    for p in (llvm, direct)
+                )
+                print(f"{arch:8}{label:39}{cells}  {ratios[-1]:.3f}", flush=True)
+                busy = direct.loop.matrix_use >= TARGET_USE or "f16 tile=256x256" not in label
+                met = met and busy and ratios[-1] <= 1
+        if ratios:
+            mean = statistics.geometric_mean(ratios)
+            print(f"{kind}: from {min(ratios):.3f} to {max(ratios):.3f}, geometric mean {mean:.3f}")
     return int(not met)
 
 
