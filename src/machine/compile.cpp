@@ -9,15 +9,35 @@
 namespace rocke::machine {
 namespace {
 
-constexpr auto kNames =
-    std::to_array<std::string_view>({"pipeline", "lds", "dead_code", "coalesce", "rotate",
-                                     "schedule", "allocate", "spill", "waits", "hazards"});
+constexpr auto kNames = std::to_array<std::string_view>({"pipeline", "lds", "dead_code", "coalesce",
+                                                         "rotate", "schedule", "allocate", "spill",
+                                                         "layout", "waits", "hazards"});
+
+// Another workgroup beside one or two hides more latency than reading ahead does. So this tries
+// to fit the kernel into the registers that it needs at the very least.
+bool fit_another_workgroup(Kernel& kernel) {
+  constexpr int kMostGain = 32;
+  const int pressure = vector_pressure(kernel), now = kernel.workgroups_with(pressure + 2);
+  if (now > 2 || kernel.workgroups_with(pressure - kMostGain) == now) return false;
+  Kernel lean = kernel;
+  delay_reads(lean);
+  const int least = vector_pressure(lean);
+  if (kernel.workgroups_with(least) == now) return false;
+  lean.vgpr_budget = kernel.vector_allowance(least);
+  schedule(lean);
+  if (!try_to_allocate(lean, true, false)) return false;
+  kernel = std::move(lean);
+  return true;
+}
 
 // Rotation needs more registers, and the scheduler counts them but does not pack them. So each
 // attempt that does not fit is followed by a more modest one, and only the last spills VGPRs.
 void schedule_and_allocate(Kernel& kernel, const Passes& passes) {
   const bool spill = passes.has("spill");
+  if (spill && passes.has("schedule") && passes.has("allocate") && fit_another_workgroup(kernel))
+    return;
   for (const int spare : {-1, 0, 12, 32}) {
+    if (spare == 12 && spill && passes.has("schedule")) delay_reads(kernel);
     Kernel attempt = kernel;
     if (spare < 0 && !(passes.has("rotate") && rotate_loops(attempt))) continue;
     if (passes.has("schedule")) schedule(attempt, std::max(spare, 0));
@@ -41,8 +61,10 @@ void run(Kernel& kernel, const Passes& passes, bool whole) {
   if (passes.has("dead_code")) remove_dead_code(kernel);
   if (passes.has("coalesce")) coalesce(kernel);
   schedule_and_allocate(kernel, passes);
-  if (!from("waits")) return;
+  if (!from("layout")) return;
   lower_copies(kernel);
+  if (passes.has("layout")) move_rare_code(kernel);
+  if (!from("waits")) return;
   insert_waits(kernel, passes.has("waits"));
   if (passes.has("hazards")) resolve_hazards(kernel);
 }
@@ -51,8 +73,9 @@ void run(Kernel& kernel, const Passes& passes, bool whole) {
 
 Passes Passes::usual() {
   std::vector<std::string> chosen(kNames.begin(), kNames.end());
-  std::erase_if(chosen,
-                [](const std::string& name) { return name == "rotate" || name == "spill"; });
+  std::erase_if(chosen, [](const std::string& name) {
+    return name == "rotate" || name == "spill" || name == "layout";
+  });
   return Passes(chosen);
 }
 

@@ -120,14 +120,16 @@ int Kernel::budget(File file) const {
   return sgpr_budget > 0 ? std::min(sgpr_budget, most) : most;
 }
 
+int Kernel::workgroups_with(int used) const {
+  const int waves = target->registers / round_up(std::max(used, 1), vector_granule(*this));
+  const int workgroups = std::min(waves, cdna() ? 8 : 16) * target->simds / waves_of_block(*this);
+  // The two compute units of an RDNA workgroup processor pool their LDS.
+  const int lds = lds_bytes(), pool = target->lds_bytes * (cdna() ? 1 : 2);
+  return lds > 0 ? std::min(workgroups, pool / lds) : workgroups;
+}
+
 int Kernel::vector_allowance(int used) const {
-  int waves = target->registers / round_up(std::max(used, 1), vector_granule(*this));
-  waves = std::min(waves, cdna() ? 8 : 16);
-  if (const int lds = lds_bytes(); lds > 0) {
-    // The two compute units of an RDNA workgroup processor pool their LDS.
-    const int workgroups = target->lds_bytes * (cdna() ? 1 : 2) / lds;
-    waves = std::min(waves, ceil_div(workgroups * waves_of_block(*this), target->simds));
-  }
+  const int waves = ceil_div(workgroups_with(used) * waves_of_block(*this), target->simds);
   return std::min(vector_budget(), registers_for(std::max(waves, 1)));
 }
 

@@ -144,7 +144,9 @@ struct Kernel {
   int vector_budget() const;
   // The vector registers of each of so many waves on a SIMD.
   int registers_for(int waves) const;
-  // The most vector registers that keep as many waves on a SIMD as `used` does.
+  // How many workgroups share a compute unit if each wave uses so many vector registers.
+  int workgroups_with(int used) const;
+  // The most vector registers that keep as many workgroups there as `used` does.
   int vector_allowance(int used) const;
   // What the first register of a range must be a multiple of.
   int alignment(File file, int count) const;

@@ -28,6 +28,12 @@ void coalesce(Kernel& kernel);
 // hide that iteration's first LDS reads. It says whether it found such a loop.
 bool rotate_loops(Kernel& kernel);
 
+// Moves each LDS read down to its first use, where it holds its registers for the least time.
+void delay_reads(Kernel& kernel);
+
+// The most VGPRs and AGPRs that are live at once, as the code stands.
+int vector_pressure(const Kernel& kernel);
+
 // Reorders each block to hide latency and to keep the matrix unit busy. It never needs more
 // registers than the budget less `spare`, unless the order as written did.
 void schedule(Kernel& kernel, int spare = 0);
@@ -41,6 +47,10 @@ bool try_to_allocate(Kernel& kernel, bool spill_scalars, bool spill_vectors);
 
 // Turns copies into moves, and drops the scheduler's directives. Registers must be physical.
 void lower_copies(Kernel& kernel);
+
+// Moves arithmetic that a loop may skip to the end of the kernel, so that skipping it takes no
+// branch. Copies must have been lowered.
+void move_rare_code(Kernel& kernel);
 
 // Waits for each load just before its result is needed, with the largest counts that are safe on
 // every path. Without `infer`, only a `drain` gets a wait, and for everything.

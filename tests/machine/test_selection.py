@@ -105,7 +105,7 @@ def floats(random, name, count):
     values = random.standard_normal((THREADS, count)) * 2.0 ** random.integers(
         -9, 9, (THREADS, count)
     )
-    special = [0, np.inf, -np.inf, np.nan, info.max, info.smallest_subnormal, info.tiny, 2.5, -0.5]
+    special = [0, -0.0, np.inf, -np.inf, np.nan, info.max, info.smallest_subnormal, info.tiny, 2.5, -0.5]
     values.flat[random.permutation(values.size)[: len(special)]] = special
     return values.astype(TYPES[name])
 
@@ -120,7 +120,7 @@ def test_integer_ops(device, uniform, count):
         divisors[(divisors == 0) | (divisors == -1)] = 3
         shift = p.load(random.integers(0, bits, (THREADS, count)).astype(TYPES[name]), t)
         for op in ["add", "sub", "mul", "and", "or", "xor", "smin", "smax", "umin", "umax"]:
-            for right in (b, p.const(100, t)):
+            for right in (b, p.const(100, t), p.const(4, t)):
                 p.keep(op, a, right, to=t)
         for op, by in itertools.product(
             ("shl", "lshr", "ashr"), (shift, p.const(5, t), p.const(bits - 3, t))
@@ -151,6 +151,9 @@ def test_integer_ops(device, uniform, count):
                 p.keep(op, a, to=t)
         if t == "i32":
             p.keep("mul_hi", a, b)
+            p.keep("or", p.op("lshr", a, p.const(16)), p.op("and", b, p.const(-0x10000)))
+            for divisor in (3, 5, 6, 641, 2**31 + 1, -2):
+                p.keep("udiv", a, p.const(divisor - 2**32 * (divisor >= 2**31)))
             for outer, inner in [("add", "shl"), ("add", "add"), ("or", "shl"), ("or", "and")]:
                 p.keep(outer, p.op(inner, b, p.const(len(p.lines) % 31)), a)
     p.check(device)
@@ -168,6 +171,7 @@ def test_float_ops(device, count):
             for x, y in ((a, b), (one, c), (minus, size)):
                 p.keep(op, x, y, to=t)
         p.keep("fmax", p.op("fmax", a, c, to=t), b, to=t)
+        p.keep("fneg", p.op("fmul", minus, c, to=t), to=t)
         p.keep("fma", minus, b, c, to=t)
         for op in ["fneg", "fabs", "floor", "ceil", "rint", "sqrt"]:
             p.keep(op, a, to=t)
@@ -203,6 +207,11 @@ def test_vectors_and_memory_at_every_alignment(device):
         p.keep("load", own, at=[0, align], to=t, align=align)
     data = p.load(random.integers(0, 256, (THREADS, 16), np.uint8), "i8x16")
     pieces = [p.op("slice", data, at=[first], to="i8") for first in random.permutation(16)]
+    for t, view in (("i8", data), ("i16", p.op("bitcast", data, to="i16x8"))):
+        for first in range(4):
+            element = p.keep("slice", view, at=[first], to=t)
+            p.lines.append(f"store {own} {element} [0, 16]")
+            p.keep("load", own, at=[0, 16], to=t)
     shuffled = p.keep("pack", *pieces, to="i8x16")
     p.keep("slice", p.op("bitcast", shuffled, to="i16x8"), at=[3], to="i16x4")
     p.keep("bitcast", p.op("slice", data, at=[1], to="i8x8"), to="i64")

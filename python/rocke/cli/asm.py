@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     chosen.add_argument(
         "--passes",
         type=_passes,
-        help=f"with commas between: {', '.join(machine.PASSES)} (default: all but rotate, spill)",
+        help=f"with commas between: {', '.join(machine.PASSES)} "
+        "(default: all but rotate, spill and layout)",
     )
     chosen.add_argument(
         "--verbatim",

@@ -11,7 +11,7 @@ class Kernel:
     """str() gives its text, which `parse` reads back.
 
     Methods that take `passes` run those of PASSES that it names, in the order of PASSES. The
-    default is all but "rotate" and "spill". With (), instructions come out as they were written.
+    default is all but "rotate", "spill" and "layout". With (), the code comes out as written.
     """
 
     def __init__(self, native: _native.MachineKernel) -> None:

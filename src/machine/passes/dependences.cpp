@@ -25,6 +25,13 @@ bool is_synchronization(const Instruction& instruction) {
           !instruction.form->mentions("depctr"));
 }
 
+bool is_boundary(const Instruction& instruction) {
+  using Kind = Instruction::Kind;
+  return instruction.kind == Kind::Label || instruction.kind == Kind::Fence ||
+         instruction.kind == Kind::Interleave || instruction.on(Unit::Branch) ||
+         (instruction.on(Unit::Control) && !is_synchronization(instruction));
+}
+
 Dependences::Dependences(const Kernel& kernel, std::span<const Instruction> code,
                          const Cells& cells, const Bits& live, std::vector<int>& current) {
   nodes.reserve(code.size());

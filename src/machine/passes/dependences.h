@@ -45,4 +45,10 @@ struct Dependences {
 // Waits and barriers, which hold only memory accesses in place.
 bool is_synchronization(const Instruction& instruction);
 
+// What no instruction moves across.
+bool is_boundary(const Instruction& instruction);
+
+// The most instructions that one may move past, which bounds the time to schedule a long block.
+inline constexpr int kReach = 512;
+
 }  // namespace rocke::machine

@@ -202,7 +202,11 @@ void insert_waits(Kernel& kernel, bool infer) {
   Code code;
   code.reserve(kernel.code.size() * 5 / 4);
   for (size_t i = 0; i < waits.size(); ++i) {
+    const auto end = std::ssize(code);
     if (waits[i] != kNothing) waiter.write(waits[i], kernel.code[i].line, code);
+    // A wait of the author's is likely the longer one, and hides a drain that goes before it.
+    if (kernel.code[i].kind == Instruction::Kind::Drain && end > 0 && code[end - 1].is("s_waitcnt"))
+      std::rotate(code.begin() + end - 1, code.begin() + end, code.end());
     if (kernel.code[i].kind != Instruction::Kind::Drain) code.push_back(kernel.code[i]);
   }
   kernel.code = std::move(code);

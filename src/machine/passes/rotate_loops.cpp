@@ -9,6 +9,7 @@
 
 #include "machine/flow.h"
 #include "machine/passes.h"
+#include "machine/passes/timing.h"
 
 namespace rocke::machine {
 namespace {
@@ -35,6 +36,16 @@ Code take_late(Code& body, const Cells& cells) {
   body.assign(early.rbegin(), early.rend());
   std::ranges::reverse(late);
   return late;
+}
+
+// The reads follow the iteration's LDS writes, so products that end well before those hide nothing.
+bool reaches_the_reads(const Kernel& kernel, const Code& early, const Code& late) {
+  int products = 0, writes = 0;
+  for (const Instruction& product : late) products += timing_of(kernel, product).busy;
+  for (const Instruction& instruction : early)
+    if (instruction.on(Unit::Lds) && instruction.form->stores)
+      writes += timing_of(kernel, instruction).busy;
+  return 3 * products > 2 * writes;
 }
 
 // A copy of `early` with registers of its own for what does not outlive it.
@@ -76,7 +87,7 @@ bool rotate_loops(Kernel& kernel) {
       std::erase_if(early, [](const Instruction& i) { return i.kind == Kind::Fence; });
       late = take_late(early, liveness.cells);
     }
-    if (late.empty()) {
+    if (!reaches_the_reads(kernel, early, late)) {
       append(all);
       continue;
     }

@@ -11,7 +11,6 @@ namespace {
 using Kind = Instruction::Kind;
 using Counts = std::array<int, 3>;  // by File
 constexpr size_t kUnits = static_cast<size_t>(Unit::Control) + 1;
-constexpr int kReach = 512;      // instructions that one may move up
 constexpr size_t kFlights = 11;  // wide accesses of one wave that the cache and its queue hold
 constexpr int kCandidates = 6;   // of each unit, at each step
 
@@ -254,17 +253,31 @@ class Scheduler {
   Code order_;
 };
 
-bool is_boundary(const Instruction& instruction) {
-  return instruction.kind == Kind::Label || instruction.kind == Kind::Fence ||
-         instruction.kind == Kind::Interleave || instruction.on(Unit::Branch) ||
-         (instruction.on(Unit::Control) && !is_synchronization(instruction));
+// What is live before each instruction.
+std::vector<Counts> count_live(const Kernel& kernel, const Liveness& liveness) {
+  std::vector<Counts> before(kernel.code.size());
+  for (size_t at = 0; at < liveness.blocks.size(); ++at) {
+    Bits live = liveness.out[at];
+    Counts counts{};
+    live.each([&](size_t cell) { ++counts[index_of(liveness.cells.file(cell))]; });
+    for (size_t i = liveness.blocks[at].end; i-- > liveness.blocks[at].begin;) {
+      step_back(kernel.code[i], liveness.cells, live, counts);
+      before[i] = counts;
+    }
+  }
+  return before;
+}
+
+Counts peak_of(std::span<const Counts> live) {
+  Counts peak{};
+  for (const Counts& counts : live)
+    for (size_t file = 0; file < 3; ++file) peak[file] = std::max(peak[file], counts[file]);
+  return peak;
 }
 
 // Using more registers than the written order does is free until it costs a wave of occupancy.
 Counts limits_for(const Kernel& kernel, std::span<const Counts> written, int spare) {
-  Counts peak{};
-  for (const Counts& counts : written)
-    for (size_t file = 0; file < 3; ++file) peak[file] = std::max(peak[file], counts[file]);
+  const Counts peak = peak_of(written);
   const int agprs = peak[index_of(File::Agpr)];
   const int allowance = kernel.vector_allowance(peak[index_of(File::Vgpr)] + agprs + 2);
   return {std::min(kernel.budget(File::Vgpr), allowance - agprs) - 4 - spare, agprs,
@@ -273,20 +286,16 @@ Counts limits_for(const Kernel& kernel, std::span<const Counts> written, int spa
 
 }  // namespace
 
+int vector_pressure(const Kernel& kernel) {
+  const Counts peak = peak_of(count_live(kernel, Liveness(kernel)));
+  return peak[index_of(File::Vgpr)] + peak[index_of(File::Agpr)];
+}
+
 void schedule(Kernel& kernel, int spare) {
   const Liveness liveness(kernel);
   const Cells& cells = liveness.cells;
   Code& code = kernel.code;
-  std::vector<Counts> written(code.size());
-  for (size_t at = 0; at < liveness.blocks.size(); ++at) {
-    Bits live = liveness.out[at];
-    Counts counts{};
-    live.each([&](size_t cell) { ++counts[index_of(cells.file(cell))]; });
-    for (size_t i = liveness.blocks[at].end; i-- > liveness.blocks[at].begin;) {
-      step_back(code[i], cells, live, counts);
-      written[i] = counts;
-    }
-  }
+  const std::vector<Counts> written = count_live(kernel, liveness);
   const Counts limits = limits_for(kernel, written, spare);
 
   std::vector<int> current(cells.size(), -1);

@@ -25,6 +25,13 @@ void Selector::round_to_result(const Op& op, const Operands& reals) {
           e_.vector(type == DType::F16 ? "v_cvt_pk_f16_f32" : "v_cvt_pk_bf16_f32",
                     {reals[i & ~size_t{1}], reals[std::min(i | 1, reals.size() - 1)]});
       out.push_back({both, static_cast<int>(i % 2) * 16});
+    } else if (type == DType::F16 && i + 1 < reals.size()) {
+      // Times one, plus minus zero, rounds the second into the other half of the word.
+      const Operand both = e_.fresh(File::Vgpr), second = e_.in_vgpr(reals[++i]);
+      e_.together({{e_.legal("v_cvt_f16_f32", {both, x}),
+                    e_.kernel.make("v_fma_mixhi_f16", {both, second, e_.in_sgpr(number(kOne)),
+                                                       Operand::word("neg(0)")})}});
+      out.insert(out.end(), {{both}, {both, 16}});
     } else if (type == DType::F16) {
       out.push_back({e_.vector("v_cvt_f16_f32", {x})});
     } else {

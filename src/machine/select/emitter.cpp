@@ -117,7 +117,14 @@ void Emitter::together(std::span<const Instruction> instructions) {
   }
   const size_t home = home_of(sources);
   for (const Operand& result : results) levels_[result.id] = home;
-  scopes_[home].code.insert(scopes_[home].code.end(), instructions.begin(), instructions.end());
+  // Selects that follow each other share one comparison.
+  Code& to = scopes_[home].code;
+  const Instruction& first = instructions.front();
+  const auto last = std::find_if(to.rbegin(), to.rend(),
+                                 [](const Instruction& before) { return !before.is("s_cselect"); });
+  const bool known = first.is("s_cmp_") && last != to.rend() && last->form == first.form &&
+                     last->slots == first.slots;
+  to.insert(to.end(), instructions.begin() + known, instructions.end());
 }
 
 Instruction Emitter::legal(std::string_view mnemonic, Operands operands, size_t results,
@@ -218,9 +225,7 @@ Operand Emitter::data(std::span<const Operand> words) {
   return range(words, agprs ? File::Agpr : File::Vgpr);
 }
 
-void Emitter::open(bool loop) {
-  scopes_.push_back({.loop = loop ? scopes_.size() : scopes_.back().loop});
-}
+void Emitter::open(bool loop) { scopes_.push_back({.loop = loop ? scopes_.size() : 0}); }
 
 Code Emitter::close() {
   Code closed = std::move(code());

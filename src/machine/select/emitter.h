@@ -1,5 +1,5 @@
 // Writes instructions for the selector. It makes their operands legal, computes each pure one only
-// once, and lifts it out of the innermost loop if nothing in that loop feeds it.
+// once, and lifts it out of a loop that always runs it if nothing in that loop feeds it.
 #pragma once
 
 #include <unordered_map>
@@ -73,7 +73,7 @@ class Emitter {
   struct Scope {
     Code code;
     std::unordered_map<std::string, Operand> known;
-    size_t loop = 0;  // the index of the innermost scope that is a loop, or 0
+    size_t loop = 0;  // its own index if it is a loop, or 0
   };
 
   size_t home_of(std::span<const Operand> sources) const;

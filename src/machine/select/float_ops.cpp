@@ -7,9 +7,9 @@ namespace {
 
 using enum ir::Opcode;
 
-constexpr int32_t kOne = 0x3f800000;
-
-bool is_maximum(ir::Opcode code) { return code == Fmax || ir::info(code).name == "fmax_of_numbers"; }
+bool is_maximum(ir::Opcode code) {
+  return code == Fmax || ir::info(code).name == "fmax_of_numbers";
+}
 
 std::string_view stem_of(ir::Opcode code) {
   if (is_maximum(code)) return "v_max";
@@ -168,14 +168,22 @@ Operand Selector::compute(const Op& op, size_t element) {
 void Selector::select_sign(const Op& op) {
   const ir::Type type = type_of(op.results[0]);
   const int width = bits(type.element);
+  const Op* product = made_only_for(op, op.operands[0], Fmul);
+  if (op.code == Fneg && product != nullptr && type == DType::F32) {
+    const Operand a = negated(real(product->operands[0], 0));
+    result(op) = {{e_.vector("v_mul_f32", {a, real(product->operands[1], 0)})}};
+    return;
+  }
   Operands all = words(op.operands[0]);
   const Operands donors = words(op.operands.back());
   const int64_t signs = width == 16 ? 0x80008000 : 0x80000000;
   for (size_t i = width / 64; i < all.size(); i += 1 + width / 64) {
-    all[i] = op.code == Fneg ? i_.apply(Binary::Xor, all[i], signs)
-                             : i_.apply(Binary::And, all[i], ~signs);
     if (op.code == Copysign)
-      all[i] = i_.apply(Binary::Or, all[i], i_.apply(Binary::And, donors[i], signs));
+      all[i] = e_.vector("v_bfi_b32", {number(~signs), all[i], donors[i]});
+    else if (op.code == Fneg)
+      all[i] = i_.apply(Binary::Xor, all[i], signs);
+    else
+      all[i] = i_.apply(Binary::And, all[i], ~signs);
   }
   result(op) = unpack(all, type);
 }

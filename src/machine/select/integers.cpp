@@ -75,9 +75,12 @@ Operand Integers::compare(Relation relation, Operand a, Operand b) {
   const std::string_view name = kRelations[static_cast<size_t>(relation)];
   if (!is_scalar(a) || !is_scalar(b)) return e_.compare("v_cmp_" + std::string(name), a, b);
   if (a.is_integer() && b.is_integer()) a = e_.in_sgpr(a);
+  return mask_of(e_.kernel.make(
+      relation == Relation::Ne ? "s_cmp_lg_u32" : "s_cmp_" + std::string(name), {a, b}));
+}
+
+Operand Integers::mask_of(const Instruction& test) {
   const Operand mask = e_.fresh_mask();
-  const Instruction test = e_.kernel.make(
-      relation == Relation::Ne ? "s_cmp_lg_u32" : "s_cmp_" + std::string(name), {a, b});
   e_.together(
       {{test, e_.kernel.make(e_.kernel.for_masks("s_cselect"), {mask, number(-1), number(0)})}});
   scalar_tests_.emplace(mask.id, test);
@@ -87,6 +90,10 @@ Operand Integers::compare(Relation relation, Operand a, Operand b) {
 Operand Integers::compare(Relation relation, Pair a, Pair b) {
   using enum Relation;
   if (relation <= Ne) {
+    if (a.high == b.high) return compare(relation, a.low, b.low);
+    if (is_scalar(a.low) && is_scalar(a.high) && b.low == number(0) && b.high == number(0))
+      return mask_of(
+          e_.kernel.make(relation == Eq ? "s_cmp_eq_u64" : "s_cmp_lg_u64", {joined(a), b.low}));
     const Operand low = compare(relation, a.low, b.low);
     return combine(relation == Eq ? Binary::And : Binary::Or, low,
                    compare(relation, a.high, b.high));
@@ -216,16 +223,21 @@ Pair Integers::apply(Binary op, Pair a, Pair b) {
     return op == Binary::Smin || op == Binary::Umin ? select(less, a, b) : select(less, b, a);
   }
   if (op != Binary::Mul) return {apply(op, a.low, b.low), apply(op, a.high, b.high)};
+  if (b.high == number(0) && b.low.is_integer() && std::has_single_bit(bits_of(b.low)))
+    return shift(Binary::Shl, a, number(std::countr_zero(bits_of(b.low))));
   Operand high = apply(Binary::MulHigh, a.low, b.low);
   high = apply(Binary::Add, high, apply(Binary::Mul, a.low, b.high));
   high = apply(Binary::Add, high, apply(Binary::Mul, a.high, b.low));
   return {apply(Binary::Mul, a.low, b.low), high};
 }
 
-// Granlund and Montgomery's multiplication, with a 33-bit reciprocal.
+// Granlund and Montgomery's multiplication, with a 32-bit reciprocal if one is exact enough.
 Operand Integers::divide_by_constant(Operand a, uint32_t divisor) {
   if (std::has_single_bit(divisor)) return apply(Binary::Lshr, a, std::countr_zero(divisor));
   const int length = std::bit_width(divisor);
+  const uint64_t power = uint64_t{1} << (31 + length), above = power / divisor + 1;
+  if (above * divisor - power <= power >> 32)
+    return apply(Binary::Lshr, apply(Binary::MulHigh, a, static_cast<int64_t>(above)), length - 1);
   const uint64_t reciprocal = (((uint64_t{1} << length) - divisor) << 32) / divisor + 1;
   const Operand high = apply(Binary::MulHigh, a, static_cast<int64_t>(reciprocal));
   return apply(Binary::Lshr,
@@ -252,9 +264,10 @@ std::array<Operand, 2> Integers::divide_unsigned(Operand a, Operand b) {
   Operand quotient = apply(Binary::MulHigh, a, inverse);
   Operand remainder = apply(Binary::Sub, a, apply(Binary::Mul, quotient, b));
   for (int round = 0; round < 2; ++round) {
+    const Operand next = apply(Binary::Add, quotient, 1), rest = apply(Binary::Sub, remainder, b);
     const Operand more = compare(Relation::Uge, remainder, b);
-    quotient = select(more, apply(Binary::Add, quotient, 1), quotient);
-    remainder = select(more, apply(Binary::Sub, remainder, b), remainder);
+    quotient = select(more, next, quotient);
+    remainder = select(more, rest, remainder);
   }
   return {quotient, remainder};
 }

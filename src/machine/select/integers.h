@@ -67,6 +67,7 @@ class Integers {
 
  private:
   Operand fold(Binary op, Operand a, Operand b);
+  Operand mask_of(const Instruction& test);
   Pair carry_chain(bool subtract, Pair a, Pair b);
   Pair shift(Binary op, Pair a, Operand by);
   Operand divide_by_constant(Operand a, uint32_t divisor);

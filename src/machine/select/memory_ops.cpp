@@ -23,17 +23,18 @@ int next_size(int left, int alignment) {
 }  // namespace
 
 Instruction Location::access(const Kernel& kernel, Operand data, int size, int at, bool store,
-                             std::string_view caching) const {
+                             std::string_view caching, bool high) const {
+  const char* half = high ? "_d16_hi" : "";
   if (space == ir::Space::Lds) {
-    const std::string name =
-        format("ds_{}_{}{}", store ? "write" : "read", size < 4 && !store ? 'u' : 'b', 8 * size);
+    const std::string name = format("ds_{}_{}{}{}", store ? "write" : "read",
+                                    size < 4 && !store ? 'u' : 'b', 8 * size, half);
     return kernel.make(name, {store ? lanes : data, store ? data : lanes}, {}, offset + at);
   }
   const std::string unit = size > 4 ? format("dwordx{}", size / 4)
                            : size == 4
                                ? "dword"
                                : std::string(store ? "" : "u") + (size == 2 ? "short" : "byte");
-  const std::string name = (store ? "_store_" : "_load_") + unit;
+  const std::string name = (store ? "_store_" : "_load_") + unit + half;
   if (space == ir::Space::Global)
     return kernel.make("global" + name, {store ? lanes : data, store ? data : lanes, base}, caching,
                        offset + at);
@@ -119,10 +120,14 @@ void Selector::store(ValueId value, const Location& address, int alignment, Cach
   const int total = type.bits() / 8;
   for (int at = 0; at < total;) {
     const int size = next_size(total - at, alignment);
-    const Operand data = size >= 4 ? e_.data(std::span(all).subspan(at / 4, size / 4))
-                                   : e_.in_vgpr(i_.apply(Binary::Lshr, all[at / 4], at % 4 * 8));
-    e_.push(address.access(e_.kernel, data, size, at, true, caching_bits(caching, true))).buffer =
-        address.space == ir::Space::Lds ? lds_ : Instruction::kAnyBuffer;
+    const Piece piece =
+        type.count == 1 && size == total ? pieces(value)[0] : Piece{all[at / 4], at % 4 * 8};
+    const Operand data = size >= 4
+                             ? e_.data(std::span(all).subspan(at / 4, size / 4))
+                             : e_.in_vgpr(i_.apply(Binary::Lshr, piece.word, piece.shift % 16));
+    e_.push(address.access(e_.kernel, data, size, at, true, caching_bits(caching, true),
+                           piece.shift >= 16))
+        .buffer = address.space == ir::Space::Lds ? lds_ : Instruction::kAnyBuffer;
     at += size;
   }
 }

@@ -20,6 +20,8 @@ struct Piece {
 // needs them side by side.
 using Pieces = std::vector<Piece>;
 
+inline constexpr int32_t kOne = 0x3f800000;  // as an f32
+
 // The bits of each of a type's pieces.
 int piece_bits(ir::Type type);
 int piece_count(ir::Type type);
@@ -30,9 +32,10 @@ struct Location {
   Operand base;   // a descriptor, a pointer in SGPRs, or `off`
   int offset = 0;
 
-  // A load or store of `size` bytes, `at` bytes further on.
+  // A load or store of `size` bytes, `at` bytes further on. With `high`, a store takes them from
+  // the upper half of its word.
   Instruction access(const Kernel& kernel, Operand data, int size, int at, bool store,
-                     std::string_view caching) const;
+                     std::string_view caching, bool high = false) const;
 };
 
 class Selector {
@@ -87,6 +90,7 @@ class Selector {
 
   // integer_ops.cpp
   bool select_integer(const Op& op);
+  bool select_upper_halves(const Op& op);
   bool select_fused_integer(const Op& op);
   Operand extended(ValueId value, size_t element, bool is_signed);
   Pair widened(ValueId value, size_t element, bool is_signed);
