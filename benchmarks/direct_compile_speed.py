@@ -1,6 +1,7 @@
 """Time from a GEMM spec to its HSACO on the direct path, beside LLVM's and Triton's.
 
-No side has a cache of kernels. Each has compiled another kernel first, so start-up is left out.
+No side has a cache of kernels. Each has compiled the kernel once before, so start-up is left out.
+The times are this process's CPU time, which other work on the machine does not add to.
 The status is 1 if the direct path is under 20 times as fast as Triton on any tile.
 """
 
@@ -8,19 +9,29 @@ import os
 import statistics
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from functools import partial
 
-from compile_speed import ARCHES, ROUNDS, milliseconds
 from triton_peer import compile_like
 
 import rocke
 from rocke.cli.families.gemm import Gemm
 
+ARCHES = ("gfx942", "gfx950", "gfx1151", "gfx1201")
+ROUNDS = 3
 TARGET_RATIO = 20
 
 
+def milliseconds(work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return 1e3 * (time.process_time() - start)
+
+
 def ours(codegen: str, config: str, arch: str) -> None:
-    rocke.compile_kernel(Gemm(4096, 4096, 4096, config=config).kernel(arch), codegen=codegen)
+    kernel = Gemm(4096, 4096, 4096, config=config).kernel(arch)
+    rocke.compile_kernel(kernel, codegen=codegen, cache=False)
 
 
 def main() -> int:

@@ -13,12 +13,12 @@ constexpr auto kNames = std::to_array<std::string_view>({"pipeline", "lds", "dea
                                                          "rotate", "schedule", "allocate", "spill",
                                                          "layout", "waits", "hazards"});
 
-// Another workgroup beside one or two hides more latency than reading ahead does. So this tries
-// to fit the kernel into the registers that it needs at the very least.
+// Another workgroup hides more latency than reading ahead does. So this tries to fit the kernel
+// into the registers that it needs at the very least.
 bool fit_another_workgroup(Kernel& kernel) {
   constexpr int kMostGain = 32;
   const int pressure = vector_pressure(kernel), now = kernel.workgroups_with(pressure + 2);
-  if (now > 2 || kernel.workgroups_with(pressure - kMostGain) == now) return false;
+  if (kernel.workgroups_with(pressure - kMostGain) == now) return false;
   Kernel lean = kernel;
   delay_reads(lean);
   const int least = vector_pressure(lean);
@@ -34,10 +34,10 @@ bool fit_another_workgroup(Kernel& kernel) {
 // attempt that does not fit is followed by a more modest one, and only the last spills VGPRs.
 void schedule_and_allocate(Kernel& kernel, const Passes& passes) {
   const bool spill = passes.has("spill");
-  if (spill && passes.has("schedule") && passes.has("allocate") && fit_another_workgroup(kernel))
-    return;
+  const bool thrifty = spill && passes.has("schedule") && passes.has("allocate");
   for (const int spare : {-1, 0, 12, 32}) {
-    if (spare == 12 && spill && passes.has("schedule")) delay_reads(kernel);
+    if (thrifty && spare == 0 && fit_another_workgroup(kernel)) return;
+    if (thrifty && spare == 12) delay_reads(kernel);
     Kernel attempt = kernel;
     if (spare < 0 && !(passes.has("rotate") && rotate_loops(attempt))) continue;
     if (passes.has("schedule")) schedule(attempt, std::max(spare, 0));

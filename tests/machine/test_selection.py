@@ -1,6 +1,7 @@
 """Every op of the table, through both code generators, must give the same bits."""
 
 import itertools
+import re
 
 import ml_dtypes
 import numpy as np
@@ -105,7 +106,18 @@ def floats(random, name, count):
     values = random.standard_normal((THREADS, count)) * 2.0 ** random.integers(
         -9, 9, (THREADS, count)
     )
-    special = [0, -0.0, np.inf, -np.inf, np.nan, info.max, info.smallest_subnormal, info.tiny, 2.5, -0.5]
+    special = [
+        0,
+        -0.0,
+        np.inf,
+        -np.inf,
+        np.nan,
+        info.max,
+        info.smallest_subnormal,
+        info.tiny,
+        2.5,
+        -0.5,
+    ]
     values.flat[random.permutation(values.size)[: len(special)]] = special
     return values.astype(TYPES[name])
 
@@ -388,6 +400,24 @@ def test_values_that_do_not_fit_in_registers_are_spilled(device, uniform):
     p.check(device)
     artifact = rocke.compile_kernel(p.kernel(), arch=rocke.device(device).arch, codegen="direct")
     assert ("v_writelane_b32" if uniform else "scratch_store") in artifact.assembly
+
+
+def test_a_shared_load_is_scalar_only_until_the_kernel_may_have_written(device):
+    p = Program(uniform=True)
+    before = p.load(np.arange(THREADS, dtype=np.int32), "i32")
+    one = p.const(1)
+    p.lines += [
+        f"for {one} {p.const(4)} {one} (%900: i32) {{",
+        f"%901 = load {p.sink} [0, 4] : i32",
+        f"%902 = add %901 {before} : i32",
+        f"store {p.sink} %902 [0, 4]",
+        "yield\n}",
+    ]
+    p.results.append(("sum", np.int32))
+    p.check(device)
+    text = str(rocke.machine.select(p.kernel(), rocke.device(device).arch))
+    loads = re.findall(r"(\w+)_load_dword %", text)
+    assert loads == ["s", "global"]
 
 
 def test_an_op_with_no_instructions_is_refused_by_name():

@@ -16,7 +16,7 @@ using Wait = std::array<int, kCounters>;
 constexpr Wait kNothing = {kNoWait, kNoWait, kNoWait, kNoWait};
 
 struct Access {
-  enum class Is : uint8_t { Result, LoadToLds, Other };
+  enum class Is : uint8_t { Result, LoadToLds, ScalarLoad, Other };
   Is is;
   Counter counter;
   bool ordered;
@@ -68,6 +68,9 @@ class Waiter {
       if (access.is == Access::Is::LoadToLds &&
           (drain || instruction.on(Unit::Lds) || instruction.is("flat_")))
         needed = instruction.buffer < 0 || access.first < 0 || access.first == instruction.buffer;
+      // It takes another way to memory, on which a store could overtake it.
+      if (access.is == Access::Is::ScalarLoad && instruction.on(Unit::Memory))
+        needed = instruction.form->stores && !instruction.form->to_lds;
       if (access.is == Access::Is::Result) {
         // Before gfx12, loads write their registers in order.
         const bool follows = !split_ && access.ordered && access.counter == kLoad &&
@@ -172,7 +175,9 @@ class Waiter {
     if (instruction.named_writes() != 0) pending.add({Access::Is::Result, counter, ordered, -1, 0});
     if (instruction.form->to_lds)
       pending.add({Access::Is::LoadToLds, counter, ordered, instruction.buffer, 0});
-    else if (!instruction.on(Unit::ScalarMemory))
+    else if (instruction.on(Unit::ScalarMemory))
+      pending.add({Access::Is::ScalarLoad, counter, ordered, 0, 0});
+    else
       pending.add({Access::Is::Other, counter, ordered, 0, 0});
   }
 

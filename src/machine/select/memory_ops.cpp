@@ -132,7 +132,36 @@ void Selector::store(ValueId value, const Location& address, int alignment, Cach
   }
 }
 
+// An atomic or a fence counts too, since it may let another workgroup's writes be seen.
+bool Selector::may_change_memory(const Op& op) const {
+  for (const ir::Region& region : op.regions)
+    if (std::ranges::any_of(region.ops, [&](const Op& inner) { return may_change_memory(inner); }))
+      return true;
+  if (op.code == Fence || op.code == BufferStore) return true;
+  return ir::info(op.code).effect == ir::Effect::Write && op.regions.empty() && op.code != Yield &&
+         !op.operands.empty() && type_of(op.operands[0]).space == ir::Space::Global;
+}
+
+// The scalar cache is much the quicker, but does not see the kernel's own writes.
+bool Selector::select_scalar_load(const Op& op) {
+  if (op.code != Load || memory_changed_ || type_of(op.operands[0]).space != ir::Space::Global)
+    return false;
+  const ir::Type type = type_of(op.results[0]);
+  const int size = type.bits() / 8;
+  if (!type.is_data() || type.element == DType::I1 || op.attributes[1] < 4 ||
+      (size != 4 && size != 8 && size != 16))
+    return false;
+  const Location address = address_of(op.operands[0], op.attributes[0], size);
+  if (!address.base.is_register() || address.offset % 4 != 0) return false;
+  const Operand data = e_.fresh(File::Sgpr, size / 4);
+  e_.op(size == 4 ? "s_load_dword" : format("s_load_dwordx{}", size / 4),
+        {data, address.base, number(address.offset)});
+  result(op) = unpack(data, type);
+  return true;
+}
+
 bool Selector::select_memory(const Op& op) {
+  if (select_scalar_load(op)) return true;
   const Caching caching = op.code == LoadOnce || op.code == StoreOnce       ? Caching::Once
                           : op.code == AtomicLoad || op.code == AtomicStore ? Caching::Coherent
                                                                             : Caching::Normal;

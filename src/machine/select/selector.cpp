@@ -72,6 +72,7 @@ Selector::Values Selector::select(const ir::Region& region) {
 }
 
 void Selector::select(const Op& op) {
+  memory_changed_ = memory_changed_ || (op.code != If && may_change_memory(op));
   if (!(select_structure(op) || select_integer(op) || select_float(op) || select_conversion(op) ||
         select_memory(op) || select_ordering(op) || select_input(op) || select_cross_lane(op) ||
         select_product(op)))

@@ -118,6 +118,8 @@ class Selector {
   enum class Caching : uint8_t { Normal, Once, Coherent };
   bool select_memory(const Op& op);
   bool select_ordering(const Op& op);
+  bool may_change_memory(const Op& op) const;
+  bool select_scalar_load(const Op& op);
   Location address_of(ValueId pointer, int64_t offset, int span);
   Location buffer_address(ValueId buffer, ValueId offset);
   std::string_view caching_bits(Caching caching, bool store) const;
@@ -149,6 +151,7 @@ class Selector {
   std::vector<Pieces> values_;
   std::set<const Op*> fusable_;  // the minima and maxima that took two operands
   bool sums_in_agprs_ = false;
+  bool memory_changed_ = false;  // whether a write to global memory may come before this point
   // The kernel waits for its own loads into LDS, so they go to a buffer that no read names.
   int16_t lds_ = 0, incoming_ = 0;
 };
