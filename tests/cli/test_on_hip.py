@@ -44,10 +44,10 @@ def test_a_gpu_cannot_be_profiled(command):
 
 def test_doctor_lists_every_gpu(command):
     hip = json.loads(command("doctor", "--json").stdout)["drivers"][0]
-    assert [gpu["arch"] for gpu in hip["devices"]] == ["gfx942", "gfx1201", "gfx90a"]
+    assert [gpu["arch"] for gpu in hip["devices"]] == ["gfx942", "gfx1201", "gfx90a", "gfx908"]
 
 
 def test_a_gpu_without_kernels_is_named(command):
-    result = command("run", "gemm", "--device", "hip:2")
+    result = command("run", "gemm", "--device", "hip:3")
     assert result.returncode == 1
-    assert "gfx90a" in result.stderr
+    assert "gfx908" in result.stderr

@@ -49,7 +49,8 @@ struct ihipEvent_t {
 
 namespace {
 
-constexpr const char* kArchNames[] = {"gfx942:sramecc+:xnack-", "gfx1201", "gfx90a:xnack-"};
+constexpr const char* kArchNames[] = {"gfx942:sramecc+:xnack-", "gfx1201", "gfx90a:xnack-",
+                                      "gfx908"};
 
 struct Gpu {
   std::shared_ptr<rocke::Device> emulator;
@@ -59,7 +60,7 @@ struct Gpu {
 
 Gpu& gpu() {
   static auto* gpus =
-      new Gpu[]{{rocke::open_emulator("gfx942")}, {rocke::open_emulator("gfx1201")}, {}};
+      new Gpu[]{{rocke::open_emulator("gfx942")}, {rocke::open_emulator("gfx1201")}, {}, {}};
   return gpus[fake_hip().current_device];
 }
 

@@ -1,5 +1,6 @@
-// A stand-in for libamdhip64 whose GPUs are emulators: a gfx942, a gfx1201, and a gfx90a that runs
-// nothing. A stream does its work only when something waits for it, so a missing wait shows.
+// A stand-in for libamdhip64 whose GPUs are emulators: a gfx942 and a gfx1201, then a gfx90a and a
+// gfx908 that run nothing. A stream does its work only when something waits for it, so a missing
+// wait shows.
 #pragma once
 
 #include <vector>

@@ -2,7 +2,7 @@
 
 #include "ops/context.h"
 #include "ops/devices.h"
-#include "ops/gemm.h"
+#include "ops/executor.h"
 #include "runtime/drivers.h"
 #include "runtime/drivers/fake_hip.h"
 #include "runtime/errors.h"
@@ -45,7 +45,7 @@ TEST_F(HipDevice, DescribesItself) {
   EXPECT_EQ(open_device("hip:2")->info().arch, "gfx90a");
   EXPECT_EQ(hip_status().version, "6.3");
   EXPECT_EQ(fill->resident_clusters({.block = {256}}), 4 * 11);
-  EXPECT_TRUE(fails_with<DeviceError>("last such device is hip:2", [] { open_device("hip:3"); }));
+  EXPECT_TRUE(fails_with<DeviceError>("last such device is hip:3", [] { open_device("hip:4"); }));
 }
 
 TEST_F(HipDevice, RunsOnItsOwnDeviceAndTheGivenStream) {
@@ -129,10 +129,16 @@ TEST(HipGemm, RunsFromHostArraysOnEachDevice) {
   int stream_object = 0;
   for (const int index : {0, 1}) {
     std::vector<float> c(kM * kN, NAN);
-    OpContext context(open_device(format("hip:{}", index)), {&stream_object});
-    gemm(context, {matrix(a, DType::F16, kM, kK), matrix(b, DType::F16, kK, kN),
-                   matrix(c, DType::F32, kM, kN)});
-    context.finish();
+    const Tensor left = matrix(a, DType::F16, kM, kK), right = matrix(b, DType::F16, kK, kN);
+    const Tensor out = matrix(c, DType::F32, kM, kN);
+    const auto gemm = Executor::of("gemm");
+    const Call call(gemm->operation());
+    Request request{std::vector<const Tensor*>(call.tensors.size()), call.options};
+    request.tensors[call.port_index("a")] = &left;
+    request.tensors[call.port_index("b")] = &right;
+    request.tensors[call.port_index("out")] = &out;
+    gemm->prepare(request, open_device(format("hip:{}", index)))
+        ->run(request.tensors, {&stream_object});
     EXPECT_EQ(c, expected);
     EXPECT_EQ(fake_hip().launches.at(index).device, index);
     EXPECT_EQ(fake_hip().launches.at(index).stream, &stream_object);
