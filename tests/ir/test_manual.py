@@ -1,5 +1,6 @@
 """The pages on the IR, the toolchains and rocKE's names say what is so."""
 
+import importlib.util
 import pkgutil
 import re
 from pathlib import Path
@@ -34,7 +35,10 @@ def test_what_rockes_names_are_mapped_to_exists():
     names = re.findall(r"`(rocke(?:\.\w+)+)", ours)
     assert len(names) > 30
     for name in names:
-        pkgutil.resolve_name(name)
+        if name == "rocke.torch":  # importing it needs PyTorch
+            assert importlib.util.find_spec(name)
+        else:
+            pkgutil.resolve_name(name)
     assert set(re.findall(r"`rocke (\w+)", ours)) <= set(COMMANDS)
     for path in re.findall(r"`((?:src|tools|benchmarks|examples|include)/[\w./]*)", ours):
         assert (ROOT / path).exists(), path
