@@ -5,7 +5,9 @@
 namespace rocke {
 namespace {
 
-constexpr uint64_t kAlignment = 256;
+// Plans depend on the address modulo this. Keeping more of it would start most NumPy arrays, and so
+// each of their rows, 16 bytes into a cache line.
+constexpr uint64_t kAlignment = 16;
 // A smaller gap holds no whole page, so reading across it touches only pages that are in use.
 constexpr uint64_t kPageBytes = 4096;
 
