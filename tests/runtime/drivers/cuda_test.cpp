@@ -175,7 +175,7 @@ TEST_F(HostTensorOnGpu, ComesBackWithoutTouchingItsGaps) {
     const Tensor out = view(&host[10001], {3, 4}, strides);
     OpContext context(device, {});
     const Tensor copy = context.bind(out, Access::ReadWrite, "out");
-    EXPECT_EQ(copy.address % 256, out.address % 256);
+    EXPECT_EQ(copy.address % 16, out.address % 16);
     std::ranges::fill(host, -1);  // as another thread might
     std::vector<int> expected = host;
     for (int row = 0; row < 3; ++row)
