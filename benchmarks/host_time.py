@@ -32,7 +32,7 @@ def microseconds_each(rivals: Mapping[str, Callable[[], object]]) -> dict[str, f
 
 def report(what: str, rivals: Mapping[str, Callable[[], object]]) -> None:
     times = microseconds_each(rivals)
-    print(f"{what:26}", "   ".join(f"{name} {each:.1f}" for name, each in times.items()))
+    print(f"{what:34}", "   ".join(f"{name} {each:.1f}" for name, each in times.items()))
 
 
 def randn(*shape: int) -> torch.Tensor:
@@ -49,7 +49,8 @@ def product(m: int, n: int, k: int) -> None:
             a, b, None, None, None, None, 1.0, None, None
         ),
     }
-    report(f"gemm {m}x{n}x{k}", rivals)
+    launches = len(rocke.ops.explain(rocke.ops.gemm, a, b).specs)
+    report(f"gemm {m}x{n}x{k}, {launches} launch{'es' * (launches > 1)}", rivals)
 
 
 def main() -> None:

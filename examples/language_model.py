@@ -108,6 +108,7 @@ def main():
     length, original = prompt.shape[1], copy.deepcopy(model)
 
     with torch.no_grad(), rocke.torch.host_device(device):
+        # keep_faster=False, so that the comparison covers every layer.
         print(
             rocke.torch.swap_layers(
                 model, lambda: generate(model, prompt, 2, None), keep_faster=False

@@ -25,7 +25,9 @@ std::shared_ptr<Device> shared_emulator(std::string_view spelling) {
 }
 
 DefaultDevice search_for_gpu() {
-  if (auto gpu = first_gpu(format(" To use the emulator, set ROCKE_DEVICE=emu:{}.", kDefaultEmulated))) return {gpu};
+  if (auto gpu =
+          first_gpu(format(" To use the emulator, set ROCKE_DEVICE=emu:{}.", kDefaultEmulated)))
+    return {gpu};
   return {shared_emulator(kDefaultEmulated), true};
 }
 

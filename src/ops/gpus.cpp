@@ -12,8 +12,9 @@ namespace {
 
 std::optional<int> parse_index(std::string_view text) {
   int index = 0;
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, index);
+  const char* start = std::to_address(text.begin());
+  const char* end = start + text.size();
+  const auto [stop, error] = std::from_chars(start, end, index);
   if (error != std::errc() || stop != end || index < 0) return std::nullopt;
   return index;
 }
@@ -24,7 +25,8 @@ std::shared_ptr<Device> open_gpu_named(std::string_view name) {
   const std::string text = normalized(name);
   const size_t colon = text.find(':');
   const std::string kind = text.substr(0, colon);
-  if (const std::optional<int> index = colon == std::string::npos ? 0 : parse_index(text.substr(colon + 1))) {
+  if (const std::optional<int> index =
+          colon == std::string::npos ? 0 : parse_index(text.substr(colon + 1))) {
     if (kind == "hip") return open_hip_device(*index);
     if (kind == "cuda") return open_cuda_device(*index);
   }
@@ -45,7 +47,8 @@ std::shared_ptr<Device> first_gpu(std::string_view way_out) {
     }
   }
   if (problems.empty()) return nullptr;
-  fail<DeviceError>("this machine has a GPU that rocke cannot use. {}{}", join(problems, " "), way_out);
+  fail<DeviceError>("this machine has a GPU that rocke cannot use. {}{}", join(problems, " "),
+                    way_out);
 }
 
 std::string device_name(GpuId gpu) {

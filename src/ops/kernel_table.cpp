@@ -8,7 +8,8 @@
 
 namespace rocke {
 
-std::vector<uint8_t> compile_kernel(ir::KernelDef kernel, const Target& target, std::string_view codegen) {
+std::vector<uint8_t> compile_kernel(ir::KernelDef kernel, const Target& target,
+                                    std::string_view codegen) {
   if (codegen == "direct") return machine::compile_direct(std::move(kernel), target);
   if (codegen != "llvm") fail("codegen is {}, but must be llvm or direct.", in_quotes(codegen));
   const Compiler& compiler = choose_compiler("", target);
@@ -16,7 +17,8 @@ std::vector<uint8_t> compile_kernel(ir::KernelDef kernel, const Target& target, 
   return compile_cached(text, target, compiler);
 }
 
-std::shared_ptr<Function> KernelTable::get(const Step& step, std::string_view codegen, Device& device) {
+std::shared_ptr<Function> KernelTable::get(const Step& step, std::string_view codegen,
+                                           Device& device) {
   const Target& gpu = target(device.info().arch);
   std::unique_lock table_lock(mutex_);
   Entry& entry = entries_[{step.family, format("{} {} {}", gpu.name, codegen, step.spec)}];
@@ -33,7 +35,8 @@ std::shared_ptr<Function> KernelTable::get(const Step& step, std::string_view co
   // A program may open any number of emulators, each with its own options. Only the last is kept.
   if (device.uses_host_memory())
     std::erase_if(entry.loaded, [](const auto& each) { return each.first->uses_host_memory(); });
-  return entry.loaded.emplace_back(&device, device.load(entry.binary)->function(entry.symbol)).second;
+  return entry.loaded.emplace_back(&device, device.load(entry.binary)->function(entry.symbol))
+      .second;
 }
 
 }  // namespace rocke

@@ -11,7 +11,8 @@
 namespace rocke {
 
 // The one place where a kernel becomes a binary. `codegen` names the code generator.
-std::vector<uint8_t> compile_kernel(ir::KernelDef kernel, const Target& target, std::string_view codegen);
+std::vector<uint8_t> compile_kernel(ir::KernelDef kernel, const Target& target,
+                                    std::string_view codegen);
 
 class KernelTable {
  public:

@@ -19,7 +19,9 @@ class Key {
     add(request.config);
     add(request.codegen);
     for (const Tensor* tensor : request.tensors) {
-      add(tensor ? static_cast<uint32_t>(tensor->address % 16) << 8 | static_cast<uint32_t>(tensor->dtype) : ~0U);
+      add(tensor ? static_cast<uint32_t>(tensor->address % 16) << 8 |
+                       static_cast<uint32_t>(tensor->dtype)
+                 : ~0U);
       if (!tensor) continue;
       add(tensor->shape);
       add(tensor->strides);
@@ -50,27 +52,34 @@ bool same_form(const Tensor& a, const auto& b) {
 
 }  // namespace
 
-std::string plan_key(const Request& request, const Device& device) { return Key(request, device).bytes; }
+std::string plan_key(const Request& request, const Device& device) {
+  return Key(request, device).bytes;
+}
 
 Call to_call(const Operation& operation, const Request& request) {
   Call call(operation);
   for (size_t i = 0; i < request.tensors.size(); ++i)
     if (const Tensor* tensor = request.tensors[i])
-      call.set(operation.ports.at(i).name, {tensor->address, tensor->dtype, tensor->shape, tensor->strides});
+      call.set(operation.ports.at(i).name,
+               {tensor->address, tensor->dtype, tensor->shape, tensor->strides});
   for (size_t i = 0; i < request.options.size(); ++i)
-    if (const std::optional<Option>& value = request.options[i]) call.set_option(operation.options.at(i).name, *value);
+    if (const std::optional<Option>& value = request.options[i])
+      call.set_option(operation.options.at(i).name, *value);
   return call;
 }
 
-Prepared::Prepared(Plan made, std::shared_ptr<Device> device, std::vector<std::shared_ptr<Function>> functions)
+Prepared::Prepared(Plan made, std::shared_ptr<Device> device,
+                   std::vector<std::shared_ptr<Function>> functions)
     : plan(std::move(made)), device_(std::move(device)), functions_(std::move(functions)) {
   for (size_t i = 0; i < functions_.size(); ++i) {
     LaunchPlan& launch = plan.steps[i].launch;
     if (plan.steps[i].persistent)
-      launch.grid.x = std::min(launch.grid.x, functions_[i]->resident_clusters(launch) * launch.cluster.x);
+      launch.grid.x =
+          std::min(launch.grid.x, functions_[i]->resident_clusters(launch) * launch.cluster.x);
   }
   for (const std::optional<TensorArg>& tensor : plan.call.tensors) {
-    const Footprint bytes(tensor ? Tensor{0, tensor->dtype, tensor->shape, tensor->strides} : Tensor());
+    const Footprint bytes(tensor ? Tensor{0, tensor->dtype, tensor->shape, tensor->strides}
+                                 : Tensor());
     bounds_.emplace_back(bytes.start(), bytes.start() + bytes.span());
   }
 }
@@ -80,10 +89,13 @@ void Prepared::check(std::span<const Tensor* const> tensors) const {
   for (const size_t i : plan.made) {
     const TensorArg& wanted = plan.call[op.ports[i].name];
     const Tensor* given = tensors[i];
-    bool fits = given && given->dtype == wanted.dtype && given->shape == wanted.shape && (given->address % 16 == 0 || wanted.elements() == 0);
+    bool fits = given && given->dtype == wanted.dtype && given->shape == wanted.shape &&
+                (given->address % 16 == 0 || wanted.elements() == 0);
     for (int axis = 0; fits && axis < wanted.rank() && wanted.elements() > 0; ++axis)
       fits = wanted.size(axis) == 1 || given->strides[axis] == wanted.stride(axis);
-    if (!fits) fail("{}: a new {} must be dense and start on 16 bytes. Pass it in.", op.name, op.ports[i].name);
+    if (!fits)
+      fail("{}: a new {} must be dense and start on 16 bytes. Pass it in.", op.name,
+           op.ports[i].name);
   }
   // Workgroups run in no order, so what one writes no other may read.
   for (size_t i = 0; i < tensors.size(); ++i) {
@@ -92,16 +104,21 @@ void Prepared::check(std::span<const Tensor* const> tensors) const {
       const Tensor& output = *tensors[i];
       const Tensor& other = *tensors[j];
       const auto ahead = static_cast<int64_t>(other.address - output.address);
-      if (ahead >= bounds_[i].second - bounds_[j].first || ahead <= bounds_[i].first - bounds_[j].second) continue;
+      if (ahead >= bounds_[i].second - bounds_[j].first ||
+          ahead <= bounds_[i].first - bounds_[j].second)
+        continue;
       if (op.ports[j].in_place && ahead == 0 && same_form(output, other)) continue;
       if (output.gpu == other.gpu && Footprint(output).may_overlap(Footprint(other)))
-        fail("{0}: {1} shares memory with {2}, which would be overwritten while it is in use. Pass a copy of {2}.",
-             op.name, op.ports[i].name, op.ports[j].name);
+        fail(
+            "{0}: {1} shares memory with {2}, which would be overwritten while it is in use. Pass "
+            "a copy of {2}.",
+            op.name, op.ports[i].name, op.ports[j].name);
     }
   }
 }
 
-void Prepared::run(std::span<const Tensor* const> tensors, Stream stream, const Tensor* workspace) const {
+void Prepared::run(std::span<const Tensor* const> tensors, Stream stream,
+                   const Tensor* workspace) const {
   const std::vector<Port>& ports = plan.call.operation().ports;
   ensure(tensors.size() == ports.size(), "a call has an entry for each port");
   check(tensors);
@@ -110,11 +127,15 @@ void Prepared::run(std::span<const Tensor* const> tensors, Stream stream, const 
   std::vector<uint64_t> addresses(ports.size() + 1);
   for (size_t i = 0; i < ports.size(); ++i)
     if (tensors[i])
-      addresses[i] = context.bind(*tensors[i], plan.writes[i] ? Access::ReadWrite : Access::Read, ports[i].name).address;
+      addresses[i] =
+          context
+              .bind(*tensors[i], plan.writes[i] ? Access::ReadWrite : Access::Read, ports[i].name)
+              .address;
   std::optional<Workspace> own;
   if (plan.workspace_bytes > 0 && workspace) {
     if (Footprint(*workspace).span() < plan.workspace_bytes || workspace->address % 16 != 0)
-      fail("{}: the workspace must start on 16 bytes and have {}.", plan.call.operation().name, plan.workspace_bytes);
+      fail("{}: the workspace must start on 16 bytes and have {}.", plan.call.operation().name,
+           plan.workspace_bytes);
     addresses.back() = context.bind(*workspace, Access::ReadWrite, "the workspace").address;
   } else if (plan.workspace_bytes > 0) {
     addresses.back() = own.emplace(device_, stream, plan.workspace_bytes).address();

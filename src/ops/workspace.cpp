@@ -22,7 +22,8 @@ Pool& pool_of(const Device& device, Stream stream) {
   static auto& pools = *new std::map<std::tuple<const Device*, void*, std::thread::id>, Pool>;
   const bool per_thread = reinterpret_cast<uintptr_t>(stream.handle) == kPerThreadStream;
   const std::scoped_lock lock(mutex);
-  return pools[{&device, stream.handle, per_thread ? std::this_thread::get_id() : std::thread::id()}];
+  return pools[{&device, stream.handle,
+                per_thread ? std::this_thread::get_id() : std::thread::id()}];
 }
 
 }  // namespace

@@ -46,6 +46,7 @@ class TorchCalls {
     std::vector<Tensor> views(op.ports.size());
     Request request{std::vector<const Tensor*>(op.ports.size())};
     nb::handle first;
+    DType first_type{};
     Place place{};
     std::optional<GpuId> gpu;
     for (const auto [name, array] : arrays) {
@@ -55,9 +56,12 @@ class TorchCalls {
       if (port == op.ports.size() || !is_plain(array) || !view(array, views[port], here))
         return false;
       if (first.is_valid() && here != place) return false;
-      if (!first.is_valid()) first = array;
-      place = here;
-      gpu = views[port].gpu;
+      if (!first.is_valid()) {
+        first = array;
+        first_type = views[port].dtype;
+        place = here;
+        gpu = views[port].gpu;
+      }
       request.tensors[port] = &views[port];
     }
     if (!first.is_valid()) return false;
@@ -73,23 +77,23 @@ class TorchCalls {
     const Plan& plan = prepared->plan;
     std::vector<nb::object> made;
     for (const size_t port : plan.made) {
-      const TensorArg& wanted = *plan.call.tensors[port];
-      made.push_back(allocate(first, wanted.shape, wanted.dtype, views[port]));
+      made.push_back(allocate(first, first_type, *plan.call.tensors[port], views[port]));
       if (!made.back().is_valid()) return false;
       request.tensors[port] = &views[port];
     }
     Tensor workspace;
-    nb::object scratch;
+    Scratch scratch;
     if (gpu && plan.workspace_bytes > 0) {
-      scratch = allocate(first, {static_cast<int64_t>(plan.workspace_bytes)}, DType::U8, workspace);
-      if (!scratch.is_valid()) return false;
+      scratch = allocate_scratch(place, plan.workspace_bytes);
+      if (!scratch) return false;  // so that PyTorch raises its own OutOfMemoryError
+      workspace = from_dlpack(&scratch->dl_tensor);
     }
     Stream stream;
     if (gpu && exchange_.current_work_stream(place.first, place.second, &stream.handle) != 0)
       throw nb::python_error();
     {
       const nb::gil_scoped_release release;
-      prepared->run(request.tensors, stream, scratch.is_valid() ? &workspace : nullptr);
+      prepared->run(request.tensors, stream, scratch ? &workspace : nullptr);
     }
     for (size_t i = 0; i < made.size(); ++i) arrays[op.ports[plan.made[i]].name.c_str()] = made[i];
     return true;
@@ -97,6 +101,10 @@ class TorchCalls {
 
  private:
   using Place = std::pair<DLDeviceType, int32_t>;
+  struct Release {
+    void operator()(DLManagedTensorVersioned* tensor) const { tensor->deleter(tensor); }
+  };
+  using Scratch = std::unique_ptr<DLManagedTensorVersioned, Release>;
 
   bool is_plain(nb::handle array) const {
     if (!array.type().is(tensor_type_) && !array.type().is(parameter_type_)) return false;
@@ -131,16 +139,30 @@ class TorchCalls {
     return given.is_none() || open(given) == theirs ? theirs : nullptr;
   }
 
-  // By new_empty, and not by the exchange table's allocator: a tensor from that has foreign
-  // storage, which cannot be resized and on which record_stream does nothing. Null if a mode of
-  // PyTorch's made something else than a plain tensor.
-  nb::object allocate(nb::handle like, const Extents& shape, DType dtype, Tensor& tensor) {
-    if (!dtypes_.contains(dtype))
-      dtypes_.emplace(dtype, torch_.attr(std::string(numpy_name(dtype)).c_str()));
-    const nb::object sizes = as_tuple(shape);
-    const std::array arguments = {like.ptr(), sizes.ptr(), dtypes_.at(dtype).ptr()};
-    nb::object array = checked(
-        PyObject_VectorcallMethod(new_empty_.ptr(), arguments.data(), 2, dtype_keyword_.ptr()));
+  // From PyTorch's allocator, which knows its streams and graphs. Null if that fails.
+  Scratch allocate_scratch(Place place, uint64_t bytes) const {
+    auto size = static_cast<int64_t>(bytes);
+    DLTensor prototype{
+        .device = {place.first, place.second}, .ndim = 1, .dtype = {kDLUInt, 8, 1}, .shape = &size};
+    DLManagedTensorVersioned* made = nullptr;
+    const auto ignore = [](void*, const char*, const char*) {};
+    return Scratch(exchange_.managed_tensor_allocator(&prototype, &made, nullptr, ignore) == 0
+                       ? made
+                       : nullptr);
+  }
+
+  // A result does not come from the exchange table: it would have foreign storage, which cannot be
+  // resized and on which record_stream does nothing. Null if a mode of PyTorch's made something
+  // other than a plain tensor.
+  nb::object allocate(nb::handle like, DType like_type, const TensorArg& wanted, Tensor& tensor) {
+    if (!dtypes_.contains(wanted.dtype))
+      dtypes_.emplace(wanted.dtype, torch_.attr(std::string(numpy_name(wanted.dtype)).c_str()));
+    const nb::object shape = as_tuple(wanted.shape), strides = as_tuple(wanted.strides);
+    const std::array arguments = {like.ptr(), shape.ptr(), strides.ptr(),
+                                  dtypes_.at(wanted.dtype).ptr()};
+    PyObject* keywords = wanted.dtype == like_type ? nullptr : dtype_keyword_.ptr();
+    nb::object array =
+        checked(PyObject_VectorcallMethod(new_empty_.ptr(), arguments.data(), 3, keywords));
     Place place{};
     if (!array.type().is(tensor_type_) || !view(array, tensor, place)) return {};
     return array;
@@ -150,7 +172,7 @@ class TorchCalls {
   nb::object torch_, tensor_type_, parameter_type_, grad_enabled_, open_device_;
   nb::object requires_grad_ = interned("requires_grad");
   nb::object is_neg_ = interned("is_neg");
-  nb::object new_empty_ = interned("new_empty");
+  nb::object new_empty_ = interned("new_empty_strided");
   nb::object dtype_keyword_ = nb::make_tuple(interned("dtype"));
   // The GIL guards these.
   std::map<std::pair<DeviceKind, int>, std::shared_ptr<Device>> gpus_;
@@ -166,7 +188,7 @@ void bind_torch_part(nb::module_& m) {
       [](const nb::module_& torch, nb::handle table) {
         const DLPackExchangeAPI* exchange = exchange_table(table);
         if (exchange != nullptr && exchange->current_work_stream != nullptr &&
-            torch_calls == nullptr)
+            exchange->managed_tensor_allocator != nullptr && torch_calls == nullptr)
           torch_calls = new TorchCalls(torch, *exchange);
       },
       "torch"_a, "table"_a,

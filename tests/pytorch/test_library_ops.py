@@ -213,6 +213,12 @@ def test_one_compiled_graph_serves_any_length_forward_and_backward(place, compil
             assert_near(*pair, roundings=8)
 
 
+def test_a_tangent_is_never_dropped_silently(place):
+    x = randn(place, 2, 40).detach()
+    with pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
+        torch.func.jvp(rt.rms_norm, (x,), (x,))
+
+
 def test_autocast_chooses_the_type_of_a_product(place):
     x, weight = (randn(place, *shape, dtype=torch.float32) for shape in [(16, 24), (32, 24)])
     with torch.autocast(place.type, torch.float16):

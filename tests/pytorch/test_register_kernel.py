@@ -4,8 +4,8 @@ import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
-from helpers.autograd import assert_same_gradients, randn  # noqa: E402
 import rocke.lang as rk  # noqa: E402
+from helpers.autograd import assert_same_gradients, randn  # noqa: E402
 from rocke.torch import register_kernel  # noqa: E402
 
 LIKE_X = {"out": lambda x: torch.empty_like(x)}

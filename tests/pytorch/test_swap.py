@@ -8,10 +8,10 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 from torch import nn  # noqa: E402
+from torch.nn.utils import prune  # noqa: E402
 
 from helpers.autograd import assert_near  # noqa: E402
-from rocke import ops  # noqa: E402
-from rocke.torch import eager_seconds, graph_seconds, swap_layers  # noqa: E402
+from rocke.torch import _gemm, eager_seconds, graph_seconds, swap_layers  # noqa: E402
 
 
 @pytest.fixture
@@ -28,8 +28,13 @@ def rows(place):
 @pytest.fixture
 def products(monkeypatch):
     """The rows of each product that reaches rocke."""
-    seen, gemm = [], ops.gemm
-    monkeypatch.setattr(ops, "gemm", lambda a, b, **how: seen.append(len(a)) or gemm(a, b, **how))
+    seen, invoke = [], _gemm.invoke
+
+    def counted(op, arrays, *rest):
+        seen.append(len(arrays["a"]))
+        return invoke(op, arrays, *rest)
+
+    monkeypatch.setattr(_gemm, "invoke", counted)
     return seen
 
 
@@ -89,9 +94,14 @@ def test_layers_that_rocke_cannot_stand_in_for_are_kept_with_a_reason():
         "it holds torch.float64": nn.Linear(8, 8).double(),
         "it is parametrized": nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
     }
-    swap = swap_layers(nn.Sequential(*layers.values(), NotRMSNorm()))
+    pruned = prune.random_unstructured(nn.Linear(8, 8), "weight", 0.5)
+    swap = swap_layers(nn.Sequential(*layers.values(), pruned, NotRMSNorm()))
     assert not swap.swapped
-    assert list(swap.kept.values()) == [*layers, "it has a forward of its own"]
+    assert list(swap.kept.values()) == [
+        *layers,
+        "it is parametrized",
+        "it has a forward of its own",
+    ]
 
 
 def test_what_rocke_does_not_take_goes_to_the_layers_own_forward(model, rows, products):
@@ -114,14 +124,14 @@ def test_each_recorded_shape_is_checked_and_shown(model, rows, place):
 
 @pytest.mark.parametrize("fault", [1.01, float("nan")])
 def test_a_layer_with_a_wrong_result_is_kept(model, rows, monkeypatch, fault):
-    gemm = ops.gemm
-    monkeypatch.setattr(ops, "gemm", lambda *each, **how: gemm(*each, **how) * fault)
+    invoke = _gemm.invoke
+    monkeypatch.setattr(_gemm, "invoke", lambda *each: {"out": invoke(*each)["out"] * fault})
     swap = swap_layers(model, lambda: model(rows(8)), keep_faster=False)
     assert swap.kept == dict.fromkeys(["0", "3"], "its error is too large")
     assert list(swap.swapped) == ["1", "4"] and type(model[0]) is nn.Linear
 
 
-def test_pytorch_keeps_the_shapes_at_which_it_is_faster(model, rows, products):
+def test_pytorch_keeps_the_shapes_at_which_it_is_faster(model, rows, products, compiled):
     def timer(work):
         """rocke wins at 16 rows, and loses at 1."""
         products.clear()
@@ -137,6 +147,14 @@ def test_pytorch_keeps_the_shapes_at_which_it_is_faster(model, rows, products):
     for count in (1, 4, 5, 16, 20):
         layer(rows(count))
     assert products == [5, 16, 20]
+    traced = compiled(layer, dynamic=True)
+    with torch.no_grad():
+        for count in (3, 20):
+            traced(rows(count))
+    assert products == [5, 16, 20, 20]
+    swap.undo()
+    swap = swap_layers(layer, lambda: layer(rows(1)), timer=timer, keep_faster=False)
+    assert swap.trials[0].slower and str(swap).count(" rocke\n") == 1
 
 
 @pytest.mark.parametrize("timer", [eager_seconds, graph_seconds])

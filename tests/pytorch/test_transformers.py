@@ -11,6 +11,7 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 transformers = pytest.importorskip("transformers")
 
+from helpers.autograd import assert_near  # noqa: E402
 from rocke import _invoke  # noqa: E402
 from rocke.torch import register_attention, swap_layers  # noqa: E402
 
@@ -111,6 +112,19 @@ def test_a_swapped_model_compiles_to_one_graph(place, compiled):
         return (compiled(model) if ours else model)(tokens, use_cache=False).logits[0]
 
     assert_matches(build(config, place), logits, 11)
+
+
+def test_sinks_and_position_biases_reach_the_kernel(place):
+    attend = transformers.AttentionInterface()[register_attention()]
+    q, k, v = torch.randn(3, 1, 2, 10, 32).to(place, torch.bfloat16)
+    sinks, bias = torch.randn(2, device=place) + 2, torch.randn(1, 2, 10, 10, device=place)
+    causal = torch.ones(1, 1, 10, 10, dtype=torch.bool, device=place).tril()
+    additive = torch.zeros_like(bias).masked_fill(~causal, torch.finfo(torch.float32).min)
+    scores = q.float() @ k.float().mT / 4 + bias + additive
+    weights = torch.cat([scores, sinks.view(1, 2, 1, 1).expand(1, 2, 10, 1)], -1).softmax(-1)
+    for mask in (None, causal, additive):
+        out, _ = attend(None, q, k, v, mask, scaling=0.25, s_aux=sinks, position_bias=bias)
+        assert_near(out, (weights[..., :10] @ v.float()).transpose(1, 2))
 
 
 def test_dropout_is_refused(place):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocke import ops
+from rocke._invoke import invoke, operation
 from rocke.torch._activations import GATES, before_activation, check_activation
 from rocke.torch._library import autocast, define, device_for, unobserved
 
@@ -62,18 +62,16 @@ def _run(
         check_activation("gemm", activation)
     if a.itemsize == 1:
         out_dtype = _result_type(a, b, out_dtype)
-    return ops.gemm(
-        a,
-        b,
-        bias=bias,
-        residual=residual,
-        scale_a=scale_a,
-        scale_b=scale_b,
-        alpha=alpha,
-        activation=activation,
-        out_dtype=out_dtype,
-        device=device_for(a),
-    )
+    arrays = {
+        "a": a,
+        "b": b,
+        "bias": bias,
+        "residual": residual,
+        "scale_a": scale_a,
+        "scale_b": scale_b,
+    }
+    options = {"alpha": alpha, "activation": activation, "out_dtype": out_dtype}
+    return invoke(operation("gemm"), arrays, options, device_for(a))["out"]
 
 
 def _shapes(a: Tensor, b: Tensor, *rest: Any) -> Tensor:

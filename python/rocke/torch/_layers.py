@@ -70,7 +70,8 @@ def recognize(layer: nn.Module) -> Forward | str | None:
         return None
     if forward is None or "forward" in vars(layer):
         return "it has a forward of its own"
-    if parametrize.is_parametrized(layer):
+    # Pruning and the older weight_norm put a plain attribute in a parameter's place.
+    if parametrize.is_parametrized(layer) or {"weight", "bias"} & vars(layer).keys():
         return "it is parametrized"
     for parameter in layer.parameters():
         if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
@@ -131,14 +132,16 @@ def own_forward(layer: nn.Module, x: Tensor) -> Tensor:
 
 def takes(layer: Any, forward: Forward, x: Any) -> bool:
     """Whether `forward` gives what the layer would for this argument, in the same type."""
-    if not isinstance(x, Tensor) or x.dtype not in _FLOATS or x.is_nested or x.ndim == 0:
+    if not isinstance(x, Tensor) or x.dtype not in _FLOATS:
+        return False
+    if x.is_nested or x.layout is not torch.strided or x.ndim == 0:
         return False
     weight = layer.weight
     if autocasting(x):  # which type a norm then gives differs by class and device
         return forward in (_linear, _transposed_linear) and weight.dtype in _FLOATS
     if weight is None:
         return bool(x.shape[-1] == layer.normalized_shape[0])
-    return bool(weight.dtype == x.dtype and x.layout == torch.strided)
+    return bool(weight.dtype == x.dtype)
 
 
 class Swapped:
@@ -151,18 +154,22 @@ class Swapped:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         kind = type(self)
-        if len(args) == 1 and not kwargs and takes(self, kind._rocke_forward, args[0]):
-            for least, most in self._rocke_slower:
-                if least <= count_rows(args[0]) <= most:
-                    break
-            else:
-                return kind._rocke_forward(self, args[0])
+        if (
+            len(args) == 1
+            and not kwargs
+            and takes(self, kind._rocke_forward, args[0])
+            and not (self._rocke_slower and is_slower(self, count_rows(args[0])))
+        ):
+            return kind._rocke_forward(self, args[0])
         return kind._rocke_original.forward(self, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         kind = type(self)
-        state = kind._rocke_original.__getstate__(self)
-        return _blank, (kind._rocke_original, kind._rocke_forward), state
+        return _blank, (kind._rocke_original, kind._rocke_forward), self.__getstate__()
+
+
+def is_slower(layer: Swapped, rows: int) -> bool:
+    return any(least <= rows <= most for least, most in layer._rocke_slower)
 
 
 def count_rows(x: Tensor) -> int:
@@ -170,12 +177,16 @@ def count_rows(x: Tensor) -> int:
 
 
 @cache
-def swapped_class(original: type[nn.Module], forward: Forward) -> type:
+def _swapped_class(original: type[nn.Module], forward: Forward) -> type:
     members = {"_rocke_original": original, "_rocke_forward": staticmethod(forward)}
     return type(
         f"Rocke{original.__name__}", (Swapped, original), members | {"__module__": __name__}
     )
 
 
-def _blank(original: type[nn.Module], forward: Forward) -> Any:
-    return object.__new__(swapped_class(original, forward))
+def put_on_rocke(layer: Any, forward: Forward) -> None:
+    layer.__class__ = _swapped_class(layer.__class__, forward)
+
+
+def _blank(original: Any, forward: Forward) -> Any:
+    return object.__new__(_swapped_class(original, forward))

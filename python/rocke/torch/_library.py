@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from rocke import devices
 from rocke._native import Device
@@ -69,10 +70,11 @@ def unobserved(*tensors: Tensor | None) -> bool:
     """
     if torch.compiler.is_compiling():
         return False
-    recording = torch.is_grad_enabled()
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(tensors)
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in _PLAIN or (recording and tensor.requires_grad)
+            type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled())
         ):
             return False
     return not (
@@ -84,6 +86,12 @@ def unobserved(*tensors: Tensor | None) -> bool:
         or torch._C._get_tracing_state()
         or torch.autograd.profiler._is_profiler_enabled
     )
+
+
+def _refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
+    """torch.library would drop them without a word."""
+    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise NotImplementedError("rocke's ops have no forward-mode derivatives. Use reverse mode.")
 
 
 def autocasting(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from math import isqrt
 
 from torch import nn
 
-from rocke.torch._layers import Forward, Swapped, recognize, swapped_class
+from rocke.torch._layers import Forward, Swapped, is_slower, put_on_rocke, recognize
 from rocke.torch._trials import Timer, Trial, run_trials
 
 
@@ -56,7 +56,8 @@ class Swap:
             ]
         ]
         for trial in self.trials:
-            ours = not trial.slower and any(name in self.swapped for name in trial.layers)
+            layers = [self.swapped[name] for name in trial.layers if name in self.swapped]
+            ours = any(not is_slower(layer, trial.rows) for layer in layers)
             times = (trial.seconds, trial.torch_seconds)
             rows.append(
                 [trial.kind, trial.input, trial.weight, str(trial.calls)]
@@ -120,7 +121,7 @@ def swap_layers(
         elif keep_faster and trials and all(trial.slower for trial in trials):
             swap.kept[name] = "PyTorch is faster"
         else:
-            layer.__class__ = swapped_class(type(layer), forward)
+            put_on_rocke(layer, forward)
             layer._rocke_slower = _slower_ranges(trials) if keep_faster else ()
             swap.swapped[name] = layer
     return swap

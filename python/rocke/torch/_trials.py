@@ -16,7 +16,7 @@ from rocke import devices
 from rocke._arrays import dtype_name
 from rocke._native import Device
 from rocke.errors import CompileError
-from rocke.torch._layers import Forward, own_forward, swapped_class, takes, with_parameters
+from rocke.torch._layers import Forward, own_forward, put_on_rocke, takes, with_parameters
 from rocke.torch._library import autocasting, device_for
 
 # The seconds that its argument takes.
@@ -174,7 +174,7 @@ def _time(trial: Trial, layers: list[nn.Module], forward: Forward, x: Tensor, ti
     turns = list(islice(cycle(layers), max(_CALLS, len(layers))))
     twins = [with_parameters(layer, lambda each: each) for layer in turns]
     for twin in twins:
-        twin.__class__ = swapped_class(type(twin), forward)
+        put_on_rocke(twin, forward)
 
     def run(rivals: list[nn.Module]) -> None:
         for layer in rivals:
