@@ -37,11 +37,15 @@ def main() -> None:
         torch.testing.assert_close(ours(), theirs(), atol=0.02, rtol=0.02)
         rivals = {"copy": partial(out.copy_, x), "rocke": ours, "torch": theirs}
         if options.all_configs:
-            rivals |= {c.config: partial(ours, config=c.config) for c in ops.explain(ours).candidates}
+            rivals |= {
+                c.config: partial(ours, config=c.config) for c in ops.explain(ours).candidates
+            }
         times = seconds_each(rivals)
         copy = 2 * x.nbytes / times.pop("copy")
         shares = (f"{name} {matrices * x.nbytes / t / copy:.1%}" for name, t in times.items())
-        print(f"{op.__name__:11} of a copy's {copy / 1e12:.2f} TB/s: {', '.join(shares)}", flush=True)
+        print(
+            f"{op.__name__:11} of a copy's {copy / 1e12:.2f} TB/s: {', '.join(shares)}", flush=True
+        )
 
 
 if __name__ == "__main__":

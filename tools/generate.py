@@ -1,4 +1,4 @@
-"""Writes the files that follow from the op table and the target table.
+"""Writes the files that follow from the op table, the target table and the registry of ops.
 
 usage: generate.py [--check]
 """
@@ -13,6 +13,7 @@ from rocke.core._builder import engine_table
 from rocke.core._op_methods import python_name, rows_by_method, signature_of
 from rocke.core.ir import IRBuilder
 from rocke.core.op_table import OpRow
+from support_table import support_table
 
 ROOT = Path(__file__).resolve().parent.parent
 NOTICE = "Written by tools/generate.py from src/ir/ops.json."
@@ -73,6 +74,7 @@ def targets() -> Iterator[str]:
 
 FILES = {
     "docs/ops.md": reference,
+    "docs/support.md": support_table,
     "python/rocke/core/_table_ops.pyi": stub,
     "python/rocke/core/targets.json": targets,
 }

@@ -15,8 +15,22 @@ def check_all_three(device, x, w, place=strided, config=None, **window):
     dy = place(normal(random, shape, x.dtype))
     passes = [
         (CONVS[x.ndim], reference.conv, x, w, shape, {}),
-        (ops.conv_data_grad, reference.conv_data_grad, dy, w, x.shape, {"input_size": x.shape[1:-1]}),
-        (ops.conv_weight_grad, reference.conv_weight_grad, x, dy, w.shape, {"kernel_size": w.shape[1:-1]}),
+        (
+            ops.conv_data_grad,
+            reference.conv_data_grad,
+            dy,
+            w,
+            x.shape,
+            {"input_size": x.shape[1:-1]},
+        ),
+        (
+            ops.conv_weight_grad,
+            reference.conv_weight_grad,
+            x,
+            dy,
+            w.shape,
+            {"kernel_size": w.shape[1:-1]},
+        ),
     ]
     for op, exact, a, b, result_shape, more in passes:
         out = place(np.full(result_shape, np.nan, x.dtype))
@@ -29,8 +43,17 @@ def check_all_three(device, x, w, place=strided, config=None, **window):
 def test_random_geometries(device, seed):
     random = np.random.default_rng([seed, *device.encode()])
     rank, dtype = seed % 3 + 1, (F16, BF16, F16, BF16, np.float32, F16)[seed]
-    groups, channels, filters = [(1, 40, 72), (2, 16, 24), (1, 13, 21), (24, 1, 1), (3, 4, 6), (5, 1, 2)][seed]
-    taps, stride, dilation = (random.integers(1, most, rank).tolist() for most in (4, 4 - rank // 3, 3))
+    groups, channels, filters = [
+        (1, 40, 72),
+        (2, 16, 24),
+        (1, 13, 21),
+        (24, 1, 1),
+        (3, 4, 6),
+        (5, 1, 2),
+    ][seed]
+    taps, stride, dilation = (
+        random.integers(1, most, rank).tolist() for most in (4, 4 - rank // 3, 3)
+    )
     padding = random.integers(0, 3, 2 * rank).tolist()
     size = random.integers(5, (40, 12, 7)[rank - 1], rank)
 
@@ -39,7 +62,9 @@ def test_random_geometries(device, seed):
 
     x = place(normal(random, (2, *size, groups * channels), dtype))
     w = place(normal(random, (groups * filters, *taps, channels), dtype))
-    check_all_three(device, x, w, place, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    check_all_three(
+        device, x, w, place, stride=stride, padding=padding, dilation=dilation, groups=groups
+    )
 
 
 def test_every_configuration_with_every_fusion(device):
@@ -64,7 +89,11 @@ def test_every_configuration_with_every_fusion(device):
     ("x_shape", "w_shape", "window"),
     [
         ((3, 16, 16, 64), (48, 1, 1, 32), {"groups": 2}),
-        ((8, 23, 19, 128), (80, 3, 2, 64), {"groups": 2, "stride": (2, 1), "dilation": (1, 3), "padding": 2}),
+        (
+            (8, 23, 19, 128),
+            (80, 3, 2, 64),
+            {"groups": 2, "stride": (2, 1), "dilation": (1, 3), "padding": 2},
+        ),
         ((4, 64, 70, 3), (64, 7, 7, 3), {"stride": 2, "padding": 3}),
         ((4, 700, 96), (96, 5, 96), {"padding": (4, 0)}),
     ],
@@ -73,7 +102,9 @@ def test_shapes_of_real_networks(device, x_shape, w_shape, window):
     if device.startswith("emu"):
         x_shape = (2, *(min(size, 16) for size in x_shape[1:-1]), x_shape[-1])
     random = np.random.default_rng(2)
-    check_all_three(device, strided(normal(random, x_shape, F16)), normal(random, w_shape, F16), **window)
+    check_all_three(
+        device, strided(normal(random, x_shape, F16)), normal(random, w_shape, F16), **window
+    )
 
 
 def test_weight_gradient_of_single_pixels(device):
@@ -85,7 +116,10 @@ def test_weight_gradient_of_single_pixels(device):
 @pytest.mark.parametrize("device", ["emu:gfx950", "emu:gfx1151"])
 def test_images_more_than_four_gibibytes_apart(device):
     random = np.random.default_rng(3)
-    x, w = sparse(normal(random, (2, 4, 4, 32), F16), (2**31 + 64, 128, 32, 1)), normal(random, (32, 3, 3, 32), F16)
+    x, w = (
+        sparse(normal(random, (2, 4, 4, 32), F16), (2**31 + 64, 128, 32, 1)),
+        normal(random, (32, 3, 3, 32), F16),
+    )
     for candidate in ops.explain(ops.conv2d, x, w, device=device).candidates:
         if not candidate.obstacle:
             y = ops.conv2d(x, w, device=device, config=candidate.config)
@@ -104,7 +138,10 @@ def test_empty_tensors(device):
 def test_pooling_and_im2col(device, seed):
     random = np.random.default_rng(seed)
     shape, dtype = [((2, 20, 16), BF16), ((2, 9, 8, 5), F16), ((1, 5, 6, 7, 4), np.float32)][seed]
-    x = scattered(random, normal(random, shape, dtype) - dtype.type(1) if seed < 2 else normal(random, shape, dtype))
+    x = scattered(
+        random,
+        normal(random, shape, dtype) - dtype.type(1) if seed < 2 else normal(random, shape, dtype),
+    )
     window = {"kernel_size": 3, "stride": 2, "padding": 1, "dilation": 1 + seed % 2}
     for name, more in (
         ("max_pool", {"ceil_mode": seed > 0}),

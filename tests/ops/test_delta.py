@@ -24,14 +24,23 @@ def test_random_sequences(device, seed):
     random = np.random.default_rng([seed, *device.encode()])
     keys = (128, int(random.integers(1, 12)) * 8)[seed]
     values, length = int(random.integers(1, 10)) * 8, int(random.integers(33, 100))
-    arrays = tokens(random, (2 - seed, length), (1 + seed, 2 + seed * 2), keys, values, (BF16, F16)[seed])
+    arrays = tokens(
+        random, (2 - seed, length), (1 + seed, 2 + seed * 2), keys, values, (BF16, F16)[seed]
+    )
     if seed == 1:
         arrays = [scattered(random, each.astype(F16)) for each in arrays]
     first = normal(random, (2 - seed, 2 + seed * 2, keys, values), F32) / 8
-    state, out = strided(first), scattered(random, np.full_like(arrays[2], np.nan), aligned=seed == 0)
+    state, out = (
+        strided(first),
+        scattered(random, np.full_like(arrays[2], np.nan), aligned=seed == 0),
+    )
     options = {"normalize": seed == 0, "scale": (None, 0.3)[seed]}
-    ops.gated_delta_rule(*arrays, initial_state=state, final_state=state, out=out, device=device, **options)
-    assert reference.gated_delta_rule_error(out, state, *arrays, initial_state=first, **options) <= 1
+    ops.gated_delta_rule(
+        *arrays, initial_state=state, final_state=state, out=out, device=device, **options
+    )
+    assert (
+        reference.gated_delta_rule_error(out, state, *arrays, initial_state=first, **options) <= 1
+    )
     exact = reference.gated_delta_rule(*arrays, initial_state=first, **options)
     for result, wanted in zip((out, state), exact):
         assert np.linalg.norm(result - wanted) < (2**-7, 2**-10)[seed] * np.linalg.norm(wanted)
@@ -66,11 +75,10 @@ def test_gates_that_forget_everything_or_nothing_and_a_key_that_repeats(device):
     assert reference.gated_delta_rule_error(out, None, q, k, v, g, beta) <= 1
 
 
-def test_the_largest_heads_in_the_narrowest_and_the_widest_workgroup(device):
+def test_the_largest_heads_in_every_workgroup(device):
     arrays = tokens(np.random.default_rng(3), (1, 40), (1, 1), 256, 72)
     plan = ops.explain(ops.gated_delta_rule, *arrays, device=device)
-    configs = sorted(each.config for each in plan.candidates if not each.obstacle)
-    for config in configs[:: len(configs) - 1 or 1] if device.startswith("emu") else configs:
+    for config in (each.config for each in plan.candidates if not each.obstacle):
         out = ops.gated_delta_rule(*arrays, device=device, config=config)
         assert reference.gated_delta_rule_error(out, None, *arrays) <= 1, config
 
@@ -92,7 +100,9 @@ def test_random_steps(device, seed):
     before = normal(random, (4 if slots is None else 6, 4, keys, values), (F32, BF16, F32)[seed])
     state = strided(before) if seed == 0 else scattered(random, before)
     options = {"slots": slots, "normalize": seed != 1}
-    out = ops.gated_delta_step(*arrays, state, out=nans((4, 4, values), arrays[2].dtype), device=device, **options)
+    out = ops.gated_delta_step(
+        *arrays, state, out=nans((4, 4, values), arrays[2].dtype), device=device, **options
+    )
     assert reference.gated_delta_step_error(out, state, *arrays, before, **options) <= 1
     arrays[3][2] -= 0.02
     assert reference.gated_delta_step_error(out, state, *arrays, before, **options) > 1

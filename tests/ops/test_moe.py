@@ -32,7 +32,13 @@ def test_random_routing(device, seed):
 def test_ties_infinities_and_nan_give_distinct_valid_ids(device, config):
     nan, inf = np.nan, np.inf
     logits = np.float32(
-        [[nan] * 5, [1, nan, -inf, 2, nan], [-0.0, 0, -inf, -inf, -inf], [-inf] * 5, [0, inf, 1, 1, 1]]
+        [
+            [nan] * 5,
+            [1, nan, -inf, 2, nan],
+            [-0.0, 0, -inf, -inf, -inf],
+            [-inf] * 5,
+            [0, inf, 1, 1, 1],
+        ]
     )
     weights, ids = ops.topk_softmax(logits, 3, renormalize=True, device=device, config=config)
     assert ids.tolist() == [[0, 1, 2], [3, 0, 2], [0, 1, 2], [0, 1, 2], [1, 2, 3]]
@@ -40,7 +46,8 @@ def test_ties_infinities_and_nan_give_distinct_valid_ids(device, config):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "waves"), [((700, 3), np.int32, 4), ((1500, 2), np.int64, 16), ((0, 2), np.int32, 4)]
+    ("shape", "dtype", "waves"),
+    [((700, 3), np.int32, 4), ((1500, 2), np.int64, 16), ((0, 2), np.int32, 4)],
 )
 def test_the_sort_is_stable_and_puts_ids_of_no_expert_last(device, shape, dtype, waves):
     ids = np.random.default_rng(0).integers(-2, 7, shape, dtype)
@@ -57,7 +64,10 @@ def test_random_layers(device, seed):
     hidden, inner = random.integers(3, 14, 2) * 8 + seed * random.integers(1, 8, 2)
     arrays = layer(random, tokens, experts, k, hidden, inner, (BF16, F16)[seed])
     if seed == 1:
-        arrays[0], arrays[3] = scattered(random, arrays[0]), scattered(random, arrays[3].astype(BF16))
+        arrays[0], arrays[3] = (
+            scattered(random, arrays[0]),
+            scattered(random, arrays[3].astype(BF16)),
+        )
     out = nans(arrays[0].shape, arrays[0].dtype, (hidden + 8, 1))
     ops.fused_moe(*arrays, out=out, device=device)
     assert reference.fused_moe_error(out, *arrays) <= 1
@@ -96,6 +106,29 @@ def test_weights_of_8_bit_floats(device, block, quantized):
     assert reference.fused_moe_error(out, *arrays, **keywords, **keywords_of_bound) > 1
 
 
+def test_a_captured_layer_follows_the_routing_of_each_replay(device):
+    if device.startswith("emu"):
+        pytest.skip("needs a GPU")
+    torch = pytest.importorskip("torch", exc_type=ImportError)
+    random = np.random.default_rng(4)
+    arrays = layer(random, 300, 5, 2, 128, 64, F16)
+    tensors = [torch.tensor(each, device="cuda") for each in arrays]
+    ops.fused_moe(*tensors)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = ops.fused_moe(*tensors)
+    for experts in (5, 1, 9):
+        arrays[4] = random.integers(0, experts, (300, 2), np.int32)
+        tensors[4].copy_(torch.tensor(arrays[4]))
+        graph.replay()
+        assert reference.fused_moe_error(out.cpu().numpy(), *arrays) <= 1
+
+
+@pytest.mark.parametrize("device", ["emu:gfx1201"])
+def test_more_experts_than_a_grid_has_rows(device):
+    order, _, sizes = ops.moe_sort(np.int32([65999, 7, 65536]), 66000, device=device)
+    assert (order.tolist(), np.flatnonzero(sizes).tolist()) == ([1, 2, 0], [7, 65536, 65999])
+
+
 @pytest.mark.parametrize(("tokens", "k", "inner"), [(0, 2, 8), (3, 0, 8), (3, 2, 0)])
 def test_empty_layers(device, tokens, k, inner):
     shapes = [(tokens, 8), (2, 2 * inner, 8), (2, 8, inner), (tokens, k)]
@@ -104,7 +137,10 @@ def test_empty_layers(device, tokens, k, inner):
 
 
 LAYER = dict(
-    zip(("x", "w_gate_up", "w_down", "topk_weights", "topk_ids"), layer(np.random.default_rng(3), 4, 2, 2, 64, 32, F16))
+    zip(
+        ("x", "w_gate_up", "w_down", "topk_weights", "topk_ids"),
+        layer(np.random.default_rng(3), 4, 2, 2, 64, 32, F16),
+    )
 )
 FP8 = {name: quantize.scaled(LAYER[name], "fp8e4m3")[0] for name in ("w_gate_up", "w_down")}
 SCALES = dict.fromkeys(("scale_gate_up", "scale_down"), np.ones((2, 1, 1), np.float32))
@@ -115,7 +151,10 @@ SCALES = dict.fromkeys(("scale_gate_up", "scale_down"), np.ones((2, 1, 1), np.fl
     [
         ({"x": LAYER["x"].astype(np.float32)}, "x must be float16 or bfloat16"),
         ({"x": LAYER["x"][:, :8]}, r"must be \[experts, 8, inner\]"),
-        ({"w_gate_up": LAYER["w_gate_up"][:, :32]}, r"w_gate_up has shape .* must have \(2, 64, 64\)"),
+        (
+            {"w_gate_up": LAYER["w_gate_up"][:, :32]},
+            r"w_gate_up has shape .* must have \(2, 64, 64\)",
+        ),
         ({"w_down": FP8["w_down"]}, "like w_gate_up"),
         ({"topk_ids": LAYER["topk_weights"]}, "topk_ids must be int32 or int64"),
         ({"topk_ids": LAYER["topk_ids"][:3]}, "topk_ids has shape"),

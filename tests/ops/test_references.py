@@ -1,4 +1,4 @@
-"""The float64 references of the row ops, convolution, experts and the delta rule, beside PyTorch."""
+"""The references of the row ops, convolution, experts and the delta rule, beside PyTorch."""
 
 import numpy as np
 import pytest
@@ -23,7 +23,10 @@ def assert_same(ours, theirs):
 
 def test_row_ops(normal):
     x, residual, weight, bias = normal(3, 5, 40), normal(3, 5, 40), normal(40), normal(40)
-    assert_same(reference.rms_norm(x, weight, residual=residual), F.rms_norm(x + residual, (40,), weight, 1e-6))
+    assert_same(
+        reference.rms_norm(x, weight, residual=residual),
+        F.rms_norm(x + residual, (40,), weight, 1e-6),
+    )
     assert_same(reference.layer_norm(x, weight, bias), F.layer_norm(x, (40,), weight, bias))
     assert_same(reference.softmax(x), x.softmax(-1))
     assert_same(reference.softmax(x, 0, log=True), x.log_softmax(0))
@@ -50,7 +53,9 @@ def test_rotary_is_a_complex_product(normal):
     halves = torch.complex(*x.chunk(2, -1)) * turns
     assert_same(reference.rotary(x, *tables), torch.cat([halves.real, halves.imag], -1))
     pairs = torch.view_as_complex(x.view(5, 3, 8, 2)) * turns
-    assert_same(reference.rotary(x, *tables, interleaved=True), torch.view_as_real(pairs).flatten(2))
+    assert_same(
+        reference.rotary(x, *tables, interleaved=True), torch.view_as_real(pairs).flatten(2)
+    )
 
 
 def channels_last(tensor):
@@ -60,13 +65,24 @@ def channels_last(tensor):
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_convolution_and_its_gradients(normal, rank):
     size, taps = (11, 8, 7)[:rank], (3, 2, 3)[:rank]
-    window = {"stride": (2, 3, 1)[:rank], "padding": (1, 0, 2)[:rank], "dilation": (2, 1, 2)[:rank], "groups": 2}
-    x, w, bias = normal(2, 6, *size).requires_grad_(), normal(4, 3, *taps).requires_grad_(), normal(4)
+    window = {
+        "stride": (2, 3, 1)[:rank],
+        "padding": (1, 0, 2)[:rank],
+        "dilation": (2, 1, 2)[:rank],
+        "groups": 2,
+    }
+    x, w, bias = (
+        normal(2, 6, *size).requires_grad_(),
+        normal(4, 3, *taps).requires_grad_(),
+        normal(4),
+    )
     y = getattr(F, f"conv{rank}d")(x, w, bias, **window)
     dy = normal(*y.shape)
     y.backward(dy)
     dx, dw, x, w, y, dy = map(channels_last, (x.grad, w.grad, x, w, y, dy))
-    assert_same(reference.conv(x, w, bias=bias, residual=dy, activation="relu", **window), (y + dy).relu())
+    assert_same(
+        reference.conv(x, w, bias=bias, residual=dy, activation="relu", **window), (y + dy).relu()
+    )
     assert_same(reference.conv_data_grad(dy, w, size, **window), dx)
     assert_same(reference.conv_weight_grad(x, dy, taps, **window), dw)
 
@@ -76,10 +92,16 @@ def test_pooling_and_im2col(normal, ceil_mode):
     x = normal(2, 3, 10, 9)
     image, window = channels_last(x), {"kernel_size": (3, 2), "stride": 2, "padding": 1}
     more = {"ceil_mode": ceil_mode, "dilation": (2, 1)}
-    assert_same(reference.max_pool(image, **window, **more), channels_last(F.max_pool2d(x, **window, **more)))
+    assert_same(
+        reference.max_pool(image, **window, **more),
+        channels_last(F.max_pool2d(x, **window, **more)),
+    )
     for include in (False, True):
         more = {"ceil_mode": ceil_mode, "count_include_pad": include}
-        assert_same(reference.avg_pool(image, **window, **more), channels_last(F.avg_pool2d(x, **window, **more)))
+        assert_same(
+            reference.avg_pool(image, **window, **more),
+            channels_last(F.avg_pool2d(x, **window, **more)),
+        )
     columns = F.unfold(x, **window).view(2, 3, 6, 5, 5).permute(0, 3, 4, 2, 1)
     assert_same(reference.im2col(image, **window), columns.flatten(3))
 
@@ -92,7 +114,9 @@ def test_experts(normal):
     assert_same(reference.moe_sort(ids.numpy(), 4)[0], ids.flatten().argsort(stable=True))
     gate, up = torch.einsum("tkih,th->tki", gate_up[ids], x).chunk(2, -1)
     wanted = torch.einsum("tk,tkhi,tki->th", weights, down[ids], F.silu(gate) * up)
-    assert_same(reference.fused_moe(*(each.numpy() for each in (x, gate_up, down, weights, ids))), wanted)
+    assert_same(
+        reference.fused_moe(*(each.numpy() for each in (x, gate_up, down, weights, ids))), wanted
+    )
 
 
 def test_the_delta_rule_equals_its_parallel_form(normal):

@@ -94,4 +94,6 @@ def gated_delta_step_error(result: Any, state: Any, *tensors: Any, **keywords: A
     """`state` is as the op left it, and the last of `tensors` as it was before."""
     out, sizes, states, state_sizes = _step(tensors, **keywords)
     unit = ULP * (16 + float(np.abs(np.nan_to_num(real(tensors[3]), neginf=0)).max(initial=0)))
-    return max(worst_error(result, out, unit * sizes), worst_error(state, states, unit * state_sizes))
+    return max(
+        worst_error(result, out, unit * sizes), worst_error(state, states, unit * state_sizes)
+    )

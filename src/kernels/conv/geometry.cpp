@@ -13,20 +13,25 @@ constexpr int64_t kLongest = int64_t{1} << 28;
 }  // namespace
 
 std::vector<OptionInfo> with_window_options(std::vector<OptionInfo> more) {
-  for (const char* name : {"stride", "padding", "dilation"}) more.push_back({name, OptionKind::Integers});
+  for (const char* name : {"stride", "padding", "dilation"})
+    more.push_back({name, OptionKind::Integers});
   return more;
 }
 
 int spatial_rank(std::string_view what, const Extents& shape) {
   if (shape.size() < 3 || shape.size() > 5)
-    fail("{} has shape {}, but must have a batch, one to three spatial axes, and then the channels.", what, shape_text(shape));
+    fail(
+        "{} has shape {}, but must have a batch, one to three spatial axes, and then the channels.",
+        what, shape_text(shape));
   return static_cast<int>(shape.size()) - 2;
 }
 
 Extents per_axis(const Call& call, std::string_view name, int rank, const Extents& absent) {
   Extents values = call.get(name, absent);
   if (values.size() == 1) values.assign(rank, Extents(values)[0]);
-  if (std::ssize(values) != rank) fail("{} must be one number, or one for each of the {} spatial axes, not {}.", name, rank, shape_text(values));
+  if (std::ssize(values) != rank)
+    fail("{} must be one number, or one for each of the {} spatial axes, not {}.", name, rank,
+         shape_text(values));
   for (const int64_t value : values) check_range(name, value, 1, kLongest);
   return values;
 }
@@ -35,14 +40,19 @@ std::vector<std::array<int64_t, 2>> padding_of(const Call& call, int rank) {
   const auto given = call.get<Extents>("padding", {0});
   const auto count = static_cast<int>(given.size());
   if (count != 1 && count != rank && count != 2 * rank)
-    fail("padding must be one number, one for each of the {} spatial axes, or two for each, not {}.", rank, shape_text(given));
+    fail(
+        "padding must be one number, one for each of the {} spatial axes, or two for each, not {}.",
+        rank, shape_text(given));
   for (const int64_t value : given) check_range("padding", value, 0, kLongest);
   std::vector<std::array<int64_t, 2>> sides;
-  for (int axis = 0; axis < rank; ++axis) sides.push_back({given[2 * axis * count / (2 * rank)], given[(2 * axis + 1) * count / (2 * rank)]});
+  for (int axis = 0; axis < rank; ++axis)
+    sides.push_back(
+        {given[2 * axis * count / (2 * rank)], given[(2 * axis + 1) * count / (2 * rank)]});
   return sides;
 }
 
-std::vector<PatchAxis> window_axes(const Call& call, const Extents& input, const Extents& taps, const Extents& usual_stride, bool ceil) {
+std::vector<PatchAxis> window_axes(const Call& call, const Extents& input, const Extents& taps,
+                                   const Extents& usual_stride, bool ceil) {
   const auto rank = static_cast<int>(taps.size());
   const Extents strides = per_axis(call, "stride", rank, usual_stride);
   const Extents dilations = per_axis(call, "dilation", rank);
@@ -55,13 +65,19 @@ std::vector<PatchAxis> window_axes(const Call& call, const Extents& input, const
     const int64_t padded = input[i + 1] + padding[i][0] + padding[i][1];
     const int64_t reach = (taps[i] - 1) * dilations[i] + 1;
     if (reach > padded)
-      fail("along spatial axis {} the window covers {} elements, but the padded input has only {}. Pad more, or use a smaller window.", i, reach, padded);
+      fail(
+          "along spatial axis {} the window covers {} elements, but the padded input has only {}. "
+          "Pad more, or use a smaller window.",
+          i, reach, padded);
     int64_t out = (padded - reach) / strides[i] + 1;
-    if (ceil && (padded - reach) % strides[i] != 0 && out * strides[i] < input[i + 1] + padding[i][0]) ++out;
+    if (ceil && (padded - reach) % strides[i] != 0 &&
+        out * strides[i] < input[i + 1] + padding[i][0])
+      ++out;
     axes.push_back({out, taps[i], strides[i], dilations[i], padding[i][0]});
     columns *= static_cast<double>(taps[i]);
   }
-  if (columns > tile::kMaxExtent / 2) fail("a window has {} elements; the limit is {}.", columns, tile::kMaxExtent / 2);
+  if (columns > tile::kMaxExtent / 2)
+    fail("a window has {} elements; the limit is {}.", columns, tile::kMaxExtent / 2);
   return axes;
 }
 

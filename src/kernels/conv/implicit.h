@@ -15,7 +15,7 @@ struct ImplicitSpec {
   GemmConfig config;
   PatchForm patches;
   bool gradient = false;
-  bool plain = false;  // the patches are a strided matrix
+  bool plain = false;                 // the patches are a strided matrix
   tile::MemoryForm x, other, result;  // `other` is w, or for the gradient y
   DType result_dtype = DType::F16;
   bool bias = false, residual = false;

@@ -11,10 +11,16 @@ class ImplicitKernel {
  public:
   // The parameters are declared in the order of the members.
   ImplicitKernel(Builder& b, const ImplicitSpec& spec, const MainLoopPlan& plan)
-      : b_(b), spec_(spec), patches_(b, spec.patches), channels_(b, "channels"), blocks_(b, "blocks"), loop_(b, plan) {}
+      : b_(b),
+        spec_(spec),
+        patches_(b, spec.patches),
+        channels_(b, "channels"),
+        blocks_(b, "blocks"),
+        loop_(b, plan) {}
 
   void build() {
-    const Point counts = loop_.counts(spec_.gradient ? filters_ : patches_.pixels, spec_.gradient ? columns() : filters_);
+    const Point counts = loop_.counts(spec_.gradient ? filters_ : patches_.pixels,
+                                      spec_.gradient ? columns() : filters_);
     const Value tiles = counts[0] * counts[1];
     loop_.run([&] {
       loop_.for_each(tiles * batches_, [&](Value index) {
@@ -27,11 +33,16 @@ class ImplicitKernel {
 
  private:
   Value number(const char* name) const { return b_.parameter(name, DType::I32); }
-  Value map(const char* name, bool wanted) const { return wanted ? b_.parameter(name, ir::Type::tensor_map()) : Value(); }
-  Value columns() const { return spec_.by_tma() ? channels_.value : channels_.value * patches_.taps; }
+  Value map(const char* name, bool wanted) const {
+    return wanted ? b_.parameter(name, ir::Type::tensor_map()) : Value();
+  }
+  Value columns() const {
+    return spec_.by_tma() ? channels_.value : channels_.value * patches_.taps;
+  }
 
   // Part of a row-major matrix, which TMA finds at `batch`. A form along axis 0 transposes it.
-  GlobalView view(Value base, Value offset, const MemoryForm& form, Point extents, Value pitch, Value map = {}, Point batch = {}) const {
+  GlobalView view(Value base, Value offset, const MemoryForm& form, Point extents, Value pitch,
+                  Value map = {}, Point batch = {}) const {
     std::array strides = {wide(pitch), b_.integer(1, DType::I64)};
     if (form.inner == 0) {
       std::swap(strides[0], strides[1]);
@@ -45,7 +56,9 @@ class ImplicitKernel {
     const int inner = spec_.x.inner;
     const Value first_channel = group * channels_.value;
     if (spec_.plain) {
-      const GlobalView x = view(patches_.base, first_channel, spec_.x, {patches_.pixels, channels_.value}, x_pitch_, x_map_, {group, zero_});
+      const GlobalView x =
+          view(patches_.base, first_channel, spec_.x, {patches_.pixels, channels_.value}, x_pitch_,
+               x_map_, {group, zero_});
       return x.window(inner == 1 ? Point{pixel, column} : Point{column, pixel}, shape);
     }
     Window window{spec_.patches.dtype, shape, spec_.x};
@@ -58,28 +71,34 @@ class ImplicitKernel {
       return window;
     }
     const bool described = !spec_.x.far && b_.target()->has(Feature::BufferLoads);
-    const Value memory = described ? b_.op(Opcode::Buffer, {patches_.base, patches_.span_bytes}) : patches_.base;
+    const Value memory =
+        described ? b_.op(Opcode::Buffer, {patches_.base, patches_.span_bytes}) : patches_.base;
     window.locate = [=, this](const Point& thread, Coord slot) {
       const auto [own_tap, channel] = channels_.divide(column + (thread[inner] + slot[inner]));
-      const PatchReader::Position corner = patches_.pixel(pixel + (thread[1 - inner] + slot[1 - inner]));
+      const PatchReader::Position corner =
+          patches_.pixel(pixel + (thread[1 - inner] + slot[1 - inner]));
       const PatchReader::Position shift = patches_.tap(own_tap);
       const Value inside = patches_.inside(corner, shift);
       const Value offset = patches_.offset(corner, shift, first_channel + channel);
-      return described ? Place{memory, select(inside, offset, INT32_MIN)} : Place{memory, offset, inside};
+      return described ? Place{memory, select(inside, offset, INT32_MIN)}
+                       : Place{memory, offset, inside};
     };
     return window;
   }
 
   Tile epilogue(Value first_filter, Tile sums, const Point& at) const {
-    const auto add = [&](Value base, Value pitch, const Layout& layout, const Point& origin, Value rows) {
+    const auto add = [&](Value base, Value pitch, const Layout& layout, const Point& origin,
+                         Value rows) {
       MemoryForm form = spec_.result;
       form.width = std::min(form.width, kChunkBytes / bytes(base.type().element));
-      const Window from = view(base, first_filter, form, {rows, filters_}, pitch).window(origin, layout.shape());
+      const Window from =
+          view(base, first_filter, form, {rows, filters_}, pitch).window(origin, layout.shape());
       sums = tile::map(sums, convert(load(loop_.team(), from, layout), DType::F32), std::plus());
     };
     if (bias_) add(bias_, filters_, sums.layout().collapsed(0), {zero_, at[1]}, b_.integer(1));
     if (residual_) add(residual_, filters_ * groups_, sums.layout(), at, patches_.pixels);
-    return convert(tile::map(sums, [&](Value x) { return activate(spec_.activation, x); }), spec_.result_dtype);
+    return convert(tile::map(sums, [&](Value x) { return activate(spec_.activation, x); }),
+                   spec_.result_dtype);
   }
 
   void forward(Value group, const Point& at) {
@@ -96,13 +115,19 @@ class ImplicitKernel {
     };
     const auto w = [&](int row, Value step, Shape shape) {
       const auto [tap, column] = tap_and_column(step);
-      return view(other_, wide(first_filter) * wide(length), spec_.other, {filters_, length}, length, other_map_, {group, tap})
+      return view(other_, wide(first_filter) * wide(length), spec_.other, {filters_, length},
+                  length, other_map_, {group, tap})
           .window({at[1] + row, column}, shape);
     };
-    const Value steps = spec_.by_tma() ? blocks_.value * patches_.taps : ir::ceil_div(length, depth);
-    const GlobalView y = view(result_, first_filter, spec_.result, {patches_.pixels, filters_}, y_pitch_, result_map_, {group, zero_});
+    const Value steps =
+        spec_.by_tma() ? blocks_.value * patches_.taps : ir::ceil_div(length, depth);
+    const GlobalView y = view(result_, first_filter, spec_.result, {patches_.pixels, filters_},
+                              y_pitch_, result_map_, {group, zero_});
     loop_.compute({steps, a, w}, [&](int row, const Tile& sums) {
-      loop_.writer().write(y, at + Coord{row, 0}, sums, [&](const Tile& piece, const Point& origin) { return epilogue(first_filter, piece, origin); });
+      loop_.writer().write(y, at + Coord{row, 0}, sums,
+                           [&](const Tile& piece, const Point& origin) {
+                             return epilogue(first_filter, piece, origin);
+                           });
     });
   }
 
@@ -116,12 +141,17 @@ class ImplicitKernel {
     const Value first_step = part_and_group[0] * blocks_.value;
     const Value steps = min(blocks_.value, ir::ceil_div(patches_.pixels, depth) - first_step);
     const Value length = channels_.value * patches_.taps;
-    const GlobalView y = view(other_, group * filters_, spec_.other, {patches_.pixels, filters_}, y_pitch_, other_map_, {group, zero_});
-    const auto x = [&](int row, Value step, Shape shape) { return patch_window(group, (first_step + step) * depth, tap, at[1] + row, shape); };
+    const GlobalView y = view(other_, group * filters_, spec_.other, {patches_.pixels, filters_},
+                              y_pitch_, other_map_, {group, zero_});
+    const auto x = [&](int row, Value step, Shape shape) {
+      return patch_window(group, (first_step + step) * depth, tap, at[1] + row, shape);
+    };
     const Value start = wide(rest[0]) * wide(filters_) * wide(length) + wide(tap * channels_.value);
     const GlobalView parts = view(result_, start, spec_.result, {filters_, columns()}, length);
     loop_.compute({steps, rows_of(y, at[0], first_step), x}, [&](int row, const Tile& sums) {
-      loop_.writer().write(parts, at + Coord{row, 0}, sums, [&](const Tile& piece, const Point&) { return convert(piece, spec_.result_dtype); });
+      loop_.writer().write(parts, at + Coord{row, 0}, sums, [&](const Tile& piece, const Point&) {
+        return convert(piece, spec_.result_dtype);
+      });
     });
   }
 
@@ -138,7 +168,8 @@ class ImplicitKernel {
   Value other_ = pointer_parameter(b_, "other", spec_.patches.dtype);
   Value result_ = pointer_parameter(b_, "result", spec_.result_dtype);
   Value bias_ = spec_.bias ? pointer_parameter(b_, "bias", spec_.bias_dtype) : Value();
-  Value residual_ = spec_.residual ? pointer_parameter(b_, "residual", spec_.residual_dtype) : Value();
+  Value residual_ =
+      spec_.residual ? pointer_parameter(b_, "residual", spec_.residual_dtype) : Value();
   Value x_map_ = map("x_map", spec_.by_tma());
   Value other_map_ = map("other_map", spec_.by_tma());
   Value result_map_ = map("result_map", spec_.stores_by_tma());
@@ -151,9 +182,19 @@ class ImplicitKernel {
 std::vector<Setting> settings_of(ImplicitSpec& spec) {
   std::vector<Setting> all = settings_of(spec.config);
   all.insert(all.end(),
-             {{"dtype", spec.patches.dtype}, {"rank", spec.patches.rank}, {"far", spec.patches.far}, {"gradient", spec.gradient},
-              {"plain", spec.plain}, {"x", spec.x}, {"other", spec.other}, {"result", spec.result}, {"result_dtype", spec.result_dtype},
-              {"bias", spec.bias}, {"bias_dtype", spec.bias_dtype}, {"residual", spec.residual}, {"residual_dtype", spec.residual_dtype},
+             {{"dtype", spec.patches.dtype},
+              {"rank", spec.patches.rank},
+              {"far", spec.patches.far},
+              {"gradient", spec.gradient},
+              {"plain", spec.plain},
+              {"x", spec.x},
+              {"other", spec.other},
+              {"result", spec.result},
+              {"result_dtype", spec.result_dtype},
+              {"bias", spec.bias},
+              {"bias_dtype", spec.bias_dtype},
+              {"residual", spec.residual},
+              {"residual_dtype", spec.residual_dtype},
               {"activation", [&spec] { return std::string(name(spec.activation)); },
                [&spec](std::string_view text) { spec.activation = parse_activation(text); }}});
   return all;
@@ -162,23 +203,33 @@ std::vector<Setting> settings_of(ImplicitSpec& spec) {
 MainLoopPlan plan_implicit(const ImplicitSpec& spec, const Target& target) {
   const DType dtype = spec.patches.dtype;
   require_type("the input of a convolution on the matrix units", dtype, {DType::F16, DType::BF16});
-  for (const DType type : {spec.result_dtype, spec.bias_dtype, spec.residual_dtype}) require_float("a type of the result", type);
+  for (const DType type : {spec.result_dtype, spec.bias_dtype, spec.residual_dtype})
+    require_float("a type of the result", type);
   const int inner = spec.gradient ? 0 : 1;
-  if (spec.x.inner != inner || spec.other.inner != inner || spec.result.inner != 1) fail("its tensors must be channels-last.");
-  if (spec.by_tma() && !spec.plain && spec.patches.rank != 2) fail("TMA gathers windows of two axes.");
-  if (spec.gradient && (spec.config.pipeline.cluster != 1 || spec.stores_by_tma())) fail("the weight gradient takes neither clusters nor store=tma.");
+  if (spec.x.inner != inner || spec.other.inner != inner || spec.result.inner != 1)
+    fail("its tensors must be channels-last.");
+  if (spec.by_tma() && !spec.plain && spec.patches.rank != 2)
+    fail("TMA gathers windows of two axes.");
+  if (spec.gradient && (spec.config.pipeline.cluster != 1 || spec.stores_by_tma()))
+    fail("the weight gradient takes neither clusters nor store=tma.");
   const GemmMatrix x{dtype, spec.x}, other{dtype, spec.other};
-  return plan_main_loop(spec.config, {spec.gradient ? other : x, spec.gradient ? x : other, {spec.result_dtype, spec.result}}, target);
+  return plan_main_loop(
+      spec.config,
+      {spec.gradient ? other : x, spec.gradient ? x : other, {spec.result_dtype, spec.result}},
+      target);
 }
 
 const Family& conv_implicit_family() {
   static const Family family{"conv_implicit", [](std::string_view text, const Target& target) {
-    const auto spec = parse_spec<ImplicitSpec>(text);
-    const MainLoopPlan plan = plan_implicit(spec, target);
-    Builder b(format("conv{}_{}_{}", spec.gradient ? "_weight_grad" : "", name(spec.patches.dtype), join(spec.config.tile, "x")), &target);
-    ImplicitKernel(b, spec, plan).build();
-    return std::move(b).finish();
-  }};
+                               const auto spec = parse_spec<ImplicitSpec>(text);
+                               const MainLoopPlan plan = plan_implicit(spec, target);
+                               Builder b(
+                                   format("conv{}_{}_{}", spec.gradient ? "_weight_grad" : "",
+                                          name(spec.patches.dtype), join(spec.config.tile, "x")),
+                                   &target);
+                               ImplicitKernel(b, spec, plan).build();
+                               return std::move(b).finish();
+                             }};
   return family;
 }
 

@@ -37,9 +37,13 @@ std::vector<Table> tables_of(const Target& target) {
                                        {"tile=64x64x32 waves=2x2", 0.25, 2, false}};
   if (target.has(Feature::Cdna4))
     return {{"atom=16x16x32 copy=direct store=direct min_waves=2",
-             {{"tile=128x128x64 waves=2x2", 0.6, 2, true}, {"tile=128x64x64 waves=2x2", 0.45, 2, true}, four_waves[2]}}};
+             {{"tile=128x128x64 waves=2x2", 0.6, 2, true},
+              {"tile=128x64x64 waves=2x2", 0.45, 2, true},
+              four_waves[2]}}};
   if (target.has(Feature::Cdna)) return {{"atom=16x16x16 store=direct min_waves=2", four_waves}};
-  if (target.has(Feature::Rdna3)) return {{"atom=16x16x16", {{"tile=128x128x32 waves=4x2", 0.45, 2, true}, four_waves[1], four_waves[2]}}};
+  if (target.has(Feature::Rdna3))
+    return {{"atom=16x16x16",
+             {{"tile=128x128x32 waves=4x2", 0.45, 2, true}, four_waves[1], four_waves[2]}}};
   if (target.has(Feature::Amdgpu)) return {{"atom=16x16x16 store=direct", four_waves}};
   return {{"schedule=specialized copy=tma store=tma persistent=yes",
            {{"tile=128x256x64 waves=2x1 atom=64x256x16 stages=4", 1.5, 1, true},
@@ -55,7 +59,8 @@ std::vector<Table> tables_of(const Target& target) {
 // The distance between pixels, if it is the same everywhere and the channels are contiguous.
 std::optional<int64_t> pixel_pitch(const TensorArg& tensor) {
   std::vector<JointAxis> axes;
-  for (int axis = 0; axis + 1 < tensor.rank(); ++axis) axes.push_back({tensor.size(axis), {tensor.stride(axis)}});
+  for (int axis = 0; axis + 1 < tensor.rank(); ++axis)
+    axes.push_back({tensor.size(axis), {tensor.stride(axis)}});
   axes = folded(std::move(axes));
   if (axes.size() > 1 || (tensor.size(-1) > 1 && tensor.stride(-1) != 1)) return std::nullopt;
   const int64_t pitch = axes.empty() ? tensor.size(-1) : axes[0].strides[0];
@@ -63,20 +68,23 @@ std::optional<int64_t> pixel_pitch(const TensorArg& tensor) {
 }
 
 int width_of(const TensorArg& tensor, int64_t group) {
-  return static_cast<int>(std::gcd<int64_t>(run_width(tensor, kChunkBytes / bytes(tensor.dtype)), group));
+  return static_cast<int>(
+      std::gcd<int64_t>(run_width(tensor, kChunkBytes / bytes(tensor.dtype)), group));
 }
 
 // Whether a row of the window is better taken as one tap with many channels.
 bool folds_taps(const ConvProblem& problem) {
   const PatchAxis& last = problem.patches.axes.back();
-  return !problem.gradient && problem.groups() == 1 && problem.channels() < 8 && last.taps > 1 && last.dilation == 1;
+  return !problem.gradient && problem.groups() == 1 && problem.channels() < 8 && last.taps > 1 &&
+         last.dilation == 1;
 }
 
 // Copies x and w with zeros around them, so that a row of a window is whole runs of 16 bytes.
 void fold_taps(Planner& planner, ConvProblem& problem) {
   TensorArg& x = problem.patches.x;
   PatchAxis& last = problem.patches.axes.back();
-  const int64_t channels = round_up<int64_t>(problem.channels(), 8 / std::gcd<int64_t>(last.stride, 8));
+  const int64_t channels =
+      round_up<int64_t>(problem.channels(), 8 / std::gcd<int64_t>(last.stride, 8));
   // Elements past the row are left out by both sides, lest a NaN there meet a zero.
   const int64_t taps = last.taps;
   const auto padded = [&](const TensorArg& tensor, int64_t length, int64_t first) {
@@ -86,11 +94,13 @@ void fold_taps(Planner& planner, ConvProblem& problem) {
     TensorArg made = planner.workspace(tensor.dtype, shape);
     planner.zero(made);
     const int64_t count = std::clamp<int64_t>(length - first, 0, tensor.size(-2));
-    add_copy(planner, narrowed(tensor, -2, 0, count), narrowed(narrowed(made, -2, first, count), -1, 0, tensor.size(-1)));
+    add_copy(planner, narrowed(tensor, -2, 0, count),
+             narrowed(narrowed(made, -2, first, count), -1, 0, tensor.size(-1)));
     made.shape.back() = taps * channels;
     return made;
   };
-  x = narrowed(padded(x, (last.out - 1) * last.stride + taps, last.pad), -2, 0, last.out, last.stride);
+  x = narrowed(padded(x, (last.out - 1) * last.stride + taps, last.pad), -2, 0, last.out,
+               last.stride);
   problem.w = narrowed(padded(problem.w, taps, 0), -2, 0, 1);
   last = {last.out};
 }
@@ -102,30 +112,41 @@ void add_unit_axis(ConvProblem& problem) {
 }
 
 // The corners of the box in which windows start, measured from those of the image.
-std::array<int64_t, 2> corners(const PatchAxis& axis, int64_t in) { return {-axis.pad, (axis.out - 1) * axis.stride - axis.pad + 1 - in}; }
+std::array<int64_t, 2> corners(const PatchAxis& axis, int64_t in) {
+  return {-axis.pad, (axis.out - 1) * axis.stride - axis.pad + 1 - in};
+}
 
-bool is_plain(const ConvProblem& problem) { return problem.patches.is_plain() && pixel_pitch(problem.patches.x); }
+bool is_plain(const ConvProblem& problem) {
+  return problem.patches.is_plain() && pixel_pitch(problem.patches.x);
+}
 
 bool tma_steps_through(const TensorArg& tensor) {
   for (int axis = 0; axis + 1 < tensor.rank(); ++axis)
-    if (tensor.size(axis) > 1 && (tensor.stride(axis) <= 0 || tensor.stride(axis) % 8 != 0 || tensor.stride(axis) >> 38 != 0)) return false;
+    if (tensor.size(axis) > 1 && (tensor.stride(axis) <= 0 || tensor.stride(axis) % 8 != 0 ||
+                                  tensor.stride(axis) >> 38 != 0))
+      return false;
   return tensor.address % kChunkBytes == 0;
 }
 
 // `folded` says that fold_taps has padded the channels.
 std::string_view tma_obstacle(const ConvProblem& problem, bool folded) {
   const Patches& patches = problem.patches;
-  if (!tma_steps_through(patches.x) || (problem.channels() % 8 != 0 && (!folded || patches.pixels() == 1)) || (problem.gradient && (width_of(problem.y, problem.filters()) != 8 || !tma_steps_through(problem.y))))
+  if (!tma_steps_through(patches.x) ||
+      (problem.channels() % 8 != 0 && (!folded || patches.pixels() == 1)) ||
+      (problem.gradient &&
+       (width_of(problem.y, problem.filters()) != 8 || !tma_steps_through(problem.y))))
     return "TMA needs channels in whole runs of 16 bytes";
   if (is_plain(problem)) return "";
   // Some drivers encode the im2col map of a smaller tensor so that copies may fault.
   if (patches.x.elements() < 65536) return "x is too small for TMA to gather from";
   if (patches.axes.size() > 2) return "TMA gathers windows of one or two axes";
-  if (problem.groups() > 1 && problem.channels() % 64 != 0) return "TMA would read into the next group";
+  if (problem.groups() > 1 && problem.channels() % 64 != 0)
+    return "TMA would read into the next group";
   for (size_t i = 0; i < patches.axes.size(); ++i) {
     const PatchAxis& axis = patches.axes[i];
     const auto [low, high] = corners(axis, patches.x.shape[i + 1]);
-    if (axis.stride > 8 || (axis.taps - 1) * axis.dilation > 255 || std::max(std::abs(low), std::abs(high)) > 127)
+    if (axis.stride > 8 || (axis.taps - 1) * axis.dilation > 255 ||
+        std::max(std::abs(low), std::abs(high)) > 127)
       return "the stride, padding or window is too large for TMA";
   }
   return "";
@@ -133,13 +154,19 @@ std::string_view tma_obstacle(const ConvProblem& problem, bool folded) {
 
 TensorMap patch_map(const Patches& patches, std::array<int, 2> box) {
   const TensorArg& x = patches.x;
-  TensorMap map{x.address, 2, {static_cast<uint64_t>(x.size(-1))}, {}, {static_cast<uint32_t>(box[0]), static_cast<uint32_t>(box[1])}, 128};
+  TensorMap map{x.address,
+                2,
+                {static_cast<uint64_t>(x.size(-1))},
+                {},
+                {static_cast<uint32_t>(box[0]), static_cast<uint32_t>(box[1])},
+                128};
   for (const int axis : {2, 1, 0}) {
     map.shape.push_back(x.size(axis));
     map.stride_bytes.push_back(x.size(axis) == 1 ? kChunkBytes : 2 * x.stride(axis));
     if (axis == 0) continue;
     const auto [low, high] = corners(patches.axes[axis - 1], x.size(axis));
-    map.windows.push_back({static_cast<int>(low), static_cast<int>(high), static_cast<uint32_t>(patches.axes[axis - 1].stride)});
+    map.windows.push_back({static_cast<int>(low), static_cast<int>(high),
+                           static_cast<uint32_t>(patches.axes[axis - 1].stride)});
   }
   return map;
 }
@@ -153,7 +180,8 @@ struct Cover {
     const int64_t pixels = problem.patches.pixels();
     batches = problem.groups();
     if (!problem.gradient) {
-      tiles = round_up<int64_t>(ceil_div<int64_t>(pixels, m), config.pipeline.cluster) * ceil_div<int64_t>(problem.filters(), n);
+      tiles = round_up<int64_t>(ceil_div<int64_t>(pixels, m), config.pipeline.cluster) *
+              ceil_div<int64_t>(problem.filters(), n);
       blocks = ceil_div<int64_t>(columns, k);
       steps = blocks * apart;
       return;
@@ -161,7 +189,9 @@ struct Cover {
     tiles = ceil_div<int64_t>(problem.filters(), m) * ceil_div<int64_t>(columns, n);
     batches *= apart;
     const int64_t all_steps = ceil_div<int64_t>(pixels, k);
-    steps = blocks = std::max<int64_t>(ceil_div(all_steps, std::max<int64_t>(int64_t{2} * compute_units / (tiles * batches), 1)), 8);
+    steps = blocks = std::max<int64_t>(
+        ceil_div(all_steps, std::max<int64_t>(int64_t{2} * compute_units / (tiles * batches), 1)),
+        8);
     parts = ceil_div(all_steps, blocks);
     batches *= parts;
   }
@@ -169,21 +199,26 @@ struct Cover {
   int64_t tiles, batches, blocks, steps, parts = 1;
 };
 
-double modelled_seconds(const ConvProblem& problem, const GemmConfig& config, const Row& row, int compute_units) {
+double modelled_seconds(const ConvProblem& problem, const GemmConfig& config, const Row& row,
+                        int compute_units) {
   constexpr double kMultiplyAdds = 2e12;  // each second, on one unit
   constexpr double kTileLatency = 0.6e-6;
   constexpr double kStoreSeconds = 0.04e-9;  // for each element of a tile
   const auto [m, n, k] = config.tile;
   const Cover cover(problem, config, compute_units);
-  const auto rounds = static_cast<double>(ceil_div<int64_t>(cover.tiles * cover.batches, compute_units));
+  const auto rounds =
+      static_cast<double>(ceil_div<int64_t>(cover.tiles * cover.batches, compute_units));
   const double loop = static_cast<double>(cover.steps) * m * n * k / kMultiplyAdds / row.efficiency;
-  return rounds * (loop + (kTileLatency + m * n * kStoreSeconds) / std::min<double>(row.overlap, rounds));
+  return rounds *
+         (loop + (kTileLatency + m * n * kStoreSeconds) / std::min<double>(row.overlap, rounds));
 }
 
 // Makes the copies that the kernel needs of what it reads.
 void prepare(Planner& planner, ConvProblem& problem, bool by_tma) {
-  if (by_tma && folds_taps(problem)) fold_taps(planner, problem);
-  else if (!problem.gradient) problem.w = densified(planner, problem.w);
+  if (by_tma && folds_taps(problem))
+    fold_taps(planner, problem);
+  else if (!problem.gradient)
+    problem.w = densified(planner, problem.w);
   problem.patches.x = with_contiguous_channels(planner, problem.patches.x);
   if (problem.patches.axes.size() == 1) add_unit_axis(problem);
   if (problem.gradient && !pixel_pitch(problem.y)) problem.y = densified(planner, problem.y);
@@ -191,9 +226,12 @@ void prepare(Planner& planner, ConvProblem& problem, bool by_tma) {
   if (problem.residual) problem.residual = densified(planner, *problem.residual);
 }
 
-MemoryForm matrix_form(int inner, int width, int64_t pitch, DType dtype) { return {inner, width, pitch * bytes(dtype) >= kNearStrideBytes}; }
+MemoryForm matrix_form(int inner, int width, int64_t pitch, DType dtype) {
+  return {inner, width, pitch * bytes(dtype) >= kNearStrideBytes};
+}
 
-ImplicitSpec spec_of(const ConvProblem& problem, const GemmConfig& config, const TensorArg& result) {
+ImplicitSpec spec_of(const ConvProblem& problem, const GemmConfig& config,
+                     const TensorArg& result) {
   const TensorArg& x = problem.patches.x;
   const int inner = problem.gradient ? 0 : 1;
   const int64_t length = problem.channels() * problem.patches.taps();
@@ -201,14 +239,18 @@ ImplicitSpec spec_of(const ConvProblem& problem, const GemmConfig& config, const
   spec.x = matrix_form(inner, width_of(x, problem.channels()), pixel_pitch(x).value_or(0), x.dtype);
   if (!spec.plain) spec.x.far = spec.patches.far;
   const TensorArg& y = problem.gradient ? problem.y : result;
-  const MemoryForm of_y = matrix_form(inner, width_of(y, problem.filters()), pixel_pitch(y).value_or(0), DType::F32);
+  const MemoryForm of_y =
+      matrix_form(inner, width_of(y, problem.filters()), pixel_pitch(y).value_or(0), DType::F32);
   const int64_t columns = spec.by_tma() ? problem.channels() : length;
   const DType w_dtype = problem.gradient ? result.dtype : x.dtype;
-  const MemoryForm of_w = matrix_form(1, static_cast<int>(std::gcd<int64_t>(columns, kChunkBytes / bytes(w_dtype))), length, w_dtype);
+  const MemoryForm of_w =
+      matrix_form(1, static_cast<int>(std::gcd<int64_t>(columns, kChunkBytes / bytes(w_dtype))),
+                  length, w_dtype);
   spec.other = problem.gradient ? of_y : of_w;
   spec.result = problem.gradient ? of_w : of_y;
   spec.result_dtype = result.dtype;
-  if (spec.stores_by_tma() && (problem.gradient || spec.result.width != 8)) spec.config.store = StorePath::Direct;
+  if (spec.stores_by_tma() && (problem.gradient || spec.result.width != 8))
+    spec.config.store = StorePath::Direct;
   spec.bias = problem.bias.has_value();
   spec.residual = problem.residual.has_value();
   if (problem.bias) spec.bias_dtype = problem.bias->dtype;
@@ -217,18 +259,32 @@ ImplicitSpec spec_of(const ConvProblem& problem, const GemmConfig& config, const
   return spec;
 }
 
-void add_maps(const ConvProblem& problem, const ImplicitSpec& spec, const MainLoopPlan& plan, const TensorArg& result, std::vector<Argument>& arguments) {
+void add_maps(const ConvProblem& problem, const ImplicitSpec& spec, const MainLoopPlan& plan,
+              const TensorArg& result, std::vector<Argument>& arguments) {
   const Patches& patches = problem.patches;
   const auto by_pixels = [&](int which, const TensorArg& tensor, int64_t columns) {
-    const MatrixArgument matrix{tensor.address, tensor.dtype, {patches.pixels(), columns}, {pixel_pitch(tensor).value_or(0), 1}, {problem.groups() > 1 ? columns : 0, 0}};
-    return plan.tensor_map(which, problem.gradient ? matrix.transposed() : matrix, {problem.groups(), 1});
+    const MatrixArgument matrix{tensor.address,
+                                tensor.dtype,
+                                {patches.pixels(), columns},
+                                {pixel_pitch(tensor).value_or(0), 1},
+                                {problem.groups() > 1 ? columns : 0, 0}};
+    return plan.tensor_map(which, problem.gradient ? matrix.transposed() : matrix,
+                           {problem.groups(), 1});
   };
   const int of_x = problem.gradient ? 1 : 0;
-  arguments.emplace_back(spec.plain ? by_pixels(of_x, patches.x, problem.channels()) : patch_map(patches, tma_box(plan.pipeline.channels[of_x], spec.config.pipeline.cluster)));
+  arguments.emplace_back(spec.plain ? by_pixels(of_x, patches.x, problem.channels())
+                                    : patch_map(patches, tma_box(plan.pipeline.channels[of_x],
+                                                                 spec.config.pipeline.cluster)));
   const TensorArg& w = problem.w;
   const int64_t tap_pitch = w.stride(1) / patches.taps();
-  const MatrixArgument filters{w.address, w.dtype, {problem.filters(), problem.channels()}, {w.stride(1), 1}, {w.stride(0), tap_pitch}};
-  arguments.emplace_back(problem.gradient ? by_pixels(0, problem.y, problem.filters()) : plan.tensor_map(1, filters, {problem.groups(), patches.taps()}));
+  const MatrixArgument filters{w.address,
+                               w.dtype,
+                               {problem.filters(), problem.channels()},
+                               {w.stride(1), 1},
+                               {w.stride(0), tap_pitch}};
+  arguments.emplace_back(problem.gradient
+                             ? by_pixels(0, problem.y, problem.filters())
+                             : plan.tensor_map(1, filters, {problem.groups(), patches.taps()}));
   if (spec.stores_by_tma()) arguments.emplace_back(by_pixels(2, result, problem.filters()));
 }
 
@@ -242,11 +298,19 @@ std::vector<Candidate> implicit_candidates(const ConvProblem& problem, const Mac
     ConvProblem seen = problem;
     Planner scratch(machine, 0);
     prepare(scratch, seen, by_tma);
-    const bool runs = width_of(seen.patches.x, seen.channels()) == 8 && !seen.patches.form().far && (!seen.gradient || width_of(seen.y, seen.filters()) == 8);
+    const bool runs = width_of(seen.patches.x, seen.channels()) == 8 && !seen.patches.form().far &&
+                      (!seen.gradient || width_of(seen.y, seen.filters()) == 8);
     for (const Row& row : table.rows) {
-      const auto config = parse_spec<GemmConfig>(format("dies={} {} {}", machine.target.dies, table.common, row.settings));
-      const std::string_view obstacle = by_tma ? tma_obstacle(seen, folds_taps(problem)) : row.needs_runs && !runs ? "it needs near channels in runs of 16 bytes" : "";
-      all.push_back({to_string(config), modelled_seconds(seen, config, row, machine.compute_units) * (runs || by_tma ? 1 : 3), std::string(obstacle)});
+      const auto config = parse_spec<GemmConfig>(
+          format("dies={} {} {}", machine.target.dies, table.common, row.settings));
+      const std::string_view obstacle = by_tma ? tma_obstacle(seen, folds_taps(problem))
+                                        : row.needs_runs && !runs
+                                            ? "it needs near channels in runs of 16 bytes"
+                                            : "";
+      all.push_back(
+          {to_string(config),
+           modelled_seconds(seen, config, row, machine.compute_units) * (runs || by_tma ? 1 : 3),
+           std::string(obstacle)});
     }
   }
   return all;
@@ -262,14 +326,19 @@ void add_implicit(Planner& planner, ConvProblem problem, std::string_view text) 
   if (problem.patches.x.elements() == 0) fail("x is empty, which only the direct kernel takes.");
   const bool folds = folds_taps(problem);
   prepare(planner, problem, by_tma);
-  if (const std::string_view why = tma_obstacle(problem, folds); by_tma && !why.empty()) fail("{}.", why);
+  if (const std::string_view why = tma_obstacle(problem, folds); by_tma && !why.empty())
+    fail("{}.", why);
 
   const Cover cover(problem, config, planner.machine.compute_units);
   const TensorArg& wanted = problem.gradient ? problem.w : problem.y;
-  const bool in_place = problem.gradient ? cover.parts == 1 && is_dense(wanted) && wanted.address % kChunkBytes == 0 : pixel_pitch(wanted).has_value();
+  const bool in_place =
+      problem.gradient ? cover.parts == 1 && is_dense(wanted) && wanted.address % kChunkBytes == 0
+                       : pixel_pitch(wanted).has_value();
   Extents parts = wanted.shape;
   parts.insert(parts.begin(), cover.parts);
-  const TensorArg result = in_place ? wanted : problem.gradient ? planner.workspace(DType::F32, parts) : planner.workspace(wanted.dtype, wanted.shape);
+  const TensorArg result = in_place           ? wanted
+                           : problem.gradient ? planner.workspace(DType::F32, parts)
+                                              : planner.workspace(wanted.dtype, wanted.shape);
   const ImplicitSpec spec = spec_of(problem, config, result);
   const std::string spec_words = spec_text(spec);
   const auto plan = plans.get(spec_words, target, [&] { return plan_implicit(spec, target); });
@@ -279,14 +348,20 @@ void add_implicit(Planner& planner, ConvProblem problem, std::string_view text) 
   problem.patches.add_arguments(arguments);
   Divisor::add_arguments(arguments, problem.channels());
   Divisor::add_arguments(arguments, cover.blocks);
-  for (const int64_t value : {problem.filters(), problem.groups(), cover.batches}) arguments.emplace_back(int32_argument(value));
-  arguments.insert(arguments.end(), {Scalar::of(pixel_pitch(problem.patches.x).value_or(0)), Scalar::of(pixel_pitch(problem.gradient ? problem.y : result).value_or(0)),
-                                     Pointer{(problem.gradient ? problem.y : problem.w).address}, Pointer{result.address}});
+  for (const int64_t value : {problem.filters(), problem.groups(), cover.batches})
+    arguments.emplace_back(int32_argument(value));
+  arguments.insert(
+      arguments.end(),
+      {Scalar::of(pixel_pitch(problem.patches.x).value_or(0)),
+       Scalar::of(pixel_pitch(problem.gradient ? problem.y : result).value_or(0)),
+       Pointer{(problem.gradient ? problem.y : problem.w).address}, Pointer{result.address}});
   for (const std::optional<TensorArg>& added : {problem.bias, problem.residual})
     if (added) arguments.emplace_back(Pointer{added->address});
   if (by_tma) add_maps(problem, spec, *plan, result, arguments);
   planner.add({&conv_implicit_family(), spec_words, std::move(launch), config.persistent});
-  if (!in_place) problem.gradient ? add_sum_of_parts(planner, result, wanted) : add_copy(planner, result, wanted);
+  if (!in_place)
+    problem.gradient ? add_sum_of_parts(planner, result, wanted)
+                     : add_copy(planner, result, wanted);
 }
 
 }  // namespace rocke

@@ -24,14 +24,18 @@ std::vector<Candidate> candidates_of(const ConvProblem& problem, const Machine& 
 
 void add_conv(Planner& planner, const ConvProblem& problem, std::string config) {
   if (config.empty())
-    config = std::ranges::min(candidates_of(problem, planner.machine), {}, [](const Candidate& c) { return std::pair(!c.obstacle.empty(), c.cost); }).config;
-  config.find("pixels") == std::string::npos ? add_implicit(planner, problem, config) : add_direct(planner, problem, config);
+    config = std::ranges::min(candidates_of(problem, planner.machine), {}, [](const Candidate& c) {
+               return std::pair(!c.obstacle.empty(), c.cost);
+             }).config;
+  config.find("pixels") == std::string::npos ? add_implicit(planner, problem, config)
+                                             : add_direct(planner, problem, config);
 }
 
 int64_t groups_of(const Call& call, int64_t channels, int64_t filters) {
   const auto groups = call.get<int64_t>("groups", 1);
   if (groups < 1 || channels % groups != 0 || filters % groups != 0)
-    fail("groups is {}, but must divide both the {} channels and the {} filters.", groups, channels, filters);
+    fail("groups is {}, but must divide both the {} channels and the {} filters.", groups, channels,
+         filters);
   check_range("the number of filters", filters, 0, tile::kMaxExtent / 2);
   return groups;
 }
@@ -39,11 +43,18 @@ int64_t groups_of(const Call& call, int64_t channels, int64_t filters) {
 // With no y yet.
 ConvProblem checked_problem(const Call& call, const TensorArg& x, const TensorArg& w) {
   const int rank = spatial_rank("x", x.shape);
-  if (w.rank() != rank + 2) fail("w has shape {}, but must have as many axes as x, whose shape is {}.", shape_text(w.shape), shape_text(x.shape));
+  if (w.rank() != rank + 2)
+    fail("w has shape {}, but must have as many axes as x, whose shape is {}.", shape_text(w.shape),
+         shape_text(x.shape));
   const int64_t groups = groups_of(call, x.size(-1), w.size(0));
   if (w.size(-1) * groups != x.size(-1))
-    fail("x has {} channels, so with groups={} the last axis of w must have {}, not {}. Both are channels-last.", x.size(-1), groups, x.size(-1) / groups, w.size(-1));
-  ConvProblem problem{{x, window_axes(call, x.shape, Extents(w.shape.begin() + 1, w.shape.end() - 1))}, with_axis(w, 0)};
+    fail(
+        "x has {} channels, so with groups={} the last axis of w must have {}, not {}. Both are "
+        "channels-last.",
+        x.size(-1), groups, x.size(-1) / groups, w.size(-1));
+  ConvProblem problem{
+      {x, window_axes(call, x.shape, Extents(w.shape.begin() + 1, w.shape.end() - 1))},
+      with_axis(w, 0)};
   if (w.size(0) > 0) problem.w = split_axis(w, 0, w.size(0) / groups);
   return problem;
 }
@@ -71,10 +82,13 @@ Operation with_problem(Operation op, ConvProblem (*problem)(const Call&)) {
   op.options.insert(op.options.end(), {{"groups", Integer}, {"out_dtype", Type}});
   op.flops = [problem](const Call& call) { return 2 * problem(call).multiply_adds(); };
   if (op.plan) return op;
-  op.candidates = [problem](const Call& call, const Machine& machine) { return candidates_of(problem(call), machine); };
+  op.candidates = [problem](const Call& call, const Machine& machine) {
+    return candidates_of(problem(call), machine);
+  };
   op.plan = [problem](const Call& call, std::string_view config, Planner& planner) {
     const ConvProblem made = problem(call);
-    made.gradient && made.patches.pixels() == 0 ? add_clear(planner, made.w) : add_conv(planner, made, std::string(config));
+    made.gradient&& made.patches.pixels() == 0 ? add_clear(planner, made.w)
+                                               : add_conv(planner, made, std::string(config));
   };
   return op;
 }
@@ -82,15 +96,22 @@ Operation with_problem(Operation op, ConvProblem (*problem)(const Call&)) {
 Operation forward_operation(int rank, std::vector<std::string> samples) {
   const auto check = [rank](Call& call) {
     check_types(call, "x", "w");
-    const TensorArg& x = require_rank(call, "x", rank + 2, format("[N, {}, C]", std::array{"W", "H, W", "D, H, W"}[rank - 1]));
-    const Extents shape = checked_problem(call, x, call["w"]).patches.result_shape(call["w"].size(0));
+    const TensorArg& x = require_rank(
+        call, "x", rank + 2, format("[N, {}, C]", std::array{"W", "H, W", "D, H, W"}[rank - 1]));
+    const Extents shape =
+        checked_problem(call, x, call["w"]).patches.result_shape(call["w"].size(0));
     require_shape(call, "bias", {shape.back()});
-    for (const std::string_view name : {"bias", "residual"}) require_float_broadcast(call, name, shape);
+    for (const std::string_view name : {"bias", "residual"})
+      require_float_broadcast(call, name, shape);
     check_result(call, x.dtype, shape);
     forward_problem(call);
   };
   return with_problem({.name = format("conv{}d", rank),
-                       .ports = {{"x"}, {"w"}, {.name = "bias", .optional = true}, {.name = "residual", .optional = true, .in_place = true}, {"out", Port::Role::Output}},
+                       .ports = {{"x"},
+                                 {"w"},
+                                 {.name = "bias", .optional = true},
+                                 {.name = "residual", .optional = true, .in_place = true},
+                                 {"out", Port::Role::Output}},
                        .options = {{"activation", Text}},
                        .check = check,
                        .samples = std::move(samples)},
@@ -111,14 +132,19 @@ ConvProblem weight_problem(const Call& call) {
   return problem;
 }
 
-ConvProblem data_problem(const Call& call) { return gradient_problem(call, call["out"], call["w"]); }
+ConvProblem data_problem(const Call& call) {
+  return gradient_problem(call, call["out"], call["w"]);
+}
 
 // The shape [first, option..., last], or that of out.
 Extents gradient_shape(const Call& call, std::string_view option, int64_t first, int64_t last) {
   const int rank = spatial_rank("dy", call["dy"].shape);
   if (!call.has(option) && !call.has("out")) fail("it needs {}, or out=.", option);
-  if (!call.has(option) && call["out"].rank() != rank + 2) fail("out must have as many axes as dy.");
-  Extents shape = call.has(option) ? per_axis(call, option, rank) : Extents(call["out"].shape.begin() + 1, call["out"].shape.end() - 1);
+  if (!call.has(option) && call["out"].rank() != rank + 2)
+    fail("out must have as many axes as dy.");
+  Extents shape = call.has(option)
+                      ? per_axis(call, option, rank)
+                      : Extents(call["out"].shape.begin() + 1, call["out"].shape.end() - 1);
   shape.insert(shape.begin(), first);
   shape.push_back(last);
   return shape;
@@ -132,7 +158,8 @@ std::vector<ConvProblem> phases_of(const ConvProblem& forward) {
   std::vector<int> order(last + 1);
   std::iota(order.begin(), order.end(), 0);
   std::swap(order[1], order[last]);
-  std::vector<ConvProblem> phases = {{{forward.y, {}}, permuted(forward.w, order), forward.patches.x}};
+  std::vector<ConvProblem> phases = {
+      {{forward.y, {}}, permuted(forward.w, order), forward.patches.x}};
   for (int i = 0; i < std::ssize(forward.patches.axes); ++i) {
     const PatchAxis& axis = forward.patches.axes[i];
     const int64_t in = forward.patches.x.size(i + 1);
@@ -147,10 +174,12 @@ std::vector<ConvProblem> phases_of(const ConvProblem& forward) {
       for (ConvProblem phase : phases) {
         phase.y = narrowed(phase.y, i + 1, first, ceil_div(in - first, axis.stride), axis.stride);
         phase.w = narrowed(phase.w, i + 2, tap + (taps - 1) * period, taps, -period);
-        phase.patches.axes.push_back({phase.y.size(i + 1), taps, 1, dilation, (reach - first) / axis.stride});
+        phase.patches.axes.push_back(
+            {phase.y.size(i + 1), taps, 1, dilation, (reach - first) / axis.stride});
         finer.push_back(std::move(phase));
       }
-      if (finer.size() > kMostPhases) fail("its strides and window make more than {} phases.", kMostPhases);
+      if (finer.size() > kMostPhases)
+        fail("its strides and window make more than {} phases.", kMostPhases);
     }
     phases = std::move(finer);
   }
@@ -186,18 +215,22 @@ std::vector<Candidate> data_gradient_candidates(const Call& call, const Machine&
 }  // namespace
 
 const Operation& conv1d_operation() {
-  static const Operation op = forward_operation(1, {"x=bf16[8,4096,512] w=bf16[512,4,1] bias=bf16[512] groups=512 padding=[3,0] activation=silu"});
+  static const Operation op =
+      forward_operation(1, {"x=bf16[8,4096,512] w=bf16[512,4,1] bias=bf16[512] groups=512 "
+                            "padding=[3,0] activation=silu"});
   return op;
 }
 
 const Operation& conv2d_operation() {
-  static const Operation op = forward_operation(2, {"x=bf16[64,28,28,128] w=bf16[128,3,3,128] bias=f32[128] padding=1 activation=relu",
-                                                    "x=f16[64,224,224,3] w=f16[64,7,7,3] stride=2 padding=3"});
+  static const Operation op = forward_operation(
+      2, {"x=bf16[64,28,28,128] w=bf16[128,3,3,128] bias=f32[128] padding=1 activation=relu",
+          "x=f16[64,224,224,3] w=f16[64,7,7,3] stride=2 padding=3"});
   return op;
 }
 
 const Operation& conv3d_operation() {
-  static const Operation op = forward_operation(3, {"x=f16[2,16,32,32,64] w=f16[64,3,3,3,64] padding=1"});
+  static const Operation op =
+      forward_operation(3, {"x=f16[2,16,32,32,64] w=f16[64,3,3,3,64] padding=1"});
   return op;
 }
 
@@ -206,16 +239,19 @@ const Operation& conv_data_grad_operation() {
       {.name = "conv_data_grad",
        .ports = {{"dy"}, {"w"}, {"out", Port::Role::Output}},
        .options = {{"input_size", Integers}},
-       .check = [](Call& call) {
-         check_types(call, "dy", "w");
-         spatial_rank("dy", call["dy"].shape);
-         spatial_rank("w", call["w"].shape);
-         const int64_t groups = call.get<int64_t>("groups", 1);
-         check_range("groups", groups, 1, 1 << 30);
-         check_range("the number of channels of a group", call["w"].size(-1), 0, 1 << 30);
-         check_result(call, call["dy"].dtype, gradient_shape(call, "input_size", call["dy"].size(0), call["w"].size(-1) * groups));
-         data_problem(call);
-       },
+       .check =
+           [](Call& call) {
+             check_types(call, "dy", "w");
+             spatial_rank("dy", call["dy"].shape);
+             spatial_rank("w", call["w"].shape);
+             const int64_t groups = call.get<int64_t>("groups", 1);
+             check_range("groups", groups, 1, 1 << 30);
+             check_range("the number of channels of a group", call["w"].size(-1), 0, 1 << 30);
+             check_result(call, call["dy"].dtype,
+                          gradient_shape(call, "input_size", call["dy"].size(0),
+                                         call["w"].size(-1) * groups));
+             data_problem(call);
+           },
        .candidates = data_gradient_candidates,
        .plan = plan_data_gradient,
        .samples = {"dy=bf16[64,28,28,128] w=bf16[128,3,3,128] input_size=28 padding=1"}},
@@ -228,15 +264,18 @@ const Operation& conv_weight_grad_operation() {
       {.name = "conv_weight_grad",
        .ports = {{"x"}, {"dy"}, {"out", Port::Role::Output}},
        .options = {{"kernel_size", Integers}},
-       .check = [](Call& call) {
-         check_types(call, "x", "dy");
-         spatial_rank("x", call["x"].shape);
-         spatial_rank("dy", call["dy"].shape);
-         const int64_t channels = call["x"].size(-1);
-         const int64_t filters = call["dy"].size(-1);
-         check_result(call, call["x"].dtype, gradient_shape(call, "kernel_size", filters, channels / groups_of(call, channels, filters)));
-         weight_problem(call);
-       },
+       .check =
+           [](Call& call) {
+             check_types(call, "x", "dy");
+             spatial_rank("x", call["x"].shape);
+             spatial_rank("dy", call["dy"].shape);
+             const int64_t channels = call["x"].size(-1);
+             const int64_t filters = call["dy"].size(-1);
+             check_result(call, call["x"].dtype,
+                          gradient_shape(call, "kernel_size", filters,
+                                         channels / groups_of(call, channels, filters)));
+             weight_problem(call);
+           },
        .samples = {"x=bf16[64,28,28,128] dy=bf16[64,28,28,128] kernel_size=3 padding=1"}},
       weight_problem);
   return op;

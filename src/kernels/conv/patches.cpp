@@ -36,7 +36,9 @@ Extents Patches::result_shape(int64_t last) const {
 
 bool Patches::is_plain() const {
   for (size_t i = 0; i < axes.size(); ++i)
-    if (axes[i].taps != 1 || axes[i].stride != 1 || axes[i].pad != 0 || axes[i].out != x.shape[i + 1]) return false;
+    if (axes[i].taps != 1 || axes[i].stride != 1 || axes[i].pad != 0 ||
+        axes[i].out != x.shape[i + 1])
+      return false;
   return true;
 }
 
@@ -46,14 +48,17 @@ PatchForm Patches::form() const {
 }
 
 void Patches::add_arguments(std::vector<Argument>& arguments) const {
-  if (pixels() > tile::kMaxExtent) fail("it has {} pixels; the limit is {}. Split the batch.", pixels(), tile::kMaxExtent);
+  if (pixels() > tile::kMaxExtent)
+    fail("it has {} pixels; the limit is {}. Split the batch.", pixels(), tile::kMaxExtent);
   const auto step = [&](size_t axis) { return Scalar::of(x.strides[axis] * bytes(x.dtype)); };
-  arguments.insert(arguments.end(), {Pointer{x.address}, int32_argument(span_of(x)), int32_argument(pixels()), int32_argument(taps()), step(0)});
+  arguments.insert(arguments.end(), {Pointer{x.address}, int32_argument(span_of(x)),
+                                     int32_argument(pixels()), int32_argument(taps()), step(0)});
   for (size_t i = 0; i < axes.size(); ++i) {
     const PatchAxis& axis = axes[i];
     Divisor::add_arguments(arguments, axis.out);
     Divisor::add_arguments(arguments, axis.taps);
-    for (const int64_t value : {x.shape[i + 1], axis.stride, axis.dilation, axis.pad}) arguments.emplace_back(int32_argument(value));
+    for (const int64_t value : {x.shape[i + 1], axis.stride, axis.dilation, axis.pad})
+      arguments.emplace_back(int32_argument(value));
     arguments.emplace_back(step(i + 1));
   }
 }
@@ -69,7 +74,9 @@ void Divisor::add_arguments(std::vector<Argument>& arguments, int64_t divisor) {
   const auto by = static_cast<uint64_t>(std::max<int64_t>(divisor, 1));
   const auto shift = static_cast<int>(std::bit_width(by - 1));
   const uint64_t factor = (((uint64_t{1} << shift) - by) << 32) / by + 1;
-  arguments.insert(arguments.end(), {int32_argument(divisor), Scalar::of(static_cast<uint32_t>(factor)), int32_argument(shift)});
+  arguments.insert(
+      arguments.end(),
+      {int32_argument(divisor), Scalar::of(static_cast<uint32_t>(factor)), int32_argument(shift)});
 }
 
 std::array<Value, 2> Divisor::divide(Value index) const {
@@ -77,7 +84,8 @@ std::array<Value, 2> Divisor::divide(Value index) const {
   return {quotient, index - quotient * value};
 }
 
-PatchReader::PatchReader(Builder& b, const PatchForm& form) : index_(form.far ? DType::I64 : DType::I32) {
+PatchReader::PatchReader(Builder& b, const PatchForm& form)
+    : index_(form.far ? DType::I64 : DType::I32) {
   check_range("rank", form.rank, 1, 3);
   require_float("dtype", form.dtype);
   base = pointer_parameter(b, "x", form.dtype);
@@ -86,13 +94,22 @@ PatchReader::PatchReader(Builder& b, const PatchForm& form) : index_(form.far ? 
   taps = b.parameter("taps", DType::I32);
   image_step_ = b.parameter("image_step", DType::I64);
   for (int i = 0; i < form.rank; ++i) {
-    const auto number = [&](const char* name, DType type = DType::I32) { return b.parameter(format("{}{}", name, i), type); };
-    axes_.push_back({{b, format("out{}", i)}, {b, format("taps{}", i)}, number("in"), number("stride"), number("dilation"),
-                     number("pad"), number("step", DType::I64)});
+    const auto number = [&](const char* name, DType type = DType::I32) {
+      return b.parameter(format("{}{}", name, i), type);
+    };
+    axes_.push_back({{b, format("out{}", i)},
+                     {b, format("taps{}", i)},
+                     number("in"),
+                     number("stride"),
+                     number("dilation"),
+                     number("pad"),
+                     number("step", DType::I64)});
   }
 }
 
-Value PatchReader::scaled(Value index, Value step) const { return convert(index, index_) * convert(step, index_); }
+Value PatchReader::scaled(Value index, Value step) const {
+  return convert(index, index_) * convert(step, index_);
+}
 
 PatchReader::Position PatchReader::pixel(Value index) const {
   Position made{std::vector<Value>(axes_.size()), index.builder->zero(index_), index < pixels};
@@ -120,7 +137,8 @@ PatchReader::Position PatchReader::tap(Value index) const {
 
 Value PatchReader::inside(const Position& pixel, const Position& tap) const {
   Value all = pixel.exists & tap.exists;
-  for (size_t i = 0; i < axes_.size(); ++i) all = all & base.builder->op(Opcode::CmpUlt, {pixel.at[i] + tap.at[i], axes_[i].in});
+  for (size_t i = 0; i < axes_.size(); ++i)
+    all = all & base.builder->op(Opcode::CmpUlt, {pixel.at[i] + tap.at[i], axes_[i].in});
   return all;
 }
 
@@ -128,7 +146,8 @@ Value PatchReader::offset(const Position& pixel, const Position& tap, Value chan
   return pixel.offset + (tap.offset + convert(channel, index_) * bytes(base.type().element));
 }
 
-Value PatchReader::read(const Position& pixel, const Position& tap, Value channel, int count) const {
+Value PatchReader::read(const Position& pixel, const Position& tap, Value channel,
+                        int count) const {
   return read_if(inside(pixel, tap), advance(base, offset(pixel, tap, channel)), count);
 }
 

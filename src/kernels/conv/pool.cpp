@@ -1,4 +1,5 @@
-// Max and average pooling, and im2col. A thread walks the window of one pixel, for a run of channels.
+// Max and average pooling, and im2col. A thread walks the window of one pixel, for a run of
+// channels.
 #include <cmath>
 
 #include "kernels/conv/geometry.h"
@@ -26,7 +27,11 @@ struct PoolSpec {
 };
 
 std::vector<Setting> settings_of(PoolSpec& spec) {
-  return {{"function", spec.function, kNames}, {"dtype", spec.patches.dtype}, {"rank", spec.patches.rank}, {"far", spec.patches.far}, {"width", spec.width}};
+  return {{"function", spec.function, kNames},
+          {"dtype", spec.patches.dtype},
+          {"rank", spec.patches.rank},
+          {"far", spec.patches.far},
+          {"width", spec.width}};
 }
 
 ir::KernelDef build_pool(std::string_view text, const Target& target) {
@@ -40,25 +45,35 @@ ir::KernelDef build_pool(std::string_view text, const Target& target) {
   const Value out = pointer_parameter(b, "out", dtype);
   // An average counts the taps within these bounds.
   std::vector<Point> counted;
-  for (int i = 0; i < spec.patches.rank; ++i) counted.push_back({b.parameter(format("first{}", i), DType::I32), b.parameter(format("end{}", i), DType::I32)});
+  for (int i = 0; i < spec.patches.rank; ++i)
+    counted.push_back({b.parameter(format("first{}", i), DType::I32),
+                       b.parameter(format("end{}", i), DType::I32)});
 
   const Point job = runs.divide(linear_workgroup(b) * kPoolThreads + b.op(Opcode::ThreadIdX));
   const PatchReader::Position pixel = patches.pixel(job[0]);
   const auto write = [&](Value row, Value values) {
-    write_if(pixel.exists, offset_by(out, (row * wide(runs.value) + wide(job[1])) * spec.width), convert(values, dtype));
+    write_if(pixel.exists, offset_by(out, (row * wide(runs.value) + wide(job[1])) * spec.width),
+             convert(values, dtype));
   };
-  Value total = b.real(spec.function == Function::MaxPool ? -HUGE_VAL : 0, ir::Type::vector(DType::F32, spec.width));
+  Value total = b.real(spec.function == Function::MaxPool ? -HUGE_VAL : 0,
+                       ir::Type::vector(DType::F32, spec.width));
   Value count = b.integer(0);
   b.loop(b.integer(0), patches.taps, b.integer(1), {&total, &count}, [&](Value index) {
     const PatchReader::Position tap = patches.tap(index);
     const Value x = patches.read(pixel, tap, job[1] * spec.width, spec.width);
-    if (spec.function == Function::Im2col) return write(wide(job[0]) * wide(patches.taps) + wide(index), x);
+    if (spec.function == Function::Im2col)
+      return write(wide(job[0]) * wide(patches.taps) + wide(index), x);
     Value counts = tap.exists;
-    for (int i = 0; i < spec.patches.rank; ++i) counts = counts & (pixel.at[i] + tap.at[i] >= counted[i][0]) & (pixel.at[i] + tap.at[i] < counted[i][1]);
+    for (int i = 0; i < spec.patches.rank; ++i)
+      counts = counts & (pixel.at[i] + tap.at[i] >= counted[i][0]) &
+               (pixel.at[i] + tap.at[i] < counted[i][1]);
     count = count + convert(counts, DType::I32);
-    total = spec.function == Function::AvgPool ? total + convert(x, DType::F32) : select(counts, larger(total, convert(x, DType::F32)), total);
+    total = spec.function == Function::AvgPool
+                ? total + convert(x, DType::F32)
+                : select(counts, larger(total, convert(x, DType::F32)), total);
   });
-  if (spec.function == Function::AvgPool) total = total * splat(1.0 / convert(count, DType::F32), spec.width);
+  if (spec.function == Function::AvgPool)
+    total = total * splat(1.0 / convert(count, DType::F32), spec.width);
   if (spec.function != Function::Im2col) write(wide(job[0]), total);
   return std::move(b).finish();
 }
@@ -73,7 +88,8 @@ Patches patches_of(const Call& call, Function function) {
   Patches patches{x, window_axes(call, x.shape, taps, taps, call.get<bool>("ceil_mode"))};
   const auto padding = padding_of(call, rank);
   for (int i = 0; i < rank; ++i)
-    if (x.size(i + 1) == 0 || std::max(padding[i][0], padding[i][1]) > (taps[i] - 1) * patches.axes[i].dilation)
+    if (x.size(i + 1) == 0 ||
+        std::max(padding[i][0], padding[i][1]) > (taps[i] - 1) * patches.axes[i].dilation)
       fail("along spatial axis {} a window would hold nothing but padding. Pad less.", i);
   return patches;
 }
@@ -94,17 +110,22 @@ void plan(const Call& call, Function function, Planner& planner) {
   const PoolSpec spec{function, patches.form(), run_width(x, 16 / bytes(x.dtype))};
   const int64_t runs = x.size(-1) / spec.width;
   const TensorArg& out = call["out"];
-  if (patches.pixels() * runs > kMaxExtent) fail("it would take {} threads; the limit is {}. Split the batch.", patches.pixels() * runs, kMaxExtent);
+  if (patches.pixels() * runs > kMaxExtent)
+    fail("it would take {} threads; the limit is {}. Split the batch.", patches.pixels() * runs,
+         kMaxExtent);
   const bool in_place = is_dense(out) && out.address % 16 == 0;
   const TensorArg result = in_place ? out : planner.workspace(out.dtype, out.shape);
-  LaunchPlan launch{linear_grid(ceil_div<int64_t>(patches.pixels() * runs, kPoolThreads)), {kPoolThreads}};
+  LaunchPlan launch{linear_grid(ceil_div<int64_t>(patches.pixels() * runs, kPoolThreads)),
+                    {kPoolThreads}};
   patches.add_arguments(launch.arguments);
   Divisor::add_arguments(launch.arguments, runs);
   launch.arguments.emplace_back(Pointer{result.address});
   const bool padding_counts = function == Function::AvgPool && call.get("count_include_pad", true);
   int axis = 1;
   for (const auto& [before, after] : padding_of(call, spec.patches.rank))
-    launch.arguments.insert(launch.arguments.end(), {int32_argument(padding_counts ? -before : 0), int32_argument(x.size(axis++) + (padding_counts ? after : 0))});
+    launch.arguments.insert(launch.arguments.end(),
+                            {int32_argument(padding_counts ? -before : 0),
+                             int32_argument(x.size(axis++) + (padding_counts ? after : 0))});
   planner.add({&pool_family(), spec_text(spec), std::move(launch)});
   if (!in_place) add_copy(planner, result, out);
 }
@@ -114,15 +135,20 @@ Operation pool_operation(Function function, std::vector<OptionInfo> options) {
   return {.name = std::string(kNames[static_cast<size_t>(function)]),
           .ports = {{"x"}, {"out", Port::Role::Output}},
           .options = with_window_options(std::move(options)),
-          .check = [function](Call& call) {
-            const Patches patches = patches_of(call, function);
-            call.output("out", patches.x.dtype, patches.result_shape(patches.x.size(-1) * (function == Function::Im2col ? patches.taps() : 1)));
-          },
+          .check =
+              [function](Call& call) {
+                const Patches patches = patches_of(call, function);
+                call.output(
+                    "out", patches.x.dtype,
+                    patches.result_shape(patches.x.size(-1) *
+                                         (function == Function::Im2col ? patches.taps() : 1)));
+              },
           .candidates = [](const Call&, const Machine&) { return std::vector<Candidate>(1); },
-          .plan = [function](const Call& call, std::string_view config, Planner& planner) {
-            if (!config.empty()) fail("it has no configuration to choose.");
-            plan(call, function, planner);
-          },
+          .plan =
+              [function](const Call& call, std::string_view config, Planner& planner) {
+                if (!config.empty()) fail("it has no configuration to choose.");
+                plan(call, function, planner);
+              },
           .samples = {"x=bf16[64,112,112,64] kernel_size=3 stride=2 padding=1"}};
 }
 
@@ -134,7 +160,9 @@ const Operation& max_pool_operation() {
 }
 
 const Operation& avg_pool_operation() {
-  static const Operation op = pool_operation(Function::AvgPool, {{"ceil_mode", OptionKind::Flag}, {"count_include_pad", OptionKind::Flag}});
+  static const Operation op =
+      pool_operation(Function::AvgPool,
+                     {{"ceil_mode", OptionKind::Flag}, {"count_include_pad", OptionKind::Flag}});
   return op;
 }
 

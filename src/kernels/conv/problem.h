@@ -19,7 +19,9 @@ struct ConvProblem {
   int64_t groups() const { return w.size(0); }
   int64_t filters() const { return w.size(1); }
   int64_t channels() const { return w.size(-1); }
-  double multiply_adds() const { return static_cast<double>(patches.pixels()) * static_cast<double>(w.elements()); }
+  double multiply_adds() const {
+    return static_cast<double>(patches.pixels()) * static_cast<double>(w.elements());
+  }
 };
 
 // On the matrix units, as a product with the matrix of patches.

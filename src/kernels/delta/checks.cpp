@@ -19,7 +19,8 @@ void check_tokens(Call& call, const std::vector<std::string_view>& leading) {
   const TensorArg& q = require_rank(call, "q", rank, axes);
   const TensorArg& v = require_rank(call, "v", rank, axes);
   for (const std::string_view name : {"q", "g", "beta"}) require_float(name, call[name].dtype);
-  for (const std::string_view name : {"k", "v"}) require_type(format("{}, like q,", name), call[name].dtype, {q.dtype});
+  for (const std::string_view name : {"k", "v"})
+    require_type(format("{}, like q,", name), call[name].dtype, {q.dtype});
   require_shape(call, "k", q.shape);
   if (q.size(-1) == 0) fail("the heads of q and k are empty.");
   if (q.size(-2) == 0 || v.size(-2) % q.size(-2) != 0)
@@ -32,10 +33,16 @@ void check_tokens(Call& call, const std::vector<std::string_view>& leading) {
   call.output("out", v.dtype, shape);
 }
 
-Extents state_shape(const Call& call, int64_t count) { return {count, call["v"].size(-2), call["k"].size(-1), call["v"].size(-1)}; }
+Extents state_shape(const Call& call, int64_t count) {
+  return {count, call["v"].size(-2), call["k"].size(-1), call["v"].size(-1)};
+}
 
-double scale_of(const Call& call) { return call.get("scale", 1 / std::sqrt(static_cast<double>(call["k"].size(-1)))); }
+double scale_of(const Call& call) {
+  return call.get("scale", 1 / std::sqrt(static_cast<double>(call["k"].size(-1))));
+}
 
-double flops_of(const Call& call) { return 6 * static_cast<double>(call["v"].elements()) * static_cast<double>(call["k"].size(-1)); }
+double flops_of(const Call& call) {
+  return 6 * static_cast<double>(call["v"].elements()) * static_cast<double>(call["k"].size(-1));
+}
 
 }  // namespace rocke::delta

@@ -41,7 +41,9 @@ class ChunksKernel {
   };
 
   Value read_gate(const TokenTensor& tensor) const {
-    return convert(read_if(first_ + token_ < sequence_.length, tensor.address(sequence_, first_ + token_, head_)), DType::F32);
+    return convert(read_if(first_ + token_ < sequence_.length,
+                           tensor.address(sequence_, first_ + token_, head_)),
+                   DType::F32);
   }
 
   Value of_token(Value x, Value token) const {
@@ -49,7 +51,8 @@ class ChunksKernel {
   }
 
   Value running_sum(Value x) const {
-    for (int back = 1; back < kChunk; back *= 2) x = x + select(token_ >= back, of_token(x, max(token_ - back, 0)), 0.0);
+    for (int back = 1; back < kChunk; back *= 2)
+      x = x + select(token_ >= back, of_token(x, max(token_ - back, 0)), 0.0);
     return x;
   }
 
@@ -65,10 +68,14 @@ class ChunksKernel {
     Products made{mma_.zeros(), mma_.zeros(), b_.real(1), b_.real(1)};
     Tile key_squares = Tile::filled(rows.collapsed(1), b_.real(0), 1);
     Tile query_squares = key_squares;
-    const Carried carried = made.keys.carried() + made.queries.carried() + key_squares.carried() + query_squares.carried();
+    const Carried carried = made.keys.carried() + made.queries.carried() + key_squares.carried() +
+                            query_squares.carried();
     b_.loop(b_.integer(0), sequences_.keys, b_.integer(kChunk), carried, [&](Value column) {
       const auto read = [&](const TokenTensor& tensor, const Layout& layout) {
-        return load(team_, tensor.rows(sequence_, head, sequences_.keys).window({first_, column}, layout.shape()), layout);
+        return load(
+            team_,
+            tensor.rows(sequence_, head, sequences_.keys).window({first_, column}, layout.shape()),
+            layout);
       };
       const Tile k = read(k_, rows);
       const Tile q = read(q_, rows);
@@ -76,7 +83,10 @@ class ChunksKernel {
       made.keys = mma_(k, columns, made.keys);
       made.queries = mma_(q, columns, made.queries);
       const auto add_squares = [](Tile& sums, const Tile& x) {
-        sums = map(sums, reduce_slots(map(convert(x, DType::F32), [](Value y) { return y * y; }), 1, std::plus()), std::plus());
+        sums = map(sums,
+                   reduce_slots(map(convert(x, DType::F32), [](Value y) { return y * y; }), 1,
+                                std::plus()),
+                   std::plus());
       };
       if (!spec_.normalize) return;
       add_squares(key_squares, k);
@@ -85,7 +95,8 @@ class ChunksKernel {
     if (!spec_.normalize) return made;
     const auto inverse_length = [&](const Tile& squares) {
       const Tile sums = reduce_threads(team_, squares, rows, 1, std::plus());
-      return b_.op(Opcode::Rsqrt, {relayout(team_, sums.transposed(), by_token_).slots(0, 1) + kNormEpsilon});
+      return b_.op(Opcode::Rsqrt,
+                   {relayout(team_, sums.transposed(), by_token_).slots(0, 1) + kNormEpsilon});
     };
     made.of_key = inverse_length(key_squares);
     made.of_query = inverse_length(query_squares);
@@ -101,7 +112,8 @@ class ChunksKernel {
     team_.sync();
     std::vector<Value> column;
     for (int i = 0; i < kChunk; ++i) {
-      const Tile row = load(team_, shared, Layout({{team_.threads(), 0, 0}}, {{i / 4 * 4 + 4, 1, 1}}), {i, 0});
+      const Tile row =
+          load(team_, shared, Layout({{team_.threads(), 0, 0}}, {{i / 4 * 4 + 4, 1, 1}}), {i, 0});
       Value sum = b_.real(0);
       for (int j = 0; j < i; ++j) sum = fma(row.slots(j, 1), column[j], sum);
       column.push_back(select(equal(token_, i), beta, 0.0) - sum);
@@ -116,7 +128,8 @@ class ChunksKernel {
 
   void write_matrix(int index, const Tile& matrix) const {
     const Layout runs = Layout::spread(matrix.shape(), 1, 8, team_.threads());
-    const Window to = sequences_.matrices(head_, place_, b_.integer(1)).window({b_.integer(index * kChunk), b_.integer(0)}, matrix.shape());
+    const Window to = sequences_.matrices(head_, place_, b_.integer(1))
+                          .window({b_.integer(index * kChunk), b_.integer(0)}, matrix.shape());
     store(team_, to, relayout(team_, convert(matrix, spec_.dtype), runs));
   }
 
@@ -128,8 +141,12 @@ class ChunksKernel {
     const Value total = of_token(sum, b_.integer(kChunk - 1));
     const Value of_query = raw.of_query * scale_;
     const Tile factors(Layout(by_token_.threads(), {{kFactors, 0, 1}}),
-                       {ir::exp(sum) * raw.of_key, ir::exp(sum) * of_query, ir::exp(total - sum) * raw.of_key, ir::exp(total)});
-    store(team_, sequences_.factors(head_, place_, b_.integer(1)).window({b_.integer(0), b_.integer(0)}, factors.shape()), factors);
+                       {ir::exp(sum) * raw.of_key, ir::exp(sum) * of_query,
+                        ir::exp(total - sum) * raw.of_key, ir::exp(total)});
+    store(team_,
+          sequences_.factors(head_, place_, b_.integer(1))
+              .window({b_.integer(0), b_.integer(0)}, factors.shape()),
+          factors);
 
     const Tile behind = map(indices(team_, mma_.c(), 0), indices(team_, mma_.c(), 1), std::minus());
     const Tile gaps = map(along(0, sum).rearranged(mma_.c(), 1), along(1, sum), std::minus());
@@ -137,17 +154,24 @@ class ChunksKernel {
     const auto decayed = [&](const Tile& product, Value of_row) {
       return map(map(decays, product, std::multiplies()), along(0, of_row), std::multiplies());
     };
-    write_matrix(1, map(behind, decayed(raw.queries, of_query), [](Value by, Value x) { return select(by >= 0, x, 0.0); }));
+    write_matrix(1, map(behind, decayed(raw.queries, of_query),
+                        [](Value by, Value x) { return select(by >= 0, x, 0.0); }));
     write_matrix(0, inverse(decayed(raw.keys, beta * raw.of_key), beta));
   }
 
   Builder& b_;
   const ChunksSpec& spec_;
   Sequences sequences_{b_, spec_.dtype, spec_.packed};
-  TokenTensor q_{b_, "q", spec_.dtype}, k_{b_, "k", spec_.dtype}, g_{b_, "g", spec_.g}, beta_{b_, "beta", spec_.beta};
+  TokenTensor q_{b_, "q", spec_.dtype}, k_{b_, "k", spec_.dtype}, g_{b_, "g", spec_.g},
+      beta_{b_, "beta", spec_.beta};
   Value scale_ = b_.parameter("scale", DType::F32);
   Team team_{b_, b_.target()->wave_size};
-  Mma mma_{team_, {atom_for(spec_.dtype, team_.target()), {kChunk, kChunk}, kChunk, {1, 1}, team_.target().has(Feature::Rdna3) ? 0 : 8}};
+  Mma mma_{team_,
+           {atom_for(spec_.dtype, team_.target()),
+            {kChunk, kChunk},
+            kChunk,
+            {1, 1},
+            team_.target().has(Feature::Rdna3) ? 0 : 8}};
   Layout by_token_{{{kChunk, 1, 1}, {team_.threads() / kChunk, 0, 0}}, {}};
   Value token_ = team_.thread() % kChunk;
   Sequence sequence_;
@@ -157,22 +181,26 @@ class ChunksKernel {
 }  // namespace
 
 std::vector<Setting> settings_of(ChunksSpec& spec) {
-  return {{"dtype", spec.dtype}, {"g", spec.g}, {"beta", spec.beta}, {"packed", spec.packed}, {"normalize", spec.normalize}};
+  return {{"dtype", spec.dtype},
+          {"g", spec.g},
+          {"beta", spec.beta},
+          {"packed", spec.packed},
+          {"normalize", spec.normalize}};
 }
 
 }  // namespace delta
 
 const Family& delta_chunks_family() {
   static const Family family{"delta_chunks", [](std::string_view text, const Target& target) {
-    const auto spec = parse_spec<delta::ChunksSpec>(text);
-    delta::atom_for(spec.dtype, target);
-    require_float("g", spec.g);
-    require_float("beta", spec.beta);
-    ir::Builder b(format("delta_chunks_{}", name(spec.dtype)), &target);
-    b.definition().block_size = target.wave_size;
-    delta::ChunksKernel(b, spec).build();
-    return std::move(b).finish();
-  }};
+                               const auto spec = parse_spec<delta::ChunksSpec>(text);
+                               delta::atom_for(spec.dtype, target);
+                               require_float("g", spec.g);
+                               require_float("beta", spec.beta);
+                               ir::Builder b(format("delta_chunks_{}", name(spec.dtype)), &target);
+                               b.definition().block_size = target.wave_size;
+                               delta::ChunksKernel(b, spec).build();
+                               return std::move(b).finish();
+                             }};
   return family;
 }
 

@@ -10,7 +10,8 @@ using namespace tile;
 
 const Atom& atom_for(DType dtype, const Target& target) {
   require_type("the type of q, k and v", dtype, {DType::F16, DType::BF16});
-  return find_atom(target, dtype, 16, target.has(Feature::Amdgpu) ? 16 : 8, target.has(Feature::Cdna4) ? 32 : 16);
+  return find_atom(target, dtype, 16, target.has(Feature::Amdgpu) ? 16 : 8,
+                   target.has(Feature::Cdna4) ? 32 : 16);
 }
 
 Sequences::Sequences(Builder& b, DType dtype, bool packed)
@@ -57,27 +58,39 @@ GlobalView Sequences::of_chunks(Value base, int rows, Value head, Value place, V
           {b.integer(kChunk, DType::I64), b.integer(1, DType::I64)}};
 }
 
-GlobalView Sequences::matrices(Value head, Value place, Value chunks) const { return of_chunks(matrices_, 2 * kChunk, head, place, chunks); }
+GlobalView Sequences::matrices(Value head, Value place, Value chunks) const {
+  return of_chunks(matrices_, 2 * kChunk, head, place, chunks);
+}
 
-GlobalView Sequences::factors(Value head, Value place, Value chunks) const { return of_chunks(factors_, kFactors, head, place, chunks); }
+GlobalView Sequences::factors(Value head, Value place, Value chunks) const {
+  return of_chunks(factors_, kFactors, head, place, chunks);
+}
 
-TokenTensor::TokenTensor(Builder& b, const std::string& name, DType dtype) : base_(pointer_parameter(b, name, dtype)) {
-  for (size_t axis = 0; axis < strides_.size(); ++axis) strides_[axis] = b.parameter(format("{}_stride{}", name, axis), DType::I64);
+TokenTensor::TokenTensor(Builder& b, const std::string& name, DType dtype)
+    : base_(pointer_parameter(b, name, dtype)) {
+  for (size_t axis = 0; axis < strides_.size(); ++axis)
+    strides_[axis] = b.parameter(format("{}_stride{}", name, axis), DType::I64);
 }
 
 void TokenTensor::add_arguments(std::vector<Argument>& arguments, const TensorArg& tensor) {
   // A single token still needs the pitch of a row.
   const int64_t pitch = tensor.size(1) > 1 ? tensor.stride(1) : tensor.size(-1);
-  arguments.insert(arguments.end(), {Pointer{tensor.address}, Scalar::of(tensor.stride(0)), Scalar::of(pitch), Scalar::of(tensor.stride(2))});
+  arguments.insert(arguments.end(), {Pointer{tensor.address}, Scalar::of(tensor.stride(0)),
+                                     Scalar::of(pitch), Scalar::of(tensor.stride(2))});
 }
 
 Value TokenTensor::address(const Sequence& sequence, Value token, Value head) const {
-  return offset_by(base_, wide(sequence.batch) * strides_[0] + wide(sequence.start + token) * strides_[1] + wide(head) * strides_[2]);
+  return offset_by(base_, wide(sequence.batch) * strides_[0] +
+                              wide(sequence.start + token) * strides_[1] +
+                              wide(head) * strides_[2]);
 }
 
 GlobalView TokenTensor::rows(const Sequence& sequence, Value head, Value dim) const {
   Builder& b = *head.builder;
-  return {address(sequence, b.integer(0), head), {1, 8}, {sequence.length, dim}, {strides_[1], b.integer(1, DType::I64)}};
+  return {address(sequence, b.integer(0), head),
+          {1, 8},
+          {sequence.length, dim},
+          {strides_[1], b.integer(1, DType::I64)}};
 }
 
 }  // namespace rocke::delta

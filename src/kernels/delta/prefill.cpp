@@ -5,7 +5,6 @@
 
 #include "kernels/delta/checks.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/memo.h"
 #include "kernels/rowwise/access.h"
 #include "kernels/rowwise/checks.h"
 #include "kernels/rowwise/views.h"
@@ -17,7 +16,9 @@ namespace delta {
 namespace {
 
 bool is_packed(const Call& call) { return call.has("cu_seqlens"); }
-int64_t sequence_count(const Call& call) { return is_packed(call) ? call["cu_seqlens"].size(0) - 1 : call["q"].size(0); }
+int64_t sequence_count(const Call& call) {
+  return is_packed(call) ? call["cu_seqlens"].size(0) - 1 : call["q"].size(0);
+}
 
 void check_prefill(Call& call) {
   using Axes = std::vector<std::string_view>;
@@ -26,9 +27,13 @@ void check_prefill(Call& call) {
   require_type("q", v.dtype, {DType::F16, DType::BF16});
   const int64_t keys = call["k"].size(-1);
   if (keys % 8 != 0 || v.size(-1) % 8 != 0 || keys > kMostKeys)
-    fail("a head of k has {} elements and one of v has {}. Both must be multiples of 8, and the first at most {}.", keys, v.size(-1), kMostKeys);
+    fail(
+        "a head of k has {} elements and one of v has {}. Both must be multiples of 8, and the "
+        "first at most {}.",
+        keys, v.size(-1), kMostKeys);
   check_range("the number of tokens", v.size(-3), 0, 1 << 29);
-  check_range("the size of all heads of a token", v.size(-2) * std::max(keys, v.size(-1)), 0, 1 << 19);
+  check_range("the size of all heads of a token", v.size(-2) * std::max(keys, v.size(-1)), 0,
+              1 << 19);
   if (is_packed(call)) {
     require_index("cu_seqlens", require_rank(call, "cu_seqlens", 1, "[sequences + 1]").dtype);
     check_range("the length of cu_seqlens", call["cu_seqlens"].size(0), 1, 1 << 24);
@@ -36,7 +41,8 @@ void check_prefill(Call& call) {
   const Extents state = state_shape(call, sequence_count(call));
   require_shape(call, "initial_state", state);
   if (call.has("initial_state")) require_float("initial_state", call["initial_state"].dtype);
-  if (call.get<bool>("return_state") || call.has("final_state")) call.output("final_state", DType::F32, state);
+  if (call.get<bool>("return_state") || call.has("final_state"))
+    call.output("final_state", DType::F32, state);
 }
 
 ScanSpec scan_spec(const Call& call, std::string_view config) {
@@ -45,46 +51,37 @@ ScanSpec scan_spec(const Call& call, std::string_view config) {
                 .packed = is_packed(call),
                 .initial = call.has("initial_state"),
                 .final = call.has("final_state")};
-  read_settings(config, {{"waves", spec.waves}, {"stages", spec.stages}});
+  read_settings(config, {{"waves", spec.waves}});
+  check_scan(spec);
   return spec;
 }
 
-// Why it cannot be built, or nothing.
-std::string obstacle_to(const ScanSpec& spec, const Target& target) {
-  static Memo<std::string> obstacles;
-  return *obstacles.get(spec_text(spec), target, [&]() -> std::string {
-    try {
-      const ScanPlan plan(spec, target);
-      return "";
-    } catch (const ValueError& error) {
-      const std::string_view message = error.what();
-      return std::string(message.substr(0, message.size() - 1));
-    }
-  });
-}
-
 int64_t scan_workgroups(const Call& call, const ScanSpec& spec) {
-  return sequence_count(call) * call["v"].size(-2) * ceil_div<int64_t>(call["v"].size(-1), int64_t{spec.waves} * kWaveValues);
+  return sequence_count(call) * call["v"].size(-2) *
+         ceil_div<int64_t>(call["v"].size(-1), int64_t{spec.waves} * kWaveValues);
 }
 
 // A chunk takes a wave's chain of products and its share of the copies, or else the time that the
 // unit's LDS needs to feed all of its waves.
 std::vector<Candidate> prefill_candidates(const Call& call, const Machine& machine) {
-  constexpr double kChainSeconds = 0.7e-6, kCopySeconds = 0.8e-6, kFeedSeconds = 0.15e-6;  // at 128 keys
+  constexpr double kChainSeconds = 0.7e-6, kCopySeconds = 0.8e-6,
+                   kFeedSeconds = 0.15e-6;  // at 128 keys
   const Target& target = machine.target;
   const auto chunks = static_cast<double>(ceil_div<int64_t>(call["q"].size(-3), kChunk));
   std::vector<Candidate> all;
   for (const int waves : {2, 4, 8}) {
-    for (const int stages : {2, 1}) {
-      const std::string config = format("waves={} stages={}", waves, stages);
-      const ScanSpec spec = scan_spec(call, config);
-      const double rounds = std::ceil(static_cast<double>(scan_workgroups(call, spec)) / machine.compute_units);
-      const double seconds = std::max(kChainSeconds + kCopySeconds / waves, rounds * (waves + 1) * kFeedSeconds);
-      // A thread holds its part of the state, and of the next k and q.
-      const int held = spec.keys * (kWaveValues + kChunk / waves) / target.wave_size;
-      all.push_back({config, chunks * seconds * spec.keys / 128 * (stages == 1 ? 1.1 : 1),
-                     held > 160 ? "the state and the copies do not fit in registers" : obstacle_to(spec, target)});
-    }
+    if (waves * target.wave_size < 128) continue;
+    const std::string config = format("waves={}", waves);
+    const ScanSpec spec = scan_spec(call, config);
+    const double rounds =
+        std::ceil(static_cast<double>(scan_workgroups(call, spec)) / machine.compute_units);
+    const double seconds =
+        std::max(kChainSeconds + kCopySeconds / waves, rounds * (waves + 1) * kFeedSeconds);
+    // A thread holds its part of the state, and of the next k and q.
+    const int held = spec.keys * (kWaveValues + kChunk / waves) / target.wave_size;
+    all.push_back(
+        {config, chunks * seconds * spec.keys / 128,
+         held > 120 && waves < 8 ? "the state and the copies do not fit in registers" : ""});
   }
   return all;
 }
@@ -99,15 +96,17 @@ TensorArg dense_as(Planner& planner, const TensorArg& tensor, DType dtype) {
 
 bool has_near_rows(const TensorArg& tensor) {
   const int64_t pitch = tensor.stride(-3);
-  return run_width(tensor, 8) == 8 && (tensor.size(-3) <= 1 || (pitch >= tensor.size(-1) && 2 * pitch < tile::kNearStrideBytes));
+  return run_width(tensor, 8) == 8 &&
+         (tensor.size(-3) <= 1 || (pitch >= tensor.size(-1) && 2 * pitch < tile::kNearStrideBytes));
 }
 
 void plan_prefill(const Call& call, std::string_view config, Planner& planner) {
   const ScanSpec scan = scan_spec(call, config);
   const Target& target = planner.machine.target;
-  if (const std::string obstacle = obstacle_to(scan, target); !obstacle.empty()) fail("{}.", obstacle);
   DenseResults results(planner);
-  const auto input = [&](std::string_view port) { return has_near_rows(call[port]) ? call[port] : densified(planner, call[port]); };
+  const auto input = [&](std::string_view port) {
+    return has_near_rows(call[port]) ? call[port] : densified(planner, call[port]);
+  };
   const TensorArg q = input("q"), k = input("k"), v = input("v");
   const TensorArg out = has_near_rows(call["out"]) ? call["out"] : results.place_of(call["out"]);
   // Tokens of no sequence get zeros.
@@ -116,29 +115,45 @@ void plan_prefill(const Call& call, std::string_view config, Planner& planner) {
   const int64_t count = sequence_count(call);
   const int64_t tokens = v.size(-3);
   const int64_t heads = v.size(-2);
-  const int64_t places = scan.packed ? tokens / kChunk + count : count * ceil_div<int64_t>(tokens, kChunk);
+  const int64_t places =
+      scan.packed ? tokens / kChunk + count : count * ceil_div<int64_t>(tokens, kChunk);
   std::vector<Argument> common;
-  for (const int64_t number : {count, tokens, places, heads, heads / k.size(-2), k.size(-1)}) common.emplace_back(int32_argument(number));
-  common.emplace_back(Pointer{planner.workspace(scan.dtype, {heads, places, int64_t{2} * kChunk, kChunk}).address});
-  common.emplace_back(Pointer{planner.workspace(DType::F32, {heads, places, kFactors, kChunk}).address});
-  if (scan.packed) common.emplace_back(Pointer{dense_as(planner, call["cu_seqlens"], DType::I32).address});
-  const auto launch_of = [&](int64_t workgroups, int waves, std::initializer_list<TensorArg> tensors) {
-    LaunchPlan launch{.grid = linear_grid(workgroups), .block = {static_cast<uint32_t>(waves * target.wave_size)}, .arguments = common};
-    for (const TensorArg& tensor : tensors) TokenTensor::add_arguments(launch.arguments, scan.packed ? with_axis(tensor, 0) : tensor);
+  for (const int64_t number : {count, tokens, places, heads, heads / k.size(-2), k.size(-1)})
+    common.emplace_back(int32_argument(number));
+  common.emplace_back(
+      Pointer{planner.workspace(scan.dtype, {heads, places, int64_t{2} * kChunk, kChunk}).address});
+  common.emplace_back(
+      Pointer{planner.workspace(DType::F32, {heads, places, kFactors, kChunk}).address});
+  if (scan.packed)
+    common.emplace_back(Pointer{dense_as(planner, call["cu_seqlens"], DType::I32).address});
+  const auto launch_of = [&](int64_t workgroups, int waves,
+                             std::initializer_list<TensorArg> tensors) {
+    LaunchPlan launch{.grid = linear_grid(workgroups),
+                      .block = {static_cast<uint32_t>(waves * target.wave_size)},
+                      .arguments = common};
+    for (const TensorArg& tensor : tensors)
+      TokenTensor::add_arguments(launch.arguments, scan.packed ? with_axis(tensor, 0) : tensor);
     return launch;
   };
 
   if (count > 0 && tokens > 0) {
-    const ChunksSpec spec{scan.dtype, call["g"].dtype, call["beta"].dtype, scan.packed, call.get<bool>("normalize")};
+    const ChunksSpec spec{scan.dtype, call["g"].dtype, call["beta"].dtype, scan.packed,
+                          call.get<bool>("normalize")};
     LaunchPlan launch = launch_of(places * heads, 1, {q, k, call["g"], call["beta"]});
     launch.arguments.emplace_back(Scalar::of(static_cast<float>(scale_of(call))));
-    planner.add({.family = &delta_chunks_family(), .spec = spec_text(spec), .launch = std::move(launch), .auxiliary = true});
+    planner.add({.family = &delta_chunks_family(),
+                 .spec = spec_text(spec),
+                 .launch = std::move(launch),
+                 .auxiliary = true});
   }
   if (count > 0) {
     LaunchPlan launch = launch_of(scan_workgroups(call, scan), scan.waves, {q, k, v, out});
     launch.arguments.emplace_back(int32_argument(v.size(-1)));
-    if (scan.initial) launch.arguments.emplace_back(Pointer{dense_as(planner, call["initial_state"], DType::F32).address});
-    if (scan.final) launch.arguments.emplace_back(Pointer{results.place_of(call["final_state"]).address});
+    if (scan.initial)
+      launch.arguments.emplace_back(
+          Pointer{dense_as(planner, call["initial_state"], DType::F32).address});
+    if (scan.final)
+      launch.arguments.emplace_back(Pointer{results.place_of(call["final_state"]).address});
     planner.add({&delta_scan_family(), spec_text(scan), std::move(launch)});
   }
   results.deliver();
@@ -151,14 +166,17 @@ const Operation& gated_delta_rule_operation() {
   using enum OptionKind;
   static const Operation op{
       .name = "gated_delta_rule",
-      .ports = delta::ports_with({{.name = "initial_state", .optional = true, .in_place = true}, {.name = "cu_seqlens", .optional = true},
-                                  {"out", Port::Role::Output}, {"final_state", Port::Role::Output, true}}),
+      .ports = delta::ports_with({{.name = "initial_state", .optional = true, .in_place = true},
+                                  {.name = "cu_seqlens", .optional = true},
+                                  {"out", Port::Role::Output},
+                                  {"final_state", Port::Role::Output, true}}),
       .options = {{"scale", Real}, {"normalize", Flag}, {"return_state", Flag}},
       .check = delta::check_prefill,
       .candidates = delta::prefill_candidates,
       .plan = delta::plan_prefill,
       .flops = delta::flops_of,
-      .samples = {"q=bf16[4,4096,16,128] k=bf16[4,4096,16,128] v=bf16[4,4096,32,128] g=f32[4,4096,32] beta=f32[4,4096,32] "
+      .samples = {"q=bf16[4,4096,16,128] k=bf16[4,4096,16,128] v=bf16[4,4096,32,128] "
+                  "g=f32[4,4096,32] beta=f32[4,4096,32] "
                   "initial_state=f32[4,32,128,128] normalize=yes return_state=yes"},
   };
   return op;

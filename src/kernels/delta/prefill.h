@@ -37,7 +37,6 @@ struct ChunksSpec {
 
 struct ScanSpec {
   int waves = 4;
-  int stages = 2;
   DType dtype = DType::BF16;
   int keys = 128;  // a multiple of kChunk that holds them
   bool packed = false;
@@ -49,6 +48,8 @@ std::vector<Setting> settings_of(ScanSpec& spec);
 
 // The 16-row atom for a type.
 const Atom& atom_for(DType dtype, const Target& target);
+
+void check_scan(const ScanSpec& spec);
 
 // The scan's layouts and buffers. What cannot be built is a ValueError.
 struct ScanPlan {
@@ -82,7 +83,8 @@ class Sequences {
   ir::Value keys;
 
  private:
-  tile::GlobalView of_chunks(ir::Value base, int rows, ir::Value head, ir::Value place, ir::Value chunks) const;
+  tile::GlobalView of_chunks(ir::Value base, int rows, ir::Value head, ir::Value place,
+                             ir::Value chunks) const;
 
   ir::Value matrices_, factors_, starts_;
 };

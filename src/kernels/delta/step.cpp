@@ -23,13 +23,16 @@ void step(Rows& rows) {
     valid = (slot >= 0) & (slot < wide(rows.number("pool")));
     rows.redirect("state", slot, valid);
   }
-  const auto one = [&](std::string_view name) { return convert(rows.read_one(name), DType::F32).rearranged(rows.each_row(valid).layout(), 1); };
+  const auto one = [&](std::string_view name) {
+    return convert(rows.read_one(name), DType::F32).rearranged(rows.each_row(valid).layout(), 1);
+  };
   const auto times = [](const Tile& x, const Tile& y) { return map(x, y, std::multiplies()); };
   const auto inverse_length = [&](std::string_view name) {
     if (!normalizes) return rows.each_row(b.real(1));
     return map(rows.sum([&] { return times(rows.read(name), rows.read(name)); }),
                [&](Value sum) { return b.op(Opcode::Rsqrt, {sum + kNormEpsilon}); });
   };
+  rows.fetch({"state", "k", "q"});
   const Tile decay = map(one("g"), ir::exp);
   const Tile beta = one("beta");
   const Tile v = one("v");
@@ -39,7 +42,8 @@ void step(Rows& rows) {
   const Tile change = times(times(map(v, times(predicted, of_k), std::minus()), beta), of_k);
   const auto updated = [&] { return map(decayed(), times(rows.read("k"), change), std::plus()); };
   const Tile sum = rows.sum([&] { return times(updated(), rows.read("q")); });
-  rows.write_one("out", map(times(sum, inverse_length("q")), [&](Value x) { return select(valid, x * rows.number("scale"), 0.0); }));
+  rows.write_one("out", map(times(sum, inverse_length("q")),
+                            [&](Value x) { return select(valid, x * rows.number("scale"), 0.0); }));
   rows.sweep([&] { rows.write("state", updated()); });
 }
 
@@ -75,7 +79,8 @@ RowJob step_job(const Call& call) {
   call.has("slots") ? job.add_table("state", state) : job.add("state", state);
   for (const char* port : {"k", "q"}) job.add(port, with_axis(with_axis(call[port], 2), 2));
   for (const char* port : {"v", "out"}) job.add_beside(port, with_axis(by_groups(call[port]), -1));
-  for (const char* port : {"g", "beta"}) job.add_beside(port, with_axis(with_axis(by_groups(call[port]), -1), -1));
+  for (const char* port : {"g", "beta"})
+    job.add_beside(port, with_axis(with_axis(by_groups(call[port]), -1), -1));
   job.add_real("scale", scale_of(call));
   if (!call.has("slots")) return job;
   TensorArg slots = call["slots"];
@@ -91,12 +96,15 @@ RowJob step_job(const Call& call) {
 const Operation& gated_delta_step_operation() {
   static const Operation op = row_operation(
       {.name = "gated_delta_step",
-       .ports = delta::ports_with({{"state", Port::Role::Updated}, {.name = "slots", .optional = true}, {"out", Port::Role::Output}}),
+       .ports = delta::ports_with({{"state", Port::Role::Updated},
+                                   {.name = "slots", .optional = true},
+                                   {"out", Port::Role::Output}}),
        .options = {{"scale", OptionKind::Real}, {"normalize", OptionKind::Flag}},
        .check = delta::check_step,
        .flops = delta::flops_of,
-       .samples = {"q=bf16[64,16,128] k=bf16[64,16,128] v=bf16[64,32,128] g=f32[64,32] beta=f32[64,32] "
-                   "state=f32[256,32,128,128] slots=i32[64] normalize=yes"}},
+       .samples =
+           {"q=bf16[64,16,128] k=bf16[64,16,128] v=bf16[64,32,128] g=f32[64,32] beta=f32[64,32] "
+            "state=f32[256,32,128,128] slots=i32[64] normalize=yes"}},
       delta::step_job);
   return op;
 }

@@ -17,7 +17,9 @@ constexpr std::array<std::string_view, 2> kScalePorts = {"scale_gate_up", "scale
 
 bool has_8_bit_weights(const Call& call) { return bits(call["w_gate_up"].dtype) == 8; }
 bool quantizes(const Call& call) { return call.get("quantize", has_8_bit_weights(call)); }
-bool has_no_terms(const Call& call) { return call["topk_ids"].size(1) == 0 || call["w_down"].size(2) == 0; }
+bool has_no_terms(const Call& call) {
+  return call["topk_ids"].size(1) == 0 || call["w_down"].size(2) == 0;
+}
 
 // The weights that share a scale along one axis.
 int64_t block_along(const TensorArg& weights, const TensorArg& scales, int axis) {
@@ -27,16 +29,21 @@ int64_t block_along(const TensorArg& weights, const TensorArg& scales, int axis)
 void check_scales(const Call& call, int product) {
   const std::string_view port = kScalePorts[product];
   if (call.has(port) != has_8_bit_weights(call))
-    fail("weights of 8-bit floats need both scale_gate_up and scale_down, and others take neither.");
+    fail(
+        "weights of 8-bit floats need both scale_gate_up and scale_down, and others take neither.");
   if (!call.has(port)) return;
   const TensorArg& weights = call[kWeightPorts[product]];
   const TensorArg& scales = call[port];
   require_float(port, scales.dtype);
-  const Extents blocks = {weights.size(0), ceil_div(weights.size(1), kExpertBlock), ceil_div(weights.size(2), kExpertBlock)};
-  if (scales.rank() != 3 || scales.size(0) != blocks[0] || (scales.size(2) != 1 && scales.size(2) != blocks[2]) ||
+  const Extents blocks = {weights.size(0), ceil_div(weights.size(1), kExpertBlock),
+                          ceil_div(weights.size(2), kExpertBlock)};
+  if (scales.rank() != 3 || scales.size(0) != blocks[0] ||
+      (scales.size(2) != 1 && scales.size(2) != blocks[2]) ||
       (scales.size(1) != 1 && scales.size(1) != blocks[1] && scales.size(1) != weights.size(1)))
-    fail("{} has shape {}, but must have {} for blocks of 128x128. Its second axis may also be 1 or {}, and its third 1.",
-         port, shape_text(scales.shape), shape_text(blocks), weights.size(1));
+    fail(
+        "{} has shape {}, but must have {} for blocks of 128x128. Its second axis may also be 1 or "
+        "{}, and its third 1.",
+        port, shape_text(scales.shape), shape_text(blocks), weights.size(1));
 }
 
 void check_layer(Call& call) {
@@ -44,9 +51,11 @@ void check_layer(Call& call) {
   require_type("x", x.dtype, {DType::F16, DType::BF16});
   const TensorArg& down = require_rank(call, "w_down", 3, "[experts, hidden, inner]");
   if (down.size(0) == 0 || down.size(1) != x.size(1))
-    fail("w_down has shape {}, but must be [experts, {}, inner] with at least one expert.", shape_text(down.shape), x.size(1));
+    fail("w_down has shape {}, but must be [experts, {}, inner] with at least one expert.",
+         shape_text(down.shape), x.size(1));
   require_shape(call, "w_gate_up", {down.size(0), 2 * down.size(2), x.size(1)});
-  require_type("w_gate_up", call["w_gate_up"].dtype, {x.dtype, DType::FP8E4M3, DType::FP8E4M3FNUZ, DType::BF8E5M2, DType::BF8E5M2FNUZ});
+  require_type("w_gate_up", call["w_gate_up"].dtype,
+               {x.dtype, DType::FP8E4M3, DType::FP8E4M3FNUZ, DType::BF8E5M2, DType::BF8E5M2FNUZ});
   require_type("w_down, like w_gate_up,", down.dtype, {call["w_gate_up"].dtype});
   const TensorArg& ids = require_rank(call, "topk_ids", 2, "[tokens, k]");
   require_index("topk_ids", ids.dtype);
@@ -56,7 +65,8 @@ void check_layer(Call& call) {
   for (const int product : {0, 1}) check_scales(call, product);
   if (quantizes(call) && !has_8_bit_weights(call)) fail("quantize is for weights of 8-bit floats.");
   if (quantizes(call) && (x.size(1) % kExpertBlock != 0 || down.size(2) % kExpertBlock != 0))
-    fail("rows are quantised in blocks of 128, but have {} and {} elements. Pass quantize=False.", x.size(1), down.size(2));
+    fail("rows are quantised in blocks of 128, but have {} and {} elements. Pass quantize=False.",
+         x.size(1), down.size(2));
   require_float("the result", call.output("out", result_type(call, x.dtype), x.shape).dtype);
 }
 
@@ -66,7 +76,8 @@ Call product_call(const Call& layer, int product, Planner& planner, const Tensor
   const int64_t rows = layer["topk_ids"].elements();
   const DType half = layer["x"].dtype;
   Call call(operation("grouped_gemm"));
-  call.set("a", planner.workspace(quantizes(layer) ? weights.dtype : half, {rows, weights.size(2)}));
+  call.set("a",
+           planner.workspace(quantizes(layer) ? weights.dtype : half, {rows, weights.size(2)}));
   call.set("b", permuted(weights, {0, 2, 1}));
   call.set("group_sizes", sizes);
   call.set_option("out_dtype", half);
@@ -76,7 +87,10 @@ Call product_call(const Call& layer, int product, Planner& planner, const Tensor
     call.set_option("block_b", Extents{kExpertBlock, block_along(weights, *scales, 1)});
   }
   if (quantizes(layer)) {
-    call.set("scale_a", planner.workspace(DType::F32, {rows, weights.size(2) / kExpertBlock}));
+    // A step of the product reads one block's scales of all its rows.
+    call.set(
+        "scale_a",
+        permuted(planner.workspace(DType::F32, {weights.size(2) / kExpertBlock, rows}), {1, 0}));
     call.set_option("block_a", Extents{1, kExpertBlock});
   }
   return call;
@@ -95,7 +109,8 @@ std::vector<Candidate> layer_candidates(const Call& layer, const Machine& machin
   }
   std::vector<Candidate> all;
   const auto add = [&](const Candidate& gated, const Candidate& down) {
-    all.push_back({gated.config + "; " + down.config, gated.cost + down.cost, gated.obstacle + down.obstacle});
+    all.push_back({gated.config + "; " + down.config, gated.cost + down.cost,
+                   gated.obstacle + down.obstacle});
   };
   for (const Candidate& gated : own[0]) add(gated, own[1][0]);
   for (const Candidate& down : std::span(own[1]).subspan(1)) add(own[0][0], down);
@@ -114,7 +129,10 @@ void plan_layer(const Call& layer, std::string_view config, Planner& planner) {
   if (has_no_terms(layer)) return add_clear(planner, layer["out"]);
   const std::vector<std::string_view> configs = split(config, ";");
   if (configs.size() != 2)
-    fail("the configuration is {}, but must be that of the gated product, a semicolon, and that of the down product.", in_quotes(config));
+    fail(
+        "the configuration is {}, but must be that of the gated product, a semicolon, and that of "
+        "the down product.",
+        in_quotes(config));
   Call sort(operation("moe_sort"));
   sort.set("topk_ids", layer["topk_ids"]);
   sort.set_option("experts", layer["w_down"].size(0));
@@ -122,7 +140,8 @@ void plan_layer(const Call& layer, std::string_view config, Planner& planner) {
 
   Call gated = product_call(layer, 0, planner, sort["sizes"]);
   Call down = product_call(layer, 1, planner, sort["sizes"]);
-  add_gather(planner, layer["x"], sort["order"], layer["topk_ids"].size(1), gated["a"], gated.find("scale_a"));
+  add_gather(planner, layer["x"], sort["order"], layer["topk_ids"].size(1), gated["a"],
+             gated.find("scale_a"));
   if (!quantizes(layer)) gated.set("out", down["a"]);
   gated = planner.run(gated, normalized(configs[0]));
   if (quantizes(layer)) {
@@ -144,18 +163,28 @@ void plan_layer(const Call& layer, std::string_view config, Planner& planner) {
 const Operation& fused_moe_operation() {
   static const Operation op{
       .name = "fused_moe",
-      .ports = {{.name = "x", .in_place = true}, {"w_gate_up"}, {"w_down"}, {"topk_weights"}, {"topk_ids"},
-                {.name = "scale_gate_up", .optional = true}, {.name = "scale_down", .optional = true}, {"out", Port::Role::Output}},
+      .ports = {{.name = "x", .in_place = true},
+                {"w_gate_up"},
+                {"w_down"},
+                {"topk_weights"},
+                {"topk_ids"},
+                {.name = "scale_gate_up", .optional = true},
+                {.name = "scale_down", .optional = true},
+                {"out", Port::Role::Output}},
       .options = {{"quantize", OptionKind::Flag}, {"out_dtype", OptionKind::Type}},
       .check = check_layer,
       .candidates = layer_candidates,
       .plan = plan_layer,
-      .flops = [](const Call& call) {
-        const TensorArg& down = call["w_down"];
-        return 6.0 * static_cast<double>(call["topk_ids"].elements()) * static_cast<double>(down.size(1) * down.size(2));
-      },
-      .samples = {"x=bf16[4096,4096] w_gate_up=bf16[8,14336,4096] w_down=bf16[8,4096,7168] topk_weights=f32[4096,2] topk_ids=i32[4096,2]",
-                  "x=bf16[64,4096] w_gate_up=fp8e4m3[8,14336,4096] w_down=fp8e4m3[8,4096,7168] topk_weights=f32[64,2] topk_ids=i32[64,2] "
+      .flops =
+          [](const Call& call) {
+            const TensorArg& down = call["w_down"];
+            return 6.0 * static_cast<double>(call["topk_ids"].elements()) *
+                   static_cast<double>(down.size(1) * down.size(2));
+          },
+      .samples = {"x=bf16[4096,4096] w_gate_up=bf16[8,14336,4096] w_down=bf16[8,4096,7168] "
+                  "topk_weights=f32[4096,2] topk_ids=i32[4096,2]",
+                  "x=bf16[64,4096] w_gate_up=fp8e4m3[8,14336,4096] w_down=fp8e4m3[8,4096,7168] "
+                  "topk_weights=f32[64,2] topk_ids=i32[64,2] "
                   "scale_gate_up=f32[8,112,32] scale_down=f32[8,32,56]"},
   };
   return op;

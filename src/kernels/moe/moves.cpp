@@ -32,7 +32,8 @@ void sum_rows(Rows& rows) {
         const Value row = rows.read_one("sources", j).slots(0, 1);
         const Value wanted = (first + i < k) & (row >= 0);
         const Tile weight = convert(rows.read_one("weights", j), DType::F32);
-        terms.push_back({rows.look_up("from", row, wanted), map(weight, [&](Value w) { return select(wanted, w, 0.0); })});
+        terms.push_back({rows.look_up("from", row, wanted),
+                         map(weight, [&](Value w) { return select(wanted, w, 0.0); })});
       }
       for (const auto& [values, weight] : terms)
         sum = map(sum, map(convert(values, DType::F32), weight, std::multiplies()), std::plus());
@@ -52,7 +53,9 @@ const Family& moe_rows_family() {
 
 void add_gather(Planner& planner, const TensorArg& x, const TensorArg& order, int64_t k,
                 const TensorArg& to, const TensorArg* scale) {
-  const auto in_blocks = [&](const TensorArg& tensor) { return scale ? split_axis(tensor, -1, kExpertBlock) : tensor; };
+  const auto in_blocks = [&](const TensorArg& tensor) {
+    return scale ? split_axis(tensor, -1, kExpertBlock) : tensor;
+  };
   RowJob job{.family = &moe_rows_family(),
              .kind = scale ? RowJob::Kind::Whole : RowJob::Kind::Elements,
              .shape = in_blocks(to).shape,

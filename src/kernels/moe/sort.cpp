@@ -26,10 +26,13 @@ struct SortSpec {
   DType ids = DType::I32;
 };
 
-std::vector<Setting> settings_of(SortSpec& spec) { return {{"waves", spec.waves}, {"ids", spec.ids}}; }
+std::vector<Setting> settings_of(SortSpec& spec) {
+  return {{"waves", spec.waves}, {"ids", spec.ids}};
+}
 
 void check_waves(int waves) {
-  if (!is_power_of_two(waves) || waves > 16) fail("waves is {}, but must be a power of two up to 16.", waves);
+  if (!is_power_of_two(waves) || waves > 16)
+    fail("waves is {}, but must be a power of two up to 16.", waves);
 }
 
 class SortKernel {
@@ -51,14 +54,17 @@ class SortKernel {
     Value next = b_.integer(0);
     Value size = next;
     for (int wave = 0; wave < spec_.waves; ++wave) {
-      next = next + counts.slots(2 * wave, 1) + select(wave < wave_, counts.slots(2 * wave + 1, 1), 0);
+      next =
+          next + counts.slots(2 * wave, 1) + select(wave < wave_, counts.slots(2 * wave + 1, 1), 0);
       size = size + counts.slots(2 * wave + 1, 1);
     }
     const Value real = expert_ < experts_;
     write_if(real & equal(team_.thread(), 0), offset_by(sizes_, expert_), size);
 
     const Value lower_lanes = (1 << wide(lane_)) - 1;
-    const auto count = [&](Value mask) { return convert(b_.op(Opcode::Popcount, {mask}), DType::I32); };
+    const auto count = [&](Value mask) {
+      return convert(b_.op(Opcode::Popcount, {mask}), DType::I32);
+    };
     for_each_choice({&next}, [&](Value choice, Value key) {
       const Value mine = equal(key, expert_);
       const Value mask = b_.op(Opcode::Ballot, {mine});
@@ -72,18 +78,22 @@ class SortKernel {
  private:
   // This wave's share, in order. The key is the expert, the number of experts for an id that names
   // none, and larger still past the last choice.
-  void for_each_choice(const Carried& carried, const std::function<void(Value choice, Value key)>& take) const {
+  void for_each_choice(const Carried& carried,
+                       const std::function<void(Value choice, Value key)>& take) const {
     const int stride = kLoadsInFlight * lanes_;
     const Value share = ir::ceil_div(choices_, stride * spec_.waves) * stride;
-    b_.loop(wave_ * share, min((wave_ + 1) * share, choices_), b_.integer(stride), carried, [&](Value first) {
-      const auto choice = [&](int i) { return first + lane_ + i * lanes_; };
-      std::vector<Value> ids;
-      for (int i = 0; i < kLoadsInFlight; ++i) ids.push_back(read_if(choice(i) < choices_, offset_by(ids_, choice(i))));
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        const Value key = convert(b_.op(Opcode::Umin, {ids[i], convert(experts_, spec_.ids)}), DType::I32);
-        take(choice(i), select(choice(i) < choices_, key, INT32_MAX));
-      }
-    });
+    b_.loop(wave_ * share, min((wave_ + 1) * share, choices_), b_.integer(stride), carried,
+            [&](Value first) {
+              const auto choice = [&](int i) { return first + lane_ + i * lanes_; };
+              std::vector<Value> ids;
+              for (int i = 0; i < kLoadsInFlight; ++i)
+                ids.push_back(read_if(choice(i) < choices_, offset_by(ids_, choice(i))));
+              for (int i = 0; i < kLoadsInFlight; ++i) {
+                const Value key = convert(
+                    b_.op(Opcode::Umin, {ids[i], convert(experts_, spec_.ids)}), DType::I32);
+                take(choice(i), select(choice(i) < choices_, key, INT32_MAX));
+              }
+            });
   }
 
   Builder& b_;
@@ -128,14 +138,15 @@ std::vector<Candidate> sort_candidates(const Call& call, const Machine& machine)
 
 const Family& moe_sort_family() {
   static const Family family{"moe_sort", [](std::string_view text, const Target& target) {
-    const auto spec = parse_spec<SortSpec>(text);
-    check_waves(spec.waves);
-    require_index("ids", spec.ids);
-    Builder b(format("moe_sort_{}_{}", name(spec.ids), spec.waves), &target);
-    b.definition().block_size = spec.waves * target.wave_size;
-    SortKernel(b, spec).build();
-    return std::move(b).finish();
-  }};
+                               const auto spec = parse_spec<SortSpec>(text);
+                               check_waves(spec.waves);
+                               require_index("ids", spec.ids);
+                               Builder b(format("moe_sort_{}_{}", name(spec.ids), spec.waves),
+                                         &target);
+                               b.definition().block_size = spec.waves * target.wave_size;
+                               SortKernel(b, spec).build();
+                               return std::move(b).finish();
+                             }};
   return family;
 }
 
@@ -147,11 +158,14 @@ void plan_sort(const Call& call, std::string_view config, Planner& planner) {
   read_settings(config, {{"waves", spec.waves}});
   check_waves(spec.waves);
   const auto experts = call.get<int64_t>("experts");
-  LaunchPlan launch{{static_cast<uint32_t>(experts + 1)}, {static_cast<uint32_t>(spec.waves * planner.machine.target.wave_size)}};
+  LaunchPlan launch{{static_cast<uint32_t>(experts + 1)},
+                    {static_cast<uint32_t>(spec.waves * planner.machine.target.wave_size)}};
   launch.arguments = {Pointer{ids.address}};
   DenseResults results(planner);
-  for (const char* port : {"order", "rows", "sizes"}) launch.arguments.emplace_back(Pointer{results.place_of(call[port]).address});
-  launch.arguments.insert(launch.arguments.end(), {int32_argument(ids.elements()), int32_argument(experts)});
+  for (const char* port : {"order", "rows", "sizes"})
+    launch.arguments.emplace_back(Pointer{results.place_of(call[port]).address});
+  launch.arguments.insert(launch.arguments.end(),
+                          {int32_argument(ids.elements()), int32_argument(experts)});
   planner.add({&moe_sort_family(), spec_text(spec), std::move(launch)});
   results.deliver();
 }

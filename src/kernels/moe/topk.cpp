@@ -31,19 +31,24 @@ void topk_softmax(Rows& rows) {
   const bool renormalizes = rows.function_among({"topk_softmax", "topk_renormalized"}) == 1;
   const SoftmaxSums sums(rows, [&] { return rows.read("logits"); });
   const Value least = b.integer(INT64_MIN, DType::I64);
-  const auto rounds = [&](const Carried& carried, const std::function<void(Value, const Tile&)>& take) {
+  const auto rounds = [&](const Carried& carried,
+                          const std::function<void(Value, const Tile&)>& take) {
     Tile last = rows.each_row(b.integer(INT64_MAX, DType::I64));
-    b.loop(b.integer(0), rows.number("k"), b.integer(1), carried + last.carried(), [&](Value round) {
-      last = rows.reduce(least, [](Value x, Value y) { return max(x, y); }, [&] {
-        return map(map(rows.columns(), rows.read("logits"), key_of), last,
-                   [&](Value key, Value taken) { return select(key < taken, key, least); });
-      });
-      take(round, last);
-    });
+    b.loop(
+        b.integer(0), rows.number("k"), b.integer(1), carried + last.carried(), [&](Value round) {
+          last = rows.reduce(
+              least, [](Value x, Value y) { return max(x, y); },
+              [&] {
+                return map(map(rows.columns(), rows.read("logits"), key_of), last,
+                           [&](Value key, Value taken) { return select(key < taken, key, least); });
+              });
+          take(round, last);
+        });
   };
   Tile total = sums.sum;
   if (renormalizes) {
-    total = map(total, [](Value sum) { return select(equal(sum, sum), sum.builder->real(0), sum); });
+    total =
+        map(total, [](Value sum) { return select(equal(sum, sum), sum.builder->real(0), sum); });
     rounds(total.carried(), [&](Value, const Tile& keys) {
       total = map(total, sums.powers(map(keys, logit_of)), std::plus());
     });

@@ -49,11 +49,11 @@ RowJob with_axes(RowJob job, size_t count, const std::vector<JointAxis>& axes) {
 }
 
 // The widest run that fills 16 bytes of the narrowest type, but at most 32 of the widest.
-int widest_run(const RowJob& job) {
+int widest_run(const RowJob& job, int axis) {
   int narrowest = 8;
   int widest = 1;
   for (const RowJob::Tensor& tensor : job.tensors) {
-    if (!tensor.full) continue;
+    if (!tensor.full || tensor.view.stride(axis) == 0) continue;
     narrowest = std::min(narrowest, bytes(tensor.view.dtype));
     widest = std::max(widest, bytes(tensor.view.dtype));
   }
@@ -79,7 +79,7 @@ struct Arranged {
       return spec.down ? with_axis_last(view, -2) : view;
     };
     bool any = false;
-    spec.width = widest_run(job);
+    spec.width = widest_run(job, spec.down ? -2 : -1);
     for (const RowJob::Tensor& tensor : job.tensors) {
       const TensorArg view = along_runs(tensor.view);
       if (!tensor.full || view.stride(-1) != 1) continue;
@@ -168,12 +168,17 @@ std::vector<std::pair<RowConfig, double>> costed_configs(const RowJob& job,
   const int width = work.spec.width;
   const int64_t runs = std::max<int64_t>(work.columns / (work.spec.down ? 1 : width), 1);
   std::vector<std::pair<RowConfig, double>> all;
-  const auto offer = [&](const RowConfig& config) {
+  const auto offer = [&](RowConfig config) {
     all.emplace_back(config, modelled_seconds(work, work.configured(config), machine));
+    // Going down, it takes more rows to cover a line of the cache.
+    config.rows *= 2;
+    if (work.spec.down && config.lanes * config.rows <= 256)
+      all.emplace_back(config, modelled_seconds(work, work.configured(config), machine));
   };
   const int most_lanes = work.spec.down || job.kind == Kind::Elements ? 256 : kMaxBlockSize;
   for (int lanes = 1; lanes <= most_lanes && lanes < 2 * runs; lanes *= 2) {
-    const int rows = std::max(256 / lanes, 1);
+    // Small workgroups leave few registers of a compute unit unused.
+    const int rows = std::max(128 / lanes, 1);
     // A thread of the largest workgroups has half the registers.
     const int most = std::clamp(kMostHeld / width / (lanes > 512 ? 2 : 1), 1, 8);
     const int64_t needed = ceil_div<int64_t>(runs, lanes);

@@ -143,6 +143,11 @@ Tile Rows::read_raw(std::string_view name) {
   return held_.find(name)->second;
 }
 
+void Rows::fetch(std::initializer_list<std::string_view> names) {
+  for (const std::string_view name : names)
+    if (!spec_.config.loop) read_raw(name);
+}
+
 Tile Rows::read(std::string_view name) { return convert(read_raw(name), DType::F32); }
 
 Tile Rows::look_up(std::string_view name, Value index, Value valid) const {
@@ -161,7 +166,8 @@ void Rows::write(std::string_view name, const Tile& piece) const {
   const Operand& to = tensor(name);
   const Tile runs = piece.rearranged(layout_, spec_.width);
   for (int chunk = 0; chunk < spec_.config.chunks; ++chunk)
-    write_run(to, address(to, {}, chunk), to.valid ? to.valid & inside(chunk) : inside(chunk), runs.chunks()[chunk]);
+    write_run(to, address(to, {}, chunk), to.valid ? to.valid & inside(chunk) : inside(chunk),
+              runs.chunks()[chunk]);
 }
 
 Tile Rows::columns() const {

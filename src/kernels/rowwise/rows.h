@@ -32,6 +32,8 @@ class Rows {
   // One value for each row.
   Tile each_row(Value value) const { return Tile::filled(layout_.collapsed(1), value, 1); }
 
+  // Starts the loads of these tensors, if a row fits in registers, so that no pass waits for one.
+  void fetch(std::initializer_list<std::string_view> names);
   // Runs `body` for each piece of the rows. The verbs down to `columns` work on that piece.
   void sweep(const std::function<void()>& body, const ir::Carried& carried = {});
   // As f32. A number stands for a tensor that holds it everywhere.

@@ -108,4 +108,6 @@ def selftest_problems(device: Device) -> Iterator[OpProblem]:
     yield FusedMoe(6, 2, hidden=128, weight_dtype="fp8e4m3")
     if not device.emulated:
         yield from (TopkSoftmax(4096, 256, 8), MoeSort(4096, 256, 8), FusedMoe(1))
-        yield from (FusedMoe(2048, hidden=512, inner=384, weight_dtype=w) for w in (None, *_FP8[:2]))
+        yield from (
+            FusedMoe(2048, hidden=512, inner=384, weight_dtype=w) for w in (None, *_FP8[:2])
+        )
