@@ -80,18 +80,23 @@ def backward(length: int, causal: bool, configs: list[str]) -> None:
     report(f"backward {length} causal={causal:d}", flops, "TFLOP/s", theirs, ours)
 
 
-def decode(length: int, configs: list[str]) -> None:
-    """One query for each sequence, with 32 heads on 8. Pages hold 16 tokens and are shuffled."""
+def decode(length: int, fp8: bool, configs: list[str]) -> None:
+    """One query for each sequence, with 32 heads on 8. Pages hold 16 tokens and are shuffled.
+
+    With `fp8`, rocke's cache has 8 bits and SDPA's the same values in 16. Rates count SDPA's bytes.
+    """
     batch = max(16 * TOKENS // length, 1)
-    q, k, v = normal(batch, 1, 32, DIM), normal(batch, length, 8, DIM), normal(batch, length, 8, DIM)
+    q = normal(batch, 1, 32, DIM)
+    stored = torch.float8_e4m3fn if fp8 else q.dtype
+    k, v = (normal(batch, length, 8, DIM).to(stored).to(q.dtype) for _ in "kv")
     order = torch.randperm(batch * length // 16, device="cuda")
-    caches = [x.view(-1, 16, 8, DIM)[order] for x in (k, v)]
+    caches = [x.view(-1, 16, 8, DIM)[order].to(stored) for x in (k, v)]
     table = order.argsort().int().view(batch, -1)
     starts = torch.arange(batch + 1, device="cuda", dtype=torch.int32)
     theirs: Rivals = {name: partial(sdpa, name, q, k, v, enable_gqa=True) for name in BACKENDS}
     lengths = torch.full_like(starts[1:], length)
     ours = each_config(configs, rocke.ops.paged_attention, q[:, 0], *caches, table, starts, lengths)
-    report(f"decode {length} batch={batch}", k.nbytes + v.nbytes, "TB/s", theirs, ours)
+    report(f"decode {length} batch={batch} fp8={fp8:d}", k.nbytes + v.nbytes, "TB/s", theirs, ours)
 
 
 def main() -> None:
@@ -103,11 +108,9 @@ def main() -> None:
     warnings.simplefilter("ignore")
     print(f"measured on {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     for length in options.lengths:
-        for run in (forward, backward):
-            for causal in (False, True) if options.only in (None, run.__name__) else ():
-                run(length, causal, options.config)
-        if options.only in (None, "decode"):
-            decode(length, options.config)
+        for run in (forward, backward, decode):
+            for variant in (False, True) if options.only in (None, run.__name__) else ():
+                run(length, variant, options.config)
 
 
 if __name__ == "__main__":

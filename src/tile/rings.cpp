@@ -15,9 +15,9 @@ void check_options(const Target& target, int threads, const RingOptions& options
   const bool specialized = options.schedule == Schedule::Specialized;
   const bool direct = options.engine == CopyEngine::Direct;
   if (specialized && !target.has(Feature::Hopper)) fail("{} has no specialized schedule.", target.name);
-  if (specialized ? options.engine != CopyEngine::Tma && options.engine != CopyEngine::Async
-                  : options.engine != CopyEngine::Registers && !direct)
-    fail("the specialized schedule copies by tma or async, and the others by registers or direct.");
+  const bool asynchronous = options.engine == CopyEngine::Tma || options.engine == CopyEngine::Async;
+  if (options.engine != CopyEngine::Registers && !(specialized ? asynchronous : direct))
+    fail("any schedule copies by registers, the specialized one also by tma or async, and the others also by direct.");
   if (direct && !target.has(Feature::DirectToLds))
     fail("{} has no loads into LDS. Copy through registers.", target.name);
   const bool ping_pong = options.schedule == Schedule::PingPong;
@@ -41,16 +41,14 @@ Channel plan_ring(const Target& target, int threads, const RingOptions& options,
     return {stream, specialized ? options.engine : CopyEngine::Registers,
             SharedLayout::plain(stream.shape, 1, stream.dtype), 0,
             Layout::spread(stream.shape, 1, 1, specialized ? kProducerThreads : threads)};
-  if (!specialized) {
-    const bool once = ring.supply == Supply::OnceInLds;
-    return plan_channel(target, threads, {.engine = once ? CopyEngine::Registers : options.engine}, stream);
-  }
+  const bool once = ring.supply == Supply::OnceInLds;
+  if (!specialized) return plan_channel(target, threads, {.engine = once ? CopyEngine::Registers : options.engine}, stream);
   Channel channel = plan_channel(target, threads, {.engine = CopyEngine::Tma}, stream);
-  channel.engine = options.engine;
+  channel.engine = once && options.engine == CopyEngine::Registers ? CopyEngine::Async : options.engine;
   const auto [rows, columns] = stream.shape;
   const int width = kChunkBytes / bytes(stream.dtype);
-  if (stream.form.inner != 1 || stream.form.width != width || rows % 16 != 0 || rows > 256)
-    fail("the specialized schedule copies 16 to 256 rows, 16 at a time, in aligned pieces of 16 bytes.");
+  if (stream.form.inner != 1 || stream.form.width < width || rows % 16 != 0 || rows > 256)
+    fail("the specialized schedule copies 16 to 256 rows, 16 at a time, in aligned pieces of {} elements.", width);
   // A thread's pieces are whole periods of the swizzle apart, so they share one address.
   channel.copy = {{{8, 1, width}, {16, 0, 1}},
                   {{width, 1, 1}, {columns / (8 * width), 1, 8 * width}, {rows / 16, 0, 16}}};

@@ -34,11 +34,18 @@ struct Ring {
 struct RingOptions {
   // With PingPong, or Specialized and `alternate`, groups of waves take their turns one by one.
   Schedule schedule = Schedule::Double;
-  // Specialized takes Tma, or Async for windows that no tensor map describes.
+  // Specialized takes Tma, Async for windows that no tensor map describes, or Registers to widen.
   CopyEngine engine = CopyEngine::Registers;
   int stages = 2;
   bool alternate = false;
 };
+
+// Under the specialized schedule, the registers that a producer keeps and that a thread of the team
+// then has.
+struct RegisterShares {
+  int producer, team;
+};
+RegisterShares register_shares(int threads, CopyEngine engine);
 
 // What cannot work is a ValueError.
 struct RingPlan {

@@ -36,6 +36,7 @@ def test_the_cdna_loop_has_no_spill_or_bank_conflict_and_keeps_the_matrix_units_
         AttentionBackward(**LONG),
         AttentionBackward(**LONG, deterministic=True),
         PagedAttention(**LONG, kv_heads=4),
+        PagedAttention(**LONG, kv_heads=4, cache_dtype="fp8e4m3"),
         PagedAttention(**LONG, kv_heads=4, seqlen_q=2048),
     ],
     ids=lambda problem: f"{problem.op} {problem}",

@@ -99,11 +99,11 @@ Value View::step(int axis) const {
   return strides.at(axis) * bytes(dtype());
 }
 
-Value View::pointer(const Index& at) const {
+Value View::offset(const Index& at) const {
   const std::array index = {at.batch, at.row, at.head, at.column};
-  Value result = base;
+  Value result = base.builder->integer(0, DType::I64);
   for (const int axis : {0, 2, 1, 3})
-    if (index.at(axis)) result = advance(result, base.builder->op(Opcode::Zext, {index.at(axis)}, {}, DType::I64) * step(axis));
+    if (index.at(axis)) result = result + base.builder->op(Opcode::Zext, {index.at(axis)}, {}, DType::I64) * step(axis);
   return result;
 }
 

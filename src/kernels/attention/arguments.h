@@ -89,7 +89,8 @@ struct View {
   DType dtype() const { return base.type().element; }
   // The bytes between neighbours along an axis.
   Value step(int axis) const;
-  Value pointer(const Index& at) const;
+  Value offset(const Index& at) const;  // in bytes
+  Value pointer(const Index& at) const { return ir::advance(base, offset(at)); }
   Value load(const Index& at) const;
   Value real(const Index& at) const { return convert(load(at), DType::F32); }
   // An integer of either width, brought into [low, high].

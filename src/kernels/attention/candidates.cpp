@@ -18,12 +18,15 @@ struct Row {
   // has to rank the rows of one target.
   double efficiency;
   const char* settings;
+  bool unmasked = false;  // its tile suits only dense problems in which all keys are seen
 };
 
 std::vector<Row> forward_rows(const Target& target) {
   std::vector<Row> rows;
   if (target.has(Feature::Hopper))
-    rows = {{0.72, "tile=128x128 atom=64 schedule=specialized alternate=yes"},
+    rows = {{0.80, "tile=192x128 atom=64 schedule=specialized alternate=yes", true},
+            {0.75, "tile=128x160 atom=64 schedule=specialized alternate=yes", true},
+            {0.72, "tile=128x128 atom=64 schedule=specialized alternate=yes"},
             {0.60, "tile=128x64 atom=64 schedule=specialized alternate=yes"},
             {0.45, "tile=64x64 atom=64 schedule=specialized min_waves=4"},
             {0.40, "tile=64x64 atom=64 schedule=specialized stages=4"},
@@ -70,6 +73,7 @@ class Demand {
     parts = std::max(spec.parts(spec.dims[1]), backward ? spec.parts(spec.dims[0]) : 1);
     const int passing = width * (depth + (backward && spec.specialized() && parts == 1 ? 0 : columns));
     const bool in_lds = config.in_lds || spec.specialized();
+    step_bytes = passing * bytes(spec.tensors[Role::K].dtype);
     products = static_cast<double>(height) * width * (depth + columns);
     lds = 2 * (passing * config.rings.stages + (in_lds ? height * depth : 0) + (config.fused ? 2 * height * width : 0)) +
           (backward ? 8 * width * config.rings.stages : 0) + (spec.specialized() ? 5 * 1024 : 0);
@@ -77,12 +81,18 @@ class Demand {
     const int repeats = target.has(Feature::Rdna3) ? 2 : 1;
     const bool elaborate = spec.has(Role::Bias) || spec.has(Role::Blocks) || (backward && spec.softcap);
     const int narrowest = std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width);
-    const int staged = config.rings.engine != CopyEngine::Registers ? 0 : passing * (narrowest == 1 ? 3 : spec.has(Role::Table) ? 2 : 1) / 2;
+    const int staged = config.rings.engine != CopyEngine::Registers || spec.specialized() ? 0 : passing * (narrowest == 1 ? 3 : spec.has(Role::Table) ? 2 : 1) / 2;
     const int scores = height * width * ((backward ? 3 : 2) + repeats + (elaborate ? 3 : 0)) / 2;
     constexpr int kAddresses = 32;
     registers = (height * columns + scores + (in_lds ? 0 : height * depth * repeats / 2) + staged) / threads_ + kAddresses + (spec.specialized() ? 0 : 16 * repeats);
     const int waves = std::max(config.min_waves, ceil_div(threads_ / target.wave_size, target.simds));
-    allowed = !spec.specialized() ? std::min(target.max_registers, target.registers / waves) : config.min_waves > 0 ? 192 : 240;
+    allowed = std::min(target.max_registers, target.registers / waves);
+    if (!spec.specialized()) return;
+    const tile::RegisterShares shares = tile::register_shares(threads_, config.rings.engine);
+    const bool alone = threads_ == 128 && config.min_waves == 0;
+    allowed = alone ? target.max_registers : shares.team;
+    // A producer holds a step's bytes, and the addresses of its rows.
+    if (config.rings.engine == CopyEngine::Registers) overflow = std::max(0, step_bytes / 4 / 128 + 24 - (alone ? allowed : shares.producer));
   }
 
   // Workgroups that share a compute unit.
@@ -93,6 +103,8 @@ class Demand {
   double busy_simds(double workgroups) const { return std::min(1.0, workgroups * threads_ / target_.wave_size / target_.simds); }
 
   int parts, lds, registers, allowed;
+  int overflow = 0;  // registers that a producer lacks
+  int step_bytes;    // from memory
   double products;  // multiply-adds of one step
 
  private:
@@ -124,8 +136,10 @@ std::string obstacle(const Spec& spec, const Target& target, const Demand& deman
   if (demand.lds > target.lds_bytes) return format("it needs {} bytes of LDS", demand.lds);
   for (const Role role : {Role::Q, Role::K, Role::V, Role::Dout}) {
     const TensorForm& form = spec.tensors[role];
-    if (!form.present || config.rings.engine == CopyEngine::Registers) continue;
-    if (form.memory.width != 8 || is_fp8(form.dtype)) return "it needs 16-bit rows in aligned pieces of 16 bytes";
+    const bool staged = config.rings.engine == CopyEngine::Registers;
+    if (!form.present || (staged && !spec.specialized())) continue;
+    if (form.memory.width < 8) return "it needs rows in aligned pieces of 8 elements";
+    if (is_fp8(form.dtype) && !staged) return "it cannot widen an 8-bit cache";
   }
   if (config.rings.engine == CopyEngine::Direct && (spec.has(Role::Table) || std::ranges::max(spec.dims) > tile::kMaxTileExtent))
     return "loads into LDS cannot gather these rows";
@@ -147,6 +161,8 @@ double cost(const Problem& problem, const Spec& spec, const Demand& demand, doub
   constexpr double kMultiplyAddsEachSecond = 3e12;
   constexpr double kBytesEachSecond = 2.2e10;  // for each compute unit
   constexpr double kStepSeconds = 6e-7;        // no step is shorter than a trip to memory
+  constexpr double kStagedBytes = 32768;       // that a compute unit needs in registers
+  constexpr double kBufferedBytes = 98304;     // or in the buffers of asynchronous copies
   constexpr double kJobSeconds = 3e-6;
   constexpr double kMergeSeconds = 4e-6;
   const Config& config = spec.config;
@@ -159,14 +175,17 @@ double cost(const Problem& problem, const Spec& spec, const Demand& demand, doub
   const double steps = std::ceil(keys / width / config.splits) + 1;
   const double each_unit = std::ceil(jobs / machine.compute_units);
   const double together = std::min<double>(each_unit, demand.resident());
-  const double spills = 1 + std::max(0, demand.registers - demand.allowed) / 16.0;
+  const double spills = 1 + (std::max(0, demand.registers - demand.allowed) + demand.overflow) / 16.0;
   const double step = std::max(together * demand.products / demand.busy_simds(together) / efficiency / kMultiplyAddsEachSecond,
                                kStepSeconds / config.rings.stages) * spills;
   const double computing = each_unit / together * (steps * step + kJobSeconds);
   // Tiles of one head are taken to meet in the cache, and heads that are not packed half the time.
   const double row_bytes = (spec.dims[0] + spec.dims[1]) * bytes(spec.tensors[Role::K].dtype);
   const double readers = config.pack ? 1 : (1 + static_cast<double>(problem.group)) / 2;
-  const double spread = std::min<double>(machine.compute_units, jobs * 1.1);
+  // A compute unit reaches its rate only with enough bytes on their way.
+  const bool staged = config.rings.engine == CopyEngine::Registers;
+  const double share = staged ? demand.step_bytes / kStagedBytes : demand.step_bytes * config.rings.stages / kBufferedBytes;
+  const double spread = std::min<double>(machine.compute_units, std::min(jobs, together * machine.compute_units) * std::min(share, 1.0));
   const double moving = static_cast<double>(problem.batch * problem.kv_heads) * readers * keys * row_bytes / kBytesEachSecond / spread;
   const double merging = config.splits == 1 ? 0 : kMergeSeconds + lines * packed * queries * config.splits * spec.dims[1] * 8 / kBytesEachSecond / machine.compute_units;
   return std::max(computing, moving) + 0.1 * std::min(computing, moving) + merging;
@@ -177,9 +196,10 @@ void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Ma
   if (config.rings.schedule == tile::Schedule::Specialized) {
     const bool mapped = !problem.has(Role::StartsQ) && !config.pack &&
                         std::ranges::all_of(std::array{Role::Q, Role::K, Role::V, Role::Dout}, [&](Role role) { return fits_tma(problem, role); });
-    config.rings.engine = mapped ? CopyEngine::Tma : CopyEngine::Async;
+    const bool widens = is_fp8(problem[Role::K].dtype) || is_fp8(problem[Role::V].dtype);
+    config.rings.engine = mapped ? CopyEngine::Tma : widens ? CopyEngine::Registers : CopyEngine::Async;
     // Jobs whose lengths only the device knows are left to the hardware to deal out.
-    config.persistent = mapped && !problem.has(Role::Blocks) && !backward;
+    config.persistent = mapped && !problem.has(Role::Blocks) && (!backward || config.fused);
     if (!mapped) efficiency *= 0.9;
   }
   if (config.persistent || backward) config.band = machine.target.dies;
@@ -209,12 +229,14 @@ std::vector<Candidate> forward_candidates(const Problem& problem, const Machine&
   constexpr int kFewestKeys = 128;  // of a split
   const bool sparse = problem.has(Role::Blocks);
   const bool packable = problem.group > 1 && !sparse && problem.length_q * problem.group <= kMaxLength;
+  const bool unmasked = !sparse && !problem.has(Role::StartsQ) && std::min(problem.left, problem.right) == kUnlimited;
   std::vector<Candidate> all;
   for (const Row& row : forward_rows(machine.target)) {
+    if (row.unmasked && !unmasked) continue;
     auto config = parse_spec<Config>(row.settings);
     for (const bool pack : {false, true}) {
       config.pack = pack;
-      if (pack && !packable) continue;
+      if (pack && (!packable || row.unmasked)) continue;
       const double jobs = static_cast<double>(problem.batch * (pack ? problem.kv_heads : problem.heads)) *
                           std::ceil(mean_queries(problem) * static_cast<double>(pack ? problem.group : 1) / config.tile[0]);
       // Beside one split, those that give each compute unit about 1, 2, 4 and 8 jobs.
@@ -222,6 +244,9 @@ std::vector<Candidate> forward_candidates(const Problem& problem, const Machine&
       for (const int each : {0, 1, 2, 4, 8}) {
         const double wanted = std::min(each * machine.compute_units / std::max(jobs, 1.0), mean_keys(problem) / kFewestKeys);
         const int splits = sparse ? 1 : static_cast<int>(std::clamp<double>(wanted, 1, kMaxSplits));
+        // Measured on Hopper: decode in one round is 1% faster with the heads of a page apart.
+        const bool one_round = problem.has(Role::Table) && jobs * splits <= 2 * machine.compute_units;
+        config.band = one_round && machine.target.has(Feature::Hopper) ? 1 : Config().band;
         if (std::exchange(config.splits, splits) != splits) add_candidate(all, problem, machine, config, row.efficiency);
       }
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "support/numbers.h"
 
@@ -35,30 +36,62 @@ Window Loaders::window(const Rows& rows, const Team& team, const Layout& layout)
   return matrix.window({rows.first, column}, layout.shape());
 }
 
+Loaders::Found Loaders::look_up(const Rows& rows, Value row) const {
+  const View& view = a_[rows.role];
+  Value inside = row < rows.end;
+  if (!a_[Role::Table] || !holds_keys(rows.role)) {
+    const auto [token, head] = token_and_head(rows, row);
+    return {view.offset({sequence_.batch, span(rows.role).start + token, head}), inside};
+  }
+  const Value key = select(inside, row, 0);
+  if (rows.role == Role::V && a_[Role::Seen]) inside = inside & a_[Role::Seen].load({sequence_.index, rows.head, {}, key});
+  const Value page = a_[Role::Table].clamped({sequence_.index, a_.page_size.quotient(key)}, -1, INT32_MAX);
+  return {view.offset({page, a_.page_size.remainder(key), rows.head}), inside & row.builder->op(Opcode::CmpUlt, {page, a_.pages})};
+}
+
+// Neighbouring lanes hold the same rows, so each looks up one of them and tells the others.
+std::vector<Loaders::Found> Loaders::look_up_together(const Rows& rows, const Team& team, const Layout& layout) const {
+  Builder& b = team.builder();
+  const Digits lines = layout.collapsed(1).slots();
+  const Digit across = layout.threads().at(0);
+  const int sharers = across.axis == 1 && count(lines) >= 4 ? std::gcd(across.size, team.target().wave_size) : 1;
+  const Value lane = team.thread() % team.target().wave_size;
+  const Value leader = lane & -sharers;
+  std::vector<Found> found;
+  for (int first = 0; first < count(lines); first += sharers) {
+    Value row = rows.first + team.origin(layout)[0];
+    Value slot = sharers > 1 ? lane % sharers + first : b.integer(first);
+    for (const Digit& digit : lines) {
+      row = row + slot % digit.size * digit.step;
+      slot = slot / digit.size;
+    }
+    found.push_back(look_up(rows, row));
+  }
+  if (sharers == 1) return found;
+
+  std::vector<Found> shared;
+  for (const Found& own : found) {
+    const Value words = bitcast(own.offset, ir::Type::vector(DType::I32, 2));
+    const Value inside = b.op(Opcode::Ballot, {own.inside}) >> convert(leader, DType::I64);
+    for (int i = 0; i < sharers && std::ssize(shared) < count(lines); ++i) {
+      const auto word = [&](int half) { return b.op(Opcode::Shuffle, {slice(words, half), leader + i}); };
+      shared.push_back({bitcast(ir::pack(std::array{word(0), word(1)}), DType::I64), convert(inside & int64_t{1} << i, DType::I1)});
+    }
+  }
+  return shared;
+}
+
 // Every row is looked up before any is read, so that the lookups wait together.
 Window Loaders::gathered(const Rows& rows, const Team& team, const Layout& layout) const {
   const View& view = a_[rows.role];
-  const Point own = team.origin(layout);
-  const Value column = rows.column ? rows.column + own[1] : own[1];
-  const Value shifted = rows.shift ? column + rows.shift : column;
+  const Value own = team.origin(layout)[1];
+  const Value column = rows.column ? rows.column + own : own;
+  const Value start = view.pointer({.column = rows.shift ? column + rows.shift : column});
+  const Digits lines = layout.collapsed(1).slots();
   std::map<int, std::pair<Value, Value>> found;  // a pointer, and whether the row exists
-  const Layout lines = layout.collapsed(1);
-  for (int slot = 0; slot < lines.slot_count(); ++slot) {
-    const int offset = place(lines.slots(), slot)[0];
-    const Value row = rows.first + own[0] + offset;
-    Value inside = row < rows.end;
-    if (rows.role == Role::V && a_[Role::Seen])
-      inside = inside & a_[Role::Seen].load({sequence_.index, rows.head, {}, select(inside, row, 0)});
-    if (a_[Role::Table] && holds_keys(rows.role)) {
-      const Value entry = select(inside, a_.page_size.quotient(row), 0);
-      const Value page = a_[Role::Table].clamped({sequence_.index, entry}, -1, INT32_MAX);
-      found[offset] = {view.pointer({page, a_.page_size.remainder(row), rows.head, shifted}),
-                       inside & team.builder().op(Opcode::CmpUlt, {page, a_.pages})};
-    } else {
-      const auto [token, head] = token_and_head(rows, row);
-      found[offset] = {view.pointer({sequence_.batch, span(rows.role).start + token, head, shifted}), inside};
-    }
-  }
+  int line = 0;
+  for (const auto& [offset, inside] : look_up_together(rows, team, layout))
+    found[place(lines, line++)[0]] = {ir::advance(start, offset), inside};
   const bool whole = !rows.column && rows.dim == layout.shape()[1];
   const auto locate = [=, step = view.step(3), dim = rows.dim](const Point&, Coord slot) {
     const auto& [pointer, inside] = found.at(slot[0]);

@@ -23,13 +23,22 @@ class Loaders {
   Loaders(const Arguments& arguments, const Sequence& sequence) : a_(arguments), sequence_(sequence) {}
 
   // For the threads of `team`, which hold `layout`. A page that the cache lacks reads as zeros.
+  // Whole waves must call it.
   tile::Window window(const Rows& rows, const tile::Team& team, const tile::Layout& layout) const;
 
   // The token and the head of a row.
   std::array<Value, 2> token_and_head(const Rows& rows, Value row) const;
 
  private:
+  struct Found {
+    Value offset;  // of a row, in bytes
+    Value inside;
+  };
+
   const Span& span(Role role) const;
+  Found look_up(const Rows& rows, Value row) const;
+  // For each of this thread's rows.
+  std::vector<Found> look_up_together(const Rows& rows, const tile::Team& team, const tile::Layout& layout) const;
   tile::Window gathered(const Rows& rows, const tile::Team& team, const tile::Layout& layout) const;
 
   const Arguments& a_;
