@@ -27,7 +27,9 @@ def flash(q, k, v, out, queries, keys, scale, BM: tl.constexpr, BN: tl.constexpr
     """With no masks and fixed strides, which favours it: rocke's kernel takes any."""
     tl.assume(keys > 0)
     columns = tl.arange(0, D)
-    own = (tl.program_id(1) * queries + tl.program_id(0) * BM + tl.arange(0, BM))[:, None] * D + columns
+    own = (tl.program_id(1) * queries + tl.program_id(0) * BM + tl.arange(0, BM))[
+        :, None
+    ] * D + columns
     passing = (tl.program_id(1) * keys + tl.arange(0, BN))[:, None] * D + columns
     rows = tl.load(q + own)
     top = tl.full((BM,), -float("inf"), tl.float32)
@@ -70,14 +72,25 @@ def model_rocke(arch, arrays, config):
 
 def model_triton(arch, dtype, arrays):
     """Every configuration that fits in LDS."""
-    shapes = [((256, 64), 8), ((256, 32), 8), ((128, 128), 4), ((128, 64), 4), ((128, 32), 4), ((128, 64), 8)]
+    shapes = [
+        ((256, 64), 8),
+        ((256, 32), 8),
+        ((128, 128), 4),
+        ((128, 64), 4),
+        ((128, 32), 4),
+        ((128, 64), 8),
+    ]
     for (tile, warps), stages, atom in product(shapes, (1, 2, 3), (16, 32)):
         options = {"num_warps": warps, "num_stages": stages, "matrix_instr_nonkdim": atom}
         options |= {"waves_per_eu": 2, "kpack": 2 if arch == "gfx942" else 1}
         constants = dict(zip(("BM", "BN", "D"), (*tile, DIM)))
         kinds = [f"*{dtype}"] * 4 + ["i32", "i32", "fp32"] + ["constexpr"] * 3
-        hints = {(i,): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * (i < 4) for i in range(6)}
-        source = triton.compiler.ASTSource(flash, dict(zip(flash.arg_names, kinds)), constants, hints)
+        hints = {
+            (i,): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * (i < 4) for i in range(6)
+        }
+        source = triton.compiler.ASTSource(
+            flash, dict(zip(flash.arg_names, kinds)), constants, hints
+        )
         compiled = triton.compile(source, target=GPUTarget("hip", arch, 64), options=options)
         binary, shared = compiled.asm["hsaco"], compiled.metadata.shared
         if rocke.analyze_hsaco(binary, shared_bytes=shared).kernel().occupancy.workgroups == 0:

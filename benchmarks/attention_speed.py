@@ -27,7 +27,9 @@ def normal(*shape: int) -> torch.Tensor:
 def sdpa(backend: str, *qkv: torch.Tensor, **options: bool) -> torch.Tensor:
     with sdpa_kernel(BACKENDS[backend]):
         heads_first = (x.transpose(1, 2) for x in qkv)
-        return torch.nn.functional.scaled_dot_product_attention(*heads_first, **options).transpose(1, 2)
+        return torch.nn.functional.scaled_dot_product_attention(*heads_first, **options).transpose(
+            1, 2
+        )
 
 
 def report(label: str, work: float, unit: str, theirs: Rivals, ours: Rivals) -> None:
@@ -43,11 +45,16 @@ def report(label: str, work: float, unit: str, theirs: Rivals, ours: Rivals) -> 
     times = seconds_each(theirs | ours)
     best = min(times[name] for name in theirs)
     for name, seconds in times.items():
-        print(f"{label} {work / seconds / 1e12:7.2f} {unit} {best / seconds:5.3f}x {name}", flush=True)
+        print(
+            f"{label} {work / seconds / 1e12:7.2f} {unit} {best / seconds:5.3f}x {name}", flush=True
+        )
 
 
 def each_config(configs: list[str], op: Callable[..., Any], *args: Any, **options: Any) -> Rivals:
-    return {config or "rocke": partial(op, *args, config=config, **options) for config in [None, *configs]}
+    return {
+        config or "rocke": partial(op, *args, config=config, **options)
+        for config in [None, *configs]
+    }
 
 
 def forward(length: int, causal: bool, configs: list[str]) -> None:
@@ -70,8 +77,24 @@ def backward(length: int, causal: bool, configs: list[str]) -> None:
         return tuple(x.transpose(1, 2) for x in op(do, q, k, v, *args))
 
     theirs: Rivals = {
-        "cudnn": partial(gradients, aten._scaled_dot_product_cudnn_attention_backward, *cudnn[:2], *cudnn[6:8], None, *cudnn[2:6], 0.0, causal),
-        "flash": partial(gradients, aten._scaled_dot_product_flash_attention_backward, *flash[:6], 0.0, causal, *flash[6:8]),
+        "cudnn": partial(
+            gradients,
+            aten._scaled_dot_product_cudnn_attention_backward,
+            *cudnn[:2],
+            *cudnn[6:8],
+            None,
+            *cudnn[2:6],
+            0.0,
+            causal,
+        ),
+        "flash": partial(
+            gradients,
+            aten._scaled_dot_product_flash_attention_backward,
+            *flash[:6],
+            0.0,
+            causal,
+            *flash[6:8],
+        ),
     }
     args = dout, *qkv, *rocke.ops.attention(*qkv, causal=causal, return_lse=True)
     ours = each_config(configs, rocke.ops.attention_backward, *args, causal=causal)

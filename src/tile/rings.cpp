@@ -14,10 +14,14 @@ namespace {
 void check_options(const Target& target, int threads, const RingOptions& options) {
   const bool specialized = options.schedule == Schedule::Specialized;
   const bool direct = options.engine == CopyEngine::Direct;
-  if (specialized && !target.has(Feature::Hopper)) fail("{} has no specialized schedule.", target.name);
-  const bool asynchronous = options.engine == CopyEngine::Tma || options.engine == CopyEngine::Async;
+  if (specialized && !target.has(Feature::Hopper))
+    fail("{} has no specialized schedule.", target.name);
+  const bool asynchronous =
+      options.engine == CopyEngine::Tma || options.engine == CopyEngine::Async;
   if (options.engine != CopyEngine::Registers && !(specialized ? asynchronous : direct))
-    fail("any schedule copies by registers, the specialized one also by tma or async, and the others also by direct.");
+    fail(
+        "any schedule copies by registers, the specialized one also by tma or async, and the "
+        "others also by direct.");
   if (direct && !target.has(Feature::DirectToLds))
     fail("{} has no loads into LDS. Copy through registers.", target.name);
   const bool ping_pong = options.schedule == Schedule::PingPong;
@@ -42,13 +46,19 @@ Channel plan_ring(const Target& target, int threads, const RingOptions& options,
             SharedLayout::plain(stream.shape, 1, stream.dtype), 0,
             Layout::spread(stream.shape, 1, 1, specialized ? kProducerThreads : threads)};
   const bool once = ring.supply == Supply::OnceInLds;
-  if (!specialized) return plan_channel(target, threads, {.engine = once ? CopyEngine::Registers : options.engine}, stream);
+  if (!specialized)
+    return plan_channel(target, threads, {.engine = once ? CopyEngine::Registers : options.engine},
+                        stream);
   Channel channel = plan_channel(target, threads, {.engine = CopyEngine::Tma}, stream);
-  channel.engine = once && options.engine == CopyEngine::Registers ? CopyEngine::Async : options.engine;
+  channel.engine =
+      once && options.engine == CopyEngine::Registers ? CopyEngine::Async : options.engine;
   const auto [rows, columns] = stream.shape;
   const int width = kChunkBytes / bytes(stream.dtype);
   if (stream.form.inner != 1 || stream.form.width < width || rows % 16 != 0 || rows > 256)
-    fail("the specialized schedule copies 16 to 256 rows, 16 at a time, in aligned pieces of {} elements.", width);
+    fail(
+        "the specialized schedule copies 16 to 256 rows, 16 at a time, in aligned pieces of {} "
+        "elements.",
+        width);
   // A thread's pieces are whole periods of the swizzle apart, so they share one address.
   channel.copy = {{{8, 1, width}, {16, 0, 1}},
                   {{width, 1, 1}, {columns / (8 * width), 1, 8 * width}, {rows / 16, 0, 16}}};
@@ -63,7 +73,8 @@ Channel plan_ring(const Target& target, int threads, const RingOptions& options,
 // instructions, which are free beside the products, so both halves start those within turn t.
 class TeamRings : public Rings {
  public:
-  TeamRings(const Team& team, const RingPlan& plan) : Rings(team, plan), staged_(plan.rings.size()) {}
+  TeamRings(const Team& team, const RingPlan& plan)
+      : Rings(team, plan), staged_(plan.rings.size()) {}
 
   Carried carried() override {
     Carried all;
@@ -140,13 +151,16 @@ class TeamRings : public Rings {
            b_.constant_of(turn).value_or(1) >= plan_.lag(ring);
   }
 
-  Window window(size_t ring, Value step) const { return sources_[ring](step, team_, plan_.channels[ring].copy); }
+  Window window(size_t ring, Value step) const {
+    return sources_[ring](step, team_, plan_.channels[ring].copy);
+  }
 
   void fetch(Value turn) {
     // All windows come first, since making one may wait for a load.
     std::vector<std::pair<size_t, Window>> windows;
     for (size_t i = 0; i < staged_.size(); ++i)
-      if (copies(i, turn, CopyEngine::Registers)) windows.emplace_back(i, window(i, turn - plan_.lag(i)));
+      if (copies(i, turn, CopyEngine::Registers))
+        windows.emplace_back(i, window(i, turn - plan_.lag(i)));
     for (const auto& [i, from] : windows) staged_[i] = load(team_, from, plan_.channels[i].copy);
   }
 
@@ -184,13 +198,15 @@ class TeamRings : public Rings {
 
 }  // namespace
 
-RingPlan::RingPlan(const Target& target, int threads, const RingOptions& options, std::vector<Ring> all)
+RingPlan::RingPlan(const Target& target, int threads, const RingOptions& options,
+                   std::vector<Ring> all)
     : options(options), rings(std::move(all)), block_size(threads) {
   check_options(target, threads, options);
   for (size_t i = 0; i < rings.size(); ++i) {
     channels.push_back(plan_ring(target, threads, options, rings[i]));
     channels[i].offset = lds_bytes;
-    lds_bytes = round_up(lds_bytes + stages(i) * stage_bytes(i), options.schedule == Schedule::Specialized ? 1024 : kChunkBytes);
+    lds_bytes = round_up(lds_bytes + stages(i) * stage_bytes(i),
+                         options.schedule == Schedule::Specialized ? 1024 : kChunkBytes);
   }
   if (options.schedule != Schedule::Specialized) return;
   barriers = lds_bytes;
@@ -208,7 +224,10 @@ std::unique_ptr<Rings> Rings::make(const Team& team, const RingPlan& plan) {
 }
 
 Rings::Rings(const Team& team, RingPlan plan)
-    : team_(team), b_(team.builder()), plan_(std::move(plan)), lds_(b_.allocate_lds(plan_.lds_bytes, 1024)) {}
+    : team_(team),
+      b_(team.builder()),
+      plan_(std::move(plan)),
+      lds_(b_.allocate_lds(plan_.lds_bytes, 1024)) {}
 
 SharedTile Rings::buffer(size_t ring, Value count) const {
   const Channel& channel = plan_.channels[ring];
@@ -220,7 +239,8 @@ SharedTile Rings::buffer(size_t ring, Value count) const {
   return {ir::advance(lds_, offset), channel.offset, channel.layout};
 }
 
-void Rings::spread_reads(std::initializer_list<std::pair<const MmaLayouts*, size_t>> products) const {
+void Rings::spread_reads(
+    std::initializer_list<std::pair<const MmaLayouts*, size_t>> products) const {
   constexpr int kMatrixOps = 0x8;
   constexpr int kLdsReads = 0x100;
   constexpr int kRegistersAhead = 24;
@@ -235,7 +255,11 @@ void Rings::spread_reads(std::initializer_list<std::pair<const MmaLayouts*, size
       for (int slot = 0; slot < reader.slot_count(); slot += width)
         order.emplace_back(start + slot * bytes(channel.stream.dtype) / 4 - lead, kind);
     };
-    add(kLdsReads, plan_access(team_.target(), reader, channel.layout.inner, channel.stream.dtype, Direction::Load).width, kRegistersAhead);
+    add(kLdsReads,
+        plan_access(team_.target(), reader, channel.layout.inner, channel.stream.dtype,
+                    Direction::Load)
+            .width,
+        kRegistersAhead);
     add(kMatrixOps, count(mma->atom().b.slots), 0);
     start += reader.slot_count() * bytes(channel.stream.dtype) / 4;
   }

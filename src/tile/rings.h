@@ -82,7 +82,8 @@ class Rings {
   // What a loop or branch around turns or feeds must carry.
   virtual Carried carried() = 0;
   // `steps` is at least 1. `consume` acquires and releases each tile of each ring once, in order.
-  virtual void feed(Value steps, std::vector<Source> sources, const std::function<void()>& consume) = 0;
+  virtual void feed(Value steps, std::vector<Source> sources,
+                    const std::function<void()>& consume) = 0;
 
   virtual void begin_turn() = 0;
   // What the turn acquired, only asynchronous products may still read after this.
@@ -90,7 +91,7 @@ class Rings {
   virtual Operand acquire(size_t ring) = 0;
   virtual void release(size_t ring) = 0;
 
- // Follows products whose `b` these rings hold. It asks AMD's scheduler to keep their LDS reads a
+  // Follows products whose `b` these rings hold. It asks AMD's scheduler to keep their LDS reads a
   // few products ahead.
   void spread_reads(std::initializer_list<std::pair<const MmaLayouts*, size_t>> products) const;
 

@@ -39,7 +39,9 @@ def random_options(random, batch, heads, queries, keys):
         "window": (pick(random, 0, 7, 70, None), pick(random, 0, 9, -1)),
         "scale": pick(random, 0.3, 0.05, -0.2),
         "softcap": pick(random, 1.5, 30.0),
-        "bias": pick(random, random.random(shape) < 0.7, normal(random, shape, pick(random, F16, np.float32))),
+        "bias": pick(
+            random, random.random(shape) < 0.7, normal(random, shape, pick(random, F16, np.float32))
+        ),
         "alibi_slopes": random.random(pick(random, (heads,), (batch, heads)), np.float32) / 4,
         "sinks": normal(random, (heads,), np.float32) * 3,
     }
@@ -56,7 +58,10 @@ def random_problem(random, dims):
     options = random_options(random, batch, heads, *longest)
     if random.random() < 0.4:
         leading = [(sum(each) + 2,) for each in lengths]  # the last two are no sequence's
-        options["cu_seqlens_q"], options["cu_seqlens_k"] = starts(lengths[0]), starts(lengths[1], np.int64)
+        options["cu_seqlens_q"], options["cu_seqlens_k"] = (
+            starts(lengths[0]),
+            starts(lengths[1], np.int64),
+        )
     else:
         leading = [(batch, each) for each in longest]
         if random.random() < 0.3:
@@ -70,12 +75,16 @@ def random_problem(random, dims):
 
 def configs(op, *args, **options):
     """Every configuration that can run the call."""
-    return [each.config for each in ops.explain(op, *args, **options).candidates if not each.obstacle]
+    return [
+        each.config for each in ops.explain(op, *args, **options).candidates if not each.obstacle
+    ]
 
 
 def checked_forward(device, q, k, v, config=None, **options):
     out = nans((*q.shape[:-1], v.shape[-1]), q.dtype)
-    _, lse = ops.attention(q, k, v, out=out, return_lse=True, config=config, device=device, **options)
+    _, lse = ops.attention(
+        q, k, v, out=out, return_lse=True, config=config, device=device, **options
+    )
     assert reference.attention_error(out, q, k, v, lse=lse, **options) <= 1, config
     return out, lse
 
@@ -83,7 +92,9 @@ def checked_forward(device, q, k, v, config=None, **options):
 def ramp(queries, keys, dim=32):
     """With these, a row's output is the mean of j + 1 over the keys j that it sees."""
     v = np.broadcast_to(np.arange(1, keys + 1).reshape(1, -1, 1, 1), (1, keys, 1, dim))
-    return tuple(strided(x.astype(F16)) for x in (np.zeros((1, queries, 1, dim)), np.ones(v.shape), v))
+    return tuple(
+        strided(x.astype(F16)) for x in (np.zeros((1, queries, 1, dim)), np.ones(v.shape), v)
+    )
 
 
 def column(out):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers.arrays import BF16, normal
 
 import rocke
+from helpers.arrays import BF16, normal
 from rocke.cli.families.attention import Attention, AttentionBackward, PagedAttention
 
 PTXAS = shutil.which("ptxas") or next(Path("/usr/local").glob("cuda/bin/ptxas"), None)

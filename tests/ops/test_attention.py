@@ -2,14 +2,16 @@
 
 import numpy as np
 import pytest
-from helpers.arrays import BF16, F16, normal, only_wrote_inside, sparse, strided
-from helpers.attention import checked_forward, column, configs, pick, ramp, random_problem, seeded
 
 import rocke
+from helpers.arrays import BF16, F16, normal, only_wrote_inside, sparse, strided
+from helpers.attention import checked_forward, column, configs, pick, ramp, random_problem, seeded
 from rocke import ops, reference
 
 
-@pytest.mark.parametrize("dims", [(32, 32), (64, 64), (40, 24), (13, 7), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize(
+    "dims", [(32, 32), (64, 64), (40, 24), (13, 7), (128, 128), (192, 128), (256, 256)]
+)
 def test_random_features_match_float64(device, dims):
     for round_ in range(1 if device.startswith("emu") else 6):
         random = seeded("forward", device, dims, round_)
@@ -56,7 +58,12 @@ def test_empty_tensors(device):
 
 
 def test_each_tensor_has_its_own_strides(device):
-    v = np.add.outer([0, 10], np.arange(4)).astype(F16)[None, ..., None].repeat(32, 3).swapaxes(1, 2)
+    v = (
+        np.add.outer([0, 10], np.arange(4))
+        .astype(F16)[None, ..., None]
+        .repeat(32, 3)
+        .swapaxes(1, 2)
+    )
     q, k = np.zeros((1, 1, 2, 32), F16), np.ones((1, 4, 2, 32), F16)
     assert column(ops.attention(q, k, v, device=device)) == [1.5, 11.5]
 
@@ -94,7 +101,9 @@ def test_rows_may_be_gigabytes_apart():
 def test_one_sequence_never_reads_another(device):
     q, k, v = (x[0] for x in ramp(2, 8))
     k[3:], v[3:] = np.nan, np.nan
-    out = ops.attention(q, k, v, cu_seqlens_q=np.int32([0, 1, 2]), cu_seqlens_k=np.int32([0, 3, 8]), device=device)
+    out = ops.attention(
+        q, k, v, cu_seqlens_q=np.int32([0, 1, 2]), cu_seqlens_k=np.int32([0, 3, 8]), device=device
+    )
     assert column(out[:1]) == [2]
     assert np.isnan(out[1]).all()
 
@@ -103,7 +112,15 @@ def test_bad_lengths_stay_inside_the_tensors(device):
     q, k, v = (x[0] for x in ramp(40, 40))
     for bad in ([0, 2**31 - 1, 5], [-9, 30, -(2**31)], [50, 20, 60]):
         out = strided(np.zeros_like(q))
-        ops.attention(q, k, v, cu_seqlens_q=np.int32(bad), cu_seqlens_k=np.int32(bad[::-1]), out=out, device=device)
+        ops.attention(
+            q,
+            k,
+            v,
+            cu_seqlens_q=np.int32(bad),
+            cu_seqlens_k=np.int32(bad[::-1]),
+            out=out,
+            device=device,
+        )
         assert np.isfinite(out).all()
         assert only_wrote_inside(out)
 

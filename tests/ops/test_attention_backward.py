@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+
 from helpers.arrays import BF16, nans, normal, only_wrote_inside
 from helpers.attention import configs, pick, random_problem, seeded
-
 from rocke import ops, reference
 
 
@@ -26,7 +26,12 @@ def test_random_features_match_float64(device, dims):
     for round_ in range(1 if device.startswith("emu") else 8):
         random = seeded("backward", device, dims, round_)
         q, k, v, options = random_problem(random, dims)
-        check(device, inputs(random, q, k, v, options), options, deterministic=pick(random, False, False, True))
+        check(
+            device,
+            inputs(random, q, k, v, options),
+            options,
+            deterministic=pick(random, False, False, True),
+        )
 
 
 def test_each_schedule_matches_float64(device):
@@ -40,11 +45,18 @@ def test_each_schedule_matches_float64(device):
 
 def test_deterministic_runs_give_the_same_bits(device):
     random = seeded("deterministic")
-    q, k, v = (normal(random, (1, 100 if device.startswith("emu") else 1500, 2, 64), BF16) for _ in "qkv")
+    q, k, v = (
+        normal(random, (1, 100 if device.startswith("emu") else 1500, 2, 64), BF16) for _ in "qkv"
+    )
     args = inputs(random, q, k, v, {})
-    one, other = (ops.attention_backward(*args, deterministic=True, device=device) for _ in range(2))
+    one, other = (
+        ops.attention_backward(*args, deterministic=True, device=device) for _ in range(2)
+    )
     assert all(x.tobytes() == y.tobytes() for x, y in zip(one, other))
-    assert "fused" not in ops.explain(ops.attention_backward, *args, deterministic=True, arch="sm_90a").config
+    assert (
+        "fused"
+        not in ops.explain(ops.attention_backward, *args, deterministic=True, arch="sm_90a").config
+    )
 
 
 def test_an_empty_side_gives_zeros(device):
@@ -79,7 +91,10 @@ def test_the_reference_gradients_are_the_slopes_of_the_reference():
         arrays = [x.astype(np.float64) for x in arrays]
         dout = random.standard_normal((*arrays[0].shape[:-1], 4))
         steps = [random.standard_normal(x.shape) * 1e-6 for x in arrays]
-        ahead, behind = (reference.attention(*(x + sign * d for x, d in zip(arrays, steps)), **options)[0] for sign in (1, -1))
+        ahead, behind = (
+            reference.attention(*(x + sign * d for x, d in zip(arrays, steps)), **options)[0]
+            for sign in (1, -1)
+        )
         gradients = reference.attention_backward(dout, *arrays, **options)
         change = sum((g * d).sum() for g, d in zip(gradients, steps))
         assert ((ahead - behind) * dout).sum() / 2 == pytest.approx(change, rel=1e-5, abs=1e-13)
@@ -89,7 +104,9 @@ def test_the_reference_gradients_are_the_slopes_of_the_reference():
 def test_the_references_match_pytorch(feature):
     torch = pytest.importorskip("torch", exc_type=ImportError)
     random = seeded(feature)
-    dout, q, k, v = (random.standard_normal((2, n, h, 16)) for n, h in ((20, 6), (20, 6), (31, 2), (31, 2)))
+    dout, q, k, v = (
+        random.standard_normal((2, n, h, 16)) for n, h in ((20, 6), (20, 6), (31, 2), (31, 2))
+    )
     ahead = torch.arange(31) - torch.arange(11, 31)[:, None]
     bias, slopes = random.standard_normal((6, 20, 31)), random.random(6)
     options, mask = {
@@ -103,6 +120,9 @@ def test_the_references_match_pytorch(feature):
     sdpa = torch.nn.functional.scaled_dot_product_attention
     out = sdpa(*(x.transpose(1, 2) for x in leaves), mask, enable_gqa=True).transpose(1, 2)
     theirs = out.detach(), *torch.autograd.grad(out, leaves, torch.tensor(dout))
-    ours = reference.attention(q, k, v, **options)[0], *reference.attention_backward(dout, q, k, v, **options)
+    ours = (
+        reference.attention(q, k, v, **options)[0],
+        *reference.attention_backward(dout, q, k, v, **options),
+    )
     for one, other in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(one, other.numpy(), atol=1e-12)

@@ -5,9 +5,9 @@ import mmap
 import ml_dtypes
 import numpy as np
 import pytest
+
 from helpers.arrays import BF16, F16, HALVES, nans, normal, only_wrote_inside, strided
 from helpers.attention import column, configs, laid_out, pick, ramp, random_options, seeded, starts
-
 from rocke import ops, reference
 
 FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
@@ -28,12 +28,23 @@ def random_cache(random, lengths, page_size, kv_heads, dims, dtype):
 
 def check(device, q, cache, config=None, **options):
     out = nans((*q.shape[:2], cache[1].shape[3]), q.dtype)
-    _, lse = ops.paged_attention(q, *cache, out=out, return_lse=True, config=config, device=device, **options)
+    _, lse = ops.paged_attention(
+        q, *cache, out=out, return_lse=True, config=config, device=device, **options
+    )
     assert reference.paged_attention_error(out, q, *cache, lse=lse, **options) <= 1, config
     assert only_wrote_inside(out)
 
 
-@pytest.mark.parametrize(("dims", "narrow"), [((64, 64), False), ((128, 128), False), ((128, 128), True), ((40, 72), True), ((576, 512), False)])
+@pytest.mark.parametrize(
+    ("dims", "narrow"),
+    [
+        ((64, 64), False),
+        ((128, 128), False),
+        ((128, 128), True),
+        ((40, 72), True),
+        ((576, 512), False),
+    ],
+)
 def test_mixed_batches_match_float64(device, dims, narrow):
     for round_ in range(1 if device.startswith("emu") else 5):
         random = seeded("paged", device, dims, narrow, round_)
@@ -41,13 +52,24 @@ def test_mixed_batches_match_float64(device, dims, narrow):
         heads = kv_heads * pick(random, 1, 3, 4, 7)
         queries, keys = [1, 0, pick(random, 5, 20), 1, 2], [pick(random, 130, 290), 9, 40, 0, 1]
         stored = np.dtype(getattr(ml_dtypes, pick(random, *FP8))) if narrow else dtype
-        *caches, table = random_cache(random, keys, pick(random, 1, 5, 16, 256), kv_heads, dims, stored)
+        *caches, table = random_cache(
+            random, keys, pick(random, 1, 5, 16, 256), kv_heads, dims, stored
+        )
         cache = *(laid_out(random, x, True) for x in caches), table, starts(queries), np.int32(keys)
         options = random_options(random, len(keys), heads, max(queries), max(keys))
         if narrow:
-            options |= {"k_scale": pick(random, 0.5, np.float32([0.4, 1.3])), "v_scale": pick(random, 3, np.float32([2]))}
+            options |= {
+                "k_scale": pick(random, 0.5, np.float32([0.4, 1.3])),
+                "v_scale": pick(random, 3, np.float32([2])),
+            }
         q = normal(random, (sum(queries), heads, dims[0]), dtype)
-        check(device, q, cache, pick(random, *configs(ops.paged_attention, q, *cache, device=device, **options)[:6]), **options)
+        check(
+            device,
+            q,
+            cache,
+            pick(random, *configs(ops.paged_attention, q, *cache, device=device, **options)[:6]),
+            **options,
+        )
 
 
 def test_any_split_of_many_sequences_gives_the_same(device):
@@ -89,9 +111,13 @@ def test_bad_pages_and_lengths_stay_inside_the_tensors(device):
     q, k, v, table, cu, lengths = one_page(16)
     for page in (-1, 1, 2**31 - 1):
         assert column(ops.paged_attention(q, k, v, table + page, cu, lengths, device=device)) == [0]
-    assert column(ops.paged_attention(q, k, v, np.int64([[2**32]]), cu, lengths, device=device)) == [0]
+    assert column(
+        ops.paged_attention(q, k, v, np.int64([[2**32]]), cu, lengths, device=device)
+    ) == [0]
     for length, answer in ((2**31 - 1, 8.5), (-5, 0)):
-        assert column(ops.paged_attention(q, k, v, table, cu, np.int32([length]), device=device)) == [answer]
+        assert column(
+            ops.paged_attention(q, k, v, table, cu, np.int32([length]), device=device)
+        ) == [answer]
 
 
 @pytest.mark.parametrize("page", [100, 524288, 1048576])
@@ -104,11 +130,16 @@ def test_a_cache_may_pass_four_gibibytes(device, page):
         memory = mmap.mmap(-1, 1048577 * 4096, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         cache, move = np.frombuffer(memory, F16).reshape(-1, 16, 1, 128), np.asarray
     cache[0], cache[page] = 9, 7
-    q, *rest = map(move, (np.zeros((1, 1, 128), F16), np.int32([[page]]), np.int32([0, 1]), np.int32([16])))
+    q, *rest = map(
+        move, (np.zeros((1, 1, 128), F16), np.int32([[page]]), np.int32([0, 1]), np.int32([16]))
+    )
     assert (ops.paged_attention(q, cache, cache, *rest, device=device) == 7).all()
 
 
-@pytest.mark.parametrize(("stored", "pairs", "interleaved"), [(F16, 0, False), (F16, 20, False), (ml_dtypes.float8_e4m3fn, 8, True)])
+@pytest.mark.parametrize(
+    ("stored", "pairs", "interleaved"),
+    [(F16, 0, False), (F16, 20, False), (ml_dtypes.float8_e4m3fn, 8, True)],
+)
 def test_append_rotates_and_writes_only_its_slots(device, stored, pairs, interleaved):
     random = seeded("append", pairs)
     queries, keys = [3, 0, 1, 12], [3, 5, 30, 19]
@@ -119,10 +150,18 @@ def test_append_rotates_and_writes_only_its_slots(device, stored, pairs, interle
     options = {"k_scale": np.float32([0.5, 2]), "v_scale": 4.0}
     if pairs:
         angles = random.random((30, pairs), np.float32) * 6
-        options |= {"q": q, "cos": np.cos(angles), "sin": np.sin(angles), "interleaved": interleaved}
+        options |= {
+            "q": q,
+            "cos": np.cos(angles),
+            "sin": np.sin(angles),
+            "interleaved": interleaved,
+        }
     caches, rest = [strided(x) for x in before], (table, starts(queries), np.int32(keys))
     rotated = ops.append_kv(k, v, *caches, *rest, device=device, **options)
-    assert reference.append_kv_error(caches + [rotated] * (pairs > 0), k, v, *before, *rest, **options) <= 1
+    assert (
+        reference.append_kv_error(caches + [rotated] * (pairs > 0), k, v, *before, *rest, **options)
+        <= 1
+    )
     assert all(map(only_wrote_inside, caches))
 
 

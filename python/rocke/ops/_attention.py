@@ -152,7 +152,9 @@ def attention_backward(
     arrays = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "lse": lse, "bias": bias}
     arrays |= {"dq": dq, "dk": dk, "dv": dv, "alibi_slopes": alibi_slopes, "block_mask": block_mask}
     arrays |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    options = _options(causal, window, scale, softcap, block_size=block_size, deterministic=deterministic)
+    options = _options(
+        causal, window, scale, softcap, block_size=block_size, deterministic=deterministic
+    )
     results = invoke(operation("attention_backward"), arrays, options, device, config, codegen)
     return results["dq"], results["dk"], results["dv"]
 

@@ -68,10 +68,14 @@ def _sequences(
     scale = dim**-0.5 if scale is None else scale
     spans: Any = [(i, i) for i in range(len(q))]
     if cu_seqlens_q is not None:
-        spans = zip(*([slice(*ends) for ends in pairwise(cu)] for cu in (cu_seqlens_q, cu_seqlens_k)))
+        spans = zip(
+            *([slice(*ends) for ends in pairwise(cu)] for cu in (cu_seqlens_q, cu_seqlens_k))
+        )
     for index, (queries, keys) in enumerate(spans):
         own = real(q[queries]).swapaxes(0, 1)
-        own_k, own_v = (real(x[keys]).swapaxes(0, 1).repeat(heads // x.shape[-2], 0) for x in (k, v))
+        own_k, own_v = (
+            real(x[keys]).swapaxes(0, 1).repeat(heads // x.shape[-2], 0) for x in (k, v)
+        )
         rows, columns = own.shape[1], own_k.shape[1]
         logits = scale * own @ own_k.swapaxes(1, 2)
         drift = (dim / 8 + 8) * _FLOAT * abs(scale) * np.abs(own) @ np.abs(own_k).swapaxes(1, 2)
@@ -81,7 +85,9 @@ def _sequences(
             drift += 1e-6 * softcap
         seen = np.broadcast_to(_visible(rows, columns, causal, window), logits.shape)
         if alibi_slopes is not None:
-            distance = np.abs(np.subtract.outer(np.arange(columns - rows, columns), np.arange(columns)))
+            distance = np.abs(
+                np.subtract.outer(np.arange(columns - rows, columns), np.arange(columns))
+            )
             logits = logits - _of_sequence(real(alibi_slopes)[..., None, None], index) * distance
         if bias is not None:
             term = _of_sequence(bias, index)[:, :rows, :columns]
@@ -89,7 +95,9 @@ def _sequences(
             logits = logits if term.dtype == bool else logits + real(term)
         if block_mask is not None:
             height, width = np.broadcast_to(128 if block_size is None else block_size, 2)
-            blocks = np.broadcast_to(_of_sequence(block_mask, index), (heads, -(-rows // height), -(-columns // width)))
+            blocks = np.broadcast_to(
+                _of_sequence(block_mask, index), (heads, -(-rows // height), -(-columns // width))
+            )
             seen = seen & blocks.repeat(height, 1).repeat(width, 2)[:, :rows, :columns]
         logits = np.where(seen, logits, -np.inf)
         sink = -np.inf if sinks is None else real(sinks).reshape(-1, 1, 1)
@@ -132,7 +140,9 @@ def attention(q: Any, k: Any, v: Any, **options: Any) -> tuple[Real, Real]:
     return _forward(q, k, v, **options)[::2]
 
 
-def attention_error(result: Any, q: Any, k: Any, v: Any, *, lse: Any = None, **options: Any) -> float:
+def attention_error(
+    result: Any, q: Any, k: Any, v: Any, *, lse: Any = None, **options: Any
+) -> float:
     """The worst error of `result` and any `lse`, as a fraction of what rounding allows.
 
     Scores are summed in float32, and weights are rounded to q's type.
@@ -153,7 +163,9 @@ def _backward(dout: Any, q: Any, k: Any, v: Any, **options: Any) -> list[Real]:
         # The kernel has the output as the forward pass rounded it.
         out_slack = loose @ np.abs(s.v) + _rounded(out, q.dtype)
         gap_slack = (out_slack * np.abs(do)).sum(2, keepdims=True)
-        gap_slack = gap_slack + (do.shape[2] / 8 + 8) * _FLOAT * np.abs(do) @ np.abs(s.v).swapaxes(1, 2)
+        gap_slack = gap_slack + (do.shape[2] / 8 + 8) * _FLOAT * np.abs(do) @ np.abs(s.v).swapaxes(
+            1, 2
+        )
         ds_slack = _rounded(ds, q.dtype) + s.weights * (gap_slack + 4 * s.drift * np.abs(gap))
         factors = (
             (s.queries, ds, ds_slack, s.scale * s.k),
@@ -173,7 +185,9 @@ def attention_backward(dout: Any, q: Any, k: Any, v: Any, **options: Any) -> tup
     return tuple(each[0] for each in _backward(dout, q, k, v, **options))
 
 
-def attention_backward_error(results: Any, dout: Any, q: Any, k: Any, v: Any, **options: Any) -> float:
+def attention_backward_error(
+    results: Any, dout: Any, q: Any, k: Any, v: Any, **options: Any
+) -> float:
     """The worst error of (dq, dk, dv), as a fraction of what rounding allows."""
     exact = _backward(dout, q, k, v, **options)
     return max(worst_error(got, *pair) for got, pair in zip(results, exact, strict=True))
@@ -187,15 +201,26 @@ def _unpaged(cache: Any, table: Any, lengths: Any, scale: Any) -> Real:
     size = cache.shape[1]
     sequences = [np.zeros((0, *cache.shape[2:]))]
     for pages, length in zip(table, lengths):
-        held = [real(cache[page]) if 0 <= page < len(cache) else np.zeros(cache.shape[1:]) for page in pages[: -(-length // size)]]
+        held = [
+            real(cache[page]) if 0 <= page < len(cache) else np.zeros(cache.shape[1:])
+            for page in pages[: -(-length // size)]
+        ]
         sequences.append(np.concatenate([sequences[0], *held])[:length])
     joined: Real = np.concatenate(sequences) * _scale_of(scale)
     return joined
 
 
 def _as_ragged(
-    k_cache: Any, v_cache: Any, block_table: Any, cu_seqlens_q: Any, seqlens_k: Any, *,
-    k_scale: Any = None, v_scale: Any = None, causal: bool = True, **options: Any,
+    k_cache: Any,
+    v_cache: Any,
+    block_table: Any,
+    cu_seqlens_q: Any,
+    seqlens_k: Any,
+    *,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    causal: bool = True,
+    **options: Any,
 ) -> dict[str, Any]:
     return options | {
         "k": _unpaged(k_cache, block_table, seqlens_k, k_scale),
@@ -217,17 +242,34 @@ def paged_attention_error(result: Any, q: Any, *cache: Any, **options: Any) -> f
 
 
 def append_kv(
-    k: Any, v: Any, k_cache: Any, v_cache: Any, block_table: Any, cu_seqlens_q: Any, seqlens_k: Any, *,
-    q: Any = None, cos: Any = None, sin: Any = None, interleaved: bool = False,
-    k_scale: Any = None, v_scale: Any = None,
+    k: Any,
+    v: Any,
+    k_cache: Any,
+    v_cache: Any,
+    block_table: Any,
+    cu_seqlens_q: Any,
+    seqlens_k: Any,
+    *,
+    q: Any = None,
+    cos: Any = None,
+    sin: Any = None,
+    interleaved: bool = False,
+    k_scale: Any = None,
+    v_scale: Any = None,
 ) -> list[Real]:
     """The two caches afterwards, and then `q` rotated if there is one."""
 
     def rotated(x: Real, position: int) -> Real:
         if cos is not None:
             n = cos.shape[1]
-            one, other = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if interleaved else (slice(n), slice(n, 2 * n))
-            turned = (x[:, one] + 1j * x[:, other]) * (real(cos[position]) + 1j * real(sin[position]))
+            one, other = (
+                (slice(0, 2 * n, 2), slice(1, 2 * n, 2))
+                if interleaved
+                else (slice(n), slice(n, 2 * n))
+            )
+            turned = (x[:, one] + 1j * x[:, other]) * (
+                real(cos[position]) + 1j * real(sin[position])
+            )
             x[:, one], x[:, other] = turned.real, turned.imag
         return x
 
@@ -237,7 +279,10 @@ def append_kv(
             if q is not None:
                 rotated(results[2][token], position)
             entry, slot = divmod(position, k_cache.shape[1])
-            rows = rotated(real(k[token]), position) / _scale_of(k_scale), real(v[token]) / _scale_of(v_scale)
+            rows = (
+                rotated(real(k[token]), position) / _scale_of(k_scale),
+                real(v[token]) / _scale_of(v_scale),
+            )
             for cache, result, row in zip((k_cache, v_cache), results, rows):
                 limit = float(ml_dtypes.finfo(cache.dtype).max) if cache.itemsize == 1 else np.inf
                 if 0 <= pages[entry] < len(cache):
@@ -248,4 +293,7 @@ def append_kv(
 def append_kv_error(results: Any, *args: Any, **options: Any) -> float:
     """The worst error of what `append_kv` lists, given the caches as they were before."""
     pairs = zip(results, append_kv(*args, **options), strict=True)
-    return max(worst_error(got, x, 8 * _FLOAT * np.nan_to_num(np.abs(x)).max(-1, keepdims=True)) for got, x in pairs)
+    return max(
+        worst_error(got, x, 8 * _FLOAT * np.nan_to_num(np.abs(x)).max(-1, keepdims=True))
+        for got, x in pairs
+    )

@@ -14,13 +14,16 @@ using namespace tile;
 ir::KernelDef build_append(const Spec& spec, const Target& target) {
   using enum Role;
   check_spec(spec, target, {K, V, KCache, VCache, Table});
-  if (spec.has(Cos) != spec.has(Sin) || spec.has(Q) != spec.has(Out)) fail("cos goes with sin, and q with out.");
+  if (spec.has(Cos) != spec.has(Sin) || spec.has(Q) != spec.has(Out))
+    fail("cos goes with sin, and q with out.");
   Builder b("attention_append", &target);
   b.definition().block_size = kRowThreads;
   const Arguments a(b, spec);
   const Value token = b.op(Opcode::BlockIdX);
-  const Sequence sequence = find_sequence(a, Side::Queries, token, [](Value start, Value) { return start; }).first;
-  const Value position = sequence.keys.length - sequence.queries.length + (token - sequence.queries.start);
+  const Sequence sequence =
+      find_sequence(a, Side::Queries, token, [](Value start, Value) { return start; }).first;
+  const Value position =
+      sequence.keys.length - sequence.queries.length + (token - sequence.queries.start);
   const Value placed = (position >= 0) & (position < sequence.keys.length);
 
   const auto read = [&](Role role, Value head, Value column) {
@@ -31,25 +34,36 @@ ir::KernelDef build_append(const Spec& spec, const Target& target) {
     const Value pair = spec.interleaved ? column / 2 : select(second, column - a.pairs, column);
     const Value partner = spec.interleaved ? column ^ 1 : select(second, pair, pair + a.pairs);
     // A position that the tables lack gives NaN, and not a key that looks right.
-    Value result = select(placed & (column < a.pairs * 2), std::numeric_limits<double>::quiet_NaN(), x);
+    Value result =
+        select(placed & (column < a.pairs * 2), std::numeric_limits<double>::quiet_NaN(), x);
     b.branch(turns, {&result}, [&] {
-      const Value other = a[role].real({{}, token, head, partner}) * a[Sin].real({{}, position, {}, pair});
-      result = fma(x, a[Cos].real({{}, position, {}, pair}), select(second, other, b.op(Opcode::Fneg, {other})));
+      const Value other =
+          a[role].real({{}, token, head, partner}) * a[Sin].real({{}, position, {}, pair});
+      result = fma(x, a[Cos].real({{}, position, {}, pair}),
+                   select(second, other, b.op(Opcode::Fneg, {other})));
     });
     return result;
   };
-  const auto for_each_element = [&](Value heads, int dim, const std::function<void(Value, Value)>& body) {
-    b.loop(b.op(Opcode::ThreadIdX), heads * dim, b.integer(kRowThreads), {}, [&](Value i) { body(i / dim, i % dim); });
+  const auto for_each_element = [&](Value heads, int dim,
+                                    const std::function<void(Value, Value)>& body) {
+    b.loop(b.op(Opcode::ThreadIdX), heads * dim, b.integer(kRowThreads), {},
+           [&](Value i) { body(i / dim, i % dim); });
   };
 
   if (a[Q])
-    for_each_element(a.heads, spec.dims[0], [&](Value head, Value column) { a[Out].store({{}, token, head, column}, read(Q, head, column)); });
+    for_each_element(a.heads, spec.dims[0], [&](Value head, Value column) {
+      a[Out].store({{}, token, head, column}, read(Q, head, column));
+    });
   b.when(placed, [&] {
-    const Value page = a[Table].clamped({sequence.index, a.page_size.quotient(position)}, -1, INT32_MAX);
-    const auto append = [&](Role from, const View& cache, const View& scales, Value factor, int dim) {
+    const Value page =
+        a[Table].clamped({sequence.index, a.page_size.quotient(position)}, -1, INT32_MAX);
+    const auto append = [&](Role from, const View& cache, const View& scales, Value factor,
+                            int dim) {
       for_each_element(a.kv_heads, dim, [&](Value head, Value column) {
-        const Value x = read(from, head, column) / (scales ? factor * scales.real({{}, {}, head}) : factor);
-        cache.store({page, a.page_size.remainder(position), head, column}, is_fp8(cache.dtype()) ? ir::saturate(x, cache.dtype()) : x);
+        const Value x =
+            read(from, head, column) / (scales ? factor * scales.real({{}, {}, head}) : factor);
+        cache.store({page, a.page_size.remainder(position), head, column},
+                    is_fp8(cache.dtype()) ? ir::saturate(x, cache.dtype()) : x);
       });
     };
     b.when(b.op(Opcode::CmpUlt, {page, a.pages}), [&] {

@@ -15,9 +15,10 @@ inline constexpr int kUnlimited = 1 << 30;
 template <class Int, class Real, class Div>
 struct Sizes {
   Int batch{}, heads{}, kv_heads{};
-  Int length_q{}, length_k{};  // of a dense sequence, of all ragged ones, or that a block table holds
-  Int left{}, right{};         // the window
-  Int tiles{};                 // of a dense sequence, or of all ragged ones
+  Int length_q{},
+      length_k{};       // of a dense sequence, of all ragged ones, or that a block table holds
+  Int left{}, right{};  // the window
+  Int tiles{};          // of a dense sequence, or of all ragged ones
   Int splits{};
   Int fold{};  // 2 if a persistent workgroup takes a short tile with each long one, else 1
   Int pages{};
@@ -30,12 +31,14 @@ struct Sizes {
     integer("batch", batch), integer("heads", heads), integer("kv_heads", kv_heads);
     integer("length_q", length_q), integer("length_k", length_k);
     integer("left", left), integer("right", right);
-    integer("tiles", tiles), integer("splits", splits), integer("fold", fold), integer("pages", pages);
+    integer("tiles", tiles), integer("splits", splits), integer("fold", fold),
+        integer("pages", pages);
     integer("bias_rows", bias_rows), integer("bias_columns", bias_columns);
     integer("positions", positions), integer("pairs", pairs);
     divisor("group", group), divisor("page_size", page_size);
     divisor("block_rows", block_rows), divisor("block_columns", block_columns);
-    real("scale", scale), real("softcap", softcap), real("k_factor", k_factor), real("v_factor", v_factor);
+    real("scale", scale), real("softcap", softcap), real("k_factor", k_factor),
+        real("v_factor", v_factor);
   }
 };
 
@@ -64,7 +67,8 @@ struct Mapped {
 std::vector<Mapped> mapped_tensors(const tile::RingPlan& plan, const std::vector<Role>& roles);
 
 // Workgroups go along x. Too many are a ValueError.
-LaunchPlan plan_launch(Problem problem, double workgroups, int block_size, const std::vector<Mapped>& maps = {});
+LaunchPlan plan_launch(Problem problem, double workgroups, int block_size,
+                       const std::vector<Mapped>& maps = {});
 
 // Divides numbers below 2^31 by a multiplication.
 struct Divisor {

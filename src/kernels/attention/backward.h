@@ -30,8 +30,10 @@ struct BackwardPlan {
 // The fused pass's product for dq. Its `c` also gives the order of the elements of DqSums.
 tile::MmaLayouts dq_product(const Spec& spec, const Target& target);
 
-// Where this thread's first four elements of a tile's sums are. The next four are a team further on.
-Value dq_sums(const Arguments& arguments, const tile::Team& team, Value batch, Value tile, Value head);
+// Where this thread's first four elements of a tile's sums are. The next four are a team further
+// on.
+Value dq_sums(const Arguments& arguments, const tile::Team& team, Value batch, Value tile,
+              Value head);
 
 // The rows of the stats kernel's workgroup.
 inline constexpr int kStatsRows = 32;

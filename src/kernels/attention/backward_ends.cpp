@@ -24,21 +24,27 @@ ir::KernelDef build_stats(const Spec& spec, const Target& target) {
   b.definition().block_size = kRowThreads;
   const Arguments a(b, spec);
   const Team team(b, kRowThreads);
-  const Layout layout({{8, 1, 8}, {kStatsRows, 0, 1}}, {{8, 1, 1}, {(spec.dims[1] + 63) / 64, 1, 64}});
+  const Layout layout({{8, 1, 8}, {kStatsRows, 0, 1}},
+                      {{8, 1, 1}, {(spec.dims[1] + 63) / 64, 1, 64}});
   for_each_job(a, spec.config, Side::Queries, 1, {}, [&](const Job& job) {
     const auto read = [&](Role role) {
-      const Window from = Loaders(a, job.sequence).window({role, job.head, job.first_row, job.rows, spec.dims[1]}, team, layout);
+      const Window from =
+          Loaders(a, job.sequence)
+              .window({role, job.head, job.first_row, job.rows, spec.dims[1]}, team, layout);
       return load(team, from, layout);
     };
     const Tile out = read(Out);
-    const Tile products = map(convert(out, DType::F32), convert(read(Dout), DType::F32), [](Value x, Value y) { return x * y; });
-    const Value delta = reduce(team, products, 1, [](Value x, Value y) { return x + y; }).chunks()[0];
+    const Tile products = map(convert(out, DType::F32), convert(read(Dout), DType::F32),
+                              [](Value x, Value y) { return x * y; });
+    const Value delta =
+        reduce(team, products, 1, [](Value x, Value y) { return x + y; }).chunks()[0];
     const Point own = team.origin(layout);
     const Value token = job.first_row + own[0];
     b.when(equal(own[1], 0) & (token < job.rows), [&] {
       // A row that saw nothing keeps its -inf, which makes all its weights zero.
       const Value lse = a[Lse].load({job.sequence.batch, token, job.head});
-      const Value offset = select(equal(lse, -std::numeric_limits<double>::infinity()), lse, lse * -std::numbers::log2e);
+      const Value offset = select(equal(lse, -std::numeric_limits<double>::infinity()), lse,
+                                  lse * -std::numbers::log2e);
       a[Stats].store({job.sequence.batch, {}, job.head * 2, token}, offset);
       a[Stats].store({job.sequence.batch, {}, job.head * 2 + 1, token}, delta);
     });
@@ -60,10 +66,13 @@ ir::KernelDef build_dq(const Spec& spec, const Target& target) {
     std::vector<Value> chunks;
     for (int slot = 0; slot < layout.slot_count(); slot += 4) {
       const int offset = slot * team.threads() * bytes(DType::F32);
-      const Value sum = b.op(Opcode::Load, {sums}, {offset, kChunkBytes}, ir::Type::vector(DType::F32, 4));
+      const Value sum =
+          b.op(Opcode::Load, {sums}, {offset, kChunkBytes}, ir::Type::vector(DType::F32, 4));
       chunks.push_back(convert(sum * splat(a.scale, 4), spec.dtype()));
     }
-    writer.write(Loaders(a, job.sequence), {Role::Dq, job.head, job.first_row, job.rows, spec.dims[0]}, Tile(layout, std::move(chunks)));
+    writer.write(Loaders(a, job.sequence),
+                 {Role::Dq, job.head, job.first_row, job.rows, spec.dims[0]},
+                 Tile(layout, std::move(chunks)));
   });
   return std::move(b).finish();
 }

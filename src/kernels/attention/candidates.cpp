@@ -30,9 +30,10 @@ std::vector<Row> forward_rows(const Target& target) {
             {0.60, "tile=128x64 atom=64 schedule=specialized alternate=yes"},
             {0.45, "tile=64x64 atom=64 schedule=specialized min_waves=4"},
             {0.40, "tile=64x64 atom=64 schedule=specialized stages=4"},
- {0.35, "tile=64x64 atom=64 schedule=specialized"},
+            {0.35, "tile=64x64 atom=64 schedule=specialized"},
             {0.25, "tile=64x32 atom=64 schedule=specialized"}};
-  if (target.has(Feature::Cdna4)) rows.push_back({0.80, "tile=256x64 atom=32 schedule=pingpong copy=direct stages=3"});
+  if (target.has(Feature::Cdna4))
+    rows.push_back({0.80, "tile=256x64 atom=32 schedule=pingpong copy=direct stages=3"});
   if (target.has(Feature::Cdna))
     rows.insert(rows.end(), {{0.75, "tile=256x64 atom=32 schedule=pingpong"},
                              {0.55, "tile=128x32 atom=32 min_waves=2"},
@@ -54,7 +55,8 @@ std::vector<Row> backward_rows(const Target& target) {
             {0.60, "tile=128x64 atom=64 schedule=specialized"},
             {0.45, "tile=128x32 atom=64 schedule=specialized"},
             {0.35, "tile=64x32 atom=64 schedule=specialized"}};
-  if (target.has(Feature::Cdna)) rows.push_back({0.45, "tile=128x32 atom=32 schedule=single stages=1"});
+  if (target.has(Feature::Cdna))
+    rows.push_back({0.45, "tile=128x32 atom=32 schedule=single stages=1"});
   rows.insert(rows.end(), {{0.30, "tile=64x32 schedule=single stages=1"},
                            {0.20, "tile=64x16 schedule=single stages=1"},
                            {0.15, "tile=64x16 schedule=single stages=1 in_lds=yes"},
@@ -65,47 +67,65 @@ std::vector<Row> backward_rows(const Target& target) {
 // What a spec takes, without the cost of planning it. Tiles are counted in elements.
 class Demand {
  public:
-  Demand(const Spec& spec, const Target& target, bool backward) : target_(target), threads_(spec.threads(target)) {
+  Demand(const Spec& spec, const Target& target, bool backward)
+      : target_(target), threads_(spec.threads(target)) {
     const Config& config = spec.config;
     const auto [height, width] = config.tile;
     const int depth = spec.padded(spec.dims[0]) + (backward ? spec.padded(spec.dims[1]) : 0);
     const int columns = spec.part(spec.dims[1]) + (backward ? spec.part(spec.dims[0]) : 0);
     parts = std::max(spec.parts(spec.dims[1]), backward ? spec.parts(spec.dims[0]) : 1);
-    const int passing = width * (depth + (backward && spec.specialized() && parts == 1 ? 0 : columns));
+    const int passing =
+        width * (depth + (backward && spec.specialized() && parts == 1 ? 0 : columns));
     const bool in_lds = config.in_lds || spec.specialized();
     step_bytes = passing * bytes(spec.tensors[Role::K].dtype);
     products = static_cast<double>(height) * width * (depth + columns);
-    lds = 2 * (passing * config.rings.stages + (in_lds ? height * depth : 0) + (config.fused ? 2 * height * width : 0)) +
+    lds = 2 * (passing * config.rings.stages + (in_lds ? height * depth : 0) +
+               (config.fused ? 2 * height * width : 0)) +
           (backward ? 8 * width * config.rings.stages : 0) + (spec.specialized() ? 5 * 1024 : 0);
 
     const int repeats = target.has(Feature::Rdna3) ? 2 : 1;
-    const bool elaborate = spec.has(Role::Bias) || spec.has(Role::Blocks) || (backward && spec.softcap);
-    const int narrowest = std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width);
-    const int staged = config.rings.engine != CopyEngine::Registers || spec.specialized() ? 0 : passing * (narrowest == 1 ? 3 : spec.has(Role::Table) ? 2 : 1) / 2;
+    const bool elaborate =
+        spec.has(Role::Bias) || spec.has(Role::Blocks) || (backward && spec.softcap);
+    const int narrowest =
+        std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width);
+    const int staged = config.rings.engine != CopyEngine::Registers || spec.specialized()
+                           ? 0
+                           : passing *
+                                 (narrowest == 1          ? 3
+                                  : spec.has(Role::Table) ? 2
+                                                          : 1) /
+                                 2;
     const int scores = height * width * ((backward ? 3 : 2) + repeats + (elaborate ? 3 : 0)) / 2;
     constexpr int kAddresses = 32;
-    registers = (height * columns + scores + (in_lds ? 0 : height * depth * repeats / 2) + staged) / threads_ + kAddresses + (spec.specialized() ? 0 : 16 * repeats);
-    const int waves = std::max(config.min_waves, ceil_div(threads_ / target.wave_size, target.simds));
+    registers = (height * columns + scores + (in_lds ? 0 : height * depth * repeats / 2) + staged) /
+                    threads_ +
+                kAddresses + (spec.specialized() ? 0 : 16 * repeats);
+    const int waves =
+        std::max(config.min_waves, ceil_div(threads_ / target.wave_size, target.simds));
     allowed = std::min(target.max_registers, target.registers / waves);
     if (!spec.specialized()) return;
     const tile::RegisterShares shares = tile::register_shares(threads_, config.rings.engine);
     const bool alone = threads_ == 128 && config.min_waves == 0;
     allowed = alone ? target.max_registers : shares.team;
     // A producer holds a step's bytes, and the addresses of its rows.
-    if (config.rings.engine == CopyEngine::Registers) overflow = std::max(0, step_bytes / 4 / 128 + 24 - (alone ? allowed : shares.producer));
+    if (config.rings.engine == CopyEngine::Registers)
+      overflow = std::max(0, step_bytes / 4 / 128 + 24 - (alone ? allowed : shares.producer));
   }
 
   // Workgroups that share a compute unit.
   int resident() const {
-    const int by_registers = target_.registers / registers * target_.simds * target_.wave_size / threads_;
+    const int by_registers =
+        target_.registers / registers * target_.simds * target_.wave_size / threads_;
     return std::clamp(std::min(by_registers, target_.lds_bytes / lds), 1, 16);
   }
-  double busy_simds(double workgroups) const { return std::min(1.0, workgroups * threads_ / target_.wave_size / target_.simds); }
+  double busy_simds(double workgroups) const {
+    return std::min(1.0, workgroups * threads_ / target_.wave_size / target_.simds);
+  }
 
   int parts, lds, registers, allowed;
   int overflow = 0;  // registers that a producer lacks
   int step_bytes;    // from memory
-  double products;  // multiply-adds of one step
+  double products;   // multiply-adds of one step
 
  private:
   const Target& target_;
@@ -117,7 +137,8 @@ Spec with_part(Spec spec, const Target& target, bool backward) {
   for (const int part : {0, 256, 128, 64}) {
     spec.config.part = part;
     const Demand demand(spec, target, backward);
-    const bool fits = demand.lds <= target.lds_bytes && demand.registers <= demand.allowed && spec.part(spec.dims[1]) <= 256;
+    const bool fits = demand.lds <= target.lds_bytes && demand.registers <= demand.allowed &&
+                      spec.part(spec.dims[1]) <= 256;
     if (fits || spec.config.fused) break;
   }
   return spec;
@@ -127,7 +148,9 @@ bool fits_tma(const Problem& problem, Role role) {
   if (!problem.has(role)) return true;
   const TensorArg& tensor = problem[role];
   bool fits = tensor.elements() > 0;
-  for (const int axis : {0, 1, 2}) fits &= tensor.size(axis) == 1 || (tensor.stride(axis) > 0 && tensor.stride(axis) < int64_t{1} << 39);
+  for (const int axis : {0, 1, 2})
+    fits &= tensor.size(axis) == 1 ||
+            (tensor.stride(axis) > 0 && tensor.stride(axis) < int64_t{1} << 39);
   return fits;
 }
 
@@ -141,23 +164,31 @@ std::string obstacle(const Spec& spec, const Target& target, const Demand& deman
     if (form.memory.width < 8) return "it needs rows in aligned pieces of 8 elements";
     if (is_fp8(form.dtype) && !staged) return "it cannot widen an 8-bit cache";
   }
-  if (config.rings.engine == CopyEngine::Direct && (spec.has(Role::Table) || std::ranges::max(spec.dims) > tile::kMaxTileExtent))
+  if (config.rings.engine == CopyEngine::Direct &&
+      (spec.has(Role::Table) || std::ranges::max(spec.dims) > tile::kMaxTileExtent))
     return "loads into LDS cannot gather these rows";
-  if (config.fused && spec.padded(spec.dims[0]) * config.tile[1] != 64 * 128) return "its tile does not suit the head size";
+  if (config.fused && spec.padded(spec.dims[0]) * config.tile[1] != 64 * 128)
+    return "its tile does not suit the head size";
   return "";
 }
 
-int64_t sequences(const Problem& problem) { return problem.has(Role::StartsQ) ? std::max<int64_t>(problem.batch, 1) : 1; }
+int64_t sequences(const Problem& problem) {
+  return problem.has(Role::StartsQ) ? std::max<int64_t>(problem.batch, 1) : 1;
+}
 
 // The keys of a sequence.
 double mean_keys(const Problem& problem) {
-  return static_cast<double>(problem.length_k) / static_cast<double>(problem.has(Role::Table) ? 1 : sequences(problem));
+  return static_cast<double>(problem.length_k) /
+         static_cast<double>(problem.has(Role::Table) ? 1 : sequences(problem));
 }
 
-double mean_queries(const Problem& problem) { return static_cast<double>(problem.length_q) / static_cast<double>(sequences(problem)); }
+double mean_queries(const Problem& problem) {
+  return static_cast<double>(problem.length_q) / static_cast<double>(sequences(problem));
+}
 
 // The time of the busiest compute unit at nominal rates, or of the memory if that is longer.
-double cost(const Problem& problem, const Spec& spec, const Demand& demand, double efficiency, const Machine& machine) {
+double cost(const Problem& problem, const Spec& spec, const Demand& demand, double efficiency,
+            const Machine& machine) {
   constexpr double kMultiplyAddsEachSecond = 3e12;
   constexpr double kBytesEachSecond = 2.2e10;  // for each compute unit
   constexpr double kStepSeconds = 6e-7;        // no step is shorter than a trip to memory
@@ -168,36 +199,53 @@ double cost(const Problem& problem, const Spec& spec, const Demand& demand, doub
   const Config& config = spec.config;
   const auto [height, width] = config.tile;
   const double packed = config.pack ? static_cast<double>(problem.group) : 1;
-  const double lines = static_cast<double>(problem.batch) * static_cast<double>(problem.heads) / packed;
+  const double lines =
+      static_cast<double>(problem.batch) * static_cast<double>(problem.heads) / packed;
   const double queries = std::max(mean_queries(problem), 1.0);
-  const double keys = visible_pairs(problem) / std::max(lines * packed * queries, 1.0) + std::min(height / packed, queries) / 2;
-  const double jobs = std::max(lines * std::ceil(queries * packed / height) * demand.parts * config.splits, 1.0);
+  const double keys = visible_pairs(problem) / std::max(lines * packed * queries, 1.0) +
+                      std::min(height / packed, queries) / 2;
+  const double jobs =
+      std::max(lines * std::ceil(queries * packed / height) * demand.parts * config.splits, 1.0);
   const double steps = std::ceil(keys / width / config.splits) + 1;
   const double each_unit = std::ceil(jobs / machine.compute_units);
   const double together = std::min<double>(each_unit, demand.resident());
-  const double spills = 1 + (std::max(0, demand.registers - demand.allowed) + demand.overflow) / 16.0;
-  const double step = std::max(together * demand.products / demand.busy_simds(together) / efficiency / kMultiplyAddsEachSecond,
-                               kStepSeconds / config.rings.stages) * spills;
+  const double spills =
+      1 + (std::max(0, demand.registers - demand.allowed) + demand.overflow) / 16.0;
+  const double step = std::max(together * demand.products / demand.busy_simds(together) /
+                                   efficiency / kMultiplyAddsEachSecond,
+                               kStepSeconds / config.rings.stages) *
+                      spills;
   const double computing = each_unit / together * (steps * step + kJobSeconds);
   // Tiles of one head are taken to meet in the cache, and heads that are not packed half the time.
   const double row_bytes = (spec.dims[0] + spec.dims[1]) * bytes(spec.tensors[Role::K].dtype);
   const double readers = config.pack ? 1 : (1 + static_cast<double>(problem.group)) / 2;
   // A compute unit reaches its rate only with enough bytes on their way.
   const bool staged = config.rings.engine == CopyEngine::Registers;
-  const double share = staged ? demand.step_bytes / kStagedBytes : demand.step_bytes * config.rings.stages / kBufferedBytes;
-  const double spread = std::min<double>(machine.compute_units, std::min(jobs, together * machine.compute_units) * std::min(share, 1.0));
-  const double moving = static_cast<double>(problem.batch * problem.kv_heads) * readers * keys * row_bytes / kBytesEachSecond / spread;
-  const double merging = config.splits == 1 ? 0 : kMergeSeconds + lines * packed * queries * config.splits * spec.dims[1] * 8 / kBytesEachSecond / machine.compute_units;
+  const double share = staged ? demand.step_bytes / kStagedBytes
+                              : demand.step_bytes * config.rings.stages / kBufferedBytes;
+  const double spread =
+      std::min<double>(machine.compute_units,
+                       std::min(jobs, together * machine.compute_units) * std::min(share, 1.0));
+  const double moving = static_cast<double>(problem.batch * problem.kv_heads) * readers * keys *
+                        row_bytes / kBytesEachSecond / spread;
+  const double merging =
+      config.splits == 1 ? 0
+                         : kMergeSeconds + lines * packed * queries * config.splits * spec.dims[1] *
+                                               8 / kBytesEachSecond / machine.compute_units;
   return std::max(computing, moving) + 0.1 * std::min(computing, moving) + merging;
 }
 
-void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Machine& machine, Config config, double efficiency) {
+void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Machine& machine,
+                   Config config, double efficiency) {
   const bool backward = problem.has(Role::Dout);
   if (config.rings.schedule == tile::Schedule::Specialized) {
     const bool mapped = !problem.has(Role::StartsQ) && !config.pack &&
-                        std::ranges::all_of(std::array{Role::Q, Role::K, Role::V, Role::Dout}, [&](Role role) { return fits_tma(problem, role); });
+                        std::ranges::all_of(std::array{Role::Q, Role::K, Role::V, Role::Dout},
+                                            [&](Role role) { return fits_tma(problem, role); });
     const bool widens = is_fp8(problem[Role::K].dtype) || is_fp8(problem[Role::V].dtype);
-    config.rings.engine = mapped ? CopyEngine::Tma : widens ? CopyEngine::Registers : CopyEngine::Async;
+    config.rings.engine = mapped   ? CopyEngine::Tma
+                          : widens ? CopyEngine::Registers
+                                   : CopyEngine::Async;
     // Jobs whose lengths only the device knows are left to the hardware to deal out.
     config.persistent = mapped && !problem.has(Role::Blocks) && (!backward || config.fused);
     if (!mapped) efficiency *= 0.9;
@@ -206,7 +254,8 @@ void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Ma
   Spec spec = with_part(problem.spec(config), machine.target, backward);
   spec.config.splits = config.splits;
   const Demand demand(spec, machine.target, backward);
-  all.push_back({spec_text(spec.config, 1), cost(problem, spec, demand, efficiency, machine), obstacle(spec, machine.target, demand)});
+  all.push_back({spec_text(spec.config, 1), cost(problem, spec, demand, efficiency, machine),
+                 obstacle(spec, machine.target, demand)});
 }
 
 }  // namespace
@@ -217,19 +266,23 @@ double visible_pairs(const Problem& problem) {
   // The pairs whose key is more than `reach` past the diagonal that starts at the corner.
   const auto beyond = [&](double reach) {
     const auto triangle = [](double side) { return side > 0 ? side * (side + 1) / 2 : 0; };
-    return triangle(keys - reach - 1) - triangle(keys - reach - 1 - queries) - triangle(-reach - 1) + triangle(-reach - 1 - queries);
+    return triangle(keys - reach - 1) - triangle(keys - reach - 1 - queries) -
+           triangle(-reach - 1) + triangle(-reach - 1 - queries);
   };
   const double shift = keys - queries;
   const double from = std::max(shift - static_cast<double>(problem.left) - 1, -queries);
-  const double pairs = beyond(from) - beyond(std::min(shift + static_cast<double>(problem.right), keys));
+  const double pairs =
+      beyond(from) - beyond(std::min(shift + static_cast<double>(problem.right), keys));
   return pairs * static_cast<double>(problem.batch) * static_cast<double>(problem.heads);
 }
 
 std::vector<Candidate> forward_candidates(const Problem& problem, const Machine& machine) {
   constexpr int kFewestKeys = 128;  // of a split
   const bool sparse = problem.has(Role::Blocks);
-  const bool packable = problem.group > 1 && !sparse && problem.length_q * problem.group <= kMaxLength;
-  const bool unmasked = !sparse && !problem.has(Role::StartsQ) && std::min(problem.left, problem.right) == kUnlimited;
+  const bool packable =
+      problem.group > 1 && !sparse && problem.length_q * problem.group <= kMaxLength;
+  const bool unmasked =
+      !sparse && !problem.has(Role::StartsQ) && std::min(problem.left, problem.right) == kUnlimited;
   std::vector<Candidate> all;
   for (const Row& row : forward_rows(machine.target)) {
     if (row.unmasked && !unmasked) continue;
@@ -237,24 +290,30 @@ std::vector<Candidate> forward_candidates(const Problem& problem, const Machine&
     for (const bool pack : {false, true}) {
       config.pack = pack;
       if (pack && (!packable || row.unmasked)) continue;
-      const double jobs = static_cast<double>(problem.batch * (pack ? problem.kv_heads : problem.heads)) *
-                          std::ceil(mean_queries(problem) * static_cast<double>(pack ? problem.group : 1) / config.tile[0]);
+      const double jobs =
+          static_cast<double>(problem.batch * (pack ? problem.kv_heads : problem.heads)) *
+          std::ceil(mean_queries(problem) * static_cast<double>(pack ? problem.group : 1) /
+                    config.tile[0]);
       // Beside one split, those that give each compute unit about 1, 2, 4 and 8 jobs.
       config.splits = 0;
       for (const int each : {0, 1, 2, 4, 8}) {
-        const double wanted = std::min(each * machine.compute_units / std::max(jobs, 1.0), mean_keys(problem) / kFewestKeys);
+        const double wanted = std::min(each * machine.compute_units / std::max(jobs, 1.0),
+                                       mean_keys(problem) / kFewestKeys);
         const int splits = sparse ? 1 : static_cast<int>(std::clamp<double>(wanted, 1, kMaxSplits));
         // Measured on Hopper: decode in one round is 1% faster with the heads of a page apart.
-        const bool one_round = problem.has(Role::Table) && jobs * splits <= 2 * machine.compute_units;
+        const bool one_round =
+            problem.has(Role::Table) && jobs * splits <= 2 * machine.compute_units;
         config.band = one_round && machine.target.has(Feature::Hopper) ? 1 : Config().band;
-        if (std::exchange(config.splits, splits) != splits) add_candidate(all, problem, machine, config, row.efficiency);
+        if (std::exchange(config.splits, splits) != splits)
+          add_candidate(all, problem, machine, config, row.efficiency);
       }
     }
   }
   return all;
 }
 
-std::vector<Candidate> backward_candidates(const Problem& problem, const Machine& machine, bool deterministic) {
+std::vector<Candidate> backward_candidates(const Problem& problem, const Machine& machine,
+                                           bool deterministic) {
   std::vector<Candidate> all;
   for (const Row& row : backward_rows(machine.target)) {
     const auto config = parse_spec<Config>(row.settings);

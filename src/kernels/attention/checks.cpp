@@ -26,19 +26,27 @@ TensorArg arranged(const TensorArg& tensor, std::array<int, 4> axes) {
 class Reader {
  public:
   Reader(Call& call, Kind kind)
-      : call_(call), kind_(kind), cached_(kind == Kind::Paged || kind == Kind::Append), ragged_(call.has("cu_seqlens_q")) {}
+      : call_(call),
+        kind_(kind),
+        cached_(kind == Kind::Paged || kind == Kind::Append),
+        ragged_(call.has("cu_seqlens_q")) {}
 
   Problem read() {
     kind_ == Kind::Append ? read_append() : read_attention();
-    if (std::max(p_.heads, p_.kv_heads) > kMaxHeads) fail("there are {} heads; the limit is {}.", std::max(p_.heads, p_.kv_heads), kMaxHeads);
+    if (std::max(p_.heads, p_.kv_heads) > kMaxHeads)
+      fail("there are {} heads; the limit is {}.", std::max(p_.heads, p_.kv_heads), kMaxHeads);
     if (const int64_t most = std::max({p_.length_q, p_.length_k, p_.batch}); most > kMaxLength)
       fail("a batch or a sequence has {} entries; the limit is {}.", most, kMaxLength);
     return p_;
   }
 
  private:
-  bool offers(std::string_view port) const { return std::ranges::count(call_.operation().ports, port, &Port::name) > 0; }
-  const TensorArg* find(Role role) const { return offers(name(role)) ? call_.find(name(role)) : nullptr; }
+  bool offers(std::string_view port) const {
+    return std::ranges::count(call_.operation().ports, port, &Port::name) > 0;
+  }
+  const TensorArg* find(Role role) const {
+    return offers(name(role)) ? call_.find(name(role)) : nullptr;
+  }
 
   // A tensor of rows, under the name of `port`.
   const TensorArg& rows(Role role, std::string_view port, bool cache = false) {
@@ -46,13 +54,18 @@ class Reader {
     const int rank = cache || !ragged_ ? 4 : 3;
     if (tensor.rank() != rank)
       fail("{} has shape {}, but must be {}.", port, shape_text(tensor.shape),
-           cache ? "[pages, page_size, kv_heads, dim]" : ragged_ ? "[tokens, heads, dim], since there is cu_seqlens_q"
-                                                                 : "[batch, seq, heads, dim], or [tokens, heads, dim] with cu_seqlens_q and cu_seqlens_k");
+           cache     ? "[pages, page_size, kv_heads, dim]"
+           : ragged_ ? "[tokens, heads, dim], since there is cu_seqlens_q"
+                     : "[batch, seq, heads, dim], or [tokens, heads, dim] with cu_seqlens_q and "
+                       "cu_seqlens_k");
     if (dtype_ == DType::I1) dtype_ = tensor.dtype;
-    if (!is_half(dtype_)) fail<TypeError>("{} must be float16 or bfloat16, not {}.", port, numpy_name(dtype_));
+    if (!is_half(dtype_))
+      fail<TypeError>("{} must be float16 or bfloat16, not {}.", port, numpy_name(dtype_));
     if (tensor.dtype != dtype_ && !(cache && is_fp8(tensor.dtype)))
-      fail<TypeError>("{} must be {} like the other inputs{}, not {}.", port, numpy_name(dtype_), cache ? ", or an 8-bit float" : "", numpy_name(tensor.dtype));
-    TensorArg& kept = p_.tensors[role].emplace(arranged(tensor, {rank - 4, rank - 3, rank - 2, rank - 1}));
+      fail<TypeError>("{} must be {} like the other inputs{}, not {}.", port, numpy_name(dtype_),
+                      cache ? ", or an 8-bit float" : "", numpy_name(tensor.dtype));
+    TensorArg& kept =
+        p_.tensors[role].emplace(arranged(tensor, {rank - 4, rank - 3, rank - 2, rank - 1}));
     if (kept.size(1) <= 1) kept.strides[1] = round_up<int64_t>(kept.size(3), 16);
     ports_[role] = port;
     return kept;
@@ -66,8 +79,9 @@ class Reader {
   void agree(Role one, Role other, std::initializer_list<int> axes, std::string_view what) const {
     for (const int axis : axes)
       if (p_[one].size(axis) != p_[other].size(axis))
-        fail("{} has shape {} and {} has shape {}, but their {} must be the same.", ports_[one], shape_text(call_[ports_[one]].shape),
-             ports_[other], shape_text(call_[ports_[other]].shape), what);
+        fail("{} has shape {} and {} has shape {}, but their {} must be the same.", ports_[one],
+             shape_text(call_[ports_[one]].shape), ports_[other],
+             shape_text(call_[ports_[other]].shape), what);
   }
 
   void read_dims(int most) {
@@ -84,17 +98,21 @@ class Reader {
     if (tensor.dtype != DType::I32 && tensor.dtype != DType::I64)
       fail<TypeError>("{} must be int32 or int64, not {}.", name(role), numpy_name(tensor.dtype));
     const int64_t extra = role == Role::StartsQ || role == Role::StartsK ? 1 : 0;
-    if (role == Role::StartsQ && tensor.rank() == 1) p_.batch = std::max<int64_t>(tensor.size(0) - 1, 0);
+    if (role == Role::StartsQ && tensor.rank() == 1)
+      p_.batch = std::max<int64_t>(tensor.size(0) - 1, 0);
     if (tensor.rank() != rank || tensor.size(0) != p_.batch + extra)
-      fail("{} has shape {}, but must be {}, and cu_seqlens_q says that the batch is {}.", name(role), shape_text(tensor.shape), layout, p_.batch);
+      fail("{} has shape {}, but must be {}, and cu_seqlens_q says that the batch is {}.",
+           name(role), shape_text(tensor.shape), layout, p_.batch);
     return p_.tensors[role].emplace(arranged(tensor, {0, rank == 2 ? 1 : kNone, kNone, kNone}));
   }
 
   void read_sequences(Role cache) {
-    if (!cached_ && ragged_ != call_.has("cu_seqlens_k")) fail("cu_seqlens_q and cu_seqlens_k go together. Give both or neither.");
+    if (!cached_ && ragged_ != call_.has("cu_seqlens_k"))
+      fail("cu_seqlens_q and cu_seqlens_k go together. Give both or neither.");
     if (!ragged_) return;
     integers(Role::StartsQ, 1, "[batch + 1]");
-    if (p_.batch == 0 && p_.length_q > 0) fail("cu_seqlens_q describes no sequence, but there are {} tokens.", p_.length_q);
+    if (p_.batch == 0 && p_.length_q > 0)
+      fail("cu_seqlens_q describes no sequence, but there are {} tokens.", p_.length_q);
     if (!cached_) {
       integers(Role::StartsK, 1, "[batch + 1]");
       return;
@@ -104,21 +122,26 @@ class Reader {
     p_.pages = std::min<int64_t>(p_[cache].size(0), INT32_MAX);
     p_.page_size = p_[cache].size(1);
     check_range("the page size", p_.page_size, 1, kMaxLength);
-    if (entries == 0 && p_.length_q > 0) fail("block_table has no columns. Give each sequence at least one entry, which may be -1.");
-    p_.length_k = std::min<int64_t>(std::min<int64_t>(entries, kMaxLength) * p_.page_size, kMaxLength);
+    if (entries == 0 && p_.length_q > 0)
+      fail("block_table has no columns. Give each sequence at least one entry, which may be -1.");
+    p_.length_k =
+        std::min<int64_t>(std::min<int64_t>(entries, kMaxLength) * p_.page_size, kMaxLength);
   }
 
   // Stretches an optional tensor to `shape`, and arranges its axes.
-  void stretched(Role role, const Extents& shape, std::array<int, 4> axes, std::string_view layout) {
+  void stretched(Role role, const Extents& shape, std::array<int, 4> axes,
+                 std::string_view layout) {
     const TensorArg* tensor = find(role);
     if (!tensor) return;
     const bool real = is_half(tensor->dtype) || tensor->dtype == DType::F32;
     const bool flag = tensor->dtype == DType::I1;
     if (role == Role::Blocks ? !flag : !real && !(role == Role::Bias && flag))
       fail<TypeError>("{} must be {}{}, not {}.", name(role), role == Role::Bias ? "bool, " : "",
-                      role == Role::Blocks ? "bool" : "float16, bfloat16 or float32", numpy_name(tensor->dtype));
+                      role == Role::Blocks ? "bool" : "float16, bfloat16 or float32",
+                      numpy_name(tensor->dtype));
     if (broadcast_shapes(tensor->shape, shape) != shape)
-      fail("{} has shape {}, which does not broadcast to {} = {}.", name(role), shape_text(tensor->shape), layout, shape_text(shape));
+      fail("{} has shape {}, which does not broadcast to {} = {}.", name(role),
+           shape_text(tensor->shape), layout, shape_text(shape));
     const TensorArg whole{tensor->address, tensor->dtype, shape, broadcast_strides(*tensor, shape)};
     if (whole.elements() > 0) p_.tensors[role] = arranged(whole, axes);
   }
@@ -132,19 +155,24 @@ class Reader {
   void read_scales() {
     p_.k_factor = cached_ ? finite("k_factor", 1) : 1;
     p_.v_factor = cached_ ? finite("v_factor", 1) : 1;
-    for (const Role role : {Role::KScale, Role::VScale}) stretched(role, {p_.kv_heads}, {kNone, kNone, 0, kNone}, "[kv_heads]");
+    for (const Role role : {Role::KScale, Role::VScale})
+      stretched(role, {p_.kv_heads}, {kNone, kNone, 0, kNone}, "[kv_heads]");
   }
 
   void read_masks() {
     const Extents window = call_.get<Extents>("window", {-1, -1});
     if (window.size() != 2 || window[0] < -1 || window[1] < -1)
-      fail("window is {}, but must be (left, right), each a count of keys or -1 for no limit.", shape_text(window));
-    const auto side = [](int64_t keys) { return keys < 0 || keys >= kMaxLength ? kUnlimited : keys; };
+      fail("window is {}, but must be (left, right), each a count of keys or -1 for no limit.",
+           shape_text(window));
+    const auto side = [](int64_t keys) {
+      return keys < 0 || keys >= kMaxLength ? kUnlimited : keys;
+    };
     p_.left = side(window[0]);
     p_.right = call_.get("causal", kind_ == Kind::Paged) ? 0 : side(window[1]);
     p_.scale = finite("scale", 1 / std::sqrt(p_.dims[0]));
     p_.softcap = finite("softcap", 0);
-    if (p_.softcap < 0 || (p_.softcap > 0 && p_.softcap < 1e-20)) fail("softcap is {}, but must be at least 1e-20, or 0 for none.", p_.softcap);
+    if (p_.softcap < 0 || (p_.softcap > 0 && p_.softcap < 1e-20))
+      fail("softcap is {}, but must be at least 1e-20, or 0 for none.", p_.softcap);
 
     constexpr std::array kByHeads = {0, 2, 1, 3};
     p_.bias_rows = p_.length_q;
@@ -153,20 +181,25 @@ class Reader {
       p_.bias_rows = bias->rank() > 1 ? bias->size(-2) : 1;
       p_.bias_columns = bias->rank() > 0 ? bias->size(-1) : 1;
     }
-    stretched(Role::Bias, {p_.batch, p_.heads, p_.bias_rows, p_.bias_columns}, kByHeads, "[batch, heads, queries, keys]");
-    for (int64_t* extent : {&p_.bias_rows, &p_.bias_columns}) *extent = std::min<int64_t>(*extent, kMaxLength);
+    stretched(Role::Bias, {p_.batch, p_.heads, p_.bias_rows, p_.bias_columns}, kByHeads,
+              "[batch, heads, queries, keys]");
+    for (int64_t* extent : {&p_.bias_rows, &p_.bias_columns})
+      *extent = std::min<int64_t>(*extent, kMaxLength);
     stretched(Role::Slopes, {p_.batch, p_.heads}, {0, kNone, 1, kNone}, "[batch, heads]");
     stretched(Role::Sinks, {p_.heads}, {kNone, kNone, 0, kNone}, "[heads]");
     if (!find(Role::Blocks)) return;
     if (ragged_) fail("block_mask needs a dense batch. With cu_seqlens, pass a boolean bias.");
     Extents block = call_.get<Extents>("block_size", {128});
     if (block.size() == 1) block.push_back(block[0]);
-    if (block.size() != 2) fail("block_size is {}, but must be one number or (queries, keys).", shape_text(block));
+    if (block.size() != 2)
+      fail("block_size is {}, but must be one number or (queries, keys).", shape_text(block));
     for (const int64_t extent : block) check_range("block_size", extent, 1, kMaxLength);
     p_.block_rows = block[0];
     p_.block_columns = block[1];
-    stretched(Role::Blocks, {p_.batch, p_.heads, ceil_div(p_.length_q, block[0]), ceil_div(p_.length_k, block[1])}, kByHeads,
-              "[batch, heads, blocks of queries, blocks of keys]");
+    stretched(
+        Role::Blocks,
+        {p_.batch, p_.heads, ceil_div(p_.length_q, block[0]), ceil_div(p_.length_k, block[1])},
+        kByHeads, "[batch, heads, blocks of queries, blocks of keys]");
   }
 
   void read_attention() {
@@ -184,7 +217,8 @@ class Reader {
     p_.length_k = p_[K].size(1);
     p_.heads = p_[Q].size(2);
     if ((p_.heads == 0) != (p_.kv_heads == 0) || p_.heads % std::max<int64_t>(p_.kv_heads, 1) != 0)
-      fail("q has {} heads, which is not a multiple of the {} heads of {}.", p_.heads, p_.kv_heads, ports_[K]);
+      fail("q has {} heads, which is not a multiple of the {} heads of {}.", p_.heads, p_.kv_heads,
+           ports_[K]);
     p_.group = std::max<int64_t>(p_.heads / std::max<int64_t>(p_.kv_heads, 1), 1);
     read_sequences(K);
     read_masks();
@@ -192,7 +226,8 @@ class Reader {
 
     Extents shape = call_["q"].shape;
     shape.back() = p_.dims[1];
-    const Extents totals = ragged_ ? Extents{p_.heads, p_.length_q} : Extents{p_.batch, p_.heads, p_.length_q};
+    const Extents totals =
+        ragged_ ? Extents{p_.heads, p_.length_q} : Extents{p_.batch, p_.heads, p_.length_q};
     if (backward) rows(Dout, "dout");
     output(Out, "out", shape);
     if (call_.has("lse") || call_.get<bool>("return_lse")) {
@@ -220,18 +255,25 @@ class Reader {
     p_.length_q = p_[K].size(1);
     read_sequences(KCache);
     read_scales();
-    if (p_.k_factor == 0 || p_.v_factor == 0) fail("a cache holds its values divided by the scale, so that cannot be 0.");
-    if (call_.has("cos") != call_.has("sin")) fail("cos and sin go together. Give both or neither.");
+    if (p_.k_factor == 0 || p_.v_factor == 0)
+      fail("a cache holds its values divided by the scale, so that cannot be 0.");
+    if (call_.has("cos") != call_.has("sin"))
+      fail("cos and sin go together. Give both or neither.");
     if (const TensorArg* cos = find(Cos)) {
-      if (cos->rank() != 2 || cos->size(0) < 1 || cos->size(1) < 1 || cos->size(1) > p_.dims[0] / 2 || call_["sin"].shape != cos->shape)
-        fail("cos and sin have shapes {} and {}, but must both be [positions, pairs], with 1 to {} pairs.", shape_text(cos->shape),
-             shape_text(call_["sin"].shape), p_.dims[0] / 2);
-      for (const Role role : {Cos, Sin}) stretched(role, cos->shape, {kNone, 0, kNone, 1}, "[positions, pairs]");
+      if (cos->rank() != 2 || cos->size(0) < 1 || cos->size(1) < 1 ||
+          cos->size(1) > p_.dims[0] / 2 || call_["sin"].shape != cos->shape)
+        fail(
+            "cos and sin have shapes {} and {}, but must both be [positions, pairs], with 1 to {} "
+            "pairs.",
+            shape_text(cos->shape), shape_text(call_["sin"].shape), p_.dims[0] / 2);
+      for (const Role role : {Cos, Sin})
+        stretched(role, cos->shape, {kNone, 0, kNone, 1}, "[positions, pairs]");
       p_.positions = std::min<int64_t>(cos->size(0), kMaxLength);
       p_.pairs = cos->size(1);
       p_.interleaved = call_.get<bool>("interleaved");
     }
-    if ((call_.has("q") && !p_.has(Cos)) || (call_.has("out") && !call_.has("q"))) fail("out is q rotated, so it needs q, cos and sin.");
+    if ((call_.has("q") && !p_.has(Cos)) || (call_.has("out") && !call_.has("q")))
+      fail("out is q rotated, so it needs q, cos and sin.");
     if (!call_.has("q")) return;
     p_.heads = rows(Q, "q").size(2);
     agree(Q, K, {1, 3}, "tokens and head sizes");

@@ -9,7 +9,9 @@ using namespace attention;
 
 template <ir::KernelDef (*build)(const Spec&, const Target&)>
 const Family& family_of(const char* name) {
-  static const Family family{name, [](std::string_view text, const Target& target) { return build(parse_spec<Spec>(text), target); }};
+  static const Family family{name, [](std::string_view text, const Target& target) {
+                               return build(parse_spec<Spec>(text), target);
+                             }};
   return family;
 }
 
@@ -21,11 +23,14 @@ const Family& attention_seen_family() { return family_of<build_seen>("attention_
 const Family& attention_merge_family() { return family_of<build_merge>("attention_merge"); }
 const Family& attention_append_family() { return family_of<build_append>("attention_append"); }
 const Family& attention_stats_family() { return family_of<build_stats>("attention_stats"); }
-const Family& attention_backward_family() { return family_of<build_backward>("attention_backward"); }
+const Family& attention_backward_family() {
+  return family_of<build_backward>("attention_backward");
+}
 const Family& attention_dq_family() { return family_of<build_dq>("attention_dq"); }
 
 std::string attention::kernel_name(std::string_view stem, const Spec& spec) {
-  return format("{}_{}_d{}_{}x{}", stem, name(spec.dtype()), spec.dims[0], spec.config.tile[0], spec.config.tile[1]);
+  return format("{}_{}_d{}_{}x{}", stem, name(spec.dtype()), spec.dims[0], spec.config.tile[0],
+                spec.config.tile[1]);
 }
 
 }  // namespace rocke

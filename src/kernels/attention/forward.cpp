@@ -37,13 +37,15 @@ class ForwardKernel {
         config_(plan.spec.config),
         a_(b, spec_, mapped_tensors(plan.rings, plan.roles).size()),
         team_(b, plan.scores.threads()),
-        scores_(team_, plan.scores), output_(team_, plan.output),
+        scores_(team_, plan.scores),
+        output_(team_, plan.output),
         rings_(Rings::make(team_, plan.rings)),
         writer_(team_, spec_) {}
 
   void build() {
     rings_->run([&] {
-      for_each_job(a_, config_, Side::Queries, spec_.parts(spec_.dims[1]), rings_->carried(), [&](const Job& job) { run(job); });
+      for_each_job(a_, config_, Side::Queries, spec_.parts(spec_.dims[1]), rings_->carried(),
+                   [&](const Job& job) { run(job); });
     });
   }
 
@@ -60,23 +62,31 @@ class ForwardKernel {
 
   void run(const Job& job) {
     Work work{job, Loaders(a_, job.sequence),
-              Rows{.role = Role::Q, .head = job.head, .first = job.first_row, .end = job.rows, .dim = spec_.dims[0], .packed = config_.pack},
+              Rows{.role = Role::Q,
+                   .head = job.head,
+                   .first = job.first_row,
+                   .end = job.rows,
+                   .dim = spec_.dims[0],
+                   .packed = config_.pack},
               Band(a_, job.sequence, Side::Queries)};
     work.first_token = work.loaders.token_and_head(work.queries, job.first_row)[0];
-    work.last_token = work.loaders.token_and_head(work.queries, min(job.first_row + config_.tile[0], job.rows) - 1)[0];
+    work.last_token = work.loaders.token_and_head(
+        work.queries, min(job.first_row + config_.tile[0], job.rows) - 1)[0];
     work.steps = a_[Role::Lists] ? listed_steps(work) : banded_steps(work);
 
     const auto source = [&](size_t ring) -> Source {
       return [&, ring](Value step, const Team& team, const Layout& layout) {
         Rows rows = work.queries;
         if (ring != kQueries)
-          rows = {ring == kKeys ? Role::K : Role::V, job.kv_head, work.steps.at(step).first, work.steps.end, spec_.dims[ring == kKeys ? 0 : 1]};
+          rows = {ring == kKeys ? Role::K : Role::V, job.kv_head, work.steps.at(step).first,
+                  work.steps.end, spec_.dims[ring == kKeys ? 0 : 1]};
         if (ring == kValues) rows.column = first_column(job);
         if (!a_.maps.empty()) rows.map = a_.maps[ring];
         return work.loaders.window(rows, team, layout);
       };
     };
-    rings_->feed(work.steps.count, {source(kKeys), source(kQueries), source(kValues)}, [&] { attend(work); });
+    rings_->feed(work.steps.count, {source(kKeys), source(kQueries), source(kValues)},
+                 [&] { attend(work); });
   }
 
   // The steps start at the very first key that a row sees, so slots before it are never read.
@@ -91,11 +101,14 @@ class ForwardKernel {
     }
     first = agreed(first);
     end = agreed(end);
-    return {max(ir::ceil_div(end - first, width), 1), end, [=](Value step) { return std::pair(first + step * width, Value()); }};
+    return {max(ir::ceil_div(end - first, width), 1), end,
+            [=](Value step) { return std::pair(first + step * width, Value()); }};
   }
 
   Steps listed_steps(const Work& work) const {
-    const auto entry = [this, &job = work.job](Value index) { return agreed(a_[Role::Lists].load({job.sequence.batch, job.tile, job.head, index})); };
+    const auto entry = [this, &job = work.job](Value index) {
+      return agreed(a_[Role::Lists].load({job.sequence.batch, job.tile, job.head, index}));
+    };
     const Value count = entry(b_.integer(0));
     const Value end = agreed(work.band.end(work.last_token));
     return {max(count, 1), end, [=](Value step) {
@@ -117,12 +130,16 @@ class ForwardKernel {
     Tile weights;
 
     const auto score = [&] { return scores_(queries, rings.acquire(kKeys)); };
-    const auto add_values = [&] { out = output_(weights, transposed(std::get<SharedTile>(rings.acquire(kValues))), out); };
+    const auto add_values = [&] {
+      out = output_(weights, transposed(std::get<SharedTile>(rings.acquire(kValues))), out);
+    };
     const auto weigh = [&](const Tile& scores, Value step) {
       rings.release(kKeys);
       return softmax.add(masked(work, logits, scores, step));
     };
-    const auto narrow = [&](const Tile& wide) { weights = as_operand(team_, wide, spec_.dtype(), output_.a_in_registers()); };
+    const auto narrow = [&](const Tile& wide) {
+      weights = as_operand(team_, wide, spec_.dtype(), output_.a_in_registers());
+    };
 
     rings.begin_turn();
     const Tile first_scores = score();
@@ -134,9 +151,9 @@ class ForwardKernel {
       rings.begin_turn();
       const Tile scores = score();
       add_values();
- rings.spread_reads({{&scores_, kKeys}, {&output_, kValues}});
- rings.end_turn();
- const Tile wide = weigh(scores_.result(scores, 1), step);
+      rings.spread_reads({{&scores_, kKeys}, {&output_, kValues}});
+      rings.end_turn();
+      const Tile wide = weigh(scores_.result(scores, 1), step);
       out = output_.result(out);
       rings.release(kValues);
       softmax.rescale(out);
@@ -163,13 +180,20 @@ class ForwardKernel {
     const Value column = first_key + team_.origin(scores.layout())[1];
     std::map<int, std::array<Value, 2>> rows;
     const Layout lines = scores.layout().collapsed(1);
-    for (int slot = 0; slot < lines.slot_count(); ++slot) rows[lines.at(0, slot)[0]] = own_row(work, lines.at(0, slot)[0]);
-    const Elements elements = [&](Coord at) { return Element{rows.at(at[0])[0], rows.at(at[0])[1], column + at[1]}; };
+    for (int slot = 0; slot < lines.slot_count(); ++slot)
+      rows[lines.at(0, slot)[0]] = own_row(work, lines.at(0, slot)[0]);
+    const Elements elements = [&](Coord at) {
+      return Element{rows.at(at[0])[0], rows.at(at[0])[1], column + at[1]};
+    };
 
     Tile result = logits.apply(scores, elements);
-    b_.branch(work.band.cuts(work.first_token, work.last_token, first_key, config_.tile[1]), result.carried(),
-              [&] { result = work.band.apply(result, [&](int row) { return rows.at(row)[0]; }, column); });
-    if (partly_hidden) b_.branch(partly_hidden, result.carried(), [&] { result = logits.hide_blocks(result, elements); });
+    b_.branch(work.band.cuts(work.first_token, work.last_token, first_key, config_.tile[1]),
+              result.carried(), [&] {
+                result = work.band.apply(result, [&](int row) { return rows.at(row)[0]; }, column);
+              });
+    if (partly_hidden)
+      b_.branch(partly_hidden, result.carried(),
+                [&] { result = logits.hide_blocks(result, elements); });
     return result;
   }
 
@@ -187,14 +211,16 @@ class ForwardKernel {
 
     Value v_scale = a_.v_factor;
     if (a_[Role::VScale]) v_scale = v_scale * a_[Role::VScale].real({{}, {}, job.kv_head});
-    const Tile out = map(sums.rearranged(sums.layout(), 1), factor,
-                         [&](Value x, Value by) { return select(equal(by, 0.0), 0.0, x * (by * v_scale)); });
+    const Tile out = map(sums.rearranged(sums.layout(), 1), factor, [&](Value x, Value by) {
+      return select(equal(by, 0.0), 0.0, x * (by * v_scale));
+    });
     Rows rows = work.queries;
     rows.role = split ? Role::Parts : Role::Out;
     rows.dim = spec_.dims[1];
     rows.column = first_column(job);
     if (split) rows.shift = job.split * rows.dim;
-    writer_.write(work.loaders, rows, convert(out.rearranged(out.layout(), 2), a_[rows.role].dtype()));
+    writer_.write(work.loaders, rows,
+                  convert(out.rearranged(out.layout(), 2), a_[rows.role].dtype()));
 
     const View& totals = a_[split ? Role::PartLse : Role::Lse];
     if (!totals) return;
@@ -203,7 +229,8 @@ class ForwardKernel {
       const int offset = lse.layout().at(0, slot)[0];
       const std::array<Value, 2> row = own_row(work, offset);
       b_.when(equal(own[1] | job.part, 0) & (job.first_row + own[0] + offset < job.rows), [&] {
-        totals.store({job.sequence.batch, job.sequence.queries.start + row[0], row[1], job.split}, lse.chunks()[slot]);
+        totals.store({job.sequence.batch, job.sequence.queries.start + row[0], row[1], job.split},
+                     lse.chunks()[slot]);
       });
     }
   }
@@ -220,9 +247,11 @@ class ForwardKernel {
 
 const Spec& checked(const Spec& spec, const Target& target) {
   check_spec(spec, target, {Role::Q, Role::K, Role::V, Role::Out});
-  if (spec.has(Role::Parts) != spec.has(Role::PartLse) || spec.has(Role::Lists) != spec.has(Role::Blocks))
+  if (spec.has(Role::Parts) != spec.has(Role::PartLse) ||
+      spec.has(Role::Lists) != spec.has(Role::Blocks))
     fail("parts go with part_lse, and lists with block_mask.");
-  if (spec.has(Role::Blocks) && (spec.config.pack || spec.has(Role::Parts) || spec.has(Role::StartsQ)))
+  if (spec.has(Role::Blocks) &&
+      (spec.config.pack || spec.has(Role::Parts) || spec.has(Role::StartsQ)))
     fail("a block mask needs a dense batch, pack=no and splits=1.");
   if (spec.has(Role::Seen) && !spec.has(Role::Table)) fail("seen goes with block_table.");
   if (spec.config.fused) fail("fused is a setting of the backward pass.");
@@ -237,8 +266,10 @@ ForwardPlan::ForwardPlan(const Spec& given, const Target& target)
       output(weighted_product(spec, target, scores.c(), spec.part(spec.dims[1]))),
       roles{Role::K, Role::Q, Role::V},
       rings(target, scores.threads(), spec.config.rings,
-            {ring_of(spec, Role::K, {spec.config.tile[1], spec.padded(spec.dims[0])}, scores.b(), Supply::EachTurn),
-             kept_ring(spec, Role::Q, scores, spec.dims[0]), weighted_ring(spec, Role::V, output, Supply::TurnLate)}) {
+            {ring_of(spec, Role::K, {spec.config.tile[1], spec.padded(spec.dims[0])}, scores.b(),
+                     Supply::EachTurn),
+             kept_ring(spec, Role::Q, scores, spec.dims[0]),
+             weighted_ring(spec, Role::V, output, Supply::TurnLate)}) {
   check_lds(rings.lds_bytes, target);
 }
 

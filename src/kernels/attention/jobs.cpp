@@ -13,7 +13,8 @@ constexpr int kSearchBits = 5;  // 32 lanes each try one place
 // Where sequence `number` starts, counting the tokens before the first as number 0.
 Value start_of(const Arguments& a, Side side, Value number) {
   const Value total = side == Side::Queries ? a.length_q : a.length_k;
-  const Value start = a[side == Side::Queries ? Role::StartsQ : Role::StartsK].clamped({min(max(number - 1, 0), a.batch)}, 0, total);
+  const Value start = a[side == Side::Queries ? Role::StartsQ : Role::StartsK].clamped(
+      {min(max(number - 1, 0), a.batch)}, 0, total);
   return select(equal(number, 0), 0, select(number > a.batch + 1, total, start));
 }
 
@@ -26,9 +27,11 @@ Span span_of(const Arguments& a, Side side, Value number) {
 
 Sequence sequence_at(const Arguments& a, Value number) {
   const Value zero = number.builder->integer(0);
-  Sequence sequence{min(max(number - 1, 0), max(a.batch - 1, 0)), zero, span_of(a, Side::Queries, number)};
-  sequence.keys = a[Role::Table] ? Span{zero, agreed(a[Role::Lengths].clamped({sequence.index}, 0, a.length_k))}
-                                 : span_of(a, Side::Keys, number);
+  Sequence sequence{min(max(number - 1, 0), max(a.batch - 1, 0)), zero,
+                    span_of(a, Side::Queries, number)};
+  sequence.keys =
+      a[Role::Table] ? Span{zero, agreed(a[Role::Lengths].clamped({sequence.index}, 0, a.length_k))}
+                     : span_of(a, Side::Keys, number);
   return sequence;
 }
 
@@ -42,7 +45,8 @@ std::pair<Sequence, Value> find_sequence(const Arguments& a, Side side, Value po
   b.loop(zero, rounds, b.integer(1), {&number}, [&](Value round) {
     const Value shift = (rounds - round - 1) * kSearchBits;
     const Value tried = number + (lane << shift);
-    const Value reached = (tried <= a.batch + 1) & (place(start_of(a, side, tried), tried) <= position);
+    const Value reached =
+        (tried <= a.batch + 1) & (place(start_of(a, side, tried), tried) <= position);
     const Value votes = convert(b.op(Opcode::Ballot, {reached}), DType::I32);
     number = number + ((max(b.op(Opcode::Popcount, {votes}), 1) - 1) << shift);
   });
@@ -50,11 +54,12 @@ std::pair<Sequence, Value> find_sequence(const Arguments& a, Side side, Value po
   Sequence sequence = sequence_at(a, number);
   Span& other = side == Side::Queries ? sequence.keys : sequence.queries;
   other.length = select((number > 0) & (number <= a.batch), other.length, 0);
-  return {sequence, place((side == Side::Queries ? sequence.queries : sequence.keys).start, number)};
+  return {sequence,
+          place((side == Side::Queries ? sequence.queries : sequence.keys).start, number)};
 }
 
-void for_each_job(const Arguments& a, const Config& config, Side side, int parts, const Carried& carried,
-                  const std::function<void(const Job&)>& work) {
+void for_each_job(const Arguments& a, const Config& config, Side side, int parts,
+                  const Carried& carried, const std::function<void(const Job&)>& work) {
   Builder& b = *a.batch.builder;
   const bool ragged = static_cast<bool>(a[Role::StartsQ]);
   const bool by_kv_heads = config.pack || side == Side::Keys;
@@ -79,8 +84,9 @@ void for_each_job(const Arguments& a, const Config& config, Side side, int parts
             .split = split,
             .part = lane % parts};
     if (ragged) {
-      std::tie(job.sequence, job.first_tile) =
-          find_sequence(a, side, job.tile, [&](Value start, Value before) { return start * packed / height + before; });
+      std::tie(job.sequence, job.first_tile) = find_sequence(
+          a, side, job.tile,
+          [&](Value start, Value before) { return start * packed / height + before; });
       job.tile = job.tile - job.first_tile;
     }
     job.first_row = job.tile * height;
@@ -103,11 +109,14 @@ double count_jobs(Problem& problem, const Config& config, Side side, int parts) 
   const bool ragged = problem.has(Role::StartsQ);
   const int64_t length = side == Side::Queries ? problem.length_q : problem.length_k;
   problem.tiles = problem.tiles_of(length * (config.pack ? problem.group : 1), config.tile[0]);
-  problem.fold = config.persistent && !ragged && (problem.left < kUnlimited) != (problem.right < kUnlimited) ? 2 : 1;
+  problem.fold =
+      config.persistent && !ragged && (problem.left < kUnlimited) != (problem.right < kUnlimited)
+          ? 2
+          : 1;
   problem.splits = config.splits;
   const int64_t heads = config.pack || side == Side::Keys ? problem.kv_heads : problem.heads;
-  return static_cast<double>(ceil_div(problem.tiles, problem.fold) * heads) * parts * config.splits *
-         static_cast<double>(ragged ? 1 : problem.batch);
+  return static_cast<double>(ceil_div(problem.tiles, problem.fold) * heads) * parts *
+         config.splits * static_cast<double>(ragged ? 1 : problem.batch);
 }
 
 }  // namespace rocke::attention

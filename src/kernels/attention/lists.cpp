@@ -1,4 +1,5 @@
-// Turns a block mask into lists, so that the forward kernel visits only tiles that it has a use for.
+// Turns a block mask into lists, so that the forward kernel visits only tiles that it has a use
+// for.
 #include "kernels/attention/families.h"
 #include "kernels/attention/masks.h"
 #include "support/error.h"
@@ -9,7 +10,8 @@ using namespace tile;
 
 ir::KernelDef build_lists(const Spec& spec, const Target& target) {
   check_spec(spec, target, {Role::Blocks, Role::Lists});
-  if (spec.has(Role::StartsQ) || spec.config.pack) fail("a block mask needs a dense batch and pack=no.");
+  if (spec.has(Role::StartsQ) || spec.config.pack)
+    fail("a block mask needs a dense batch and pack=no.");
   Builder b("attention_lists", &target);
   b.definition().block_size = target.wave_size;
   const Arguments a(b, spec);
@@ -23,27 +25,37 @@ ir::KernelDef build_lists(const Spec& spec, const Target& target) {
     const Band band(a, job.sequence, Side::Queries);
     const Value last_row = min(job.first_row + height, job.rows) - 1;
     const Value end = band.end(last_row);
-    const auto write = [&](Value index, Value value) { a[Role::Lists].store({job.sequence.batch, job.tile, job.head, index}, value); };
+    const auto write = [&](Value index, Value value) {
+      a[Role::Lists].store({job.sequence.batch, job.tile, job.head, index}, value);
+    };
     Value count = zero;
     // Each lane looks at one tile.
-    b.loop(band.first(job.first_row) / width * width, end, b.integer(int64_t{width} * target.wave_size), {&count}, [&](Value first) {
-      const Value key = first + lane * width;
-      const Value columns = select(key < end, a.block_columns.quotient(min(key + width, end) - 1) + 1, 0);
-      Value shown = zero;
-      Value hidden = zero;
-      b.loop(a.block_rows.quotient(job.first_row), a.block_rows.quotient(last_row) + 1, one, {&shown, &hidden}, [&](Value row) {
-        b.loop(a.block_columns.quotient(key), columns, one, {&shown, &hidden}, [&](Value column) {
-          const Value seen = a[Role::Blocks].load({job.sequence.index, row, job.head, column});
-          shown = select(seen, 1, shown);
-          hidden = select(seen, hidden, kPartlyHidden);
-        });
-      });
-      const Value votes = b.op(Opcode::Ballot, {shown > 0});
-      const auto population = [&](Value bits) { return convert(b.op(Opcode::Popcount, {bits}), DType::I32); };
-      const Value before = population(votes & ((b.integer(1, DType::I64) << convert(lane, DType::I64)) - 1));
-      b.when(shown > 0, [&] { write(count + before + 1, key | hidden); });
-      count = count + population(votes);
-    });
+    b.loop(band.first(job.first_row) / width * width, end,
+           b.integer(int64_t{width} * target.wave_size), {&count}, [&](Value first) {
+             const Value key = first + lane * width;
+             const Value columns =
+                 select(key < end, a.block_columns.quotient(min(key + width, end) - 1) + 1, 0);
+             Value shown = zero;
+             Value hidden = zero;
+             b.loop(a.block_rows.quotient(job.first_row), a.block_rows.quotient(last_row) + 1, one,
+                    {&shown, &hidden}, [&](Value row) {
+                      b.loop(a.block_columns.quotient(key), columns, one, {&shown, &hidden},
+                             [&](Value column) {
+                               const Value seen = a[Role::Blocks].load(
+                                   {job.sequence.index, row, job.head, column});
+                               shown = select(seen, 1, shown);
+                               hidden = select(seen, hidden, kPartlyHidden);
+                             });
+                    });
+             const Value votes = b.op(Opcode::Ballot, {shown > 0});
+             const auto population = [&](Value bits) {
+               return convert(b.op(Opcode::Popcount, {bits}), DType::I32);
+             };
+             const Value before =
+                 population(votes & ((b.integer(1, DType::I64) << convert(lane, DType::I64)) - 1));
+             b.when(shown > 0, [&] { write(count + before + 1, key | hidden); });
+             count = count + population(votes);
+           });
     b.when(equal(lane, 0), [&] { write(zero, count); });
   });
   return std::move(b).finish();

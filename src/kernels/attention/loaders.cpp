@@ -13,11 +13,15 @@ using namespace tile;
 
 constexpr int kStagedColumns = 64;
 
-bool holds_keys(Role role) { return role == Role::K || role == Role::V || role == Role::Dk || role == Role::Dv; }
+bool holds_keys(Role role) {
+  return role == Role::K || role == Role::V || role == Role::Dk || role == Role::Dv;
+}
 
 }  // namespace
 
-const Span& Loaders::span(Role role) const { return holds_keys(role) ? sequence_.keys : sequence_.queries; }
+const Span& Loaders::span(Role role) const {
+  return holds_keys(role) ? sequence_.keys : sequence_.queries;
+}
 
 std::array<Value, 2> Loaders::token_and_head(const Rows& rows, Value row) const {
   if (!rows.packed) return {row, rows.head};
@@ -26,13 +30,19 @@ std::array<Value, 2> Loaders::token_and_head(const Rows& rows, Value row) const 
 
 Window Loaders::window(const Rows& rows, const Team& team, const Layout& layout) const {
   const bool paged = a_[Role::Table] && holds_keys(rows.role);
-  if (!rows.map && (paged || rows.packed || layout.shape()[1] > kMaxTileExtent)) return gathered(rows, team, layout);
+  if (!rows.map && (paged || rows.packed || layout.shape()[1] > kMaxTileExtent))
+    return gathered(rows, team, layout);
   Builder& b = team.builder();
   const View& view = a_[rows.role];
   const Value column = rows.column ? rows.column : b.integer(0);
-  if (rows.map) return {view.dtype(), layout.shape(), view.form, {}, rows.map, {column, rows.first, rows.head, sequence_.batch}};
-  const GlobalView matrix{view.pointer({sequence_.batch, span(rows.role).start, rows.head, rows.shift}), view.form,
-                          {rows.end, b.integer(rows.dim)}, {view.strides[1], view.strides[3]}};
+  if (rows.map)
+    return {view.dtype(), layout.shape(), view.form,
+            {},           rows.map,       {column, rows.first, rows.head, sequence_.batch}};
+  const GlobalView matrix{
+      view.pointer({sequence_.batch, span(rows.role).start, rows.head, rows.shift}),
+      view.form,
+      {rows.end, b.integer(rows.dim)},
+      {view.strides[1], view.strides[3]}};
   return matrix.window({rows.first, column}, layout.shape());
 }
 
@@ -44,17 +54,22 @@ Loaders::Found Loaders::look_up(const Rows& rows, Value row) const {
     return {view.offset({sequence_.batch, span(rows.role).start + token, head}), inside};
   }
   const Value key = select(inside, row, 0);
-  if (rows.role == Role::V && a_[Role::Seen]) inside = inside & a_[Role::Seen].load({sequence_.index, rows.head, {}, key});
-  const Value page = a_[Role::Table].clamped({sequence_.index, a_.page_size.quotient(key)}, -1, INT32_MAX);
-  return {view.offset({page, a_.page_size.remainder(key), rows.head}), inside & row.builder->op(Opcode::CmpUlt, {page, a_.pages})};
+  if (rows.role == Role::V && a_[Role::Seen])
+    inside = inside & a_[Role::Seen].load({sequence_.index, rows.head, {}, key});
+  const Value page =
+      a_[Role::Table].clamped({sequence_.index, a_.page_size.quotient(key)}, -1, INT32_MAX);
+  return {view.offset({page, a_.page_size.remainder(key), rows.head}),
+          inside & row.builder->op(Opcode::CmpUlt, {page, a_.pages})};
 }
 
 // Neighbouring lanes hold the same rows, so each looks up one of them and tells the others.
-std::vector<Loaders::Found> Loaders::look_up_together(const Rows& rows, const Team& team, const Layout& layout) const {
+std::vector<Loaders::Found> Loaders::look_up_together(const Rows& rows, const Team& team,
+                                                      const Layout& layout) const {
   Builder& b = team.builder();
   const Digits lines = layout.collapsed(1).slots();
   const Digit across = layout.threads().at(0);
-  const int sharers = across.axis == 1 && count(lines) >= 4 ? std::gcd(across.size, team.target().wave_size) : 1;
+  const int sharers =
+      across.axis == 1 && count(lines) >= 4 ? std::gcd(across.size, team.target().wave_size) : 1;
   const Value lane = team.thread() % team.target().wave_size;
   const Value leader = lane & -sharers;
   std::vector<Found> found;
@@ -74,8 +89,11 @@ std::vector<Loaders::Found> Loaders::look_up_together(const Rows& rows, const Te
     const Value words = bitcast(own.offset, ir::Type::vector(DType::I32, 2));
     const Value inside = b.op(Opcode::Ballot, {own.inside}) >> convert(leader, DType::I64);
     for (int i = 0; i < sharers && std::ssize(shared) < count(lines); ++i) {
-      const auto word = [&](int half) { return b.op(Opcode::Shuffle, {slice(words, half), leader + i}); };
-      shared.push_back({bitcast(ir::pack(std::array{word(0), word(1)}), DType::I64), convert(inside & int64_t{1} << i, DType::I1)});
+      const auto word = [&](int half) {
+        return b.op(Opcode::Shuffle, {slice(words, half), leader + i});
+      };
+      shared.push_back({bitcast(ir::pack(std::array{word(0), word(1)}), DType::I64),
+                        convert(inside & int64_t{1} << i, DType::I1)});
     }
   }
   return shared;
@@ -103,7 +121,8 @@ Window Loaders::gathered(const Rows& rows, const Team& team, const Layout& layou
 RowWriter::RowWriter(const Team& team, const Spec& spec) : team_(team) {
   Builder& b = team.builder();
   const int size = spec.config.tile[0] * kStagedColumns * bytes(spec.dtype());
-  if (spec.specialized() && !spec.has(Role::Parts) && round_up(b.lds_mark(), 1024) + size <= team.target().lds_bytes)
+  if (spec.specialized() && !spec.has(Role::Parts) &&
+      round_up(b.lds_mark(), 1024) + size <= team.target().lds_bytes)
     lds_ = b.allocate_lds(size, 1024);
 }
 
@@ -114,7 +133,11 @@ void RowWriter::write(const Loaders& loaders, const Rows& rows, const Tile& tile
   const int rows_held = std::min(tile.shape()[0], team_.threads() / 2);
   const Shape piece = {rows_held, team_.threads() / 2 / rows_held * kStagedColumns};
   const SharedTile staging{lds_, 0, SharedLayout::for_tma(piece, 1, tile.dtype())};
-  const Layout lines({{8, 1, 8}, {4, 0, 1}, {piece[0] / 16, 0, 16}, {piece[1] / kStagedColumns, 1, kStagedColumns}}, {{8, 1, 1}, {4, 0, 4}});
+  const Layout lines({{8, 1, 8},
+                      {4, 0, 1},
+                      {piece[0] / 16, 0, 16},
+                      {piece[1] / kStagedColumns, 1, kStagedColumns}},
+                     {{8, 1, 1}, {4, 0, 4}});
   std::vector<Tile> pieces;
   for (int column = 0; column < tile.shape()[1]; column += piece[1]) {
     b.op(ir::opcode("sync_wave"));

@@ -20,7 +20,8 @@ struct Rows {
 
 class Loaders {
  public:
-  Loaders(const Arguments& arguments, const Sequence& sequence) : a_(arguments), sequence_(sequence) {}
+  Loaders(const Arguments& arguments, const Sequence& sequence)
+      : a_(arguments), sequence_(sequence) {}
 
   // For the threads of `team`, which hold `layout`. A page that the cache lacks reads as zeros.
   // Whole waves must call it.
@@ -38,7 +39,8 @@ class Loaders {
   const Span& span(Role role) const;
   Found look_up(const Rows& rows, Value row) const;
   // For each of this thread's rows.
-  std::vector<Found> look_up_together(const Rows& rows, const tile::Team& team, const tile::Layout& layout) const;
+  std::vector<Found> look_up_together(const Rows& rows, const tile::Team& team,
+                                      const tile::Layout& layout) const;
   tile::Window gathered(const Rows& rows, const tile::Team& team, const tile::Layout& layout) const;
 
   const Arguments& a_;

@@ -16,7 +16,8 @@ constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 Tile each_element(const Tile& tile, const std::function<Value(Value, Coord)>& f) {
   int slot = 0;
-  return map(tile.rearranged(tile.layout(), 1), [&](Value x) { return f(x, place(tile.layout().slots(), slot++)); });
+  return map(tile.rearranged(tile.layout(), 1),
+             [&](Value x) { return f(x, place(tile.layout().slots(), slot++)); });
 }
 
 // The last query is level with the last key.
@@ -37,7 +38,8 @@ Tile Band::apply(const Tile& scores, const std::function<Value(int)>& token, Val
   return each_element(scores, [&](Value x, Coord at) {
     const Value own = token(at[0]);
     // One unsigned comparison tests both ends.
-    const Value seen = x.builder->op(Opcode::CmpUlt, {column - first(own) + at[1], max(end(own) - first(own), 0)});
+    const Value seen =
+        x.builder->op(Opcode::CmpUlt, {column - first(own) + at[1], max(end(own) - first(own), 0)});
     return select(seen, x, kHidden);
   });
 }
@@ -46,7 +48,8 @@ Logits::Logits(const Spec& spec, const Arguments& a, const Job& job)
     : spec_(spec),
       a_(a),
       sequence_(job.sequence),
-      plain_(!spec.softcap && !spec.any_scale && !a[Role::Slopes] && !a[Role::Bias] && !a[Role::KScale]),
+      plain_(!spec.softcap && !spec.any_scale && !a[Role::Slopes] && !a[Role::Bias] &&
+             !a[Role::KScale]),
       scale_(a.scale * a.k_factor) {
   if (a[Role::KScale]) scale_ = scale_ * a[Role::KScale].real({{}, {}, job.kv_head});
   unit_ = plain_ ? scale_ : scale_.builder->real(1);
@@ -67,12 +70,14 @@ Tile Logits::apply(const Tile& scores, const Elements& elements, Tile* slopes) c
     if (a_[Role::Slopes]) {
       Value& slope = alibi[head.id];
       if (!slope) slope = a_[Role::Slopes].real({sequence_.index, {}, head});
-      const Value distance = convert(query + (sequence_.keys.length - sequence_.queries.length) - key, DType::F32);
+      const Value distance =
+          convert(query + (sequence_.keys.length - sequence_.queries.length) - key, DType::F32);
       x = x - slope * x.builder->op(Opcode::Fabs, {distance});
     }
     const View& bias = a_[Role::Bias];
     if (!bias) return x;
-    const Value term = bias.load({sequence_.index, min(query, a_.bias_rows - 1), head, min(key, a_.bias_columns - 1)});
+    const Value term = bias.load(
+        {sequence_.index, min(query, a_.bias_rows - 1), head, min(key, a_.bias_columns - 1)});
     if (bias.boolean) return select(term, x, kHidden);
     const Value added = convert(term, DType::F32);
     return select(equal(added, kHidden), added, x + added);

@@ -20,7 +20,8 @@ class Band {
   Value cuts(Value low, Value high, Value position, int count) const;
   // -inf outside the band. `token` gives the token of a row, by its offset from the thread's first,
   // and `column` is the position of the thread's first column.
-  tile::Tile apply(const tile::Tile& scores, const std::function<Value(int)>& token, Value column) const;
+  tile::Tile apply(const tile::Tile& scores, const std::function<Value(int)>& token,
+                   Value column) const;
 
  private:
   Value shift_, before_, after_, length_;
@@ -41,7 +42,8 @@ class Logits {
   // Logits are what apply() gives times this, which is positive. Plain scores so cost nothing here.
   Value unit() const { return unit_; }
   // `slopes` gets the softcap's derivative, if there is one.
-  tile::Tile apply(const tile::Tile& scores, const Elements& elements, tile::Tile* slopes = nullptr) const;
+  tile::Tile apply(const tile::Tile& scores, const Elements& elements,
+                   tile::Tile* slopes = nullptr) const;
   tile::Tile hide_blocks(const tile::Tile& scores, const Elements& elements) const;
 
  private:

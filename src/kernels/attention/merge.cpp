@@ -21,7 +21,9 @@ ir::KernelDef build_merge(const Spec& spec, const Target& target) {
   const Value thread = b.op(Opcode::ThreadIdX);
   const auto [row, head] = divide(b.op(Opcode::BlockIdX), a.heads);
   const auto [batch, token] = divide(row, a.length_q);
-  const auto at = [index = View::Index{batch, token, head}](Value last) { return View::Index{index.batch, index.row, index.head, last}; };
+  const auto at = [index = View::Index{batch, token, head}](Value last) {
+    return View::Index{index.batch, index.row, index.head, last};
+  };
 
   Value top = b.real(-FLT_MAX);
   Value total = b.real(0);
@@ -49,9 +51,12 @@ ir::KernelDef build_merge(const Spec& spec, const Target& target) {
 
   for (size_t i = 0; i < sums.size(); ++i) {
     const Value column = thread + static_cast<int>(i) * kMergeThreads;
-    b.when(column < dim, [&] { a[Role::Out].store(at(column), select(equal(total, 0.0), 0.0, sums[i] / total)); });
+    b.when(column < dim, [&] {
+      a[Role::Out].store(at(column), select(equal(total, 0.0), 0.0, sums[i] / total));
+    });
   }
-  if (a[Role::Lse]) b.when(equal(thread, 0), [&] { a[Role::Lse].store(at({}), top + ir::log(total)); });
+  if (a[Role::Lse])
+    b.when(equal(thread, 0), [&] { a[Role::Lse].store(at({}), top + ir::log(total)); });
   return std::move(b).finish();
 }
 

@@ -21,59 +21,79 @@ std::shared_ptr<const Plan> planned(const Spec& spec, const Target& target) {
   return plans.get(spec_text(spec), target, [&] { return Plan(spec, target); });
 }
 
-void add_auxiliary(Planner& planner, const Family& family, const Problem& problem, const Config& config, double workgroups, int threads) {
-  planner.add({.family = &family, .spec = spec_text(problem.spec(config)), .launch = plan_launch(problem, workgroups, threads), .auxiliary = true});
+void add_auxiliary(Planner& planner, const Family& family, const Problem& problem,
+                   const Config& config, double workgroups, int threads) {
+  planner.add({.family = &family,
+               .spec = spec_text(problem.spec(config)),
+               .launch = plan_launch(problem, workgroups, threads),
+               .auxiliary = true});
 }
 
 void plan_forward(Problem problem, const Config& config, Planner& planner) {
   const Target& target = planner.machine.target;
   check_spec({.config = config, .dims = problem.dims}, target, {});
-  if (config.pack && problem.length_q * problem.group > kMaxLength) fail("packed heads would make more than {} rows. Use pack=no.", kMaxLength);
+  if (config.pack && problem.length_q * problem.group > kMaxLength)
+    fail("packed heads would make more than {} rows. Use pack=no.", kMaxLength);
   const int64_t batch = problem[Q].size(0);
   if (config.splits > 1) {
-    problem.tensors[Parts] = planner.workspace(DType::F32, {batch, problem.length_q, problem.heads, int64_t{config.splits} * problem.dims[1]});
-    problem.tensors[PartLse] = planner.workspace(DType::F32, {batch, problem.length_q, problem.heads, config.splits});
+    problem.tensors[Parts] = planner.workspace(
+        DType::F32,
+        {batch, problem.length_q, problem.heads, int64_t{config.splits} * problem.dims[1]});
+    problem.tensors[PartLse] =
+        planner.workspace(DType::F32, {batch, problem.length_q, problem.heads, config.splits});
   }
   if (problem.has(Blocks)) {
     const Config listing{.tile = config.tile, .atom = 16};
     Problem lists = problem.only({Blocks});
     const double workgroups = count_jobs(lists, listing, Side::Queries, 1);
     problem.tensors[Lists] = lists.tensors[Lists] =
-        planner.workspace(DType::I32, {batch, lists.tiles, problem.heads, 1 + ceil_div<int64_t>(problem.length_k, config.tile[1])});
+        planner.workspace(DType::I32, {batch, lists.tiles, problem.heads,
+                                       1 + ceil_div<int64_t>(problem.length_k, config.tile[1])});
     add_auxiliary(planner, attention_lists_family(), lists, listing, workgroups, target.wave_size);
   }
   if (problem.has(Table) && problem.has(Bias)) {
-    problem.tensors[Seen] = planner.workspace(DType::I1, {problem.batch, problem.kv_heads, 1, problem.length_k});
-    add_auxiliary(planner, attention_seen_family(), problem.only({StartsQ, Lengths, Table, Bias, Seen}), {},
-                  static_cast<double>(problem.batch * problem.kv_heads) * static_cast<double>(ceil_div<int64_t>(problem.length_k, kRowThreads)), kRowThreads);
+    problem.tensors[Seen] =
+        planner.workspace(DType::I1, {problem.batch, problem.kv_heads, 1, problem.length_k});
+    add_auxiliary(planner, attention_seen_family(),
+                  problem.only({StartsQ, Lengths, Table, Bias, Seen}), {},
+                  static_cast<double>(problem.batch * problem.kv_heads) *
+                      static_cast<double>(ceil_div<int64_t>(problem.length_k, kRowThreads)),
+                  kRowThreads);
   }
   const Spec spec = problem.spec(config);
   const auto plan = planned<ForwardPlan>(spec, target);
   const double workgroups = count_jobs(problem, config, Side::Queries, spec.parts(spec.dims[1]));
   planner.add({&attention_family(), spec_text(spec),
-               plan_launch(problem, workgroups, plan->rings.block_size, mapped_tensors(plan->rings, plan->roles)), config.persistent});
+               plan_launch(problem, workgroups, plan->rings.block_size,
+                           mapped_tensors(plan->rings, plan->roles)),
+               config.persistent});
   if (config.splits > 1)
-    add_auxiliary(planner, attention_merge_family(), problem.only({Q, Out, Lse, Parts, PartLse}), {},
-                  static_cast<double>(batch * problem.length_q * problem.heads), kMergeThreads);
+    add_auxiliary(planner, attention_merge_family(), problem.only({Q, Out, Lse, Parts, PartLse}),
+                  {}, static_cast<double>(batch * problem.length_q * problem.heads), kMergeThreads);
 }
 
 void add_pass(Planner& planner, Problem problem, const Config& config) {
   const Spec spec = problem.spec(config);
   const auto plan = planned<BackwardPlan>(spec, planner.machine.target);
   const tile::RingPlan& rings = plan->rings.value();
-  if (const double workgroups = count_jobs(problem, config, plan->side, plan->parts); workgroups > 0)
-    planner.add({&attention_backward_family(), spec_text(spec), plan_launch(problem, workgroups, rings.block_size, mapped_tensors(rings, plan->roles)), config.persistent});
+  if (const double workgroups = count_jobs(problem, config, plan->side, plan->parts);
+      workgroups > 0)
+    planner.add(
+        {&attention_backward_family(), spec_text(spec),
+         plan_launch(problem, workgroups, rings.block_size, mapped_tensors(rings, plan->roles)),
+         config.persistent});
 }
 
 void plan_backward(Problem problem, const Config& config, Planner& planner) {
   const Target& target = planner.machine.target;
   check_spec({.config = config, .dims = problem.dims}, target, {});
   if (config.splits != 1) fail("the backward pass does not split. Use splits=1.");
-  if (problem.tiles_of(problem.length_q, config.tile[1]) * problem.group > INT32_MAX / 2) fail("a KV head has too many queries. Split the batch.");
+  if (problem.tiles_of(problem.length_q, config.tile[1]) * problem.group > INT32_MAX / 2)
+    fail("a KV head has too many queries. Split the batch.");
   const int64_t batch = problem[Q].size(0);
   // TMA needs rows on 16 bytes, and reads what is past the last token as zero.
-  TensorArg& stats = problem.tensors[Stats].emplace(
-      planner.workspace(DType::F32, {batch, 1, 2 * problem.heads, round_up<int64_t>(problem.length_q + 1, 4)}));
+  TensorArg& stats = problem.tensors[Stats].emplace(planner.workspace(
+      DType::F32, {batch, 1, 2 * problem.heads, round_up<int64_t>(problem.length_q + 1, 4)}));
   stats.shape[3] = problem.length_q;
   Problem rows = problem.only({Q, Out, Dout, Lse, Stats});
   rows.batch = batch;
@@ -90,54 +110,68 @@ void plan_backward(Problem problem, const Config& config, Planner& planner) {
   }
   const tile::Layout layout = dq_product(problem.spec(config), target).c();
   const auto [height, dim] = layout.shape();
-  problem.tensors[DqSums] = keys.tensors[DqSums] =
-      planner.workspace(DType::F32, {batch, problem.tiles_of(problem.length_q, height), problem.heads, int64_t{height} * dim});
+  problem.tensors[DqSums] = keys.tensors[DqSums] = planner.workspace(
+      DType::F32,
+      {batch, problem.tiles_of(problem.length_q, height), problem.heads, int64_t{height} * dim});
   planner.zero(problem[DqSums]);
   add_pass(planner, keys, config);
   Problem sums = problem.only({Q, Dq, DqSums, StartsQ, StartsK});
-  if (const double workgroups = count_jobs(sums, {.tile = layout.shape()}, Side::Queries, 1); workgroups > 0)
+  if (const double workgroups = count_jobs(sums, {.tile = layout.shape()}, Side::Queries, 1);
+      workgroups > 0)
     add_auxiliary(planner, attention_dq_family(), sums, config, workgroups, layout.thread_count());
 }
 
 void plan_append(const Problem& problem, Planner& planner) {
   if (problem.length_q > 0)
-    planner.add({&attention_append_family(), spec_text(problem.spec({})), plan_launch(problem, static_cast<double>(problem.length_q), kRowThreads)});
+    planner.add({&attention_append_family(), spec_text(problem.spec({})),
+                 plan_launch(problem, static_cast<double>(problem.length_q), kRowThreads)});
 }
 
-Operation make_operation(std::string name, Kind kind, std::vector<Port> ports, std::initializer_list<const char*> optional,
+Operation make_operation(std::string name, Kind kind, std::vector<Port> ports,
+                         std::initializer_list<const char*> optional,
                          std::vector<OptionInfo> options, std::vector<std::string> samples) {
   using enum OptionKind;
   for (const char* port : optional) ports.push_back({.name = port, .optional = true});
-  if (kind != Kind::Append) options.insert(options.end(), {{"causal", Flag}, {"window", Integers}, {"scale", Real}, {"softcap", Real}});
+  if (kind != Kind::Append)
+    options.insert(options.end(),
+                   {{"causal", Flag}, {"window", Integers}, {"scale", Real}, {"softcap", Real}});
   const auto problem = [kind](Call call) { return read_call(call, kind); };
   return {
       .name = std::move(name),
       .ports = std::move(ports),
       .options = std::move(options),
       .check = [kind](Call& call) { read_call(call, kind); },
-      .candidates = [=](const Call& call, const Machine& machine) {
-        if (kind == Kind::Append) return std::vector<Candidate>(1);
-        return kind == Kind::Backward ? backward_candidates(problem(call), machine, call.get<bool>("deterministic"))
-                                      : forward_candidates(problem(call), machine);
-      },
-      .plan = [=](const Call& call, std::string_view text, Planner& planner) {
-        if (kind == Kind::Append && !text.empty()) fail("it has no configuration to choose.");
-        if (kind == Kind::Append) return plan_append(problem(call), planner);
-        const auto config = parse_spec<Config>(text);
-        if (kind != Kind::Backward) return plan_forward(problem(call), config, planner);
-        if (config.fused && call.get<bool>("deterministic")) fail("the fused pass is not deterministic. Use fused=no.");
-        plan_backward(problem(call), config, planner);
-      },
-      .flops = [=](const Call& call) {
-        if (kind == Kind::Append) return 0.0;
-        const Problem p = problem(call);
-        return 2 * visible_pairs(p) * (kind == Kind::Backward ? 3 * p.dims[0] + 2 * p.dims[1] : p.dims[0] + p.dims[1]);
-      },
+      .candidates =
+          [=](const Call& call, const Machine& machine) {
+            if (kind == Kind::Append) return std::vector<Candidate>(1);
+            return kind == Kind::Backward ? backward_candidates(problem(call), machine,
+                                                                call.get<bool>("deterministic"))
+                                          : forward_candidates(problem(call), machine);
+          },
+      .plan =
+          [=](const Call& call, std::string_view text, Planner& planner) {
+            if (kind == Kind::Append && !text.empty()) fail("it has no configuration to choose.");
+            if (kind == Kind::Append) return plan_append(problem(call), planner);
+            const auto config = parse_spec<Config>(text);
+            if (kind != Kind::Backward) return plan_forward(problem(call), config, planner);
+            if (config.fused && call.get<bool>("deterministic"))
+              fail("the fused pass is not deterministic. Use fused=no.");
+            plan_backward(problem(call), config, planner);
+          },
+      .flops =
+          [=](const Call& call) {
+            if (kind == Kind::Append) return 0.0;
+            const Problem p = problem(call);
+            return 2 * visible_pairs(p) *
+                   (kind == Kind::Backward ? 3 * p.dims[0] + 2 * p.dims[1] : p.dims[0] + p.dims[1]);
+          },
       .samples = std::move(samples),
   };
 }
 
-Port output(const char* name, bool optional = false) { return {name, Port::Role::Output, optional}; }
+Port output(const char* name, bool optional = false) {
+  return {name, Port::Role::Output, optional};
+}
 
 }  // namespace
 
@@ -152,33 +186,56 @@ const Operation& attention_operation() {
 }
 
 const Operation& paged_attention_operation() {
-  static const Operation op = make_operation(
-      "paged_attention", Kind::Paged,
-      {{"q"}, {"k_cache"}, {"v_cache"}, {"block_table"}, {"cu_seqlens_q"}, {"seqlens_k"}, output("out"), output("lse", true)},
-      {"bias", "alibi_slopes", "sinks", "k_scale", "v_scale"},
-      {{"return_lse", OptionKind::Flag}, {"k_factor", OptionKind::Real}, {"v_factor", OptionKind::Real}},
-      {"q=bf16[2,8,64] k_cache=bf16[2048,16,2,64] v_cache=bf16[2048,16,2,64] block_table=i32[2,1024] cu_seqlens_q=i32[3] seqlens_k=i32[2]",
-       "q=f16[2,2,32] k_cache=f16[4,16,1,32] v_cache=f16[4,16,1,32] block_table=i32[2,2] cu_seqlens_q=i32[3] seqlens_k=i32[2] bias=i1[32]"});
+  static const Operation op =
+      make_operation("paged_attention", Kind::Paged,
+                     {{"q"},
+                      {"k_cache"},
+                      {"v_cache"},
+                      {"block_table"},
+                      {"cu_seqlens_q"},
+                      {"seqlens_k"},
+                      output("out"),
+                      output("lse", true)},
+                     {"bias", "alibi_slopes", "sinks", "k_scale", "v_scale"},
+                     {{"return_lse", OptionKind::Flag},
+                      {"k_factor", OptionKind::Real},
+                      {"v_factor", OptionKind::Real}},
+                     {"q=bf16[2,8,64] k_cache=bf16[2048,16,2,64] v_cache=bf16[2048,16,2,64] "
+                      "block_table=i32[2,1024] cu_seqlens_q=i32[3] seqlens_k=i32[2]",
+                      "q=f16[2,2,32] k_cache=f16[4,16,1,32] v_cache=f16[4,16,1,32] "
+                      "block_table=i32[2,2] cu_seqlens_q=i32[3] seqlens_k=i32[2] bias=i1[32]"});
   return op;
 }
 
 const Operation& attention_backward_operation() {
   static const Operation op = make_operation(
-      "attention_backward", Kind::Backward, {{"dout"}, {"q"}, {"k"}, {"v"}, {"out"}, {"lse"}, output("dq"), output("dk"), output("dv")},
+      "attention_backward", Kind::Backward,
+      {{"dout"}, {"q"}, {"k"}, {"v"}, {"out"}, {"lse"}, output("dq"), output("dk"), output("dv")},
       {"bias", "block_mask", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k"},
       {{"deterministic", OptionKind::Flag}, {"block_size", OptionKind::Integers}},
-      {"dout=f16[4,2048,8,64] q=f16[4,2048,8,64] k=f16[4,2048,8,64] v=f16[4,2048,8,64] out=f16[4,2048,8,64] lse=f32[4,8,2048]"});
+      {"dout=f16[4,2048,8,64] q=f16[4,2048,8,64] k=f16[4,2048,8,64] v=f16[4,2048,8,64] "
+       "out=f16[4,2048,8,64] lse=f32[4,8,2048]"});
   return op;
 }
 
 const Operation& append_kv_operation() {
-  static const Operation op = make_operation(
-      "append_kv", Kind::Append,
-      {{"k"}, {"v"}, {"k_cache", Port::Role::Updated}, {"v_cache", Port::Role::Updated}, {"block_table"}, {"cu_seqlens_q"}, {"seqlens_k"}, output("out", true)},
-      {"q", "cos", "sin", "k_scale", "v_scale"},
-      {{"interleaved", OptionKind::Flag}, {"k_factor", OptionKind::Real}, {"v_factor", OptionKind::Real}},
-      {"k=f16[5,2,64] v=f16[5,2,64] k_cache=f16[8,16,2,64] v_cache=f16[8,16,2,64] block_table=i32[2,4] cu_seqlens_q=i32[3] seqlens_k=i32[2] "
-       "cos=f32[64,32] sin=f32[64,32]"});
+  static const Operation op =
+      make_operation("append_kv", Kind::Append,
+                     {{"k"},
+                      {"v"},
+                      {"k_cache", Port::Role::Updated},
+                      {"v_cache", Port::Role::Updated},
+                      {"block_table"},
+                      {"cu_seqlens_q"},
+                      {"seqlens_k"},
+                      output("out", true)},
+                     {"q", "cos", "sin", "k_scale", "v_scale"},
+                     {{"interleaved", OptionKind::Flag},
+                      {"k_factor", OptionKind::Real},
+                      {"v_factor", OptionKind::Real}},
+                     {"k=f16[5,2,64] v=f16[5,2,64] k_cache=f16[8,16,2,64] v_cache=f16[8,16,2,64] "
+                      "block_table=i32[2,4] cu_seqlens_q=i32[3] seqlens_k=i32[2] "
+                      "cos=f32[64,32] sin=f32[64,32]"});
   return op;
 }
 

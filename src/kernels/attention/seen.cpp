@@ -31,8 +31,11 @@ ir::KernelDef build_seen(const Spec& spec, const Target& target) {
   b.loop(first, end, one, {&seen}, [&](Value query) {
     b.loop(b.integer(0), select(seen > 0, 0, a.group.value), one, {&seen}, [&](Value member) {
       const View& bias = a[Role::Bias];
-      const Value term = bias.load({sequence.index, query, kv_head * a.group.value + member, min(key, a.bias_columns - 1)});
-      const Value hidden = bias.boolean ? term ^ 1 : equal(convert(term, DType::F32), -std::numeric_limits<double>::infinity());
+      const Value term = bias.load(
+          {sequence.index, query, kv_head * a.group.value + member, min(key, a.bias_columns - 1)});
+      const Value hidden =
+          bias.boolean ? term ^ 1
+                       : equal(convert(term, DType::F32), -std::numeric_limits<double>::infinity());
       seen = select(hidden, seen, 1);
     });
   });

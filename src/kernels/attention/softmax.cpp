@@ -85,11 +85,13 @@ Tile OnlineSoftmax::add(Tile scores) {
   const auto raise = [&] {
     const Tile before = top_;
     top_ = map(before, reduce_threads(team_, own, layout_, 1, larger_score), larger);
-    correction_ = map(before, top_, [&](Value old, Value top) { return exp2((old - top) * exponent_); });
+    correction_ =
+        map(before, top_, [&](Value old, Value top) { return exp2((old - top) * exponent_); });
     sum_ = map(sum_, correction_, times);
     offset_ = map(top_, [&](Value top) {
       const Value product = top * exponent_;
-      return select(b.op(Opcode::Fabs, {product}) > kLargeExponent, kNan, b.op(Opcode::Fneg, {product}));
+      return select(b.op(Opcode::Fabs, {product}) > kLargeExponent, kNan,
+                    b.op(Opcode::Fneg, {product}));
     });
     scores = map(scores, top_, minus);
     offset = rows_of(0);
@@ -98,16 +100,19 @@ Tile OnlineSoftmax::add(Tile scores) {
     raise();
   } else {
     raised_ = any(map(own, offset_, power), [](Value x) { return (x <= kLazyExponent) ^ 1; });
-    b.branch(raised_, carried() + correction_.carried() + scores.carried() + offset.carried(), raise);
+    b.branch(raised_, carried() + correction_.carried() + scores.carried() + offset.carried(),
+             raise);
   }
   const Tile weights = map(map(scores, offset, power), exp2);
   // Opaque keeps the exponentials ahead of any wait for a product that is still running.
-  sum_ = map(sum_, reduce_slots(weights, 1, plus), [&](Value x, Value y) { return b.op(Opcode::Opaque, {x + y}); });
+  sum_ = map(sum_, reduce_slots(weights, 1, plus),
+             [&](Value x, Value y) { return b.op(Opcode::Opaque, {x + y}); });
   return weights;
 }
 
 void OnlineSoftmax::rescale(Tile& output) const {
-  team_.builder().branch(raised_, output.carried(), [&] { output = map(output, correction_, times); });
+  team_.builder().branch(raised_, output.carried(),
+                         [&] { output = map(output, correction_, times); });
 }
 
 OnlineSoftmax::Totals OnlineSoftmax::finish(const Tile* sinks) const {
@@ -120,14 +125,18 @@ OnlineSoftmax::Totals OnlineSoftmax::finish(const Tile* sinks) const {
     sum = map(map(sum, share, times), map(map(*sinks, higher, minus), ir::exp), plus);
     top = higher;
   }
-  return {map(share, sum, [](Value x, Value total) { return select(equal(total, 0.0), 0.0, x * ir::each(Opcode::Rcp, total)); }),
+  return {map(share, sum,
+              [](Value x, Value total) {
+                return select(equal(total, 0.0), 0.0, x * ir::each(Opcode::Rcp, total));
+              }),
           map(top, map(sum, ir::log), plus)};
 }
 
 Tile as_operand(const Team& team, const Tile& weights, DType dtype, const Layout& layout) {
   const Target& target = team.target();
   const Tile pairs = weights.rearranged(weights.layout(), 2);
-  const bool by_hand = dtype == DType::BF16 && target.has(Feature::Amdgpu) && !target.has(Feature::Cdna4);
+  const bool by_hand =
+      dtype == DType::BF16 && target.has(Feature::Amdgpu) && !target.has(Feature::Cdna4);
   return relayout(team, by_hand ? map(pairs, rounded_to_bf16) : convert(pairs, dtype), layout);
 }
 

@@ -37,12 +37,13 @@ class OnlineSoftmax {
   tile::Tile top_;
   // -top_ * exponent_. If that is too large to use it is NaN, and each step raises the maxima.
   tile::Tile offset_;
-  tile::Tile sum_;  // of this thread's columns alone
+  tile::Tile sum_;    // of this thread's columns alone
   ir::Value raised_;  // whether the last add() did
   tile::Tile correction_;
 };
 
 // Weights as the `a` of the next product.
-tile::Tile as_operand(const tile::Team& team, const tile::Tile& weights, DType dtype, const tile::Layout& layout);
+tile::Tile as_operand(const tile::Team& team, const tile::Tile& weights, DType dtype,
+                      const tile::Layout& layout);
 
 }  // namespace rocke::attention

@@ -15,20 +15,25 @@ constexpr int kWgmmaRows = 64;
 
 // In the order of Role.
 constexpr std::array<std::string_view, kRoles> kRoleNames = {
-    "q", "k", "v", "out", "dout", "dq", "dk", "dv", "k_cache", "v_cache", "lse", "stats", "bias", "block_mask",
-    "alibi_slopes", "sinks", "k_scale", "v_scale", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "block_table",
-    "lists", "seen", "parts", "part_lse", "dq_sums", "cos", "sin"};
+    "q",         "k",           "v",       "out",          "dout",
+    "dq",        "dk",          "dv",      "k_cache",      "v_cache",
+    "lse",       "stats",       "bias",    "block_mask",   "alibi_slopes",
+    "sinks",     "k_scale",     "v_scale", "cu_seqlens_q", "cu_seqlens_k",
+    "seqlens_k", "block_table", "lists",   "seen",         "parts",
+    "part_lse",  "dq_sums",     "cos",     "sin"};
 
 // "bf16:r8", or "none".
 Setting tensor_setting(std::string_view key, TensorForm& form) {
   const auto show = [key, &form] {
-    return form.present ? format("{}:{}", rocke::name(form.dtype), Setting(key, form.memory).show()) : "none";
+    return form.present ? format("{}:{}", rocke::name(form.dtype), Setting(key, form.memory).show())
+                        : "none";
   };
   const auto read = [key, &form](std::string_view text) {
     form = {.present = text != "none"};
     if (!form.present) return;
     const std::vector<std::string_view> words = split(text, ":");
-    if (words.size() != 2) fail("{} is {}, but must be none, or like bf16:r8.", key, in_quotes(text));
+    if (words.size() != 2)
+      fail("{} is {}, but must be none, or like bf16:r8.", key, in_quotes(text));
     form.dtype = parse_dtype(words[0]);
     Setting(key, form.memory).read(words[1]);
   };
@@ -39,12 +44,29 @@ bool may_hold(Role role, DType type, DType half) {
   using enum Role;
   const bool real = is_half(type) || type == DType::F32;
   switch (role) {
-    case Q: case Out: case Dout: case Dq: case Dk: case Dv: return is_half(type) && type == half;
-    case K: case V: case KCache: case VCache: return (is_half(type) && type == half) || is_fp8(type);
+    case Q:
+    case Out:
+    case Dout:
+    case Dq:
+    case Dk:
+    case Dv: return is_half(type) && type == half;
+    case K:
+    case V:
+    case KCache:
+    case VCache: return (is_half(type) && type == half) || is_fp8(type);
     case Bias: return real || type == DType::I1;
-    case Blocks: case Seen: return type == DType::I1;
-    case Slopes: case Sinks: case KScale: case VScale: case Cos: case Sin: return real;
-    case StartsQ: case StartsK: case Lengths: case Table: return type == DType::I32 || type == DType::I64;
+    case Blocks:
+    case Seen: return type == DType::I1;
+    case Slopes:
+    case Sinks:
+    case KScale:
+    case VScale:
+    case Cos:
+    case Sin: return real;
+    case StartsQ:
+    case StartsK:
+    case Lengths:
+    case Table: return type == DType::I32 || type == DType::I64;
     case Lists: return type == DType::I32;
     default: return type == DType::F32;
   }
@@ -54,8 +76,8 @@ bool may_hold(Role role, DType type, DType half) {
 const Atom& atom_for(const Spec& spec, const Target& target, int n, int k) {
   const Atom* best = nullptr;
   for (const Atom* atom : atoms_of(target))
-    if (atom->input == spec.dtype() && atom->m == spec.config.atom && n % atom->n == 0 && k % atom->k == 0 &&
-        (!best || atom->n * atom->k > best->n * best->k))
+    if (atom->input == spec.dtype() && atom->m == spec.config.atom && n % atom->n == 0 &&
+        k % atom->k == 0 && (!best || atom->n * atom->k > best->n * best->k))
       best = atom;
   if (!best)
     fail("{} has no atom of {} rows for {} that divides {} columns and a depth of {}.", target.name,
@@ -90,7 +112,9 @@ struct LongRuns : MmaLayouts {
 std::string_view name(Role role) { return kRoleNames.at(static_cast<size_t>(role)); }
 
 int Spec::padded(int dim) const { return round_up(dim, specialized() || dim > 256 ? 64 : 32); }
-int Spec::part(int dim) const { return config.part == 0 ? padded(dim) : std::min(config.part, padded(dim)); }
+int Spec::part(int dim) const {
+  return config.part == 0 ? padded(dim) : std::min(config.part, padded(dim));
+}
 int Spec::parts(int dim) const { return ceil_div(padded(dim), part(dim)); }
 
 int Spec::threads(const Target& target) const {
@@ -118,8 +142,12 @@ std::vector<Setting> settings_of(Config& c) {
 
 std::vector<Setting> settings_of(Spec& spec) {
   std::vector<Setting> settings = settings_of(spec.config);
-  settings.insert(settings.end(), {{"dims", spec.dims}, {"softcap", spec.softcap}, {"any_scale", spec.any_scale}, {"interleaved", spec.interleaved}});
-  for (size_t i = 0; i < kRoles; ++i) settings.push_back(tensor_setting(kRoleNames.at(i), spec.tensors.at(i)));
+  settings.insert(settings.end(), {{"dims", spec.dims},
+                                   {"softcap", spec.softcap},
+                                   {"any_scale", spec.any_scale},
+                                   {"interleaved", spec.interleaved}});
+  for (size_t i = 0; i < kRoles; ++i)
+    settings.push_back(tensor_setting(kRoleNames.at(i), spec.tensors.at(i)));
   return settings;
 }
 
@@ -136,7 +164,8 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
     if (form.memory.inner != 1) fail("{} is read by rows, not by columns.", name(role));
     check_form(name(role), form.memory, form.dtype);
   }
-  if (spec.has(Role::Table) != spec.has(Role::Lengths) || spec.has(Role::StartsQ) != (spec.has(Role::StartsK) || spec.has(Role::Table)))
+  if (spec.has(Role::Table) != spec.has(Role::Lengths) ||
+      spec.has(Role::StartsQ) != (spec.has(Role::StartsK) || spec.has(Role::Table)))
     fail("cu_seqlens_q goes with cu_seqlens_k, or with block_table and seqlens_k.");
   for (const int dim : spec.dims) check_range("a head size", dim, 1, kMaxDim);
   if (config.atom != 16 && config.atom != 32 && config.atom != kWgmmaRows)
@@ -148,47 +177,68 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
   if (config.tile[0] % config.atom != 0 || config.tile[1] % 16 != 0)
     fail("a {}x{} tile is no multiple of {}x16.", config.tile[0], config.tile[1], config.atom);
   check_range("part", config.part, 0, 512);
-  if (config.part != spec.padded(config.part)) fail("part is {}, but must be a multiple of {}.", config.part, spec.padded(1));
+  if (config.part != spec.padded(config.part))
+    fail("part is {}, but must be a multiple of {}.", config.part, spec.padded(1));
   check_range("band", config.band, 1, 64);
-  // The specialized schedule hands registers over, and would wait for ever for any that are not there.
-  check_range("min_waves", config.min_waves, 0, !spec.specialized() ? 8 : config.tile[0] == kWgmmaRows ? 4 : 0);
-  if (spec.specialized() && config.min_waves == 3) fail("min_waves is 3, but this workgroup has two waves on a SIMD.");
+  // The specialized schedule hands registers over, and would wait for ever for any that are not
+  // there.
+  check_range("min_waves", config.min_waves, 0,
+              !spec.specialized()            ? 8
+              : config.tile[0] == kWgmmaRows ? 4
+                                             : 0);
+  if (spec.specialized() && config.min_waves == 3)
+    fail("min_waves is 3, but this workgroup has two waves on a SIMD.");
   check_range("splits", config.splits, 1, kMaxSplits);
   check_range("the number of threads", spec.threads(target), 1, kMaxBlockSize);
-  if (config.persistent && !spec.specialized()) fail("only the specialized schedule can be persistent.");
+  if (config.persistent && !spec.specialized())
+    fail("only the specialized schedule can be persistent.");
   const CopyEngine engine = config.rings.engine;
   if (engine == CopyEngine::Tma && (spec.has(Role::StartsQ) || config.pack))
     fail("TMA cannot gather packed heads, pages or ragged sequences. Use copy=async.");
   const bool widens = is_fp8(spec.tensors[Role::K].dtype) || is_fp8(spec.tensors[Role::V].dtype);
-  if (widens && engine != CopyEngine::Registers) fail("only copy=registers can widen an 8-bit cache.");
-  if (engine == CopyEngine::Direct && (spec.has(Role::Table) || std::ranges::max(spec.dims) > kMaxTileExtent))
-    fail("loads into LDS cannot gather pages, or rows longer than {}. Use copy=registers.", kMaxTileExtent);
+  if (widens && engine != CopyEngine::Registers)
+    fail("only copy=registers can widen an 8-bit cache.");
+  if (engine == CopyEngine::Direct &&
+      (spec.has(Role::Table) || std::ranges::max(spec.dims) > kMaxTileExtent))
+    fail("loads into LDS cannot gather pages, or rows longer than {}. Use copy=registers.",
+         kMaxTileExtent);
 }
 
 void check_lds(int bytes, const Target& target) {
   if (bytes > target.lds_bytes)
-    fail("it needs {} bytes of LDS; {} has {}. Use fewer stages or a smaller tile.", bytes, target.name, target.lds_bytes);
+    fail("it needs {} bytes of LDS; {} has {}. Use fewer stages or a smaller tile.", bytes,
+         target.name, target.lds_bytes);
 }
 
 MmaLayouts score_product(const Spec& spec, const Target& target, int dim) {
   const Config& config = spec.config;
   const int depth = spec.padded(dim);
-  const MmaLayouts plain(atom_for(spec, target, config.tile[1], depth), config.tile, depth, {config.tile[0] / config.atom, 1});
+  const MmaLayouts plain(atom_for(spec, target, config.tile[1], depth), config.tile, depth,
+                         {config.tile[0] / config.atom, 1});
   return config.atom == 32 ? MmaLayouts(LongRuns(plain)) : plain;
 }
 
-MmaLayouts weighted_product(const Spec& spec, const Target& target, const Layout& scores, int columns) {
+MmaLayouts weighted_product(const Spec& spec, const Target& target, const Layout& scores,
+                            int columns) {
   const auto [rows, depth] = spec.config.tile;
-  return {atom_for(spec, target, columns, depth), {rows, columns}, depth, {rows / spec.config.atom, 1}, scores.run_length(1, 8)};
+  return {atom_for(spec, target, columns, depth),
+          {rows, columns},
+          depth,
+          {rows / spec.config.atom, 1},
+          scores.run_length(1, 8)};
 }
 
-Ring ring_of(const Spec& spec, Role role, Shape shape, std::optional<Layout> reader, Supply supply) {
-  return {{shape, role == Role::Stats ? DType::F32 : spec.dtype(), spec.tensors[role].memory, std::move(reader)}, supply};
+Ring ring_of(const Spec& spec, Role role, Shape shape, std::optional<Layout> reader,
+             Supply supply) {
+  return {{shape, role == Role::Stats ? DType::F32 : spec.dtype(), spec.tensors[role].memory,
+           std::move(reader)},
+          supply};
 }
 
 Ring kept_ring(const Spec& spec, Role role, const MmaLayouts& scores, int dim) {
-  return ring_of(spec, role, {spec.config.tile[0], spec.padded(dim)}, scores.a(),
-                 spec.config.in_lds || spec.specialized() ? Supply::OnceInLds : Supply::OnceInLanes);
+  return ring_of(
+      spec, role, {spec.config.tile[0], spec.padded(dim)}, scores.a(),
+      spec.config.in_lds || spec.specialized() ? Supply::OnceInLds : Supply::OnceInLanes);
 }
 
 Ring weighted_ring(const Spec& spec, Role role, const MmaLayouts& product, Supply supply) {

@@ -11,20 +11,30 @@ namespace rocke::attention {
 // Every tensor has four axes, those that it lacks being one long.
 enum class Role : uint8_t {
   // [batch, token, head, dim]. Ragged sequences share batch 0, and a cache has pages for batches.
-  Q, K, V, Out, Dout, Dq, Dk, Dv, KCache, VCache,
-  Lse,      // [batch, token, head, 1]
-  Stats,    // [batch, 1, 2 * head + i, token]: -lse in powers of two, and the sum of out * dout
-  Bias,     // [sequence, query, head, key]
-  Blocks,   // as Bias, by blocks
-  Slopes,   // [sequence, 1, head, 1]
-  Sinks,    // [1, 1, head, 1]
-  KScale,   // likewise
+  Q,
+  K,
+  V,
+  Out,
+  Dout,
+  Dq,
+  Dk,
+  Dv,
+  KCache,
+  VCache,
+  Lse,     // [batch, token, head, 1]
+  Stats,   // [batch, 1, 2 * head + i, token]: -lse in powers of two, and the sum of out * dout
+  Bias,    // [sequence, query, head, key]
+  Blocks,  // as Bias, by blocks
+  Slopes,  // [sequence, 1, head, 1]
+  Sinks,   // [1, 1, head, 1]
+  KScale,  // likewise
   VScale,
   StartsQ,  // [sequence + 1, 1, 1, 1]
   StartsK,
   Lengths,  // [sequence, 1, 1, 1]
   Table,    // [sequence, page, 1, 1]
-  Lists,    // [batch, tile, head, 1 + steps]: how many tiles of keys a tile of queries visits, and which
+  Lists,    // [batch, tile, head, 1 + steps]: how many tiles of keys a tile of queries visits, and
+            // which
   Seen,     // [sequence, KV head, 1, key]: whether the bias leaves any query to see the key
   Parts,    // [batch, token, head, split * dim]: each split's output
   PartLse,  // [batch, token, head, split]
@@ -98,12 +108,15 @@ inline bool is_fp8(DType type) { return is_float(type) && bits(type) == 8; }
 
 // The scores of a tile, and a product that takes such scores as its `a` and has `columns` columns.
 tile::MmaLayouts score_product(const Spec& spec, const Target& target, int dim);
-tile::MmaLayouts weighted_product(const Spec& spec, const Target& target, const tile::Layout& scores, int columns);
+tile::MmaLayouts weighted_product(const Spec& spec, const Target& target,
+                                  const tile::Layout& scores, int columns);
 
 // A ring of tiles of `shape` from the rows of a tensor.
-tile::Ring ring_of(const Spec& spec, Role role, tile::Shape shape, std::optional<tile::Layout> reader, tile::Supply supply);
+tile::Ring ring_of(const Spec& spec, Role role, tile::Shape shape,
+                   std::optional<tile::Layout> reader, tile::Supply supply);
 // The ring of the rows that a workgroup keeps, and that of the `b` of a weighted product.
 tile::Ring kept_ring(const Spec& spec, Role role, const tile::MmaLayouts& scores, int dim);
-tile::Ring weighted_ring(const Spec& spec, Role role, const tile::MmaLayouts& product, tile::Supply supply);
+tile::Ring weighted_ring(const Spec& spec, Role role, const tile::MmaLayouts& product,
+                         tile::Supply supply);
 
 }  // namespace rocke::attention

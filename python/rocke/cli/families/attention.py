@@ -22,7 +22,9 @@ class _Heads(OpProblem):
     heads: int = 4
     kv_heads: int | None = flag(None, "by default as many as --heads", type=flags.size)
     seqlen: int = flag(256, "the keys of a sequence")
-    seqlen_q: int | None = flag(None, "its queries; by default --seqlen, or 1 with a cache", type=flags.size)
+    seqlen_q: int | None = flag(
+        None, "its queries; by default --seqlen, or 1 with a cache", type=flags.size
+    )
     head_dim: int = 128
     v_head_dim: int | None = flag(None, "by default --head-dim", type=flags.size)
     dtype: str = flag("f16", type=flags.dtype_among("f16", "bf16"))
@@ -53,10 +55,15 @@ class Attention(_Masked):
     def inputs(self, data: Data) -> dict[str, Any]:
         queries = self.seqlen if self.seqlen_q is None else self.seqlen_q
         lengths = {"q": queries, "k": self.seqlen, "v": self.seqlen}
-        return {name: data.normal((self.batch, n, *self.rows(name)), self.dtype) for name, n in lengths.items()}
+        return {
+            name: data.normal((self.batch, n, *self.rows(name)), self.dtype)
+            for name, n in lengths.items()
+        }
 
     def error(self, arrays: Arrays) -> float:
-        return reference.attention_error(*(arrays[name] for name in ("out", *"qkv")), **self.options())
+        return reference.attention_error(
+            *(arrays[name] for name in ("out", *"qkv")), **self.options()
+        )
 
 
 @dataclass(frozen=True)
@@ -95,19 +102,30 @@ class AttentionBackward(Attention):
 @dataclass(frozen=True)
 class _Cached(_Heads):
     page_size: int = 16
-    cache_dtype: str | None = flag(None, "by default --dtype", type=flags.dtype_among(*_CACHE_TYPES))
+    cache_dtype: str | None = flag(
+        None, "by default --dtype", type=flags.dtype_among(*_CACHE_TYPES)
+    )
 
     def tokens(self, data: Data, names: str) -> dict[str, Any]:
         """Those of q, k and v that are named, and the caches with their shuffled pages."""
         queries = 1 if self.seqlen_q is None else self.seqlen_q
         each = max(-(-self.seqlen // max(self.page_size, 1)), 1)
         pages = self.batch * each
-        arrays = {name: data.normal((self.batch * queries, *self.rows(name)), self.dtype) for name in names}
+        arrays = {
+            name: data.normal((self.batch * queries, *self.rows(name)), self.dtype)
+            for name in names
+        }
         for name in "kv":
-            arrays[f"{name}_cache"] = data.normal((pages, self.page_size, *self.rows(name)), self.cache_dtype or self.dtype)
+            arrays[f"{name}_cache"] = data.normal(
+                (pages, self.page_size, *self.rows(name)), self.cache_dtype or self.dtype
+            )
         return arrays | {
-            "block_table": data.made((self.batch, each), "i32", lambda random: random.permutation(pages)),
-            "cu_seqlens_q": data.made((self.batch + 1,), "i32", lambda _: np.arange(self.batch + 1) * queries),
+            "block_table": data.made(
+                (self.batch, each), "i32", lambda random: random.permutation(pages)
+            ),
+            "cu_seqlens_q": data.made(
+                (self.batch + 1,), "i32", lambda _: np.arange(self.batch + 1) * queries
+            ),
             "seqlens_k": data.made((self.batch,), "i32", lambda _: [self.seqlen] * self.batch),
         }
 
@@ -139,15 +157,26 @@ class AppendKv(_Cached):
     def inputs(self, data: Data) -> dict[str, Any]:
         arrays = self.tokens(data, "qkv")
         for name in _PAGING[:2]:
-            arrays[name] = data.made(arrays[name].shape, self.cache_dtype or self.dtype, lambda _, x=arrays[name]: np.zeros(x.shape))  # type: ignore[misc]
+            arrays[name] = data.made(
+                arrays[name].shape,
+                self.cache_dtype or self.dtype,
+                lambda _, x=arrays[name]: np.zeros(x.shape),
+            )  # type: ignore[misc]
         shape = (self.seqlen, self.head_dim // 2)
         return arrays | {"cos": data.normal(shape, "f32"), "sin": data.normal(shape, "f32")}
 
     def error(self, arrays: Arrays) -> float:
         caches = [arrays[name] for name in _PAGING[:2]]
-        inputs = [arrays["k"], arrays["v"], *map(np.zeros_like, caches), *(arrays[name] for name in _PAGING[2:])]
+        inputs = [
+            arrays["k"],
+            arrays["v"],
+            *map(np.zeros_like, caches),
+            *(arrays[name] for name in _PAGING[2:]),
+        ]
         rotary = {name: arrays[name] for name in ("q", "cos", "sin")}
-        return reference.append_kv_error([*caches, arrays["out"]], *inputs, **rotary, **self.options())
+        return reference.append_kv_error(
+            [*caches, arrays["out"]], *inputs, **rotary, **self.options()
+        )
 
 
 PROBLEMS = (Attention, AttentionBackward, PagedAttention, AppendKv)
@@ -168,4 +197,7 @@ def selftest_problems(device: Device) -> Iterator[OpProblem]:
     yield AppendKv(batch=2, seqlen=40, seqlen_q=5)
     yield AppendKv(batch=2, seqlen=40, cache_dtype="fp8e4m3", interleaved=True)
     if not device.emulated:  # enough workgroups to fill a GPU several times
-        yield from (kind(batch=8, heads=16, seqlen=640, causal=True) for kind in (Attention, AttentionBackward))
+        yield from (
+            kind(batch=8, heads=16, seqlen=640, causal=True)
+            for kind in (Attention, AttentionBackward)
+        )
