@@ -164,14 +164,15 @@ class TeamRings : public Rings {
     for (const auto& [i, from] : windows) staged_[i] = load(team_, from, plan_.channels[i].copy);
   }
 
+  // The stores come first, since LLVM makes a store wait for all loads into LDS.
   void fill(Value turn) {
-    for (size_t i = 0; i < staged_.size(); ++i) {
-      const Channel& channel = plan_.channels[i];
+    const std::vector<Channel>& channels = plan_.channels;
+    for (size_t i = 0; i < staged_.size(); ++i)
       if (copies(i, turn, CopyEngine::Registers))
-        store(team_, buffer(i, turn), convert(staged_[i], channel.stream.dtype));
+        store(team_, buffer(i, turn), convert(staged_[i], channels[i].stream.dtype));
+    for (size_t i = 0; i < staged_.size(); ++i)
       if (copies(i, turn, CopyEngine::Direct))
-        copy_direct(team_, wave_, channel, window(i, turn - plan_.lag(i)), buffer(i, turn));
-    }
+        copy_direct(team_, wave_, channels[i], window(i, turn - plan_.lag(i)), buffer(i, turn));
     const std::optional<int64_t> known = b_.constant_of(turn);
     fetch(known ? b_.integer(*known + 1) : turn + 1);
   }

@@ -39,6 +39,7 @@ std::vector<Row> forward_rows(const Target& target) {
                              {0.55, "tile=128x32 atom=32 min_waves=2"},
                              {0.40, "tile=128x32 atom=32"}});
   if (!target.has(Feature::Cdna)) rows.push_back({0.33, "tile=128x32"});
+  if (target.has(Feature::Rdna3)) rows.push_back({0.32, "tile=128x16"});
   rows.insert(rows.end(), {{0.30, "tile=64x32"},
                            {0.25, "tile=64x16"},
                            {0.20, "tile=16x32 schedule=single stages=1"},
@@ -55,6 +56,9 @@ std::vector<Row> backward_rows(const Target& target) {
             {0.60, "tile=128x64 atom=64 schedule=specialized"},
             {0.45, "tile=128x32 atom=64 schedule=specialized"},
             {0.35, "tile=64x32 atom=64 schedule=specialized"}};
+  if (target.has(Feature::Cdna4))
+    rows = {{0.60, "tile=128x32 atom=32 copy=direct min_waves=2"},
+            {0.54, "tile=128x32 copy=direct"}};
   if (target.has(Feature::Cdna))
     rows.push_back({0.45, "tile=128x32 atom=32 schedule=single stages=1"});
   rows.insert(rows.end(), {{0.30, "tile=64x32 schedule=single stages=1"},
@@ -96,10 +100,10 @@ class Demand {
                                                           : 1) /
                                  2;
     const int scores = height * width * ((backward ? 3 : 2) + repeats + (elaborate ? 3 : 0)) / 2;
-    constexpr int kAddresses = 32;
+    const int addresses = spec.has(Role::Table) && !spec.specialized() ? 48 : 32;
     registers = (height * columns + scores + (in_lds ? 0 : height * depth * repeats / 2) + staged) /
                     threads_ +
-                kAddresses + (spec.specialized() ? 0 : 16 * repeats);
+                addresses + (spec.specialized() ? 0 : 16 * repeats);
     const int waves =
         std::max(config.min_waves, ceil_div(threads_ / target.wave_size, target.simds));
     allowed = std::min(target.max_registers, target.registers / waves);
