@@ -12,6 +12,7 @@ namespace rocke {
 #define ROCKE_REGISTRY(OPERATION, FAMILY) \
   FAMILY(zero) \
   OPERATION(gemm) OPERATION(grouped_gemm) FAMILY(gemm) FAMILY(gemm_finish) FAMILY(gemm_repack) \
+  OPERATION(contract) OPERATION(tf32_probe) FAMILY(tf32_probe) \
   /* attention */ \
   OPERATION(attention) OPERATION(paged_attention) OPERATION(attention_backward) OPERATION(append_kv) \
   FAMILY(attention) FAMILY(attention_lists) FAMILY(attention_merge) FAMILY(attention_append) \

@@ -80,6 +80,8 @@ struct PipelinePlan {
   int block_size = 0;  // the team, and any waves that only copy
   // Whether its LDS is free for other uses between the end of a loop and the next feed.
   bool lends_lds = true;
+  // Set by a loop that waits for its asynchronous products within each step.
+  bool steps_finish = false;
 };
 
 // The box of the tensor map that a channel's copies use, innermost first.

@@ -83,7 +83,8 @@ class Specialized : public Pipeline {
       free_previous(step_ > 0);
       next_stage();
     } else {
-      team_.sync();
+      // Lanes that read for themselves must all be done before one of them says so.
+      if (!plan_.steps_finish) team_.sync();
       next_stage();
       free_previous(b_.integer(1, DType::I1));
     }
@@ -93,7 +94,7 @@ class Specialized : public Pipeline {
   int cluster() const { return plan_.options.cluster; }
 
   bool reads_asynchronously() const {
-    return std::ranges::any_of(plan_.channels, [](const Channel& c) { return !c.stream.reader; });
+    return !plan_.steps_finish && std::ranges::any_of(plan_.channels, [](const Channel& c) { return !c.stream.reader; });
   }
 
   Value full(Value stage) const {

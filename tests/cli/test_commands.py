@@ -163,7 +163,7 @@ def test_selftest_goes_on_after_an_error(command, short_selftest):
         ((), 2, "COMMAND"),
         (("run", "fft"), 2, "choose from"),
         (("run", "gemm", "-m", "-1"), 2, "not a whole number"),
-        (("run", "gemm", "--dtype", "int8"), 2, "takes f16 or bf16"),
+        (("run", "gemm", "--dtype", "int16"), 2, "takes f16 or bf16"),
         (("run", "gemm", "--device", "tpu"), 2, "unknown device"),
         (("compile", "gemm"), 2, "--arch"),
         (("compile", "gemm", "--arch", "gfx9420"), 2, "gfx942"),

@@ -28,4 +28,5 @@ def check(problem: OpProblem, device: Device, seed: int = 0, codegen: str = "llv
     seconds = device.time(lambda: problem.run(arrays, device, codegen))
     # A GPU's clock has also counted compiling and copying.
     modelled = seconds if device.emulated else float("nan")
-    return Checked(arrays, kernel, explanation, float(problem.error(arrays)), modelled)
+    error = float(problem.error_on(arrays, device.arch))
+    return Checked(arrays, kernel, explanation, error, modelled)

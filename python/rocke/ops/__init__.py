@@ -28,9 +28,11 @@ from rocke.ops._elementwise import sub as sub
 from rocke.ops._elementwise import swiglu as swiglu
 from rocke.ops._elementwise import tanh as tanh
 from rocke.ops._elementwise import transpose as transpose
+from rocke.ops._gemm import contract as contract
 from rocke.ops._gemm import gemm as gemm
 from rocke.ops._gemm import gemm_configs as gemm_configs
 from rocke.ops._gemm import grouped_gemm as grouped_gemm
+from rocke.ops._gemm import tf32_probe as tf32_probe
 from rocke.ops._rows import layer_norm as layer_norm
 from rocke.ops._rows import max as max
 from rocke.ops._rows import mean as mean

@@ -118,6 +118,57 @@ def grouped_gemm(
     return invoke(operation("grouped_gemm"), arrays, keywords, device, config, codegen)["out"]
 
 
+def contract(
+    equation: str,
+    a: Array,
+    b: Array,
+    *,
+    out: Array | None = None,
+    out_dtype: Any = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    tf32: bool = False,
+    fast_sums: bool = False,
+    split_k: int | None = None,
+    config: str | None = None,
+    codegen: str = "llvm",
+    device: str | Device | None = None,
+) -> Array:
+    """alpha * einsum(equation, a, b) + beta * out, as one batched GEMM.
+
+    Args:
+        equation: as NumPy's, with the result's term given: "bqhd,bkhd->bhqk". The types and the
+            keywords are those of `gemm`.
+    """
+    options = {"equation": equation, "out_dtype": out_dtype, "alpha": alpha, "beta": beta}
+    options |= {"tf32": tf32, "fast_sums": fast_sums, "split_k": split_k}
+    arrays = {"a": a, "b": b, "out": out}
+    return invoke(operation("contract"), arrays, options, device, config, codegen)["out"]
+
+
+def tf32_probe(
+    a: Array,
+    b: Array,
+    *,
+    side: int = 16,
+    preparation: str = "raw",
+    out: Array | None = None,
+    codegen: str = "llvm",
+    device: str | Device | None = None,
+) -> Array:
+    """a[M, K] @ b[K, N] in float32 on one bare atom, to show what TF32 does to the operands.
+
+    Args:
+        side: 16 or 32. On gfx942 it chooses between the atoms 16x16x8 and 32x32x4.
+        preparation: "raw" gives the atom the same bits, and "carrier" does so by way of an int32.
+            "rne" rounds to nearest even on the GPU. "prepacked" takes what `quantize.to_tf32`
+            gave. "fp32" is the control, on the float32 atom.
+    """
+    arrays = {"a": a, "b": b, "out": out}
+    options = {"side": side, "preparation": preparation}
+    return invoke(operation("tf32_probe"), arrays, options, device, None, codegen)["out"]
+
+
 def _add(
     arrays: dict[str, Any],
     options: dict[str, Any],

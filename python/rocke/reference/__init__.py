@@ -12,9 +12,11 @@ from rocke.reference._elementwise import elementwise as elementwise
 from rocke.reference._elementwise import elementwise_error as elementwise_error
 from rocke.reference._elementwise import rotary as rotary
 from rocke.reference._elementwise import rotary_error as rotary_error
+from rocke.reference._gemm import contract_error as contract_error
 from rocke.reference._gemm import gemm as gemm
 from rocke.reference._gemm import gemm_error as gemm_error
 from rocke.reference._gemm import product_error as product_error
+from rocke.reference._gemm import tf32_probe_error as tf32_probe_error
 from rocke.reference._rows import layer_norm as layer_norm
 from rocke.reference._rows import norm_error as norm_error
 from rocke.reference._rows import reduce as reduce

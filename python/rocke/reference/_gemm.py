@@ -47,7 +47,7 @@ class _Product:
         right = right * _by_blocks(self.scale_b, b.shape, self.block_b, -2, 1)
         x = self._linear(left, right, real)
         size = self._linear(abs(left), abs(right), lambda term: abs(real(term)))
-        slack = size * self._precision(a, b)
+        slack = size * self.precision(a, b, a.shape[-1])
 
         if self.activation in _GATES:
             (gate, up), (gate_slack, up_slack) = np.split(x, 2, -1), np.split(slack, 2, -1)
@@ -81,9 +81,9 @@ class _Product:
                 total[rows] = term(self.alpha) * (a[rows] @ matrix) + row
         return total + term(self.beta) * term(self.c) if self.beta != 0 else total
 
-    def _precision(self, a: Any, b: Any) -> float:
+    def precision(self, a: Any, b: Any, terms: int) -> float:
         """A matrix unit adds at least 8 narrower products at a time to a sum, and may truncate."""
-        additions = a.shape[-1] / (2 if a.dtype == np.float32 else 8) + 8
+        additions = terms / (2 if a.dtype == np.float32 else 8) + 8
         error = additions * 2.0**-23 + self.product_error + self.tf32 * 2.0**-9
         for own, other, scale, k in ((a, b, self.scale_a, -1), (b, a, self.scale_b, -2)):
             if "int4" in own.dtype.name and np.ndim(scale) >= 2 and np.shape(scale)[k] > 1:
@@ -124,6 +124,10 @@ def gemm_error(result: Any, a: Any, b: Any, **keywords: Any) -> float:
     """The worst error of `result`, as a fraction of what rounding allows: at most 1 if it is right."""
     with np.errstate(invalid="ignore"):
         exact, slack = _Product(**keywords).bounded(a, b)
+    return _error(result, exact, slack)
+
+
+def _error(result: Any, exact: Real, slack: Real) -> float:
     result = np.asarray(result)
     if result.dtype == np.int32:
         return 0.0 if np.array_equal(result, exact) else np.inf
@@ -135,7 +139,30 @@ def gemm_error(result: Any, a: Any, b: Any, **keywords: Any) -> float:
     return worst_error(result, exact, slack)
 
 
-def product_error(arch: str, a: Any, b: Any) -> float:
+def contract_error(result: Any, equation: str, a: Any, b: Any, **keywords: Any) -> float:
+    """As `gemm_error`, for `ops.contract`."""
+    product, a, b = _Product(**keywords), np.asarray(a), np.asarray(b)
+
+    def total(term: Callable[[Any], Real]) -> Real:
+        old = term(product.beta) * term(product.c) if product.beta != 0 else 0
+        sums = np.einsum(equation, term(a), term(b), optimize=True)
+        return real(term(product.alpha) * sums + old)
+
+    exact = total(real)
+    k = np.einsum(equation, np.ones(a.shape), np.ones(b.shape), optimize=True).max(initial=0)
+    slack = total(lambda x: abs(real(x))) * product.precision(a, b, k)
+    return _error(result, exact, slack)
+
+
+def tf32_probe_error(result: Any, a: Any, b: Any, preparation: str) -> float:
+    """As `gemm_error`, with only float32's allowance: the operands must be just what is said."""
+    if preparation != "fp32":
+        a, b = (quantize.to_tf32(x, nearest=preparation == "rne") for x in (a, b))
+    return gemm_error(result, a, b)
+
+
+def product_error(arch: str, a: Any, b: Any, fast_sums: bool = False) -> float:
     """For `gemm_error`. Hopper cuts the terms of a sum of 8-bit floats to 13 bits of fraction."""
     both_fp8 = all(np.asarray(x).dtype.name.startswith("float8") for x in (a, b))
-    return 2.0**-10 if both_fp8 and arch == "sm_90a" else 0.0
+    steps = max(np.shape(a)[-1] / 128, 1) if fast_sums else 1
+    return 2.0**-10 * steps if both_fp8 and arch == "sm_90a" else 0.0

@@ -134,6 +134,7 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form, 
     if (atom.asynchronous && stream.form.inner != 1 && bytes(stream.dtype) != 2)
       fail("{} needs a and b contiguous along k.", atom.op);
   PipelinePlan pipeline(target, mma.threads(), config.pipeline, streams);
+  pipeline.steps_finish = promotes && atom.asynchronous;
   check_threads(whole, pipeline.block_size, target);
   if (pipeline.lds_bytes > target.lds_bytes)
     fail(

@@ -69,6 +69,10 @@ class OpProblem:
     def error(self, arrays: Arrays) -> float:
         raise NotImplementedError
 
+    def error_on(self, arrays: Arrays, arch: str) -> float:
+        """For a problem whose allowance depends on the target."""
+        return self.error(arrays)
+
     def __str__(self) -> str:
         changed = [f for f in fields(self) if getattr(self, f.name) != f.default]
         return " ".join(f"{f.name}={getattr(self, f.name)}" for f in changed) or "of default size"
