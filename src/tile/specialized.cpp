@@ -12,7 +12,7 @@ namespace {
 class Specialized : public Pipeline {
  public:
   Specialized(const Team& team, const PipelinePlan& plan) : Pipeline(team, plan) {
-    const int readers = team.threads() / team.target().wave_size * cluster();
+    const int readers = team.threads() / (atom_reads() ? team.target().wave_size : 1) * cluster();
     b_.definition().cluster_size = cluster();
     b_.when(team.thread() < plan.options.stages, [&] {
       b_.op(Opcode::MbarrierInit, {full(team.thread())}, {1});
@@ -83,8 +83,6 @@ class Specialized : public Pipeline {
       free_previous(step_ > 0);
       next_stage();
     } else {
-      // Lanes that read for themselves must all be done before one of them says so.
-      if (!plan_.steps_finish) team_.sync();
       next_stage();
       free_previous(b_.integer(1, DType::I1));
     }
@@ -93,9 +91,10 @@ class Specialized : public Pipeline {
  private:
   int cluster() const { return plan_.options.cluster; }
 
-  bool reads_asynchronously() const {
-    return !plan_.steps_finish && std::ranges::any_of(plan_.channels, [](const Channel& c) { return !c.stream.reader; });
+  bool atom_reads() const {
+    return std::ranges::any_of(plan_.channels, [](const Channel& c) { return !c.stream.reader; });
   }
+  bool reads_asynchronously() const { return atom_reads() && !plan_.steps_finish; }
 
   Value full(Value stage) const {
     return ir::advance(lds_, stage * kMbarrierBytes + plan_.options.stages * plan_.stage_bytes);
@@ -109,15 +108,18 @@ class Specialized : public Pipeline {
   }
 
   // Each wave tells each workgroup of the cluster, since all of them write this one's buffers.
+  // Lanes that read for themselves each do, so that no wave waits for another.
   void free_previous(Value exists) {
     const Value lane = team_.thread() % team_.target().wave_size;
     const Value barrier = empty(select(equal(stage_, 0), plan_.options.stages, stage_) - 1);
-    b_.when(exists & (lane < cluster()), [&] {
+    const auto tell = [&](Value rank) {
       if (cluster() > 1)
-        b_.op(Opcode::MbarrierArriveAt, {barrier, lane});
+        b_.op(Opcode::MbarrierArriveAt, {barrier, rank});
       else
         b_.op(Opcode::MbarrierArrive, {barrier});
-    });
+    };
+    if (atom_reads()) return b_.when(exists & (lane < cluster()), [&] { tell(lane); });
+    for (int rank = 0; rank < cluster(); ++rank) tell(b_.integer(rank));
   }
 
   // Of a common stream, each workgroup copies its share of the rows to all.
