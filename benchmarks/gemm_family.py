@@ -44,7 +44,7 @@ def normal(*shape: int, dtype: torch.dtype = BF16) -> torch.Tensor:
 
 
 def make_case(kind: str, m: int, n: int, k: int) -> Case:
-    torch.backends.cuda.matmul.allow_tf32 = kind == "tf32"
+    torch.backends.cuda.matmul.allow_tf32 = False
     if kind == "int4":
         a = normal(m, k)
         codes = torch.randint(0, 16, (n, k), device="cuda", dtype=torch.uint8)
@@ -64,15 +64,20 @@ def make_case(kind: str, m: int, n: int, k: int) -> Case:
     a, b = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype).T
     if dtype != FP8:
         peer = partial(torch._int_mm if kind == "int8" else torch.matmul, a)
-        return Case(a, b, {"tf32": kind == "tf32"}, a.float() @ b.float(), peer, b)
+        case = Case(a, b, {"tf32": kind == "tf32"}, a.float() @ b.float(), peer, b)
+        torch.backends.cuda.matmul.allow_tf32 = kind == "tf32"
+        return case
     scale_a = scale_b = torch.ones((), device="cuda")
+    left, right = a.float(), b.float()
     if kind == "fp8block":
-        scale_a = torch.ones(k // 128, m, device="cuda").T
-        scale_b = torch.ones(n // 128, k // 128, device="cuda").T
+        scale_a = torch.rand(k // 128, m, device="cuda").T
+        scale_b = torch.rand(n // 128, k // 128, device="cuda").T
+        left *= scale_a.repeat_interleave(128, 1)
+        right *= scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)
     fast = kind == "fp8fast"
     keywords = {"scale_a": scale_a, "scale_b": scale_b}
     peer = partial(torch._scaled_mm, a, **keywords, out_dtype=BF16, use_fast_accum=fast)
-    return Case(a, b, keywords | {"fast_sums": fast}, a.float() @ b.float(), peer, b)
+    return Case(a, b, keywords | {"fast_sums": fast}, left @ right, peer, b)
 
 
 def rotating(function: Callable[[torch.Tensor], Any], b: torch.Tensor) -> Callable[[], Any]:

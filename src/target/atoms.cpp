@@ -67,6 +67,12 @@ Atom mma_sync(DType input) {
   return {op, Feature::Ptx, 16, 8, 8 * run, input, sum_of(input), 32, false, a, b, c};
 }
 
+// The same instruction with a and b exchanged, so that b is the operand of 16 rows.
+Atom turned(Atom atom) {
+  std::swap(atom.m, atom.n);
+  return atom;
+}
+
 // Four waves, one above the other.
 Atom wgmma(int n, DType input) {
   Atom atom = mma_sync(input);
@@ -117,7 +123,10 @@ std::vector<const Atom*> atoms_of(const Target& target) {
 
 const Atom& find_atom(const Target& target, DType input, int m, int n, int k) {
   static const Atom plain = multiply_add();
+  static const std::vector<Atom> few_rows = {turned(mma_sync(F16)), turned(mma_sync(BF16))};
   std::vector<const Atom*> atoms = atoms_of(target);
+  for (const Atom& atom : few_rows)
+    if (target.has(atom.feature)) atoms.push_back(&atom);
   if (target.wave_size == plain.threads) atoms.push_back(&plain);
   std::vector<std::string> shapes;
   for (const Atom* atom : atoms) {

@@ -56,11 +56,8 @@ class Cooperative : public Pipeline {
   // Loads into LDS that one fill of the phase starts.
   int direct_loads(int phase) const {
     int loads = 0;
-    for (const size_t i : channels_of(phase)) {
-      const Channel& channel = plan_.channels[i];
-      if (channel.engine == CopyEngine::Direct)
-        loads += channel.layout.size_bytes() / (team_.threads() * direct_bytes(team_.target()));
-    }
+    for (const size_t i : channels_of(phase))
+      loads += direct_loads_of(team_.target(), plan_.channels[i]);
     return loads;
   }
 
@@ -181,8 +178,11 @@ void copy_direct(const Team& team, Value wave, const Channel& channel, const Win
   const Target& target = team.target();
   const int inner = channel.layout.inner;
   const int size = bytes(channel.layout.dtype);
-  const int lane_bytes = direct_bytes(target);
+  const int lane_bytes = direct_bytes(target, channel.stream);
   const Point own = team.origin(channel.copy);
+  // Waves that a small tile has no use for repeat the others' loads, so that all count alike.
+  const int waves = channel.layout.size_bytes() / (target.wave_size * lane_bytes);
+  if (waves * target.wave_size < team.threads()) wave = wave % waves;
   const Value start = ir::advance(to.base, wave * (target.wave_size * lane_bytes));
   const Value column = own[inner] ^ swizzle(channel.layout, own[1 - inner]) / size;
   for (int slot = 0; slot < channel.copy.slot_count(); slot += lane_bytes / size) {

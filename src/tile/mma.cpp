@@ -34,6 +34,11 @@ Fragment with_k_runs(const Fragment& fragment, int atom_k, int k, int run) {
   return dealt;
 }
 
+// Its fragments are the instruction's, whose m is this atom's n.
+bool is_turned(const Atom& atom) {
+  return Layout(atom.c.threads, atom.c.slots).shape()[0] != atom.m;
+}
+
 // As the scaled atoms number their formats.
 int64_t format_number(DType format) {
   if (format != DType::FP8E4M3 && format != DType::BF8E5M2 && format != DType::FP4E2M1)
@@ -57,7 +62,7 @@ MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid, int k_r
       k_(k),
       k_slice_(atom.k),
       grid_(grid),
-      exchanged_(atom.c.slots[0].axis == 0) {
+      exchanged_(atom.c.slots[0].axis == 0 || is_turned(atom)) {
   const Shape size = {atom.m, atom.n};
   if (block[0] % (grid[0] * atom.m) != 0 || block[1] % (grid[1] * atom.n) != 0 || k % atom.k != 0)
     fail("a {}x{}x{} block does not divide among a {}x{} grid of {}x{}x{} atoms. Its sides must be "
@@ -77,6 +82,8 @@ MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid, int k_r
   const bool free = count_along_k(atom.a.slots) == count(atom.a.slots) || (k_run > 0 && !atom.asynchronous);
   const bool deal = free && !atom.scaled && k % (run * lanes) == 0;
   if (deal) k_slice_ = std::max(run * lanes, atom.k);
+  // Where both operands are 4-bit, a lane can take two blocks in a row, whose scales are one read.
+  if (atom.scaled && k_run == 64 && k % (2 * atom.k) == 0) k_slice_ = 2 * atom.k;
   for (int side = 0; side < (atom.asynchronous ? 1 : 2); ++side) {
     Fragment own = (side == 0) != exchanged_ ? atom.a : atom.b;
     if (deal)
@@ -97,10 +104,10 @@ Layout MmaLayouts::in_runs(int side, int run, int length) const {
 }
 
 Layout MmaLayouts::bytes_of(int side, DType format) const {
-  return in_runs(side, kChunkBytes, k_ * bits(format) / 8);
+  return in_runs(side, kChunkBytes * k_slice_ / atom_->k, k_ * bits(format) / 8);
 }
 
-Layout MmaLayouts::scales_of(int side) const { return in_runs(side, 1, k_ / 32); }
+Layout MmaLayouts::scales_of(int side) const { return in_runs(side, k_slice_ / atom_->k, k_ / 32); }
 
 Mma::Mma(const Team& team, const MmaLayouts& layouts, bool interleave)
     : MmaLayouts(layouts),
@@ -215,6 +222,7 @@ Tile Mma::scaled(const ScaledOperand& a, const ScaledOperand& b, const Tile& c) 
   constexpr int kOne = 127;
   Builder& builder = team_.builder();
   const int depth = k_ / atom_->k;
+  const int together = k_slice_ / atom_->k;  // scales in one register
   std::array<std::vector<Value>, 2> words, scales;
   for (const int side : {0, 1}) {
     const ScaledOperand& own = side == 0 ? a : b;
@@ -222,9 +230,12 @@ Tile Mma::scaled(const ScaledOperand& a, const ScaledOperand& b, const Tile& c) 
     const Tile fragments = own.bytes.rearranged(bytes_of(side, own.format), 4 * count);
     for (const Value fragment : fragments.chunks())
       words[side].push_back(bitcast(fragment, ir::Type::vector(DType::I32, count)));
-    scales[side].resize(words[side].size(), builder.integer(kOne));
-    for (int i = 0; own.scales && i < std::ssize(words[side]); ++i)
-      scales[side][i] = builder.op(Opcode::Zext, {own.scales->slots(i, 1)}, {}, DType::I32);
+    scales[side].resize(words[side].size(), builder.integer(kOne * (together > 1 ? 0x101 : 1)));
+    for (int i = 0; own.scales && i < std::ssize(words[side]); ++i) {
+      Value held = own.scales->slots(i - i % together, together);
+      if (together > 1) held = bitcast(held, DType::I16);
+      scales[side][i] = builder.op(Opcode::Zext, {held}, {}, DType::I32);
+    }
   }
   std::vector<Value> sums = c.rearranged(c_, count(atom_->c.slots)).chunks();
   for (int step = 0; step < depth; ++step) {
@@ -233,7 +244,7 @@ Tile Mma::scaled(const ScaledOperand& a, const ScaledOperand& b, const Tile& c) 
       const int column = i % repeats_[1] * depth + step;
       // These atoms are AMD's, so a and b are exchanged.
       sums[i] = builder.op(op_, {words[1][column], words[0][row], sums[i], scales[1][column], scales[0][row]},
-                           {format_number(b.format), format_number(a.format), 0, 0});
+                           {format_number(b.format), format_number(a.format), step % together, step % together});
     }
   }
   return {c_, std::move(sums)};

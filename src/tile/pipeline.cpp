@@ -53,13 +53,20 @@ Layout transposing_copy(Shape shape, int inner, int width, int threads) {
            {shape[outer] / rows / across, outer, rows * across}}};
 }
 
+bool has_short_rows(const Stream& stream) {
+  return stream.shape[stream.form.inner] * bytes(stream.dtype) < kChunkBytes;
+}
+
 // Loads into LDS write a wave's lanes side by side, so threads must cover whole rows in order.
 std::optional<Layout> direct_copy(const Target& target, const Stream& stream, int threads) {
-  const int width = direct_bytes(target) / bytes(stream.dtype);
+  const int width = direct_bytes(target, stream) / bytes(stream.dtype);
   const int inner = stream.form.inner;
   const int row = stream.shape[inner];
-  if (stream.form.far || stream.form.width < width || row % width != 0 || threads * width % row != 0 ||
-      stream.shape[0] * stream.shape[1] % (threads * width) != 0)
+  const int size = stream.shape[0] * stream.shape[1];
+  const bool repeats = has_short_rows(stream) && threads * width % size == 0 &&
+                       size % (target.wave_size * width) == 0;
+  if (stream.form.far || stream.form.width < width || row % width != 0 ||
+      threads * width % row != 0 || (size % (threads * width) != 0 && !repeats))
     return std::nullopt;
   return Layout::spread(stream.shape, inner, width, threads);
 }
@@ -105,10 +112,15 @@ PipelinePlan::PipelinePlan(const Target& target, int threads, const PipelineOpti
     : options(options), block_size(threads) {
   for (const Stream& stream : streams) phases = std::max(phases, stream.phase + 1);
   check_options(target, threads, options, phases);
-  for (const Stream& stream : streams) {
-    Channel& channel = channels.emplace_back(plan_channel(target, threads, options, stream));
-    channel.offset = stage_bytes;
-    stage_bytes += round_up(channel.layout.size_bytes(), kChunkBytes);
+  for (const Stream& stream : streams)
+    channels.push_back(plan_channel(target, threads, options, stream));
+  // Short rows take the most reads, so they come first, where an instruction's offset reaches.
+  for (const bool first : {true, false}) {
+    for (Channel& channel : channels) {
+      if (has_short_rows(channel.stream) != first) continue;
+      channel.offset = stage_bytes;
+      stage_bytes += round_up(channel.layout.size_bytes(), kChunkBytes);
+    }
   }
   lds_bytes = stage_bytes * options.stages;
   if (options.schedule != Schedule::Specialized) return;

@@ -180,9 +180,7 @@ class TeamRings : public Rings {
   // Waits for the loads into LDS of all but the last `fills`.
   void wait(int fills) const {
     int loads = 0;
-    for (const Channel& channel : plan_.channels)
-      if (channel.engine == CopyEngine::Direct)
-        loads += channel.layout.size_bytes() / (team_.threads() * direct_bytes(team_.target()));
+    for (const Channel& channel : plan_.channels) loads += direct_loads_of(team_.target(), channel);
     if (loads > 0) b_.op(Opcode::WaitLoads, {}, {std::min(fills * loads, 63)});
   }
 

@@ -22,7 +22,17 @@ Channel plan_channel(const Target& target, int threads, const PipelineOptions& o
 void copy_direct(const Team& team, Value wave, const Channel& channel, const Window& from,
                  const SharedTile& to);
 
-// Bytes that a lane moves with one load into LDS.
-inline int direct_bytes(const Target& target) { return target.has(Feature::DirectToLds16) ? 16 : 4; }
+// Bytes that a lane moves with one load into LDS. Rows of scales are too short for the wide load.
+inline int direct_bytes(const Target& target, const Stream& stream) {
+  const int row_bytes = stream.shape[stream.form.inner] * bytes(stream.dtype);
+  return target.has(Feature::DirectToLds16) && row_bytes >= 16 ? 16 : 4;
+}
+
+// How many of them a lane starts for one tile.
+inline int direct_loads_of(const Target& target, const Channel& channel) {
+  if (channel.engine != CopyEngine::Direct) return 0;
+  return channel.copy.slot_count() * bytes(channel.stream.dtype) /
+         direct_bytes(target, channel.stream);
+}
 
 }  // namespace rocke::tile

@@ -2,6 +2,7 @@
 // only multiplies. Each stage has a barrier that says it is full and one that says it is empty.
 // The ring runs on from one feed to the next, so the next tile loads during this one's epilogue.
 #include <algorithm>
+#include <numeric>
 
 #include "support/error.h"
 #include "tile/schedules.h"
@@ -26,13 +27,14 @@ class Specialized : public Pipeline {
     // Every thread starts with the same share of the registers. With two groups in the team that
     // is 168, too few for large accumulators, so the producers hand theirs over.
     const bool rebalance = team_.threads() == 2 * kProducerThreads;
+    const int unit = std::gcd(team_.threads(), kProducerThreads);
     const auto as = [&](bool producer) {
       producing_ = producer;
       stage_ = parity_ = b_.integer(0);
       work();
     };
     b_.branch(
-        team_.group(kProducerThreads) < team_.threads() / kProducerThreads, {},
+        team_.group(unit) < team_.threads() / unit, {},
         [&] {
           if (rebalance) b_.op(Opcode::RegistersAcquire, {}, {232});
           as(false);

@@ -4,6 +4,7 @@ import zlib
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import rocke
 from helpers.arrays import strided
@@ -13,6 +14,21 @@ E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 E4M3FNUZ, E5M2FNUZ = ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz
 E2M3, E3M2, E2M1 = ml_dtypes.float6_e2m3fn, ml_dtypes.float6_e3m2fn, ml_dtypes.float4_e2m1fn
 E8M0, INT4, UINT4 = ml_dtypes.float8_e8m0fnu, ml_dtypes.int4, ml_dtypes.uint4
+
+# The atom's side, the kernel's preparation, and what the host does first.
+TF32_VARIANTS = [
+    (side, preparation, host)
+    for side in (16, 32)
+    for preparation in ("raw", "carrier", "rne", "prepacked", "fp32")
+    for host in (("rounded", "masked") if preparation == "prepacked" else (None,))
+]
+
+
+def one_in_turn(device, turn):
+    """Keeps a case that no target treats in its own way to one emulated target, and any GPU."""
+    emulated = ["emu:gfx942", "emu:gfx950", "emu:gfx1151", "emu:gfx1201"]
+    if device in emulated and emulated.index(device) != turn % len(emulated):
+        pytest.skip("another emulated target takes this case")
 
 
 def seeded(*keys):

@@ -9,6 +9,7 @@ import pytest
 
 import rocke
 from helpers.arrays import BF16, F16, nans, normal, only_wrote_inside, strided
+from rocke import quantize
 from rocke.core.lower_llvm import lower_kernel_to_llvm
 from rocke.dispatch import GemmRequest, dispatch_gemm_bf16, dispatch_gemm_fp16
 from rocke.instances.common.gemm_universal import (
@@ -36,8 +37,8 @@ def launch(spec, device, a, b, c, *strides):
     device = rocke.device(device)
     artifact = rocke.compile_kernel(build_universal_gemm(spec, device.arch))
     assert artifact.kernel_name == spec.kernel_name()
-    (m, k), n = a.shape[-2:], b.shape[-2]
-    grid = (-(-n // spec.tile.tile_n), -(-m // spec.tile.tile_m), len(c) if strides else 1)
+    (m, k), n = a.shape[-2:], c.shape[-1]
+    grid = (-(-n // spec.tile.tile_n), -(-m // spec.tile.tile_m), len(c) if strides else spec.trait.split_k)
     numbers = map(np.int32, (m, n, k, *strides))
     kernel = device.load(artifact.hsaco)[artifact.kernel_name]
     kernel.launch(grid=grid, block=(spec.block_size, 1, 1), args=[a, b, c, *numbers])
@@ -85,6 +86,16 @@ def test_a_batch_in_other_layouts_and_types(device):
     spec = spec_for(device, TraitSpec(), data=data, batched=True)
     launch(spec, device, a, b, c, 72 * 40, 80 * 40, 72 * 80)
     assert gemm_error(c, a, b.swapaxes(1, 2)) <= 1
+
+
+def test_slices_of_k_add_into_c_and_b_may_be_preshuffled(device):
+    random = np.random.default_rng(0)
+    a, b = normal(random, (70, 168), F16), normal(random, (100, 168), F16)
+    spec = spec_for(device, TraitSpec(split_k=4, preshuffle_b=True))
+    c = strided(np.zeros((70, 100), np.float32))
+    launch(spec, device, a, quantize.preshuffle(b, 64, 32), c)
+    assert gemm_error(c, a, b.T) <= 1
+    assert only_wrote_inside(c)
 
 
 def test_a_dispatched_kernel_runs_on_its_grid(device):

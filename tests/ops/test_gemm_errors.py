@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from helpers.arrays import BF16, F16
-from rocke.ops import explain, gemm
+from helpers.products import E4M3
+from rocke.ops import explain, gemm, grouped_gemm
 
 A = np.ones((8, 8), F16)
 READ_ONLY = np.ones((8, 8), F16)
@@ -65,7 +66,7 @@ def test_the_explanation_ranks_every_candidate():
     assert "1.00x  tile=256x256x64" in choice.explanation
     odd = explain(gemm, big[:, 1:], big.T[1:], arch="gfx942")
     assert "16-byte pieces" in odd.explanation
-    assert not odd.config.startswith("tile=256x256")
+    assert odd.config.endswith("repack=yes")
 
 
 def test_any_configuration_is_built_or_refused():
@@ -90,3 +91,55 @@ def test_any_configuration_is_built_or_refused():
         except ValueError as error:
             assert str(error).startswith("gemm spec"), config
     assert built > 50
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+PACKED = {"a": ones(8, 256, dtype=F16), "b": ones(128, 24, dtype=np.uint8), "b_format": "uint4"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "message"),
+    [
+        ({"scale_a": ones(8)}, ValueError, r"scale_a has shape \(8,\).*\[M, 1\]"),
+        ({"scale_a": ones(3, 1)}, ValueError, "no one size for the blocks of a 8x256"),
+        ({"scale_b": ones(3, 24)}, ValueError, r"scale_b has shape \(3, 24\)"),
+        ({"scale_b": ones(32, 24)}, ValueError, "8 elements along K.*multiple of 16"),
+        ({"scale_b": ones(2, 24), "block_b": (64, 1)}, ValueError, "that many blocks"),
+        ({"scale_b": ones(2, 2, 24)}, ValueError, "leading axes must broadcast"),
+        ({"scale_b": ones(8, 24, dtype=np.uint8)}, TypeError, "float8_e8m0fnu"),
+        ({"block_a": (1, 128)}, ValueError, "there is none"),
+        ({"zero_b": ones(2, 24, dtype=np.uint8)}, TypeError, "4-bit integers"),
+        ({"b": ones(256, 24)}, TypeError, "neither is float32"),
+        ({"tf32": True}, TypeError, "a way to multiply float32"),
+        ({"out_dtype": np.int32}, TypeError, "exact sum of int8"),
+        ({"split_k": 0}, ValueError, "split_k"),
+        ({"b": ones(256, 23, dtype=E4M3), "activation": "swiglu"}, ValueError, "there are 23"),
+        ({"residual": ones(8, 23)}, ValueError, "residual has shape"),
+        ({"operands": [ones(8, 24)]}, ValueError, "arguments of an epilogue"),
+        ({"epilogue": abs}, TypeError, "kernel-language function"),
+        (PACKED | {"b_format": None}, TypeError, "give b_format"),
+        (PACKED | {"b": ones(256, 24, dtype=np.uint8)}, ValueError, "half as long"),
+        (PACKED | {"zero_b": ones(2, 24)}, TypeError, "integers of 4 or 8 bits"),
+        (PACKED | {"scale_b": ones(11, 24), "block_b": (24, 1)}, ValueError, "multiple of 16"),
+    ],
+)
+def test_scales_and_formats_that_do_not_fit_are_named(arguments, kind, message):
+    fp8 = {"a": ones(8, 256, dtype=E4M3), "b": ones(256, 24, dtype=E4M3), "device": "emu:gfx942"}
+    with pytest.raises(kind, match=message):
+        gemm(**fp8 | arguments)
+
+
+def test_an_int8_sum_that_could_overflow_is_refused():
+    long = np.broadcast_to(np.int8(1), (1, 2**17))
+    with pytest.raises(ValueError, match="at most 131071 int8 products"):
+        gemm(long, long.T, device="emu:gfx942")
+
+
+def test_group_sizes_that_do_not_fit_are_named():
+    with pytest.raises(ValueError, match=r"group_sizes has shape \(3,\)"):
+        grouped_gemm(A, STACK, np.int32([1, 2, 3]), device="emu:gfx942")
+    with pytest.raises(TypeError, match="must hold int32"):
+        grouped_gemm(A, STACK, np.int64([1, 2]), device="emu:gfx942")

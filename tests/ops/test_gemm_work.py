@@ -138,3 +138,21 @@ def test_every_candidate_without_an_obstacle_can_be_planned(arch):
         ranked = candidates(a, b, None, **keywords)
         for config in random.permutation(ranked)[:12]:
             assert explain(gemm, a, b, config=str(config), **keywords).kernels
+
+
+def test_a_captured_split_is_right_whatever_its_workspace_held(device):
+    if rocke.device(device).emulated:
+        pytest.skip("only a GPU captures graphs")
+    torch = pytest.importorskip("torch")
+    place = "cuda:" + device.partition(":")[2]
+    a, b = (torch.ones(shape, dtype=torch.bfloat16, device=place) for shape in ((17, 2048), (2048, 33)))
+    out, noise = torch.empty(17, 33, dtype=a.dtype, device=place), a * torch.nan
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        gemm(a, b, out=out, split_k=4)
+        gemm(noise, b, split_k=4)  # it takes the same workspace, and leaves NaN there
+    for value in (1, 2, 3):
+        a.fill_(value)
+        out.fill_(torch.nan)
+        graph.replay()
+        assert (out == 2048 * value).all()

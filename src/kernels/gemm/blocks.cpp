@@ -38,16 +38,19 @@ void check_blocks(const BlockForm& form, BlockIndex kind) {
     fail("each entry of {} would hold for {} elements along K, but that must be a multiple of {}, or all of K.", what, form.block[1], kBlockGrain);
 }
 
+Layout BlockView::layout_for(const Layout& layout, int axis) const {
+  const Layout held = layout.collapsed(1 - axis);
+  return form.uniform ? held.collapsed(axis) : held;
+}
+
 Tile BlockView::fetch(const Team& team, const Layout& layout, int axis, Value first_row, Value k) const {
   const DType type = table.dtype();
   const auto offset = [&](int along, Value at) {
     if (form.block[along] == 0) return team.builder().integer(0);
     return min(at / form.block[along], table.extents[along] - 1) * (convert(table.strides[along], DType::I32) * bytes(type));
   };
-  Layout held = layout.collapsed(1 - axis);
-  if (form.uniform) held = held.collapsed(axis);
   const Value column = advance(table.base, offset(1, k));
-  return map(indices(team, held, axis), [&](Value row) {
+  return map(indices(team, layout_for(layout, axis), axis), [&](Value row) {
     return team.builder().op(Opcode::Load, {advance(column, offset(0, first_row + row))}, {0, bytes(type)}, type);
   });
 }

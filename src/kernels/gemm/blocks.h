@@ -44,6 +44,8 @@ struct BlockView {
   BlockForm form;
   tile::GlobalView table;
 
+  // Who holds which of them, where `layout` has the rows along `axis`.
+  tile::Layout layout_for(const tile::Layout& layout, int axis) const;
   // As stored, so that nothing waits for them yet: those at `k` for the rows from `first_row`, which
   // `layout` holds along `axis`. Past the table's end its last entries repeat.
   tile::Tile fetch(const tile::Team& team, const tile::Layout& layout, int axis, ir::Value first_row, ir::Value k) const;

@@ -136,8 +136,6 @@ class Trial {
   std::string_view obstacle_to_tma(int columns) const {
     const GemmConfig& config = choice.loop;
     if (problem_.k == 0) return "TMA cannot address an empty a and b";
-    if (form_.b.memory.inner == 0 && columns * bytes(form_.b.dtype) % 128 != 0) return "b is not contiguous along K";
-    if (form_.a.memory.inner == 0 && config.tile[0] * bytes(form_.a.dtype) % 128 != 0) return "a is not contiguous along K";
     const std::optional<BlockForm>& scale = form_.blocks[kScaleB];
     const bool by_column = form_.in_loop(kScaleB) && scale && (scale->block[0] % columns != 0 || (form_.gated && problem_.c.shape[1] % columns != 0));
     const int spans = std::max(config.tile[2] / kind_.grain, 1);

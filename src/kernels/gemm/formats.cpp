@@ -31,11 +31,17 @@ Value exactly(Value x, DType to) {
 
 // A 4-bit integer in the low bits of a float whose last place is 1 needs only a subtraction, and
 // that works on two at once.
-Value integer_pair(Value byte, DType format, DType to, Value zero) {
-  const bool half = to == DType::F16;
-  const double offset = (half ? 1024 : 128) + (format == DType::I4 ? 8 : 0);
-  const int pattern = (half ? 0x6400 : 0x4300) | (format == DType::I4 ? 8 : 0);
-  const Value pair = bitcast((byte * 0x1001 & 0x000F000F) ^ pattern * 0x10001, Type::vector(to, 2));
+Value pair_pattern(Builder& b, DType format, DType to) {
+  const int pattern = (to == DType::F16 ? 0x6400 : 0x4300) | (format == DType::I4 ? 8 : 0);
+  const Value both = b.integer(int64_t{pattern} * 0x10001);
+  if (!b.target()->has(Feature::Hopper)) return both;
+  // ptxas makes one instruction of the mask and the pattern only if it does not know one of them.
+  return both | b.op(Opcode::Opaque, {b.op(Opcode::GridDimX)}) >> 31;
+}
+
+Value integer_pair(Value byte, Value pattern, DType format, DType to, Value zero) {
+  const double offset = (to == DType::F16 ? 1024 : 128) + (format == DType::I4 ? 8 : 0);
+  const Value pair = bitcast((byte * 0x1001 & 0x000F000F) ^ pattern, Type::vector(to, 2));
   return zero ? pair - splat(convert(zero + offset, to), 2) : pair - offset;
 }
 
@@ -75,12 +81,14 @@ Tile decoded(const Tile& stored, const GemmMatrix& matrix, const Layout& layout,
     const Value words = bitcast(stored.chunks()[slot / stored.width()], Type::vector(DType::I32, stored.width() / 4));
     return ir::slice(words, slot % stored.width() / 4) >> (slot % 4 * 8) & 0xFF;
   };
+  Value pattern;
+  if (matrix.packed && in_pairs) pattern = pair_pattern(*stored.chunks()[0].builder, matrix.dtype, to);
   std::vector<Value> pairs;
   for (int slot = 0; slot < stored.layout().slot_count(); slot += units) {
     Value zero;
     if (zeros) zero = zeros->slots(zeros->layout().slot_at({place(stored.layout().slots(), slot)[0], 0}), 1);
     if (matrix.packed && in_pairs) {
-      pairs.push_back(integer_pair(byte_at(slot), matrix.dtype, to, zero));
+      pairs.push_back(integer_pair(byte_at(slot), pattern, matrix.dtype, to, zero));
       continue;
     }
     const Value pair = matrix.packed ? from_codes(ir::pack(std::array{byte_at(slot), byte_at(slot) >> 4}), matrix.dtype)

@@ -28,7 +28,7 @@ class GemmKernel {
         config_(plan.spec.config),
         form_(plan.spec.form),
         p_(declare_gemm_parameters(b, plan.spec)),
-        loop_(b, plan.loop),
+        loop_(with_maps_fetched(b), plan.loop),
         team_(loop_.team()),
         epilogue_(team_, form_, p_) {}
 
@@ -42,6 +42,14 @@ class GemmKernel {
   }
 
  private:
+  // They arrive while the barriers are set up.
+  Builder& with_maps_fetched(Builder& b) const {
+    for (const BatchedView* view : {&p_.b, &p_.a, &p_.c})
+      if (const Value map = view->first.map)
+        b.when(equal(b.op(Opcode::ThreadIdX), 32), [&] { b.op(Opcode::TmaPrefetch, {map}); });
+    return b;
+  }
+
   Value all_steps() const { return ir::ceil_div(p_.k, config_.tile[2]); }
 
   Value tiles() const {
@@ -151,9 +159,11 @@ class GemmKernel {
     work.first_step = job.first_step;
     work.a_row = job.origin[0];
     work.b_rows = {job.origin[1], job.origin[1] + p_.n};
-    work.a = rows_of(a, work.a_row, job.first_step);
-    work.b = [b, rows = work.b_rows, first = job.first_step](int row, Value step, Shape shape) {
-      return rows_of(b, rows[row / shape[0]], first)(0, step, shape);
+    // Scaled atoms finish too soon to hide the making of six descriptors.
+    const auto source = plan_.micro ? sliding_rows_of : rows_of;
+    work.a = source(a, work.a_row, job.first_step);
+    work.b = [=, rows = work.b_rows, first = job.first_step](int row, Value step, Shape shape) {
+      return source(b, rows[row / shape[0]], first)(0, step, shape);
     };
     if (form_.arguments == GemmArguments::Preshuffled) work.b = preshuffled(job, b);
     for (int kind = 0; kind < kBlockKinds; ++kind)

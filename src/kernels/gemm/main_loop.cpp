@@ -23,6 +23,18 @@ TileSource rows_of(const GlobalView& view, Value first_row, Value first_step) {
   };
 }
 
+TileSource sliding_rows_of(const GlobalView& view, Value first_row, Value first_step) {
+  if (view.form.far || view.form.inner != 1) return rows_of(view, first_row, first_step);
+  return [=](int row, Value step, Shape shape) {
+    Window window = view.window({first_row + row, step.builder->integer(0)}, shape);
+    const Value k = (first_step ? first_step + step : step) * shape[1];
+    window.locate = [k, locate = window.locate](const Point& thread, Coord slot) {
+      return locate({thread[0], thread[1] + k}, slot);
+    };
+    return window;
+  };
+}
+
 MainLoop::MainLoop(Builder& builder, const MainLoopPlan& plan)
     : b_(with_header(builder, plan)),
       plan_(plan),
@@ -88,7 +100,7 @@ std::vector<Loader> MainLoop::loaders(const MainLoopJob& job) const {
     TileSource source = from.side == 0 ? job.a : job.b;
     if (const auto& scales = job.blocks[from.side]; from.micro && scales) {
       const Value first = from.side == 0 ? job.a_row : job.b_rows[from.row / shape[0]] - from.row;
-      source = rows_of(scales->table, first, job.first_step);
+      source = sliding_rows_of(scales->table, first, job.first_step);
     }
     all.emplace_back([=](Value step) { return source(from.row, step, shape); });
   }

@@ -77,6 +77,10 @@ using TileSource = std::function<tile::Window(int row, ir::Value step, tile::Sha
 
 // The rows of a strided matrix from `first_row`, and its steps from `first_step` if that is given.
 TileSource rows_of(const tile::GlobalView& view, ir::Value first_row, ir::Value first_step = {});
+// The same, but not for TMA: the window stays at the start of the rows and each lane moves along k.
+// A step then takes one vector addition in place of a new descriptor.
+TileSource sliding_rows_of(const tile::GlobalView& view, ir::Value first_row,
+                           ir::Value first_step = {});
 
 struct MainLoopJob {
   ir::Value steps;  // of config.tile[2] each; may be zero

@@ -56,6 +56,7 @@ void check_operand(const Atom& atom, const GemmMatrix& matrix, bool micro) {
 int k_run(const Atom& atom, const MainLoopForm& form, int span) {
   const int size = std::min(bytes(form.a.dtype), bytes(form.b.dtype));
   if (atom.asynchronous || size == 2) return 0;
+  if (atom.scaled) return form.a.packed && form.b.packed ? 2 * kMicroBlock : 0;
   const int lanes = atom.k / count(atom.b.slots);
   return std::gcd(kChunkBytes / size, span / lanes);
 }
@@ -127,8 +128,6 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form, 
   if (products < form.halves()) check_halves_join(config, form);
   const MmaLayouts mma(atom, {m / parts, n / products}, span, config.waves, k_run(atom, form, span));
   check_threads(whole, mma.threads(), target);
-  if (config.pipeline.schedule == Schedule::Specialized && mma.threads() % 128 != 0)
-    fail("the specialized schedule needs waves in groups of four.");
   auto [streams, sources] = plan_streams(config, form, mma, parts, span, micro);
   for (const Stream& stream : streams)
     if (atom.asynchronous && stream.form.inner != 1 && bytes(stream.dtype) != 2)

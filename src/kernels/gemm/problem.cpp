@@ -137,8 +137,10 @@ std::optional<Repacking> repacking_for(const GemmProblem& problem, int side, con
   const int64_t start = side == 0 ? (problem.group_sizes ? 1 : 0) : problem.gated ? problem.c.shape[1] : 0;
   const bool starts_aligned = form.inner == 1 || start * size % kChunkBytes == 0;
   bool readable = form.inner == 1 || size == 2 || (size == 4 && !tma);
+  // TMA moves a tile in rows of 128 bytes.
+  const int rows = choice.loop.tile[side] / (side == 1 && problem.gated ? 2 : 1);
   if (tma)
-    readable &= from.fits_tma() && starts_aligned;
+    readable &= from.fits_tma() && starts_aligned && (form.inner == 1 || rows * size % 128 == 0);
   else if (choice.repack)
     readable &= !form.far && form.width * size == kChunkBytes && starts_aligned;
   if (readable && job.dtype == from.dtype && job.packed == job.from_packed) return std::nullopt;

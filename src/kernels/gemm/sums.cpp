@@ -6,6 +6,21 @@ namespace rocke {
 
 using namespace tile;
 
+namespace {
+
+constexpr int kBatchSteps = 4;
+
+DType integer_like(DType type) {
+  return bytes(type) == 4 ? DType::I32 : bytes(type) == 2 ? DType::I16 : DType::I8;
+}
+
+Value in_word(Value x) {
+  x = bitcast(x, integer_like(x.type().element));
+  return x.type().bits() == 32 ? x : x.builder->op(Opcode::Zext, {x}, {}, DType::I32);
+}
+
+}  // namespace
+
 Sums::Sums(const Team& team, const Mma& mma, const MainLoopPlan& plan)
     : team_(team), mma_(mma), plan_(plan), held_(plan.streams.size()) {
   Tile zeros = mma.zeros();
@@ -14,14 +29,35 @@ Sums::Sums(const Team& team, const Mma& mma, const MainLoopPlan& plan)
 }
 
 void Sums::add(Pipeline& pipe, const MainLoopJob& job) {
-  // Scales come straight from global memory, a step ahead of their use.
-  Blocks blocks = fetch(job, team_.builder().integer(0));
+  // Scales come straight from global memory, a step ahead of their use. Behind a ring of TMA copies
+  // a load takes several steps, so there lanes that need the same scale each fetch that of another.
+  Builder& b = team_.builder();
+  const bool deep = plan_.config.pipeline.engine == CopyEngine::Tma;
+  batch_ = deep ? kBatchSteps : 1;
+  for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB})
+    if (deep && job.blocks[kind] && lanes_apart(job, kind) == 0) batch_ = 1;
+  Blocks ahead = fetch(job, b.integer(0));
+  Blocks batch = batch_ > 1 ? ahead : Blocks();
+  Carried of_blocks;
+  for (Blocks* blocks : {&ahead, &batch})
+    for (std::vector<Tile>& kind : *blocks)
+      for (Tile& each : kind) of_blocks = of_blocks + each.carried();
+  const auto assign = [](Blocks& to, const Blocks& from) {
+    for (size_t kind = 0; kind < to.size(); ++kind) std::ranges::copy(from[kind], to[kind].begin());
+  };
   Carried carried;
   for (Tile& each : sums_) carried = carried + each.carried();
-  for (std::vector<Tile>& kind : blocks)
-    for (Tile& each : kind) carried = carried + each.carried();
-  pipe.loop(carried, [&](Value step) {
-    const Blocks next = fetch(job, step + 1);
+  pipe.loop(carried + of_blocks, [&](Value step) {
+    Blocks blocks = ahead;
+    if (batch_ == 1) {
+      assign(ahead, fetch(job, step + 1));
+    } else if (!of_blocks.empty()) {
+      b.branch(equal(step % batch_, 0), of_blocks, [&] {
+        assign(batch, copied(ahead));
+        assign(ahead, fetch(job, step + batch_));
+      });
+      blocks = dealt(job, batch, step);
+    }
     const int phases = plan_.pipeline.phases;
     for (int phase = 0; phase < phases; ++phase) {
       const std::vector<Operand> operands = pipe.acquire(phase);
@@ -31,7 +67,6 @@ void Sums::add(Pipeline& pipe, const MainLoopJob& job) {
         plan_.micro ? multiply_micro(part) : multiply(job, blocks, part);
       pipe.release(phase);
     }
-    for (size_t kind = 0; kind < blocks.size(); ++kind) std::ranges::copy(next[kind], blocks[kind].begin());
   });
 }
 
@@ -44,18 +79,68 @@ Tile Sums::of_part(int part) const {
   return joined(pieces, {rows(0), plan_.config.tile[1]});
 }
 
+Layout Sums::block_layout(BlockIndex kind) const {
+  return kind == kZeroB ? mma_.b().value_or(Layout()) : half_layout();
+}
+
+// The distance between kBatchSteps lanes of a wave that need the same blocks; 0 if there are none.
+int Sums::lanes_apart(const MainLoopJob& job, BlockIndex kind) const {
+  const int axis = kind == kScaleB ? 1 : 0;
+  const Layout held = job.blocks[kind].value_or(BlockView()).layout_for(block_layout(kind), axis);
+  int weight = 1;
+  for (const Digit& digit : held.threads()) {
+    if (team_.target().wave_size % (weight * kBatchSteps) != 0) break;
+    if (digit.step == 0 && digit.size % kBatchSteps == 0) return weight;
+    weight *= digit.size;
+  }
+  return 0;
+}
+
+// Of a batch, each is the blocks' bits in an i32.
 Sums::Blocks Sums::fetch(const MainLoopJob& job, Value step) const {
   const int depth = plan_.config.tile[2];
   Blocks blocks;
   for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB}) {
     const std::optional<BlockView>& view = job.blocks[kind];
     if (!view || plan_.micro) continue;
-    const Layout layout = kind == kZeroB ? mma_.b().value_or(Layout()) : half_layout();
-    const Value first = (job.first_step ? job.first_step + step : step) * depth;
-    for (int k = 0; k < depth; k += plan_.span)
-      for (int i = 0; i < pieces(kind); ++i)
-        blocks[kind].push_back(view->fetch(team_, layout, kind == kScaleB ? 1 : 0,
-                                           kind == kScaleA ? job.a_row + i * rows(0) : job.b_rows[i], first + k));
+    Value own = job.first_step ? job.first_step + step : step;
+    if (batch_ > 1) own = own + team_.thread() / lanes_apart(job, kind) % batch_;
+    for (int k = 0; k < depth; k += plan_.span) {
+      for (int i = 0; i < pieces(kind); ++i) {
+        const Value row = kind == kScaleA ? job.a_row + i * rows(0) : job.b_rows[i];
+        const Tile stored =
+            view->fetch(team_, block_layout(kind), kind == kScaleB ? 1 : 0, row, own * depth + k);
+        blocks[kind].push_back(batch_ > 1 ? map(stored, in_word) : stored);
+      }
+    }
+  }
+  return blocks;
+}
+
+// By a shuffle in place. ptxas would put off a plain copy until after the next loads, which would
+// then need copies of their own, and be waited for at once.
+Sums::Blocks Sums::copied(Blocks blocks) const {
+  const Value lane = team_.thread() % team_.target().wave_size;
+  for (std::vector<Tile>& kind : blocks)
+    for (Tile& each : kind)
+      each = map(each, [&](Value x) { return team_.builder().op(Opcode::Shuffle, {x, lane}); });
+  return blocks;
+}
+
+// One step's blocks, from the lanes that fetched them.
+Sums::Blocks Sums::dealt(const MainLoopJob& job, Blocks blocks, Value step) const {
+  const Value lane = team_.thread() % team_.target().wave_size;
+  for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB}) {
+    const std::optional<BlockView>& view = job.blocks[kind];
+    if (!view) continue;
+    const int apart = lanes_apart(job, kind);
+    const Value holder = (lane & ~((batch_ - 1) * apart)) | step % batch_ * apart;
+    const DType type = view->table.dtype();
+    for (Tile& each : blocks[kind])
+      each = map(each, [&](Value word) {
+        word = team_.builder().op(Opcode::Shuffle, {word, holder});
+        return bitcast(convert(word, integer_like(type)), type);
+      });
   }
   return blocks;
 }

@@ -19,7 +19,11 @@ class Sums {
   // A step's blocks, by kind, then by span, then by part of a or half of b.
   using Blocks = std::array<std::vector<tile::Tile>, kBlockKinds>;
 
+  tile::Layout block_layout(BlockIndex kind) const;
+  int lanes_apart(const MainLoopJob& job, BlockIndex kind) const;
   Blocks fetch(const MainLoopJob& job, ir::Value step) const;
+  Blocks copied(Blocks blocks) const;
+  Blocks dealt(const MainLoopJob& job, Blocks blocks, ir::Value step) const;
   tile::Tile block_at(const MainLoopJob& job, const Blocks& blocks, BlockIndex kind, int span, int index) const;
   const tile::Operand& held(int side, int index, bool micro = false) const;
   tile::Operand operand(int side, int index, int span, const tile::Tile* zeros) const;
@@ -37,6 +41,7 @@ class Sums {
   const MainLoopPlan& plan_;
   std::vector<tile::Tile> sums_;     // by part, then by product
   std::vector<tile::Operand> held_;  // this step's tiles, by stream
+  int batch_ = 1;                    // the steps whose blocks are fetched at once
 };
 
 }  // namespace rocke

@@ -249,10 +249,7 @@ def selftest_problems(device: Device) -> Iterator[OpProblem]:
     for index, config in enumerate(ops.gemm_configs(device.arch)):
         # The emulator is slow, so there each tile takes one of the layouts.
         for layout in (_LAYOUTS[index % 4],) if device.emulated else _LAYOUTS:
-            problem = Gemm(264, 328, 200, "bf16" if layout[0] == "c" else "f16", layout)
-            ranked = problem.plan(device.arch).candidates
-            if any(each.config == config and not each.obstacle for each in ranked):
-                yield replace(problem, config=config)
+            yield Gemm(264, 328, 200, "bf16" if layout[0] == "c" else "f16", layout, config=config)
     for dtype, layout in zip(("f16", "bf16") * 2, _LAYOUTS):
         yield Gemm(67, 129, 33, dtype, layout)
     fused = Gemm(72, 80, 96, "bf16", batch=3, bias=True)
