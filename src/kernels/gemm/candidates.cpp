@@ -25,7 +25,7 @@ constexpr double kLaunchSeconds = 2.2e-6;
 constexpr double kTileSeconds = 0.5e-6;
 
 Rates rates_of(const Target& target) {
-  if (target.has(Feature::Hopper)) return {2.9e12, 75e9, 22e9, 0.6e-6};
+  if (target.has(Feature::Hopper)) return {2.9e12, 110e9, 22e9, 0.6e-6};
   if (target.has(Feature::Cdna4)) return {3.3e12, 110e9, 24e9, 0.4e-6};
   if (target.has(Feature::Cdna)) return {target.has(Feature::Cdna3) ? 1.2e12 : 0.8e12, 70e9, 14e9, 0.4e-6};
   return {target.has(Feature::Rdna4) ? 1.2e12 : 0.6e12, 60e9, 9e9, 0.3e-6};
@@ -136,6 +136,8 @@ class Trial {
   std::string_view obstacle_to_tma(int columns) const {
     const GemmConfig& config = choice.loop;
     if (problem_.k == 0) return "TMA cannot address an empty a and b";
+    if (form_.gated && config.atom[0] == 64 && config.tile[2] * bytes(form_.b.dtype) != 128)
+      return "a gate needs a tile 128 bytes deep";
     const std::optional<BlockForm>& scale = form_.blocks[kScaleB];
     const bool by_column = form_.in_loop(kScaleB) && scale && (scale->block[0] % columns != 0 || (form_.gated && problem_.c.shape[1] % columns != 0));
     const int spans = std::max(config.tile[2] / kind_.grain, 1);
@@ -172,6 +174,8 @@ class Trial {
     if (kind_.promotes && !row_.converts) efficiency /= 1 + 16.0 / std::min(kind_.grain, k);
     const double products = 1.0 * m * n * k / (efficiency * rates_.products * speed_of(kind_, machine_.target));
     const auto row_bytes = [&](const GemmMatrix& matrix) { return 1.0 * config.tile[2] * bytes(matrix.dtype) / matrix.per_unit(); };
+    // TMA takes three times as long over a row outside the matrix as over one inside.
+    if (tma) rows += 3 * (m - rows);
     const double loaded = rows * row_bytes(form_.a) + n * row_bytes(form_.b) / config.pipeline.cluster;
     // Without a ring of stages, only other workgroups on the unit hide the wait for a step's loads.
     const double stage = (m * row_bytes(form_.a) + n * row_bytes(form_.b)) * config.pipeline.stages;
@@ -205,6 +209,8 @@ void add_splits(std::vector<Candidate>& all, Trial trial, const GemmProblem& pro
   const int64_t filling = units / std::max<int64_t>(tiles, 1);
   for (int slices = 2; slices <= most; ++slices)
     if (is_power_of_two(slices) || slices == filling || slices == most) add(slices, false);
+  // Stream-K gives a compute unit one workgroup, which only these schedules keep busy.
+  if (trial.choice.loop.pipeline.schedule < Schedule::PingPong) return;
   if (2 * tiles > units && tiles % units != 0 && tiles % units * trial.steps() >= kFewestSteps * units) add(1, true);
 }
 

@@ -86,20 +86,46 @@ class Table {
   }
 
   // As many stages as fit beside the two buffers that the result leaves through.
-  void wgmma(double efficiency, int m, int n, int cluster = 1) {
-    constexpr int kRowBytes = 128;
+  void wgmma(double efficiency, int m, int n, int cluster = 1, int row_bytes = 128) {
     const bool by_tma = n % 64 == 0;
-    const int spare = target_.lds_bytes - 1024 - (by_tma ? 2 * std::min(m, 128) * kRowBytes : 0);
-    add(efficiency, m, n, kRowBytes,
+    const int spare = target_.lds_bytes - 1024 - (by_tma ? 2 * std::min(m, 128) * 128 : 0);
+    add(efficiency, m, n, row_bytes,
         format("waves={}x1 {} stages={} store={} cluster={}", m > 64 ? 2 : 1, atom(64, n),
-               std::min(spare / ((m + n) * kRowBytes), 16), by_tma ? "tma" : "direct", cluster));
+               std::min(spare / ((m + n) * row_bytes), 16), by_tma ? "tma" : "direct", cluster));
+  }
+
+  // For few rows. TMA is slow to fill wgmma's 64 with zeros, and memory is fastest with about
+  // 128 KiB in flight to each compute unit.
+  void skinny(double efficiency, int m, int n) {
+    const int row_bytes = n > 32 ? 256 : 512;
+    const int columns = m == 8 || n > 32 ? 16 : 8;  // of a wave
+    add(efficiency, m, n, row_bytes,
+        format("waves=1x{} {} stages={} store=direct", n == 128 ? 4 : n / columns,
+               m == 8 ? "atom=8x16x16" : atom(16, 8), std::max((144 << 10) / ((m + n) * row_bytes), 4)));
+  }
+
+  // A narrow b is the instruction's operand of 16 rows, whose registers are not read in order.
+  void hopper_converting() {
+    converting_ = true;
+    const auto converting = [&](double efficiency, int m, int n, int waves) {
+      add(efficiency, m, n, kind_.operand_bits == 4 ? 512 : 256,
+          format("waves=1x{} atom=8x16x16 stages=4 store=direct", waves));
+    };
+    converting(0.47, 64, 128, 8);
+    converting(0.35, 32, 128, 4);
+    converting(0.34, 32, 112, 7);
+    for (const auto& [m, efficiency] : {std::pair(16, 0.24), {8, 0.14}}) {
+      converting(efficiency, m, 128, 4);
+      converting(efficiency * 0.97, m, 112, 7);
+      converting(efficiency * 0.85, m, 64, 4);
+    }
   }
 
   void hopper() {
-    common_ = "schedule=specialized copy=tma persistent=yes";
+    const std::string specialized = "schedule=specialized copy=tma persistent=yes";
+    common_ = specialized;
     if (kind_.promotes) {  // a product needs registers beside the sums
-      wgmma(0.90, 256, 128);
-      wgmma(0.89, 256, 128, 2);
+      wgmma(0.86, 256, 128);
     } else {
       wgmma(0.95, 128, 256);
       wgmma(0.94, 128, 256, 2);
@@ -107,24 +133,21 @@ class Table {
     }
     wgmma(0.90, 128, 192);
     wgmma(0.87, 128, 160);
-    wgmma(0.85, 128, 128);
-    wgmma(0.84, 128, 128, 2);
+    wgmma(kind_.promotes ? 0.82 : 0.85, 128, 128);
+    if (!kind_.promotes) wgmma(0.84, 128, 128, 2);
     for (const int n : {112, 96, 64}) wgmma(0.5 + n / 400.0, 128, n);
     if (!kind_.promotes) wgmma(0.80, 64, 256);
     for (const int n : {192, 128, 112, 96, 64, 48, 32}) wgmma(0.3 + n / 400.0, 64, n);
+    if (!kind_.promotes) wgmma(0.60, 64, 64, 1, 256);
+    for (const auto& [m, efficiency] : {std::pair(32, 0.3), {16, 0.2}, {8, 0.12}})
+      for (const int n : {128, 112, 64, 32})
+        if (m > 8 || is_half(kind_.compute)) skinny(efficiency, m, n);
 
-    const std::string small_atom = atom(16, 8);
-    common_ = small_atom;
+    common_ = atom(16, 8);
     add(0.35, 128, 128, 64, "waves=2x2", true);
     add(0.20, 64, 64, 64, "waves=2x2");
-    if (!needs_conversion()) return;
-    converting_ = true;
-    common_ = small_atom + " schedule=specialized copy=tma store=direct persistent=yes";
-    const int depth = kind_.operand_bits == 4 ? 512 : 256;
-    add(0.36, 64, 128, depth, "waves=1x8 stages=4");
-    add(0.25, 32, 128, depth, "waves=1x8 stages=6");
-    add(0.16, 16, 128, depth, "waves=1x8 stages=8");
-    add(0.12, 16, 64, depth, "waves=1x4 stages=6");
+    common_ = specialized;
+    if (needs_conversion()) hopper_converting();
   }
 
   const GemmKind& kind_;
