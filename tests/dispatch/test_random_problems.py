@@ -35,7 +35,7 @@ def draw_field(random, field, most):
     if isinstance(field.default, bool):
         return not field.default
     parse = field.metadata.get("type")
-    if isinstance(field.default, int) or (parse and accepts(parse, "3")):
+    if isinstance(field.default, int) or (not field.default and parse and accepts(parse, "3")):
         size = int(max(field.default or 16, 1) * 2 ** random.uniform(-5, most))
         return [size + 1, 1 << size.bit_length(), -size // 8 * -8][random.integers(3)]
     if isinstance(field.default, float):

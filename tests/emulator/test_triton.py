@@ -85,6 +85,8 @@ def test_block_scaled_matmul(rng, formats, size):
     options = {"matrix_instr_nonkdim": size}
     kernel = launch(kernels.scaled_matmul, "gfx950", 1, *args, c, options=options, **constants)
     assert f"v_mfma_scale_f32_{size}x{size}" in kernel.assembly
+    if formats == ("e2m1", "e2m1"):  # as in rocke's MXFP4, a register holds several scales
+        assert "op_sel:[1,1,0]" in kernel.assembly
     assert_array_equal(c, values[0] @ values[1].T)
 
 

@@ -15,7 +15,7 @@ from helpers.arrays import (
     sparse,
     strided,
 )
-from helpers.products import seeded
+from helpers.products import one_in_turn, seeded
 from rocke.ops import gemm, gemm_configs
 from rocke.reference import gemm_error
 
@@ -209,6 +209,7 @@ def test_repeated_rows_and_overlapping_inputs(device):
 
 
 def test_more_batches_than_a_grid_axis_of_65535(device):
+    one_in_turn(device, 3)
     if rocke.device(device).emulated:
         device = rocke.open_emulator(rocke.device(device).arch, sanitize=False)
     atom = "16x8x16" if rocke.device(device).arch == "sm_90a" else "16x16x16"

@@ -7,7 +7,7 @@ import rocke
 from helpers.arrays import BF16, F16, nans, strided
 from helpers.products import (
     E2M1, E2M3, E3M2, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, INT4, UINT4,
-    candidates, check, native_fp8, scales, seeded, values,
+    candidates, check, native_fp8, one_in_turn, scales, seeded, values,
 )
 from rocke import quantize
 from rocke.ops import explain, gemm
@@ -137,11 +137,17 @@ def test_microscaling(device, left, right):
         check(a, b, device, config=config, **keywords)
 
 
-def test_the_largest_microscaled_tile(device):
+@pytest.mark.parametrize("dtype", [E2M1, E4M3], ids=named)
+def test_the_largest_microscaled_tile(device, dtype):
+    if dtype is E4M3:
+        one_in_turn(device, 1)
     random = seeded()
-    a, b = (quantize.pack(values(random, (rows, 512), E2M1)) for rows in (260, 136))
-    scale_a, scale_b = (scales(random, (rows, 16), E8M0) for rows in (260, 136))
-    keywords = {"scale_a": scale_a, "scale_b": scale_b.T, "a_format": "fp4", "b_format": "fp4"}
+    a, b = (values(random, (rows, 640), dtype) for rows in (260, 136))
+    scale_a, scale_b = (scales(random, (rows, 20), E8M0) for rows in (260, 136))
+    keywords = {"scale_a": scale_a, "scale_b": scale_b.T}
+    if dtype is E2M1:
+        a, b = quantize.pack(a), quantize.pack(b)
+        keywords |= {"a_format": "fp4", "b_format": "fp4"}
     ranked = candidates(a, b.T, device, **keywords)
     largest = max(ranked, key=lambda text: np.prod([*map(int, text[5:].split("x")[:2])]))
     check(a, b.T, device, config=largest, **keywords)
@@ -169,7 +175,33 @@ def test_int4_weights_with_scales_and_zero_points(device, dtype, group):
     check(x, signed, device, b_format="int4", scale_b=scales(random, (1, 72)))
 
 
+@pytest.mark.parametrize("format", ["int4", "int8 weights", "fp8 blocks", "int8", "tf32"])
+def test_each_tile_of_a_format(device, format):
+    """A GPU runs them all, over more steps than any ring has stages. An emulator draws one."""
+    random, emulated = seeded(format, device), rocke.device(device).emulated
+    m, n, k = 21, 135, 416 if emulated else 2592
+    if format == "int4":
+        a, keywords = values(random, (m, k), F16), quantize.int4(random.normal(size=(k, n)), 64)
+    else:
+        left, right = {
+            "int8 weights": (BF16, np.int8),
+            "fp8 blocks": (native_fp8(device),) * 2,
+            "int8": (np.int8, np.int8),
+            "tf32": (F32, F32),
+        }[format]
+        a, keywords = values(random, (m, k), left), {"b": values(random, (k, n), right, True)}
+        keywords["tf32"] = format == "tf32"
+    if format == "fp8 blocks":
+        keywords["scale_a"] = scales(random, (m, -(-k // 128)))
+        keywords["scale_b"] = scales(random, (-(-k // 128), 2), BF16)
+    ranked = candidates(a, device=device, split_k=1, **keywords)
+    ranked = [config for config in ranked if "repack" not in config]
+    for config in random.choice(ranked, 1) if emulated else ranked:
+        check(a, device=device, config=str(config), **keywords)
+
+
 def test_an_empty_sum_in_a_narrow_format_is_zero(device):
+    one_in_turn(device, 1)
     a, b, scale = np.ones((5, 0), E4M3), np.ones((0, 7), E4M3), np.ones((5, 0), F32)
     assert (gemm(a, b, scale_a=scale, out=nans((5, 7), BF16), device=device) == 0).all()
 

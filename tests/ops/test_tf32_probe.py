@@ -6,6 +6,7 @@ import pytest
 import rocke
 from helpers.arrays import nans, only_wrote_inside
 from helpers.products import TF32_VARIANTS, seeded, values
+from rocke import recipes
 from rocke.ops import explain, tf32_probe
 from rocke.quantize import to_tf32
 from rocke.reference import tf32_probe_error
@@ -35,10 +36,6 @@ def test_each_variant(device, side, preparation, host):
         assert only_wrote_inside(out)
         return result
 
-    if preparation != "fp32" and rocke.device(device).arch not in ("gfx942", "sm_90a"):
-        with pytest.raises(ValueError, match="has no TF32 atom"):
-            probe(np.ones((1, 1), F32), np.ones((1, 1), F32))
-        return
     acts_as = {"carrier": "raw", "rounded": "rne", "masked": "raw"}.get(
         host or preparation, preparation
     )
@@ -52,6 +49,28 @@ def test_each_variant(device, side, preparation, host):
     out = probe(a, b)
     for other in ("fp32", "raw", "rne"):
         assert (tf32_probe_error(out, a, b, other) <= 1) == (other == acts_as), other
+
+
+@pytest.mark.parametrize("flavor", ["llvm20", "llvm22", "llvm23"])
+def test_one_recipe_replays_as_each_variant(flavor, tmp_path):
+    a = np.ones((8, 8), F32)
+    recipes.Recipe.of(explain(tf32_probe, a, a, arch="gfx942")).save(tmp_path / "probe.cbor")
+    recipe, texts = recipes.load(tmp_path / "probe.cbor"), set()
+    for side, preparation, _ in TF32_VARIANTS:
+        variant = {"side": side, "preparation": preparation}
+        kernel = explain(tf32_probe, a, a, arch="gfx942", **variant).kernel
+        text = recipe.lower("gfx942", flavor, **variant)
+        assert text == rocke.lower_kernel_to_llvm(kernel, llvm_flavor=flavor)
+        assert ("xf32" in text) == (preparation != "fp32")
+        texts.add(text)
+    assert len(texts) == 10  # the host's two preparations share a kernel
+
+
+def test_a_target_without_tf32_says_so():
+    a = np.ones((8, 8), F32)
+    for arch in ("gfx942", "gfx950", "gfx1151", "sm_90a"):
+        said = "computes in fp32" in explain(tf32_probe, a, a, arch=arch).explanation
+        assert said == (arch in ("gfx950", "gfx1151"))
 
 
 @pytest.mark.parametrize(

@@ -32,17 +32,18 @@ namespace {
 
 constexpr int kProbeDepth = 8;
 
-// The target's atom of this side, else its only one.
+// The target's atom of this side, else its only one. Without TF32 it is one for float32.
 const Atom& probe_atom(const Tf32ProbeSpec& spec, const Target& target) {
   if (spec.side != 16 && spec.side != 32) fail("side is {}, but must be 16 or 32.", spec.side);
-  const DType input = spec.preparation == Tf32Preparation::Fp32 ? DType::F32 : DType::TF32;
-  const Atom* found = nullptr;
-  for (const Atom* atom : atoms_of(target))
-    if (atom->input == input && !atom->asynchronous && (!found || atom->m == spec.side))
-      found = atom;
-  if (found) return *found;
-  if (input == DType::F32) return find_atom(target, input, 4, 8, 1);
-  fail("{} has no TF32 atom. Use gfx942 or sm_90a, or the preparation fp32.", target.name);
+  const DType wanted = spec.preparation == Tf32Preparation::Fp32 ? DType::F32 : DType::TF32;
+  for (const DType input : {wanted, DType::F32}) {
+    const Atom* found = nullptr;
+    for (const Atom* atom : atoms_of(target))
+      if (atom->input == input && !atom->asynchronous && (!found || atom->m == spec.side))
+        found = atom;
+    if (found) return *found;
+  }
+  return find_atom(target, DType::F32, 4, 8, 1);
 }
 
 Value prepared(Value x, Tf32Preparation how) {
@@ -78,7 +79,7 @@ ir::KernelDef build_tf32_probe(std::string_view text, const Target& target) {
   b.loop(b.integer(0), k, b.integer(kProbeDepth), sums.carried(), [&](Value first) {
     const auto operand = [&](const GlobalView& view, Value row, const Layout& layout) {
       const Tile x = load(team, view.window({row, first}, layout.shape()), layout);
-      return map(x, [&](Value each) { return prepared(each, spec.preparation); });
+      return map(x, [&](Value each) { return convert(prepared(each, spec.preparation), atom.input); });
     };
     const Tile rows = operand(left, at[0], mma.a_in_registers());
     sums = mma(rows, operand(right, at[1], mma.b().value_or(Layout())), sums);
@@ -123,6 +124,9 @@ void plan_tf32_probe(const Call& call, std::string_view config, Planner& planner
   const Tf32ProbeSpec spec = parse_spec(config, probe_spec_of(call));
   const Atom& atom = probe_atom(spec, planner.machine.target);
   planner.notes.push_back(format("the atom is {}", atom.op));
+  if (atom.input == DType::F32 && spec.preparation != Tf32Preparation::Fp32)
+    planner.notes.push_back(format("{} has no TF32, so it masks the operands and computes in fp32",
+                                   planner.machine.target.name));
   const auto matrix = [&](std::string_view port) {
     const TensorArg& x = call[port];
     return MatrixArgument{x.address, x.dtype, {x.size(0), x.size(1)}, {x.stride(0), x.stride(1)}};
@@ -153,7 +157,7 @@ const Operation& tf32_probe_operation() {
       .flops = [](const Call& call) {
         return 2 * static_cast<double>(call["out"].elements() * call["a"].size(1));
       },
-      .samples = {"a=f32[16,8] b=f32[8,16] preparation=fp32"},
+      .samples = {"a=f32[16,8] b=f32[8,16] preparation=rne"},
   };
   return op;
 }

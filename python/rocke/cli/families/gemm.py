@@ -238,9 +238,6 @@ class Tf32Probe(OpProblem):
     def error(self, arrays: Arrays) -> float:
         return reference.tf32_probe_error(arrays["out"], arrays["a"], arrays["b"], self.preparation)
 
-    def _bare(self) -> OpProblem:
-        return replace(self, config=None, preparation="fp32")  # which every target has
-
 
 PROBLEMS = (Gemm, GroupedGemm, Contract, Tf32Probe)
 
