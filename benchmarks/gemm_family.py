@@ -49,7 +49,9 @@ def make_case(kind: str, m: int, n: int, k: int) -> Case:
         a = normal(m, k)
         codes = torch.randint(0, 16, (n, k), device="cuda", dtype=torch.uint8)
         scales, zeros = normal(k // 128, n), codes[:, : k // 128].T.contiguous()
-        weights = (codes.T.float() - zeros.repeat_interleave(128, 0)) * scales.repeat_interleave(128, 0)
+        weights = (codes.T.float() - zeros.repeat_interleave(128, 0)) * scales.repeat_interleave(
+            128, 0
+        )
         keywords = {"b_format": "uint4", "scale_b": scales, "zero_b": zeros}
         packed = (codes[:, ::2] | codes[:, 1::2] << 4).T
         dense = weights.to(BF16).T.contiguous().T
@@ -60,7 +62,9 @@ def make_case(kind: str, m: int, n: int, k: int) -> Case:
         on_device = torch.tensor(sizes, device="cuda", dtype=torch.int32)
         peer = partial(torch._grouped_mm, a, offs=on_device.cumsum(0).int())
         return Case(a, b, {"group_sizes": on_device}, peer(b), peer, b, rocke.ops.grouped_gemm)
-    dtype = {"bf16": BF16, "f32": torch.float32, "tf32": torch.float32, "int8": torch.int8}.get(kind, FP8)
+    dtype = {"bf16": BF16, "f32": torch.float32, "tf32": torch.float32, "int8": torch.int8}.get(
+        kind, FP8
+    )
     a, b = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype).T
     if dtype != FP8:
         peer = partial(torch._int_mm if kind == "int8" else torch.matmul, a)
@@ -100,7 +104,9 @@ def compare(name: str, others: int, configs: list[str]) -> None:
     times = seconds_each(rivals)
     for label, seconds in times.items():
         rate, ratio = 2 * m * n * k / seconds / 1e12, times["vendor"] / seconds
-        figures = f"{seconds * 1e6:7.1f} us {rate:6.1f} TFLOP/s {ratio:5.3f}x error {errors[label]:.1e}"
+        figures = (
+            f"{seconds * 1e6:7.1f} us {rate:6.1f} TFLOP/s {ratio:5.3f}x error {errors[label]:.1e}"
+        )
         print(f"{name} {figures} {label}", flush=True)
 
 

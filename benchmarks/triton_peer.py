@@ -8,7 +8,20 @@ from triton.backends.compiler import GPUTarget
 
 
 @triton.jit
-def matmul(a, b, c, m, n, k, a_pitch, b_pitch, c_pitch, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr):
+def matmul(
+    a,
+    b,
+    c,
+    m,
+    n,
+    k,
+    a_pitch,
+    b_pitch,
+    c_pitch,
+    TM: tl.constexpr,
+    TN: tl.constexpr,
+    TK: tl.constexpr,
+):
     """c[m, n] = a[m, k] b[n, k]' for any sizes, with tiles taken in bands of eight rows."""
     per_band = 8 * tl.cdiv(n, TN)
     first = tl.program_id(0) // per_band * 8
@@ -31,10 +44,14 @@ def matmul(a, b, c, m, n, k, a_pitch, b_pitch, c_pitch, TM: tl.constexpr, TN: tl
 def compile_like(config: str, arch: str, dtype: str = "fp16") -> Any:
     """Triton's kernel with the tile, waves and atom of a rocke configuration, for aligned data."""
     settings = dict(word.split("=") for word in config.split())
-    tile, waves, atom = ([int(x) for x in settings[key].split("x")] for key in ("tile", "waves", "atom"))
+    tile, waves, atom = (
+        [int(x) for x in settings[key].split("x")] for key in ("tile", "waves", "atom")
+    )
     constants = dict(zip(("TM", "TN", "TK"), tile))
     kinds = [f"*{dtype}"] * 3 + ["i32"] * 6 + ["constexpr"] * 3
-    hints = {(i,): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * (i < 3) for i in range(9)}
+    hints = {
+        (i,): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * (i < 3) for i in range(9)
+    }
     cdna = arch.startswith("gfx9")
     return triton.compile(
         triton.compiler.ASTSource(matmul, dict(zip(matmul.arg_names, kinds)), constants, hints),

@@ -79,7 +79,9 @@ def preshuffle(b: Any, tile_n: int, tile_k: int) -> NDArray[Any]:
     """B [N, K] as [K tiles, N tiles, tile_n, tile_k], for a spec with `preshuffle_b`."""
     b = np.asarray(b)
     if b.ndim != 2 or min(tile_n, tile_k) < 1:
-        raise ValueError(f"B must be [N, K] and the tile positive, not {b.shape} and {tile_n}x{tile_k}.")
+        raise ValueError(
+            f"B must be [N, K] and the tile positive, not {b.shape} and {tile_n}x{tile_k}."
+        )
     b = np.pad(b, [(0, -b.shape[0] % tile_n), (0, -b.shape[1] % tile_k)])
     tiles = b.reshape(b.shape[0] // tile_n, tile_n, b.shape[1] // tile_k, tile_k)
     return np.ascontiguousarray(tiles.transpose(2, 0, 1, 3))

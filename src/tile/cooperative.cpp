@@ -14,7 +14,8 @@ class Cooperative : public Pipeline {
   Cooperative(const Team& team, const PipelinePlan& plan)
       : Pipeline(team, plan), staged_(plan.channels.size()) {}
 
-  void feed(Value steps, std::vector<Loader> loaders, const std::function<void()>& consume) override {
+  void feed(Value steps, std::vector<Loader> loaders,
+            const std::function<void()>& consume) override {
     steps_ = steps;
     loaders_ = std::move(loaders);
     for (int phase = 0; phase < plan_.phases; ++phase) fetch(phase, b_.integer(0));
@@ -132,7 +133,8 @@ class PingPong : public Cooperative {
     std::vector<Operand> operands;
     for (const Channel& channel : plan_.channels)
       if (channel.stream.phase == phase)
-        operands.emplace_back(load(team_, SharedTile{base_of(step_), channel.offset, channel.layout},
+        operands.emplace_back(load(team_,
+                                   SharedTile{base_of(step_), channel.offset, channel.layout},
                                    channel.stream.reader.value_or(Layout())));
     team_.fence_schedule();
     fill_and_publish(step_, phase + lead(), phase + lead());
@@ -174,7 +176,8 @@ class PingPong : public Cooperative {
 }  // namespace
 
 // The hardware writes lanes side by side, so the swizzle goes on the address that each reads.
-void copy_direct(const Team& team, Value wave, const Channel& channel, const Window& from, const SharedTile& to) {
+void copy_direct(const Team& team, Value wave, const Channel& channel, const Window& from,
+                 const SharedTile& to) {
   const Target& target = team.target();
   const int inner = channel.layout.inner;
   const int size = bytes(channel.layout.dtype);
@@ -194,7 +197,8 @@ void copy_direct(const Team& team, Value wave, const Channel& channel, const Win
                         : own[inner] ^ swizzle(channel.layout, own[1 - inner] + row) / size;
     const Place source = from.locate(thread, at);
     team.builder().op(lane_bytes == 16 ? Opcode::BufferToLds16 : Opcode::BufferToLds4,
-          {source.memory, source.offset, ir::advance(start, to.offset + row * channel.layout.pitch())});
+                      {source.memory, source.offset,
+                       ir::advance(start, to.offset + row * channel.layout.pitch())});
   }
 }
 

@@ -65,21 +65,25 @@ MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid, int k_r
       exchanged_(atom.c.slots[0].axis == 0 || is_turned(atom)) {
   const Shape size = {atom.m, atom.n};
   if (block[0] % (grid[0] * atom.m) != 0 || block[1] % (grid[1] * atom.n) != 0 || k % atom.k != 0)
-    fail("a {}x{}x{} block does not divide among a {}x{} grid of {}x{}x{} atoms. Its sides must be "
-         "multiples of {}, {} and {}.",
-         block[0], block[1], k, grid[0], grid[1], atom.m, atom.n, atom.k, grid[0] * atom.m,
-         grid[1] * atom.n, atom.k);
+    fail(
+        "a {}x{}x{} block does not divide among a {}x{} grid of {}x{}x{} atoms. Its sides must be "
+        "multiples of {}, {} and {}.",
+        block[0], block[1], k, grid[0], grid[1], atom.m, atom.n, atom.k, grid[0] * atom.m,
+        grid[1] * atom.n, atom.k);
   repeats_ = {block[0] / (grid[0] * atom.m), block[1] / (grid[1] * atom.n)};
 
   Layout one(atom.c.threads, atom.c.slots);
   if (exchanged_) one = one.transposed();
-  c_ = Layout(one.threads() + Digits{{grid[1], 1, atom.n}, {grid[0], 0, atom.m}},
-              one.slots() + Digits{{repeats_[1], 1, grid[1] * atom.n}, {repeats_[0], 0, grid[0] * atom.m}});
+  c_ = Layout(
+      one.threads() + Digits{{grid[1], 1, atom.n}, {grid[0], 0, atom.m}},
+      one.slots() + Digits{{repeats_[1], 1, grid[1] * atom.n}, {repeats_[0], 0, grid[0] * atom.m}});
 
-  const int run = k_run > 0 ? k_run : std::max(count(atom.a.slots), kChunkBytes / bytes(atom.input));
+  const int run =
+      k_run > 0 ? k_run : std::max(count(atom.a.slots), kChunkBytes / bytes(atom.input));
   const int lanes = count_along_k(atom.a.threads);
   // NVIDIA's own order is the one that ldmatrix reads, so it is changed only on request.
-  const bool free = count_along_k(atom.a.slots) == count(atom.a.slots) || (k_run > 0 && !atom.asynchronous);
+  const bool free =
+      count_along_k(atom.a.slots) == count(atom.a.slots) || (k_run > 0 && !atom.asynchronous);
   const bool deal = free && !atom.scaled && k % (run * lanes) == 0;
   if (deal) k_slice_ = std::max(run * lanes, atom.k);
   // Where both operands are 4-bit, a lane can take two blocks in a row, whose scales are one read.
@@ -90,7 +94,8 @@ MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid, int k_r
       own = with_k_runs(own, atom.k, k, run);
     else
       own.slots.push_back({k / atom.k, kK, atom.k});
-    const Digits waves = {{grid[1], 0, side == 1 ? atom.n : 0}, {grid[0], 0, side == 0 ? atom.m : 0}};
+    const Digits waves = {{grid[1], 0, side == 1 ? atom.n : 0},
+                          {grid[0], 0, side == 0 ? atom.m : 0}};
     operands_[side] = Layout(own.threads + waves,
                              own.slots + Digits{{repeats_[side], 0, grid[side] * size[side]}});
   }
@@ -99,8 +104,13 @@ MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid, int k_r
 Layout MmaLayouts::in_runs(int side, int run, int length) const {
   const int rows = atom_->m;
   const int lanes = atom_->threads / rows;
-  return {{{rows, 0, 1}, {lanes, kK, run}, {grid_[1], 0, side * rows}, {grid_[0], 0, (1 - side) * rows}},
-          {{run, kK, 1}, {length / (run * lanes), kK, run * lanes}, {repeats_[side], 0, grid_[side] * rows}}};
+  return {{{rows, 0, 1},
+           {lanes, kK, run},
+           {grid_[1], 0, side * rows},
+           {grid_[0], 0, (1 - side) * rows}},
+          {{run, kK, 1},
+           {length / (run * lanes), kK, run * lanes},
+           {repeats_[side], 0, grid_[side] * rows}}};
 }
 
 Layout MmaLayouts::bytes_of(int side, DType format) const {
@@ -173,7 +183,8 @@ void Mma::multiply(const Operand& a, const Operand& b, std::vector<Value>& sums)
 Value Mma::describe(int side, const SharedTile& tile, Coord origin) const {
   const SharedLayout& layout = tile.layout;
   const Value index = side == 0 ? group_ / grid_[1] : group_ % grid_[1];
-  const int group_bytes = grid_[side] == 1 ? 0 : layout.offset({side == 0 ? atom_->m : atom_->n, 0});
+  const int group_bytes =
+      grid_[side] == 1 ? 0 : layout.offset({side == 0 ? atom_->m : atom_->n, 0});
   const Value address = team_.builder().op(Opcode::Address, {tile.base}, {}, DType::I32);
   const Value own = ((address & 0x3FFFF) + index * group_bytes) >> 4;
   const int panels = layout.inner == kK ? 1 : layout.panel_bytes() >> 4;
@@ -189,7 +200,8 @@ void Mma::start(const Operand& a, const Operand& b, std::vector<Value>& sums, bo
   if (!shared_b) fail("{} reads b from LDS, not from registers.", atom_->op);
   std::vector<int64_t> attributes = {0};
   for (const SharedTile* tile : {shared_a, shared_b}) {
-    if (tile && bits(atom_->input) == 16) attributes.push_back(tile->layout.inner != kK);
+    if (tile && bits(atom_->input) == 16)
+      attributes.push_back(tile->layout.inner != kK);
     else if (tile && tile->layout.inner != kK)
       fail("{} needs its operands contiguous along k.", atom_->op);
   }
@@ -201,7 +213,8 @@ void Mma::start(const Operand& a, const Operand& b, std::vector<Value>& sums, bo
   }
   Opcode op = shared_a ? op_ : ir::opcode(atom_->op + "_registers");
   if (shared_a && shared_a->layout.dtype != shared_b->layout.dtype)
-    op = ir::opcode(format("wgmma_{}_{}", name(shared_a->layout.dtype), name(shared_b->layout.dtype)));
+    op = ir::opcode(
+        format("wgmma_{}_{}", name(shared_a->layout.dtype), name(shared_b->layout.dtype)));
   builder.op(Opcode::WgmmaFence);
   for (int k = 0; k < k_; k += atom_->k) {
     attributes[0] = keep || k > 0;
@@ -243,8 +256,9 @@ Tile Mma::scaled(const ScaledOperand& a, const ScaledOperand& b, const Tile& c) 
       const int row = i / repeats_[1] * depth + step;
       const int column = i % repeats_[1] * depth + step;
       // These atoms are AMD's, so a and b are exchanged.
-      sums[i] = builder.op(op_, {words[1][column], words[0][row], sums[i], scales[1][column], scales[0][row]},
-                           {format_number(b.format), format_number(a.format), step % together, step % together});
+      sums[i] = builder.op(
+          op_, {words[1][column], words[0][row], sums[i], scales[1][column], scales[0][row]},
+          {format_number(b.format), format_number(a.format), step % together, step % together});
     }
   }
   return {c_, std::move(sums)};
@@ -254,7 +268,8 @@ Tile Mma::operator()(const Operand& a, const Operand& b, const Tile& c) const {
   if (atom_->scaled) {
     const auto unscaled = [&](int side, const Operand& operand) {
       const auto* shared = std::get_if<SharedTile>(&operand);
-      const Tile tile = shared ? load(team_, *shared, bytes_of(side, atom_->input)) : std::get<Tile>(operand);
+      const Tile tile =
+          shared ? load(team_, *shared, bytes_of(side, atom_->input)) : std::get<Tile>(operand);
       return ScaledOperand{tile, tile.dtype()};
     };
     const ScaledOperand left = unscaled(0, a);

@@ -19,7 +19,8 @@ void check_options(const Target& target, int threads, const PipelineOptions& opt
   if (options.engine == CopyEngine::Direct && !target.has(Feature::DirectToLds))
     fail("{} has no loads into LDS. Copy through registers.", target.name);
   if (options.cluster != 1 && (!specialized || options.cluster != 2))
-    fail("a cluster has 1 workgroup, or 2 under the specialized schedule; not {}.", options.cluster);
+    fail("a cluster has 1 workgroup, or 2 under the specialized schedule; not {}.",
+         options.cluster);
   if (options.pad < 0 || options.pad > 256 || options.pad % 8 != 0)
     fail("LDS rows are padded by a multiple of 8 elements up to 256, not {}.", options.pad);
   if (options.pad != 0 && (specialized || options.engine == CopyEngine::Direct))
@@ -28,7 +29,8 @@ void check_options(const Target& target, int threads, const PipelineOptions& opt
     fail("the specialized schedule always swizzles, and has one phase.");
 
   const bool ping_pong = options.schedule == Schedule::PingPong;
-  if (ping_pong && (!target.has(Feature::Cdna) || threads % (2 * target.wave_size) != 0 || phases != 2))
+  if (ping_pong &&
+      (!target.has(Feature::Cdna) || threads % (2 * target.wave_size) != 0 || phases != 2))
     fail("ping-pong needs a CDNA target, an even number of waves and two phases.");
   const int fewest = options.schedule == Schedule::Double || specialized ? 2 : 1;
   const int most = specialized ? 16 : options.schedule == Schedule::Single ? 1 : 2;
@@ -47,9 +49,13 @@ Layout transposing_copy(Shape shape, int inner, int width, int threads) {
   const int near = std::gcd(std::gcd(runs, 4), threads);
   const int across = std::gcd(shape[outer] / rows, threads / near);
   const int along = std::gcd(runs / near, threads / near / across);
-  return {{{near, inner, width}, {across, outer, rows}, {along, inner, width * near},
+  return {{{near, inner, width},
+           {across, outer, rows},
+           {along, inner, width * near},
            {threads / near / across / along, 0, 0}},
-          {{width, inner, 1}, {rows, outer, 1}, {runs / near / along, inner, width * near * along},
+          {{width, inner, 1},
+           {rows, outer, 1},
+           {runs / near / along, inner, width * near * along},
            {shape[outer] / rows / across, outer, rows * across}}};
 }
 
@@ -93,7 +99,8 @@ Channel plan_channel(const Target& target, int threads, const PipelineOptions& o
   std::vector<SharedAccess> accesses = {reading(inner)};
   if (channel.engine == CopyEngine::Registers) {
     const int width = kChunkBytes / bytes(stream.dtype);
-    if (accesses[0].width == 1 && reading(1 - inner).width > 1) {  // the target has no transposing read
+    if (accesses[0].width == 1 &&
+        reading(1 - inner).width > 1) {  // the target has no transposing read
       channel.copy = transposing_copy(stream.shape, inner, width, threads);
       inner = 1 - inner;
       accesses[0] = reading(inner);
@@ -156,7 +163,8 @@ void Pipeline::run(const std::function<void()>& work, const std::function<void()
 std::vector<Operand> Pipeline::tiles_of(int phase, Value base) const {
   std::vector<Operand> tiles;
   for (const Channel& channel : plan_.channels)
-    if (channel.stream.phase == phase) tiles.emplace_back(SharedTile{base, channel.offset, channel.layout});
+    if (channel.stream.phase == phase)
+      tiles.emplace_back(SharedTile{base, channel.offset, channel.layout});
   return tiles;
 }
 

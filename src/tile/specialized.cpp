@@ -50,7 +50,8 @@ class Specialized : public Pipeline {
 
   Carried carried() override { return {&stage_, &parity_}; }
 
-  void feed(Value steps, std::vector<Loader> loaders, const std::function<void()>& consume) override {
+  void feed(Value steps, std::vector<Loader> loaders,
+            const std::function<void()>& consume) override {
     steps_ = steps;
     if (!producing_) return consume();
     b_.loop(b_.integer(0), steps, b_.integer(1), carried(), [&](Value step) {

@@ -19,7 +19,18 @@ from rocke.dispatch import dispatch
 
 COUNT = int(os.environ.get("ROCKE_TEST_PROBLEMS", 300))
 KINDS = [kind for name in families.NAMES for kind in families.family(name).PROBLEMS]
-TYPES = ["f16", "bf16", "f32", "f64", "i8", "i32", "fp8e4m3", "bf8e5m2", "fp8e4m3fnuz", "bf8e5m2fnuz"]
+TYPES = [
+    "f16",
+    "bf16",
+    "f32",
+    "f64",
+    "i8",
+    "i32",
+    "fp8e4m3",
+    "bf8e5m2",
+    "fp8e4m3fnuz",
+    "bf8e5m2fnuz",
+]
 
 
 def accepts(parse, text):

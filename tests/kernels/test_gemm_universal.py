@@ -38,7 +38,11 @@ def launch(spec, device, a, b, c, *strides):
     artifact = rocke.compile_kernel(build_universal_gemm(spec, device.arch))
     assert artifact.kernel_name == spec.kernel_name()
     (m, k), n = a.shape[-2:], c.shape[-1]
-    grid = (-(-n // spec.tile.tile_n), -(-m // spec.tile.tile_m), len(c) if strides else spec.trait.split_k)
+    grid = (
+        -(-n // spec.tile.tile_n),
+        -(-m // spec.tile.tile_m),
+        len(c) if strides else spec.trait.split_k,
+    )
     numbers = map(np.int32, (m, n, k, *strides))
     kernel = device.load(artifact.hsaco)[artifact.kernel_name]
     kernel.launch(grid=grid, block=(spec.block_size, 1, 1), args=[a, b, c, *numbers])
@@ -104,7 +108,11 @@ def test_a_dispatched_kernel_runs_on_its_grid(device):
     assert "100x200x72" in result.explanation
     assert result.build().block_size == result.block[0]
     random = np.random.default_rng(0)
-    a, b, c = normal(random, (100, 72), BF16), normal(random, (200, 72), BF16), nans((100, 200), BF16)
+    a, b, c = (
+        normal(random, (100, 72), BF16),
+        normal(random, (200, 72), BF16),
+        nans((100, 200), BF16),
+    )
     artifact = rocke.compile_kernel(result.build())
     kernel = rocke.device(device).load(artifact.hsaco)[artifact.kernel_name]
     kernel.launch(result.grid, result.block, [a, b, c, *map(np.int32, (100, 200, 72))])

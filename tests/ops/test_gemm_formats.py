@@ -6,8 +6,23 @@ import pytest
 import rocke
 from helpers.arrays import BF16, F16, nans, strided
 from helpers.products import (
-    E2M1, E2M3, E3M2, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, INT4, UINT4,
-    candidates, check, native_fp8, one_in_turn, scales, seeded, values,
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    E8M0,
+    INT4,
+    UINT4,
+    candidates,
+    check,
+    native_fp8,
+    one_in_turn,
+    scales,
+    seeded,
+    values,
 )
 from rocke import quantize
 from rocke.ops import explain, gemm
@@ -29,8 +44,16 @@ def both_routes(a, b, device, **keywords):
 
 @pytest.mark.parametrize(
     ("left", "right"),
-    [(F32, F32), (E4M3, E5M2), (E5M2FNUZ, E4M3FNUZ), (E4M3, E4M3FNUZ), (F16, E4M3), (BF16, np.int8),
-     (E2M1, E3M2), (INT4, F16)],
+    [
+        (F32, F32),
+        (E4M3, E5M2),
+        (E5M2FNUZ, E4M3FNUZ),
+        (E4M3, E4M3FNUZ),
+        (F16, E4M3),
+        (BF16, np.int8),
+        (E2M1, E3M2),
+        (INT4, F16),
+    ],
     ids=named,
 )
 def test_ragged_products_of_each_pair_of_types(device, left, right):
@@ -82,7 +105,9 @@ def test_8_bit_results_round_as_ml_dtypes_does_and_saturate(device, dtype):
     halfway = (finite[1:] + finite[:-1]) / 2
     near = [np.nextafter(halfway, F32(way)) for way in (-1e9, 1e9)]
     x = np.concatenate([finite, halfway, *near, F32([-1e-10, 1e9, -np.inf, np.nan])])
-    out = gemm(np.zeros((1, 16), F16), np.zeros((16, len(x)), F16), bias=x, out_dtype=dtype, device=device)[0]
+    out = gemm(
+        np.zeros((1, 16), F16), np.zeros((16, len(x)), F16), bias=x, out_dtype=dtype, device=device
+    )[0]
     wanted = np.clip(x + 0, finite[0], finite[-1]).astype(dtype)
     np.testing.assert_array_equal(out.view(np.uint8)[:-1], wanted.view(np.uint8)[:-1])
     assert out.view(np.uint8)[-4] == (0 if "fnuz" in named(dtype) else 0x80)
@@ -118,7 +143,9 @@ def test_fp8_scales(device, of_a, of_b):
 @pytest.mark.parametrize("dtype", [E4M3, E4M3FNUZ], ids=named)
 def test_the_tail_of_a_split_keeps_its_block_scale(device, dtype):
     a, b = np.ones((1, 384), dtype), np.ones((128, 384), dtype).T
-    out = gemm(a, b, scale_b=F32([[1], [2], [4]]), split_k=2, out=nans((1, 128), BF16), device=device)
+    out = gemm(
+        a, b, scale_b=F32([[1], [2], [4]]), split_k=2, out=nans((1, 128), BF16), device=device
+    )
     assert (out == 896).all()
 
 
@@ -129,7 +156,9 @@ def test_microscaling(device, left, right):
     random = seeded(named(left), named(right))
     m, n, k = 45, 75, 300
     a, scale_a = quantize.microscaled(random.standard_normal((m, k)) * scales(random, (m, 1)), left)
-    b, scale_b = quantize.microscaled(random.standard_normal((k, n)) * scales(random, (k, 1)), right, -2)
+    b, scale_b = quantize.microscaled(
+        random.standard_normal((k, n)) * scales(random, (k, 1)), right, -2
+    )
     keywords = {"scale_a": scale_a, "scale_b": scale_b}
     if right is E2M1:
         b, keywords["b_format"] = quantize.pack(b, -2), "fp4"

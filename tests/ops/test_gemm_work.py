@@ -99,7 +99,9 @@ def test_groups_of_any_size(device):
     bias = values(random, (6, 136), F32)
     for config in (None, gemm_configs(rocke.device(device).arch)[0]):
         for sizes in ([0, 1, 290, 0, 17, 64], [-5, 399, 2**31 - 1, 2**31 - 1, 0, 3]):
-            check(a, b, device, out_dtype=BF16, config=config, group_sizes=np.int32(sizes), bias=bias)
+            check(
+                a, b, device, out_dtype=BF16, config=config, group_sizes=np.int32(sizes), bias=bias
+            )
     assert len(explain(grouped_gemm, a, b, np.int32([1] * 6), device=device).kernels) == 1
 
 
@@ -145,7 +147,9 @@ def test_a_captured_split_is_right_whatever_its_workspace_held(device):
         pytest.skip("only a GPU captures graphs")
     torch = pytest.importorskip("torch")
     place = "cuda:" + device.partition(":")[2]
-    a, b = (torch.ones(shape, dtype=torch.bfloat16, device=place) for shape in ((17, 2048), (2048, 33)))
+    a, b = (
+        torch.ones(shape, dtype=torch.bfloat16, device=place) for shape in ((17, 2048), (2048, 33))
+    )
     out, noise = torch.empty(17, 33, dtype=a.dtype, device=place), a * torch.nan
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

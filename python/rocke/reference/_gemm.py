@@ -121,7 +121,7 @@ def gemm(a: Any, b: Any, **keywords: Any) -> Real:
 
 
 def gemm_error(result: Any, a: Any, b: Any, **keywords: Any) -> float:
-    """The worst error of `result`, as a fraction of what rounding allows: at most 1 if it is right."""
+    """The worst error of `result`, as a fraction of what rounding allows. Up to 1 is right."""
     with np.errstate(invalid="ignore"):
         exact, slack = _Product(**keywords).bounded(a, b)
     return _error(result, exact, slack)

@@ -9,17 +9,20 @@ using namespace tile;
 
 Setting block_setting(std::string_view key, std::optional<BlockForm>& form) {
   const auto parts_of = [key](BlockForm& own) {
-    return std::vector<Setting>{{key, own.matrix.dtype}, {key, own.matrix.memory}, {key, own.block}, {key, own.uniform}};
+    return std::vector<Setting>{
+        {key, own.matrix.dtype}, {key, own.matrix.memory}, {key, own.block}, {key, own.uniform}};
   };
   const auto show = [=, &form] {
-    return form ? join(parts_of(*form), ":", [](const Setting& part) { return part.show(); }) : "none";
+    return form ? join(parts_of(*form), ":", [](const Setting& part) { return part.show(); })
+                : "none";
   };
   const auto read = [=, &form](std::string_view text) {
     form.reset();
     if (text == "none") return;
     const std::vector<std::string_view> words = split(text, ":");
     const std::vector<Setting> parts = parts_of(form.emplace());
-    if (words.size() != parts.size()) fail("{} is {}, but must be none, or like f32:r1:1x128:no.", key, in_quotes(text));
+    if (words.size() != parts.size())
+      fail("{} is {}, but must be none, or like f32:r1:1x128:no.", key, in_quotes(text));
     for (size_t i = 0; i < parts.size(); ++i) parts[i].read(words[i]);
   };
   return {key, show, read};
@@ -30,12 +33,18 @@ void check_blocks(const BlockForm& form, BlockIndex kind) {
   const std::string_view what = std::array{"scale_a", "scale_b", "zero_b"}[kind];
   if (kind == kZeroB && !(is_integer(type) && (bits(type) == 4 || bits(type) == 8)))
     fail<TypeError>("zero_b must hold integers of 4 or 8 bits, not {}.", numpy_name(type));
-  if (kind != kZeroB && !is_half(type) && !is_fp8(type) && type != DType::F32 && type != DType::E8M0)
-    fail<TypeError>("{} must hold floats of 8 to 32 bits, not {}. View E8M0 bytes as float8_e8m0fnu.", what, numpy_name(type));
+  if (kind != kZeroB && !is_half(type) && !is_fp8(type) && type != DType::F32 &&
+      type != DType::E8M0)
+    fail<TypeError>(
+        "{} must hold floats of 8 to 32 bits, not {}. View E8M0 bytes as float8_e8m0fnu.", what,
+        numpy_name(type));
   check_form(what, form.matrix.memory, type);
   for (const int side : form.block) check_range("a side of a block", side, 0, kMaxExtent);
   if (form.block[1] % kBlockGrain != 0)
-    fail("each entry of {} would hold for {} elements along K, but that must be a multiple of {}, or all of K.", what, form.block[1], kBlockGrain);
+    fail(
+        "each entry of {} would hold for {} elements along K, but that must be a multiple of {}, "
+        "or all of K.",
+        what, form.block[1], kBlockGrain);
 }
 
 Layout BlockView::layout_for(const Layout& layout, int axis) const {
@@ -43,15 +52,18 @@ Layout BlockView::layout_for(const Layout& layout, int axis) const {
   return form.uniform ? held.collapsed(axis) : held;
 }
 
-Tile BlockView::fetch(const Team& team, const Layout& layout, int axis, Value first_row, Value k) const {
+Tile BlockView::fetch(const Team& team, const Layout& layout, int axis, Value first_row,
+                      Value k) const {
   const DType type = table.dtype();
   const auto offset = [&](int along, Value at) {
     if (form.block[along] == 0) return team.builder().integer(0);
-    return min(at / form.block[along], table.extents[along] - 1) * (convert(table.strides[along], DType::I32) * bytes(type));
+    return min(at / form.block[along], table.extents[along] - 1) *
+           (convert(table.strides[along], DType::I32) * bytes(type));
   };
   const Value column = advance(table.base, offset(1, k));
   return map(indices(team, layout_for(layout, axis), axis), [&](Value row) {
-    return team.builder().op(Opcode::Load, {advance(column, offset(0, first_row + row))}, {0, bytes(type)}, type);
+    return team.builder().op(Opcode::Load, {advance(column, offset(0, first_row + row))},
+                             {0, bytes(type)}, type);
   });
 }
 

@@ -23,7 +23,9 @@ struct BlockForm {
   bool uniform = false;        // the rows of a tile are all in one block
 
   bool varies_along_k() const { return block[1] > 0; }
-  bool is_micro() const { return matrix.dtype == DType::E8M0 && block == std::array{1, kMicroBlock}; }
+  bool is_micro() const {
+    return matrix.dtype == DType::E8M0 && block == std::array{1, kMicroBlock};
+  }
   bool operator==(const BlockForm&) const = default;
 };
 
@@ -46,9 +48,10 @@ struct BlockView {
 
   // Who holds which of them, where `layout` has the rows along `axis`.
   tile::Layout layout_for(const tile::Layout& layout, int axis) const;
-  // As stored, so that nothing waits for them yet: those at `k` for the rows from `first_row`, which
-  // `layout` holds along `axis`. Past the table's end its last entries repeat.
-  tile::Tile fetch(const tile::Team& team, const tile::Layout& layout, int axis, ir::Value first_row, ir::Value k) const;
+  // As stored, so that nothing waits for them yet: those at `k` for the rows from `first_row`,
+  // which `layout` holds along `axis`. Past the table's end its last entries repeat.
+  tile::Tile fetch(const tile::Team& team, const tile::Layout& layout, int axis,
+                   ir::Value first_row, ir::Value k) const;
   // What fetch gave, as f32.
   tile::Tile values(const tile::Tile& fetched) const;
 };

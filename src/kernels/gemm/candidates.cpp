@@ -27,7 +27,8 @@ constexpr double kTileSeconds = 0.5e-6;
 Rates rates_of(const Target& target) {
   if (target.has(Feature::Hopper)) return {2.9e12, 110e9, 22e9, 0.6e-6};
   if (target.has(Feature::Cdna4)) return {3.3e12, 110e9, 24e9, 0.4e-6};
-  if (target.has(Feature::Cdna)) return {target.has(Feature::Cdna3) ? 1.2e12 : 0.8e12, 70e9, 14e9, 0.4e-6};
+  if (target.has(Feature::Cdna))
+    return {target.has(Feature::Cdna3) ? 1.2e12 : 0.8e12, 70e9, 14e9, 0.4e-6};
   return {target.has(Feature::Rdna4) ? 1.2e12 : 0.6e12, 60e9, 9e9, 0.3e-6};
 }
 
@@ -56,7 +57,8 @@ GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target
 }
 
 double bytes_of(const MatrixArgument& matrix, const std::array<int64_t, 2>& batches) {
-  double size = static_cast<double>(matrix.shape[0]) * static_cast<double>(matrix.shape[1]) * bytes(matrix.dtype);
+  double size = static_cast<double>(matrix.shape[0]) * static_cast<double>(matrix.shape[1]) *
+                bytes(matrix.dtype);
   for (const int axis : {0, 1})
     if (matrix.batch_strides[axis] != 0) size *= static_cast<double>(batches[axis]);
   return size;
@@ -69,8 +71,13 @@ bool is_aligned(const GemmMatrix& matrix) {
 // One row of the table on one problem.
 class Trial {
  public:
-  Trial(const GemmProblem& given, DType compute, const GemmRow& row, bool repack, const Machine& machine)
-      : choice{row.config, 1, false, repack}, problem_(given), row_(row), machine_(machine), rates_(rates_of(machine.target)) {
+  Trial(const GemmProblem& given, DType compute, const GemmRow& row, bool repack,
+        const Machine& machine)
+      : choice{row.config, 1, false, repack},
+        problem_(given),
+        row_(row),
+        machine_(machine),
+        rates_(rates_of(machine.target)) {
     for (const int side : {0, 1}) {
       const std::optional<Repacking> job = repacking_for(given, side, choice, machine.target);
       if (!job) continue;
@@ -94,15 +101,18 @@ class Trial {
     const GemmConfig& config = choice.loop;
     const int columns = config.tile[1] / form_.halves();
     const bool wide_atom = config.atom[1] == config.tile[1];
-    if (!wide_atom && columns % (config.waves[1] * config.atom[1]) != 0) return "half its tile does not divide among its waves";
+    if (!wide_atom && columns % (config.waves[1] * config.atom[1]) != 0)
+      return "half its tile does not divide among its waves";
     if (choice.split_k > 1 && config.pipeline.cluster > 1) return "split_k needs cluster=1";
     if (config.pipeline.engine == CopyEngine::Tma) return obstacle_to_tma(columns);
     if (!row_.tight) return "";
     if (kind_.promotes) return "it has no registers for scaling its sums";
     const auto whole_words = [&](const std::optional<BlockForm>& scale) {
-      return !kind_.micro || (scale && !scale->matrix.memory.far && scale->matrix.memory.width >= 4);
+      return !kind_.micro ||
+             (scale && !scale->matrix.memory.far && scale->matrix.memory.width >= 4);
     };
-    const bool fits = is_aligned(form_.a) && is_aligned(form_.b) && !form_.c.memory.far && whole_words(form_.blocks[kScaleA]) && whole_words(form_.blocks[kScaleB]);
+    const bool fits = is_aligned(form_.a) && is_aligned(form_.b) && !form_.c.memory.far &&
+                      whole_words(form_.blocks[kScaleA]) && whole_words(form_.blocks[kScaleB]);
     return fits ? "" : "it needs near rows in 16-byte pieces";
   }
 
@@ -115,14 +125,18 @@ class Trial {
     const double whole_rounds = std::ceil(load.whole_tiles / units);
     const double run_rounds = std::ceil(static_cast<double>(split.runs) / units);
     const double rounds = whole_rounds + run_rounds;
-    const double depth = whole_rounds * static_cast<double>(steps()) + run_rounds * static_cast<double>(split.share);
+    const double depth =
+        whole_rounds * static_cast<double>(steps()) + run_rounds * static_cast<double>(split.share);
     const double tile_bytes = load.rows * n * bytes(form_.c.dtype);
     const bool overlaps = choice.loop.store == StorePath::Tma && problem_.c.fits_tma();
-    const double busy = depth * step_seconds(load.rows, rounds) + rounds * (kTileSeconds + tile_bytes / rates_.loads / (overlaps ? 2 : 0.5));
+    const double busy = depth * step_seconds(load.rows, rounds) +
+                        rounds * (kTileSeconds + tile_bytes / rates_.loads / (overlaps ? 2 : 0.5));
     const double memory = load.bytes / (rates_.memory * units);
-    double seconds = kLaunchSeconds + repacking_ + std::sqrt(std::hypot(busy * busy, memory * memory));
+    double seconds =
+        kLaunchSeconds + repacking_ + std::sqrt(std::hypot(busy * busy, memory * memory));
     if (split.runs > 0) {
-      const auto slots = static_cast<double>(split.work == GemmWork::StreamK ? split.runs + split.tiles - split.whole : split.runs);
+      const auto slots = static_cast<double>(
+          split.work == GemmWork::StreamK ? split.runs + split.tiles - split.whole : split.runs);
       seconds += kLaunchSeconds + 2 * slots * load.rows * n * 4 / (1.5 * rates_.memory * units);
     }
     return seconds;
@@ -139,9 +153,12 @@ class Trial {
     if (form_.gated && config.atom[0] == 64 && config.tile[2] * bytes(form_.b.dtype) != 128)
       return "a gate needs a tile 128 bytes deep";
     const std::optional<BlockForm>& scale = form_.blocks[kScaleB];
-    const bool by_column = form_.in_loop(kScaleB) && scale && (scale->block[0] % columns != 0 || (form_.gated && problem_.c.shape[1] % columns != 0));
+    const bool by_column =
+        form_.in_loop(kScaleB) && scale &&
+        (scale->block[0] % columns != 0 || (form_.gated && problem_.c.shape[1] % columns != 0));
     const int spans = std::max(config.tile[2] / kind_.grain, 1);
-    if (by_column && config.atom[0] == 64 && config.tile[1] * spans > 64) return "it has no registers for a scale in each column";
+    if (by_column && config.atom[0] == 64 && config.tile[1] * spans > 64)
+      return "it has no registers for a scale in each column";
     return "";
   }
 
@@ -156,12 +173,18 @@ class Trial {
       const double used = std::min(groups, m);
       const double each = m / used;
       const double cluster = choice.loop.pipeline.cluster;
-      const double tiles = std::max(1.0, (each + std::min(2 * std::sqrt(each - 1), tile_rows * cluster / 2)) / (tile_rows * cluster) + (each > tile_rows ? 0 : 0.1));
-      load.whole_tiles = used * std::max(tiles, std::ceil(each / tile_rows / cluster)) * cluster * static_cast<double>(ceil_div<int64_t>(problem_.n(), choice.loop.tile[1]));
-      load.rows = choice.loop.pipeline.engine == CopyEngine::Tma ? load.rows : std::min(each, tile_rows);
+      const double tiles =
+          std::max(1.0, (each + std::min(2 * std::sqrt(each - 1), tile_rows * cluster / 2)) /
+                                (tile_rows * cluster) +
+                            (each > tile_rows ? 0 : 0.1));
+      load.whole_tiles = used * std::max(tiles, std::ceil(each / tile_rows / cluster)) * cluster *
+                         static_cast<double>(ceil_div<int64_t>(problem_.n(), choice.loop.tile[1]));
+      load.rows =
+          choice.loop.pipeline.engine == CopyEngine::Tma ? load.rows : std::min(each, tile_rows);
       b_bytes *= used / groups;
     }
-    load.bytes = bytes_of(problem_.a, problem_.batches) + b_bytes + bytes_of(problem_.c, problem_.batches);
+    load.bytes =
+        bytes_of(problem_.a, problem_.batches) + b_bytes + bytes_of(problem_.c, problem_.batches);
     return load;
   }
 
@@ -172,14 +195,20 @@ class Trial {
     double efficiency = row_.efficiency;
     if (!tma && (!is_aligned(form_.a) || !is_aligned(form_.b))) efficiency /= 2;
     if (kind_.promotes && !row_.converts) efficiency /= 1 + 16.0 / std::min(kind_.grain, k);
-    const double products = 1.0 * m * n * k / (efficiency * rates_.products * speed_of(kind_, machine_.target));
-    const auto row_bytes = [&](const GemmMatrix& matrix) { return 1.0 * config.tile[2] * bytes(matrix.dtype) / matrix.per_unit(); };
+    const double products =
+        1.0 * m * n * k / (efficiency * rates_.products * speed_of(kind_, machine_.target));
+    const auto row_bytes = [&](const GemmMatrix& matrix) {
+      return 1.0 * config.tile[2] * bytes(matrix.dtype) / matrix.per_unit();
+    };
     // TMA takes three times as long over a row outside the matrix as over one inside.
     if (tma) rows += 3 * (m - rows);
-    const double loaded = rows * row_bytes(form_.a) + n * row_bytes(form_.b) / config.pipeline.cluster;
+    const double loaded =
+        rows * row_bytes(form_.a) + n * row_bytes(form_.b) / config.pipeline.cluster;
     // Without a ring of stages, only other workgroups on the unit hide the wait for a step's loads.
     const double stage = (m * row_bytes(form_.a) + n * row_bytes(form_.b)) * config.pipeline.stages;
-    const double together = tma ? config.pipeline.stages : std::clamp(std::floor(machine_.target.lds_bytes / stage), 1.0, std::max(rounds, 1.0));
+    const double together =
+        tma ? config.pipeline.stages
+            : std::clamp(std::floor(machine_.target.lds_bytes / stage), 1.0, std::max(rounds, 1.0));
     return std::max({products, loaded / rates_.loads, rates_.latency / together});
   }
 
@@ -193,7 +222,8 @@ class Trial {
 };
 
 // The row as it is, and with K split wherever its tiles leave compute units idle.
-void add_splits(std::vector<Candidate>& all, Trial trial, const GemmProblem& problem, const Machine& machine, int split_k) {
+void add_splits(std::vector<Candidate>& all, Trial trial, const GemmProblem& problem,
+                const Machine& machine, int split_k) {
   constexpr int kFewestSteps = 4;
   const auto add = [&](int slices, bool stream) {
     trial.choice.split_k = slices;
@@ -201,17 +231,22 @@ void add_splits(std::vector<Candidate>& all, Trial trial, const GemmProblem& pro
     all.push_back({to_string(trial.choice), trial.cost(), std::string(trial.obstacle())});
   };
   add(std::max(split_k, 1), false);
-  if (split_k > 0 || !all.back().obstacle.empty() || problem.group_sizes || trial.choice.loop.pipeline.cluster > 1) return;
+  if (split_k > 0 || !all.back().obstacle.empty() || problem.group_sizes ||
+      trial.choice.loop.pipeline.cluster > 1)
+    return;
   const int64_t tiles = gemm_workgroups(problem, trial.choice.loop);
   const int64_t units = machine.compute_units;
   if (tiles > 8 * units) return;
-  const int64_t most = std::min({trial.steps() / kFewestSteps, 2 * units / std::max<int64_t>(tiles, 1), int64_t{64}});
+  const int64_t most = std::min(
+      {trial.steps() / kFewestSteps, 2 * units / std::max<int64_t>(tiles, 1), int64_t{64}});
   const int64_t filling = units / std::max<int64_t>(tiles, 1);
   for (int slices = 2; slices <= most; ++slices)
     if (is_power_of_two(slices) || slices == filling || slices == most) add(slices, false);
   // Stream-K gives a compute unit one workgroup, which only these schedules keep busy.
   if (trial.choice.loop.pipeline.schedule < Schedule::PingPong) return;
-  if (2 * tiles > units && tiles % units != 0 && tiles % units * trial.steps() >= kFewestSteps * units) add(1, true);
+  if (2 * tiles > units && tiles % units != 0 &&
+      tiles % units * trial.steps() >= kFewestSteps * units)
+    add(1, true);
 }
 
 }  // namespace
@@ -223,7 +258,8 @@ std::vector<std::string> gemm_configs(const Target& target) {
   return configs;
 }
 
-std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine& machine, int split_k) {
+std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine& machine,
+                                       int split_k) {
   const Target& target = machine.target;
   const DType compute = compute_type(problem, target);
   const GemmKind given = kind_of(problem, compute, target);
@@ -231,7 +267,8 @@ std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine
   std::vector<Candidate> all;
   const auto as_given = gemm_rows(given, target);
   for (const GemmRow& row : *as_given)
-    if (row.converts == narrow) add_splits(all, {problem, compute, row, false, machine}, problem, machine, split_k);
+    if (row.converts == narrow)
+      add_splits(all, {problem, compute, row, false, machine}, problem, machine, split_k);
 
   // Widening an operand may also apply its scales, which leaves another kind of product.
   const Trial probe(problem, compute, as_given->front(), true, machine);
@@ -239,7 +276,9 @@ std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine
   for (const GemmRow& row : *repacked) {
     if (!narrow && (!row.tight || row.config.pipeline.engine == CopyEngine::Tma)) continue;
     const Trial trial(problem, compute, row, true, machine);
-    if (narrow || (trial.repacks() && !Trial(problem, compute, row, false, machine).obstacle().empty())) add_splits(all, trial, problem, machine, split_k);
+    if (narrow ||
+        (trial.repacks() && !Trial(problem, compute, row, false, machine).obstacle().empty()))
+      add_splits(all, trial, problem, machine, split_k);
   }
   return all;
 }
@@ -251,7 +290,10 @@ std::pair<UniversalGemm, std::string> dispatch_universal_gemm(std::array<int64_t
     fail("gemm: M, N and K are {}, {} and {}; none may be negative.", m, n, k);
   if (dtype != DType::F16 && dtype != DType::BF16)
     fail("gemm: dtype must be fp16 or bf16, not {}.", name(dtype));
-  const GemmProblem problem = GemmProblem{{0, dtype, {m, k}, {k, 1}}, {0, dtype, {n, k}, {k, 1}}, {0, dtype, {m, n}, {n, 1}}, k}.normalized();
+  const GemmProblem problem =
+      GemmProblem{
+          {0, dtype, {m, k}, {k, 1}}, {0, dtype, {n, k}, {k, 1}}, {0, dtype, {m, n}, {n, 1}}, k}
+          .normalized();
   const Machine machine{target, target.compute_units};
   const auto rows = gemm_rows({}, target);
   const GemmRow* best = &rows->back();

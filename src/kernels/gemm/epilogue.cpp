@@ -24,7 +24,8 @@ GemmEpilogue::GemmEpilogue(const Team& team, const GemmForm& form, const GemmPar
   if (!form.function.empty()) function_.emplace(form.function, form.operands());
 }
 
-Tile GemmEpilogue::fetch(const GemmTile& job, const BatchedView& from, std::array<bool, 2> varies, Layout layout, Point at) const {
+Tile GemmEpilogue::fetch(const GemmTile& job, const BatchedView& from, std::array<bool, 2> varies,
+                         Layout layout, Point at) const {
   for (const int axis : {0, 1}) {
     if (varies[axis]) continue;
     layout = layout.collapsed(axis);
@@ -34,7 +35,8 @@ Tile GemmEpilogue::fetch(const GemmTile& job, const BatchedView& from, std::arra
   return is_exact() ? loaded : convert(loaded, DType::F32);
 }
 
-std::optional<Tile> GemmEpilogue::input(const GemmTile& job, int index, const Tile& like, const Point& at) const {
+std::optional<Tile> GemmEpilogue::input(const GemmTile& job, int index, const Tile& like,
+                                        const Point& at) const {
   const std::optional<GemmInput>& form = form_.inputs[index];
   if (!form) return std::nullopt;
   return fetch(job, p_.inputs[index], form->varies, like.layout(), at);
@@ -58,7 +60,8 @@ Tile GemmEpilogue::linear(const GemmTile& job, Tile sums, const Point& at) const
 
 Tile GemmEpilogue::activated(const GemmTile& job, const Tile& sums, const Point& at) const {
   const auto active = [&](Value x) {
-    return is_exact() && form_.activation == Activation::Relu ? max(x, 0) : activate(form_.activation, x);
+    return is_exact() && form_.activation == Activation::Relu ? max(x, 0)
+                                                              : activate(form_.activation, x);
   };
   if (!form_.gated) return map(linear(job, sums, at), active);
   const Shape half = {sums.shape()[0], sums.shape()[1] / 2};
@@ -66,10 +69,12 @@ Tile GemmEpilogue::activated(const GemmTile& job, const Tile& sums, const Point&
   return map(gate, linear(job, sums.slice({0, half[1]}, half), {at[0], at[1] + p_.n}), times);
 }
 
-Tile GemmEpilogue::apply(const ElementFunction& function, const GemmTile& job, const Tile& x, const Point& at) const {
+Tile GemmEpilogue::apply(const ElementFunction& function, const GemmTile& job, const Tile& x,
+                         const Point& at) const {
   std::vector<Tile> tiles = {x};
   for (const int axis : {0, 1})
-    tiles.push_back(map(indices(team_, x.layout(), axis), [&](Value index) { return at[axis] + index; }));
+    tiles.push_back(
+        map(indices(team_, x.layout(), axis), [&](Value index) { return at[axis] + index; }));
   for (int i = kFirstOperand; i < kInputKinds; ++i)
     if (const std::optional<Tile> operand = input(job, i, x, at)) tiles.push_back(*operand);
   for (Tile& each : tiles) each = each.rearranged(x.layout(), 1);
@@ -83,12 +88,16 @@ Tile GemmEpilogue::apply(const ElementFunction& function, const GemmTile& job, c
 }
 
 Tile GemmEpilogue::stored(const GemmTile& job, Tile x, const Point& at) const {
-  if (const std::optional<Tile> residual = input(job, kResidual, x, at)) x = map(x, *residual, plus);
+  if (const std::optional<Tile> residual = input(job, kResidual, x, at))
+    x = map(x, *residual, plus);
   if (function_) x = apply(*function_, job, x, at);
   // One division for each different scale.
-  if (const std::optional<Tile> scale = input(job, kScaleOut, x, at)) x = map(x, map(*scale, [](Value s) { return 1.0 / s; }), times);
-  if (form_.divisor) x = map(x, [&](Value y) { return y * splat(1.0 / p_.divisor, y.type().count); });
-  if (job.blank) x = map(x, [&](Value y) { return select(job.blank, team_.builder().zero(y.type()), y); });
+  if (const std::optional<Tile> scale = input(job, kScaleOut, x, at))
+    x = map(x, map(*scale, [](Value s) { return 1.0 / s; }), times);
+  if (form_.divisor)
+    x = map(x, [&](Value y) { return y * splat(1.0 / p_.divisor, y.type().count); });
+  if (job.blank)
+    x = map(x, [&](Value y) { return select(job.blank, team_.builder().zero(y.type()), y); });
   const DType out = form_.c.dtype;
   return bits(out) == 8 ? map(x, [&](Value y) { return ir::saturate(y, out); }) : convert(x, out);
 }

@@ -20,18 +20,21 @@ class GemmEpilogue {
  public:
   GemmEpilogue(const tile::Team& team, const GemmForm& form, const GemmParameters& parameters);
 
-  // The first stage, which ends with the activation. `at` is where the result is in c. If the form is
-  // gated, the sums are twice as wide as that.
+  // The first stage, which ends with the activation. `at` is where the result is in c. If the form
+  // is gated, the sums are twice as wide as that.
   tile::Tile activated(const GemmTile& job, const tile::Tile& sums, const tile::Point& at) const;
   // The second.
   tile::Tile stored(const GemmTile& job, tile::Tile x, const tile::Point& at) const;
 
  private:
   bool is_exact() const { return form_.c.dtype == DType::I32; }
-  tile::Tile fetch(const GemmTile& job, const BatchedView& from, std::array<bool, 2> varies, tile::Layout layout, tile::Point at) const;
-  std::optional<tile::Tile> input(const GemmTile& job, int index, const tile::Tile& like, const tile::Point& at) const;
+  tile::Tile fetch(const GemmTile& job, const BatchedView& from, std::array<bool, 2> varies,
+                   tile::Layout layout, tile::Point at) const;
+  std::optional<tile::Tile> input(const GemmTile& job, int index, const tile::Tile& like,
+                                  const tile::Point& at) const;
   tile::Tile linear(const GemmTile& job, tile::Tile sums, const tile::Point& at) const;
-  tile::Tile apply(const ElementFunction& function, const GemmTile& job, const tile::Tile& x, const tile::Point& at) const;
+  tile::Tile apply(const ElementFunction& function, const GemmTile& job, const tile::Tile& x,
+                   const tile::Point& at) const;
 
   const tile::Team& team_;
   const GemmForm& form_;

@@ -16,11 +16,14 @@ constexpr int kSlotsAtOnce = 4;
 
 void check(const GemmSpec& spec) {
   const GemmForm& form = spec.form;
-  if (form.multiplies() || form.arguments != GemmArguments::Strided || form.compute != form.sum_type() || spec.config.store == StorePath::Tma)
+  if (form.multiplies() || form.arguments != GemmArguments::Strided ||
+      form.compute != form.sum_type() || spec.config.store == StorePath::Tma)
     fail("gemm_finish needs work=finish, dtype=f32 or i32, strided arguments and no TMA.");
-  for (const int side : spec.config.tile) check_range("a side of the tile", side, 1, kMaxTileExtent);
+  for (const int side : spec.config.tile)
+    check_range("a side of the tile", side, 1, kMaxTileExtent);
   check_range("band", spec.config.order.band, 1, 64);
-  if (spec.config.tile[1] % (kRun * form.halves()) != 0) fail("the tile must be a multiple of {} wide.", kRun * form.halves());
+  if (spec.config.tile[1] % (kRun * form.halves()) != 0)
+    fail("the tile must be a multiple of {} wide.", kRun * form.halves());
   check_epilogue(form);
 }
 
@@ -57,12 +60,15 @@ ir::KernelDef build_finish(std::string_view text, const Target& target) {
     b.loop(index * cut.padded / cut.share, end, b.integer(kSlotsAtOnce), carried, [&](Value run) {
       std::vector<Tile> loaded;
       for (int i = 0; i < kSlotsAtOnce; ++i) {
-        const GlobalView slot = cut.slot(run + index + i, select(run + i < end, p.m - place[0] * size[0], 0), config);
+        const GlobalView slot =
+            cut.slot(run + index + i, select(run + i < end, p.m - place[0] * size[0], 0), config);
         for (int half = 0; half < form.halves(); ++half)
-          loaded.push_back(load(team, slot.window(inside + Coord{0, half * size[1]}, piece), layout));
+          loaded.push_back(
+              load(team, slot.window(inside + Coord{0, half * size[1]}, piece), layout));
       }
       for (size_t i = 0; i < loaded.size(); ++i)
-        sums[i % sums.size()] = map(sums[i % sums.size()], loaded[i], [](Value x, Value y) { return x + y; });
+        sums[i % sums.size()] =
+            map(sums[i % sums.size()], loaded[i], [](Value x, Value y) { return x + y; });
     });
     const GemmEpilogue epilogue(team, form, p);
     const Tile x = epilogue.activated(job, joined(sums, {piece[0], piece[1] * form.halves()}), at);

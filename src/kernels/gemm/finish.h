@@ -1,5 +1,6 @@
-// The kernel that adds up partial sums and applies the epilogue. It runs after the one that left them
-// and adds in the order of k, so no workgroup waits for another and every run gives the same bits.
+// The kernel that adds up partial sums and applies the epilogue. It runs after the one that left
+// them and adds in the order of k, so no workgroup waits for another and every run gives the same
+// bits.
 #pragma once
 
 #include "kernels/gemm/spec.h"

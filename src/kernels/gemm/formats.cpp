@@ -55,10 +55,13 @@ bool are_akin(DType a, DType b) {
   return a == b || (is_fp8(a) && is_fp8(b) && (a < DType::FP8E4M3FNUZ) == (b < DType::FP8E4M3FNUZ));
 }
 
-DType stored_type(DType type) { return type == DType::U8 || type >= DType::E8M0 ? DType::I8 : type; }
+DType stored_type(DType type) {
+  return type == DType::U8 || type >= DType::E8M0 ? DType::I8 : type;
+}
 
 Value value_of(Value stored, DType format) {
-  return stored_type(format) == format ? convert(stored, DType::F32) : from_codes(widened(stored), format);
+  return stored_type(format) == format ? convert(stored, DType::F32)
+                                       : from_codes(widened(stored), format);
 }
 
 Layout packed_layout(const Layout& elements) {
@@ -70,29 +73,36 @@ Layout packed_layout(const Layout& elements) {
   return {halved(elements.threads()), halved(elements.slots())};
 }
 
-Tile decoded(const Tile& stored, const GemmMatrix& matrix, const Layout& layout, DType to, const Tile* zeros) {
+Tile decoded(const Tile& stored, const GemmMatrix& matrix, const Layout& layout, DType to,
+             const Tile* zeros) {
   const Target& target = *stored.chunks()[0].builder->target();
-  const bool in_pairs = is_int4(matrix.dtype) && (to == DType::F16 || (to == DType::BF16 && target.has(Feature::Hopper)));
+  const bool in_pairs = is_int4(matrix.dtype) &&
+                        (to == DType::F16 || (to == DType::BF16 && target.has(Feature::Hopper)));
   const int units = 2 / matrix.per_unit();
   // Bytes are taken out of whole words, since LLVM gives each element of a byte vector a register.
   const bool by_words = stored.width() % 4 == 0;
   const auto byte_at = [&](int slot) {
     if (!by_words) return widened(stored.slots(slot, 1));
-    const Value words = bitcast(stored.chunks()[slot / stored.width()], Type::vector(DType::I32, stored.width() / 4));
+    const Value words = bitcast(stored.chunks()[slot / stored.width()],
+                                Type::vector(DType::I32, stored.width() / 4));
     return ir::slice(words, slot % stored.width() / 4) >> (slot % 4 * 8) & 0xFF;
   };
   Value pattern;
-  if (matrix.packed && in_pairs) pattern = pair_pattern(*stored.chunks()[0].builder, matrix.dtype, to);
+  if (matrix.packed && in_pairs)
+    pattern = pair_pattern(*stored.chunks()[0].builder, matrix.dtype, to);
   std::vector<Value> pairs;
   for (int slot = 0; slot < stored.layout().slot_count(); slot += units) {
     Value zero;
-    if (zeros) zero = zeros->slots(zeros->layout().slot_at({place(stored.layout().slots(), slot)[0], 0}), 1);
+    if (zeros)
+      zero = zeros->slots(zeros->layout().slot_at({place(stored.layout().slots(), slot)[0], 0}), 1);
     if (matrix.packed && in_pairs) {
       pairs.push_back(integer_pair(byte_at(slot), pattern, matrix.dtype, to, zero));
       continue;
     }
-    const Value pair = matrix.packed ? from_codes(ir::pack(std::array{byte_at(slot), byte_at(slot) >> 4}), matrix.dtype)
-                                     : value_of(stored.slots(slot, 2), matrix.dtype);
+    const Value pair =
+        matrix.packed
+            ? from_codes(ir::pack(std::array{byte_at(slot), byte_at(slot) >> 4}), matrix.dtype)
+            : value_of(stored.slots(slot, 2), matrix.dtype);
     pairs.push_back(exactly(zero ? pair - splat(zero, 2) : pair, to));
   }
   return {layout, std::move(pairs)};

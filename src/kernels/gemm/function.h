@@ -5,7 +5,8 @@
 //     store %0 %4 [0, 4]
 //   }
 //
-// After `column` comes one f32 for each operand. It only computes, and its last op stores the result.
+// After `column` comes one f32 for each operand. It only computes, and its last op stores the
+// result.
 #pragma once
 
 #include "ir/builder.h"

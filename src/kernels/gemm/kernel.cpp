@@ -75,7 +75,8 @@ class GemmKernel {
       const Value steps = select(partial, min(start + cut.share, all_steps()), all_steps()) - first;
       const Value index = select(partial, cut.whole + tile, unit);
       b_.branch((steps > 0) & (index < tiles()), loop_.carried(), [&] {
-        compute({tile_of(index), first, steps, run + tile, form_.work == GemmWork::StreamK ? partial : Value()});
+        compute({tile_of(index), first, steps, run + tile,
+                 form_.work == GemmWork::StreamK ? partial : Value()});
       });
     });
   }
@@ -87,28 +88,32 @@ class GemmKernel {
     const Value workers = b_.op(Opcode::GridDimX) / cluster;
     const Value groups = p_.batches;
     const auto size_of = [&](Value group) {
-      const Value at = advance(p_.group_sizes, convert(min(group, groups - 1), DType::I64) * p_.group_stride);
+      const Value at =
+          advance(p_.group_sizes, convert(min(group, groups - 1), DType::I64) * p_.group_stride);
       return b_.op(Opcode::Load, {at}, {0, 4}, DType::I32);
     };
     Value next = undo_round_robin(b_.op(Opcode::BlockIdX) / cluster, workers, config_.order);
     Value row = b_.integer(0);
     Value ahead = size_of(row);
-    b_.loop(b_.integer(0), groups + 1, b_.integer(1), Carried{&next, &row, &ahead} + loop_.carried(), [&](Value group) {
-      const Value blank = equal(group, groups);
-      const Value given = team_.target().has(Feature::Amdgpu) ? uniform(ahead) : ahead;
-      const Value size = select(blank, p_.m - row, min(max(given, 0), p_.m - row));
-      ahead = size_of(group + 1);
-      const Point counts = loop_.counts(size, p_.n);
-      const Value count = counts[0] * counts[1];
-      b_.loop(next, count, workers, Carried{&next} + loop_.carried(), [&](Value index) {
-        const Point at = loop_.origin_of(index, counts);
-        const Batch batch = {b_.integer(0), min(group, groups - 1)};
-        compute({{{row + at[0], at[1]}, batch, row + size, blank}, {}, select(blank, 0, all_steps())});
-        next = index + workers;
-      });
-      next = next - count;
-      row = row + size;
-    });
+    b_.loop(b_.integer(0), groups + 1, b_.integer(1),
+            Carried{&next, &row, &ahead} + loop_.carried(), [&](Value group) {
+              const Value blank = equal(group, groups);
+              const Value given = team_.target().has(Feature::Amdgpu) ? uniform(ahead) : ahead;
+              const Value size = select(blank, p_.m - row, min(max(given, 0), p_.m - row));
+              ahead = size_of(group + 1);
+              const Point counts = loop_.counts(size, p_.n);
+              const Value count = counts[0] * counts[1];
+              b_.loop(next, count, workers, Carried{&next} + loop_.carried(), [&](Value index) {
+                const Point at = loop_.origin_of(index, counts);
+                const Batch batch = {b_.integer(0), min(group, groups - 1)};
+                compute({{{row + at[0], at[1]}, batch, row + size, blank},
+                         {},
+                         select(blank, 0, all_steps())});
+                next = index + workers;
+              });
+              next = next - count;
+              row = row + size;
+            });
   }
 
   void take_by_grid() {
@@ -125,11 +130,14 @@ class GemmKernel {
       }
       compute(job);
     };
-    if (!config_.persistent && config_.order == TileOrder()) return take({y * config_.tile[0], x * config_.tile[1]});
+    if (!config_.persistent && config_.order == TileOrder())
+      return take({y * config_.tile[0], x * config_.tile[1]});
     const Value width = b_.op(Opcode::GridDimX);
     const Value first = y * width + x;
     const Value total = tiles();
-    const auto in_order = [&](Value index) { take(tile_of(undo_round_robin(index, total, config_.order)).origin); };
+    const auto in_order = [&](Value index) {
+      take(tile_of(undo_round_robin(index, total, config_.order)).origin);
+    };
     if (config_.persistent)
       b_.loop(first, total, width * b_.op(Opcode::GridDimY), loop_.carried(), in_order);
     else
@@ -140,10 +148,13 @@ class GemmKernel {
   TileSource preshuffled(const Job& job, const GlobalView& b) const {
     return [=, this](int, Value step, Shape shape) {
       const Value at = job.first_step ? job.first_step + step : step;
-      const Value index = convert(at, DType::I64) * convert(ir::ceil_div(p_.n, shape[0]), DType::I64) + convert(job.origin[1] / shape[0], DType::I64);
+      const Value index =
+          convert(at, DType::I64) * convert(ir::ceil_div(p_.n, shape[0]), DType::I64) +
+          convert(job.origin[1] / shape[0], DType::I64);
       GlobalView view = b;
       view.base = advance(b.base, index * (shape[0] * shape[1] * bytes(b.dtype())));
-      view.extents = {select(at * shape[1] < b.extents[1], b_.integer(shape[0]), 0), b_.integer(shape[1])};
+      view.extents = {select(at * shape[1] < b.extents[1], b_.integer(shape[0]), 0),
+                      b_.integer(shape[1])};
       view.strides[0] = b_.integer(shape[1], DType::I64);
       return view.window({b_.integer(0), b_.integer(0)}, shape);
     };
@@ -167,7 +178,8 @@ class GemmKernel {
     };
     if (form_.arguments == GemmArguments::Preshuffled) work.b = preshuffled(job, b);
     for (int kind = 0; kind < kBlockKinds; ++kind)
-      if (const auto& blocks = plan_.form.blocks[kind]) work.blocks[kind] = {*blocks, p_.blocks[kind].at(job.batch)};
+      if (const auto& blocks = plan_.form.blocks[kind])
+        work.blocks[kind] = {*blocks, p_.blocks[kind].at(job.batch)};
     return work;
   }
 
@@ -176,18 +188,23 @@ class GemmKernel {
     const GlobalView b = p_.b.at(job.batch);
     // rocKE's arguments work at any alignment: inputs that break the form take the slow loop.
     std::function<MainLoopJob()> rescue;
-    if (p_.inputs_aligned) rescue = [&] { return work(job, unaligned(a), unaligned(b), p_.inputs_aligned ^ 1); };
-    loop_.compute(work(job, a, b, p_.inputs_aligned), [&](int row, const Tile& sums) {
-      const Point origin = job.origin + Coord{row, 0};
-      if (job.partial)
-        b_.branch(job.partial, {}, [&] { leave(job, row, sums); }, [&] { write(job, origin, sums); });
-      else if (job.slot)
-        leave(job, row, sums);
-      else if (job.first_step)
-        add_to_c(origin, sums);
-      else
-        write(job, origin, sums);
-    }, rescue);
+    if (p_.inputs_aligned)
+      rescue = [&] { return work(job, unaligned(a), unaligned(b), p_.inputs_aligned ^ 1); };
+    loop_.compute(
+        work(job, a, b, p_.inputs_aligned),
+        [&](int row, const Tile& sums) {
+          const Point origin = job.origin + Coord{row, 0};
+          if (job.partial)
+            b_.branch(
+                job.partial, {}, [&] { leave(job, row, sums); }, [&] { write(job, origin, sums); });
+          else if (job.slot)
+            leave(job, row, sums);
+          else if (job.first_step)
+            add_to_c(origin, sums);
+          else
+            write(job, origin, sums);
+        },
+        rescue);
   }
 
   void leave(const Job& job, int row, const Tile& sums) const {
@@ -214,7 +231,8 @@ class GemmKernel {
     };
     const auto fast = [&] { loop_.writer().write(c, origin, sums, finish); };
     const auto unless = [&](Value allowed, StorePath path, const GlobalView& to) {
-      const Writer slow(team_, {team_.target(), path, sums.layout(), c.dtype(), c.form.inner, plan_.pipeline.lds_bytes});
+      const Writer slow(team_, {team_.target(), path, sums.layout(), c.dtype(), c.form.inner,
+                                plan_.pipeline.lds_bytes});
       b_.branch(allowed, {}, fast, [&] { slow.write(to, origin, sums, finish); });
     };
     if (p_.output_aligned) {

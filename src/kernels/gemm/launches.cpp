@@ -16,7 +16,8 @@ namespace {
 using namespace tile;
 
 // In the order of declare_gemm_parameters. `plan` gives the tensor maps.
-void add_arguments(LaunchPlan& launch, const GemmSpec& spec, const MainLoopPlan& plan, const GemmProblem& problem, const WorkSplit& split, uint64_t slots) {
+void add_arguments(LaunchPlan& launch, const GemmSpec& spec, const MainLoopPlan& plan,
+                   const GemmProblem& problem, const WorkSplit& split, uint64_t slots) {
   const GemmForm& form = spec.form;
   std::vector<Argument>& arguments = launch.arguments;
   arguments.reserve(32);
@@ -31,14 +32,18 @@ void add_arguments(LaunchPlan& launch, const GemmSpec& spec, const MainLoopPlan&
   if (form.divisor) add(problem.divisor);
   for (int side = 0; form.multiplies() && side < 2; ++side) {
     add_matrix(launch, problem.side(side), {false, true}, form.batched);
-    if (spec.config.pipeline.engine == CopyEngine::Tma) arguments.emplace_back(plan.tensor_map(side, problem.side(side), problem.batches));
+    if (spec.config.pipeline.engine == CopyEngine::Tma)
+      arguments.emplace_back(plan.tensor_map(side, problem.side(side), problem.batches));
   }
   if (form.writes_c()) add_matrix(launch, problem.c, {}, form.batched);
-  if (spec.config.store == StorePath::Tma) arguments.emplace_back(plan.tensor_map(2, problem.c, problem.batches));
+  if (spec.config.store == StorePath::Tma)
+    arguments.emplace_back(plan.tensor_map(2, problem.c, problem.batches));
   for (size_t i = 0; i < kBlockKinds; ++i)
-    if (const auto& blocks = problem.blocks[i]; blocks && form.blocks[i]) add_matrix(launch, blocks->matrix, {true, true}, form.batched);
+    if (const auto& blocks = problem.blocks[i]; blocks && form.blocks[i])
+      add_matrix(launch, blocks->matrix, {true, true}, form.batched);
   for (size_t i = 0; i < kInputKinds; ++i)
-    if (const auto& input = problem.inputs[i]; input && form.inputs[i]) add_matrix(launch, *input, {}, form.batched);
+    if (const auto& input = problem.inputs[i]; input && form.inputs[i])
+      add_matrix(launch, *input, {}, form.batched);
   if (problem.group_sizes) {
     arguments.emplace_back(Pointer{problem.group_sizes->address});
     add(problem.group_sizes->strides[0] * bytes(problem.group_sizes->dtype));
@@ -49,7 +54,8 @@ void add_arguments(LaunchPlan& launch, const GemmSpec& spec, const MainLoopPlan&
 }
 
 // Fits the configuration to the problem, and leaves out of the form what its kernel does not use.
-GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig config, const WorkSplit& split) {
+GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig config,
+                      const WorkSplit& split) {
   form.work = split.work;
   const int columns = config.tile[1] / form.halves();
   if (config.pipeline.engine == CopyEngine::Tma) {
@@ -57,13 +63,16 @@ GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig conf
     // TMA assumes no more than the order of the axes, so one kernel serves all strides.
     for (MemoryForm* memory : {&form.a.memory, &form.b.memory}) *memory = {memory->inner};
   }
-  if (config.store == StorePath::Tma && (!problem.c.fits_tma() || form.c.memory.inner != 1 || columns * bytes(form.c.dtype) % 128 != 0))
+  if (config.store == StorePath::Tma && (!problem.c.fits_tma() || form.c.memory.inner != 1 ||
+                                         columns * bytes(form.c.dtype) % 128 != 0))
     config.store = StorePath::Direct;
   for (const BlockIndex kind : {kScaleB, kZeroB})
     if (auto& blocks = form.blocks[kind]; blocks && columns > 0)
-      blocks->uniform = blocks->block[0] % columns == 0 && (!form.gated || blocks->block[0] == 0 || problem.c.shape[1] % columns == 0);
+      blocks->uniform = blocks->block[0] % columns == 0 &&
+                        (!form.gated || blocks->block[0] == 0 || problem.c.shape[1] % columns == 0);
   // HIP cannot launch 2^32 threads along an axis.
-  config.persistent |= split.units() >= (int64_t{1} << 32) / kMaxBlockSize || form.work == GemmWork::Groups || form.work == GemmWork::StreamK;
+  config.persistent |= split.units() >= (int64_t{1} << 32) / kMaxBlockSize ||
+                       form.work == GemmWork::Groups || form.work == GemmWork::StreamK;
   if (form.writes_c()) return {"", config, form};
 
   GemmForm partial{form.a, form.b, {form.sum_type()}, form.compute};
@@ -96,7 +105,8 @@ void note_type(Planner& planner, const GemmProblem& problem, DType compute) {
   if (problem.tf32 && compute == DType::F32)
     note = format("{} has no TF32, so it computes in fp32", target);
   else if (is_half(compute) && (problem.a.dtype != compute || problem.b.dtype != compute))
-    note = format("{} and {} are multiplied as {}, which holds their values exactly", name(problem.a.dtype), name(problem.b.dtype), name(compute));
+    note = format("{} and {} are multiplied as {}, which holds their values exactly",
+                  name(problem.a.dtype), name(problem.b.dtype), name(compute));
   if (!note.empty() && std::ranges::count(planner.notes, note) == 0) planner.notes.push_back(note);
 }
 
@@ -107,10 +117,12 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   const Target& target = planner.machine.target;
   const DType compute = compute_type(problem, target);
   note_type(planner, problem, compute);
-  const std::array repackings = {repacking_for(problem, 0, choice, target), repacking_for(problem, 1, choice, target)};
+  const std::array repackings = {repacking_for(problem, 0, choice, target),
+                                 repacking_for(problem, 1, choice, target)};
   for (const int side : {0, 1})
     if (const std::optional<Repacking>& job = repackings[side])
-      use_repacked(problem, side, *job, problem.k == 0 ? job->result() : add_repacking(planner, *job));
+      use_repacked(problem, side, *job,
+                   problem.k == 0 ? job->result() : add_repacking(planner, *job));
 
   const WorkSplit split = split_work(problem, choice, planner.machine.compute_units);
   const GemmForm form = problem.form(compute);
@@ -119,7 +131,11 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   const auto plan = plans.get(text, target, [&] { return plan_gemm(spec, target); });
   const int64_t rest = split.tiles - split.whole;
   uint64_t slots = 0;
-  if (rest > 0) slots = planner.workspace(form.sum_type(), {split.runs + rest, spec.config.tile[0], spec.config.tile[1]}).address;
+  if (rest > 0)
+    slots = planner
+                .workspace(form.sum_type(),
+                           {split.runs + rest, spec.config.tile[0], spec.config.tile[1]})
+                .address;
 
   LaunchPlan launch = plan->loop.launch(split.units());
   // Only then does the workgroup that starts a run also end it.
@@ -130,11 +146,17 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
 
   const GemmSpec finish = finish_spec(form, spec.config);
   const Layout piece = finish_layout(finish);
-  const int64_t workgroups = rest * spec.config.tile[0] * spec.config.tile[1] / form.halves() / piece.shape()[0] / piece.shape()[1];
-  if (workgroups * piece.thread_count() > UINT32_MAX) fail("the result is too large to split K as well. Use split_k=1.");
-  LaunchPlan last{{static_cast<uint32_t>(workgroups)}, {static_cast<uint32_t>(piece.thread_count())}};
+  const int64_t workgroups = rest * spec.config.tile[0] * spec.config.tile[1] / form.halves() /
+                             piece.shape()[0] / piece.shape()[1];
+  if (workgroups * piece.thread_count() > UINT32_MAX)
+    fail("the result is too large to split K as well. Use split_k=1.");
+  LaunchPlan last{{static_cast<uint32_t>(workgroups)},
+                  {static_cast<uint32_t>(piece.thread_count())}};
   add_arguments(last, finish, plan->loop, problem, split, slots);
-  planner.add({.family = &gemm_finish_family(), .spec = spec_text(finish), .launch = std::move(last), .auxiliary = true});
+  planner.add({.family = &gemm_finish_family(),
+               .spec = spec_text(finish),
+               .launch = std::move(last),
+               .auxiliary = true});
 }
 
 }  // namespace rocke

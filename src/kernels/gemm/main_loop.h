@@ -49,11 +49,11 @@ struct MainLoopPlan {
 
   GemmConfig config;
   MainLoopForm form;
-  int parts;     // of the tile along m, which are multiplied one after the other
-  int products;  // along n: one for each half, unless one atom spans both
-  int span;      // the k that one product covers, over which no scale changes
-  bool micro;    // the atom applies the scales
-  bool promotes; // each product is scaled, then added to the sums in f32
+  int parts;      // of the tile along m, which are multiplied one after the other
+  int products;   // along n: one for each half, unless one atom spans both
+  int span;       // the k that one product covers, over which no scale changes
+  bool micro;     // the atom applies the scales
+  bool promotes;  // each product is scaled, then added to the sums in f32
   tile::MmaLayouts mma;
   std::vector<tile::Stream> streams;  // the first part of a, the first half of b, then the rest
   std::vector<Source> sources;        // of each
@@ -85,8 +85,8 @@ TileSource sliding_rows_of(const tile::GlobalView& view, ir::Value first_row,
 struct MainLoopJob {
   ir::Value steps;  // of config.tile[2] each; may be zero
   TileSource a, b;
-  // Only for a form with blocks: their tables, where the tile starts in a and in each half of b, and
-  // the first step.
+  // Only for a form with blocks: their tables, where the tile starts in a and in each half of b,
+  // and the first step.
   std::array<std::optional<BlockView>, kBlockKinds> blocks;
   ir::Value a_row;
   std::array<ir::Value, 2> b_rows;

@@ -41,13 +41,18 @@ void check_threads(const MmaLayouts& mma, int block_size, const Target& target) 
 }
 
 bool is_micro(const Atom& atom, const MainLoopForm& form) {
-  const auto micro = [](const std::optional<BlockForm>& scale) { return scale && scale->is_micro(); };
+  const auto micro = [](const std::optional<BlockForm>& scale) {
+    return scale && scale->is_micro();
+  };
   return atom.scaled && micro(form.blocks[kScaleA]) && micro(form.blocks[kScaleB]);
 }
 
 void check_operand(const Atom& atom, const GemmMatrix& matrix, bool micro) {
-  if (matrix.packed && bits(matrix.dtype) != 4) fail("only 4-bit elements are packed, not {}.", name(matrix.dtype));
-  if (are_akin(matrix.dtype, atom.input) || (micro && matrix.packed && matrix.dtype == DType::FP4E2M1)) return;
+  if (matrix.packed && bits(matrix.dtype) != 4)
+    fail("only 4-bit elements are packed, not {}.", name(matrix.dtype));
+  if (are_akin(matrix.dtype, atom.input) ||
+      (micro && matrix.packed && matrix.dtype == DType::FP4E2M1))
+    return;
   if (!is_half(atom.input) || !is_narrow(matrix.dtype) || atom.asynchronous)
     fail("the atom {} cannot take {}.", atom.op, name(matrix.dtype));
 }
@@ -66,19 +71,27 @@ struct Streams {
   std::vector<MainLoopPlan::Source> sources;
 };
 
-Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const MmaLayouts& mma, int parts, int span, bool micro) {
+Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const MmaLayouts& mma,
+                     int parts, int span, bool micro) {
   const int k = config.tile[2];
   Streams all;
   const auto add = [&](int side, int index, bool scales) {
     const GemmMatrix& matrix = side == 0 ? form.a : form.b;
     const int rows = config.tile[side] / (side == 0 ? parts : form.halves());
-    Stream stream{{rows, k / matrix.per_unit()}, stored_type(matrix.dtype), matrix.memory, side == 0 ? mma.a() : mma.b()};
+    Stream stream{{rows, k / matrix.per_unit()},
+                  stored_type(matrix.dtype),
+                  matrix.memory,
+                  side == 0 ? mma.a() : mma.b()};
     if (scales) {
-      stream = {{rows, k / kMicroBlock}, DType::I8, form.blocks[side].value_or(BlockForm()).matrix.memory, mma.scales_of(side)};
+      stream = {{rows, k / kMicroBlock},
+                DType::I8,
+                form.blocks[side].value_or(BlockForm()).matrix.memory,
+                mma.scales_of(side)};
     } else if (micro) {
       stream.reader = mma.bytes_of(side, matrix.dtype);
     } else if (stream.reader) {
-      const Layout whole(stream.reader->threads(), stream.reader->slots() + Digits{{k / span, 1, span}});
+      const Layout whole(stream.reader->threads(),
+                         stream.reader->slots() + Digits{{k / span, 1, span}});
       stream.reader = matrix.packed ? packed_layout(whole) : whole;
     }
     stream.phase = side == 0 && config.pipeline.schedule == Schedule::PingPong ? index : 0;
@@ -96,16 +109,21 @@ Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const M
 
 // One atom can span both halves of b if their buffers, end to end, are laid out as one.
 void check_halves_join(const GemmConfig& config, const MainLoopForm& form) {
-  if (config.tile[1] % 16 != 0 || (form.b.memory.inner == 1 && config.tile[2] * bytes(form.b.dtype) != 128))
-    fail("an atom that spans the gate and the values needs a tile 128 bytes deep, and a multiple of 16 wide.");
+  if (config.tile[1] % 16 != 0 ||
+      (form.b.memory.inner == 1 && config.tile[2] * bytes(form.b.dtype) != 128))
+    fail(
+        "an atom that spans the gate and the values needs a tile 128 bytes deep, and a multiple of "
+        "16 wide.");
 }
 
 }  // namespace
 
-MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form, const Target& target) {
+MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
+                            const Target& target) {
   check_fields(config, form);
   const auto [m, n, k] = config.tile;
-  const Atom& atom = find_atom(target, form.compute.value_or(form.a.dtype), config.atom[0], config.atom[1], config.atom[2]);
+  const Atom& atom = find_atom(target, form.compute.value_or(form.a.dtype), config.atom[0],
+                               config.atom[1], config.atom[2]);
   const MmaLayouts whole(atom, {m, n}, k, config.waves);
   const bool micro = is_micro(atom, form);
   for (const GemmMatrix* matrix : {&form.a, &form.b}) check_operand(atom, *matrix, micro);
@@ -114,7 +132,9 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form, 
   int span = k;
   for (const std::optional<BlockForm>& blocks : form.blocks)
     if (blocks && !micro) span = std::gcd(span, blocks->block[1]);
-  if (span % atom.k != 0) fail("the scales change every {} elements, but the atom sums {}. Use a shallower atom.", span, atom.k);
+  if (span % atom.k != 0)
+    fail("the scales change every {} elements, but the atom sums {}. Use a shallower atom.", span,
+         atom.k);
   const bool promotes = (!micro && (form.blocks[kScaleA] || form.blocks[kScaleB])) ||
                         (is_fp8(atom.input) && target.has(Feature::Hopper) && !form.fast_sums);
 
@@ -126,7 +146,8 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form, 
   if (promotes && atom.asynchronous) parts = m / (config.waves[0] * atom.m);
   const int products = atom.asynchronous && atom.n == n ? 1 : form.halves();
   if (products < form.halves()) check_halves_join(config, form);
-  const MmaLayouts mma(atom, {m / parts, n / products}, span, config.waves, k_run(atom, form, span));
+  const MmaLayouts mma(atom, {m / parts, n / products}, span, config.waves,
+                       k_run(atom, form, span));
   check_threads(whole, mma.threads(), target);
   auto [streams, sources] = plan_streams(config, form, mma, parts, span, micro);
   for (const Stream& stream : streams)
@@ -142,7 +163,8 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form, 
         target.name, target.lds_bytes, config.pipeline.stages == 1 ? "" : "fewer stages or ");
 
   const int taken = pipeline.lends_lds ? 0 : round_up(pipeline.lds_bytes, 1024);
-  WriterPlan writer(target, config.store, mma.c().piece({m / parts, n / form.halves()}), form.c.dtype, form.c.memory.inner,
+  WriterPlan writer(target, config.store, mma.c().piece({m / parts, n / form.halves()}),
+                    form.c.dtype, form.c.memory.inner,
                     pipeline.lends_lds ? pipeline.lds_bytes : target.lds_bytes - taken);
   if (config.store == StorePath::Tma && pipeline.lends_lds)
     fail("a store by TMA needs the specialized schedule.");
@@ -151,7 +173,18 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form, 
         "with the result's {} bytes it needs {} bytes of LDS; {} has {}. Use fewer stages or store "
         "directly.",
         writer.lds_bytes, taken + writer.lds_bytes, target.name, target.lds_bytes);
-  return {config, form, parts, products, span, micro, promotes, mma, std::move(streams), std::move(sources), std::move(pipeline), std::move(writer)};
+  return {config,
+          form,
+          parts,
+          products,
+          span,
+          micro,
+          promotes,
+          mma,
+          std::move(streams),
+          std::move(sources),
+          std::move(pipeline),
+          std::move(writer)};
 }
 
 LaunchPlan MainLoopPlan::launch(int64_t workgroups) const {

@@ -1,5 +1,5 @@
-// The ops gemm, for a[..., M, K] and b[..., K, N], and grouped_gemm, for a[M, K] and b[groups, K, N].
-// docs/gemm.md describes their tensors and options.
+// The ops gemm, for a[..., M, K] and b[..., K, N], and grouped_gemm, for a[M, K] and b[groups, K,
+// N]. docs/gemm.md describes their tensors and options.
 #include "kernels/gemm/candidates.h"
 #include "kernels/gemm/request.h"
 #include "support/error.h"
@@ -7,7 +7,8 @@
 namespace rocke {
 namespace {
 
-void add_launches(Planner& planner, const GemmChoice& choice, GemmProblem problem, std::span<const JointAxis> axes) {
+void add_launches(Planner& planner, const GemmChoice& choice, GemmProblem problem,
+                  std::span<const JointAxis> axes) {
   if (axes.empty()) return add_gemm_launches(planner, problem.normalized(), choice);
   for (int64_t i = 0; i < axes[0].size; ++i) {
     add_launches(planner, choice, problem, axes.subspan(1));
@@ -28,7 +29,10 @@ void plan(const Call& call, std::string_view config, Planner& planner) {
   int64_t launches = 1;
   for (const JointAxis& axis : axes) launches *= axis.size;
   if (launches > kMostLaunches)
-    fail("its batch axes are so scattered that it would take {} launches; the limit is {}. Pass dense copies.", launches, kMostLaunches);
+    fail(
+        "its batch axes are so scattered that it would take {} launches; the limit is {}. Pass "
+        "dense copies.",
+        launches, kMostLaunches);
   auto choice = parse_spec<GemmChoice>(config);
   if (split_of(call) > 0) choice.split_k = split_of(call);
   add_launches(planner, choice, problem, axes);
@@ -40,7 +44,8 @@ std::vector<Candidate> candidates(const Call& call, const Machine& machine) {
 
 double flops(const Call& call) {
   const GemmProblem problem = read_gemm_call(call).problem;
-  return (problem.gated ? 4.0 : 2.0) * static_cast<double>(call["out"].elements()) * static_cast<double>(problem.k);
+  return (problem.gated ? 4.0 : 2.0) * static_cast<double>(call["out"].elements()) *
+         static_cast<double>(problem.k);
 }
 
 Operation make_operation(bool grouped, std::vector<std::string> samples) {
@@ -48,9 +53,18 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
   Operation op{
       .name = grouped ? "grouped_gemm" : "gemm",
       .ports = {{"a"}, {"b"}, {"out", Port::Role::Output}},
-      .options = {{"out_dtype", Type}, {"alpha", Real}, {"beta", Real}, {"activation", Text}, {"epilogue", Text},
-                  {"divisor", Real}, {"a_format", Type}, {"b_format", Type}, {"block_a", Integers}, {"block_b", Integers},
-                  {"tf32", Flag}, {"fast_sums", Flag}},
+      .options = {{"out_dtype", Type},
+                  {"alpha", Real},
+                  {"beta", Real},
+                  {"activation", Text},
+                  {"epilogue", Text},
+                  {"divisor", Real},
+                  {"a_format", Type},
+                  {"b_format", Type},
+                  {"block_a", Integers},
+                  {"block_b", Integers},
+                  {"tf32", Flag},
+                  {"fast_sums", Flag}},
       .check = check_gemm_call,
       .candidates = candidates,
       .plan = plan,
@@ -61,8 +75,10 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
     op.ports.insert(op.ports.begin() + 2, {"group_sizes"});
   else
     op.options.push_back({"split_k", Integer});
-  for (const std::string_view name : kInputNames) op.ports.push_back({.name = std::string(name), .optional = true, .in_place = true});
-  for (const std::string_view name : kBlockNames) op.ports.push_back({.name = std::string(name), .optional = true});
+  for (const std::string_view name : kInputNames)
+    op.ports.push_back({.name = std::string(name), .optional = true, .in_place = true});
+  for (const std::string_view name : kBlockNames)
+    op.ports.push_back({.name = std::string(name), .optional = true});
   return op;
 }
 

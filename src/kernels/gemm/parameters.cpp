@@ -27,7 +27,8 @@ GemmParameters declare_strided(ir::Builder& b, const GemmSpec& spec) {
   if (form.alpha) p.alpha = b.parameter("alpha", DType::F32);
   if (form.beta) p.beta = b.parameter("beta", DType::F32);
   if (form.divisor) p.divisor = b.parameter("divisor", DType::F32);
-  const auto declare = [&](const std::string& name, const GemmMatrix& matrix, std::array<Value, 2> extents, bool mapped) {
+  const auto declare = [&](const std::string& name, const GemmMatrix& matrix,
+                           std::array<Value, 2> extents, bool mapped) {
     BatchedView view = declare_matrix(b, name, matrix, extents, form.batched);
     if (mapped) view.first.map = b.parameter(name + "_map", Type::tensor_map());
     return view;
@@ -38,9 +39,11 @@ GemmParameters declare_strided(ir::Builder& b, const GemmSpec& spec) {
     p.a = declare("A", form.a, {p.m, {}}, tma);
     p.b = declare("B", form.b, {columns, {}}, tma);
   }
-  if (form.writes_c()) p.c = declare("C", form.c, {p.m, p.n}, spec.config.store == tile::StorePath::Tma);
+  if (form.writes_c())
+    p.c = declare("C", form.c, {p.m, p.n}, spec.config.store == tile::StorePath::Tma);
   for (size_t i = 0; i < kBlockKinds; ++i)
-    if (const auto& blocks = form.blocks[i]) p.blocks[i] = declare_matrix(b, kBlockNames[i], blocks->matrix, {}, form.batched);
+    if (const auto& blocks = form.blocks[i])
+      p.blocks[i] = declare_matrix(b, kBlockNames[i], blocks->matrix, {}, form.batched);
   for (size_t i = 0; i < kInputKinds; ++i) {
     const std::optional<GemmInput>& input = form.inputs[i];
     if (!input) continue;
@@ -55,8 +58,10 @@ GemmParameters declare_strided(ir::Builder& b, const GemmSpec& spec) {
   }
   if (form.has_partials()) {
     const auto count = [&](const char* name) { return b.parameter(name, DType::I32); };
-    p.partition = {count("whole"), count("padded"), count("share"), count("runs"), count("units"),
-                   b.parameter("slots", Type::pointer(form.sum_type(), Space::Global))};
+    p.partition = {
+        count("whole"), count("padded"),
+        count("share"), count("runs"),
+        count("units"), b.parameter("slots", Type::pointer(form.sum_type(), Space::Global))};
   }
   return p;
 }
@@ -83,8 +88,8 @@ Value complete_packed(BatchedView& view, std::array<Value, 2> extents, Value bat
 GemmParameters declare_packed(ir::Builder& b, const GemmForm& form) {
   GemmParameters p;
   const auto declare = [&](const char* name, const GemmMatrix& matrix) {
-    return BatchedView{
-        {b.parameter(name, Type::pointer(stored_type(matrix.dtype), Space::Global)), matrix.memory}};
+    return BatchedView{{b.parameter(name, Type::pointer(stored_type(matrix.dtype), Space::Global)),
+                        matrix.memory}};
   };
   p.a = declare("A", form.a);
   p.b = declare("B", form.b);
@@ -103,17 +108,21 @@ GemmParameters declare_packed(ir::Builder& b, const GemmForm& form) {
 
 BatchedView declare_matrix(ir::Builder& b, std::string_view name, const GemmMatrix& matrix,
                            std::array<Value, 2> extents, bool batched) {
-  BatchedView view{{b.parameter(std::string(name), Type::pointer(stored_type(matrix.dtype), Space::Global)), matrix.memory, extents}};
+  BatchedView view{
+      {b.parameter(std::string(name), Type::pointer(stored_type(matrix.dtype), Space::Global)),
+       matrix.memory, extents}};
   for (const int axis : {0, 1})
     view.first.strides[axis] = b.parameter(format("{}_stride{}", name, axis), DType::I64);
   for (int axis = 0; batched && axis < 2; ++axis)
     view.batch_strides[axis] = b.parameter(format("{}_batch_stride{}", name, axis), DType::I64);
   for (const int axis : {0, 1})
-    if (!extents[axis]) view.first.extents[axis] = b.parameter(format("{}_extent{}", name, axis), DType::I32);
+    if (!extents[axis])
+      view.first.extents[axis] = b.parameter(format("{}_extent{}", name, axis), DType::I32);
   return view;
 }
 
-void add_matrix(LaunchPlan& launch, const tile::MatrixArgument& matrix, std::array<bool, 2> extents, bool batched) {
+void add_matrix(LaunchPlan& launch, const tile::MatrixArgument& matrix, std::array<bool, 2> extents,
+                bool batched) {
   const auto add = [&](auto value) { launch.arguments.emplace_back(Scalar::of(value)); };
   launch.arguments.emplace_back(Pointer{matrix.address});
   for (const int64_t stride : matrix.strides) add(stride);
@@ -126,7 +135,10 @@ tile::GlobalView Partition::slot(Value index, Value rows, const GemmConfig& conf
   ir::Builder& b = *slots.builder;
   const int columns = config.tile[1];
   const Value start = convert(index, DType::I64) * (config.tile[0] * columns * 4);
-  return {advance(slots, start), {1, 4}, {rows, b.integer(columns)}, {b.integer(columns, DType::I64), b.integer(1, DType::I64)}};
+  return {advance(slots, start),
+          {1, 4},
+          {rows, b.integer(columns)},
+          {b.integer(columns, DType::I64), b.integer(1, DType::I64)}};
 }
 
 std::pair<Batch, Value> GemmParameters::locate(Value index, Value per_matrix) const {
@@ -150,7 +162,8 @@ tile::GlobalView BatchedView::at(const Batch& batch) const {
 }
 
 GemmParameters declare_gemm_parameters(ir::Builder& builder, const GemmSpec& spec) {
-  return spec.form.arguments == GemmArguments::Strided ? declare_strided(builder, spec) : declare_packed(builder, spec.form);
+  return spec.form.arguments == GemmArguments::Strided ? declare_strided(builder, spec)
+                                                       : declare_packed(builder, spec.form);
 }
 
 }  // namespace rocke

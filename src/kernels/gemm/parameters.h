@@ -20,10 +20,11 @@ struct BatchedView {
 // A pointer and its strides, and then any extent that is not given. add_matrix passes them.
 BatchedView declare_matrix(ir::Builder& b, std::string_view name, const GemmMatrix& matrix,
                            std::array<ir::Value, 2> extents, bool batched);
-void add_matrix(LaunchPlan& launch, const tile::MatrixArgument& matrix, std::array<bool, 2> extents, bool batched);
+void add_matrix(LaunchPlan& launch, const tile::MatrixArgument& matrix, std::array<bool, 2> extents,
+                bool batched);
 
-// The steps of all tiles from `whole` on are laid end to end, `padded` to a tile, and cut into `runs`
-// of `share`. A run meets at most two tiles. What run r sums of tile t is in slot r + t.
+// The steps of all tiles from `whole` on are laid end to end, `padded` to a tile, and cut into
+// `runs` of `share`. A run meets at most two tiles. What run r sums of tile t is in slot r + t.
 struct Partition {
   ir::Value whole, padded, share, runs, units;
   ir::Value slots;  // each is one tile, row by row

@@ -25,7 +25,8 @@ void allow_start(MemoryForm& form, int axis, int64_t start) {
 // A scale is applied while its operand is widened only where that is exact, or is what the format
 // means: a weight of 4-bit integers stands for a 16-bit one.
 bool folds(const std::optional<BlockArgument>& scale, DType from, DType to) {
-  return scale && scale->block[1] > 0 && (is_int4(from) || (scale->matrix.dtype == DType::E8M0 && to == DType::BF16));
+  return scale && scale->block[1] > 0 &&
+         (is_int4(from) || (scale->matrix.dtype == DType::E8M0 && to == DType::BF16));
 }
 
 }  // namespace
@@ -58,7 +59,9 @@ GemmProblem GemmProblem::normalized() const {
 }
 
 GemmForm GemmProblem::form(DType compute) const {
-  const auto of = [](const MatrixArgument& matrix, bool pairs) { return GemmMatrix{matrix.dtype, matrix.form(), pairs}; };
+  const auto of = [](const MatrixArgument& matrix, bool pairs) {
+    return GemmMatrix{matrix.dtype, matrix.form(), pairs};
+  };
   GemmForm form{of(a, packed[0]), of(b, packed[1]), of(c, false), compute};
   if (compute == DType::TF32) form.a.dtype = form.b.dtype = compute;
   // A group starts at any row, and the second half of a gated product at any column.
@@ -68,11 +71,14 @@ GemmForm GemmProblem::form(DType compute) const {
   allow_start(form.b.memory, 0, column);
   allow_start(form.c.memory, 0, row);
   for (size_t i = 0; i < kBlockKinds; ++i)
-    if (const auto& each = blocks[i]) allow_start(form.blocks[i].emplace(each->form()).matrix.memory, 0, i == kScaleA ? row : column);
+    if (const auto& each = blocks[i])
+      allow_start(form.blocks[i].emplace(each->form()).matrix.memory, 0,
+                  i == kScaleA ? row : column);
   for (size_t i = 0; i < kInputKinds; ++i) {
     const std::optional<MatrixArgument>& each = inputs[i];
     if (!each) continue;
-    GemmInput& input = form.inputs[i].emplace(GemmInput{of(*each, false), {each->shape[0] > 1, each->shape[1] > 1}});
+    GemmInput& input = form.inputs[i].emplace(
+        GemmInput{of(*each, false), {each->shape[0] > 1, each->shape[1] > 1}});
     allow_start(input.matrix.memory, 0, row);
     if (i == kBias) allow_start(input.matrix.memory, 1, column);
   }
@@ -104,24 +110,29 @@ DType compute_type(const GemmProblem& problem, const Target& target) {
   if (is_half(a) || is_half(b)) return is_half(a) ? a : b;
   if (uses_micro_scales(problem, target)) return DType::FP8E4M3;
   // An 8-bit atom sums 32 products, and microscaled values are exact in bf16 with their scales.
-  const bool plain = std::ranges::all_of(problem.blocks, [](const std::optional<BlockArgument>& each) {
-    return !each || (each->block[1] % 32 == 0 && !each->form().is_micro());
-  });
+  const bool plain =
+      std::ranges::all_of(problem.blocks, [](const std::optional<BlockArgument>& each) {
+        return !each || (each->block[1] % 32 == 0 && !each->form().is_micro());
+      });
   return plain && are_akin(a, b) && has_atom(target, a) ? a : DType::BF16;
 }
 
 std::vector<Setting> settings_of(GemmChoice& choice) {
   std::vector<Setting> settings = settings_of(choice.loop);
-  settings.insert(settings.end(), {{"split_k", choice.split_k}, {"stream_k", choice.stream_k}, {"repack", choice.repack}});
+  settings.insert(
+      settings.end(),
+      {{"split_k", choice.split_k}, {"stream_k", choice.stream_k}, {"repack", choice.repack}});
   return settings;
 }
 
-std::optional<Repacking> repacking_for(const GemmProblem& problem, int side, const GemmChoice& choice, const Target& target) {
+std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
+                                       const GemmChoice& choice, const Target& target) {
   const MatrixArgument& from = problem.side(side);
   const DType compute = compute_type(problem, target);
   const bool tma = choice.loop.pipeline.engine == CopyEngine::Tma;
   const bool reads_lds = tma && choice.loop.atom[0] == 64;
-  Repacking job{from, problem.packed[side], problem.k, problem.batches, from.dtype, problem.packed[side]};
+  Repacking job{from,       problem.packed[side], problem.k, problem.batches,
+                from.dtype, problem.packed[side]};
   if (uses_micro_scales(problem, target)) {
     if (bits(from.dtype) == 6) job.dtype = DType::FP8E4M3;
     job.packed = bits(from.dtype) == 4;
@@ -134,7 +145,9 @@ std::optional<Repacking> repacking_for(const GemmProblem& problem, int side, con
 
   const MemoryForm form = from.form();
   const int size = bytes(from.dtype);
-  const int64_t start = side == 0 ? (problem.group_sizes ? 1 : 0) : problem.gated ? problem.c.shape[1] : 0;
+  const int64_t start = side == 0       ? (problem.group_sizes ? 1 : 0)
+                        : problem.gated ? problem.c.shape[1]
+                                        : 0;
   const bool starts_aligned = form.inner == 1 || start * size % kChunkBytes == 0;
   bool readable = form.inner == 1 || size == 2 || (size == 4 && !tma);
   // TMA moves a tile in rows of 128 bytes.
@@ -147,7 +160,8 @@ std::optional<Repacking> repacking_for(const GemmProblem& problem, int side, con
   return job;
 }
 
-void use_repacked(GemmProblem& problem, int side, const Repacking& repacking, const MatrixArgument& copy) {
+void use_repacked(GemmProblem& problem, int side, const Repacking& repacking,
+                  const MatrixArgument& copy) {
   (side == 0 ? problem.a : problem.b) = copy;
   problem.packed[side] = repacking.packed;
   if (repacking.scale) problem.blocks[side].reset();
@@ -155,13 +169,16 @@ void use_repacked(GemmProblem& problem, int side, const Repacking& repacking, co
 }
 
 int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config) {
-  const auto tiles = [](int64_t extent, int64_t side) { return ceil_div(extent, std::max<int64_t>(side, 1)); };
+  const auto tiles = [](int64_t extent, int64_t side) {
+    return ceil_div(extent, std::max<int64_t>(side, 1));
+  };
   const int64_t cluster = std::clamp(config.pipeline.cluster, 1, 8);
   int64_t rows = tiles(problem.m(), config.tile[0] * cluster);
   std::array<int64_t, 2> batches = problem.batches;
   if (problem.group_sizes) rows = std::min(rows + std::exchange(batches[1], 1), problem.m());
   int64_t total = rows * cluster;
-  for (const int64_t factor : {tiles(problem.c.shape[1], config.tile[1] / (problem.gated ? 2 : 1)), batches[0], batches[1]})
+  for (const int64_t factor : {tiles(problem.c.shape[1], config.tile[1] / (problem.gated ? 2 : 1)),
+                               batches[0], batches[1]})
     if (__builtin_mul_overflow(total, factor, &total)) return INT64_MAX;
   return total;
 }
@@ -169,7 +186,8 @@ int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config) {
 WorkSplit split_work(const GemmProblem& problem, const GemmChoice& choice, int compute_units) {
   check_range("split_k", choice.split_k, 1, kMaxSplitK);
   if (choice.split_k > 1 && choice.stream_k) fail("choose one of split_k and stream_k.");
-  if ((choice.split_k > 1 || choice.stream_k) && problem.group_sizes) fail("groups take neither split_k nor stream_k.");
+  if ((choice.split_k > 1 || choice.stream_k) && problem.group_sizes)
+    fail("groups take neither split_k nor stream_k.");
   const int64_t tiles = gemm_workgroups(problem, choice.loop);
   const int64_t steps = ceil_div<int64_t>(problem.k, std::max(choice.loop.tile[2], 1));
   WorkSplit split{problem.group_sizes ? GemmWork::Groups : GemmWork::Tiles, tiles, tiles};
@@ -179,9 +197,15 @@ WorkSplit split_work(const GemmProblem& problem, const GemmChoice& choice, int c
     const int64_t slices = ceil_div(steps, share);
     split = {GemmWork::SplitK, tiles, 0, share * slices, share, tiles * slices};
   } else if (const int64_t rest = tiles % compute_units; choice.stream_k && rest > 0) {
-    split = {GemmWork::StreamK, tiles, tiles - rest, steps, ceil_div<int64_t>(rest * steps, compute_units), compute_units};
+    split = {GemmWork::StreamK,
+             tiles,
+             tiles - rest,
+             steps,
+             ceil_div<int64_t>(rest * steps, compute_units),
+             compute_units};
   }
-  if (split.runs > INT32_MAX / 2 / split.share) fail("it has too many tiles to split K as well. Use split_k=1.");
+  if (split.runs > INT32_MAX / 2 / split.share)
+    fail("it has too many tiles to split K as well. Use split_k=1.");
   return split;
 }
 

@@ -38,7 +38,8 @@ struct GemmProblem {
   GemmForm form(DType compute) const;
 };
 
-// The type that a target multiplies a problem in. Both operands' values are exact in it, but for TF32.
+// The type that a target multiplies a problem in. Both operands' values are exact in it, but for
+// TF32.
 DType compute_type(const GemmProblem& problem, const Target& target);
 // Whether the atom applies its scales.
 bool uses_micro_scales(const GemmProblem& problem, const Target& target);
@@ -61,9 +62,11 @@ inline constexpr int kMaxSplitK = 1024;
 // The rest is for normalized problems.
 
 // How an operand is copied before the main loop reads it, if it is.
-std::optional<Repacking> repacking_for(const GemmProblem& problem, int side, const GemmChoice& choice, const Target& target);
+std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
+                                       const GemmChoice& choice, const Target& target);
 // The problem once that is done.
-void use_repacked(GemmProblem& problem, int side, const Repacking& repacking, const tile::MatrixArgument& copy);
+void use_repacked(GemmProblem& problem, int side, const Repacking& repacking,
+                  const tile::MatrixArgument& copy);
 
 // The workgroups that would each take one tile. For groups, the most that there can be.
 int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config);

@@ -14,9 +14,14 @@ struct RepackSpec {
 };
 
 std::vector<Setting> settings_of(RepackSpec& spec) {
-  return {{"dtype", spec.from.dtype}, {"from", spec.from.memory}, {"packed", spec.from.packed},
-          {"out_dtype", spec.to.dtype}, {"to", spec.to.memory}, {"out_packed", spec.to.packed},
-          block_setting("scale", spec.scale), block_setting("zero", spec.zero)};
+  return {{"dtype", spec.from.dtype},
+          {"from", spec.from.memory},
+          {"packed", spec.from.packed},
+          {"out_dtype", spec.to.dtype},
+          {"to", spec.to.memory},
+          {"out_packed", spec.to.packed},
+          block_setting("scale", spec.scale),
+          block_setting("zero", spec.zero)};
 }
 
 namespace {
@@ -37,11 +42,14 @@ void check(const RepackSpec& spec) {
   const GemmMatrix& to = spec.to;
   for (const GemmMatrix* matrix : {&from, &to}) {
     check_form("a matrix", matrix->memory, matrix->dtype);
-    if (matrix->packed && bits(matrix->dtype) != 4) fail("only 4-bit elements are packed, not {}.", name(matrix->dtype));
+    if (matrix->packed && bits(matrix->dtype) != 4)
+      fail("only 4-bit elements are packed, not {}.", name(matrix->dtype));
   }
   const bool converts = is_narrow(from.dtype) && (is_half(to.dtype) || is_fp8(to.dtype));
-  const bool copies = from.dtype == to.dtype && (to.packed || !from.packed) && !spec.scale && !spec.zero;
-  if (!(from.dtype == to.dtype ? copies : converts) || bytes(from.dtype) > 4 || from.dtype == DType::I1)
+  const bool copies =
+      from.dtype == to.dtype && (to.packed || !from.packed) && !spec.scale && !spec.zero;
+  if (!(from.dtype == to.dtype ? copies : converts) || bytes(from.dtype) > 4 ||
+      from.dtype == DType::I1)
     fail("gemm_repack cannot make {} of {}.", name(to.dtype), name(from.dtype));
   if (spec.scale) check_blocks(*spec.scale, kScaleB);
   if (spec.zero) check_blocks(*spec.zero, kZeroB);
@@ -70,31 +78,38 @@ ir::KernelDef build_repack(std::string_view text, const Target& target) {
   const Team team(b, kThreads);
   const Layout layout = layout_of(spec.from);
   const Shape shape = layout.shape();
-  const Point counts = {ir::ceil_div(to.first.extents[0], shape[0]), ir::ceil_div(to.first.extents[1] * spec.to.per_unit(), shape[1])};
+  const Point counts = {ir::ceil_div(to.first.extents[0], shape[0]),
+                        ir::ceil_div(to.first.extents[1] * spec.to.per_unit(), shape[1])};
   const Value per_matrix = counts[0] * counts[1];
-  b.loop(b.op(Opcode::BlockIdX), per_matrix * p.batches, b.op(Opcode::GridDimX), {}, [&](Value index) {
-    const auto located = p.locate(index, per_matrix);
-    const Batch& batch = located.first;
-    const Point place = divide(located.second, counts[1]);
-    const Point at = {place[0] * shape[0], place[1] * shape[1]};
-    const auto window = [&](const BatchedView& view, const GemmMatrix& matrix) {
-      return view.at(batch).window({at[0], at[1] / matrix.per_unit()}, {shape[0], shape[1] / matrix.per_unit()});
-    };
-    const auto blocks = [&](const BlockForm& form, BlockIndex kind) {
-      const BlockView view{form, p.blocks[kind].at(batch)};
-      return view.values(view.fetch(team, layout, 0, at[0], at[1] + team.origin(layout)[1])).rearranged(layout.collapsed(1), 1);
-    };
-    Tile x = load(team, window(from, spec.from), spec.from.packed ? packed_layout(layout) : layout);
-    if (spec.from.dtype != spec.to.dtype) {
-      const Tile zeros = spec.zero ? blocks(*spec.zero, kZeroB) : Tile();
-      x = decoded(x, spec.from, layout, DType::F32, spec.zero ? &zeros : nullptr);
-      if (spec.scale) x = map(x, blocks(*spec.scale, kScaleB), [](Value y, Value scale) { return y * scale; });
-      x = convert(x, spec.to.dtype);
-    } else if (spec.to.packed && !spec.from.packed) {
-      x = in_pairs(x);
-    }
-    store(team, window(to, spec.to), x);
-  });
+  b.loop(
+      b.op(Opcode::BlockIdX), per_matrix * p.batches, b.op(Opcode::GridDimX), {}, [&](Value index) {
+        const auto located = p.locate(index, per_matrix);
+        const Batch& batch = located.first;
+        const Point place = divide(located.second, counts[1]);
+        const Point at = {place[0] * shape[0], place[1] * shape[1]};
+        const auto window = [&](const BatchedView& view, const GemmMatrix& matrix) {
+          return view.at(batch).window({at[0], at[1] / matrix.per_unit()},
+                                       {shape[0], shape[1] / matrix.per_unit()});
+        };
+        const auto blocks = [&](const BlockForm& form, BlockIndex kind) {
+          const BlockView view{form, p.blocks[kind].at(batch)};
+          return view.values(view.fetch(team, layout, 0, at[0], at[1] + team.origin(layout)[1]))
+              .rearranged(layout.collapsed(1), 1);
+        };
+        Tile x =
+            load(team, window(from, spec.from), spec.from.packed ? packed_layout(layout) : layout);
+        if (spec.from.dtype != spec.to.dtype) {
+          const Tile zeros = spec.zero ? blocks(*spec.zero, kZeroB) : Tile();
+          x = decoded(x, spec.from, layout, DType::F32, spec.zero ? &zeros : nullptr);
+          if (spec.scale)
+            x = map(x, blocks(*spec.scale, kScaleB),
+                    [](Value y, Value scale) { return y * scale; });
+          x = convert(x, spec.to.dtype);
+        } else if (spec.to.packed && !spec.from.packed) {
+          x = in_pairs(x);
+        }
+        store(team, window(to, spec.to), x);
+      });
   return std::move(b).finish();
 }
 
@@ -108,7 +123,9 @@ const Family& gemm_repack_family() {
 std::array<int64_t, 2> Repacking::distinct_batches() const {
   std::array<int64_t, 2> counts = batches;
   for (const int axis : {0, 1}) {
-    const auto varies = [&](const std::optional<BlockArgument>& blocks) { return blocks && blocks->matrix.batch_strides[axis] != 0; };
+    const auto varies = [&](const std::optional<BlockArgument>& blocks) {
+      return blocks && blocks->matrix.batch_strides[axis] != 0;
+    };
     if (from.batch_strides[axis] == 0 && !varies(scale) && !varies(zero)) counts[axis] = 1;
   }
   return counts;
@@ -119,26 +136,40 @@ MatrixArgument Repacking::result() const {
   const int64_t pitch = round_up<int64_t>(columns, kRowBytes / bytes(dtype));
   const auto [outer, inner] = distinct_batches();
   const int64_t size = TensorArg::dense(dtype, {outer, inner, from.shape[0], pitch}).strides[1];
-  return {0, dtype, {from.shape[0], columns}, {pitch, 1}, {outer > 1 ? inner * size : 0, inner > 1 ? size : 0}};
+  return {0,
+          dtype,
+          {from.shape[0], columns},
+          {pitch, 1},
+          {outer > 1 ? inner * size : 0, inner > 1 ? size : 0}};
 }
 
 MatrixArgument add_repacking(Planner& planner, const Repacking& job) {
   MatrixArgument to = job.result();
   const auto [outer, inner] = job.distinct_batches();
   to.address = planner.workspace(to.dtype, {outer, inner, to.shape[0], to.strides[0]}).address;
-  RepackSpec spec{{job.from.dtype, job.from.form(), job.from_packed}, {to.dtype, to.form(), job.packed}};
+  RepackSpec spec{{job.from.dtype, job.from.form(), job.from_packed},
+                  {to.dtype, to.form(), job.packed}};
   if (job.scale) spec.scale = job.scale->form();
   if (job.zero) spec.zero = job.zero->form();
   const Shape shape = layout_of(spec.from).shape();
-  const int64_t tiles = ceil_div<int64_t>(to.shape[0], shape[0]) * ceil_div<int64_t>(to.shape[1] * spec.to.per_unit(), shape[1]) * outer * inner;
+  const int64_t tiles = ceil_div<int64_t>(to.shape[0], shape[0]) *
+                        ceil_div<int64_t>(to.shape[1] * spec.to.per_unit(), shape[1]) * outer *
+                        inner;
   if (tiles > INT32_MAX / 2) fail("an operand is too large to be repacked. Split the batch.");
 
-  LaunchPlan launch{{static_cast<uint32_t>(std::min(tiles, int64_t{64} * planner.machine.compute_units))}, {kThreads}};
-  for (const int64_t count : {outer * inner, inner}) launch.arguments.emplace_back(Scalar::of(static_cast<int32_t>(count)));
-  for (const MatrixArgument& matrix : {job.from, to}) add_matrix(launch, matrix, {true, true}, true);
+  LaunchPlan launch{
+      {static_cast<uint32_t>(std::min(tiles, int64_t{64} * planner.machine.compute_units))},
+      {kThreads}};
+  for (const int64_t count : {outer * inner, inner})
+    launch.arguments.emplace_back(Scalar::of(static_cast<int32_t>(count)));
+  for (const MatrixArgument& matrix : {job.from, to})
+    add_matrix(launch, matrix, {true, true}, true);
   for (const auto& blocks : {job.scale, job.zero})
     if (blocks) add_matrix(launch, blocks->matrix, {true, true}, true);
-  planner.add({.family = &gemm_repack_family(), .spec = spec_text(spec), .launch = std::move(launch), .auxiliary = true});
+  planner.add({.family = &gemm_repack_family(),
+               .spec = spec_text(spec),
+               .launch = std::move(launch),
+               .auxiliary = true});
   return to;
 }
 

@@ -18,11 +18,13 @@ void check_packed(const GemmSpec& spec) {
   plain.batched = form.batched;
   plain.work = form.work == GemmWork::SplitK ? form.work : GemmWork::Tiles;
   plain.arguments = form.arguments;
-  if (form != plain || form.a.packed || form.b.packed) fail("rocKE's arguments are for a plain product.");
+  if (form != plain || form.a.packed || form.b.packed)
+    fail("rocKE's arguments are for a plain product.");
   if (spec.config.pipeline.engine == CopyEngine::Tma || spec.config.store == StorePath::Tma)
     fail("rocKE's arguments have no tensor maps, which TMA needs.");
   if (form.work == GemmWork::SplitK && (form.batched || form.c.dtype != form.sum_type()))
-    fail("split_k takes the grid's third axis, so it cannot be batched, and adds into a C of {}.", name(form.sum_type()));
+    fail("split_k takes the grid's third axis, so it cannot be batched, and adds into a C of {}.",
+         name(form.sum_type()));
   if (form.arguments == GemmArguments::Preshuffled && form.b.memory.inner != 1)
     fail("preshuffle_b needs a column-major B.");
 }
@@ -33,7 +35,8 @@ void check_fields(const GemmSpec& spec) {
   check_epilogue(form);
   if (!form.multiplies()) fail("work=finish belongs to the family gemm_finish.");
   if (form.work == GemmWork::Groups && !form.batched) fail("groups need batched=yes.");
-  if (form.has_partials() && spec.config.pipeline.cluster != 1) fail("split_k and stream_k need cluster=1.");
+  if (form.has_partials() && spec.config.pipeline.cluster != 1)
+    fail("split_k and stream_k need cluster=1.");
   if (form.arguments != GemmArguments::Strided) check_packed(spec);
 }
 
@@ -41,8 +44,9 @@ void check_fields(const GemmSpec& spec) {
 Setting input_setting(std::string_view key, std::optional<GemmInput>& input) {
   const auto show = [key, &input]() -> std::string {
     if (!input) return "none";
-    return format("{}:{}:{}{}", name(input->matrix.dtype), Setting(key, input->matrix.memory).show(),
-                  input->varies[0] ? "m" : "", input->varies[1] ? "n" : "");
+    return format("{}:{}:{}{}", name(input->matrix.dtype),
+                  Setting(key, input->matrix.memory).show(), input->varies[0] ? "m" : "",
+                  input->varies[1] ? "n" : "");
   };
   const auto read = [key, &input](std::string_view text) {
     input.reset();
@@ -58,12 +62,15 @@ Setting input_setting(std::string_view key, std::optional<GemmInput>& input) {
 
 // Settings ignore case and end at a space, so free text is written as the digits of its bytes.
 Setting hex_setting(std::string_view key, std::string& text) {
-  const auto show = [&text] { return join(text, "", [](char c) { return format("{:02x}", static_cast<uint8_t>(c)); }); };
+  const auto show = [&text] {
+    return join(text, "", [](char c) { return format("{:02x}", static_cast<uint8_t>(c)); });
+  };
   const auto read = [key, &text](std::string_view digits) {
     text.clear();
     for (; !digits.empty(); digits.remove_prefix(2)) {
       uint8_t byte = 0;
-      if (digits.size() < 2 || std::from_chars(&digits[0], &digits[1] + 1, byte, 16).ptr != &digits[1] + 1)
+      if (digits.size() < 2 ||
+          std::from_chars(&digits[0], &digits[1] + 1, byte, 16).ptr != &digits[1] + 1)
         fail("{} must be pairs of hexadecimal digits.", key);
       text += static_cast<char>(byte);
     }
@@ -74,7 +81,8 @@ Setting hex_setting(std::string_view key, std::string& text) {
 }  // namespace
 
 int GemmForm::operands() const {
-  return static_cast<int>(std::count_if(inputs.begin() + kFirstOperand, inputs.end(), [](const auto& input) { return input.has_value(); }));
+  return static_cast<int>(std::count_if(inputs.begin() + kFirstOperand, inputs.end(),
+                                        [](const auto& input) { return input.has_value(); }));
 }
 
 DType GemmForm::sum_type() const {
@@ -86,10 +94,12 @@ void check_epilogue(const GemmForm& form) {
   const auto is_real = [](DType type) { return is_half(type) || type == DType::F32; };
   const DType out = form.c.dtype;
   if (!is_real(out) && !is_fp8(out) && out != DType::I8 && out != DType::I32)
-    fail<TypeError>("the result must be float16, bfloat16, float32, an 8-bit float, int8 or int32, not {}.", numpy_name(out));
+    fail<TypeError>(
+        "the result must be float16, bfloat16, float32, an 8-bit float, int8 or int32, not {}.",
+        numpy_name(out));
   check_form("c", form.c.memory, out);
-  bool exact = form.sum_type() == DType::I32 && !form.alpha && !form.beta && !form.divisor && !form.gated &&
-               form.function.empty() && form.activation <= Activation::Relu;
+  bool exact = form.sum_type() == DType::I32 && !form.alpha && !form.beta && !form.divisor &&
+               !form.gated && form.function.empty() && form.activation <= Activation::Relu;
   for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB}) {
     if (const std::optional<BlockForm>& blocks = form.blocks[kind]) check_blocks(*blocks, kind);
     exact &= !form.blocks[kind];
@@ -99,27 +109,36 @@ void check_epilogue(const GemmForm& form) {
     if (!input) continue;
     const DType type = input->matrix.dtype;
     if (!is_real(type) && type != DType::I32)
-      fail<TypeError>("{} must be float16, bfloat16, float32 or int32, not {}.", kInputNames[i], numpy_name(type));
+      fail<TypeError>("{} must be float16, bfloat16, float32 or int32, not {}.", kInputNames[i],
+                      numpy_name(type));
     check_form(kInputNames[i], input->matrix.memory, type);
-    if (i >= kFirstOperand + form.operands()) fail("{} is given, but not every operand before it.", kInputNames[i]);
+    if (i >= kFirstOperand + form.operands())
+      fail("{} is given, but not every operand before it.", kInputNames[i]);
     exact &= type == DType::I32 && i <= kResidual;
   }
   if (out == DType::I32 && !exact)
-    fail<TypeError>("an int32 result is an exact sum of int8 products, and takes only an int32 bias, relu and an int32 residual. Give a float out_dtype.");
-  if (form.gated && form.beta) fail("beta does not go with a gated activation, which halves the columns. Use residual=.");
-  if (form.function.empty() && form.operands() > 0) fail("operands are arguments of an epilogue, and there is none.");
+    fail<TypeError>(
+        "an int32 result is an exact sum of int8 products, and takes only an int32 bias, relu and "
+        "an int32 residual. Give a float out_dtype.");
+  if (form.gated && form.beta)
+    fail("beta does not go with a gated activation, which halves the columns. Use residual=.");
+  if (form.function.empty() && form.operands() > 0)
+    fail("operands are arguments of an epilogue, and there is none.");
   if (!form.function.empty()) static_cast<void>(ElementFunction(form.function, form.operands()));
 }
 
 std::vector<Setting> settings_of(GemmSpec& spec) {
   GemmForm& form = spec.form;
   const auto own_type = [&form](std::string_view key, DType& type) {
-    return Setting(key, [&] { return std::string(type == form.compute ? "same" : name(type)); },
-                   [&](std::string_view text) { type = text == "same" ? form.compute : parse_dtype(text); });
+    return Setting(
+        key, [&] { return std::string(type == form.compute ? "same" : name(type)); },
+        [&](std::string_view text) { type = text == "same" ? form.compute : parse_dtype(text); });
   };
   std::vector<Setting> settings = {
       {"dtype", [&form] { return std::string(name(form.compute)); },
-       [&form](std::string_view text) { form.a.dtype = form.b.dtype = form.compute = parse_dtype(text); }},
+       [&form](std::string_view text) {
+         form.a.dtype = form.b.dtype = form.compute = parse_dtype(text);
+       }},
       own_type("a_dtype", form.a.dtype),
       own_type("b_dtype", form.b.dtype),
       {"out_dtype", form.c.dtype},
@@ -139,8 +158,10 @@ std::vector<Setting> settings_of(GemmSpec& spec) {
       {"work", form.work, {"tiles", "groups", "split_k", "stream_k", "finish"}},
       {"arguments", form.arguments, {"strided", "packed", "preshuffled"}},
   };
-  for (size_t i = 0; i < kBlockKinds; ++i) settings.push_back(block_setting(kBlockNames[i], form.blocks[i]));
-  for (size_t i = 0; i < kInputKinds; ++i) settings.push_back(input_setting(kInputNames[i], form.inputs[i]));
+  for (size_t i = 0; i < kBlockKinds; ++i)
+    settings.push_back(block_setting(kBlockNames[i], form.blocks[i]));
+  for (size_t i = 0; i < kInputKinds; ++i)
+    settings.push_back(input_setting(kInputNames[i], form.inputs[i]));
   for (Setting& setting : settings_of(spec.config)) settings.push_back(std::move(setting));
   settings.push_back(hex_setting("epilogue", form.function));
   return settings;
@@ -154,14 +175,18 @@ std::string kernel_name(const GemmSpec& spec) {
   std::string types(name(form.a.dtype));
   if (form.b.dtype != form.a.dtype) types += format("_{}", name(form.b.dtype));
   // As in rocKE's layouts: R for row-major and C for column-major, of a, of b as K x N, and of c.
-  return format("{}gemm_{}_{}_{}{}{}_{}", std::array{"", "grouped_", "split_", "stream_"}[static_cast<size_t>(form.work)], types, name(form.c.dtype),
-                "cr"[form.a.memory.inner], "rc"[form.b.memory.inner], "cr"[form.c.memory.inner], tile);
+  return format("{}gemm_{}_{}_{}{}{}_{}",
+                std::array{"", "grouped_", "split_", "stream_"}[static_cast<size_t>(form.work)],
+                types, name(form.c.dtype), "cr"[form.a.memory.inner], "rc"[form.b.memory.inner],
+                "cr"[form.c.memory.inner], tile);
 }
 
 GemmPlan plan_gemm(const GemmSpec& spec, const Target& target) {
   const GemmForm& form = spec.form;
   const auto refuse = [&](const std::exception& error) {
-    return format("gemm spec {} on {}: {}", in_quotes(spec.name.empty() ? to_string(spec.config) : spec.name), target.name, error.what());
+    return format("gemm spec {} on {}: {}",
+                  in_quotes(spec.name.empty() ? to_string(spec.config) : spec.name), target.name,
+                  error.what());
   };
   try {
     check_fields(spec);

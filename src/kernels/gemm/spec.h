@@ -14,10 +14,17 @@
 namespace rocke {
 
 // The tensors that are read beside the result, an element at a time.
-enum InputIndex : uint8_t { kBias, kResidual, kScaleOut, kFirstOperand, kInputKinds = kFirstOperand + 4 };
+enum InputIndex : uint8_t {
+  kBias,
+  kResidual,
+  kScaleOut,
+  kFirstOperand,
+  kInputKinds = kFirstOperand + 4
+};
 inline constexpr std::array<std::string_view, kInputKinds> kInputNames = {
     "bias", "residual", "scale_out", "operand0", "operand1", "operand2", "operand3"};
-inline constexpr std::array<std::string_view, kBlockKinds> kBlockNames = {"scale_a", "scale_b", "zero_b"};
+inline constexpr std::array<std::string_view, kBlockKinds> kBlockNames = {"scale_a", "scale_b",
+                                                                          "zero_b"};
 
 struct GemmInput {
   GemmMatrix matrix;
@@ -63,7 +70,9 @@ struct GemmForm {
   bool writes_c() const { return work != GemmWork::SplitK || arguments != GemmArguments::Strided; }
   bool has_partials() const { return work >= GemmWork::SplitK; }
   // Whether the main loop applies these blocks. If not, the epilogue does.
-  bool in_loop(int kind) const { return blocks[kind] && (kind == kZeroB || blocks[kind]->varies_along_k()); }
+  bool in_loop(int kind) const {
+    return blocks[kind] && (kind == kZeroB || blocks[kind]->varies_along_k());
+  }
   DType sum_type() const;
 
   bool operator==(const GemmForm&) const = default;

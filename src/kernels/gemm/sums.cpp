@@ -24,7 +24,9 @@ Value in_word(Value x) {
 Sums::Sums(const Team& team, const Mma& mma, const MainLoopPlan& plan)
     : team_(team), mma_(mma), plan_(plan), held_(plan.streams.size()) {
   Tile zeros = mma.zeros();
-  if (plan.promotes) zeros = map(zeros, [&](Value x) { return team.builder().zero(x.type().with_element(DType::F32)); });
+  if (plan.promotes)
+    zeros =
+        map(zeros, [&](Value x) { return team.builder().zero(x.type().with_element(DType::F32)); });
   sums_.resize(static_cast<size_t>(plan.parts) * plan.products, zeros);
 }
 
@@ -145,7 +147,8 @@ Sums::Blocks Sums::dealt(const MainLoopJob& job, Blocks blocks, Value step) cons
   return blocks;
 }
 
-Tile Sums::block_at(const MainLoopJob& job, const Blocks& blocks, BlockIndex kind, int span, int index) const {
+Tile Sums::block_at(const MainLoopJob& job, const Blocks& blocks, BlockIndex kind, int span,
+                    int index) const {
   return job.blocks[kind].value_or(BlockView()).values(blocks[kind][span * pieces(kind) + index]);
 }
 
@@ -171,10 +174,12 @@ Operand Sums::operand(int side, int index, int span, const Tile* zeros) const {
   if (native && plan_.span == plan_.config.tile[2]) return whole;
   const Layout elements = (side == 0 ? mma_.a() : mma_.b()).value_or(Layout());
   // Conversion works on neighbours along k, which mma.sync's a holds apart.
-  const Layout runs = native ? elements : elements.with_runs_first(1, elements.run_length(1, kChunkBytes));
+  const Layout runs =
+      native ? elements : elements.with_runs_first(1, elements.run_length(1, kChunkBytes));
   const Layout units = matrix.packed ? packed_layout(runs) : runs;
-  const Tile stored = shared ? load(team_, *shared, units, origin)
-                             : std::get<Tile>(whole).rearranged(units, units.run_length(1, 4), origin);
+  const Tile stored = shared
+                          ? load(team_, *shared, units, origin)
+                          : std::get<Tile>(whole).rearranged(units, units.run_length(1, 4), origin);
   return native ? stored : decoded(stored, matrix, runs, mma_.atom().input, zeros);
 }
 
@@ -201,7 +206,8 @@ void Sums::multiply(const MainLoopJob& job, const Blocks& blocks, int part) {
   }
 }
 
-Tile Sums::column_scales(const MainLoopJob& job, const Blocks& blocks, int span, int product) const {
+Tile Sums::column_scales(const MainLoopJob& job, const Blocks& blocks, int span,
+                         int product) const {
   if (plan_.products == plan_.form.halves()) return block_at(job, blocks, kScaleB, span, product);
   std::vector<Tile> halves;
   for (const int half : {0, 1})
@@ -221,7 +227,8 @@ void Sums::promote(Tile& sums, const Tile& product, const std::vector<Tile>& sca
   });
   sums = added.rearranged(sums.layout(), sums.width());
   // Left to sink below the next product, these additions would need a second set of registers.
-  if (mma_.atom().asynchronous) sums = map(sums, [&](Value x) { return team_.builder().op(Opcode::WgmmaResult, {x}); });
+  if (mma_.atom().asynchronous)
+    sums = map(sums, [&](Value x) { return team_.builder().op(Opcode::WgmmaResult, {x}); });
 }
 
 void Sums::multiply_micro(int part) {

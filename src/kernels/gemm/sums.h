@@ -24,13 +24,16 @@ class Sums {
   Blocks fetch(const MainLoopJob& job, ir::Value step) const;
   Blocks copied(Blocks blocks) const;
   Blocks dealt(const MainLoopJob& job, Blocks blocks, ir::Value step) const;
-  tile::Tile block_at(const MainLoopJob& job, const Blocks& blocks, BlockIndex kind, int span, int index) const;
+  tile::Tile block_at(const MainLoopJob& job, const Blocks& blocks, BlockIndex kind, int span,
+                      int index) const;
   const tile::Operand& held(int side, int index, bool micro = false) const;
   tile::Operand operand(int side, int index, int span, const tile::Tile* zeros) const;
   void multiply(const MainLoopJob& job, const Blocks& blocks, int part);
   void multiply_micro(int part);
-  tile::Tile column_scales(const MainLoopJob& job, const Blocks& blocks, int span, int product) const;
-  void promote(tile::Tile& sums, const tile::Tile& product, const std::vector<tile::Tile>& scales) const;
+  tile::Tile column_scales(const MainLoopJob& job, const Blocks& blocks, int span,
+                           int product) const;
+  void promote(tile::Tile& sums, const tile::Tile& product,
+               const std::vector<tile::Tile>& scales) const;
 
   int rows(int side) const { return plan_.streams[side].shape[0]; }
   int pieces(BlockIndex kind) const { return kind == kScaleA ? plan_.parts : plan_.form.halves(); }

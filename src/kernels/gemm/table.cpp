@@ -29,14 +29,18 @@ class Table {
   std::string atom(int m, int n) const {
     int k = 0;
     for (const Atom* each : atoms_of(target_))
-      if (each->input == kind_.compute && each->m == m && each->n == n && kind_.grain % each->k == 0) k = std::max(k, each->k);
+      if (each->input == kind_.compute && each->m == m && each->n == n &&
+          kind_.grain % each->k == 0)
+        k = std::max(k, each->k);
     return format("atom={}x{}x{}", m, n, k);
   }
 
   // A tile is `row_bytes` deep, so each type moves the same bytes in a step.
-  void add(double efficiency, int m, int n, int row_bytes, std::string_view more, bool tight = false) {
+  void add(double efficiency, int m, int n, int row_bytes, std::string_view more,
+           bool tight = false) {
     const int size = kind_.micro && kind_.operand_bits == 4 ? 4 : 8 * bytes(kind_.compute);
-    const std::string text = format("band=8 dies={} tile={}x{}x{} {} {}", target_.dies, m, n, row_bytes * 8 / size, common_, more);
+    const std::string text = format("band=8 dies={} tile={}x{}x{} {} {}", target_.dies, m, n,
+                                    row_bytes * 8 / size, common_, more);
     rows.push_back({parse_spec<GemmConfig>(text), efficiency, tight, converting_});
   }
 
@@ -101,7 +105,8 @@ class Table {
     const int columns = m == 8 || n > 32 ? 16 : 8;  // of a wave
     add(efficiency, m, n, row_bytes,
         format("waves=1x{} {} stages={} store=direct", n == 128 ? 4 : n / columns,
-               m == 8 ? "atom=8x16x16" : atom(16, 8), std::max((144 << 10) / ((m + n) * row_bytes), 4)));
+               m == 8 ? "atom=8x16x16" : atom(16, 8),
+               std::max((144 << 10) / ((m + n) * row_bytes), 4)));
   }
 
   // A narrow b is the instruction's operand of 16 rows, whose registers are not read in order.
@@ -160,7 +165,8 @@ class Table {
 
 std::shared_ptr<const std::vector<GemmRow>> gemm_rows(const GemmKind& kind, const Target& target) {
   static Memo<std::vector<GemmRow>> tables;
-  const std::string key = format("{} {} {} {} {}", name(kind.compute), kind.grain, kind.operand_bits, kind.micro, kind.promotes);
+  const std::string key = format("{} {} {} {} {}", name(kind.compute), kind.grain,
+                                 kind.operand_bits, kind.micro, kind.promotes);
   return tables.get(key, target, [&] { return Table(kind, target).rows; });
 }
 

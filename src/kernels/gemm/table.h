@@ -10,10 +10,10 @@ namespace rocke {
 // What decides which loops can run a problem.
 struct GemmKind {
   DType compute = DType::F16;
-  int grain = 128;       // no scale changes within this many k
-  int operand_bits = 0;  // of the narrower operand, where it is less than the atom's own
-  bool micro = false;    // the atom applies the scales
-  bool promotes = false; // see MainLoopPlan
+  int grain = 128;        // no scale changes within this many k
+  int operand_bits = 0;   // of the narrower operand, where it is less than the atom's own
+  bool micro = false;     // the atom applies the scales
+  bool promotes = false;  // see MainLoopPlan
 };
 
 struct GemmRow {

@@ -79,7 +79,8 @@ ir::KernelDef build_tf32_probe(std::string_view text, const Target& target) {
   b.loop(b.integer(0), k, b.integer(kProbeDepth), sums.carried(), [&](Value first) {
     const auto operand = [&](const GlobalView& view, Value row, const Layout& layout) {
       const Tile x = load(team, view.window({row, first}, layout.shape()), layout);
-      return map(x, [&](Value each) { return convert(prepared(each, spec.preparation), atom.input); });
+      return map(x,
+                 [&](Value each) { return convert(prepared(each, spec.preparation), atom.input); });
     };
     const Tile rows = operand(left, at[0], mma.a_in_registers());
     sums = mma(rows, operand(right, at[1], mma.b().value_or(Layout())), sums);
@@ -150,13 +151,15 @@ const Operation& tf32_probe_operation() {
       .ports = {{"a"}, {"b"}, {"out", Port::Role::Output}},
       .options = {{"side", OptionKind::Integer}, {"preparation", OptionKind::Text}},
       .check = check_tf32_probe,
-      .candidates = [](const Call& call, const Machine&) {
-        return std::vector<Candidate>{{spec_text(probe_spec_of(call), 2), 1e-6}};
-      },
+      .candidates =
+          [](const Call& call, const Machine&) {
+            return std::vector<Candidate>{{spec_text(probe_spec_of(call), 2), 1e-6}};
+          },
       .plan = plan_tf32_probe,
-      .flops = [](const Call& call) {
-        return 2 * static_cast<double>(call["out"].elements() * call["a"].size(1));
-      },
+      .flops =
+          [](const Call& call) {
+            return 2 * static_cast<double>(call["out"].elements() * call["a"].size(1));
+          },
       .samples = {"a=f32[16,8] b=f32[8,16] preparation=rne"},
   };
   return op;

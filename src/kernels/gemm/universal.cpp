@@ -51,9 +51,11 @@ GemmForm form_of(const UniversalGemm& spec) {
                 matrix(spec.dtype_c, layout[2] == 'r')};
   form.compute = form.a.dtype;
   if (!are_akin(form.a.dtype, form.b.dtype))
-    fail("dtype_a and dtype_b are {} and {}, which no atom multiplies.", name(form.a.dtype), name(form.b.dtype));
+    fail("dtype_a and dtype_b are {} and {}, which no atom multiplies.", name(form.a.dtype),
+         name(form.b.dtype));
   if (parse_dtype(spec.dtype_acc) != form.sum_type())
-    fail("dtype_acc is {}, but sums of {} are {}.", in_quotes(spec.dtype_acc), name(form.compute), name(form.sum_type()));
+    fail("dtype_acc is {}, but sums of {} are {}.", in_quotes(spec.dtype_acc), name(form.compute),
+         name(form.sum_type()));
   form.batched = spec.batched;
   form.arguments = spec.preshuffle_b ? GemmArguments::Preshuffled : GemmArguments::Packed;
   if (spec.split_k > 1) {

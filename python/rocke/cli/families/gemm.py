@@ -91,7 +91,7 @@ class _Product(OpProblem):
             usual = getattr(type(self), name, value)
             if name not in ("m", "n", "k", "dtype", "layout", "config") and value != usual:
                 words.append(name if value is True else f"{name} {value}")
-        return " ".join(words + [self.config] * bool(self.config))
+        return " ".join([*words, self.config or ""]).strip()
 
     @property
     def types(self) -> dict[str, str]:
@@ -259,7 +259,9 @@ def selftest_problems(device: Device) -> Iterator[OpProblem]:
         yield replace(ragged, **_SHORTHANDS[shorthand])
     yield from (replace(ragged, dtype=dtype) for dtype in ("f32", "i8"))
     for dtype, scales in zip(_FP8, ("block", "tensor", "block", "row")):
-        yield replace(ragged, dtype=dtype, scales=scales, out_dtype=dtype if scales == "row" else None)
+        yield replace(
+            ragged, dtype=dtype, scales=scales, out_dtype=dtype if scales == "row" else None
+        )
     yield GroupedGemm(200, 72, 96, "bf16", bias=True, groups=5)
     yield Contract("akbl,lck->cab", (5, 8, 7, 6), (6, 24, 8))
     for side, preparation in product((16, 32), _PREPARATIONS * (device.arch in _TF32_TARGETS)):

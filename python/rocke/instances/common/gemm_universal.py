@@ -40,7 +40,7 @@ class TileSpec:
 
 @dataclass(frozen=True)
 class TraitSpec:
-    """How the tile is scheduled. Tails are always masked, so the pad_ fields change only the name."""
+    """How the tile is scheduled. Tails are always masked, so pad_ fields change only the name."""
 
     pipeline: str = "compv4"  # mem: one LDS buffer; compv3: with scheduling hints; compv4: two
     scheduler: str = "intrawave"  # or interwave, which is ping-pong
@@ -157,7 +157,8 @@ def _from_native(native: _native.UniversalGemm) -> UniversalGemmSpec:
     def taken(kind: Any) -> dict[str, Any]:
         return {f.name: getattr(native, f.name) for f in fields(kind) if hasattr(native, f.name)}
 
-    trait = taken(TraitSpec) | {"waves_per_eu": native.waves_per_eu or None}
+    trait = taken(TraitSpec)
+    trait["waves_per_eu"] = native.waves_per_eu or None
     tile = TileSpec(*native.tile, *native.warps, *native.warp_tile)
     data = DataSpec(**taken(DataSpec))
     return UniversalGemmSpec(native.name, tile, TraitSpec(**trait), data, native.wave_size)
