@@ -43,12 +43,12 @@ def test_nothing_spills_and_streams_move_16_bytes_at_a_time(arch):
     }
     assert {family for family, _ in specs} >= STREAMING | GATHERING
     for family, spec in sorted(specs):
-        if family.startswith("gemm"):  # its own tests cover it
-            continue
         kernel = rocke.compile_kernel(_native.build_family(family, spec, arch))
         report = rocke.analyze_hsaco(kernel.hsaco)
         used = report.resources
-        assert (used.scratch_bytes, used.vgpr_spills, used.sgpr_spills) == (0, 0, 0), spec
+        assert (used.scratch_bytes, used.vgpr_spills) == (0, 0), spec
+        # The grouped products keep some scalars in the lanes of a VGPR, which takes no memory.
+        assert used.sgpr_spills == 0 or family == "gemm", spec
         if family in STREAMING | GATHERING and "function=clear" not in spec:
             assert wide_accesses(report.isa, "load"), spec
         if family in STREAMING | {"transpose"}:

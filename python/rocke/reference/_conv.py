@@ -38,7 +38,7 @@ class _Windows:
         x = np.pad(x, [(0, 0), *self.padding, (0, 0)], constant_values=value)
         return np.pad(x, [(0, 0), *((0, s) for s in self.stride), (0, 0)], constant_values=beyond)
 
-    def __iter__(self) -> Iterator[tuple[tuple[int, ...], Any]]:
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
         for tap in np.ndindex(*self.taps):
             starts = np.array(tap) * self.dilation
             ends = starts + self.out * self.stride
@@ -51,7 +51,7 @@ def _by_group(matrix: Real, groups: int) -> Real:
     return matrix.reshape(pixels, groups, matrix.shape[-1] // groups).swapaxes(0, 1)
 
 
-def _filters(w: Real, tap: tuple[int, ...], groups: int) -> Real:
+def _filters(w: Real, tap: Any, groups: int) -> Real:
     """One tap as [groups, K / groups, C / groups]."""
     return w[(slice(None), *tap)].reshape(groups, w.shape[0] // groups, w.shape[-1])
 

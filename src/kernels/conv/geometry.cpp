@@ -76,8 +76,9 @@ std::vector<PatchAxis> window_axes(const Call& call, const Extents& input, const
     axes.push_back({out, taps[i], strides[i], dilations[i], padding[i][0]});
     columns *= static_cast<double>(taps[i]);
   }
-  if (columns > tile::kMaxExtent / 2)
-    fail("a window has {} elements; the limit is {}.", columns, tile::kMaxExtent / 2);
+  constexpr int64_t kMostColumns = tile::kMaxExtent / 2;
+  if (columns > kMostColumns)
+    fail("a window has {} elements; the limit is {}.", columns, kMostColumns);
   return axes;
 }
 
