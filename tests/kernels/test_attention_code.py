@@ -18,9 +18,9 @@ LONG = {"batch": 4, "heads": 16, "seqlen": 4096, "dtype": "bf16"}
 @pytest.mark.parametrize(("arch", "use"), [("gfx942", 0.85), ("gfx950", 0.7)])
 def test_the_cdna_loop_has_no_spill_or_bank_conflict_and_keeps_the_matrix_units_busy(arch, use):
     q, k, v = (np.zeros((64, n, 1, 128), BF16) for n in (2048, 1024, 1024))
-    for x in (q, k, v):
-        x[0] = normal(np.random.default_rng(len(x[0])), x.shape[1:], BF16)
-    q[0] /= 2
+    random = np.random.default_rng(0)
+    for x in (q, k, v):  # only the first workgroup runs
+        x[0] = normal(random, x.shape[1:], BF16)
     (run,) = rocke.profile(lambda: rocke.ops.attention(q, k, v, device=f"emu:{arch}"), partial=True)
     assert (run.spills, run.loop.bank_conflicts) == (0, 0)
     assert run.loop.matrix_use > use

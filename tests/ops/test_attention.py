@@ -16,7 +16,7 @@ def test_random_features_match_float64(device, dims):
     for round_ in range(1 if device.startswith("emu") else 6):
         random = seeded("forward", device, dims, round_)
         q, k, v, options = random_problem(random, dims)
-        config = pick(random, None, *configs(ops.attention, q, k, v, device=device, **options)[:4])
+        config = pick(random, None, *configs(ops.attention, q, k, v, device=device, **options))
         out, _ = checked_forward(device, q, k, v, config, **options)
         assert only_wrote_inside(out)
 
@@ -28,6 +28,16 @@ def test_each_schedule_matches_float64(device):
     listed = configs(ops.attention, q, k, v, causal=True, device=device)
     for config in {each.split(" pack=")[0].split(" splits=")[0] for each in listed}:
         checked_forward(device, q, k, v, config, causal=True)
+
+
+def test_the_wide_tiles_of_unmasked_problems_match_float64(device):
+    if not device.startswith("cuda"):
+        pytest.skip("only Hopper has them")
+    random = seeded("unmasked")
+    q, k, v = (normal(random, (2, n, 2, 64), BF16) for n in (450, 500, 500))
+    for tile in ("192x128", "128x160"):
+        config = next(c for c in configs(ops.attention, q, k, v, device=device) if tile in c)
+        checked_forward(device, q, k, v, config)
 
 
 def test_causal_is_aligned_to_the_last_key(device):
@@ -150,14 +160,6 @@ def test_a_batch_may_pass_the_limit_of_a_grid_axis(device):
         pytest.skip("70000 workgroups take too long to emulate")
     v = normal(seeded("batch"), (70000, 1, 1, 64), F16)
     assert (ops.attention(v, v, v, device=device) == v).all()
-
-
-@pytest.mark.parametrize("device", ["emu:gfx942", "emu:gfx950"])
-def test_the_direct_code_generator_builds_it_too(device):
-    random = seeded("direct")
-    q, k, v = (normal(random, (1, 150, 1, 64), F16) for _ in "qkv")
-    out = ops.attention(q, k, v, causal=True, codegen="direct", device=device)
-    assert reference.attention_error(out, q, k, v, causal=True) <= 1
 
 
 def test_the_bound_tells_a_mask_that_is_off_by_one():

@@ -13,10 +13,15 @@ def inputs(random, q, k, v, options):
     return normal(random, out.shape, q.dtype), q, k, v, out.astype(q.dtype), lse.astype(np.float32)
 
 
+def without_sinks(options):
+    return {name: value for name, value in options.items() if name != "sinks"}
+
+
 def check(device, args, options, **more):
     given = {f"d{name}": nans(x.shape, x.dtype) for name, x in zip("qkv", args[1:])}
-    own = {name: value for name, value in options.items() if name != "sinks"}
-    gradients = ops.attention_backward(*args, device=device, **given, **own, **more)
+    gradients = ops.attention_backward(
+        *args, device=device, **given, **without_sinks(options), **more
+    )
     assert reference.attention_backward_error(gradients, *args[:4], **options) <= 1, more
     assert all(map(only_wrote_inside, gradients))
 
@@ -26,12 +31,9 @@ def test_random_features_match_float64(device, dims):
     for round_ in range(1 if device.startswith("emu") else 8):
         random = seeded("backward", device, dims, round_)
         q, k, v, options = random_problem(random, dims)
-        check(
-            device,
-            inputs(random, q, k, v, options),
-            options,
-            deterministic=pick(random, False, False, True),
-        )
+        args = inputs(random, q, k, v, options)
+        listed = configs(ops.attention_backward, *args, device=device, **without_sinks(options))
+        check(device, args, options, config=pick(random, None, pick(random, *listed)))
 
 
 def test_each_schedule_matches_float64(device):

@@ -63,13 +63,8 @@ def test_mixed_batches_match_float64(device, dims, narrow):
                 "v_scale": pick(random, 3, np.float32([2])),
             }
         q = normal(random, (sum(queries), heads, dims[0]), dtype)
-        check(
-            device,
-            q,
-            cache,
-            pick(random, *configs(ops.paged_attention, q, *cache, device=device, **options)[:6]),
-            **options,
-        )
+        listed = configs(ops.paged_attention, q, *cache, device=device, **options)
+        check(device, q, cache, pick(random, listed[0], pick(random, *listed)), **options)
 
 
 def test_any_split_of_many_sequences_gives_the_same(device):

@@ -1,7 +1,9 @@
 """Attention."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from rocke.cli.families._problem import Data, OpProblem, flag
 from rocke.devices import Device
 
 _CACHE_TYPES = ("fp8e4m3", "bf8e5m2", "fp8e4m3fnuz", "bf8e5m2fnuz")
+_STARTS = ("cu_seqlens_q", "cu_seqlens_k")
 _PAGING = ("k_cache", "v_cache", "block_table", "cu_seqlens_q", "seqlens_k")
 
 
@@ -40,10 +43,30 @@ class _Masked(_Heads):
     causal: bool = False
     window: int | None = flag(None, "how many earlier keys a query sees", type=flags.size)
     softcap: float = 0.0
+    alibi: bool = flag(False, "with a slope for each head")
+    bias: bool = flag(False, "with a term for each query and key")
+    sinks: bool = flag(False, "with one more logit for each head")
 
     def options(self) -> dict[str, Any]:
         window = None if self.window is None else (self.window, -1)
         return {"causal": self.causal, "window": window, "softcap": self.softcap}
+
+    def terms(self, data: Data, queries: int, keys: int) -> dict[str, Any]:
+        """The tensors that change the scores, for sequences no longer than this."""
+        terms = {}
+        if self.alibi:
+            slopes = np.geomspace(0.5, 2**-8, self.heads)
+            terms["alibi_slopes"] = data.made((self.heads,), "f32", lambda _: slopes)
+        if self.bias:
+            terms["bias"] = data.normal((queries, keys), self.dtype)
+        if self.sinks:
+            terms["sinks"] = data.normal((self.heads,), "f32")
+        return terms
+
+    def keywords(self, arrays: Arrays, *names: str) -> dict[str, Any]:
+        """For the reference: the options, the terms, and those of `names` that there are."""
+        given = {n: arrays[n] for n in ("alibi_slopes", "bias", "sinks", *names) if n in arrays}
+        return _Masked.options(self) | given
 
 
 @dataclass(frozen=True)
@@ -51,19 +74,35 @@ class Attention(_Masked):
     """Attention's forward pass, on [batch, seq, heads, dim]."""
 
     op = "attention"
+    ragged: bool = flag(False, "cut the batch's tokens into sequences of random lengths")
+    sparsity: float = flag(0.0, "the share of 128x128 blocks that a random mask hides")
 
     def inputs(self, data: Data) -> dict[str, Any]:
         queries = self.seqlen if self.seqlen_q is None else self.seqlen_q
         lengths = {"q": queries, "k": self.seqlen, "v": self.seqlen}
-        return {
-            name: data.normal((self.batch, n, *self.rows(name)), self.dtype)
-            for name, n in lengths.items()
-        }
+        arrays = {}
+        for name, length in lengths.items():
+            tokens = (self.batch * length,) if self.ragged else (self.batch, length)
+            arrays[name] = data.normal((*tokens, *self.rows(name)), self.dtype)
+        longest = [arrays[name].shape[-3] for name in "qk"]
+        if self.ragged:
+            for name, total in zip(_STARTS, longest, strict=True):
+                cut = partial(_random_starts, self.batch, total)
+                arrays[name] = data.made((self.batch + 1,), "i32", cut)
+        if self.sparsity:
+            blocks = [-(-length // 128) for length in longest]
+            arrays["block_mask"] = data.made(
+                blocks, "i1", lambda random: random.random(blocks) >= self.sparsity
+            )
+        return arrays | self.terms(data, *longest)
 
     def error(self, arrays: Arrays) -> float:
-        return reference.attention_error(
-            *(arrays[name] for name in ("out", *"qkv")), **self.options()
-        )
+        keywords = self.keywords(arrays, *"qkv", *_STARTS, "block_mask")
+        return reference.attention_error(arrays["out"], **keywords)
+
+
+def _random_starts(batch: int, total: int, random: np.random.Generator) -> list[int]:
+    return [0, *sorted(random.integers(total + 1, size=max(batch - 1, 0))), total][: batch + 1]
 
 
 @dataclass(frozen=True)
@@ -77,26 +116,22 @@ class AttentionBackward(Attention):
         return super().options() | {"deterministic": self.deterministic}
 
     def inputs(self, data: Data) -> dict[str, Any]:
+        if self.sinks:
+            raise ValueError("attention_backward takes no sinks, since its lse already holds them.")
         arrays = super().inputs(data)
-        options = super().options()
-        batch, queries, heads, _ = arrays["q"].shape
-        shape = (batch, queries, heads, self.rows("v")[1])
-        forward: list[Any] = []
-
-        def exact(index: int) -> Any:
-            forward[:] = forward or reference.attention(**arrays, **options)
-            return forward[index]
-
+        *batch, queries, heads, _ = arrays["q"].shape
+        shape = (*batch, queries, heads, self.rows("v")[1])
+        exact = cache(partial(reference.attention, **arrays, **super().options()))
         return arrays | {
             "dout": data.normal(shape, self.dtype),
-            "out": data.made(shape, self.dtype, lambda _: exact(0)),
-            "lse": data.made((batch, heads, queries), "f32", lambda _: exact(1)),
+            "out": data.made(shape, self.dtype, lambda _: exact()[0]),
+            "lse": data.made((*batch, heads, queries), "f32", lambda _: exact()[1]),
         }
 
     def error(self, arrays: Arrays) -> float:
         gradients = [arrays[name] for name in ("dq", "dk", "dv")]
-        inputs = [arrays[name] for name in ("dout", *"qkv")]
-        return reference.attention_backward_error(gradients, *inputs, **super().options())
+        keywords = self.keywords(arrays, "dout", *"qkv", *_STARTS, "block_mask")
+        return reference.attention_backward_error(gradients, **keywords)
 
 
 @dataclass(frozen=True)
@@ -137,11 +172,12 @@ class PagedAttention(_Masked, _Cached):
     op = "paged_attention"
 
     def inputs(self, data: Data) -> dict[str, Any]:
-        return self.tokens(data, "q")
+        queries = 1 if self.seqlen_q is None else self.seqlen_q
+        return self.tokens(data, "q") | self.terms(data, queries, self.seqlen)
 
     def error(self, arrays: Arrays) -> float:
         inputs = [arrays[name] for name in ("out", "q", *_PAGING)]
-        return reference.paged_attention_error(*inputs, **self.options())
+        return reference.paged_attention_error(*inputs, **self.keywords(arrays))
 
 
 @dataclass(frozen=True)
@@ -157,11 +193,7 @@ class AppendKv(_Cached):
     def inputs(self, data: Data) -> dict[str, Any]:
         arrays = self.tokens(data, "qkv")
         for name in _PAGING[:2]:
-            arrays[name] = data.made(
-                arrays[name].shape,
-                self.cache_dtype or self.dtype,
-                lambda _, x=arrays[name]: np.zeros(x.shape),
-            )  # type: ignore[misc]
+            arrays[name] = data.normal(arrays[name].shape, self.cache_dtype or self.dtype, scale=0)
         shape = (self.seqlen, self.head_dim // 2)
         return arrays | {"cos": data.normal(shape, "f32"), "sin": data.normal(shape, "f32")}
 
@@ -182,22 +214,31 @@ class AppendKv(_Cached):
 PROBLEMS = (Attention, AttentionBackward, PagedAttention, AppendKv)
 
 
+def _each_schedule(problem: OpProblem, device: Device) -> Iterator[OpProblem]:
+    runnable = [c.config for c in problem.plan(device.arch).candidates if not c.obstacle]
+    for config in {re.sub(r" (pack|splits|band)=\w+", "", c): c for c in runnable}.values():
+        yield replace(problem, config=config)
+
+
 def selftest_problems(device: Device) -> Iterator[OpProblem]:
     for kind in (Attention, AttentionBackward):
-        problem = kind(heads=2, kv_heads=1, seqlen=300, dtype="bf16", causal=True)
-        runnable = [c.config for c in problem.plan(device.arch).candidates if not c.obstacle]
-        # One for each tile and schedule.
-        for config in {c.split(" pack=")[0].split(" splits=")[0]: c for c in runnable}.values():
-            yield replace(problem, config=config)
+        small = kind(heads=2, kv_heads=1, seqlen=300, dtype="bf16", causal=True)
+        yield from _each_schedule(small, device)
         yield kind(batch=2, heads=3, seqlen=77, seqlen_q=45, head_dim=40, window=20, softcap=5.0)
         yield kind(heads=1, seqlen=70, head_dim=192, v_head_dim=128)
+        yield replace(small, batch=3, seqlen=70, head_dim=64, ragged=True, alibi=True)
+        yield replace(small, head_dim=64, causal=False, sparsity=0.5, bias=True)
     decode = PagedAttention(batch=3, heads=8, kv_heads=2, seqlen=700, dtype="bf16", causal=True)
     yield from (decode, replace(decode, cache_dtype="fp8e4m3", page_size=5, seqlen_q=3))
+    yield replace(decode, seqlen=100, seqlen_q=70, head_dim=64, bias=True, sinks=True)
     yield replace(decode, kv_heads=1, seqlen=100, head_dim=576, v_head_dim=512)
     yield AppendKv(batch=2, seqlen=40, seqlen_q=5)
     yield AppendKv(batch=2, seqlen=40, cache_dtype="fp8e4m3", interleaved=True)
-    if not device.emulated:  # enough workgroups to fill a GPU several times
-        yield from (
-            kind(batch=8, heads=16, seqlen=640, causal=True)
-            for kind in (Attention, AttentionBackward)
-        )
+    if device.emulated:
+        return
+    # Enough workgroups to fill a GPU several times.
+    for kind in (Attention, AttentionBackward):
+        yield kind(batch=8, heads=16, seqlen=640, causal=True)
+    yield from (Attention(batch=8, heads=16, seqlen=640, head_dim=dim) for dim in (64, 128))
+    for stored in (None, "fp8e4m3"):
+        yield from _each_schedule(replace(decode, seqlen_q=70, cache_dtype=stored), device)
