@@ -36,7 +36,7 @@ def best_configs(run: Run, count: int) -> list[str]:
 
 def product(arch: str, dtype: type, k: int) -> Run:
     a, out = np.zeros((4096, k), dtype), np.empty((4096, 4096), np.float16)
-    return partial(rocke.ops.gemm, a, a.T, out=out, device=f"emu:{arch}")
+    return partial(rocke.ops.gemm, a, a.T, out=out, split_k=1, device=f"emu:{arch}")
 
 
 def gemm(arch: str) -> Cases:

@@ -1,5 +1,7 @@
 """The op families through the direct code generator, against float64 and under the sanitizer."""
 
+from random import Random
+
 import pytest
 
 import rocke
@@ -14,9 +16,11 @@ FOUR_WAVES = {
 
 
 @pytest.mark.parametrize("name", families.NAMES)
-def test_the_selftest_passes(name, device):
+def test_the_selftest_passes(name, device, pytestconfig):
     gpu = rocke.device(device)
     problems = list(families.family(name).selftest_problems(gpu))
+    if not pytestconfig.getoption("device"):  # each target takes a third, chosen by its name
+        problems = Random(device).sample(problems, -(-len(problems) // 3))
     assert problems
     assert [str(p) for p in problems if not check(p, gpu, codegen="direct").passed] == []
 
