@@ -24,10 +24,15 @@ bool fit_another_workgroup(Kernel& kernel) {
   const int least = vector_pressure(lean);
   if (kernel.workgroups_with(least) == now) return false;
   lean.vgpr_budget = kernel.vector_allowance(least);
-  schedule(lean);
-  if (!try_to_allocate(lean, true, false)) return false;
-  kernel = std::move(lean);
-  return true;
+  // Here each register counts, so the scheduler first gives up its usual margin.
+  for (const int spare : {-4, -2, 0}) {
+    Kernel attempt = lean;
+    schedule(attempt, spare);
+    if (!try_to_allocate(attempt, true, false)) continue;
+    kernel = std::move(attempt);
+    return true;
+  }
+  return false;
 }
 
 // Rotation needs more registers, and the scheduler counts them but does not pack them. So each

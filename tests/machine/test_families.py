@@ -38,6 +38,21 @@ def test_four_waves_keep_their_sums_in_agprs_and_the_matrix_unit_busy(arch):
     assert profile.spills == 0 and profile.loop.matrix_use >= 0.97
 
 
+@pytest.mark.parametrize(
+    "problem",
+    [
+        "gemm -m 64 -n 64 -k 128 --dtype fp8",
+        "attention --heads 1 --seqlen 70 --head-dim 64 --causal",
+        "rms_norm -m 3 -n 200",
+    ],
+)
+def test_the_commands_reach_each_covered_family(problem, device, capfd):
+    flags = [*problem.split(), "--codegen", "direct"]
+    assert main(["run", *flags, "--device", device]) == 0
+    assert main(["compile", *flags, "--arch", rocke.device(device).arch, "--emit", "asm"]) == 0
+    assert "\n  s_endpgm" in capfd.readouterr().out  # LLVM indents with tabs
+
+
 def test_the_commands_take_the_code_generator(capfd):
     flags = ["gemm", "-m", "64", "-n", "64", "-k", "64", "--codegen", "direct"]
     assert main(["run", *flags, "--device", "emu:gfx1201"]) == 0

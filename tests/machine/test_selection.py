@@ -163,7 +163,6 @@ def test_integer_ops(device, uniform, count):
                 p.keep(op, a, to=t)
         if t == "i32":
             p.keep("mul_hi", a, b)
-            p.keep("or", p.op("lshr", a, p.const(16)), p.op("and", b, p.const(-0x10000)))
             for divisor in (3, 5, 6, 641, 2**31 + 1, -2):
                 p.keep("udiv", a, p.const(divisor - 2**32 * (divisor >= 2**31)))
             for outer, inner in [("add", "shl"), ("add", "add"), ("or", "shl"), ("or", "and")]:
@@ -287,7 +286,9 @@ def test_ops_across_lanes(device):
     p.keep("opaque", x)
     p.keep("shuffle", x, p.op("and", y, p.const(31)))
     p.keep("read_lane", x, p.const(7))
-    p.keep("ballot", p.op("cmp_lt", x, y, to="i1"), to="i64")
+    less = p.op("cmp_lt", x, y, to="i1")
+    for condition in (less, p.op("xor", less, p.const(-1, "i1"), to="i1")):
+        p.keep("cmp_ne", p.keep("ballot", condition, to="i64"), p.const(0, "i64"), to="i1")
     for op, attribute in [("butterfly", 21), ("permute_quads", 0x4E), ("rotate_rows", 3)]:
         p.keep(op, p.op("add", x, p.const(attribute)), at=[attribute])
     if arch.startswith("gfx1"):

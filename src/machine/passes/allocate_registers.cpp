@@ -6,6 +6,7 @@
 
 #include "machine/passes.h"
 #include "machine/passes/spill.h"
+#include "machine/passes/timing.h"
 #include "machine/text.h"
 #include "support/numbers.h"
 
@@ -119,8 +120,23 @@ class Allocator {
     return items;
   }
 
+  // On gfx12, an SGPR that the vector ALU has ever read costs a wait after each later write. So the
+  // values that it reads keep to the upper half of the file, away from scalar arithmetic.
+  std::vector<bool> kept_apart(File file) const {
+    std::vector<bool> apart(places_.size());
+    if (file != File::Sgpr || !kernel_.target->has(Feature::Rdna4)) return apart;
+    for (const Instruction& instruction : kernel_.code) {
+      if (unit_of(instruction) < Unit::Vector || unit_of(instruction) > Unit::Matrix) continue;
+      instruction.each(instruction.reads(), [&](const Operand& reg) {
+        if (reg.kind == Operand::Kind::Virtual) apart[reg.id] = true;
+      });
+    }
+    return apart;
+  }
+
   // How many registers that takes, or more than the budget.
-  int first_fit(File file, const std::vector<Item>& items, std::vector<int>& places) {
+  int first_fit(File file, const std::vector<Item>& items, const std::vector<bool>& apart,
+                std::vector<int>& places) {
     const int most = budget(file);
     std::vector<Bits> taken(Cells::kPerFile, Bits(2 * kernel_.code.size() + 1));
     int used = 0;
@@ -139,8 +155,12 @@ class Allocator {
               return false;
         return true;
       };
-      int first = alignments_[item.id].phase;
-      while (first + item.count <= most && !fits(first)) first += alignments_[item.id].step;
+      const auto search = [&](int from) {
+        int first = from + alignments_[item.id].phase;
+        while (first + item.count <= most && !fits(first)) first += alignments_[item.id].step;
+        return first;
+      };
+      const int first = search(apart[item.id] ? most / 8 * 4 : 0);
       if (first + item.count > most) return most + 1;
       for (int i = 0; i < item.count; ++i) take(first + i, ranges[i]);
       places[item.id] = first;
@@ -170,7 +190,9 @@ class Allocator {
           default: return std::tuple(int64_t{0}, -item.count, -length, item.id);
         }
       });
-      if (const int used = first_fit(file, items, places); used < best) {
+      const std::vector<bool> apart =
+          order == 0 ? kept_apart(file) : std::vector<bool>(places.size());
+      if (const int used = first_fit(file, items, apart, places); used < best) {
         best = used;
         places_ = places;
       }

@@ -24,13 +24,16 @@ class Coalescer {
         homes_(kernel.registers.size()) {}
 
   void run() {
-    // Inner loops choose first, and within them the products.
+    // Inner loops choose first, and within them the products. What a loop may skip comes last.
     std::vector<std::pair<int, const Instruction*>> wishes;
     for (const Block& block : liveness_.blocks) {
+      const bool skipped = block.begin > 0 && kernel_.code[block.begin - 1].is("s_cbranch_scc0") &&
+                           kernel_.code[block.begin].kind != Instruction::Kind::Label;
       for (size_t i = block.begin; i < block.end; ++i) {
         const Instruction& instruction = kernel_.code[i];
         if (instruction.on(Unit::Matrix) || instruction.kind == Instruction::Kind::Copy)
-          wishes.emplace_back(-2 * block.depth - instruction.on(Unit::Matrix), &instruction);
+          wishes.emplace_back(-3 * block.depth + (instruction.on(Unit::Matrix) ? -1 : skipped),
+                              &instruction);
       }
     }
     std::ranges::sort(wishes);

@@ -86,7 +86,6 @@ Dependences::Dependences(const Kernel& kernel, std::span<const Instruction> code
   }
   for (const size_t cell : touched) values[std::exchange(current[cell], -1)].outlives = live[cell];
   order_memory(code);
-  measure_heights();
 }
 
 void Dependences::link(int from, int to, int latency) {
@@ -140,13 +139,14 @@ void Dependences::order_memory(std::span<const Instruction> code) {
   }
 }
 
-void Dependences::measure_heights() {
+void Dependences::measure_heights(bool loads_count) {
   std::array<int, static_cast<size_t>(Unit::Control) + 1> next{};
   for (size_t i = nodes.size(); i-- > 0;) {
     Node& node = nodes[i];
     const bool outlives =
         std::ranges::any_of(node.writes, [&](int v) { return values[v].outlives; });
-    node.height = outlives || node.unit == Unit::Memory ? node.timing.latency : node.timing.issue;
+    const bool counts = node.unit == Unit::Memory ? loads_count : outlives;
+    node.height = counts ? node.timing.latency : node.timing.issue;
     for (const Edge& edge : node.successors)
       node.height =
           std::max(node.height, std::max(edge.latency, node.timing.issue) + nodes[edge.to].height);

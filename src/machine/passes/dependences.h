@@ -33,13 +33,15 @@ struct Dependences {
   Dependences(const Kernel& kernel, std::span<const Instruction> code, const Cells& cells,
               const Bits& live, std::vector<int>& current);
 
+  // Without `loads_count`, nothing is gained by finishing an access to global memory early.
+  void measure_heights(bool loads_count);
+
   std::vector<Node> nodes;
   std::vector<Value> values;
 
  private:
   void link(int from, int to, int latency);
   void order_memory(std::span<const Instruction> code);
-  void measure_heights();
 };
 
 // Waits and barriers, which hold only memory accesses in place.

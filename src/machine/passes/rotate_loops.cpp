@@ -42,9 +42,12 @@ Code take_late(Code& body, const Cells& cells) {
 bool reaches_the_reads(const Kernel& kernel, const Code& early, const Code& late) {
   int products = 0, writes = 0;
   for (const Instruction& product : late) products += timing_of(kernel, product).busy;
-  for (const Instruction& instruction : early)
+  for (const Instruction& instruction : early) {
     if (instruction.on(Unit::Lds) && instruction.form->stores)
       writes += timing_of(kernel, instruction).busy;
+    // Then the iteration lasts until that load ends, and they hide behind it.
+    if (instruction.form != nullptr && instruction.form->to_lds) return products > 0;
+  }
   return 3 * products > 2 * writes;
 }
 

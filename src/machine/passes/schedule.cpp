@@ -253,6 +253,12 @@ class Scheduler {
   Code order_;
 };
 
+// Whether the code ends by starting a wave's turn at the matrix unit, which another wave waits for.
+bool raises_priority(std::span<const Instruction> code) {
+  while (!code.empty() && code.back().kind == Kind::Fence) code = code.first(code.size() - 1);
+  return !code.empty() && code.back().is("s_setprio") && code.back().slots[0].value > 0;
+}
+
 // What is live before each instruction.
 std::vector<Counts> count_live(const Kernel& kernel, const Liveness& liveness) {
   std::vector<Counts> before(kernel.code.size());
@@ -309,6 +315,7 @@ void schedule(Kernel& kernel, int spare) {
         const std::span region = std::span(code).subspan(begin, end - begin);
         const bool manual = begin > 0 && code[begin - 1].kind == Kind::Interleave;
         Dependences graph(kernel, region, cells, live, current);
+        graph.measure_heights(!raises_priority(std::span(code).first(begin)));
         Pressure pressure(graph, std::span(written).subspan(begin, end - begin), limits);
         const std::span<const Operand> pattern =
             manual ? code[begin - 1].operands() : std::span<Operand>();

@@ -93,20 +93,6 @@ void Selector::select_binary(const Op& op, Binary binary) {
   }
 }
 
-// a >> 16 | b & 0xffff0000, which is how a pair of floats is cut to bf16.
-bool Selector::select_upper_halves(const Op& op) {
-  if (op.code != Or || type_of(op.results[0]) != DType::I32) return false;
-  for (size_t side = 0; side < 2; ++side) {
-    const Op *shift = made_by(op.operands[side], Lshr), *mask = made_by(op.operands[1 - side], And);
-    if (shift == nullptr || mask == nullptr || low(shift->operands[1]) != number(16) ||
-        low(mask->operands[1]) != number(0xffff0000))
-      continue;
-    result(op) = {{pack({{{low(shift->operands[0]), 16}, {low(mask->operands[0]), 16}}}, 16)[0]}};
-    return true;
-  }
-  return false;
-}
-
 // Two vector instructions as one. The inner one is dropped later, as dead code.
 bool Selector::select_fused_integer(const Op& op) {
   struct Fusion {
@@ -144,7 +130,7 @@ bool Selector::select_fused_integer(const Op& op) {
 
 bool Selector::select_integer(const Op& op) {
   if (op.operands.empty() || op.results.empty()) return false;
-  if (select_upper_halves(op) || select_fused_integer(op)) return true;
+  if (select_fused_integer(op)) return true;
   if (const auto binary = binary_of(op.code == Advance ? Add : op.code)) {
     select_binary(op, *binary);
     return true;

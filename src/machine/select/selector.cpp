@@ -52,7 +52,11 @@ void Selector::run() {
 
 void Selector::survey(const ir::Region& region) {
   for (const Op& op : region.ops) {
-    for (const ValueId operand : op.operands) ++origins_[operand].uses;
+    for (const ValueId operand : op.operands) {
+      Origin& origin = origins_[operand];
+      origin.used_in = origin.uses++ == 0 || origin.used_in == &region ? &region : nullptr;
+    }
+    if (op.code == If && is_uniform(op.operands[0])) branches_[op.regions.data()].parent = &region;
     for (const ValueId value : op.results) origins_[value] = {&op, &region};
     for (const ir::Region& inner : op.regions) survey(inner);
     if (op.code != For || e_.kernel.vector_budget() <= e_.kernel.budget(File::Vgpr)) continue;
@@ -64,9 +68,16 @@ void Selector::survey(const ir::Region& region) {
 }
 
 Selector::Values Selector::select(const ir::Region& region) {
+  if (const auto own = branches_.find(&region); own != branches_.end())
+    for (const Op* op : own->second.waiting) select(*op);
   for (const Op& op : region.ops) {
     if (op.code == Yield) return op.operands;
-    select(op);
+    const bool pure = ir::info(op.code).effect == ir::Effect::Pure && !op.operands.empty();
+    const auto branch = pure ? branches_.find(origins_[op.results[0]].used_in) : branches_.end();
+    if (branch != branches_.end() && branch->second.parent == &region)
+      branch->second.waiting.push_back(&op);
+    else
+      select(op);
   }
   return {};
 }

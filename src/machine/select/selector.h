@@ -90,7 +90,6 @@ class Selector {
 
   // integer_ops.cpp
   bool select_integer(const Op& op);
-  bool select_upper_halves(const Op& op);
   bool select_fused_integer(const Op& op);
   Operand extended(ValueId value, size_t element, bool is_signed);
   Pair widened(ValueId value, size_t element, bool is_signed);
@@ -141,6 +140,7 @@ class Selector {
     const Op* op = nullptr;
     const ir::Region* region = nullptr;
     int uses = 0;
+    const ir::Region* used_in = nullptr;  // if all its uses are in one region
   };
 
   const ir::KernelDef& source_;
@@ -148,6 +148,13 @@ class Selector {
   Integers i_;
   std::vector<Varies> variation_;
   std::vector<Origin> origins_;
+  // A part of an `if` that the whole wave may skip, and the pure ops that wait for it because only
+  // it uses them.
+  struct Branch {
+    const ir::Region* parent = nullptr;
+    std::vector<const Op*> waiting;
+  };
+  std::map<const ir::Region*, Branch> branches_;
   std::vector<Pieces> values_;
   std::set<const Op*> fusable_;  // the minima and maxima that took two operands
   bool sums_in_agprs_ = false;

@@ -67,7 +67,12 @@ bool Selector::select_cross_lane(const Op& op) {
       break;
     case Ballot: {
       const Operand condition = pieces(op.operands[0])[0].word, mask = e_.fresh_mask();
-      e_.op(e_.kernel.for_masks("s_and"), {mask, condition, e_.kernel.exec()});
+      const Op* change = made_by(op.operands[0], Xor);
+      if (change != nullptr && pieces(change->operands[1])[0].word == number(-1))
+        e_.op(e_.kernel.for_masks("s_andn2"),
+              {mask, e_.kernel.exec(), pieces(change->operands[0])[0].word});
+      else
+        e_.op(e_.kernel.for_masks("s_and"), {mask, condition, e_.kernel.exec()});
       result(op) = {{mask.part(0)}, {mask.count == 2 ? mask.part(1) : number(0)}};
       break;
     }
