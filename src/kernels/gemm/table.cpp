@@ -99,12 +99,12 @@ class Table {
   }
 
   // For few rows. TMA is slow to fill wgmma's 64 with zeros, and memory is fastest with about
-  // 128 KiB in flight to each compute unit.
+  // 128 KiB in flight to each compute unit. Bands would only delay the first copy by a division.
   void skinny(double efficiency, int m, int n) {
     const int row_bytes = n > 32 ? 256 : 512;
     const int columns = m == 8 || n > 32 ? 16 : 8;  // of a wave
     add(efficiency, m, n, row_bytes,
-        format("waves=1x{} {} stages={} store=direct", n == 128 ? 4 : n / columns,
+        format("waves=1x{} {} stages={} store=direct band=1", n == 128 ? 4 : n / columns,
                m == 8 ? "atom=8x16x16" : atom(16, 8),
                std::max((144 << 10) / ((m + n) * row_bytes), 4)));
   }
