@@ -236,9 +236,9 @@ def selftest_problems(device: Device) -> Iterator[OpProblem]:
     yield AppendKv(batch=2, seqlen=40, cache_dtype="fp8e4m3", interleaved=True)
     if device.emulated:
         return
-    # Enough workgroups to fill a GPU several times.
-    for kind in (Attention, AttentionBackward):
-        yield kind(batch=8, heads=16, seqlen=640, causal=True)
-    yield from (Attention(batch=8, heads=16, seqlen=640, head_dim=dim) for dim in (64, 128))
     for stored in (None, "fp8e4m3"):
         yield from _each_schedule(replace(decode, seqlen_q=70, cache_dtype=stored), device)
+    # Enough tiles that a persistent workgroup takes several.
+    for kind in (Attention, AttentionBackward):
+        yield kind(batch=10, heads=8, seqlen=400, causal=True)
+    yield from (Attention(batch=10, heads=8, seqlen=400, head_dim=dim) for dim in (64, 128))
