@@ -133,6 +133,7 @@ class Context {
   int depth = 0;
   int64_t steps = 0;
   int run_time_depth = 0;  // loops and branches that are open
+  int64_t effects = 0;     // the author's writes, prints and while loops so far
   std::vector<Key> merges_met;
 
   struct Site {

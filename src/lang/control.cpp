@@ -46,8 +46,15 @@ Iteration over_range(Context& context, const Range& range) {
              [&](Value i) { body(Dynamic{0 - i, multiple, end.natural}); });
       return;
     }
-    // A step that is not positive would never end, so then the loop does not run.
-    const Value upper = constant ? end.value : select(step.value > 0, end.value, first.value);
+    // A step of 0 would never end, so then the loop does not run.
+    const Value upper =
+        constant ? end.value : select(equal(step.value, 0), first.value, end.value);
+    if (!step.natural) {
+      const Value sign = select(step.value < 0, b.integer(-1, type), 1);
+      b.loop(first.value * sign, upper * sign, step.value * sign, all,
+             [&](Value i) { body(Dynamic{i * sign, multiple, first.natural && end.natural}); });
+      return;
+    }
     b.loop(first.value, upper, step.value, all,
            [&](Value i) { body(Dynamic{i, multiple, first.natural}); });
   };
@@ -124,6 +131,7 @@ void execute_for(Context& context, const Node& statement) {
 void execute_while(Context& context, const Node& statement) {
   Object test = evaluate(context, statement[0]);
   if (constant_truth(test) == false) return;
+  ++context.effects;
   Value more = to_condition(context, test);
   Merge merge(context, statement);
   merge.leave();

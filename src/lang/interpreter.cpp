@@ -112,24 +112,39 @@ Objects evaluate_list(Context& context, std::span<const Node> nodes, Keywords* k
   return items;
 }
 
-// Both sides are evaluated unless the first is known while building. No access can fault.
+// What Python might skip is computed in any case. No access to a tensor can fault.
+Object evaluate_side(Context& context, const Node& side) {
+  const int64_t before = context.effects;
+  Object value = evaluate(context, side);
+  if (context.effects == before) return value;
+  context.at(side);
+  fail(
+      "this would run whether or not the condition holds, so it may not write, print or have a "
+      "while loop. Put it under an if statement.");
+}
+
 Object evaluate_logic(Context& context, const Node& node) {
   const Object first = evaluate(context, node[0]);
   const bool is_and = node.kind == Syntax::And;
   if (const auto truth = constant_truth(first))
     return *truth == is_and ? evaluate(context, node[1]) : first;
   const Value left = to_condition(context, first);
-  const Value right = to_condition(context, evaluate(context, node[1]));
-  return Dynamic{is_and ? left & right : left | right};
+  const Object second = evaluate_side(context, node[1]);
+  const Value right = to_condition(context, second);
+  context.at(node);
+  if (common_dtype({first, second}, is_and ? "and" : "or") == DType::I1)
+    return Dynamic{is_and ? left & right : left | right};
+  return choose(context, Dynamic{left}, is_and ? second : first, is_and ? first : second);
 }
 
 Object evaluate_choice(Context& context, const Node& node) {
   const Object condition = evaluate(context, node[0]);
   if (const auto truth = constant_truth(condition)) return evaluate(context, node[*truth ? 1 : 2]);
   const Dynamic test{to_condition(context, condition)};
-  const Objects sides = evaluate_list(context, std::span(node.children).subspan(1), nullptr);
+  const Object chosen = evaluate_side(context, node[1]);
+  const Object other = evaluate_side(context, node[2]);
   context.at(node);
-  return choose(context, test, sides.at(0), sides.at(1));
+  return choose(context, test, chosen, other);
 }
 
 Object evaluate_comprehension(Context& context, const Node& node) {

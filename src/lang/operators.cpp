@@ -64,7 +64,11 @@ std::optional<Object> on_reals(std::string_view op, double a, double b) {
   if (b == 0 && (op == "/" || op == "//" || op == "%")) fail("division by zero.");
   if (op == "+" || op == "-") return op == "+" ? a + b : a - b;
   if (op == "*" || op == "/") return op == "*" ? a * b : a / b;
-  if (op == "//" || op == "%") return op == "//" ? std::floor(a / b) : a - b * std::floor(a / b);
+  if (op == "//" || op == "%") {
+    double rest = std::fmod(a, b);
+    if (rest != 0 && (rest < 0) != (b < 0)) rest += b;
+    return op == "//" ? std::round((a - rest) / b) : rest;
+  }
   if (op == "**") return std::pow(a, b);
   return compared(op, a, b);
 }
@@ -141,19 +145,42 @@ Value rounded_down(Opcode op, Value a, Value b, bool natural) {
   return op == Opcode::Div ? select(down, quotient - 1, quotient) : select(down, rest + b, rest);
 }
 
+Value floats_rounded_down(Opcode op, Value a, Value b) {
+  ir::Builder& builder = *a.builder;
+  const Value quotient = builder.op(Opcode::Floor, {a / b});
+  const Value rest = fma(builder.op(Opcode::Fneg, {quotient}), b, a);
+  // The division may have rounded up to a whole number.
+  const Value down = ((rest < 0.0) & (b > 0.0)) | ((rest > 0.0) & (b < 0.0));
+  return op == Opcode::Div ? select(down, quotient - 1.0, quotient) : select(down, rest + b, rest);
+}
+
+// A constant past the signed range stands for its bits, which is wrong where its size counts.
+void check_signed(std::string_view op, const Object& operand, DType dtype) {
+  const auto* whole = operand.as<int64_t>();
+  const bool on_bits = op == "+" || op == "-" || op == "*" || op == "&" || op == "|" || op == "^" ||
+                       op == "<<" || op == "==" || op == "!=";
+  if (whole && !on_bits && is_integer(dtype) && sign_extend(*whole, bits(dtype)) != *whole)
+    fail("{} does not fit in {}, which {} takes as signed. Widen the other side with .to().",
+         *whole, name(dtype), op);
+}
+
 Object power(Context& context, const Object& a, const Object& b) {
-  if (const auto* whole = b.as<int64_t>(); whole && *whole >= 0 && *whole <= 16) {
-    Object product =
-        *whole == 0
-            ? pointwise(context, {a}, [](auto x) { return x[0].builder->integer(1, x[0].type()); })
-            : a;
-    for (int i = 1; i < *whole; ++i) product = binary(context, "*", product, a);
-    return product;
+  if (is_number(b) && std::abs(to_real(b)) <= 16 && to_real(b) == std::floor(to_real(b))) {
+    const int times = static_cast<int>(to_real(b));
+    const bool real = b.as<double>() || times < 0;
+    const Object base =
+        real && is_integer(dtype_of(a, "**")) ? converted(context, a, DType::F32) : a;
+    if (times == 0) return choose(context, true, 1, base);
+    Object product = base;
+    for (int i = 1; i < std::abs(times); ++i) product = binary(context, "*", product, base);
+    return times < 0 ? binary(context, "/", 1, product) : product;
   }
   if (!is_number(a) || to_real(a) <= 0)
     fail(
-        "** takes a constant exponent from 0 to 16, or a positive constant base. Use sqrt, or exp "
-        "and log.");
+        "** takes a constant whole exponent from -16 to 16, or a positive constant base. Use sqrt, "
+        "or exp and log.");
+  if (dtype_of(b, "**") == DType::F64)
+    fail<TypeError>("** is computed in f32. Convert an f64 with .to(f32) first.");
   const Object scaled =
       binary(context, "*", converted(context, b, DType::F32), std::log2(to_real(a)));
   return pointwise(context, {scaled}, [](auto x) { return ir::each(Opcode::Exp2, x[0]); });
@@ -203,9 +230,11 @@ DType common_dtype(const Objects& operands, std::string_view what) {
                       what, name(common), name(own));
     if (is_float(own) != is_float(common) ? is_float(own) : bits(own) > bits(common)) common = own;
   }
+  const bool open = common == DType::I1;  // no operand has fixed a width
   for (const Object& operand : operands) {
     const DType own = dtype_of(operand, what);
-    if (!is_run_time(operand) && is_integer(common) && (is_float(own) || common == DType::I1))
+    if (!is_run_time(operand) && is_integer(common) &&
+        (is_float(own) || (open && bits(own) > bits(common))))
       common = own;
   }
   return common;
@@ -283,6 +312,7 @@ Object binary(Context& context, std::string_view op, const Object& a, const Obje
   if (is_float(dtype) && !row->on_floats) no_operator(op, a, b);
   if (dtype > DType::F64)
     fail<TypeError>("{} has no arithmetic. Convert it with .to(f32).", name(dtype));
+  for (const Object& operand : {a, b}) check_signed(op, operand, dtype);
   const Object left = converted(context, a, dtype);
   const Object right = converted(context, b, dtype);
   const auto* constant = b.as<int64_t>();
@@ -300,12 +330,7 @@ Object binary(Context& context, std::string_view op, const Object& a, const Obje
     if (!divides)
       return builder.op(is_float(dtype) ? row->on_floats.value_or(Opcode::Fadd) : row->on_integers,
                         x);
-    if (is_float(dtype)) {
-      const Value quotient = builder.op(Opcode::Floor, {x[0] / x[1]});
-      return row->on_integers == Opcode::Div
-                 ? quotient
-                 : fma(builder.op(Opcode::Fneg, {quotient}), x[1], x[0]);
-    }
+    if (is_float(dtype)) return floats_rounded_down(row->on_integers, x[0], x[1]);
     if (shift < 0) return rounded_down(row->on_integers, x[0], x[1], natural);
     return row->on_integers == Opcode::Div
                ? builder.op(Opcode::Ashr, {x[0], builder.integer(shift, x[0].type())})

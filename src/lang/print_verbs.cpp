@@ -46,6 +46,7 @@ Printed gather(Context& context, const Object& argument, int position,
 
 Object print(Context& context, const Objects& arguments) {
   const Value thread = context.team().thread();
+  ++context.effects;
   if (context.producing) return {};
   ir::Builder& b = context.builder;
   std::vector<Element> elements;

@@ -61,6 +61,23 @@ Object cast(Context& context, const Object& x, DType to) {
   return real ? static_cast<int64_t>(*real) : to_integer(x, "int's argument");
 }
 
+// As in Python, the result is an integer.
+Verb rounding(const std::string& name, Opcode op, double (*on_constant)(double)) {
+  return {name + "(x)", [=](Context& context, const Objects& a) -> Object {
+            if (const auto* real = a[0].as<double>())
+              return cast(context, on_constant(*real), DType::I32);
+            if (is_integer(dtype_of(a[0], "x"))) return cast(context, a[0], DType::I32);
+            const auto whole = [op](auto x) { return x[0].builder->op(op, x); };
+            return cast(context, pointwise(context, a, whole), DType::I32);
+          }};
+}
+
+Object length(Context&, const Objects& a) {
+  if (const auto* block = a[0].as<Block>()) return block->shape[2 - block->rank];
+  if (const auto* view = a[0].as<View>(); view && !view->axes.empty()) return view->axes[0].extent;
+  return static_cast<int64_t>(items_of(a[0]).size());
+}
+
 Digits to_digits(const Object& list) {
   Digits digits;
   for (const Object& item : items_of(list)) {
@@ -90,7 +107,7 @@ Verbs python_verbs() {
       {"unroll(items)", as_tuple},
       {"tuple(items)", as_tuple},
       {"list(items)", as_tuple},
-      {"len(items)", [](Context&, A a) { return static_cast<int64_t>(items_of(a[0]).size()); }},
+      {"len(items)", length},
       {"zip(*sequences)", zip},
       {"enumerate(items)",
        [](Context& c, A a) {
@@ -112,6 +129,9 @@ Verbs python_verbs() {
        }},
       {"int(x)", [](Context& c, A a) { return cast(c, a[0], DType::I32); }},
       {"float(x)", [](Context& c, A a) { return cast(c, a[0], DType::F32); }},
+      rounding("round", Opcode::Rint, [](double x) { return std::nearbyint(x); }),
+      rounding("round_down", Opcode::Floor, [](double x) { return std::floor(x); }),
+      rounding("round_up", Opcode::Ceil, [](double x) { return std::ceil(x); }),
       {"bool(x)", [](Context& c, A a) { return unary(c, "not", unary(c, "not", a[0])); }},
       {"str(*parts)", text_of},
       {"Layout(threads, slots)",

@@ -75,6 +75,7 @@ Object load_shared(Context& context, const Objects& a) {
 Object store_shared(Context& context, const Objects& a) {
   const tile::SharedTile to = buffer_of(context, a[0]).tile;
   const Object value = assignable(context, to_block(a[1], "what is stored"), to.layout.dtype);
+  ++context.effects;
   if (context.producing) return {};
   const Tile tile = in_registers(context, *value.as<Block>()).held;
   tile::store(context.team(), to, tile,
@@ -102,6 +103,7 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
   const Object stored = assignable(context, *value, dtype);
   if (!stored.as<Dynamic>() || stored.as<Dynamic>()->value.type().count != 1)
     wrong_kind("an element", "one number", *value);
+  ++context.effects;
   if (!context.producing)
     b.op(Opcode::Store, {pointer, stored.as<Dynamic>()->value}, {0, bytes(dtype)});
   return {};

@@ -36,6 +36,7 @@ Value from_memory(Value stored, DType dtype) {
 Object for_memory(Context& context, const View& view, const Object& value) {
   const DType dtype = form_of(context, view).dtype;
   context.tensors[view.tensor].written = true;
+  ++context.effects;
   return converted(context, assignable(context, value, loaded_type(dtype)), stored_type(dtype));
 }
 

@@ -67,6 +67,13 @@ CASES = [
     ("rk.zeroes(3) #", "rk has no zeroes"),
     ("n // 0 #", "division by zero"),
     ("n + 2**40 #", "does not fit in i32"),
+    ("n < 3_000_000_000 #", "3000000000 does not fit in i32, which < takes as signed"),
+    ("min(200, tile.to(rk.i8)) #", "200 does not fit in i8"),
+    ("2 ** tile.to(rk.f64) #", "computed in f32"),
+    ("np.exp(tile) #", "cannot call np.exp"),
+    ("n > 0 and out.atomic_add(rk.thread_id(), 1) #", "whether or not the condition holds"),
+    ("def f(i):\n    out[i] = 1\n    return 1\nf(0) if n else 0 #", "whether or not"),
+    ("def f(i):\n    while i != 1:\n        i //= 2\n    return i\nn and f(n) #", "whether or"),
     ("while True: #\n    pass", "never ends"),
     ("def again(): return again() #\nagain()", "nested more than 300 deep"),
     ("[[j for j in range(4096)] for i in range(4096)] #", "the kernel is too large"),
@@ -111,6 +118,7 @@ for _, a in rk.pipeline(steps, lambda k: x.window((k * 64, 0), (64, 64)), "speci
         ({"x": np.zeros(4, np.float16)}, ValueError, "x must have 2 axes, not 1"),
         ({"x": None}, TypeError, "x must be an array"),
         ({"n": 1.5}, TypeError, "n must be a whole number"),
+        ({"n": np.arange(3)}, TypeError, "n must be a whole number"),
         ({"n": 2**31}, ValueError, "does not fit in an i32"),
         ({"n": 2**16}, ValueError, "grid does not fit in 32 bits"),
         ({"m": 1}, TypeError, "unexpected keyword argument 'm'"),
@@ -130,6 +138,16 @@ def test_a_bad_annotation_is_named():
 
     with pytest.raises(TypeError, match="size must be a Tensor, a scalar"):
         faulty.build()
+
+
+def test_a_name_that_is_assigned_later_is_named():
+    @rk.kernel
+    def early(out):
+        out[0] = later
+
+    with pytest.raises(ValueError, match="later has no value yet"):
+        early.build()
+    later = 1
 
 
 def test_a_verb_outside_a_kernel_says_so():

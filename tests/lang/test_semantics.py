@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import pickle
 
 import ml_dtypes
 import numpy as np
@@ -59,6 +60,47 @@ def test_control_flow_and_integers_follow_python(device):
     out = np.zeros((40, 9), np.int64)
     each_thread(x, out, device=device)
     assert out.tolist() == [list(plain_python(value)) for value in x.tolist()]
+
+
+def corners(x):
+    total = 0
+    for i in range(x, -2 * x, x % 5 - 2 or -7):
+        total = total * 3 % 1000 + i
+    chosen = x or 7, x and x + 100, (x > 0 and 5) or -5
+    hidden = SCALE + sum([SCALE for SCALE in range(4)])
+    rounded = math.floor(x / 4), math.ceil(x / 4), round(x / 4), math.ceil(2.5), round(2.5)
+    powers = x**0, (x / 2) ** 0, x**2.0, 4 * (2 + x % 2 * 2) ** -1
+    return total, *chosen, hidden, *rounded, *powers, 1.0 // 0.1, 3_000_000_000 if x > 0 else 0
+
+
+@rk.kernel
+def each_corner(x, out):
+    for i, value in enumerate((*corners(x[rk.thread_id()]), len(x), len(rk.zeros((4, 8))))):
+        out[rk.thread_id(), i] = value
+
+
+def test_steps_logic_scopes_and_rounding_follow_python(device):
+    x, out = np.arange(-12, 12, dtype=np.int32), np.zeros((24, 18), np.float32)
+    each_corner(x, out, device=device)
+    assert out.tolist() == [[*corners(value), 24, 4] for value in x.tolist()]
+
+
+@rk.kernel
+def dividing(x, y, out):
+    for i, result in enumerate(divmod(x.load(0, 256), y.load(0, 256))):
+        out[i].store(0, result)
+
+
+def test_a_remainder_of_floats_has_the_divisors_sign(device):
+    x = np.arange(-128, 128, dtype=np.float32)
+    y = np.resize(np.float32([0.1, -0.1, 0.3]), 256)
+    out = np.empty((2, 256), np.float32)
+    dividing(x, y, out, device=device)
+    np.testing.assert_allclose(out, np.divmod(x, y), 1e-6)
+
+
+def test_a_kernel_is_pickled_by_name():
+    assert pickle.loads(pickle.dumps(dividing)) is dividing
 
 
 FUNCTIONS = {

@@ -39,6 +39,10 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<kernel {self._rocke_function.__name__}>"
 
+    def __reduce__(self) -> str:
+        """Pickled by name, as a function is."""
+        return self._rocke_function.__qualname__
+
     @cached_property
     def program(self) -> str:
         """The function as JSON, which the engine replays with no Python."""

@@ -10,7 +10,7 @@ import inspect
 import math
 import numbers
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from types import FunctionType
 from typing import Any, NoReturn
@@ -30,11 +30,15 @@ _SYMBOLS: dict[type, str] = {
     **{ast.Is: "is", ast.IsNot: "is", ast.In: "in", ast.NotIn: "in"},
 }
 _PYTHON = (
-    "abs bool divmod enumerate float int len list max min print range reversed str sum tuple zip"
+    "abs bool divmod enumerate float int len list max min print range reversed round str sum "
+    "tuple zip"
 )
+_MATH = "cos erf exp log log2 sin sqrt tanh"
 _BUILTINS: dict[int, str] = {
     **{id(getattr(builtins, name)): name for name in _PYTHON.split()},
-    **{id(getattr(math, name)): name for name in ("exp", "log", "log2", "sqrt")},
+    **{id(getattr(math, name)): name for name in _MATH.split()},
+    id(math.floor): "round_down",
+    id(math.ceil): "round_up",
     **{id(getattr(_verbs, name)): name for name in _verbs.__all__},
     id(_types.target): "target",
     id(_types.op): "op",
@@ -88,7 +92,10 @@ class _Translator:
             found = [n for n in ast.walk(tree) if isinstance(n, kinds)]
             found = [n for n in found if n.lineno == code.co_firstlineno]
             if len(found) != 1:
-                raise ValueError(f"{code.co_filename}:{code.co_firstlineno}: write this as a def.")
+                raise ValueError(
+                    f"{code.co_filename}:{code.co_firstlineno}: lambdas that share a line cannot "
+                    "be told apart. Write this one as a def."
+                )
             return self._definition(found[0], outermost=True)
         # Under an `if`, the text keeps its indentation, which a docstring might not share.
         text = "".join(inspect.getblock(lines[first:]))
@@ -134,16 +141,7 @@ class _Translator:
         ]
 
         outer = self._locals
-        self._locals = (
-            outer
-            | set(names)
-            | {
-                getattr(n, "id", None) or n.name  # type: ignore[union-attr]
-                for n in ast.walk(node)
-                if (isinstance(n, ast.FunctionDef) and n is not node)
-                or (isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
-            }
-        )
+        self._locals = outer | {*names, *_assigned(node)}
         body = [ast.Return(node.body, lineno=line)] if isinstance(node, ast.Lambda) else node.body
         code = self._block(body, line, may_return=True)
         self._locals = outer
@@ -243,14 +241,11 @@ class _Translator:
             case ast.Lambda():
                 return self._definition(node)
             case ast.ListComp(item, [loop]) | ast.GeneratorExp(item, [loop]) if not loop.ifs:
-                return [
-                    "comprehension",
-                    at,
-                    None,
-                    value(loop.target),
-                    value(loop.iter),
-                    value(item),
-                ]
+                source, outer = value(loop.iter), self._locals
+                self._locals = outer | {*_assigned(loop)}
+                made = ["comprehension", at, None, value(loop.target), source, value(item)]
+                self._locals = outer
+                return made
             case ast.JoinedStr(parts):
                 return ["call", at, None, ["builtin", at, "str"], *map(value, parts)]
             case ast.FormattedValue(part, _, None):
@@ -271,7 +266,9 @@ class _Translator:
                 function = self._function
                 cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
                 if name in cells:
-                    return cells[name].cell_contents
+                    with suppress(ValueError):
+                        return cells[name].cell_contents
+                    self._refuse(node, f"{name} has no value yet.")
                 for scope in (function.__globals__, vars(builtins)):
                     if name in scope:
                         return scope[name]
@@ -311,11 +308,28 @@ class _Translator:
             return ["call", at, None, ["builtin", at, "Layout"], *digits]
         kind = type(value).__name__
         shown = ast.unparse(node) if isinstance(node, ast.expr) else "a default"
+        if callable(value):
+            self._refuse(
+                node,
+                f"a kernel cannot call {shown}. It can call functions written in Python, and "
+                "those that help(rocke.lang) lists.",
+            )
         self._refuse(
             node,
             f"{shown} is of the type {kind}. From outside, a kernel can use numbers of up to 64 "
             "bits, strings, tuples, types, layouts and Python functions. Pass arrays as arguments.",
         )
+
+
+def _assigned(scope: ast.AST) -> Iterator[str]:
+    """The names that a scope binds, without those of the scopes inside it."""
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif not isinstance(node, (ast.Lambda, ast.comprehension)):
+            yield from _assigned(node)
 
 
 def _returns(node: ast.AST) -> bool:
