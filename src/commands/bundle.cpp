@@ -56,6 +56,25 @@ void qualify(Entry& entry, const Flag& flag) {
   }
 }
 
+void add_calls(recipe::BundleWriter& writer, std::string_view text, std::string_view config,
+               size_t candidates) {
+  if (text.find('\0') != std::string_view::npos) fail("it has a zero byte. Save it as UTF-8.");
+  const std::vector<std::string_view> lines =
+      split(text, text.find('\n') == std::string_view::npos ? "\r" : "\n");
+  bool any = false;
+  for (size_t i = 0; i < lines.size(); ++i) {
+    const std::string_view call = lines[i].substr(0, lines[i].find('#'));
+    if (normalized(call).empty()) continue;
+    any = true;
+    try {
+      writer.add_call("", call, config, candidates);
+    } catch (const Error& error) {
+      fail("line {}: {}", i + 1, error.what());
+    }
+  }
+  if (!any) fail("it has no calls.");
+}
+
 void add(recipe::BundleWriter& writer, const Entry& entry, const Target& first, size_t candidates) {
   const auto& [kind, value] = entry.source;
   if (kind == "--call") return writer.add_call(entry.key, value, entry.config, candidates);
@@ -74,9 +93,7 @@ void add(recipe::BundleWriter& writer, const Entry& entry, const Target& first, 
     for (const std::string& problem : entry.problems) writer.add_problem(entry.key, saved, problem);
     return;
   }
-  for (const std::string_view line : split(recipe::without_bom(recipe::as_text(file)), "\n"))
-    if (const std::string_view call = line.substr(0, line.find('#')); !normalized(call).empty())
-      writer.add_call("", call, entry.config, candidates);
+  add_calls(writer, recipe::without_bom(recipe::as_text(file)), entry.config, candidates);
 }
 
 size_t read_candidates(const std::string& text) {

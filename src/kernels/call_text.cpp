@@ -30,9 +30,20 @@ Extents take_list(std::string_view& text) {
   Extents numbers;
   if (close > 1)
     for (const std::string_view part : split(text.substr(1, close - 1), ","))
-      numbers.push_back(to_number<int64_t>(part));
+      numbers.push_back(to_number<int64_t>(normalized(part)));
   text.remove_prefix(close + 1);
   return numbers;
+}
+
+// The front of `text`, up to a space that is not inside a list of numbers.
+std::string_view first_word(std::string_view text) {
+  size_t end = 0;
+  for (; end < text.size() && kSpaces.find(text[end]) == std::string_view::npos; ++end) {
+    if (text[end] != '[') continue;
+    const size_t close = text.find_first_not_of("0123456789,- ", end + 1);
+    if (close < text.size() && text[close] == ']') end = close;
+  }
+  return text.substr(0, end);
 }
 
 TensorArg parse_tensor(std::string_view text) {
@@ -102,7 +113,7 @@ Call parse_call(const Operation& operation, std::string_view text) {
   while (true) {
     text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
     if (text.empty()) return call;
-    const std::string_view word = text.substr(0, text.find_first_of(kSpaces));
+    const std::string_view word = first_word(text);
     text.remove_prefix(word.size());
     const size_t equals = word.find('=');
     if (equals == std::string_view::npos) fail("{}: expected name=value, found {}.", operation.name, in_quotes(word));

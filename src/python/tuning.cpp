@@ -17,6 +17,11 @@ namespace {
 
 using namespace nb::literals;
 
+std::string timing_text(const Timing& timing) {
+  return format("<{}: {}>", timing.config,
+                timing.failure.empty() ? format("{} s", timing.seconds) : timing.failure);
+}
+
 Call checked_call(std::string_view text) {
   Call call = parse_call(text);
   check_call(call);
@@ -60,7 +65,8 @@ void bind_store(nb::module_& m) {
   nb::class_<Timing>(m, "Timing", "How one configuration fared in tuning.")
       .def_ro("config", &Timing::config)
       .def_ro("seconds", &Timing::seconds)
-      .def_ro("failure", &Timing::failure, "Why it has no time; empty if it has one.");
+      .def_ro("failure", &Timing::failure, "Why it has no time; empty if it has one.")
+      .def("__repr__", timing_text);
   nb::class_<TunedProblem>(m, "TunedProblem", "The results of tuning one call on one device.")
       .def_ro("call", &TunedProblem::call)
       .def_ro("arch", &TunedProblem::arch)
@@ -69,7 +75,11 @@ void bind_store(nb::module_& m) {
       .def_ro("measured", &TunedProblem::measured, "False if the times are modelled.")
       .def_prop_ro(
           "timings", [](const TunedProblem& self) { return self.timings; },
-          "Fastest first, then the failures.");
+          "Fastest first, then the failures.")
+      .def("__repr__", [](const TunedProblem& self) {
+        return format("<{} on {}: {}>", self.measured ? "measured" : "modelled", self.device,
+                      join(self.timings, ", ", timing_text));
+      });
   nb::class_<TuningStore>(m, "TuningStore")
       .def(nb::init<std::string_view>(), "text"_a)
       .def_static("open", [](const nb::bytes& path) { return TuningStore::open(path.c_str()); })

@@ -115,6 +115,15 @@ def test_a_bundle_is_the_same_in_any_order_and_from_python(bundle, tmp_path):
     assert from_list == (tmp_path / "python").read_bytes()
 
 
+def test_a_list_of_calls_is_read_as_it_was_typed_or_refused_by_line(bundle):
+    create = partial(bundle, "create", "-o", "-", "--arch", "gfx942", "--calls", "-")
+    typed = create(input=b"# rows\rsoftmax x=f32[8, 64]/[ 64, 1 ]\r").stdout
+    assert typed == create(input=b"softmax x=f32[8,64]").stdout
+    assert "line 2: unknown op" in create(input=b"\nsoftmix", status=1).stderr
+    assert "has no calls" in create(input=b"# none\n", status=1).stderr
+    assert "as UTF-8" in create(input=CALL.encode("utf-16"), status=1).stderr
+
+
 def test_a_bundle_takes_specs_and_further_problems(bundle):
     create = partial(bundle, "create", "-o", "-", "--arch", "gfx942")
     spec = recipes.Bundle(create("--spec", "zero").stdout)

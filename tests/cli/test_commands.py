@@ -118,6 +118,11 @@ def test_compile_writes_a_file_that_inspect_reads(command):
     assert written["kernel"] in command("inspect", "k", "--kernel", "other").err
 
 
+def test_a_recipe_named_json_in_any_case_is_json(command):
+    command("compile", *SMALL, "--arch", "gfx942", "--emit", "recipe", "-o", "R.JSON")
+    assert json.loads(Path("R.JSON").read_text())["family"] == "gemm"
+
+
 def test_doctor_shows_versions_and_the_default_device(command, monkeypatch):
     monkeypatch.setenv("ROCKE_DEVICE", "emu:gfx1151")
     result = command("doctor", "--json")
@@ -172,6 +177,9 @@ def test_selftest_goes_on_after_an_error(command, short_selftest):
         (("run", "gemm", *EMULATOR, "--config", "tile=256x256x64 waves=2x4"), 1, "bytes of LDS"),
         (("run", "gemm", *EMULATOR, "-m", "0", "--profile"), 1, "nothing to profile"),
         (("run", "gemm", "--device", "hip:99"), 1, "hip:99"),
+        (("bench", "gemm", "--rounds", "0"), 2, "from 1 to"),
+        (("tune", "gemm", "--workers", "0"), 2, "from 1 to"),
+        (("bench", "gemm", "--csv", "absent"), 1, "error: absent: No such file"),
         (("inspect", "absent"), 1, "cannot read absent"),
         (("inspect", __file__), 1, "as an AMD code object"),
         (("inspect", sys.executable), 1, "as an AMD code object"),

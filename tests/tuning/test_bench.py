@@ -51,6 +51,15 @@ def test_the_command_writes_json_and_a_plot(tmp_path, capsys):
     assert "no time" in capsys.readouterr().out
 
 
+def test_a_bad_row_is_named_before_any_is_timed(tmp_path, capsys):
+    (table := tmp_path / "t.csv").write_text("m,config\n8,\n9,tile=7x7x7\n")
+    assert main(["bench", "gemm", "--csv", str(table), "--device", "emu:gfx942"]) == 1
+    out, err = capsys.readouterr()
+    assert out == "" and "cannot time gemm 9x" in err
+    with pytest.raises(TypeError, match=r"takes what rocke\.tuning\.problem"):
+        bench(lambda: None)
+
+
 def test_a_name_stays_text_in_a_plot():
     pytest.importorskip("matplotlib")
     report = bench(problem("softmax", m=4, n=256), device="emu:gfx942")

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from rocke.tuning import problem, read_problems
@@ -18,6 +19,8 @@ SAVED = {
     "European": "m;n;bias;dtype;note\n4.096;16,00;1;;größe\n1\xa0000;;;bf16;\n".encode("cp1252"),
     "empty rows and columns": b",,,,,\nm,n,bias,dtype,,\n4096,16,yes,,,\n,,,,,\n\n1000,,,bf16\n",
     "a data frame's index": b",m,n,bias,dtype\n0,4096,16,True,\n1,1000,,False,bf16\n",
+    "titles and totals": b"Shapes, by layer\n\n;sizes\nlayer;m;n;bias;dtype;count\nDense;;;;;\n"
+    b"up;4096;16;1;;2\ndown;1000;;;bf16;3\n;;;;;5\nTotal:;5096;16;;;5\n",
     "remarks and repeats": b"# from a trace\nlayer,m,n,bias,dtype\n"
     b'"a, b\nc",4096,16,1\n#3,1000,,,bf16\nagain,4096,16,1\n',
 }
@@ -35,6 +38,13 @@ def test_rows_may_name_other_ops_and_defaults_fill_empty_cells(tmp_path):
         problem("gemm", m=8, k=32),
         problem("attention", head_dim=64),
     ]
+
+
+def test_a_problem_takes_the_values_that_a_data_frame_holds():
+    row = {"m": np.float64(4096), "n": np.int64(16), "bias": np.True_, "residual": 0}
+    assert problem("gemm", **row, dtype=np.float16) == EXPECTED[0]
+    with pytest.raises(ValueError, match="bias is true or false, not 'no'"):
+        problem("gemm", bias="no")
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,8 @@ def test_what_is_not_a_problem_is_refused(store):
         tune(lambda: None)
     with pytest.raises(ValueError, match="gemm has no size. It has m, n, k"):
         tuning.problem("gemm", size=3)
+    with pytest.raises(TypeError, match="M is a whole number, not 4.0"):
+        rocke.dispatch.GemmRequest(4.0, 4, 4, "gfx942")
 
 
 def test_it_survives_the_loss_of_a_dask_worker(store, tmp_path):

@@ -53,6 +53,8 @@ def bench(
     `peers` may add others: each takes the torch tensors and the options by name, and gives a
     function that returns the result. On the emulator the one time is modelled, and has no peers.
     """
+    if not isinstance(problem, OpProblem):
+        raise TypeError(f"bench takes what rocke.tuning.problem(...) gives, not {problem!r}.")
     if rounds < 1:
         raise ValueError(f"rounds must be at least 1, not {rounds}.")
     device = devices.device(device)

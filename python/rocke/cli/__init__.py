@@ -58,6 +58,8 @@ def _explain(error: Exception) -> str:
         return f"the host is out of memory ({error}). Try a smaller problem."
     if isinstance(error, ImportError):
         return f"{error}. Reinstall rocke, or in a checkout run `make`."
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
     if isinstance(error, (rocke.Error, ValueError, TypeError, OSError)):
         return str(error)
     return f"{error!r}. This is a fault in rocke; ROCKE_TRACEBACK=1 shows where."

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rocke import devices
 from rocke.cli import families, flags, output
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flags.add_device(op)
         flags.add_codegen(op)
         flags.add_table(op)
-        op.add_argument("--rounds", type=flags.size, metavar="N", help="timed calls of each")
+        op.add_argument("--rounds", type=flags.count, metavar="N", help="timed calls of each")
         op.add_argument("--warm", action="store_true", help="leave the caches as a call left them")
         op.add_argument("--no-peers", action="store_true", help="time rocke alone")
         op.add_argument("--plot", type=Path, metavar="FILE", help="an .svg, .png or .pdf")
@@ -37,8 +38,14 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("a plot needs matplotlib: pip install matplotlib")
     settings = {"device": options.device, "codegen": options.codegen, "flush": not options.warm}
     settings |= {} if options.rounds is None else {"rounds": options.rounds}
+    problems, arch = families.problems(options), devices.device(options.device).arch
+    for problem in problems:  # a bad row is found before any time is spent
+        try:
+            problem.plan(arch)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"cannot time {problem.op} {problem}: {error}") from None
     reports = []
-    for problem in families.problems(options):
+    for problem in problems:
         reports.append(bench(problem, peers=not options.no_peers, **settings))
         if not options.json:
             output.print_rows(_rows(reports[-1]))

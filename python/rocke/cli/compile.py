@@ -42,7 +42,8 @@ def run(options: argparse.Namespace) -> int:
         if options.codegen == "direct":
             options.usage_error("a recipe is compiled by LLVM; leave out --codegen direct")
         recipe = rocke.recipes.Recipe.of(families.problem(options).plan(options.arch))
-        to_read = sys.stdout.isatty() if options.output == "-" else options.output.endswith(".json")
+        name = options.output.lower()
+        to_read = sys.stdout.isatty() if name == "-" else name.endswith(".json")
         output.deliver(options, recipe.name, recipe.to_json() if to_read else recipe.to_cbor())
         return 0
     kernel = families.problem(options).kernel(options.arch)

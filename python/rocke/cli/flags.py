@@ -30,6 +30,13 @@ def size(text: str) -> int:
     return int(text)
 
 
+@_checked
+def count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise ValueError(f"{text!r} is not a whole number from 1 to 2**31 - 1")
+    return int(text)
+
+
 def dtype_among(*allowed: str) -> Callable[[str], str]:
     """Takes any usual spelling of these types, and gives the short name."""
 

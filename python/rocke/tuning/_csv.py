@@ -7,14 +7,18 @@ import os
 import re
 from dataclasses import fields
 from decimal import Decimal, InvalidOperation
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from rocke.cli.families._problem import OpProblem
-from rocke.tuning._problems import kind_of, problem
+from rocke.tuning._problems import kind_of, kinds, problem
 
 _MOST_BYTES = 16 << 20
-_REMARKS = ("name", "label", "model", "layer", "count", "note", "notes", "comment", "comments")
+_TOP_LINES = 50
+_LABELS = ("name", "label", "model", "layer")
+_REMARKS = (*_LABELS, "count", "note", "notes", "comment", "comments", "remark", "remarks")
+_TOTALS = ("total", "totals", "grand total", "subtotal")
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -29,10 +33,10 @@ def read_problems(path: str | os.PathLike[str], op: str, /, **defaults: Any) -> 
             cells = [cell.strip() for cell in row]
             if not any(cells) or (cells[0].startswith("# ") and not header):
                 continue
-            if header:
-                problems.append(_problem(op, defaults, header, cells, delimiter))
-            else:
+            if not header:
                 header = _header(cells)
+            elif given := _given(header, cells):
+                problems.append(_problem(op, defaults, given, delimiter))
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}, line {reader.line_num + skipped}: {error}") from None
     if not problems:
@@ -57,33 +61,49 @@ def _text_of(path: Path) -> tuple[str, str, int]:
             text = data.decode("cp1252", "replace")
     if stated := re.match(r'"?sep=([^\r\n])"?[\r\n]+', text):
         return text[stated.end() :], stated[1], 1
-    first = next((line for line in text.splitlines() if re.match(r"(?!#\s).*\w", line)), "")
-    return text, max(",;\t", key=first.count), 0
+    lines = [line for line in text.splitlines()[:_TOP_LINES] if not line.startswith("# ")]
+    for line in lines:
+        if any(_name(cell) in _columns() for cell in re.split("[,;\t]", line)):
+            return text, max(",;\t", key=line.count), 0
+    return text, max(",;\t", key="".join(lines).count), 0
+
+
+@cache
+def _columns() -> set[str]:
+    return {"op", *(each.name for kind in kinds().values() for each in fields(kind))}
+
+
+def _name(cell: str) -> str:
+    return re.sub(r'[\s"-]+', "_", cell.lower()).strip("_")
 
 
 def _header(cells: list[str]) -> list[str]:
-    names = [re.sub(r"[\s-]+", "_", cell.lower()).strip("_") for cell in cells]
+    """Nothing for a title above the table."""
+    names = [_name(cell) for cell in cells]
     if any(name.isdecimal() for name in names):
         raise ValueError("the first row must name the columns, such as m,n,k.")
+    if _columns().isdisjoint(names):
+        return []
     for name in names:
         if name and name not in _REMARKS and names.count(name) > 1:
             raise ValueError(f"there are two columns {name!r}.")
     return names
 
 
-def _problem(
-    op: str, defaults: dict[str, Any], header: list[str], cells: list[str], delimiter: str
-) -> OpProblem:
+def _given(header: list[str], cells: list[str]) -> dict[str, str]:
+    """A row's flags. A section's title and a row of totals have none."""
     if any(cells[len(header) :]):
         raise ValueError(f"it has more cells than the header's {len(header)}.")
     # A column with no name is a data frame's index, but only if it comes first.
     if any(cell and not name for name, cell in zip(header[1:], cells[1:])):
         raise ValueError("it has a cell in a column with no name.")
-    given = {
-        name: cell
-        for name, cell in zip(header, cells)
-        if name and cell and name not in _REMARKS and not name.startswith("#")
-    }
+    pairs = [(name, cell) for name, cell in zip(header, cells) if cell]
+    if any(name in ("", *_LABELS) and cell.lower().rstrip(":") in _TOTALS for name, cell in pairs):
+        return {}
+    return {name: cell for name, cell in pairs if name not in ("", *_REMARKS) and name[0] != "#"}
+
+
+def _problem(op: str, defaults: dict[str, Any], given: dict[str, str], delimiter: str) -> OpProblem:
     chosen = given.pop("op", op).lower()
     types = {each.name: str(each.type) for each in fields(kind_of(chosen))}
     values = {name: _value(name, types.get(name, ""), given[name], delimiter) for name in given}

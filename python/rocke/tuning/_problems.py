@@ -4,13 +4,14 @@ import argparse
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rocke import _native, devices
-from rocke._arrays import Call, as_tensor, numpy_dtype
+from rocke._arrays import Call, as_tensor, dtype_name, numpy_dtype
 from rocke._invoke import Invocation, intercept, operation
 from rocke._native import Device, Tensor
 from rocke.cli import families
@@ -25,11 +26,14 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(message)
 
 
+def kinds() -> dict[str, type[OpProblem]]:
+    return {kind.op: kind for name in families.NAMES for kind in families.family(name).PROBLEMS}
+
+
 def kind_of(op: str) -> type[OpProblem]:
-    kinds = {kind.op: kind for name in families.NAMES for kind in families.family(name).PROBLEMS}
-    if op not in kinds:
-        raise ValueError(f"there is no op {op!r}. The ops are {', '.join(kinds)}.")
-    return kinds[op]
+    if op not in (known := kinds()):
+        raise ValueError(f"there is no op {op!r}. The ops are {', '.join(known)}.")
+    return known[op]
 
 
 def problem(op: str, /, **fields: Any) -> OpProblem:
@@ -43,11 +47,23 @@ def problem(op: str, /, **fields: Any) -> OpProblem:
     words = []
     for name, value in fields.items():
         flag = "-" * min(len(name), 2) + name.replace("_", "-")
-        if value is None or value is False or value == defaults[name]:
+        if value is None or (defaults[name] is not False and value == defaults[name]):
             continue
-        text = ",".join(map(str, value)) if isinstance(value, (tuple, list)) else value
-        words.append(flag if value is True else f"{flag}={text}")
+        if defaults[name] is not False:
+            words.append(f"{flag}={_as_typed(value)}")
+        elif value not in (False, True):
+            raise ValueError(f"{name} is true or false, not {value!r}.")
+        elif value:
+            words.append(flag)
     return kind.from_flags(parser.parse_args(words))
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, (tuple, list)):
+        return ",".join(map(_as_typed, value))
+    if isinstance(value, (float, np.floating)) and float(value).is_integer():
+        return str(int(value))  # a data frame's row holds its sizes so
+    return str(value) if isinstance(value, (str, Number)) else dtype_name(value)
 
 
 class QuickData(Data):
