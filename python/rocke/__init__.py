@@ -52,18 +52,10 @@ _IR_NAMES = (
 )  # fmt: skip
 _HOMES |= dict.fromkeys(_IR_NAMES, "rocke.core.ir")
 _SUBMODULES = (
-    "benchmark",
-    "core",
-    "dispatch",
-    "instances",
-    "lang",
-    "machine",
-    "ops",
-    "recipes",
-    "reference",
-    "runtime",
-    "tuning",
-)
+    "analysis", "benchmark", "compiler", "core", "devices", "dispatch", "emulator", "errors",
+    "instances", "lang", "layout", "machine", "ops", "profiling", "quantize", "recipes",
+    "reference", "runtime", "timing", "tuning",
+)  # fmt: skip
 
 __version__ = "0.1.0"
 

@@ -1,6 +1,7 @@
 """From a problem to a kernel, with the reason for the choice and the runners-up."""
 
 from dataclasses import dataclass
+from numbers import Integral
 
 from rocke import _native
 from rocke._arrays import dtype_name
@@ -27,6 +28,12 @@ class GemmRequest:
     K: int
     arch: str
     dtype: str = "fp16"
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            kind, words = (Integral, "a whole number") if name.isupper() else (str, "a name")
+            if not isinstance(value, kind):
+                raise TypeError(f"a request's {name} is {words}, not {value!r}.")
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,12 @@ void bind_kernel_part(nb::module_& m) {
                      return types;
                    })
       .def("__str__", ir::print)
+      .def("__reduce__",
+           [](nb::handle self) {
+             const nb::module_ compiler = nb::module_::import_("rocke.compiler");
+             return nb::make_tuple(compiler.attr("parse_ir"),
+                                   nb::make_tuple(compiler.attr("print_ir")(self)));
+           })
       .def("__repr__",
            [](const KernelDef& self) { return format("<KernelDef {}>", in_quotes(self.name)); });
 

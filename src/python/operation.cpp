@@ -36,6 +36,10 @@ Option to_option(const OptionInfo& info, nb::handle value) {
   if (PyUnicode_Check(object)) return nb::cast<std::string>(value);
   if (info.kind == OptionKind::Type)
     return nb::cast<std::string>(nb::module_::import_("rocke._arrays").attr("dtype_name")(value));
+  if (!PyLong_Check(object) && nb::hasattr(value, "shape")) {
+    for (const nb::handle extent : value.attr("shape"))
+      if (!extent.equal(nb::int_(1))) return DType::I1;  // an array is no option's value
+  }
   if (info.kind == OptionKind::Flag && (PyBool_Check(object) || nb::hasattr(value, "dtype")))
     return nb::cast<bool>(nb::bool_(value));
   if (info.kind == OptionKind::Real && !PyComplex_Check(object) && nb::hasattr(value, "__float__"))

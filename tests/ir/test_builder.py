@@ -1,7 +1,11 @@
 """IRBuilder, as a program written for rocKE uses it."""
 
+import copy
 import inspect
 import operator
+import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -263,6 +267,42 @@ def test_an_op_that_a_portable_kernels_target_lacks_is_refused_at_its_line():
 def test_the_builder_and_its_types_are_also_names_of_the_package():
     for name in rocke.core.ir.__all__:
         assert getattr(rocke, name) is getattr(rocke.core.ir, name)
+
+
+def test_modules_are_reached_from_a_plain_import():
+    names = "quantize.preshuffle devices.Device runtime.launcher.KernelLauncher core.arch.ArchTarget"
+    program = "import rocke\n" + "\n".join(f"rocke.{name}" for name in names.split())
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_an_artifact_is_pickled_and_a_kernel_copied():
+    b = IRBuilder("early")
+    kernel = b.kernel
+    b.global_store(b.param("p", PtrType(I32, "global")), b.thread_id_x(), b.const_i32(2) + 2)
+    twin = copy.deepcopy(kernel)
+    assert rocke.print_ir(twin) == rocke.print_ir(kernel)
+    rocke.optimize_kernel(twin)
+    assert rocke.print_ir(twin) != rocke.print_ir(kernel)
+    artifact = rocke.compile_kernel(kernel, arch="gfx942")
+    again = pickle.loads(pickle.dumps(artifact))
+    assert (again.hsaco, again.ir_text) == (artifact.hsaco, artifact.ir_text)
+
+    out, signature = np.zeros(64, np.int32), [{"name": "p", "type": PtrType(I32, "global")}]
+    KernelLauncher(
+        hsaco=again.hsaco, kernel_name="early", signature=signature, device="emu:gfx942"
+    )({"p": out}, config=LaunchConfig())
+    assert (out == 4).all()
+
+
+def test_a_constant_whose_size_would_be_misread_is_refused():
+    x, large = IRBuilder("k").param("x", I32), 3_000_000_000
+    for apply in (operator.lt, operator.ge, operator.floordiv, operator.mod):
+        for operands in ((x, large), (large, x)):
+            with pytest.raises(ValueError, match="takes as signed"):
+                apply(*operands)
+    with pytest.raises(ValueError, match="the shift is 32"):
+        x << 32
+    assert (x * large).type == I32
 
 
 def test_the_arch_table_takes_the_engines_spellings():

@@ -1,6 +1,7 @@
 """Kernels, recipes and bundles from Python, and what their readers refuse."""
 
 import json
+import pickle
 import runpy
 import sys
 import zlib
@@ -55,6 +56,13 @@ def test_a_library_recipe_gives_the_kernel_of_any_other_setting():
     recipe = load(Recipe.of(plan("tile=64x64x32 waves=2x2 atom=16x16x16")).to_cbor())
     other = plan("tile=128x64x32 waves=2x2 atom=16x16x16 band=3").kernel
     assert recipe.lower(tile_m=128, band=3) == rocke.lower_kernel_to_llvm(other) != recipe.lower()
+
+
+def test_a_recipe_is_pickled_and_takes_its_target_by_keyword():
+    recipe = load(KEPT / "program.cbor")
+    again = pickle.loads(pickle.dumps(recipe))
+    assert again.lower(arch="gfx1201", llvm_flavor="llvm20") == recipe.lower("gfx1201", "llvm20")
+    assert again.build(arch="gfx1201").arch == "gfx1201"
 
 
 def test_parameters_are_checked():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rocke.core.types import I1, Type
@@ -14,12 +15,23 @@ if TYPE_CHECKING:
     Operator = Callable[["Value", Operand], "Value"]
 
 
+def _check_constant(symbol: str, type: Type, number: Operand) -> None:
+    """Past the signed range a constant stands for its bits, which is wrong where its size counts."""
+    if not isinstance(number, Integral) or not type.is_integer or type.elem == I1:
+        return
+    if symbol in ("<", "<=", ">", ">=", "//", "%") and int(number) >= 2 ** (type.elem.bits - 1):
+        raise ValueError(f"{number} does not fit in {type.elem}, which {symbol} takes as signed.")
+    if symbol in ("<<", ">>") and not 0 <= int(number) < type.elem.bits:
+        raise ValueError(f"the shift is {number}, but must be from 0 to {type.elem.bits - 1}.")
+
+
 def _binary(symbol: str, on_integers: str | None, on_floats: str | None = None) -> Operator:
     def apply(a: Value, b: Operand) -> Value:
         name = on_floats if a.type.is_float else on_integers if a.type.is_integer else None
         if name is None:
             instead = " Use // for whole numbers." if symbol == "/" and a.type.is_integer else ""
             raise TypeError(f"{a.type} has no operator {symbol}.{instead}")
+        _check_constant(symbol, a.type, b)
         return a.builder.value(name, a, b)
 
     return apply
@@ -35,6 +47,7 @@ def _floored(symbol: str) -> Operator:
             raise ZeroDivisionError(f"{a.type} {symbol} 0")
         if isinstance(b, int) and 0 < b < 2**a.type.elem.bits and b & (b - 1) == 0:
             return a >> (b.bit_length() - 1) if symbol == "//" else a & (b - 1)
+        _check_constant(symbol, a.type, b)
         write = a.builder.value
         rest = write("mod", a, b)
         crossed = (rest != 0) & ((rest ^ b) < 0)
@@ -46,8 +59,12 @@ def _floored(symbol: str) -> Operator:
     return apply
 
 
-def _reflected(apply: Operator) -> Operator:
-    return lambda b, a: apply(b.builder.operand(a, b.type), b)
+def _reflected(apply: Operator, signed: str = "") -> Operator:
+    def reflected(b: Value, a: Operand) -> Value:
+        _check_constant(signed, b.type, a)
+        return apply(b.builder.operand(a, b.type), b)
+
+    return reflected
 
 
 class Value:
@@ -79,8 +96,8 @@ class Value:
     __rsub__ = _reflected(__sub__)
     __rmul__ = _reflected(__mul__)
     __rtruediv__ = _reflected(__truediv__)
-    __rfloordiv__ = _reflected(__floordiv__)
-    __rmod__ = _reflected(__mod__)
+    __rfloordiv__ = _reflected(__floordiv__, "//")
+    __rmod__ = _reflected(__mod__, "%")
     __rand__ = _reflected(__and__)
     __ror__ = _reflected(__or__)
     __rxor__ = _reflected(__xor__)

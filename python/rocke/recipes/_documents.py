@@ -58,10 +58,10 @@ class FinishedKernel(_Document):
 
         return _native.finished_kernel(self.name, self.arch, self.text)
 
-    def build(self, arch: str | None = None, /) -> "_native.KernelDef":
+    def build(self, arch: str | None = None) -> "_native.KernelDef":
         return self._held.build(arch or "")
 
-    def lower(self, arch: str | None = None, llvm_flavor: str | None = None, /) -> str:
+    def lower(self, arch: str | None = None, llvm_flavor: str | None = None) -> str:
         """Its LLVM IR."""
         return lower_kernel_to_llvm(self.text, arch=arch, llvm_flavor=llvm_flavor)
 
@@ -106,6 +106,9 @@ class Recipe(_Document):
     def __repr__(self) -> str:
         return f"<recipe {self.name} {self.parameters}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load, (self.to_cbor(),)
+
     @property
     def _held(self) -> "_native.Recipe":
         return self._recipe
@@ -123,12 +126,12 @@ class Recipe(_Document):
         """The recipe with other defaults."""
         return Recipe(self._recipe.with_arguments(_arguments(defaults)))
 
-    def build(self, arch: str | None = None, /, **parameters: Any) -> "_native.KernelDef":
+    def build(self, /, arch: str | None = None, **parameters: Any) -> "_native.KernelDef":
         """`arch` defaults to the target that the recipe was made for, else gfx950."""
         return self.bind(**parameters)._recipe.build(arch or "")
 
     def lower(
-        self, arch: str | None = None, llvm_flavor: str | None = None, /, **parameters: Any
+        self, /, arch: str | None = None, llvm_flavor: str | None = None, **parameters: Any
     ) -> str:
         """Its LLVM IR."""
         return lower_kernel_to_llvm(self.build(arch, **parameters), llvm_flavor=llvm_flavor)

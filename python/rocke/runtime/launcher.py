@@ -96,7 +96,8 @@ class KernelLauncher:
         if missing := [entry["name"] for entry in self.signature if entry["name"] not in values]:
             raise ValueError(f"{self.kernel_name} was given no value for {', '.join(missing)}.")
         args = [
-            _argument(each["name"], each["type"], values[each["name"]]) for each in self.signature
+            _argument(each["name"], str(each["type"]), values[each["name"]])
+            for each in self.signature
         ]
         views = _arrays.kernel_arguments(args)
         gpu = next((x.gpu for x in views if isinstance(x, _native.Tensor) and x.gpu), None)
