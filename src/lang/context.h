@@ -133,7 +133,8 @@ class Context {
   int depth = 0;
   int64_t steps = 0;
   int run_time_depth = 0;  // loops and branches that are open
-  int64_t effects = 0;     // the author's writes, prints and while loops so far
+  int64_t effects = 0;     // the author's writes, raw reads, prints and while loops so far
+  Value guard;             // in a side of a condition that is computed anyway: whether it counts
   std::vector<Key> merges_met;
 
   struct Site {

@@ -112,15 +112,19 @@ Objects evaluate_list(Context& context, std::span<const Node> nodes, Keywords* k
   return items;
 }
 
-// What Python might skip is computed in any case. No access to a tensor can fault.
-Object evaluate_side(Context& context, const Node& side) {
+// What Python might skip is computed in any case. No access to a tensor can fault, and one to a
+// shared buffer heeds the guard.
+Object evaluate_side(Context& context, const Node& side, Value counts) {
   const int64_t before = context.effects;
+  const Value outer = context.guard;
+  context.guard = outer ? outer & counts : counts;
   Object value = evaluate(context, side);
+  context.guard = outer;
   if (context.effects == before) return value;
   context.at(side);
   fail(
-      "this would run whether or not the condition holds, so it may not write, print or have a "
-      "while loop. Put it under an if statement.");
+      "this would run whether or not the condition holds, so it may not write, print, read by a "
+      "pointer or have a while loop. Put it under an if statement.");
 }
 
 Object evaluate_logic(Context& context, const Node& node) {
@@ -129,7 +133,7 @@ Object evaluate_logic(Context& context, const Node& node) {
   if (const auto truth = constant_truth(first))
     return *truth == is_and ? evaluate(context, node[1]) : first;
   const Value left = to_condition(context, first);
-  const Object second = evaluate_side(context, node[1]);
+  const Object second = evaluate_side(context, node[1], is_and ? left : left ^ 1);
   const Value right = to_condition(context, second);
   context.at(node);
   if (common_dtype({first, second}, is_and ? "and" : "or") == DType::I1)
@@ -141,8 +145,8 @@ Object evaluate_choice(Context& context, const Node& node) {
   const Object condition = evaluate(context, node[0]);
   if (const auto truth = constant_truth(condition)) return evaluate(context, node[*truth ? 1 : 2]);
   const Dynamic test{to_condition(context, condition)};
-  const Object chosen = evaluate_side(context, node[1]);
-  const Object other = evaluate_side(context, node[2]);
+  const Object chosen = evaluate_side(context, node[1], test.value);
+  const Object other = evaluate_side(context, node[2], test.value ^ 1);
   context.at(node);
   return choose(context, test, chosen, other);
 }

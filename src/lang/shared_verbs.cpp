@@ -92,14 +92,22 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
   const tile::SharedTile tile = context.buffers[buffer.index].tile;
   const DType dtype = tile.layout.dtype;
   ir::Builder& b = context.builder;
-  const auto index = [&](const Object& given) {
+  const auto index = [&](const Object& given, int axis) {
+    const int extent = tile.layout.shape[axis];
+    if (given.as<int64_t>() && *given.as<int64_t>() < 0)
+      return b.integer(extent + to_count(given, "an index into a shared buffer", -extent, extent - 1));
     return convert(to_index(context, given, "an index into a shared buffer").value, DType::I32);
   };
   const Value pointer =
-      tile.address({index(buffer.rank == 2 ? indices[0] : 0), index(indices.back())});
-  if (!value)
-    return Dynamic{context.producing ? context.withheld(dtype)
-                                     : b.op(Opcode::Load, {pointer}, {0, bytes(dtype)}, dtype)};
+      tile.address({index(buffer.rank == 2 ? indices[0] : 0, 0), index(indices.back(), 1)});
+  if (!value) {
+    if (context.producing) return Dynamic{context.withheld(dtype)};
+    const auto load = [&] { return b.op(Opcode::Load, {pointer}, {0, bytes(dtype)}, dtype); };
+    if (!context.guard) return Dynamic{load()};
+    Value element = b.zero(dtype);
+    b.branch(context.guard, {&element}, [&] { element = load(); });
+    return Dynamic{element};
+  }
   const Object stored = assignable(context, *value, dtype);
   if (!stored.as<Dynamic>() || stored.as<Dynamic>()->value.type().count != 1)
     wrong_kind("an element", "one number", *value);

@@ -133,7 +133,7 @@ Object call_op(Context& context, Opcode code, const Objects& arguments, const Ke
   std::vector<Value> operands;
   for (size_t i = 0; i < count; ++i) operands.push_back(to_operand(context, row, all, i));
 
-  if (row.effect == ir::Effect::Write) ++context.effects;
+  if (row.effect == ir::Effect::Write || row.effect == ir::Effect::Read) ++context.effects;
   if (context.producing && (row.effect == ir::Effect::Write || row.effect == ir::Effect::Lanes)) {
     ir::Op op{code, {}, attributes};
     for (const Value operand : operands) op.operands.push_back(operand.id);

@@ -11,7 +11,8 @@ recipe::Bytes compile_replayed(const recipe::Kernel& kernel, const Target& targe
 recipe::Bytes compile_as_flavor(const recipe::Kernel& kernel, const Target& target,
                                 std::string_view flavor) {
   const Compiler& compiler = choose_compiler("", target);
-  const Flavor& chosen = flavor.empty() ? choose_flavor(compiler) : llvm_flavor(flavor);
+  const bool own = flavor.empty() || compiler.name == "builtin";
+  const Flavor& chosen = own ? choose_flavor(compiler) : llvm_flavor(flavor);
   return compile_cached(recipe::lower(kernel, target, chosen), target, compiler);
 }
 

@@ -8,7 +8,7 @@ namespace rocke {
 
 // An HSACO, or PTX text.
 recipe::Bytes compile_replayed(const recipe::Kernel& kernel, const Target& target);
-// From LLVM IR of that flavor, or of the compiler's own if it is empty.
+// comgr gets LLVM IR of that flavor, if one is named. The built-in compiler reads only its own.
 recipe::Bytes compile_as_flavor(const recipe::Kernel& kernel, const Target& target,
                                 std::string_view flavor);
 

@@ -115,6 +115,11 @@ def test_a_bundle_is_the_same_in_any_order_and_from_python(bundle, tmp_path):
     assert from_list == (tmp_path / "python").read_bytes()
 
 
+def test_the_built_in_compiler_makes_a_binary_under_any_flavor(replay):
+    binary = partial(replay, "--recipe", PROGRAM, "--emit", "binary")
+    assert binary("--flavor", "llvm20").stdout == binary().stdout
+
+
 def test_a_list_of_calls_is_read_as_it_was_typed_or_refused_by_line(bundle):
     create = partial(bundle, "create", "-o", "-", "--arch", "gfx942", "--calls", "-")
     typed = create(input=b"# rows\rsoftmax x=f32[8, 64]/[ 64, 1 ]\r").stdout

@@ -70,6 +70,8 @@ CASES = [
     ("n < 3_000_000_000 #", "3000000000 does not fit in i32, which < takes as signed"),
     ("min(200, tile.to(rk.i8)) #", "200 does not fit in i8"),
     ("2 ** tile.to(rk.f64) #", "computed in f32"),
+    ("rk.op.load(out.pointer, 0, 4, result=rk.i32) if n else 0 #", "read by a pointer"),
+    ("rk.shared(8, rk.f32)[-9] #", "is -9, but must be from -8 to 7"),
     ("np.exp(tile) #", "cannot call np.exp"),
     ("n > 0 and out.atomic_add(rk.thread_id(), 1) #", "whether or not the condition holds"),
     ("def f(i):\n    out[i] = 1\n    return 1\nf(0) if n else 0 #", "whether or not"),

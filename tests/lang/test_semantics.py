@@ -99,6 +99,27 @@ def test_a_remainder_of_floats_has_the_divisors_sign(device):
     np.testing.assert_allclose(out, np.divmod(x, y), 1e-6)
 
 
+@rk.kernel
+def scan(x, out):
+    thread, distance = rk.thread_id(), 1
+    sums, total = rk.shared(rk.thread_count(), x.dtype), x[thread]
+    while distance < rk.thread_count():
+        sums[thread] = total
+        rk.sync()
+        total += sums[thread - distance] if thread >= distance else 0
+        rk.sync()
+        distance *= 2
+    sums[thread] = total
+    rk.sync()
+    out[thread] = sums[-1] - (thread > 0 and sums[thread - 1])
+
+
+def test_a_side_that_does_not_count_reads_no_shared_element(device):
+    x, out = np.arange(100, dtype=np.int32), np.zeros(100, np.int32)
+    scan(x, out, device=device)
+    np.testing.assert_array_equal(out, x[::-1].cumsum()[::-1])
+
+
 def test_a_kernel_is_pickled_by_name():
     assert pickle.loads(pickle.dumps(dividing)) is dividing
 
