@@ -135,9 +135,9 @@ Object on_others(std::string_view op, const Object& a, const Object& b) {
   return Tuple(std::move(items));
 }
 
-Value rounded_down(Opcode op, Value a, Value b, bool natural) {
+// Always signed: a hash of a thread's index is known to be natural, and wraps all the same.
+Value rounded_down(Opcode op, Value a, Value b) {
   ir::Builder& builder = *a.builder;
-  if (natural) return op == Opcode::Div ? a / b : a % b;
   const Value quotient = builder.op(Opcode::Div, {a, b});
   const Value rest = a - quotient * b;
   const Value down =
@@ -320,7 +320,6 @@ Object binary(Context& context, std::string_view op, const Object& a, const Obje
   if (is_integer(dtype) && constant && divides && *constant == 0) fail("division by zero.");
   if (constant && (op == "<<" || op == ">>")) to_count(b, "the shift", 0, bits(dtype) - 1);
   const bool scalars = left.as<Dynamic>() && right.as<Dynamic>();
-  const bool natural = scalars && left.as<Dynamic>()->natural && right.as<Dynamic>()->natural;
   const int shift = constant && is_power_of_two(*constant)
                         ? std::countr_zero(static_cast<uint64_t>(*constant))
                         : -1;
@@ -331,7 +330,7 @@ Object binary(Context& context, std::string_view op, const Object& a, const Obje
       return builder.op(is_float(dtype) ? row->on_floats.value_or(Opcode::Fadd) : row->on_integers,
                         x);
     if (is_float(dtype)) return floats_rounded_down(row->on_integers, x[0], x[1]);
-    if (shift < 0) return rounded_down(row->on_integers, x[0], x[1], natural);
+    if (shift < 0) return rounded_down(row->on_integers, x[0], x[1]);
     return row->on_integers == Opcode::Div
                ? builder.op(Opcode::Ashr, {x[0], builder.integer(shift, x[0].type())})
                : x[0] & (x[1] - 1);

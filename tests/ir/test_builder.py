@@ -270,7 +270,7 @@ def test_the_builder_and_its_types_are_also_names_of_the_package():
 
 
 def test_modules_are_reached_from_a_plain_import():
-    names = "quantize.preshuffle devices.Device runtime.launcher.KernelLauncher core.arch.ArchTarget"
+    names = "quantize.preshuffle devices.Device runtime.launcher.LaunchConfig core.arch.ArchTarget"
     program = "import rocke\n" + "\n".join(f"rocke.{name}" for name in names.split())
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -67,7 +67,7 @@ def corners(x):
     for i in range(x, -2 * x, x % 5 - 2 or -7):
         total = total * 3 % 1000 + i
     chosen = x or 7, x and x + 100, (x > 0 and 5) or -5
-    hidden = SCALE + sum([SCALE for SCALE in range(4)])
+    hidden = SCALE + sum([2 * SCALE for SCALE in range(4)])
     rounded = math.floor(x / 4), math.ceil(x / 4), round(x / 4), math.ceil(2.5), round(2.5)
     powers = x**0, (x / 2) ** 0, x**2.0, 4 * (2 + x % 2 * 2) ** -1
     return total, *chosen, hidden, *rounded, *powers, 1.0 // 0.1, 3_000_000_000 if x > 0 else 0
@@ -97,6 +97,19 @@ def test_a_remainder_of_floats_has_the_divisors_sign(device):
     out = np.empty((2, 256), np.float32)
     dividing(x, y, out, device=device)
     np.testing.assert_allclose(out, np.divmod(x, y), 1e-6)
+
+
+@rk.kernel
+def hashing(out):
+    thread = rk.thread_id()
+    out[0, thread], out[1, thread] = divmod(thread * 1103515245 + 12345, 7)
+
+
+def test_an_index_that_wraps_divides_as_a_signed_number(device):
+    out = np.zeros((2, 64), np.int32)
+    hashing(out, device=device)
+    hashed = np.arange(64, dtype=np.int32) * 1103515245 + 12345
+    np.testing.assert_array_equal(out, np.divmod(hashed, 7))
 
 
 @rk.kernel

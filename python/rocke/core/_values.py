@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _check_constant(symbol: str, type: Type, number: Operand) -> None:
-    """Past the signed range a constant stands for its bits, which is wrong where its size counts."""
+    """Past the signed range a constant stands for its bits, so its size would be misread."""
     if not isinstance(number, Integral) or not type.is_integer or type.elem == I1:
         return
     if symbol in ("<", "<=", ">", ">=", "//", "%") and int(number) >= 2 ** (type.elem.bits - 1):
