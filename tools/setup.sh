@@ -165,6 +165,11 @@ install_python_packages() {
   # pip only links the sources; make builds the native part, incrementally.
   .venv/bin/python -m pip install -q --no-build-isolation -C wheel.cmake=false \
     -C editable.mode=inplace -e ".$extra"
+  if [[ $level == developer ]] && package_folder .venv/bin/python torch >/dev/null; then
+    say "installing into .venv, for the tests that use PyTorch: mmasim transformers"
+    .venv/bin/python -m pip install -q --no-deps mmasim
+    .venv/bin/python -m pip install -q transformers
+  fi
   echo "$wanted" | tee .venv/rocke-user.stamp >"$stamp"
 }
 
