@@ -43,7 +43,7 @@ def tuned_triton(tensors: dict[str, Any], options: dict[str, Any]) -> Callable[[
 def main() -> None:
     ratios: dict[str, list[float]] = {}
     for problem in read_problems(SHAPES, "gemm", dtype="bf16"):
-        report = bench(problem, peers={"Triton": tuned_triton}, rounds=15)
+        report = bench(problem, peers={"Triton": tuned_triton}, rounds=21)
         ours, *_ = report.times.values()
         line = f"{report.problem:28} {ours.seconds * 1e6:8.1f} us {ours.tflops:6.1f} TFLOP/s"
         for name, theirs in list(report.times.items())[1:]:

@@ -38,7 +38,7 @@ def measure(folder: Path) -> None:
     layers = tuning.read_problems(ROOT / "benchmarks" / "gemm_shapes.csv", "gemm", dtype="bf16")
     training = [*layers, *random_problems(1, TRAINING_SHAPES)]
     held_out = [each for each in random_problems(2, HELD_OUT_SHAPES) if each not in training]
-    with ProcessPoolExecutor(8, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(6, multiprocessing.get_context("spawn")) as pool:
         for name, problems in (("held_out", held_out), ("training", training)):
             store = folder / f"{name}.jsonl"
             for outcome in tuning.tune(problems, device="cuda:0", store=store, executor=pool):

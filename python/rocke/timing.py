@@ -1,5 +1,6 @@
 """Times calls on a device, for tuning and benchmarks."""
 
+import random
 from collections.abc import Callable, Mapping
 from functools import cache
 
@@ -34,9 +35,10 @@ def seconds(device: Device, call: Call, flush: bool = True) -> float:
 def in_turns(
     device: Device, rivals: Mapping[str, Call], rounds: int, flush: bool = True
 ) -> dict[str, list[float]]:
-    """Each rival's times. They take turns, so that clocks and heat treat them alike."""
+    """Each rival's times. They take turns in a changing order, so that heat treats them alike."""
+    order = random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
-        for name, call in rivals.items():
-            times[name].append(seconds(device, call, flush))
+        for name in order.sample(list(rivals), len(rivals)):
+            times[name].append(seconds(device, rivals[name], flush))
     return times

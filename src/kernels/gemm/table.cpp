@@ -92,9 +92,11 @@ class Table {
   // As many stages as fit beside the two buffers that the result leaves through.
   void wgmma(double efficiency, int m, int n, int cluster = 1, int row_bytes = 128) {
     const bool by_tma = n % 64 == 0;
-    const int spare = target_.lds_bytes - 1024 - (by_tma ? 2 * std::min(m, 128) * 128 : 0);
+    const int groups = m == 192 ? 3 : std::min(m / 64, 2);
+    const int leaving = kind_.promotes ? std::min(m, 128) : m;  // rows at a time
+    const int spare = target_.lds_bytes - 1024 - (by_tma ? 2 * leaving * 128 : 0);
     add(efficiency, m, n, row_bytes,
-        format("waves={}x1 {} stages={} store={} cluster={}", m > 64 ? 2 : 1, atom(64, n),
+        format("waves={}x1 {} stages={} store={} cluster={}", groups, atom(64, n),
                std::min(spare / ((m + n) * row_bytes), 16), by_tma ? "tma" : "direct", cluster));
   }
 
@@ -126,6 +128,18 @@ class Table {
     }
   }
 
+  // Language models' layers come in many sizes, and one of these fills the GPU more evenly.
+  void hopper_halves() {
+    for (const int n : {176, 144}) wgmma(0.77 + n / 1450.0, 128, n);
+    for (const int n : {224, 192}) wgmma(0.76 + n / 1450.0, 128, n, 2);
+    wgmma(0.70, 128, 80);
+    wgmma(0.76, 128, 96, 1, 256);
+    for (const int n : {192, 128}) wgmma(0.72 + n / 900.0, 192, n);
+    for (const int n : {96, 48, 32}) wgmma(0.42 + n / 400.0, 64, n, 1, 256);
+    for (const auto& [m, efficiency] : {std::pair(32, 0.3), {16, 0.2}, {8, 0.12}})
+      for (const int n : {96, 80, 48}) skinny(efficiency, m, n);
+  }
+
   void hopper() {
     const std::string specialized = "schedule=specialized copy=tma persistent=yes";
     common_ = specialized;
@@ -147,6 +161,7 @@ class Table {
     for (const auto& [m, efficiency] : {std::pair(32, 0.3), {16, 0.2}, {8, 0.12}})
       for (const int n : {128, 112, 64, 32})
         if (m > 8 || is_half(kind_.compute)) skinny(efficiency, m, n);
+    if (is_half(kind_.compute) && !kind_.promotes) hopper_halves();
 
     common_ = atom(16, 8);
     add(0.35, 128, 128, 64, "waves=2x2", true);
