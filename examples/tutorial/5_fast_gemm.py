@@ -10,8 +10,10 @@ def tuning(a, b):
     """The tile, the grid of waves, the schedule and its stages. This runs at compile time."""
     if rk.target.has("hopper") and a.fits_tma and b.fits_tma:
         return (128, 256, 64), (8, 1), "specialized", 4
-    if rk.target.has("cdna"):
-        return (256, 256, 64), (2, 4), "pingpong", 2 if rk.target.has("cdna4") else 1
+    if rk.target.has("cdna4"):
+        return (256, 256, 64), (2, 4), "pingpong", 2
+    if rk.target.has("cdna"):  # 224 columns share out more evenly over 304 compute units
+        return (256, 224, 64), (4, 2), "pingpong", 1
     return (128, 128, 32), (2, 2), "double", 2
 
 

@@ -160,3 +160,16 @@ def test_a_captured_split_is_right_whatever_its_workspace_held(device):
         out.fill_(torch.nan)
         graph.replay()
         assert (out == 2048 * value).all()
+
+
+def test_stream_k_shortens_the_last_round_on_a_gpu_of_several_dies():
+    """1024 tiles are 3.4 rounds of an MI300X. No workgroup may get a fourth whole tile."""
+    a = np.zeros((8192, 1024), np.float16)
+    tiles = rocke.ops.gemm_configs("gfx942")[0]
+    whole, streamed = (
+        rocke.profile(
+            lambda config=config: gemm(a, a.T, config=config, device="emu:gfx942"), partial=True
+        )[0].cycles
+        for config in (tiles, f"{tiles} stream_k=yes")
+    )
+    assert streamed < 0.95 * whole

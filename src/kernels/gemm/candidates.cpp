@@ -194,6 +194,8 @@ class Trial {
     const bool tma = config.pipeline.engine == CopyEngine::Tma;
     double efficiency = row_.efficiency;
     if (!tma && (!is_aligned(form_.a) || !is_aligned(form_.b))) efficiency /= 2;
+    // Columns of b that are transposed on the way to LDS divide evenly among threads only by 64.
+    if (!tma && form_.b.memory.inner == 0 && n % 64 != 0) efficiency *= 0.77;
     if (kind_.promotes && !row_.converts) efficiency /= 1 + 16.0 / std::min(kind_.grain, k);
     const double products =
         1.0 * m * n * k / (efficiency * rates_.products * speed_of(kind_, machine_.target));

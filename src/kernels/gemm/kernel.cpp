@@ -66,14 +66,17 @@ class GemmKernel {
   // The units are the whole tiles, then each run's part in its first tile, then in its second.
   void take_runs() {
     const Partition& cut = p_.partition;
-    loop_.for_each(cut.units, [&](Value unit) {
+    loop_.deal(cut.units, [&](Value unit) {
       const Value partial = unit >= cut.whole;
-      const auto [second, run] = divide(select(partial, unit - cut.whole, 0), cut.runs);
+      const auto [second, dealt] = divide(select(partial, unit - cut.whole, 0), cut.runs);
+      // Each kind is put in order apart, or some workgroups would get a whole tile for a part.
+      const Value run = undo_round_robin(dealt, cut.runs, config_.order);
       const Value tile = run * cut.share / cut.padded + second;
       const Value start = run * cut.share - tile * cut.padded;
       const Value first = select(partial, max(start, 0), 0);
       const Value steps = select(partial, min(start + cut.share, all_steps()), all_steps()) - first;
-      const Value index = select(partial, cut.whole + tile, unit);
+      const Value index = 
+          select(partial, cut.whole + tile, undo_round_robin(unit, cut.whole, config_.order));
       b_.branch((steps > 0) & (index < tiles()), loop_.carried(), [&] {
         compute({tile_of(index), first, steps, run + tile,
                  form_.work == GemmWork::StreamK ? partial : Value()});

@@ -50,14 +50,17 @@ void MainLoop::run(const std::function<void()>& jobs) {
   pipe_->run(jobs, [&] { writer_->finish(); });
 }
 
-void MainLoop::for_each(Value total, const std::function<void(Value)>& take) {
+void MainLoop::deal(Value total, const std::function<void(Value)>& take) {
   const GemmConfig& config = plan_.config;
   const Value first = b_.op(Opcode::BlockIdX) / config.pipeline.cluster;
-  const auto in_order = [&](Value index) { take(undo_round_robin(index, total, config.order)); };
   if (config.persistent)
-    b_.loop(first, total, b_.op(Opcode::GridDimX) / config.pipeline.cluster, carried(), in_order);
+    b_.loop(first, total, b_.op(Opcode::GridDimX) / config.pipeline.cluster, carried(), take);
   else
-    b_.branch(first < total, carried(), [&] { in_order(first); });
+    b_.branch(first < total, carried(), [&] { take(first); });
+}
+
+void MainLoop::for_each(Value total, const std::function<void(Value)>& take) {
+  deal(total, [&](Value index) { take(undo_round_robin(index, total, plan_.config.order)); });
 }
 
 Point MainLoop::counts(Value m, Value n) const {

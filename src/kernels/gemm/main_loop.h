@@ -110,8 +110,10 @@ class MainLoop {
   void run(const std::function<void()>& jobs);
   // What a loop or branch around compute() must carry.
   ir::Carried carried() { return pipe_->carried(); }
-  // This cluster's share of [0, total) on a grid along x, in the configuration's order. Unless the
-  // configuration is persistent that is one index, or none where the grid is larger.
+  // This cluster's share of [0, total) on a grid along x. Unless the configuration is persistent
+  // that is one index, or none where the grid is larger.
+  void deal(ir::Value total, const std::function<void(ir::Value index)>& take);
+  // The same, in the configuration's order.
   void for_each(ir::Value total, const std::function<void(ir::Value index)>& take);
   // How many indices cover an m x n result, along each axis.
   tile::Point counts(ir::Value m, ir::Value n) const;

@@ -60,6 +60,8 @@ class Table {
     common_ = atom(16, 16) + (direct ? " store=direct copy=direct" : " store=direct");
     const std::string ping_pong = format("schedule=pingpong stages={}", direct ? 2 : 1);
     add(0.95, 256, 256, 128, "waves=2x4 " + ping_pong, true);
+    // At 4096x4096 there is one of these for each of an MI300X's 304 compute units.
+    if (!direct && is_half(kind_.compute)) add(0.93, 256, 224, 128, "waves=4x2 " + ping_pong, true);
     add(0.80, 256, 128, 128, "waves=4x2 " + ping_pong, true);
     add(direct ? 0.65 : 0.70, 128, 128, direct ? 128 : 64, "waves=2x2 min_waves=2");
     add(0.52, 64, 128, 128, "waves=2x2 min_waves=2");
