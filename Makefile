@@ -60,7 +60,7 @@ test-cpp: build-tests
 # Clang builds this one: it has libFuzzer, and a second compiler catches what the first lets by.
 test-sanitized: developer-tools
 	@$(CONFIGURE) -B build/sanitized -DCMAKE_CXX_COMPILER=clang++ -DROCKE_SANITIZE=ON \
-	              -DROCKE_TESTS=ON -DROCKE_PYTHON=OFF >/dev/null
+	              -DROCKE_TESTS=ON -DROCKE_PYTHON=OFF $(CMAKE_ARGS) >/dev/null
 	cmake --build build/sanitized -j $(JOBS)
 	ctest --test-dir build/sanitized -j $(JOBS) --output-on-failure
 

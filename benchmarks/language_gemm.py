@@ -25,7 +25,10 @@ def modelled() -> Iterator[tuple[str, float, float]]:
             a, b, c = (np.zeros((size, size), np.float16) for _ in range(3))
             calls = partial(GEMM, a, b.T, c), partial(rocke.ops.gemm, a, b.T, out=c)
             python, library = (
-                sum(p.seconds for p in rocke.profile(partial(call, device=f"emu:{arch}"), partial=True))
+                sum(
+                    p.seconds
+                    for p in rocke.profile(partial(call, device=f"emu:{arch}"), partial=True)
+                )
                 for call in calls
             )
             yield f"fp16 {size}³, modelled for {arch}", python, library

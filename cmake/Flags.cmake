@@ -19,6 +19,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # And it takes a source file that is joined with its neighbours for a header.
   add_compile_options(-Wno-subobject-linkage)
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  # libstdc++ 12's stable_sort calls a function that the same library has deprecated.
+  add_compile_options(-Wno-deprecated-declarations)
+endif()
 if(ROCKE_WERROR)
   add_compile_options(-Werror)
 endif()

@@ -70,7 +70,8 @@ class Parser {
   static Int to_number(std::string_view text, int base) {
     Int value = 0;
     const auto [stop, error] = std::from_chars(text.begin(), text.end(), value, base);
-    if (stop != text.end() || error != std::errc()) fail("{} is not a number in range.", in_quotes(text));
+    if (stop != text.end() || error != std::errc())
+      fail("{} is not a number in range.", in_quotes(text));
     return value;
   }
 

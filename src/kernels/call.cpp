@@ -22,8 +22,9 @@ size_t known_index(const Operation& op, const std::vector<Entry>& entries, std::
                    std::string_view name) {
   const size_t index = index_in(entries, name);
   if (index == entries.size())
-    fail<TypeError>("{} has no {} {}. It has: {}.", op.name, what, in_quotes(name),
-                    entries.empty() ? "none" : join(entries, ", ", [](const Entry& e) { return e.name; }));
+    fail<TypeError>(
+        "{} has no {} {}. It has: {}.", op.name, what, in_quotes(name),
+        entries.empty() ? "none" : join(entries, ", ", [](const Entry& e) { return e.name; }));
   return index;
 }
 
@@ -67,8 +68,10 @@ void Call::set(std::string_view name, TensorArg tensor) {
   double span = 0;
   for (size_t axis = 0; axis < std::min(tensor.shape.size(), tensor.strides.size()); ++axis) {
     // Frameworks leave anything in a stride that is never used.
-    if (tensor.shape[axis] <= 1 && std::abs(static_cast<double>(tensor.strides[axis])) > 0x1p52) tensor.strides[axis] = 0;
-    span += static_cast<double>(std::max<int64_t>(tensor.shape[axis] - 1, 0)) * std::abs(static_cast<double>(tensor.strides[axis]));
+    if (tensor.shape[axis] <= 1 && std::abs(static_cast<double>(tensor.strides[axis])) > 0x1p52)
+      tensor.strides[axis] = 0;
+    span += static_cast<double>(std::max<int64_t>(tensor.shape[axis] - 1, 0)) *
+            std::abs(static_cast<double>(tensor.strides[axis]));
   }
   if (tensor.shape.size() != tensor.strides.size() || span > 0x1p52)
     fail("{}: no memory holds {}, with shape {} and strides {}.", operation_->name, name,
@@ -77,26 +80,33 @@ void Call::set(std::string_view name, TensorArg tensor) {
 }
 
 void Call::set_option(std::string_view name, Option value) {
-  constexpr std::array kKinds = {"true or false", "a whole number", "a real number", "a string", "whole numbers", "an element type"};
+  constexpr std::array kKinds = {"true or false", "a whole number", "a real number",
+                                 "a string",      "whole numbers",  "an element type"};
   const size_t index = option_index(name);
   const OptionKind kind = operation_->options[index].kind;
   if (const int64_t* whole = std::get_if<int64_t>(&value)) {
-    if (kind == OptionKind::Real) value = static_cast<double>(*whole);
-    else if (kind == OptionKind::Integers) value = Extents{*whole};
-    else if (kind == OptionKind::Flag && (*whole == 0 || *whole == 1)) value = *whole == 1;
+    if (kind == OptionKind::Real)
+      value = static_cast<double>(*whole);
+    else if (kind == OptionKind::Integers)
+      value = Extents{*whole};
+    else if (kind == OptionKind::Flag && (*whole == 0 || *whole == 1))
+      value = *whole == 1;
   }
   if (const std::string* text = std::get_if<std::string>(&value); text && kind == OptionKind::Type)
     value = parse_dtype(*text);
   if (value.index() != static_cast<size_t>(kind))
-    fail<TypeError>("{}: {} must be {}.", operation_->name, name, kKinds.at(static_cast<size_t>(kind)));
-  if (const double* real = std::get_if<double>(&value); real && std::isfinite(*real) && std::abs(*real) > FLT_MAX)
+    fail<TypeError>("{}: {} must be {}.", operation_->name, name,
+                    kKinds.at(static_cast<size_t>(kind)));
+  if (const double* real = std::get_if<double>(&value);
+      real && std::isfinite(*real) && std::abs(*real) > FLT_MAX)
     fail("{}: {} is {}, which does not fit in a float32.", operation_->name, name, *real);
   options[index] = std::move(value);
 }
 
 bool Call::has(std::string_view name) const {
   const size_t port = index_in(operation_->ports, name);
-  return port < tensors.size() ? tensors[port].has_value() : options[option_index(name)].has_value();
+  return port < tensors.size() ? tensors[port].has_value()
+                               : options[option_index(name)].has_value();
 }
 
 const TensorArg* Call::find(std::string_view name) const {
@@ -109,13 +119,16 @@ const TensorArg& Call::operator[](std::string_view name) const {
   fail<TypeError>("{} must be an array, and is missing.", name);
 }
 
-const TensorArg& Call::output(std::string_view name, DType dtype, const Extents& shape, bool exactly) {
+const TensorArg& Call::output(std::string_view name, DType dtype, const Extents& shape,
+                              bool exactly) {
   if (!has(name)) set(name, TensorArg::dense(dtype, shape));
   const TensorArg& given = (*this)[name];
   if (given.shape != shape)
-    fail("{} has shape {}, but the result has shape {}.", name, shape_text(given.shape), shape_text(shape));
+    fail("{} has shape {}, but the result has shape {}.", name, shape_text(given.shape),
+         shape_text(shape));
   if (exactly && given.dtype != dtype)
-    fail<TypeError>("{} holds {}, but the result is {}.", name, numpy_name(given.dtype), numpy_name(dtype));
+    fail<TypeError>("{} holds {}, but the result is {}.", name, numpy_name(given.dtype),
+                    numpy_name(dtype));
   return given;
 }
 

@@ -65,7 +65,8 @@ class Call {
 
   // For Operation::check. The caller's tensor must have this shape, and if `exactly`, this type. If
   // the caller gave none, a dense one is made.
-  const TensorArg& output(std::string_view name, DType dtype, const Extents& shape, bool exactly = true);
+  const TensorArg& output(std::string_view name, DType dtype, const Extents& shape,
+                          bool exactly = true);
 
   size_t port_index(std::string_view name) const;
   size_t option_index(std::string_view name) const;

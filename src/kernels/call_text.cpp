@@ -52,7 +52,8 @@ TensorArg parse_tensor(std::string_view text) {
   TensorArg tensor = TensorArg::dense(parse_dtype(type), take_list(text));
   if (text.starts_with('/')) tensor.strides = take_list(text = text.substr(1));
   if (text.empty()) return tensor;
-  if (!text.starts_with('+')) fail("expected +offset or the end of the tensor, found {}.", in_quotes(text));
+  if (!text.starts_with('+'))
+    fail("expected +offset or the end of the tensor, found {}.", in_quotes(text));
   tensor.address = to_number<uint64_t>(text.substr(1)) % 16;
   return tensor;
 }
@@ -81,11 +82,11 @@ struct OptionText {
   std::string operator()(bool flag) const { return flag ? "yes" : "no"; }
   std::string operator()(int64_t number) const { return format("{}", number); }
   std::string operator()(double number) const { return format("{}", number); }
-  std::string operator()(const Extents& numbers) const { return format("[{}]", join(numbers, ",")); }
-  std::string operator()(DType type) const { return std::string(name(type)); }
-  std::string operator()(const std::string& text) const {
-    return percent_escaped(text);
+  std::string operator()(const Extents& numbers) const {
+    return format("[{}]", join(numbers, ","));
   }
+  std::string operator()(DType type) const { return std::string(name(type)); }
+  std::string operator()(const std::string& text) const { return percent_escaped(text); }
 };
 
 }  // namespace
@@ -108,7 +109,8 @@ std::string to_string(const Call& call) {
 }
 
 Call parse_call(const Operation& operation, std::string_view text) {
-  if (text.size() > kMaxCallBytes) fail("a call's text has {} bytes; the limit is {}.", text.size(), kMaxCallBytes);
+  if (text.size() > kMaxCallBytes)
+    fail("a call's text has {} bytes; the limit is {}.", text.size(), kMaxCallBytes);
   Call call(operation);
   while (true) {
     text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
@@ -116,7 +118,8 @@ Call parse_call(const Operation& operation, std::string_view text) {
     const std::string_view word = first_word(text);
     text.remove_prefix(word.size());
     const size_t equals = word.find('=');
-    if (equals == std::string_view::npos) fail("{}: expected name=value, found {}.", operation.name, in_quotes(word));
+    if (equals == std::string_view::npos)
+      fail("{}: expected name=value, found {}.", operation.name, in_quotes(word));
     const std::string_view key = word.substr(0, equals);
     const std::string_view value = word.substr(equals + 1);
     try {

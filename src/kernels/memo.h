@@ -14,10 +14,12 @@ template <class Result>
 class Memo {
  public:
   template <class Make>
-  std::shared_ptr<const Result> get(const std::string& spec, const Target& target, const Make& make) {
+  std::shared_ptr<const Result> get(const std::string& spec, const Target& target,
+                                    const Make& make) {
     constexpr size_t kMostEntries = 4096;
     std::unique_lock lock(mutex_);
-    if (const auto found = results_.find({&target, spec}); found != results_.end()) return found->second;
+    if (const auto found = results_.find({&target, spec}); found != results_.end())
+      return found->second;
     lock.unlock();
     auto result = std::make_shared<const Result>(make());
     lock.lock();

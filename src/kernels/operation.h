@@ -79,7 +79,8 @@ struct Operation {
 // Collects the launches of one call. They run in order, on one stream.
 class Planner {
  public:
-  Planner(Machine machine, uint64_t workspace_address) : machine(machine), workspace_address_(workspace_address) {}
+  Planner(Machine machine, uint64_t workspace_address)
+      : machine(machine), workspace_address_(workspace_address) {}
 
   void add(Step step) { steps.push_back(std::move(step)); }
   // Memory that lasts for the call, aligned to 256 bytes. It starts with anything in it.

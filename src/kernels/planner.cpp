@@ -24,9 +24,10 @@ ir::KernelDef build_zero(std::string_view spec, const Target& target) {
   const Value start = b.parameter("start", Type::pointer(DType::I8, Space::Global));
   const Value size = b.parameter("bytes", DType::I64);
   const auto wide = [&](Opcode op) { return convert(b.op(op), DType::I64) * kPieceBytes; };
-  b.loop(wide(Opcode::BlockIdX) * kThreads + wide(Opcode::ThreadIdX), size, wide(Opcode::GridDimX) * kThreads, {},
-         [&](Value at) {
-           b.op(Opcode::Store, {advance(start, at), b.zero(Type::vector(DType::I32, 4))}, {0, kPieceBytes});
+  b.loop(wide(Opcode::BlockIdX) * kThreads + wide(Opcode::ThreadIdX), size,
+         wide(Opcode::GridDimX) * kThreads, {}, [&](Value at) {
+           b.op(Opcode::Store, {advance(start, at), b.zero(Type::vector(DType::I32, 4))},
+                {0, kPieceBytes});
          });
   return std::move(b).finish();
 }
@@ -39,17 +40,24 @@ const Family& zero_family() {
 }
 
 TensorArg Planner::workspace(DType dtype, Extents shape) {
-  TensorArg tensor = TensorArg::dense(dtype, std::move(shape), workspace_address_ + workspace_bytes);
+  TensorArg tensor =
+      TensorArg::dense(dtype, std::move(shape), workspace_address_ + workspace_bytes);
   workspace_bytes += reserved_bytes(tensor);
-  if (workspace_bytes > uint64_t{1} << 48) fail("it would need {} bytes of workspace.", workspace_bytes);
+  if (workspace_bytes > uint64_t{1} << 48)
+    fail("it would need {} bytes of workspace.", workspace_bytes);
   return tensor;
 }
 
 void Planner::zero(const TensorArg& tensor) {
   const int64_t size = reserved_bytes(tensor);
   if (size == 0) return;
-  const int64_t blocks = std::min<int64_t>(ceil_div<int64_t>(size, int64_t{kThreads} * kPieceBytes), int64_t{8} * machine.compute_units);
-  const LaunchPlan launch{{static_cast<uint32_t>(blocks)}, {kThreads}, {}, 0, {Pointer{tensor.address}, Scalar::of(size)}};
+  const int64_t blocks = std::min<int64_t>(ceil_div<int64_t>(size, int64_t{kThreads} * kPieceBytes),
+                                           int64_t{8} * machine.compute_units);
+  const LaunchPlan launch{{static_cast<uint32_t>(blocks)},
+                          {kThreads},
+                          {},
+                          0,
+                          {Pointer{tensor.address}, Scalar::of(size)}};
   add({.family = &zero_family(), .launch = launch, .auxiliary = true});
 }
 
@@ -60,7 +68,8 @@ Call Planner::run(Call call, std::string_view config) {
     if (std::optional<TensorArg>& made = call.tensors[i]; made && !given.tensors[i])
       made = workspace(made->dtype, made->shape);
   if (writes_nothing(call)) return call;
-  const std::string chosen = config.empty() ? ranked_candidates(call, machine)[0].config : std::string(config);
+  const std::string chosen =
+      config.empty() ? ranked_candidates(call, machine)[0].config : std::string(config);
   call.operation().plan(call, chosen, *this);
   return call;
 }
@@ -84,9 +93,11 @@ bool writes_nothing(const Call& call) {
 
 std::vector<Candidate> ranked_candidates(const Call& call, const Machine& machine) {
   std::vector<Candidate> all = call.operation().candidates(call, machine);
-  std::ranges::stable_sort(all, {}, [](const Candidate& c) { return std::pair(!c.obstacle.empty(), c.cost); });
+  std::ranges::stable_sort(
+      all, {}, [](const Candidate& c) { return std::pair(!c.obstacle.empty(), c.cost); });
   ensure(!all.empty(), "an op has no candidate");
-  if (!all[0].obstacle.empty()) fail("no kernel for {} runs this call: {}.", machine.target.name, all[0].obstacle);
+  if (!all[0].obstacle.empty())
+    fail("no kernel for {} runs this call: {}.", machine.target.name, all[0].obstacle);
   return all;
 }
 

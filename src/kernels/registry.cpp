@@ -32,7 +32,7 @@ namespace rocke {
   OPERATION(reduce) FAMILY(reduce) \
   OPERATION(rotary) FAMILY(rotary) \
   OPERATION(elementwise) FAMILY(elementwise) \
-  OPERATION(cast) OPERATION(permute) FAMILY(copy) FAMILY(transpose) \
+  OPERATION(cast) OPERATION(permute) FAMILY(copy) FAMILY(transpose)
 
 // clang-format on
 
@@ -47,16 +47,19 @@ ROCKE_REGISTRY(ROCKE_DECLARE_OPERATION, ROCKE_DECLARE_FAMILY)
 namespace {
 
 template <class Entry>
-const Entry& named(const std::vector<const Entry*>& entries, std::string_view what, std::string_view name) {
+const Entry& named(const std::vector<const Entry*>& entries, std::string_view what,
+                   std::string_view name) {
   const auto found = std::ranges::find(entries, normalized(name), &Entry::name);
   if (found != entries.end()) return **found;
-  fail("unknown {} {}. There are: {}.", what, in_quotes(name), join(entries, ", ", [](const Entry* e) { return e->name; }));
+  fail("unknown {} {}. There are: {}.", what, in_quotes(name),
+       join(entries, ", ", [](const Entry* e) { return e->name; }));
 }
 
 }  // namespace
 
 const std::vector<const Operation*>& operations() {
-  static const std::vector<const Operation*> all = {ROCKE_REGISTRY(ROCKE_LIST_OPERATION, ROCKE_SKIP)};
+  static const std::vector<const Operation*> all = {
+      ROCKE_REGISTRY(ROCKE_LIST_OPERATION, ROCKE_SKIP)};
   return all;
 }
 

@@ -25,11 +25,15 @@ Setting::Setting(std::string_view key, std::span<int> numbers)
       }) {}
 
 Setting::Setting(std::string_view key, DType& type)
-    : Setting(key, [&type] { return std::string(name(type)); }, [&type](std::string_view text) { type = parse_dtype(text); }) {}
+    : Setting(
+          key, [&type] { return std::string(name(type)); },
+          [&type](std::string_view text) { type = parse_dtype(text); }) {}
 
 Setting::Setting(std::string_view key, tile::MemoryForm& form)
     : key(key),
-      show([&form] { return format("{}{}{}", "cr"[form.inner], form.width, form.far ? "far" : ""); }),
+      show([&form] {
+        return format("{}{}{}", "cr"[form.inner], form.width, form.far ? "far" : "");
+      }),
       read([&form, key](std::string_view text) {
         if (!text.starts_with('r') && !text.starts_with('c'))
           fail("{} is {}, but must be like r8, c1 or r8far.", key, in_quotes(text));
@@ -40,23 +44,27 @@ Setting::Setting(std::string_view key, tile::MemoryForm& form)
 
 void check_form(std::string_view what, const tile::MemoryForm& form, DType dtype) {
   if (!is_power_of_two(form.width) || form.width > 16 / bytes(dtype))
-    fail("{} is moved {} elements at a time, but that must be a power of two up to {}.", what, form.width, 16 / bytes(dtype));
+    fail("{} is moved {} elements at a time, but that must be a power of two up to {}.", what,
+         form.width, 16 / bytes(dtype));
 }
 
 void check_range(std::string_view what, int64_t value, int64_t low, int64_t high) {
-  if (value < low || value > high) fail("{} is {}, but must be from {} to {}.", what, value, low, high);
+  if (value < low || value > high)
+    fail("{} is {}, but must be from {} to {}.", what, value, low, high);
 }
 
 size_t Setting::index_of(std::string_view key, const std::vector<std::string_view>& names,
                          std::string_view text) {
   const auto found = std::ranges::find(names, text);
-  if (found == names.end()) fail("{} is {}, but must be one of {}.", key, in_quotes(text), join(names));
+  if (found == names.end())
+    fail("{} is {}, but must be one of {}.", key, in_quotes(text), join(names));
   return static_cast<size_t>(found - names.begin());
 }
 
 void read_settings(std::string_view text, const std::vector<Setting>& settings) {
   std::string words = normalized(text);
-  std::ranges::replace_if(words, [](char c) { return c == ',' || c == '\t' || c == '\n' || c == '\r'; }, ' ');
+  std::ranges::replace_if(
+      words, [](char c) { return c == ',' || c == '\t' || c == '\n' || c == '\r'; }, ' ');
   for (const std::string_view word : split(words, " ")) {
     if (word.empty()) continue;
     const size_t equals = word.find('=');
@@ -68,8 +76,8 @@ void read_settings(std::string_view text, const std::vector<Setting>& settings) 
   }
 }
 
-std::string show_settings(const std::vector<Setting>& settings, const std::vector<Setting>& defaults,
-                          size_t always) {
+std::string show_settings(const std::vector<Setting>& settings,
+                          const std::vector<Setting>& defaults, size_t always) {
   std::vector<std::string> words;
   for (size_t i = 0; i < settings.size(); ++i)
     if (const std::string value = settings[i].show(); i < always || value != defaults[i].show())

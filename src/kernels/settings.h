@@ -25,7 +25,8 @@ struct Setting {
   Setting(std::string_view key, DType& type);
   // "r8" is rows in pieces of 8 elements, "c1" columns of single ones, and "r8far" may be far.
   Setting(std::string_view key, tile::MemoryForm& form);
-  Setting(std::string_view key, std::function<std::string()> show, std::function<void(std::string_view)> read)
+  Setting(std::string_view key, std::function<std::string()> show,
+          std::function<void(std::string_view)> read)
       : key(key), show(std::move(show)), read(std::move(read)) {}
 
   // `names` are in the order of the enumeration.
@@ -46,8 +47,8 @@ struct Setting {
 void read_settings(std::string_view text, const std::vector<Setting>& settings);
 
 // The first `always` settings, and those of the rest that differ from `defaults`.
-std::string show_settings(const std::vector<Setting>& settings, const std::vector<Setting>& defaults,
-                          size_t always);
+std::string show_settings(const std::vector<Setting>& settings,
+                          const std::vector<Setting>& defaults, size_t always);
 
 // The text form of any Spec for which there is a `std::vector<Setting> settings_of(Spec&)`.
 template <class Spec>

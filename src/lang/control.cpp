@@ -47,8 +47,7 @@ Iteration over_range(Context& context, const Range& range) {
       return;
     }
     // A step of 0 would never end, so then the loop does not run.
-    const Value upper =
-        constant ? end.value : select(equal(step.value, 0), first.value, end.value);
+    const Value upper = constant ? end.value : select(equal(step.value, 0), first.value, end.value);
     if (!step.natural) {
       const Value sign = select(step.value < 0, b.integer(-1, type), 1);
       b.loop(first.value * sign, upper * sign, step.value * sign, all,

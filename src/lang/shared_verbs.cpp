@@ -95,7 +95,8 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
   const auto index = [&](const Object& given, int axis) {
     const int extent = tile.layout.shape[axis];
     if (given.as<int64_t>() && *given.as<int64_t>() < 0)
-      return b.integer(extent + to_count(given, "an index into a shared buffer", -extent, extent - 1));
+      return b.integer(extent +
+                       to_count(given, "an index into a shared buffer", -extent, extent - 1));
     return convert(to_index(context, given, "an index into a shared buffer").value, DType::I32);
   };
   const Value pointer =

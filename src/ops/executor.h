@@ -28,11 +28,13 @@ std::string plan_key(const Request& request, const Device& device);
 
 class Prepared {
  public:
-  Prepared(Plan made, std::shared_ptr<Device> device, std::vector<std::shared_ptr<Function>> functions);
+  Prepared(Plan made, std::shared_ptr<Device> device,
+           std::vector<std::shared_ptr<Function>> functions);
 
   // `tensors` are like those that were planned for, with the outputs that had to be made. Memory
   // for the workspace is the caller's if given: at least plan.workspace_bytes, on 16 bytes.
-  void run(std::span<const Tensor* const> tensors, Stream stream, const Tensor* workspace = nullptr) const;
+  void run(std::span<const Tensor* const> tensors, Stream stream,
+           const Tensor* workspace = nullptr) const;
 
   Plan plan;
 
@@ -47,12 +49,14 @@ class Prepared {
 
 class Executor {
  public:
-  explicit Executor(std::shared_ptr<const Operation> operation) : operation_(std::move(operation)) {}
+  explicit Executor(std::shared_ptr<const Operation> operation)
+      : operation_(std::move(operation)) {}
   // That of a registered op.
   static std::shared_ptr<Executor> of(std::string_view name);
 
   const Operation& operation() const { return *operation_; }
-  std::shared_ptr<const Prepared> prepare(const Request& request, const std::shared_ptr<Device>& device);
+  std::shared_ptr<const Prepared> prepare(const Request& request,
+                                          const std::shared_ptr<Device>& device);
   // What prepare would give, if that takes no planning; else null.
   std::shared_ptr<const Prepared> find(const Request& request, const Device& device);
   // Later calls are planned again, as they must be when tuning results change.

@@ -36,11 +36,11 @@ struct Target {
   int wave_size;
   int lds_bytes;  // that one workgroup may use
   int lds_banks;
-  int registers;      // 32-bit registers a lane, shared by the waves of one SIMD
-  int max_registers;  // that one wave may use
-  int simds;          // in the unit that runs one workgroup
-  int compute_units;  // of the usual card, for when there is no device to ask
-  int dies;           // that workgroups go round-robin to, each with its own L2
+  int registers;          // 32-bit registers a lane, shared by the waves of one SIMD
+  int max_registers;      // that one wave may use
+  int simds;              // in the unit that runs one workgroup
+  int compute_units;      // of the usual card, for when there is no device to ask
+  int dies;               // that workgroups go round-robin to, each with its own L2
   uint32_t buffer_flags;  // word 3 of a buffer descriptor
   std::vector<Feature> features;
 

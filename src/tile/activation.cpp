@@ -17,7 +17,8 @@ using ir::Value;
 using std::numbers::log2e;
 
 // In the order of Activation.
-constexpr auto kNames = std::to_array<std::string_view>({"none", "relu", "gelu", "gelu_tanh", "silu"});
+constexpr auto kNames =
+    std::to_array<std::string_view>({"none", "relu", "gelu", "gelu_tanh", "silu"});
 
 // x / (1 + 2^power)
 Value gated(Value x, Value power) { return x * each(Opcode::Rcp, each(Opcode::Exp2, power) + 1.0); }

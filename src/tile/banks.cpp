@@ -63,7 +63,8 @@ class Probe {
     BankLoads loads{};
     int pairs = 0;
     for (const auto& [row, byte] : places_)
-      pairs += loads[(row * layout.pitch() + (byte ^ layout.swizzle(row))) >> shift & (service_.units - 1)]++;
+      pairs += loads[(row * layout.pitch() + (byte ^ layout.swizzle(row))) >> shift &
+                     (service_.units - 1)]++;
     return pairs;
   }
 
@@ -74,7 +75,8 @@ class Probe {
 
 }  // namespace
 
-double bank_conflicts(const Target& target, const SharedLayout& layout, const SharedAccess& access) {
+double bank_conflicts(const Target& target, const SharedLayout& layout,
+                      const SharedAccess& access) {
   const Service service = service_of(target, access, layout.dtype);
   int cycles = 0;
   int groups = 0;

@@ -32,7 +32,8 @@ std::optional<Digits> binary(const Digits& digits) {
   Digits bits;
   for (const Digit& digit : digits) {
     if (!is_power_of_two(digit.size)) return std::nullopt;
-    for (int unit = 1; unit < digit.size; unit *= 2) bits.push_back({2, digit.axis, digit.step * unit});
+    for (int unit = 1; unit < digit.size; unit *= 2)
+      bits.push_back({2, digit.axis, digit.step * unit});
   }
   return bits;
 }
@@ -89,7 +90,8 @@ std::optional<Tile> within_waves(const Team& team, Tile tile, const Layout& to) 
   }
   for (const size_t i : selected) {
     const Digits rest = without(tile.layout().slots(), wanted[i]).value_or(Digits());
-    const std::vector<Value> all = tile.rearranged(Layout(threads, rest + Digits{wanted[i]}), 1).chunks();
+    const std::vector<Value> all =
+        tile.rearranged(Layout(threads, rest + Digits{wanted[i]}), 1).chunks();
     std::vector<Value> kept;
     for (size_t j = 0, half = all.size() / 2; j < half; ++j)
       kept.push_back(select(is_clear(i), all[j], all[half + j]));
@@ -112,14 +114,15 @@ Tile through_lds(const Team& team, const Tile& tile, const Layout& to) {
   for (const int axis : {1 - inner, inner}) {
     Shape half = piece;
     for (half[axis] /= 2; piece[0] * piece[1] * bytes(dtype) > budget && to.divides_into(half) &&
-                          tile.layout().divides_into(half); half[axis] /= 2)
+                          tile.layout().divides_into(half);
+         half[axis] /= 2)
       piece = half;
   }
   const Layout part = to.piece(piece);
-  const SharedLayout staging =
-      swizzled_for(team.target(), SharedLayout::plain(piece, inner, dtype),
-                   {plan_access(team.target(), tile.layout().piece(piece), inner, dtype, Direction::Store),
-                    plan_access(team.target(), part, inner, dtype, Direction::Load)});
+  const SharedLayout staging = swizzled_for(
+      team.target(), SharedLayout::plain(piece, inner, dtype),
+      {plan_access(team.target(), tile.layout().piece(piece), inner, dtype, Direction::Store),
+       plan_access(team.target(), part, inner, dtype, Direction::Load)});
   const SharedTile buffer{b.allocate_lds(staging.size_bytes()), 0, staging};
   std::vector<Tile> parts;
   for (int row = 0; row < to.shape()[0]; row += piece[0]) {
@@ -141,11 +144,13 @@ Value exchange(Value value, int mask) {
   if (mask < 1 || mask >= b.target()->wave_size)
     fail("a mask of lanes is from 1 to {}, not {}.", b.target()->wave_size - 1, mask);
   const Type type = value.type();
-  if (type.element == DType::I1) return convert(exchange(convert(value, DType::I8), mask), DType::I1);
+  if (type.element == DType::I1)
+    return convert(exchange(convert(value, DType::I8), mask), DType::I1);
   std::vector<Value> parts;
   if (type.bits() % 32 == 0) {
     const Value words = bitcast(value, Type::vector(DType::I32, type.bits() / 32));
-    for (int i = 0; i < words.type().count; ++i) parts.push_back(exchange_word(slice(words, i), mask));
+    for (int i = 0; i < words.type().count; ++i)
+      parts.push_back(exchange_word(slice(words, i), mask));
     return bitcast(ir::pack(parts), type);
   }
   const DType integer = bits(type.element) == 8 ? DType::I8 : DType::I16;
@@ -170,9 +175,11 @@ Tile relayout(const Team& team, const Tile& tile, const Layout& to) {
   for (const int axis : {0, 1})
     if (tile.shape()[axis] == 1 && to.shape()[axis] > 1) same_shape = same_shape.collapsed(axis);
   if (same_shape.shape() != tile.shape())
-    fail("a {}x{} tile does not fit the layout {}.", tile.shape()[0], tile.shape()[1], to_string(to));
+    fail("a {}x{} tile does not fit the layout {}.", tile.shape()[0], tile.shape()[1],
+         to_string(to));
   if (to.thread_count() != team.threads())
-    fail("the layout {} is for {} threads, but {} work on it.", to_string(to), to.thread_count(), team.threads());
+    fail("the layout {} is for {} threads, but {} work on it.", to_string(to), to.thread_count(),
+         team.threads());
   Tile moved = tile;
   if (same_shape.threads() != tile.layout().threads()) {
     std::optional<Tile> cheaply = within_waves(team, tile, same_shape);

@@ -11,7 +11,8 @@ using ir::Type;
 constexpr int64_t kNowhere = int64_t{1} << 31;
 
 // The descriptor ends after the tile's last row inside the matrix, so only columns need a test.
-auto through_descriptor(Value start, Value pitch, const Point& left, Shape shape, int inner, int size) {
+auto through_descriptor(Value start, Value pitch, const Point& left, Shape shape, int inner,
+                        int size) {
   const Value rows = min(left[1 - inner], shape[1 - inner]);
   const Value memory = start.builder->op(Opcode::Buffer, {start, rows * pitch});
   return [=](const Point& thread, Coord slot) {
@@ -48,7 +49,8 @@ void write(const Place& place, Value value) {
     return;
   }
   const Value pointer = advance(place.memory, place.offset);
-  b.when(place.inside, [&] { b.op(Opcode::Store, {pointer, value}, {0, value.type().bits() / 8}); });
+  b.when(place.inside,
+         [&] { b.op(Opcode::Store, {pointer, value}, {0, value.type().bits() / 8}); });
 }
 
 void check_shape(const Window& window, Shape shape) {
@@ -89,7 +91,8 @@ Window GlobalView::window(const Point& origin, Shape shape) const {
   if (!form.far)
     for (Value& step : steps) step = convert(step, DType::I32);
 
-  Window window{dtype(), shape, form, {}, map, {origin[inner], origin[1 - inner], map_batch[1], map_batch[0]}};
+  Window window{dtype(), shape, form,
+                {},      map,   {origin[inner], origin[1 - inner], map_batch[1], map_batch[0]}};
   if (!form.far && b.target()->has(Feature::BufferLoads))
     window.locate = through_descriptor(start, steps[1 - inner], left, shape, inner, size);
   else
@@ -135,7 +138,8 @@ void copy_elements(const Team& team, const Window& from, const SharedTile& to) {
 void copy_elements(const Team& team, const SharedTile& from, const Window& to) {
   check_shape(to, from.layout.shape);
   for_each_element(team, to, [&](const Point& at) {
-    const Value value = team.builder().op(Opcode::Load, {from.address(at)}, {0, bytes(to.dtype)}, to.dtype);
+    const Value value =
+        team.builder().op(Opcode::Load, {from.address(at)}, {0, bytes(to.dtype)}, to.dtype);
     write(to.locate(at, {}), value);
   });
 }

@@ -17,8 +17,10 @@ int inner_axis(const MatrixArgument& matrix) {
 
 // The largest power of two, up to a chunk, that divides the address of every row.
 int64_t row_alignment(const MatrixArgument& matrix, int inner) {
-  const int64_t steps = matrix.strides[1 - inner] | matrix.batch_strides[0] | matrix.batch_strides[1];
-  const uint64_t all = matrix.address | static_cast<uint64_t>(steps) * bytes(matrix.dtype) | kChunkBytes;
+  const int64_t steps =
+      matrix.strides[1 - inner] | matrix.batch_strides[0] | matrix.batch_strides[1];
+  const uint64_t all =
+      matrix.address | static_cast<uint64_t>(steps) * bytes(matrix.dtype) | kChunkBytes;
   return static_cast<int64_t>(all & -all);
 }
 

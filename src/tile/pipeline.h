@@ -28,8 +28,8 @@ enum class CopyEngine : uint8_t {
   Registers,  // load, then store to LDS; takes any window
   Direct,     // AMD's loads into LDS
   Tma,
-  Elements,   // a loop of single elements: the least code, and slow
-  Async,      // NVIDIA's copies of 16 bytes a thread; for rings
+  Elements,  // a loop of single elements: the least code, and slow
+  Async,     // NVIDIA's copies of 16 bytes a thread; for rings
 };
 
 struct PipelineOptions {
@@ -102,7 +102,8 @@ class Pipeline {
   virtual Carried carried() { return {}; }
 
   // Copies `steps` tiles of each stream while the team runs `consume`, which calls loop() once.
-  virtual void feed(Value steps, std::vector<Loader> loaders, const std::function<void()>& consume) = 0;
+  virtual void feed(Value steps, std::vector<Loader> loaders,
+                    const std::function<void()>& consume) = 0;
   // `body` acquires and releases each phase in order.
   virtual void loop(const Carried& carried, const std::function<void(Value step)>& body) = 0;
   // The phase's streams, in their order.

@@ -37,7 +37,8 @@ Tile reduce_threads(const Team& team, Tile partial, const Layout& source, int ax
     if (digit.axis != axis || digit.step == 0) {
       threads.push_back(digit);
     } else {
-      for (; left % 2 == 0 && is_power_of_two(weight) && weight < team.target().wave_size; left /= 2, weight *= 2) {
+      for (; left % 2 == 0 && is_power_of_two(weight) && weight < team.target().wave_size;
+           left /= 2, weight *= 2) {
         partial = map(partial, [&](Value x) {
           const auto [one, other] = both_lanes(x, weight);
           return combine(one, other);

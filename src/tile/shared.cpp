@@ -20,7 +20,8 @@ int possible_bits(const Layout& layout, int axis) {
     binary &= std::has_single_bit(static_cast<unsigned>(digit.size * digit.step));
   }
   if (binary) return largest;
-  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(largest + 1)) - 1) & -(steps & -steps);
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(largest + 1)) - 1) &
+         -(steps & -steps);
 }
 
 // Addresses of one thread's accesses, from as few registers as the swizzle allows: one for each
@@ -73,7 +74,8 @@ class Addresser {
   std::map<int, Value> pointers_;
 };
 
-std::vector<int64_t> attributes_of(const SharedAccess& access, const SharedLayout& layout, int offset) {
+std::vector<int64_t> attributes_of(const SharedAccess& access, const SharedLayout& layout,
+                                   int offset) {
   if (access.op != Opcode::Load && access.op != Opcode::Store) return {offset};
   const int sizes = access.width * bytes(layout.dtype) | layout.pitch();
   return {offset, sizes & -sizes};
@@ -81,7 +83,8 @@ std::vector<int64_t> attributes_of(const SharedAccess& access, const SharedLayou
 
 void check_inside(const SharedTile& tile, const Layout& layout, Coord origin) {
   const Coord end = origin + layout.shape();
-  if (origin[0] < 0 || origin[1] < 0 || end[0] > tile.layout.shape[0] || end[1] > tile.layout.shape[1])
+  if (origin[0] < 0 || origin[1] < 0 || end[0] > tile.layout.shape[0] ||
+      end[1] > tile.layout.shape[1])
     fail("a {}x{} tile at ({}, {}) is not inside a {}x{} tile in LDS.", layout.shape()[0],
          layout.shape()[1], origin[0], origin[1], tile.layout.shape[0], tile.layout.shape[1]);
 }
@@ -107,12 +110,14 @@ Value swizzle(const SharedLayout& layout, Value row) {
 Tile load(const Team& team, const SharedTile& from, const Layout& layout, Coord origin) {
   check_inside(from, layout, origin);
   const DType dtype = from.layout.dtype;
-  const SharedAccess access = plan_access(team.target(), layout, from.layout.inner, dtype, Direction::Load);
+  const SharedAccess access =
+      plan_access(team.target(), layout, from.layout.inner, dtype, Direction::Load);
   Addresser addresser(team, from, access.addresses);
   std::vector<Value> chunks;
   for (int slot = 0; slot < layout.slot_count(); slot += access.width) {
     const auto [pointer, offset] = addresser.at(origin + place(access.addresses.slots(), slot));
-    chunks.push_back(team.builder().op(access.op, {pointer}, attributes_of(access, from.layout, offset),
+    chunks.push_back(team.builder().op(access.op, {pointer},
+                                       attributes_of(access, from.layout, offset),
                                        ir::Type::vector(dtype, access.width)));
   }
   return Tile(access.data, std::move(chunks)).rearranged(layout, access.width);

@@ -41,18 +41,22 @@ std::optional<SharedAccess> by_matrices(const Layout& layout, int inner, Directi
   const Opcode op = direction == Direction::Store ? Opcode::Stmatrix
                     : axis == inner               ? Opcode::Ldmatrix
                                                   : Opcode::LdmatrixTransposed;
-  return SharedAccess{op, direction, 8, layout,
-                      Layout(Digits{{8, 1 - inner, 1}} + matrices + waves, Digits{{8, inner, 1}} + rest)};
+  return SharedAccess{
+      op, direction, 8, layout,
+      Layout(Digits{{8, 1 - inner, 1}} + matrices + waves, Digits{{8, inner, 1}} + rest)};
 }
 
 // A transposing read gives each of 16 lanes one column of four rows.
 std::optional<SharedAccess> by_transposing(const Layout& layout, int inner) {
   const int outer = 1 - inner;
-  if (!begins_with(layout.threads(), {{16, inner, 1}}) || !begins_with(layout.slots(), {{4, outer, 1}}))
+  if (!begins_with(layout.threads(), {{16, inner, 1}}) ||
+      !begins_with(layout.slots(), {{4, outer, 1}}))
     return std::nullopt;
-  const Digits threads = Digits{{4, inner, 4}, {4, outer, 1}} + split_digits(layout.threads(), 16).second;
+  const Digits threads =
+      Digits{{4, inner, 4}, {4, outer, 1}} + split_digits(layout.threads(), 16).second;
   const Digits slots = Digits{{4, inner, 1}} + split_digits(layout.slots(), 4).second;
-  return SharedAccess{Opcode::LdsLoadTransposed, Direction::Load, 4, layout, Layout(threads, slots)};
+  return SharedAccess{Opcode::LdsLoadTransposed, Direction::Load, 4, layout,
+                      Layout(threads, slots)};
 }
 
 }  // namespace
@@ -64,9 +68,10 @@ SharedLayout SharedLayout::plain(Shape shape, int inner, DType dtype, int pad_el
 SharedLayout SharedLayout::for_tma(Shape shape, int inner, DType dtype) {
   constexpr int kRowBytes = 128;
   if (shape[inner] * bytes(dtype) % kRowBytes != 0 || shape[1 - inner] % 8 != 0)
-    fail("TMA moves rows of {} bytes, eight at a time, so it cannot move a {}x{} tile of {} that "
-         "is contiguous along axis {}.",
-         kRowBytes, shape[0], shape[1], name(dtype), inner);
+    fail(
+        "TMA moves rows of {} bytes, eight at a time, so it cannot move a {}x{} tile of {} that "
+        "is contiguous along axis {}.",
+        kRowBytes, shape[0], shape[1], name(dtype), inner);
   return {shape, inner, dtype, kRowBytes, 0, {16, 32, 64}};
 }
 
@@ -92,7 +97,8 @@ SharedAccess plan_access(const Target& target, const Layout& layout, int inner, 
   if (special) return *special;
   const int width = layout.run_length(inner, kChunkBytes / bytes(dtype));
   const Layout data = layout.with_runs_first(inner, width);
-  return {direction == Direction::Load ? Opcode::Load : Opcode::Store, direction, width, data, data};
+  return {direction == Direction::Load ? Opcode::Load : Opcode::Store, direction, width, data,
+          data};
 }
 
 }  // namespace rocke::tile

@@ -11,7 +11,8 @@ Shape piece_within(const Layout& layout, int inner, int most) {
   for (const int axis : {1 - inner, inner}) {
     Shape smaller = piece;
     for (; smaller[axis] > 0 && piece[0] * piece[1] > most; --smaller[axis])
-      if (layout.shape()[axis] % smaller[axis] == 0 && layout.divides_into(smaller)) piece = smaller;
+      if (layout.shape()[axis] % smaller[axis] == 0 && layout.divides_into(smaller))
+        piece = smaller;
   }
   return piece;
 }
@@ -34,12 +35,14 @@ WriterPlan::WriterPlan(const Target& target, StorePath path, const Layout& layou
     piece[inner] = staging.row_bytes / bytes(dtype);
     staging.shape = piece;
     if (!layout.divides_into(piece) || staging.rows() > 256)
-      fail("TMA cannot store the layout {} in {}x{} pieces.", to_string(layout), piece[0], piece[1]);
+      fail("TMA cannot store the layout {} in {}x{} pieces.", to_string(layout), piece[0],
+           piece[1]);
     lds_bytes = 2 * staging.size_bytes();
     return;
   }
   const int fitting = lds_budget / bytes(dtype);
-  piece = piece_within(layout, inner, path == StorePath::Shuffle ? std::min(most, fitting) : fitting);
+  piece =
+      piece_within(layout, inner, path == StorePath::Shuffle ? std::min(most, fitting) : fitting);
   rows = Layout::spread(piece, inner, kChunkBytes / bytes(dtype), layout.thread_count());
   staging = swizzled_for(target, SharedLayout::plain(piece, inner, dtype),
                          {plan_access(target, layout.piece(piece), inner, dtype, Direction::Store),

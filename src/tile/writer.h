@@ -32,7 +32,8 @@ class Writer {
   // Allocates the LDS.
   Writer(const Team& team, WriterPlan plan);
 
-  void write(const GlobalView& to, const Point& origin, const Tile& tile, const Epilogue& epilogue) const;
+  void write(const GlobalView& to, const Point& origin, const Tile& tile,
+             const Epilogue& epilogue) const;
   // Once, before the team leaves the kernel.
   void finish() const;
 

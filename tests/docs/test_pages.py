@@ -32,7 +32,9 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if page.name not in readme] == []
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/gemm.md", "docs/language.md", "docs/tuning.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/gemm.md", "docs/language.md", "docs/tuning.md"]
+)
 def test_the_python_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ROCKE_DEVICE", "emu:gfx950")

@@ -46,7 +46,16 @@ def plain_python(x):
         total = total + (square - part) * i
     twice = lambda value: value + value  # noqa: E731
     quotient, rest = divmod(x, 7 - x % 3)
-    return total, *classify(x), collatz(abs(x) + 1), twice(quotient), rest, ~x >> 1, x**3, sum(parts)
+    return (
+        total,
+        *classify(x),
+        collatz(abs(x) + 1),
+        twice(quotient),
+        rest,
+        ~x >> 1,
+        x**3,
+        sum(parts),
+    )
 
 
 @rk.kernel
@@ -178,7 +187,9 @@ def reshaping(x, out, M: rk.Const[int], N: rk.Const[int]):
     out[0].store((0, 0), tile - tile.max(axis=0) + tile.sum(axis=1)[:, None])
     out[1].store((0, 0), tile.T + x.T.load((0, 0), (N, M)))
     out[2].store((0, 0), tile[1:4, 3:8] * tile.min() + tile[2, 5])
-    out[3].store((0, 0), tile[2].broadcast_to((3, N)) ^ tile.reduce(lambda a, b: a ^ b, 1, True)[:3])
+    out[3].store(
+        (0, 0), tile[2].broadcast_to((3, N)) ^ tile.reduce(lambda a, b: a ^ b, 1, True)[:3]
+    )
     out[4, 0].store(0, (tile > 95).any(axis=-1).to(rk.i32) + (tile > -99).all())
 
 
@@ -238,7 +249,11 @@ def histogram(x, counts, extremes, total):
 
 def test_atomics_act_once_for_each_element(device):
     x = np.random.default_rng(0).integers(0, 200, 1000, np.uint8)
-    counts, extremes, total = np.zeros(150, np.int32), np.zeros(1, np.int32), np.zeros(1, np.float32)
+    counts, extremes, total = (
+        np.zeros(150, np.int32),
+        np.zeros(1, np.int32),
+        np.zeros(1, np.float32),
+    )
     histogram(x, counts, extremes, total, device=device)
     np.testing.assert_array_equal(counts, np.bincount(x)[:150])
     assert (extremes[0], total[0]) == (x.max(), x.sum() / 2)

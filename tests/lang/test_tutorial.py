@@ -50,7 +50,9 @@ def test_the_race_is_found_at_the_authors_lines(capsys):
 @pytest.mark.parametrize("seed", range(2))
 def test_the_gemm_takes_any_layout(device, seed):
     random = np.random.default_rng(seed)
-    a, b = (scattered(random, normal(random, shape, BF16), True) for shape in [(136, 72), (72, 264)])
+    a, b = (
+        scattered(random, normal(random, shape, BF16), True) for shape in [(136, 72), (72, 264)]
+    )
     c = scattered(random, nans((136, 264), BF16), aligned=seed == 0)
     example(5)["gemm"](a, b, c, device=device)
     assert rocke.reference.gemm_error(c, a, b) <= 1

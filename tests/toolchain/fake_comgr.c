@@ -16,13 +16,22 @@ static int language, made;
   }
 #define IGNORE(name) \
   int amd_comgr_##name(void) { return 0; }
+// clang-format off
 CREATE(create_action_info)
-CREATE(create_data_set) IGNORE(destroy_action_info) IGNORE(destroy_data_set) IGNORE(release_data)
-    IGNORE(data_set_add) IGNORE(action_info_set_isa_name) IGNORE(action_info_set_logging)
-        IGNORE(action_info_set_option_list) IGNORE(set_data_name) IGNORE(create_data)
-            IGNORE(action_data_get_data)
+CREATE(create_data_set)
+IGNORE(destroy_action_info)
+IGNORE(destroy_data_set)
+IGNORE(release_data)
+IGNORE(data_set_add)
+IGNORE(action_info_set_isa_name)
+IGNORE(action_info_set_logging)
+IGNORE(action_info_set_option_list)
+IGNORE(set_data_name)
+IGNORE(create_data)
+IGNORE(action_data_get_data)
+// clang-format on
 
-                void amd_comgr_get_version(size_t* major, size_t* minor) {
+void amd_comgr_get_version(size_t* major, size_t* minor) {
   *major = (size_t)atoi(getenv("FAKE_COMGR_MAJOR"));
   *minor = 0;
 }

@@ -5,6 +5,7 @@ passes that allocate its registers, schedule it and add its waits.
 """
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
@@ -77,4 +78,11 @@ def _read(name: str) -> str:
         raise ValueError(f"{name} is over {_MAX_BYTES >> 20} MiB, which is the limit.")
     if b"\0" in contents:
         raise ValueError(f"{name} is not text. To read an HSACO, use `rocke inspect`.")
-    return contents.decode("utf-8-sig", errors="replace")
+    text = contents.decode("utf-8-sig", errors="replace")
+    if not text.strip():
+        raise ValueError(f"{name} is empty.")
+    if re.match(r'\s*kernel ".*" (arch|block)=', text):
+        raise ValueError(
+            f"{name} is rocke's IR, not machine IR. `rocke compile --emit machine` gives that."
+        )
+    return text

@@ -53,7 +53,12 @@ def run(options: argparse.Namespace) -> int:
     for name in dict.fromkeys(options.only or families.NAMES):
         for problem in families.family(name).selftest_problems(device):
             # Saved first, since a GPU's memory fault can end the process.
-            case = {"op": problem.op, "problem": vars(problem), "passed": False, "failure": "unfinished"}
+            case = {
+                "op": problem.op,
+                "problem": vars(problem),
+                "passed": False,
+                "failure": "unfinished",
+            }
             cases.append(case)
             save()
             case.update(_outcome(problem, device))

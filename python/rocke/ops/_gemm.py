@@ -195,7 +195,10 @@ def _add(
     elif isinstance(epilogue, str):
         options["epilogue"] = epilogue
     elif epilogue is not None:
-        raise TypeError(f"epilogue is a kernel-language function or IR text, not {epilogue!r}.")
+        raise TypeError(
+            f"epilogue is a kernel-language function or IR text, not {epilogue!r}. "
+            "Decorate a def with @rocke.lang.kernel."
+        )
 
 
 def gemm_configs(arch: str) -> list[str]:

@@ -122,7 +122,7 @@ def _taps(x: Real, kernel_size: Any, window: dict[str, Any], *padding: float) ->
 
 def im2col(x: Any, kernel_size: Any, **window: Any) -> Real:
     taps = _taps(real(x), kernel_size, window)
-    return taps.reshape(*taps.shape[:-2], -1)
+    return taps.reshape(*taps.shape[:-2], taps.shape[-2] * taps.shape[-1])
 
 
 def max_pool(x: Any, kernel_size: Any, **window: Any) -> Real:

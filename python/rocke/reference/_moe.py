@@ -54,7 +54,7 @@ def _rounded(x: Real, slack: Real, dtype: Any) -> tuple[Real, Real]:
 def _quantized(x: Real, slack: Real, dtype: Any) -> tuple[Real, Real]:
     """The same for quantisation in blocks, where the scale is uncertain too."""
     limit = float(ml_dtypes.finfo(dtype).max)
-    blocks, slack = (each.reshape(len(x), -1, _BLOCK) for each in (x, slack))
+    blocks, slack = (each.reshape(len(x), x.shape[1] // _BLOCK, _BLOCK) for each in (x, slack))
     size = np.abs(blocks)
     least, most = (np.maximum(size + side * slack, 0) for side in (-1, 1))
     small, large = (

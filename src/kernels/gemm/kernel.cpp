@@ -75,7 +75,7 @@ class GemmKernel {
       const Value start = run * cut.share - tile * cut.padded;
       const Value first = select(partial, max(start, 0), 0);
       const Value steps = select(partial, min(start + cut.share, all_steps()), all_steps()) - first;
-      const Value index = 
+      const Value index =
           select(partial, cut.whole + tile, undo_round_robin(unit, cut.whole, config_.order));
       b_.branch((steps > 0) & (index < tiles()), loop_.carried(), [&] {
         compute({tile_of(index), first, steps, run + tile,

@@ -46,7 +46,9 @@ _BLOCKS = {
 
 
 def _dtype(text: str) -> str:
-    return text.lower() if text.lower() in _SHORTHANDS else flags.dtype_among(*_OPERANDS)(text)
+    if text.lower() in _SHORTHANDS:
+        return text.lower()
+    return flags.dtype_among(*_OPERANDS, *_SHORTHANDS)(text)
 
 
 def _uniform(

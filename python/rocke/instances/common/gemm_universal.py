@@ -59,6 +59,7 @@ class TraitSpec:
     dtl_prefetch: bool = False
     lds_k_pad: int = 0
     lds_swizzle: bool = False
+    # Above 1, as in rocKE, C is float32 whatever dtype_c says, and is added to: zero it first.
     split_k: int = 1
 
 
