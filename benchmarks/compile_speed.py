@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 import triton
-from triton_peer import compile_like
+from triton_peer import compile_like, shared_configs
 
 import rocke
 from rocke.cli.families.gemm import Gemm
@@ -40,7 +40,7 @@ def main() -> None:
     means = []
     for arch in ARCHES:
         ratios = []
-        for config in rocke.ops.gemm_configs(arch):
+        for config in shared_configs(arch):
             sides = [partial(f, config, arch) for f in (ours_to_llvm, ours, compile_like)]
             rounds = [[milliseconds(side) for side in sides] for _ in range(ROUNDS + 1)][1:]
             text, own, peer = map(statistics.median, zip(*rounds))

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from triton_peer import compile_like
+from triton_peer import compile_like, shared_configs
 
 import rocke
 from rocke.cli.families.gemm import Gemm
@@ -39,7 +39,7 @@ def main() -> int:
     print(f"{'target':8} {'tile':11} {'direct':>7} {'LLVM':>7} {'Triton':>7} {'ratio':>6}")
     ratios = []
     for arch in ARCHES:
-        for config in rocke.ops.gemm_configs(arch):
+        for config in shared_configs(arch):
             sides = partial(ours, "direct"), partial(ours, "llvm"), compile_like
             times = [
                 [milliseconds(partial(f, config, arch)) for _ in range(ROUNDS + 1)] for f in sides

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
+import rocke
+
 
 @triton.jit
 def matmul(
@@ -39,6 +41,16 @@ def matmul(
         sums = tl.dot(left, right, sums)
     inside = (rows[:, None] < m) & (columns[None, :] < n)
     tl.store(c + rows[:, None] * c_pitch + columns[None, :], sums.to(c.dtype.element_ty), inside)
+
+
+def shared_configs(arch: str) -> list[str]:
+    """Those of rocke's configurations that Triton can have: its tiles are powers of two."""
+
+    def sides(config: str) -> list[int]:
+        return [int(side) for side in config.split()[0].removeprefix("tile=").split("x")]
+
+    configs = rocke.ops.gemm_configs(arch)
+    return [each for each in configs if all(side.bit_count() == 1 for side in sides(each))]
 
 
 def compile_like(config: str, arch: str, dtype: str = "fp16") -> Any:

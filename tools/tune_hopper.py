@@ -58,9 +58,7 @@ def ship(folder: Path) -> None:
             choice = chooser.untuned_choice(each.call, each.arch, each.compute_units)
             shares.append(each.timings[0].seconds / times[choice])
         mean = statistics.geometric_mean(shares)
-        print(
-            f"{name}: {mean:.1%} of the tuned speed on {len(shares)} shapes, least {min(shares):.1%}"
-        )
+        print(f"{name}: {mean:.1%} of tuned speed on {len(shares)} shapes, least {min(shares):.1%}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Any problem that an op accepts gets a kernel on every target.
 
-ROCKE_TEST_PROBLEMS sets how many are drawn; 10000 takes some minutes.
+ROCKE_TEST_PROBLEMS sets how many are drawn; 10000 takes about a minute.
 """
 
 import argparse

@@ -187,11 +187,15 @@ def test_the_command_takes_machine_ir_and_assembly(tmp_path, capfd):
     assert json.loads(capfd.readouterr().out)["kernel"] == "vector_add"
     assert asm(source, "--emit", "asm", "-o", assembly) == asm(assembly, "-o", second) == 0
     assert first.read_bytes() == second.read_bytes()
+    typed = tmp_path / "softmax.ir"
+    assert main(["compile", "softmax", "--arch", "gfx942", "--emit", "ir", "-o", str(typed)]) == 0
     for words, message in [
         ((source, "--verbatim"), "vector_add.mach: line 14: %a has no physical register"),
         ((assembly, "--passes", "waits"), "only on machine IR"),
         ((first,), "is not text"),
         ((tmp_path / "none",), "cannot read"),
+        (("/dev/null",), "is empty"),
+        ((typed,), "is rocke's IR, not machine IR"),
     ]:
         assert asm(*words) == 1
         assert message in capfd.readouterr().err

@@ -129,6 +129,7 @@ def test_images_more_than_four_gibibytes_apart(device):
 def test_empty_tensors(device):
     x, w = np.ones((0, 4, 8), F16), np.ones((2, 3, 8), F16)
     assert ops.conv1d(x, w, device=device).shape == (0, 2, 2)
+    assert ops.im2col(x, 3, device=device).shape == reference.im2col(x, 3).shape == (0, 2, 24)
     assert not ops.conv_weight_grad(x, x[:, :2, :2], out=nans(w.shape, F16), device=device).any()
     y = ops.conv1d(np.ones((1, 4, 0), F16), w[..., :0], bias=F16.type([1, 2]), device=device)
     assert y.tolist() == [[[1, 2], [1, 2]]]

@@ -23,7 +23,7 @@ _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 
 
 def read_problems(path: str | os.PathLike[str], op: str, /, **defaults: Any) -> list[OpProblem]:
-    """One problem for each distinct row. Columns are the op's flags; `defaults` fill empty cells."""
+    """A problem for each distinct row. Columns are the op's flags; `defaults` fill empty cells."""
     text, delimiter, skipped = _text_of(Path(path))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     header: list[str] = []
