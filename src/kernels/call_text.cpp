@@ -16,9 +16,9 @@ constexpr std::string_view kSpaces = " \t\r\n";
 template <class Number>
 Number to_number(std::string_view text) {
   Number value{};
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, value);
-  if (stop != end || error != std::errc()) fail("{} is not a number in range.", in_quotes(text));
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (stop != text.data() + text.size() || error != std::errc())
+    fail("{} is not a number in range.", in_quotes(text));
   return value;
 }
 

@@ -14,9 +14,10 @@ Setting::Setting(std::string_view key, std::span<int> numbers)
         const std::vector<std::string_view> parts = split(text, "x");
         bool good = parts.size() == numbers.size();
         for (size_t i = 0; good && i < parts.size(); ++i) {
-          const char* end = parts[i].data() + parts[i].size();
-          const auto [stop, error] = std::from_chars(parts[i].data(), end, numbers[i]);
-          good = stop == end && error == std::errc();
+          const std::string_view part = parts[i];
+          const auto [stop, error] =
+              std::from_chars(part.data(), part.data() + part.size(), numbers[i]);
+          good = stop == part.data() + part.size() && error == std::errc();
         }
         if (!good)
           fail("{} is {}, but must be {}.", key, in_quotes(text),

@@ -5,6 +5,7 @@
 #include "lang/verbs.h"
 #include "support/error.h"
 #include "support/numbers.h"
+#include "tile/exchange.h"
 
 namespace rocke::lang {
 namespace {
@@ -263,7 +264,8 @@ Object store(Context& context, const Objects& a) {
   const Layout usual = usual_layout(context, block.shape, block.dtype, inner);
   // Stores of under 8 bytes a thread are slower than a trip through LDS, where there is room.
   const bool narrow = run_bytes(block.held.layout()) < std::min(8, run_bytes(usual)) &&
-                      !context.specialized && !context.stage;
+                      !context.specialized && !context.stage &&
+                      tile::has_room_to_relayout(context.team(), block.held, usual);
   if (block.firmness == Firmness::Any) ask_for(context, block.sites, usual, Firmness::Any);
   tile::store(context.team(), window,
               narrow && block.firmness == Firmness::Fixed

@@ -101,23 +101,37 @@ std::optional<Tile> within_waves(const Team& team, Tile tile, const Layout& to) 
   return tile;
 }
 
+int inner_axis_of(const Layout& layout) {
+  return layout.run_length(0, 8) > layout.run_length(1, 8) ? 0 : 1;
+}
+
+int free_lds(const Team& team) {
+  return team.target().lds_bytes - round_up(team.builder().lds_mark(), kChunkBytes);
+}
+
+// A tile that is too large goes in pieces, as far as both layouts divide.
+Shape staged_piece(const Team& team, const Tile& tile, const Layout& to) {
+  const int inner = inner_axis_of(to);
+  const int most = std::min(32768, free_lds(team)) / bytes(tile.dtype());
+  Shape piece = to.shape();
+  for (const int axis : {1 - inner, inner}) {
+    Shape half = piece;
+    for (half[axis] /= 2;
+         piece[0] * piece[1] > most && to.divides_into(half) && tile.layout().divides_into(half);
+         half[axis] /= 2)
+      piece = half;
+  }
+  return piece;
+}
+
 Tile through_lds(const Team& team, const Tile& tile, const Layout& to) {
   if (tile.dtype() == DType::I1)
     return convert(through_lds(team, convert(tile, DType::I8), to), DType::I1);
   Builder& b = team.builder();
   const DType dtype = tile.dtype();
   const int mark = b.lds_mark();
-  const int inner = to.run_length(0, 8) > to.run_length(1, 8) ? 0 : 1;
-  // A tile that is too large goes in pieces.
-  const int budget = std::min(32768, team.target().lds_bytes - round_up(mark, kChunkBytes));
-  Shape piece = to.shape();
-  for (const int axis : {1 - inner, inner}) {
-    Shape half = piece;
-    for (half[axis] /= 2; piece[0] * piece[1] * bytes(dtype) > budget && to.divides_into(half) &&
-                          tile.layout().divides_into(half);
-         half[axis] /= 2)
-      piece = half;
-  }
+  const int inner = inner_axis_of(to);
+  const Shape piece = staged_piece(team, tile, to);
   const Layout part = to.piece(piece);
   const SharedLayout staging = swizzled_for(
       team.target(), SharedLayout::plain(piece, inner, dtype),
@@ -138,6 +152,11 @@ Tile through_lds(const Team& team, const Tile& tile, const Layout& to) {
 }
 
 }  // namespace
+
+bool has_room_to_relayout(const Team& team, const Tile& tile, const Layout& to) {
+  const Shape piece = staged_piece(team, tile, to);
+  return piece[0] * piece[1] * bytes(tile.dtype()) <= free_lds(team);
+}
 
 Value exchange(Value value, int mask) {
   Builder& b = *value.builder;

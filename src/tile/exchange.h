@@ -16,5 +16,7 @@ std::array<Value, 2> both_lanes(Value value, int bit);
 
 // The same elements in another layout. A tile of one row or column is repeated to fill it.
 Tile relayout(const Team& team, const Tile& tile, const Layout& to);
+// Whether the LDS that is free now would do for that.
+bool has_room_to_relayout(const Team& team, const Tile& tile, const Layout& to);
 
 }  // namespace rocke::tile

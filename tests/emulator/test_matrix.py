@@ -1,5 +1,6 @@
 """Matrix instructions against outside evidence: AMD's layouts, MI300X captures and mmasim."""
 
+import ctypes
 import re
 from dataclasses import dataclass
 
@@ -232,6 +233,8 @@ def test_exact_mode_matches_an_mi300x_and_the_fast_mode_does_not():
 )
 def test_exact_mode_matches_mmasim(suffix, rng):
     torch = pytest.importorskip("torch")
+    # mmasim's extension counts on an OpenMP library, which some builds of PyTorch keep private.
+    ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)
     model = pytest.importorskip("mmasim.amd.sim").MFMA("CDNA3", f"f32_{suffix}")
     name = f"v_mfma_f32_{suffix}"
     types = types_of(name, "gfx942")

@@ -26,8 +26,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       ensure(kernel.entry_address + kernel.code_bytes <= object.image.size(), "so does the code");
       pack_launch(object, kernel, {.arguments = {Pointer{}, Scalar::of(int32_t{})}});
     }
-  } catch (const ValueError&) {
-  } catch (const TypeError&) {
+  } catch (const ValueError&) {  // NOLINT(bugprone-empty-catch): a refusal is an answer
+  } catch (const TypeError&) {   // NOLINT(bugprone-empty-catch)
   }
   return 0;
 }

@@ -100,10 +100,11 @@ def reduce(function: str, x: Any, axis: Axes = -1, *, keepdims: bool = False) ->
     """`function` is sum, mean, max or min."""
     axes = tuple(axis) if isinstance(axis, Sequence) else axis
     with np.errstate(all="ignore"):
+        fold = getattr(np, "sum" if function == "mean" else function)
+        result = real(fold(real(x), axes, keepdims=keepdims))
         if function != "mean":
-            return real(getattr(np, function)(real(x), axes, keepdims=keepdims))
-        count = np.ones(np.shape(x)).sum(axes, keepdims=keepdims)
-        return real(real(x).sum(axes, keepdims=keepdims) / count)
+            return result
+        return real(result / fold(np.ones(np.shape(x)), axes, keepdims=keepdims))
 
 
 def reduce_error(
