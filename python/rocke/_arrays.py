@@ -194,7 +194,7 @@ def _framework(kind: type) -> _Framework:
             raise TypeError("it is a masked array, and the mask would be lost; use .filled()")
         return _NUMPY
     if not hasattr(kind, "__dlpack__"):
-        raise TypeError(f"a {kind.__name__} is not a NumPy array and has no __dlpack__")
+        raise TypeError(f"its type, {kind.__name__}, is not a NumPy array and has no __dlpack__")
     packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
     return _library(next((p for p in packages if p in ("torch", "cupy")), packages[0]))
 

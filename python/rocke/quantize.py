@@ -14,18 +14,19 @@ from rocke._arrays import dtype_name, numpy_dtype
 
 Block = tuple[int | None, int | None]
 _MICRO_BLOCK = 32
+_FOUR_BITS = ("i4", "u4", "fp4e2m1")
 
 
 def scaled(x: Any, dtype: Any, block: Block = (None, None)) -> tuple[NDArray[Any], NDArray[Any]]:
     """(values, float32 scales), with each block's largest magnitude at the end of the range."""
-    x, kind = _finite(x), numpy_dtype(dtype_name(dtype))
+    x, kind = _finite(x), _signed_narrow(dtype)
     scales = _positive(_reduced(np.maximum, np.abs(x), block) / _limits(kind)[1], np.float32)
     return _rounded(x / expand(scales, x.shape, block), kind), scales
 
 
 def microscaled(x: Any, dtype: Any, axis: int = -1) -> tuple[NDArray[Any], NDArray[Any]]:
     """(values, E8M0 scales) in an MX format. `axis` is K: -1 for a, and -2 for b."""
-    x, kind = _finite(x), numpy_dtype(dtype_name(dtype))
+    x, kind = _finite(x), _signed_narrow(dtype)
     block = (1, _MICRO_BLOCK) if _k_axis(axis) == -1 else (_MICRO_BLOCK, 1)
     largest = _reduced(np.maximum, np.abs(x), block)
     exponents = np.where(largest > 0, np.frexp(largest)[1] - np.frexp(_limits(kind)[1])[1], -127)
@@ -60,7 +61,7 @@ def expand(table: Any, shape: tuple[int, ...], block: Block) -> NDArray[np.float
 def pack(values: Any, axis: int = -1) -> NDArray[np.uint8]:
     """int4, uint4 or float4 values, two to a byte and contiguous along `axis`, which is K."""
     values = np.asarray(values)
-    if dtype_name(values.dtype) not in ("i4", "u4", "fp4e2m1"):
+    if dtype_name(values.dtype) not in _FOUR_BITS:
         raise TypeError(f"pack takes int4, uint4 or float4_e2m1fn, not {values.dtype}.")
     codes = values.view(np.uint8).swapaxes(_k_axis(axis), -1) & 15
     if codes.shape[-1] % 2:
@@ -70,7 +71,13 @@ def pack(values: Any, axis: int = -1) -> NDArray[np.uint8]:
 
 def unpack(packed: Any, dtype: Any, axis: int = -1) -> NDArray[Any]:
     """The reverse of `pack`."""
-    pairs = np.asarray(packed).view(np.uint8).swapaxes(_k_axis(axis), -1)
+    packed = np.asarray(packed)
+    if packed.itemsize != 1 or dtype_name(dtype) not in _FOUR_BITS:
+        raise TypeError(
+            "unpack takes bytes to int4, uint4 or float4_e2m1fn, "
+            f"not {packed.dtype} to {numpy_dtype(dtype_name(dtype))}."
+        )
+    pairs = packed.view(np.uint8).swapaxes(_k_axis(axis), -1)
     codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
     return codes.view(numpy_dtype(dtype_name(dtype))).swapaxes(axis, -1)
 
@@ -109,8 +116,18 @@ def _finite(x: Any) -> NDArray[np.float64]:
     return real
 
 
+def _signed_narrow(dtype: Any) -> np.dtype[Any]:
+    kind = numpy_dtype(dtype_name(dtype))
+    if kind.itemsize != 1 or kind == np.bool_ or _limits(kind)[0] >= 0:
+        raise TypeError(
+            f"a scale alone quantises to a signed type of at most 8 bits, not to {kind}. "
+            "For unsigned weights with a zero point, use int4()."
+        )
+    return kind
+
+
 def _reduced(combine: np.ufunc, x: NDArray[Any], block: Block) -> NDArray[Any]:
-    if len(block) != 2 or any(size is not None and size < 1 for size in block):
+    if np.array(block, object).shape != (2,) or any(size is not None and size < 1 for size in block):
         raise ValueError(f"a block is two sizes, each positive or None; not {block}.")
     for axis, size in zip((-2, -1), block):
         x = combine.reduceat(x, np.arange(0, x.shape[axis], size or max(x.shape[axis], 1)), axis)

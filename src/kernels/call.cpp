@@ -80,8 +80,12 @@ void Call::set(std::string_view name, TensorArg tensor) {
 }
 
 void Call::set_option(std::string_view name, Option value) {
-  constexpr std::array kKinds = {"true or false", "a whole number", "a real number",
-                                 "a string",      "whole numbers",  "an element type"};
+  constexpr std::array kKinds = {"true or false",
+                                 "a whole number",
+                                 "a real number",
+                                 "a string",
+                                 "a whole number, or a flat sequence of them",
+                                 "an element type"};
   const size_t index = option_index(name);
   const OptionKind kind = operation_->options[index].kind;
   if (const int64_t* whole = std::get_if<int64_t>(&value)) {

@@ -241,10 +241,13 @@ class Parser::State {
                "expected `param NAME TYPE` with a new name. The type is `pointer`, one such as "
                "i32, or a number of bytes.");
       const std::optional<DType> type = find_dtype(words[1]);
-      b_->parameter(std::string(words[0]),
-                    words[1] == "pointer" ? Builder::kPointer
-                    : type                ? bytes(*type)
-                                          : integer(words[1], "a type that has no name", 1, 4096));
+      if (!type && words[1] != "pointer" && !find_integer(words[1]))
+        refuse(0, "a parameter's type is `pointer`, one such as i32, or a number of bytes; not {}.",
+               in_quotes(words[1]));
+      b_->parameter(std::string(words[0]), words[1] == "pointer" ? Builder::kPointer
+                                           : type
+                                               ? bytes(*type)
+                                               : integer(words[1], "a parameter's size", 1, 4096));
     } else if (keyword == "lds") {
       declare_lds(words);
     } else {

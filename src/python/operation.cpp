@@ -36,6 +36,12 @@ Option to_option(const OptionInfo& info, nb::handle value) {
   if (PyUnicode_Check(object)) return nb::cast<std::string>(value);
   if (info.kind == OptionKind::Type)
     return nb::cast<std::string>(nb::module_::import_("rocke._arrays").attr("dtype_name")(value));
+  // A NumPy vector is on the host, so reading it waits for no GPU.
+  if (info.kind == OptionKind::Integers && !PyLong_Check(object) && !PyTuple_Check(object) &&
+      (PyRange_Check(object) ||
+       (nb::hasattr(value, "__array_interface__") && PySequence_Check(object) &&
+        nb::getattr(value, "ndim", nb::none()).equal(nb::int_(1)))))
+    return to_option(info, nb::tuple(value));
   if (!PyLong_Check(object) && nb::hasattr(value, "shape")) {
     for (const nb::handle extent : value.attr("shape"))
       if (!extent.equal(nb::int_(1))) return DType::I1;  // an array is no option's value

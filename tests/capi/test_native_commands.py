@@ -1,6 +1,7 @@
 """rocke-replay and rocke-bundle, from the installed package after it has been moved."""
 
 import json
+import shlex
 from functools import partial
 
 import pytest
@@ -45,6 +46,18 @@ def test_a_recipe_from_rocke_compile_replays_to_its_llvm_ir(replay, tmp_path, op
     assert file.read_bytes().startswith(b"{") == (file.suffix == ".json")
     assert file.stat().st_size < 17 << 10
     assert replay("--recipe", file).stdout == (tmp_path / "ll").read_bytes()
+
+
+def test_compile_says_how_to_get_the_kernels_that_it_leaves_out(bundle, tmp_path, capsys):
+    def note(*problem):
+        assert main(["compile", *problem, "--arch", "gfx942", "--emit", "ir"]) == 0
+        return capsys.readouterr().err
+
+    assert note("softmax") == ""
+    said, command = note("reduce", "-m", "1", "-n", "1000000").splitlines()
+    assert "main kernel of 2 launches" in said
+    bundle(*shlex.split(command)[1:], cwd=tmp_path)
+    assert recipes.Bundle(tmp_path / "FILE").arches == ["gfx942"]
 
 
 def test_each_source_and_form(replay, tmp_path):

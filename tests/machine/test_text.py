@@ -100,6 +100,7 @@ def test_a_mistake_is_refused_with_its_line(statement, message):
     ("body", "message"),
     [
         ("helper h() {\ncall h()\n}\ncall h()", "never themselves"),
+        ("param p float3", "type is `pointer`, one such as i32"),
         ("if scc {\n" * 65, "nest 64 deep"),
         ("v_mov_b32 v200, 0", "line 5: v200 lies past the 128 VGPRs"),
         ("lds @c 65536", "65600 bytes of LDS"),

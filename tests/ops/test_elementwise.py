@@ -1,5 +1,7 @@
 """Functions of each element, casts, permutations and rotary embedding."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -86,6 +88,56 @@ def test_casts_of_integers(device):
         assert np.array_equal(ops.cast(whole, to, device=device), whole.astype(to))
 
 
+@pytest.mark.parametrize("name", ["float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"])
+def test_every_code_of_the_smallest_floats(device, name):
+    dtype = getattr(ml_dtypes, name)
+    codes = np.arange(1 << ml_dtypes.finfo(dtype).bits, dtype=np.uint8).view(dtype)
+    assert ops.cast(codes, F32, device=device).tobytes() == codes.astype(F32).tobytes()
+    values = np.sort(codes.astype(F32))
+    ends = np.float32([1e9, -np.inf, np.nan, -np.nan, -1e-10])
+    x = np.concatenate([values, (values[1:] + values[:-1]) / 2, ends])
+    assert ops.cast(x, dtype, device=device).tobytes() == x.astype(dtype).tobytes()
+
+
+@pytest.mark.parametrize(("dtype", "low"), [(ml_dtypes.int4, -8), (ml_dtypes.uint4, 0)])
+def test_casts_of_4_bit_integers(device, dtype, low):
+    every = np.arange(low, low + 16)
+    assert np.array_equal(ops.cast(every.astype(dtype), F32, device=device), every)
+    whole = np.arange(-20, 20)
+    within = whole.clip(low, low + 15).astype(dtype)
+    assert ops.cast(whole.astype(F32), dtype, device=device).tobytes() == within.tobytes()
+    assert ops.cast(whole, dtype, device=device).tobytes() == whole.astype(dtype).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("source", "to"), [("int32", "int8"), ("int8", "uint32"), ("uint32", "int32")]
+)
+def test_integers_saturate_on_request(device, source, to):
+    x = np.array([np.iinfo(source).min, 0, 100, np.iinfo(source).max], source)
+    within = x.astype(np.int64).clip(np.iinfo(to).min, np.iinfo(to).max)
+    assert np.array_equal(ops.cast(x, to, saturate=True, device=device), within)
+
+
+def test_a_cast_rounds_once(device):
+    """Each number is at a tie of the result's type, or nearer to one than float32 can tell."""
+    nudges = np.array([-1, 0, 1])
+    x = np.outer([1 + 2**-11, -1 - 3 * 2**-11, 65520, 2**-25, 1e300, 1e-300], 1 + nudges * 2**-40)
+    x = np.append(x, [np.inf, -np.inf, np.nan])
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(ops.cast(x, F16, device=device), x.astype(F16))
+    for dtype, power in ((np.int32, 30), (np.int64, 62)):
+        low, step = 2**power, 2 ** (power - 7)
+        whole = np.outer([1, -1], low + step // 2 + nudges).astype(dtype)
+        result = ops.cast(whole, BF16, device=device).astype(np.float64)
+        assert np.array_equal(result, np.outer([1, -1], [low, low, low + step]))
+
+
+def test_axes_may_be_any_sequence_on_the_host():
+    x = np.arange(24, dtype=F32).reshape(2, 3, 4)
+    for axes in (np.argsort([2, 1, 0]), range(2, -1, -1)):
+        assert np.array_equal(ops.permute(x, axes, device="emu:gfx942"), x.T)
+
+
 @pytest.mark.parametrize(
     ("shape", "axes", "dtype"),
     [
@@ -136,6 +188,11 @@ X = np.ones((4, 2, 7), F16)
         (ops.swiglu, (X,), "splits its last axis in halves"),
         (ops.elementwise, ("cosh", X), "must be one of relu"),
         (ops.cast, (X,), "needs a type"),
+        (ops.cast, (X, "e8m0"), "float8_e8m0fnu can be copied, but not converted"),
+        (ops.cast, (X, "tf32"), "to_tf32"),
+        (partial(ops.relu, out_dtype="e8m0"), (X,), "not float8_e8m0fnu"),
+        (ops.softmax, (X, None), "one axis, not None"),
+        (ops.permute, (X, np.float32([0, 1, 2])), "flat sequence"),
         (ops.permute, (X, (0, 0, 1)), "each of x's 3 axes once"),
         (ops.transpose, (X, 0, 3), "x has 3 axes"),
         (ops.rotary, (X, X[:, 0], X[:, 0]), "only 7 elements to pair"),

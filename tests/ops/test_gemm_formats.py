@@ -245,3 +245,16 @@ def test_quantising_keeps_each_block_within_half_a_step(dtype, error):
     assert abs(back - x).max() <= error * abs(x).max()
     with pytest.raises(ValueError, match="finite"):
         quantize.scaled(x + np.inf, dtype)
+
+
+def test_the_helpers_refuse_what_would_lose_the_values():
+    x = np.ones((2, 32), np.float16)
+    for quantizer in (quantize.scaled, quantize.microscaled):
+        for dtype in ("uint8", "uint4", "e8m0", "bool", "float32"):
+            with pytest.raises(TypeError, match="signed type of at most 8 bits"):
+                quantizer(x, dtype)
+    with pytest.raises(ValueError, match="a block is two sizes"):
+        quantize.scaled(x, E4M3, 128)
+    for packed, dtype in ((x, "int4"), (x.view(np.uint8), "int8")):
+        with pytest.raises(TypeError, match="unpack takes bytes"):
+            quantize.unpack(packed, dtype)

@@ -165,6 +165,7 @@ def test_append_rotates_and_writes_only_its_slots(device, stored, pairs, interle
     [
         (1, np.zeros((16, 1, 32), F16), r"\[pages, page_size, kv_heads, dim\]"),
         (2, np.zeros((1, 16, 1, 32), np.int8), "or an 8-bit float"),
+        (2, np.zeros((1, 16, 1, 32), "float8_e8m0fnu"), "or an 8-bit float"),
         (3, np.zeros((2, 1), np.int32), "the batch is 1"),
         (3, np.zeros((1, 0), np.int32), "no columns"),
         (5, np.float32([3]), "seqlens_k must be int32 or int64"),

@@ -1,6 +1,7 @@
 """Compile an op's kernel for a target. No GPU is needed."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Callable
 
@@ -38,15 +39,23 @@ def run(options: argparse.Namespace) -> int:
     output.check_destination(options)
     if options.emit == "ll" and options.codegen == "direct":
         options.usage_error("the direct code generator makes no LLVM IR; use --emit machine")
+    if options.emit == "recipe" and options.codegen == "direct":
+        options.usage_error("a recipe is compiled by LLVM; leave out --codegen direct")
+    plan = families.problem(options).plan(options.arch)
     if options.emit == "recipe":
-        if options.codegen == "direct":
-            options.usage_error("a recipe is compiled by LLVM; leave out --codegen direct")
-        recipe = rocke.recipes.Recipe.of(families.problem(options).plan(options.arch))
+        recipe = rocke.recipes.Recipe.of(plan)
         name = options.output.lower()
         to_read = sys.stdout.isatty() if name == "-" else name.endswith(".json")
         output.deliver(options, recipe.name, recipe.to_json() if to_read else recipe.to_cbor())
         return 0
-    kernel = families.problem(options).kernel(options.arch)
+    kernel = plan.kernel
     emitted = _FORMS[options.emit](kernel, arch=options.arch, codegen=options.codegen)
     output.deliver(options, kernel.name, emitted)
+    if len(plan.specs) > 1:
+        print(
+            f"note: this is the main kernel of {len(plan.specs)} launches. For all of them:\n"
+            f"  rocke-bundle create -o FILE --arch {options.arch} --call {shlex.quote(plan.call)}"
+            f" --config {shlex.quote(plan.config)}",
+            file=sys.stderr,
+        )
     return 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from numbers import Real
+from operator import index
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -75,8 +76,10 @@ def cast(
 ) -> Array:
     """x as another type: that of `out`, unless `dtype` is given.
 
-    Floats round to nearest even, and with `saturate` one too large becomes the type's largest.
-    A float becomes an integer toward zero, within the integer's range; NaN becomes 0.
+    Floats round to nearest even. With `saturate`, a number that is out of range becomes the type's
+    nearest end; without it a float overflows and an integer wraps. A float becomes an integer
+    toward zero, within the integer's range; NaN becomes 0. The 4-bit and 6-bit floats always
+    saturate, and have a zero for NaN.
     """
     return run("cast", {"x": x, "out": out}, {"out_dtype": dtype, "saturate": saturate}, how)["out"]
 
@@ -92,7 +95,7 @@ def transpose(
     x: Array, first: int = -2, second: int = -1, *, out: Array | None = None, **how: Unpack[Launch]
 ) -> Array:
     """A copy of x with two axes exchanged."""
-    axes = list(range(len(x.shape)))
+    axes, first, second = list(range(len(x.shape))), index(first), index(second)
     if not all(-len(axes) <= axis < len(axes) for axis in (first, second)):
         raise ValueError(f"transpose: x has {len(axes)} axes, so not both {first} and {second}.")
     axes[first], axes[second] = axes[second], axes[first]

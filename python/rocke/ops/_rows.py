@@ -88,6 +88,8 @@ def softmax(
     **how: Unpack[Launch],
 ) -> Array:
     """exp(x) / sum(exp(x)) along an axis, or with `log` its logarithm."""
+    if axis is None:
+        raise TypeError("softmax: axis is one axis, not None. For all elements, flatten x first.")
     options = {"axis": axis, "log": log, "out_dtype": out_dtype}
     return run("softmax", {"x": x, "out": out}, options, how)["out"]
 

@@ -104,7 +104,7 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
 void check_lds(int bytes, const Target& target);
 
 inline bool is_half(DType type) { return type == DType::F16 || type == DType::BF16; }
-inline bool is_fp8(DType type) { return is_float(type) && bits(type) == 8; }
+inline bool is_fp8(DType type) { return type >= DType::FP8E4M3 && type <= DType::BF8E5M2FNUZ; }
 
 // The scores of a tile, and a product that takes such scores as its `a` and has `columns` columns.
 tile::MmaLayouts score_product(const Spec& spec, const Target& target, int dim);

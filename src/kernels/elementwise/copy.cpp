@@ -17,36 +17,92 @@ namespace {
 
 using namespace tile;
 
-bool is_unsigned(DType type) { return type >= DType::U8 && type <= DType::U64; }
+bool is_unsigned(DType type) {
+  return (type >= DType::U8 && type <= DType::U64) || type == DType::U4;
+}
+// Such an element has a byte of its own, and is in the low bits.
+bool is_sub_byte(DType type) { return type != DType::I1 && bits(type) < 8; }
+int digits(DType integer) { return bits(integer) - (is_unsigned(integer) ? 0 : 1); }
+int64_t largest(DType integer) { return INT64_MAX >> (63 - digits(integer)); }
+
+Value as(Value x, DType element) { return bitcast(x, x.type().with_element(element)); }
+
+// What a tensor holds, as a signed integer or a float that the IR has. It is exact.
+Value unpacked(Value x, DType from) {
+  if (from == DType::I1) return convert(convert(x, DType::I1), DType::I8);
+  if (is_sub_byte(from)) {
+    const Value code = convert(x, DType::I32) & ((1 << bits(from)) - 1);
+    if (is_float(from)) return ir::decode(code, ir::minifloat(from));
+    return is_unsigned(from) ? code : (code ^ 8) - 8;
+  }
+  if (!is_unsigned(from)) return x;
+  return x.builder->op(Opcode::Zext, {x}, {},
+                       x.type().with_element(bits(from) < 32 ? DType::I32 : DType::I64));
+}
 
 // Toward zero. What is out of range becomes the nearest end, and NaN becomes 0.
 Value truncated(Value x, DType to) {
   if (x.type().element != DType::F64) x = convert(x, DType::F32);
-  const int digits = bits(to) - (is_unsigned(to) ? 0 : 1);
-  const double end = std::ldexp(1.0, digits);
+  const double end = std::ldexp(1.0, digits(to));
   const Value low = select(equal(x, x), max(x, is_unsigned(to) ? 0.0 : -end), 0.0);
   const Value fits = low < end;
-  const Value whole = convert(select(fits, low, 0.0), digits > 31 ? DType::I64 : DType::I32);
-  return convert(select(fits, whole, INT64_MAX >> (63 - digits)), storage_type(to));
+  const Value whole = convert(select(fits, low, 0.0), digits(to) > 31 ? DType::I64 : DType::I32);
+  return select(fits, whole, largest(to));
+}
+
+Value clamped(Value whole, DType to) {
+  if (!is_unsigned(to) && bits(to) >= bits(whole.type().element)) return whole;
+  whole = max(whole, is_unsigned(to) ? 0 : -largest(to) - 1);
+  return digits(to) < digits(whole.type().element) ? min(whole, largest(to)) : whole;
+}
+
+// x as an f32 whose last bit is set if any were lost, so that it rounds to a narrower float just as
+// x itself would. Rounding to nearest twice could make a tie of what was none.
+Value rounded_to_odd(Value x) {
+  if (x.type().element == DType::I64) {
+    const Value shortened = select(equal(x & 2047, 0), x, (x & -2048) | 2048);
+    constexpr int64_t kExact = int64_t{1} << 53;
+    x = select((x < kExact) & (x > -kExact), x, shortened);
+  }
+  x = convert(x, DType::F64);
+  const Value nearest = convert(x, DType::F32);
+  const Value back = convert(nearest, DType::F64);
+  const Value code = as(nearest, DType::I32);
+  const Value toward_zero = select(select(x < 0.0, back<x, back> x), code - 1, code);
+  return as(select((back < x) | (back > x), toward_zero | 1, code), DType::F32);
 }
 
 Value converted(Value x, DType from, DType to, bool saturate) {
-  if (from == DType::I1) x = convert(convert(x, DType::I1), DType::I8);
-  if (is_unsigned(from))
-    x = x.builder->op(Opcode::Zext, {x}, {},
-                      x.type().with_element(bits(from) < 32 ? DType::I32 : DType::I64));
+  x = unpacked(x, from);
   if (to == DType::I1)
     return convert(convert(from == DType::F64 || is_integer(from) ? x : convert(x, DType::F32), to),
                    DType::I8);
-  if (is_integer(to)) return is_integer(from) ? convert(x, storage_type(to)) : truncated(x, to);
+  if (is_integer(to)) {
+    const Value whole = is_float(from) ? truncated(x, to) : saturate ? clamped(x, to) : x;
+    return convert(is_sub_byte(to) ? whole & 15 : whole, storage_type(to));
+  }
   if (to == DType::F64) return convert(is_integer(from) ? x : convert(x, DType::F32), to);
-  return saturate ? ir::saturate(x, to) : convert(convert(x, DType::F32), to);
+  // Of the narrower floats, only bfloat16 reaches the integers that an f32 cannot hold.
+  const bool rounds_twice = from == DType::F64
+                                ? to != DType::F32
+                                : is_integer(from) && bits(from) > 24 && to == DType::BF16;
+  x = rounds_twice ? rounded_to_odd(x) : convert(x, DType::F32);
+  // These have no NaN. As in ml_dtypes, it becomes a zero of the other sign.
+  if (is_sub_byte(to)) {
+    const Value zero = as((as(x, DType::I32) ^ -1) & INT32_MIN, DType::F32);
+    return convert(ir::encode(select(equal(x, x), x, zero), ir::minifloat(to)), DType::I8);
+  }
+  return saturate ? ir::saturate(x, to) : convert(x, to);
 }
 
 void check_convertible(DType from, DType to) {
-  for (const DType type : {from, to})
-    if (from != to && (type == DType::U64 || type == DType::TF32))
+  if (from == to) return;
+  for (const DType type : {from, to}) {
+    if (type == DType::TF32)
+      fail<TypeError>("no array holds tf32. Round float32 with rocke.quantize.to_tf32.");
+    if (type == DType::U64 || type == DType::E8M0 || type == DType::FP4E2M1X2)
       fail<TypeError>("{} can be copied, but not converted.", numpy_name(type));
+  }
 }
 
 void copy(Rows& rows) {

@@ -20,7 +20,9 @@ DType bits_type(DType dtype) {
   return size == 1 ? DType::I8 : size == 2 ? DType::I16 : size == 4 ? DType::I32 : DType::I64;
 }
 
-DType storage_type(DType dtype) { return is_integer(dtype) ? bits_type(dtype) : dtype; }
+DType storage_type(DType dtype) {
+  return is_integer(dtype) || bits(dtype) < 8 ? bits_type(dtype) : dtype;
+}
 
 Value pointer_parameter(Builder& b, std::string name, DType dtype) {
   return b.parameter(std::move(name), Type::pointer(storage_type(dtype), Space::Global));

@@ -7,7 +7,7 @@
 
 namespace rocke {
 
-// How the IR holds a tensor's element: a bool as a byte, and integers with no sign.
+// How the IR holds a tensor's element: one of under 8 bits as a byte, and integers with no sign.
 DType storage_type(DType dtype);
 // The integer type of the same size.
 DType bits_type(DType dtype);
