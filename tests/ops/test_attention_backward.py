@@ -68,6 +68,17 @@ def test_an_empty_side_gives_zeros(device):
         check(device, inputs(random, q, k, k, {}), {})
 
 
+def test_a_row_of_padding_under_a_huge_finite_bias_adds_nothing(device):
+    random = seeded("padding")
+    dout, q, k, v = (normal(random, (1, 9, 2, 64), BF16) for _ in range(4))
+    hidden = (np.arange(9) < 3) | ~np.tri(9, dtype=bool)
+    for low in (-1e9, -1e30, np.finfo(np.float32).min):
+        bias = np.where(hidden, low, 0).astype(np.float32)
+        out, lse = ops.attention(q, k, v, bias=bias, return_lse=True, device=device)
+        gradients = ops.attention_backward(dout, q, k, v, out, lse, bias=bias, device=device)
+        assert reference.attention_backward_error(gradients, dout, q, k, v, bias=~hidden) <= 1
+
+
 def test_bad_lengths_stay_inside_the_tensors(device):
     random = seeded("bad")
     x, lse = normal(random, (40, 1, 64), BF16), np.full((1, 40), 30, np.float32)

@@ -14,6 +14,10 @@ namespace rocke::attention {
 
 using namespace tile;
 
+// A row with a lower lse saw nothing, or only keys that a huge finite bias was meant to hide. The
+// rounding of such an lse alone could make its weights overflow.
+constexpr double kHiddenRow = -0x1p22;
+
 // It takes ragged sequences as one, since rows are independent.
 ir::KernelDef build_stats(const Spec& spec, const Target& target) {
   using enum Role;
@@ -41,9 +45,9 @@ ir::KernelDef build_stats(const Spec& spec, const Target& target) {
     const Point own = team.origin(layout);
     const Value token = job.first_row + own[0];
     b.when(equal(own[1], 0) & (token < job.rows), [&] {
-      // A row that saw nothing keeps its -inf, which makes all its weights zero.
+      // An offset of -inf makes all the weights of a row zero.
       const Value lse = a[Lse].load({job.sequence.batch, token, job.head});
-      const Value offset = select(equal(lse, -std::numeric_limits<double>::infinity()), lse,
+      const Value offset = select(lse < kHiddenRow, -std::numeric_limits<double>::infinity(),
                                   lse * -std::numbers::log2e);
       a[Stats].store({job.sequence.batch, {}, job.head * 2, token}, offset);
       a[Stats].store({job.sequence.batch, {}, job.head * 2 + 1, token}, delta);
