@@ -127,7 +127,9 @@ def _signed_narrow(dtype: Any) -> np.dtype[Any]:
 
 
 def _reduced(combine: np.ufunc, x: NDArray[Any], block: Block) -> NDArray[Any]:
-    if np.array(block, object).shape != (2,) or any(size is not None and size < 1 for size in block):
+    if np.array(block, object).shape != (2,) or any(
+        size is not None and size < 1 for size in block
+    ):
         raise ValueError(f"a block is two sizes, each positive or None; not {block}.")
     for axis, size in zip((-2, -1), block):
         x = combine.reduceat(x, np.arange(0, x.shape[axis], size or max(x.shape[axis], 1)), axis)
@@ -136,7 +138,12 @@ def _reduced(combine: np.ufunc, x: NDArray[Any], block: Block) -> NDArray[Any]:
 
 def _positive(scales: NDArray[Any], kind: Any) -> NDArray[Any]:
     limits = ml_dtypes.finfo(kind)
-    return np.asarray(np.clip(scales, float(limits.tiny), float(limits.max))).astype(kind)
+    if (scales > float(limits.max)).any():
+        raise ValueError(
+            f"these values need a scale of {scales.max():.3g}, which {np.dtype(kind)} cannot hold. "
+            "Give int4() a wider scale_dtype, or divide them by a constant and pass it as alpha."
+        )
+    return np.asarray(np.maximum(scales, float(limits.tiny))).astype(kind)
 
 
 def _limits(kind: np.dtype[Any]) -> tuple[float, float]:

@@ -253,6 +253,8 @@ def test_the_helpers_refuse_what_would_lose_the_values():
         for dtype in ("uint8", "uint4", "e8m0", "bool", "float32"):
             with pytest.raises(TypeError, match="signed type of at most 8 bits"):
                 quantizer(x, dtype)
+    with pytest.raises(ValueError, match="which float16 cannot hold"):
+        quantize.int4(np.full((2, 1), 1e7))
     with pytest.raises(ValueError, match="a block is two sizes"):
         quantize.scaled(x, E4M3, 128)
     for packed, dtype in ((x, "int4"), (x.view(np.uint8), "int8")):
