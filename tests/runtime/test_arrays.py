@@ -64,7 +64,7 @@ def test_read_only_bfloat16_is_taken_as_it_is():
         (np.ma.zeros(2), TypeError, "masked"),
         (np.zeros(2, complex), TypeError, "complex128"),
         (OnlyDlpack(np.zeros(2, complex)), TypeError, "no such element type"),
-        ([1.0, 2.0], TypeError, "a list is not"),
+        ([1.0, 2.0], TypeError, "its type, list, is not"),
     ],
 )
 def test_an_unusable_array_is_refused_by_name(array, error, cause):
