@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "support/text.h"
-#include "support/version.h"
 
 namespace rocke {
 
@@ -23,12 +22,6 @@ std::shared_ptr<Function> load_function(Device& device, std::span<const uint8_t>
 BundledOp::BundledOp(std::shared_ptr<const recipe::Bundle> bundle, const std::string& name)
     : bundle_(std::move(bundle)) {
   recipe::check_key(name);
-  // The launch is planned by this release, and a kernel's arguments may differ in another.
-  if (const std::string producer = bundle_->producer(); producer != version())
-    fail(
-        "the bundle was made by rocke {}, and its ops run only under that release, not {}. Create "
-        "it again.",
-        in_quotes(producer), version());
   if (bundle_->has_key(name)) {
     const recipe::Recipe held = bundle_->recipe(name, "");
     launcher_ = recipe::launcher_of(held);
