@@ -3,7 +3,7 @@
 import os
 import tempfile
 
-EMULATED = ("emu:gfx942", "emu:gfx950", "emu:gfx1151", "emu:gfx1201")
+from helpers.devices import EMULATED, chosen_devices
 
 
 def pytest_addoption(parser):
@@ -31,5 +31,4 @@ def pytest_generate_tests(metafunc):
         for names in own
     )
     if "device" in metafunc.fixturenames and not chooses_its_own:
-        given = ",".join(metafunc.config.getoption("device") or EMULATED)
-        metafunc.parametrize("device", dict.fromkeys(given.replace(",", " ").split()))
+        metafunc.parametrize("device", chosen_devices(metafunc.config))

@@ -1,10 +1,10 @@
 #include <algorithm>
-#include <charconv>
 
 #include "commands/command.h"
 #include "recipe/bundle_writer.h"
 #include "recipe/document.h"
 #include "serve/compile.h"
+#include "support/parse.h"
 #include "support/text.h"
 
 namespace rocke::command {
@@ -93,15 +93,13 @@ void add(recipe::BundleWriter& writer, const Entry& entry, const Target& first, 
     for (const std::string& problem : entry.problems) writer.add_problem(entry.key, saved, problem);
     return;
   }
-  add_calls(writer, recipe::without_bom(recipe::as_text(file)), entry.config, candidates);
+  add_calls(writer, without_bom(recipe::as_text(file)), entry.config, candidates);
 }
 
 size_t read_candidates(const std::string& text) {
-  size_t count = 0;
   if (text == "all") return SIZE_MAX;
-  if (std::from_chars(text.data(), text.data() + text.size(), count).ptr !=
-          text.data() + text.size() ||
-      count == 0)
+  const size_t count = parse_number<size_t>(text).value_or(0);
+  if (count == 0)
     fail<UsageError>("--candidates is {}, but must be a positive number or all.", in_quotes(text));
   return count;
 }

@@ -1,10 +1,10 @@
 #include "commands/command.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cstdio>
 
 #include "recipe/document.h"
+#include "support/parse.h"
 #include "support/text.h"
 #include "support/version.h"
 
@@ -36,12 +36,10 @@ void add_argument(recipe::Arguments& arguments, const Flag& flag) {
     fail<UsageError>("{} takes NAME=VALUE, not {}.", flag.name, in_quotes(flag.value));
   const std::string name = flag.value.substr(0, equals);
   const std::string text = flag.value.substr(equals + 1);
-  int64_t number = 0;
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, number);
-  if (flag.name == "--int" && (stop != end || error != std::errc()))
+  const auto number = parse_number<int64_t>(text);
+  if (flag.name == "--int" && !number)
     fail<UsageError>("--int {}: the value is not an integer of 64 bits.", in_quotes(flag.value));
-  if (!arguments.emplace(name, flag.name == "--int" ? recipe::Value(number) : recipe::Value(text))
+  if (!arguments.emplace(name, flag.name == "--int" ? recipe::Value(*number) : recipe::Value(text))
            .second)
     fail<UsageError>("parameter {} is given twice.", in_quotes(name));
 }

@@ -60,8 +60,9 @@ Choice choose_config(const Call& call, const Machine& machine) {
   const std::shared_ptr<const TuningStore> users = users_tuning();
   const TuningStore& shipped = shipped_tuning(machine.target);
   for (const TuningStore* store : {users.get(), &shipped}) {
-    const TunedProblem* problem = store->find(call, machine);
-    if (problem && choice.tuned == 0) apply_results(choice, *problem, call, machine);
+    if (const TunedProblem* problem = store->find(call, machine))
+      apply_results(choice, *problem, call, machine);
+    if (choice.tuned > 0) break;
   }
   if (choice.tuned == 0) {
     const Ranker* ranker = users->ranker_for(call, machine.target);

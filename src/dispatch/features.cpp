@@ -1,10 +1,10 @@
 #include "dispatch/features.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "support/format.h"
+#include "support/parse.h"
 #include "support/text.h"
 
 namespace rocke {
@@ -32,14 +32,13 @@ void add_word(Features& features, std::string_view word) {
   const size_t equals = word.find('=');
   Features numbers;
   for (const std::string_view part : split(word.substr(equals + 1), "x")) {
-    int64_t number = 0;
-    const auto [stop, error] = std::from_chars(part.data(), part.data() + part.size(), number);
-    if (error != std::errc() || stop != part.data() + part.size()) {
+    const auto number = parse_number<int64_t>(part);
+    if (!number) {
       features[std::string(word)] = 1;
       return;
     }
     const std::string label = format("{}.{}", word.substr(0, equals), numbers.size());
-    numbers[label] = static_cast<double>(number);
+    numbers[label] = static_cast<double>(*number);
   }
   features.merge(numbers);
 }

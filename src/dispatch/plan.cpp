@@ -1,5 +1,7 @@
 #include "dispatch/plan.h"
 
+#include <algorithm>
+
 #include "dispatch/choice.h"
 #include "support/error.h"
 
@@ -65,6 +67,13 @@ Plan plan_call(Call call, const Machine& machine, std::string_view config) {
   } catch (const ValueError& error) {
     throw ValueError(named(error.what()));
   }
+}
+
+const Step& main_step(const Plan& plan) {
+  if (plan.steps.empty())
+    fail("{}: the result is empty, so there is no kernel.", plan.call.operation().name);
+  const auto found = std::ranges::find(plan.steps, false, &Step::auxiliary);
+  return found == plan.steps.end() ? plan.steps[0] : *found;
 }
 
 std::string explain(const Plan& plan) {

@@ -25,6 +25,9 @@ struct Plan {
 // With no `config`, the best candidate's.
 Plan plan_call(Call call, const Machine& machine, std::string_view config = {});
 
+// The launch that does the main work. A plan with none is a ValueError.
+const Step& main_step(const Plan& plan);
+
 // The reason, then the best candidates with their costs, and why others cannot run.
 std::string explain(const Plan& plan);
 

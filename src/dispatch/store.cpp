@@ -97,12 +97,11 @@ UsersTuning& users_slot() {
 }  // namespace
 
 TuningStore::TuningStore(std::string_view text) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   size_t unusable = 0;
   for (size_t number = 1; !text.empty(); ++number) {
     std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(line.size() + 1, text.size()));
-    if (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
+    line = without_bom(line);
     if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
     const auto note = [&](std::string_view why) {
       if (++unusable <= kMostNotes) notes.push_back(format("line {} is not used: {}", number, why));
@@ -168,10 +167,8 @@ const Ranker* TuningStore::ranker_for(const Call& call, const Target& target) co
 
 std::string tuning_store_path() {
   if (const auto path = environment("ROCKE_TUNING")) return *path == "none" ? "" : *path;
-  if (const auto base = environment("XDG_DATA_HOME"); base && base->starts_with('/'))
-    return *base + "/rocke/tuning.jsonl";
-  if (const auto home = environment("HOME")) return *home + "/.local/share/rocke/tuning.jsonl";
-  return "";
+  const auto folder = user_folder("XDG_DATA_HOME", ".local/share");
+  return folder ? *folder + "/tuning.jsonl" : "";
 }
 
 std::shared_ptr<const TuningStore> users_tuning() {
@@ -199,6 +196,7 @@ const TuningStore& shipped_tuning(const Target& target) {
   if (!target.has(Feature::Hopper)) return *none;
   static const auto* hopper = new TuningStore(
 #include "hopper_tuning.inc"
+#include "support/parse.h"
   );
   return *hopper;
 }

@@ -6,6 +6,7 @@
 #include "ir/verifier.h"
 #include "support/error.h"
 #include "support/numbers.h"
+#include "support/parse.h"
 #include "support/text.h"
 #include "target/names.h"
 
@@ -14,9 +15,7 @@ namespace {
 
 class Parser {
  public:
-  explicit Parser(std::string_view text) : rest_(text) {
-    if (rest_.starts_with("\xEF\xBB\xBF")) rest_.remove_prefix(3);
-  }
+  explicit Parser(std::string_view text) : rest_(without_bom(text)) {}
 
   KernelDef run() {
     try {

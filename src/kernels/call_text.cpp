@@ -1,9 +1,9 @@
 // The text form of a call.
 #include <algorithm>
-#include <charconv>
 
 #include "kernels/operation.h"
 #include "support/error.h"
+#include "support/parse.h"
 #include "support/percent.h"
 #include "support/text.h"
 
@@ -15,11 +15,8 @@ constexpr std::string_view kSpaces = " \t\r\n";
 
 template <class Number>
 Number to_number(std::string_view text) {
-  Number value{};
-  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (stop != text.data() + text.size() || error != std::errc())
-    fail("{} is not a number in range.", in_quotes(text));
-  return value;
+  if (const auto value = parse_number<Number>(text)) return *value;
+  fail("{} is not a number in range.", in_quotes(text));
 }
 
 // Takes "[1,2]" from the front of `text`.

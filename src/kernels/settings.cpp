@@ -1,10 +1,10 @@
 #include "kernels/settings.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "support/error.h"
 #include "support/numbers.h"
+#include "support/parse.h"
 #include "support/text.h"
 
 namespace rocke {
@@ -14,10 +14,9 @@ Setting::Setting(std::string_view key, std::span<int> numbers)
         const std::vector<std::string_view> parts = split(text, "x");
         bool good = parts.size() == numbers.size();
         for (size_t i = 0; good && i < parts.size(); ++i) {
-          const std::string_view part = parts[i];
-          const auto [stop, error] =
-              std::from_chars(part.data(), part.data() + part.size(), numbers[i]);
-          good = stop == part.data() + part.size() && error == std::errc();
+          const auto number = parse_number<int>(parts[i]);
+          good = number.has_value();
+          if (good) numbers[i] = *number;
         }
         if (!good)
           fail("{} is {}, but must be {}.", key, in_quotes(text),

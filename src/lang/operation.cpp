@@ -1,12 +1,12 @@
 // A program as an op: from a call to the kernel's arguments and grid.
 #include <algorithm>
-#include <charconv>
 
 #include "kernels/memo.h"
 #include "lang/built.h"
 #include "passes/fold.h"
 #include "support/error.h"
 #include "support/numbers.h"
+#include "support/parse.h"
 #include "support/percent.h"
 #include "support/text.h"
 
@@ -200,12 +200,11 @@ Arguments parse_arguments(const Program& program, std::string_view spec) {
       fail("{} is not name=value for one of: {}.", in_quotes(word),
            join(parameters, ", ", [](const Parameter& p) { return p.name; }));
     const std::string_view text = word.substr(equals + 1);
-    int64_t number = 0;
-    const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-    if (!parameter->is_string && (stop != text.data() + text.size() || error != std::errc()))
+    const auto number = parse_number<int64_t>(text);
+    if (!parameter->is_string && !number)
       fail("{} must be an integer, not {}.", parameter->name, in_quotes(text));
     arguments[parameter->name] =
-        parameter->is_string ? Constant(percent_unescaped(text)) : Constant(number);
+        parameter->is_string ? Constant(percent_unescaped(text)) : Constant(*number);
   }
   return arguments;
 }

@@ -1,9 +1,9 @@
 // The part of devices.h that needs no emulator, which the bundle runtime shares.
-#include <charconv>
 
 #include "ops/devices.h"
 #include "runtime/drivers.h"
 #include "support/error.h"
+#include "support/parse.h"
 #include "support/text.h"
 #include "target/names.h"
 
@@ -11,12 +11,8 @@ namespace rocke {
 namespace {
 
 std::optional<int> parse_index(std::string_view text) {
-  int index = 0;
-  const char* start = std::to_address(text.begin());
-  const char* end = start + text.size();
-  const auto [stop, error] = std::from_chars(start, end, index);
-  if (error != std::errc() || stop != end || index < 0) return std::nullopt;
-  return index;
+  const auto index = parse_number<int>(text);
+  return index && *index >= 0 ? index : std::nullopt;
 }
 
 }  // namespace

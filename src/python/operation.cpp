@@ -101,11 +101,7 @@ PyPlan make_plan(std::shared_ptr<Executor> executor, Call call, std::string_view
 }
 
 ir::KernelDef main_kernel(const PyPlan& self) {
-  const std::vector<Step>& steps = self.plan.steps;
-  if (steps.empty())
-    fail("{}: the result is empty, so there is no kernel.", self.executor->operation().name);
-  const auto found = std::ranges::find(steps, false, &Step::auxiliary);
-  const Step& step = found == steps.end() ? steps[0] : *found;
+  const Step& step = main_step(self.plan);
   return step.family->build(step.spec, *self.target);
 }
 

@@ -83,7 +83,6 @@ void bind_store(nb::module_& m) {
   nb::class_<TuningStore>(m, "TuningStore")
       .def(nb::init<std::string_view>(), "text"_a)
       .def_static("open", [](const nb::bytes& path) { return TuningStore::open(path.c_str()); })
-      .def_static("shipped", [](std::string_view arch) { return shipped_tuning(target(arch)); })
       .def_ro("notes", &TuningStore::notes)
       .def_prop_ro("problems",
                    [](const TuningStore& self) {

@@ -20,10 +20,6 @@ uint64_t read_number(std::span<const uint8_t> bytes) {
   return number;
 }
 
-std::string_view without_bom(std::string_view text) {
-  return text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
-}
-
 // The runtime links no library, so this is not taken from zlib.
 uint32_t crc32(std::span<const uint8_t> bytes, uint32_t earlier) {
   static constexpr auto kTable = [] {

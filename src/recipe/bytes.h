@@ -25,8 +25,6 @@ inline void append(Bytes& to, std::span<const uint8_t> more) {
 void append_number(Bytes& to, uint64_t number, int width);
 uint64_t read_number(std::span<const uint8_t> bytes);
 
-std::string_view without_bom(std::string_view text);
-
 // zlib's CRC-32. `earlier` continues one.
 uint32_t crc32(std::span<const uint8_t> bytes, uint32_t earlier = 0);
 

@@ -5,6 +5,7 @@
 #include "lang/program.h"
 #include "recipe/bundle.h"
 #include "support/error.h"
+#include "support/parse.h"
 #include "support/text.h"
 #include "support/version.h"
 

@@ -112,10 +112,7 @@ Recipe from_spec(const Family& family, std::string_view spec, const Target& targ
 }
 
 Recipe from_plan(const Plan& plan, const Target& target) {
-  if (plan.steps.empty())
-    fail("{}: the result is empty, so there is no kernel.", plan.call.operation().name);
-  const auto main = std::ranges::find(plan.steps, false, &Step::auxiliary);
-  const Step& step = main == plan.steps.end() ? plan.steps[0] : *main;
+  const Step& step = main_step(plan);
 
   // A spec leaves out what is at its default. The configuration may name it, and then it can be
   // open too, provided that the family reads it as the same kernel.

@@ -35,7 +35,7 @@ Kernel replay(const Recipe& recipe, const Target& target) {
 }
 
 Kernel read_kernel(std::span<const uint8_t> bytes) {
-  if (!looks_like_document(bytes)) return {ir::parse(without_bom(as_text(bytes)))};
+  if (!looks_like_document(bytes)) return {ir::parse(as_text(bytes))};
   const Recipe recipe = read_document(bytes);
   if (recipe.kind != Recipe::Kind::Finished)
     fail("this is a recipe, not a kernel. Replay it to get one.");

@@ -94,6 +94,13 @@ std::optional<std::string> environment(const char* name) {
 
 bool environment_has(const char* name) { return std::getenv(name) != nullptr; }
 
+std::optional<std::string> user_folder(const char* variable, const char* in_home) {
+  if (const auto base = environment(variable); base && base->starts_with('/'))
+    return *base + "/rocke";
+  if (const auto home = environment("HOME")) return *home + '/' + in_home + "/rocke";
+  return std::nullopt;
+}
+
 bool path_exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
 bool may_read_and_write(const std::string& path) { return access(path.c_str(), R_OK | W_OK) == 0; }

@@ -32,6 +32,8 @@ std::vector<uint8_t> capture_file(const std::function<void(const std::string& pa
 std::optional<std::string> environment(const char* name);
 // Whether it is set at all, even to nothing.
 bool environment_has(const char* name);
+// rocke's folder in the one that an XDG variable names, or else in `in_home` of the user's home.
+std::optional<std::string> user_folder(const char* variable, const char* in_home);
 
 bool path_exists(const std::string& path);
 bool may_read_and_write(const std::string& path);

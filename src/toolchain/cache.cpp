@@ -3,12 +3,12 @@
 #include <llvm/Support/BLAKE3.h>
 
 #include <algorithm>
-#include <charconv>
 #include <filesystem>
 #include <fstream>
 #include <random>
 
 #include "support/error.h"
+#include "support/parse.h"
 #include "support/system.h"
 #include "support/text.h"
 
@@ -70,26 +70,20 @@ void trim(const fs::path& shelf, uint64_t limit) {
     if ((total += entry.bytes) > limit) fs::remove(entry.path, ignored);
 }
 
-std::string default_folder() {
-  if (const auto base = environment("XDG_CACHE_HOME"); base && base->starts_with('/'))
-    return *base + "/rocke";
-  if (const auto home = environment("HOME")) return *home + "/.cache/rocke";
-  return "";
-}
-
 }  // namespace
 
 KernelCache KernelCache::from_environment() {
   uint32_t megabytes = kDefaultMegabytes;
   if (const auto text = environment("ROCKE_CACHE_MB")) {
-    const char* end = text->data() + text->size();
-    const auto [stop, error] = std::from_chars(text->data(), end, megabytes);
-    if (stop != end || error != std::errc())
+    const auto number = parse_number<uint32_t>(*text);
+    if (!number)
       fail("ROCKE_CACHE_MB is {}, but must be a whole number of MiB; 0 turns the cache off.",
            in_quotes(*text));
+    megabytes = *number;
   }
   if (megabytes == 0) return {};
-  return {environment("ROCKE_CACHE_DIR").value_or(default_folder()), uint64_t{megabytes} << 20};
+  const std::string usual = user_folder("XDG_CACHE_HOME", ".cache").value_or("");
+  return {environment("ROCKE_CACHE_DIR").value_or(usual), uint64_t{megabytes} << 20};
 }
 
 std::optional<std::vector<uint8_t>> KernelCache::find(std::string_view key) const {

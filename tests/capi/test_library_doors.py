@@ -1,12 +1,10 @@
 """Ops beyond GEMM and attention through the C ABI: by name, from a recipe and from a bundle."""
 
-import re
-
 import numpy as np
 import pytest
 
 import c_abi
-from helpers.serving import tensors
+from helpers.serving import options_of, tensors
 from rocke import recipes
 from rocke.cli.families import conv, delta, gemm, moe
 
@@ -30,7 +28,7 @@ PROBLEMS = [
 @pytest.mark.parametrize("problem", PROBLEMS, ids=lambda problem: problem.op)
 def test_each_way_to_an_op_gives_its_result(problem, tmp_path):
     c, plan = c_abi.engine(), problem.plan("gfx942")
-    options = " ".join(word for word in plan.call.split()[1:] if not re.search(r"=\w+\[", word))
+    options = options_of(plan.call)
     recipes.Recipe.of(plan).save(tmp_path / "recipe")
     recipes.Bundle.create(tmp_path / "bundle", {}, calls=[plan.call], arches=["gfx942"])
     with (

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import rocke
+from helpers.devices import chosen_devices
 from rocke import _native
 from rocke.cli import families
 from rocke.cli.checking import check
@@ -89,8 +90,7 @@ def test_each_gets_a_spec_that_builds_on_every_target(kind):
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.op)
 def test_a_sample_runs_and_matches(kind, request):
-    named = ",".join(request.config.getoption("device") or ()).replace(",", " ").split()
-    devices = named or ["emu:gfx942", "emu:gfx950", "emu:gfx1151", "emu:gfx1201"]
+    devices = chosen_devices(request.config)
     for i, (problem, _) in zip(range(max(1, COUNT // 1000)), valid_problems(kind, 1, 0.5)):
         device = rocke.device(devices[(i + KINDS.index(kind)) % len(devices)])
         assert check(problem, device).passed, f"{problem} on {device}"

@@ -8,6 +8,7 @@ import pytest
 
 import rocke
 from helpers.arrays import strided
+from helpers.devices import EMULATED
 from rocke.reference import gemm_error, product_error
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
@@ -26,8 +27,7 @@ TF32_VARIANTS = [
 
 def one_in_turn(device, turn):
     """Keeps a case that no target treats in its own way to one emulated target, and any GPU."""
-    emulated = ["emu:gfx942", "emu:gfx950", "emu:gfx1151", "emu:gfx1201"]
-    if device in emulated and emulated.index(device) != turn % len(emulated):
+    if device in EMULATED and EMULATED.index(device) != turn % len(EMULATED):
         pytest.skip("another emulated target takes this case")
 
 

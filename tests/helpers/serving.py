@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -130,3 +131,8 @@ def scaled(c, device, function):
 
 
 SCALED = list(range(0, 192, 3))
+
+
+def options_of(call):
+    """A call's text without its op and its tensors."""
+    return " ".join(word for word in call.split()[1:] if not re.search(r"=\w+\[", word))

@@ -4,7 +4,7 @@ import zlib
 
 import pytest
 
-EMULATED = ("emu:gfx942", "emu:gfx950", "emu:gfx1151", "emu:gfx1201")
+from helpers.devices import chosen_devices
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def place(request):
     if "device" in request.fixturenames:
         name = request.getfixturevalue("device")
     else:
-        names = ",".join(request.config.getoption("device") or EMULATED).replace(",", " ").split()
+        names = chosen_devices(request.config)
         name = names[zlib.crc32(request.path.name.encode()) % len(names)]
     torch.manual_seed(0)
     torch.compiler.reset()

@@ -4,13 +4,11 @@ The runtime plans their launches. So if this fails, a kernel's arguments or grid
 a spec that bundles hold. Give the new kernel another spec, and keep planning for the old one.
 """
 
-import re
-
 import numpy as np
 import pytest
 
 import c_abi
-from helpers.serving import KEPT, tensors, whole_numbers
+from helpers.serving import KEPT, options_of, tensors, whole_numbers
 from rocke.tuning import problem
 
 ROWS = {"m": 5, "n": 96}
@@ -38,8 +36,7 @@ PROBLEMS = [
 
 @pytest.mark.parametrize("each", PROBLEMS, ids=lambda each: each.op)
 def test_a_library_op(each):
-    c, words = c_abi.engine(), each.plan("gfx942").call.split()[1:]
-    options = " ".join(word for word in words if not re.search(r"=\w+\[", word))
+    c, options = c_abi.engine(), options_of(each.plan("gfx942").call)
     op = c.op_from_bundle(c.bundle_open_file(str(KEPT / "bundle_of_ops.cbor")), each.op)
     arrays = each.arrays(np.random.default_rng(0))
     c.op_run(op, c.device_open("emu:gfx942"), *tensors(**arrays), options, None)

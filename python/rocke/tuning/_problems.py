@@ -15,7 +15,7 @@ from rocke._arrays import Call, as_tensor, dtype_name, numpy_dtype
 from rocke._invoke import Invocation, intercept, operation
 from rocke._native import Device, Tensor
 from rocke.cli import families
-from rocke.cli.families._problem import Data, OpProblem
+from rocke.cli.families._problem import Data, OpProblem, flag_name
 
 # A prime, so that rows of a repeated block of random numbers still differ.
 _BLOCK = 1_000_003
@@ -46,7 +46,7 @@ def problem(op: str, /, **fields: Any) -> OpProblem:
         raise ValueError(f"{op} has no {min(unknown)}. It has {', '.join(defaults)}.")
     words = []
     for name, value in fields.items():
-        flag = "-" * min(len(name), 2) + name.replace("_", "-")
+        flag = flag_name(name)
         if value is None or (defaults[name] is not False and value == defaults[name]):
             continue
         if defaults[name] is not False:

@@ -22,6 +22,10 @@ def flag(default: T, help: str = "", **more: Any) -> T:
     return field(default=default, metadata={"help": help, **more})
 
 
+def flag_name(field: str) -> str:
+    return "-" * min(len(field), 2) + field.replace("_", "-")
+
+
 class Data:
     """Makes a problem's inputs: random arrays or, with no generator, tensors with no memory."""
 
@@ -113,7 +117,6 @@ class OpProblem:
     @classmethod
     def add_flags(cls, parser: argparse.ArgumentParser) -> None:
         for each in sorted(fields(cls), key=lambda f: f.kw_only is True):
-            name = "-" * min(len(each.name), 2) + each.name.replace("_", "-")
             settings: dict[str, Any] = {"default": each.default, **each.metadata}
             if each.default is False:
                 settings["action"] = "store_true"
@@ -122,7 +125,7 @@ class OpProblem:
                 settings["type"] = kinds.get(type(each.default), str.lower)
             if each.default is not None and each.default is not False:
                 settings["help"] = f"{settings.get('help', '')} (default: {each.default})"
-            parser.add_argument(name, **settings)
+            parser.add_argument(flag_name(each.name), **settings)
 
     @classmethod
     def from_flags(cls, options: argparse.Namespace) -> "OpProblem":
