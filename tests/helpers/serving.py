@@ -14,6 +14,7 @@ import c_abi
 CHECKOUT = Path(__file__).resolve().parents[2]
 KEPT = CHECKOUT / "tests/recipe/data/v1"
 P = ctypes.c_void_p
+_BFLOAT = 4  # DLPack's type code
 
 
 def build_folder():
@@ -82,6 +83,8 @@ def parameters(**given):
 
 def dltensor(array, **changes):
     """The DLTensor that NumPy itself exports, which starts its DLManagedTensor."""
+    if array.dtype.name == "bfloat16":  # which NumPy before 2.5 does not export
+        array, changes = array.view(np.uint16), {"code": _BFLOAT} | changes
     capsule = array.__dlpack__()
     pointer = ctypes.PYFUNCTYPE(P, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
