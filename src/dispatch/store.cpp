@@ -4,9 +4,10 @@
 #include <filesystem>
 #include <fstream>
 #include <mutex>
-#include <nlohmann/json.hpp>
 
 #include "support/error.h"
+#include "support/json.h"
+#include "support/parse.h"
 #include "support/system.h"
 #include "support/text.h"
 
@@ -17,7 +18,7 @@ using Json = nlohmann::json;
 
 constexpr size_t kMaxStoreBytes = size_t{256} << 20;
 constexpr size_t kMaxLineBytes = size_t{16} << 20;
-constexpr int kMaxLineDepth = 8;
+constexpr size_t kMaxLineDepth = 8;
 constexpr size_t kMostNotes = 20;
 
 std::string problem_key(const Call& call, std::string_view arch, int compute_units) {
@@ -40,11 +41,7 @@ const Json& list_at(const Json& record, const char* key) {
   return record[key];
 }
 
-int count_of(const Json& number) {
-  if (!number.is_number_unsigned() || number.get<uint64_t>() > 1U << 30)
-    fail("{} is not a count", in_quotes(number.dump()));
-  return number.get<int>();
-}
+int count_of(const Json& number) { return whole_number(number, "a count", 0, 1 << 30); }
 
 TunedProblem read_problem(const Json& record) {
   TunedProblem problem{record.at("call"), arch_of(record), record.at("device"),
@@ -123,10 +120,8 @@ TuningStore::TuningStore(std::string_view text) {
 
 void TuningStore::add(std::string_view line) {
   if (line.size() > kMaxLineBytes) fail("it has over {} bytes", kMaxLineBytes);
-  const Json record = Json::parse(line, [](int depth, Json::parse_event_t, Json&) {
-    if (depth > kMaxLineDepth) fail("it is nested more than {} deep", kMaxLineDepth);
-    return true;
-  });
+  if (JsonExtent(line).depth > kMaxLineDepth) fail("it is nested more than {} deep", kMaxLineDepth);
+  const Json record = Json::parse(line);
   if (const int version = count_of(record.at("rocke_tuning")); version != kTuningFormat)
     fail("it has format {}, and this rocke reads format {}", version, kTuningFormat);
   if (record.contains("ranker")) return rankers.push_back(read_ranker(record));
@@ -196,7 +191,6 @@ const TuningStore& shipped_tuning(const Target& target) {
   if (!target.has(Feature::Hopper)) return *none;
   static const auto* hopper = new TuningStore(
 #include "hopper_tuning.inc"
-#include "support/parse.h"
   );
   return *hopper;
 }

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
 
 #include "support/error.h"
+#include "support/json.h"
 #include "support/text.h"
 
 namespace rocke::lang {
@@ -39,10 +39,14 @@ Node read_node(const Json& json, Program& program) {
   const auto* info = std::ranges::find(kSyntax, json.at(0).get<std::string>(), &SyntaxInfo::name);
   if (info == kSyntax.end())
     fail("it has a node of the unknown kind {}.", in_quotes(json[0].get<std::string>()));
-  Node node{static_cast<Syntax>(info - kSyntax.begin()), json.at(1).get<uint32_t>()};
-  if (json.at(2).is_string()) json[2].get_to(node.text);
+  Node node{static_cast<Syntax>(info - kSyntax.begin()),
+            whole_number<uint32_t>(json.at(1), "a node's line")};
+  const Json& value = json.at(2);
+  if (node.kind == Syntax::Bool || node.kind == Syntax::Integer || node.kind == Syntax::Global)
+    node.number = whole_number<int64_t>(value, "a node's value");
+  else if (!value.is_null())
+    value.get_to(node.text);
   check_length(node.text);
-  if (json[2].is_number_integer()) json[2].get_to(node.number);
   for (size_t i = 3; i < json.size(); ++i) node.children.push_back(read_node(json[i], program));
   if (info->children == kAny ? node.kind == Syntax::Call && node.children.empty()
                              : std::ssize(node.children) != info->children)
@@ -63,23 +67,19 @@ Declared read_declared(const Json& json) {
     fail("a parameter cannot be named {}.", in_quotes(declared.name));
   if (json.contains("dtype") || declared.kind == Declared::Kind::Scalar)
     declared.dtype = parse_dtype(json.at("dtype").get<std::string>());
-  if (json.contains("rank")) {
-    const auto rank = json["rank"].get<int64_t>();
-    if (rank < 0 || rank > 8) fail("{} has {} axes; the limit is 8.", declared.name, rank);
-    declared.rank = static_cast<int>(rank);
-  }
+  if (json.contains("rank"))
+    declared.rank = whole_number(json["rank"], "the number of axes of " + declared.name, 0, 8);
   if (json.contains("default") && declared.kind == Declared::Kind::Integer)
-    declared.usual = json["default"].get<int64_t>();
+    declared.usual = whole_number<int64_t>(json["default"], "the default of " + declared.name);
   if (json.contains("default") && declared.kind == Declared::Kind::String)
     declared.usual = json["default"].get<std::string>();
   return declared;
 }
 
 void read(Program& program) {
-  const Json json = Json::parse(program.json, [](int depth, Json::parse_event_t, Json&) {
-    if (depth > kMaxProgramDepth) fail("it is nested more than {} deep.", kMaxProgramDepth);
-    return true;
-  });
+  if (JsonExtent(program.json).depth > kMaxProgramDepth)
+    fail("it is nested more than {} deep.", kMaxProgramDepth);
+  const Json json = Json::parse(program.json);
   json.at("name").get_to(program.name);
   for (const Json& entry : json.at("parameters")) {
     Declared declared = read_declared(entry);

@@ -14,7 +14,7 @@
 namespace rocke::lang {
 
 inline constexpr size_t kMaxProgramBytes = size_t{4} << 20;
-inline constexpr int kMaxProgramDepth = 200;
+inline constexpr size_t kMaxProgramDepth = 200;
 
 // In the order of the table in program.cpp, which gives each its name and number of children.
 enum class Syntax : uint8_t {

@@ -1,10 +1,9 @@
 #include "recipe/document.h"
 
-#include <nlohmann/json.hpp>
-
 #include "lang/program.h"
 #include "recipe/bundle.h"
 #include "support/error.h"
+#include "support/json.h"
 #include "support/parse.h"
 #include "support/text.h"
 #include "support/version.h"
@@ -60,22 +59,10 @@ void check_cbor_extent(std::span<const uint8_t> rest) {
 }
 
 void check_json_extent(std::string_view text) {
-  size_t depth = 0;
-  size_t items = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '\0') fail("the file has a zero byte. JSON must be saved as UTF-8.");
-    in_string ^= c == '"';
-    if (in_string) {
-      i += c == '\\';
-      continue;
-    }
-    depth += c == '[' || c == '{';
-    depth -= depth > 0 && (c == ']' || c == '}');
-    items += c == ',' || c == ':' || c == '[';
-    check_extent(depth, items);
-  }
+  if (text.find('\0') != std::string_view::npos)
+    fail("the file has a zero byte. JSON must be saved as UTF-8.");
+  const JsonExtent extent(text);
+  check_extent(extent.depth, extent.items);
 }
 
 Json parse(std::span<const uint8_t> bytes) {
@@ -119,11 +106,7 @@ class Fields {
     return std::move(value.get_ref<std::string&>());
   }
   int64_t integer(const char* key) {
-    const Json value = take(key);
-    if (!value.is_number_integer() ||
-        (value.is_number_unsigned() && value.get<uint64_t>() > INT64_MAX))
-      fail("in {}, {} must be an integer of 64 bits.", what_, in_quotes(key));
-    return value.get<int64_t>();
+    return whole_number<int64_t>(take(key), format("in {}, {}", what_, in_quotes(key)));
   }
   Value value(const char* key) {
     return has(key) && map_[key].is_string() ? Value(text(key)) : Value(integer(key));

@@ -62,7 +62,10 @@ class Mutator {
                                    "-2147483648",
                                    "4294967296",
                                    "9223372036854775807",
-                                   "-9223372036854775808"};
+                                   "-9223372036854775808",
+                                   "18446744073709551615",
+                                   "0.5",
+                                   "1e108"};
     if (first >= '0' && first <= '9' && below(2) == 0) return kEdges.at(below(kEdges.size()));
     const std::string& donor = any_seed();
     const auto [from, to] = word_in(donor);

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import runpy
 import sys
 import zlib
@@ -158,6 +159,23 @@ def test_a_file_past_a_limit_or_of_another_kind_is_refused(case):
     make, message = REFUSED[case]
     with pytest.raises(ValueError, match=message):
         load(make()).build()
+
+
+@pytest.mark.parametrize("number", ["1e108", "-1e108", "2.5", "true", str(2**64 - 1), str(2**64)])
+@pytest.mark.parametrize(
+    ("place", "what"),
+    [
+        (r'("version": )1', '"version"'),
+        (r'("default":)2(?=,"name")', '"default"'),
+        (r'("default":)2(?=,"kind")', "the default of DEGREE"),
+        (r'("rank":)1', "the number of axes of x"),
+        (r'("function",)14', "a node's line"),
+        (r'("integer",18,)256', "a node's value"),
+    ],
+)
+def test_no_other_number_is_cast_to_an_integer(place, what, number):
+    with pytest.raises(ValueError, match=f"{what} must be an integer from"):
+        load(re.sub(place, rf"\g<1>{number}", PROGRAM.read_text(), count=1).encode())
 
 
 @pytest.mark.parametrize("case", ["newer", "foreign", "unknown field", "size", "deep json"])

@@ -85,7 +85,8 @@ DAMAGE = {
     json.dumps({"rocke_tuning": 1} | record([["x", -1]])): "not positive",
     json.dumps({"rocke_tuning": 1} | record([["x"]])): "damaged",
     json.dumps({"rocke_tuning": 1} | record([], call="novel x=f16[1]")): "novel",
-    json.dumps({"rocke_tuning": 1} | record([], compute_units=-1)): "not a count",
+    json.dumps({"rocke_tuning": 1} | record([], compute_units=-1)): "must be an integer from 0",
+    json.dumps({"rocke_tuning": 1} | record([], compute_units=1e108)): "and is 1e+108",
 }
 
 
