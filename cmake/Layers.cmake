@@ -85,9 +85,11 @@ function(rocke_layer folder)
   if(NOT folder MATCHES "^(ops|serve)$")
     rocke_join_sources(${layer} ${sources})
   endif()
-  # Coverage slows code down, so only the layers that read untrusted input get it.
-  if(ROCKE_FUZZ AND folder MATCHES "^(ir|lang|recipe|runtime)$")
-    target_compile_options(${layer} PRIVATE -fsanitize=fuzzer-no-link)
+  # Coverage slows code down, so only the layers that read untrusted input get it. The depth of
+  # the stack is left out: it varies with the stack's address, so a seeded run would not repeat.
+  if(ROCKE_FUZZ AND folder MATCHES "^(ir|lang|dispatch|recipe|runtime)$")
+    target_compile_options(${layer} PRIVATE -fsanitize=fuzzer-no-link
+                                            -fno-sanitize-coverage=stack-depth)
   endif()
 endfunction()
 

@@ -56,6 +56,8 @@ else()
     get_filename_component(name "${source}" NAME_WE)
     rocke_test_program(${name} "${source}")
     target_link_options(${name} PRIVATE -fsanitize=fuzzer)
-    rocke_add_test(${name} ${name} -seed=1 -runs=5000 -max_len=16384 -len_control=0)
+    # A seed alone does not repeat a run: compared values include addresses, which vary.
+    rocke_add_test(${name} ${name} -seed=1 -runs=5000 -max_len=16384 -len_control=0 -use_cmp=0
+                   -use_memmem=0 -reload=0 -verbosity=0 -print_funcs=0)
   endforeach()
 endif()
