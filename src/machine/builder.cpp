@@ -55,8 +55,12 @@ constexpr auto kUnsupported = std::to_array<std::string_view>({"image_",
 
 Operand kernel_arguments() { return Operand::physical(File::Sgpr, 0, 2); }
 
+bool fits_a_word(const Operand& operand) {
+  return operand.is_integer() && operand.value >= INT32_MIN && operand.value <= UINT32_MAX;
+}
+
 bool is_scalar_word(const Operand& operand) {
-  return operand.is_integer() || (operand.in(File::Sgpr) && operand.count == 1);
+  return fits_a_word(operand) || (operand.in(File::Sgpr) && operand.count == 1);
 }
 
 void check_name(std::string_view what, const std::string& name) {
@@ -175,7 +179,7 @@ void Builder::check_pseudo(const Instruction& instruction) {
     case Kind::Copy:
       need(a.is_register() &&
                (b.is_register() ? b.count == a.count && (!a.in(File::Sgpr) || b.in(File::Sgpr))
-                                : b.is_integer() && b.value >= INT32_MIN && b.value <= UINT32_MAX),
+                                : fits_a_word(b)),
            2,
            "a register, then one of the same length or a 32-bit integer. Only v_readfirstlane_b32 "
            "moves a vector register to a scalar one");
@@ -184,7 +188,7 @@ void Builder::check_pseudo(const Instruction& instruction) {
     case Kind::For:
       need(a.in(File::Sgpr) && std::ranges::all_of(instruction.operands(), is_scalar_word) &&
                (!d.is_integer() || d.value > 0),
-           4, "an SGPR, then two bounds and a positive step in SGPRs or as integers");
+           4, "an SGPR, then two bounds and a positive step in SGPRs or as 32-bit integers");
       break;
     case Kind::IfLanes:
       need(a.in(File::Sgpr) && a.count == kernel_.mask_length(), 1,

@@ -90,6 +90,7 @@ Instruction Kernel::make(std::string_view mnemonic, std::span<const Operand> ope
   instruction.form = table.find({mnemonic, operands, modifiers, offset});
   if (instruction.form != nullptr) return instruction;
   table.find({mnemonic, operands, modifiers, offset}, &why);
+  if (why.ends_with('.')) why.pop_back();
   const Form shown{.name = std::string(mnemonic), .modifiers = std::string(modifiers)};
   instruction.form = &shown;
   refuse(0, "{} does not take `{}`: {}.", target->name, print(*this, instruction).substr(0, 200),

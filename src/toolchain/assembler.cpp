@@ -17,6 +17,7 @@
 #include <cstring>
 
 #include "target/names.h"
+#include "toolchain/assembly_limits.h"
 #include "toolchain/compile.h"
 #include "toolchain/dialect.h"
 #include "toolchain/machine_code.h"
@@ -25,12 +26,18 @@ namespace rocke {
 namespace {
 
 struct Errors {
+  // Stops the parser, which would follow a macro that calls itself down every branch.
+  struct TooMany {};
   static constexpr int kShown = 5;
+  static constexpr int kMost = 1000;
   std::string text;
   int count = 0;
+  bool parsing = true;
 
   void add(const llvm::SMDiagnostic& found) {
-    if (found.getKind() != llvm::SourceMgr::DK_Error || ++count > kShown) return;
+    if (found.getKind() != llvm::SourceMgr::DK_Error) return;
+    if (++count > kMost && parsing) throw TooMany();
+    if (count > kShown) return;
     text += found.getLineNo() > 0
                 ? format("\nline {}: {}\n  {}", found.getLineNo(), found.getMessage().str(),
                          found.getLineContents().trim().take_front(200).str())
@@ -70,27 +77,6 @@ class RestoringEmitter : public llvm::MCCodeEmitter {
   std::unique_ptr<llvm::MCCodeEmitter> inner_;
 };
 
-// LLVM pads code with s_nop, and never returns if the gap is no multiple of four bytes.
-bool pads_part_of_a_word(const llvm::MCAssembler& assembler) {
-  for (const llvm::MCSection& section : assembler) {
-    uint64_t offset = 0;
-    for (const llvm::MCFragment& fragment : section) {
-      if (const auto* fill = llvm::dyn_cast<llvm::MCFillFragment>(&fragment)) {
-        int64_t count = 0;
-        if (fill->getNumValues().evaluateAsAbsolute(count))
-          offset += static_cast<uint64_t>(count) * fill->getValueSize();
-        continue;
-      }
-      offset += fragment.getFixedSize();
-      if (fragment.getKind() != llvm::MCFragment::FT_Align) continue;
-      const uint64_t aligned = llvm::alignTo(offset, fragment.getAlignment());
-      if (fragment.hasAlignEmitNops() && (aligned - offset) % 4 != 0) return true;
-      offset = aligned;
-    }
-  }
-  return false;
-}
-
 // The object, or nothing if there were errors.
 llvm::SmallVector<char, 0> assemble_object(std::string_view text, const MachineCode& mc,
                                            Errors& errors) {
@@ -122,13 +108,19 @@ llvm::SmallVector<char, 0> assemble_object(std::string_view text, const MachineC
   const std::unique_ptr<llvm::MCTargetAsmParser> target_parser(
       mc.target->createMCAsmParser(*mc.subtarget, *parser, *mc.instructions, mc.options));
   parser->setTargetParser(*target_parser);
-  if (parser->Run(/*NoInitialTextSection=*/false, /*NoFinalize=*/true) || errors.count > 0)
+  const ExpansionLimits limits(*parser);
+  try {
+    if (const char* open = find_unclosed(sources.getMemoryBuffer(1)->getBuffer(), *mc.syntax))
+      context.reportError(llvm::SMLoc::getFromPointer(open), "this string or comment has no end");
+    else
+      parser->Run(/*NoInitialTextSection=*/false, /*NoFinalize=*/true);
+  } catch (const Errors::TooMany&) {
     return {};
-  if (pads_part_of_a_word(static_cast<llvm::MCObjectStreamer&>(*streamer).getAssembler()))
-    fail<CompileError>(
-        "cannot assemble: data in a code section ends in the middle of a word, so s_nop cannot pad "
-        "it. Follow it with \".p2align 2, 0\", or move it to .rodata.");
+  }
+  if (errors.count > 0) return {};
+  check_sections(static_cast<llvm::MCObjectStreamer&>(*streamer).getAssembler());
 
+  errors.parsing = false;
   streamer->finish();
   if (errors.count > 0) return {};
   return object;
@@ -141,6 +133,8 @@ std::vector<uint8_t> assemble(std::string_view text, std::string_view arch) {
   const std::string name = find_arch(arch).value_or(spelled.substr(0, spelled.find(':')));
   if (!name.starts_with("gfx"))
     fail("assemble takes AMD assembly, and {} is not an AMD GPU such as gfx942.", in_quotes(arch));
+  if (text.size() > kMaxAssemblyBytes)
+    fail("the assembly has {} bytes; the limit is {} MiB.", text.size(), kMaxAssemblyBytes >> 20);
   const std::string source = in_our_dialect(text, name);
 
   // From gfx11 on there are two spellings of 16-bit operands, `v1.l` and `v1`, and LLVM reads one
@@ -156,7 +150,9 @@ std::vector<uint8_t> assemble(std::string_view text, std::string_view arch) {
     if (!object.empty()) return link_code_object({object.data(), object.size()});
     if (fewest.count == 0 || errors.count < fewest.count) fewest = errors;
   }
-  if (fewest.count > Errors::kShown)
+  if (fewest.count > Errors::kMost)
+    fewest.text += "\nand many more errors";
+  else if (fewest.count > Errors::kShown)
     fewest.text += format("\nand {} more errors", fewest.count - Errors::kShown);
   fail<CompileError>("cannot assemble for {}:{}", name, fewest.text);
 }

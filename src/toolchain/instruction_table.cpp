@@ -163,6 +163,10 @@ struct InstructionTable::State {
       entry.refusal = "it is too long, or has a character that no instruction has";
       return;
     }
+    if (std::ranges::count(text, '"') % 2 != 0) {  // LLVM's parser might never return
+      entry.refusal = "a string has no end";
+      return;
+    }
     llvm::SourceMgr sources;
     sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(text), {});
     const auto complain = [](const llvm::SMDiagnostic& found, void* to) {

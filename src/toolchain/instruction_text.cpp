@@ -62,7 +62,7 @@ bool parse_number(std::string_view text, Operand& operand) {
 }
 
 bool parse_register(std::string_view text, Operand& operand) {
-  const auto found = [&](OperandKind kind, int64_t index, int64_t count) {
+  const auto found = [&](OperandKind kind, uint64_t index, uint64_t count) {
     operand.kind = kind;
     operand.index = static_cast<uint16_t>(index);
     operand.count = static_cast<uint16_t>(count);
@@ -95,7 +95,9 @@ bool parse_register(std::string_view text, Operand& operand) {
   const size_t colon = unwrap(text, "[", "]") ? text.find(':') : std::string_view::npos;
   const auto first = parse_integer(text.substr(0, colon));
   const auto last = colon == std::string_view::npos ? first : parse_integer(text.substr(colon + 1));
-  return first && last && found(kind, base + *first, *last - *first + 1);
+  // Unsigned, since a number past any register may wrap.
+  const auto number = [](int64_t value) { return static_cast<uint64_t>(value); };
+  return first && last && found(kind, base + number(*first), number(*last) - number(*first) + 1);
 }
 
 std::optional<Operand> parse_operand(std::string_view text) {

@@ -45,3 +45,35 @@ def test_tritons_assembly_gives_tritons_code(arch):
 def test_bad_input_is_explained(text, arch, error, words):
     with pytest.raises(error, match=words):
         rocke.assemble(text, arch)
+
+
+PAST_A_LIMIT = {
+    "s_nop 0\nv_mov_b32 v0, " + '"' * 5 + "v1": "line 2: this string or comment has no end",
+    "s_nop 0 /* one\ns_nop 0": "line 1: this string or comment has no end",
+    "s_nop 0\n.rept 1 << 30\ns_nop 0\n.endr": "line 2: the counts of .rept and .fill add up",
+    ".rept 9\n.fill 1000000, 1, 0\n.endr": "add up to more than 4194304",
+    ".p2align 31": "take over 256 MiB",
+    ".space 1 << 62\n.space 1 << 62": "take over 256 MiB",
+    ".data\n.org 1 << 29": "take over 256 MiB",
+    '.include "/dev/null"': 'line 1: cannot read "/dev/null"',
+    '.incbin "."': "cannot read",
+    ".macro m\nm\nm\nm\n.endm\nm": "(?s)nested more than 20.*many more errors",
+}
+
+
+@pytest.mark.parametrize("text", PAST_A_LIMIT)
+def test_what_would_never_end_or_not_fit_in_memory_is_refused(text):
+    with pytest.raises(rocke.CompileError, match=PAST_A_LIMIT[text]):
+        rocke.assemble(text, "gfx942")
+
+
+def test_repeats_and_included_files_are_expanded(tmp_path):
+    inner, word = tmp_path / "inner.s", tmp_path / "word"
+    inner.write_text(".rept n - 1 ; a comment\n.rep 2\ns_nop n\n.endr\n.endr\n")
+    word.write_bytes(b"skip\x07\x00\x80\xbf")
+    body = f'.set n, 3\n.include "{inner}"\n.fill n - 1, 4, 0xbf800001\n.incbin "{word}", 4'
+    expected = np.array([3, 3, 3, 3, 1, 1, 7, 0x10000], "<u4") | np.uint32(0xBF800000)
+    assert expected.tobytes() in rocke.assemble(kernel_text(body, "gfx942"), "gfx942")
+    inner.write_text(f'.include "{inner}"\n')
+    with pytest.raises(rocke.CompileError, match="at most 1024 files"):
+        rocke.assemble(inner.read_text(), "gfx942")
