@@ -40,6 +40,7 @@ STACK = np.ones((2, 8, 8), F16)
         ({"config": "tyle=1"}, ValueError, "tyle"),
         ({"config": "tile=64x64"}, ValueError, "tile"),
         ({"config": "tile=0x64x64"}, ValueError, "from 1 to 512"),
+        ({"config": "tile=64x-2147483648x64 store=tma"}, ValueError, "from 1 to 512"),
         ({"config": "tile=72x64x64"}, ValueError, "multiples of 32"),
         ({"config": "atom=16x16x32"}, ValueError, "no 16x16x32 atom.*16x16x16"),
         ({"config": "tile=256x256x64 waves=2x4"}, ValueError, "131072 bytes of LDS.*65536"),

@@ -321,8 +321,7 @@ void add_implicit(Planner& planner, ConvProblem problem, std::string_view text) 
   const auto config = parse_spec<GemmConfig>(text);
   const Target& target = planner.machine.target;
   const bool by_tma = config.pipeline.engine == CopyEngine::Tma;
-  for (const int side : config.tile) check_range("a side of the tile", side, 1, kMaxTileExtent);
-  check_range("cluster", config.pipeline.cluster, 1, 2);
+  check_ranges(config);
   if (problem.patches.x.elements() == 0) fail("x is empty, which only the direct kernel takes.");
   const bool folds = folds_taps(problem);
   prepare(planner, problem, by_tma);

@@ -23,4 +23,16 @@ std::vector<Setting> settings_of(GemmConfig& c) {
   };
 }
 
+void check_ranges(const GemmConfig& config) {
+  for (const int side : config.tile)
+    check_range("a side of the tile", side, 1, tile::kMaxTileExtent);
+  for (const int waves : config.waves)
+    check_range("the number of waves along an axis", waves, 1, 32);
+  check_range("band", config.order.band, 1, 64);
+  check_range("dies", config.order.dies, 1, 64);
+  check_range("chunk", config.order.chunk, 1, 4096);
+  check_range("the number of waves on a SIMD", config.min_waves, 0, 8);
+  check_range("cluster", config.pipeline.cluster, 1, 2);
+}
+
 }  // namespace rocke

@@ -31,4 +31,7 @@ struct GemmConfig {
 std::vector<Setting> settings_of(GemmConfig& config);
 inline std::string to_string(const GemmConfig& config) { return spec_text(config, 4); }
 
+// What needs no target or problem. Call it before any arithmetic on a user's configuration.
+void check_ranges(const GemmConfig& config);
+
 }  // namespace rocke

@@ -114,6 +114,7 @@ void note_type(Planner& planner, const GemmProblem& problem, DType compute) {
 
 void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& choice) {
   static Memo<GemmPlan> plans;
+  check_ranges(choice.loop);
   const Target& target = planner.machine.target;
   const DType compute = compute_type(problem, target);
   note_type(planner, problem, compute);

@@ -13,13 +13,7 @@ using namespace tile;
 namespace {
 
 void check_fields(const GemmConfig& config, const MainLoopForm& form) {
-  for (const int side : config.tile) check_range("a side of the tile", side, 1, kMaxTileExtent);
-  for (const int waves : config.waves)
-    check_range("the number of waves along an axis", waves, 1, 32);
-  check_range("band", config.order.band, 1, 64);
-  check_range("dies", config.order.dies, 1, 64);
-  check_range("chunk", config.order.chunk, 1, 4096);
-  check_range("the number of waves on a SIMD", config.min_waves, 0, 8);
+  check_ranges(config);
   check_form("a", form.a.memory, form.a.dtype);
   check_form("b", form.b.memory, form.b.dtype);
   check_form("c", form.c.memory, form.c.dtype);
