@@ -13,10 +13,11 @@ def main() -> None:
     print(f"{'target':7} {'kernel':10} {'VGPRs':>5} {'spills':>6} {'MFMA':>5} {'VALU':>5}")
     for arch in ("gfx942", "gfx950"):
         config = rocke.ops.gemm_configs(arch)[0]
-        binaries = {"Triton rc": compile_like(config, arch).asm["hsaco"]}
+        binaries = {}
         for layout in ("rc", "rr", "cr", "cc"):
             kernel = Gemm(4096, 4096, 4096, layout=layout, config=config).kernel(arch)
             binaries[f"rocke {layout}"] = rocke.compile_kernel(kernel).hsaco
+            binaries[f"Triton {layout}"] = compile_like(config, arch, layout=layout).asm["hsaco"]
         for label, binary in binaries.items():
             report = rocke.analyze_hsaco(binary).kernel()
             used, step = report.resources, report.main_loop.isa

@@ -23,8 +23,12 @@ def matmul(
     TM: tl.constexpr,
     TN: tl.constexpr,
     TK: tl.constexpr,
+    LAYOUT: tl.constexpr = "rc",
 ):
-    """c[m, n] = a[m, k] b[n, k]' for any sizes, with tiles taken in bands of eight rows."""
+    """c[m, n] = a[m, k] b[k, n] for any sizes, with tiles taken in bands of eight rows.
+
+    LAYOUT says whether a and b are stored by rows or by columns.
+    """
     per_band = 8 * tl.cdiv(n, TN)
     first = tl.program_id(0) // per_band * 8
     height = min(tl.cdiv(m, TM) - first, 8)
@@ -32,12 +36,22 @@ def matmul(
     rows = (first + within % height) * TM + tl.arange(0, TM)
     columns = within // height * TN + tl.arange(0, TN)
     depths = tl.arange(0, TK)
-    a += (rows % m)[:, None] * a_pitch + depths[None, :]
-    b += (columns % n)[None, :] * b_pitch + depths[:, None]
+    if LAYOUT == "rc" or LAYOUT == "rr":
+        a += (rows % m)[:, None] * a_pitch + depths[None, :]
+        a_step = 1
+    else:
+        a += (rows % m)[:, None] + depths[None, :] * a_pitch
+        a_step = a_pitch
+    if LAYOUT == "rc" or LAYOUT == "cc":
+        b += (columns % n)[None, :] * b_pitch + depths[:, None]
+        b_step = 1
+    else:
+        b += (columns % n)[None, :] + depths[:, None] * b_pitch
+        b_step = b_pitch
     sums = tl.zeros((TM, TN), tl.float32)
     for done in range(0, k, TK):
-        left = tl.load(a + done, depths[None, :] < k - done, 0.0)
-        right = tl.load(b + done, depths[:, None] < k - done, 0.0)
+        left = tl.load(a + done * a_step, depths[None, :] < k - done, 0.0)
+        right = tl.load(b + done * b_step, depths[:, None] < k - done, 0.0)
         sums = tl.dot(left, right, sums)
     inside = (rows[:, None] < m) & (columns[None, :] < n)
     tl.store(c + rows[:, None] * c_pitch + columns[None, :], sums.to(c.dtype.element_ty), inside)
@@ -53,14 +67,14 @@ def shared_configs(arch: str) -> list[str]:
     return [each for each in configs if all(side.bit_count() == 1 for side in sides(each))]
 
 
-def compile_like(config: str, arch: str, dtype: str = "fp16") -> Any:
+def compile_like(config: str, arch: str, dtype: str = "fp16", layout: str = "rc") -> Any:
     """Triton's kernel with the tile, waves and atom of a rocke configuration, for aligned data."""
     settings = dict(word.split("=") for word in config.split())
     tile, waves, atom = (
         [int(x) for x in settings[key].split("x")] for key in ("tile", "waves", "atom")
     )
-    constants = dict(zip(("TM", "TN", "TK"), tile))
-    kinds = [f"*{dtype}"] * 3 + ["i32"] * 6 + ["constexpr"] * 3
+    constants = dict(zip(("TM", "TN", "TK"), tile), LAYOUT=layout)
+    kinds = [f"*{dtype}"] * 3 + ["i32"] * 6 + ["constexpr"] * 4
     hints = {
         (i,): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * (i < 3) for i in range(9)
     }
