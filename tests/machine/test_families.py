@@ -1,7 +1,9 @@
 """The op families through the direct code generator, against float64 and under the sanitizer."""
 
+from functools import partial
 from random import Random
 
+import numpy as np
 import pytest
 
 import rocke
@@ -36,6 +38,16 @@ def test_four_waves_keep_their_sums_in_agprs_and_the_matrix_unit_busy(arch):
     assert products and all(text.split()[1].startswith("a[") for text in products)
     assert not any("v_accvgpr" in line.text for line in profile.loop.instructions)
     assert profile.spills == 0 and profile.loop.matrix_use >= 0.97
+
+
+def test_a_tile_that_is_bound_by_its_loads_takes_no_more_modelled_cycles_than_llvms():
+    config = next(each for each in rocke.ops.gemm_configs("gfx950") if "32x64x128" in each)
+    a = np.zeros((4096, 2048), np.float16)
+    run = partial(rocke.ops.gemm, a, a.T, config=config, split_k=1, device="emu:gfx950")
+    (llvm,), (direct,) = (
+        rocke.profile(partial(run, codegen=codegen), partial=True) for codegen in ("llvm", "direct")
+    )
+    assert direct.cycles <= llvm.cycles
 
 
 @pytest.mark.parametrize(

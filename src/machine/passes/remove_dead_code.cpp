@@ -18,6 +18,13 @@ bool is_dead(const Instruction& instruction, const Cells& cells, const Bits& liv
   return !needed;
 }
 
+// Scalar logic leaves in SCC whether its result is nonzero.
+bool repeats_the_test(const Instruction& logic, const Instruction& next) {
+  return (logic.is("s_and") || logic.is("s_or") || logic.is("s_xor")) &&
+         !logic.form->mentions("exec") && next.is("s_cmp_lg_u") &&
+         next.slots[0] == logic.slots[0] && next.slots[1] == Operand::integer(0);
+}
+
 }  // namespace
 
 void remove_dead_code(Kernel& kernel) {
@@ -29,7 +36,8 @@ void remove_dead_code(Kernel& kernel) {
     for (size_t i = liveness.blocks[at].end; i-- > liveness.blocks[at].begin;) {
       if (is_dead(code[i], liveness.cells, live)) continue;
       liveness.cells.step_back(code[i], live);
-      code[--kept] = code[i];
+      if (kept == code.size() || !repeats_the_test(code[i], code[kept])) --kept;
+      code[kept] = code[i];
     }
   }
   code.erase(code.begin(), code.begin() + static_cast<ptrdiff_t>(kept));

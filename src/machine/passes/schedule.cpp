@@ -169,6 +169,13 @@ class Scheduler {
     return nodes_[node].unit == Unit::Lds || nodes_[node].unit == Unit::Memory;
   }
 
+  // Other waves can make a wait for LDS last far longer than this clock knows.
+  bool might_hold_up_a_load(const Choice& product) const {
+    const Choice load = best_of(Unit::Memory);
+    return load.node >= 0 && code_[load.node].form->to_lds && load.height > product.height &&
+           needs_wait(product.node);
+  }
+
   int choose() {
     const Choice product = best_of(Unit::Matrix);
     horizon_ = product.height;
@@ -176,7 +183,9 @@ class Scheduler {
     for (size_t unit = 0; unit < kUnits; ++unit)
       if (unit != index_of(Unit::Matrix)) other.consider(best_of(static_cast<Unit>(unit)));
     if (product.node < 0) return other.node < 0 ? first_ : other.node;
-    if (other.node < 0 || other.start > product.start) return product.node;
+    if (other.node < 0) return product.node;
+    if (might_hold_up_a_load(product)) return other.node;
+    if (other.start > product.start) return product.node;
     const int slots = needs_wait(other.node) + needs_wait(product.node);
     const bool fits =
         other.start + nodes_[other.node].timing.issue + slots * slot_ <= product.start;

@@ -75,6 +75,12 @@ void Selector::assign(const Homes& homes, std::vector<Operands> values) {
       word = aside;
     }
   }
+  // A word that goes to two homes passes through the first, and so can share its register.
+  for (size_t i = homes.size(); i-- > 0;) {
+    if (values[i].size() != 1 || values[i][0].kind != Operand::Kind::Virtual) continue;
+    const Operand first_home = homes[std::ranges::find(values, values[i]) - values.begin()][0];
+    if (first_home != homes[i][0] && first_home.file == values[i][0].file) values[i] = {first_home};
+  }
   for (size_t i = 0; i < homes.size(); ++i)
     for (size_t chunk = 0; chunk < homes[i].size(); ++chunk)
       e_.copy(homes[i][chunk],
