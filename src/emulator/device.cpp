@@ -275,9 +275,15 @@ class EmulatedFunction : public Function {
   }
 
   void prepare_trace(Dispatch& dispatch, const TraceOptions& options, LaunchTrace& trace) const {
-    trace = {kernel_, program_, dispatch.grid, dispatch.block, dispatch.lds_bytes, {}};
-    trace.workgroups.resize(std::min<uint64_t>(options.workgroups, dispatch.workgroups));
-    if (options.only_those) dispatch.workgroups = trace.workgroups.size();
+    const BusyWorkgroups busy = find_busy_workgroups(dispatch);
+    trace = {kernel_, program_, dispatch.grid, dispatch.block, dispatch.lds_bytes, {}, busy.count};
+    trace.workgroups.resize(
+        std::min<uint64_t>(options.workgroups, dispatch.workgroups - busy.first));
+    dispatch.first_traced = busy.first;
+    if (options.only_those) {
+      dispatch.first = busy.first;
+      dispatch.workgroups = trace.workgroups.size();
+    }
     dispatch.trace = &trace;
     dispatch.max_trace_steps = options.max_steps;
   }

@@ -97,7 +97,7 @@ class Scheduler {
     const uint64_t turn = started_++;
     if (turn >= dispatch_.workgroups) return false;
     const auto shuffled = static_cast<__uint128_t>(turn) * stride_ + start_;
-    group.start(static_cast<uint64_t>(shuffled % dispatch_.workgroups));
+    group.start(dispatch_.first + static_cast<uint64_t>(shuffled % dispatch_.workgroups));
     return true;
   }
 
@@ -163,6 +163,26 @@ class Scheduler {
 
 void run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress) {
   if (dispatch.workgroups > 0) Scheduler(dispatch, progress).run();
+}
+
+BusyWorkgroups find_busy_workgroups(const Dispatch& dispatch) {
+  constexpr uint64_t kBudget = 1 << 24;  // instructions
+  constexpr uint64_t kCostOfStarting = 100;
+  const DefaultFloatEnvironment environment;
+  Workgroup group(dispatch);
+  BusyWorkgroups busy;
+  uint64_t tried = 0;
+  for (uint64_t spent = 0, limit = kSlice; tried < dispatch.workgroups && spent < kBudget;
+       ++tried) {
+    group.start(tried);
+    const std::optional<uint64_t> idle = group.run_while_idle(limit);
+    if (tried == 0 && !idle) break;
+    if (tried == 0) limit = std::min(limit, 2 * *idle + kCostOfStarting);
+    if (!idle && busy.count++ == 0) busy.first = tried;
+    spent += idle.value_or(limit) + kCostOfStarting * dispatch.waves();
+  }
+  if (busy.count == 0) return {0, dispatch.workgroups};
+  return {busy.first, static_cast<uint64_t>(__uint128_t{busy.count} * dispatch.workgroups / tried)};
 }
 
 }  // namespace rocke::emu

@@ -27,6 +27,7 @@ struct Dispatch {
   AddressSpace memory;
   LaunchTrace* trace = nullptr;
   uint32_t max_trace_steps = 0;
+  uint64_t first = 0, first_traced = 0;  // workgroups, by number
 
   uint32_t threads() const { return block.x * block.y * block.z; }
   uint32_t waves() const { return (threads() - 1) / program.descriptor.wave_size + 1; }
@@ -34,5 +35,14 @@ struct Dispatch {
 
 // Runs every workgroup. A finding is a KernelFault.
 void run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress);
+
+// A grid that is sized for the worst case has workgroups that find nothing to do.
+struct BusyWorkgroups {
+  uint64_t first = 0, count = 0;
+};
+
+// Changes no memory. All count as busy if the first is, or if none is. In a very large grid the
+// count is an estimate.
+BusyWorkgroups find_busy_workgroups(const Dispatch& dispatch);
 
 }  // namespace rocke::emu

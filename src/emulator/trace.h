@@ -34,7 +34,8 @@ struct LaunchTrace {
   std::shared_ptr<const Program> program;  // each of its ops is an InstructionInfo
   Dim3 grid, block;
   uint32_t lds_bytes = 0;                  // static and dynamic
-  std::vector<WorkgroupTrace> workgroups;  // the first ones, x fastest
+  std::vector<WorkgroupTrace> workgroups;  // from the first busy one on, x fastest
+  uint64_t busy_workgroups = 0;            // of the whole grid
 };
 
 struct TraceOptions {

@@ -23,6 +23,12 @@ void record_step(Wave& wave, uint32_t max_steps) {
   trace.steps.push_back({wave.op->index, addresses, 0, wave.exec()});
 }
 
+bool writes_global_memory(const Op& op, const Wave& wave) {
+  if (op.memory != MemoryEffect::Store && op.memory != MemoryEffect::Atomic) return false;
+  if (op.kind != InstructionClass::VectorMemory) return op.kind != InstructionClass::Lds;
+  return wave.exec() != 0 && !op.instruction.text.starts_with("scratch_");
+}
+
 std::string locate(const Dispatch& dispatch, const Op& op) {
   const std::string line = source_line(dispatch.file, op.instruction.address);
   return format("{:#x}: {}{}", op.instruction.address, op.instruction.text,
@@ -56,13 +62,14 @@ void Workgroup::start(uint64_t number) {
   lds.reset(dispatch.lds_bytes, sanitize);
   if (sanitize) races.reset(dispatch.lds_bytes, waves_.size());
 
-  const bool traced = dispatch.trace && number < dispatch.trace->workgroups.size();
-  if (traced) dispatch.trace->workgroups[number].waves.resize(waves_.size());
+  const uint64_t place = number - dispatch.first_traced;
+  const bool traced = dispatch.trace && place < dispatch.trace->workgroups.size();
+  if (traced) dispatch.trace->workgroups[place].waves.resize(waves_.size());
   for (size_t i = 0; i < waves_.size(); ++i) {
     Wave& wave = waves_[i];
     wave.group = this;
     wave.index = static_cast<int>(i);
-    wave.trace = traced ? &dispatch.trace->workgroups[number].waves[i] : nullptr;
+    wave.trace = traced ? &dispatch.trace->workgroups[place].waves[i] : nullptr;
     initialize_wave(wave, dispatch, id_);
   }
 }
@@ -114,6 +121,21 @@ Workgroup::Slice Workgroup::run(uint64_t limit) {
   }
   slice.ended = !running;
   return slice;
+}
+
+std::optional<uint64_t> Workgroup::run_while_idle(uint64_t limit) {
+  uint64_t executed = 0;
+  try {
+    while (Wave* wave = pick_wave()) {
+      if (++executed > limit || writes_global_memory(dispatch.program.ops[wave->next], *wave))
+        return std::nullopt;
+      step(*wave);
+    }
+  } catch (const Finding&) {
+    return std::nullopt;  // the launch itself reports it
+  }
+  const auto ended = [](const Wave& wave) { return wave.state == State::Ended; };
+  return std::ranges::all_of(waves_, ended) ? std::optional(executed) : std::nullopt;
 }
 
 void Workgroup::step(Wave& wave) {

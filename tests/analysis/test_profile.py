@@ -96,3 +96,31 @@ def test_a_kernels_name_stays_text():
     (profile,) = rocke.profile(lambda: kernel.launch(1, 64, [None]))
     assert profile.kernel == rocke.analyze_hsaco(binary).kernel().name == name
     assert json.loads(timeline([profile]))["traceEvents"][0]["args"]["name"].endswith(name)
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_workgroups_that_find_nothing_to_do_are_left_out(partial):
+    """The grid of a variable-length batch starts with spare tiles."""
+    q = np.random.default_rng(0).standard_normal((512, 2, 64)).astype(np.float16)
+    options = {"config": "tile=128x32 atom=32", "device": "emu:gfx942"}
+    starts = np.int32([0, 512])
+    (ragged,) = rocke.profile(
+        lambda: rocke.ops.attention(q, q, q, cu_seqlens_q=starts, cu_seqlens_k=starts, **options),
+        partial=partial,
+    )
+    (dense,) = rocke.profile(lambda: rocke.ops.attention(q[None], q[None], q[None], **options))
+    assert ragged.loop.iterations == dense.loop.iterations
+    assert 1 < ragged.cycles / dense.cycles < 1.3
+
+
+def test_only_busy_workgroups_take_time_and_each_runs_once():
+    def counted(grid, idle):
+        """The first `idle` workgroups end at once. Each thread of the others adds one to a word."""
+        body = f"s_cmp_lt_u32 s2, {idle}\ns_cbranch_scc1 done\n{looped(ADD, 200)}"
+        body += "v_mov_b32 v0, 0\nv_mov_b32 v1, 1\nglobal_atomic_add v0, v1, s[4:5]\ndone:"
+        total = np.zeros(1, np.uint32)
+        (profile,) = rocke.profile(launcher(body, grid=grid, data=total))
+        assert total[0] == 64 * (grid - idle)
+        return profile.resident, profile.cycles
+
+    assert counted(3000, idle=2990) == counted(10, idle=0)

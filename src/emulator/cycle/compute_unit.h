@@ -1,5 +1,5 @@
-// The cycle model: replays the trace of a launch's first workgroup on one compute unit, with as
-// many copies of it side by side as the launch puts there.
+// The cycle model: replays the trace of a launch's first busy workgroup on one compute unit, with
+// as many copies of it side by side as the launch puts there.
 #pragma once
 
 #include <cstdint>

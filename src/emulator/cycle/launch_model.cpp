@@ -7,9 +7,9 @@ namespace rocke::emu {
 LaunchModel model_launch(const LaunchTrace& trace) {
   const Arch& arch = trace.program->arch;
   const Machine machine = machine_of(arch);
-  const Dim3 grid = trace.grid, block = trace.block;
+  const Dim3 block = trace.block;
   const uint64_t units = arch.compute_units / machine.capacity.compute_units;
-  const uint64_t share = (uint64_t{grid.x} * grid.y * grid.z + units - 1) / units;
+  const uint64_t share = (trace.busy_workgroups + units - 1) / units;
 
   LaunchModel model;
   model.occupancy =
