@@ -8,6 +8,9 @@
 #include <cstdint>
 #include <string_view>
 
+// The library exports nothing that names a type of LLVM's.
+#pragma GCC visibility push(hidden)
+
 namespace rocke {
 
 // Of the text, of what it includes, and of the code object.
@@ -34,3 +37,5 @@ class ExpansionLimits : public llvm::MCAsmParserExtension {
 void check_sections(const llvm::MCAssembler& assembler);
 
 }  // namespace rocke
+
+#pragma GCC visibility pop
