@@ -138,6 +138,9 @@ Object on_others(std::string_view op, const Object& a, const Object& b) {
 // Always signed: a hash of a thread's index is known to be natural, and wraps all the same.
 Value rounded_down(Opcode op, Value a, Value b) {
   ir::Builder& builder = *a.builder;
+  // LLVM would take the divisor to be nonzero, and drop the author's own test of it.
+  if (!builder.constant_of(b))
+    b = select(builder.op(Opcode::CmpEq, {b, builder.zero(b.type())}), 1, b);
   const Value quotient = builder.op(Opcode::Div, {a, b});
   const Value rest = a - quotient * b;
   const Value down =

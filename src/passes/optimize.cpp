@@ -16,6 +16,7 @@ PassStats optimize(ir::KernelDef& kernel) {
   stats.dead = count_ops(kernel);
   remove_dead_code(kernel);
   stats.dead -= count_ops(kernel);
+  keep_exit_values(kernel);
   hoist_invariants(kernel);
   order_ops(kernel);
   return stats;

@@ -25,6 +25,11 @@ void hoist_invariants(ir::KernelDef& kernel);
 // Drops what no store or other effect depends on, carried values included.
 void remove_dead_code(ir::KernelDef& kernel);
 
+// A lane that leaves a loop early keeps the values that it had then. If the lanes agree on one
+// inside the loop, LLVM 22 holds it in an SGPR on CDNA and gives them all the last. This makes it
+// vary.
+void keep_exit_values(ir::KernelDef& kernel);
+
 // Puts each pure op just before its first use in its own region. Values then live briefly, and the
 // result does not depend on the order in which a C++ compiler evaluated the builder's operands.
 void order_ops(ir::KernelDef& kernel);

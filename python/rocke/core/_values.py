@@ -49,6 +49,8 @@ def _floored(symbol: str) -> Operator:
             return a >> (b.bit_length() - 1) if symbol == "//" else a & (b - 1)
         _check_constant(symbol, a.type, b)
         write = a.builder.value
+        if isinstance(b, Value):  # or LLVM would drop the author's own test for zero
+            b = write("select", b == 0, 1, b)
         rest = write("mod", a, b)
         crossed = (rest != 0) & ((rest ^ b) < 0)
         if symbol == "%":
