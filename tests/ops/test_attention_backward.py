@@ -139,3 +139,15 @@ def test_the_references_match_pytorch(feature):
     )
     for one, other in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(one, other.numpy(), atol=1e-12)
+
+
+def test_tokens_of_no_sequence_get_zeros_whatever_they_hold(device):
+    inputs = np.random.default_rng(0).standard_normal((4, 40, 2, 32)).astype(np.float16)
+    inputs[:, :3] = inputs[:, 30:] = np.nan
+    dout, q, k, v = inputs
+    starts = np.int32([3, 13, 30])
+    options = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "device": device}
+    out, lse = ops.attention(q, k, v, return_lse=True, **options)
+    for gradient in ops.attention_backward(dout, q, k, v, out, lse, **options):
+        assert np.isfinite(gradient).all() and gradient[3:30].any()
+        assert not gradient[:3].any() and not gradient[30:].any()

@@ -262,6 +262,10 @@ class BackwardKernel {
                     first_column(job, which)};
     Tile result = sums.rearranged(sums.layout(), 2);
     if (which == 0) result = map(result, [&](Value x) { return x * splat(a_.scale, 2); });
+    // Tokens of no sequence may hold NaN, which a weight of zero does not remove.
+    if (which == 0 && a_[Role::StartsQ])
+      result =
+          map(result, [&](Value x) { return select(work.end > work.first, x, b_.zero(x.type())); });
     writer_.write(work.loaders, rows, convert(result, spec_.dtype()));
   }
 
