@@ -110,7 +110,7 @@ class Profile:
 def profile(work: Callable[[], object], *, partial: bool = False) -> list[Profile]:
     """Calls work(), and models each launch that it makes on an emulator from this thread.
 
-    With `partial`, a launch runs only its first busy workgroup, all that the model reads. That
+    With `partial`, a launch runs only the one workgroup that the model reads to its end. That
     is quick at any size, and leaves the outputs unfinished.
     """
     if not callable(work):

@@ -275,17 +275,16 @@ class EmulatedFunction : public Function {
   }
 
   void prepare_trace(Dispatch& dispatch, const TraceOptions& options, LaunchTrace& trace) const {
-    const BusyWorkgroups busy = find_busy_workgroups(dispatch);
-    trace = {kernel_, program_, dispatch.grid, dispatch.block, dispatch.lds_bytes, {}, busy.count};
-    trace.workgroups.resize(
-        std::min<uint64_t>(options.workgroups, dispatch.workgroups - busy.first));
-    dispatch.first_traced = busy.first;
+    dispatch.max_trace_steps = options.max_steps;
+    const auto [number, copies] = find_representative(dispatch);
+    trace = {kernel_, program_, dispatch.grid, dispatch.block, dispatch.lds_bytes, {}, copies};
+    trace.workgroups.resize(std::min<uint64_t>(options.workgroups, dispatch.workgroups - number));
+    dispatch.first_traced = number;
     if (options.only_those) {
-      dispatch.first = busy.first;
+      dispatch.first = number;
       dispatch.workgroups = trace.workgroups.size();
     }
     dispatch.trace = &trace;
-    dispatch.max_trace_steps = options.max_steps;
   }
 
   std::shared_ptr<EmulatedModule> module_;

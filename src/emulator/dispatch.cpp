@@ -6,6 +6,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <numbers>
 #include <numeric>
 #include <thread>
 
@@ -165,24 +166,41 @@ void run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress) {
   if (dispatch.workgroups > 0) Scheduler(dispatch, progress).run();
 }
 
-BusyWorkgroups find_busy_workgroups(const Dispatch& dispatch) {
-  constexpr uint64_t kBudget = 1 << 24;  // instructions
-  constexpr uint64_t kCostOfStarting = 100;
+Representative find_representative(const Dispatch& dispatch) {
+  // A sample ends when it has both the workgroups and the instructions.
+  struct Size {
+    uint64_t workgroups, instructions;
+  };
+  constexpr Size kSmall{4, 1 << 17}, kLarge{16, 1 << 21};
+  constexpr uint64_t kCostOfAWave = 100;
   const DefaultFloatEnvironment environment;
+  const uint64_t total = dispatch.workgroups;
+  // Steps of the golden ratio spread any number of samples evenly.
+  auto stride = static_cast<uint64_t>(static_cast<double>(total) / std::numbers::phi);
+  while (total > 0 && std::gcd(stride, total) != 1) ++stride;
+
   Workgroup group(dispatch);
-  BusyWorkgroups busy;
-  uint64_t tried = 0;
-  for (uint64_t spent = 0, limit = kSlice; tried < dispatch.workgroups && spent < kBudget;
-       ++tried) {
-    group.start(tried);
-    const std::optional<uint64_t> idle = group.run_while_idle(limit);
-    if (tried == 0 && !idle) break;
-    if (tried == 0) limit = std::min(limit, 2 * *idle + kCostOfStarting);
-    if (!idle && busy.count++ == 0) busy.first = tried;
-    spent += idle.value_or(limit) + kCostOfStarting * dispatch.waves();
+  Representative longest{0, total};
+  uint64_t tried = 0, sum = 0, least = UINT64_MAX, most = 0;
+  const auto differ = [&] { return most > 0 && 4 * most > 5 * least; };
+  const auto enough = [&](Size size) {
+    return tried >= size.workgroups &&
+           sum + tried * kCostOfAWave * dispatch.waves() >= size.instructions;
+  };
+  for (uint64_t number = 0; tried < total && !enough(differ() ? kLarge : kSmall); ++tried) {
+    group.start(number);
+    const uint64_t length =
+        group.run_to_first_write(uint64_t{dispatch.max_trace_steps} * dispatch.waves());
+    if (length > most) longest.number = number;
+    sum += length;
+    least = std::min(least, length);
+    most = std::max(most, length);
+    number = (number + stride) % total;
   }
-  if (busy.count == 0) return {0, dispatch.workgroups};
-  return {busy.first, static_cast<uint64_t>(__uint128_t{busy.count} * dispatch.workgroups / tried)};
+  if (!differ()) return {0, total};
+  const __uint128_t work = __uint128_t{sum} * total / tried;
+  longest.copies = static_cast<uint64_t>((work + most - 1) / most);
+  return longest;
 }
 
 }  // namespace rocke::emu

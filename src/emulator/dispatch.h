@@ -36,13 +36,13 @@ struct Dispatch {
 // Runs every workgroup. A finding is a KernelFault.
 void run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress);
 
-// A grid that is sized for the worst case has workgroups that find nothing to do.
-struct BusyWorkgroups {
-  uint64_t first = 0, count = 0;
+// The workgroup that the cycle model copies, and how many like it would do the launch's work.
+struct Representative {
+  uint64_t number = 0, copies = 0;
 };
 
-// Changes no memory. All count as busy if the first is, or if none is. In a very large grid the
-// count is an estimate.
-BusyWorkgroups find_busy_workgroups(const Dispatch& dispatch);
+// The first, unless a sample shows that the work differs much from one to another; then the
+// longest of a larger sample. Changes no memory.
+Representative find_representative(const Dispatch& dispatch);
 
 }  // namespace rocke::emu

@@ -1,4 +1,4 @@
-// A record of what the first few workgroups of a launch executed, for the cycle model.
+// A record of what a few workgroups of a launch executed, for the cycle model.
 #pragma once
 
 #include <cstdint>
@@ -34,8 +34,8 @@ struct LaunchTrace {
   std::shared_ptr<const Program> program;  // each of its ops is an InstructionInfo
   Dim3 grid, block;
   uint32_t lds_bytes = 0;                  // static and dynamic
-  std::vector<WorkgroupTrace> workgroups;  // from the first busy one on, x fastest
-  uint64_t busy_workgroups = 0;            // of the whole grid
+  std::vector<WorkgroupTrace> workgroups;  // from the representative on, x fastest
+  uint64_t copies = 0;                     // of it that would do the work of the grid
 };
 
 struct TraceOptions {

@@ -123,19 +123,19 @@ Workgroup::Slice Workgroup::run(uint64_t limit) {
   return slice;
 }
 
-std::optional<uint64_t> Workgroup::run_while_idle(uint64_t limit) {
+uint64_t Workgroup::run_to_first_write(uint64_t limit) {
   uint64_t executed = 0;
   try {
     while (Wave* wave = pick_wave()) {
-      if (++executed > limit || writes_global_memory(dispatch.program.ops[wave->next], *wave))
-        return std::nullopt;
+      if (++executed >= limit || writes_global_memory(dispatch.program.ops[wave->next], *wave))
+        return executed;
       step(*wave);
     }
   } catch (const Finding&) {
-    return std::nullopt;  // the launch itself reports it
+    return executed;  // the launch itself reports it
   }
   const auto ended = [](const Wave& wave) { return wave.state == State::Ended; };
-  return std::ranges::all_of(waves_, ended) ? std::optional(executed) : std::nullopt;
+  return std::ranges::all_of(waves_, ended) ? 0 : executed;
 }
 
 void Workgroup::step(Wave& wave) {

@@ -40,9 +40,9 @@ class Workgroup {
   void start(uint64_t number);
   // Executes up to `limit` instructions. A finding is a KernelFault.
   Slice run(uint64_t limit);
-  // The instructions that it took, if it ends within `limit` of them and writes no global memory.
-  // It stops before any such write, so it can be run again.
-  std::optional<uint64_t> run_while_idle(uint64_t limit);
+  // Runs up to `limit` instructions, and stops before any write to global memory, so it can be run
+  // again. Gives how many it took, or zero if it ended with no such write.
+  uint64_t run_to_first_write(uint64_t limit);
   // Throws a KernelFault at the instruction that ran last.
   [[noreturn]] void fail_here(FaultKind kind, const std::string& what) const;
 

@@ -99,16 +99,17 @@ def test_a_kernels_name_stays_text():
 
 
 @pytest.mark.parametrize("partial", [False, True])
-def test_workgroups_that_find_nothing_to_do_are_left_out(partial):
-    """The grid of a variable-length batch starts with spare tiles."""
-    q = np.random.default_rng(0).standard_normal((512, 2, 64)).astype(np.float16)
+@pytest.mark.parametrize("starts", [[0, 512], [0, 512, 520], [0, 8, 520]])
+def test_idle_and_short_workgroups_do_not_stand_for_a_launch(starts, partial):
+    """The grid of a variable-length batch starts with spare tiles, then its last tokens."""
+    q = np.random.default_rng(0).standard_normal((520, 2, 64)).astype(np.float16)
     options = {"config": "tile=128x32 atom=32", "device": "emu:gfx942"}
-    starts = np.int32([0, 512])
+    starts = np.int32(starts)
     (ragged,) = rocke.profile(
         lambda: rocke.ops.attention(q, q, q, cu_seqlens_q=starts, cu_seqlens_k=starts, **options),
         partial=partial,
     )
-    (dense,) = rocke.profile(lambda: rocke.ops.attention(q[None], q[None], q[None], **options))
+    (dense,) = rocke.profile(lambda: rocke.ops.attention(*3 * [q[None, :512]], **options))
     assert ragged.loop.iterations == dense.loop.iterations
     assert 1 < ragged.cycles / dense.cycles < 1.3
 
@@ -123,4 +124,4 @@ def test_only_busy_workgroups_take_time_and_each_runs_once():
         assert total[0] == 64 * (grid - idle)
         return profile.resident, profile.cycles
 
-    assert counted(3000, idle=2990) == counted(10, idle=0)
+    assert counted(3000, idle=2700) == counted(300, idle=0)

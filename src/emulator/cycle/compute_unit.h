@@ -1,4 +1,4 @@
-// The cycle model: replays the trace of a launch's first busy workgroup on one compute unit, with
+// The cycle model: replays the trace of one of a launch's workgroups on one compute unit, with
 // as many copies of it side by side as the launch puts there.
 #pragma once
 

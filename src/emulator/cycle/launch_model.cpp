@@ -9,7 +9,7 @@ LaunchModel model_launch(const LaunchTrace& trace) {
   const Machine machine = machine_of(arch);
   const Dim3 block = trace.block;
   const uint64_t units = arch.compute_units / machine.capacity.compute_units;
-  const uint64_t share = (trace.busy_workgroups + units - 1) / units;
+  const uint64_t share = (trace.copies + units - 1) / units;
 
   LaunchModel model;
   model.occupancy =
