@@ -7,6 +7,9 @@ rocke_sees(_native ${core} ${upper} python)
 target_include_directories(_native SYSTEM PRIVATE "${dlpack_include}")
 target_link_libraries(_native PRIVATE rocke)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
+# A RUNPATH would hide the interpreter's own search path. Under conda, the system's older libstdc++
+# would then be loaded, and PyTorch could not be imported after rocke.
+target_link_options(_native PRIVATE LINKER:--disable-new-dtags)
 
 # Type stubs, generated from the bindings.
 set(stub "${CMAKE_CURRENT_BINARY_DIR}/_native.pyi")

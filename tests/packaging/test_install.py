@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -47,3 +48,11 @@ def test_a_source_build_names_all_that_it_lacks_at_once(tmp_path):
     assert message.count("CMake Error") == 1
     assert "apt-get install libfmt-dev nlohmann-json3-dev llvm-22-dev liblld-22-dev" in message
     assert "which LLVM_DIR" in message
+
+
+@pytest.mark.skipif(find_spec("torch") is None, reason="needs PyTorch")
+def test_pytorch_can_be_imported_after_the_engine():
+    done = subprocess.run(
+        [sys.executable, "-c", "import rocke._native, torch"], capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
