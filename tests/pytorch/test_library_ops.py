@@ -102,10 +102,43 @@ def test_variable_length_attention_has_gradients(place):
 
 def test_a_gradient_that_attention_lacks_is_refused(place):
     q = randn(place, 1, 8, 2, 32)
-    out, lse = rt.attention(q, q, q, bias=randn(place, 8, 8), return_lse=True)
-    assert not lse.requires_grad
+    out = rt.attention(q, q, q, bias=randn(place, 8, 8))
     with pytest.raises(NotImplementedError, match="no gradient for bias"):
         out.sum().backward()
+
+
+def test_a_learned_option_is_refused(place):
+    q, learned = randn(place, 1, 8, 8, 32).detach(), torch.tensor(0.2, requires_grad=True)
+    for name, call in {
+        "scale": lambda: rt.attention(q, q, q, scale=learned),
+        "alpha": lambda: rt.gemm(q, q.mT, alpha=learned),
+        "eps": lambda: rt.rms_norm(q, eps=learned),
+    }.items():
+        with pytest.raises(NotImplementedError, match=f"no gradient for {name}"):
+            call()
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_halves_that_are_merged_by_their_lse_have_the_gradients_of_the_whole(place, traced):
+    def merged(q, k, v, sinks):
+        first, a = rt.attention(q, k[:, :7], v[:, :7], sinks=sinks, return_lse=True)
+        second, b = rt.attention(q, k[:, 7:], v[:, 7:], return_lse=True)
+        return torch.lerp(second.float(), first.float(), (a - b).sigmoid().mT[..., None]).half()
+
+    shapes = [(2, 9, 4, 32), (2, 13, 2, 32), (2, 13, 2, 32), (4,)]
+    ours = torch.compile(merged, fullgraph=True, backend="aot_eager") if traced else merged
+    assert_same_gradients(ours, exact_attention, *(randn(place, *s) for s in shapes), roundings=6)
+
+
+def test_lse_alone_has_a_gradient(place):
+    v = randn(place, 1, 13, 2, 32).detach()
+    assert_same_gradients(
+        lambda q, k: rt.attention(q, k, v, scale=0.25, return_lse=True)[1].half(),
+        lambda q, k: (torch.einsum("bqhd,bkhd->bhqk", q, k) / 4).logsumexp(-1),
+        randn(place, 1, 9, 2, 32),
+        randn(place, 1, 13, 2, 32),
+        roundings=4,
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

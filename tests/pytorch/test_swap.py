@@ -180,3 +180,14 @@ def test_under_autocast_each_layer_gives_the_type_that_it_did(model, rows, place
         result = model(x)
     assert (list(swap.swapped), products, result.dtype) == (["0"], [8], wanted.dtype)
     assert_near(result.half(), wanted, 4)
+
+
+def test_undoing_keeps_a_parametrization_that_came_later(place):
+    model = nn.Sequential(nn.Linear(16, 16)).to(place)
+    x = torch.randn(2, 16, device=place)
+    expected = model(x)
+    with swap_layers(model):
+        nn.utils.parametrizations.weight_norm(model[0])
+    torch.testing.assert_close(model(x), expected)
+    nn.utils.parametrize.remove_parametrizations(model[0], "weight")
+    assert type(model[0]) is nn.Linear

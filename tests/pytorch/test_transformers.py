@@ -133,3 +133,30 @@ def test_dropout_is_refused(place):
     )
     with pytest.raises(ValueError, match="no dropout"):
         build(config, place).train()(torch.zeros(1, 4, dtype=torch.long, device=place))
+
+
+def test_a_decoder_that_relies_on_its_mask_to_be_causal_gets_one(place):
+    layers = {
+        f"{side}_{key}": 1 for side in ("encoder", "decoder") for key in ("layers", "ffn_dim")
+    }
+    config = transformers.PegasusXConfig(vocab_size=64, d_model=128, init_std=0.15, **layers)
+    model = transformers.PegasusXForConditionalGeneration(config).to(place, torch.half).eval()
+    tokens = torch.arange(3, 11, device=place)[None]
+    expected = model(tokens, decoder_input_ids=tokens).logits
+    model.set_attn_implementation(register_attention())
+    assert_near(model(tokens, decoder_input_ids=tokens).logits, expected, roundings=16)
+
+
+@pytest.mark.parametrize("kind", ["bloom", "xglm"])
+def test_a_model_with_its_own_attention_keeps_its_causal_mask(place, kind):
+    def logits(implementation):
+        sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.AutoConfig.for_model(kind, vocab_size=64, **sizes)
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation=implementation
+        )
+        return model.to(place).eval()(torch.arange(8, device=place)[None]).logits
+
+    with pytest.warns(UserWarning, match="compute their own attention"):
+        assert torch.equal(logits(register_attention()), logits("eager"))

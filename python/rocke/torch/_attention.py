@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rocke import ops
-from rocke.torch._library import autocast, define, device_for, unobserved
+from rocke.torch._library import autocast, check_constant, define, device_for, unobserved
 
 # What the forward and the backward op both take, after their own tensors.
 _MASKS = ("bias", "alibi_slopes", "block_mask", "cu_seqlens_q", "cu_seqlens_k")
@@ -40,6 +40,8 @@ def attention(
     return_lse: bool = False,
 ) -> Any:
     """`rocke.ops.attention`, on [batch, seq, heads, dim], with gradients for q, k, v and sinks."""
+    check_constant("scale", scale)
+    check_constant("softcap", softcap)
     q, k, v = autocast(q, k, v)
     masks = (bias, alibi_slopes, block_mask, cu_seqlens_q, cu_seqlens_k)
     sides = None if window is None else [-1 if side is None else side for side in window]
@@ -71,23 +73,32 @@ def _shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.options = inputs[-len(_OPTIONS) :]
-    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output, *inputs[: -len(_OPTIONS)])
 
 
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, q, k, v, sinks, *masks = ctx.saved_tensors
     for name, wanted in zip(_MASKS, ctx.needs_input_grad[4:]):
         if wanted:
             raise NotImplementedError(f"rocke::attention has no gradient for {name}. Detach it.")
-    grads = _BACKWARD(grad.contiguous(), q, k, v, out, lse, *masks, *ctx.options)
+    grad = torch.zeros_like(out) if grad is None else grad
+    dq, dk, dv = _BACKWARD(grad.contiguous(), q, k, v, out, lse, *masks, *ctx.options)
+    if d_lse is not None:
+        # A score's gradient is p (dout v' - sum(dout out)). With no values, and with d_lse and -1
+        # as the first columns of dout and out, that is p d_lse.
+        d_lse = d_lse.masked_fill(lse == -torch.inf, 0)
+        d_rows, rows = out.new_zeros((2, *out.shape))
+        d_rows[..., 0], rows[..., 0] = d_lse.mT, -1
+        more = _BACKWARD(d_rows, q, k, v.new_zeros(v.shape), rows, lse, *masks, *ctx.options)
+        dq, dk = dq + more[0], dk + more[1]
     d_sinks = None
     if ctx.needs_input_grad[3]:
         # A sink's weight multiplies no value, so it only scales its row's output down.
         weights = (sinks.float()[:, None] - lse).exp().nan_to_num(0.0, 0.0).mT
-        by_row = weights * (grad.float() * out.float()).sum(-1)
-        d_sinks = -by_row.flatten(0, -2).sum(0).sum_to_size(sinks.shape)
-    return *grads, d_sinks, *[None] * len(_SHARED)
+        by_row = (0 if d_lse is None else d_lse.mT) - (grad.float() * out.float()).sum(-1)
+        d_sinks = (weights * by_row).flatten(0, -2).sum(0).sum_to_size(sinks.shape)
+    return dq, dk, dv, d_sinks, *[None] * len(_SHARED)
 
 
 def _run_backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:

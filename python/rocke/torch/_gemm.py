@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rocke._invoke import invoke, operation
 from rocke.torch._activations import GATES, before_activation, check_activation
-from rocke.torch._library import autocast, define, device_for, unobserved
+from rocke.torch._library import autocast, check_constant, define, device_for, unobserved
 
 
 def gemm(
@@ -27,6 +27,8 @@ def gemm(
     The result has the wider operand's type; two 8-bit operands need `out_dtype`. A product with
     scales or 8-bit operands has no gradient.
     """
+    if type(alpha) is not float:
+        check_constant("alpha", alpha)
     a, b = autocast(a, b)
     call = _run if unobserved(a, b, bias, residual, scale_a, scale_b) else _GEMM
     return call(a, b, bias, residual, scale_a, scale_b, alpha, activation, out_dtype)

@@ -188,5 +188,17 @@ def put_on_rocke(layer: Any, forward: Forward) -> None:
     layer.__class__ = _swapped_class(layer.__class__, forward)
 
 
+def take_off_rocke(layer: Any) -> None:
+    kind, original = type(layer), layer._rocke_original
+    ours = _swapped_class(original, kind._rocke_forward)
+    vars(layer).pop("_rocke_slower", None)
+    if kind is ours:
+        layer.__class__ = original
+    # A parametrization, say, has since given the layer a class that derives from ours.
+    for later in kind.__mro__:
+        if ours in later.__bases__:
+            later.__bases__ = tuple(original if base is ours else base for base in later.__bases__)
+
+
 def _blank(original: Any, forward: Forward) -> Any:
     return object.__new__(_swapped_class(original, forward))

@@ -94,6 +94,14 @@ def _refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
         raise NotImplementedError("rocke's ops have no forward-mode derivatives. Use reverse mode.")
 
 
+def check_constant(name: str, value: object) -> None:
+    """An option is read as a number, which would drop its gradient without a word."""
+    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError(
+            f"rocke's ops have no gradient for {name}. Detach it, or apply it with PyTorch's ops."
+        )
+
+
 def autocasting(tensor: Tensor) -> bool:
     return bool(
         torch._C._is_any_autocast_enabled()

@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from rocke import ops
-from rocke.torch._library import define, device_for, unobserved
+from rocke.torch._library import check_constant, define, device_for, unobserved
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6) -> Tensor:
     """x / sqrt(mean(x**2) + eps) * weight, in x's type."""
+    if type(eps) is not float:
+        check_constant("eps", eps)
     return (_run_rms if unobserved(x, weight) else _RMS_NORM)(x, weight, eps)
 
 
@@ -17,6 +19,8 @@ def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5
 ) -> Tensor:
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias, in x's type."""
+    if type(eps) is not float:
+        check_constant("eps", eps)
     return (_run_layer if unobserved(x, weight, bias) else _LAYER_NORM)(x, weight, bias, eps)
 
 

@@ -8,7 +8,7 @@ from math import isqrt
 
 from torch import nn
 
-from rocke.torch._layers import Forward, Swapped, is_slower, put_on_rocke, recognize
+from rocke.torch._layers import Forward, Swapped, is_slower, put_on_rocke, recognize, take_off_rocke
 from rocke.torch._trials import Timer, Trial, run_trials
 
 
@@ -23,8 +23,7 @@ class Swap:
     def undo(self) -> None:
         for layer in self.swapped.values():
             if isinstance(layer, Swapped):
-                layer.__class__ = layer._rocke_original
-                vars(layer).pop("_rocke_slower", None)
+                take_off_rocke(layer)
         self.swapped.clear()
 
     def __enter__(self) -> "Swap":

@@ -1,5 +1,7 @@
 """rocke's attention as an attention implementation of Hugging Face Transformers."""
 
+import warnings
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -8,6 +10,8 @@ from torch import Tensor
 
 from rocke.torch._attention import attention
 
+_lean: dict[type, bool] = {}
+
 
 def register_attention(name: str = "rocke") -> str:
     """Lets a model take `attn_implementation=name`, and gives the name."""
@@ -15,8 +19,38 @@ def register_attention(name: str = "rocke") -> str:
     transformers.AttentionInterface.register(name, _attend)
     # Without a mask function of its name, an implementation is never told of padding.
     masks = transformers.AttentionMaskInterface
-    masks.register(name, masks()["sdpa"])
+    masks.register(name, partial(_mask, masks()["sdpa"], masks()["eager"]))
     return name
+
+
+def _mask(lean: Any, additive: Any, *args: Any, **keywords: Any) -> Any:
+    make = lean if _takes_lean_masks(type(keywords.get("config"))) else additive
+    return make(*args, **keywords)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _takes_lean_masks(config: type) -> bool:
+    """Whether models of this configuration do without a mask that is only causal, or take booleans.
+
+    The others add the mask to their own scores, or work on it, and would then see later tokens.
+    """
+    if config not in _lean:
+        models = [each for each in _model_classes() if each.config_class is config]
+        ours = all(each._can_set_attn_implementation() for each in models)
+        if not ours:
+            warnings.warn(
+                f"models of {config.__name__} compute their own attention, so it stays PyTorch's.",
+                stacklevel=2,
+            )
+        _lean[config] = ours and (not models or any(each._supports_sdpa for each in models))
+    return _lean[config]
+
+
+def _model_classes() -> list[Any]:
+    found = [import_module("transformers").PreTrainedModel]
+    for each in found:
+        found += each.__subclasses__()
+    return found
 
 
 def _attend(
@@ -47,6 +81,7 @@ def _attend(
     queries, keys = query.shape[2], key.shape[2]
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
+    is_causal = is_causal and _takes_lean_masks(type(getattr(module, "config", None)))
     window = None
     # A mask says everything. Without one, causal means that the first query is at the first key,
     # and keys past the last query are the empty end of a static cache.
