@@ -66,3 +66,19 @@ def test_a_name_stays_text_in_a_plot():
     odd = r"$\nope$ <b> & -->"
     image = plot([replace(report, problem=odd, times=report.times | {odd: report.times["rocke"]})])
     assert ElementTree.fromstring(image).tag.endswith("svg")
+
+
+def test_only_the_bytes_and_products_that_a_call_needs_count():
+    def counts(op, **flags):
+        ours = bench(problem(op, **flags), device="emu:gfx942").times["rocke"]
+        return np.array([ours.tflops, ours.terabytes_per_second]) * ours.seconds * 1e12
+
+    for op, flags in (("append_kv", {}), ("paged_attention", {"window": 31})):
+        short, long = (counts(op, seqlen=length, **flags)[1] for length in (64, 1024))
+        assert long == pytest.approx(short)
+    few, many = (counts("fused_moe", tokens=1, k=2, experts=experts)[1] for experts in (2, 16))
+    assert many == pytest.approx(few)
+
+    ragged = problem("attention", batch=2, heads=1, seqlen=64, head_dim=32, ragged=True)
+    starts = {"cu_seqlens_q": np.int32([0, 28, 128]), "cu_seqlens_k": np.int32([0, 8, 128])}
+    assert ragged.flops_on(starts) == 4 * 32 * (28 * 8 + 100 * 120)

@@ -212,3 +212,11 @@ def test_a_ranker_learns_what_the_cost_model_does_not_know(store):
         assert np.diff(scores).max() < 2e-3 < np.ptp(scores)
     for unlike in (candidates(20000)[0], candidates(333)[0].replace("f16", "f32")):
         assert "ranker" not in rocke.dispatch.dispatch(unlike, "gfx942").explanation
+
+
+def test_a_narrower_search_keeps_a_faster_stored_result(store):
+    each, where = rocke.tuning.problem("gemm", m=64, n=64, k=2048), {"device": "emu:gfx942"}
+    (first,) = rocke.tune(each, **where)
+    (second,) = rocke.tune(each, candidates=1, configs=["tile=128x128x32"], **where)
+    assert not second.resumed
+    assert second.result.timings[0].config == first.result.timings[0].config

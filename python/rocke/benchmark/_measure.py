@@ -26,7 +26,7 @@ class Measurement:
     low: float  # the first and third quartiles
     high: float
     tflops: float
-    terabytes_per_second: float  # each tensor counted once
+    terabytes_per_second: float  # each byte that the call needs, counted once
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def bench(
     if rounds < 1:
         raise ValueError(f"rounds must be at least 1, not {rounds}.")
     device = devices.device(device)
-    host, plan = host_arrays(problem, device)
+    host, _ = host_arrays(problem, device)
     op, options = operation(problem.op), problem.options()
     notes = [why] if peers and (why := _peers.obstacle(device)) else []
     compared = bool(peers) and not notes
@@ -82,13 +82,14 @@ def bench(
         timing.in_turns(device, rivals, _WARM_UP_ROUNDS, flush)
         samples = timing.in_turns(device, rivals, rounds, flush)
 
-    size = sum(array.nbytes for array in host.values())
-    times = {name: _summary(each, plan.flops, size) for name, each in samples.items()}
+    shares, flops = problem.shares_used(host), problem.flops_on(host)
+    size = sum(array.nbytes * shares.get(name, 1) for name, array in host.items())
+    times = {name: _summary(each, flops, size) for name, each in samples.items()}
     evidence = f"modelled for {device.arch}" if device.emulated else f"measured on {device.product}"
     return Report(problem.op, str(problem), evidence, config, times, notes)
 
 
-def _summary(samples: list[float], flops: float, size: int) -> Measurement:
+def _summary(samples: list[float], flops: float, size: float) -> Measurement:
     low, median, high = map(float, np.percentile(samples, (25, 50, 75)))
     rate = 1e-12 / median if median > 0 else math.nan
     return Measurement(median, low, high, flops * rate, size * rate)

@@ -64,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
         )
     launches = problem.plan_on(result.arrays, device).specs if options.explain else []
     timed = seconds > 0  # false for NaN
-    tflops = problem.flops / seconds / 1e12 if timed else math.nan
+    tflops = problem.flops_on(result.arrays) / seconds / 1e12 if timed else math.nan
 
     if options.json:
         report = {

@@ -50,11 +50,14 @@ def run(options: argparse.Namespace) -> int:
         print(f"results are in {store.path}")
     for note in store.read().notes:
         print(f"rocke: warning: in {store.path}, {note}", file=sys.stderr)
-    trained = tuning.train(options.op, device.arch, store) if options.train else None
-    if options.json:
-        reports = [_report(outcome) for outcome in outcomes]
-        print(output.to_json({"store": str(store.path), "problems": reports, "trained": trained}))
-    elif trained:
+    trained = None
+    try:
+        trained = tuning.train(options.op, device.arch, store) if options.train else None
+    finally:
+        if options.json:
+            report = {"store": str(store.path), "problems": list(map(_report, outcomes))}
+            print(output.to_json(report | {"trained": trained}))
+    if trained and not options.json:
         print(f"a ranker has learned from {trained} problems")
     if failed := sum(outcome.result is None for outcome in outcomes):
         print(f"rocke: error: {failed} of {len(outcomes)} problems failed.", file=sys.stderr)

@@ -87,7 +87,9 @@ def tune(
         if found and not again and _covers(found, place["evidence"], extra):
             outcomes[index] = Outcome(titles[index], found, resumed=True)
         else:
-            tasks[index] = partial(trial, each, name, candidates, extra)
+            # The new record outranks the stored one, so that one's best is tried again.
+            best = [timing.config for timing in found.timings[:1]] if found else []
+            tasks[index] = partial(trial, each, name, candidates, extra + best)
 
     shown = sys.stderr.isatty() if progress is None else progress
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

@@ -88,6 +88,14 @@ class OpProblem:
     def flops(self) -> int:
         return round(self._bare().plan("gfx950").flops)
 
+    def flops_on(self, arrays: Arrays) -> float:
+        """For a problem whose work depends on its data."""
+        return self.flops
+
+    def shares_used(self, arrays: Arrays) -> dict[str, float]:
+        """The share of its bytes that a call reads or writes, for each tensor that has more."""
+        return {}
+
     def arrays(self, random: np.random.Generator) -> Arrays:
         arrays = self.inputs(Data(random))
         for name, shape, dtype in self._bare().plan("gfx950").outputs:

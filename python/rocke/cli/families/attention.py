@@ -51,6 +51,10 @@ class _Masked(_Heads):
         window = None if self.window is None else (self.window, -1)
         return {"causal": self.causal, "window": window, "softcap": self.softcap}
 
+    def share_seen(self, queries: int) -> float:
+        """Of a sequence's keys, by any of its queries."""
+        return 1 if self.window is None else min((self.window + queries) / max(self.seqlen, 1), 1)
+
     def terms(self, data: Data, queries: int, keys: int) -> dict[str, Any]:
         """The tensors that change the scores, for sequences no longer than this."""
         terms = {}
@@ -95,6 +99,17 @@ class Attention(_Masked):
                 blocks, "i1", lambda random: random.random(blocks) >= self.sparsity
             )
         return arrays | self.terms(data, *longest)
+
+    def flops_on(self, arrays: Arrays) -> float:
+        flops: float = self.flops
+        if self.ragged:
+            one = partial(replace, self, batch=1, ragged=False, sparsity=0.0)
+            lengths = zip(*(np.diff(arrays[name]).tolist() for name in _STARTS))
+            flops = sum(one(seqlen_q=queries, seqlen=keys).flops for queries, keys in lengths)
+        return flops * float(arrays["block_mask"].mean()) if self.sparsity else flops
+
+    def shares_used(self, arrays: Arrays) -> dict[str, float]:
+        return {} if self.seqlen_q is None else dict.fromkeys("kv", self.share_seen(self.seqlen_q))
 
     def error(self, arrays: Arrays) -> float:
         keywords = self.keywords(arrays, *"qkv", *_STARTS, "block_mask")
@@ -141,9 +156,17 @@ class _Cached(_Heads):
         None, "by default --dtype", type=flags.dtype_among(*_CACHE_TYPES)
     )
 
+    @property
+    def queries(self) -> int:
+        return 1 if self.seqlen_q is None else self.seqlen_q
+
+    def shares_of_cache(self, arrays: Arrays, share_of_tokens: float) -> dict[str, float]:
+        filled = self.seqlen / (arrays["block_table"].shape[1] * self.page_size)
+        return dict.fromkeys(_PAGING[:3], share_of_tokens * filled)
+
     def tokens(self, data: Data, names: str) -> dict[str, Any]:
         """Those of q, k and v that are named, and the caches with their shuffled pages."""
-        queries = 1 if self.seqlen_q is None else self.seqlen_q
+        queries = self.queries
         each = max(-(-self.seqlen // max(self.page_size, 1)), 1)
         pages = self.batch * each
         arrays = {
@@ -172,8 +195,10 @@ class PagedAttention(_Masked, _Cached):
     op = "paged_attention"
 
     def inputs(self, data: Data) -> dict[str, Any]:
-        queries = 1 if self.seqlen_q is None else self.seqlen_q
-        return self.tokens(data, "q") | self.terms(data, queries, self.seqlen)
+        return self.tokens(data, "q") | self.terms(data, self.queries, self.seqlen)
+
+    def shares_used(self, arrays: Arrays) -> dict[str, float]:
+        return self.shares_of_cache(arrays, self.share_seen(self.queries))
 
     def error(self, arrays: Arrays) -> float:
         inputs = [arrays[name] for name in ("out", "q", *_PAGING)]
@@ -196,6 +221,10 @@ class AppendKv(_Cached):
             arrays[name] = data.normal(arrays[name].shape, self.cache_dtype or self.dtype, scale=0)
         shape = (self.seqlen, self.head_dim // 2)
         return arrays | {"cos": data.normal(shape, "f32"), "sin": data.normal(shape, "f32")}
+
+    def shares_used(self, arrays: Arrays) -> dict[str, float]:
+        new = min(self.queries / max(self.seqlen, 1), 1)
+        return self.shares_of_cache(arrays, new) | {"cos": new, "sin": new}
 
     def error(self, arrays: Arrays) -> float:
         caches = [arrays[name] for name in _PAGING[:2]]

@@ -180,6 +180,10 @@ class GroupedGemm(_Product):
         arrays = self.matrices(data, a=(), b=(self.groups,), bias=(self.groups,))
         return arrays | {"group_sizes": data.made((self.groups,), "i32", sizes)}
 
+    def shares_used(self, arrays: Arrays) -> dict[str, float]:
+        used = np.count_nonzero(arrays["group_sizes"]) / self.groups
+        return {name: used for name, array in arrays.items() if array.ndim == 3}
+
 
 def _sizes(text: str) -> tuple[int, ...]:
     return tuple(map(flags.size, text.lower().split("x")))

@@ -91,6 +91,10 @@ class FusedMoe(_Routing):
             arrays[f"scale_{name}"] = data.normal(blocks, "f32", scale)
         return arrays
 
+    def shares_used(self, arrays: Arrays) -> dict[str, float]:
+        chosen = len(np.unique(arrays["topk_ids"])) / self.experts
+        return {name: chosen for name in arrays if name.startswith(("w_", "scale_"))}
+
     def error(self, arrays: Arrays) -> float:
         names = ("out", "x", "w_gate_up", "w_down", "topk_weights", "topk_ids")
         scales = {name: arrays.get(name) for name in ("scale_gate_up", "scale_down")}
