@@ -1,9 +1,11 @@
 #include "commands/command.h"
 
 #include <algorithm>
+#include <csignal>
 #include <cstdio>
 
 #include "recipe/document.h"
+#include "support/files.h"
 #include "support/parse.h"
 #include "support/text.h"
 #include "support/version.h"
@@ -62,17 +64,17 @@ recipe::Bundle open_bundle(const std::string& path) {
 }
 
 void write_output(const std::string& path, std::span<const uint8_t> bytes) {
-  std::FILE* file = path == "-" ? stdout : std::fopen(path.c_str(), "wb");
-  const bool written =
-      file && (bytes.empty() || std::fwrite(bytes.data(), bytes.size(), 1, file) == 1);
-  if (!written || (file == stdout ? std::fflush(file) : std::fclose(file)) != 0)
-    recipe::fail_on_file("write", path);
+  if (path != "-") return replace_file(path, bytes);
+  const bool written = bytes.empty() || std::fwrite(bytes.data(), bytes.size(), 1, stdout) == 1;
+  if (!written || std::fflush(stdout) != 0) recipe::fail_on_file("write", path);
 }
 
 int run(std::string_view name, std::string_view usage, std::span<char*> argv,
         const std::function<void(std::span<char*>)>& body) {
   const std::span<char*> words = argv.subspan(argv.empty() ? 0 : 1);
   const auto given = [&](std::string_view flag) { return std::ranges::count(words, flag) > 0; };
+  // A write past the limit on file size then fails, and its temporary file is removed.
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
     if (given("--help") || given("-h"))
       write_output("-", recipe::as_bytes(usage));

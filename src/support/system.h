@@ -1,4 +1,4 @@
-// Every call to the operating system is behind this header, so that a port has one place to change.
+// Every call to the operating system is behind this header or files.h, which a port would change.
 #pragma once
 
 #include <cstdint>

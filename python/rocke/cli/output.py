@@ -3,12 +3,12 @@
 import argparse
 import json
 import math
-import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from rocke._files import replace_file
 from rocke.cli import flags
 from rocke.devices import Device
 
@@ -43,16 +43,7 @@ def describe(device: Device) -> str:
 def write_file(path: Path, contents: bytes) -> None:
     """Replaces `path` whole or not at all."""
     try:
-        if path.exists() and not path.is_file():  # /dev/null or a pipe must stay what it is
-            path.write_bytes(contents)
-            return
-        target = path.resolve()
-        partial = target.with_name(f".rocke-{os.urandom(6).hex()}")
-        try:
-            partial.write_bytes(contents)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        replace_file(path, contents)
     except BrokenPipeError:
         raise
     except OSError as error:

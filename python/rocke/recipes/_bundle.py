@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from rocke._files import replace_file
 from rocke.recipes._documents import FinishedKernel, PathLike, Recipe, wrap
 
 
@@ -36,8 +37,9 @@ class Bundle(Mapping[str, FinishedKernel | Recipe]):
             if not isinstance(entry, (FinishedKernel, Recipe)):
                 raise TypeError(f"entry {key!r} must be a Recipe or FinishedKernel, not {entry!r}.")
         held = {key: entry._held for key, entry in entries.items()}
-        Path(path).write_bytes(_native.write_bundle(held, _listed(calls), _listed(arches)))
-        return Bundle(path)
+        contents = _native.write_bundle(held, _listed(calls), _listed(arches))
+        replace_file(path, contents)
+        return Bundle(path if Path(path).is_file() else contents)
 
     @property
     def arches(self) -> list[str]:

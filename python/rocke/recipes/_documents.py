@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rocke._files import replace_file
 from rocke.core.lower_llvm import current, lower_kernel_to_llvm
 from rocke.recipes import _reader
 
@@ -31,7 +32,7 @@ class _Document:
     def save(self, path: PathLike) -> None:
         """As JSON if the name ends in .json, else as CBOR."""
         as_json = Path(path).suffix.lower() == ".json"
-        Path(path).write_bytes(self.to_json().encode() if as_json else self.to_cbor())
+        replace_file(path, self.to_json().encode() if as_json else self.to_cbor())
 
 
 @dataclass(frozen=True, repr=False)
