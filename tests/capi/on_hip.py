@@ -7,8 +7,9 @@ import ctypes
 import sys
 
 import numpy as np
+import pytest
 
-from c_abi import Library
+from c_abi import Failure, Library
 from helpers.serving import dltensor, pointers, tensors, whole_numbers
 
 hip = ctypes.CDLL(sys.argv[2])
@@ -46,4 +47,8 @@ for launch in (
     assert np.isnan(out).all(), "it ran on another device or stream, or waited"
     c.device_synchronize(second, STREAM)
     np.testing.assert_array_equal(out, a.astype(float) @ b)
+
+short = pointers(a=a, b=b, out=on_second(np.zeros(24 * 40 - 1, np.float32)))
+with pytest.raises(Failure, match="out spans 3840 bytes .* which has 3836"):
+    c.plan_launch(plan, *short, workspace.ctypes.data, workspace.size, STREAM)
 print("both launches were right")

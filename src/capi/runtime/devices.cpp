@@ -1,9 +1,70 @@
 // Devices, their memory, and single kernels.
+#include <shared_mutex>
+
 #include "capi/runtime/handles.h"
+#include "ops/footprint.h"
 #include "serve/bundled_op.h"
 
 using namespace rocke;
 using namespace rocke::capi;
+
+namespace {
+
+// Every rocke_memory, by address. GPUs and the host share one address space.
+struct LiveMemory {
+  struct Extent {
+    uint64_t size;
+    bool emulated;
+  };
+  std::shared_mutex mutex;
+  std::map<uint64_t, Extent> extents;
+};
+
+LiveMemory& live_memory() {
+  // Never destroyed: a program's own static objects may free their memory later.
+  static auto& live = *new LiveMemory;
+  return live;
+}
+
+// An allocation that is in that table for as long as it lives.
+class ListedAllocation : public Allocation {
+ public:
+  ListedAllocation(Device& device, uint64_t size) : held_(device.allocate(size)) {
+    if (held_->address() == 0) return;
+    const std::scoped_lock lock(live_memory().mutex);
+    live_memory().extents[held_->address()] = {size, device.uses_host_memory()};
+  }
+  ~ListedAllocation() override {
+    const std::scoped_lock lock(live_memory().mutex);
+    live_memory().extents.erase(held_->address());
+  }
+  ListedAllocation(const ListedAllocation&) = delete;
+  ListedAllocation& operator=(const ListedAllocation&) = delete;
+
+  uint64_t address() const override { return held_->address(); }
+
+ private:
+  std::unique_ptr<Allocation> held_;
+};
+
+}  // namespace
+
+void capi::check_fits(const Tensor& tensor, std::string_view op, std::string_view name) {
+  LiveMemory& live = live_memory();
+  const std::shared_lock lock(live.mutex);
+  const auto after = live.extents.upper_bound(tensor.address);
+  if (after == live.extents.begin()) return;
+  const auto& [start, extent] = *std::prev(after);
+  // The emulator leaves a gap after each allocation. On a GPU, the next byte may be another's.
+  if (tensor.address - start >= extent.size + (extent.emulated ? 1 : 0)) return;
+  const Footprint bytes(tensor);
+  const uint64_t offset = bytes.start() - start;
+  if (bytes.span() > extent.size || offset > extent.size - bytes.span())
+    fail(
+        "{}: {} spans {} bytes from offset {} of a rocke_memory, which has {}. Allocate more, or "
+        "correct its address, shape or strides.",
+        op, name, bytes.span(), static_cast<int64_t>(offset), extent.size);
+}
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct rocke_memory {
@@ -43,7 +104,7 @@ void rocke_device_free(rocke_device* device) { delete device; }
 rocke_status rocke_memory_allocate(const rocke_device* device, size_t size, rocke_memory** memory) {
   return create(memory, [&] {
     const std::shared_ptr<Device>& owner = required(device, "device").device;
-    return rocke_memory{owner, owner->allocate(size), size};
+    return rocke_memory{owner, std::make_unique<ListedAllocation>(*owner, size), size};
   });
 }
 

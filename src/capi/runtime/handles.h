@@ -23,4 +23,8 @@ namespace rocke::capi {
 // An empty name is the default device. lean/ and full/ each define it.
 std::shared_ptr<Device> device_named(std::string_view name);
 
+// Refuses a tensor whose address is in a rocke_memory that does not hold all of it. Of any other
+// memory nothing is known.
+void check_fits(const Tensor& tensor, std::string_view op, std::string_view name);
+
 }  // namespace rocke::capi

@@ -87,6 +87,9 @@ rocke_status rocke_op_run(const rocke_op* op, const rocke_device* device,
       fail("{}: {} is missing. Pass a tensor of {} with shape {}.", operation.name, label,
            numpy_name(plan.call[label].dtype), shape_text(plan.call[label].shape));
     }
+    for (size_t port = 0; port < given.size(); ++port)
+      if (const std::optional<Tensor>& tensor = given[port])
+        check_fits(*tensor, operation.name, operation.ports[port].name);
     prepared->run(request.tensors, {stream});
   });
 }
@@ -136,7 +139,9 @@ rocke_status rocke_plan_launch(const rocke_plan* plan, const rocke_pointer* poin
             "{0}: {1} is {2} bytes past a multiple of 16, but the plan is for {3}. Make one with "
             "+{2} after {1}'s shape.",
             op.name, each.name, address % 16, form->address % 16);
-      tensors[port] = Tensor{address, form->dtype, form->shape, form->strides, plan->gpu};
+      const Tensor& tensor = tensors[port].emplace(
+          Tensor{address, form->dtype, form->shape, form->strides, plan->gpu});
+      check_fits(tensor, op.name, each.name);
     }
     for (size_t port = 0; port < tensors.size(); ++port)
       if (planned.call.tensors[port] && !tensors[port])
@@ -150,6 +155,7 @@ rocke_status rocke_plan_launch(const rocke_plan* plan, const rocke_pointer* poin
                          {static_cast<int64_t>(planned.workspace_bytes)},
                          {1},
                          plan->gpu};
+    check_fits(scratch, op.name, "the workspace");
     plan->prepared->run(pointers_to(tensors), {stream}, &scratch);
   });
 }
