@@ -7,6 +7,7 @@
 #include "ir/text.h"
 #include "lang/program.h"
 #include "support/error.h"
+#include "support/parse.h"
 #include "support/text.h"
 
 namespace rocke::recipe {
@@ -94,6 +95,32 @@ std::string filled(std::string_view pattern, const std::vector<Parameter>& param
 }
 
 std::string kind_of(const Value& value) { return value.index() == 0 ? "an integer" : "a string"; }
+
+// Nothing if the constant is not one that a call could give for this type.
+std::optional<Option> as_scalar(const lang::Node& constant, DType dtype) {
+  using lang::Syntax;
+  if (constant.kind == Syntax::Real && is_float(dtype)) return parse_number<double>(constant.text);
+  if (constant.kind != Syntax::Integer && constant.kind != Syntax::Bool) return std::nullopt;
+  if (is_float(dtype)) return static_cast<double>(constant.number);
+  if (dtype != DType::I1) return constant.number;
+  if (constant.number != 0 && constant.number != 1) return std::nullopt;
+  return constant.number == 1;
+}
+
+// A scalar's default is in the signature of the kernel's function, as a constant.
+std::vector<std::optional<Option>> scalar_defaults(const lang::Program& program,
+                                                   const Operation& operation) {
+  Call call(operation);
+  for (const lang::Node& parameter : program.functions[0].node[0].children) {
+    const auto declared =
+        std::ranges::find(program.declared, parameter.text, &lang::Declared::name);
+    if (parameter.kind == lang::Syntax::Keyword && declared != program.declared.end() &&
+        declared->kind == lang::Declared::Kind::Scalar)
+      call.options[call.option_index(declared->name)] =
+          as_scalar(parameter[0], declared->dtype.value_or(DType::I32));
+  }
+  return call.options;
+}
 
 }  // namespace
 
@@ -231,7 +258,7 @@ Launcher launcher_of(const Operation& registered) {
 Launcher launcher_of(const Recipe& recipe) {
   if (recipe.program) {
     const std::shared_ptr<const Operation> operation = lang::as_operation(recipe.program);
-    return {operation, spec_of(recipe), Call(*operation).options};
+    return {operation, spec_of(recipe), scalar_defaults(*recipe.program, *operation)};
   }
   if (recipe.call.empty())
     fail("{} has no launch plan. Load its kernel, and launch that with a grid of your own.",

@@ -34,10 +34,18 @@ size_t free_port(const Call& call, const Tensors& tensors, const char* name) {
   return port;
 }
 
+// A library op's configuration is one whole. A Python kernel's is a list of its parameters, in
+// which the last word for each counts, so those that the caller leaves out keep the recipe's
+// values.
+std::string config_for(const recipe::Launcher& launcher, std::string_view given) {
+  if (given.empty()) return launcher.config;
+  if (std::ranges::count(operations(), launcher.operation.get()) > 0) return std::string(given);
+  return format("{} {}", launcher.config, given);
+}
+
 Request request_for(const rocke_op& op, const Tensors& tensors, const Call& call,
                     std::string_view config) {
-  Request request{pointers_to(tensors), call.options,
-                  config.empty() ? op.launcher.config : std::string(config)};
+  Request request{pointers_to(tensors), call.options, config_for(op.launcher, config)};
   op.launcher.complete(request.options);
   return request;
 }
