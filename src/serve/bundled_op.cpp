@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "serve/narrower.h"
 #include "support/text.h"
 
 namespace rocke {
@@ -26,6 +27,7 @@ BundledOp::BundledOp(std::shared_ptr<const recipe::Bundle> bundle, const std::st
     const recipe::Recipe held = bundle_->recipe(name, "");
     launcher_ = recipe::launcher_of(held);
     if (held.kind == recipe::Recipe::Kind::Program) owner_ = name;
+    program_ = held.program;
     // A call has an entry for each target, and one target's configuration is no use on another.
     if (!bundle_->archive().contains(record::entry(name, ""))) launcher_.config.clear();
   } else if (std::ranges::count(operations(), normalized(name), &Operation::name) > 0) {
@@ -43,11 +45,36 @@ const Step* BundledOp::missing_step(const Plan& plan, const Target& target) cons
   return found == plan.steps.end() ? nullptr : &*found;
 }
 
+Plan BundledOp::choose_forms(const Plan& wanted, const Machine& machine) const {
+  const Step& step = wanted.steps[0];
+  const std::vector<std::string> held =
+      bundle_->archive().names_after(record::code(machine.target.name, {step.family, ""}, owner_));
+  if (auto plan = plan_narrower(*program_, wanted, machine, held)) return std::move(*plan);
+
+  // A problem has no configuration, so it must name what this one changed.
+  Call call = wanted.call;
+  const lang::Arguments usual = lang::parse_arguments(*program_, launcher_.config);
+  for (const auto& [name, value] : lang::parse_arguments(*program_, step.spec))
+    if (!call.has(name) && value != usual.at(name))
+      call.set_option(name, std::visit([](const auto& each) { return Option(each); }, value));
+  const std::string text = to_string(call);
+  constexpr size_t kMostShown = 4;
+  fail<NotInBundle>(
+      "the bundle has no code of {} for \"{}\" on {}. It has: {}{}. The number in a tensor's form "
+      "must divide its address, its strides and the length of its rows. Give rocke-bundle "
+      "--problem '{}' after that --recipe.",
+      in_quotes(owner_), step.spec, machine.target.name,
+      join(std::span(held).first(std::min(held.size(), kMostShown)), ", ", in_quotes),
+      held.size() > kMostShown ? " and more" : "",
+      text.substr(std::min(call.operation().name.size() + 1, text.size())));
+}
+
 Plan BundledOp::choose(const Call& call, const Machine& machine, std::string_view config) const {
   bundle_->require(machine.target);
   Plan best = plan_call(call, machine, config);
   const Step* missing = missing_step(best, machine.target);
   if (!missing) return best;
+  if (program_) return choose_forms(best, machine);
 
   std::vector<std::string> others;
   for (const Candidate& candidate : best.ranking)

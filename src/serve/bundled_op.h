@@ -17,17 +17,20 @@ class BundledOp {
 
   const recipe::Launcher& launcher() const { return launcher_; }
 
-  // Takes the best-ranked candidate whose kernels are all in the bundle.
+  // Takes the best-ranked candidate whose kernels are all in the bundle. For a Python kernel, it
+  // takes the widest forms that the bundle has and the tensors allow.
   std::shared_ptr<const Prepared> prepare(const Request& request,
                                           const std::shared_ptr<Device>& device);
 
  private:
   Plan choose(const Call& call, const Machine& machine, std::string_view config) const;
+  Plan choose_forms(const Plan& wanted, const Machine& machine) const;
   const Step* missing_step(const Plan& plan, const Target& target) const;
 
   std::shared_ptr<const recipe::Bundle> bundle_;
   recipe::Launcher launcher_;
   std::string owner_;  // the key that its code is filed under; empty for a library op's
+  std::shared_ptr<const lang::Program> program_;  // null for a library op
   std::mutex mutex_;
   std::unordered_map<std::string, std::shared_ptr<const Prepared>> plans_;
   // A function keeps its device alive, so the address names one device.
