@@ -144,3 +144,17 @@ def test_refusals(changes, message):
 def test_a_pool_of_states_needs_slots():
     with pytest.raises(ValueError, match=r"state has shape .* must have \(4, 4, 32, 16\)"):
         ops.gated_delta_step(*(each[0] for each in TOKENS.values()), STATE, device="emu:gfx942")
+
+
+@pytest.mark.parametrize(("keys", "values"), [(1, 40), (3000, 0.001)])
+def test_float16_keys_of_any_length_are_normalized(device, keys, values):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 64, 1, 64))
+    k[0, 31], k[0, 30] = 0, k[0, 30] * 1e-4
+    tokens = [x.astype(F16) for x in (q, k * keys, v * values)]
+    tokens += [np.full((1, 64, 1), gate, np.float32) for gate in (-0.05, 0.9)]
+    options = {"normalize": True, "device": device}
+    _, state = ops.gated_delta_rule(*tokens, return_state=True, **options)
+    stepped = np.zeros_like(state)
+    for t in range(64):
+        ops.gated_delta_step(*(x[:, t] for x in tokens), stepped, **options)
+    assert np.linalg.norm(state - stepped) < 2e-3 * np.linalg.norm(stepped)

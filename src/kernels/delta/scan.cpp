@@ -176,6 +176,19 @@ class ScanKernel {
     return sums;
   }
 
+  Tile product_with_factors(const std::vector<Tile>& slices, const SharedTile& keys,
+                            const SharedTile& factors, Tile sums) const {
+    const Layout layout = mma_.b().value_or(Layout());
+    for (int i = 0; i < std::ssize(slices); ++i) {
+      const int token = i * mma_.atom().k;
+      const Tile wide = convert(load(team_, keys, layout, {0, token}), DType::F32);
+      const Tile by = load(team_, factors, layout.collapsed(0), {kOfChanges, token});
+      sums = mma_(slices[i], convert(map(wide, by, std::multiplies()), spec_.dtype), sums);
+      if (large_) team_.fence_schedule();
+    }
+    return sums;
+  }
+
   void advance_state(const std::vector<Operand>& tiles,
                      const std::function<void(const Tile&)>& write) {
     const auto shared = [&](int stream) { return std::get<SharedTile>(tiles[stream]); };
@@ -197,11 +210,16 @@ class ScanKernel {
             [](Value guess, Value given) { return given - guess; });
     const Tile changes = product(left(errors), matrices, mma_.zeros());
     write(product(left(changes), from(matrices, {kChunk, 0}), scaled(recalled, kOfQueries)));
-    const std::vector<Tile> lasting = left(scaled(changes, kOfChanges));
+    // The factor holds a key's inverse length. The changes times that can leave f16's range, and
+    // the key times that cannot.
+    const bool on_keys = spec_.dtype == DType::F16;
+    const std::vector<Tile> lasting = left(on_keys ? changes : scaled(changes, kOfChanges));
     for (int i = 0; i < std::ssize(state_); ++i) {
       team_.fence_schedule();
-      state_[i] =
-          product(lasting, from(transposed(k), {i * kChunk, 0}), scaled(state_[i], kOfState));
+      const SharedTile keys = from(transposed(k), {i * kChunk, 0});
+      const Tile kept = scaled(state_[i], kOfState);
+      state_[i] = on_keys ? product_with_factors(lasting, keys, factors, kept)
+                          : product(lasting, keys, kept);
     }
   }
 
