@@ -37,7 +37,8 @@ def microscaled(x: Any, dtype: Any, axis: int = -1) -> tuple[NDArray[Any], NDArr
 def int4(weights: Any, group_size: int = 128, scale_dtype: Any = "f16") -> dict[str, Any]:
     """Weights [..., K, N] as keywords of gemm: `gemm(x, **int4(weights))`.
 
-    Each `group_size` weights along K share a scale and a zero point.
+    Each `group_size` weights along K share a scale and a zero point. A float16 scale is at least
+    6e-8, so weights under about 1e-6 need a wider `scale_dtype`.
     """
     x, block = _finite(weights), (group_size, 1)
     low = np.minimum(_reduced(np.minimum, x, block), 0)
@@ -143,6 +144,11 @@ def _positive(scales: NDArray[Any], kind: Any) -> NDArray[Any]:
             f"these values need a scale of {scales.max():.3g}, which {np.dtype(kind)} cannot hold. "
             "Give int4() a wider scale_dtype, or divide them by a constant and pass it as alpha."
         )
+    if limits.tiny > np.finfo(np.float32).tiny:
+        # float16's subnormals are coarse, so a scale among them is rounded up.
+        step = float(limits.smallest_subnormal)
+        small = np.maximum(np.ceil(scales / step), 1) * step
+        return np.where(scales < float(limits.tiny), small, scales).astype(kind)
     return np.asarray(np.maximum(scales, float(limits.tiny))).astype(kind)
 
 

@@ -177,3 +177,12 @@ X, W = np.ones((1, 5, 5, 8), F16), np.ones((4, 3, 3, 8), F16)
 def test_refusals(op, arguments, keywords, message):
     with pytest.raises((ValueError, TypeError), match=message):
         op(*arguments, device="emu:gfx942", **keywords)
+
+
+def test_rounding_up_lets_the_only_window_overhang(device):
+    x = np.float32([1, 2, 3, 6]).reshape(1, 2, 2, 1)
+    options = {"stride": 2, "ceil_mode": True, "device": device}
+    assert ops.max_pool(x, 3, **options).tolist() == [[[[6]]]]
+    assert ops.avg_pool(x, 3, **options).tolist() == [[[[3]]]]
+    with pytest.raises(ValueError, match="covers 4 elements"):
+        ops.max_pool(x, 4, **options)

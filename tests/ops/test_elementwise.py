@@ -202,3 +202,9 @@ X = np.ones((4, 2, 7), F16)
 def test_refusals(op, arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         op(*arguments, device="emu:gfx942")
+
+
+def test_float64_saturates_to_float32(device):
+    out = ops.cast(np.float64([np.inf, -1e39, 0.1, np.nan]), "f32", saturate=True, device=device)
+    largest = np.finfo(np.float32).max
+    np.testing.assert_array_equal(out, np.float32([largest, -largest, 0.1, np.nan]))

@@ -260,3 +260,12 @@ def test_the_helpers_refuse_what_would_lose_the_values():
     for packed, dtype in ((x, "int4"), (x.view(np.uint8), "int8")):
         with pytest.raises(TypeError, match="unpack takes bytes"):
             quantize.unpack(packed, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_small_int4_weights_keep_their_precision(device, dtype):
+    weights = np.random.default_rng(0).standard_normal((128, 16)) * 1e-5
+    out = rocke.ops.gemm(
+        np.eye(128, dtype=dtype), **quantize.int4(weights), out_dtype="f32", device=device
+    )
+    assert np.linalg.norm(out - weights) < 0.12 * np.linalg.norm(weights)

@@ -137,3 +137,10 @@ X = np.ones((4, 64), F16)
 def test_refusals(op, arguments, keywords, message):
     with pytest.raises((ValueError, TypeError), match=message):
         op(*arguments, device="emu:gfx942", **keywords)
+
+
+@pytest.mark.parametrize(("width", "value"), [(768, 12345.678), (1000, 1000000.3), (70000, 1000.1)])
+def test_layer_norm_of_a_constant_float32_row_is_zero(device, width, value):
+    assert (
+        np.abs(ops.layer_norm(np.full((1, width), value, np.float32), device=device)).max() < 1e-4
+    )

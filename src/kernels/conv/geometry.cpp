@@ -64,13 +64,16 @@ std::vector<PatchAxis> window_axes(const Call& call, const Extents& input, const
     check_range("the length of the window", taps[i], 1, kLongest);
     const int64_t padded = input[i + 1] + padding[i][0] + padding[i][1];
     const int64_t reach = (taps[i] - 1) * dilations[i] + 1;
-    if (reach > padded)
+    // Rounding up lets even the first window run past the end, by less than a stride.
+    const bool overhangs =
+        ceil && input[i + 1] > 0 && reach > padded && reach - padded < strides[i];
+    if (reach > padded && !overhangs)
       fail(
           "along spatial axis {} the window covers {} elements, but the padded input has only {}. "
           "Pad more, or use a smaller window.",
           i, reach, padded);
-    int64_t out = (padded - reach) / strides[i] + 1;
-    if (ceil && (padded - reach) % strides[i] != 0 &&
+    int64_t out = overhangs ? 1 : (padded - reach) / strides[i] + 1;
+    if (ceil && !overhangs && (padded - reach) % strides[i] != 0 &&
         out * strides[i] < input[i + 1] + padding[i][0])
       ++out;
     axes.push_back({out, taps[i], strides[i], dilations[i], padding[i][0]});

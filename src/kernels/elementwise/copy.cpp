@@ -1,4 +1,6 @@
 // Casts and permutations. Both are a copy from one view to another.
+#include <cfloat>
+
 #include "kernels/elementwise/copy.h"
 
 #include <algorithm>
@@ -82,6 +84,8 @@ Value converted(Value x, DType from, DType to, bool saturate) {
     return convert(is_sub_byte(to) ? whole & 15 : whole, storage_type(to));
   }
   if (to == DType::F64) return convert(is_integer(from) ? x : convert(x, DType::F32), to);
+  if (saturate && from == DType::F64 && to == DType::F32)
+    x = select(equal(x, x), min(max(x, -double{FLT_MAX}), double{FLT_MAX}), x);
   // Of the narrower floats, only bfloat16 reaches the integers that an f32 cannot hold.
   const bool rounds_twice = from == DType::F64
                                 ? to != DType::F32

@@ -26,9 +26,13 @@ void norm(Rows& rows) {
   };
   // The variance is taken about the mean, in a pass of its own: a sum of squares would cancel.
   const Tile mean = kind == Norm::Layer ? mean_of(input) : Tile();
-  const auto centred = [&] {
+  const auto shifted = [&] {
     return kind == Norm::Layer ? map(input(), mean, std::minus()) : input();
   };
+  // Beside the spacing of f32 elements the mean's own rounding counts, so that is taken out too.
+  const bool refined = kind == Norm::Layer && rows.dtype("x") == DType::F32;
+  const Tile drift = refined ? mean_of(shifted) : Tile();
+  const auto centred = [&] { return refined ? map(shifted(), drift, std::minus()) : shifted(); };
   Tile factor;
   if (kind != Norm::None) {
     const Tile variance = mean_of([&] { return map(centred(), [](Value x) { return x * x; }); });
