@@ -26,7 +26,7 @@ struct Key {
 
 // What a variable holds where paths of control meet.
 struct Form {
-  enum class Kind : uint8_t { Constant, Scalar, Tile, Tuple };
+  enum class Kind : uint8_t { Constant, Scalar, Tile, Tuple, None };
   Kind kind = Kind::Constant;
   ir::Type type;
   Shape shape{1, 1};

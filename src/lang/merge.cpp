@@ -23,6 +23,7 @@ void find_assigned(const Node& node, std::map<std::string, bool>& names) {
 }
 
 std::optional<Form> carried_form(const Object& value, bool keeps_running) {
+  if (value.is_none()) return Form{Form::Kind::None};
   if (const auto* tuple = value.as<Tuple>()) {
     Form form{Form::Kind::Tuple};
     for (const Object& item : tuple->items) {
@@ -52,7 +53,7 @@ std::optional<Form> carried_form(const Object& value, bool keeps_running) {
 
 std::optional<Form> unify(Form a, Form b) {
   if (a.kind < b.kind) std::swap(a, b);
-  if (a.kind == Form::Kind::Tuple) {
+  if (a.kind >= Form::Kind::Tuple) {
     if (b.kind != a.kind || a.parts.size() != b.parts.size()) return std::nullopt;
     for (size_t i = 0; i < a.parts.size(); ++i) {
       const std::optional<Form> part = unify(a.parts[i], b.parts[i]);
@@ -75,8 +76,8 @@ std::optional<Form> unify(Form a, Form b) {
 }
 
 bool same_types(const Form& a, const Form& b) {
-  return a.type == b.type && a.shape == b.shape && a.rank == b.rank &&
-         std::ranges::equal(a.parts, b.parts, same_types);
+  return (a.kind == Form::Kind::None) == (b.kind == Form::Kind::None) && a.type == b.type &&
+         a.shape == b.shape && a.rank == b.rank && std::ranges::equal(a.parts, b.parts, same_types);
 }
 
 bool same_facts(const Form& a, const Form& b) {
@@ -177,6 +178,7 @@ Tile Merge::flatten_tile(Variable& variable, const Form& form, const Object& val
 }
 
 void Merge::flatten(Variable& variable, const Form& form, const Object& value, size_t& leaf) {
+  if (form.kind == Form::Kind::None) return;
   if (form.kind == Form::Kind::Tuple) {
     for (size_t i = 0; i < form.parts.size(); ++i)
       flatten(variable, form.parts[i], value.as<Tuple>()->items[i], leaf);
@@ -192,6 +194,7 @@ void Merge::flatten(Variable& variable, const Form& form, const Object& value, s
 
 Object Merge::rebuild(const Variable& variable, const Form& form, size_t& leaf,
                       size_t& next) const {
+  if (form.kind == Form::Kind::None) return {};
   if (form.kind == Form::Kind::Tuple) {
     Objects items;
     for (const Form& part : form.parts) items.push_back(rebuild(variable, part, leaf, next));
@@ -211,6 +214,7 @@ Object Merge::rebuild(const Variable& variable, const Form& form, size_t& leaf,
 }
 
 Object Merge::stand_in(const Form& form, bool withhold) const {
+  if (form.kind == Form::Kind::None) return {};
   if (form.kind == Form::Kind::Tuple) {
     Objects items;
     for (const Form& part : form.parts) items.push_back(stand_in(part, withhold));
