@@ -279,6 +279,14 @@ Dynamic to_index(Context& context, const Object& object, std::string_view what) 
               .as<Dynamic>();
 }
 
+void refuse_mask(const Object& index) {
+  if (is_run_time(index) && dtype_of(index, "an index") == DType::I1)
+    fail<TypeError>(
+        "{} is a mask, which cannot be an index. Choose values with where(mask, a, b), or skip "
+        "elements of a tensor with the index where(mask, i, -1). For 0 and 1, use .to(i32).",
+        describe(index));
+}
+
 Value to_condition(Context& context, const Object& object) {
   if (const auto truth = constant_truth(object))
     return context.builder.integer(*truth ? 1 : 0, DType::I1);

@@ -23,6 +23,8 @@ Object assignable(Context& context, const Object& object, DType to);
 
 // One integer, as an i32 unless it is an i64.
 Dynamic to_index(Context& context, const Object& object, std::string_view what);
+// Refuses a run-time truth value as an index into memory: NumPy would take it as a mask.
+void refuse_mask(const Object& index);
 Value to_condition(Context& context, const Object& object);
 
 int multiple_of(int64_t constant);

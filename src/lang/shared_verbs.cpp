@@ -93,6 +93,7 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
   const DType dtype = tile.layout.dtype;
   ir::Builder& b = context.builder;
   const auto index = [&](const Object& given, int axis) {
+    refuse_mask(given);
     const int extent = tile.layout.shape[axis];
     if (given.as<int64_t>() && *given.as<int64_t>() < 0)
       return b.integer(extent +

@@ -54,6 +54,7 @@ Object at_elements(Context& context, const View& view, const Objects& indices, c
   Objects operands;
   for (size_t axis = 0; axis < indices.size(); ++axis) {
     const Object& index = indices[axis];
+    refuse_mask(index);
     const auto* block = index.as<Block>();
     if (block && !is_integer(block->dtype)) wrong_kind("an index", "of integers", index);
     const bool from_end = index.as<int64_t>() && *index.as<int64_t>() < 0;
@@ -360,6 +361,7 @@ Object view_item(Context& context, const View& view, const Objects& indices) {
                                              : axis);
       continue;
     }
+    refuse_mask(indices[i]);
     const bool from_end = indices[i].as<int64_t>() && *indices[i].as<int64_t>() < 0;
     const Value index =
         to_index(context, from_end ? binary(context, "+", axis.extent, indices[i]) : indices[i],
