@@ -24,6 +24,10 @@ Built build_all(const Program& program, const Target& target, const Arguments& a
 
 // What only the finished kernel shows. It is a ValueError at the author's line.
 void check_kernel(const ir::KernelDef& kernel, const Context& context);
+// Refuses work on a tile that would be left part done, since some threads skip it. `live` is the
+// kernel without its dead code.
+void check_participation(const ir::KernelDef& kernel, const ir::KernelDef& live,
+                         const Context& context);
 // The ops that give these values, which must follow from the parameters alone.
 std::vector<ir::Op> ops_for_grid(const ir::KernelDef& kernel, const std::vector<ir::ValueId>& grid);
 

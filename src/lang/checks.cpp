@@ -64,6 +64,7 @@ void check_kernel(const KernelDef& kernel, const Context& context) {
   KernelDef live = kernel;
   remove_dead_code(live);
   Checker(live, context).visit(live.body, nullptr);
+  check_participation(kernel, live, context);
 }
 
 std::vector<Op> ops_for_grid(const KernelDef& kernel, const std::vector<ValueId>& grid) {

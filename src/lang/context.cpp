@@ -59,6 +59,12 @@ void Context::barrier(bool global) {
     memories->erase(memories->lower_bound(global ? 0 : Accesses::kFirstBuffer), memories->end());
 }
 
+void Context::transfer(Transfer::Kind kind, const Object& tile) {
+  const auto* block = tile.as<Block>();
+  if (block && !producing && !controls.empty())
+    transfers.push_back({kind, block->held.layout(), controls, *frame->file, node->line});
+}
+
 Value Context::withheld(ir::Type type) {
   if (!type.is_data()) fail("a pointer cannot change in a specialized pipeline's loop.");
   const Value start =

@@ -96,6 +96,23 @@ struct Stage {
   int depth = 0;              // of its body, in run-time loops and branches
 };
 
+// One side of the author's run-time branch, or the body of a loop.
+struct Control {
+  ir::ValueId key;  // a branch's condition, a for's index, or what a while tests
+  bool otherwise;
+  uint32_t line;
+};
+
+// A tile's way to or from memory inside control flow, in which each thread moves its own elements.
+struct Transfer {
+  enum class Kind : uint8_t { Load, Store, Atomic };
+  Kind kind;
+  Layout layout;
+  std::vector<Control> controls;  // outermost first
+  std::string file;
+  uint32_t line;
+};
+
 class Context {
  public:
   Context(const Program& program, const Target* target, Lessons& lessons);
@@ -111,6 +128,8 @@ class Context {
   // Puts a barrier before a tile access if another thread's earlier one could race with it.
   void before_access(size_t memory, bool writes);
   void barrier(bool global);
+  // Notes it for check_participation.
+  void transfer(Transfer::Kind kind, const Object& tile);
 
   // The waves that only copy run the program too, with no tiles. What would come of a tile is this
   // value, which must turn out to be unused.
@@ -171,6 +190,13 @@ class Context {
   std::vector<std::vector<Printed>> prints;
   Value log, log_size;
   std::set<ir::ValueId> scalar_atomics;
+
+  // For check_participation.
+  std::vector<Control> controls;  // that are open
+  std::set<ir::ValueId> control_keys, carried_tiles;
+  std::set<ir::ValueId> agreed;  // results of `uniform` that are the same in all waves
+  std::set<std::pair<std::string, uint32_t>> by_hand;  // the lines with sync() or a single op
+  std::vector<Transfer> transfers;
 
   static constexpr int64_t kWithheldOffset = INT32_MIN + 1;
 

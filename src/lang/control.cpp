@@ -29,8 +29,17 @@ void run_time_block(Context& context, bool repeats, const std::function<void()>&
   context.pending.add(before);
 }
 
+// Builds a body that some threads might not take.
+void controlled(Context& context, Control control, const std::function<void()>& body) {
+  context.control_keys.insert(control.key);
+  context.controls.push_back(control);
+  body();
+  context.controls.pop_back();
+}
+
 Iteration over_range(Context& context, const Range& range) {
-  const auto run = [&context, range](const ir::Carried& carried, const Iteration::Body& body) {
+  const auto run = [&context, range, line = context.node->line](const ir::Carried& carried,
+                                                                const Iteration::Body& body) {
     Objects bounds;
     for (const Object& bound : {range.first, range.end, range.step})
       bounds.emplace_back(to_index(context, bound, "a range's bound"));
@@ -41,9 +50,12 @@ Iteration over_range(Context& context, const Range& range) {
     const auto* constant = range.step.as<int64_t>();
     const ir::Carried all = tile::operator+(carried, context.ring());
     ir::Builder& b = context.builder;
+    const auto round = [&](Value counter, const Dynamic& item) {
+      controlled(context, {counter.id, false, line}, [&] { body(item); });
+    };
     if (constant && *constant < 0) {
       b.loop(0 - first.value, 0 - end.value, 0 - step.value, all,
-             [&](Value i) { body(Dynamic{0 - i, multiple, end.natural}); });
+             [&](Value i) { round(i, Dynamic{0 - i, multiple, end.natural}); });
       return;
     }
     // A step of 0 would never end, so then the loop does not run.
@@ -51,11 +63,11 @@ Iteration over_range(Context& context, const Range& range) {
     if (!step.natural) {
       const Value sign = select(step.value < 0, b.integer(-1, type), 1);
       b.loop(first.value * sign, upper * sign, step.value * sign, all,
-             [&](Value i) { body(Dynamic{i * sign, multiple, first.natural && end.natural}); });
+             [&](Value i) { round(i, Dynamic{i * sign, multiple, first.natural && end.natural}); });
       return;
     }
     b.loop(first.value, upper, step.value, all,
-           [&](Value i) { body(Dynamic{i, multiple, first.natural}); });
+           [&](Value i) { round(i, Dynamic{i, multiple, first.natural}); });
   };
   return {run};
 }
@@ -84,7 +96,8 @@ void execute_if(Context& context, const Node& statement) {
     context.frame->variables = variables;
     context.pending = before;
     for (size_t i = 0; i < ring.size(); ++i) *ring[i] = start[i];
-    run_time_block(context, false, [&] { execute(context, statement[side]); });
+    controlled(context, {condition.id, side == 2, statement.line},
+               [&] { run_time_block(context, false, [&] { execute(context, statement[side]); }); });
     merge.leave();
     for (const Value* value : ring) merge.values.push_back(*value);
     b.close_region(merge.values);
@@ -148,12 +161,15 @@ void execute_while(Context& context, const Node& statement) {
   ir::Builder& b = context.builder;
   b.begin(Opcode::While, all());
   take(b.open_region());
+  const Control control{more.id, false, statement.line};
   b.close_region({&more, 1});
   take(b.open_region());
   merge.enter();
-  run_time_block(context, true, [&] {
-    execute(context, statement[1]);
-    test = evaluate(context, statement[0]);
+  controlled(context, control, [&] {
+    run_time_block(context, true, [&] {
+      execute(context, statement[1]);
+      test = evaluate(context, statement[0]);
+    });
   });
   if (constant_truth(test) == true) fail("this loop never ends: its condition is always true.");
   more = to_condition(context, test);

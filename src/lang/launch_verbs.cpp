@@ -110,6 +110,7 @@ Verbs launch_verbs() {
       {"thread_count()", [](Context& c, A) { return c.team().threads(); }},
       {"sync()",
        [](Context& c, A) {
+         c.by_hand.emplace(*c.frame->file, c.node->line);
          c.barrier(true);
          return Object();
        }},

@@ -206,6 +206,7 @@ Object Merge::rebuild(const Variable& variable, const Form& form, size_t& leaf,
   const Layout& layout = context_.sites[own.site].used;
   const auto chunks = std::span(values).subspan(next, layout.slot_count() / own.width);
   next += chunks.size();
+  for (const Value chunk : chunks) context_.carried_tiles.insert(chunk.id);
   Block block = fixed({layout, {chunks.begin(), chunks.end()}}, form.rank);
   block.firmness = own.firmness;
   block.sites = own.sites;

@@ -67,9 +67,11 @@ Object load_shared(Context& context, const Objects& a) {
     return tile::load(context.team(), from, layout,
                       access(context, a[0], a[1], layout, tile::Direction::Load));
   };
-  if (!a[3].is_none()) return fixed(make(to_layout(context, a[3], shape)), rank);
-  return at_site(context, usual_layout(context, shape, from.layout.dtype), rank, Firmness::Any,
-                 make);
+  Object result = a[3].is_none() ? at_site(context, usual_layout(context, shape, from.layout.dtype),
+                                           rank, Firmness::Any, make)
+                                 : fixed(make(to_layout(context, a[3], shape)), rank);
+  context.transfer(Transfer::Kind::Load, result);
+  return result;
 }
 
 Object store_shared(Context& context, const Objects& a) {
@@ -78,6 +80,7 @@ Object store_shared(Context& context, const Objects& a) {
   ++context.effects;
   if (context.producing) return {};
   const Tile tile = in_registers(context, *value.as<Block>()).held;
+  context.transfer(Transfer::Kind::Store, fixed(tile, 2));
   tile::store(context.team(), to, tile,
               access(context, a[0], a[2], tile.layout(), tile::Direction::Store));
   return {};

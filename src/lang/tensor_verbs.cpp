@@ -47,7 +47,8 @@ void note_tile_access(Context& context, const View& view, bool writes) {
 }
 
 // Applies f(pointer, inside, rest of the operands) to each element that the indices name.
-Object at_elements(Context& context, const View& view, const Objects& indices, const Objects& more,
+Object at_elements(Context& context, Transfer::Kind kind, const View& view, const Objects& indices,
+                   const Objects& more,
                    const std::function<Value(Value, Value, std::span<const Value>)>& f) {
   if (indices.size() != view.axes.size())
     fail("{} needs an index for each axis, but has {}.", describe(view), indices.size());
@@ -79,7 +80,9 @@ Object at_elements(Context& context, const View& view, const Objects& indices, c
     }
     return f(pointer, inside, x.subspan(indices.size()));
   };
-  return pointwise(context, operands, apply, true);
+  Object result = pointwise(context, operands, apply, true);
+  context.transfer(kind, result);
+  return result;
 }
 
 bool any_tile(const Objects& objects) {
@@ -113,7 +116,7 @@ Verb atomic(const std::string& name, Opcode on_integers, std::optional<Opcode> o
     }
     ir::Builder& b = context.builder;
     const Object old =
-        at_elements(context, self(a), indices, more,
+        at_elements(context, Transfer::Kind::Atomic, self(a), indices, more,
                     [&](Value pointer, Value inside, std::span<const Value> x) {
                       if (context.producing) return context.withheld(dtype);
                       Value before = b.zero(dtype);
@@ -203,6 +206,7 @@ Object load(Context& context, const Objects& a) {
           ? at_site(context, usual_layout(context, shape, window.dtype, window.form.inner), rank,
                     Firmness::Loaded, make)
           : fixed(make(to_layout(context, a[4], shape)), rank);
+  context.transfer(Transfer::Kind::Load, result);
   if (a[3].is_none()) return result;
   const tile::GlobalView matrix = matrix_of(context, piece, {});
   const Block inside{shape,
@@ -256,6 +260,7 @@ Object store(Context& context, const Objects& a) {
   if (context.producing) return {};
   const Block block = in_registers(context, *value.as<Block>());
   note_tile_access(context, self(a), true);
+  context.transfer(Transfer::Kind::Store, block);
   if (stored_by_tma(context, piece, block.held)) return {};
   const tile::Window window = window_of(context, piece);
   const int inner = window.form.inner;
@@ -344,13 +349,14 @@ Object view_item(Context& context, const View& view, const Objects& indices) {
     if (any_tile(indices)) note_tile_access(context, view, false);
     const DType dtype = form_of(context, view).dtype;
     ir::Builder& b = context.builder;
-    return at_elements(
-        context, view, indices, {}, [&](Value pointer, Value inside, std::span<const Value>) {
-          Value value = b.zero(stored_type(dtype));
-          b.branch(inside, {&value},
-                   [&] { value = b.op(Opcode::Load, {pointer}, {0, bytes(dtype)}, value.type()); });
-          return from_memory(value, dtype);
-        });
+    return at_elements(context, Transfer::Kind::Load, view, indices, {},
+                       [&](Value pointer, Value inside, std::span<const Value>) {
+                         Value value = b.zero(stored_type(dtype));
+                         b.branch(inside, {&value}, [&] {
+                           value = b.op(Opcode::Load, {pointer}, {0, bytes(dtype)}, value.type());
+                         });
+                         return from_memory(value, dtype);
+                       });
   }
   View part = view;
   part.axes.clear();
@@ -384,13 +390,14 @@ void set_view_item(Context& context, const View& view, const Objects& indices,
     note_tile_access(context, view, true);
   }
   ir::Builder& b = context.builder;
-  at_elements(
-      context, view, indices, stored, [&](Value pointer, Value inside, std::span<const Value> x) {
-        if (!context.producing)
-          b.when(inside,
-                 [&] { b.op(Opcode::Store, {pointer, x[0]}, {0, bytes(x[0].type().element)}); });
-        return x[0];
-      });
+  at_elements(context, Transfer::Kind::Store, view, indices, stored,
+              [&](Value pointer, Value inside, std::span<const Value> x) {
+                if (!context.producing)
+                  b.when(inside, [&] {
+                    b.op(Opcode::Store, {pointer, x[0]}, {0, bytes(x[0].type().element)});
+                  });
+                return x[0];
+              });
 }
 
 Verbs tensor_verbs() {

@@ -48,16 +48,20 @@ Object relayout(Context& context, const Objects& a) {
 }
 
 // What is the same in all lanes, marked so that a branch on it may hold barriers.
-Value common(Value value) {
+Value common(Context& context, Value value) {
+  const auto agreed = [&](Value word) {
+    const Value marked = ir::uniform(word);
+    context.agreed.insert(marked.id);
+    return marked;
+  };
   const ir::Type type = value.type();
   if (type.bits() < 32) {
     const DType integer = type.bits() == 1 ? DType::I1 : type.bits() == 8 ? DType::I8 : DType::I16;
-    return bitcast(convert(ir::uniform(convert(bitcast(value, integer), DType::I32)), integer),
-                   type);
+    return bitcast(convert(agreed(convert(bitcast(value, integer), DType::I32)), integer), type);
   }
   const Value words = bitcast(value, ir::Type::vector(DType::I32, type.bits() / 32));
   std::vector<Value> parts;
-  for (int i = 0; i < words.type().count; ++i) parts.push_back(ir::uniform(ir::slice(words, i)));
+  for (int i = 0; i < words.type().count; ++i) parts.push_back(agreed(ir::slice(words, i)));
   return bitcast(ir::pack(parts), type);
 }
 
@@ -83,7 +87,7 @@ Object reduced(Context& context, const Objects& a,
         return both.as<Dynamic>()->value;
       });
     }
-    if (rank == 0) return Dynamic{common(tile.slots(0, 1))};
+    if (rank == 0) return Dynamic{common(context, tile.slots(0, 1))};
     result = fixed(tile, 2);
   }
   return with_rank(rank == 1 && result.shape[0] > 1 ? transposed(result) : result, rank);

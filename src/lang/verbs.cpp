@@ -148,6 +148,7 @@ Object call_op(Context& context, Opcode code, const Objects& arguments, const Ke
     if (operands[i].type().space == ir::Space::Global ||
         operands[i].type().space == ir::Space::Buffer)
       context.writes_by_pointer = true;
+  context.by_hand.emplace(*context.frame->file, context.node->line);
   const Value value = context.builder.op(code, operands, std::move(attributes), result);
   return value ? Dynamic{value} : Object();
 }
