@@ -273,7 +273,7 @@ Object assignable(Context& context, const Object& object, DType to) {
 Dynamic to_index(Context& context, const Object& object, std::string_view what) {
   const auto* value = object.as<Dynamic>();
   if (value ? !value->value.type().is_integer() || value->value.type().count != 1
-            : !object.as<int64_t>())
+            : !object.as<int64_t>() && !object.as<bool>())
     wrong_kind(what, "one integer", object);
   return *converted(context, object, dtype_of(object, what) == DType::I64 ? DType::I64 : DType::I32)
               .as<Dynamic>();

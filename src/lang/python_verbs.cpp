@@ -10,7 +10,9 @@
 namespace rocke::lang {
 namespace {
 
-Object range(Context&, const Objects& a) {
+Object range(Context&, Objects a) {
+  for (Object& bound : a)
+    if (bound.as<bool>()) bound = to_integer(bound, "a range's bound");
   for (const Object& bound : a)
     if (!bound.is_none() && !bound.as<int64_t>() && !bound.as<Dynamic>())
       wrong_kind("a range's bound", "an integer", bound);

@@ -17,7 +17,9 @@ std::string_view class_of(const Object& object) {
   if (object.as<Layout>()) return "Layout";
   if (object.as<ir::Type>()) return "Type";
   if (object.as<Namespace>()) return "Target";
-  return object.as<Dynamic>() || object.as<int64_t>() || object.as<double>() ? "Value" : "";
+  return object.as<Dynamic>() || object.as<int64_t>() || object.as<double>() || object.as<bool>()
+             ? "Value"
+             : "";
 }
 
 // A Python number takes the type that the op's signature or another operand gives it.

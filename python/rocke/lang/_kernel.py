@@ -49,6 +49,11 @@ class Kernel:
         function = self._rocke_function
         with _showing_source():
             functions = Functions(function).entries
+        # Arguments reach the engine as integers, so the program begins with `name = bool(name)`.
+        _, at, _, _, body = functions[0]["code"]
+        for name in self._flags:
+            truth = ["call", at, None, ["builtin", at, "bool"], ["name", at, name]]
+            body.insert(3, ["assign", at, None, ["name", at, name], truth])
         return json.dumps(
             {"name": function.__name__, "parameters": self._parameters, "functions": functions},
             separators=(",", ":"),
@@ -107,6 +112,16 @@ class Kernel:
         return [
             _declare(parameter, annotations.get(name, _types.Tensor), place)
             for name, parameter in self._signature.parameters.items()
+        ]
+
+    @cached_property
+    def _flags(self) -> list[str]:
+        annotations = inspect.get_annotations(self._rocke_function, eval_str=True)
+        return [
+            name
+            for name, parameter in self._signature.parameters.items()
+            if annotations.get(name) == _types.Const[bool]
+            or (annotations.get(name) is _types.Const and isinstance(parameter.default, bool))
         ]
 
     @cached_property
