@@ -1,4 +1,5 @@
 // Functions of each element.
+#include <cfloat>
 #include <cmath>
 
 #include "ir/math.h"
@@ -51,11 +52,39 @@ Object fused(Context& context, const Objects& a) {
   return pointwise(context, operands, [](auto x) { return x[0].builder->op(Opcode::Fma, x); });
 }
 
+// ir::saturate goes through f32, which does not hold every wide integer or f64.
+Object saturated(Context& context, const Object& given, DType dtype) {
+  const DType from = dtype_of(given, "what is converted");
+  const bool wide_integers =
+      is_integer(from) && bits(from) >= 32 && is_integer(dtype) && bits(dtype) >= 32;
+  if (dtype == DType::F64 || (wide_integers && bits(from) <= bits(dtype)))
+    return converted(context, given, dtype);
+  if (wide_integers)
+    return converted(context,
+                     binary(context, "min", binary(context, "max", given, INT32_MIN), INT32_MAX),
+                     dtype);
+  if (from != DType::F64 || dtype == DType::I1 || (is_float(dtype) && dtype != DType::F32))
+    return pointwise(context, {converted(context, given, DType::F32)},
+                     [dtype](auto x) { return ir::saturate(x[0], dtype); });
+  return pointwise(context, {given}, [dtype](auto values) {
+    const Value x = values[0];
+    if (dtype == DType::F32)
+      return convert(select(equal(x, x), min(max(x, double{-FLT_MAX}), double{FLT_MAX}), x), dtype);
+    const double end = std::ldexp(1.0, bits(dtype) - 1);
+    const Value nearest = select(equal(x, x), max(x.builder->op(Opcode::Rint, {x}), -end), 0.0);
+    return select(nearest < end, convert(nearest, dtype), INT64_MAX >> (64 - bits(dtype)));
+  });
+}
+
 Object to(Context& context, const Objects& a) {
   const DType dtype = to_dtype(a[1], "dtype");
   if (!to_flag(a[2], "saturate")) return converted(context, a[0], dtype);
-  return pointwise(context, {converted(context, a[0], DType::F32)},
-                   [dtype](auto x) { return ir::saturate(x[0], dtype); });
+  Object result = saturated(context, a[0], dtype);
+  const auto* named = a[1].as<ir::Type>();
+  if (!named || named->element == dtype) return result;
+  // It is an unsigned tensor's.
+  return binary(context, "min", binary(context, "max", result, 0),
+                (int64_t{1} << bits(named->element)) - 1);
 }
 
 Object reinterpreted(Context& context, const Objects& a) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lang/tensor_form.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -25,7 +26,7 @@ std::optional<std::string> constant_text(const Object& object) {
   if (const auto* whole = object.as<int64_t>()) return format("{}", *whole);
   if (const auto* real = object.as<double>()) return format("{}", *real);
   if (const auto* text = object.as<std::string>()) return *text;
-  if (const auto* type = object.as<ir::Type>()) return to_string(*type);
+  if (object.as<ir::Type>()) return to_string(to_type(object, "it"));
   if (const auto* layout = object.as<Layout>()) return to_string(*layout);
   const auto* tuple = object.as<Tuple>();
   if (!tuple) return std::nullopt;
@@ -97,7 +98,11 @@ const std::string& to_text(const Object& object, std::string_view what) {
 }
 
 ir::Type to_type(const Object& object, std::string_view what) {
-  if (const auto* type = object.as<ir::Type>()) return *type;
+  if (const auto* type = object.as<ir::Type>()) {
+    ir::Type held = *type;
+    held.element = loaded_type(held.element);
+    return held;
+  }
   const auto* text = object.as<std::string>();
   if (!text) wrong_kind(what, "a type, such as f32", object);
   if (const auto type = ir::find_type(*text)) return *type;

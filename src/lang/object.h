@@ -173,6 +173,7 @@ int64_t to_integer(const Object& object, std::string_view what);
 int to_count(const Object& object, std::string_view what, int low, int high);
 bool to_flag(const Object& object, std::string_view what);
 const std::string& to_text(const Object& object, std::string_view what);
+// The dtype of an unsigned tensor stands for the wider type that its elements are loaded as.
 ir::Type to_type(const Object& object, std::string_view what);
 DType to_dtype(const Object& object, std::string_view what);
 const Block& to_block(const Object& object, std::string_view what);

@@ -147,7 +147,7 @@ Verbs python_verbs() {
        [](Context&, A a) {
          return ir::Type::vector(to_dtype(a[0], "dtype"), to_integer(a[1], "count"));
        }},
-      {"Type.bits", [](Context&, A a) { return a[0].as<ir::Type>()->bits(); }},
+      {"Type.bits", [](Context&, A a) { return to_type(a[0], "it").bits(); }},
       {"Target.name", [](Context& c, A) { return std::string(c.target().name); }},
       {"Target.wave_size", [](Context& c, A) { return c.target().wave_size; }},
       {"Target.lds_bytes", [](Context& c, A) { return c.target().lds_bytes; }},

@@ -411,8 +411,7 @@ Verbs tensor_verbs() {
        [](Context&, A a) {
          return each_axis(a, [](const View::Axis& axis) { return Dynamic{axis.stride}; });
        }},
-      {"Tensor.dtype",
-       [](Context& c, A a) { return ir::Type(loaded_type(form_of(c, self(a)).dtype)); }},
+      {"Tensor.dtype", [](Context& c, A a) { return ir::Type(form_of(c, self(a)).dtype); }},
       {"Tensor.fits_tma", [](Context& c, A a) { return fits_tma(c, self(a)); }},
       {"Tensor.pointer",
        [](Context& c, A a) {
