@@ -137,3 +137,16 @@ def test_threads_that_hold_a_whole_tile_may_work_on_it(device):
     x, out = np.arange(256, dtype=np.int32), np.zeros((4, 256), np.int32)
     enough(x, *out, 8, device=device)
     np.testing.assert_array_equal(out, [(x == 0) * x.sum(), x * (x < 16), x % 32, x * (x < 8)])
+
+
+@rk.kernel
+def overlapping(out):
+    for i in range(3):
+        out.store(i * 64, rk.full(256, i))
+        rk.sync()
+
+
+def test_sync_orders_the_overlapping_stores_of_a_loop(device):
+    out = np.zeros(384, np.int32)
+    overlapping(out, device=device)
+    np.testing.assert_array_equal(out, np.minimum(np.arange(384) // 64, 2))
