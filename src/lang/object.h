@@ -34,8 +34,23 @@ class Object {
   }
   bool is_none() const { return !held_; }
 
+  // An f32 that was chosen among Python numbers remembers them, so that it loses nothing as an f64.
+  struct Choice;
+  const Choice* choice() const { return choice_.get(); }
+  Object with(std::shared_ptr<const Choice> choice) const {
+    Object copy = *this;
+    copy.choice_ = std::move(choice);
+    return copy;
+  }
+
  private:
   std::shared_ptr<const std::any> held_;
+  std::shared_ptr<const Choice> choice_;
+};
+
+struct Object::Choice {
+  Object condition, a, b;
+  int numbers;  // that it chooses among
 };
 
 using Objects = std::vector<Object>;

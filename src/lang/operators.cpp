@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cfloat>
 #include <cmath>
 
 #include "ir/math.h"
@@ -148,13 +149,30 @@ Value rounded_down(Opcode op, Value a, Value b) {
   return op == Opcode::Div ? select(down, quotient - 1, quotient) : select(down, rest + b, rest);
 }
 
-Value floats_rounded_down(Opcode op, Value a, Value b) {
+Value floored_quotient(Value a, Value b) {
   ir::Builder& builder = *a.builder;
   const Value quotient = builder.op(Opcode::Floor, {a / b});
   const Value rest = fma(builder.op(Opcode::Fneg, {quotient}), b, a);
   // The division may have rounded up to a whole number.
   const Value down = ((rest < 0.0) & (b > 0.0)) | ((rest > 0.0) & (b < 0.0));
-  return op == Opcode::Div ? select(down, quotient - 1.0, quotient) : select(down, rest + b, rest);
+  return select(down, quotient - 1.0, quotient);
+}
+
+// Each round is exact, and takes as many bits off the quotient as the type has. What two rounds
+// leave too large becomes 0.
+Value floored_remainder(Value a, Value b) {
+  const DType dtype = a.type().element;
+  if (bits(dtype) < 32)
+    return convert(floored_remainder(convert(a, DType::F32), convert(b, DType::F32)), dtype);
+  ir::Builder& builder = *a.builder;
+  const auto size = [&](Value x) { return builder.op(Opcode::Fabs, {x}); };
+  Value rest = a;
+  for (int round = 0; round < 2; ++round)
+    rest = fma(builder.op(Opcode::Fneg, {builder.op(Opcode::Rint, {rest / b})}), b, rest);
+  const Value zero_or_nan = select(size(b) > 0.0, a * 0.0, std::nan(""));
+  rest = select(size(a) < size(b), a, select(size(rest) < size(b), rest, zero_or_nan));
+  const Value down = ((rest < 0.0) & (b > 0.0)) | ((rest > 0.0) & (b < 0.0));
+  return builder.op(Opcode::Copysign, {select(down, rest + b, rest), b});
 }
 
 // A constant past the signed range stands for its bits, which is wrong where its size counts.
@@ -165,6 +183,21 @@ void check_signed(std::string_view op, const Object& operand, DType dtype) {
   if (whole && !on_bits && is_integer(dtype) && sign_extend(*whole, bits(dtype)) != *whole)
     fail("{} does not fit in {}, which {} takes as signed. Widen the other side with .to().",
          *whole, name(dtype), op);
+}
+
+// By squaring, so it is exact wherever f32 holds the result.
+Value whole_power(double base, Value exponent) {
+  ir::Builder& builder = *exponent.builder;
+  const ir::Type type = exponent.type().with_element(DType::F32);
+  const Value one = builder.real(1, type);
+  const Value count = max(exponent, 0 - exponent);
+  Value product = one;
+  int bit = 0;
+  for (double factor = std::abs(base); factor > 1 && factor <= FLT_MAX; factor *= factor, ++bit)
+    product = product * select(equal(count >> bit & 1, 0), one, factor);
+  if (bit > 0) product = select(equal(count >> bit, 0), product, HUGE_VAL);
+  if (base < 0) product = product * select(equal(count & 1, 0), one, -1.0);
+  return select(exponent < 0, one / product, product);
 }
 
 Object power(Context& context, const Object& a, const Object& b) {
@@ -178,6 +211,12 @@ Object power(Context& context, const Object& a, const Object& b) {
     for (int i = 1; i < std::abs(times); ++i) product = binary(context, "*", product, base);
     return times < 0 ? binary(context, "/", 1, product) : product;
   }
+  // exp2 is exact only for a base that is a power of two.
+  if (const double base = is_number(a) ? to_real(a) : 0;
+      base != 0 && base == std::floor(base) && std::abs(base) < 0x1p62 &&
+      (base < 0 || !is_power_of_two(static_cast<int64_t>(base))) && is_integer(dtype_of(b, "**")))
+    return pointwise(context, {converted(context, b, std::max(dtype_of(b, "**"), DType::I32))},
+                     [base](auto x) { return whole_power(base, x[0]); });
   if (!is_number(a) || to_real(a) <= 0)
     fail(
         "** takes a constant whole exponent from -16 to 16, or a positive constant base. Use sqrt, "
@@ -244,6 +283,10 @@ DType common_dtype(const Objects& operands, std::string_view what) {
 }
 
 Object converted(Context& context, const Object& object, DType to) {
+  if (const Object::Choice* choice = object.choice())
+    return to == DType::F64 ? choose(context, choice->condition, converted(context, choice->a, to),
+                                     converted(context, choice->b, to))
+                            : converted(context, object.with(nullptr), to);
   const DType from = dtype_of(object, "what is converted");
   if (const auto* value = object.as<Dynamic>();
       value && is_integer(from) && is_integer(to) && bits(to) >= bits(from))
@@ -340,7 +383,9 @@ Object binary(Context& context, std::string_view op, const Object& a, const Obje
     if (!divides)
       return builder.op(is_float(dtype) ? row->on_floats.value_or(Opcode::Fadd) : row->on_integers,
                         x);
-    if (is_float(dtype)) return floats_rounded_down(row->on_integers, x[0], x[1]);
+    if (is_float(dtype))
+      return row->on_integers == Opcode::Div ? floored_quotient(x[0], x[1])
+                                             : floored_remainder(x[0], x[1]);
     if (shift < 0) return rounded_down(row->on_integers, x[0], x[1]);
     return row->on_integers == Opcode::Div
                ? builder.op(Opcode::Ashr, {x[0], builder.integer(shift, x[0].type())})
@@ -372,6 +417,14 @@ Object choose(Context& context, const Object& condition, const Object& a, const 
                             converted(context, b, dtype)};
   Object result =
       pointwise(context, operands, [](auto x) { return x[0].builder->op(Opcode::Select, x); });
+  constexpr int kMostNumbers = 64;
+  const auto numbers_in = [](const Object& side) {
+    return is_number(side) ? 1 : side.choice() ? side.choice()->numbers : kMostNumbers;
+  };
+  if (const int numbers = numbers_in(a) + numbers_in(b);
+      dtype == DType::F32 && numbers <= kMostNumbers)
+    return result.with(
+        std::make_shared<Object::Choice>(Object::Choice{operands[0], a, b, numbers}));
   if (!result.as<Dynamic>() || is_float(dtype)) return result;
   return with_facts(result.as<Dynamic>()->value, "min", *operands[1].as<Dynamic>(),
                     *operands[2].as<Dynamic>(), nullptr);

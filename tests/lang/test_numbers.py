@@ -45,3 +45,58 @@ def test_an_f64_saturates_without_passing_through_f32(device, dtype):
     saturating(x, out, device=device)
     most = float(np.finfo(dtype).max)
     np.testing.assert_array_equal(out, x.clip(-most, most).astype(dtype))
+
+
+@rk.kernel
+def remainder(x, y, out):
+    out.store(0, x.load(0, 1024) % y.load(0, 1024))
+
+
+@pytest.mark.parametrize("codegen", ["llvm", "direct"])
+@pytest.mark.parametrize(("dtype", "span"), [(np.float16, 15), (np.float32, 22), (np.float64, 51)])
+def test_a_remainder_of_floats_is_exact(device, codegen, dtype, span):
+    random = np.random.default_rng(0)
+    signs = random.choice([-1, 1], (2, 1024))
+    x, y = (signs * 2 ** random.uniform(-span, span, (2, 1024))).astype(dtype)
+    x[:8] = -40000, 6, -6, 5, -5, 1, np.inf, np.nan
+    y[:8] = 3, -3, 3, np.inf, np.inf, 0, 2, 2
+    out = np.empty_like(x)
+    remainder(x, y, out, device=device, codegen=codegen)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(out, x % y)
+
+
+def test_a_remainder_is_in_range_whatever_the_quotient(device):
+    x, y = np.float32([1e9, 1e30, -1e38, 1e38]), np.float32([2 * np.pi, 0.7, 3, 1e-30])
+    out = np.empty_like(x)
+    remainder(x, y, out, device=device)
+    assert out[0] == x[0] % y[0]
+    assert ((out >= 0) & (out < y)).all()
+
+
+@rk.kernel
+def powers(x, out):
+    for i, base in enumerate((10, 3.0, -1, -2)):
+        out[i].store(0, base ** x.load(0, 16))
+
+
+def test_a_whole_power_is_exact(device):
+    x, out = np.int32([*range(-3, 11), 201, -200]), np.zeros((4, 16), np.float32)
+    powers(x, out, device=device)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(out, np.float32(np.float64([[10], [3], [-1], [-2]]) ** x))
+
+
+@rk.kernel
+def leaky(x, out):
+    tile, one = x.load(0, 4), x[rk.thread_id()]
+    out[0].store(0, tile * rk.where(tile > 0, 1, rk.where(tile < -1, 0.3, 0.1)))
+    out[1, rk.thread_id()] = one * (1.0 if one > 0 else 0.1)
+    out[2].store(0, tile * rk.where(tile > 0, 1.0, 0.1).to(rk.f32))
+
+
+def test_a_choice_of_python_floats_keeps_its_digits_in_f64(device):
+    x, out = np.float64([2, -1, -2]), np.zeros((3, 3))
+    leaky(x, out, device=device)
+    np.testing.assert_array_equal(out[:2], [[2, -0.1, -0.6], [2, -0.1, -0.2]])
+    np.testing.assert_array_equal(out[2], np.float32([2, -0.1, -0.2]))
