@@ -211,6 +211,10 @@ Objects items_of(const Object& sequence) {
   if (const auto* tuple = sequence.as<Tuple>()) return tuple->items;
   const auto* range = sequence.as<Range>();
   if (!range) wrong_kind("what is unrolled or unpacked", "a tuple or a range", sequence);
+  if (range->first.as<Dynamic>() || range->end.as<Dynamic>() || range->step.as<Dynamic>())
+    fail<TypeError>(
+        "this needs a range's items at compile time, but its bounds are run-time values. Use it "
+        "directly in a for statement, compare with its bounds, or make them Const parameters.");
   constexpr int kLimit = 1 << 30;
   const int end = to_count(range->end, "the end of an unrolled range", -kLimit, kLimit - 1);
   const int step = to_count(range->step, "the step of an unrolled range", -kLimit, kLimit - 1);
@@ -280,10 +284,18 @@ void assign(Context& context, const Node& target, const Object& value) {
   } else if (target.kind == Syntax::Index) {
     assign_item(context, target, value);
   } else if (target.kind == Syntax::Tuple) {
-    const Objects items = items_of(value);
+    Objects items = items_of(value);
+    const auto star = std::ranges::find(target.children, Syntax::Star, &Node::kind);
+    if (star != target.children.end() && items.size() + 1 >= target.children.size()) {
+      const auto first = items.begin() + (star - target.children.begin());
+      const auto end = items.end() - (target.children.end() - star - 1);
+      const Tuple rest(Objects(first, end));
+      items.insert(items.erase(first, end), charged(context, rest));
+    }
     if (items.size() != target.children.size())
       fail("{} values cannot be unpacked into {} names.", items.size(), target.children.size());
-    for (size_t i = 0; i < items.size(); ++i) assign(context, target[i], items[i]);
+    for (size_t i = 0; i < items.size(); ++i)
+      assign(context, target[i].kind == Syntax::Star ? target[i][0] : target[i], items[i]);
   } else {
     fail("only names, items and tuples of them can be assigned.");
   }

@@ -12,7 +12,7 @@ namespace {
 void find_targets(const Node& target, bool item, std::map<std::string, bool>& names) {
   if (target.kind == Syntax::Name) names.emplace(target.text, item).first->second &= item;
   if (target.kind == Syntax::Index) find_targets(target[0], true, names);
-  if (target.kind == Syntax::Tuple)
+  if (target.kind == Syntax::Tuple || target.kind == Syntax::Star)
     for (const Node& part : target.children) find_targets(part, item, names);
 }
 

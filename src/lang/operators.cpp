@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "ir/math.h"
+#include "lang/interpreter.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -123,9 +124,6 @@ Object on_others(std::string_view op, const Object& a, const Object& b) {
   if (op == "==" || op == "!=" || op == "is") return same_constant(a, b) == (op != "!=");
   const auto* left = a.as<Tuple>();
   const auto* right = b.as<Tuple>();
-  if (op == "in" && right)
-    return std::ranges::any_of(right->items,
-                               [&](const Object& item) { return same_constant(a, item); });
   if (!left || (op == "+" ? !right : op != "*")) no_operator(op, a, b);
   Objects items = right ? left->items : Objects();
   const Objects& more = right ? right->items : left->items;
@@ -134,6 +132,18 @@ Object on_others(std::string_view op, const Object& a, const Object& b) {
                                          16384 / std::max<int>(1, std::ssize(more)));
   for (int i = 0; i < times; ++i) items.insert(items.end(), more.begin(), more.end());
   return Tuple(std::move(items));
+}
+
+Object contains(Context& context, const Object& sequence, const Object& wanted) {
+  if (!sequence.as<Tuple>() && !sequence.as<Range>()) no_operator("in", wanted, sequence);
+  Object found = false;
+  for (const Object& item : items_of(sequence)) {
+    const Object same = binary(context, "==", wanted, item);
+    if (constant_truth(same) == true) return true;
+    if (!constant_truth(same))
+      found = binary(context, "|", found, Dynamic{to_condition(context, same)});
+  }
+  return found;
 }
 
 // Always signed: a hash of a thread's index is known to be natural, and wraps all the same.
@@ -343,6 +353,7 @@ Value to_condition(Context& context, const Object& object) {
 }
 
 Object binary(Context& context, std::string_view op, const Object& a, const Object& b) {
+  if (op == "in") return contains(context, b, a);
   if (is_number(a) && is_number(b) && op != "is") {
     const auto result = a.as<double>() || b.as<double>()
                             ? on_reals(op, to_real(a), to_real(b))

@@ -40,13 +40,30 @@ Object zip(Context&, const Objects& sequences) {
   return Tuple(std::move(tuples));
 }
 
+Object reversed(Context& context, const Objects& a) {
+  const auto* range = a[0].as<Range>();
+  if (!range ||
+      !(range->first.as<Dynamic>() || range->end.as<Dynamic>() || range->step.as<Dynamic>())) {
+    Objects items = items_of(a[0]);
+    std::ranges::reverse(items);
+    return Tuple(std::move(items));
+  }
+  const int sign = to_integer(range->step, "the step of a reversed range") > 0 ? 1 : -1;
+  const Object span = binary(context, "-", binary(context, "-", range->end, sign), range->first);
+  const Object reach = binary(context, "*", binary(context, "//", span, range->step), range->step);
+  return Range{binary(context, "+", range->first, reach), binary(context, "-", range->first, sign),
+               unary(context, "-", range->step)};
+}
+
 Object text_of(Context&, const Objects& parts) {
   std::string text;
   for (const Object& part : parts) {
     const std::optional<std::string> piece = constant_text(part);
     if (!piece)
-      wrong_kind("a part of a string", "known at compile time; print() takes values as arguments",
-                 part);
+      fail<TypeError>(
+          "a string is made at compile time, so it cannot hold {}. To print that, pass it as an "
+          "argument of its own: print(\"x is\", x).",
+          describe(part));
     if ((text += *piece).size() > 4096) fail("a string has at most 4096 bytes.");
   }
   return text;
@@ -115,12 +132,7 @@ Verbs python_verbs() {
        [](Context& c, A a) {
          return zip(c, {Range{0, static_cast<int64_t>(items_of(a[0]).size()), 1}, a[0]});
        }},
-      {"reversed(items)",
-       [](Context&, A a) {
-         Objects items = items_of(a[0]);
-         std::ranges::reverse(items);
-         return Tuple(std::move(items));
-       }},
+      {"reversed(items)", reversed},
       {"min(*items)", [](Context& c, A a) { return folded(c, "min", a); }},
       {"max(*items)", [](Context& c, A a) { return folded(c, "max", a); }},
       {"sum(items)",

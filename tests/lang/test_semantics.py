@@ -94,6 +94,32 @@ def test_steps_logic_scopes_and_rounding_follow_python(device):
     assert out.tolist() == [[*corners(value), 24, 4] for value in x.tolist()]
 
 
+def sequences(x):
+    first, *middle, last = x, 2, x + 1, 4
+    total = 0
+    for i in reversed(range(x)):
+        total = total * 3 % 1000 + i
+        last, *middle = *middle, i
+    for i in reversed(range(-5, x, 3)):
+        total = total * 3 % 1000 + i
+    for i in reversed(range(x, 2, -4)):
+        total = total * 3 % 1000 + i
+    found = x in (1, None, -x), x not in range(0, 9, 4), 3 in (x, 5), x in ()
+    return total, first, *middle, last, *found
+
+
+@rk.kernel
+def each_sequence(x, out):
+    for i, value in enumerate(sequences(x[rk.thread_id()])):
+        out[rk.thread_id(), i] = value
+
+
+def test_membership_stars_and_reversed_ranges_follow_python(device):
+    x, out = np.arange(-12, 12, dtype=np.int32), np.zeros((24, 9), np.int32)
+    each_sequence(x, out, device=device)
+    assert out.tolist() == [list(sequences(value)) for value in x.tolist()]
+
+
 @rk.kernel
 def dividing(x, y, out):
     for i, result in enumerate(divmod(x.load(0, 256), y.load(0, 256))):
