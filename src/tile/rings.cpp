@@ -238,29 +238,35 @@ SharedTile Rings::buffer(size_t ring, Value count) const {
   return {ir::advance(lds_, offset), channel.offset, channel.layout};
 }
 
-void Rings::spread_reads(
-    std::initializer_list<std::pair<const MmaLayouts*, size_t>> products) const {
+void Rings::spread_reads(std::initializer_list<Product> products) const {
   constexpr int kMatrixOps = 0x8;
   constexpr int kLdsReads = 0x100;
   constexpr int kRegistersAhead = 24;
   if (!team_.target().has(Feature::Amdgpu)) return;
-  // Each product's and each read's place, as the registers of b that come before it.
+  const auto slots = [&](size_t ring) {
+    return plan_.channels[ring].stream.reader.value_or(Layout()).slot_count();
+  };
+  // Each product's and each read's place, as the registers read that come before it.
   std::vector<std::pair<int, int>> order;
   int start = 0;
-  for (const auto& [mma, ring] : products) {
-    const Channel& channel = plan_.channels[ring];
-    const Layout reader = channel.stream.reader.value_or(Layout());
-    const auto add = [&](int kind, int width, int lead) {
-      for (int slot = 0; slot < reader.slot_count(); slot += width)
-        order.emplace_back(start + slot * bytes(channel.stream.dtype) / 4 - lead, kind);
+  for (const auto& [mma, b, a] : products) {
+    std::vector read = {b};
+    if (a && plan_.rings[*a].supply != Supply::OnceInLanes) read.push_back(*a);
+    int registers = 0;
+    for (const size_t ring : read) registers += slots(ring) * bytes(mma->atom().input) / 4;
+    const auto add = [&](int kind, size_t ring, int width, int lead) {
+      for (int slot = 0; slot < slots(ring); slot += width)
+        order.emplace_back(start + slot * registers / slots(ring) - lead, kind);
     };
-    add(kLdsReads,
-        plan_access(team_.target(), reader, channel.layout.inner, channel.stream.dtype,
-                    Direction::Load)
-            .width,
-        kRegistersAhead);
-    add(kMatrixOps, count(mma->atom().b.slots), 0);
-    start += reader.slot_count() * bytes(channel.stream.dtype) / 4;
+    for (const size_t ring : read) {
+      const Channel& channel = plan_.channels[ring];
+      const SharedAccess access =
+          plan_access(team_.target(), channel.stream.reader.value_or(Layout()),
+                      channel.layout.inner, channel.stream.dtype, Direction::Load);
+      add(kLdsReads, ring, access.width, kRegistersAhead);
+    }
+    add(kMatrixOps, b, count(mma->atom().b.slots), 0);
+    start += registers;
   }
   std::ranges::sort(order);
   for (const auto& [place, kind] : order) b_.op(Opcode::SchedGroupBarrier, {}, {kind, 1, 0});

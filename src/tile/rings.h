@@ -91,9 +91,14 @@ class Rings {
   virtual Operand acquire(size_t ring) = 0;
   virtual void release(size_t ring) = 0;
 
-  // Follows products whose `b` these rings hold. It asks AMD's scheduler to keep their LDS reads a
-  // few products ahead.
-  void spread_reads(std::initializer_list<std::pair<const MmaLayouts*, size_t>> products) const;
+  // A product, and the rings that hold its operands.
+  struct Product {
+    const MmaLayouts* mma;
+    size_t b;
+    std::optional<size_t> a = {};
+  };
+  // Follows these products. It asks AMD's scheduler to keep their LDS reads a few products ahead.
+  void spread_reads(std::initializer_list<Product> products) const;
 
  protected:
   Rings(const Team& team, RingPlan plan);

@@ -1,6 +1,7 @@
 """Many small checks in one kernel: each thread loads its operands and stores its results."""
 
 import re
+from contextlib import nullcontext
 
 import ml_dtypes
 import numpy as np
@@ -28,9 +29,13 @@ def ops_of(text):
 
 
 class Lanes:
-    """A kernel of one workgroup. Arrays have a row for each thread, and a column an element."""
+    """A kernel of one workgroup. Arrays have a row for each thread, and a column an element.
 
-    def __init__(self, arch, threads=None, seed=0):
+    With `every`, only one thread in that many stores its results, in a branch.
+    """
+
+    def __init__(self, arch, threads=None, seed=0, every=1):
+        self.every = every
         self.target = ArchTarget.from_gfx(arch)
         self.threads = threads or self.target.wave_size
         self.random = np.random.default_rng(seed)
@@ -70,7 +75,8 @@ class Lanes:
             value = self.b.zext(value, I8)
         pointer, offset = self.place(np.full(self.threads * value.type.bits // 8, 0xA5, np.uint8))
         at, align = self.own(pointer, value.type)
-        self.b.store(at, value, 0, align)
+        with self.b.scf_if(self.thread % self.every == 0) if self.every > 1 else nullcontext():
+            self.b.store(at, value, 0, align)
         return offset
 
     def expect(self, label, value, wanted, error=0.0):
@@ -78,12 +84,11 @@ class Lanes:
         wanted = np.asarray(wanted)
         wanted = wanted[:, None] if wanted.ndim == 1 else wanted
         wanted = np.broadcast_to(wanted, (self.threads, value.type.count))
-        self.expect_memory(
-            f"{label}: {value.type}", self.store(value), wanted, dtype_of(value.type), error
-        )
+        label, dtype = f"{label}: {value.type}", dtype_of(value.type)
+        self._checks.append((label, self.store(value), wanted, dtype, error, self.every))
 
     def expect_memory(self, label, offset, wanted, dtype, error=0.0):
-        self._checks.append((label, offset, np.asarray(wanted), np.dtype(dtype), error))
+        self._checks.append((label, offset, np.asarray(wanted), np.dtype(dtype), error, 1))
 
     @property
     def kernel(self):
@@ -100,7 +105,7 @@ class Lanes:
         assert self._checks and not wrong, "\n".join(wrong)
 
 
-def _compare(memory, label, offset, wanted, dtype, error):
+def _compare(memory, label, offset, wanted, dtype, error, every):
     got = memory[offset : offset + wanted.size * dtype.itemsize].view(dtype).reshape(wanted.shape)
     with np.errstate(all="ignore"):
         if dtype.kind in "bi":
@@ -110,6 +115,8 @@ def _compare(memory, label, offset, wanted, dtype, error):
             right = (
                 (got == wanted) | (abs(got - wanted) <= error) | np.isnan(got) & np.isnan(wanted)
             )
+    if every > 1:
+        right[np.arange(len(right)) % every != 0] = True
     if right.all():
         return None
     at = tuple(int(index) for index in np.argwhere(~right)[0])

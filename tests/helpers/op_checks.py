@@ -176,6 +176,7 @@ def across_lanes(k):
             a[lane & ~3 | np.array([3, 3, 0, 1])[lane & 3]],
         )
         k.expect("rotate_rows", b.rotate_rows(x, 3), a[lane & ~15 | lane - 3 & 15])
+        b.keep(x)
         b.set_priority(2)
         b.sched_barrier(0)
         b.sched_group_barrier(2, 1, 0)
@@ -244,8 +245,8 @@ SUITES = {
 }  # fmt: skip
 
 
-def build(suite, arch):
+def build(suite, arch, every=1):
     """The suite's kernel, or None where the target has none of its ops."""
-    k = Lanes(arch)
+    k = Lanes(arch, every=every)
     with np.errstate(all="ignore"):
         return None if SUITES[suite](k) is NotImplemented else k

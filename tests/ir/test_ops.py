@@ -1,6 +1,7 @@
 """Every op of the table, on every target."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -41,6 +42,19 @@ def test_ops_give_numpys_values(suite, device):
 @pytest.mark.parametrize("suite", op_checks.SUITES)
 def test_ops_give_numpys_values_on_the_further_targets(suite, arch):
     check(suite, f"emu:{arch}")
+
+
+@pytest.mark.parametrize("arch", AMD)
+def test_ops_across_lanes_stay_out_of_a_branch_that_holds_their_only_use(arch):
+    suites = ("across_lanes", "atoms", "scaled_atoms")
+    for lanes in filter(None, (build(suite, arch, every=3) for suite in suites)):
+        code = rocke.compile_kernel(lanes.kernel)
+        branches = re.findall(
+            r"(?s)(?:saveexec|v_cmpx).*?(?:s_or_b.. exec|s_endpgm)", code.assembly
+        )
+        assert branches
+        assert not re.search("v_wmma|v_mfma|permlane|_dpp|permute|lane_b32", "".join(branches))
+        lanes.check(f"emu:{arch}", code.hsaco)
 
 
 @pytest.mark.parametrize("arch", AMD)

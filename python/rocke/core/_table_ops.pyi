@@ -318,6 +318,8 @@ class TableOps(Builder):
         """x, which the compiler neither looks through nor moves."""
     def optimization_barrier(self, x: Operand) -> Value:
         """x, which the compiler neither looks through nor moves."""
+    def keep(self, x: Operand) -> None:
+        """Has x computed by here. It costs no instruction."""
     def wgmma_fence(self) -> None:
         """Orders register accesses before the wgmma ops that follow."""
     def wgmma_commit(self) -> None:

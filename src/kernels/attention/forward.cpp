@@ -151,8 +151,7 @@ class ForwardKernel {
       rings.begin_turn();
       const Tile scores = score();
       add_values();
-      rings.spread_reads({{&scores_, kKeys}, {&output_, kValues}});
-      if (team_.target().has(Feature::Rdna3)) pin(out);
+      rings.spread_reads({{&scores_, kKeys, kQueries}, {&output_, kValues}});
       rings.end_turn();
       const Tile wide = weigh(scores_.result(scores, 1), step);
       out = output_.result(out);
@@ -168,11 +167,6 @@ class ForwardKernel {
     out = output_.result(out);
     rings.release(kValues);
     write(work, softmax, out);
-  }
-
-  // Or LLVM would sink these WMMAs past the softmax, and keep all their operands until then.
-  void pin(const Tile& sums) const {
-    for (const Value chunk : sums.chunks()) b_.op(Opcode::Opaque, {slice(chunk, 0)});
   }
 
   // The token and head of one of this thread's rows. Those past the end repeat the last.

@@ -255,7 +255,8 @@ bool Selector::select_ordering(const Op& op) {
     case SetPriority: e_.op("s_setprio", {number(op.attributes[0])}); break;
     case SchedBarrier: e_.mark(Kind::Fence); break;
     // These steer LLVM's scheduler to what this one does unasked.
-    case SchedGroupBarrier: break;
+    case SchedGroupBarrier:
+    case Keep: break;
     case Opaque:
       result(op) = {{e_.fresh(File::Vgpr)}};
       e_.copy(result(op)[0].word, words(op.operands[0]));

@@ -1,0 +1,71 @@
+#include <utility>
+
+#include "passes/passes.h"
+
+namespace rocke {
+namespace {
+
+using namespace ir;
+
+bool may_sink(const Op& op) {
+  const std::string& name = info(op.code).name;
+  return name.starts_with("wmma") || name.starts_with("mfma_scale");
+}
+
+// A product that nothing in its run holds in place.
+struct Loose {
+  ValueId product;
+  size_t end;  // of the run
+};
+
+class Products {
+ public:
+  explicit Products(KernelDef& kernel) : kernel_(kernel), needed_in_(kernel.types.size(), -1) {}
+
+  // Goes backwards through each run of ops that has no control flow.
+  void run(Region& region, bool is_branch) {
+    std::vector<Op>& ops = region.ops;
+    std::vector<Loose> loose;
+    size_t end = is_branch ? ops.size() - 1 : ops.size();
+    ++run_;
+    for (size_t at = ops.size(); at-- > 0;) {
+      Op& op = ops[at];
+      if (!op.regions.empty()) {
+        for (Region& inner : op.regions) run(inner, op.code == Opcode::If);
+        end = at;
+        ++run_;
+      }
+      if (!op.regions.empty() || op.code == Opcode::Yield) continue;
+      const Effect effect = info(op.code).effect;
+      const bool needed = !op.results.empty() && needed_in_[op.results[0]] == run_;
+      if (needed || effect == Effect::Lanes || effect == Effect::Write)
+        for (const ValueId operand : op.operands) needed_in_[operand] = run_;
+      if (!needed && end < ops.size() && may_sink(op)) loose.push_back({op.results[0], end});
+    }
+    if (!loose.empty()) keep(ops, std::move(loose));
+  }
+
+ private:
+  void keep(std::vector<Op>& ops, std::vector<Loose> loose) {
+    for (size_t at = 0; Op& op : std::exchange(ops, {})) {
+      for (; !loose.empty() && loose.back().end == at; loose.pop_back()) {
+        const ValueId product = loose.back().product;
+        const ValueId first = kernel_.new_value(kernel_.types[product].element);
+        ops.push_back({Opcode::Slice, {product}, {0}, {first}, {}, op.location});
+        ops.push_back({Opcode::Keep, {first}, {}, {}, {}, op.location});
+      }
+      ops.push_back(std::move(op));
+      ++at;
+    }
+  }
+
+  KernelDef& kernel_;
+  int run_ = 0;
+  std::vector<int> needed_in_;  // the last run in which an op that stays in place needs the value
+};
+
+}  // namespace
+
+void keep_products(KernelDef& kernel) { Products(kernel).run(kernel.body, false); }
+
+}  // namespace rocke
