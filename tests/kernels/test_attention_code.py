@@ -26,6 +26,28 @@ def test_the_cdna_loop_has_no_spill_or_bank_conflict_and_keeps_the_matrix_units_
     assert run.loop.matrix_use > use
 
 
+@pytest.mark.parametrize(
+    ("arch", "problem"),
+    [
+        ("gfx1151", PagedAttention(**LONG, kv_heads=4)),
+        ("gfx1151", PagedAttention(**LONG, kv_heads=4, cache_dtype="fp8e4m3")),
+        ("gfx1151", PagedAttention(**LONG, kv_heads=4, seqlen_q=2048)),
+        ("gfx1151", Attention(**LONG, head_dim=256)),
+        ("gfx1201", PagedAttention(**LONG, kv_heads=4, seqlen_q=2048, head_dim=256)),
+        ("gfx1201", AttentionBackward(**LONG)),
+        ("gfx942", AttentionBackward(**LONG, head_dim=192, v_head_dim=128)),
+        ("gfx942", AttentionBackward(**LONG, head_dim=256)),
+    ],
+    ids=str,
+)
+def test_a_default_that_is_short_of_registers_neither_spills_nor_repeats_the_scores(arch, problem):
+    plan = problem.plan(arch)
+    assert "part=" not in plan.candidates[0].config
+    for kernel in plan.kernels:
+        used = rocke.analyze_hsaco(rocke.compile_kernel(kernel, arch=arch).hsaco).resources
+        assert used.scratch_bytes == 0, kernel.name
+
+
 @pytest.mark.skipif(PTXAS is None, reason="needs ptxas")
 @pytest.mark.parametrize(
     "problem",

@@ -21,7 +21,27 @@ struct Row {
   bool unmasked = false;  // its tile suits only dense problems in which all keys are seen
 };
 
+bool is_rdna(const Target& target) {
+  return target.has(Feature::Rdna3) || target.has(Feature::Rdna4);
+}
+
+// Every wave reads all of k and v from LDS, so a short tile is nearly as good as a tall one.
+std::vector<Row> rdna_forward_rows(const Target& target) {
+  std::vector<Row> rows = {{0.33, "tile=128x32"},
+                           {0.29, "tile=64x32"},
+                           {0.27, "tile=64x16"},
+                           {0.26, "tile=64x16 in_lds=yes"},
+                           {0.25, "tile=64x16 schedule=single stages=1"},
+                           {0.24, "tile=32x16 schedule=single stages=1 in_lds=yes"},
+                           {0.20, "tile=16x32 schedule=single stages=1"}};
+  if (target.has(Feature::Rdna3))
+    rows.insert(rows.end(),
+                {{0.30, "tile=128x16"}, {0.28, "tile=128x16 schedule=single stages=1 in_lds=yes"}});
+  return rows;
+}
+
 std::vector<Row> forward_rows(const Target& target) {
+  if (is_rdna(target)) return rdna_forward_rows(target);
   std::vector<Row> rows;
   if (target.has(Feature::Hopper))
     rows = {{0.80, "tile=192x128 atom=64 schedule=specialized alternate=yes", true},
@@ -38,8 +58,8 @@ std::vector<Row> forward_rows(const Target& target) {
     rows.insert(rows.end(), {{0.75, "tile=256x64 atom=32 schedule=pingpong"},
                              {0.55, "tile=128x32 atom=32 min_waves=2"},
                              {0.40, "tile=128x32 atom=32"}});
-  if (!target.has(Feature::Cdna)) rows.push_back({0.33, "tile=128x32"});
-  if (target.has(Feature::Rdna3)) rows.push_back({0.32, "tile=128x16"});
+  else
+    rows.push_back({0.33, "tile=128x32"});
   rows.insert(rows.end(), {{0.30, "tile=64x32"},
                            {0.25, "tile=64x16"},
                            {0.20, "tile=16x32 schedule=single stages=1"},
@@ -48,7 +68,7 @@ std::vector<Row> forward_rows(const Target& target) {
   return rows;
 }
 
-std::vector<Row> backward_rows(const Target& target) {
+std::vector<Row> backward_rows(const Target& target, int widest) {
   std::vector<Row> rows;
   if (target.has(Feature::Hopper))
     rows = {{0.90, "tile=128x128 atom=64 schedule=specialized fused=yes"},
@@ -60,7 +80,9 @@ std::vector<Row> backward_rows(const Target& target) {
     rows = {{0.60, "tile=128x32 atom=32 copy=direct min_waves=2"},
             {0.54, "tile=128x32 copy=direct"}};
   if (target.has(Feature::Cdna))
-    rows.push_back({0.45, "tile=128x32 atom=32 schedule=single stages=1"});
+    rows.push_back({widest > 128 ? 0.12 : 0.45,  // it spills at the larger head sizes
+                    "tile=128x32 atom=32 schedule=single stages=1"});
+  if (target.has(Feature::Amdgpu)) rows.push_back({0.26, "tile=128x16 schedule=single stages=1"});
   rows.insert(rows.end(), {{0.30, "tile=64x32 schedule=single stages=1"},
                            {0.20, "tile=64x16 schedule=single stages=1"},
                            {0.15, "tile=64x16 schedule=single stages=1 in_lds=yes"},
@@ -92,15 +114,14 @@ class Demand {
         spec.has(Role::Bias) || spec.has(Role::Blocks) || (backward && spec.softcap);
     const int narrowest =
         std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width);
-    const int staged = config.rings.engine != CopyEngine::Registers || spec.specialized()
-                           ? 0
-                           : passing *
-                                 (narrowest == 1          ? 3
-                                  : spec.has(Role::Table) ? 2
-                                                          : 1) /
-                                 2;
+    const bool two_copies =
+        spec.has(Role::Table) && (!is_rdna(target) || is_fp8(spec.tensors[Role::K].dtype));
+    const int copies = narrowest == 1 ? 3 : two_copies ? 2 : 1;
+    const bool through_team = config.rings.engine == CopyEngine::Registers && !spec.specialized();
+    const int staged = through_team ? passing * copies / 2 : 0;
     const int scores = height * width * ((backward ? 3 : 2) + repeats + (elaborate ? 3 : 0)) / 2;
-    const int addresses = spec.has(Role::Table) && !spec.specialized() ? 48 : 32;
+    const bool few_reads = backward && width == 16 && !in_lds && target.has(Feature::Amdgpu);
+    const int addresses = spec.has(Role::Table) && !spec.specialized() ? 48 : few_reads ? 16 : 32;
     registers = (height * columns + scores + (in_lds ? 0 : height * depth * repeats / 2) + staged) /
                     threads_ +
                 addresses + (spec.specialized() ? 0 : 16 * repeats);
@@ -193,13 +214,13 @@ double mean_queries(const Problem& problem) {
 // The time of the busiest compute unit at nominal rates, or of the memory if that is longer.
 double cost(const Problem& problem, const Spec& spec, const Demand& demand, double efficiency,
             const Machine& machine) {
-  constexpr double kMultiplyAddsEachSecond = 3e12;
   constexpr double kBytesEachSecond = 2.2e10;  // for each compute unit
   constexpr double kStepSeconds = 6e-7;        // no step is shorter than a trip to memory
   constexpr double kStagedBytes = 32768;       // that a compute unit needs in registers
   constexpr double kBufferedBytes = 98304;     // or in the buffers of asynchronous copies
   constexpr double kJobSeconds = 3e-6;
   constexpr double kMergeSeconds = 4e-6;
+  const double multiply_adds_each_second = machine.target.has(Feature::Rdna3) ? 1.3e12 : 3e12;
   const Config& config = spec.config;
   const auto [height, width] = config.tile;
   const double packed = config.pack ? static_cast<double>(problem.group) : 1;
@@ -216,12 +237,15 @@ double cost(const Problem& problem, const Spec& spec, const Demand& demand, doub
   const double spills =
       1 + (std::max(0, demand.registers - demand.allowed) + demand.overflow) / 16.0;
   const double step = std::max(together * demand.products / demand.busy_simds(together) /
-                                   efficiency / kMultiplyAddsEachSecond,
+                                   efficiency / multiply_adds_each_second,
                                kStepSeconds / config.rings.stages) *
                       spills;
   const double computing = each_unit / together * (steps * step + kJobSeconds);
   // Tiles of one head are taken to meet in the cache, and heads that are not packed half the time.
-  const double row_bytes = (spec.dims[0] + spec.dims[1]) * bytes(spec.tensors[Role::K].dtype);
+  // So are RDNA's parts, each of which reads all of k.
+  const double key_reads = is_rdna(machine.target) ? (1 + demand.parts) / 2.0 : 1;
+  const double row_bytes =
+      (spec.dims[0] * key_reads + spec.dims[1]) * bytes(spec.tensors[Role::K].dtype);
   const double readers = config.pack ? 1 : (1 + static_cast<double>(problem.group)) / 2;
   // A compute unit reaches its rate only with enough bytes on their way.
   const bool staged = config.rings.engine == CopyEngine::Registers;
@@ -319,7 +343,8 @@ std::vector<Candidate> forward_candidates(const Problem& problem, const Machine&
 std::vector<Candidate> backward_candidates(const Problem& problem, const Machine& machine,
                                            bool deterministic) {
   std::vector<Candidate> all;
-  for (const Row& row : backward_rows(machine.target)) {
+  const int widest = std::ranges::max(problem.spec({}).dims);
+  for (const Row& row : backward_rows(machine.target, widest)) {
     const auto config = parse_spec<Config>(row.settings);
     add_candidate(all, problem, machine, config, row.efficiency);
     if (config.fused && deterministic) all.back().obstacle = "it sums dq in no fixed order";
