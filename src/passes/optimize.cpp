@@ -19,7 +19,7 @@ PassStats optimize(ir::KernelDef& kernel) {
   keep_exit_values(kernel);
   hoist_invariants(kernel);
   order_ops(kernel);
-  keep_products(kernel);
+  keep_lane_ops(kernel);
   return stats;
 }
 

@@ -34,9 +34,10 @@ void keep_exit_values(ir::KernelDef& kernel);
 // result does not depend on the order in which a C++ compiler evaluated the builder's operands.
 void order_ops(ir::KernelDef& kernel);
 
-// LLVM sinks a WMMA or a scaled MFMA past branches to its first use, where some lanes may be off,
-// and holds its operands until then. This keeps each one ahead of the next loop or branch.
-void keep_products(ir::KernelDef& kernel);
+// LLVM 22 sinks a WMMA or a scaled MFMA past branches to its first use, where some lanes may be
+// off, and holds its operands until then. LLVM 20 also sinks a permlane. This keeps each one ahead
+// of the next loop or branch.
+void keep_lane_ops(ir::KernelDef& kernel);
 
 // All of the above, on a verified kernel.
 PassStats optimize(ir::KernelDef& kernel);

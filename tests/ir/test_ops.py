@@ -57,6 +57,19 @@ def test_ops_across_lanes_stay_out_of_a_branch_that_holds_their_only_use(arch):
         lanes.check(f"emu:{arch}", code.hsaco)
 
 
+@pytest.mark.parametrize("arch", known_arches())
+@pytest.mark.parametrize("order", ["sync", "sync_lds", "fence"])
+def test_a_load_stays_ahead_of_a_barrier_though_its_only_use_is_in_a_later_branch(arch, order):
+    k = Lanes(arch, threads=256)
+    value = k.load(I32, range(256))
+    k.b.op(order)
+    with k.b.scf_if(k.b.block_id_x() == 0):
+        k.expect("value", value, range(256))
+    code = rocke.compile_kernel(k.kernel).assembly
+    first = re.search(r"global_load|ld\.global|s_cbranch|\bbra\b", code)[0]
+    assert first in ("global_load", "ld.global")
+
+
 @pytest.mark.parametrize("arch", AMD)
 def test_every_op_of_an_amd_target_is_run(arch):
     kernels = filter(None, (build(suite, arch) for suite in op_checks.SUITES))

@@ -150,3 +150,18 @@ def test_sync_orders_the_overlapping_stores_of_a_loop(device):
     out = np.zeros(384, np.int32)
     overlapping(out, device=device)
     np.testing.assert_array_equal(out, np.minimum(np.arange(384) // 64, 2))
+
+
+@rk.kernel
+def first_sums(x, out, wanted: rk.i32):
+    for i in range(x.shape[0] // 64):
+        sums = x.load((i * 64, 0), (64, 64)).sum(0)
+        rk.sync()
+        if i < wanted:
+            out[i].store(0, sums)
+
+
+def test_a_sum_that_only_a_branch_uses_is_read_before_the_next_round_overwrites_it(device):
+    x, out = np.arange(256 * 64, dtype=np.int32).reshape(256, 64), np.zeros((4, 64), np.int32)
+    first_sums(x, out, 3, device=device)
+    np.testing.assert_array_equal(out, [*x.reshape(4, 64, 64).sum(1)[:3], [0] * 64])

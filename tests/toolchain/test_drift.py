@@ -79,7 +79,9 @@ def test_every_op_links_with_no_drift(library, tmp_path):
 
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_its_code_gives_numpys_values(library, tmp_path):
-    built = (build(suite, arch) for suite in op_checks.SUITES for arch in ("gfx950", "gfx1201"))
+    arches = ("gfx950", "gfx1201")
+    built = [build(suite, arch) for suite in op_checks.SUITES for arch in arches]
+    built += [build("across_lanes", arch, every=3) for arch in arches]
     checks = list(filter(None, built))
     compiled = compile_with(library, flavor_of(library), [each.kernel for each in checks], tmp_path)
     for lanes, (_, _, hsaco) in zip(checks, compiled):

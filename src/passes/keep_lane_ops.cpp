@@ -9,18 +9,19 @@ using namespace ir;
 
 bool may_sink(const Op& op) {
   const std::string& name = info(op.code).name;
-  return name.starts_with("wmma") || name.starts_with("mfma_scale");
+  return name.starts_with("wmma") || name.starts_with("mfma_scale") ||
+         op.code == Opcode::SwapRows || op.code == Opcode::SwapLanes;
 }
 
-// A product that nothing in its run holds in place.
+// An op that nothing in its run holds in place.
 struct Loose {
-  ValueId product;
+  ValueId result;
   size_t end;  // of the run
 };
 
-class Products {
+class LaneOps {
  public:
-  explicit Products(KernelDef& kernel) : kernel_(kernel), needed_in_(kernel.types.size(), -1) {}
+  explicit LaneOps(KernelDef& kernel) : kernel_(kernel), needed_in_(kernel.types.size(), -1) {}
 
   // Goes backwards through each run of ops that has no control flow.
   void run(Region& region, bool is_branch) {
@@ -49,9 +50,11 @@ class Products {
   void keep(std::vector<Op>& ops, std::vector<Loose> loose) {
     for (size_t at = 0; Op& op : std::exchange(ops, {})) {
       for (; !loose.empty() && loose.back().end == at; loose.pop_back()) {
-        const ValueId product = loose.back().product;
-        const ValueId first = kernel_.new_value(kernel_.types[product].element);
-        ops.push_back({Opcode::Slice, {product}, {0}, {first}, {}, op.location});
+        const ValueId result = loose.back().result;
+        const Type type = kernel_.types[result];
+        const ValueId first = type.count == 1 ? result : kernel_.new_value(type.element);
+        if (first != result)
+          ops.push_back({Opcode::Slice, {result}, {0}, {first}, {}, op.location});
         ops.push_back({Opcode::Keep, {first}, {}, {}, {}, op.location});
       }
       ops.push_back(std::move(op));
@@ -66,6 +69,6 @@ class Products {
 
 }  // namespace
 
-void keep_products(KernelDef& kernel) { Products(kernel).run(kernel.body, false); }
+void keep_lane_ops(KernelDef& kernel) { LaneOps(kernel).run(kernel.body, false); }
 
 }  // namespace rocke
