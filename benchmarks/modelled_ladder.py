@@ -91,8 +91,9 @@ def model_naive(config):
     assembly = rocke.compile_kernel(kernel, arch="gfx950").assembly
     text = assembly.replace("s_barrier", "s_waitcnt vmcnt(0)\ns_barrier")
     args = [*np.int32([M, N, K])]
-    for matrix in (a, b, c):
-        args += [matrix, *np.int64([matrix.shape[1], 1])]
+    for matrix in (a, b):
+        args += [matrix, *np.int64([K, 1]), np.int32(K)]
+    args += [c, *np.int64([N, 1])]
     grid = M // 256 * N // 256
     return model_assembly(text, "gfx950", kernel.name, grid=grid, block=512, args=args)
 
