@@ -25,11 +25,11 @@ _MEANINGS = (
 
 def random_kernel(seed, arch, size=60, types=TYPES):
     lanes = Lanes(arch, 64, seed)
-    _Writer(lanes, [parse_type(name) for name in types]).program(size)
+    Writer(lanes, [parse_type(name) for name in types]).program(size)
     return lanes
 
 
-class _Writer:
+class Writer:
     """Writes each op, and beside it a step that computes the same on arrays."""
 
     def __init__(self, lanes, types):
@@ -169,8 +169,11 @@ class _Writer:
         self.steps.append(step)
         self.visible += flow.results
 
+    def condition(self):
+        return self.pick(I1)
+
     def branch(self, x):
-        condition, kinds = self.pick(I1), [x.type, self.choose(self.types)]
+        condition, kinds = self.condition(), [x.type, self.choose(self.types)]
         flow, sides = self.b.scf_if_else(condition, kinds), []
         with flow as blocks:
             for block in blocks:

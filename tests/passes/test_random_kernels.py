@@ -4,6 +4,7 @@ import pytest
 
 import rocke
 from helpers.random_kernels import random_kernel
+from helpers.random_teamwork import random_teamwork
 from rocke import _native
 
 
@@ -14,6 +15,12 @@ def test_values_are_numpys_before_and_after_the_passes(seed, device):
     unoptimised, _ = _native.compile_llvm(_native.emit_llvm(program.kernel, arch), arch)
     program.check(device, unoptimised)
     program.check(device)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_threads_that_work_together_get_numpys_values(seed, device):
+    arch = rocke.device(device).arch
+    random_teamwork(seed * 1000 + sum(arch.encode()), arch).check(device)
 
 
 @pytest.mark.parametrize("seed", range(20))
