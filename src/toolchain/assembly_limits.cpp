@@ -1,5 +1,6 @@
 #include "toolchain/assembly_limits.h"
 
+#include <llvm/ADT/StringExtras.h>
 #include <llvm/MC/MCParser/AsmLexer.h>
 #include <llvm/MC/MCSection.h>
 #include <llvm/MC/MCStreamer.h>
@@ -7,6 +8,8 @@
 #include <llvm/Support/SourceMgr.h>
 
 #include <filesystem>
+#include <string>
+#include <vector>
 
 #include "support/error.h"
 #include "support/text.h"
@@ -20,7 +23,20 @@ constexpr uint64_t kMaxIncludes = 1 << 10;
 // A second name that the parser knows a directive by, and that has no handler of ours. It is part
 // of the first name, so that it has a place in the source for errors to point at.
 llvm::StringRef alias_of(llvm::StringRef directive) {
-  return directive.take_front(directive.starts_with(".inc") ? 5 : 3);
+  return directive.take_front(directive.starts_with_insensitive(".inc") ? 5 : 3);
+}
+
+// The parser knows its own directives in any case, but finds a handler by the exact spelling.
+std::vector<std::string> spellings_of(std::string directive) {
+  std::vector<std::string> all{std::move(directive)};
+  for (size_t i = 0; i < all[0].size(); ++i) {
+    if (!llvm::isAlpha(all[0][i])) continue;
+    for (size_t n = all.size(); n-- > 0;) {
+      all.push_back(all[n]);
+      all.back()[i] = llvm::toUpper(all[0][i]);
+    }
+  }
+  return all;
 }
 
 // Zero if it depends on the layout.
@@ -43,14 +59,21 @@ const char* find_unclosed(std::string_view text, const llvm::MCAsmInfo& syntax) 
 
 ExpansionLimits::ExpansionLimits(llvm::MCAsmParser& parser) {
   MCAsmParserExtension::Initialize(parser);
-  const auto watch = [&](llvm::StringRef directive, llvm::MCAsmParser::DirectiveHandler handler) {
+  const auto handle = [&](std::string directive, llvm::MCAsmParser::DirectiveHandler handler) {
+    for (const std::string& spelling : spellings_of(std::move(directive)))
+      parser.addDirectiveHandler(spelling, {this, handler});
+  };
+  const auto watch = [&](const char* directive, llvm::MCAsmParser::DirectiveHandler handler) {
     parser.addAliasForDirective(alias_of(directive), directive);
-    parser.addDirectiveHandler(directive, {this, handler});
+    handle(directive, handler);
   };
   for (const char* directive : {".rep", ".rept", ".fill"})
     watch(directive, HandleDirective<ExpansionLimits, &ExpansionLimits::repeat>);
   for (const char* directive : {".include", ".incbin"})
     watch(directive, HandleDirective<ExpansionLimits, &ExpansionLimits::include>);
+  for (const char* stem : {".ds", ".dcb"})
+    for (const char* size : {"", ".b", ".w", ".l", ".s", ".d", ".p", ".x"})
+      handle(std::string(stem) + size, HandleDirective<ExpansionLimits, &ExpansionLimits::refuse>);
 }
 
 void ExpansionLimits::read_again(llvm::StringRef directive, llvm::SMLoc at) {
@@ -83,6 +106,10 @@ bool ExpansionLimits::include(llvm::StringRef directive, llvm::SMLoc at) {
                             kMaxAssemblyBytes >> 20));
   read_again(directive, at);
   return false;
+}
+
+bool ExpansionLimits::refuse(llvm::StringRef directive, llvm::SMLoc at) {
+  return Error(at, format("{} is not supported: use .fill or .space", directive.str()));
 }
 
 void check_sections(const llvm::MCAssembler& assembler) {

@@ -28,6 +28,7 @@ class ExpansionLimits : public llvm::MCAsmParserExtension {
  private:
   bool repeat(llvm::StringRef directive, llvm::SMLoc at);
   bool include(llvm::StringRef directive, llvm::SMLoc at);
+  bool refuse(llvm::StringRef directive, llvm::SMLoc at);
   void read_again(llvm::StringRef directive, llvm::SMLoc at);
 
   uint64_t repeats_ = 0, files_ = 0, included_bytes_ = 0;

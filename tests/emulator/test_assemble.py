@@ -52,6 +52,10 @@ PAST_A_LIMIT = {
     "s_nop 0 /* one\ns_nop 0": "line 1: this string or comment has no end",
     "s_nop 0\n.rept 1 << 30\ns_nop 0\n.endr": "line 2: the counts of .rept and .fill add up",
     ".rept 9\n.fill 1000000, 1, 0\n.endr": "add up to more than 4194304",
+    ".REPT 1 << 30\ns_nop 0\n.endr": "line 1: the counts of .rept and .fill add up",
+    '.InClude "/dev/null"': 'line 1: cannot read "/dev/null"',
+    ".ds.l 1 << 40": "line 1: .ds.l is not supported: use .fill",
+    ".DCB 1 << 40, 1": "line 1: .DCB is not supported",
     ".p2align 31": "take over 256 MiB",
     ".space 1 << 62\n.space 1 << 62": "take over 256 MiB",
     ".data\n.org 1 << 29": "take over 256 MiB",
@@ -71,7 +75,7 @@ def test_repeats_and_included_files_are_expanded(tmp_path):
     inner, word = tmp_path / "inner.s", tmp_path / "word"
     inner.write_text(".rept n - 1 ; a comment\n.rep 2\ns_nop n\n.endr\n.endr\n")
     word.write_bytes(b"skip\x07\x00\x80\xbf")
-    body = f'.set n, 3\n.include "{inner}"\n.fill n - 1, 4, 0xbf800001\n.incbin "{word}", 4'
+    body = f'.set n, 3\n.include "{inner}"\n.FILL n - 1, 4, 0xbf800001\n.IncBin "{word}", 4'
     expected = np.array([3, 3, 3, 3, 1, 1, 7, 0x10000], "<u4") | np.uint32(0xBF800000)
     assert expected.tobytes() in rocke.assemble(kernel_text(body, "gfx942"), "gfx942")
     inner.write_text(f'.include "{inner}"\n')
