@@ -1,5 +1,6 @@
 #include "ir/math.h"
 
+#include <cfloat>
 #include <numbers>
 
 #include "ir/arithmetic.h"
@@ -28,11 +29,45 @@ Value each(Opcode op, Value x) {
   return pack(results);
 }
 
-Value exp(Value x) { return each(Opcode::Exp2, x * log2e); }
-Value log(Value x) { return each(Opcode::Log2, x) * std::numbers::ln2; }
-Value sin(Value x) { return each(Opcode::SinTurns, turns(x)); }
+Value exp2(Value x) {
+  const Value low = x < -125.0;
+  const Value power = each(Opcode::Exp2, select(low, x + 64.0, x));
+  return select(low, power * 0x1p-64, power);
+}
+
+Value log2(Value x) {
+  const Value low = x < double{FLT_MIN};
+  const Value logarithm = each(Opcode::Log2, select(low, x * 0x1p32, x));
+  return select(low, logarithm - 32.0, logarithm);
+}
+
+Value rsqrt(Value x) {
+  const Value low = x < double{FLT_MIN};
+  const Value inverse = each(Opcode::Rsqrt, select(low, x * 0x1p32, x));
+  return select(low, inverse * 0x1p16, inverse);
+}
+
+Value exp(Value x) { return exp2(x * log2e); }
+Value exp_ftz(Value x) { return each(Opcode::Exp2, x * log2e); }
+Value log(Value x) { return log2(x) * std::numbers::ln2; }
+Value sin(Value x) { return select(magnitude(x) < 0x1p-12, x, each(Opcode::SinTurns, turns(x))); }
 Value cos(Value x) { return each(Opcode::CosTurns, turns(x)); }
-Value sigmoid(Value x) { return each(Opcode::Rcp, each(Opcode::Exp2, x * -log2e) + 1.0); }
+
+// With r = 2^(-|power| / 2), it is x / (1 + r r) or x r r / (1 + r r). No factor is subnormal.
+Value logistic(Value x, Value power) {
+  const Value root = each(Opcode::Exp2, magnitude(power) * -0.5);
+  const Value share = select(power > 0.0, root, 1.0);
+  return x * share * (share * each(Opcode::Rcp, fma(root, root, 1.0)));
+}
+
+Value sigmoid(Value x) { return logistic(Term(1.0).like(x), x * -log2e); }
+
+Value inverse_power_of_two(Value x) {
+  constexpr int kExponentUnit = 1 << 23;
+  const Value exponent = bitcast(x, x.type().with_element(DType::I32)) & 255 * kExponentUnit;
+  return bitcast(254 * kExponentUnit - min(max(exponent, kExponentUnit), 253 * kExponentUnit),
+                 x.type());
+}
 
 Value tanh(Value x) {
   const Value size = magnitude(x);

@@ -60,12 +60,12 @@ std::optional<ValueId> write_op(Builder& b, std::string_view name, const Ids& op
 
 ValueId write_function(Builder& b, std::string_view name, ValueId x) {
   static const std::map<std::string_view, Value (*)(Value)> functions = {
-      {"exp", ir::exp},   {"log", ir::log}, {"sin", ir::sin},        {"cos", ir::cos},
-      {"tanh", ir::tanh}, {"erf", ir::erf}, {"sigmoid", ir::sigmoid}};
+      {"exp", ir::exp},     {"exp2", ir::exp2},      {"log", ir::log}, {"log2", ir::log2},
+      {"rsqrt", ir::rsqrt}, {"sin", ir::sin},        {"cos", ir::cos}, {"tanh", ir::tanh},
+      {"erf", ir::erf},     {"sigmoid", ir::sigmoid}};
   const auto found = functions.find(name);
-  const Value argument = value_of(b, x);
-  return (found == functions.end() ? ir::each(ir::opcode(name), argument) : found->second(argument))
-      .id;
+  if (found == functions.end()) fail("there is no function {}.", in_quotes(name));
+  return found->second(value_of(b, x)).id;
 }
 
 void bind_builder_part(nb::module_& m) {

@@ -208,3 +208,9 @@ def test_float64_saturates_to_float32(device):
     out = ops.cast(np.float64([np.inf, -1e39, 0.1, np.nan]), "f32", saturate=True, device=device)
     largest = np.finfo(np.float32).max
     np.testing.assert_array_equal(out, np.float32([largest, -largest, 0.1, np.nan]))
+
+
+def test_log_and_rsqrt_of_a_subnormal(device):
+    x = np.float32([1e-38])
+    assert ops.elementwise("log", x, device=device)[0] == pytest.approx(-87.49823, rel=1e-6)
+    assert ops.elementwise("rsqrt", x, device=device)[0] == pytest.approx(1e19, rel=1e-6)

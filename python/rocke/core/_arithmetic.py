@@ -37,7 +37,7 @@ def _conversion(to: Type, saturate: bool = False) -> _Unary:
 
 
 def _function(name: str) -> _Unary:
-    """A function of f32, which also takes vectors and 16-bit floats."""
+    """A function of f32 that keeps subnormals, and also takes vectors and 16-bit floats."""
 
     def method(self: "Arithmetic", a: Operand) -> Value:
         x = self.operand(a, F32)

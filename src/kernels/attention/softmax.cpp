@@ -22,7 +22,7 @@ Value larger(Value a, Value b) { return max(a, b); }
 Value plus(Value a, Value b) { return a + b; }
 Value minus(Value a, Value b) { return a - b; }
 Value times(Value a, Value b) { return a * b; }
-Value exp2(Value x) { return ir::each(Opcode::Exp2, x); }
+Value exp2_ftz(Value x) { return ir::each(Opcode::Exp2, x); }
 
 // Whether `test` holds for any element in the wave.
 Value any(const Tile& tile, const std::function<Value(Value)>& test) {
@@ -86,7 +86,7 @@ Tile OnlineSoftmax::add(Tile scores) {
     const Tile before = top_;
     top_ = map(before, reduce_threads(team_, own, layout_, 1, larger_score), larger);
     correction_ =
-        map(before, top_, [&](Value old, Value top) { return exp2((old - top) * exponent_); });
+        map(before, top_, [&](Value old, Value top) { return exp2_ftz((old - top) * exponent_); });
     sum_ = map(sum_, correction_, times);
     offset_ = map(top_, [&](Value top) {
       const Value product = top * exponent_;
@@ -103,7 +103,7 @@ Tile OnlineSoftmax::add(Tile scores) {
     b.branch(raised_, carried() + correction_.carried() + scores.carried() + offset.carried(),
              raise);
   }
-  const Tile weights = map(map(scores, offset, power), exp2);
+  const Tile weights = map(map(scores, offset, power), exp2_ftz);
   // Opaque keeps the exponentials ahead of any wait for a product that is still running.
   sum_ = map(sum_, reduce_slots(weights, 1, plus),
              [&](Value x, Value y) { return b.op(Opcode::Opaque, {x + y}); });

@@ -141,8 +141,8 @@ class ChunksKernel {
     const Value total = of_token(sum, b_.integer(kChunk - 1));
     const Value of_query = raw.of_query * scale_;
     const Tile factors(Layout(by_token_.threads(), {{kFactors, 0, 1}}),
-                       {ir::exp(sum) * raw.of_key, ir::exp(sum) * of_query,
-                        ir::exp(total - sum) * raw.of_key, ir::exp(total)});
+                       {ir::exp_ftz(sum) * raw.of_key, ir::exp_ftz(sum) * of_query,
+                        ir::exp_ftz(total - sum) * raw.of_key, ir::exp_ftz(total)});
     store(team_,
           sequences_.factors(head_, place_, b_.integer(1))
               .window({b_.integer(0), b_.integer(0)}, factors.shape()),
@@ -150,7 +150,7 @@ class ChunksKernel {
 
     const Tile behind = map(indices(team_, mma_.c(), 0), indices(team_, mma_.c(), 1), std::minus());
     const Tile gaps = map(along(0, sum).rearranged(mma_.c(), 1), along(1, sum), std::minus());
-    const Tile decays = map(map(gaps, ir::exp), along(1, raw.of_key), std::multiplies());
+    const Tile decays = map(map(gaps, ir::exp_ftz), along(1, raw.of_key), std::multiplies());
     const auto decayed = [&](const Tile& product, Value of_row) {
       return map(map(decays, product, std::multiplies()), along(0, of_row), std::multiplies());
     };

@@ -50,7 +50,7 @@ constexpr auto kFunctions = std::to_array<Function>({
     {"exp", One, by_function<ir::exp>},
     {"log", One, by_function<ir::log>},
     {"sqrt", One, by_op<Opcode::Sqrt>},
-    {"rsqrt", One, by_op<Opcode::Rsqrt>},
+    {"rsqrt", One, by_function<ir::rsqrt>},
     {"abs", One, by_op<Opcode::Fabs>},
     {"neg", One, by_op<Opcode::Fneg>},
     {"add", Two, [](Value x, Value y) { return x + y; }},

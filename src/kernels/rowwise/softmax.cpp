@@ -19,7 +19,7 @@ SoftmaxSums::SoftmaxSums(Rows& rows, const Rows::Piece& logits)
       sum(rows.sum([&] { return powers(logits()); })) {}
 
 Tile SoftmaxSums::powers(const Tile& logits) const {
-  return map(logits, largest, [](Value x, Value top) { return ir::exp(x - top); });
+  return map(logits, largest, [](Value x, Value top) { return ir::exp_ftz(x - top); });
 }
 
 namespace {
