@@ -46,8 +46,7 @@ class Emitter {
              : format("target datalayout = \"{}\"\ntarget triple = \"amdgcn-amd-amdhsa\"\n",
                       flavor_.data_layout);
     if (kernel_.lds_bytes > 0)
-      text += format("\n@rocke.lds = internal addrspace(3) global [{} x i8] undef, align 1024\n",
-                     kernel_.lds_bytes);
+      text += format("\n{} = {}, align 1024\n", out_.lds_symbol(), lds_definition());
     text += format("\ndefine {} void @{}({}) #0{} {{\n", ptx_ ? "ptx_kernel" : "amdgpu_kernel",
                    symbol_name(kernel_.name), parameters, lines_.empty() ? "" : " !dbg !3");
     text.append(out_.body) += "  ret void\n}\n\n";
@@ -59,6 +58,12 @@ class Emitter {
 
  private:
   using Values = std::span<const ValueId>;
+
+  // CUDA 12 allows only 48 KiB of static shared memory.
+  std::string lds_definition() const {
+    if (ptx_) return "external addrspace(3) global [0 x i8]";
+    return format("internal addrspace(3) global [{} x i8] undef", kernel_.lds_bytes);
+  }
 
   std::string module_flags() const {
     if (ptx_) return lines_.empty() ? "" : "\n!llvm.module.flags = !{!1}\n";
@@ -89,9 +94,8 @@ class Emitter {
   int waves_of_block() const { return ceil_div(block_size(), target_.wave_size * target_.simds); }
 
   std::string ptx_attributes() const {
-    std::string text =
-        format(R"( "target-features"="+ptx84" "nvvm.maxntid"="{}" "nvvm.minctasm"="{}")",
-               block_size(), std::max(1, kernel_.min_waves / waves_of_block()));
+    std::string text = format(R"( "nvvm.maxntid"="{}" "nvvm.minctasm"="{}")", block_size(),
+                              std::max(1, kernel_.min_waves / waves_of_block()));
     if (kernel_.cluster_size > 1)
       text += format(R"( "nvvm.cluster_dim"="{},1,1")", kernel_.cluster_size);
     return text;

@@ -58,6 +58,11 @@ const std::string& OpWriter::define(ValueId value) {
   return names_[value] = "%v" + std::to_string(next_value_++);
 }
 
+// Dynamic shared memory has no size in PTX, so its name tells the runtime: see runtime/ptx.h.
+std::string OpWriter::lds_symbol() const {
+  return target_.has(Feature::Ptx) ? format("@rocke$lds${}", kernel_.lds_bytes) : "@rocke.lds";
+}
+
 const std::string& OpWriter::spell(Type type) {
   const uint32_t key = static_cast<uint32_t>(type.element) |
                        static_cast<uint32_t>(type.space) << 8 | type.count << 16;
@@ -107,6 +112,8 @@ void OpWriter::write_piece(std::string& to, const Piece& piece, const Op& op,
     case Piece::Kind::Target:
       if (property == "scope")
         to += target_.has(Feature::Ptx) ? "device" : "agent";
+      else if (property == "lds")
+        to += lds_symbol();
       else
         to += std::to_string(target_.buffer_flags);
       return;

@@ -29,6 +29,7 @@ class OpWriter {
     body.append("  ").append(rocke::format(pattern, args...)).append(suffix) += '\n';
   }
   void write(const ir::Op& op);
+  std::string lds_symbol() const;
 
   std::string body;
   std::string suffix;  // of each instruction: its source line

@@ -26,10 +26,13 @@ Vendor nvidia() {
           .candidates = {"libcuda.so.1"},
           .override_variable = "ROCKE_CUDA_LIBRARY",
           .install_advice = "Install NVIDIA's driver",
+          .oldest = "a driver for CUDA 12.0",
           .node = "/dev/nvidiactl",
           .permission_advice = "Join its group and log in again",
           .hiding_variables = {"CUDA_VISIBLE_DEVICES"}};
 }
+
+std::string release_name(int number) { return format("{}.{}", number / 1000, number % 1000 / 10); }
 
 class Cuda final : public Driver {
  public:
@@ -65,7 +68,7 @@ class Cuda final : public Driver {
   std::string version() const override {
     int number = 0;
     if (version_number(&number) != kDriverSuccess) return "";
-    return format("{}.{}", number / 1000, number % 1000 / 10);
+    return release_name(number);
   }
 
   int (*error_name)(int result, const char** name);
@@ -185,22 +188,15 @@ void encode(const TensorMap& map, cuda::EncodedTensorMap& encoded) {
         map.swizzle_bytes, api().error_text(result));
 }
 
-// `cluster` must outlive the result.
-cuda::LaunchConfig configure(const LaunchPlan& plan, Stream stream,
-                             cuda::LaunchAttribute& cluster) {
-  cluster.cluster = plan.cluster;
-  return {plan.grid,     plan.block, plan.shared_bytes,
-          stream.handle, &cluster,   plan.cluster == Dim3{} ? 0U : 1U};
-}
-
 class CudaFunction final : public Function {
  public:
   CudaFunction(const GpuDevice& device, std::shared_ptr<Module> module, PtxEntry entry,
                void* handle)
       : device_(device), module_(std::move(module)), entry_(std::move(entry)), handle_(handle) {
     const GpuDevice::Setup setup(device_);
+    static_bytes_ = attribute(cuda::kFunctionStaticSharedBytes);
     limits_ = {.block_size = attribute(cuda::kFunctionMaxThreads),
-               .static_lds_bytes = attribute(cuda::kFunctionStaticSharedBytes),
+               .static_lds_bytes = static_bytes_ + entry_.lds_bytes,
                .lds_bytes = static_cast<uint32_t>(
                    device_attribute(device.info().index, cuda::kDeviceSharedBytesOptIn)),
                .grid = kMaxGrid,
@@ -247,13 +243,16 @@ class CudaFunction final : public Function {
     return residency_.get(plan, [this](const LaunchPlan& shape) {
       const GpuDevice::Setup setup(device_);
       admit(shape);
-      if (shape.cluster == Dim3{}) return device_.resident_workgroups(handle_, shape);
       cuda::LaunchAttribute cluster;
       const cuda::LaunchConfig config = configure(shape, {}, cluster);
-      int clusters = 0;
-      device_.check(api().active_clusters(&clusters, handle_, &config),
+      const bool single = shape.cluster == Dim3{};
+      const auto threads = static_cast<int>(shape.block.x * shape.block.y * shape.block.z);
+      int count = 0;
+      device_.check(single ? api().blocks_per_unit(&count, handle_, threads, config.shared_bytes)
+                           : api().active_clusters(&count, handle_, &config),
                     "compute a kernel's occupancy");
-      return clusters;
+      // If none really fits, the launch says why. An empty grid would hide that.
+      return std::max(count, 1) * (single ? device_.info().compute_units : 1);
     });
   }
 
@@ -264,14 +263,21 @@ class CudaFunction final : public Function {
     return static_cast<uint32_t>(value);
   }
 
+  // `cluster` must outlive the result.
+  cuda::LaunchConfig configure(const LaunchPlan& plan, Stream stream,
+                               cuda::LaunchAttribute& cluster) const {
+    cluster.cluster = plan.cluster;
+    return {plan.grid,     plan.block, entry_.lds_bytes + plan.shared_bytes,
+            stream.handle, &cluster,   plan.cluster == Dim3{} ? 0U : 1U};
+  }
+
   // Checks the plan's geometry, and opts in to the shared memory that it needs.
   void admit(const LaunchPlan& plan) {
     check_geometry(name(), plan, limits_);
-    if (opted_in_ || plan.shared_bytes == 0 ||
-        limits_.static_lds_bytes + plan.shared_bytes <= kSharedBytesWithoutOptIn)
-      return;
+    const uint32_t dynamic = entry_.lds_bytes + plan.shared_bytes;
+    if (opted_in_ || dynamic == 0 || static_bytes_ + dynamic <= kSharedBytesWithoutOptIn) return;
     // Always the maximum, so that threads which race here agree.
-    const auto most = static_cast<int>(limits_.lds_bytes - limits_.static_lds_bytes);
+    const auto most = static_cast<int>(limits_.lds_bytes - static_bytes_);
     device_.check(api().set_function_attribute(handle_, cuda::kFunctionMaxDynamicSharedBytes, most),
                   "raise a kernel's shared memory limit");
     opted_in_ = true;
@@ -281,6 +287,7 @@ class CudaFunction final : public Function {
   std::shared_ptr<Module> module_;
   PtxEntry entry_;
   void* handle_;
+  uint32_t static_bytes_ = 0;  // of shared memory. The limits count the entry's own with it.
   LaunchLimits limits_;
   std::vector<size_t> parameter_bytes_;  // empty if the driver cannot tell
   std::atomic<bool> opted_in_ = false;
@@ -291,21 +298,21 @@ class CudaModule final : public Module, public std::enable_shared_from_this<Cuda
  public:
   CudaModule(const GpuDevice& device, const std::string& ptx)
       : device_(device),
-        entries_(read_ptx_entries(ptx)),
+        ptx_(read_ptx(ptx)),
         handle_(load(ptx)),
         loaded_(device, [handle = handle_] { api().module_unload(handle); }) {}
 
   std::vector<std::string> kernel_names() const override {
-    std::vector<std::string> names(entries_.size());
-    std::ranges::transform(entries_, names.begin(), &PtxEntry::name);
+    std::vector<std::string> names(ptx_.entries.size());
+    std::ranges::transform(ptx_.entries, names.begin(), &PtxEntry::name);
     return names;
   }
 
   std::shared_ptr<Function> function(std::string_view name) override {
-    const auto entry = std::ranges::find(entries_, name, &PtxEntry::name);
-    if (entry == entries_.end())
+    const auto entry = std::ranges::find(ptx_.entries, name, &PtxEntry::name);
+    if (entry == ptx_.entries.end())
       fail("the module has no kernel {}. It has {}.", in_quotes(name),
-           entries_.empty() ? "none" : join(kernel_names(), ", ", in_quotes));
+           ptx_.entries.empty() ? "none" : join(kernel_names(), ", ", in_quotes));
     return std::make_shared<CudaFunction>(device_, shared_from_this(), *entry,
                                           device_.find_function(handle_, entry->name));
   }
@@ -321,6 +328,13 @@ class CudaModule final : public Module, public std::enable_shared_from_this<Cuda
         api().module_load(&handle, ptx.c_str(), options.size(), options.data(), values.data());
     if (result == kDriverSuccess) return handle;
 
+    if (int driver = 0;
+        api().version_number(&driver) == kDriverSuccess && driver < ptx_.oldest_driver)
+      fail<DeviceError>(
+          "{}: this kernel is PTX {}, which needs a driver for CUDA {} or later, but the driver is "
+          "for CUDA {}. Update NVIDIA's driver.",
+          device_.info().name, ptx_.version, release_name(ptx_.oldest_driver),
+          release_name(driver));
     const std::string message =
         format("{} ({}, CUDA {}) cannot load this PTX: {}.\n{}", device_.info().name,
                device_.info().arch, api().version(), api().error_text(result), log.data());
@@ -331,7 +345,7 @@ class CudaModule final : public Module, public std::enable_shared_from_this<Cuda
   }
 
   const GpuDevice& device_;
-  std::vector<PtxEntry> entries_;
+  PtxModule ptx_;
   void* handle_;
   GpuDevice::Resource loaded_;
 };

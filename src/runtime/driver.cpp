@@ -41,7 +41,7 @@ Symptoms observe(const Vendor& vendor, std::string failure) {
 
 }  // namespace
 
-Driver::Driver(const Vendor& vendor) : library(open_library(vendor)) {
+Driver::Driver(const Vendor& vendor) : library(open_library(vendor)), oldest_(vendor.oldest) {
   const auto either = [&](auto& call, const char* hip_name, const char* cuda_name) {
     bind(call, vendor.kind == DeviceKind::Hip ? hip_name : cuda_name);
   };
@@ -69,8 +69,7 @@ Driver::Driver(const Vendor& vendor) : library(open_library(vendor)) {
 
 void* Driver::require(const char* name) const {
   if (void* symbol = library.symbol(name)) return symbol;
-  fail<DeviceError>("{} has no {}. rocke needs ROCm 6 or a CUDA 12 driver, or later.",
-                    library.path(), name);
+  fail<DeviceError>("{} has no {}. rocke needs {} or later.", library.path(), name, oldest_);
 }
 
 void Driver::check(int result, std::string_view subject, std::string_view action) const {

@@ -28,6 +28,7 @@ struct Vendor {
   std::vector<std::string> candidates;        // names and paths to try, in order
   const char* override_variable;              // names the one library to use
   std::string_view install_advice;            // for a missing library
+  std::string_view oldest;                    // release that rocke can use: "ROCm 6"
   std::string node;                           // the kernel driver's device file
   std::string_view permission_advice;         // for a node that the user may not open
   std::vector<const char*> hiding_variables;  // with which a user hides GPUs
@@ -76,6 +77,8 @@ class Driver {
 
  private:
   void* require(const char* name) const;
+
+  std::string_view oldest_;
 };
 
 // What the machine shows of a GPU that the driver does not offer.

@@ -105,7 +105,7 @@ int GpuDevice::resident_workgroups(void* function, const LaunchPlan& plan) const
   int per_unit = 0;
   check(driver_.blocks_per_unit(&per_unit, function, threads, plan.shared_bytes),
         "compute a kernel's occupancy");
-  return per_unit * info_.compute_units;
+  return std::max(per_unit, 1) * info_.compute_units;
 }
 
 // Waiting on a stream that is being captured would end the capture with an error.

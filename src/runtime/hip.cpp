@@ -30,6 +30,7 @@ Vendor amd() {
       .library = "libamdhip64.so",
       .override_variable = "ROCKE_HIP_LIBRARY",
       .install_advice = "Install ROCm 6 or later or PyTorch for ROCm",
+      .oldest = "ROCm 6",
       .node = "/dev/kfd",
       .permission_advice =
           "Join its group (usually `sudo usermod -aG render $USER`) and log in again",

@@ -1,6 +1,7 @@
 #include "runtime/ptx.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "support/error.h"
 
@@ -39,22 +40,51 @@ class Tokens {
   std::string_view rest_;
 };
 
+// The number that follows `mark`; 0 if there is none.
+template <class Number>
+Number number_after(std::string_view mark, std::string_view token) {
+  Number number = 0;
+  if (const size_t at = token.find(mark); at != std::string_view::npos)
+    std::from_chars(token.data() + at + mark.size(), token.data() + token.size(), number);
+  return number;
+}
+
+// PTX 7.n came with CUDA 11.n, 8.n with 12.n, and so on, except that CUDA 12.6 brought none.
+int oldest_driver_for(std::string_view version) {
+  const int major = number_after<uint8_t>("", version), minor = number_after<uint8_t>(".", version);
+  return (major + 4) * 1000 + (minor + (major == 8 && minor > 5 ? 1 : 0)) * 10;
+}
+
+PtxEntry read_entry(Tokens& tokens) {
+  PtxEntry entry{std::string(tokens.next())};
+  std::string_view token;
+  while (!(token = tokens.next()).empty() && token != "{" && token != ";")
+    entry.parameters += token.starts_with(".param") ? 1 : 0;
+  for (int depth = token == "{" ? 1 : 0; depth > 0 && !(token = tokens.next()).empty();) {
+    depth += static_cast<int>(token == "{") - static_cast<int>(token == "}");
+    if (const int bytes = number_after<int>("rocke$lds$", token); bytes > 0)
+      entry.lds_bytes = bytes;
+  }
+  return entry;
+}
+
 }  // namespace
 
-std::vector<PtxEntry> read_ptx_entries(std::string_view text) {
+PtxModule read_ptx(std::string_view text) {
   Tokens tokens(text);
   if (tokens.next() != ".version")
     fail("a CUDA device loads PTX text, which starts with .version, but this is {}.",
          text.starts_with("\177ELF") ? "an ELF file. Compile with arch=\"sm_90a\"" : "not PTX");
-  std::vector<PtxEntry> entries;
+  PtxModule module{std::string(tokens.next())};
+  module.oldest_driver = oldest_driver_for(module.version);
   for (std::string_view token; !(token = tokens.next()).empty();) {
     if (token != ".entry") continue;
-    PtxEntry entry{std::string(tokens.next())};
-    while (!(token = tokens.next()).empty() && token != "{" && token != ";")
-      entry.parameters += token.starts_with(".param") ? 1 : 0;
-    if (std::ranges::count(entries, entry.name, &PtxEntry::name) == 0) entries.push_back(entry);
+    PtxEntry entry = read_entry(tokens);
+    // A declaration may come before the definition.
+    std::erase_if(module.entries, [&](const PtxEntry& known) { return known.name == entry.name; });
+    module.entries.push_back(std::move(entry));
   }
-  return entries;
+  return module;
 }
 
 }  // namespace rocke

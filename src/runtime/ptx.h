@@ -1,7 +1,8 @@
-// The kernels that PTX text declares. Drivers before CUDA 12.4 cannot list them.
+// What the runtime must know of PTX text. Drivers before CUDA 12.4 cannot list its kernels.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,9 +12,19 @@ namespace rocke {
 struct PtxEntry {
   std::string name;
   size_t parameters = 0;
+  // The dynamic shared memory that every launch must give it. rocke's compiler puts this in the
+  // name of the array that the kernel uses: `.extern .shared .b8 rocke$lds$1024[]`.
+  uint32_t lds_bytes = 0;
+};
+
+struct PtxModule {
+  std::string version;  // "8.4"
+  // The oldest driver that reads that version, as cuDriverGetVersion counts: 12040.
+  int oldest_driver = 0;
+  std::vector<PtxEntry> entries;
 };
 
 // Text that does not begin as PTX does is a ValueError. The driver checks the rest.
-std::vector<PtxEntry> read_ptx_entries(std::string_view text);
+PtxModule read_ptx(std::string_view text);
 
 }  // namespace rocke

@@ -21,7 +21,15 @@
 namespace rocke {
 namespace {
 
-std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target) {
+// A driver refuses PTX that is newer than itself, so a kernel declares the lowest version that has
+// its instructions. sm_90a starts at 8.0.
+std::string_view ptx_version(std::string_view text) {
+  const auto has = [&](std::string_view part) { return text.find(part) != std::string_view::npos; };
+  if (has("mma.sync.aligned.m16n8k32.row.col.f32.")) return "+ptx84";
+  return has("red.global.add.v4.") ? "+ptx81" : "+ptx80";
+}
+
+std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target, std::string_view text) {
   const bool ptx = target.has(Feature::Ptx);
   const llvm::Triple triple(ptx ? "nvptx64-nvidia-cuda" : "amdgcn-amd-amdhsa");
   std::string problem;
@@ -30,7 +38,7 @@ std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target) {
   llvm::TargetOptions options;
   options.MCOptions.AsmVerbose = true;
   return std::unique_ptr<llvm::TargetMachine>(
-      back_end->createTargetMachine(triple, target.name, ptx ? "+ptx84" : "", options,
+      back_end->createTargetMachine(triple, target.name, ptx ? ptx_version(text) : "", options,
                                     llvm::Reloc::PIC_, {}, llvm::CodeGenOptLevel::Default));
 }
 
@@ -59,7 +67,7 @@ llvm::SmallVector<char, 0> generate(const std::string& text, const Target& targe
   if (llvm::verifyModule(*module, &complaints)) fail<CompileError>("invalid LLVM IR: {}", errors);
   watch.lap("parse");
 
-  const auto machine = make_machine(target);
+  const auto machine = make_machine(target, text);
   module->setTargetTriple(machine->getTargetTriple());
   module->setDataLayout(machine->createDataLayout());
   llvm::SmallVector<char, 0> output;

@@ -24,11 +24,15 @@ def build_folder():
     return folder
 
 
-def stand_in_hip():
-    library = build_folder() / "tests/runtime/drivers/libamdhip64.so"
+def stand_in(name):
+    library = build_folder() / "tests/runtime/drivers" / name
     if not library.exists():
-        pytest.skip("needs the stand-in HIP library, which `make test-cpp` builds")
+        pytest.skip(f"needs the stand-in {name}, which `make test-cpp` builds")
     return library
+
+
+def stand_in_hip():
+    return stand_in("libamdhip64.so")
 
 
 def replay_command(prefix):

@@ -14,6 +14,10 @@ from rocke.cli import FAILED, flags, output
 
 _PACKAGES = ("numpy", "ml_dtypes", "torch", "triton")
 _VARIABLES = ("ROCM_PATH", "HSA_OVERRIDE_GFX_VERSION")
+_NEEDS = {
+    "hip": "ROCm 6.0 or later",
+    "cuda": "CUDA 12.0 or later; 12.1 for global_add, 12.4 for fp8 mma.sync",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -114,6 +118,7 @@ def _examine_driver(status: _native.DriverStatus) -> dict[str, Any]:
         "name": status.name,
         "library": status.library or None,
         "version": status.version or None,
+        "needs": _NEEDS[status.name],
         "devices": found,
         "problem": problem or None,
     }
@@ -136,7 +141,8 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
         summary = "{file}: {problems} problems".format(**tuning)
         rows.append(("tuning", "\n".join([summary, *tuning["notes"]])))
     for driver in report["drivers"]:
-        lines = [f"{driver['version']} from {driver['library']}"] if driver["library"] else []
+        found = "{version} from {library}\nrocke needs {needs}".format(**driver)
+        lines = [found] if driver["library"] else []
         lines += [output.describe(devices.device(gpu["name"])) for gpu in driver["devices"]]
         if driver["problem"]:
             lines.append(driver["problem"].replace(". ", ".\n"))

@@ -2,12 +2,15 @@
 
 #include <numeric>
 
+#include "dispatch/plan.h"
+#include "emit/llvm.h"
 #include "ops/context.h"
 #include "ops/devices.h"
 #include "runtime/drivers.h"
 #include "runtime/drivers/fake_cuda.h"
 #include "runtime/errors.h"
 #include "support/error.h"
+#include "toolchain/compile.h"
 
 namespace rocke {
 namespace {
@@ -23,7 +26,7 @@ constexpr std::string_view kPtx = R"(// .entry commented(.param .u32 x)
   .param .u64 .ptr .global .align 16 copy_param_0,  // .param .u32 unused
   .param .u32 copy_param_1, .param .align 64 .b8 copy_param_2[128])
 .maxntid 384, 1, 1
-{ ld.param.u32 %r1, [copy_param_1]; ret; }
+{ .shared .align 16 .b8 own[1024]; ld.param.u32 %r1, [copy_param_1]; ret; }
 .entry idle() { ret; }
 )";
 
@@ -125,6 +128,69 @@ TEST_F(CudaDevice, AsksForOccupancyOnce) {
     EXPECT_EQ(function->resident_clusters(paired), 132);
   }
   EXPECT_EQ(fake_cuda().occupancy_queries, 2);
+}
+
+TEST_F(CudaDevice, AnOccupancyOfZeroIsNoEmptyGrid) {
+  fake_cuda().nothing_fits = true;
+  EXPECT_EQ(function->resident_clusters({.block = {384}}), 132);
+  EXPECT_EQ(function->resident_clusters({.block = {384}, .cluster = {2}}), 1);
+}
+
+// The PTX of the default kernel for a square GEMM, and a launch of it.
+std::pair<std::vector<uint8_t>, LaunchPlan> large_gemm() {
+  const Target& hopper = target("sm_90a");
+  const Plan plan = plan_call(parse_call("gemm a=f16[4096,4096] b=f16[4096,4096]"), {hopper, 132});
+  const Step& step = main_step(plan);
+  return {compile_llvm(lower_to_llvm(step.family->build(step.spec, hopper), hopper), hopper),
+          step.launch};
+}
+
+TEST_F(CudaDevice, GivesAKernelItsOwnSharedMemoryOnTheOldestDriver) {
+  fake_cuda().version = 12000;
+  auto [ptx, plan] = large_gemm();
+  const auto module = device->load(ptx);
+  function = module->function(module->kernel_names().at(0));
+  EXPECT_EQ(function->resident_clusters(plan) * plan.cluster.x, 132);
+  function->launch({plan});
+  const unsigned own = fake_cuda().launches.back().shared_bytes;
+  EXPECT_GT(own, 200U << 10);
+
+  plan.shared_bytes = (227 << 10) - own;
+  function->launch({plan});
+  EXPECT_EQ(fake_cuda().launches.back().shared_bytes, 227U << 10);
+  ++plan.shared_bytes;
+  EXPECT_TRUE(
+      fails_with<ValueError>("232448 bytes", [&, over = plan] { function->launch({over}); }));
+}
+
+TEST_F(CudaDevice, EachKernelOfAModuleGetsTheSharedMemoryThatItUses) {
+  const auto module = device->load(as_bytes(R"(.version 8.0
+.extern .shared .align 1024 .b8 rocke$lds$512[];
+.extern .shared .align 1024 .b8 rocke$lds$65536[];
+.entry small() { { ret; } ld.shared.u32 %r1, [rocke$lds$512+4]; /* rocke$lds$65536 */ }
+.entry large() { mov.b64 %rd1, rocke$lds$65536; }
+)"));
+  for (const auto& [name, bytes] : {std::pair("small", 512U), std::pair("large", 65536U)}) {
+    module->function(name)->launch({});
+    EXPECT_EQ(fake_cuda().launches.back().shared_bytes, bytes);
+  }
+}
+
+TEST_F(CudaDevice, LaunchesStoredPtxWhoseSharedMemoryIsStatic) {
+  fake_cuda().version = 13000;
+  function = device->load(as_bytes(".version 8.4\n.entry k() { .shared .b8 rocke_$_lds[230400]; }"))
+                 ->function("k");
+  function->launch({});
+  EXPECT_EQ(fake_cuda().launches.at(0).shared_bytes, 0U);
+  EXPECT_EQ(function->resident_clusters({}), 132);
+}
+
+TEST_F(CudaDevice, NamesTheDriverThatNewerPtxNeeds) {
+  fake_cuda().version = 12020;
+  for (const auto& [ptx, cuda] : {std::pair("8.4", "12.4"), {"8.7", "12.8"}, {"9.0", "13.0"}})
+    EXPECT_TRUE(fails_with<DeviceError>(
+        format("needs a driver for CUDA {} or later, but the driver is for CUDA 12.2", cuda),
+        [&, text = format(".version {}\n", ptx)] { device->load(as_bytes(text)); }));
 }
 
 TEST_F(CudaDevice, ExplainsWhatItCannotLoad) {

@@ -3,8 +3,11 @@
 #include <cuda.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <map>
+#include <sstream>
 
 #include "runtime/cuda_abi.h"
 #include "runtime/driver.h"
@@ -41,13 +44,15 @@ FakeCuda& rocke::testing::fake_cuda() {
   return state;
 }
 
-// Every kernel takes a pointer, a 32-bit value and a tensor map, and has 1 KiB of shared memory.
 struct CUfunc_st {
   int device;
-  unsigned dynamic_shared_bytes = 47 << 10;
+  std::vector<size_t> parameter_bytes;
+  unsigned max_threads = 1024, cluster = 0;
+  unsigned static_bytes = 0, dynamic_limit = 48 << 10;
+  bool uses_dynamic = false;
 };
 struct CUmod_st {
-  CUfunc_st function;
+  std::map<std::string, CUfunc_st> functions;
 };
 struct CUctx_st {
   int device;
@@ -58,11 +63,64 @@ struct CUevent_st {
 
 namespace {
 
-constexpr size_t kParameterBytes[] = {8, 4, 128};
-constexpr int kStaticShared = 1 << 10, kShared = 227 << 10;
+// Of shared memory: what a block may opt in to, what a multiprocessor has, and what the driver
+// keeps of that for each block.
+constexpr unsigned kShared = 227 << 10, kSharedOfUnit = 228 << 10, kReserved = 1 << 10;
 CUctx_st primary[] = {{0}, {1}, {2}};
 CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 std::map<CUdeviceptr, size_t> allocations;
+
+int driver_version() {
+  const char* given = std::getenv("FAKE_CUDA_VERSION");
+  return given ? std::stoi(given) : fake_cuda().version;
+}
+
+// From the release history in NVIDIA's PTX manual.
+bool reads_ptx(const std::string& version) {
+  const std::map<std::string, int> since = {{"8.0", 12000}, {"8.1", 12010}, {"8.4", 12040},
+                                            {"8.5", 12050}, {"8.7", 12080}, {"9.0", 13000}};
+  return since.contains(version) && since.at(version) <= driver_version();
+}
+
+// The rest of a declaration, such as `.align 64 .b8 name[128]` or `.u64 .ptr .global name`.
+unsigned declared_bytes(std::istream& words) {
+  unsigned bytes = 0;
+  std::string word;
+  while (words >> word && (word[0] == '.' || std::isdigit(word[0]) != 0))
+    if (word[0] == '.' && word.size() > 2 && std::isdigit(word[2]) != 0)
+      bytes = std::stoi(word.substr(2)) / 8;
+  const size_t open = word.find('[');
+  return open == std::string::npos ? bytes
+         : word.ends_with("[]")    ? 0
+                                   : bytes * std::stoi(word.substr(open + 1));
+}
+
+// Gives what ptxas would log, which is nothing if it takes the text.
+std::string assemble(std::string text, CUmod_st& module) {
+  for (size_t at = 0; (at = text.find("//", at)) != std::string::npos;)
+    std::fill(&text[at], &text[std::min(text.find('\n', at), text.size())], ' ');
+  std::ranges::replace_if(text, [](char c) { return std::strchr("(),;", c) != nullptr; }, ' ');
+  std::istringstream words(text);
+  CUfunc_st outside{}, *function = &outside;
+  for (std::string word; words >> word;) {
+    if (word == "nonsense") return "ptxas: line 2: nonsense";
+    if (word == ".entry" && words >> word) {
+      function = &(module.functions[word] = outside);
+      function->device = fake_cuda().contexts.back();
+    }
+    if (word == ".param") function->parameter_bytes.push_back(declared_bytes(words));
+    if (word == ".maxntid") words >> function->max_threads;
+    if (word == ".reqnctapercluster") words >> function->cluster;
+    if (word != ".shared") continue;
+    const unsigned bytes = declared_bytes(words);
+    function->uses_dynamic |= bytes == 0;
+    function->static_bytes += bytes;
+    function->dynamic_limit -= std::min(function->dynamic_limit, bytes);
+    if (function->static_bytes > (driver_version() < 13000 ? 48 << 10 : kShared))
+      return "ptxas error: uses too much shared data";
+  }
+  return "";
+}
 
 int current() { return fake_cuda().contexts.empty() ? -1 : fake_cuda().contexts.back(); }
 
@@ -92,6 +150,10 @@ rocke::Dim3 cluster_of(const CUlaunchConfig& config) {
   return {size.x, size.y, size.z};
 }
 
+unsigned threads_of(const CUlaunchConfig& config) {
+  return config.blockDimX * config.blockDimY * config.blockDimZ;
+}
+
 template <class T, class Value>
 CUresult give(T* to, Value value) {
   *to = value;
@@ -101,7 +163,7 @@ CUresult give(T* to, Value value) {
 }  // namespace
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return give(version, 12080); }
+CUresult cuDriverGetVersion(int* version) { return give(version, driver_version()); }
 CUresult cuGetErrorName(CUresult, const char** name) { return give(name, "CUDA_ERROR"); }
 CUresult cuGetErrorString(CUresult, const char** text) { return give(text, "it failed"); }
 CUresult cuDeviceGetCount(int* count) { return give(count, 3); }
@@ -190,52 +252,63 @@ extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUeve
 
 CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned count,
                             CUjit_option* options, void** values) {
-  if (std::strstr(static_cast<const char*>(image), "nonsense") == nullptr) {
-    *module = new CUmod_st{{current()}};
+  if (current() < 0) return CUDA_ERROR_INVALID_CONTEXT;
+  const std::string text = static_cast<const char*>(image);
+  if (!reads_ptx(text.substr(text.find(".version ") + 9, 3)))
+    return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+  CUmod_st assembled;
+  const std::string log = assemble(text, assembled);
+  if (log.empty()) {
+    *module = new CUmod_st(std::move(assembled));
     return count_object(1);
   }
   std::map<CUjit_option, void*> given;
   for (unsigned i = 0; i < count; ++i) given[options[i]] = values[i];
   std::snprintf(static_cast<char*>(given.at(CU_JIT_ERROR_LOG_BUFFER)),
-                reinterpret_cast<size_t>(given.at(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)),
-                "ptxas: line 2: nonsense");
+                reinterpret_cast<size_t>(given.at(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)), "%s",
+                log.c_str());
   return CUDA_ERROR_INVALID_PTX;
 }
 CUresult cuModuleUnload(CUmodule module) {
   delete module;
   return count_object(-1);
 }
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
-  return give(function, &module->function);
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  if (!module->functions.contains(name)) return CUDA_ERROR_NOT_FOUND;
+  return give(function, &module->functions.at(name));
 }
 
-CUresult cuFuncGetParamInfo(CUfunction, size_t index, size_t*, size_t* size) {
-  if (index >= std::size(kParameterBytes)) return CUDA_ERROR_INVALID_VALUE;
-  return give(size, kParameterBytes[index]);
+CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t*, size_t* size) {
+  if (index >= function->parameter_bytes.size()) return CUDA_ERROR_INVALID_VALUE;
+  return give(size, function->parameter_bytes[index]);
 }
-CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction) {
-  if (attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK) return give(value, 384);
-  if (attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES) return give(value, kStaticShared);
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
+  if (attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
+    return give(value, function->max_threads);
+  if (attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES) return give(value, function->static_bytes);
   return CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ||
-      value + kStaticShared > kShared)
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value < 0 ||
+      value + function->static_bytes > kShared)
     return CUDA_ERROR_INVALID_VALUE;
-  return give(&function->dynamic_shared_bytes, value);
+  return give(&function->dynamic_limit, value);
 }
 
-CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction function, int,
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction function, int threads,
                                                      size_t shared_bytes) {
   ++fake_cuda().occupancy_queries;
-  const bool fits = shared_bytes <= function->dynamic_shared_bytes;
-  return give(blocks, fits ? kShared / (kStaticShared + shared_bytes) : 0);
+  if (threads <= 0) return CUDA_ERROR_INVALID_VALUE;
+  if (fake_cuda().nothing_fits || shared_bytes > function->dynamic_limit) return give(blocks, 0);
+  const size_t by_memory = kSharedOfUnit / (kReserved + function->static_bytes + shared_bytes);
+  return give(blocks, std::min<size_t>({by_memory, 2048U / threads, 32}));
 }
 CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction function,
                                       const CUlaunchConfig* config) {
   const unsigned size = cluster_of(*config).x;
   if (config->gridDimX == 0 || config->gridDimX % size != 0) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
-  cuOccupancyMaxActiveBlocksPerMultiprocessor(clusters, function, 0, config->sharedMemBytes);
+  cuOccupancyMaxActiveBlocksPerMultiprocessor(
+      clusters, function, static_cast<int>(threads_of(*config)), config->sharedMemBytes);
   return give(clusters, *clusters * 132 / size);
 }
 
@@ -245,9 +318,12 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
   const auto start = reinterpret_cast<uint64_t>(address);
-  if (reinterpret_cast<uintptr_t>(map) % 64 != 0 || rank != 2 || start % 16 != 0 ||
-      strides[0] % 16 != 0 || steps[0] != 1 || steps[1] != 1)
+  if (reinterpret_cast<uintptr_t>(map) % 64 != 0 || rank < 2 || rank > 5 || start % 16 != 0)
     return CUDA_ERROR_INVALID_VALUE;
+  for (unsigned axis = 0; axis < rank; ++axis)
+    if (shape[axis] == 0 || box[axis] == 0 || box[axis] > 256 || steps[axis] != 1 ||
+        (axis > 0 && strides[axis - 1] % 16 != 0))
+      return CUDA_ERROR_INVALID_VALUE;
   const FakeCuda::Map fields{
       start, {shape[0], shape[1]}, strides[0], {box[0], box[1]}, type, swizzle, fill};
   std::memcpy(map, &fields, sizeof(fields));
@@ -257,15 +333,22 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** values,
                           void** extra) {
   if (function->device != current()) return CUDA_ERROR_INVALID_HANDLE;
-  if (extra != nullptr || config->sharedMemBytes > function->dynamic_shared_bytes)
+  if (extra != nullptr || config->sharedMemBytes > function->dynamic_limit ||
+      config->gridDimX == 0 || config->gridDimX > INT32_MAX || config->gridDimY > 65535 ||
+      config->gridDimZ > 65535 || config->blockDimZ > 64 ||
+      threads_of(*config) > function->max_threads)
     return CUDA_ERROR_INVALID_VALUE;
+  if (function->cluster != 0 && config->numAttrs > 0 && cluster_of(*config).x != function->cluster)
+    return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+  // A real kernel would fault later, at its first access.
+  if (function->uses_dynamic && config->sharedMemBytes == 0) return CUDA_ERROR_ILLEGAL_ADDRESS;
   FakeCuda::Launched launched{current(),
                               config->hStream,
                               {config->gridDimX, config->gridDimY, config->gridDimZ},
                               {config->blockDimX, config->blockDimY, config->blockDimZ},
                               cluster_of(*config),
                               config->sharedMemBytes};
-  for (const size_t size : kParameterBytes) {
+  for (const size_t size : function->parameter_bytes) {
     const auto* value = static_cast<const uint8_t*>(*values++);
     launched.values.emplace_back(value, value + size);
   }

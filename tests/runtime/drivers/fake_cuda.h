@@ -25,6 +25,8 @@ struct FakeCuda {
     int type, swizzle, fill;
   };
 
+  int version = 12080;        // unless FAKE_CUDA_VERSION is set
+  bool nothing_fits = false;  // occupancy queries answer 0
   std::vector<int> contexts;  // the thread's stack, as device indices
   std::vector<Launched> launches;
   void* capturing = nullptr;  // a stream

@@ -20,9 +20,10 @@ Edge = tuple[list[Var], str]  # values, and the block that they come from
 
 
 class _Body:
-    def __init__(self, target: ArchTarget, flavor: Mapping[str, str]) -> None:
+    def __init__(self, target: ArchTarget, flavor: Mapping[str, str], lds: str) -> None:
         self._target = target
         self._flavor = flavor
+        self._lds = lds
         self._values, self._ops, self._labels = count(), count(), count()
         self._block = "entry"
         self.lines = ["entry:"]
@@ -58,7 +59,7 @@ class _Body:
 
     def _plain(self, op: Op) -> None:
         self._name(op.results)
-        expansion = Expansion(op, f"%t{next(self._ops)}.", self._target, self._flavor)
+        expansion = Expansion(op, f"%t{next(self._ops)}.", self._target, self._flavor, self._lds)
         if op.row.structural:
             self._add(op, *(expansion.pack() if op.row.name == "pack" else expansion.slice()))
             return
@@ -147,7 +148,7 @@ def _attributes(
     waves_on_simd = -(-threads // (target.wave_size * target.simds))
     yield f'convergent nounwind "target-cpu"="{target.gfx}"'
     if "ptx" in target.features:
-        yield f'"target-features"="+ptx84" "nvvm.maxntid"="{threads}"'
+        yield f'"nvvm.maxntid"="{threads}"'
         yield f'"nvvm.minctasm"="{kernel.waves // waves_on_simd or 1}"'
         if kernel.cluster > 1:
             yield f'"nvvm.cluster_dim"="{kernel.cluster},1,1"'
@@ -186,7 +187,8 @@ def _line_table(
 def write_module(kernel: Kernel, target: ArchTarget, flavor: Mapping[str, str]) -> str:
     ptx = "ptx" in target.features
     parameters = ", ".join(_parameters(kernel))
-    body = _Body(target, flavor)
+    lds = f"@rocke$lds${kernel.lds}" if ptx else "@rocke.lds"
+    body = _Body(target, flavor, lds)
     body.write(kernel.body)
 
     head = f"define {'ptx' if ptx else 'amdgpu'}_kernel void @{symbol(kernel.name)}({parameters})"
@@ -195,10 +197,9 @@ def write_module(kernel: Kernel, target: ArchTarget, flavor: Mapping[str, str]) 
         f'target triple = "{"nvptx64-nvidia-cuda" if ptx else "amdgcn-amd-amdhsa"}"',
     ]
     if kernel.lds:
-        lines += [
-            "",
-            f"@rocke.lds = internal addrspace(3) global [{kernel.lds} x i8] undef, align 1024",
-        ]
+        dynamic = "external addrspace(3) global [0 x i8]"
+        static = f"internal addrspace(3) global [{kernel.lds} x i8] undef"
+        lines += ["", f"{lds} = {dynamic if ptx else static}, align 1024"]
     lines += [
         "",
         f"{head} #0{' !dbg !3' if body.places else ''} {{",

@@ -35,8 +35,11 @@ _OF_TYPE: dict[str, Callable[[Type], object]] = {
 class Expansion:
     """One op's lines. Its temporaries' names begin with `prefix`."""
 
-    def __init__(self, op: Op, prefix: str, target: ArchTarget, flavor: Mapping[str, str]) -> None:
+    def __init__(
+        self, op: Op, prefix: str, target: ArchTarget, flavor: Mapping[str, str], lds: str
+    ) -> None:
         self._op = op
+        self._lds = lds
         self._prefix = prefix
         self._target = target
         self._flavor = flavor
@@ -55,6 +58,8 @@ class Expansion:
                 return self._flavor[detail]
             if name == "target" and detail == "scope":
                 return "device" if "ptx" in self._target.features else "agent"
+            if name == "target" and detail == "lds":
+                return self._lds
             if name == "target":
                 return str(getattr(self._target, detail))
             if name in op.bound:
