@@ -3,8 +3,9 @@
 Names are imported on first use, so `import rocke` loads no native code.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from rocke._lazy import load as _load
 
 if TYPE_CHECKING:
     from rocke import ops as ops
@@ -61,11 +62,11 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return import_module(f"rocke.{name}")
+    if name in _SUBMODULES or name == "_native":  # `from rocke import _native` comes here too
+        return _load(f"rocke.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'rocke' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    value = globals()[name] = getattr(_load(_HOMES[name]), name)
     return value
 
 

@@ -2,9 +2,9 @@
 
 import time
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from rocke import _native
+from rocke._lazy import cached_property
 from rocke._native import KernelDef
 from rocke.core.lower_llvm import current, lower_kernel_to_llvm
 

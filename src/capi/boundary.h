@@ -9,6 +9,7 @@
 
 #include "recipe/bundle.h"
 #include "rocke/base.h"
+#include "support/fork.h"
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct rocke_bytes {
@@ -26,6 +27,7 @@ rocke_status record_failure() noexcept;
 
 template <class Work>
 rocke_status guarded(const Work& work) noexcept {
+  const DelayFork delay;
   try {
     work();
     return ROCKE_OK;

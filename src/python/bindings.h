@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include "python/gil.h"
+
 namespace rocke::python {
 
 namespace nb = nanobind;
@@ -12,5 +14,8 @@ namespace nb = nanobind;
 struct Part {
   Part(int order, void (*bind)(nb::module_&)) noexcept;
 };
+
+// One of rocke's Python modules, imported by rocke._lazy.load if this is its first use.
+nb::module_ load_module(const char* name);
 
 }  // namespace rocke::python

@@ -22,13 +22,14 @@ auto& parts() {
 // Messages may quote bytes of a damaged file, so they are decoded leniently.
 void raise(nb::handle type, const Error& error) {
   const auto size = static_cast<Py_ssize_t>(std::strlen(error.what()));
-  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(error.what(), size, "replace"));
+  const nb::object message =
+      nb::steal(PyUnicode_DecodeUTF8(error.what(), size, "backslashreplace"));
   PyErr_SetObject(type.ptr(), message.ptr());
 }
 
 void translate(const std::exception_ptr& thrown, void*) {
   const auto ours = [](const char* name) -> nb::object {
-    return nb::module_::import_("rocke.errors").attr(name);
+    return load_module("rocke.errors").attr(name);
   };
   try {
     std::rethrow_exception(thrown);
@@ -55,6 +56,13 @@ void bind_all(nb::module_& m) {
 }
 
 }  // namespace
+
+nb::module_ load_module(const char* name) {
+  if (PyObject* loaded = PyImport_GetModule(nb::str(name).ptr()))
+    return nb::steal<nb::module_>(loaded);
+  PyErr_Clear();
+  return nb::borrow<nb::module_>(nb::module_::import_("rocke._lazy").attr("load")(name));
+}
 
 Part::Part(int order, void (*bind)(nb::module_&)) noexcept { parts().emplace(order, bind); }
 

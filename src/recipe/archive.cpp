@@ -1,12 +1,11 @@
 #include "recipe/archive.h"
 
 #include <algorithm>
-#include <fstream>
 #include <memory>
-#include <mutex>
 
 #include "recipe/document.h"
 #include "support/error.h"
+#include "support/files.h"
 #include "support/text.h"
 
 namespace rocke::recipe {
@@ -111,24 +110,11 @@ Archive Archive::owning(Bytes bytes) {
 
 // The file is read and not mapped, so one that shrinks while it is open is an error and no signal.
 Archive Archive::of_file(const std::string& path) {
-  struct File {
-    std::mutex mutex;
-    std::ifstream stream;
+  const auto file = std::make_shared<const InputFile>(path);
+  const auto reader = [file](uint64_t offset, std::span<uint8_t> to) {
+    if (!file->read(offset, to)) damaged("it was cut short while it was open");
   };
-  const auto file = std::make_shared<File>();
-  file->stream.rdbuf()->pubsetbuf(nullptr, 0);
-  file->stream.open(path, std::ios::binary | std::ios::ate);
-  const std::streamoff size = file->stream.tellg();
-  if (size < 0) fail_on_file("read", path);
-  const auto reader = [file, path](uint64_t offset, std::span<uint8_t> to) {
-    const std::scoped_lock lock(file->mutex);
-    file->stream.clear();
-    file->stream.seekg(static_cast<std::streamoff>(offset));
-    if (file->stream.read(reinterpret_cast<char*>(to.data()), std::ssize(to))) return;
-    if (file->stream.eof()) damaged("it was cut short while it was open");
-    fail_on_file("read", path);
-  };
-  return {reader, static_cast<uint64_t>(size)};
+  return {reader, file->size()};
 }
 
 Bytes Archive::read(uint64_t offset, uint64_t count) const {

@@ -74,7 +74,36 @@ bool forbids_renaming(int error) {
   return error == EACCES || error == EPERM || error == EROFS || error == EBUSY;
 }
 
+[[noreturn]] void fail_to_read(const std::string& path) {
+  const std::string reason = std::generic_category().message(errno);
+  fail("cannot read {}: {}.", in_quotes(path), reason);
+}
+
 }  // namespace
+
+InputFile::InputFile(std::string path)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
+  if (descriptor_ < 0) fail_to_read(path_);
+}
+
+InputFile::~InputFile() { close(descriptor_); }
+
+uint64_t InputFile::size() const {
+  const off_t end = lseek(descriptor_, 0, SEEK_END);
+  if (end < 0) fail_to_read(path_);
+  return static_cast<uint64_t>(end);
+}
+
+bool InputFile::read(uint64_t offset, std::span<uint8_t> to) const {
+  for (size_t done = 0; done < to.size();) {
+    const ssize_t got =
+        pread(descriptor_, &to[done], to.size() - done, static_cast<off_t>(offset + done));
+    if (got == 0) return false;
+    if (got < 0 && errno != EINTR) fail_to_read(path_);
+    if (got > 0) done += static_cast<size_t>(got);
+  }
+  return true;
+}
 
 void replace_file(const std::string& path, std::span<const uint8_t> contents) {
   struct stat old = {};

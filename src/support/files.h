@@ -1,4 +1,4 @@
-// Saving a file so that neither a failure nor a reader of the old one meets half of it.
+// Reading a file in parts, and saving one so that nobody meets half of it.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,24 @@
 #include <string>
 
 namespace rocke {
+
+// Each read names its offset. A file's own position would be shared with every forked child.
+class InputFile {
+ public:
+  // A failure, here or in a read, is a ValueError.
+  explicit InputFile(std::string path);
+  ~InputFile();
+  InputFile(const InputFile&) = delete;
+  InputFile& operator=(const InputFile&) = delete;
+
+  uint64_t size() const;
+  // False if the file ends before `to` is full.
+  bool read(uint64_t offset, std::span<uint8_t> to) const;
+
+ private:
+  std::string path_;
+  int descriptor_;
+};
 
 // Writes a new file beside `path` and renames it. Symbolic links are followed, and the old file's
 // permissions are kept. What cannot be replaced is written in place: a device, a pipe, /dev/stdout,

@@ -10,15 +10,18 @@ using namespace rocke;
 using namespace rocke::capi;
 
 const char* rocke_target_name(size_t index) {
+  const DelayFork delay;
   static const std::vector<std::string> names = known_arches();
   return index < names.size() ? names[index].c_str() : nullptr;
 }
 
 const char* rocke_family_name(size_t index) {
+  const DelayFork delay;
   return index < families().size() ? families()[index]->name.c_str() : nullptr;
 }
 
 const char* rocke_op_name(size_t index) {
+  const DelayFork delay;
   return index < operations().size() ? operations()[index]->name.c_str() : nullptr;
 }
 
