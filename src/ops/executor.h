@@ -49,8 +49,10 @@ class Prepared {
 
 class Executor {
  public:
-  explicit Executor(std::shared_ptr<const Operation> operation)
-      : operation_(std::move(operation)) {}
+  explicit Executor(std::shared_ptr<const Operation> operation);
+  ~Executor();
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
   // That of a registered op.
   static std::shared_ptr<Executor> of(std::string_view name);
 
@@ -61,13 +63,24 @@ class Executor {
   std::shared_ptr<const Prepared> find(const Request& request, const Device& device);
   // Later calls are planned again, as they must be when tuning results change.
   static void forget_plans();
+  // Executors keep plans and kernels by the device's address, and those keep the device alive. When
+  // the last copy of this handle goes, they all let go of it. A device that does not last as long
+  // as the process must be used through one.
+  static std::shared_ptr<Device> droppable(std::shared_ptr<Device> device);
 
  private:
+  struct KeptPlan {
+    const Device* device;
+    std::shared_ptr<const Prepared> prepared;
+  };
+
+  void forget(const Device& device);
+
   std::shared_ptr<const Operation> operation_;
   KernelTable kernels_;
   std::mutex mutex_;
   uint64_t generation_ = 0;
-  std::unordered_map<std::string, std::shared_ptr<const Prepared>> plans_;
+  std::unordered_map<std::string, KeptPlan> plans_;
 };
 
 }  // namespace rocke

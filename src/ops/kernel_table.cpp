@@ -1,5 +1,7 @@
 #include "ops/kernel_table.h"
 
+#include <algorithm>
+
 #include "emit/llvm.h"
 #include "machine/direct.h"
 #include "support/error.h"
@@ -20,23 +22,40 @@ std::vector<uint8_t> compile_kernel(ir::KernelDef kernel, const Target& target,
 std::shared_ptr<Function> KernelTable::get(const Step& step, std::string_view codegen,
                                            Device& device) {
   const Target& gpu = target(device.info().arch);
-  std::unique_lock table_lock(mutex_);
-  Entry& entry = entries_[{step.family, format("{} {} {}", gpu.name, codegen, step.spec)}];
-  table_lock.unlock();
+  std::unique_lock lock(mutex_);
+  auto& slot = entries_[{step.family, format("{} {} {}", gpu.name, codegen, step.spec)}];
+  if (!slot) slot = std::make_shared<Entry>();
+  const std::shared_ptr<Entry> entry = slot;
+  entry->for_gpu = entry->for_gpu || !device.uses_host_memory();
+  lock.unlock();
 
-  const std::scoped_lock lock(entry.mutex);
-  for (const auto& [owner, function] : entry.loaded)
-    if (owner == &device) return function;
-  if (entry.binary.empty()) {
+  const std::scoped_lock making(entry->making);
+  lock.lock();
+  if (const auto found = entry->loaded.find(&device); found != entry->loaded.end())
+    return found->second;
+  lock.unlock();
+  if (entry->binary.empty()) {
     ir::KernelDef kernel = step.family->build(step.spec, gpu);
-    entry.symbol = ir::symbol_name(kernel.name);
-    entry.binary = compile_kernel(std::move(kernel), gpu, codegen);
+    entry->symbol = ir::symbol_name(kernel.name);
+    entry->binary = compile_kernel(std::move(kernel), gpu, codegen);
   }
-  // A program may open any number of emulators, each with its own options. Only the last is kept.
-  if (device.uses_host_memory())
-    std::erase_if(entry.loaded, [](const auto& each) { return each.first->uses_host_memory(); });
-  return entry.loaded.emplace_back(&device, device.load(entry.binary)->function(entry.symbol))
-      .second;
+  std::shared_ptr<Function> function = device.load(entry->binary)->function(entry->symbol);
+  lock.lock();
+  return entry->loaded[&device] = std::move(function);
+}
+
+bool KernelTable::trim() {
+  constexpr int kMostEmulated = 256;
+  const auto only_emulated = [](const auto& each) { return !each.second->for_gpu; };
+  const std::scoped_lock lock(mutex_);
+  return std::ssize(entries_) > kMostEmulated &&
+         std::ranges::count_if(entries_, only_emulated) > kMostEmulated &&
+         std::erase_if(entries_, only_emulated) > 0;
+}
+
+void KernelTable::forget(const Device& device) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [key, entry] : entries_) entry->loaded.erase(&device);
 }
 
 }  // namespace rocke

@@ -18,18 +18,23 @@ class KernelTable {
  public:
   // The family outlives the table.
   std::shared_ptr<Function> get(const Step& step, std::string_view codegen, Device& device);
+  void forget(const Device& device);
+  // Drops the kernels that no GPU has loaded, if there are many, and says whether it did. One that
+  // a GPU has loaded stays, since a captured graph may launch it.
+  bool trim();
 
  private:
   struct Entry {
-    std::mutex mutex;
+    std::mutex making;  // guards the next two, and is held while the kernel compiles and loads
     std::string symbol;
     std::vector<uint8_t> binary;
     // A function keeps its device alive, so the address names one device for as long as it is here.
-    std::vector<std::pair<const Device*, std::shared_ptr<Function>>> loaded;
+    std::map<const Device*, std::shared_ptr<Function>> loaded;
+    bool for_gpu = false;
   };
 
   std::mutex mutex_;
-  std::map<std::pair<const Family*, std::string>, Entry> entries_;
+  std::map<std::pair<const Family*, std::string>, std::shared_ptr<Entry>> entries_;
 };
 
 }  // namespace rocke

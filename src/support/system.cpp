@@ -11,10 +11,12 @@
 #include <atomic>
 #include <cerrno>
 #include <cstdlib>
+#include <exception>
 #include <system_error>
 #include <thread>
 
 #include "support/error.h"
+#include "support/printable.h"
 
 namespace rocke {
 namespace {
@@ -23,29 +25,30 @@ std::atomic<bool> exiting = false;
 
 std::string descriptor_path(int descriptor) { return format("/proc/self/fd/{}", descriptor); }
 
-// Collects what is written to a pipe. A forked child may hold the pipe open for ever, so the
-// reader stops when it is told to, and does not wait for the end of the file.
-class PipeReader {
+// A process that is being started may hold the pipe open, so the reader does not wait for the end
+// of the file, but for word that the writer is done.
+class Pipe {
  public:
-  explicit PipeReader(std::vector<uint8_t>& contents) {
+  Pipe() {
     if (pipe2(ends_.data(), O_CLOEXEC | O_NONBLOCK) != 0)
       fail<Error>("cannot make a pipe: {}", std::generic_category().message(errno));
-    thread_ = std::thread([this, &contents] { drain(contents); });
   }
-  ~PipeReader() {
-    done_ = true;
-    close(ends_[1]);
-    thread_.join();
+  ~Pipe() {
+    finish_writing();
     close(ends_[0]);
   }
-  PipeReader(const PipeReader&) = delete;
-  PipeReader& operator=(const PipeReader&) = delete;
+  Pipe(const Pipe&) = delete;
+  Pipe& operator=(const Pipe&) = delete;
 
   std::string path() const { return descriptor_path(ends_[1]); }
 
- private:
-  void drain(std::vector<uint8_t>& contents) {
+  void finish_writing() {
+    if (!done_.exchange(true)) close(ends_[1]);
+  }
+
+  std::vector<uint8_t> read_all() {
     constexpr int kPollMilliseconds = 50;
+    std::vector<uint8_t> contents;
     std::array<uint8_t, 1 << 14> chunk;
     for (bool last = false; !last;) {
       pollfd wanted{.fd = ends_[0], .events = POLLIN};
@@ -54,11 +57,12 @@ class PipeReader {
       for (ssize_t got = 0; (got = read(ends_[0], chunk.data(), chunk.size())) > 0;)
         contents.insert(contents.end(), chunk.data(), chunk.data() + got);
     }
+    return contents;
   }
 
+ private:
   std::array<int, 2> ends_{};
   std::atomic<bool> done_ = false;
-  std::thread thread_;
 };
 
 }  // namespace
@@ -81,8 +85,20 @@ MemoryFile::~MemoryFile() { close(descriptor_); }
 std::string MemoryFile::path() const { return descriptor_path(descriptor_); }
 
 std::vector<uint8_t> capture_file(const std::function<void(const std::string& path)>& write) {
-  std::vector<uint8_t> contents;
-  write(PipeReader(contents).path());
+  Pipe pipe;
+  std::exception_ptr failure;
+  // The new thread is the writer's, since LLD frees its input sections only when a thread ends.
+  std::jthread writer([&] {
+    try {
+      write(pipe.path());
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    pipe.finish_writing();
+  });
+  std::vector<uint8_t> contents = pipe.read_all();
+  writer.join();
+  if (failure) std::rethrow_exception(failure);
   return contents;
 }
 
@@ -107,7 +123,7 @@ bool may_read_and_write(const std::string& path) { return access(path.c_str(), R
 
 std::optional<SharedLibrary> SharedLibrary::open(const std::string& name, std::string& why_not) {
   if (void* handle = dlopen(name.c_str(), RTLD_LAZY | RTLD_LOCAL)) return SharedLibrary(handle);
-  why_not = dlerror();
+  why_not = printable(dlerror());
   return std::nullopt;
 }
 
@@ -131,7 +147,8 @@ void* SharedLibrary::symbol(const char* name) const { return dlsym(handle_, name
 
 std::string SharedLibrary::path() const {
   link_map* map = nullptr;
-  return dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0 ? map->l_name : "";
+  return dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0 ? printable(map->l_name)
+                                                                         : "";
 }
 
 bool process_is_exiting() { return exiting; }

@@ -1,4 +1,4 @@
-// Every call to the operating system is behind this header or files.h, which a port would change.
+// Every call to the operating system is behind this header, files.h or fork.h.
 #pragma once
 
 #include <cstdint>
@@ -49,6 +49,7 @@ class SharedLibrary {
 
   // Null if the library has no such symbol.
   void* symbol(const char* name) const;
+  // For messages: see printable().
   std::string path() const;
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "support/format.h"
+#include "support/printable.h"
 
 namespace rocke {
 
@@ -31,14 +32,7 @@ std::string in_quotes(std::string_view text) {
   constexpr size_t kLongest = 120;
   size_t kept = std::min(text.size(), kLongest);
   while (kept > 0 && kept < text.size() && (text[kept] & 0xC0) == 0x80) --kept;  // whole UTF-8
-  std::string result = "\"";
-  for (const char c : text.substr(0, kept)) {
-    if (static_cast<unsigned char>(c) < ' ' || c == '\x7f')
-      result += format("\\x{:02x}", static_cast<int>(c));
-    else
-      result += c;
-  }
-  return result + (kept < text.size() ? "...\"" : "\"");
+  return '"' + printable(text.substr(0, kept)) + (kept < text.size() ? "...\"" : "\"");
 }
 
 std::vector<std::string_view> split(std::string_view text, std::string_view separator) {
