@@ -61,7 +61,7 @@ def _offer_packaged_hip() -> None:
     for package in ("torch", "_rocm_sdk_core"):
         spec = PathFinder.find_spec(package)
         for folder in (spec and spec.submodule_search_locations) or ():
-            _native.add_hip_folder(str(Path(folder, "lib")))
+            _native.add_hip_folder(bytes(Path(folder, "lib")))
 
 
 _offer_packaged_hip()

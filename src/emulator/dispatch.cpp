@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "emulator/workgroup.h"
+#include "support/fork.h"
 
 namespace rocke::emu {
 namespace {
@@ -109,6 +110,7 @@ class Scheduler {
     std::vector<std::unique_ptr<Workgroup>> resident;
     bool all_polling = true;
     do {
+      const DelayFork delay;
       if (all_polling && resident.size() < resident_limit_ && started_ < dispatch_.workgroups) {
         auto group = std::make_unique<Workgroup>(dispatch_);
         if (start_next(*group)) resident.push_back(std::move(group));
@@ -163,6 +165,7 @@ class Scheduler {
 }  // namespace
 
 void run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress) {
+  const AllowFork allow;  // a launch may be long, so a fork waits only for the slices under way
   if (dispatch.workgroups > 0) Scheduler(dispatch, progress).run();
 }
 

@@ -12,19 +12,18 @@ namespace {
 
 using namespace nb::literals;
 using analysis::Profile;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 std::string inspect(const nb::bytes& file, std::optional<uint32_t> block, uint32_t shared_bytes) {
   const std::span contents(static_cast<const uint8_t*>(file.data()), file.size());
-  const nb::gil_scoped_release release;
+  const ReleasedGil release;
   return analysis::inspect_code_object(contents, {block, shared_bytes});
 }
 
 std::vector<Profile> profile(const nb::typed<nb::callable, nb::object()>& work, bool partial) {
-  const nb::gil_scoped_release release;
+  const ReleasedGil release;
   return analysis::profile_launches(
       [&] {
-        const nb::gil_scoped_acquire acquire;
+        const AcquiredGil acquire;
         work();
       },
       partial);

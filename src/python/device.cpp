@@ -20,7 +20,6 @@ namespace rocke::python {
 namespace {
 
 using namespace nb::literals;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 struct PyModule {
   std::shared_ptr<Device> device;
@@ -33,9 +32,7 @@ struct PyKernel {
 };
 
 // What depends on the caller's array framework is written in Python.
-nb::object arrays(const char* function) {
-  return nb::module_::import_("rocke._arrays").attr(function);
-}
+nb::object arrays(const char* function) { return load_module("rocke._arrays").attr(function); }
 
 Stream stream_or_current(const Device& device, std::optional<uintptr_t> stream) {
   if (stream) return to_stream(*stream);
@@ -79,7 +76,7 @@ void launch(const PyKernel& kernel, nb::handle grid, nb::handle block, nb::handl
     plan.arguments.emplace_back(Pointer{});
   }
 
-  const nb::gil_scoped_release release;
+  const ReleasedGil release;
   // Widest first, so that on a GPU a view shares the copy of the array that it is part of.
   std::ranges::stable_sort(tensors, std::greater{},
                            [](const auto& entry) { return Footprint(*entry.second).span(); });
@@ -102,7 +99,7 @@ PyModule load(const std::shared_ptr<Device>& device, nb::handle binary) {
   const nb::bytes raw(nb::isinstance<nb::str>(binary) ? binary.attr("encode")()
                                                       : nb::borrow(binary));
   const std::span contents(static_cast<const uint8_t*>(raw.data()), raw.size());
-  const nb::gil_scoped_release release;
+  const ReleasedGil release;
   return {device, device->load(contents)};
 }
 
@@ -132,7 +129,8 @@ void bind_device(nb::module_& m) {
           "synchronize",
           [](Device& self, std::optional<uintptr_t> stream) {
             const Stream queue = stream_or_current(self, stream);
-            const nb::gil_scoped_release release;
+            const ReleasedGil release;
+            const AllowFork allow;  // the stream may be waiting for another Python thread
             self.synchronize(queue);
           },
           "stream"_a = nb::none(), "Waits for the stream; by default, the framework's current one.")
@@ -141,9 +139,9 @@ void bind_device(nb::module_& m) {
           [](Device& self, const nb::typed<nb::callable, nb::object()>& work,
              std::optional<uintptr_t> stream) {
             const Stream queue = stream_or_current(self, stream);
-            const nb::gil_scoped_release release;
+            const ReleasedGil release;
             return self.time(queue, [&] {
-              const nb::gil_scoped_acquire acquire;
+              const AcquiredGil acquire;
               work();
             });
           },
@@ -190,7 +188,7 @@ void bind_device_part(nb::module_& m) {
       .def_ro("problem", &DriverStatus::problem)
       .def_ro("broken", &DriverStatus::broken);
   m.def("driver_statuses", [] { return std::vector{hip_status(), cuda_status()}; }, WithoutGil());
-  m.def("add_hip_folder", add_hip_folder, "folder"_a);
+  m.def("add_hip_folder", [](const nb::bytes& folder) { add_hip_folder(folder.c_str()); });
   m.def("open_device", open_device, "name"_a, WithoutGil());
   m.def(
       "default_device",

@@ -8,6 +8,7 @@
 
 #include <cstring>
 
+#include "ops/executor.h"
 #include "python/bindings.h"
 #include "toolchain/assembler.h"
 
@@ -16,7 +17,7 @@ namespace {
 
 using namespace nb::literals;
 
-nb::object front_end(const char* name) { return nb::module_::import_("rocke.emulator").attr(name); }
+nb::object front_end(const char* name) { return load_module("rocke.emulator").attr(name); }
 
 void translate_fault(const std::exception_ptr& thrown, void*) {
   try {
@@ -24,7 +25,8 @@ void translate_fault(const std::exception_ptr& thrown, void*) {
   } catch (const KernelFault& fault) {
     // A source path from the code object may hold any bytes.
     const auto size = static_cast<Py_ssize_t>(std::strlen(fault.what()));
-    const nb::object message = nb::steal(PyUnicode_DecodeUTF8(fault.what(), size, "replace"));
+    const nb::object message =
+        nb::steal(PyUnicode_DecodeUTF8(fault.what(), size, "backslashreplace"));
     const nb::object type = front_end("KernelFault");
     PyErr_SetObject(type.ptr(), type(message, name(fault.kind())).ptr());
   }
@@ -32,7 +34,7 @@ void translate_fault(const std::exception_ptr& thrown, void*) {
 
 // Python runs its signal handlers only when asked, so this is where Ctrl-C ends a launch.
 void report(const EmulatorProgress& progress) {
-  const nb::gil_scoped_acquire acquire;
+  const AcquiredGil acquire;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
   front_end("_show_progress")(progress.kernel, progress.workgroups_done, progress.workgroups,
                               progress.instructions, progress.seconds, progress.finished);
@@ -46,8 +48,8 @@ void bind_emulator_part(nb::module_& m) {
       "open_emulator",
       [](std::string_view arch, bool sanitize, std::optional<uint64_t> seed, bool exact,
          uint64_t max_instructions, int threads, bool check_scalar_offset) {
-        return open_emulator(
-            arch, {sanitize, seed, exact, max_instructions, threads, check_scalar_offset});
+        return Executor::droppable(open_emulator(
+            arch, {sanitize, seed, exact, max_instructions, threads, check_scalar_offset}));
       },
       "arch"_a, "sanitize"_a, "seed"_a.none(), "exact"_a, "max_instructions"_a, "threads"_a,
       "check_scalar_offset"_a);
@@ -56,7 +58,7 @@ void bind_emulator_part(nb::module_& m) {
       [](std::string_view text, std::string_view arch) {
         std::vector<uint8_t> binary;
         {
-          const nb::gil_scoped_release release;
+          const ReleasedGil release;
           binary = assemble(text, arch);
         }
         return nb::bytes(binary.data(), binary.size());

@@ -12,7 +12,6 @@ namespace rocke::python {
 namespace {
 
 using namespace nb::literals;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_universal(nb::module_& m) {
   using U = UniversalGemm;

@@ -19,14 +19,13 @@ namespace {
 
 using namespace nb::literals;
 using ir::KernelDef;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 std::pair<nb::bytes, Timings> compile(const std::string& text, std::string_view arch,
                                       std::string_view compiler, bool cache) {
   Timings timings;
   std::vector<uint8_t> binary;
   {
-    const nb::gil_scoped_release release;
+    const ReleasedGil release;
     const Target& gpu = target(arch);
     const Compiler& chosen = choose_compiler(compiler, gpu);
     binary =
@@ -59,7 +58,7 @@ void bind_kernel_part(nb::module_& m) {
       .def("__str__", ir::print)
       .def("__reduce__",
            [](nb::handle self) {
-             const nb::module_ compiler = nb::module_::import_("rocke.compiler");
+             const nb::module_ compiler = load_module("rocke.compiler");
              return nb::make_tuple(compiler.attr("parse_ir"),
                                    nb::make_tuple(compiler.attr("print_ir")(self)));
            })
@@ -115,7 +114,10 @@ void bind_kernel_part(nb::module_& m) {
       WithoutGil(), "Its name, its version and the flavor that it is given.");
   nb::class_<KernelCache>(m, "KernelCache")
       .def_static("from_environment", KernelCache::from_environment)
-      .def_ro("folder", &KernelCache::folder)
+      .def_prop_ro("folder",
+                   [](const KernelCache& self) {
+                     return nb::steal<nb::str>(PyUnicode_DecodeFSDefault(self.folder.c_str()));
+                   })
       .def_ro("limit_bytes", &KernelCache::limit_bytes)
       .def("usage", [](const KernelCache& self) {
         const KernelCache::Usage usage = self.usage();

@@ -16,7 +16,6 @@ namespace rocke::python {
 namespace {
 
 using namespace nb::literals;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 struct PyProgram {
   std::shared_ptr<const lang::Program> program;

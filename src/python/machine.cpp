@@ -16,14 +16,13 @@ namespace {
 
 using namespace nb::literals;
 using namespace machine;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using Names = std::optional<std::vector<std::string>>;
 
 Passes passes_of(const Names& names) { return names ? Passes(*names) : Passes::usual(); }
 
 // Runs `make` without the GIL.
 nb::bytes bytes_from(const auto& make) {
-  const std::vector<uint8_t> binary = (nb::gil_scoped_release(), make());
+  const std::vector<uint8_t> binary = (ReleasedGil(), make());
   return nb::bytes(binary.data(), binary.size());
 }
 

@@ -16,7 +16,6 @@ namespace rocke::python {
 namespace {
 
 using namespace nb::literals;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using Outputs = std::vector<std::tuple<std::string, Extents, std::string_view>>;
 
 int64_t to_integer(nb::handle value, std::string_view name) {
@@ -35,7 +34,7 @@ Option to_option(const OptionInfo& info, nb::handle value) {
   if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
   if (PyUnicode_Check(object)) return nb::cast<std::string>(value);
   if (info.kind == OptionKind::Type)
-    return nb::cast<std::string>(nb::module_::import_("rocke._arrays").attr("dtype_name")(value));
+    return nb::cast<std::string>(load_module("rocke._arrays").attr("dtype_name")(value));
   // A NumPy vector is on the host, so reading it waits for no GPU.
   if (info.kind == OptionKind::Integers && !PyLong_Check(object) && !PyTuple_Check(object) &&
       (PyRange_Check(object) ||

@@ -17,7 +17,6 @@ namespace {
 
 using namespace nb::literals;
 using namespace recipe;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 std::span<const uint8_t> view(const nb::bytes& bytes) {
   return as_bytes({bytes.c_str(), bytes.size()});
@@ -73,7 +72,7 @@ void bind_recipe_part(nb::module_& m) {
   bind_recipe(m);
   nb::class_<Bundle>(m, "Bundle")
       .def_static(
-          "of_file", [](const std::string& path) { return Bundle(Archive::of_file(path)); },
+          "of_file", [](const nb::bytes& path) { return Bundle(Archive::of_file(path.c_str())); },
           "path"_a)
       .def_static(
           "of_bytes",
@@ -105,7 +104,7 @@ void bind_recipe_part(nb::module_& m) {
          const std::vector<std::string>& arches) {
         Bytes file;
         {
-          const nb::gil_scoped_release release;
+          const ReleasedGil release;
           std::vector<const Target*> targets;
           for (const std::string& arch : arches) targets.push_back(&target(arch));
           BundleWriter writer(targets, compile_replayed);

@@ -36,7 +36,7 @@ class TorchCalls {
         tensor_type_(torch.attr("Tensor")),
         parameter_type_(torch.attr("nn").attr("Parameter")),
         grad_enabled_(torch.attr("is_grad_enabled")),
-        open_device_(nb::module_::import_("rocke.devices").attr("device")) {}
+        open_device_(load_module("rocke.devices").attr("device")) {}
 
   bool run(Executor& executor, const nb::dict& arrays, const nb::dict& options,
            nb::handle device_given, nb::handle config, nb::handle codegen) {
@@ -92,7 +92,7 @@ class TorchCalls {
     if (gpu && exchange_.current_work_stream(place.first, place.second, &stream.handle) != 0)
       throw nb::python_error();
     {
-      const nb::gil_scoped_release release;
+      const ReleasedGil release;
       prepared->run(request.tensors, stream, scratch ? &workspace : nullptr);
     }
     for (size_t i = 0; i < made.size(); ++i) arrays[op.ports[plan.made[i]].name.c_str()] = made[i];

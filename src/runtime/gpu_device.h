@@ -10,6 +10,7 @@
 
 #include "runtime/device.h"
 #include "runtime/driver.h"
+#include "support/fork.h"
 
 namespace rocke {
 
@@ -19,7 +20,8 @@ class GpuDevice : public Device {
   // Makes the device the thread's current one for as long as it lives.
   class Current {
    public:
-    explicit Current(const GpuDevice& device) : device_(device), previous_(device.enter()) {}
+    explicit Current(const GpuDevice& device)
+        : device_(device), previous_((refuse_inherited_gpu(device.info_.name), device.enter())) {}
     ~Current() { device_.leave(previous_); }
     Current(const Current&) = delete;
     Current& operator=(const Current&) = delete;

@@ -2,4 +2,4 @@
 
 from rocke._lazy import submodules
 
-__getattr__ = submodules(__name__, "arch", "ir", "lower_llvm")
+__getattr__ = submodules(__name__, "arch", "ir", "lower_llvm", "python_engine")

@@ -10,6 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
 from rocke import _native
+from rocke._files import as_utf8
 from rocke._native import KernelDef
 from rocke.core._values import Value
 from rocke.core.op_table import OpRow, parse_table, resolve
@@ -102,8 +103,7 @@ class Builder:
             frame = sys._getframe(1)
             while frame.f_back is not None and frame.f_code.co_filename.startswith(_HERE):
                 frame = frame.f_back
-            name = frame.f_code.co_filename.encode(errors="replace").decode()
-            self._engine.locate(name, frame.f_lineno or 0)
+            self._engine.locate(as_utf8(frame.f_code.co_filename), frame.f_lineno or 0)
         return self._engine
 
     def _writer(self) -> _native.Builder:

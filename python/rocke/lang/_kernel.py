@@ -6,7 +6,7 @@ import linecache
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, update_wrapper
+from functools import update_wrapper
 from types import FunctionType
 from typing import Annotated, Any, get_args, get_origin
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from rocke import _native, devices
 from rocke._invoke import Invocation, invoke
+from rocke._lazy import cached_property
 from rocke._native import Device, KernelDef
 from rocke.lang import _printing, _types
 from rocke.lang._translate import Functions, type_name

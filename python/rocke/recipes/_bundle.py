@@ -1,10 +1,9 @@
 """Many kernels and recipes in one indexed file."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from rocke._files import replace_file
+from rocke._files import native_path, replace_file
 from rocke.recipes._documents import FinishedKernel, PathLike, Recipe, wrap
 
 
@@ -17,7 +16,7 @@ class Bundle(Mapping[str, FinishedKernel | Recipe]):
         if isinstance(source, (bytes, bytearray, memoryview)):
             self._held = _native.Bundle.of_bytes(bytes(source))
         else:
-            self._held = _native.Bundle.of_file(os.fspath(source))
+            self._held = _native.Bundle.of_file(native_path(source))
 
     @staticmethod
     def create(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rocke._files import replace_file
+from rocke._files import as_utf8, replace_file
 from rocke.core.lower_llvm import current, lower_kernel_to_llvm
 from rocke.recipes import _reader
 
@@ -82,19 +82,20 @@ class Recipe(_Document):
         A function's source files are named from the folder `root`, if one is given, so that the
         recipe is the same from any checkout.
         """
-        from rocke import _native
-        from rocke.lang import Kernel
+        from rocke import _native, lang
 
         if isinstance(source, _native.Plan):
             return Recipe(_native.Recipe.of_plan(source)).bind(**defaults)
-        if not isinstance(source, Kernel):
+        if not isinstance(source, lang.Kernel):
             raise TypeError(
                 "a recipe is made of a kernel-language function or a plan, not a "
                 f"{type(source).__name__}. Save a KernelDef with FinishedKernel.of."
             )
         program = json.loads(source.program)
-        for function in program["functions"] if root is not None else ():
-            function["file"] = os.path.relpath(function["file"], root)
+        if root is not None:
+            folder = as_utf8(os.path.abspath(root))
+            for each in program["functions"]:
+                each["file"] = os.path.relpath(as_utf8(os.path.abspath(each["file"])), folder)
         return Recipe(_native.Recipe.of_program(json.dumps(program), _arguments(defaults)))
 
     @staticmethod
@@ -155,11 +156,11 @@ def wrap(held: "_native.Recipe") -> FinishedKernel | Recipe:
 
 
 def _arguments(given: dict[str, Any]) -> dict[str, int | str]:
-    from rocke.lang._types import DType
+    from rocke import lang
 
     arguments: dict[str, int | str] = {}
     for name, value in given.items():
-        if isinstance(value, (str, DType)):
+        if isinstance(value, (str, lang._types.DType)):
             arguments[name] = value if isinstance(value, str) else value.name
         elif not isinstance(value, numbers.Integral):
             raise TypeError(f"parameter {name} must be an integer or a string, not {value!r}.")

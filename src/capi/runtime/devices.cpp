@@ -35,6 +35,7 @@ class ListedAllocation : public Allocation {
     live_memory().extents[held_->address()] = {size, device.uses_host_memory()};
   }
   ~ListedAllocation() override {
+    const DelayFork delay;
     const std::scoped_lock lock(live_memory().mutex);
     live_memory().extents.erase(held_->address());
   }
