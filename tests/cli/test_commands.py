@@ -5,33 +5,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import rocke
-from rocke import cli
 from rocke.cli.families import gemm
 
 SMALL = ("gemm", "-m", "40", "-n", "24", "-k", "300")
 EMULATOR = ("--device", "emu:gfx942")
-
-
-@pytest.fixture
-def command(capsys, monkeypatch, tmp_path):
-    """Runs rocke in an empty folder."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("ROCKE_TRACEBACK", raising=False)
-
-    def run(*words):
-        try:
-            status = cli.main(words)
-        except SystemExit as stop:
-            status = stop.code
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=status, out=out, err=err)
-
-    return run
 
 
 @pytest.fixture

@@ -38,10 +38,13 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("a plot needs matplotlib: pip install matplotlib")
     settings = {"device": options.device, "codegen": options.codegen, "flush": not options.warm}
     settings |= {} if options.rounds is None else {"rounds": options.rounds}
-    problems, arch = families.problems(options), devices.device(options.device).arch
+    device = devices.device(options.device)
+    if options.warm and device.emulated:
+        options.usage_error(f"--warm needs a GPU: the model of {device.name} has no caches")
+    problems = families.problems(options, device.arch)
     for problem in problems:  # a bad row is found before any time is spent
         try:
-            problem.plan(arch)
+            problem.plan(device.arch)
         except (ValueError, TypeError) as error:
             raise ValueError(f"cannot time {problem.op} {problem}: {error}") from None
     reports = []

@@ -21,7 +21,7 @@ _FORMS: dict[str, Callable[..., str | bytes]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add_common(op: argparse.ArgumentParser) -> None:
         flags.add_arch(op)
-        flags.add_codegen(op)
+        flags.add_codegen(op, default=None)
         op.add_argument(
             "--emit",
             choices=[*_FORMS, "recipe"],
@@ -41,6 +41,8 @@ def run(options: argparse.Namespace) -> int:
         options.usage_error("the direct code generator makes no LLVM IR; use --emit machine")
     if options.emit == "recipe" and options.codegen == "direct":
         options.usage_error("a recipe is compiled by LLVM; leave out --codegen direct")
+    if options.emit == "machine" and options.codegen == "llvm":
+        options.usage_error("machine IR is the direct code generator's; leave out --codegen llvm")
     plan = families.problem(options).plan(options.arch)
     if options.emit == "recipe":
         recipe = rocke.recipes.Recipe.of(plan)
@@ -49,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
         output.deliver(options, recipe.name, recipe.to_json() if to_read else recipe.to_cbor())
         return 0
     kernel = plan.kernel
-    emitted = _FORMS[options.emit](kernel, arch=options.arch, codegen=options.codegen)
+    emitted = _FORMS[options.emit](kernel, arch=options.arch, codegen=options.codegen or "llvm")
     output.deliver(options, kernel.name, emitted)
     if len(plan.specs) > 1:
         print(

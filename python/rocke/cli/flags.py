@@ -1,6 +1,8 @@
 """Flags and value types that commands share. A bad value is a usage error."""
 
 import argparse
+import math
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -37,13 +39,33 @@ def count(text: str) -> int:
     return int(text)
 
 
+@_checked
+def real(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text!r} is not a finite number")
+    return number
+
+
+@_checked
+def share(text: str) -> float:
+    if not 0 <= (number := float(text)) <= 1:
+        raise ValueError(f"{text!r} is not a number from 0 to 1")
+    return number
+
+
+def bare_dtype(text: str) -> str:
+    """Without the module that a program prints before it, as in torch.bfloat16."""
+    return re.sub(r"^(torch|numpy|np|jnp|tl|ml_dtypes|dtypes)\.", "", text.lower())
+
+
 def dtype_among(*allowed: str) -> Callable[[str], str]:
     """Takes any usual spelling of these types, and gives the short name."""
 
     @_checked
     def parse(text: str) -> str:
         try:
-            if (name := dtype_name(text)) in allowed:
+            # PyTorch counts 4-bit floats in pairs, and a problem's sizes count them singly.
+            if (name := dtype_name(bare_dtype(text)).removesuffix("x2")) in allowed:
                 return name
         except ValueError:
             pass
@@ -69,11 +91,11 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_codegen(parser: argparse.ArgumentParser) -> None:
+def add_codegen(parser: argparse.ArgumentParser, default: str | None = "llvm") -> None:
     parser.add_argument(
         "--codegen",
         choices=CODE_GENERATORS,
-        default="llvm",
+        default=default,
         type=str.lower,
         help="LLVM's code generator, or rocke's own for AMD GPUs (default: llvm)",
     )

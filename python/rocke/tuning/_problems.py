@@ -1,31 +1,26 @@
 """What can be tuned: a problem in the commands' terms, or a copy of the caller's own call."""
 
-import argparse
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Number
-from typing import Any, NoReturn
+from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rocke import _native, devices
-from rocke._arrays import Call, as_tensor, dtype_name, numpy_dtype
+from rocke._arrays import Call, as_tensor, numpy_dtype
 from rocke._invoke import Invocation, intercept, operation
 from rocke._native import Device, Tensor
 from rocke.cli import families
-from rocke.cli.families._problem import Data, OpProblem, flag_name
+from rocke.cli.families._problem import Data, OpProblem
 
 # A prime, so that rows of a repeated block of random numbers still differ.
 _BLOCK = 1_000_003
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(message)
-
-
+@cache
 def kinds() -> dict[str, type[OpProblem]]:
     return {kind.op: kind for name in families.NAMES for kind in families.family(name).PROBLEMS}
 
@@ -39,31 +34,12 @@ def kind_of(op: str) -> type[OpProblem]:
 def problem(op: str, /, **fields: Any) -> OpProblem:
     """A problem by the flags of `rocke run OP`: problem("gemm", m=16, n=4096, dtype="bf16")."""
     kind = kind_of(op)
-    parser = _Parser(allow_abbrev=False, add_help=False)
-    kind.add_flags(parser)
-    defaults = vars(parser.parse_args([]))
-    if unknown := fields.keys() - defaults.keys():
-        raise ValueError(f"{op} has no {min(unknown)}. It has {', '.join(defaults)}.")
-    words = []
-    for name, value in fields.items():
-        flag = flag_name(name)
-        if value is None or (defaults[name] is not False and value == defaults[name]):
-            continue
-        if defaults[name] is not False:
-            words.append(f"{flag}={_as_typed(value)}")
-        elif value not in (False, True):
-            raise ValueError(f"{name} is true or false, not {value!r}.")
-        elif value:
-            words.append(flag)
-    return kind.from_flags(parser.parse_args(words))
+    return kind.from_flags(kind.parse_all(fields))
 
 
-def _as_typed(value: Any) -> str:
-    if isinstance(value, (tuple, list)):
-        return ",".join(map(_as_typed, value))
-    if isinstance(value, (float, np.floating)) and float(value).is_integer():
-        return str(int(value))  # a data frame's row holds its sizes so
-    return str(value) if isinstance(value, (str, Number)) else dtype_name(value)
+def name_if_shared(device: Device) -> str | Device:
+    """An emulator with options of its own is not the one that its name opens."""
+    return device.name if devices.device(device.name) is device else device
 
 
 class QuickData(Data):
@@ -118,7 +94,8 @@ class Captured:
     call: str
     tensors: dict[str, Saved]
     settings: dict[str, Any]
-    device: str | None
+    device: str | Device | None
+    config: str | None
 
     @classmethod
     def of(cls, work: Callable[[], object]) -> "Captured":
@@ -126,13 +103,15 @@ class Captured:
         name = invocation.operation.name
         if name not in _native.operation_names() or invocation.operation is not operation(name):
             raise ValueError(f"{name} is your own kernel, and has no configurations to search.")
+        if invocation.codegen != "llvm":
+            raise ValueError(f"tuning times LLVM's code. Leave out codegen={invocation.codegen!r}.")
         call = Call(invocation.device, **invocation.arrays)
         gpu = next((tensor.gpu for tensor in call.tensors.values()), None)
         holder = devices.device(gpu or "emu:gfx950")
         tensors = {key: Saved.of(each, holder, call.stream) for key, each in call.tensors.items()}
-        device = call.device.name if gpu or invocation.device else None
+        device = name_if_shared(call.device) if gpu or invocation.device else None
         text = invocation.plan(call.device.arch if device else "gfx950").call
-        return cls(name, text, tensors, invocation.options, device)
+        return cls(name, text, tensors, invocation.options, device, invocation.config)
 
     def inputs(self, data: Data) -> dict[str, Any]:
         return {name: saved.array() for name, saved in self.tensors.items()}

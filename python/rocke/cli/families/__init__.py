@@ -2,9 +2,10 @@
 
 import argparse
 from collections.abc import Callable, Iterable, Mapping
-from importlib import import_module
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Protocol
 
+from rocke._lazy import load
 from rocke.devices import Device
 
 if TYPE_CHECKING:
@@ -27,8 +28,7 @@ class Family(Protocol):
 
 
 def family(name: str) -> Family:
-    module: Any = import_module(f"{__name__}.{name}")
-    loaded: Family = module
+    loaded: Family = load(f"{__name__}.{name}")
     return loaded
 
 
@@ -38,7 +38,9 @@ def add_op_parsers(
     """Gives `parser` a subcommand for each op. `options.op` is the name of the one chosen."""
     ops = parser.add_subparsers(title="ops", dest="op", metavar="OP", required=True)
     for kind in (kind for name in NAMES for kind in family(name).PROBLEMS):
-        op = ops.add_parser(kind.op, help=kind.__doc__, description=kind.__doc__)
+        about = kind.__doc__
+        # With abbreviations, another op's flag could pass for one of this op's: --group, --groups.
+        op = ops.add_parser(kind.op, help=about, description=about, allow_abbrev=False)
         op.set_defaults(usage_error=op.error, problem_kind=kind)
         kind.add_flags(op)
         add_common(op)
@@ -47,12 +49,22 @@ def add_op_parsers(
 def problem(options: argparse.Namespace) -> "OpProblem":
     """The problem that the flags describe."""
     kind: type[OpProblem] = options.problem_kind
-    return kind.from_flags(options)
+    try:
+        return kind.from_flags(_given(options))
+    except ValueError as error:
+        options.usage_error(str(error))
+        raise
 
 
-def problems(options: argparse.Namespace) -> "list[OpProblem]":
+def problems(options: argparse.Namespace, arch: str) -> "list[OpProblem]":
     """Those of the --csv table, or else the one that the flags describe."""
     from rocke.tuning import read_problems
 
-    one = problem(options)
-    return [one] if options.csv is None else read_problems(options.csv, options.op, **vars(one))
+    if options.csv is None:
+        return [problem(options)]
+    return read_problems(options.csv, options.op, arch=arch, **_given(options))
+
+
+def _given(options: argparse.Namespace) -> dict[str, Any]:
+    names = (each.name for each in fields(options.problem_kind))
+    return {name: getattr(options, name) for name in names if name in options}

@@ -1,13 +1,15 @@
 """What the families share: a problem is a dataclass whose fields are its flags."""
 
 import argparse
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields, replace
+from functools import partial
+from numbers import Number
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from rocke._arrays import numpy_dtype, placeholder
+from rocke._arrays import dtype_name, numpy_dtype, placeholder
 from rocke._invoke import Invocation, invoke, operation
 from rocke._native import KernelDef, Plan
 from rocke.cli import flags
@@ -16,9 +18,12 @@ from rocke.devices import Device
 
 T = TypeVar("T")
 
+# For a flag that has no default. It is kept apart from the flag's being left out.
+_NONE = "none"
+
 
 def flag(default: T, help: str = "", **more: Any) -> T:
-    """A field, and what argparse should know of it. An int is a size, and a bool a switch."""
+    """A field with its help, `type` and `choices`. An int is a size, and a bool a switch."""
     return field(default=default, metadata={"help": help, **more})
 
 
@@ -124,17 +129,63 @@ class OpProblem:
 
     @classmethod
     def add_flags(cls, parser: argparse.ArgumentParser) -> None:
+        """Only those that the user gives appear among the options."""
         for each in sorted(fields(cls), key=lambda f: f.kw_only is True):
-            settings: dict[str, Any] = {"default": each.default, **each.metadata}
+            settings: dict[str, Any] = {"help": each.metadata.get("help", "")}
             if each.default is False:
                 settings["action"] = "store_true"
-            elif "type" not in settings:
-                kinds = {int: flags.size, float: float}
-                settings["type"] = kinds.get(type(each.default), str.lower)
+            else:
+                settings["type"] = partial(_read, each)
+            if choices := each.metadata.get("choices"):
+                settings["metavar"] = f"{{{','.join(map(str, choices))}}}"
             if each.default is not None and each.default is not False:
-                settings["help"] = f"{settings.get('help', '')} (default: {each.default})"
-            parser.add_argument(flag_name(each.name), **settings)
+                settings["help"] += f" (default: {_as_typed(each.default)})"
+            parser.add_argument(flag_name(each.name), default=argparse.SUPPRESS, **settings)
 
     @classmethod
-    def from_flags(cls, options: argparse.Namespace) -> "OpProblem":
-        return cls(**{each.name: getattr(options, each.name) for each in fields(cls)})
+    def parse(cls, name: str, value: Any) -> Any:
+        """One flag's value, from Python or from a table, as the command line would give it."""
+        known = {each.name: each for each in sorted(fields(cls), key=lambda f: f.kw_only is True)}
+        if name not in known:
+            raise ValueError(f"{cls.op} has no {name}. It has {', '.join(known)}.")
+        if value is None:
+            return None
+        if known[name].default is False:
+            if value not in (False, True):
+                raise ValueError(f"{name} is true or false, not {value!r}.")
+            return bool(value)
+        try:
+            return _read(known[name], _as_typed(value))
+        except argparse.ArgumentTypeError as error:
+            raise ValueError(f"argument {flag_name(name)}: {error}") from None
+
+    @classmethod
+    def parse_all(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """None leaves a flag out."""
+        parsed = {name: cls.parse(name, value) for name, value in given.items()}
+        return {name: value for name, value in parsed.items() if value is not None}
+
+    @classmethod
+    def from_flags(cls, given: Mapping[str, Any]) -> "OpProblem":
+        """`given` has the flags that were asked for, and no others."""
+        return cls(**{name: None if value == _NONE else value for name, value in given.items()})
+
+
+def _read(each: Field[Any], text: str) -> Any:
+    if each.default is None and text.lower() == _NONE:
+        return _NONE
+    usual: dict[type, Any] = {int: flags.size, float: flags.real}
+    value = each.metadata.get("type", usual.get(type(each.default), str.lower))(text)
+    if value not in (choices := each.metadata.get("choices", [value])):
+        raise argparse.ArgumentTypeError(
+            f"invalid choice: {text!r} (choose from {', '.join(map(str, choices))})"
+        )
+    return value
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, (tuple, list)):
+        return "x".join(map(_as_typed, value))
+    if isinstance(value, (float, np.floating)) and float(value).is_integer():
+        return str(int(value))  # a data frame's row holds its sizes so
+    return str(value) if isinstance(value, (str, Number)) else dtype_name(value)

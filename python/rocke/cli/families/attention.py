@@ -79,7 +79,9 @@ class Attention(_Masked):
 
     op = "attention"
     ragged: bool = flag(False, "cut the batch's tokens into sequences of random lengths")
-    sparsity: float = flag(0.0, "the share of 128x128 blocks that a random mask hides")
+    sparsity: float = flag(
+        0.0, "the share of 128x128 blocks that a random mask hides", type=flags.share
+    )
 
     def inputs(self, data: Data) -> dict[str, Any]:
         queries = self.seqlen if self.seqlen_q is None else self.seqlen_q

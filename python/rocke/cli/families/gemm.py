@@ -1,7 +1,6 @@
 """Matrix products."""
 
-import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -18,9 +17,9 @@ from rocke.devices import Device
 _LAYOUTS = ("rc", "rr", "cr", "cc")
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh")
 _WIDE = ("f16", "bf16", "f32")
-_FP8 = ("fp8e4m3", "bf8e5m2", "fp8e4m3fnuz", "bf8e5m2fnuz")
+FP8 = ("fp8e4m3", "bf8e5m2", "fp8e4m3fnuz", "bf8e5m2fnuz")
 _PACKED = ("fp4e2m1", "i4", "u4")
-_OPERANDS = (*_WIDE, *_FP8, "i8", "fp6e2m3", "fp6e3m2", *_PACKED)
+_OPERANDS = (*_WIDE, *FP8, "i8", "fp6e2m3", "fp6e3m2", *_PACKED)
 _PREPARATIONS = ("raw", "carrier", "rne", "prepacked", "fp32")
 _TF32_TARGETS = ("gfx942", "sm_90a")
 _LEAST_EXACT = "sm_90a"  # in sums of 8-bit floats
@@ -43,11 +42,13 @@ _BLOCKS = {
     "mx": {"a": (1, 32), "b": (32, 1)},
     "group": {"b": (128, 1)},
 }
+# The other values that a flag may have beside a shorthand. Any besides would contradict its name.
+_VARIANTS = {("w4a16", "b_dtype"): _PACKED, ("w4a16", "scales"): (*_BLOCKS, "none")}
 
 
 def _dtype(text: str) -> str:
-    if text.lower() in _SHORTHANDS:
-        return text.lower()
+    if (name := flags.bare_dtype(text)) in _SHORTHANDS:
+        return name
     return flags.dtype_among(*_OPERANDS, *_SHORTHANDS)(text)
 
 
@@ -75,7 +76,7 @@ class _Product(OpProblem):
     dtype: str = flag("f16", f"a type, or one of {', '.join(_SHORTHANDS)}", type=_dtype)
     layout: str = flag("rc", "whether a and b are stored by rows or by columns", choices=_LAYOUTS)
     b_dtype: str | None = flag(None, "if not a's", type=flags.dtype_among(*_OPERANDS))
-    out_dtype: str | None = flag(None, type=flags.dtype_among(*_WIDE, *_FP8, "i8", "i32"))
+    out_dtype: str | None = flag(None, type=flags.dtype_among(*_WIDE, *FP8, "i8", "i32"))
     scales: str | None = flag(None, "what shares a scale", choices=tuple(_BLOCKS))
     tf32: bool = flag(False, "multiply f32 as TF32")
     fast_sums: bool = flag(False, "let Hopper sum 8-bit floats with about 14 bits")
@@ -84,8 +85,20 @@ class _Product(OpProblem):
     residual: bool = flag(False, "add a matrix after the activation")
 
     @classmethod
-    def from_flags(cls, options: argparse.Namespace) -> OpProblem:
-        return replace(super().from_flags(options), **_SHORTHANDS.get(options.dtype, {}))
+    def from_flags(cls, given: Mapping[str, Any]) -> OpProblem:
+        shorthand = given.get("dtype", "")
+        implied = _SHORTHANDS.get(shorthand, {})
+        asked = {name: value for name, value in given.items() if name != "dtype" or not implied}
+        for name, value in asked.items():
+            if name in implied and value not in _VARIANTS.get((shorthand, name), [implied[name]]):
+                raise ValueError(
+                    f"dtype {shorthand} means {name} {implied[name]}, but {name} is {value}. "
+                    f"Leave that out, or give dtype {implied['dtype']}."
+                )
+        whole = implied | asked
+        if whole.get("fast_sums") and not {whole.get("dtype"), whole.get("b_dtype")} & set(FP8):
+            raise ValueError("fast_sums is for 8-bit floats. Leave it out, or give dtype fp8.")
+        return super().from_flags(whole)
 
     def __str__(self) -> str:
         words = [f"{self.m}x{self.n}x{self.k}", self.dtype, self.layout]
@@ -197,7 +210,7 @@ class Contract(OpProblem):
     equation: str = flag("bqhd,bkhd->bhqk", type=str)
     a_shape: tuple[int, ...] = flag((2, 128, 4, 64), "such as 2x128x4x64", type=_sizes)
     b_shape: tuple[int, ...] = flag((2, 96, 4, 64), type=_sizes)
-    dtype: str = flag("f16", type=flags.dtype_among(*_WIDE, *_FP8, "i8"))
+    dtype: str = flag("f16", type=flags.dtype_among(*_WIDE, *FP8, "i8"))
 
     def inputs(self, data: Data) -> dict[str, Any]:
         shapes = {"a": self.a_shape, "b": self.b_shape}
@@ -226,6 +239,12 @@ class Tf32Probe(OpProblem):
     side: int = flag(16, "of the atom", choices=(16, 32))
     preparation: str = flag("raw", choices=_PREPARATIONS)
     masked: bool = flag(False, "for prepacked: the host cuts off bits, and does not round")
+
+    @classmethod
+    def from_flags(cls, given: Mapping[str, Any]) -> OpProblem:
+        if given.get("masked") and given.get("preparation") != "prepacked":
+            raise ValueError("masked is for the preparation prepacked. Give that, or leave it out.")
+        return super().from_flags(given)
 
     def inputs(self, data: Data) -> dict[str, Any]:
         def values(shape: tuple[int, int]) -> Any:
@@ -264,7 +283,7 @@ def selftest_problems(device: Device) -> Iterator[OpProblem]:
     for shorthand in ("tf32", "mxfp8", "mxfp6", "mxfp4", "w4a16"):
         yield replace(ragged, **_SHORTHANDS[shorthand])
     yield from (replace(ragged, dtype=dtype) for dtype in ("f32", "i8"))
-    for dtype, scales in zip(_FP8, ("block", "tensor", "block", "row")):
+    for dtype, scales in zip(FP8, ("block", "tensor", "block", "row")):
         yield replace(
             ragged, dtype=dtype, scales=scales, out_dtype=dtype if scales == "row" else None
         )
