@@ -4,15 +4,14 @@
 """
 
 import argparse
-import multiprocessing
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rocke import _native, tuning
+from rocke._workers import Workers
 
 ROOT = Path(__file__).resolve().parent.parent
 SHIPPED = ROOT / "src" / "dispatch" / "hopper.jsonl"
@@ -38,7 +37,7 @@ def measure(folder: Path) -> None:
     layers = tuning.read_problems(ROOT / "benchmarks" / "gemm_shapes.csv", "gemm", dtype="bf16")
     training = [*layers, *random_problems(1, TRAINING_SHAPES)]
     held_out = [each for each in random_problems(2, HELD_OUT_SHAPES) if each not in training]
-    with ProcessPoolExecutor(6, multiprocessing.get_context("spawn")) as pool:
+    with Workers(6) as pool:
         for name, problems in (("held_out", held_out), ("training", training)):
             store = folder / f"{name}.jsonl"
             for outcome in tuning.tune(problems, device="cuda:0", store=store, executor=pool):

@@ -1,14 +1,18 @@
 """Find the fastest kernel for a problem, or for a table of them, and keep the result."""
 
 import argparse
-import multiprocessing
+import signal
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rocke import devices
+from rocke._files import shown
+from rocke._workers import Workers
 from rocke.cli import FAILED, families, flags, output
 
 if TYPE_CHECKING:
@@ -34,22 +38,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from rocke import tuning
 
-    problems = families.problems(options)
     device = devices.device(options.device)
+    problems = families.problems(options, device.arch)
     store = tuning.Store(options.store)
     more = {} if options.candidates is None else {"candidates": options.candidates}
-    # A GPU's driver does not survive a fork.
-    fresh = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(options.workers, fresh) if options.workers else nullcontext() as pool:
+    with _workers(options.workers) if options.workers else nullcontext() as pool:
         outcomes = tuning.tune(
             problems, device=device, store=store, executor=pool, again=options.again, **more
         )
     if not options.json:
         for outcome in outcomes:
             output.print_rows(_rows(outcome))
-        print(f"results are in {store.path}")
+        print(f"results are in {shown(store.path)}")
     for note in store.read().notes:
-        print(f"rocke: warning: in {store.path}, {note}", file=sys.stderr)
+        print(f"rocke: warning: in {shown(store.path)}, {note}", file=sys.stderr)
     trained = None
     try:
         trained = tuning.train(options.op, device.arch, store) if options.train else None
@@ -62,6 +64,34 @@ def run(options: argparse.Namespace) -> int:
     if failed := sum(outcome.result is None for outcome in outcomes):
         print(f"rocke: error: {failed} of {len(outcomes)} problems failed.", file=sys.stderr)
     return FAILED if failed else 0
+
+
+class _Stopped(BaseException):
+    """Carries a signal's number."""
+
+
+@contextmanager
+def _workers(count: int) -> Iterator[Executor]:
+    """SIGTERM and SIGHUP unwind as Ctrl-C does, so that finished results are stored first."""
+
+    def stop(number: int, _: object) -> None:
+        raise _Stopped(number)
+
+    may_catch = threading.current_thread() is threading.main_thread()
+    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    caught = fatal if may_catch else []
+    try:
+        for number in caught:
+            signal.signal(number, stop)
+        with Workers(count) as pool:
+            yield pool
+    except _Stopped as stopped:
+        signal.signal(stopped.args[0], signal.SIG_DFL)
+        signal.raise_signal(stopped.args[0])
+        raise
+    finally:
+        for number in caught:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _rows(outcome: "Outcome") -> list[tuple[str, str]]:

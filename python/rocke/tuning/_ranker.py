@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rocke import _native
+from rocke._lazy import load
 from rocke._native import TunedProblem
 from rocke.tuning._store import Place, store_at
 from rocke.tuning._tune import CANDIDATES
@@ -45,7 +46,7 @@ def train(op: str, arch: str, store: Place = None) -> int:
 def fit(problems: Sequence[TunedProblem], op: str, arch: str) -> tuple[dict[str, Any], Any]:
     """The store's record of a ranker, and LightGBM's own model."""
     try:
-        import lightgbm
+        lightgbm = load("lightgbm")
     except ImportError:
         raise ValueError("training needs LightGBM: pip install lightgbm") from None
     groups = [group for group in map(_graded, problems) if len(group) > 1]

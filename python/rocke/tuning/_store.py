@@ -1,6 +1,5 @@
 """Writes the tuning store. The engine reads it."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rocke import _native
+from rocke._files import locked, native_path
 
 _START = b'{"rocke_tuning":'
 _HEAD_BYTES = 1 << 20
@@ -29,7 +29,7 @@ class Store:
 
     def read(self) -> _native.TuningStore:
         """Its `.problems`, and `.notes` on the lines that cannot be used."""
-        return _native.TuningStore.open(os.fsencode(self.path))
+        return _native.TuningStore.open(native_path(self.path))
 
     def check_writable(self) -> None:
         with self._locked():
@@ -57,8 +57,7 @@ class Store:
     def _locked(self) -> Iterator[BinaryIO]:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("a+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
+            with locked(self.path, os.O_APPEND) as held, open(held, "a+b", closefd=False) as file:
                 file.seek(0)
                 head = file.read(_HEAD_BYTES).removeprefix(_BYTE_ORDER_MARK).strip()
                 if b'"rocke_tuning"' not in head and not _START.startswith(head):

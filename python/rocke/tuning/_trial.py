@@ -1,6 +1,5 @@
 """Tunes one problem on one device. This is what an executor's worker runs."""
 
-import fcntl
 import math
 import os
 import statistics
@@ -15,6 +14,7 @@ from typing import Any
 import rocke
 from rocke import _native, devices, timing
 from rocke._arrays import Call, as_tensor
+from rocke._files import locked
 from rocke._invoke import invoke, operation
 from rocke._native import Device, Tensor
 from rocke.cli.families._problem import OpProblem
@@ -29,7 +29,7 @@ _REFERENCE_FLOPS, _REFERENCE_ELEMENTS = 2**32, 2**23
 _REFUSALS = (ValueError, TypeError, rocke.CompileError, rocke.KernelFault)
 
 
-def describe(name: str | None) -> dict[str, Any]:
+def describe(name: str | Device | None) -> dict[str, Any]:
     device = devices.device(name)
     return {
         "arch": device.arch,
@@ -39,7 +39,9 @@ def describe(name: str | None) -> dict[str, Any]:
     }
 
 
-def trial(problem: Problem, name: str | None, most: int, extra: Sequence[str]) -> dict[str, Any]:
+def trial(
+    problem: Problem, name: str | Device | None, most: int, extra: Sequence[str]
+) -> dict[str, Any]:
     """The record of the cost model's `most` best configurations, and of those in `extra`."""
     device = devices.device(name)
     bench = _Bench(problem, device)
@@ -155,9 +157,5 @@ def _alone_on(device: Device) -> Iterator[None]:
         yield
         return
     path = Path(tempfile.gettempdir(), f"rocke-tuning-{os.getuid()}-{device.name}.lock")
-    descriptor = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with locked(path, os.O_NOFOLLOW, 0o600):
         yield
-    finally:
-        os.close(descriptor)

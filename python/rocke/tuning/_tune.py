@@ -1,8 +1,8 @@
 """Hands problems to an executor, and stores each result as it comes."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, as_completed
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, Future, as_completed
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 import rocke
 from rocke._native import Device, TunedProblem
 from rocke.cli.families._problem import OpProblem
-from rocke.tuning._problems import Captured, Problem, call_of
+from rocke.tuning._problems import Captured, Problem, call_of, name_if_shared
 from rocke.tuning._store import Place, store_at
 from rocke.tuning._trial import describe, trial
 
@@ -65,8 +65,13 @@ def tune(
     work = [_problem(each) for each in _listed(problems)]
     results = store_at(store)
     results.check_writable()
-    given = device.name if isinstance(device, Device) else device
+    given = name_if_shared(device) if isinstance(device, Device) else device
     names = [given or getattr(each, "device", None) for each in work]
+    if executor and any(isinstance(name, Device) for name in names):
+        raise ValueError(
+            "an executor's workers open the device by name, so they cannot use one from "
+            "open_emulator. Pass a name, or no executor."
+        )
     places = {
         name: executor.submit(describe, name).result() if executor else describe(name)
         for name in dict.fromkeys(names)
@@ -78,7 +83,7 @@ def tune(
     held = results.read()
     for index, (each, name) in enumerate(zip(work, names)):
         place = places[name]
-        extra = [*configs, *filter(None, [getattr(each, "config", None)])]
+        extra = [*configs, *filter(None, [each.config])]
         try:
             found = held.find(call_of(each, place["arch"]), place["arch"], place["compute_units"])
         except (ValueError, TypeError) as error:
@@ -91,19 +96,22 @@ def tune(
             best = [timing.config for timing in found.timings[:1]] if found else []
             tasks[index] = partial(trial, each, name, candidates, extra + best)
 
+    def keep(index: int, finished: Task) -> None:
+        try:
+            record = finished()
+        except Exception as error:  # an executor has errors of its own, for a lost worker
+            outcomes[index] = Outcome(titles[index], None, str(error) or repr(error))
+        else:
+            stored = results.append({"rocke": rocke.__version__} | record)
+            outcomes[index] = Outcome(titles[index], stored.problems[0])
+
     shown = sys.stderr.isatty() if progress is None else progress
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), disable=not shown) as bar:
+    # A thread that redraws the bar might hold the console's lock when the executor forks a worker.
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, auto_refresh=False, disable=not shown) as bar:
         line = bar.add_task("tuning", total=len(work), completed=len(outcomes))
-        for index, finished in _completed(tasks, executor):
-            try:
-                record = finished()
-            except Exception as error:  # an executor has errors of its own, for a lost worker
-                outcomes[index] = Outcome(titles[index], None, str(error) or repr(error))
-            else:
-                stored = results.append({"rocke": rocke.__version__} | record)
-                outcomes[index] = Outcome(titles[index], stored.problems[0])
-            bar.advance(line)
+        _run_all(tasks, executor, keep, partial(bar.update, line, advance=1, refresh=True))
     return [outcomes[index] for index in range(len(work))]
 
 
@@ -128,14 +136,26 @@ def _covers(found: TunedProblem, evidence: str, configs: list[str]) -> bool:
     return (found.measured or evidence == "modelled") and tried.issuperset(configs)
 
 
-def _completed(tasks: dict[int, Task], executor: Executor | None) -> Iterator[tuple[int, Task]]:
-    if executor is None:
-        yield from tasks.items()
-        return
-    futures = {executor.submit(task): index for index, task in tasks.items()}
+def _run_all(
+    tasks: dict[int, Task],
+    executor: Executor | None,
+    keep: Callable[[int, Task], None],
+    advance: Callable[[], None],
+) -> None:
+    """Gives `keep` each task's result, and if it is interrupted, those that were waiting."""
+    waiting: dict[Future[dict[str, Any]], int] = {}
     try:
-        for future in as_completed(futures):
-            yield futures[future], future.result
+        for index, task in tasks.items():
+            if executor is None:
+                keep(index, task)
+                advance()
+            else:
+                waiting[executor.submit(task)] = index
+        for future in as_completed(waiting):
+            keep(waiting[future], future.result)
+            del waiting[future]
+            advance()
     finally:
-        for future in futures:
-            future.cancel()
+        for future in [each for each in waiting if not each.cancel()]:
+            if future.done():
+                keep(waiting[future], future.result)
