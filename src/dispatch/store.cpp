@@ -1,6 +1,7 @@
 #include "dispatch/store.h"
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 #include <fstream>
 #include <mutex>
@@ -8,6 +9,7 @@
 #include "support/error.h"
 #include "support/json.h"
 #include "support/parse.h"
+#include "support/printable.h"
 #include "support/system.h"
 #include "support/text.h"
 
@@ -20,6 +22,7 @@ constexpr size_t kMaxStoreBytes = size_t{256} << 20;
 constexpr size_t kMaxLineBytes = size_t{16} << 20;
 constexpr size_t kMaxLineDepth = 8;
 constexpr size_t kMostNotes = 20;
+constexpr size_t kLongestNote = 200;
 
 std::string problem_key(const Call& call, std::string_view arch, int compute_units) {
   return format("{} {} {}", arch, compute_units, tuning_key(call));
@@ -41,11 +44,17 @@ const Json& list_at(const Json& record, const char* key) {
   return record[key];
 }
 
-int count_of(const Json& number) { return whole_number(number, "a count", 0, 1 << 30); }
+// A program that rewrites JSON may have made 12 into 12.0.
+int count_of(const Json& number, std::string_view what) {
+  constexpr int kMost = 1 << 30;
+  const double real = number.is_number_float() ? number.get<double>() : -1;
+  if (real >= 0 && real <= kMost && real == std::floor(real)) return static_cast<int>(real);
+  return whole_number(number, what, 0, kMost);
+}
 
 TunedProblem read_problem(const Json& record) {
   TunedProblem problem{record.at("call"), arch_of(record), record.at("device"),
-                       count_of(record.at("compute_units")), is_measured(record)};
+                       count_of(record.at("compute_units"), "compute_units"), is_measured(record)};
   for (const Json& pair : list_at(record, "results")) {
     Timing& timing = problem.timings.emplace_back(Timing{pair.at(0)});
     if (pair.at(1).is_string())
@@ -62,7 +71,7 @@ TunedProblem read_problem(const Json& record) {
 
 Ranker read_ranker(const Json& record) {
   Ranker ranker{record.at("ranker"), arch_of(record), is_measured(record),
-                static_cast<size_t>(count_of(record.at("depth")))};
+                static_cast<size_t>(count_of(record.at("depth"), "depth"))};
   record.at("kinds").get_to(ranker.kinds);
   record.at("ranges").get_to(ranker.ranges);
   record.at("features").get_to(ranker.features);
@@ -70,8 +79,8 @@ Ranker read_ranker(const Json& record) {
     Ranker::Tree& tree = ranker.trees.emplace_back();
     for (const Json& node : nodes) {
       if (node.is_array())
-        tree.push_back(
-            {count_of(node.at(0)), node.at(1), static_cast<size_t>(count_of(node.at(2)))});
+        tree.push_back({count_of(node.at(0), "a feature"), node.at(1),
+                        static_cast<size_t>(count_of(node.at(2), "a node"))});
       else
         tree.push_back({.value = node});
     }
@@ -96,10 +105,12 @@ UsersTuning& users_slot() {
 TuningStore::TuningStore(std::string_view text) {
   size_t unusable = 0;
   for (size_t number = 1; !text.empty(); ++number) {
-    std::string_view line = text.substr(0, text.find('\n'));
-    text.remove_prefix(std::min(line.size() + 1, text.size()));
+    const auto ends_line = [](char c) { return c == '\n' || c == '\r'; };
+    std::string_view line(text.begin(), std::ranges::find_if(text, ends_line));
+    text.remove_prefix(line.size());
+    text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<size_t>(1, text.size()));
     line = without_bom(line);
-    if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
+    if (line.find_first_not_of(" \t") == std::string_view::npos) continue;
     const auto note = [&](std::string_view why) {
       if (++unusable <= kMostNotes) notes.push_back(format("line {} is not used: {}", number, why));
     };
@@ -109,8 +120,11 @@ TuningStore::TuningStore(std::string_view text) {
         note("it is not a tuning record");
       else
         add(line);
-    } catch (const Json::exception&) {
+    } catch (const Json::parse_error&) {
       note("it is cut short or damaged");
+    } catch (const Json::exception& error) {
+      const std::string_view why = error.what();  // after the library's own code, in brackets
+      note(format("it is damaged: {}", printable(why.substr(why.find(' ') + 1, kLongestNote))));
     } catch (const Error& error) {
       note(error.what());
     }
@@ -122,7 +136,8 @@ void TuningStore::add(std::string_view line) {
   if (line.size() > kMaxLineBytes) fail("it has over {} bytes", kMaxLineBytes);
   if (JsonExtent(line).depth > kMaxLineDepth) fail("it is nested more than {} deep", kMaxLineDepth);
   const Json record = Json::parse(line);
-  if (const int version = count_of(record.at("rocke_tuning")); version != kTuningFormat)
+  if (const int version = count_of(record.at("rocke_tuning"), "rocke_tuning");
+      version != kTuningFormat)
     fail("it has format {}, and this rocke reads format {}", version, kTuningFormat);
   if (record.contains("ranker")) return rankers.push_back(read_ranker(record));
   TunedProblem problem = read_problem(record);

@@ -146,3 +146,15 @@ def test_a_store_of_format_1_opens_whole():
     units = rocke.device("emu:gfx942").compute_units
     by_cost = _native.TuningStore("").untuned_choice(CALL, "gfx942", units)
     assert "tile=256x256" in kept.untuned_choice(CALL, "gfx942", units) != by_cost
+
+
+@pytest.mark.parametrize(("old", "new"), [("\n", "\r"), ("\n", "\r\n"), (":304,", ":304.0,")])
+def test_a_store_that_another_program_saved_reads_the_same(old, new):
+    text = (Path(__file__).parent / "data/format_1.jsonl").read_text()
+    read = _native.TuningStore(text.replace(old, new))
+    assert (len(read.problems), read.notes) == (2, [])
+
+
+def test_a_note_names_the_field_that_a_record_lacks():
+    (note,) = _native.TuningStore('{"rocke_tuning":1}').notes
+    assert "'call' not found" in note

@@ -1,6 +1,7 @@
 """Compile, run and check GPU kernels. With no GPU, they run on the emulator."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import rocke
+from rocke._files import as_utf8, shown
 
 # Each is a module of this package, with add_arguments(parser) and run(options) -> exit status.
 # The first line of its docstring is its help.
@@ -18,6 +20,8 @@ FAILED, INTERRUPTED = 1, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command. The status is 0 for success, 1 for failure and 2 for bad usage."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a letter of a file's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
@@ -59,11 +63,11 @@ def _explain(error: Exception) -> str:
     if isinstance(error, ImportError):
         return f"{error}. Reinstall rocke, or in a checkout run `make`."
     if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
+        return f"{shown(os.fsdecode(error.filename))}: {error.strerror}"
     if isinstance(error, (rocke.Error, ValueError, TypeError, OSError)):
         return str(error)
     return f"{error!r}. This is a fault in rocke; ROCKE_TRACEBACK=1 shows where."
 
 
 def _say(message: str) -> None:
-    print(f"rocke: {message}", file=sys.stderr)
+    print(f"rocke: {as_utf8(message)}", file=sys.stderr)

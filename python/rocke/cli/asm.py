@@ -11,6 +11,7 @@ from pathlib import Path
 
 import rocke
 from rocke import _native, machine
+from rocke._files import shown
 from rocke.cli import flags, output
 
 _MAX_BYTES = 64 << 20
@@ -54,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
             ir = options.emit == "ir"
             emitted = str(kernel.after(options.passes)) if ir else kernel.assembly(options.passes)
     except rocke.CompileError as error:
-        raise rocke.CompileError(f"{options.file}: {error}") from None
+        raise rocke.CompileError(f"{shown(options.file)}: {error}") from None
     name = machine.parse(text, options.arch).name if _native.is_machine_ir(text) else options.file
     output.deliver(options, name, emitted)
     return 0
@@ -73,16 +74,17 @@ def _read(name: str) -> str:
         with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
             contents = file.read(_MAX_BYTES + 1)
     except OSError as error:
-        raise OSError(f"cannot read {name}: {error.strerror}") from None
+        raise OSError(f"cannot read {shown(name)}: {error.strerror}") from None
     if len(contents) > _MAX_BYTES:
-        raise ValueError(f"{name} is over {_MAX_BYTES >> 20} MiB, which is the limit.")
+        raise ValueError(f"{shown(name)} is over {_MAX_BYTES >> 20} MiB, which is the limit.")
     if b"\0" in contents:
-        raise ValueError(f"{name} is not text. To read an HSACO, use `rocke inspect`.")
+        raise ValueError(f"{shown(name)} is not text. To read an HSACO, use `rocke inspect`.")
     text = contents.decode("utf-8-sig", errors="replace")
     if not text.strip():
-        raise ValueError(f"{name} is empty.")
+        raise ValueError(f"{shown(name)} is empty.")
     if re.match(r'\s*kernel ".*" (arch|block)=', text):
         raise ValueError(
-            f"{name} is rocke's IR, not machine IR. `rocke compile --emit machine` gives that."
+            f"{shown(name)} is rocke's IR, not machine IR. "
+            "`rocke compile --emit machine` gives that."
         )
     return text

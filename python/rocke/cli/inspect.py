@@ -5,6 +5,7 @@ import textwrap
 from dataclasses import asdict
 from pathlib import Path
 
+from rocke._files import shown
 from rocke.analysis import IsaStats, KernelAnalysis, analyze_hsaco, count_of
 from rocke.cli import flags, output
 
@@ -33,16 +34,16 @@ def run(options: argparse.Namespace) -> int:
         found = analyze_hsaco(options.file, block=options.block, shared_bytes=options.shared_bytes)
         kernels = found.kernels if options.kernel is None else (found.kernel(options.kernel),)
     except OSError as error:
-        raise OSError(f"cannot read {options.file}: {error.strerror}") from None
+        raise OSError(f"cannot read {shown(options.file)}: {error.strerror}") from None
     except ValueError as error:
-        raise ValueError(f"{options.file}: {error}") from None
+        raise ValueError(f"{shown(options.file)}: {error}") from None
 
     if options.json:
         report = {"file": str(options.file), "arch": found.arch, "version": found.version}
         print(output.to_json({**report, "kernels": [asdict(kernel) for kernel in kernels]}))
         return 0
     about = f"{found.arch}, code object v{found.version}, {count_of(len(found.kernels), 'kernel')}"
-    print(f"{options.file}: {about}")
+    print(f"{shown(options.file)}: {about}")
     for kernel in kernels:
         print()
         output.print_rows(_rows(kernel, found.arch))

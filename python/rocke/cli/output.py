@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from rocke._files import replace_file
+from rocke._files import as_utf8, replace_file, shown
 from rocke.cli import flags
 from rocke.devices import Device
 
@@ -31,7 +31,7 @@ def print_rows(rows: Iterable[tuple[str, str]]) -> None:
     table = list(rows)
     width = max(len(label) for label, _ in table) + 2
     for label, value in table:
-        print(label.ljust(width) + value.replace("\n", "\n" + " " * width))
+        print(label.ljust(width) + as_utf8(value).replace("\n", "\n" + " " * width))
 
 
 def describe(device: Device) -> str:
@@ -47,7 +47,7 @@ def write_file(path: Path, contents: bytes) -> None:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror}") from None
+        raise OSError(f"cannot write {shown(path)}: {error.strerror}") from None
 
 
 def add_destination(parser: argparse.ArgumentParser) -> None:
@@ -75,5 +75,5 @@ def deliver(options: argparse.Namespace, kernel: str, emitted: str | bytes) -> N
         report = {"kernel": kernel, "arch": options.arch, "emit": options.emit}
         print(to_json({**report, "file": options.output, "bytes": len(contents)}))
     else:
-        about = f"{kernel} for {options.arch}, {len(contents)} bytes"
-        print(f"wrote {options.output}: {about}", file=sys.stderr)
+        about = f"{shown(kernel)} for {options.arch}, {len(contents)} bytes"
+        print(f"wrote {shown(options.output)}: {about}", file=sys.stderr)

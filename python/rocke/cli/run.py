@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from rocke import devices, profiling
+from rocke._files import shown
 from rocke.cli import FAILED, families, flags, output
 from rocke.cli.checking import Checked, check
 from rocke.cli.families import Arrays
@@ -101,7 +102,7 @@ def run(options: argparse.Namespace) -> int:
         for profile in profiles:
             rows += [("profile", profile.kernel)] * (len(profiles) > 1) + profile.rows()
         if timeline:
-            rows.append(("timeline", f"{timeline}, which ui.perfetto.dev opens"))
+            rows.append(("timeline", f"{shown(timeline)}, which ui.perfetto.dev opens"))
         output.print_rows(rows)
 
     if result.passed:

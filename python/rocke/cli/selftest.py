@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rocke import devices
+from rocke._files import shown
 from rocke.cli import FAILED, doctor, families, flags, output
 from rocke.cli.checking import check
 from rocke.cli.families._problem import OpProblem
@@ -71,7 +72,9 @@ def run(options: argparse.Namespace) -> int:
     save()
     if options.json:
         print(output.to_json(report))
-    summary = f"{len(cases) - failures} of {len(cases)} passed. The report is {options.output}."
+    summary = (
+        f"{len(cases) - failures} of {len(cases)} passed. The report is {shown(options.output)}."
+    )
     print(summary, file=sys.stderr if failures else progress)
     return FAILED if failures else 0
 
