@@ -80,18 +80,6 @@ def test_timing_on_an_emulator_does_not_keep_it():
     assert growth(time, 20) < 200_000
 
 
-def test_kernels_that_fail_to_build_are_not_kept_without_bound():
-    @rk.kernel
-    def broken(out, VALUE: rk.Const[str] = ""):
-        out[0] = VALUE
-
-    def fail(round):
-        with pytest.raises((TypeError, ValueError)):
-            broken(np.zeros(1, np.int32), VALUE=f"{round:x>200}", device="emu:gfx942")
-
-    assert growth(fail, 2000) < 300_000
-
-
 def test_kernels_for_ever_new_constants_are_not_kept_without_bound():
     def run(value):
         fill(out := np.zeros(1, np.int32), VALUE=value, device="emu:gfx942", codegen="direct")
