@@ -226,7 +226,11 @@ class EmulatedFunction : public Function {
       memory.add({dispatch.image_address + segment.address, segment.bytes, segment.writable,
                   "a segment of the code object"});
     const auto blocks = device.live_blocks();
-    for (const auto& block : blocks) memory.add(block->range("a device allocation", true));
+    for (const auto& block : blocks) {
+      const MemoryRange whole = block->range("a device allocation", true);
+      const auto is_part = [&](const MemoryRange& given) { return spans_meet(given, whole); };
+      if (std::ranges::none_of(launch.host_memory, is_part)) memory.add(whole);
+    }
 
     Recording* recording = current_recording();
     LaunchTrace trace;

@@ -61,7 +61,8 @@ Tensor OpContext::bind(const Tensor& tensor, Access access, std::string_view nam
   if (device().uses_host_memory()) {
     if (footprint.span() != 0)
       state_->launch.host_memory.push_back(
-          {footprint.start(), footprint.span(), is_output, std::string(name)});
+          {footprint.start(), footprint.span(), is_output, std::string(name),
+           static_cast<uint64_t>(bytes(tensor.dtype)), tensor.shape, tensor.strides});
     return tensor;
   }
   // Outputs are copied in too, so that an element which no kernel writes keeps its value.

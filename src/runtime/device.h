@@ -32,16 +32,20 @@ struct Stream {
 
 // Host memory that a launch may touch.
 struct MemoryRange {
-  uint64_t address = 0;
-  uint64_t bytes = 0;
+  uint64_t address = 0;  // of the lowest byte
+  uint64_t bytes = 0;    // from there to the highest
   bool writable = true;
   std::string label;  // names it in a fault: "argument 2", "b"
+  // With a shape, only the elements may be touched, and not the gaps between them.
+  uint64_t element_bytes = 1;
+  std::vector<int64_t> shape, strides;  // strides count elements, and may be zero or negative
 };
 
 struct Launch {
   LaunchPlan plan;
   Stream stream;
-  // For a device that uses host memory in place. What it allocated itself needs no entry.
+  // For a device that uses host memory in place. What it allocated itself needs no entry; of an
+  // allocation that has entries, only those may be touched.
   std::vector<MemoryRange> host_memory;
 };
 
