@@ -112,7 +112,7 @@ class Scheduler {
     do {
       const DelayFork delay;
       if (all_polling && resident.size() < resident_limit_ && started_ < dispatch_.workgroups) {
-        auto group = std::make_unique<Workgroup>(dispatch_);
+        auto group = std::make_unique<Workgroup>(dispatch_, shadow_.get());
         if (start_next(*group)) resident.push_back(std::move(group));
       }
       all_polling = true;
@@ -150,6 +150,7 @@ class Scheduler {
   const Dispatch& dispatch_;
   const ProgressCallback& progress_;
   uint64_t threads_ = 1, resident_limit_ = 1;
+  std::unique_ptr<GlobalShadow> shadow_;
   uint64_t start_ = 0, stride_ = 1;  // turn t runs workgroup start + t * stride, modulo their count
   std::atomic<uint64_t> started_ = 0, done_ = 0, instructions_ = 0;
   std::atomic<bool> stop_ = false;
@@ -182,7 +183,7 @@ Representative find_representative(const Dispatch& dispatch) {
   auto stride = static_cast<uint64_t>(static_cast<double>(total) / std::numbers::phi);
   while (total > 0 && std::gcd(stride, total) != 1) ++stride;
 
-  Workgroup group(dispatch);
+  Workgroup group(dispatch, nullptr);
   Representative longest{0, total};
   uint64_t tried = 0, sum = 0, least = UINT64_MAX, most = 0;
   const auto differ = [&] { return most > 0 && 4 * most > 5 * least; };

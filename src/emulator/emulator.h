@@ -49,7 +49,7 @@ struct EmulatorProgress {
 using ProgressCallback = std::function<void(const EmulatorProgress&)>;
 
 struct EmulatorOptions {
-  // Checks waits, LDS races, wait states and undefined values. Bounds are always checked.
+  // Checks waits, races, wait states and undefined values. Bounds are always checked.
   bool sanitize = true;
   // Runs waves and workgroups in a random order, which repeats when there is one thread.
   std::optional<uint64_t> seed;

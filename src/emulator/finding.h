@@ -2,6 +2,7 @@
 // KernelFault.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -18,6 +19,7 @@ struct Finding {
   // The other side of a race, a hazard or a missing wait.
   const Op* other = nullptr;
   int other_wave = -1, other_lane = -1;
+  std::optional<uint32_t> other_workgroup;  // by number, if it is another
 };
 
 [[noreturn]] inline void unsupported(std::string what) {

@@ -89,6 +89,8 @@ Descriptor::Descriptor(const KernelMetadata& kernel, const Arch& arch) {
   workgroup_info = field(kernel, kRsrc2, 10, 1) != 0;
   private_segment = field(kernel, kRsrc2, 0, 1) != 0;
   thread_id_axes = static_cast<int>(field(kernel, kRsrc2, 11, 2)) + 1;
+  split_workgroups =
+      (arch.cdna() ? field(kernel, kRsrc3, 16, 1) : field(kernel, kRsrc1, 29, 1)) != 0;
 }
 
 Program::Program(const CodeObject& object, const KernelMetadata& kernel, const Arch& arch)
@@ -114,6 +116,7 @@ Program::Program(const CodeObject& object, const KernelMetadata& kernel, const A
       refuse_when_run(op, finding);
     }
   }
+  apply_memory_model(*this);
 
   // Firmware that preloads arguments skips the 256 bytes of code that would load them.
   const auto start = index_of(kernel.entry_address + (descriptor.preload_count > 0 ? 256 : 0));

@@ -7,6 +7,7 @@
 
 #include "emulator/arch.h"
 #include "emulator/instruction_info.h"
+#include "emulator/sanitizer/memory_model.h"
 #include "runtime/code_object.h"
 
 namespace rocke::emu {
@@ -28,6 +29,7 @@ struct Descriptor {
   std::array<bool, 3> workgroup_id;
   bool workgroup_info, private_segment;
   int thread_id_axes;
+  bool split_workgroups;  // over compute units: RDNA's WGP mode, or CDNA's tgsplit
 };
 
 // Which lanes of its vector registers an instruction touches.
@@ -48,6 +50,8 @@ struct Op : InstructionInfo {
   // For a comparison: the word that register `reg` would need in a lane for the sides to be equal.
   std::function<uint32_t(Wave&, int reg, int lane)> other_side;
   bool flat = false;  // its addresses decide its queue
+  Coherence coherence;
+  uint8_t used_bytes = 0;  // `bytes`, less a scalar load's last dwords that nothing reads
 
   // Forms that have rules on wait states of their own.
   bool dpp = false, dot = false, lane_access = false, lane_swap = false, div_fmas = false;
@@ -63,6 +67,7 @@ struct Program {
 
   const Arch& arch;
   Descriptor descriptor;
+  MemoryModel model;
   std::vector<Op> ops;  // by address; the last one stands for the end of the code
   uint32_t entry = 0;
 };

@@ -35,14 +35,23 @@ std::string locate(const Dispatch& dispatch, const Op& op) {
                 line.empty() ? "" : format("  ({})", line));
 }
 
+Dim3 id_in(Dim3 grid, uint64_t number) {
+  return {static_cast<uint32_t>(number % grid.x), static_cast<uint32_t>(number / grid.x % grid.y),
+          static_cast<uint32_t>(number / grid.x / grid.y)};
+}
+
+std::string name_workgroup(Dim3 id) { return format("workgroup ({}, {}, {}), ", id.x, id.y, id.z); }
+
 std::string name_lane(int wave, int lane) {
   return lane < 0 ? format("wave {}", wave) : format("wave {}, lane {}", wave, lane);
 }
 
 }  // namespace
 
-Workgroup::Workgroup(const Dispatch& dispatch)
-    : dispatch(dispatch), sanitize(dispatch.options.sanitize), waves_(dispatch.waves()) {}
+Workgroup::Workgroup(const Dispatch& dispatch, GlobalShadow* shadow)
+    : dispatch(dispatch), sanitize(dispatch.options.sanitize), waves_(dispatch.waves()) {
+  if (shadow) global_races.emplace(dispatch.program, *shadow);
+}
 
 uint64_t Workgroup::state_bytes(const Dispatch& dispatch) {
   const Descriptor& descriptor = dispatch.program.descriptor;
@@ -53,14 +62,13 @@ uint64_t Workgroup::state_bytes(const Dispatch& dispatch) {
 }
 
 void Workgroup::start(uint64_t number) {
-  const Dim3 grid = dispatch.grid;
-  id_ = {static_cast<uint32_t>(number % grid.x), static_cast<uint32_t>(number / grid.x % grid.y),
-         static_cast<uint32_t>(number / grid.x / grid.y)};
+  id_ = id_in(dispatch.grid, number);
   random_ = {dispatch.options.seed.value_or(0) ^ number * 0x2545f4914f6cdd1d};
   current_ = waves_.size() - 1;
   barriers_completed_ = 0;
   lds.reset(dispatch.lds_bytes, sanitize);
   if (sanitize) races.reset(dispatch.lds_bytes, waves_.size());
+  if (global_races) global_races->start(number, waves_.size());
 
   const uint64_t place = number - dispatch.first_traced;
   const bool traced = dispatch.trace && place < dispatch.trace->workgroups.size();
@@ -120,6 +128,7 @@ Workgroup::Slice Workgroup::run(uint64_t limit) {
                                   join(absent))});
   }
   slice.ended = !running;
+  if (slice.ended && global_races) global_races->end();
   return slice;
 }
 
@@ -177,6 +186,7 @@ bool Workgroup::signal_barrier(Wave& wave) {
     throw Finding{FaultKind::Deadlock, "signals a barrier a second time before it has completed"};
   ++wave.barriers_signalled;
   if (sanitize) races.arrive(wave);
+  if (global_races) global_races->order.arrive(wave);
   complete_barrier_if_ready();
   return first;
 }
@@ -192,6 +202,7 @@ void Workgroup::end_wave(Wave& wave) {
   wave.state = State::Ended;
   wave.counters.wait({0, 0, 0, 0});
   if (sanitize) races.arrive(wave);
+  if (global_races) global_races->order.arrive(wave);
   complete_barrier_if_ready();
 }
 
@@ -206,6 +217,7 @@ void Workgroup::complete_barrier_if_ready() {
   if (!any) return;
   ++barriers_completed_;
   if (sanitize) races.complete_barrier();
+  if (global_races) global_races->order.complete_barrier();
   for (Wave& wave : waves_)
     if (wave.state == State::AtBarrier) pass_barrier(wave);
 }
@@ -214,6 +226,7 @@ void Workgroup::pass_barrier(Wave& wave) {
   wave.barriers_passed = barriers_completed_;
   wave.state = State::Running;
   if (sanitize) races.pass_barrier(wave);
+  if (global_races) global_races->order.pass_barrier(wave);
 }
 
 void Workgroup::fail_here(FaultKind kind, const std::string& what) const {
@@ -222,13 +235,15 @@ void Workgroup::fail_here(FaultKind kind, const std::string& what) const {
 
 KernelFault Workgroup::fault(const Wave& wave, const Finding& finding) const {
   std::string message =
-      format("{} in kernel {} on {}, workgroup ({}, {}, {}), {}: {}.\n  at {}", name(finding.kind),
-             in_quotes(dispatch.kernel_name), dispatch.program.arch.name, id_.x, id_.y, id_.z,
+      format("{} in kernel {} on {}, {}{}: {}.\n  at {}", name(finding.kind),
+             in_quotes(dispatch.kernel_name), dispatch.program.arch.name, name_workgroup(id_),
              name_lane(wave.index, finding.lane), finding.what, locate(dispatch, *wave.op));
   if (finding.other) {
     const int other_wave = finding.other_wave < 0 ? wave.index : finding.other_wave;
-    message += format("\n  after {} at {}", name_lane(other_wave, finding.other_lane),
-                      locate(dispatch, *finding.other));
+    const auto& number = finding.other_workgroup;
+    message +=
+        format("\n  after {}{} at {}", number ? name_workgroup(id_in(dispatch.grid, *number)) : "",
+               name_lane(other_wave, finding.other_lane), locate(dispatch, *finding.other));
   }
   return {finding.kind, message};
 }

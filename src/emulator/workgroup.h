@@ -7,6 +7,7 @@
 
 #include "emulator/dispatch.h"
 #include "emulator/finding.h"
+#include "emulator/sanitizer/global_races.h"
 #include "emulator/sanitizer/races.h"
 #include "emulator/wave.h"
 
@@ -32,7 +33,8 @@ class Workgroup {
     bool polling = false;  // a wave keeps reading the same global memory
   };
 
-  explicit Workgroup(const Dispatch& dispatch);
+  // With no shadow, races in global memory are not looked for.
+  Workgroup(const Dispatch& dispatch, GlobalShadow* shadow);
   // An upper estimate of the host memory that one takes.
   static uint64_t state_bytes(const Dispatch& dispatch);
 
@@ -55,6 +57,7 @@ class Workgroup {
   const bool sanitize;
   ShadowedMemory lds;
   RaceDetector races;
+  std::optional<GlobalRaceDetector> global_races;
 
  private:
   Wave* pick_wave();

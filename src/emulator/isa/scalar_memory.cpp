@@ -9,17 +9,31 @@ namespace rocke::emu {
 namespace {
 
 // Compilers widen an aligned load of one or two bytes to a dword, so the last dword of a range may
-// be read whole. The bytes past the end are undefined.
-void read_dword(Wave& wave, uint64_t address, const DataFormat& format, int reg) {
+// be read whole. They also add dwords that are not `needed`. The bytes past the end are undefined.
+void read_dword(Wave& wave, uint64_t address, const DataFormat& format, int reg, bool needed) {
   const AddressSpace& memory = wave.group->dispatch.memory;
   const uint32_t bytes = std::min(format.bytes, 4U);
   uint32_t present = bytes;
   while (present > 0 && !memory.try_find(address, present, false)) --present;
-  if (present == 0) memory.find(address, bytes, false, -1);
+  if (present == 0 && needed) memory.find(address, bytes, false, -1);
   uint32_t value = 0;
   std::memcpy(&value, host_pointer(address), present);
   wave.s[reg] = format.is_signed ? sign_extend(value, 8 * bytes) : value;
   wave.undefined[reg] = wave.group->sanitize ? low_bits(8 * bytes) & ~low_bits(8 * present) : 0;
+}
+
+// Keep the result until the data has moved.
+GlobalShadow::Lock check_scalar_races(Wave& wave, uint64_t address, uint32_t bytes) {
+  auto& races = wave.group->global_races;
+  if (!races || bytes == 0) return {};
+  // Only the first byte of a single dword is sure to be wanted, since it may have been widened.
+  if (wave.op->bytes == 4 && wave.op->coherence.scope == Scope::None) bytes = 1;
+  const AddressSpace& memory = wave.group->dispatch.memory;
+  const auto first = memory.try_find(address, 1, false);
+  if (!first || !first->may_change) return {};
+  GlobalAccess access;
+  access.add(0, address, bytes);
+  return races->check(wave, access);
 }
 
 }  // namespace
@@ -56,11 +70,18 @@ bool bind_scalar_memory(Binder& b) {
     }
     // The hardware ignores the address bits below the element's size.
     const uint64_t address = (pointer + start) & ~uint64_t{element - 1};
+    const uint64_t in_range = !buffer         ? format.bytes
+                              : start < limit ? (limit - start) / element * element
+                                              : 0;
+    // A load that is aligned to its size cannot reach another page, so it may be wider than needed.
+    const uint32_t used = address % format.bytes == 0 ? wave.op->used_bytes : format.bytes;
+    const auto lock = check_scalar_races(wave, address,
+                                         static_cast<uint32_t>(std::min<uint64_t>(used, in_range)));
     for (int i = 0; i < format.registers(); ++i) {
       wave.s[result + i] = 0;
       wave.undefined[result + i] = 0;
-      if (!buffer || start + 4ULL * i + element <= limit)
-        read_dword(wave, address + 4ULL * i, format, result + i);
+      if (4ULL * i < in_range)
+        read_dword(wave, address + 4ULL * i, format, result + i, 4U * i < used);
     }
     wave.note_load(address);
   };

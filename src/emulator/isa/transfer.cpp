@@ -240,6 +240,7 @@ Places update_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lan
   const Places places = locate_in_lds(wave, addresses, bytes, lanes);
   if (wave.group->sanitize)
     wave.group->races.atomic(wave, {addresses.data(), bytes, lanes}, returns);
+  if (auto& races = wave.group->global_races) races->order.lds_atomic(wave, returns);
   return places;
 }
 

@@ -21,6 +21,7 @@ struct Targets {
   // Lanes that reach past a buffer's bound. Their first bytes may still be in range.
   Places clipped;
   std::array<uint8_t, kRow> clipped_bytes;
+  bool may_change = false;  // the launch may write some of that global memory
 };
 
 struct Addressing {
@@ -95,6 +96,7 @@ void Addressing::locate_in_buffer(Wave& wave, Targets& targets) const {
       targets.clipped_bytes[lane] = static_cast<uint8_t>(present);
     }
   }
+  targets.may_change = check.may_change();
 }
 
 void Addressing::locate(Wave& wave, Targets& targets) const {
@@ -118,6 +120,7 @@ void Addressing::locate(Wave& wave, Targets& targets) const {
       targets.global.add(lane, check(address, bytes, lane));
     }
   }
+  targets.may_change = check.may_change();
   if (!wave.op->flat || !wave.group->sanitize) return;
   // A flat instruction counts in both queues, but may leave at once the one it has no use for.
   if (targets.lds_lanes != 0) wave.counters.issue(Queue::Lds, *wave.op, targets.lds_lanes);
@@ -145,6 +148,21 @@ Addressing bind_addressing(Binder& b, Space space, size_t first, size_t scalar) 
   return a;
 }
 
+// Keep the result until the data has moved. `data` and `shift` are a store's, as in GlobalAccess.
+GlobalShadow::Lock check_races(Wave& wave, const Targets& targets, const uint32_t* data = nullptr,
+                               unsigned shift = 0) {
+  auto& races = wave.group->global_races;
+  if (!targets.may_change || !races) return {};
+  GlobalAccess access(data, shift);
+  const uint32_t bytes = wave.op->bytes;
+  for (const int lane : EachLane{targets.global.lanes})
+    access.add(lane, reinterpret_cast<uint64_t>(targets.global.at[lane]), bytes);
+  for (const int lane : EachLane{targets.clipped.lanes})
+    if (const uint32_t present = targets.clipped_bytes[lane])
+      access.add(lane, reinterpret_cast<uint64_t>(targets.clipped.at[lane]), present);
+  return races->check(wave, access);
+}
+
 void note_load(Wave& wave, const Places& global) {
   if (global.lanes != 0)
     wave.note_load(reinterpret_cast<uint64_t>(global.at[std::countr_zero(global.lanes)]));
@@ -167,6 +185,7 @@ void bind_load(Binder& b, Space space, const DataFormat& format) {
     Targets targets;
     LaneBytes staging;
     addressing.locate(wave, targets);
+    const auto lock = check_races(wave, targets);
     note_load(wave, targets.global);
     fill_clipped(targets, staging);
     load(wave, targets.global, format, result);
@@ -200,6 +219,7 @@ void bind_load_to_lds(Binder& b, Space space, const DataFormat& format) {
     Targets targets;
     LaneBytes data;
     addressing.locate(wave, targets);
+    const auto lock = check_races(wave, targets);
     const auto fetch = [&](const Places& from) {
       for (const int lane : EachLane{from.lanes}) {
         data[lane] = {};
@@ -237,6 +257,7 @@ void bind_store(Binder& b, Space space, const DataFormat& format) {
   b.op.run = [=](Wave& wave) {
     Targets targets;
     addressing.locate(wave, targets);
+    const auto lock = check_races(wave, targets, wave.v(data), format.high ? 16 : 0);
     store(wave, targets.global, format, data);
     if (targets.scratch.lanes != 0) store(wave, targets.scratch, format, data);
     if (targets.lds_lanes != 0)
@@ -273,6 +294,7 @@ void bind_atomic(Binder& b, Space space, Atomic atomic) {
   b.op.run = [=](Wave& wave) {
     Targets targets;
     addressing.locate(wave, targets);
+    const auto lock = check_races(wave, targets);
     atomic.run(wave, targets.global);
     if (targets.scratch.lanes != 0) atomic.run(wave, targets.scratch);
     if (targets.lds_lanes != 0)
@@ -293,7 +315,10 @@ bool bind_cache_control(Binder& b) {
       "buffer_gl0_inv", "buffer_gl1_inv", "global_inv",   "global_wb",      "global_wbinv"};
   if (std::ranges::find(kNames, b.name) == kNames.end()) return false;
   b.op.queue = b.name.starts_with("global_wb") ? Queue::VectorStore : Queue::VectorLoad;
-  b.op.run = [](Wave&) { std::atomic_thread_fence(std::memory_order_seq_cst); };
+  b.op.run = [](Wave& wave) {
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (auto& races = wave.group->global_races) races->order.control_caches(wave);
+  };
   return true;
 }
 
