@@ -50,6 +50,7 @@ class Cuda final : public Driver {
     bind(function_attribute, "cuFuncGetAttribute");
     bind(set_function_attribute, "cuFuncSetAttribute");
     bind(launch, "cuLaunchKernelEx");
+    bind(blocks_per_unit, "cuOccupancyMaxActiveBlocksPerMultiprocessor");
     bind(active_clusters, "cuOccupancyMaxActiveClusters");
     bind(encode_tensor_map, "cuTensorMapEncodeTiled");
     if (library.symbol("cuTensorMapEncodeIm2col") != nullptr)
@@ -84,6 +85,7 @@ class Cuda final : public Driver {
   int (*function_attribute)(int* value, int attribute, void* function);
   int (*set_function_attribute)(void* function, int attribute, int value);
   int (*launch)(const cuda::LaunchConfig* config, void* function, void** parameters, void** extra);
+  int (*blocks_per_unit)(int* blocks, void* function, int block_size, size_t shared_bytes);
   int (*active_clusters)(int* clusters, void* function, const cuda::LaunchConfig* config);
   int (*encode_tensor_map)(cuda::EncodedTensorMap* map, int type, uint32_t rank, uint64_t address,
                            const uint64_t* shape, const uint64_t* stride_bytes, const uint32_t* box,

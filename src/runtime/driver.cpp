@@ -63,8 +63,6 @@ Driver::Driver(const Vendor& vendor) : library(open_library(vendor)), oldest_(ve
   either(event_destroy, "hipEventDestroy", "cuEventDestroy_v2");
   either(module_unload, "hipModuleUnload", "cuModuleUnload");
   either(module_function, "hipModuleGetFunction", "cuModuleGetFunction");
-  either(blocks_per_unit, "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor",
-         "cuOccupancyMaxActiveBlocksPerMultiprocessor");
 }
 
 void* Driver::require(const char* name) const {

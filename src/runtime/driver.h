@@ -64,7 +64,6 @@ class Driver {
   int (*event_destroy)(void* event);
   int (*module_unload)(void* module);
   int (*module_function)(void** function, void* module, const char* name);
-  int (*blocks_per_unit)(int* blocks, void* function, int block_size, size_t shared_bytes);
 
  protected:
   // Takes the copy that the process has already mapped, else the override, else a candidate.

@@ -99,15 +99,6 @@ void* GpuDevice::find_function(void* module, const std::string& name) const {
   return function;
 }
 
-int GpuDevice::resident_workgroups(void* function, const LaunchPlan& plan) const {
-  const Setup setup(*this);
-  const auto threads = static_cast<int>(plan.block.x * plan.block.y * plan.block.z);
-  int per_unit = 0;
-  check(driver_.blocks_per_unit(&per_unit, function, threads, plan.shared_bytes),
-        "compute a kernel's occupancy");
-  return std::max(per_unit, 1) * info_.compute_units;
-}
-
 // Waiting on a stream that is being captured would end the capture with an error.
 void GpuDevice::refuse_capture(Stream stream, std::string_view action) const {
   int status = kCaptureStatusNone;

@@ -71,8 +71,6 @@ class GpuDevice : public Device {
   }
   void check_launch(int result, std::string_view kernel) const;
   void* find_function(void* module, const std::string& name) const;
-  // How many workgroups of `plan` the whole device holds at once.
-  int resident_workgroups(void* function, const LaunchPlan& plan) const;
 
  protected:
   GpuDevice(const Driver& driver, DeviceInfo info) : driver_(driver), info_(std::move(info)) {}

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "runtime/code_object.h"
@@ -6,6 +7,7 @@
 #include "runtime/hip_abi.h"
 #include "runtime/launch_checks.h"
 #include "support/error.h"
+#include "target/target.h"
 
 namespace rocke {
 namespace {
@@ -52,6 +54,8 @@ class Hip final : public Driver {
     bind(properties, "hipGetDevicePropertiesR0600");  // the plain name fills an older struct
     bind(module_load, "hipModuleLoadData");
     bind(launch, "hipModuleLaunchKernel");
+    if (library.symbol("hipExtModuleLaunchKernel") != nullptr)
+      bind(launch_threads, "hipExtModuleLaunchKernel");
   }
 
   std::string error_text(int result) const override {
@@ -75,6 +79,10 @@ class Hip final : public Driver {
   int (*launch)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                 unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream,
                 void** parameters, void** extra);
+  int (*launch_threads)(void* function, uint32_t threads_x, uint32_t threads_y, uint32_t threads_z,
+                        uint32_t block_x, uint32_t block_y, uint32_t block_z, size_t shared_bytes,
+                        void* stream, void** parameters, void** extra, void* start_event,
+                        void* stop_event, uint32_t flags) = nullptr;
 };
 
 const Hip& hip_api() {
@@ -147,34 +155,60 @@ class HipFunction final : public Function {
                         key(hip::kLaunchBufferSize), static_cast<void*>(&size),
                         key(hip::kLaunchEnd)};
     const GpuDevice::Current current(module_->device);
-    module_->device.check_launch(
-        hip_api().launch(handle_, plan.grid.x, plan.grid.y, plan.grid.z, plan.block.x, plan.block.y,
-                         plan.block.z, plan.shared_bytes, launch.stream.handle, nullptr,
-                         size == 0 ? nullptr : extra.data()),
-        name());
+    module_->device.check_launch(enqueue(plan, launch.stream, size == 0 ? nullptr : extra.data()),
+                                 name());
   }
 
+  // HIP's own answer is not used. ROCm 6.0 takes MI300X to have half its registers and says 0 for
+  // a large tile, and on RDNA every release counts the LDS of half a workgroup processor.
   int resident_clusters(const LaunchPlan& plan) override {
-    return residency_.get(plan, [this](const LaunchPlan& shape) {
-      check_geometry(name(), shape, launch_limits(module_->object(), kernel_));
-      return module_->device.resident_workgroups(handle_, shape);
-    });
+    check_geometry(name(), {plan.cluster, plan.block, plan.cluster, plan.shared_bytes},
+                   launch_limits(module_->object(), kernel_));
+    const DeviceInfo& info = module_->device.info();
+    const Target& gpu = target(info.arch);
+    const auto registers = [](uint32_t count) { return static_cast<int>(std::min(count, 1024U)); };
+    const int each =
+        gpu.resident_workgroups(static_cast<int>(plan.block.x * plan.block.y * plan.block.z),
+                                static_cast<int>(kernel_.lds_bytes + plan.shared_bytes),
+                                registers(kernel_.vgprs), registers(kernel_.sgprs));
+    return std::max(each, 1) * std::max(info.compute_units / gpu.compute_units_of_processor(), 1);
   }
 
  private:
   static void* key(uintptr_t value) { return reinterpret_cast<void*>(value); }
 
+  int enqueue(const LaunchPlan& plan, Stream stream, void** extra) const {
+    const Dim3 grid = plan.grid, block = plan.block;
+    // The usual call limits y and z further than the hardware does, in some releases to this.
+    constexpr uint32_t kAlwaysAllowed = 1 << 16;
+    if (std::max(grid.y, grid.z) > kAlwaysAllowed && hip_api().launch_threads != nullptr)
+      return hip_api().launch_threads(handle_, grid.x * block.x, grid.y * block.y, grid.z * block.z,
+                                      block.x, block.y, block.z, plan.shared_bytes, stream.handle,
+                                      nullptr, extra, nullptr, nullptr, 0);
+    return hip_api().launch(handle_, grid.x, grid.y, grid.z, block.x, block.y, block.z,
+                            plan.shared_bytes, stream.handle, nullptr, extra);
+  }
+
   std::shared_ptr<HipModule> module_;
   const KernelMetadata& kernel_;
   void* handle_;
   size_t explicit_bytes_ = 0;
-  ResidencyCache residency_;
 };
 
 std::shared_ptr<Function> HipModule::function(std::string_view name) {
   const KernelMetadata& kernel = object_.kernel(name);
   return std::make_shared<HipFunction>(shared_from_this(), kernel,
                                        device.find_function(handle_, kernel.name));
+}
+
+// On RDNA, HIP counts pairs of compute units, unless this setting of its own turns that off.
+bool counts_workgroup_processors(std::string_view arch) {
+  if (!arch.starts_with("gfx10") && !arch.starts_with("gfx11") && !arch.starts_with("gfx120"))
+    return false;
+  constexpr const char* kSetting = "GPU_ENABLE_WGP_MODE";
+  const std::string value = environment(kSetting).value_or("");
+  return !environment_has(kSetting) || value == "true" ||
+         std::strtol(value.c_str(), nullptr, 10) != 0;
 }
 
 DeviceInfo describe_hip(int index) {
@@ -184,7 +218,8 @@ DeviceInfo describe_hip(int index) {
   properties.name.back() = properties.arch.back() = '\0';
   info.arch.assign(properties.arch.data(), std::strcspn(properties.arch.data(), ":"));
   info.product = properties.name.data();
-  info.compute_units = properties.compute_units;
+  info.compute_units =
+      properties.multiprocessors * (counts_workgroup_processors(info.arch) ? 2 : 1);
   return info;
 }
 

@@ -17,7 +17,7 @@ inline constexpr uintptr_t kLaunchBuffer = 1, kLaunchBufferSize = 2, kLaunchEnd 
 struct alignas(8) DeviceProperties {
   std::array<char, 256> name;
   std::array<std::byte, 132> unused_before_units;
-  int compute_units;
+  int multiprocessors;
   std::array<std::byte, 768> unused_before_arch;
   std::array<char, 256> arch;
   std::array<std::byte, 56> unused_after_arch;

@@ -71,8 +71,9 @@ void check_geometry(std::string_view kernel, const LaunchPlan& plan, const Launc
   const auto grid = axes(plan.grid), cluster = axes(plan.cluster), most = axes(limits.grid);
   for (size_t axis = 0; axis < grid.size(); ++axis) {
     if (grid[axis] > most[axis])
-      fail("kernel {}: grid {} has {} workgroups on axis {}; this device allows {}.",
-           in_quotes(kernel), show(plan.grid), grid[axis], kAxisNames[axis], most[axis]);
+      fail("kernel {}: grid {} has {} workgroups on axis {}; this device allows {}. {}",
+           in_quotes(kernel), show(plan.grid), grid[axis], kAxisNames[axis], most[axis],
+           most[axis] < most[0] ? "Put the longest axis first." : "Split the launch.");
     if (grid[axis] % cluster[axis] != 0)
       fail("kernel {}: grid {} is not a whole number of clusters of {}.", in_quotes(kernel),
            show(plan.grid), show(plan.cluster));
@@ -106,10 +107,13 @@ void check_argument_size(std::string_view kernel, size_t index, std::string_view
 
 LaunchLimits launch_limits(const CodeObject& object, const KernelMetadata& kernel) {
   constexpr uint32_t kUsualLdsBytes = 64 << 10;
+  // A kernel reads its index as a signed number. On gfx12, y and z share one 32-bit register.
+  constexpr uint32_t kLongest = std::numeric_limits<int32_t>::max();
+  const uint32_t tallest = object.arch.starts_with("gfx12") ? 1 << 16 : kLongest;
   LaunchLimits limits{.block_size = kMaxBlockSize,
                       .static_lds_bytes = kernel.lds_bytes,
                       .lds_bytes = kUsualLdsBytes,
-                      .grid = {kMaxUint32, kMaxUint32, kMaxUint32}};
+                      .grid = {kLongest, tallest, tallest}};
   if (kernel.max_block_size != 0)
     limits.block_size = std::min(limits.block_size, kernel.max_block_size);
   for (const Target& row : targets())

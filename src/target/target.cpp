@@ -4,6 +4,7 @@
 #include <array>
 
 #include "support/error.h"
+#include "support/numbers.h"
 #include "support/text.h"
 #include "target/names.h"
 
@@ -84,6 +85,16 @@ std::optional<Feature> find_feature(std::string_view name) {
 }
 
 bool Target::has(Feature feature) const { return std::ranges::count(features, feature) > 0; }
+
+int Target::resident_workgroups(int threads, int lds, int vgprs, int sgprs) const {
+  constexpr int kCdnaSgprs = 800;  // of a SIMD. RDNA has enough for every wave.
+  const int slots =
+      has(Feature::Cdna) ? std::min(8, kCdnaSgprs / round_up(std::max(sgprs, 1), 16)) : 16;
+  const int waves = std::min(slots, registers / round_up(std::max(vgprs, 1), register_granule()));
+  const int workgroups = waves * simds / ceil_div(threads, wave_size);
+  return lds > 0 ? std::min(workgroups, lds_bytes * compute_units_of_processor() / lds)
+                 : workgroups;
+}
 
 const Target& target(std::string_view spelling) {
   if (const Target* row = find_target(spelling)) return *row;

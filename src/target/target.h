@@ -45,6 +45,13 @@ struct Target {
   std::vector<Feature> features;
 
   bool has(Feature feature) const;
+
+  // These three are for AMD's targets. A workgroup runs on one compute unit of CDNA, or on one
+  // workgroup processor of RDNA, which is two compute units that pool their LDS.
+  int compute_units_of_processor() const { return has(Feature::Cdna) ? 1 : 2; }
+  int register_granule() const { return has(Feature::Cdna) ? 8 : 24; }
+  // How many workgroups share a processor. `vgprs` counts the AGPRs too.
+  int resident_workgroups(int threads, int lds, int vgprs, int sgprs = 0) const;
 };
 
 inline constexpr int kMaxBlockSize = 1024;

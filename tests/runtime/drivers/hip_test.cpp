@@ -1,5 +1,7 @@
 #include <cmath>
 
+#include "dispatch/plan.h"
+#include "emit/llvm.h"
 #include "ops/context.h"
 #include "ops/devices.h"
 #include "ops/executor.h"
@@ -40,12 +42,48 @@ class HipDevice : public ::testing::Test {
 
 TEST_F(HipDevice, DescribesItself) {
   EXPECT_EQ(device->info().product, "Stand-in 1");
-  EXPECT_EQ(device->info().compute_units, 11);
+  EXPECT_EQ(device->info().compute_units, 64);
   EXPECT_EQ(open_device("hip")->info().arch, "gfx942");
   EXPECT_EQ(open_device("hip:2")->info().arch, "gfx90a");
   EXPECT_EQ(hip_status().version, "6.3");
-  EXPECT_EQ(fill->resident_clusters({.block = {256}}), 4 * 11);
   EXPECT_TRUE(fails_with<DeviceError>("last such device is hip:3", [] { open_device("hip:4"); }));
+}
+
+TEST_F(HipDevice, CountsTheWorkgroupsOfBothComputeUnitsOfAnRdnaProcessor) {
+  EXPECT_EQ(fill->resident_clusters({.block = {256}}), 8 * 32);
+  EXPECT_EQ(fill->resident_clusters({.block = {256}, .shared_bytes = 64 << 10}), 2 * 32);
+}
+
+TEST_F(HipDevice, AgreesWithHipOnTheOccupancyOfCdna) {
+  const auto share = open_device("hip:0")->load(sample_code_object("gfx942"))->function("share");
+  for (const uint32_t threads : {1, 64, 65, 192, 256})
+    EXPECT_EQ(share->resident_clusters({.block = {threads}}),
+              testing::hip_occupancy(static_cast<int>(threads)) * 304);
+}
+
+TEST_F(HipDevice, AnOccupancyOfZeroFromHipIsNoEmptyGrid) {
+  fake_hip().version = 60032831;
+  const Target& mi300 = target("gfx942");
+  Plan plan = plan_call(parse_call("gemm a=f16[8192,8192] b=f16[8192,8192]"), {mi300, 304});
+  Step& step = plan.steps.at(0);
+  const auto gpu = open_device("hip:0");
+  const auto loaded =
+      gpu->load(compile_llvm(lower_to_llvm(step.family->build(step.spec, mi300), mi300), mi300));
+  const auto gemm = loaded->function(loaded->kernel_names().at(0));
+  ASSERT_EQ(testing::hip_occupancy(static_cast<int>(step.launch.block.x)), 0);
+  step.persistent = true;
+  EXPECT_EQ(Prepared(std::move(plan), gpu, {gemm}).plan.steps[0].launch.grid.x, 304U);
+}
+
+TEST_F(HipDevice, LaunchesAGridAsTallAsTheHardwareAllows) {
+  const auto mi300 = open_device("hip:0");
+  const auto memory = mi300->allocate(4);
+  LaunchPlan plan = filling(memory->address(), 1);
+  plan.grid = {1, 70000};
+  mi300->load(sample_code_object("gfx942"))->function("fill")->launch({plan});
+  EXPECT_EQ(fake_hip().launches.at(0).grid, plan.grid);
+  EXPECT_TRUE(
+      fails_with<ValueError>("axis y; this device allows 65536", [&] { fill->launch({plan}); }));
 }
 
 TEST_F(HipDevice, RunsOnItsOwnDeviceAndTheGivenStream) {
