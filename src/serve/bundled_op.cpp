@@ -69,17 +69,13 @@ Plan BundledOp::choose_forms(const Plan& wanted, const Machine& machine) const {
       text.substr(std::min(call.operation().name.size() + 1, text.size())));
 }
 
-Plan BundledOp::choose(const Call& call, const Machine& machine, std::string_view config) const {
-  bundle_->require(machine.target);
-  Plan best = plan_call(call, machine, config);
-  const Step* missing = missing_step(best, machine.target);
-  if (!missing) return best;
-  if (program_) return choose_forms(best, machine);
-
+std::optional<Plan> BundledOp::find_held(const Plan& best, const Call& call, const Machine& machine,
+                                         std::string_view config) const {
+  if (!missing_step(best, machine.target)) return best;
   std::vector<std::string> others;
   for (const Candidate& candidate : best.ranking)
     if (candidate.obstacle.empty()) others.push_back(candidate.config);
-  // The bundle may have been made for a card with other compute units, or with a user's own choice.
+  // The bundle may have been made for other sizes, or with a user's own choice.
   for (std::string& held : bundle_->archive().names_after(
            record::config(call.operation().name, machine.target.name, "")))
     if (config.empty() && std::ranges::count(best.ranking, held, &Candidate::config) == 0)
@@ -91,8 +87,25 @@ Plan BundledOp::choose(const Call& call, const Machine& machine, std::string_vie
     } catch (const ValueError&) {
       continue;  // that configuration cannot run this call
     }
-    if (!missing_step(*plan, machine.target)) return std::move(*plan);
+    if (!missing_step(*plan, machine.target)) return plan;
   }
+  return std::nullopt;
+}
+
+Plan BundledOp::choose(const Call& call, const Machine& machine, std::string_view config) const {
+  bundle_->require(machine.target);
+  Plan best = plan_call(call, machine, config);
+  const Step* missing = missing_step(best, machine.target);
+  if (!missing) return best;
+  if (program_) return choose_forms(best, machine);
+  if (auto plan = find_held(best, call, machine, config)) return std::move(*plan);
+
+  // The count of compute units decides how work is split, and so which kernels a configuration
+  // needs. A bundle has those of the target's usual card, whose plans are right on any other.
+  const Machine usual{machine.target, machine.target.compute_units};
+  if (machine.compute_units != usual.compute_units)
+    if (auto plan = find_held(plan_call(call, usual, config), call, usual, config))
+      return std::move(*plan);
   fail<NotInBundle>(
       "the bundle has no kernel that runs \"{}\" on {}. The best would be {} with \"{}\". Add this "
       "call to the bundle.",

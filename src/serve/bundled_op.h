@@ -24,6 +24,9 @@ class BundledOp {
 
  private:
   Plan choose(const Call& call, const Machine& machine, std::string_view config) const;
+  // `best`, or else the plan of another configuration, if the bundle has all its kernels.
+  std::optional<Plan> find_held(const Plan& best, const Call& call, const Machine& machine,
+                                std::string_view config) const;
   Plan choose_forms(const Plan& wanted, const Machine& machine) const;
   const Step* missing_step(const Plan& plan, const Target& target) const;
 
