@@ -5,6 +5,7 @@
 #include "support/error.h"
 #include "support/system.h"
 #include "toolchain/compiler.h"
+#include "toolchain/errata.h"
 #include "toolchain/stopwatch.h"
 
 namespace rocke {
@@ -13,13 +14,13 @@ namespace {
 using Handle = uint64_t;
 
 enum class Kind : int { Source = 1, Log = 5, Bitcode = 6, Relocatable = 7, Executable = 8 };
-constexpr int kOpenCl = 1, kPreprocess = 0, kToBitcode = 2;
+constexpr int kNoLanguage = 0, kOpenCl = 1, kPreprocess = 0, kToBitcode = 2;
 
 // What version 3 renumbered.
 struct Numbers {
-  int llvm_ir, to_relocatable, link;
+  int llvm_ir, to_relocatable, to_assembly, link, assemble;
 };
-constexpr Numbers kVersion2{5, 6, 9}, kVersion3{4, 4, 7};
+constexpr Numbers kVersion2{5, 6, 7, 9, 10}, kVersion3{4, 4, 5, 7, 8};
 
 struct Datum {
   Kind kind;
@@ -72,12 +73,25 @@ class Comgr {
     const std::vector<const char*> options = {"-O3", "-Xclang", "-disable-llvm-passes",
                                               "-mcode-object-version=5"};
     Stopwatch watch(timings);
-    std::string bytes = run(kToBitcode, numbers_.llvm_ir, target.name, options,
-                            {Kind::Source, "kernel.ll", text}, Kind::Bitcode);
+    const Datum bitcode{Kind::Bitcode, "kernel.bc",
+                        run(kToBitcode, numbers_.llvm_ir, target.name, options,
+                            {Kind::Source, "kernel.ll", text}, Kind::Bitcode)};
     watch.lap("parse");
-    bytes = run(numbers_.to_relocatable, numbers_.llvm_ir, target.name, options,
-                {Kind::Bitcode, "kernel.bc", bytes}, Kind::Relocatable);
+    std::string bytes = run(numbers_.to_relocatable, numbers_.llvm_ir, target.name, options,
+                            bitcode, Kind::Relocatable);
     watch.lap("codegen");
+    if (may_meet_errata(bytes, target)) {
+      const AssemblyWriter write = [&](const std::string& feature) {
+        std::vector<const char*> all = options;
+        if (!feature.empty())
+          all.insert(all.end(), {"-Xclang", "-target-feature", "-Xclang", feature.c_str()});
+        return run(numbers_.to_assembly, numbers_.llvm_ir, target.name, all, bitcode, Kind::Source);
+      };
+      if (const auto mended = mend_errata(write(""), target, write))
+        bytes = run(numbers_.assemble, kNoLanguage, target.name, {"-mcode-object-version=5"},
+                    {Kind::Source, "kernel.s", *mended}, Kind::Relocatable);
+      watch.lap("errata");
+    }
     bytes = run(numbers_.link, numbers_.llvm_ir, target.name, {"-Wl,--no-undefined"},
                 {Kind::Relocatable, "kernel.o", bytes}, Kind::Executable);
     watch.lap("link");

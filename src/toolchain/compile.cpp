@@ -15,6 +15,8 @@
 #include <memory>
 
 #include "support/error.h"
+#include "toolchain/assembler.h"
+#include "toolchain/errata.h"
 #include "toolchain/llvm_setup.h"
 #include "toolchain/stopwatch.h"
 
@@ -29,7 +31,7 @@ std::string_view ptx_version(std::string_view text) {
   return has("red.global.add.v4.") ? "+ptx81" : "+ptx80";
 }
 
-std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target, std::string_view text) {
+std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target, std::string_view features) {
   const bool ptx = target.has(Feature::Ptx);
   const llvm::Triple triple(ptx ? "nvptx64-nvidia-cuda" : "amdgcn-amd-amdhsa");
   std::string problem;
@@ -38,8 +40,8 @@ std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target, std::str
   llvm::TargetOptions options;
   options.MCOptions.AsmVerbose = true;
   return std::unique_ptr<llvm::TargetMachine>(
-      back_end->createTargetMachine(triple, target.name, ptx ? ptx_version(text) : "", options,
-                                    llvm::Reloc::PIC_, {}, llvm::CodeGenOptLevel::Default));
+      back_end->createTargetMachine(triple, target.name, features, options, llvm::Reloc::PIC_, {},
+                                    llvm::CodeGenOptLevel::Default));
 }
 
 void collect_error(const llvm::DiagnosticInfo* info, void* errors) {
@@ -52,7 +54,8 @@ void collect_error(const llvm::DiagnosticInfo* info, void* errors) {
 
 // rocke's own passes have already simplified the kernel, so it goes straight to the code generator.
 llvm::SmallVector<char, 0> generate(const std::string& text, const Target& target,
-                                    llvm::CodeGenFileType type, Stopwatch& watch) {
+                                    llvm::CodeGenFileType type, Stopwatch& watch,
+                                    std::string_view feature = {}) {
   initialize_llvm();
   llvm::LLVMContext context;
   std::string errors;
@@ -67,7 +70,7 @@ llvm::SmallVector<char, 0> generate(const std::string& text, const Target& targe
   if (llvm::verifyModule(*module, &complaints)) fail<CompileError>("invalid LLVM IR: {}", errors);
   watch.lap("parse");
 
-  const auto machine = make_machine(target, text);
+  const auto machine = make_machine(target, target.has(Feature::Ptx) ? ptx_version(text) : feature);
   module->setTargetTriple(machine->getTargetTriple());
   module->setDataLayout(machine->createDataLayout());
   llvm::SmallVector<char, 0> output;
@@ -80,6 +83,14 @@ llvm::SmallVector<char, 0> generate(const std::string& text, const Target& targe
   return output;
 }
 
+AssemblyWriter assembly_writer(const std::string& text, const Target& target) {
+  return [&](const std::string& feature) {
+    Stopwatch untimed(nullptr);
+    const auto made = generate(text, target, llvm::CodeGenFileType::AssemblyFile, untimed, feature);
+    return std::string(made.begin(), made.end());
+  };
+}
+
 }  // namespace
 
 std::vector<uint8_t> compile_llvm(const std::string& text, const Target& target, Timings* timings) {
@@ -89,15 +100,22 @@ std::vector<uint8_t> compile_llvm(const std::string& text, const Target& target,
     return {ptx.begin(), ptx.end()};
   }
   const auto object = generate(text, target, llvm::CodeGenFileType::ObjectFile, watch);
-  std::vector<uint8_t> linked = link_code_object({object.data(), object.size()});
+  std::optional<std::string> mended;
+  if (may_meet_errata({object.data(), object.size()}, target)) {
+    const AssemblyWriter write = assembly_writer(text, target);
+    mended = mend_errata(write(""), target, write);
+    watch.lap("errata");
+  }
+  std::vector<uint8_t> linked =
+      mended ? assemble(*mended, target.name) : link_code_object({object.data(), object.size()});
   watch.lap("link");
   return linked;
 }
 
 std::string compile_llvm_to_assembly(const std::string& text, const Target& target) {
-  Stopwatch watch(nullptr);
-  const auto assembly = generate(text, target, llvm::CodeGenFileType::AssemblyFile, watch);
-  return {assembly.begin(), assembly.end()};
+  const AssemblyWriter write = assembly_writer(text, target);
+  const std::string assembly = write("");
+  return mend_errata(assembly, target, write).value_or(assembly);
 }
 
 }  // namespace rocke

@@ -38,8 +38,9 @@ std::vector<uint8_t> compile_cached(const std::string& text, const Target& targe
                                     const Compiler& compiler, Timings* timings) {
   Stopwatch watch(timings);
   const KernelCache cache = KernelCache::from_environment();
+  constexpr int kRevision = 2;  // raise it when a compiler makes other code of the same text
   const std::string key =
-      format("rocke {}\n{}\n{}\n{}", version(), compiler.identity, target.name, text);
+      format("rocke {} {}\n{}\n{}\n{}", version(), kRevision, compiler.identity, target.name, text);
   if (auto binary = cache.find(key)) {
     watch.lap("cache");
     return std::move(*binary);

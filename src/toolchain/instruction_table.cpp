@@ -347,6 +347,10 @@ const Form* InstructionTable::find(const Request& request, std::string* why) con
   return nullptr;
 }
 
+bool InstructionTable::has_erratum(std::string_view feature) const {
+  return state_->mc.subtarget->checkFeatures(format("+{}", feature));
+}
+
 void InstructionTable::encode(const Form& form, std::span<const Operand> operands, int64_t offset,
                               std::string& code) const {
   const auto& entry = static_cast<const Entry&>(form);

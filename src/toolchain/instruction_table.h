@@ -109,6 +109,9 @@ class InstructionTable {
   // Nothing if the target has no such instruction; `why` then gets the assembler's reason.
   const Form* find(const Request& request, std::string* why = nullptr) const;
 
+  // Whether LLVM gives the target this feature, such as "valu-trans-use-hazard".
+  bool has_erratum(std::string_view feature) const;
+
   // Appends the machine code. Registers are physical, and the form is what find() gave.
   void encode(const Form& form, std::span<const Operand> operands, int64_t offset,
               std::string& code) const;

@@ -1,0 +1,33 @@
+// Faults of CDNA 3 and 4 that LLVM 22 and the compilers of ROCm walk into:
+//
+// - An MFMA forwards its sum only to another of the same kind. LLVM leaves no wait states between
+//   two kinds either (llvm/llvm-project#218363).
+// - On gfx950 the result of a 16-pass MFMA takes 20 wait states, and LLVM looks back 19 (#222040).
+// - gfx950 sometimes drops the low lane of packed f32 arithmetic that takes it from the high half
+//   of a later source (ROCm/rocMLIR#2459).
+//
+// Few kernels meet one, so a kernel is compiled as usual, and again only if its code may have one.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "target/target.h"
+#include "toolchain/decoder.h"
+
+namespace rocke {
+
+// A quick look at the words of an object file. It may be true of a sound one.
+bool may_meet_errata(std::span<const char> object, const Target& target);
+
+// Compiles a kernel to assembly, with a feature such as "-packed-fp32-ops" or with none.
+using AssemblyWriter = std::function<std::string(const std::string& feature)>;
+
+// The kernel's assembly without those faults, or nothing if `assembly` has none.
+std::optional<std::string> mend_errata(const std::string& assembly, const Target& target,
+                                       const AssemblyWriter& recompile);
+
+// Whether gfx950 may get this instruction wrong.
+bool selects_halves_unsafely(const isa::Instruction& instruction);
+
+}  // namespace rocke

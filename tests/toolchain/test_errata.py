@@ -1,0 +1,118 @@
+"""Faults of CDNA 3 and 4 that LLVM walks into, and that rocke's compilers mend."""
+
+import os
+import re
+import subprocess
+
+import numpy as np
+import pytest
+
+import rocke
+from helpers import mir
+from helpers.lanes import Lanes
+from rocke.core.ir import BF16, F16, F32, I32, VectorType
+
+K_TAIL = ("mfma_f32_16x16x32_f16", F16, 8), ("mfma_f32_16x16x16_f16", F16, 4)
+TWO_TYPES = ("mfma_f32_16x16x16_f16", F16, 4), ("mfma_f32_16x16x16_bf16", BF16, 4)
+
+
+def chain(arch, products):
+    """Products of ones on one accumulator."""
+    k = Lanes(arch)
+    factors = [k.load(VectorType(kind, count), np.ones((64, count))) for _, kind, count in products]
+    total = k.load(VectorType(F32, 4), np.zeros((64, 4)))
+    k.b.op("fence")  # so that no wait for a load stands between the products
+    for (name, _, _), factor in zip(products, factors):
+        total = k.b.op(name, factor, factor, total)
+    k.expect("sum", total, np.full((64, 4), sum(4 * count for _, _, count in products)))
+    return k
+
+
+def states_after_first_product(assembly):
+    code = mir.code_of(assembly)
+    first, second = [i for i, line in enumerate(code) if line.startswith("v_mfma")][:2]
+    between = code[first + 1 : second]
+    return len(between) + sum(int(line.split()[1]) for line in between if line.startswith("s_nop"))
+
+
+def unmended(artifact):
+    if not mir.LLC:
+        pytest.skip("needs llc 22")
+    command = [mir.LLC, f"-mcpu={artifact.arch}", "-o", "-"]
+    done = subprocess.run(command, input=artifact.llvm_text, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("codegen", ["llvm", "direct"])
+@pytest.mark.parametrize(
+    ("arch", "products", "needed"),
+    [("gfx950", K_TAIL, 6), ("gfx950", K_TAIL[::-1], 6), ("gfx942", TWO_TYPES, 5)],
+)
+def test_two_kinds_of_product_on_one_accumulator_stand_apart(arch, products, needed, codegen):
+    k = chain(arch, products)
+    artifact = rocke.compile_kernel(k.kernel, codegen=codegen)
+    assert states_after_first_product(artifact.assembly) >= needed
+    k.check(f"emu:{arch}", artifact.hsaco)
+
+
+def test_the_sanitizer_finds_them_in_llvms_own_code():
+    k = chain("gfx950", K_TAIL)
+    with pytest.raises(rocke.KernelFault, match="of the 5 wait states") as fault:
+        k.check("emu:gfx950", rocke.assemble(unmended(rocke.compile_kernel(k.kernel)), "gfx950"))
+    assert fault.value.kind == "hazard"
+
+
+def test_a_chain_of_one_kind_is_compiled_once_and_gets_no_wait():
+    artifact = rocke.compile_kernel(chain("gfx950", K_TAIL[:1] * 2).kernel, cache=False)
+    assert "errata" not in artifact.timings
+    assert states_after_first_product(artifact.assembly) < 3
+
+
+def test_comgrs_code_is_mended_too(monkeypatch):
+    if not (library := os.environ.get("ROCKE_TEST_COMGR")):
+        pytest.skip("needs ROCKE_TEST_COMGR")
+    monkeypatch.setenv("ROCKE_COMGR_LIBRARY", library)
+    chain("gfx942", TWO_TYPES).check("emu:gfx942", compiler="comgr")
+
+
+def test_a_k_tail_after_a_loop_is_apart_on_every_path():
+    k = Lanes("gfx950")
+    long, short = (k.load(VectorType(F16, count), np.ones((64, count))) for count in (8, 4))
+    start = k.load(VectorType(F32, 4), np.zeros((64, 4)))
+    rounds = k.b.op("uniform", k.load(I32, np.full(64, 3)))
+    k.b.op("fence")
+    with (loop := k.b.scf_for_iter(0, rounds, 1, [start])) as (_, [total]):
+        k.b.scf_yield(k.b.op(K_TAIL[0][0], long, long, total))
+    k.expect("sum", k.b.op(K_TAIL[1][0], short, short, loop.results[0]), np.full((64, 4), 112))
+    k.check("emu:gfx950")
+
+
+def packed_with_a_high_half(arch, op):
+    k = Lanes(arch)
+    x, y, z = k.random.integers(-9, 9, (3, 64, 2))
+    a, b, c = (k.load(VectorType(F32, 2), each) for each in (x, y, z))
+    high = k.b.op("pack", *[k.b.vec_extract(b, 1)] * 2)
+    if op == "fma":
+        k.expect(op, k.b.op("fma", a, high, c), x * y[:, 1:] + z)
+    else:
+        k.expect(op, k.b.op(op, a, high), x * y[:, 1:] if op == "fmul" else x + y[:, 1:])
+    k.expect("the pair", b, y)
+    return k
+
+
+@pytest.mark.parametrize("codegen", ["llvm", "direct"])
+@pytest.mark.parametrize("op", ["fma", "fmul", "fadd"])
+def test_gfx950_gets_no_packed_f32_with_a_later_sources_high_half(op, codegen, tmp_path):
+    unsafe = re.compile(r"v_pk_\w+_f32 .*op_sel:\[0,1")
+    k = packed_with_a_high_half("gfx950", op)
+    assert unsafe.search(unmended(rocke.compile_kernel(k.kernel)))
+    artifact = rocke.compile_kernel(k.kernel, codegen=codegen)
+    assert not unsafe.search(artifact.assembly)
+    assert artifact.hsaco == rocke.assemble(artifact.assembly, "gfx950") or codegen == "direct"
+    k.check("emu:gfx950", artifact.hsaco)
+
+
+def test_other_targets_keep_their_packed_arithmetic():
+    assembly = rocke.compile_kernel(packed_with_a_high_half("gfx942", "fma").kernel).assembly
+    assert re.search(r"v_pk_fma_f32 .*op_sel:\[0,1,0\]", assembly)
