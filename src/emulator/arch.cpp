@@ -13,7 +13,7 @@ std::span<const Arch> arches() {
       {"gfx90a", Family::Cdna2, 65536, 110},
       {"gfx942", Family::Cdna3, 65536, 304},
       {"gfx950", Family::Cdna4, 163840, 256},
-      {"gfx1100", Family::Rdna3, 65536, 96},
+      {"gfx1100", Family::Rdna3, 65536, 96, true},
       {"gfx1151", Family::Rdna3, 65536, 40},
       {"gfx1200", Family::Rdna4, 65536, 32},
       {"gfx1201", Family::Rdna4, 65536, 64},

@@ -15,6 +15,8 @@ struct Arch {
   Family family;
   uint32_t lds_bytes;  // the most that one workgroup may use
   int compute_units;   // of the family's largest product
+  // The first chips of RDNA 3 do not wait for a transcendental result, and must fill 16 SGPRs.
+  bool early_rdna3 = false;
 
   bool cdna() const { return family <= Family::Cdna4; }
   bool rdna() const { return !cdna(); }

@@ -24,7 +24,7 @@ void clear_state(Wave& wave, const Dispatch& dispatch) {
   wave.barriers_signalled = wave.barriers_passed = wave.repeated_loads = 0;
   wave.recent_loads = {};
   wave.counters.reset(program.arch);
-  wave.hazards.reset();
+  wave.hazards.reset(program.descriptor, program.arch);
 
   Row poison{}, shadow{};
   poison.fill(kPoison);

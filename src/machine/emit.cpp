@@ -12,9 +12,19 @@ namespace {
 
 constexpr int kHiddenBytes = 256;
 
-// The hardware fills v0 and s[0:4].
+// gfx1100 must be told to fill 16 SGPRs, of which the workgroup's index is the last three.
+constexpr int kPaddedUserSgprs = 13;
+bool pads_sgprs(const Kernel& kernel) { return kernel.has_erratum("user-sgpr-init16-bug"); }
+
+// Every kernel finds its arguments in s[0:1], and before gfx12 its workgroup's index in s[2:4].
+std::string_view prologue(const Kernel& kernel) {
+  return pads_sgprs(kernel) ? "  s_mov_b32 s2, s13\n  s_mov_b32 s3, s14\n  s_mov_b32 s4, s15\n"
+                            : "";
+}
+
+// With those that the hardware fills.
 std::array<int, 3> count_registers(const Kernel& kernel) {
-  std::array<int, 3> used = {1, 0, 5};
+  std::array<int, 3> used = {1, 0, pads_sgprs(kernel) ? kPaddedUserSgprs + 3 : 5};
   for (const Instruction& instruction : kernel.code)
     instruction.each(instruction.reads() | instruction.writes(), [&](const Operand& reg) {
       int& most = used[static_cast<size_t>(reg.file)];
@@ -48,8 +58,14 @@ std::string wrap(const Kernel& kernel, std::string_view code) {
            "kernel {} uses {} vector registers, but may use {} with {} threads in a workgroup. Set "
            "a smaller block_size, or a larger budget.",
            kernel.name, total, kernel.vector_budget(), kernel.block_size);
-  const std::string family = kernel.cdna() ? format(".amdhsa_accum_offset {}", round_up(vgprs, 4))
-                                           : ".amdhsa_wavefront_size32 1";
+  // RDNA fetches up to so many lines of 128 bytes before the first wave starts.
+  const int most_lines = kernel.target->has(Feature::Rdna4) ? 255 : 63;
+  const std::string family = kernel.cdna()
+                                 ? format(".amdhsa_accum_offset {}", round_up(vgprs, 4))
+                                 : format(
+                                       ".amdhsa_wavefront_size32 1\n  .amdhsa_inst_pref_size "
+                                       "{0}-max({0}-(.Lend-\"{1}\"+127)/128, 0)",
+                                       most_lines, kernel.name);
   // Instructions are fetched ahead, so the code is padded with ones that do nothing.
   return format(
       R"(.amdgcn_target "amdgcn-amd-amdhsa--{arch}"
@@ -60,7 +76,7 @@ std::string wrap(const Kernel& kernel, std::string_view code) {
 .p2align 8
 .type "{name}",@function
 "{name}":
-{code}.Lend:
+{prologue}{code}.Lend:
 .size "{name}", .Lend-"{name}"
 .p2alignl 7, {padding}
 .fill {padding_words}, 4, {padding}
@@ -72,6 +88,7 @@ std::string wrap(const Kernel& kernel, std::string_view code) {
   .amdhsa_private_segment_fixed_size {scratch}
   .amdhsa_enable_private_segment {has_scratch:d}
   .amdhsa_kernarg_size {kernarg}
+  .amdhsa_user_sgpr_count {user_sgprs}
   .amdhsa_user_sgpr_kernarg_segment_ptr 1
   .amdhsa_system_sgpr_workgroup_id_x 1
   .amdhsa_system_sgpr_workgroup_id_y 1
@@ -94,7 +111,9 @@ amdhsa.kernels:
   .kernarg_segment_size: {kernarg}
   .kernarg_segment_align: 16
   .max_flat_workgroup_size: {block}
-  .wavefront_size: {wave}
+  .wavefront_size: {wave}{processor_mode}
+  .uniform_work_group_size: 1
+  .uses_dynamic_stack: false
   .vgpr_count: {total}
   .agpr_count: {agprs}
   .sgpr_count: {all_sgprs}
@@ -112,6 +131,9 @@ amdhsa.kernels:
       fmt::arg("block", kernel.block_size), fmt::arg("wave", kernel.target->wave_size),
       fmt::arg("agprs", agprs), fmt::arg("all_sgprs", sgprs + (kernel.cdna() ? 6 : 2)),
       fmt::arg("vgpr_spills", kernel.spilled_vgprs), fmt::arg("sgpr_spills", kernel.spilled_sgprs),
+      fmt::arg("prologue", prologue(kernel)),
+      fmt::arg("user_sgprs", pads_sgprs(kernel) ? kPaddedUserSgprs : 2),
+      fmt::arg("processor_mode", kernel.cdna() ? "" : "\n  .workgroup_processor_mode: 1"),
       fmt::arg("arguments", describe_arguments(kernel)));
 }
 

@@ -14,8 +14,6 @@ bool is_named(const Operand& operand) {
          operand.value >= mc::kNamedSgprs;
 }
 
-int vector_granule(const Kernel& kernel) { return kernel.cdna() ? 8 : 24; }
-
 int waves_of_block(const Kernel& kernel) {
   return ceil_div(kernel.block_size, kernel.target->wave_size);
 }
@@ -105,7 +103,7 @@ Operand Kernel::exec() const { return Operand::physical(File::Sgpr, isa::kExec, 
 Operand Kernel::vcc() const { return Operand::physical(File::Sgpr, isa::kVcc, mask_length()); }
 
 int Kernel::registers_for(int waves) const {
-  const int granule = vector_granule(*this);
+  const int granule = target->register_granule();
   return std::min(target->max_registers, target->registers / waves / granule * granule);
 }
 
@@ -122,11 +120,7 @@ int Kernel::budget(File file) const {
 }
 
 int Kernel::workgroups_with(int used) const {
-  const int waves = target->registers / round_up(std::max(used, 1), vector_granule(*this));
-  const int workgroups = std::min(waves, cdna() ? 8 : 16) * target->simds / waves_of_block(*this);
-  // The two compute units of an RDNA workgroup processor pool their LDS.
-  const int lds = lds_bytes(), pool = target->lds_bytes * (cdna() ? 1 : 2);
-  return lds > 0 ? std::min(workgroups, pool / lds) : workgroups;
+  return target->resident_workgroups(block_size, lds_bytes(), used);
 }
 
 int Kernel::vector_allowance(int used) const {

@@ -26,6 +26,12 @@ inline constexpr int kMaxRegisterLength = 128;
 // A 32-bit constant.
 inline Operand number(int64_t value) { return Operand::integer(static_cast<int32_t>(value)); }
 
+// Whether two physical ranges share a register.
+inline bool overlap(const Operand& a, const Operand& b) {
+  return a.is_register() && b.in(a.file) && a.value < b.value + b.count &&
+         b.value < a.value + a.count;
+}
+
 struct Instruction {
   enum class Kind : uint8_t {
     Real,
@@ -72,6 +78,12 @@ struct Instruction {
   void each(unsigned roles, const Visit& visit) const {
     for (size_t i = 0; roles >> i != 0; ++i)
       if ((roles >> i & 1) != 0) visit(slots[i]);
+  }
+
+  bool touches(unsigned roles, const Operand& reg) const {
+    bool found = false;
+    each(roles, [&](const Operand& own) { found = found || overlap(own, reg); });
+    return found;
   }
 
  private:
@@ -133,6 +145,9 @@ struct Kernel {
   }
 
   bool cdna() const { return target->has(Feature::Cdna); }
+  bool has_erratum(std::string_view feature) const {
+    return mc::InstructionTable::of(*target).has_erratum(feature);
+  }
   int mask_length() const { return target->wave_size / 32; }
   // "s_and" as the instruction for lane masks: s_and_b64 or s_and_b32.
   std::string for_masks(std::string_view stem) const;

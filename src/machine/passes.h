@@ -59,6 +59,12 @@ void insert_waits(Kernel& kernel, bool infer);
 // Adds the wait states that the hardware does not keep by itself.
 void resolve_hazards(Kernel& kernel);
 
+// Part of the above: respells what the hardware is known to get wrong, or else refuses it.
+void avoid_errata(Kernel& kernel);
+
+// Part of the above: gfx1100's waits for the results of transcendental instructions.
+void guard_transcendentals(Kernel& kernel);
+
 // Part of the above: gfx12's waits for scalar registers that the vector ALU has read.
 void guard_scalar_registers(Kernel& kernel);
 

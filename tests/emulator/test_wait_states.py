@@ -1,4 +1,4 @@
-"""After each MFMA, the emulator asks for just the wait states that LLVM inserts."""
+"""The emulator asks for just the wait states that LLVM inserts."""
 
 import re
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rocke
-from emulator.building import clang_assembly
+from emulator.building import clang_assembly, kernel_text, run
 
 # clang's name for the instruction, the type of A and B, and the type of C.
 COMMON = [
@@ -96,3 +96,60 @@ def test_one_wait_state_fewer_than_llvms_is_a_hazard(arch, tmp_path):
         except rocke.KernelFault as fault:
             assert fault.kind == "hazard"
     assert not missed
+
+
+@pytest.mark.parametrize(
+    ("arch", "second", "needed"),
+    [
+        ("gfx950", "16x16x32_f16 v[0:3], v[4:7], v[4:7]", 5),
+        ("gfx942", "16x16x16_bf16 v[0:3], v[4:5], v[4:5]", 5),
+        ("gfx950", "16x16x16_f16 v[0:3], v[4:5], v[4:5]", 0),
+    ],
+)
+def test_a_sum_is_forwarded_only_to_the_same_product(arch, second, needed):
+    def pair(states):
+        lines = [f"v_mov_b32 v{i}, 0" for i in range(8)] + ["s_nop 3"]
+        lines += ["v_mfma_f32_16x16x16_f16 v[0:3], v[4:5], v[4:5], v[0:3]", *["s_nop 0"] * states]
+        run("\n".join([*lines, f"v_mfma_f32_{second}, v[0:3]"]), arch)
+
+    pair(needed)
+    if needed:
+        with pytest.raises(rocke.KernelFault, match=f"after {needed - 1} of the {needed} wait"):
+            pair(needed - 1)
+
+
+def run_on_rdna3(body, arch="gfx1100", user_sgprs=15):
+    """The workgroup's index along x is the sixteenth SGPR."""
+    count = f".amdhsa_user_sgpr_count {user_sgprs}\n.end_amdhsa_kernel"
+    text = kernel_text("\n".join(body), arch, 0).replace(".end_amdhsa_kernel", count)
+    rocke.open_emulator(arch).load(rocke.assemble(text, arch))["k"].launch(grid=1, block=32)
+
+
+@pytest.mark.parametrize(
+    ("between", "safe"),
+    [
+        ([], False),
+        (["v_mov_b32 v3, 0"] * 5 + ["s_nop 7"], False),
+        (["v_mov_b32 v3, 0"] * 6, True),
+        (["v_rcp_f32 v3, v0"], False),
+        (["v_rcp_f32 v3, v0"] * 2, True),
+        (["s_waitcnt_depctr 0xfff"], True),
+        (["s_waitcnt_depctr 0xfffe"], False),
+        (["ds_swizzle_b32 v3, v0"], True),
+    ],
+)
+def test_gfx1100_does_not_wait_for_a_transcendental_result(between, safe):
+    body = ["v_exp_f32 v1, v0", *between, "v_add_f32 v2, v1, v1"]
+    run_on_rdna3(body, "gfx1151")
+    if safe:
+        return run_on_rdna3(body)
+    with pytest.raises(rocke.KernelFault, match="transcendental result too soon") as fault:
+        run_on_rdna3(body)
+    assert fault.value.kind == "hazard"
+
+
+@pytest.mark.parametrize("user_sgprs", [2, 14])
+def test_gfx1100_must_fill_sixteen_sgprs(user_sgprs):
+    run_on_rdna3([], "gfx1151", user_sgprs)
+    with pytest.raises(rocke.KernelFault, match=f"with {user_sgprs + 1} user and system SGPRs"):
+        run_on_rdna3([], "gfx1100", user_sgprs)

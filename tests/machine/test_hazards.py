@@ -7,15 +7,13 @@ whose files and lengths follow. Each case makes one register of the first overla
 
 import itertools
 import re
-import shutil
-import subprocess
 
 import pytest
 
+from helpers import mir
 from rocke import machine
 
-LLC = shutil.which("llc-22") or shutil.which("llc")
-pytestmark = pytest.mark.skipif(not LLC, reason="needs llc 22")
+pytestmark = pytest.mark.skipif(not mir.LLC, reason="needs llc 22")
 
 E, M = "implicit $exec", "implicit $mode, implicit $exec"
 DPP = "quad_perm:[3,2,1,0] row_mask:0xf bank_mask:0xf bound_ctrl:1"
@@ -29,6 +27,7 @@ CDNA = [
     ("v_mov_b32 {0}, exec_lo", f"{{0}} = V_MOV_B32_e32 $exec_lo, {E}", "v1"),
     ("v_exp_f32 {0}, {1}", f"{{0}} = V_EXP_F32_e32 {{1}}, {M}", "v1 v1"),
     ("v_add_f64 {0}, {1}, {1}", f"{{0}} = V_ADD_F64_e64 0, {{1}}, 0, {{1}}, 0, 0, {M}", "v2 v2"),
+    ("v_fma_f64 {0}, {1}, {1}, {1}", f"{{0}} = V_FMA_F64_e64 0, {{1}}, 0, {{1}}, 0, {{1}}, 0, 0, {M}", "v2 v2"),
     ("v_pk_add_f16 {0}, {1}, {1}", f"{{0}} = V_PK_ADD_F16 8, {{1}}, 8, {{1}}, 0, 0, 0, 0, 0, {M}", "v1 v1"),
     ("v_pk_mul_f32 {0}, {1}, {1}", f"{{0}} = V_PK_MUL_F32 8, {{1}}, 8, {{1}}, 0, 0, 0, 0, 0, {M}", "v2 v2"),
     ("v_mov_b32_sdwa {0}, {1} " + SDWA, f"{{0}} = V_MOV_B32_sdwa 0, {{1}}, 0, 5, 0, 6, {E}", "v1 v1"),
@@ -88,19 +87,19 @@ RDNA = [
 
 
 def mfma(name, opcode, factor, total, file="v"):
-    mir = (
+    theirs = (
         f"{{0}} = V_MFMA_{opcode}{'_vgprcd' * (file == 'v')}_e64 {{1}}, {{1}}, {{2}}, 0, 0, 0, {M}"
     )
     return (
         f"v_mfma_{name} {{0}}, {{1}}, {{1}}, {{2}}",
-        mir,
+        theirs,
         f"{file}{total} v{factor} {file}{total}",
     )
 
 
 def wmma(opcode, factor):
-    mir = f"{{0}} = V_WMMA_F32_16X16X16_F16_{opcode} 8, {{1}}, 8, {{2}}, 8, {{0}}, 0, 0, {E}"
-    return "v_wmma_f32_16x16x16_f16 {0}, {1}, {2}, {0}", mir, f"v8 v{factor} v{factor}"
+    theirs = f"{{0}} = V_WMMA_F32_16X16X16_F16_{opcode} 8, {{1}}, 8, {{2}}, 8, {{0}}, 0, 0, {E}"
+    return "v_wmma_f32_16x16x16_f16 {0}, {1}, {2}, {0}", theirs, f"v8 v{factor} v{factor}"
 
 
 PRODUCTS = [
@@ -125,7 +124,9 @@ INSTRUCTIONS = {
         mfma("f32_16x16x32_f16", "F32_16X16X32_F16", 4, 4),
         mfma("f32_32x32x16_bf16", "F32_32X32X16_BF16", 4, 16),
     ],
+    "gfx1100": [*RDNA, wmma("twoaddr_w32", 8)],
     "gfx1151": [*RDNA, wmma("twoaddr_w32", 8)],
+    "gfx1200": [*RDNA, wmma("w32_twoaddr", 4)],
     "gfx1201": [*RDNA, wmma("w32_twoaddr", 4)],
 }
 
@@ -162,21 +163,8 @@ def pairs(arch):
 
 
 def run_llc(arch, llvm_pass, functions):
-    module = "".join(
-        f"  define amdgpu_kernel void @f{i}() {{ ret void }}\n" for i in range(len(functions))
-    )
-    text = f"--- |\n{module}...\n" + "".join(
-        f"---\nname: f{i}\nmachineFunctionInfo:\n  isEntryFunction: true\nbody: |\n  bb.0:\n    "
-        + "\n    ".join([*lines, "S_ENDPGM 0"])
-        + "\n...\n"
-        for i, lines in enumerate(functions)
-    )
-    command = [LLC, "-x", "mir", "-mtriple=amdgcn-amd-amdhsa", f"-mcpu={arch}", "-o", "-"]
-    done = subprocess.run(
-        [*command, f"-run-pass={llvm_pass}"], input=text, text=True, capture_output=True
-    )
-    assert done.returncode == 0, done.stderr[:2000]
-    return done.stdout
+    bodies = [["bb.0:", *(f"  {line}" for line in [*lines, "S_ENDPGM 0"])] for lines in functions]
+    return mir.run_llc(arch, llvm_pass, bodies)
 
 
 def run_ours(arch, lines):
@@ -204,7 +192,7 @@ def test_every_pair_gets_at_least_the_wait_states_that_llvm_gives_it(arch):
         theirs += ["S_SETPRIO 0", a_mir, b_mir, "S_SLEEP 0", "S_NOP 15", "S_NOP 15"]
         theirs += [f"$vgpr255 = V_MOV_B32_e32 0, {E}"]
     added = wait_states(run_ours(arch, ours))
-    needed = wait_states(run_llc(arch, "post-RA-hazard-rec", [theirs]))
+    needed = wait_states(run_llc(arch, "post-RA-hazard-rec", [theirs])[0])
     assert len(added) == len(needed) == len(cases)
 
     rows = [(a[0], b[0], have, need) for (a, b), have, need in zip(cases, added, needed)]
@@ -230,12 +218,15 @@ def test_gfx12_waits_for_scalar_registers_wherever_llvm_does():
     ]
     names = [("s4", "$sgpr4"), ("s5", "$sgpr5"), ("s6", "$sgpr6"), ("vcc_lo", "$vcc_lo")]
     cases = [
-        [(text.format(*name), mir.format(*name)) for (text, mir), name in zip(steps, (x, y, y))]
+        [
+            (text.format(*name), theirs.format(*name))
+            for (text, theirs), name in zip(steps, (x, y, y))
+        ]
         for steps in itertools.product(readers, writers, readers)
         for x, y in itertools.product(names, repeat=2)
     ]
     output = run_llc(
-        "gfx1201", "amdgpu-wait-sgpr-hazards", [[mir for _, mir in case] for case in cases]
+        "gfx1201", "amdgpu-wait-sgpr-hazards", [[theirs for _, theirs in case] for case in cases]
     )
 
     def fields(text):
@@ -245,7 +236,7 @@ def test_gfx12_waits_for_scalar_registers_wherever_llvm_does():
             cleared |= ~int(mask) & 0xE03
         return cleared
 
-    needed = [fields(body) for body in output.split("\nbody:")[1:]]
+    needed = [fields(body) for body in output]
     added = [fields(run_ours("gfx1201", [text for text, _ in case])) for case in cases]
     assert len(needed) == len(cases) and sum(map(bool, needed)) >= 15
     assert [case for case, have, need in zip(cases, added, needed) if need & ~have] == []

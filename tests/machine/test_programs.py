@@ -13,6 +13,12 @@ def test_random_programs_give_numpys_values(seed, device):
     random_kernel(seed * 1000 + sum(arch.encode()), arch).check(device, codegen="direct")
 
 
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx1200"])
+@pytest.mark.parametrize("suite", op_checks.SUITES)
+def test_every_op_gives_numpys_values_on_the_further_targets(suite, arch):
+    test_every_op_gives_numpys_values(suite, f"emu:{arch}")
+
+
 @pytest.mark.parametrize("suite", op_checks.SUITES)
 def test_every_op_gives_numpys_values(suite, device):
     if (lanes := op_checks.build(suite, rocke.device(device).arch)) is None:

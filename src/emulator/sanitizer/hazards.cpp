@@ -33,14 +33,24 @@ int overwrite_latency(const Op& op, const Arch& arch) {
   return op.matrix.unit == Unit::Double ? std::min(latency, 11) : latency;
 }
 
-// Until it may be the accumulator of another. A chain on the very same registers is forwarded.
+// The mixed-format products are one instruction for each pair of widths of A and B.
+bool is_same_product(const Op& a, const Op& b) {
+  const std::vector<isa::Operand>&x = a.instruction.operands, &y = b.instruction.operands;
+  return a.instruction.mnemonic == b.instruction.mnemonic && x[1].count == y[1].count &&
+         x[2].count == y[2].count;
+}
+
+// Until it may be the accumulator of another. A chain on the very same registers is forwarded, but
+// from CDNA 3 on only while it stays on one instruction (llvm/llvm-project#218363).
 int accumulator_latency(const Op& first, const Op& second, RegisterRange range, const Arch& arch) {
   const MatrixShape& shape = first.matrix;
   const RegisterRange result = first.writes.front();
   const bool doubles = shape.unit == Unit::Double && second.matrix.unit == Unit::Double;
   if (result.first == range.first && result.count == range.count) {
     if (doubles) return shape.m == 4 && second.matrix.m == 4 ? 4 : 0;
-    return shape.passes == 2 && arch.family != Family::Cdna2 ? 2 : 0;
+    if (arch.family == Family::Cdna2) return 0;
+    if (shape.unit == Unit::Narrow && !is_same_product(first, second)) return shape.passes + 1;
+    return shape.passes == 2 ? 2 : 0;
   }
   if (doubles) return shape.m == 4 ? 4 : 9;
   if (shape.unit == Unit::Double || second.matrix.unit == Unit::Double) return 0;
@@ -106,12 +116,46 @@ void HazardTracker::require(const Event& event, int wait_states, const char* wha
                 -1, event.op};
 }
 
+void HazardTracker::reset(const Descriptor& descriptor, const Arch& arch) {
+  clock_ += kLongestHazard;
+  const auto filled = descriptor.user_sgprs + std::ranges::count(descriptor.workgroup_id, true) +
+                      (descriptor.workgroup_info ? 1 : 0);
+  unfilled_sgprs_ =
+      arch.early_rdna3 && descriptor.wave_size == 32 ? 16 - static_cast<int>(filled) : 0;
+}
+
 void HazardTracker::check(const Op& op, const Arch& arch) {
-  if (arch.cdna()) {
-    check_cdna(op, arch);
-  } else {
-    check_rdna(op);
+  if (arch.cdna()) return check_cdna(op, arch);
+  if (unfilled_sgprs_ > 0)
+    throw Finding{
+        FaultKind::Hazard,
+        format("starts a wave of 32 with {} user and system SGPRs, but {} needs 16; raise "
+               ".amdhsa_user_sgpr_count by {}",
+               16 - unfilled_sgprs_, arch.name, unfilled_sgprs_)};
+  if (arch.early_rdna3) check_transcendentals(op);
+  check_rdna(op);
+}
+
+// On RDNA the clock counts vector instructions.
+void HazardTracker::check_transcendentals(const Op& op) {
+  constexpr uint64_t kDistance = 6;
+  constexpr uint32_t kPendingResults = 0xf000;
+  if (is_memory(op) || (op.kind == Class::Nop && op.instruction.mnemonic == "s_waitcnt_depctr" &&
+                        (op.instruction.words[0] & kPendingResults) == 0))
+    transcendentals_ = {};
+  if (!is_valu(op) && !is_matrix(op)) return;
+  for (const Event& event : transcendentals_) {
+    if (clock_ - event.clock >= kDistance) continue;
+    const RegisterRange result = event.op->writes.front();
+    for (const RegisterRange& range : op.reads)
+      if (range.first < result.end() && result.first < range.end() &&
+          (range.halves & result.halves) != 0)
+        throw Finding{FaultKind::Hazard,
+                      "reads a transcendental result too soon; add s_waitcnt_depctr 0xfff", -1,
+                      event.op};
   }
+  if (op.kind == Class::Transcendental)
+    transcendentals_ = {Event{clock_ + 1, &op}, transcendentals_[0]};
 }
 
 void HazardTracker::check_cdna(const Op& op, const Arch& arch) {

@@ -10,11 +10,13 @@
 
 namespace rocke::emu {
 
+struct Descriptor;
 struct Op;
 
 class HazardTracker {
  public:
-  void reset() { clock_ += kLongestHazard; }
+  // For a new wave.
+  void reset(const Descriptor& descriptor, const Arch& arch);
   // Throws if `op` comes too soon after an earlier instruction, and otherwise records it.
   void check(const Op& op, const Arch& arch);
 
@@ -28,6 +30,7 @@ class HazardTracker {
 
   void check_cdna(const Op& op, const Arch& arch);
   void check_rdna(const Op& op);
+  void check_transcendentals(const Op& op);
   bool recent(const Event& event) const { return clock_ - event.clock < kLongestHazard; }
   void require(const Event& event, int wait_states, const char* what) const;
 
@@ -36,6 +39,9 @@ class HazardTracker {
   // By a matrix instruction or a wide store, which read some operands after they issue.
   std::array<Event, kRegisterCount> read_late_{};
   Event last_vector_;
+  // The last two transcendental instructions since the vector ALU was drained, the latest first.
+  std::array<Event, 2> transcendentals_{};
+  int unfilled_sgprs_ = 0;  // of those that the GPU must be asked to fill
 };
 
 }  // namespace rocke::emu

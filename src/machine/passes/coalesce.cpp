@@ -6,7 +6,7 @@
 namespace rocke::machine {
 namespace {
 
-bool overlap(const Range& a, const Range& b) {
+bool are_live_together(const Range& a, const Range& b) {
   for (auto x = a.begin(), y = b.begin(); x != a.end() && y != b.end();) {
     if (x->begin < y->end && y->begin < x->end) return true;
     x->end <= y->end ? ++x : ++y;
@@ -80,7 +80,7 @@ class Coalescer {
     Range* outer = &ranges_[liveness_.cells.first_of(a.id) + offset];
     const Range* inner = &ranges_[liveness_.cells.first_of(b.id)];
     for (int i = 0; i < count; ++i)
-      if (overlap(outer[i], inner[i])) return;
+      if (are_live_together(outer[i], inner[i])) return;
     if (!alignments_[a.id].include(alignments_[b.id], offset)) return;
     for (int i = 0; i < count; ++i) {
       merged_.clear();

@@ -60,7 +60,10 @@ class Waiter {
   // What must have finished before the instruction.
   Wait needs(const Instruction& instruction, const Pending& pending) const {
     Wait wait = kNothing;
-    const bool drain = instruction.kind == Instruction::Kind::Drain;
+    // On gfx12 a store that the whole system sees must not start before earlier accesses finish.
+    const bool drain = instruction.kind == Instruction::Kind::Drain ||
+                       (split_ && instruction.on(Unit::Memory) && instruction.form->stores &&
+                        instruction.form->modifiers.find("SCOPE_SYS") != std::string::npos);
     const unsigned roles = instruction.reads() | instruction.writes();
     for (const Access& access : pending.accesses) {
       bool needed = drain && (instruction.buffer < 0 ||

@@ -12,17 +12,6 @@ namespace {
 constexpr int kLongestWait = 20;  // after a product
 constexpr int kShortWait = 5;     // after anything else
 
-bool overlap(const Operand& a, const Operand& b) {
-  return a.is_register() && b.in(a.file) && a.value < b.value + b.count &&
-         b.value < a.value + a.count;
-}
-
-bool touches(const Instruction& instruction, unsigned roles, const Operand& reg) {
-  bool found = false;
-  instruction.each(roles, [&](const Operand& own) { found = found || overlap(own, reg); });
-  return found;
-}
-
 // What the rules ask of a form, worked out once.
 struct Traits {
   Traits() = default;
@@ -52,11 +41,13 @@ struct Traits {
     sets_mode = form.is("s_setreg");
     uses_mode = sets_mode || form.is("s_getreg");
     divides = form.is("v_div_fmas");
+    fuses_doubles = form.is("v_fma_f64") || form.is("v_fmac_f64");
   }
 
   bool valu = false, forwarded = false, reads_lane = false, selects_lane = false, dpp = false,
        permutes = false, dot = false, doubles = false, xdl = false, writes_part = false,
-       uses_m0_early = false, sets_mode = false, uses_mode = false, divides = false;
+       uses_m0_early = false, sets_mode = false, uses_mode = false, divides = false,
+       fuses_doubles = false;
 };
 
 struct Step {
@@ -66,10 +57,8 @@ struct Step {
   int nops = 0;            // put before it
 
   const Instruction* operator->() const { return instruction; }
-  bool reads(const Operand& reg) const { return touches(*instruction, instruction->reads(), reg); }
-  bool writes(const Operand& reg) const {
-    return touches(*instruction, instruction->writes(), reg);
-  }
+  bool reads(const Operand& reg) const { return instruction->touches(instruction->reads(), reg); }
+  bool writes(const Operand& reg) const { return instruction->touches(instruction->writes(), reg); }
 };
 
 class Rules {
@@ -78,7 +67,9 @@ class Rules {
 
   // The wait states that must lie between `a` and a later `b`, on CDNA.
   int between(const Step& a, const Step& b) const {
-    if (a->on(Unit::Matrix)) return (a.registers & b.registers) == 0 ? 0 : after_product(a, b);
+    if (a->on(Unit::Matrix))
+      return std::max(a.is.doubles && b.is.fuses_doubles ? 2 : 0,
+                      (a.registers & b.registers) == 0 ? 0 : after_product(a, b));
     int states = a.is.valu ? after_valu(a, b) : 0;
     const auto need = [&](bool holds, int count) { states = std::max(states, holds ? count : 0); };
     need(a.is.sets_mode && b.is.uses_mode, 2);
@@ -156,8 +147,10 @@ class Rules {
       });
       if (factor) return written;
       if (!overlap(sum, result)) return 0;
+      // A sum is forwarded only to the same product. The mixed-format ones differ by their factors.
       if (sum.value == result.value && sum.count == result.count &&
-          a->form->mnemonic == b->form->mnemonic)
+          a->form->mnemonic == b->form->mnemonic && a->slots[1].count == b->slots[1].count &&
+          a->slots[2].count == b->slots[2].count)
         return a.is.doubles ? (small ? 4 : 0) : passes == 2 ? 2 : 0;
       if (a.is.doubles) return small ? 4 : cdna4_ ? 17 : 9;
       return a.is.xdl ? passes + 1 + cdna4_ : passes;
@@ -300,7 +293,9 @@ class Resolver {
 }  // namespace
 
 void resolve_hazards(Kernel& kernel) {
+  avoid_errata(kernel);
   Resolver(kernel).run();
+  if (kernel.has_erratum("valu-trans-use-hazard")) guard_transcendentals(kernel);
   if (kernel.target->has(Feature::Rdna4)) guard_scalar_registers(kernel);
 }
 
