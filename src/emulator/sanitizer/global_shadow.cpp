@@ -1,5 +1,6 @@
 #include "emulator/sanitizer/global_shadow.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "emulator/wave.h"
@@ -11,6 +12,11 @@ void GlobalShadow::Line::add(AccessRecord record) {
   if (place != 0) {
     page_.free = page_.records[place - 1].older;
   } else {
+    // A dense array that does not start on a line has a few more records than lines, which
+    // doubling would meet with twice the room.
+    constexpr size_t kDense = kPageLines + kPageLines / 8;
+    if (const size_t size = page_.records.size(); size == page_.records.capacity())
+      page_.records.reserve(size < kDense ? std::min(4 * size + 4, kDense) : 2 * size);
     page_.records.emplace_back();
     place = static_cast<uint32_t>(page_.records.size());
   }
