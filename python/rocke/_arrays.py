@@ -1,7 +1,7 @@
 """The caller's arrays as the engine sees them, and the device and stream that an op runs on."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,11 @@ from rocke._native import Device, Tensor
 Array = Any
 
 _DLPACK_VERSION = (1, 1)
+_ADVICE = "use torch.no_grad() or .detach()"
+
+
+def _warn_of_gradient(name: str) -> None:
+    devices.warn(f"{name} requires a gradient, but rocke's result will have none; {_ADVICE}.")
 
 
 def dtype_name(dtype: Any) -> str:
@@ -74,6 +79,18 @@ class _Framework:
     def stream(self, gpu: str) -> int:
         return 0
 
+    def check_not_recording(self) -> None:
+        """Raises if the framework is recording its own ops, to replay them without rocke's."""
+
+    def check_writable(self, array: Array) -> None:
+        """Raises ValueError if the framework could not account for a write to the array."""
+
+    def mark_written(self, array: Array) -> None:
+        """Tells the framework that the array's values change."""
+
+    def mark_launched(self, array: Array) -> None:
+        """Tells it that the array goes to a binary, whose writes are not known."""
+
     def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
         spelling = _native.dtype_names(dtype)[1]
         if hasattr(like, "__array_namespace__"):
@@ -120,21 +137,48 @@ class _Torch(_Framework):
 
     def view(self, array: Array, name: str) -> Tensor:
         if array.requires_grad:
-            self._mind_gradient(name)
+            self._mind_gradient(array, name)
             array = array.detach()
+        if self._has_tangent(array):
+            raise ValueError("it has a forward-mode tangent, which would be lost; use .detach()")
         if array.is_neg():
             raise ValueError("it is a lazily negated view; use .resolve_neg()")
         return Tensor.from_exchange(array, self._exchange) or Tensor.from_capsule(
             self._torch.utils.dlpack.to_dlpack(array)
         )
 
-    def _mind_gradient(self, name: str) -> None:
-        if not self._torch.is_grad_enabled():
-            return
-        advice = "use torch.no_grad() or .detach()"
+    def _mind_gradient(self, array: Array, name: str) -> None:
         if name == "out":
-            raise ValueError(f"it requires a gradient, which rocke does not record; {advice}")
-        devices.warn(f"{name} requires a gradient, but rocke's result will have none; {advice}.")
+            self.check_writable(array)
+        if self._torch.is_grad_enabled():
+            _warn_of_gradient(name)
+
+    def _has_tangent(self, array: Array) -> bool:
+        forward = self._torch.autograd.forward_ad
+        return forward._current_level >= 0 and forward.unpack_dual(array).tangent is not None
+
+    def check_writable(self, array: Array) -> None:
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise ValueError(f"it requires a gradient, which rocke does not record; {_ADVICE}")
+
+    def mark_written(self, array: Array) -> None:
+        self._torch.autograd.graph.increment_version(array)
+
+    def mark_launched(self, array: Array) -> None:
+        # An autograd.Function states its own writes, and launches on tensors that others saved.
+        torch = self._torch
+        in_forward = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        if not in_forward and torch._C._current_graph_task_id() == -1:
+            self.mark_written(array)
+
+    def check_not_recording(self) -> None:
+        torch = self._torch
+        proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+        if proxy is not None or torch._C._is_tracing():
+            raise RuntimeError(
+                "PyTorch is recording a trace, which would leave this kernel out. Use the ops of "
+                "rocke.torch, or make one with rocke.torch.register_kernel."
+            )
 
     def stream(self, gpu: str) -> int:
         index = _index(gpu)
@@ -214,6 +258,13 @@ def as_tensor(array: Array, name: str) -> Tensor:
     return _read(array, name)[1]
 
 
+def as_number(tensor: Array, name: str) -> float:
+    """The value of a PyTorch tensor that is given for an option."""
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        _warn_of_gradient(name)
+    return float(tensor.detach())
+
+
 def current_stream(device: str) -> int:
     """PyTorch's current stream on that GPU if it has started one, else the default stream."""
     torch = sys.modules.get("torch")
@@ -225,7 +276,10 @@ def current_stream(device: str) -> int:
 
 
 def kernel_arguments(args: Any) -> list[Tensor | bytes | None]:
-    """The arguments of a plain launch: views, the bytes of values, and null pointers."""
+    """The arguments of a plain launch: views, the bytes of values, and null pointers.
+
+    Each array counts as written.
+    """
     if not isinstance(args, (list, tuple)):
         raise TypeError(f"args is a list of the kernel's arguments, not a {type(args).__name__}.")
     return [_kernel_argument(value, f"argument {i}") for i, value in enumerate(args)]
@@ -242,7 +296,19 @@ def _kernel_argument(value: Any, name: str) -> Tensor | bytes | None:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject and value.dtype.kind in "Vc":
         # A kernel sees only the address, so records and complex numbers pass as their bytes.
         value = value[..., None].view(np.uint8)
-    return as_tensor(value, name)
+    framework, tensor = _read(value, name)
+    framework.check_not_recording()
+    framework.mark_launched(value)
+    return tensor
+
+
+def gpu_of(args: Sequence[Any]) -> str | None:
+    """The GPU of the first of a launch's arguments that is on one."""
+    for i, value in enumerate(args):
+        on_host = value is None or isinstance(value, (bytes, np.generic, np.ndarray))
+        if not on_host and (gpu := as_tensor(value, f"argument {i}").gpu):
+            return gpu
+    return None
 
 
 class Call:
@@ -307,6 +373,23 @@ class Call:
         if name not in self.tensors:
             raise TypeError(f"{name} must be an array, not None.")
         return self.tensors[name]
+
+    def run(self, launch: Callable[[], None], written: Mapping[str, Array]) -> None:
+        """Launches, and tells the framework which of the caller's arrays have changed."""
+        self._framework.check_not_recording()
+        for name, array in written.items():
+            try:
+                self._framework.check_writable(array)
+            except ValueError as error:
+                raise ValueError(f"cannot write to {name}: {error}.") from None
+        try:
+            launch()
+        except (TypeError, ValueError):  # a refusal comes before any write, and a fault may not
+            written = {}
+            raise
+        finally:
+            for array in written.values():
+                self._framework.mark_written(array)
 
     def empty(self, shape: Sequence[int], dtype: str) -> tuple[Array, Tensor]:
         """A new array of the inputs' kind, where they live, and its view."""

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from rocke import _native
 from rocke._arrays import Array, Call
+from rocke._dynamo import untraced
 from rocke._native import Device, Operation, Plan, run_again
 
 operation = cache(_native.operation)
@@ -46,21 +47,33 @@ def invoke(
     codegen: str = "llvm",
 ) -> dict[str, Array]:
     """Runs the op, and gives `arrays` with the results that it had to make. None is left out."""
-    intercepting = _intercepting.get()
-    if not intercepting and run_again(op, arrays, options, device, config, codegen):
+    if not _intercepting.get() and run_again(op, arrays, options, device, config, codegen):
         return arrays
+    return untraced(_plan_and_run)(op, arrays, options, device, config, codegen)
+
+
+def _plan_and_run(
+    op: Operation,
+    arrays: dict[str, Array | None],
+    options: dict[str, Any],
+    device: str | Device | None,
+    config: str | None,
+    codegen: str,
+) -> dict[str, Array]:
     if not (config is None or isinstance(config, str)) or not isinstance(codegen, str):
         raise TypeError(f"config and codegen are strings, not {config!r} and {codegen!r}.")
-    if intercepting:
+    if _intercepting.get():
         raise _Intercepted(Invocation(op, arrays, options, device, config, codegen))
     call = Call(device, **arrays)
     request = op.request(call.tensors, options, config, codegen)
     outputs, workspace_bytes = request.prepare(call.device)
+    written = {name: arrays[name] for name in request.written if name in call.tensors}
     made = []
     for name, shape, dtype in outputs:
         arrays[name], view = call.empty(shape, dtype)
         made.append(view)
-    request.run(made, call.workspace(workspace_bytes) if workspace_bytes else None, call.stream)
+    workspace = call.workspace(workspace_bytes) if workspace_bytes else None
+    call.run(partial(request.run, made, workspace, call.stream), written)
     return arrays
 
 

@@ -1,7 +1,8 @@
 find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAULT_PATH)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NB_DOMAIN rocke ${sources})
+# Built for speed, since a repeated call of an op spends a fifth of its host time here.
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rocke ${sources})
 rocke_join_sources(_native ${sources})
 rocke_sees(_native ${core} ${upper} python)
 target_include_directories(_native SYSTEM PRIVATE "${dlpack_include}")

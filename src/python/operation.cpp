@@ -47,8 +47,12 @@ Option to_option(const OptionInfo& info, nb::handle value) {
   }
   if (info.kind == OptionKind::Flag && (PyBool_Check(object) || nb::hasattr(value, "dtype")))
     return nb::cast<bool>(nb::bool_(value));
-  if (info.kind == OptionKind::Real && !PyComplex_Check(object) && nb::hasattr(value, "__float__"))
+  if (info.kind == OptionKind::Real && !PyComplex_Check(object) &&
+      nb::hasattr(value, "__float__")) {
+    if (!PyLong_Check(object) && nb::hasattr(value, "requires_grad"))
+      return nb::cast<double>(load_module("rocke._arrays").attr("as_number")(value, info.name));
     return nb::cast<double>(nb::float_(value));
+  }
   if (PyList_Check(object) || PyTuple_Check(object)) {
     Extents numbers;
     for (const nb::handle item : value) {
@@ -92,6 +96,13 @@ Outputs outputs_to_make(const Plan& plan) {
   return outputs;
 }
 
+std::vector<std::string> written_ports(const Plan& plan) {
+  std::vector<std::string> names;
+  for (size_t i = 0; i < plan.writes.size(); ++i)
+    if (plan.writes[i]) names.push_back(plan.call.operation().ports[i].name);
+  return names;
+}
+
 PyPlan make_plan(std::shared_ptr<Executor> executor, Call call, std::string_view arch,
                  std::optional<int> units, std::string_view config) {
   const Target& gpu = target(arch);
@@ -119,13 +130,7 @@ void bind_plan(nb::module_& m) {
           "outputs", [](const PyPlan& self) { return outputs_to_make(self.plan); },
           "The name, shape and type of each result that the call would allocate.")
       .def_prop_ro(
-          "written",
-          [](const PyPlan& self) {
-            std::vector<std::string> names;
-            for (size_t i = 0; i < self.plan.writes.size(); ++i)
-              if (self.plan.writes[i]) names.push_back(self.executor->operation().ports[i].name);
-            return names;
-          },
+          "written", [](const PyPlan& self) { return written_ports(self.plan); },
           "The tensors that the call writes to.")
       .def_prop_ro("workspace_bytes", [](const PyPlan& self) { return self.plan.workspace_bytes; })
       .def_prop_ro("flops",
@@ -183,6 +188,11 @@ void bind_operation_part(nb::module_& m) {
                               self.prepared->plan.workspace_bytes);
           },
           "device"_a, WithoutGil())
+      .def_prop_ro("written",
+                   [](const PyRequest& self) {
+                     if (!self.prepared) fail("prepare comes first, and finds what is written.");
+                     return written_ports(self.prepared->plan);
+                   })
       .def("run", run, "made"_a, "workspace"_a.none(), "stream"_a, WithoutGil())
       .def(
           "plan",

@@ -36,6 +36,10 @@ class TorchCalls {
         tensor_type_(torch.attr("Tensor")),
         parameter_type_(torch.attr("nn").attr("Parameter")),
         grad_enabled_(torch.attr("is_grad_enabled")),
+        forward_ad_(torch.attr("autograd").attr("forward_ad")),
+        is_tracing_(torch.attr("_C").attr("_is_tracing")),
+        count_modes_(torch.attr("_C").attr("_len_torch_dispatch_stack")),
+        increment_version_(torch.attr("_C").attr("_increment_version")),
         open_device_(load_module("rocke.devices").attr("device")) {}
 
   bool run(Executor& executor, const nb::dict& arrays, const nb::dict& options,
@@ -64,7 +68,7 @@ class TorchCalls {
       }
       request.tensors[port] = &views[port];
     }
-    if (!first.is_valid()) return false;
+    if (!first.is_valid() || is_observed()) return false;
 
     const std::shared_ptr<Device> device = device_for(gpu, device_given);
     if (!device) return false;
@@ -91,10 +95,16 @@ class TorchCalls {
     Stream stream;
     if (gpu && exchange_.current_work_stream(place.first, place.second, &stream.handle) != 0)
       throw nb::python_error();
-    {
+    try {
       const ReleasedGil release;
       prepared->run(request.tensors, stream, scratch ? &workspace : nullptr);
+    } catch (const ValueError&) {
+      throw;  // a refusal comes before any write, and a fault may not
+    } catch (const Error&) {
+      mark_written(plan, arrays);
+      throw;
     }
+    mark_written(plan, arrays);
     for (size_t i = 0; i < made.size(); ++i) arrays[op.ports[plan.made[i]].name.c_str()] = made[i];
     return true;
   }
@@ -110,6 +120,21 @@ class TorchCalls {
     if (!array.type().is(tensor_type_) && !array.type().is(parameter_type_)) return false;
     if (nb::getattr(array, requires_grad_).is(Py_True) && grad_enabled_().is(Py_True)) return false;
     return checked(PyObject_CallMethodNoArgs(array.ptr(), is_neg_.ptr())).is(Py_False);
+  }
+
+  // Whether PyTorch records its ops or carries tangents through them.
+  bool is_observed() const {
+    return nb::cast<int>(nb::getattr(forward_ad_, current_level_)) >= 0 ||
+           checked(PyObject_CallNoArgs(is_tracing_.ptr())).is(Py_True) ||
+           nb::cast<int>(checked(PyObject_CallNoArgs(count_modes_.ptr()))) > 0;
+  }
+
+  // By its version, autograd notices that a tensor which it saved has changed.
+  void mark_written(const Plan& plan, const nb::dict& arrays) const {
+    for (size_t port = 0; port < plan.writes.size(); ++port) {
+      if (!plan.writes[port] || std::ranges::count(plan.made, port) > 0) continue;
+      increment_version_(nb::make_tuple(arrays[plan.call.operation().ports[port].name.c_str()]));
+    }
   }
 
   bool view(nb::handle array, Tensor& tensor, Place& place) const {
@@ -169,8 +194,10 @@ class TorchCalls {
   }
 
   const DLPackExchangeAPI& exchange_;
-  nb::object torch_, tensor_type_, parameter_type_, grad_enabled_, open_device_;
+  nb::object torch_, tensor_type_, parameter_type_, grad_enabled_;
+  nb::object forward_ad_, is_tracing_, count_modes_, increment_version_, open_device_;
   nb::object requires_grad_ = interned("requires_grad");
+  nb::object current_level_ = interned("_current_level");
   nb::object is_neg_ = interned("is_neg");
   nb::object new_empty_ = interned("new_empty_strided");
   nb::object dtype_keyword_ = nb::make_tuple(interned("dtype"));

@@ -1,6 +1,7 @@
 """The `place` fixture: the PyTorch device for a test's tensors."""
 
 import zlib
+from functools import partial
 
 import pytest
 
@@ -27,6 +28,12 @@ def place(request):
 
 
 @pytest.fixture
+def where(place):
+    """The keywords with which rocke.ops runs on tensors of `place`."""
+    return {"device": "emu:gfx942"} if place.type == "cpu" else {}
+
+
+@pytest.fixture
 def gpu(place):
     if place.type == "cpu":
         pytest.skip("needs a GPU: pass --device")
@@ -35,8 +42,8 @@ def gpu(place):
 
 @pytest.fixture
 def compiled(place):
-    """torch.compile, with no graph breaks. Inductor takes minutes to build for the CPU."""
+    """torch.compile, by default in one graph. Inductor takes minutes to build for the CPU."""
     import torch
 
     backend = "aot_eager" if place.type == "cpu" else "inductor"
-    return lambda function, **how: torch.compile(function, backend=backend, fullgraph=True, **how)
+    return partial(torch.compile, backend=backend, fullgraph=True)

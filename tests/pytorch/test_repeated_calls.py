@@ -13,11 +13,6 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.fixture
-def where(place):
-    return {"device": "emu:gfx942"} if place.type == "cpu" else {}
-
-
 def whole(place, *shape):
     return torch.randint(-3, 4, shape).to(place, torch.float16)
 

@@ -4,6 +4,7 @@ They take any strides and offset, and return the same kind of array. Arrays on a
 their framework's current stream. Host arrays go to `device=`.
 """
 
+from rocke._dynamo import decorate_functions as _decorate_functions
 from rocke._invoke import explain as explain
 from rocke.ops._attention import append_kv as append_kv
 from rocke.ops._attention import attention as attention
@@ -54,3 +55,5 @@ from rocke.ops._rows import rms_norm as rms_norm
 from rocke.ops._rows import smooth_quant as smooth_quant
 from rocke.ops._rows import softmax as softmax
 from rocke.ops._rows import sum as sum
+
+_decorate_functions(globals())

@@ -16,6 +16,6 @@ class Launch(TypedDict, total=False):
 
 
 def run(op: str, arrays: dict[str, Any], options: dict[str, Any], how: Launch) -> dict[str, Array]:
-    if unknown := how.keys() - Launch.__optional_keys__:
+    if how and (unknown := how.keys() - Launch.__optional_keys__):
         raise TypeError(f"{op} takes no argument {min(unknown)}.")
     return invoke(operation(op), arrays, options, **how)

@@ -99,8 +99,7 @@ class KernelLauncher:
             _argument(each["name"], str(each["type"]), values[each["name"]])
             for each in self.signature
         ]
-        views = _arrays.kernel_arguments(args)
-        gpu = next((x.gpu for x in views if isinstance(x, _native.Tensor) and x.gpu), None)
+        gpu = _arrays.gpu_of(args)
         if gpu not in self._loaded:
             device = devices.device(gpu) if gpu else self._device_for_host_arrays()
             self._loaded[gpu] = device, device.load(self._hsaco)[self.kernel_name]
