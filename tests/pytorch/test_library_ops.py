@@ -4,6 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
+from torch.autograd import forward_ad  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
@@ -250,6 +251,8 @@ def test_a_tangent_is_never_dropped_silently(place):
     x = randn(place, 2, 40).detach()
     with pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
         torch.func.jvp(rt.rms_norm, (x,), (x,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
+        torch.ops.rocke.rms_norm(forward_ad.make_dual(x, x), None, 1e-6)
 
 
 def test_autocast_chooses_the_type_of_a_product(place):

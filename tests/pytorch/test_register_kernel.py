@@ -1,5 +1,7 @@
 """A kernel of the user's own as an op."""
 
+from functools import partial
+
 import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
@@ -91,6 +93,37 @@ def test_a_gradient_that_backward_leaves_out_is_refused(place):
     )
     with pytest.raises(NotImplementedError, match="gives no gradient for y"):
         op(randn(place, 300), randn(place, 300)).sum().backward()
+
+
+def test_a_learned_scalar_is_refused_and_a_constant_one_is_read(place):
+    x, learned = torch.ones(8, device=place), torch.tensor(3.0, requires_grad=True)
+    for op in (product, torch.ops.rocke_test.product):
+        for call in (partial(op, x, x, learned), partial(op, x, y=x, by=learned)):
+            with pytest.raises(NotImplementedError, match="no gradient for by"):
+                call()
+        assert torch.equal(op(x, x, learned.detach()), 3 * x)
+
+
+def test_a_tangent_is_refused(place):
+    x = torch.ones(8, device=place)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
+        torch.func.jvp(product, (x, x), (x, x))
+
+
+def test_an_op_that_mutates_refuses_tensors_that_need_a_gradient(place):
+    into = register_kernel("rocke_test::into_learned", times, mutates=["out"])
+    x, learned = torch.ones(8, device=place), randn(place, 8, dtype=torch.float32)
+    for name, arguments in {"out": (x, x, learned * 2), "y": (x, learned, x.clone())}.items():
+        with pytest.raises(NotImplementedError, match=f"no gradient, but {name} requires one"):
+            into(*arguments)
+    with torch.no_grad():
+        into(x, x, learned)
+    assert torch.equal(learned, x)
+
+
+def test_the_op_passes_pytorchs_own_checks(place):
+    inputs = (randn(place, 8), randn(place, 8), 2.0)
+    assert set(torch.library.opcheck(product, inputs).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rocke import ops
+from rocke.torch._gradients import float16_scale, largest
 from rocke.torch._library import autocast, check_constant, define, device_for, unobserved
 
 # What the forward and the backward op both take, after their own tensors.
@@ -88,10 +89,11 @@ def _backward(ctx: Any, grad: Tensor | None, d_lse: Tensor | None) -> tuple[Tens
         # A score's gradient is p (dout v' - sum(dout out)). With no values, and with d_lse and -1
         # as the first columns of dout and out, that is p d_lse.
         d_lse = d_lse.masked_fill(lse == -torch.inf, 0)
+        factor = _lse_factor(d_lse, q, k, ctx.options) if q.dtype == torch.float16 else 1.0
         d_rows, rows = out.new_zeros((2, *out.shape))
-        d_rows[..., 0], rows[..., 0] = d_lse.mT, -1
+        d_rows[..., 0], rows[..., 0] = d_lse.mT * factor, -1
         more = _BACKWARD(d_rows, q, k, v.new_zeros(v.shape), rows, lse, *masks, *ctx.options)
-        dq, dk = dq + more[0], dk + more[1]
+        dq, dk = dq + more[0].float() / factor, dk + more[1].float() / factor
     d_sinks = None
     if ctx.needs_input_grad[3]:
         # A sink's weight multiplies no value, so it only scales its row's output down.
@@ -99,6 +101,15 @@ def _backward(ctx: Any, grad: Tensor | None, d_lse: Tensor | None) -> tuple[Tens
         by_row = (0 if d_lse is None else d_lse.mT) - (grad.float() * out.float()).sum(-1)
         d_sinks = (weights * by_row).flatten(0, -2).sum(0).sum_to_size(sinks.shape)
     return dq, dk, dv, d_sinks, *[None] * len(_SHARED)
+
+
+def _lse_factor(d_lse: Tensor, q: Tensor, k: Tensor, options: tuple[Any, ...]) -> Tensor:
+    """What brings d_lse, and the dq and dk that come of it, as high into float16 as is safe."""
+    scale = dict(zip(_OPTIONS, options))["scale"]
+    # A row's weights sum to at most 1, but all the rows of a group of heads may meet in one key.
+    in_key = largest(d_lse.abs().sum(-1)) * (q.shape[-2] // k.shape[-2]) * largest(q)
+    in_query = largest(d_lse) * largest(k).clamp(min=1)
+    return float16_scale(torch.maximum(in_key, in_query) * max(abs(scale or 1), 1))
 
 
 def _run_backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rocke import ops
 from rocke.torch._activations import before_activation, check_activation
+from rocke.torch._gradients import Gradient, summed
 from rocke.torch._library import autocast, define, device_for, unobserved
 
 Sizes = int | Sequence[int]
@@ -88,8 +89,8 @@ def _convolution(axes: int) -> _Convolution:
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
 
 
-def _keywords(like: Tensor, geometry: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip(_GEOMETRY, geometry), device=device_for(like))
+def _keywords(like: Tensor, options: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip((*_GEOMETRY, "out_dtype"), options), device=device_for(like))
 
 
 def _run(
@@ -98,8 +99,8 @@ def _run(
     check_activation("conv", activation)
     if x.ndim not in _FORWARD:
         raise ValueError(f"conv: x has {x.ndim} axes, but must have 3, 4 or 5.")
-    keywords = _keywords(x, geometry)
-    return _FORWARD[x.ndim](x, w, bias=bias, activation=activation, out_dtype=dtype, **keywords)
+    keywords = _keywords(x, (*geometry, dtype))
+    return _FORWARD[x.ndim](x, w, bias=bias, activation=activation, **keywords)
 
 
 def _shapes(
@@ -121,13 +122,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, w, bias = ctx.saved_tensors
     wants_x, wants_w, wants_bias = ctx.needs_input_grad[:3]
+
+    def for_x(dy: Tensor, w: Tensor, wide: bool) -> Tensor:
+        return _DATA_GRAD(dy, w, x.shape[1:-1], *ctx.geometry, torch.float32 if wide else None)
+
+    def for_w(dy: Tensor, x: Tensor, wide: bool) -> Tensor:
+        return _WEIGHT_GRAD(x, dy, w.shape[1:-1], *ctx.geometry, torch.float32 if wide else None)
+
+    arrived = grad.dtype
     if ctx.activation is not None:  # its argument was never stored, so it is worked out again
         argument = _CONV(x, w, bias, None, torch.float32, *ctx.geometry)
         grad = before_activation(ctx.activation, grad, argument)
-    d_bias = grad.sum_to_size(bias.shape) if wants_bias else None
-    grad = grad.to(x.dtype).contiguous()
-    d_x = _DATA_GRAD(grad, w, x.shape[1:-1], *ctx.geometry) if wants_x else None
-    d_w = _WEIGHT_GRAD(x, grad, w.shape[1:-1], *ctx.geometry) if wants_w else None
+    d_bias = summed(grad, bias.shape, bias.dtype) if wants_bias else None
+    gradient = Gradient(grad, arrived, x.dtype)
+    d_x = gradient.times(w, for_x) if wants_x else None
+    d_w = gradient.times(x, for_w) if wants_w else None
     return d_x, d_w, d_bias, *[None] * 6
 
 
@@ -141,13 +150,17 @@ _CONV = define(
 )
 _DATA_GRAD = define(
     "rocke::conv_data_grad(Tensor dy, Tensor w, SymInt[] input_size, "
-    f"{_GEOMETRY_SCHEMA}) -> Tensor",
-    lambda dy, w, size, *geometry: ops.conv_data_grad(dy, w, size, **_keywords(dy, geometry)),
-    lambda dy, w, size, *geometry: dy.new_empty((dy.shape[0], *size, w.shape[-1] * geometry[-1])),
+    f"{_GEOMETRY_SCHEMA}, ScalarType? out_dtype=None) -> Tensor",
+    lambda dy, w, size, *rest: ops.conv_data_grad(dy, w, size, **_keywords(dy, rest)),
+    lambda dy, w, size, stride, padding, dilation, groups, dtype=None: dy.new_empty(
+        (dy.shape[0], *size, w.shape[-1] * groups), dtype=dtype
+    ),
 )
 _WEIGHT_GRAD = define(
     "rocke::conv_weight_grad(Tensor x, Tensor dy, SymInt[] kernel_size, "
-    f"{_GEOMETRY_SCHEMA}) -> Tensor",
-    lambda x, dy, size, *geometry: ops.conv_weight_grad(x, dy, size, **_keywords(x, geometry)),
-    lambda x, dy, size, *geometry: x.new_empty((dy.shape[-1], *size, x.shape[-1] // geometry[-1])),
+    f"{_GEOMETRY_SCHEMA}, ScalarType? out_dtype=None) -> Tensor",
+    lambda x, dy, size, *rest: ops.conv_weight_grad(x, dy, size, **_keywords(x, rest)),
+    lambda x, dy, size, stride, padding, dilation, groups, dtype=None: x.new_empty(
+        (dy.shape[-1], *size, x.shape[-1] // groups), dtype=dtype
+    ),
 )

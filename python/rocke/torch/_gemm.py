@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rocke._invoke import invoke, operation
 from rocke.torch._activations import GATES, before_activation, check_activation
+from rocke.torch._gradients import Gradient, summed
 from rocke.torch._library import autocast, check_constant, define, device_for, unobserved
 
 
@@ -94,7 +95,7 @@ def _shapes(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, bias, residual, scale_a, scale_b, ctx.alpha, ctx.activation, _ = inputs
     ctx.quantized = scale_a is not None or scale_b is not None or 1 in (a.itemsize, b.itemsize)
-    ctx.residual_shape = None if residual is None else residual.shape
+    ctx.residual = None if residual is None else (residual.shape, residual.dtype)
     ctx.save_for_backward(a, b, bias)
 
 
@@ -104,25 +105,26 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b, bias = ctx.saved_tensors
     wants_a, wants_b, wants_bias, wants_residual = ctx.needs_input_grad[:4]
 
-    def product(x: Tensor, y: Tensor, bias: Tensor | None = None, wide: bool = False) -> Tensor:
+    def product(x: Tensor, y: Tensor, wide: bool, bias: Tensor | None = None) -> Tensor:
         return _GEMM(x, y, bias, None, None, None, ctx.alpha, None, torch.float32 if wide else None)
 
-    d_residual = grad.sum_to_size(ctx.residual_shape) if wants_residual else None
-    if ctx.activation is not None:  # its argument was never stored, so it is worked out again
-        grad = before_activation(ctx.activation, grad, product(a, b, bias, wide=True))
-    d_bias = grad.sum_to_size(bias.shape) if wants_bias else None
-    grad = grad.to(a.dtype).contiguous()
-    d_a = d_b = None
-    if wants_a:
-        d_a = product(grad, b.mT, wide=a.shape[:-2] != grad.shape[:-2]).sum_to_size(a.shape)
-    if wants_b:
+    def for_b(grad: Tensor, a: Tensor, wide: bool) -> Tensor:
         if b.ndim == 2:  # one long sum, in place of a matrix for each batch
             a, grad = a.flatten(0, -2), grad.flatten(0, -2)
-        wide = b.shape[:-2] != grad.shape[:-2]
         # In b's own layout, so that a weight's gradient needs no copy.
-        by_columns = b.stride(-2) == 1
-        d_b = product(grad.mT, a, wide=wide).mT if by_columns else product(a.mT, grad, wide=wide)
-        d_b = d_b.sum_to_size(b.shape)
+        return product(grad.mT, a, wide).mT if b.stride(-2) == 1 else product(a.mT, grad, wide)
+
+    d_residual = summed(grad, *ctx.residual) if wants_residual else None
+    arrived, batch = grad.dtype, grad.shape[:-2]
+    if ctx.activation is not None:  # its argument was never stored, so it is worked out again
+        grad = before_activation(ctx.activation, grad, product(a, b, True, bias))
+    d_bias = summed(grad, bias.shape, bias.dtype) if wants_bias else None
+    gradient = Gradient(grad, arrived, a.dtype)
+    d_a = d_b = None
+    if wants_a:
+        d_a = gradient.times(b.mT, product, a.shape[:-2] != batch).sum_to_size(a.shape)
+    if wants_b:
+        d_b = gradient.times(a, for_b, b.ndim > 2 and b.shape[:-2] != batch).sum_to_size(b.shape)
     return d_a, d_b, d_bias, d_residual, *[None] * 5
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rocke._invoke import explain
 from rocke.lang import Kernel
-from rocke.torch._library import define, device_for
+from rocke.torch._library import check_constant, define, device_for, refuse_tangents
 
 _TYPES = {"integer": "int", "string": "str", "i1": "bool", "f32": "float", "f64": "float"}
 _REQUIRED = inspect.Parameter.empty
@@ -50,8 +50,8 @@ def register_kernel(
     written = [mutates] if isinstance(mutates, str) else mutates
     op = _KernelOp(name, kernel, outputs or {}, written, backward)
     if backward is None:
-        return define(op.schema, op.run, op.shapes)
-    return define(op.schema, op.run, op.shapes, op.backward, op.save)
+        return define(op.schema, op.run, op.shapes, check=op.check)
+    return define(op.schema, op.run, op.shapes, op.backward, op.save, op.check)
 
 
 class _ByName:
@@ -79,6 +79,7 @@ class _KernelOp:
         self._name, self._kernel, self._mutates = name, kernel, mutates
         declared = {each["name"]: each for each in json.loads(kernel.program)["parameters"]}
         tensors = [key for key, each in declared.items() if each["kind"] == "tensor"]
+        self._tensors = tensors
         for key in (*outputs, *mutates):
             if key not in tensors or (key in outputs and key in mutates):
                 raise ValueError(
@@ -128,6 +129,19 @@ class _KernelOp:
         results = tuple(values[key] for key in self._outputs)
         return results[0] if len(results) == 1 else results or None
 
+    def check(self, /, *arguments: Any, **keywords: Any) -> None:
+        """Refuses each gradient that the op would drop."""
+        for key, value in (dict(zip(self._defaults, arguments)) | keywords).items():
+            if key not in self._tensors:
+                check_constant(key, value)
+            elif isinstance(value, Tensor):
+                refuse_tangents([value])
+                if self._mutates and value.requires_grad and torch.is_grad_enabled():
+                    raise NotImplementedError(
+                        f"{self._name} mutates its arguments, so it has no gradient, but {key} "
+                        "requires one. Detach it, or use torch.no_grad()."
+                    )
+
     def shapes(self, *arguments: Any) -> Any:
         return self._results(self._with_outputs(arguments))
 
@@ -136,6 +150,7 @@ class _KernelOp:
         tensors = {key: value for key, value in values.items() if isinstance(value, Tensor)}
         device = device_for(next(iter(tensors.values())))
         variant = (
+            self._kernel.program,
             *(values[key] for key in self._constants),
             *((key, each.dtype, each.ndim, each.numel() == 0) for key, each in tensors.items()),
         )
@@ -148,9 +163,6 @@ class _KernelOp:
                     )
             self._checked.add(variant)
         self._kernel(**values, device=device)
-        for key in self._mutates:
-            if key in tensors and not tensors[key].is_inference():
-                torch.autograd.graph.increment_version(tensors[key])
         return self._results(values)
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:

@@ -1,7 +1,8 @@
 """Defining ops of torch.library, and choosing how a call reaches its kernel."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
@@ -38,8 +39,12 @@ def define(
     shapes: Callable[..., Any],
     backward: Callable[..., Any] | None = None,
     save: Callable[..., None] | None = None,
+    check: Callable[..., None] | None = None,
 ) -> Any:
-    """Defines "namespace::name(arguments) -> results". With no `backward`, asking for one fails."""
+    """Defines "namespace::name(arguments) -> results". With no `backward`, asking for one fails.
+
+    `check` is given each call's arguments before PyTorch turns tensors among them into numbers.
+    """
     name = schema.partition("(")[0]
     namespace, _, short = name.partition("::")
 
@@ -47,20 +52,38 @@ def define(
         raise NotImplementedError(f"{name} has no gradient. Detach its inputs or its results.")
 
     def run_unrecorded(*args: Any) -> Any:
-        with torch.no_grad():
+        if forward_ad._current_level >= 0:
+            refuse_tangents(args)
+        recording = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)  # torch.no_grad takes several times as long
+        try:
             return run(*args)
+        finally:
+            torch._C._set_grad_enabled(recording)
 
     library = torch.library.Library(namespace, "FRAGMENT")
     # The kernels take any strides, but are chosen for those that eager mode would give them.
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
     library.define(schema.partition("::")[2], tags=tags)
+    packet = getattr(getattr(torch.ops, namespace), short)
+    op = packet.default
+    if check is not None:
+        packet._op, op._op = _checking(packet._op, check), _checking(op._op, check)
     library.impl(short, run_unrecorded, "CompositeExplicitAutograd")
     torch.library.register_fake(name, shapes, lib=library)
-    op = getattr(getattr(torch.ops, namespace), short).default
     if not op._schema.is_mutable:
         torch.library.register_autograd(name, backward or refuse, setup_context=save, lib=library)
     _libraries.append(library)
     return op
+
+
+def _checking(call: Callable[..., Any], check: Callable[..., None]) -> Callable[..., Any]:
+    @wraps(call)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        check(*args, **keywords)
+        return call(*args, **keywords)
+
+    return checked
 
 
 def unobserved(*tensors: Tensor | None) -> bool:
@@ -71,7 +94,7 @@ def unobserved(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_compiling():
         return False
     if forward_ad._current_level >= 0:
-        _refuse_tangents(tensors)
+        refuse_tangents(tensors)
     for tensor in tensors:
         if tensor is not None and (
             type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled())
@@ -88,15 +111,18 @@ def unobserved(*tensors: Tensor | None) -> bool:
     )
 
 
-def _refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
+def refuse_tangents(values: Iterable[object]) -> None:
     """torch.library would drop them without a word."""
-    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+    if any(isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in values):
         raise NotImplementedError("rocke's ops have no forward-mode derivatives. Use reverse mode.")
 
 
 def check_constant(name: str, value: object) -> None:
     """An option is read as a number, which would drop its gradient without a word."""
-    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+    if not isinstance(value, Tensor):
+        return
+    refuse_tangents([value])
+    if value.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError(
             f"rocke's ops have no gradient for {name}. Detach it, or apply it with PyTorch's ops."
         )
