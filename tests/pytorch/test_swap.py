@@ -11,7 +11,7 @@ from torch import nn  # noqa: E402
 from torch.nn.utils import prune  # noqa: E402
 
 from helpers.autograd import assert_near  # noqa: E402
-from rocke.torch import _gemm, eager_seconds, graph_seconds, swap_layers  # noqa: E402
+from rocke.torch import _gemm, eager_seconds, graph_seconds, restore_layers, swap_layers  # noqa: E402
 
 
 @pytest.fixture
@@ -66,6 +66,40 @@ def test_a_swapped_model_can_be_copied_pickled_and_compiled(model, rows, compile
         assert type(other[0]) is type(model[0]) and other[0].weight is not model[0].weight
         assert torch.equal(other(x), model(x))
     assert_near(compiled(model)(x), model(x), 4)
+
+
+def test_a_copy_uses_its_own_weights_and_is_restored_apart(model, rows, products):
+    x = rows(8)
+    with swap_layers(model):
+        before, twin = model(x), copy.deepcopy(model)
+        twin[4].weight.data *= 2
+        assert torch.equal(model(x), before)
+    products.clear()
+    assert_near(twin(x), 2 * before)
+    assert products == [8, 8]
+    restore_layers(twin)
+    assert list(map(type, twin)) == list(map(type, model))
+    assert_near(twin(x), 2 * before, 4)
+    assert products == [8, 8]
+
+
+def test_every_module_whose_weights_stay_on_pytorch_is_listed():
+    quantised, rotary = nn.Module(), nn.Module()
+    quantised.register_buffer("codes", torch.zeros(8, dtype=torch.int8))
+    rotary.register_buffer("angles", torch.zeros(8), persistent=False)
+    layers = {
+        "embedding": nn.Embedding(8, 8),
+        "conv": nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 1, bias=False)),
+        "lstm": nn.LSTM(8, 8),
+        "quantised": quantised,
+        "attention": nn.MultiheadAttention(8, 2),
+    }
+    model = nn.ModuleDict(layers | {"rotary": rotary, "relu": nn.ReLU(), "head": nn.Linear(8, 8)})
+    swap = swap_layers(model)
+    assert (list(swap.kept), list(swap.swapped)) == ([*layers, "attention.out_proj"], ["head"])
+    assert "Kept lstm: rocke has no form of LSTM." in str(swap)
+    fused = swap_layers(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True))
+    assert "calls none of its layers" in fused.kept[""]
 
 
 def test_the_default_epsilon_of_rms_norm_is_pytorchs(place, rows):

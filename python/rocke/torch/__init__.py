@@ -18,7 +18,7 @@ from rocke.torch._gemm import gemm, linear
 from rocke.torch._kernels import register_kernel
 from rocke.torch._library import host_device
 from rocke.torch._norms import layer_norm, rms_norm
-from rocke.torch._swap import Swap, swap_layers
+from rocke.torch._swap import Swap, restore_layers, swap_layers
 from rocke.torch._transformers import register_attention
 from rocke.torch._trials import Trial, eager_seconds, graph_seconds
 
@@ -37,6 +37,7 @@ __all__ = [
     "linear",
     "register_attention",
     "register_kernel",
+    "restore_layers",
     "rms_norm",
     "swap_layers",
 ]

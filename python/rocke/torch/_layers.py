@@ -51,10 +51,19 @@ def _epsilon(layer: Any, x: Tensor) -> float:
 
 
 def recognize(layer: nn.Module) -> Forward | str | None:
-    """rocke's form of a linear or norm layer, or else why it has none. None for other modules."""
+    """rocke's form of a linear or norm layer, or else why it has none.
+
+    None for a module that has no weights of its own.
+    """
     kind = type(layer)
     if isinstance(layer, Swapped):
         return "it is swapped already"
+    if isinstance(layer, parametrize.ParametrizationList):
+        return None  # its weights are its layer's
+    if isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear):
+        return "nn.MultiheadAttention uses its weights without calling it"
+    if isinstance(layer, nn.TransformerEncoderLayer) and layer.self_attn.batch_first:
+        return "in inference, PyTorch may run it as one op that calls none of its layers"
     forward: Forward | None
     if isinstance(layer, nn.Linear):
         forward = _linear if kind.forward is nn.Linear.forward else None
@@ -67,7 +76,7 @@ def recognize(layer: nn.Module) -> Forward | str | None:
     elif kind.__name__.endswith(("RMSNorm", "LayerNorm")):
         forward = _probe_norm(layer)
     else:
-        return None
+        return f"rocke has no form of {kind.__name__}" if _holds_weights(layer) else None
     if forward is None or "forward" in vars(layer):
         return "it has a forward of its own"
     # Pruning and the older weight_norm put a plain attribute in a parameter's place.
@@ -79,6 +88,13 @@ def recognize(layer: nn.Module) -> Forward | str | None:
         if parameter.dtype not in _FLOATS:
             return f"it holds {parameter.dtype}"
     return forward
+
+
+def _holds_weights(layer: nn.Module) -> bool:
+    """Quantised layers keep theirs in buffers or packed objects, but every layer saves them."""
+    state: dict[str, Any] = {}
+    layer._save_to_state_dict(state, "", keep_vars=True)
+    return bool(state) or parametrize.is_parametrized(layer)
 
 
 def _probe_norm(layer: Any) -> Forward | None:
@@ -189,7 +205,10 @@ def put_on_rocke(layer: Any, forward: Forward) -> None:
 
 
 def take_off_rocke(layer: Any) -> None:
-    kind, original = type(layer), layer._rocke_original
+    kind = type(layer)
+    original = getattr(kind, "_rocke_original", None)
+    if original is None:
+        return
     ours = _swapped_class(original, kind._rocke_forward)
     vars(layer).pop("_rocke_slower", None)
     if kind is ours:

@@ -8,7 +8,7 @@ from math import isqrt
 
 from torch import nn
 
-from rocke.torch._layers import Forward, Swapped, is_slower, put_on_rocke, recognize, take_off_rocke
+from rocke.torch._layers import Forward, is_slower, put_on_rocke, recognize, take_off_rocke
 from rocke.torch._trials import Timer, Trial, run_trials
 
 
@@ -17,13 +17,13 @@ class Swap:
     """What `swap_layers` did. Print it for the table. As a context manager it undoes itself."""
 
     swapped: dict[str, nn.Module] = field(default_factory=dict, repr=False)
-    kept: dict[str, str] = field(default_factory=dict)  # the reason, by the layer's name
+    # By name, each module whose weights stay on PyTorch's ops, with the reason.
+    kept: dict[str, str] = field(default_factory=dict)
     trials: list[Trial] = field(default_factory=list)
 
     def undo(self) -> None:
         for layer in self.swapped.values():
-            if isinstance(layer, Swapped):
-                take_off_rocke(layer)
+            take_off_rocke(layer)
         self.swapped.clear()
 
     def __enter__(self) -> "Swap":
@@ -124,6 +124,14 @@ def swap_layers(
             layer._rocke_slower = _slower_ranges(trials) if keep_faster else ()
             swap.swapped[name] = layer
     return swap
+
+
+def restore_layers(model: nn.Module) -> None:
+    """Puts every swapped layer back on PyTorch's ops, also in a copy of a swapped model."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"restore_layers takes a torch.nn.Module, not a {type(model).__name__}.")
+    for layer in model.modules():
+        take_off_rocke(layer)
 
 
 def _slower_ranges(trials: list[Trial]) -> tuple[tuple[int, int], ...]:
