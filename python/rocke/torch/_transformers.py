@@ -1,6 +1,6 @@
 """rocke's attention as an attention implementation of Hugging Face Transformers."""
 
-import warnings
+from collections.abc import Collection
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -9,52 +9,55 @@ import torch
 from torch import Tensor
 
 from rocke.torch._attention import attention
+from rocke.torch._library import autocasting
+from rocke.torch._model_masks import (
+    as_eager_adds_it,
+    is_causal_without_mask,
+    is_only_causal,
+    register_masks,
+)
 
-_lean: dict[type, bool] = {}
+# Models hand each layer whatever keywords they were given. These are meant for other layers, or
+# have had their effect on the queries, the keys and the mask already.
+_INERT = frozenset((
+    # What the model returns, and its loss.
+    "debug_io", "debug_io_dir", "do_pooling", "labels", "logits_to_keep", "num_items_in_batch",
+    "output_hidden_states", "output_router_logits", "prune_layers", "return_dict", "return_loss",
+    "shift_labels", "skip_logits",
+    # Positions and caches.
+    "cache", "cache_params", "cache_position", "max_length_k", "max_length_q", "past_key_values",
+    "position_embeddings", "position_ids", "rope_deltas", "seq_idx", "shared_kv_states",
+    "use_cache",
+    # What tokenizers and processors give, and the inputs of a model's other parts.
+    "cross_attention_gate", "decoder_attention_mask", "decoder_input_ids", "decoder_inputs_embeds",
+    "decoder_position_ids", "encoder_attention_mask", "encoder_hidden_states", "encoder_outputs",
+    "grid_thw", "image_attention_mask", "image_grid_thw", "image_position_ids", "image_sizes",
+    "input_features", "input_features_mask", "input_ids", "input_values", "inputs_embeds",
+    "interpolate_pos_encoding", "length", "mm_token_type_ids", "offset_mapping",
+    "pixel_attention_mask", "pixel_values", "pixel_values_videos", "second_per_grid_ts",
+    "spatial_shapes", "special_tokens_mask", "token_type_ids", "video_grid_thw",
+    "vision_feature_layer", "vision_feature_select_strategy",
+))  # fmt: skip
+_WAY_OUT = 'Use attn_implementation="eager".'
 
 
-def register_attention(name: str = "rocke") -> str:
-    """Lets a model take `attn_implementation=name`, and gives the name."""
-    transformers = import_module("transformers")
-    transformers.AttentionInterface.register(name, _attend)
-    # Without a mask function of its name, an implementation is never told of padding.
-    masks = transformers.AttentionMaskInterface
-    masks.register(name, partial(_mask, masks()["sdpa"], masks()["eager"]))
+def register_attention(name: str = "rocke", *, ignore: Collection[str] = ()) -> str:
+    """Lets a model take `attn_implementation=name`, and gives the name.
+
+    Args:
+        ignore: keywords of your own that reach the attention layers and mean nothing to them. Any
+            other that rocke does not know is refused.
+    """
+    inert = _INERT.union([ignore] if isinstance(ignore, str) else ignore)
+    import_module("transformers").AttentionInterface.register(name, partial(_attend, inert))
+    register_masks(name)
     return name
 
 
-def _mask(lean: Any, additive: Any, *args: Any, **keywords: Any) -> Any:
-    make = lean if _takes_lean_masks(type(keywords.get("config"))) else additive
-    return make(*args, **keywords)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _takes_lean_masks(config: type) -> bool:
-    """Whether models of this configuration do without a mask that is only causal, or take booleans.
-
-    The others add the mask to their own scores, or work on it, and would then see later tokens.
-    """
-    if config not in _lean:
-        models = [each for each in _model_classes() if each.config_class is config]
-        ours = all(each._can_set_attn_implementation() for each in models)
-        if not ours:
-            warnings.warn(
-                f"models of {config.__name__} compute their own attention, so it stays PyTorch's.",
-                stacklevel=2,
-            )
-        _lean[config] = ours and (not models or any(each._supports_sdpa for each in models))
-    return _lean[config]
-
-
-def _model_classes() -> list[Any]:
-    found = [import_module("transformers").PreTrainedModel]
-    for each in found:
-        found += each.__subclasses__()
-    return found
-
-
 def _attend(
-    module: torch.nn.Module,
+    inert: frozenset[str],
+    /,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -65,39 +68,165 @@ def _attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
-    **keywords: Any,
+    *,
+    sliding_window: int | None = None,
+    sinks: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    output_attentions: bool | None = None,
+    deterministic: bool | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, seq, dim] and gives [batch, seq, heads, dim]."""
+    _refuse_unknown(others, inert)
+    if query.dtype not in (torch.float16, torch.bfloat16) and not autocasting(query):
+        raise TypeError(
+            f"rocke's attention takes float16 or bfloat16, but {type(module).__name__} gave it "
+            f"{query.dtype}. Load the model with dtype=torch.bfloat16, or if it still does, with "
+            'attn_implementation="eager".'
+        )
     if dropout:
         raise ValueError(
             f"rocke's attention has no dropout, but was asked for {dropout}. "
             "Call model.eval(), or set the model's attention dropout to 0."
         )
-    if keywords.get("output_attentions") or keywords.get("head_mask") is not None:
+    if output_attentions:
         raise ValueError(
-            "rocke's attention never forms the weights, so it has no output_attentions or "
-            'head_mask. Use attn_implementation="eager".'
+            f"rocke's attention never forms the weights, so it has no output_attentions. {_WAY_OUT}"
+        )
+    if deterministic and query.requires_grad and not torch.are_deterministic_algorithms_enabled():
+        raise ValueError(
+            "rocke's attention was given deterministic=True, but its gradients follow PyTorch's "
+            "setting. Call torch.use_deterministic_algorithms(True)."
         )
     queries, keys = query.shape[2], key.shape[2]
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
-    is_causal = is_causal and _takes_lean_masks(type(getattr(module, "config", None)))
-    window = None
-    # A mask says everything. Without one, causal means that the first query is at the first key,
-    # and keys past the last query are the empty end of a static cache.
-    if attention_mask is None and is_causal and queries > 1:
-        keys = min(keys, queries)
-        key, value, window = key[:, :, :keys], value[:, :, :keys], (None, queries - keys)
+    size = 1 if block_indices is None else _block_size(module, attention_mask)
 
-    bias = None if attention_mask is None else attention_mask[..., :keys]
-    if position_bias is not None:
-        position_bias = position_bias[..., :keys]
-        if bias is None:
-            bias = position_bias
-        elif bias.dtype == torch.bool:
-            bias = torch.where(bias, position_bias, -torch.inf)
-        else:
-            bias = bias + position_bias
+    # A mask says everything, as it does to eager attention.
+    bias, window = attention_mask, None
+    if attention_mask is None:
+        window = _window_without_mask(module, is_causal, sliding_window, queries, keys)
+    elif is_only_causal(attention_mask) and attention_mask.shape[-2:] == (queries, keys):
+        bias = None
+        if queries > 1:  # keys past the last query are the empty end of a static cache
+            keys, window = queries, (None, 0)
+            key, value = key[:, :, :keys], value[:, :, :keys]
+            position_bias = None if position_bias is None else position_bias[..., :keys]
+    else:
+        _check_mask(attention_mask)
+        bias = as_eager_adds_it(attention_mask, module)
+
+    bias = _combine(bias, position_bias)
+    if indices is not None:
+        bias = _combine(bias, _selected(indices, query.shape[1], keys))
+    if block_indices is not None:
+        blocks = _selected(block_indices, query.shape[1], -(-keys // size))
+        bias = _combine(bias, blocks.repeat_interleave(size, -1)[..., :keys])
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        bias = _combine(bias, _same_sequence(cu_seq_lens_q, cu_seq_lens_k, query, keys))
+
+    if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, the same for the whole batch
+        query = query.expand(key.shape[0], -1, -1, -1)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = attention(q, k, v, window=window, scale=scaling, softcap=softcap, bias=bias, sinks=s_aux)
-    return out, None
+    options: dict[str, Any] = {"window": window, "scale": scaling, "softcap": softcap}
+    if sinks is None:
+        return attention(q, k, v, bias=bias, sinks=s_aux, **options), None
+    # The kernel takes a sink for each head, and these differ by row. A sink only scales its row.
+    out, lse = attention(q, k, v, bias=bias, sinks=s_aux, return_lse=True, **options)
+    logits = sinks[:, None] if sinks.ndim == 1 else sinks.squeeze(-1)
+    return (out * (lse - logits).sigmoid().mT[..., None]).to(out.dtype).contiguous(), None
+
+
+def _refuse_unknown(keywords: dict[str, Any], inert: frozenset[str]) -> None:
+    for name, value in keywords.items():
+        if value is not None and name not in inert:
+            raise ValueError(
+                f"rocke's attention does not know the argument {name}, which may change its "
+                f"result. {_WAY_OUT} If it cannot, call register_attention(ignore=[{name!r}])."
+            )
+
+
+def _check_mask(mask: Any) -> None:
+    if not isinstance(mask, Tensor):
+        given = f"a {type(mask).__name__}"
+    elif mask.is_floating_point() or (mask.dtype == torch.bool and mask.ndim == 4):
+        return
+    else:
+        given = f"{mask.dtype} of shape {tuple(mask.shape)}"
+    raise ValueError(
+        "rocke's attention takes an attention_mask of floats to add, or of booleans as "
+        f"[batch, heads, queries, keys], but was given {given}. {_WAY_OUT}"
+    )
+
+
+def _window_without_mask(
+    module: Any, is_causal: bool | None, sliding_window: int | None, queries: int, keys: int
+) -> tuple[int | None, int | None] | None:
+    if is_causal is None:
+        is_causal = is_causal_without_mask(module)
+    if is_causal is None and queries > 1:
+        raise ValueError(
+            f"rocke's attention was given no attention_mask by {type(module).__name__}, which is "
+            "marked is_causal, so it is unclear whether a query sees later keys. Pass the model an "
+            "attention_mask."
+        )
+    reach = sliding_window - 1 if sliding_window and sliding_window < max(queries, keys) else None
+    if reach is None and (queries == 1 or not is_causal):
+        return None
+    if queries != keys and not (is_causal and queries == 1):
+        raise ValueError(
+            f"rocke's attention was given {queries} queries and {keys} keys with "
+            f"{'is_causal' if is_causal else 'sliding_window'}, but no attention_mask to say where "
+            f"the queries are among the keys. {_WAY_OUT}"
+        )
+    return reach, 0 if is_causal else reach
+
+
+def _combine(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """One bias with the effect of two, each of which is booleans or floats to add."""
+    if first is None or second is None:
+        return second if first is None else first
+    if first.dtype == torch.bool:
+        return first & second if second.dtype == torch.bool else second.where(first, -torch.inf)
+    if second.dtype == torch.bool:
+        return first.where(second, torch.finfo(first.dtype).min)
+    return first + second
+
+
+def _selected(indices: Tensor, heads: int, count: int) -> Tensor:
+    """Booleans from each query's choices, [batch, (groups of heads,) queries, any]. -1 is none."""
+    indices = indices[:, None] if indices.ndim == 3 else indices
+    places = indices.long().where((indices >= 0) & (indices < count), count)
+    chosen = places.new_zeros((*places.shape[:-1], count + 1), dtype=torch.bool)
+    chosen = chosen.scatter(-1, places, True)[..., :count]
+    groups = chosen.shape[1]
+    return chosen if groups == 1 else chosen.repeat_interleave(heads // groups, 1)
+
+
+def _block_size(module: Any, mask: Tensor | None) -> int:
+    size = getattr(getattr(module, "indexer", None), "block_size", None)
+    if size is None or mask is None:
+        lacking = "attention_mask to say which keys are padding" if size else "size of a block"
+        raise ValueError(f"rocke's attention was given block_indices, but no {lacking}. {_WAY_OUT}")
+    return int(size)
+
+
+def _same_sequence(starts_q: Any, starts_k: Any, query: Tensor, keys: int) -> Tensor:
+    """Booleans that keep apart the sequences which lie end to end in a batch."""
+    batch, _, queries, _ = query.shape
+    fit = starts_q is not None and starts_k is not None and queries == keys
+    if fit and not torch.compiler.is_compiling():  # a graph cannot wait for the values
+        starts = starts_q.tolist()
+        fit = starts == starts_k.tolist() and starts[-1] == batch * queries
+        fit = fit and set(starts).issuperset(range(0, batch * queries, queries))
+    if not fit:
+        raise ValueError(
+            "rocke's attention takes cu_seq_lens_q and cu_seq_lens_k that are equal and divide "
+            f"each row into sequences, but these do not fit {batch} rows of {queries} queries and "
+            f"{keys} keys. Leave them out, and mark the sequences by position_ids."
+        )
+    tokens = torch.arange(batch * queries, device=query.device).view(batch, 1, queries)
+    sequence = torch.bucketize(tokens, starts_q.to(tokens), right=True)
+    return sequence[..., None] == sequence[..., None, :]
