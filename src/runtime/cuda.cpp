@@ -55,7 +55,6 @@ class Cuda final : public Driver {
     bind(encode_tensor_map, "cuTensorMapEncodeTiled");
     if (library.symbol("cuTensorMapEncodeIm2col") != nullptr)
       bind(encode_im2col, "cuTensorMapEncodeIm2col");
-    if (library.symbol("cuFuncGetParamInfo") != nullptr) bind(parameter_info, "cuFuncGetParamInfo");
   }
 
   std::string error_text(int result) const override {
@@ -95,8 +94,6 @@ class Cuda final : public Driver {
                        const uint64_t* shape, const uint64_t* stride_bytes, const int* lower,
                        const int* upper, uint32_t channels, uint32_t pixels, const uint32_t* steps,
                        int interleave, int swizzle, int promotion, int fill) = nullptr;
-  // From CUDA 12.4 on.
-  int (*parameter_info)(void* function, size_t index, size_t* offset, size_t* size) = nullptr;
 };
 
 const Cuda& api() {
@@ -203,20 +200,15 @@ class CudaFunction final : public Function {
                    device_attribute(device.info().index, cuda::kDeviceSharedBytesOptIn)),
                .grid = kMaxGrid,
                .cluster_size = kPortableClusterSize};
-    for (size_t i = 0; api().parameter_info != nullptr && i < entry_.parameters; ++i) {
-      size_t offset = 0;
-      device_.check(api().parameter_info(handle_, i, &offset, &parameter_bytes_.emplace_back()),
-                    "read a kernel's parameters");
-    }
   }
 
   const std::string& name() const override { return entry_.name; }
 
   void launch(const Launch& launch) override {
     const LaunchPlan& plan = launch.plan;
-    check_argument_count(name(), plan.arguments.size(), entry_.parameters);
-    for (size_t i = 0; i < parameter_bytes_.size(); ++i)
-      check_argument_size(name(), i, "", plan.arguments[i], parameter_bytes_[i]);
+    check_argument_count(name(), plan.arguments.size(), entry_.parameter_bytes.size());
+    for (size_t i = 0; i < entry_.parameter_bytes.size(); ++i)
+      check_argument_size(name(), i, "", plan.arguments[i], entry_.parameter_bytes[i]);
     const GpuDevice::Current current(device_);
     admit(plan);
 
@@ -291,7 +283,6 @@ class CudaFunction final : public Function {
   void* handle_;
   uint32_t static_bytes_ = 0;  // of shared memory. The limits count the entry's own with it.
   LaunchLimits limits_;
-  std::vector<size_t> parameter_bytes_;  // empty if the driver cannot tell
   std::atomic<bool> opted_in_ = false;
   ResidencyCache residency_;
 };

@@ -17,7 +17,7 @@ class Tokens {
   std::string_view next() {
     while (skip_blank()) {
     }
-    constexpr std::string_view kEnds = " \t\r\n(){},;/\"";
+    constexpr std::string_view kEnds = " \t\r\n(){}[],;/\"";
     const size_t length = std::max<size_t>(1, rest_.find_first_of(kEnds));
     const std::string_view token = rest_.substr(0, length);
     rest_.remove_prefix(token.size());
@@ -55,11 +55,24 @@ int oldest_driver_for(std::string_view version) {
   return (major + 4) * 1000 + (minor + (major == 8 && minor > 5 ? 1 : 0)) * 10;
 }
 
+// Of a parameter that starts with `first`, such as `.param .align 64 .b8 map[128]`. It reads up to
+// the comma or bracket that ends the declaration.
+size_t read_parameter(std::string_view first, Tokens& tokens) {
+  size_t bytes = 8, count = 1;  // a texture's or surface's type has no number
+  for (std::string_view token = first; !token.empty() && token != "," && token != ")";
+       token = tokens.next()) {
+    for (const std::string_view type : {".b", ".s", ".u", ".f"})
+      if (const auto bits = number_after<uint8_t>(type, token); bits > 0) bytes = bits / 8;
+    if (token == "[") count = number_after<uint32_t>("", tokens.next());
+  }
+  return bytes * count;
+}
+
 PtxEntry read_entry(Tokens& tokens) {
   PtxEntry entry{std::string(tokens.next())};
   std::string_view token;
   while (!(token = tokens.next()).empty() && token != "{" && token != ";")
-    entry.parameters += token.starts_with(".param") ? 1 : 0;
+    if (token.starts_with(".param")) entry.parameter_bytes.push_back(read_parameter(token, tokens));
   for (int depth = token == "{" ? 1 : 0; depth > 0 && !(token = tokens.next()).empty();) {
     depth += static_cast<int>(token == "{") - static_cast<int>(token == "}");
     if (const int bytes = number_after<int>("rocke$lds$", token); bytes > 0)

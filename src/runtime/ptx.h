@@ -1,4 +1,5 @@
-// What the runtime must know of PTX text. Drivers before CUDA 12.4 cannot list its kernels.
+// What the runtime must know of PTX text. Drivers before CUDA 12.4 cannot list its kernels or
+// their parameters.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +12,7 @@ namespace rocke {
 
 struct PtxEntry {
   std::string name;
-  size_t parameters = 0;
+  std::vector<size_t> parameter_bytes;
   // The dynamic shared memory that every launch must give it. rocke's compiler puts this in the
   // name of the array that the kernel uses: `.extern .shared .b8 rocke$lds$1024[]`.
   uint32_t lds_bytes = 0;

@@ -278,10 +278,6 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   return give(function, &module->functions.at(name));
 }
 
-CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t*, size_t* size) {
-  if (index >= function->parameter_bytes.size()) return CUDA_ERROR_INVALID_VALUE;
-  return give(size, function->parameter_bytes[index]);
-}
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
   if (attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
     return give(value, function->max_threads);
