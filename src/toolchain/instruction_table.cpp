@@ -16,6 +16,7 @@
 #include <bit>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "toolchain/machine_code.h"
 
@@ -136,6 +137,8 @@ struct InstructionTable::State {
         printer(mc.target->createMCInstPrinter(mc.triple, 0, *mc.syntax, *mc.instructions,
                                                *mc.registers)),
         numbers(3 * 33 * 256) {
+    for (const auto& feature : mc.subtarget->getEnabledProcessorFeatures())
+      features.insert(feature.Key);
     // Ranges have names such as VGPR4_VGPR5.
     for (unsigned reg = 1; reg < mc.registers->getNumRegs(); ++reg) {
       const llvm::StringRef name = mc.registers->getName(reg);
@@ -303,6 +306,7 @@ struct InstructionTable::State {
   std::unique_ptr<llvm::MCCodeEmitter> emitter;
   std::unique_ptr<llvm::MCInstPrinter> printer;
   std::vector<unsigned> numbers;  // LLVM's for each range: by file, length and first register
+  std::set<std::string_view> features;
   std::mutex mutex;
   llvm::StringMap<Entry> entries;
 };
@@ -348,7 +352,7 @@ const Form* InstructionTable::find(const Request& request, std::string* why) con
 }
 
 bool InstructionTable::has_erratum(std::string_view feature) const {
-  return state_->mc.subtarget->checkFeatures(format("+{}", feature));
+  return state_->features.contains(feature);
 }
 
 void InstructionTable::encode(const Form& form, std::span<const Operand> operands, int64_t offset,

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rocke
+from emulator import test_clang
 from emulator.building import clang_assembly, kernel_text, run
 
 # clang's name for the instruction, the type of A and B, and the type of C.
@@ -146,6 +147,12 @@ def test_gfx1100_does_not_wait_for_a_transcendental_result(between, safe):
     with pytest.raises(rocke.KernelFault, match="transcendental result too soon") as fault:
         run_on_rdna3(body)
     assert fault.value.kind == "hazard"
+
+
+def test_clangs_code_for_gfx1100_gets_no_finding():
+    launch, rng = test_clang.Build("gfx1100", "-O2"), np.random.default_rng(0)
+    test_clang.test_transcendentals(launch, rng)
+    test_clang.test_attention(launch, rng)
 
 
 @pytest.mark.parametrize("user_sgprs", [2, 14])
