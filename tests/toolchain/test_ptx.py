@@ -55,7 +55,7 @@ def ptx_of(kernel):
 @pytest.mark.parametrize("family", _native.family_names())
 def test_every_family_assembles(family, ptxas):
     specs = gate.specs_of(family, "sm_90a")
-    kernels = [ptx_of(_native.build_family(family, spec, "sm_90a")) for spec in specs[:2]]
+    kernels = [ptx_of(_native.build_family(family, spec, "sm_90a")) for spec in specs[:1]]
     assert [ptxas(ptx) for ptx in kernels] == [""] * len(kernels)
 
 

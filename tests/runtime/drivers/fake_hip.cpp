@@ -252,6 +252,7 @@ int rocke::testing::hip_occupancy(int threads) {
 }
 
 // hip_ext.h declares this, but needs HIP's own compiler.
+// NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" hipError_t hipExtModuleLaunchKernel(hipFunction_t kernel, uint32_t threads_x,
                                                uint32_t threads_y, uint32_t threads_z,
                                                uint32_t block_x, uint32_t block_y, uint32_t block_z,
