@@ -17,6 +17,7 @@ from support_table import support_table
 
 ROOT = Path(__file__).resolve().parent.parent
 NOTICE = "Written by tools/generate.py from src/ir/ops.json."
+WHOLE_WAVE = {"": "", "amdgpu": "; whole wave", "ptx": "; whole wave on sm_90a"}
 
 PREFACE = f"""# Ops
 
@@ -52,7 +53,8 @@ def reference() -> Iterator[str]:
         star = "" if row.structural or is_generated(own) else "\\*"
         shown = ", ".join([f"`{row.name}`{star}", *(f"`{name}`" for name in names[1:])])
         where = "".join(f"<br>{name}: `{types}`" for name, types in row.variables.items())
-        cells = (shown, f"`{row.signature}`{where}", row.effect, targets_of(row), row.doc)
+        effect = row.effect + WHOLE_WAVE[row.whole_wave]
+        cells = (shown, f"`{row.signature}`{where}", effect, targets_of(row), row.doc)
         yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 

@@ -229,12 +229,16 @@ class Emitter {
 
 std::string emit_llvm(const KernelDef& kernel, const Target& target, const Flavor& flavor) {
   verify(kernel, target);
-  return Emitter(kernel, target, flavor).run();
+  KernelDef checked = kernel;
+  checked.stored = true;
+  check_wave_ops(checked, target);
+  return Emitter(checked, target, flavor).run();
 }
 
 std::string lower_to_llvm(KernelDef kernel, const Target& target, const Flavor& flavor) {
   verify(kernel, target);
   optimize(kernel);
+  check_wave_ops(kernel, target);
   return Emitter(kernel, target, flavor).run();
 }
 

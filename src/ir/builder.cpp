@@ -224,6 +224,18 @@ void Builder::loop(Value lower, Value upper, Value step, const Carried& carried,
   assign(carried, end());
 }
 
+void Builder::loop_while(const Carried& carried, const std::function<Value()>& condition,
+                         const std::function<void()>& body) {
+  begin(Opcode::While, read(carried));
+  assign(carried, open_region());
+  const Value more = condition();
+  close_region({&more, 1});
+  assign(carried, open_region());
+  body();
+  close_region(read(carried));
+  assign(carried, end());
+}
+
 void Builder::branch(Value condition, const Carried& carried, const std::function<void()>& then,
                      const std::function<void()>& otherwise) {
   const std::vector<Value> before = read(carried);

@@ -68,6 +68,8 @@ class Builder {
   // for (i = lower; i < upper; i += step) body(i). The step is positive.
   void loop(Value lower, Value upper, Value step, const Carried& carried,
             const std::function<void(Value)>& body);
+  void loop_while(const Carried& carried, const std::function<Value()>& condition,
+                  const std::function<void()>& body);
   void branch(Value condition, const Carried& carried, const std::function<void()>& then,
               const std::function<void()>& otherwise = {});
   void when(Value condition, const std::function<void()>& then) { branch(condition, {}, then); }

@@ -49,6 +49,7 @@ struct KernelDef {
   int cluster_size = 1;  // workgroups along x
   int min_waves = 0;     // that must fit on a SIMD, which limits registers; 0 for no demand
   int lds_bytes = 0;
+  bool stored = false;  // it was finished earlier, perhaps by a release that checked less
   std::vector<std::string> parameter_names;  // of body.arguments
   std::vector<std::string> files;
   std::vector<Type> types;

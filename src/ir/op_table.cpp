@@ -120,6 +120,7 @@ OpInfo parse_op(Opcode code, const std::string& name, const Json& entry) {
   OpInfo op{code, name, entry.at("doc"), entry.at("sig")};
   op.effect = effects.at(entry.value("effect", "pure"));
   op.structural = entry.value("structural", false);
+  op.whole_wave = find_feature(entry.value("whole_wave", ""));
   op.rule = entry.value("rule", "");
   if (entry.contains("where"))
     for (const auto& [variable, types] : entry["where"].items())

@@ -89,6 +89,8 @@ struct OpInfo {
   Effect effect = Effect::Pure;
   // The verifier and the emitter know these by name: constants, vector packing and control flow.
   bool structural = false;
+  // On targets with this feature, all lanes of a wave must run it together.
+  std::optional<Feature> whole_wave;
   std::vector<OperandInfo> operands;
   std::vector<AttributeInfo> attributes;
   std::optional<TypeExpr> result;

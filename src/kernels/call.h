@@ -3,6 +3,7 @@
 //   gemm a=bf16[64,32] b=bf16[32,16]/[1,32]+2 activation=relu
 //
 // After a shape may come strides in elements, and the address's bytes past a multiple of 16.
+// Then `@a` says that it is the same view as the earlier tensor a, and `~a` that it overlaps a.
 #pragma once
 
 #include <cstdint>
@@ -20,11 +21,19 @@ using Extents = std::vector<int64_t>;
 
 inline constexpr size_t kMaxRank = 32;
 
+// A tensor's tie to an earlier one of its call, with which it may share memory.
+struct Overlap {
+  size_t port;
+  bool same_view;  // each index names the same element of both
+  bool operator==(const Overlap&) const = default;
+};
+
 struct TensorArg {
   uint64_t address = 0;
   DType dtype = DType::F32;
   Extents shape;
-  Extents strides;  // in elements; may be zero or negative
+  Extents strides;                      // in elements; may be zero or negative
+  std::optional<Overlap> overlap = {};  // only for an op that orders its accesses
 
   // Row-major. A size that no memory holds is a ValueError.
   static TensorArg dense(DType dtype, Extents shape, uint64_t address = 0);

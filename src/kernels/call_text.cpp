@@ -55,6 +55,18 @@ TensorArg parse_tensor(std::string_view text) {
   return tensor;
 }
 
+TensorArg parse_tensor(const Call& call, std::string_view name, std::string_view text) {
+  const size_t tie = text.find_first_of("@~");
+  TensorArg tensor = parse_tensor(text.substr(0, tie));
+  if (tie == std::string_view::npos) return tensor;
+  tensor.overlap = {call.port_index(text.substr(tie + 1)), text[tie] == '@'};
+  if (!call.operation().orders_overlaps)
+    fail("the kernels of {} do not depend on which tensors overlap.", call.operation().name);
+  if (tensor.overlap->port >= call.port_index(name))
+    fail("of two tensors that overlap, the later one names the earlier.");
+  return tensor;
+}
+
 Option parse_option(OptionKind kind, std::string_view text) {
   switch (kind) {
     case OptionKind::Flag: {
@@ -98,6 +110,8 @@ std::string to_string(const Call& call) {
     if (tensor->strides != TensorArg::dense(tensor->dtype, tensor->shape).strides)
       text += format("/[{}]", join(tensor->strides, ","));
     if (tensor->address % 16 != 0) text += format("+{}", tensor->address % 16);
+    if (const std::optional<Overlap>& tie = tensor->overlap)
+      text += (tie->same_view ? '@' : '~') + op.ports[tie->port].name;
   }
   for (size_t i = 0; i < op.options.size(); ++i)
     if (const std::optional<Option>& value = call.options[i])
@@ -121,7 +135,7 @@ Call parse_call(const Operation& operation, std::string_view text) {
     const std::string_view value = word.substr(equals + 1);
     try {
       if (std::ranges::count(operation.ports, key, &Port::name) > 0)
-        call.set(key, parse_tensor(value));
+        call.set(key, parse_tensor(call, key, value));
       else
         call.set_option(key, parse_option(operation.options[call.option_index(key)].kind, value));
     } catch (const ValueError& error) {

@@ -74,6 +74,8 @@ struct Operation {
   std::function<double(const Call&)> flops;
   // Calls in text form that between them reach each of the op's families, for the tests.
   std::vector<std::string> samples;
+  // It is told which tensors overlap, and refuses by itself what it cannot then run.
+  bool orders_overlaps = false;
 };
 
 // Collects the launches of one call. They run in order, on one stream.

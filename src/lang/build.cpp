@@ -4,6 +4,9 @@
 #include "lang/built.h"
 #include "lang/interpreter.h"
 #include "lang/operators.h"
+#include "lang/ordering.h"
+#include "lang/wide.h"
+#include "passes/passes.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -38,6 +41,8 @@ View declare_tensor(Context& context, size_t index, const TensorForm& form) {
                     numpy_name(declared.dtype.value_or(form.dtype)), numpy_name(form.dtype));
   if (declared.rank.value_or(form.rank()) != form.rank())
     fail("{} must have {} axes, not {}.", declared.name, declared.rank.value_or(0), form.rank());
+  if (form.overlap && form.overlap->port >= context.tensors.size())
+    fail("{} can only overlap a tensor that comes before it.", declared.name);
   const ir::Type pointer = ir::Type::pointer(stored_type(form.dtype), ir::Space::Global);
   View view{context.tensors.size(),
             context.parameter(declared.name, pointer, {Passed::Kind::Address, index}),
@@ -57,6 +62,23 @@ View declare_tensor(Context& context, size_t index, const TensorForm& form) {
   return view;
 }
 
+Object declare_scalar(Context& context, size_t index, DType dtype) {
+  const Declared& declared = context.program.declared[index];
+  const bool wide = context.lessons.wide_parameters.contains(index);
+  const Value given = context.parameter(declared.name,
+                                        wide                 ? DType::F64
+                                        : dtype == DType::I1 ? DType::I32
+                                                             : dtype,
+                                        {Passed::Kind::Scalar, index});
+  const Object value = Dynamic{convert(given, dtype)};
+  if (!declared.python || dtype != DType::F32) return value;
+  const auto make = [&context, index, given] {
+    if (context.lessons.wide_parameters.insert(index).second) context.learned();
+    return Dynamic{convert(given, DType::F64)};
+  };
+  return value.with(std::make_shared<Object::Wide>(Object::Wide{make, 1, true}));
+}
+
 Objects declare(Context& context, const Arguments& arguments) {
   const Program& program = context.program;
   const std::vector<Parameter> parameters = parameters_of(program);
@@ -74,10 +96,7 @@ Objects declare(Context& context, const Arguments& arguments) {
           dtype != DType::F64 && dtype != DType::I1)
         fail<TypeError>("{} is {}, but a scalar parameter is bool, i32, i64, f32 or f64.",
                         declared.name, name(dtype));
-      objects.emplace_back(
-          Dynamic{convert(context.parameter(declared.name, dtype == DType::I1 ? DType::I32 : dtype,
-                                            {Passed::Kind::Scalar, index}),
-                          dtype)});
+      objects.push_back(declare_scalar(context, index, dtype));
     } else if (const Constant value = argument_for(*parameter++, arguments);
                declared.kind == Kind::Tensor) {
       objects.emplace_back(
@@ -137,6 +156,50 @@ bool learn_from(Context& context) {
   return any;
 }
 
+// Tests of a shared index that always hold, and marks of a common value where lanes are missing.
+void drop_needless_ops(ir::KernelDef& kernel, Accesses& accesses, const Context& context) {
+  std::vector<std::pair<ir::Op*, ir::Op>> changes;
+  const std::function<void(ir::Region&, bool)> visit = [&](ir::Region& region, bool parted) {
+    for (ir::Op& op : region.ops) {
+      for (ir::Region& inner : op.regions)
+        visit(inner, parted || accesses.uniformity().control_of(op) == Varies::ByLane);
+      if (op.results.empty()) continue;
+      if (parted && context.agreed.contains(op.results[0]))
+        changes.push_back({&op, {Opcode::Or, {op.operands[0], op.operands[0]}, {}, op.results}});
+      if (!context.shared_bounds.contains(op.results[0])) continue;
+      AffineAnalysis& affine = accesses.affine();
+      const Interval index = affine.range(affine.of(op.operands[0]));
+      if (index.low >= 0 && index.high < affine.of(op.operands[1]).constant)
+        changes.push_back({&op, {Opcode::Const, {}, {-1}, op.results}});
+    }
+  };
+  visit(kernel.body, false);
+  for (auto& [op, simpler] : changes) *op = std::move(simpler);
+}
+
+// Nothing if the accesses have taught something new.
+std::optional<Built> finish_kernel(Context& context) {
+  Built built{std::move(context.builder).finish(), context.passed};
+  ir::KernelDef& kernel = built.kernel;
+  Accesses accesses(kernel, context);
+  if (learn_from_accesses(accesses, context)) return std::nullopt;
+  check_kernel(accesses, context);
+  for (const Value extent : context.grid) built.grid.push_back(extent.id);
+  built.grid_ops = ops_for_grid(kernel, built.grid);
+  const Barriers barriers = plan_barriers(accesses, context);
+  drop_needless_ops(kernel, accesses, context);
+  place_barriers(kernel, barriers, accesses.uniformity().by_value(), context);
+  ir::KernelDef live = kernel;
+  remove_dead_code(live);
+  check_wave_ops(live, context.target());
+  built.persistent = context.persistent;
+  for (const TensorParameter& tensor : context.tensors)
+    if (tensor.written || (tensor.exposed && context.writes_by_pointer))
+      built.written.push_back(tensor.declared);
+  built.prints = std::move(context.prints);
+  return built;
+}
+
 std::string located(const Context& context, std::string_view message) {
   std::string text = format("{}:{}: {}", *context.frame->file, context.node->line, message);
   for (size_t i = context.callers.size(), shown = 0; i > 1 && shown < 8; ++shown)
@@ -147,7 +210,7 @@ std::string located(const Context& context, std::string_view message) {
 template <class Result>
 Result settle(const Program& program, const Target* target,
               const std::function<void(Context&)>& work,
-              const std::function<Result(Context&)>& finish) {
+              const std::function<std::optional<Result>(Context&)>& finish) {
   Lessons lessons;
   for (int run = 1; run <= kMostRuns; ++run) {
     Context context(program, target, lessons);
@@ -167,8 +230,14 @@ Result settle(const Program& program, const Target* target,
         throw ValueError(located(context, error.what()));
       continue;
     }
+    if (!context.unsettled && !context.list_refusal.empty()) {
+      if (context.keepable_lists.empty()) fail("{}", context.list_refusal);
+      lessons.kept_lists.merge(context.keepable_lists);
+      continue;
+    }
     const bool improved = target && run < kMostLayoutRuns && learn_from(context);
-    if (!improved && !context.unsettled) return finish(context);
+    if (improved || context.unsettled) continue;
+    if (std::optional<Result> result = finish(context)) return std::move(*result);
   }
   fail(
       "{}:{}: the types of the variables in its loops do not settle. Give each its type before its "
@@ -193,19 +262,7 @@ std::vector<Parameter> parameters_of(const Program& program) {
 
 Built build_all(const Program& program, const Target& target, const Arguments& arguments) {
   return settle<Built>(
-      program, &target, [&](Context& context) { run_kernel(context, arguments); },
-      [](Context& context) {
-        Built built{std::move(context.builder).finish(), context.passed};
-        check_kernel(built.kernel, context);
-        for (const Value extent : context.grid) built.grid.push_back(extent.id);
-        built.grid_ops = ops_for_grid(built.kernel, built.grid);
-        built.persistent = context.persistent;
-        for (const TensorParameter& tensor : context.tensors)
-          if (tensor.written || (tensor.exposed && context.writes_by_pointer))
-            built.written.push_back(tensor.declared);
-        built.prints = std::move(context.prints);
-        return built;
-      });
+      program, &target, [&](Context& context) { run_kernel(context, arguments); }, finish_kernel);
 }
 
 ir::KernelDef build(const Program& program, const Target& target, const Arguments& arguments) {

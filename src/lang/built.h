@@ -1,7 +1,7 @@
 // A program at particular arguments: its kernel, and what a launch must know.
 #pragma once
 
-#include "lang/context.h"
+#include "lang/accesses.h"
 
 namespace rocke::lang {
 
@@ -22,12 +22,15 @@ struct Built {
 
 Built build_all(const Program& program, const Target& target, const Arguments& arguments);
 
-// What only the finished kernel shows. It is a ValueError at the author's line.
-void check_kernel(const ir::KernelDef& kernel, const Context& context);
+// A ValueError at the op's line.
+[[noreturn]] void refuse(const ir::KernelDef& kernel, const ir::Op& op, std::string_view why);
+// Refuses what only the finished kernel shows.
+void check_kernel(Accesses& accesses, const Context& context);
 // Refuses work on a tile that would be left part done, since some threads skip it. `live` is the
 // kernel without its dead code.
-void check_participation(const ir::KernelDef& kernel, const ir::KernelDef& live,
-                         const Context& context);
+void check_participation(const ir::KernelDef& live, Accesses& accesses, const Context& context);
+// Refuses barriers that the waves are sure to reach out of step.
+void check_barriers(Accesses& accesses, const Context& context);
 // The ops that give these values, which must follow from the parameters alone.
 std::vector<ir::Op> ops_for_grid(const ir::KernelDef& kernel, const std::vector<ir::ValueId>& grid);
 

@@ -13,11 +13,6 @@ using ir::KernelDef;
 using ir::Op;
 using ir::ValueId;
 
-[[noreturn]] void refuse(const KernelDef& kernel, const Op& op, std::string_view why) {
-  if (op.location.line == 0) fail("{}", why);
-  fail("{}:{}: {}", kernel.files[op.location.file], op.location.line, why);
-}
-
 class Checker {
  public:
   Checker(const KernelDef& kernel, const Context& context)
@@ -60,11 +55,17 @@ class Checker {
 
 }  // namespace
 
-void check_kernel(const KernelDef& kernel, const Context& context) {
-  KernelDef live = kernel;
+void refuse(const KernelDef& kernel, const Op& op, std::string_view why) {
+  if (op.location.line == 0) fail("{}", why);
+  fail("{}:{}: {}", kernel.files[op.location.file], op.location.line, why);
+}
+
+void check_kernel(Accesses& accesses, const Context& context) {
+  KernelDef live = accesses.kernel();
   remove_dead_code(live);
   Checker(live, context).visit(live.body, nullptr);
-  check_participation(kernel, live, context);
+  check_participation(live, accesses, context);
+  check_barriers(accesses, context);
 }
 
 std::vector<Op> ops_for_grid(const KernelDef& kernel, const std::vector<ValueId>& grid) {

@@ -1,21 +1,28 @@
 #include "lang/context.h"
 
+#include <algorithm>
+
 #include "support/error.h"
 
 namespace rocke::lang {
 
-void Accesses::add(const Accesses& other) {
-  read.insert(other.read.begin(), other.read.end());
-  written.insert(other.written.begin(), other.written.end());
-}
-
 Context::Context(const Program& program, const Target* target, Lessons& lessons)
     : program(program), lessons(lessons), builder(program.name, target) {
   if (!target) return;
-  const int threads = lessons.waves[0] * std::max(lessons.waves[1], 1) * target->wave_size;
+  const int threads = thread_count();
   builder.definition().block_size = lessons.specialized ? lessons.specialized->block_size : threads;
   builder.definition().min_waves = lessons.min_waves;
-  team_.emplace(builder, threads);
+  // On Hopper it takes the whole wave, so it cannot wait for its first use.
+  wave_ = team_.emplace(builder, threads).wave();
+}
+
+// Lists may hold each other, in a ring or in a chain too long to free by recursion.
+Context::~Context() {
+  for (const Object& list : lists) list.as<Tuple>()->items.clear();
+}
+
+int Context::thread_count() const {
+  return lessons.waves[0] * std::max(lessons.waves[1], 1) * target().wave_size;
 }
 
 const Target& Context::target() const {
@@ -39,24 +46,61 @@ void Context::at(const Node& next) {
   builder.set_location(*frame->file, next.line);
 }
 
-Key Context::next_key() { return {node, occurrences_[{node, producing}]++, producing}; }
+Key Context::next_key(std::string_view part) {
+  return {node, occurrences_[{node, producing, part}]++, producing, std::string(part)};
+}
 
-void Context::before_access(size_t memory, bool writes) {
-  if (pending.written.contains(memory) || (writes && pending.read.contains(memory)))
-    barrier(memory < Accesses::kFirstBuffer);
-  for (Accesses* accesses : {&pending, &seen})
-    (writes ? accesses->written : accesses->read).insert(memory);
+MemoryAccess& Context::note(MemoryAccess access) {
+  if (producing || !noting) return unnoted_ = std::move(access);
+  if (in_windows) access.timing = timing;
+  if (guard) access.guard = guard.id;
+  return accesses[builder.op(Opcode::Opaque, {builder.integer(0)}).id] = std::move(access);
+}
+
+const MemoryAccess* Context::marked_by(const ir::Op& op) const {
+  const auto found = op.code == Opcode::Opaque ? accesses.find(op.results[0]) : accesses.end();
+  return found == accesses.end() ? nullptr : &found->second;
+}
+
+size_t Context::memory_of(size_t object) const {
+  if (object >= tensors.size()) return object;
+  const std::optional<Overlap>& overlap = tensors[object].form.overlap;
+  return overlap ? memory_of(overlap->port) : object;
+}
+
+size_t Context::view_of(size_t object) const {
+  if (object >= tensors.size()) return object;
+  const std::optional<Overlap>& overlap = tensors[object].form.overlap;
+  return overlap && overlap->same_view ? overlap->port : object;
+}
+
+bool Context::is_written(size_t object) const {
+  for (size_t i = 0; i < tensors.size(); ++i)
+    if (memory_of(i) == memory_of(object) && tensors[i].written) return true;
+  return object >= MemoryAccess::kFirstBuffer;
+}
+
+const std::string& Context::name_of(size_t tensor) const {
+  return program.declared[tensors[tensor].declared].name;
+}
+
+ir::Op Context::barrier_op(bool global) const {
+  // The waves that copy for a specialized pipeline take no part.
+  if (lessons.specialized) return {Opcode::SyncSome, {}, {1, thread_count()}};
+  // Only AMD has a cheaper barrier, which leaves global memory unordered.
+  return {global && target().has(Feature::Amdgpu) ? Opcode::Sync : Opcode::SyncLds};
 }
 
 void Context::barrier(bool global) {
+  const ir::Op op = barrier_op(global);
+  if (!producing) builder.op(op.code, {}, op.attributes);
+}
+
+void Context::fence() {
   if (producing) return;
-  // Only AMD has a cheaper barrier, which leaves global memory unordered.
-  if (global && target().has(Feature::Amdgpu))
-    builder.op(Opcode::Sync);
-  else
-    team().sync();
-  for (std::set<size_t>* memories : {&pending.read, &pending.written})
-    memories->erase(memories->lower_bound(global ? 0 : Accesses::kFirstBuffer), memories->end());
+  fenced_ = true;
+  note({MemoryAccess::Kind::Fence});
+  builder.op(Opcode::Fence);
 }
 
 void Context::transfer(Transfer::Kind kind, const Object& tile) {

@@ -8,21 +8,12 @@
 #include <deque>
 #include <set>
 
-#include "lang/object.h"
+#include "lang/access.h"
 #include "lang/tensor_form.h"
 #include "tile/pipeline.h"
 #include "tile/writer.h"
 
 namespace rocke::lang {
-
-// One moment of a run, the same from run to run: a node, and how often it has been met.
-struct Key {
-  const Node* node;
-  int occurrence;
-  bool producing;
-  std::string part;
-  auto operator<=>(const Key&) const = default;
-};
 
 // What a variable holds where paths of control meet.
 struct Form {
@@ -34,6 +25,9 @@ struct Form {
   int multiple = 1;
   bool natural = false;
   bool running = false;
+  bool python = false;  // a float that has no type of its own: see wide.h
+  bool from_parameter = false;
+  bool list = false;
   std::vector<Form> parts;
   bool operator==(const Form&) const = default;
 };
@@ -43,12 +37,20 @@ struct Lessons {
   int min_waves = 0;
   std::map<Key, Layout> layouts;
   std::map<Key, std::variant<Form, Missing>> merges;
+  std::map<Key, std::set<std::pair<Key, size_t>>> merged_items;  // of lists, by their keys
+  std::set<Key> kept_lists;   // variables that hold one list on all paths
+  std::set<Key> wide_merges;  // variables whose Python floats are carried as f64
+  std::set<size_t> wide_parameters;
   std::map<Key, int> widths;  // of the chunks in which a tile is carried
   std::map<Key, std::array<int, 6>> swizzles;
   // These two are set up before the waves take their roles.
   std::optional<tile::PipelinePlan> specialized;
   std::optional<tile::WriterPlan> writer;
   std::set<size_t> no_tma_store;  // tensors that are also read, or stored twice
+  bool stores_in_order = false;   // what TMA would store meets another access
+  std::set<size_t> overwritten;   // tensors that a pipeline reads ahead, and the kernel writes
+  std::set<size_t> polled;        // by memory_of
+  std::set<Key> common_reads;     // of polled elements, which all threads make alike
 };
 
 // Thrown where a run has learned something that it cannot go on without.
@@ -79,14 +81,6 @@ struct Printed {
   bool is_tile = false;
 };
 
-// Tile accesses that no barrier has followed. Tensors are numbered from 0, buffers from
-// kFirstBuffer.
-struct Accesses {
-  static constexpr size_t kFirstBuffer = 1024;
-  std::set<size_t> read, written;
-  void add(const Accesses& other);
-};
-
 // The pipeline whose body is being built.
 struct Stage {
   tile::Pipeline* pipeline;
@@ -94,6 +88,7 @@ struct Stage {
   std::vector<size_t> sites;  // of its streams' readers
   int products = 0;           // under ping-pong
   int depth = 0;              // of its body, in run-time loops and branches
+  uint32_t product_line = 0;
 };
 
 // One side of the author's run-time branch, or the body of a loop.
@@ -113,21 +108,43 @@ struct Transfer {
   uint32_t line;
 };
 
+class Merge;
+
 class Context {
  public:
   Context(const Program& program, const Target* target, Lessons& lessons);
+  ~Context();
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
 
   const Target& target() const;
   const tile::Team& team();
   // Moves on to a node: errors and ops from here on have its line.
   void at(const Node& node);
-  Key next_key();
+  // Each `part` counts by itself.
+  Key next_key(std::string_view part = {});
   // The run goes on, but its kernel is of no use.
   void learned() { unsettled = true; }
 
-  // Puts a barrier before a tile access if another thread's earlier one could race with it.
-  void before_access(size_t memory, bool writes);
+  int thread_count() const;
+  // This wave's index, which may be used anywhere.
+  Value wave() const { return wave_; }
+
+  // Marks the place of an access that comes next. The caller may go on filling in the record.
+  MemoryAccess& note(MemoryAccess access);
+  const MemoryAccess* marked_by(const ir::Op& op) const;
+  // Of a tensor or buffer: the first that overlaps it, and the first that is the very same view.
+  size_t memory_of(size_t object) const;
+  size_t view_of(size_t object) const;
+  bool is_written(size_t object) const;
+  // Whether the order of its accesses can matter.
+  bool needs_order(size_t object) const { return fenced_ || is_written(object); }
+  bool is_polled(size_t object) const { return lessons.polled.contains(memory_of(object)); }
+  const std::string& name_of(size_t tensor) const;
+
+  ir::Op barrier_op(bool global) const;
   void barrier(bool global);
+  void fence();
   // Notes it for check_participation.
   void transfer(Transfer::Kind kind, const Object& tile);
 
@@ -155,6 +172,16 @@ class Context {
   int64_t effects = 0;     // the author's writes, raw reads, prints and while loops so far
   Value guard;             // in a side of a condition that is computed anyway: whether it counts
   std::vector<Key> merges_met;
+  std::vector<Merge*> merges;         // that are open
+  std::vector<const Frame*> calling;  // the frames that wait for the present one
+  std::deque<std::map<std::string, Object>> defaults;
+  Objects lists;
+  std::map<Key, Object> lists_by_key;
+  size_t lists_before_guard = 0, lists_before_windows = 0;
+  bool lists_copied = false;
+  // It stands only if to keep these variables' lists, and not copy them, is nothing new.
+  std::string list_refusal;
+  std::set<Key> keepable_lists;
 
   struct Site {
     Key key;
@@ -172,7 +199,16 @@ class Context {
   };
   std::vector<TensorParameter> tensors;
   std::vector<SharedBuffer> buffers;
-  Accesses pending, seen;
+
+  // For ordering the accesses.
+  std::map<ir::ValueId, MemoryAccess> accesses;  // by the result of their markers
+  bool in_windows = false;                       // a pipeline's function is being called
+  MemoryAccess::Timing timing = MemoryAccess::Timing::InOrder;  // of what it reads
+  bool noting = true;           // false while it is called for the copies themselves
+  std::set<size_t> prefetched;  // the tensors that it reads
+  std::map<ir::ValueId, uint32_t> pingpong_loops;  // by their indices: their products' lines
+  // By the index of a persistent loop over tiles: the row and column, which no two rounds share.
+  std::map<ir::ValueId, std::array<ir::ValueId, 2>> tile_places;
 
   std::unique_ptr<tile::Pipeline> specialized;
   std::optional<tile::Writer> writer;
@@ -190,6 +226,7 @@ class Context {
   std::vector<std::vector<Printed>> prints;
   Value log, log_size;
   std::set<ir::ValueId> scalar_atomics;
+  std::set<ir::ValueId> shared_bounds;  // tests of an index, which are dropped if they always hold
 
   // For check_participation.
   std::vector<Control> controls;  // that are open
@@ -202,7 +239,10 @@ class Context {
 
  private:
   std::optional<tile::Team> team_;
-  std::map<std::pair<const Node*, bool>, int> occurrences_;
+  Value wave_;
+  MemoryAccess unnoted_{};
+  bool fenced_ = false;
+  std::map<std::tuple<const Node*, bool, std::string_view>, int> occurrences_;
 };
 
 }  // namespace rocke::lang

@@ -10,23 +10,11 @@
 namespace rocke::lang {
 namespace {
 
-// Builds a body that may run any number of times, and tracks which accesses it leaves pending.
-void run_time_block(Context& context, bool repeats, const std::function<void()>& body) {
-  const Accesses before = context.pending;
-  Accesses seen = std::exchange(context.seen, {});
+// Builds a body that may run any number of times.
+void run_time_block(Context& context, const std::function<void()>& body) {
   ++context.run_time_depth;
   body();
   --context.run_time_depth;
-  // The next round meets this one's accesses. Tiles that two rounds store to a tensor are apart.
-  for (const size_t memory : context.seen.written) {
-    const bool global = memory < Accesses::kFirstBuffer;
-    const bool pending =
-        context.pending.written.contains(memory) || context.pending.read.contains(memory);
-    if (repeats && pending && (!global || context.seen.read.contains(memory)))
-      context.barrier(global);
-  }
-  context.seen.add(seen);
-  context.pending.add(before);
 }
 
 // Builds a body that some threads might not take.
@@ -50,24 +38,36 @@ Iteration over_range(Context& context, const Range& range) {
     const auto* constant = range.step.as<int64_t>();
     const ir::Carried all = tile::operator+(carried, context.ring());
     ir::Builder& b = context.builder;
-    const auto round = [&](Value counter, const Dynamic& item) {
-      controlled(context, {counter.id, false, line}, [&] { body(item); });
+    // Reversed, item i stands for first + last - i.
+    Value ends;
+    if (range.reversed) {
+      const bool up = constant && *constant > 0;
+      const Value span = up ? end.value - first.value : first.value - end.value;
+      const Value stride = up ? step.value : 0 - step.value;
+      ends = first.value + first.value + (span - 1) / stride * step.value;
+    }
+    const auto round = [&](Value counter, Value item, bool natural) {
+      controlled(context, {counter.id, false, line},
+                 [&] { body(Dynamic{ends ? ends - item : item, multiple, natural}); });
     };
+    // A loop counts up. -1 - x turns the order round, and unlike -x it never wraps.
     if (constant && *constant < 0) {
-      b.loop(0 - first.value, 0 - end.value, 0 - step.value, all,
-             [&](Value i) { round(i, Dynamic{0 - i, multiple, end.natural}); });
+      b.loop(-1 - first.value, -1 - end.value, 0 - step.value, all,
+             [&](Value i) { round(i, -1 - i, end.natural); });
       return;
     }
     // A step of 0 would never end, so then the loop does not run.
     const Value upper = constant ? end.value : select(equal(step.value, 0), first.value, end.value);
     if (!step.natural) {
-      const Value sign = select(step.value < 0, b.integer(-1, type), 1);
-      b.loop(first.value * sign, upper * sign, step.value * sign, all,
-             [&](Value i) { round(i, Dynamic{i * sign, multiple, first.natural && end.natural}); });
+      const Value turn = select(step.value < 0, b.integer(-1, type), 0);
+      const Value sign = turn | 1, lower = first.value ^ turn;
+      // As a product, it shows that the items are whole steps apart.
+      b.loop(lower, upper ^ turn, step.value * sign, all, [&](Value i) {
+        round(i, first.value + (i - lower) * sign, first.natural && end.natural);
+      });
       return;
     }
-    b.loop(first.value, upper, step.value, all,
-           [&](Value i) { round(i, Dynamic{i, multiple, first.natural}); });
+    b.loop(first.value, upper, step.value, all, [&](Value i) { round(i, i, first.natural); });
   };
   return {run};
 }
@@ -81,8 +81,6 @@ void execute_if(Context& context, const Node& statement) {
   const Value condition = to_condition(context, test);
   Merge merge(context, statement);
   const auto variables = context.frame->variables;
-  const Accesses before = context.pending;
-  Accesses after;
   ir::Builder& b = context.builder;
   // The ring's place goes through the branch too, behind the variables.
   std::vector<Value*> ring;
@@ -94,19 +92,17 @@ void execute_if(Context& context, const Node& statement) {
   for (const size_t side : {1, 2}) {
     b.open_region();
     context.frame->variables = variables;
-    context.pending = before;
+    merge.restore_items();
     for (size_t i = 0; i < ring.size(); ++i) *ring[i] = start[i];
     controlled(context, {condition.id, side == 2, statement.line},
-               [&] { run_time_block(context, false, [&] { execute(context, statement[side]); }); });
+               [&] { run_time_block(context, [&] { execute(context, statement[side]); }); });
     merge.leave();
     for (const Value* value : ring) merge.values.push_back(*value);
     b.close_region(merge.values);
-    after.add(context.pending);
   }
   merge.values = b.end();
   for (size_t i = 0; i < ring.size(); ++i)
     *ring[i] = merge.values[merge.values.size() - ring.size() + i];
-  context.pending = after;
   merge.finish();
 }
 
@@ -118,7 +114,9 @@ void execute_for(Context& context, const Node& statement) {
     execute(context, statement[2]);
   };
   if (const auto* tuple = sequence.as<Tuple>()) {
-    for (const Object& item : tuple->items) body(item);
+    // The body may change a list, and add to it.
+    for (size_t i = 0; i < tuple->items.size(); ++i)  // NOLINT(modernize-loop-convert)
+      body(Object(tuple->items[i]));
     return;
   }
   if (!sequence.as<Range>() && !sequence.as<Iteration>())
@@ -133,7 +131,7 @@ void execute_for(Context& context, const Node& statement) {
   iteration.run({&merge.values}, [&](const Object& item) {
     built = true;
     merge.enter();
-    run_time_block(context, true, [&] { body(item); });
+    run_time_block(context, [&] { body(item); });
     merge.leave();
   });
   merge.finish(!built);
@@ -144,6 +142,7 @@ void execute_while(Context& context, const Node& statement) {
   Object test = evaluate(context, statement[0]);
   if (constant_truth(test) == false) return;
   ++context.effects;
+  context.at(statement);
   Value more = to_condition(context, test);
   Merge merge(context, statement);
   merge.leave();
@@ -166,7 +165,7 @@ void execute_while(Context& context, const Node& statement) {
   take(b.open_region());
   merge.enter();
   controlled(context, control, [&] {
-    run_time_block(context, true, [&] {
+    run_time_block(context, [&] {
       execute(context, statement[1]);
       test = evaluate(context, statement[0]);
     });

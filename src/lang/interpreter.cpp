@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "lang/lists.h"
 #include "lang/operators.h"
 #include "lang/verbs.h"
 #include "support/error.h"
@@ -36,7 +37,8 @@ const Object& charged(Context& context, const Object& object) {
   constexpr int kItemsInAStep = 16;
   constexpr double kLongestUnrolled = 4096;
   if (const auto* tuple = object.as<Tuple>())
-    context.steps += static_cast<int64_t>(tuple->weight) / kItemsInAStep;
+    context.steps +=
+        static_cast<int64_t>(std::max(tuple->weight, tuple->items.size())) / kItemsInAStep;
   const auto* range = object.as<Range>();
   if (range && range->first.as<int64_t>() && range->end.as<int64_t>()) {
     const double span = std::abs(static_cast<double>(*range->end.as<int64_t>()) -
@@ -50,7 +52,8 @@ Object look_up(const Context& context, const std::string& name) {
   for (const Frame* frame = context.frame; frame; frame = frame->outer) {
     const auto found = frame->variables.find(name);
     if (found == frame->variables.end()) continue;
-    if (const auto* missing = found->second.as<Missing>()) fail("{} {}", name, missing->why);
+    if (const auto* missing = found->second.as<Missing>())
+      fail("{} {}", name, missing->why.empty() ? "is used before it has a value." : missing->why);
     return found->second;
   }
   fail("{} is used before it has a value.", name);
@@ -60,7 +63,9 @@ Object look_up(const Context& context, const std::string& name) {
 Object in_frame(Context& context, Frame frame, const std::function<Object()>& body) {
   const Node* caller = context.node;
   Frame* outer = std::exchange(context.frame, &context.frames.emplace_back(std::move(frame)));
+  context.calling.push_back(outer);
   Object result = body();
+  context.calling.pop_back();
   context.frame = outer;
   context.at(*caller);
   return result;
@@ -82,6 +87,8 @@ Object call_closure(Context& context, const Closure& closure, const Objects& arg
   for (const Node& parameter : parameters)
     if (parameter.kind != Syntax::Keyword && !frame.variables.contains(parameter.text))
       fail<TypeError>("{} needs the argument {}.", code.text, parameter.text);
+  if (closure.defaults > 0)
+    for (const auto& each : context.defaults[closure.defaults - 1]) frame.variables.insert(each);
   frame.variables["return"] = {};
   context.callers.push_back(format("{}:{}", *context.frame->file, context.node->line));
   return in_frame(context, std::move(frame), [&] {
@@ -112,18 +119,20 @@ Objects evaluate_list(Context& context, std::span<const Node> nodes, Keywords* k
   return items;
 }
 
-// What Python might skip is computed in any case. No access to a tensor can fault, and one to a
-// shared buffer heeds the guard.
+// What Python might skip is computed in any case, but its reads heed the guard.
 Object evaluate_side(Context& context, const Node& side, Value counts) {
   const int64_t before = context.effects;
   const Value outer = context.guard;
   context.guard = outer ? outer & counts : counts;
+  const size_t lists = std::exchange(context.lists_before_guard, context.lists.size());
   Object value = evaluate(context, side);
+  context.lists_before_guard = lists;
   context.guard = outer;
   if (context.effects == before) return value;
   context.at(side);
   fail(
-      "this would run whether or not the condition holds, so it may not write, print, read by a "
+      "this would run whether or not the condition holds, so it may not write, print, change a "
+      "list, read by a "
       "pointer or have a while loop. Put it under an if statement.");
 }
 
@@ -151,16 +160,32 @@ Object evaluate_choice(Context& context, const Node& node) {
   return choose(context, test, chosen, other);
 }
 
+// With the text "flat", its body gives a sequence for each item.
 Object evaluate_comprehension(Context& context, const Node& node) {
   const Objects items = items_of(evaluate(context, node[1]));
-  return in_frame(context, {{}, context.frame, context.frame->file}, [&] {
-    Objects results;
+  Objects results;
+  in_frame(context, {{}, context.frame, context.frame->file}, [&] {
     for (const Object& item : items) {
       assign(context, node[0], item);
-      results.push_back(evaluate(context, node[2]));
+      const Object made = evaluate(context, node[2]);
+      if (node.text == "flat")
+        std::ranges::copy(items_of(charged(context, made)), std::back_inserter(results));
+      else
+        results.push_back(made);
     }
-    return Tuple(std::move(results));
+    return Object();
   });
+  return Tuple(std::move(results));
+}
+
+// Its defaults are those of this moment.
+Closure define(Context& context, const Node& function) {
+  std::map<std::string, Object> defaults;
+  for (const Node& parameter : function[0].children)
+    if (parameter.kind == Syntax::Keyword)
+      defaults[parameter.text] = evaluate(context, parameter[0]);
+  context.defaults.push_back(std::move(defaults));
+  return {&function, context.frame->file, context.frame, context.defaults.size()};
 }
 
 Object evaluate_leaf(Context& context, const Node& node) {
@@ -185,24 +210,44 @@ Object evaluate_leaf(Context& context, const Node& node) {
       const Program::Function& function = context.program.functions[node.number];
       return Closure{&function.node, &function.file, nullptr};
     }
-    case Syntax::Function: return Closure{&node, context.frame->file, context.frame};
+    case Syntax::Function: return define(context, node);
     default: fail("a statement stands where an expression must.");
   }
 }
 
-// A tuple's item is replaced by making a new tuple, so a list behaves as a value.
-void assign_item(Context& context, const Node& target, const Object& value) {
-  const Object whole = evaluate(context, target[0]);
-  const Object index = evaluate(context, target[1]);
+void assign_item(Context& context, const Node& target, const Object& whole, const Object& index,
+                 const Object& value) {
   context.at(target);
   const auto* tuple = whole.as<Tuple>();
-  if (!tuple) return set_item(context, whole, index, value);
+  if (!tuple || context.program.revision > 1) return set_item(context, whole, index, value);
+  // In revision 1 a list is a tuple, and the name is given a new one.
   if (target[0].kind == Syntax::Name && !context.frame->variables.contains(target[0].text))
     fail("{} belongs to an outer function. Return the new list instead.", target[0].text);
   Objects items = tuple->items;
   items[position_in(items.size(), index)] = value;
   context.steps += std::ssize(items) / 16;
   assign(context, target[0], Tuple(std::move(items)));
+}
+
+Object operate(Context& context, std::string_view op, const Object& a, const Object& b) {
+  if (op == "@") return call(context, builtin("mma"), {a, b});
+  return charged(context, binary(context, op, charged(context, a), charged(context, b)));
+}
+
+// `target op= value` computes the target's index once, and changes a list where it is.
+void update(Context& context, const Node& statement) {
+  const Node& target = statement[0];
+  const bool item = target.kind == Syntax::Index;
+  const Object whole = item ? evaluate(context, target[0]) : Object();
+  const Object index = item ? evaluate(context, target[1]) : Object();
+  context.at(target);
+  const Object old = item ? get_item(context, whole, index) : evaluate(context, target);
+  const Object operand = evaluate(context, statement[1]);
+  context.at(statement);
+  Object value = operate(context, statement.text, old, operand);
+  if (list_state(old)) set_list_items(context, old, items_of(std::exchange(value, old)));
+  if (item) return assign_item(context, target, whole, index, value);
+  assign(context, target, value);
 }
 
 }  // namespace
@@ -215,14 +260,14 @@ Objects items_of(const Object& sequence) {
     fail<TypeError>(
         "this needs a range's items at compile time, but its bounds are run-time values. Use it "
         "directly in a for statement, compare with its bounds, or make them Const parameters.");
-  constexpr int kLimit = 1 << 30;
-  const int end = to_count(range->end, "the end of an unrolled range", -kLimit, kLimit - 1);
-  const int step = to_count(range->step, "the step of an unrolled range", -kLimit, kLimit - 1);
+  const int64_t end = to_integer(range->end, "the end of an unrolled range");
+  const int64_t step = to_integer(range->step, "the step of an unrolled range");
   Objects items;
-  for (int i = to_count(range->first, "the start of an unrolled range", -kLimit, kLimit - 1);
-       step > 0 ? i < end : i > end; i += step) {
+  for (int64_t i = to_integer(range->first, "the start of an unrolled range");
+       step > 0 ? i < end : i > end;) {
     if (items.size() == 4096) fail("an unrolled range has at most 4096 items.");
     items.emplace_back(i);
+    if (__builtin_add_overflow(i, step, &i)) break;
   }
   return items;
 }
@@ -249,6 +294,11 @@ Object evaluate(Context& context, const Node& node) {
     case Syntax::Choose: return evaluate_choice(context, node);
     case Syntax::Comprehension: return evaluate_comprehension(context, node);
     case Syntax::Tuple: return Tuple(evaluate_list(context, node.children, nullptr));
+    case Syntax::List: {
+      Objects items = evaluate_list(context, node.children, nullptr);
+      context.at(node);
+      return make_list(context, std::move(items));
+    }
     case Syntax::Call: {
       const Object function = evaluate(context, node[0]);
       Keywords keywords;
@@ -269,27 +319,26 @@ Object evaluate(Context& context, const Node& node) {
   if (node.kind == Syntax::Unary) return unary(context, node.text, first);
   if (node.kind == Syntax::Attribute) return attribute(context, first, node.text);
   if (node.kind == Syntax::Index) return charged(context, get_item(context, first, second));
-  if (node.kind == Syntax::Binary)
-    return node.text == "@" ? call(context, builtin("mma"), {first, second})
-                            : charged(context, binary(context, node.text, charged(context, first),
-                                                      charged(context, second)));
-  for (const Object& bound : {first, second})
+  if (node.kind == Syntax::Binary) return operate(context, node.text, first, second);
+  const Object step = node.children.size() > 2 ? evaluate(context, node[2]) : Object();
+  for (const Object& bound : {first, second, step})
     if (bound.as<Slice>() || bound.as<Tuple>()) wrong_kind("a slice's bound", "an integer", bound);
-  return Slice{first, second};
+  return Slice{first, second, step};
 }
 
 void assign(Context& context, const Node& target, const Object& value) {
   if (target.kind == Syntax::Name) {
     context.frame->variables[target.text] = value;
   } else if (target.kind == Syntax::Index) {
-    assign_item(context, target, value);
-  } else if (target.kind == Syntax::Tuple) {
+    const Object whole = evaluate(context, target[0]);
+    assign_item(context, target, whole, evaluate(context, target[1]), value);
+  } else if (target.kind == Syntax::Tuple || target.kind == Syntax::List) {
     Objects items = items_of(value);
     const auto star = std::ranges::find(target.children, Syntax::Star, &Node::kind);
     if (star != target.children.end() && items.size() + 1 >= target.children.size()) {
       const auto first = items.begin() + (star - target.children.begin());
       const auto end = items.end() - (target.children.end() - star - 1);
-      const Tuple rest(Objects(first, end));
+      const Object rest = call(context, builtin("list"), {Tuple(Objects(first, end))});
       items.insert(items.erase(first, end), charged(context, rest));
     }
     if (items.size() != target.children.size())
@@ -312,6 +361,7 @@ void execute(Context& context, const Node& statement) {
       context.at(statement);
       return assign(context, statement[0], value);
     }
+    case Syntax::Update: return update(context, statement);
     case Syntax::If: return execute_if(context, statement);
     case Syntax::For: return execute_for(context, statement);
     case Syntax::While: return execute_while(context, statement);

@@ -57,6 +57,7 @@ Object tiles(Context& context, const Objects& a) {
       const tile::Point at = rank == 1
                                  ? tile::Point{index, index}
                                  : tile_at(undo_round_robin(index, total, order), counts, order);
+      if (persistent && rank == 2) context.tile_places[index.id] = {at[0].id, at[1].id};
       const auto origin = [&](int axis) {
         return Dynamic{at[axis] * shape[axis], multiple_of(shape[axis]), true};
       };
@@ -105,7 +106,8 @@ Verbs launch_verbs() {
        }},
       {"wave_id()",
        [](Context& c, A) {
-         return natural(c.producing ? c.withheld(DType::I32) : c.team().wave());
+         c.target();
+         return natural(c.producing ? c.withheld(DType::I32) : c.wave());
        }},
       {"thread_count()", [](Context& c, A) { return c.team().threads(); }},
       {"sync()",

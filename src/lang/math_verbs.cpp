@@ -1,11 +1,13 @@
 // Functions of each element.
 #include <cfloat>
 #include <cmath>
+#include <numbers>
 
 #include "ir/math.h"
 #include "ir/narrow.h"
 #include "lang/operators.h"
 #include "lang/verbs.h"
+#include "lang/wide.h"
 #include "support/error.h"
 #include "tile/activation.h"
 
@@ -18,15 +20,21 @@ using Function = std::function<Value(Value)>;
 // form.
 Verb of_floats(const std::string& name, const Function& f, double (*on_constant)(double) = nullptr,
                bool exact = false) {
-  return {name + "(x)", [=](Context& context, const Objects& a) -> Object {
-            const DType given = dtype_of(a[0], "x");
-            if (on_constant && !a[0].as<Dynamic>() && !a[0].as<Block>())
-              return on_constant(*binary(context, "*", a[0], 1.0).as<double>());
-            if (given == DType::F64 && !exact)
-              fail<TypeError>("{} is computed in f32. Convert an f64 with .to(f32) first.", name);
-            const Object x = converted(context, a[0], given == DType::F64 ? given : DType::F32);
-            const Object y = pointwise(context, {x}, [f](auto values) { return f(values[0]); });
-            return is_float(given) && given <= DType::F64 ? converted(context, y, given) : y;
+  const auto run = [=](Context& context, const Objects& a) -> Object {
+    const DType given = dtype_of(a[0], "x");
+    if (on_constant && !a[0].as<Dynamic>() && !a[0].as<Block>())
+      return on_constant(*binary(context, "*", a[0], 1.0).as<double>());
+    if (given == DType::F64 && !exact)
+      fail<TypeError>("{} is computed in f32. Convert an f64 with .to(f32) first.", name);
+    const Object x = converted(context, a[0], given == DType::F64 ? given : DType::F32);
+    const Object y = pointwise(context, {x}, [f](auto values) { return f(values[0]); });
+    return is_float(given) && given <= DType::F64 ? converted(context, y, given) : y;
+  };
+  if (!exact) return {name + "(x)", run};
+  return {name + "(x)", [run](Context& context, const Objects& a) {
+            return remembering(context, run(context, a), a, [&context, run](const Objects& x) {
+              return run(context, {converted(context, x[0], DType::F64)});
+            });
           }};
 }
 
@@ -34,12 +42,15 @@ Function whole(Opcode op) {
   return [op](Value x) { return x.builder->op(op, {x}); };
 }
 
-Function by_element(Opcode op) {
-  return [op](Value x) { return ir::each(op, x); };
+// The hardware flushes a subnormal result, but not its square root.
+Value exp_by_squaring(Value x) {
+  const Value root = ir::each(Opcode::Exp2, x * (std::numbers::log2e / 2));
+  return root * root;
 }
 
 Object absolute(Context& context, const Objects& a) {
-  if (a[0].as<double>() || is_integer(dtype_of(a[0], "x")))
+  if (const auto* real = a[0].as<double>()) return std::abs(*real);
+  if (is_integer(dtype_of(a[0], "x")))
     return binary(context, "max", a[0], unary(context, "-", a[0]));
   return pointwise(context, a, [](auto x) { return x[0].builder->op(Opcode::Fabs, x); });
 }
@@ -116,13 +127,16 @@ Object promised(Context& context, const Objects& a) {
 }
 
 Object ceiling_quotient(Context& context, const Objects& a) {
-  const Object less = binary(context, "-", a[1], 1);
-  Object quotient = binary(context, "//", binary(context, "+", a[0], less), a[1]);
   const auto is_natural = [&](const Object& x) {
-    return to_index(context, x, "cdiv's argument").natural;
+    return x.as<Dynamic>() ? x.as<Dynamic>()->natural : x.as<int64_t>() && *x.as<int64_t>() >= 0;
   };
-  if (const auto* value = quotient.as<Dynamic>())
-    return Dynamic{value->value, 1, is_natural(a[0]) && is_natural(a[1])};
+  // Neither form adds to a, which could wrap.
+  const bool natural = is_natural(a[0]) && is_natural(a[1]);
+  Object quotient =
+      natural ? binary(context, "+", binary(context, "//", binary(context, "-", a[0], 1), a[1]), 1)
+              : binary(context, "+", binary(context, "//", a[0], a[1]),
+                       binary(context, "!=", binary(context, "%", a[0], a[1]), 0));
+  if (const auto* value = quotient.as<Dynamic>()) return Dynamic{value->value, 1, natural};
   return quotient;
 }
 
@@ -131,13 +145,15 @@ Object ceiling_quotient(Context& context, const Objects& a) {
 Verbs math_verbs() {
   using A = const Objects&;
   Verbs verbs = {
-      of_floats("exp", ir::exp, [](double x) { return std::exp(x); }),
-      of_floats("exp2", by_element(Opcode::Exp2), [](double x) { return std::exp2(x); }),
+      of_floats("exp", exp_by_squaring, [](double x) { return std::exp(x); }),
+      of_floats(
+          "exp2", [](Value x) { return ir::each(Opcode::Exp2, x); },
+          [](double x) { return std::exp2(x); }),
       of_floats("log", ir::log, [](double x) { return std::log(x); }),
-      of_floats("log2", by_element(Opcode::Log2), [](double x) { return std::log2(x); }),
+      of_floats("log2", ir::log2, [](double x) { return std::log2(x); }),
       of_floats(
           "sqrt", whole(Opcode::Sqrt), [](double x) { return std::sqrt(x); }, true),
-      of_floats("rsqrt", by_element(Opcode::Rsqrt), [](double x) { return 1 / std::sqrt(x); }),
+      of_floats("rsqrt", ir::rsqrt, [](double x) { return 1 / std::sqrt(x); }),
       of_floats("floor", whole(Opcode::Floor), nullptr, true),
       of_floats("ceil", whole(Opcode::Ceil), nullptr, true),
       of_floats("rint", whole(Opcode::Rint), nullptr, true),
@@ -146,8 +162,12 @@ Verbs math_verbs() {
       of_floats("tanh", ir::tanh, [](double x) { return std::tanh(x); }),
       of_floats("erf", ir::erf, [](double x) { return std::erf(x); }),
       of_floats("sigmoid", ir::sigmoid),
-      {"abs(x)", absolute},
-      {"fma(a, b, c)", fused},
+      {"abs(x)", absolute, true},
+      {"isnan(x)", [](Context& c, A a) { return binary(c, "!=", a[0], a[0]); }},
+      {"isinf(x)", [](Context& c, A a) { return binary(c, "==", absolute(c, a), HUGE_VAL); }},
+      {"isfinite(x)", [](Context& c, A a) { return binary(c, "<", absolute(c, a), HUGE_VAL); }},
+      {"fabs(x)", [](Context& c, A a) { return absolute(c, {binary(c, "*", a[0], 1.0)}); }, true},
+      {"fma(a, b, c)", fused, true},
       {"minimum(a, b)", [](Context& c, A a) { return binary(c, "min", a[0], a[1]); }},
       {"maximum(a, b)", [](Context& c, A a) { return binary(c, "max", a[0], a[1]); }},
       {"where(condition, a, b)", [](Context& c, A a) { return choose(c, a[0], a[1], a[2]); }},

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lang/operators.h"
+#include "lang/wide.h"
 #include "support/error.h"
 
 namespace rocke::lang {
@@ -12,12 +13,13 @@ namespace {
 void find_targets(const Node& target, bool item, std::map<std::string, bool>& names) {
   if (target.kind == Syntax::Name) names.emplace(target.text, item).first->second &= item;
   if (target.kind == Syntax::Index) find_targets(target[0], true, names);
-  if (target.kind == Syntax::Tuple || target.kind == Syntax::Star)
+  if (target.kind == Syntax::Tuple || target.kind == Syntax::List || target.kind == Syntax::Star)
     for (const Node& part : target.children) find_targets(part, item, names);
 }
 
 void find_assigned(const Node& node, std::map<std::string, bool>& names) {
-  if (node.kind == Syntax::Assign || node.kind == Syntax::For) find_targets(node[0], false, names);
+  if (node.kind == Syntax::Assign || node.kind == Syntax::Update || node.kind == Syntax::For)
+    find_targets(node[0], false, names);
   if (node.kind <= Syntax::While)
     for (const Node& inner : node.children) find_assigned(inner, names);
 }
@@ -25,7 +27,7 @@ void find_assigned(const Node& node, std::map<std::string, bool>& names) {
 std::optional<Form> carried_form(const Object& value, bool keeps_running) {
   if (value.is_none()) return Form{Form::Kind::None};
   if (const auto* tuple = value.as<Tuple>()) {
-    Form form{Form::Kind::Tuple};
+    Form form{.kind = Form::Kind::Tuple, .list = tuple->list != nullptr};
     for (const Object& item : tuple->items) {
       const std::optional<Form> part = carried_form(item, keeps_running);
       if (!part) return std::nullopt;
@@ -33,21 +35,31 @@ std::optional<Form> carried_form(const Object& value, bool keeps_running) {
     }
     return form;
   }
+  // An integer has all its digits too.
+  const bool python = is_python_float(value) || value.as<int64_t>() || value.as<bool>();
+  const bool from_parameter = value.wide() && value.wide()->from_parameter;
   if (const auto* block = value.as<Block>())
     return Form{.kind = Form::Kind::Tile,
                 .type = block->dtype,
                 .shape = block->shape,
                 .rank = block->rank,
-                .running = keeps_running && block->running};
+                .running = keeps_running && block->running,
+                .python = python,
+                .from_parameter = from_parameter};
   if (const auto* known = value.as<Dynamic>())
     return Form{.kind = Form::Kind::Scalar,
                 .type = known->value.type(),
                 .multiple = known->multiple,
-                .natural = known->natural};
+                .natural = known->natural,
+                .python = python,
+                .from_parameter = from_parameter};
   if (const auto* whole = value.as<int64_t>())
-    return Form{
-        .type = dtype_of(value, "it"), .multiple = multiple_of(*whole), .natural = *whole >= 0};
-  if (value.as<double>() || value.as<bool>()) return Form{.type = dtype_of(value, "it")};
+    return Form{.type = dtype_of(value, "it"),
+                .multiple = multiple_of(*whole),
+                .natural = *whole >= 0,
+                .python = true};
+  if (value.as<double>() || value.as<bool>())
+    return Form{.type = dtype_of(value, "it"), .python = true};
   return std::nullopt;
 }
 
@@ -60,6 +72,7 @@ std::optional<Form> unify(Form a, Form b) {
       if (!part) return std::nullopt;
       a.parts[i] = *part;
     }
+    a.list |= b.list;
     return a;
   }
   if (a.kind == Form::Kind::Constant) a.type = std::max(a.type.element, b.type.element);
@@ -72,6 +85,8 @@ std::optional<Form> unify(Form a, Form b) {
   a.multiple = std::min(a.multiple, b.multiple);
   a.natural &= b.natural;
   a.running |= b.running;
+  a.python &= b.python;
+  a.from_parameter |= b.from_parameter;
   return a;
 }
 
@@ -82,6 +97,8 @@ bool same_types(const Form& a, const Form& b) {
 
 bool same_facts(const Form& a, const Form& b) {
   return a.multiple == b.multiple && a.natural == b.natural && a.running == b.running &&
+         a.list == b.list &&
+         (a.type != DType::F32 || (a.python == b.python && a.from_parameter == b.from_parameter)) &&
          std::ranges::equal(a.parts, b.parts, same_facts);
 }
 
@@ -92,23 +109,146 @@ const Form* form_in(const std::optional<std::variant<Form, Missing>>& held) {
 }  // namespace
 
 Merge::Merge(Context& context, const Node& statement, bool keeps_running)
-    : context_(context), statement_(statement), keeps_running_(keeps_running) {
+    : context_(context),
+      statement_(statement),
+      keeps_running_(keeps_running),
+      lists_before_(context.lists.size()),
+      first_step_(context.steps) {
   context.at(statement);
-  Key key = context.next_key();
+  key_ = context.next_key();
   std::map<std::string, bool> names;
   find_assigned(statement, names);
   for (const auto& [name, only_items] : names) {
     const auto held = context.frame->variables.find(name);
-    if (only_items && (held == context.frame->variables.end() || !held->second.as<Tuple>()))
+    // In revision 1, to assign an item is to assign the name.
+    if (only_items && (context.program.revision > 1 || held == context.frame->variables.end() ||
+                       !held->second.as<Tuple>()))
       continue;
-    key.part = name;
-    Variable& variable = variables_.emplace_back(Variable{name, key});
-    if (const auto learned = context.lessons.merges.find(key);
-        learned != context.lessons.merges.end())
-      variable.carried = variable.found = learned->second;
-    context.merges_met.push_back(key);
+    add(name, {key_.node, key_.occurrence, key_.producing, name});
   }
+  std::set<std::pair<size_t, size_t>> items;
+  for (const auto& [list, position] : context.lessons.merged_items[key_])
+    if (const auto found = context.lists_by_key.find(list);
+        found != context.lists_by_key.end() && position < found->second.as<Tuple>()->items.size())
+      items.emplace(list_state(found->second)->serial, position);
+  for (const auto& [serial, position] : items) add_item(context.lists[serial], position);
   inner_merges_ = context.merges_met.size();
+  context.merges.push_back(this);
+}
+
+Merge::~Merge() { std::erase(context_.merges, this); }
+
+Merge::Variable& Merge::add(std::string name, Key key) {
+  Variable& variable = variables_.emplace_back(Variable{std::move(name), key});
+  if (const auto learned = context_.lessons.merges.find(key);
+      learned != context_.lessons.merges.end() && !is_kept(variable))
+    variable.carried = variable.found = learned->second;
+  context_.merges_met.push_back(std::move(key));
+  return variable;
+}
+
+Merge::Variable& Merge::add_item(const Object& list, size_t position) {
+  const Key& made = list_state(list)->key;
+  const std::string name = format("{} {} {} [{}]", static_cast<const void*>(made.node),
+                                  made.occurrence, made.part, position);
+  Variable& variable = add(name, {key_.node, key_.occurrence, key_.producing, name});
+  variable.list = list;
+  variable.position = position;
+  variable.initial = place_of(variable);
+  return variable;
+}
+
+void Merge::carry_item(const Object& list, size_t position) {
+  if (std::ranges::any_of(variables_, [&](const Variable& each) {
+        return list_state(each.list) == list_state(list) && each.position == position;
+      }))
+    return;
+  context_.lessons.merged_items[key_].emplace(list_state(list)->key, position);
+  context_.learned();
+  Variable& variable = add_item(list, position);
+  variable.carried.reset();
+  if (paths_ > 0) variable.found = unified(variable, variable.initial);
+}
+
+void Merge::restore_items() {
+  for (const Variable& variable : variables_)
+    if (!variable.list.is_none()) place_of(variable) = variable.initial;
+}
+
+Object& Merge::place_of(const Variable& variable) const {
+  if (const auto* list = variable.list.as<Tuple>()) return list->items[variable.position];
+  return context_.frame->variables.try_emplace(variable.name, Missing{}).first->second;
+}
+
+bool Merge::is_kept(const Variable& variable) const {
+  return context_.lessons.kept_lists.contains(variable.key);
+}
+
+// What each variable's copy of a list may be, after this path.
+void Merge::note_lists() {
+  const auto changed = [&](const ListState* list) { return list->changed > first_step_; };
+  std::set<std::string> dead;
+  std::vector<ListState*> all;
+  for (const Variable& variable : variables_)
+    if (!form_in(variable.found)) dead.insert(variable.name);
+  for (Variable& variable : variables_) {
+    variable.held.push_back(list_state(place_of(variable)));
+    if (dead.contains(variable.name)) continue;
+    const std::vector<ListState*> lists = lists_in({place_of(variable)});
+    for (ListState* list : lists) {
+      variable.origins.insert(list->origins.begin(), list->origins.end());
+      lists_apart_ &=
+          std::ranges::none_of(all, [&](auto* other) { return may_be_one(*list, *other); });
+      all.push_back(list);
+    }
+    context_.steps += std::ssize(lists) * std::ssize(all) / 256;
+    if (variable.copies.empty()) continue;
+    // The body was built for what the loop starts with, and will now also get these.
+    if (std::ranges::none_of(variable.copies, changed) && std::ranges::none_of(lists, changed))
+      continue;
+    std::set<std::string> others = dead;
+    for (const Variable& each : variables_) others.insert(each.name);
+    for (const ListState* list : lists)
+      if (std::ranges::count(variable.copies, list) == 0)
+        check_no_alias(context_, {.origins = list->origins}, others);
+  }
+  if (!lists_apart_ && std::ranges::any_of(variables_, [&](const Variable& each) {
+        return std::ranges::any_of(each.copies, changed);
+      }))
+    for (const ListState* list : all) check_no_alias(context_, {.origins = list->origins}, dead);
+}
+
+// The tuples in `value` that stand for lists, as new lists.
+Object Merge::with_lists(Variable& variable, const Form& form, const Object& value) {
+  if (form.kind != Form::Kind::Tuple) return value;
+  Objects items;
+  for (size_t i = 0; i < form.parts.size(); ++i)
+    items.push_back(with_lists(variable, form.parts[i], value.as<Tuple>()->items[i]));
+  if (!form.list) return Tuple(std::move(items));
+  Key key = variable.key;
+  key.part += format(" copy {} {}", paths_, variable.copies.size());
+  Object list = make_list(context_, std::move(items), key);
+  ListState& state = *variable.copies.emplace_back(list_state(list));
+  state.origins.insert(variable.origins.begin(), variable.origins.end());
+  state.apart = lists_apart_ ? first_step_ * 4 + paths_ : 0;
+  context_.lists_copied = true;
+  return list;
+}
+
+bool Merge::is_wide(const Variable& variable, const Form& form) const {
+  return form.python && form.type == DType::F32 &&
+         context_.lessons.wide_merges.contains(variable.key);
+}
+
+// A Python float is carried as an f64 once something has asked for its digits.
+Object Merge::with_digits(const Variable& variable, const Form& form, const Object& carried) const {
+  if (!form.python || form.type != DType::F32) return carried;
+  const auto make = [&context = context_, key = variable.key, carried] {
+    if (context.lessons.wide_merges.insert(key).second) context.learned();
+    return converted(context, carried, DType::F64);
+  };
+  return converted(context_, carried, DType::F32)
+      .with(std::make_shared<Object::Wide>(Object::Wide{make, 1, form.from_parameter}));
 }
 
 std::variant<Form, Missing> Merge::unified(Variable& variable, const Object& value) const {
@@ -120,6 +260,7 @@ std::variant<Form, Missing> Merge::unified(Variable& variable, const Object& val
     return Missing{
         format("has no value unless {} gives it one. Give it a value before that.", place)};
   if (variable.first_seen.empty()) variable.first_seen = describe(value);
+  check_size(value);
   std::optional<Form> form = carried_form(value, keeps_running_);
   if (!form)
     return Missing{
@@ -182,6 +323,10 @@ void Merge::flatten(Variable& variable, const Form& form, const Object& value, s
   if (form.kind == Form::Kind::Tuple) {
     for (size_t i = 0; i < form.parts.size(); ++i)
       flatten(variable, form.parts[i], value.as<Tuple>()->items[i], leaf);
+  } else if (is_wide(variable, form)) {
+    Form wide = form;
+    wide.type = DType::F64;
+    flatten(variable, wide, converted(context_, value, DType::F64), leaf);
   } else if (form.kind != Form::Kind::Tile) {
     values.push_back((value.as<Dynamic>() ? value : converted(context_, value, form.type.element))
                          .as<Dynamic>()
@@ -200,7 +345,8 @@ Object Merge::rebuild(const Variable& variable, const Form& form, size_t& leaf,
     for (const Form& part : form.parts) items.push_back(rebuild(variable, part, leaf, next));
     return Tuple(std::move(items));
   }
-  if (form.kind != Form::Kind::Tile) return Dynamic{values.at(next++), form.multiple, form.natural};
+  if (form.kind != Form::Kind::Tile)
+    return with_digits(variable, form, Dynamic{values.at(next++), form.multiple, form.natural});
   if (context_.producing) return stand_in(form, true);
   const Leaf& own = variable.leaves.at(leaf++);
   const Layout& layout = context_.sites[own.site].used;
@@ -211,7 +357,7 @@ Object Merge::rebuild(const Variable& variable, const Form& form, size_t& leaf,
   block.firmness = own.firmness;
   block.sites = own.sites;
   block.running = form.running;
-  return block;
+  return with_digits(variable, form, block);
 }
 
 Object Merge::stand_in(const Form& form, bool withhold) const {
@@ -235,8 +381,8 @@ void Merge::leave() {
   context_.at(statement_);
   values.clear();
   for (Variable& variable : variables_) {
-    const auto held = context_.frame->variables.find(variable.name);
-    const Object value = held == context_.frame->variables.end() ? Missing{} : held->second;
+    if (is_kept(variable)) continue;
+    const Object value = place_of(variable);
     const bool first = variable.first_seen.empty() && !variable.found;
     variable.found = unified(variable, value);
     // Until a run has seen the whole loop, it carries what it starts with.
@@ -248,33 +394,50 @@ void Merge::leave() {
     flatten(variable, *carried,
             found && same_types(*found, *carried) ? value : stand_in(*carried, false), leaf);
   }
+  note_lists();
+  ++paths_;
 }
 
 void Merge::enter() {
   size_t next = 0;
-  for (const Variable& variable : variables_) {
+  for (Variable& variable : variables_) {
     size_t leaf = 0;
-    Object& held = context_.frame->variables[variable.name];
+    variable.copies.clear();
     if (const Form* form = form_in(variable.carried))
-      held = rebuild(variable, *form, leaf, next);
+      place_of(variable) = with_lists(variable, *form, rebuild(variable, *form, leaf, next));
     else if (variable.carried)
-      held = std::get<Missing>(*variable.carried);
+      place_of(variable) = std::get<Missing>(*variable.carried);
   }
 }
 
 void Merge::finish(bool withhold) {
   context_.at(statement_);
+  std::erase(context_.merges, this);
+  for (const Variable& variable : variables_) {
+    const ListState* start = variable.copies.empty() ? nullptr : variable.copies.back();
+    const bool same =
+        variable.held.size() == 2 && variable.held[0] &&
+        (variable.held[1] == variable.held[0] || (start && variable.held[1] == start));
+    if (same && !is_kept(variable)) context_.keepable_lists.insert(variable.key);
+    if (!same && !withhold && is_kept(variable)) {
+      context_.lessons.kept_lists.erase(variable.key);
+      throw Again();
+    }
+  }
   enter();
   bool retyped = false;
-  for (const Variable& variable : variables_) {
+  for (Variable& variable : variables_) {
+    if (is_kept(variable)) continue;
     const Form* carried = form_in(variable.carried);
     const Form* found = form_in(variable.found);
-    Object& held = context_.frame->variables[variable.name];
+    Object& held = place_of(variable);
     if (variable.found && (found || carried))
       context_.lessons.merges[variable.key] = *variable.found;
     if (!found) held = std::get<Missing>(variable.found.value_or(Missing()));
     const bool right = carried && found ? same_types(*carried, *found) : carried == found;
-    if (found && (withhold || !right)) held = stand_in(*found, withhold);
+    variable.copies.clear();
+    if (found && (withhold || !right))
+      held = with_lists(variable, *found, stand_in(*found, withhold));
     retyped |= !right;
     if (!right || (found && !same_facts(*carried, *found))) context_.learned();
   }

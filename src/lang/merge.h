@@ -1,10 +1,11 @@
 // The variables that a run-time loop or branch assigns, as the values that the IR carries.
 //
 // A variable is carried if every path gives it the same type and shape; a Python number takes them
-// from the other path. Otherwise reading it is an error that says why.
+// from the other path. Otherwise reading it is an error that says why. An item of an older
+// list that is assigned there counts as a variable.
 #pragma once
 
-#include "lang/context.h"
+#include "lang/lists.h"
 
 namespace rocke::lang {
 
@@ -12,6 +13,16 @@ class Merge {
  public:
   // `statement` is the loop or branch. With `keeps_running`, products may run on through its end.
   Merge(Context& context, const Node& statement, bool keeps_running = false);
+  ~Merge();
+  Merge(const Merge&) = delete;
+  Merge& operator=(const Merge&) = delete;
+
+  // The number of lists that there were at its start.
+  size_t lists_before() const { return lists_before_; }
+  // This item of one of those is about to be assigned.
+  void carry_item(const Object& list, size_t position);
+  // Gives the items the values that they had at its start, for another side of a branch.
+  void restore_items();
 
   // Notes the variables' present values as those of one path, and puts them in `values`.
   void leave();
@@ -36,7 +47,22 @@ class Merge {
     std::optional<std::variant<Form, Missing>> found;    // on the paths so far
     std::string first_seen;
     std::vector<Leaf> leaves;
+    Object list;  // whose item it is, if it is no name
+    size_t position = 0;
+    Object initial;
+    std::vector<ListState*> held;    // the list that it holds on each path so far, or null
+    std::vector<ListState*> copies;  // that the body of a loop starts with
+    std::set<size_t> origins;        // of all lists in it
   };
+
+  Variable& add(std::string name, Key key);
+  Variable& add_item(const Object& list, size_t position);
+  Object& place_of(const Variable& variable) const;
+  bool is_kept(const Variable& variable) const;
+  void note_lists();
+  Object with_lists(Variable& variable, const Form& form, const Object& value);
+  bool is_wide(const Variable& variable, const Form& form) const;
+  Object with_digits(const Variable& variable, const Form& form, const Object& carried) const;
 
   std::variant<Form, Missing> unified(Variable& variable, const Object& value) const;
   void flatten(Variable& variable, const Form& form, const Object& value, size_t& leaf);
@@ -47,7 +73,11 @@ class Merge {
   Context& context_;
   const Node& statement_;
   bool keeps_running_;
-  size_t inner_merges_;
+  Key key_;
+  size_t inner_merges_, lists_before_;
+  int64_t first_step_;
+  int paths_ = 0;
+  bool lists_apart_ = true;  // no path has had one list in two places
   std::vector<Variable> variables_;
 };
 

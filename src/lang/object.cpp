@@ -8,16 +8,35 @@
 
 namespace rocke::lang {
 
-Tuple::Tuple(Objects parts) : items(std::move(parts)) {
+namespace {
+
+void check_tuple(size_t weight, int depth) {
   constexpr size_t kMostItems = 1 << 14;
-  constexpr int kMostDepth = 16;
+  constexpr int kMostLevels = 16;
+  if (weight > kMostItems || depth > kMostLevels)
+    fail("a tuple has at most {} items, nested at most {} deep.", kMostItems, kMostLevels);
+}
+
+void weigh(const Tuple& tuple, size_t& weight, int depth) {
+  check_tuple(weight += tuple.items.size(), depth);
+  for (const Object& item : tuple.items)
+    if (const auto* inner = item.as<Tuple>()) weigh(*inner, weight, depth + 1);
+}
+
+}  // namespace
+
+void check_size(const Object& object) {
+  size_t weight = 0;
+  if (const auto* tuple = object.as<Tuple>()) weigh(*tuple, weight, 1);
+}
+
+Tuple::Tuple(Objects parts) : items(std::move(parts)) {
   for (const Object& item : items) {
     const auto* inner = item.as<Tuple>();
     weight += inner ? inner->weight : 1;
     depth = std::max(depth, inner ? inner->depth + 1 : 1);
   }
-  if (weight > kMostItems || depth > kMostDepth)
-    fail("a tuple has at most {} items, nested at most {} deep.", kMostItems, kMostDepth);
+  check_tuple(weight, depth);
 }
 
 std::optional<std::string> constant_text(const Object& object) {
@@ -30,12 +49,14 @@ std::optional<std::string> constant_text(const Object& object) {
   if (const auto* layout = object.as<Layout>()) return to_string(*layout);
   const auto* tuple = object.as<Tuple>();
   if (!tuple) return std::nullopt;
+  check_size(object);
   std::vector<std::string> parts;
   for (const Object& item : tuple->items) {
     const std::optional<std::string> part = constant_text(item);
     if (!part) return std::nullopt;
     parts.push_back(part->substr(0, 256));
   }
+  if (tuple->list) return format("[{}]", join(parts));
   return format("({}{})", join(parts), parts.size() == 1 ? "," : "");
 }
 
@@ -48,7 +69,9 @@ std::string describe(const Object& object) {
                : format("a {}x{} tile of {}", tile->shape[0], tile->shape[1], name(tile->dtype));
   if (const auto* view = object.as<View>())
     return format("a tensor with {} ax{}s", view->axes.size(), view->axes.size() == 1 ? "i" : "e");
-  if (const auto* tuple = object.as<Tuple>()) return format("a tuple of {}", tuple->items.size());
+  if (const auto* tuple = object.as<Tuple>())
+    return format("a {} of {}", tuple->list ? "list" : "tuple", tuple->items.size());
+  if (const auto* missing = object.as<Missing>()) return "an item that " + missing->why;
   if (const auto* text = object.as<std::string>()) return "the string " + in_quotes(*text);
   if (const auto* space = object.as<Namespace>()) return space->name;
   if (const auto text = constant_text(object))
@@ -84,6 +107,13 @@ std::optional<bool> constant_truth(const Object& object) {
   if (const auto* real = object.as<double>()) return *real != 0;
   if (const auto* text = object.as<std::string>()) return !text->empty();
   if (const auto* tuple = object.as<Tuple>()) return !tuple->items.empty();
+  if (const auto* range = object.as<Range>()) {
+    const std::array bounds = {range->first.as<int64_t>(), range->end.as<int64_t>(),
+                               range->step.as<int64_t>()};
+    if (std::ranges::count(bounds, nullptr) > 0) return std::nullopt;
+    return *bounds[2] > 0 ? *bounds[0] < *bounds[1] : *bounds[0] > *bounds[1];
+  }
+  if (const auto* missing = object.as<Missing>()) fail("this item {}", missing->why);
   return !object.is_none();
 }
 

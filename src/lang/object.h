@@ -18,7 +18,7 @@ using tile::Layout;
 using tile::Shape;
 using tile::Tile;
 
-// It never changes once made. With nothing in it, it is None.
+// Only a list changes once it is made. With nothing in it, it is None.
 class Object {
  public:
   Object() = default;
@@ -34,33 +34,35 @@ class Object {
   }
   bool is_none() const { return !held_; }
 
-  // An f32 that was chosen among Python numbers remembers them, so that it loses nothing as an f64.
-  struct Choice;
-  const Choice* choice() const { return choice_.get(); }
-  Object with(std::shared_ptr<const Choice> choice) const {
+  // See wide.h.
+  struct Wide;
+  const Wide* wide() const { return wide_.get(); }
+  Object with(std::shared_ptr<const Wide> wide) const {
     Object copy = *this;
-    copy.choice_ = std::move(choice);
+    copy.wide_ = std::move(wide);
     return copy;
   }
 
  private:
   std::shared_ptr<const std::any> held_;
-  std::shared_ptr<const Choice> choice_;
-};
-
-struct Object::Choice {
-  Object condition, a, b;
-  int numbers;  // that it chooses among
+  std::shared_ptr<const Wide> wide_;
 };
 
 using Objects = std::vector<Object>;
 
+struct ListState;
+
+// Or a list: see lists.h.
 struct Tuple {
   explicit Tuple(Objects parts);
-  Objects items;
-  size_t weight = 1;  // its items at all depths
+  mutable Objects items;
+  size_t weight = 1;  // its items at all depths, when it was made
   int depth = 1;
+  std::shared_ptr<ListState> list;
 };
+
+// Refuses one whose lists have grown past the limits of a tuple, or hold themselves.
+void check_size(const Object& object);
 
 // No more is ever needed to decide the width of an access.
 inline constexpr int kMostMultiple = 16;
@@ -112,6 +114,7 @@ struct View {
   Value exists;  // false if an index was out of range; nothing if none can have been
   std::map<int, Value> indices;  // of the axes that are gone
   bool sliced = false;
+  std::map<int, Value> corner;  // by the tensor's axis: where the view starts, if not at 0
 };
 
 // A tile's worth of a view.
@@ -132,6 +135,7 @@ struct Closure {
   const Node* code;
   const std::string* file;
   const Frame* outer;
+  size_t defaults = 0;  // in Context::defaults, from 1, if they were computed where it was defined
 };
 
 struct Verb;
@@ -150,11 +154,12 @@ struct Namespace {
 };
 
 struct Slice {
-  Object first, end;
+  Object first, end, step;
 };
 
 struct Range {
   Object first, end, step;
+  bool reversed = false;
 };
 
 // What a `for` runs at run time. `run` calls the body at most once, while it builds the loop.

@@ -1,6 +1,7 @@
 // A program as an op: from a call to the kernel's arguments and grid.
 #include <algorithm>
 
+#include "ir/text.h"
 #include "kernels/memo.h"
 #include "lang/built.h"
 #include "passes/fold.h"
@@ -34,6 +35,8 @@ Dim3 grid_of(const Built& built, std::map<ir::ValueId, int64_t> known) {
     const bool grows = op.code == Opcode::Add || op.code == Opcode::Mul || op.code == Opcode::Shl;
     if (grows && width == 32 && operand(0) >= 0 && operand(1) >= 0 && *value > INT32_MAX)
       fail("the size of its grid does not fit in 32 bits.");
+    if (op.code == Opcode::Trunc && width == 32 && *value > INT32_MAX)
+      fail("the size of its grid does not fit in 32 bits.");
     known[op.results[0]] = sign_extend(*value, width);
   }
   std::array<uint32_t, 3> extents = {1, 1, 1};
@@ -66,9 +69,10 @@ class ProgramOp {
                  return built(std::string(spec), target)->kernel;
                }};
     op.name = program_->name;
+    op.orders_overlaps = true;
     for (const Declared& declared : program_->declared) {
       if (declared.kind == Kind::Tensor)
-        op.ports.push_back({.name = declared.name, .in_place = true});
+        op.ports.push_back({declared.name});
       else
         op.options.push_back({declared.name, kind_of(declared)});
     }
@@ -113,10 +117,11 @@ class ProgramOp {
       fail("print_log must be a dense vector of at most 2^28 int32.");
   }
 
-  static Argument scalar_for(const Call& call, const Declared& declared, int64_t& integer) {
+  static Argument scalar_for(const Call& call, const Declared& declared, ir::Type type,
+                             int64_t& integer) {
     const DType dtype = declared.dtype.value_or(DType::I32);
-    if (dtype == DType::F32) return Scalar::of(static_cast<float>(call.get<double>(declared.name)));
-    if (dtype == DType::F64) return Scalar::of(call.get<double>(declared.name));
+    if (type == DType::F32) return Scalar::of(static_cast<float>(call.get<double>(declared.name)));
+    if (type == DType::F64) return Scalar::of(call.get<double>(declared.name));
     integer = dtype == DType::I1 ? int64_t{call.get<bool>(declared.name)}
                                  : call.get<int64_t>(declared.name);
     if (dtype == DType::I64) return Scalar::of(integer);
@@ -126,14 +131,15 @@ class ProgramOp {
   }
 
   // `integer` gets its value, if it is one.
-  Argument argument_for(const Call& call, const Passed& passed, int64_t& integer) const {
+  Argument argument_for(const Call& call, const Passed& passed, ir::Type type,
+                        int64_t& integer) const {
     if (passed.kind == Passed::Kind::Log || passed.kind == Passed::Kind::LogSize) {
       const TensorArg* log = call.find("print_log");
       if (passed.kind == Passed::Kind::Log) return Pointer{log ? log->address : 0};
       return Scalar::of(static_cast<int32_t>(log ? log->size(0) : 0));
     }
     const Declared& declared = program_->declared[passed.declared];
-    if (passed.kind == Passed::Kind::Scalar) return scalar_for(call, declared, integer);
+    if (passed.kind == Passed::Kind::Scalar) return scalar_for(call, declared, type, integer);
     const TensorArg& tensor = call[declared.name];
     if (passed.kind == Passed::Kind::Address) return Pointer{tensor.address};
     if (passed.kind == Passed::Kind::Map) return tensor_map(tensor, passed);
@@ -157,12 +163,14 @@ class ProgramOp {
       else if (declared.usual)
         arguments.emplace(declared.name, *declared.usual);
     }
-    Step step{&family_, to_spec(arguments)};
+    Step step{&family_, spec_for(arguments, target)};
     const std::shared_ptr<const Built> kernel = built(step.spec, target);
     std::map<ir::ValueId, int64_t> integers;
-    for (size_t i = 0; i < kernel->passed.size(); ++i)
+    for (size_t i = 0; i < kernel->passed.size(); ++i) {
+      const ir::ValueId value = kernel->kernel.body.arguments[i];
       step.launch.arguments.push_back(
-          argument_for(call, kernel->passed[i], integers[kernel->kernel.body.arguments[i]]));
+          argument_for(call, kernel->passed[i], kernel->kernel.types[value], integers[value]));
+    }
     step.launch.grid = grid_of(*kernel, std::move(integers));
     step.launch.block = {static_cast<uint32_t>(kernel->kernel.block_size)};
     step.persistent = kernel->persistent;
@@ -170,8 +178,42 @@ class ProgramOp {
       planner.written.push_back(call.port_index(program_->declared[declared].name));
     if (program_->prints && call.has("print_log"))
       planner.written.push_back(call.port_index("print_log"));
-    if (const Dim3 grid = step.launch.grid; grid.x > 0 && grid.y > 0 && grid.z > 0)
-      planner.add(std::move(step));
+    const Dim3 grid = step.launch.grid;
+    if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
+    if (grid != Dim3{}) check_workgroups_apart(call, planner.written);
+    planner.add(std::move(step));
+  }
+
+  // Most kernels need no other barriers when their tensors overlap, and then keep their code.
+  std::string spec_for(const Arguments& arguments, const Target& target) {
+    Arguments apart = arguments;
+    for (const Declared& declared : program_->declared) {
+      if (declared.kind != Kind::Tensor) continue;
+      TensorForm form = parse_form(std::get<std::string>(apart[declared.name]));
+      form.overlap.reset();
+      apart[declared.name] = to_string(form);
+    }
+    const std::string own = to_spec(arguments), plain = to_spec(apart);
+    const auto text = [&](const std::string& spec) { return print(built(spec, target)->kernel); };
+    return own == plain || text(own) == text(plain) ? plain : own;
+  }
+
+  // Workgroups run in no order. Of one view, each may be trusted to keep to its own elements.
+  void check_workgroups_apart(const Call& call, const std::vector<size_t>& written) const {
+    const auto first_of = [&](size_t port) {
+      const std::optional<TensorArg>& tensor = call.tensors[port];
+      return tensor && tensor->overlap ? tensor->overlap->port : port;
+    };
+    for (size_t i = 0; i < call.tensors.size(); ++i) {
+      const std::optional<TensorArg>& tensor = call.tensors[i];
+      if (!tensor || !tensor->overlap || tensor->overlap->same_view) continue;
+      const auto output = std::ranges::find(written, first_of(i), first_of);
+      if (output != written.end())
+        fail(
+            "{0} shares memory with {1}, which one workgroup would overwrite while another uses "
+            "it. Pass a copy of {1}.",
+            op.ports[*output].name, op.ports[*output == i ? first_of(i) : i].name);
+    }
   }
 
   std::shared_ptr<const Program> program_;

@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cfloat>
 #include <cmath>
 
 #include "ir/math.h"
+#include "lang/arithmetic.h"
 #include "lang/interpreter.h"
+#include "lang/lists.h"
+#include "lang/verbs.h"
+#include "lang/wide.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -109,29 +112,38 @@ std::optional<Object> on_whole_numbers(std::string_view op, int64_t a, int64_t b
 }
 
 bool same_constant(const Object& a, const Object& b) {
+  if (a.as<int64_t>() && b.as<int64_t>()) return *a.as<int64_t>() == *b.as<int64_t>();
   if (is_number(a) && is_number(b)) return to_real(a) == to_real(b);
+  if (a.as<Missing>() || b.as<Missing>()) no_operator("==", a, b);
   if (a.is_none() || b.is_none()) return a.is_none() == b.is_none();
   if ((a.as<ir::Type>() && b.as<std::string>()) || (b.as<ir::Type>() && a.as<std::string>()))
     return to_type(a, "it") == to_type(b, "it");
   const auto left = constant_text(a);
   const auto right = constant_text(b);
   if (!left || !right) no_operator("==", a, b);
+  if (a.as<Tuple>() && b.as<Tuple>())
+    return (list_state(a) == nullptr) == (list_state(b) == nullptr) &&
+           std::ranges::equal(a.as<Tuple>()->items, b.as<Tuple>()->items, same_constant);
   return left == right && (a.as<std::string>() == nullptr) == (b.as<std::string>() == nullptr);
 }
 
 // Tuples, strings, types and None.
-Object on_others(std::string_view op, const Object& a, const Object& b) {
+Object on_others(Context& context, std::string_view op, const Object& a, const Object& b) {
+  if (op == "is" && (list_state(a) || list_state(b))) return list_state(a) == list_state(b);
   if (op == "==" || op == "!=" || op == "is") return same_constant(a, b) == (op != "!=");
+  if (op == "+" && a.as<std::string>() && b.as<std::string>())
+    return call(context, builtin("str"), {a, b});
+  if (op == "*" && b.as<Tuple>() && !a.as<Tuple>()) return on_others(context, op, b, a);
   const auto* left = a.as<Tuple>();
   const auto* right = b.as<Tuple>();
-  if (!left || (op == "+" ? !right : op != "*")) no_operator(op, a, b);
+  if (!left || (op == "+" ? !right : op != "*" || right)) no_operator(op, a, b);
   Objects items = right ? left->items : Objects();
   const Objects& more = right ? right->items : left->items;
   const int times = op == "+" ? 1
-                              : to_count(b, "the number of repeats", 0,
+                              : to_count(b, "the number of repeats", INT32_MIN,
                                          16384 / std::max<int>(1, std::ssize(more)));
   for (int i = 0; i < times; ++i) items.insert(items.end(), more.begin(), more.end());
-  return Tuple(std::move(items));
+  return sequence_like(context, a, std::move(items));
 }
 
 Object contains(Context& context, const Object& sequence, const Object& wanted) {
@@ -146,45 +158,6 @@ Object contains(Context& context, const Object& sequence, const Object& wanted) 
   return found;
 }
 
-// Always signed: a hash of a thread's index is known to be natural, and wraps all the same.
-Value rounded_down(Opcode op, Value a, Value b) {
-  ir::Builder& builder = *a.builder;
-  // LLVM would take the divisor to be nonzero, and drop the author's own test of it.
-  if (!builder.constant_of(b))
-    b = select(builder.op(Opcode::CmpEq, {b, builder.zero(b.type())}), 1, b);
-  const Value quotient = builder.op(Opcode::Div, {a, b});
-  const Value rest = a - quotient * b;
-  const Value down =
-      builder.op(Opcode::CmpNe, {rest, builder.zero(rest.type())}) & ((rest ^ b) < 0);
-  return op == Opcode::Div ? select(down, quotient - 1, quotient) : select(down, rest + b, rest);
-}
-
-Value floored_quotient(Value a, Value b) {
-  ir::Builder& builder = *a.builder;
-  const Value quotient = builder.op(Opcode::Floor, {a / b});
-  const Value rest = fma(builder.op(Opcode::Fneg, {quotient}), b, a);
-  // The division may have rounded up to a whole number.
-  const Value down = ((rest < 0.0) & (b > 0.0)) | ((rest > 0.0) & (b < 0.0));
-  return select(down, quotient - 1.0, quotient);
-}
-
-// Each round is exact, and takes as many bits off the quotient as the type has. What two rounds
-// leave too large becomes 0.
-Value floored_remainder(Value a, Value b) {
-  const DType dtype = a.type().element;
-  if (bits(dtype) < 32)
-    return convert(floored_remainder(convert(a, DType::F32), convert(b, DType::F32)), dtype);
-  ir::Builder& builder = *a.builder;
-  const auto size = [&](Value x) { return builder.op(Opcode::Fabs, {x}); };
-  Value rest = a;
-  for (int round = 0; round < 2; ++round)
-    rest = fma(builder.op(Opcode::Fneg, {builder.op(Opcode::Rint, {rest / b})}), b, rest);
-  const Value zero_or_nan = select(size(b) > 0.0, a * 0.0, std::nan(""));
-  rest = select(size(a) < size(b), a, select(size(rest) < size(b), rest, zero_or_nan));
-  const Value down = ((rest < 0.0) & (b > 0.0)) | ((rest > 0.0) & (b < 0.0));
-  return builder.op(Opcode::Copysign, {select(down, rest + b, rest), b});
-}
-
 // A constant past the signed range stands for its bits, which is wrong where its size counts.
 void check_signed(std::string_view op, const Object& operand, DType dtype) {
   const auto* whole = operand.as<int64_t>();
@@ -195,47 +168,41 @@ void check_signed(std::string_view op, const Object& operand, DType dtype) {
          *whole, name(dtype), op);
 }
 
-// By squaring, so it is exact wherever f32 holds the result.
-Value whole_power(double base, Value exponent) {
-  ir::Builder& builder = *exponent.builder;
-  const ir::Type type = exponent.type().with_element(DType::F32);
-  const Value one = builder.real(1, type);
-  const Value count = max(exponent, 0 - exponent);
-  Value product = one;
-  int bit = 0;
-  for (double factor = std::abs(base); factor > 1 && factor <= FLT_MAX; factor *= factor, ++bit)
-    product = product * select(equal(count >> bit & 1, 0), one, factor);
-  if (bit > 0) product = select(equal(count >> bit, 0), product, HUGE_VAL);
-  if (base < 0) product = product * select(equal(count & 1, 0), one, -1.0);
-  return select(exponent < 0, one / product, product);
-}
-
 Object power(Context& context, const Object& a, const Object& b) {
   if (is_number(b) && std::abs(to_real(b)) <= 16 && to_real(b) == std::floor(to_real(b))) {
     const int times = static_cast<int>(to_real(b));
     const bool real = b.as<double>() || times < 0;
-    const Object base =
-        real && is_integer(dtype_of(a, "**")) ? converted(context, a, DType::F32) : a;
+    const Object base = real && is_integer(dtype_of(a, "**")) ? binary(context, "*", a, 1.0) : a;
     if (times == 0) return choose(context, true, 1, base);
     Object product = base;
     for (int i = 1; i < std::abs(times); ++i) product = binary(context, "*", product, base);
     return times < 0 ? binary(context, "/", 1, product) : product;
   }
-  // exp2 is exact only for a base that is a power of two.
-  if (const double base = is_number(a) ? to_real(a) : 0;
-      base != 0 && base == std::floor(base) && std::abs(base) < 0x1p62 &&
-      (base < 0 || !is_power_of_two(static_cast<int64_t>(base))) && is_integer(dtype_of(b, "**")))
+  if (is_number(b) && std::abs(to_real(b)) == 0.5) {
+    const Object root = call(context, builtin("sqrt"), {a});
+    return to_real(b) < 0 ? binary(context, "/", 1, root) : root;
+  }
+  const double base = is_number(a) ? to_real(a) : 0;
+  const auto by_squaring = [&context, b, base](DType dtype) {
     return pointwise(context, {converted(context, b, std::max(dtype_of(b, "**"), DType::I32))},
-                     [base](auto x) { return whole_power(base, x[0]); });
-  if (!is_number(a) || to_real(a) <= 0)
+                     [=](auto x) { return whole_power(base, x[0], dtype); });
+  };
+  const bool whole = base != 0 && base == std::floor(base) && std::abs(base) < 0x1p62 &&
+                     is_integer(dtype_of(b, "**"));
+  if (!whole && base <= 0)
     fail(
-        "** takes a constant whole exponent from -16 to 16, or a positive constant base. Use sqrt, "
-        "or exp and log.");
+        "** takes a constant exponent that is 0.5 or whole, from -16 to 16, or a positive constant "
+        "base. Use exp and log.");
   if (dtype_of(b, "**") == DType::F64)
     fail<TypeError>("** is computed in f32. Convert an f64 with .to(f32) first.");
-  const Object scaled =
-      binary(context, "*", converted(context, b, DType::F32), std::log2(to_real(a)));
-  return pointwise(context, {scaled}, [](auto x) { return ir::each(Opcode::Exp2, x[0]); });
+  const auto by_exp2 = [&] {
+    const Object scaled = binary(context, "*", converted(context, b, DType::F32), std::log2(base));
+    return pointwise(context, {scaled}, [](auto x) { return ir::exp2(x[0]); });
+  };
+  if (!whole) return by_exp2();
+  // exp2 is exact only for a base that is a power of two.
+  return (is_power_of_two(static_cast<int64_t>(base)) ? by_exp2() : by_squaring(DType::F32))
+      .with(std::make_shared<Object::Wide>(Object::Wide{[=] { return by_squaring(DType::F64); }}));
 }
 
 // What is known of an integer result.
@@ -251,9 +218,57 @@ Dynamic with_facts(Value value, std::string_view op, const Dynamic& a, const Dyn
   else if (op != "//" && op != ">>")
     result.multiple = std::min(a.multiple, b.multiple);
   result.multiple = std::min(result.multiple, kMostMultiple);
+  // No tile is so long. This is a hash, which is meant to wrap.
+  if (constant && value.type() == DType::I32 && *constant > (op == "<<" ? 16 : 1 << 16) &&
+      (op == "*" || op == "<<"))
+    result.natural = false;
   result.natural |= ((op == "max" || op == "&") && a.natural) ||
                     ((op == "max" || op == "&" || op == "%") && b.natural);
   return result;
+}
+
+Object arithmetic(Context& context, const Operator& row, const Object& a, const Object& b) {
+  const std::string_view op = row.symbol;
+  DType dtype = common_dtype({a, b}, op);
+  const bool logical = row.on_integers == Opcode::And || row.on_integers == Opcode::Or ||
+                       row.on_integers == Opcode::Xor || op == "==" || op == "!=";
+  if (op == "/" && is_integer(dtype)) dtype = DType::F32;
+  if (dtype == DType::I1 && !logical) dtype = DType::I32;
+  if (is_float(dtype) && !row.on_floats) no_operator(op, a, b);
+  if (dtype > DType::F64)
+    fail<TypeError>("{} has no arithmetic. Convert it with .to(f32).", name(dtype));
+  for (const Object& operand : {a, b}) check_signed(op, operand, dtype);
+  const Object left = converted(context, a, dtype);
+  const Object right = converted(context, b, dtype);
+  const auto* constant = b.as<int64_t>();
+  const bool divides = op == "//" || op == "%";
+  if (is_integer(dtype) && constant && divides && *constant == 0) fail("division by zero.");
+  if (constant && (op == "<<" || op == ">>")) to_count(b, "the shift", 0, bits(dtype) - 1);
+  const bool scalars = left.as<Dynamic>() && right.as<Dynamic>();
+  const int shift = constant && is_power_of_two(*constant)
+                        ? std::countr_zero(static_cast<uint64_t>(*constant))
+                        : -1;
+
+  const bool any_count = !constant && (op == "<<" || op == ">>");
+
+  Object result = pointwise(context, {left, right}, [=](std::span<const Value> x) {
+    ir::Builder& builder = *x[0].builder;
+    if (any_count) return shifted(row.on_integers, x[0], x[1]);
+    if (!divides)
+      return builder.op(is_float(dtype) ? row.on_floats.value_or(Opcode::Fadd) : row.on_integers,
+                        x);
+    if (is_float(dtype))
+      return row.on_integers == Opcode::Div ? floored_quotient(x[0], x[1])
+                                            : floored_remainder(x[0], x[1]);
+    if (shift < 0) return rounded_down(row.on_integers, x[0], x[1]);
+    return row.on_integers == Opcode::Div
+               ? builder.op(Opcode::Ashr, {x[0], builder.integer(shift, x[0].type())})
+               : x[0] & (x[1] - 1);
+  });
+  if (!scalars || dtype_of(result, op) != dtype || is_float(dtype) || dtype == DType::I1)
+    return result;
+  return with_facts(result.as<Dynamic>()->value, op, *left.as<Dynamic>(), *right.as<Dynamic>(),
+                    constant);
 }
 
 }  // namespace
@@ -293,10 +308,10 @@ DType common_dtype(const Objects& operands, std::string_view what) {
 }
 
 Object converted(Context& context, const Object& object, DType to) {
-  if (const Object::Choice* choice = object.choice())
-    return to == DType::F64 ? choose(context, choice->condition, converted(context, choice->a, to),
-                                     converted(context, choice->b, to))
-                            : converted(context, object.with(nullptr), to);
+  if (const Object::Wide* wide = object.wide()) {
+    const bool needs_it = to == (is_python_float(object) ? DType::F64 : DType::I64);
+    return needs_it ? wide->make() : converted(context, object.with(nullptr), to);
+  }
   const DType from = dtype_of(object, "what is converted");
   if (const auto* value = object.as<Dynamic>();
       value && is_integer(from) && is_integer(to) && bits(to) >= bits(from))
@@ -364,48 +379,21 @@ Object binary(Context& context, std::string_view op, const Object& a, const Obje
                : *result;
   }
   if (op == "is" || !(is_number(a) || is_run_time(a)) || !(is_number(b) || is_run_time(b)))
-    return on_others(op, a, b);
+    return on_others(context, op, a, b);
   if (op == "**") return power(context, a, b);
   const auto* row = std::ranges::find(kOperators, op, &Operator::symbol);
   if (row == kOperators.end()) no_operator(op, a, b);
 
-  DType dtype = common_dtype({a, b}, op);
-  const bool logical = row->on_integers == Opcode::And || row->on_integers == Opcode::Or ||
-                       row->on_integers == Opcode::Xor || op == "==" || op == "!=";
-  if (op == "/" && is_integer(dtype)) dtype = DType::F32;
-  if (dtype == DType::I1 && !logical) dtype = DType::I32;
-  if (is_float(dtype) && !row->on_floats) no_operator(op, a, b);
-  if (dtype > DType::F64)
-    fail<TypeError>("{} has no arithmetic. Convert it with .to(f32).", name(dtype));
-  for (const Object& operand : {a, b}) check_signed(op, operand, dtype);
-  const Object left = converted(context, a, dtype);
-  const Object right = converted(context, b, dtype);
-  const auto* constant = b.as<int64_t>();
-  const bool divides = op == "//" || op == "%";
-  if (is_integer(dtype) && constant && divides && *constant == 0) fail("division by zero.");
-  if (constant && (op == "<<" || op == ">>")) to_count(b, "the shift", 0, bits(dtype) - 1);
-  const bool scalars = left.as<Dynamic>() && right.as<Dynamic>();
-  const int shift = constant && is_power_of_two(*constant)
-                        ? std::countr_zero(static_cast<uint64_t>(*constant))
-                        : -1;
-
-  Object result = pointwise(context, {left, right}, [=](std::span<const Value> x) {
-    ir::Builder& builder = *x[0].builder;
-    if (!divides)
-      return builder.op(is_float(dtype) ? row->on_floats.value_or(Opcode::Fadd) : row->on_integers,
-                        x);
-    if (is_float(dtype))
-      return row->on_integers == Opcode::Div ? floored_quotient(x[0], x[1])
-                                             : floored_remainder(x[0], x[1]);
-    if (shift < 0) return rounded_down(row->on_integers, x[0], x[1]);
-    return row->on_integers == Opcode::Div
-               ? builder.op(Opcode::Ashr, {x[0], builder.integer(shift, x[0].type())})
-               : x[0] & (x[1] - 1);
-  });
-  if (!scalars || dtype_of(result, op) != dtype || is_float(dtype) || dtype == DType::I1)
-    return result;
-  return with_facts(result.as<Dynamic>()->value, op, *left.as<Dynamic>(), *right.as<Dynamic>(),
-                    constant);
+  const auto is_plain = [&](const Object& x) {
+    return !x.as<Block>() && (is_integer(dtype_of(x, op)) || can_have_all_digits(x));
+  };
+  if (row->on_integers >= Opcode::CmpEq && row->on_integers <= Opcode::CmpGe &&
+      (is_python_float(a) || is_python_float(b)) && is_plain(a) && is_plain(b))
+    return binary(context, op, converted(context, a, DType::F64), b);
+  return remembering(
+      context, arithmetic(context, *row, a, b), {a, b}, [&context, row](const Objects& x) {
+        return binary(context, row->symbol, converted(context, x[0], DType::F64), x[1]);
+      });
 }
 
 Object unary(Context& context, std::string_view op, const Object& x) {
@@ -418,8 +406,11 @@ Object unary(Context& context, std::string_view op, const Object& x) {
   if (op == "~") return binary(context, "^", x, dtype == DType::I1 ? Object(true) : -1);
   if (is_integer(dtype)) return binary(context, "-", 0, x);
   if (const auto* real = x.as<double>()) return -*real;
-  return pointwise(context, {x},
-                   [](auto values) { return values[0].builder->op(Opcode::Fneg, values); });
+  const auto negate = [&context](const Objects& operands) {
+    return pointwise(context, operands,
+                     [](auto values) { return values[0].builder->op(Opcode::Fneg, values); });
+  };
+  return remembering(context, negate({x}), {x}, negate);
 }
 
 Object choose(Context& context, const Object& condition, const Object& a, const Object& b) {
@@ -428,14 +419,9 @@ Object choose(Context& context, const Object& condition, const Object& a, const 
                             converted(context, b, dtype)};
   Object result =
       pointwise(context, operands, [](auto x) { return x[0].builder->op(Opcode::Select, x); });
-  constexpr int kMostNumbers = 64;
-  const auto numbers_in = [](const Object& side) {
-    return is_number(side) ? 1 : side.choice() ? side.choice()->numbers : kMostNumbers;
-  };
-  if (const int numbers = numbers_in(a) + numbers_in(b);
-      dtype == DType::F32 && numbers <= kMostNumbers)
-    return result.with(
-        std::make_shared<Object::Choice>(Object::Choice{operands[0], a, b, numbers}));
+  if (dtype == DType::F32)
+    return remembering(context, result, {operands[0], a, b},
+                       [&context](const Objects& x) { return choose(context, x[0], x[1], x[2]); });
   if (!result.as<Dynamic>() || is_float(dtype)) return result;
   return with_facts(result.as<Dynamic>()->value, "min", *operands[1].as<Dynamic>(),
                     *operands[2].as<Dynamic>(), nullptr);

@@ -5,10 +5,7 @@
 #include <algorithm>
 
 #include "lang/built.h"
-#include "passes/fold.h"
-#include "passes/uniformity.h"
 #include "support/error.h"
-#include "support/numbers.h"
 
 namespace rocke::lang {
 namespace {
@@ -55,18 +52,16 @@ bool is_whole(const Transfer& transfer, const Takers& takers) {
 
 class Participation {
  public:
-  Participation(ir::KernelDef kernel, const Context& context)
-      : kernel_(std::move(kernel)),
+  Participation(Accesses& accesses, const Context& context)
+      : kernel_(accesses.kernel()),
         context_(context),
+        affine_(accesses.affine()),
+        uniformity_(accesses.uniformity()),
         wave_(context.target().wave_size),
-        threads_(context.lessons.waves[0] * std::max(context.lessons.waves[1], 1) * wave_) {
-    walk(kernel_.body, [&](ir::Op& op) {
+        threads_(context.thread_count()) {
+    walk(kernel_.body, [&](const ir::Op& op) {
       if (!op.regions.empty()) controls_[key_of(op)] = &op;
-      if (!op.regions.empty() || op.results.empty()) return;
-      makers_[op.results[0]] = &op;
-      if (context.agreed.contains(op.results[0])) op = {Opcode::Undefined, {}, {}, op.results};
     });
-    variation_ = find_variation(kernel_);
   }
 
   void check(const ir::KernelDef& live) {
@@ -85,17 +80,7 @@ class Participation {
   }
 
  private:
-  using ByThread = std::vector<int64_t>;  // empty if it is not known
-  static constexpr int kDeepest = 32;
-
-  static ir::ValueId key_of(const ir::Op& op) {
-    if (op.code == Opcode::If) return op.operands[0];
-    return op.code == Opcode::For ? op.regions[0].arguments[0]
-                                  : op.regions[0].ops.back().operands[0];
-  }
-
-  template <class T>
-  bool is_by_wave(const std::vector<T>& values) const {
+  bool is_by_wave(const std::vector<bool>& values) const {
     for (size_t i = 0; i < values.size(); ++i)
       if (values[i] != values[i - i % wave_]) return false;
     return true;
@@ -131,7 +116,7 @@ class Participation {
   bool narrow(Takers& takers, const Control& control) {
     const ir::Op& op = *controls_.at(control.key);
     const bool parts = op.code == Opcode::If ? keep(takers, control.key, !control.otherwise, 0)
-                                             : split(takers, control_of(op, variation_));
+                                             : split(takers, uniformity_.control_of(op));
     if (parts) takers.line = control.line;
     return parts;
   }
@@ -144,67 +129,31 @@ class Participation {
 
   // Keeps the threads in which the condition is `wanted`.
   bool keep(Takers& takers, ir::ValueId condition, bool wanted, int depth) {
-    if (variation_[condition] == Varies::Never) return false;
-    if (const ByThread& values = evaluated(condition, 0); !values.empty()) {
-      for (int i = 0; i < threads_; ++i)
-        if ((values[i] != 0) != wanted) takers.threads[i] = false;
-      return std::ranges::count(values, values[0]) < threads_;
+    if (uniformity_.of(condition) == Varies::Never) return false;
+    if (affine_.of(condition).terms.empty()) {
+      affine_.keep_threads(takers.threads, condition, wanted);
+      return true;
     }
-    const auto maker = makers_.find(condition);
-    if (depth == 8 || maker == makers_.end() ||
-        maker->second->code != (wanted ? Opcode::And : Opcode::Or))
-      return split(takers, variation_[condition]);
-    const bool first = keep(takers, maker->second->operands[0], wanted, depth + 1);
-    return keep(takers, maker->second->operands[1], wanted, depth + 1) || first;
+    const ir::Op* maker = affine_.maker(condition);
+    if (depth == 8 || !maker || maker->code != (wanted ? Opcode::And : Opcode::Or))
+      return split(takers, uniformity_.of(condition));
+    const bool first = keep(takers, maker->operands[0], wanted, depth + 1);
+    return keep(takers, maker->operands[1], wanted, depth + 1) || first;
   }
 
-  const ByThread& evaluated(ir::ValueId value, int depth) {
-    const auto [entry, is_new] = known_.try_emplace(value);
-    const auto maker = makers_.find(value);
-    const ir::Type type = kernel_.types[value];
-    if (!is_new || depth == kDeepest || maker == makers_.end() || !type.is_integer() ||
-        type.count != 1)
-      return entry->second;
-    const ir::Op& op = *maker->second;
-    std::vector<const ByThread*> operands;
-    for (const ir::ValueId operand : op.operands) {
-      operands.push_back(&evaluated(operand, depth + 1));
-      if (operands.back()->empty()) return entry->second;
-    }
-    ByThread values;
-    for (int i = 0; i < threads_; ++i) {
-      const auto x = [&](size_t k) { return (*operands[std::min(k, operands.size() - 1)])[i]; };
-      std::optional<int64_t> result;
-      if (op.code == Opcode::ThreadIdX)
-        result = i;
-      else if (op.code == Opcode::Const)
-        result = op.attributes[0];
-      else if (op.code == Opcode::Select)
-        result = x(x(0) != 0 ? 1 : 2);
-      else if (op.code == Opcode::Uniform && (i > 0 || is_by_wave(*operands[0])))
-        result = x(0);
-      else if (!operands.empty())
-        result = fold_integers(op.code, x(0), x(1), kernel_.types[op.operands[0]].bits());
-      if (!result) return entry->second;
-      values.push_back(sign_extend(*result, type.bits()));
-    }
-    return entry->second = std::move(values);
-  }
-
-  ir::KernelDef kernel_;
+  const ir::KernelDef& kernel_;
   const Context& context_;
+  AffineAnalysis& affine_;
+  const Uniformity& uniformity_;
   int wave_, threads_;
-  std::vector<Varies> variation_;
-  std::map<ir::ValueId, const ir::Op*> makers_, controls_;
-  std::map<ir::ValueId, ByThread> known_;
+  std::map<ir::ValueId, const ir::Op*> controls_;
   std::set<ir::ValueId> giving_tiles_;  // the keys of control flow with a tile among its results
 };
 
 }  // namespace
 
-void check_participation(const ir::KernelDef& kernel, const ir::KernelDef& live,
-                         const Context& context) {
-  if (!context.control_keys.empty()) Participation(kernel, context).check(live);
+void check_participation(const ir::KernelDef& live, Accesses& accesses, const Context& context) {
+  if (!context.control_keys.empty()) Participation(accesses, context).check(live);
 }
 
 }  // namespace rocke::lang

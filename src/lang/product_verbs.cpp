@@ -4,6 +4,7 @@
 
 #include "kernels/settings.h"
 #include "lang/operators.h"
+#include "lang/tensors.h"
 #include "lang/verbs.h"
 #include "support/error.h"
 #include "tile/mma.h"
@@ -78,6 +79,7 @@ Block in_phases(Context& context, const Block& a, const Block& b, const Objects&
     fail(
         "under ping-pong the loop multiplies its first window by its second, once and "
         "unconditionally.");
+  stage->product_line = context.node->line;
   const Shape half = {a.shape[0] / 2, b.shape[0]};
   const tile::Mma mma(context.team(),
                       cover(context, a.dtype, half, a.shape[1], given[3], false, false));
@@ -201,17 +203,17 @@ class Feed {
         options_(to_options(context.target(), given)) {
     // It is called for later steps in the middle of the loop, when variables may have changed.
     if (const auto* closure = windows_.as<Closure>(); closure && closure->outer)
-      windows_ =
-          Closure{closure->code, closure->file, &context.frames.emplace_back(*closure->outer)};
+      windows_ = Closure{closure->code, closure->file,
+                         &context.frames.emplace_back(*closure->outer), closure->defaults};
   }
 
   void run(const ir::Carried& carried, const Iteration::Body& body) {
     ir::Builder& b = context_.builder;
     const bool specialized = options_.schedule == Schedule::Specialized;
     if (context_.producing && !specialized) return;
-    const Object sample = call(context_, windows_, {Dynamic{b.integer(0), 1, true}});
+    const std::vector<Piece> sample = pieces_at(b.integer(0), MemoryAccess::Timing::InOrder);
     Stage stage{nullptr, options_.schedule, {}, 0, context_.run_time_depth + 1};
-    const tile::PipelinePlan plan = planned(pieces_in(sample), stage);
+    const tile::PipelinePlan plan = planned(sample, stage);
     const int mark = b.lds_mark();
     std::unique_ptr<tile::Pipeline> own;
     if (specialized)
@@ -224,7 +226,10 @@ class Feed {
     std::vector<tile::Loader> loaders;
     for (size_t i = 0; i < plan.channels.size(); ++i)
       loaders.emplace_back([&, i](Value step) {
-        const Piece piece = pieces_in(call(context_, windows_, {Dynamic{step, 1, true}})).at(i);
+        Piece piece = pieces_at(step, std::nullopt).at(i);
+        // Steps past the last are fetched too, where others may be writing.
+        if (context_.lessons.overwritten.contains(piece.view.tensor))
+          piece = only_if(piece, step < steps_);
         return window_of(context_, piece,
                          specialized ? std::optional(tma_box(plan.channels[i], 1)) : std::nullopt);
       });
@@ -232,6 +237,9 @@ class Feed {
       pipeline.loop(carried, [&](Value step) {
         Stage* outer = std::exchange(context_.stage, &stage);
         const bool phased = options_.schedule == Schedule::PingPong;
+        if (!context_.lessons.overwritten.empty())
+          pieces_at(step, specialized ? MemoryAccess::Timing::Detached
+                                      : MemoryAccess::Timing::Prefetched);
         Objects item =
             phased ? phased_tiles(plan, stage) : staged_tiles(pipeline.acquire(0), stage);
         item.insert(item.begin(), Dynamic{step, 1, true});
@@ -240,6 +248,7 @@ class Feed {
           pipeline.release(0);
         else if (stage.products == 0)
           fail("under ping-pong the loop must multiply its two windows.");
+        if (phased) context_.pingpong_loops[step.id] = stage.product_line;
         context_.stage = outer;
       });
     });
@@ -247,6 +256,25 @@ class Feed {
   }
 
  private:
+  // With a timing, what the step reads is noted: in order for any step, or else for this one.
+  std::vector<Piece> pieces_at(Value step, std::optional<MemoryAccess::Timing> timing) {
+    if (std::exchange(context_.in_windows, true))
+      fail("a pipeline's function cannot run another pipeline.");
+    context_.noting = timing.has_value();
+    context_.lists_before_windows = context_.lists.size();
+    context_.timing = timing.value_or(MemoryAccess::Timing::InOrder);
+    const std::vector<Piece> pieces = pieces_in(call(context_, windows_, {Dynamic{step, 1, true}}));
+    for (const Piece& piece : pieces) {
+      context_.prefetched.insert(piece.view.tensor);
+      if (timing)
+        note_tile(context_, MemoryAccess::Kind::Read, piece,
+                  Layout::spread(piece.shape, 1, 1, context_.thread_count()));
+    }
+    context_.in_windows = false;
+    context_.noting = true;
+    return pieces;
+  }
+
   // Under ping-pong: the top of the first window, the second, and the bottom of the first.
   std::vector<Piece> pieces_in(const Object& windows) const {
     std::vector<Piece> pieces;
@@ -283,10 +311,7 @@ class Feed {
             "TMA cannot address this window of {0}: its rows must start on 16 bytes. Test "
             "{0}.fits_tma, and use another schedule otherwise.",
             label);
-      if (context_.pending.written.contains(piece.view.tensor) && specialized)
-        fail("a specialized pipeline cannot read {}, which the kernel writes.", label);
       ++tensor.tile_accesses;
-      context_.before_access(piece.view.tensor, false);
       Key key = key_;
       key.part = format("stream {}", streams.size());
       stage.sites.push_back(open_site(

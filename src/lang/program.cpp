@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "support/error.h"
 #include "support/json.h"
@@ -20,12 +21,13 @@ struct SyntaxInfo {
 };
 
 constexpr auto kSyntax = std::to_array<SyntaxInfo>({
-    {"block", kAny}, {"assign", 2},  {"if", 3},       {"for", 3},           {"while", 2},
-    {"assert", 2},   {"none", 0},    {"bool", 0},     {"integer", 0},       {"real", 0},
-    {"string", 0},   {"type", 0},    {"name", 0},     {"builtin", 0},       {"global", 0},
-    {"tuple", kAny}, {"unary", 1},   {"binary", 2},   {"and", 2},           {"or", 2},
-    {"choose", 3},   {"call", kAny}, {"keyword", 1},  {"star", 1},          {"attribute", 1},
-    {"index", 2},    {"slice", 2},   {"function", 2}, {"comprehension", 3},
+    {"block", kAny},      {"assign", 2},    {"update", 2},  {"if", 3},       {"for", 3},
+    {"while", 2},         {"assert", 2},    {"none", 0},    {"bool", 0},     {"integer", 0},
+    {"real", 0},          {"string", 0},    {"type", 0},    {"name", 0},     {"builtin", 0},
+    {"global", 0},        {"tuple", kAny},  {"list", kAny}, {"unary", 1},    {"binary", 2},
+    {"and", 2},           {"or", 2},        {"choose", 3},  {"call", kAny},  {"keyword", 1},
+    {"star", 1},          {"attribute", 1}, {"index", 2},   {"slice", kAny}, {"function", 2},
+    {"comprehension", 3},
 });
 
 // Each step may compare or copy one.
@@ -48,8 +50,10 @@ Node read_node(const Json& json, Program& program) {
     value.get_to(node.text);
   check_length(node.text);
   for (size_t i = 3; i < json.size(); ++i) node.children.push_back(read_node(json[i], program));
-  if (info->children == kAny ? node.kind == Syntax::Call && node.children.empty()
-                             : std::ssize(node.children) != info->children)
+  const size_t count = node.children.size();
+  if (info->children != kAny       ? std::cmp_not_equal(count, info->children)
+      : node.kind == Syntax::Slice ? count != 2 && count != 3
+                                   : node.kind == Syntax::Call && count == 0)
     fail("a node of the kind {} has {} children.", info->name, node.children.size());
   program.prints |= node.kind == Syntax::Builtin && node.text == "print";
   return node;
@@ -67,6 +71,7 @@ Declared read_declared(const Json& json) {
     fail("a parameter cannot be named {}.", in_quotes(declared.name));
   if (json.contains("dtype") || declared.kind == Declared::Kind::Scalar)
     declared.dtype = parse_dtype(json.at("dtype").get<std::string>());
+  declared.python = json.value("python", false);
   if (json.contains("rank"))
     declared.rank = whole_number(json["rank"], "the number of axes of " + declared.name, 0, 8);
   if (json.contains("default") && declared.kind == Declared::Kind::Integer)
@@ -81,6 +86,11 @@ void read(Program& program) {
     fail("it is nested more than {} deep.", kMaxProgramDepth);
   const Json json = Json::parse(program.json);
   json.at("name").get_to(program.name);
+  if (json.contains("revision"))
+    program.revision = whole_number(json["revision"], "its revision", 1, INT32_MAX);
+  if (program.revision > kRevision)
+    fail("it is in revision {} of the language, and this rocke reads up to {}. Use a newer rocke.",
+         program.revision, kRevision);
   for (const Json& entry : json.at("parameters")) {
     Declared declared = read_declared(entry);
     if (std::ranges::count(program.declared, declared.name, &Declared::name) > 0 ||

@@ -15,11 +15,13 @@ namespace rocke::lang {
 
 inline constexpr size_t kMaxProgramBytes = size_t{4} << 20;
 inline constexpr size_t kMaxProgramDepth = 200;
+inline constexpr int kRevision = 2;
 
 // In the order of the table in program.cpp, which gives each its name and number of children.
 enum class Syntax : uint8_t {
   Block,
   Assign,
+  Update,
   If,
   For,
   While,
@@ -34,6 +36,7 @@ enum class Syntax : uint8_t {
   Builtin,
   Global,
   Tuple,
+  List,
   Unary,
   Binary,
   And,
@@ -69,6 +72,7 @@ struct Declared {
   std::optional<DType> dtype;
   std::optional<int> rank;
   std::optional<Constant> usual;  // of a compile-time parameter
+  bool python = false;            // a scalar declared as `float`: see wide.h
 };
 
 struct Program {
@@ -79,6 +83,8 @@ struct Program {
 
   std::string json;
   std::string name;
+  // Of the language that it was written in. A stored program keeps the meaning that it had.
+  int revision = 1;
   std::vector<Declared> declared;
   std::vector<Function> functions;  // the kernel, then those that it calls
   bool prints = false;

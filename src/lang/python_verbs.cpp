@@ -2,9 +2,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "lang/lists.h"
 #include "lang/operators.h"
 #include "lang/verbs.h"
+#include "lang/wide.h"
 #include "support/error.h"
+#include "support/parse.h"
 #include "support/text.h"
 
 namespace rocke::lang {
@@ -40,7 +43,7 @@ Object zip(Context&, const Objects& sequences) {
   return Tuple(std::move(tuples));
 }
 
-Object reversed(Context& context, const Objects& a) {
+Object reversed(Context&, const Objects& a) {
   const auto* range = a[0].as<Range>();
   if (!range ||
       !(range->first.as<Dynamic>() || range->end.as<Dynamic>() || range->step.as<Dynamic>())) {
@@ -48,11 +51,10 @@ Object reversed(Context& context, const Objects& a) {
     std::ranges::reverse(items);
     return Tuple(std::move(items));
   }
-  const int sign = to_integer(range->step, "the step of a reversed range") > 0 ? 1 : -1;
-  const Object span = binary(context, "-", binary(context, "-", range->end, sign), range->first);
-  const Object reach = binary(context, "*", binary(context, "//", span, range->step), range->step);
-  return Range{binary(context, "+", range->first, reach), binary(context, "-", range->first, sign),
-               unary(context, "-", range->step)};
+  Range turned = *range;
+  turned.reversed = !turned.reversed;
+  to_integer(range->step, "the step of a reversed range");
+  return turned;
 }
 
 Object text_of(Context&, const Objects& parts) {
@@ -69,26 +71,74 @@ Object text_of(Context&, const Objects& parts) {
   return text;
 }
 
-Object cast(Context& context, const Object& x, DType to) {
-  if (x.as<Dynamic>() || x.as<Block>())
-    return is_float(to) == is_float(dtype_of(x, "it")) && dtype_of(x, "it") != DType::I1
-               ? x
-               : converted(context, x, to);
-  if (is_float(to)) return binary(context, "*", x, 1.0);
+// Of a run-time float. It is an i32, but has all its digits where it meets an i64.
+Object whole_number(Context& context, const Object& x, std::optional<Opcode> rounding) {
+  const Object exact = can_have_all_digits(x) ? converted(context, x, DType::F64) : x;
+  const Object whole =
+      rounding ? pointwise(context, {exact},
+                           [rounding](auto v) { return v[0].builder->op(*rounding, v); })
+               : exact;
+  const auto as = [&context, whole](DType dtype) { return converted(context, whole, dtype); };
+  return as(DType::I32).with(std::make_shared<Object::Wide>(Object::Wide{[as] {
+    return as(DType::I64);
+  }}));
+}
+
+Object as_int(Context& context, const Object& x) {
+  if (const auto* text = x.as<std::string>()) {
+    if (const auto number = parse_number<int64_t>(*text)) return *number;
+    fail("{} is no integer.", in_quotes(*text));
+  }
+  if (x.as<Dynamic>() || x.as<Block>()) {
+    if (is_float(dtype_of(x, "it"))) return whole_number(context, x, {});
+    return dtype_of(x, "it") == DType::I1 ? converted(context, x, DType::I32) : x;
+  }
   const auto* real = x.as<double>();
   if (real && !(std::abs(*real) < 0x1p62)) fail("{} is no integer.", *real);
   return real ? static_cast<int64_t>(*real) : to_integer(x, "int's argument");
 }
 
+Object as_float(Context& context, const Object& x) {
+  if (const auto* text = x.as<std::string>()) {
+    if (const auto number = parse_number<double>(text->substr(text->starts_with('+') ? 1 : 0)))
+      return *number;
+    fail("{} is not a number.", in_quotes(*text));
+  }
+  return is_float(dtype_of(x, "float's argument")) ? x : binary(context, "*", x, 1.0);
+}
+
 // As in Python, the result is an integer.
 Verb rounding(const std::string& name, Opcode op, double (*on_constant)(double)) {
   return {name + "(x)", [=](Context& context, const Objects& a) -> Object {
-            if (const auto* real = a[0].as<double>())
-              return cast(context, on_constant(*real), DType::I32);
-            if (is_integer(dtype_of(a[0], "x"))) return cast(context, a[0], DType::I32);
-            const auto whole = [op](auto x) { return x[0].builder->op(op, x); };
-            return cast(context, pointwise(context, a, whole), DType::I32);
+            if (const auto* real = a[0].as<double>()) return as_int(context, on_constant(*real));
+            if (is_integer(dtype_of(a[0], "x"))) return as_int(context, a[0]);
+            return whole_number(context, a[0], op);
           }};
+}
+
+// any() and all(). No item can have an effect, since all are computed by now.
+Verb of_truths(const std::string& name, bool deciding) {
+  return {name + "(items)", [=](Context& context, const Objects& a) {
+            Object result = !deciding;
+            for (const Object& item : items_of(a[0]))
+              result = binary(context, deciding ? "|" : "&", result,
+                              unary(context, "not", unary(context, "not", item)));
+            return result;
+          }};
+}
+
+Object extend(Context& context, const Object& list, const Objects& more) {
+  Objects items = items_of(list);
+  items.insert(items.end(), more.begin(), more.end());
+  set_list_items(context, list, std::move(items));
+  return {};
+}
+
+// A list from outside the kernel.
+Object outer_list(Context& context, const Objects& items) {
+  Object list = make_list(context, items);
+  list_state(list)->outer = true;
+  return list;
 }
 
 Object length(Context&, const Objects& a) {
@@ -125,24 +175,44 @@ Verbs python_verbs() {
       {"range(first, end?, step?)", range},
       {"unroll(items)", as_tuple},
       {"tuple(items)", as_tuple},
-      {"list(items)", as_tuple},
+      {"list(items?)",
+       [](Context& c, A a) -> Object {
+         Objects items = a[0].is_none() ? Objects() : items_of(a[0]);
+         return c.program.revision > 1 ? make_list(c, std::move(items)) : Tuple(std::move(items));
+       }},
+      {"filter(test)", [](Context&, A a) { return to_flag(a[0], "a comprehension's condition"); }},
+      {"outer_list(*items)", outer_list},
+      {"List.append(self, item)", [](Context& c, A a) { return extend(c, a[0], {a[1]}); }},
+      {"List.extend(self, items)", [](Context& c, A a) { return extend(c, a[0], items_of(a[1])); }},
       {"len(items)", length},
       {"zip(*sequences)", zip},
-      {"enumerate(items)",
+      {"enumerate(items, start?)",
        [](Context& c, A a) {
-         return zip(c, {Range{0, static_cast<int64_t>(items_of(a[0]).size()), 1}, a[0]});
+         Objects pairs;
+         for (const Object& item : items_of(a[0]))
+           pairs.emplace_back(Tuple(
+               {binary(c, "+", a[1].is_none() ? 0 : a[1], int64_t{std::ssize(pairs)}), item}));
+         return Tuple(std::move(pairs));
        }},
       {"reversed(items)", reversed},
       {"min(*items)", [](Context& c, A a) { return folded(c, "min", a); }},
       {"max(*items)", [](Context& c, A a) { return folded(c, "max", a); }},
-      {"sum(items)",
-       [](Context& c, A a) { return items_of(a[0]).empty() ? 0 : folded(c, "+", a); }},
+      {"sum(items, start?)",
+       [](Context& c, A a) {
+         Objects items = items_of(a[0]);
+         if (!a[1].is_none() || items.empty())
+           items.insert(items.begin(), a[1].is_none() ? 0 : a[1]);
+         return folded(c, "+", {Tuple(std::move(items))});
+       }},
+      of_truths("any", true),
+      of_truths("all", false),
+      {"pow(a, b)", [](Context& c, A a) { return binary(c, "**", a[0], a[1]); }},
       {"divmod(a, b)",
        [](Context& c, A a) {
          return Tuple({binary(c, "//", a[0], a[1]), binary(c, "%", a[0], a[1])});
        }},
-      {"int(x)", [](Context& c, A a) { return cast(c, a[0], DType::I32); }},
-      {"float(x)", [](Context& c, A a) { return cast(c, a[0], DType::F32); }},
+      {"int(x)", [](Context& c, A a) { return as_int(c, a[0]); }},
+      {"float(x)", [](Context& c, A a) { return as_float(c, a[0]); }},
       rounding("round", Opcode::Rint, [](double x) { return std::nearbyint(x); }),
       rounding("round_down", Opcode::Floor, [](double x) { return std::floor(x); }),
       rounding("round_up", Opcode::Ceil, [](double x) { return std::ceil(x); }),

@@ -1,10 +1,13 @@
-// The author's own buffers in LDS. Barriers are placed for tiles, and not for single elements.
+// The author's own buffers in LDS. The author places the barriers between single elements.
 #include "lang/operators.h"
+#include "lang/tensors.h"
 #include "lang/verbs.h"
 #include "support/error.h"
 
 namespace rocke::lang {
 namespace {
+
+constexpr int kPastLds = 1 << 20;
 
 Context::SharedBuffer& buffer_of(Context& context, const Object& self) {
   return context.buffers[self.as<Buffer>()->index];
@@ -53,8 +56,14 @@ tile::Coord access(Context& context, const Object& self, const Object& at, const
         "be multiples of that.",
         run);
   if (buffer.accesses.size() < 16) buffer.accesses.push_back(planned);
-  context.before_access(Accesses::kFirstBuffer + self.as<Buffer>()->index,
-                        direction == tile::Direction::Store);
+  context
+      .note({direction == tile::Direction::Store ? MemoryAccess::Kind::Write
+                                                 : MemoryAccess::Kind::Read,
+             MemoryAccess::kFirstBuffer + self.as<Buffer>()->index,
+             {{context.builder.integer(origin[0]).id, context.builder.integer(origin[1]).id}},
+             layout,
+             {0, 1}})
+      .by_any_thread = exchanges;
   return origin;
 }
 
@@ -95,16 +104,27 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
   const tile::SharedTile tile = context.buffers[buffer.index].tile;
   const DType dtype = tile.layout.dtype;
   ir::Builder& b = context.builder;
+  Value inside = b.integer(1, DType::I1);
   const auto index = [&](const Object& given, int axis) {
     refuse_mask(given);
     const int extent = tile.layout.shape[axis];
-    if (given.as<int64_t>() && *given.as<int64_t>() < 0)
-      return b.integer(extent +
-                       to_count(given, "an index into a shared buffer", -extent, extent - 1));
-    return convert(to_index(context, given, "an index into a shared buffer").value, DType::I32);
+    if (given.as<int64_t>())
+      return b.integer(
+          (extent + to_count(given, "an index into a shared buffer", -extent, extent - 1)) %
+          extent);
+    const Value number = to_index(context, given, "an index into a shared buffer").value;
+    const Value fits = is_inside(number, b.integer(extent));
+    context.shared_bounds.insert(fits.id);
+    inside = inside & fits;
+    return convert(number, DType::I32);
   };
-  const Value pointer =
-      tile.address({index(buffer.rank == 2 ? indices[0] : 0, 0), index(indices.back(), 1)});
+  const tile::Point at = {index(buffer.rank == 2 ? indices[0] : 0, 0), index(indices.back(), 1)};
+  // An index that is out of range goes past the end of LDS, where it can change no other element
+  // and the emulator reports it.
+  const Value pointer = select(inside, tile.address(at), advance(tile.base, kPastLds));
+  context.note({value ? MemoryAccess::Kind::Write : MemoryAccess::Kind::Read,
+                MemoryAccess::kFirstBuffer + buffer.index,
+                {{at[0].id, at[1].id}}});
   if (!value) {
     if (context.producing) return Dynamic{context.withheld(dtype)};
     const auto load = [&] { return b.op(Opcode::Load, {pointer}, {0, bytes(dtype)}, dtype); };

@@ -5,12 +5,13 @@
 #include "kernels/settings.h"
 #include "support/error.h"
 #include "support/numbers.h"
+#include "support/parse.h"
 #include "support/text.h"
 
 namespace rocke::lang {
 
 TensorForm form_of(TensorArg& tensor, bool has_tma) {
-  TensorForm form{tensor.dtype, std::string(tensor.rank(), 'f')};
+  TensorForm form{tensor.dtype, std::string(tensor.rank(), 'f'), 1, false, tensor.overlap};
   int unit = -1;
   for (int axis = 0; axis < tensor.rank(); ++axis)
     if (tensor.stride(axis) == 1 && tensor.size(axis) > 1) unit = axis;
@@ -39,17 +40,24 @@ TensorForm form_of(TensorArg& tensor, bool has_tma) {
 }
 
 std::string to_string(const TensorForm& form) {
-  return format("{}:{}:{}{}", name(form.dtype), form.axes, form.width, form.tma ? ":tma" : "");
+  const std::optional<Overlap>& tie = form.overlap;
+  return format("{}:{}:{}{}{}", name(form.dtype), form.axes, form.width, form.tma ? ":tma" : "",
+                tie ? format(":{}{}", tie->same_view ? '@' : '~', tie->port) : "");
 }
 
 TensorForm parse_form(std::string_view text) {
-  const std::vector<std::string_view> parts = split(text, ":");
+  std::vector<std::string_view> parts = split(text, ":");
+  std::optional<Overlap> overlap;
+  if (const std::string_view last = parts.back(); last.starts_with('@') || last.starts_with('~')) {
+    overlap = {parse_number<size_t>(last.substr(1)).value_or(SIZE_MAX), last[0] == '@'};
+    parts.pop_back();
+  }
   const bool tma = parts.size() == 4 && parts[3] == "tma";
   if ((parts.size() != 3 && !tma) || parts[1].size() > 8 ||
       parts[1].find_first_not_of("unf") != std::string_view::npos ||
       std::ranges::count(parts[1], 'u') > 1)
     fail("{} is not the form of a tensor, such as f16:nu:8.", in_quotes(text));
-  TensorForm form{parse_dtype(parts[0]), std::string(parts[1]), 1, tma};
+  TensorForm form{parse_dtype(parts[0]), std::string(parts[1]), 1, tma, overlap};
   Setting("a tensor's width", form.width).read(parts[2]);
   check_form("a tensor", {1, form.width}, form.dtype);
   if (tma && (form.rank() < 2 || form.rank() > 4 || form.axes.find('u') == std::string::npos))

@@ -7,7 +7,8 @@
 
 namespace rocke::lang {
 
-// As text: "f16:fnu:8:tma".
+// As text: "f16:fnu:8:tma". Then ":@0" says that it is the same view as the first tensor, and ":~0"
+// that it overlaps it.
 struct TensorForm {
   DType dtype = DType::F32;
   // A letter for each axis. The stride of u is 1. Along n, its rows are in order, apart and near.
@@ -15,6 +16,7 @@ struct TensorForm {
   std::string axes;
   int width = 1;  // divides the address, the extent along u and all other strides, in elements
   bool tma = false;
+  std::optional<Overlap> overlap = {};
 
   int rank() const { return static_cast<int>(axes.size()); }
 };

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "lang/operators.h"
+#include "lang/tensors.h"
 #include "lang/verbs.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -11,125 +12,8 @@ namespace rocke::lang {
 namespace {
 
 const View& self(const Objects& a) { return *a[0].as<View>(); }
-const TensorForm& form_of(const Context& context, const View& view) {
-  return context.tensors[view.tensor].form;
-}
 char kind_of(const Context& context, const View& view, size_t axis) {
   return form_of(context, view).axes[view.axes[axis].index];
-}
-
-Value wide(Value index) { return convert(index, DType::I64); }
-
-Value is_inside(Value index, Value extent) {
-  return index.builder->op(Opcode::CmpUlt, {index, convert(extent, index.type().element)});
-}
-
-Value moved(Value base, Value index, Value stride) {
-  return advance(base, wide(index) * stride * bytes(base.type().element));
-}
-
-Value from_memory(Value stored, DType dtype) {
-  if (dtype == DType::I1 || loaded_type(dtype) == dtype) return convert(stored, dtype);
-  return stored.builder->op(Opcode::Zext, {stored}, {},
-                            stored.type().with_element(loaded_type(dtype)));
-}
-
-Object for_memory(Context& context, const View& view, const Object& value) {
-  const DType dtype = form_of(context, view).dtype;
-  context.tensors[view.tensor].written = true;
-  ++context.effects;
-  return converted(context, assignable(context, value, loaded_type(dtype)), stored_type(dtype));
-}
-
-void note_tile_access(Context& context, const View& view, bool writes) {
-  ++context.tensors[view.tensor].tile_accesses;
-  context.before_access(view.tensor, writes);
-}
-
-// Applies f(pointer, inside, rest of the operands) to each element that the indices name.
-Object at_elements(Context& context, Transfer::Kind kind, const View& view, const Objects& indices,
-                   const Objects& more,
-                   const std::function<Value(Value, Value, std::span<const Value>)>& f) {
-  if (indices.size() != view.axes.size())
-    fail("{} needs an index for each axis, but has {}.", describe(view), indices.size());
-  Objects operands;
-  for (size_t axis = 0; axis < indices.size(); ++axis) {
-    const Object& index = indices[axis];
-    refuse_mask(index);
-    const auto* block = index.as<Block>();
-    if (block && !is_integer(block->dtype)) wrong_kind("an index", "of integers", index);
-    const bool from_end = index.as<int64_t>() && *index.as<int64_t>() < 0;
-    if (from_end)
-      operands.push_back(binary(context, "+", view.axes[axis].extent, index));
-    else if (block)
-      operands.push_back(block->dtype == DType::I64 ? index
-                                                    : converted(context, index, DType::I32));
-    else
-      operands.emplace_back(to_index(context, index, "an index"));
-  }
-  operands.insert(operands.end(), more.begin(), more.end());
-  for (const Object& operand : operands)
-    if (operand.as<Dynamic>() && operand.as<Dynamic>()->value.type().count != 1)
-      wrong_kind("an element", "one number", operand);
-  const auto apply = [&](std::span<const Value> x) {
-    Value pointer = view.base;
-    Value inside = view.exists ? view.exists : context.builder.integer(1, DType::I1);
-    for (size_t axis = 0; axis < indices.size(); ++axis) {
-      pointer = moved(pointer, x[axis], view.axes[axis].stride);
-      inside = inside & is_inside(x[axis], view.axes[axis].extent.value);
-    }
-    return f(pointer, inside, x.subspan(indices.size()));
-  };
-  Object result = pointwise(context, operands, apply, true);
-  context.transfer(kind, result);
-  return result;
-}
-
-bool any_tile(const Objects& objects) {
-  return std::ranges::any_of(objects,
-                             [](const Object& each) { return each.as<Block>() != nullptr; });
-}
-
-Verb atomic(const std::string& name, Opcode on_integers, std::optional<Opcode> on_floats) {
-  const auto run = [=](Context& context, const Objects& a) -> Object {
-    const DType dtype = form_of(context, self(a)).dtype;
-    const bool integer = dtype == DType::I32 || dtype == DType::I64;
-    if (!integer && !(on_floats && (dtype == DType::F32 || dtype == DType::F64)))
-      fail<TypeError>("{} works on tensors of int32{}, not of {}.", name,
-                      on_floats ? ", int64, float32 and float64" : " and int64", numpy_name(dtype));
-    Objects indices = to_list(a[1]);
-    Objects more = {for_memory(context, self(a), a[2])};
-    const bool tiled = any_tile(indices) || any_tile(more);
-    if (tiled && !context.producing) {
-      // Threads that hold copies of an element must not all act on it.
-      for (const Object& index : indices)
-        if (index.as<Block>())
-          more[0] = pointwise(context, {more[0], index}, [](auto x) { return x[0]; });
-      more[0] = in_registers(context, *more[0].as<Block>());
-      more.insert(more.begin(), first_copies(context, *more[0].as<Block>()));
-      for (Object& index : indices)
-        if (const auto* block = index.as<Block>())
-          index =
-              fixed(in_layout(context, *block, more[0].as<Block>()->held.layout(), Firmness::Any),
-                    block->rank);
-      note_tile_access(context, self(a), true);
-    }
-    ir::Builder& b = context.builder;
-    const Object old =
-        at_elements(context, Transfer::Kind::Atomic, self(a), indices, more,
-                    [&](Value pointer, Value inside, std::span<const Value> x) {
-                      if (context.producing) return context.withheld(dtype);
-                      Value before = b.zero(dtype);
-                      b.branch(x.size() == 2 ? inside & x[0] : inside, {&before}, [&] {
-                        before = b.op(integer ? on_integers : on_floats.value_or(on_integers),
-                                      {pointer, x.back()});
-                        if (!tiled) context.scalar_atomics.insert(before.id);
-                      });
-                      return before;
-                    });
-    return tiled ? Object() : old;
-  };
-  return {"Tensor." + name + "(self, index, value)", run};
 }
 
 Piece to_piece(Context& context, const View& view, const Object& at, Shape shape, int rank) {
@@ -190,16 +74,35 @@ tile::GlobalView matrix_of(Context& context, const Piece& piece,
   return matrix;
 }
 
+// The piece's elements as tiles of indices.
+Objects indices_of(Context& context, const Piece& piece, const Layout& layout) {
+  Objects all;
+  for (size_t axis = 2 - piece.view.axes.size(); axis < 2; ++axis)
+    all.emplace_back(fixed(map(indices(context.team(), layout, static_cast<int>(axis)),
+                               [&](Value i) { return piece.origin[axis].value + i; }),
+                           2));
+  return all;
+}
+
 Object load(Context& context, const Objects& a) {
   const auto [shape, rank] = to_shape(a[2]);
   const Piece piece = to_piece(context, self(a), a[1], shape, rank);
   const DType dtype = form_of(context, self(a)).dtype;
   if (context.producing) return withheld(context, shape, rank, loaded_type(dtype));
-  note_tile_access(context, self(a), false);
-  const tile::Window window = window_of(context, piece);
+  ++context.tensors[piece.view.tensor].tile_accesses;
+  if (context.in_windows) context.prefetched.insert(piece.view.tensor);
+  const tile::Window window =
+      window_of(context, context.guard ? only_if(piece, context.guard) : piece);
   const auto make = [&](const Layout& layout) {
-    return map(tile::load(context.team(), window, layout),
-               [&](Value x) { return from_memory(x, dtype); });
+    if (context.is_polled(piece.view.tensor))
+      return read_elements(context, piece.view, indices_of(context, piece, layout))
+          .as<Block>()
+          ->held;
+    MemoryAccess& access = note_tile(context, MemoryAccess::Kind::Read, piece, layout);
+    const Tile tile = map(tile::load(context.team(), window, layout),
+                          [&](Value x) { return from_memory(x, dtype); });
+    for (const Value chunk : tile.chunks()) access.results.push_back(chunk.id);
+    return tile;
   };
   Object result =
       a[4].is_none()
@@ -248,6 +151,10 @@ bool stored_by_tma(Context& context, const Piece& piece, const Tile& tile) {
     return false;
   }
   const tile::GlobalView matrix = matrix_of(context, piece, {{plan->piece[1], plan->piece[0]}});
+  // The map stays a parameter, as it is in the code of stored bundles.
+  if (lessons.stores_in_order) return false;
+  note_tile(context, MemoryAccess::Kind::Write, piece, tile.layout()).timing =
+      MemoryAccess::Timing::Detached;
   context.writer->write(matrix, {piece.origin[0].value, piece.origin[1].value}, tile,
                         [](const Tile& part, const tile::Point&) { return part; });
   return true;
@@ -259,8 +166,12 @@ Object store(Context& context, const Objects& a) {
   const Object value = for_memory(context, self(a), a[2]);
   if (context.producing) return {};
   const Block block = in_registers(context, *value.as<Block>());
-  note_tile_access(context, self(a), true);
+  ++context.tensors[piece.view.tensor].tile_accesses;
   context.transfer(Transfer::Kind::Store, block);
+  if (context.is_polled(piece.view.tensor)) {
+    write_elements(context, piece.view, indices_of(context, piece, block.held.layout()), block);
+    return {};
+  }
   if (stored_by_tma(context, piece, block.held)) return {};
   const tile::Window window = window_of(context, piece);
   const int inner = window.form.inner;
@@ -273,10 +184,11 @@ Object store(Context& context, const Objects& a) {
                       !context.specialized && !context.stage &&
                       tile::has_room_to_relayout(context.team(), block.held, usual);
   if (block.firmness == Firmness::Any) ask_for(context, block.sites, usual, Firmness::Any);
-  tile::store(context.team(), window,
-              narrow && block.firmness == Firmness::Fixed
-                  ? in_layout(context, block, usual, Firmness::Any)
-                  : block.held);
+  const Tile tile = narrow && block.firmness == Firmness::Fixed
+                        ? in_layout(context, block, usual, Firmness::Any)
+                        : block.held;
+  note_tile(context, MemoryAccess::Kind::Write, piece, tile.layout());
+  tile::store(context.team(), window, tile);
   return {};
 }
 
@@ -286,7 +198,15 @@ Object each_axis(const Objects& a, const std::function<Dynamic(const View::Axis&
   return Tuple(std::move(items));
 }
 
+Value wide(Value index) { return convert(index, DType::I64); }
+
+void move_corner(View& view, int axis, Value by) {
+  Value& corner = view.corner[axis];
+  corner = corner ? wide(corner) + wide(by) : by;
+}
+
 View::Axis sliced(Context& context, View& view, View::Axis axis, const Slice& slice) {
+  refuse_step(slice);
   if (slice.first.is_none() && slice.end.is_none()) return axis;
   const auto bound = [&](const Object& given, const Object& absent) {
     Object position = given.is_none() ? absent : given;
@@ -302,6 +222,7 @@ View::Axis sliced(Context& context, View& view, View::Axis axis, const Slice& sl
   const Dynamic end = bound(slice.end, axis.extent);
   view.base = moved(view.base, first.value, axis.stride);
   view.sliced = true;
+  move_corner(view, axis.index, first.value);
   axis.extent = {max(end.value, first.value) - first.value, std::min(first.multiple, end.multiple),
                  true};
   if (form_of(context, view).axes[axis.index] == 'u')
@@ -310,6 +231,65 @@ View::Axis sliced(Context& context, View& view, View::Axis axis, const Slice& sl
 }
 
 }  // namespace
+
+const TensorForm& form_of(const Context& context, const View& view) {
+  return context.tensors[view.tensor].form;
+}
+
+bool any_tile(const Objects& objects) {
+  return std::ranges::any_of(objects,
+                             [](const Object& each) { return each.as<Block>() != nullptr; });
+}
+
+Value is_inside(Value index, Value extent) {
+  return index.builder->op(Opcode::CmpUlt, {index, convert(extent, index.type().element)});
+}
+
+Value moved(Value base, Value index, Value stride) {
+  return advance(base, wide(index) * stride * bytes(base.type().element));
+}
+
+std::vector<ir::ValueId> point_in(Context& context, const View& view, std::span<const Value> at) {
+  View whole = view;
+  for (size_t i = 0; i < at.size(); ++i) move_corner(whole, view.axes[i].index, at[i]);
+  std::vector<ir::ValueId> point;
+  for (int axis = 0; axis < form_of(context, view).rank(); ++axis)
+    point.push_back(whole.corner.at(axis).id);
+  return point;
+}
+
+Value from_memory(Value stored, DType dtype) {
+  if (dtype == DType::I1 || loaded_type(dtype) == dtype) return convert(stored, dtype);
+  return stored.builder->op(Opcode::Zext, {stored}, {},
+                            stored.type().with_element(loaded_type(dtype)));
+}
+
+Object for_memory(Context& context, const View& view, const Object& value) {
+  const DType dtype = form_of(context, view).dtype;
+  if (context.in_windows)
+    fail("a pipeline calls its function for steps ahead, and more than once, so it cannot write.");
+  context.tensors[view.tensor].written = true;
+  ++context.effects;
+  return converted(context, assignable(context, value, loaded_type(dtype)), stored_type(dtype));
+}
+
+MemoryAccess& note_tile(Context& context, MemoryAccess::Kind kind, const Piece& piece,
+                        const Layout& layout) {
+  const std::vector<View::Axis>& axes = piece.view.axes;
+  MemoryAccess access{kind, piece.view.tensor};
+  if (context.in_windows && context.timing == MemoryAccess::Timing::InOrder)
+    return context.note(access);
+  const std::array origin = {piece.origin[0].value, piece.origin[1].value};
+  access.points = {point_in(context, piece.view, std::span(origin).last(axes.size()))};
+  access.layout = layout;
+  access.tile_axes = {axes.size() == 2 ? axes[0].index : -1, axes.back().index};
+  return context.note(std::move(access));
+}
+
+Piece only_if(Piece piece, Value condition) {
+  piece.view.exists = piece.view.exists ? piece.view.exists & condition : condition;
+  return piece;
+}
 
 bool fits_tma(const Context& context, const View& view) {
   return form_of(context, view).tma && !view.sliced && view.axes.size() == 2 &&
@@ -346,17 +326,8 @@ Object view_item(Context& context, const View& view, const Objects& indices) {
   const bool slices = std::ranges::any_of(
       indices, [](const Object& index) { return index.as<Slice>() != nullptr; });
   if (!slices && (indices.size() == view.axes.size() || any_tile(indices))) {
-    if (any_tile(indices)) note_tile_access(context, view, false);
-    const DType dtype = form_of(context, view).dtype;
-    ir::Builder& b = context.builder;
-    return at_elements(context, Transfer::Kind::Load, view, indices, {},
-                       [&](Value pointer, Value inside, std::span<const Value>) {
-                         Value value = b.zero(stored_type(dtype));
-                         b.branch(inside, {&value}, [&] {
-                           value = b.op(Opcode::Load, {pointer}, {0, bytes(dtype)}, value.type());
-                         });
-                         return from_memory(value, dtype);
-                       });
+    if (any_tile(indices)) ++context.tensors[view.tensor].tile_accesses;
+    return read_elements(context, view, indices);
   }
   View part = view;
   part.axes.clear();
@@ -376,6 +347,7 @@ Object view_item(Context& context, const View& view, const Objects& indices) {
     const Value inside = is_inside(index, axis.extent.value);
     part.exists = part.exists ? part.exists & inside : inside;
     part.base = moved(part.base, index, axis.stride);
+    move_corner(part, axis.index, index);
     part.indices[axis.index] = select(inside, convert(index, DType::I32), axis.extent.value);
   }
   return part;
@@ -383,21 +355,8 @@ Object view_item(Context& context, const View& view, const Objects& indices) {
 
 void set_view_item(Context& context, const View& view, const Objects& indices,
                    const Object& value) {
-  const Objects stored = {for_memory(context, view, value)};
-  if (any_tile(indices) || any_tile(stored)) {
-    if (!any_tile(indices))
-      fail("{} cannot go in one element. Use .store(), or tiles of indices.", describe(value));
-    note_tile_access(context, view, true);
-  }
-  ir::Builder& b = context.builder;
-  at_elements(context, Transfer::Kind::Store, view, indices, stored,
-              [&](Value pointer, Value inside, std::span<const Value> x) {
-                if (!context.producing)
-                  b.when(inside, [&] {
-                    b.op(Opcode::Store, {pointer, x[0]}, {0, bytes(x[0].type().element)});
-                  });
-                return x[0];
-              });
+  if (any_tile(indices)) ++context.tensors[view.tensor].tile_accesses;
+  write_elements(context, view, indices, for_memory(context, view, value));
 }
 
 Verbs tensor_verbs() {
@@ -431,10 +390,6 @@ Verbs tensor_verbs() {
        }},
       {"Tensor.load(self, at, shape, fill?, layout?)", load},
       {"Tensor.store(self, at, tile)", store},
-      atomic("atomic_add", Opcode::AtomicAdd, Opcode::AtomicFadd),
-      atomic("atomic_min", Opcode::AtomicSmin, {}),
-      atomic("atomic_max", Opcode::AtomicSmax, {}),
-      atomic("atomic_exchange", Opcode::AtomicExchange, {}),
   };
 }
 

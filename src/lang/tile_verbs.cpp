@@ -3,6 +3,7 @@
 
 #include "lang/operators.h"
 #include "lang/verbs.h"
+#include "lang/wide.h"
 #include "support/error.h"
 #include "tile/reduce.h"
 
@@ -23,7 +24,12 @@ Object full(Context& context, const Objects& a) {
       converted(context, a[1], a[2].is_none() ? dtype_of(a[1], "value") : to_dtype(a[2], "dtype"));
   if (!value.as<Dynamic>() || value.as<Dynamic>()->value.type().count != 1)
     wrong_kind("value", "one number", a[1]);
-  return filled(shape, rank, value.as<Dynamic>()->value);
+  const Object tile = filled(shape, rank, value.as<Dynamic>()->value);
+  if (!a[2].is_none()) return tile;
+  return remembering(context, tile, {a[1]},
+                     [&context, shape = shape, rank = rank](const Objects& x) {
+                       return filled(shape, rank, x[0].as<Dynamic>()->value);
+                     });
 }
 
 Object arange(Context& context, const Objects& a) {
@@ -95,7 +101,8 @@ Object reduced(Context& context, const Objects& a,
 
 // Narrow types are summed in 32 bits.
 Verb reduction(const std::string& name, std::string_view op) {
-  return {"Tile." + name + "(self, axis?, keepdims?)", [op](Context& context, Objects a) {
+  return {"Tile." + name + "(self, axis?, keepdims?)",
+          [op](Context& context, Objects a) {
             const DType dtype = block_of(a).dtype;
             if (op == "&" || op == "|")
               a[0] = converted(context, a[0], DType::I1);
@@ -103,7 +110,8 @@ Verb reduction(const std::string& name, std::string_view op) {
               a[0] = converted(context, a[0], is_float(dtype) ? DType::F32 : DType::I32);
             return reduced(context, a,
                            [&](Dynamic x, Dynamic y) { return binary(context, op, x, y); });
-          }};
+          },
+          true};
 }
 
 Object registers(Context& context, const Objects& a) {
@@ -185,14 +193,15 @@ Verbs tile_verbs() {
                                       : Tuple({block_of(a).shape[0], block_of(a).shape[1]});
        }},
       {"Tile.T",
-       [](Context&, A a) { return block_of(a).rank == 1 ? block_of(a) : transposed(block_of(a)); }},
+       [](Context&, A a) { return block_of(a).rank == 1 ? block_of(a) : transposed(block_of(a)); },
+       true},
       {"Tile.layout",
        [](Context& c, A a) {
          // Asking fixes nothing: the answer is the layout that the tile ends up with.
          return in_registers(c, block_of(a)).held.layout();
        }},
-      {"Tile.relayout(self, layout)", relayout},
-      {"Tile.broadcast_to(self, shape)", broadcast_to},
+      {"Tile.relayout(self, layout)", relayout, true},
+      {"Tile.broadcast_to(self, shape)", broadcast_to, true},
       {"Tile.registers(self)", registers},
       {"Tile.reduce(self, function, axis?, keepdims?)",
        [](Context& c, A a) {

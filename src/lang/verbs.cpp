@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "ir/typing.h"
+#include "lang/lists.h"
 #include "lang/operators.h"
+#include "lang/wide.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -14,12 +16,37 @@ std::string_view class_of(const Object& object) {
   if (object.as<Block>()) return "Tile";
   if (object.as<View>()) return "Tensor";
   if (object.as<Buffer>()) return "Shared";
+  if (list_state(object)) return "List";
   if (object.as<Layout>()) return "Layout";
   if (object.as<ir::Type>()) return "Type";
   if (object.as<Namespace>()) return "Target";
   return object.as<Dynamic>() || object.as<int64_t>() || object.as<double>() || object.as<bool>()
              ? "Value"
              : "";
+}
+
+Objects items_in(const Objects& items, const Slice& slice) {
+  const int64_t size = std::ssize(items);
+  const int step = slice.step.is_none() ? 1 : to_count(slice.step, "the step", -(1 << 20), 1 << 20);
+  if (step == 0) fail("a slice's step cannot be 0.");
+  const int64_t low = step < 0 ? -1 : 0, high = low + size;
+  const auto bound = [&](const Object& given, bool is_high) {
+    if (given.is_none()) return is_high ? high : low;
+    const int64_t position = to_integer(given, "this slice's bound");
+    return std::clamp(position < 0 ? position + size : position, low, high);
+  };
+  Objects taken;
+  const int64_t end = bound(slice.end, step > 0);
+  for (int64_t i = bound(slice.first, step < 0); step > 0 ? i < end : i > end; i += step)
+    taken.push_back(items[i]);
+  return taken;
+}
+
+Object run_verb(Context& context, const Verb& verb, const Objects& arguments) {
+  const Object result = verb.run(context, arguments);
+  if (!verb.in_f64) return result;
+  return remembering(context, result, arguments,
+                     [&context, &verb](const Objects& wide) { return verb.run(context, wide); });
 }
 
 // A Python number takes the type that the op's signature or another operand gives it.
@@ -45,7 +72,7 @@ const std::map<std::string, Verb, std::less<>>& all_verbs() {
   static const auto table = [] {
     std::map<std::string, Verb, std::less<>> verbs;
     for (const auto group : {python_verbs, math_verbs, launch_verbs, tile_verbs, tensor_verbs,
-                             shared_verbs, product_verbs, print_verbs})
+                             atomic_verbs, shared_verbs, product_verbs, print_verbs})
       for (const Verb& verb : group())
         verbs.emplace(verb.signature.substr(0, verb.signature.find('(')), verb);
     return verbs;
@@ -69,7 +96,7 @@ Object attribute(Context& context, const Object& object, const std::string& name
   const auto found = all_verbs().find(prefix + name);
   if (found != all_verbs().end())
     return found->second.signature.ends_with(')') ? Callable{&found->second, {object}}
-                                                  : found->second.run(context, {object});
+                                                  : run_verb(context, found->second, {object});
   std::vector<std::string> known;
   for (const auto& [other, verb] : all_verbs())
     if (other.starts_with(prefix)) known.push_back(other.substr(prefix.size()));
@@ -100,7 +127,7 @@ Object call_verb(Context& context, const Verb& verb, Objects arguments, const Ke
   for (size_t i = positional; i < named; ++i)
     if (!given[i] && !names[i].ends_with('?'))
       fail<TypeError>("{} needs the argument {}.", text, names[i]);
-  return verb.run(context, arguments);
+  return run_verb(context, verb, arguments);
 }
 
 Object call_op(Context& context, Opcode code, const Objects& arguments, const Keywords& keywords) {
@@ -151,6 +178,10 @@ Object call_op(Context& context, Opcode code, const Objects& arguments, const Ke
         operands[i].type().space == ir::Space::Buffer)
       context.writes_by_pointer = true;
   context.by_hand.emplace(*context.frame->file, context.node->line);
+  if (code == Opcode::Fence) {
+    context.fence();
+    return {};
+  }
   const Value value = context.builder.op(code, operands, std::move(attributes), result);
   return value ? Dynamic{value} : Object();
 }
@@ -163,7 +194,12 @@ size_t position_in(size_t size, const Object& index) {
   return static_cast<size_t>(position < 0 ? position + length : position);
 }
 
+void refuse_step(const Slice& slice) {
+  if (!slice.step.is_none()) fail("only a slice of a tuple or list can have a step.");
+}
+
 std::pair<int, int> span_in(int size, const Slice& slice) {
+  refuse_step(slice);
   const auto bound = [&](const Object& given, int absent) {
     const int64_t position = given.is_none() ? absent : to_integer(given, "this slice's bound");
     return static_cast<int>(
@@ -174,25 +210,36 @@ std::pair<int, int> span_in(int size, const Slice& slice) {
 }
 
 Object get_item(Context& context, const Object& object, const Object& index) {
-  if (const auto* block = object.as<Block>()) return tile_item(context, *block, to_list(index));
+  if (object.as<Block>()) {
+    const auto take = [&context, indices = to_list(index)](const Objects& x) {
+      return tile_item(context, *x[0].as<Block>(), indices);
+    };
+    return remembering(context, take({object}), {object}, take);
+  }
   if (const auto* view = object.as<View>()) return view_item(context, *view, to_list(index));
   if (const auto* buffer = object.as<Buffer>())
     return buffer_item(context, *buffer, to_list(index), nullptr);
-  const auto* tuple = object.as<Tuple>();
+  if (const auto* tuple = object.as<Tuple>()) {
+    if (const auto* slice = index.as<Slice>())
+      return sequence_like(context, object, items_in(tuple->items, *slice));
+    const Object& item = tuple->items[position_in(tuple->items.size(), index)];
+    if (const auto* missing = item.as<Missing>()) fail("this item {}", missing->why);
+    return item;
+  }
   const auto* vector = object.as<Dynamic>();
-  if (!tuple && !vector) fail<TypeError>("{} has no items.", describe(object));
-  const int size = tuple ? static_cast<int>(tuple->items.size()) : vector->value.type().count;
+  if (!vector) fail<TypeError>("{} has no items.", describe(object));
+  const int size = vector->value.type().count;
   const auto* slice = index.as<Slice>();
   const auto [first, length] =
       slice ? span_in(size, *slice) : std::pair(static_cast<int>(position_in(size, index)), 1);
-  if (vector) return Dynamic{ir::slice(vector->value, first, length)};
-  return slice ? Tuple(Objects(tuple->items.begin() + first, tuple->items.begin() + first + length))
-               : tuple->items[first];
+  return Dynamic{ir::slice(vector->value, first, length)};
 }
 
 void set_item(Context& context, const Object& object, const Object& index, const Object& value) {
   if (const auto* view = object.as<View>())
     return set_view_item(context, *view, to_list(index), value);
+  if (const auto* tuple = object.as<Tuple>())
+    return set_list_item(context, object, position_in(tuple->items.size(), index), value);
   const auto* buffer = object.as<Buffer>();
   if (!buffer)
     fail<TypeError>("the items of {} cannot be assigned. Make a new one, as with where().",

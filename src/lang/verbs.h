@@ -10,6 +10,7 @@ struct Verb {
   // takes the rest. "Tile.sum(self, axis?)" is a method, and "Tile.shape" an attribute.
   std::string signature;
   std::function<Object(Context&, const Objects&)> run;
+  bool in_f64 = false;  // it gives the same in f64, with more digits: see wide.h
 };
 
 using Verbs = std::vector<Verb>;
@@ -20,6 +21,7 @@ Verbs math_verbs();
 Verbs launch_verbs();
 Verbs tile_verbs();
 Verbs tensor_verbs();
+Verbs atomic_verbs();
 Verbs shared_verbs();
 Verbs product_verbs();
 Verbs print_verbs();
@@ -44,6 +46,7 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
 
 // A constant index, which counts from the end if it is negative.
 size_t position_in(size_t size, const Object& index);
+void refuse_step(const Slice& slice);
 // A slice with constant bounds, as its first position and its length.
 std::pair<int, int> span_in(int size, const Slice& slice);
 

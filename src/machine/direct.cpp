@@ -27,6 +27,7 @@ auto explained(const std::string& name, const Target& target, const Work& work) 
 Kernel select_instructions(ir::KernelDef kernel, const Target& target) {
   ir::verify(kernel, target);
   optimize(kernel);
+  check_wave_ops(kernel, target);
   return explained(kernel.name, target, [&] {
     Builder builder(ir::symbol_name(kernel.name), target);
     Kernel& selected = builder.kernel();

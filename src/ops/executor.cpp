@@ -70,7 +70,7 @@ std::shared_ptr<Executor> Executor::of(std::string_view name) {
 void Executor::forget_plans() { ++current_generation; }
 
 std::shared_ptr<const Prepared> Executor::find(const Request& request, const Device& device) {
-  const std::string key = plan_key(request, device);
+  const std::string key = plan_key(*operation_, request, device);
   const std::scoped_lock lock(mutex_);
   const auto found = plans_.find(key);
   return found != plans_.end() && generation_ == current_generation ? found->second.prepared
@@ -79,7 +79,7 @@ std::shared_ptr<const Prepared> Executor::find(const Request& request, const Dev
 
 std::shared_ptr<const Prepared> Executor::prepare(const Request& request,
                                                   const std::shared_ptr<Device>& device) {
-  std::string key = plan_key(request, *device);
+  std::string key = plan_key(*operation_, request, *device);
   const uint64_t generation = current_generation;
   {
     const std::scoped_lock lock(mutex_);

@@ -13,18 +13,24 @@
 
 namespace rocke {
 
+using Overlaps = std::vector<std::optional<Overlap>>;  // by port; empty if there are none
+
 struct Request {
   std::vector<const Tensor*> tensors;  // by port; null for one that is left out
   std::vector<std::optional<Option>> options;
   std::string config;  // empty for the dispatcher's choice
   std::string codegen = "llvm";
+  std::optional<Overlaps> overlaps = {};  // for tensors that have no real addresses
 };
+
+// None unless the op orders them. Each names the first of all that are linked by overlaps.
+Overlaps find_overlaps(const Operation& operation, const Request& request);
 
 // Checks the options' kinds and the tensors' sizes.
 Call to_call(const Operation& operation, const Request& request);
 
 // Equal for two requests that have the same plan.
-std::string plan_key(const Request& request, const Device& device);
+std::string plan_key(const Operation& operation, const Request& request, const Device& device);
 
 class Prepared {
  public:

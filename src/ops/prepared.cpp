@@ -10,10 +10,27 @@
 namespace rocke {
 namespace {
 
+bool is_same_view(const Tensor& a, const Tensor& b) {
+  if (a.address != b.address || a.dtype != b.dtype || a.shape != b.shape) return false;
+  for (size_t axis = 0; axis < a.shape.size(); ++axis)
+    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  return true;
+}
+
+// Its lowest address and the one after its highest. This is on the path of every call.
+std::pair<uint64_t, uint64_t> ends_of(const Tensor& tensor) {
+  const auto size = static_cast<uint64_t>(bytes(tensor.dtype));
+  std::pair ends = {tensor.address, tensor.address + size};
+  for (size_t axis = 0; axis < tensor.shape.size(); ++axis)
+    (tensor.strides[axis] < 0 ? ends.first : ends.second) +=
+        (static_cast<uint64_t>(tensor.shape[axis]) - 1) * tensor.strides[axis] * size;
+  return ends;
+}
+
 // All that a plan depends on, as bytes.
 class Key {
  public:
-  Key(const Request& request, const Device& device) {
+  Key(const Operation& op, const Request& request, const Device& device) {
     bytes.reserve(512);
     add(&device);
     add(request.config);
@@ -30,6 +47,8 @@ class Key {
       add(static_cast<uint8_t>(option ? option->index() : 255));
       if (option) std::visit([&](const auto& value) { add(value); }, *option);
     }
+    for (const std::optional<Overlap>& overlap : find_overlaps(op, request))
+      add(overlap ? 2 * overlap->port + overlap->same_view : SIZE_MAX);
   }
 
   std::string bytes;
@@ -46,22 +65,42 @@ class Key {
   }
 };
 
-bool same_form(const Tensor& a, const auto& b) {
-  return a.dtype == b.dtype && a.shape == b.shape && a.strides == b.strides;
-}
-
 }  // namespace
 
-std::string plan_key(const Request& request, const Device& device) {
-  return Key(request, device).bytes;
+Overlaps find_overlaps(const Operation& operation, const Request& request) {
+  if (request.overlaps) return *request.overlaps;
+  const std::vector<const Tensor*>& tensors = request.tensors;
+  std::vector<size_t> firsts;
+  for (size_t i = 0; operation.orders_overlaps && i < tensors.size(); ++i) {
+    for (size_t j = 0; tensors[i] && j < i; ++j) {
+      if (!tensors[j] || tensors[j]->gpu != tensors[i]->gpu) continue;
+      const auto a = ends_of(*tensors[i]), b = ends_of(*tensors[j]);
+      if (a.first >= b.second || b.first >= a.second ||
+          !Footprint(*tensors[i]).may_overlap(Footprint(*tensors[j])))
+        continue;
+      while (firsts.size() < tensors.size()) firsts.push_back(firsts.size());
+      const size_t kept = std::min(firsts[i], firsts[j]), gone = std::max(firsts[i], firsts[j]);
+      std::ranges::replace(firsts, gone, kept);
+    }
+  }
+  Overlaps overlaps(firsts.size());
+  for (size_t i = 0; i < firsts.size(); ++i)
+    if (firsts[i] != i) overlaps[i] = {firsts[i], is_same_view(*tensors[i], *tensors[firsts[i]])};
+  return overlaps;
+}
+
+std::string plan_key(const Operation& operation, const Request& request, const Device& device) {
+  return Key(operation, request, device).bytes;
 }
 
 Call to_call(const Operation& operation, const Request& request) {
   Call call(operation);
+  Overlaps overlaps = find_overlaps(operation, request);
+  overlaps.resize(request.tensors.size());
   for (size_t i = 0; i < request.tensors.size(); ++i)
     if (const Tensor* tensor = request.tensors[i])
       call.set(operation.ports.at(i).name,
-               {tensor->address, tensor->dtype, tensor->shape, tensor->strides});
+               {tensor->address, tensor->dtype, tensor->shape, tensor->strides, overlaps[i]});
   for (size_t i = 0; i < request.options.size(); ++i)
     if (const std::optional<Option>& value = request.options[i])
       call.set_option(operation.options.at(i).name, *value);
@@ -98,7 +137,7 @@ void Prepared::check(std::span<const Tensor* const> tensors) const {
            op.ports[i].name);
   }
   // Workgroups run in no order, so what one writes no other may read.
-  for (size_t i = 0; i < tensors.size(); ++i) {
+  for (size_t i = 0; !op.orders_overlaps && i < tensors.size(); ++i) {
     for (size_t j = 0; plan.writes[i] && j < tensors.size(); ++j) {
       if (j == i || !tensors[j]) continue;
       const Tensor& output = *tensors[i];
@@ -107,7 +146,7 @@ void Prepared::check(std::span<const Tensor* const> tensors) const {
       if (ahead >= bounds_[i].second - bounds_[j].first ||
           ahead <= bounds_[i].first - bounds_[j].second)
         continue;
-      if (op.ports[j].in_place && ahead == 0 && same_form(output, other)) continue;
+      if (op.ports[j].in_place && is_same_view(output, other)) continue;
       if (output.gpu == other.gpu && Footprint(output).may_overlap(Footprint(other)))
         fail(
             "{0}: {1} shares memory with {2}, which would be overwritten while it is in use. Pass "

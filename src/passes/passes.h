@@ -42,4 +42,10 @@ void keep_lane_ops(ir::KernelDef& kernel);
 // All of the above, on a verified kernel.
 PassStats optimize(ir::KernelDef& kernel);
 
+// Refuses an op that needs its whole wave on the target, under a condition on the lane: Hopper
+// would wait for the missing lanes for ever. A `uniform` of what its lanes agree on is dropped
+// there instead. In a stored kernel, only a condition that is sure to part a wave counts. The
+// kernel has no dead code.
+void check_wave_ops(ir::KernelDef& kernel, const Target& target);
+
 }  // namespace rocke

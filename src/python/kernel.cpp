@@ -75,6 +75,16 @@ void bind_kernel_part(nb::module_& m) {
       },
       "kernel"_a, WithoutGil());
   m.def(
+      "ready_to_emit",
+      [](KernelDef kernel, std::string_view arch, bool finished) {
+        ir::verify(kernel, target(arch));
+        if (!finished) optimize(kernel);
+        kernel.stored |= finished;
+        check_wave_ops(kernel, target(arch));
+        return kernel;
+      },
+      "kernel"_a, "arch"_a, "finished"_a, WithoutGil());
+  m.def(
       "arch_for",
       [](const KernelDef& kernel, std::string_view arch) { return target_for(kernel, arch).name; },
       "kernel"_a, "arch"_a);

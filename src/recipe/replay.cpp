@@ -16,6 +16,7 @@ namespace {
 
 Kernel read_finished(const Recipe& recipe) {
   Kernel kernel{ir::parse(recipe.text), true};
+  kernel.definition.stored = true;
   if (kernel.definition.arch != recipe.arch ||
       ir::symbol_name(kernel.definition.name) != recipe.name)
     fail("the finished kernel {} does not have the name and target that its text has.",
@@ -47,6 +48,7 @@ Recipe finish(Kernel kernel) {
   if (!kernel.finished) {
     ir::verify(definition);
     optimize(definition);
+    if (!definition.arch.empty()) check_wave_ops(definition, target(definition.arch));
   }
   return {.name = ir::symbol_name(definition.name),
           .arch = definition.arch,

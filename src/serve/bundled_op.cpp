@@ -115,7 +115,7 @@ Plan BundledOp::choose(const Call& call, const Machine& machine, std::string_vie
 std::shared_ptr<const Prepared> BundledOp::prepare(const Request& request,
                                                    const std::shared_ptr<Device>& device) {
   constexpr size_t kMaxPlans = 4096;
-  std::string key = plan_key(request, *device);
+  std::string key = plan_key(*launcher_.operation, request, *device);
   std::unique_lock lock(mutex_);
   if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
   lock.unlock();

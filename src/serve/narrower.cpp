@@ -27,6 +27,7 @@ std::optional<Understated> understate(const lang::Program& program, const Call& 
     tensor.address = static_cast<uint64_t>(width) * bytes(tensor.dtype) % 16;
     result.call.set(declared.name, tensor);
     // TMA needs 16 bytes, so a form with it is never reached this way.
+    tensor.overlap = lang::parse_form(std::get<std::string>(own.at(declared.name))).overlap;
     own[declared.name] = to_string(lang::form_of(tensor, false));
   }
   return own == held ? std::optional(std::move(result)) : std::nullopt;

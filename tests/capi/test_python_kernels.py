@@ -142,3 +142,25 @@ def test_missing_code_is_refused_with_the_problem_that_adds_it(c, gpu, bundled, 
         c.plan_create(bundled(affine), gpu, problem, config)
     advice = re.search("--problem '(.*)'", str(failure.value))[1]
     c.plan_create(bundled(affine, advice), gpu, problem, config)
+
+
+@rk.kernel
+def mirror(x: rk.Tensor[1], out: rk.Tensor[1]):
+    out[rk.arange(512)] = x[511 - rk.arange(512)]
+
+
+def test_a_call_in_place_takes_the_plain_code_only_if_that_is_right(c, gpu, bundled):
+    for length in (2048, 2046):
+        x = whole_numbers(length, dtype=np.float32)
+        expected = 2.5 * x - 7
+        c.op_run(bundled(affine, "x=f32[7] out=f32[7]"), gpu, *tensors(x=x, out=x), None, None)
+        np.testing.assert_array_equal(x, expected)
+
+    x, problem = np.arange(512, dtype=np.float32), "x=f32[512] out=f32[512]@x"
+    with pytest.raises(Failure, match=re.escape(f"--problem '{problem}'")):
+        c.op_run(bundled(mirror), gpu, *tensors(x=x, out=x), None, None)
+    c.op_run(bundled(mirror, problem), gpu, *tensors(x=x, out=x), None, None)
+    np.testing.assert_array_equal(x, np.arange(512)[::-1])
+    plan = c.plan_create(bundled(mirror, problem), gpu, "x=f32[512] out=f32[512]", None)
+    c.plan_launch(plan, *pointers(x=x, out=x), None, 0, None)
+    np.testing.assert_array_equal(x, np.arange(512))

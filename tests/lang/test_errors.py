@@ -13,7 +13,7 @@ import rocke.lang as rk
 
 HEAD = """\
 import numpy as np, rocke, rocke.lang as rk
-ARRAY = np.zeros(3)
+ARRAY, LIST = np.zeros(3), [0]
 @rk.kernel
 def faulty(x: rk.Tensor[rk.f16, 2], out: rk.Tensor[rk.i32, 1], n: int):
     tile = x.load((0, 0), (64, 32))
@@ -45,6 +45,39 @@ CASES = [
     ("t = x\nif n > 0:\n    t = x.T\nt.shape #", "cannot choose at run time"),
     ("if rk.thread_id() < 3:\n    out[0] = tile.sum().to(rk.i32) #", "branch on line 6 depends on"),
     ("out.atomic_add(0, n) #", "every thread would do this"),
+    (
+        "out.atomic_add(n, rk.full(64, 1)) #",
+        r"is not a tile's origin.* atomic_add\(at \+ arange\(64\), tile\).*full\(tile.shape, at",
+    ),
+    ("out.atomic_max(rk.arange(32), tile.to(rk.i32)) #", "more elements than this index names"),
+    ("x[0, rk.arange(32)] = tile #", "more elements than these indices name"),
+    ("rk.shared(8, rk.f32)[8] #", "is 8, but must be from -8 to 7"),
+    ("if rk.wave_id() == 0: #\n    rk.sync()\nout[0] = 1", "more often than others"),
+    (
+        "if rk.wave_id() < n:\n    rk.sync()\n    out[0] += 1 #",
+        "must wait for other threads' accesses on line 8, but the loop or branch on line 6",
+    ),
+    (
+        "for _ in rk.pipeline(rk.wave_id(), lambda k: x.window((k, 0), (64, 64))): #\n pass",
+        "number of steps must be the same in all threads",
+    ),
+    (
+        "rk.waves(2, 4)\nw = lambda k: (x.window((k, 0), (128, 64)), x.window((k, 0), (64, 128)))\n"
+        "for _, a, b in rk.pipeline(n, w, 'pingpong', 1):\n s = a @ b\n out[0] = int(s.sum()) #",
+        "in a ping-pong loop half the waves run a step behind",
+    ),
+    ("t = (1, 2)\nt[0] = 3 #", "a tuple of 2 cannot be changed"),
+    ("def f(p):\n    p[0] = 1 #\nf(LIST)", "this list is from outside the kernel"),
+    ("p = []\nfor i in range(n):\n    p.append(i) #", "length cannot change in a run-time loop"),
+    ("p, q = [0], [1]\nif n > 0:\n    p = q\np[0] = 5 #", "another name may or may not hold"),
+    ("p, q = [0], [1]\nif n > 0:\n    p = q\nq[0] = 5 #", "another name may or may not hold"),
+    ("p, q = [0], [1]\nfor i in range(n): #\n    p[0] += 1\n    p = q", "may or may not hold"),
+    ("p = [None]\nif n > 0:\n    p[0] = 1\np[0] #", "this item is .* on one path"),
+    ("p = [0]\ndef f():\n    p[0] = 1\n    return 1\nn and f() #", "change a list"),
+    ("p = [0]\np[0] = p\nprint(p) #", "a tuple has at most"),
+    ("[i for i in range(4) if i < n] #", "a comprehension's condition must be true or false at"),
+    ("float('one') #", '"one" is not a number'),
+    ("x[::2] #", "only a slice of a tuple or list can have a step"),
     ("rk.grid(out[0]) #", "must follow from shapes and integer parameters"),
     ("rk.grid(1)\nrk.grid(2) #", "states its grid once"),
     ("rk.waves(32) #", "from 1 to 16"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import rocke.lang as rk
+from helpers.devices import skip_unless_served
 
 
 @rk.kernel
@@ -53,8 +54,12 @@ def remainder(x, y, out):
 
 
 @pytest.mark.parametrize("codegen", ["llvm", "direct"])
-@pytest.mark.parametrize(("dtype", "span"), [(np.float16, 15), (np.float32, 22), (np.float64, 51)])
+@pytest.mark.parametrize(
+    ("dtype", "span"),
+    [(np.float16, 15), (np.float32, 22), (np.float32, 127), (np.float64, 51), (np.float64, 1023)],
+)
 def test_a_remainder_of_floats_is_exact(device, codegen, dtype, span):
+    skip_unless_served(device, codegen)
     random = np.random.default_rng(0)
     signs = random.choice([-1, 1], (2, 1024))
     x, y = (signs * 2 ** random.uniform(-span, span, (2, 1024))).astype(dtype)
@@ -66,12 +71,27 @@ def test_a_remainder_of_floats_is_exact(device, codegen, dtype, span):
         np.testing.assert_array_equal(out, x % y)
 
 
-def test_a_remainder_is_in_range_whatever_the_quotient(device):
-    x, y = np.float32([1e9, 1e30, -1e38, 1e38]), np.float32([2 * np.pi, 0.7, 3, 1e-30])
+def test_a_remainder_is_exact_whatever_the_quotient(device):
+    x = np.float32([1e30, 1e9, 1e30, -1e38, 1e38, 3.4e38, 1])
+    y = np.float32([7, 2 * np.pi, 0.7, 3, 1e-30, 1e-44, 3e-45])
     out = np.empty_like(x)
     remainder(x, y, out, device=device)
-    assert out[0] == x[0] % y[0]
-    assert ((out >= 0) & (out < y)).all()
+    assert out[0] == 1
+    np.testing.assert_array_equal(out, x % y)
+
+
+@rk.kernel
+def quotient(x, y, out):
+    out.store(0, x.load(0, 8) // y.load(0, 8))
+
+
+def test_a_quotient_of_infinities_is_numpys(device):
+    x = np.float32([-5, 5, 5, np.inf, 1, -1e-30, 0, -1e38])
+    y = np.float32([np.inf, -np.inf, np.inf, 2, 0, 1e30, -3, 1e-3])
+    out = np.empty_like(x)
+    quotient(x, y, out, device=device)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(out, x // y)
 
 
 @rk.kernel
@@ -100,3 +120,20 @@ def test_a_choice_of_python_floats_keeps_its_digits_in_f64(device):
     leaky(x, out, device=device)
     np.testing.assert_array_equal(out[:2], [[2, -0.1, -0.6], [2, -0.1, -0.2]])
     np.testing.assert_array_equal(out[2], np.float32([2, -0.1, -0.2]))
+
+
+@rk.kernel
+def of_tiny(x, powers, out):
+    tile, power = x.load(0, 2), powers.load(0, 2)
+    for i, result in enumerate(
+        (rk.log(tile), rk.log2(tile), rk.rsqrt(tile), rk.exp(power), 2**power)
+    ):
+        out[i].store(0, result)
+
+
+def test_functions_keep_subnormals(device):
+    x, powers, out = np.float32([1e-38, 1e-44]), np.float32([-90, -130]), np.zeros((5, 2), "f4")
+    of_tiny(x, powers, out, device=device)
+    x, powers = np.float64(x), np.float64(powers)
+    expected = np.log(x), np.log2(x), x**-0.5, np.exp(powers), 2**powers
+    np.testing.assert_allclose(out, np.float32(expected), 2e-5)

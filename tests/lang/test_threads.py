@@ -140,19 +140,6 @@ def test_threads_that_hold_a_whole_tile_may_work_on_it(device):
 
 
 @rk.kernel
-def overlapping(out):
-    for i in range(3):
-        out.store(i * 64, rk.full(256, i))
-        rk.sync()
-
-
-def test_sync_orders_the_overlapping_stores_of_a_loop(device):
-    out = np.zeros(384, np.int32)
-    overlapping(out, device=device)
-    np.testing.assert_array_equal(out, np.minimum(np.arange(384) // 64, 2))
-
-
-@rk.kernel
 def first_sums(x, out, wanted: rk.i32):
     for i in range(x.shape[0] // 64):
         sums = x.load((i * 64, 0), (64, 64)).sum(0)

@@ -41,6 +41,15 @@ def test_a_recipe_of_the_kernel_language(c, form):
     np.testing.assert_array_equal(out, 1 - x + x**2 - x**3)
 
 
+def test_a_program_keeps_the_meaning_of_its_revision(c):
+    """Its atomic adds a tile to one element, its lists are values, and its float is an f32."""
+    recipe = c.recipe_read_file(str(KEPT.with_name("revision_1") / "totals.json"))
+    out = np.zeros(5)
+    op = c.op_from_recipe(recipe, None, 0)
+    c.op_run(op, c.device_open("emu:gfx942"), *tensors(out=out), None, None)
+    assert out.tolist() == [64, 1, 5, 5, np.float32(0.1)]
+
+
 @FORMS
 def test_a_recipe_of_a_library_family(c, form):
     path = KEPT / f"library.{form}"

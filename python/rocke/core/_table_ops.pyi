@@ -205,13 +205,13 @@ class TableOps(Builder):
     def to_sgpr_u32(self, x: Operand) -> Value:
         """The first lane's x. It tells the compiler that a value is the same in the whole wave."""
     def shuffle(self, x: Operand, lane: Operand) -> Value:
-        """The x of the lane that each lane names. The whole wave takes part."""
+        """The x of the lane that each lane names."""
     def read_lane(self, x: Operand, lane: Operand) -> Value:
         """The x of one lane, which all lanes name alike."""
     def readlane(self, x: Operand, lane: Operand) -> Value:
         """The x of one lane, which all lanes name alike."""
     def ballot(self, condition: Operand) -> Value:
-        """A bit for each lane, set where the condition holds. The whole wave takes part."""
+        """A bit for each lane, set where the condition holds."""
     def butterfly(self, x: Operand, mask: int) -> Value:
         """The x of the lane whose index differs by the bits of the mask."""
     def ds_swizzle_xor(self, x: Operand, mask: int) -> Value:

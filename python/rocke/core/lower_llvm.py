@@ -42,8 +42,7 @@ def lower_kernel_to_llvm(
         lower = _native.emit_llvm if isinstance(kernel, str) else _native.lower_to_llvm
         return lower(parsed, arch, flavor)
 
-    _native.verify(parsed, arch)
-    finished = parsed if isinstance(kernel, str) else _native.optimize_kernel(parsed)
+    finished = _native.ready_to_emit(parsed, arch, isinstance(kernel, str))
     text = _by_python(str(finished), arch, flavor)
     if backend == "both":
         _require_same(parsed.name, _native.emit_llvm(finished, arch, flavor), text)

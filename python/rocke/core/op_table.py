@@ -60,6 +60,7 @@ class OpRow:
     signature: str
     effect: str
     structural: bool
+    whole_wave: str  # the feature of the targets on which all lanes must run it together
     rule: str
     operands: dict[str, str]  # the type of each
     attributes: dict[str, str]  # the domain of each
@@ -96,6 +97,7 @@ def _row(name: str, entry: dict[str, Any]) -> OpRow:
         signature=entry["sig"],
         effect=entry.get("effect", "pure"),
         structural=structural,
+        whole_wave=entry.get("whole_wave", ""),
         rule=entry.get("rule", ""),
         operands={key: value for key, value in typed if key[0] != "#"},
         attributes={key[1:]: value for key, value in typed if key[0] == "#"},

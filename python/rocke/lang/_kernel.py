@@ -5,8 +5,9 @@ import json
 import linecache
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import update_wrapper
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import lru_cache, update_wrapper
 from types import FunctionType
 from typing import Annotated, Any, get_args, get_origin
 
@@ -17,16 +18,28 @@ from rocke._invoke import Invocation, invoke
 from rocke._lazy import cached_property
 from rocke._native import Device, KernelDef
 from rocke.lang import _printing, _types
+from rocke.lang._outer import OuterNames
+from rocke.lang._source import definition_of
 from rocke.lang._translate import Functions, type_name
 
 _RESERVED = ("device", "codegen", "config", "arch")
 _SCALARS = {int: "i32", float: "f32", bool: "i1"}
+_REVISION = 2
+_MOST_PROGRAMS = 16  # that a kernel keeps, for the values that its outer names have had
+
+
+@dataclass(frozen=True)
+class _Translation:
+    program: str
+    native: _native.Program
+    outer_names: OuterNames
+    epilogues: dict[int, str] = field(default_factory=dict)
 
 
 class Kernel:
     """A Python function as a GPU kernel. Calling it with arrays compiles, caches and launches.
 
-    It is translated at its first use. Names from outside it keep the values that they had then.
+    A name from outside it counts as a constant. When one changes, the kernel is compiled again.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -36,6 +49,11 @@ class Kernel:
         self._rocke_function = function
         self._signature = inspect.signature(function)
         self._names = tuple(self._signature.parameters)
+        self._latest: _Translation | None = None
+        self._compiled = lru_cache(_MOST_PROGRAMS)(_native.Program)
+        # The file may be edited before the first call.
+        with suppress(ValueError):
+            definition_of(function.__code__)
 
     def __repr__(self) -> str:
         return f"<kernel {self._rocke_function.__name__}>"
@@ -44,21 +62,34 @@ class Kernel:
         """Pickled by name, as a function is."""
         return self._rocke_function.__qualname__
 
-    @cached_property
+    @property
     def program(self) -> str:
         """The function as JSON, which the engine replays with no Python."""
+        return self._current().program
+
+    @property
+    def _native(self) -> _native.Program:
+        return self._current().native
+
+    def _current(self) -> "_Translation":
+        latest = self._latest
+        if latest is None or not latest.outer_names.unchanged():
+            latest = self._latest = self._translate()
+        return latest
+
+    def _translate(self) -> "_Translation":
         function = self._rocke_function
         with _showing_source():
-            functions = Functions(function).entries
+            translated = Functions(function)
+        functions = translated.entries
         # Arguments reach the engine as integers, so the program begins with `name = bool(name)`.
         _, at, _, _, body = functions[0]["code"]
         for name in self._flags:
             truth = ["call", at, None, ["builtin", at, "bool"], ["name", at, name]]
             body.insert(3, ["assign", at, None, ["name", at, name], truth])
-        return json.dumps(
-            {"name": function.__name__, "parameters": self._parameters, "functions": functions},
-            separators=(",", ":"),
-        )
+        head = {"name": function.__name__, "revision": _REVISION, "parameters": self._parameters}
+        program = json.dumps(head | {"functions": functions}, separators=(",", ":"))
+        return _Translation(program, self._compiled(program), translated.outer_names)
 
     def __call__(
         self,
@@ -75,9 +106,10 @@ class Kernel:
             bound = dict(zip(self._names, args))
         arrays = {name: bound.pop(name, None) for name in self._tensors}
         options = self._scalar_defaults | {name: _plain(value) for name, value in bound.items()}
-        call = Invocation(self._native.operation, arrays, options, device, config, codegen)
+        native = self._native
+        call = Invocation(native.operation, arrays, options, device, config, codegen)
         try:
-            if self._native.prints:
+            if native.prints:
                 self._run_and_print(call)
             else:
                 invoke(call.operation, arrays, options, device, config, codegen)
@@ -92,18 +124,11 @@ class Kernel:
 
     def as_epilogue(self, operands: int) -> str:
         """The function of one element, in the form that rocke.ops.gemm inlines."""
-        if operands not in self._epilogues:
+        current = self._current()
+        if operands not in current.epilogues:
             with _showing_source():
-                self._epilogues[operands] = self._native.epilogue(operands)
-        return self._epilogues[operands]
-
-    @cached_property
-    def _epilogues(self) -> dict[int, str]:
-        return {}
-
-    @cached_property
-    def _native(self) -> _native.Program:
-        return _native.Program(self.program)
+                current.epilogues[operands] = current.native.epilogue(operands)
+        return current.epilogues[operands]
 
     @cached_property
     def _parameters(self) -> list[dict[str, Any]]:
@@ -173,7 +198,9 @@ def _declare(parameter: inspect.Parameter, annotation: Any, place: str) -> dict[
             k: v for k, v in details.items() if v is not None
         }
     if isinstance(annotation, _types.DType) or annotation in _SCALARS:
-        return {"name": name, "kind": "scalar", "dtype": _SCALARS.get(annotation, str(annotation))}
+        dtype = _SCALARS.get(annotation, str(annotation))
+        scalar: dict[str, Any] = {"name": name, "kind": "scalar", "dtype": dtype}
+        return scalar | {"python": True} if annotation is float else scalar
     if get_origin(annotation) is Annotated and _types.COMPILE_TIME in get_args(annotation):
         default, kind = _plain(parameter.default), get_args(annotation)[0]
         is_text = kind in (str, _types.DType) or (

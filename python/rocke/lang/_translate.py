@@ -1,7 +1,7 @@
 """A function's syntax tree as a program for the engine.
 
 A node is [kind, line, text or number, children...]. Names from outside the function are looked up
-once, here: constants become literals, and other functions become part of the program.
+here: constants become literals, and other functions become part of the program.
 """
 
 import ast
@@ -17,7 +17,10 @@ from typing import Any, NoReturn
 
 import rocke
 from rocke._arrays import dtype_name
+from rocke._files import as_utf8
 from rocke.lang import _types, _verbs
+from rocke.lang._outer import MISSING, OuterNames
+from rocke.lang._source import definition_of
 
 Node = list[Any]
 
@@ -51,15 +54,16 @@ _SYMBOLS: dict[type, str] = {
     ast.NotIn: "in",
 }
 _PYTHON = (
-    "abs bool divmod enumerate float int len list max min print range reversed round str sum "
-    "tuple zip"
+    "abs all any bool divmod enumerate float int len list max min pow print range reversed round "
+    "str sum tuple zip"
 )
-_MATH = "cos erf exp log log2 sin sqrt tanh"
+_MATH = "cos erf exp fabs isfinite isinf isnan log log2 sin sqrt tanh"
 _BUILTINS: dict[int, str] = {
     **{id(getattr(builtins, name)): name for name in _PYTHON.split()},
     **{id(getattr(math, name)): name for name in _MATH.split()},
     id(math.floor): "round_down",
     id(math.ceil): "round_up",
+    id(math.trunc): "int",
     **{id(getattr(_verbs, name)): name for name in _verbs.__all__},
     id(_types.target): "target",
     id(_types.op): "op",
@@ -83,13 +87,14 @@ class Functions:
 
     def __init__(self, kernel: FunctionType) -> None:
         self.entries: list[dict[str, Any]] = []
+        self.outer_names = OuterNames()
         self._indices: dict[FunctionType, int] = {}
         self.index(kernel)
 
     def index(self, function: FunctionType) -> int:
         if function not in self._indices:
             self._indices[function] = len(self.entries)
-            entry: dict[str, Any] = {"file": function.__code__.co_filename}
+            entry: dict[str, Any] = {"file": as_utf8(function.__code__.co_filename)}
             self.entries.append(entry)
             entry["code"] = _Translator(function, self).run()
         return self._indices[function]
@@ -101,33 +106,8 @@ class _Translator:
         self._locals: set[str] = set()
 
     def run(self) -> Node:
-        code = self._function.__code__
-        try:
-            lines, first = inspect.findsource(code)
-        except OSError:
-            raise ValueError(
-                f"the source of {code.co_name} cannot be read. Define it in a file or a notebook."
-            ) from None
-        if code.co_name == "<lambda>":
-            tree, kinds = ast.parse("".join(lines)), ast.Lambda
-            found = [n for n in ast.walk(tree) if isinstance(n, kinds)]
-            found = [n for n in found if n.lineno == code.co_firstlineno]
-            if len(found) != 1:
-                raise ValueError(
-                    f"{code.co_filename}:{code.co_firstlineno}: lambdas that share a line cannot "
-                    "be told apart. Write this one as a def."
-                )
-            return self._definition(found[0], outermost=True)
-        # Under an `if`, the text keeps its indentation, which a docstring might not share.
-        text = "".join(inspect.getblock(lines[first:]))
-        nested = text[0].isspace()
-        tree = ast.increment_lineno(ast.parse("if 1:\n" * nested + text), first - nested)
-        definition = next(
-            n
-            for n in ast.walk(tree)
-            if not isinstance(n, (ast.Module, ast.If)) and isinstance(n, ast.stmt)
-        )
-        if not isinstance(definition, ast.FunctionDef):
+        definition = definition_of(self._function.__code__)
+        if not isinstance(definition, (ast.FunctionDef, ast.Lambda)):
             self._unsupported(definition)
         return self._definition(definition, outermost=True)
 
@@ -145,7 +125,7 @@ class _Translator:
         positional = [a.arg for a in given.posonlyargs + given.args]
         names = positional + [a.arg for a in given.kwonlyargs]
         if outermost:
-            signature = inspect.signature(self._function).parameters.values()
+            signature = inspect.signature(self._function, follow_wrapped=False).parameters.values()
             defaults = {
                 p.name: self._constant(p.default, node)
                 for p in signature
@@ -207,8 +187,7 @@ class _Translator:
                 copies = [["assign", at, None, value(target), held] for target in targets]
                 return [["assign", at, None, held, value(source)], *copies]
             case ast.AugAssign(target, op, source):
-                result = ["binary", at, _SYMBOLS[type(op)], value(target), value(source)]
-                return [["assign", at, None, value(target), result]]
+                return [["update", at, _SYMBOLS[type(op)], value(target), value(source)]]
             case ast.If(test, body, otherwise):
                 return [
                     ["if", at, None, value(test), self._block(body, at), self._block(otherwise, at)]
@@ -236,8 +215,10 @@ class _Translator:
                 return ["name", at, name]
             case ast.Attribute(owner, name):
                 return ["attribute", at, name, value(owner)]
-            case ast.Tuple(items) | ast.List(items):
+            case ast.Tuple(items):
                 return ["tuple", at, None, *map(value, items)]
+            case ast.List(items):
+                return ["list", at, None, *map(value, items)]
             case ast.Starred(items):
                 return ["star", at, None, value(items)]
             case ast.UnaryOp(op, operand):
@@ -249,34 +230,42 @@ class _Translator:
                     "and" if isinstance(op, ast.And) else "or", at, [*map(value, operands)]
                 )
             case ast.Compare(first, ops, others):
-                return _chain("and", at, [*map(self._comparison, [first, *others], ops, others)])
+                return _comparisons([*map(value, [first, *others])], ops, at)
             case ast.IfExp(test, chosen, other):
                 return ["choose", at, None, value(test), value(chosen), value(other)]
             case ast.Subscript(whole, index):
                 return ["index", at, None, value(whole), value(index)]
-            case ast.Slice(first, end, None):
-                return ["slice", at, None, self._optional(first, at), self._optional(end, at)]
+            case ast.Slice(first, end, step):
+                return ["slice", at, None, *(self._optional(n, at) for n in (first, end, step))]
             case ast.Call(function, arguments, keywords) if all(k.arg for k in keywords):
                 named = [["keyword", at, k.arg, value(k.value)] for k in keywords]
                 return ["call", at, None, value(function), *map(value, arguments), *named]
             case ast.Lambda():
                 return self._definition(node)
-            case ast.ListComp(item, [loop]) | ast.GeneratorExp(item, [loop]) if not loop.ifs:
-                source, outer = value(loop.iter), self._locals
-                self._locals = outer | {*_assigned(loop)}
-                made = ["comprehension", at, None, value(loop.target), source, value(item)]
-                self._locals = outer
-                return made
+            case ast.ListComp(item, loops):
+                return ["call", at, None, ["builtin", at, "list"], self._repeated(item, loops)]
+            case ast.GeneratorExp(item, loops):
+                return self._repeated(item, loops)
             case ast.JoinedStr(parts):
                 return ["call", at, None, ["builtin", at, "str"], *map(value, parts)]
             case ast.FormattedValue(part, _, None):
                 return value(part)
         self._unsupported(node)
 
-    def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Node:
-        at = left.lineno
-        test = ["binary", at, _SYMBOLS[type(op)], self._expression(left), self._expression(right)]
-        return ["unary", at, "not", test] if isinstance(op, (ast.IsNot, ast.NotIn)) else test
+    def _repeated(self, item: ast.expr, loops: Sequence[ast.comprehension]) -> Node:
+        (loop, *inner), at = loops, item.lineno
+        source, outer = self._expression(loop.iter), self._locals
+        self._locals = outer | {*_assigned(loop)}
+        flat = bool(inner or loop.ifs)
+        body = self._repeated(item, inner) if inner else self._expression(item)
+        if flat and not inner:
+            body = ["tuple", at, None, body]
+        for test in reversed(loop.ifs):
+            known = ["call", at, None, ["builtin", at, "filter"], self._expression(test)]
+            body = ["choose", at, None, known, body, ["tuple", at, None]]
+        target = self._expression(loop.target)
+        self._locals = outer
+        return ["comprehension", at, "flat" if flat else None, target, source, body]
 
     def _from_outside(self, node: ast.expr) -> Any:
         """The value of a literal, of a name that is not the function's own, or of its attribute."""
@@ -284,23 +273,20 @@ class _Translator:
             case ast.Constant(literal):
                 return literal
             case ast.Name(name) if name not in self._locals:
-                function = self._function
-                cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-                if name in cells:
-                    with suppress(ValueError):
-                        return cells[name].cell_contents
+                found = self._functions.outer_names.look_up(self._function, name)
+                if found is not MISSING:
+                    return found
+                if name in self._function.__code__.co_freevars:
                     self._refuse(node, f"{name} has no value yet.")
-                for scope in (function.__globals__, vars(builtins)):
-                    if name in scope:
-                        return scope[name]
                 self._refuse(node, f"the name {name} is not defined.")
             case ast.Attribute(owner, name):
                 whole = self._from_outside(owner)
                 if whole is _UNKNOWN or id(whole) in _BUILTINS or isinstance(whole, _types.DType):
                     return _UNKNOWN
-                if not hasattr(whole, name):
+                found = self._functions.outer_names.attribute(whole, name)
+                if found is MISSING:
                     self._refuse(node, f"{ast.unparse(owner)} has no {name}.")
-                return getattr(whole, name)
+                return found
         return _UNKNOWN
 
     def _constant(self, value: Any, node: Any) -> Node:
@@ -316,7 +302,12 @@ class _Translator:
             return ["real", at, repr(float(value))]
         if isinstance(value, str):
             return ["string", at, value]
-        if isinstance(value, (tuple, list, range)):
+        if isinstance(value, list):
+            items = (
+                self._constant(item, node) for item in self._functions.outer_names.items(value)
+            )
+            return ["call", at, None, ["builtin", at, "outer_list"], *items]
+        if isinstance(value, (tuple, range)):
             return ["tuple", at, None, *(self._constant(item, node) for item in value)]
         if isinstance(value, FunctionType):
             return ["global", at, self._functions.index(value)]
@@ -357,6 +348,20 @@ def _returns(node: ast.AST) -> bool:
     if isinstance(node, ast.If):
         return any(map(_returns, [*node.body, *node.orelse]))
     return isinstance(node, ast.Return)
+
+
+def _comparisons(operands: list[Node], ops: Sequence[ast.cmpop], at: int) -> Node:
+    left, right, *rest = operands
+    if rest and right[0] not in ("name", "integer", "real"):
+        # The middle one is computed once, as the argument of a function that has the comparisons.
+        names = [["name", at, f"={side}{len(rest)}"] for side in "<>"]
+        result = ["assign", at, None, ["name", at, "return"], _comparisons(names + rest, ops, at)]
+        function = ["function", at, "comparison", ["tuple", at, None, *names], result]
+        return ["call", at, None, function, left, right]
+    test = ["binary", at, _SYMBOLS[type(ops[0])], left, right]
+    if isinstance(ops[0], (ast.IsNot, ast.NotIn)):
+        test = ["unary", at, "not", test]
+    return ["and", at, None, test, _comparisons([right, *rest], ops[1:], at)] if rest else test
 
 
 def _chain(kind: str, at: int, operands: list[Node]) -> Node:

@@ -146,7 +146,10 @@ class Tensor(_Operators):  # type: ignore[misc]
         outside()
 
     def atomic_add(self, index: Any, value: Any) -> Any:
-        """Once for each element of a tile; or else by each thread, which gets the old value."""
+        """Once for each element of a tile; or else by each thread, which gets the old value.
+
+        The index names an element for each value, as in NumPy's add.at. It is not a tile's origin.
+        """
         outside()
 
     def atomic_min(self, index: Any, value: Any) -> Any:
@@ -160,7 +163,7 @@ class Tensor(_Operators):  # type: ignore[misc]
 
 
 class Shared(_Operators):  # type: ignore[misc]
-    """A buffer in LDS. Barriers are placed for its tiles; for its elements, call sync()."""
+    """A buffer in LDS. Barriers are placed around its tiles; between its elements, call sync()."""
 
     pointer: Value
 

@@ -173,7 +173,7 @@ def exp(x: Any) -> Any:
 
 
 def exp2(x: Any) -> Any:
-    """2 to the power x."""
+    """The hardware's 2 to the power x, for inner loops. Unlike 2**x, it is 0 below 2**-126."""
     outside()
 
 

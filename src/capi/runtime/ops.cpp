@@ -15,6 +15,8 @@ struct rocke_plan {  // NOLINT(readability-identifier-naming)
   std::shared_ptr<const Prepared> prepared;
   std::optional<GpuId> gpu;
   std::string problem;
+  std::shared_ptr<Device> device;
+  Request request;  // without its tensors
 };
 
 namespace {
@@ -48,6 +50,26 @@ Request request_for(const rocke_op& op, const Tensors& tensors, const Call& call
   Request request{pointers_to(tensors), call.options, config_for(op.launcher, config)};
   op.launcher.complete(request.options);
   return request;
+}
+
+Overlaps stated_overlaps(const Call& call) {
+  Overlaps overlaps;
+  for (const std::optional<TensorArg>& tensor : call.tensors)
+    overlaps.push_back(tensor ? tensor->overlap : std::nullopt);
+  return overlaps == Overlaps(overlaps.size()) ? Overlaps() : overlaps;
+}
+
+// Tensors that overlap in another way than the problem said may need another kernel.
+std::shared_ptr<const Prepared> prepared_for(const rocke_plan& plan,
+                                             const std::vector<const Tensor*>& tensors) {
+  const Operation& operation = *plan.op.launcher.operation;
+  if (!operation.orders_overlaps) return plan.prepared;
+  Overlaps real = find_overlaps(operation, {tensors});
+  if (real == plan.request.overlaps) return plan.prepared;
+  Request request = plan.request;
+  request.tensors = tensors;
+  request.overlaps = std::move(real);
+  return plan.op.prepare(request, plan.device);
 }
 
 std::shared_ptr<Device> home_of(const Tensors& tensors) {
@@ -113,12 +135,18 @@ rocke_status rocke_plan_create(const rocke_op* op, const rocke_device* device, c
       tensors.push_back(
           each ? std::optional(Tensor{each->address, each->dtype, each->shape, each->strides})
                : std::nullopt);
-    const std::shared_ptr<const Prepared> prepared =
-        op->prepare(request_for(*op, tensors, call, text_or_empty(config)), owner);
+    Request request = request_for(*op, tensors, call, text_or_empty(config));
+    request.overlaps = stated_overlaps(call);
+    const std::shared_ptr<const Prepared> prepared = op->prepare(request, owner);
+    request.tensors.clear();
     const std::string whole = to_string(prepared->plan.call);
     const GpuId gpu{owner->info().kind, owner->info().index};
-    return rocke_plan{*op, prepared, owner->uses_host_memory() ? std::nullopt : std::optional(gpu),
-                      whole.substr(std::min(operation.name.size() + 1, whole.size()))};
+    return rocke_plan{*op,
+                      prepared,
+                      owner->uses_host_memory() ? std::nullopt : std::optional(gpu),
+                      whole.substr(std::min(operation.name.size() + 1, whole.size())),
+                      owner,
+                      std::move(request)};
   });
 }
 
@@ -164,7 +192,8 @@ rocke_status rocke_plan_launch(const rocke_plan* plan, const rocke_pointer* poin
                          {1},
                          plan->gpu};
     check_fits(scratch, op.name, "the workspace");
-    plan->prepared->run(pointers_to(tensors), {stream}, &scratch);
+    const std::vector<const Tensor*> given = pointers_to(tensors);
+    prepared_for(*plan, given)->run(given, {stream}, &scratch);
   });
 }
 

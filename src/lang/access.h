@@ -1,0 +1,46 @@
+// What the interpreter records of each access to a tensor or a shared buffer. It leaves a marker in
+// the kernel just before the access, and ordering.cpp puts barriers at those that need one.
+#pragma once
+
+#include "lang/object.h"
+
+namespace rocke::lang {
+
+// One moment of a run, the same from run to run: a node, and how often it has been met.
+struct Key {
+  const Node* node;
+  int occurrence;
+  bool producing;
+  std::string part;
+  auto operator<=>(const Key&) const = default;
+};
+
+struct MemoryAccess {
+  enum class Kind : uint8_t { Read, Write, Atomic, Fence };
+  enum class Timing : uint8_t {
+    InOrder,
+    Prefetched,  // a pipeline makes it in an earlier round of the loop that it stands in
+    Detached,    // TMA makes it, and no barrier waits for that
+  };
+  // Tensors are numbered from 0, and shared buffers from here.
+  static constexpr size_t kFirstBuffer = 1024;
+
+  Kind kind;
+  size_t object = 0;
+  // The elements that a thread names, each with a coordinate for every axis of the whole tensor.
+  // For a tile, its origin. With none, it may be anywhere.
+  std::vector<std::vector<ir::ValueId>> points;
+  std::optional<Layout> layout;          // of a tile,
+  std::array<int, 2> tile_axes{-1, -1};  // whose rows and columns lie along these axes
+  bool by_any_thread = false;            // threads move other elements than the layout gives them
+  Timing timing = Timing::InOrder;
+  Opcode atomic = Opcode::AtomicAdd;
+  std::vector<ir::ValueId> results;
+  std::optional<Key> key;  // of the read of a single element
+  std::optional<ir::ValueId> guard;
+
+  bool is_global() const { return object < kFirstBuffer; }
+  bool writes() const { return kind == Kind::Write || kind == Kind::Atomic; }
+};
+
+}  // namespace rocke::lang

@@ -1,0 +1,287 @@
+#include "lang/ordering.h"
+
+#include <algorithm>
+
+#include "lang/built.h"
+#include "passes/lift_barriers.h"
+#include "support/error.h"
+
+namespace rocke::lang {
+namespace {
+
+using ir::Op;
+using By = Accesses::By;
+using Timing = MemoryAccess::Timing;
+using Sites = std::vector<const AccessSite*>;
+
+// With more accesses to compare than this, a barrier clears them.
+constexpr size_t kMostPending = 256;
+
+bool is_team_barrier(const Op& op) {
+  return op.code == Opcode::Sync || op.code == Opcode::SyncLds || op.code == Opcode::SyncSome;
+}
+
+template <class Test>
+bool holds(const Op& op, const Test& test) {
+  bool found = test(op);
+  for (const ir::Region& region : op.regions)
+    walk(region, [&](const Op& inner) { found |= test(inner); });
+  return found;
+}
+
+// A write that the access could meet, though it comes before the access in the program.
+const AccessSite* overtaken_write(Accesses& accesses, const AccessSite& site) {
+  const bool detached = site.access.timing == Timing::Detached;
+  const auto meets = [&](const AccessSite& other, const Op* loop) {
+    return other.access.writes() && accesses.may_meet(other, site, loop, By::AnyThreads);
+  };
+  for (const AccessSite& other : accesses.all())
+    if (detached && &other < &site && meets(other, nullptr)) return &other;
+  for (const Op* loop : site.loops)
+    for (const AccessSite& other : accesses.in(*loop))
+      if ((detached || loop == site.loops.back()) && meets(other, loop)) return &other;
+  return nullptr;
+}
+
+class BarrierPlanner {
+ public:
+  BarrierPlanner(Accesses& accesses, const Context& context)
+      : accesses_(accesses), context_(context), kernel_(accesses.kernel()) {}
+
+  Barriers run() && {
+    for (const AccessSite& site : accesses_.all()) {
+      if (site.access.timing == Timing::InOrder || site.access.writes()) continue;
+      if (const AccessSite* write = overtaken_write(accesses_, site))
+        refuse(kernel_, site.marker,
+               format("this pipeline reads {} ahead of time, so it could miss what line {} writes. "
+                      "Use a plain loop with load(), or write to another tensor.",
+                      context_.name_of(site.access.object), write->marker.location.line));
+    }
+    Sites pending;
+    flow(kernel_.body, pending, {});
+    return std::move(barriers_);
+  }
+
+ private:
+  struct Scope {
+    const Op* divergent = nullptr;  // the outermost
+    // It has the author's barriers or waits for other threads, so it must stay as it is.
+    bool by_hand = false;
+    bool fenced = false;     // its author orders its accesses, as inside a lock
+    bool staggered = false;  // under ping-pong, half the waves are a barrier behind
+  };
+
+  bool orders_global(const Op& barrier) const {
+    return barrier.code == Opcode::Sync || !context_.target().has(Feature::Amdgpu);
+  }
+
+  // Only a kernel's author can know which thread's element of a shared buffer another needs.
+  static bool is_shared_element(const MemoryAccess& access) {
+    return !access.is_global() && !access.layout;
+  }
+
+  bool is_atomic(const MemoryAccess& access) const {
+    return access.kind == MemoryAccess::Kind::Atomic || context_.is_polled(access.object);
+  }
+
+  bool order_matters(const AccessSite& earlier, const AccessSite& later, const Scope& scope) const {
+    const MemoryAccess &a = earlier.access, &b = later.access;
+    // A fence stands for the whole workgroup's accesses wherever a barrier can say so.
+    if (a.kind == MemoryAccess::Kind::Fence || b.kind == MemoryAccess::Kind::Fence)
+      return a.kind != b.kind && !scope.divergent && !scope.staggered;
+    if ((!a.writes() && !b.writes()) || (is_shared_element(a) && is_shared_element(b)))
+      return false;
+    if (scope.by_hand && (scope.fenced || (is_atomic(a) && is_atomic(b)))) return false;
+    if (a.timing == Timing::Detached && &a == &b) return false;
+    if (a.kind != MemoryAccess::Kind::Atomic || b.kind != a.kind || a.atomic != b.atomic ||
+        a.atomic == Opcode::AtomicExchange)
+      return true;
+    // Their order shows only in the old values. Threads that draw tickets in a loop of their own do
+    // not wait for each other.
+    const auto gives = [&](const MemoryAccess& access) {
+      return std::ranges::any_of(access.results, [&](auto v) { return accesses_.is_used(v); });
+    };
+    return (gives(a) || gives(b)) && (&a != &b || !scope.divergent);
+  }
+
+  static void clear(Sites& pending, bool global) {
+    std::erase_if(pending, [&](const AccessSite* s) { return global || !s->access.is_global(); });
+  }
+
+  void add_barrier(const Op& before, bool global, Sites& pending, const Scope& scope) {
+    global |= !context_.target().has(Feature::Amdgpu);
+    barriers_.before[&before] |= global;
+    if (scope.divergent) barriers_.lifted.insert(scope.divergent);
+    clear(pending, global);
+  }
+
+  // Puts a barrier before `op` if one of `coming` may meet what is pending, from an earlier round
+  // of `loop` if there is one.
+  void separate(const Op& op, Sites& pending, const Sites& coming, const Op* loop,
+                const Scope& scope) {
+    const std::span<const AccessSite> within = loop ? accesses_.in(*loop) : accesses_.all();
+    for (const AccessSite* later : coming) {
+      const auto found = std::ranges::find_if(pending, [&](const AccessSite* earlier) {
+        return earlier >= within.data() && order_matters(*earlier, *later, scope) &&
+               accesses_.may_meet(*earlier, *later, loop, By::TwoThreads);
+      });
+      if (found == pending.end()) continue;
+      if (scope.by_hand || scope.staggered) refuse_unordered(**found, *later, scope);
+      add_barrier(op, later->access.is_global(), pending, scope);
+    }
+  }
+
+  [[noreturn]] void refuse_unordered(const AccessSite& earlier, const AccessSite& later,
+                                     const Scope& scope) const {
+    refuse(kernel_, later.marker,
+           format("this must wait for other threads' accesses on line {}, but {}. Move one of the "
+                  "two out of it.",
+                  earlier.marker.location.line,
+                  scope.staggered
+                      ? "a ping-pong loop has no place for a barrier"
+                      : format("the loop or branch on line {} depends on the thread, and itself "
+                               "waits for others",
+                               scope.divergent->location.line)));
+  }
+
+  // Those that no barrier keeps from the region's start.
+  void add_exposed(const ir::Region& region, bool staggered, Sites& sites) const {
+    bool lds_ordered = false;
+    for (const Op& op : region.ops) {
+      const auto planned = barriers_.before.find(&op);
+      const bool own = is_team_barrier(op) && !staggered;
+      if ((planned != barriers_.before.end() && planned->second) || (own && orders_global(op)))
+        return;
+      lds_ordered |= own || planned != barriers_.before.end();
+      for (const AccessSite& site : accesses_.in(op))
+        if (site.access.is_global() || !lds_ordered) sites.push_back(&site);
+    }
+  }
+
+  Sites exposed(const Op& control, bool staggered) const {
+    Sites sites;
+    for (const ir::Region& region : control.regions) add_exposed(region, staggered, sites);
+    return sites;
+  }
+
+  Scope inside(const Op& control, Scope scope) const {
+    scope.staggered |= context_.pingpong_loops.contains(key_of(control));
+    if (scope.divergent || !accesses_.is_divergent(control)) return scope;
+    scope.divergent = &control;
+    scope.by_hand = has_barrier(control) || holds(control, is_waiting_loop);
+    scope.fenced = holds(control, [](const Op& op) { return op.code == Opcode::Fence; });
+    return scope;
+  }
+
+  static void join(Sites& pending, const Sites& more) {
+    for (const AccessSite* site : more)
+      if (std::ranges::count(pending, site) == 0) pending.push_back(site);
+  }
+
+  void flow_through(const Op& control, Sites& pending, const Scope& outer) {
+    const Scope scope = inside(control, outer);
+    const bool divergent = accesses_.is_divergent(control);
+    if (control.code != Opcode::If || divergent)
+      separate(control, pending, exposed(control, scope.staggered), nullptr, outer);
+    Sites other = pending;
+    if (control.code != Opcode::If) {
+      const ir::Region& body = control.regions.back();
+      flow(body, other, scope);
+      separate(body.ops.back(), other, exposed(control, scope.staggered), &control, scope);
+    } else if (divergent && !scope.by_hand) {
+      // Both sides run, the first before the second.
+      for (const ir::Region& side : control.regions) flow(side, pending, scope);
+      return;
+    } else {
+      flow(control.regions[0], pending, scope);
+      flow(control.regions[1], other, scope);
+    }
+    join(pending, other);
+  }
+
+  void flow(const ir::Region& region, Sites& pending, const Scope& scope) {
+    for (const Op& op : region.ops) {
+      const std::span<const AccessSite> sites = accesses_.in(op);
+      if (is_team_barrier(op) && !scope.staggered) clear(pending, orders_global(op));
+      if (sites.empty()) continue;
+      if (!op.regions.empty()) {
+        flow_through(op, pending, scope);
+        continue;
+      }
+      const AccessSite& site = sites[0];
+      separate(op, pending, {&site}, nullptr, scope);
+      const bool can_matter = site.access.kind == MemoryAccess::Kind::Fence
+                                  ? site.divergent
+                                  : context_.needs_order(site.access.object);
+      if (!can_matter) continue;
+      if (pending.size() >= kMostPending && !scope.by_hand && !scope.staggered)
+        add_barrier(op, true, pending, scope);
+      pending.push_back(&site);
+    }
+  }
+
+  Accesses& accesses_;
+  const Context& context_;
+  const ir::KernelDef& kernel_;
+  Barriers barriers_;
+};
+
+class BarrierPlacer {
+ public:
+  BarrierPlacer(ir::KernelDef& kernel, const Barriers& barriers, std::vector<Varies> variation,
+                const Context& context)
+      : barriers_(barriers),
+        context_(context),
+        lifter_(kernel, std::move(variation), context.thread_count(), context.target().wave_size,
+                context.barrier_op(false)) {}
+
+  void run(ir::Region& region) {
+    std::vector<Op> ops;
+    for (Op& op : region.ops) {
+      if (const auto found = barriers_.before.find(&op); found != barriers_.before.end())
+        ops.emplace_back(context_.barrier_op(found->second)).location = op.location;
+      for (ir::Region& inner : op.regions) run(inner);
+      if (barriers_.lifted.contains(&op))
+        std::ranges::move(lifter_.lift(std::move(op)), std::back_inserter(ops));
+      else if (!context_.marked_by(op))
+        ops.push_back(std::move(op));
+    }
+    region.ops = std::move(ops);
+  }
+
+ private:
+  const Barriers& barriers_;
+  const Context& context_;
+  BarrierLifter lifter_;
+};
+
+}  // namespace
+
+bool learn_from_accesses(Accesses& accesses, Context& context) {
+  Lessons& lessons = context.lessons;
+  bool any = learn_polls(accesses, context);
+  for (const size_t tensor : context.prefetched)
+    any |= context.is_written(tensor) && lessons.overwritten.insert(tensor).second;
+  for (const AccessSite& site : accesses.all()) {
+    if (site.access.timing != Timing::Detached || !site.access.writes()) continue;
+    const auto shares_memory = [&](const AccessSite& other) {
+      return &other != &site &&
+             (other.access.kind == MemoryAccess::Kind::Fence ||
+              context.memory_of(other.access.object) == context.memory_of(site.access.object));
+    };
+    if (overtaken_write(accesses, site) || std::ranges::any_of(accesses.all(), shares_memory))
+      any |= !std::exchange(lessons.stores_in_order, true);
+  }
+  return any;
+}
+
+Barriers plan_barriers(Accesses& accesses, const Context& context) {
+  return BarrierPlanner(accesses, context).run();
+}
+
+void place_barriers(ir::KernelDef& kernel, const Barriers& barriers, std::vector<Varies> variation,
+                    const Context& context) {
+  BarrierPlacer(kernel, barriers, std::move(variation), context).run(kernel.body);
+}
+
+}  // namespace rocke::lang
