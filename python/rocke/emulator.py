@@ -40,7 +40,7 @@ def open_emulator(
 ) -> Device:
     """A new emulated device. With the defaults it is like rocke.device("emu:" + arch).
 
-    sanitize: check waits, LDS races, wait states and undefined values. Bounds are always checked.
+    sanitize: check waits, races, wait states and undefined values. Bounds are always checked.
     seed: run waves and workgroups in a random order, which repeats on one thread.
     exact: round matrix products as gfx942 does, slowly.
     max_instructions: a launch that executes more is a "deadlock" fault.

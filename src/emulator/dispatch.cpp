@@ -47,6 +47,7 @@ class Scheduler {
     const uint64_t cores = options.seed ? 1 : std::max(std::thread::hardware_concurrency(), 1U);
     threads_ = std::min({options.threads > 0 ? options.threads : cores, dispatch.workgroups, room});
     resident_limit_ = room / threads_;
+    if (options.sanitize) shadow_ = std::make_unique<GlobalShadow>(threads_ > 1);
     if (options.seed) {
       Random random{*options.seed};
       start_ = random.below(dispatch.workgroups);

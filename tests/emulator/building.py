@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from functools import cache
@@ -137,6 +138,12 @@ def clang_assembly(source, arch, *flags):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def without(pattern, assembly):
+    damaged, count = re.subn(rf"(?m)^\s*({pattern}).*$", "", assembly)
+    assert count > 0
+    return damaged
 
 
 _TRITON_TYPES = {

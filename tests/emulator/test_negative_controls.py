@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 
 import rocke
-from emulator.building import FOLDER, TARGETS, TritonKernel, clang_assembly, section, wave_size
+from emulator.building import (
+    FOLDER,
+    TARGETS,
+    TritonKernel,
+    clang_assembly,
+    section,
+    wave_size,
+    without,
+)
 
 i32 = np.int32
 REMOVED = {
@@ -17,12 +25,6 @@ REMOVED = {
 }
 # RDNA's hardware supplies the wait states that these kernels need.
 DAMAGE = [(a, kind) for a in TARGETS for kind in REMOVED if kind != "hazard" or "gfx9" in a]
-
-
-def without(pattern, assembly):
-    damaged, count = re.subn(rf"(?m)^\s*({pattern}).*$", "", assembly)
-    assert count > 0
-    return damaged
 
 
 def kind_of(launch):

@@ -8,6 +8,7 @@ import pytest
 from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
+import rocke
 from emulator.building import TARGETS, TritonKernel
 
 pytest.importorskip("triton")
@@ -186,6 +187,15 @@ def test_spin_lock_on_several_threads(arch, rng):
     args = x, sums, _ = rng.integers(-99, 99, (64, 256), i32), np.zeros(256, i32), np.zeros(1, i32)
     TritonKernel(kernels.locked_sums, arch, args, {"WIDTH": 256}).launch(64, args, threads=3)
     assert_array_equal(sums, x.sum(0))
+
+
+@every_target
+def test_the_last_workgroup_to_arrive_must_acquire(arch, rng):
+    args = x, out, _ = wide(rng.integers(9, size=(5, 512))), np.zeros((6, 512)), np.zeros(1, i32)
+    launch(kernels.last_arriver, arch, 5, *args, WIDTH=512, SEMANTICS="acq_rel")
+    assert_array_equal(out[0], x.sum(0))
+    with pytest.raises(rocke.KernelFault, match="^race.*no acquire fence"):
+        launch(kernels.last_arriver, arch, 5, *args, WIDTH=512, SEMANTICS="release")
 
 
 @every_target

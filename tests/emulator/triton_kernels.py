@@ -159,3 +159,16 @@ def transpose(x, out, N: tl.constexpr):
 def convert(x, out, BLOCK: tl.constexpr):
     i = tl.arange(0, BLOCK)
     tl.store(out + i, tl.load(x + i).to(out.dtype.element_ty))
+
+
+@triton.jit
+def last_arriver(x, out, tickets, WIDTH: tl.constexpr, SEMANTICS: tl.constexpr):
+    i, row = tl.arange(0, WIDTH), tl.program_id(0)
+    tl.store(out + (row + 1) * WIDTH + i, tl.load(x + row * WIDTH + i))
+    tl.debug_barrier()
+    if tl.atomic_add(tickets, 1, sem=SEMANTICS) == tl.num_programs(0) - 1:
+        total = tl.zeros((WIDTH,), tl.float64)
+        for other in range(tl.num_programs(0)):
+            total += tl.load(out + (other + 1) * WIDTH + WIDTH - 1 - i)
+        tl.store(out + WIDTH - 1 - i, total)
+        tl.store(tickets, 0)

@@ -5,6 +5,7 @@ import pytest
 
 from helpers.arrays import BF16, nans, normal, only_wrote_inside
 from helpers.attention import configs, pick, random_problem, seeded
+from helpers.devices import with_bounds_checks_only
 from rocke import ops, reference
 
 
@@ -80,6 +81,7 @@ def test_a_row_of_padding_under_a_huge_finite_bias_adds_nothing(device):
 
 
 def test_bad_lengths_stay_inside_the_tensors(device):
+    device = with_bounds_checks_only(device)  # sequences that overlap race for their rows
     random = seeded("bad")
     x, lse = normal(random, (40, 1, 64), BF16), np.full((1, 40), 30, np.float32)
     for bad in ([0, 2**31 - 1, 5], [-9, 30, -(2**31)], [50, 20, 60]):
