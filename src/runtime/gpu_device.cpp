@@ -99,11 +99,15 @@ void* GpuDevice::find_function(void* module, const std::string& name) const {
   return function;
 }
 
-// Waiting on a stream that is being captured would end the capture with an error.
-void GpuDevice::refuse_capture(Stream stream, std::string_view action) const {
+bool GpuDevice::is_capturing(Stream stream) const {
   int status = kCaptureStatusNone;
   check(driver_.stream_is_capturing(stream.handle, &status), "use the stream");
-  if (status != kCaptureStatusNone)
+  return status != kCaptureStatusNone;
+}
+
+// Waiting on a stream that is being captured would end the capture with an error.
+void GpuDevice::refuse_capture(Stream stream, std::string_view action) const {
+  if (is_capturing(stream))
     fail<DeviceError>("{}: cannot {} while the stream is captured. Capture only device tensors.",
                       info_.name, action);
 }

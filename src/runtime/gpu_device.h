@@ -66,6 +66,8 @@ class GpuDevice : public Device {
   void synchronize(Stream stream) override;
   double time(Stream stream, const std::function<void()>& work) override;
 
+  bool is_capturing(Stream stream) const;
+
   void check(int result, std::string_view action) const {
     driver_.check(result, info_.name, action);
   }

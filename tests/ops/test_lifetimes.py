@@ -2,12 +2,15 @@
 
 import ctypes
 import gc
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rocke
 import rocke.lang as rk
+from helpers.serving import run, stand_in_hip
 
 X = np.ones(300, np.float32)
 
@@ -81,15 +84,35 @@ def test_timing_on_an_emulator_does_not_keep_it():
 
 
 def test_kernels_for_ever_new_constants_are_not_kept_without_bound():
-    def run(value):
+    def call(value):
         fill(out := np.zeros(1, np.int32), VALUE=value, device="emu:gfx942", codegen="direct")
         assert out[0] == value
 
-    each = growth(run, 20) / 20
-    assert growth(run, 560) < 300 * each
+    each = growth(call, 20) / 20
+    assert growth(call, 560) < 300 * each
 
 
 def test_linking_keeps_no_memory():
     b = rocke.IRBuilder("k")
     b.ret()
     assert growth(lambda _: rocke.compile_kernel(b.kernel, arch="gfx942", cache=False), 60) < 30_000
+
+
+def test_the_workspaces_of_streams_that_have_gone_are_freed():
+    """The stand-in HIP library keeps a GPU's memory on the heap, and takes any stream."""
+    program = """if True:
+        import numpy as np, rocke
+        from rocke._arrays import Call
+        from rocke._invoke import operation
+        from test_lifetimes import growth
+        a, out = np.ones((16, 256), np.float16), np.zeros((16, 16), np.float16)
+        call = Call("hip:0", a=a, b=a.T, out=out)
+        request = operation("gemm").request(call.tensors, {"split_k": 4}, None, "llvm")
+        _, size = request.prepare(call.device)
+        assert size > 0
+        assert growth(lambda i: request.run([], None, 4096 + 16 * i), 400) < 200 * size
+        assert (out == 256).all()
+    """
+    here = Path(__file__).parent
+    paths = f"{here}:{here.parent}:{here.parents[1]}/tools"
+    run(sys.executable, "-c", program, ROCKE_HIP_LIBRARY=stand_in_hip(), PYTHONPATH=paths)
