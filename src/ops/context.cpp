@@ -1,5 +1,6 @@
 #include "ops/context.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "dispatch/plan.h"
@@ -25,15 +26,17 @@ struct OpContext::State {
     bool is_output;
   };
 
-  const DeviceCopy* copy_that_spans(const Footprint& footprint) const {
-    for (const Copy& earlier : copies)
-      if (earlier.copy.footprint().contains(footprint)) return &earlier.copy;
-    return nullptr;
+  Mirror& mirror_of(const Footprint& footprint) {
+    const uint64_t start = footprint.start(), end = start + footprint.span();
+    for (Mirror& mirror : mirrors)
+      if (mirror.start <= start && end <= mirror.end) return mirror;
+    return mirrors.emplace_back(Mirror{start, end});
   }
 
   std::shared_ptr<Device> device;
   Launch launch;
   std::vector<Copy> copies;
+  std::vector<Mirror> mirrors;
 };
 
 OpContext::OpContext(std::shared_ptr<Device> device, Stream stream)
@@ -43,6 +46,22 @@ OpContext::OpContext(std::shared_ptr<Device> device, Stream stream)
 OpContext::~OpContext() = default;
 
 Device& OpContext::device() const { return *state_->device; }
+
+void OpContext::expect(std::span<const Tensor* const> tensors) {
+  if (device().uses_host_memory()) return;
+  std::vector<Mirror> ranges;
+  for (const Tensor* tensor : tensors) {
+    if (!tensor || tensor->gpu) continue;
+    const Footprint footprint(*tensor);
+    ranges.push_back({footprint.start(), footprint.start() + footprint.span()});
+  }
+  std::ranges::sort(ranges, {}, &Mirror::start);
+  std::vector<Mirror>& mirrors = state_->mirrors;
+  for (const Mirror& range : ranges) {
+    if (mirrors.empty() || range.start >= mirrors.back().end) mirrors.push_back(range);
+    mirrors.back().end = std::max(mirrors.back().end, range.end);
+  }
+}
 
 Tensor OpContext::bind(const Tensor& tensor, Access access, std::string_view name) {
   const bool is_output = access != Access::Read;
@@ -66,7 +85,7 @@ Tensor OpContext::bind(const Tensor& tensor, Access access, std::string_view nam
     return tensor;
   }
   // Outputs are copied in too, so that an element which no kernel writes keeps its value.
-  DeviceCopy copy(device(), state_->launch.stream, tensor, state_->copy_that_spans(footprint));
+  DeviceCopy copy(device(), state_->launch.stream, tensor, &state_->mirror_of(footprint));
   state_->copies.push_back({std::move(copy), is_output});
   return state_->copies.back().copy.tensor();
 }

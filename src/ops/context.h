@@ -21,6 +21,9 @@ class OpContext {
 
   Device& device() const;
 
+  // Names all that will be bound, so that host tensors which overlap do so on a GPU too. An entry
+  // may be null.
+  void expect(std::span<const Tensor* const> tensors);
   // `tensor` where a kernel can reach it, with the same shape. A tensor of this GPU, or a host
   // tensor on the emulator, is used in place. A host tensor is copied to a GPU with its strides and
   // its alignment kept, so that it meets the same kernel there. `name` appears in errors: a tensor

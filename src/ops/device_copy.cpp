@@ -15,21 +15,19 @@ uint8_t* host_pointer(uint64_t address) { return reinterpret_cast<uint8_t*>(addr
 
 }  // namespace
 
-DeviceCopy::DeviceCopy(Device& device, Stream stream, const Tensor& host, const DeviceCopy* sibling)
+DeviceCopy::DeviceCopy(Device& device, Stream stream, const Tensor& host, Mirror* mirror)
     : footprint_(host), tensor_(host) {
   tensor_.gpu = GpuId{device.info().kind, device.info().index};
   if (footprint_.span() == 0) {
     tensor_.address = 0;
     return;
   }
-  if (sibling != nullptr) {
-    memory_ = sibling->memory_;
-    start_ = sibling->start_ + (footprint_.start() - sibling->footprint_.start());
-  } else {
-    const uint64_t offset = footprint_.start() % kAlignment;
-    memory_ = device.allocate(offset + footprint_.span());
-    start_ = memory_->address() + offset;
-  }
+  Mirror own{footprint_.start(), footprint_.start() + footprint_.span()};
+  if (mirror == nullptr) mirror = &own;
+  const uint64_t first = mirror->start - mirror->start % kAlignment;
+  if (!mirror->memory) mirror->memory = device.allocate(mirror->end - first);
+  memory_ = mirror->memory;
+  start_ = memory_->address() + (footprint_.start() - first);
   tensor_.address = start_ + (host.address - footprint_.start());
 
   const Footprint::Runs runs = footprint_.runs(kPageBytes);

@@ -163,6 +163,7 @@ void Prepared::run(std::span<const Tensor* const> tensors, Stream stream,
   check(tensors);
   if (plan.steps.empty()) return;
   OpContext context(device_, stream);
+  context.expect(tensors);
   std::vector<uint64_t> addresses(ports.size() + 1);
   for (size_t i = 0; i < ports.size(); ++i)
     if (tensors[i])

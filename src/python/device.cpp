@@ -77,10 +77,10 @@ void launch(const PyKernel& kernel, nb::handle grid, nb::handle block, nb::handl
   }
 
   const ReleasedGil release;
-  // Widest first, so that on a GPU a view shares the copy of the array that it is part of.
-  std::ranges::stable_sort(tensors, std::greater{},
-                           [](const auto& entry) { return Footprint(*entry.second).span(); });
   OpContext context(kernel.device, queue);
+  std::vector<const Tensor*> all;
+  for (const auto& entry : tensors) all.push_back(entry.second);
+  context.expect(all);
   for (const auto& [index, tensor] : tensors) {
     const bool writable = tensor->writable && !Footprint(*tensor).overlaps_itself();
     plan.arguments[index] = Pointer{context

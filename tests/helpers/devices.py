@@ -2,7 +2,6 @@
 
 import pytest
 
-
 import rocke
 
 EMULATED = ("emu:gfx942", "emu:gfx950", "emu:gfx1151", "emu:gfx1201")

@@ -234,4 +234,4 @@ def test_a_model_that_looks_up_its_attention_by_name_keeps_it_with_a_warning(pai
 def test_a_swap_lists_mixtrals_experts_and_routers():
     kept = swap_layers(tiny_model("mixtral", "eager")).kept
     parts = [f"model.layers.{layer}.mlp.{part}" for layer in (0, 1) for part in ("gate", "experts")]
-    assert list(kept) == ["model.embed_tokens", *parts]
+    assert list(kept) == parts

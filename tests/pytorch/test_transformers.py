@@ -44,8 +44,7 @@ def assert_matches(model, logits, layers):
         exact, theirs = logits(copy.deepcopy(model).float()), logits(model)
         model.set_attn_implementation(register_attention())
         swap = swap_layers(model)
-        assert len(swap.swapped) == layers
-        assert all(isinstance(model.get_submodule(name), torch.nn.Embedding) for name in swap.kept)
+        assert (len(swap.swapped), swap.kept) == (layers, {})
         with mock.patch.object(_invoke, "run_again", wraps=_invoke.run_again) as calls:
             ours = logits(model)
     ran = Counter(call.args[0].name for call in calls.call_args_list)

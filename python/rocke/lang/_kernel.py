@@ -14,6 +14,7 @@ from typing import Annotated, Any, get_args, get_origin
 import numpy as np
 
 from rocke import _native, devices
+from rocke._dynamo import between_graphs
 from rocke._invoke import Invocation, invoke
 from rocke._lazy import cached_property
 from rocke._native import Device, KernelDef
@@ -91,6 +92,7 @@ class Kernel:
         program = json.dumps(head | {"functions": functions}, separators=(",", ":"))
         return _Translation(program, self._compiled(program), translated.outer_names)
 
+    @between_graphs
     def __call__(
         self,
         /,

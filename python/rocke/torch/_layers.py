@@ -53,11 +53,13 @@ def _epsilon(layer: Any, x: Tensor) -> float:
 def recognize(layer: nn.Module) -> Forward | str | None:
     """rocke's form of a linear or norm layer, or else why it has none.
 
-    None for a module that has no weights of its own.
+    None for a module that has no weights of its own, or only looks them up.
     """
     kind = type(layer)
     if isinstance(layer, Swapped):
         return "it is swapped already"
+    if isinstance(layer, nn.Embedding):
+        return None
     if isinstance(layer, parametrize.ParametrizationList):
         return None  # its weights are its layer's
     if isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear):

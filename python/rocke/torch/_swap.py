@@ -17,7 +17,7 @@ class Swap:
     """What `swap_layers` did. Print it for the table. As a context manager it undoes itself."""
 
     swapped: dict[str, nn.Module] = field(default_factory=dict, repr=False)
-    # By name, each module whose weights stay on PyTorch's ops, with the reason.
+    # By name, each module that computes with its weights on PyTorch's ops, with the reason.
     kept: dict[str, str] = field(default_factory=dict)
     trials: list[Trial] = field(default_factory=list)
 

@@ -274,6 +274,16 @@ TEST_F(HostTensorOnGpu, SharesMemoryWithAnArrayThatHoldsIt) {
   EXPECT_EQ(&at(part, 0, 0), &at(whole, 1, 1));
 }
 
+TEST_F(HostTensorOnGpu, SharesMemoryWithAnArrayThatItOverlaps) {
+  const Tensor late = view(&host[6], {2, 4}, {4, 1}), early = view(&host[0], {2, 4}, {4, 1});
+  OpContext context(device, {});
+  context.expect(std::array{&late, &early});
+  const Tensor second = context.bind(late, Access::Read, "a");
+  const Tensor first = context.bind(early, Access::Write, "out");
+  EXPECT_EQ(&at(second, 0, 0), &at(first, 1, 2));
+  EXPECT_EQ(at(second, 1, 3), host[13]);
+}
+
 TEST_F(HostTensorOnGpu, IsRefusedAsAnOutputUnlessItCanBeWritten) {
   OpContext context(device, {});
   Tensor out;
