@@ -180,6 +180,16 @@ def test_a_bad_argument_is_named(tmp_path, change, kind, message):
         kernel(**arguments | change, device="emu:gfx942")
 
 
+def test_a_grid_of_tiles_is_not_cut_to_32_bits():
+    @rk.kernel
+    def kernel(x, n: rk.i64):
+        for at in rk.tiles(n, 64):
+            x.store(at, rk.zeros(64))
+
+    with pytest.raises(ValueError, match="grid does not fit in 32 bits"):
+        kernel(np.zeros(64, np.float32), 2**32 + 1, device="emu:gfx942")
+
+
 def test_a_bad_annotation_is_named():
     @rk.kernel
     def faulty(x, size: list):

@@ -439,3 +439,25 @@ def test_an_index_cannot_run_into_another_row_or_buffer(at, codegen):
     with pytest.raises(rocke.KernelFault, match="LDS") as caught:
         past_the_end(out, *at, device="emu:gfx942", codegen=codegen)
     assert caught.value.kind == "out-of-bounds"
+
+
+@rk.kernel
+def nested_waits(a, b):
+    rk.waves(4)
+    t = rk.thread_id()
+    outer = t % 2 + 1
+    while outer > 0:
+        inner = t % 2 + 1
+        while inner > 0:
+            a[t * 2] = a[t + 131] + 1
+            b[67] += 3
+            b[t] = t
+            inner -= 1
+        outer -= 1
+
+
+def test_a_barrier_waits_for_the_stores_of_the_round_before(device):
+    """LLVM 22 drops the wait of this loop's first barrier on RDNA, unless it is explicit."""
+    a, b = np.zeros((2, 1024), np.int32)
+    nested_waits(a, b, device=shuffled(device))
+    assert b[67] == 67

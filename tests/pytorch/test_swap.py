@@ -88,13 +88,13 @@ def test_every_module_whose_weights_stay_on_pytorch_is_listed():
     quantised.register_buffer("codes", torch.zeros(8, dtype=torch.int8))
     rotary.register_buffer("angles", torch.zeros(8), persistent=False)
     layers = {
-        "embedding": nn.Embedding(8, 8),
         "conv": nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 1, bias=False)),
         "lstm": nn.LSTM(8, 8),
         "quantised": quantised,
         "attention": nn.MultiheadAttention(8, 2),
     }
-    model = nn.ModuleDict(layers | {"rotary": rotary, "relu": nn.ReLU(), "head": nn.Linear(8, 8)})
+    others = {"rotary": rotary, "relu": nn.ReLU(), "embedding": nn.Embedding(8, 8)}
+    model = nn.ModuleDict(layers | others | {"head": nn.Linear(8, 8)})
     swap = swap_layers(model)
     assert (list(swap.kept), list(swap.swapped)) == ([*layers, "attention.out_proj"], ["head"])
     assert "Kept lstm: rocke has no form of LSTM." in str(swap)
