@@ -10,7 +10,6 @@ namespace {
 
 using std::numbers::log2e;
 
-Value magnitude(Value x) { return x.builder->op(Opcode::Fabs, {x}); }
 Value with_sign_of(Value size, Value x) { return x.builder->op(Opcode::Copysign, {size, x}); }
 
 // x / (2 pi) less the nearest whole number. The factor is in two parts, so large x loses nothing.
@@ -28,6 +27,9 @@ Value each(Opcode op, Value x) {
   for (int i = 0; i < x.type().count; ++i) results.push_back(x.builder->op(op, {slice(x, i)}));
   return pack(results);
 }
+
+Value magnitude(Value x) { return x.builder->op(Opcode::Fabs, {x}); }
+Value is_not_finite(Value x) { return (magnitude(x) <= double{FLT_MAX}) ^ 1; }
 
 Value exp2(Value x) {
   const Value low = x < -125.0;

@@ -9,6 +9,10 @@ namespace rocke::ir {
 // Applies an op that takes a scalar to each element.
 Value each(Opcode op, Value x);
 
+Value magnitude(Value x);
+// Whether it is infinite or NaN.
+Value is_not_finite(Value x);
+
 // Within about 2 units in the last place.
 Value exp2(Value x);
 Value rsqrt(Value x);

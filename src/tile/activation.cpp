@@ -21,7 +21,10 @@ constexpr auto kNames =
     std::to_array<std::string_view>({"none", "relu", "gelu", "gelu_tanh", "silu"});
 
 // x / (1 + 2^power)
-Value gated(Value x, Value power) { return x * each(Opcode::Rcp, each(Opcode::Exp2, power) + 1.0); }
+Value gated(Value x, Value power, Underflow underflow) {
+  if (underflow == Underflow::Gradual) return ir::logistic(x, power);
+  return x * each(Opcode::Rcp, each(Opcode::Exp2, power) + 1.0);
+}
 
 Value gelu(Value x) {
   const Value tail = ir::normal_tail(x);
@@ -29,9 +32,9 @@ Value gelu(Value x) {
 }
 
 // (1 + tanh u) / 2 is 1 / (1 + e^(-2u)).
-Value gelu_tanh(Value x) {
+Value gelu_tanh(Value x, Underflow underflow) {
   const double slope = -2 * log2e * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  return gated(x, x * fma(x * x, slope * 0.044715, slope));
+  return gated(x, x * fma(x * x, slope * 0.044715, slope), underflow);
 }
 
 }  // namespace
@@ -45,12 +48,12 @@ Activation parse_activation(std::string_view spelling) {
   return static_cast<Activation>(found - kNames.begin());
 }
 
-Value activate(Activation activation, Value x) {
+Value activate(Activation activation, Value x, Underflow underflow) {
   switch (activation) {
     case Activation::Relu: return select(x < 0.0, 0.0, x);
     case Activation::Gelu: return gelu(x);
-    case Activation::GeluTanh: return gelu_tanh(x);
-    case Activation::Silu: return gated(x, x * -log2e);
+    case Activation::GeluTanh: return gelu_tanh(x, underflow);
+    case Activation::Silu: return gated(x, x * -log2e, underflow);
     case Activation::None: break;
   }
   return x;

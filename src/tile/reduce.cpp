@@ -61,4 +61,25 @@ Tile reduce(const Team& team, const Tile& tile, int axis, const Combine& combine
   return reduce_threads(team, reduce_slots(tile, axis, combine), tile.layout(), axis, combine);
 }
 
+Value any_slot(const Tile& tile, const std::function<Value(Value)>& test) {
+  Value found;
+  for (int slot = 0; slot < tile.layout().slot_count(); ++slot) {
+    const Value holds = test(tile.slots(slot, 1));
+    found = found ? found | holds : holds;
+  }
+  return found;
+}
+
+Value any_lane(Value condition) {
+  return convert(condition.builder->op(Opcode::Ballot, {condition}), DType::I1);
+}
+
+Value any_thread(const Team& team, Value condition) {
+  const int lanes = team.target().wave_size;
+  if (team.threads() == lanes) return any_lane(condition);
+  const Tile by_wave(Layout({{lanes, 0, 0}, {team.threads() / lanes, 1, 1}}, {}),
+                     {convert(any_lane(condition), DType::I32)});
+  return any_lane(reduce(team, by_wave, 1, std::bit_or()).slots(0, 1) > 0);
+}
+
 }  // namespace rocke::tile

@@ -18,4 +18,11 @@ Tile reduce_slots(const Tile& tile, int axis, const Combine& combine);
 Tile reduce_threads(const Team& team, Tile partial, const Layout& source, int axis,
                     const Combine& combine);
 
+// Whether `test` holds for any of this thread's elements.
+Value any_slot(const Tile& tile, const std::function<Value(Value)>& test);
+// Whether a condition holds in any lane of the wave, or in any thread of the team. All of those
+// must take part, and all get the same answer, so a branch on it may hold their exchanges.
+Value any_lane(Value condition);
+Value any_thread(const Team& team, Value condition);
+
 }  // namespace rocke::tile

@@ -214,3 +214,12 @@ def test_log_and_rsqrt_of_a_subnormal(device):
     x = np.float32([1e-38])
     assert ops.elementwise("log", x, device=device)[0] == pytest.approx(-87.49823, rel=1e-6)
     assert ops.elementwise("rsqrt", x, device=device)[0] == pytest.approx(1e19, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("function", "wanted"),
+    [("exp", 5.521e-42), ("sigmoid", 5.521e-42), ("silu", -5.245e-40), ("swiglu", -5.245e-10)],
+)
+def test_results_below_the_normal_numbers_are_kept(device, function, wanted):
+    x, y = np.float32([-95]), np.float32([1e30]) if function in GATES else None
+    assert ops.elementwise(function, x, y, device=device)[0] / wanted == pytest.approx(1, rel=1e-3)

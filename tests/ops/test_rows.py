@@ -144,3 +144,42 @@ def test_layer_norm_of_a_constant_float32_row_is_zero(device, width, value):
     assert (
         np.abs(ops.layer_norm(np.full((1, width), value, np.float32), device=device)).max() < 1e-4
     )
+
+
+@pytest.mark.parametrize("layer", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_a_norm_takes_rows_whose_squares_leave_float32(device, layer, dtype):
+    sizes = np.array([1, 1e20, 5e37, 1e-20, 1e-30, 1e-39, 1])[:, None]
+    x = (np.random.default_rng(0).standard_normal((7, 200)) * sizes).astype(dtype)
+    op = ops.layer_norm if layer else ops.rms_norm
+    for config in (None, "lanes=128 rows=2 loop=yes"):
+        for eps in (0, 1e-5):
+            out = op(x, eps=eps, config=config, device=device)
+            assert reference.norm_error(out, x, layer=layer, eps=eps) <= 1, (config, eps)
+            # Rows do not depend on their neighbours.
+            assert np.array_equal(
+                out[:1], op(x[[0] * 7], eps=eps, config=config, device=device)[:1]
+            )
+
+
+def test_the_layer_norm_of_a_huge_constant_row_is_its_bias(device):
+    x, bias = np.full((2, 64), 2.0**127, F32), np.arange(64, dtype=F32)
+    assert (ops.layer_norm(x, None, bias, device=device) == bias).all()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn", "float8_e5m2"])
+def test_rows_of_any_size_are_quantized_to_their_own_scale(device, dtype):
+    sizes = np.array([1e-44, 1e-41, 1e-37, 1e-33, 3e38, 0])[:, None]
+    x = (np.linspace(-1, 1, 40) * sizes).astype(F32)
+    out, scale = ops.smooth_quant(x, out_dtype=dtype, device=device)
+    assert reference.smooth_quant_error(out, scale, x) <= 1
+    restored = out.astype(np.float64) * scale[:, None]
+    assert (abs(restored - x) <= sizes / 8).all() and (scale > 0).all()
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_softmax_keeps_subnormal_probabilities(device, dtype):
+    x = np.array([[0, 0, -88, -90, -100, -200]], dtype)
+    out = ops.softmax(x, device=device)
+    assert reference.softmax_error(out, x) <= 1
+    assert float(out[0, 3]) / np.exp(-90) == pytest.approx(0.5, rel=0.15)

@@ -16,7 +16,7 @@ ACTIVATIONS: dict[str, Callable[[Real], Real]] = {
     "relu": lambda x: np.maximum(x, 0),
     "gelu": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
-    "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
+    "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rocke.reference._common import ACTIVATIONS, Real, real, worst_error
-from rocke.reference._rows import ULP
+from rocke.reference._rows import TINY, ULP
 
 UNARY: dict[str, Callable[[Real], Real]] = {
     **{name: ACTIVATIONS[name] for name in ("relu", "gelu", "gelu_tanh", "silu")},
@@ -51,12 +51,16 @@ def elementwise_error(result: Any, function: str, x: Any, y: Any = None) -> floa
     exact = elementwise(function, x, y)
     first, *others = (np.nan_to_num(np.abs(each), posinf=0) for each in _operands(function, x, y))
     size = np.nan_to_num(np.abs(exact), posinf=0)
-    if function in GATES or function in GATES.values():
+    if function in ("exp", "sigmoid", "silu", "swiglu"):
+        # An exponent's own rounding grows with its size, and what is gated may be subnormal.
+        exponent = first if function == "exp" else np.minimum(first, 200) + 6
+        slack = (2 + exponent) * ULP * size + TINY * (others[0] if others else 1)
+        if function != "exp":
+            slack = np.minimum(slack, 1e-6 * np.maximum(first, 1) * (others[0] if others else 1))
+    elif function in GATES or function in GATES.values():
         slack = 1e-6 * np.maximum(first, 1) * (others[0] if others else 1)
-    elif function in ("sigmoid", "tanh", "erf", "log"):
+    elif function in ("tanh", "erf", "log"):
         slack = 1e-6 * np.maximum(size, 1)
-    elif function == "exp":
-        slack = (2 + first) * ULP * size + 2.0**-126
     else:
         slack = (2 if function == "rsqrt" else 0.5) * ULP * size
     return worst_error(result, exact, slack)

@@ -9,6 +9,7 @@ import numpy as np
 from rocke.reference._common import Real, real, worst_error
 
 ULP = 2.0**-23
+TINY = 2.0**-149
 Axes = int | Sequence[int] | None
 
 
@@ -29,6 +30,10 @@ def _norm(
         shift = 0 if bias is None else real(bias)
         size = np.abs(centred) + centre * np.abs(total).sum(-1, keepdims=True) / count
         slack = ULP * (_sum_ulps(count) * size * np.abs(factor) + np.abs(shift))
+        # The mean, and the row before its weight, may be subnormal.
+        slack = slack + TINY * (
+            centre * np.abs(factor) + (0 if weight is None else abs(real(weight)))
+        )
         return centred * factor + shift, slack
 
 
@@ -51,7 +56,8 @@ def _quantized_error(result: Any, scale: Any, exact: Real, slack: Real) -> float
     result, exact, slack = (np.reshape(each, grouped) for each in (result, exact, slack))
     whole = result.dtype == np.int8
     limit = 127 if whole else float(ml_dtypes.finfo(result.dtype).max)
-    wanted = np.maximum(np.abs(exact).max(-1), 2.0**-100) / limit
+    largest = np.abs(exact).max(-1)
+    wanted = np.where(largest == 0, 2.0**-100, largest) / limit
     of_scale = worst_error(scale, wanted, slack.max(-1) / limit + ULP * wanted)
     exact, slack = (each / real(scale)[..., None] for each in (exact, slack + 2 * ULP * abs(exact)))
     if whole:
@@ -77,7 +83,7 @@ def norm_error(
 
 def smooth_quant_error(result: Any, scale: Any, x: Any, smooth: Any = None) -> float:
     exact = real(x) * (1 if smooth is None else real(smooth))
-    return _quantized_error(result, scale, exact, ULP * np.abs(exact))
+    return _quantized_error(result, scale, exact, ULP * np.abs(exact) + (smooth is not None) * TINY)
 
 
 def softmax(x: Any, axis: int = -1, *, log: bool = False) -> Real:
@@ -89,11 +95,11 @@ def softmax(x: Any, axis: int = -1, *, log: bool = False) -> Real:
 
 def softmax_error(result: Any, x: Any, axis: int = -1, *, log: bool = False) -> float:
     logs = softmax(x, axis, log=True)
-    # An exponent's own rounding grows with its size, and a subnormal power counts as zero.
+    # An exponent's own rounding grows with its size.
     relative = ULP * (_sum_ulps(logs.shape[axis]) + 2 * np.abs(np.nan_to_num(logs, neginf=0)))
     if log:
         return worst_error(result, logs, relative + 1e-6)
-    return worst_error(result, np.exp(logs), relative * np.exp(logs) + 2.0**-126)
+    return worst_error(result, np.exp(logs), relative * np.exp(logs) + TINY)
 
 
 def reduce(function: str, x: Any, axis: Axes = -1, *, keepdims: bool = False) -> Real:

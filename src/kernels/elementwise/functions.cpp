@@ -25,7 +25,8 @@ struct Function {
 
 template <Activation kind>
 Value activated(Value x, Value y) {
-  return y ? activate(kind, x) * y : activate(kind, x);
+  const Value result = activate(kind, x, Underflow::Gradual);
+  return y ? result * y : result;
 }
 
 template <Opcode code>
@@ -73,6 +74,7 @@ std::vector<std::string_view> names() {
 
 void elementwise(Rows& rows) {
   const Function& function = kFunctions.at(rows.function_among(names()));
+  if (function.takes == Gate) rows.fit_waves(8);
   rows.sweep([&] {
     const Tile x = rows.read("x");
     rows.write("out", function.takes == One

@@ -14,8 +14,8 @@ void gather_rows(Rows& rows) {
   const Value choice = rows.read_one("order", b.integer(0)).slots(0, 1);
   rows.redirect("x", choice / rows.number("k"), {});
   if (!rows.has("scale")) return rows.sweep([&] { rows.write("out", rows.read_raw("x")); });
-  const Tile factor = quantizing_factor(rows, [&] { return rows.read("x"); });
-  rows.sweep([&] { rows.write("out", map(rows.read("x"), factor, std::multiplies())); });
+  const Quantizer quantize(rows, [&] { return rows.read("x"); });
+  rows.sweep([&] { rows.write("out", quantize(rows.read("x"))); });
 }
 
 void sum_rows(Rows& rows) {

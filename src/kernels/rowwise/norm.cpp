@@ -1,6 +1,8 @@
 // RMS norm, layer norm and smooth quantisation: each scales a row, and may quantise the result.
+#include <cfloat>
 #include <cmath>
 
+#include "ir/math.h"
 #include "kernels/rowwise/checks.h"
 #include "kernels/rowwise/job.h"
 #include "kernels/rowwise/rows.h"
@@ -14,43 +16,95 @@ using namespace tile;
 
 enum class Norm : uint8_t { Rms, Layer, None };
 
-void norm(Rows& rows) {
-  const auto kind =
-      static_cast<Norm>(rows.function_among({"rms_norm", "layer_norm", "smooth_quant"}));
-  const auto mean_of = [&](const Rows::Piece& piece) {
-    return map(rows.sum(piece), [&](Value sum) { return sum / rows.number("count"); });
-  };
-  const auto input = [&] {
-    const Tile x = rows.read("x");
-    return rows.has("residual") ? map(x, rows.read("residual"), std::plus()) : x;
-  };
-  // The variance is taken about the mean, in a pass of its own: a sum of squares would cancel.
-  const Tile mean = kind == Norm::Layer ? mean_of(input) : Tile();
-  const auto shifted = [&] {
-    return kind == Norm::Layer ? map(input(), mean, std::minus()) : input();
-  };
-  // Beside the spacing of f32 elements the mean's own rounding counts, so that is taken out too.
-  const bool refined = kind == Norm::Layer && rows.dtype("x") == DType::F32;
-  const Tile drift = refined ? mean_of(shifted) : Tile();
-  const auto centred = [&] { return refined ? map(shifted(), drift, std::minus()) : shifted(); };
-  Tile factor;
-  if (kind != Norm::None) {
-    const Tile variance = mean_of([&] { return map(centred(), [](Value x) { return x * x; }); });
-    factor = map(variance,
-                 [&](Value x) { return x.builder->op(Opcode::Rsqrt, {x + rows.number("eps")}); });
+// The passes that find each row's mean and variance. RMS norm takes the mean for zero.
+class Moments {
+ public:
+  Moments(Rows& rows, Norm kind, Rows::Piece input) : input_(std::move(input)) {
+    const auto mean_of = [&](const Rows::Piece& piece) {
+      return map(rows.sum(piece), [&](Value sum) { return sum / rows.number("count"); });
+    };
+    // The variance is taken about the mean, in a pass of its own: a sum of squares would cancel.
+    // Beside the spacing of f32 elements the mean's own rounding counts, so that is taken out too.
+    const bool refined = rows.dtype("x") == DType::F32 ||
+                         (rows.has("residual") && rows.dtype("residual") == DType::F32);
+    for (int i = 0; kind == Norm::Layer && i < (refined ? 2 : 1); ++i)
+      means_.push_back(mean_of([&] { return centred(); }));
+    variance_ = mean_of([&] { return map(centred(), [](Value x) { return x * x; }); });
   }
+
+  Tile centred() const {
+    Tile x = input_();
+    for (const Tile& mean : means_) x = map(x, mean, std::minus());
+    return x;
+  }
+  const Tile& variance() const { return variance_; }
+
+ private:
+  Rows::Piece input_;
+  std::vector<Tile> means_;
+  Tile variance_;
+};
+
+Tile read_input(Rows& rows) {
+  const Tile x = rows.read("x");
+  return rows.has("residual") ? map(x, rows.read("residual"), std::plus()) : x;
+}
+
+void write_results(Rows& rows, const Rows::Piece& normalized) {
   const auto result = [&] {
-    Tile y = kind == Norm::None ? input() : map(centred(), factor, std::multiplies());
+    Tile y = normalized();
     for (const std::string_view name : {"weight", "smooth"})
       if (rows.has(name)) y = map(y, rows.read(name), std::multiplies());
     return rows.has("bias") ? map(y, rows.read("bias"), std::plus()) : y;
   };
-  const Tile quantizer = rows.has("scale") ? quantizing_factor(rows, result) : Tile();
+  std::optional<Quantizer> quantizer;
+  if (rows.has("scale")) quantizer.emplace(rows, result);
   rows.sweep([&] {
-    const Tile y = rows.has("scale") ? map(result(), quantizer, std::multiplies()) : result();
-    if (rows.has("residual")) rows.write("residual_out", input());
+    const Tile y = quantizer ? (*quantizer)(result()) : result();
+    if (rows.has("residual")) rows.write("residual_out", read_input(rows));
     rows.write("out", y);
   });
+}
+
+void write_normalized(Rows& rows, const Moments& moments, const Tile& factor) {
+  write_results(rows, [&] { return map(moments.centred(), factor, std::multiplies()); });
+}
+
+// For rows whose squares overflow or underflow. A norm does not change if the row is multiplied by
+// a power of two and eps by its square, so the passes are made again on a row of about 1.
+void write_rescaled(Rows& rows, Norm kind) {
+  const Value eps = rows.number("eps");
+  const Value root = rows.builder().op(Opcode::Sqrt, {eps});
+  const Tile power = map(rows.largest([&] { return map(read_input(rows), ir::magnitude); }),
+                         [&](Value x) { return ir::inverse_power_of_two(max(x, root)); });
+  const Moments moments(rows, kind,
+                        [&] { return map(read_input(rows), power, std::multiplies()); });
+  write_normalized(rows, moments, map(moments.variance(), power, [&](Value x, Value by) {
+                     // eps must not vanish, or a constant row would be 0 / 0.
+                     return ir::rsqrt(x + max(eps * by * by, min(eps, double{FLT_TRUE_MIN})));
+                   }));
+}
+
+void norm(Rows& rows) {
+  // Above this, squares that underflowed are lost in the rounding of the rest.
+  constexpr double kLeastVariance = 0x1p-100;
+  const auto kind =
+      static_cast<Norm>(rows.function_among({"rms_norm", "layer_norm", "smooth_quant"}));
+  const auto input = [&] { return read_input(rows); };
+  if (kind == Norm::None) return write_results(rows, input);
+  const Moments moments(rows, kind, input);
+  const Tile total = map(moments.variance(), [&](Value x) { return x + rows.number("eps"); });
+  if (rows.dtype("x") == DType::F16 &&
+      (!rows.has("residual") || rows.dtype("residual") == DType::F16))
+    return write_normalized(rows, moments, map(total, ir::rsqrt));
+  if (kind == Norm::Layer && !rows.has("residual")) rows.fit_waves(6);
+  rows.finish_either(
+      total, [](Value x) { return (x < kLeastVariance) | ir::is_not_finite(x); },
+      [&] { write_rescaled(rows, kind); },
+      [&] {
+        write_normalized(rows, moments,
+                         map(total, [](Value x) { return ir::each(Opcode::Rsqrt, x); }));
+      });
 }
 
 const TensorArg& checked_input(const Call& call) {

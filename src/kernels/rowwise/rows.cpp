@@ -1,8 +1,10 @@
 #include "kernels/rowwise/rows.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
+#include "ir/math.h"
 #include "ir/narrow.h"
 #include "kernels/rowwise/access.h"
 #include "kernels/rowwise/checks.h"
@@ -50,17 +52,13 @@ Rows::Rows(Builder& b, const RowSpec& spec)
     length_ = convert(min(max(columns - span_start_, 0), longest), DType::I32);
   }
   const Point origin = team_.origin(layout_);
-  const Value row = group * spec.piece_rows() + origin[0];
-  live_ = b.op(Opcode::CmpUlt, {row, rows});
+  row_ = group * spec.piece_rows() + origin[0];
+  live_ = b.op(Opcode::CmpUlt, {row_, rows});
   column_ = origin[1];
 
-  std::vector<Value> index(spec.axes, row);
-  for (int axis = spec.axes - 1; axis > 0; --axis) {
-    const auto [quotient, remainder] =
-        divide(index[axis], b.parameter(format("size{}", axis), DType::I32));
-    index[axis - 1] = quotient;
-    index[axis] = remainder;
-  }
+  sizes_.resize(spec.axes);
+  for (int axis = spec.axes - 1; axis > 0; --axis)
+    sizes_[axis] = b.parameter(format("size{}", axis), DType::I32);
   for (const RowOperand& each : spec.operands) {
     if (has(each.name)) fail("the operand {} is named twice.", in_quotes(each.name));
     Operand& made = operands_[each.name] = {each.dtype, each.reach};
@@ -69,14 +67,29 @@ Rows::Rows(Builder& b, const RowSpec& spec)
       made.start = b.parameter(each.name, each.dtype);
       continue;
     }
-    made.start = pointer_parameter(b, each.name, each.dtype);
-    for (int axis = 0; axis < spec.axes; ++axis) {
-      made.row_stride = b.parameter(format("{}_stride{}", each.name, axis), DType::I64);
-      made.start = offset_by(made.start, wide(index[axis]) * made.row_stride);
-    }
+    made.base = pointer_parameter(b, each.name, each.dtype);
+    for (int axis = 0; axis < spec.axes; ++axis)
+      made.strides.push_back(b.parameter(format("{}_stride{}", each.name, axis), DType::I64));
     made.column_stride = b.parameter(each.name + "_step", DType::I64);
     if (!spec.down && each.reach != Reach::Apart)
       made.column_stride = b.integer(each.reach == Reach::Run ? 1 : 0, DType::I64);
+  }
+  find_starts();
+}
+
+void Rows::find_starts() {
+  std::vector<Value> index(spec_.axes, row_);
+  for (int axis = spec_.axes - 1; axis > 0; --axis) {
+    const auto [quotient, remainder] = divide(index[axis], sizes_[axis]);
+    index[axis - 1] = quotient;
+    index[axis] = remainder;
+  }
+  for (const RowOperand& each : spec_.operands) {
+    if (each.reach == Reach::Number) continue;
+    Operand& tensor = operands_.at(each.name);
+    tensor.start = tensor.base;
+    for (int axis = 0; axis < spec_.axes; ++axis)
+      tensor.start = offset_by(tensor.start, wide(index[axis]) * tensor.strides[axis]);
   }
 }
 
@@ -95,6 +108,14 @@ const Rows::Operand& Rows::operand(std::string_view name) const {
 const Rows::Operand& Rows::tensor(std::string_view name) const {
   if (operand(name).reach == Reach::Number) fail("{} must be a tensor, not a number.", name);
   return operand(name);
+}
+
+void Rows::fit_waves(int waves) const {
+  const bool narrow = std::ranges::all_of(spec_.operands, [](const RowOperand& each) {
+    return each.reach == Reach::Number || (each.reach == Reach::Run && bits(each.dtype) == 16);
+  });
+  if (narrow && !spec_.down && spec_.config.chunks <= 4 && team_.target().has(Feature::Hopper))
+    builder().definition().min_waves = waves;
 }
 
 Value Rows::number(std::string_view name) const {
@@ -116,16 +137,17 @@ Value Rows::read_run(const Operand& from, Value at, Value wanted, int count) con
   if (from.reach == Reach::Same) return splat(read_if(wanted, at), count);
   std::vector<Value> elements;
   for (int i = 0; i < count; ++i)
-    elements.push_back(
-        read_if(wanted, offset_by(at, (spec_.down ? from.row_stride : from.column_stride) * i)));
+    elements.push_back(read_if(
+        wanted, offset_by(at, (spec_.down ? from.strides.back() : from.column_stride) * i)));
   return ir::pack(elements);
 }
 
 void Rows::write_run(const Operand& to, Value at, Value wanted, Value values) const {
+  if (written_) wanted = wanted & written_;
   values = stored_as(values, to.dtype);
   if (to.reach == Reach::Run) return write_if(wanted, at, values);
   for (int i = 0; i < values.type().count; ++i)
-    write_if(wanted, offset_by(at, (spec_.down ? to.row_stride : to.column_stride) * i),
+    write_if(wanted, offset_by(at, (spec_.down ? to.strides.back() : to.column_stride) * i),
              slice(values, i));
 }
 
@@ -209,6 +231,28 @@ Tile Rows::sum(const Piece& piece) { return reduce(builder().real(0), std::plus(
 
 Tile Rows::largest(const Piece& piece) { return reduce(builder().real(-HUGE_VAL), larger, piece); }
 
+void Rows::finish_either(const Tile& values, const std::function<Value(Value)>& test,
+                         const std::function<void()>& rare, const std::function<void()>& usual) {
+  const Value left = live_ & any_slot(values, test);
+  written_ = left ^ 1;
+  usual();
+  written_ = {};
+  live_ = left;
+  held_.clear();
+  RowConfig& config = spec_.config;
+  config.chunks = 1;
+  config.loop = true;
+  layout_ = layout_of(spec_);
+  // Where a pass has barriers, waves that hold different rows must still go the same way.
+  const bool barriers = (spec_.down ? team_.threads() : config.lanes) > team_.target().wave_size;
+  builder().when(barriers && config.rows > 1 ? any_thread(team_, left) : any_lane(left), [&] {
+    // Else the addresses of the usual rows would be kept in registers until here.
+    for (Value* each : {&row_, &column_}) *each = builder().op(Opcode::Opaque, {*each});
+    find_starts();
+    rare();
+  });
+}
+
 Tile Rows::read_one(std::string_view name, Value column) const {
   const Operand& from = tensor(name);
   const Value at = offset_by(from.start, wide(column ? column : span_) * from.column_stride);
@@ -238,15 +282,24 @@ Family row_family(const std::string& name, void (*program)(Rows&)) {
           }};
 }
 
-Tile quantizing_factor(Rows& rows, const Rows::Piece& piece) {
+Quantizer::Quantizer(Rows& rows, const Rows::Piece& piece) {
   const DType dtype = rows.dtype("out");
   const double limit = dtype == DType::I8 ? 127 : ir::minifloat(dtype).largest();
-  const Tile largest = rows.largest(
-      [&] { return map(piece(), [](Value x) { return x.builder->op(Opcode::Fabs, {x}); }); });
-  const Tile scale =
-      map(largest, [&](Value x) { return larger(x, x.builder->real(0x1p-100)) / limit; });
+  const Tile largest = rows.largest([&] { return map(piece(), ir::magnitude); });
+  const Tile scale = map(largest, [&](Value x) {
+    // A row of zeros takes any scale that can be divided by.
+    const Value nearest = select(x <= 0.0, 0x1p-100, x) / limit;
+    // Subnormals are coarse, so a scale among them is rounded up.
+    return select((nearest < double{FLT_MIN}) & (nearest * limit < x),
+                  nearest + double{FLT_TRUE_MIN}, nearest);
+  });
   rows.write_one("scale", scale);
-  return map(scale, [](Value x) { return 1.0 / x; });
+  power_of_two_ = map(scale, ir::inverse_power_of_two);
+  rest_ = map(scale, power_of_two_, [](Value x, Value by) { return 1.0 / (x * by); });
+}
+
+Tile Quantizer::operator()(const Tile& piece) const {
+  return map(map(piece, power_of_two_, std::multiplies()), rest_, std::multiplies());
 }
 
 Value larger(Value a, Value b) { return select((a < b) | is_nan(b), b, a); }

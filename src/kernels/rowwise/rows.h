@@ -29,8 +29,18 @@ class Rows {
   bool has(std::string_view name) const { return operands_.contains(name); }
   DType dtype(std::string_view name) const { return operand(name).dtype; }
   Value number(std::string_view name) const;
+  // The columns of this workgroup's span, which for most ops is the whole row.
+  Value length() const { return length_; }
+  // Whether all of a thread's rows have the same elements of this tensor.
+  bool repeats(std::string_view name) const {
+    return !spec_.down || tensor(name).reach == Reach::Same;
+  }
   // One value for each row.
   Tile each_row(Value value) const { return Tile::filled(layout_.collapsed(1), value, 1); }
+
+  // Tells ptxas that this many waves can share a SIMD, if all tensors are runs of 16-bit elements.
+  // Left alone it takes a few registers more than it needs, and a workgroup fewer fits.
+  void fit_waves(int waves) const;
 
   // Starts the loads of these tensors, if a row fits in registers, so that no pass waits for one.
   void fetch(std::initializer_list<std::string_view> names);
@@ -53,6 +63,11 @@ class Rows {
   // NaN wins.
   Tile largest(const Piece& piece);
 
+  // Ends a kernel with `rare` for the rows whose value passes `test`, and `usual` for the others.
+  // Both may make passes. `rare` reads a run at a time, so it takes few registers and little code.
+  void finish_either(const Tile& values, const std::function<Value(Value)>& test,
+                     const std::function<void()>& rare, const std::function<void()>& usual);
+
   // One element of each row, at `column` or else at the index of this workgroup's span.
   Tile read_one(std::string_view name, Value column = {}) const;
   void write_one(std::string_view name, const Tile& values, Value column = {}) const;
@@ -62,10 +77,13 @@ class Rows {
     DType dtype;
     Reach reach;
     Value start;  // of this thread's row; or the number
-    Value row_stride, column_stride;
+    Value base;
+    std::vector<Value> strides;  // of the axes that number the rows
+    Value column_stride;
     Value valid;  // if it is redirected
   };
 
+  void find_starts();
   const Operand& operand(std::string_view name) const;
   const Operand& tensor(std::string_view name) const;
   int chunk_column(int chunk) const;
@@ -75,23 +93,35 @@ class Rows {
   Value read_run(const Operand& from, Value at, Value wanted, int count) const;
   void write_run(const Operand& to, Value at, Value wanted, Value values) const;
 
-  const RowSpec& spec_;
+  RowSpec spec_;
   tile::Team team_;
   tile::Layout layout_;
   std::map<std::string, Operand, std::less<>> operands_;
   std::map<std::string, Tile, std::less<>> held_;
+  std::vector<Value> sizes_;  // of the axes that number the rows, but for the first
+  Value row_;                 // this thread's first
   Value span_, span_start_;
-  Value length_;  // of this workgroup's span
-  Value live_;    // whether this thread has a row
-  Value column_;  // this thread's first, in the span
+  Value length_;
+  Value live_;     // whether this thread has a row
+  Value written_;  // if given, whether it may write that row
+  Value column_;   // this thread's first, in the span
 };
 
 // A family whose kernels are `program` on the skeleton.
 Family row_family(const std::string& name, void (*program)(Rows&));
 
-// The factor that takes a row's largest magnitude to the largest of the type of `out`. Its inverse
-// is written to `scale`.
-tile::Tile quantizing_factor(Rows& rows, const Rows::Piece& piece);
+// Takes each row's largest magnitude to the largest of the type of `out`.
+class Quantizer {
+ public:
+  // Makes a pass over the rows, and writes what they are divided by to `scale`.
+  Quantizer(Rows& rows, const Rows::Piece& piece);
+
+  tile::Tile operator()(const tile::Tile& piece) const;
+
+ private:
+  // The inverse of a subnormal scale is beyond f32, so it is two factors.
+  tile::Tile power_of_two_, rest_;
+};
 
 // As the maximum and minimum of NumPy, where NaN wins.
 ir::Value larger(ir::Value a, ir::Value b);

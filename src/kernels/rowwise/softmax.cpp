@@ -2,8 +2,8 @@
 #include "kernels/rowwise/softmax.h"
 
 #include <cmath>
+#include <numbers>
 
-#include "ir/math.h"
 #include "kernels/rowwise/checks.h"
 #include "kernels/rowwise/job.h"
 #include "kernels/rowwise/views.h"
@@ -13,20 +13,29 @@ namespace rocke {
 using namespace tile;
 
 // A NaN need not win the maximum, since it reaches the sum.
-SoftmaxSums::SoftmaxSums(Rows& rows, const Rows::Piece& logits)
-    : largest(rows.reduce(
+SoftmaxSums::SoftmaxSums(Rows& rows, const Rows::Piece& logits, Exponential exponential)
+    : exponential(exponential),
+      largest(rows.reduce(
           rows.builder().real(-HUGE_VAL), [](Value a, Value b) { return max(a, b); }, logits)),
       sum(rows.sum([&] { return powers(logits()); })) {}
 
 Tile SoftmaxSums::powers(const Tile& logits) const {
-  return map(logits, largest, [](Value x, Value top) { return ir::exp_ftz(x - top); });
+  return map(logits, largest, [&](Value x, Value top) { return exponential(x - top); });
 }
 
 namespace {
 
+// 2^24 e^x, which is normal wherever a probability is not zero. It costs no more than exp_ftz, but
+// its exponent is rounded to 1e-6, so it suits only 16-bit results.
+Value lifted_exp(Value x) { return ir::each(Opcode::Exp2, fma(x, std::numbers::log2e, 24.0)); }
+
 void softmax(Rows& rows) {
   const bool log = rows.function_among({"softmax", "log_softmax"}) == 1;
-  const SoftmaxSums sums(rows, [&] { return rows.read("x"); });
+  const SoftmaxSums sums(
+      rows, [&] { return rows.read("x"); },
+      log                             ? ir::exp_ftz
+      : bits(rows.dtype("out")) == 16 ? lifted_exp
+                                      : ir::exp);
   const Tile last = map(sums.sum, [&](Value sum) { return log ? ir::log(sum) : 1.0 / sum; });
   rows.sweep([&] {
     const Tile x = rows.read("x");

@@ -1,16 +1,21 @@
 // The two passes that every softmax starts with.
 #pragma once
 
+#include "ir/math.h"
 #include "kernels/rowwise/rows.h"
 
 namespace rocke {
 
 struct SoftmaxSums {
-  SoftmaxSums(Rows& rows, const Rows::Piece& logits);
+  using Exponential = ir::Value (*)(ir::Value);
 
-  // e to the power of each logit less its row's largest.
+  // Another `exponential` may give any constant times e to the power.
+  SoftmaxSums(Rows& rows, const Rows::Piece& logits, Exponential exponential = ir::exp);
+
+  // The exponential of each logit less its row's largest.
   tile::Tile powers(const tile::Tile& logits) const;
 
+  Exponential exponential;
   tile::Tile largest;
   tile::Tile sum;  // of the powers
 };
