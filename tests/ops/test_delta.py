@@ -158,3 +158,83 @@ def test_float16_keys_of_any_length_are_normalized(device, keys, values):
     for t in range(64):
         ops.gated_delta_step(*(x[:, t] for x in tokens), stepped, **options)
     assert np.linalg.norm(state - stepped) < 2e-3 * np.linalg.norm(stepped)
+
+
+def errors_of(device, arrays, **options):
+    """The relative errors of the output and the last state."""
+    results = ops.gated_delta_rule(*arrays, return_state=True, device=device, **options)
+    return [
+        np.linalg.norm(got.astype(np.float64) - wanted) / np.linalg.norm(wanted)
+        for got, wanted in zip(results, reference.gated_delta_rule(*arrays, **options))
+    ]
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(F16, 1e5), (F16, 1e38), (BF16, 1e38)])
+def test_a_large_state_is_forgotten(device, dtype, size):
+    ones, gate = np.ones((1, 40, 1, 16), dtype), np.ones((1, 40, 1), F32)
+    options = {"initial_state": np.full((1, 1, 16, 16), size, F32), "normalize": True}
+    out = ops.gated_delta_rule(ones, ones, ones, -np.inf * gate, gate, device=device, **options)
+    assert (out == 0.25).all()
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_a_repeated_key_does_not_cancel(device, dtype):
+    betas = np.float32([0.5, 1, 1.15, 1.5, 1.9, 2])
+    q, k, v, g, beta = tokens(np.random.default_rng(7), (6, 64), (1, 2), dtype=dtype)
+    q[...] = k[...] = k[:, :1]
+    g[...], beta[...], v[:, :, 1] = 0, betas[:, None, None], 1
+    out = ops.gated_delta_rule(q, k, v, g, beta, normalize=True, device=device)
+    exact = reference.gated_delta_rule(q, k, v, g, beta, normalize=True)[0]
+    errors = np.sqrt(((out - exact) ** 2).sum((1, 3)) / (exact**2).sum((1, 3)))
+    assert errors.max() < (0.03 if dtype == BF16 else 0.004)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "q", "k", "v", "beta", "state", "normalize"),
+    [
+        (F16, 1e-2, 1, 1e4, 1, 1e6, False),
+        (F16, 1e4, 1, 1e-6, 0.1, 1e-8, False),
+        (F16, 1e4, 1e4, 1e-3, 1e-8, 0, False),
+        (F16, 1e-4, 1e-4, 1, 1e8, 0, False),
+        (F16, 1e3, 1, 1, 1e-7, 0, False),
+        (F16, 1e-4, 1e-3, 1e4, 1, 0, False),
+        (BF16, 1e30, 1e30, 1e-25, 1, 1e-25, True),
+        (BF16, 1e37, 1e15, 1e30, 1, 1e30, True),
+    ],
+)
+def test_nothing_overflows_or_flushes_that_float32_holds(
+    device, dtype, q, k, v, beta, state, normalize
+):
+    random = np.random.default_rng(8)
+    plain = tokens(random, (1, 40), (1, 1), dtype=F32)
+    arrays = [(x * size).astype(dtype) for x, size in zip(plain, (q, k, v))]
+    arrays += [plain[3], plain[4] * F32.type(beta)]
+    first = normal(random, (1, 1, 32, 16), F32) * F32.type(state)
+    errors = errors_of(device, arrays, initial_state=first, normalize=normalize)
+    assert max(errors) < (2**-7 if dtype == BF16 else 2**-10)
+    token, after = [x[:, 0] for x in arrays], first.copy()
+    out = ops.gated_delta_step(*token, after, normalize=normalize, device=device)
+    assert reference.gated_delta_step_error(out, after, *token, first, normalize=normalize) <= 1
+
+
+def test_small_values_reach_the_float32_state(device):
+    arrays = tokens(np.random.default_rng(9), (1, 40), dtype=F16)
+    arrays[2] = arrays[2] * F16.type(1e-6)
+    assert errors_of(device, arrays)[1] < 2**-10
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_a_nan_reaches_no_earlier_token(device, dtype):
+    arrays = tokens(np.random.default_rng(10), (5, 70), (1, 1), dtype=dtype)
+    for sequence, each in enumerate(arrays):
+        each[sequence, 45] = np.nan
+    out = ops.gated_delta_rule(*arrays, device=device)
+    assert np.isfinite(out[:, :45]).all() and np.isnan(out[:, 45]).all()
+    assert np.isfinite(out[0, 46:]).all() and np.isnan(out[1:, 46:]).all()
+
+
+def test_a_step_keeps_a_subnormal_decay(device):
+    ones, gate = np.ones((1, 1, 4), F32), np.ones((1, 1), F32)
+    state = np.full((1, 1, 4, 4), 1e38, F32)
+    ops.gated_delta_step(ones, ones, ones, -90 * gate, 0 * gate, state, device=device)
+    assert state == pytest.approx(1e38 * np.exp(-90), rel=1e-4)

@@ -7,9 +7,6 @@
 
 namespace rocke::delta {
 
-// Under `normalize`, q and k are divided by the root of this plus their sum of squares.
-inline constexpr double kNormEpsilon = 1e-6;
-
 // `more`, after q, k, v, g and beta.
 std::vector<Port> ports_with(const std::vector<Port>& more);
 // Checks those five, which have `leading` before their axis of heads, and states out.

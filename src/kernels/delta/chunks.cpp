@@ -1,7 +1,9 @@
 // What a chunk of the gated delta rule needs that no state affects. One wave takes one chunk of one
 // head. The lengths of q and k go into the matrices and factors, so the scan reads both as given.
+#include <limits>
+
 #include "ir/math.h"
-#include "kernels/delta/checks.h"
+#include "kernels/delta/lengths.h"
 #include "kernels/delta/prefill.h"
 #include "kernels/rowwise/access.h"
 #include "kernels/rowwise/checks.h"
@@ -16,8 +18,19 @@ namespace {
 
 using namespace tile;
 
-// exp of this is as good as zero. Differences of sums of anything lower would lose their digits.
-constexpr double kLeastGate = -40;
+// exp_ftz of this is zero. Differences of sums of anything lower would lose their digits.
+constexpr double kLeastGate = -90;
+// How much a column of the inverse may magnify the square of a rounding error. It is at most
+// 1 + beta / (2 - beta), for one key repeated: 2 for beta = 1, and 20 for beta = 1.9.
+constexpr double kMostGrowth = 3;
+// The scan multiplies the state by q and k as given, and only then by their inverse lengths.
+constexpr double kMostSquares = 0x1p24;
+
+// Whether a chunk's values of x are too large, or all too small, to be factors of f16 operands.
+Value leaves_f16_range(Value x) {
+  const Value size = ir::magnitude(x);
+  return any_lane(size > 0x1p4) | (any_lane(size > 0.0) & (any_lane(size > 0x1p-10) ^ 1));
+}
 
 class ChunksKernel {
  public:
@@ -36,8 +49,8 @@ class ChunksKernel {
 
  private:
   struct Products {
-    Tile keys, queries;      // K K' and Q K'
-    Value of_key, of_query;  // the inverse lengths of this lane's token
+    Tile keys, queries;                // K K' and Q K'
+    Value key_squares, query_squares;  // their sums, for this lane's token
   };
 
   Value read_gate(const TokenTensor& tensor) const {
@@ -65,7 +78,7 @@ class ChunksKernel {
   Products products() const {
     const Layout rows = mma_.a_in_registers();
     const Value head = head_ / sequences_.group;
-    Products made{mma_.zeros(), mma_.zeros(), b_.real(1), b_.real(1)};
+    Products made{mma_.zeros(), mma_.zeros()};
     Tile key_squares = Tile::filled(rows.collapsed(1), b_.real(0), 1);
     Tile query_squares = key_squares;
     const Carried carried = made.keys.carried() + made.queries.carried() + key_squares.carried() +
@@ -83,27 +96,48 @@ class ChunksKernel {
       made.keys = mma_(k, columns, made.keys);
       made.queries = mma_(q, columns, made.queries);
       const auto add_squares = [](Tile& sums, const Tile& x) {
-        sums = map(sums,
-                   reduce_slots(map(convert(x, DType::F32), [](Value y) { return y * y; }), 1,
-                                std::plus()),
-                   std::plus());
+        const Tile wide = convert(x, DType::F32);
+        std::vector<Value> each = sums.chunks();
+        for (int slot = 0; slot < x.layout().slot_count(); ++slot) {
+          Value& sum = each[sums.layout().slot_at({x.layout().at(0, slot)[0], 0})];
+          sum = fma(wide.slots(slot, 1), wide.slots(slot, 1), sum);
+        }
+        sums = {sums.layout(), std::move(each)};
       };
-      if (!spec_.normalize) return;
       add_squares(key_squares, k);
       add_squares(query_squares, q);
     });
-    if (!spec_.normalize) return made;
-    const auto inverse_length = [&](const Tile& squares) {
+    const auto by_token = [&](const Tile& squares) {
       const Tile sums = reduce_threads(team_, squares, rows, 1, std::plus());
-      return b_.op(Opcode::Rsqrt,
-                   {relayout(team_, sums.transposed(), by_token_).slots(0, 1) + kNormEpsilon});
+      return relayout(team_, sums.transposed(), by_token_).slots(0, 1);
     };
-    made.of_key = inverse_length(key_squares);
-    made.of_query = inverse_length(query_squares);
+    made.key_squares = by_token(key_squares);
+    made.query_squares = by_token(query_squares);
     return made;
   }
 
-  // (I + lower)^-1 diag(beta) by forward substitution in f32, with a column in each lane.
+  // What this lane's token of q or k is multiplied by.
+  Value normalizer(const TokenTensor& tensor, Value squares) const {
+    if (!spec_.normalize) return b_.real(1);
+    const auto element = [&](Value key) {
+      const Value row = tensor.address(sequence_, first_ + token_, head_ / sequences_.group);
+      const Value x = b_.op(Opcode::Load, {offset_by(row, key)}, {0, 2}, spec_.dtype);
+      return Tile(by_token_, {convert(x, DType::F32)});
+    };
+    return inverse_lengths({by_token_, {squares}}, spec_.dtype, sequences_.keys, element)
+        .slots(0, 1);
+  }
+
+  // To the operands' type. With ties away from zero a bf16 takes two instructions. A NaN may be
+  // lost, but only one in beta shows nowhere else, and chunk() looks for that.
+  Value rounded(Value x) const {
+    if (spec_.dtype == DType::F16) return convert(convert(x, DType::F16), DType::F32);
+    return bitcast((bitcast(x, DType::I32) + 0x8000) & -0x10000, DType::F32);
+  }
+
+  // (I + lower)^-1 diag(beta) by forward substitution in f32, with a column in each lane. Each
+  // entry is rounded before the next is found, so later entries make up for its rounding, as later
+  // tokens correct the state. Rounded at the end, the errors of like keys would add up.
   Tile inverse(const Tile& lower, Value beta) const {
     const SharedLayout layout = SharedLayout::plain({kChunk, kChunk}, 1, DType::F32, 4);
     const int mark = b_.lds_mark();
@@ -116,7 +150,8 @@ class ChunksKernel {
           load(team_, shared, Layout({{team_.threads(), 0, 0}}, {{i / 4 * 4 + 4, 1, 1}}), {i, 0});
       Value sum = b_.real(0);
       for (int j = 0; j < i; ++j) sum = fma(row.slots(j, 1), column[j], sum);
-      column.push_back(select(equal(token_, i), beta, 0.0) - sum);
+      const Value entry = select(equal(token_, i), beta, 0.0) - sum;
+      column.push_back(rounded(entry));
       // Left alone, the scheduler would hold the whole matrix in registers.
       column.back() = b_.op(Opcode::Opaque, {column.back()});
       team_.fence_schedule();
@@ -133,30 +168,46 @@ class ChunksKernel {
     store(team_, to, relayout(team_, convert(matrix, spec_.dtype), runs));
   }
 
+  // The first rows of a chunk's factors or gates.
+  void write_rows(const GlobalView& to, std::vector<Value> rows) const {
+    const Layout layout(by_token_.threads(), {{static_cast<int>(rows.size()), 0, 1}});
+    store(team_, to.window({b_.integer(0), b_.integer(0)}, layout.shape()),
+          Tile(layout, std::move(rows)));
+  }
+
   void chunk() const {
     const Value g = read_gate(g_);
     const Value beta = read_gate(beta_);
     const Products raw = products();
+    const Value of_key = normalizer(k_, raw.key_squares);
+    const Value of_query = normalizer(q_, raw.query_squares) * scale_;
     const Value sum = running_sum(select(g < kLeastGate, kLeastGate, g));
     const Value total = of_token(sum, b_.integer(kChunk - 1));
-    const Value of_query = raw.of_query * scale_;
-    const Tile factors(Layout(by_token_.threads(), {{kFactors, 0, 1}}),
-                       {ir::exp_ftz(sum) * raw.of_key, ir::exp_ftz(sum) * of_query,
-                        ir::exp_ftz(total - sum) * raw.of_key, ir::exp_ftz(total)});
-    store(team_,
-          sequences_.factors(head_, place_, b_.integer(1))
-              .window({b_.integer(0), b_.integer(0)}, factors.shape()),
-          factors);
+    const GlobalView factors = sequences_.factors(head_, place_, b_.integer(1));
+    write_rows(factors, {ir::exp_ftz(sum) * of_key, ir::exp_ftz(sum) * of_query,
+                         ir::exp_ftz(total - sum) * of_key, ir::exp_ftz(total)});
+    write_rows(sequences_.gates(head_, place_), {of_key, of_query, beta, ir::exp(g)});
+    Value by_tokens = any_lane((raw.key_squares + raw.query_squares <= kMostSquares) ^ 1);
+    if (spec_.dtype == DType::F16)
+      for (const Value x : {b_.op(Opcode::Sqrt, {raw.key_squares}) * of_key,
+                            b_.op(Opcode::Sqrt, {raw.query_squares}) * of_query, beta})
+        by_tokens = by_tokens | leaves_f16_range(x);
 
     const Tile behind = map(indices(team_, mma_.c(), 0), indices(team_, mma_.c(), 1), std::minus());
     const Tile gaps = map(along(0, sum).rearranged(mma_.c(), 1), along(1, sum), std::minus());
-    const Tile decays = map(map(gaps, ir::exp_ftz), along(1, raw.of_key), std::multiplies());
+    const Tile decays = map(map(gaps, ir::exp_ftz), along(1, of_key), std::multiplies());
     const auto decayed = [&](const Tile& product, Value of_row) {
       return map(map(decays, product, std::multiplies()), along(0, of_row), std::multiplies());
     };
     write_matrix(1, map(behind, decayed(raw.queries, of_query),
                         [](Value by, Value x) { return select(by >= 0, x, 0.0); }));
-    write_matrix(0, inverse(decayed(raw.keys, beta * raw.of_key), beta));
+    const Tile solved = inverse(decayed(raw.keys, beta * of_key), beta);
+    write_matrix(0, solved);
+
+    Value squares = b_.real(0);
+    for (const Value x : solved.chunks()) squares = fma(x, x, squares);
+    b_.when(by_tokens | any_lane((squares <= beta * beta * kMostGrowth) ^ 1),
+            [&] { write_rows(factors, {b_.real(std::numeric_limits<double>::quiet_NaN())}); });
   }
 
   Builder& b_;
@@ -198,6 +249,7 @@ const Family& delta_chunks_family() {
                                require_float("beta", spec.beta);
                                ir::Builder b(format("delta_chunks_{}", name(spec.dtype)), &target);
                                b.definition().block_size = target.wave_size;
+                               if (target.has(Feature::Cdna)) b.definition().min_waves = 4;
                                delta::ChunksKernel(b, spec).build();
                                return std::move(b).finish();
                              }};

@@ -66,6 +66,10 @@ GlobalView Sequences::factors(Value head, Value place, Value chunks) const {
   return of_chunks(factors_, kFactors, head, place, chunks);
 }
 
+GlobalView Sequences::gates(Value head, Value place) const {
+  return factors(heads + head, place, head.builder->integer(1));
+}
+
 TokenTensor::TokenTensor(Builder& b, const std::string& name, DType dtype)
     : base_(pointer_parameter(b, name, dtype)) {
   for (size_t axis = 0; axis < strides_.size(); ++axis)

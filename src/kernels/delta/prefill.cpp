@@ -123,7 +123,7 @@ void plan_prefill(const Call& call, std::string_view config, Planner& planner) {
   common.emplace_back(
       Pointer{planner.workspace(scan.dtype, {heads, places, int64_t{2} * kChunk, kChunk}).address});
   common.emplace_back(
-      Pointer{planner.workspace(DType::F32, {heads, places, kFactors, kChunk}).address});
+      Pointer{planner.workspace(DType::F32, {2 * heads, places, kFactors, kChunk}).address});
   if (scan.packed)
     common.emplace_back(Pointer{dense_as(planner, call["cu_seqlens"], DType::I32).address});
   const auto launch_of = [&](int64_t workgroups, int waves,

@@ -7,6 +7,9 @@
 //
 // The family delta_chunks works out what does not depend on S, for all chunks at once. The family
 // delta_scan then takes S through the chunks of a sequence.
+//
+// The operands of those products have 16 bits. Where they would overflow, flush or cancel, the scan
+// takes that chunk a token at a time in f32. delta_chunks asks for this with NaN in kOfKeys.
 #pragma once
 
 #include "kernels/operation.h"
@@ -28,6 +31,9 @@ inline constexpr int kMostKeys = 256;
 // What a chunk leaves for the scan. Its matrices are the inverse times beta, and then D Q K' times
 // scale. Its factors are these rows, with a column for each token.
 enum Factor : uint8_t { kOfKeys, kOfQueries, kOfChanges, kOfState, kFactors };
+// Its gates are what it takes to go by tokens, in rows of the same shape: what k and q are
+// multiplied by, beta, and exp(g).
+enum Gate : uint8_t { kKeyScale, kQueryScale, kBeta, kDecay };
 
 struct ChunksSpec {
   DType dtype = DType::BF16, g = DType::F32, beta = DType::F32;
@@ -77,6 +83,8 @@ class Sequences {
   // [chunks * 2 kChunk, kChunk] and [chunks * kFactors, kChunk], from a place of a head of v.
   tile::GlobalView matrices(ir::Value head, ir::Value place, ir::Value chunks) const;
   tile::GlobalView factors(ir::Value head, ir::Value place, ir::Value chunks) const;
+  // Those of one chunk. They follow the factors of all heads.
+  tile::GlobalView gates(ir::Value head, ir::Value place) const;
 
   ir::Value count, tokens, places;
   ir::Value heads, group;  // of v: in all, and for each head of k

@@ -3,11 +3,17 @@
 // The columns of the state do not affect each other, and everything is held transposed, with a row
 // for each of them. So the result of one product is the left operand of the next, and never leaves
 // its wave's registers. The state is in square pieces, which makes all products the same shape.
+//
+// A checked pass looks at each chunk's result, and a wave that finds it unsound goes through that
+// chunk again by tokens. f16 always needs those checks. With bf16 anything unsound leaves NaN in
+// the state, so a sequence is first taken without them, and again only if that is how it ends.
+#include "ir/math.h"
 #include "kernels/delta/prefill.h"
 #include "kernels/rowwise/access.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/exchange.h"
+#include "tile/reduce.h"
 #include "tile/tile_order.h"
 
 namespace rocke {
@@ -70,6 +76,17 @@ SharedTile transposed(SharedTile tile) {
   return tile;
 }
 
+// The row or column of an unswizzled tile that an index known at run time picks, as its first.
+SharedTile from(SharedTile tile, int axis, Value index) {
+  tile.base = ir::advance(tile.base, index * tile.layout.offset(on_axis(axis, 1)));
+  return tile;
+}
+
+// A chunk's tiles, in the order of the streams.
+struct Chunk {
+  SharedTile matrices, factors, k, v, q;
+};
+
 class ScanKernel {
  public:
   ScanKernel(Builder& b, const ScanSpec& spec, const ScanPlan& plan)
@@ -84,6 +101,10 @@ class ScanKernel {
   }
 
  private:
+  struct Solved {
+    Tile changes, out;
+  };
+
   // The same in all lanes, but no constant to LLVM. It would clamp a constant origin with a v_med3,
   // and then keep the descriptor in VGPRs.
   Value hidden(Value x) const { return ir::uniform(b_.op(Opcode::Opaque, {x})); }
@@ -98,14 +119,29 @@ class ScanKernel {
     return state.window({first_value_, zero_ + piece * kChunk}, mma_.c().shape());
   }
 
+  Carried carried() {
+    Carried all;
+    for (Tile& piece : state_) all = all + piece.carried();
+    return all;
+  }
+
   void scan(const Sequence& sequence, Value head, Value state_index) {
-    Carried carried;
-    state_.resize(spec_.keys / kChunk, mma_.zeros());
-    for (int i = 0; i < std::ssize(state_); ++i) {
-      if (initial_)
-        state_[i] = as_sums(load(team_, state_window(initial_, state_index, i), mma_.c()));
-      carried = carried + state_[i].carried();
+    const bool checked = spec_.dtype == DType::F16;
+    take_through(sequence, head, state_index, checked);
+    if (!checked) {
+      Value unsound = b_.integer(0, DType::I1);
+      for (const Tile& piece : state_) unsound = unsound | any_slot(piece, ir::is_not_finite);
+      b_.branch(any_thread(team_, unsound), carried(),
+                [&] { take_through(sequence, head, state_index, true); });
     }
+    for (int i = 0; final_ && i < std::ssize(state_); ++i)
+      store(team_, state_window(final_, state_index, i), state_[i]);
+  }
+
+  void take_through(const Sequence& sequence, Value head, Value state_index, bool checked) {
+    for (int i = 0; i < std::ssize(state_); ++i)
+      state_[i] = initial_ ? as_sums(load(team_, state_window(initial_, state_index, i), mma_.c()))
+                           : mma_.zeros();
     const Value chunks = ir::ceil_div(sequence.length, kChunk);
     const Value key_head = head / sequences_.group;
     const std::array views = {sequences_.matrices(head, sequence.first_place, chunks),
@@ -118,30 +154,42 @@ class ScanKernel {
     std::vector<Loader> loaders;
     for (size_t i = 0; i < views.size(); ++i)
       loaders.emplace_back([&, i](Value step) {
-        step = zero_ + step;
+        // On AMD, LLVM would keep a counter for each address, and run out of scalar registers.
+        step = team_.target().has(Feature::Amdgpu) ? hidden(step) : zero_ + step;
         const Shape shape = streams[i].shape;
         return views[i].window(views[i].form.inner == 1 ? Point{step * shape[0], b_.integer(0)}
                                                         : Point{first_value_, step * kChunk},
                                shape);
       });
     const GlobalView out = transposed(out_.rows(sequence, head, values_));
+    const int mark = b_.lds_mark();
     pipe_->feed(chunks, {loaders.begin(), loaders.begin() + ahead}, [&] {
-      pipe_->loop(carried, [&](Value step) {
+      pipe_->loop(carried(), [&](Value step) {
         std::vector<Operand> late;
         for (const Loader& loader : std::span(loaders).subspan(ahead))
           late.emplace_back(copy_now(loader(step)));
         std::vector<Operand> tiles = pipe_->acquire(0);
         tiles.insert(tiles.end(), late.begin(), late.end());
-        advance_state(tiles, [&](const Tile& result) {
-          writer_.write(
-              out, {first_value_, step * kChunk}, result,
-              [&](const Tile& piece, const Point&) { return convert(piece, spec_.dtype); });
-        });
+        const auto shared = [&](int stream) { return std::get<SharedTile>(tiles[stream]); };
+        const Chunk chunk{shared(0), shared(1), shared(2), shared(3), shared(4)};
+        Solved solved = solve(chunk);
+        const Value unsound = checked ? is_unsound(solved) : Value();
+        if (checked)
+          b_.branch(unsound, carried() + solved.out.carried() + solved.changes.carried(), [&] {
+            const GlobalView gates = sequences_.gates(head, sequence.first_place + step);
+            solved = {mma_.zeros(), by_tokens(chunk, gates)};
+          });
+        // The output turns in LDS. The pipeline's barriers free that buffer for the next chunk.
+        store(team_, staging_, convert(solved.out, spec_.dtype));
+        team_.sync();
+        store(team_, out.window({first_value_, step * kChunk}, mma_.c().shape()),
+              load(team_, staging_, plan_.writer.rows));
+        const auto advance = [&] { advance_state(chunk, solved.changes); };
+        checked ? b_.branch(unsound ^ 1, carried(), advance) : advance();
         pipe_->release(0);
       });
     });
-    for (int i = 0; final_ && i < std::ssize(state_); ++i)
-      store(team_, state_window(final_, state_index, i), state_[i]);
+    b_.release_lds(mark);
   }
 
   // The team may read it after the next barrier.
@@ -189,38 +237,114 @@ class ScanKernel {
     return sums;
   }
 
-  void advance_state(const std::vector<Operand>& tiles,
-                     const std::function<void(const Tile&)>& write) {
-    const auto shared = [&](int stream) { return std::get<SharedTile>(tiles[stream]); };
-    const SharedTile matrices = shared(0), factors = shared(1), k = shared(2), v = shared(3),
-                     q = shared(4);
-    const auto scaled = [&](const Tile& tile, Factor factor) {
-      return map(tile, load(team_, factors, mma_.c().collapsed(0), {factor, 0}), std::multiplies());
-    };
+  Tile scaled(const Chunk& chunk, const Tile& tile, Factor factor) const {
+    return map(tile, load(team_, chunk.factors, mma_.c().collapsed(0), {factor, 0}),
+               std::multiplies());
+  }
+
+  Solved solve(const Chunk& chunk) const {
     Tile predicted = mma_.zeros();
     Tile recalled = predicted;
     for (int i = 0; i < std::ssize(state_); ++i) {
       const std::vector<Tile> piece = left(state_[i]);
-      predicted = product(piece, from(k, {0, i * kChunk}), predicted);
-      recalled = product(piece, from(q, {0, i * kChunk}), recalled);
+      predicted = product(piece, from(chunk.k, {0, i * kChunk}), predicted);
+      recalled = product(piece, from(chunk.q, {0, i * kChunk}), recalled);
       team_.fence_schedule();
     }
     const Tile errors =
-        map(scaled(predicted, kOfKeys), convert(load(team_, v, mma_.c()), DType::F32),
+        map(scaled(chunk, predicted, kOfKeys), convert(load(team_, chunk.v, mma_.c()), DType::F32),
             [](Value guess, Value given) { return given - guess; });
-    const Tile changes = product(left(errors), matrices, mma_.zeros());
-    write(product(left(changes), from(matrices, {kChunk, 0}), scaled(recalled, kOfQueries)));
+    const Tile changes = product(left(errors), chunk.matrices, mma_.zeros());
+    return {changes, product(left(changes), from(chunk.matrices, {kChunk, 0}),
+                             scaled(chunk, recalled, kOfQueries))};
+  }
+
+  void advance_state(const Chunk& chunk, const Tile& changes) {
     // The factor holds a key's inverse length. The changes times that can leave f16's range, and
     // the key times that cannot.
     const bool on_keys = spec_.dtype == DType::F16;
-    const std::vector<Tile> lasting = left(on_keys ? changes : scaled(changes, kOfChanges));
+    const std::vector<Tile> lasting = left(on_keys ? changes : scaled(chunk, changes, kOfChanges));
     for (int i = 0; i < std::ssize(state_); ++i) {
       team_.fence_schedule();
-      const SharedTile keys = from(transposed(k), {i * kChunk, 0});
-      const Tile kept = scaled(state_[i], kOfState);
-      state_[i] = on_keys ? product_with_factors(lasting, keys, factors, kept)
+      const SharedTile keys = from(transposed(chunk.k), {i * kChunk, 0});
+      const Tile kept = scaled(chunk, state_[i], kOfState);
+      state_[i] = on_keys ? product_with_factors(lasting, keys, chunk.factors, kept)
                           : product(lasting, keys, kept);
     }
+  }
+
+  // An operand that overflowed has reached the output. In f16, small changes lose their digits, and
+  // large ones magnify what the other operands lost as they decayed.
+  Value is_unsound(const Solved& solved) const {
+    const Value overflowed = any_slot(solved.out, ir::is_not_finite);
+    if (spec_.dtype != DType::F16) return any_lane(overflowed);
+    const Tile sizes = map(solved.changes, ir::magnitude);
+    const auto larger = [](Value x, Value y) { return max(x, y); };
+    const Value most = reduce_slots(reduce_slots(sizes, 1, larger), 0, larger).slots(0, 1);
+    return any_lane(overflowed | (most > 0x1p8)) |
+           (any_lane(most > 0.0) & (any_lane(most > 0x1p-12) ^ 1));
+  }
+
+  // Has AMD compute a tile by here. Else it would read a whole key first, into registers that the
+  // usual path does not need.
+  Tile finished(Tile tile) const {
+    for (int slot = 0; team_.target().has(Feature::Amdgpu) && slot < tile.layout().slot_count();
+         ++slot)
+      b_.op(ir::opcode("keep"), {tile.slots(slot, 1)});
+    team_.fence_schedule();
+    return tile;
+  }
+
+  // The rule itself, in f32. It advances the state and gives the output.
+  Tile by_tokens(const Chunk& chunk, const GlobalView& gates) {
+    const Layout& layout = mma_.c();
+    const Layout lanes({{kChunk, 1, 1}, {team_.threads() / kChunk, 0, 0}}, {{kFactors, 0, 1}});
+    const Tile held = load(team_, gates.window({zero_, zero_}, lanes.shape()), lanes);
+    Tile out = mma_.zeros();
+    b_.loop(
+        b_.integer(0), b_.integer(kChunk), b_.integer(1), carried() + out.carried(),
+        [&](Value token) {
+          const auto gate = [&](Gate which) {
+            const Value bits = bitcast(held.slots(which, 1), DType::I32);
+            return bitcast(b_.op(Opcode::Shuffle, {bits, token}), DType::F32);
+          };
+          const auto times = [](const Tile& tile, Value by) {
+            return map(tile, [&](Value x) { return x * splat(by, x.type().count); });
+          };
+          const auto row = [&](const SharedTile& tile, int piece, Value by) {
+            const Tile given =
+                load(team_, from(tile, 0, token), layout.collapsed(0), {0, piece * kChunk});
+            return times(convert(given, DType::F32), by);
+          };
+          const auto recall = [&](const SharedTile& tile, Value by) {
+            Tile sums = Tile::filled(layout.collapsed(1), b_.real(0), 1);
+            for (int i = 0; i < std::ssize(state_); ++i) {
+              const Tile products = map(state_[i], row(tile, i, by), std::multiplies());
+              sums = finished(map(sums, reduce_slots(products, 1, std::plus()), std::plus()));
+            }
+            return reduce_threads(team_, sums, layout, 1, std::plus());
+          };
+          const Value decay = gate(kDecay);
+          for (Tile& piece : state_) piece = finished(times(piece, decay));
+          const Tile v =
+              convert(load(team_, from(chunk.v, 1, token), layout.collapsed(1)), DType::F32);
+          const Tile change =
+              as_sums(times(map(v, recall(chunk.k, gate(kKeyScale)), std::minus()), gate(kBeta)));
+          // Else the whole key would be kept in registers from its first use.
+          const Value key_scale = b_.op(Opcode::Opaque, {gate(kKeyScale)});
+          for (int i = 0; i < std::ssize(state_); ++i)
+            state_[i] =
+                finished(map(state_[i], map(change, row(chunk.k, i, key_scale), std::multiplies()),
+                             std::plus()));
+          const Tile own = recall(chunk.q, gate(kQueryScale));
+          // One comparison serves each column, and no register holds its index.
+          const Value own_token = token - team_.origin(layout)[1];
+          int slot = 0;
+          out = as_sums(map(out.rearranged(layout, 1), own, [&](Value before, Value now) {
+            return select(equal(own_token, layout.at(0, slot++)[1]), now, before);
+          }));
+        });
+    return out;
   }
 
   Builder& b_;
@@ -235,11 +359,11 @@ class ScanKernel {
   Team team_{b_, plan_.mma.threads()};
   Mma mma_{team_, plan_.mma};
   std::unique_ptr<Pipeline> pipe_ = Pipeline::make(team_, plan_.pipeline);
-  Writer writer_{team_, plan_.writer};
+  SharedTile staging_{b_.allocate_lds(plan_.writer.lds_bytes), 0, plan_.writer.staging};
   bool large_ = is_large(spec_, team_.target());
   Value zero_ = hidden(b_.integer(0));
   Value first_value_;
-  std::vector<Tile> state_;
+  std::vector<Tile> state_ = std::vector<Tile>(spec_.keys / kChunk);
 };
 
 }  // namespace

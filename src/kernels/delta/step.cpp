@@ -1,6 +1,7 @@
 // One token of the gated delta rule, on the row skeleton. A row is one value's column of the state.
 #include "ir/math.h"
 #include "kernels/delta/checks.h"
+#include "kernels/delta/lengths.h"
 #include "kernels/rowwise/access.h"
 #include "kernels/rowwise/checks.h"
 #include "kernels/rowwise/job.h"
@@ -29,21 +30,27 @@ void step(Rows& rows) {
   const auto times = [](const Tile& x, const Tile& y) { return map(x, y, std::multiplies()); };
   const auto inverse_length = [&](std::string_view name) {
     if (!normalizes) return rows.each_row(b.real(1));
-    return map(rows.sum([&] { return times(rows.read(name), rows.read(name)); }),
-               [&](Value sum) { return b.op(Opcode::Rsqrt, {sum + kNormEpsilon}); });
+    const Tile inverses = inverse_lengths(
+        rows.sum([&] { return times(rows.read(name), rows.read(name)); }), rows.dtype(name),
+        rows.length(), [&](Value key) { return convert(rows.read_one(name, key), DType::F32); });
+    // A thread's rows then share one normalised vector.
+    return rows.repeats(name) ? rows.each_row(inverses.slots(0, 1)) : inverses;
   };
   rows.fetch({"state", "k", "q"});
   const Tile decay = map(one("g"), ir::exp);
   const Tile beta = one("beta");
   const Tile v = one("v");
   const auto decayed = [&] { return times(rows.read("state"), decay); };
-  const Tile predicted = rows.sum([&] { return times(decayed(), rows.read("k")); });
+  // q and k take their lengths before they meet the state, or a product could leave f32's range.
   const Tile of_k = inverse_length("k");
-  const Tile change = times(times(map(v, times(predicted, of_k), std::minus()), beta), of_k);
-  const auto updated = [&] { return map(decayed(), times(rows.read("k"), change), std::plus()); };
-  const Tile sum = rows.sum([&] { return times(updated(), rows.read("q")); });
-  rows.write_one("out", map(times(sum, inverse_length("q")),
-                            [&](Value x) { return select(valid, x * rows.number("scale"), 0.0); }));
+  const Tile of_q = inverse_length("q");
+  const auto key = [&] { return times(rows.read("k"), of_k); };
+  const Tile predicted = rows.sum([&] { return times(decayed(), key()); });
+  const Tile change = times(map(v, predicted, std::minus()), beta);
+  const auto updated = [&] { return map(decayed(), times(key(), change), std::plus()); };
+  const Tile sum = rows.sum([&] { return times(updated(), times(rows.read("q"), of_q)); });
+  rows.write_one("out",
+                 map(sum, [&](Value x) { return select(valid, x * rows.number("scale"), 0.0); }));
   rows.sweep([&] { rows.write("state", updated()); });
 }
 
