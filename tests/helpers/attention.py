@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 
 from helpers.arrays import F16, HALVES, nans, normal, strided
+from helpers.extremes import EXHAUSTIVE, candidates, sample
 from rocke import ops, reference
 
 
@@ -73,11 +74,10 @@ def random_problem(random, dims):
     return *(laid_out(random, normal(random, shape, dtype), aligned) for shape in shapes), options
 
 
-def configs(op, *args, **options):
-    """Every configuration that can run the call."""
-    return [
-        each.config for each in ops.explain(op, *args, **options).candidates if not each.obstacle
-    ]
+def some_configs(op, *args, device, **options):
+    """The default and two unlike it. On a GPU, where they are quick to run, all."""
+    listed = candidates(op, *args, device=device, **options)
+    return listed if EXHAUSTIVE or not device.startswith("emu") else sample(listed, 3, listed)
 
 
 def checked_forward(device, q, k, v, config=None, **options):

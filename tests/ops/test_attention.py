@@ -5,8 +5,9 @@ import pytest
 
 import rocke
 from helpers.arrays import BF16, F16, normal, only_wrote_inside, sparse, strided
-from helpers.attention import checked_forward, column, configs, pick, ramp, random_problem, seeded
+from helpers.attention import checked_forward, column, pick, ramp, random_problem, seeded
 from helpers.devices import with_bounds_checks_only
+from helpers.extremes import candidates
 from rocke import ops, reference
 
 
@@ -17,7 +18,7 @@ def test_random_features_match_float64(device, dims):
     for round_ in range(1 if device.startswith("emu") else 6):
         random = seeded("forward", device, dims, round_)
         q, k, v, options = random_problem(random, dims)
-        config = pick(random, None, *configs(ops.attention, q, k, v, device=device, **options))
+        config = pick(random, None, *candidates(ops.attention, q, k, v, device=device, **options))
         out, _ = checked_forward(device, q, k, v, config, **options)
         assert only_wrote_inside(out)
 
@@ -26,7 +27,7 @@ def test_each_schedule_matches_float64(device):
     random = seeded("schedules")
     q, k, v = (normal(random, (1, n, h, 64), BF16) for n, h in ((290, 2), (400, 1), (400, 1)))
     k[0, 200::50] *= 8  # so that maxima rise far, and late
-    listed = configs(ops.attention, q, k, v, causal=True, device=device)
+    listed = candidates(ops.attention, q, k, v, causal=True, device=device)
     for config in {each.split(" pack=")[0].split(" splits=")[0] for each in listed}:
         checked_forward(device, q, k, v, config, causal=True)
 
@@ -37,7 +38,7 @@ def test_the_wide_tiles_of_unmasked_problems_match_float64(device):
     random = seeded("unmasked")
     q, k, v = (normal(random, (2, n, 2, 64), BF16) for n in (450, 500, 500))
     for tile in ("192x128", "128x160"):
-        config = next(c for c in configs(ops.attention, q, k, v, device=device) if tile in c)
+        config = next(c for c in candidates(ops.attention, q, k, v, device=device) if tile in c)
         checked_forward(device, q, k, v, config)
 
 
@@ -135,6 +136,63 @@ def test_bad_lengths_stay_inside_the_tensors(device):
         )
         assert np.isfinite(out).all()
         assert only_wrote_inside(out)
+
+
+@pytest.mark.parametrize(
+    ("of_queries", "of_keys", "answers"),
+    [
+        ([0, 4], [0, 6], [2, 2.5, 2.5, 2.5]),
+        ([0, 6], [0, 4], [0, 0, 1, 1.5]),
+        ([-3, 4], [-1, 5], [1.5, 2, 2.5, 2.5]),
+    ],
+)
+def test_a_sequence_that_reaches_outside_the_tensors_keeps_its_positions(
+    device, of_queries, of_keys, answers
+):
+    q, k, v = (x[0] for x in ramp(4, 4))
+    options = {"cu_seqlens_q": np.int64(of_queries), "cu_seqlens_k": np.int32(of_keys)}
+    assert column(ops.attention(q, k, v, causal=True, device=device, **options)) == answers
+    bias = normal(seeded("outside"), (7, 6), F16)
+    checked_forward(device, q, k, v, bias=bias, alibi_slopes=np.float32([0.5]), **options)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float32])
+def test_a_row_is_nan_where_a_ragged_batchs_bias_is_too_short(device, dtype):
+    q, k, v = (x[0] for x in ramp(4, 4))
+    options = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), np.int32([0, 4]))
+    for shape, causal, covered in (
+        ((2, 2), False, []),
+        ((2, 2), True, [0, 0.5]),
+        ((2, 4), False, [0, 1.5]),
+        ((4, 3), True, [0, 0.5, 1]),
+        ((1, 3), True, [0, 0.5, 1]),
+        ((3, 1), False, [1.5] * 3),
+    ):
+        shown = np.tri(*shape, dtype=bool) | (np.arange(shape[0]) > 0)[:, None] | (shape[0] == 1)
+        bias = shown if dtype is bool else np.where(shown, 0, -np.inf).astype(dtype)
+        out, _ = checked_forward(device, q, k, v - 1, bias=bias, causal=causal, **options)
+        assert out[: len(covered), 0, 0].tolist() == covered
+        assert np.isnan(out[len(covered) :]).all()
+    with pytest.raises(ValueError, match="must cover the queries and keys"):
+        ops.attention(q, k, v, bias=np.zeros((4, 0), dtype), device=device, **options)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_splits_keep_their_counts_of_keys_beside_large_logits(device, splits):
+    q, k, v = ramp(2, 150)
+    config = f"tile=64x32 splits={splits}"
+    for low in (-1e9, np.finfo(np.float32).min):
+        out = ops.attention(q, k, v, bias=np.float32([low]), config=config, device=device)
+        assert column(out) == [75.5] * 2
+    q[...], k[...] = 1e4, 1e4
+    assert column(ops.attention(q, k, v, config=config, device=device)) == [75.5] * 2
+
+
+def test_float16_keeps_weights_far_below_its_smallest_number(device):
+    q, k, v = ramp(1, 300)
+    q[..., 0], k[0, 1:, 0, 0], v[0, 0], v[0, 1:] = 1, -17, 0, 60000
+    out = ops.attention(q, k, v, scale=1, device=device)
+    assert column(out) == [pytest.approx(299 * 60000 * np.exp(-18), rel=2e-3)]
 
 
 def test_a_block_mask_skips_the_work():

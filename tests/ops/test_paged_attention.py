@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 
 from helpers.arrays import BF16, F16, HALVES, nans, normal, only_wrote_inside, strided
-from helpers.attention import column, configs, laid_out, pick, ramp, random_options, seeded, starts
+from helpers.attention import (
+    column,
+    laid_out,
+    pick,
+    ramp,
+    random_options,
+    seeded,
+    some_configs,
+    starts,
+)
+from helpers.extremes import candidates
 from rocke import ops, reference
 
 FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
@@ -63,7 +73,7 @@ def test_mixed_batches_match_float64(device, dims, narrow):
                 "v_scale": pick(random, 3, np.float32([2])),
             }
         q = normal(random, (sum(queries), heads, dims[0]), dtype)
-        listed = configs(ops.paged_attention, q, *cache, device=device, **options)
+        listed = candidates(ops.paged_attention, q, *cache, device=device, **options)
         check(device, q, cache, pick(random, listed[0], pick(random, *listed)), **options)
 
 
@@ -113,6 +123,84 @@ def test_bad_pages_and_lengths_stay_inside_the_tensors(device):
         assert column(
             ops.paged_attention(q, k, v, table, cu, np.int32([length]), device=device)
         ) == [answer]
+
+
+def test_the_keys_of_a_missing_page_are_hidden(device):
+    q, cache = np.zeros((1, 1, 32), F16), np.ones((1, 4, 1, 32), F16)
+    rest = np.int32([[0, -1]]), np.int32([0, 1]), np.int32([8])
+    out, lse = ops.paged_attention(q, cache, cache, *rest, return_lse=True, device=device)
+    assert column(out) == [1] and lse.item() == pytest.approx(np.log(4))
+
+
+@pytest.mark.parametrize(("page_size", "stored"), [(1, BF16), (24, "float8_e5m2")])
+def test_every_kernel_hides_missing_pages_and_keeps_positions(device, page_size, stored):
+    random = seeded("missing", device, page_size)
+    queries, keys = [1, 3, 2, 1], [600, 290, 70, 600]
+    *caches, table = random_cache(random, keys, page_size, 1, (64, 64), np.dtype(stored))
+    table = table.astype(np.int64)
+    table[0, -1], table[2] = len(caches[0]), -1
+    table[1, random.random(table.shape[1]) < 0.3] = pick(random, -7, 2**32)
+    cache = *caches, table, starts(queries), np.int32([600, 290, 70, 607])
+    q, options = normal(random, (7, 2, 64), BF16), {"alibi_slopes": np.float32([0, 0.01])}
+    for config in some_configs(ops.paged_attention, q, *cache, device=device, **options):
+        check(device, q, cache, config, window=(pick(random, None, 550), 0), **options)
+
+
+def test_a_length_past_the_block_table_leaves_queries_where_they_are(device):
+    _, k, v = ramp(1, 8)
+    args = np.zeros((4, 1, 32), F16), k, v, np.int32([[0]]), np.int32([0, 4]), np.int32([10])
+    assert column(ops.paged_attention(*args, device=device)) == [4, 4.5, 4.5, 4.5]
+    assert column(ops.paged_attention(*args, window=(1, 0), device=device)) == [6.5, 7.5, 8, 0]
+
+
+def test_append_drops_the_tokens_past_the_block_table_and_moves_no_other(device):
+    def rows(numbers):
+        return np.repeat(np.float16(numbers), 32).reshape(-1, 1, 32)
+
+    caches = [rows(range(8)).reshape(2, 4, 1, 32) for _ in "kv"]
+    new, table = rows(range(106, 110)), np.int32([[0, 1]])
+    ops.append_kv(new, new, *caches, table, np.int32([0, 4]), np.int32([10]), device=device)
+    assert [column(cache) for cache in caches] == [[0, 1, 2, 3, 4, 5, 106, 107]] * 2
+
+
+@pytest.mark.parametrize(
+    ("ends", "length", "positions"),
+    [
+        ([0, 4], 10, [6, 7, 8, 9]),
+        ([0, 6], 8, [2, 3, 4, 5]),
+        ([-2, 4], 7, [3, 4, 5, 6]),
+        ([0, 4], 2, [np.nan, np.nan, 0, 1]),
+        ([0, 4], 14, [10, 11, np.nan, np.nan]),
+    ],
+)
+def test_append_rotates_by_the_position_in_the_whole_sequence(device, ends, length, positions):
+    ones, before = np.ones((4, 1, 2), F16), np.zeros((2, 2, 4, 1, 2), F16)
+    cos = np.arange(12, dtype=np.float32)[:, None]
+    rest, caches = (np.int32([[1, 0]]), np.int32(ends), np.int32([length])), before.copy()
+    options = {"q": ones, "cos": cos, "sin": 0 * cos}
+    rotated = ops.append_kv(ones, ones, *caches, *rest, device=device, **options)
+    np.testing.assert_array_equal(rotated[:, 0, 0], positions)
+    results = *caches, rotated
+    assert reference.append_kv_error(results, ones, ones, *before, *rest, **options) <= 1
+
+
+def test_a_query_is_nan_if_the_bias_does_not_reach_its_keys(device):
+    _, k, v, table, _, lengths = one_page(4)
+    v[0, 3] = np.nan
+    args = np.zeros((3, 1, 32), F16), k, v, table, np.int32([0, 3]), lengths
+    for shape, answers in (((2, 4), [1.5, 2]), ((3, 2), [1.5]), ((1, 3), [1.5, 2])):
+        out = ops.paged_attention(*args, bias=np.ones(shape, bool), device=device)
+        assert column(out[: len(answers)]) == answers and np.isnan(out[len(answers) :]).all()
+
+
+@pytest.mark.parametrize(("size", "scale"), [(1e37, 1e-39), (1e-37, 1e35)])
+def test_the_scales_of_a_cache_may_be_at_the_ends_of_float32(device, size, scale):
+    random = seeded("scales", size)
+    k, v = (normal(random, (2, 1, 90, 1, 64), np.float32) * 100).astype("float8_e5m2")
+    q = (normal(random, (2, 1, 64), np.float32) * size).astype(BF16)
+    cache = k, v, np.int32([[0]]), np.int32([0, 2]), np.int32([90])
+    for config in (None, "tile=32x16 schedule=single stages=1 in_lds=yes"):
+        check(device, q, cache, config, k_scale=np.float32([scale]), v_scale=scale / 10)
 
 
 @pytest.mark.parametrize("page", [100, 524288, 1048576])

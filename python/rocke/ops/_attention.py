@@ -45,6 +45,7 @@ def attention(
         scale: by default 1 / sqrt(dim).
         softcap: scaled scores become softcap * tanh(score / softcap), before any bias.
         bias: broadcast to [batch, heads, queries, keys], and added. If boolean, False hides a key.
+            With variable lengths, a query is NaN if the bias does not reach it or a key it sees.
         alibi_slopes: [heads] or [batch, heads]; slope * distance is subtracted.
         sinks: [heads]: one more logit in each row, which has no value.
         block_mask: boolean, broadcast to [batch, heads, blocks of queries, blocks of keys]. Blocks
@@ -90,8 +91,8 @@ def paged_attention(
 ) -> Any:
     """`attention` over a paged cache, for any mix of prefill and decode.
 
-    A slot that no query of its sequence sees never affects the output, even if it holds NaN. A page
-    that the cache lacks, such as -1, reads as zeros.
+    A slot that no query of its sequence sees never affects the output, even if it holds NaN. Keys
+    are hidden if they are past the block table, or in a page that the cache lacks, such as -1.
 
     Args:
         q: [tokens, heads, dim].
@@ -126,6 +127,7 @@ def attention_backward(
     softcap: float | None = None,
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
     block_mask: Array | None = None,
     block_size: int | tuple[int, int] | None = None,
     cu_seqlens_q: Array | None = None,
@@ -140,7 +142,8 @@ def attention_backward(
 ) -> tuple[Array, Array, Array]:
     """The gradients (dq, dk, dv) of `attention`, for head sizes up to 256.
 
-    The keywords are those of the forward call. Its sinks are already in `lse`.
+    The keywords are those of the forward call. `lse` already holds its sinks, so they may be left
+    out unless they are beyond 2048 and within float32's rounding of a row's logits.
 
     Args:
         dout: the gradient of the output.
@@ -151,7 +154,7 @@ def attention_backward(
     """
     arrays = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "lse": lse, "bias": bias}
     arrays |= {"dq": dq, "dk": dk, "dv": dv, "alibi_slopes": alibi_slopes, "block_mask": block_mask}
-    arrays |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    arrays |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "sinks": sinks}
     options = _options(
         causal, window, scale, softcap, block_size=block_size, deterministic=deterministic
     )
@@ -181,13 +184,14 @@ def append_kv(
     """Writes new tokens to the last slots of their sequences. Gives `q` rotated, or else None.
 
     The table and lengths are those of the `paged_attention` call that follows, so `seqlens_k`
-    counts the new tokens. A token whose page the cache lacks is dropped.
+    counts the new tokens. A token is dropped if it is past the block table, or if the cache lacks
+    its page.
 
     Args:
         k: [tokens, kv_heads, dim]; likewise `v`.
         q: [tokens, heads, dim], to be rotated as the keys are.
         cos: [positions, pairs]; with `sin`, it rotates the first 2 * pairs elements of each key.
-            Those are NaN for a position past the tables.
+            Those are NaN for a position outside the tables.
         interleaved: whether a pair is two neighbours, and not one element from each half.
         k_scale: keys are divided by it, and an 8-bit cache saturates; likewise `v_scale`.
     """

@@ -1,6 +1,10 @@
 """Attention, one sequence at a time with its whole matrix of scores.
 
 The keywords are those of rocke.ops. Inside, arrays are [heads, tokens, dim].
+
+A sequence may reach outside its tensors or its block table. The keys there are hidden, as are those
+in a page that the cache lacks, and all other tokens keep their positions. A logit that a ragged
+batch's bias does not reach is NaN.
 """
 
 from collections.abc import Iterator
@@ -14,6 +18,7 @@ import numpy as np
 from rocke.reference._common import Real, real, worst_error
 
 _FLOAT = 2.0**-23
+_TINY = 2.0**-112  # kernels may flush a smaller weight
 
 
 @dataclass
@@ -30,15 +35,37 @@ class _Sequence:
     drift: Real  # how far float32 may move a logit of each row
 
 
-def _visible(queries: int, keys: int, causal: bool, window: Any) -> Any:
-    def up_to(diagonal: int) -> Any:
-        return np.tri(queries, keys, keys - queries + min(diagonal, queries + keys), bool)
+@dataclass
+class _Span:
+    """The tokens of a sequence that a tensor holds."""
 
-    left, right = (None if side == -1 else side for side in window or (None, None))
-    seen = up_to(0) if causal else np.ones((queries, keys), bool)
-    if right is not None:
-        seen &= up_to(right)
-    return seen if left is None else seen & ~up_to(-min(left, queries + keys) - 1)
+    at: Any  # indexes them in the tensor
+    numbers: Any  # counts them within the sequence
+    length: int  # of the whole sequence
+    shown: Any = True
+
+
+def _spans(starts: Any, total: int) -> list[_Span]:
+    spans = []
+    for first, last in pairwise(map(int, starts)):
+        start, end = (min(max(each, 0), total) for each in (first, last))
+        numbers = np.arange(start, end) + float(-first)
+        spans.append(_Span(slice(start, end), numbers, last - first))
+    return spans
+
+
+def _visible(ahead: Real, causal: bool, window: Any) -> Any:
+    left, right = (np.inf if side in (None, -1) else side for side in window or (None, None))
+    return (ahead >= -left) & (ahead <= (0 if causal else right))
+
+
+def _bias_terms(bias: Any, queries: _Span, keys: _Span) -> Real:
+    terms = np.where(bias, 0, -np.inf) if bias.dtype == bool else real(bias)
+    for axis, span in ((1, queries), (2, keys)):
+        if (size := terms.shape[axis]) != 1:
+            padded = np.insert(terms, size, np.nan, axis)
+            terms = padded.take(np.minimum(span.numbers, size).astype(int), axis)
+    return terms
 
 
 def _of_sequence(array: Any, index: int) -> Any:
@@ -63,15 +90,21 @@ def _sequences(
     block_size: Any = None,
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
+    paged: list[_Span] | None = None,
 ) -> Iterator[_Sequence]:
     heads, dim = q.shape[-2:]
     scale = dim**-0.5 if scale is None else scale
-    spans: Any = [(i, i) for i in range(len(q))]
-    if cu_seqlens_q is not None:
-        spans = zip(
-            *([slice(*ends) for ends in pairwise(cu)] for cu in (cu_seqlens_q, cu_seqlens_k))
-        )
-    for index, (queries, keys) in enumerate(spans):
+    if cu_seqlens_q is None:
+        sides = [
+            [_Span(i, np.arange(n), n) for i in range(len(q))] for n in (q.shape[1], k.shape[1])
+        ]
+    else:
+        sides = [
+            _spans(cu_seqlens_q, len(q)),
+            _spans(cu_seqlens_k, len(k)) if paged is None else paged,
+        ]
+    for index, (of_q, of_k) in enumerate(zip(*sides)):
+        queries, keys = of_q.at, of_k.at
         own = real(q[queries]).swapaxes(0, 1)
         own_k, own_v = (
             real(x[keys]).swapaxes(0, 1).repeat(heads // x.shape[-2], 0) for x in (k, v)
@@ -83,16 +116,14 @@ def _sequences(
         if softcap:
             logits, slopes = softcap * np.tanh(logits / softcap), 1 - np.tanh(logits / softcap) ** 2
             drift += 1e-6 * softcap
-        seen = np.broadcast_to(_visible(rows, columns, causal, window), logits.shape)
+        positions = of_q.numbers + float(of_k.length - of_q.length)
+        ahead = of_k.numbers - positions[:, None]
+        seen = np.broadcast_to(_visible(ahead, causal, window) & of_k.shown, logits.shape)
         if alibi_slopes is not None:
-            distance = np.abs(
-                np.subtract.outer(np.arange(columns - rows, columns), np.arange(columns))
-            )
-            logits = logits - _of_sequence(real(alibi_slopes)[..., None, None], index) * distance
+            logits = logits - _of_sequence(real(alibi_slopes)[..., None, None], index) * abs(ahead)
         if bias is not None:
-            term = _of_sequence(bias, index)[:, :rows, :columns]
-            seen = seen & (term if term.dtype == bool else real(term) != -np.inf)
-            logits = logits if term.dtype == bool else logits + real(term)
+            term = _bias_terms(_of_sequence(bias, index), of_q, of_k)
+            seen, logits = seen & (term != -np.inf), logits + term
         if block_mask is not None:
             height, width = np.broadcast_to(128 if block_size is None else block_size, 2)
             blocks = np.broadcast_to(
@@ -112,15 +143,16 @@ def _sequences(
         yield _Sequence(queries, keys, own, own_k, own_v, scale, weights, lse, slopes, drift)
 
 
-def _rounded(values: Real, dtype: Any) -> Real:
-    """How far rounding to a type may move each of the values."""
+def _rounded(values: Real, dtype: Any, lift: Real | float = 1.0) -> Real:
+    """How far rounding to a type may move each of the values. float16 rounds them times `lift`."""
     limits = ml_dtypes.finfo(dtype)
-    moved: Real = np.abs(values) * float(limits.eps) / 2
-    return moved + np.minimum(np.abs(values), float(limits.smallest_subnormal) / 2)
+    least = float(limits.smallest_subnormal) / 2 / lift if dtype == np.float16 else _TINY
+    moved: Real = np.abs(values) * float(limits.eps) / 2 + np.minimum(np.abs(values), least)
+    return moved
 
 
 def _weight_slack(s: _Sequence, dtype: Any) -> Real:
-    return _rounded(s.weights, dtype) + 2 * s.drift * s.weights
+    return _rounded(s.weights, dtype, 2.0**12) + 2 * s.drift * s.weights
 
 
 def _forward(q: Any, k: Any, v: Any, **options: Any) -> tuple[Real, Real, Real, Real]:
@@ -166,7 +198,8 @@ def _backward(dout: Any, q: Any, k: Any, v: Any, **options: Any) -> list[Real]:
         gap_slack = gap_slack + (do.shape[2] / 8 + 8) * _FLOAT * np.abs(do) @ np.abs(s.v).swapaxes(
             1, 2
         )
-        ds_slack = _rounded(ds, q.dtype) + s.weights * (gap_slack + 4 * s.drift * np.abs(gap))
+        lift = 2.0**10 / max(np.nan_to_num(np.abs(ds)).max(initial=0), 2.0**6)
+        ds_slack = _rounded(ds, q.dtype, lift) + s.weights * (gap_slack + 4 * s.drift * np.abs(gap))
         factors = (
             (s.queries, ds, ds_slack, s.scale * s.k),
             (s.keys, ds.swapaxes(1, 2), ds_slack.swapaxes(1, 2), s.scale * s.q),
@@ -197,17 +230,12 @@ def _scale_of(scale: Any) -> Real:
     return real(1 if scale is None else scale).reshape(-1, 1)
 
 
-def _unpaged(cache: Any, table: Any, lengths: Any, scale: Any) -> Real:
-    size = cache.shape[1]
-    sequences = [np.zeros((0, *cache.shape[2:]))]
-    for pages, length in zip(table, lengths):
-        held = [
-            real(cache[page]) if 0 <= page < len(cache) else np.zeros(cache.shape[1:])
-            for page in pages[: -(-length // size)]
-        ]
-        sequences.append(np.concatenate([sequences[0], *held])[:length])
-    joined: Real = np.concatenate(sequences) * _scale_of(scale)
-    return joined
+def _places(cache: Any, pages: Any, positions: Any) -> tuple[Any, Any, Any]:
+    """The page and the slot of each position, and whether the table and the cache have them."""
+    entries, slots = np.divmod(positions, cache.shape[1])
+    listed = (entries >= 0) & (entries < len(pages))
+    found = np.asarray(pages)[np.where(listed, entries, 0).astype(int)]
+    return found, slots.astype(int), listed & (found >= 0) & (found < len(cache))
 
 
 def _as_ragged(
@@ -222,12 +250,22 @@ def _as_ragged(
     causal: bool = True,
     **options: Any,
 ) -> dict[str, Any]:
+    spans, start = [], 0
+    keys, values = ([np.zeros((0, *cache.shape[2:]))] for cache in (k_cache, v_cache))
+    for pages, length in zip(block_table, map(int, seqlens_k)):
+        numbers = np.arange(min(length, len(pages) * k_cache.shape[1]))
+        found, slots, held = _places(k_cache, pages, numbers)
+        for rows, cache in ((keys, k_cache), (values, v_cache)):
+            rows.append(np.zeros((len(numbers), *cache.shape[2:])))
+            rows[-1][held] = cache[found[held], slots[held]]
+        spans.append(_Span(slice(start, start + len(numbers)), numbers, length, held))
+        start += len(numbers)
     return options | {
-        "k": _unpaged(k_cache, block_table, seqlens_k, k_scale),
-        "v": _unpaged(v_cache, block_table, seqlens_k, v_scale),
+        "k": np.concatenate(keys) * _scale_of(k_scale),
+        "v": np.concatenate(values) * _scale_of(v_scale),
         "causal": causal,
         "cu_seqlens_q": cu_seqlens_q,
-        "cu_seqlens_k": np.cumsum([0, *seqlens_k]),
+        "paged": spans,
     }
 
 
@@ -259,7 +297,7 @@ def append_kv(
 ) -> list[Real]:
     """The two caches afterwards, and then `q` rotated if there is one."""
 
-    def rotated(x: Real, position: int) -> Real:
+    def rotated(x: Real, position: float) -> Real:
         if cos is not None:
             n = cos.shape[1]
             one, other = (
@@ -267,26 +305,30 @@ def append_kv(
                 if interleaved
                 else (slice(n), slice(n, 2 * n))
             )
-            turned = (x[:, one] + 1j * x[:, other]) * (
-                real(cos[position]) + 1j * real(sin[position])
-            )
+            turn: Any = complex(np.nan, np.nan)
+            if 0 <= position < len(cos):
+                turn = real(cos[int(position)]) + 1j * real(sin[int(position)])
+            turned = (x[:, one] + 1j * x[:, other]) * turn
             x[:, one], x[:, other] = turned.real, turned.imag
         return x
 
     results = [real(x) for x in (k_cache, v_cache, q) if x is not None]
-    for pages, (start, end), length in zip(block_table, pairwise(cu_seqlens_q), seqlens_k):
-        for token, position in zip(range(start, end), range(length - (end - start), length)):
+    for pages, span, length in zip(block_table, _spans(cu_seqlens_q, len(k)), map(int, seqlens_k)):
+        positions = span.numbers + float(length - span.length)
+        for token, position, page, slot, held in zip(
+            range(len(k))[span.at], positions, *_places(k_cache, pages, positions)
+        ):
             if q is not None:
                 rotated(results[2][token], position)
-            entry, slot = divmod(position, k_cache.shape[1])
+            if not held:
+                continue
             rows = (
                 rotated(real(k[token]), position) / _scale_of(k_scale),
                 real(v[token]) / _scale_of(v_scale),
             )
             for cache, result, row in zip((k_cache, v_cache), results, rows):
                 limit = float(ml_dtypes.finfo(cache.dtype).max) if cache.itemsize == 1 else np.inf
-                if 0 <= pages[entry] < len(cache):
-                    result[pages[entry], slot] = np.clip(row, -limit, limit)
+                result[page, slot] = np.clip(row, -limit, limit)
     return results
 
 

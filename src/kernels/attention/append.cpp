@@ -22,20 +22,19 @@ ir::KernelDef build_append(const Spec& spec, const Target& target) {
   const Value token = b.op(Opcode::BlockIdX);
   const Sequence sequence =
       find_sequence(a, Side::Queries, token, [](Value start, Value) { return start; }).first;
-  const Value position =
-      sequence.keys.length - sequence.queries.length + (token - sequence.queries.start);
+  const Value position = sequence.shift() + (token - sequence.queries.start);
   const Value placed = (position >= 0) & (position < sequence.keys.length);
 
   const auto read = [&](Role role, Value head, Value column) {
     const Value x = a[role].real({{}, token, head, column});
     if (role == V || !a[Cos]) return x;
-    const Value turns = placed & (position < a.positions) & (column < a.pairs * 2);
+    const Value paired = sequence.exists & (column < a.pairs * 2);
+    const Value turns = paired & b.op(Opcode::CmpUlt, {position, a.positions});
     const Value second = spec.interleaved ? (column & 1) > 0 : column >= a.pairs;
     const Value pair = spec.interleaved ? column / 2 : select(second, column - a.pairs, column);
     const Value partner = spec.interleaved ? column ^ 1 : select(second, pair, pair + a.pairs);
     // A position that the tables lack gives NaN, and not a key that looks right.
-    Value result =
-        select(placed & (column < a.pairs * 2), std::numeric_limits<double>::quiet_NaN(), x);
+    Value result = select(paired, std::numeric_limits<double>::quiet_NaN(), x);
     b.branch(turns, {&result}, [&] {
       const Value other =
           a[role].real({{}, token, head, partner}) * a[Sin].real({{}, position, {}, pair});
@@ -55,18 +54,17 @@ ir::KernelDef build_append(const Spec& spec, const Target& target) {
       a[Out].store({{}, token, head, column}, read(Q, head, column));
     });
   b.when(placed, [&] {
-    const Value page =
-        a[Table].clamped({sequence.index, a.page_size.quotient(position)}, -1, INT32_MAX);
+    const Page page = page_at(a, sequence, a.page_size.quotient(position));
     const auto append = [&](Role from, const View& cache, const View& scales, Value factor,
                             int dim) {
       for_each_element(a.kv_heads, dim, [&](Value head, Value column) {
         const Value x =
             read(from, head, column) / (scales ? factor * scales.real({{}, {}, head}) : factor);
-        cache.store({page, a.page_size.remainder(position), head, column},
+        cache.store({page.index, a.page_size.remainder(position), head, column},
                     is_fp8(cache.dtype()) ? ir::saturate(x, cache.dtype()) : x);
       });
     };
-    b.when(b.op(Opcode::CmpUlt, {page, a.pages}), [&] {
+    b.when(page.exists, [&] {
       append(K, a[KCache], a[KScale], a.k_factor, spec.dims[0]);
       append(V, a[VCache], a[VScale], a.v_factor, spec.dims[1]);
     });

@@ -129,7 +129,7 @@ Value View::load(const Index& at) const {
 
 Value View::clamped(const Index& at, ir::Term low, ir::Term high) const {
   Value value = load(at);
-  if (dtype() == DType::I64) value = convert(max(min(value, INT32_MAX), -1), DType::I32);
+  if (dtype() == DType::I64) value = convert(max(min(value, INT32_MAX), INT32_MIN), DType::I32);
   return max(min(value, high), low);
 }
 

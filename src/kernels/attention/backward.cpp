@@ -5,16 +5,22 @@
 // A workgroup keeps a tile of one side, and the other side passes by. Each side's pass recomputes
 // the scores, and sums in a fixed order. The fused pass over keys also adds its share of dq to sums
 // in memory, which saves the other pass but makes the order of those additions vary.
+//
+// statistics.h tells how rows with a large lse are weighed, and what the fused pass leaves to
+// others.
 #include "kernels/attention/backward.h"
 
 #include <numbers>
 
 #include "ir/math.h"
+#include "kernels/attention/coarse_rows.h"
 #include "kernels/attention/families.h"
 #include "kernels/attention/loaders.h"
 #include "kernels/attention/masks.h"
+#include "kernels/attention/row_scales.h"
 #include "kernels/attention/softmax.h"
 #include "support/error.h"
+#include "tile/reduce.h"
 #include "tile/tile_order.h"
 
 namespace rocke::attention {
@@ -52,10 +58,13 @@ class BackwardKernel {
   }
 
   void build() {
-    rings_->run([&] {
-      for_each_job(a_, config_, plan_.side, plan_.parts, rings_->carried(),
-                   [&](const Job& job) { run(job); });
-    });
+    const auto all = [&] {
+      rings_->run([&] {
+        for_each_job(a_, config_, plan_.side, plan_.parts, rings_->carried(),
+                     [&](const Job& job) { run(job); });
+      });
+    };
+    spec_.redo ? b_.when(needs_redoing(a_, spec_.dtype()), all) : all();
   }
 
  private:
@@ -66,6 +75,9 @@ class BackwardKernel {
     Value last_row;
     Value first, end;  // of the passing side
     Value tiles;       // between them; a pass over keys goes through them for each query head
+    // The steps before the gradients'. A pass over queries that has coarse rows takes the keys
+    // twice.
+    Value rehearsal;
   };
 
   // The first passing row of a step, and the head of its queries.
@@ -83,13 +95,18 @@ class BackwardKernel {
     if (keys_) work.first = work.first / width * width;
     work.end = agreed(max(work.band.end(work.last_row), work.first));
     work.tiles = max(ir::ceil_div(work.end - work.first, width), 1);
+    if (!keys_)
+      work.rehearsal =
+          agreed(select(has_coarse_row(a_, job, work.last_row, config_.tile[0]), work.tiles, 0));
     std::vector<Source> sources;
     for (size_t ring = 0; ring < plan_.roles.size(); ++ring)
       sources.emplace_back([&, ring](Value step, const Team& team, const Layout& layout) {
+        if (!keys_) step = select(step < work.rehearsal, step, step - work.rehearsal);
         return window(work, ring, step, team, layout);
       });
     const Value steps = keys_ ? work.tiles * a_.group.value : work.tiles;
-    rings_->feed(steps, sources, [&] { differentiate(work, steps); });
+    rings_->feed(keys_ ? steps : work.rehearsal + steps, sources,
+                 [&] { differentiate(work, steps); });
   }
 
   Value first_column(const Job& job, int which) const {
@@ -118,7 +135,7 @@ class BackwardKernel {
     return work.loaders.window(rows, team, layout);
   }
 
-  // A row of one of the two statistics. A tensor map has both as one axis with the heads.
+  // A row of the offsets or of the deltas. A tensor map has both as one axis with the heads.
   GlobalView stats(const Job& job, int which, Value head, Value map = {}) const {
     const View& view = a_[Role::Stats];
     const Span& queries = job.sequence.queries;
@@ -130,20 +147,105 @@ class BackwardKernel {
             {job.sequence.batch, head * 2 + which}};
   }
 
+  Value statistic_of(const Work& work, Statistic statistic, Value query, Value head) const {
+    const Sequence& sequence = work.job.sequence;
+    const Value token = sequence.queries.start + min(query, sequence.queries.length - 1);
+    return a_[Role::Stats].load(place_of(statistic, sequence.batch, head, token));
+  }
+
+  // Of the queries that the workgroup keeps.
+  Tile of_rows(const Work& work, Statistic statistic) const {
+    return map(indices(team_, scores_[0].c().collapsed(1), 0), [&](Value row) {
+      return statistic_of(work, statistic, work.job.first_row + row, work.job.head);
+    });
+  }
+
+  // Shifts the scores of a step's queries. Each lane reads for one of 32 and tells the others,
+  // which takes few registers. No thread's first column is past 32, nor adds a carry to it.
+  Tile shift_columns(const Work& work, Value step, Tile scores) const {
+    const std::array<Value, 2> at = step_at(work, step);
+    const Value lane = b_.op(Opcode::Opaque, {team_.thread()}) % 32;
+    const Value own = team_.origin(scores.layout())[1];
+    for (const Statistic statistic : {Statistic::Top, Statistic::Rest}) {
+      std::vector<Value> held;
+      for (int column = 0; column < config_.tile[1]; column += 32)
+        held.push_back(
+            bitcast(statistic_of(work, statistic, at[0] + column + lane, at[1]), DType::I32));
+      scores = each_element(scores, [&](Value x, Coord slot) {
+        const Value from = b_.op(Opcode::Opaque, {own}) + slot[1] % 32;
+        const Value shift = b_.op(Opcode::Shuffle, {held[slot[1] / 32], from});
+        x = b_.op(Opcode::Opaque, {x - bitcast(shift, DType::F32)});
+        team_.fence_schedule();
+        return x;
+      });
+    }
+    return scores;
+  }
+
+  bool is_kept(size_t ring) const { return ring == index_.kept[0] || ring == index_.kept[1]; }
+
+  void end_step() {
+    rings_->end_turn();
+    for (size_t ring = 0; ring < plan_.roles.size(); ++ring)
+      if (!is_kept(ring)) rings_->release(ring);
+  }
+
+  // The steps of the rehearsal, if there are any. The pass over keys finds the shifts in Stats.
+  Shifts rehearse(const Work& work, const Logits& logits, const Operand& queries) {
+    const Job& job = work.job;
+    RowTotals totals(team_, scores_[0].c(), logits.unit());
+    b_.loop(b_.integer(0), work.rehearsal, b_.integer(1), rings_->carried() + totals.carried(),
+            [&](Value step) {
+              rings_->begin_turn();
+              Tile products;
+              for (size_t ring = 0; ring < plan_.roles.size(); ++ring) {
+                if (is_kept(ring)) continue;
+                const Operand passing = rings_->acquire(ring);
+                if (ring == index_.passing[0])
+                  products = scores_[0].result(scores_[0](queries, passing));
+              }
+              totals.add(products, masked(work, logits, products, step));
+              end_step();
+            });
+    const Tile zeros = Tile::filled(scores_[0].c().collapsed(1), b_.real(0), 1);
+    Shifts shifts{zeros, zeros};
+    b_.branch(work.rehearsal > 0, shifts.top.carried() + shifts.rest.carried(), [&] {
+      shifts = totals.finish(of_rows(work, Statistic::Lse),
+                             a_[Role::Sinks] ? a_[Role::Sinks].real({{}, {}, job.head}) : Value(),
+                             a_.scale);
+      const Point own = team_.origin(scores_[0].c());
+      for (int slot = 0; slot < zeros.layout().slot_count(); ++slot) {
+        const Value row = job.first_row + own[0] + zeros.layout().at(0, slot)[0];
+        const auto put = [&](Statistic statistic, const Tile& values) {
+          a_[Role::Stats].store(
+              place_of(statistic, job.sequence.batch, job.head, job.sequence.queries.start + row),
+              values.slots(slot, 1));
+        };
+        b_.when(equal(own[1] | job.part, 0) & (row < job.rows), [&] {
+          put(Statistic::Top, shifts.top);
+          put(Statistic::Rest, shifts.rest);
+        });
+      }
+    });
+    return shifts;
+  }
+
   void differentiate(const Work& work, Value steps) {
     Rings& rings = *rings_;
     const Job& job = work.job;
     const Logits logits(spec_, a_, job);
     const Value exponent = logits.unit() * std::numbers::log2e;
+    Value coarse;
+    if (!dq_) coarse = keys_ ? meets_coarse_row(a_, job, work.first, work.end) : work.rehearsal > 0;
     const std::array kept = {rings.acquire(index_.kept[0]), rings.acquire(index_.kept[1])};
     const Layout& layout = scores_[0].c();
-    std::array<Tile, 2> own_stats;
-    for (int i = 0; !keys_ && i < 2; ++i)
-      own_stats[i] = each_element(indices(team_, layout.collapsed(1), 0), [&](Value row, Coord) {
-        const Value token = job.sequence.queries.start + min(job.first_row + row, work.last_row);
-        return a_[Role::Stats].load({job.sequence.batch, {}, job.head * 2 + i, token});
-      });
     const auto shared = [&](size_t ring) { return std::get<SharedTile>(rings.acquire(ring)); };
+    std::array<Tile, 2> own_stats;
+    Shifts own_shifts;
+    if (!keys_) {
+      own_stats = {of_rows(work, Statistic::Offset), of_rows(work, Statistic::Delta)};
+      own_shifts = rehearse(work, logits, kept[0]);
+    }
     const auto statistic = [&](int i) {
       return keys_ ? load(team_, shared(index_.stats[i]), layout.collapsed(0)) : own_stats[i];
     };
@@ -152,6 +254,12 @@ class BackwardKernel {
     Carried carried = rings.carried();
     for (const Mma& mma : gradients_) sums.push_back(mma.zeros());
     for (Tile& sum : sums) carried = carried + sum.carried();
+    // The fused pass sums ds along both axes, so it can give no row a scale of its own.
+    const bool half = spec_.dtype() == DType::F16;
+    std::optional<RowScales> scales;
+    Value bits = b_.integer(0);  // that any pair of ds had set
+    if (half && dq_) carried.emplace_back(&bits);
+    if (half && !dq_) carried = carried + scales.emplace(team_, layout).carried();
 
     b_.loop(b_.integer(0), steps, b_.integer(1), carried, [&](Value step) {
       rings.begin_turn();
@@ -161,18 +269,26 @@ class BackwardKernel {
         passing[i] = shared(index_.passing[i]);
         products[i] = scores_[i](kept[i], passing[i]);
       }
-      const Tile lse = statistic(0);
+      // wgmma hides this read. Other targets are shorter of registers.
+      const Tile early = spec_.specialized() ? statistic(0) : Tile();
+      const auto shift = [&](const Tile& scores) {
+        return keys_ ? shift_columns(work, step, scores) : own_shifts.apply(scores);
+      };
       Tile slopes;
+      const Tile scores =
+          masked(work, logits, scores_[0].result(products[0], 1), step, &slopes, coarse, shift);
       const Tile p =
-          map(masked(work, logits, scores_[0].result(products[0], 1), step, slopes), lse,
-              [&](Value x, Value by) {
-                return b_.op(Opcode::Opaque, {ir::each(Opcode::Exp2, fma(x, exponent, by))});
-              });
+          map(scores, spec_.specialized() ? early : statistic(0), [&](Value x, Value by) {
+            return b_.op(Opcode::Opaque, {ir::each(Opcode::Exp2, fma(x, exponent, by))});
+          });
       const Tile delta = statistic(1);
       const Tile dp = scores_[1].result(products[1]).rearranged(layout, 1);
-      Tile ds = map(p, map(dp, delta, [](Value x, Value y) { return x - y; }),
-                    [](Value x, Value y) { return x * y; });
-      if (spec_.softcap) ds = map(ds, slopes, [](Value x, Value y) { return x * y; });
+      const auto gap = [&](Value x, Value y) {
+        return half ? fma(x, units_.gap, b_.op(Opcode::Fneg, {y})) : x - y;
+      };
+      Tile ds = map(p, map(dp, delta, gap), std::multiplies());
+      if (spec_.softcap) ds = map(ds, slopes, std::multiplies());
+      if (scales) ds = scales->apply(ds, gradients_[0], sums[0]);
 
       std::vector<Tile> weights;
       for (size_t i = 0; i < sums.size(); ++i)
@@ -193,6 +309,8 @@ class BackwardKernel {
         // The two buffers take turns, so this one barrier also frees the other.
         team_.sync();
         const Tile dq = (*dq_)(transposed(exchanged), transposed(std::get<SharedTile>(kept[0])));
+        for (int slot = 0; half && slot < weights[0].layout().slot_count(); slot += 2)
+          bits = bits | bitcast(weights[0].slots(slot, 2), DType::I32);
         sums[1] = gradients_[1].result(sums[1], 1);
         accumulate(0);
         add_to_dq(work, step, dq_->result(dq, 1));
@@ -201,17 +319,30 @@ class BackwardKernel {
         for (size_t i = 0; i < sums.size(); ++i) accumulate(i);
         for (size_t i = 0; i < sums.size(); ++i) sums[i] = gradients_[i].result(sums[i]);
       }
-      rings.end_turn();
-      for (size_t ring = 0; ring < plan_.roles.size(); ++ring)
-        if (ring != index_.kept[0] && ring != index_.kept[1]) rings.release(ring);
+      end_step();
     });
     if (dq_) team_.sync();  // the next job may start in the buffer that this one ended in
     for (const size_t ring : index_.kept) rings.release(ring);
+    if (scales) sums[0] = scales->undo(sums[0]);
+    if (half && dq_) give_notices(work, sums[0], bits);
     for (size_t i = 0; i < sums.size(); ++i) write(work, static_cast<int>(i), sums[i]);
   }
 
+  // A ds that overflowed has reached dk. `bits` tells whether any was 2^-11 or more.
+  void give_notices(const Work& work, const Tile& dk, Value bits) const {
+    constexpr int kHighExponents = 0x70007000;
+    const Value unsound = any_lane(any_slot(dk, ir::is_not_finite) & (work.end > work.first));
+    const Value normal = any_lane((bits & kHighExponents) > 0);
+    b_.when(equal(b_.op(Opcode::LaneId), 0), [&] {
+      b_.when(unsound, [&] { give_notice(a_, Notice::Unsound); });
+      b_.when(normal, [&] { give_notice(a_, Notice::Normal); });
+    });
+  }
+
+  // `shift` is applied if `coarse` is given and holds, in the branch that most steps skip.
   Tile masked(const Work& work, const Logits& logits, const Tile& scores, Value step,
-              Tile& slopes) const {
+              Tile* slopes = nullptr, Value coarse = {},
+              const std::function<Tile(const Tile&)>& shift = {}) const {
     const Job& job = work.job;
     const std::array<Value, 2> at = step_at(work, step);
     const Point own = team_.origin(scores.layout());
@@ -221,19 +352,19 @@ class BackwardKernel {
       return keys_ ? Element{column + slot[1], at[1], row + slot[0]}
                    : Element{row + slot[0], at[1], column + slot[1]};
     };
-    Tile result = logits.hide_blocks(logits.apply(scores, elements, &slopes), elements);
+    Tile result = logits.hide_blocks(logits.apply(scores, elements, slopes), elements);
     const Value ragged = job.first_row + config_.tile[0] > job.rows;
-    b_.branch(ragged | work.band.cuts(job.first_row, work.last_row, at[0], config_.tile[1]),
-              result.carried(), [&] {
-                // A row past the end takes a token so far before the start that it sees nothing.
-                result = work.band.apply(
-                    result,
-                    [&](int offset) {
-                      return select(row + offset < job.rows, row + offset,
-                                    -kUnlimited - kMaxLength);
-                    },
-                    column);
-              });
+    const Value cut = ragged | work.band.cuts(job.first_row, work.last_row, at[0], config_.tile[1]);
+    b_.branch(coarse ? cut | coarse : cut, result.carried(), [&] {
+      if (coarse) b_.branch(coarse, result.carried(), [&] { result = shift(result); });
+      // A row past the end takes a token so far before the start that it sees nothing.
+      result = work.band.apply(
+          result,
+          [&](int offset) {
+            return select(row + offset < job.rows, row + offset, -kUnlimited - kMaxLength);
+          },
+          column);
+    });
     return result;
   }
 
@@ -261,6 +392,9 @@ class BackwardKernel {
                     spec_.dims[which],
                     first_column(job, which)};
     Tile result = sums.rearranged(sums.layout(), 2);
+    if (spec_.dtype() == DType::F16)
+      result = map(
+          result, [&](Value x) { return x * (1 / units_.weight / (which == 0 ? units_.gap : 1)); });
     if (which == 0) result = map(result, [&](Value x) { return x * splat(a_.scale, 2); });
     // Tokens of no sequence may hold NaN, which a weight of zero does not remove.
     if (which == 0 && a_[Role::StartsQ])
@@ -275,6 +409,7 @@ class BackwardKernel {
   const Config& config_;
   const BackwardPlan::Indices& index_;
   bool keys_;
+  Units units_{spec_.dtype()};
   Arguments a_;
   Team team_;
   std::unique_ptr<Rings> rings_;

@@ -2,7 +2,7 @@
 // and else keeps a tile of queries and gives dq.
 #pragma once
 
-#include "kernels/attention/jobs.h"
+#include "kernels/attention/statistics.h"
 
 namespace rocke::attention {
 
@@ -34,8 +34,5 @@ tile::MmaLayouts dq_product(const Spec& spec, const Target& target);
 // on.
 Value dq_sums(const Arguments& arguments, const tile::Team& team, Value batch, Value tile,
               Value head);
-
-// The rows of the stats kernel's workgroup.
-inline constexpr int kStatsRows = 32;
 
 }  // namespace rocke::attention

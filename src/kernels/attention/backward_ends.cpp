@@ -2,6 +2,7 @@
 #include <limits>
 #include <numbers>
 
+#include "ir/math.h"
 #include "kernels/attention/backward.h"
 #include "kernels/attention/families.h"
 #include "kernels/attention/loaders.h"
@@ -14,9 +15,8 @@ namespace rocke::attention {
 
 using namespace tile;
 
-// A row with a lower lse saw nothing, or only keys that a huge finite bias was meant to hide. The
-// rounding of such an lse alone could make its weights overflow.
-constexpr double kHiddenRow = -0x1p22;
+// Below this, the roundings of an lse move a weight by less than f16's own does.
+constexpr double kCoarseLse = 0x1p11;
 
 // It takes ragged sequences as one, since rows are independent.
 ir::KernelDef build_stats(const Spec& spec, const Target& target) {
@@ -37,20 +37,36 @@ ir::KernelDef build_stats(const Spec& spec, const Target& target) {
               .window({role, job.head, job.first_row, job.rows, spec.dims[1]}, team, layout);
       return load(team, from, layout);
     };
-    const Tile out = read(Out);
-    const Tile products = map(convert(out, DType::F32), convert(read(Dout), DType::F32),
-                              [](Value x, Value y) { return x * y; });
-    const Value delta =
-        reduce(team, products, 1, [](Value x, Value y) { return x + y; }).chunks()[0];
+    constexpr double kInfinity = std::numeric_limits<double>::infinity();
+    const Tile out = convert(read(Out), DType::F32);
+    const Tile dout = convert(read(Dout), DType::F32);
     const Point own = team.origin(layout);
     const Value token = job.first_row + own[0];
+    const Value lse = a[Lse].load({job.sequence.batch, min(token, job.rows - 1), job.head});
+    const auto sum = [&](const Tile& x) { return reduce(team, x, 1, std::plus()).slots(0, 1); };
+    const Value delta = sum(map(out, dout, std::multiplies()));
+    // A row of padding has a large lse, but seldom a gradient. It then adds nothing, like a row
+    // that saw nothing, and an offset of -inf makes all its weights zero.
+    const Value large = ir::magnitude(lse) > kCoarseLse;
+    const Value hidden =
+        equal(lse, -kInfinity) | (large & equal(sum(map(dout, ir::magnitude)), 0.0));
+    const Value coarse = large & (hidden ^ 1);
+    const Units units(spec.dtype());
+    const Value offset = fma(select(coarse, 0.0, lse), -std::numbers::log2e, units.lift);
+    const auto put = [&](Statistic statistic, Value column, Value value) {
+      a[Stats].store(place_of(statistic, job.sequence.batch, job.head, column), value);
+    };
     b.when(equal(own[1], 0) & (token < job.rows), [&] {
-      // An offset of -inf makes all the weights of a row zero.
-      const Value lse = a[Lse].load({job.sequence.batch, token, job.head});
-      const Value offset = select(lse < kHiddenRow, -std::numeric_limits<double>::infinity(),
-                                  lse * -std::numbers::log2e);
-      a[Stats].store({job.sequence.batch, {}, job.head * 2, token}, offset);
-      a[Stats].store({job.sequence.batch, {}, job.head * 2 + 1, token}, delta);
+      put(Statistic::Offset, token, select(hidden, -kInfinity, offset));
+      put(Statistic::Delta, token, delta * units.gap);
+      put(Statistic::Top, token, b.real(0));
+      put(Statistic::Rest, token, b.real(0));
+      put(Statistic::Lse, token, select(coarse, lse, 0.0));
+    });
+    const Value any = any_thread(team, coarse);
+    b.when(equal(team.thread(), 0), [&] {
+      put(Statistic::Flags, job.tile, any);
+      b.when(any, [&] { give_notice(a, Notice::Unsound); });
     });
   });
   return std::move(b).finish();
@@ -65,6 +81,8 @@ ir::KernelDef build_dq(const Spec& spec, const Target& target) {
   const Arguments a(b, spec);
   const Team team(b, layout.thread_count());
   const RowWriter writer(team, spec);
+  const Units units(spec.dtype());
+  const Value scale = a.scale * (1 / (units.weight * units.gap));
   for_each_job(a, {.tile = layout.shape()}, Side::Queries, 1, {}, [&](const Job& job) {
     const Value sums = dq_sums(a, team, job.sequence.batch, job.first_tile + job.tile, job.head);
     std::vector<Value> chunks;
@@ -72,7 +90,7 @@ ir::KernelDef build_dq(const Spec& spec, const Target& target) {
       const int offset = slot * team.threads() * bytes(DType::F32);
       const Value sum =
           b.op(Opcode::Load, {sums}, {offset, kChunkBytes}, ir::Type::vector(DType::F32, 4));
-      chunks.push_back(convert(sum * splat(a.scale, 4), spec.dtype()));
+      chunks.push_back(convert(sum * splat(scale, 4), spec.dtype()));
     }
     writer.write(Loaders(a, job.sequence),
                  {Role::Dq, job.head, job.first_row, job.rows, spec.dims[0]},

@@ -180,6 +180,9 @@ class Reader {
     if (const TensorArg* bias = find(Role::Bias); bias && ragged_) {
       p_.bias_rows = bias->rank() > 1 ? bias->size(-2) : 1;
       p_.bias_columns = bias->rank() > 0 ? bias->size(-1) : 1;
+      if (std::min(p_.bias_rows, p_.bias_columns) == 0 && p_.length_q > 0 && p_.length_k > 0)
+        fail("bias has shape {}, but must cover the queries and keys of the longest sequence.",
+             shape_text(bias->shape));
     }
     stretched(Role::Bias, {p_.batch, p_.heads, p_.bias_rows, p_.bias_columns}, kByHeads,
               "[batch, heads, queries, keys]");
@@ -255,8 +258,8 @@ class Reader {
     p_.length_q = p_[K].size(1);
     read_sequences(KCache);
     read_scales();
-    if (p_.k_factor == 0 || p_.v_factor == 0)
-      fail("a cache holds its values divided by the scale, so that cannot be 0.");
+    if (static_cast<float>(p_.k_factor) == 0 || static_cast<float>(p_.v_factor) == 0)
+      fail("a cache holds its values divided by the scale, so that cannot be 0 in float32.");
     if (call_.has("cos") != call_.has("sin"))
       fail("cos and sin go together. Give both or neither.");
     if (const TensorArg* cos = find(Cos)) {

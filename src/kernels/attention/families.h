@@ -15,7 +15,8 @@ const Family& attention_seen_family();
 const Family& attention_merge_family();
 // Writes new keys and values to their pages. A workgroup for each token.
 const Family& attention_append_family();
-// The backward pass: Stats, then dk and dv, then dq, from its sums or from a pass of its own.
+// The backward pass: Stats, then dq, then dk and dv. The fused pass gives those two and sums for
+// dq.
 const Family& attention_stats_family();
 const Family& attention_backward_family();
 const Family& attention_dq_family();

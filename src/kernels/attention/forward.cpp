@@ -12,6 +12,7 @@
 #include "kernels/attention/masks.h"
 #include "kernels/attention/softmax.h"
 #include "support/error.h"
+#include "tile/reduce.h"
 
 namespace rocke::attention {
 namespace {
@@ -121,11 +122,36 @@ class ForwardKernel {
     return spec_.parts(spec_.dims[1]) == 1 ? Value() : job.part * spec_.part(spec_.dims[1]);
   }
 
+  // In place, by a factor that is the same in the whole team and is seldom other than 1.
+  void multiply(Operand& queries, Value factor) const {
+    const auto times = [&](const Tile& tile) {
+      return map(tile, [&](Value x) {
+        return convert(convert(x, DType::F32) * splat(factor, x.type().count), spec_.dtype());
+      });
+    };
+    const Value needed = any_lane(equal(factor, 1.0) ^ 1);
+    if (Tile* held = std::get_if<Tile>(&queries))
+      return b_.branch(needed, held->carried(), [&] { *held = times(*held); });
+    const SharedTile& shared = std::get<SharedTile>(queries);
+    const Layout piece = Layout::spread({config_.tile[0], 32}, 1, 8, team_.threads());
+    b_.when(needed, [&] {
+      team_.sync();
+      for (int column = 0; column < shared.layout.shape[1]; column += 32)
+        store(team_, shared, times(load(team_, shared, piece, {0, column})), {0, column});
+      if (spec_.specialized()) b_.op(Opcode::FenceAsync);
+      team_.sync();
+    });
+  }
+
   void attend(const Work& work) {
     Rings& rings = *rings_;
     const Logits logits(spec_, a_, work.job);
-    OnlineSoftmax softmax(team_, scores_.c(), logits.unit());
-    const Operand queries = rings.acquire(kQueries);
+    std::optional<MissingPages> missing;
+    if (a_[Role::Table])
+      missing.emplace(a_, work.job.sequence, work.steps.at(b_.integer(0)).first, work.steps.end);
+    OnlineSoftmax softmax(team_, scores_.c(), logits.unit(), spec_.dtype());
+    Operand queries = rings.acquire(kQueries);
+    if (logits.query_factor()) multiply(queries, logits.query_factor());
     Tile out = output_.zeros();
     Tile weights;
 
@@ -135,7 +161,7 @@ class ForwardKernel {
     };
     const auto weigh = [&](const Tile& scores, Value step) {
       rings.release(kKeys);
-      return softmax.add(masked(work, logits, scores, step));
+      return softmax.add(masked(work, logits, missing, scores, step));
     };
     const auto narrow = [&](const Tile& wide) {
       weights = as_operand(team_, wide, spec_.dtype(), output_.a_in_registers());
@@ -175,7 +201,8 @@ class ForwardKernel {
     return work.loaders.token_and_head(work.queries, min(row, work.job.rows - 1));
   }
 
-  Tile masked(const Work& work, const Logits& logits, const Tile& scores, Value step) const {
+  Tile masked(const Work& work, const Logits& logits, const std::optional<MissingPages>& missing,
+              const Tile& scores, Value step) const {
     const auto [first_key, partly_hidden] = work.steps.at(step);
     const Value column = first_key + team_.origin(scores.layout())[1];
     std::map<int, std::array<Value, 2>> rows;
@@ -187,10 +214,14 @@ class ForwardKernel {
     };
 
     Tile result = logits.apply(scores, elements);
-    b_.branch(work.band.cuts(work.first_token, work.last_token, first_key, config_.tile[1]),
-              result.carried(), [&] {
-                result = work.band.apply(result, [&](int row) { return rows.at(row)[0]; }, column);
-              });
+    const Value first = first_key;
+    const Value cut = work.band.cuts(work.first_token, work.last_token, first, config_.tile[1]);
+    b_.branch(missing ? cut | missing->any() : cut, result.carried(), [&] {
+      result = work.band.apply(result, [&](int row) { return rows.at(row)[0]; }, column);
+      if (missing)
+        b_.branch(missing->any(), result.carried(),
+                  [&] { result = missing->hide(team_, result, first); });
+    });
     if (partly_hidden)
       b_.branch(partly_hidden, result.carried(),
                 [&] { result = logits.hide_blocks(result, elements); });
@@ -207,12 +238,13 @@ class ForwardKernel {
         const Value sink = a_[Role::Sinks].real({{}, {}, own_row(work, at[0])[1]});
         return select(equal(job.split, 0), sink, -std::numeric_limits<double>::infinity());
       });
-    const auto [factor, lse] = softmax.finish(a_[Role::Sinks] ? &sinks : nullptr);
+    const OnlineSoftmax::Totals totals = softmax.finish(a_[Role::Sinks] ? &sinks : nullptr, split);
 
     Value v_scale = a_.v_factor;
     if (a_[Role::VScale]) v_scale = v_scale * a_[Role::VScale].real({{}, {}, job.kv_head});
-    const Tile out = map(sums.rearranged(sums.layout(), 1), factor, [&](Value x, Value by) {
-      return select(equal(by, 0.0), 0.0, x * (by * v_scale));
+    const Tile out = map(sums.rearranged(sums.layout(), 1), totals.factor, [&](Value x, Value by) {
+      // The product of the two factors could underflow. Only a cache has a scale other than 1.
+      return select(equal(by, 0.0), 0.0, a_[Role::Table] ? x * by * v_scale : x * (by * v_scale));
     });
     Rows rows = work.queries;
     rows.role = split ? Role::Parts : Role::Out;
@@ -222,15 +254,20 @@ class ForwardKernel {
     writer_.write(work.loaders, rows,
                   convert(out.rearranged(out.layout(), 2), a_[rows.role].dtype()));
 
-    const View& totals = a_[split ? Role::PartLse : Role::Lse];
-    if (!totals) return;
+    const View& lse = a_[split ? Role::PartLse : Role::Lse];
+    if (!lse) return;
     const Point own = team_.origin(scores_.c());
-    for (int slot = 0; slot < lse.layout().slot_count(); ++slot) {
-      const int offset = lse.layout().at(0, slot)[0];
+    for (int slot = 0; slot < totals.top.layout().slot_count(); ++slot) {
+      const int offset = totals.top.layout().at(0, slot)[0];
       const std::array<Value, 2> row = own_row(work, offset);
+      const auto put = [&](Value column, Value value) {
+        lse.store({job.sequence.batch, job.sequence.queries.start + row[0], row[1], column}, value);
+      };
+      const Value top = totals.top.chunks()[slot];
+      const Value rest = totals.rest.chunks()[slot];
       b_.when(equal(own[1] | job.part, 0) & (job.first_row + own[0] + offset < job.rows), [&] {
-        totals.store({job.sequence.batch, job.sequence.queries.start + row[0], row[1], job.split},
-                     lse.chunks()[slot]);
+        put(job.split, split ? top : top + rest);
+        if (split) put(a_.splits + job.split, rest);
       });
     }
   }

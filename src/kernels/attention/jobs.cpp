@@ -10,28 +10,53 @@ using namespace tile;
 
 constexpr int kSearchBits = 5;  // 32 lanes each try one place
 
-// Where sequence `number` starts, counting the tokens before the first as number 0.
-Value start_of(const Arguments& a, Side side, Value number) {
-  const Value total = side == Side::Queries ? a.length_q : a.length_k;
+Value total_of(const Arguments& a, Side side) {
+  return side == Side::Queries ? a.length_q : a.length_k;
+}
+
+// Where sequence `number` is said to start, counting the tokens before the first as number 0.
+Value given_start(const Arguments& a, Side side, Value number) {
   const Value start = a[side == Side::Queries ? Role::StartsQ : Role::StartsK].clamped(
-      {min(max(number - 1, 0), a.batch)}, 0, total);
-  return select(equal(number, 0), 0, select(number > a.batch + 1, total, start));
+      {min(max(number - 1, 0), a.batch)}, -kMaxLength, kMaxLength);
+  return select(equal(number, 0), 0, select(number > a.batch + 1, total_of(a, side), start));
+}
+
+Value inside(const Arguments& a, Side side, Value token) {
+  return max(min(token, total_of(a, side)), 0);
 }
 
 Span span_of(const Arguments& a, Side side, Value number) {
-  const Value start = agreed(start_of(a, side, number));
-  return {start, agreed(max(start_of(a, side, number + 1), start) - start)};
+  const Value first = agreed(given_start(a, side, number));
+  const Value last = agreed(given_start(a, side, number + 1));
+  const Value start = agreed(inside(a, side, first));
+  return {start, agreed(max(inside(a, side, last), start) - start), max(0 - first, 0),
+          max(last - total_of(a, side), 0)};
 }
 
 }  // namespace
+
+Value Sequence::shift(Side side) const {
+  const Span& own = side == Side::Queries ? queries : keys;
+  const Span& other = side == Side::Queries ? keys : queries;
+  const Value held = other.length - own.length;
+  return own.cut_after ? held + (other.cut_after - own.cut_after) : held;
+}
+
+Page page_at(const Arguments& a, const Sequence& sequence, Value entry) {
+  const Value page = a[Role::Table].clamped({sequence.index, entry}, -1, INT32_MAX);
+  return {page, entry.builder->op(Opcode::CmpUlt, {page, a.pages})};
+}
 
 Sequence sequence_at(const Arguments& a, Value number) {
   const Value zero = number.builder->integer(0);
   Sequence sequence{min(max(number - 1, 0), max(a.batch - 1, 0)), zero,
                     span_of(a, Side::Queries, number)};
-  sequence.keys =
-      a[Role::Table] ? Span{zero, agreed(a[Role::Lengths].clamped({sequence.index}, 0, a.length_k))}
-                     : span_of(a, Side::Keys, number);
+  if (!a[Role::Table]) {
+    sequence.keys = span_of(a, Side::Keys, number);
+    return sequence;
+  }
+  const Value length = agreed(a[Role::Lengths].clamped({sequence.index}, 0, kMaxLength));
+  sequence.keys = {zero, min(length, a.length_k), zero, max(length - a.length_k, 0)};
   return sequence;
 }
 
@@ -45,15 +70,16 @@ std::pair<Sequence, Value> find_sequence(const Arguments& a, Side side, Value po
   b.loop(zero, rounds, b.integer(1), {&number}, [&](Value round) {
     const Value shift = (rounds - round - 1) * kSearchBits;
     const Value tried = number + (lane << shift);
-    const Value reached =
-        (tried <= a.batch + 1) & (place(start_of(a, side, tried), tried) <= position);
+    const Value start = inside(a, side, given_start(a, side, tried));
+    const Value reached = (tried <= a.batch + 1) & (place(start, tried) <= position);
     const Value votes = convert(b.op(Opcode::Ballot, {reached}), DType::I32);
     number = number + ((max(b.op(Opcode::Popcount, {votes}), 1) - 1) << shift);
   });
 
   Sequence sequence = sequence_at(a, number);
   Span& other = side == Side::Queries ? sequence.keys : sequence.queries;
-  other.length = select((number > 0) & (number <= a.batch), other.length, 0);
+  sequence.exists = (number > 0) & (number <= a.batch);
+  other.length = select(sequence.exists, other.length, 0);
   return {sequence,
           place((side == Side::Queries ? sequence.queries : sequence.keys).start, number)};
 }

@@ -1,24 +1,37 @@
-// Which rows of which sequence a workgroup works on. Lengths in device tensors are clamped here, so
-// nothing that follows can reach outside a tensor.
+// Which rows of which sequence a workgroup works on. A sequence is cut here to the part that the
+// tensors hold, so nothing that follows can reach outside one. What is cut off still counts towards
+// the positions of the rest.
 #pragma once
 
 #include "kernels/attention/arguments.h"
 
 namespace rocke::attention {
 
+// A tile of queries, or of keys.
+enum class Side : uint8_t { Queries, Keys };
+
 // Rows [start, start + length) of a tensor's second axis.
 struct Span {
   Value start, length;
+  // The sequence's rows that lie outside the tensor or the block table. Left out where none can.
+  Value cut_before = {}, cut_after = {};
 };
 
 struct Sequence {
   Value index;  // among the sequences
   Value batch;  // along the first axis of q: the same, or 0 if they are ragged
   Span queries, keys;
+  Value exists = {};  // false for tokens of no sequence; given only by find_sequence
+
+  // The token of the other side that the first of `side` is level with. The last two are level.
+  Value shift(Side side = Side::Queries) const;
 };
 
-// A tile of queries, or of keys.
-enum class Side : uint8_t { Queries, Keys };
+// The page that an entry of a sequence's block table names, and whether the cache has it.
+struct Page {
+  Value index, exists;
+};
+Page page_at(const Arguments& arguments, const Sequence& sequence, Value entry);
 
 struct Job {
   Sequence sequence;

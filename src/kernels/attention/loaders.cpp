@@ -56,10 +56,8 @@ Loaders::Found Loaders::look_up(const Rows& rows, Value row) const {
   const Value key = select(inside, row, 0);
   if (rows.role == Role::V && a_[Role::Seen])
     inside = inside & a_[Role::Seen].load({sequence_.index, rows.head, {}, key});
-  const Value page =
-      a_[Role::Table].clamped({sequence_.index, a_.page_size.quotient(key)}, -1, INT32_MAX);
-  return {view.offset({page, a_.page_size.remainder(key), rows.head}),
-          inside & row.builder->op(Opcode::CmpUlt, {page, a_.pages})};
+  const Page page = page_at(a_, sequence_, a_.page_size.quotient(key));
+  return {view.offset({page.index, a_.page_size.remainder(key), rows.head}), inside & page.exists};
 }
 
 // Neighbouring lanes hold the same rows, so each looks up one of them and tells the others.

@@ -23,8 +23,8 @@ class Loaders {
   Loaders(const Arguments& arguments, const Sequence& sequence)
       : a_(arguments), sequence_(sequence) {}
 
-  // For the threads of `team`, which hold `layout`. A page that the cache lacks reads as zeros.
-  // Whole waves must call it.
+  // For the threads of `team`, which hold `layout`. A page that the cache lacks reads as zeros,
+  // and is MissingPages' to hide. Whole waves must call it.
   tile::Window window(const Rows& rows, const tile::Team& team, const tile::Layout& layout) const;
 
   // The token and the head of a row.

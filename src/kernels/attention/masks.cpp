@@ -4,6 +4,7 @@
 #include <map>
 
 #include "ir/math.h"
+#include "tile/reduce.h"
 
 namespace rocke::attention {
 namespace {
@@ -20,11 +21,10 @@ Tile each_element(const Tile& tile, const std::function<Value(Value, Coord)>& f)
              [&](Value x) { return f(x, place(tile.layout().slots(), slot++)); });
 }
 
-// The last query is level with the last key.
 Band::Band(const Arguments& a, const Sequence& sequence, Side side) {
   const bool queries = side == Side::Queries;
   length_ = (queries ? sequence.keys : sequence.queries).length;
-  shift_ = length_ - (queries ? sequence.queries : sequence.keys).length;
+  shift_ = sequence.shift(side);
   before_ = queries ? a.left : a.right;
   after_ = queries ? a.right : a.left;
 }
@@ -44,14 +44,62 @@ Tile Band::apply(const Tile& scores, const std::function<Value(int)>& token, Val
   });
 }
 
+MissingPages::MissingPages(const Arguments& a, const Sequence& sequence, Value first, Value end)
+    : a_(a), sequence_(sequence), last_(a.page_size.quotient(select(first < end, end - 1, 0))) {
+  constexpr int kAtOnce = 8;  // loads that a lane has in flight
+  Builder& b = *first.builder;
+  const int lanes = b.target()->wave_size;
+  const Value lane = b.op(Opcode::LaneId);
+  Value missing = b.integer(0);
+  b.loop(a.page_size.quotient(first), last_ + 1, b.integer(int64_t{kAtOnce} * lanes), {&missing},
+         [&](Value entry) {
+           for (int i = 0; i < kAtOnce; ++i)
+             missing = select(page_at(a, sequence, min(entry + lane + i * lanes, last_)).exists,
+                              missing, 1);
+         });
+  any_ = any_lane(missing > 0);
+}
+
+// Each lane looks up one of 32 keys. No thread's first column is past 32, nor adds a carry to it.
+Tile MissingPages::hide(const Team& team, const Tile& scores, Value first) const {
+  Builder& b = team.builder();
+  const Value key = first + b.op(Opcode::LaneId) % 32;
+  std::vector<Value> shown;
+  for (int column = 0; column < scores.shape()[1]; column += 32) {
+    const Page page = page_at(a_, sequence_, min(a_.page_size.quotient(key + column), last_));
+    shown.push_back(convert(b.op(Opcode::Ballot, {page.exists}), DType::I32) >>
+                    team.origin(scores.layout())[1]);
+  }
+  return each_element(scores, [&](Value x, Coord at) {
+    return select(convert(shown[at[1] / 32] & int64_t{1} << at[1] % 32, DType::I1), x, kHidden);
+  });
+}
+
+BiasIndex::BiasIndex(const Arguments& a, const Sequence& sequence, Side side, Value token) {
+  const Value extent = side == Side::Queries ? a.bias_rows : a.bias_columns;
+  const Value before = (side == Side::Queries ? sequence.queries : sequence.keys).cut_before;
+  if (before) {
+    token = token + before;
+    covered = token < select(equal(extent, 1), INT32_MAX, extent);
+  }
+  index = min(token, extent - 1);
+}
+
 Logits::Logits(const Spec& spec, const Arguments& a, const Job& job)
     : spec_(spec),
       a_(a),
       sequence_(job.sequence),
       plain_(!spec.softcap && !spec.any_scale && !a[Role::Slopes] && !a[Role::Bias] &&
-             !a[Role::KScale]),
-      scale_(a.scale * a.k_factor) {
-  if (a[Role::KScale]) scale_ = scale_ * a[Role::KScale].real({{}, {}, job.kv_head});
+             !a[Role::KScale]) {
+  Value of_keys = a.k_factor;
+  if (a[Role::KScale]) of_keys = of_keys * a[Role::KScale].real({{}, {}, job.kv_head});
+  if (spec.dtype() == DType::BF16 && is_fp8(spec.tensors[Role::K].dtype)) {
+    const Value size = ir::magnitude(of_keys);
+    query_factor_ =
+        select(size < 0x1p-40, 0x1p-64, select(size > 0x1p40, 0x1p64, size.builder->real(1)));
+    of_keys = of_keys * ir::inverse_power_of_two(query_factor_);
+  }
+  scale_ = a.scale * of_keys;
   unit_ = plain_ ? scale_ : scale_.builder->real(1);
 }
 
@@ -70,17 +118,22 @@ Tile Logits::apply(const Tile& scores, const Elements& elements, Tile* slopes) c
     if (a_[Role::Slopes]) {
       Value& slope = alibi[head.id];
       if (!slope) slope = a_[Role::Slopes].real({sequence_.index, {}, head});
-      const Value distance =
-          convert(query + (sequence_.keys.length - sequence_.queries.length) - key, DType::F32);
+      const Value distance = convert(query + sequence_.shift() - key, DType::F32);
       x = x - slope * x.builder->op(Opcode::Fabs, {distance});
     }
     const View& bias = a_[Role::Bias];
     if (!bias) return x;
-    const Value term = bias.load(
-        {sequence_.index, min(query, a_.bias_rows - 1), head, min(key, a_.bias_columns - 1)});
-    if (bias.boolean) return select(term, x, kHidden);
-    const Value added = convert(term, DType::F32);
-    return select(equal(added, kHidden), added, x + added);
+    const BiasIndex row(a_, sequence_, Side::Queries, query);
+    const BiasIndex column(a_, sequence_, Side::Keys, key);
+    const Value term = bias.load({sequence_.index, row.index, head, column.index});
+    if (bias.boolean) {
+      x = select(term, x, kHidden);
+    } else {
+      const Value added = convert(term, DType::F32);
+      x = select(equal(added, kHidden), added, x + added);
+    }
+    if (!row.covered) return x;
+    return select(row.covered & column.covered, x, std::numeric_limits<double>::quiet_NaN());
   });
 }
 

@@ -27,6 +27,31 @@ class Band {
   Value shift_, before_, after_, length_;
 };
 
+// The keys of a cache whose entry in the block table names no page. They are hidden.
+class MissingPages {
+ public:
+  // Looks through the entries of keys [first, end). Whole waves must call this, and hide().
+  MissingPages(const Arguments& arguments, const Sequence& sequence, Value first, Value end);
+
+  Value any() const { return any_; }
+  // -inf in the columns of such keys. `first` is the key of the tile's first column.
+  tile::Tile hide(const tile::Team& team, const tile::Tile& scores, Value first) const;
+
+ private:
+  const Arguments& a_;
+  const Sequence& sequence_;
+  Value last_;  // entry
+  Value any_;
+};
+
+// Where a query or a key of a sequence is along that axis of the bias, and whether the bias reaches
+// that far. An axis of one element serves all. Only a ragged batch's bias can be too short.
+struct BiasIndex {
+  BiasIndex(const Arguments& arguments, const Sequence& sequence, Side side, Value token);
+
+  Value index, covered;
+};
+
 struct Element {
   Value query, head, key;
 };
@@ -34,13 +59,16 @@ struct Element {
 // Tells an element from its offset. Elements of one head should share that value.
 using Elements = std::function<Element(tile::Coord)>;
 
-// Scale, softcap, ALiBi, and biases or masks in tensors.
+// Scale, softcap, ALiBi, and biases or masks in tensors. A logit that the bias lacks is NaN.
 class Logits {
  public:
   Logits(const Spec& spec, const Arguments& arguments, const Job& job);
 
   // Logits are what apply() gives times this, which is positive. Plain scores so cost nothing here.
   Value unit() const { return unit_; }
+  // What q must be multiplied by first, if anything. It is a power of two, which takes over part of
+  // an extreme scale of an 8-bit cache: without that, q k' could leave the range of f32.
+  Value query_factor() const { return query_factor_; }
   // `slopes` gets the softcap's derivative, if there is one.
   tile::Tile apply(const tile::Tile& scores, const Elements& elements,
                    tile::Tile* slopes = nullptr) const;
@@ -51,7 +79,7 @@ class Logits {
   const Arguments& a_;
   const Sequence& sequence_;
   bool plain_;
-  Value scale_, unit_;
+  Value scale_, unit_, query_factor_;
 };
 
 // Marks an entry of a list of key tiles that the block mask hides in part.

@@ -13,6 +13,8 @@ using namespace tile;
 
 ir::KernelDef build_merge(const Spec& spec, const Target& target) {
   constexpr int kAtOnce = 8;  // splits whose loads are in flight together
+  // The weights sum to at most 1, so parts at the top of the range do not overflow.
+  constexpr double kShare = 1.0 / kMaxSplits;
   check_spec(spec, target, {Role::Q, Role::Out, Role::Parts, Role::PartLse});
   Builder b("attention_merge", &target);
   b.definition().block_size = kMergeThreads;
@@ -25,25 +27,36 @@ ir::KernelDef build_merge(const Spec& spec, const Target& target) {
     return View::Index{index.batch, index.row, index.head, last};
   };
 
-  Value top = b.real(-FLT_MAX);
+  // Beside a large logit, the logarithm of a sum would be rounded away. So an lse stays two terms,
+  // and two are compared term by term.
+  struct Lse {
+    Value top, rest;
+  };
+  const auto gap = [](const Lse& x, const Lse& y) { return (x.top - y.top) + (x.rest - y.rest); };
+  Lse most{b.real(-FLT_MAX), b.real(0)};
   Value total = b.real(0);
   std::vector<Value> sums(ceil_div(dim, kMergeThreads), total);
-  b.loop(b.integer(0), a.splits, b.integer(kAtOnce), {&top, &total, &sums}, [&](Value first) {
-    std::vector<Value> lses, parts;
-    const Value before = top;
+  const Carried carried = {&most.top, &most.rest, &total, &sums};
+  b.loop(b.integer(0), a.splits, b.integer(kAtOnce), carried, [&](Value first) {
+    std::vector<Lse> lses;
+    std::vector<Value> parts;
+    const Lse before = most;
     for (int i = 0; i < kAtOnce; ++i) {
       const Value split = min(first + i, a.splits - 1);
-      lses.push_back(a[Role::PartLse].load(at(split)));
-      top = max(top, lses.back());
+      const Lse& own = lses.emplace_back(
+          Lse{a[Role::PartLse].load(at(split)), a[Role::PartLse].load(at(a.splits + split))});
+      const Value higher = gap(own, most) > 0.0;
+      most = {select(higher, own.top, most.top), select(higher, own.rest, most.rest)};
       for (int column = 0; column < dim; column += kMergeThreads)
         parts.push_back(a[Role::Parts].load(at(split * dim + min(thread + column, dim - 1))));
     }
-    const Value correction = ir::exp(before - top);
+    const Value correction = ir::exp_ftz(gap(before, most));
     total = total * correction;
     for (Value& sum : sums) sum = sum * correction;
     auto part = parts.begin();
     for (int i = 0; i < kAtOnce; ++i) {
-      const Value weight = select(first + i < a.splits, ir::exp(lses[i] - top), 0.0);
+      const Value weight =
+          select(first + i < a.splits, ir::exp_ftz(gap(lses[i], most)) * kShare, 0.0);
       total = total + weight;
       for (Value& sum : sums) sum = fma(*part++, weight, sum);
     }
@@ -56,7 +69,9 @@ ir::KernelDef build_merge(const Spec& spec, const Target& target) {
     });
   }
   if (a[Role::Lse])
-    b.when(equal(thread, 0), [&] { a[Role::Lse].store(at({}), top + ir::log(total)); });
+    b.when(equal(thread, 0), [&] {
+      a[Role::Lse].store(at({}), most.top + (most.rest + ir::log(total * kMaxSplits)));
+    });
   return std::move(b).finish();
 }
 

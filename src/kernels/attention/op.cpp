@@ -5,6 +5,7 @@
 #include "kernels/attention/families.h"
 #include "kernels/attention/forward.h"
 #include "kernels/memo.h"
+#include "kernels/rowwise/views.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -39,8 +40,8 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
     problem.tensors[Parts] = planner.workspace(
         DType::F32,
         {batch, problem.length_q, problem.heads, int64_t{config.splits} * problem.dims[1]});
-    problem.tensors[PartLse] =
-        planner.workspace(DType::F32, {batch, problem.length_q, problem.heads, config.splits});
+    problem.tensors[PartLse] = planner.workspace(
+        DType::F32, {batch, problem.length_q, problem.heads, int64_t{2} * config.splits});
   }
   if (problem.has(Blocks)) {
     const Config listing{.tile = config.tile, .atom = 16};
@@ -72,8 +73,9 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
                   {}, static_cast<double>(batch * problem.length_q * problem.heads), kMergeThreads);
 }
 
-void add_pass(Planner& planner, Problem problem, const Config& config) {
-  const Spec spec = problem.spec(config);
+void add_pass(Planner& planner, Problem problem, const Config& config, bool redo = false) {
+  Spec spec = problem.spec(config);
+  spec.redo = redo;
   const auto plan = planned<BackwardPlan>(spec, planner.machine.target);
   const tile::RingPlan& rings = plan->rings.value();
   if (const double workgroups = count_jobs(problem, config, plan->side, plan->parts);
@@ -81,7 +83,7 @@ void add_pass(Planner& planner, Problem problem, const Config& config) {
     planner.add(
         {&attention_backward_family(), spec_text(spec),
          plan_launch(problem, workgroups, rings.block_size, mapped_tensors(rings, plan->roles)),
-         config.persistent});
+         config.persistent, redo});
 }
 
 void plan_backward(Problem problem, const Config& config, Planner& planner) {
@@ -92,33 +94,53 @@ void plan_backward(Problem problem, const Config& config, Planner& planner) {
     fail("a KV head has too many queries. Split the batch.");
   const int64_t batch = problem[Q].size(0);
   // TMA needs rows on 16 bytes, and reads what is past the last token as zero.
-  TensorArg& stats = problem.tensors[Stats].emplace(planner.workspace(
-      DType::F32, {batch, 1, 2 * problem.heads, round_up<int64_t>(problem.length_q + 1, 4)}));
-  stats.shape[3] = problem.length_q;
-  Problem rows = problem.only({Q, Out, Dout, Lse, Stats});
-  rows.batch = batch;
-  const Config by_rows{.tile = {kStatsRows, kStatsRows}, .band = 32};
-  if (const double workgroups = count_jobs(rows, by_rows, Side::Queries, 1); workgroups > 0)
-    add_auxiliary(planner, attention_stats_family(), rows, by_rows, workgroups, kRowThreads);
-
+  const TensorArg pairs =
+      planner.workspace(DType::F32, {kStatisticPairs, batch, 2 * problem.heads,
+                                     round_up<int64_t>(problem.length_q + kNotices, 4)});
+  problem.tensors[Stats] = narrowed(permuted(pairs, {1, 0, 2, 3}), 3, 0, problem.length_q);
   Problem keys = problem;
-  for (const Role role : {Out, Lse, Dq}) keys.tensors[role].reset();
+  Problem queries = problem;
+  for (const Role role : {Out, Lse, Sinks, Dq}) keys.tensors[role].reset();
+  for (const Role role : {Out, Lse, Dk, Dv}) queries.tensors[role].reset();
+  const auto add_stats = [&] {
+    Problem rows = problem.only({Q, Out, Dout, Lse, Stats});
+    rows.batch = batch;
+    const Config by_rows{.tile = {kStatsRows, kStatsRows}, .band = 32};
+    if (const double workgroups = count_jobs(rows, by_rows, Side::Queries, 1); workgroups > 0)
+      add_auxiliary(planner, attention_stats_family(), rows, by_rows, workgroups, kRowThreads);
+  };
   if (!config.fused) {
-    add_pass(planner, keys, config);
-    for (const Role role : {Out, Lse, Dk, Dv}) problem.tensors[role].reset();
-    return add_pass(planner, problem, config);
+    add_stats();
+    add_pass(planner, queries, config);
+    return add_pass(planner, keys, config);
   }
+
   const tile::Layout layout = dq_product(problem.spec(config), target).c();
   const auto [height, dim] = layout.shape();
-  problem.tensors[DqSums] = keys.tensors[DqSums] = planner.workspace(
+  Problem fused = keys;
+  const TensorArg sums = planner.workspace(
       DType::F32,
       {batch, problem.tiles_of(problem.length_q, height), problem.heads, int64_t{height} * dim});
-  planner.zero(problem[DqSums]);
-  add_pass(planner, keys, config);
-  Problem sums = problem.only({Q, Dq, DqSums, StartsQ, StartsK});
-  if (const double workgroups = count_jobs(sums, {.tile = layout.shape()}, Side::Queries, 1);
+  problem.tensors[DqSums] = fused.tensors[DqSums] = sums;
+  // One launch clears the sums and the notices, which are in the last pair, just before them.
+  // It clears whole multiples of the workspace's 256 bytes.
+  const int64_t skipped = pairs.stride(0) * (kStatisticPairs - 1) * 4 / 256 * 256;
+  const uint64_t first = pairs.address + skipped;
+  planner.zero(TensorArg::dense(
+      DType::F32, {static_cast<int64_t>(sums.address - first) / 4 + sums.elements()}, first));
+  add_stats();
+  add_pass(planner, fused, config);
+  Problem last = problem.only({Q, Dq, DqSums, StartsQ, StartsK});
+  if (const double workgroups = count_jobs(last, {.tile = layout.shape()}, Side::Queries, 1);
       workgroups > 0)
-    add_auxiliary(planner, attention_dq_family(), sums, config, workgroups, layout.thread_count());
+    add_auxiliary(planner, attention_dq_family(), last, config, workgroups, layout.thread_count());
+  // These are persistent so that few workgroups start, only to find that there is nothing to do.
+  Config again = config;
+  again.tile[1] = 64;
+  again.fused = false;
+  again.persistent = true;
+  add_pass(planner, queries, again, true);
+  add_pass(planner, keys, again, true);
 }
 
 void plan_append(const Problem& problem, Planner& planner) {
@@ -211,7 +233,7 @@ const Operation& attention_backward_operation() {
   static const Operation op = make_operation(
       "attention_backward", Kind::Backward,
       {{"dout"}, {"q"}, {"k"}, {"v"}, {"out"}, {"lse"}, output("dq"), output("dk"), output("dv")},
-      {"bias", "block_mask", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k"},
+      {"bias", "block_mask", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "sinks"},
       {{"deterministic", OptionKind::Flag}, {"block_size", OptionKind::Integers}},
       {"dout=f16[4,2048,8,64] q=f16[4,2048,8,64] k=f16[4,2048,8,64] v=f16[4,2048,8,64] "
        "out=f16[4,2048,8,64] lse=f32[4,8,2048]"});

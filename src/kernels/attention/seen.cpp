@@ -23,16 +23,20 @@ ir::KernelDef build_seen(const Spec& spec, const Target& target) {
   const Sequence sequence = sequence_at(a, index + 1);
   const Band band(a, sequence, Side::Keys);
 
-  // The queries past the bias's last row all share that row.
-  const Value first = min(band.first(key), a.bias_rows - 1);
-  const Value any = (key < sequence.keys.length) & (band.first(key) < band.end(key));
-  const Value end = select(any, min(band.end(key), a.bias_rows), first);
+  // A query that the bias does not cover gets NaN whatever it reads, and one row may serve all.
+  const BiasIndex column(a, sequence, Side::Keys, key);
+  const Value first = band.first(key);
+  const Value last =
+      select(equal(a.bias_rows, 1), first + 1, a.bias_rows - sequence.queries.cut_before);
+  const Value end =
+      select((key < sequence.keys.length) & column.covered, min(band.end(key), last), first);
   Value seen = b.integer(0);
   b.loop(first, end, one, {&seen}, [&](Value query) {
     b.loop(b.integer(0), select(seen > 0, 0, a.group.value), one, {&seen}, [&](Value member) {
       const View& bias = a[Role::Bias];
-      const Value term = bias.load(
-          {sequence.index, query, kv_head * a.group.value + member, min(key, a.bias_columns - 1)});
+      const Value term =
+          bias.load({sequence.index, BiasIndex(a, sequence, Side::Queries, query).index,
+                     kv_head * a.group.value + member, column.index});
       const Value hidden =
           bias.boolean ? term ^ 1
                        : equal(convert(term, DType::F32), -std::numeric_limits<double>::infinity());

@@ -1,6 +1,7 @@
 #include "kernels/attention/softmax.h"
 
 #include <cfloat>
+#include <cmath>
 #include <limits>
 #include <numbers>
 
@@ -14,7 +15,6 @@ namespace {
 using namespace tile;
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-constexpr double kLazyExponent = 8;
 // Past this a rounded maximum is too far from the exact product that an fma takes it from.
 constexpr double kLargeExponent = 0x1p16;
 
@@ -24,30 +24,10 @@ Value minus(Value a, Value b) { return a - b; }
 Value times(Value a, Value b) { return a * b; }
 Value exp2_ftz(Value x) { return ir::each(Opcode::Exp2, x); }
 
-// Whether `test` holds for any element in the wave.
-Value any(const Tile& tile, const std::function<Value(Value)>& test) {
-  Value found;
-  for (const Value x : tile.chunks()) found = found ? found | test(x) : test(x);
-  return convert(found.builder->op(Opcode::Ballot, {found}), DType::I1);
-}
-
 // A NaN among the scores still reaches the output, through its own weight.
 Value larger_score(Value a, Value b) {
   const bool amd = a.builder->target()->has(Feature::Amdgpu);
   return amd ? a.builder->op(ir::opcode("fmax_of_numbers"), {a, b}) : max(a, b);
-}
-
-// Of this thread's columns alone.
-Tile own_maxima(const Team& team, const Tile& scores) {
-  if (!team.target().has(Feature::Amdgpu)) return reduce_slots(scores, 1, larger_score);
-  // A chain, which AMD takes three at a time.
-  const Layout rows = scores.layout().collapsed(1);
-  std::vector<Value> tops(rows.slot_count());
-  for (int slot = 0; slot < scores.layout().slot_count(); ++slot) {
-    Value& top = tops[rows.slot_at({scores.layout().at(0, slot)[0], 0})];
-    top = top ? larger_score(top, scores.slots(slot, 1)) : scores.slots(slot, 1);
-  }
-  return {rows, std::move(tops)};
 }
 
 // To nearest, with ties away from zero, in a third of the instructions of an exact conversion.
@@ -61,12 +41,26 @@ Value rounded_to_bf16(Value pair) {
 
 }  // namespace
 
+Tile own_maxima(const Team& team, const Tile& scores) {
+  if (!team.target().has(Feature::Amdgpu)) return reduce_slots(scores, 1, larger_score);
+  // A chain, which AMD takes three at a time.
+  const Layout rows = scores.layout().collapsed(1);
+  std::vector<Value> tops(rows.slot_count());
+  for (int slot = 0; slot < scores.layout().slot_count(); ++slot) {
+    Value& top = tops[rows.slot_at({scores.layout().at(0, slot)[0], 0})];
+    top = top ? larger_score(top, scores.slots(slot, 1)) : scores.slots(slot, 1);
+  }
+  return {rows, std::move(tops)};
+}
+
 // The maximum starts finite, so a row that sees nothing never computes inf - inf.
-OnlineSoftmax::OnlineSoftmax(const Team& team, const Layout& scores, Value unit)
+OnlineSoftmax::OnlineSoftmax(const Team& team, const Layout& scores, Value unit, DType dtype)
     : team_(team),
       layout_(scores),
       unit_(unit),
       exponent_(unit * std::numbers::log2e),
+      lift_(dtype == DType::F16 ? 12 : -14),
+      limit_(dtype == DType::F16 ? 15.99 : lift_ + 8),
       top_(rows_of(-FLT_MAX)),
       sum_(rows_of(0)) {}
 
@@ -90,16 +84,16 @@ Tile OnlineSoftmax::add(Tile scores) {
     sum_ = map(sum_, correction_, times);
     offset_ = map(top_, [&](Value top) {
       const Value product = top * exponent_;
-      return select(b.op(Opcode::Fabs, {product}) > kLargeExponent, kNan,
-                    b.op(Opcode::Fneg, {product}));
+      return select(b.op(Opcode::Fabs, {product}) > kLargeExponent, kNan, lift_ - product);
     });
     scores = map(scores, top_, minus);
-    offset = rows_of(0);
+    offset = rows_of(lift_);
   };
   if (offset_.chunks().empty()) {
     raise();
   } else {
-    raised_ = any(map(own, offset_, power), [](Value x) { return (x <= kLazyExponent) ^ 1; });
+    raised_ =
+        any_lane(any_slot(map(own, offset_, power), [&](Value x) { return (x <= limit_) ^ 1; }));
     b.branch(raised_, carried() + correction_.carried() + scores.carried() + offset.carried(),
              raise);
   }
@@ -115,21 +109,34 @@ void OnlineSoftmax::rescale(Tile& output) const {
                          [&] { output = map(output, correction_, times); });
 }
 
-OnlineSoftmax::Totals OnlineSoftmax::finish(const Tile* sinks) const {
-  Tile sum = reduce_threads(team_, sum_, layout_, 1, plus);
+OnlineSoftmax::Totals OnlineSoftmax::finish(const Tile* sinks, bool exact) const {
+  // Past this the exponential of a logit's rounding could leave the range.
+  constexpr double kLargeLogit = 0x1p28;
   Tile top = map(top_, [&](Value x) { return max(x * unit_, -FLT_MAX); });
-  Tile share = map(sum, [&](Value) { return team_.builder().real(1); });
+  // What takes the weights to be relative to e^top.
+  Tile share = rows_of(std::exp2(-lift_));
+  if (exact)
+    share = map(share,
+                map(top_, top,
+                    [&](Value x, Value rounded) {
+                      const Value lost = fma(x, unit_, 0.0 - rounded);
+                      return ir::exp_ftz(select(ir::magnitude(rounded) < kLargeLogit, lost, 0.0));
+                    }),
+                times);
+  Tile sink_weights;
   if (sinks) {
     const Tile higher = map(top, *sinks, larger);
-    share = map(map(top, higher, minus), ir::exp);
-    sum = map(map(sum, share, times), map(map(*sinks, higher, minus), ir::exp), plus);
+    share = map(share, map(map(top, higher, minus), ir::exp), times);
+    sink_weights = map(map(*sinks, higher, minus), ir::exp);
     top = higher;
   }
+  Tile sum = map(reduce_threads(team_, sum_, layout_, 1, plus), share, times);
+  if (sinks) sum = map(sum, sink_weights, plus);
   return {map(share, sum,
               [](Value x, Value total) {
                 return select(equal(total, 0.0), 0.0, x * ir::each(Opcode::Rcp, total));
               }),
-          map(top, map(sum, ir::log), plus)};
+          top, map(sum, ir::log)};
 }
 
 Tile as_operand(const Team& team, const Tile& weights, DType dtype, const Layout& layout) {

@@ -1,7 +1,10 @@
 // The online softmax: each row keeps a running maximum, and a sum of weights relative to it.
 //
-// The maxima are left alone until a weight of the wave would pass 256. So most steps exchange
-// nothing between lanes and rescale nothing.
+// The maxima are left alone until a weight of the wave would pass 256 times that of its maximum, or
+// 16 times in f16. So most steps exchange nothing between lanes and rescale nothing.
+//
+// In f16 the maximum weighs 2^12, which leaves the few exponents to small weights. In bf16 it
+// weighs 2^-14, so that the weighted sum of values near the top of the range does not overflow.
 #pragma once
 
 #include "tile/tile.h"
@@ -10,8 +13,8 @@ namespace rocke::attention {
 
 class OnlineSoftmax {
  public:
-  // Logits are scores times `unit`, which is positive.
-  OnlineSoftmax(const tile::Team& team, const tile::Layout& scores, ir::Value unit);
+  // Logits are scores times `unit`, which is positive. The weights will be rounded to `dtype`.
+  OnlineSoftmax(const tile::Team& team, const tile::Layout& scores, ir::Value unit, DType dtype);
 
   // The first add() comes before any loop.
   ir::Carried carried();
@@ -22,11 +25,12 @@ class OnlineSoftmax {
   void rescale(tile::Tile& output) const;
 
   struct Totals {
-    tile::Tile factor;  // that normalises the output; 0 for a row that saw nothing
-    tile::Tile lse;
+    tile::Tile factor;     // that normalises the output; 0 for a row that saw nothing
+    tile::Tile top, rest;  // the lse is their sum; `top` is a logit
   };
-  // `sinks` is one more logit for each row, which has no value. It may be null.
-  Totals finish(const tile::Tile* sinks) const;
+  // `sinks` is one more logit for each row, which has no value. It may be null. With `exact`,
+  // `rest` also makes up for the rounding of `top`.
+  Totals finish(const tile::Tile* sinks, bool exact) const;
 
  private:
   tile::Tile rows_of(double value) const;
@@ -34,13 +38,18 @@ class OnlineSoftmax {
   const tile::Team& team_;
   tile::Layout layout_;
   ir::Value unit_, exponent_;
+  double lift_, limit_;  // in powers of two: the weight of a row's maximum, and the most of any
   tile::Tile top_;
-  // -top_ * exponent_. If that is too large to use it is NaN, and each step raises the maxima.
+  // lift_ - top_ * exponent_. If that is too large to use it is NaN, and each step raises the
+  // maxima.
   tile::Tile offset_;
   tile::Tile sum_;    // of this thread's columns alone
   ir::Value raised_;  // whether the last add() did
   tile::Tile correction_;
 };
+
+// Of this thread's columns alone. A NaN may or may not win.
+tile::Tile own_maxima(const tile::Team& team, const tile::Tile& scores);
 
 // Weights as the `a` of the next product.
 tile::Tile as_operand(const tile::Team& team, const tile::Tile& weights, DType dtype,

@@ -145,7 +145,8 @@ std::vector<Setting> settings_of(Spec& spec) {
   settings.insert(settings.end(), {{"dims", spec.dims},
                                    {"softcap", spec.softcap},
                                    {"any_scale", spec.any_scale},
-                                   {"interleaved", spec.interleaved}});
+                                   {"interleaved", spec.interleaved},
+                                   {"redo", spec.redo}});
   for (size_t i = 0; i < kRoles; ++i)
     settings.push_back(tensor_setting(kRoleNames.at(i), spec.tensors.at(i)));
   return settings;

@@ -22,7 +22,7 @@ enum class Role : uint8_t {
   KCache,
   VCache,
   Lse,     // [batch, token, head, 1]
-  Stats,   // [batch, 1, 2 * head + i, token]: -lse in powers of two, and the sum of out * dout
+  Stats,   // [batch, pair, 2 * head + i, token]; see statistics.h
   Bias,    // [sequence, query, head, key]
   Blocks,  // as Bias, by blocks
   Slopes,  // [sequence, 1, head, 1]
@@ -37,7 +37,7 @@ enum class Role : uint8_t {
             // which
   Seen,     // [sequence, KV head, 1, key]: whether the bias leaves any query to see the key
   Parts,    // [batch, token, head, split * dim]: each split's output
-  PartLse,  // [batch, token, head, split]
+  PartLse,  // [batch, token, head, 2 * splits]: each split's lse as two terms, a logit and the rest
   DqSums,   // [batch, tile, head, elements], in the order of the registers that add to it
   Cos,      // [1, position, 1, pair]
   Sin,
@@ -80,6 +80,7 @@ struct Spec {
   bool softcap = false;
   bool any_scale = false;  // it may be zero or negative
   bool interleaved = false;
+  bool redo = false;  // it follows the fused pass, and does nothing unless that was unsound
 
   bool has(Role role) const { return tensors[role].present; }
   DType dtype() const { return tensors[Role::Q].dtype; }
