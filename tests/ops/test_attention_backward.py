@@ -148,7 +148,7 @@ def test_every_kernel_weighs_large_rows_among_ordinary_ones(device):
     "sizes",
     [
         (1e3, 1e-4, 1e-4, 1e3),
-        (1e4, 1e-2, 1e-2, 10),
+        (1e4, 1e-3, 1e-3, 100),
         (1e-4, 1e-4, 1e4, 1e-3),
         (1e-4, 1e4, 1e-4, 1e-3),
     ],
