@@ -20,7 +20,7 @@ _FOUR_BITS = ("i4", "u4", "fp4e2m1")
 def scaled(x: Any, dtype: Any, block: Block = (None, None)) -> tuple[NDArray[Any], NDArray[Any]]:
     """(values, float32 scales), with each block's largest magnitude at the end of the range."""
     x, kind = _finite(x), _signed_narrow(dtype)
-    scales = _positive(_reduced(np.maximum, np.abs(x), block) / _limits(kind)[1], np.float32)
+    scales = _scales(_reduced(np.maximum, np.abs(x), block), _limits(kind)[1], [np.float32])
     return _rounded(x / expand(scales, x.shape, block), kind), scales
 
 
@@ -31,19 +31,30 @@ def microscaled(x: Any, dtype: Any, axis: int = -1) -> tuple[NDArray[Any], NDArr
     largest = _reduced(np.maximum, np.abs(x), block)
     exponents = np.where(largest > 0, np.frexp(largest)[1] - np.frexp(_limits(kind)[1])[1], -127)
     scales = (np.clip(exponents, -127, 127) + 127).astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)
-    return _rounded(x / expand(scales, x.shape, block), kind), scales
+    factors = expand(scales, x.shape, block)
+    held = _rounded(x / factors, kind)
+    lost = exponents > 127
+    if (exponents < -127).any():
+        # Under the least scale, a block is kept if it is as exact as its largest value would be.
+        digit = 2 / _limits(kind)[1] if "int" in kind.name else float(ml_dtypes.finfo(kind).eps)
+        errors = _reduced(np.maximum, np.abs(held.astype(np.float64) * factors - x), block)
+        lost |= (exponents < -127) & (errors > largest * digit / 2)
+    if lost.any():
+        raise _no_scale(np.exp2(exponents[lost][0]), scales.dtype)
+    return held, scales
 
 
-def int4(weights: Any, group_size: int = 128, scale_dtype: Any = "f16") -> dict[str, Any]:
+def int4(weights: Any, group_size: int = 128, scale_dtype: Any = None) -> dict[str, Any]:
     """Weights [..., K, N] as keywords of gemm: `gemm(x, **int4(weights))`.
 
-    Each `group_size` weights along K share a scale and a zero point. A float16 scale is at least
-    6e-8, so weights under about 1e-6 need a wider `scale_dtype`.
+    Each `group_size` weights along K share a scale and a zero point. Unless `scale_dtype` is given,
+    the scales are float16, or float32 if some group is too small for that: under about 2e-6.
     """
     x, block = _finite(weights), (group_size, 1)
     low = np.minimum(_reduced(np.minimum, x, block), 0)
     high = np.maximum(_reduced(np.maximum, x, block), 0)
-    scales = _positive((high - low) / 15, numpy_dtype(dtype_name(scale_dtype)))
+    kinds = ["f16", "f32"] if scale_dtype is None else [dtype_name(scale_dtype)]
+    scales = _scales(high - low, 15, [numpy_dtype(kind) for kind in kinds])
     zeros = _rounded(-low / scales.astype(np.float64), np.dtype(ml_dtypes.uint4)).astype(np.uint8)
     steps = x / expand(scales, x.shape, block) + expand(zeros, x.shape, block)
     packed = pack(_rounded(steps, np.dtype(ml_dtypes.uint4)), axis=-2)
@@ -137,19 +148,33 @@ def _reduced(combine: np.ufunc, x: NDArray[Any], block: Block) -> NDArray[Any]:
     return x
 
 
-def _positive(scales: NDArray[Any], kind: Any) -> NDArray[Any]:
-    limits = ml_dtypes.finfo(kind)
-    if (scales > float(limits.max)).any():
-        raise ValueError(
-            f"these values need a scale of {scales.max():.3g}, which {np.dtype(kind)} cannot hold. "
-            "Give int4() a wider scale_dtype, or divide them by a constant and pass it as alpha."
-        )
-    if limits.tiny > np.finfo(np.float32).tiny:
-        # float16's subnormals are coarse, so a scale among them is rounded up.
-        step = float(limits.smallest_subnormal)
-        small = np.maximum(np.ceil(scales / step), 1) * step
-        return np.where(scales < float(limits.tiny), small, scales).astype(kind)
-    return np.asarray(np.maximum(scales, float(limits.tiny))).astype(kind)
+def _scales(spans: NDArray[np.float64], steps: float, kinds: list[Any]) -> NDArray[Any]:
+    """Scales that take `steps` to cover each span, in the first kind that is fine enough."""
+    wanted = spans / steps
+    for kind in kinds:
+        limits = ml_dtypes.finfo(kind)
+        if wanted.max(initial=0) > float(limits.max):
+            raise _no_scale(wanted.max(), kind)
+        least = float(limits.smallest_subnormal)
+        # A block of zeros gets a normal scale, which no arithmetic flushes.
+        scales = np.where(spans > 0, np.maximum(wanted, least), float(limits.tiny)).astype(kind)
+        # One that was rounded down by much would cut off the block's ends, so it takes the next.
+        codes = scales.view(f"u{scales.itemsize}")
+        codes += scales.astype(np.float64) < wanted * (1 - 2**-8)
+        # float32 holds nothing finer than its own least step, and rounds to a half of it.
+        coarse = spans < least / 2 if kind == np.float32 else scales.astype(float) > wanted * 1.25
+        lost = coarse & (spans > 0) & (wanted < float(limits.tiny))
+        if not lost.any():
+            return scales
+    raise _no_scale(wanted[lost][0], kinds[-1])
+
+
+def _no_scale(scale: float, kind: Any) -> ValueError:
+    return ValueError(
+        f"these values need a scale of {scale:.3g}, which {np.dtype(kind)} cannot hold. Give "
+        "int4() a wider scale_dtype, or divide them by a constant and pass it as alpha. Set to "
+        "zero any that are too small to matter."
+    )
 
 
 def _limits(kind: np.dtype[Any]) -> tuple[float, float]:
