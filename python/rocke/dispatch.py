@@ -1,6 +1,6 @@
 """From a problem to a kernel, with the reason for the choice and the runners-up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 from rocke import _native
@@ -12,6 +12,8 @@ from rocke.instances.common.gemm_universal import (
     _from_native,
     build_universal_gemm,
 )
+
+_LONGEST_GRID_AXIS = 65535
 
 
 def dispatch(call: str, arch: str) -> Plan:
@@ -53,7 +55,13 @@ def dispatch_gemm(request: GemmRequest) -> DispatchResult:
     sizes = (request.M, request.N, request.K)
     native, explanation = _native.dispatch_universal_gemm(sizes, request.dtype, request.arch)
     spec = _from_native(native)
-    grid = (-(-request.N // spec.tile.tile_n), -(-request.M // spec.tile.tile_m), 1)
+    tiles = (-(-int(request.N) // spec.tile.tile_n), -(-int(request.M) // spec.tile.tile_m))
+    if max(tiles) > _LONGEST_GRID_AXIS:
+        spec = replace(spec, trait=replace(spec.trait, persistent=True))
+        explanation += "; it is persistent, since a grid's axis does not hold that many tiles"
+    # No grid is empty. The one workgroup of an empty product writes nothing.
+    x, y = (min(max(count, 1), _LONGEST_GRID_AXIS) for count in tiles)
+    grid = (x, y, 1)
     return DispatchResult(request, spec, grid, (spec.block_size, 1, 1), explanation)
 
 

@@ -1,5 +1,6 @@
 """The GEMM under rocKE's names and with its arguments."""
 
+import itertools
 import shutil
 import subprocess
 from dataclasses import replace
@@ -116,6 +117,32 @@ def test_a_dispatched_kernel_runs_on_its_grid(device):
     artifact = rocke.compile_kernel(result.build())
     kernel = rocke.device(device).load(artifact.hsaco)[artifact.kernel_name]
     kernel.launch(result.grid, result.block, [a, b, c, *map(np.int32, (100, 200, 72))])
+    assert gemm_error(c, a, b.T) <= 1
+
+
+@pytest.mark.parametrize("arch", rocke._native.known_arches())
+def test_every_request_gets_a_kernel_and_a_grid_that_fits(arch):
+    sides = (0, 1, 16, 33, 100, 4097, 32000, 2**24 + 1)
+    built = set()
+    for m, n, k in itertools.product(sides, sides, (0, 1, 100, 4096)):
+        result = dispatch_gemm_fp16(GemmRequest(m, n, k, arch))
+        assert all(1 <= side <= 65535 for side in result.grid)
+        tile = result.spec.tile
+        covered = result.grid[0] * tile.tile_n >= n and result.grid[1] * tile.tile_m >= m
+        assert covered or result.spec.trait.persistent
+        if result.spec not in built:
+            built.add(result.spec)
+            assert result.build().block_size == result.block[0]
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(16, 32000, 100), (0, 5, 8)])
+def test_a_tile_too_small_for_loads_into_lds_is_dispatched_without_them(m, n, k):
+    result = dispatch_gemm_fp16(GemmRequest(m, n, k, "gfx950"))
+    random = np.random.default_rng(0)
+    a, b, c = normal(random, (m, k), F16), normal(random, (n, k), F16), nans((m, n), F16)
+    artifact = rocke.compile_kernel(result.build())
+    kernel = rocke.device("emu:gfx950").load(artifact.hsaco)[artifact.kernel_name]
+    kernel.launch(result.grid, result.block, [a, b, c, *map(np.int32, (m, n, k))])
     assert gemm_error(c, a, b.T) <= 1
 
 

@@ -76,35 +76,46 @@ void check_fields(const UniversalGemm& spec, const Target& target) {
          spec.block_size, threads);
 }
 
+// The first that goes through registers, if any does.
+const Channel* staged_channel(const GemmPlan& plan) {
+  for (const Channel& channel : plan.loop.pipeline.channels)
+    if (channel.engine != CopyEngine::Direct) return &channel;
+  return nullptr;
+}
+
 }  // namespace
 
 UniversalGemm as_universal_gemm(const GemmConfig& config, DType dtype, const Target& target) {
   const PipelineOptions& options = config.pipeline;
   const std::string type = dtype == DType::F16 ? "fp16" : std::string(name(dtype));
-  return {.name = "gemm",
-          .tile = config.tile,
-          .warps = {config.waves[0], config.waves[1], 1},
-          .warp_tile = config.atom,
-          .pipeline = options.stages == 2 ? "compv4"
-                      : config.interleave ? "compv3"
-                                          : "mem",
-          .scheduler = options.schedule == Schedule::PingPong ? "interwave" : "intrawave",
-          .epilogue = config.store == StorePath::Direct ? "default" : "cshuffle",
-          .persistent = config.persistent,
-          .chiplet_swizzle = config.order != TileOrder(),
-          .chiplet_wgm = config.order.band,
-          .chiplet_num_xcds = config.order.dies,
-          .chiplet_chunk_size = config.order.chunk,
-          .waves_per_eu = config.min_waves,
-          .direct_to_lds = options.engine == CopyEngine::Direct,
-          .lds_k_pad = options.pad,
-          .lds_swizzle = options.swizzle,
-          .dtype_a = type,
-          .dtype_b = type,
-          .dtype_c = type,
-          .dtype_acc = "fp32",
-          .layout = "RCR",
-          .wave_size = target.wave_size};
+  UniversalGemm spec{
+      .name = "gemm",
+      .tile = config.tile,
+      .warps = {config.waves[0], config.waves[1], 1},
+      .warp_tile = config.atom,
+      .pipeline = options.stages == 2 ? "compv4"
+                  : config.interleave ? "compv3"
+                                      : "mem",
+      .scheduler = options.schedule == Schedule::PingPong ? "interwave" : "intrawave",
+      .epilogue = config.store == StorePath::Direct ? "default" : "cshuffle",
+      .persistent = config.persistent,
+      .chiplet_swizzle = config.order != TileOrder(),
+      .chiplet_wgm = config.order.band,
+      .chiplet_num_xcds = config.order.dies,
+      .chiplet_chunk_size = config.order.chunk,
+      .waves_per_eu = config.min_waves,
+      .direct_to_lds = options.engine == CopyEngine::Direct,
+      .lds_k_pad = options.pad,
+      .lds_swizzle = options.swizzle,
+      .dtype_a = type,
+      .dtype_b = type,
+      .dtype_c = type,
+      .dtype_acc = "fp32",
+      .layout = "RCR",
+      .wave_size = target.wave_size};
+  if (spec.direct_to_lds)
+    spec.direct_to_lds = !staged_channel(plan_gemm({"", config_of(spec), form_of(spec)}, target));
+  return spec;
 }
 
 GemmPlan plan_universal_gemm(const UniversalGemm& spec, const Target& target) {
@@ -116,13 +127,12 @@ GemmPlan plan_universal_gemm(const UniversalGemm& spec, const Target& target) {
     fail("gemm spec {} on {}: {}", in_quotes(spec.name), target.name, error.what());
   }
   GemmPlan plan = plan_gemm(ours, target);
-  for (const Channel& channel : plan.loop.pipeline.channels)
-    if (spec.direct_to_lds && channel.engine != CopyEngine::Direct)
-      fail(
-          "gemm spec {} on {}: direct_to_lds needs each tile to be a whole number of loads by all "
-          "{} threads, which {}x{} is not. Use a larger tile or fewer waves.",
-          in_quotes(spec.name), target.name, plan.loop.mma.threads(), channel.stream.shape[0],
-          channel.stream.shape[1]);
+  if (const Channel* channel = staged_channel(plan); channel && spec.direct_to_lds)
+    fail(
+        "gemm spec {} on {}: direct_to_lds needs each tile to be a whole number of loads by all "
+        "{} threads, which {}x{} is not. Use a larger tile or fewer waves.",
+        in_quotes(spec.name), target.name, plan.loop.mma.threads(), channel->stream.shape[0],
+        channel->stream.shape[1]);
   return plan;
 }
 

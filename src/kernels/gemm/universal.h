@@ -29,6 +29,7 @@ struct UniversalGemm {
 };
 
 // The fields that describe `config`, which uses no TMA, for row-major a and c and column-major b.
+// rocKE's direct_to_lds is for both operands or neither, so where one cannot have it, neither does.
 UniversalGemm as_universal_gemm(const GemmConfig& config, DType dtype, const Target& target);
 
 // A field that cannot be honoured is a ValueError that names it.
