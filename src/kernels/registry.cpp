@@ -22,7 +22,7 @@ namespace rocke {
   OPERATION(conv_data_grad) OPERATION(conv_weight_grad) \
   OPERATION(max_pool) OPERATION(avg_pool) OPERATION(im2col) FAMILY(pool) \
   OPERATION(topk_softmax) OPERATION(moe_sort) OPERATION(fused_moe) \
-  FAMILY(topk_softmax) FAMILY(moe_sort) FAMILY(moe_rows) \
+  FAMILY(topk_softmax) FAMILY(moe_sort) FAMILY(moe_rows) FAMILY(moe_combine) \
   /* linear attention */ \
   OPERATION(gated_delta_rule) FAMILY(delta_chunks) FAMILY(delta_scan) \
   OPERATION(gated_delta_step) FAMILY(delta_step) \

@@ -285,8 +285,15 @@ Tile Mma::operator()(const Operand& a, const Operand& b, const Tile& c) const {
 
 Tile Mma::operator()(const Operand& a, const Operand& b) const {
   if (!atom_->asynchronous) return (*this)(a, b, zeros());
-  std::vector<Value> sums = zeros().chunks();
-  for (Value& sum : sums) sum = team_.builder().op(Opcode::Undefined, {}, {}, sum.type());
+  const auto undefined = [&](Value sum) {
+    return team_.builder().op(Opcode::Undefined, {}, {}, sum.type());
+  };
+  return in_place_of(map(zeros(), undefined), a, b);
+}
+
+Tile Mma::in_place_of(const Tile& spent, const Operand& a, const Operand& b) const {
+  if (!atom_->asynchronous) return (*this)(a, b);
+  std::vector<Value> sums = spent.chunks();
   start(a, b, sums, false);
   return {c_, std::move(sums)};
 }

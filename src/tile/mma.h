@@ -65,6 +65,9 @@ class Mma : public MmaLayouts {
   Tile operator()(const Operand& a, const Operand& b, const Tile& c) const;
   // The product alone.
   Tile operator()(const Operand& a, const Operand& b) const;
+  // The same, in the registers of an earlier result that is done with. Left to itself, ptxas may
+  // place an asynchronous atom's two results so that they overlap in part, and spill.
+  Tile in_place_of(const Tile& spent, const Operand& a, const Operand& b) const;
   Tile scaled(const ScaledOperand& a, const ScaledOperand& b, const Tile& c) const;
   // Waits for all products that were started but the last `running`.
   Tile result(const Tile& c, int running = 0) const;

@@ -26,6 +26,7 @@ HOPPER = [
     *(Gemm(m, 8192, 8192, dtype) for m in (16, 8192) for dtype in ("fp8e4m3", "i8")),
     *(Gemm(m, 14336, 4096, "bf16", b_dtype="u4", scales="group") for m in (1, 16, 32, 64)),
     Gemm(8192, 8192, 8192, "f32", tf32=True),
+    *(Gemm(8192, 8192, 8192, "fp8e4m3", scales=scales) for scales in ("row", "block", "mx")),
 ]
 
 

@@ -30,3 +30,13 @@ def test_a_convolution_and_its_gradients_keep_float32_sums(device, turn, seed):
     x = near_end(random, x.shape, dtype, second)
     for config, dw in each_candidate(ops.conv_weight_grad, x, dy, kernel_size=3, **how):
         assert conv_error(dw, reference.conv_weight_grad, x, dy, kernel_size=3) <= 1, config
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
+def test_an_average_is_finite_where_the_sum_is_not(device, dtype):
+    x = near_end(seeded(), (2, 7, 7, 8), dtype, "both", signed=False) / dtype.type(2)
+    x[0, ..., 0] = near_end(seeded(), (7, 7), dtype, "bottom")
+    x[1, 0, 0, :2] = np.inf, np.nan
+    window = {"kernel_size": 3, "stride": 2, "padding": 1, "count_include_pad": False}
+    out = ops.avg_pool(x, **window, device=device)
+    assert reference.pool_error(out, reference.avg_pool, x, **window) <= 1

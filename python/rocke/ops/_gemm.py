@@ -21,7 +21,7 @@ def gemm(
     *,
     out: Array | None = None,
     out_dtype: Any = None,
-    alpha: float = 1.0,
+    alpha: float | None = None,
     beta: float = 0.0,
     bias: Array | None = None,
     activation: str | None = None,
@@ -52,7 +52,9 @@ def gemm(
         b: [..., K, N], of the same type unless one is that narrow. Leading axes broadcast.
         out: where the result goes. With beta=0 it is never read.
         out_dtype: by default that of `out`, else of the wider operand; bfloat16 for two narrow
-            ones, and int32 for a plain product of int8. An 8-bit result saturates.
+            ones. Two of int8 give int32, or float32 if `alpha` or any scale is given, whatever its
+            value. An 8-bit result saturates.
+        alpha: 1 if it is not given.
         bias: broadcast to the product's shape.
         activation: "relu", "gelu", "gelu_tanh" or "silu". "swiglu", "geglu" and "geglu_tanh" gate
             the second half of the columns with the first, and give N / 2.
@@ -125,7 +127,7 @@ def contract(
     *,
     out: Array | None = None,
     out_dtype: Any = None,
-    alpha: float = 1.0,
+    alpha: float | None = None,
     beta: float = 0.0,
     tf32: bool = False,
     fast_sums: bool = False,
@@ -185,7 +187,8 @@ def _add(
         elif name == "scale_out":
             options["divisor"] = float(scale)
         else:
-            options["alpha"] = options.get("alpha", 1.0) * float(scale)
+            alpha = options.get("alpha")
+            options["alpha"] = float(scale) if alpha is None else alpha * float(scale)
     if not isinstance(operands, (tuple, list)) or len(operands) > len(_OPERANDS):
         raise TypeError(f"operands is a tuple of at most {len(_OPERANDS)} arrays.")
     if operands:

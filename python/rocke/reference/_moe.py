@@ -51,6 +51,13 @@ def _rounded(x: Real, slack: Real, dtype: Any) -> tuple[Real, Real]:
     return _between(real((x - slack).astype(dtype)), real((x + slack).astype(dtype)))
 
 
+def _float16_error(x: Real, slack: Real) -> Real:
+    """What rounding rows to float16 may add. The op computes a row again if it loses more."""
+    size = np.abs(x) + slack
+    subnormal = np.minimum(2.0**-25, 2.0**-13 * size.max(-1, keepdims=True, initial=0))
+    return real(np.maximum(2.0**-11 * size, subnormal))
+
+
 def _quantized(x: Real, slack: Real, dtype: Any) -> tuple[Real, Real]:
     """The same for quantisation in blocks, where the scale is uncertain too."""
     limit = float(ml_dtypes.finfo(dtype).max)
@@ -87,10 +94,12 @@ def _layer(
     scale_down: Any = None,
     quantize: bool | None = None,
     product_error: float | None = None,
+    out_dtype: Any = None,
 ) -> tuple[Real, Real]:
     """With a `product_error`, what passes between the steps is rounded as the op rounds it."""
     rounds = product_error is not None
     quantizes = rounds and (w_down.itemsize == 1 if quantize is None else quantize)
+    in_float16 = rounds and x.dtype == np.float16 and not quantizes
 
     def product(a: Real, slack: Real, w: Real) -> tuple[Real, Real]:
         if quantizes:
@@ -99,7 +108,9 @@ def _layer(
         return a @ w.T, (slack + relative * (np.abs(a) + slack)) @ np.abs(w.T)
 
     def stored(y: Real, slack: Real) -> tuple[Real, Real]:
-        return _rounded(y, slack, x.dtype) if rounds else (y, slack)
+        if in_float16:
+            return y, slack + _float16_error(y, slack)
+        return _rounded(y, slack, ml_dtypes.bfloat16) if rounds else (y, slack)
 
     total, total_slack = np.zeros((2, *np.shape(x)))
     for expert in np.intersect1d(topk_ids, np.arange(len(w_down))):
@@ -110,7 +121,9 @@ def _layer(
         gate_slack = 1.13 * gate_slack + 1e-6 * np.maximum(np.abs(gate), 1)
         gate = ACTIVATIONS["silu"](gate)
         inner = stored(gate * up, gate_slack * (np.abs(up) + up_slack) + np.abs(gate) * up_slack)
-        y, slack = stored(*product(*inner, _weights(w_down, scale_down, expert)))
+        y, slack = product(*inner, _weights(w_down, scale_down, expert))
+        if not in_float16 or out_dtype == np.float16:
+            y, slack = stored(y, slack)
         weight = real(topk_weights[tokens, choices])[:, None]
         np.add.at(total, tokens, weight * y)
         np.add.at(total_slack, tokens, np.abs(weight) * (slack + topk_ids.shape[1] * ULP * abs(y)))
@@ -125,7 +138,8 @@ def fused_moe(*arrays: Any, scale_gate_up: Any = None, scale_down: Any = None) -
 def fused_moe_error(result: Any, *arrays: Any, product_error: float = 0, **keywords: Any) -> float:
     """The worst error as a fraction of what rounding allows; the arguments are those of the op.
 
-    The op's steps round to x's type and may quantise. Both are followed here as intervals, so the
+    The op's steps round to 16 bits and may quantise. Both are followed here as intervals, so the
     bound is wide only where an element may round either way. `product_error` is as in `gemm_error`.
     """
-    return worst_error(result, *_layer(*arrays, product_error=product_error, **keywords))
+    keywords |= {"product_error": product_error, "out_dtype": np.asarray(result).dtype}
+    return worst_error(result, *_layer(*arrays, **keywords))

@@ -34,6 +34,30 @@ std::vector<Setting> settings_of(PoolSpec& spec) {
           {"width", spec.width}};
 }
 
+// Of a run whose window has `count` taps that sum to `total`.
+Value average(const PatchReader& patches, const PatchReader::Position& pixel, Value run,
+              Value total, Value count) {
+  Builder& b = *total.builder;
+  const int width = total.type().count;
+  const Value share = splat(1.0 / convert(count, DType::F32), width);
+  Value mean = total * share;
+  if (patches.base.type().element == DType::F16) return mean;
+  // The sum may overflow where the mean does not. Such a window is summed again in smaller units.
+  constexpr double kUnit = 0x1p32;
+  Value any = slice(total, 0);
+  for (int i = 1; i < width; ++i) any = any + slice(total, i);
+  const auto is_finite = [&](Value x) { return b.op(Opcode::Fabs, {x}) < HUGE_VAL; };
+  b.branch(is_finite(any) ^ 1, {&mean}, [&] {
+    Value units = b.zero(total.type());
+    b.loop(b.integer(0), patches.taps, b.integer(1), {&units}, [&](Value index) {
+      const Value x = patches.read(pixel, patches.tap(index), run * width, width);
+      units = fma(convert(x, DType::F32), 1 / kUnit, units);
+    });
+    mean = select(is_finite(total), mean, units * share * kUnit);
+  });
+  return mean;
+}
+
 ir::KernelDef build_pool(std::string_view text, const Target& target) {
   const auto spec = parse_spec<PoolSpec>(text);
   const DType dtype = spec.patches.dtype;
@@ -72,8 +96,7 @@ ir::KernelDef build_pool(std::string_view text, const Target& target) {
                 ? total + convert(x, DType::F32)
                 : select(counts, larger(total, convert(x, DType::F32)), total);
   });
-  if (spec.function == Function::AvgPool)
-    total = total * splat(1.0 / convert(count, DType::F32), spec.width);
+  if (spec.function == Function::AvgPool) total = average(patches, pixel, job[1], total, count);
   if (spec.function != Function::Im2col) write(wide(job[0]), total);
   return std::move(b).finish();
 }

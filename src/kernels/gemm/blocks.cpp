@@ -7,11 +7,12 @@ namespace rocke {
 
 using namespace tile;
 
-Setting block_setting(std::string_view key, std::optional<BlockForm>& form) {
-  const auto parts_of = [key](BlockForm& own) {
-    return std::vector<Setting>{
-        {key, own.matrix.dtype}, {key, own.matrix.memory}, {key, own.block}, {key, own.uniform}};
-  };
+namespace {
+
+// "none", or the settings of its parts with colons between them.
+template <class Form>
+Setting joined_setting(std::string_view key, std::optional<Form>& form, std::string_view example,
+                       const std::function<std::vector<Setting>(Form&)>& parts_of) {
   const auto show = [=, &form] {
     return form ? join(parts_of(*form), ":", [](const Setting& part) { return part.show(); })
                 : "none";
@@ -22,10 +23,39 @@ Setting block_setting(std::string_view key, std::optional<BlockForm>& form) {
     const std::vector<std::string_view> words = split(text, ":");
     const std::vector<Setting> parts = parts_of(form.emplace());
     if (words.size() != parts.size())
-      fail("{} is {}, but must be none, or like f32:r1:1x128:no.", key, in_quotes(text));
+      fail("{} is {}, but must be none, or like {}.", key, in_quotes(text), example);
     for (size_t i = 0; i < parts.size(); ++i) parts[i].read(words[i]);
   };
   return {key, show, read};
+}
+
+// In bytes, from the table's start. If it `repeats`, its last entry stands for those past it.
+Value block_offset(const BlockView& view, int along, Value at, bool repeats) {
+  const GlobalView& table = view.table;
+  if (view.form.block[along] == 0) return table.base.builder->integer(0);
+  Value index = at / view.form.block[along];
+  if (repeats) index = min(index, table.extents[along] - 1);
+  return index * (convert(table.strides[along], DType::I32) * bytes(table.dtype()));
+}
+
+Value load_block(Value at) {
+  const DType type = at.type().element;
+  return at.builder->op(Opcode::Load, {at}, {0, bytes(type)}, type);
+}
+
+}  // namespace
+
+Setting block_setting(std::string_view key, std::optional<BlockForm>& form) {
+  return joined_setting<BlockForm>(key, form, "f32:r1:1x128:no", [key](BlockForm& own) {
+    return std::vector<Setting>{
+        {key, own.matrix.dtype}, {key, own.matrix.memory}, {key, own.block}, {key, own.uniform}};
+  });
+}
+
+Setting matrix_setting(std::string_view key, std::optional<GemmMatrix>& matrix) {
+  return joined_setting<GemmMatrix>(key, matrix, "f16:r8:no", [key](GemmMatrix& own) {
+    return std::vector<Setting>{{key, own.dtype}, {key, own.memory}, {key, own.packed}};
+  });
 }
 
 void check_blocks(const BlockForm& form, BlockIndex kind) {
@@ -54,17 +84,15 @@ Layout BlockView::layout_for(const Layout& layout, int axis) const {
 
 Tile BlockView::fetch(const Team& team, const Layout& layout, int axis, Value first_row,
                       Value k) const {
-  const DType type = table.dtype();
-  const auto offset = [&](int along, Value at) {
-    if (form.block[along] == 0) return team.builder().integer(0);
-    return min(at / form.block[along], table.extents[along] - 1) *
-           (convert(table.strides[along], DType::I32) * bytes(type));
-  };
-  const Value column = advance(table.base, offset(1, k));
+  const Value column = advance(table.base, block_offset(*this, 1, k, true));
   return map(indices(team, layout_for(layout, axis), axis), [&](Value row) {
-    return team.builder().op(Opcode::Load, {advance(column, offset(0, first_row + row))},
-                             {0, bytes(type)}, type);
+    return load_block(advance(column, block_offset(*this, 0, first_row + row, true)));
   });
+}
+
+Value BlockView::at(Value row, Value k) const {
+  const Value offset = block_offset(*this, 0, row, false) + block_offset(*this, 1, k, false);
+  return value_of(load_block(advance(table.base, offset)), form.matrix.dtype);
 }
 
 Tile BlockView::values(const Tile& fetched) const {

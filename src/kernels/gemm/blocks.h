@@ -31,6 +31,8 @@ struct BlockForm {
 
 // "f32:r1:128x128:yes", or "none".
 Setting block_setting(std::string_view key, std::optional<BlockForm>& form);
+// "u4:r16:yes", where the last word says that it is packed; or "none".
+Setting matrix_setting(std::string_view key, std::optional<GemmMatrix>& matrix);
 // A type or size that a kernel cannot take is an error.
 void check_blocks(const BlockForm& form, BlockIndex kind);
 
@@ -54,6 +56,8 @@ struct BlockView {
                    ir::Value first_row, ir::Value k) const;
   // What fetch gave, as f32.
   tile::Tile values(const tile::Tile& fetched) const;
+  // The one for an element that exists, as f32. The table's extents are not used.
+  ir::Value at(ir::Value row, ir::Value k) const;
 };
 
 }  // namespace rocke

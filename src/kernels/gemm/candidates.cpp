@@ -104,6 +104,10 @@ class Trial {
     if (!wide_atom && columns % (config.waves[1] * config.atom[1]) != 0)
       return "half its tile does not divide among its waves";
     if (choice.split_k > 1 && config.pipeline.cluster > 1) return "split_k needs cluster=1";
+    // These rows are made for a narrow b, and the narrow one may be a.
+    const int barriers = config.pipeline.engine == CopyEngine::Tma ? 1024 : 0;
+    if (row_.converts && staged_bytes() + barriers > machine_.target.lds_bytes)
+      return "its stages do not fit in LDS";
     if (config.pipeline.engine == CopyEngine::Tma) return obstacle_to_tma(columns);
     if (!row_.tight) return "";
     if (kind_.promotes) return "it has no registers for scaling its sums";
@@ -146,6 +150,16 @@ class Trial {
   struct Load {
     double whole_tiles, rows, bytes;  // rows: those of a tile that exist
   };
+
+  double row_bytes(const GemmMatrix& matrix) const {
+    return 1.0 * choice.loop.tile[2] * bytes(matrix.dtype) / matrix.per_unit();
+  }
+
+  double staged_bytes() const {
+    const GemmConfig& config = choice.loop;
+    return (config.tile[0] * row_bytes(form_.a) + config.tile[1] * row_bytes(form_.b)) *
+           config.pipeline.stages;
+  }
 
   std::string_view obstacle_to_tma(int columns) const {
     const GemmConfig& config = choice.loop;
@@ -199,18 +213,14 @@ class Trial {
     if (kind_.promotes && !row_.converts) efficiency /= 1 + 16.0 / std::min(kind_.grain, k);
     const double products =
         1.0 * m * n * k / (efficiency * rates_.products * speed_of(kind_, machine_.target));
-    const auto row_bytes = [&](const GemmMatrix& matrix) {
-      return 1.0 * config.tile[2] * bytes(matrix.dtype) / matrix.per_unit();
-    };
     // TMA takes three times as long over a row outside the matrix as over one inside.
     if (tma) rows += 3 * (m - rows);
     const double loaded =
         rows * row_bytes(form_.a) + n * row_bytes(form_.b) / config.pipeline.cluster;
     // Without a ring of stages, only other workgroups on the unit hide the wait for a step's loads.
-    const double stage = (m * row_bytes(form_.a) + n * row_bytes(form_.b)) * config.pipeline.stages;
-    const double together =
-        tma ? config.pipeline.stages
-            : std::clamp(std::floor(machine_.target.lds_bytes / stage), 1.0, std::max(rounds, 1.0));
+    const double together = tma ? config.pipeline.stages
+                                : std::clamp(std::floor(machine_.target.lds_bytes / staged_bytes()),
+                                             1.0, std::max(rounds, 1.0));
     return std::max({products, loaded / rates_.loads, rates_.latency / together});
   }
 

@@ -1,6 +1,11 @@
 #include "kernels/gemm/epilogue.h"
 
+#include <cmath>
+
 #include "ir/narrow.h"
+#include "kernels/gemm/exact_dot.h"
+#include "kernels/gemm/rescue.h"
+#include "kernels/rowwise/access.h"
 
 namespace rocke {
 
@@ -42,18 +47,120 @@ std::optional<Tile> GemmEpilogue::input(const GemmTile& job, int index, const Ti
   return fetch(job, p_.inputs[index], form->varies, like.layout(), at);
 }
 
-Tile GemmEpilogue::linear(const GemmTile& job, Tile sums, const Point& at) const {
-  if (!is_exact()) sums = convert(sums, DType::F32);
+// Whether nothing comes between the scales and scale_out, which is then one more of them.
+// A scale for each element takes too many registers for that.
+bool GemmEpilogue::only_scales() const {
+  const std::optional<GemmInput>& scale = form_.inputs[kScaleOut];
+  return !(scale && scale->varies[0] && scale->varies[1]) && !form_.beta && !form_.inputs[kBias] &&
+         !form_.inputs[kResidual] && !form_.gated && form_.activation == Activation::None &&
+         !function_;
+}
+
+bool GemmEpilogue::scales_whole_tiles() const {
+  const auto is_outer = [&](int side) { return form_.blocks[side] && !form_.in_loop(side); };
+  const bool divides = only_scales() && (form_.divisor || form_.inputs[kScaleOut]);
+  return form_.rescues() || divides || is_outer(0) + is_outer(1) + form_.alpha > 1;
+}
+
+std::vector<Factor> GemmEpilogue::divisors(const GemmTile& job, const Tile& like,
+                                           const Point& at) const {
+  std::vector<Factor> factors;
+  if (const std::optional<Tile> scale = input(job, kScaleOut, like, at))
+    factors.push_back({*scale, true});
+  if (form_.divisor) factors.push_back(uniform_factor(like, p_.divisor, true));
+  return factors;
+}
+
+Tile GemmEpilogue::scaled_piece(const GemmTile& job, const Tile& sums, const Point& at) const {
+  // A sum that underflowed in the loop is off by about 2^-150, and the result by that times this.
+  constexpr int kMostGain = 24;
+  std::vector<Factor> factors = only_scales() ? divisors(job, sums, at) : std::vector<Factor>();
   for (const int side : {0, 1}) {
     const std::optional<BlockForm>& scale = form_.blocks[side];
     if (!scale || form_.in_loop(side)) continue;
     const BlockView view{*scale, p_.blocks[side].at(job.batch)};
-    sums = map(sums, view.values(view.fetch(team_, sums.layout(), side, at[side], {})), times);
+    factors.push_back({view.values(view.fetch(team_, sums.layout(), side, at[side], {}))});
   }
-  if (form_.alpha) sums = map(sums, [&](Value x) { return x * splat(p_.alpha, x.type().count); });
+  if (form_.alpha) factors.push_back(uniform_factor(sums, p_.alpha));
+  const bool gains = form_.rescues() && !factors.empty();
+  const int lift = form_.lifted ? kLift : 0;
+  if (form_.lifted)
+    factors.push_back(uniform_factor(sums, team_.builder().real(std::ldexp(1.0, -lift))));
+  return multiplied(team_, convert(sums, DType::F32), std::move(factors),
+                    gains ? std::optional(kMostGain - lift) : std::nullopt);
+}
+
+Value GemmEpilogue::exact_element(const GemmTile& job, Value row, Value column,
+                                  Value wanted) const {
+  const auto blocks = [&](BlockIndex kind) {
+    const std::optional<BlockForm>& form = form_.given_blocks[kind];
+    return form ? std::optional(BlockView{*form, p_.given_blocks[kind].at(job.batch)})
+                : std::nullopt;
+  };
+  DotOperand a = row_of(form_.given[0].value_or(GemmMatrix()), p_.given[0].at(job.batch), row);
+  DotOperand b = row_of(form_.given[1].value_or(GemmMatrix()), p_.given[1].at(job.batch), column);
+  a.scale = blocks(kScaleA);
+  b.scale = blocks(kScaleB);
+  b.zero = blocks(kZeroB);
+  // Nothing changes a NaN, so a model that has diverged does not also crawl.
+  const auto goes_on = [&](Value sum) { return in_any_lane(team_, wanted & equal(sum, sum)); };
+  Value x = exact_dot(a, b, team_.builder().integer(0), p_.k, goes_on);
+  if (form_.alpha) x = x * convert(p_.alpha, DType::F64);
+  if (only_scales() && form_.divisor) x = x / convert(p_.divisor, DType::F64);
+  if (const std::optional<GemmInput>& scale = form_.inputs[kScaleOut]; scale && only_scales()) {
+    const GlobalView view = p_.inputs[kScaleOut].at(job.batch);
+    Value at = view.base;
+    for (const int axis : {0, 1})
+      if (scale->varies[axis])
+        at = offset_by(at, wide(axis == 0 ? row : column) * view.strides[axis]);
+    x = x / convert(team_.builder().op(Opcode::Load, {at}, {0, bytes(view.dtype())}, view.dtype()),
+                    DType::F64);
+  }
+  return convert(x, DType::F32);
+}
+
+Tile GemmEpilogue::rescued(const GemmTile& job, const Tile& x, const Point& at) const {
+  const int half = x.shape()[1] / form_.halves();
+  return replace_non_finite(team_, x, [&](const Point& own, Value wanted) {
+    const Value row = at[0] + own[0];
+    const Value column = at[1] + own[1] % half;
+    wanted = wanted & (row < job.end) & (column < p_.n);
+    return exact_element(job, select(wanted, row, 0),
+                         select(wanted, column + own[1] / half * p_.n, 0), wanted);
+  });
+}
+
+Tile GemmEpilogue::scaled(const GemmTile& job, const Tile& sums, const Point& at) const {
+  if (is_exact()) return sums;
+  const Shape half = {sums.shape()[0], sums.shape()[1] / form_.halves()};
+  // The columns' scales need registers beside the sums, so a wide tile goes in pieces.
+  const int most_columns = team_.target().has(Feature::Hopper) ? 16 : 32;
+  const Layout layout = sums.layout().piece(half);
+  const std::optional<BlockForm>& scale = form_.blocks[kScaleB];
+  const std::optional<GemmInput>& divisor = form_.inputs[kScaleOut];
+  const bool by_column =
+      (scale && !form_.in_loop(kScaleB) && !scale->uniform) || (divisor && divisor->varies[1]);
+  Shape piece = half;
+  while (by_column && layout.piece(piece).collapsed(0).slot_count() > most_columns &&
+         layout.divides_into({piece[0], piece[1] / 2}))
+    piece[1] /= 2;
+  std::vector<Tile> pieces;
+  for (int column = 0; column < sums.shape()[1]; column += piece[1]) {
+    Point origin = at + Coord{0, column % half[1]};
+    if (column >= half[1]) origin[1] = origin[1] + p_.n;
+    pieces.push_back(scaled_piece(job, sums.slice({0, column}, piece), origin));
+  }
+  const Tile x = pieces.size() == 1 ? pieces[0] : joined(pieces, sums.shape());
+  return form_.rescues() ? rescued(job, x, at) : x;
+}
+
+Tile GemmEpilogue::linear(const GemmTile& job, Tile sums, const Point& at) const {
   if (form_.beta)
-    sums = map(sums, fetch(job, p_.c, {true, true}, sums.layout(), at),
-               [&](Value x, Value old) { return fma(old, splat(p_.beta, x.type().count), x); });
+    sums = map(sums, fetch(job, p_.c, {true, true}, sums.layout(), at), [&](Value x, Value old) {
+      const DType type = p_.beta.type().element;
+      return convert(fma(convert(old, type), splat(p_.beta, x.type().count), convert(x, type)),
+                     DType::F32);
+    });
   const std::optional<Tile> bias = input(job, kBias, sums, at);
   return bias ? map(sums, *bias, plus) : sums;
 }
@@ -91,11 +198,7 @@ Tile GemmEpilogue::stored(const GemmTile& job, Tile x, const Point& at) const {
   if (const std::optional<Tile> residual = input(job, kResidual, x, at))
     x = map(x, *residual, plus);
   if (function_) x = apply(*function_, job, x, at);
-  // One division for each different scale.
-  if (const std::optional<Tile> scale = input(job, kScaleOut, x, at))
-    x = map(x, map(*scale, [](Value s) { return 1.0 / s; }), times);
-  if (form_.divisor)
-    x = map(x, [&](Value y) { return y * splat(1.0 / p_.divisor, y.type().count); });
+  if (!only_scales()) x = multiplied(team_, x, divisors(job, x, at));
   if (job.blank)
     x = map(x, [&](Value y) { return select(job.blank, team_.builder().zero(y.type()), y); });
   const DType out = form_.c.dtype;

@@ -1,6 +1,7 @@
 // From sums to what a GEMM stores.
 #pragma once
 
+#include "kernels/gemm/factors.h"
 #include "kernels/gemm/function.h"
 #include "kernels/gemm/parameters.h"
 
@@ -20,10 +21,14 @@ class GemmEpilogue {
  public:
   GemmEpilogue(const tile::Team& team, const GemmForm& form, const GemmParameters& parameters);
 
-  // The first stage, which ends with the activation. `at` is where the result is in c. If the form
-  // is gated, the sums are twice as wide as that.
+  // The first stage: the sums times alpha and the scales. `at` is where the result is in c. If the
+  // form is gated, the sums are twice as wide as that.
+  tile::Tile scaled(const GemmTile& job, const tile::Tile& sums, const tile::Point& at) const;
+  // Whether that stage branches, and so is better done once than for each piece that is written.
+  bool scales_whole_tiles() const;
+  // The second, which ends with the activation.
   tile::Tile activated(const GemmTile& job, const tile::Tile& sums, const tile::Point& at) const;
-  // The second.
+  // The third.
   tile::Tile stored(const GemmTile& job, tile::Tile x, const tile::Point& at) const;
 
  private:
@@ -32,6 +37,13 @@ class GemmEpilogue {
                    tile::Layout layout, tile::Point at) const;
   std::optional<tile::Tile> input(const GemmTile& job, int index, const tile::Tile& like,
                                   const tile::Point& at) const;
+  bool only_scales() const;
+  std::vector<Factor> divisors(const GemmTile& job, const tile::Tile& like,
+                               const tile::Point& at) const;
+  tile::Tile scaled_piece(const GemmTile& job, const tile::Tile& sums, const tile::Point& at) const;
+  ir::Value exact_element(const GemmTile& job, ir::Value row, ir::Value column,
+                          ir::Value wanted) const;
+  tile::Tile rescued(const GemmTile& job, const tile::Tile& x, const tile::Point& at) const;
   tile::Tile linear(const GemmTile& job, tile::Tile sums, const tile::Point& at) const;
   tile::Tile apply(const ElementFunction& function, const GemmTile& job, const tile::Tile& x,
                    const tile::Point& at) const;

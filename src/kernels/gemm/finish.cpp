@@ -71,7 +71,8 @@ ir::KernelDef build_finish(std::string_view text, const Target& target) {
             map(sums[i % sums.size()], loaded[i], [](Value x, Value y) { return x + y; });
     });
     const GemmEpilogue epilogue(team, form, p);
-    const Tile x = epilogue.activated(job, joined(sums, {piece[0], piece[1] * form.halves()}), at);
+    const Tile whole = joined(sums, {piece[0], piece[1] * form.halves()});
+    const Tile x = epilogue.activated(job, epilogue.scaled(job, whole, at), at);
     store(team, job.of(p.c).window(at, piece), epilogue.stored(job, x, at));
   });
   return std::move(b).finish();

@@ -42,7 +42,11 @@ Value pair_pattern(Builder& b, DType format, DType to) {
 Value integer_pair(Value byte, Value pattern, DType format, DType to, Value zero) {
   const double offset = (to == DType::F16 ? 1024 : 128) + (format == DType::I4 ? 8 : 0);
   const Value pair = bitcast((byte * 0x1001 & 0x000F000F) ^ pattern, Type::vector(to, 2));
-  return zero ? pair - splat(convert(zero + offset, to), 2) : pair - offset;
+  if (!zero) return pair - offset;
+  if (to == DType::F16) return pair - splat(convert(zero + offset, to), 2);
+  // bf16 lacks the odd numbers past 256. In these units they overflow, and the sums are rescued.
+  constexpr double kUnit = 0x1p120;
+  return fma(splat(convert(fma(zero, kUnit, offset * kUnit), to), 2), -1 / kUnit, pair);
 }
 
 }  // namespace

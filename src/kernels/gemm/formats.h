@@ -19,6 +19,8 @@ struct GemmMatrix {
 inline bool is_half(DType type) { return type == DType::F16 || type == DType::BF16; }
 inline bool is_fp8(DType type) { return type >= DType::FP8E4M3 && type <= DType::BF8E5M2FNUZ; }
 inline bool is_int4(DType type) { return type == DType::I4 || type == DType::U4; }
+// Whether its exponents are float32's, so that a product with it can leave that range.
+inline bool has_full_range(DType type) { return type == DType::BF16 || type == DType::F32; }
 // int8, and the floats and integers below 16 bits. f16 and bf16 both hold all their values.
 bool is_narrow(DType type);
 // Whether one atom multiplies the two: they are the same, or 8-bit floats of one family.
@@ -28,6 +30,8 @@ DType stored_type(DType type);
 
 // The numbers that stored elements stand for, as f32.
 ir::Value value_of(ir::Value stored, DType format);
+
+inline ir::Value magnitude(ir::Value x) { return x.builder->op(ir::Opcode::Fabs, {x}); }
 
 // The layout of the bytes of a tile that is packed along axis 1.
 tile::Layout packed_layout(const tile::Layout& elements);

@@ -228,8 +228,11 @@ class GemmKernel {
   void write(const Job& job, const Point& origin, Tile sums) const {
     const GlobalView c = job.of(p_.c);
     // A piece of the result needs two pieces of gated sums, so those are joined first.
+    const bool scaled = form_.gated || epilogue_.scales_whole_tiles();
+    if (scaled) sums = epilogue_.scaled(job, sums, origin);
     if (form_.gated) sums = epilogue_.activated(job, sums, origin);
-    Writer::Epilogue finish = [&](const Tile& piece, const Point& at) {
+    Writer::Epilogue finish = [&](Tile piece, const Point& at) {
+      if (!scaled) piece = epilogue_.scaled(job, piece, at);
       return epilogue_.stored(job, form_.gated ? piece : epilogue_.activated(job, piece, at), at);
     };
     const auto fast = [&] { loop_.writer().write(c, origin, sums, finish); };

@@ -1,6 +1,8 @@
 // From a problem and a choice to launches: any repacking, the product, and any finishing.
 #include <algorithm>
+#include <cmath>
 
+#include "kernels/gemm/exact_dot.h"
 #include "kernels/gemm/finish.h"
 #include "kernels/gemm/parameters.h"
 #include "kernels/gemm/problem.h"
@@ -15,9 +17,11 @@ namespace {
 
 using namespace tile;
 
-// In the order of declare_gemm_parameters. `plan` gives the tensor maps.
+// In the order of declare_gemm_parameters. `plan` gives the tensor maps, and `given` is the problem
+// before any repacking.
 void add_arguments(LaunchPlan& launch, const GemmSpec& spec, const MainLoopPlan& plan,
-                   const GemmProblem& problem, const WorkSplit& split, uint64_t slots) {
+                   const GemmProblem& problem, const GemmProblem& given, const WorkSplit& split,
+                   uint64_t slots) {
   const GemmForm& form = spec.form;
   std::vector<Argument>& arguments = launch.arguments;
   arguments.reserve(32);
@@ -27,9 +31,12 @@ void add_arguments(LaunchPlan& launch, const GemmSpec& spec, const MainLoopPlan&
   };
   add_counts({problem.m(), problem.c.shape[1], problem.k});
   if (form.batched) add_counts({problem.batches[0] * problem.batches[1], problem.batches[1]});
-  if (form.alpha) add(problem.alpha);
-  if (form.beta) add(problem.beta);
-  if (form.divisor) add(problem.divisor);
+  const auto add_number = [&](double number) {
+    form.wide_numbers ? add(number) : add(static_cast<float>(number));
+  };
+  if (form.alpha) add_number(problem.alpha);
+  if (form.beta) add_number(problem.beta);
+  if (form.divisor) add_number(problem.divisor);
   for (int side = 0; form.multiplies() && side < 2; ++side) {
     add_matrix(launch, problem.side(side), {false, true}, form.batched);
     if (spec.config.pipeline.engine == CopyEngine::Tma)
@@ -44,6 +51,11 @@ void add_arguments(LaunchPlan& launch, const GemmSpec& spec, const MainLoopPlan&
   for (size_t i = 0; i < kInputKinds; ++i)
     if (const auto& input = problem.inputs[i]; input && form.inputs[i])
       add_matrix(launch, *input, {}, form.batched);
+  for (int side = 0; form.rescues() && side < 2; ++side)
+    add_matrix(launch, given.side(side), {}, form.batched);
+  for (size_t i = 0; i < kBlockKinds; ++i)
+    if (const auto& blocks = given.blocks[i]; blocks && form.given_blocks[i])
+      add_matrix(launch, blocks->matrix, {}, form.batched);
   if (problem.group_sizes) {
     arguments.emplace_back(Pointer{problem.group_sizes->address});
     add(problem.group_sizes->strides[0] * bytes(problem.group_sizes->dtype));
@@ -51,6 +63,20 @@ void add_arguments(LaunchPlan& launch, const GemmSpec& spec, const MainLoopPlan&
   if (!form.has_partials()) return;
   add_counts({split.whole, split.padded, split.share, split.runs, split.units()});
   arguments.emplace_back(Pointer{slots});
+}
+
+// Adds what it takes for only the result to have to be within float32's range.
+void add_rescue(GemmForm& form, const GemmProblem& given, const Target& target) {
+  for (const double number : {given.alpha, given.beta, given.divisor})
+    form.wide_numbers |= std::isnormal(number) && !std::isnormal(static_cast<float>(number));
+  if (!needs_rescue(given, target)) return;
+  for (const int side : {0, 1})
+    form.given[side] =
+        for_exact_dot({given.side(side).dtype, given.side(side).form(), given.packed[side]});
+  for (size_t i = 0; i < kBlockKinds; ++i)
+    if (const auto& blocks = given.blocks[i])
+      form.given_blocks[i] = {{blocks->matrix.dtype}, blocks->block};
+  form.lifted = form.in_loop(kScaleA) && form.in_loop(kScaleB) && !uses_micro_scales(given, target);
 }
 
 // Fits the configuration to the problem, and leaves out of the form what its kernel does not use.
@@ -81,6 +107,7 @@ GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig conf
   partial.gated = form.gated;
   if (form.gated) partial.c.dtype = DType::F32;
   partial.fast_sums = form.fast_sums;
+  partial.lifted = form.lifted;
   partial.batched = form.batched;
   partial.work = form.work;
   config.store = StorePath::Direct;
@@ -118,6 +145,7 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   const Target& target = planner.machine.target;
   const DType compute = compute_type(problem, target);
   note_type(planner, problem, compute);
+  const GemmProblem given = problem;
   const std::array repackings = {repacking_for(problem, 0, choice, target),
                                  repacking_for(problem, 1, choice, target)};
   for (const int side : {0, 1})
@@ -126,7 +154,8 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
                    problem.k == 0 ? job->result() : add_repacking(planner, *job));
 
   const WorkSplit split = split_work(problem, choice, planner.machine.compute_units);
-  const GemmForm form = problem.form(compute);
+  GemmForm form = problem.form(compute);
+  if (choice.rescue) add_rescue(form, given, target);
   const GemmSpec spec = product_spec(problem, form, choice.loop, split);
   const std::string text = spec_text(spec);
   const auto plan = plans.get(text, target, [&] { return plan_gemm(spec, target); });
@@ -141,7 +170,7 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   LaunchPlan launch = plan->loop.launch(split.units());
   // Only then does the workgroup that starts a run also end it.
   if (split.work == GemmWork::StreamK) launch.grid.x = static_cast<uint32_t>(split.runs);
-  add_arguments(launch, spec, plan->loop, problem, split, slots);
+  add_arguments(launch, spec, plan->loop, problem, given, split, slots);
   planner.add({&gemm_family(), text, std::move(launch), spec.config.persistent});
   if (rest == 0) return;
 
@@ -153,7 +182,7 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
     fail("the result is too large to split K as well. Use split_k=1.");
   LaunchPlan last{{static_cast<uint32_t>(workgroups)},
                   {static_cast<uint32_t>(piece.thread_count())}};
-  add_arguments(last, finish, plan->loop, problem, split, slots);
+  add_arguments(last, finish, plan->loop, problem, given, split, slots);
   planner.add({.family = &gemm_finish_family(),
                .spec = spec_text(finish),
                .launch = std::move(last),

@@ -22,6 +22,9 @@
 
 namespace rocke {
 
+// A sum of unscaled products of 8-bit or 16-bit floats is under 2^kLift.
+inline constexpr int kLift = 48;
+
 // a is M x K, b is N x K, and c is what the writer stores.
 struct MainLoopForm {
   GemmMatrix a, b, c;
@@ -34,6 +37,9 @@ struct MainLoopForm {
   // Hopper keeps about 14 bits of a sum of 8-bit floats. Unless this is set, each step's sum is
   // added to the total in f32.
   bool fast_sums = false;
+  // The sums are 2^kLift times too large, so that no product of the two scales underflows unless
+  // its terms do too. What then overflows is not finite, which a rescue can see.
+  bool lifted = false;
 
   int halves() const { return gated ? 2 : 1; }
 };

@@ -123,6 +123,9 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
   for (const GemmMatrix* matrix : {&form.a, &form.b}) check_operand(atom, *matrix, micro);
   if (form.blocks[kZeroB] && !is_int4(form.b.dtype)) fail("only 4-bit integers have zero points.");
 
+  if (form.lifted && (micro || !form.blocks[kScaleA] || !form.blocks[kScaleB]))
+    fail("lifted is for a loop that applies both scales itself.");
+
   int span = k;
   for (const std::optional<BlockForm>& blocks : form.blocks)
     if (blocks && !micro) span = std::gcd(span, blocks->block[1]);

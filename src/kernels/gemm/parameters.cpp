@@ -24,9 +24,10 @@ GemmParameters declare_strided(ir::Builder& b, const GemmSpec& spec) {
     p.batches = b.parameter("batches", DType::I32);
     p.inner_batches = b.parameter("inner_batches", DType::I32);
   }
-  if (form.alpha) p.alpha = b.parameter("alpha", DType::F32);
-  if (form.beta) p.beta = b.parameter("beta", DType::F32);
-  if (form.divisor) p.divisor = b.parameter("divisor", DType::F32);
+  const DType number = form.wide_numbers ? DType::F64 : DType::F32;
+  if (form.alpha) p.alpha = b.parameter("alpha", number);
+  if (form.beta) p.beta = b.parameter("beta", number);
+  if (form.divisor) p.divisor = b.parameter("divisor", number);
   const auto declare = [&](const std::string& name, const GemmMatrix& matrix,
                            std::array<Value, 2> extents, bool mapped) {
     BatchedView view = declare_matrix(b, name, matrix, extents, form.batched);
@@ -52,6 +53,14 @@ GemmParameters declare_strided(ir::Builder& b, const GemmSpec& spec) {
       if (!input->varies[axis]) extents[axis] = b.integer(1);
     p.inputs[i] = declare_matrix(b, kInputNames[i], input->matrix, extents, form.batched);
   }
+  for (const int side : {0, 1})
+    if (const auto& matrix = form.given[side])
+      p.given[side] = declare_matrix(b, kGivenNames[side], *matrix,
+                                     {side == 0 ? p.m : columns, p.k}, form.batched);
+  for (size_t i = 0; i < kBlockKinds; ++i)
+    if (const auto& blocks = form.given_blocks[i])
+      p.given_blocks[i] =
+          declare_matrix(b, kGivenBlockNames[i], blocks->matrix, {p.m, p.k}, form.batched);
   if (form.work == GemmWork::Groups) {
     p.group_sizes = b.parameter("group_sizes", Type::pointer(DType::I32, Space::Global));
     p.group_stride = b.parameter("group_stride", DType::I64);

@@ -38,6 +38,8 @@ struct GemmParameters {
   BatchedView a, b, c;
   std::array<BatchedView, kBlockKinds> blocks;
   std::array<BatchedView, kInputKinds> inputs;
+  std::array<BatchedView, 2> given;
+  std::array<BatchedView, kBlockKinds> given_blocks;
   ir::Value alpha, beta, divisor;
   ir::Value batches, inner_batches;
   ir::Value group_sizes, group_stride;  // the stride counts bytes

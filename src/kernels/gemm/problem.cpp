@@ -82,9 +82,9 @@ GemmForm GemmProblem::form(DType compute) const {
     allow_start(input.matrix.memory, 0, row);
     if (i == kBias) allow_start(input.matrix.memory, 1, column);
   }
-  form.alpha = alpha != 1;
+  form.alpha = static_cast<float>(alpha) != 1;
   form.beta = beta != 0;
-  form.divisor = divisor != 1;
+  form.divisor = static_cast<float>(divisor) != 1;
   form.activation = activation;
   form.gated = gated;
   form.function = function;
@@ -119,9 +119,10 @@ DType compute_type(const GemmProblem& problem, const Target& target) {
 
 std::vector<Setting> settings_of(GemmChoice& choice) {
   std::vector<Setting> settings = settings_of(choice.loop);
-  settings.insert(
-      settings.end(),
-      {{"split_k", choice.split_k}, {"stream_k", choice.stream_k}, {"repack", choice.repack}});
+  settings.insert(settings.end(), {{"split_k", choice.split_k},
+                                   {"stream_k", choice.stream_k},
+                                   {"repack", choice.repack},
+                                   {"rescue", choice.rescue}});
   return settings;
 }
 
@@ -140,6 +141,7 @@ std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
     job.dtype = compute;
     job.packed = false;
     if (folds(problem.blocks[side], from.dtype, compute)) job.scale = problem.blocks[side];
+    job.marks_underflow = job.scale && choice.rescue;
     if (side == 1) job.zero = problem.blocks[kZeroB];
   }
 
@@ -166,6 +168,24 @@ void use_repacked(GemmProblem& problem, int side, const Repacking& repacking,
   problem.packed[side] = repacking.packed;
   if (repacking.scale) problem.blocks[side].reset();
   if (repacking.zero) problem.blocks[kZeroB].reset();
+}
+
+bool needs_rescue(const GemmProblem& problem, const Target& target) {
+  if (problem.k == 0) return false;
+  bool scaled = problem.alpha != 1;
+  // The scaled atoms add the scales' exponents to those of the products.
+  if (uses_micro_scales(problem, target)) return scaled;
+  for (const int side : {0, 1}) {
+    const std::optional<BlockArgument>& scale = problem.blocks[side];
+    if (scale && scale->block[1] > 0) return true;
+    scaled |= scale.has_value();
+  }
+  const DType a = problem.a.dtype;
+  const DType b = problem.b.dtype;
+  // Hopper subtracts zero points in the activations' type, and bf16 does not hold them all.
+  if (problem.blocks[kZeroB] && a != DType::F16 && target.has(Feature::Hopper)) return true;
+  // Quantised values are larger than what they stand for.
+  return scaled && a != b && (a == DType::BF16 || b == DType::BF16);
 }
 
 int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config) {

@@ -16,9 +16,9 @@ struct GemmProblem {
   std::array<std::optional<tile::MatrixArgument>, kInputKinds> inputs;  // M or 1, by N or 1
   std::array<int64_t, 2> batches{1, 1};                                 // outer, inner
   std::optional<TensorArg> group_sizes;  // if given, the inner batch is the groups of rows
-  float alpha = 1;
-  float beta = 0;
-  float divisor = 1;
+  double alpha = 1;
+  double beta = 0;
+  double divisor = 1;
   tile::Activation activation = tile::Activation::None;
   bool gated = false;
   std::string function;
@@ -52,6 +52,8 @@ struct GemmChoice {
   // Operands that are narrower than the atom's, or not aligned, are first copied to the workspace.
   // Those that the loop cannot read always are.
   bool repack = false;
+  // Without it the main loop's sums stand, also where a scale took them out of float32's range.
+  bool rescue = true;
 };
 
 std::vector<Setting> settings_of(GemmChoice& choice);
@@ -67,6 +69,9 @@ std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
 // The problem once that is done.
 void use_repacked(GemmProblem& problem, int side, const Repacking& repacking,
                   const tile::MatrixArgument& copy);
+
+// Whether a sum that the main loop holds can leave float32's range while the result does not.
+bool needs_rescue(const GemmProblem& problem, const Target& target);
 
 // The workgroups that would each take one tile. For groups, the most that there can be.
 int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config);

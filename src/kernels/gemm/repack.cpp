@@ -1,5 +1,8 @@
 #include "kernels/gemm/repack.h"
 
+#include <cfloat>
+#include <cmath>
+
 #include "kernels/gemm/parameters.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -11,6 +14,7 @@ using namespace tile;
 struct RepackSpec {
   GemmMatrix from, to;
   std::optional<BlockForm> scale, zero;
+  bool marks_underflow = false;
 };
 
 std::vector<Setting> settings_of(RepackSpec& spec) {
@@ -21,7 +25,8 @@ std::vector<Setting> settings_of(RepackSpec& spec) {
           {"to", spec.to.memory},
           {"out_packed", spec.to.packed},
           block_setting("scale", spec.scale),
-          block_setting("zero", spec.zero)};
+          block_setting("zero", spec.zero),
+          {"marks_underflow", spec.marks_underflow}};
 }
 
 namespace {
@@ -51,6 +56,8 @@ void check(const RepackSpec& spec) {
   if (!(from.dtype == to.dtype ? copies : converts) || bytes(from.dtype) > 4 ||
       from.dtype == DType::I1)
     fail("gemm_repack cannot make {} of {}.", name(to.dtype), name(from.dtype));
+  if (spec.marks_underflow && (!spec.scale || !is_half(to.dtype)))
+    fail("marks_underflow is for scaled values in f16 or bf16.");
   if (spec.scale) check_blocks(*spec.scale, kScaleB);
   if (spec.zero) check_blocks(*spec.zero, kZeroB);
 }
@@ -60,6 +67,28 @@ Tile in_pairs(const Tile& codes) {
   for (int slot = 0; slot < codes.layout().slot_count(); slot += 2)
     pairs.push_back((codes.slots(slot, 1) & 15) | codes.slots(slot + 1, 1) << 4);
   return {packed_layout(codes.layout()), std::move(pairs)};
+}
+
+// `x` with NaN for each element that `to` cannot hold once it is multiplied by the thread's
+// `scale`.
+Tile with_underflow_marked(Tile x, DType from, Value scale, DType to) {
+  Builder& b = *scale.builder;
+  const double least_normal = to == DType::F16 ? 0x1p-14 : FLT_MIN;
+  const double least_value = is_integer(from) ? 1 : 0x1p-17;  // of any 8-bit float
+  // float16 scales give subnormals that are exact, and CDNA2's atoms alone would flush them.
+  const bool keeps_subnormals = to == DType::F16 && !b.target()->has(Feature::Cdna2);
+  const Value size = magnitude(scale);
+  b.branch((size < least_normal / least_value) & (size > 0.0), x.carried(), [&] {
+    x = map(x, [&](Value y) {
+      const Value scaled = magnitude(y * splat(scale, y.type().count));
+      Value lost = (scaled < least_normal) & (magnitude(y) > 0.0);
+      if (keeps_subnormals)
+        lost = lost &
+               (magnitude(convert(convert(scaled, to), DType::F32) - scaled) > scaled * 0x1p-11);
+      return select(lost, double{NAN}, y);
+    });
+  });
+  return x;
 }
 
 ir::KernelDef build_repack(std::string_view text, const Target& target) {
@@ -101,9 +130,12 @@ ir::KernelDef build_repack(std::string_view text, const Target& target) {
         if (spec.from.dtype != spec.to.dtype) {
           const Tile zeros = spec.zero ? blocks(*spec.zero, kZeroB) : Tile();
           x = decoded(x, spec.from, layout, DType::F32, spec.zero ? &zeros : nullptr);
-          if (spec.scale)
-            x = map(x, blocks(*spec.scale, kScaleB),
-                    [](Value y, Value scale) { return y * scale; });
+          if (spec.scale) {
+            const Tile scale = blocks(*spec.scale, kScaleB);
+            if (spec.marks_underflow)
+              x = with_underflow_marked(x, spec.from.dtype, scale.slots(0, 1), spec.to.dtype);
+            x = map(x, scale, std::multiplies());
+          }
           x = convert(x, spec.to.dtype);
         } else if (spec.to.packed && !spec.from.packed) {
           x = in_pairs(x);
@@ -151,6 +183,7 @@ MatrixArgument add_repacking(Planner& planner, const Repacking& job) {
                   {to.dtype, to.form(), job.packed}};
   if (job.scale) spec.scale = job.scale->form();
   if (job.zero) spec.zero = job.zero->form();
+  spec.marks_underflow = job.marks_underflow;
   const Shape shape = layout_of(spec.from).shape();
   const int64_t tiles = ceil_div<int64_t>(to.shape[0], shape[0]) *
                         ceil_div<int64_t>(to.shape[1] * spec.to.per_unit(), shape[1]) * outer *

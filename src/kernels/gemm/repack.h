@@ -17,6 +17,9 @@ struct Repacking {
   bool packed = false;
   // Applied on the way to f16 or bf16.
   std::optional<BlockArgument> scale, zero;
+  // A scaled value that loses bits at the small end of `dtype` becomes NaN, as one that is too
+  // large becomes infinity. Either way the GEMM rescues the sums that it enters.
+  bool marks_underflow = false;
 
   // The copy, with no address yet.
   tile::MatrixArgument result() const;

@@ -162,7 +162,7 @@ DType default_result(const Call& call, DType a, DType b) {
     return call.has(port) && call[port].dtype != DType::I32;
   };
   const bool scaled = call.has("scale_a") || call.has("scale_b") || call.has("scale_out") ||
-                      call.has("divisor") || call.get("alpha", 1.0) != 1;
+                      call.has("divisor") || call.has("alpha");
   return scaled || is_real("bias") || is_real("residual") || call.has("epilogue") ||
                  activation_of(call).first > Activation::Relu
              ? DType::F32
@@ -293,9 +293,9 @@ GemmRequest read_gemm_call(const Call& call) {
     problem.inputs[i] =
         matrix(tensor, tensor.dtype, {problem.m(), i == kBias ? problem.n() : problem.c.shape[1]});
   }
-  problem.alpha = static_cast<float>(call.get("alpha", 1.0));
-  problem.beta = static_cast<float>(call.get("beta", 0.0));
-  problem.divisor = static_cast<float>(call.get("divisor", 1.0));
+  problem.alpha = call.get("alpha", 1.0);
+  problem.beta = call.get("beta", 0.0);
+  problem.divisor = call.get("divisor", 1.0);
   std::tie(problem.activation, problem.gated) = activation_of(call);
   problem.function = call.get<std::string>("epilogue");
   problem.tf32 = call.get<bool>("tf32");

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "kernels/gemm/exact_dot.h"
 #include "kernels/gemm/function.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -38,6 +39,18 @@ void check_fields(const GemmSpec& spec) {
   if (form.has_partials() && spec.config.pipeline.cluster != 1)
     fail("split_k and stream_k need cluster=1.");
   if (form.arguments != GemmArguments::Strided) check_packed(spec);
+}
+
+void check_given(const GemmForm& form) {
+  if (form.given[1].has_value() != form.rescues()) fail("given_a and given_b go together.");
+  for (const int side : {0, 1})
+    if (const auto& matrix = form.given[side]) check_dot_operand(kGivenNames[side], *matrix);
+  for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB}) {
+    const std::optional<BlockForm>& blocks = form.given_blocks[kind];
+    if (!blocks) continue;
+    if (!form.rescues()) fail("{} needs given_a and given_b.", kGivenBlockNames[kind]);
+    check_blocks(*blocks, kind);
+  }
 }
 
 // "f32:r4:n" varies along n alone, and "f32:r4:" is one number.
@@ -98,8 +111,10 @@ void check_epilogue(const GemmForm& form) {
         "the result must be float16, bfloat16, float32, an 8-bit float, int8 or int32, not {}.",
         numpy_name(out));
   check_form("c", form.c.memory, out);
-  bool exact = form.sum_type() == DType::I32 && !form.alpha && !form.beta && !form.divisor &&
-               !form.gated && form.function.empty() && form.activation <= Activation::Relu;
+  check_given(form);
+  bool exact = form.sum_type() == DType::I32 && !form.rescues() && !form.lifted && !form.alpha &&
+               !form.beta && !form.divisor && !form.gated && form.function.empty() &&
+               form.activation <= Activation::Relu;
   for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB}) {
     if (const std::optional<BlockForm>& blocks = form.blocks[kind]) check_blocks(*blocks, kind);
     exact &= !form.blocks[kind];
@@ -163,6 +178,11 @@ std::vector<Setting> settings_of(GemmSpec& spec) {
   for (size_t i = 0; i < kInputKinds; ++i)
     settings.push_back(input_setting(kInputNames[i], form.inputs[i]));
   for (Setting& setting : settings_of(spec.config)) settings.push_back(std::move(setting));
+  for (const int side : {0, 1})
+    settings.push_back(matrix_setting(kGivenNames[side], form.given[side]));
+  for (size_t i = 0; i < kBlockKinds; ++i)
+    settings.push_back(block_setting(kGivenBlockNames[i], form.given_blocks[i]));
+  settings.insert(settings.end(), {{"lifted", form.lifted}, {"wide_numbers", form.wide_numbers}});
   settings.push_back(hex_setting("epilogue", form.function));
   return settings;
 }
@@ -190,7 +210,8 @@ GemmPlan plan_gemm(const GemmSpec& spec, const Target& target) {
   };
   try {
     check_fields(spec);
-    MainLoopForm loop{form.a, form.b, form.c, form.compute, {}, form.gated, form.fast_sums};
+    MainLoopForm loop{form.a, form.b,     form.c,         form.compute,
+                      {},     form.gated, form.fast_sums, form.lifted};
     for (int kind = 0; kind < kBlockKinds; ++kind)
       if (form.in_loop(kind)) loop.blocks[kind] = form.blocks[kind];
     return {spec, &target, plan_main_loop(spec.config, loop, target)};

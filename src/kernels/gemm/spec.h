@@ -25,6 +25,9 @@ inline constexpr std::array<std::string_view, kInputKinds> kInputNames = {
     "bias", "residual", "scale_out", "operand0", "operand1", "operand2", "operand3"};
 inline constexpr std::array<std::string_view, kBlockKinds> kBlockNames = {"scale_a", "scale_b",
                                                                           "zero_b"};
+inline constexpr std::array<std::string_view, 2> kGivenNames = {"given_a", "given_b"};
+inline constexpr std::array<std::string_view, kBlockKinds> kGivenBlockNames = {
+    "given_scale_a", "given_scale_b", "given_zero_b"};
 
 struct GemmInput {
   GemmMatrix matrix;
@@ -60,12 +63,19 @@ struct GemmForm {
   bool gated = false;    // x is activation(first half of the columns) times the second half
   std::string function;  // see ElementFunction
   bool fast_sums = false;
+  // With these it rescues: an element whose sum is not finite is computed again, in float64, from
+  // the operands and the blocks as the caller gave them.
+  std::array<std::optional<GemmMatrix>, 2> given;
+  std::array<std::optional<BlockForm>, kBlockKinds> given_blocks;
+  bool lifted = false;        // see MainLoopForm
+  bool wide_numbers = false;  // alpha, beta and the divisor are f64
   bool batched = false;
   GemmWork work = GemmWork::Tiles;
   GemmArguments arguments = GemmArguments::Strided;
 
   int halves() const { return gated ? 2 : 1; }
   int operands() const;
+  bool rescues() const { return given[0].has_value(); }
   bool multiplies() const { return work != GemmWork::Finish; }
   bool writes_c() const { return work != GemmWork::SplitK || arguments != GemmArguments::Strided; }
   bool has_partials() const { return work >= GemmWork::SplitK; }

@@ -1,6 +1,8 @@
 #include "kernels/gemm/sums.h"
 
 #include <algorithm>
+#include <cfloat>
+#include <cmath>
 
 namespace rocke {
 
@@ -60,6 +62,7 @@ void Sums::add(Pipeline& pipe, const MainLoopJob& job) {
       });
       blocks = dealt(job, batch, step);
     }
+    product_.reset();
     const int phases = plan_.pipeline.phases;
     for (int phase = 0; phase < phases; ++phase) {
       const std::vector<Operand> operands = pipe.acquire(phase);
@@ -149,7 +152,13 @@ Sums::Blocks Sums::dealt(const MainLoopJob& job, Blocks blocks, Value step) cons
 
 Tile Sums::block_at(const MainLoopJob& job, const Blocks& blocks, BlockIndex kind, int span,
                     int index) const {
-  return job.blocks[kind].value_or(BlockView()).values(blocks[kind][span * pieces(kind) + index]);
+  const Tile values =
+      job.blocks[kind].value_or(BlockView()).values(blocks[kind][span * pieces(kind) + index]);
+  // The lift goes on the side of which a thread holds fewer scales.
+  const BlockIndex lifted =
+      job.blocks[kScaleB].value_or(BlockView()).form.uniform ? kScaleB : kScaleA;
+  if (!plan_.form.lifted || kind != lifted) return values;
+  return map(values, [](Value scale) { return scale * std::ldexp(1.0, kLift); });
 }
 
 const Operand& Sums::held(int side, int index, bool micro) const {
@@ -201,7 +210,8 @@ void Sums::multiply(const MainLoopJob& job, const Blocks& blocks, int part) {
       std::vector<Tile> scales;
       if (job.blocks[kScaleA]) scales.push_back(block_at(job, blocks, kScaleA, span, part));
       if (job.blocks[kScaleB]) scales.push_back(column_scales(job, blocks, span, product));
-      promote(sums, mma_.result(mma_(a, b)), scales);
+      product_ = mma_.result(product_ ? mma_.in_place_of(*product_, a, b) : mma_(a, b));
+      promote(sums, *product_, scales);
     }
   }
 }
@@ -215,12 +225,23 @@ Tile Sums::column_scales(const MainLoopJob& job, const Blocks& blocks, int span,
   return joined(halves, mma_.c().shape());
 }
 
+Value Sums::product_of_scales(Value x, Value y) const {
+  const MainLoopForm& form = plan_.form;
+  const Value product = x * y;
+  if (!form.lifted || (!has_full_range(form.a.dtype) && !has_full_range(form.b.dtype)))
+    return product;
+  // No lift covers such terms, so an underflow asks for a rescue.
+  const Value smaller = min(magnitude(x), magnitude(y));
+  return select((magnitude(product) < double{FLT_MIN}) & (smaller > 0.0), double{NAN}, product);
+}
+
 void Sums::promote(Tile& sums, const Tile& product, const std::vector<Tile>& scales) const {
   // One element at a time, so that equal products of scales are computed once.
   const Tile terms = convert(product, DType::F32).rearranged(sums.layout(), 1);
   Tile factors = Tile::filled(sums.layout(), team_.builder().real(1), 1);
   if (!scales.empty()) factors = scales[0].rearranged(sums.layout(), 1);
-  if (scales.size() > 1) factors = map(factors, scales[1], [](Value x, Value y) { return x * y; });
+  if (scales.size() > 1)
+    factors = map(factors, scales[1], [&](Value x, Value y) { return product_of_scales(x, y); });
   int slot = 0;
   const Tile added = map(terms, sums, [&](Value term, Value sum) {
     return scales.empty() ? term + sum : fma(term, factors.chunks()[slot++], sum);

@@ -32,6 +32,7 @@ class Sums {
   void multiply_micro(int part);
   tile::Tile column_scales(const MainLoopJob& job, const Blocks& blocks, int span,
                            int product) const;
+  ir::Value product_of_scales(ir::Value x, ir::Value y) const;
   void promote(tile::Tile& sums, const tile::Tile& product,
                const std::vector<tile::Tile>& scales) const;
 
@@ -42,9 +43,10 @@ class Sums {
   const tile::Team& team_;
   const tile::Mma& mma_;
   const MainLoopPlan& plan_;
-  std::vector<tile::Tile> sums_;     // by part, then by product
-  std::vector<tile::Operand> held_;  // this step's tiles, by stream
-  int batch_ = 1;                    // the steps whose blocks are fetched at once
+  std::vector<tile::Tile> sums_;       // by part, then by product
+  std::vector<tile::Operand> held_;    // this step's tiles, by stream
+  std::optional<tile::Tile> product_;  // this step's latest, if the sums are promoted
+  int batch_ = 1;                      // the steps whose blocks are fetched at once
 };
 
 }  // namespace rocke

@@ -1,6 +1,8 @@
 // A layer of experts: sort the choices, gather their rows, two grouped products, and a weighted
 // sum. The sizes of the groups stay on the device, and every sum has a fixed order.
 #include "kernels/elementwise/copy.h"
+#include "kernels/gemm/problem.h"
+#include "kernels/moe/combine.h"
 #include "kernels/moe/moves.h"
 #include "kernels/rowwise/checks.h"
 #include "kernels/rowwise/views.h"
@@ -70,8 +72,17 @@ void check_layer(Call& call) {
   require_float("the result", call.output("out", result_type(call, x.dtype), x.shape).dtype);
 }
 
+bool rounds_to_f16(const Call& call) { return call["x"].dtype == DType::F16 && !quantizes(call); }
+
+DType product_type(const Call& layer, int product) {
+  // bfloat16 has float32's range, and beside 8-bit inputs its coarser rounding does not show.
+  if (!rounds_to_f16(layer)) return DType::BF16;
+  return product == 0 ? DType::F16 : results_type(layer["out"].dtype);
+}
+
 // A grouped product whose rows, their scales and the groups' sizes are in the workspace.
-Call product_call(const Call& layer, int product, Planner& planner, const TensorArg& sizes) {
+Call product_call(const Call& layer, int product, Planner& planner, const TensorArg& sizes,
+                  bool rescue = true) {
   const TensorArg& weights = layer[kWeightPorts[product]];
   const int64_t rows = layer["topk_ids"].elements();
   const DType half = layer["x"].dtype;
@@ -80,7 +91,7 @@ Call product_call(const Call& layer, int product, Planner& planner, const Tensor
            planner.workspace(quantizes(layer) ? weights.dtype : half, {rows, weights.size(2)}));
   call.set("b", permuted(weights, {0, 2, 1}));
   call.set("group_sizes", sizes);
-  call.set_option("out_dtype", half);
+  call.set_option("out_dtype", rescue ? product_type(layer, product) : half);
   if (product == 0) call.set_option("activation", std::string("swiglu"));
   if (const TensorArg* scales = layer.find(kScalePorts[product])) {
     call.set("scale_b", permuted(*scales, {0, 2, 1}));
@@ -125,6 +136,28 @@ Call prepare_with(Planner& planner, const Call& call) {
   return done;
 }
 
+Combination combination_of(const Call& layer, const Call& sort, const Call& gated,
+                           const Call& down) {
+  Combination all{gated["a"],   down["a"],         down["out"],
+                  sort["rows"], layer["topk_ids"], layer["topk_weights"]};
+  const auto by_expert = [](const TensorArg& t) {
+    return tile::MatrixArgument{
+        t.address, t.dtype, {t.size(1), t.size(2)}, {t.stride(1), t.stride(2)}, {0, t.stride(0)}};
+  };
+  for (const int product : {0, 1}) {
+    const TensorArg& weights = layer[kWeightPorts[product]];
+    all.matrices[product] = by_expert(weights);
+    const TensorArg* scales = layer.find(kScalePorts[product]);
+    if (!scales) continue;
+    const auto block = [&](int axis) {
+      return scales->size(axis) == 1 ? 0 : static_cast<int>(block_along(weights, *scales, axis));
+    };
+    all.scales[product] = {by_expert(*scales), {block(1), block(2)}};
+  }
+  all.out = layer["out"];
+  return all;
+}
+
 void plan_layer(const Call& layer, std::string_view config, Planner& planner) {
   if (has_no_terms(layer)) return add_clear(planner, layer["out"]);
   const std::vector<std::string_view> configs = split(config, ";");
@@ -138,12 +171,18 @@ void plan_layer(const Call& layer, std::string_view config, Planner& planner) {
   sort.set_option("experts", layer["w_down"].size(0));
   sort = prepare_with(planner, sort);
 
-  Call gated = product_call(layer, 0, planner, sort["sizes"]);
-  Call down = product_call(layer, 1, planner, sort["sizes"]);
+  // The down product's word on that goes for the whole layer.
+  const bool rescue = parse_spec<GemmChoice>(configs[1]).rescue;
+  std::string first = normalized(configs[0]);
+  if (!rescue && !first.empty()) first += " rescue=no";
+  const bool rescues_tokens = rescue && rounds_to_f16(layer);
+
+  Call gated = product_call(layer, 0, planner, sort["sizes"], rescue);
+  Call down = product_call(layer, 1, planner, sort["sizes"], rescue);
   add_gather(planner, layer["x"], sort["order"], layer["topk_ids"].size(1), gated["a"],
              gated.find("scale_a"));
   if (!quantizes(layer)) gated.set("out", down["a"]);
-  gated = planner.run(gated, normalized(configs[0]));
+  gated = planner.run(gated, first);
   if (quantizes(layer)) {
     Call quantize(operation("smooth_quant"));
     quantize.set("x", gated["out"]);
@@ -151,10 +190,11 @@ void plan_layer(const Call& layer, std::string_view config, Planner& planner) {
     quantize.set("scale", down["scale_a"]);
     quantize.set_option("group", kExpertBlock);
     prepare_with(planner, quantize);
-  } else {
+  } else if (!rescues_tokens) {
     down.set("out", gated["a"]);  // the gathered rows are done with
   }
   down = planner.run(down, normalized(configs[1]));
+  if (rescues_tokens) return add_combination(planner, combination_of(layer, sort, gated, down));
   add_weighted_sum(planner, down["out"], sort["rows"], layer["topk_weights"], layer["out"]);
 }
 
@@ -183,6 +223,8 @@ const Operation& fused_moe_operation() {
           },
       .samples = {"x=bf16[4096,4096] w_gate_up=bf16[8,14336,4096] w_down=bf16[8,4096,7168] "
                   "topk_weights=f32[4096,2] topk_ids=i32[4096,2]",
+                  "x=f16[64,2048] w_gate_up=f16[16,1536,2048] w_down=f16[16,2048,768] "
+                  "topk_weights=f32[64,4] topk_ids=i32[64,4]",
                   "x=bf16[64,4096] w_gate_up=fp8e4m3[8,14336,4096] w_down=fp8e4m3[8,4096,7168] "
                   "topk_weights=f32[64,2] topk_ids=i32[64,2] "
                   "scale_gate_up=f32[8,112,32] scale_down=f32[8,32,56]"},
