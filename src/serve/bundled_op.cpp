@@ -80,6 +80,10 @@ std::optional<Plan> BundledOp::find_held(const Plan& best, const Call& call, con
            record::config(call.operation().name, machine.target.name, "")))
     if (config.empty() && std::ranges::count(best.ranking, held, &Candidate::config) == 0)
       others.push_back(std::move(held));
+  // A bundle that has no kernels with a rescue may have the same without one.
+  if (!config.empty()) others.emplace_back(config);
+  for (size_t i = 0, count = others.size(); i < count; ++i)
+    others.push_back(others[i] + " rescue=no");
   for (const std::string& other : others) {
     std::optional<Plan> plan;
     try {
