@@ -40,7 +40,7 @@ BundledOp::BundledOp(std::shared_ptr<const recipe::Bundle> bundle, const std::st
 
 const Step* BundledOp::missing_step(const Plan& plan, const Target& target) const {
   const auto found = std::ranges::find_if(plan.steps, [&](const Step& step) {
-    return !bundle_->archive().contains(record::code(target.name, step, owner_));
+    return !step.optional && !bundle_->archive().contains(record::code(target.name, step, owner_));
   });
   return found == plan.steps.end() ? nullptr : &*found;
 }
@@ -125,6 +125,10 @@ std::shared_ptr<const Prepared> BundledOp::prepare(const Request& request,
   lock.unlock();
   const Machine machine{target(device->info().arch), device->info().compute_units};
   Plan plan = choose(to_call(*launcher_.operation, request), machine, request.config);
+  std::erase_if(plan.steps, [&](const Step& step) {
+    return step.optional &&
+           !bundle_->archive().contains(record::code(machine.target.name, step, owner_));
+  });
 
   lock.lock();
   std::vector<std::shared_ptr<Function>> functions;

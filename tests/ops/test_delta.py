@@ -238,3 +238,9 @@ def test_a_step_keeps_a_subnormal_decay(device):
     state = np.full((1, 1, 4, 4), 1e38, F32)
     ops.gated_delta_step(ones, ones, ones, -90 * gate, 0 * gate, state, device=device)
     assert state == pytest.approx(1e38 * np.exp(-90), rel=1e-4)
+
+
+def test_a_start_beyond_int32_does_not_wrap_into_the_tensors(device):
+    arrays, starts = tokens(np.random.default_rng(11), (20,)), np.int64([0, 7, 2**32 + 9])
+    out = ops.gated_delta_rule(*arrays, cu_seqlens=starts, device=device)
+    assert reference.gated_delta_rule_error(out, None, *arrays, cu_seqlens=starts) <= 1

@@ -94,6 +94,17 @@ TensorArg dense_as(Planner& planner, const TensorArg& tensor, DType dtype) {
   return copy;
 }
 
+// As int32. A start beyond that range must stay past the tensors, and not wrap into them.
+TensorArg starts_of(Planner& planner, const TensorArg& given) {
+  TensorArg starts = dense_as(planner, given, DType::I32);
+  if (given.dtype == DType::I32) return starts;
+  // Stored bundles have only the first copy.
+  const size_t first = planner.steps.size();
+  add_copy(planner, given, starts, true);
+  for (Step& step : std::span(planner.steps).subspan(first)) step.optional = true;
+  return starts;
+}
+
 bool has_near_rows(const TensorArg& tensor) {
   const int64_t pitch = tensor.stride(-3);
   return run_width(tensor, 8) == 8 &&
@@ -124,8 +135,7 @@ void plan_prefill(const Call& call, std::string_view config, Planner& planner) {
       Pointer{planner.workspace(scan.dtype, {heads, places, int64_t{2} * kChunk, kChunk}).address});
   common.emplace_back(
       Pointer{planner.workspace(DType::F32, {2 * heads, places, kFactors, kChunk}).address});
-  if (scan.packed)
-    common.emplace_back(Pointer{dense_as(planner, call["cu_seqlens"], DType::I32).address});
+  if (scan.packed) common.emplace_back(Pointer{starts_of(planner, call["cu_seqlens"]).address});
   const auto launch_of = [&](int64_t workgroups, int waves,
                              std::initializer_list<TensorArg> tensors) {
     LaunchPlan launch{.grid = linear_grid(workgroups),

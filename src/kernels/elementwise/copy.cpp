@@ -189,9 +189,9 @@ TensorArg permuted_input(const Call& call) {
 
 }  // namespace
 
-void add_copy(Planner& planner, const TensorArg& from, const TensorArg& to) {
+void add_copy(Planner& planner, const TensorArg& from, const TensorArg& to, bool saturate) {
   if (to.elements() == 0) return;
-  RowJob job = copy_job(from, to);
+  RowJob job = copy_job(from, to, saturate);
   job.auxiliary = true;
   add_copy_job(
       planner, job,

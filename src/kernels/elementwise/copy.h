@@ -8,7 +8,7 @@
 namespace rocke {
 
 // `from` broadcasts to the shape of `to`, and is converted to its type.
-void add_copy(Planner& planner, const TensorArg& from, const TensorArg& to);
+void add_copy(Planner& planner, const TensorArg& from, const TensorArg& to, bool saturate = false);
 // `tensor` if it is dense and starts on 16 bytes, and otherwise such a copy in the workspace.
 TensorArg densified(Planner& planner, const TensorArg& tensor);
 // Sets every element to zero, at any strides.
