@@ -176,8 +176,9 @@ Verbs math_verbs() {
       {"pack(values)", packed},
   };
   for (const char* name : {"relu", "gelu", "gelu_tanh", "silu"})
-    verbs.push_back(of_floats(
-        name, [kind = tile::parse_activation(name)](Value x) { return activate(kind, x); }));
+    verbs.push_back(of_floats(name, [kind = tile::parse_activation(name)](Value x) {
+      return activate(kind, x, tile::Underflow::Gradual);
+    }));
   for (const std::string owner : {"Value", "Tile"}) {
     verbs.push_back({owner + ".to(self, dtype, saturate?)", to});
     verbs.push_back({owner + ".bitcast(self, dtype)", reinterpreted});

@@ -22,9 +22,3 @@ def shuffled(device, seed=3):
 def skip_unless_served(device, codegen):
     if codegen == "direct" and rocke.device(device).arch == "sm_90a":
         pytest.skip("the direct code generator is for AMD")
-
-
-def with_bounds_checks_only(device):
-    """For input so wrong that the result is unspecified, and must only stay inside its tensor."""
-    kind, _, arch = device.partition(":")
-    return rocke.open_emulator(arch, sanitize=False) if kind == "emu" else device

@@ -6,7 +6,6 @@ import pytest
 import rocke
 from helpers.arrays import BF16, F16, normal, only_wrote_inside, sparse, strided
 from helpers.attention import checked_forward, column, pick, ramp, random_problem, seeded
-from helpers.devices import with_bounds_checks_only
 from helpers.extremes import candidates
 from rocke import ops, reference
 
@@ -121,7 +120,6 @@ def test_one_sequence_never_reads_another(device):
 
 
 def test_bad_lengths_stay_inside_the_tensors(device):
-    device = with_bounds_checks_only(device)  # sequences that overlap race for their rows
     q, k, v = (x[0] for x in ramp(40, 40))
     for bad in ([0, 2**31 - 1, 5], [-9, 30, -(2**31)], [50, 20, 60]):
         out = strided(np.zeros_like(q))

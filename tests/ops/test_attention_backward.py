@@ -5,7 +5,6 @@ import pytest
 
 from helpers.arrays import BF16, F16, nans, normal, only_wrote_inside
 from helpers.attention import column, pick, ramp, random_problem, seeded, some_configs
-from helpers.devices import with_bounds_checks_only
 from helpers.extremes import candidates
 from rocke import ops, reference
 
@@ -191,7 +190,6 @@ def test_a_sequence_that_reaches_outside_the_tensors_keeps_its_positions(device)
 
 
 def test_bad_lengths_stay_inside_the_tensors(device):
-    device = with_bounds_checks_only(device)  # sequences that overlap race for their rows
     random = seeded("bad")
     x, lse = normal(random, (40, 1, 64), BF16), np.full((1, 40), 30, np.float32)
     for bad in ([0, 2**31 - 1, 5], [-9, 30, -(2**31)], [50, 20, 60]):

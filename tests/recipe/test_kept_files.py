@@ -43,7 +43,7 @@ def test_a_recipe_of_the_kernel_language(c, form):
 
 def test_a_program_keeps_the_meaning_of_its_revision(c):
     """Its atomic adds a tile to one element, its lists are values, and its float is an f32."""
-    recipe = c.recipe_read_file(str(KEPT.with_name("revision_1") / "totals.json"))
+    recipe = c.recipe_read_file(str(KEPT.with_name("v1_more") / "totals.json"))
     out = np.zeros(5)
     op = c.op_from_recipe(recipe, None, 0)
     c.op_run(op, c.device_open("emu:gfx942"), *tensors(out=out), None, None)

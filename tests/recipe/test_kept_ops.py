@@ -32,12 +32,19 @@ PROBLEMS = [
     *(problem(op, **ROWS) for op in ("rms_norm", "softmax", "reduce", "elementwise", "permute")),
     problem("rotary", tokens=4),
 ]
+SCALED = [
+    problem("gemm", m=16, n=128, k=256, dtype="fp8e4m3fnuz", scales="block"),
+    problem("gemm", m=16, n=64, k=256, dtype="w4a16"),
+    problem("fused_moe", tokens=3, hidden=32, inner=16, dtype="f16"),
+]
 
 
-@pytest.mark.parametrize("each", PROBLEMS, ids=lambda each: each.op)
+@pytest.mark.parametrize("each", PROBLEMS + SCALED, ids=lambda each: each.op)
 def test_a_library_op(each):
     c, options = c_abi.engine(), options_of(each.plan("gfx942").call)
-    op = c.op_from_bundle(c.bundle_open_file(str(KEPT / "bundle_of_ops.cbor")), each.op)
+    more = KEPT.with_name("v1_more") / "bundle_of_scaled_ops.cbor"
+    path = more if each in SCALED else KEPT / "bundle_of_ops.cbor"
+    op = c.op_from_bundle(c.bundle_open_file(str(path)), each.op)
     arrays = each.arrays(np.random.default_rng(0))
     c.op_run(op, c.device_open("emu:gfx942"), *tensors(**arrays), options, None)
     assert each.error(arrays) <= 1

@@ -84,7 +84,7 @@ def _backward(ctx: Any, grad: Tensor | None, d_lse: Tensor | None) -> tuple[Tens
         if wanted:
             raise NotImplementedError(f"rocke::attention has no gradient for {name}. Detach it.")
     grad = torch.zeros_like(out) if grad is None else grad
-    dq, dk, dv = _BACKWARD(grad.contiguous(), q, k, v, out, lse, *masks, *ctx.options)
+    dq, dk, dv = _BACKWARD(grad.contiguous(), q, k, v, out, lse, *masks, *ctx.options, sinks)
     if d_lse is not None:
         # A score's gradient is p (dout v' - sum(dout out)). With no values, and with d_lse and -1
         # as the first columns of dout and out, that is p d_lse.
@@ -92,7 +92,8 @@ def _backward(ctx: Any, grad: Tensor | None, d_lse: Tensor | None) -> tuple[Tens
         factor = _lse_factor(d_lse, q, k, ctx.options) if q.dtype == torch.float16 else 1.0
         d_rows, rows = out.new_zeros((2, *out.shape))
         d_rows[..., 0], rows[..., 0] = d_lse.mT * factor, -1
-        more = _BACKWARD(d_rows, q, k, v.new_zeros(v.shape), rows, lse, *masks, *ctx.options)
+        no_values = v.new_zeros(v.shape)
+        more = _BACKWARD(d_rows, q, k, no_values, rows, lse, *masks, *ctx.options, sinks)
         dq, dk = dq + more[0].float() / factor, dk + more[1].float() / factor
     d_sinks = None
     if ctx.needs_input_grad[3]:
@@ -114,8 +115,8 @@ def _lse_factor(d_lse: Tensor, q: Tensor, k: Tensor, options: tuple[Any, ...]) -
 
 def _run_backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return ops.attention_backward(
-        *arguments[: -len(_SHARED)],
-        **dict(zip(_SHARED, arguments[-len(_SHARED) :])),
+        *arguments[:6],
+        **dict(zip((*_SHARED, "sinks"), arguments[6:])),
         deterministic=torch.are_deterministic_algorithms_enabled(),
         device=device_for(arguments[0]),
     )
@@ -131,7 +132,7 @@ _ATTENTION = define(
 )
 _BACKWARD = define(
     "rocke::attention_backward(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
-    f"{_SHARED_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    f"{_SHARED_SCHEMA}, Tensor? sinks=None) -> (Tensor, Tensor, Tensor)",
     _run_backward,
     lambda dout, q, k, v, *rest: tuple(each.new_empty(each.shape) for each in (q, k, v)),
 )

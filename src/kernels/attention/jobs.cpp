@@ -9,6 +9,7 @@ namespace {
 using namespace tile;
 
 constexpr int kSearchBits = 5;  // 32 lanes each try one place
+constexpr int kSearchLanes = 1 << kSearchBits;
 
 Value total_of(const Arguments& a, Side side) {
   return side == Side::Queries ? a.length_q : a.length_k;
@@ -64,24 +65,32 @@ std::pair<Sequence, Value> find_sequence(const Arguments& a, Side side, Value po
                                          const std::function<Value(Value, Value)>& place) {
   Builder& b = *position.builder;
   const Value zero = b.integer(0);
-  const Value lane = b.op(Opcode::LaneId) % (1 << kSearchBits);
+  const Value lane = b.op(Opcode::LaneId) % kSearchLanes;
   const Value rounds = ir::ceil_div(32 - b.op(Opcode::LeadingZeros, {a.batch + 1}), kSearchBits);
-  Value number = zero;
-  b.loop(zero, rounds, b.integer(1), {&number}, [&](Value round) {
+  // Starts that decrease are raised to those before them, so that no two sequences share a token.
+  Value number = zero, first = zero, last = total_of(a, side);
+  b.loop(zero, rounds, b.integer(1), {&number, &first, &last}, [&](Value round) {
     const Value shift = (rounds - round - 1) * kSearchBits;
     const Value tried = number + (lane << shift);
-    const Value start = inside(a, side, given_start(a, side, tried));
+    Value start = min(max(given_start(a, side, tried), first), last);
+    for (int back = 1; back < kSearchLanes; back *= 2)
+      start = max(start, b.op(Opcode::Shuffle, {start, max(lane - back, 0)}));
     const Value reached = (tried <= a.batch + 1) & (place(start, tried) <= position);
     const Value votes = convert(b.op(Opcode::Ballot, {reached}), DType::I32);
-    number = number + ((max(b.op(Opcode::Popcount, {votes}), 1) - 1) << shift);
+    const Value next = max(b.op(Opcode::Popcount, {votes}), 1);
+    number = number + ((next - 1) << shift);
+    first = b.op(Opcode::ReadLane, {start, next - 1});
+    last = select(next < kSearchLanes, b.op(Opcode::ReadLane, {start, next % kSearchLanes}), last);
   });
 
   Sequence sequence = sequence_at(a, number);
+  Span& own = side == Side::Queries ? sequence.queries : sequence.keys;
+  own.start = first;
+  own.length = last - first;
   Span& other = side == Side::Queries ? sequence.keys : sequence.queries;
   sequence.exists = (number > 0) & (number <= a.batch);
   other.length = select(sequence.exists, other.length, 0);
-  return {sequence,
-          place((side == Side::Queries ? sequence.queries : sequence.keys).start, number)};
+  return {sequence, place(first, number)};
 }
 
 void for_each_job(const Arguments& a, const Config& config, Side side, int parts,

@@ -133,8 +133,6 @@ class AttentionBackward(Attention):
         return super().options() | {"deterministic": self.deterministic}
 
     def inputs(self, data: Data) -> dict[str, Any]:
-        if self.sinks:
-            raise ValueError("attention_backward takes no sinks, since its lse already holds them.")
         arrays = super().inputs(data)
         *batch, queries, heads, _ = arrays["q"].shape
         shape = (*batch, queries, heads, self.rows("v")[1])
