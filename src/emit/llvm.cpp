@@ -124,6 +124,11 @@ class Emitter {
     for (const Op& op : region.ops) {
       if (op.code != Opcode::Yield && op.code != Opcode::Const)
         out_.suffix = lines_.suffix(op.location);
+      if (op.array != kNoArray && !ptx_) {
+        const LdsArray& array = kernel_.arrays[op.array];
+        out_.suffix += format(", !rocke.array !{{!{}, i32 {}, i32 {}}}", escaped(array.name),
+                              array.start, array.bytes);
+      }
       switch (op.code) {
         case Opcode::Yield: out_.suffix = outer; return op.operands;
         case Opcode::For: write_for(op); break;

@@ -32,7 +32,7 @@ class OpWriter {
   std::string lds_symbol() const;
 
   std::string body;
-  std::string suffix;  // of each instruction: its source line
+  std::string suffix;  // of each instruction: its source line and its LDS array
   std::map<std::string, std::string, std::less<>> declarations;  // by intrinsic
   std::set<std::string> inputs;                                  // see Lowering::input
 

@@ -8,6 +8,7 @@
 
 #include "emulator/dispatch.h"
 #include "emulator/emulator.h"
+#include "emulator/sanitizer/lds_bounds.h"
 #include "emulator/timing.h"
 #include "emulator/trace.h"
 #include "emulator/wave.h"
@@ -304,7 +305,11 @@ std::shared_ptr<Function> EmulatedModule::function(std::string_view name) {
   const KernelMetadata& kernel = object.kernel(name);
   const std::scoped_lock lock(mutex_);
   auto& program = programs_[kernel.name];
-  if (!program) program = std::make_shared<Program>(object, kernel, device->arch);
+  if (!program) {
+    const auto decoded = std::make_shared<Program>(object, kernel, device->arch);
+    apply_lds_map(*decoded, read_lds_map(file));
+    program = decoded;
+  }
   return std::make_shared<EmulatedFunction>(shared_from_this(), kernel, program);
 }
 

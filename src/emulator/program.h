@@ -9,6 +9,7 @@
 #include "emulator/instruction_info.h"
 #include "emulator/sanitizer/memory_model.h"
 #include "runtime/code_object.h"
+#include "support/lds_array.h"
 
 namespace rocke::emu {
 
@@ -52,6 +53,9 @@ struct Op : InstructionInfo {
   bool flat = false;  // its addresses decide its queue
   Coherence coherence;
   uint8_t used_bytes = 0;  // `bytes`, less a scalar load's last dwords that nothing reads
+  // The LDS array that each of its addresses must stay inside, where that is known.
+  std::array<const LdsArray*, 2> arrays{};
+  bool widened = false;  // by the compiler, so it may also read the padding after an array
 
   // Forms that have rules on wait states of their own.
   bool dpp = false, dot = false, lane_access = false, lane_swap = false, div_fmas = false;
@@ -69,6 +73,7 @@ struct Program {
   Descriptor descriptor;
   MemoryModel model;
   std::vector<Op> ops;  // by address; the last one stands for the end of the code
+  std::vector<LdsArray> lds_arrays;
   uint32_t entry = 0;
 };
 

@@ -5,7 +5,7 @@
 namespace rocke::emu {
 
 void ShadowedMemory::reset(size_t bytes, bool undefined) {
-  const size_t words = (bytes + 3) / 4;
+  const size_t words = padded(bytes) / 4;
   bytes_ = bytes;
   words_.resize(2 * words);
   std::fill_n(words_.data(), words, kPoison);

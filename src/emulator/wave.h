@@ -50,6 +50,8 @@ class ShadowedMemory {
   void reset(size_t bytes, bool undefined);
   uint8_t* data() { return reinterpret_cast<uint8_t*>(words_.data()); }
   size_t size() const { return bytes_; }
+  // A load that the compiler widened stays within its aligned 16 bytes.
+  static size_t padded(size_t bytes) { return (bytes + 15) & ~size_t{15}; }
   ptrdiff_t shadow_offset() const { return static_cast<ptrdiff_t>(words_.size() * 2); }
 
  private:

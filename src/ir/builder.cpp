@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/lds_arrays.h"
 #include "ir/typing.h"
 #include "ir/verifier.h"
 #include "support/error.h"
@@ -48,6 +49,7 @@ KernelDef Builder::snapshot() const {
   KernelDef kernel = kernel_;
   kernel.body = scopes_[0].region;
   target_ ? verify(kernel, *target_) : verify(kernel);
+  mark_lds_arrays(kernel, array_bases_);
   return kernel;
 }
 
@@ -55,6 +57,7 @@ KernelDef Builder::finish() && {
   require_closed();
   kernel_.body = std::move(scopes_[0].region);
   target_ ? verify(kernel_, *target_) : verify(kernel_);
+  mark_lds_arrays(kernel_, array_bases_);
   return std::move(kernel_);
 }
 
@@ -136,6 +139,18 @@ Value Builder::allocate_lds(int64_t bytes, int alignment, DType element) {
   lds_top_ = start + static_cast<int>(bytes);
   kernel_.lds_bytes = std::max(kernel_.lds_bytes, lds_top_);
   return op(Opcode::LdsAddress, {}, {start}, Type::pointer(element, Space::Lds));
+}
+
+Value Builder::allocate_array(int64_t bytes, DType element, std::string_view name) {
+  const Value base = allocate_lds(bytes, 16, element);
+  std::string label(name);
+  if (location_.line != 0)
+    label += format("{}from {}:{}", name.empty() ? "" : " ", kernel_.files[location_.file],
+                    location_.line);
+  kernel_.arrays.push_back(
+      {std::move(label), static_cast<uint32_t>(lds_top_ - bytes), static_cast<uint32_t>(bytes)});
+  array_bases_.push_back(base.id);
+  return base;
 }
 
 void Builder::begin(Opcode code, std::span<const Value> operands) {

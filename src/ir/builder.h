@@ -62,6 +62,9 @@ class Builder {
 
   // LDS is a stack: what is allocated after a mark is free again once the mark is released.
   Value allocate_lds(int64_t bytes, int alignment = 16, DType element = DType::I8);
+  // The same for an array of the kernel's author, whose bounds the sanitizer checks. A finding
+  // calls it by `name`, if that is not empty, and by the current line.
+  Value allocate_array(int64_t bytes, DType element, std::string_view name = {});
   int lds_mark() const { return lds_top_; }
   void release_lds(int mark) { lds_top_ = mark; }
 
@@ -102,6 +105,7 @@ class Builder {
   std::vector<bool> scope_open_;          // by serial
   std::vector<uint32_t> scope_of_value_;  // its serial
   std::vector<std::optional<int64_t>> constants_;
+  std::vector<ValueId> array_bases_;  // of each of kernel_.arrays
   Location location_;
   int lds_top_ = 0;
 };

@@ -7,6 +7,7 @@
 
 #include "ir/op_table.h"
 #include "ir/type.h"
+#include "support/lds_array.h"
 
 namespace rocke::ir {
 
@@ -28,6 +29,8 @@ struct Location {
   uint32_t line = 0;
 };
 
+inline constexpr int kNoArray = -1;
+
 struct Op {
   Opcode code;
   std::vector<ValueId> operands;
@@ -35,6 +38,7 @@ struct Op {
   std::vector<ValueId> results;
   std::vector<Region> regions;
   Location location;
+  int array = kNoArray;  // the one of KernelDef::arrays that this access must stay inside
 };
 
 inline constexpr int kMaxNesting = 64;
@@ -52,6 +56,7 @@ struct KernelDef {
   bool stored = false;  // it was finished earlier, perhaps by a release that checked less
   std::vector<std::string> parameter_names;  // of body.arguments
   std::vector<std::string> files;
+  std::vector<LdsArray> arrays;
   std::vector<Type> types;
   Region body;
 

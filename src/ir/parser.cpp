@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <charconv>
+#include <map>
 #include <unordered_map>
 
 #include "ir/text.h"
@@ -178,6 +179,7 @@ class Parser {
       if (low_bits(pattern, width) == static_cast<uint64_t>(pattern))
         pattern = sign_extend(pattern, width);
     }
+    if (peek() == 'i') op.array = parse_array();
     if (accept('@')) op.location = parse_location();
     while (peek() == '(') {
       Region& region = op.regions.emplace_back();
@@ -201,6 +203,14 @@ class Parser {
     return hex;
   }
 
+  int parse_array() {
+    if (word("the word in") != "in") fail("an access names its array after the word in.");
+    LdsArray array{string(), number<uint32_t>(), number<uint32_t>()};
+    const auto [entry, added] = arrays_.emplace(array, kernel_.arrays.size());
+    if (added) kernel_.arrays.push_back(std::move(array));
+    return entry->second;
+  }
+
   Location parse_location() {
     const auto [entry, added] = files_.emplace(string(), kernel_.files.size());
     if (added) kernel_.files.push_back(entry->first);
@@ -213,6 +223,7 @@ class Parser {
   KernelDef kernel_;
   std::unordered_map<std::string_view, ValueId> values_;
   std::unordered_map<std::string, uint32_t> files_;
+  std::map<LdsArray, int> arrays_;
 };
 
 }  // namespace

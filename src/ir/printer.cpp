@@ -58,6 +58,10 @@ class Printer {
     }
     if (!op.results.empty())
       text_ += " : " + join(op.results, " ", [&](ValueId value) { return type_of(value); });
+    if (op.array != kNoArray) {
+      const LdsArray& array = kernel_.arrays[op.array];
+      text_ += format(" in {} {} {}", escaped(array.name), array.start, array.bytes);
+    }
     if (op.location.line != 0)
       text_ += format(" @{}:{}", escaped(kernel_.files[op.location.file]), op.location.line);
     for (const Region& region : op.regions) {

@@ -1,5 +1,6 @@
 #include "ir/verifier.h"
 
+#include <algorithm>
 #include <span>
 
 #include "ir/typing.h"
@@ -124,6 +125,7 @@ class Verifier {
       fail("{} cannot have {} regions.", row.name, op.regions.size());
     for (const Region& region : op.regions) check_region(region, depth + 1);
     location_ = op.location;
+    if (op.array != kNoArray) check_array(op);
     define(op.results);
     if (is_control_flow(op.code)) {
       check_control_flow(op);
@@ -133,6 +135,17 @@ class Verifier {
     if (target_ && !row.structural) select_lowering(row, typing.bindings, *target_);
     if (op.code == Opcode::LdsAddress && op.attributes[0] >= kernel_.lds_bytes)
       fail("LDS address {} is past the kernel's {} bytes.", op.attributes[0], kernel_.lds_bytes);
+  }
+
+  void check_array(const Op& op) const {
+    const auto in_lds = [&](ValueId value) { return kernel_.types[value].space == Space::Lds; };
+    if (is_control_flow(op.code) || info(op.code).effect < Effect::Read ||
+        std::ranges::none_of(op.operands, in_lds))
+      fail("{} does not access LDS, so it cannot be in an array.", info(op.code).name);
+    const LdsArray& array = kernel_.arrays.at(op.array);
+    if (int64_t{array.start} + array.bytes > kernel_.lds_bytes)
+      fail("an array of {} bytes at LDS address {} is past the kernel's {} bytes.", array.bytes,
+           array.start, kernel_.lds_bytes);
   }
 
   void check_body(std::string_view what, const Region& region, const Types& arguments,

@@ -31,7 +31,7 @@ Object allocate(Context& context, const Objects& a) {
   const Value base = context.producing
                          ? context.builder.op(Opcode::LdsAddress, {}, {0},
                                               ir::Type::pointer(dtype, ir::Space::Lds))
-                         : context.builder.allocate_lds(layout.size_bytes(), 16, dtype);
+                         : context.builder.allocate_array(layout.size_bytes(), dtype);
   context.buffers.push_back({key, {base, 0, layout}, swizzled});
   return Buffer{context.buffers.size() - 1, rank};
 }

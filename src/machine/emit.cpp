@@ -6,6 +6,7 @@
 #include "support/numbers.h"
 #include "support/text.h"
 #include "toolchain/assembler.h"
+#include "toolchain/lds_map.h"
 
 namespace rocke::machine {
 namespace {
@@ -163,6 +164,27 @@ std::string encode(const Kernel& kernel) {
   return bytes;
 }
 
+// Empty if no access has a bound that is tighter than the kernel's LDS.
+std::string lds_map_directive(const Kernel& kernel) {
+  LdsMap map{kernel.arrays};
+  for (const LdsBuffer& buffer : kernel.buffers)
+    map.arrays.push_back({"@" + buffer.name, static_cast<uint32_t>(buffer.address),
+                          static_cast<uint32_t>(buffer.bytes)});
+  const int all = kernel.lds_bytes();
+  bool any = false;
+  for (const Instruction& instruction : kernel.code) {
+    if (!instruction.touches_lds()) continue;
+    // A buffer of no bytes only keeps accesses apart for the passes.
+    const int bytes = instruction.buffer < 0 ? 0 : kernel.buffers[instruction.buffer].bytes;
+    const int array = bytes > 0 && bytes < all
+                          ? static_cast<int>(kernel.arrays.size()) + instruction.buffer
+                          : instruction.array;
+    map.entries.push_back({array, array});
+    any = any || array >= 0;
+  }
+  return any ? format(".ident \"{}\"\n", to_comment(map)) : "";
+}
+
 }  // namespace
 
 std::string emit_assembly(const Kernel& kernel) {
@@ -195,7 +217,7 @@ std::vector<uint8_t> emit_code_object(const Kernel& kernel) {
   for (const unsigned char byte : bytes)
     text += {'\\', static_cast<char>('0' + byte / 64), static_cast<char>('0' + byte / 8 % 8),
              static_cast<char>('0' + byte % 8)};
-  return assemble(wrap(kernel, text + "\"\n"), kernel.target->name);
+  return assemble(wrap(kernel, text + "\"\n") + lds_map_directive(kernel), kernel.target->name);
 }
 
 }  // namespace rocke::machine

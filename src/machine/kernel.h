@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "support/error.h"
+#include "support/lds_array.h"
 #include "toolchain/instruction_table.h"
 
 namespace rocke::machine {
@@ -54,6 +55,7 @@ struct Instruction {
   uint8_t stage = 0;              // in a pipelined loop
   bool offset_in_buffer = false;  // the offset counts from the start of `buffer`
   int16_t buffer = kAnyBuffer;    // the only LDS that it touches
+  int16_t array = -1;             // the one of Kernel::arrays that it must stay inside
   int32_t offset = 0;
   uint32_t line = 0;
   const Form* form = nullptr;
@@ -127,6 +129,7 @@ struct Kernel {
   bool hidden_arguments = false;  // the grid and block sizes follow the parameters
   std::vector<Parameter> parameters;
   std::vector<LdsBuffer> buffers;
+  std::vector<LdsArray> arrays;  // of an IR kernel: only the sanitizer tells them apart
   std::vector<Register> registers;
   std::vector<std::string> labels;  // a name may be empty
   Code code;

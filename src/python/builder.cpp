@@ -99,9 +99,9 @@ void bind_builder_part(nb::module_& m) {
              return (saturate ? ir::saturate : ir::convert)(value_of(b, x), type_named(to).element)
                  .id;
            })
-      .def("allocate_lds",
-           [](Builder& b, int64_t bytes, int alignment, std::string_view element) {
-             return b.allocate_lds(bytes, alignment, type_named(element).element).id;
+      .def("allocate_array",
+           [](Builder& b, int64_t bytes, std::string_view element, std::string_view name) {
+             return b.allocate_array(bytes, type_named(element).element, name).id;
            })
       .def("begin", [](Builder& b, std::string_view name,
                        const Ids& operands) { b.begin(ir::opcode(name), values_of(b, operands)); })

@@ -17,6 +17,7 @@
 #include "support/error.h"
 #include "toolchain/assembler.h"
 #include "toolchain/errata.h"
+#include "toolchain/lds_tracking.h"
 #include "toolchain/llvm_setup.h"
 #include "toolchain/stopwatch.h"
 
@@ -54,7 +55,7 @@ void collect_error(const llvm::DiagnosticInfo* info, void* errors) {
 
 // rocke's own passes have already simplified the kernel, so it goes straight to the code generator.
 llvm::SmallVector<char, 0> generate(const std::string& text, const Target& target,
-                                    llvm::CodeGenFileType type, Stopwatch& watch,
+                                    llvm::CodeGenFileType type, Stopwatch& watch, bool with_map,
                                     std::string_view feature = {}) {
   initialize_llvm();
   llvm::LLVMContext context;
@@ -75,18 +76,20 @@ llvm::SmallVector<char, 0> generate(const std::string& text, const Target& targe
   module->setDataLayout(machine->createDataLayout());
   llvm::SmallVector<char, 0> output;
   llvm::raw_svector_ostream stream(output);
-  llvm::legacy::PassManager passes;
-  ensure(!machine->addPassesToEmitFile(passes, stream, nullptr, type), "no code generator");
-  passes.run(*module);
+  const auto passes =
+      with_map ? track_lds_arrays(*module) : std::make_unique<llvm::legacy::PassManager>();
+  ensure(!machine->addPassesToEmitFile(*passes, stream, nullptr, type), "no code generator");
+  passes->run(*module);
   if (!errors.empty()) fail<CompileError>("LLVM cannot compile for {}: {}", target.name, errors);
   watch.lap("codegen");
   return output;
 }
 
-AssemblyWriter assembly_writer(const std::string& text, const Target& target) {
-  return [&](const std::string& feature) {
+AssemblyWriter assembly_writer(const std::string& text, const Target& target, bool with_map) {
+  return [&, with_map](const std::string& feature) {
     Stopwatch untimed(nullptr);
-    const auto made = generate(text, target, llvm::CodeGenFileType::AssemblyFile, untimed, feature);
+    const auto made =
+        generate(text, target, llvm::CodeGenFileType::AssemblyFile, untimed, with_map, feature);
     return std::string(made.begin(), made.end());
   };
 }
@@ -96,13 +99,13 @@ AssemblyWriter assembly_writer(const std::string& text, const Target& target) {
 std::vector<uint8_t> compile_llvm(const std::string& text, const Target& target, Timings* timings) {
   Stopwatch watch(timings);
   if (target.has(Feature::Ptx)) {
-    const auto ptx = generate(text, target, llvm::CodeGenFileType::AssemblyFile, watch);
+    const auto ptx = generate(text, target, llvm::CodeGenFileType::AssemblyFile, watch, false);
     return {ptx.begin(), ptx.end()};
   }
-  const auto object = generate(text, target, llvm::CodeGenFileType::ObjectFile, watch);
+  const auto object = generate(text, target, llvm::CodeGenFileType::ObjectFile, watch, true);
   std::optional<std::string> mended;
   if (may_meet_errata({object.data(), object.size()}, target)) {
-    const AssemblyWriter write = assembly_writer(text, target);
+    const AssemblyWriter write = assembly_writer(text, target, true);
     mended = mend_errata(write(""), target, write);
     watch.lap("errata");
   }
@@ -113,7 +116,8 @@ std::vector<uint8_t> compile_llvm(const std::string& text, const Target& target,
 }
 
 std::string compile_llvm_to_assembly(const std::string& text, const Target& target) {
-  const AssemblyWriter write = assembly_writer(text, target);
+  // A listing may be edited and assembled, after which an LDS map would be wrong.
+  const AssemblyWriter write = assembly_writer(text, target, false);
   const std::string assembly = write("");
   return mend_errata(assembly, target, write).value_or(assembly);
 }

@@ -182,13 +182,17 @@ class Memory(Arithmetic):
     def smem_alloc(
         self, elem: Type, shape: Sequence[int], name_hint: str = "smem", exclusive: bool = False
     ) -> Value:
-        """A row-major array in LDS, aligned to 16 bytes. It never shares its bytes with another."""
+        """A row-major array in LDS, aligned to 16 bytes. It never shares its bytes with another.
+
+        The sanitizer reports an access outside it, and calls it by `name_hint`.
+        """
         array = SmemType(elem, shape)
         size = min(math.prod(array.shape) * _bytes(elem), 2**62)
-        return Value(self, self._writer().allocate_lds(size, 16, elem.name), array)
+        name = repr(name_hint) if name_hint else ""
+        return Value(self, self._writer().allocate_array(size, elem.name, name), array)
 
     def smem_alloc_f32(self, shape: Sequence[int], name_hint: str = "smem") -> Value:
-        return self.smem_alloc(F32, shape)
+        return self.smem_alloc(F32, shape, name_hint)
 
     def smem_ptr(self, smem: Value, *indices: Operand) -> Value:
         """The address of one element of an array from smem_alloc."""

@@ -115,7 +115,7 @@ rocke_status rocke_builder_lds(rocke_builder* builder, const char* element, int6
     if (type != ir::Type(type.element))
       fail<TypeError>("an element of LDS must be a scalar, not {}.", element);
     if (count < 1 || count > INT32_MAX) fail("cannot allocate {} elements of LDS.", count);
-    return b.allocate_lds(count * bytes(type.element), 16, type.element);
+    return b.allocate_array(count * bytes(type.element), type.element);
   });
 }
 

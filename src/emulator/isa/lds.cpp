@@ -44,7 +44,7 @@ void bind_read(Binder& b, const DataFormat& format, const LdsAddress& address) {
     std::array<Row, 2> addresses;
     address.compute(wave, addresses);
     for (int i = 0; i < address.count; ++i)
-      load(wave, read_lds(wave, addresses[i], format.bytes, wave.exec()), format,
+      load(wave, read_lds(wave, addresses[i], format.bytes, wave.exec(), i), format,
            result + i * format.registers());
   };
 }
@@ -59,7 +59,7 @@ void bind_write(Binder& b, const DataFormat& format, const LdsAddress& address) 
     std::array<Row, 2> addresses;
     address.compute(wave, addresses);
     for (int i = 0; i < address.count; ++i)
-      store_lds(wave, addresses[i], wave.exec(), format, data[i]);
+      store_lds(wave, addresses[i], wave.exec(), format, data[i], i);
   };
 }
 

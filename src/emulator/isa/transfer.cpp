@@ -6,6 +6,7 @@
 #include <emmintrin.h>
 #endif
 
+#include "emulator/sanitizer/lds_bounds.h"
 #include "emulator/sanitizer/undefined.h"
 #include "emulator/trace.h"
 #include "emulator/workgroup.h"
@@ -129,27 +130,26 @@ bool any_undefined(const Places& from, const DataFormat& format) {
   }
 }
 
-Places locate_in_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes) {
+Places locate_in_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes, int side) {
   ShadowedMemory& lds = wave.group->lds;
   Places places;
   places.lanes = lanes;
   places.shadow = wave.group->sanitize ? lds.shadow_offset() : 0;
   uint8_t* base = lds.data();
+  const LdsArray* array = wave.op->arrays[side];
+  const uint32_t start = array ? array->start : 0;
+  const uint32_t limit = lds_limit(*wave.op, start, array ? array->bytes : lds.size(), bytes);
   // Most lanes are active, so one pass over all of them is quicker than a walk over the mask.
-  const size_t size = lds.size();
-  const auto limit = static_cast<uint32_t>(size >= bytes ? size - bytes + 1 : 0);
   uint32_t outside = 0;
   for (int lane = 0; lane < kRow; ++lane) {
-    const uint32_t inside = addresses[lane] < limit;
+    const uint32_t inside = addresses[lane] - start < limit;
     outside |= inside ^ 1;
     places.at[lane] = base + (addresses[lane] & (0 - inside));
   }
   for (const int lane : EachLane{outside != 0 ? lanes : 0}) {
-    if (addresses[lane] >= limit)
-      throw Finding{FaultKind::OutOfBounds,
-                    format("accesses {} bytes at LDS address {}, and the workgroup has {} bytes",
-                           bytes, addresses[lane], size),
-                    lane};
+    if (addresses[lane] - start < limit) continue;
+    require_dynamic_lds(wave, array, addresses[lane], bytes, lane);
+    places.at[lane] = base + addresses[lane];
   }
   if (wave.trace) {
     for (const int lane : EachLane{lanes}) wave.trace->lds_addresses.push_back(addresses[lane]);
@@ -221,15 +221,15 @@ void store(Wave& wave, const Places& to, const DataFormat& format, uint16_t reg)
   pack(to, 0, format, wave.v(reg));
 }
 
-Places read_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes) {
-  const Places places = locate_in_lds(wave, addresses, bytes, lanes);
+Places read_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes, int side) {
+  const Places places = locate_in_lds(wave, addresses, bytes, lanes, side);
   if (wave.group->sanitize) wave.group->races.read(wave, {addresses.data(), bytes, lanes});
   return places;
 }
 
 Places write_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes,
-                 const LaneBytes& data) {
-  const Places places = locate_in_lds(wave, addresses, bytes, lanes);
+                 const LaneBytes& data, int side) {
+  const Places places = locate_in_lds(wave, addresses, bytes, lanes, side);
   if (wave.group->sanitize)
     wave.group->races.write(wave, {addresses.data(), bytes, lanes},
                             reinterpret_cast<const uint8_t*>(&data));
@@ -237,7 +237,7 @@ Places write_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lane
 }
 
 Places update_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes, bool returns) {
-  const Places places = locate_in_lds(wave, addresses, bytes, lanes);
+  const Places places = locate_in_lds(wave, addresses, bytes, lanes, 0);
   if (wave.group->sanitize)
     wave.group->races.atomic(wave, {addresses.data(), bytes, lanes}, returns);
   if (auto& races = wave.group->global_races) races->order.lds_atomic(wave, returns);
@@ -245,7 +245,7 @@ Places update_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lan
 }
 
 void store_lds(Wave& wave, const Row& addresses, uint64_t lanes, const DataFormat& format,
-               uint16_t reg) {
+               uint16_t reg, int side) {
   LaneBytes data;
   if (wave.group->sanitize) {
     Places staged;
@@ -253,7 +253,7 @@ void store_lds(Wave& wave, const Row& addresses, uint64_t lanes, const DataForma
     for (int lane = 0; lane < kRow; ++lane) staged.at[lane] = data[lane].data();
     pack(staged, 0, format, wave.v(reg));
   }
-  store(wave, write_lds(wave, addresses, format.bytes, lanes, data), format, reg);
+  store(wave, write_lds(wave, addresses, format.bytes, lanes, data, side), format, reg);
 }
 
 }  // namespace rocke::emu

@@ -44,13 +44,14 @@ void load(Wave& wave, const Places& from, const DataFormat& format, uint16_t reg
 // Undefined bits may go to a place with a shadow. Elsewhere they are a finding.
 void store(Wave& wave, const Places& to, const DataFormat& format, uint16_t reg);
 
-// LDS, with its checks for bounds and races. `addresses` has an entry for each lane.
-Places read_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes);
+// LDS, with its checks for bounds and races. `addresses` has an entry for each lane, and `side`
+// says which address of a ds_read2 or ds_write2 they are.
+Places read_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes, int side = 0);
 Places write_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes,
-                 const LaneBytes& data);
+                 const LaneBytes& data, int side = 0);
 Places update_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes, bool returns);
 void store_lds(Wave& wave, const Row& addresses, uint64_t lanes, const DataFormat& format,
-               uint16_t reg);
+               uint16_t reg, int side = 0);
 
 // One read-modify-write.
 struct Atomic {

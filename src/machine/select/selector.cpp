@@ -41,6 +41,7 @@ Selector::Selector(const ir::KernelDef& source, Builder& builder)
   lds_ = static_cast<int16_t>(builder.lds("lds", source.lds_bytes));
   incoming_ = static_cast<int16_t>(builder.lds("incoming", 0));
   for (LdsBuffer& buffer : e_.kernel.buffers) buffer.address = 0;
+  e_.kernel.arrays = source.arrays;
 }
 
 void Selector::run() {
@@ -84,10 +85,14 @@ Selector::Values Selector::select(const ir::Region& region) {
 
 void Selector::select(const Op& op) {
   memory_changed_ = memory_changed_ || (op.code != If && may_change_memory(op));
+  const size_t before = e_.code().size();
   if (!(select_structure(op) || select_integer(op) || select_float(op) || select_conversion(op) ||
         select_memory(op) || select_ordering(op) || select_input(op) || select_cross_lane(op) ||
         select_product(op)))
     unsupported(op);
+  if (op.array == ir::kNoArray || op.array > INT16_MAX) return;
+  for (Instruction& made : std::span(e_.code()).subspan(before))
+    if (made.touches_lds()) made.array = static_cast<int16_t>(op.array);
 }
 
 void Selector::unsupported(const Op& op) const {

@@ -41,6 +41,9 @@ class _Body:
 
     def _add(self, op: Op, *lines: str) -> None:
         debug = f", !dbg !{self.places[op.place]}" if op.place else ""
+        if op.array and "ptx" not in self._target.features:
+            name, start, size = op.array
+            debug += f", !rocke.array !{{!{quote(name)}, i32 {start}, i32 {size}}}"
         self.lines += [f"  {line}{debug}" for line in lines]
 
     def write(self, region: Region) -> Edge:

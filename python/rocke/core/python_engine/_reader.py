@@ -17,6 +17,7 @@ _PARAMETER = re.compile(rf"%({_NAME})(?: ({_STRING}))?: ({_TYPE})(?:, |$)")
 _OP = re.compile(
     rf"(?:(?P<results>(?:%{_NAME} )+)= )?(?P<op>\w+)(?P<operands>(?: %{_NAME})*)"
     rf"(?: \[(?P<attributes>[-\w, ]+)\])?(?: :(?P<types>(?: (?:{_TYPE}))+))?"
+    rf"(?: in (?P<array>{_STRING}) (?P<start>[0-9]+) (?P<bytes>[0-9]+))?"
     rf"(?: @(?P<file>{_STRING}):(?P<line>[0-9]+))?(?: \((?P<region>.*)\) \{{)?"
 )
 _END = re.compile(r"\}(?: \((.*)\) \{)?")
@@ -44,6 +45,7 @@ class Op:
     attributes: list[int]
     results: list[Var]
     place: tuple[bytes, int] | None
+    array: tuple[bytes, int, int] | None = None  # in LDS: its name, start and size
     regions: list[Region] = field(default_factory=list)
     bound: dict[str, Type] = field(default_factory=dict)
 
@@ -154,6 +156,8 @@ class _Reader:
             [Var(parse_type(text)) for text in (found["types"] or "").split()],
             (_unquote(found["file"]), int(found["line"])) if int(found["line"] or 0) else None,
         )
+        if found["array"]:
+            op.array = _unquote(found["array"]), int(found["start"]), int(found["bytes"])
         _require(len(names) == len(op.results), "each result has one type")
         arguments, outer = found["region"], len(self._visible)
         while arguments is not None:
