@@ -8,6 +8,7 @@
 #include <mutex>
 #include <numbers>
 #include <numeric>
+#include <set>
 #include <thread>
 
 #include "emulator/workgroup.h"
@@ -109,6 +110,7 @@ class Scheduler {
   void run_workgroups(bool reports) {
     const DefaultFloatEnvironment environment;
     std::vector<std::unique_ptr<Workgroup>> resident;
+    std::set<const Workgroup*> polling;  // a long poll shows only in some of its slices
     bool all_polling = true;
     do {
       const DelayFork delay;
@@ -116,15 +118,17 @@ class Scheduler {
         auto group = std::make_unique<Workgroup>(dispatch_, shadow_.get());
         if (start_next(*group)) resident.push_back(std::move(group));
       }
-      all_polling = true;
+      if (all_polling) polling.clear();
       for (auto& group : resident) {
         const Workgroup::Slice slice = run_slice(*group);
-        all_polling = all_polling && slice.polling;
+        if (slice.polling) polling.insert(group.get());
+        if (slice.ended) polling.erase(group.get());
         if (slice.ended) ++done_;
         if (slice.ended && !start_next(*group)) group.reset();
         if (reports && Clock::now() >= next_report_) report(false);
       }
       std::erase(resident, nullptr);
+      all_polling = polling.size() == resident.size();
     } while (!resident.empty() && !stop_);
   }
 

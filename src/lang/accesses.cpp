@@ -35,6 +35,48 @@ bool any_element(const AccessSite& site, const Visit& visit) {
   return false;
 }
 
+AffineAnalysis& with_origins_hidden(AffineAnalysis& affine, const Context& context) {
+  for (const auto& [loop, places] : context.tile_places)
+    for (const ir::ValueId place : places) affine.take_as_unknown(place);
+  return affine;
+}
+
+// The results of reductions that are the same in all waves. One that stays within each wave is not,
+// if its tile comes of the author's thread_id() or wave_id().
+std::set<ir::ValueId> common_results(const ir::KernelDef& kernel, const Context& context) {
+  std::set<ir::ValueId> own = context.own_values;
+  for (size_t known = 0; !context.agreed.empty() && known != own.size();) {
+    known = own.size();
+    walk(kernel.body, [&](const ir::Op& op) {
+      const auto is_own = [&](ir::ValueId value) { return own.contains(value); };
+      if (op.regions.empty()) {
+        if (std::ranges::any_of(op.operands, is_own))
+          own.insert(op.results.begin(), op.results.end());
+        return;
+      }
+      const size_t count = op.results.size();
+      const bool parts = op.code == Opcode::For
+                             ? std::any_of(op.operands.begin(), op.operands.begin() + 3, is_own)
+                             : is_own(key_of(op));
+      if (parts && op.code == Opcode::For) own.insert(key_of(op));
+      for (size_t back = 1; back <= count; ++back) {
+        const auto at = [&](const std::vector<ir::ValueId>& values) {
+          return values[values.size() - back];
+        };
+        const ir::ValueId first =
+            at(op.code == Opcode::If ? op.regions[0].ops.back().operands : op.operands);
+        const bool carried = is_own(first) || is_own(at(op.regions.back().ops.back().operands));
+        if (carried || parts) own.insert(at(op.results));
+        for (const ir::Region& region : op.regions)
+          if (carried && op.code != Opcode::If) own.insert(at(region.arguments));
+      }
+    });
+  }
+  std::set<ir::ValueId> common = context.agreed;
+  std::erase_if(common, [&](ir::ValueId value) { return own.contains(value); });
+  return common;
+}
+
 bool is_one_and_the_same_thread(const AccessSite& a, const AccessSite& b) {
   return a.threads == b.threads && std::ranges::count(a.threads, true) == 1;
 }
@@ -63,20 +105,14 @@ ir::ValueId key_of(const ir::Op& control) {
                                      : control.regions[0].ops.back().operands[0];
 }
 
-AffineAnalysis& Accesses::with_origins_hidden(AffineAnalysis& affine, const Context& context) {
-  for (const auto& [loop, places] : context.tile_places)
-    for (const ir::ValueId place : places) affine.take_as_unknown(place);
-  return affine;
-}
-
 Accesses::Accesses(const ir::KernelDef& kernel, const Context& context)
     : context_(context),
       affine_(kernel, context.thread_count(), context.target().wave_size),
-      uniformity_(with_origins_hidden(affine_, context), context.agreed),
+      uniformity_(with_origins_hidden(affine_, context), common_results(kernel, context)),
       used_(kernel.types.size()) {
   const MemoryAccess none{};
   const ir::Op nowhere{};
-  collect(kernel.body, {none, nowhere, {}, std::vector(affine_.threads(), true), false});
+  collect(kernel.body, {none, nowhere, {}, std::vector(affine_.threads(), true), {}, false});
 }
 
 bool Accesses::is_divergent(const ir::Op& op) const {
@@ -95,12 +131,15 @@ void Accesses::collect(const ir::Region& region, const AccessSite& around) {
         inside.loops.push_back(&op);
       else if (is_divergent(op))
         affine_.keep_threads(inside.threads, op.operands[0], &inner == op.regions.data());
+      else
+        inside.sides.push_back(&inner);
       collect(inner, inside);
     }
     if (const MemoryAccess* access = context_.marked_by(op)) {
-      AccessSite site{*access, op, around.loops, around.threads, around.divergent};
+      AccessSite site{*access, op, around.loops, around.threads, around.sides, around.divergent};
       if (access->guard) affine_.keep_threads(site.threads, *access->guard, true);
-      locate(site);
+      locate(site, access->points);
+      join_axes(site);
       if (std::ranges::count(site.threads, true) > 0) sites_.push_back(std::move(site));
     }
     if (sites_.size() > first) spans_[&op] = {first, sites_.size() - first};
@@ -113,12 +152,42 @@ std::span<const AccessSite> Accesses::in(const ir::Op& op) const {
   return std::span(sites_).subspan(found->second.first, found->second.second);
 }
 
-void Accesses::locate(AccessSite& site) {
+void Accesses::join_axes(AccessSite& site) {
+  if (site.access.layout || site.access.points.size() != 1) return;
+  std::vector<ir::ValueId> point = site.access.points[0];
+  const auto division = [&](size_t axis, bool is_remainder) -> const Division* {
+    const auto found = context_.divisions.find(point[axis]);
+    return found != context_.divisions.end() && found->second.is_remainder == is_remainder
+               ? &found->second
+               : nullptr;
+  };
+  const auto same = [&](ir::ValueId a, ir::ValueId b) {
+    return affine_.of_unknown(a) == affine_.of_unknown(b);
+  };
+  for (size_t pair = 0; pair < point.size() * point.size(); ++pair) {
+    const size_t i = pair / point.size(), j = pair % point.size();
+    const Division *quotient = division(i, false), *rest = division(j, true);
+    if (!quotient || !rest || !same(quotient->a, rest->a) || !same(quotient->b, rest->b) ||
+        uniformity_.of(rest->b) != Varies::Never || affine_.loop_of({rest->b}))
+      continue;
+    site.joins.emplace_back(i, j, affine_.of_unknown(rest->b));
+    point[i] = rest->a;
+    point.erase(point.begin() + static_cast<ptrdiff_t>(j));
+    pair = 0;
+  }
+  if (site.joins.empty()) return;
+  AccessSite joined = site;
+  joined.axes.clear();
+  locate(joined, {point});
+  site.joined = std::make_shared<AccessSite>(std::move(joined));
+}
+
+void Accesses::locate(AccessSite& site, const std::vector<std::vector<ir::ValueId>>& points) {
   const MemoryAccess& access = site.access;
-  for (size_t i = 0; !access.points.empty() && i < access.points[0].size(); ++i) {
+  for (size_t i = 0; !points.empty() && i < points[0].size(); ++i) {
     AccessSite::Axis axis{{}, {Interval::kUnbounded, -Interval::kUnbounded}};
     bool alike = true;
-    for (const std::vector<ir::ValueId>& point : access.points) {
+    for (const std::vector<ir::ValueId>& point : points) {
       const Affine& form = *axis.forms.emplace_back(&affine_.of(point[i]));
       const Interval known = affine_.range({{}, form.constant, form.by_thread});
       axis.known = {std::min(axis.known.low, known.low), std::max(axis.known.high, known.high)};
@@ -228,13 +297,20 @@ bool Accesses::may_meet(const AccessSite& earlier, const AccessSite& later, cons
   if (a.timing != MemoryAccess::Timing::InOrder || b.timing != MemoryAccess::Timing::InOrder ||
       a.by_any_thread || b.by_any_thread)
     by = By::AnyThreads;
-  if (by == By::TwoThreads && is_one_and_the_same_thread(earlier, later)) return false;
+  if (by != By::AnyThreads && is_one_and_the_same_thread(earlier, later)) return false;
   if (a.kind == MemoryAccess::Kind::Fence || b.kind == MemoryAccess::Kind::Fence)
     return a.is_global() && b.is_global();
   if (context_.memory_of(a.object) != context_.memory_of(b.object)) return false;
   if (a.points.empty() || b.points.empty() || earlier.axes.size() != later.axes.size() ||
       context_.view_of(a.object) != context_.view_of(b.object))
-    return true;
+    return by != By::TwoThreadsSurely;
+  return axes_meet(earlier, later, loop, by) &&
+         (!later.joined || earlier.joins != later.joins ||
+          axes_meet(*earlier.joined, *later.joined, loop, by));
+}
+
+bool Accesses::axes_meet(const AccessSite& earlier, const AccessSite& later, const ir::Op* loop,
+                         By by) {
   return std::ranges::any_of(steps_of(loop), [&](const std::optional<Step>& step) {
     std::vector<Gap> gaps;
     for (size_t axis = 0; axis < later.axes.size(); ++axis) {
@@ -242,6 +318,7 @@ bool Accesses::may_meet(const AccessSite& earlier, const AccessSite& later, cons
       const Gap& gap = gaps.emplace_back(gap_of(first, second, loop, step));
       const Interval difference = gap.range + first.known + second.known * -1;
       if (difference.low > 0 || difference.high < 0) return false;
+      if (by == By::TwoThreadsSurely && (gap.period != 0 || !gap.few.empty())) return false;
     }
     return elements_meet(earlier, later, std::move(gaps), by);
   });

@@ -18,9 +18,10 @@ namespace rocke::lang {
 struct AccessSite {
   const MemoryAccess& access;
   const ir::Op& marker;
-  std::vector<const ir::Op*> loops;  // around it, outermost first
-  std::vector<bool> threads;         // false for those that are known to stay out
-  bool divergent;                    // some threads may stay out
+  std::vector<const ir::Op*> loops;      // around it, outermost first
+  std::vector<bool> threads;             // false for those that are known to stay out
+  std::vector<const ir::Region*> sides;  // of the branches around it that all threads take alike
+  bool divergent;                        // some threads may stay out
 
   // The coordinates along one axis of the tensor.
   struct Axis {
@@ -29,6 +30,9 @@ struct AccessSite {
     int64_t loose = 0;  // divides the unknowns' part, if the points do not share that
   };
   std::vector<Axis> axes;
+  // The same with each pair of axes [i // n, i % n] as the one axis i, and which pairs those are.
+  std::shared_ptr<const AccessSite> joined;
+  std::vector<std::tuple<size_t, size_t, Unknown>> joins;
 };
 
 class Accesses {
@@ -49,7 +53,8 @@ class Accesses {
   bool is_divergent(const ir::Op& op) const;
   bool is_used(ir::ValueId value) const { return used_[value]; }
 
-  enum class By : uint8_t { TwoThreads, AnyThreads };
+  // With TwoThreadsSurely, two accesses of which too little is known do not count as meeting.
+  enum class By : uint8_t { TwoThreads, AnyThreads, TwoThreadsSurely };
   // `earlier` ran in an earlier round of `loop`, or with no loop, in the same round of all.
   bool may_meet(const AccessSite& earlier, const AccessSite& later, const ir::Op* loop, By by);
 
@@ -58,9 +63,10 @@ class Accesses {
   using Step = std::pair<Unknown, Interval>;
   struct Gap;
 
-  static AffineAnalysis& with_origins_hidden(AffineAnalysis& affine, const Context& context);
   void collect(const ir::Region& region, const AccessSite& around);
-  void locate(AccessSite& site);
+  void locate(AccessSite& site, const std::vector<std::vector<ir::ValueId>>& points);
+  void join_axes(AccessSite& site);
+  bool axes_meet(const AccessSite& earlier, const AccessSite& later, const ir::Op* loop, By by);
   std::vector<std::optional<Step>> steps_of(const ir::Op* loop) const;
   Gap gap_of(const AccessSite::Axis& a, const AccessSite::Axis& b, const ir::Op* loop,
              const std::optional<Step>& step) const;
@@ -78,8 +84,12 @@ class Accesses {
 // What the author's loop or branch is known by in Control.
 ir::ValueId key_of(const ir::Op& control);
 
-// Whether a while loop may wait for other threads, so that nothing may make it wait for them too.
-bool is_waiting_loop(const ir::Op& op);
+// Whether it is a while loop that waits for other threads by atomics, as for a lock. Those may be
+// of the same workgroup, so no barrier can be added between it and what they do.
+bool waits_by_atomics(const ir::Op& op, Accesses& accesses, const Context& context);
+// If the read is a poll: a write of the workgroup's own that it waits for, later in the program.
+const AccessSite* write_that_comes_too_late(Accesses& accesses, const Context& context,
+                                            const AccessSite& read);
 
 // Finds the reads that wait for another workgroup, and notes them in the lessons. Whether that is
 // anything new.

@@ -92,9 +92,12 @@ Value whole_power(double base, Value exponent, DType dtype) {
   const double most = dtype == DType::F64 ? DBL_MAX : FLT_MAX;
   Value product = one;
   int bit = 0;
-  for (double factor = std::abs(base); factor > 1 && factor <= most; factor *= factor, ++bit)
+  const int last = std::abs(base) == 1 ? 0 : bits(exponent.type().element) - 1;
+  for (double factor = std::abs(base); bit < last && factor > 0 && factor <= most;
+       factor *= factor, ++bit)
     product = product * select(equal(count >> bit & 1, 0), one, factor);
-  if (bit > 0) product = select(equal(count >> bit, 0), product, HUGE_VAL);
+  if (bit > 0)
+    product = select(equal(count >> bit, 0), product, std::abs(base) > 1 ? HUGE_VAL : 0.0);
   if (base < 0) product = product * select(equal(count & 1, 0), one, -1.0);
   return select(exponent < 0, one / product, product);
 }

@@ -82,8 +82,7 @@ class BarrierCounter {
     constexpr int kOwn = 4;
     std::map<uint32_t, std::vector<const Op*>> by_line;
     walk(op.regions[0], [&](const Op& inner) {
-      if (inner.regions.empty() && has_barrier(inner) &&
-          !context_.by_hand.contains({kernel_.files[inner.location.file], inner.location.line}))
+      if (inner.regions.empty() && has_barrier(inner) && !context_.is_by_hand(kernel_, inner))
         by_line[inner.location.line].push_back(&inner);
     });
     for (const auto& [line, barriers] : by_line)

@@ -189,6 +189,12 @@ std::optional<Built> finish_kernel(Context& context) {
   const Barriers barriers = plan_barriers(accesses, context);
   drop_needless_ops(kernel, accesses, context);
   place_barriers(kernel, barriers, accesses.uniformity().by_value(), context);
+  if (kernel.lds_bytes > context.target().lds_bytes && !barriers.lifted.empty())
+    fail(
+        "{}:{}: to keep its accesses in order, this kernel needs {} bytes of LDS; {} has {}. Make "
+        "a shared buffer smaller.",
+        context.program.functions[0].file, context.program.functions[0].node.line, kernel.lds_bytes,
+        context.target().name, context.target().lds_bytes);
   ir::KernelDef live = kernel;
   remove_dead_code(live);
   check_wave_ops(live, context.target());

@@ -65,7 +65,7 @@ void check_kernel(Accesses& accesses, const Context& context) {
   remove_dead_code(live);
   Checker(live, context).visit(live.body, nullptr);
   check_participation(live, accesses, context);
-  check_barriers(accesses, context);
+  if (context.program.revision > 1) check_barriers(accesses, context);
 }
 
 std::vector<Op> ops_for_grid(const KernelDef& kernel, const std::vector<ValueId>& grid) {

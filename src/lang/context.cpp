@@ -14,6 +14,7 @@ Context::Context(const Program& program, const Target* target, Lessons& lessons)
   builder.definition().min_waves = lessons.min_waves;
   // On Hopper it takes the whole wave, so it cannot wait for its first use.
   wave_ = team_.emplace(builder, threads).wave();
+  own_values.insert(wave_.id);
 }
 
 // Lists may hold each other, in a ring or in a chain too long to free by recursion.
@@ -103,10 +104,18 @@ void Context::fence() {
   builder.op(Opcode::Fence);
 }
 
-void Context::transfer(Transfer::Kind kind, const Object& tile) {
+void Context::transfer(Transfer::Kind kind, const Object& tile, std::vector<ir::ValueId> place) {
   const auto* block = tile.as<Block>();
-  if (block && !producing && !controls.empty())
-    transfers.push_back({kind, block->held.layout(), controls, *frame->file, node->line});
+  if (!block || producing) return;
+  ++teamwork;
+  if (!controls.empty() || !place.empty())
+    transfers.push_back(
+        {kind, block->held.layout(), controls, std::move(place), *frame->file, node->line});
+}
+
+bool Context::is_by_hand(const ir::KernelDef& kernel, const ir::Op& op) const {
+  return op.location.line != 0 &&
+         by_hand.contains({kernel.files[op.location.file], op.location.line});
 }
 
 Value Context::withheld(ir::Type type) {

@@ -41,6 +41,7 @@ struct Lessons {
   std::set<Key> kept_lists;   // variables that hold one list on all paths
   std::set<Key> wide_merges;  // variables whose Python floats are carried as f64
   std::set<size_t> wide_parameters;
+  std::set<Key> unguarded;    // sides with teamwork whose condition depends on the thread
   std::map<Key, int> widths;  // of the chunks in which a tile is carried
   std::map<Key, std::array<int, 6>> swizzles;
   // These two are set up before the waves take their roles.
@@ -81,6 +82,12 @@ struct Printed {
   bool is_tile = false;
 };
 
+// a // b or a % b.
+struct Division {
+  ir::ValueId a, b;
+  bool is_remainder;
+};
+
 // The pipeline whose body is being built.
 struct Stage {
   tile::Pipeline* pipeline;
@@ -98,12 +105,13 @@ struct Control {
   uint32_t line;
 };
 
-// A tile's way to or from memory inside control flow, in which each thread moves its own elements.
+// A tile's way to or from memory, in which each thread moves its own elements.
 struct Transfer {
   enum class Kind : uint8_t { Load, Store, Atomic };
   Kind kind;
   Layout layout;
-  std::vector<Control> controls;  // outermost first
+  std::vector<Control> controls;   // outermost first
+  std::vector<ir::ValueId> place;  // says where the tile lies
   std::string file;
   uint32_t line;
 };
@@ -146,7 +154,9 @@ class Context {
   void barrier(bool global);
   void fence();
   // Notes it for check_participation.
-  void transfer(Transfer::Kind kind, const Object& tile);
+  void transfer(Transfer::Kind kind, const Object& tile, std::vector<ir::ValueId> place = {});
+  // Whether the op is on a line with sync() or a single op.
+  bool is_by_hand(const ir::KernelDef& kernel, const ir::Op& op) const;
 
   // The waves that only copy run the program too, with no tiles. What would come of a tile is this
   // value, which must turn out to be unused.
@@ -171,7 +181,10 @@ class Context {
   int run_time_depth = 0;  // loops and branches that are open
   int64_t effects = 0;     // the author's writes, raw reads, prints and while loops so far
   Value guard;             // in a side of a condition that is computed anyway: whether it counts
+  int64_t teamwork = 0;    // the tiles and exchanges between lanes so far
+  std::map<Key, ir::ValueId> teamwork_guards;  // of the sides that have some
   std::vector<Key> merges_met;
+  Objects iterated;                   // the tuples that loops are going over
   std::vector<Merge*> merges;         // that are open
   std::vector<const Frame*> calling;  // the frames that wait for the present one
   std::deque<std::map<std::string, Object>> defaults;
@@ -204,8 +217,9 @@ class Context {
   std::map<ir::ValueId, MemoryAccess> accesses;  // by the result of their markers
   bool in_windows = false;                       // a pipeline's function is being called
   MemoryAccess::Timing timing = MemoryAccess::Timing::InOrder;  // of what it reads
-  bool noting = true;           // false while it is called for the copies themselves
-  std::set<size_t> prefetched;  // the tensors that it reads
+  bool noting = true;                         // false while it is called for the copies themselves
+  std::map<ir::ValueId, Division> divisions;  // by their results
+  std::set<size_t> prefetched;                // the tensors that it reads
   std::map<ir::ValueId, uint32_t> pingpong_loops;  // by their indices: their products' lines
   // By the index of a persistent loop over tiles: the row and column, which no two rounds share.
   std::map<ir::ValueId, std::array<ir::ValueId, 2>> tile_places;
@@ -234,6 +248,7 @@ class Context {
   std::set<ir::ValueId> agreed;  // results of `uniform` that are the same in all waves
   std::set<std::pair<std::string, uint32_t>> by_hand;  // the lines with sync() or a single op
   std::vector<Transfer> transfers;
+  std::set<ir::ValueId> own_values;  // the author's, that differ among threads by nature
 
   static constexpr int64_t kWithheldOffset = INT32_MIN + 1;
 

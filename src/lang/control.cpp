@@ -115,8 +115,9 @@ void execute_for(Context& context, const Node& statement) {
   };
   if (const auto* tuple = sequence.as<Tuple>()) {
     // The body may change a list, and add to it.
-    for (size_t i = 0; i < tuple->items.size(); ++i)  // NOLINT(modernize-loop-convert)
-      body(Object(tuple->items[i]));
+    context.iterated.push_back(sequence);
+    for (size_t i = 0; i < tuple->items.size(); ++i) body(tuple->item(i));
+    context.iterated.pop_back();
     return;
   }
   if (!sequence.as<Range>() && !sequence.as<Iteration>())

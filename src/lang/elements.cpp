@@ -62,7 +62,7 @@ Object at_elements(Context& context, MemoryAccess access, const View& view, cons
   context.transfer(kind == MemoryAccess::Kind::Read    ? Transfer::Kind::Load
                    : kind == MemoryAccess::Kind::Write ? Transfer::Kind::Store
                                                        : Transfer::Kind::Atomic,
-                   result);
+                   result, place_of(view));
   return result;
 }
 
@@ -144,6 +144,7 @@ Verb atomic(const std::string& name, Opcode on_integers, std::optional<Opcode> o
                       b.branch(x.size() == 2 ? inside & x[0] : inside, {&before}, [&] {
                         before = b.op(code, {pointer, x.back()});
                         if (!tiled) context.scalar_atomics.insert(before.id);
+                        if (!tiled) context.own_values.insert(before.id);
                       });
                       return before;
                     });
@@ -174,7 +175,8 @@ Object read_elements(Context& context, const View& view, const Objects& indices)
                      : b.op(Opcode::Load, {pointer}, {0, bytes(dtype)}, stored);
     });
     // What was written before the element that it saw is seen after it.
-    if (polled) b.op(Opcode::Fence);
+    if (polled && common) b.op(Opcode::Fence);
+    if (polled && !common) context.fence();
     return value;
   };
   return at_elements(

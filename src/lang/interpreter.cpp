@@ -123,17 +123,20 @@ Objects evaluate_list(Context& context, std::span<const Node> nodes, Keywords* k
 Object evaluate_side(Context& context, const Node& side, Value counts) {
   const int64_t before = context.effects;
   const Value outer = context.guard;
-  context.guard = outer ? outer & counts : counts;
+  const Key key = context.next_key("side");
+  const int64_t teamwork = context.teamwork;
+  // A thread that it does not count for may still read for those that it does.
+  if (!context.lessons.unguarded.contains(key)) context.guard = outer ? outer & counts : counts;
   const size_t lists = std::exchange(context.lists_before_guard, context.lists.size());
   Object value = evaluate(context, side);
   context.lists_before_guard = lists;
   context.guard = outer;
+  if (context.teamwork != teamwork || value.as<Block>()) context.teamwork_guards[key] = counts.id;
   if (context.effects == before) return value;
   context.at(side);
   fail(
       "this would run whether or not the condition holds, so it may not write, print, change a "
-      "list, read by a "
-      "pointer or have a while loop. Put it under an if statement.");
+      "list, read by a pointer or have a while loop. Put it under an if statement.");
 }
 
 Object evaluate_logic(Context& context, const Node& node) {
@@ -160,11 +163,31 @@ Object evaluate_choice(Context& context, const Node& node) {
   return choose(context, test, chosen, other);
 }
 
+// any() or all() of a generator: the items after the one that decides do not count.
+Object decide(Context& context, const Node& node, const Objects& items) {
+  const bool deciding = node.text == "any";
+  Object result = !deciding;
+  for (const Object& item : items) {
+    const std::optional<bool> known = constant_truth(result);
+    if (known == deciding) break;
+    assign(context, node[0], item);
+    const Object made =
+        known ? evaluate(context, node[2])
+              : evaluate_side(context, node[2], to_condition(context, result) ^ int{deciding});
+    const Object truth = unary(context, "not", unary(context, "not", made));
+    result = known ? truth : binary(context, deciding ? "|" : "&", result, truth);
+  }
+  return result;
+}
+
 // With the text "flat", its body gives a sequence for each item.
 Object evaluate_comprehension(Context& context, const Node& node) {
   const Objects items = items_of(evaluate(context, node[1]));
+  const Frame own{{}, context.frame, context.frame->file};
+  if (node.text == "any" || node.text == "all")
+    return in_frame(context, own, [&] { return decide(context, node, items); });
   Objects results;
-  in_frame(context, {{}, context.frame, context.frame->file}, [&] {
+  in_frame(context, own, [&] {
     for (const Object& item : items) {
       assign(context, node[0], item);
       const Object made = evaluate(context, node[2]);

@@ -13,6 +13,14 @@ constexpr std::array kBlockIds = {Opcode::BlockIdX, Opcode::BlockIdY, Opcode::Bl
 
 Dynamic natural(Value value) { return {value, 1, true}; }
 
+Value own_thread(Context& context) {
+  context.target();
+  if (context.producing) return context.withheld(DType::I32);
+  const Value thread = context.builder.op(Opcode::ThreadIdX);
+  context.own_values.insert(thread.id);
+  return thread;
+}
+
 void set_grid(Context& context, std::vector<Value> extents) {
   context.target();
   if (context.producing) return;
@@ -95,15 +103,8 @@ Verbs launch_verbs() {
       {"grid(x, y?, z?)", grid},
       {"tiles(shape, tile, band?, persistent?)", tiles},
       {"waves(rows, columns?, occupancy?)", waves},
-      {"thread_id()",
-       [](Context& c, A) {
-         return natural(c.producing ? c.withheld(DType::I32) : c.team().thread());
-       }},
-      {"lane_id()",
-       [](Context& c, A) {
-         return natural((c.producing ? c.withheld(DType::I32) : c.team().thread()) %
-                        c.target().wave_size);
-       }},
+      {"thread_id()", [](Context& c, A) { return natural(own_thread(c)); }},
+      {"lane_id()", [](Context& c, A) { return natural(own_thread(c) % c.target().wave_size); }},
       {"wave_id()",
        [](Context& c, A) {
          c.target();

@@ -14,7 +14,7 @@ ListState& changing(Context& context, const Object& list) {
   if (state->outer)
     fail("this list is from outside the kernel, which cannot change it. Copy it with list().");
   check_no_alias(context, *state);
-  if (context.guard && state->serial < context.lists_before_guard) ++context.effects;
+  if (state->serial < context.lists_before_guard) ++context.effects;
   if (state->serial < context.lists_before_windows && context.in_windows)
     fail("a pipeline calls its function for steps ahead, so that cannot change a list.");
   state->changed = context.steps;
@@ -81,14 +81,26 @@ void check_no_alias(Context& context, const ListState& list, const std::set<std:
   Objects named;
   std::vector<const Frame*> frames = context.calling;
   frames.push_back(context.frame);
-  for (const Frame* first : frames)
-    for (const Frame* frame = first; frame; frame = frame->outer)
-      for (const auto& [name, value] : frame->variables)
-        if (value.as<Tuple>() && !name.starts_with('=') &&
-            (frame != context.frame || !dead.contains(name))) {
-          context.steps += static_cast<int64_t>(value.as<Tuple>()->weight) / 256;
-          named.push_back(value);
-        }
+  const auto hold = [&](const Object& value) {
+    if (value.as<Tuple>()) named.push_back(value);
+    if (const auto* closure = value.as<Closure>()) {
+      frames.push_back(closure->outer);
+      if (closure->defaults == 0) return;
+      for (const auto& [name, usual] : context.defaults[closure->defaults - 1])
+        if (usual.as<Tuple>()) named.push_back(usual);
+    }
+  };
+  std::ranges::for_each(context.iterated, hold);
+  for (std::set<const Frame*> seen = {nullptr}; !frames.empty();) {
+    const Frame* frame = frames.back();
+    frames.pop_back();
+    if (!seen.insert(frame).second) continue;
+    frames.push_back(frame->outer);
+    for (const auto& [name, value] : frame->variables)
+      if (!name.starts_with('=') && (frame != context.frame || !dead.contains(name))) hold(value);
+  }
+  for (const Object& each : named)
+    context.steps += static_cast<int64_t>(each.as<Tuple>()->weight) / 256;
   for (const ListState* other : lists_in(named))
     if (other != &list && may_be_one(*other, list))
       context.list_refusal = format(

@@ -59,6 +59,11 @@ struct Tuple {
   size_t weight = 1;  // its items at all depths, when it was made
   int depth = 1;
   std::shared_ptr<ListState> list;
+  // Of zip(), enumerate() or reversed(): item i as it is now, since a loop may change their lists.
+  std::function<Object(size_t)> present;
+  int follows = 0;  // how many such it is made of, one inside the other
+
+  Object item(size_t i) const { return present ? present(i) : items[i]; }
 };
 
 // Refuses one whose lists have grown past the limits of a tuple, or hold themselves.

@@ -199,9 +199,10 @@ Object power(Context& context, const Object& a, const Object& b) {
     const Object scaled = binary(context, "*", converted(context, b, DType::F32), std::log2(base));
     return pointwise(context, {scaled}, [](auto x) { return ir::exp2(x[0]); });
   };
-  if (!whole) return by_exp2();
+  if (is_float(dtype_of(b, "**"))) return by_exp2();
   // exp2 is exact only for a base that is a power of two.
-  return (is_power_of_two(static_cast<int64_t>(base)) ? by_exp2() : by_squaring(DType::F32))
+  return (!whole || is_power_of_two(static_cast<int64_t>(base)) ? by_exp2()
+                                                                : by_squaring(DType::F32))
       .with(std::make_shared<Object::Wide>(Object::Wide{[=] { return by_squaring(DType::F64); }}));
 }
 
@@ -267,6 +268,9 @@ Object arithmetic(Context& context, const Operator& row, const Object& a, const 
   });
   if (!scalars || dtype_of(result, op) != dtype || is_float(dtype) || dtype == DType::I1)
     return result;
+  if (divides)
+    context.divisions[result.as<Dynamic>()->value.id] = {left.as<Dynamic>()->value.id,
+                                                         right.as<Dynamic>()->value.id, op == "%"};
   return with_facts(result.as<Dynamic>()->value, op, *left.as<Dynamic>(), *right.as<Dynamic>(),
                     constant);
 }

@@ -50,7 +50,12 @@ class BarrierPlanner {
 
   Barriers run() && {
     for (const AccessSite& site : accesses_.all()) {
-      if (site.access.timing == Timing::InOrder || site.access.writes()) continue;
+      if (const AccessSite* write = write_that_comes_too_late(accesses_, context_, site))
+        refuse(kernel_, site.marker,
+               format("this loop waits for what its own workgroup writes later, on line {}. Put "
+                      "the write first.",
+                      write->marker.location.line));
+      if (site.access.timing == Timing::InOrder || site.access.writes() || is_stored()) continue;
       if (const AccessSite* write = overtaken_write(accesses_, site))
         refuse(kernel_, site.marker,
                format("this pipeline reads {} ahead of time, so it could miss what line {} writes. "
@@ -71,6 +76,9 @@ class BarrierPlanner {
     bool staggered = false;  // under ping-pong, half the waves are a barrier behind
   };
 
+  // Revision 1 left to the author what it could not order.
+  bool is_stored() const { return context_.program.revision == 1; }
+
   bool orders_global(const Op& barrier) const {
     return barrier.code == Opcode::Sync || !context_.target().has(Feature::Amdgpu);
   }
@@ -86,9 +94,13 @@ class BarrierPlanner {
 
   bool order_matters(const AccessSite& earlier, const AccessSite& later, const Scope& scope) const {
     const MemoryAccess &a = earlier.access, &b = later.access;
-    // A fence stands for the whole workgroup's accesses wherever a barrier can say so.
-    if (a.kind == MemoryAccess::Kind::Fence || b.kind == MemoryAccess::Kind::Fence)
-      return a.kind != b.kind && !scope.divergent && !scope.staggered;
+    // A fence stands for the whole workgroup's accesses. A poll has one of its own.
+    if (a.kind == MemoryAccess::Kind::Fence || b.kind == MemoryAccess::Kind::Fence) {
+      const MemoryAccess& other = a.kind == MemoryAccess::Kind::Fence ? b : a;
+      const bool polls = other.kind == MemoryAccess::Kind::Read && is_atomic(other);
+      return a.kind != b.kind && !polls && !scope.by_hand && !scope.staggered;
+    }
+    if (is_stored() && (scope.by_hand || scope.staggered)) return false;
     if ((!a.writes() && !b.writes()) || (is_shared_element(a) && is_shared_element(b)))
       return false;
     if (scope.by_hand && (scope.fenced || (is_atomic(a) && is_atomic(b)))) return false;
@@ -168,8 +180,12 @@ class BarrierPlanner {
     scope.staggered |= context_.pingpong_loops.contains(key_of(control));
     if (scope.divergent || !accesses_.is_divergent(control)) return scope;
     scope.divergent = &control;
-    scope.by_hand = has_barrier(control) || holds(control, is_waiting_loop);
-    scope.fenced = holds(control, [](const Op& op) { return op.code == Opcode::Fence; });
+    scope.by_hand = has_barrier(control) || holds(control, [&](const Op& op) {
+                      return waits_by_atomics(op, accesses_, context_);
+                    });
+    scope.fenced = holds(control, [&](const Op& op) {
+      return op.code == Opcode::Fence && context_.is_by_hand(kernel_, op);
+    });
     return scope;
   }
 
@@ -259,7 +275,12 @@ class BarrierPlacer {
 
 bool learn_from_accesses(Accesses& accesses, Context& context) {
   Lessons& lessons = context.lessons;
-  bool any = learn_polls(accesses, context);
+  bool any = false;
+  for (const auto& [side, condition] : context.teamwork_guards)
+    any |= accesses.uniformity().of(condition) != Varies::Never &&
+           lessons.unguarded.insert(side).second;
+  if (any) return true;
+  any = learn_polls(accesses, context);
   for (const size_t tensor : context.prefetched)
     any |= context.is_written(tensor) && lessons.overwritten.insert(tensor).second;
   for (const AccessSite& site : accesses.all()) {

@@ -76,6 +76,7 @@ class Participation {
       }
       if (matters && takers.line != 0 && !is_whole(transfer, takers))
         refuse_partial(transfer.file, transfer.line, takers);
+      if (context_.program.revision > 1) check_place(transfer, takers);
     }
   }
 
@@ -84,6 +85,25 @@ class Participation {
     for (size_t i = 0; i < values.size(); ++i)
       if (values[i] != values[i - i % wave_]) return false;
     return true;
+  }
+
+  // Threads that name different places each need a whole tile of their own.
+  void check_place(const Transfer& transfer, Takers takers) const {
+    Varies most = Varies::Never;
+    for (const ir::ValueId value : transfer.place) most = std::max(most, uniformity_.of(value));
+    // In one thread, or one wave, all that comes of its index is common.
+    const auto first = std::ranges::find(takers.threads, true) - takers.threads.begin();
+    const int unit = most == Varies::ByLane ? 1 : wave_;
+    if (std::none_of(
+            takers.threads.begin() + std::min<ptrdiff_t>((first / unit + 1) * unit, threads_),
+            takers.threads.end(), std::identity()) ||
+        !split(takers, most) || is_whole(transfer, takers))
+      return;
+    fail(
+        "{}:{}: where this tile lies depends on the {}, but its elements are spread over {}. Give "
+        "the tile an axis for that, or work on single elements.",
+        transfer.file, transfer.line, most == Varies::ByLane ? "thread" : "wave",
+        most == Varies::ByLane ? "several threads" : "several waves");
   }
 
   // Barriers and exchanges that the engine placed. Those that the author wrote are the author's.
@@ -153,7 +173,7 @@ class Participation {
 }  // namespace
 
 void check_participation(const ir::KernelDef& live, Accesses& accesses, const Context& context) {
-  if (!context.control_keys.empty()) Participation(accesses, context).check(live);
+  Participation(accesses, context).check(live);
 }
 
 }  // namespace rocke::lang

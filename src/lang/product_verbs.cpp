@@ -266,9 +266,11 @@ class Feed {
     const std::vector<Piece> pieces = pieces_in(call(context_, windows_, {Dynamic{step, 1, true}}));
     for (const Piece& piece : pieces) {
       context_.prefetched.insert(piece.view.tensor);
-      if (timing)
-        note_tile(context_, MemoryAccess::Kind::Read, piece,
-                  Layout::spread(piece.shape, 1, 1, context_.thread_count()));
+      if (!timing) continue;
+      const Layout spread = Layout::spread(piece.shape, 1, 1, context_.thread_count());
+      note_tile(context_, MemoryAccess::Kind::Read, piece, spread);
+      context_.transfer(Transfer::Kind::Load, fixed(Tile::filled(spread, step, 1), 2),
+                        place_of(piece));
     }
     context_.in_windows = false;
     context_.noting = true;

@@ -31,26 +31,56 @@ Object folded(Context& context, std::string_view op, const Objects& arguments) {
   return result;
 }
 
-Object zip(Context&, const Objects& sequences) {
-  std::vector<Objects> rows;
+// Items that are each made of the same place of all the sequences.
+Object following(const Objects& sequences, const std::function<size_t(size_t, size_t)>& place,
+                 const std::function<Object(size_t, Objects)>& make) {
+  Objects sources;
+  size_t count = sequences.empty() ? 0 : SIZE_MAX;
   for (const Object& sequence : sequences) {
-    const Objects items = items_of(sequence);
-    rows.resize(&sequence == sequences.data() ? items.size() : std::min(rows.size(), items.size()));
-    for (size_t i = 0; i < rows.size(); ++i) rows[i].push_back(items[i]);
+    const auto* tuple = sequence.as<Tuple>();
+    // One that follows others in turn is taken as it stands, so that no chain grows long.
+    sources.push_back(tuple && tuple->follows < 4 ? sequence : Tuple(items_of(sequence)));
+    count = std::min(count, sources.back().as<Tuple>()->items.size());
   }
-  Objects tuples;
-  for (Objects& row : rows) tuples.emplace_back(Tuple(std::move(row)));
-  return Tuple(std::move(tuples));
+  const auto present = [=](size_t i) {
+    Objects parts;
+    for (const Object& source : sources) {
+      if (place(i, count) >= source.as<Tuple>()->items.size())
+        fail("a list was emptied in a loop over it.");
+      parts.push_back(source.as<Tuple>()->item(place(i, count)));
+    }
+    return make(i, std::move(parts));
+  };
+  Objects items;
+  for (size_t i = 0; i < count; ++i) items.push_back(present(i));
+  Tuple result(std::move(items));
+  result.present = present;
+  for (const Object& source : sources)
+    result.follows = std::max(result.follows, source.as<Tuple>()->follows + 1);
+  return result;
+}
+
+size_t forwards(size_t i, size_t) { return i; }
+
+Object zip(Context&, const Objects& sequences) {
+  return following(sequences, forwards,
+                   [](size_t, Objects parts) { return Tuple(std::move(parts)); });
+}
+
+Object enumerate(Context& context, const Objects& a) {
+  return following({a[0]}, forwards,
+                   [&context, start = a[1].is_none() ? 0 : a[1]](size_t i, Objects parts) {
+                     return Tuple({binary(context, "+", start, static_cast<int64_t>(i)), parts[0]});
+                   });
 }
 
 Object reversed(Context&, const Objects& a) {
   const auto* range = a[0].as<Range>();
   if (!range ||
-      !(range->first.as<Dynamic>() || range->end.as<Dynamic>() || range->step.as<Dynamic>())) {
-    Objects items = items_of(a[0]);
-    std::ranges::reverse(items);
-    return Tuple(std::move(items));
-  }
+      !(range->first.as<Dynamic>() || range->end.as<Dynamic>() || range->step.as<Dynamic>()))
+    return following(
+        a, [](size_t i, size_t count) { return count - 1 - i; },
+        [](size_t, Objects parts) { return parts[0]; });
   Range turned = *range;
   turned.reversed = !turned.reversed;
   to_integer(range->step, "the step of a reversed range");
@@ -186,14 +216,7 @@ Verbs python_verbs() {
       {"List.extend(self, items)", [](Context& c, A a) { return extend(c, a[0], items_of(a[1])); }},
       {"len(items)", length},
       {"zip(*sequences)", zip},
-      {"enumerate(items, start?)",
-       [](Context& c, A a) {
-         Objects pairs;
-         for (const Object& item : items_of(a[0]))
-           pairs.emplace_back(Tuple(
-               {binary(c, "+", a[1].is_none() ? 0 : a[1], int64_t{std::ssize(pairs)}), item}));
-         return Tuple(std::move(pairs));
-       }},
+      {"enumerate(items, start?)", enumerate},
       {"reversed(items)", reversed},
       {"min(*items)", [](Context& c, A a) { return folded(c, "min", a); }},
       {"max(*items)", [](Context& c, A a) { return folded(c, "max", a); }},

@@ -108,7 +108,9 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
   const auto index = [&](const Object& given, int axis) {
     refuse_mask(given);
     const int extent = tile.layout.shape[axis];
-    if (given.as<int64_t>())
+    // One that is past the end may be in a branch that is never taken.
+    const bool is_reached = context.run_time_depth == 0 && !context.guard;
+    if (given.as<int64_t>() && (*given.as<int64_t>() < extent || is_reached))
       return b.integer(
           (extent + to_count(given, "an index into a shared buffer", -extent, extent - 1)) %
           extent);

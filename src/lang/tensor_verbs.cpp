@@ -109,7 +109,7 @@ Object load(Context& context, const Objects& a) {
           ? at_site(context, usual_layout(context, shape, window.dtype, window.form.inner), rank,
                     Firmness::Loaded, make)
           : fixed(make(to_layout(context, a[4], shape)), rank);
-  context.transfer(Transfer::Kind::Load, result);
+  context.transfer(Transfer::Kind::Load, result, place_of(piece));
   if (a[3].is_none()) return result;
   const tile::GlobalView matrix = matrix_of(context, piece, {});
   const Block inside{shape,
@@ -167,7 +167,7 @@ Object store(Context& context, const Objects& a) {
   if (context.producing) return {};
   const Block block = in_registers(context, *value.as<Block>());
   ++context.tensors[piece.view.tensor].tile_accesses;
-  context.transfer(Transfer::Kind::Store, block);
+  context.transfer(Transfer::Kind::Store, block, place_of(piece));
   if (context.is_polled(piece.view.tensor)) {
     write_elements(context, piece.view, indices_of(context, piece, block.held.layout()), block);
     return {};
@@ -222,7 +222,11 @@ View::Axis sliced(Context& context, View& view, View::Axis axis, const Slice& sl
   const Dynamic end = bound(slice.end, axis.extent);
   view.base = moved(view.base, first.value, axis.stride);
   view.sliced = true;
-  move_corner(view, axis.index, first.value);
+  // Past the tensor's end the slice is empty, so a constant start needs no clamp.
+  const auto* start = slice.first.as<int64_t>();
+  if (!slice.first.is_none())
+    move_corner(view, axis.index,
+                start && *start >= 0 ? context.builder.integer(*start, DType::I64) : first.value);
   axis.extent = {max(end.value, first.value) - first.value, std::min(first.multiple, end.multiple),
                  true};
   if (form_of(context, view).axes[axis.index] == 'u')
@@ -256,6 +260,18 @@ std::vector<ir::ValueId> point_in(Context& context, const View& view, std::span<
   for (int axis = 0; axis < form_of(context, view).rank(); ++axis)
     point.push_back(whole.corner.at(axis).id);
   return point;
+}
+
+std::vector<ir::ValueId> place_of(const View& view) {
+  std::vector<ir::ValueId> place;
+  for (const auto& [axis, start] : view.corner) place.push_back(start.id);
+  return place;
+}
+
+std::vector<ir::ValueId> place_of(const Piece& piece) {
+  std::vector<ir::ValueId> place = place_of(piece.view);
+  for (const Dynamic& coordinate : piece.origin) place.push_back(coordinate.value.id);
+  return place;
 }
 
 Value from_memory(Value stored, DType dtype) {

@@ -15,6 +15,10 @@ Value moved(Value base, Value index, Value stride);
 // The coordinates in the whole tensor of the view's element `at`.
 std::vector<ir::ValueId> point_in(Context& context, const View& view, std::span<const Value> at);
 
+// The values that say where the view, or the piece, starts.
+std::vector<ir::ValueId> place_of(const View& view);
+std::vector<ir::ValueId> place_of(const Piece& piece);
+
 Value from_memory(Value stored, DType dtype);
 // The value as the tensor holds it. Notes that the tensor is written.
 Object for_memory(Context& context, const View& view, const Object& value);

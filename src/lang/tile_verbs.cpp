@@ -1,4 +1,5 @@
 // Making, reshaping and reducing tiles.
+#include <algorithm>
 #include <numeric>
 
 #include "lang/operators.h"
@@ -85,6 +86,8 @@ Object reduced(Context& context, const Objects& a,
     if (rank == 0) return Dynamic{context.withheld(block.dtype)};
   } else {
     Tile tile = in_registers(context, block).held;
+    const bool spread = std::ranges::any_of(tile.layout().threads(), &Digit::step);
+    ++context.teamwork;
     for (const int axis : axes) {
       tile = reduce(context.team(), tile, axis, [&](Value x, Value y) {
         const Object both = f({x}, {y});
@@ -93,7 +96,7 @@ Object reduced(Context& context, const Objects& a,
         return both.as<Dynamic>()->value;
       });
     }
-    if (rank == 0) return Dynamic{common(context, tile.slots(0, 1))};
+    if (rank == 0) return Dynamic{spread ? common(context, tile.slots(0, 1)) : tile.slots(0, 1)};
     result = fixed(tile, 2);
   }
   return with_rank(rank == 1 && result.shape[0] > 1 ? transposed(result) : result, rank);

@@ -174,6 +174,7 @@ Block in_registers(Context& context, const Block& block) {
 
 Tile in_layout(Context& context, const Block& block, const Layout& layout, Firmness by) {
   held_in_registers(layout);
+  ++context.teamwork;
   if (context.producing) return Tile::filled(layout, context.withheld(block.dtype), 1);
   ask_for(context, block.sites, layout, by);
   const Tile tile =

@@ -192,6 +192,7 @@ std::optional<Affine> AffineAnalysis::of_op(const Op& op, int depth) {
   }
   if (op.code == BlockIdX || op.code == BlockIdY || op.code == BlockIdZ)
     ranges_[{op.results[0]}] = {.low = 0};
+  if (op.code == BlockDimX) return unknown(op.results[0], wave_size_);
   const bool passes_on = op.code == Uniform || op.code == Opaque;
   if (op.operands.empty() || (!passes_on && info(op.code).effect > Effect::Partial))
     return std::nullopt;
@@ -220,6 +221,15 @@ std::optional<Affine> AffineAnalysis::of_op(const Op& op, int depth) {
     case Sext:
     case Trunc: return *x[0];
     case Add: return sum(*x[0], *x[1]);
+    case Or:
+      // It adds, if one side is a multiple of a power of two that the other stays under.
+      for (const int high : {0, 1}) {
+        const int64_t unit = std::gcd(x[high]->stride(), x[high]->constant);
+        const Interval low = range(*x[1 - high]);
+        if (!x[high]->by_thread && low.low >= 0 && low.high < (unit & -unit))
+          return sum(*x[0], *x[1]);
+      }
+      return std::nullopt;
     case Sub: return sum(*x[0], *x[1], -1);
     case Shl: return shifts ? sum({}, *x[0], int64_t{1} << constant) : std::nullopt;
     case Ashr:

@@ -47,7 +47,7 @@ struct Affine {
 
 class AffineAnalysis {
  public:
-  // The kernel must outlive this. Its workgroup is `threads` along x.
+  // The kernel must outlive this. Its workgroup is `threads` along x, in whole waves.
   AffineAnalysis(const ir::KernelDef& kernel, int threads, int wave_size);
 
   const ir::KernelDef& kernel() const { return kernel_; }

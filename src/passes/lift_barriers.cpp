@@ -42,6 +42,18 @@ ValueId BarrierLifter::constant(int64_t bits, Type type) {
   return add(Opcode::Const, {}, type, {bits});
 }
 
+ValueId BarrierLifter::any_value(Type type) {
+  if (type.is_data()) return constant(0, type);
+  if (type.space == Space::Lds) return add(Opcode::LdsAddress, {}, type, {0});
+  // Every global pointer comes of a parameter.
+  for (const ValueId parameter : kernel_.body.arguments) {
+    if (kernel_.types[parameter] == type) return parameter;
+    if (type.space == Space::Buffer && kernel_.types[parameter].space == Space::Global)
+      return add(Opcode::Buffer, {parameter, constant(0, DType::I32)}, type);
+  }
+  internal_error("a pointer that no parameter gave");
+}
+
 // Not `and`: in a thread that is not active, the condition may be LLVM's poison.
 ValueId BarrierLifter::both(ValueId active, ValueId condition) {
   return add(Opcode::Select, {active, condition, constant(0, DType::I1)}, DType::I1);
@@ -123,14 +135,7 @@ void BarrierLifter::write_guarded(Op op, ValueId active) {
   Region taken = region({}, [&] { return ops_.emplace_back(std::move(op)).results; });
   Region skipped = region({}, [&] {
     Values zeros;
-    for (const ValueId result : results) {
-      if (!kernel_.types[result].is_data())
-        fail(
-            "{}:{}: a pointer cannot change here, where the accesses of a loop or branch that "
-            "depends on the thread must be put in order. Change an index instead.",
-            kernel_.files[location_.file], location_.line);
-      zeros.push_back(constant(0, kernel_.types[result]));
-    }
+    for (const ValueId result : results) zeros.push_back(any_value(kernel_.types[result]));
     return zeros;
   });
   ops_.push_back(

@@ -34,6 +34,7 @@ class BarrierLifter {
   ir::ValueId add(ir::Opcode code, Values operands, ir::Type type,
                   std::vector<int64_t> attributes = {});
   ir::ValueId constant(int64_t bits, ir::Type type);
+  ir::ValueId any_value(ir::Type type);
   ir::ValueId both(ir::ValueId active, ir::ValueId condition);
   void define(ir::ValueId result, ir::ValueId value);
   Values like(const Values& values);

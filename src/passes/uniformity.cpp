@@ -1,6 +1,7 @@
 #include "passes/uniformity.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "support/numbers.h"
@@ -59,16 +60,60 @@ Varies Uniformity::of_less(ValueId a, ValueId b, bool or_equal, int64_t step) co
   return of_quotient(*gap, std::gcd(gap->stride(), step));
 }
 
+// The bits of a lane's index that the value does not depend on, after steps of a reduction such as
+// x + butterfly(x, bit).
+int Uniformity::agreeing_lanes(ValueId value, int depth) const {
+  const auto bare = [&](ValueId each) {
+    const Op* maker = affine_->maker(each);
+    return maker && maker->code == Bitcast ? maker->operands[0] : each;
+  };
+  constexpr auto kCommutative =
+      std::to_array({Add, Mul, And, Or, Xor, Smin, Smax, Umin, Umax, Fadd, Fmul, Fmin, Fmax});
+  const Op* op = affine_->maker(value);
+  if (!op || depth == 8 || std::ranges::count(kCommutative, op->code) == 0) return 0;
+  for (const int side : {0, 1}) {
+    const Op* exchange = affine_->maker(bare(op->operands[side]));
+    const ValueId own = bare(op->operands[1 - side]);
+    if (!exchange || (exchange->code != Butterfly && exchange->code != Shuffle) ||
+        bare(exchange->operands[0]) != own)
+      continue;
+    const Affine* lanes = exchange->code == Shuffle ? &affine_->of(exchange->operands[1]) : nullptr;
+    const int64_t bit = lanes ? lanes->at(0) : exchange->attributes[0];
+    bool fits =
+        is_power_of_two(bit) && bit < affine_->wave_size() && (!lanes || lanes->terms.empty());
+    for (int i = 0; fits && lanes && i < affine_->threads(); ++i)
+      fits = lanes->at(i) == (i % affine_->wave_size() ^ bit);
+    if (fits) return static_cast<int>(bit) | agreeing_lanes(op->operands[1 - side], depth + 1);
+  }
+  return 0;
+}
+
 Varies Uniformity::refined(const Op& op) const {
   const ValueId result = op.results[0];
   if (common_.contains(result)) return Varies::Never;
   if (op.code == Opaque) return of(op.operands[0]);
   if (op.code == AtomicLoad) return std::max(of(op.operands[0]), Varies::ByWave);
   if (op.code == Shuffle) return std::max(of(op.operands[1]), Varies::ByWave);
+  if (agreeing_lanes(result, 0) == affine_->wave_size() - 1) return Varies::ByWave;
   const Type type = affine_->kernel().types[result];
   if (!type.is_integer() || type.count != 1) return Varies::ByLane;
   const Affine& form = affine_->of(result);
   if (!form.terms.contains({result})) return of_quotient(form, 1);
+  if (op.code == And) {
+    // The bits below the mask's lowest do not count.
+    const Affine &x = affine_->of(op.operands[0]), &mask = affine_->of(op.operands[1]);
+    const int64_t low = mask.terms.empty() && !mask.by_thread ? mask.constant % (1 << 30) : 0;
+    if (low != 0) return of_quotient(x, std::gcd(x.stride(), low & -low));
+  }
+  if (op.code == Div || op.code == Udiv || op.code == Ashr || op.code == Lshr) {
+    // Those who agree on x / a agree on x / (a * b).
+    const Affine &x = affine_->of(op.operands[0]), &by = affine_->of(op.operands[1]);
+    int64_t unit = std::gcd(by.stride(), by.constant);
+    if (op.code == Ashr || op.code == Lshr)
+      unit = by.terms.empty() && unit < 31 ? int64_t{1} << unit : 0;
+    if (unit > 0 && !by.by_thread)
+      return std::max(of(op.operands[1]), of_quotient(x, std::gcd(x.stride(), unit)));
+  }
   if (op.code == CmpLt || op.code == CmpGe || op.code == CmpUlt)
     return of_less(op.operands[0], op.operands[1], false);
   if (op.code == CmpLe || op.code == CmpGt || op.code == CmpUle)
@@ -130,8 +175,10 @@ Varies Uniformity::control_of(const Op& op) const {
   const Varies most = rocke::control_of(op, variation_);
   if (!affine_ || op.code != For || most == Varies::Never) return most;
   const Affine& step = affine_->of(op.operands[2]);
-  if (!step.terms.empty() || step.by_thread || step.constant <= 0) return most;
-  return std::min(most, of_less(op.operands[0], op.operands[1], false, step.constant));
+  const int64_t unit = std::gcd(step.stride(), step.constant);
+  if (step.by_thread || unit <= 0) return most;
+  return std::min(
+      most, std::max(of(op.operands[2]), of_less(op.operands[0], op.operands[1], false, unit)));
 }
 
 std::vector<Varies> find_variation(const KernelDef& kernel) {

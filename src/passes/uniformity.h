@@ -35,6 +35,7 @@ class Uniformity {
   Varies of_result(const ir::Op& op) const;
   Varies of_quotient(const Affine& form, int64_t by) const;
   Varies of_less(ir::ValueId a, ir::ValueId b, bool or_equal, int64_t step = 0) const;
+  int agreeing_lanes(ir::ValueId value, int depth) const;
   Varies refined(const ir::Op& op) const;
 
   AffineAnalysis* affine_ = nullptr;

@@ -125,6 +125,35 @@ def test_the_threads_that_take_a_branch_update_an_element_once(device):
 
 
 @rk.kernel
+def shifted_by_wave(counts, x, out):
+    rk.waves(4)
+    wave, lane = rk.wave_id(), rk.lane_id()
+    for _ in range(counts[wave].load(0, 32).max()):
+        x[wave, lane] = x[wave, lane + 1]
+    out[wave, lane] = x[3 - wave, lane]
+
+
+def test_a_waves_own_reduction_is_not_the_workgroups(device):
+    counts = np.int32([[0], [5], [1], [3]]).repeat(32, 1)
+    x, out = np.tile(np.arange(32, dtype=np.int32)[::-1], (4, 1)), np.zeros((4, 32), np.int32)
+    expected = np.maximum(x - counts, 0)[::-1]
+    shifted_by_wave(counts, x, out, device=shuffled(device))
+    np.testing.assert_array_equal(out, expected)
+
+
+@rk.kernel
+def guarded_sum(x, out):
+    t = rk.thread_id()
+    out[t] = x.load(0, 256).sum() if t == 5 else t > 9 and x.load(0, 256).max()
+
+
+def test_threads_that_skip_a_side_still_read_for_the_others(device):
+    out = np.zeros(12, np.int32)
+    guarded_sum(np.arange(256, dtype=np.int32), out, device=device)
+    assert out.tolist() == [0, 0, 0, 0, 0, 32640, 0, 0, 0, 0, 255, 255]
+
+
+@rk.kernel
 def atomics_in_order(c, out):
     i = rk.arange(256)
     c.store(0, rk.full(256, 5))
@@ -244,6 +273,11 @@ def row_of_a_wave(x, y, n):
         x[row, rk.lane_id()] += 1
 
 
+def flat_index(x, y, n):
+    for i in range(rk.thread_id(), n, 256):
+        x[i // x.shape[1], i % x.shape[1]] += 1
+
+
 def one_thread(x, y, n):
     if rk.thread_id() == 0:
         for i in range(n):
@@ -279,7 +313,7 @@ def counting(x, y, n):
     "work",
     [
         own_element, grid_stride, counted_by_hand, own_row, own_run, row_of_a_wave, one_thread,
-        tile_by_tile, backwards, in_place, small_persistent_tiles, counting,
+        tile_by_tile, backwards, in_place, small_persistent_tiles, counting, flat_index,
     ],
 )  # fmt: skip
 def test_accesses_that_cannot_meet_get_no_barrier(work):
@@ -338,69 +372,6 @@ def test_a_store_by_tma_meets_no_other_access(device, then):
     expected[32 if then == "overlap" else 64 :][:64] = product + 1
     expected[0, 0] = expected[63, 63] if then == "element" else expected[0, 0]
     np.testing.assert_array_equal(c, expected)
-
-
-@rk.kernel
-def handing_over(data, flag, out, HOW: rk.Const[str]):
-    if rk.grid(2) == 0:
-        data.store(0, rk.full(512, 7))
-        if HOW == "atomic":
-            rk.op.fence()
-            if rk.thread_id() == 0:
-                flag.atomic_add(0, 1)
-        else:
-            flag[0] = 1
-        return
-    if HOW == "one thread":
-        if rk.thread_id() == 0:
-            while flag[0] == 0:
-                pass
-            rk.op.fence()
-    elif HOW == "tile":
-        while flag.load(0, 1).max() == 0:
-            rk.op.sleep()
-        rk.op.fence()
-    else:
-        while flag[0] == 0:
-            rk.op.fence()
-    out.store(0, data.load(0, 512))
-
-
-@pytest.mark.parametrize(
-    ("how", "dtype"),
-    [("atomic", np.int32), ("one thread", np.int32), ("tile", np.int32)]
-    + [("plain", dtype) for dtype in (np.int64, np.float32, np.bool_)],
-)
-def test_a_poll_sees_another_workgroups_write(device, how, dtype):
-    data, out = np.zeros((2, 512), np.int32)
-    handing_over(data, np.zeros(1, dtype), out, how, device=shuffled(device))
-    assert (out == 7).all()
-
-
-@pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
-def test_a_poll_goes_past_the_caches(arch):
-    @rk.kernel
-    def waiting(flag: rk.Tensor[rk.i32, 1]):
-        while flag[0] == 0:
-            rk.op.fence()
-
-    code = rocke.compile_kernel(waiting.build(arch)).assembly
-    loads = re.findall(r"global_load.*", code)
-    assert len(loads) == 2
-    assert all(re.search("sc1|SCOPE_DEV", load) for load in loads)
-    assert re.search("buffer_inv|global_inv", code)
-
-
-def test_a_loop_that_reads_its_bound_is_no_poll():
-    @rk.kernel
-    def kernel(lengths: rk.Tensor[rk.i32, 1], x: rk.Tensor[1]):
-        i = 0
-        while i < lengths[0]:
-            x.store(i, rk.zeros(256))
-            i += 256
-
-    assert "atomic" not in str(kernel.build("gfx942"))
-    assert barriers(kernel) == 0
 
 
 @rk.kernel

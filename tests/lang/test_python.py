@@ -44,6 +44,10 @@ def test_a_name_from_outside_has_its_present_value(device, monkeypatch):
     assert result() == 115
     monkeypatch.setitem(globals(), "offset", lambda: 1000.0)
     assert result() == 1115
+    monkeypatch.setitem(globals(), "offset", lambda by=0.0: by)
+    assert result() == 115
+    offset.__defaults__ = (5.0,)
+    assert result() == 120
 
 
 def test_a_closure_and_an_epilogue_follow_their_names(device):
@@ -130,6 +134,18 @@ def growing(x):
     return *q, *q[::-2], rows[1][1], [1] == (1,), (True, 2) == (1, 2.0)
 
 
+def changed_on_the_way(x):
+    p, q, r, total = [1, 2, 3, x], [1, 2, 3, x], [1, x], 0
+    for i, value in enumerate(p):
+        if i < 3:
+            p[i + 1] += value
+    for i, value in zip((1, 2, 3), q):
+        q[i] += value
+    for value in reversed(r):
+        r[0], total = 10, total + value
+    return *p, *q, total
+
+
 def computed_once(x):
     calls, p = [0], [10, 20, 30]
 
@@ -140,7 +156,8 @@ def computed_once(x):
     p[next_place()] += x
     between = 0 < next_place() < 3
     adders = [lambda y, i=i: y + i for i in range(3)]
-    return *p, calls[0], between, *(add(x) for add in adders)
+    found = any(next_place() > i for i in (9, 0, 0)), all(x > i for i in range(9) if i % 4 == 1)
+    return *p, calls[0], between, *found, *(add(x) for add in adders)
 
 
 def ordinary(x):
@@ -182,8 +199,11 @@ def far_numbers(x):
 
 @pytest.mark.parametrize(
     "function",
-    [through_helpers, swapped, growing, computed_once, ordinary, far_ranges, far_numbers],
-)
+    [
+        through_helpers, swapped, growing, changed_on_the_way, computed_once, ordinary, far_ranges,
+        far_numbers,
+    ],
+)  # fmt: skip
 @pytest.mark.parametrize("codegen", ["llvm", "direct"])
 def test_a_function_gives_what_python_gives(device, codegen, function):
     skip_unless_served(device, codegen)

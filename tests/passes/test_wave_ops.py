@@ -34,6 +34,12 @@ def kernel_with(work, control, arch=None):
     return b.kernel
 
 
+def summed(b, x, steps):
+    for step in range(steps):
+        x = x + b.butterfly(x, 1 << step)
+    return x
+
+
 PARTING = [
     lambda b, t, n, x: b.scf_if(t == 0),
     lambda b, t, n, x: b.scf_if(t < n),
@@ -43,6 +49,7 @@ PARTING = [
     lambda b, t, n, x: b.scf_if(b.block_id_x() * 48 + t < n * 64),
     lambda b, t, n, x: b.scf_for(t, n, 256),
     lambda b, t, n, x: b.scf_for(0, x, 1),
+    lambda b, t, n, x: b.scf_if(summed(b, x, 4) > 0),
 ]
 WHOLE = [
     lambda b, t, n, x: b.scf_if(n > 0),
@@ -55,6 +62,11 @@ WHOLE = [
     lambda b, t, n, x: b.scf_if(b.shuffle(x, 0) > 0),
     lambda b, t, n, x: b.scf_for(t, n * 256, 256),
     lambda b, t, n, x: b.scf_for(t // 64, n, 4),
+    lambda b, t, n, x: b.scf_if((b.block_id_x() * b.block_dim_x() + t) // 64 < n),
+    lambda b, t, n, x: b.scf_if(((b.block_id_x() << 8) | t) >> 6 < n),
+    lambda b, t, n, x: b.scf_if((b.block_id_x() * 256 + t) & 64 == 0),
+    lambda b, t, n, x: b.scf_for(b.block_id_x() * 256 + t, n * 256, b.grid_dim_x() * 256),
+    lambda b, t, n, x: b.scf_if(summed(b, x, 5) > 0),
 ]
 
 

@@ -96,6 +96,8 @@ class Functions:
             self._indices[function] = len(self.entries)
             entry: dict[str, Any] = {"file": as_utf8(function.__code__.co_filename)}
             self.entries.append(entry)
+            for part in ("__code__", "__defaults__", "__kwdefaults__"):
+                self.outer_names.attribute(function, part)
             entry["code"] = _Translator(function, self).run()
         return self._indices[function]
 
@@ -237,6 +239,10 @@ class _Translator:
                 return ["index", at, None, value(whole), value(index)]
             case ast.Slice(first, end, step):
                 return ["slice", at, None, *(self._optional(n, at) for n in (first, end, step))]
+            case ast.Call(function, [ast.GeneratorExp(item, loops)], []) if any(
+                self._from_outside(function) is each for each in (any, all)
+            ):
+                return self._repeated(item, loops, self._from_outside(function).__name__)
             case ast.Call(function, arguments, keywords) if all(k.arg for k in keywords):
                 named = [["keyword", at, k.arg, value(k.value)] for k in keywords]
                 return ["call", at, None, value(function), *map(value, arguments), *named]
@@ -252,20 +258,24 @@ class _Translator:
                 return value(part)
         self._unsupported(node)
 
-    def _repeated(self, item: ast.expr, loops: Sequence[ast.comprehension]) -> Node:
+    def _repeated(
+        self, item: ast.expr, loops: Sequence[ast.comprehension], deciding: str | None = None
+    ) -> Node:
+        """A comprehension's items, or, if `deciding` is "any" or "all", that function of them."""
         (loop, *inner), at = loops, item.lineno
         source, outer = self._expression(loop.iter), self._locals
         self._locals = outer | {*_assigned(loop)}
-        flat = bool(inner or loop.ifs)
-        body = self._repeated(item, inner) if inner else self._expression(item)
-        if flat and not inner:
+        kind = deciding or ("flat" if inner or loop.ifs else None)
+        body = self._repeated(item, inner, deciding) if inner else self._expression(item)
+        if kind == "flat" and not inner:
             body = ["tuple", at, None, body]
+        skipped: Node = ["bool", at, int(deciding == "all")] if deciding else ["tuple", at, None]
         for test in reversed(loop.ifs):
             known = ["call", at, None, ["builtin", at, "filter"], self._expression(test)]
-            body = ["choose", at, None, known, body, ["tuple", at, None]]
+            body = ["choose", at, None, known, body, skipped]
         target = self._expression(loop.target)
         self._locals = outer
-        return ["comprehension", at, "flat" if flat else None, target, source, body]
+        return ["comprehension", at, kind, target, source, body]
 
     def _from_outside(self, node: ast.expr) -> Any:
         """The value of a literal, of a name that is not the function's own, or of its attribute."""
