@@ -104,7 +104,8 @@ std::vector<uint8_t> compile_llvm(const std::string& text, const Target& target,
   }
   const auto object = generate(text, target, llvm::CodeGenFileType::ObjectFile, watch, true);
   std::optional<std::string> mended;
-  if (may_meet_errata({object.data(), object.size()}, target)) {
+  // RDNA's one erratum is of releases before LLVM 22.
+  if (target.has(Feature::Cdna) && may_meet_errata({object.data(), object.size()}, target)) {
     const AssemblyWriter write = assembly_writer(text, target, true);
     mended = mend_errata(write(""), target, write);
     watch.lap("errata");
@@ -118,7 +119,8 @@ std::vector<uint8_t> compile_llvm(const std::string& text, const Target& target,
 std::string compile_llvm_to_assembly(const std::string& text, const Target& target) {
   // A listing may be edited and assembled, after which an LDS map would be wrong.
   const AssemblyWriter write = assembly_writer(text, target, false);
-  const std::string assembly = write("");
+  std::string assembly = write("");
+  if (!target.has(Feature::Cdna)) return assembly;
   return mend_errata(assembly, target, write).value_or(assembly);
 }
 

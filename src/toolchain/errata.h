@@ -1,7 +1,8 @@
-// Faults of CDNA 3 and 4 that LLVM 22 and the compilers of ROCm walk into:
+// Faults that LLVM 22 and the compilers of ROCm walk into:
 //
-// - An MFMA forwards its sum only to another of the same kind. LLVM leaves no wait states between
-//   two kinds either (llvm/llvm-project#218363).
+// - Where paths join, the shorter may have too few wait states (wait_states.h).
+// - From CDNA 3 on, an MFMA forwards its sum only to another of the same kind. LLVM leaves no wait
+//   states between two kinds either (llvm/llvm-project#218363).
 // - On gfx950 the result of a 16-pass MFMA takes 20 wait states, and LLVM looks back 19 (#222040).
 // - gfx950 sometimes drops the low lane of packed f32 arithmetic that takes it from the high half
 //   of a later source (ROCm/rocMLIR#2459).
@@ -17,7 +18,7 @@
 
 namespace rocke {
 
-// A quick look at the words of an object file. It may be true of a sound one.
+// A quick look at an object file. It may be true of a sound one.
 bool may_meet_errata(std::span<const char> object, const Target& target);
 
 // Compiles a kernel to assembly, with a feature such as "-packed-fp32-ops" or with none.

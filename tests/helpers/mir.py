@@ -8,6 +8,8 @@ import shutil
 import subprocess
 from functools import cache
 
+import pytest
+
 LLC = shutil.which("llc-22") or shutil.which("llc")
 LLVM_MC = shutil.which("llvm-mc-22") or shutil.which("llvm-mc")
 
@@ -91,6 +93,13 @@ def _run(command, text):
     done = subprocess.run(command, input=text, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr[max(done.stderr.find("*** Bad"), 0) :][:2000]
     return done.stdout
+
+
+def unmended(artifact):
+    """The assembly that LLVM alone gives."""
+    if not LLC:
+        pytest.skip("needs llc 22")
+    return _run([LLC, f"-mcpu={artifact.arch}", "-o", "-"], artifact.llvm_text)
 
 
 def code_of(assembly):

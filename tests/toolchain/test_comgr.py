@@ -12,15 +12,7 @@ import rocke
 from helpers import op_checks
 from rocke import _native
 
-REAL = os.environ.get("ROCKE_TEST_COMGR")
 EMPTY = 'kernel "k" () {\n}'
-
-
-@pytest.fixture
-def comgr(monkeypatch):
-    if REAL is None:
-        pytest.skip("needs ROCKE_TEST_COMGR")
-    monkeypatch.setenv("ROCKE_COMGR_LIBRARY", REAL)
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,6 @@
 """Faults of CDNA 3 and 4 that LLVM walks into, and that rocke's compilers mend."""
 
-import os
 import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -35,15 +33,6 @@ def states_after_first_product(assembly):
     return len(between) + sum(int(line.split()[1]) for line in between if line.startswith("s_nop"))
 
 
-def unmended(artifact):
-    if not mir.LLC:
-        pytest.skip("needs llc 22")
-    command = [mir.LLC, f"-mcpu={artifact.arch}", "-o", "-"]
-    done = subprocess.run(command, input=artifact.llvm_text, text=True, capture_output=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 @pytest.mark.parametrize("codegen", ["llvm", "direct"])
 @pytest.mark.parametrize(
     ("arch", "products", "needed"),
@@ -59,7 +48,9 @@ def test_two_kinds_of_product_on_one_accumulator_stand_apart(arch, products, nee
 def test_the_sanitizer_finds_them_in_llvms_own_code():
     k = chain("gfx950", K_TAIL)
     with pytest.raises(rocke.KernelFault, match="of the 5 wait states") as fault:
-        k.check("emu:gfx950", rocke.assemble(unmended(rocke.compile_kernel(k.kernel)), "gfx950"))
+        k.check(
+            "emu:gfx950", rocke.assemble(mir.unmended(rocke.compile_kernel(k.kernel)), "gfx950")
+        )
     assert fault.value.kind == "hazard"
 
 
@@ -69,10 +60,7 @@ def test_a_chain_of_one_kind_is_compiled_once_and_gets_no_wait():
     assert states_after_first_product(artifact.assembly) < 3
 
 
-def test_comgrs_code_is_mended_too(monkeypatch):
-    if not (library := os.environ.get("ROCKE_TEST_COMGR")):
-        pytest.skip("needs ROCKE_TEST_COMGR")
-    monkeypatch.setenv("ROCKE_COMGR_LIBRARY", library)
+def test_comgrs_code_is_mended_too(comgr):
     chain("gfx942", TWO_TYPES).check("emu:gfx942", compiler="comgr")
 
 
@@ -106,7 +94,7 @@ def packed_with_a_high_half(arch, op):
 def test_gfx950_gets_no_packed_f32_with_a_later_sources_high_half(op, codegen, tmp_path):
     unsafe = re.compile(r"v_pk_\w+_f32 .*op_sel:\[0,1")
     k = packed_with_a_high_half("gfx950", op)
-    assert unsafe.search(unmended(rocke.compile_kernel(k.kernel)))
+    assert unsafe.search(mir.unmended(rocke.compile_kernel(k.kernel)))
     artifact = rocke.compile_kernel(k.kernel, codegen=codegen)
     assert not unsafe.search(artifact.assembly)
     assert artifact.hsaco == rocke.assemble(artifact.assembly, "gfx950") or codegen == "direct"
