@@ -29,6 +29,33 @@ struct WideWindow : llvm::MCAsmInfo {
   WideWindow() { MaxInstLength = kWindow; }
 };
 
+// LLVM takes a constant of v_fmaak or its kin, if from 128 to 255, for the code of an operand: it
+// gives another number, or crashes. So it is shown a stand-in, which is then replaced.
+bool disassemble(const llvm::MCDisassembler& disassembler, const MachineCode& mc,
+                 const std::array<uint8_t, kWindow>& bytes, llvm::MCInst& inst, uint64_t& size) {
+  llvm::raw_null_ostream complaints;
+  const auto run = [&](const auto& shown) {
+    inst = {};
+    return disassembler.getInstruction(inst, size, shown, 0, complaints) ==
+           llvm::MCDisassembler::Success;
+  };
+  constexpr uint32_t kStandIn = 0x1234;
+  for (const size_t at : {4, 8}) {  // a dual-issue instruction has it in its third word
+    uint32_t constant = 0;
+    std::memcpy(&constant, &bytes[at], sizeof constant);
+    if (constant >> 7 != 1) continue;
+    auto shown = bytes;
+    std::memcpy(&shown[at], &kStandIn, sizeof kStandIn);
+    if (!run(shown) || size != at + 4) continue;
+    const llvm::StringRef name = mc.instructions->getName(inst.getOpcode());
+    if (!name.contains("AK_F") && !name.contains("MK_F")) continue;
+    for (llvm::MCOperand& operand : inst)
+      if (operand.isImm() && operand.getImm() == kStandIn) operand.setImm(constant);
+    return true;
+  }
+  return run(bytes);
+}
+
 }  // namespace
 
 std::vector<Instruction> decode(std::span<const uint8_t> code, uint64_t address,
@@ -49,11 +76,11 @@ std::vector<Instruction> decode(std::span<const uint8_t> code, uint64_t address,
     std::copy_n(&code[at], available, rest.begin());
     llvm::MCInst inst;
     uint64_t size = 0;
-    std::string text, complaint;
-    llvm::raw_string_ostream text_stream(text), complaints(complaint);
-    const auto status = disassembler->getInstruction(inst, size, rest, address + at, complaints);
+    std::string text;
+    llvm::raw_string_ostream text_stream(text);
+    const bool known = disassemble(*disassembler, mc, rest, inst, size);
     // The printer trusts its operands, and the disassembler leaves a bad one empty.
-    const bool valid = status == llvm::MCDisassembler::Success && size >= 4 && size <= available &&
+    const bool valid = known && size >= 4 && size <= available &&
                        std::all_of(inst.begin(), inst.end(), [](auto& o) { return o.isValid(); });
     if (valid) printer->printInst(&inst, address + at, "", *mc.subtarget, text_stream);
 
