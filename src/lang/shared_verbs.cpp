@@ -3,11 +3,10 @@
 #include "lang/tensors.h"
 #include "lang/verbs.h"
 #include "support/error.h"
+#include "support/lds_array.h"
 
 namespace rocke::lang {
 namespace {
-
-constexpr int kPastLds = 1 << 20;
 
 Context::SharedBuffer& buffer_of(Context& context, const Object& self) {
   return context.buffers[self.as<Buffer>()->index];
@@ -123,7 +122,7 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
   const tile::Point at = {index(buffer.rank == 2 ? indices[0] : 0, 0), index(indices.back(), 1)};
   // An index that is out of range goes past the end of LDS, where it can change no other element
   // and the emulator reports it.
-  const Value pointer = select(inside, tile.address(at), advance(tile.base, kPastLds));
+  const Value pointer = select(inside, tile.address(at), advance(tile.base, kOffsetOfBadIndex));
   context.note({value ? MemoryAccess::Kind::Write : MemoryAccess::Kind::Read,
                 MemoryAccess::kFirstBuffer + buffer.index,
                 {{at[0].id, at[1].id}}});

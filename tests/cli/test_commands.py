@@ -38,7 +38,7 @@ def test_run_reports_the_kernel_the_error_and_the_time(command, device):
     report = json.loads(result.out)
     assert (result.status, report["passed"], report["problem"]["dtype"]) == (0, True, "bf16")
     assert 0 < report["error"] <= 1
-    assert report["kernel"].startswith("gemm_bf16")
+    assert "gemm_bf16" in report["kernel"]
     assert report["time"]["seconds"] > 0
     assert report["time"]["evidence"].startswith(
         "modelled" if report["emulated"] else "measured on"

@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import c_abi
 CHECKOUT = Path(__file__).resolve().parents[2]
 KEPT = CHECKOUT / "tests/recipe/data/v1"
 P = ctypes.c_void_p
-_BFLOAT = 4  # DLPack's type code
+_CODES = {"bfloat16": 4, "float8_e4m3fnuz": 11}  # which not every NumPy exports
 
 
 def build_folder():
@@ -46,13 +47,15 @@ def replay_command(prefix):
 def run(*words, status=0, input=None, cwd=None, **variables):
     """The finished process. Another exit status fails the test, showing the command's stderr."""
     words = [str(word) for word in words]
-    ours = ("PYTHONPATH", "LD_LIBRARY_PATH", "ROCKE_DEVICE", "ROCKE_LLVM_FLAVOR")
+    ours = ["LD_LIBRARY_PATH", "ROCKE_DEVICE", "ROCKE_LLVM_FLAVOR"]
+    if words[0] != sys.executable:
+        ours.append("PYTHONPATH")
     environment = {name: value for name, value in os.environ.items() if name not in ours}
     environment |= {name: str(value) for name, value in variables.items()}
     done = subprocess.run(words, input=input, cwd=cwd, env=environment, capture_output=True)
     done.stderr = done.stderr.decode(errors="replace")
     said = done.stderr or done.stdout.decode(errors="replace")[-4000:]
-    assert done.returncode == status, f"{' '.join(words)} gave {done.returncode}:\n{said}"
+    assert done.returncode == status, f"{words} gave {done.returncode}:\n{said}"
     return done
 
 
@@ -87,8 +90,8 @@ def parameters(**given):
 
 def dltensor(array, **changes):
     """The DLTensor that NumPy itself exports, which starts its DLManagedTensor."""
-    if array.dtype.name == "bfloat16":  # which NumPy before 2.5 does not export
-        array, changes = array.view(np.uint16), {"code": _BFLOAT} | changes
+    if code := _CODES.get(array.dtype.name):
+        array, changes = array.view(f"u{array.itemsize}"), {"code": code} | changes
     capsule = array.__dlpack__()
     pointer = ctypes.PYFUNCTYPE(P, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)

@@ -1,7 +1,17 @@
-"""Deals the cases of test_op_tests.py out among the targets."""
+"""Keeps these tests to AMD, and deals the cases of test_op_tests.py out among its targets."""
 
 import zlib
 from collections import defaultdict
+
+import pytest
+
+from helpers.devices import skip_unless_served
+
+
+@pytest.fixture(autouse=True)
+def on_amd(request):
+    if "device" in request.fixturenames:
+        skip_unless_served(request.getfixturevalue("device"), "direct")
 
 
 def pytest_collection_modifyitems(config, items):
