@@ -235,17 +235,15 @@ class BackwardKernel {
     const Job& job = work.job;
     const Logits logits(spec_, a_, job);
     const Value exponent = logits.unit() * std::numbers::log2e;
+    // These reads start before anything waits for one.
+    std::array<Tile, 2> own_stats;
+    if (!keys_) own_stats = {of_rows(work, Statistic::Offset), of_rows(work, Statistic::Delta)};
     Value coarse;
     if (!dq_) coarse = keys_ ? meets_coarse_row(a_, job, work.first, work.end) : work.rehearsal > 0;
     const std::array kept = {rings.acquire(index_.kept[0]), rings.acquire(index_.kept[1])};
     const Layout& layout = scores_[0].c();
     const auto shared = [&](size_t ring) { return std::get<SharedTile>(rings.acquire(ring)); };
-    std::array<Tile, 2> own_stats;
-    Shifts own_shifts;
-    if (!keys_) {
-      own_stats = {of_rows(work, Statistic::Offset), of_rows(work, Statistic::Delta)};
-      own_shifts = rehearse(work, logits, kept[0]);
-    }
+    const Shifts own_shifts = keys_ ? Shifts() : rehearse(work, logits, kept[0]);
     const auto statistic = [&](int i) {
       return keys_ ? load(team_, shared(index_.stats[i]), layout.collapsed(0)) : own_stats[i];
     };

@@ -4,7 +4,8 @@
 // 16 times in f16. So most steps exchange nothing between lanes and rescale nothing.
 //
 // In f16 the maximum weighs 2^12, which leaves the few exponents to small weights. In bf16 it
-// weighs 2^-14, so that the weighted sum of values near the top of the range does not overflow.
+// weighs 2^-10, which shares out f32's spare range: the weighted sum holds a thousand values from
+// the top of bf16's, and still has 6 bits below its least subnormal.
 #pragma once
 
 #include "tile/tile.h"

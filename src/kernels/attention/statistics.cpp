@@ -63,11 +63,15 @@ Value meets_coarse_row(const Arguments& a, const Job& job, Value first, Value en
   const Value tiles = select(first < end, ir::ceil_div(start + end, kStatsRows) - lowest, 0);
   const Value count = tiles * a.group.value;
   Value sum = b.real(0);
-  b.loop(b.integer(0), count, b.integer(b.target()->wave_size), {&sum}, [&](Value from) {
-    const Value index = min(from + b.op(Opcode::LaneId), count - 1);
-    sum = sum + a[Role::Stats].load(place_of(Statistic::Flags, job.sequence.batch,
-                                             job.head + a.group.remainder(index),
-                                             lowest + a.group.quotient(index)));
+  const int lanes = b.target()->wave_size;
+  constexpr int kInFlight = 4;
+  b.loop(b.integer(0), count, b.integer(kInFlight * lanes), {&sum}, [&](Value from) {
+    for (int i = 0; i < kInFlight; ++i) {
+      const Value index = min(from + i * lanes + b.op(Opcode::LaneId), count - 1);
+      sum = sum + a[Role::Stats].load(place_of(Statistic::Flags, job.sequence.batch,
+                                               job.head + a.group.remainder(index),
+                                               lowest + a.group.quotient(index)));
+    }
   });
   return any_lane(sum > 0.0);
 }

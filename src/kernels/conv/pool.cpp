@@ -34,14 +34,19 @@ std::vector<Setting> settings_of(PoolSpec& spec) {
           {"width", spec.width}};
 }
 
+// An average's taps are summed times this. f32 holds every bf16 in such units, and more of their
+// sums.
+double unit_of(DType dtype) { return dtype == DType::BF16 ? 0x1p-16 : 1; }
+
 // Of a run whose window has `count` taps that sum to `total`.
 Value average(const PatchReader& patches, const PatchReader::Position& pixel, Value run,
               Value total, Value count) {
   Builder& b = *total.builder;
   const int width = total.type().count;
-  const Value share = splat(1.0 / convert(count, DType::F32), width);
+  const DType dtype = patches.base.type().element;
+  const Value share = splat(1 / unit_of(dtype) / convert(count, DType::F32), width);
   Value mean = total * share;
-  if (patches.base.type().element == DType::F16) return mean;
+  if (dtype != DType::F32) return mean;
   // The sum may overflow where the mean does not. Such a window is summed again in smaller units.
   constexpr double kUnit = 0x1p32;
   Value any = slice(total, 0);
@@ -93,7 +98,7 @@ ir::KernelDef build_pool(std::string_view text, const Target& target) {
                (pixel.at[i] + tap.at[i] < counted[i][1]);
     count = count + convert(counts, DType::I32);
     total = spec.function == Function::AvgPool
-                ? total + convert(x, DType::F32)
+                ? fma(convert(x, DType::F32), unit_of(dtype), total)
                 : select(counts, larger(total, convert(x, DType::F32)), total);
   });
   if (spec.function == Function::AvgPool) total = average(patches, pixel, job[1], total, count);

@@ -28,11 +28,14 @@ void step(Rows& rows) {
     return convert(rows.read_one(name), DType::F32).rearranged(rows.each_row(valid).layout(), 1);
   };
   const auto times = [](const Tile& x, const Tile& y) { return map(x, y, std::multiplies()); };
-  const auto inverse_length = [&](std::string_view name) {
+  const auto squares = [&](std::string_view name) {
+    return normalizes ? rows.sum([&] { return times(rows.read(name), rows.read(name)); }) : Tile();
+  };
+  const auto inverse_length = [&](std::string_view name, const Tile& sums) {
     if (!normalizes) return rows.each_row(b.real(1));
-    const Tile inverses = inverse_lengths(
-        rows.sum([&] { return times(rows.read(name), rows.read(name)); }), rows.dtype(name),
-        rows.length(), [&](Value key) { return convert(rows.read_one(name, key), DType::F32); });
+    const Tile inverses = inverse_lengths(sums, rows.dtype(name), rows.length(), [&](Value key) {
+      return convert(rows.read_one(name, key), DType::F32);
+    });
     // A thread's rows then share one normalised vector.
     return rows.repeats(name) ? rows.each_row(inverses.slots(0, 1)) : inverses;
   };
@@ -42,8 +45,9 @@ void step(Rows& rows) {
   const Tile v = one("v");
   const auto decayed = [&] { return times(rows.read("state"), decay); };
   // q and k take their lengths before they meet the state, or a product could leave f32's range.
-  const Tile of_k = inverse_length("k");
-  const Tile of_q = inverse_length("q");
+  const std::array sums = {squares("k"), squares("q")};  // with no branch between, they overlap
+  const Tile of_k = inverse_length("k", sums[0]);
+  const Tile of_q = inverse_length("q", sums[1]);
   const auto key = [&] { return times(rows.read("k"), of_k); };
   const Tile predicted = rows.sum([&] { return times(decayed(), key()); });
   const Tile change = times(map(v, predicted, std::minus()), beta);

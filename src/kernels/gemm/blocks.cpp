@@ -90,6 +90,19 @@ Tile BlockView::fetch(const Team& team, const Layout& layout, int axis, Value fi
   });
 }
 
+Tile BlockView::outer_values(const Team& team, const Layout& layout, int axis,
+                             Value first_row) const {
+  if (axis == 0 || form.block[0] != 1 || !team.target().has(Feature::Hopper))
+    return values(fetch(team, layout, axis, first_row, {}));
+  // A thread has many columns, and an address for each would take two registers.
+  const Layout held = layout_for(layout, axis);
+  const Window window = table.window({first_row, team.builder().integer(0)}, {held.shape()[1], 1});
+  const Tile loaded = load(team, window, held.transposed()).transposed().rearranged(held, 1);
+  return map(values(loaded), indices(team, held, axis), [&](Value x, Value row) {
+    return select(row < table.extents[0] - first_row, x, 1.0);
+  });
+}
+
 Value BlockView::at(Value row, Value k) const {
   const Value offset = block_offset(*this, 0, row, false) + block_offset(*this, 1, k, false);
   return value_of(load_block(advance(table.base, offset)), form.matrix.dtype);

@@ -56,6 +56,9 @@ struct BlockView {
                    ir::Value first_row, ir::Value k) const;
   // What fetch gave, as f32.
   tile::Tile values(const tile::Tile& fetched) const;
+  // The values of a table that does not vary along k. Those past its end are ordinary numbers.
+  tile::Tile outer_values(const tile::Team& team, const tile::Layout& layout, int axis,
+                          ir::Value first_row) const;
   // The one for an element that exists, as f32. The table's extents are not used.
   ir::Value at(ir::Value row, ir::Value k) const;
 };

@@ -71,17 +71,22 @@ std::vector<Factor> GemmEpilogue::divisors(const GemmTile& job, const Tile& like
   return factors;
 }
 
-Tile GemmEpilogue::scaled_piece(const GemmTile& job, const Tile& sums, const Point& at) const {
-  // A sum that underflowed in the loop is off by about 2^-150, and the result by that times this.
-  constexpr int kMostGain = 24;
+std::vector<Factor> GemmEpilogue::scales(const GemmTile& job, const Tile& sums,
+                                         const Point& at) const {
   std::vector<Factor> factors = only_scales() ? divisors(job, sums, at) : std::vector<Factor>();
   for (const int side : {0, 1}) {
     const std::optional<BlockForm>& scale = form_.blocks[side];
     if (!scale || form_.in_loop(side)) continue;
     const BlockView view{*scale, p_.blocks[side].at(job.batch)};
-    factors.push_back({view.values(view.fetch(team_, sums.layout(), side, at[side], {}))});
+    factors.push_back({view.outer_values(team_, sums.layout(), side, at[side])});
   }
   if (form_.alpha) factors.push_back(uniform_factor(sums, p_.alpha));
+  return factors;
+}
+
+Tile GemmEpilogue::scaled_piece(const Tile& sums, std::vector<Factor> factors) const {
+  // A sum that underflowed in the loop is off by about 2^-150, and the result by that times this.
+  constexpr int kMostGain = 24;
   const bool gains = form_.rescues() && !factors.empty();
   const int lift = form_.lifted ? kLift : 0;
   if (form_.lifted)
@@ -144,12 +149,19 @@ Tile GemmEpilogue::scaled(const GemmTile& job, const Tile& sums, const Point& at
   while (by_column && layout.piece(piece).collapsed(0).slot_count() > most_columns &&
          layout.divides_into({piece[0], piece[1] / 2}))
     piece[1] /= 2;
+  // Hopper has the registers to wait for all the pieces' scales at once.
+  const bool ahead = team_.target().has(Feature::Hopper);
   std::vector<Tile> pieces;
+  std::vector<std::vector<Factor>> factors;
   for (int column = 0; column < sums.shape()[1]; column += piece[1]) {
     Point origin = at + Coord{0, column % half[1]};
     if (column >= half[1]) origin[1] = origin[1] + p_.n;
-    pieces.push_back(scaled_piece(job, sums.slice({0, column}, piece), origin));
+    pieces.push_back(sums.slice({0, column}, piece));
+    factors.push_back(scales(job, pieces.back(), origin));
+    if (!ahead) pieces.back() = scaled_piece(pieces.back(), factors.back());
   }
+  for (size_t i = 0; ahead && i < pieces.size(); ++i)
+    pieces[i] = scaled_piece(pieces[i], factors[i]);
   const Tile x = pieces.size() == 1 ? pieces[0] : joined(pieces, sums.shape());
   return form_.rescues() ? rescued(job, x, at) : x;
 }

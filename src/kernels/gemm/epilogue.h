@@ -40,7 +40,9 @@ class GemmEpilogue {
   bool only_scales() const;
   std::vector<Factor> divisors(const GemmTile& job, const tile::Tile& like,
                                const tile::Point& at) const;
-  tile::Tile scaled_piece(const GemmTile& job, const tile::Tile& sums, const tile::Point& at) const;
+  std::vector<Factor> scales(const GemmTile& job, const tile::Tile& sums,
+                             const tile::Point& at) const;
+  tile::Tile scaled_piece(const tile::Tile& sums, std::vector<Factor> factors) const;
   ir::Value exact_element(const GemmTile& job, ir::Value row, ir::Value column,
                           ir::Value wanted) const;
   tile::Tile rescued(const GemmTile& job, const tile::Tile& x, const tile::Point& at) const;
