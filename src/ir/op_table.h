@@ -100,7 +100,10 @@ struct OpInfo {
 };
 
 const std::vector<OpInfo>& op_table();
-inline const OpInfo& info(Opcode code) { return op_table()[static_cast<size_t>(code)]; }
+inline const OpInfo& info(Opcode code) {
+  static const OpInfo* const kRows = op_table().data();
+  return kRows[static_cast<size_t>(code)];
+}
 const OpInfo* find_op(std::string_view name);
 // An unknown name is a ValueError.
 Opcode opcode(std::string_view name);

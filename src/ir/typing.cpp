@@ -8,20 +8,24 @@
 namespace rocke::ir {
 namespace {
 
-std::optional<Type> resolve(const TypeExpr& expr, const Bindings& bindings) {
+bool is_bound(const TypeExpr& expr, const Bindings& bindings) {
+  return expr.form == TypeExpr::Form::Fixed || bindings[expr.variable];
+}
+
+// Of one that is bound.
+Type resolve(const TypeExpr& expr, const Bindings& bindings) {
   if (expr.form == TypeExpr::Form::Fixed) return expr.fixed;
-  const std::optional<Type>& bound = bindings[expr.variable];
-  if (!bound || expr.form == TypeExpr::Form::Variable) return bound;
-  if (expr.form == TypeExpr::Form::BoolOf) return bound->with_element(DType::I1);
-  return Type(bound->element);
+  const Type bound = bindings[expr.variable].value_or(Type());
+  if (expr.form == TypeExpr::Form::Variable) return bound;
+  return expr.form == TypeExpr::Form::BoolOf ? bound.with_element(DType::I1) : Type(bound.element);
 }
 
 void match(const OpInfo& op, std::string_view what, const TypeExpr& expr, Type given,
            Bindings& bindings) {
-  if (const auto expected = resolve(expr, bindings)) {
-    if (*expected != given)
+  if (is_bound(expr, bindings)) {
+    if (const Type expected = resolve(expr, bindings); expected != given)
       fail<TypeError>("{}{}: {} is {}, but must be {}.", op.name, op.signature, what,
-                      to_string(given), to_string(*expected));
+                      to_string(given), to_string(expected));
     return;
   }
   ensure(expr.form == TypeExpr::Form::Variable, "a derived type comes before its variable");
@@ -119,8 +123,9 @@ Typing type_op(const KernelDef& kernel, const Op& op, std::optional<Type> wanted
   }
   if (row.result) {
     if (wanted) match(row, "the result", *row.result, *wanted, typing.bindings);
+    if (!is_bound(*row.result, typing.bindings))
+      fail<TypeError>("{}{} needs a result type.", row.name, row.signature);
     typing.result = resolve(*row.result, typing.bindings);
-    if (!typing.result) fail<TypeError>("{}{} needs a result type.", row.name, row.signature);
   } else if (wanted) {
     fail<TypeError>("{}{} has no result.", row.name, row.signature);
   }
