@@ -170,10 +170,12 @@ def _scales(spans: NDArray[np.float64], steps: float, kinds: list[Any]) -> NDArr
 
 
 def _no_scale(scale: float, kind: Any) -> ValueError:
+    kind = np.dtype(kind)
+    widest = kind.name in ("float32", "float8_e8m0fnu")
+    first = "Divide" if widest else "Give int4() a wider scale_dtype, or divide"
     return ValueError(
-        f"these values need a scale of {scale:.3g}, which {np.dtype(kind)} cannot hold. Give "
-        "int4() a wider scale_dtype, or divide them by a constant and pass it as alpha. Set to "
-        "zero any that are too small to matter."
+        f"these values need a scale of {scale:.3g}, which {kind} cannot hold. {first} them "
+        "by a constant and pass it as alpha. Set to zero any that are too small to matter."
     )
 
 

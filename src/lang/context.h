@@ -116,6 +116,15 @@ struct Transfer {
   uint32_t line;
 };
 
+// x[i] += operand, or its like, on one element of a tensor or a shared buffer.
+struct ElementUpdate {
+  std::vector<ir::ValueId> point;
+  ir::ValueId operand;
+  std::vector<Control> controls;
+  std::string file;
+  uint32_t line;
+};
+
 class Merge;
 
 class Context {
@@ -214,6 +223,7 @@ class Context {
   std::vector<SharedBuffer> buffers;
 
   // For ordering the accesses.
+  std::vector<ElementUpdate> updates;
   std::map<ir::ValueId, MemoryAccess> accesses;  // by the result of their markers
   bool in_windows = false;                       // a pipeline's function is being called
   MemoryAccess::Timing timing = MemoryAccess::Timing::InOrder;  // of what it reads

@@ -269,8 +269,13 @@ void update(Context& context, const Node& statement) {
   context.at(statement);
   Object value = operate(context, statement.text, old, operand);
   if (list_state(old)) set_list_items(context, old, items_of(std::exchange(value, old)));
-  if (item) return assign_item(context, target, whole, index, value);
-  assign(context, target, value);
+  if (!item) return assign(context, target, value);
+  const size_t noted = context.accesses.size();
+  assign_item(context, target, whole, index, value);
+  if (context.accesses.size() == noted || !value.as<Dynamic>() || !operand.as<Dynamic>()) return;
+  for (const std::vector<ir::ValueId>& point : context.accesses.rbegin()->second.points)
+    context.updates.push_back({point, operand.as<Dynamic>()->value.id, context.controls,
+                               *context.frame->file, statement.line});
 }
 
 }  // namespace

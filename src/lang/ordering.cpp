@@ -83,9 +83,16 @@ class BarrierPlanner {
     return barrier.code == Opcode::Sync || !context_.target().has(Feature::Amdgpu);
   }
 
-  // Only a kernel's author can know which thread's element of a shared buffer another needs.
-  static bool is_shared_element(const MemoryAccess& access) {
-    return !access.is_global() && !access.layout;
+  // Only a kernel's author can know which thread's element of a shared buffer another needs. But
+  // all threads' write of one element, as in s[0] += 1, has no place for the author's barrier.
+  bool is_shared_element(const AccessSite& site) const {
+    const MemoryAccess& access = site.access;
+    const auto is_common = [&](ir::ValueId index) {
+      return accesses_.uniformity().of(index) == Varies::Never;
+    };
+    return !access.is_global() && !access.layout &&
+           !(access.writes() && !site.divergent &&
+             std::ranges::all_of(access.points[0], is_common));
   }
 
   bool is_atomic(const MemoryAccess& access) const {
@@ -101,7 +108,7 @@ class BarrierPlanner {
       return a.kind != b.kind && !polls && !scope.by_hand && !scope.staggered;
     }
     if (is_stored() && (scope.by_hand || scope.staggered)) return false;
-    if ((!a.writes() && !b.writes()) || (is_shared_element(a) && is_shared_element(b)))
+    if ((!a.writes() && !b.writes()) || (is_shared_element(earlier) && is_shared_element(later)))
       return false;
     if (scope.by_hand && (scope.fenced || (is_atomic(a) && is_atomic(b)))) return false;
     if (a.timing == Timing::Detached && &a == &b) return false;

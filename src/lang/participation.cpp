@@ -78,6 +78,7 @@ class Participation {
         refuse_partial(transfer.file, transfer.line, takers);
       if (context_.program.revision > 1) check_place(transfer, takers);
     }
+    for (const ElementUpdate& update : context_.updates) check_update(update, all);
   }
 
  private:
@@ -104,6 +105,19 @@ class Participation {
         "the tile an axis for that, or work on single elements.",
         transfer.file, transfer.line, most == Varies::ByLane ? "thread" : "wave",
         most == Varies::ByLane ? "several threads" : "several waves");
+  }
+
+  // All would read the old value, and one result would stay. A condition on data may pick a thread.
+  void check_update(const ElementUpdate& update, Takers takers) {
+    for (const Control& control : update.controls) narrow(takers, control);
+    const auto is_common = [&](ir::ValueId each) { return uniformity_.of(each) == Varies::Never; };
+    if (takers.together > 1 && std::ranges::count(takers.threads, true) > 1 &&
+        std::ranges::all_of(update.point, is_common) &&
+        uniformity_.of(update.operand) == Varies::ByLane)
+      fail(
+          "{}:{}: several threads update this one element, each with its own value, and all but "
+          "one would be lost. Use an atomic or a reduction, or let one thread do it.",
+          update.file, update.line);
   }
 
   // Barriers and exchanges that the engine placed. Those that the author wrote are the author's.

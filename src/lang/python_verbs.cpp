@@ -23,11 +23,20 @@ Object range(Context&, Objects a) {
   return a[1].is_none() ? Range{0, a[0], 1} : Range{a[0], a[1], a[2].is_none() ? 1 : a[2]};
 }
 
+// Python's min and max keep the earlier number unless the later one wins, which shows with a NaN.
+Object combined(Context& context, std::string_view op, const Object& earlier, const Object& later) {
+  const bool chooses = op != "+" && context.program.revision > 1 && !earlier.as<Block>() &&
+                       !later.as<Block>() && (earlier.as<Dynamic>() || later.as<Dynamic>());
+  if (!chooses || !is_float(common_dtype({earlier, later}, op)))
+    return binary(context, op, earlier, later);
+  return choose(context, binary(context, op == "max" ? ">" : "<", later, earlier), later, earlier);
+}
+
 Object folded(Context& context, std::string_view op, const Objects& arguments) {
   const Objects items = arguments.size() == 1 ? items_of(arguments[0]) : arguments;
   if (items.empty()) fail("{} needs something to choose from.", op);
   Object result = items[0];
-  for (size_t i = 1; i < items.size(); ++i) result = binary(context, op, result, items[i]);
+  for (size_t i = 1; i < items.size(); ++i) result = combined(context, op, result, items[i]);
   return result;
 }
 

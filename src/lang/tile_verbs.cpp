@@ -27,10 +27,9 @@ Object full(Context& context, const Objects& a) {
     wrong_kind("value", "one number", a[1]);
   const Object tile = filled(shape, rank, value.as<Dynamic>()->value);
   if (!a[2].is_none()) return tile;
-  return remembering(context, tile, {a[1]},
-                     [&context, shape = shape, rank = rank](const Objects& x) {
-                       return filled(shape, rank, x[0].as<Dynamic>()->value);
-                     });
+  return remembering(context, tile, {a[1]}, [shape = shape, rank = rank](const Objects& x) {
+    return filled(shape, rank, x[0].as<Dynamic>()->value);
+  });
 }
 
 Object arange(Context& context, const Objects& a) {

@@ -15,7 +15,7 @@ HEAD = """\
 import numpy as np, rocke, rocke.lang as rk
 ARRAY, LIST = np.zeros(3), [0]
 @rk.kernel
-def faulty(x: rk.Tensor[rk.f16, 2], out: rk.Tensor[rk.i32, 1], n: int):
+def faulty(x: rk.Tensor[rk.f16, 2], out: rk.Tensor[rk.i32, 1], n: int, sums: rk.Tensor[2]):
     tile = x.load((0, 0), (64, 32))
 """
 
@@ -44,6 +44,12 @@ CASES = [
     ("for i in range(n):\n    tile = tile.to(rk.f32) #", "tile of f16 on one path.* tile of f32"),
     ("t = x\nif n > 0:\n    t = x.T\nt.shape #", "cannot choose at run time"),
     ("if rk.thread_id() < 3:\n    out[0] = tile.sum().to(rk.i32) #", "branch on line 6 depends on"),
+    (
+        "sums.atomic_add((n, 0), rk.full((64, 64), 1.0)) #",
+        r"is not a tile's origin.*arange\(64\)\[:, None\]",
+    ),
+    ("if rk.thread_id() < 32:\n    out[n] += rk.thread_id() #", "all but one would be lost"),
+    ("s = rk.shared(1, rk.i32)\ns[0] += out[rk.thread_id()] #", "all but one would be lost"),
     ("out.atomic_add(0, n) #", "every thread would do this"),
     (
         "out.atomic_add(n, rk.full(64, 1)) #",
@@ -180,6 +186,7 @@ for _, a in rk.pipeline(steps, lambda k: x.window((k * 64, 0), (64, 64)), "speci
 def test_a_bad_argument_is_named(tmp_path, change, kind, message):
     kernel, _, _ = define(tmp_path, "rk.grid(n * n)")
     arguments = {"x": np.zeros((4, 4), np.float16), "out": np.zeros(1, np.int32), "n": 1}
+    arguments["sums"] = np.zeros((1, 1), np.float32)
     with pytest.raises(kind, match=message):
         kernel(**arguments | change, device="emu:gfx942")
 

@@ -188,6 +188,34 @@ def test_a_shared_tile_and_its_elements_see_each_other(device):
 
 
 @rk.kernel
+def counting_in_shared(out, n: int):
+    count = rk.shared(1, rk.i32)
+    count[0] = 0
+    for _ in range(n):
+        count[0] += 1
+    out[rk.thread_id()] = count[0]
+
+
+def test_a_shared_element_is_updated_once(device):
+    out = np.zeros(128, np.int32)
+    counting_in_shared(out, 3, device=shuffled(device))
+    assert (out == 3).all()
+
+
+@rk.kernel
+def adding_the_match(x, out):
+    if x[rk.thread_id()] == 7:
+        out[0] += rk.thread_id()
+    out[0] += x.load(0, 64).sum()
+
+
+def test_a_condition_on_data_may_pick_the_thread_that_updates(device):
+    out = np.zeros(1, np.int32)
+    adding_the_match(np.arange(64, dtype=np.int32), out, device=shuffled(device))
+    assert out[0] == 7 + 2016
+
+
+@rk.kernel
 def reverse(x, out, N: rk.Const[int] = 512):
     start = rk.grid(rk.cdiv(x.shape[0], N)) * N
     out[start + rk.arange(N)] = x[start + N - 1 - rk.arange(N)]

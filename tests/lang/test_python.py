@@ -165,7 +165,19 @@ def ordinary(x):
     odd = [i * x for i in range(6) if i % 2 for _ in range(2) if i > 1]
     truths = any(v > 20 for v in odd), all([x > 2, x]), math.isnan(float("nan")), not range(0)
     numbered = sum((i * v for i, v in enumerate(odd, 3)), 100)
-    return low, *odd, *truths, numbered, int("12"), pow(x, 2), int((x * x) ** 0.5), len(2 * (1, 2))
+    nan = math.nan * x
+    kept = [math.isnan(v) for v in (max(nan, 1.0), max(1, nan), min(nan, x), min(x * 0.5, nan))]
+    return (
+        low,
+        *kept,
+        *odd,
+        *truths,
+        numbered,
+        int("12"),
+        pow(x, 2),
+        int((x * x) ** 0.5),
+        len(2 * (1, 2)),
+    )
 
 
 def far_ranges(x):
