@@ -109,6 +109,24 @@ def test_random_steps(device, seed):
     assert only_wrote_inside(state)
 
 
+@pytest.mark.parametrize(("values", "last"), [(8, "values"), (8, "keys"), (1, "heads")])
+def test_every_candidate_normalizes_a_step(device, values, last):
+    random = np.random.default_rng(11)
+    arrays = tokens(random, (2,), (8, 8), 72, values, BF16)
+    arrays[0][0, 2] *= BF16.type(1e30)
+    arrays[1][1, 5] *= BF16.type(1e30)
+    before = normal(random, (2, 8, 72, values), F32)
+    axis = ("heads", "keys", "values").index(last) + 1
+    state = np.moveaxis(np.moveaxis(before, axis, -1).copy(), -1, axis)
+    options = {"normalize": True, "device": device}
+    for each in ops.explain(ops.gated_delta_step, *arrays, state, **options).candidates:
+        if not each.obstacle:
+            state[...] = before
+            out = ops.gated_delta_step(*arrays, state, config=each.config, **options)
+            error = reference.gated_delta_step_error(out, state, *arrays, before, normalize=True)
+            assert error <= 1, each.config
+
+
 @pytest.mark.parametrize("device", ["emu:gfx950"])
 def test_a_slot_more_than_four_gibibytes_into_its_pool(device):
     random = np.random.default_rng(5)

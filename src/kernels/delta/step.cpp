@@ -15,6 +15,29 @@ namespace {
 
 using namespace tile;
 
+Tile times(const Tile& x, const Tile& y) { return map(x, y, std::multiplies()); }
+
+// Where runs repeat their first element, one product serves them, and takes one register.
+Tile times(const Tile& x, const Tile& y, bool repeated) {
+  if (!repeated) return times(x, y);
+  return map(x, y,
+             [](Value a, Value b) { return splat(slice(a, 0) * slice(b, 0), a.type().count); });
+}
+
+std::array<Tile, 2> inverse_lengths_of(Rows& rows, std::array<std::string_view, 2> names,
+                                       bool repeated) {
+  const auto squares = [&](int i) -> Rows::Piece {
+    return [&, i] { return times(rows.read(names[i]), rows.read(names[i]), repeated); };
+  };
+  const std::vector<Tile> sums = rows.sums({squares(0), squares(1)}, repeated);
+  const auto inverse = [&](int i) {
+    return inverse_lengths(sums[i], rows.dtype(names[i]), rows.length(), [&](Value key) {
+      return convert(rows.read_one(names[i], key), DType::F32);
+    });
+  };
+  return {inverse(0), inverse(1)};
+}
+
 void step(Rows& rows) {
   Builder& b = rows.builder();
   const bool normalizes = rows.function_among({"delta_step", "delta_step_normalized"}) == 1;
@@ -27,32 +50,21 @@ void step(Rows& rows) {
   const auto one = [&](std::string_view name) {
     return convert(rows.read_one(name), DType::F32).rearranged(rows.each_row(valid).layout(), 1);
   };
-  const auto times = [](const Tile& x, const Tile& y) { return map(x, y, std::multiplies()); };
-  const auto squares = [&](std::string_view name) {
-    return normalizes ? rows.sum([&] { return times(rows.read(name), rows.read(name)); }) : Tile();
-  };
-  const auto inverse_length = [&](std::string_view name, const Tile& sums) {
-    if (!normalizes) return rows.each_row(b.real(1));
-    const Tile inverses = inverse_lengths(sums, rows.dtype(name), rows.length(), [&](Value key) {
-      return convert(rows.read_one(name, key), DType::F32);
-    });
-    // A thread's rows then share one normalised vector.
-    return rows.repeats(name) ? rows.each_row(inverses.slots(0, 1)) : inverses;
-  };
-  rows.fetch({"state", "k", "q"});
   const Tile decay = map(one("g"), ir::exp);
   const Tile beta = one("beta");
   const Tile v = one("v");
+  rows.fetch({"state", "k", "q"});
   const auto decayed = [&] { return times(rows.read("state"), decay); };
   // q and k take their lengths before they meet the state, or a product could leave f32's range.
-  const std::array sums = {squares("k"), squares("q")};  // with no branch between, they overlap
-  const Tile of_k = inverse_length("k", sums[0]);
-  const Tile of_q = inverse_length("q", sums[1]);
-  const auto key = [&] { return times(rows.read("k"), of_k); };
+  std::array inverses = {rows.each_row(b.real(1)), rows.each_row(b.real(1))};
+  const bool repeated = rows.repeats("k") && rows.repeats("q");
+  if (normalizes) inverses = inverse_lengths_of(rows, {"k", "q"}, repeated);
+  const auto query = [&] { return times(rows.read("q"), inverses[1], repeated); };
+  const auto key = [&] { return times(rows.read("k"), inverses[0], repeated); };
   const Tile predicted = rows.sum([&] { return times(decayed(), key()); });
   const Tile change = times(map(v, predicted, std::minus()), beta);
   const auto updated = [&] { return map(decayed(), times(key(), change), std::plus()); };
-  const Tile sum = rows.sum([&] { return times(updated(), times(rows.read("q"), of_q)); });
+  const Tile sum = rows.sum([&] { return times(updated(), query()); });
   rows.write_one("out",
                  map(sum, [&](Value x) { return select(valid, x * rows.number("scale"), 0.0); }));
   rows.sweep([&] { rows.write("state", updated()); });

@@ -1,5 +1,7 @@
 #include "kernels/gemm/formats.h"
 
+#include <cmath>
+
 #include "ir/narrow.h"
 
 namespace rocke {
@@ -44,10 +46,8 @@ Value integer_pair(Value byte, Value pattern, DType format, DType to, Value zero
   const Value pair = bitcast((byte * 0x1001 & 0x000F000F) ^ pattern, Type::vector(to, 2));
   if (!zero) return pair - offset;
   if (to == DType::F16) return pair - splat(convert(zero + offset, to), 2);
-  // bf16 lacks the odd numbers past 256. In these units they overflow, and the sums are rescued.
-  // The factor stays out of the subtraction, since an fma there slows a small product by 4%.
-  constexpr double kUnit = 0x1p120;
-  return pair - splat(exactly(fma(zero, kUnit, offset * kUnit) * (1 / kUnit), to), 2);
+  // bf16 lacks the odd numbers past 256, so those ask for a rescue of the sums.
+  return pair - splat(convert(select(zero > 256 - offset, double{NAN}, zero + offset), to), 2);
 }
 
 }  // namespace

@@ -212,19 +212,48 @@ void Rows::sweep(const std::function<void()>& body, const Carried& carried) {
   held_.clear();
 }
 
-Tile Rows::reduce(Value identity, const Combine& combine, const Piece& piece) {
-  Tile partial = each_row(identity);
+// Of this thread's elements alone.
+std::vector<Tile> Rows::reduce_own(Value identity, const Combine& combine,
+                                   const std::vector<Piece>& pieces) {
+  std::vector<Tile> partials(pieces.size(), each_row(identity));
+  Carried carried;
+  for (Tile& each : partials) carried = carried + each.carried();
   sweep(
       [&] {
-        int chunk = 0;
-        const Tile masked = map(piece().rearranged(layout_, spec_.width), [&](Value run) {
-          return select(inside(chunk++), run, splat(identity, spec_.width));
-        });
-        const Tile own = reduce_slots(masked, 1, combine);
-        partial = spec_.config.loop ? map(partial, own, combine) : own;
+        for (size_t i = 0; i < pieces.size(); ++i) {
+          int chunk = 0;
+          const Tile masked = map(pieces[i]().rearranged(layout_, spec_.width), [&](Value run) {
+            return select(inside(chunk++), run, splat(identity, spec_.width));
+          });
+          const Tile own = reduce_slots(masked, 1, combine);
+          partials[i] = spec_.config.loop ? map(partials[i], own, combine) : own;
+        }
       },
-      partial.carried());
-  return reduce_threads(team_, partial, layout_, 1, combine);
+      carried);
+  return partials;
+}
+
+Tile Rows::reduce(Value identity, const Combine& combine, const Piece& piece) {
+  return reduce_threads(team_, reduce_own(identity, combine, {piece})[0], layout_, 1, combine);
+}
+
+std::vector<Tile> Rows::sums(const std::vector<Piece>& pieces, bool repeated) {
+  std::vector<Tile> results = reduce_own(builder().real(0), std::plus(), pieces);
+  const int rows = repeated ? 1 : results[0].layout().slot_count();
+  std::vector<Value> all;
+  for (const Tile& each : results)
+    for (int row = 0; row < rows; ++row) all.push_back(each.slots(row, 1));
+  // For the exchange, each of them is a row of its own.
+  const int count = static_cast<int>(all.size());
+  const Digit along = {spec_.config.lanes, 1, 1};
+  const Digit across = {spec_.config.rows, 0, count};
+  const Layout stacked(spec_.down ? Digits{across, along} : Digits{along, across}, {{count, 0, 1}});
+  const Tile totals = reduce_threads(team_, {stacked.collapsed(1), all}, stacked, 1, std::plus());
+  for (int i = 0; i < std::ssize(results); ++i)
+    results[i] = rows == 1 ? each_row(totals.slots(i, 1))
+                           : Tile(layout_.collapsed(1), {totals.slots(i * rows, rows)})
+                                 .rearranged(layout_.collapsed(1), 1);
+  return results;
 }
 
 Tile Rows::sum(const Piece& piece) { return reduce(builder().real(0), std::plus(), piece); }

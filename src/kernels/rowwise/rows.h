@@ -31,9 +31,9 @@ class Rows {
   Value number(std::string_view name) const;
   // The columns of this workgroup's span, which for most ops is the whole row.
   Value length() const { return length_; }
-  // Whether all of a thread's rows have the same elements of this tensor.
+  // Whether each of a thread's runs goes down rows that all have the same element of this tensor.
   bool repeats(std::string_view name) const {
-    return !spec_.down || tensor(name).reach == Reach::Same;
+    return spec_.down && tensor(name).reach == Reach::Same;
   }
   // One value for each row.
   Tile each_row(Value value) const { return Tile::filled(layout_.collapsed(1), value, 1); }
@@ -60,6 +60,8 @@ class Rows {
   // Passes over the rows, which give one value for each.
   Tile reduce(Value identity, const tile::Combine& combine, const Piece& piece);
   Tile sum(const Piece& piece);
+  // Several in one pass and one exchange. If `repeated`, all of a thread's rows are the same.
+  std::vector<Tile> sums(const std::vector<Piece>& pieces, bool repeated);
   // NaN wins.
   Tile largest(const Piece& piece);
 
@@ -89,6 +91,8 @@ class Rows {
   int chunk_column(int chunk) const;
   Value inside(int chunk) const;
   Value address(const Operand& of, Value moved, int chunk) const;
+  std::vector<Tile> reduce_own(Value identity, const tile::Combine& combine,
+                               const std::vector<Piece>& pieces);
   Tile read_piece(const Operand& from, Value moved, Value wanted) const;
   Value read_run(const Operand& from, Value at, Value wanted, int count) const;
   void write_run(const Operand& to, Value at, Value wanted, Value values) const;
