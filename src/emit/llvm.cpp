@@ -6,7 +6,6 @@
 
 #include "emit/op_writer.h"
 #include "emit/source_lines.h"
-#include "ir/verifier.h"
 #include "passes/passes.h"
 #include "support/numbers.h"
 #include "support/text.h"
@@ -233,18 +232,11 @@ class Emitter {
 }  // namespace
 
 std::string emit_llvm(const KernelDef& kernel, const Target& target, const Flavor& flavor) {
-  verify(kernel, target);
-  KernelDef checked = kernel;
-  checked.stored = true;
-  check_wave_ops(checked, target);
-  return Emitter(checked, target, flavor).run();
+  return Emitter(ready_to_emit(kernel, target, true), target, flavor).run();
 }
 
 std::string lower_to_llvm(KernelDef kernel, const Target& target, const Flavor& flavor) {
-  verify(kernel, target);
-  optimize(kernel);
-  check_wave_ops(kernel, target);
-  return Emitter(kernel, target, flavor).run();
+  return Emitter(ready_to_emit(std::move(kernel), target), target, flavor).run();
 }
 
 const Target& target_for(const KernelDef& kernel, std::string_view arch) {

@@ -92,6 +92,11 @@ Value advance(Value pointer, Term bytes) {
   return b.op(Advance, {pointer, std::get<Value>(bytes.held)});
 }
 
+Value element_at(Value pointer) {
+  const DType type = pointer.type().element;
+  return pointer.builder->op(Opcode::Load, {pointer}, {0, bytes(type)}, type);
+}
+
 Value uniform(Value value) { return value.builder->op(Uniform, {value}); }
 
 Value slice(Value vector, int first, int count) {

@@ -53,6 +53,8 @@ Value convert(Value value, DType to);
 Value bitcast(Value value, Type to);
 // `pointer` moved by `bytes`.
 Value advance(Value pointer, Term bytes);
+// Reads the one element that a pointer names.
+Value element_at(Value pointer);
 // A value that is the same in every lane, marked so for the code generator.
 Value uniform(Value value);
 

@@ -1,6 +1,7 @@
 #include "ir/math.h"
 
 #include <cfloat>
+#include <cmath>
 #include <numbers>
 
 #include "ir/arithmetic.h"
@@ -29,6 +30,8 @@ Value each(Opcode op, Value x) {
 }
 
 Value magnitude(Value x) { return x.builder->op(Opcode::Fabs, {x}); }
+Value is_finite(Value x) { return magnitude(x) < HUGE_VAL; }
+
 Value is_not_finite(Value x) { return (magnitude(x) <= double{FLT_MAX}) ^ 1; }
 
 Value exp2(Value x) {

@@ -10,7 +10,8 @@ namespace rocke::ir {
 Value each(Opcode op, Value x);
 
 Value magnitude(Value x);
-// Whether it is infinite or NaN.
+Value is_finite(Value x);
+// Whether an f32 is infinite or NaN.
 Value is_not_finite(Value x);
 
 // Within about 2 units in the last place.

@@ -3,13 +3,14 @@
 #include <cfloat>
 #include <cmath>
 
+#include "ir/math.h"
+
 namespace rocke::lang {
 namespace {
 
 using ir::Opcode;
 using ir::Value;
 
-Value magnitude(Value x) { return x.builder->op(Opcode::Fabs, {x}); }
 Value negated(Value x) { return x.builder->op(Opcode::Fneg, {x}); }
 
 Value have_other_signs(Value rest, Value b) {
@@ -28,7 +29,7 @@ Value exact_rest(Value a, Value b) {
   ir::Builder& builder = *a.builder;
   const Value size = magnitude(b);
   const Value reach =
-      select((magnitude(a) < HUGE_VAL) & (size > 0.0), magnitude(a) * (1 / kLargestQuotient), 0.0);
+      select(is_finite(a) & (size > 0.0), magnitude(a) * (1 / kLargestQuotient), 0.0);
   Value divisor = size;
   builder.loop_while(
       {&divisor}, [&] { return divisor < reach; }, [&] { divisor = divisor * kDigit; });
@@ -71,8 +72,7 @@ Value floored_quotient(Value a, Value b) {
   // The division may have rounded up to a whole number.
   const Value rest = select(equal(quotient, 0.0), a, fma(negated(quotient), b, a));
   return select(equal(magnitude(a), HUGE_VAL) & (magnitude(b) > 0.0), std::nan(""),
-                select(have_other_signs(rest, b) & (magnitude(quotient) < HUGE_VAL), quotient - 1.0,
-                       quotient));
+                select(have_other_signs(rest, b) & is_finite(quotient), quotient - 1.0, quotient));
 }
 
 Value floored_remainder(Value a, Value b) {

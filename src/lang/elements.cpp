@@ -66,11 +66,6 @@ Object at_elements(Context& context, MemoryAccess access, const View& view, cons
   return result;
 }
 
-ir::Type as_integer(ir::Type type) {
-  const int size = type.bits();
-  return size == 8 ? DType::I8 : size == 16 ? DType::I16 : size == 32 ? DType::I32 : DType::I64;
-}
-
 // One thread reads it for all, which could otherwise see different values and part ways.
 Value read_for_all(Context& context, DType type, const std::function<Value()>& read) {
   ir::Builder& b = context.builder;
@@ -79,7 +74,7 @@ Value read_for_all(Context& context, DType type, const std::function<Value()>& r
   b.when(equal(context.team().thread(), 0),
          [&] { b.op(Opcode::Store, {place, read()}, {0, bytes(type)}); });
   context.barrier(true);
-  const Value value = b.op(Opcode::Load, {place}, {0, bytes(type)}, type);
+  const Value value = element_at(place);
   context.barrier(false);
   b.release_lds(mark);
   return value;
@@ -171,7 +166,7 @@ Object read_elements(Context& context, const View& view, const Objects& indices)
       return context.withheld(stored);
     Value value = b.zero(stored);
     b.branch(inside, {&value}, [&] {
-      value = polled ? bitcast(b.op(Opcode::AtomicLoad, {pointer}, {}, as_integer(stored)), stored)
+      value = polled ? bitcast(b.op(Opcode::AtomicLoad, {pointer}, {}, bits_type(stored)), stored)
                      : b.op(Opcode::Load, {pointer}, {0, bytes(dtype)}, stored);
     });
     // What was written before the element that it saw is seen after it.
@@ -201,7 +196,8 @@ void write_elements(Context& context, const View& view, const Objects& indices,
                 if (context.producing) return x[0];
                 b.when(inside, [&] {
                   if (polled)
-                    b.op(Opcode::AtomicStore, {pointer, bitcast(x[0], as_integer(x[0].type()))});
+                    b.op(Opcode::AtomicStore,
+                         {pointer, bitcast(x[0], bits_type(x[0].type().element))});
                   else
                     b.op(Opcode::Store, {pointer, x[0]}, {0, bytes(x[0].type().element)});
                 });

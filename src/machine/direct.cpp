@@ -1,6 +1,5 @@
 #include "machine/direct.h"
 
-#include "ir/verifier.h"
 #include "machine/compile.h"
 #include "machine/emit.h"
 #include "machine/select/selector.h"
@@ -25,9 +24,7 @@ auto explained(const std::string& name, const Target& target, const Work& work) 
 }  // namespace
 
 Kernel select_instructions(ir::KernelDef kernel, const Target& target) {
-  ir::verify(kernel, target);
-  optimize(kernel);
-  check_wave_ops(kernel, target);
+  kernel = ready_to_emit(std::move(kernel), target);
   return explained(kernel.name, target, [&] {
     Builder builder(ir::symbol_name(kernel.name), target);
     Kernel& selected = builder.kernel();

@@ -37,10 +37,6 @@ Footprint::Footprint(const Tensor& tensor)
   std::ranges::sort(axes_, {}, &Axis::stride);
 }
 
-bool Footprint::contains(const Footprint& other) const {
-  return start_ <= other.start_ && other.start_ + other.span_ <= start_ + span_;
-}
-
 bool Footprint::overlaps_itself() const {
   if (repeats_) return true;
   bool nested = true;

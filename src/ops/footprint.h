@@ -22,7 +22,6 @@ class Footprint {
   uint64_t start() const { return start_; }
   // From the first byte to the last; zero for an empty tensor.
   uint64_t span() const { return span_; }
-  bool contains(const Footprint& other) const;
 
   // Whether two indices may name the same element. Exact, except that a layout of over 2^22
   // elements whose axes interleave is taken to overlap.

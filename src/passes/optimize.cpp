@@ -1,3 +1,4 @@
+#include "ir/verifier.h"
 #include "passes/passes.h"
 
 namespace rocke {
@@ -21,6 +22,14 @@ PassStats optimize(ir::KernelDef& kernel) {
   order_ops(kernel);
   keep_lane_ops(kernel);
   return stats;
+}
+
+ir::KernelDef ready_to_emit(ir::KernelDef kernel, const Target& target, bool finished) {
+  ir::verify(kernel, target);
+  if (!finished) optimize(kernel);
+  kernel.stored |= finished;
+  check_wave_ops(kernel, target);
+  return kernel;
 }
 
 }  // namespace rocke

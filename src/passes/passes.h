@@ -48,4 +48,8 @@ PassStats optimize(ir::KernelDef& kernel);
 // kernel has no dead code.
 void check_wave_ops(ir::KernelDef& kernel, const Target& target);
 
+// What every code generator takes: verified, optimized and checked for the target. A `finished`
+// kernel is optimized already, and counts as stored.
+ir::KernelDef ready_to_emit(ir::KernelDef kernel, const Target& target, bool finished = false);
+
 }  // namespace rocke

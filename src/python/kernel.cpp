@@ -77,11 +77,7 @@ void bind_kernel_part(nb::module_& m) {
   m.def(
       "ready_to_emit",
       [](KernelDef kernel, std::string_view arch, bool finished) {
-        ir::verify(kernel, target(arch));
-        if (!finished) optimize(kernel);
-        kernel.stored |= finished;
-        check_wave_ops(kernel, target(arch));
-        return kernel;
+        return ready_to_emit(std::move(kernel), target(arch), finished);
       },
       "kernel"_a, "arch"_a, "finished"_a, WithoutGil());
   m.def(

@@ -44,6 +44,11 @@ std::string_view numpy_name(DType type);
 int bits(DType type);
 // Size in memory; a bool takes one byte.
 inline int bytes(DType type) { return (bits(type) + 7) / 8; }
+// The signed integer of the same size.
+inline DType bits_type(DType type) {
+  const int size = bytes(type);
+  return size == 1 ? DType::I8 : size == 2 ? DType::I16 : size == 4 ? DType::I32 : DType::I64;
+}
 inline bool is_integer(DType type) { return type <= DType::U64 || type >= DType::I4; }
 inline bool is_float(DType type) { return !is_integer(type); }
 

@@ -107,7 +107,6 @@ int after_other(const Issued& a, const Issued& b, const Target& target) {
 
 // Whether gfx1100 waits here until the vector ALU has written all its results.
 bool drains_valu(const Issued& step) {
-  constexpr int kPendingResults = 0xf000;
   if (step.name() != "s_waitcnt_depctr") return step.memory;
   return step.all.empty() ? step.instruction->value("depctr_va_vdst", 1) == 0
                           : (step.all[0].integer & kPendingResults) == 0;
@@ -182,7 +181,6 @@ class Search {
       ++path.transcendentals;
     }
     path.passed += a.is({"v_"}) ? 1 : 0;
-    constexpr int kVectorDistance = 6, kTranscendentalDistance = 2;
     return path.passed < kVectorDistance && path.transcendentals < kTranscendentalDistance &&
            missing_[earlier] == 0 && !drains_valu(a);
   }

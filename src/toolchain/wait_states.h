@@ -13,6 +13,11 @@ namespace rocke {
 
 inline constexpr int kLongestWait = 20;  // after an MFMA
 inline constexpr int kShortWait = 5;     // after anything else
+// On gfx1100 a transcendental result is safe to read after so many vector instructions, or so many
+// transcendental ones.
+inline constexpr int kVectorDistance = 6, kTranscendentalDistance = 2;
+// s_waitcnt_depctr's count of vector results that may still be pending.
+inline constexpr int kPendingResults = 0xf000;
 
 // From the index of a branch's target to that of the branch.
 using Branches = std::multimap<size_t, size_t>;

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from helpers.arrays import BF16, F16, nans, normal, only_wrote_inside, scattered, sparse, strided
+from helpers.extremes import candidates
 from rocke import ops, reference
 
 F32 = np.dtype(np.float32)
@@ -77,8 +78,7 @@ def test_gates_that_forget_everything_or_nothing_and_a_key_that_repeats(device):
 
 def test_the_largest_heads_in_every_workgroup(device):
     arrays = tokens(np.random.default_rng(3), (1, 40), (1, 1), 256, 72)
-    plan = ops.explain(ops.gated_delta_rule, *arrays, device=device)
-    for config in (each.config for each in plan.candidates if not each.obstacle):
+    for config in candidates(ops.gated_delta_rule, *arrays, device=device):
         out = ops.gated_delta_rule(*arrays, device=device, config=config)
         assert reference.gated_delta_rule_error(out, None, *arrays) <= 1, config
 
@@ -119,12 +119,11 @@ def test_every_candidate_normalizes_a_step(device, values, last):
     axis = ("heads", "keys", "values").index(last) + 1
     state = np.moveaxis(np.moveaxis(before, axis, -1).copy(), -1, axis)
     options = {"normalize": True, "device": device}
-    for each in ops.explain(ops.gated_delta_step, *arrays, state, **options).candidates:
-        if not each.obstacle:
-            state[...] = before
-            out = ops.gated_delta_step(*arrays, state, config=each.config, **options)
-            error = reference.gated_delta_step_error(out, state, *arrays, before, normalize=True)
-            assert error <= 1, each.config
+    for config in candidates(ops.gated_delta_step, *arrays, state, **options):
+        state[...] = before
+        out = ops.gated_delta_step(*arrays, state, config=config, **options)
+        error = reference.gated_delta_step_error(out, state, *arrays, before, normalize=True)
+        assert error <= 1, config
 
 
 @pytest.mark.parametrize("device", ["emu:gfx950"])

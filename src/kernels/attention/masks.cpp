@@ -119,7 +119,7 @@ Tile Logits::apply(const Tile& scores, const Elements& elements, Tile* slopes) c
       Value& slope = alibi[head.id];
       if (!slope) slope = a_[Role::Slopes].real({sequence_.index, {}, head});
       const Value distance = convert(query + sequence_.shift() - key, DType::F32);
-      x = x - slope * x.builder->op(Opcode::Fabs, {distance});
+      x = x - slope * ir::magnitude(distance);
     }
     const View& bias = a_[Role::Bias];
     if (!bias) return x;

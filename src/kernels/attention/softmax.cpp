@@ -84,7 +84,7 @@ Tile OnlineSoftmax::add(Tile scores) {
     sum_ = map(sum_, correction_, times);
     offset_ = map(top_, [&](Value top) {
       const Value product = top * exponent_;
-      return select(b.op(Opcode::Fabs, {product}) > kLargeExponent, kNan, lift_ - product);
+      return select(ir::magnitude(product) > kLargeExponent, kNan, lift_ - product);
     });
     scores = map(scores, top_, minus);
     offset = rows_of(lift_);

@@ -2,6 +2,7 @@
 // channels.
 #include <cmath>
 
+#include "ir/math.h"
 #include "kernels/conv/geometry.h"
 #include "kernels/elementwise/copy.h"
 #include "kernels/rowwise/checks.h"
@@ -51,7 +52,6 @@ Value average(const PatchReader& patches, const PatchReader::Position& pixel, Va
   constexpr double kUnit = 0x1p32;
   Value any = slice(total, 0);
   for (int i = 1; i < width; ++i) any = any + slice(total, i);
-  const auto is_finite = [&](Value x) { return b.op(Opcode::Fabs, {x}) < HUGE_VAL; };
   b.branch(is_finite(any) ^ 1, {&mean}, [&] {
     Value units = b.zero(total.type());
     b.loop(b.integer(0), patches.taps, b.integer(1), {&units}, [&](Value index) {

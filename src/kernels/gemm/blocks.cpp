@@ -38,11 +38,6 @@ Value block_offset(const BlockView& view, int along, Value at, bool repeats) {
   return index * (convert(table.strides[along], DType::I32) * bytes(table.dtype()));
 }
 
-Value load_block(Value at) {
-  const DType type = at.type().element;
-  return at.builder->op(Opcode::Load, {at}, {0, bytes(type)}, type);
-}
-
 }  // namespace
 
 Setting block_setting(std::string_view key, std::optional<BlockForm>& form) {
@@ -86,7 +81,7 @@ Tile BlockView::fetch(const Team& team, const Layout& layout, int axis, Value fi
                       Value k) const {
   const Value column = advance(table.base, block_offset(*this, 1, k, true));
   return map(indices(team, layout_for(layout, axis), axis), [&](Value row) {
-    return load_block(advance(column, block_offset(*this, 0, first_row + row, true)));
+    return element_at(advance(column, block_offset(*this, 0, first_row + row, true)));
   });
 }
 
@@ -105,7 +100,7 @@ Tile BlockView::outer_values(const Team& team, const Layout& layout, int axis,
 
 Value BlockView::at(Value row, Value k) const {
   const Value offset = block_offset(*this, 0, row, false) + block_offset(*this, 1, k, false);
-  return value_of(load_block(advance(table.base, offset)), form.matrix.dtype);
+  return value_of(element_at(advance(table.base, offset)), form.matrix.dtype);
 }
 
 Tile BlockView::values(const Tile& fetched) const {

@@ -118,8 +118,7 @@ Value GemmEpilogue::exact_element(const GemmTile& job, Value row, Value column,
     for (const int axis : {0, 1})
       if (scale->varies[axis])
         at = offset_by(at, wide(axis == 0 ? row : column) * view.strides[axis]);
-    x = x / convert(team_.builder().op(Opcode::Load, {at}, {0, bytes(view.dtype())}, view.dtype()),
-                    DType::F64);
+    x = x / convert(element_at(at), DType::F64);
   }
   return convert(x, DType::F32);
 }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "ir/math.h"
 #include "kernels/gemm/formats.h"
 #include "kernels/gemm/rescue.h"
 

@@ -31,8 +31,6 @@ DType stored_type(DType type);
 // The numbers that stored elements stand for, as f32.
 ir::Value value_of(ir::Value stored, DType format);
 
-inline ir::Value magnitude(ir::Value x) { return x.builder->op(ir::Opcode::Fabs, {x}); }
-
 // The layout of the bytes of a tile that is packed along axis 1.
 tile::Layout packed_layout(const tile::Layout& elements);
 

@@ -3,6 +3,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "ir/math.h"
 #include "kernels/gemm/parameters.h"
 #include "support/error.h"
 #include "support/numbers.h"

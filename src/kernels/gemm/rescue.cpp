@@ -1,11 +1,11 @@
 #include "kernels/gemm/rescue.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
-#include "kernels/gemm/formats.h"
+#include "ir/math.h"
 #include "support/numbers.h"
+#include "tile/reduce.h"
 
 namespace rocke {
 
@@ -14,8 +14,6 @@ using namespace tile;
 namespace {
 
 constexpr int kWordBits = 32;
-
-Value is_finite(Value x) { return magnitude(x) < HUGE_VAL; }
 
 // A sum of products is finite only if every factor is. It also says no for very large ones.
 Value is_surely_finite(const Tile& x) {
@@ -42,7 +40,7 @@ Point place_at(const Digits& digits, Value index, Point origin) {
 
 Value in_any_lane(const Team& team, Value condition) {
   if (team.threads() % team.target().wave_size != 0) return condition;
-  return convert(team.builder().op(Opcode::Ballot, {condition}), DType::I1);
+  return any_lane(condition);
 }
 
 // Registers have no index at run time, so a slot is tested in a mask and set by selects.

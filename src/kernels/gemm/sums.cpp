@@ -4,6 +4,8 @@
 #include <cfloat>
 #include <cmath>
 
+#include "ir/math.h"
+
 namespace rocke {
 
 using namespace tile;
@@ -12,12 +14,8 @@ namespace {
 
 constexpr int kBatchSteps = 4;
 
-DType integer_like(DType type) {
-  return bytes(type) == 4 ? DType::I32 : bytes(type) == 2 ? DType::I16 : DType::I8;
-}
-
 Value in_word(Value x) {
-  x = bitcast(x, integer_like(x.type().element));
+  x = bitcast(x, bits_type(x.type().element));
   return x.type().bits() == 32 ? x : x.builder->op(Opcode::Zext, {x}, {}, DType::I32);
 }
 
@@ -144,7 +142,7 @@ Sums::Blocks Sums::dealt(const MainLoopJob& job, Blocks blocks, Value step) cons
     for (Tile& each : blocks[kind])
       each = map(each, [&](Value word) {
         word = team_.builder().op(Opcode::Shuffle, {word, holder});
-        return bitcast(convert(word, integer_like(type)), type);
+        return bitcast(convert(word, bits_type(type)), type);
       });
   }
   return blocks;

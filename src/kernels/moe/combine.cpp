@@ -4,6 +4,7 @@
 #include <bit>
 #include <numeric>
 
+#include "ir/math.h"
 #include "kernels/gemm/exact_dot.h"
 #include "kernels/gemm/parameters.h"
 #include "kernels/rowwise/access.h"
@@ -101,12 +102,10 @@ class CombineKernel {
   Value place(const Table& of, Value column) const {
     return offset_by(of.start, wide(token_) * of.row_stride + wide(column) * of.column_stride);
   }
-  Value read(Value at) const {
-    const DType type = at.type().element;
-    return b_.op(Opcode::Load, {at}, {0, bytes(type)}, type);
+  Value row_of_choice(Value choice) const { return element_at(place(rows_, choice)); }
+  Value weight_of(Value choice) const {
+    return convert(element_at(place(weights_, choice)), DType::F32);
   }
-  Value row_of_choice(Value choice) const { return read(place(rows_, choice)); }
-  Value weight_of(Value choice) const { return convert(read(place(weights_, choice)), DType::F32); }
   Value start_of(Value rows, Value row, Value length) const {
     return offset_by(rows, wide(row) * wide(length));
   }
@@ -233,7 +232,7 @@ class CombineKernel {
       };
       each_column([&](Value, Value sum) { store(sum, b_.real(0)); });
       each_choice({}, [&](Value choice, Value row) {
-        const Value expert = read(place(ids_, choice));
+        const Value expert = element_at(place(ids_, choice));
         const Value weight = convert(weight_of(choice), DType::F64);
         b_.loop(zero_, inner_, b_.integer(threads), {}, [&](Value first) {
           const Value index = first + team_.thread();
@@ -246,13 +245,13 @@ class CombineKernel {
             down.start = offset_by(down.start, wide(first) * down.stride);
             const Value part =
                 exact_dot({{DType::F32}, hidden, one_}, down, first, min(inner_ - first, threads));
-            store(sum, read(sum) + convert(part * weight, DType::F32));
+            store(sum, element_at(sum) + convert(part * weight, DType::F32));
           });
           team_.sync();
         });
       });
       each_column([&](Value column, Value sum) {
-        store(place(out_, column), convert(read(sum), spec_.out_dtype));
+        store(place(out_, column), convert(element_at(sum), spec_.out_dtype));
       });
     });
   }

@@ -15,11 +15,6 @@ constexpr int kWidestBytes = 16;
 
 }  // namespace
 
-DType bits_type(DType dtype) {
-  const int size = bytes(dtype);
-  return size == 1 ? DType::I8 : size == 2 ? DType::I16 : size == 4 ? DType::I32 : DType::I64;
-}
-
 DType storage_type(DType dtype) {
   return is_integer(dtype) || bits(dtype) < 8 ? bits_type(dtype) : dtype;
 }

@@ -9,8 +9,6 @@ namespace rocke {
 
 // How the IR holds a tensor's element: one of under 8 bits as a byte, and integers with no sign.
 DType storage_type(DType dtype);
-// The integer type of the same size.
-DType bits_type(DType dtype);
 
 ir::Value pointer_parameter(ir::Builder& b, std::string name, DType dtype);
 // `pointer` moved by a signed number of its elements.

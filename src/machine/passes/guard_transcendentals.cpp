@@ -4,13 +4,10 @@
 
 #include "machine/flow.h"
 #include "machine/passes.h"
+#include "toolchain/wait_states.h"
 
 namespace rocke::machine {
 namespace {
-
-constexpr int kVectorDistance = 6, kTranscendentalDistance = 2;
-// s_waitcnt_depctr's count of vector results that may still be pending.
-constexpr int kPendingResults = 0xf000;
 
 bool drains_alu(const Instruction& instruction) {
   const Operand& mask = instruction.slots[0];

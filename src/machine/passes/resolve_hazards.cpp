@@ -5,12 +5,10 @@
 
 #include "machine/flow.h"
 #include "machine/passes.h"
+#include "toolchain/wait_states.h"
 
 namespace rocke::machine {
 namespace {
-
-constexpr int kLongestWait = 20;  // after a product
-constexpr int kShortWait = 5;     // after anything else
 
 // What the rules ask of a form, worked out once.
 struct Traits {
