@@ -28,14 +28,15 @@ void apply_results(Choice& choice, const TunedProblem& problem, const Call& call
   std::vector<Candidate> rest = choice.ranking;
   std::vector<Candidate> timed;
   for (const Timing& timing : problem.timings) {
-    const auto found = std::ranges::find(rest, timing.config, &Candidate::config);
+    const auto found = std::ranges::find(rest, timing.config,
+                                         [](const Candidate& each) { return each.config.text(); });
     if (found == rest.end()) {
       if (timed.empty() && timing.failure.empty() && still_runs(call, machine, timing.config))
         timed.push_back({timing.config, timing.seconds});
     } else if (!timing.failure.empty()) {
       found->obstacle = "in tuning, " + timing.failure;
     } else if (found->obstacle.empty()) {
-      timed.push_back({timing.config, timing.seconds});
+      timed.push_back({found->config, timing.seconds});
       rest.erase(found);
     }
   }

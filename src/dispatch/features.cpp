@@ -44,7 +44,7 @@ void add_word(Features& features, std::string_view word) {
 }
 
 void add_launches(Features& features, const Call& call, const Machine& machine,
-                  std::string_view config) {
+                  const Settings& config) {
   Planner planner(machine, 0);
   call.operation().plan(call, config, planner);
   features["launches"] = static_cast<double>(planner.steps.size());
@@ -118,7 +118,7 @@ std::vector<Features> candidate_features(const Call& call, const Machine& machin
     Features& features = all.emplace_back(shared);
     features["cost"] = candidate.cost;
     features["cost_over_least"] = ranking[0].cost > 0 ? candidate.cost / ranking[0].cost : 1;
-    for (const std::string_view word : split(candidate.config, " "))
+    for (const std::string_view word : split(candidate.config.text(), " "))
       if (!word.empty()) add_word(features, word);
     add_launches(features, call, machine, candidate.config);
   }

@@ -14,7 +14,7 @@ constexpr size_t kMaxPorts = 120;
 
 uint64_t base_of(size_t index) { return (2 * (index + 1) + 1) << (kSlotBits - 1); }
 
-Plan plan_named(Call call, const Machine& machine, std::string_view config) {
+Plan plan_named(Call call, const Machine& machine, const Settings& config) {
   const Operation& op = call.operation();
   if (op.ports.size() > kMaxPorts)
     fail("it has {} tensors; the limit is {}.", op.ports.size(), kMaxPorts);
@@ -34,17 +34,17 @@ Plan plan_named(Call call, const Machine& machine, std::string_view config) {
     plan.reason = "the result is empty, so nothing runs";
     return plan;
   }
-  plan.config = config;
   plan.reason = "the caller's configuration";
   if (config.empty()) {
     Choice choice = choose_config(plan.call, machine);
     plan.ranking = std::move(choice.ranking);
     plan.tuned = choice.tuned;
-    plan.config = plan.ranking[0].config;
     plan.reason = std::move(choice.reason);
   }
   Planner planner(machine, base_of(op.ports.size()));
-  op.plan(plan.call, plan.config, planner);
+  const Settings& chosen = config.empty() ? plan.ranking[0].config : config;
+  plan.config = chosen.text();
+  op.plan(plan.call, chosen, planner);
   for (const size_t port : planner.written) plan.writes.at(port) = true;
   for (const std::string& note : planner.notes) plan.reason += "; " + note;
   plan.steps = std::move(planner.steps);
@@ -54,7 +54,7 @@ Plan plan_named(Call call, const Machine& machine, std::string_view config) {
 
 }  // namespace
 
-Plan plan_call(Call call, const Machine& machine, std::string_view config) {
+Plan plan_call(Call call, const Machine& machine, const Settings& config) {
   const std::string& name = call.operation().name;
   const auto named = [&](std::string_view message) {
     return message.starts_with(name) ? std::string(message) : format("{}: {}", name, message);
@@ -86,9 +86,9 @@ std::string explain(const Plan& plan) {
   for (const Candidate& each : plan.ranking) {
     const double ratio = plan.ranking[0].cost > 0 ? each.cost / plan.ranking[0].cost : 1.0;
     if (!each.obstacle.empty() && hindered++ < kMostOfEachKind)
-      text += format("\n  no     {} ({})", each.config, each.obstacle);
+      text += format("\n  no     {} ({})", each.config.text(), each.obstacle);
     else if (each.obstacle.empty() && runnable++ < most)
-      text += format("\n  {:.2f}x  {}", ratio, each.config);
+      text += format("\n  {:.2f}x  {}", ratio, each.config.text());
   }
   return text;
 }

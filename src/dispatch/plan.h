@@ -23,7 +23,7 @@ struct Plan {
 };
 
 // With no `config`, the best candidate's.
-Plan plan_call(Call call, const Machine& machine, std::string_view config = {});
+Plan plan_call(Call call, const Machine& machine, const Settings& config = {});
 
 // The launch that does the main work. A plan with none is a ValueError.
 const Step& main_step(const Plan& plan);

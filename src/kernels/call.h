@@ -40,8 +40,9 @@ struct TensorArg {
 
   int rank() const { return static_cast<int>(shape.size()); }
   // A negative axis counts from the end.
-  int64_t size(int axis) const { return shape.at(axis < 0 ? rank() + axis : axis); }
-  int64_t stride(int axis) const { return strides.at(axis < 0 ? rank() + axis : axis); }
+  int from_start(int axis) const { return axis < 0 ? rank() + axis : axis; }
+  int64_t size(int axis) const { return shape.at(from_start(axis)); }
+  int64_t stride(int axis) const { return strides.at(from_start(axis)); }
   int64_t elements() const;
 };
 

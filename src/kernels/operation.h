@@ -9,14 +9,15 @@
 
 #include "ir/kernel.h"
 #include "kernels/call.h"
+#include "kernels/settings.h"
 #include "support/launch.h"
 
 namespace rocke {
 
 struct Family {
   std::string name;
-  // A spec is text, such as "dtype=f16 tile=128x128x32". One that is not valid is a ValueError.
-  std::function<ir::KernelDef(std::string_view spec, const Target& target)> build;
+  // A spec reads like "dtype=f16 tile=128x128x32". One that is not valid is a ValueError.
+  std::function<ir::KernelDef(const Settings& spec, const Target& target)> build;
 };
 
 struct Machine {
@@ -25,7 +26,7 @@ struct Machine {
 };
 
 struct Candidate {
-  std::string config;
+  Settings config;
   // Modelled seconds. It only has to rank the candidates of one call.
   double cost = 0;
   std::string obstacle;  // why it cannot run the call, if it cannot
@@ -33,7 +34,7 @@ struct Candidate {
 
 struct Step {
   const Family* family;
-  std::string spec;
+  Settings spec;
   LaunchPlan launch;
   // It loops over the work, so its grid is cut along x to the clusters that the device holds.
   bool persistent = false;
@@ -71,7 +72,7 @@ struct Operation {
   // Every checked call has at least one with no obstacle. They are also what tuning searches.
   std::function<std::vector<Candidate>(const Call&, const Machine&)> candidates;
   // `config` is a candidate's, or the user's own. Not called if all that it would write is empty.
-  std::function<void(const Call&, std::string_view config, Planner&)> plan;
+  std::function<void(const Call&, const Settings& config, Planner&)> plan;
   // The arithmetic that the call takes, for reports. May be left out.
   std::function<double(const Call&)> flops;
   // Calls in text form that between them reach each of the op's families, for the tests.
@@ -93,7 +94,7 @@ class Planner {
   void zero(const TensorArg& tensor);
   // Adds the steps of another op, whose outputs are given or else go in the workspace. Gives the
   // call with those outputs.
-  Call run(Call call, std::string_view config = {});
+  Call run(Call call, const Settings& config = {});
 
   const Machine machine;
   std::vector<Step> steps;

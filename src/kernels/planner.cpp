@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "kernels/operation.h"
+#include "kernels/signature.h"
 #include "support/error.h"
 #include "support/numbers.h"
-#include "tile/team.h"
 
 namespace rocke {
 namespace {
@@ -16,17 +16,20 @@ int64_t reserved_bytes(const TensorArg& tensor) {
   return round_up<int64_t>(tensor.elements() * bytes(tensor.dtype), kAlignment);
 }
 
-ir::KernelDef build_zero(std::string_view spec, const Target& target) {
+Signature zero_signature() {
+  return Signature().tensor("start", DType::I8).integers({"bytes"}, DType::I64);
+}
+
+ir::KernelDef build_zero(const Settings& spec, const Target& target) {
   using namespace ir;
   if (!spec.empty()) fail("the zero kernel has no settings.");
   Builder b("zero", &target);
   b.definition().block_size = kThreads;
-  const Value start = b.parameter("start", Type::pointer(DType::I8, Space::Global));
-  const Value size = b.parameter("bytes", DType::I64);
+  const Parameters p = zero_signature().declare(b);
   const auto wide = [&](Opcode op) { return convert(b.op(op), DType::I64) * kPieceBytes; };
-  b.loop(wide(Opcode::BlockIdX) * kThreads + wide(Opcode::ThreadIdX), size,
+  b.loop(wide(Opcode::BlockIdX) * kThreads + wide(Opcode::ThreadIdX), p["bytes"],
          wide(Opcode::GridDimX) * kThreads, {}, [&](Value at) {
-           b.op(Opcode::Store, {advance(start, at), b.zero(Type::vector(DType::I32, 4))},
+           b.op(Opcode::Store, {advance(p["start"], at), b.zero(Type::vector(DType::I32, 4))},
                 {0, kPieceBytes});
          });
   return std::move(b).finish();
@@ -57,20 +60,19 @@ void Planner::zero(const TensorArg& tensor) {
                           {kThreads},
                           {},
                           0,
-                          {Pointer{tensor.address}, Scalar::of(size)}};
+                          zero_signature().pack({{"start", tensor}, {"bytes", size}})};
   add({.family = &zero_family(), .launch = launch, .auxiliary = true});
 }
 
-Call Planner::run(Call call, std::string_view config) {
+Call Planner::run(Call call, const Settings& config) {
   const Call given = call;
   check_call(call);
   for (size_t i = 0; i < call.tensors.size(); ++i)
     if (std::optional<TensorArg>& made = call.tensors[i]; made && !given.tensors[i])
       made = workspace(made->dtype, made->shape);
   if (writes_nothing(call)) return call;
-  const std::string chosen =
-      config.empty() ? ranked_candidates(call, machine)[0].config : std::string(config);
-  call.operation().plan(call, chosen, *this);
+  call.operation().plan(call, config.empty() ? ranked_candidates(call, machine)[0].config : config,
+                        *this);
   return call;
 }
 

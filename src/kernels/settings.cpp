@@ -42,6 +42,19 @@ Setting::Setting(std::string_view key, tile::MemoryForm& form)
         Setting(key, form.width).read(text.substr(1, text.size() - (form.far ? 4 : 1)));
       }) {}
 
+Settings::Settings(std::function<std::string()> show, std::any value)
+    : state_(std::make_shared<State>()) {
+  state_->show = std::move(show);
+  state_->value = std::move(value);
+}
+
+const std::string& Settings::text() const {
+  static const std::string none;
+  if (!state_) return none;
+  std::call_once(state_->shown, [&] { state_->text = state_->show(); });
+  return state_->text;
+}
+
 void check_form(std::string_view what, const tile::MemoryForm& form, DType dtype) {
   if (!is_power_of_two(form.width) || form.width > 16 / bytes(dtype))
     fail("{} is moved {} elements at a time, but that must be a power of two up to {}.", what,

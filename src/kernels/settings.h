@@ -1,7 +1,10 @@
 // Kernel configurations as text: words such as "tile=128x128x32" or "store=direct".
 #pragma once
 
+#include <any>
 #include <functional>
+#include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
@@ -62,6 +65,50 @@ Spec parse_spec(std::string_view text, Spec spec = {}) {
   read_settings(text, settings_of(spec));
   return spec;
 }
+
+// A configuration or a spec. From a family's table to its builder it is a value of the family's own
+// type. It is text only where it comes from or goes to a user, a tuning store or a bundle.
+class Settings {
+ public:
+  Settings() = default;
+  explicit(false) Settings(std::string_view text)
+      : Settings([copy = std::string(text)] { return copy; }, {}) {}
+  explicit(false) Settings(const std::string& text) : Settings(std::string_view(text)) {}
+  explicit(false) Settings(const char* text) : Settings(std::string_view(text)) {}
+
+  // `always` is as for spec_text.
+  template <class Spec>
+  static Settings of(Spec value, size_t always = 0) {
+    const auto held = std::make_shared<const Spec>(std::move(value));
+    return {[held, always] { return spec_text(*held, always); }, held};
+  }
+
+  // The value, or what the text makes of `defaults`. Text that is not valid is a ValueError.
+  template <class Spec>
+  Spec as(Spec defaults = {}) const {
+    const auto* held =
+        state_ ? std::any_cast<std::shared_ptr<const Spec>>(&state_->value) : nullptr;
+    return held ? **held : parse_spec(text(), std::move(defaults));
+  }
+
+  // It is made when first asked for.
+  const std::string& text() const;
+  // Neither a value nor any text.
+  bool empty() const { return !state_ || (!state_->value.has_value() && text().empty()); }
+  operator std::string_view() const { return text(); }  // TRANSITIONAL
+
+ private:
+  struct State {
+    std::function<std::string()> show;
+    std::any value;
+    std::once_flag shown;
+    std::string text;
+  };
+
+  Settings(std::function<std::string()> show, std::any value);
+
+  std::shared_ptr<State> state_;
+};
 
 // A width that is no power of two or is over 16 bytes is a ValueError. `what` names the tensor.
 void check_form(std::string_view what, const tile::MemoryForm& form, DType dtype);

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "ir/text.h"
-#include "kernels/memo.h"
+#include "kernels/common/memo.h"
 #include "lang/built.h"
 #include "passes/fold.h"
 #include "support/error.h"
@@ -164,7 +164,7 @@ class ProgramOp {
         arguments.emplace(declared.name, *declared.usual);
     }
     Step step{&family_, spec_for(arguments, target)};
-    const std::shared_ptr<const Built> kernel = built(step.spec, target);
+    const std::shared_ptr<const Built> kernel = built(step.spec.text(), target);
     std::map<ir::ValueId, int64_t> integers;
     for (size_t i = 0; i < kernel->passed.size(); ++i) {
       const ir::ValueId value = kernel->kernel.body.arguments[i];

@@ -47,7 +47,7 @@ Value map_of(Context& context, const View& view, std::vector<int> axes, std::arr
 }
 
 // The piece's view as a matrix. One of rank 1 is a single row.
-tile::GlobalView matrix_of(Context& context, const Piece& piece,
+tile::TensorView matrix_of(Context& context, const Piece& piece,
                            std::optional<std::array<int, 2>> box) {
   const View& view = piece.view;
   ir::Builder& b = context.builder;
@@ -56,7 +56,7 @@ tile::GlobalView matrix_of(Context& context, const Piece& piece,
                             kind_of(context, view, view.axes.size() - 1)};
   const int inner = kinds[0] == 'u' ? 0 : 1;
   const bool unit = kinds[inner] == 'u';
-  tile::GlobalView matrix{
+  tile::TensorView matrix{
       view.base,
       {inner, unit ? std::min(view.width, piece.origin[inner].multiple) : 1,
        !unit || kinds[1 - inner] != 'n'},
@@ -111,7 +111,7 @@ Object load(Context& context, const Objects& a) {
           : fixed(make(to_layout(context, a[4], shape)), rank);
   context.transfer(Transfer::Kind::Load, result, place_of(piece));
   if (a[3].is_none()) return result;
-  const tile::GlobalView matrix = matrix_of(context, piece, {});
+  const tile::TensorView matrix = matrix_of(context, piece, {});
   const Block inside{shape,
                      rank,
                      DType::I1,
@@ -150,7 +150,7 @@ bool stored_by_tma(Context& context, const Piece& piece, const Tile& tile) {
     context.learned();
     return false;
   }
-  const tile::GlobalView matrix = matrix_of(context, piece, {{plan->piece[1], plan->piece[0]}});
+  const tile::TensorView matrix = matrix_of(context, piece, {{plan->piece[1], plan->piece[0]}});
   // The map stays a parameter, as it is in the code of stored bundles.
   if (lessons.stores_in_order) return false;
   note_tile(context, MemoryAccess::Kind::Write, piece, tile.layout()).timing =
@@ -314,7 +314,7 @@ bool fits_tma(const Context& context, const View& view) {
 
 tile::Window window_of(Context& context, const Piece& piece,
                        std::optional<std::array<int, 2>> box) {
-  const tile::GlobalView matrix = matrix_of(context, piece, box);
+  const tile::TensorView matrix = matrix_of(context, piece, box);
   const tile::Point origin = {piece.origin[0].value, piece.origin[1].value};
   const int inner = matrix.form.inner;
   const bool plain = piece.origin[0].natural && piece.origin[1].natural &&

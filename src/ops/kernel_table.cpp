@@ -23,7 +23,7 @@ std::shared_ptr<Function> KernelTable::get(const Step& step, std::string_view co
                                            Device& device) {
   const Target& gpu = target(device.info().arch);
   std::unique_lock lock(mutex_);
-  auto& slot = entries_[{step.family, format("{} {} {}", gpu.name, codegen, step.spec)}];
+  auto& slot = entries_[{step.family, format("{} {} {}", gpu.name, codegen, step.spec.text())}];
   if (!slot) slot = std::make_shared<Entry>();
   const std::shared_ptr<Entry> entry = slot;
   entry->for_gpu = entry->for_gpu || !device.uses_host_memory();

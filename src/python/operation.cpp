@@ -117,7 +117,7 @@ ir::KernelDef main_kernel(const PyPlan& self) {
 
 void bind_plan(nb::module_& m) {
   nb::class_<Candidate>(m, "Candidate", "A configuration that the dispatcher weighed.")
-      .def_ro("config", &Candidate::config)
+      .def_prop_ro("config", [](const Candidate& self) { return self.config.text(); })
       .def_ro("cost", &Candidate::cost, "Modelled seconds.")
       .def_ro("obstacle", &Candidate::obstacle, "Why it cannot run the call; empty if it can.");
   nb::class_<PyPlan>(m, "Plan", "The kernels that a call would run, and why.")
@@ -143,7 +143,7 @@ void bind_plan(nb::module_& m) {
           [](const PyPlan& self) {
             std::vector<std::tuple<std::string, std::string>> specs;
             for (const Step& step : self.plan.steps)
-              specs.emplace_back(step.family->name, step.spec);
+              specs.emplace_back(step.family->name, step.spec.text());
             return specs;
           },
           "The family and spec of each launch.")

@@ -105,7 +105,7 @@ void bind_store(nb::module_& m) {
             std::vector<Candidate> ranking = ranked_candidates(call, machine);
             if (const Ranker* ranker = self.ranker_for(call, machine.target))
               ranker->reorder(call, machine, ranking);
-            return ranking[0].config;
+            return ranking[0].config.text();
           },
           "call"_a, "arch"_a, "compute_units"_a, "By its ranker if it has one, else by cost.");
   m.attr("TUNING_FORMAT") = kTuningFormat;
@@ -138,7 +138,7 @@ void bind_tuning_part(nb::module_& m) {
         const std::vector<Candidate> ranking = ranked_candidates(call, machine);
         std::vector<std::pair<std::string, Features>> all;
         for (Features& features : candidate_features(call, machine, ranking, most))
-          all.emplace_back(ranking[all.size()].config, std::move(features));
+          all.emplace_back(ranking[all.size()].config.text(), std::move(features));
         return all;
       },
       "call"_a, "arch"_a, "compute_units"_a, "most"_a,

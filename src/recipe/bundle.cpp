@@ -24,7 +24,7 @@ std::string config(std::string_view op, std::string_view arch, std::string_view 
 std::string binary(std::string_view number) { return format("binary\n{}", number); }
 
 std::string code(std::string_view arch, const Step& step, std::string_view key) {
-  return format("code\n{}\n{}\n{}\n{}", arch, key, step.family->name, step.spec);
+  return format("code\n{}\n{}\n{}\n{}", arch, key, step.family->name, step.spec.text());
 }
 
 std::string code(std::string_view arch, std::string_view key) {

@@ -144,7 +144,7 @@ Recipe from_plan(const Plan& plan, const Target& target) {
   // A spec leaves out what is at its default. The configuration may name it, and then it can be
   // open too, provided that the family reads it as the same kernel.
   const std::string wanted = ir::print(step.family->build(step.spec, target));
-  std::string spec = step.spec;
+  std::string spec = step.spec.text();
   for (const std::string_view word : words_of(plan.config)) {
     if (has_key(spec, key_of(word))) continue;
     const std::string longer = format("{} {}", spec, word);

@@ -54,7 +54,7 @@ Plan BundledOp::choose_forms(const Plan& wanted, const Machine& machine) const {
   // A problem has no configuration, so it must name what this one changed.
   Call call = wanted.call;
   const lang::Arguments usual = lang::parse_arguments(*program_, launcher_.config);
-  for (const auto& [name, value] : lang::parse_arguments(*program_, step.spec))
+  for (const auto& [name, value] : lang::parse_arguments(*program_, step.spec.text()))
     if (!call.has(name) && value != usual.at(name))
       call.set_option(name, std::visit([](const auto& each) { return Option(each); }, value));
   const std::string text = to_string(call);
@@ -63,7 +63,7 @@ Plan BundledOp::choose_forms(const Plan& wanted, const Machine& machine) const {
       "the bundle has no code of {} for \"{}\" on {}. It has: {}{}. The number in a tensor's form "
       "must divide its address, its strides and the length of its rows. Give rocke-bundle "
       "--problem '{}' after that --recipe.",
-      in_quotes(owner_), step.spec, machine.target.name,
+      in_quotes(owner_), step.spec.text(), machine.target.name,
       join(std::span(held).first(std::min(held.size(), kMostShown)), ", ", in_quotes),
       held.size() > kMostShown ? " and more" : "",
       text.substr(std::min(call.operation().name.size() + 1, text.size())));
@@ -74,11 +74,13 @@ std::optional<Plan> BundledOp::find_held(const Plan& best, const Call& call, con
   if (!missing_step(best, machine.target)) return best;
   std::vector<std::string> others;
   for (const Candidate& candidate : best.ranking)
-    if (candidate.obstacle.empty()) others.push_back(candidate.config);
+    if (candidate.obstacle.empty()) others.push_back(candidate.config.text());
   // The bundle may have been made for other sizes, or with a user's own choice.
   for (std::string& held : bundle_->archive().names_after(
            record::config(call.operation().name, machine.target.name, "")))
-    if (config.empty() && std::ranges::count(best.ranking, held, &Candidate::config) == 0)
+    if (config.empty() && std::ranges::count(best.ranking, held, [](const Candidate& each) {
+                            return each.config.text();
+                          }) == 0)
       others.push_back(std::move(held));
   // A bundle that has no kernels with a rescue may have the same without one.
   if (!config.empty()) others.emplace_back(config);

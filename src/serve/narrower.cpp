@@ -51,7 +51,7 @@ void restore_addresses(Plan& plan, const Call& real) {
 
 std::optional<Plan> plan_narrower(const lang::Program& program, const Plan& wanted,
                                   const Machine& machine, const std::vector<std::string>& held) {
-  const lang::Arguments own = lang::parse_arguments(program, wanted.steps.at(0).spec);
+  const lang::Arguments own = lang::parse_arguments(program, wanted.steps.at(0).spec.text());
   std::optional<Understated> best;
   std::string_view best_spec;
   for (const std::string& spec : held) {
@@ -62,7 +62,7 @@ std::optional<Plan> plan_narrower(const lang::Program& program, const Plan& want
   }
   if (!best) return std::nullopt;
   Plan plan = plan_call(best->call, machine, wanted.config);
-  if (plan.steps.size() != 1 || plan.steps[0].spec != best_spec) return std::nullopt;
+  if (plan.steps.size() != 1 || plan.steps[0].spec.text() != best_spec) return std::nullopt;
   restore_addresses(plan, wanted.call);
   return plan;
 }

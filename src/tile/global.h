@@ -29,20 +29,6 @@ struct Window {
   Value map_tap = {};
 };
 
-// A strided matrix.
-struct GlobalView {
-  Value base;
-  MemoryForm form;
-  std::array<Value, 2> extents;  // i32
-  std::array<Value, 2> strides;  // i64, in elements
-  Value map;                     // if TMA is to move it
-  std::array<Value, 2> map_batch;
-
-  DType dtype() const { return base.type().element; }
-  // `origin` is not negative, is the same in all threads, and is a multiple of the form's width.
-  Window window(const Point& origin, Shape shape) const;
-};
-
 Tile load(const Team& team, const Window& from, const Layout& layout);
 void store(const Team& team, const Window& to, const Tile& tile);
 

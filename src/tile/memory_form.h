@@ -29,6 +29,8 @@ struct MemoryForm {
   bool operator==(const MemoryForm&) const = default;
 };
 
+inline constexpr MemoryForm kAnyStrides{1, 1, true};
+
 // A matrix, or a batch of them, as the host sees it. Strides count elements.
 struct MatrixArgument {
   uint64_t address = 0;

@@ -12,8 +12,8 @@
 
 #include <memory>
 
-#include "tile/global.h"
 #include "tile/mma.h"
+#include "tile/view.h"
 
 namespace rocke::tile {
 

@@ -54,7 +54,7 @@ Writer::Writer(const Team& team, WriterPlan plan) : team_(team), plan_(std::move
   if (plan_.lds_bytes > 0) lds_ = team.builder().allocate_lds(plan_.lds_bytes, 1024);
 }
 
-void Writer::write(const GlobalView& to, const Point& origin, const Tile& tile,
+void Writer::write(const TensorView& to, const Point& origin, const Tile& tile,
                    const Epilogue& epilogue) const {
   const SharedTile staging{lds_, 0, plan_.staging};
   int index = 0;

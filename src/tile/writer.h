@@ -1,7 +1,7 @@
 // Writes a large register tile to global memory, a piece at a time.
 #pragma once
 
-#include "tile/global.h"
+#include "tile/view.h"
 
 namespace rocke::tile {
 
@@ -32,7 +32,7 @@ class Writer {
   // Allocates the LDS.
   Writer(const Team& team, WriterPlan plan);
 
-  void write(const GlobalView& to, const Point& origin, const Tile& tile,
+  void write(const TensorView& to, const Point& origin, const Tile& tile,
              const Epilogue& epilogue) const;
   // Once, before the team leaves the kernel.
   void finish() const;

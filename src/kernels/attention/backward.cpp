@@ -136,7 +136,7 @@ class BackwardKernel {
   }
 
   // A row of the offsets or of the deltas. A tensor map has both as one axis with the heads.
-  GlobalView stats(const Job& job, int which, Value head, Value map = {}) const {
+  TensorView stats(const Job& job, int which, Value head, Value map = {}) const {
     const View& view = a_[Role::Stats];
     const Span& queries = job.sequence.queries;
     return {view.pointer({job.sequence.batch, {}, head * 2 + which, queries.start}),

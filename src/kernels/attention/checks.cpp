@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/broadcast.h"
+#include "kernels/common/broadcast.h"
 #include "support/error.h"
 #include "support/numbers.h"
 

@@ -38,7 +38,7 @@ Window Loaders::window(const Rows& rows, const Team& team, const Layout& layout)
   if (rows.map)
     return {view.dtype(), layout.shape(), view.form,
             {},           rows.map,       {column, rows.first, rows.head, sequence_.batch}};
-  const GlobalView matrix{
+  const TensorView matrix{
       view.pointer({sequence_.batch, span(rows.role).start, rows.head, rows.shift}),
       view.form,
       {rows.end, b.integer(rows.dim)},

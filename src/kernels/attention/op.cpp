@@ -4,8 +4,8 @@
 #include "kernels/attention/checks.h"
 #include "kernels/attention/families.h"
 #include "kernels/attention/forward.h"
-#include "kernels/memo.h"
-#include "kernels/rowwise/views.h"
+#include "kernels/common/memo.h"
+#include "kernels/common/views.h"
 #include "support/error.h"
 #include "support/numbers.h"
 

@@ -1,12 +1,12 @@
 // Convolution without the matrix units. Neighbouring threads take neighbouring runs of filters.
 #include <numeric>
 
+#include "kernels/common/checks.h"
+#include "kernels/common/views.h"
 #include "kernels/conv/geometry.h"
 #include "kernels/conv/problem.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/rowwise/checks.h"
 #include "kernels/rowwise/reduce.h"
-#include "kernels/rowwise/views.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -132,7 +132,7 @@ class DirectKernel {
   Builder& b_;
   const DirectSpec& spec_;
   PatchReader patches_;
-  Divisor runs_, group_filters_, channels_;
+  PatchDivisor runs_, group_filters_, channels_;
   Value threads_ = b_.parameter("threads", DType::I32);
   Value parts_ = b_.parameter("parts", DType::I32);
   Value other_ = pointer_parameter(b_, "other", spec_.patches.dtype);
@@ -229,7 +229,7 @@ void add_direct(Planner& planner, ConvProblem problem, std::string_view config) 
   std::vector<Argument>& arguments = launch.arguments;
   problem.patches.add_arguments(arguments);
   for (const int64_t divisor : {runs, problem.filters(), problem.channels()})
-    Divisor::add_arguments(arguments, divisor);
+    PatchDivisor::add_arguments(arguments, divisor);
   arguments.insert(arguments.end(),
                    {int32_argument(threads), int32_argument(parts),
                     Pointer{densified(planner, problem.gradient ? problem.y : w).address},

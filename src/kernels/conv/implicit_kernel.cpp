@@ -1,5 +1,5 @@
+#include "kernels/common/checks.h"
 #include "kernels/conv/implicit.h"
-#include "kernels/rowwise/checks.h"
 #include "support/error.h"
 
 namespace rocke {
@@ -41,14 +41,14 @@ class ImplicitKernel {
   }
 
   // Part of a row-major matrix, which TMA finds at `batch`. A form along axis 0 transposes it.
-  GlobalView view(Value base, Value offset, const MemoryForm& form, Point extents, Value pitch,
+  TensorView view(Value base, Value offset, const MemoryForm& form, Point extents, Value pitch,
                   Value map = {}, Point batch = {}) const {
-    std::array strides = {wide(pitch), b_.integer(1, DType::I64)};
+    std::vector strides = {wide(pitch), b_.integer(1, DType::I64)};
     if (form.inner == 0) {
       std::swap(strides[0], strides[1]);
       std::swap(extents[0], extents[1]);
     }
-    return {offset_by(base, offset), form, extents, strides, map, batch};
+    return {offset_by(base, offset), form, {extents[0], extents[1]}, strides, map, batch};
   }
 
   // The patches from a pixel and a column of one group. Under TMA the column is within `tap`.
@@ -56,7 +56,7 @@ class ImplicitKernel {
     const int inner = spec_.x.inner;
     const Value first_channel = group * channels_.value;
     if (spec_.plain) {
-      const GlobalView x =
+      const TensorView x =
           view(patches_.base, first_channel, spec_.x, {patches_.pixels, channels_.value}, x_pitch_,
                x_map_, {group, zero_});
       return x.window(inner == 1 ? Point{pixel, column} : Point{column, pixel}, shape);
@@ -121,7 +121,7 @@ class ImplicitKernel {
     };
     const Value steps =
         spec_.by_tma() ? blocks_.value * patches_.taps : ir::ceil_div(length, depth);
-    const GlobalView y = view(result_, first_filter, spec_.result, {patches_.pixels, filters_},
+    const TensorView y = view(result_, first_filter, spec_.result, {patches_.pixels, filters_},
                               y_pitch_, result_map_, {group, zero_});
     loop_.compute({steps, a, w}, [&](int row, const Tile& sums) {
       loop_.writer().write(y, at + Coord{row, 0}, sums,
@@ -141,13 +141,13 @@ class ImplicitKernel {
     const Value first_step = part_and_group[0] * blocks_.value;
     const Value steps = min(blocks_.value, ir::ceil_div(patches_.pixels, depth) - first_step);
     const Value length = channels_.value * patches_.taps;
-    const GlobalView y = view(other_, group * filters_, spec_.other, {patches_.pixels, filters_},
+    const TensorView y = view(other_, group * filters_, spec_.other, {patches_.pixels, filters_},
                               y_pitch_, other_map_, {group, zero_});
     const auto x = [&](int row, Value step, Shape shape) {
       return patch_window(group, (first_step + step) * depth, tap, at[1] + row, shape);
     };
     const Value start = wide(rest[0]) * wide(filters_) * wide(length) + wide(tap * channels_.value);
-    const GlobalView parts = view(result_, start, spec_.result, {filters_, columns()}, length);
+    const TensorView parts = view(result_, start, spec_.result, {filters_, columns()}, length);
     loop_.compute({steps, rows_of(y, at[0], first_step), x}, [&](int row, const Tile& sums) {
       loop_.writer().write(parts, at + Coord{row, 0}, sums, [&](const Tile& piece, const Point&) {
         return convert(piece, spec_.result_dtype);
@@ -158,8 +158,8 @@ class ImplicitKernel {
   Builder& b_;
   const ImplicitSpec& spec_;
   PatchReader patches_;
-  Divisor channels_;  // of a group
-  Divisor blocks_;    // steps of a tap under TMA, or of a part of the gradient
+  PatchDivisor channels_;  // of a group
+  PatchDivisor blocks_;    // steps of a tap under TMA, or of a part of the gradient
   Value filters_ = number("filters");
   Value groups_ = number("groups");
   Value batches_ = number("batches");

@@ -3,14 +3,14 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/broadcast.h"
+#include "kernels/common/broadcast.h"
+#include "kernels/common/memo.h"
+#include "kernels/common/views.h"
 #include "kernels/conv/geometry.h"
 #include "kernels/conv/implicit.h"
 #include "kernels/conv/problem.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/memo.h"
 #include "kernels/rowwise/reduce.h"
-#include "kernels/rowwise/views.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -345,8 +345,8 @@ void add_implicit(Planner& planner, ConvProblem problem, std::string_view text) 
   LaunchPlan launch = plan->launch(cover.tiles * cover.batches);
   std::vector<Argument>& arguments = launch.arguments;
   problem.patches.add_arguments(arguments);
-  Divisor::add_arguments(arguments, problem.channels());
-  Divisor::add_arguments(arguments, cover.blocks);
+  PatchDivisor::add_arguments(arguments, problem.channels());
+  PatchDivisor::add_arguments(arguments, cover.blocks);
   for (const int64_t value : {problem.filters(), problem.groups(), cover.batches})
     arguments.emplace_back(int32_argument(value));
   arguments.insert(

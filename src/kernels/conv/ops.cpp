@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/common/checks.h"
+#include "kernels/common/views.h"
 #include "kernels/conv/geometry.h"
 #include "kernels/conv/problem.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/rowwise/checks.h"
-#include "kernels/rowwise/views.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -26,7 +26,7 @@ void add_conv(Planner& planner, const ConvProblem& problem, std::string config) 
   if (config.empty())
     config = std::ranges::min(candidates_of(problem, planner.machine), {}, [](const Candidate& c) {
                return std::pair(!c.obstacle.empty(), c.cost);
-             }).config;
+             }).config.text();
   config.find("pixels") == std::string::npos ? add_implicit(planner, problem, config)
                                              : add_direct(planner, problem, config);
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/rowwise/checks.h"
+#include "kernels/common/checks.h"
 #include "support/error.h"
 
 namespace rocke {
@@ -55,21 +55,21 @@ void Patches::add_arguments(std::vector<Argument>& arguments) const {
                                      int32_argument(pixels()), int32_argument(taps()), step(0)});
   for (size_t i = 0; i < axes.size(); ++i) {
     const PatchAxis& axis = axes[i];
-    Divisor::add_arguments(arguments, axis.out);
-    Divisor::add_arguments(arguments, axis.taps);
+    PatchDivisor::add_arguments(arguments, axis.out);
+    PatchDivisor::add_arguments(arguments, axis.taps);
     for (const int64_t value : {x.shape[i + 1], axis.stride, axis.dilation, axis.pad})
       arguments.emplace_back(int32_argument(value));
     arguments.emplace_back(step(i + 1));
   }
 }
 
-Divisor::Divisor(Builder& b, const std::string& name)
+PatchDivisor::PatchDivisor(Builder& b, const std::string& name)
     : value(b.parameter(name, DType::I32)),
       factor_(b.parameter(name + "_factor", DType::I32)),
       shift_(b.parameter(name + "_shift", DType::I32)) {}
 
 // 2^32 + factor is 2^(32 + shift) / divisor, rounded up.
-void Divisor::add_arguments(std::vector<Argument>& arguments, int64_t divisor) {
+void PatchDivisor::add_arguments(std::vector<Argument>& arguments, int64_t divisor) {
   check_range("a size", divisor, 0, INT32_MAX);
   const auto by = static_cast<uint64_t>(std::max<int64_t>(divisor, 1));
   const auto shift = static_cast<int>(std::bit_width(by - 1));
@@ -79,7 +79,7 @@ void Divisor::add_arguments(std::vector<Argument>& arguments, int64_t divisor) {
       {int32_argument(divisor), Scalar::of(static_cast<uint32_t>(factor)), int32_argument(shift)});
 }
 
-std::array<Value, 2> Divisor::divide(Value index) const {
+std::array<Value, 2> PatchDivisor::divide(Value index) const {
   const Value quotient = (index.builder->op(Opcode::MulHi, {index, factor_}) + index) >> shift_;
   return {quotient, index - quotient * value};
 }

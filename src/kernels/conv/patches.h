@@ -2,7 +2,7 @@
 // a column for each tap of the window and channel. Convolution, pooling and im2col all read this.
 #pragma once
 
-#include "kernels/rowwise/access.h"
+#include "kernels/common/access.h"
 #include "kernels/settings.h"
 
 namespace rocke {
@@ -35,9 +35,9 @@ struct Patches {
 };
 
 // Division of an index by a parameter, as a product and a shift.
-class Divisor {
+class PatchDivisor {
  public:
-  Divisor(ir::Builder& b, const std::string& name);
+  PatchDivisor(ir::Builder& b, const std::string& name);
   static void add_arguments(std::vector<Argument>& arguments, int64_t divisor);
 
   // The quotient and the remainder of a number below 2^31.
@@ -76,7 +76,7 @@ class PatchReader {
 
  private:
   struct Axis {
-    Divisor out, taps;
+    PatchDivisor out, taps;
     ir::Value in, stride, dilation, pad, step;
   };
 

@@ -3,11 +3,11 @@
 #include <cmath>
 
 #include "ir/math.h"
+#include "kernels/common/checks.h"
+#include "kernels/common/views.h"
 #include "kernels/conv/geometry.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/rowwise/checks.h"
 #include "kernels/rowwise/rows.h"
-#include "kernels/rowwise/views.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -70,7 +70,7 @@ ir::KernelDef build_pool(std::string_view text, const Target& target) {
   Builder b(format("{}_{}", kNames[static_cast<size_t>(spec.function)], name(dtype)), &target);
   b.definition().block_size = kPoolThreads;
   const PatchReader patches(b, spec.patches);
-  const Divisor runs(b, "runs");
+  const PatchDivisor runs(b, "runs");
   const Value out = pointer_parameter(b, "out", dtype);
   // An average counts the taps within these bounds.
   std::vector<Point> counted;
@@ -146,7 +146,7 @@ void plan(const Call& call, Function function, Planner& planner) {
   LaunchPlan launch{linear_grid(ceil_div<int64_t>(patches.pixels() * runs, kPoolThreads)),
                     {kPoolThreads}};
   patches.add_arguments(launch.arguments);
-  Divisor::add_arguments(launch.arguments, runs);
+  PatchDivisor::add_arguments(launch.arguments, runs);
   launch.arguments.emplace_back(Pointer{result.address});
   const bool padding_counts = function == Function::AvgPool && call.get("count_include_pad", true);
   int axis = 1;

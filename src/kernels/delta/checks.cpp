@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "kernels/rowwise/checks.h"
+#include "kernels/common/checks.h"
 #include "support/error.h"
 
 namespace rocke::delta {

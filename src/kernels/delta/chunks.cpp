@@ -3,10 +3,10 @@
 #include <limits>
 
 #include "ir/math.h"
+#include "kernels/common/access.h"
+#include "kernels/common/checks.h"
 #include "kernels/delta/lengths.h"
 #include "kernels/delta/prefill.h"
-#include "kernels/rowwise/access.h"
-#include "kernels/rowwise/checks.h"
 #include "support/format.h"
 #include "tile/exchange.h"
 #include "tile/reduce.h"
@@ -169,7 +169,7 @@ class ChunksKernel {
   }
 
   // The first rows of a chunk's factors or gates.
-  void write_rows(const GlobalView& to, std::vector<Value> rows) const {
+  void write_rows(const TensorView& to, std::vector<Value> rows) const {
     const Layout layout(by_token_.threads(), {{static_cast<int>(rows.size()), 0, 1}});
     store(team_, to.window({b_.integer(0), b_.integer(0)}, layout.shape()),
           Tile(layout, std::move(rows)));
@@ -183,7 +183,7 @@ class ChunksKernel {
     const Value of_query = normalizer(q_, raw.query_squares) * scale_;
     const Value sum = running_sum(select(g < kLeastGate, kLeastGate, g));
     const Value total = of_token(sum, b_.integer(kChunk - 1));
-    const GlobalView factors = sequences_.factors(head_, place_, b_.integer(1));
+    const TensorView factors = sequences_.factors(head_, place_, b_.integer(1));
     write_rows(factors, {ir::exp_ftz(sum) * of_key, ir::exp_ftz(sum) * of_query,
                          ir::exp_ftz(total - sum) * of_key, ir::exp_ftz(total)});
     write_rows(sequences_.gates(head_, place_), {of_key, of_query, beta, ir::exp(g)});

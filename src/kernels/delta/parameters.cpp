@@ -1,7 +1,7 @@
 // How the kernels of the chunked rule find their tokens.
+#include "kernels/common/access.h"
+#include "kernels/common/checks.h"
 #include "kernels/delta/prefill.h"
-#include "kernels/rowwise/access.h"
-#include "kernels/rowwise/checks.h"
 #include "support/format.h"
 
 namespace rocke::delta {
@@ -50,7 +50,7 @@ Sequence Sequences::holding(Value place) const {
   return at(found);
 }
 
-GlobalView Sequences::of_chunks(Value base, int rows, Value head, Value place, Value chunks) const {
+TensorView Sequences::of_chunks(Value base, int rows, Value head, Value place, Value chunks) const {
   Builder& b = *base.builder;
   return {offset_by(base, (wide(head) * wide(places) + wide(place)) * (rows * kChunk)),
           {1, kChunkBytes / bytes(base.type().element)},
@@ -58,15 +58,15 @@ GlobalView Sequences::of_chunks(Value base, int rows, Value head, Value place, V
           {b.integer(kChunk, DType::I64), b.integer(1, DType::I64)}};
 }
 
-GlobalView Sequences::matrices(Value head, Value place, Value chunks) const {
+TensorView Sequences::matrices(Value head, Value place, Value chunks) const {
   return of_chunks(matrices_, 2 * kChunk, head, place, chunks);
 }
 
-GlobalView Sequences::factors(Value head, Value place, Value chunks) const {
+TensorView Sequences::factors(Value head, Value place, Value chunks) const {
   return of_chunks(factors_, kFactors, head, place, chunks);
 }
 
-GlobalView Sequences::gates(Value head, Value place) const {
+TensorView Sequences::gates(Value head, Value place) const {
   return factors(heads + head, place, head.builder->integer(1));
 }
 
@@ -89,7 +89,7 @@ Value TokenTensor::address(const Sequence& sequence, Value token, Value head) co
                               wide(head) * strides_[2]);
 }
 
-GlobalView TokenTensor::rows(const Sequence& sequence, Value head, Value dim) const {
+TensorView TokenTensor::rows(const Sequence& sequence, Value head, Value dim) const {
   Builder& b = *head.builder;
   return {address(sequence, b.integer(0), head),
           {1, 8},

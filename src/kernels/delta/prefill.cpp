@@ -3,11 +3,11 @@
 
 #include <cmath>
 
+#include "kernels/common/access.h"
+#include "kernels/common/checks.h"
+#include "kernels/common/views.h"
 #include "kernels/delta/checks.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/rowwise/access.h"
-#include "kernels/rowwise/checks.h"
-#include "kernels/rowwise/views.h"
 #include "support/error.h"
 #include "support/numbers.h"
 

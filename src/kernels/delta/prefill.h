@@ -81,17 +81,17 @@ class Sequences {
   // The one that has this place.
   Sequence holding(ir::Value place) const;
   // [chunks * 2 kChunk, kChunk] and [chunks * kFactors, kChunk], from a place of a head of v.
-  tile::GlobalView matrices(ir::Value head, ir::Value place, ir::Value chunks) const;
-  tile::GlobalView factors(ir::Value head, ir::Value place, ir::Value chunks) const;
+  tile::TensorView matrices(ir::Value head, ir::Value place, ir::Value chunks) const;
+  tile::TensorView factors(ir::Value head, ir::Value place, ir::Value chunks) const;
   // Those of one chunk. They follow the factors of all heads.
-  tile::GlobalView gates(ir::Value head, ir::Value place) const;
+  tile::TensorView gates(ir::Value head, ir::Value place) const;
 
   ir::Value count, tokens, places;
   ir::Value heads, group;  // of v: in all, and for each head of k
   ir::Value keys;
 
  private:
-  tile::GlobalView of_chunks(ir::Value base, int rows, ir::Value head, ir::Value place,
+  tile::TensorView of_chunks(ir::Value base, int rows, ir::Value head, ir::Value place,
                              ir::Value chunks) const;
 
   ir::Value matrices_, factors_, starts_;
@@ -105,7 +105,7 @@ class TokenTensor {
 
   ir::Value address(const Sequence& sequence, ir::Value token, ir::Value head) const;
   // [tokens, dim] of one head, whose rows are whole runs of 16 bytes.
-  tile::GlobalView rows(const Sequence& sequence, ir::Value head, ir::Value dim) const;
+  tile::TensorView rows(const Sequence& sequence, ir::Value head, ir::Value dim) const;
 
  private:
   ir::Value base_;

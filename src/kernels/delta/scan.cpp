@@ -8,8 +8,8 @@
 // chunk again by tokens. f16 always needs those checks. With bf16 anything unsound leaves NaN in
 // the state, so a sequence is first taken without them, and again only if that is how it ends.
 #include "ir/math.h"
+#include "kernels/common/access.h"
 #include "kernels/delta/prefill.h"
-#include "kernels/rowwise/access.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/exchange.h"
@@ -55,13 +55,6 @@ PipelinePlan scan_pipeline(const ScanSpec& spec, const MmaLayouts& mma, const Ta
   std::vector<Stream> streams = scan_streams(spec, mma);
   if (is_large(spec, target)) streams.resize(2);
   return {target, mma.threads(), kScanOptions, streams};
-}
-
-GlobalView transposed(GlobalView view) {
-  view.form.inner = 1 - view.form.inner;
-  std::swap(view.extents[0], view.extents[1]);
-  std::swap(view.strides[0], view.strides[1]);
-  return view;
 }
 
 // The part of an unswizzled tile that starts at `origin`.
@@ -112,7 +105,7 @@ class ScanKernel {
   Window state_window(Value base, Value index, int piece) const {
     // Else the addresses of the first state would be kept in registers for the last.
     const Value values = hidden(values_);
-    const GlobalView state{offset_by(base, wide(index) * wide(sequences_.keys * values)),
+    const TensorView state{offset_by(base, wide(index) * wide(sequences_.keys * values)),
                            {0, 1},
                            {values, sequences_.keys},
                            {b_.integer(1, DType::I64), wide(values)}};
@@ -147,7 +140,7 @@ class ScanKernel {
     const std::array views = {sequences_.matrices(head, sequence.first_place, chunks),
                               sequences_.factors(head, sequence.first_place, chunks),
                               k_.rows(sequence, key_head, sequences_.keys),
-                              transposed(v_.rows(sequence, head, values_)),
+                              v_.rows(sequence, head, values_).transposed(),
                               q_.rows(sequence, key_head, sequences_.keys)};
     const std::vector<Stream> streams = scan_streams(spec_, mma_);
     const auto ahead = std::ssize(plan_.pipeline.channels);
@@ -161,7 +154,7 @@ class ScanKernel {
                                                         : Point{first_value_, step * kChunk},
                                shape);
       });
-    const GlobalView out = transposed(out_.rows(sequence, head, values_));
+    const TensorView out = out_.rows(sequence, head, values_).transposed();
     const int mark = b_.lds_mark();
     pipe_->feed(chunks, {loaders.begin(), loaders.begin() + ahead}, [&] {
       pipe_->loop(carried(), [&](Value step) {
@@ -176,7 +169,7 @@ class ScanKernel {
         const Value unsound = checked ? is_unsound(solved) : Value();
         if (checked)
           b_.branch(unsound, carried() + solved.out.carried() + solved.changes.carried(), [&] {
-            const GlobalView gates = sequences_.gates(head, sequence.first_place + step);
+            const TensorView gates = sequences_.gates(head, sequence.first_place + step);
             solved = {mma_.zeros(), by_tokens(chunk, gates)};
           });
         // The output turns in LDS. The pipeline's barriers free that buffer for the next chunk.
@@ -296,7 +289,7 @@ class ScanKernel {
   }
 
   // The rule itself, in f32. It advances the state and gives the output.
-  Tile by_tokens(const Chunk& chunk, const GlobalView& gates) {
+  Tile by_tokens(const Chunk& chunk, const TensorView& gates) {
     const Layout& layout = mma_.c();
     const Layout lanes({{kChunk, 1, 1}, {team_.threads() / kChunk, 0, 0}}, {{kFactors, 0, 1}});
     const Tile held = load(team_, gates.window({zero_, zero_}, lanes.shape()), lanes);

@@ -1,12 +1,12 @@
 // One token of the gated delta rule, on the row skeleton. A row is one value's column of the state.
 #include "ir/math.h"
+#include "kernels/common/access.h"
+#include "kernels/common/checks.h"
+#include "kernels/common/views.h"
 #include "kernels/delta/checks.h"
 #include "kernels/delta/lengths.h"
-#include "kernels/rowwise/access.h"
-#include "kernels/rowwise/checks.h"
 #include "kernels/rowwise/job.h"
 #include "kernels/rowwise/rows.h"
-#include "kernels/rowwise/views.h"
 #include "support/error.h"
 
 namespace rocke {

@@ -7,11 +7,11 @@
 #include <cmath>
 
 #include "ir/narrow.h"
+#include "kernels/common/access.h"
+#include "kernels/common/checks.h"
+#include "kernels/common/views.h"
 #include "kernels/elementwise/transpose.h"
-#include "kernels/rowwise/access.h"
-#include "kernels/rowwise/checks.h"
 #include "kernels/rowwise/rows.h"
-#include "kernels/rowwise/views.h"
 #include "support/error.h"
 
 namespace rocke {

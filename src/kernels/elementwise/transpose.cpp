@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/rowwise/access.h"
-#include "kernels/rowwise/checks.h"
-#include "kernels/rowwise/views.h"
+#include "kernels/common/access.h"
+#include "kernels/common/checks.h"
+#include "kernels/common/views.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/exchange.h"
-#include "tile/global.h"
 #include "tile/tile_order.h"
+#include "tile/view.h"
 
 namespace rocke {
 namespace {
@@ -75,7 +75,10 @@ ir::KernelDef build(std::string_view text, const Target& target) {
   for (int axis = 0; axis < spec.axes; ++axis)
     batch.push_back(wide(take(b.parameter(format("size{}", axis), DType::I32))));
   const auto view = [&](const std::string& name, const MemoryForm& form) {
-    GlobalView made{pointer_parameter(b, name, spec.dtype), form, extents};
+    TensorView made{pointer_parameter(b, name, spec.dtype),
+                    form,
+                    {extents[0], extents[1]},
+                    std::vector<Value>(2)};
     const auto stride = [&](int axis) {
       return b.parameter(format("{}_stride{}", name, axis), DType::I64);
     };
@@ -84,8 +87,8 @@ ir::KernelDef build(std::string_view text, const Target& target) {
     for (const int axis : {0, 1}) made.strides[axis] = stride(spec.axes + axis);
     return made;
   };
-  const GlobalView to = view("out", spec.to);
-  const GlobalView from = view("x", spec.from);
+  const TensorView to = view("out", spec.to);
+  const TensorView from = view("x", spec.from);
   b.when(live, [&] {
     const Tile read = load(team, from.window(origin, spec.tile),
                            in_blocks(spec.tile, spec.from.inner, spec.from.width));

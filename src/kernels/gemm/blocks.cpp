@@ -31,7 +31,7 @@ Setting joined_setting(std::string_view key, std::optional<Form>& form, std::str
 
 // In bytes, from the table's start. If it `repeats`, its last entry stands for those past it.
 Value block_offset(const BlockView& view, int along, Value at, bool repeats) {
-  const GlobalView& table = view.table;
+  const TensorView& table = view.table;
   if (view.form.block[along] == 0) return table.base.builder->integer(0);
   Value index = at / view.form.block[along];
   if (repeats) index = min(index, table.extents[along] - 1);

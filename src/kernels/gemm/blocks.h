@@ -5,7 +5,7 @@
 
 #include "kernels/gemm/formats.h"
 #include "kernels/settings.h"
-#include "tile/global.h"
+#include "tile/view.h"
 
 namespace rocke {
 
@@ -46,7 +46,7 @@ struct BlockArgument {
 
 struct BlockView {
   BlockForm form;
-  tile::GlobalView table;
+  tile::TensorView table;
 
   // Who holds which of them, where `layout` has the rows along `axis`.
   tile::Layout layout_for(const tile::Layout& layout, int axis) const;

@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "ir/narrow.h"
+#include "kernels/common/access.h"
 #include "kernels/gemm/exact_dot.h"
 #include "kernels/gemm/rescue.h"
-#include "kernels/rowwise/access.h"
 
 namespace rocke {
 
@@ -18,8 +18,8 @@ Value times(Value x, Value y) { return x * y; }
 
 }  // namespace
 
-GlobalView GemmTile::of(const BatchedView& view) const {
-  GlobalView matrix = view.at(batch);
+TensorView GemmTile::of(const BatchedView& view) const {
+  TensorView matrix = view.at(batch);
   if (blank) matrix.extents[0] = min(matrix.extents[0], end);
   return matrix;
 }
@@ -113,7 +113,7 @@ Value GemmEpilogue::exact_element(const GemmTile& job, Value row, Value column,
   if (form_.alpha) x = x * convert(p_.alpha, DType::F64);
   if (only_scales() && form_.divisor) x = x / convert(p_.divisor, DType::F64);
   if (const std::optional<GemmInput>& scale = form_.inputs[kScaleOut]; scale && only_scales()) {
-    const GlobalView view = p_.inputs[kScaleOut].at(job.batch);
+    const TensorView view = p_.inputs[kScaleOut].at(job.batch);
     Value at = view.base;
     for (const int axis : {0, 1})
       if (scale->varies[axis])

@@ -14,7 +14,7 @@ struct GemmTile {
   ir::Value end;    // the first row that is not its matrix's or group's
   ir::Value blank;  // if given: whether it is in no group, and so is zero
 
-  tile::GlobalView of(const BatchedView& view) const;
+  tile::TensorView of(const BatchedView& view) const;
 };
 
 class GemmEpilogue {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/rowwise/access.h"
+#include "kernels/common/access.h"
 #include "support/error.h"
 
 namespace rocke {
@@ -55,7 +55,7 @@ GemmMatrix for_exact_dot(GemmMatrix matrix) {
   return matrix;
 }
 
-DotOperand row_of(const GemmMatrix& matrix, const GlobalView& view, Value row) {
+DotOperand row_of(const GemmMatrix& matrix, const TensorView& view, Value row) {
   return {matrix, offset_by(view.base, wide(row) * view.strides[0]), view.strides[1], row};
 }
 

@@ -22,7 +22,7 @@ void check_dot_operand(std::string_view what, const GemmMatrix& matrix);
 GemmMatrix for_exact_dot(GemmMatrix matrix);
 
 // All of a row of `view`, with no blocks yet.
-DotOperand row_of(const GemmMatrix& matrix, const tile::GlobalView& view, ir::Value row);
+DotOperand row_of(const GemmMatrix& matrix, const tile::TensorView& view, ir::Value row);
 
 // The f64 sum of `length` products. To the blocks they start at `first_k`, a multiple of 64. The
 // rest are left out once `goes_on`, if it is given, is false for the sum so far.

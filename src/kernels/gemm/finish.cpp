@@ -60,7 +60,7 @@ ir::KernelDef build_finish(std::string_view text, const Target& target) {
     b.loop(index * cut.padded / cut.share, end, b.integer(kSlotsAtOnce), carried, [&](Value run) {
       std::vector<Tile> loaded;
       for (int i = 0; i < kSlotsAtOnce; ++i) {
-        const GlobalView slot =
+        const TensorView slot =
             cut.slot(run + index + i, select(run + i < end, p.m - place[0] * size[0], 0), config);
         for (int half = 0; half < form.halves(); ++half)
           loaded.push_back(

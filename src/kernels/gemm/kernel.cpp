@@ -15,7 +15,7 @@ struct Job : GemmTile {
 };
 
 // A form that holds for any matrix.
-GlobalView unaligned(GlobalView view) {
+TensorView unaligned(TensorView view) {
   view.form = {view.form.inner, 1, true};
   return view;
 }
@@ -148,13 +148,13 @@ class GemmKernel {
   }
 
   // Tile (i, step) of b is at index step * tiles along n + i.
-  TileSource preshuffled(const Job& job, const GlobalView& b) const {
+  TileSource preshuffled(const Job& job, const TensorView& b) const {
     return [=, this](int, Value step, Shape shape) {
       const Value at = job.first_step ? job.first_step + step : step;
       const Value index =
           convert(at, DType::I64) * convert(ir::ceil_div(p_.n, shape[0]), DType::I64) +
           convert(job.origin[1] / shape[0], DType::I64);
-      GlobalView view = b;
+      TensorView view = b;
       view.base = advance(b.base, index * (shape[0] * shape[1] * bytes(b.dtype())));
       view.extents = {select(at * shape[1] < b.extents[1], b_.integer(shape[0]), 0),
                       b_.integer(shape[1])};
@@ -164,7 +164,7 @@ class GemmKernel {
   }
 
   // Unless it is `wanted`, it has no steps and reads nothing.
-  MainLoopJob work(const Job& job, GlobalView a, GlobalView b, Value wanted) const {
+  MainLoopJob work(const Job& job, TensorView a, TensorView b, Value wanted) const {
     MainLoopJob work{job.steps ? job.steps : all_steps()};
     if (wanted) {
       work.steps = select(wanted, work.steps, 0);
@@ -187,8 +187,8 @@ class GemmKernel {
   }
 
   void compute(const Job& job) {
-    const GlobalView a = job.of(p_.a);
-    const GlobalView b = p_.b.at(job.batch);
+    const TensorView a = job.of(p_.a);
+    const TensorView b = p_.b.at(job.batch);
     // rocKE's arguments work at any alignment: inputs that break the form take the slow loop.
     std::function<MainLoopJob()> rescue;
     if (p_.inputs_aligned)
@@ -211,7 +211,7 @@ class GemmKernel {
   }
 
   void leave(const Job& job, int row, const Tile& sums) const {
-    const GlobalView slot = p_.partition.slot(job.slot, p_.m - job.origin[0], config_);
+    const TensorView slot = p_.partition.slot(job.slot, p_.m - job.origin[0], config_);
     store(team_, slot.window({b_.integer(row), b_.integer(0)}, sums.shape()), sums);
   }
 
@@ -226,7 +226,7 @@ class GemmKernel {
   }
 
   void write(const Job& job, const Point& origin, Tile sums) const {
-    const GlobalView c = job.of(p_.c);
+    const TensorView c = job.of(p_.c);
     // A piece of the result needs two pieces of gated sums, so those are joined first.
     const bool scaled = form_.gated || epilogue_.scales_whole_tiles();
     if (scaled) sums = epilogue_.scaled(job, sums, origin);
@@ -236,7 +236,7 @@ class GemmKernel {
       return epilogue_.stored(job, form_.gated ? piece : epilogue_.activated(job, piece, at), at);
     };
     const auto fast = [&] { loop_.writer().write(c, origin, sums, finish); };
-    const auto unless = [&](Value allowed, StorePath path, const GlobalView& to) {
+    const auto unless = [&](Value allowed, StorePath path, const TensorView& to) {
       const Writer slow(team_, {team_.target(), path, sums.layout(), c.dtype(), c.form.inner,
                                 plan_.pipeline.lds_bytes});
       b_.branch(allowed, {}, fast, [&] { slow.write(to, origin, sums, finish); });

@@ -2,11 +2,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/common/memo.h"
 #include "kernels/gemm/exact_dot.h"
 #include "kernels/gemm/finish.h"
 #include "kernels/gemm/parameters.h"
 #include "kernels/gemm/problem.h"
-#include "kernels/memo.h"
 #include "support/error.h"
 
 namespace rocke {

@@ -16,14 +16,14 @@ Builder& with_header(Builder& b, const MainLoopPlan& plan) {
 
 }  // namespace
 
-TileSource rows_of(const GlobalView& view, Value first_row, Value first_step) {
+TileSource rows_of(const TensorView& view, Value first_row, Value first_step) {
   return [=](int row, Value step, Shape shape) {
     return view.window({first_row + row, (first_step ? first_step + step : step) * shape[1]},
                        shape);
   };
 }
 
-TileSource sliding_rows_of(const GlobalView& view, Value first_row, Value first_step) {
+TileSource sliding_rows_of(const TensorView& view, Value first_row, Value first_step) {
   if (view.form.far || view.form.inner != 1) return rows_of(view, first_row, first_step);
   return [=](int row, Value step, Shape shape) {
     Window window = view.window({first_row + row, step.builder->integer(0)}, shape);

@@ -82,10 +82,10 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
 using TileSource = std::function<tile::Window(int row, ir::Value step, tile::Shape shape)>;
 
 // The rows of a strided matrix from `first_row`, and its steps from `first_step` if that is given.
-TileSource rows_of(const tile::GlobalView& view, ir::Value first_row, ir::Value first_step = {});
+TileSource rows_of(const tile::TensorView& view, ir::Value first_row, ir::Value first_step = {});
 // The same, but not for TMA: the window stays at the start of the rows and each lane moves along k.
 // A step then takes one vector addition in place of a new descriptor.
-TileSource sliding_rows_of(const tile::GlobalView& view, ir::Value first_row,
+TileSource sliding_rows_of(const tile::TensorView& view, ir::Value first_row,
                            ir::Value first_step = {});
 
 struct MainLoopJob {

@@ -77,11 +77,12 @@ GemmParameters declare_strided(ir::Builder& b, const GemmSpec& spec) {
 
 // Completes a packed matrix, and gives the test that its form holds.
 Value complete_packed(BatchedView& view, std::array<Value, 2> extents, Value batch_stride) {
-  tile::GlobalView& matrix = view.first;
+  tile::TensorView& matrix = view.first;
   ir::Builder& b = *matrix.base.builder;
   const int inner = matrix.form.inner;
   const int size = bytes(matrix.dtype());
-  matrix.extents = extents;
+  matrix.extents = {extents[0], extents[1]};
+  matrix.strides.resize(2);
   matrix.strides[inner] = b.integer(1, DType::I64);
   matrix.strides[1 - inner] = convert(extents[inner], DType::I64);
   Value steps = extents[inner];
@@ -119,7 +120,9 @@ BatchedView declare_matrix(ir::Builder& b, std::string_view name, const GemmMatr
                            std::array<Value, 2> extents, bool batched) {
   BatchedView view{
       {b.parameter(std::string(name), Type::pointer(stored_type(matrix.dtype), Space::Global)),
-       matrix.memory, extents}};
+       matrix.memory,
+       {extents[0], extents[1]},
+       std::vector<Value>(2)}};
   for (const int axis : {0, 1})
     view.first.strides[axis] = b.parameter(format("{}_stride{}", name, axis), DType::I64);
   for (int axis = 0; batched && axis < 2; ++axis)
@@ -140,7 +143,7 @@ void add_matrix(LaunchPlan& launch, const tile::MatrixArgument& matrix, std::arr
     if (extents[axis]) add(static_cast<int32_t>(matrix.shape[axis]));
 }
 
-tile::GlobalView Partition::slot(Value index, Value rows, const GemmConfig& config) const {
+tile::TensorView Partition::slot(Value index, Value rows, const GemmConfig& config) const {
   ir::Builder& b = *slots.builder;
   const int columns = config.tile[1];
   const Value start = convert(index, DType::I64) * (config.tile[0] * columns * 4);
@@ -157,8 +160,8 @@ std::pair<Batch, Value> GemmParameters::locate(Value index, Value per_matrix) co
   return {tile::divide(matrix, inner_batches), within};
 }
 
-tile::GlobalView BatchedView::at(const Batch& batch) const {
-  tile::GlobalView view = first;
+tile::TensorView BatchedView::at(const Batch& batch) const {
+  tile::TensorView view = first;
   for (const int axis : {0, 1}) {
     view.map_batch[axis] = batch[axis];
     if (!batch_strides[axis]) continue;

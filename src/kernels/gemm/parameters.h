@@ -11,10 +11,10 @@ namespace rocke {
 using Batch = std::array<ir::Value, 2>;
 
 struct BatchedView {
-  tile::GlobalView first;
+  tile::TensorView first;
   Batch batch_strides;  // none if there is one matrix
 
-  tile::GlobalView at(const Batch& batch) const;
+  tile::TensorView at(const Batch& batch) const;
 };
 
 // A pointer and its strides, and then any extent that is not given. add_matrix passes them.
@@ -30,7 +30,7 @@ struct Partition {
   ir::Value slots;  // each is one tile, row by row
 
   // A slot, up to `rows`.
-  tile::GlobalView slot(ir::Value index, ir::Value rows, const GemmConfig& config) const;
+  tile::TensorView slot(ir::Value index, ir::Value rows, const GemmConfig& config) const;
 };
 
 struct GemmParameters {

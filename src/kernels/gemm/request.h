@@ -1,7 +1,7 @@
 // What the ops gemm and grouped_gemm share: their ports and options, read as a problem.
 #pragma once
 
-#include "kernels/broadcast.h"
+#include "kernels/common/broadcast.h"
 #include "kernels/gemm/problem.h"
 
 namespace rocke {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/common/memo.h"
 #include "kernels/gemm/formats.h"
-#include "kernels/memo.h"
 #include "support/format.h"
 
 namespace rocke {

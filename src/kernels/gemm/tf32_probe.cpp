@@ -67,9 +67,9 @@ ir::KernelDef build_tf32_probe(std::string_view text, const Target& target) {
   const Value k = b.parameter("K", DType::I32);
   const DType held = spec.preparation == Tf32Preparation::Prepacked ? DType::TF32 : DType::F32;
   const MemoryForm any_strides{1, 1, true};
-  const GlobalView left = declare_matrix(b, "A", {held, any_strides}, {m, k}, false).first;
-  const GlobalView right = declare_matrix(b, "B", {held, any_strides}, {n, k}, false).first;
-  const GlobalView c = declare_matrix(b, "C", {DType::F32, any_strides}, {m, n}, false).first;
+  const TensorView left = declare_matrix(b, "A", {held, any_strides}, {m, k}, false).first;
+  const TensorView right = declare_matrix(b, "B", {held, any_strides}, {n, k}, false).first;
+  const TensorView c = declare_matrix(b, "C", {DType::F32, any_strides}, {m, n}, false).first;
 
   const Team team(b, atom.threads);
   const Mma mma(team, {atom, tile, kProbeDepth, {1, 1}});
@@ -77,7 +77,7 @@ ir::KernelDef build_tf32_probe(std::string_view text, const Target& target) {
   const Point at = {place[0] * spec.side, place[1] * spec.side};
   Tile sums = mma.zeros();
   b.loop(b.integer(0), k, b.integer(kProbeDepth), sums.carried(), [&](Value first) {
-    const auto operand = [&](const GlobalView& view, Value row, const Layout& layout) {
+    const auto operand = [&](const TensorView& view, Value row, const Layout& layout) {
       const Tile x = load(team, view.window({row, first}, layout.shape()), layout);
       return map(x,
                  [&](Value each) { return convert(prepared(each, spec.preparation), atom.input); });

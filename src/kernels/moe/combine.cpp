@@ -5,10 +5,10 @@
 #include <numeric>
 
 #include "ir/math.h"
+#include "kernels/common/access.h"
+#include "kernels/common/checks.h"
 #include "kernels/gemm/exact_dot.h"
 #include "kernels/gemm/parameters.h"
-#include "kernels/rowwise/access.h"
-#include "kernels/rowwise/checks.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/activation.h"

@@ -1,11 +1,11 @@
 // A layer of experts: sort the choices, gather their rows, two grouped products, and a weighted
 // sum. The sizes of the groups stay on the device, and every sum has a fixed order.
+#include "kernels/common/checks.h"
+#include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"
 #include "kernels/gemm/problem.h"
 #include "kernels/moe/combine.h"
 #include "kernels/moe/moves.h"
-#include "kernels/rowwise/checks.h"
-#include "kernels/rowwise/views.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "support/text.h"
@@ -120,7 +120,7 @@ std::vector<Candidate> layer_candidates(const Call& layer, const Machine& machin
   }
   std::vector<Candidate> all;
   const auto add = [&](const Candidate& gated, const Candidate& down) {
-    all.push_back({gated.config + "; " + down.config, gated.cost + down.cost,
+    all.push_back({gated.config.text() + "; " + down.config.text(), gated.cost + down.cost,
                    gated.obstacle + down.obstacle});
   };
   for (const Candidate& gated : own[0]) add(gated, own[1][0]);

@@ -1,8 +1,8 @@
 #include "kernels/moe/moves.h"
 
+#include "kernels/common/views.h"
 #include "kernels/rowwise/job.h"
 #include "kernels/rowwise/rows.h"
-#include "kernels/rowwise/views.h"
 
 namespace rocke {
 namespace {

@@ -3,9 +3,9 @@
 // A workgroup serves one expert, and one more serves the ids that name none. Each wave counts the
 // choices in its share that are for earlier experts and for this one. With the others' counts it
 // knows where its own go.
+#include "kernels/common/access.h"
+#include "kernels/common/checks.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/rowwise/access.h"
-#include "kernels/rowwise/checks.h"
 #include "kernels/settings.h"
 #include "support/error.h"
 #include "support/numbers.h"

@@ -1,8 +1,8 @@
 // Routing: the k largest of each row's softmax, and where they are.
 #include <cmath>
 
-#include "kernels/rowwise/access.h"
-#include "kernels/rowwise/checks.h"
+#include "kernels/common/access.h"
+#include "kernels/common/checks.h"
 #include "kernels/rowwise/job.h"
 #include "kernels/rowwise/softmax.h"
 #include "support/error.h"

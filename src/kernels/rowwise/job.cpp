@@ -5,9 +5,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/broadcast.h"
-#include "kernels/rowwise/access.h"
-#include "kernels/rowwise/views.h"
+#include "kernels/common/access.h"
+#include "kernels/common/broadcast.h"
+#include "kernels/common/views.h"
 #include "support/error.h"
 #include "support/numbers.h"
 

@@ -3,10 +3,10 @@
 #include <cmath>
 
 #include "ir/math.h"
-#include "kernels/rowwise/checks.h"
+#include "kernels/common/checks.h"
+#include "kernels/common/views.h"
 #include "kernels/rowwise/job.h"
 #include "kernels/rowwise/rows.h"
-#include "kernels/rowwise/views.h"
 #include "support/error.h"
 
 namespace rocke {

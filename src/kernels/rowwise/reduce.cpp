@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/broadcast.h"
-#include "kernels/rowwise/checks.h"
+#include "kernels/common/broadcast.h"
+#include "kernels/common/checks.h"
+#include "kernels/common/views.h"
 #include "kernels/rowwise/job.h"
 #include "kernels/rowwise/rows.h"
-#include "kernels/rowwise/views.h"
 #include "support/error.h"
 
 namespace rocke {

@@ -1,13 +1,13 @@
 // Rotary position embedding: pairs of a head's elements turn by angles that a table gives.
 #include <cmath>
 
-#include "kernels/broadcast.h"
+#include "kernels/common/access.h"
+#include "kernels/common/broadcast.h"
+#include "kernels/common/checks.h"
+#include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/rowwise/access.h"
-#include "kernels/rowwise/checks.h"
 #include "kernels/rowwise/job.h"
 #include "kernels/rowwise/rows.h"
-#include "kernels/rowwise/views.h"
 #include "support/error.h"
 
 namespace rocke {

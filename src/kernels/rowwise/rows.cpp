@@ -6,8 +6,8 @@
 
 #include "ir/math.h"
 #include "ir/narrow.h"
-#include "kernels/rowwise/access.h"
-#include "kernels/rowwise/checks.h"
+#include "kernels/common/access.h"
+#include "kernels/common/checks.h"
 #include "support/error.h"
 #include "support/text.h"
 #include "tile/tile_order.h"

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <numbers>
 
-#include "kernels/rowwise/checks.h"
+#include "kernels/common/checks.h"
+#include "kernels/common/views.h"
 #include "kernels/rowwise/job.h"
-#include "kernels/rowwise/views.h"
 
 namespace rocke {
 

@@ -1,16 +1,11 @@
-#include "kernels/rowwise/views.h"
+#include "kernels/common/views.h"
 
-#include "kernels/broadcast.h"
+#include "kernels/common/broadcast.h"
 
 namespace rocke {
-namespace {
-
-int from_start(int axis, int rank) { return axis < 0 ? axis + rank : axis; }
-
-}  // namespace
 
 TensorArg narrowed(TensorArg tensor, int axis, int64_t first, int64_t count, int64_t step) {
-  axis = from_start(axis, tensor.rank());
+  axis = tensor.from_start(axis);
   tensor.address += first * tensor.strides[axis] * bytes(tensor.dtype);
   tensor.shape[axis] = count;
   tensor.strides[axis] *= step;
@@ -34,21 +29,21 @@ TensorArg with_axis_last(const TensorArg& tensor, int axis) {
 }
 
 TensorArg with_axis(TensorArg tensor, int axis) {
-  axis = from_start(axis, tensor.rank() + 1);
+  if (axis < 0) axis += tensor.rank() + 1;
   tensor.shape.insert(tensor.shape.begin() + axis, 1);
   tensor.strides.insert(tensor.strides.begin() + axis, 0);
   return tensor;
 }
 
 TensorArg without_axis(TensorArg tensor, int axis) {
-  axis = from_start(axis, tensor.rank());
+  axis = tensor.from_start(axis);
   tensor.shape.erase(tensor.shape.begin() + axis);
   tensor.strides.erase(tensor.strides.begin() + axis);
   return tensor;
 }
 
 TensorArg split_axis(TensorArg tensor, int axis, int64_t inner) {
-  axis = from_start(axis, tensor.rank());
+  axis = tensor.from_start(axis);
   tensor = with_axis(tensor, axis);
   tensor.shape[axis] = tensor.shape[axis + 1] / inner;
   tensor.shape[axis + 1] = inner;

@@ -1,14 +1,10 @@
 // What kernels that address memory themselves share: guarded accesses, and grids of any size.
 #pragma once
 
-#include "kernels/call.h"
-#include "support/launch.h"
-#include "tile/team.h"
+#include "kernels/common/alignment.h"
+#include "kernels/signature.h"
 
 namespace rocke {
-
-// How the IR holds a tensor's element: one of under 8 bits as a byte, and integers with no sign.
-DType storage_type(DType dtype);
 
 ir::Value pointer_parameter(ir::Builder& b, std::string name, DType dtype);
 // `pointer` moved by a signed number of its elements.
@@ -24,8 +20,5 @@ Dim3 linear_grid(int64_t workgroups);
 ir::Value linear_workgroup(ir::Builder& b);
 
 inline Scalar int32_argument(int64_t value) { return Scalar::of(static_cast<int32_t>(value)); }
-
-// The most elements, up to `most`, that every run along the last axis can be moved in at once.
-int run_width(const TensorArg& tensor, int most);
 
 }  // namespace rocke

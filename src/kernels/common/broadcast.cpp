@@ -1,4 +1,4 @@
-#include "kernels/broadcast.h"
+#include "kernels/common/broadcast.h"
 
 namespace rocke {
 

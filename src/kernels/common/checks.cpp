@@ -1,8 +1,8 @@
-#include "kernels/rowwise/checks.h"
+#include "kernels/common/checks.h"
 
 #include <algorithm>
 
-#include "kernels/broadcast.h"
+#include "kernels/common/broadcast.h"
 #include "support/error.h"
 
 namespace rocke {

@@ -1,7 +1,6 @@
-#include "kernels/rowwise/access.h"
+#include "kernels/common/access.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "support/error.h"
 #include "support/numbers.h"
@@ -14,10 +13,6 @@ using namespace ir;
 constexpr int kWidestBytes = 16;
 
 }  // namespace
-
-DType storage_type(DType dtype) {
-  return is_integer(dtype) || bits(dtype) < 8 ? bits_type(dtype) : dtype;
-}
 
 Value pointer_parameter(Builder& b, std::string name, DType dtype) {
   return b.parameter(std::move(name), Type::pointer(storage_type(dtype), Space::Global));
@@ -69,16 +64,6 @@ Dim3 linear_grid(int64_t workgroups) {
 
 Value linear_workgroup(Builder& b) {
   return b.op(Opcode::BlockIdY) * b.op(Opcode::GridDimX) + b.op(Opcode::BlockIdX);
-}
-
-int run_width(const TensorArg& tensor, int most) {
-  if (tensor.stride(-1) != 1) return 1;
-  const int size = bytes(tensor.dtype);
-  int64_t aligned = std::gcd<int64_t>(kWidestBytes, tensor.address % kWidestBytes);
-  for (int axis = 0; axis + 1 < tensor.rank(); ++axis)
-    if (tensor.size(axis) > 1) aligned = std::gcd(aligned, tensor.stride(axis) * size);
-  if (aligned < kWidestBytes) most = std::min(most, std::max(static_cast<int>(aligned) / size, 1));
-  return static_cast<int>(std::gcd<int64_t>(most, tensor.size(-1)));
 }
 
 }  // namespace rocke
