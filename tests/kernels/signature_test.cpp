@@ -27,7 +27,7 @@ TEST(Signature, PacksByNameInTheOrderThatItDeclares) {
   const tile::TensorView& x = p.tensor("x");
   const std::vector<ir::ValueId> declared = {p["n"].id,       x.base.id,       x.strides[0].id,
                                              x.strides[1].id, x.extents[1].id, p["eps"].id};
-  EXPECT_EQ(declared, b.definition().body.arguments);
+  EXPECT_EQ(declared, std::move(b).finish().body.arguments);
   EXPECT_FALSE(p["other"]);
 
   const std::vector<Argument> packed = signature.pack(
