@@ -16,7 +16,7 @@ from functools import partial
 from triton_peer import compile_like, shared_configs
 
 import rocke
-from rocke.cli.families.gemm import Gemm
+from rocke.catalogue.gemm import Gemm
 
 ARCHES = ("gfx942", "gfx950", "gfx1151", "gfx1201")
 ROUNDS = 3

@@ -6,7 +6,7 @@ These are counted in the code objects. Nothing runs.
 from triton_peer import compile_like
 
 import rocke
-from rocke.cli.families.gemm import Gemm
+from rocke.catalogue.gemm import Gemm
 
 
 def main() -> None:

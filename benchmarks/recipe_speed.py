@@ -16,7 +16,7 @@ import triton
 from triton_peer import compile_like
 
 from rocke import recipes
-from rocke.cli.families.gemm import Gemm
+from rocke.catalogue.gemm import Gemm
 
 CONFIGS = {
     "gfx942": "tile=128x128x32 waves=2x2 atom=32x32x8",

@@ -130,7 +130,7 @@ class _Torch(_Framework):
         super().__init__("torch")
         self._torch = torch = sys.modules["torch"]
         self._exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", False)
-        _native.meet_torch(torch, self._exchange)
+        _native.enable_torch_fast_path(torch, self._exchange)
         # Ten times as fast as the public call, which makes a Stream object.
         self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
         self._dtypes: dict[str, Any] = {}

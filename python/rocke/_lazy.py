@@ -1,9 +1,11 @@
 """Modules and attributes that are made on first use, in ways that a fork cannot catch half done."""
 
 import functools
+import pkgutil
 from collections.abc import Callable
 from contextlib import nullcontext
 from importlib import import_module
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from rocke._fork import delay_fork
@@ -15,6 +17,21 @@ def load(name: str) -> Any:
     """Imports a module. A child forked during the import would wait for its lock for ever."""
     with delay_fork():
         return import_module(name)
+
+
+def modules_of(package: str) -> dict[str, ModuleType]:
+    """Imports each module of a package, so that a new one needs no entry in any list."""
+    names = (each.name for each in pkgutil.iter_modules(load(package).__path__))
+    return {name: load(f"{package}.{name}") for name in names}
+
+
+def functions_of(module: ModuleType) -> dict[str, Callable[..., Any]]:
+    """The public functions that a module itself defines."""
+    return {
+        name: each
+        for name, each in vars(module).items()
+        if isinstance(each, FunctionType) and each.__module__ == module.__name__ and name[0] != "_"
+    }
 
 
 def submodules(package: str, *names: str) -> Callable[[str], Any]:

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <array>
 
 #include "python/operation.h"
 #include "python/tensor.h"
@@ -17,6 +18,10 @@ namespace {
 
 using namespace nb::literals;
 using Outputs = std::vector<std::tuple<std::string, Extents, std::string_view>>;
+
+// In the order of Port::Role and of OptionKind.
+constexpr std::array kRoleNames = {"input", "output", "updated"};
+constexpr std::array kKindNames = {"flag", "integer", "real", "text", "integers", "type"};
 
 int64_t to_integer(nb::handle value, std::string_view name) {
   int overflow = 0;
@@ -201,8 +206,24 @@ void bind_operation_part(nb::module_& m) {
                              units, self.request.config);
           },
           "arch"_a, "compute_units"_a.none(), WithoutGil());
+  nb::class_<Port>(m, "Port", "A tensor of an op.")
+      .def_ro("name", &Port::name)
+      .def_ro("optional", &Port::optional)
+      .def_prop_ro(
+          "role", [](const Port& self) { return kRoleNames.at(static_cast<size_t>(self.role)); },
+          "input, output or updated.");
   nb::class_<Executor>(m, "Operation")
       .def_prop_ro("name", [](const Executor& self) { return self.operation().name; })
+      .def_prop_ro("ports", [](const Executor& self) { return self.operation().ports; })
+      .def_prop_ro(
+          "options",
+          [](const Executor& self) {
+            std::vector<std::tuple<std::string, std::string_view>> options;
+            for (const OptionInfo& each : self.operation().options)
+              options.emplace_back(each.name, kKindNames.at(static_cast<size_t>(each.kind)));
+            return options;
+          },
+          "The name and kind of each: flag, integer, real, text, integers or type.")
       .def_prop_ro("samples", [](const Executor& self) { return self.operation().samples; })
       .def("request", make_request, "tensors"_a, "options"_a, "config"_a.none(), "codegen"_a);
   m.def("operation", Executor::of, "name"_a);

@@ -211,7 +211,7 @@ TorchCalls* torch_calls = nullptr;
 
 void bind_torch_part(nb::module_& m) {
   m.def(
-      "meet_torch",
+      "enable_torch_fast_path",
       [](const nb::module_& torch, nb::handle table) {
         const DLPackExchangeAPI* exchange = exchange_table(table);
         if (exchange != nullptr && exchange->current_work_stream != nullptr &&

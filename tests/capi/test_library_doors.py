@@ -6,7 +6,7 @@ import pytest
 import c_abi
 from helpers.serving import options_of, tensors
 from rocke import recipes
-from rocke.cli.families import conv, delta, gemm, moe
+from rocke.catalogue import conv, delta, gemm, moe
 
 IMAGE = {"size": 5, "channels": 8, "stride": 2, "dtype": "f16"}
 HEADS = {"keys": 16, "values": 16, "dtype": "f16"}

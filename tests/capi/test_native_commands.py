@@ -8,10 +8,10 @@ import pytest
 
 import rocke
 from helpers.serving import KEPT, replay_command, run
-from rocke import recipes
-from rocke.cli import families, main
+from rocke import catalogue, recipes
+from rocke.cli import main
 
-OPS = [kind.op for name in families.NAMES for kind in families.family(name).PROBLEMS]
+OPS = list(catalogue.kinds())
 PROGRAM, BUNDLE = KEPT / "program.cbor", KEPT / "bundle.cbor"
 CALL = "softmax x=f32[8,64]"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import rocke
-from rocke.cli.families import gemm
+from rocke.catalogue import gemm
 
 SMALL = ("gemm", "-m", "40", "-n", "24", "-k", "300")
 EMULATOR = ("--device", "emu:gfx942")

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import rocke
-from rocke.cli.families._problem import Data
+from rocke.catalogue import kinds
+from rocke.catalogue._problem import Data
 from rocke.tuning import problem, read_problems
-from rocke.tuning._problems import kinds
 
 EMULATOR = ("--device", "emu:gfx942")
 SMALL = ("gemm", "-m", "8", "-n", "16", "-k", "256")
@@ -84,7 +84,7 @@ def another_value(each):
         return "f16" if each.default == "bf16" else "bf16" if each.default else "fp8e4m3"
     if isinstance(each.default, tuple):
         return (*each.default[:-1], 32)
-    usual = {bool: True, float: 0.5, str: "bqhd,bkhd->bhkq", type(None): 2}
+    usual = {bool: not each.default, float: 0.5, str: "bqhd,bkhd->bhkq", type(None): 2}
     return each.default * 2 if type(each.default) is int else usual[type(each.default)]
 
 

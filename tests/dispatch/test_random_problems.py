@@ -3,7 +3,6 @@
 ROCKE_TEST_PROBLEMS sets how many are drawn; 10000 takes about a minute.
 """
 
-import argparse
 import os
 from dataclasses import fields, replace
 
@@ -12,14 +11,12 @@ import pytest
 
 import rocke
 from helpers.devices import chosen_devices
-from rocke import _native
-from rocke.cli import families
-from rocke.cli.checking import check
-from rocke.cli.families._problem import Data
+from rocke import _native, catalogue
+from rocke.catalogue._problem import Data
 from rocke.dispatch import dispatch
 
 COUNT = int(os.environ.get("ROCKE_TEST_PROBLEMS", 300))
-KINDS = [kind for name in families.NAMES for kind in families.family(name).PROBLEMS]
+KINDS = list(catalogue.kinds().values())
 TYPES = [
     "f16",
     "bf16",
@@ -37,7 +34,7 @@ TYPES = [
 def accepts(parse, text):
     try:
         return parse(text) is not None
-    except (argparse.ArgumentTypeError, ValueError):
+    except ValueError:
         return False
 
 
@@ -93,4 +90,4 @@ def test_a_sample_runs_and_matches(kind, request):
     devices = chosen_devices(request.config)
     for i, (problem, _) in zip(range(max(1, COUNT // 1000)), valid_problems(kind, 1, 0.5)):
         device = rocke.device(devices[(i + KINDS.index(kind)) % len(devices)])
-        assert check(problem, device).passed, f"{problem} on {device}"
+        assert problem.check(device).passed, f"{problem} on {device}"

@@ -9,7 +9,7 @@ import pytest
 
 import rocke
 from helpers.arrays import BF16, normal
-from rocke.cli.families.attention import Attention, AttentionBackward, PagedAttention
+from rocke.catalogue.attention import Attention, AttentionBackward, PagedAttention
 
 PTXAS = shutil.which("ptxas") or next(Path("/usr/local").glob("cuda/bin/ptxas"), None)
 LONG = {"batch": 4, "heads": 16, "seqlen": 4096, "dtype": "bf16"}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import rocke
-from rocke.cli.families.gemm import Gemm
+from rocke.catalogue.gemm import Gemm
 from rocke.ops import gemm_configs
 
 PTXAS = shutil.which("ptxas") or next(Path("/usr/local").glob("cuda/bin/ptxas"), None)

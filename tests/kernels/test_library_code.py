@@ -5,11 +5,12 @@ import re
 import pytest
 
 import rocke
-from rocke import _native
-from rocke.cli import families
+from rocke import _native, catalogue
 
 OPS = [
-    kind.op for name in ("rows", "conv", "moe", "delta") for kind in families.family(name).PROBLEMS
+    op
+    for op, kind in catalogue.kinds().items()
+    if not kind.__module__.endswith((".gemm", ".attention"))
 ]
 WIDEST_HEADS = (
     "gated_delta_rule q=f16[4096,4,256] k=f16[4096,4,256] v=f16[4096,4,512] g=f32[4096,4] "

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import rocke
-from rocke.cli import families, main
-from rocke.cli.checking import check
-from rocke.cli.families.gemm import Gemm
+from rocke import catalogue
+from rocke.catalogue.gemm import Gemm
+from rocke.cli import main
 
 FOUR_WAVES = {
     "gfx942": "tile=256x256x64 waves=2x2 atom=32x32x8 schedule=single stages=1 store=direct",
@@ -17,23 +17,23 @@ FOUR_WAVES = {
 }
 
 
-@pytest.mark.parametrize("name", families.NAMES)
+@pytest.mark.parametrize("name", catalogue.families())
 def test_the_selftest_passes(name, device, pytestconfig):
     gpu = rocke.device(device)
-    problems = list(families.family(name).selftest_problems(gpu))
+    problems = list(catalogue.families()[name].selftest_problems(gpu))
     if not pytestconfig.getoption("device"):  # each target takes a third, chosen by its name
         problems = Random(device).sample(problems, -(-len(problems) // 3))
     assert problems
-    assert [str(p) for p in problems if not check(p, gpu, codegen="direct").passed] == []
+    assert [str(p) for p in problems if not p.check(gpu, codegen="direct").passed] == []
 
 
 @pytest.mark.parametrize("arch", FOUR_WAVES)
 def test_four_waves_keep_their_sums_in_agprs_and_the_matrix_unit_busy(arch):
     gpu = rocke.device(f"emu:{arch}")
     for k in (8, 64, 136):
-        assert check(Gemm(264, 136, k, config=FOUR_WAVES[arch]), gpu, codegen="direct").passed
+        assert Gemm(264, 136, k, config=FOUR_WAVES[arch]).check(gpu, codegen="direct").passed
     problem = Gemm(256, 256, 768, config=FOUR_WAVES[arch])
-    (profile,) = rocke.profile(lambda: check(problem, gpu, codegen="direct"))
+    (profile,) = rocke.profile(lambda: problem.check(gpu, codegen="direct"))
     products = [line.text for line in profile.loop.instructions if "v_mfma" in line.text]
     assert products and all(text.split()[1].startswith("a[") for text in products)
     assert not any("v_accvgpr" in line.text for line in profile.loop.instructions)

@@ -10,8 +10,8 @@ import pytest
 
 import rocke
 from rocke import machine
+from rocke.catalogue.gemm import Gemm
 from rocke.cli import main
-from rocke.cli.families.gemm import Gemm
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "machine"
 ROW_SUM = (EXAMPLES / "row_sum.mach").read_text()

@@ -8,7 +8,7 @@ import pytest
 
 from helpers.arrays import BF16, F16, nans, normal, only_wrote_inside, scattered, strided
 from rocke import ops, reference
-from rocke.reference._elementwise import BINARY, GATES, UNARY
+from rocke.catalogue.elementwise import BINARY, GATES, UNARY
 
 F32 = np.dtype(np.float32)
 

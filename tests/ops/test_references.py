@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rocke import reference
-from rocke.reference._elementwise import BINARY, GATES, UNARY
+from rocke.catalogue.elementwise import BINARY, GATES, UNARY
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 F = torch.nn.functional

@@ -7,7 +7,7 @@ from helpers.arrays import BF16, F16
 from helpers.attention import pick, seeded
 from helpers.extremes import SEEDS, candidates, each_candidate, limits, near, near_end
 from rocke import ops, reference
-from rocke.reference._elementwise import BINARY, GATES, UNARY
+from rocke.catalogue.elementwise import BINARY, GATES, UNARY
 
 F32 = np.dtype(np.float32)
 ENDS = ("top", "bottom", "both")

@@ -69,7 +69,7 @@ def test_a_zero_byte_does_not_cut_a_name_short(tmp_path):
 COMMANDS = """
 import os, sys
 from rocke import cli
-from rocke.cli.families import moe
+from rocke.catalogue import moe
 moe.selftest_problems = lambda device: []
 os.chdir(here := sys.argv[1])
 open("t.csv", "w").write("m,n\\n1,64\\n")

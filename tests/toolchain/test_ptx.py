@@ -15,8 +15,8 @@ import rocke
 from helpers.every_op import Caller, kernel_of_every_op, rows_on
 from helpers.serving import CHECKOUT, run, stand_in
 from rocke import _native
-from rocke.cli.families.attention import Attention
-from rocke.cli.families.gemm import Gemm
+from rocke.catalogue.attention import Attention
+from rocke.catalogue.gemm import Gemm
 
 # NVIDIA's packages, which `make setup` installs, and then Triton's.
 PLACES = ("nvidia/*/bin/ptxas", "triton/backends/nvidia/bin/ptxas*")

@@ -11,7 +11,7 @@ from rocke import devices, timing
 from rocke._invoke import Invocation, invoke, operation
 from rocke._native import Device
 from rocke.benchmark import _peers
-from rocke.cli.families._problem import OpProblem
+from rocke.catalogue import Problem
 from rocke.tuning._problems import host_arrays
 
 _WARM_UP_ROUNDS = 3
@@ -40,7 +40,7 @@ class Report:
 
 
 def bench(
-    problem: OpProblem,
+    problem: Problem,
     *,
     device: str | Device | None = None,
     rounds: int = ROUNDS,
@@ -53,7 +53,7 @@ def bench(
     `peers` may add others: each takes the torch tensors and the options by name, and gives a
     function that returns the result. On the emulator the one time is modelled, and has no peers.
     """
-    if not isinstance(problem, OpProblem):
+    if not isinstance(problem, Problem):
         raise TypeError(f"bench takes what rocke.tuning.problem(...) gives, not {problem!r}.")
     if rounds < 1:
         raise ValueError(f"rounds must be at least 1, not {rounds}.")

@@ -10,12 +10,13 @@ from importlib import import_module
 
 import rocke
 from rocke._files import as_utf8, shown
+from rocke.cli.output import FAILED
 
 # Each is a module of this package, with add_arguments(parser) and run(options) -> exit status.
 # The first line of its docstring is its help.
 COMMANDS = ("run", "compile", "asm", "inspect", "bench", "tune", "atoms", "doctor", "selftest")
 
-FAILED, INTERRUPTED = 1, 130
+INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:

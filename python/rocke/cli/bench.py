@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rocke import devices
-from rocke.cli import families, flags, output
+from rocke.cli import flags, output, problems
 
 if TYPE_CHECKING:
     from rocke.benchmark import Report
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         op.add_argument("--plot", type=Path, metavar="FILE", help="an .svg, .png or .pdf")
         flags.add_json(op)
 
-    families.add_op_parsers(parser, add_common)
+    problems.add_op_parsers(parser, add_common)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -41,14 +41,14 @@ def run(options: argparse.Namespace) -> int:
     device = devices.device(options.device)
     if options.warm and device.emulated:
         options.usage_error(f"--warm needs a GPU: the model of {device.name} has no caches")
-    problems = families.problems(options, device.arch)
-    for problem in problems:  # a bad row is found before any time is spent
+    work = problems.from_table_or_flags(options, device.arch)
+    for problem in work:  # a bad row is found before any time is spent
         try:
             problem.plan(device.arch)
         except (ValueError, TypeError) as error:
             raise ValueError(f"cannot time {problem.op} {problem}: {error}") from None
     reports = []
-    for problem in problems:
+    for problem in work:
         reports.append(bench(problem, peers=not options.no_peers, **settings))
         if not options.json:
             output.print_rows(_rows(reports[-1]))

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 import rocke
-from rocke.cli import families, flags, output
+from rocke.cli import flags, output, problems
 
 # What --emit offers: each takes a KernelDef and the keywords of compile_kernel.
 _FORMS: dict[str, Callable[..., str | bytes]] = {
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
         output.add_destination(op)
 
-    families.add_op_parsers(parser, add_common)
+    problems.add_op_parsers(parser, add_common)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
         options.usage_error("a recipe is compiled by LLVM; leave out --codegen direct")
     if options.emit == "machine" and options.codegen == "llvm":
         options.usage_error("machine IR is the direct code generator's; leave out --codegen llvm")
-    plan = families.problem(options).plan(options.arch)
+    plan = problems.from_flags(options).plan(options.arch)
     if options.emit == "recipe":
         recipe = rocke.recipes.Recipe.of(plan)
         name = options.output.lower()

@@ -10,7 +10,7 @@ from typing import Any
 
 import rocke
 from rocke import _native, devices
-from rocke.cli import FAILED, flags, output
+from rocke.cli import flags, output
 
 _PACKAGES = ("numpy", "ml_dtypes", "torch", "triton")
 _VARIABLES = ("ROCM_PATH", "HSA_OVERRIDE_GFX_VERSION")
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
     if report["problem"] is None:
         return 0
     print(f"rocke: error: {report['problem']}", file=sys.stderr)
-    return FAILED
+    return output.FAILED
 
 
 def examine() -> dict[str, Any]:

@@ -12,6 +12,8 @@ from rocke._files import as_utf8, replace_file, shown
 from rocke.cli import flags
 from rocke.devices import Device
 
+FAILED = 1  # a command's exit status
+
 
 def to_json(report: Any) -> str:
     """Strict JSON, in which a number that is not finite is null."""

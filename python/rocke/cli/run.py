@@ -4,14 +4,13 @@ import argparse
 import math
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
 
 from rocke import devices, profiling
 from rocke._files import shown
-from rocke.cli import FAILED, families, flags, output
-from rocke.cli.checking import Checked, check
-from rocke.cli.families import Arrays
-from rocke.cli.families._problem import OpProblem
+from rocke.catalogue._problem import Arrays, Checked, Problem
+from rocke.cli import flags, output, problems
 from rocke.devices import Device
 
 _ROUNDS = 5
@@ -41,18 +40,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
         flags.add_json(op)
 
-    families.add_op_parsers(parser, add_common)
+    problems.add_op_parsers(parser, add_common)
 
 
 def run(options: argparse.Namespace) -> int:
-    problem = families.problem(options)
+    problem = problems.from_flags(options)
     device = devices.device(options.device)
     timeline = options.timeline or (_TIMELINE if options.profile else None)
     profiles: list[profiling.Profile] = []
+    check = partial(problem.check, device, options.seed, options.codegen)
     if timeline is None:
-        result = check(problem, device, options.seed, options.codegen)
+        result = check()
     elif device.emulated:
-        result, profiles = _check_and_profile(problem, device, options.seed, options.codegen)
+        results: list[Checked] = []
+        profiles = profiling.profile(lambda: results.append(check()))
+        result = results[0]
         output.write_file(timeline, profiling.timeline(profiles).encode())
     else:
         options.usage_error(f"--profile needs the emulator, not {device.name}; add --device emu")
@@ -63,7 +65,8 @@ def run(options: argparse.Namespace) -> int:
             _measure(problem, result.arrays, device, options.codegen),
             f"measured on {device.product}",
         )
-    launches = problem.plan_on(result.arrays, device).specs if options.explain else []
+    launches = result.plan.specs if options.explain else []
+    why = result.plan.explanation
     timed = seconds > 0  # false for NaN
     tflops = problem.flops_on(result.arrays) / seconds / 1e12 if timed else math.nan
 
@@ -76,7 +79,7 @@ def run(options: argparse.Namespace) -> int:
             "emulated": device.emulated,
             "kernel": result.kernel,
             "codegen": options.codegen,
-            "explanation": result.explanation,
+            "explanation": why,
             "error": result.error,
             "passed": result.passed,
             "time": {"seconds": seconds, "tflops": tflops, "evidence": evidence} if timed else None,
@@ -88,7 +91,7 @@ def run(options: argparse.Namespace) -> int:
             report["timeline"] = str(timeline)
         print(output.to_json(report))
     else:
-        why = result.explanation if options.explain else result.explanation.partition("\n")[0]
+        why = why if options.explain else why.partition("\n")[0]
         verdict = "passed" if result.passed else "FAILED"
         rows = [
             (options.op, str(problem)),
@@ -108,18 +111,10 @@ def run(options: argparse.Namespace) -> int:
     if result.passed:
         return 0
     print("rocke: the result is wrong. `rocke selftest` writes a report of it.", file=sys.stderr)
-    return FAILED
+    return output.FAILED
 
 
-def _check_and_profile(
-    problem: OpProblem, device: Device, seed: int, codegen: str
-) -> tuple[Checked, list[profiling.Profile]]:
-    results: list[Checked] = []
-    profiles = profiling.profile(lambda: results.append(check(problem, device, seed, codegen)))
-    return results[0], profiles
-
-
-def _measure(problem: OpProblem, arrays: Arrays, device: Device, codegen: str) -> float:
+def _measure(problem: Problem, arrays: Arrays, device: Device, codegen: str) -> float:
     """Median seconds a call, back to back, with the arrays already on the GPU."""
     resident = {name: device.upload(array) for name, array in arrays.items()}
 

@@ -7,9 +7,8 @@ from typing import Any
 
 from rocke import devices
 from rocke._files import shown
-from rocke.cli import FAILED, doctor, families, flags, output
-from rocke.cli.checking import check
-from rocke.cli.families._problem import OpProblem
+from rocke.catalogue import Problem, families
+from rocke.cli import doctor, flags, output
 from rocke.devices import Device
 
 
@@ -18,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only",
         action="append",
-        choices=families.NAMES,
+        choices=families(),
         type=str.lower,
         metavar="FAMILY",
-        help=f"check only this one of: {', '.join(families.NAMES)}",
+        help=f"check only this one of: {', '.join(families())}",
     )
     parser.add_argument(
         "-o",
@@ -51,8 +50,8 @@ def run(options: argparse.Namespace) -> int:
 
     progress = sys.stderr if options.json else sys.stdout
     print(f"checking {output.describe(device)}", file=progress)
-    for name in dict.fromkeys(options.only or families.NAMES):
-        for problem in families.family(name).selftest_problems(device):
+    for name in dict.fromkeys(options.only or families()):
+        for problem in families()[name].selftest_problems(device):
             # Saved first, since a GPU's memory fault can end the process.
             case = {
                 "op": problem.op,
@@ -76,12 +75,12 @@ def run(options: argparse.Namespace) -> int:
         f"{len(cases) - failures} of {len(cases)} passed. The report is {shown(options.output)}."
     )
     print(summary, file=sys.stderr if failures else progress)
-    return FAILED if failures else 0
+    return output.FAILED if failures else 0
 
 
-def _outcome(problem: OpProblem, device: Device) -> dict[str, Any]:
+def _outcome(problem: Problem, device: Device) -> dict[str, Any]:
     try:
-        result = check(problem, device)
+        result = problem.check(device)
     except Exception as error:  # one broken case must not hide the others
         return {"failure": f"{type(error).__name__}: {error}"}
     return {

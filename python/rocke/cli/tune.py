@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rocke import devices
 from rocke._files import shown
 from rocke._workers import Workers
-from rocke.cli import FAILED, families, flags, output
+from rocke.cli import flags, output, problems
 
 if TYPE_CHECKING:
     from rocke.tuning import Outcome
@@ -32,19 +32,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         op.add_argument("--train", action="store_true", help="then train a ranker on the store")
         flags.add_json(op)
 
-    families.add_op_parsers(parser, add_common)
+    problems.add_op_parsers(parser, add_common)
 
 
 def run(options: argparse.Namespace) -> int:
     from rocke import tuning
 
     device = devices.device(options.device)
-    problems = families.problems(options, device.arch)
+    work = problems.from_table_or_flags(options, device.arch)
     store = tuning.Store(options.store)
     more = {} if options.candidates is None else {"candidates": options.candidates}
     with _workers(options.workers) if options.workers else nullcontext() as pool:
         outcomes = tuning.tune(
-            problems, device=device, store=store, executor=pool, again=options.again, **more
+            work, device=device, store=store, executor=pool, again=options.again, **more
         )
     if not options.json:
         for outcome in outcomes:
@@ -63,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"a ranker has learned from {trained} problems")
     if failed := sum(outcome.result is None for outcome in outcomes):
         print(f"rocke: error: {failed} of {len(outcomes)} problems failed.", file=sys.stderr)
-    return FAILED if failed else 0
+    return output.FAILED if failed else 0
 
 
 class _Stopped(BaseException):

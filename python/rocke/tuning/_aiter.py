@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from rocke.cli.families.gemm import FP8, Gemm
+from rocke.catalogue._fields import FP8
+from rocke.catalogue.gemm import Gemm
 
 # Its columns for which gemm's flags have other names, or none; and the flag that each gives.
 COLUMNS = {"b": "batch", "q_dtype_w": "dtype", "scale_ab": "scales", "bpreshuffle": "bpreshuffle"}
@@ -25,7 +26,7 @@ def gemm_flags(
     words = set(re.split(r"[^a-z0-9]", file_name.lower()))
     named = words if {"untuned", "gemm"} <= words else set()
     if "dtype" in flags:
-        flags["dtype"] = Gemm.parse("dtype", flags["dtype"])
+        flags |= Gemm.read({"dtype": flags["dtype"]})
     elif "a8w8" in named:
         fp8 = "fp8e4m3fnuz" if arch in _FNUZ_TARGETS else "fp8e4m3"
         flags["dtype"] = "i8" if "batched" in named else fp8

@@ -5,7 +5,7 @@ import io
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache
 from itertools import dropwhile, pairwise
 from pathlib import Path
@@ -14,10 +14,9 @@ from typing import Any
 from rocke import _native
 from rocke._files import shown
 from rocke._lazy import load
-from rocke.cli.families._problem import OpProblem
+from rocke.catalogue import Problem, kind_of, kinds, problem
 from rocke.tuning import _aiter
 from rocke.tuning._cells import is_numeric, value_of
-from rocke.tuning._problems import kind_of, kinds, problem
 
 _MOST_BYTES = 16 << 20
 _TOP_LINES = 200
@@ -32,12 +31,12 @@ _NUMBER = re.compile(r"[-+]?\d[\d.,\s]*(e[-+]?\d+)?", re.IGNORECASE)
 
 def read_problems(
     path: str | os.PathLike[str], op: str, /, *, arch: str | None = None, **defaults: Any
-) -> list[OpProblem]:
+) -> list[Problem]:
     """A problem for each distinct row. Columns are the op's flags; `defaults` fill empty cells.
 
     `arch` matters to those tables of AITER's that mean the target's own 8-bit float.
     """
-    defaults = kind_of(op).parse_all(defaults)
+    defaults = kind_of(op).read(defaults)
     arch = arch and _native.canonical_arch(arch)
     path = Path(os.fsdecode(path))
     lines = io.StringIO(_text_of(path), newline="").readlines()
@@ -96,7 +95,7 @@ def _rows(
 @cache
 def _types(op: str) -> dict[str, str]:
     """The columns that a row of this op may fill, and the text of each one's type."""
-    types = {each.name: str(each.type) for each in fields(kind_of(op))} | {"op": ""}
+    types = {each.name: str(each.type) for each in kind_of(op).fields()} | {"op": ""}
     return types | dict.fromkeys(_aiter.COLUMNS, "") | _aiter.TYPES if op == "gemm" else types
 
 
@@ -220,7 +219,7 @@ def _check_kind(path: Path, op: str, header: _Header, lines: list[str]) -> None:
         return
     others = [other for other in kinds() if _types(other).keys() >= set(names)]
     advice = f" They are flags of {others[0]}." if others else ""
-    flags = sorted((each.name for each in fields(kind_of(op))), key="config".__eq__)
+    flags = [each.name for each in kind_of(op).fields()]
     raise ValueError(
         f"{shown(path)} is not a table of {op} problems: it has the columns "
         f"{shown(', '.join(names))[:300]}.{advice} Those of {op} are {', '.join(flags)}."

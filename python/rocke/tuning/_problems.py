@@ -1,9 +1,8 @@
-"""What can be tuned: a problem in the commands' terms, or a copy of the caller's own call."""
+"""What can be tuned: a problem of the catalogue, or a copy of the caller's own call."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,28 +12,10 @@ from rocke import _native, devices
 from rocke._arrays import Call, as_tensor, numpy_dtype
 from rocke._invoke import Invocation, intercept, operation
 from rocke._native import Device, Tensor
-from rocke.cli import families
-from rocke.cli.families._problem import Data, OpProblem
+from rocke.catalogue._problem import Data, Problem
 
 # A prime, so that rows of a repeated block of random numbers still differ.
 _BLOCK = 1_000_003
-
-
-@cache
-def kinds() -> dict[str, type[OpProblem]]:
-    return {kind.op: kind for name in families.NAMES for kind in families.family(name).PROBLEMS}
-
-
-def kind_of(op: str) -> type[OpProblem]:
-    if op not in (known := kinds()):
-        raise ValueError(f"there is no op {op!r}. The ops are {', '.join(known)}.")
-    return known[op]
-
-
-def problem(op: str, /, **fields: Any) -> OpProblem:
-    """A problem by the flags of `rocke run OP`: problem("gemm", m=16, n=4096, dtype="bf16")."""
-    kind = kind_of(op)
-    return kind.from_flags(kind.parse_all(fields))
 
 
 def name_if_shared(device: Device) -> str | Device:
@@ -50,10 +31,9 @@ class QuickData(Data):
     ) -> Any:
         if math.prod(shape) <= _BLOCK:
             return super().normal(shape, dtype, scale, by_columns)
-        stored = (*shape[:-2], shape[-1], shape[-2]) if by_columns else tuple(shape)
         block = super().normal((_BLOCK,), dtype, scale)
-        values = np.resize(block.view(f"u{block.itemsize}"), stored).view(block.dtype)
-        return values.swapaxes(-1, -2) if by_columns else values
+        values = np.resize(block.view(f"u{block.itemsize}"), math.prod(shape)).view(block.dtype)
+        return self.made(shape, dtype, lambda _: values, by_columns)
 
 
 @dataclass(frozen=True)
@@ -123,14 +103,14 @@ class Captured:
         return self.call.partition(" ")[2]
 
 
-Problem = OpProblem | Captured
+Tunable = Problem | Captured
 
 
-def call_of(problem: Problem, arch: str) -> str:
+def call_of(problem: Tunable, arch: str) -> str:
     return problem.call if isinstance(problem, Captured) else problem.plan(arch).call
 
 
-def host_arrays(problem: Problem, device: Device) -> tuple[dict[str, Any], _native.Plan]:
+def host_arrays(problem: Tunable, device: Device) -> tuple[dict[str, Any], _native.Plan]:
     """Its inputs, and zeros for the outputs that a call would make; and the dispatcher's plan."""
     arrays = problem.inputs(QuickData(np.random.default_rng(0)))
     plan = Invocation(operation(problem.op), arrays, problem.options(), device, None, "llvm").plan()

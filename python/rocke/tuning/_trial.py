@@ -17,9 +17,9 @@ from rocke._arrays import Call, as_tensor
 from rocke._files import locked
 from rocke._invoke import invoke, operation
 from rocke._native import Device, Tensor
-from rocke.cli.families._problem import OpProblem
+from rocke.catalogue import Problem
 from rocke.tuning import _compare
-from rocke.tuning._problems import Problem, Saved, host_arrays
+from rocke.tuning._problems import Saved, Tunable, host_arrays
 
 _MOST_COST_RATIO = 2.5
 # After each stage's rounds, only those this close to the best go on.
@@ -40,7 +40,7 @@ def describe(name: str | Device | None) -> dict[str, Any]:
 
 
 def trial(
-    problem: Problem, name: str | Device | None, most: int, extra: Sequence[str]
+    problem: Tunable, name: str | Device | None, most: int, extra: Sequence[str]
 ) -> dict[str, Any]:
     """The record of the cost model's `most` best configurations, and of those in `extra`."""
     device = devices.device(name)
@@ -68,7 +68,7 @@ def trial(
 class _Bench:
     """A problem's tensors on the device, and the result that candidates must agree with."""
 
-    def __init__(self, problem: Problem, device: Device) -> None:
+    def __init__(self, problem: Tunable, device: Device) -> None:
         self._problem, self._device = problem, device
         self._op, self._options = operation(problem.op), problem.options()
         self._host, self.plan = host_arrays(problem, device)
@@ -121,7 +121,7 @@ class _Bench:
 
     def _error_against_float64(self) -> float:
         large = max(array.size for array in self._host.values()) > _REFERENCE_ELEMENTS
-        if not isinstance(self._problem, OpProblem) or large or self.plan.flops > _REFERENCE_FLOPS:
+        if not isinstance(self._problem, Problem) or large or self.plan.flops > _REFERENCE_FLOPS:
             return 0
         results = {name: Saved.of(self._tensors[name], self._device) for name in self._expected}
         return self._problem.error(self._host | {n: each.array() for n, each in results.items()})

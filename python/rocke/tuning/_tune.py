@@ -12,14 +12,14 @@ from rich.progress import MofNCompleteColumn, Progress
 
 import rocke
 from rocke._native import Device, TunedProblem
-from rocke.cli.families._problem import OpProblem
-from rocke.tuning._problems import Captured, Problem, call_of, name_if_shared
+from rocke.catalogue import Problem
+from rocke.tuning._problems import Captured, Tunable, call_of, name_if_shared
 from rocke.tuning._store import Place, store_at
 from rocke.tuning._trial import describe, trial
 
 CANDIDATES = 24
 
-Given = OpProblem | Callable[[], object]
+Given = Problem | Callable[[], object]
 Task = Callable[[], dict[str, Any]]
 
 
@@ -120,8 +120,8 @@ def _listed(problems: Any) -> list[Any]:
     return list(problems) if several else [problems]
 
 
-def _problem(given: Any) -> Problem:
-    if isinstance(given, OpProblem):
+def _problem(given: Any) -> Tunable:
+    if isinstance(given, Problem):
         return given
     if callable(given):
         return Captured.of(given)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from rocke.reference._common import ACTIVATIONS, Real, real, worst_error
-from rocke.reference._rows import ULP
+from rocke._native import Device
+from rocke.catalogue._accuracy import ACTIVATIONS, ULP, Real, real, worst_error
+from rocke.catalogue._fields import FLOATS, dtype_among, flag
+from rocke.catalogue._problem import Arrays, Data, Problem
 
 
 @dataclass
@@ -141,3 +143,127 @@ def pool_error(result: Any, op: Callable[..., Real], x: Any, /, **keywords: Any)
     taps = np.prod(np.broadcast_to(keywords["kernel_size"], np.ndim(x) - 2))
     slack = (taps / 2 + 2) * ULP * op(np.abs(real(x)), **keywords) if op is avg_pool else 0
     return worst_error(result, op(x, **keywords), slack)
+
+
+class _Window(Problem):
+    rank: ClassVar[int] = 2
+    batch: int = 2
+    size: int = flag(14, "of each spatial axis")
+    channels: int = 64
+    kernel_size: int = 3
+    stride: int = 1
+    padding: int = 1
+    dilation: int = 1
+    dtype: str = flag("bf16", type=dtype_among(*FLOATS))
+
+    def image(self, data: Data, size: int, channels: int) -> Any:
+        return data.normal((self.batch, *[size] * self.rank, channels), self.dtype)
+
+
+class _Convolution(_Window):
+    filters: int = 64
+    groups: int = 1
+
+    def weights(self, data: Data) -> Any:
+        taps = [self.kernel_size] * self.rank
+        return data.normal((self.filters, *taps, self.channels // max(self.groups, 1)), self.dtype)
+
+    def gradient(self, data: Data) -> Any:
+        room = self.size + 2 * self.padding - (self.kernel_size - 1) * self.dilation - 1
+        return self.image(data, max(room // max(self.stride, 1) + 1, 0), self.filters)
+
+
+class Conv2d(_Convolution):
+    """A convolution over two axes, channels-last."""
+
+    op = "conv2d"
+    bias: bool = False
+    activation: str | None = flag(None, choices=tuple(ACTIVATIONS))
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        arrays = {"x": self.image(data, self.size, self.channels), "w": self.weights(data)}
+        return arrays | ({"bias": data.normal((self.filters,), self.dtype)} if self.bias else {})
+
+    def error(self, arrays: Arrays) -> float:
+        out, x, w, bias = (arrays.get(name) for name in ("out", "x", "w", "bias"))
+        return conv_error(out, conv, x, w, bias=bias, **self.keywords())
+
+
+class Conv1d(Conv2d):
+    """A convolution over one axis, channels-last."""
+
+    op = "conv1d"
+    rank = 1
+
+
+class Conv3d(Conv2d):
+    """A convolution over three axes, channels-last."""
+
+    op = "conv3d"
+    rank = 3
+    size: int = flag(6, "of each spatial axis")
+
+
+class DataGrad(_Convolution):
+    """The gradient of a two-axis convolution's input."""
+
+    op = "conv_data_grad"
+    input_size = property(lambda self: self.size)
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        return {"dy": self.gradient(data), "w": self.weights(data)}
+
+    def error(self, arrays: Arrays) -> float:
+        out, dy, w = arrays["out"], arrays["dy"], arrays["w"]
+        return conv_error(out, conv_data_grad, dy, w, **self.keywords())
+
+
+class WeightGrad(_Convolution):
+    """The gradient of a two-axis convolution's weights."""
+
+    op = "conv_weight_grad"
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        return {"x": self.image(data, self.size, self.channels), "dy": self.gradient(data)}
+
+    def error(self, arrays: Arrays) -> float:
+        out, x, dy = arrays["out"], arrays["x"], arrays["dy"]
+        return conv_error(out, conv_weight_grad, x, dy, **self.keywords())
+
+
+class _Pool(_Window):
+    def inputs(self, data: Data) -> dict[str, Any]:
+        return {"x": self.image(data, self.size, self.channels)}
+
+    def error(self, arrays: Arrays) -> float:
+        return pool_error(arrays["out"], globals()[self.op], arrays["x"], **self.keywords())
+
+
+class MaxPool(_Pool):
+    """The largest element of each window."""
+
+    op = "max_pool"
+
+
+class AvgPool(_Pool):
+    """The mean of each window."""
+
+    op = "avg_pool"
+    count_include_pad: bool = True
+
+
+class Im2col(_Pool):
+    """Each window as a row of a matrix."""
+
+    op = "im2col"
+
+
+def selftest_problems(device: Device) -> Iterator[Problem]:
+    for kind in (Conv2d, DataGrad, WeightGrad):
+        problem = kind(size=11, stride=2)
+        yield from (problem, problem.replace(groups=64), problem.replace(channels=3, dtype="f16"))
+        if not device.emulated:
+            yield kind(batch=8, size=28, channels=128, filters=256)
+    yield Conv1d(size=100, dilation=3, groups=2, bias=True, activation="silu")
+    yield Conv3d(channels=16, filters=24, dtype="f32")
+    yield from (MaxPool(stride=2), AvgPool(channels=5), Im2col(channels=8))

@@ -1,19 +1,31 @@
 """Ops on each element, and rotary embedding."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from rocke.reference._common import ACTIVATIONS, Real, real, worst_error
-from rocke.reference._rows import TINY, ULP
+from rocke._arrays import numpy_dtype
+from rocke._native import Device
+from rocke.catalogue._accuracy import (
+    ACTIVATIONS,
+    GATES,
+    TINY,
+    ULP,
+    Real,
+    erf,
+    mismatch,
+    real,
+    worst_error,
+)
+from rocke.catalogue._fields import FLOATS, FP8, dtype_among, flag
+from rocke.catalogue._problem import Arrays, Data, Problem
 
 UNARY: dict[str, Callable[[Real], Real]] = {
-    **{name: ACTIVATIONS[name] for name in ("relu", "gelu", "gelu_tanh", "silu")},
+    **ACTIVATIONS,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "tanh": np.tanh,
-    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "erf": erf,
     "exp": np.exp,
     "log": np.log,
     "sqrt": np.sqrt,
@@ -30,7 +42,6 @@ BINARY: dict[str, Callable[[Real, Real], Real]] = {
     "minimum": np.minimum,
     "leaky_relu": lambda x, slope: np.where(x < 0, x * slope, x),
 }
-GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
 def _operands(function: str, x: Any, y: Any) -> list[Real]:
@@ -86,3 +97,83 @@ def rotary_error(
     size *= max(np.abs(real(table)).max(initial=0) for table in (cos, sin))
     exact = rotary(x, cos, sin, positions, interleaved=interleaved)
     return worst_error(result, exact, 2 * ULP * size)
+
+
+class Matrix(Problem):
+    """The base of a problem whose input is one matrix, x."""
+
+    m: int = flag(64, "rows")
+    n: int = flag(4096, "columns")
+    dtype: str = flag("bf16", type=dtype_among(*FLOATS))
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        return {"x": data.normal((self.m, self.n), self.dtype)}
+
+
+class Elementwise(Matrix):
+    """A function of each element of one or two matrices."""
+
+    op = "elementwise"
+    function: str = flag("silu", choices=(*UNARY, *BINARY, *GATES))
+    out_dtype: str | None = flag(None, type=dtype_among(*FLOATS))
+    scalar = None  # y is a matrix
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        names = "x" if self.function in UNARY else "xy"
+        return {name: data.normal((self.m, self.n), self.dtype) for name in names}
+
+    def error(self, arrays: Arrays) -> float:
+        x, y = arrays["x"], arrays.get("y")
+        return elementwise_error(arrays["out"], self.function, x, y)
+
+
+class Cast(Matrix):
+    """A conversion to another type."""
+
+    op = "cast"
+    out_dtype: str = flag("f32", type=dtype_among(*FLOATS, "f64", "i32", "i8", *FP8))
+
+    def error(self, arrays: Arrays) -> float:
+        exact = arrays["x"].astype(np.float32).astype(numpy_dtype(self.out_dtype))
+        return mismatch(arrays["out"], exact)
+
+
+class Permute(Matrix):
+    """The transpose of a matrix."""
+
+    op = "permute"
+
+    def error(self, arrays: Arrays) -> float:
+        return mismatch(arrays["out"], arrays["x"].transpose(self.options().get("axes")))
+
+
+class Rotary(Problem):
+    """Rotary position embedding of tokens at random positions."""
+
+    op = "rotary"
+    tokens: int = 64
+    heads: int = 8
+    head_dim: int = 128
+    dtype: str = flag("bf16", type=dtype_among(*FLOATS))
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        count = self.tokens
+        return {
+            "x": data.normal((count, self.heads, self.head_dim), self.dtype),
+            "cos": data.normal((count, self.head_dim // 2), "f32"),
+            "sin": data.normal((count, self.head_dim // 2), "f32"),
+            "positions": data.made((count,), "i32", lambda random: random.permutation(count)),
+        }
+
+    def error(self, arrays: Arrays) -> float:
+        tensors = (arrays[name] for name in ("out", "x", "cos", "sin", "positions"))
+        return rotary_error(*tensors, **self.keywords())
+
+
+def selftest_problems(device: Device) -> Iterator[Problem]:
+    yield from (Elementwise(3, 1000, function=name) for name in ("gelu", "add", "swiglu"))
+    yield from (Cast(3, 1000, "f32", "bf16"), Cast(3, 1001, "f16", "fp8e4m3"))
+    yield from (Permute(136, 200), Permute(67, 129, "f32"))
+    yield from (Rotary(9, 3, 64), Rotary(9, 3, 64, "f16", interleaved=True))
+    if not device.emulated:
+        yield Permute(4096)

@@ -10,18 +10,28 @@ from numpy.typing import NDArray
 
 Real = NDArray[np.float64]
 
-_erf = np.vectorize(math.erf, otypes=[np.float64])
+ULP = 2.0**-23  # of float32
+TINY = 2.0**-149  # its least subnormal
+
+erf = np.vectorize(math.erf, otypes=[np.float64])
 
 ACTIVATIONS: dict[str, Callable[[Real], Real]] = {
     "relu": lambda x: np.maximum(x, 0),
-    "gelu": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
+    "gelu": lambda x: x / 2 * (1 + erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
 }
+# The activation with which each gates one half of its input by the other.
+GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
 def real(array: Any) -> Real:
     return np.asarray(array).astype(np.float64)
+
+
+def mismatch(result: Any, exact: Any) -> float:
+    """The error of a result that must be exact: 0 or infinity."""
+    return 0.0 if np.array_equal(real(result), real(exact)) else math.inf
 
 
 def worst_error(result: Any, exact: Real, slack: Real | float) -> float:

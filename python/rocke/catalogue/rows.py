@@ -1,15 +1,17 @@
 """Ops along rows. Each `_error` is the worst error as a fraction of what rounding allows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from rocke.reference._common import Real, real, worst_error
+from rocke._native import Device
+from rocke.catalogue._accuracy import TINY, ULP, Real, real, worst_error
+from rocke.catalogue._fields import flag
+from rocke.catalogue._problem import Arrays, Data, Problem
+from rocke.catalogue.elementwise import Matrix, elementwise_error
 
-ULP = 2.0**-23
-TINY = 2.0**-149
 Axes = int | Sequence[int] | None
 
 
@@ -121,3 +123,73 @@ def reduce_error(
         return worst_error(result, exact, 0)
     size = reduce(function, np.abs(real(x)), axis, keepdims=keepdims)
     return worst_error(result, exact, ULP * _sum_ulps(np.size(x) // max(exact.size, 1)) * size)
+
+
+class RmsNorm(Matrix):
+    """RMS norm of each row."""
+
+    op = "rms_norm"
+    residual: bool = flag(False, "add a residual first")
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        shapes: dict[str, tuple[int, ...]] = {"x": (self.m, self.n), "weight": (self.n,)}
+        shapes |= {"bias": (self.n,)} if self.op == "layer_norm" else {}
+        shapes |= {"residual": (self.m, self.n)} if self.residual else {}
+        return {name: data.normal(shape, self.dtype) for name, shape in shapes.items()}
+
+    def error(self, arrays: Arrays) -> float:
+        given = {name: arrays.get(name) for name in ("x", "weight", "bias", "residual", "scale")}
+        error = norm_error(arrays["out"], layer=self.op == "layer_norm", **given, **self.keywords())
+        if not self.residual:
+            return error
+        total, x, residual = arrays["residual_out"], arrays["x"], arrays["residual"]
+        return max(error, elementwise_error(total, "add", x, residual))
+
+
+class LayerNorm(RmsNorm):
+    """Layer norm of each row."""
+
+    op = "layer_norm"
+
+
+class SmoothQuant(Matrix):
+    """Scales the columns, then quantises each row or group."""
+
+    op = "smooth_quant"
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        return super().inputs(data) | {"smooth": data.normal((self.n,), self.dtype)}
+
+    def error(self, arrays: Arrays) -> float:
+        return smooth_quant_error(*(arrays[k] for k in ("out", "scale", "x", "smooth")))
+
+
+class Softmax(Matrix):
+    """Softmax along an axis."""
+
+    op = "softmax"
+    axis: int = flag(1, choices=(0, 1))
+
+    def error(self, arrays: Arrays) -> float:
+        return softmax_error(arrays["out"], arrays["x"], **self.keywords())
+
+
+class Reduce(Matrix):
+    """The sum, mean, maximum or minimum along an axis."""
+
+    op = "reduce"
+    function: str = flag("sum", choices=("sum", "mean", "max", "min"))
+    axis: int = flag(1, choices=(0, 1))
+
+    def error(self, arrays: Arrays) -> float:
+        return reduce_error(arrays["out"], x=arrays["x"], **self.keywords())
+
+
+def selftest_problems(device: Device) -> Iterator[Problem]:
+    yield from (RmsNorm(5, 4096), RmsNorm(9, 1000, "f16", True, out_dtype="fp8e4m3"))
+    yield from (LayerNorm(7, 769, "f32"), LayerNorm(3, 40000, residual=True, out_dtype="i8"))
+    yield from (SmoothQuant(6, 512), SmoothQuant(6, 512, "f16", out_dtype="fp8e4m3fnuz", group=128))
+    yield from (Softmax(33, 120), Softmax(2, 50257, "f32"), Softmax(70, 64, axis=0, log=True))
+    yield from (Reduce(2, 70000, "f32"), Reduce(300, 72, function="max", axis=0))
+    if not device.emulated:
+        yield from (RmsNorm(4096), Softmax(4096), Reduce(4096, axis=0))

@@ -5,14 +5,19 @@ Each step shrinks an error in a column of the state, or leaves its length, so lo
 and to decay with the state.
 """
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from rocke.reference._common import Real, real, worst_error
-from rocke.reference._rows import ULP
+from rocke._native import Device
+from rocke.catalogue._accuracy import ULP, Real, real, worst_error
+from rocke.catalogue._fields import HALVES, dtype_among, flag
+from rocke.catalogue._problem import Arrays, Data, Problem
+
+_TOKENS = ("q", "k", "v", "g", "beta")
 
 
 def _sequence(
@@ -97,3 +102,64 @@ def gated_delta_step_error(result: Any, state: Any, *tensors: Any, **keywords: A
     return max(
         worst_error(result, out, unit * sizes), worst_error(state, states, unit * state_sizes)
     )
+
+
+class _Rule(Problem):
+    normalize = return_state = True
+    batch: int = 2
+    heads: int = flag(2, "of q and k")
+    value_heads: int = 4
+    keys: int = flag(128, "the size of a head of q and k")
+    values: int = flag(128, "the size of a head of v")
+    dtype: str = flag("bf16", type=dtype_among(*HALVES))
+
+    def tokens(self, data: Data, *leading: int) -> dict[str, Any]:
+        gates = (*leading, self.value_heads)
+        return {
+            "q": data.normal((*leading, self.heads, self.keys), self.dtype),
+            "k": data.normal((*leading, self.heads, self.keys), self.dtype),
+            "v": data.normal((*gates, self.values), self.dtype),
+            "g": data.made(gates, "f32", lambda random: -random.exponential(0.05, gates)),
+            "beta": data.uniform(gates, "f32", 0, 1),
+        }
+
+    def state(self, data: Data) -> Any:
+        return data.normal((self.batch, self.value_heads, self.keys, self.values), "f32", 0.1)
+
+
+class DeltaRule(_Rule):
+    """The gated delta rule over whole sequences, from a random state."""
+
+    op = "gated_delta_rule"
+    seqlen: int = 128
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        return self.tokens(data, self.batch, self.seqlen) | {"initial_state": self.state(data)}
+
+    def error(self, arrays: Arrays) -> float:
+        tensors = (arrays[name] for name in ("out", "final_state", *_TOKENS))
+        keywords = self.keywords("return_state") | {"initial_state": arrays["initial_state"]}
+        return gated_delta_rule_error(*tensors, **keywords)
+
+
+class DeltaStep(_Rule):
+    """One token of the gated delta rule, which updates the state."""
+
+    op = "gated_delta_step"
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        return self.tokens(data, self.batch) | {"state": self.first_state(data.has_values)}
+
+    def first_state(self, has_values: bool = True) -> Any:
+        """The same each time, since the op overwrites it."""
+        return self.state(Data(np.random.default_rng(0) if has_values else None))
+
+    def error(self, arrays: Arrays) -> float:
+        tensors = (arrays[name] for name in ("out", "state", *_TOKENS))
+        return gated_delta_step_error(*tensors, self.first_state(), **self.keywords())
+
+
+def selftest_problems(device: Device) -> Iterator[Problem]:
+    yield from (DeltaRule(1, 1, 2, 56, 40, seqlen=70), DeltaStep(3, 1, 2, 56, 40, "f16"))
+    if not device.emulated:
+        yield from (DeltaRule(seqlen=300), DeltaRule(keys=256, dtype="f16"), DeltaStep(16))

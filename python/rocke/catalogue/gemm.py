@@ -1,0 +1,409 @@
+"""Matrix products."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from rocke import quantize
+from rocke._native import Device, gemm_configs
+from rocke.catalogue._accuracy import ACTIVATIONS, GATES, Real, mismatch, real, worst_error
+from rocke.catalogue._fields import FLOATS, FP8, dtype_among, flag, several, size
+from rocke.catalogue._problem import Arrays, Data, Problem
+
+_LAYOUTS = ("rc", "rr", "cr", "cc")
+_PACKED = ("fp4e2m1", "i4", "u4")
+_OPERANDS = (*FLOATS, *FP8, "i8", "fp6e2m3", "fp6e3m2", *_PACKED)
+_PREPARATIONS = ("raw", "carrier", "rne", "prepacked", "fp32")
+_TF32_TARGETS = ("gfx942", "sm_90a")
+_LEAST_EXACT = "sm_90a"  # in sums of 8-bit floats
+
+# What else --dtype takes, and the flags that each stands for.
+_SHORTHANDS: dict[str, dict[str, Any]] = {
+    "tf32": {"dtype": "f32", "tf32": True},
+    "fp8": {"dtype": "fp8e4m3"},
+    "bf8": {"dtype": "bf8e5m2"},
+    "mxfp8": {"dtype": "fp8e4m3", "scales": "mx"},
+    "mxfp6": {"dtype": "fp6e2m3", "scales": "mx"},
+    "mxfp4": {"dtype": "fp4e2m1", "scales": "mx"},
+    "w4a16": {"dtype": "f16", "b_dtype": "u4", "scales": "group"},
+}
+# The block of a that shares a scale, and that of b. 0 is a whole axis.
+_BLOCKS = {
+    "tensor": {"a": (0, 0), "b": (0, 0)},
+    "row": {"a": (1, 0), "b": (0, 1)},
+    "block": {"a": (1, 128), "b": (128, 128)},
+    "mx": {"a": (1, 32), "b": (32, 1)},
+    "group": {"b": (128, 1)},
+}
+# The other values that a flag may have beside a shorthand. Any besides would contradict its name.
+_VARIANTS = {("w4a16", "b_dtype"): _PACKED, ("w4a16", "scales"): (*_BLOCKS, "none")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Product:
+    """The keywords of the op. `c` is what `out` held, and `epilogue` a function of NumPy arrays."""
+
+    alpha: float = 1.0
+    beta: float = 0.0
+    c: Any = None
+    bias: Any = None
+    activation: str | None = None
+    residual: Any = None
+    epilogue: Callable[..., Real] | None = None
+    operands: Sequence[Any] = ()
+    scale_a: Any = None
+    scale_b: Any = None
+    scale_out: Any = None
+    zero_b: Any = None
+    block_a: tuple[int, int] | None = None
+    block_b: tuple[int, int] | None = None
+    a_format: Any = None
+    b_format: Any = None
+    tf32: bool = False
+    group_sizes: Any = None
+    # The relative error of a product, where the hardware keeps less than float32 of it.
+    product_error: float = 0.0
+
+    def bounded(self, a: Any, b: Any) -> tuple[Real, Real]:
+        """The result, and how far from it rounding may lead before the last one."""
+        a = quantize.unpack(a, self.a_format, -1) if self.a_format else np.asarray(a)
+        b = quantize.unpack(b, self.b_format, -2) if self.b_format else np.asarray(b)
+        left = real(a) * _by_blocks(self.scale_a, a.shape, self.block_a, -1, 1)
+        right = real(b) - _by_blocks(self.zero_b, b.shape, self.block_b, -2, 0)
+        right = right * _by_blocks(self.scale_b, b.shape, self.block_b, -2, 1)
+        x = self._linear(left, right, real)
+        size = self._linear(abs(left), abs(right), lambda term: abs(real(term)))
+        slack = size * self.precision(a, b, a.shape[-1])
+
+        if self.activation in GATES:
+            (gate, up), (gate_slack, up_slack) = np.split(x, 2, -1), np.split(slack, 2, -1)
+            gate, gate_slack = _activated(GATES[self.activation], gate, gate_slack)
+            x, slack = gate * up, gate_slack * (abs(up) + up_slack) + abs(gate) * up_slack
+        elif self.activation is not None:
+            x, slack = _activated(self.activation, x, slack)
+        if self.residual is not None:
+            x = x + real(self.residual)
+            slack = slack + abs(x) * 2.0**-23
+        if self.epilogue is not None:
+            rest = (*np.indices(x.shape[-2:]), *map(real, self.operands))
+            low, x, high = (self.epilogue(x + side * slack, *rest) for side in (-1, 0, 1))
+            slack = np.maximum(abs(low - x), abs(high - x)) + 1e-6 * np.maximum(abs(x), 1)
+        if self.scale_out is not None:
+            x = x / real(self.scale_out)
+            slack = slack / abs(real(self.scale_out)) + abs(x) * 2.0**-22
+        if self.group_sizes is None:
+            return x, slack
+        grouped = np.arange(len(x))[:, None] < np.maximum(self.group_sizes, 0).sum()
+        return np.where(grouped, x, 0), np.where(grouped, slack, 0)
+
+    def _linear(self, a: Real, b: Real, term: Callable[[Any], Real]) -> Real:
+        bias = term(0 if self.bias is None else self.bias)
+        if self.group_sizes is None:
+            total = term(self.alpha) * (a @ b) + bias
+        else:
+            total, start = np.zeros((len(a), b.shape[-1])), 0
+            for n, matrix, row in zip(self.group_sizes, b, np.broadcast_to(bias, b.shape[::2])):
+                rows = slice(start, start := start + max(int(n), 0))
+                total[rows] = term(self.alpha) * (a[rows] @ matrix) + row
+        return total + term(self.beta) * term(self.c) if self.beta != 0 else total
+
+    def precision(self, a: Any, b: Any, terms: int) -> float:
+        """A matrix unit adds at least 8 narrower products at a time to a sum, and may truncate."""
+        additions = terms / (2 if a.dtype == np.float32 else 8) + 8
+        error = additions * 2.0**-23 + self.product_error + self.tf32 * 2.0**-9
+        for own, other, scale, k in ((a, b, self.scale_a, -1), (b, a, self.scale_b, -2)):
+            if "int4" in own.dtype.name and np.ndim(scale) >= 2 and np.shape(scale)[k] > 1:
+                # Such a weight may be rounded to 16 bits with its scale.
+                error += 2.0**-11 if other.dtype == np.float16 else 2.0**-8
+        return float(error)
+
+
+def _by_blocks(table: Any, shape: tuple[int, ...], block: Any, k_axis: int, absent: int) -> Real:
+    if table is None or np.ndim(table) < 2:
+        return real(absent if table is None else table)
+
+    def side(axis: int) -> int:
+        usual = 32 if axis == k_axis and "e8m0" in table.dtype.name else 128
+        count = int(table.shape[axis])
+        return usual if -(-shape[axis] // usual) == count else shape[axis] // count
+
+    return quantize.expand(table, shape, block or (side(-2), side(-1)))
+
+
+def _activated(name: str, x: Real, slack: Real) -> tuple[Real, Real]:
+    if name != "relu":
+        # These have slopes up to 1.13, and are computed to 1e-6 of max(|x|, 1).
+        slack = 1.13 * slack + 1e-6 * np.maximum(abs(x), 1)
+    return ACTIVATIONS[name](x), slack
+
+
+def gemm(a: Any, b: Any, **keywords: Any) -> Real:
+    """What `ops.gemm` computes, or with `group_sizes=` what `ops.grouped_gemm` does.
+
+    `c=` is what `out` held before the call, and `epilogue=` a function of NumPy arrays.
+    """
+    with np.errstate(invalid="ignore"):
+        return _Product(**keywords).bounded(a, b)[0]
+
+
+def gemm_error(result: Any, a: Any, b: Any, **keywords: Any) -> float:
+    """The worst error of `result`, as a fraction of what rounding allows. Up to 1 is right."""
+    with np.errstate(invalid="ignore"):
+        exact, slack = _Product(**keywords).bounded(a, b)
+    return _error(result, exact, slack)
+
+
+def _error(result: Any, exact: Real, slack: Real) -> float:
+    result = np.asarray(result)
+    if result.dtype == np.int32:
+        return mismatch(result, exact)
+    if result.dtype == np.int8:
+        return worst_error(real(result), np.clip(exact, -128, 127), slack + 0.5)
+    if result.itemsize == 1:
+        largest = float(ml_dtypes.finfo(result.dtype).max)
+        exact = np.clip(exact, -largest, largest)
+    return worst_error(result, exact, slack)
+
+
+def contract_error(result: Any, equation: str, a: Any, b: Any, **keywords: Any) -> float:
+    """As `gemm_error`, for `ops.contract`."""
+    product, a, b = _Product(**keywords), np.asarray(a), np.asarray(b)
+
+    def total(term: Callable[[Any], Real]) -> Real:
+        old = term(product.beta) * term(product.c) if product.beta != 0 else 0
+        sums = np.einsum(equation, term(a), term(b), optimize=True)
+        return real(term(product.alpha) * sums + old)
+
+    exact = total(real)
+    k = np.einsum(equation, np.ones(a.shape), np.ones(b.shape), optimize=True).max(initial=0)
+    slack = total(lambda x: abs(real(x))) * product.precision(a, b, k)
+    return _error(result, exact, slack)
+
+
+def tf32_probe_error(result: Any, a: Any, b: Any, preparation: str) -> float:
+    """As `gemm_error`, with only float32's allowance: the operands must be just what is said."""
+    if preparation != "fp32":
+        a, b = (quantize.to_tf32(x, nearest=preparation == "rne") for x in (a, b))
+    return gemm_error(result, a, b)
+
+
+def product_error(arch: str, a: Any, b: Any, fast_sums: bool = False) -> float:
+    """For `gemm_error`. Hopper cuts the terms of a sum of 8-bit floats to 13 bits of fraction."""
+    both_fp8 = all(np.asarray(x).dtype.name.startswith("float8") for x in (a, b))
+    steps = max(np.shape(a)[-1] / 128, 1) if fast_sums else 1
+    return 2.0**-10 * steps if both_fp8 and arch == "sm_90a" else 0.0
+
+
+def _operand(data: Data, shape: tuple[int, ...], dtype: str, by_columns: bool = False) -> Any:
+    if dtype == "i8":
+        return data.uniform(shape, dtype, -128, 128, by_columns)
+    return data.normal(shape, dtype, by_columns=by_columns)
+
+
+class _Summed(Problem):
+    beta = None  # it needs a result to add to
+
+    def error(self, arrays: Arrays) -> float:
+        return self.error_on(arrays, _LEAST_EXACT)
+
+    def meaning(self, arrays: Arrays, arch: str) -> dict[str, Any]:
+        """The reference's keywords."""
+        allowed = product_error(arch, arrays["a"], arrays["b"], self.options()["fast_sums"])
+        return self.keywords("fast_sums", "split_k") | {"product_error": allowed}
+
+
+class _Matrices(_Summed):
+    epilogue = divisor = None
+    a_format = b_format = block_a = block_b = None  # they follow from the types and the scales
+    m: int = 512
+    n: int = 512
+    k: int = 512
+    dtype: str = flag(
+        "f16",
+        f"a type, or one of {', '.join(_SHORTHANDS)}",
+        type=dtype_among(*_OPERANDS, *_SHORTHANDS),
+    )
+    layout: str = flag("rc", "whether a and b are stored by rows or by columns", choices=_LAYOUTS)
+    b_dtype: str | None = flag(None, "if not a's", type=dtype_among(*_OPERANDS))
+    out_dtype: str | None = flag(None, type=dtype_among(*FLOATS, *FP8, "i8", "i32"))
+    scales: str | None = flag(None, "what shares a scale", choices=tuple(_BLOCKS))
+    bias: bool = flag(False, "add a row of biases")
+    activation: str | None = flag(None, choices=(*ACTIVATIONS, *GATES))
+    residual: bool = flag(False, "add a matrix after the activation")
+
+    @classmethod
+    def from_fields(cls, given: Mapping[str, Any]) -> Problem:
+        shorthand = given.get("dtype", "")
+        implied = _SHORTHANDS.get(shorthand, {})
+        asked = {name: value for name, value in given.items() if name != "dtype" or not implied}
+        for name, value in asked.items():
+            if name in implied and value not in _VARIANTS.get((shorthand, name), [implied[name]]):
+                raise ValueError(
+                    f"dtype {shorthand} means {name} {implied[name]}, but {name} is {value}. "
+                    f"Leave that out, or give dtype {implied['dtype']}."
+                )
+        whole = implied | asked
+        if whole.get("fast_sums") and not {whole.get("dtype"), whole.get("b_dtype")} & set(FP8):
+            raise ValueError("fast_sums is for 8-bit floats. Leave it out, or give dtype fp8.")
+        return super().from_fields(whole)
+
+    def __str__(self) -> str:
+        words = [f"{self.m}x{self.n}x{self.k}", self.dtype, self.layout]
+        for name, value in list(vars(self).items()):
+            usual = getattr(type(self), name, value)
+            if name not in ("m", "n", "k", "dtype", "layout", "config") and value != usual:
+                words.append(name if value is True else f"{name} {value}")
+        return " ".join([*words, self.config or ""]).strip()
+
+    @property
+    def types(self) -> dict[str, str]:
+        return {"a": self.dtype, "b": self.b_dtype or self.dtype}
+
+    def matrices(self, data: Data, **leading: tuple[int, ...]) -> dict[str, Any]:
+        """The inputs, with these leading axes for a, b and the bias."""
+        arrays = {}
+        for (port, dtype), order in zip(self.types.items(), self.layout):
+            shape = (self.m, self.k) if port == "a" else (self.k, self.n)
+            if dtype not in _PACKED:
+                arrays[port] = _operand(data, (*leading[port], *shape), dtype, order == "c")
+            elif self.k % 2:
+                raise ValueError(f"K is {self.k}, but 4-bit elements come in pairs along it.")
+            else:
+                pairs = (self.m, self.k // 2) if port == "a" else (self.k // 2, self.n)
+                arrays[port] = data.uniform((*leading[port], *pairs), "u8", 0, 256, order == "c")
+            if block := _BLOCKS.get(self.scales or "", {}).get(port):
+                counts = (-(-n // side) if side else 1 for n, side in zip(shape, block))
+                table = (*leading[port], *counts)
+                kind, along_k = ("e8m0", port == "b") if self.scales == "mx" else ("f32", False)
+                arrays[f"scale_{port}"] = data.uniform(table, kind, 0.1, 1, along_k)
+                if port == "b" and dtype == "u4":
+                    arrays["zero_b"] = data.uniform(table, "u8", 0, 16, False)
+        added = self.dtype if self.dtype in FLOATS else "f32"
+        if self.bias:
+            arrays["bias"] = data.normal((*leading["bias"], self.n), added)
+        if self.residual:
+            columns = self.n // 2 if self.activation in GATES else self.n
+            arrays["residual"] = data.normal((*leading["a"], self.m, columns), added)
+        return arrays
+
+    def options(self) -> dict[str, Any]:
+        options = {f"{port}_format": kind for port, kind in self.types.items() if kind in _PACKED}
+        blocks = _BLOCKS.get(self.scales or "", {})
+        return super().options() | options | {f"block_{p}": b for p, b in blocks.items() if all(b)}
+
+    def error_on(self, arrays: Arrays, arch: str) -> float:
+        inputs = {name: array for name, array in arrays.items() if name != "out"}
+        return gemm_error(arrays["out"], **inputs, **self.meaning(arrays, arch))
+
+
+class Gemm(_Matrices):
+    """A matrix product: [M, K] by [K, N]."""
+
+    op = "gemm"
+    batch: int = 1
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        return self.matrices(data, a=(self.batch,), b=(self.batch,), bias=())
+
+
+class GroupedGemm(_Matrices):
+    """Runs of the M rows, of random lengths, each by its own [K, N] matrix."""
+
+    op = "grouped_gemm"
+    groups: int = 8
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        def sizes(random: np.random.Generator) -> Any:
+            return np.bincount(random.integers(0, self.groups, self.m), minlength=self.groups)
+
+        if self.groups == 0:
+            raise ValueError("there must be at least one group.")
+        arrays = self.matrices(data, a=(), b=(self.groups,), bias=(self.groups,))
+        return arrays | {"group_sizes": data.made((self.groups,), "i32", sizes)}
+
+    def shares_used(self, arrays: Arrays) -> dict[str, float]:
+        used = np.count_nonzero(arrays["group_sizes"]) / self.groups
+        return {name: used for name, array in arrays.items() if array.ndim == 3}
+
+
+class Contract(_Summed):
+    """A sum of products of two tensors over named axes, as NumPy's einsum."""
+
+    op = "contract"
+    equation: str = flag("bqhd,bkhd->bhqk", type=str)
+    a_shape: tuple[int, ...] = flag((2, 128, 4, 64), "such as 2x128x4x64", type=several(size))
+    b_shape: tuple[int, ...] = flag((2, 96, 4, 64), type=several(size))
+    dtype: str = flag("f16", type=dtype_among(*FLOATS, *FP8, "i8"))
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        shapes = {"a": self.a_shape, "b": self.b_shape}
+        return {port: _operand(data, shape, self.dtype) for port, shape in shapes.items()}
+
+    def error_on(self, arrays: Arrays, arch: str) -> float:
+        tensors = {port: arrays[port] for port in "ab"}
+        return contract_error(arrays["out"], **tensors, **self.meaning(arrays, arch))
+
+
+class Tf32Probe(Problem):
+    """A float32 product on one bare atom, with each way of making its operands TF32."""
+
+    op = "tf32_probe"
+    m: int = 32
+    n: int = 32
+    k: int = 8
+    side: int = flag(16, "of the atom", choices=(16, 32))
+    preparation: str = flag("raw", choices=_PREPARATIONS)
+    masked: bool = flag(False, "for prepacked: the host cuts off bits, and does not round")
+
+    @classmethod
+    def from_fields(cls, given: Mapping[str, Any]) -> Problem:
+        if given.get("masked") and given.get("preparation") != "prepacked":
+            raise ValueError("masked is for the preparation prepacked. Give that, or leave it out.")
+        return super().from_fields(given)
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        def values(shape: tuple[int, int]) -> Any:
+            def make(random: np.random.Generator) -> Any:
+                x = random.standard_normal(shape)
+                by_host = self.preparation == "prepacked"
+                return quantize.to_tf32(x, nearest=not self.masked) if by_host else x
+
+            return data.made(shape, "f32", make)
+
+        return {"a": values((self.m, self.k)), "b": values((self.k, self.n))}
+
+    def error(self, arrays: Arrays) -> float:
+        return tf32_probe_error(arrays["out"], arrays["a"], arrays["b"], self.preparation)
+
+
+def selftest_problems(device: Device) -> Iterator[Problem]:
+    for index, config in enumerate(gemm_configs(device.arch)):
+        # The emulator is slow, so there each tile takes one of the layouts.
+        for layout in (_LAYOUTS[index % 4],) if device.emulated else _LAYOUTS:
+            yield Gemm(264, 328, 200, "bf16" if layout[0] == "c" else "f16", layout, config=config)
+    for dtype, layout in zip(("f16", "bf16") * 2, _LAYOUTS):
+        yield Gemm(67, 129, 33, dtype, layout)
+    fused = Gemm(72, 80, 96, "bf16", batch=3, bias=True)
+    for activation in (*ACTIVATIONS, "swiglu"):
+        yield fused.replace(activation=activation, residual=activation == "swiglu")
+    yield from (Gemm(1, 8, 6144, "bf16"), Gemm(16, 16, 0), Gemm(17, 33, 2048, split_k=5))
+
+    ragged = Gemm(45, 136, 288)
+    for shorthand in ("tf32", "mxfp8", "mxfp6", "mxfp4", "w4a16"):
+        yield ragged.replace(**_SHORTHANDS[shorthand])
+    yield from (ragged.replace(dtype=dtype) for dtype in ("f32", "i8"))
+    for dtype, scales in zip(FP8, ("block", "tensor", "block", "row")):
+        yield ragged.replace(
+            dtype=dtype, scales=scales, out_dtype=dtype if scales == "row" else None
+        )
+    yield GroupedGemm(200, 72, 96, "bf16", bias=True, groups=5)
+    yield Contract("akbl,lck->cab", (5, 8, 7, 6), (6, 24, 8))
+    for side, preparation in product((16, 32), _PREPARATIONS * (device.arch in _TF32_TARGETS)):
+        for masked in (False, True)[: 1 + (preparation == "prepacked")]:
+            yield Tf32Probe(side=side, preparation=preparation, masked=masked)
+    if not device.emulated:  # enough workgroups to fill a GPU several times
+        yield from (Gemm(4096, 4096, 1024, dtype) for dtype in ("bf16", "fp8e4m3"))
