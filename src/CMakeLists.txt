@@ -7,6 +7,17 @@ foreach(layer support target ir passes tile kernels emit lang dispatch recipe)
   list(APPEND core ${layer})
 endforeach()
 target_compile_definitions(rocke_support PRIVATE ROCKE_VERSION="${PROJECT_VERSION}")
+# A bundle names the sources that built its kernels: those of the layers up to the language.
+set(builders support target ir passes tile kernels lang)
+list(TRANSFORM builders APPEND /*)
+file(GLOB_RECURSE builders CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" ${builders})
+list(FILTER builders INCLUDE REGEX "\\.(h|cpp|json)$")
+set(digest "${PROJECT_BINARY_DIR}/generated/source_digest.cpp")
+add_custom_command(OUTPUT "${digest}" DEPENDS ${builders} recipe/SourceDigest.cmake
+                   COMMAND "${CMAKE_COMMAND}" "-DSOURCES=${builders}" "-DOUTPUT=${digest}"
+                           -P recipe/SourceDigest.cmake
+                   WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}" VERBATIM)
+target_sources(rocke_recipe PRIVATE "${digest}")
 list(TRANSFORM core PREPEND rocke_ OUTPUT_VARIABLE core_objects)
 
 rocke_layer(runtime ${core})

@@ -7,6 +7,7 @@
 #include <memory>
 #include <span>
 
+#include "kernels/memo.h"
 #include "recipe/bundle.h"
 #include "rocke/base.h"
 #include "support/fork.h"
@@ -17,6 +18,9 @@ struct rocke_bytes {
 };
 struct rocke_bundle {
   std::shared_ptr<const rocke::recipe::Bundle> bundle;
+  // What the full library has made of it for each target, if another release wrote it.
+  std::shared_ptr<rocke::Memo<rocke::recipe::Bundle>> upgraded =
+      std::make_shared<rocke::Memo<rocke::recipe::Bundle>>();
 };
 // NOLINTEND(readability-identifier-naming)
 

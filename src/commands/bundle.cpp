@@ -1,8 +1,9 @@
 #include <algorithm>
+#include <cstdio>
 
 #include "commands/command.h"
-#include "recipe/bundle_writer.h"
 #include "recipe/document.h"
+#include "recipe/upgrade.h"
 #include "serve/compile.h"
 #include "support/parse.h"
 #include "support/text.h"
@@ -13,6 +14,10 @@ namespace {
 constexpr std::string_view kUsage =
     R"(usage: rocke-bundle create -o FILE [--arch ARCH[,ARCH]...]... [--candidates N|all] ENTRY...
        rocke-bundle list FILE [--json]
+       rocke-bundle upgrade FILE -o FILE
+
+upgrade makes a bundle of an earlier release fit this one. It keeps every entry, and compiles the
+kernels that have changed. The two files may be the same.
 
 create compiles every entry for every --arch; with none, the bundle holds no code. The same
 entries always give the same bytes. An entry is one of
@@ -162,11 +167,26 @@ void list(std::span<char*> words) {
   write_output("-", recipe::as_bytes(text));
 }
 
+void upgrade(std::span<char*> words) {
+  std::vector<Flag> flags = read_flags(words, {"-o", "--output"});
+  std::ranges::sort(flags, {}, &Flag::name);
+  if (flags.size() != 2 || !flags[0].name.empty() || flags[1].name.empty())
+    fail<UsageError>("upgrade takes one file and -o FILE.");
+  const recipe::Bundle old = open_bundle(flags[0].value);
+  std::vector<const Target*> targets;
+  for (const std::string& arch : old.targets()) targets.push_back(&target(arch));
+  const recipe::Upgraded upgraded = recipe::upgrade(old, targets, compile_replayed);
+  for (const std::string& refusal : upgraded.refused)
+    std::fputs(format("rocke-bundle: note: this release refuses {}\n", refusal).c_str(), stderr);
+  write_output(flags[1].value, upgraded.file);
+}
+
 void dispatch(std::span<char*> words) {
   const std::string_view verb = words.empty() ? "" : words[0];
-  if (verb != "create" && verb != "list")
-    fail<UsageError>("the first word must be create or list.");
-  (verb == "create" ? create : list)(words.subspan(1));
+  if (verb == "create") return create(words.subspan(1));
+  if (verb == "list") return list(words.subspan(1));
+  if (verb == "upgrade") return upgrade(words.subspan(1));
+  fail<UsageError>("the first word must be create, list or upgrade.");
 }
 
 }  // namespace

@@ -39,8 +39,6 @@ struct Step {
   // It loops over the work, so its grid is cut along x to the clusters that the device holds.
   bool persistent = false;
   bool auxiliary = false;  // it prepares or finishes for another step
-  // It only mends rare inputs, so a stored bundle that lacks its kernel runs the other steps.
-  bool optional = false;
 };
 
 class Planner;

@@ -150,9 +150,8 @@ bool stored_by_tma(Context& context, const Piece& piece, const Tile& tile) {
     context.learned();
     return false;
   }
-  const tile::TensorView matrix = matrix_of(context, piece, {{plan->piece[1], plan->piece[0]}});
-  // The map stays a parameter, as it is in the code of stored bundles.
   if (lessons.stores_in_order) return false;
+  const tile::TensorView matrix = matrix_of(context, piece, {{plan->piece[1], plan->piece[0]}});
   note_tile(context, MemoryAccess::Kind::Write, piece, tile.layout()).timing =
       MemoryAccess::Timing::Detached;
   context.writer->write(matrix, {piece.origin[0].value, piece.origin[1].value}, tile,

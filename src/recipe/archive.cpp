@@ -48,7 +48,7 @@ Bytes write_archive(const std::map<std::string, Bytes>& records) {
     fail("the bundle would have {} records; the limit is {}.", records.size(), kMaxRecords);
   Bytes file;
   append(file, as_bytes(kMagic));
-  file.push_back(kFormatVersion);
+  file.push_back(kBundleVersion);
   append(file, as_bytes(kIndexHead));
   append_number(file, records.size() * kRecordBytes, 8);
   uint64_t offset = 0;
@@ -77,7 +77,8 @@ Archive::Archive(Reader reader, uint64_t size) : reader_(std::move(reader)), siz
   if (!looks_like_bundle(read(0, std::min<uint64_t>(size, kMagic.size()))))
     fail(
         "this is not a rocke bundle. rocke-bundle makes one; files of AMD's rocKE cannot be read.");
-  check_format_version(read(kMagic.size(), 1)[0]);
+  version_ = read(kMagic.size(), 1)[0];
+  check_format_version(version_, kBundleVersion);
   const auto length_after = [&](uint64_t offset, std::string_view head) {
     const Bytes bytes = read(offset, head.size() + 8);
     if (!as_text(bytes).starts_with(head)) damaged("its header is broken");
@@ -181,6 +182,16 @@ std::vector<std::string> Archive::names_after(std::string_view prefix) const {
     names.push_back(each.name.substr(prefix.size()));
   }
   return names;
+}
+
+std::map<std::string, Bytes> Archive::records() const {
+  std::map<std::string, Bytes> all;
+  for (const std::string& name : names_after("")) {
+    const std::optional<Bytes> value = find(name);
+    if (!value) damaged("its index is out of order");
+    all[name] = *value;
+  }
+  return all;
 }
 
 }  // namespace rocke::recipe

@@ -12,6 +12,7 @@
 
 namespace rocke::recipe {
 
+inline constexpr int kBundleVersion = 2;
 inline constexpr size_t kMaxRecords = size_t{1} << 22;
 inline constexpr size_t kMaxRecordNameBytes = size_t{1} << 17;
 inline constexpr size_t kMaxRecordBytes = size_t{256} << 20;
@@ -32,10 +33,12 @@ class Archive {
   static Archive of_memory(std::span<const uint8_t> bytes);
   static Archive owning(Bytes bytes);
 
+  int version() const { return version_; }
   bool contains(std::string_view name) const { return locate(name).has_value(); }
   std::optional<Bytes> find(std::string_view name) const;
   // What follows `prefix` in each name that starts with it, in order.
   std::vector<std::string> names_after(std::string_view prefix) const;
+  std::map<std::string, Bytes> records() const;
 
  private:
   struct Record {
@@ -51,6 +54,7 @@ class Archive {
 
   Reader reader_;
   uint64_t size_;
+  int version_ = 0;
   uint64_t records_ = 0, data_offset_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "recipe/document.h"
+#include "recipe/stamp.h"
 #include "support/text.h"
 #include "target/names.h"
 
@@ -23,12 +24,19 @@ std::string config(std::string_view op, std::string_view arch, std::string_view 
 
 std::string binary(std::string_view number) { return format("binary\n{}", number); }
 
-std::string code(std::string_view arch, const Step& step, std::string_view key) {
-  return format("code\n{}\n{}\n{}\n{}", arch, key, step.family->name, step.spec.text());
+std::string calls(std::string_view arch) { return format("call\n{}\n", arch); }
+
+std::string code(std::string_view arch, std::string_view key, std::string_view family,
+                 std::string_view spec) {
+  return format("code\n{}\n{}\n{}\n{}", arch, key, family, spec);
 }
 
 std::string code(std::string_view arch, std::string_view key) {
   return format("code\n{}\n{}", arch, key);
+}
+
+std::string kernel(std::string_view arch, std::string_view stamp) {
+  return format("kernel\n{}\n{}", arch, stamp);
 }
 
 }  // namespace record
@@ -60,9 +68,13 @@ std::vector<std::string> Bundle::targets() const {
   return arches;
 }
 
-std::string Bundle::producer() const {
-  return std::string(as_text(archive_.find(record::kProducer).value_or(Bytes())));
+std::string Bundle::text(std::string_view name) const {
+  return std::string(as_text(archive_.find(name).value_or(Bytes())));
 }
+
+std::string Bundle::producer() const { return text(record::kProducer); }
+
+bool Bundle::is_current() const { return text(record::kEngine) == source_digest(); }
 
 bool Bundle::has_key(std::string_view key) const {
   return !archive_.names_after(record::entry(key, "")).empty();
@@ -98,8 +110,8 @@ Bytes Bundle::code(std::string_view key, const Target& target) const {
   fail<NotInBundle>("the bundle has no code of {} for {}.", in_quotes(key), target.name);
 }
 
-std::optional<Bytes> Bundle::binary(std::string_view code) const {
-  const std::optional<Bytes> number = archive_.find(code);
+std::optional<Bytes> Bundle::binary(std::string_view name) const {
+  const std::optional<Bytes> number = archive_.find(name);
   return number ? archive_.find(record::binary(as_text(*number))) : std::nullopt;
 }
 
@@ -121,7 +133,7 @@ std::string Bundle::to_json() const {
       "{{\n  \"format\": \"rocke.bundle\",\n  \"version\": {},\n  \"producer\": {},\n  "
       "\"targets\": [{}],\n"
       "  \"entries\": [{}\n  ]\n}}\n",
-      kFormatVersion, json_string(producer()), join(arches, ", ", json_string),
+      archive_.version(), json_string(producer()), join(arches, ", ", json_string),
       join(entries(), ",", show));
 }
 

@@ -2,28 +2,26 @@
 
 #include <algorithm>
 
-#include "ir/text.h"
 #include "lang/program.h"
 #include "recipe/document.h"
+#include "recipe/stamp.h"
 #include "support/text.h"
 #include "support/version.h"
 
 namespace rocke::recipe {
-namespace {
 
 Plan plan_on(const Call& call, const Target& target, std::string_view config) {
   return plan_call(call, {target, target.compute_units}, config);
 }
 
-}  // namespace
-
 BundleWriter::BundleWriter(std::vector<const Target*> targets, Compiler compiler)
     : targets_(std::move(targets)), compiler_(std::move(compiler)) {
-  append(records_[std::string(record::kProducer)], as_bytes(version()));
+  append(records_[record::kProducer], as_bytes(version()));
+  append(records_[record::kEngine], as_bytes(source_digest()));
   for (const Target* target : targets_) records_[record::target(target->name)];
 }
 
-Bytes BundleWriter::bytes() const {
+std::map<std::string, Bytes> BundleWriter::records() const {
   std::map<std::string, Bytes> records = records_;
   std::map<Bytes, std::string> numbers;  // so that equal binaries are stored once
   for (const auto& [name, binary] : code_) {
@@ -32,14 +30,32 @@ Bytes BundleWriter::bytes() const {
     append(records[name], as_bytes(number));
     records[record::binary(number)] = *binary;
   }
-  return write_archive(records);
+  return records;
 }
 
 const Bytes* BundleWriter::compiled(const Kernel& kernel, const Target& target) {
-  Bytes& binary =
-      binaries_[format("{} {} {}", target.name, kernel.finished, ir::print(kernel.definition))];
-  if (binary.empty()) binary = compiler_(kernel, target);
-  return &binary;
+  const auto [at, added] = binaries_.try_emplace(record::kernel(target.name, stamp_of(kernel)));
+  if (added) at->second = compiler_(kernel, target);
+  return &at->second;
+}
+
+void BundleWriter::add_step(const std::string& name, const Kernel& kernel, const Target& target) {
+  const std::string stamp = stamp_of(kernel);
+  records_[name] = {stamp.begin(), stamp.end()};
+  code_[record::kernel(target.name, stamp)] = compiled(kernel, target);
+}
+
+void BundleWriter::copy_entries(const Bundle& other) {
+  for (const char* kind : {"entry\n", "config\n", "call\n"})
+    for (const std::string& rest : other.archive().names_after(kind))
+      append(records_[kind + rest], as_bytes(other.text(kind + rest)));
+  for (const auto& [key, arch] : other.entries()) {
+    for (const Target* target : targets_) {
+      const std::string name = record::code(target->name, key);
+      if (std::optional<Bytes> binary = other.binary(name))
+        code_[name] = &(binaries_[name] = std::move(*binary));
+    }
+  }
 }
 
 void BundleWriter::add_entry(const std::string& key, const Recipe& recipe, std::string_view arch) {
@@ -57,9 +73,13 @@ void BundleWriter::add_entry(const std::string& key, const Recipe& recipe, std::
 
 void BundleWriter::add_plan(const Plan& plan, const Target& target, std::string_view key) {
   for (const Step& step : plan.steps)
-    if (const Bytes*& binary = code_[record::code(target.name, step, key)]; !binary)
-      binary = compiled({step.family->build(step.spec, target)}, target);
-  if (key.empty()) records_[record::config(plan.call.operation().name, target.name, plan.config)];
+    if (const std::string name =
+            record::code(target.name, key, step.family->name, step.spec.text());
+        !records_.contains(name))
+      add_step(name, {step.family->build(step.spec, target)}, target);
+  if (!key.empty()) return;
+  records_[record::config(plan.call.operation().name, target.name, plan.config)];
+  records_[format("{}{}\n{}", record::calls(target.name), to_string(plan.call), plan.config)];
 }
 
 void BundleWriter::add(std::string key, const Recipe& recipe) {
@@ -73,13 +93,11 @@ void BundleWriter::add(std::string key, const Recipe& recipe) {
   for (const Target* target : targets_)
     if (!tied || target->name == recipe.arch)
       code_[record::code(target->name, key)] = compiled(replay(recipe, *target), *target);
-  if (recipe.program) {
-    // Its launch plan asks for this code when a call's tensors have the default forms.
-    const Family own{recipe.program->name};
+  // A Python kernel's launch plan asks for this code when a call's tensors have the default forms.
+  if (recipe.program)
     for (const Target* target : targets_)
-      code_[record::code(target->name, {&own, spec_of(recipe)}, key)] =
-          code_[record::code(target->name, key)];
-  }
+      add_step(record::code(target->name, key, recipe.program->name, spec_of(recipe)),
+               replay(recipe, *target), *target);
   if (recipe.call.empty()) return;
   const Call call = parse_call(recipe.call);
   for (const Target* target : targets_)

@@ -6,6 +6,9 @@
 
 namespace rocke::recipe {
 
+// The plan that a bundle holds for a call: that of the target's usual card.
+Plan plan_on(const Call& call, const Target& target, std::string_view config);
+
 class BundleWriter {
  public:
   using Compiler = std::function<Bytes(const Kernel&, const Target&)>;
@@ -23,18 +26,25 @@ class BundleWriter {
   void add_call(std::string key, std::string_view call, std::string_view config = {},
                 size_t candidates = 1);
 
-  Bytes bytes() const;
+  // The call and its kernels. `key` is that of the Python kernel whose plan it is, or else empty.
+  void add_plan(const Plan& plan, const Target& target, std::string_view key);
+  // A kernel for planners, under a name that record::code gives.
+  void add_step(const std::string& name, const Kernel& kernel, const Target& target);
+  // Another bundle's entries with their stored code, and its calls and configurations.
+  void copy_entries(const Bundle& other);
+
+  std::map<std::string, Bytes> records() const;
+  Bytes bytes() const { return write_archive(records()); }
 
  private:
   void add_entry(const std::string& key, const Recipe& recipe, std::string_view arch);
-  void add_plan(const Plan& plan, const Target& target, std::string_view key);
   const Bytes* compiled(const Kernel& kernel, const Target& target);
 
   std::vector<const Target*> targets_;
   Compiler compiler_;
   std::map<std::string, Bytes> records_;
   std::map<std::string, const Bytes*> code_;  // by the name of its record
-  std::map<std::string, Bytes> binaries_;     // by target and kernel text
+  std::map<std::string, Bytes> binaries_;     // by record::kernel, or a copied entry's record
 };
 
 }  // namespace rocke::recipe

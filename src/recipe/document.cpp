@@ -140,7 +140,7 @@ Recipe read_fields(Fields fields) {
         "this is not a rocke kernel or recipe: its format is {}. Files of AMD's rocKE cannot be "
         "read.",
         format.empty() ? "not given" : in_quotes(format));
-  check_format_version(fields.integer("version"));
+  check_format_version(fields.integer("version"), kFormatVersion);
   Recipe recipe{.name = fields.text("name"), .arch = fields.text("arch")};
   if (format == "rocke.kernel") {
     recipe.text = fields.text("text");
@@ -210,10 +210,10 @@ bool looks_like_document(std::span<const uint8_t> bytes) {
   return is_cbor_map(bytes) || (first != std::string_view::npos && text[first] == '{');
 }
 
-void check_format_version(int64_t found) {
-  if (found != kFormatVersion)
-    fail("the file has format version {}, and rocke {} reads version {}.{}", found, version(),
-         kFormatVersion, found > kFormatVersion ? " Use a newer rocke." : "");
+void check_format_version(int64_t found, int newest) {
+  if (found < 1 || found > newest)
+    fail("the file has format version {}, and rocke {} reads up to version {}.{}", found, version(),
+         newest, found > newest ? " Use a newer rocke." : "");
 }
 
 Recipe read_document(std::span<const uint8_t> bytes) {

@@ -25,6 +25,6 @@ std::string to_json(const Recipe& recipe);
 std::string json_string(std::string_view text);
 
 // Refuses a format version that this release does not read.
-void check_format_version(int64_t version);
+void check_format_version(int64_t found, int newest);
 
 }  // namespace rocke::recipe

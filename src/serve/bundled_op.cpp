@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "recipe/stamp.h"
 #include "serve/narrower.h"
 #include "support/text.h"
 
@@ -9,6 +10,37 @@ namespace rocke {
 
 using recipe::NotInBundle;
 namespace record = recipe::record;
+
+namespace {
+
+using Holds = std::function<bool(const Step&)>;
+
+// The best plan on this machine whose kernels are all held.
+std::optional<Plan> find_held(const recipe::Bundle& bundle, const Plan& best, const Call& call,
+                              const Machine& machine, const Holds& holds) {
+  if (std::ranges::all_of(best.steps, holds)) return best;
+  if (best.ranking.empty()) return std::nullopt;  // the caller chose
+  const auto text_of = [](const Candidate& each) { return each.config.text(); };
+  std::vector<std::string> others;
+  for (const Candidate& candidate : best.ranking)
+    if (candidate.obstacle.empty()) others.push_back(text_of(candidate));
+  // The bundle may have been made for other sizes, or with a user's own choice.
+  for (std::string& held :
+       bundle.archive().names_after(record::config(call.operation().name, machine.target.name, "")))
+    if (std::ranges::count(best.ranking, held, text_of) == 0) others.push_back(std::move(held));
+  for (const std::string& other : others) {
+    std::optional<Plan> plan;
+    try {
+      plan = plan_call(call, machine, other);
+    } catch (const ValueError&) {
+      continue;  // that configuration cannot run this call
+    }
+    if (std::ranges::all_of(plan->steps, holds)) return plan;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
 
 std::shared_ptr<Function> load_function(Device& device, std::span<const uint8_t> binary,
                                         std::string_view symbol) {
@@ -20,8 +52,9 @@ std::shared_ptr<Function> load_function(Device& device, std::span<const uint8_t>
   return module->function(names[0]);
 }
 
-BundledOp::BundledOp(std::shared_ptr<const recipe::Bundle> bundle, const std::string& name)
-    : bundle_(std::move(bundle)) {
+BundledOp::BundledOp(std::shared_ptr<const recipe::Bundle> bundle, const std::string& name,
+                     std::optional<Upgrader> upgrader)
+    : bundle_(std::move(bundle)), upgrader_(std::move(upgrader)) {
   recipe::check_key(name);
   if (bundle_->has_key(name)) {
     const recipe::Recipe held = bundle_->recipe(name, "");
@@ -38,17 +71,25 @@ BundledOp::BundledOp(std::shared_ptr<const recipe::Bundle> bundle, const std::st
   }
 }
 
-const Step* BundledOp::missing_step(const Plan& plan, const Target& target) const {
-  const auto found = std::ranges::find_if(plan.steps, [&](const Step& step) {
-    return !step.optional && !bundle_->archive().contains(record::code(target.name, step, owner_));
-  });
-  return found == plan.steps.end() ? nullptr : &*found;
+std::string BundledOp::code_record(const Step& step, const Target& target) const {
+  return record::code(target.name, owner_, step.family->name, step.spec.text());
 }
 
-Plan BundledOp::choose_forms(const Plan& wanted, const Machine& machine) const {
+std::string BundledOp::kernel_record(const recipe::Bundle& bundle, const Step& step,
+                                     const Target& target) {
+  const std::string code = code_record(step, target);
+  // Building a kernel takes about as long as all the rest of a first call.
+  if (bundle.is_current() && bundle.archive().contains(code))
+    return record::kernel(target.name, bundle.text(code));
+  const auto build = [&] { return recipe::stamp_of({step.family->build(step.spec, target)}); };
+  return record::kernel(target.name, *stamps_.get(code, target, build));
+}
+
+Plan BundledOp::choose_forms(const recipe::Bundle& bundle, const Plan& wanted,
+                             const Machine& machine) const {
   const Step& step = wanted.steps[0];
-  const std::vector<std::string> held =
-      bundle_->archive().names_after(record::code(machine.target.name, {step.family, ""}, owner_));
+  const std::vector<std::string> held = bundle.archive().names_after(
+      record::code(machine.target.name, owner_, step.family->name, ""));
   if (auto plan = plan_narrower(*program_, wanted, machine, held)) return std::move(*plan);
 
   // A problem has no configuration, so it must name what this one changed.
@@ -69,53 +110,60 @@ Plan BundledOp::choose_forms(const Plan& wanted, const Machine& machine) const {
       text.substr(std::min(call.operation().name.size() + 1, text.size())));
 }
 
-std::optional<Plan> BundledOp::find_held(const Plan& best, const Call& call, const Machine& machine,
-                                         std::string_view config) const {
-  if (!missing_step(best, machine.target)) return best;
-  std::vector<std::string> others;
-  for (const Candidate& candidate : best.ranking)
-    if (candidate.obstacle.empty()) others.push_back(candidate.config.text());
-  // The bundle may have been made for other sizes, or with a user's own choice.
-  for (std::string& held : bundle_->archive().names_after(
-           record::config(call.operation().name, machine.target.name, "")))
-    if (config.empty() && std::ranges::count(best.ranking, held, [](const Candidate& each) {
-                            return each.config.text();
-                          }) == 0)
-      others.push_back(std::move(held));
-  // A bundle that has no kernels with a rescue may have the same without one.
-  if (!config.empty()) others.emplace_back(config);
-  for (size_t i = 0, count = others.size(); i < count; ++i)
-    others.push_back(others[i] + " rescue=no");
-  for (const std::string& other : others) {
-    std::optional<Plan> plan;
-    try {
-      plan = plan_call(call, machine, other);
-    } catch (const ValueError&) {
-      continue;  // that configuration cannot run this call
-    }
-    if (!missing_step(*plan, machine.target)) return plan;
-  }
-  return std::nullopt;
-}
-
-Plan BundledOp::choose(const Call& call, const Machine& machine, std::string_view config) const {
-  bundle_->require(machine.target);
+Plan BundledOp::choose(const recipe::Bundle& bundle, const Call& call, const Machine& machine,
+                       std::string_view config) {
+  const Target& gpu = machine.target;
+  const Holds by_spec = [&](const Step& step) {
+    return bundle.archive().contains(code_record(step, gpu));
+  };
+  // This is slower, but finds a kernel whose spec another release spelled differently.
+  const Holds by_stamp = [&](const Step& step) {
+    return bundle.archive().contains(kernel_record(bundle, step, gpu));
+  };
   Plan best = plan_call(call, machine, config);
-  const Step* missing = missing_step(best, machine.target);
-  if (!missing) return best;
-  if (program_) return choose_forms(best, machine);
-  if (auto plan = find_held(best, call, machine, config)) return std::move(*plan);
+  const auto missing = std::ranges::find_if_not(best.steps, by_spec);
+  if (missing == best.steps.end()) return best;
+  if (program_) return choose_forms(bundle, best, machine);
 
   // The count of compute units decides how work is split, and so which kernels a configuration
   // needs. A bundle has those of the target's usual card, whose plans are right on any other.
-  const Machine usual{machine.target, machine.target.compute_units};
-  if (machine.compute_units != usual.compute_units)
-    if (auto plan = find_held(plan_call(call, usual, config), call, usual, config))
-      return std::move(*plan);
+  const Machine usual{gpu, gpu.compute_units};
+  for (const Holds& holds : {by_spec, by_stamp}) {
+    std::optional<Plan> plan = find_held(bundle, best, call, machine, holds);
+    if (!plan && machine.compute_units != usual.compute_units)
+      plan = find_held(bundle, plan_call(call, usual, config), call, usual, holds);
+    if (plan) return std::move(*plan);
+  }
   fail<NotInBundle>(
       "the bundle has no kernel that runs \"{}\" on {}. The best would be {} with \"{}\". Add this "
       "call to the bundle.",
-      to_string(call), machine.target.name, missing->family->name, missing->spec);
+      to_string(call), gpu.name, missing->family->name, missing->spec.text());
+}
+
+std::shared_ptr<const Prepared> BundledOp::prepare_from(const recipe::Bundle& bundle,
+                                                        const Request& request,
+                                                        const std::shared_ptr<Device>& device) {
+  if (bundle.archive().version() == 1)
+    fail<NotInBundle>("the bundle has format 1, which does not say what arguments its code takes.");
+  const Target& gpu = target(device->info().arch);
+  Plan plan = choose(bundle, to_call(*launcher_.operation, request),
+                     {gpu, device->info().compute_units}, request.config);
+  const std::scoped_lock lock(loading_);
+  std::vector<std::shared_ptr<Function>> functions;
+  for (const Step& step : plan.steps) {
+    std::shared_ptr<Function>& function = loaded_[{device.get(), code_record(step, gpu)}];
+    if (!function) {
+      std::optional<recipe::Bytes> binary = bundle.binary(kernel_record(bundle, step, gpu));
+      if (!binary)
+        fail<NotInBundle>("the bundle's code of {} with \"{}\" is not this release's kernel.",
+                          step.family->name, step.spec.text());
+      if (binary->empty() && upgrader_)
+        binary = upgrader_->compile({step.family->build(step.spec, gpu)}, gpu);
+      function = load_function(*device, *binary, "");
+    }
+    functions.push_back(function);
+  }
+  return std::make_shared<const Prepared>(std::move(plan), device, std::move(functions));
 }
 
 std::shared_ptr<const Prepared> BundledOp::prepare(const Request& request,
@@ -125,25 +173,23 @@ std::shared_ptr<const Prepared> BundledOp::prepare(const Request& request,
   std::unique_lock lock(mutex_);
   if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
   lock.unlock();
-  const Machine machine{target(device->info().arch), device->info().compute_units};
-  Plan plan = choose(to_call(*launcher_.operation, request), machine, request.config);
-  std::erase_if(plan.steps, [&](const Step& step) {
-    return step.optional &&
-           !bundle_->archive().contains(record::code(machine.target.name, step, owner_));
-  });
-
-  lock.lock();
-  std::vector<std::shared_ptr<Function>> functions;
-  for (const Step& step : plan.steps) {
-    const std::string code = record::code(machine.target.name, step, owner_);
-    std::shared_ptr<Function>& function = loaded_[{device.get(), code}];
-    if (!function)
-      function = load_function(*device, bundle_->binary(code).value_or(recipe::Bytes()), "");
-    functions.push_back(function);
+  const Target& gpu = target(device->info().arch);
+  bundle_->require(gpu);
+  std::shared_ptr<const Prepared> prepared;
+  try {
+    prepared = prepare_from(*bundle_, request, device);
+  } catch (const NotInBundle& error) {
+    if (bundle_->is_current()) throw;
+    if (!upgrader_)
+      fail<NotInBundle>(
+          "{} Another release of rocke made the bundle, so first run `rocke-bundle upgrade FILE -o "
+          "FILE`.",
+          error.what());
+    prepared = prepare_from(*upgrader_->upgraded(gpu), request, device);
   }
+  lock.lock();
   if (plans_.size() >= kMaxPlans) plans_.clear();
-  return plans_[std::move(key)] =
-             std::make_shared<const Prepared>(std::move(plan), device, std::move(functions));
+  return plans_[std::move(key)] = prepared;
 }
 
 }  // namespace rocke

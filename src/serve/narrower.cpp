@@ -6,14 +6,14 @@ namespace rocke {
 namespace {
 
 // A call whose addresses claim less alignment than they have, so that its forms are narrower.
-struct Understated {
+struct NarrowedCall {
   Call call;
   int halvings = 0;  // of the widths, in all
 };
 
-std::optional<Understated> understate(const lang::Program& program, const Call& call,
-                                      lang::Arguments own, const lang::Arguments& held) {
-  Understated result{call};
+std::optional<NarrowedCall> narrowed(const lang::Program& program, const Call& call,
+                                     lang::Arguments own, const lang::Arguments& held) {
+  NarrowedCall result{call};
   for (const lang::Declared& declared : program.declared) {
     const auto found = held.find(declared.name);
     if (declared.kind != lang::Declared::Kind::Tensor || found == held.end() ||
@@ -33,7 +33,7 @@ std::optional<Understated> understate(const lang::Program& program, const Call& 
   return own == held ? std::optional(std::move(result)) : std::nullopt;
 }
 
-// Gives a plan for an understated call the addresses of the real one.
+// Gives a plan for a narrowed call the addresses of the real one.
 void restore_addresses(Plan& plan, const Call& real) {
   for (Argument& argument : plan.steps[0].launch.arguments) {
     auto* pointer = std::get_if<Pointer>(&argument);
@@ -52,10 +52,10 @@ void restore_addresses(Plan& plan, const Call& real) {
 std::optional<Plan> plan_narrower(const lang::Program& program, const Plan& wanted,
                                   const Machine& machine, const std::vector<std::string>& held) {
   const lang::Arguments own = lang::parse_arguments(program, wanted.steps.at(0).spec.text());
-  std::optional<Understated> best;
+  std::optional<NarrowedCall> best;
   std::string_view best_spec;
   for (const std::string& spec : held) {
-    auto each = understate(program, wanted.call, own, lang::parse_arguments(program, spec));
+    auto each = narrowed(program, wanted.call, own, lang::parse_arguments(program, spec));
     if (!each || (best && best->halvings <= each->halvings)) continue;
     best = std::move(each);
     best_spec = spec;

@@ -3,6 +3,7 @@
 #include "capi/runtime/handles.h"
 #include "emit/llvm.h"
 #include "ops/devices.h"
+#include "recipe/upgrade.h"
 #include "rocke/rocke.h"
 #include "serve/compile.h"
 
@@ -21,6 +22,17 @@ rocke_op compiling(const recipe::Launcher& launcher, bool registered) {
 
 std::shared_ptr<Device> capi::device_named(std::string_view name) {
   return name.empty() ? default_device().device : open_device(name);
+}
+
+std::optional<Upgrader> capi::upgrader_of(const rocke_bundle& bundle) {
+  const auto upgraded = [bundle](const Target& target) {
+    return bundle.upgraded->get("", target, [&] {
+      const auto later = [](const recipe::Kernel&, const Target&) { return recipe::Bytes(); };
+      return recipe::Bundle(
+          recipe::Archive::owning(recipe::upgrade(*bundle.bundle, {&target}, later).file));
+    });
+  };
+  return Upgrader{upgraded, compile_replayed};
 }
 
 rocke_status rocke_kernel_compile(const rocke_kernel* kernel, const char* arch,

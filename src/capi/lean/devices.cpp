@@ -1,4 +1,4 @@
-// rocke::runtime has GPUs alone: the emulator decodes with LLVM.
+// rocke::runtime has no LLVM, and so no compiler and no emulator.
 #include "ops/devices.h"
 
 #include "capi/runtime/handles.h"
@@ -20,5 +20,7 @@ std::shared_ptr<Device> device_named(std::string_view name) {
       R"(rocke::runtime has no device {}. It has GPUs, named like "hip:0" or "cuda:0"; the emulator is in rocke::rocke.)",
       in_quotes(chosen));
 }
+
+std::optional<Upgrader> upgrader_of(const rocke_bundle&) { return std::nullopt; }
 
 }  // namespace rocke::capi

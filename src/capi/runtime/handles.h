@@ -2,8 +2,8 @@
 #pragma once
 
 #include "capi/boundary.h"
-#include "ops/executor.h"
 #include "rocke/runtime.h"
+#include "serve/bundled_op.h"
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct rocke_device {
@@ -20,8 +20,9 @@ struct rocke_op {
 
 namespace rocke::capi {
 
-// An empty name is the default device. lean/ and full/ each define it.
+// lean/ and full/ each define these two. An empty name is the default device.
 std::shared_ptr<Device> device_named(std::string_view name);
+std::optional<Upgrader> upgrader_of(const rocke_bundle& bundle);
 
 // Refuses a tensor whose address is in a rocke_memory that does not hold all of it. Of any other
 // memory nothing is known.

@@ -4,7 +4,6 @@
 #include "capi/runtime/handles.h"
 #include "ops/devices.h"
 #include "ops/dlpack.h"
-#include "serve/bundled_op.h"
 #include "support/text.h"
 
 using namespace rocke;
@@ -82,8 +81,9 @@ std::shared_ptr<Device> home_of(const Tensors& tensors) {
 
 rocke_status rocke_op_from_bundle(const rocke_bundle* bundle, const char* name, rocke_op** op) {
   return create(op, [&] {
+    const rocke_bundle& held = required(bundle, "bundle");
     const auto served =
-        std::make_shared<BundledOp>(required(bundle, "bundle").bundle, &required(name, "name"));
+        std::make_shared<BundledOp>(held.bundle, &required(name, "name"), upgrader_of(held));
     return rocke_op{served->launcher(), std::bind_front(&BundledOp::prepare, served)};
   });
 }

@@ -83,7 +83,7 @@ void add_pass(Planner& planner, Problem problem, const Config& config, bool redo
     planner.add(
         {&attention_backward_family(), spec_text(spec),
          plan_launch(problem, workgroups, rings.block_size, mapped_tensors(rings, plan->roles)),
-         config.persistent, redo, redo});
+         config.persistent, redo});
 }
 
 void plan_backward(Problem problem, const Config& config, Planner& planner) {

@@ -96,12 +96,9 @@ TensorArg dense_as(Planner& planner, const TensorArg& tensor, DType dtype) {
 
 // As int32. A start beyond that range must stay past the tensors, and not wrap into them.
 TensorArg starts_of(Planner& planner, const TensorArg& given) {
-  TensorArg starts = dense_as(planner, given, DType::I32);
-  if (given.dtype == DType::I32) return starts;
-  // Stored bundles have only the first copy.
-  const size_t first = planner.steps.size();
+  if (given.dtype == DType::I32) return densified(planner, given);
+  TensorArg starts = planner.workspace(DType::I32, given.shape);
   add_copy(planner, given, starts, true);
-  for (Step& step : std::span(planner.steps).subspan(first)) step.optional = true;
   return starts;
 }
 
