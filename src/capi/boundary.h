@@ -7,7 +7,7 @@
 #include <memory>
 #include <span>
 
-#include "kernels/memo.h"
+#include "kernels/common/memo.h"
 #include "recipe/bundle.h"
 #include "rocke/base.h"
 #include "support/fork.h"

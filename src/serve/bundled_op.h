@@ -2,7 +2,7 @@
 // from the very kernel that this release builds for the step.
 #pragma once
 
-#include "kernels/memo.h"
+#include "kernels/common/memo.h"
 #include "ops/executor.h"
 #include "recipe/bundle.h"
 #include "recipe/replay.h"

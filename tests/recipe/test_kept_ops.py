@@ -1,8 +1,6 @@
-"""The ops of a bundle that an earlier release made still run.
+"""The ops of a bundle that an earlier release made still run: the full library upgrades it."""
 
-The runtime plans their launches. So if this fails, a kernel's arguments or grid have changed under
-a spec that bundles hold. Give the new kernel another spec, and keep planning for the old one.
-"""
+from functools import cache
 
 import numpy as np
 import pytest
@@ -39,12 +37,17 @@ SCALED = [
 ]
 
 
+@cache
+def opened(path):
+    return c_abi.engine().bundle_open_file(str(path))
+
+
 @pytest.mark.parametrize("each", PROBLEMS + SCALED, ids=lambda each: each.op)
 def test_a_library_op(each):
     c, options = c_abi.engine(), options_of(each.plan("gfx942").call)
     more = KEPT.with_name("v1_more") / "bundle_of_scaled_ops.cbor"
     path = more if each in SCALED else KEPT / "bundle_of_ops.cbor"
-    op = c.op_from_bundle(c.bundle_open_file(str(path)), each.op)
+    op = c.op_from_bundle(opened(path), each.op)
     arrays = each.arrays(np.random.default_rng(0))
     c.op_run(op, c.device_open("emu:gfx942"), *tensors(**arrays), options, None)
     assert each.error(arrays) <= 1

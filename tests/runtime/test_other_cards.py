@@ -79,9 +79,10 @@ def test_a_kept_bundle_serves_its_calls_on_other_cards():
 
 def plan_on_every_card(bundle, cards, *calls):
     c = c_abi.engine()
+    opened = c.bundle_open_file(bundle)
     for call in calls:
         name, _, text = call.partition(" ")
-        op = c.op_from_bundle(c.bundle_open_file(bundle), name)
+        op = c.op_from_bundle(opened, name)
         for index in range(int(cards)):
             c.plan_create(op, c.device_open(f"hip:{index}"), text, None)
     print("served")
