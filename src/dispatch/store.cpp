@@ -202,12 +202,14 @@ void forget_users_tuning() {
 }
 
 const TuningStore& shipped_tuning(const Target& target) {
-  static const auto* none = new TuningStore;
-  if (!target.has(Feature::Hopper)) return *none;
-  static const auto* hopper = new TuningStore(
+  static const std::string_view text =
 #include "hopper_tuning.inc"
-  );
-  return *hopper;
+      ;
+  static const auto* none = new TuningStore;
+  // All its records are of one target, and the others need not wait for it to be parsed.
+  if (text.substr(0, text.find('\n')).find(in_quotes(target.name)) == text.npos) return *none;
+  static const auto* shipped = new TuningStore(text);
+  return *shipped;
 }
 
 }  // namespace rocke

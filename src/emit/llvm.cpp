@@ -105,7 +105,7 @@ class Emitter {
         R"( "amdgpu-flat-work-group-size"="1,{}" "uniform-work-group-size"="true")", block_size());
     if (kernel_.min_waves > 0) text += format(R"( "amdgpu-waves-per-eu"="{}")", kernel_.min_waves);
     // With two waves on a SIMD each has 256 registers, so AGPRs would add none.
-    if (target_.has(Feature::Cdna) && std::max(kernel_.min_waves, waves_of_block()) >= 2)
+    if (target_.has(Feature::Agprs) && std::max(kernel_.min_waves, waves_of_block()) >= 2)
       text += format(" {}", flavor_.no_agprs);
     for (const std::string_view input : kAmdInputs)
       if (!out_.inputs.contains(std::string(input))) text += format(" \"amdgpu-no-{}\"", input);

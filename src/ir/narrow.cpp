@@ -22,8 +22,8 @@ Value rounded(Value bits, int dropped) {
 bool converts_in_hardware(const Builder& b, DType type) {
   const Target* target = b.target();
   if (!target || bits(type) != 8) return false;
-  if (minifloat(type).specials == Specials::NegativeZero) return target->has(Feature::Cdna3);
-  return target->has(Feature::OcpFp8) || target->has(Feature::Hopper);
+  if (minifloat(type).specials == Specials::NegativeZero) return target->has(Feature::FnuzFp8);
+  return target->has(Feature::OcpFp8) || target->has(Feature::Ptx);
 }
 
 Value in_pairs(Opcode op, Value from, DType to) {

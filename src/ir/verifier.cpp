@@ -55,8 +55,7 @@ class Verifier {
     for (size_t i = 0; i < parameters.size(); ++i) {
       const Type type = parameters[i];
       const bool number = type.is_data() && type.count == 1 && type.element != DType::I1;
-      const bool map =
-          type.space == Space::TensorMap && (!target_ || target_->has(Feature::Hopper));
+      const bool map = type.space == Space::TensorMap && (!target_ || target_->has(Feature::Tma));
       if (!number && !map && type.space != Space::Global)
         fail<TypeError>(
             "parameter {} is {}. A parameter is a number, a global pointer or, on a "
@@ -72,7 +71,7 @@ class Verifier {
     if (kernel_.lds_bytes > target.lds_bytes)
       fail("it needs {} bytes of LDS; {} has {}.", kernel_.lds_bytes, target.name,
            target.lds_bytes);
-    if (kernel_.cluster_size > 1 && !target.has(Feature::Hopper))
+    if (kernel_.cluster_size > 1 && !target.has(Feature::Clusters))
       fail("{} has no clusters of workgroups.", target.name);
   }
 

@@ -12,7 +12,7 @@ Context::Context(const Program& program, const Target* target, Lessons& lessons)
   const int threads = thread_count();
   builder.definition().block_size = lessons.specialized ? lessons.specialized->block_size : threads;
   builder.definition().min_waves = lessons.min_waves;
-  // On Hopper it takes the whole wave, so it cannot wait for its first use.
+  // In PTX it takes the whole wave, so it cannot wait for its first use.
   wave_ = team_.emplace(builder, threads).wave();
   own_values.insert(wave_.id);
 }

@@ -155,7 +155,7 @@ class ProgramOp {
     for (const Declared& declared : program_->declared) {
       if (declared.kind == Kind::Tensor)
         arguments[declared.name] = to_string(
-            form_of(*call.tensors[call.port_index(declared.name)], target.has(Feature::Hopper)));
+            form_of(*call.tensors[call.port_index(declared.name)], target.has(Feature::Tma)));
       else if (declared.kind == Kind::Integer && call.has(declared.name))
         arguments[declared.name] = call.get<int64_t>(declared.name);
       else if (declared.kind == Kind::String && call.has(declared.name))

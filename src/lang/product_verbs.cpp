@@ -306,7 +306,7 @@ class Feed {
       if (window.dtype != tensor.form.dtype)
         fail<TypeError>("a pipeline cannot move {}, which holds {}.", label,
                         numpy_name(tensor.form.dtype));
-      if (specialized && context_.target().has(Feature::Hopper) &&
+      if (specialized && context_.target().has(Feature::Tma) &&
           (!fits_tma(context_, piece.view) ||
            piece.origin[window.form.inner].multiple * bytes(window.dtype) < tile::kChunkBytes))
         fail(

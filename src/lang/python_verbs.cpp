@@ -199,10 +199,10 @@ Digits to_digits(const Object& list) {
 }
 
 Object has(Context& context, const Objects& a) {
-  const auto feature = find_feature(to_text(a[1], "a feature"));
-  if (!feature)
+  const std::optional<bool> found = context.target().has_named(to_text(a[1], "a feature"));
+  if (!found)
     fail("there is no feature {}. docs/language.md lists them.", in_quotes(to_text(a[1], "it")));
-  return context.target().has(*feature);
+  return *found;
 }
 
 }  // namespace

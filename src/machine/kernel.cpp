@@ -103,7 +103,7 @@ Operand Kernel::exec() const { return Operand::physical(File::Sgpr, isa::kExec, 
 Operand Kernel::vcc() const { return Operand::physical(File::Sgpr, isa::kVcc, mask_length()); }
 
 int Kernel::registers_for(int waves) const {
-  const int granule = target->register_granule();
+  const int granule = target->register_granule;
   return std::min(target->max_registers, target->registers / waves / granule * granule);
 }
 

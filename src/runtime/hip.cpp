@@ -171,7 +171,7 @@ class HipFunction final : public Function {
         gpu.resident_workgroups(static_cast<int>(plan.block.x * plan.block.y * plan.block.z),
                                 static_cast<int>(kernel_.lds_bytes + plan.shared_bytes),
                                 registers(kernel_.vgprs), registers(kernel_.sgprs));
-    return std::max(each, 1) * std::max(info.compute_units / gpu.compute_units_of_processor(), 1);
+    return std::max(each, 1) * std::max(info.compute_units / gpu.compute_units_of_processor, 1);
   }
 
  private:

@@ -28,7 +28,7 @@ Atom mfma(Feature feature, int side, int k, DType input) {
 // A lane's 32 bytes are two runs of 16.
 Atom scaled_mfma(int side, DType input) {
   const int groups = 64 / side;
-  Atom atom = mfma(Feature::Cdna4, side, 32 * groups, input);
+  Atom atom = mfma(Feature::MfmaScaled, side, 32 * groups, input);
   atom.op = format("mfma_scale_f32_{0}x{0}x{1}", side, atom.k);
   atom.a = atom.b = {{{side, 0, 1}, {groups, 1, 16}}, {{16, 1, 1}, {2, 1, 16 * groups}}};
   atom.scaled = true;
@@ -45,14 +45,15 @@ Atom multiply_add() {
 }
 
 Atom wmma(Feature feature, DType input) {
-  const bool repeats = feature == Feature::Rdna3;
+  const bool repeats = feature == Feature::WmmaRepeated;
   const int run = 64 / bits(input);
   const Fragment operand =
       repeats ? Fragment{{{16, 0, 1}, {2, 0, 0}}, {{16, 1, 1}}}
               : Fragment{{{16, 0, 1}, {2, 1, run}}, {{run, 1, 1}, {8 / run, 1, 2 * run}}};
   const Fragment c = repeats ? Fragment{{{16, 1, 1}, {2, 0, 1}}, {{8, 0, 2}}}
                              : Fragment{{{16, 1, 1}, {2, 0, 8}}, {{8, 0, 1}}};
-  const std::string op = format("wmma_{}_{}", name(feature), suffix(16, 16, 16, input));
+  const std::string op =
+      format("wmma_{}_{}", repeats ? "rdna3" : "rdna4", suffix(16, 16, 16, input));
   return {op, feature, 16, 16, 16, input, sum_of(input), 32, false, operand, operand, c};
 }
 
@@ -79,8 +80,8 @@ Atom wgmma(int n, DType input) {
   for (Fragment* fragment : {&atom.a, &atom.c}) fragment->threads.push_back({4, 0, 16});
   atom.c.slots.push_back({n / 8, 1, 8});
   const std::string op = format("wgmma_{}", name(input));
-  return {op,   Feature::Hopper, 64, n,     atom.k, input, atom.accumulator, 128,
-          true, atom.a,          {}, atom.c};
+  return {op,  Feature::Wgmma, 64,     n,  atom.k, input, atom.accumulator,
+          128, true,           atom.a, {}, atom.c};
 }
 
 const std::vector<Atom>& all_atoms() {
@@ -92,17 +93,20 @@ const std::vector<Atom>& all_atoms() {
       for (const DType input : inputs)
         for (const int side : {16, 32}) atoms.push_back(mfma(feature, side, k * 16 / side, input));
     };
-    mfmas(Cdna, 16, {F16, BF16});
-    mfmas(Cdna, 4, {F32});
-    mfmas(Cdna2, 16, {I8});
-    mfmas(Cdna3, 8, {TF32});
-    mfmas(Cdna3, 32, {FP8E4M3FNUZ, BF8E5M2FNUZ, I8});
-    mfmas(Cdna4, 32, {F16, BF16, FP8E4M3, BF8E5M2, I8});
-    mfmas(Cdna4, 64, {I8});
+    mfmas(Mfma, 16, {F16, BF16});
+    mfmas(Mfma, 4, {F32});
+    mfmas(MfmaShallowI8, 16, {I8});
+    mfmas(MfmaTf32, 8, {TF32});
+    mfmas(FnuzFp8, 32, {FP8E4M3FNUZ, BF8E5M2FNUZ});
+    mfmas(MfmaDoubleDepth, 32, {F16, BF16});
+    mfmas(MfmaOcpFp8, 32, {FP8E4M3, BF8E5M2});
+    mfmas(MfmaI8, 32, {I8});
+    mfmas(MfmaDoubleDepth, 64, {I8});
     for (const DType input : {FP8E4M3, BF8E5M2})
       for (const int side : {16, 32}) atoms.push_back(scaled_mfma(side, input));
-    for (const DType input : {F16, BF16, I8}) atoms.push_back(wmma(Rdna3, input));
-    for (const DType input : {F16, BF16, FP8E4M3, BF8E5M2, I8}) atoms.push_back(wmma(Rdna4, input));
+    for (const DType input : {F16, BF16, I8}) atoms.push_back(wmma(WmmaRepeated, input));
+    for (const DType input : {F16, BF16, FP8E4M3, BF8E5M2, I8})
+      atoms.push_back(wmma(WmmaHalved, input));
     for (const DType input : {F16, BF16, TF32, FP8E4M3, BF8E5M2, I8}) {
       atoms.push_back(mma_sync(input));
       for (int n = 8; n <= 256; n += n < 32 ? 8 : 16) atoms.push_back(wgmma(n, input));

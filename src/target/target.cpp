@@ -12,9 +12,15 @@ namespace rocke {
 namespace {
 
 // In the order of Feature.
-constexpr auto kFeatureNames = std::to_array<std::string_view>(
-    {"amdgpu", "ptx", "cdna", "cdna2", "cdna3", "cdna4", "rdna3", "rdna4", "buffer_loads",
-     "direct_to_lds", "direct_to_lds16", "lds_transpose", "ocp_fp8", "hopper"});
+// clang-format off
+constexpr auto kFeatureNames = std::to_array<std::string_view>({
+    "amdgpu", "ptx", "mfma", "mfma_shallow_i8", "mfma_i8", "mfma_tf32", "mfma_ocp_fp8",
+    "mfma_double_depth", "mfma_scaled", "wmma", "wmma_repeated", "wmma_halved", "wgmma", "fnuz_fp8",
+    "ocp_fp8", "packed_conversions", "packed_bf16", "vector_atomics", "wave64", "agprs",
+    "register_transfer", "swap_rows", "swap_lanes", "buffer_loads", "direct_to_lds",
+    "direct_to_lds16", "lds_transpose", "lds_matrices", "tma", "combined_counter", "store_counter",
+    "split_counters", "mbarriers", "clusters", "flushes_subnormal_factors", "short_fp8_sums"});
+// clang-format on
 
 // "gfx942:sramecc+:xnack-" without its feature settings. Code objects leave both features unset,
 // which matches a device in any mode.
@@ -44,33 +50,40 @@ const std::vector<Target>& targets() {
   using enum Feature;
   constexpr int kKiB = 1024;
   // clang-format off
+  static const auto with = [](std::vector<Feature> base, std::initializer_list<Feature> more) {
+    base.insert(base.end(), more);
+    return base;
+  };
+  static const std::vector
+      cdna = {Amdgpu, Mfma, Wave64, Agprs, BufferLoads, DirectToLds, CombinedCounter},
+      rdna3 = {Amdgpu, Wmma, WmmaRepeated, SwapRows, BufferLoads, StoreCounter},
+      rdna4 = {Amdgpu, Wmma, WmmaHalved, OcpFp8, SwapRows, BufferLoads, SplitCounters};
   static const std::vector<Target> table = {
-    // name, aliases,
-    //   wave, LDS,     banks, registers (SIMD, wave), SIMDs, units, dies, descriptor, features
-    {"gfx90a", {"mi210", "mi250", "mi250x"},
-         64,  64 * kKiB, 32,  512, 512, 4, 104, 1, 0x00027000,
-         {Amdgpu, Cdna, Cdna2, BufferLoads, DirectToLds}},
-    {"gfx942", {"mi300", "mi300a", "mi300x", "mi308x", "mi325x"},
-         64,  64 * kKiB, 32,  512, 512, 4, 304, 8, 0x00027000,
-         {Amdgpu, Cdna, Cdna3, BufferLoads, DirectToLds}},
-    {"gfx950", {"mi350", "mi350x", "mi355", "mi355x"},
-         64, 160 * kKiB, 64,  512, 512, 4, 256, 8, 0x00027000,
-         {Amdgpu, Cdna, Cdna4, BufferLoads, DirectToLds, DirectToLds16, LdsTranspose, OcpFp8}},
-    {"gfx1100", {"rx7900xt", "rx7900xtx", "w7900"},
-         32,  64 * kKiB, 32, 1536, 256, 4,  96, 1, 0x31014000,
-         {Amdgpu, Rdna3, BufferLoads}},
-    {"gfx1151", {"strixhalo", "strix-halo"},
-         32,  64 * kKiB, 32, 1536, 256, 4,  40, 1, 0x31014000,
-         {Amdgpu, Rdna3, BufferLoads}},
-    {"gfx1200", {"rx9060", "rx9060xt"},
-         32,  64 * kKiB, 32, 1536, 256, 4,  32, 1, 0x31014000,
-         {Amdgpu, Rdna4, BufferLoads, OcpFp8}},
-    {"gfx1201", {"rx9070", "rx9070xt", "r9700"},
-         32,  64 * kKiB, 32, 1536, 256, 4,  64, 1, 0x31014000,
-         {Amdgpu, Rdna4, BufferLoads, OcpFp8}},
-    {"sm_90a", {"sm_90", "sm90", "sm90a", "h100", "h200", "hopper"},
-         32, 227 * kKiB, 32,  512, 255, 4, 132, 1, 0,
-         {Ptx, Hopper}},
+    // name, aliases, generations,
+    //   wave, LDS, banks; registers: SIMD, wave, granule, SGPRs; slots, SIMDs;
+    //   compute units: processor, card; dies, descriptor, wide reads, features
+    {"gfx90a", {"mi210", "mi250", "mi250x"}, {"cdna", "cdna2"},
+         64,  64 * kKiB, 32,  512, 512,  8, 800,  8, 4, 1, 104, 1, 0x00027000, {1, 2, 20},
+         with(cdna, {MfmaShallowI8, FlushesSubnormalFactors})},
+    {"gfx942", {"mi300", "mi300a", "mi300x", "mi308x", "mi325x"}, {"cdna", "cdna3"},
+         64,  64 * kKiB, 32,  512, 512,  8, 800,  8, 4, 1, 304, 8, 0x00027000, {1, 2, 20},
+         with(cdna, {MfmaI8, MfmaTf32, FnuzFp8})},
+    {"gfx950", {"mi350", "mi350x", "mi355", "mi355x"}, {"cdna", "cdna4"},
+         64, 160 * kKiB, 64,  512, 512,  8, 800,  8, 4, 1, 256, 8, 0x00027000, {1, 2, 12, 20},
+         with(cdna, {MfmaI8, MfmaOcpFp8, MfmaDoubleDepth, MfmaScaled, OcpFp8, PackedConversions,
+                     SwapLanes, DirectToLds16, LdsTranspose})},
+    {"gfx1100", {"rx7900xt", "rx7900xtx", "w7900"}, {"rdna3"},
+         32,  64 * kKiB, 32, 1536, 256, 24,   0, 16, 4, 2,  96, 1, 0x31014000, {}, rdna3},
+    {"gfx1151", {"strixhalo", "strix-halo"}, {"rdna3"},
+         32,  64 * kKiB, 32, 1536, 256, 24,   0, 16, 4, 2,  40, 1, 0x31014000, {}, rdna3},
+    {"gfx1200", {"rx9060", "rx9060xt"}, {"rdna4"},
+         32,  64 * kKiB, 32, 1536, 256, 24,   0, 16, 4, 2,  32, 1, 0x31014000, {}, rdna4},
+    {"gfx1201", {"rx9070", "rx9070xt", "r9700"}, {"rdna4"},
+         32,  64 * kKiB, 32, 1536, 256, 24,   0, 16, 4, 2,  64, 1, 0x31014000, {}, rdna4},
+    {"sm_90a", {"sm_90", "sm90", "sm90a", "h100", "h200", "hopper"}, {"hopper"},
+         32, 227 * kKiB, 32,  512, 255,  8,   0, 16, 4, 1, 132, 1, 0, {},
+         {Ptx, Wgmma, PackedConversions, PackedBf16, VectorAtomics, RegisterTransfer, LdsMatrices,
+          Tma, Mbarriers, Clusters, ShortFp8Sums}},
   };
   // clang-format on
   return table;
@@ -86,14 +99,20 @@ std::optional<Feature> find_feature(std::string_view name) {
 
 bool Target::has(Feature feature) const { return std::ranges::count(features, feature) > 0; }
 
-int Target::resident_workgroups(int threads, int lds, int vgprs, int sgprs) const {
-  constexpr int kCdnaSgprs = 800;  // of a SIMD. RDNA has enough for every wave.
-  const int slots =
-      has(Feature::Cdna) ? std::min(8, kCdnaSgprs / round_up(std::max(sgprs, 1), 16)) : 16;
-  const int waves = std::min(slots, registers / round_up(std::max(vgprs, 1), register_granule()));
+std::optional<bool> Target::has_named(std::string_view wanted) const {
+  if (const auto feature = find_feature(wanted)) return has(*feature);
+  const auto is_of = [&](const Target& row) {
+    return std::ranges::count(row.generations, wanted) > 0;
+  };
+  if (std::ranges::none_of(targets(), is_of)) return std::nullopt;
+  return is_of(*this);
+}
+
+int Target::resident_workgroups(int threads, int lds, int vgprs, int used_sgprs) const {
+  int waves = std::min(wave_slots, registers / round_up(std::max(vgprs, 1), register_granule));
+  if (sgprs > 0) waves = std::min(waves, sgprs / round_up(std::max(used_sgprs, 1), 16));
   const int workgroups = waves * simds / ceil_div(threads, wave_size);
-  return lds > 0 ? std::min(workgroups, lds_bytes * compute_units_of_processor() / lds)
-                 : workgroups;
+  return lds > 0 ? std::min(workgroups, lds_bytes * compute_units_of_processor / lds) : workgroups;
 }
 
 const Target& target(std::string_view spelling) {

@@ -18,10 +18,9 @@ Service service_of(const Target& target, const SharedAccess& access, DType dtype
   const bool load = access.direction == Direction::Load;
   const int unit = std::max(4, access.width * bytes(dtype));
   const int units = (load ? target.lds_banks : 32) * 4 / unit;
-  // CDNA's 16-byte reads group lanes that are not neighbours.
   std::vector<int> basis;
-  if (load && unit == kChunkBytes && target.has(Feature::Cdna))
-    basis = target.has(Feature::Cdna4) ? std::vector{1, 2, 12, 20} : std::vector{1, 2, 20};
+  if (load && unit == kChunkBytes && !target.wide_read_lanes.empty())
+    basis = target.wide_read_lanes;
   else
     for (int bit = 1; bit < std::min(units, target.wave_size); bit *= 2) basis.push_back(bit);
   std::vector<int> lanes = {0};

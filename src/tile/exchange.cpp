@@ -21,7 +21,7 @@ Value exchange_word(Value word, int mask) {
     constexpr int kUnmoved = 0b11'10'01'00;
     if (mask < 4) return b.op(Opcode::PermuteQuads, {word}, {kUnmoved ^ mask * 0b01'01'01'01});
     if (mask == 8) return b.op(Opcode::RotateRows, {word}, {8});
-    if (mask == 16 && !target.has(Feature::Cdna)) return b.op(Opcode::SwapRows, {word});
+    if (mask == 16 && target.has(Feature::SwapRows)) return b.op(Opcode::SwapRows, {word});
   }
   if (mask < 32) return b.op(Opcode::Butterfly, {word}, {mask});
   return b.op(Opcode::Shuffle, {word, b.op(Opcode::LaneId) ^ mask});
@@ -182,7 +182,7 @@ Value exchange(Value value, int mask) {
 
 std::array<Value, 2> both_lanes(Value value, int bit) {
   Builder& b = *value.builder;
-  if (bit < 16 || value.type().bits() != 32 || !b.target()->has(Feature::Cdna4))
+  if (bit < 16 || value.type().bits() != 32 || !b.target()->has(Feature::SwapLanes))
     return {value, exchange(value, bit)};
   const Value word = bitcast(value, DType::I32);
   const Value pair = b.op(Opcode::SwapLanes, {word, word}, {bit});

@@ -15,7 +15,7 @@ void check_options(const Target& target, int threads, const PipelineOptions& opt
   if (specialized != (options.engine == CopyEngine::Tma))
     fail("the specialized schedule and TMA copies work only with each other.");
   if (options.engine == CopyEngine::Async) fail("only rings copy asynchronously. Use TMA.");
-  if (specialized && !target.has(Feature::Hopper)) fail("{} has no TMA.", target.name);
+  if (specialized && !target.has(Feature::Tma)) fail("{} has no TMA.", target.name);
   if (options.engine == CopyEngine::Direct && !target.has(Feature::DirectToLds))
     fail("{} has no loads into LDS. Copy through registers.", target.name);
   if (options.cluster != 1 && (!specialized || options.cluster != 2))
@@ -30,8 +30,8 @@ void check_options(const Target& target, int threads, const PipelineOptions& opt
 
   const bool ping_pong = options.schedule == Schedule::PingPong;
   if (ping_pong &&
-      (!target.has(Feature::Cdna) || threads % (2 * target.wave_size) != 0 || phases != 2))
-    fail("ping-pong needs a CDNA target, an even number of waves and two phases.");
+      (!target.has(Feature::Mfma) || threads % (2 * target.wave_size) != 0 || phases != 2))
+    fail("ping-pong needs a target with MFMA, an even number of waves and two phases.");
   const int fewest = options.schedule == Schedule::Double || specialized ? 2 : 1;
   const int most = specialized ? 16 : options.schedule == Schedule::Single ? 1 : 2;
   if (options.stages < fewest || options.stages > most)

@@ -14,7 +14,7 @@ namespace {
 void check_options(const Target& target, int threads, const RingOptions& options) {
   const bool specialized = options.schedule == Schedule::Specialized;
   const bool direct = options.engine == CopyEngine::Direct;
-  if (specialized && !target.has(Feature::Hopper))
+  if (specialized && !target.has(Feature::Mbarriers))
     fail("{} has no specialized schedule.", target.name);
   const bool asynchronous =
       options.engine == CopyEngine::Tma || options.engine == CopyEngine::Async;
@@ -25,8 +25,8 @@ void check_options(const Target& target, int threads, const RingOptions& options
   if (direct && !target.has(Feature::DirectToLds))
     fail("{} has no loads into LDS. Copy through registers.", target.name);
   const bool ping_pong = options.schedule == Schedule::PingPong;
-  if (ping_pong && (!target.has(Feature::Cdna) || threads % (2 * target.wave_size) != 0))
-    fail("ping-pong needs a CDNA target and an even number of waves.");
+  if (ping_pong && (!target.has(Feature::Mfma) || threads % (2 * target.wave_size) != 0))
+    fail("ping-pong needs a target with MFMA and an even number of waves.");
   const bool single = options.schedule == Schedule::Single;
   const int fewest = single || specialized ? 1 : ping_pong && direct ? 3 : 2;
   const int most = single ? 1 : 8;

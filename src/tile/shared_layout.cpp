@@ -90,7 +90,7 @@ int SharedLayout::offset(Coord at) const {
 SharedAccess plan_access(const Target& target, const Layout& layout, int inner, DType dtype,
                          Direction direction) {
   std::optional<SharedAccess> special;
-  if (bits(dtype) == 16 && target.has(Feature::Hopper))
+  if (bits(dtype) == 16 && target.has(Feature::LdsMatrices))
     special = by_matrices(layout, inner, direction);
   if (bits(dtype) == 16 && target.has(Feature::LdsTranspose) && direction == Direction::Load)
     special = by_transposing(layout, inner);

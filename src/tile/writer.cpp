@@ -30,7 +30,7 @@ WriterPlan::WriterPlan(const Target& target, StorePath path, const Layout& layou
     return;
   }
   if (path == StorePath::Tma) {
-    if (!target.has(Feature::Hopper)) fail("{} has no TMA.", target.name);
+    if (!target.has(Feature::Tma)) fail("{} has no TMA.", target.name);
     staging = SharedLayout::for_tma(piece, inner, dtype);
     piece[inner] = staging.row_bytes / bytes(dtype);
     staging.shape = piece;

@@ -40,7 +40,7 @@ class Caller:
         self.base = self.b.param("memory", PtrType(I8, "global"))
         self.own = self.b.advance(self.base, 0 if uniform else self.b.thread_id_x() * 2048)
         self.out = self.b.param("out", PtrType(I8, "global"))
-        self.map = self.b.param("map", TENSOR_MAP) if "hopper" in self.features else None
+        self.map = self.b.param("map", TENSOR_MAP) if "tma" in self.features else None
         self.lds = self.b.smem_alloc(I8, [4096])
         self.offsets = itertools.count(0, 2048)
 

@@ -55,7 +55,7 @@ def _packed(k, matrix, form):
 
 
 def scaled_atoms(k):
-    if not k.has("cdna4"):
+    if not k.has("mfma_scaled"):
         return NotImplemented
     lane = np.arange(64)
     for side, depth in ((16, 128), (32, 64)):

@@ -116,7 +116,7 @@ def buffers(k):
 
 
 def lds_exchanges(k):
-    if not k.has("lds_transpose") and not k.has("hopper"):
+    if not k.has("lds_transpose") and not k.has("lds_matrices"):
         return NotImplemented
     b, lane = k.b, np.arange(k.threads)[:, None]
     kind = VectorType(I16, 4 if k.has("lds_transpose") else 8)

@@ -180,9 +180,9 @@ def across_lanes(k):
         b.set_priority(2)
         b.sched_barrier(0)
         b.sched_group_barrier(2, 1, 0)
-    if k.has("rdna3") or k.has("rdna4"):
+    if k.has("swap_rows"):
         k.expect("swap_rows", b.swap_rows(x), a[lane ^ 16])
-    for bit in (16, 32) if k.has("cdna4") else ():
+    for bit in (16, 32) if k.has("swap_lanes") else ():
         wanted = (
             np.where(lane & bit, other[lane ^ bit], a),
             np.where(lane & bit, other, a[lane ^ bit]),

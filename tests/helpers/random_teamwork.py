@@ -96,7 +96,7 @@ class _TeamWriter(Writer):
         ]
         if self.lanes.has("amdgpu"):
             moves.append((lambda: b.rotate_rows(x, by), at & ~15 | at - by & 15))
-        if self.lanes.has("rdna3") or self.lanes.has("rdna4"):
+        if self.lanes.has("swap_rows"):
             moves.append((lambda: b.swap_rows(x), at ^ 16))
         move, source = self.choose(moves)
         self.known(move(), lambda array: array[source], x)

@@ -21,12 +21,8 @@ struct Row {
   bool unmasked = false;  // its tile suits only dense problems in which all keys are seen
 };
 
-bool is_rdna(const Target& target) {
-  return target.has(Feature::Rdna3) || target.has(Feature::Rdna4);
-}
-
 // Every wave reads all of k and v from LDS, so a short tile is nearly as good as a tall one.
-std::vector<Row> rdna_forward_rows(const Target& target) {
+std::vector<Row> wmma_forward_rows(const Target& target) {
   std::vector<Row> rows = {{0.33, "tile=128x32"},
                            {0.29, "tile=64x32"},
                            {0.27, "tile=64x16"},
@@ -34,16 +30,16 @@ std::vector<Row> rdna_forward_rows(const Target& target) {
                            {0.25, "tile=64x16 schedule=single stages=1"},
                            {0.24, "tile=32x16 schedule=single stages=1 in_lds=yes"},
                            {0.20, "tile=16x32 schedule=single stages=1"}};
-  if (target.has(Feature::Rdna3))
+  if (target.has(Feature::WmmaRepeated))
     rows.insert(rows.end(),
                 {{0.30, "tile=128x16"}, {0.28, "tile=128x16 schedule=single stages=1 in_lds=yes"}});
   return rows;
 }
 
 std::vector<Row> forward_rows(const Target& target) {
-  if (is_rdna(target)) return rdna_forward_rows(target);
+  if (target.has(Feature::Wmma)) return wmma_forward_rows(target);
   std::vector<Row> rows;
-  if (target.has(Feature::Hopper))
+  if (target.has(Feature::Wgmma))
     rows = {{0.80, "tile=192x128 atom=64 schedule=specialized alternate=yes", true},
             {0.75, "tile=128x160 atom=64 schedule=specialized alternate=yes", true},
             {0.72, "tile=128x128 atom=64 schedule=specialized alternate=yes"},
@@ -52,9 +48,9 @@ std::vector<Row> forward_rows(const Target& target) {
             {0.40, "tile=64x64 atom=64 schedule=specialized stages=4"},
             {0.35, "tile=64x64 atom=64 schedule=specialized"},
             {0.25, "tile=64x32 atom=64 schedule=specialized"}};
-  if (target.has(Feature::Cdna4))
+  if (target.has(Feature::DirectToLds16))
     rows.push_back({0.80, "tile=256x64 atom=32 schedule=pingpong copy=direct stages=3"});
-  if (target.has(Feature::Cdna))
+  if (target.has(Feature::Mfma))
     rows.insert(rows.end(), {{0.75, "tile=256x64 atom=32 schedule=pingpong"},
                              {0.55, "tile=128x32 atom=32 min_waves=2"},
                              {0.40, "tile=128x32 atom=32"}});
@@ -70,16 +66,16 @@ std::vector<Row> forward_rows(const Target& target) {
 
 std::vector<Row> backward_rows(const Target& target, int widest) {
   std::vector<Row> rows;
-  if (target.has(Feature::Hopper))
+  if (target.has(Feature::Wgmma))
     rows = {{0.90, "tile=128x128 atom=64 schedule=specialized fused=yes"},
             {0.85, "tile=128x64 atom=64 schedule=specialized fused=yes"},
             {0.60, "tile=128x64 atom=64 schedule=specialized"},
             {0.45, "tile=128x32 atom=64 schedule=specialized"},
             {0.35, "tile=64x32 atom=64 schedule=specialized"}};
-  if (target.has(Feature::Cdna4))
+  if (target.has(Feature::DirectToLds16))
     rows = {{0.60, "tile=128x32 atom=32 copy=direct min_waves=2"},
             {0.54, "tile=128x32 copy=direct"}};
-  if (target.has(Feature::Cdna))
+  if (target.has(Feature::Mfma))
     rows.push_back({widest > 128 ? 0.12 : 0.45,  // it spills at the larger head sizes
                     "tile=128x32 atom=32 schedule=single stages=1"});
   if (target.has(Feature::Amdgpu)) rows.push_back({0.26, "tile=128x16 schedule=single stages=1"});
@@ -109,13 +105,13 @@ class Demand {
                (config.fused ? 2 * height * width : 0)) +
           (backward ? 8 * width * config.rings.stages : 0) + (spec.specialized() ? 5 * 1024 : 0);
 
-    const int repeats = target.has(Feature::Rdna3) ? 2 : 1;
+    const int repeats = target.has(Feature::WmmaRepeated) ? 2 : 1;
     const bool elaborate =
         spec.has(Role::Bias) || spec.has(Role::Blocks) || (backward && spec.softcap);
     const int narrowest =
         std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width);
-    const bool two_copies =
-        spec.has(Role::Table) && (!is_rdna(target) || is_fp8(spec.tensors[Role::K].dtype));
+    const bool two_copies = spec.has(Role::Table) &&
+                            (!target.has(Feature::Wmma) || is_fp8(spec.tensors[Role::K].dtype));
     const int copies = narrowest == 1 ? 3 : two_copies ? 2 : 1;
     const bool through_team = config.rings.engine == CopyEngine::Registers && !spec.specialized();
     const int staged = through_team ? passing * copies / 2 : 0;
@@ -242,8 +238,8 @@ double cost(const Problem& problem, const Spec& spec, const Demand& demand, doub
                       spills;
   const double computing = each_unit / together * (steps * step + kJobSeconds);
   // Tiles of one head are taken to meet in the cache, and heads that are not packed half the time.
-  // So are RDNA's parts, each of which reads all of k.
-  const double key_reads = is_rdna(machine.target) ? (1 + demand.parts) / 2.0 : 1;
+  // So are the parts of a head under WMMA, each of which reads all of k.
+  const double key_reads = machine.target.has(Feature::Wmma) ? (1 + demand.parts) / 2.0 : 1;
   const double row_bytes =
       (spec.dims[0] * key_reads + spec.dims[1]) * bytes(spec.tensors[Role::K].dtype);
   const double readers = config.pack ? 1 : (1 + static_cast<double>(problem.group)) / 2;
@@ -328,10 +324,10 @@ std::vector<Candidate> forward_candidates(const Problem& problem, const Machine&
         const double wanted = std::min(each * machine.compute_units / std::max(jobs, 1.0),
                                        mean_keys(problem) / kFewestKeys);
         const int splits = sparse ? 1 : static_cast<int>(std::clamp<double>(wanted, 1, kMaxSplits));
-        // Measured on Hopper: decode in one round is 1% faster with the heads of a page apart.
+        // Measured with TMA: decode in one round is 1% faster with the heads of a page apart.
         const bool one_round =
             problem.has(Role::Table) && jobs * splits <= 2 * machine.compute_units;
-        config.band = one_round && machine.target.has(Feature::Hopper) ? 1 : Config().band;
+        config.band = one_round && machine.target.has(Feature::Tma) ? 1 : Config().band;
         if (std::exchange(config.splits, splits) != splits)
           add_candidate(all, problem, machine, config, row.efficiency);
       }

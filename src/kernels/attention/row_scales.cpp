@@ -9,7 +9,7 @@ namespace {
 
 using namespace tile;
 
-// The same sums, by way of a product of zeros. LLVM would else move CDNA's accumulators out of
+// The same sums, by way of a product of zeros. LLVM would else move the accumulators out of
 // their AGPRs in every step, for the sake of the rare one that multiplies them.
 Tile through(const Mma& product, const Tile& sums) {
   Builder& b = *sums.chunks()[0].builder;
@@ -17,7 +17,7 @@ Tile through(const Mma& product, const Tile& sums) {
   // Only a wave that has its SIMD to itself is given AGPRs.
   const bool alone =
       b.definition().min_waves < 2 && product.threads() <= target.simds * target.wave_size;
-  if (!target.has(Feature::Cdna) || !alone) return sums;
+  if (!target.has(Feature::Agprs) || !alone) return sums;
   const auto zeros = [&](const Layout& layout) {
     return Tile::filled(layout, b.zero(DType::F16), 1);
   };

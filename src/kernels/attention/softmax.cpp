@@ -142,8 +142,7 @@ OnlineSoftmax::Totals OnlineSoftmax::finish(const Tile* sinks, bool exact) const
 Tile as_operand(const Team& team, const Tile& weights, DType dtype, const Layout& layout) {
   const Target& target = team.target();
   const Tile pairs = weights.rearranged(weights.layout(), 2);
-  const bool by_hand =
-      dtype == DType::BF16 && target.has(Feature::Amdgpu) && !target.has(Feature::Cdna4);
+  const bool by_hand = dtype == DType::BF16 && !target.has(Feature::PackedConversions);
   return relayout(team, by_hand ? map(pairs, rounded_to_bf16) : convert(pairs, dtype), layout);
 }
 

@@ -35,16 +35,17 @@ std::vector<Table> tables_of(const Target& target) {
   const std::vector<Row> four_waves = {{"tile=128x128x32 waves=2x2", 0.45, 2, true},
                                        {"tile=128x64x32 waves=2x2", 0.35, 2, true},
                                        {"tile=64x64x32 waves=2x2", 0.25, 2, false}};
-  if (target.has(Feature::Cdna4))
+  if (target.has(Feature::MfmaDoubleDepth) && target.has(Feature::DirectToLds16))
     return {{"atom=16x16x32 copy=direct store=direct min_waves=2",
              {{"tile=128x128x64 waves=2x2", 0.6, 2, true},
               {"tile=128x64x64 waves=2x2", 0.45, 2, true},
               four_waves[2]}}};
-  if (target.has(Feature::Cdna)) return {{"atom=16x16x16 store=direct min_waves=2", four_waves}};
-  if (target.has(Feature::Rdna3))
+  if (target.has(Feature::Mfma)) return {{"atom=16x16x16 store=direct min_waves=2", four_waves}};
+  if (target.has(Feature::WmmaRepeated))
     return {{"atom=16x16x16",
              {{"tile=128x128x32 waves=4x2", 0.45, 2, true}, four_waves[1], four_waves[2]}}};
-  if (target.has(Feature::Amdgpu)) return {{"atom=16x16x16 store=direct", four_waves}};
+  if (target.has(Feature::WmmaHalved)) return {{"atom=16x16x16 store=direct", four_waves}};
+  if (!target.has(Feature::Wgmma)) return {};
   return {{"schedule=specialized copy=tma store=tma persistent=yes",
            {{"tile=128x256x64 waves=2x1 atom=64x256x16 stages=4", 1.5, 1, true},
             {"tile=256x128x64 waves=2x1 atom=64x128x16 stages=3", 1.4, 1, true},

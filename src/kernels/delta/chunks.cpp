@@ -222,7 +222,7 @@ class ChunksKernel {
             {kChunk, kChunk},
             kChunk,
             {1, 1},
-            team_.target().has(Feature::Rdna3) ? 0 : 8}};
+            team_.target().has(Feature::WmmaRepeated) ? 0 : 8}};
   Layout by_token_{{{kChunk, 1, 1}, {team_.threads() / kChunk, 0, 0}}, {}};
   Value token_ = team_.thread() % kChunk;
   Sequence sequence_;
@@ -249,7 +249,8 @@ const Family& delta_chunks_family() {
                                require_float("beta", spec.beta);
                                ir::Builder b(format("delta_chunks_{}", name(spec.dtype)), &target);
                                b.definition().block_size = target.wave_size;
-                               if (target.has(Feature::Cdna)) b.definition().min_waves = 4;
+                               // Or LLVM would spread the wave over both register files.
+                               if (target.has(Feature::Agprs)) b.definition().min_waves = 4;
                                delta::ChunksKernel(b, spec).build();
                                return std::move(b).finish();
                              }};

@@ -11,7 +11,7 @@ using namespace tile;
 const Atom& atom_for(DType dtype, const Target& target) {
   require_type("the type of q, k and v", dtype, {DType::F16, DType::BF16});
   return find_atom(target, dtype, 16, target.has(Feature::Amdgpu) ? 16 : 8,
-                   target.has(Feature::Cdna4) ? 32 : 16);
+                   target.has(Feature::MfmaDoubleDepth) ? 32 : 16);
 }
 
 Sequences::Sequences(Builder& b, DType dtype, bool packed)

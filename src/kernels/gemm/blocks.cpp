@@ -87,9 +87,9 @@ Tile BlockView::fetch(const Team& team, const Layout& layout, int axis, Value fi
 
 Tile BlockView::outer_values(const Team& team, const Layout& layout, int axis,
                              Value first_row) const {
-  if (axis == 0 || form.block[0] != 1 || !team.target().has(Feature::Hopper))
+  if (axis == 0 || form.block[0] != 1 || !team.target().has(Feature::Ptx))
     return values(fetch(team, layout, axis, first_row, {}));
-  // A thread has many columns, and an address for each would take two registers.
+  // A thread has many columns, and with no scalar base an address for each takes two registers.
   const Layout held = layout_for(layout, axis);
   const Window window = table.window({first_row, team.builder().integer(0)}, {held.shape()[1], 1});
   const Tile loaded = load(team, window, held.transposed()).transposed().rearranged(held, 1);

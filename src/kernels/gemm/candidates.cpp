@@ -45,7 +45,7 @@ GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target
     kind.operand_bits = bits(problem.a.dtype) == 4 && bits(problem.b.dtype) == 4 ? 4 : 0;
     return kind;
   }
-  kind.promotes = is_fp8(compute) && target.has(Feature::Hopper) && !problem.fast_sums;
+  kind.promotes = is_fp8(compute) && target.has(Feature::ShortFp8Sums) && !problem.fast_sums;
   for (const std::optional<BlockArgument>& blocks : problem.blocks) {
     if (!blocks || blocks->block[1] == 0) continue;
     kind.grain = std::gcd(kind.grain, blocks->block[1]);

@@ -138,7 +138,7 @@ Tile GemmEpilogue::scaled(const GemmTile& job, const Tile& sums, const Point& at
   if (is_exact()) return sums;
   const Shape half = {sums.shape()[0], sums.shape()[1] / form_.halves()};
   // The columns' scales need registers beside the sums, so a wide tile goes in pieces.
-  const int most_columns = team_.target().has(Feature::Hopper) ? 16 : 32;
+  const int most_columns = team_.target().has(Feature::Ptx) ? 16 : 32;
   const Layout layout = sums.layout().piece(half);
   const std::optional<BlockForm>& scale = form_.blocks[kScaleB];
   const std::optional<GemmInput>& divisor = form_.inputs[kScaleOut];
@@ -148,8 +148,8 @@ Tile GemmEpilogue::scaled(const GemmTile& job, const Tile& sums, const Point& at
   while (by_column && layout.piece(piece).collapsed(0).slot_count() > most_columns &&
          layout.divides_into({piece[0], piece[1] / 2}))
     piece[1] /= 2;
-  // Hopper has the registers to wait for all the pieces' scales at once.
-  const bool ahead = team_.target().has(Feature::Hopper);
+  // ptxas finds the registers to wait for all the pieces' scales at once.
+  const bool ahead = team_.target().has(Feature::Ptx);
   std::vector<Tile> pieces;
   std::vector<std::vector<Factor>> factors;
   for (int column = 0; column < sums.shape()[1]; column += piece[1]) {

@@ -36,7 +36,7 @@ Value exactly(Value x, DType to) {
 Value pair_pattern(Builder& b, DType format, DType to) {
   const int pattern = (to == DType::F16 ? 0x6400 : 0x4300) | (format == DType::I4 ? 8 : 0);
   const Value both = b.integer(int64_t{pattern} * 0x10001);
-  if (!b.target()->has(Feature::Hopper)) return both;
+  if (!b.target()->has(Feature::Ptx)) return both;
   // ptxas makes one instruction of the mask and the pattern only if it does not know one of them.
   return both | b.op(Opcode::Opaque, {b.op(Opcode::GridDimX)}) >> 31;
 }
@@ -81,8 +81,9 @@ Layout packed_layout(const Layout& elements) {
 Tile decoded(const Tile& stored, const GemmMatrix& matrix, const Layout& layout, DType to,
              const Tile* zeros) {
   const Target& target = *stored.chunks()[0].builder->target();
-  const bool in_pairs = is_int4(matrix.dtype) &&
-                        (to == DType::F16 || (to == DType::BF16 && target.has(Feature::Hopper)));
+  const bool in_pairs =
+      is_int4(matrix.dtype) &&
+      (to == DType::F16 || (to == DType::BF16 && target.has(Feature::PackedBf16)));
   const int units = 2 / matrix.per_unit();
   // Bytes are taken out of whole words, since LLVM gives each element of a byte vector a register.
   const bool by_words = stored.width() % 4 == 0;

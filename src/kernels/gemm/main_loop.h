@@ -34,8 +34,8 @@ struct MainLoopForm {
   std::array<std::optional<BlockForm>, kBlockKinds> blocks;
   // A tile has two halves along n, each with its own rows of b, and c is as wide as one of them.
   bool gated = false;
-  // Hopper keeps about 14 bits of a sum of 8-bit floats. Unless this is set, each step's sum is
-  // added to the total in f32.
+  // Some atoms keep about 14 bits of a sum of 8-bit floats. Unless this is set, each step's sum is
+  // then added to the total in f32.
   bool fast_sums = false;
   // The sums are 2^kLift times too large, so that no product of the two scales underflows unless
   // its terms do too. What then overflows is not finite, which a rescue can see.

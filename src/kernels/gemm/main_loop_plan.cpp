@@ -132,8 +132,9 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
   if (span % atom.k != 0)
     fail("the scales change every {} elements, but the atom sums {}. Use a shallower atom.", span,
          atom.k);
-  const bool promotes = (!micro && (form.blocks[kScaleA] || form.blocks[kScaleB])) ||
-                        (is_fp8(atom.input) && target.has(Feature::Hopper) && !form.fast_sums);
+  const bool promotes =
+      (!micro && (form.blocks[kScaleA] || form.blocks[kScaleB])) ||
+      (is_fp8(atom.input) && target.has(Feature::ShortFp8Sums) && !form.fast_sums);
 
   int parts = config.pipeline.schedule == Schedule::PingPong ? 2 : 1;
   if (m % (parts * config.waves[0] * atom.m) != 0)

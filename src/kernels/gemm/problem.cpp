@@ -182,8 +182,8 @@ bool needs_rescue(const GemmProblem& problem, const Target& target) {
   }
   const DType a = problem.a.dtype;
   const DType b = problem.b.dtype;
-  // Hopper subtracts zero points in the activations' type, and bf16 does not hold them all.
-  if (problem.blocks[kZeroB] && a != DType::F16 && target.has(Feature::Hopper)) return true;
+  // Packed arithmetic subtracts zero points in the activations' type; bf16 does not hold them all.
+  if (problem.blocks[kZeroB] && a != DType::F16 && target.has(Feature::PackedBf16)) return true;
   // Quantised values are larger than what they stand for.
   return scaled && a != b && (a == DType::BF16 || b == DType::BF16);
 }

@@ -76,8 +76,9 @@ Tile with_underflow_marked(Tile x, DType from, Value scale, DType to) {
   Builder& b = *scale.builder;
   const double least_normal = to == DType::F16 ? 0x1p-14 : FLT_MIN;
   const double least_value = is_integer(from) ? 1 : 0x1p-17;  // of any 8-bit float
-  // float16 scales give subnormals that are exact, and CDNA2's atoms alone would flush them.
-  const bool keeps_subnormals = to == DType::F16 && !b.target()->has(Feature::Cdna2);
+  // float16 scales give subnormals that are exact, unless the atoms flush them.
+  const bool keeps_subnormals =
+      to == DType::F16 && !b.target()->has(Feature::FlushesSubnormalFactors);
   const Value size = magnitude(scale);
   b.branch((size < least_normal / least_value) & (size > 0.0), x.carried(), [&] {
     x = map(x, [&](Value y) {

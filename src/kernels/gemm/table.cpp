@@ -12,14 +12,14 @@ namespace {
 class Table {
  public:
   Table(const GemmKind& kind, const Target& target) : kind_(kind), target_(target) {
-    if (kind.compute == DType::F32 && !target.has(Feature::Cdna))
+    if (kind.compute == DType::F32 && !target.has(Feature::Mfma))
       plain_floats();
-    else if (target.has(Feature::Cdna))
-      cdna();
-    else if (target.has(Feature::Amdgpu))
-      rdna();
-    else
-      hopper();
+    else if (target.has(Feature::Mfma))
+      mfma_rows();
+    else if (target.has(Feature::Wmma))
+      wmma_rows();
+    else if (target.has(Feature::Wgmma))
+      wgmma_rows();
   }
 
   std::vector<GemmRow> rows;
@@ -55,12 +55,12 @@ class Table {
     add(0.08, 16, 64, kind_.operand_bits == 4 ? 512 : 256, "waves=1x4");
   }
 
-  void cdna() {
+  void mfma_rows() {
     const bool direct = target_.has(Feature::DirectToLds16);
     common_ = atom(16, 16) + (direct ? " store=direct copy=direct" : " store=direct");
     const std::string ping_pong = format("schedule=pingpong stages={}", direct ? 2 : 1);
     add(0.95, 256, 256, 128, "waves=2x4 " + ping_pong, true);
-    // At 4096x4096 there is one of these for each of an MI300X's 304 compute units.
+    // At 4096x4096 there is one of these for each of 304 compute units.
     if (!direct && is_half(kind_.compute)) add(0.93, 256, 224, 128, "waves=4x2 " + ping_pong, true);
     add(0.80, 256, 128, 128, "waves=4x2 " + ping_pong, true);
     add(direct ? 0.65 : 0.70, 128, 128, direct ? 128 : 64, "waves=2x2 min_waves=2");
@@ -73,8 +73,8 @@ class Table {
     amd_converting();
   }
 
-  void rdna() {
-    common_ = atom(16, 16) + (target_.has(Feature::Rdna3) ? "" : " store=direct");
+  void wmma_rows() {
+    common_ = atom(16, 16) + (target_.has(Feature::WmmaRepeated) ? "" : " store=direct");
     add(0.80, 128, 128, 64, "waves=2x2", true);
     add(0.65, 64, 128, 64, "waves=2x2", true);
     add(0.50, 64, 64, 64, "waves=2x2");
@@ -114,7 +114,7 @@ class Table {
   }
 
   // A narrow b is the instruction's operand of 16 rows, whose registers are not read in order.
-  void hopper_converting() {
+  void mma_converting() {
     converting_ = true;
     const auto converting = [&](double efficiency, int m, int n, int waves) {
       add(efficiency, m, n, kind_.operand_bits == 4 ? 512 : 256,
@@ -131,7 +131,7 @@ class Table {
   }
 
   // Language models' layers come in many sizes, and one of these fills the GPU more evenly.
-  void hopper_halves() {
+  void more_widths() {
     for (const int n : {176, 144}) wgmma(0.77 + n / 1450.0, 128, n);
     for (const int n : {224, 192}) wgmma(0.76 + n / 1450.0, 128, n, 2);
     wgmma(0.70, 128, 80);
@@ -142,7 +142,7 @@ class Table {
       for (const int n : {96, 80, 48}) skinny(efficiency, m, n);
   }
 
-  void hopper() {
+  void wgmma_rows() {
     const std::string specialized = "schedule=specialized copy=tma persistent=yes";
     common_ = specialized;
     if (kind_.promotes) {  // a product needs registers beside the sums
@@ -163,13 +163,13 @@ class Table {
     for (const auto& [m, efficiency] : {std::pair(32, 0.3), {16, 0.2}, {8, 0.12}})
       for (const int n : {128, 112, 64, 32})
         if (m > 8 || is_half(kind_.compute)) skinny(efficiency, m, n);
-    if (is_half(kind_.compute) && !kind_.promotes) hopper_halves();
+    if (is_half(kind_.compute) && !kind_.promotes) more_widths();
 
     common_ = atom(16, 8);
     add(0.35, 128, 128, 64, "waves=2x2", true);
     add(0.20, 64, 64, 64, "waves=2x2");
     common_ = specialized;
-    if (needs_conversion()) hopper_converting();
+    if (needs_conversion()) mma_converting();
   }
 
   const GemmKind& kind_;

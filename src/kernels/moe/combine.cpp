@@ -293,7 +293,7 @@ ir::KernelDef build_combine(std::string_view text, const Target& target) {
             &target);
   b.definition().block_size = spec.threads;
   // Or ptxas would spend on the slow path the registers that the sums need for more tokens at once.
-  if (target.has(Feature::Hopper)) b.definition().min_waves = 8;
+  if (target.has(Feature::Ptx)) b.definition().min_waves = 8;
   CombineKernel(b, spec).build();
   return std::move(b).finish();
 }

@@ -114,7 +114,7 @@ void Rows::fit_waves(int waves) const {
   const bool narrow = std::ranges::all_of(spec_.operands, [](const RowOperand& each) {
     return each.reach == Reach::Number || (each.reach == Reach::Run && bits(each.dtype) == 16);
   });
-  if (narrow && !spec_.down && spec_.config.chunks <= 4 && team_.target().has(Feature::Hopper))
+  if (narrow && !spec_.down && spec_.config.chunks <= 4 && team_.target().has(Feature::Ptx))
     builder().definition().min_waves = waves;
 }
 

@@ -26,7 +26,7 @@ def lower_text(text: str, arch: str | None = None, flavor: str = "llvm22") -> st
         problem = (
             f"it needs {kernel.lds} bytes of LDS; {target.gfx} has {target.lds_capacity_bytes}"
         )
-    elif kernel.cluster > 1 and "hopper" not in target.features:
+    elif kernel.cluster > 1 and "clusters" not in target.features:
         problem = f"{target.gfx} has no clusters of workgroups"
     else:
         return write_module(kernel, target, spellings)
