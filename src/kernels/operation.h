@@ -73,6 +73,8 @@ struct Operation {
   std::function<void(const Call&, const Settings& config, Planner&)> plan;
   // The arithmetic that the call takes, for reports. May be left out.
   std::function<double(const Call&)> flops;
+  // Those that its own planner launches. The ops and copies that it runs have theirs.
+  std::vector<const Family*> families;
   // Calls in text form that between them reach each of the op's families, for the tests.
   std::vector<std::string> samples;
   // It is told which tensors overlap, and refuses by itself what it cannot then run.
@@ -112,6 +114,9 @@ void check_call(Call& call);
 bool writes_nothing(const Call& call);
 // Cheapest first, then those with an obstacle.
 std::vector<Candidate> ranked_candidates(const Call& call, const Machine& machine);
+
+// That of Planner::zero, which is no op's own.
+const Family& zero_family();
 
 // The registry. An unknown name is a ValueError that lists the known ones.
 const std::vector<const Operation*>& operations();

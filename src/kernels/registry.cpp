@@ -7,42 +7,23 @@
 
 namespace rocke {
 
-// One line for each. NAME_operation() and NAME_family() are defined in the family's own folder.
+// NAME_operation() is defined in the op's own source, and names its families.
 // clang-format off
-#define ROCKE_REGISTRY(OPERATION, FAMILY) \
-  FAMILY(zero) \
-  OPERATION(gemm) OPERATION(grouped_gemm) FAMILY(gemm) FAMILY(gemm_finish) FAMILY(gemm_repack) \
-  OPERATION(contract) OPERATION(tf32_probe) FAMILY(tf32_probe) \
-  /* attention */ \
-  OPERATION(attention) OPERATION(paged_attention) OPERATION(attention_backward) OPERATION(append_kv) \
-  FAMILY(attention) FAMILY(attention_lists) FAMILY(attention_merge) FAMILY(attention_append) \
-  FAMILY(attention_seen) FAMILY(attention_stats) FAMILY(attention_backward) FAMILY(attention_dq) \
-  /* convolution and experts */ \
-  OPERATION(conv1d) OPERATION(conv2d) OPERATION(conv3d) FAMILY(conv_implicit) FAMILY(conv_direct) \
-  OPERATION(conv_data_grad) OPERATION(conv_weight_grad) \
-  OPERATION(max_pool) OPERATION(avg_pool) OPERATION(im2col) FAMILY(pool) \
-  OPERATION(topk_softmax) OPERATION(moe_sort) OPERATION(fused_moe) \
-  FAMILY(topk_softmax) FAMILY(moe_sort) FAMILY(moe_rows) FAMILY(moe_combine) \
-  /* linear attention */ \
-  OPERATION(gated_delta_rule) FAMILY(delta_chunks) FAMILY(delta_scan) \
-  OPERATION(gated_delta_step) FAMILY(delta_step) \
-  /* rows and elements */ \
-  OPERATION(rms_norm) OPERATION(layer_norm) OPERATION(smooth_quant) FAMILY(norm) \
-  OPERATION(softmax) FAMILY(softmax) \
-  OPERATION(reduce) FAMILY(reduce) \
-  OPERATION(rotary) FAMILY(rotary) \
-  OPERATION(elementwise) FAMILY(elementwise) \
-  OPERATION(cast) OPERATION(permute) FAMILY(copy) FAMILY(transpose)
-
+#define ROCKE_OPERATIONS(OP) \
+  OP(gemm) OP(grouped_gemm) OP(contract) OP(tf32_probe) \
+  OP(attention) OP(paged_attention) OP(attention_backward) OP(append_kv) \
+  OP(conv1d) OP(conv2d) OP(conv3d) OP(conv_data_grad) OP(conv_weight_grad) \
+  OP(max_pool) OP(avg_pool) OP(im2col) \
+  OP(topk_softmax) OP(moe_sort) OP(fused_moe) \
+  OP(gated_delta_rule) OP(gated_delta_step) \
+  OP(rms_norm) OP(layer_norm) OP(smooth_quant) OP(softmax) OP(reduce) OP(rotary) \
+  OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
-#define ROCKE_DECLARE_OPERATION(name) const Operation& name##_operation();
-#define ROCKE_DECLARE_FAMILY(name) const Family& name##_family();
-#define ROCKE_LIST_OPERATION(name) &name##_operation(),
-#define ROCKE_LIST_FAMILY(name) &name##_family(),
-#define ROCKE_SKIP(name)
+#define ROCKE_DECLARE(name) const Operation& name##_operation();
+#define ROCKE_LIST(name) &name##_operation(),
 
-ROCKE_REGISTRY(ROCKE_DECLARE_OPERATION, ROCKE_DECLARE_FAMILY)
+ROCKE_OPERATIONS(ROCKE_DECLARE)
 
 namespace {
 
@@ -58,13 +39,18 @@ const Entry& named(const std::vector<const Entry*>& entries, std::string_view wh
 }  // namespace
 
 const std::vector<const Operation*>& operations() {
-  static const std::vector<const Operation*> all = {
-      ROCKE_REGISTRY(ROCKE_LIST_OPERATION, ROCKE_SKIP)};
+  static const std::vector<const Operation*> all = {ROCKE_OPERATIONS(ROCKE_LIST)};
   return all;
 }
 
 const std::vector<const Family*>& families() {
-  static const std::vector<const Family*> all = {ROCKE_REGISTRY(ROCKE_SKIP, ROCKE_LIST_FAMILY)};
+  static const std::vector<const Family*> all = [] {
+    std::vector<const Family*> found = {&zero_family()};
+    for (const Operation* op : operations())
+      for (const Family* each : op->families)
+        if (std::ranges::count(found, each) == 0) found.push_back(each);
+    return found;
+  }();
   return all;
 }
 

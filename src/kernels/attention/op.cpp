@@ -149,6 +149,14 @@ void plan_append(const Problem& problem, Planner& planner) {
                  plan_launch(problem, static_cast<double>(problem.length_q), kRowThreads)});
 }
 
+std::vector<const Family*> families_of(Kind kind) {
+  if (kind == Kind::Append) return {&attention_append_family()};
+  if (kind == Kind::Backward)
+    return {&attention_stats_family(), &attention_backward_family(), &attention_dq_family()};
+  return {&attention_family(), &attention_lists_family(), &attention_seen_family(),
+          &attention_merge_family()};
+}
+
 Operation make_operation(std::string name, Kind kind, std::vector<Port> ports,
                          std::initializer_list<const char*> optional,
                          std::vector<OptionInfo> options, std::vector<std::string> samples) {
@@ -187,6 +195,7 @@ Operation make_operation(std::string name, Kind kind, std::vector<Port> ports,
             return 2 * visible_pairs(p) *
                    (kind == Kind::Backward ? 3 * p.dims[0] + 2 * p.dims[1] : p.dims[0] + p.dims[1]);
           },
+      .families = families_of(kind),
       .samples = std::move(samples),
   };
 }

@@ -29,6 +29,5 @@ struct ImplicitSpec {
 
 std::vector<Setting> settings_of(ImplicitSpec& spec);
 MainLoopPlan plan_implicit(const ImplicitSpec& spec, const Target& target);
-const Family& conv_implicit_family();
 
 }  // namespace rocke

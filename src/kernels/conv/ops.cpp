@@ -81,6 +81,7 @@ Operation with_problem(Operation op, ConvProblem (*problem)(const Call&)) {
   op.options = with_window_options(std::move(op.options));
   op.options.insert(op.options.end(), {{"groups", Integer}, {"out_dtype", Type}});
   op.flops = [problem](const Call& call) { return 2 * problem(call).multiply_adds(); };
+  op.families = {&conv_implicit_family(), &conv_direct_family()};
   if (op.plan) return op;
   op.candidates = [problem](const Call& call, const Machine& machine) {
     return candidates_of(problem(call), machine);

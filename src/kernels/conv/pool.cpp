@@ -177,6 +177,7 @@ Operation pool_operation(Function function, std::vector<OptionInfo> options) {
                 if (!config.empty()) fail("it has no configuration to choose.");
                 plan(call, function, planner);
               },
+          .families = {&pool_family()},
           .samples = {"x=bf16[64,112,112,64] kernel_size=3 stride=2 padding=1"}};
 }
 

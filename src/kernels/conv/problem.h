@@ -25,10 +25,12 @@ struct ConvProblem {
 };
 
 // On the matrix units, as a product with the matrix of patches.
+const Family& conv_implicit_family();
 std::vector<Candidate> implicit_candidates(const ConvProblem& problem, const Machine& machine);
 void add_implicit(Planner& planner, ConvProblem problem, std::string_view config);
 
 // A thread for a few results. For groups too small to fill a matrix unit, and for float32.
+const Family& conv_direct_family();
 std::vector<Candidate> direct_candidates(const ConvProblem& problem, const Machine& machine);
 void add_direct(Planner& planner, ConvProblem problem, std::string_view config);
 

@@ -182,6 +182,7 @@ const Operation& gated_delta_rule_operation() {
       .candidates = delta::prefill_candidates,
       .plan = delta::plan_prefill,
       .flops = delta::flops_of,
+      .families = {&delta_chunks_family(), &delta_scan_family()},
       .samples = {"q=bf16[4,4096,16,128] k=bf16[4,4096,16,128] v=bf16[4,4096,32,128] "
                   "g=f32[4,4096,32] beta=f32[4,4096,32] "
                   "initial_state=f32[4,32,128,128] normalize=yes return_state=yes"},

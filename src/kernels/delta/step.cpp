@@ -24,9 +24,9 @@ Tile times(const Tile& x, const Tile& y, bool repeated) {
              [](Value a, Value b) { return splat(slice(a, 0) * slice(b, 0), a.type().count); });
 }
 
-std::array<Tile, 2> inverse_lengths_of(Rows& rows, std::array<std::string_view, 2> names,
+std::array<Tile, 2> inverse_lengths_of(RowKernel& rows, std::array<std::string_view, 2> names,
                                        bool repeated) {
-  const auto squares = [&](int i) -> Rows::Piece {
+  const auto squares = [&](int i) -> RowKernel::Piece {
     return [&, i] { return times(rows.read(names[i]), rows.read(names[i]), repeated); };
   };
   const std::vector<Tile> sums = rows.sums({squares(0), squares(1)}, repeated);
@@ -38,7 +38,7 @@ std::array<Tile, 2> inverse_lengths_of(Rows& rows, std::array<std::string_view, 
   return {inverse(0), inverse(1)};
 }
 
-void step(Rows& rows) {
+void step(RowKernel& rows) {
   Builder& b = rows.builder();
   const bool normalizes = rows.function_among({"delta_step", "delta_step_normalized"}) == 1;
   Value valid = b.integer(1, DType::I1);
@@ -125,6 +125,7 @@ const Operation& gated_delta_step_operation() {
        .options = {{"scale", OptionKind::Real}, {"normalize", OptionKind::Flag}},
        .check = delta::check_step,
        .flops = delta::flops_of,
+       .families = {&delta_step_family()},
        .samples =
            {"q=bf16[64,16,128] k=bf16[64,16,128] v=bf16[64,32,128] g=f32[64,32] beta=f32[64,32] "
             "state=f32[256,32,128,128] slots=i32[64] normalize=yes"}},

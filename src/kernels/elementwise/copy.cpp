@@ -109,7 +109,7 @@ void check_convertible(DType from, DType to) {
   }
 }
 
-void copy(Rows& rows) {
+void copy(RowKernel& rows) {
   const size_t function = rows.function_among({"copy", "saturate", "clear"});
   const DType to = rows.dtype("out");
   if (function == 2)
@@ -157,6 +157,7 @@ void add_copy_job(Planner& planner, const RowJob& job, std::string_view config) 
 }
 
 Operation copy_operation(Operation op, RowJob (*job)(const Call&)) {
+  op.families = {&copy_family(), &transpose_family()};
   op.candidates = [job](const Call& call, const Machine& machine) {
     return copy_candidates(job(call), machine);
   };

@@ -72,7 +72,7 @@ std::vector<std::string_view> names() {
   return all;
 }
 
-void elementwise(Rows& rows) {
+void elementwise(RowKernel& rows) {
   const Function& function = kFunctions.at(rows.function_among(names()));
   if (function.takes == Gate) rows.fit_waves(8);
   rows.sweep([&] {
@@ -137,6 +137,7 @@ const Operation& elementwise_operation() {
                                  {"scalar", OptionKind::Real},
                                  {"out_dtype", OptionKind::Type}},
                      .check = check,
+                     .families = {&elementwise_family()},
                      .samples = {"x=bf16[32768,4096] y=bf16[4096] function=add",
                                  "x=f16[4096,8192] function=swiglu"}},
                     [](const Call& call) {

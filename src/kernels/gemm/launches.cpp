@@ -11,8 +11,6 @@
 
 namespace rocke {
 
-const Family& gemm_family();
-
 namespace {
 
 using namespace tile;

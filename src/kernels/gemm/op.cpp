@@ -1,6 +1,7 @@
 // The ops gemm, for a[..., M, K] and b[..., K, N], and grouped_gemm, for a[M, K] and b[groups, K,
 // N]. docs/gemm.md describes their tensors and options.
 #include "kernels/gemm/candidates.h"
+#include "kernels/gemm/finish.h"
 #include "kernels/gemm/request.h"
 #include "support/error.h"
 
@@ -69,6 +70,7 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
       .candidates = candidates,
       .plan = plan,
       .flops = flops,
+      .families = {&gemm_family(), &gemm_finish_family(), &gemm_repack_family()},
       .samples = std::move(samples),
   };
   if (grouped)

@@ -86,6 +86,7 @@ struct WorkSplit {
 
 WorkSplit split_work(const GemmProblem& problem, const GemmChoice& choice, int compute_units);
 
+const Family& gemm_family();
 void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& choice);
 
 }  // namespace rocke

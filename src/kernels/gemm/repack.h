@@ -26,6 +26,7 @@ struct Repacking {
   std::array<int64_t, 2> distinct_batches() const;
 };
 
+const Family& gemm_repack_family();
 // Adds the step, and gives the copy.
 tile::MatrixArgument add_repacking(Planner& planner, const Repacking& repacking);
 

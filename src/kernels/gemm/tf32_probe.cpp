@@ -160,6 +160,7 @@ const Operation& tf32_probe_operation() {
           [](const Call& call) {
             return 2 * static_cast<double>(call["out"].elements() * call["a"].size(1));
           },
+      .families = {&tf32_probe_family()},
       .samples = {"a=f32[16,8] b=f32[8,16] preparation=rne"},
   };
   return op;

@@ -24,6 +24,7 @@ struct Combination {
   TensorArg out;
 };
 
+const Family& moe_combine_family();
 void add_combination(Planner& planner, const Combination& combination);
 
 }  // namespace rocke

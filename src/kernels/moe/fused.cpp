@@ -221,6 +221,7 @@ const Operation& fused_moe_operation() {
             return 6.0 * static_cast<double>(call["topk_ids"].elements()) *
                    static_cast<double>(down.size(1) * down.size(2));
           },
+      .families = {&moe_rows_family(), &moe_combine_family()},
       .samples = {"x=bf16[4096,4096] w_gate_up=bf16[8,14336,4096] w_down=bf16[8,4096,7168] "
                   "topk_weights=f32[4096,2] topk_ids=i32[4096,2]",
                   "x=f16[64,2048] w_gate_up=f16[16,1536,2048] w_down=f16[16,2048,768] "

@@ -9,7 +9,7 @@ namespace {
 
 using namespace tile;
 
-void gather_rows(Rows& rows) {
+void gather_rows(RowKernel& rows) {
   Builder& b = rows.builder();
   const Value choice = rows.read_one("order", b.integer(0)).slots(0, 1);
   rows.redirect("x", choice / rows.number("k"), {});
@@ -18,7 +18,7 @@ void gather_rows(Rows& rows) {
   rows.sweep([&] { rows.write("out", quantize(rows.read("x"))); });
 }
 
-void sum_rows(Rows& rows) {
+void sum_rows(RowKernel& rows) {
   // Their loads are in flight together.
   constexpr int kAtOnce = 2;
   Builder& b = rows.builder();
@@ -45,7 +45,7 @@ void sum_rows(Rows& rows) {
 }  // namespace
 
 const Family& moe_rows_family() {
-  static const Family family = row_family("moe_rows", [](Rows& rows) {
+  static const Family family = row_family("moe_rows", [](RowKernel& rows) {
     rows.function_among({"moe_gather", "moe_sum"}) == 0 ? gather_rows(rows) : sum_rows(rows);
   });
   return family;

@@ -8,6 +8,8 @@ namespace rocke {
 // The elements of a quantised row that share a scale.
 inline constexpr int64_t kExpertBlock = 128;
 
+const Family& moe_rows_family();
+
 // to[i] = x[order[i] / k]. With `scale`, they are quantised in blocks.
 void add_gather(Planner& planner, const TensorArg& x, const TensorArg& order, int64_t k,
                 const TensorArg& to, const TensorArg* scale);

@@ -181,6 +181,7 @@ const Operation& moe_sort_operation() {
       .check = check_sort,
       .candidates = sort_candidates,
       .plan = plan_sort,
+      .families = {&moe_sort_family()},
       .samples = {"topk_ids=i32[4096,8] experts=256"},
   };
   return op;

@@ -26,7 +26,7 @@ Value key_of(Value column, Value logit) {
 Value column_of(Value key) { return INT32_MAX - convert(key, DType::I32); }
 Value logit_of(Value key) { return bitcast(in_order(convert(key >> 32, DType::I32)), DType::F32); }
 
-void topk_softmax(Rows& rows) {
+void topk_softmax(RowKernel& rows) {
   Builder& b = rows.builder();
   const bool renormalizes = rows.function_among({"topk_softmax", "topk_renormalized"}) == 1;
   const SoftmaxSums sums(rows, [&] { return rows.read("logits"); });
@@ -87,6 +87,7 @@ const Operation& topk_softmax_operation() {
        .ports = {{"logits"}, {"weights", Output}, {"ids", Output}},
        .options = {{"k", OptionKind::Integer}, {"renormalize", OptionKind::Flag}},
        .check = check_topk,
+       .families = {&topk_softmax_family()},
        .samples = {"logits=bf16[4096,256] k=8 renormalize=yes"}},
       [](const Call& call) {
         const auto k = call.get<int64_t>("k");

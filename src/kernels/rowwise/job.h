@@ -37,9 +37,9 @@ struct RowJob {
   void add(std::string name, const TensorArg& tensor);
   // Those of these ports that the call has.
   void add_ports(const Call& call, std::initializer_list<std::string_view> names);
-  // One for Rows::read_one and write_one, with a last axis of its own.
+  // One for RowKernel::read_one and write_one, with a last axis of its own.
   void add_beside(std::string name, const TensorArg& tensor);
-  // One with a first axis of its own, for Rows::look_up and redirect.
+  // One with a first axis of its own, for RowKernel::look_up and redirect.
   void add_table(const std::string& name, const TensorArg& table);
   void add_real(std::string name, double value);
   void add_integer(std::string name, int64_t value);

@@ -19,8 +19,8 @@ enum class Norm : uint8_t { Rms, Layer, None };
 // The passes that find each row's mean and variance. RMS norm takes the mean for zero.
 class Moments {
  public:
-  Moments(Rows& rows, Norm kind, Rows::Piece input) : input_(std::move(input)) {
-    const auto mean_of = [&](const Rows::Piece& piece) {
+  Moments(RowKernel& rows, Norm kind, RowKernel::Piece input) : input_(std::move(input)) {
+    const auto mean_of = [&](const RowKernel::Piece& piece) {
       return map(rows.sum(piece), [&](Value sum) { return sum / rows.number("count"); });
     };
     // The variance is taken about the mean, in a pass of its own: a sum of squares would cancel.
@@ -40,17 +40,17 @@ class Moments {
   const Tile& variance() const { return variance_; }
 
  private:
-  Rows::Piece input_;
+  RowKernel::Piece input_;
   std::vector<Tile> means_;
   Tile variance_;
 };
 
-Tile read_input(Rows& rows) {
+Tile read_input(RowKernel& rows) {
   const Tile x = rows.read("x");
   return rows.has("residual") ? map(x, rows.read("residual"), std::plus()) : x;
 }
 
-void write_results(Rows& rows, const Rows::Piece& normalized) {
+void write_results(RowKernel& rows, const RowKernel::Piece& normalized) {
   const auto result = [&] {
     Tile y = normalized();
     for (const std::string_view name : {"weight", "smooth"})
@@ -66,13 +66,13 @@ void write_results(Rows& rows, const Rows::Piece& normalized) {
   });
 }
 
-void write_normalized(Rows& rows, const Moments& moments, const Tile& factor) {
+void write_normalized(RowKernel& rows, const Moments& moments, const Tile& factor) {
   write_results(rows, [&] { return map(moments.centred(), factor, std::multiplies()); });
 }
 
 // For rows whose squares overflow or underflow. A norm does not change if the row is multiplied by
 // a power of two and eps by its square, so the passes are made again on a row of about 1.
-void write_rescaled(Rows& rows, Norm kind) {
+void write_rescaled(RowKernel& rows, Norm kind) {
   const Value eps = rows.number("eps");
   const Value root = rows.builder().op(Opcode::Sqrt, {eps});
   const Tile power = map(rows.largest([&] { return map(read_input(rows), ir::magnitude); }),
@@ -85,7 +85,7 @@ void write_rescaled(Rows& rows, Norm kind) {
                    }));
 }
 
-void norm(Rows& rows) {
+void norm(RowKernel& rows) {
   // Above this, squares that underflowed are lost in the rounding of the rest.
   constexpr double kLeastVariance = 0x1p-100;
   const auto kind =
@@ -167,6 +167,7 @@ Operation norm_operation(std::string name, std::vector<std::string> samples) {
                                   {"scale", Output, true}},
                         .options = {{"eps", OptionKind::Real}, {"out_dtype", OptionKind::Type}},
                         .check = check_norm,
+                        .families = {&norm_family()},
                         .samples = std::move(samples)},
                        norm_job);
 }
@@ -221,6 +222,7 @@ const Operation& smooth_quant_operation() {
        .ports = {{"x"}, {.name = "smooth", .optional = true}, {"out", Output}, {"scale", Output}},
        .options = {{"out_dtype", OptionKind::Type}, {"group", OptionKind::Integer}},
        .check = check_quant,
+       .families = {&norm_family()},
        .samples = {"x=bf16[4096,4096] smooth=bf16[4096]"}},
       quant_job);
   return op;

@@ -20,7 +20,7 @@ using namespace tile;
 enum class Reduction : uint8_t { Sum, Mean, Max, Min };
 const std::vector<std::string_view> kNames = {"sum", "mean", "max", "min"};
 
-void reduce_rows(Rows& rows) {
+void reduce_rows(RowKernel& rows) {
   const auto x = [&] { return rows.read("x"); };
   switch (static_cast<Reduction>(rows.function_among(kNames))) {
     case Reduction::Sum: return rows.write_one("out", rows.sum(x));
@@ -149,6 +149,7 @@ const Operation& reduce_operation() {
           },
       .plan = [](const Call& call, std::string_view config,
                  Planner& planner) { add_stages(planner, problem_of(call), config); },
+      .families = {&reduce_family()},
       .samples = {"x=bf16[32768,4096] function=mean axis=-1",
                   "x=f32[32768,4096] function=max axis=0"},
   };

@@ -36,7 +36,7 @@ Tile paired(const Tile& first, const Tile& second, DType dtype) {
   });
 }
 
-void rotary(Rows& rows) {
+void rotary(RowKernel& rows) {
   const size_t pairs = rows.function_among(kFunctions);
   const auto table = [&](std::string_view name) {
     if (!rows.has("positions")) return rows.read(name);
@@ -147,6 +147,7 @@ const Operation& rotary_operation() {
       .candidates = [](const Call& call,
                        const Machine& machine) { return row_candidates(job_of(call), machine); },
       .plan = plan,
+      .families = {&rotary_family()},
       .samples =
           {"x=bf16[4,2048,32,128] cos=f32[2048,64] sin=f32[2048,64]",
            "x=f16[512,8,128] cos=f16[8192,64] sin=f16[8192,64] positions=i64[512] interleaved=yes"},

@@ -35,7 +35,7 @@ Value stored_as(Value values, DType dtype) {
 
 }  // namespace
 
-Rows::Rows(Builder& b, const RowSpec& spec)
+RowKernel::RowKernel(Builder& b, const RowSpec& spec)
     : spec_(spec), team_(b, spec.config.lanes * spec.config.rows), layout_(layout_of(spec)) {
   const Value rows = b.parameter("rows", DType::I32);
   const Value columns = b.parameter("columns", DType::I64);
@@ -77,7 +77,7 @@ Rows::Rows(Builder& b, const RowSpec& spec)
   find_starts();
 }
 
-void Rows::find_starts() {
+void RowKernel::find_starts() {
   std::vector<Value> index(spec_.axes, row_);
   for (int axis = spec_.axes - 1; axis > 0; --axis) {
     const auto [quotient, remainder] = divide(index[axis], sizes_[axis]);
@@ -93,24 +93,24 @@ void Rows::find_starts() {
   }
 }
 
-size_t Rows::function_among(const std::vector<std::string_view>& names) const {
+size_t RowKernel::function_among(const std::vector<std::string_view>& names) const {
   size_t index = 0;
   Setting("function", index, names).read(spec_.function);
   return index;
 }
 
-const Rows::Operand& Rows::operand(std::string_view name) const {
+const RowKernel::Operand& RowKernel::operand(std::string_view name) const {
   const auto found = operands_.find(name);
   if (found == operands_.end()) fail("this kernel needs an operand named {}.", name);
   return found->second;
 }
 
-const Rows::Operand& Rows::tensor(std::string_view name) const {
+const RowKernel::Operand& RowKernel::tensor(std::string_view name) const {
   if (operand(name).reach == Reach::Number) fail("{} must be a tensor, not a number.", name);
   return operand(name);
 }
 
-void Rows::fit_waves(int waves) const {
+void RowKernel::fit_waves(int waves) const {
   const bool narrow = std::ranges::all_of(spec_.operands, [](const RowOperand& each) {
     return each.reach == Reach::Number || (each.reach == Reach::Run && bits(each.dtype) == 16);
   });
@@ -118,21 +118,25 @@ void Rows::fit_waves(int waves) const {
     builder().definition().min_waves = waves;
 }
 
-Value Rows::number(std::string_view name) const {
+Value RowKernel::number(std::string_view name) const {
   if (operand(name).reach != Reach::Number) fail("{} must be a number, not a tensor.", name);
   return operand(name).start;
 }
 
-int Rows::chunk_column(int chunk) const { return place(layout_.slots(), chunk * spec_.width)[1]; }
+int RowKernel::chunk_column(int chunk) const {
+  return place(layout_.slots(), chunk * spec_.width)[1];
+}
 
-Value Rows::inside(int chunk) const { return live_ & (column_ < length_ - chunk_column(chunk)); }
+Value RowKernel::inside(int chunk) const {
+  return live_ & (column_ < length_ - chunk_column(chunk));
+}
 
-Value Rows::address(const Operand& of, Value moved, int chunk) const {
+Value RowKernel::address(const Operand& of, Value moved, int chunk) const {
   const Value first = offset_by(of.start, (span_start_ + wide(column_)) * of.column_stride);
   return offset_by(moved ? offset_by(first, moved) : first, of.column_stride * chunk_column(chunk));
 }
 
-Value Rows::read_run(const Operand& from, Value at, Value wanted, int count) const {
+Value RowKernel::read_run(const Operand& from, Value at, Value wanted, int count) const {
   if (from.reach == Reach::Run) return read_if(wanted, at, count);
   if (from.reach == Reach::Same) return splat(read_if(wanted, at), count);
   std::vector<Value> elements;
@@ -142,7 +146,7 @@ Value Rows::read_run(const Operand& from, Value at, Value wanted, int count) con
   return ir::pack(elements);
 }
 
-void Rows::write_run(const Operand& to, Value at, Value wanted, Value values) const {
+void RowKernel::write_run(const Operand& to, Value at, Value wanted, Value values) const {
   if (written_) wanted = wanted & written_;
   values = stored_as(values, to.dtype);
   if (to.reach == Reach::Run) return write_if(wanted, at, values);
@@ -151,7 +155,7 @@ void Rows::write_run(const Operand& to, Value at, Value wanted, Value values) co
              slice(values, i));
 }
 
-Tile Rows::read_piece(const Operand& from, Value moved, Value wanted) const {
+Tile RowKernel::read_piece(const Operand& from, Value moved, Value wanted) const {
   std::vector<Value> chunks;
   for (int chunk = 0; chunk < spec_.config.chunks; ++chunk)
     chunks.push_back(read_run(from, address(from, moved, chunk),
@@ -159,32 +163,32 @@ Tile Rows::read_piece(const Operand& from, Value moved, Value wanted) const {
   return {layout_, std::move(chunks)};
 }
 
-Tile Rows::read_raw(std::string_view name) {
+Tile RowKernel::read_raw(std::string_view name) {
   if (operand(name).reach == Reach::Number) return Tile::filled(layout_, number(name), spec_.width);
   if (!held_.contains(name)) held_.emplace(name, read_piece(tensor(name), {}, tensor(name).valid));
   return held_.find(name)->second;
 }
 
-void Rows::fetch(std::initializer_list<std::string_view> names) {
+void RowKernel::fetch(std::initializer_list<std::string_view> names) {
   for (const std::string_view name : names)
     if (!spec_.config.loop) read_raw(name);
 }
 
-Tile Rows::read(std::string_view name) { return convert(read_raw(name), DType::F32); }
+Tile RowKernel::read(std::string_view name) { return convert(read_raw(name), DType::F32); }
 
-Tile Rows::look_up(std::string_view name, Value index, Value valid) const {
+Tile RowKernel::look_up(std::string_view name, Value index, Value valid) const {
   if (spec_.down) fail("a kernel that looks rows up cannot have down=yes.");
   return read_piece(tensor(name), wide(index) * number(format("{}_pitch", name)), valid);
 }
 
-void Rows::redirect(std::string_view name, Value index, Value valid) {
+void RowKernel::redirect(std::string_view name, Value index, Value valid) {
   Operand moved = tensor(name);
   moved.start = offset_by(moved.start, wide(index) * number(format("{}_pitch", name)));
   moved.valid = valid;
   operands_.find(name)->second = moved;
 }
 
-void Rows::write(std::string_view name, const Tile& piece) const {
+void RowKernel::write(std::string_view name, const Tile& piece) const {
   const Operand& to = tensor(name);
   const Tile runs = piece.rearranged(layout_, spec_.width);
   for (int chunk = 0; chunk < spec_.config.chunks; ++chunk)
@@ -192,7 +196,7 @@ void Rows::write(std::string_view name, const Tile& piece) const {
               runs.chunks()[chunk]);
 }
 
-Tile Rows::columns() const {
+Tile RowKernel::columns() const {
   const Value first = convert(span_start_, DType::I32) + column_;
   std::vector<Value> all;
   for (int slot = 0; slot < layout_.slot_count(); ++slot)
@@ -200,7 +204,7 @@ Tile Rows::columns() const {
   return {layout_, std::move(all)};
 }
 
-void Rows::sweep(const std::function<void()>& body, const Carried& carried) {
+void RowKernel::sweep(const std::function<void()>& body, const Carried& carried) {
   if (!spec_.config.loop) return body();
   Builder& b = builder();
   const Value own = column_;
@@ -213,8 +217,8 @@ void Rows::sweep(const std::function<void()>& body, const Carried& carried) {
 }
 
 // Of this thread's elements alone.
-std::vector<Tile> Rows::reduce_own(Value identity, const Combine& combine,
-                                   const std::vector<Piece>& pieces) {
+std::vector<Tile> RowKernel::reduce_own(Value identity, const Combine& combine,
+                                        const std::vector<Piece>& pieces) {
   std::vector<Tile> partials(pieces.size(), each_row(identity));
   Carried carried;
   for (Tile& each : partials) carried = carried + each.carried();
@@ -233,11 +237,11 @@ std::vector<Tile> Rows::reduce_own(Value identity, const Combine& combine,
   return partials;
 }
 
-Tile Rows::reduce(Value identity, const Combine& combine, const Piece& piece) {
+Tile RowKernel::reduce(Value identity, const Combine& combine, const Piece& piece) {
   return reduce_threads(team_, reduce_own(identity, combine, {piece})[0], layout_, 1, combine);
 }
 
-std::vector<Tile> Rows::sums(const std::vector<Piece>& pieces, bool repeated) {
+std::vector<Tile> RowKernel::sums(const std::vector<Piece>& pieces, bool repeated) {
   std::vector<Tile> results = reduce_own(builder().real(0), std::plus(), pieces);
   const int rows = repeated ? 1 : results[0].layout().slot_count();
   std::vector<Value> all;
@@ -256,12 +260,15 @@ std::vector<Tile> Rows::sums(const std::vector<Piece>& pieces, bool repeated) {
   return results;
 }
 
-Tile Rows::sum(const Piece& piece) { return reduce(builder().real(0), std::plus(), piece); }
+Tile RowKernel::sum(const Piece& piece) { return reduce(builder().real(0), std::plus(), piece); }
 
-Tile Rows::largest(const Piece& piece) { return reduce(builder().real(-HUGE_VAL), larger, piece); }
+Tile RowKernel::largest(const Piece& piece) {
+  return reduce(builder().real(-HUGE_VAL), larger, piece);
+}
 
-void Rows::finish_either(const Tile& values, const std::function<Value(Value)>& test,
-                         const std::function<void()>& rare, const std::function<void()>& usual) {
+void RowKernel::finish_either(const Tile& values, const std::function<Value(Value)>& test,
+                              const std::function<void()>& rare,
+                              const std::function<void()>& usual) {
   const Value left = live_ & any_slot(values, test);
   written_ = left ^ 1;
   usual();
@@ -282,20 +289,20 @@ void Rows::finish_either(const Tile& values, const std::function<Value(Value)>& 
   });
 }
 
-Tile Rows::read_one(std::string_view name, Value column) const {
+Tile RowKernel::read_one(std::string_view name, Value column) const {
   const Operand& from = tensor(name);
   const Value at = offset_by(from.start, wide(column ? column : span_) * from.column_stride);
   return {layout_.collapsed(1), {read_run(from, at, live_, spec_.down ? spec_.width : 1)}};
 }
 
-void Rows::write_one(std::string_view name, const Tile& values, Value column) const {
+void RowKernel::write_one(std::string_view name, const Tile& values, Value column) const {
   const Operand& to = tensor(name);
   const Value at = offset_by(to.start, wide(column ? column : span_) * to.column_stride);
   write_run(to, at, live_ & equal(team_.origin(layout_)[1], 0),
             values.slots(0, values.layout().slot_count()));
 }
 
-Family row_family(const std::string& name, void (*program)(Rows&)) {
+Family row_family(const std::string& name, void (*program)(RowKernel&)) {
   return {name, [name, program](std::string_view text, const Target& target) {
             const auto spec = parse_spec<RowSpec>(text);
             check_row_spec(spec, target);
@@ -305,13 +312,13 @@ Family row_family(const std::string& name, void (*program)(Rows&)) {
                              spec.width, config.loop ? "_loop" : ""),
                       &target);
             b.definition().block_size = config.lanes * config.rows;
-            Rows rows(b, spec);
+            RowKernel rows(b, spec);
             program(rows);
             return std::move(b).finish();
           }};
 }
 
-Quantizer::Quantizer(Rows& rows, const Rows::Piece& piece) {
+Quantizer::Quantizer(RowKernel& rows, const RowKernel::Piece& piece) {
   const DType dtype = rows.dtype("out");
   const double limit = dtype == DType::I8 ? 127 : ir::minifloat(dtype).largest();
   const Tile largest = rows.largest([&] { return map(piece(), ir::magnitude); });

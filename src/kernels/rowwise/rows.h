@@ -15,13 +15,13 @@
 
 namespace rocke {
 
-class Rows {
+class RowKernel {
  public:
   using Tile = tile::Tile;
   using Value = ir::Value;
   using Piece = std::function<Tile()>;
 
-  Rows(ir::Builder& builder, const RowSpec& spec);
+  RowKernel(ir::Builder& builder, const RowSpec& spec);
 
   ir::Builder& builder() const { return team_.builder(); }
   // The index of the spec's function among `names`.
@@ -112,13 +112,13 @@ class Rows {
 };
 
 // A family whose kernels are `program` on the skeleton.
-Family row_family(const std::string& name, void (*program)(Rows&));
+Family row_family(const std::string& name, void (*program)(RowKernel&));
 
 // Takes each row's largest magnitude to the largest of the type of `out`.
 class Quantizer {
  public:
   // Makes a pass over the rows, and writes what they are divided by to `scale`.
-  Quantizer(Rows& rows, const Rows::Piece& piece);
+  Quantizer(RowKernel& rows, const RowKernel::Piece& piece);
 
   tile::Tile operator()(const tile::Tile& piece) const;
 

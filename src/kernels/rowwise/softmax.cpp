@@ -13,7 +13,7 @@ namespace rocke {
 using namespace tile;
 
 // A NaN need not win the maximum, since it reaches the sum.
-SoftmaxSums::SoftmaxSums(Rows& rows, const Rows::Piece& logits, Exponential exponential)
+SoftmaxSums::SoftmaxSums(RowKernel& rows, const RowKernel::Piece& logits, Exponential exponential)
     : exponential(exponential),
       largest(rows.reduce(
           rows.builder().real(-HUGE_VAL), [](Value a, Value b) { return max(a, b); }, logits)),
@@ -29,7 +29,7 @@ namespace {
 // its exponent is rounded to 1e-6, so it suits only 16-bit results.
 Value lifted_exp(Value x) { return ir::each(Opcode::Exp2, fma(x, std::numbers::log2e, 24.0)); }
 
-void softmax(Rows& rows) {
+void softmax(RowKernel& rows) {
   const bool log = rows.function_among({"softmax", "log_softmax"}) == 1;
   const SoftmaxSums sums(
       rows, [&] { return rows.read("x"); },
@@ -70,6 +70,7 @@ const Operation& softmax_operation() {
                                  {"log", OptionKind::Flag},
                                  {"out_dtype", OptionKind::Type}},
                      .check = check_softmax,
+                     .families = {&softmax_family()},
                      .samples = {"x=bf16[32768,4096]", "x=f32[16,128256] log=yes"}},
                     [](const Call& call) {
                       const TensorArg x = with_axis_last(call["x"], axis_of(call));

@@ -10,7 +10,7 @@ struct SoftmaxSums {
   using Exponential = ir::Value (*)(ir::Value);
 
   // Another `exponential` may give any constant times e to the power.
-  SoftmaxSums(Rows& rows, const Rows::Piece& logits, Exponential exponential = ir::exp);
+  SoftmaxSums(RowKernel& rows, const RowKernel::Piece& logits, Exponential exponential = ir::exp);
 
   // The exponential of each logit less its row's largest.
   tile::Tile powers(const tile::Tile& logits) const;
