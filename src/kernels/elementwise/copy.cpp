@@ -1,9 +1,10 @@
-// Casts and permutations. Both are a copy from one view to another.
-#include <cfloat>
-
+// Casts and permutations. Both are a copy from one view to another: out = x, in the type of out. It
+// is one pass on the row skeleton, or where the two are contiguous along different axes, a
+// transpose.
 #include "kernels/elementwise/copy.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "ir/narrow.h"
@@ -13,6 +14,7 @@
 #include "kernels/elementwise/transpose.h"
 #include "kernels/rowwise/rows.h"
 #include "support/error.h"
+#include "support/text.h"
 
 namespace rocke {
 namespace {
@@ -124,14 +126,10 @@ void copy(RowKernel& rows) {
   });
 }
 
-}  // namespace
-
 const Family& copy_family() {
   static const Family family = row_family("copy", copy);
   return family;
 }
-
-namespace {
 
 RowJob copy_job(TensorArg from, TensorArg to, bool saturate = false) {
   // All types of one size share a kernel.
@@ -142,18 +140,36 @@ RowJob copy_job(TensorArg from, TensorArg to, bool saturate = false) {
   return job.flattened();
 }
 
+struct CopyConfig {
+  std::variant<RowConfig, TransposeConfig> kernel;
+};
+
+std::string spec_text(const CopyConfig& config, size_t always) {
+  return std::visit([&](auto own) { return rocke::spec_text(own, always); }, config.kernel);
+}
+
+CopyConfig parse_spec(std::string_view text, const CopyConfig&) {
+  if (normalized(text).find("tile") == std::string::npos)
+    return {rocke::parse_spec<RowConfig>(text)};
+  return {rocke::parse_spec<TransposeConfig>(text)};
+}
+
 std::vector<Candidate> copy_candidates(const RowJob& job, const Machine& machine) {
   std::vector<Candidate> all = transpose_candidates(job, machine);
+  for (Candidate& each : all)
+    each.config = Settings::of(CopyConfig{each.config.as<TransposeConfig>()}, 1);
   // Where tiles could turn, going along rows uses a small part of each line that it reads.
   const double waste = all.empty() ? 1 : 6;
   for (const Candidate& each : row_candidates(job, machine))
-    all.push_back({each.config, each.cost * waste});
+    all.push_back({Settings::of(CopyConfig{each.config.as<RowConfig>()}, 3), each.cost * waste});
   return all;
 }
 
-void add_copy_job(Planner& planner, const RowJob& job, std::string_view config) {
-  if (config.find("tile") != std::string_view::npos) return add_transpose(planner, job, config);
-  add_rows(planner, job, config);
+void add_copy_job(Planner& planner, const RowJob& job, const Settings& config) {
+  const auto kernel = config.as<CopyConfig>().kernel;
+  if (const auto* tiles = std::get_if<TransposeConfig>(&kernel))
+    return add_transpose(planner, job, *tiles);
+  add_rows(planner, job, std::get<RowConfig>(kernel));
 }
 
 Operation copy_operation(Operation op, RowJob (*job)(const Call&)) {
@@ -161,7 +177,7 @@ Operation copy_operation(Operation op, RowJob (*job)(const Call&)) {
   op.candidates = [job](const Call& call, const Machine& machine) {
     return copy_candidates(job(call), machine);
   };
-  op.plan = [job](const Call& call, std::string_view config, Planner& planner) {
+  op.plan = [job](const Call& call, const Settings& config, Planner& planner) {
     add_copy_job(planner, job(call), config);
   };
   return op;

@@ -120,12 +120,12 @@ void check(Call& call) {
   if (!is_quantized(dtype)) require_float("a result that is not int8 or an 8-bit float", dtype);
 }
 
-}  // namespace
-
 const Family& elementwise_family() {
   static const Family family = row_family("elementwise", elementwise);
   return family;
 }
+
+}  // namespace
 
 const Operation& elementwise_operation() {
   static const Operation op =

@@ -1,7 +1,6 @@
 #include "kernels/elementwise/transpose.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
@@ -49,8 +48,15 @@ Layout in_blocks(Shape shape, int inner, int width) {
           {{width, inner, 1}, {rows, 1 - inner, 1}}};
 }
 
-ir::KernelDef build(std::string_view text, const Target& target) {
-  const auto spec = parse_spec<TransposeSpec>(text);
+Signature signature_of(const TransposeSpec& spec) {
+  Signature all = Signature().integers({"rows", "columns", "tiles"});
+  for (int axis = 0; axis < spec.axes; ++axis) all.integers({format("size{}", axis)});
+  return all.tensor("out", spec.dtype, spec.axes + 2, spec.to)
+      .tensor("x", spec.dtype, spec.axes + 2, spec.from);
+}
+
+ir::KernelDef build(const Settings& settings, const Target& target) {
+  const auto spec = settings.as<TransposeSpec>();
   check_tile(spec.tile);
   require_type("dtype", spec.dtype, {DType::I8, DType::I16, DType::I32, DType::I64});
   check_form("from", spec.from, spec.dtype);
@@ -59,10 +65,10 @@ ir::KernelDef build(std::string_view text, const Target& target) {
   Builder b(format("transpose_b{}_{}x{}", bits(spec.dtype), spec.tile[0], spec.tile[1]), &target);
   b.definition().block_size = kThreads;
   const Team team(b, kThreads);
-  const Point extents = {b.parameter("rows", DType::I32), b.parameter("columns", DType::I32)};
-  const Value tiles = b.parameter("tiles", DType::I32);
+  const Parameters p = signature_of(spec).declare(b);
+  const std::vector<Value> extents = {p["rows"], p["columns"]};
   Value index = linear_workgroup(b);
-  const Value live = index < tiles;
+  const Value live = index < p["tiles"];
   const auto take = [&](Value size) {
     const auto [quotient, remainder] = divide(index, size);
     index = quotient;
@@ -73,22 +79,15 @@ ir::KernelDef build(std::string_view text, const Target& target) {
     origin[axis] = take(ir::ceil_div(extents[axis], spec.tile[axis])) * spec.tile[axis];
   std::vector<Value> batch;
   for (int axis = 0; axis < spec.axes; ++axis)
-    batch.push_back(wide(take(b.parameter(format("size{}", axis), DType::I32))));
-  const auto view = [&](const std::string& name, const MemoryForm& form) {
-    TensorView made{pointer_parameter(b, name, spec.dtype),
-                    form,
-                    {extents[0], extents[1]},
-                    std::vector<Value>(2)};
-    const auto stride = [&](int axis) {
-      return b.parameter(format("{}_stride{}", name, axis), DType::I64);
-    };
-    for (int axis = 0; axis < spec.axes; ++axis)
-      made.base = offset_by(made.base, batch[axis] * stride(axis));
-    for (const int axis : {0, 1}) made.strides[axis] = stride(spec.axes + axis);
-    return made;
+    batch.push_back(wide(take(p[format("size{}", axis)])));
+  const auto matrix = [&](std::string_view name) {
+    TensorView view = p.tensor(name);
+    for (const Value along : batch) view = view.at(0, along);
+    view.extents = extents;
+    return view;
   };
-  const TensorView to = view("out", spec.to);
-  const TensorView from = view("x", spec.from);
+  const TensorView to = matrix("out");
+  const TensorView from = matrix("x");
   b.when(live, [&] {
     const Tile read = load(team, from.window(origin, spec.tile),
                            in_blocks(spec.tile, spec.from.inner, spec.from.width));
@@ -112,19 +111,14 @@ std::vector<TensorArg> as_matrices(const RowJob& copy) {
   return {arranged(to), arranged(from)};
 }
 
-MemoryForm form_of(const TensorArg& tensor, int inner) {
-  const TensorArg view = inner == 1 ? tensor : with_axis_last(tensor, -2);
-  const int size = bytes(tensor.dtype);
-  const bool near = view.stride(-2) >= view.size(-1) && view.stride(-2) * size < kNearStrideBytes;
-  return {inner, run_width(view, kChunkBytes / size), !near};
-}
-
 int64_t tile_count(const TensorArg& tensor, Shape tile) {
   return tensor.elements() / (tensor.size(-2) * tensor.size(-1)) *
          ceil_div<int64_t>(tensor.size(-2), tile[0]) * ceil_div<int64_t>(tensor.size(-1), tile[1]);
 }
 
 }  // namespace
+
+std::vector<Setting> settings_of(TransposeConfig& config) { return {{"tile", config.tile}}; }
 
 const Family& transpose_family() {
   static const Family family{"transpose", build};
@@ -141,39 +135,33 @@ std::vector<Candidate> transpose_candidates(const RowJob& copy, const Machine& m
     // A tile costs its bytes, whether or not they are inside, and as much again as 2 KiB to start.
     const double moved = static_cast<double>(tile_count(both[0], tile)) * (2 * size + 2048);
     all.push_back(
-        {format("tile={}x{}", tile[0], tile[1]), 1e-6 + moved / (22e9 * machine.compute_units)});
+        {Settings::of(TransposeConfig{tile}, 1), 1e-6 + moved / (22e9 * machine.compute_units)});
   }
   return all;
 }
 
-void add_transpose(Planner& planner, const RowJob& copy, std::string_view config) {
+void add_transpose(Planner& planner, const RowJob& copy, const TransposeConfig& config) {
   const std::vector<TensorArg> both = as_matrices(copy);
   if (both.empty())
     fail(
         "tile= is for a copy whose two sides have one type and are contiguous along different "
         "axes.");
   const TensorArg& to = both[0];
-  TransposeSpec spec{
-      .dtype = to.dtype, .from = form_of(both[1], 0), .to = form_of(to, 1), .axes = to.rank() - 2};
-  read_settings(config, {{"tile", spec.tile}});
-  check_tile(spec.tile);
+  check_tile(config.tile);
+  const TransposeSpec spec{config.tile, to.dtype, form_of(both[1], -1, -2), form_of(to, -2, -1),
+                           to.rank() - 2};
   const int64_t tiles = tile_count(to, spec.tile);
-  LaunchPlan launch{
-      linear_grid(tiles),
-      {kThreads},
-      {},
-      0,
-      {int32_argument(to.size(-2)), int32_argument(to.size(-1)), int32_argument(tiles)}};
-  for (int axis = 0; axis < spec.axes; ++axis)
-    launch.arguments.emplace_back(int32_argument(to.size(axis)));
-  for (const TensorArg& tensor : both) {
-    launch.arguments.emplace_back(Pointer{tensor.address});
-    for (const int64_t stride : tensor.strides) launch.arguments.emplace_back(Scalar::of(stride));
-  }
-  planner.add({.family = &transpose_family(),
-               .spec = spec_text(spec),
-               .launch = std::move(launch),
-               .auxiliary = copy.auxiliary});
+  NamedArguments arguments = {{"rows", to.size(-2)},
+                              {"columns", to.size(-1)},
+                              {"tiles", tiles},
+                              {"out", to},
+                              {"x", both[1]}};
+  for (int axis = 0; axis < spec.axes; ++axis) arguments.set(format("size{}", axis), to.size(axis));
+  planner.add(
+      {.family = &transpose_family(),
+       .spec = Settings::of(spec),
+       .launch = {linear_grid(tiles), {kThreads}, {}, 0, signature_of(spec).pack(arguments)},
+       .auxiliary = copy.auxiliary});
 }
 
 }  // namespace rocke

@@ -1,5 +1,13 @@
-// A layer of experts: sort the choices, gather their rows, two grouped products, and a weighted
-// sum. The sizes of the groups stay on the device, and every sum has a fixed order.
+// A layer of experts. The sizes of the groups stay on the device, and every sum has a fixed order.
+//
+//   topk_ids --sort--> order, rows, sizes
+//
+//   x --gather--> [choices, hidden]    a row for each choice, in the order of the experts
+//     --gated product and SwiGLU--> [choices, inner]
+//     --down product--> [choices, hidden]
+//     --weighted sum--> out            a row for each token
+//
+// Both products are grouped GEMMs. With 8-bit weights, the rows that enter them may be quantised.
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"
@@ -16,6 +24,25 @@ namespace {
 // The ports of the gated product and of the down product.
 constexpr std::array<std::string_view, 2> kWeightPorts = {"w_gate_up", "w_down"};
 constexpr std::array<std::string_view, 2> kScalePorts = {"scale_gate_up", "scale_down"};
+
+// Those of the two grouped products. One that is empty is left to the dispatcher.
+struct LayerConfig {
+  Settings gated, down;
+};
+
+std::string spec_text(const LayerConfig& config, size_t) {
+  return config.gated.text() + "; " + config.down.text();
+}
+
+LayerConfig parse_spec(std::string_view text, const LayerConfig&) {
+  const std::vector<std::string_view> parts = split(text, ";");
+  if (parts.size() != 2)
+    fail(
+        "the configuration is {}, but must be that of the gated product, a semicolon, and that of "
+        "the down product.",
+        in_quotes(text));
+  return {normalized(parts[0]), normalized(parts[1])};
+}
 
 bool has_8_bit_weights(const Call& call) { return bits(call["w_gate_up"].dtype) == 8; }
 bool quantizes(const Call& call) { return call.get("quantize", has_8_bit_weights(call)); }
@@ -120,7 +147,7 @@ std::vector<Candidate> layer_candidates(const Call& layer, const Machine& machin
   }
   std::vector<Candidate> all;
   const auto add = [&](const Candidate& gated, const Candidate& down) {
-    all.push_back({gated.config.text() + "; " + down.config.text(), gated.cost + down.cost,
+    all.push_back({Settings::of(LayerConfig{gated.config, down.config}), gated.cost + down.cost,
                    gated.obstacle + down.obstacle});
   };
   for (const Candidate& gated : own[0]) add(gated, own[1][0]);
@@ -158,23 +185,21 @@ Combination combination_of(const Call& layer, const Call& sort, const Call& gate
   return all;
 }
 
-void plan_layer(const Call& layer, std::string_view config, Planner& planner) {
+void plan_layer(const Call& layer, const Settings& config, Planner& planner) {
   if (has_no_terms(layer)) return add_clear(planner, layer["out"]);
-  const std::vector<std::string_view> configs = split(config, ";");
-  if (configs.size() != 2)
-    fail(
-        "the configuration is {}, but must be that of the gated product, a semicolon, and that of "
-        "the down product.",
-        in_quotes(config));
+  auto configs = config.as<LayerConfig>();
   Call sort(operation("moe_sort"));
   sort.set("topk_ids", layer["topk_ids"]);
   sort.set_option("experts", layer["w_down"].size(0));
   sort = prepare_with(planner, sort);
 
   // The down product's word on that goes for the whole layer.
-  const bool rescue = parse_spec<GemmChoice>(configs[1]).rescue;
-  std::string first = normalized(configs[0]);
-  if (!rescue && !first.empty()) first += " rescue=no";
+  const bool rescue = configs.down.as<GemmChoice>().rescue;
+  if (!rescue && !configs.gated.empty()) {
+    auto choice = configs.gated.as<GemmChoice>();
+    choice.rescue = false;
+    configs.gated = Settings::of(choice);
+  }
   const bool rescues_tokens = rescue && rounds_to_f16(layer);
 
   Call gated = product_call(layer, 0, planner, sort["sizes"], rescue);
@@ -182,7 +207,7 @@ void plan_layer(const Call& layer, std::string_view config, Planner& planner) {
   add_gather(planner, layer["x"], sort["order"], layer["topk_ids"].size(1), gated["a"],
              gated.find("scale_a"));
   if (!quantizes(layer)) gated.set("out", down["a"]);
-  gated = planner.run(gated, first);
+  gated = planner.run(gated, configs.gated);
   if (quantizes(layer)) {
     Call quantize(operation("smooth_quant"));
     quantize.set("x", gated["out"]);
@@ -193,7 +218,7 @@ void plan_layer(const Call& layer, std::string_view config, Planner& planner) {
   } else if (!rescues_tokens) {
     down.set("out", gated["a"]);  // the gathered rows are done with
   }
-  down = planner.run(down, normalized(configs[1]));
+  down = planner.run(down, configs.down);
   if (rescues_tokens) return add_combination(planner, combination_of(layer, sort, gated, down));
   add_weighted_sum(planner, down["out"], sort["rows"], layer["topk_weights"], layer["out"]);
 }

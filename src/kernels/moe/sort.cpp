@@ -1,12 +1,19 @@
-// A stable sort of the tokens' choices by expert, in one launch and with no atomics.
+// A stable sort of the tokens' choices by expert, in one launch and with no atomics. Workgroup e
+// serves expert e, and one more serves the ids that name none. Each reads all the ids, a share a
+// wave:
 //
-// A workgroup serves one expert, and one more serves the ids that name none. Each wave counts the
-// choices in its share that are for earlier experts and for this one. With the others' counts it
-// knows where its own go.
+//   ids     | wave 0's share | wave 1's share | wave 2's share | wave 3's share |
+//
+//   order   | the choices of earlier experts | w0 | w1 | w2 | w3 | those of later ones |
+//                                            '---- expert e -----'
+//
+// 1. Each wave counts the choices in its share that are for earlier experts, and for this one.
+// 2. The waves exchange both counts through LDS, which tells each where its part of `order` starts.
+// 3. Each wave reads its share again. A ballot ranks the lanes that hold one of this expert's
+//    choices, and they write `order` and its inverse, `rows`.
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/settings.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/exchange.h"
@@ -21,13 +28,23 @@ constexpr int kLoadsInFlight = 4;
 constexpr int64_t kMostExperts = 1 << 20;
 constexpr int64_t kMostChoices = 1 << 30;
 
-struct SortSpec {
+struct SortConfig {
   int waves = 4;
+};
+
+struct SortSpec : SortConfig {
   DType ids = DType::I32;
 };
 
+std::vector<Setting> settings_of(SortConfig& config) { return {{"waves", config.waves}}; }
 std::vector<Setting> settings_of(SortSpec& spec) {
   return {{"waves", spec.waves}, {"ids", spec.ids}};
+}
+
+Signature signature_of(const SortSpec& spec) {
+  Signature all = Signature().tensor("ids", spec.ids);
+  for (const char* name : {"order", "rows", "sizes"}) all.tensor(name, DType::I32);
+  return all.integers({"choices", "experts"});
 }
 
 void check_waves(int waves) {
@@ -59,7 +76,7 @@ class SortKernel {
       size = size + counts.slots(2 * wave + 1, 1);
     }
     const Value real = expert_ < experts_;
-    write_if(real & equal(team_.thread(), 0), offset_by(sizes_, expert_), size);
+    write_if(real & equal(team_.thread(), 0), offset_by(p_["sizes"], expert_), size);
 
     const Value lower_lanes = (1 << wide(lane_)) - 1;
     const auto count = [&](Value mask) {
@@ -69,8 +86,8 @@ class SortKernel {
       const Value mine = equal(key, expert_);
       const Value mask = b_.op(Opcode::Ballot, {mine});
       const Value row = next + count(mask & lower_lanes);
-      write_if(mine, offset_by(order_, row), choice);
-      write_if(mine, offset_by(rows_, choice), select(real, row, -1));
+      write_if(mine, offset_by(p_["order"], row), choice);
+      write_if(mine, offset_by(p_["rows"], choice), select(real, row, -1));
       next = next + count(mask);
     });
   }
@@ -87,7 +104,7 @@ class SortKernel {
               const auto choice = [&](int i) { return first + lane_ + i * lanes_; };
               std::vector<Value> ids;
               for (int i = 0; i < kLoadsInFlight; ++i)
-                ids.push_back(read_if(choice(i) < choices_, offset_by(ids_, choice(i))));
+                ids.push_back(read_if(choice(i) < choices_, offset_by(p_["ids"], choice(i))));
               for (int i = 0; i < kLoadsInFlight; ++i) {
                 const Value key = convert(
                     b_.op(Opcode::Umin, {ids[i], convert(experts_, spec_.ids)}), DType::I32);
@@ -100,12 +117,9 @@ class SortKernel {
   const SortSpec& spec_;
   int lanes_;
   Team team_;
-  Value ids_ = pointer_parameter(b_, "ids", spec_.ids);
-  Value order_ = pointer_parameter(b_, "order", DType::I32);
-  Value rows_ = pointer_parameter(b_, "rows", DType::I32);
-  Value sizes_ = pointer_parameter(b_, "sizes", DType::I32);
-  Value choices_ = b_.parameter("choices", DType::I32);
-  Value experts_ = b_.parameter("experts", DType::I32);
+  Parameters p_ = signature_of(spec_).declare(b_);
+  Value choices_ = p_["choices"];
+  Value experts_ = p_["experts"];
   Value expert_ = b_.op(Opcode::BlockIdX);
   Value wave_ = team_.wave();
   Value lane_ = team_.thread() % lanes_;
@@ -129,44 +143,41 @@ std::vector<Candidate> sort_candidates(const Call& call, const Machine& machine)
   for (const int waves : {1, 4, 16}) {
     const int64_t stride = int64_t{waves} * machine.target.wave_size * kLoadsInFlight;
     const auto trips = static_cast<double>(ceil_div(call["topk_ids"].elements(), stride));
-    all.push_back({format("waves={}", waves), trips * kTripSeconds + waves * kWaveSeconds});
+    all.push_back(
+        {Settings::of(SortConfig{waves}, 1), trips * kTripSeconds + waves * kWaveSeconds});
   }
   return all;
 }
 
-}  // namespace
+ir::KernelDef build_sort(const Settings& settings, const Target& target) {
+  const auto spec = settings.as<SortSpec>();
+  check_waves(spec.waves);
+  require_index("ids", spec.ids);
+  Builder b(format("moe_sort_{}_{}", name(spec.ids), spec.waves), &target);
+  b.definition().block_size = spec.waves * target.wave_size;
+  SortKernel(b, spec).build();
+  return std::move(b).finish();
+}
 
 const Family& moe_sort_family() {
-  static const Family family{"moe_sort", [](std::string_view text, const Target& target) {
-                               const auto spec = parse_spec<SortSpec>(text);
-                               check_waves(spec.waves);
-                               require_index("ids", spec.ids);
-                               Builder b(format("moe_sort_{}_{}", name(spec.ids), spec.waves),
-                                         &target);
-                               b.definition().block_size = spec.waves * target.wave_size;
-                               SortKernel(b, spec).build();
-                               return std::move(b).finish();
-                             }};
+  static const Family family{"moe_sort", build_sort};
   return family;
 }
 
-namespace {
-
-void plan_sort(const Call& call, std::string_view config, Planner& planner) {
+void plan_sort(const Call& call, const Settings& config, Planner& planner) {
   const TensorArg ids = densified(planner, call["topk_ids"]);
-  SortSpec spec{.ids = ids.dtype};
-  read_settings(config, {{"waves", spec.waves}});
+  const SortSpec spec{config.as<SortConfig>(), ids.dtype};
   check_waves(spec.waves);
   const auto experts = call.get<int64_t>("experts");
-  LaunchPlan launch{{static_cast<uint32_t>(experts + 1)},
-                    {static_cast<uint32_t>(spec.waves * planner.machine.target.wave_size)}};
-  launch.arguments = {Pointer{ids.address}};
+  NamedArguments arguments = {{"ids", ids}, {"choices", ids.elements()}, {"experts", experts}};
   DenseResults results(planner);
   for (const char* port : {"order", "rows", "sizes"})
-    launch.arguments.emplace_back(Pointer{results.place_of(call[port]).address});
-  launch.arguments.insert(launch.arguments.end(),
-                          {int32_argument(ids.elements()), int32_argument(experts)});
-  planner.add({&moe_sort_family(), spec_text(spec), std::move(launch)});
+    arguments.set(port, results.place_of(call[port]));
+  planner.add({&moe_sort_family(),
+               Settings::of(spec),
+               {.grid = {static_cast<uint32_t>(experts + 1)},
+                .block = {static_cast<uint32_t>(spec.waves * planner.machine.target.wave_size)},
+                .arguments = signature_of(spec).pack(arguments)}});
   results.deliver();
 }
 

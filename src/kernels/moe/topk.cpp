@@ -1,4 +1,6 @@
-// Routing: the k largest of each row's softmax, and where they are.
+// Routing: the k largest of each row's softmax, and where they are. After the softmax's two passes,
+// each of k more finds the largest logit below the last. To renormalize, those k are made twice:
+// first for the sum of the chosen weights, and then to write them.
 #include <cmath>
 
 #include "kernels/common/access.h"
@@ -73,12 +75,12 @@ void check_topk(Call& call) {
   call.output("ids", DType::I32, shape);
 }
 
-}  // namespace
-
 const Family& topk_softmax_family() {
   static const Family family = row_family("topk_softmax", topk_softmax);
   return family;
 }
+
+}  // namespace
 
 const Operation& topk_softmax_operation() {
   using enum Port::Role;

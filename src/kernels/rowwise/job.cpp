@@ -96,8 +96,7 @@ struct Arranged {
                                : view.stride(-1) == 0 ? Reach::Same
                                                       : Reach::Apart});
     }
-    for (const RowJob::Number& number : job.numbers)
-      spec.operands.push_back({number.name, number.dtype, Reach::Number});
+    spec.operands.insert(spec.operands.end(), job.numbers.begin(), job.numbers.end());
   }
 
   RowSpec configured(const RowConfig& config) const {
@@ -236,16 +235,17 @@ void RowJob::add_beside(std::string name, const TensorArg& tensor) {
 void RowJob::add_table(const std::string& name, const TensorArg& table) {
   add(name, without_axis(table, 0));
   tensors.back().pitch = table.size(0) > 1 ? table.stride(0) : 0;
-  numbers.push_back({name + "_pitch", DType::I64, Scalar::of(table.stride(0))});
+  add_integer(name + "_pitch", table.stride(0), DType::I64);
 }
 
-void RowJob::add_real(std::string name, double value) {
-  numbers.push_back({std::move(name), DType::F32, Scalar::of(static_cast<float>(value))});
+void RowJob::add_real(const std::string& name, double value) {
+  numbers.push_back({name, DType::F32, Reach::Number});
+  values.set(name, value);
 }
 
-void RowJob::add_integer(std::string name, int64_t value) {
-  check_range(name, value, INT32_MIN, INT32_MAX);
-  numbers.push_back({std::move(name), DType::I32, int32_argument(value)});
+void RowJob::add_integer(const std::string& name, int64_t value, DType dtype) {
+  numbers.push_back({name, dtype, Reach::Number});
+  values.set(name, value);
 }
 
 RowJob RowJob::flattened() const {
@@ -255,12 +255,12 @@ RowJob RowJob::flattened() const {
 std::vector<Candidate> row_candidates(const RowJob& job, const Machine& machine) {
   std::vector<Candidate> all;
   for (const auto& [config, cost] : costed_configs(without_tail(job), machine))
-    all.push_back({spec_text(config, 3), cost});
+    all.push_back({Settings::of(config, 3), cost});
   return all;
 }
 
-RowConfig row_config(const RowJob& job, const Machine& machine, std::string_view text) {
-  if (!text.empty()) return parse_spec<RowConfig>(text);
+RowConfig row_config(const RowJob& job, const Machine& machine, const Settings& given) {
+  if (!given.empty()) return given.as<RowConfig>();
   return std::ranges::min(costed_configs(without_tail(job), machine), {},
                           &std::pair<RowConfig, double>::second)
       .first;
@@ -277,7 +277,7 @@ void add_rows(Planner& planner, const RowJob& job, const RowConfig& config) {
   spec.config = config;
   check_row_spec(spec, planner.machine.target);
   if (config.split > 1 && job.kind != Kind::Reduction)
-    fail("only sums, means, maxima and minima take split.");
+    fail("only sums and other reductions take split.");
   spec = work.configured(config);
   const int64_t length = work.span_length(spec);
   if (length > tile::kMaxExtent)
@@ -286,26 +286,21 @@ void add_rows(Planner& planner, const RowJob& job, const RowConfig& config) {
     fail("lanes={} chunks={} hold {} elements of a row, but it has {}. Add loop=yes.", config.lanes,
          config.chunks, spec.piece_columns(), length);
 
-  LaunchPlan launch{linear_grid(work.workgroups(spec)),
-                    {static_cast<uint32_t>(config.lanes * config.rows)}};
-  std::vector<Argument>& arguments = launch.arguments;
-  arguments = {int32_argument(work.rows), Scalar::of(work.columns)};
-  if (spec.spans)
-    arguments.insert(arguments.end(), {int32_argument(work.spans(spec)), int32_argument(length)});
-  for (int axis = spec.axes - 1; axis > 0; --axis)
-    arguments.emplace_back(int32_argument(work.job.shape[axis]));
-  for (const RowJob::Tensor& tensor : work.job.tensors) {
-    arguments.emplace_back(Pointer{tensor.view.address});
-    for (const int64_t stride : tensor.view.strides) arguments.emplace_back(Scalar::of(stride));
-  }
-  for (const RowJob::Number& number : job.numbers) arguments.emplace_back(number.value);
+  NamedArguments arguments = job.values;
+  arguments.set("rows", work.rows).set("columns", work.columns);
+  arguments.set("spans", work.spans(spec)).set("span_length", length);
+  for (int axis = 1; axis < spec.axes; ++axis)
+    arguments.set(format("size{}", axis), work.job.shape[axis]);
+  for (const RowJob::Tensor& tensor : work.job.tensors) arguments.set(tensor.name, tensor.view);
   planner.add({.family = job.family,
-               .spec = spec_text(spec),
-               .launch = std::move(launch),
+               .spec = Settings::of(spec),
+               .launch = {.grid = linear_grid(work.workgroups(spec)),
+                          .block = {static_cast<uint32_t>(config.lanes * config.rows)},
+                          .arguments = signature_of(spec).pack(arguments)},
                .auxiliary = job.auxiliary});
 }
 
-void add_rows(Planner& planner, const RowJob& job, std::string_view config) {
+void add_rows(Planner& planner, const RowJob& job, const Settings& config) {
   add_rows(planner, job, row_config(job, planner.machine, config));
 }
 
@@ -313,7 +308,7 @@ Operation row_operation(Operation op, RowJob (*job)(const Call&)) {
   op.candidates = [job](const Call& call, const Machine& machine) {
     return row_candidates(job(call), machine);
   };
-  op.plan = [job](const Call& call, std::string_view config, Planner& planner) {
+  op.plan = [job](const Call& call, const Settings& config, Planner& planner) {
     add_rows(planner, job(call), config);
   };
   return op;

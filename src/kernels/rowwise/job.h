@@ -18,11 +18,6 @@ struct RowJob {
     bool full;          // it has an element for each column
     int64_t pitch = 0;  // between the rows of a table
   };
-  struct Number {
-    std::string name;
-    DType dtype;
-    Scalar value;
-  };
 
   const Family* family;
   Kind kind;
@@ -31,7 +26,8 @@ struct RowJob {
   int passes = 1;  // over a row
   bool auxiliary = false;
   std::vector<Tensor> tensors;  // the first decides the order of work
-  std::vector<Number> numbers;
+  std::vector<RowOperand> numbers;
+  NamedArguments values;  // of the numbers
 
   // A tensor that broadcasts to the shape.
   void add(std::string name, const TensorArg& tensor);
@@ -41,18 +37,18 @@ struct RowJob {
   void add_beside(std::string name, const TensorArg& tensor);
   // One with a first axis of its own, for RowKernel::look_up and redirect.
   void add_table(const std::string& name, const TensorArg& table);
-  void add_real(std::string name, double value);
-  void add_integer(std::string name, int64_t value);
+  void add_real(const std::string& name, double value);
+  void add_integer(const std::string& name, int64_t value, DType dtype = DType::I32);
 
   // For elements that do not know their column: the same work in the fewest and longest rows.
   RowJob flattened() const;
 };
 
 std::vector<Candidate> row_candidates(const RowJob& job, const Machine& machine);
-// The configuration in `text`, or if that is empty the cheapest.
-RowConfig row_config(const RowJob& job, const Machine& machine, std::string_view text = {});
+// `given`, or if that is empty the cheapest.
+RowConfig row_config(const RowJob& job, const Machine& machine, const Settings& given = {});
 void add_rows(Planner& planner, const RowJob& job, const RowConfig& config);
-void add_rows(Planner& planner, const RowJob& job, std::string_view config = {});
+void add_rows(Planner& planner, const RowJob& job, const Settings& config = {});
 
 // `op` with the candidates and the plan of a single job.
 Operation row_operation(Operation op, RowJob (*job)(const Call&));

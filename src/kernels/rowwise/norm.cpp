@@ -1,4 +1,10 @@
 // RMS norm, layer norm and smooth quantisation: each scales a row, and may quantise the result.
+//
+//   out = (x + residual - mean) / sqrt(variance + eps) * weight + bias      or      out = x *
+//   smooth
+//
+// The passes are the mean (layer norm only), the variance, the largest magnitude (if the result is
+// quantised) and the result. A row whose variance leaves f32's range takes them again, rescaled.
 #include <cfloat>
 #include <cmath>
 
@@ -134,14 +140,10 @@ void check_norm(Call& call) {
     fail("residual_out receives x + residual, so it needs residual=.");
 }
 
-}  // namespace
-
 const Family& norm_family() {
   static const Family family = row_family("norm", norm);
   return family;
 }
-
-namespace {
 
 RowJob norm_job(const Call& call) {
   const std::string& name = call.operation().name;

@@ -33,14 +33,10 @@ void reduce_rows(RowKernel& rows) {
   }
 }
 
-}  // namespace
-
 const Family& reduce_family() {
   static const Family family = row_family("reduce", reduce_rows);
   return family;
 }
-
-namespace {
 
 // `from` has the axes of `to`, then one or more that are reduced.
 struct Problem {
@@ -59,9 +55,9 @@ struct Problem {
   }
 };
 
-void add_stages(Planner& planner, Problem problem, std::string_view text) {
-  for (bool last = false; !last; text = {}) {
-    const RowConfig config = row_config(problem.first_stage(), planner.machine, text);
+void add_stages(Planner& planner, Problem problem, Settings given) {
+  for (bool last = false; !last; given = {}) {
+    const RowConfig config = row_config(problem.first_stage(), planner.machine, given);
     check_range("split", config.split, 1, 65536);
     last = config.split == 1 && problem.from.rank() == problem.to.rank() + 1;
     RowJob job = problem.first_stage(last);
@@ -147,7 +143,7 @@ const Operation& reduce_operation() {
           [](const Call& call, const Machine& machine) {
             return row_candidates(problem_of(call).first_stage(), machine);
           },
-      .plan = [](const Call& call, std::string_view config,
+      .plan = [](const Call& call, const Settings& config,
                  Planner& planner) { add_stages(planner, problem_of(call), config); },
       .families = {&reduce_family()},
       .samples = {"x=bf16[32768,4096] function=mean axis=-1",

@@ -1,4 +1,5 @@
-// Rotary position embedding: pairs of a head's elements turn by angles that a table gives.
+// Rotary position embedding: pairs of a head's elements turn by angles that a table gives. In one
+// pass, (a, b) becomes (a cos - b sin, b cos + a sin). A copy moves the elements that do not turn.
 #include <cmath>
 
 #include "kernels/common/access.h"
@@ -90,14 +91,10 @@ TensorArg as_pairs(TensorArg tensor, int64_t pairs) {
   return tensor;
 }
 
-}  // namespace
-
 const Family& rotary_family() {
   static const Family family = row_family("rotary", rotary);
   return family;
 }
-
-namespace {
 
 RowJob job_of(const Call& call) {
   const TensorArg& x = call["x"];
@@ -125,7 +122,7 @@ RowJob job_of(const Call& call) {
   return job;
 }
 
-void plan(const Call& call, std::string_view config, Planner& planner) {
+void plan(const Call& call, const Settings& config, Planner& planner) {
   add_rows(planner, job_of(call), config);
   const int64_t turned = 2 * call["cos"].size(1);
   const int64_t rest = call["x"].size(-1) - turned;

@@ -37,47 +37,34 @@ Value stored_as(Value values, DType dtype) {
 
 RowKernel::RowKernel(Builder& b, const RowSpec& spec)
     : spec_(spec), team_(b, spec.config.lanes * spec.config.rows), layout_(layout_of(spec)) {
-  const Value rows = b.parameter("rows", DType::I32);
-  const Value columns = b.parameter("columns", DType::I64);
+  const Parameters p = signature_of(spec).declare(b);
   Value group = linear_workgroup(b);
   span_ = b.integer(0);
   span_start_ = b.integer(0, DType::I64);
-  length_ = convert(columns, DType::I32);
+  length_ = convert(p["columns"], DType::I32);
   if (spec.spans) {
-    const auto [quotient, remainder] = divide(group, b.parameter("spans", DType::I32));
-    const Value longest = wide(b.parameter("span_length", DType::I32));
+    const auto [quotient, remainder] = divide(group, p["spans"]);
+    const Value longest = wide(p["span_length"]);
     group = quotient;
     span_ = remainder;
     span_start_ = wide(span_) * longest;
-    length_ = convert(min(max(columns - span_start_, 0), longest), DType::I32);
+    length_ = convert(min(max(p["columns"] - span_start_, 0), longest), DType::I32);
   }
   const Point origin = team_.origin(layout_);
   row_ = group * spec.piece_rows() + origin[0];
-  live_ = b.op(Opcode::CmpUlt, {row_, rows});
+  live_ = b.op(Opcode::CmpUlt, {row_, p["rows"]});
   column_ = origin[1];
 
-  sizes_.resize(spec.axes);
-  for (int axis = spec.axes - 1; axis > 0; --axis)
-    sizes_[axis] = b.parameter(format("size{}", axis), DType::I32);
+  for (int axis = 0; axis < spec.axes; ++axis) sizes_.push_back(p[format("size{}", axis)]);
   for (const RowOperand& each : spec.operands) {
-    if (has(each.name)) fail("the operand {} is named twice.", in_quotes(each.name));
-    Operand& made = operands_[each.name] = {each.dtype, each.reach};
-    if (each.reach == Reach::Number) {
-      require_type(each.name, each.dtype, {DType::I32, DType::I64, DType::F32});
-      made.start = b.parameter(each.name, each.dtype);
-      continue;
-    }
-    made.base = pointer_parameter(b, each.name, each.dtype);
-    for (int axis = 0; axis < spec.axes; ++axis)
-      made.strides.push_back(b.parameter(format("{}_stride{}", each.name, axis), DType::I64));
-    made.column_stride = b.parameter(each.name + "_step", DType::I64);
-    if (!spec.down && each.reach != Reach::Apart)
-      made.column_stride = b.integer(each.reach == Reach::Run ? 1 : 0, DType::I64);
+    Operand& made = operands_[each.name] = {each.dtype, each.reach, p.tensor(each.name)};
+    if (!spec.down && (each.reach == Reach::Run || each.reach == Reach::Same))
+      made.all.strides.back() = b.integer(each.reach == Reach::Run ? 1 : 0, DType::I64);
   }
-  find_starts();
+  find_rows();
 }
 
-void RowKernel::find_starts() {
+void RowKernel::find_rows() {
   std::vector<Value> index(spec_.axes, row_);
   for (int axis = spec_.axes - 1; axis > 0; --axis) {
     const auto [quotient, remainder] = divide(index[axis], sizes_[axis]);
@@ -87,9 +74,8 @@ void RowKernel::find_starts() {
   for (const RowOperand& each : spec_.operands) {
     if (each.reach == Reach::Number) continue;
     Operand& tensor = operands_.at(each.name);
-    tensor.start = tensor.base;
-    for (int axis = 0; axis < spec_.axes; ++axis)
-      tensor.start = offset_by(tensor.start, wide(index[axis]) * tensor.strides[axis]);
+    tensor.row = tensor.all;
+    for (const Value along : index) tensor.row = tensor.row.at(0, along);
   }
 }
 
@@ -120,7 +106,7 @@ void RowKernel::fit_waves(int waves) const {
 
 Value RowKernel::number(std::string_view name) const {
   if (operand(name).reach != Reach::Number) fail("{} must be a number, not a tensor.", name);
-  return operand(name).start;
+  return operand(name).all.base;
 }
 
 int RowKernel::chunk_column(int chunk) const {
@@ -132,17 +118,20 @@ Value RowKernel::inside(int chunk) const {
 }
 
 Value RowKernel::address(const Operand& of, Value moved, int chunk) const {
-  const Value first = offset_by(of.start, (span_start_ + wide(column_)) * of.column_stride);
-  return offset_by(moved ? offset_by(first, moved) : first, of.column_stride * chunk_column(chunk));
+  const Value first = of.row.at(0, span_start_ + wide(column_)).base;
+  return offset_by(moved ? offset_by(first, moved) : first,
+                   of.row.strides[0] * chunk_column(chunk));
+}
+
+Value RowKernel::element_of_run(const Operand& of, Value run, int index) const {
+  return offset_by(run, of.all.strides[spec_.axes - (spec_.down ? 1 : 0)] * index);
 }
 
 Value RowKernel::read_run(const Operand& from, Value at, Value wanted, int count) const {
   if (from.reach == Reach::Run) return read_if(wanted, at, count);
   if (from.reach == Reach::Same) return splat(read_if(wanted, at), count);
   std::vector<Value> elements;
-  for (int i = 0; i < count; ++i)
-    elements.push_back(read_if(
-        wanted, offset_by(at, (spec_.down ? from.strides.back() : from.column_stride) * i)));
+  for (int i = 0; i < count; ++i) elements.push_back(read_if(wanted, element_of_run(from, at, i)));
   return ir::pack(elements);
 }
 
@@ -151,8 +140,7 @@ void RowKernel::write_run(const Operand& to, Value at, Value wanted, Value value
   values = stored_as(values, to.dtype);
   if (to.reach == Reach::Run) return write_if(wanted, at, values);
   for (int i = 0; i < values.type().count; ++i)
-    write_if(wanted, offset_by(at, (spec_.down ? to.strides.back() : to.column_stride) * i),
-             slice(values, i));
+    write_if(wanted, element_of_run(to, at, i), slice(values, i));
 }
 
 Tile RowKernel::read_piece(const Operand& from, Value moved, Value wanted) const {
@@ -183,7 +171,7 @@ Tile RowKernel::look_up(std::string_view name, Value index, Value valid) const {
 
 void RowKernel::redirect(std::string_view name, Value index, Value valid) {
   Operand moved = tensor(name);
-  moved.start = offset_by(moved.start, wide(index) * number(format("{}_pitch", name)));
+  moved.row.base = offset_by(moved.row.base, wide(index) * number(format("{}_pitch", name)));
   moved.valid = valid;
   operands_.find(name)->second = moved;
 }
@@ -284,27 +272,27 @@ void RowKernel::finish_either(const Tile& values, const std::function<Value(Valu
   builder().when(barriers && config.rows > 1 ? any_thread(team_, left) : any_lane(left), [&] {
     // Else the addresses of the usual rows would be kept in registers until here.
     for (Value* each : {&row_, &column_}) *each = builder().op(Opcode::Opaque, {*each});
-    find_starts();
+    find_rows();
     rare();
   });
 }
 
 Tile RowKernel::read_one(std::string_view name, Value column) const {
   const Operand& from = tensor(name);
-  const Value at = offset_by(from.start, wide(column ? column : span_) * from.column_stride);
+  const Value at = from.row.at(0, column ? column : span_).base;
   return {layout_.collapsed(1), {read_run(from, at, live_, spec_.down ? spec_.width : 1)}};
 }
 
 void RowKernel::write_one(std::string_view name, const Tile& values, Value column) const {
   const Operand& to = tensor(name);
-  const Value at = offset_by(to.start, wide(column ? column : span_) * to.column_stride);
+  const Value at = to.row.at(0, column ? column : span_).base;
   write_run(to, at, live_ & equal(team_.origin(layout_)[1], 0),
             values.slots(0, values.layout().slot_count()));
 }
 
 Family row_family(const std::string& name, void (*program)(RowKernel&)) {
-  return {name, [name, program](std::string_view text, const Target& target) {
-            const auto spec = parse_spec<RowSpec>(text);
+  return {name, [name, program](const Settings& settings, const Target& target) {
+            const auto spec = settings.as<RowSpec>();
             check_row_spec(spec, target);
             const RowConfig& config = spec.config;
             Builder b(format("{}_{}_{}x{}x{}{}", spec.function.empty() ? name : spec.function,

@@ -4,7 +4,17 @@
 //   const Tile sum = rows.sum([&] { return rows.read("x"); });
 //   rows.sweep([&] { rows.write("out", map(rows.read("x"), sum, std::divides())); });
 //
-// Where a row fits in registers it is read once. Otherwise each pass is a loop that reads it again.
+// A workgroup holds one piece of the rows at a time. Each thread holds `chunks` runs of it, and a
+// run is the `width` elements of one access. With lanes=4 rows=2 chunks=2, the threads are:
+//
+//             chunk 0         chunk 1                          chunk 0       chunk 1
+//   row 0   | 0 | 1 | 2 | 3 | 0 | 1 | 2 | 3 |   `width` rows | 0 | 2 | 4 | 6 | 0 | 2 | 4 | 6 |
+//   row 1   | 4 | 5 | 6 | 7 | 4 | 5 | 6 | 7 |   `width` rows | 1 | 3 | 5 | 7 | 1 | 3 | 5 | 7 |
+//           a cell is `width` columns                        down=yes: a cell is one column
+//
+// Where a row fits in one piece it is read once. Otherwise each pass is a loop that reads it again.
+// A reduction combines a thread's own elements, then those of a wave's lanes, then the waves'
+// through LDS. With spans=yes a row is cut into spans, each with a workgroup of its own.
 #pragma once
 
 #include <map>
@@ -78,14 +88,12 @@ class RowKernel {
   struct Operand {
     DType dtype;
     Reach reach;
-    Value start;  // of this thread's row; or the number
-    Value base;
-    std::vector<Value> strides;  // of the axes that number the rows
-    Value column_stride;
-    Value valid;  // if it is redirected
+    tile::TensorView all;  // [the axes that number the rows..., columns]. A number is its base.
+    tile::TensorView row;  // this thread's first
+    Value valid;           // if it is redirected
   };
 
-  void find_starts();
+  void find_rows();
   const Operand& operand(std::string_view name) const;
   const Operand& tensor(std::string_view name) const;
   int chunk_column(int chunk) const;
@@ -94,6 +102,7 @@ class RowKernel {
   std::vector<Tile> reduce_own(Value identity, const tile::Combine& combine,
                                const std::vector<Piece>& pieces);
   Tile read_piece(const Operand& from, Value moved, Value wanted) const;
+  Value element_of_run(const Operand& of, Value run, int index) const;
   Value read_run(const Operand& from, Value at, Value wanted, int count) const;
   void write_run(const Operand& to, Value at, Value wanted, Value values) const;
 

@@ -1,4 +1,5 @@
-// Softmax and its logarithm, along any axis.
+// Softmax and its logarithm, along any axis: out = exp(x - largest) / sum. Three passes find the
+// row's largest, the sum of the exponentials, and the result.
 #include "kernels/rowwise/softmax.h"
 
 #include <cmath>
@@ -55,12 +56,12 @@ void check_softmax(Call& call) {
   require_float("the result", call.output("out", result_type(call, x.dtype), x.shape).dtype);
 }
 
-}  // namespace
-
 const Family& softmax_family() {
   static const Family family = row_family("softmax", softmax);
   return family;
 }
+
+}  // namespace
 
 const Operation& softmax_operation() {
   static const Operation op =

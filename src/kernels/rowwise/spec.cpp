@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/common/checks.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "support/text.h"
@@ -71,6 +72,21 @@ void check_row_spec(const RowSpec& spec, const Target& target) {
               kMaxBlockSize);
   check_range("chunks", config.chunks, 1, std::min(16, 64 / spec.width));
   check_range("split", config.split, 1, 65536);
+}
+
+Signature signature_of(const RowSpec& spec) {
+  Signature all = Signature().integers({"rows"}).integers({"columns"}, DType::I64);
+  if (spec.spans) all.integers({"spans", "span_length"});
+  for (int axis = spec.axes - 1; axis > 0; --axis) all.integers({format("size{}", axis)});
+  for (const RowOperand& each : spec.operands) {
+    if (each.reach == Reach::Number) {
+      require_type(each.name, each.dtype, {DType::I32, DType::I64, DType::F32});
+      all.real(each.name, each.dtype);
+    } else {
+      all.tensor(each.name, each.dtype, spec.axes + 1);
+    }
+  }
+  return all;
 }
 
 }  // namespace rocke

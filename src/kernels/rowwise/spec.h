@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/settings.h"
+#include "kernels/signature.h"
 #include "target/target.h"
 
 namespace rocke {
@@ -51,5 +52,7 @@ std::vector<Setting> settings_of(RowConfig& config);
 std::vector<Setting> settings_of(RowSpec& spec);
 
 void check_row_spec(const RowSpec& spec, const Target& target);
+// Each tensor has the axes that number the rows, and then the columns.
+Signature signature_of(const RowSpec& spec);
 
 }  // namespace rocke
