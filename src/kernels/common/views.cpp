@@ -55,6 +55,11 @@ TensorArg stretched(const TensorArg& tensor, const Extents& shape) {
   return {tensor.address, tensor.dtype, shape, broadcast_strides(tensor, shape)};
 }
 
+TensorArg as_bits(TensorArg tensor) {
+  tensor.dtype = bits_type(tensor.dtype);
+  return tensor;
+}
+
 bool is_dense(const TensorArg& tensor) {
   const TensorArg dense = TensorArg::dense(tensor.dtype, tensor.shape);
   return broadcast_strides(tensor, tensor.shape) == broadcast_strides(dense, tensor.shape);

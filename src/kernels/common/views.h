@@ -16,6 +16,8 @@ TensorArg without_axis(TensorArg tensor, int axis);
 // An axis as two, of which the second has `inner` elements.
 TensorArg split_axis(TensorArg tensor, int axis, int64_t inner);
 TensorArg stretched(const TensorArg& tensor, const Extents& shape);
+// With integers of the same size for its elements.
+TensorArg as_bits(TensorArg tensor);
 // Whether it is row-major with no gaps.
 bool is_dense(const TensorArg& tensor);
 

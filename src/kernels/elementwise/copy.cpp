@@ -21,28 +21,10 @@ namespace {
 
 using namespace tile;
 
-bool is_unsigned(DType type) {
-  return (type >= DType::U8 && type <= DType::U64) || type == DType::U4;
-}
-// Such an element has a byte of its own, and is in the low bits.
-bool is_sub_byte(DType type) { return type != DType::I1 && bits(type) < 8; }
 int digits(DType integer) { return bits(integer) - (is_unsigned(integer) ? 0 : 1); }
 int64_t largest(DType integer) { return INT64_MAX >> (63 - digits(integer)); }
 
 Value as(Value x, DType element) { return bitcast(x, x.type().with_element(element)); }
-
-// What a tensor holds, as a signed integer or a float that the IR has. It is exact.
-Value unpacked(Value x, DType from) {
-  if (from == DType::I1) return convert(convert(x, DType::I1), DType::I8);
-  if (is_sub_byte(from)) {
-    const Value code = convert(x, DType::I32) & ((1 << bits(from)) - 1);
-    if (is_float(from)) return ir::decode(code, ir::minifloat(from));
-    return is_unsigned(from) ? code : (code ^ 8) - 8;
-  }
-  if (!is_unsigned(from)) return x;
-  return x.builder->op(Opcode::Zext, {x}, {},
-                       x.type().with_element(bits(from) < 32 ? DType::I32 : DType::I64));
-}
 
 // Toward zero. What is out of range becomes the nearest end, and NaN becomes 0.
 Value truncated(Value x, DType to) {
@@ -241,7 +223,7 @@ void add_clear(Planner& planner, const TensorArg& to) {
              .shape = to.shape,
              .function = "clear",
              .auxiliary = true};
-  job.add("out", {to.address, bits_type(to.dtype), to.shape, to.strides});
+  job.add("out", as_bits(to));
   add_rows(planner, job.flattened());
 }
 

@@ -58,7 +58,7 @@ struct Problem {
 void add_stages(Planner& planner, Problem problem, Settings given) {
   for (bool last = false; !last; given = {}) {
     const RowConfig config = row_config(problem.first_stage(), planner.machine, given);
-    check_range("split", config.split, 1, 65536);
+    check_range("split", config.split, 1, kMostSpans);
     last = config.split == 1 && problem.from.rank() == problem.to.rank() + 1;
     RowJob job = problem.first_stage(last);
     Extents shape = job.shape;

@@ -26,8 +26,6 @@ Layout layout_of(const RowSpec& spec) {
           {{spec.width, 1, 1}, {config.chunks, 1, config.lanes * spec.width}}};
 }
 
-Value is_nan(Value x) { return x.builder->op(Opcode::FcmpNe, {x, x}); }
-
 Value stored_as(Value values, DType dtype) {
   if (values.type().element == storage_type(dtype)) return values;
   return is_quantized(dtype) ? ir::saturate(values, dtype) : convert(values, storage_type(dtype));
@@ -185,10 +183,9 @@ void RowKernel::write(std::string_view name, const Tile& piece) const {
 }
 
 Tile RowKernel::columns() const {
-  const Value first = convert(span_start_, DType::I32) + column_;
   std::vector<Value> all;
   for (int slot = 0; slot < layout_.slot_count(); ++slot)
-    all.push_back(first + place(layout_.slots(), slot)[1]);
+    all.push_back(column_ + place(layout_.slots(), slot)[1]);
   return {layout_, std::move(all)};
 }
 
@@ -226,7 +223,7 @@ std::vector<Tile> RowKernel::reduce_own(Value identity, const Combine& combine,
 }
 
 Tile RowKernel::reduce(Value identity, const Combine& combine, const Piece& piece) {
-  return reduce_threads(team_, reduce_own(identity, combine, {piece})[0], layout_, 1, combine);
+  return combine_threads(reduce_own(identity, combine, {piece})[0], combine);
 }
 
 std::vector<Tile> RowKernel::sums(const std::vector<Piece>& pieces, bool repeated) {
@@ -325,8 +322,5 @@ Quantizer::Quantizer(RowKernel& rows, const RowKernel::Piece& piece) {
 Tile Quantizer::operator()(const Tile& piece) const {
   return map(map(piece, power_of_two_, std::multiplies()), rest_, std::multiplies());
 }
-
-Value larger(Value a, Value b) { return select((a < b) | is_nan(b), b, a); }
-Value smaller(Value a, Value b) { return select((b < a) | is_nan(b), b, a); }
 
 }  // namespace rocke

@@ -19,6 +19,7 @@
 
 #include <map>
 
+#include "kernels/common/elements.h"
 #include "kernels/operation.h"
 #include "kernels/rowwise/spec.h"
 #include "tile/reduce.h"
@@ -41,6 +42,7 @@ class RowKernel {
   Value number(std::string_view name) const;
   // The columns of this workgroup's span, which for most ops is the whole row.
   Value length() const { return length_; }
+  Value span_start() const { return span_start_; }  // an i64
   // Whether each of a thread's runs goes down rows that all have the same element of this tensor.
   bool repeats(std::string_view name) const {
     return spec_.down && tensor(name).reach == Reach::Same;
@@ -54,7 +56,7 @@ class RowKernel {
 
   // Starts the loads of these tensors, if a row fits in registers, so that no pass waits for one.
   void fetch(std::initializer_list<std::string_view> names);
-  // Runs `body` for each piece of the rows. The verbs down to `columns` work on that piece.
+  // Runs `body` for each piece of the rows. The verbs down to `inside` work on that piece.
   void sweep(const std::function<void()>& body, const ir::Carried& carried = {});
   // As f32. A number stands for a tensor that holds it everywhere.
   Tile read(std::string_view name);
@@ -65,7 +67,10 @@ class RowKernel {
   void redirect(std::string_view name, Value index, Value valid);
   // Converts to the tensor's type. 8-bit types saturate.
   void write(std::string_view name, const Tile& piece) const;
+  // The column of each element, counted from the start of the span.
   Tile columns() const;
+  // Whether this thread's run of that chunk is in the rows. One that is not reads as zeros.
+  Value inside(int chunk) const;
 
   // Passes over the rows, which give one value for each.
   Tile reduce(Value identity, const tile::Combine& combine, const Piece& piece);
@@ -74,6 +79,11 @@ class RowKernel {
   std::vector<Tile> sums(const std::vector<Piece>& pieces, bool repeated);
   // NaN wins.
   Tile largest(const Piece& piece);
+  // The exchange that ends such a pass, for an op that makes its own. Each thread has a part for
+  // each of its rows.
+  Tile combine_threads(const Tile& parts, const tile::Combine& combine) const {
+    return reduce_threads(team_, parts, layout_, 1, combine);
+  }
 
   // Ends a kernel with `rare` for the rows whose value passes `test`, and `usual` for the others.
   // Both may make passes. `rare` reads a run at a time, so it takes few registers and little code.
@@ -97,7 +107,6 @@ class RowKernel {
   const Operand& operand(std::string_view name) const;
   const Operand& tensor(std::string_view name) const;
   int chunk_column(int chunk) const;
-  Value inside(int chunk) const;
   Value address(const Operand& of, Value moved, int chunk) const;
   std::vector<Tile> reduce_own(Value identity, const tile::Combine& combine,
                                const std::vector<Piece>& pieces);
@@ -135,9 +144,5 @@ class Quantizer {
   // The inverse of a subnormal scale is beyond f32, so it is two factors.
   tile::Tile power_of_two_, rest_;
 };
-
-// As the maximum and minimum of NumPy, where NaN wins.
-ir::Value larger(ir::Value a, ir::Value b);
-ir::Value smaller(ir::Value a, ir::Value b);
 
 }  // namespace rocke

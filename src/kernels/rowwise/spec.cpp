@@ -71,7 +71,7 @@ void check_row_spec(const RowSpec& spec, const Target& target) {
   check_range("lanes times rows", int64_t{config.lanes} * config.rows, target.wave_size,
               kMaxBlockSize);
   check_range("chunks", config.chunks, 1, std::min(16, 64 / spec.width));
-  check_range("split", config.split, 1, 65536);
+  check_range("split", config.split, 1, kMostSpans);
 }
 
 Signature signature_of(const RowSpec& spec) {

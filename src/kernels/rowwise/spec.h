@@ -10,6 +10,7 @@
 namespace rocke {
 
 inline constexpr int kMostRowAxes = 8;
+inline constexpr int kMostSpans = 65536;  // of a reduction
 
 // The part that is a matter of speed alone.
 struct RowConfig {
