@@ -162,8 +162,11 @@ Signature& Signature::tensor(std::string_view name, DType dtype, int rank, tile:
   return *this;
 }
 
-Signature& Signature::map(std::string_view name, MapForm form) {
-  parameters_.push_back({.part = Part::Map, .argument = std::string(name), .map = std::move(form)});
+Signature& Signature::map(std::string_view name, MapForm form, std::string label) {
+  parameters_.push_back({.part = Part::Map,
+                         .argument = std::string(name),
+                         .map = std::move(form),
+                         .label = std::move(label)});
   return *this;
 }
 
@@ -171,7 +174,7 @@ Parameters Signature::declare(ir::Builder& builder) const {
   Parameters all;
   for (const Parameter& p : parameters_) {
     const ir::Value value = declared(builder, p);
-    const bool alone = p.part == Part::Factor || p.part == Part::Shift;
+    const bool alone = p.part == Part::Factor || p.part == Part::Shift || !p.label.empty();
     tile::TensorView& view = all.values_[alone ? label_of(p) : p.argument];
     if (p.part == Part::Stride) {
       view.strides.push_back(value);

@@ -98,8 +98,9 @@ class Signature {
   Signature& tensor(std::string_view name, DType dtype, int rank = 0,
                     tile::MemoryForm form = tile::kAnyStrides,
                     const std::vector<int>& extents = {});
-  // It becomes the map of the view of that name, which need have no other part.
-  Signature& map(std::string_view name, MapForm form);
+  // It becomes the map of the view of that name, which need have no other part. With a label it is
+  // a view of its own under that label, so that one tensor can have several maps.
+  Signature& map(std::string_view name, MapForm form, std::string label = {});
 
   Parameters declare(ir::Builder& builder) const;
   // Adds one more and declares it, for a builder that finds its parameters as it goes.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "support/numbers.h"
 #include "tile/shared_layout.h"
 
 namespace rocke {
@@ -33,6 +34,13 @@ tile::MemoryForm form_of(const TensorArg& tensor, int outer, int inner) {
   const int64_t pitch = tensor.stride(outer);
   return {side, static_cast<int>(sizes & -sizes),
           pitch < tensor.size(inner) || pitch >= tile::kNearStrideBytes / size};
+}
+
+TensorArg with_pitch(TensorArg tensor, int outer, int inner) {
+  if (tensor.size(outer) <= 1)
+    tensor.strides[tensor.from_start(outer)] =
+        round_up<int64_t>(std::max<int64_t>(tensor.size(inner), 1), kChunkBytes);
+  return tensor;
 }
 
 bool fits_tma(const TensorArg& tensor, int inner, bool broadcasts) {

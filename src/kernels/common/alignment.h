@@ -17,6 +17,9 @@ int run_width(const TensorArg& tensor, int most);
 // `outer`. The form's own inner axis is 0 if `inner` comes first.
 tile::MemoryForm form_of(const TensorArg& tensor, int outer, int inner);
 
+// If it has at most one such row, this gives that the pitch which allows the strongest form.
+TensorArg with_pitch(TensorArg tensor, int outer, int inner);
+
 // Whether a tensor map can describe it. See MapForm for `broadcasts`.
 bool fits_tma(const TensorArg& tensor, int inner, bool broadcasts = false);
 
