@@ -19,7 +19,7 @@ constexpr int kMostLayoutRuns = 12;
 
 using Kind = Declared::Kind;
 
-Constant argument_for(const Parameter& parameter, const Arguments& arguments) {
+Constant constant_for(const Parameter& parameter, const Arguments& arguments) {
   const auto given = arguments.find(parameter.name);
   if (given == arguments.end() && !parameter.usual)
     fail<TypeError>("{} has no default, so it needs a value.", parameter.name);
@@ -43,20 +43,21 @@ View declare_tensor(Context& context, size_t index, const TensorForm& form) {
     fail("{} must have {} axes, not {}.", declared.name, declared.rank.value_or(0), form.rank());
   if (form.overlap && form.overlap->port >= context.tensors.size())
     fail("{} can only overlap a tensor that comes before it.", declared.name);
-  const ir::Type pointer = ir::Type::pointer(stored_type(form.dtype), ir::Space::Global);
+  check_element_type(form.dtype);
   View view{context.tensors.size(),
-            context.parameter(declared.name, pointer, {Passed::Kind::Address, index}),
-            {},
-            form.width};
+            {context.parameter({Part::Address, declared.name, form.dtype}), {1, form.width}}};
   for (int axis = 0; axis < form.rank(); ++axis) {
+    const auto parameter = [&](Part part, std::string_view word) {
+      return context.parameter({.part = part,
+                                .argument = declared.name,
+                                .axis = axis,
+                                .label = format("{}.{}{}", declared.name, word, axis)});
+    };
     const bool unit = form.axes[axis] == 'u';
-    const Value extent = context.parameter(format("{}.shape{}", declared.name, axis), DType::I32,
-                                           {Passed::Kind::Extent, index, {axis}});
-    const Value stride = unit
-                             ? context.builder.integer(1, DType::I64)
-                             : context.parameter(format("{}.stride{}", declared.name, axis),
-                                                 DType::I64, {Passed::Kind::Stride, index, {axis}});
-    view.axes.push_back({axis, {extent, unit ? form.width : 1, true}, stride});
+    view.memory.extents.push_back(parameter(Part::Extent, "shape"));
+    view.memory.strides.push_back(unit ? context.builder.integer(1, DType::I64)
+                                       : parameter(Part::Stride, "stride"));
+    view.axes.push_back({axis, unit ? form.width : 1});
   }
   context.tensors.push_back({index, form});
   return view;
@@ -65,11 +66,8 @@ View declare_tensor(Context& context, size_t index, const TensorForm& form) {
 Object declare_scalar(Context& context, size_t index, DType dtype) {
   const Declared& declared = context.program.declared[index];
   const bool wide = context.lessons.wide_parameters.contains(index);
-  const Value given = context.parameter(declared.name,
-                                        wide                 ? DType::F64
-                                        : dtype == DType::I1 ? DType::I32
-                                                             : dtype,
-                                        {Passed::Kind::Scalar, index});
+  const DType passed = wide ? DType::F64 : dtype == DType::I1 ? DType::I32 : dtype;
+  const Value given = context.parameter({Part::Number, declared.name, passed});
   const Object value = Dynamic{convert(given, dtype)};
   if (!declared.python || dtype != DType::F32) return value;
   const auto make = [&context, index, given] {
@@ -97,7 +95,7 @@ Objects declare(Context& context, const Arguments& arguments) {
         fail<TypeError>("{} is {}, but a scalar parameter is bool, i32, i64, f32 or f64.",
                         declared.name, name(dtype));
       objects.push_back(declare_scalar(context, index, dtype));
-    } else if (const Constant value = argument_for(*parameter++, arguments);
+    } else if (const Constant value = constant_for(*parameter++, arguments);
                declared.kind == Kind::Tensor) {
       objects.emplace_back(
           declare_tensor(context, index, parse_form(std::get<std::string>(value))));
@@ -106,9 +104,9 @@ Objects declare(Context& context, const Arguments& arguments) {
     }
   }
   if (program.prints) {
-    context.log = context.parameter("print_log", ir::Type::pointer(DType::I32, ir::Space::Global),
-                                    {Passed::Kind::Log});
-    context.log_size = context.parameter("print_log.size", DType::I32, {Passed::Kind::LogSize});
+    context.log = context.parameter({Part::Address, "print_log"});
+    context.log_size = context.parameter(
+        {.part = Part::Extent, .argument = "print_log", .label = "print_log.size"});
   }
   return objects;
 }
@@ -179,7 +177,7 @@ void drop_needless_ops(ir::KernelDef& kernel, Accesses& accesses, const Context&
 
 // Nothing if the accesses have taught something new.
 std::optional<Built> finish_kernel(Context& context) {
-  Built built{std::move(context.builder).finish(), context.passed};
+  Built built{std::move(context.builder).finish(), context.signature};
   ir::KernelDef& kernel = built.kernel;
   Accesses accesses(kernel, context);
   if (learn_from_accesses(accesses, context)) return std::nullopt;
@@ -259,8 +257,8 @@ std::vector<Parameter> parameters_of(const Program& program) {
     if (declared.kind == Kind::Scalar) continue;
     parameters.push_back({declared.name, declared.kind != Kind::Integer, declared.usual});
     if (declared.kind != Kind::Tensor) continue;
-    TensorArg dense = TensorArg::dense(declared.dtype.value_or(DType::F32),
-                                       Extents(declared.rank.value_or(2), 16));
+    const TensorArg dense = TensorArg::dense(declared.dtype.value_or(DType::F32),
+                                             Extents(declared.rank.value_or(2), 16));
     parameters.back().usual = to_string(form_of(dense, false));
   }
   return parameters;
@@ -278,12 +276,15 @@ ir::KernelDef build(const Program& program, const Target& target, const Argument
 ir::KernelDef build_epilogue(const Program& program, int operands) {
   const auto work = [&](Context& context) {
     ir::Builder& b = context.builder;
-    const Value result = b.parameter("result", ir::Type::pointer(DType::F32, ir::Space::Global));
-    std::vector<Value> elements = {b.parameter("x", DType::F32)};
-    const std::map<std::string, Value> place = {{"row", b.parameter("row", DType::I32)},
-                                                {"column", b.parameter("column", DType::I32)}};
+    const auto number = [&](std::string name, DType dtype) {
+      return context.parameter({Part::Number, std::move(name), dtype});
+    };
+    const Value result = context.parameter({Part::Address, "result", DType::F32});
+    std::vector<Value> elements = {number("x", DType::F32)};
+    const std::map<std::string, Value> place = {{"row", number("row", DType::I32)},
+                                                {"column", number("column", DType::I32)}};
     for (int i = 0; i < operands; ++i)
-      elements.push_back(b.parameter(format("operand{}", i), DType::F32));
+      elements.push_back(number(format("operand{}", i), DType::F32));
     Objects arguments;
     size_t taken = 0;
     for (const Declared& declared : program.declared) {

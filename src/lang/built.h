@@ -11,7 +11,7 @@ inline constexpr size_t kRecordHeadWords = 6;
 
 struct Built {
   ir::KernelDef kernel;
-  std::vector<Passed> passed;
+  Signature signature;
   // The grid as a function of the parameters: the ops that it takes, in order, and its extents.
   std::vector<ir::Op> grid_ops;
   std::vector<ir::ValueId> grid;

@@ -130,9 +130,8 @@ ir::Carried Context::ring() const {
   return specialized && !stage ? specialized->carried() : ir::Carried();
 }
 
-Value Context::parameter(std::string name, ir::Type type, Passed what) {
-  passed.push_back(std::move(what));
-  return parameters.emplace_back(builder.parameter(std::move(name), type));
+Value Context::parameter(Signature::Parameter parameter) {
+  return parameters.emplace_back(signature.declare(builder, std::move(parameter)));
 }
 
 }  // namespace rocke::lang

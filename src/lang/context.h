@@ -8,6 +8,7 @@
 #include <deque>
 #include <set>
 
+#include "kernels/signature.h"
 #include "lang/access.h"
 #include "lang/tensor_form.h"
 #include "tile/pipeline.h"
@@ -65,15 +66,6 @@ struct TensorParameter {
   bool exposed = false;  // the author took its pointer
 };
 
-// What the launch passes for one parameter of the kernel.
-struct Passed {
-  enum class Kind : uint8_t { Address, Extent, Stride, Scalar, Map, Log, LogSize };
-  Kind kind;
-  size_t declared = 0;
-  std::vector<int> axes;  // one, or a map's, innermost first
-  std::array<int, 2> box{};
-};
-
 // One argument of a print: text, or what the kernel logs.
 struct Printed {
   std::string text;
@@ -125,6 +117,8 @@ struct ElementUpdate {
   uint32_t line;
 };
 
+using Part = Signature::Parameter::Part;
+
 class Merge;
 
 class Context {
@@ -173,7 +167,7 @@ class Context {
   // What control flow must carry for the specialized pipeline.
   ir::Carried ring() const;
 
-  Value parameter(std::string name, ir::Type type, Passed passed);
+  Value parameter(Signature::Parameter parameter);
 
   const Program& program;
   Lessons& lessons;
@@ -242,8 +236,8 @@ class Context {
   Stage* stage = nullptr;
 
   // For the launch.
-  std::vector<Passed> passed;
-  std::vector<Value> parameters;
+  Signature signature;
+  std::vector<Value> parameters;  // in its order
   std::vector<Value> grid;
   bool persistent = false;
   bool writes_by_pointer = false;

@@ -22,7 +22,7 @@ Objects element_indices(Context& context, const View& view, const Objects& indic
     if (block && !is_integer(block->dtype)) wrong_kind("an index", "of integers", index);
     const bool from_end = index.as<int64_t>() && *index.as<int64_t>() < 0;
     if (from_end)
-      operands.push_back(binary(context, "+", view.axes[axis].extent, index));
+      operands.push_back(binary(context, "+", view.extent(axis), index));
     else if (block)
       operands.push_back(block->dtype == DType::I64 ? index
                                                     : converted(context, index, DType::I32));
@@ -45,16 +45,16 @@ Object at_elements(Context& context, MemoryAccess access, const View& view, cons
   MemoryAccess* noted = nullptr;
   const auto apply = [&](std::span<const Value> x) {
     if (!noted) noted = &context.note(access);
-    Value pointer = view.base;
+    tile::TensorView element = view.memory;
     Value inside = view.exists ? view.exists : context.builder.integer(1, DType::I1);
     for (size_t axis = 0; axis < indices.size(); ++axis) {
-      pointer = moved(pointer, x[axis], view.axes[axis].stride);
-      inside = inside & is_inside(x[axis], view.axes[axis].extent.value);
+      element = element.at(0, x[axis]);
+      inside = inside & is_inside(x[axis], view.memory.extents[axis]);
     }
     if (context.guard) inside = inside & context.guard;
     if (!context.in_windows || context.timing != MemoryAccess::Timing::InOrder)
       noted->points.push_back(point_in(context, view, x.first(indices.size())));
-    const Value result = work(pointer, inside, x.subspan(indices.size()));
+    const Value result = work(element.base, inside, x.subspan(indices.size()));
     noted->results.push_back(result.id);
     return result;
   };
@@ -152,7 +152,7 @@ Verb atomic(const std::string& name, Opcode on_integers, std::optional<Opcode> o
 
 Object read_elements(Context& context, const View& view, const Objects& indices) {
   const DType dtype = form_of(context, view).dtype;
-  const DType stored = stored_type(dtype);
+  const DType stored = storage_type(dtype);
   const bool polled = context.is_polled(view.tensor);
   if (context.producing || context.in_windows) context.prefetched.insert(view.tensor);
   MemoryAccess access{MemoryAccess::Kind::Read};

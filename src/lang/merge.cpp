@@ -368,11 +368,12 @@ Object Merge::stand_in(const Form& form, bool withhold) const {
     return Tuple(std::move(items));
   }
   ir::Builder& b = context_.builder;
+  // A parameter can have any type, and no kernel with such a stand-in is kept.
   const Value value =
       withhold ? context_.withheld(form.type)
       : form.type.is_data()
           ? b.zero(form.type)
-          : context_.parameter(format("stand-in {}", context_.passed.size()), form.type, {});
+          : b.parameter(format("stand-in {}", b.definition().types.size()), form.type);
   if (form.kind == Form::Kind::Tile) return filled(form.shape, form.rank, value);
   return Dynamic{value, form.multiple, form.natural};
 }

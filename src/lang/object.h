@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "lang/program.h"
-#include "tile/global.h"
+#include "tile/view.h"
 
 namespace rocke::lang {
 
@@ -105,21 +105,22 @@ struct Block {
   int phased = -1;
 };
 
-// A tensor, or part of one.
+// A tensor, or part of one, with where it lies in the whole for the checks of order.
 struct View {
   struct Axis {
-    int index;  // in the tensor
-    Dynamic extent;
-    Value stride;
+    int index;     // in the tensor
+    int multiple;  // a power of two that divides its extent
   };
   size_t tensor;  // in Context::tensors
-  Value base;
+  // Of its form, only the width holds. A tile gets the rest from the two axes that it spans.
+  tile::TensorView memory;
   std::vector<Axis> axes;
-  int width;
   Value exists;  // false if an index was out of range; nothing if none can have been
   std::map<int, Value> indices;  // of the axes that are gone
   bool sliced = false;
   std::map<int, Value> corner;  // by the tensor's axis: where the view starts, if not at 0
+
+  Dynamic extent(size_t axis) const { return {memory.extents[axis], axes[axis].multiple, true}; }
 };
 
 // A tile's worth of a view.

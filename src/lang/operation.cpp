@@ -17,7 +17,16 @@ namespace {
 using Kind = Declared::Kind;
 
 // The grid's ops on the host. A value that would wrap in the kernel is refused.
-Dim3 grid_of(const Built& built, std::map<ir::ValueId, int64_t> known) {
+Dim3 grid_of(const Built& built, const std::vector<Argument>& arguments) {
+  std::map<ir::ValueId, int64_t> known;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const auto* scalar = std::get_if<Scalar>(&arguments[i]);
+    if (!scalar) continue;
+    int64_t bits = 0;
+    std::memcpy(&bits, scalar->bytes.data(), scalar->bytes.size());
+    const ir::ValueId parameter = built.kernel.body.arguments[i];
+    known[parameter] = sign_extend(bits, built.kernel.types[parameter].bits());
+  }
   for (const ir::Op& op : built.grid_ops) {
     const auto operand = [&](size_t i) {
       return known.at(op.operands[std::min(i, op.operands.size() - 1)]);
@@ -48,25 +57,11 @@ Dim3 grid_of(const Built& built, std::map<ir::ValueId, int64_t> known) {
   return {extents[0], extents[1], extents[2]};
 }
 
-TensorMap tensor_map(const TensorArg& tensor, const Passed& passed) {
-  const auto size = static_cast<uint32_t>(bytes(tensor.dtype));
-  TensorMap map{tensor.address, size};
-  for (size_t i = 0; i < 4; ++i) {
-    const bool real = i < passed.axes.size();
-    map.shape.push_back(real ? tensor.size(passed.axes[i]) : 1);
-    if (i > 0)
-      map.stride_bytes.push_back(real ? tensor.stride(passed.axes[i]) * size : tile::kChunkBytes);
-    map.box.push_back(i < 2 ? passed.box.at(i) : 1);
-  }
-  map.swizzle_bytes = map.box[0] * size;
-  return map;
-}
-
 class ProgramOp {
  public:
   explicit ProgramOp(std::shared_ptr<const Program> program) : program_(std::move(program)) {
-    family_ = {program_->name, [this](std::string_view spec, const Target& target) {
-                 return built(std::string(spec), target)->kernel;
+    family_ = {program_->name, [this](const Settings& spec, const Target& target) {
+                 return built(spec.text(), target)->kernel;
                }};
     op.name = program_->name;
     op.orders_overlaps = true;
@@ -79,7 +74,7 @@ class ProgramOp {
     if (program_->prints) op.ports.push_back({"print_log", Port::Role::Input, true});
     op.check = [this](Call& call) { check(call); };
     op.candidates = [](const Call&, const Machine&) { return std::vector<Candidate>(1); };
-    op.plan = [this](const Call& call, std::string_view config, Planner& planner) {
+    op.plan = [this](const Call& call, const Settings& config, Planner& planner) {
       plan(call, config, planner);
     };
   }
@@ -117,45 +112,24 @@ class ProgramOp {
       fail("print_log must be a dense vector of at most 2^28 int32.");
   }
 
-  static Argument scalar_for(const Call& call, const Declared& declared, ir::Type type,
-                             int64_t& integer) {
+  static NamedArguments::Given number_of(const Call& call, const Declared& declared) {
     const DType dtype = declared.dtype.value_or(DType::I32);
-    if (type == DType::F32) return Scalar::of(static_cast<float>(call.get<double>(declared.name)));
-    if (type == DType::F64) return Scalar::of(call.get<double>(declared.name));
-    integer = dtype == DType::I1 ? int64_t{call.get<bool>(declared.name)}
-                                 : call.get<int64_t>(declared.name);
-    if (dtype == DType::I64) return Scalar::of(integer);
-    if (integer != static_cast<int32_t>(integer))
+    if (is_float(dtype)) return call.get<double>(declared.name);
+    if (dtype == DType::I1) return int64_t{call.get<bool>(declared.name)};
+    const auto integer = call.get<int64_t>(declared.name);
+    if (dtype == DType::I32 && integer != static_cast<int32_t>(integer))
       fail("{} is {}, which does not fit in an i32. Declare it i64.", declared.name, integer);
-    return Scalar::of(static_cast<int32_t>(integer));
-  }
-
-  // `integer` gets its value, if it is one.
-  Argument argument_for(const Call& call, const Passed& passed, ir::Type type,
-                        int64_t& integer) const {
-    if (passed.kind == Passed::Kind::Log || passed.kind == Passed::Kind::LogSize) {
-      const TensorArg* log = call.find("print_log");
-      if (passed.kind == Passed::Kind::Log) return Pointer{log ? log->address : 0};
-      return Scalar::of(static_cast<int32_t>(log ? log->size(0) : 0));
-    }
-    const Declared& declared = program_->declared[passed.declared];
-    if (passed.kind == Passed::Kind::Scalar) return scalar_for(call, declared, type, integer);
-    const TensorArg& tensor = call[declared.name];
-    if (passed.kind == Passed::Kind::Address) return Pointer{tensor.address};
-    if (passed.kind == Passed::Kind::Map) return tensor_map(tensor, passed);
-    if (passed.kind == Passed::Kind::Stride)
-      return Scalar::of(integer = tensor.stride(passed.axes[0]));
-    return Scalar::of(static_cast<int32_t>(integer = tensor.size(passed.axes[0])));
+    return integer;
   }
 
   // A configuration gives compile-time parameters that the call leaves out.
-  void plan(Call call, std::string_view config, Planner& planner) {
+  void plan(const Call& call, const Settings& config, Planner& planner) {
     const Target& target = planner.machine.target;
-    Arguments arguments = parse_arguments(*program_, config);
+    Arguments arguments = parse_arguments(*program_, config.text());
     for (const Declared& declared : program_->declared) {
       if (declared.kind == Kind::Tensor)
-        arguments[declared.name] = to_string(
-            form_of(*call.tensors[call.port_index(declared.name)], target.has(Feature::Tma)));
+        arguments[declared.name] =
+            to_string(form_of(call[declared.name], target.has(Feature::Tma)));
       else if (declared.kind == Kind::Integer && call.has(declared.name))
         arguments[declared.name] = call.get<int64_t>(declared.name);
       else if (declared.kind == Kind::String && call.has(declared.name))
@@ -165,13 +139,17 @@ class ProgramOp {
     }
     Step step{&family_, spec_for(arguments, target)};
     const std::shared_ptr<const Built> kernel = built(step.spec.text(), target);
-    std::map<ir::ValueId, int64_t> integers;
-    for (size_t i = 0; i < kernel->passed.size(); ++i) {
-      const ir::ValueId value = kernel->kernel.body.arguments[i];
-      step.launch.arguments.push_back(
-          argument_for(call, kernel->passed[i], kernel->kernel.types[value], integers[value]));
+    NamedArguments given;
+    // With no log, the kernel gets one that holds nothing.
+    if (program_->prints)
+      given.set("print_log", call.has("print_log") ? call["print_log"] : TensorArg{.shape = {0}});
+    for (const Declared& declared : program_->declared) {
+      if (declared.kind == Kind::Tensor)
+        given.set(declared.name, with_pitches(call[declared.name]));
+      if (declared.kind == Kind::Scalar) given.set(declared.name, number_of(call, declared));
     }
-    step.launch.grid = grid_of(*kernel, std::move(integers));
+    step.launch.arguments = kernel->signature.pack(given);
+    step.launch.grid = grid_of(*kernel, step.launch.arguments);
     step.launch.block = {static_cast<uint32_t>(kernel->kernel.block_size)};
     step.persistent = kernel->persistent;
     for (const size_t declared : kernel->written)

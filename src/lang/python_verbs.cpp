@@ -182,7 +182,7 @@ Object outer_list(Context& context, const Objects& items) {
 
 Object length(Context&, const Objects& a) {
   if (const auto* block = a[0].as<Block>()) return block->shape[2 - block->rank];
-  if (const auto* view = a[0].as<View>(); view && !view->axes.empty()) return view->axes[0].extent;
+  if (const auto* view = a[0].as<View>(); view && !view->axes.empty()) return view->extent(0);
   return static_cast<int64_t>(items_of(a[0]).size());
 }
 

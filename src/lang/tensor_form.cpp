@@ -2,40 +2,47 @@
 
 #include <algorithm>
 
+#include "kernels/common/alignment.h"
 #include "kernels/settings.h"
 #include "support/error.h"
-#include "support/numbers.h"
 #include "support/parse.h"
 #include "support/text.h"
 
 namespace rocke::lang {
+namespace {
 
-TensorForm form_of(TensorArg& tensor, bool has_tma) {
-  TensorForm form{tensor.dtype, std::string(tensor.rank(), 'f'), 1, false, tensor.overlap};
-  int unit = -1;
-  for (int axis = 0; axis < tensor.rank(); ++axis)
-    if (tensor.stride(axis) == 1 && tensor.size(axis) > 1) unit = axis;
-  for (int axis = tensor.rank() - 1; unit < 0 && axis >= 0; --axis)
-    if (tensor.size(axis) <= 1) unit = axis;
-  if (unit < 0) return form;
+// The last axis with a stride of 1, or else the last that may be given one.
+std::optional<int> unit_axis(const TensorArg& tensor) {
+  for (const bool single : {false, true})
+    for (int axis = tensor.rank() - 1; axis >= 0; --axis)
+      if (tensor.size(axis) <= 1 ? single : tensor.stride(axis) == 1) return axis;
+  return std::nullopt;
+}
 
-  const int size = bytes(tensor.dtype);
-  const int64_t row = std::max<int64_t>(tensor.size(unit), 1);
-  uint64_t steps = tensor.address | 16;
-  form.tma = has_tma && tensor.rank() >= 2 && tensor.rank() <= 4 && tensor.elements() > 0;
+}  // namespace
+
+TensorArg with_pitches(TensorArg tensor) {
+  const std::optional<int> unit = unit_axis(tensor);
+  if (!unit) return tensor;
+  for (int axis = 0; axis < tensor.rank(); ++axis) tensor = with_pitch(tensor, axis, *unit);
+  tensor.strides[*unit] = 1;
+  return tensor;
+}
+
+TensorForm form_of(const TensorArg& given, bool has_tma) {
+  TensorForm form{given.dtype, std::string(given.rank(), 'f'), 1, false, given.overlap};
+  const std::optional<int> unit = unit_axis(given);
+  if (!unit) return form;
+  TensorArg tensor = with_pitches(given);
+  form.tma = has_tma && tensor.rank() >= 2 && tensor.rank() <= 4 && fits_tma(tensor, *unit);
+  // An empty row counts as one element.
+  const int64_t row = tensor.shape[*unit] = std::max<int64_t>(tensor.size(*unit), 1);
   for (int axis = 0; axis < tensor.rank(); ++axis) {
-    int64_t& stride = tensor.strides[axis];
-    if (tensor.size(axis) <= 1) stride = axis == unit ? 1 : round_up<int64_t>(row, 16);
-    form.axes[axis] = axis == unit                                              ? 'u'
-                      : stride >= row && stride < tile::kNearStrideBytes / size ? 'n'
-                                                                                : 'f';
-    if (axis == unit) continue;
-    steps |= static_cast<uint64_t>(stride) * size;
-    form.tma &= stride >= row && stride < (int64_t{1} << 40) / size;
+    const tile::MemoryForm matrices = rocke::form_of(tensor, axis, *unit);
+    form.axes[axis] = axis == *unit ? 'u' : matrices.far ? 'f' : 'n';
+    form.width = matrices.width;
+    form.tma &= axis == *unit || tensor.stride(axis) >= row;
   }
-  form.tma &= steps % 16 == 0;
-  steps |= static_cast<uint64_t>(row) * size;
-  form.width = std::max(1, static_cast<int>(steps & -steps) / size);
   return form;
 }
 
@@ -65,15 +72,9 @@ TensorForm parse_form(std::string_view text) {
   return form;
 }
 
-DType stored_type(DType dtype) {
-  switch (dtype) {
-    case DType::I1:
-    case DType::U8: return DType::I8;
-    case DType::U16: return DType::I16;
-    case DType::U32: return DType::I32;
-    case DType::U64: fail<TypeError>("a kernel cannot take uint64. Pass it viewed as int64.");
-    default: return dtype;
-  }
+void check_element_type(DType dtype) {
+  if (dtype == DType::U64) fail<TypeError>("a kernel cannot take uint64. Pass it viewed as int64.");
+  if (dtype >= DType::E8M0) fail<TypeError>("the IR has no {}: use i8 for its bytes.", name(dtype));
 }
 
 DType loaded_type(DType dtype) {

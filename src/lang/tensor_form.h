@@ -21,15 +21,17 @@ struct TensorForm {
   int rank() const { return static_cast<int>(axes.size()); }
 };
 
-// `tensor` gets strides that allow the most along its axes of length 1.
-TensorForm form_of(TensorArg& tensor, bool has_tma);
+// What a kernel is given: the tensor with the strides that allow the most on its axes of length 1.
+TensorArg with_pitches(TensorArg tensor);
+// The form of that.
+TensorForm form_of(const TensorArg& tensor, bool has_tma);
 
 std::string to_string(const TensorForm& form);
 TensorForm parse_form(std::string_view text);
 
-// How elements are held in memory, and in a tile. The IR has no unsigned types, so they are
-// widened.
-DType stored_type(DType dtype);
+// A TypeError if a kernel cannot take a tensor of it.
+void check_element_type(DType dtype);
+// How elements are held in a tile. The IR has no unsigned types, so they are widened.
 DType loaded_type(DType dtype);
 
 }  // namespace rocke::lang

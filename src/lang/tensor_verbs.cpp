@@ -1,6 +1,7 @@
 // Tensors in global memory. Whatever the index, what is outside reads as zero and is not written.
 #include <algorithm>
 
+#include "kernels/common/access.h"
 #include "lang/operators.h"
 #include "lang/tensors.h"
 #include "lang/verbs.h"
@@ -33,17 +34,15 @@ Piece to_piece(Context& context, const View& view, const Object& at, Shape shape
   return {view, {coordinate(rank == 2 ? origin[0] : 0), coordinate(origin.back())}, shape};
 }
 
-Value map_of(Context& context, const View& view, std::vector<int> axes, std::array<int, 2> box) {
-  const size_t declared = context.tensors[view.tensor].declared;
-  for (size_t i = 0; i < context.passed.size(); ++i) {
-    const Passed& made = context.passed[i];
-    if (made.kind == Passed::Kind::Map && made.declared == declared && made.axes == axes &&
-        made.box == box)
-      return context.parameters[i];
-  }
-  return context.parameter(
-      format("{}.map{}", context.program.declared[declared].name, context.passed.size()),
-      ir::Type::tensor_map(), {Passed::Kind::Map, declared, std::move(axes), box});
+Value map_of(Context& context, const View& view, const MapForm& form) {
+  const std::string& name = context.name_of(view.tensor);
+  const std::vector<Signature::Parameter>& made = context.signature.parameters();
+  for (size_t i = 0; i < made.size(); ++i)
+    if (made[i].argument == name && made[i].map == form) return context.parameters[i];
+  return context.parameter({.part = Part::Map,
+                            .argument = name,
+                            .map = form,
+                            .label = format("{}.map{}", name, made.size())});
 }
 
 // The piece's view as a matrix. One of rank 1 is a single row.
@@ -56,12 +55,13 @@ tile::TensorView matrix_of(Context& context, const Piece& piece,
                             kind_of(context, view, view.axes.size() - 1)};
   const int inner = kinds[0] == 'u' ? 0 : 1;
   const bool unit = kinds[inner] == 'u';
-  tile::TensorView matrix{
-      view.base,
-      {inner, unit ? std::min(view.width, piece.origin[inner].multiple) : 1,
-       !unit || kinds[1 - inner] != 'n'},
-      {row ? b.integer(1) : view.axes[0].extent.value, view.axes.back().extent.value},
-      {row ? b.integer(piece.shape[1], DType::I64) : view.axes[0].stride, view.axes.back().stride}};
+  tile::TensorView matrix = view.memory;
+  matrix.form = {inner, unit ? std::min(matrix.form.width, piece.origin[inner].multiple) : 1,
+                 !unit || kinds[1 - inner] != 'n'};
+  if (row) {
+    matrix.extents.insert(matrix.extents.begin(), b.integer(1));
+    matrix.strides.insert(matrix.strides.begin(), b.integer(piece.shape[1], DType::I64));
+  }
   if (view.exists) matrix.extents[1 - inner] = select(view.exists, matrix.extents[1 - inner], 0);
   matrix.map_batch = {b.integer(0), b.integer(0)};
   if (!box) return matrix;
@@ -70,7 +70,7 @@ tile::TensorView matrix_of(Context& context, const Piece& piece,
     matrix.map_batch.at(3 - axes.size()) = index;
     axes.push_back(axis);
   }
-  matrix.map = map_of(context, view, std::move(axes), *box);
+  matrix.map = map_of(context, view, {std::move(axes), *box});
   return matrix;
 }
 
@@ -191,46 +191,44 @@ Object store(Context& context, const Objects& a) {
   return {};
 }
 
-Object each_axis(const Objects& a, const std::function<Dynamic(const View::Axis&)>& get) {
+Object each_axis(const View& view, const std::function<Dynamic(size_t)>& get) {
   Objects items;
-  for (const View::Axis& axis : self(a).axes) items.emplace_back(get(axis));
+  for (size_t axis = 0; axis < view.axes.size(); ++axis) items.emplace_back(get(axis));
   return Tuple(std::move(items));
 }
-
-Value wide(Value index) { return convert(index, DType::I64); }
 
 void move_corner(View& view, int axis, Value by) {
   Value& corner = view.corner[axis];
   corner = corner ? wide(corner) + wide(by) : by;
 }
 
-View::Axis sliced(Context& context, View& view, View::Axis axis, const Slice& slice) {
+void narrow(Context& context, View& view, int axis, const Slice& slice) {
   refuse_step(slice);
-  if (slice.first.is_none() && slice.end.is_none()) return axis;
+  if (slice.first.is_none() && slice.end.is_none()) return;
+  const Dynamic extent = view.extent(axis);
   const auto bound = [&](const Object& given, const Object& absent) {
     Object position = given.is_none() ? absent : given;
     if (const auto* constant = given.as<int64_t>(); constant && *constant < 0)
-      position = binary(context, "+", axis.extent, given);
-    const Object clamped = binary(
-        context, "min", binary(context, "max", to_index(context, position, "a slice's bound"), 0),
-        axis.extent);
+      position = binary(context, "+", extent, given);
+    const Object clamped =
+        binary(context, "min",
+               binary(context, "max", to_index(context, position, "a slice's bound"), 0), extent);
     return Dynamic{convert(clamped.as<Dynamic>()->value, DType::I32),
                    clamped.as<Dynamic>()->multiple, true};
   };
   const Dynamic first = bound(slice.first, 0);
-  const Dynamic end = bound(slice.end, axis.extent);
-  view.base = moved(view.base, first.value, axis.stride);
+  const Dynamic end = bound(slice.end, extent);
+  view.memory.base = view.memory.at(axis, first.value).base;
   view.sliced = true;
   // Past the tensor's end the slice is empty, so a constant start needs no clamp.
   const auto* start = slice.first.as<int64_t>();
   if (!slice.first.is_none())
-    move_corner(view, axis.index,
+    move_corner(view, view.axes[axis].index,
                 start && *start >= 0 ? context.builder.integer(*start, DType::I64) : first.value);
-  axis.extent = {max(end.value, first.value) - first.value, std::min(first.multiple, end.multiple),
-                 true};
-  if (form_of(context, view).axes[axis.index] == 'u')
-    view.width = std::min(view.width, axis.extent.multiple);
-  return axis;
+  view.memory.extents[axis] = max(end.value, first.value) - first.value;
+  const int multiple = view.axes[axis].multiple = std::min(first.multiple, end.multiple);
+  int& width = view.memory.form.width;
+  if (kind_of(context, view, axis) == 'u') width = std::min(width, multiple);
 }
 
 }  // namespace
@@ -246,10 +244,6 @@ bool any_tile(const Objects& objects) {
 
 Value is_inside(Value index, Value extent) {
   return index.builder->op(Opcode::CmpUlt, {index, convert(extent, index.type().element)});
-}
-
-Value moved(Value base, Value index, Value stride) {
-  return advance(base, wide(index) * stride * bytes(base.type().element));
 }
 
 std::vector<ir::ValueId> point_in(Context& context, const View& view, std::span<const Value> at) {
@@ -285,7 +279,7 @@ Object for_memory(Context& context, const View& view, const Object& value) {
     fail("a pipeline calls its function for steps ahead, and more than once, so it cannot write.");
   context.tensors[view.tensor].written = true;
   ++context.effects;
-  return converted(context, assignable(context, value, loaded_type(dtype)), stored_type(dtype));
+  return converted(context, assignable(context, value, loaded_type(dtype)), storage_type(dtype));
 }
 
 MemoryAccess& note_tile(Context& context, MemoryAccess::Kind kind, const Piece& piece,
@@ -325,8 +319,7 @@ tile::Window window_of(Context& context, const Piece& piece,
           {inner, matrix.form.width, true},
           [=](const tile::Point& thread, tile::Coord slot) {
             const tile::Point own = {origin[0] + thread[0], origin[1] + thread[1]};
-            const Value start =
-                moved(moved(matrix.base, own[0], matrix.strides[0]), own[1], matrix.strides[1]);
+            const Value start = matrix.at(0, own[0]).at(0, own[1]).base;
             return tile::Place{
                 start,
                 (matrix.strides[0] * slot[0] + matrix.strides[1] * slot[1]) * bytes(matrix.dtype()),
@@ -345,25 +338,25 @@ Object view_item(Context& context, const View& view, const Objects& indices) {
     return read_elements(context, view, indices);
   }
   View part = view;
-  part.axes.clear();
-  for (size_t i = 0; i < view.axes.size(); ++i) {
-    const View::Axis& axis = view.axes[i];
-    if (i >= indices.size() || indices[i].as<Slice>()) {
-      part.axes.push_back(i < indices.size() ? sliced(context, part, axis, *indices[i].as<Slice>())
-                                             : axis);
+  int axis = 0;  // of the part
+  for (size_t i = 0; i < indices.size(); ++i) {
+    if (const auto* slice = indices[i].as<Slice>()) {
+      narrow(context, part, axis++, *slice);
       continue;
     }
+    const Dynamic extent = view.extent(i);
     refuse_mask(indices[i]);
     const bool from_end = indices[i].as<int64_t>() && *indices[i].as<int64_t>() < 0;
     const Value index =
-        to_index(context, from_end ? binary(context, "+", axis.extent, indices[i]) : indices[i],
+        to_index(context, from_end ? binary(context, "+", extent, indices[i]) : indices[i],
                  "an index beside a slice")
             .value;
-    const Value inside = is_inside(index, axis.extent.value);
+    const Value inside = is_inside(index, extent.value);
     part.exists = part.exists ? part.exists & inside : inside;
-    part.base = moved(part.base, index, axis.stride);
-    move_corner(part, axis.index, index);
-    part.indices[axis.index] = select(inside, convert(index, DType::I32), axis.extent.value);
+    part.memory = part.memory.at(axis, index);
+    part.axes.erase(part.axes.begin() + axis);
+    move_corner(part, view.axes[i].index, index);
+    part.indices[view.axes[i].index] = select(inside, convert(index, DType::I32), extent.value);
   }
   return part;
 }
@@ -379,23 +372,26 @@ Verbs tensor_verbs() {
   return {
       {"Tensor.shape",
        [](Context&, A a) {
-         return each_axis(a, [](const View::Axis& axis) { return axis.extent; });
+         return each_axis(self(a), [&](size_t axis) { return self(a).extent(axis); });
        }},
       {"Tensor.strides",
        [](Context&, A a) {
-         return each_axis(a, [](const View::Axis& axis) { return Dynamic{axis.stride}; });
+         return each_axis(self(a),
+                          [&](size_t axis) { return Dynamic{self(a).memory.strides[axis]}; });
        }},
       {"Tensor.dtype", [](Context& c, A a) { return ir::Type(form_of(c, self(a)).dtype); }},
       {"Tensor.fits_tma", [](Context& c, A a) { return fits_tma(c, self(a)); }},
       {"Tensor.pointer",
        [](Context& c, A a) {
          c.tensors[self(a).tensor].exposed = true;
-         return Dynamic{self(a).base};
+         return Dynamic{self(a).memory.base};
        }},
       {"Tensor.T",
        [](Context&, A a) {
          View turned = self(a);
          std::ranges::reverse(turned.axes);
+         std::ranges::reverse(turned.memory.extents);
+         std::ranges::reverse(turned.memory.strides);
          return turned;
        }},
       {"Tensor.window(self, at, shape)",

@@ -11,7 +11,6 @@ const TensorForm& form_of(const Context& context, const View& view);
 bool any_tile(const Objects& objects);
 
 Value is_inside(Value index, Value extent);
-Value moved(Value base, Value index, Value stride);
 // The coordinates in the whole tensor of the view's element `at`.
 std::vector<ir::ValueId> point_in(Context& context, const View& view, std::span<const Value> at);
 

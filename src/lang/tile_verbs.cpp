@@ -140,7 +140,7 @@ Block sliced(Context& context, const Block& block, tile::Coord origin, Shape sha
   // Other threads hold these elements.
   ir::Builder& b = context.builder;
   const int mark = b.lds_mark();
-  const DType stored = stored_type(block.dtype);
+  const DType stored = storage_type(block.dtype);
   const auto layout = tile::SharedLayout::plain(block.shape, 1, stored);
   const tile::SharedTile staging{b.allocate_lds(layout.size_bytes()), 0, layout};
   store(context.team(), staging, convert(tile, stored));
