@@ -1,5 +1,11 @@
-// Puts each sequence's new keys and values in its last slots of a paged cache. Keys, and queries if
-// there are any, are first rotated by their position.
+// Puts each sequence's new keys and values in its last slots of a paged cache. A workgroup takes
+// one token, and its threads stride over the elements of all heads:
+//
+//   k, v [token]  ->  rotate k  ->  / scale  ->  cache[block_table[sequence, position / page_size],
+//   q [token]     ->  rotate    ->  out                position % page_size]
+//
+// It first finds the token's sequence and position, then rotates q if there is one, and then writes
+// k and v if the block table names a page for that position.
 #include <limits>
 
 #include "ir/narrow.h"
@@ -26,7 +32,7 @@ ir::KernelDef build_append(const Spec& spec, const Target& target) {
   const Value placed = (position >= 0) & (position < sequence.keys.length);
 
   const auto read = [&](Role role, Value head, Value column) {
-    const Value x = a[role].real({{}, token, head, column});
+    const Value x = a.real(role, {{}, head, token, column});
     if (role == V || !a[Cos]) return x;
     const Value paired = sequence.exists & (column < a.pairs * 2);
     const Value turns = paired & b.op(Opcode::CmpUlt, {position, a.positions});
@@ -36,10 +42,9 @@ ir::KernelDef build_append(const Spec& spec, const Target& target) {
     // A position that the tables lack gives NaN, and not a key that looks right.
     Value result = select(paired, std::numeric_limits<double>::quiet_NaN(), x);
     b.branch(turns, {&result}, [&] {
-      const Value other =
-          a[role].real({{}, token, head, partner}) * a[Sin].real({{}, position, {}, pair});
-      result = fma(x, a[Cos].real({{}, position, {}, pair}),
-                   select(second, other, b.op(Opcode::Fneg, {other})));
+      const Value other = a.real(role, {{}, head, token, partner}) * a.real(Sin, {position, pair});
+      result =
+          fma(x, a.real(Cos, {position, pair}), select(second, other, b.op(Opcode::Fneg, {other})));
     });
     return result;
   };
@@ -51,22 +56,22 @@ ir::KernelDef build_append(const Spec& spec, const Target& target) {
 
   if (a[Q])
     for_each_element(a.heads, spec.dims[0], [&](Value head, Value column) {
-      a[Out].store({{}, token, head, column}, read(Q, head, column));
+      a[Out].store({{}, head, token, column}, read(Q, head, column));
     });
   b.when(placed, [&] {
     const Page page = page_at(a, sequence, a.page_size.quotient(position));
-    const auto append = [&](Role from, const View& cache, const View& scales, Value factor,
+    const auto append = [&](Role from, const TensorView& cache, Role scales, Value factor,
                             int dim) {
       for_each_element(a.kv_heads, dim, [&](Value head, Value column) {
         const Value x =
-            read(from, head, column) / (scales ? factor * scales.real({{}, {}, head}) : factor);
-        cache.store({page.index, a.page_size.remainder(position), head, column},
+            read(from, head, column) / (a[scales] ? factor * a.real(scales, {head}) : factor);
+        cache.store({page.index, head, a.page_size.divide(position)[1], column},
                     is_fp8(cache.dtype()) ? ir::saturate(x, cache.dtype()) : x);
       });
     };
     b.when(page.exists, [&] {
-      append(K, a[KCache], a[KScale], a.k_factor, spec.dims[0]);
-      append(V, a[VCache], a[VScale], a.v_factor, spec.dims[1]);
+      append(K, a[KCache], KScale, a.k_factor, spec.dims[0]);
+      append(V, a[VCache], VScale, a.v_factor, spec.dims[1]);
     });
   });
   return std::move(b).finish();

@@ -1,8 +1,8 @@
 #include "kernels/attention/arguments.h"
 
 #include <algorithm>
-#include <bit>
 
+#include "kernels/common/alignment.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -12,31 +12,61 @@ namespace {
 using namespace tile;
 
 // Only tensors that move as tiles have a form worth a kernel of its own.
-MemoryForm form_of(Role role, const TensorArg& tensor) {
-  const bool tiled = role <= Role::VCache || role == Role::Parts;
+MemoryForm form_for(Role role, const TensorArg& tensor) {
   if (role == Role::Stats) return {};
-  if (!tiled || (tensor.stride(3) != 1 && tensor.size(3) > 1)) return {1, 1, true};
-  const int size = bytes(tensor.dtype);
-  int64_t all = static_cast<int64_t>(tensor.address % kChunkBytes) / size | kChunkBytes / size |
-                tensor.size(3);
-  for (int axis = 0; axis < 3; ++axis) all |= tensor.stride(axis);
-  return {1, static_cast<int>(all & -all),
-          tensor.stride(1) < tensor.size(3) || tensor.stride(1) >= kNearStrideBytes / size};
+  return role <= Role::VCache || role == Role::Parts ? form_of(tensor, 2, 3) : kAnyStrides;
 }
 
-TensorMap tensor_map(const TensorArg& tensor, std::array<int, 2> box) {
-  const auto size = static_cast<uint32_t>(bytes(tensor.dtype));
-  TensorMap map{tensor.address, size, {static_cast<uint64_t>(tensor.size(3))}};
-  for (const int axis : {1, 2, 0}) {
-    map.shape.push_back(tensor.size(axis));
-    if (tensor.size(axis) < 1 || tensor.size(3) < 1 ||
-        (tensor.size(axis) > 1 && tensor.stride(axis) <= 0))
-      fail("TMA needs tensors that are not empty and have positive strides. Use copy=async.");
-    map.stride_bytes.push_back(tensor.size(axis) == 1 ? kChunkBytes : tensor.stride(axis) * size);
+std::string map_label(size_t ring) { return format("map{}", ring); }
+
+Signature signature_of(const Spec& spec, const std::vector<Mapped>& maps) {
+  Signature signature;
+  signature.integers({"batch", "heads", "kv_heads", "length_q", "length_k", "left", "right",
+                      "tiles", "splits", "fold", "pages", "bias_rows", "bias_columns", "positions",
+                      "pairs"});
+  for (const char* name : {"group", "page_size", "block_rows", "block_columns"})
+    signature.divisor(name);
+  for (const char* name : {"scale", "softcap", "k_factor", "v_factor"}) signature.real(name);
+  for (size_t i = 0; i < kRoles; ++i) {
+    const auto role = static_cast<Role>(i);
+    if (const TensorForm& form = spec.tensors[role]; form.present)
+      signature.tensor(name(role), form.dtype, rank(role), form.memory);
   }
-  map.box = {static_cast<uint32_t>(box[0]), static_cast<uint32_t>(box[1]), 1, 1};
-  map.swizzle_bytes = box[1] == 1 ? 0 : map.box[0] * size;
-  return map;
+  for (size_t ring = 0; ring < maps.size(); ++ring) {
+    const auto& [role, box] = maps[ring];
+    signature.map(name(role), {{3, 2, 1, 0}, box, box[1] > 1}, map_label(ring));
+  }
+  return signature;
+}
+
+NamedArguments arguments_of(const Problem& p) {
+  NamedArguments all = {{"batch", p.batch},
+                        {"heads", p.heads},
+                        {"kv_heads", p.kv_heads},
+                        {"length_q", p.length_q},
+                        {"length_k", p.length_k},
+                        {"left", p.left},
+                        {"right", p.right},
+                        {"tiles", p.tiles},
+                        {"splits", p.splits},
+                        {"fold", p.fold},
+                        {"pages", p.pages},
+                        {"bias_rows", p.bias_rows},
+                        {"bias_columns", p.bias_columns},
+                        {"positions", p.positions},
+                        {"pairs", p.pairs},
+                        {"group", p.group},
+                        {"page_size", p.page_size},
+                        {"block_rows", p.block_rows},
+                        {"block_columns", p.block_columns},
+                        {"scale", p.scale},
+                        {"softcap", p.softcap},
+                        {"k_factor", p.k_factor},
+                        {"v_factor", p.v_factor}};
+  for (size_t i = 0; i < kRoles; ++i)
+    if (const auto role = static_cast<Role>(i); p.has(role))
+      all.set(std::string(name(role)), p[role]);
+  return all;
 }
 
 }  // namespace
@@ -55,7 +85,7 @@ Spec Problem::spec(const Config& config) const {
   result.config.splits = 1;
   for (size_t i = 0; i < kRoles; ++i)
     if (const std::optional<TensorArg>& tensor = tensors.at(i))
-      result.tensors.at(i) = {true, tensor->dtype, form_of(static_cast<Role>(i), *tensor)};
+      result.tensors.at(i) = {true, tensor->dtype, form_for(static_cast<Role>(i), *tensor)};
   // A split's columns start at a multiple of the head size.
   int& width = result.tensors[Role::Parts].memory.width;
   width = std::min(width, dims[1] & -dims[1]);
@@ -77,95 +107,32 @@ std::vector<Mapped> mapped_tensors(const RingPlan& plan, const std::vector<Role>
   return maps;
 }
 
-LaunchPlan plan_launch(Problem problem, double workgroups, int block_size,
+LaunchPlan plan_launch(const Problem& problem, const Spec& spec, double workgroups, int block_size,
                        const std::vector<Mapped>& maps) {
   // HIP cannot launch 2^32 threads along an axis.
   if (const uint32_t most = UINT32_MAX / block_size; workgroups > most)
     fail("it would take {:.0f} workgroups; the limit is {}. Split the batch.", workgroups, most);
-  LaunchPlan launch{{static_cast<uint32_t>(workgroups)}, {static_cast<uint32_t>(block_size)}};
-  const auto add = [&](auto value) { launch.arguments.emplace_back(Scalar::of(value)); };
-  const auto divisor = [&](const char*, int64_t value) {
-    const auto d = static_cast<uint64_t>(std::max<int64_t>(value, 1));
-    const auto shift = static_cast<uint64_t>(std::bit_width(d - 1));
-    for (const uint64_t each : {d, (((uint64_t{1} << shift) - d) << 32) / d + 1, shift})
-      add(static_cast<uint32_t>(each));
-  };
-  problem.visit([&](const char*, int64_t value) { add(static_cast<int32_t>(value)); }, divisor,
-                [&](const char*, double value) { add(static_cast<float>(value)); });
-  for (const std::optional<TensorArg>& tensor : problem.tensors) {
-    if (!tensor) continue;
-    launch.arguments.emplace_back(Pointer{tensor->address});
-    for (const int64_t stride : tensor->strides) add(stride);
-  }
-  for (const Mapped& map : maps)
-    launch.arguments.emplace_back(tensor_map(problem[map.role], map.box));
-  return launch;
+  return {.grid = {static_cast<uint32_t>(workgroups)},
+          .block = {static_cast<uint32_t>(block_size)},
+          .arguments = signature_of(spec, maps).pack(arguments_of(problem))};
 }
 
-Value Divisor::quotient(Value n) const {
-  return (n.builder->op(Opcode::MulHi, {n, magic}) + n) >> shift;
+Arguments::Arguments(Builder& b, const Spec& spec, const std::vector<Mapped>& maps)
+    : p_(signature_of(spec, maps).declare(b)) {}
+
+Value Arguments::map(size_t ring) const { return p_.tensor(map_label(ring)).map; }
+
+Value Arguments::load(Role role, const Index& at) const {
+  const Value value = (*this)[role].load(at);
+  // No other tensor of attention is held as i8.
+  return value.type() == DType::I8 ? convert(value, DType::I1) : value;
 }
 
-Value View::step(int axis) const {
-  if (axis == 3 && (form.width > 1 || !form.far))
-    return base.builder->integer(bytes(dtype()), DType::I64);
-  return strides.at(axis) * bytes(dtype());
-}
-
-Value View::offset(const Index& at) const {
-  const std::array index = {at.batch, at.row, at.head, at.column};
-  Value result = base.builder->integer(0, DType::I64);
-  for (const int axis : {0, 2, 1, 3})
-    if (index.at(axis))
-      result =
-          result + base.builder->op(Opcode::Zext, {index.at(axis)}, {}, DType::I64) * step(axis);
-  return result;
-}
-
-Value View::load(const Index& at) const {
-  const Value value = base.builder->op(Opcode::Load, {pointer(at)}, {0, bytes(dtype())}, dtype());
-  return boolean ? convert(value, DType::I1) : value;
-}
-
-Value View::clamped(const Index& at, ir::Term low, ir::Term high) const {
-  Value value = load(at);
-  if (dtype() == DType::I64) value = convert(max(min(value, INT32_MAX), INT32_MIN), DType::I32);
+Value Arguments::clamped(Role role, const Index& at, ir::Term low, ir::Term high) const {
+  Value value = load(role, at);
+  if (value.type() == DType::I64)
+    value = convert(max(min(value, INT32_MAX), INT32_MIN), DType::I32);
   return max(min(value, high), low);
-}
-
-void View::store(const Index& at, Value value) const {
-  base.builder->op(Opcode::Store, {pointer(at), convert(value, dtype())}, {0, bytes(dtype())});
-}
-
-Arguments::Arguments(Builder& b, const Spec& spec, size_t map_count) {
-  const auto integer = [&](const std::string& name, Value& value) {
-    value = b.parameter(name, DType::I32);
-  };
-  const auto divisor = [&](const std::string& name, Divisor& d) {
-    integer(name, d.value);
-    integer(name + "_magic", d.magic);
-    integer(name + "_shift", d.shift);
-  };
-  visit(integer, divisor,
-        [&](const char* name, Value& value) { value = b.parameter(name, DType::F32); });
-  for (size_t i = 0; i < kRoles; ++i) {
-    const TensorForm& form = spec.tensors.at(i);
-    if (!form.present) continue;
-    const std::string label(name(static_cast<Role>(i)));
-    View& view = views.at(i);
-    view.form = form.memory;
-    view.boolean = form.dtype == DType::I1;
-    view.base = b.parameter(
-        label, ir::Type::pointer(view.boolean ? DType::I8 : form.dtype, ir::Space::Global));
-    for (int axis = 0; axis < 4; ++axis)
-      view.strides.at(axis) = b.parameter(format("{}_stride{}", label, axis), DType::I64);
-  }
-  for (size_t i = 0; i < map_count; ++i)
-    maps.push_back(b.parameter(format("map{}", i), ir::Type::tensor_map()));
-}
-
-Value agreed(Value value) {
-  return value.builder->target()->has(Feature::Amdgpu) ? uniform(value) : value;
 }
 
 }  // namespace rocke::attention

@@ -3,6 +3,7 @@
 
 #include "kernels/attention/spec.h"
 #include "kernels/operation.h"
+#include "kernels/signature.h"
 
 namespace rocke::attention {
 
@@ -12,38 +13,20 @@ using ir::Value;
 inline constexpr int kMaxLength = 1 << 29;
 inline constexpr int kUnlimited = 1 << 30;
 
-template <class Int, class Real, class Div>
-struct Sizes {
-  Int batch{}, heads{}, kv_heads{};
-  Int length_q{},
-      length_k{};       // of a dense sequence, of all ragged ones, or that a block table holds
-  Int left{}, right{};  // the window
-  Int tiles{};          // of a dense sequence, or of all ragged ones
-  Int splits{};
-  Int fold{};  // 2 if a persistent workgroup takes a short tile with each long one, else 1
-  Int pages{};
-  Int bias_rows{}, bias_columns{};
-  Int positions{}, pairs{};  // of the rotary tables
-  Div group{}, page_size{}, block_rows{}, block_columns{};
-  Real scale{}, softcap{}, k_factor{}, v_factor{};
-
-  void visit(const auto& integer, const auto& divisor, const auto& real) {
-    integer("batch", batch), integer("heads", heads), integer("kv_heads", kv_heads);
-    integer("length_q", length_q), integer("length_k", length_k);
-    integer("left", left), integer("right", right);
-    integer("tiles", tiles), integer("splits", splits), integer("fold", fold),
-        integer("pages", pages);
-    integer("bias_rows", bias_rows), integer("bias_columns", bias_columns);
-    integer("positions", positions), integer("pairs", pairs);
-    divisor("group", group), divisor("page_size", page_size);
-    divisor("block_rows", block_rows), divisor("block_columns", block_columns);
-    real("scale", scale), real("softcap", softcap), real("k_factor", k_factor),
-        real("v_factor", v_factor);
-  }
-};
-
-// A checked call. Its tensors have the four axes of their roles.
-struct Problem : Sizes<int64_t, double, int64_t> {
+// A checked call. Its tensors have the axes of their roles.
+struct Problem {
+  int64_t batch = 0, heads = 0, kv_heads = 0;
+  // Of a dense sequence, of all ragged ones, or that a block table holds.
+  int64_t length_q = 0, length_k = 0;
+  int64_t left = 0, right = 0;  // the window
+  int64_t tiles = 0;            // of a dense sequence, or of all ragged ones
+  int64_t splits = 0;
+  int64_t fold = 0;  // 2 if a persistent workgroup takes a short tile with each long one, else 1
+  int64_t pages = 0;
+  int64_t bias_rows = 0, bias_columns = 0;
+  int64_t positions = 0, pairs = 0;  // of the rotary tables
+  int64_t group = 0, page_size = 0, block_rows = 0, block_columns = 0;
+  double scale = 0, softcap = 0, k_factor = 0, v_factor = 0;
   ByRole<std::optional<TensorArg>> tensors{};
   std::array<int, 2> dims{};
   bool interleaved = false;
@@ -67,51 +50,40 @@ struct Mapped {
 std::vector<Mapped> mapped_tensors(const tile::RingPlan& plan, const std::vector<Role>& roles);
 
 // Workgroups go along x. Too many are a ValueError.
-LaunchPlan plan_launch(Problem problem, double workgroups, int block_size,
+LaunchPlan plan_launch(const Problem& problem, const Spec& spec, double workgroups, int block_size,
                        const std::vector<Mapped>& maps = {});
 
-// Divides numbers below 2^31 by a multiplication.
-struct Divisor {
-  Value value, magic, shift;
+// A Problem inside the kernel. A tensor that the spec lacks is an empty view.
+class Arguments {
+  Parameters p_;
 
-  Value quotient(Value n) const;
-  Value remainder(Value n) const { return n - quotient(n) * value; }
+ public:
+  Arguments(ir::Builder& builder, const Spec& spec, const std::vector<Mapped>& maps = {});
+
+  const tile::TensorView& operator[](Role role) const { return p_.tensor(name(role)); }
+  // The tensor map of a ring. It is empty unless TMA fills them.
+  Value map(size_t ring) const;
+
+  // One element: of a boolean tensor as i1; as f32; or an integer brought into [low, high] as i32.
+  Value load(Role role, const tile::Index& at) const;
+  Value real(Role role, const tile::Index& at) const { return convert(load(role, at), DType::F32); }
+  Value clamped(Role role, const tile::Index& at, ir::Term low, ir::Term high) const;
+
+  Value batch = p_["batch"], heads = p_["heads"], kv_heads = p_["kv_heads"];
+  Value length_q = p_["length_q"], length_k = p_["length_k"];
+  Value left = p_["left"], right = p_["right"];
+  Value tiles = p_["tiles"], splits = p_["splits"], fold = p_["fold"], pages = p_["pages"];
+  Value bias_rows = p_["bias_rows"], bias_columns = p_["bias_columns"];
+  Value positions = p_["positions"], pairs = p_["pairs"];
+  Divisor group = p_.divisor("group"), page_size = p_.divisor("page_size");
+  Divisor block_rows = p_.divisor("block_rows"), block_columns = p_.divisor("block_columns");
+  Value scale = p_["scale"], softcap = p_["softcap"];
+  Value k_factor = p_["k_factor"], v_factor = p_["v_factor"];
 };
 
-struct View {
-  Value base;
-  std::array<Value, 4> strides;  // i64, in elements
-  tile::MemoryForm form;
-  bool boolean = false;  // it holds bytes that are zero or not
-
-  // An index that is left out is zero.
-  struct Index {
-    Value batch, row, head, column;
-  };
-
-  explicit operator bool() const { return static_cast<bool>(base); }
-  DType dtype() const { return base.type().element; }
-  // The bytes between neighbours along an axis.
-  Value step(int axis) const;
-  Value offset(const Index& at) const;  // in bytes
-  Value pointer(const Index& at) const { return ir::advance(base, offset(at)); }
-  Value load(const Index& at) const;
-  Value real(const Index& at) const { return convert(load(at), DType::F32); }
-  // An integer of either width, brought into [low, high].
-  Value clamped(const Index& at, ir::Term low, ir::Term high) const;
-  void store(const Index& at, Value value) const;
-};
-
-struct Arguments : Sizes<Value, Value, Divisor> {
-  Arguments(ir::Builder& builder, const Spec& spec, size_t map_count = 0);
-
-  const View& operator[](Role role) const { return views[role]; }
-
-  ByRole<View> views{};
-  std::vector<Value> maps;  // by ring, if TMA fills them
-};
-
-// A value that all lanes agree on, so that AMD keeps what follows from it in scalar registers.
-Value agreed(Value value);
+// Marks a value that is the same in all lanes, so that AMD keeps what follows from it in SGPRs.
+inline Value scalarized(Value value) {
+  return value.builder->target()->has(Feature::Amdgpu) ? uniform(value) : value;
+}
 
 }  // namespace rocke::attention

@@ -45,7 +45,7 @@ class BackwardKernel {
         config_(plan.spec.config),
         index_(plan.indices),
         keys_(plan.side == Side::Keys),
-        a_(b, spec_, mapped_tensors(rings, plan.roles).size()),
+        a_(b, spec_, mapped_tensors(rings, plan.roles)),
         team_(b, plan.scores[0].threads()),
         rings_(Rings::make(team_, rings)),
         exchange_(config_.fused
@@ -91,13 +91,13 @@ class BackwardKernel {
     const int width = config_.tile[1];
     Work work{job, Loaders(a_, job.sequence), Band(a_, job.sequence, plan_.side),
               min(job.first_row + config_.tile[0], job.rows) - 1};
-    work.first = agreed(work.band.first(job.first_row));
+    work.first = scalarized(work.band.first(job.first_row));
     if (keys_) work.first = work.first / width * width;
-    work.end = agreed(max(work.band.end(work.last_row), work.first));
+    work.end = scalarized(max(work.band.end(work.last_row), work.first));
     work.tiles = max(ir::ceil_div(work.end - work.first, width), 1);
     if (!keys_)
-      work.rehearsal =
-          agreed(select(has_coarse_row(a_, job, work.last_row, config_.tile[0]), work.tiles, 0));
+      work.rehearsal = scalarized(
+          select(has_coarse_row(a_, job, work.last_row, config_.tile[0]), work.tiles, 0));
     std::vector<Source> sources;
     for (size_t ring = 0; ring < plan_.roles.size(); ++ring)
       sources.emplace_back([&, ring](Value step, const Team& team, const Layout& layout) {
@@ -118,13 +118,13 @@ class BackwardKernel {
     const Job& job = work.job;
     const Role role = plan_.roles[ring];
     const auto [position, head] = step_at(work, step);
-    const Value map = a_.maps.empty() ? Value() : a_.maps[ring];
+    const Value map = a_.map(ring);
     if (role == Role::Stats)
       return stats(job, ring == index_.stats[0] ? 0 : 1, head, map)
           .window({b_.integer(0), position}, layout.shape());
     const int which = role == Role::Q || role == Role::K ? 0 : 1;
-    Rows rows{role, role == kKeySide[which] ? job.kv_head : head, position, work.end,
-              spec_.dims[which]};
+    RowRange rows{role, role == kKeySide[which] ? job.kv_head : head, position, work.end,
+                  spec_.dims[which]};
     rows.map = map;
     if (ring == index_.kept[which]) {
       rows.first = job.first_row;
@@ -137,9 +137,9 @@ class BackwardKernel {
 
   // A row of the offsets or of the deltas. A tensor map has both as one axis with the heads.
   TensorView stats(const Job& job, int which, Value head, Value map = {}) const {
-    const View& view = a_[Role::Stats];
+    const TensorView& view = a_[Role::Stats];
     const Span& queries = job.sequence.queries;
-    return {view.pointer({job.sequence.batch, {}, head * 2 + which, queries.start}),
+    return {view.pointer({job.sequence.batch, head * 2 + which, {}, queries.start}),
             view.form,
             {b_.integer(1), queries.length},
             {convert(queries.length, DType::I64), view.strides[3]},
@@ -210,9 +210,9 @@ class BackwardKernel {
     const Tile zeros = Tile::filled(scores_[0].c().collapsed(1), b_.real(0), 1);
     Shifts shifts{zeros, zeros};
     b_.branch(work.rehearsal > 0, shifts.top.carried() + shifts.rest.carried(), [&] {
-      shifts = totals.finish(of_rows(work, Statistic::Lse),
-                             a_[Role::Sinks] ? a_[Role::Sinks].real({{}, {}, job.head}) : Value(),
-                             a_.scale);
+      shifts =
+          totals.finish(of_rows(work, Statistic::Lse),
+                        a_[Role::Sinks] ? a_.real(Role::Sinks, {job.head}) : Value(), a_.scale);
       const Point own = team_.origin(scores_[0].c());
       for (int slot = 0; slot < zeros.layout().slot_count(); ++slot) {
         const Value row = job.first_row + own[0] + zeros.layout().at(0, slot)[0];
@@ -383,12 +383,12 @@ class BackwardKernel {
   void write(const Work& work, int which, const Tile& sums) const {
     const Job& job = work.job;
     const Role role = !keys_ ? Role::Dq : which == 0 ? Role::Dk : Role::Dv;
-    const Rows rows{role,
-                    keys_ ? job.kv_head : job.head,
-                    job.first_row,
-                    job.rows,
-                    spec_.dims[which],
-                    first_column(job, which)};
+    const RowRange rows{role,
+                        keys_ ? job.kv_head : job.head,
+                        job.first_row,
+                        job.rows,
+                        spec_.dims[which],
+                        first_column(job, which)};
     Tile result = sums.rearranged(sums.layout(), 2);
     if (spec_.dtype() == DType::F16)
       result = map(
@@ -487,7 +487,7 @@ MmaLayouts dq_product(const Spec& spec, const Target& target) {
 }
 
 Value dq_sums(const Arguments& a, const Team& team, Value batch, Value tile, Value head) {
-  return ir::advance(a[Role::DqSums].pointer({batch, tile, head}), team.thread() * kChunkBytes);
+  return ir::advance(a[Role::DqSums].pointer({batch, head, tile}), team.thread() * kChunkBytes);
 }
 
 ir::KernelDef build_backward(const Spec& spec, const Target& target) {

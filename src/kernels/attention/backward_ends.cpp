@@ -1,4 +1,14 @@
 // The small kernels before and after the backward pass.
+//
+// attention_stats takes kStatsRows queries of one head, with eight threads on each row:
+//
+//              dim
+//   row 0    | t0 | t1 | .. | t7 | t0 ..        delta  = sum(out dout)
+//   row 1    | t8 | t9 | ..               ->    offset = lift - lse log2(e)
+//   ...                                         one flag for the tile: whether any row is coarse
+//
+// attention_dq takes one tile of the fused pass's sums. Each thread reads them in the order in
+// which that pass added them, which is that of its accumulator, and then scales, rounds and stores.
 #include <limits>
 #include <numbers>
 
@@ -42,7 +52,7 @@ ir::KernelDef build_stats(const Spec& spec, const Target& target) {
     const Tile dout = convert(read(Dout), DType::F32);
     const Point own = team.origin(layout);
     const Value token = job.first_row + own[0];
-    const Value lse = a[Lse].load({job.sequence.batch, min(token, job.rows - 1), job.head});
+    const Value lse = a[Lse].load({job.sequence.batch, job.head, min(token, job.rows - 1)});
     const auto sum = [&](const Tile& x) { return reduce(team, x, 1, std::plus()).slots(0, 1); };
     const Value delta = sum(map(out, dout, std::multiplies()));
     // A row of padding has a large lse, but seldom a gradient. It then adds nothing, like a row

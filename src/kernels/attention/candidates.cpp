@@ -278,7 +278,7 @@ void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Ma
   Spec spec = with_part(problem.spec(config), machine.target, backward);
   spec.config.splits = config.splits;
   const Demand demand(spec, machine.target, backward);
-  all.push_back({spec_text(spec.config, 1), cost(problem, spec, demand, efficiency, machine),
+  all.push_back({Settings::of(spec.config, 1), cost(problem, spec, demand, efficiency, machine),
                  obstacle(spec, machine.target, demand)});
 }
 

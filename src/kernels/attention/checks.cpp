@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/common/alignment.h"
 #include "kernels/common/broadcast.h"
+#include "kernels/common/checks.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -11,17 +13,6 @@ namespace rocke::attention {
 namespace {
 
 constexpr int64_t kMaxHeads = 1 << 20;
-constexpr int kNone = -1;
-
-// `axes` says which of the tensor's axes each of the four is.
-TensorArg arranged(const TensorArg& tensor, std::array<int, 4> axes) {
-  TensorArg result{tensor.address, tensor.dtype};
-  for (const int axis : axes) {
-    result.shape.push_back(axis < 0 ? 1 : tensor.size(axis));
-    result.strides.push_back(result.shape.back() <= 1 ? 0 : tensor.stride(axis));
-  }
-  return result;
-}
 
 class Reader {
  public:
@@ -48,6 +39,11 @@ class Reader {
     return offers(name(role)) ? call_.find(name(role)) : nullptr;
   }
 
+  // An axis of one element gets a stride of zero.
+  TensorArg& keep(Role role, const TensorArg& tensor) {
+    return p_.tensors[role].emplace(stretched(tensor, tensor.shape));
+  }
+
   // A tensor of rows, under the name of `port`.
   const TensorArg& rows(Role role, std::string_view port, bool cache = false) {
     const TensorArg& tensor = call_[port];
@@ -59,16 +55,13 @@ class Reader {
                      : "[batch, seq, heads, dim], or [tokens, heads, dim] with cu_seqlens_q and "
                        "cu_seqlens_k");
     if (dtype_ == DType::I1) dtype_ = tensor.dtype;
-    if (!is_half(dtype_))
-      fail<TypeError>("{} must be float16 or bfloat16, not {}.", port, numpy_name(dtype_));
+    require_type(port, dtype_, {DType::F16, DType::BF16});
     if (tensor.dtype != dtype_ && !(cache && is_fp8(tensor.dtype)))
       fail<TypeError>("{} must be {} like the other inputs{}, not {}.", port, numpy_name(dtype_),
                       cache ? ", or an 8-bit float" : "", numpy_name(tensor.dtype));
-    TensorArg& kept =
-        p_.tensors[role].emplace(arranged(tensor, {rank - 4, rank - 3, rank - 2, rank - 1}));
-    if (kept.size(1) <= 1) kept.strides[1] = round_up<int64_t>(kept.size(3), 16);
     ports_[role] = port;
-    return kept;
+    TensorArg& kept = keep(role, by_heads(rank == 3 ? with_axis(tensor, 0) : tensor));
+    return kept = with_pitch(kept, 2, 3);
   }
 
   void output(Role role, std::string_view port, const Extents& shape) {
@@ -76,7 +69,8 @@ class Reader {
     rows(role, port);
   }
 
-  void agree(Role one, Role other, std::initializer_list<int> axes, std::string_view what) const {
+  void require_same(Role one, Role other, std::initializer_list<int> axes,
+                    std::string_view what) const {
     for (const int axis : axes)
       if (p_[one].size(axis) != p_[other].size(axis))
         fail("{} has shape {} and {} has shape {}, but their {} must be the same.", ports_[one],
@@ -90,37 +84,36 @@ class Reader {
       check_range(i == 0 ? "the head size" : "the values' head size", dim, 1, most);
       p_.dims.at(i) = static_cast<int>(dim);
     }
-    p_.kv_heads = p_[Role::K].size(2);
+    p_.kv_heads = p_[Role::K].size(1);
   }
 
-  const TensorArg& integers(Role role, int rank, std::string_view layout) {
+  const TensorArg& integers(Role role, std::string_view layout) {
     const TensorArg& tensor = call_[name(role)];
-    if (tensor.dtype != DType::I32 && tensor.dtype != DType::I64)
-      fail<TypeError>("{} must be int32 or int64, not {}.", name(role), numpy_name(tensor.dtype));
+    require_index(name(role), tensor.dtype);
     const int64_t extra = role == Role::StartsQ || role == Role::StartsK ? 1 : 0;
     if (role == Role::StartsQ && tensor.rank() == 1)
       p_.batch = std::max<int64_t>(tensor.size(0) - 1, 0);
-    if (tensor.rank() != rank || tensor.size(0) != p_.batch + extra)
+    if (tensor.rank() != rank(role) || tensor.size(0) != p_.batch + extra)
       fail("{} has shape {}, but must be {}, and cu_seqlens_q says that the batch is {}.",
            name(role), shape_text(tensor.shape), layout, p_.batch);
-    return p_.tensors[role].emplace(arranged(tensor, {0, rank == 2 ? 1 : kNone, kNone, kNone}));
+    return keep(role, tensor);
   }
 
   void read_sequences(Role cache) {
     if (!cached_ && ragged_ != call_.has("cu_seqlens_k"))
       fail("cu_seqlens_q and cu_seqlens_k go together. Give both or neither.");
     if (!ragged_) return;
-    integers(Role::StartsQ, 1, "[batch + 1]");
+    integers(Role::StartsQ, "[batch + 1]");
     if (p_.batch == 0 && p_.length_q > 0)
       fail("cu_seqlens_q describes no sequence, but there are {} tokens.", p_.length_q);
     if (!cached_) {
-      integers(Role::StartsK, 1, "[batch + 1]");
+      integers(Role::StartsK, "[batch + 1]");
       return;
     }
-    integers(Role::Lengths, 1, "[batch]");
-    const int64_t entries = integers(Role::Table, 2, "[batch, pages of a sequence]").size(1);
+    integers(Role::Lengths, "[batch]");
+    const int64_t entries = integers(Role::Table, "[batch, pages of a sequence]").size(1);
     p_.pages = std::min<int64_t>(p_[cache].size(0), INT32_MAX);
-    p_.page_size = p_[cache].size(1);
+    p_.page_size = p_[cache].size(2);
     check_range("the page size", p_.page_size, 1, kMaxLength);
     if (entries == 0 && p_.length_q > 0)
       fail("block_table has no columns. Give each sequence at least one entry, which may be -1.");
@@ -128,22 +121,19 @@ class Reader {
         std::min<int64_t>(std::min<int64_t>(entries, kMaxLength) * p_.page_size, kMaxLength);
   }
 
-  // Stretches an optional tensor to `shape`, and arranges its axes.
-  void stretched(Role role, const Extents& shape, std::array<int, 4> axes,
-                 std::string_view layout) {
+  // Stretches an optional tensor to `shape`.
+  void broadcast(Role role, const Extents& shape, std::string_view layout) {
+    using enum DType;
     const TensorArg* tensor = find(role);
     if (!tensor) return;
-    const bool real = is_half(tensor->dtype) || tensor->dtype == DType::F32;
-    const bool flag = tensor->dtype == DType::I1;
-    if (role == Role::Blocks ? !flag : !real && !(role == Role::Bias && flag))
-      fail<TypeError>("{} must be {}{}, not {}.", name(role), role == Role::Bias ? "bool, " : "",
-                      role == Role::Blocks ? "bool" : "float16, bfloat16 or float32",
-                      numpy_name(tensor->dtype));
+    require_type(name(role), tensor->dtype,
+                 role == Role::Blocks ? std::vector{I1}
+                 : role == Role::Bias ? std::vector{I1, F16, BF16, F32}
+                                      : std::vector{F16, BF16, F32});
     if (broadcast_shapes(tensor->shape, shape) != shape)
       fail("{} has shape {}, which does not broadcast to {} = {}.", name(role),
            shape_text(tensor->shape), layout, shape_text(shape));
-    const TensorArg whole{tensor->address, tensor->dtype, shape, broadcast_strides(*tensor, shape)};
-    if (whole.elements() > 0) p_.tensors[role] = arranged(whole, axes);
+    if (const TensorArg whole = stretched(*tensor, shape); whole.elements() > 0) keep(role, whole);
   }
 
   double finite(std::string_view option, double absent) const {
@@ -156,7 +146,7 @@ class Reader {
     p_.k_factor = cached_ ? finite("k_factor", 1) : 1;
     p_.v_factor = cached_ ? finite("v_factor", 1) : 1;
     for (const Role role : {Role::KScale, Role::VScale})
-      stretched(role, {p_.kv_heads}, {kNone, kNone, 0, kNone}, "[kv_heads]");
+      broadcast(role, {p_.kv_heads}, "[kv_heads]");
   }
 
   void read_masks() {
@@ -174,7 +164,6 @@ class Reader {
     if (p_.softcap < 0 || (p_.softcap > 0 && p_.softcap < 1e-20))
       fail("softcap is {}, but must be at least 1e-20, or 0 for none.", p_.softcap);
 
-    constexpr std::array kByHeads = {0, 2, 1, 3};
     p_.bias_rows = p_.length_q;
     p_.bias_columns = p_.length_k;
     if (const TensorArg* bias = find(Role::Bias); bias && ragged_) {
@@ -184,12 +173,12 @@ class Reader {
         fail("bias has shape {}, but must cover the queries and keys of the longest sequence.",
              shape_text(bias->shape));
     }
-    stretched(Role::Bias, {p_.batch, p_.heads, p_.bias_rows, p_.bias_columns}, kByHeads,
+    broadcast(Role::Bias, {p_.batch, p_.heads, p_.bias_rows, p_.bias_columns},
               "[batch, heads, queries, keys]");
     for (int64_t* extent : {&p_.bias_rows, &p_.bias_columns})
       *extent = std::min<int64_t>(*extent, kMaxLength);
-    stretched(Role::Slopes, {p_.batch, p_.heads}, {0, kNone, 1, kNone}, "[batch, heads]");
-    stretched(Role::Sinks, {p_.heads}, {kNone, kNone, 0, kNone}, "[heads]");
+    broadcast(Role::Slopes, {p_.batch, p_.heads}, "[batch, heads]");
+    broadcast(Role::Sinks, {p_.heads}, "[heads]");
     if (!find(Role::Blocks)) return;
     if (ragged_) fail("block_mask needs a dense batch. With cu_seqlens, pass a boolean bias.");
     Extents block = call_.get<Extents>("block_size", {128});
@@ -199,10 +188,10 @@ class Reader {
     for (const int64_t extent : block) check_range("block_size", extent, 1, kMaxLength);
     p_.block_rows = block[0];
     p_.block_columns = block[1];
-    stretched(
+    broadcast(
         Role::Blocks,
         {p_.batch, p_.heads, ceil_div(p_.length_q, block[0]), ceil_div(p_.length_k, block[1])},
-        kByHeads, "[batch, heads, blocks of queries, blocks of keys]");
+        "[batch, heads, blocks of queries, blocks of keys]");
   }
 
   void read_attention() {
@@ -211,14 +200,14 @@ class Reader {
     rows(Q, "q");
     rows(K, cached_ ? "k_cache" : "k", cached_);
     rows(V, cached_ ? "v_cache" : "v", cached_);
-    agree(K, V, {0, 1, 2}, "axes before the last");
-    agree(Q, K, {3}, "head sizes");
-    if (!ragged_) agree(Q, K, {0}, "batch sizes");
+    require_same(K, V, {0, 1, 2}, "axes before the last");
+    require_same(Q, K, {3}, "head sizes");
+    if (!ragged_) require_same(Q, K, {0}, "batch sizes");
     read_dims(backward ? kMaxBackwardDim : kMaxDim);
     p_.batch = p_[Q].size(0);
-    p_.length_q = p_[Q].size(1);
-    p_.length_k = p_[K].size(1);
-    p_.heads = p_[Q].size(2);
+    p_.length_q = p_[Q].size(2);
+    p_.length_k = p_[K].size(2);
+    p_.heads = p_[Q].size(1);
     if ((p_.heads == 0) != (p_.kv_heads == 0) || p_.heads % std::max<int64_t>(p_.kv_heads, 1) != 0)
       fail("q has {} heads, which is not a multiple of the {} heads of {}.", p_.heads, p_.kv_heads,
            ports_[K]);
@@ -235,10 +224,10 @@ class Reader {
     output(Out, "out", shape);
     if (call_.has("lse") || call_.get<bool>("return_lse")) {
       const TensorArg& lse = call_.output("lse", DType::F32, totals);
-      p_.tensors[Lse] = arranged(lse, {lse.rank() - 3, lse.rank() - 1, lse.rank() - 2, kNone});
+      keep(Lse, with_axis(ragged_ ? with_axis(lse, 0) : lse, -1));
     }
     if (!backward) return;
-    agree(Out, Dout, {0, 1, 2, 3}, "shapes");
+    require_same(Out, Dout, {0, 1, 2, 3}, "shapes");
     output(Dq, "dq", call_["q"].shape);
     output(Dk, "dk", call_["k"].shape);
     output(Dv, "dv", call_["v"].shape);
@@ -250,12 +239,12 @@ class Reader {
     rows(V, "v");
     rows(KCache, "k_cache", true);
     rows(VCache, "v_cache", true);
-    agree(K, V, {1, 2}, "tokens and heads");
-    agree(KCache, VCache, {0, 1}, "pages and page sizes");
-    agree(K, KCache, {2, 3}, "heads and head sizes");
-    agree(V, VCache, {2, 3}, "heads and head sizes");
+    require_same(K, V, {1, 2}, "tokens and heads");
+    require_same(KCache, VCache, {0, 2}, "pages and page sizes");
+    require_same(K, KCache, {1, 3}, "heads and head sizes");
+    require_same(V, VCache, {1, 3}, "heads and head sizes");
     read_dims(kMaxDim);
-    p_.length_q = p_[K].size(1);
+    p_.length_q = p_[K].size(2);
     read_sequences(KCache);
     read_scales();
     if (static_cast<float>(p_.k_factor) == 0 || static_cast<float>(p_.v_factor) == 0)
@@ -269,8 +258,7 @@ class Reader {
             "cos and sin have shapes {} and {}, but must both be [positions, pairs], with 1 to {} "
             "pairs.",
             shape_text(cos->shape), shape_text(call_["sin"].shape), p_.dims[0] / 2);
-      for (const Role role : {Cos, Sin})
-        stretched(role, cos->shape, {kNone, 0, kNone, 1}, "[positions, pairs]");
+      for (const Role role : {Cos, Sin}) broadcast(role, cos->shape, "[positions, pairs]");
       p_.positions = std::min<int64_t>(cos->size(0), kMaxLength);
       p_.pairs = cos->size(1);
       p_.interleaved = call_.get<bool>("interleaved");
@@ -278,8 +266,8 @@ class Reader {
     if ((call_.has("q") && !p_.has(Cos)) || (call_.has("out") && !call_.has("q")))
       fail("out is q rotated, so it needs q, cos and sin.");
     if (!call_.has("q")) return;
-    p_.heads = rows(Q, "q").size(2);
-    agree(Q, K, {1, 3}, "tokens and head sizes");
+    p_.heads = rows(Q, "q").size(1);
+    require_same(Q, K, {2, 3}, "tokens and head sizes");
     output(Out, "out", call_["q"].shape);
   }
 

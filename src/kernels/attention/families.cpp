@@ -9,8 +9,8 @@ using namespace attention;
 
 template <ir::KernelDef (*build)(const Spec&, const Target&)>
 const Family& family_of(const char* name) {
-  static const Family family{name, [](std::string_view text, const Target& target) {
-                               return build(parse_spec<Spec>(text), target);
+  static const Family family{name, [](const Settings& spec, const Target& target) {
+                               return build(spec.as<Spec>(), target);
                              }};
   return family;
 }

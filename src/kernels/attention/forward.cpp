@@ -36,7 +36,7 @@ class ForwardKernel {
       : b_(b),
         spec_(plan.spec),
         config_(plan.spec.config),
-        a_(b, spec_, mapped_tensors(plan.rings, plan.roles).size()),
+        a_(b, spec_, mapped_tensors(plan.rings, plan.roles)),
         team_(b, plan.scores.threads()),
         scores_(team_, plan.scores),
         output_(team_, plan.output),
@@ -55,7 +55,7 @@ class ForwardKernel {
   struct Work {
     const Job& job;
     Loaders loaders;
-    Rows queries;
+    RowRange queries;
     Band band;
     Value first_token, last_token;
     Steps steps;
@@ -63,12 +63,12 @@ class ForwardKernel {
 
   void run(const Job& job) {
     Work work{job, Loaders(a_, job.sequence),
-              Rows{.role = Role::Q,
-                   .head = job.head,
-                   .first = job.first_row,
-                   .end = job.rows,
-                   .dim = spec_.dims[0],
-                   .packed = config_.pack},
+              RowRange{.role = Role::Q,
+                       .head = job.head,
+                       .first = job.first_row,
+                       .end = job.rows,
+                       .dim = spec_.dims[0],
+                       .packed = config_.pack},
               Band(a_, job.sequence, Side::Queries)};
     work.first_token = work.loaders.token_and_head(work.queries, job.first_row)[0];
     work.last_token = work.loaders.token_and_head(
@@ -77,12 +77,12 @@ class ForwardKernel {
 
     const auto source = [&](size_t ring) -> Source {
       return [&, ring](Value step, const Team& team, const Layout& layout) {
-        Rows rows = work.queries;
+        RowRange rows = work.queries;
         if (ring != kQueries)
           rows = {ring == kKeys ? Role::K : Role::V, job.kv_head, work.steps.at(step).first,
                   work.steps.end, spec_.dims[ring == kKeys ? 0 : 1]};
         if (ring == kValues) rows.column = first_column(job);
-        if (!a_.maps.empty()) rows.map = a_.maps[ring];
+        rows.map = a_.map(ring);
         return work.loaders.window(rows, team, layout);
       };
     };
@@ -100,18 +100,18 @@ class ForwardKernel {
       first = min(first + work.job.split * share, end);
       end = min(first + share, end);
     }
-    first = agreed(first);
-    end = agreed(end);
+    first = scalarized(first);
+    end = scalarized(end);
     return {max(ir::ceil_div(end - first, width), 1), end,
             [=](Value step) { return std::pair(first + step * width, Value()); }};
   }
 
   Steps listed_steps(const Work& work) const {
     const auto entry = [this, &job = work.job](Value index) {
-      return agreed(a_[Role::Lists].load({job.sequence.batch, job.tile, job.head, index}));
+      return scalarized(a_[Role::Lists].load({job.sequence.batch, job.head, job.tile, index}));
     };
     const Value count = entry(b_.integer(0));
-    const Value end = agreed(work.band.end(work.last_token));
+    const Value end = scalarized(work.band.end(work.last_token));
     return {max(count, 1), end, [=](Value step) {
               const Value listed = select(step < count, entry(min(step + 1, count)), end);
               return std::pair(listed & (kPartlyHidden - 1), listed >= kPartlyHidden);
@@ -235,18 +235,18 @@ class ForwardKernel {
     Tile sinks;
     if (a_[Role::Sinks])
       sinks = each_element(indices(team_, scores_.c().collapsed(1), 0), [&](Value, Coord at) {
-        const Value sink = a_[Role::Sinks].real({{}, {}, own_row(work, at[0])[1]});
+        const Value sink = a_.real(Role::Sinks, {own_row(work, at[0])[1]});
         return select(equal(job.split, 0), sink, -std::numeric_limits<double>::infinity());
       });
     const OnlineSoftmax::Totals totals = softmax.finish(a_[Role::Sinks] ? &sinks : nullptr, split);
 
     Value v_scale = a_.v_factor;
-    if (a_[Role::VScale]) v_scale = v_scale * a_[Role::VScale].real({{}, {}, job.kv_head});
+    if (a_[Role::VScale]) v_scale = v_scale * a_.real(Role::VScale, {job.kv_head});
     const Tile out = map(sums.rearranged(sums.layout(), 1), totals.factor, [&](Value x, Value by) {
       // The product of the two factors could underflow. Only a cache has a scale other than 1.
       return select(equal(by, 0.0), 0.0, a_[Role::Table] ? x * by * v_scale : x * (by * v_scale));
     });
-    Rows rows = work.queries;
+    RowRange rows = work.queries;
     rows.role = split ? Role::Parts : Role::Out;
     rows.dim = spec_.dims[1];
     rows.column = first_column(job);
@@ -254,14 +254,14 @@ class ForwardKernel {
     writer_.write(work.loaders, rows,
                   convert(out.rearranged(out.layout(), 2), a_[rows.role].dtype()));
 
-    const View& lse = a_[split ? Role::PartLse : Role::Lse];
+    const TensorView& lse = a_[split ? Role::PartLse : Role::Lse];
     if (!lse) return;
     const Point own = team_.origin(scores_.c());
     for (int slot = 0; slot < totals.top.layout().slot_count(); ++slot) {
       const int offset = totals.top.layout().at(0, slot)[0];
       const std::array<Value, 2> row = own_row(work, offset);
       const auto put = [&](Value column, Value value) {
-        lse.store({job.sequence.batch, job.sequence.queries.start + row[0], row[1], column}, value);
+        lse.store({job.sequence.batch, row[1], job.sequence.queries.start + row[0], column}, value);
       };
       const Value top = totals.top.chunks()[slot];
       const Value rest = totals.rest.chunks()[slot];

@@ -17,8 +17,8 @@ Value total_of(const Arguments& a, Side side) {
 
 // Where sequence `number` is said to start, counting the tokens before the first as number 0.
 Value given_start(const Arguments& a, Side side, Value number) {
-  const Value start = a[side == Side::Queries ? Role::StartsQ : Role::StartsK].clamped(
-      {min(max(number - 1, 0), a.batch)}, -kMaxLength, kMaxLength);
+  const Value start = a.clamped(side == Side::Queries ? Role::StartsQ : Role::StartsK,
+                                {min(max(number - 1, 0), a.batch)}, -kMaxLength, kMaxLength);
   return select(equal(number, 0), 0, select(number > a.batch + 1, total_of(a, side), start));
 }
 
@@ -27,10 +27,10 @@ Value inside(const Arguments& a, Side side, Value token) {
 }
 
 Span span_of(const Arguments& a, Side side, Value number) {
-  const Value first = agreed(given_start(a, side, number));
-  const Value last = agreed(given_start(a, side, number + 1));
-  const Value start = agreed(inside(a, side, first));
-  return {start, agreed(max(inside(a, side, last), start) - start), max(0 - first, 0),
+  const Value first = scalarized(given_start(a, side, number));
+  const Value last = scalarized(given_start(a, side, number + 1));
+  const Value start = scalarized(inside(a, side, first));
+  return {start, scalarized(max(inside(a, side, last), start) - start), max(0 - first, 0),
           max(last - total_of(a, side), 0)};
 }
 
@@ -44,7 +44,7 @@ Value Sequence::shift(Side side) const {
 }
 
 Page page_at(const Arguments& a, const Sequence& sequence, Value entry) {
-  const Value page = a[Role::Table].clamped({sequence.index, entry}, -1, INT32_MAX);
+  const Value page = a.clamped(Role::Table, {sequence.index, entry}, -1, INT32_MAX);
   return {page, entry.builder->op(Opcode::CmpUlt, {page, a.pages})};
 }
 
@@ -56,7 +56,7 @@ Sequence sequence_at(const Arguments& a, Value number) {
     sequence.keys = span_of(a, Side::Keys, number);
     return sequence;
   }
-  const Value length = agreed(a[Role::Lengths].clamped({sequence.index}, 0, kMaxLength));
+  const Value length = scalarized(a.clamped(Role::Lengths, {sequence.index}, 0, kMaxLength));
   sequence.keys = {zero, min(length, a.length_k), zero, max(length - a.length_k, 0)};
   return sequence;
 }

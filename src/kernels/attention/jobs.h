@@ -10,7 +10,7 @@ namespace rocke::attention {
 // A tile of queries, or of keys.
 enum class Side : uint8_t { Queries, Keys };
 
-// Rows [start, start + length) of a tensor's second axis.
+// Rows [start, start + length) of a tensor's axis of tokens.
 struct Span {
   Value start, length;
   // The sequence's rows that lie outside the tensor or the block table. Left out where none can.

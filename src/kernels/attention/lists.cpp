@@ -1,5 +1,11 @@
 // Turns a block mask into lists, so that the forward kernel visits only tiles that it has a use
-// for.
+// for. One wave takes a tile of queries of one head, and each lane a tile of keys within the band:
+//
+//   lane          0     1     2     3
+//   its blocks  | 1 1 | 0 0 | 1 0 | 0 0 |   ->   [2, key 0, key 2 width | kPartlyHidden]
+//
+// A lane reads every block that its tile touches. A ballot then gives each tile that shows anything
+// its place in the list, and the count is written last.
 #include "kernels/attention/families.h"
 #include "kernels/attention/masks.h"
 #include "support/error.h"
@@ -26,7 +32,7 @@ ir::KernelDef build_lists(const Spec& spec, const Target& target) {
     const Value last_row = min(job.first_row + height, job.rows) - 1;
     const Value end = band.end(last_row);
     const auto write = [&](Value index, Value value) {
-      a[Role::Lists].store({job.sequence.batch, job.tile, job.head, index}, value);
+      a[Role::Lists].store({job.sequence.batch, job.head, job.tile, index}, value);
     };
     Value count = zero;
     // Each lane looks at one tile.
@@ -41,8 +47,8 @@ ir::KernelDef build_lists(const Spec& spec, const Target& target) {
                     {&shown, &hidden}, [&](Value row) {
                       b.loop(a.block_columns.quotient(key), columns, one, {&shown, &hidden},
                              [&](Value column) {
-                               const Value seen = a[Role::Blocks].load(
-                                   {job.sequence.index, row, job.head, column});
+                               const Value seen = a.load(
+                                   Role::Blocks, {job.sequence.index, job.head, row, column});
                                shown = select(seen, 1, shown);
                                hidden = select(seen, hidden, kPartlyHidden);
                              });

@@ -23,45 +23,46 @@ const Span& Loaders::span(Role role) const {
   return holds_keys(role) ? sequence_.keys : sequence_.queries;
 }
 
-std::array<Value, 2> Loaders::token_and_head(const Rows& rows, Value row) const {
+std::array<Value, 2> Loaders::token_and_head(const RowRange& rows, Value row) const {
   if (!rows.packed) return {row, rows.head};
-  return {a_.group.quotient(row), rows.head + a_.group.remainder(row)};
+  const auto [token, member] = a_.group.divide(row);
+  return {token, rows.head + member};
 }
 
-Window Loaders::window(const Rows& rows, const Team& team, const Layout& layout) const {
+Window Loaders::window(const RowRange& rows, const Team& team, const Layout& layout) const {
   const bool paged = a_[Role::Table] && holds_keys(rows.role);
   if (!rows.map && (paged || rows.packed || layout.shape()[1] > kMaxTileExtent))
     return gathered(rows, team, layout);
   Builder& b = team.builder();
-  const View& view = a_[rows.role];
+  const TensorView& view = a_[rows.role];
   const Value column = rows.column ? rows.column : b.integer(0);
   if (rows.map)
     return {view.dtype(), layout.shape(), view.form,
             {},           rows.map,       {column, rows.first, rows.head, sequence_.batch}};
   const TensorView matrix{
-      view.pointer({sequence_.batch, span(rows.role).start, rows.head, rows.shift}),
+      view.pointer({sequence_.batch, rows.head, span(rows.role).start, rows.shift}),
       view.form,
       {rows.end, b.integer(rows.dim)},
-      {view.strides[1], view.strides[3]}};
+      {view.strides[2], view.strides[3]}};
   return matrix.window({rows.first, column}, layout.shape());
 }
 
-Loaders::Found Loaders::look_up(const Rows& rows, Value row) const {
-  const View& view = a_[rows.role];
+Loaders::Found Loaders::look_up(const RowRange& rows, Value row) const {
+  const TensorView& view = a_[rows.role];
   Value inside = row < rows.end;
   if (!a_[Role::Table] || !holds_keys(rows.role)) {
     const auto [token, head] = token_and_head(rows, row);
-    return {view.offset({sequence_.batch, span(rows.role).start + token, head}), inside};
+    return {view.offset({sequence_.batch, head, span(rows.role).start + token}), inside};
   }
   const Value key = select(inside, row, 0);
   if (rows.role == Role::V && a_[Role::Seen])
-    inside = inside & a_[Role::Seen].load({sequence_.index, rows.head, {}, key});
+    inside = inside & a_.load(Role::Seen, {sequence_.index, rows.head, key});
   const Page page = page_at(a_, sequence_, a_.page_size.quotient(key));
-  return {view.offset({page.index, a_.page_size.remainder(key), rows.head}), inside & page.exists};
+  return {view.offset({page.index, rows.head, a_.page_size.divide(key)[1]}), inside & page.exists};
 }
 
 // Neighbouring lanes hold the same rows, so each looks up one of them and tells the others.
-std::vector<Loaders::Found> Loaders::look_up_together(const Rows& rows, const Team& team,
+std::vector<Loaders::Found> Loaders::look_up_together(const RowRange& rows, const Team& team,
                                                       const Layout& layout) const {
   Builder& b = team.builder();
   const Digits lines = layout.collapsed(1).slots();
@@ -98,11 +99,11 @@ std::vector<Loaders::Found> Loaders::look_up_together(const Rows& rows, const Te
 }
 
 // Every row is looked up before any is read, so that the lookups wait together.
-Window Loaders::gathered(const Rows& rows, const Team& team, const Layout& layout) const {
-  const View& view = a_[rows.role];
+Window Loaders::gathered(const RowRange& rows, const Team& team, const Layout& layout) const {
+  const TensorView& view = a_[rows.role];
   const Value own = team.origin(layout)[1];
   const Value column = rows.column ? rows.column + own : own;
-  const Value start = view.pointer({.column = rows.shift ? column + rows.shift : column});
+  const Value start = view.pointer({{}, {}, {}, rows.shift ? column + rows.shift : column});
   const Digits lines = layout.collapsed(1).slots();
   std::map<int, std::pair<Value, Value>> found;  // a pointer, and whether the row exists
   int line = 0;
@@ -124,7 +125,7 @@ RowWriter::RowWriter(const Team& team, const Spec& spec) : team_(team) {
     lds_ = b.allocate_lds(size, 1024);
 }
 
-void RowWriter::write(const Loaders& loaders, const Rows& rows, const Tile& tile) const {
+void RowWriter::write(const Loaders& loaders, const RowRange& rows, const Tile& tile) const {
   if (!lds_) return store(team_, loaders.window(rows, team_, tile.layout()), tile);
   Builder& b = team_.builder();
   // The rows of a group of waves are its own, or else each group has its own columns of them.

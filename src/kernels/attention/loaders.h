@@ -7,7 +7,7 @@ namespace rocke::attention {
 
 // Rows [first, end) and columns [column, dim) of one head of a sequence, as far as a tile reaches.
 // What lies outside is zero and is not written.
-struct Rows {
+struct RowRange {
   Role role;
   Value head;
   Value first, end;
@@ -25,10 +25,11 @@ class Loaders {
 
   // For the threads of `team`, which hold `layout`. A page that the cache lacks reads as zeros,
   // and is MissingPages' to hide. Whole waves must call it.
-  tile::Window window(const Rows& rows, const tile::Team& team, const tile::Layout& layout) const;
+  tile::Window window(const RowRange& rows, const tile::Team& team,
+                      const tile::Layout& layout) const;
 
   // The token and the head of a row.
-  std::array<Value, 2> token_and_head(const Rows& rows, Value row) const;
+  std::array<Value, 2> token_and_head(const RowRange& rows, Value row) const;
 
  private:
   struct Found {
@@ -37,11 +38,12 @@ class Loaders {
   };
 
   const Span& span(Role role) const;
-  Found look_up(const Rows& rows, Value row) const;
+  Found look_up(const RowRange& rows, Value row) const;
   // For each of this thread's rows.
-  std::vector<Found> look_up_together(const Rows& rows, const tile::Team& team,
+  std::vector<Found> look_up_together(const RowRange& rows, const tile::Team& team,
                                       const tile::Layout& layout) const;
-  tile::Window gathered(const Rows& rows, const tile::Team& team, const tile::Layout& layout) const;
+  tile::Window gathered(const RowRange& rows, const tile::Team& team,
+                        const tile::Layout& layout) const;
 
   const Arguments& a_;
   const Sequence& sequence_;
@@ -54,7 +56,7 @@ class RowWriter {
   // Allocates the LDS, if the target has that much left.
   RowWriter(const tile::Team& team, const Spec& spec);
 
-  void write(const Loaders& loaders, const Rows& rows, const tile::Tile& tile) const;
+  void write(const Loaders& loaders, const RowRange& rows, const tile::Tile& tile) const;
 
  private:
   const tile::Team& team_;

@@ -92,7 +92,7 @@ Logits::Logits(const Spec& spec, const Arguments& a, const Job& job)
       plain_(!spec.softcap && !spec.any_scale && !a[Role::Slopes] && !a[Role::Bias] &&
              !a[Role::KScale]) {
   Value of_keys = a.k_factor;
-  if (a[Role::KScale]) of_keys = of_keys * a[Role::KScale].real({{}, {}, job.kv_head});
+  if (a[Role::KScale]) of_keys = of_keys * a.real(Role::KScale, {job.kv_head});
   if (spec.dtype() == DType::BF16 && is_fp8(spec.tensors[Role::K].dtype)) {
     const Value size = ir::magnitude(of_keys);
     query_factor_ =
@@ -117,16 +117,15 @@ Tile Logits::apply(const Tile& scores, const Elements& elements, Tile* slopes) c
     x = x * (spec_.softcap ? a_.softcap : scale_);
     if (a_[Role::Slopes]) {
       Value& slope = alibi[head.id];
-      if (!slope) slope = a_[Role::Slopes].real({sequence_.index, {}, head});
+      if (!slope) slope = a_.real(Role::Slopes, {sequence_.index, head});
       const Value distance = convert(query + sequence_.shift() - key, DType::F32);
       x = x - slope * ir::magnitude(distance);
     }
-    const View& bias = a_[Role::Bias];
-    if (!bias) return x;
+    if (!a_[Role::Bias]) return x;
     const BiasIndex row(a_, sequence_, Side::Queries, query);
     const BiasIndex column(a_, sequence_, Side::Keys, key);
-    const Value term = bias.load({sequence_.index, row.index, head, column.index});
-    if (bias.boolean) {
+    const Value term = a_.load(Role::Bias, {sequence_.index, head, row.index, column.index});
+    if (term.type() == DType::I1) {
       x = select(term, x, kHidden);
     } else {
       const Value added = convert(term, DType::F32);
@@ -143,7 +142,7 @@ Tile Logits::hide_blocks(const Tile& scores, const Elements& elements) const {
     const auto [query, head, key] = elements(at);
     const Value row = a_.block_rows.quotient(min(query, a_.length_q - 1));
     const Value column = a_.block_columns.quotient(min(key, a_.length_k - 1));
-    return select(a_[Role::Blocks].load({sequence_.index, row, head, column}), x, kHidden);
+    return select(a_.load(Role::Blocks, {sequence_.index, head, row, column}), x, kHidden);
   });
 }
 

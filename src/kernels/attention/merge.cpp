@@ -1,4 +1,12 @@
 // Split-KV's reduction: the splits' outputs, each weighted by its share of the softmax's sum.
+//
+//             dim, over the threads
+//   split 0   | part |  * exp(lse 0 - largest)
+//   split 1   | part |  * exp(lse 1 - largest)   ->   their sum / the weights' sum   ->   out
+//   ...
+//
+// A workgroup takes one token of one head, and every thread reads every lse. It goes through the
+// splits eight at a time as an online softmax does: load, raise the largest lse, rescale, add.
 #include <cfloat>
 
 #include "ir/math.h"
@@ -23,8 +31,8 @@ ir::KernelDef build_merge(const Spec& spec, const Target& target) {
   const Value thread = b.op(Opcode::ThreadIdX);
   const auto [row, head] = divide(b.op(Opcode::BlockIdX), a.heads);
   const auto [batch, token] = divide(row, a.length_q);
-  const auto at = [index = View::Index{batch, token, head}](Value last) {
-    return View::Index{index.batch, index.row, index.head, last};
+  const auto at = [line = std::array{batch, head, token}](Value last) {
+    return Index{line[0], line[1], line[2], last};
   };
 
   // Beside a large logit, the logarithm of a sum would be rounded away. So an lse stays two terms,

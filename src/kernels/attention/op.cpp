@@ -5,7 +5,6 @@
 #include "kernels/attention/families.h"
 #include "kernels/attention/forward.h"
 #include "kernels/common/memo.h"
-#include "kernels/common/views.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -17,16 +16,17 @@ using enum Role;
 
 // Checks the spec before its sizes are used.
 template <class Plan>
-std::shared_ptr<const Plan> planned(const Spec& spec, const Target& target) {
+std::shared_ptr<const Plan> planned(const Settings& spec, const Target& target) {
   static Memo<Plan> plans;
-  return plans.get(spec_text(spec), target, [&] { return Plan(spec, target); });
+  return plans.get(spec.text(), target, [&] { return Plan(spec.as<Spec>(), target); });
 }
 
 void add_auxiliary(Planner& planner, const Family& family, const Problem& problem,
                    const Config& config, double workgroups, int threads) {
+  const Spec spec = problem.spec(config);
   planner.add({.family = &family,
-               .spec = spec_text(problem.spec(config)),
-               .launch = plan_launch(problem, workgroups, threads),
+               .spec = Settings::of(spec),
+               .launch = plan_launch(problem, spec, workgroups, threads),
                .auxiliary = true});
 }
 
@@ -37,24 +37,25 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
     fail("packed heads would make more than {} rows. Use pack=no.", kMaxLength);
   const int64_t batch = problem[Q].size(0);
   if (config.splits > 1) {
-    problem.tensors[Parts] = planner.workspace(
-        DType::F32,
-        {batch, problem.length_q, problem.heads, int64_t{config.splits} * problem.dims[1]});
-    problem.tensors[PartLse] = planner.workspace(
-        DType::F32, {batch, problem.length_q, problem.heads, int64_t{2} * config.splits});
+    const auto each_split = [&](int64_t columns) {
+      return by_heads(planner.workspace(
+          DType::F32, {batch, problem.length_q, problem.heads, config.splits * columns}));
+    };
+    problem.tensors[Parts] = each_split(problem.dims[1]);
+    problem.tensors[PartLse] = each_split(2);
   }
   if (problem.has(Blocks)) {
     const Config listing{.tile = config.tile, .atom = 16};
     Problem lists = problem.only({Blocks});
     const double workgroups = count_jobs(lists, listing, Side::Queries, 1);
     problem.tensors[Lists] = lists.tensors[Lists] =
-        planner.workspace(DType::I32, {batch, lists.tiles, problem.heads,
+        planner.workspace(DType::I32, {batch, problem.heads, lists.tiles,
                                        1 + ceil_div<int64_t>(problem.length_k, config.tile[1])});
     add_auxiliary(planner, attention_lists_family(), lists, listing, workgroups, target.wave_size);
   }
   if (problem.has(Table) && problem.has(Bias)) {
     problem.tensors[Seen] =
-        planner.workspace(DType::I1, {problem.batch, problem.kv_heads, 1, problem.length_k});
+        planner.workspace(DType::I1, {problem.batch, problem.kv_heads, problem.length_k});
     add_auxiliary(planner, attention_seen_family(),
                   problem.only({StartsQ, Lengths, Table, Bias, Seen}), {},
                   static_cast<double>(problem.batch * problem.kv_heads) *
@@ -62,10 +63,11 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
                   kRowThreads);
   }
   const Spec spec = problem.spec(config);
-  const auto plan = planned<ForwardPlan>(spec, target);
+  const Settings settings = Settings::of(spec);
+  const auto plan = planned<ForwardPlan>(settings, target);
   const double workgroups = count_jobs(problem, config, Side::Queries, spec.parts(spec.dims[1]));
-  planner.add({&attention_family(), spec_text(spec),
-               plan_launch(problem, workgroups, plan->rings.block_size,
+  planner.add({&attention_family(), settings,
+               plan_launch(problem, spec, workgroups, plan->rings.block_size,
                            mapped_tensors(plan->rings, plan->roles)),
                config.persistent});
   if (config.splits > 1)
@@ -76,14 +78,15 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
 void add_pass(Planner& planner, Problem problem, const Config& config, bool redo = false) {
   Spec spec = problem.spec(config);
   spec.redo = redo;
-  const auto plan = planned<BackwardPlan>(spec, planner.machine.target);
+  const Settings settings = Settings::of(spec);
+  const auto plan = planned<BackwardPlan>(settings, planner.machine.target);
   const tile::RingPlan& rings = plan->rings.value();
   if (const double workgroups = count_jobs(problem, config, plan->side, plan->parts);
       workgroups > 0)
-    planner.add(
-        {&attention_backward_family(), spec_text(spec),
-         plan_launch(problem, workgroups, rings.block_size, mapped_tensors(rings, plan->roles)),
-         config.persistent, redo});
+    planner.add({&attention_backward_family(), settings,
+                 plan_launch(problem, spec, workgroups, rings.block_size,
+                             mapped_tensors(rings, plan->roles)),
+                 config.persistent, redo});
 }
 
 void plan_backward(Problem problem, const Config& config, Planner& planner) {
@@ -97,7 +100,7 @@ void plan_backward(Problem problem, const Config& config, Planner& planner) {
   const TensorArg pairs =
       planner.workspace(DType::F32, {kStatisticPairs, batch, 2 * problem.heads,
                                      round_up<int64_t>(problem.length_q + kNotices, 4)});
-  problem.tensors[Stats] = narrowed(permuted(pairs, {1, 0, 2, 3}), 3, 0, problem.length_q);
+  problem.tensors[Stats] = narrowed(permuted(pairs, {1, 2, 0, 3}), 3, 0, problem.length_q);
   Problem keys = problem;
   Problem queries = problem;
   for (const Role role : {Out, Lse, Sinks, Dq}) keys.tensors[role].reset();
@@ -121,7 +124,7 @@ void plan_backward(Problem problem, const Config& config, Planner& planner) {
   const TensorArg sums = planner.workspace(
       DType::F32,
       {batch, problem.tiles_of(problem.length_q, height), problem.heads, int64_t{height} * dim});
-  problem.tensors[DqSums] = fused.tensors[DqSums] = sums;
+  problem.tensors[DqSums] = fused.tensors[DqSums] = by_heads(sums);
   // One launch clears the sums and the notices, which are in the last pair, just before them.
   // It clears whole multiples of the workspace's 256 bytes.
   const int64_t skipped = pairs.stride(0) * (kStatisticPairs - 1) * 4 / 256 * 256;
@@ -144,9 +147,10 @@ void plan_backward(Problem problem, const Config& config, Planner& planner) {
 }
 
 void plan_append(const Problem& problem, Planner& planner) {
+  const Spec spec = problem.spec({});
   if (problem.length_q > 0)
-    planner.add({&attention_append_family(), spec_text(problem.spec({})),
-                 plan_launch(problem, static_cast<double>(problem.length_q), kRowThreads)});
+    planner.add({&attention_append_family(), Settings::of(spec),
+                 plan_launch(problem, spec, static_cast<double>(problem.length_q), kRowThreads)});
 }
 
 std::vector<const Family*> families_of(Kind kind) {
@@ -179,10 +183,11 @@ Operation make_operation(std::string name, Kind kind, std::vector<Port> ports,
                                           : forward_candidates(problem(call), machine);
           },
       .plan =
-          [=](const Call& call, std::string_view text, Planner& planner) {
-            if (kind == Kind::Append && !text.empty()) fail("it has no configuration to choose.");
+          [=](const Call& call, const Settings& settings, Planner& planner) {
+            if (kind == Kind::Append && !settings.empty())
+              fail("it has no configuration to choose.");
             if (kind == Kind::Append) return plan_append(problem(call), planner);
-            const auto config = parse_spec<Config>(text);
+            const auto config = settings.as<Config>();
             if (kind != Kind::Backward) return plan_forward(problem(call), config, planner);
             if (config.fused && call.get<bool>("deterministic"))
               fail("the fused pass is not deterministic. Use fused=no.");

@@ -1,5 +1,8 @@
 // Marks the slots of a cache that some query sees through the band and the bias. The forward kernel
 // reads no others, since a weight of zero would not cancel a NaN.
+//
+// A thread takes one slot of one KV head. It goes down that column of the bias, over the queries
+// whose band holds the slot and the heads of the group, and reads no more once one sees it.
 #include <limits>
 
 #include "kernels/attention/families.h"
@@ -33,17 +36,17 @@ ir::KernelDef build_seen(const Spec& spec, const Target& target) {
   Value seen = b.integer(0);
   b.loop(first, end, one, {&seen}, [&](Value query) {
     b.loop(b.integer(0), select(seen > 0, 0, a.group.value), one, {&seen}, [&](Value member) {
-      const View& bias = a[Role::Bias];
+      const Value row = BiasIndex(a, sequence, Side::Queries, query).index;
       const Value term =
-          bias.load({sequence.index, BiasIndex(a, sequence, Side::Queries, query).index,
-                     kv_head * a.group.value + member, column.index});
+          a.load(Role::Bias, {sequence.index, kv_head * a.group.value + member, row, column.index});
       const Value hidden =
-          bias.boolean ? term ^ 1
-                       : equal(convert(term, DType::F32), -std::numeric_limits<double>::infinity());
+          term.type() == DType::I1
+              ? term ^ 1
+              : equal(convert(term, DType::F32), -std::numeric_limits<double>::infinity());
       seen = select(hidden, seen, 1);
     });
   });
-  b.when(key < a.length_k, [&] { a[Role::Seen].store({sequence.index, kv_head, {}, key}, seen); });
+  b.when(key < a.length_k, [&] { a[Role::Seen].store({sequence.index, kv_head, key}, seen); });
   return std::move(b).finish();
 }
 

@@ -111,6 +111,16 @@ struct LongRuns : MmaLayouts {
 
 std::string_view name(Role role) { return kRoleNames.at(static_cast<size_t>(role)); }
 
+int rank(Role role) {
+  using enum Role;
+  const auto among = [&](std::initializer_list<Role> all) {
+    return std::ranges::count(all, role) > 0;
+  };
+  if (among({Sinks, KScale, VScale, StartsQ, StartsK, Lengths})) return 1;
+  if (among({Slopes, Table, Cos, Sin})) return 2;
+  return role == Seen ? 3 : 4;
+}
+
 int Spec::padded(int dim) const { return round_up(dim, specialized() || dim > 256 ? 64 : 32); }
 int Spec::part(int dim) const {
   return config.part == 0 ? padded(dim) : std::min(config.part, padded(dim));

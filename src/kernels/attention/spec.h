@@ -8,9 +8,9 @@
 
 namespace rocke::attention {
 
-// Every tensor has four axes, those that it lacks being one long.
+// The axes of each tensor, as the kernels index them.
 enum class Role : uint8_t {
-  // [batch, token, head, dim]. Ragged sequences share batch 0, and a cache has pages for batches.
+  // [batch, head, token, dim]. Ragged sequences share batch 0, and a cache has pages for batches.
   Q,
   K,
   V,
@@ -21,30 +21,30 @@ enum class Role : uint8_t {
   Dv,
   KCache,
   VCache,
-  Lse,     // [batch, token, head, 1]
-  Stats,   // [batch, pair, 2 * head + i, token]; see statistics.h
-  Bias,    // [sequence, query, head, key]
+  Lse,     // [batch, head, token, 1]
+  Stats,   // [batch, 2 * head + i, pair, token]; see statistics.h
+  Bias,    // [sequence, head, query, key]
   Blocks,  // as Bias, by blocks
-  Slopes,  // [sequence, 1, head, 1]
-  Sinks,   // [1, 1, head, 1]
+  Slopes,  // [sequence, head]
+  Sinks,   // [head]
   KScale,  // likewise
   VScale,
-  StartsQ,  // [sequence + 1, 1, 1, 1]
+  StartsQ,  // [sequence + 1]
   StartsK,
-  Lengths,  // [sequence, 1, 1, 1]
-  Table,    // [sequence, page, 1, 1]
-  Lists,    // [batch, tile, head, 1 + steps]: how many tiles of keys a tile of queries visits, and
-            // which
-  Seen,     // [sequence, KV head, 1, key]: whether the bias leaves any query to see the key
-  Parts,    // [batch, token, head, split * dim]: each split's output
-  PartLse,  // [batch, token, head, 2 * splits]: each split's lse as two terms, a logit and the rest
-  DqSums,   // [batch, tile, head, elements], in the order of the registers that add to it
-  Cos,      // [1, position, 1, pair]
+  Lengths,  // [sequence]
+  Table,    // [sequence, page]
+  Lists,    // [batch, head, tile, 1 + steps]: the count of a tile's key tiles, then which they are
+  Seen,     // [sequence, KV head, key]: whether the bias leaves any query to see the key
+  Parts,    // [batch, head, token, split * dim]: each split's output
+  PartLse,  // [batch, head, token, 2 * splits]: each split's lse as two terms, a logit and the rest
+  DqSums,   // [batch, head, tile, elements], in the order of the registers that add to it
+  Cos,      // [position, pair]
   Sin,
 };
 inline constexpr size_t kRoles = static_cast<size_t>(Role::Sin) + 1;
 
 std::string_view name(Role role);
+int rank(Role role);
 
 template <class T>
 struct ByRole : std::array<T, kRoles> {

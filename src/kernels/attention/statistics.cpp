@@ -19,10 +19,10 @@ Value notice_address(const Arguments& a, Notice notice) {
 
 }  // namespace
 
-View::Index place_of(Statistic statistic, Value batch, Value head, Value token) {
+Index place_of(Statistic statistic, Value batch, Value head, Value token) {
   const int number = static_cast<int>(statistic);
-  return {batch, number < 2 ? Value() : head.builder->integer(number / 2), head * 2 + number % 2,
-          token};
+  const Value pair = number < 2 ? Value() : head.builder->integer(number / 2);
+  return {batch, head * 2 + number % 2, pair, token};
 }
 
 Units::Units(DType dtype)
@@ -69,7 +69,7 @@ Value meets_coarse_row(const Arguments& a, const Job& job, Value first, Value en
     for (int i = 0; i < kInFlight; ++i) {
       const Value index = min(from + i * lanes + b.op(Opcode::LaneId), count - 1);
       sum = sum + a[Role::Stats].load(place_of(Statistic::Flags, job.sequence.batch,
-                                               job.head + a.group.remainder(index),
+                                               job.head + a.group.divide(index)[1],
                                                lowest + a.group.quotient(index)));
     }
   });

@@ -10,7 +10,7 @@
 
 namespace rocke::attention {
 
-// Each has a number for every query of every head. They are in pairs, which are the second axis.
+// Each has a number for every query of every head. They are in pairs, which are the third axis.
 enum class Statistic : uint8_t {
   Offset,  // of a coarse row, that of an lse of 0
   Delta,   // the sum of out * dout, times Units::gap
@@ -24,7 +24,7 @@ inline constexpr int kStatisticPairs = 3;
 // The rows of the stats kernel's workgroup.
 inline constexpr int kStatsRows = 32;
 
-View::Index place_of(Statistic statistic, Value batch, Value head, Value token);
+tile::Index place_of(Statistic statistic, Value batch, Value head, Value token);
 
 // f16 has few exponents, so weights and gaps are moved by powers of two before they are rounded.
 struct Units {

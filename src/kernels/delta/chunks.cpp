@@ -1,5 +1,17 @@
 // What a chunk of the gated delta rule needs that no state affects. One wave takes one chunk of one
 // head. The lengths of q and k go into the matrices and factors, so the scan reads both as given.
+//
+//      keys             tokens                           tokens
+//   +--------+        +--------+                       +--------+
+//   |   k    |   ->   |  k k'  |  decay, beta, invert  | matrix |  0      Lane t also has token
+//   +--------+        +--------+          ->           +--------+         t's gates, lengths
+//   |   q    |   ->   |  q k'  |  decay, scale         | matrix |  1      and factors.
+//   +--------+        +--------+                       +--------+
+//
+//   1. the two products, and the sums of squares of q and k, over kChunk keys at a time
+//   2. the running sum of g, by shuffles, and from it the factors and gates
+//   3. matrix 1, then matrix 0 by forward substitution through LDS, with a column in each lane
+//   4. NaN in the first factor, if the scan must take this chunk a token at a time
 #include <limits>
 
 #include "ir/math.h"
@@ -53,9 +65,9 @@ class ChunksKernel {
     Value key_squares, query_squares;  // their sums, for this lane's token
   };
 
-  Value read_gate(const TokenTensor& tensor) const {
+  Value read_gate(const TensorView& tensor) const {
     return convert(read_if(first_ + token_ < sequence_.length,
-                           tensor.address(sequence_, first_ + token_, head_)),
+                           sequence_.address(tensor, first_ + token_, head_)),
                    DType::F32);
   }
 
@@ -84,10 +96,10 @@ class ChunksKernel {
     const Carried carried = made.keys.carried() + made.queries.carried() + key_squares.carried() +
                             query_squares.carried();
     b_.loop(b_.integer(0), sequences_.keys, b_.integer(kChunk), carried, [&](Value column) {
-      const auto read = [&](const TokenTensor& tensor, const Layout& layout) {
+      const auto read = [&](const TensorView& tensor, const Layout& layout) {
         return load(
             team_,
-            tensor.rows(sequence_, head, sequences_.keys).window({first_, column}, layout.shape()),
+            sequence_.rows(tensor, head, sequences_.keys).window({first_, column}, layout.shape()),
             layout);
       };
       const Tile k = read(k_, rows);
@@ -117,10 +129,10 @@ class ChunksKernel {
   }
 
   // What this lane's token of q or k is multiplied by.
-  Value normalizer(const TokenTensor& tensor, Value squares) const {
+  Value normalizer(const TensorView& tensor, Value squares) const {
     if (!spec_.normalize) return b_.real(1);
     const auto element = [&](Value key) {
-      const Value row = tensor.address(sequence_, first_ + token_, head_ / sequences_.group);
+      const Value row = sequence_.address(tensor, first_ + token_, head_ / sequences_.group);
       const Value x = b_.op(Opcode::Load, {offset_by(row, key)}, {0, 2}, spec_.dtype);
       return Tile(by_token_, {convert(x, DType::F32)});
     };
@@ -176,11 +188,11 @@ class ChunksKernel {
   }
 
   void chunk() const {
-    const Value g = read_gate(g_);
-    const Value beta = read_gate(beta_);
+    const Value g = read_gate(p_.tensor("g"));
+    const Value beta = read_gate(p_.tensor("beta"));
     const Products raw = products();
     const Value of_key = normalizer(k_, raw.key_squares);
-    const Value of_query = normalizer(q_, raw.query_squares) * scale_;
+    const Value of_query = normalizer(q_, raw.query_squares) * p_["scale"];
     const Value sum = running_sum(select(g < kLeastGate, kLeastGate, g));
     const Value total = of_token(sum, b_.integer(kChunk - 1));
     const TensorView factors = sequences_.factors(head_, place_, b_.integer(1));
@@ -212,10 +224,9 @@ class ChunksKernel {
 
   Builder& b_;
   const ChunksSpec& spec_;
-  Sequences sequences_{b_, spec_.dtype, spec_.packed};
-  TokenTensor q_{b_, "q", spec_.dtype}, k_{b_, "k", spec_.dtype}, g_{b_, "g", spec_.g},
-      beta_{b_, "beta", spec_.beta};
-  Value scale_ = b_.parameter("scale", DType::F32);
+  Parameters p_ = signature_of(spec_).declare(b_);
+  Sequences sequences_{p_};
+  TensorView q_ = p_.tensor("q"), k_ = p_.tensor("k");
   Team team_{b_, b_.target()->wave_size};
   Mma mma_{team_,
            {atom_for(spec_.dtype, team_.target()),
@@ -242,8 +253,8 @@ std::vector<Setting> settings_of(ChunksSpec& spec) {
 }  // namespace delta
 
 const Family& delta_chunks_family() {
-  static const Family family{"delta_chunks", [](std::string_view text, const Target& target) {
-                               const auto spec = parse_spec<delta::ChunksSpec>(text);
+  static const Family family{"delta_chunks", [](const Settings& settings, const Target& target) {
+                               const auto spec = settings.as<delta::ChunksSpec>();
                                delta::atom_for(spec.dtype, target);
                                require_float("g", spec.g);
                                require_float("beta", spec.beta);

@@ -1,12 +1,37 @@
-// How the kernels of the chunked rule find their tokens.
+// The parameters of the chunked rule's kernels, and how they find their tokens.
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "kernels/delta/prefill.h"
-#include "support/format.h"
 
 namespace rocke::delta {
+namespace {
 
 using namespace tile;
+
+Signature common_signature(DType dtype, bool packed) {
+  Signature signature;
+  signature.integers({"sequences", "tokens", "places", "heads", "group", "keys"});
+  signature.tensor("matrices", dtype).tensor("factors", DType::F32);
+  if (packed) signature.tensor("starts", DType::I32);
+  return signature.tensor("q", dtype, 3).tensor("k", dtype, 3);
+}
+
+}  // namespace
+
+Signature signature_of(const ChunksSpec& spec) {
+  return common_signature(spec.dtype, spec.packed)
+      .tensor("g", spec.g, 3)
+      .tensor("beta", spec.beta, 3)
+      .real("scale");
+}
+
+Signature signature_of(const ScanSpec& spec) {
+  Signature signature = common_signature(spec.dtype, spec.packed);
+  signature.tensor("v", spec.dtype, 3).tensor("out", spec.dtype, 3).integers({"values"});
+  if (spec.initial) signature.tensor("initial", DType::F32);
+  if (spec.final) signature.tensor("final", DType::F32);
+  return signature;
+}
 
 const Atom& atom_for(DType dtype, const Target& target) {
   require_type("the type of q, k and v", dtype, {DType::F16, DType::BF16});
@@ -14,16 +39,30 @@ const Atom& atom_for(DType dtype, const Target& target) {
                    target.has(Feature::MfmaDoubleDepth) ? 32 : 16);
 }
 
-Sequences::Sequences(Builder& b, DType dtype, bool packed)
-    : count(b.parameter("sequences", DType::I32)),
-      tokens(b.parameter("tokens", DType::I32)),
-      places(b.parameter("places", DType::I32)),
-      heads(b.parameter("heads", DType::I32)),
-      group(b.parameter("group", DType::I32)),
-      keys(b.parameter("keys", DType::I32)),
-      matrices_(pointer_parameter(b, "matrices", dtype)),
-      factors_(pointer_parameter(b, "factors", DType::F32)),
-      starts_(packed ? pointer_parameter(b, "starts", DType::I32) : Value()) {}
+Value Sequence::address(const TensorView& tensor, Value token, Value head) const {
+  return offset_by(tensor.base, wide(batch) * tensor.strides[0] +
+                                    wide(start + token) * tensor.strides[1] +
+                                    wide(head) * tensor.strides[2]);
+}
+
+TensorView Sequence::rows(const TensorView& tensor, Value head, Value dim) const {
+  Builder& b = *head.builder;
+  return {address(tensor, b.integer(0), head),
+          {1, 8},
+          {length, dim},
+          {tensor.strides[1], b.integer(1, DType::I64)}};
+}
+
+Sequences::Sequences(const Parameters& p)
+    : count(p["sequences"]),
+      tokens(p["tokens"]),
+      places(p["places"]),
+      heads(p["heads"]),
+      group(p["group"]),
+      keys(p["keys"]),
+      matrices_(p["matrices"]),
+      factors_(p["factors"]),
+      starts_(p["starts"]) {}
 
 // A packed sequence has the places of the whole chunks before its start, and one for each earlier
 // sequence's last chunk. So no sum over the sequences is needed.
@@ -68,33 +107,6 @@ TensorView Sequences::factors(Value head, Value place, Value chunks) const {
 
 TensorView Sequences::gates(Value head, Value place) const {
   return factors(heads + head, place, head.builder->integer(1));
-}
-
-TokenTensor::TokenTensor(Builder& b, const std::string& name, DType dtype)
-    : base_(pointer_parameter(b, name, dtype)) {
-  for (size_t axis = 0; axis < strides_.size(); ++axis)
-    strides_[axis] = b.parameter(format("{}_stride{}", name, axis), DType::I64);
-}
-
-void TokenTensor::add_arguments(std::vector<Argument>& arguments, const TensorArg& tensor) {
-  // A single token still needs the pitch of a row.
-  const int64_t pitch = tensor.size(1) > 1 ? tensor.stride(1) : tensor.size(-1);
-  arguments.insert(arguments.end(), {Pointer{tensor.address}, Scalar::of(tensor.stride(0)),
-                                     Scalar::of(pitch), Scalar::of(tensor.stride(2))});
-}
-
-Value TokenTensor::address(const Sequence& sequence, Value token, Value head) const {
-  return offset_by(base_, wide(sequence.batch) * strides_[0] +
-                              wide(sequence.start + token) * strides_[1] +
-                              wide(head) * strides_[2]);
-}
-
-TensorView TokenTensor::rows(const Sequence& sequence, Value head, Value dim) const {
-  Builder& b = *head.builder;
-  return {address(sequence, b.integer(0), head),
-          {1, 8},
-          {sequence.length, dim},
-          {strides_[1], b.integer(1, DType::I64)}};
 }
 
 }  // namespace rocke::delta

@@ -45,13 +45,13 @@ void check_prefill(Call& call) {
     call.output("final_state", DType::F32, state);
 }
 
-ScanSpec scan_spec(const Call& call, std::string_view config) {
-  ScanSpec spec{.dtype = call["q"].dtype,
-                .keys = round_up(static_cast<int>(call["k"].size(-1)), kChunk),
-                .packed = is_packed(call),
-                .initial = call.has("initial_state"),
-                .final = call.has("final_state")};
-  read_settings(config, {{"waves", spec.waves}});
+ScanSpec scan_spec(const Call& call, const Config& config) {
+  const ScanSpec spec{.waves = config.waves,
+                      .dtype = call["q"].dtype,
+                      .keys = round_up(static_cast<int>(call["k"].size(-1)), kChunk),
+                      .packed = is_packed(call),
+                      .initial = call.has("initial_state"),
+                      .final = call.has("final_state")};
   check_scan(spec);
   return spec;
 }
@@ -71,7 +71,7 @@ std::vector<Candidate> prefill_candidates(const Call& call, const Machine& machi
   std::vector<Candidate> all;
   for (const int waves : {2, 4, 8}) {
     if (waves * target.wave_size < 128) continue;
-    const std::string config = format("waves={}", waves);
+    const Config config{waves};
     const ScanSpec spec = scan_spec(call, config);
     const double rounds =
         std::ceil(static_cast<double>(scan_workgroups(call, spec)) / machine.compute_units);
@@ -80,88 +80,74 @@ std::vector<Candidate> prefill_candidates(const Call& call, const Machine& machi
     // A thread holds its part of the state, and of the next k and q.
     const int held = spec.keys * (kWaveValues + kChunk / waves) / target.wave_size;
     all.push_back(
-        {config, chunks * seconds * spec.keys / 128,
+        {Settings::of(config, 1), chunks * seconds * spec.keys / 128,
          held > 120 && waves < 8 ? "the state and the copies do not fit in registers" : ""});
   }
   return all;
 }
 
 // `tensor` as a dense one of this type.
-TensorArg dense_as(Planner& planner, const TensorArg& tensor, DType dtype) {
+TensorArg dense_as(Planner& planner, const TensorArg& tensor, DType dtype, bool saturate = false) {
   if (tensor.dtype == dtype) return densified(planner, tensor);
   TensorArg copy = planner.workspace(dtype, tensor.shape);
-  add_copy(planner, tensor, copy);
+  add_copy(planner, tensor, copy, saturate);
   return copy;
 }
 
-// As int32. A start beyond that range must stay past the tensors, and not wrap into them.
-TensorArg starts_of(Planner& planner, const TensorArg& given) {
-  if (given.dtype == DType::I32) return densified(planner, given);
-  TensorArg starts = planner.workspace(DType::I32, given.shape);
-  add_copy(planner, given, starts, true);
-  return starts;
-}
-
 bool has_near_rows(const TensorArg& tensor) {
-  const int64_t pitch = tensor.stride(-3);
-  return run_width(tensor, 8) == 8 &&
-         (tensor.size(-3) <= 1 || (pitch >= tensor.size(-1) && 2 * pitch < tile::kNearStrideBytes));
+  return form_of(with_pitch(tensor, -3, -1), -3, -1) == tile::MemoryForm{1, 8};
 }
 
-void plan_prefill(const Call& call, std::string_view config, Planner& planner) {
-  const ScanSpec scan = scan_spec(call, config);
+void plan_prefill(const Call& call, const Settings& config, Planner& planner) {
+  const ScanSpec scan = scan_spec(call, config.as<Config>());
   const Target& target = planner.machine.target;
   DenseResults results(planner);
-  const auto input = [&](std::string_view port) {
-    return has_near_rows(call[port]) ? call[port] : densified(planner, call[port]);
+  NamedArguments arguments;
+  const auto set_tokens = [&](const char* name, const TensorArg& tensor) {
+    arguments.set(name, with_pitch(scan.packed ? with_axis(tensor, 0) : tensor, 1, -1));
   };
-  const TensorArg q = input("q"), k = input("k"), v = input("v");
+  for (const char* port : {"q", "k", "v"})
+    set_tokens(port, has_near_rows(call[port]) ? call[port] : densified(planner, call[port]));
+  for (const char* port : {"g", "beta"}) set_tokens(port, call[port]);
   const TensorArg out = has_near_rows(call["out"]) ? call["out"] : results.place_of(call["out"]);
+  set_tokens("out", out);
   // Tokens of no sequence get zeros.
   if (scan.packed) add_clear(planner, out);
 
+  const TensorArg &k = call["k"], &v = call["v"];
   const int64_t count = sequence_count(call);
   const int64_t tokens = v.size(-3);
   const int64_t heads = v.size(-2);
   const int64_t places =
       scan.packed ? tokens / kChunk + count : count * ceil_div<int64_t>(tokens, kChunk);
-  std::vector<Argument> common;
-  for (const int64_t number : {count, tokens, places, heads, heads / k.size(-2), k.size(-1)})
-    common.emplace_back(int32_argument(number));
-  common.emplace_back(
-      Pointer{planner.workspace(scan.dtype, {heads, places, int64_t{2} * kChunk, kChunk}).address});
-  common.emplace_back(
-      Pointer{planner.workspace(DType::F32, {2 * heads, places, kFactors, kChunk}).address});
-  if (scan.packed) common.emplace_back(Pointer{starts_of(planner, call["cu_seqlens"]).address});
-  const auto launch_of = [&](int64_t workgroups, int waves,
-                             std::initializer_list<TensorArg> tensors) {
-    LaunchPlan launch{.grid = linear_grid(workgroups),
+  arguments.set("sequences", count).set("tokens", tokens).set("places", places);
+  arguments.set("heads", heads).set("group", heads / k.size(-2));
+  arguments.set("keys", k.size(-1)).set("values", v.size(-1)).set("scale", scale_of(call));
+  arguments.set("matrices",
+                planner.workspace(scan.dtype, {heads, places, int64_t{2} * kChunk, kChunk}));
+  arguments.set("factors", planner.workspace(DType::F32, {2 * heads, places, kFactors, kChunk}));
+  // A start beyond the range of int32 must stay past the tensors, and not wrap into them.
+  if (scan.packed) arguments.set("starts", dense_as(planner, call["cu_seqlens"], DType::I32, true));
+  const auto launch_of = [&](const Signature& signature, int64_t workgroups, int waves) {
+    return LaunchPlan{.grid = linear_grid(workgroups),
                       .block = {static_cast<uint32_t>(waves * target.wave_size)},
-                      .arguments = common};
-    for (const TensorArg& tensor : tensors)
-      TokenTensor::add_arguments(launch.arguments, scan.packed ? with_axis(tensor, 0) : tensor);
-    return launch;
+                      .arguments = signature.pack(arguments)};
   };
 
   if (count > 0 && tokens > 0) {
     const ChunksSpec spec{scan.dtype, call["g"].dtype, call["beta"].dtype, scan.packed,
                           call.get<bool>("normalize")};
-    LaunchPlan launch = launch_of(places * heads, 1, {q, k, call["g"], call["beta"]});
-    launch.arguments.emplace_back(Scalar::of(static_cast<float>(scale_of(call))));
     planner.add({.family = &delta_chunks_family(),
-                 .spec = spec_text(spec),
-                 .launch = std::move(launch),
+                 .spec = Settings::of(spec),
+                 .launch = launch_of(signature_of(spec), places * heads, 1),
                  .auxiliary = true});
   }
   if (count > 0) {
-    LaunchPlan launch = launch_of(scan_workgroups(call, scan), scan.waves, {q, k, v, out});
-    launch.arguments.emplace_back(int32_argument(v.size(-1)));
     if (scan.initial)
-      launch.arguments.emplace_back(
-          Pointer{dense_as(planner, call["initial_state"], DType::F32).address});
-    if (scan.final)
-      launch.arguments.emplace_back(Pointer{results.place_of(call["final_state"]).address});
-    planner.add({&delta_scan_family(), spec_text(scan), std::move(launch)});
+      arguments.set("initial", dense_as(planner, call["initial_state"], DType::F32));
+    if (scan.final) arguments.set("final", results.place_of(call["final_state"]));
+    planner.add({&delta_scan_family(), Settings::of(scan),
+                 launch_of(signature_of(scan), scan_workgroups(call, scan), scan.waves)});
   }
   results.deliver();
 }

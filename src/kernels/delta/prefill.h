@@ -13,7 +13,7 @@
 #pragma once
 
 #include "kernels/operation.h"
-#include "kernels/settings.h"
+#include "kernels/signature.h"
 #include "tile/pipeline.h"
 #include "tile/writer.h"
 
@@ -41,6 +41,11 @@ struct ChunksSpec {
   bool normalize = false;
 };
 
+// What the dispatcher or the user chooses.
+struct Config {
+  int waves = 4;  // of the scan
+};
+
 struct ScanSpec {
   int waves = 4;
   DType dtype = DType::BF16;
@@ -49,8 +54,13 @@ struct ScanSpec {
   bool initial = false, final = false;  // whether there is such a state
 };
 
+inline std::vector<Setting> settings_of(Config& config) { return {{"waves", config.waves}}; }
 std::vector<Setting> settings_of(ChunksSpec& spec);
 std::vector<Setting> settings_of(ScanSpec& spec);
+
+// The tensors of tokens are [batch, tokens, heads, ...], and packed sequences share batch 0.
+Signature signature_of(const ChunksSpec& spec);
+Signature signature_of(const ScanSpec& spec);
 
 // The 16-row atom for a type.
 const Atom& atom_for(DType dtype, const Target& target);
@@ -69,12 +79,16 @@ struct ScanPlan {
 // The tokens of one sequence, and the first of the places that its chunks have in the workspace.
 struct Sequence {
   ir::Value batch, start, length, first_place;
+
+  ir::Value address(const tile::TensorView& tensor, ir::Value token, ir::Value head) const;
+  // [tokens, dim] of one head, whose rows are whole runs of 16 bytes.
+  tile::TensorView rows(const tile::TensorView& tensor, ir::Value head, ir::Value dim) const;
 };
 
 // The parameters that both kernels start with.
 class Sequences {
  public:
-  Sequences(ir::Builder& b, DType dtype, bool packed);
+  explicit Sequences(const Parameters& p);
 
   // Starts are clamped to the tensor, so wrong ones cause no stray access.
   Sequence at(ir::Value index) const;
@@ -95,21 +109,6 @@ class Sequences {
                              ir::Value chunks) const;
 
   ir::Value matrices_, factors_, starts_;
-};
-
-// A parameter [batch, tokens, heads, ...].
-class TokenTensor {
- public:
-  TokenTensor(ir::Builder& b, const std::string& name, DType dtype);
-  static void add_arguments(std::vector<Argument>& arguments, const TensorArg& tensor);
-
-  ir::Value address(const Sequence& sequence, ir::Value token, ir::Value head) const;
-  // [tokens, dim] of one head, whose rows are whole runs of 16 bytes.
-  tile::TensorView rows(const Sequence& sequence, ir::Value head, ir::Value dim) const;
-
- private:
-  ir::Value base_;
-  std::array<ir::Value, 3> strides_;
 };
 
 }  // namespace delta

@@ -139,9 +139,9 @@ class ScanKernel {
     const Value key_head = head / sequences_.group;
     const std::array views = {sequences_.matrices(head, sequence.first_place, chunks),
                               sequences_.factors(head, sequence.first_place, chunks),
-                              k_.rows(sequence, key_head, sequences_.keys),
-                              v_.rows(sequence, head, values_).transposed(),
-                              q_.rows(sequence, key_head, sequences_.keys)};
+                              sequence.rows(k_, key_head, sequences_.keys),
+                              sequence.rows(v_, head, values_).transposed(),
+                              sequence.rows(q_, key_head, sequences_.keys)};
     const std::vector<Stream> streams = scan_streams(spec_, mma_);
     const auto ahead = std::ssize(plan_.pipeline.channels);
     std::vector<Loader> loaders;
@@ -154,7 +154,7 @@ class ScanKernel {
                                                         : Point{first_value_, step * kChunk},
                                shape);
       });
-    const TensorView out = out_.rows(sequence, head, values_).transposed();
+    const TensorView out = sequence.rows(out_, head, values_).transposed();
     const int mark = b_.lds_mark();
     pipe_->feed(chunks, {loaders.begin(), loaders.begin() + ahead}, [&] {
       pipe_->loop(carried(), [&](Value step) {
@@ -343,12 +343,10 @@ class ScanKernel {
   Builder& b_;
   const ScanSpec& spec_;
   const ScanPlan& plan_;
-  Sequences sequences_{b_, spec_.dtype, spec_.packed};
-  TokenTensor q_{b_, "q", spec_.dtype}, k_{b_, "k", spec_.dtype}, v_{b_, "v", spec_.dtype},
-      out_{b_, "out", spec_.dtype};
-  Value values_ = b_.parameter("values", DType::I32);
-  Value initial_ = spec_.initial ? pointer_parameter(b_, "initial", DType::F32) : Value();
-  Value final_ = spec_.final ? pointer_parameter(b_, "final", DType::F32) : Value();
+  Parameters p_ = signature_of(spec_).declare(b_);
+  Sequences sequences_{p_};
+  TensorView q_ = p_.tensor("q"), k_ = p_.tensor("k"), v_ = p_.tensor("v"), out_ = p_.tensor("out");
+  Value values_ = p_["values"], initial_ = p_["initial"], final_ = p_["final"];
   Team team_{b_, plan_.mma.threads()};
   Mma mma_{team_, plan_.mma};
   std::unique_ptr<Pipeline> pipe_ = Pipeline::make(team_, plan_.pipeline);
@@ -381,8 +379,8 @@ ScanPlan::ScanPlan(const ScanSpec& spec, const Target& target)
 }  // namespace delta
 
 const Family& delta_scan_family() {
-  static const Family family{"delta_scan", [](std::string_view text, const Target& target) {
-                               const auto spec = parse_spec<delta::ScanSpec>(text);
+  static const Family family{"delta_scan", [](const Settings& settings, const Target& target) {
+                               const auto spec = settings.as<delta::ScanSpec>();
                                const delta::ScanPlan plan(spec, target);
                                ir::Builder b(format("delta_scan_{}_{}x{}", name(spec.dtype),
                                                     spec.keys, spec.waves * delta::kWaveValues),
