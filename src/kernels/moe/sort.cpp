@@ -52,78 +52,73 @@ void check_waves(int waves) {
     fail("waves is {}, but must be a power of two up to 16.", waves);
 }
 
-class SortKernel {
- public:
-  SortKernel(Builder& b, const SortSpec& spec)
-      : b_(b), spec_(spec), lanes_(b.target()->wave_size), team_(b, spec.waves * lanes_) {}
+ir::KernelDef build_sort(const Settings& settings, const Target& target) {
+  const auto spec = settings.as<SortSpec>();
+  check_waves(spec.waves);
+  require_index("ids", spec.ids);
+  Builder b(format("moe_sort_{}_{}", name(spec.ids), spec.waves), &target);
+  const int lanes = target.wave_size;
+  b.definition().block_size = spec.waves * lanes;
+  const Team team(b, spec.waves * lanes);
+  const Parameters p = signature_of(spec).declare(b);
+  const Value choices = p["choices"];
+  const Value expert = b.op(Opcode::BlockIdX);
+  const Value own_wave = team.wave();
+  const Value lane = team.thread() % lanes;
 
-  void build() {
-    Value earlier = b_.integer(0);
-    Value own = earlier;
-    for_each_choice({&earlier, &own}, [&](Value, Value key) {
-      earlier = earlier + convert(key < expert_, DType::I32);
-      own = own + convert(equal(key, expert_), DType::I32);
-    });
-    // Each thread gets both counts of every wave.
-    const Tile of_lanes(Layout({{lanes_, 1, 1}, {spec_.waves, 0, 2}}, {{2, 0, 1}}), {earlier, own});
-    const Tile counts = relayout(team_, reduce(team_, of_lanes, 1, std::plus()),
-                                 Layout({{team_.threads(), 0, 0}}, {{2 * spec_.waves, 0, 1}}));
-    Value next = b_.integer(0);
-    Value size = next;
-    for (int wave = 0; wave < spec_.waves; ++wave) {
-      next =
-          next + counts.slots(2 * wave, 1) + select(wave < wave_, counts.slots(2 * wave + 1, 1), 0);
-      size = size + counts.slots(2 * wave + 1, 1);
-    }
-    const Value real = expert_ < experts_;
-    write_if(real & equal(team_.thread(), 0), offset_by(p_["sizes"], expert_), size);
-
-    const Value lower_lanes = (1 << wide(lane_)) - 1;
-    const auto count = [&](Value mask) {
-      return convert(b_.op(Opcode::Popcount, {mask}), DType::I32);
-    };
-    for_each_choice({&next}, [&](Value choice, Value key) {
-      const Value mine = equal(key, expert_);
-      const Value mask = b_.op(Opcode::Ballot, {mine});
-      const Value row = next + count(mask & lower_lanes);
-      write_if(mine, offset_by(p_["order"], row), choice);
-      write_if(mine, offset_by(p_["rows"], choice), select(real, row, -1));
-      next = next + count(mask);
-    });
-  }
-
- private:
   // This wave's share, in order. The key is the expert, the number of experts for an id that names
   // none, and larger still past the last choice.
-  void for_each_choice(const Carried& carried,
-                       const std::function<void(Value choice, Value key)>& take) const {
-    const int stride = kLoadsInFlight * lanes_;
-    const Value share = ir::ceil_div(choices_, stride * spec_.waves) * stride;
-    b_.loop(wave_ * share, min((wave_ + 1) * share, choices_), b_.integer(stride), carried,
-            [&](Value first) {
-              const auto choice = [&](int i) { return first + lane_ + i * lanes_; };
-              std::vector<Value> ids;
-              for (int i = 0; i < kLoadsInFlight; ++i)
-                ids.push_back(read_if(choice(i) < choices_, offset_by(p_["ids"], choice(i))));
-              for (int i = 0; i < kLoadsInFlight; ++i) {
-                const Value key = convert(
-                    b_.op(Opcode::Umin, {ids[i], convert(experts_, spec_.ids)}), DType::I32);
-                take(choice(i), select(choice(i) < choices_, key, INT32_MAX));
-              }
-            });
-  }
+  const auto for_each_choice = [&](const Carried& carried, const auto& take) {
+    const int stride = kLoadsInFlight * lanes;
+    const Value share = ir::ceil_div(choices, stride * spec.waves) * stride;
+    b.loop(own_wave * share, min((own_wave + 1) * share, choices), b.integer(stride), carried,
+           [&](Value first) {
+             const auto choice = [&](int i) { return first + lane + i * lanes; };
+             std::vector<Value> ids;
+             for (int i = 0; i < kLoadsInFlight; ++i)
+               ids.push_back(read_if(choice(i) < choices, offset_by(p["ids"], choice(i))));
+             for (int i = 0; i < kLoadsInFlight; ++i) {
+               const Value key = convert(
+                   b.op(Opcode::Umin, {ids[i], convert(p["experts"], spec.ids)}), DType::I32);
+               take(choice(i), select(choice(i) < choices, key, INT32_MAX));
+             }
+           });
+  };
 
-  Builder& b_;
-  const SortSpec& spec_;
-  int lanes_;
-  Team team_;
-  Parameters p_ = signature_of(spec_).declare(b_);
-  Value choices_ = p_["choices"];
-  Value experts_ = p_["experts"];
-  Value expert_ = b_.op(Opcode::BlockIdX);
-  Value wave_ = team_.wave();
-  Value lane_ = team_.thread() % lanes_;
-};
+  Value earlier = b.integer(0);
+  Value own = earlier;
+  for_each_choice({&earlier, &own}, [&](Value, Value key) {
+    earlier = earlier + convert(key < expert, DType::I32);
+    own = own + convert(equal(key, expert), DType::I32);
+  });
+  // Each thread gets both counts of every wave.
+  const Tile of_lanes(Layout({{lanes, 1, 1}, {spec.waves, 0, 2}}, {{2, 0, 1}}), {earlier, own});
+  const Tile counts = relayout(team, reduce(team, of_lanes, 1, std::plus()),
+                               Layout({{team.threads(), 0, 0}}, {{2 * spec.waves, 0, 1}}));
+  Value next = b.integer(0);
+  Value size = next;
+  for (int wave = 0; wave < spec.waves; ++wave) {
+    next = next + counts.slots(2 * wave, 1) +
+           select(wave < own_wave, counts.slots(2 * wave + 1, 1), 0);
+    size = size + counts.slots(2 * wave + 1, 1);
+  }
+  const Value real = expert < p["experts"];
+  write_if(real & equal(team.thread(), 0), offset_by(p["sizes"], expert), size);
+
+  const Value lower_lanes = (1 << wide(lane)) - 1;
+  const auto count = [&](Value mask) {
+    return convert(b.op(Opcode::Popcount, {mask}), DType::I32);
+  };
+  for_each_choice({&next}, [&](Value choice, Value key) {
+    const Value mine = equal(key, expert);
+    const Value mask = b.op(Opcode::Ballot, {mine});
+    const Value row = next + count(mask & lower_lanes);
+    write_if(mine, offset_by(p["order"], row), choice);
+    write_if(mine, offset_by(p["rows"], choice), select(real, row, -1));
+    next = next + count(mask);
+  });
+  return std::move(b).finish();
+}
 
 void check_sort(Call& call) {
   const TensorArg& ids = call["topk_ids"];
@@ -147,16 +142,6 @@ std::vector<Candidate> sort_candidates(const Call& call, const Machine& machine)
         {Settings::of(SortConfig{waves}, 1), trips * kTripSeconds + waves * kWaveSeconds});
   }
   return all;
-}
-
-ir::KernelDef build_sort(const Settings& settings, const Target& target) {
-  const auto spec = settings.as<SortSpec>();
-  check_waves(spec.waves);
-  require_index("ids", spec.ids);
-  Builder b(format("moe_sort_{}_{}", name(spec.ids), spec.waves), &target);
-  b.definition().block_size = spec.waves * target.wave_size;
-  SortKernel(b, spec).build();
-  return std::move(b).finish();
 }
 
 const Family& moe_sort_family() {

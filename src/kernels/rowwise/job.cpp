@@ -308,6 +308,7 @@ Operation row_operation(Operation op, RowJob (*job)(const Call&)) {
   op.candidates = [job](const Call& call, const Machine& machine) {
     return row_candidates(job(call), machine);
   };
+  if (op.plan) return op;
   op.plan = [job](const Call& call, const Settings& config, Planner& planner) {
     add_rows(planner, job(call), config);
   };

@@ -50,7 +50,7 @@ RowConfig row_config(const RowJob& job, const Machine& machine, const Settings& 
 void add_rows(Planner& planner, const RowJob& job, const RowConfig& config);
 void add_rows(Planner& planner, const RowJob& job, const Settings& config = {});
 
-// `op` with the candidates and the plan of a single job.
+// `op` with the candidates of this job and, unless it has its own, the plan of this job alone.
 Operation row_operation(Operation op, RowJob (*job)(const Call&));
 
 }  // namespace rocke

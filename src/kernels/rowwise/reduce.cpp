@@ -134,21 +134,17 @@ void add_sum_of_parts(Planner& planner, const TensorArg& from, const TensorArg& 
 
 const Operation& reduce_operation() {
   using enum OptionKind;
-  static const Operation op{
-      .name = "reduce",
-      .ports = {{"x"}, {"out", Port::Role::Output}},
-      .options = {{"function", Text}, {"axis", Integers}, {"keepdims", Flag}, {"out_dtype", Type}},
-      .check = check_reduce,
-      .candidates =
-          [](const Call& call, const Machine& machine) {
-            return row_candidates(problem_of(call).first_stage(), machine);
-          },
-      .plan = [](const Call& call, const Settings& config,
-                 Planner& planner) { add_stages(planner, problem_of(call), config); },
-      .families = {&reduce_family()},
-      .samples = {"x=bf16[32768,4096] function=mean axis=-1",
-                  "x=f32[32768,4096] function=max axis=0"},
-  };
+  static const Operation op = row_operation(
+      {.name = "reduce",
+       .ports = {{"x"}, {"out", Port::Role::Output}},
+       .options = {{"function", Text}, {"axis", Integers}, {"keepdims", Flag}, {"out_dtype", Type}},
+       .check = check_reduce,
+       .plan = [](const Call& call, const Settings& config,
+                  Planner& planner) { add_stages(planner, problem_of(call), config); },
+       .families = {&reduce_family()},
+       .samples = {"x=bf16[32768,4096] function=mean axis=-1",
+                   "x=f32[32768,4096] function=max axis=0"}},
+      [](const Call& call) { return problem_of(call).first_stage(); });
   return op;
 }
 
