@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "emulator/cycle/machine.h"
+#include "emulator/cycle/constants.h"
 #include "emulator/cycle/occupancy.h"
 
 namespace rocke::analysis {

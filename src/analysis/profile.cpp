@@ -76,7 +76,7 @@ std::string to_report(const Profile& profile) {
                   {"lds_bytes", trace.lds_bytes},
                   {"occupancy", to_json(model.occupancy)},
                   {"resident", model.resident},
-                  {"gigahertz", emu::machine_of(trace.program->arch).gigahertz},
+                  {"gigahertz", trace.program->arch.cycles->gigahertz},
                   {"cycles", or_null(model.cycles)},
                   {"seconds", or_null(model.seconds)},
                   {"loop", describe_loop(profile)}});

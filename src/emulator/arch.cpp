@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "emulator/cycle/constants.h"
 #include "support/error.h"
 #include "support/text.h"
 #include "target/names.h"
@@ -9,14 +10,25 @@
 namespace rocke::emu {
 
 std::span<const Arch> arches() {
+  using enum Trait;
+  constexpr auto all = [](auto... traits) {
+    return ((uint64_t{1} << static_cast<int>(traits)) | ...);
+  };
+  constexpr uint64_t kCdna =
+      all(Mfma, Agprs, KernargPreload, ByteRegisterIndex, ShortLdsCounter, WaitStates);
+  constexpr uint64_t kRdna = all(Wave32, WorkgroupProcessors, KeepsOtherHalf, CmpxWritesNoMask,
+                                 RepeatsConstants, BoundsModes, SchedulingMode, StoreCounter);
+  constexpr uint64_t kRdna3 = kRdna | all(WmmaRepeated, GlcOutranksSlc, PlainAtomicStores);
+  constexpr uint64_t kRdna4 = kRdna | all(IdsInTtmp, NoIeeeMode, SplitCounters, ScopeField);
   static constexpr std::array<Arch, 7> kRows = {{
-      {"gfx90a", Family::Cdna2, 65536, 110},
-      {"gfx942", Family::Cdna3, 65536, 304},
-      {"gfx950", Family::Cdna4, 163840, 256},
-      {"gfx1100", Family::Rdna3, 65536, 96, true},
-      {"gfx1151", Family::Rdna3, 65536, 40},
-      {"gfx1200", Family::Rdna4, 65536, 32},
-      {"gfx1201", Family::Rdna4, 65536, 64},
+      {"gfx90a", 65536, 110, &kCdna2Cycles,
+       kCdna | all(OneMatrixUnit, ScratchInBuffer, PlainAtomicStores, ValuInterlocks)},
+      {"gfx942", 65536, 304, &kCdna3Cycles, kCdna | all(FnuzFp8, KnownRounding, WriteBackL2)},
+      {"gfx950", 163840, 256, &kCdna4Cycles, kCdna | all(HalfRateF64, WriteBackL2, LateResults)},
+      {"gfx1100", 65536, 96, &kRdna3Cycles, kRdna3 | all(TranscendentalHazard, FillsSgprs)},
+      {"gfx1151", 65536, 40, &kRdna3Cycles, kRdna3},
+      {"gfx1200", 65536, 32, &kRdna4Cycles, kRdna4},
+      {"gfx1201", 65536, 64, &kRdna4Cycles, kRdna4},
   }};
   return kRows;
 }

@@ -327,7 +327,7 @@ std::string_view name(FaultKind kind) {
 
 std::shared_ptr<Device> open_emulator(std::string_view arch, const EmulatorOptions& options) {
   const emu::Arch& found = emu::find_emulated_arch(arch);
-  if (options.exact && found.family != emu::Family::Cdna3)
+  if (options.exact && !found.has(emu::Trait::KnownRounding))
     fail("exact matrix arithmetic is known for gfx942 only, not {}. Leave `exact` off.",
          found.name);
   if (options.threads < 0)

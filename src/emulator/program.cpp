@@ -71,26 +71,26 @@ Descriptor::Descriptor(const KernelMetadata& kernel, const Arch& arch) {
   constexpr size_t kRsrc3 = 44, kRsrc1 = 48, kRsrc2 = 52, kProperties = 56;
   lds_bytes = field(kernel, 0, 0, 32);
   scratch_bytes = field(kernel, 4, 0, 32);
-  wave_size = arch.rdna() && field(kernel, kProperties, 10, 1) ? 32 : 64;
-  const int granule = arch.rdna() && wave_size == 64 ? 4 : 8;
+  wave_size = arch.has(Trait::Wave32) && field(kernel, kProperties, 10, 1) ? 32 : 64;
+  const int granule = arch.has(Trait::Wave32) && wave_size == 64 ? 4 : 8;
   vgprs = static_cast<int>(field(kernel, kRsrc1, 0, 6) + 1) * granule;
-  first_agpr = arch.cdna() ? static_cast<int>(field(kernel, kRsrc3, 0, 6) + 1) * 4 : vgprs;
+  first_agpr =
+      arch.has(Trait::Agprs) ? static_cast<int>(field(kernel, kRsrc3, 0, 6) + 1) * 4 : vgprs;
   mode = field(kernel, kRsrc1, 12, 8) | field(kernel, kRsrc1, 26, 1) * kModeSaturate;
-  // gfx12 always clamps NaN to zero and has no IEEE bit.
-  mode |= arch.family == Family::Rdna4
+  mode |= arch.has(Trait::NoIeeeMode)
               ? kModeClampNan
               : field(kernel, kRsrc1, 21, 1) * kModeClampNan | field(kernel, kRsrc1, 23, 1) << 9;
   user_sgprs = field(kernel, kRsrc2, 1, 5);
   user_sgpr_enables = field(kernel, kProperties, 0, 7);
-  preload_count = arch.cdna() ? field(kernel, kProperties, 16, 7) : 0;
+  preload_count = arch.has(Trait::KernargPreload) ? field(kernel, kProperties, 16, 7) : 0;
   preload_first = field(kernel, kProperties, 23, 9);
   for (unsigned axis = 0; axis < 3; ++axis)
     workgroup_id[axis] = field(kernel, kRsrc2, 7 + axis, 1) != 0;
   workgroup_info = field(kernel, kRsrc2, 10, 1) != 0;
   private_segment = field(kernel, kRsrc2, 0, 1) != 0;
   thread_id_axes = static_cast<int>(field(kernel, kRsrc2, 11, 2)) + 1;
-  split_workgroups =
-      (arch.cdna() ? field(kernel, kRsrc3, 16, 1) : field(kernel, kRsrc1, 29, 1)) != 0;
+  split_workgroups = (arch.has(Trait::WorkgroupProcessors) ? field(kernel, kRsrc1, 29, 1)
+                                                           : field(kernel, kRsrc3, 16, 1)) != 0;
 }
 
 Program::Program(const CodeObject& object, const KernelMetadata& kernel, const Arch& arch)

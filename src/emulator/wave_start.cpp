@@ -74,7 +74,7 @@ void load_user_sgprs(Wave& wave, const Dispatch& dispatch) {
 
 void load_system_sgprs(Wave& wave, const Dispatch& dispatch, Dim3 id) {
   const Descriptor& descriptor = dispatch.program.descriptor;
-  const Family family = dispatch.program.arch.family;
+  const Arch& arch = dispatch.program.arch;
   const auto index = static_cast<uint32_t>(wave.index);
   const std::array ids = {id.x, id.y, id.z};
   uint32_t reg = descriptor.user_sgprs;
@@ -82,8 +82,8 @@ void load_system_sgprs(Wave& wave, const Dispatch& dispatch, Dim3 id) {
     if (descriptor.workgroup_id[axis]) set_scalar(wave, reg++, ids[axis]);
   if (descriptor.workgroup_info)
     set_scalar(wave, reg++, uint32_t{index == 0} << 31 | index << 20 | dispatch.waves());
-  if (descriptor.private_segment && family == Family::Cdna2) set_scalar(wave, reg, 0);
-  if (family == Family::Rdna4) {
+  if (descriptor.private_segment && arch.has(Trait::ScratchInBuffer)) set_scalar(wave, reg, 0);
+  if (arch.has(Trait::IdsInTtmp)) {
     set_scalar(wave, isa::kTtmp + 7, (id.y & 0xffff) | id.z << 16);
     set_scalar(wave, isa::kTtmp + 8, index << 25);
     set_scalar(wave, isa::kTtmp + 9, id.x);

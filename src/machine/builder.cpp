@@ -76,8 +76,7 @@ void check_axis(int axis) {
 }  // namespace
 
 Builder::Builder(std::string name, const Target& target) {
-  // CDNA 2 has hazards of its own, which the passes do not know.
-  if (!target.has(Feature::Amdgpu) || target.has(Feature::Cdna2))
+  if (!target.isa || !target.isa->code)
     refuse(0, "the machine IR is for CDNA 3 and 4 and RDNA 3 and 4, which {} is not.", target.name);
   check_name("the kernel", name);
   kernel_.name = std::move(name);
@@ -159,9 +158,8 @@ void Builder::check(const Operand& operand, bool aligned) const {
   } else if (operand.file == File::Sgpr && first >= mc::kNamedSgprs) {
     return;
   }
-  const int most = operand.file == File::Sgpr                     ? (kernel_.cdna() ? 102 : 106)
-                   : operand.file == File::Vgpr || kernel_.cdna() ? 256
-                                                                  : 0;
+  const bool exists = operand.file == File::Vgpr || kernel_.target->has(Feature::Agprs);
+  const int most = operand.file == File::Sgpr ? kernel_.rules().sgprs : exists ? 256 : 0;
   if (first < 0 || operand.count < 1 || first + operand.count > most)
     refuse(0, "{} has no {}.", kernel_.target->name, print(kernel_, operand));
   if (const int step = kernel_.alignment(operand.file, operand.count); aligned && first % step != 0)
@@ -262,7 +260,7 @@ void Builder::thread_id(Operand to, int axis) {
 void Builder::block_id(Operand to, int axis) {
   check_axis(axis);
   const auto scalar = [](int index) { return Operand::physical(File::Sgpr, index); };
-  if (!kernel_.target->has(Feature::Rdna4))
+  if (!kernel_.target->isa->ids_in_ttmp)
     op("s_mov_b32", {to, scalar(2 + axis)});
   else if (axis == 0)
     op("s_mov_b32", {to, scalar(isa::kTtmp + 9)});
@@ -286,16 +284,15 @@ void Builder::workgroup_size(Operand to, int axis) {
 
 void Builder::barrier(int buffer) {
   append(Instruction::pseudo(Kind::Drain)).buffer = static_cast<int16_t>(buffer);
-  const bool split = kernel_.target->has(Feature::Rdna4);
-  if (split) {
+  if (kernel_.rules().split_barrier) {
     op("s_barrier_signal", {number(-1)});
     op("s_barrier_wait", {number(-1)});
   } else {
     op("s_barrier");
   }
-  // An RDNA workgroup spans two compute units, each with a first-level cache of its own.
-  if (buffer == Instruction::kAnyBuffer && !kernel_.cdna())
-    op(split ? "global_inv" : "buffer_gl0_inv", {}, split ? "scope:SCOPE_SE" : "");
+  // A workgroup may span two compute units, each with a first-level cache of its own.
+  if (buffer == Instruction::kAnyBuffer)
+    for (const auto& [name, bits] : kernel_.rules().invalidate_in_workgroup) op(name, {}, bits);
 }
 
 void Builder::loop(Operand index, Operand lower, Operand upper, Operand step,

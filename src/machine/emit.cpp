@@ -17,7 +17,8 @@ constexpr int kHiddenBytes = 256;
 constexpr int kPaddedUserSgprs = 13;
 bool pads_sgprs(const Kernel& kernel) { return kernel.has_erratum("user-sgpr-init16-bug"); }
 
-// Every kernel finds its arguments in s[0:1], and before gfx12 its workgroup's index in s[2:4].
+// Every kernel finds its arguments in s[0:1], and unless that is in TTMPs its workgroup's index in
+// s[2:4].
 std::string_view prologue(const Kernel& kernel) {
   return pads_sgprs(kernel) ? "  s_mov_b32 s2, s13\n  s_mov_b32 s3, s14\n  s_mov_b32 s4, s15\n"
                             : "";
@@ -59,14 +60,15 @@ std::string wrap(const Kernel& kernel, std::string_view code) {
            "kernel {} uses {} vector registers, but may use {} with {} threads in a workgroup. Set "
            "a smaller block_size, or a larger budget.",
            kernel.name, total, kernel.vector_budget(), kernel.block_size);
-  // RDNA fetches up to so many lines of 128 bytes before the first wave starts.
-  const int most_lines = kernel.target->has(Feature::Rdna4) ? 255 : 63;
-  const std::string family = kernel.cdna()
-                                 ? format(".amdhsa_accum_offset {}", round_up(vgprs, 4))
-                                 : format(
-                                       ".amdhsa_wavefront_size32 1\n  .amdhsa_inst_pref_size "
-                                       "{0}-max({0}-(.Lend-\"{1}\"+127)/128, 0)",
-                                       most_lines, kernel.name);
+  const CodeRules& rules = kernel.rules();
+  const InstructionSet& set = *kernel.target->isa;
+  std::vector<std::string> directives;
+  if (kernel.target->has(Feature::Agprs))
+    directives.push_back(format(".amdhsa_accum_offset {}", round_up(vgprs, 4)));
+  if (set.wave32) directives.emplace_back(".amdhsa_wavefront_size32 1");
+  if (set.prefetch_lines > 0)
+    directives.push_back(format(".amdhsa_inst_pref_size {0}-max({0}-(.Lend-\"{1}\"+127)/128, 0)",
+                                set.prefetch_lines, kernel.name));
   // Instructions are fetched ahead, so the code is padded with ones that do nothing.
   return format(
       R"(.amdgcn_target "amdgcn-amd-amdhsa--{arch}"
@@ -98,7 +100,7 @@ std::string wrap(const Kernel& kernel, std::string_view code) {
   .amdhsa_next_free_vgpr {total}
   .amdhsa_next_free_sgpr {sgprs}
   .amdhsa_float_denorm_mode_32 3
-  {family}
+  {directives}
 .end_amdhsa_kernel
 
 .amdgpu_metadata
@@ -124,17 +126,19 @@ amdhsa.kernels:
 .end_amdgpu_metadata
 )",
       fmt::arg("arch", kernel.target->name), fmt::arg("name", kernel.name), fmt::arg("code", code),
-      fmt::arg("padding", kernel.cdna() ? "0xbf800000" : "0xbf9f0000"),
-      fmt::arg("padding_words", kernel.cdna() ? 256 : 96), fmt::arg("lds", kernel.lds_bytes()),
+      fmt::arg("padding", format("{:#x}", rules.padding)),
+      fmt::arg("padding_words", rules.padding_words), fmt::arg("lds", kernel.lds_bytes()),
       fmt::arg("scratch", kernel.scratch_bytes), fmt::arg("has_scratch", kernel.scratch_bytes > 0),
       fmt::arg("kernarg", kernel.hidden_offset() + (kernel.hidden_arguments ? kHiddenBytes : 0)),
-      fmt::arg("total", total), fmt::arg("sgprs", sgprs), fmt::arg("family", family),
-      fmt::arg("block", kernel.block_size), fmt::arg("wave", kernel.target->wave_size),
-      fmt::arg("agprs", agprs), fmt::arg("all_sgprs", sgprs + (kernel.cdna() ? 6 : 2)),
+      fmt::arg("total", total), fmt::arg("sgprs", sgprs),
+      fmt::arg("directives", join(directives, "\n  ")), fmt::arg("block", kernel.block_size),
+      fmt::arg("wave", kernel.target->wave_size), fmt::arg("agprs", agprs),
+      fmt::arg("all_sgprs", sgprs + rules.hidden_sgprs),
       fmt::arg("vgpr_spills", kernel.spilled_vgprs), fmt::arg("sgpr_spills", kernel.spilled_sgprs),
       fmt::arg("prologue", prologue(kernel)),
       fmt::arg("user_sgprs", pads_sgprs(kernel) ? kPaddedUserSgprs : 2),
-      fmt::arg("processor_mode", kernel.cdna() ? "" : "\n  .workgroup_processor_mode: 1"),
+      fmt::arg("processor_mode",
+               set.workgroup_processors ? "\n  .workgroup_processor_mode: 1" : ""),
       fmt::arg("arguments", describe_arguments(kernel)));
 }
 

@@ -113,9 +113,9 @@ int Kernel::vector_budget() const {
 }
 
 int Kernel::budget(File file) const {
-  if (file == File::Agpr && !cdna()) return 0;
+  if (file == File::Agpr && !target->has(Feature::Agprs)) return 0;
   if (file != File::Sgpr) return std::min(256, vector_budget());
-  const int most = cdna() ? 102 : mc::kNamedSgprs;
+  const int most = rules().sgprs;
   return sgpr_budget > 0 ? std::min(sgpr_budget, most) : most;
 }
 
@@ -130,7 +130,7 @@ int Kernel::vector_allowance(int used) const {
 
 int Kernel::alignment(File file, int count) const {
   if (file == File::Sgpr) return count > 2 ? 4 : count;
-  return cdna() && count > 1 ? 2 : 1;
+  return rules().aligned_vgpr_pairs && count > 1 ? 2 : 1;
 }
 
 int Kernel::lds_bytes() const {

@@ -11,6 +11,7 @@
 
 #include "support/error.h"
 #include "support/lds_array.h"
+#include "target/instruction_set.h"
 #include "toolchain/instruction_table.h"
 
 namespace rocke::machine {
@@ -147,7 +148,7 @@ struct Kernel {
     return make(mnemonic, std::span(operands), modifiers, offset);
   }
 
-  bool cdna() const { return target->has(Feature::Cdna); }
+  const CodeRules& rules() const { return *target->isa->code; }
   bool has_erratum(std::string_view feature) const {
     return mc::InstructionTable::of(*target).has_erratum(feature);
   }
@@ -157,7 +158,7 @@ struct Kernel {
   Operand exec() const;
   Operand vcc() const;
 
-  // How many registers of a file it may use. On CDNA the two vector files share one budget.
+  // How many registers of a file it may use. The two vector files share one budget.
   int budget(File file) const;
   int vector_budget() const;
   // The vector registers of each of so many waves on a SIMD.

@@ -7,6 +7,7 @@
 #include "runtime/hip_abi.h"
 #include "runtime/launch_checks.h"
 #include "support/error.h"
+#include "target/instruction_set.h"
 #include "target/target.h"
 
 namespace rocke {
@@ -203,8 +204,8 @@ std::shared_ptr<Function> HipModule::function(std::string_view name) {
 
 // On RDNA, HIP counts pairs of compute units, unless this setting of its own turns that off.
 bool counts_workgroup_processors(std::string_view arch) {
-  if (!arch.starts_with("gfx10") && !arch.starts_with("gfx11") && !arch.starts_with("gfx120"))
-    return false;
+  const InstructionSet* isa = find_instruction_set(arch);
+  if (!isa || !isa->workgroup_processors) return false;
   constexpr const char* kSetting = "GPU_ENABLE_WGP_MODE";
   const std::string value = environment(kSetting).value_or("");
   return !environment_has(kSetting) || value == "true" ||

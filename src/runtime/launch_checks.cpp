@@ -6,6 +6,7 @@
 
 #include "support/error.h"
 #include "support/text.h"
+#include "target/instruction_set.h"
 #include "target/target.h"
 
 namespace rocke {
@@ -107,9 +108,10 @@ void check_argument_size(std::string_view kernel, size_t index, std::string_view
 
 LaunchLimits launch_limits(const CodeObject& object, const KernelMetadata& kernel) {
   constexpr uint32_t kUsualLdsBytes = 64 << 10;
-  // A kernel reads its index as a signed number. On gfx12, y and z share one 32-bit register.
+  // A kernel reads its index as a signed number.
   constexpr uint32_t kLongest = std::numeric_limits<int32_t>::max();
-  const uint32_t tallest = object.arch.starts_with("gfx12") ? 1 << 16 : kLongest;
+  const InstructionSet* isa = find_instruction_set(object.arch);
+  const uint32_t tallest = isa && isa->ids_in_ttmp ? 1 << 16 : kLongest;
   LaunchLimits limits{.block_size = kMaxBlockSize,
                       .static_lds_bytes = kernel.lds_bytes,
                       .lds_bytes = kUsualLdsBytes,

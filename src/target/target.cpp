@@ -6,6 +6,7 @@
 #include "support/error.h"
 #include "support/numbers.h"
 #include "support/text.h"
+#include "target/instruction_set.h"
 #include "target/names.h"
 
 namespace rocke {
@@ -44,21 +45,19 @@ const Target* find_target(std::string_view spelling) {
   return nullptr;
 }
 
-}  // namespace
-
-const std::vector<Target>& targets() {
+std::vector<Target> make_targets() {
   using enum Feature;
   constexpr int kKiB = 1024;
   // clang-format off
-  static const auto with = [](std::vector<Feature> base, std::initializer_list<Feature> more) {
+  const auto with = [](std::vector<Feature> base, std::initializer_list<Feature> more) {
     base.insert(base.end(), more);
     return base;
   };
-  static const std::vector
+  const std::vector
       cdna = {Amdgpu, Mfma, Wave64, Agprs, BufferLoads, DirectToLds, CombinedCounter},
       rdna3 = {Amdgpu, Wmma, WmmaRepeated, SwapRows, BufferLoads, StoreCounter},
       rdna4 = {Amdgpu, Wmma, WmmaHalved, OcpFp8, SwapRows, BufferLoads, SplitCounters};
-  static const std::vector<Target> table = {
+  std::vector<Target> table = {
     // name, aliases, generations,
     //   wave, LDS, banks; registers: SIMD, wave, granule, SGPRs; slots, SIMDs;
     //   compute units: processor, card; dies, descriptor, wide reads, features
@@ -86,6 +85,15 @@ const std::vector<Target>& targets() {
           Tma, Mbarriers, Clusters, ShortFp8Sums}},
   };
   // clang-format on
+  for (Target& row : table)
+    if (row.has(Amdgpu)) row.isa = &instruction_set(row.name);
+  return table;
+}
+
+}  // namespace
+
+const std::vector<Target>& targets() {
+  static const std::vector<Target> table = make_targets();
   return table;
 }
 

@@ -16,6 +16,7 @@
 
 #include <cstring>
 
+#include "target/instruction_set.h"
 #include "target/names.h"
 #include "toolchain/assembly_limits.h"
 #include "toolchain/compile.h"
@@ -131,17 +132,14 @@ llvm::SmallVector<char, 0> assemble_object(std::string_view text, const MachineC
 std::vector<uint8_t> assemble(std::string_view text, std::string_view arch) {
   const std::string spelled = normalized(arch);
   const std::string name = find_arch(arch).value_or(spelled.substr(0, spelled.find(':')));
-  if (!name.starts_with("gfx"))
-    fail("assemble takes AMD assembly, and {} is not an AMD GPU such as gfx942.", in_quotes(arch));
+  const InstructionSet& isa = instruction_set(name);
   if (text.size() > kMaxAssemblyBytes)
     fail("the assembly has {} bytes; the limit is {} MiB.", text.size(), kMaxAssemblyBytes >> 20);
   const std::string source = in_our_dialect(text, name);
 
-  // From gfx11 on there are two spellings of 16-bit operands, `v1.l` and `v1`, and LLVM reads one
-  // at a time. Compilers differ in which they print.
+  // LLVM reads one spelling of 16-bit operands at a time. Compilers differ in which they print.
   std::vector<std::string> dialects = {""};
-  if (name.starts_with("gfx11") || name.starts_with("gfx12"))
-    dialects = {"+real-true16,", "-real-true16,"};
+  if (isa.true16) dialects = {"+real-true16,", "-real-true16,"};
   Errors fewest;
   for (const std::string& dialect : dialects) {
     Errors errors;

@@ -15,6 +15,7 @@
 #include <memory>
 
 #include "support/error.h"
+#include "target/instruction_set.h"
 #include "toolchain/assembler.h"
 #include "toolchain/errata.h"
 #include "toolchain/lds_tracking.h"
@@ -104,8 +105,8 @@ std::vector<uint8_t> compile_llvm(const std::string& text, const Target& target,
   }
   const auto object = generate(text, target, llvm::CodeGenFileType::ObjectFile, watch, true);
   std::optional<std::string> mended;
-  // RDNA's one erratum is of releases before LLVM 22.
-  if (target.has(Feature::Cdna) && may_meet_errata({object.data(), object.size()}, target)) {
+  // Where the hardware interlocks, the one erratum is of releases before LLVM 22.
+  if (target.isa->wait_states && may_meet_errata({object.data(), object.size()}, target)) {
     const AssemblyWriter write = assembly_writer(text, target, true);
     mended = mend_errata(write(""), target, write);
     watch.lap("errata");
@@ -120,7 +121,7 @@ std::string compile_llvm_to_assembly(const std::string& text, const Target& targ
   // A listing may be edited and assembled, after which an LDS map would be wrong.
   const AssemblyWriter write = assembly_writer(text, target, false);
   std::string assembly = write("");
-  if (!target.has(Feature::Cdna)) return assembly;
+  if (!target.isa || !target.isa->wait_states) return assembly;
   return mend_errata(assembly, target, write).value_or(assembly);
 }
 

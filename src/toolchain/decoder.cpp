@@ -9,16 +9,18 @@
 #include <algorithm>
 #include <cstring>
 
+#include "target/instruction_set.h"
 #include "toolchain/machine_code.h"
 
 namespace rocke::isa {
 namespace {
 
 std::string features(std::string_view arch, int wave_size) {
-  if (!arch.starts_with("gfx1")) return "";
+  const InstructionSet& isa = instruction_set(arch);
+  if (!isa.wave32) return "";
   std::string list = wave_size == 64 ? "+wavefrontsize64" : "+wavefrontsize32";
   // Without this, the high half of v1 would print as v129.
-  if (!arch.starts_with("gfx10")) list += ",+real-true16";
+  if (isa.true16) list += ",+real-true16";
   return list;
 }
 

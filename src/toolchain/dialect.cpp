@@ -6,6 +6,7 @@
 
 #include "support/error.h"
 #include "support/text.h"
+#include "target/instruction_set.h"
 #include "toolchain/decoder.h"
 
 namespace rocke {
@@ -26,12 +27,11 @@ std::string check_target(std::string_view line, const std::string& arch) {
 }
 
 // instprefsize(bytes) counts lines of 128 bytes, as far as the descriptor's field can.
-std::string expand_prefetch_size(std::string line, const std::string& arch) {
+std::string expand_prefetch_size(std::string line, int most) {
   constexpr std::string_view kCall = "instprefsize(";
   const size_t call = line.find(kCall), last = line.find(')', call);
   if (last == kNowhere) return line;
   const std::string bytes = line.substr(call + kCall.size(), last - call - kCall.size());
-  const int most = arch.starts_with("gfx11") ? 63 : 255;
   return line.replace(call, last + 1 - call, format("({0}-max({0}-({1}+127)/128,0))", most, bytes));
 }
 
@@ -58,14 +58,15 @@ std::string rename_shared_sources(std::string_view line) {
 }  // namespace
 
 std::string in_our_dialect(std::string_view text, const std::string& arch) {
+  const InstructionSet& isa = instruction_set(arch);
   return join(split(text, "\n"), "\n",
               [&](std::string_view line) {
                 const std::string_view start =
                     line.substr(std::min(line.find_first_not_of(" \t"), line.size()));
                 if (start.starts_with(".amdgcn_target")) return check_target(line, arch);
                 if (start.starts_with(".amdhsa_inst_pref_size"))
-                  return expand_prefetch_size(std::string(line), arch);
-                if (start.starts_with("v_dual_") && arch.starts_with("gfx12"))
+                  return expand_prefetch_size(std::string(line), isa.prefetch_lines);
+                if (start.starts_with("v_dual_") && isa.dual_shares_sources)
                   return rename_shared_sources(line);
                 return std::string(line);
               }) +

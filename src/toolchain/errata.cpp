@@ -14,9 +14,8 @@ namespace rocke {
 namespace {
 
 bool has_errata(const Target& target) {
-  return target.has(Feature::Cdna) ||
-         (target.has(Feature::Rdna3) &&
-          mc::InstructionTable::of(target).has_erratum("valu-trans-use-hazard"));
+  return target.isa->wait_states ||
+         mc::InstructionTable::of(target).has_erratum("valu-trans-use-hazard");
 }
 
 bool any_missing(const std::vector<int>& missing) {
@@ -46,12 +45,12 @@ struct Listing {
     return line.substr(start, line.find_first_not_of("0123456789_", start + 4) - start);
   }
 
-  std::string with_waits(const std::vector<int>& missing, bool cdna) const {
+  std::string with_waits(const std::vector<int>& missing, bool by_nops) const {
     std::string text;
     for (size_t i = 0; i < lines.size(); ++i) {
       for (int left = missing[i]; left > 0; left -= 16)
         text +=
-            cdna ? format("\ts_nop {}\n", std::min(left, 16) - 1) : "\ts_waitcnt_depctr 0xfff\n";
+            by_nops ? format("\ts_nop {}\n", std::min(left, 16) - 1) : "\ts_waitcnt_depctr 0xfff\n";
       text.append(lines[i]).append(i + 1 < lines.size() ? "\n" : "");
     }
     return text;
@@ -74,7 +73,7 @@ bool selects_halves_unsafely(const isa::Instruction& instruction) {
 bool may_meet_errata(std::span<const char> object, const Target& target) {
   if (!has_errata(target)) return false;
   const Excerpt excerpt = excerpt_for_errata(object, target);
-  return (target.has(Feature::Cdna4) && excerpt.suspect_on_cdna4) ||
+  return (target.isa->drops_low_lane && excerpt.suspect) ||
          any_missing(missing_wait_states(excerpt.code, excerpt.branches, target));
 }
 
@@ -83,13 +82,13 @@ std::optional<std::string> mend_errata(const std::string& assembly, const Target
   if (!has_errata(target)) return std::nullopt;
   Listing listing(assembly);
   std::string unpacked;
-  if (target.has(Feature::Cdna4) && std::ranges::any_of(listing.code, selects_halves_unsafely)) {
+  if (target.isa->drops_low_lane && std::ranges::any_of(listing.code, selects_halves_unsafely)) {
     unpacked = recompile("-packed-fp32-ops");
     listing = Listing(unpacked);
   }
   const std::vector<int> missing = missing_wait_states(listing.code, listing.branches, target);
   if (!any_missing(missing) && unpacked.empty()) return std::nullopt;
-  return listing.with_waits(missing, target.has(Feature::Cdna));
+  return listing.with_waits(missing, target.isa->wait_states.has_value());
 }
 
 }  // namespace rocke

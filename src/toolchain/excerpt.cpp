@@ -47,11 +47,11 @@ size_t length_of(uint32_t word) {
 }
 
 // The word that the instruction at `at` may jump to. A far jump adds to what s_getpc gave.
-std::optional<size_t> target_of(const Words& words, size_t at, bool cdna) {
-  const uint32_t opcode = (words[at] >> 16) - (kNop >> 16), get_pc = cdna ? 0xbe801c00 : 0xbe804700;
-  if (cdna ? opcode == 2 || (opcode >= 4 && opcode <= 9) : opcode >= 32 && opcode <= 38)
+std::optional<size_t> target_of(const Words& words, size_t at, const InstructionSet& isa) {
+  const uint32_t opcode = (words[at] >> 16) - (kNop >> 16);
+  if (opcode < 64 && (isa.branch_opcodes >> opcode & 1) != 0)
     return at + 1 + static_cast<int16_t>(words[at]);
-  if (at == 0 || at + 1 == words.size() || (words[at - 1] & 0xff80ff00) != get_pc) return {};
+  if (at == 0 || at + 1 == words.size() || (words[at - 1] & 0xff80ff00) != isa.get_pc) return {};
   return at + static_cast<int32_t>(words[at + 1]) / 4;
 }
 
@@ -64,7 +64,7 @@ uint32_t kind_of_mfma(std::span<const uint32_t> words) {
   return opcode << 9 | words.size() << 6 | words.back() >> 29 << 3 | (first >> 8 & 7);
 }
 
-bool is_suspect_on_cdna4(uint32_t word) {
+bool is_suspect(uint32_t word) {
   const uint32_t opcode = word >> 16 & 0x7f, later_halves = word >> 12 & 3;
   return word >> 23 == kVop3p &&
          (opcode == kMixed32 ||
@@ -74,7 +74,8 @@ bool is_suspect_on_cdna4(uint32_t word) {
 // Finds the words on a path from a result, through a branch's target or a change of MFMA, to a use.
 class JoinFinder {
  public:
-  explicit JoinFinder(const Words& words) : words_(words), near_(words.size()) {
+  JoinFinder(const Words& words, const InstructionSet& isa)
+      : words_(words), isa_(isa), near_(words.size()) {
     for (size_t at = 0; at < words.size(); at += length_of(words[at])) starts_.push_back(at);
     pending_.resize(starts_.size());
   }
@@ -113,7 +114,7 @@ class JoinFinder {
   }
 
   std::optional<size_t> jump(size_t i) const {
-    const auto to = target_of(words_, starts_[i], true);
+    const auto to = target_of(words_, starts_[i], isa_);
     if (!to) return std::nullopt;
     return std::ranges::lower_bound(starts_, *to) - starts_.begin();
   }
@@ -135,6 +136,7 @@ class JoinFinder {
   }
 
   const Words& words_;
+  const InstructionSet& isa_;
   std::vector<size_t> starts_;  // of the instructions
   std::vector<int> pending_;    // for each, the most wait states that an MFMA may have left there
   std::vector<bool> near_;
@@ -143,9 +145,10 @@ class JoinFinder {
 }  // namespace
 
 Excerpt excerpt_for_errata(std::span<const char> object, const Target& target) {
-  const bool cdna = target.has(Feature::Cdna);
+  const InstructionSet& set = *target.isa;
   const Words words = words_of_code(object);
-  const std::vector<bool> near = cdna ? JoinFinder(words).run() : std::vector(words.size(), true);
+  const std::vector<bool> near =
+      set.wait_states ? JoinFinder(words, set).run() : std::vector(words.size(), true);
   Words kept;
   std::vector<size_t> places;  // of those, among all words
   for (size_t at = 0; at < words.size(); ++at) {
@@ -154,13 +157,13 @@ Excerpt excerpt_for_errata(std::span<const char> object, const Target& target) {
     places.push_back(at);
   }
 
-  Excerpt excerpt{.suspect_on_cdna4 = std::ranges::any_of(words, is_suspect_on_cdna4)};
+  Excerpt excerpt{.suspect = std::ranges::any_of(words, is_suspect)};
   if (kept.empty()) return excerpt;
   excerpt.code = isa::decode({reinterpret_cast<const uint8_t*>(kept.data()), 4 * kept.size()}, 0,
                              target.name, target.wave_size);
   const auto place = [&](const isa::Instruction& each) { return places[each.address / 4]; };
   for (size_t i = 0; i < excerpt.code.size(); ++i)
-    if (const auto to = target_of(words, place(excerpt.code[i]), cdna))
+    if (const auto to = target_of(words, place(excerpt.code[i]), set))
       excerpt.branches.emplace(
           std::ranges::lower_bound(excerpt.code, *to, {}, place) - excerpt.code.begin(), i);
   return excerpt;

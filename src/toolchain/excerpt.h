@@ -10,10 +10,11 @@ struct Excerpt {
   std::vector<isa::Instruction> code;  // with s_endpgm for each stretch that is left out
   Branches branches;
   // The kernel may have a 16-pass MFMA, or packed f32 arithmetic on a later source's high half.
-  bool suspect_on_cdna4 = false;
+  bool suspect = false;
 };
 
-// The instructions of an object file between which a wait may be missing. On RDNA that is all.
+// The instructions of an object file between which a wait may be missing. Where the hardware
+// interlocks, that is all of them.
 Excerpt excerpt_for_errata(std::span<const char> object, const Target& target);
 
 }  // namespace rocke

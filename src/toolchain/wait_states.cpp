@@ -57,33 +57,32 @@ bool chains(const Issued& a, const Issued& b) {
 }
 
 // `chained` says that an MFMA between the two wrote all that `b` adds to.
-int after_mfma(const Issued& a, const Issued& b, bool chained, const Target& target) {
+int after_mfma(const Issued& a, const Issued& b, bool chained, const WaitStates& rules) {
   const isa::Operand &result = a.all[0], &addend = a.all[3];
   if (!overlap(result, b.all) && !overlap(addend, b.writes)) return 0;
-  const bool cdna2 = target.has(Feature::Cdna2), cdna4 = target.has(Feature::Cdna4);
-  // From CDNA 3 on, products of f32 have a unit of their own.
   const bool xdl = !a.name().ends_with("_f32");
   const bool eight_bit =
       a.name().ends_with("f8f6f4") && std::max(a.all[1].count, a.all[2].count) == 8;
-  const int passes = (result.count == 16 ? 8 : 4) * (cdna2 || eight_bit || !xdl ? 2 : 1);
-  const int latency = passes + (!xdl ? 2 : cdna4 ? 4 : 3);
+  const int passes =
+      (result.count == 16 ? 8 : 4) * (rules.one_matrix_unit || eight_bit || !xdl ? 2 : 1);
+  const int latency = rules.until_written(passes, xdl);
   if (!b.mfma) return overlap(result, b.all) ? latency : xdl ? passes - 1 : 0;
   if (overlap(result, b.all.subspan(1, 2)) || overlap(result, b.all.subspan(4))) return latency;
   if (chained || !overlap(result, b.all[3])) return 0;
   const bool same_kind =
       a.name() == b.name() && a.all[1].count == b.all[1].count && a.all[2].count == b.all[2].count;
-  if (chains(a, b) && (same_kind || cdna2)) return 0;
-  return cdna2 || (same_kind && !xdl) ? passes : passes + (cdna4 ? 2 : 1);
+  if (chains(a, b) && (same_kind || rules.one_matrix_unit)) return 0;
+  return same_kind && !xdl ? passes : passes + rules.sum;
 }
 
 // Of a register that the vector instruction `a` writes.
-int after_valu(const Issued& a, const isa::Operand& reg, const Issued& b, const Target& target) {
+int after_valu(const Issued& a, const isa::Operand& reg, const Issued& b, const WaitStates& rules) {
   const bool read = overlap(reg, b.reads);
   if (reg.kind == isa::OperandKind::Sgpr) {
     if (reg.index == isa::kVcc && b.is({"v_div_fmas"})) return 4;
     if (!read) return 0;
     if (b.is({"v_readlane", "v_writelane"}) && overlap(reg, b.all.back())) return 4;
-    return b.vmem ? 5 : b.valu && !b.mfma && !target.has(Feature::Cdna2) ? 2 : 0;
+    return b.vmem ? 5 : b.valu && !b.mfma ? rules.early_access : 0;
   }
   if (!overlap(reg, b.all)) return 0;
   // Only the same dot product takes the sum of one without delay.
@@ -92,16 +91,16 @@ int after_valu(const Issued& a, const isa::Operand& reg, const Issued& b, const 
   return read && (b.mfma || b.mentions({"_dpp", "v_permlane"})) ? 2 : 0;
 }
 
-int after_other(const Issued& a, const Issued& b, const Target& target) {
+int after_other(const Issued& a, const Issued& b, const WaitStates& rules) {
   int states = 0;
   if (a.valu)
     for (const isa::Operand& reg : a.writes)
-      states = std::max(states, after_valu(a, reg, b, target));
+      states = std::max(states, after_valu(a, reg, b, rules));
   // A store of more than 64 bits is still reading its data.
-  if (a.vmem && b.valu && !target.has(Feature::Cdna2))
+  if (a.vmem && b.valu)
     for (const isa::Operand& data : a.reads)
       if (data.count > 2 && data.kind != isa::OperandKind::Sgpr && overlap(data, b.writes))
-        states = 2;
+        states = std::max(states, rules.early_access);
   return states;
 }
 
@@ -119,9 +118,9 @@ bool reads_vgpr(const Issued& step, const isa::Operand& reg) {
 
 // A path back from an instruction.
 struct Walk {
-  size_t at;                // what it met last
-  int passed = 0;           // wait states, or vector instructions on RDNA
-  int transcendentals = 0;  // on RDNA
+  size_t at;       // what it met last
+  int passed = 0;  // wait states, or vector instructions where the hardware interlocks
+  int transcendentals = 0;
   bool chained = false;
   auto operator<=>(const Walk&) const = default;
 };
@@ -131,13 +130,12 @@ class Search {
   Search(std::span<const isa::Instruction> code, const Branches& branches, const Target& target)
       : code_(code.begin(), code.end()),
         branches_(branches),
-        target_(target),
-        cdna_(target.has(Feature::Cdna)),
+        rules_(target.isa->wait_states),
         missing_(code.size()) {}
 
   std::vector<int> run() && {
     for (size_t i = 0; i < code_.size(); ++i)
-      if (code_[i].valu || (cdna_ && code_[i].memory)) missing_[i] = missing_before(i);
+      if (code_[i].valu || (rules_ && code_[i].memory)) missing_[i] = missing_before(i);
     return std::move(missing_);
   }
 
@@ -152,25 +150,25 @@ class Search {
       do {
         for (auto [from, end] = branches_.equal_range(path.at); from != end; ++from)
           if (Walk taken = path;
-              meet(from->second, index, taken, most) && seen.insert(taken).second)
+              extend(from->second, index, taken, most) && seen.insert(taken).second)
             paths.push_back(taken);
       } while (path.at > 0 && !code_[path.at - 1].is({"s_branch", "s_setpc", "s_endpgm"}) &&
-               meet(path.at - 1, index, path, most));
+               extend(path.at - 1, index, path, most));
     }
     return most;
   }
 
   // Extends the path by one instruction, and says whether anything before that can matter.
-  bool meet(size_t earlier, size_t later, Walk& path, int& most) const {
+  bool extend(size_t earlier, size_t later, Walk& path, int& most) const {
     const Issued &a = code_[earlier], &b = code_[later];
     path.at = earlier;
     if (a.name().empty()) return true;
-    if (cdna_) {
+    if (rules_) {
       if (a.mfma) {
-        most = std::max(most, after_mfma(a, b, path.chained, target_) - path.passed);
+        most = std::max(most, after_mfma(a, b, path.chained, *rules_) - path.passed);
         path.chained = path.chained || (b.mfma && chains(a, b));
       } else if (path.passed < kShortWait) {
-        most = std::max(most, after_other(a, b, target_) - path.passed);
+        most = std::max(most, after_other(a, b, *rules_) - path.passed);
       }
       path.passed += 1 + missing_[earlier];
       if (a.name() == "s_nop") path.passed += static_cast<int>(a.all[0].integer);
@@ -187,8 +185,7 @@ class Search {
 
   std::vector<Issued> code_;
   const Branches& branches_;
-  const Target& target_;
-  bool cdna_;
+  const std::optional<WaitStates>& rules_;
   std::vector<int> missing_;
 };
 

@@ -6,6 +6,7 @@
 #include <map>
 #include <vector>
 
+#include "target/instruction_set.h"
 #include "target/target.h"
 #include "toolchain/decoder.h"
 
@@ -22,9 +23,9 @@ inline constexpr int kPendingResults = 0xf000;
 // From the index of a branch's target to that of the branch.
 using Branches = std::multimap<size_t, size_t>;
 
-// For each instruction, the most that any path to it lacks once those before it have theirs. On
-// CDNA that is a number of wait states. On RDNA it is 1 where a transcendental result is read
-// too soon. An entry with no mnemonic is skipped.
+// For each instruction, the most that any path to it lacks once those before it have theirs. That
+// is a number of wait states, or where the hardware interlocks, 1 for a transcendental result that
+// is read too soon. An entry with no mnemonic is skipped.
 std::vector<int> missing_wait_states(std::span<const isa::Instruction> code,
                                      const Branches& branches, const Target& target);
 

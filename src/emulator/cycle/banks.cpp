@@ -1,4 +1,5 @@
 #include "emulator/cycle/banks.h"
+#include "emulator/cycle/constants.h"
 
 #include <algorithm>
 #include <array>
@@ -31,10 +32,10 @@ Phases phases_of(const Arch& arch, int wave_size, const InstructionInfo& op) {
   const bool reads = op.memory == MemoryEffect::Load;
   // [kittens] On CDNA 4, writes and reads of 12 bytes still see 32 banks. No source covers the
   // reads with two addresses there, so they are taken as two plain reads.
-  const int banks = arch.family == Family::Cdna4 && reads && op.bytes != 12 ? 64 : 32;
+  const int banks = reads && op.bytes != 12 ? arch.cycles->lds.read_banks : 32;
   const int width = std::min(banks / static_cast<int>(std::bit_ceil((op.bytes + 3U) / 4)), 64);
   Phases phases{banks, wave_size / width};
-  const bool scattered = reads && op.bytes > 8 && arch.family != Family::Rdna4;
+  const bool scattered = reads && op.bytes > 8 && arch.cycles->lds.scatters_wide_reads;
   const std::span<const uint32_t> pattern =
       banks == 64 ? std::span<const uint32_t>(kWideReadOn64Banks) : kWideReadOn32Banks;
   for (int i = 0; i < phases.count; ++i)

@@ -51,16 +51,15 @@ class ComputeUnit {
  public:
   ComputeUnit(const LaunchTrace& trace, int copies, UnitSchedule& result)
       : program_(*trace.program),
-        machine_(machine_of(program_.arch)),
+        constants_(*program_.arch.cycles),
         lanes_(program_.descriptor.wave_size),
         group_size_(trace.workgroups.front().waves.size()),
         result_(result),
         waves_(copies * group_size_),
         barriers_completed_(copies),
-        lds_(machine_.capacity.compute_units, LdsPipe(machine_.lds)),
-        memory_(machine_.capacity.compute_units, MemoryPipe(machine_.memory)) {
-    for (const Op& op : program_.ops)
-      result.costs.push_back(cost_of(op, program_.arch, machine_, lanes_));
+        lds_(constants_.capacity.compute_units, LdsPipe(constants_.lds)),
+        memory_(constants_.capacity.compute_units, MemoryPipe(constants_.memory)) {
+    for (const Op& op : program_.ops) result.costs.push_back(cost_of(op, program_.arch, lanes_));
     const std::vector<WaveTrace>& traced = trace.workgroups.front().waves;
     for (const WaveTrace& wave : traced) result.banks.push_back(count_banks(wave));
 
@@ -83,7 +82,7 @@ class ComputeUnit {
   void run() {
     // The SIMD that used a shared queue last comes last, so that none starves.
     std::array<int, kSimds> order = {0, 1, 2, 3};
-    const Cycle period = machine_.issue.period;
+    const Cycle period = constants_.issue.period;
     while (true) {
       for (const int simd : std::array(order)) {
         if (!issue_on(simds_[simd])) continue;
@@ -151,7 +150,7 @@ class ComputeUnit {
     Obstacle obstacle;
     if (cost.matrix > 0) obstacle.include(simd.matrix_free, Stall::MatrixUnit);
     if (cost.avoids_matrix && simd.matrix_free > 0)
-      obstacle.include(simd.matrix_free + machine_.issue.packed_after_matrix, Stall::MatrixUnit);
+      obstacle.include(simd.matrix_free + constants_.issue.packed_after_matrix, Stall::MatrixUnit);
     if (cost.vector > 0) obstacle.include(simd.vector_free, Stall::VectorAlu);
     if (cost.port == Port::Lds)
       obstacle.include(lds_of(simd).accepts_at(simd.index / 2), Stall::LdsQueue);
@@ -186,7 +185,7 @@ class ComputeUnit {
     if (op.queue) {
       const Cycle complete = cost.port == Port::Lds      ? access_lds(wave, simd, op, slot)
                              : cost.port == Port::Memory ? access_memory(simd, op, step.exec)
-                                                         : now_ + machine_.memory.scalar_latency;
+                                                         : now_ + constants_.memory.scalar_latency;
       std::vector<Cycle>& completions = wave.completions[static_cast<size_t>(*op.queue)];
       completions.push_back(std::max(complete, completions.empty() ? 0 : completions.back()));
       result_.cycles = std::max(result_.cycles, complete);
@@ -196,7 +195,7 @@ class ComputeUnit {
 
     ++wave.next;
     if (op.kind == Class::Branch && !wave.ended() && wave.trace->steps[wave.next].op != step.op + 1)
-      slot.cycles = static_cast<uint16_t>(machine_.issue.taken_branch);
+      slot.cycles = static_cast<uint16_t>(constants_.issue.taken_branch);
     wave.schedule->slots.push_back(slot);
     wave.awake = wave.stalled_since = slot.end();
     wave.stalled = {};
@@ -216,7 +215,7 @@ class ComputeUnit {
     const LdsPipe::Timing timing = lds_of(simd).issue(now_, simd.index / 2, request);
     // [gluon gfx942 intra_wave] A write holds its wave until its data has left the registers.
     if (request.bytes_in > 0) {
-      const Cycle period = machine_.issue.period;
+      const Cycle period = constants_.issue.period;
       slot.cycles = static_cast<uint16_t>((timing.data_sent - now_ + period - 1) / period * period);
     }
     return timing.complete;
@@ -257,7 +256,7 @@ class ComputeUnit {
   MemoryPipe& memory_of(const Simd& simd) { return memory_[simd.index * memory_.size() / kSimds]; }
 
   const Program& program_;
-  const Machine machine_;
+  const CycleConstants constants_;
   const int lanes_;
   const size_t group_size_;
   UnitSchedule& result_;

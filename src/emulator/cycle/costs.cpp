@@ -9,15 +9,11 @@ bool mentions(const InstructionInfo& op, std::string_view part) {
   return op.instruction.mnemonic.find(part) != std::string::npos;
 }
 
-// [calculator]
-int wmma_cycles(const InstructionInfo& op, const Arch& arch) {
-  if (arch.family == Family::Rdna3) return mentions(op, "iu4") ? 16 : 32;
-  return op.instruction.mnemonic.ends_with("f16") ? 16 : 8;
-}
-
-Cost matrix_cost(const InstructionInfo& op, const Arch& arch, const Machine::Issue& issue) {
-  if (arch.rdna()) {
-    const int cycles = wmma_cycles(op, arch);
+Cost matrix_cost(const InstructionInfo& op, const Arch& arch, const CycleConstants::Issue& issue) {
+  if (!arch.has(Trait::Mfma)) {
+    const int cycles = mentions(op, "iu4")                        ? issue.wmma_4
+                       : op.instruction.mnemonic.ends_with("f16") ? issue.wmma_16
+                                                                  : issue.wmma_8;
     return {Port::Vector, issue.period, cycles, cycles, cycles + issue.vector_latency - 1};
   }
   // [schedule] Products of f64 run in the vector ALU. [profiler] An MFMA of 8 cycles leaves it 4.
@@ -29,9 +25,9 @@ Cost matrix_cost(const InstructionInfo& op, const Arch& arch, const Machine::Iss
 
 }  // namespace
 
-Cost cost_of(const InstructionInfo& op, const Arch& arch, const Machine& machine, int wave_size) {
-  const Machine::Issue& issue = machine.issue;
-  const int halves = wave_size / machine.capacity.lanes;
+Cost cost_of(const InstructionInfo& op, const Arch& arch, int wave_size) {
+  const CycleConstants::Issue& issue = arch.cycles->issue;
+  const int halves = wave_size / arch.cycles->capacity.lanes;
   const auto vector = [&](int cycles, int latency) {
     return Cost{Port::Vector, issue.period, cycles * halves, 0, latency + cycles * (halves - 1)};
   };

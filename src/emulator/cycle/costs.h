@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "emulator/cycle/machine.h"
+#include "emulator/cycle/constants.h"
 #include "emulator/instruction_info.h"
 
 namespace rocke::emu {
@@ -21,6 +21,6 @@ struct Cost {
   bool avoids_matrix = false;  // cannot run beside a matrix instruction
 };
 
-Cost cost_of(const InstructionInfo& op, const Arch& arch, const Machine& machine, int wave_size);
+Cost cost_of(const InstructionInfo& op, const Arch& arch, int wave_size);
 
 }  // namespace rocke::emu

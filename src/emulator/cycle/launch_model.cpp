@@ -6,9 +6,9 @@ namespace rocke::emu {
 
 LaunchModel model_launch(const LaunchTrace& trace) {
   const Arch& arch = trace.program->arch;
-  const Machine machine = machine_of(arch);
+  const CycleConstants& constants = *arch.cycles;
   const Dim3 block = trace.block;
-  const uint64_t units = arch.compute_units / machine.capacity.compute_units;
+  const uint64_t units = arch.compute_units / constants.capacity.compute_units;
   const uint64_t share = (trace.copies + units - 1) / units;
 
   LaunchModel model;
@@ -28,7 +28,7 @@ LaunchModel model_launch(const LaunchTrace& trace) {
   const Cycle last_round = rest > 0 ? schedule_workgroups(trace, rest).cycles : 0;
   model.cycles = static_cast<double>(rounds) * static_cast<double>(model.schedule.cycles) +
                  static_cast<double>(last_round);
-  model.seconds = *model.cycles / (machine.gigahertz * 1e9);
+  model.seconds = *model.cycles / (constants.gigahertz * 1e9);
   return model;
 }
 

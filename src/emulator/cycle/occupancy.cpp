@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
-#include "emulator/cycle/machine.h"
+#include "emulator/cycle/constants.h"
 #include "emulator/program.h"
 
 namespace rocke::emu {
 
 Occupancy find_occupancy(const Arch& arch, const KernelMetadata& kernel, uint32_t threads,
                          uint64_t lds_bytes) {
-  const Machine::Capacity capacity = machine_of(arch).capacity;
+  const CycleConstants::Capacity capacity = arch.cycles->capacity;
   const Descriptor descriptor(kernel, arch);
   const auto granules = [](uint64_t n, uint64_t granule) { return (n + granule - 1) / granule; };
   const auto waves = static_cast<int>(granules(std::max(threads, 1U), descriptor.wave_size));
@@ -28,8 +28,7 @@ Occupancy find_occupancy(const Arch& arch, const KernelMetadata& kernel, uint32_
   const uint64_t by_vgprs =
       capacity.vgprs / capacity.vgpr_granule / granules(vgprs, capacity.vgpr_granule);
   limit(kSimds * by_vgprs / waves, "VGPRs");
-  // [limits] On RDNA every wave has its own scalar registers.
-  if (arch.cdna() && kernel.sgprs > 100) limit(kSimds * 7 / waves, "SGPRs");
+  if (capacity.shared_sgprs && kernel.sgprs > 100) limit(kSimds * 7 / waves, "SGPRs");
   return occupancy;
 }
 

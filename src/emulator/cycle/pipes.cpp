@@ -30,7 +30,7 @@ void Calendar::forget_before(Cycle time) {
   while (!busy_.empty() && busy_.begin()->second <= time) busy_.erase(busy_.begin());
 }
 
-LdsPipe::LdsPipe(const Machine::Lds& lds)
+LdsPipe::LdsPipe(const CycleConstants::Lds& lds)
     : lds_(lds), pairs_{Pair{Fifo(lds.queue)}, Pair{Fifo(lds.queue)}} {}
 
 LdsPipe::Timing LdsPipe::issue(Cycle now, int pair, const Request& request) {

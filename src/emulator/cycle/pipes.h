@@ -6,7 +6,7 @@
 #include <deque>
 #include <map>
 
-#include "emulator/cycle/machine.h"
+#include "emulator/cycle/constants.h"
 
 namespace rocke::emu {
 
@@ -43,7 +43,7 @@ class LdsPipe {
     Cycle data_sent, complete;
   };
 
-  explicit LdsPipe(const Machine::Lds& lds);
+  explicit LdsPipe(const CycleConstants::Lds& lds);
   Cycle accepts_at(int pair) const { return pairs_[pair].queue.has_room_at(); }
   Timing issue(Cycle now, int pair, const Request& request);
   // The data of a direct-to-LDS load arrives: it takes the banks, and neither port.
@@ -55,7 +55,7 @@ class LdsPipe {
     Cycle in_free = 0, served = 0, out_free = 0;
   };
 
-  Machine::Lds lds_;
+  CycleConstants::Lds lds_;
   std::array<Pair, 2> pairs_;
   Calendar banks_;
 };
@@ -64,7 +64,8 @@ class LdsPipe {
 // cache has room for its data, and keeps that room until the data is back.
 class MemoryPipe {
  public:
-  explicit MemoryPipe(const Machine::Memory& memory) : memory_(memory), queue_(memory.queue) {}
+  explicit MemoryPipe(const CycleConstants::Memory& memory)
+      : memory_(memory), queue_(memory.queue) {}
   Cycle accepts_at() const { return queue_.has_room_at(); }
   // Returns when it is complete.
   Cycle issue(Cycle now, int lanes, int active_lanes, int bytes_a_lane);
@@ -75,7 +76,7 @@ class MemoryPipe {
     int bytes;
   };
 
-  Machine::Memory memory_;
+  CycleConstants::Memory memory_;
   Fifo queue_;
   std::deque<Flight> flights_;
   int bytes_in_flight_ = 0;

@@ -9,20 +9,20 @@
 namespace rocke::emu {
 
 struct BufferDescriptor {
-  // RDNA chooses its bounds check in the descriptor; CDNA's follows from the stride.
+  // Where the descriptor does not choose the bounds check, it follows from the stride.
   enum class Check : uint8_t { IndexAndOffset, Index, None, Bytes };
 
   BufferDescriptor(const Wave& wave, int reg, const Arch& arch)
       : base(wave.pair(reg) & low_bits(48)),
         stride(wave.s[reg + 1] >> 16 & 0x3fff),
         records(wave.s[reg + 2]),
-        swizzled(wave.s[reg + 1] >> (arch.cdna() ? 31 : 30) != 0),
+        swizzled(wave.s[reg + 1] >> (arch.has(Trait::BoundsModes) ? 30 : 31) != 0),
         adds_lane(wave.s[reg + 3] >> 23 & 1) {
     const uint32_t flags = wave.s[reg + 3];
-    has_format = (arch.cdna() ? flags >> 15 & 15 : flags >> 12 & 63) != 0;
-    check = arch.rdna()   ? static_cast<Check>(flags >> 28 & 3)
-            : stride == 0 ? Check::Bytes
-                          : Check::Index;
+    has_format = (arch.has(Trait::BoundsModes) ? flags >> 12 & 63 : flags >> 15 & 15) != 0;
+    check = arch.has(Trait::BoundsModes) ? static_cast<Check>(flags >> 28 & 3)
+            : stride == 0                ? Check::Bytes
+                                         : Check::Index;
   }
 
   // How many of an access's first bytes are in range. Each dword is in or out as a whole.

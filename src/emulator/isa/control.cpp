@@ -77,7 +77,7 @@ void bind_wait(Binder& b, std::initializer_list<std::pair<Queue, int64_t>> count
 }
 
 void bind_waitcnt(Binder& b) {
-  if (b.arch.family == Family::Rdna4)
+  if (b.arch.has(Trait::SplitCounters))
     return bind_wait(
         b, {{Queue::VectorLoad, 0}, {Queue::VectorStore, 0}, {Queue::Lds, 0}, {Queue::Scalar, 0}});
   const int64_t lgkm = b.instruction.value("lgkmcnt", kNoWait);
@@ -109,7 +109,8 @@ void bind_getreg(Binder& b) {
 void bind_setreg(Binder& b) {
   b.op.kind = Class::Scalar;
   b.op.run = do_nothing;
-  if (HardwareField::id(b) == HardwareField::kSchedulingMode && b.arch.rdna()) return;
+  if (HardwareField::id(b) == HardwareField::kSchedulingMode && b.arch.has(Trait::SchedulingMode))
+    return;
   if (HardwareField::id(b) != HardwareField::kMode)
     unsupported("of the hardware registers, the emulator has only MODE");
   b.op.run = [field = HardwareField(b),

@@ -162,8 +162,7 @@ u32 describe_crossbar(Binder& b) {
 void bind_backward_permute(Binder& b) {
   const u32 offset = describe_crossbar(b);
   const Gather gather{b.vector_result(0), b.vector_source(2), b.name == "ds_bpermute_fi_b32"};
-  // RDNA permutes each half of a wave of 64 on its own.
-  const int fixed = b.arch.rdna() ? 32 : 0;
+  const int fixed = b.arch.has(Trait::Wave32) ? 32 : 0;
   b.op.run = [=, address = b.vector_source(1)](Wave& wave) {
     gather(wave, [&](int lane) {
       return ((wave.v(address)[lane] + offset) / 4 & ~fixed) | (lane & fixed);
@@ -173,7 +172,7 @@ void bind_backward_permute(Binder& b) {
 
 void bind_forward_permute(Binder& b) {
   const u32 offset = describe_crossbar(b);
-  const int fixed = b.arch.rdna() ? 32 : 0;
+  const int fixed = b.arch.has(Trait::Wave32) ? 32 : 0;
   b.op.run = [=, result = b.vector_result(0), address = b.vector_source(1),
               data = b.vector_source(2)](Wave& wave) {
     Row values{};
@@ -207,7 +206,7 @@ void bind_relative_move(Binder& b, u32 indexed) {
   if (!b.is_vector(0)) unsupported("its operands are not valid");
   b.op.kind = InstructionClass::Vector;
   b.reads(isa::kM0);
-  const u32 index_mask = b.arch.cdna() ? 0xff : ~0U;
+  const u32 index_mask = b.arch.has(Trait::ByteRegisterIndex) ? 0xff : ~0U;
   const Source value = b.is_vector(1) ? b.peek(1) : b.source(1);
   b.op.run = [=, result = b.peek(0).reg](Wave& wave) {
     require_defined(wave, isa::kM0, 1, 1, "a register index");

@@ -1,5 +1,5 @@
 // The dense matrix instructions: MFMA on CDNA and WMMA on RDNA. An instruction's name gives its
-// shape and types, and its family gives the lane that holds each element.
+// shape and types, and the GPU gives the lane that holds each element.
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -31,8 +31,8 @@ std::optional<Element> parse_element(std::string_view name, const Arch& arch) {
   if (name == "xf32") return Element{Kind::Xf32, 32};
   if (name == "f16") return Element{Kind::F16, 16, kF16};
   if (name == "bf16") return Element{Kind::Bf16, 16, kBf16};
-  if (name == "fp8") return tiny(arch.fnuz() ? kFp8Fnuz : kFp8);
-  if (name == "bf8") return tiny(arch.fnuz() ? kBf8Fnuz : kBf8);
+  if (name == "fp8") return tiny(arch.has(Trait::FnuzFp8) ? kFp8Fnuz : kFp8);
+  if (name == "bf8") return tiny(arch.has(Trait::FnuzFp8) ? kBf8Fnuz : kBf8);
   if (name == "i32") return Element{Kind::Integer, 32};
   if (name == "i8" || name == "iu8") return Element{Kind::Integer, 8};
   if (name == "iu4") return Element{Kind::Integer, 4};
@@ -327,7 +327,7 @@ void lay_out_mfma(Binder& b, MatrixOperation& op, bool mixed_formats) {
 // On gfx12 the halves share k out, and each has eight consecutive rows of D.
 void lay_out_wmma(Binder& b, MatrixOperation& op) {
   const int depth = b.op.matrix.k;
-  const bool repeated = b.arch.family == Family::Rdna3;
+  const bool repeated = b.arch.has(Trait::WmmaRepeated);
   for (Factor* factor : {&op.a, &op.b})
     deal(*factor, depth, 16, repeated ? 1 : 2, factor->element.bits == 16 ? 4 : depth / 2);
   op.d_items = 8;
@@ -346,16 +346,16 @@ void lay_out_wmma(Binder& b, MatrixOperation& op) {
 uint8_t count_passes(const Binder& b, const MatrixOperation& op) {
   const MatrixShape& shape = b.op.matrix;
   const unsigned bits = std::max(op.a.element.bits, op.b.element.bits);
-  const Family family = b.arch.family;
   int rate = 0;
   if (bits == 64) {
-    rate = shape.m == 4 || family == Family::Cdna4 ? 64 : 128;
+    rate = shape.m == 4 || b.arch.has(Trait::HalfRateF64) ? 64 : 128;
   } else if (op.a.element.kind == Kind::F32) {
     rate = 128;
   } else {
     // Every narrow instruction of one shape takes the same time, however deep it is.
     const int depth_free = shape.m * shape.n * shape.blocks / 64;
-    if (shape.blocks > 1 || family == Family::Cdna2) return static_cast<uint8_t>(shape.m / 2);
+    if (shape.blocks > 1 || b.arch.has(Trait::OneMatrixUnit))
+      return static_cast<uint8_t>(shape.m / 2);
     const bool double_pumped = op.a.items == 32 && bits == 8;
     return static_cast<uint8_t>((depth_free == 4 ? 4 : 8) * (double_pumped ? 2 : 1));
   }
@@ -409,8 +409,9 @@ bool parse_factors(const Binder& b, const std::string& types, MatrixOperation& o
     const bool integer = element.kind == Kind::Integer;
     if (!integer) factor.negated = {low, instruction.value("neg_hi", 0, position) != 0};
     for (uint32_t bits = 0; element.bits <= 8 && bits < 1U << element.bits; ++bits) {
-      const auto whole = static_cast<float>(low || b.arch.cdna() ? sign_extend(bits, element.bits)
-                                                                 : static_cast<int>(bits));
+      const auto whole =
+          static_cast<float>(low || b.arch.has(Trait::Mfma) ? sign_extend(bits, element.bits)
+                                                            : static_cast<int>(bits));
       factor.values.push_back(integer ? whole : decode_float(bits, element.format));
     }
   }

@@ -180,7 +180,8 @@ std::optional<DataFormat> parse_format(std::string name, const Arch& arch) {
   const DataFormat* found = kFormats.find(name);
   if (!found) return std::nullopt;
   // CDNA's registers have ECC, so a load writes all 32 bits.
-  return DataFormat{found->bytes, found->is_signed, half, high, half && arch.rdna()};
+  return DataFormat{found->bytes, found->is_signed, half, high,
+                    half && arch.has(Trait::KeepsOtherHalf)};
 }
 
 uint16_t bind_load_result(Binder& b, size_t operand, const DataFormat& format, int addresses) {

@@ -158,8 +158,9 @@ void bind_output(Binder& b, const Form& form, VectorOutput& out) {
                           ? half == isa::RegisterHalf::High
                           : op_sel && !op_sel->values.empty() && op_sel->values.back();
     // CDNA's 16-bit instructions of one and two sources clear the register's other half.
-    const bool keeps = b.arch.rdna() || (row.flags & kKeepsOtherHalf) || b.name == "v_add_i16" ||
-                       b.name == "v_sub_i16" || (row.sources[2] != Type::None && !form.legacy);
+    const bool keeps = b.arch.has(Trait::KeepsOtherHalf) || (row.flags & kKeepsOtherHalf) ||
+                       b.name == "v_add_i16" || b.name == "v_sub_i16" ||
+                       (row.sources[2] != Type::None && !form.legacy);
     if (keeps || high) field = {static_cast<u8>(high ? 16 : 0), 16};
     out.rest = Rest::Kept;
     b.op.shifted_result = high && !mixed;
@@ -192,7 +193,7 @@ void bind_inputs(Binder& b, const Form& form, size_t next, VectorOperation& oper
     if (type == Type::Parameter) {
       in = {{.constant = form.parameter}, type};
     } else if (type == Type::Mode) {
-      in = {{.constant = b.arch.fnuz() ? kModeFnuz : 0}, type};
+      in = {{.constant = b.arch.has(Trait::FnuzFp8) ? kModeFnuz : 0}, type};
     } else if (type == Type::Bit && next >= b.operand_count()) {
       in = {{Source::Kind::Scalar, static_cast<u8>(b.mask_registers()), isa::kVcc}, type};
       b.reads(in.reg, in.count);
@@ -220,8 +221,8 @@ std::optional<VectorOperation> bind_operation(Binder& b, const std::string& name
     bind_output(b, form, operation.out);
     ++next;
   }
-  // On RDNA, v_cmpx writes EXEC alone.
-  if (form.row->carries || (form.row->result == Type::Bit && !(form.sets_exec && b.arch.rdna())))
+  if (form.row->carries ||
+      (form.row->result == Type::Bit && !(form.sets_exec && b.arch.has(Trait::CmpxWritesNoMask))))
     operation.mask_result = b.scalar_result(next++, b.mask_registers());
   operation.sets_exec = form.sets_exec;
   if (form.sets_exec) b.writes(isa::kExec, b.mask_registers());
@@ -263,8 +264,8 @@ VectorOperation bind_packed_half(Binder& b, const Form& form, bool high) {
     if (instruction.value(high ? "neg_hi" : "neg_lo", 0, position))
       in.flipped ^= sign_bits(in.type);
     if (!words) {
-      // v_pk_fmac_f16 has no op_sel, so RDNA repeats an inline constant in both halves.
-      const bool repeated = (row.flags & kAccumulates) && b.arch.rdna() &&
+      // v_pk_fmac_f16 has no op_sel.
+      const bool repeated = (row.flags & kAccumulates) && b.arch.has(Trait::RepeatsConstants) &&
                             in.kind == Source::Kind::Constant && !b.operand(position + 1).literal;
       set_field(in, {static_cast<u8>(upper && !repeated ? 16 : 0), 16});
       continue;

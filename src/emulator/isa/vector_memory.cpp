@@ -55,7 +55,7 @@ void Addressing::locate_in_buffer(Wave& wave, Targets& targets) const {
   const Dispatch& dispatch = wave.group->dispatch;
   const BufferDescriptor buffer(wave, descriptor.reg, dispatch.program.arch);
   const bool scratch =
-      buffer.swizzled && buffer.adds_lane && dispatch.program.arch.family == Family::Cdna2;
+      buffer.swizzled && buffer.adds_lane && dispatch.program.arch.has(Trait::ScratchInBuffer);
   if (buffer.swizzled && !scratch) unsupported("the emulator has no swizzled buffers");
   const uint64_t uniform = scalar.scalar(wave);
   const uint64_t checked_uniform = dispatch.options.check_scalar_offset ? uniform : 0;
@@ -354,7 +354,8 @@ bool bind_vector_memory(Binder& b) {
   }
   b.op.flat = space == Space::Flat;
   const bool gives_nothing = b.op.writes.empty() && b.op.memory != MemoryEffect::LoadToLds;
-  b.op.queue = gives_nothing && b.arch.rdna() ? Queue::VectorStore : Queue::VectorLoad;
+  b.op.queue =
+      gives_nothing && b.arch.has(Trait::StoreCounter) ? Queue::VectorStore : Queue::VectorLoad;
   return true;
 }
 

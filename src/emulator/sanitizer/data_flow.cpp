@@ -89,7 +89,7 @@ class GuessSearch {
   bool may_use_stack(const Op& op) const {
     const std::string& name = op.instruction.mnemonic;
     return op.flat || name.starts_with("scratch_") ||
-           (name.starts_with("buffer_") && program_.arch.family == Family::Cdna2);
+           (name.starts_with("buffer_") && program_.arch.has(Trait::ScratchInBuffer));
   }
 
   void step_back(const Op& op, int reg, std::vector<uint32_t>& loads) {

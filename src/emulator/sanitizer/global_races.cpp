@@ -103,8 +103,8 @@ class LineVisit {
       // An atomic write comes before any atomic read that saw it, with no fence.
       const bool seen = later && theirs.writes_atomically() && its.reads_atomically();
       // Stores that are not ordered have one value, so a read needs to follow only one.
-      const bool agreed = !mine_.writes && theirs.stores() && its.stores();
-      if (polled || ((seen || agreed) && precedes(third))) racing &= ~third.bytes;
+      const bool one_value = !mine_.writes && theirs.stores() && its.stores();
+      if (polled || ((seen || one_value) && precedes(third))) racing &= ~third.bytes;
     }
     return racing;
   }

@@ -20,11 +20,11 @@ bool is_memory(const Op& op) { return op.kind == Class::VectorMemory || op.kind 
 // Until a matrix instruction's result may be read.
 int matrix_latency(const Op& op, const Arch& arch) {
   const MatrixShape& shape = op.matrix;
-  const bool cdna4 = arch.family == Family::Cdna4;
-  if (shape.unit == Unit::Double) return shape.m == 4 ? 6 : cdna4 ? 19 : 11;
-  if (arch.family == Family::Cdna2) return shape.passes + 3;
+  const bool late = arch.has(Trait::LateResults);
+  if (shape.unit == Unit::Double) return shape.m == 4 ? 6 : late ? 19 : 11;
+  if (arch.has(Trait::OneMatrixUnit)) return shape.passes + 3;
   if (shape.unit == Unit::Single) return shape.passes + 2;
-  return shape.passes + 3 + (cdna4 && shape.passes > 2);
+  return shape.passes + 3 + (late && shape.passes > 2);
 }
 
 // Until it may be overwritten.
@@ -48,15 +48,15 @@ int accumulator_latency(const Op& first, const Op& second, RegisterRange range, 
   const bool doubles = shape.unit == Unit::Double && second.matrix.unit == Unit::Double;
   if (result.first == range.first && result.count == range.count) {
     if (doubles) return shape.m == 4 && second.matrix.m == 4 ? 4 : 0;
-    if (arch.family == Family::Cdna2) return 0;
+    if (arch.has(Trait::OneMatrixUnit)) return 0;
     if (shape.unit == Unit::Narrow && !is_same_product(first, second)) return shape.passes + 1;
     return shape.passes == 2 ? 2 : 0;
   }
   if (doubles) return shape.m == 4 ? 4 : 9;
   if (shape.unit == Unit::Double || second.matrix.unit == Unit::Double) return 0;
-  if (arch.family == Family::Cdna2) return shape.passes;
+  if (arch.has(Trait::OneMatrixUnit)) return shape.passes;
   if (shape.unit == Unit::Single) return second.matrix.unit == Unit::Single ? shape.passes : 0;
-  return shape.passes + 1 + (arch.family == Family::Cdna4 && shape.passes > 2);
+  return shape.passes + 1 + (arch.has(Trait::LateResults) && shape.passes > 2);
 }
 
 // From `first`, which wrote a vector register, to `second`, which reads it as part of `range`.
@@ -73,7 +73,7 @@ int vector_read_latency(const Op& first, const Op& second, RegisterRange range, 
     if (!chained) return 3;
   }
   if (is_matrix(second) || second.dpp || second.lane_swap) return 2;
-  if (arch.family == Family::Cdna2 || !is_valu(second)) return 0;
+  if (arch.has(Trait::ValuInterlocks) || !is_valu(second)) return 0;
   const bool from_transcendental =
       first.kind == Class::Transcendental && second.kind != Class::Transcendental;
   return from_transcendental || first.shifted_result || second.lane_access ? 1 : 0;
@@ -87,22 +87,23 @@ int scalar_read_latency(const Op& first, const Op& second, RegisterRange range, 
   if (second.kind == Class::VectorMemory) return range.role == Role::Implicit ? 0 : 5;
   if (!is_valu(second)) return 0;
   if (range.role == Role::LaneSelect || (second.div_fmas && range.role == Role::Implicit)) return 4;
-  return arch.family == Family::Cdna2 ? 0 : 2;
+  return arch.has(Trait::ValuInterlocks) ? 0 : 2;
 }
 
 // From a vector instruction that wrote EXEC.
 int exec_latency(const Op& second, const Arch& arch) {
   if (second.dpp) return 5;
   if (is_matrix(second) || second.lane_swap) return 4;
-  return second.lane_access && arch.family != Family::Cdna2 ? 4 : 0;
+  return second.lane_access && !arch.has(Trait::ValuInterlocks) ? 4 : 0;
 }
 
 // Until a register that `first` reads after it has issued may be overwritten.
 int late_read_latency(const Op& first, const Arch& arch) {
-  const bool cdna2 = arch.family == Family::Cdna2;
-  if (first.slow_store) return cdna2 ? 1 : 2;
+  if (first.slow_store) return arch.has(Trait::ValuInterlocks) ? 1 : 2;
   const Unit unit = first.matrix.unit;
-  return unit == Unit::Narrow || (unit == Unit::Single && cdna2) ? first.matrix.passes - 1 : 0;
+  return unit == Unit::Narrow || (unit == Unit::Single && arch.has(Trait::OneMatrixUnit))
+             ? first.matrix.passes - 1
+             : 0;
 }
 
 }  // namespace
@@ -121,22 +122,22 @@ void HazardTracker::reset(const Descriptor& descriptor, const Arch& arch) {
   const auto filled = descriptor.user_sgprs + std::ranges::count(descriptor.workgroup_id, true) +
                       (descriptor.workgroup_info ? 1 : 0);
   unfilled_sgprs_ =
-      arch.early_rdna3 && descriptor.wave_size == 32 ? 16 - static_cast<int>(filled) : 0;
+      arch.has(Trait::FillsSgprs) && descriptor.wave_size == 32 ? 16 - static_cast<int>(filled) : 0;
 }
 
 void HazardTracker::check(const Op& op, const Arch& arch) {
-  if (arch.cdna()) return check_cdna(op, arch);
+  if (arch.has(Trait::WaitStates)) return check_wait_states(op, arch);
   if (unfilled_sgprs_ > 0)
     throw Finding{
         FaultKind::Hazard,
         format("starts a wave of 32 with {} user and system SGPRs, but {} needs 16; raise "
                ".amdhsa_user_sgpr_count by {}",
                16 - unfilled_sgprs_, arch.name, unfilled_sgprs_)};
-  if (arch.early_rdna3) check_transcendentals(op);
-  check_rdna(op);
+  if (arch.has(Trait::TranscendentalHazard)) check_transcendentals(op);
+  check_wmma(op);
 }
 
-// On RDNA the clock counts vector instructions.
+// Here the clock counts vector instructions.
 void HazardTracker::check_transcendentals(const Op& op) {
   constexpr uint64_t kDistance = 6;
   constexpr uint32_t kPendingResults = 0xf000;
@@ -158,7 +159,7 @@ void HazardTracker::check_transcendentals(const Op& op) {
     transcendentals_ = {Event{clock_ + 1, &op}, transcendentals_[0]};
 }
 
-void HazardTracker::check_cdna(const Op& op, const Arch& arch) {
+void HazardTracker::check_wait_states(const Op& op, const Arch& arch) {
   if (is_valu(op) || is_matrix(op) || is_memory(op)) {
     for (const RegisterRange& range : op.reads) {
       const auto latency = range.vector() ? vector_read_latency : scalar_read_latency;
@@ -193,8 +194,8 @@ void HazardTracker::check_cdna(const Op& op, const Arch& arch) {
       std::fill_n(&read_late_[range.first], range.count, Event{clock_, &op});
 }
 
-// RDNA interlocks nearly everything, but a WMMA cannot take A or B from the one just before it.
-void HazardTracker::check_rdna(const Op& op) {
+// Even with interlocks, a WMMA cannot take A or B from the one just before it.
+void HazardTracker::check_wmma(const Op& op) {
   if (!is_valu(op) && !is_matrix(op)) return;
   if (is_matrix(op) && recent(last_vector_) && is_matrix(*last_vector_.op)) {
     const RegisterRange result = last_vector_.op->writes.front();

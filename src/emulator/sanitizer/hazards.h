@@ -28,8 +28,8 @@ class HazardTracker {
     const Op* op = nullptr;
   };
 
-  void check_cdna(const Op& op, const Arch& arch);
-  void check_rdna(const Op& op);
+  void check_wait_states(const Op& op, const Arch& arch);
+  void check_wmma(const Op& op);
   void check_transcendentals(const Op& op);
   bool recent(const Event& event) const { return clock_ - event.clock < kLongestHazard; }
   void require(const Event& event, int wait_states, const char* what) const;

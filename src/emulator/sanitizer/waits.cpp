@@ -13,7 +13,7 @@ namespace {
 // A wave stalls rather than overflow a counter, so older instructions than this are complete.
 size_t capacity(const Arch& arch, Queue queue) {
   if (queue == Queue::Scalar) return 1024;  // these have no order: the limit only bounds our memory
-  return queue == Queue::Lds && arch.cdna() ? 15 : 63;
+  return queue == Queue::Lds && arch.has(Trait::ShortLdsCounter) ? 15 : 63;
 }
 
 }  // namespace
@@ -24,7 +24,7 @@ std::string spell_wait(const Arch& arch, Queue queue, size_t allowed) {
   static constexpr std::array<std::string_view, kQueueCount> kCombined = {
       "s_waitcnt vmcnt({})", "s_waitcnt_vscnt null, {}", "s_waitcnt lgkmcnt({})",
       "s_waitcnt lgkmcnt({})"};
-  const auto& patterns = arch.family == Family::Rdna4 ? kSplit : kCombined;
+  const auto& patterns = arch.has(Trait::SplitCounters) ? kSplit : kCombined;
   return format(patterns[static_cast<size_t>(queue)], queue == Queue::Scalar ? 0 : allowed);
 }
 

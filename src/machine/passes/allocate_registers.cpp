@@ -124,7 +124,7 @@ class Allocator {
   // values that it reads keep to the upper half of the file, away from scalar arithmetic.
   std::vector<bool> kept_apart(File file) const {
     std::vector<bool> apart(places_.size());
-    if (file != File::Sgpr || !kernel_.target->has(Feature::Rdna4)) return apart;
+    if (file != File::Sgpr || !kernel_.target->isa->sgpr_read_hazard) return apart;
     for (const Instruction& instruction : kernel_.code) {
       if (unit_of(instruction) < Unit::Vector || unit_of(instruction) > Unit::Matrix) continue;
       instruction.each(instruction.reads(), [&](const Operand& reg) {

@@ -15,7 +15,7 @@ class Errata {
  public:
   explicit Errata(const Kernel& kernel)
       : kernel_(kernel),
-        packed_(kernel.target->has(Feature::Cdna4)),
+        packed_(kernel.target->isa->drops_low_lane),
         fp8_(kernel.has_erratum("cvt-fp8-vop1-bug")),
         wide_product_(kernel.has_erratum("mad-intra-fwd-bug")),
         scratch_(kernel.has_erratum("negative-scratch-offset-bug")) {}
@@ -73,8 +73,8 @@ void avoid_errata(Kernel& kernel) {
   for (Instruction& instruction : kernel.code)
     if (instruction.form != nullptr) errata.mend(instruction);
 
-  // CDNA updates the flag that says VCC is zero only when all of VCC is written.
-  if (!kernel.cdna() || std::ranges::none_of(kernel.code, writes_half_of_vcc)) return;
+  if (!kernel.target->isa->stale_vccz || std::ranges::none_of(kernel.code, writes_half_of_vcc))
+    return;
   for (const Instruction& instruction : std::exchange(kernel.code, {})) {
     if (instruction.is("s_cbranch_vcc"))
       kernel.code.push_back(kernel.make("s_mov_b64", {kernel.vcc(), kernel.vcc()}));

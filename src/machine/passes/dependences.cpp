@@ -66,7 +66,8 @@ Dependences::Dependences(const Kernel& kernel, std::span<const Instruction> code
       const Node& writer = nodes[value.writer];
       int latency = writer.timing.latency;
       // A product takes the sum of the one before it early, and anything else late.
-      if (node.unit == Unit::Matrix && kernel.cdna() && writer.unit <= Unit::Matrix)
+      if (node.unit == Unit::Matrix && kernel.target->has(Feature::Mfma) &&
+          writer.unit <= Unit::Matrix)
         latency = writer.unit == Unit::Matrix ? writer.timing.busy : latency + 8;
       if (node.unit == Unit::Memory && writer.unit == Unit::Scalar) latency += slot_cycles(kernel);
       link(value.writer, index, latency);

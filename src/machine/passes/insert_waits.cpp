@@ -9,7 +9,7 @@
 namespace rocke::machine {
 namespace {
 
-// gfx12 counts all four apart. gfx11 counts Scalar with Lds, and gfx9 also Store with Load.
+// Unless the counters are split, Scalar counts with Lds. A combined one counts Store with Load.
 enum Counter : uint8_t { kLoad, kStore, kLds, kScalar, kCounters };
 constexpr int kNoWait = 255;
 using Wait = std::array<int, kCounters>;
@@ -53,8 +53,8 @@ class Waiter {
  public:
   explicit Waiter(const Kernel& kernel)
       : kernel_(kernel),
-        split_(kernel.target->has(Feature::Rdna4)),
-        stores_(kernel.cdna() ? kLoad : kStore),
+        split_(kernel.target->has(Feature::SplitCounters)),
+        stores_(kernel.target->has(Feature::CombinedCounter) ? kLoad : kStore),
         scalars_(split_ ? kScalar : kLds) {}
 
   // What must have finished before the instruction.
@@ -168,7 +168,7 @@ class Waiter {
   void start(const Instruction& instruction, Counter counter, bool ordered,
              Pending& pending) const {
     // A counter's largest value means no wait.
-    const int most = counter == kLds && kernel_.cdna() ? 14 : 62;
+    const int most = counter == kLds ? kernel_.rules().lds_counter : 62;
     for (Access& access : pending.accesses)
       if (ordered && access.counter == counter) access.later = std::min(access.later + 1, most);
     instruction.each(instruction.writes(), [&](const Operand& reg) {

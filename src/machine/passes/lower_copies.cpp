@@ -19,7 +19,7 @@ void lower_copy(Kernel& kernel, const Instruction& copy) {
   const bool pairs =
       to.count % 2 == 0 && to.value % 2 == 0 &&
       (from.is_register() ? from.file != File::Agpr && from.value % 2 == 0 : from.value == 0) &&
-      (to.file == File::Sgpr || (to.file == File::Vgpr && kernel.cdna()));
+      (to.file == File::Sgpr || (to.file == File::Vgpr && kernel.rules().aligned_vgpr_pairs));
   const int step = pairs ? 2 : 1;
   const std::string_view mnemonic =
       to.file == File::Sgpr   ? (pairs ? "s_mov_b64" : "s_mov_b32")

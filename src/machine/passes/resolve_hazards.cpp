@@ -61,9 +61,9 @@ struct Step {
 
 class Rules {
  public:
-  explicit Rules(const Kernel& kernel) : cdna4_(kernel.target->has(Feature::Cdna4)) {}
+  explicit Rules(const WaitStates& counts) : counts_(counts) {}
 
-  // The wait states that must lie between `a` and a later `b`, on CDNA.
+  // The wait states that must lie between `a` and a later `b`.
   int between(const Step& a, const Step& b) const {
     if (a->on(Unit::Matrix))
       return std::max(a.is.doubles && b.is.fuses_doubles ? 2 : 0,
@@ -76,7 +76,7 @@ class Rules {
     // A store of more than 64 bits is still reading its data.
     if (a->on(Unit::Memory) && a->form->stores && b.is.valu)
       a->each(a->reads(), [&](const Operand& data) {
-        need(data.count > 2 && data.file != File::Sgpr && b.writes(data), 2);
+        need(data.count > 2 && data.file != File::Sgpr && b.writes(data), counts_.early_access);
       });
     // DPP reads its operands early, whoever wrote them.
     if (b.is.dpp)
@@ -111,7 +111,7 @@ class Rules {
       if (reg.file == File::Sgpr) {
         need(read && b->on(Unit::Memory), 5);
         need(b.is.selects_lane && overlap(reg, b->slots[2]), 4);
-        need(read && b.is.valu, 2);
+        need(read && b.is.valu, counts_.early_access);
         return;
       }
       need(read && (b->on(Unit::Matrix) || b.is.permutes), 2);
@@ -131,12 +131,9 @@ class Rules {
     const int passes = a->form->passes;
     const bool small = a->form->mentions("4x4");
     const Operand& result = a->slots[0];
-    // Until the result is in its registers.
-    const int written = a.is.doubles ? (small    ? 6
-                                        : cdna4_ ? 19
-                                                 : 11)
-                        : a.is.xdl   ? passes + 3 + (cdna4_ && passes > 2)
-                                     : passes + 2;
+    const int written = !a.is.doubles ? counts_.until_written(passes, a.is.xdl)
+                        : small       ? 6
+                                      : counts_.f64_result;
     if (b->on(Unit::Matrix)) {
       const Operand& sum = (b->reads() & 1) != 0 ? b->slots[0] : b->slots[3];
       bool factor = false;
@@ -150,8 +147,8 @@ class Rules {
           a->form->mnemonic == b->form->mnemonic && a->slots[1].count == b->slots[1].count &&
           a->slots[2].count == b->slots[2].count)
         return a.is.doubles ? (small ? 4 : 0) : passes == 2 ? 2 : 0;
-      if (a.is.doubles) return small ? 4 : cdna4_ ? 17 : 9;
-      return a.is.xdl ? passes + 1 + cdna4_ : passes;
+      if (a.is.doubles) return small ? 4 : counts_.f64_sum;
+      return a.is.xdl ? passes + counts_.sum : passes;
     }
     if (b.reads(result))
       return a.is.doubles && !b.is.valu ? std::max(written, small ? 9 : 18) : written;
@@ -159,13 +156,13 @@ class Rules {
     return !a.is.doubles && b.writes(a->slots[3]) ? passes - 1 : 0;
   }
 
-  bool cdna4_;
+  const WaitStates& counts_;
 };
 
 class Resolver {
  public:
-  explicit Resolver(Kernel& kernel)
-      : kernel_(kernel), rules_(kernel), blocks_(find_blocks(kernel)) {
+  explicit Resolver(Kernel& kernel) : kernel_(kernel), blocks_(find_blocks(kernel)) {
+    if (const auto& counts = kernel.target->isa->wait_states) rules_.emplace(*counts);
     std::map<const Form*, Traits> traits;
     steps_.reserve(kernel.code.size());
     for (const Instruction& instruction : kernel.code) {
@@ -187,8 +184,8 @@ class Resolver {
         Step& step = steps_[i];
         if (step->form != nullptr) {
           seen_.clear();
-          step.nops = kernel_.cdna() ? missing(step, at, i, 0) : lacks_valu(step, at, i);
-          if (step.nops == 0 && kernel_.cdna() && breaks_clause(i)) step.nops = 1;
+          step.nops = rules_ ? missing(step, at, i, 0) : lacks_valu(step, at, i);
+          if (step.nops == 0 && rules_ && breaks_clause(i)) step.nops = 1;
           write_nops(step, code);
         }
         code.push_back(*step.instruction);
@@ -206,7 +203,7 @@ class Resolver {
       const Step& step = steps_[i];
       if (step->form == nullptr) continue;
       if (passed < kShortWait || step->on(Unit::Matrix))
-        most = std::max(most, rules_.between(step, later) - passed);
+        most = std::max(most, rules_->between(step, later) - passed);
       passed += 1 + step.nops;
       if (step->on(Unit::Control) && step->is("s_nop"))
         passed += static_cast<int>(step->slots[0].value & 15);
@@ -244,7 +241,7 @@ class Resolver {
     return breaks;
   }
 
-  // RDNA interlocks, but for two pairs that need a vector instruction between them.
+  // Even with interlocks, two pairs need a vector instruction between them.
   bool lacks_valu(const Step& later, size_t block, size_t end) {
     if (!later.is.permutes && !later->on(Unit::Matrix)) return false;
     std::vector<std::pair<size_t, size_t>> paths = {{block, end}};
@@ -273,8 +270,7 @@ class Resolver {
     for (int left = step.nops; left > 0; left -= 16) {
       // The hardware drops a v_nop too early for it to separate a permute from v_cmpx.
       const Operand source = step->slots[1];
-      code.push_back(kernel_.cdna()
-                         ? kernel_.make("s_nop", {Operand::integer(std::min(left, 16) - 1)})
+      code.push_back(rules_ ? kernel_.make("s_nop", {Operand::integer(std::min(left, 16) - 1)})
                      : step.is.permutes ? kernel_.make("v_mov_b32", {source, source})
                                         : kernel_.make("v_nop"));
       code.back().line = step->line;
@@ -282,7 +278,7 @@ class Resolver {
   }
 
   Kernel& kernel_;
-  Rules rules_;
+  std::optional<Rules> rules_;  // none where the hardware interlocks
   std::vector<Block> blocks_;
   std::vector<Step> steps_;
   std::map<size_t, int> seen_;  // the fewest wait states with which a search has entered each block
@@ -294,7 +290,7 @@ void resolve_hazards(Kernel& kernel) {
   avoid_errata(kernel);
   Resolver(kernel).run();
   if (kernel.has_erratum("valu-trans-use-hazard")) guard_transcendentals(kernel);
-  if (kernel.target->has(Feature::Rdna4)) guard_scalar_registers(kernel);
+  if (kernel.target->isa->sgpr_read_hazard) guard_scalar_registers(kernel);
 }
 
 }  // namespace rocke::machine

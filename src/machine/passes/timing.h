@@ -16,7 +16,7 @@ struct Timing {
 Timing timing_of(const Kernel& kernel, const Instruction& instruction);
 
 // The cycles of one issue slot.
-inline int slot_cycles(const Kernel& kernel) { return kernel.cdna() ? 4 : 1; }
+inline int slot_cycles(const Kernel& kernel) { return kernel.rules().latencies.slot; }
 
 // The unit that does the work, also of a copy.
 Unit unit_of(const Instruction& instruction);

@@ -35,14 +35,15 @@ Operand Selector::atomic(ir::Opcode code, ir::Type type, const Location& address
   const bool packed = code == AtomicFadd && type.count == 2;
   const Operand old = e_.fresh(File::Vgpr, static_cast<int>(data.size()));
   Operands operands = {old, address.lanes};
+  const CodeRules& rules = e_.kernel.rules();
   std::string name, modifiers;
   if (lds) {
     name = packed ? format("ds_pk_add_rtn_{}", rocke::name(type.element))
-                  : format("ds_{}{}", swaps && !e_.kernel.cdna() ? "cmpstore_rtn_b" : names.lds,
+                  : format("ds_{}{}", swaps && !rules.expected_first ? "cmpstore_rtn_b" : names.lds,
                            type.bits());
     operands.push_back(e_.range(data, File::Vgpr));
-    // CDNA takes what is expected first, and RDNA last.
-    if (swaps) operands.insert(operands.end() - e_.kernel.cdna(), e_.range(expected, File::Vgpr));
+    if (swaps)
+      operands.insert(operands.end() - rules.expected_first, e_.range(expected, File::Vgpr));
   } else {
     name = packed ? format("global_atomic_pk_add_{}", rocke::name(type.element))
            : code == AtomicFadd
@@ -50,10 +51,7 @@ Operand Selector::atomic(ir::Opcode code, ir::Type type, const Location& address
                : format("global_atomic_{}{}", names.global, type.bits() == 64 ? "_x2" : "");
     data.insert(data.end(), expected.begin(), expected.end());
     operands.insert(operands.end(), {e_.range(data, File::Vgpr), address.base});
-    if (e_.has(Feature::Rdna4))
-      modifiers = returns ? "th:TH_ATOMIC_RETURN scope:SCOPE_DEV" : "scope:SCOPE_DEV";
-    else if (returns)
-      modifiers = e_.kernel.cdna() ? "sc0" : "glc";
+    modifiers = returns ? rules.atomic_returning : rules.atomic;
   }
   const std::span used = std::span(operands).subspan(returns || lds ? 0 : 1);
   if (mc::InstructionTable::of(*e_.kernel.target).find({name, used, modifiers}) == nullptr)

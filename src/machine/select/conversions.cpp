@@ -20,7 +20,7 @@ void Selector::round_to_result(const Op& op, const Operands& reals) {
     if (bits(type) >= 32) {
       for (int part = 0; part < bits(type) / 32; ++part)
         out.push_back({x.is_register() ? x.part(part) : x});
-    } else if (e_.has(Feature::Cdna4)) {
+    } else if (e_.has(Feature::PackedConversions)) {
       const Operand both =
           e_.vector(type == DType::F16 ? "v_cvt_pk_f16_f32" : "v_cvt_pk_bf16_f32",
                     {reals[i & ~size_t{1}], reals[std::min(i | 1, reals.size() - 1)]});

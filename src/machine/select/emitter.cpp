@@ -138,7 +138,7 @@ Instruction Emitter::legal(std::string_view mnemonic, Operands operands, size_t 
   };
   const auto to_vgpr = [&](Operand source) { return in_vgpr(source); };
   const auto to_sgpr = [&](Operand source) { return in_sgpr(source); };
-  // On CDNA only the short encoding has a literal, as its first source.
+  // Some GPUs have a literal only in the short encoding, as its first source.
   const bool is_short = operands.size() <= 3 && operands[0].in(File::Vgpr) &&
                         (sources.size() == 1 || !is_scalar(sources[1]));
   const bool bus_is_free =
@@ -146,7 +146,7 @@ Instruction Emitter::legal(std::string_view mnemonic, Operands operands, size_t 
       std::ranges::none_of(sources, [](const Operand& x) { return x.in(File::Sgpr); });
   for (Operand& source : sources) {
     if (source.in(File::Agpr)) move(source, to_vgpr);
-    if (kernel.cdna() && source.is_integer() && !is_inline(source) && !is_short)
+    if (kernel.rules().one_scalar_source && source.is_integer() && !is_inline(source) && !is_short)
       bus_is_free ? move(source, to_sgpr) : move(source, to_vgpr);
   }
   const mc::InstructionTable& table = mc::InstructionTable::of(*kernel.target);

@@ -115,11 +115,12 @@ bool Selector::select_fused_integer(const Op& op) {
         continue;
       const Operands sources = {low(inner->operands[0]), low(inner->operands[1]),
                                 low(op.operands[1 - side])};
-      // CDNA would need a move for a second scalar or a literal, and so gain nothing.
+      // A move for a second scalar or a literal would leave no gain.
       const auto on_bus = [](const Operand& x) {
         return x.in(File::Sgpr) + 2 * (x.is_integer() && (x.value < -16 || x.value > 64));
       };
-      if (on_bus(sources[0]) + on_bus(sources[1]) + on_bus(sources[2]) > (e_.kernel.cdna() ? 1 : 3))
+      if (on_bus(sources[0]) + on_bus(sources[1]) + on_bus(sources[2]) >
+          (e_.kernel.rules().one_scalar_source ? 1 : 3))
         continue;
       result(op) = {{e_.vector(fusion.mnemonic, {sources[0], sources[1], sources[2]})}};
       return true;

@@ -185,9 +185,8 @@ Pair Integers::carry_chain(bool subtract, Pair a, Pair b) {
           e_.kernel.make(subtract ? "s_subb_u32" : "s_addc_u32", {sum.part(1), a.high, b.high})}});
   } else {
     const Operand carry = e_.fresh_mask(), unused = e_.fresh_mask();
-    const std::string_view second = e_.kernel.cdna()
-                                        ? (subtract ? "v_subb_co_u32" : "v_addc_co_u32")
-                                        : (subtract ? "v_sub_co_ci_u32" : "v_add_co_ci_u32");
+    const CodeRules& rules = e_.kernel.rules();
+    const std::string_view second = subtract ? rules.subtract_borrow : rules.add_carry;
     e_.together({{e_.legal(subtract ? "v_sub_co_u32" : "v_add_co_u32",
                            {sum.part(0), carry, a.low, b.low}, 2),
                   e_.legal(second, {sum.part(1), unused, a.high, b.high, carry}, 2, {}, 4)}});

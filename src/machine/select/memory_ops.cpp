@@ -39,7 +39,7 @@ Instruction Location::access(const Kernel& kernel, Operand data, int size, int a
     return kernel.make("global" + name, {store ? lanes : data, store ? data : lanes, base}, caching,
                        offset + at);
   const Operand no_offset =
-      kernel.target->has(Feature::Rdna4) ? Operand::physical(File::Sgpr, isa::kNull) : number(0);
+      kernel.rules().null_offset ? Operand::physical(File::Sgpr, isa::kNull) : number(0);
   return kernel.make("buffer" + name, {data, lanes, base, no_offset}, "offen", offset + at);
 }
 
@@ -84,12 +84,9 @@ Location Selector::buffer_address(ValueId buffer, ValueId offset) {
 
 std::string_view Selector::caching_bits(Caching caching, bool store) const {
   if (caching == Caching::Normal) return {};
-  const bool once = caching == Caching::Once;
-  if (e_.kernel.cdna()) return once ? "nt" : "sc1";
-  if (e_.has(Feature::Rdna4))
-    return !once ? "scope:SCOPE_DEV" : store ? "th:TH_STORE_NT" : "th:TH_LOAD_NT";
-  if (once) return store ? "glc slc dlc" : "slc dlc";
-  return store ? "" : "glc";
+  const CodeRules& rules = e_.kernel.rules();
+  if (caching == Caching::Once) return store ? rules.store_once : rules.load_once;
+  return store ? rules.store_coherent : rules.load_coherent;
 }
 
 void Selector::load(const Op& op, const Location& address, int alignment, Caching caching) {
@@ -240,16 +237,9 @@ bool Selector::select_ordering(const Op& op) {
     case WaitLds: e_.op("s_waitcnt", {}, format("lgkmcnt({})", op.attributes[0])); break;
     case Fence:
       // Write this die's cache back, wait, and forget what the nearer caches hold.
-      if (e_.kernel.cdna()) e_.op("buffer_wbl2", {}, "sc1");
-      if (e_.kernel.cdna()) e_.op("s_waitcnt", {}, "vmcnt(0)");
+      for (const auto& [name, bits] : e_.kernel.rules().write_back) e_.op(name, {}, bits);
       e_.mark(Kind::Drain);
-      if (e_.has(Feature::Rdna3)) {
-        e_.op("buffer_gl1_inv");
-        e_.op("buffer_gl0_inv");
-      } else {
-        e_.op(e_.kernel.cdna() ? "buffer_inv" : "global_inv", {},
-              caching_bits(Caching::Coherent, false));
-      }
+      for (const auto& [name, bits] : e_.kernel.rules().invalidate) e_.op(name, {}, bits);
       break;
     case Sleep: e_.op("s_sleep", {number(1)}); break;
     case SetPriority: e_.op("s_setprio", {number(op.attributes[0])}); break;

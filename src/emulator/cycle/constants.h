@@ -1,4 +1,4 @@
-// The constants of the cycle model. machine.cpp gives the source of each, by these names:
+// The constants of the cycle model. constants.cpp gives the source of each, by these names:
 //
 //   [profiler]   ROCm/rocprofiler-compute, docs/conceptual/pipeline-descriptions.rst
 //   [schedule]   LLVM, lib/Target/AMDGPU/SISchedule.td. Its GCN figures count four cycles as one.
@@ -27,14 +27,15 @@ using Cycle = int64_t;
 // processor, which is two compute units. [profiler] [calculator]
 constexpr int kSimds = 4;
 
-struct Machine {
+struct CycleConstants {
   struct Capacity {
     int waves;         // of a SIMD
     int vgprs;         // of a SIMD, a lane, in waves of `lanes`
     int vgpr_granule;  // likewise
     int lanes;
     uint32_t lds_bytes, lds_granule;
-    int compute_units;  // that make up the unit
+    int compute_units;          // that make up the unit
+    bool shared_sgprs = false;  // else every wave has its own
   };
   struct Issue {
     int period;  // a SIMD issues this often, and a plain instruction takes this long
@@ -44,12 +45,15 @@ struct Machine {
     int taken_branch;
     int matrix_read;          // the start of an MFMA, when no vector instruction can issue
     int packed_after_matrix;  // v_pk_*_f32 waits this long after an MFMA ends; -1: not at all
+    int wmma_16 = 0, wmma_8 = 0, wmma_4 = 0;  // by the bits of an element
   };
   struct Lds {
     int port_bytes;   // a cycle, each way, between a pair of SIMDs and LDS
     int write_bytes;  // a cycle, into the banks
     int queue;        // instructions, for a pair of SIMDs
     int latency;      // beyond the time on the ports and in the banks
+    int read_banks = 32;
+    bool scatters_wide_reads = true;  // the lanes that are served together are not neighbours
   };
   struct Memory {
     int queue;  // instructions
@@ -65,6 +69,6 @@ struct Machine {
   double gigahertz;
 };
 
-Machine machine_of(const Arch& arch);
+extern const CycleConstants kCdna2Cycles, kCdna3Cycles, kCdna4Cycles, kRdna3Cycles, kRdna4Cycles;
 
 }  // namespace rocke::emu

@@ -1,16 +1,16 @@
-#include "emulator/cycle/machine.h"
+#include "emulator/cycle/constants.h"
 
 namespace rocke::emu {
-namespace {
 
-constexpr Machine kCdna3 = {
+constexpr CycleConstants kCdna3Cycles = {
     .capacity = {.waves = 8,          // [profiler]
                  .vgprs = 512,        // [limits]
                  .vgpr_granule = 8,   // [limits]
                  .lanes = 64,         // [specs]
                  .lds_bytes = 65536,  // [specs]
                  .lds_granule = 512,  // [limits]
-                 .compute_units = 1},
+                 .compute_units = 1,
+                 .shared_sgprs = true},      // [limits]
     .issue = {.period = 4,                   // [profiler]: one SIMD a cycle, in turn
               .scalar_latency = 4,           // [schedule] WriteSALU
               .vector_latency = 4,           // [schedule] Write32Bit
@@ -38,7 +38,7 @@ constexpr Machine kCdna3 = {
     .gigahertz = 2.1,                  // [gluon gfx942 notes]: the MI300X's peak
 };
 
-constexpr Machine kRdna3 = {
+constexpr CycleConstants kRdna3Cycles = {
     .capacity = {.waves = 16,          // [limits]
                  .vgprs = 1536,        // [limits]
                  .vgpr_granule = 24,   // [limits]
@@ -55,7 +55,10 @@ constexpr Machine kRdna3 = {
               .f64_latency = 38,             // WriteDouble
               .taken_branch = 32,            // WriteBranch
               .matrix_read = 0,              // [calculator]: nothing runs beside a WMMA
-              .packed_after_matrix = -1},
+              .packed_after_matrix = -1,
+              .wmma_16 = 32,  // [calculator], as are the next two
+              .wmma_8 = 32,
+              .wmma_4 = 16},
     .lds = {.port_bytes = 128,            // [shark]: 32 banks of 4 bytes
             .write_bytes = 128,           // likewise
             .queue = 8,                   // not published: CDNA's
@@ -68,29 +71,31 @@ constexpr Machine kRdna3 = {
     .gigahertz = 2.5,                     // the Radeon RX 7900 XTX's boost clock
 };
 
-}  // namespace
+constexpr CycleConstants kCdna2Cycles = [] {
+  CycleConstants constants = kCdna3Cycles;
+  constants.memory.bytes_in_flight = 16384;  // [specs]
+  constants.gigahertz = 1.7;                 // the MI250X's peak
+  return constants;
+}();
 
-Machine machine_of(const Arch& arch) {
-  Machine machine = arch.cdna() ? kCdna3 : kRdna3;
-  switch (arch.family) {
-    case Family::Cdna2:
-      machine.memory.bytes_in_flight = 16384;  // [specs]
-      machine.gigahertz = 1.7;                 // the MI250X's peak
-      break;
-    case Family::Cdna4:
-      machine.capacity.lds_bytes = 163840;  // [shark]
-      machine.capacity.lds_granule = 1280;  // the CDNA 4 instruction set guide
-      machine.lds.port_bytes = 128;  // [gluon LDS throughput]. [shark]: only reads got wider banks.
-      machine.gigahertz = 2.4;       // [gluon TCP-bound tiles]: the MI355X's peak
-      break;
-    case Family::Rdna4:
-      machine.issue.transcendental_latency = 9;  // [schedule] GFX12SpeedModel
-      machine.gigahertz = 2.97;                  // the Radeon RX 9070 XT's boost clock
-      break;
-    case Family::Cdna3:
-    case Family::Rdna3: break;
-  }
-  return machine;
-}
+constexpr CycleConstants kCdna4Cycles = [] {
+  CycleConstants constants = kCdna3Cycles;
+  constants.capacity.lds_bytes = 163840;  // [shark]
+  constants.capacity.lds_granule = 1280;  // the CDNA 4 instruction set guide
+  constants.lds.port_bytes = 128;         // [gluon LDS throughput]
+  constants.lds.read_banks = 64;          // [shark]: only reads got wider banks
+  constants.gigahertz = 2.4;              // [gluon TCP-bound tiles]: the MI355X's peak
+  return constants;
+}();
+
+constexpr CycleConstants kRdna4Cycles = [] {
+  CycleConstants constants = kRdna3Cycles;
+  constants.issue.transcendental_latency = 9;           // [schedule] GFX12SpeedModel
+  constants.issue.wmma_16 = 16;                         // [calculator]
+  constants.issue.wmma_8 = constants.issue.wmma_4 = 8;  // likewise
+  constants.lds.scatters_wide_reads = false;
+  constants.gigahertz = 2.97;  // the Radeon RX 9070 XT's boost clock
+  return constants;
+}();
 
 }  // namespace rocke::emu
