@@ -45,9 +45,7 @@ def product(m: int, n: int, k: int) -> None:
         "torch.matmul": lambda: torch.matmul(a, b),
         "rocke.ops": lambda: rocke.ops.gemm(a, b),
         "rocke.torch": lambda: rocke.torch.gemm(a, b),
-        "torch.ops.rocke": lambda: torch.ops.rocke.gemm(
-            a, b, None, None, None, None, 1.0, None, None
-        ),
+        "torch.ops.rocke": lambda: torch.ops.rocke.gemm(a, b),
     }
     launches = len(rocke.ops.explain(rocke.ops.gemm, a, b).specs)
     report(f"gemm {m}x{n}x{k}, {launches} launch{'es' * (launches > 1)}", rivals)

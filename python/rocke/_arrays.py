@@ -18,10 +18,6 @@ _DLPACK_VERSION = (1, 1)
 _ADVICE = "use torch.no_grad() or .detach()"
 
 
-def _warn_of_gradient(name: str) -> None:
-    devices.warn(f"{name} requires a gradient, but rocke's result will have none; {_ADVICE}.")
-
-
 def dtype_name(dtype: Any) -> str:
     """The engine's name ("f16", "bf16") for a string, or a NumPy, ml_dtypes or PyTorch type."""
     try:
@@ -137,7 +133,7 @@ class _Torch(_Framework):
 
     def view(self, array: Array, name: str) -> Tensor:
         if array.requires_grad:
-            self._mind_gradient(array, name)
+            check_gradient(array, "it" if name == "out" else name, written=name == "out")
             array = array.detach()
         if self._has_tangent(array):
             raise ValueError("it has a forward-mode tangent, which would be lost; use .detach()")
@@ -147,19 +143,12 @@ class _Torch(_Framework):
             self._torch.utils.dlpack.to_dlpack(array)
         )
 
-    def _mind_gradient(self, array: Array, name: str) -> None:
-        if name == "out":
-            self.check_writable(array)
-        if self._torch.is_grad_enabled():
-            _warn_of_gradient(name)
-
     def _has_tangent(self, array: Array) -> bool:
         forward = self._torch.autograd.forward_ad
         return forward._current_level >= 0 and forward.unpack_dual(array).tangent is not None
 
     def check_writable(self, array: Array) -> None:
-        if array.requires_grad and self._torch.is_grad_enabled():
-            raise ValueError(f"it requires a gradient, which rocke does not record; {_ADVICE}")
+        check_gradient(array, "it", written=True)
 
     def mark_written(self, array: Array) -> None:
         self._torch.autograd.graph.increment_version(array)
@@ -258,10 +247,17 @@ def as_tensor(array: Array, name: str) -> Tensor:
     return _read(array, name)[1]
 
 
+def check_gradient(tensor: Array, name: str, written: bool) -> None:
+    """Warns of a PyTorch tensor's gradient, which would be lost, or refuses to write to it."""
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        if written:
+            raise ValueError(f"{name} requires a gradient, which rocke does not record; {_ADVICE}")
+        devices.warn(f"{name} requires a gradient, but rocke's result will have none; {_ADVICE}.")
+
+
 def as_number(tensor: Array, name: str) -> float:
     """The value of a PyTorch tensor that is given for an option."""
-    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
-        _warn_of_gradient(name)
+    check_gradient(tensor, name, written=False)
     return float(tensor.detach())
 
 

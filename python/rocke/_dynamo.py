@@ -1,25 +1,33 @@
-"""Keeping torch.compile out of rocke's own Python, without importing PyTorch."""
+"""What torch.compile does with rocke's own Python. This does not import PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import update_wrapper
 from sys import modules
-from types import FunctionType
 from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _WHY = (
-    "rocke.ops and rocke.lang's kernels run between graphs. To stay in one, use the ops of "
-    "rocke.torch, or make one with rocke.torch.register_kernel."
+    "rocke.lang's kernels run between graphs, and so do rocke.ops with an argument that a graph "
+    "cannot hold. To stay in one, pass only tensors, numbers, strings and PyTorch's types, or make "
+    "an op with rocke.torch.register_kernel."
 )
 _disabled: dict[Callable[..., Any], Any] = {}
 
 
-def between_graphs(function: Function) -> Function:
-    """Decorates a function that torch.compile must run as it is, after it ends its graph."""
+def hidden_from_dynamo(function: Function, in_graph: Callable[..., Any] | None = None) -> Function:
+    """Decorates a function whose code torch.compile must not read.
+
+    It ends its graph and runs the function as it is. Given `in_graph`, and arguments that a graph
+    can hold, it instead runs that on fake tensors, and records the ops of PyTorch that it calls.
+    That gives its result in a list, and None as an empty one, since None alone is refused.
+    """
 
     def call(*args: Any, **keywords: Any) -> Any:
         if "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling():
+            if in_graph is not None and _fit_a_graph((*args, *keywords.values())):
+                results = modules["torch._dynamo"].nonstrict_trace(in_graph)(*args, **keywords)
+                return results[0] if results else None
             modules["torch._dynamo"].graph_break(msg=_WHY)
             return untraced(function)(*args, **keywords)
         return function(*args, **keywords)
@@ -29,12 +37,13 @@ def between_graphs(function: Function) -> Function:
     return cast(Function, update_wrapper(call, function))
 
 
-def decorate_functions(namespace: dict[str, Any]) -> None:
-    """Applies `between_graphs` to each public function in a package's globals."""
-    for name, value in list(namespace.items()):
-        if isinstance(value, FunctionType) and not name.startswith("_"):
-            namespace[name] = between_graphs(value)
-            namespace[name].__module__ = namespace["__name__"]  # where pickle finds it
+def _fit_a_graph(values: Iterable[Any]) -> bool:
+    torch = modules["torch"]
+    plain = (torch.Tensor, torch.dtype, int, float, str, type(None))
+    return all(
+        _fit_a_graph(each) if isinstance(each, (tuple, list)) else isinstance(each, plain)
+        for each in values
+    )
 
 
 def untraced(function: Function) -> Function:

@@ -1,6 +1,7 @@
 """The one way from Python into an op, be it the library's or a user's kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
@@ -14,12 +15,17 @@ from rocke._native import Device, Operation, Plan, run_again
 operation = cache(_native.operation)
 
 
+@cache
+def output_names(op: str) -> tuple[str, ...]:
+    return tuple(port.name for port in operation(op).ports if port.role == "output")
+
+
 @dataclass(frozen=True)
 class Invocation:
     """A call of an op that has not run."""
 
     operation: Operation
-    arrays: dict[str, Array | None]
+    arrays: dict[str, Array]
     options: dict[str, Any]
     device: str | Device | None
     config: str | None
@@ -31,62 +37,79 @@ class Invocation:
         return request.plan(*call.target(arch))
 
 
-class _Intercepted(BaseException):
-    """Carries an Invocation out of the function that was about to run it."""
-
-
-_intercepting = ContextVar("intercepting", default=False)
+# Takes a call in place of the device, and gives the results that the call would make.
+Handler = Callable[[Invocation], dict[str, Array]]
+_handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
 
 
 def invoke(
     op: Operation,
-    arrays: dict[str, Array | None],
-    options: dict[str, Any],
+    arguments: dict[str, Any],
     device: str | Device | None = None,
     config: str | None = None,
     codegen: str = "llvm",
-) -> dict[str, Array]:
-    """Runs the op, and gives `arrays` with the results that it had to make. None is left out."""
-    if not _intercepting.get() and run_again(op, arrays, options, device, config, codegen):
-        return arrays
-    return untraced(_plan_and_run)(op, arrays, options, device, config, codegen)
+) -> dict[str, Any]:
+    """Runs the op on its tensors and options, of which None is left out.
+
+    Gives `arguments`, with the results that it had to make.
+    """
+    if _handler.get() is None and run_again(op, arguments, device, config, codegen):
+        return arguments
+    return untraced(_plan_and_run)(op, arguments, device, config, codegen)
 
 
 def _plan_and_run(
     op: Operation,
-    arrays: dict[str, Array | None],
-    options: dict[str, Any],
+    arguments: dict[str, Any],
     device: str | Device | None,
     config: str | None,
     codegen: str,
-) -> dict[str, Array]:
+) -> dict[str, Any]:
     if not (config is None or isinstance(config, str)) or not isinstance(codegen, str):
         raise TypeError(f"config and codegen are strings, not {config!r} and {codegen!r}.")
-    if _intercepting.get():
-        raise _Intercepted(Invocation(op, arrays, options, device, config, codegen))
+    arrays, options = op.split(arguments)
+    if handler := _handler.get():
+        with handled_by(None):
+            arguments |= handler(Invocation(op, arrays, options, device, config, codegen))
+        return arguments
     call = Call(device, **arrays)
     request = op.request(call.tensors, options, config, codegen)
     outputs, workspace_bytes = request.prepare(call.device)
-    written = {name: arrays[name] for name in request.written if name in call.tensors}
+    written = {name: arrays[name] for name in request.written if name in arrays}
     made = []
     for name, shape, dtype in outputs:
-        arrays[name], view = call.empty(shape, dtype)
+        arguments[name], view = call.empty(shape, dtype)
         made.append(view)
     workspace = call.workspace(workspace_bytes) if workspace_bytes else None
     call.run(partial(request.run, made, workspace, call.stream), written)
-    return arrays
+    return arguments
+
+
+@contextmanager
+def handled_by(handler: Handler | None) -> Iterator[None]:
+    token = _handler.set(handler)
+    try:
+        yield
+    finally:
+        _handler.reset(token)
+
+
+class _Intercepted(BaseException):
+    """Carries an Invocation out of the function that was about to run it."""
+
+
+def _stop(call: Invocation) -> dict[str, Array]:
+    raise _Intercepted(call)
 
 
 def intercept(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Invocation:
     """The first op that function(*args, **kwargs) would run."""
-    token = _intercepting.set(True)
     try:
-        function(*args, **kwargs)
+        with handled_by(_stop):
+            function(*args, **kwargs)
     except _Intercepted as caught:
         invocation: Invocation = caught.args[0]
         return invocation
-    finally:
-        _intercepting.reset(token)
     raise TypeError(f"{function!r} ran no op of rocke's.")
 
 

@@ -17,7 +17,8 @@ namespace rocke::python {
 namespace {
 
 using namespace nb::literals;
-using Outputs = std::vector<std::tuple<std::string, Extents, std::string_view>>;
+// The name, shape and type of each tensor.
+using Forms = std::vector<std::tuple<std::string, Extents, std::string_view>>;
 
 // In the order of Port::Role and of OptionKind.
 constexpr std::array kRoleNames = {"input", "output", "updated"};
@@ -31,43 +32,6 @@ int64_t to_integer(nb::handle value, std::string_view name) {
   if (overflow != 0)
     fail("{} is {}, which does not fit in 64 bits.", name, nb::repr(value).c_str());
   return result;
-}
-
-// A value of no kind becomes one of another kind, which Call::set_option refuses by name.
-Option to_option(const OptionInfo& info, nb::handle value) {
-  PyObject* object = value.ptr();
-  if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
-  if (PyUnicode_Check(object)) return nb::cast<std::string>(value);
-  if (info.kind == OptionKind::Type)
-    return nb::cast<std::string>(load_module("rocke._arrays").attr("dtype_name")(value));
-  // A NumPy vector is on the host, so reading it waits for no GPU.
-  if (info.kind == OptionKind::Integers && !PyLong_Check(object) && !PyTuple_Check(object) &&
-      (PyRange_Check(object) ||
-       (nb::hasattr(value, "__array_interface__") && PySequence_Check(object) &&
-        nb::getattr(value, "ndim", nb::none()).equal(nb::int_(1)))))
-    return to_option(info, nb::tuple(value));
-  if (!PyLong_Check(object) && nb::hasattr(value, "shape")) {
-    for (const nb::handle extent : value.attr("shape"))
-      if (!extent.equal(nb::int_(1))) return DType::I1;  // an array is no option's value
-  }
-  if (info.kind == OptionKind::Flag && (PyBool_Check(object) || nb::hasattr(value, "dtype")))
-    return nb::cast<bool>(nb::bool_(value));
-  if (info.kind == OptionKind::Real && !PyComplex_Check(object) &&
-      nb::hasattr(value, "__float__")) {
-    if (!PyLong_Check(object) && nb::hasattr(value, "requires_grad"))
-      return nb::cast<double>(load_module("rocke._arrays").attr("as_number")(value, info.name));
-    return nb::cast<double>(nb::float_(value));
-  }
-  if (PyList_Check(object) || PyTuple_Check(object)) {
-    Extents numbers;
-    for (const nb::handle item : value) {
-      if (!PyIndex_Check(item.ptr())) return 0.5;
-      numbers.push_back(to_integer(item, info.name));
-    }
-    return numbers;
-  }
-  if (PyIndex_Check(object)) return to_integer(value, info.name);
-  return DType::I1;
 }
 
 template <class Entry>
@@ -88,12 +52,45 @@ PyRequest make_request(std::shared_ptr<Executor> executor, const nb::dict& tenso
     self.request.tensors[index_of(op, op.ports, name)] = &nb::cast<const PyTensor&>(tensor).tensor;
     self.owners.push_back(nb::borrow(tensor));
   }
-  self.request.options = read_options(op, options);
+  self.request.options.resize(op.options.size());
+  for (const auto [name, value] : options) {
+    if (value.is_none()) continue;
+    const size_t index = index_of(op, op.options, name);
+    self.request.options[index] = to_option(op.options[index], value);
+  }
   return self;
 }
 
-Outputs outputs_to_make(const Plan& plan) {
-  Outputs outputs;
+// (tensors, options). What names no port goes with the options, so that `request` refuses it.
+std::tuple<nb::dict, nb::dict> split(const Executor& self, const nb::dict& arguments) {
+  const std::vector<Port>& ports = self.operation().ports;
+  nb::dict tensors, options;
+  for (const auto [name, value] : arguments)
+    if (!value.is_none())
+      (find_entry(ports, name) < ports.size() ? tensors : options)[name] = value;
+  return {tensors, options};
+}
+
+Forms checked_outputs(const Executor& self, const Forms& tensors, const nb::dict& options) {
+  const Operation& op = self.operation();
+  Call call(op);
+  for (const auto& [port, shape, dtype] : tensors)
+    call.set(port, TensorArg::dense(parse_dtype(dtype), shape));
+  for (const auto [key, value] : options) {
+    const OptionInfo& info = op.options[index_of(op, op.options, key)];
+    call.set_option(info.name, to_option(info, value));
+  }
+  const Call given = call;
+  check_call(call);
+  Forms outputs;
+  for (size_t i = 0; i < op.ports.size(); ++i)
+    if (const std::optional<TensorArg>& made = call.tensors[i]; made && !given.tensors[i])
+      outputs.emplace_back(op.ports[i].name, made->shape, name(made->dtype));
+  return outputs;
+}
+
+Forms outputs_to_make(const Plan& plan) {
+  Forms outputs;
   for (const size_t port : plan.made) {
     const std::string& label = plan.call.operation().ports[port].name;
     outputs.emplace_back(label, plan.call[label].shape, name(plan.call[label].dtype));
@@ -225,6 +222,9 @@ void bind_operation_part(nb::module_& m) {
           },
           "The name and kind of each: flag, integer, real, text, integers or type.")
       .def_prop_ro("samples", [](const Executor& self) { return self.operation().samples; })
+      .def("split", split, "arguments"_a, "Its tensors and its options. None is left out.")
+      .def("check", checked_outputs, "tensors"_a, "options"_a,
+           "Refuses a wrong call, or gives the name, shape and type of each result to allocate.")
       .def("request", make_request, "tensors"_a, "options"_a, "config"_a.none(), "codegen"_a);
   m.def("operation", Executor::of, "name"_a);
   m.def("operation_names", [] {
@@ -249,14 +249,41 @@ const Part kOperationPart(1, bind_operation_part);
 
 }  // namespace
 
-std::vector<std::optional<Option>> read_options(const Operation& op, const nb::dict& options) {
-  std::vector<std::optional<Option>> values(op.options.size());
-  for (const auto [name, value] : options) {
-    if (value.is_none()) continue;
-    const size_t index = index_of(op, op.options, name);
-    values[index] = to_option(op.options[index], value);
+// A value of no kind becomes one of another kind, which Call::set_option refuses by name.
+Option to_option(const OptionInfo& info, nb::handle value) {
+  PyObject* object = value.ptr();
+  if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
+  if (PyUnicode_Check(object)) return nb::cast<std::string>(value);
+  if (info.kind == OptionKind::Type)
+    return nb::cast<std::string>(load_module("rocke._arrays").attr("dtype_name")(value));
+  // A NumPy vector is on the host, so reading it waits for no GPU.
+  if (info.kind == OptionKind::Integers && !PyLong_Check(object) && !PyTuple_Check(object) &&
+      (PyRange_Check(object) ||
+       (nb::hasattr(value, "__array_interface__") && PySequence_Check(object) &&
+        nb::getattr(value, "ndim", nb::none()).equal(nb::int_(1)))))
+    return to_option(info, nb::tuple(value));
+  if (!PyLong_Check(object) && nb::hasattr(value, "shape")) {
+    for (const nb::handle extent : value.attr("shape"))
+      if (!extent.equal(nb::int_(1))) return DType::I1;  // an array is no option's value
   }
-  return values;
+  if (info.kind == OptionKind::Flag && (PyBool_Check(object) || nb::hasattr(value, "dtype")))
+    return nb::cast<bool>(nb::bool_(value));
+  if (info.kind == OptionKind::Real && !PyComplex_Check(object) &&
+      nb::hasattr(value, "__float__")) {
+    if (!PyLong_Check(object) && nb::hasattr(value, "requires_grad"))
+      return nb::cast<double>(load_module("rocke._arrays").attr("as_number")(value, info.name));
+    return nb::cast<double>(nb::float_(value));
+  }
+  if (PyList_Check(object) || PyTuple_Check(object)) {
+    Extents numbers;
+    for (const nb::handle item : value) {
+      if (!PyIndex_Check(item.ptr())) return 0.5;
+      numbers.push_back(to_integer(item, info.name));
+    }
+    return numbers;
+  }
+  if (PyIndex_Check(object)) return to_integer(value, info.name);
+  return DType::I1;
 }
 
 }  // namespace rocke::python

@@ -30,7 +30,6 @@ size_t find_entry(const std::vector<Entry>& entries, nb::handle name) {
   return static_cast<size_t>(found - entries.begin());
 }
 
-// As Request::options. None leaves an option out.
-std::vector<std::optional<Option>> read_options(const Operation& op, const nb::dict& options);
+Option to_option(const OptionInfo& info, nb::handle value);
 
 }  // namespace rocke::python

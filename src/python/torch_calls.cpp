@@ -42,26 +42,32 @@ class TorchCalls {
         increment_version_(torch.attr("_C").attr("_increment_version")),
         open_device_(load_module("rocke.devices").attr("device")) {}
 
-  bool run(Executor& executor, const nb::dict& arrays, const nb::dict& options,
-           nb::handle device_given, nb::handle config, nb::handle codegen) {
+  bool run(Executor& executor, const nb::dict& arguments, nb::handle device_given,
+           nb::handle config, nb::handle codegen) {
     const Operation& op = executor.operation();
     if (!nb::isinstance<nb::str>(codegen) || !(config.is_none() || nb::isinstance<nb::str>(config)))
       return false;
     std::vector<Tensor> views(op.ports.size());
     Request request{std::vector<const Tensor*>(op.ports.size())};
+    std::vector<nb::handle> options(op.options.size());
     nb::handle first;
     DType first_type{};
     Place place{};
     std::optional<GpuId> gpu;
-    for (const auto [name, array] : arrays) {
-      if (array.is_none()) continue;
+    for (const auto [name, value] : arguments) {
+      if (value.is_none()) continue;
       const size_t port = find_entry(op.ports, name);
+      if (port == op.ports.size()) {
+        const size_t option = find_entry(op.options, name);
+        if (option == op.options.size()) return false;
+        options[option] = value;
+        continue;
+      }
       Place here{};
-      if (port == op.ports.size() || !is_plain(array) || !view(array, views[port], here))
-        return false;
+      if (!is_plain(value) || !view(value, views[port], here)) return false;
       if (first.is_valid() && here != place) return false;
       if (!first.is_valid()) {
-        first = array;
+        first = value;
         first_type = views[port].dtype;
         place = here;
         gpu = views[port].gpu;
@@ -72,7 +78,9 @@ class TorchCalls {
 
     const std::shared_ptr<Device> device = device_for(gpu, device_given);
     if (!device) return false;
-    request.options = read_options(op, options);
+    request.options.resize(options.size());
+    for (size_t i = 0; i < options.size(); ++i)
+      if (options[i].is_valid()) request.options[i] = to_option(op.options[i], options[i]);
     if (!config.is_none()) request.config = nb::cast<std::string_view>(config);
     request.codegen = nb::cast<std::string_view>(codegen);
     const std::shared_ptr<const Prepared> prepared = executor.find(request, *device);
@@ -101,11 +109,12 @@ class TorchCalls {
     } catch (const ValueError&) {
       throw;  // a refusal comes before any write, and a fault may not
     } catch (const Error&) {
-      mark_written(plan, arrays);
+      mark_written(plan, arguments);
       throw;
     }
-    mark_written(plan, arrays);
-    for (size_t i = 0; i < made.size(); ++i) arrays[op.ports[plan.made[i]].name.c_str()] = made[i];
+    mark_written(plan, arguments);
+    for (size_t i = 0; i < made.size(); ++i)
+      arguments[op.ports[plan.made[i]].name.c_str()] = made[i];
     return true;
   }
 
@@ -130,10 +139,10 @@ class TorchCalls {
   }
 
   // By its version, autograd notices that a tensor which it saved has changed.
-  void mark_written(const Plan& plan, const nb::dict& arrays) const {
+  void mark_written(const Plan& plan, const nb::dict& arguments) const {
     for (size_t port = 0; port < plan.writes.size(); ++port) {
       if (!plan.writes[port] || std::ranges::count(plan.made, port) > 0) continue;
-      increment_version_(nb::make_tuple(arrays[plan.call.operation().ports[port].name.c_str()]));
+      increment_version_(nb::make_tuple(arguments[plan.call.operation().ports[port].name.c_str()]));
     }
   }
 
@@ -222,13 +231,12 @@ void bind_torch_part(nb::module_& m) {
       "Lets run_again take tensors, if that DLPack exchange table can be used.");
   m.def(
       "run_again",
-      [](Executor& op, const nb::dict& arrays, const nb::dict& options, nb::handle device,
-         nb::handle config, nb::handle codegen) {
-        return torch_calls != nullptr &&
-               torch_calls->run(op, arrays, options, device, config, codegen);
+      [](Executor& op, const nb::dict& arguments, nb::handle device, nb::handle config,
+         nb::handle codegen) {
+        return torch_calls != nullptr && torch_calls->run(op, arguments, device, config, codegen);
       },
-      "op"_a, "arrays"_a, "options"_a, "device"_a.none(), "config"_a.none(), "codegen"_a.none(),
-      "Runs a call like an earlier one and adds its results to `arrays`, or else gives False.");
+      "op"_a, "arguments"_a, "device"_a.none(), "config"_a.none(), "codegen"_a.none(),
+      "Runs a call like an earlier one and adds its results to `arguments`, or else gives False.");
 }
 
 const Part kTorchPart(2, bind_torch_part);

@@ -182,7 +182,7 @@ def test_bad_calls_are_refused_with_or_without_memory(place, on):
     a = torch.zeros(4, 8, dtype=torch.float16, device=on or place)
     with pytest.raises(ValueError, match=r"gemm: a has shape \(4, 8\) and b has shape \(4, 8\)"):
         rt.gemm(a, a)
-    with pytest.raises(ValueError, match="unknown activation 'mish'"):
+    with pytest.raises(ValueError, match='unknown activation "mish"'):
         rt.gemm(a, a.T, activation="mish")
     with pytest.raises(ValueError, match="must be .batch, seq, heads, dim"):
         rt.attention(a, a, a)
@@ -210,7 +210,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
         if op.namespace == "rocke":
-            self.calls.append((op, args, result))
+            self.calls.append((op, (args, kwargs or {}), result))
         return result
 
 
@@ -221,9 +221,10 @@ def test_each_shape_function_describes_its_ops_results(place):
         block(*block_inputs(place)).sum().backward()
     assert len({op for op, _, _ in recorder.calls}) == 8
     for op, args, result in recorder.calls:
-        described = op(*tree_map_only(torch.Tensor, lambda each: each.detach().to("meta"), args))
+        args, keywords = tree_map_only(torch.Tensor, lambda each: each.detach().to("meta"), args)
         forms = [
-            [(t.shape, t.stride(), t.dtype) for t in tree_leaves(r)] for r in (described, result)
+            [t if t is None else (t.shape, t.stride(), t.dtype) for t in tree_leaves(r)]
+            for r in (op(*args, **keywords), result)
         ]
         assert forms[0] == forms[1], op
 
@@ -252,7 +253,7 @@ def test_a_tangent_is_never_dropped_silently(place):
     with pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
         torch.func.jvp(rt.rms_norm, (x,), (x,))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
-        torch.ops.rocke.rms_norm(forward_ad.make_dual(x, x), None, 1e-6)
+        torch.ops.rocke.rms_norm(forward_ad.make_dual(x, x), eps=1e-6)
 
 
 def test_autocast_chooses_the_type_of_a_product(place):

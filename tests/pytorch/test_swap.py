@@ -11,7 +11,7 @@ from torch import nn  # noqa: E402
 from torch.nn.utils import prune  # noqa: E402
 
 from helpers.autograd import assert_near  # noqa: E402
-from rocke.torch import _gemm, eager_seconds, graph_seconds, restore_layers, swap_layers  # noqa: E402
+from rocke.torch import _operations, eager_seconds, graph_seconds, restore_layers, swap_layers  # noqa: E402
 
 
 @pytest.fixture
@@ -28,13 +28,14 @@ def rows(place):
 @pytest.fixture
 def products(monkeypatch):
     """The rows of each product that reaches rocke."""
-    seen, invoke = [], _gemm.invoke
+    seen, invoke = [], _operations.invoke
 
     def counted(op, arrays, *rest):
-        seen.append(len(arrays["a"]))
+        if op.name == "gemm":
+            seen.append(len(arrays["a"]))
         return invoke(op, arrays, *rest)
 
-    monkeypatch.setattr(_gemm, "invoke", counted)
+    monkeypatch.setattr(_operations, "invoke", counted)
     return seen
 
 
@@ -158,8 +159,12 @@ def test_each_recorded_shape_is_checked_and_shown(model, rows, place):
 
 @pytest.mark.parametrize("fault", [1.01, float("nan")])
 def test_a_layer_with_a_wrong_result_is_kept(model, rows, monkeypatch, fault):
-    invoke = _gemm.invoke
-    monkeypatch.setattr(_gemm, "invoke", lambda *each: {"out": invoke(*each)["out"] * fault})
+    invoke = _operations.invoke
+
+    def faulty(op, *rest):
+        return {"out": invoke(op, *rest)["out"] * (fault if op.name == "gemm" else 1)}
+
+    monkeypatch.setattr(_operations, "invoke", faulty)
     swap = swap_layers(model, lambda: model(rows(8)), keep_faster=False)
     assert swap.kept == dict.fromkeys(["0", "3"], "its error is too large")
     assert list(swap.swapped) == ["1", "4"] and type(model[0]) is nn.Linear

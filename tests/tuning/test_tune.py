@@ -60,8 +60,8 @@ def test_a_wrong_candidate_is_never_chosen(store, monkeypatch, spoiled, message)
     wrong = SMALL[0].plan("gfx942").candidates[spoiled].config
     invoke = _trial.invoke
 
-    def faulty(op, arrays, options, device, config):
-        invoke(op, arrays, options | {"alpha": 1.05 if config == wrong else 1.0}, device, config)
+    def faulty(op, arguments, device, config):
+        invoke(op, arguments | {"alpha": 1.05 if config == wrong else 1.0}, device, config)
 
     monkeypatch.setattr(_trial, "invoke", faulty)
     (outcome,) = tune(SMALL[0])

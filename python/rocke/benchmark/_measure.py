@@ -69,7 +69,7 @@ def bench(
     config = Invocation(op, tensors, options, device, problem.config, codegen).plan().config
 
     def ours() -> None:
-        invoke(op, dict(tensors), options, device, problem.config, codegen)
+        invoke(op, tensors | options, device, problem.config, codegen)
 
     if device.emulated:
         samples = {"rocke": [device.time(ours)]}

@@ -168,7 +168,7 @@ class Problem:
         return arrays
 
     def run(self, arrays: Arrays, device: Device, codegen: str = "llvm") -> None:
-        invoke(operation(self.op), dict(arrays), self.options(), device, self.config, codegen)
+        invoke(operation(self.op), {**arrays, **self.options()}, device, self.config, codegen)
 
     def check(self, device: Device, seed: int = 0, codegen: str = "llvm") -> Checked:
         """Runs it on random data, and compares the result with float64."""

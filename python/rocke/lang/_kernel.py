@@ -14,7 +14,7 @@ from typing import Annotated, Any, get_args, get_origin
 import numpy as np
 
 from rocke import _native, devices
-from rocke._dynamo import between_graphs
+from rocke._dynamo import hidden_from_dynamo
 from rocke._invoke import Invocation, invoke
 from rocke._lazy import cached_property
 from rocke._native import Device, KernelDef
@@ -92,7 +92,7 @@ class Kernel:
         program = json.dumps(head | {"functions": functions}, separators=(",", ":"))
         return _Translation(program, self._compiled(program), translated.outer_names)
 
-    @between_graphs
+    @hidden_from_dynamo
     def __call__(
         self,
         /,
@@ -114,7 +114,7 @@ class Kernel:
             if native.prints:
                 self._run_and_print(call)
             else:
-                invoke(call.operation, arrays, options, device, config, codegen)
+                invoke(call.operation, arrays | options, device, config, codegen)
         except (TypeError, ValueError) as error:
             _show_source(error)
             raise
@@ -169,7 +169,7 @@ class Kernel:
         else:
             arrays["print_log"] = np.zeros(_printing.LOG_WORDS, np.int32)
         try:
-            invoke(call.operation, arrays, call.options, call.device, call.config, call.codegen)
+            invoke(call.operation, arrays | call.options, call.device, call.config, call.codegen)
         finally:  # what it printed before a fault is what the author most wants to see
             if (log := arrays.get("print_log")) is not None and log[0] > 0:
                 plan = call.plan()

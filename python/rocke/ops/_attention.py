@@ -1,11 +1,11 @@
 """Attention: dense, variable-length and paged, its gradients, and the cache's update."""
 
-from numbers import Real
 from typing import Any
 
+from typing_extensions import Unpack
+
 from rocke._arrays import Array
-from rocke._invoke import invoke, operation
-from rocke._native import Device
+from rocke.ops._common import Launch, number_or_array, run
 
 Window = tuple[int | None, int | None]
 
@@ -28,9 +28,7 @@ def attention(
     cu_seqlens_k: Array | None = None,
     return_lse: bool = False,
     out: Array | None = None,
-    config: str | None = None,
-    codegen: str = "llvm",
-    device: str | Device | None = None,
+    **how: Unpack[Launch],
 ) -> Any:
     """softmax(scale * q k') v, in memory linear in the lengths. A row that sees no key gives zeros.
 
@@ -56,14 +54,9 @@ def attention(
         return_lse: give (out, lse), with each row's float32 log-sum-exp as [batch, heads, queries]
             or [heads, tokens]. It is -inf for a row that sees nothing.
         config: a tile and schedule in place of the dispatcher's.
-        device: where host arrays run.
     """
-    arrays = {"q": q, "k": k, "v": v, "out": out, "bias": bias, "block_mask": block_mask}
-    arrays |= {"alibi_slopes": alibi_slopes, "sinks": sinks}
-    arrays |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    options = _options(causal, window, scale, softcap, block_size=block_size, return_lse=return_lse)
-    results = invoke(operation("attention"), arrays, options, device, config, codegen)
-    return (results["out"], results["lse"]) if return_lse else results["out"]
+    window = _sides(window)
+    return run("attention", locals())
 
 
 def paged_attention(
@@ -85,9 +78,7 @@ def paged_attention(
     v_scale: Array | float | None = None,
     return_lse: bool = False,
     out: Array | None = None,
-    config: str | None = None,
-    codegen: str = "llvm",
-    device: str | Device | None = None,
+    **how: Unpack[Launch],
 ) -> Any:
     """`attention` over a paged cache, for any mix of prefill and decode.
 
@@ -104,13 +95,10 @@ def paged_attention(
         k_scale: what the cache's keys are multiplied by: a number, or an array of one or kv_heads.
         v_scale: likewise for its values.
     """
-    arrays = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "out": out, "bias": bias}
-    arrays |= {"block_table": block_table, "cu_seqlens_q": cu_seqlens_q, "seqlens_k": seqlens_k}
-    arrays |= {"alibi_slopes": alibi_slopes, "sinks": sinks}
-    options = _options(causal, window, scale, softcap, return_lse=return_lse)
-    _add_scales(arrays, options, k=k_scale, v=v_scale)
-    results = invoke(operation("paged_attention"), arrays, options, device, config, codegen)
-    return (results["out"], results["lse"]) if return_lse else results["out"]
+    window = _sides(window)
+    k_factor, k_scale = number_or_array(k_scale)
+    v_factor, v_scale = number_or_array(v_scale)
+    return run("paged_attention", locals())
 
 
 def attention_backward(
@@ -136,9 +124,7 @@ def attention_backward(
     dq: Array | None = None,
     dk: Array | None = None,
     dv: Array | None = None,
-    config: str | None = None,
-    codegen: str = "llvm",
-    device: str | Device | None = None,
+    **how: Unpack[Launch],
 ) -> tuple[Array, Array, Array]:
     """The gradients (dq, dk, dv) of `attention`, for head sizes up to 256.
 
@@ -152,14 +138,8 @@ def attention_backward(
         deterministic: give the same bits on every run, which on Hopper is slower.
         dq: where that gradient goes; likewise `dk` and `dv`.
     """
-    arrays = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "lse": lse, "bias": bias}
-    arrays |= {"dq": dq, "dk": dk, "dv": dv, "alibi_slopes": alibi_slopes, "block_mask": block_mask}
-    arrays |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "sinks": sinks}
-    options = _options(
-        causal, window, scale, softcap, block_size=block_size, deterministic=deterministic
-    )
-    results = invoke(operation("attention_backward"), arrays, options, device, config, codegen)
-    return results["dq"], results["dk"], results["dv"]
+    window = _sides(window)
+    return run("attention_backward", locals())
 
 
 def append_kv(
@@ -178,8 +158,7 @@ def append_kv(
     k_scale: Array | float | None = None,
     v_scale: Array | float | None = None,
     out: Array | None = None,
-    codegen: str = "llvm",
-    device: str | Device | None = None,
+    **how: Unpack[Launch],
 ) -> Any:
     """Writes new tokens to the last slots of their sequences. Gives `q` rotated, or else None.
 
@@ -195,25 +174,12 @@ def append_kv(
         interleaved: whether a pair is two neighbours, and not one element from each half.
         k_scale: keys are divided by it, and an 8-bit cache saturates; likewise `v_scale`.
     """
-    arrays = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "q": q, "out": out}
-    arrays |= {"block_table": block_table, "cu_seqlens_q": cu_seqlens_q, "seqlens_k": seqlens_k}
-    arrays |= {"cos": cos, "sin": sin}
-    options = {"interleaved": interleaved}
-    _add_scales(arrays, options, k=k_scale, v=v_scale)
-    return invoke(operation("append_kv"), arrays, options, device, None, codegen).get("out")
+    k_factor, k_scale = number_or_array(k_scale)
+    v_factor, v_scale = number_or_array(v_scale)
+    return run("append_kv", locals())
 
 
-def _options(
-    causal: bool, window: Any, scale: float | None, softcap: float | None, **more: Any
-) -> dict[str, Any]:
-    if isinstance(window, tuple | list):
-        window = [-1 if side is None else side for side in window]
-    return {"causal": causal, "window": window, "scale": scale, "softcap": softcap, **more}
-
-
-def _add_scales(arrays: dict[str, Any], options: dict[str, Any], **scales: Any) -> None:
-    for name, scale in scales.items():
-        if isinstance(scale, Real):
-            options[f"{name}_factor"] = float(scale)
-        else:
-            arrays[f"{name}_scale"] = scale
+def _sides(window: Any) -> Any:
+    if isinstance(window, (tuple, list)):
+        return [-1 if side is None else side for side in window]
+    return window

@@ -1,10 +1,16 @@
-"""What the wrappers of the ops share."""
+"""What the functions of the ops share."""
 
+from collections.abc import Callable, Set
+from numbers import Real
 from typing import Any, TypedDict
 
-from rocke._arrays import Array
-from rocke._invoke import invoke, operation
+import numpy as np
+
+from rocke._dynamo import hidden_from_dynamo
+from rocke._invoke import handled_by, invoke, operation, output_names
+from rocke._lazy import load
 from rocke._native import Device
+from rocke.devices import warn
 
 
 class Launch(TypedDict, total=False):
@@ -15,7 +21,57 @@ class Launch(TypedDict, total=False):
     codegen: str
 
 
-def run(op: str, arrays: dict[str, Any], options: dict[str, Any], how: Launch) -> dict[str, Array]:
-    if how and (unknown := how.keys() - Launch.__optional_keys__):
-        raise TypeError(f"{op} takes no argument {min(unknown)}.")
-    return invoke(operation(op), arrays, options, **how)
+LAUNCH = Launch.__optional_keys__
+
+
+def run(op: str, arguments: dict[str, Any]) -> Any:
+    """Runs an op on its function's locals(): its tensors and options by name, and `how`.
+
+    Gives its one result, or a tuple of those that it has, in the order of its ports.
+    """
+    if not (how := arguments.pop("how")):
+        invoke(operation(op), arguments)
+    elif how.keys() <= LAUNCH:
+        invoke(operation(op), arguments, **how)
+    else:
+        raise TypeError(f"{op} takes no argument {min(how.keys() - LAUNCH)}.")
+    if len(names := output_names(op)) == 1:
+        return arguments.get(names[0])
+    results = [each for name in names if (each := arguments.get(name)) is not None]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def spread(arguments: dict[str, Any], names: Set[str]) -> dict[str, Any]:
+    """For a function whose `how` also takes these of the op's arguments."""
+    how = arguments["how"]
+    for name in how.keys() & names:
+        arguments[name] = how.pop(name)
+    return arguments
+
+
+def is_number(value: object) -> bool:
+    """Under torch.compile, a number may be a symbol."""
+    return value is not None and (
+        isinstance(value, (Real, np.generic)) or type(value).__name__ in ("SymInt", "SymFloat")
+    )
+
+
+def number_or_array(value: Any) -> tuple[Any, Any]:
+    """(option, tensor) for an argument that may be either. The other is None."""
+    return (value, None) if is_number(value) else (None, value)
+
+
+def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under torch.compile, the ops that the function runs go into the graph as torch.ops.rocke."""
+
+    def in_graph(*args: Any, **keywords: Any) -> Any:
+        try:
+            with handled_by(load("rocke.torch._operations").record):
+                results = function(*args, **keywords)
+                return [] if results is None else [results]
+        except (TypeError, ValueError) as error:
+            warn(f"torch.compile met a wrong call: {error}")  # its own error may hide this one
+            raise
+
+    in_graph.__name__ = function.__name__
+    return hidden_from_dynamo(function, in_graph)

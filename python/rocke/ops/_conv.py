@@ -4,16 +4,13 @@
 also have two for each axis: before it and after it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
+
+from typing_extensions import Unpack
 
 from rocke._arrays import Array
-from rocke.ops._common import Launch, run
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from rocke.ops._common import LAUNCH, Launch, run, spread
 
 Sizes = int | Sequence[int]
 
@@ -29,11 +26,7 @@ class _Geometry(_Window, total=False):
     out_dtype: Any
 
 
-def _run(op: str, arrays: dict[str, Any], options: dict[str, Any], keywords: Any) -> Array:
-    for name in _Geometry.__optional_keys__ - Launch.__optional_keys__:
-        if name in keywords:
-            options[name] = keywords.pop(name)
-    return run(op, arrays, options, keywords)["out"]
+_GEOMETRY = _Geometry.__optional_keys__ - LAUNCH
 
 
 class _Convolution(Protocol):
@@ -46,7 +39,7 @@ class _Convolution(Protocol):
         residual: Array | None = None,
         activation: str | None = None,
         out: Array | None = None,
-        **keywords: Unpack[_Geometry],
+        **how: Unpack[_Geometry],
     ) -> Array: ...
 
 
@@ -59,10 +52,11 @@ def _convolution(name: str, input: str, taps: str) -> _Convolution:
         residual: Array | None = None,
         activation: str | None = None,
         out: Array | None = None,
-        **keywords: Unpack[_Geometry],
+        **how: Unpack[_Geometry],
     ) -> Array:
-        arrays = {"x": x, "w": w, "bias": bias, "residual": residual, "out": out}
-        return _run(name, arrays, {"activation": activation}, keywords)
+        arguments = {"x": x, "w": w, "bias": bias, "residual": residual, "out": out, "how": how}
+        arguments["activation"] = activation
+        return run(name, spread(arguments, _GEOMETRY))
 
     convolve.__name__ = convolve.__qualname__ = name
     convolve.__doc__ = f"""activation(correlation of x with w + bias + residual), summed in float32.
@@ -73,7 +67,7 @@ def _convolution(name: str, input: str, taps: str) -> _Convolution:
         bias: [K].
         residual: broadcast to the result's shape.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
-        keywords: stride=1, padding=0, dilation=1, groups=1 and out_dtype.
+        how: stride=1, padding=0, dilation=1, groups=1 and out_dtype.
     """
     return convolve
 
@@ -89,14 +83,13 @@ def conv_data_grad(
     input_size: Sizes | None = None,
     *,
     out: Array | None = None,
-    **keywords: Unpack[_Geometry],
+    **how: Unpack[_Geometry],
 ) -> Array:
     """The gradient of a convolution's x, whose spatial axes have `input_size`, from its result's.
 
     This is also the transposed convolution of dy. The keywords are those of the convolution.
     """
-    arrays = {"dy": dy, "w": w, "out": out}
-    return _run("conv_data_grad", arrays, {"input_size": input_size}, keywords)
+    return run("conv_data_grad", spread(locals(), _GEOMETRY))
 
 
 def conv_weight_grad(
@@ -105,11 +98,10 @@ def conv_weight_grad(
     kernel_size: Sizes | None = None,
     *,
     out: Array | None = None,
-    **keywords: Unpack[_Geometry],
+    **how: Unpack[_Geometry],
 ) -> Array:
     """The gradient of a convolution's w from its result's, summed in a fixed order."""
-    arrays = {"x": x, "dy": dy, "out": out}
-    return _run("conv_weight_grad", arrays, {"kernel_size": kernel_size}, keywords)
+    return run("conv_weight_grad", spread(locals(), _GEOMETRY))
 
 
 def max_pool(
@@ -118,11 +110,10 @@ def max_pool(
     *,
     ceil_mode: bool = False,
     out: Array | None = None,
-    **keywords: Unpack[_Window],
+    **how: Unpack[_Window],
 ) -> Array:
     """The largest element of each window. The stride is `kernel_size` unless it is given."""
-    options = {"kernel_size": kernel_size, "ceil_mode": ceil_mode}
-    return _run("max_pool", {"x": x, "out": out}, options, keywords)
+    return run("max_pool", spread(locals(), _GEOMETRY))
 
 
 def avg_pool(
@@ -132,15 +123,14 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     out: Array | None = None,
-    **keywords: Unpack[_Window],
+    **how: Unpack[_Window],
 ) -> Array:
     """The mean of each window. The stride is `kernel_size` unless it is given."""
-    options = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
-    return _run("avg_pool", {"x": x, "out": out}, options | {"kernel_size": kernel_size}, keywords)
+    return run("avg_pool", spread(locals(), _GEOMETRY))
 
 
 def im2col(
-    x: Array, kernel_size: Sizes, *, out: Array | None = None, **keywords: Unpack[_Window]
+    x: Array, kernel_size: Sizes, *, out: Array | None = None, **how: Unpack[_Window]
 ) -> Array:
     """Each window as a row: [N, output..., taps * C], in the order of a convolution's weights."""
-    return _run("im2col", {"x": x, "out": out}, {"kernel_size": kernel_size}, keywords)
+    return run("im2col", spread(locals(), _GEOMETRY))

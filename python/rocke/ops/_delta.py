@@ -3,15 +3,12 @@
 S = exp(g) * S;  S += outer(k, beta * (v - k @ S));  out = scale * q @ S
 """
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
+from typing_extensions import Unpack
 
 from rocke._arrays import Array
 from rocke.ops._common import Launch, run
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def gated_delta_rule(
@@ -45,11 +42,7 @@ def gated_delta_rule(
     Returns:
         The output, shaped like v. With `return_state` or `final_state`, (output, last state).
     """
-    arrays = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "out": out, "cu_seqlens": cu_seqlens}
-    states = {"initial_state": initial_state, "final_state": final_state}
-    options = {"scale": scale, "normalize": normalize, "return_state": return_state}
-    made = run("gated_delta_rule", arrays | states, options, how)
-    return made["out"] if made["final_state"] is None else (made["out"], made["final_state"])
+    return run("gated_delta_rule", locals())
 
 
 def gated_delta_step(
@@ -72,6 +65,4 @@ def gated_delta_step(
     `state` is a pool and sequence i has state[slots[i]]; no two may have the same. One whose slot
     is outside the pool gets zeros and changes nothing.
     """
-    arrays = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "state": state, "slots": slots}
-    options = {"scale": scale, "normalize": normalize}
-    return run("gated_delta_step", arrays | {"out": out}, options, how)["out"]
+    return run("gated_delta_step", locals())

@@ -1,19 +1,13 @@
 """Ops on each element, casts, permutations and rotary embedding."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from numbers import Real
 from operator import index
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-import numpy as np
+from typing_extensions import Unpack
 
 from rocke._arrays import Array
-from rocke.ops._common import Launch, run
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from rocke.ops._common import Launch, number_or_array, run
 
 
 def elementwise(
@@ -32,9 +26,8 @@ def elementwise(
     slope). The gates swiglu, geglu and geglu_tanh give activation(x) * y; with no y they take the
     two halves of x's last axis. Operands of different types give float32.
     """
-    number = isinstance(y, (Real, np.generic))
-    options = {"function": function, "scalar": y if number else None, "out_dtype": out_dtype}
-    return run("elementwise", {"x": x, "y": None if number else y, "out": out}, options, how)["out"]
+    scalar, y = number_or_array(y)
+    return run("elementwise", locals())
 
 
 class _Function(Protocol):
@@ -81,14 +74,14 @@ def cast(
     toward zero, within the integer's range; NaN becomes 0. The 4-bit and 6-bit floats always
     saturate, and have a zero for NaN.
     """
-    return run("cast", {"x": x, "out": out}, {"out_dtype": dtype, "saturate": saturate}, how)["out"]
+    return run("cast", {"x": x, "out": out, "out_dtype": dtype, "saturate": saturate, "how": how})
 
 
 def permute(
     x: Array, axes: Sequence[int] | None = None, *, out: Array | None = None, **how: Unpack[Launch]
 ) -> Array:
     """A copy of x whose axis i is x's axes[i]. By default their order is reversed."""
-    return run("permute", {"x": x, "out": out}, {"axes": axes}, how)["out"]
+    return run("permute", locals())
 
 
 def transpose(
@@ -121,5 +114,4 @@ def rotary(
             is outside the tables gives NaN.
         interleaved: pair element 2i with 2i + 1, and not i with i + pairs.
     """
-    arrays = {"x": x, "cos": cos, "sin": sin, "positions": positions, "out": out}
-    return run("rotary", arrays, {"interleaved": interleaved}, how)["out"]
+    return run("rotary", locals())

@@ -1,18 +1,34 @@
 """Matrix products."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
-import numpy as np
+from typing_extensions import Unpack
 
-from rocke import _native
 from rocke._arrays import Array
-from rocke._invoke import invoke, operation
-from rocke._native import Device
+from rocke.ops._common import LAUNCH, Launch, is_number, run, spread
 
 _OPERANDS = ("operand0", "operand1", "operand2", "operand3")
-_NO_OPERANDS = ()
+
+
+class _Keywords(Launch, total=False):
+    """The rarer ones. As parameters, they would add a tenth to the host time of every call."""
+
+    epilogue: Any
+    operands: Sequence[Array]
+    scale_a: Array | float | None
+    scale_b: Array | float | None
+    scale_out: Array | float | None
+    zero_b: Array | None
+    block_a: tuple[int, int] | None
+    block_b: tuple[int, int] | None
+    a_format: Any
+    b_format: Any
+    tf32: bool
+    fast_sums: bool
+
+
+_RARER = _Keywords.__optional_keys__ - LAUNCH
 
 
 def gemm(
@@ -26,22 +42,8 @@ def gemm(
     bias: Array | None = None,
     activation: str | None = None,
     residual: Array | None = None,
-    epilogue: Any = None,
-    operands: Sequence[Array] = _NO_OPERANDS,
-    scale_a: Array | float | None = None,
-    scale_b: Array | float | None = None,
-    scale_out: Array | float | None = None,
-    zero_b: Array | None = None,
-    block_a: tuple[int, int] | None = None,
-    block_b: tuple[int, int] | None = None,
-    a_format: Any = None,
-    b_format: Any = None,
-    tf32: bool = False,
-    fast_sums: bool = False,
     split_k: int | None = None,
-    config: str | None = None,
-    codegen: str = "llvm",
-    device: str | Device | None = None,
+    **how: Unpack[_Keywords],
 ) -> Array:
     """epilogue(activation(alpha * a @ b + beta * out + bias) + residual) / scale_out.
 
@@ -71,26 +73,8 @@ def gemm(
         fast_sums: let Hopper sum 8-bit floats with about 14 bits throughout.
         split_k: how many workgroups share each sum; by default the dispatcher chooses.
         config: a tile and pipeline in place of the dispatcher's; see `gemm_configs`.
-        device: where host arrays run.
     """
-    arrays = {"a": a, "b": b, "out": out, "bias": bias, "residual": residual, "zero_b": zero_b}
-    options = {
-        "out_dtype": out_dtype,
-        "alpha": alpha,
-        "beta": beta,
-        "activation": activation,
-        "block_a": block_a,
-        "block_b": block_b,
-        "a_format": a_format,
-        "b_format": b_format,
-        "tf32": tf32,
-        "fast_sums": fast_sums,
-        "split_k": split_k,
-    }
-    # Even with nothing to add, that would be a tenth of the call's host time.
-    if not (epilogue is scale_a is scale_b is scale_out is None and operands is _NO_OPERANDS):
-        _add(arrays, options, epilogue, operands, scale_a, scale_b, scale_out)
-    return invoke(operation("gemm"), arrays, options, device, config, codegen)["out"]
+    return run("gemm", _translated(locals()) if how else locals())
 
 
 def grouped_gemm(
@@ -98,10 +82,14 @@ def grouped_gemm(
     b: Array,
     group_sizes: Array,
     *,
-    config: str | None = None,
-    codegen: str = "llvm",
-    device: str | Device | None = None,
-    **keywords: Any,
+    out: Array | None = None,
+    out_dtype: Any = None,
+    alpha: float | None = None,
+    beta: float = 0.0,
+    bias: Array | None = None,
+    activation: str | None = None,
+    residual: Array | None = None,
+    **how: Unpack[_Keywords],
 ) -> Array:
     """Multiplies each run of rows of `a` by its own matrix, in one launch.
 
@@ -110,14 +98,10 @@ def grouped_gemm(
         b: [groups, K, N].
         group_sizes: [groups] of int32, which only the device reads. A negative size counts as 0,
             and groups are cut off at row M. Rows past the last group give zeros.
-        keywords: those of `gemm`, but for `split_k`. `bias` is [groups, N] or [N], and `scale_b`
-            and `zero_b` may have a first axis of groups.
+        bias: [groups, N] or [N]. The keywords are those of `gemm`, but for `split_k`.
+        scale_b, zero_b: may have a first axis of groups.
     """
-    arrays = {"a": a, "b": b, "group_sizes": group_sizes}
-    arrays |= {name: keywords.pop(name, None) for name in ("out", "bias", "residual", "zero_b")}
-    scales = [keywords.pop(name, None) for name in ("scale_a", "scale_b", "scale_out")]
-    _add(arrays, keywords, keywords.pop("epilogue", None), keywords.pop("operands", ()), *scales)
-    return invoke(operation("grouped_gemm"), arrays, keywords, device, config, codegen)["out"]
+    return run("grouped_gemm", _translated(locals()))
 
 
 def contract(
@@ -132,9 +116,7 @@ def contract(
     tf32: bool = False,
     fast_sums: bool = False,
     split_k: int | None = None,
-    config: str | None = None,
-    codegen: str = "llvm",
-    device: str | Device | None = None,
+    **how: Unpack[Launch],
 ) -> Array:
     """alpha * einsum(equation, a, b) + beta * out, as one batched GEMM.
 
@@ -142,10 +124,7 @@ def contract(
         equation: as NumPy's, with the result's term given: "bqhd,bkhd->bhqk". The types and the
             keywords are those of `gemm`.
     """
-    options = {"equation": equation, "out_dtype": out_dtype, "alpha": alpha, "beta": beta}
-    options |= {"tf32": tf32, "fast_sums": fast_sums, "split_k": split_k}
-    arrays = {"a": a, "b": b, "out": out}
-    return invoke(operation("contract"), arrays, options, device, config, codegen)["out"]
+    return run("contract", locals())
 
 
 def tf32_probe(
@@ -155,8 +134,7 @@ def tf32_probe(
     side: int = 16,
     preparation: str = "raw",
     out: Array | None = None,
-    codegen: str = "llvm",
-    device: str | Device | None = None,
+    **how: Unpack[Launch],
 ) -> Array:
     """a[M, K] @ b[K, N] in float32 on one bare atom, to show what TF32 does to the operands.
 
@@ -166,44 +144,28 @@ def tf32_probe(
             "rne" rounds to nearest even on the GPU. "prepacked" takes what `quantize.to_tf32`
             gave. "fp32" is the control, on the float32 atom.
     """
-    arrays = {"a": a, "b": b, "out": out}
-    options = {"side": side, "preparation": preparation}
-    return invoke(operation("tf32_probe"), arrays, options, device, None, codegen)["out"]
+    return run("tf32_probe", locals())
 
 
-def _add(
-    arrays: dict[str, Any],
-    options: dict[str, Any],
-    epilogue: Any,
-    operands: Sequence[Array],
-    *scales: Any,
-) -> None:
-    """Adds the arguments that do not go to the op as they are."""
-    for name, scale in zip(("scale_a", "scale_b", "scale_out"), scales):
-        if scale is None:
-            continue
-        if not isinstance(scale, (Real, np.generic)):
-            arrays[name] = scale
-        elif name == "scale_out":
-            options["divisor"] = float(scale)
-        else:
-            alpha = options.get("alpha")
-            options["alpha"] = float(scale) if alpha is None else alpha * float(scale)
+def _translated(arguments: dict[str, Any]) -> dict[str, Any]:
+    """In the op's terms, where a scale that is a number is an option and each operand a port."""
+    if arguments["how"].keys() <= LAUNCH:
+        return arguments
+    epilogue: Any = spread(arguments, _RARER).get("epilogue")
+    operands = arguments.pop("operands", ())
+    for name in ("scale_a", "scale_b"):
+        if is_number(arguments.get(name)):
+            alpha, scale = arguments.get("alpha"), float(arguments.pop(name))
+            arguments["alpha"] = scale if alpha is None else alpha * scale
+    if is_number(arguments.get("scale_out")):
+        arguments["divisor"] = float(arguments.pop("scale_out"))
     if not isinstance(operands, (tuple, list)) or len(operands) > len(_OPERANDS):
         raise TypeError(f"operands is a tuple of at most {len(_OPERANDS)} arrays.")
-    if operands:
-        arrays.update(zip(_OPERANDS, operands))
     if hasattr(epilogue, "as_epilogue"):
-        options["epilogue"] = epilogue.as_epilogue(len(operands))
-    elif isinstance(epilogue, str):
-        options["epilogue"] = epilogue
-    elif epilogue is not None:
+        epilogue = epilogue.as_epilogue(len(operands))
+    elif not isinstance(epilogue, str | None):
         raise TypeError(
             f"epilogue is a kernel-language function or IR text, not {epilogue!r}. "
             "Decorate a def with @rocke.lang.kernel."
         )
-
-
-def gemm_configs(arch: str) -> list[str]:
-    """The dispatcher's tiles and pipelines for 16-bit operands on a target, largest tile first."""
-    return _native.gemm_configs(arch)
+    return arguments | dict(zip(_OPERANDS, operands), epilogue=epilogue)

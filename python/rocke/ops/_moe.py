@@ -1,14 +1,11 @@
 """Mixture of experts: routing, sorting and the fused layer. The host never reads the routing."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
+from typing_extensions import Unpack
 
 from rocke._arrays import Array
 from rocke.ops._common import Launch, run
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def topk_softmax(
@@ -20,8 +17,7 @@ def topk_softmax(
     distinct and valid: of equal logits the first wins, and NaN comes last. A row whose softmax is
     NaN has NaN for its weights.
     """
-    made = run("topk_softmax", {"logits": logits}, {"k": k, "renormalize": renormalize}, how)
-    return made["weights"], made["ids"]
+    return run("topk_softmax", locals())
 
 
 def moe_sort(topk_ids: Array, experts: int, **how: Unpack[Launch]) -> tuple[Array, Array, Array]:
@@ -31,8 +27,7 @@ def moe_sort(topk_ids: Array, experts: int, **how: Unpack[Launch]) -> tuple[Arra
     `rows` has the shape of `topk_ids`, and says where each is in `order`, or -1 for such an id.
     `sizes` counts the choices of each expert, as `grouped_gemm` takes them.
     """
-    made = run("moe_sort", {"topk_ids": topk_ids}, {"experts": experts}, how)
-    return made["order"], made["rows"], made["sizes"]
+    return run("moe_sort", locals())
 
 
 def fused_moe(
@@ -61,14 +56,4 @@ def fused_moe(
         quantize: whether the inputs of both products are quantised to the weights' type, with a
             scale for each 128 elements. By default they are if the weights have 8 bits.
     """
-    arrays = {
-        "x": x,
-        "w_gate_up": w_gate_up,
-        "w_down": w_down,
-        "topk_weights": topk_weights,
-        "topk_ids": topk_ids,
-        "scale_gate_up": scale_gate_up,
-        "scale_down": scale_down,
-        "out": out,
-    }
-    return run("fused_moe", arrays, {"quantize": quantize, "out_dtype": out_dtype}, how)["out"]
+    return run("fused_moe", locals())

@@ -1,21 +1,12 @@
 """Ops along rows: norms, softmax, reductions and quantisation. They work in float32."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
+
+from typing_extensions import Unpack
 
 from rocke._arrays import Array
 from rocke.ops._common import Launch, run
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-
-def _norm(op: str, arrays: dict[str, Any], eps: float, out_dtype: Any, how: Launch) -> Any:
-    made = run(op, arrays, {"eps": eps, "out_dtype": out_dtype}, how)
-    more = [made[name] for name in ("residual_out", "scale") if made.get(name) is not None]
-    return (made["out"], *more) if more else made["out"]
 
 
 def rms_norm(
@@ -38,8 +29,7 @@ def rms_norm(
     Returns:
         The result, or a tuple of it, then any sum with the residual, then any scales.
     """
-    arrays = {"x": x, "weight": weight, "residual": residual, "residual_out": residual_out}
-    return _norm("rms_norm", arrays | {"out": out}, eps, out_dtype, how)
+    return run("rms_norm", locals())
 
 
 def layer_norm(
@@ -55,8 +45,7 @@ def layer_norm(
     **how: Unpack[Launch],
 ) -> Any:
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias. The keywords are those of `rms_norm`."""
-    arrays = {"x": x, "weight": weight, "residual": residual, "residual_out": residual_out}
-    return _norm("layer_norm", arrays | {"bias": bias, "out": out}, eps, out_dtype, how)
+    return run("layer_norm", locals())
 
 
 def smooth_quant(
@@ -73,9 +62,7 @@ def smooth_quant(
     q is int8, or the 8-bit float `out_dtype`. There is a float32 scale for each row, or for each
     `group` elements of one, which takes the largest magnitude to the type's largest.
     """
-    options = {"group": group, "out_dtype": out_dtype}
-    made = run("smooth_quant", {"x": x, "smooth": smooth, "out": out}, options, how)
-    return made["out"], made["scale"]
+    return run("smooth_quant", locals())
 
 
 def softmax(
@@ -90,8 +77,7 @@ def softmax(
     """exp(x) / sum(exp(x)) along an axis, or with `log` its logarithm."""
     if axis is None:
         raise TypeError("softmax: axis is one axis, not None. For all elements, flatten x first.")
-    options = {"axis": axis, "log": log, "out_dtype": out_dtype}
-    return run("softmax", {"x": x, "out": out}, options, how)["out"]
+    return run("softmax", locals())
 
 
 class _Reduction(Protocol):
@@ -107,7 +93,7 @@ class _Reduction(Protocol):
     ) -> Array: ...
 
 
-def _reduction(name: str, gives: str) -> _Reduction:
+def _reduction(function: str, gives: str) -> _Reduction:
     def reduce(
         x: Array,
         axis: int | Sequence[int] | None = -1,
@@ -117,10 +103,9 @@ def _reduction(name: str, gives: str) -> _Reduction:
         out_dtype: Any = None,
         **how: Unpack[Launch],
     ) -> Array:
-        options = {"function": name, "axis": axis, "keepdims": keepdims, "out_dtype": out_dtype}
-        return run("reduce", {"x": x, "out": out}, options, how)["out"]
+        return run("reduce", locals() | {"function": function})
 
-    reduce.__name__ = reduce.__qualname__ = name
+    reduce.__name__ = reduce.__qualname__ = function
     reduce.__doc__ = f"{gives} along one axis, several, or with None all. A NaN gives NaN."
     return reduce
 

@@ -18,9 +18,12 @@ from rocke.torch._gemm import gemm, linear
 from rocke.torch._kernels import register_kernel
 from rocke.torch._library import host_device
 from rocke.torch._norms import layer_norm, rms_norm
+from rocke.torch._operations import define_all
 from rocke.torch._swap import Swap, restore_layers, swap_layers
 from rocke.torch._transformers import register_attention
 from rocke.torch._trials import Trial, eager_seconds, graph_seconds
+
+define_all()  # once the modules above have given their gradients
 
 __all__ = [
     "Swap",

@@ -19,12 +19,7 @@ _PLAIN: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     ),
     "silu": (functional.silu, lambda grad, x: grad * (s := x.sigmoid()) * (1 + x * (1 - s))),
 }
-GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
-
-
-def check_activation(op: str, name: str | None) -> None:
-    if name is not None and name not in _PLAIN and name not in GATES:
-        raise ValueError(f"{op}: unknown activation {name!r}. Use one of {[*_PLAIN, *GATES]}.")
+_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
 def before_activation(name: str, grad: Tensor, argument: Tensor) -> Tensor:
@@ -32,6 +27,8 @@ def before_activation(name: str, grad: Tensor, argument: Tensor) -> Tensor:
     grad = grad.float()
     if name in _PLAIN:
         return _PLAIN[name][1](grad, argument)
-    function, gradient = _PLAIN[GATES[name]]
+    if name not in _GATES:
+        raise NotImplementedError(f"the activations with a gradient are {[*_PLAIN, *_GATES]}.")
+    function, gradient = _PLAIN[_GATES[name]]
     gate, value = argument.chunk(2, -1)
     return torch.cat([gradient(grad * value, gate), grad * function(gate)], -1)

@@ -6,17 +6,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rocke import ops
-from rocke.torch._activations import before_activation, check_activation
-from rocke.torch._gradients import Gradient, summed
-from rocke.torch._library import autocast, define, device_for, unobserved
+from rocke.torch._activations import before_activation
+from rocke.torch._gradients import Gradient, Wanted, summed
+from rocke.torch._library import autocast
+from rocke.torch._operations import call, gradient
 
 Sizes = int | Sequence[int]
-
-_FORWARD = {3: ops.conv1d, 4: ops.conv2d, 5: ops.conv3d}
-# `padding` has two entries for each axis.
-_GEOMETRY = ("stride", "padding", "dilation", "groups")
-_GEOMETRY_SCHEMA = "int[] stride, int[] padding, int[] dilation, int groups"
 
 
 class _Convolution(Protocol):
@@ -75,8 +70,9 @@ def _convolution(axes: int) -> _Convolution:
             raise ValueError(f'{name}: padding is numbers, "valid", or with a stride of 1 "same".')
         sides = [side for total in totals for side in (total // 2, total - total // 2)]
         x, weight = (each.movedim(1, -1).contiguous() for each in autocast(x, weight))
-        call = _run if unobserved(x, weight, bias) else _CONV
-        return call(x, weight, bias, activation, None, steps, sides, gaps, groups).movedim(-1, 1)
+        geometry = {"stride": steps, "padding": sides, "dilation": gaps, "groups": groups}
+        tensors = {"x": x, "w": weight, "bias": bias}
+        return call(name, tensors, geometry | {"activation": activation}).movedim(-1, 1)
 
     convolve.__name__ = convolve.__qualname__ = name
     convolve.__doc__ = f"""torch.nn.functional.{name}, with an activation in the same kernel.
@@ -89,78 +85,36 @@ def _convolution(axes: int) -> _Convolution:
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
 
 
-def _keywords(like: Tensor, options: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip((*_GEOMETRY, "out_dtype"), options), device=device_for(like))
-
-
-def _run(
-    x: Tensor, w: Tensor, bias: Tensor | None, activation: str | None, dtype: Any, *geometry: Any
-) -> Tensor:
-    check_activation("conv", activation)
-    if x.ndim not in _FORWARD:
-        raise ValueError(f"conv: x has {x.ndim} axes, but must have 3, 4 or 5.")
-    keywords = _keywords(x, (*geometry, dtype))
-    return _FORWARD[x.ndim](x, w, bias=bias, activation=activation, **keywords)
-
-
-def _shapes(
-    x: Tensor, w: Tensor, bias: Tensor | None, activation: str | None, dtype: Any, *geometry: Any
-) -> Tensor:
-    stride, padding, dilation, _ = geometry
-    sizes = [
-        (size + sum(padding[2 * i : 2 * i + 2]) - dilation[i] * (taps - 1) - 1) // stride[i] + 1
-        for i, (size, taps) in enumerate(zip(x.shape[1:-1], w.shape[1:-1]))
-    ]
-    return x.new_empty((x.shape[0], *sizes, w.shape[0]), dtype=dtype)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, w, bias, ctx.activation, _, *ctx.geometry = inputs
-    ctx.save_for_backward(x, w, bias)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, w, bias = ctx.saved_tensors
-    wants_x, wants_w, wants_bias = ctx.needs_input_grad[:3]
+@gradient("conv1d", "conv2d", "conv3d", regardless=["out_dtype"])
+def _backward(
+    grad_out: Tensor,
+    wanted: Wanted,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    stride: Sizes | None,
+    padding: Sizes | None,
+    dilation: Sizes | None,
+    groups: int | None,
+) -> dict[str, Tensor]:
+    def run(name: str, wide: bool, *tensors: Tensor | None, **sizes: Any) -> Tensor:
+        geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        op = getattr(torch.ops.rocke, name).default
+        return op(*tensors, **sizes, **geometry, out_dtype=torch.float32 if wide else None)
 
     def for_x(dy: Tensor, w: Tensor, wide: bool) -> Tensor:
-        return _DATA_GRAD(dy, w, x.shape[1:-1], *ctx.geometry, torch.float32 if wide else None)
+        return run("conv_data_grad", wide, dy, w, input_size=x.shape[1:-1])
 
     def for_w(dy: Tensor, x: Tensor, wide: bool) -> Tensor:
-        return _WEIGHT_GRAD(x, dy, w.shape[1:-1], *ctx.geometry, torch.float32 if wide else None)
+        return run("conv_weight_grad", wide, x, dy, kernel_size=w.shape[1:-1])
 
-    arrived = grad.dtype
-    if ctx.activation is not None:  # its argument was never stored, so it is worked out again
-        argument = _CONV(x, w, bias, None, torch.float32, *ctx.geometry)
-        grad = before_activation(ctx.activation, grad, argument)
-    d_bias = summed(grad, bias.shape, bias.dtype) if wants_bias else None
-    gradient = Gradient(grad, arrived, x.dtype)
-    d_x = gradient.times(w, for_x) if wants_x else None
-    d_w = gradient.times(x, for_w) if wants_w else None
-    return d_x, d_w, d_bias, *[None] * 6
-
-
-_CONV = define(
-    "rocke::conv(Tensor x, Tensor w, Tensor? bias, str? activation, ScalarType? out_dtype, "
-    f"{_GEOMETRY_SCHEMA}) -> Tensor",
-    _run,
-    _shapes,
-    _backward,
-    _save,
-)
-_DATA_GRAD = define(
-    "rocke::conv_data_grad(Tensor dy, Tensor w, SymInt[] input_size, "
-    f"{_GEOMETRY_SCHEMA}, ScalarType? out_dtype=None) -> Tensor",
-    lambda dy, w, size, *rest: ops.conv_data_grad(dy, w, size, **_keywords(dy, rest)),
-    lambda dy, w, size, stride, padding, dilation, groups, dtype=None: dy.new_empty(
-        (dy.shape[0], *size, w.shape[-1] * groups), dtype=dtype
-    ),
-)
-_WEIGHT_GRAD = define(
-    "rocke::conv_weight_grad(Tensor x, Tensor dy, SymInt[] kernel_size, "
-    f"{_GEOMETRY_SCHEMA}, ScalarType? out_dtype=None) -> Tensor",
-    lambda x, dy, size, *rest: ops.conv_weight_grad(x, dy, size, **_keywords(x, rest)),
-    lambda x, dy, size, stride, padding, dilation, groups, dtype=None: x.new_empty(
-        (dy.shape[-1], *size, x.shape[-1] // groups), dtype=dtype
-    ),
-)
+    grad = grad_out
+    if activation is not None:  # its argument was never stored, so it is worked out again
+        grad = before_activation(activation, grad, run(f"conv{x.ndim - 2}d", True, x, w, bias))
+    found, narrow = summed(wanted, bias=grad), Gradient(grad, grad_out.dtype, x.dtype)
+    if "x" in wanted:
+        found["x"] = narrow.times(w, for_x)
+    if "w" in wanted:
+        found["w"] = narrow.times(x, for_w)
+    return found

@@ -7,6 +7,8 @@ from torch import Tensor
 
 # A product of a gradient and an operand of its type. With the flag, the result is float32.
 Product = Callable[[Tensor, Tensor, bool], Tensor]
+# The shape and type of each argument that needs a gradient.
+Wanted = dict[str, tuple[Sequence[int], torch.dtype]]
 
 
 class Gradient:
@@ -49,6 +51,10 @@ def float16_scale(bound: Tensor) -> Tensor:
     return (14 - bound.log2().floor()).clamp(-126, 100).exp2()
 
 
-def summed(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """The gradient of a tensor of this shape and type that was broadcast."""
-    return (grad if grad.dtype == dtype else grad.float()).sum_to_size(shape)
+def summed(wanted: Wanted, **grads: Tensor) -> dict[str, Tensor]:
+    """The gradients of those arguments that need one, from those of their broadcast forms."""
+    return {
+        name: (grad if grad.dtype == form[1] else grad.float()).sum_to_size(form[0])
+        for name, grad in grads.items()
+        if (form := wanted.get(name))
+    }

@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,14 @@ from torch import Tensor
 
 from rocke._invoke import explain
 from rocke.lang import Kernel
-from rocke.torch._library import check_constant, define, device_for, refuse_tangents
+from rocke.torch._library import (
+    Backward,
+    ByName,
+    check_constant,
+    define,
+    device_for,
+    refuse_tangents,
+)
 
 _TYPES = {"integer": "int", "string": "str", "i1": "bool", "f32": "float", "f64": "float"}
 _REQUIRED = inspect.Parameter.empty
@@ -49,22 +56,8 @@ def register_kernel(
         raise ValueError(f"PyTorch already has an op {name}. Choose another name.")
     written = [mutates] if isinstance(mutates, str) else mutates
     op = _KernelOp(name, kernel, outputs or {}, written, backward)
-    if backward is None:
-        return define(op.schema, op.run, op.shapes, check=op.check)
-    return define(op.schema, op.run, op.shapes, op.backward, op.save, op.check)
-
-
-class _ByName:
-    """A function that takes some of the values on offer."""
-
-    def __init__(self, what: str, function: Callable[..., Any], offered: Collection[str]) -> None:
-        self._function = function
-        self.names = list(inspect.signature(function).parameters)
-        if unknown := [name for name in self.names if name not in offered]:
-            raise TypeError(f"{what} takes {unknown[0]}, but may name only {', '.join(offered)}.")
-
-    def __call__(self, values: Mapping[str, Any]) -> Any:
-        return self._function(**{name: values[name] for name in self.names})
+    results = len(outputs or {})
+    return define(name, op.arguments, results, op.run, op.shapes, op.backward, op.check)
 
 
 class _KernelOp:
@@ -99,16 +92,12 @@ class _KernelOp:
         }
         self._constants = [key for key in inputs if declared[key]["kind"] in ("integer", "string")]
         self._outputs = {
-            key: _ByName(f"{name}: the function for {key}", function, inputs)
+            key: ByName(f"{name}: the function for {key}", function, inputs)
             for key, function in outputs.items()
         }
-        if backward is not None:
-            offered = [*inputs, *outputs, *(f"grad_{key}" for key in outputs)]
-            self._backward = _ByName(f"{name}: backward", backward, offered)
+        self.backward = backward and Backward(name, backward, inputs, list(outputs))
         self._checked: set[tuple[Any, ...]] = set()
-        arguments = ", ".join(self._declaration(declared[key]) for key in inputs)
-        results = "Tensor" if len(outputs) == 1 else f"({', '.join(['Tensor'] * len(outputs))})"
-        self.schema = f"{name}({arguments}) -> {results}"
+        self.arguments = [self._declaration(declared[key]) for key in inputs]
 
     def _declaration(self, parameter: Mapping[str, Any]) -> str:
         key, default = parameter["name"], self._defaults[parameter["name"]]
@@ -121,32 +110,24 @@ class _KernelOp:
             return f"{kind} {key}"
         return f"{kind} {key}={json.dumps(default) if kind == 'str' else default}"
 
-    def _with_outputs(self, arguments: Sequence[Any]) -> dict[str, Any]:
-        values = self._defaults | dict(zip(self._defaults, arguments))
+    def _with_outputs(self, given: dict[str, Any]) -> dict[str, Any]:
+        values = self._defaults | given
         return values | {key: make(values) for key, make in self._outputs.items()}
-
-    def _results(self, values: Mapping[str, Any]) -> Any:
-        results = tuple(values[key] for key in self._outputs)
-        return results[0] if len(results) == 1 else results or None
 
     def check(self, /, *arguments: Any, **keywords: Any) -> None:
         """Refuses each gradient that the op would drop."""
         for key, value in (dict(zip(self._defaults, arguments)) | keywords).items():
             if key not in self._tensors:
                 check_constant(key, value)
-            elif isinstance(value, Tensor):
+            else:
                 refuse_tangents([value])
-                if self._mutates and value.requires_grad and torch.is_grad_enabled():
-                    raise NotImplementedError(
-                        f"{self._name} mutates its arguments, so it has no gradient, but {key} "
-                        "requires one. Detach it, or use torch.no_grad()."
-                    )
 
-    def shapes(self, *arguments: Any) -> Any:
-        return self._results(self._with_outputs(arguments))
+    def shapes(self, given: dict[str, Any]) -> list[Tensor]:
+        values = self._with_outputs(given)
+        return [values[key] for key in self._outputs]
 
-    def run(self, *arguments: Any) -> Any:
-        values = self._with_outputs(arguments)
+    def run(self, given: dict[str, Any]) -> list[Tensor]:
+        values = self._with_outputs(given)
         tensors = {key: value for key, value in values.items() if isinstance(value, Tensor)}
         device = device_for(next(iter(tensors.values())))
         variant = (
@@ -163,25 +144,4 @@ class _KernelOp:
                     )
             self._checked.add(variant)
         self._kernel(**values, device=device)
-        return self._results(values)
-
-    def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        results = output if isinstance(output, tuple) else (output,)
-        values = dict(zip(self._defaults, inputs)) | dict(zip(self._outputs, results))
-        named = {key: values[key] for key in self._backward.names if key in values}
-        ctx.tensors = [key for key, value in named.items() if isinstance(value, Tensor)]
-        ctx.save_for_backward(*(named.pop(key) for key in ctx.tensors))
-        ctx.others = named
-
-    def backward(self, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        values = ctx.others | dict(zip(ctx.tensors, ctx.saved_tensors))
-        found = self._backward(values | {f"grad_{key}": g for key, g in zip(self._outputs, grads)})
-        if not isinstance(found, Mapping) or not found.keys() <= self._defaults.keys():
-            raise TypeError(
-                f"{self._name}: backward must return a dict with keys among "
-                f"{', '.join(self._defaults)}."
-            )
-        wanted = dict(zip(self._defaults, ctx.needs_input_grad))
-        if missing := [key for key in wanted if wanted[key] and key not in found]:
-            raise NotImplementedError(f"{self._name}: backward gives no gradient for {missing[0]}.")
-        return tuple(found.get(key) for key in wanted)
+        return [values[key] for key in self._outputs]

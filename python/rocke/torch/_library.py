@@ -1,6 +1,7 @@
 """Defining ops of torch.library, and choosing how a call reaches its kernel."""
 
-from collections.abc import Callable, Iterable, Iterator
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any
@@ -33,47 +34,165 @@ def device_for(tensor: Tensor) -> Device | None:
     return _host_device if _host_device is not None and tensor.is_cpu else None
 
 
+class ByName:
+    """A function that is passed the values that its parameters name, and with **rest all others."""
+
+    def __init__(self, what: str, function: Callable[..., Any], offered: Collection[str]) -> None:
+        self._function = function
+        parameters = inspect.signature(function).parameters.values()
+        named = [each.name for each in parameters if each.kind != each.VAR_KEYWORD]
+        if unknown := [name for name in named if name not in offered]:
+            raise TypeError(f"{what} takes {unknown[0]}, but may name only {', '.join(offered)}.")
+        self.names = named if len(named) == len(parameters) else list(offered)
+
+    def select(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: values[name] for name in self.names if name in values}
+
+    def __call__(self, values: Mapping[str, Any]) -> Any:
+        return self._function(**self.select(values))
+
+
+class Backward:
+    """Autograd for an op, from a function that gives a dict of gradients by argument.
+
+    The function may name arguments, outputs, `grad_` and an output, and `wanted`: the shape and
+    type of each argument that needs a gradient. Only what it names is saved.
+
+    Args:
+        regardless: the arguments that may be given although the function does not take them. With
+            any other, backward is refused, and an unused output's gradient is None. By default any
+            may be given, and that gradient is zeros.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        function: Callable[..., Any],
+        arguments: Sequence[str],
+        outputs: Sequence[str],
+        regardless: Collection[str] | None = None,
+    ) -> None:
+        self._op, self._arguments, self._outputs = op, arguments, outputs
+        self._grads = [f"grad_{name}" for name in outputs]
+        read = [name for name in arguments if name not in (regardless or ())]
+        offered = [*read, *outputs, *self._grads, "wanted"]
+        self._function = ByName(f"{op}: backward", function, offered)
+        self._zeros = regardless is None
+        self._uncovered = [] if self._zeros else [n for n in read if n not in self._function.names]
+
+    def save(self, ctx: Any, given: dict[str, Any], output: Any) -> None:
+        needed = (name for name, needs in zip(self._arguments, ctx.needs_input_grad) if needs)
+        ctx.wanted = {name: (given[name].shape, given[name].dtype) for name in needed}
+        ctx.uncovered = [name for name in self._uncovered if given.get(name) is not None]
+        ctx.set_materialize_grads(self._zeros)
+        results = zip(self._outputs, output if isinstance(output, tuple) else (output,))
+        ctx.others = self._function.select({"wanted": ctx.wanted, **given, **dict(results)})
+        ctx.tensors = [name for name, value in ctx.others.items() if isinstance(value, Tensor)]
+        ctx.save_for_backward(*map(ctx.others.pop, ctx.tensors))
+
+    def __call__(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.uncovered:
+            raise NotImplementedError(f"{self._op} has no gradient with {ctx.uncovered[0]}.")
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
+        saved = ctx.others | dict(zip(ctx.tensors, ctx.saved_tensors))
+        found = self._function(saved | dict(zip(self._grads, grads)))
+        if not isinstance(found, Mapping) or not found.keys() <= set(self._arguments):
+            raise TypeError(
+                f"{self._op}: backward must return a dict with keys among "
+                f"{', '.join(self._arguments)}."
+            )
+        if missing := [name for name in ctx.wanted if name not in found]:
+            raise NotImplementedError(
+                f"{self._op}: backward gives no gradient for {missing[0]}. Detach it."
+            )
+        given = self._arguments[: len(ctx.needs_input_grad) - 1]
+        return *map(found.get, given), None
+
+
 def define(
-    schema: str,
-    run: Callable[..., Any],
-    shapes: Callable[..., Any],
-    backward: Callable[..., Any] | None = None,
-    save: Callable[..., None] | None = None,
+    name: str,
+    arguments: Sequence[str],
+    results: int,
+    run: Callable[[dict[str, Any]], Sequence[Tensor | None]],
+    shapes: Callable[[dict[str, Any]], Sequence[Tensor | None]],
+    backward: Backward | None = None,
     check: Callable[..., None] | None = None,
 ) -> Any:
-    """Defines "namespace::name(arguments) -> results". With no `backward`, asking for one fails.
+    """Defines the op "namespace::name[.overload]". With no `backward`, asking for one fails.
 
-    `check` is given each call's arguments before PyTorch turns tensors among them into numbers.
+    Args:
+        arguments: each as a schema declares it.
+        run, shapes: take the arguments by name, less any that have their default.
+        check: is given each call's arguments before PyTorch turns tensors among them into numbers.
     """
-    name = schema.partition("(")[0]
-    namespace, _, short = name.partition("::")
+    namespace, _, local = name.partition("::")
+    short, _, overload = local.partition(".")
+    library = torch.library.Library(namespace, "FRAGMENT")
+    _libraries.append(library)
+    # The kernels take any strides, but are chosen for those that eager mode would give them.
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
+    returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+    library.define(f"{local}({', '.join(arguments)}) -> {returns}", tags=tags)
+    packet = getattr(getattr(torch.ops, namespace), short)
+    op = getattr(packet, overload or "default")
+    defaults = {each.name: each.default_value for each in op._schema.arguments}
+    names = list(defaults)
 
-    def refuse(ctx: Any, *grads: Tensor) -> None:
-        raise NotImplementedError(f"{name} has no gradient. Detach its inputs or its results.")
+    def returned(values: Sequence[Tensor | None]) -> Any:
+        return values[0] if results == 1 else tuple(values) or None
 
-    def run_unrecorded(*args: Any) -> Any:
+    def run_unrecorded(*args: Any, **keywords: Any) -> Any:
         if forward_ad._current_level >= 0:
             refuse_tangents(args)
         recording = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)  # torch.no_grad takes several times as long
         try:
-            return run(*args)
+            return returned(run(dict(zip(names, args), **keywords)))
         finally:
             torch._C._set_grad_enabled(recording)
 
-    library = torch.library.Library(namespace, "FRAGMENT")
-    # The kernels take any strides, but are chosen for those that eager mode would give them.
-    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
-    library.define(schema.partition("::")[2], tags=tags)
-    packet = getattr(getattr(torch.ops, namespace), short)
-    op = packet.default
+    def fake(*args: Any, **keywords: Any) -> Any:
+        return returned(shapes(dict(zip(names, args), **keywords)))
+
+    class Recorded(torch.autograd.Function):  # type: ignore[misc]
+        """register_autograd's takes a time that grows as the square of a schema's length."""
+
+        @staticmethod
+        def forward(ctx: Any, *args: Any) -> Any:
+            *given, (keys, keywords) = args
+            output = below_autograd(keys, given, keywords)
+            if backward is not None:
+                backward.save(ctx, defaults | dict(zip(names, given), **keywords), output)
+            return output
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor | None) -> Any:
+            if backward is None:
+                raise NotImplementedError(f"{name} has no gradient. Detach its inputs or results.")
+            return backward(ctx, *grads)
+
+    def below_autograd(keys: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & torch._C._after_autograd_keyset, *args, **keywords)
+
+    def with_autograd(keys: Any, /, *args: Any, **keywords: Any) -> Any:
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+            return below_autograd(keys, args, keywords)
+        if not op._schema.is_mutable:
+            return Recorded.apply(*args, (keys, keywords))
+        key = next(key for key, each in zip(names, args) if getattr(each, "requires_grad", False))
+        raise NotImplementedError(
+            f"{name} mutates its arguments, so it has no gradient, but {key} requires one. "
+            "Detach it, or use torch.no_grad()."
+        )
+
+    Recorded._backward_cls.__name__ = f"{namespace}::{short}"  # as errors and profiles show it
     if check is not None:
         packet._op, op._op = _checking(packet._op, check), _checking(op._op, check)
-    library.impl(short, run_unrecorded, "CompositeExplicitAutograd")
-    torch.library.register_fake(name, shapes, lib=library)
-    if not op._schema.is_mutable:
-        torch.library.register_autograd(name, backward or refuse, setup_context=save, lib=library)
-    _libraries.append(library)
+    library.impl(local, run_unrecorded, "CompositeExplicitAutograd")
+    library.impl(local, with_autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(name, fake, lib=library)
     return op
 
 
@@ -86,7 +205,7 @@ def _checking(call: Callable[..., Any], check: Callable[..., None]) -> Callable[
     return checked
 
 
-def unobserved(*tensors: Tensor | None) -> bool:
+def unobserved(tensors: Sequence[Tensor | None]) -> bool:
     """Whether nothing records, traces or transforms a call on these, of which the first is given.
 
     Such a call may skip PyTorch's dispatcher, which costs more host time than the op itself.
@@ -138,7 +257,7 @@ def autocasting(tensor: Tensor) -> bool:
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
     """The operands of a product in the type that torch.autocast asks for, if it is on."""
-    if not autocasting(tensors[0]):
+    if not (torch._C._is_any_autocast_enabled() and autocasting(tensors[0])):
         return tensors
     dtype = torch.get_autocast_dtype(tensors[0].device.type)
     eligible = (torch.float16, torch.bfloat16, torch.float32)

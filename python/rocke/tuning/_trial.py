@@ -86,7 +86,7 @@ class _Bench:
         return self._device.upload(self._host[name])
 
     def _run(self, config: str) -> None:
-        invoke(self._op, dict(self._tensors), self._options, self._device, config)
+        invoke(self._op, self._tensors | self._options, self._device, config)
 
     def compile(self, config: str) -> str:
         """Why it cannot be compiled, or nothing."""

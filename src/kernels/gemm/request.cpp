@@ -42,7 +42,8 @@ GemmMatrix format_of(const Call& call, int side) {
                       port);
     return {pairs ? DType::FP4E2M1 : held, {}, pairs};
   }
-  const auto named = call.get<DType>(port + "_format");
+  auto named = call.get<DType>(port + "_format");
+  if (named == DType::FP4E2M1X2) named = DType::FP4E2M1;  // PyTorch has no other name for it
   if (bits(named) != 4 ||
       (pairs ? named != DType::FP4E2M1 : held != DType::U8 && held != DType::I8))
     fail<TypeError>(

@@ -1,0 +1,120 @@
+"""Each op of the registry as torch.ops.rocke.NAME, made from its Operation.
+
+The op takes its tensors and then, by keyword, its options. It returns each of its outputs, or None
+for one that the call does not make. The overload `into` also takes outputs, and writes to those.
+"""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocke import _native, devices
+from rocke._arrays import check_gradient, dtype_name
+from rocke._invoke import Invocation, invoke, operation, output_names
+from rocke.torch._library import Backward, define, device_for, unobserved
+from rocke.torch._shapes import result_forms
+
+_TYPES = {
+    "flag": "bool",
+    "integer": "SymInt",
+    "real": "float",
+    "text": "str",
+    "integers": "SymInt[]",
+    "type": "ScalarType",
+}
+# Where a keyword is called device, PyTorch takes it for that of the results.
+_LAUNCH = ("config", "codegen", "host_device")
+_OUTPUTS = {name: output_names(name) for name in _native.operation_names()}
+_formulas: dict[str, tuple[Callable[..., Any], Collection[str]]] = {}
+
+
+def gradient(*ops: str, regardless: Collection[str] = ()) -> Callable[[Callable[..., Any]], None]:
+    """Decorates the `Backward` function of these ops. Any other op refuses a backward pass."""
+    return lambda function: _formulas.update(dict.fromkeys(ops, (function, regardless)))
+
+
+def define_all() -> None:
+    for name in _OUTPUTS:
+        _define(name, into=False)
+        _define(name, into=True)
+
+
+def _define(name: str, into: bool) -> None:
+    op, outputs = operation(name), _OUTPUTS[name]
+    ports = [port for port in op.ports if into or port.role != "output"]
+    ports.sort(key=lambda port: (port.role == "output", port.optional))
+    arguments = []
+    for index, port in enumerate(ports):
+        kind = "Tensor" if port.role == "input" else f"Tensor(a{index}!)"
+        optional = port.optional or port.role == "output"
+        arguments.append(f"{kind}? {port.name}=None" if optional else f"{kind} {port.name}")
+    keywords = {option: _TYPES[kind] for option, kind in op.options} | dict.fromkeys(_LAUNCH, "str")
+    arguments += ["*", *(f"{kind}? {key}=None" for key, kind in keywords.items())]
+
+    def run(given: dict[str, Any]) -> list[Tensor | None]:
+        made = [key if given.get(key) is None else "" for key in outputs]
+        device = given.pop("host_device", None) or device_for(given[ports[0].name])
+        invoke(op, given, device, given.pop("config", None), given.pop("codegen", "llvm"))
+        return list(map(given.get, made))
+
+    backward = None
+    if name in _formulas and not into:
+        function, regardless = _formulas[name]
+        names = [*(port.name for port in ports), *keywords]
+        backward = Backward(f"rocke::{name}", function, names, outputs, (*regardless, "config"))
+    title = f"rocke::{name}.into" if into else f"rocke::{name}"
+    define(title, arguments, len(outputs), run, partial(_fake_results, name), backward)
+
+
+def _fake_results(name: str, given: dict[str, Any]) -> list[Tensor | None]:
+    like = next(iter(given.values()))
+    forms = result_forms(operation(name), {k: v for k, v in given.items() if k not in _LAUNCH})
+    made = {key: like.new_empty(shape, dtype=_torch_type(dtype)) for key, shape, dtype in forms}
+    return list(map(made.get, _OUTPUTS[name]))
+
+
+def _torch_type(dtype: Any) -> torch.dtype:
+    name = _native.dtype_names(dtype_name(dtype))[1]
+    # PyTorch names 4-bit floats only in pairs.
+    if (found := getattr(torch, name, None) or getattr(torch, f"{name}_x2", None)) is None:
+        raise TypeError(f"PyTorch has no type {name}.")
+    return found
+
+
+def call(name: str, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
+    """What torch.ops.rocke.NAME gives, but past the dispatcher where nothing would notice."""
+    given = [*tensors.values()]
+    tensors |= options
+    if not unobserved(given):
+        present = {key: value for key, value in tensors.items() if value is not None}
+        return getattr(torch.ops.rocke, name).default(**present)
+    made, outputs = invoke(operation(name), tensors, device_for(given[0])), _OUTPUTS[name]
+    return made[outputs[0]] if len(outputs) == 1 else tuple(map(made.get, outputs))
+
+
+def record(call: Invocation) -> dict[str, Tensor]:
+    """Makes a call of rocke.ops, while torch.compile traces it, through torch.ops.rocke."""
+    op, options = call.operation, dict(call.options)
+    if unknown := options.keys() - dict(op.options).keys():
+        raise TypeError(f"{op.name} takes no argument {min(unknown)}.")
+    for name, kind in op.options:
+        if kind == "type" and name in options:
+            options[name] = _torch_type(options[name])
+        elif kind == "integers" and isinstance(options.get(name), (int, torch.SymInt)):
+            options[name] = [options[name]]
+    written = [port.name for port in op.ports if port.role != "input" and port.name in call.arrays]
+    for name, value in (call.arrays | options).items():
+        if isinstance(value, Tensor):
+            check_gradient(value, name, name in written)
+    on_host = next(iter(call.arrays.values())).is_cpu
+    device = devices.device(call.device).name if on_host or call.device else None
+    packet, outputs = getattr(torch.ops.rocke, op.name), _OUTPUTS[op.name]
+    overload = packet.default if call.arrays.keys().isdisjoint(outputs) else packet.into
+    launch = dict(zip(_LAUNCH, (call.config, call.codegen, device)))
+    with torch.no_grad():
+        results = overload(**call.arrays, **options, **launch)
+    made = zip(outputs, [results] if len(outputs) == 1 else results or ())
+    return {name: result for name, result in made if result is not None}
