@@ -20,5 +20,10 @@ TEST(Target, RefusesNearMisses) {
     EXPECT_THROW(target(spelling), ValueError) << spelling;
 }
 
+TEST(Target, NamesItsFeaturesInOrder) {
+  EXPECT_EQ(find_feature("tma"), Feature::Tma);
+  EXPECT_EQ(name(Feature::ShortFp8Sums), "short_fp8_sums");
+}
+
 }  // namespace
 }  // namespace rocke
