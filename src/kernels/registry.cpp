@@ -17,6 +17,7 @@ namespace rocke {
   OP(topk_softmax) OP(moe_sort) OP(fused_moe) \
   OP(gated_delta_rule) OP(gated_delta_step) \
   OP(rms_norm) OP(layer_norm) OP(smooth_quant) OP(softmax) OP(reduce) OP(rotary) \
+  OP(argmax) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 

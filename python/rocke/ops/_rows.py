@@ -114,3 +114,18 @@ sum = _reduction("sum", "The sum")
 mean = _reduction("mean", "The mean")
 max = _reduction("max", "The largest element")
 min = _reduction("min", "The smallest element")
+
+
+def argmax(
+    x: Array,
+    axis: int | None = -1,
+    *,
+    keepdims: bool = False,
+    out: Array | None = None,
+    **how: Unpack[Launch],
+) -> Array:
+    """The int64 index of the largest element along an axis, or with None of the flattened x.
+
+    Of equal elements it is the first, and NaN counts as the largest. x is compared exactly.
+    """
+    return run("argmax", locals())
