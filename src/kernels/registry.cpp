@@ -18,6 +18,7 @@ namespace rocke {
   OP(gated_delta_rule) OP(gated_delta_step) \
   OP(rms_norm) OP(layer_norm) OP(smooth_quant) OP(softmax) OP(reduce) OP(rotary) \
   OP(argmax) \
+  OP(embedding) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 

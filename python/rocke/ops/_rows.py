@@ -129,3 +129,13 @@ def argmax(
     Of equal elements it is the first, and NaN counts as the largest. x is compared exactly.
     """
     return run("argmax", locals())
+
+
+def embedding(
+    table: Array, ids: Array, *, out: Array | None = None, **how: Unpack[Launch]
+) -> Array:
+    """table[ids], for a table [rows, dim] of any type and int32 or int64 ids of any shape.
+
+    An id outside the table gives a row of zeros. A negative one does not count from the end.
+    """
+    return run("embedding", locals())
