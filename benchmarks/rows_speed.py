@@ -18,6 +18,7 @@ def main() -> None:
     rows, columns = map(int, options.shape.split("x"))
     x, y, out = torch.randn(3, rows, columns, device="cuda", dtype=torch.bfloat16)
     w, b = torch.randn(2, columns, device="cuda", dtype=torch.bfloat16)
+    ids = torch.randperm(rows, device="cuda")
     # Our op and its arguments, PyTorch's, and how many matrices they move.
     cases = [
         (ops.rms_norm, (x, w), out, lambda: functional.rms_norm(x, (columns,), w, 1e-6), 2),
@@ -30,6 +31,8 @@ def main() -> None:
         (ops.cast, (x,), out.view(torch.float16), x.half, 2),
         (ops.transpose, (x,), out.view(columns, rows), lambda: x.T.contiguous(), 2),
         (ops.sum, (x,), out[0].new_empty(rows), lambda: x.sum(-1), 1),
+        (ops.argmax, (x,), torch.empty_like(ids), lambda: x.argmax(-1), 1),
+        (ops.embedding, (x, ids), out, lambda: functional.embedding(ids, x), 2),
     ]
     print(f"measured on {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     for op, arguments, result, theirs, matrices in cases:
