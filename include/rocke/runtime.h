@@ -58,7 +58,7 @@ typedef struct rocke_argument {
 /* From an HSACO or PTX of any compiler, which is copied. With no `symbol`, its only kernel. */
 rocke_status rocke_function_load(const rocke_device* device, const void* binary, size_t size,
                                  const char* symbol, rocke_function** function);
-/* The code that the bundle holds for that key and the device's target. */
+/* The code that the bundle holds for that key and the device's target. No upgrade changes it. */
 rocke_status rocke_function_from_bundle(const rocke_bundle* bundle, const char* key,
                                         const rocke_device* device, rocke_function** function);
 /* Checks the geometry and the arguments against the kernel, then enqueues it. */
@@ -71,7 +71,9 @@ void rocke_function_free(rocke_function* function);
 /* An op picks its kernels and launch for each problem, and remembers them. */
 typedef struct rocke_op rocke_op;
 
-/* `name` is a library op such as "gemm", or the key of a recipe. It uses only the bundle's code. */
+/* `name` is a library op such as "gemm", or the key of a recipe. It runs only the calls that the
+ * bundle serves. Where another release's code is stale, rocke::rocke compiles it again, and in
+ * rocke::runtime the call is ROCKE_ERROR_NOT_FOUND until `rocke-bundle upgrade` has been run. */
 rocke_status rocke_op_from_bundle(const rocke_bundle* bundle, const char* name, rocke_op** op);
 void rocke_op_free(rocke_op* op);
 

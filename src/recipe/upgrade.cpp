@@ -4,6 +4,7 @@
 #include <set>
 
 #include "lang/program.h"
+#include "recipe/find_call.h"
 #include "recipe/stamp.h"
 #include "support/text.h"
 
@@ -40,18 +41,21 @@ class TargetUpgrade {
     if (old_.archive().version() > 1) return;
     for (const auto& [key, arch] : old_.entries())
       if (arch.empty() || arch == target_.name) recover_calls(old_.recipe(key, arch));
+    for (const auto& [stamp, step] : stored_)
+      if (!planned_.contains(stamp)) recover_users(step.first, step.second);
   }
 
  private:
   // A stored spec may serve calls that nobody listed, so each is kept.
   void rebuild(std::string_view key, std::string_view family_name, std::string_view spec) {
-    Recipe owner = key.empty() ? Recipe() : old_.recipe(key, target_.name);
+    const Recipe owner = key.empty() ? Recipe() : old_.recipe(key, target_.name);
     Kernel kernel;
     const auto why = refusal_of([&] {
       kernel.definition = owner.program ? lang::build(*owner.program, target_,
                                                       lang::parse_arguments(*owner.program, spec))
                                         : family(family_name).build(spec, target_);
-      stamps_.insert(stamp_of(kernel));
+      const std::string stamp = stamp_of(kernel);
+      if (key.empty()) stored_[stamp] = {std::string(family_name), std::string(spec)};
     });
     if (!why)
       writer_.add_step(record::code(target_.name, key, family_name, spec), kernel, target_);
@@ -75,18 +79,29 @@ class TargetUpgrade {
     return result;
   }
 
+  const std::string& stamp(const Step& step) {
+    std::string& known = stamps_[{step.family, step.spec.text()}];
+    if (known.empty()) known = stamp_of({step.family->build(step.spec, target_)});
+    return known;
+  }
+
+  void add(const Plan& plan) {
+    writer_.add_plan(plan, target_, "");
+    for (const Step& step : plan.steps) planned_.insert(stamp(step));
+  }
+
   // The call may now take other kernels, or more, or need another configuration.
   void replan(const std::string& call, const std::string& config) {
     std::optional<Plan> result = planned(call, config);
     if (const auto why = result ? std::nullopt : refusal_of([&] { result = plan(call, ""); }))
       refused_.push_back(format("{} on {}: {}", in_quotes(call), target_.name, *why));
     else
-      writer_.add_plan(*result, target_, "");
+      add(*result);
   }
 
-  bool had_main_kernels(const Plan& plan) const {
+  bool had_main_kernels(const Plan& plan) {
     return std::ranges::all_of(plan.steps, [&](const Step& step) {
-      return step.auxiliary || stamps_.contains(stamp_of({step.family->build(step.spec, target_)}));
+      return step.auxiliary || stored_.contains(stamp(step));
     });
   }
 
@@ -102,14 +117,45 @@ class TargetUpgrade {
          old_.archive().names_after(record::config(op, target_.name, "")))
       if (const auto plan = planned(recipe.call, config);
           plan && (!recognized || had_main_kernels(*plan)))
-        writer_.add_plan(*plan, target_, "");
+        add(*plan);
+    if (!own) return;
+    starts_.push_back(*own);
+    if (!sampled_.insert({op, recipe.config}).second) return;
+    for (const std::string& sample : own->call.operation().samples)
+      if (auto plan = planned(format("{} {}", op, sample), recipe.config))
+        starts_.push_back(std::move(*plan));
+  }
+
+  // No known call takes this stored kernel. Calls that once shared it may now have one each.
+  void recover_users(const std::string& family_name, const std::string& spec) {
+    const auto plan_of = [&](const Call& call, const std::string& config) {
+      std::optional<Plan> result;
+      refusal_of([&] { result = plan(to_string(call), config); });
+      return result;
+    };
+    const auto is_known = [&](const Step& step) {
+      return stored_.contains(stamp(step)) || planned_.contains(stamp(step));
+    };
+    const std::vector<Match> matches = find_calls(starts_, family_name, spec, plan_of);
+    if (!matches.empty()) add(matches[0].plan);
+    for (const Match& match : matches) {
+      const Step& matched = match.plan.steps[match.step];
+      const auto was_served = [&](const Step& step) { return &step == &matched || is_known(step); };
+      if (!planned_.contains(stamp(matched)) && std::ranges::all_of(match.plan.steps, was_served))
+        add(match.plan);
+    }
   }
 
   const Bundle& old_;
   const Target& target_;
   BundleWriter& writer_;
   std::vector<std::string>& refused_;
-  std::set<std::string> stamps_;  // of what this release builds from the stored specs
+  std::map<std::pair<const Family*, std::string>, std::string> stamps_;  // by spec
+  // By this release's stamp: the family and spec of each stored kernel, and those that plans take.
+  std::map<std::string, std::pair<std::string, std::string>> stored_;
+  std::set<std::string> planned_;
+  std::vector<Plan> starts_;  // of the entries' calls, and of their ops' samples
+  std::set<std::pair<std::string, std::string>> sampled_;  // ops and configurations
 };
 
 }  // namespace

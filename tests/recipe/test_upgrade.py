@@ -1,5 +1,6 @@
 """A planner launches only code of its own release's kernels, and an upgrade loses nothing."""
 
+import hashlib
 import json
 import sys
 from functools import partial
@@ -12,8 +13,12 @@ from helpers.bundles import read_records, write_records
 from helpers.serving import CHECKOUT, KEPT, build_folder, run, stand_in_hip, tensors
 from rocke import recipes
 
-DOUBLE = "elementwise x=f32[64] y=f32[64] function=add"
-SQUARE = "elementwise x=f32[64] y=f32[64] function=mul"
+SUM = "elementwise x=f32[64] y=f32[64] function=add"
+PRODUCT = "elementwise x=f32[64] y=f32[64] function=mul"
+CANDIDATES = [
+    f"{tile} atom=16x16x32 schedule=double store=direct band=8 dies=8 min_waves=2"
+    for tile in ("tile=16x64x256 waves=1x4", "tile=32x64x256 waves=2x2")
+]
 ADVICE = "rocke-bundle upgrade FILE -o FILE"
 
 
@@ -71,7 +76,7 @@ def polynomial(where, file):
 
 @pytest.fixture(scope="module")
 def fresh():
-    entries = ["--call", DOUBLE, "--recipe", KEPT / "program.cbor"]
+    entries = ["--call", SUM, "--recipe", KEPT / "program.cbor"]
     return bundler("create", "-o", "-", "--arch", "gfx942", *entries).stdout
 
 
@@ -82,7 +87,7 @@ def from_another_release(file, rename=lambda name: name):
 
 def test_stale_code_is_refused_by_the_runtime_and_compiled_again_by_the_full_library(fresh):
     """The other release's kernels take the same arguments, and multiply."""
-    other = recipes.Bundle(bundler("create", "-o=-", "--arch=gfx942", "--call", SQUARE).stdout)
+    other = recipes.Bundle(bundler("create", "-o=-", "--arch=gfx942", "--call", PRODUCT).stdout)
     records = from_another_release(fresh, lambda name: name + "0" * name.startswith("kernel\n"))
     for name in records:
         if name.startswith("code\n") and name.count("\n") == 4:
@@ -139,6 +144,33 @@ def test_an_upgrade_in_place_keeps_every_entry_and_its_code(name, tmp_path):
     assert (before["targets"], before["entries"]) == (after["targets"], after["entries"])
     assert all(old.code(key, arch) == new.code(key, arch) for key in old for arch in old.arches)
     assert upgraded(path.read_bytes()) == path.read_bytes()
+
+
+def products(m, n, k):
+    """Of the kinds that bundle_of_problems.cbor was made for."""
+    turned, scales = f"[{k},{n}]/[1,{k}]", f"scale_a=f32[{m},{k // 128}] scale_b=f32[{k // 128},1]"
+    quantized = f"a=fp8e4m3fnuz[{m},{k}] b=fp8e4m3fnuz[{k},128]/[1,{k}] {scales} out=bf16[{m},128]"
+    yield from (("gemm", quantized, config) for config in [None, *CANDIDATES])
+    yield "gemm", f"a=f32[{m},{k}] b=f32{turned}", None
+    yield "plain", f"a=f16[{m},{k}] b=f16{turned}", None
+    yield "plain", f"a=bf16[{m},{k}] b=i8{turned} scale_b=f32[1,{n}]", None
+
+
+def test_an_upgrade_serves_all_that_the_old_bundle_did():
+    """Its scaled products now take other kernels, and it has the text of only one of them."""
+    file = upgraded((KEPT.with_name("v1_more") / "bundle_of_problems.cbor").read_bytes())
+    calls = [*products(16, 96, 256), *products(500, 1024, 2048)]
+    for units in (304, 38):
+        assert in_runtime(plan_all, file, *calls, units=units) == []
+    (refusal,) = in_runtime(plan_all, file, ("softmax", "x=f32[8]", None))
+    assert "Add this call" in refusal and ADVICE not in refusal
+
+
+def test_a_kept_bundle_of_format_2_runs():
+    file = (KEPT.with_name("v2") / "bundle.cbor").read_bytes()
+    assert hashlib.sha256(file).hexdigest()[:16] == "HASH"
+    for where, each in ((in_full, file), (in_runtime, upgraded(file))):
+        assert (add(where, each), polynomial(where, each)) == ([None, 6], [None, 13])
 
 
 def test_an_upgrade_that_fails_leaves_the_file(tmp_path):

@@ -64,7 +64,7 @@ class Bundle(Mapping[str, FinishedKernel | Recipe]):
         return wrap(self._held.recipe(key, arch or ""))
 
     def code(self, key: str, arch: str) -> bytes:
-        """The HSACO or PTX of an entry at its defaults."""
+        """The HSACO or PTX of an entry at its defaults, as stored. No upgrade changes it."""
         return self._held.code(key, arch)
 
     def to_json(self) -> str:
