@@ -38,7 +38,7 @@ Bytes with_a_changed_record(unsigned seed) {
       Archive::owning(write_archive(kept)).names_after("");
   std::map<std::string, Bytes> records = kept;
   std::erase_if(records, [](const auto& each) { return each.first.starts_with("binary\n"); });
-  const std::string& old = names[seed / 16 % names.size()];
+  const std::string& old = names[seed / 64 % names.size()];
   Bytes name(old.begin(), old.end());
   name.resize(1024);
   name.resize(testing::Mutator(names, seed).mutate(name.data(), old.size(), name.size()));
@@ -57,7 +57,7 @@ extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t cap
       files.push_back(testing::kept_file(name));
     return files;
   }();
-  if (const Bytes file = seed % 16 == 0 ? with_a_changed_record(seed) : Bytes();
+  if (const Bytes file = seed % 64 == 0 ? with_a_changed_record(seed) : Bytes();
       !file.empty() && file.size() <= capacity)
     return std::ranges::copy(file, data).out - data;
   size = testing::Mutator(seeds, seed).mutate(data, size, capacity);

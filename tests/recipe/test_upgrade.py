@@ -168,7 +168,7 @@ def test_an_upgrade_serves_all_that_the_old_bundle_did():
 
 def test_a_kept_bundle_of_format_2_runs():
     file = (KEPT.with_name("v2") / "bundle.cbor").read_bytes()
-    assert hashlib.sha256(file).hexdigest()[:16] == "HASH"
+    assert hashlib.sha256(file).hexdigest()[:16] == "7d862bf2e97fe170"
     for where, each in ((in_full, file), (in_runtime, upgraded(file))):
         assert (add(where, each), polynomial(where, each)) == ([None, 6], [None, 13])
 
