@@ -42,7 +42,7 @@ class TargetUpgrade {
     for (const auto& [key, arch] : old_.entries())
       if (arch.empty() || arch == target_.name) recover_calls(old_.recipe(key, arch));
     for (const auto& [stamp, step] : stored_)
-      if (!planned_.contains(stamp)) recover_users(step.first, step.second);
+      if (!planned_.contains(stamp)) search_calls(step.first, step.second);
   }
 
  private:
@@ -73,9 +73,15 @@ class TargetUpgrade {
                      writes_nothing(call) ? "" : ranked_candidates(call, usual)[0].config);
   }
 
-  std::optional<Plan> planned(const std::string& call, const std::string& config) const {
+  // A builder may refuse a spec that its planner let through.
+  Plan built(Plan plan) {
+    for (const Step& step : plan.steps) stamp(step);
+    return plan;
+  }
+
+  std::optional<Plan> planned(const std::string& call, const std::string& config) {
     std::optional<Plan> result;
-    refusal_of([&] { result = plan(call, config); });
+    refusal_of([&] { result = built(plan(call, config)); });
     return result;
   }
 
@@ -93,7 +99,8 @@ class TargetUpgrade {
   // The call may now take other kernels, or more, or need another configuration.
   void replan(const std::string& call, const std::string& config) {
     std::optional<Plan> result = planned(call, config);
-    if (const auto why = result ? std::nullopt : refusal_of([&] { result = plan(call, ""); }))
+    if (const auto why =
+            result ? std::nullopt : refusal_of([&] { result = built(plan(call, "")); }))
       refused_.push_back(format("{} on {}: {}", in_quotes(call), target_.name, *why));
     else
       add(*result);
@@ -127,7 +134,7 @@ class TargetUpgrade {
   }
 
   // No known call takes this stored kernel. Calls that once shared it may now have one each.
-  void recover_users(const std::string& family_name, const std::string& spec) {
+  void search_calls(const std::string& family_name, const std::string& spec) {
     const auto plan_of = [&](const Call& call, const std::string& config) {
       std::optional<Plan> result;
       refusal_of([&] { result = plan(to_string(call), config); });
@@ -136,13 +143,15 @@ class TargetUpgrade {
     const auto is_known = [&](const Step& step) {
       return stored_.contains(stamp(step)) || planned_.contains(stamp(step));
     };
-    const std::vector<Match> matches = find_calls(starts_, family_name, spec, plan_of);
-    if (!matches.empty()) add(matches[0].plan);
-    for (const Match& match : matches) {
+    bool first = true;
+    for (const Match& match : find_calls(starts_, family_name, spec, plan_of)) {
+      if (refusal_of([&] { built(match.plan); })) continue;
       const Step& matched = match.plan.steps[match.step];
       const auto was_served = [&](const Step& step) { return &step == &matched || is_known(step); };
-      if (!planned_.contains(stamp(matched)) && std::ranges::all_of(match.plan.steps, was_served))
+      if (first ||
+          (!planned_.contains(stamp(matched)) && std::ranges::all_of(match.plan.steps, was_served)))
         add(match.plan);
+      first = false;
     }
   }
 
