@@ -1,4 +1,4 @@
-"""Ops along rows: norms, softmax, reductions and quantisation. They work in float32."""
+"""Ops along rows: norms, softmax, reductions, quantisation and look-ups."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
