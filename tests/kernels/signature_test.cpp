@@ -73,5 +73,25 @@ TEST(Signature, AMapRepeatsAnAxisOnlyIfItsKernelKnows) {
   EXPECT_EQ(map.swizzle_bytes, 128U);
 }
 
+TEST(Signature, LabelsGiveOneTensorSeveralMaps) {
+  const Signature signature =
+      Signature().map("x", {{1, 0}, {64, 8}}, "wide").map("x", {{1, 0}, {32, 8}}, "narrow");
+  ir::Builder b("k", &target("sm_90a"));
+  const Parameters p = signature.declare(b);
+  const std::vector<ir::ValueId> declared = {p.tensor("wide").map.id, p.tensor("narrow").map.id};
+  EXPECT_EQ(declared, std::move(b).finish().body.arguments);
+
+  const auto packed = signature.pack({{"x", TensorArg::dense(DType::F16, {40, 64})}});
+  EXPECT_EQ(std::get<TensorMap>(packed[0]).box[0], 64U);
+  EXPECT_EQ(std::get<TensorMap>(packed[1]).box[0], 32U);
+}
+
+TEST(Alignment, OnlyASingleRowIsGivenAPitch) {
+  const TensorArg one{0, DType::F16, {1, 24}, {3, 1}};
+  EXPECT_TRUE(form_of(one, 0, 1).far);
+  EXPECT_EQ(form_of(with_pitch(one, 0, 1), 0, 1), (tile::MemoryForm{1, 8}));
+  EXPECT_EQ(with_pitch({0, DType::F16, {2, 24}, {3, 1}}, 0, 1).stride(0), 3);
+}
+
 }  // namespace
 }  // namespace rocke

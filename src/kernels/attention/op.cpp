@@ -14,6 +14,28 @@ namespace {
 using namespace attention;
 using enum Role;
 
+Family family_of(std::string name, ir::KernelDef (*build)(const Spec&, const Target&)) {
+  return {std::move(name), [build](const Settings& spec, const Target& target) {
+            return build(spec.as<Spec>(), target);
+          }};
+}
+
+struct Kernels {
+  Family forward = family_of("attention", build_forward);
+  Family lists = family_of("attention_lists", build_lists);
+  Family seen = family_of("attention_seen", build_seen);
+  Family merge = family_of("attention_merge", build_merge);
+  Family stats = family_of("attention_stats", build_stats);
+  Family backward = family_of("attention_backward", build_backward);
+  Family dq = family_of("attention_dq", build_dq);
+  Family append = family_of("attention_append", build_append);
+};
+
+const Kernels& kernels() {
+  static const Kernels all;
+  return all;
+}
+
 // Checks the spec before its sizes are used.
 template <class Plan>
 std::shared_ptr<const Plan> planned(const Settings& spec, const Target& target) {
@@ -51,13 +73,12 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
     problem.tensors[Lists] = lists.tensors[Lists] =
         planner.workspace(DType::I32, {batch, problem.heads, lists.tiles,
                                        1 + ceil_div<int64_t>(problem.length_k, config.tile[1])});
-    add_auxiliary(planner, attention_lists_family(), lists, listing, workgroups, target.wave_size);
+    add_auxiliary(planner, kernels().lists, lists, listing, workgroups, target.wave_size);
   }
   if (problem.has(Table) && problem.has(Bias)) {
     problem.tensors[Seen] =
         planner.workspace(DType::I1, {problem.batch, problem.kv_heads, problem.length_k});
-    add_auxiliary(planner, attention_seen_family(),
-                  problem.only({StartsQ, Lengths, Table, Bias, Seen}), {},
+    add_auxiliary(planner, kernels().seen, problem.only({StartsQ, Lengths, Table, Bias, Seen}), {},
                   static_cast<double>(problem.batch * problem.kv_heads) *
                       static_cast<double>(ceil_div<int64_t>(problem.length_k, kRowThreads)),
                   kRowThreads);
@@ -66,13 +87,13 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
   const Settings settings = Settings::of(spec);
   const auto plan = planned<ForwardPlan>(settings, target);
   const double workgroups = count_jobs(problem, config, Side::Queries, spec.parts(spec.dims[1]));
-  planner.add({&attention_family(), settings,
+  planner.add({&kernels().forward, settings,
                plan_launch(problem, spec, workgroups, plan->rings.block_size,
                            mapped_tensors(plan->rings, plan->roles)),
                config.persistent});
   if (config.splits > 1)
-    add_auxiliary(planner, attention_merge_family(), problem.only({Q, Out, Lse, Parts, PartLse}),
-                  {}, static_cast<double>(batch * problem.length_q * problem.heads), kMergeThreads);
+    add_auxiliary(planner, kernels().merge, problem.only({Q, Out, Lse, Parts, PartLse}), {},
+                  static_cast<double>(batch * problem.length_q * problem.heads), kMergeThreads);
 }
 
 void add_pass(Planner& planner, Problem problem, const Config& config, bool redo = false) {
@@ -83,7 +104,7 @@ void add_pass(Planner& planner, Problem problem, const Config& config, bool redo
   const tile::RingPlan& rings = plan->rings.value();
   if (const double workgroups = count_jobs(problem, config, plan->side, plan->parts);
       workgroups > 0)
-    planner.add({&attention_backward_family(), settings,
+    planner.add({&kernels().backward, settings,
                  plan_launch(problem, spec, workgroups, rings.block_size,
                              mapped_tensors(rings, plan->roles)),
                  config.persistent, redo});
@@ -110,7 +131,7 @@ void plan_backward(Problem problem, const Config& config, Planner& planner) {
     rows.batch = batch;
     const Config by_rows{.tile = {kStatsRows, kStatsRows}, .band = 32};
     if (const double workgroups = count_jobs(rows, by_rows, Side::Queries, 1); workgroups > 0)
-      add_auxiliary(planner, attention_stats_family(), rows, by_rows, workgroups, kRowThreads);
+      add_auxiliary(planner, kernels().stats, rows, by_rows, workgroups, kRowThreads);
   };
   if (!config.fused) {
     add_stats();
@@ -136,7 +157,7 @@ void plan_backward(Problem problem, const Config& config, Planner& planner) {
   Problem last = problem.only({Q, Dq, DqSums, StartsQ, StartsK});
   if (const double workgroups = count_jobs(last, {.tile = layout.shape()}, Side::Queries, 1);
       workgroups > 0)
-    add_auxiliary(planner, attention_dq_family(), last, config, workgroups, layout.thread_count());
+    add_auxiliary(planner, kernels().dq, last, config, workgroups, layout.thread_count());
   // These are persistent so that few workgroups start, only to find that there is nothing to do.
   Config again = config;
   again.tile[1] = 64;
@@ -149,16 +170,14 @@ void plan_backward(Problem problem, const Config& config, Planner& planner) {
 void plan_append(const Problem& problem, Planner& planner) {
   const Spec spec = problem.spec({});
   if (problem.length_q > 0)
-    planner.add({&attention_append_family(), Settings::of(spec),
+    planner.add({&kernels().append, Settings::of(spec),
                  plan_launch(problem, spec, static_cast<double>(problem.length_q), kRowThreads)});
 }
 
 std::vector<const Family*> families_of(Kind kind) {
-  if (kind == Kind::Append) return {&attention_append_family()};
-  if (kind == Kind::Backward)
-    return {&attention_stats_family(), &attention_backward_family(), &attention_dq_family()};
-  return {&attention_family(), &attention_lists_family(), &attention_seen_family(),
-          &attention_merge_family()};
+  if (kind == Kind::Append) return {&kernels().append};
+  if (kind == Kind::Backward) return {&kernels().stats, &kernels().backward, &kernels().dq};
+  return {&kernels().forward, &kernels().lists, &kernels().seen, &kernels().merge};
 }
 
 Operation make_operation(std::string name, Kind kind, std::vector<Port> ports,

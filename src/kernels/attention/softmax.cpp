@@ -19,9 +19,6 @@ constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 constexpr double kLargeExponent = 0x1p16;
 
 Value larger(Value a, Value b) { return max(a, b); }
-Value plus(Value a, Value b) { return a + b; }
-Value minus(Value a, Value b) { return a - b; }
-Value times(Value a, Value b) { return a * b; }
 Value exp2_ftz(Value x) { return ir::each(Opcode::Exp2, x); }
 
 // A NaN among the scores still reaches the output, through its own weight.
@@ -81,12 +78,12 @@ Tile OnlineSoftmax::add(Tile scores) {
     top_ = map(before, reduce_threads(team_, own, layout_, 1, larger_score), larger);
     correction_ =
         map(before, top_, [&](Value old, Value top) { return exp2_ftz((old - top) * exponent_); });
-    sum_ = map(sum_, correction_, times);
+    sum_ = map(sum_, correction_, std::multiplies());
     offset_ = map(top_, [&](Value top) {
       const Value product = top * exponent_;
       return select(ir::magnitude(product) > kLargeExponent, kNan, lift_ - product);
     });
-    scores = map(scores, top_, minus);
+    scores = map(scores, top_, std::minus());
     offset = rows_of(lift_);
   };
   if (offset_.chunks().empty()) {
@@ -99,14 +96,14 @@ Tile OnlineSoftmax::add(Tile scores) {
   }
   const Tile weights = map(map(scores, offset, power), exp2_ftz);
   // Opaque keeps the exponentials ahead of any wait for a product that is still running.
-  sum_ = map(sum_, reduce_slots(weights, 1, plus),
+  sum_ = map(sum_, reduce_slots(weights, 1, std::plus()),
              [&](Value x, Value y) { return b.op(Opcode::Opaque, {x + y}); });
   return weights;
 }
 
 void OnlineSoftmax::rescale(Tile& output) const {
   team_.builder().branch(raised_, output.carried(),
-                         [&] { output = map(output, correction_, times); });
+                         [&] { output = map(output, correction_, std::multiplies()); });
 }
 
 OnlineSoftmax::Totals OnlineSoftmax::finish(const Tile* sinks, bool exact) const {
@@ -122,16 +119,16 @@ OnlineSoftmax::Totals OnlineSoftmax::finish(const Tile* sinks, bool exact) const
                       const Value lost = fma(x, unit_, 0.0 - rounded);
                       return ir::exp_ftz(select(ir::magnitude(rounded) < kLargeLogit, lost, 0.0));
                     }),
-                times);
+                std::multiplies());
   Tile sink_weights;
   if (sinks) {
     const Tile higher = map(top, *sinks, larger);
-    share = map(share, map(map(top, higher, minus), ir::exp), times);
-    sink_weights = map(map(*sinks, higher, minus), ir::exp);
+    share = map(share, map(map(top, higher, std::minus()), ir::exp), std::multiplies());
+    sink_weights = map(map(*sinks, higher, std::minus()), ir::exp);
     top = higher;
   }
-  Tile sum = map(reduce_threads(team_, sum_, layout_, 1, plus), share, times);
-  if (sinks) sum = map(sum, sink_weights, plus);
+  Tile sum = map(reduce_threads(team_, sum_, layout_, 1, std::plus()), share, std::multiplies());
+  if (sinks) sum = map(sum, sink_weights, std::plus());
   return {map(share, sum,
               [](Value x, Value total) {
                 return select(equal(total, 0.0), 0.0, x * ir::each(Opcode::Rcp, total));

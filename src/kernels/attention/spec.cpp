@@ -131,6 +131,11 @@ int Spec::threads(const Target& target) const {
   return config.tile[0] / config.atom * target.wave_size * (config.atom == kWgmmaRows ? 4 : 1);
 }
 
+std::string kernel_name(std::string_view stem, const Spec& spec) {
+  return format("{}_{}_d{}_{}x{}", stem, rocke::name(spec.dtype()), spec.dims[0],
+                spec.config.tile[0], spec.config.tile[1]);
+}
+
 std::vector<Setting> settings_of(Config& c) {
   return {
       {"tile", c.tile},

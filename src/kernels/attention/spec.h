@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ir/kernel.h"
+#include "kernels/common/checks.h"
 #include "kernels/settings.h"
 #include "tile/rings.h"
 
@@ -97,15 +98,15 @@ inline constexpr int kMaxDim = 576;
 inline constexpr int kMaxBackwardDim = 256;
 inline constexpr int kMaxSplits = 256;
 
+// "attention_bf16_d128_256x64"
+std::string kernel_name(std::string_view stem, const Spec& spec);
+
 std::vector<Setting> settings_of(Config& config);
 std::vector<Setting> settings_of(Spec& spec);
 
 // Range-checks every field. The tensors of `needed` must be there.
 void check_spec(const Spec& spec, const Target& target, std::initializer_list<Role> needed);
 void check_lds(int bytes, const Target& target);
-
-inline bool is_half(DType type) { return type == DType::F16 || type == DType::BF16; }
-inline bool is_fp8(DType type) { return type >= DType::FP8E4M3 && type <= DType::BF8E5M2FNUZ; }
 
 // The scores of a tile, and a product that takes such scores as its `a` and has `columns` columns.
 tile::MmaLayouts score_product(const Spec& spec, const Target& target, int dim);

@@ -22,10 +22,6 @@ void require_index(std::string_view what, DType type) {
   require_type(what, type, {DType::I32, DType::I64});
 }
 
-bool is_quantized(DType type) {
-  return type == DType::I8 || (type >= DType::FP8E4M3 && type <= DType::BF8E5M2FNUZ);
-}
-
 const TensorArg& require_rank(const Call& call, std::string_view what, int rank,
                               std::string_view axes) {
   const TensorArg& tensor = call[what];

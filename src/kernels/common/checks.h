@@ -10,8 +10,10 @@ void require_type(std::string_view what, DType type, const std::vector<DType>& a
 void require_float(std::string_view what, DType type);
 // int32 or int64.
 void require_index(std::string_view what, DType type);
-// int8 and the 8-bit floats.
-bool is_quantized(DType type);
+
+inline bool is_half(DType type) { return type == DType::F16 || type == DType::BF16; }
+inline bool is_fp8(DType type) { return type >= DType::FP8E4M3 && type <= DType::BF8E5M2FNUZ; }
+inline bool is_quantized(DType type) { return type == DType::I8 || is_fp8(type); }
 
 // `axes` reads like "[tokens, hidden]".
 const TensorArg& require_rank(const Call& call, std::string_view what, int rank,

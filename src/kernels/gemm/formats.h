@@ -1,6 +1,7 @@
 // The number formats that a GEMM reads, and their exact conversion to those that an atom takes.
 #pragma once
 
+#include "kernels/common/checks.h"
 #include "tile/memory_form.h"
 #include "tile/tile.h"
 
@@ -16,8 +17,6 @@ struct GemmMatrix {
   bool operator==(const GemmMatrix&) const = default;
 };
 
-inline bool is_half(DType type) { return type == DType::F16 || type == DType::BF16; }
-inline bool is_fp8(DType type) { return type >= DType::FP8E4M3 && type <= DType::BF8E5M2FNUZ; }
 inline bool is_int4(DType type) { return type == DType::I4 || type == DType::U4; }
 // Whether its exponents are float32's, so that a product with it can leave that range.
 inline bool has_full_range(DType type) { return type == DType::BF16 || type == DType::F32; }
