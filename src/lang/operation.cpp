@@ -61,7 +61,7 @@ class ProgramOp {
  public:
   explicit ProgramOp(std::shared_ptr<const Program> program) : program_(std::move(program)) {
     family_ = {program_->name, [this](const Settings& spec, const Target& target) {
-                 return built(spec.text(), target)->kernel;
+                 return built(parse_arguments(*program_, spec.text()), target)->kernel;
                }};
     op.name = program_->name;
     op.orders_overlaps = true;
@@ -90,10 +90,9 @@ class ProgramOp {
     return is_float(declared.dtype.value_or(DType::I64)) ? OptionKind::Real : OptionKind::Integer;
   }
 
-  std::shared_ptr<const Built> built(const std::string& spec, const Target& target) {
-    return builds_.get(spec, target, [&] {
-      return build_all(*program_, target, parse_arguments(*program_, spec));
-    });
+  std::shared_ptr<const Built> built(const Arguments& arguments, const Target& target) {
+    return builds_.get(to_spec(arguments), target,
+                       [&] { return build_all(*program_, target, arguments); });
   }
 
   void check(const Call& call) const {
@@ -137,8 +136,9 @@ class ProgramOp {
       else if (declared.usual)
         arguments.emplace(declared.name, *declared.usual);
     }
-    Step step{&family_, spec_for(arguments, target)};
-    const std::shared_ptr<const Built> kernel = built(step.spec.text(), target);
+    arguments = without_needless_overlaps(arguments, target);
+    const std::shared_ptr<const Built> kernel = built(arguments, target);
+    Step step{&family_, to_spec(arguments)};
     NamedArguments given;
     // With no log, the kernel gets one that holds nothing.
     if (program_->prints)
@@ -163,7 +163,7 @@ class ProgramOp {
   }
 
   // Most kernels need no other barriers when their tensors overlap, and then keep their code.
-  std::string spec_for(const Arguments& arguments, const Target& target) {
+  Arguments without_needless_overlaps(const Arguments& arguments, const Target& target) {
     Arguments apart = arguments;
     for (const Declared& declared : program_->declared) {
       if (declared.kind != Kind::Tensor) continue;
@@ -171,9 +171,8 @@ class ProgramOp {
       form.overlap.reset();
       apart[declared.name] = to_string(form);
     }
-    const std::string own = to_spec(arguments), plain = to_spec(apart);
-    const auto text = [&](const std::string& spec) { return print(built(spec, target)->kernel); };
-    return own == plain || text(own) == text(plain) ? plain : own;
+    const auto text = [&](const Arguments& each) { return print(built(each, target)->kernel); };
+    return apart == arguments || text(arguments) == text(apart) ? apart : arguments;
   }
 
   // Workgroups run in no order. Of one view, each may be trusted to keep to its own elements.

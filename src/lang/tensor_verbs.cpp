@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/common/access.h"
+#include "kernels/common/elements.h"
 #include "lang/operators.h"
 #include "lang/tensors.h"
 #include "lang/verbs.h"
@@ -268,9 +269,7 @@ std::vector<ir::ValueId> place_of(const Piece& piece) {
 }
 
 Value from_memory(Value stored, DType dtype) {
-  if (dtype == DType::I1 || loaded_type(dtype) == dtype) return convert(stored, dtype);
-  return stored.builder->op(Opcode::Zext, {stored}, {},
-                            stored.type().with_element(loaded_type(dtype)));
+  return dtype == DType::I1 ? convert(stored, dtype) : unpacked(stored, dtype);
 }
 
 Object for_memory(Context& context, const View& view, const Object& value) {
