@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lang/built.h"
+#include "lang/ordering.h"
 #include "passes/lift_barriers.h"
 #include "support/error.h"
 
@@ -73,23 +74,25 @@ class BarrierCounter {
   }
 
   void check_pipeline(const Op& op) const {
-    if (op.code != Opcode::For) return;
-    if (!context_.control_keys.contains(key_of(op)) &&
+    if (op.code == Opcode::For && !context_.control_keys.contains(key_of(op)) &&
         accesses_.uniformity().control_of(op) != Varies::Never)
       refuse(kernel_, op, "a pipeline's number of steps must be the same in all threads.");
-    if (!context_.pingpong_loops.contains(key_of(op))) return;
-    // Its own barriers are the two of each phase, at the line of its product.
-    constexpr int kOwn = 4;
+    const auto own = context_.staggered.find(key_of(op));
+    if (own == context_.staggered.end()) return;
+    // Alternating groups would wait for each other for ever, also at the author's own barrier.
+    const bool alternates = own->second.barriers == 0;
     std::map<uint32_t, std::vector<const Op*>> by_line;
     walk(op.regions[0], [&](const Op& inner) {
-      if (inner.regions.empty() && has_barrier(inner) && !context_.is_by_hand(kernel_, inner))
+      if (is_team_barrier(inner) && (alternates || !context_.is_by_hand(kernel_, inner)))
         by_line[inner.location.line].push_back(&inner);
     });
     for (const auto& [line, barriers] : by_line)
-      if (line != context_.pingpong_loops.at(key_of(op)) || barriers.size() > kOwn)
+      if (line != own->second.line || barriers.size() > own->second.barriers)
         refuse(kernel_, *barriers[0],
-               "this needs a barrier, but in a ping-pong loop half the waves run a step behind. "
-               "Move it out of the loop, or use another schedule.");
+               format("this needs a barrier, but in {} run a step behind. Move it out of the "
+                      "loop, or use another schedule.",
+                      alternates ? "an alternating loop some waves"
+                                 : "a ping-pong loop half the waves"));
   }
 
   Accesses& accesses_;

@@ -45,6 +45,7 @@ struct Lessons {
   std::set<Key> unguarded;    // sides with teamwork whose condition depends on the thread
   std::map<Key, int> widths;  // of the chunks in which a tile is carried
   std::map<Key, std::array<int, 6>> swizzles;
+  std::set<const Node*> spaced_pipelines;  // see tile::Consumer
   // These two are set up before the waves take their roles.
   std::optional<tile::PipelinePlan> specialized;
   std::optional<tile::WriterPlan> writer;
@@ -82,12 +83,21 @@ struct Division {
 
 // The pipeline whose body is being built.
 struct Stage {
+  const Node* call;
   tile::Pipeline* pipeline;
   tile::Schedule schedule;
+  bool spaced;
   std::vector<size_t> sites;  // of its streams' readers
-  int products = 0;           // under ping-pong
+  std::vector<size_t> held;   // the streams that a spaced turn has yet to release
+  int products = 0;           // in phases
   int depth = 0;              // of its body, in run-time loops and branches
   uint32_t product_line = 0;
+};
+
+// Where some waves run behind others, so that only the pipeline's own barriers may stand.
+struct Staggered {
+  uint32_t line;  // of those
+  size_t barriers;
 };
 
 // One side of the author's run-time branch, or the body of a loop.
@@ -204,6 +214,7 @@ class Context {
     Layout used;
     std::optional<Layout> wanted;
     Firmness by = Firmness::Any;
+    bool released = false;  // of a pipeline's tile
   };
   std::vector<Site> sites;
 
@@ -221,10 +232,10 @@ class Context {
   std::map<ir::ValueId, MemoryAccess> accesses;  // by the result of their markers
   bool in_windows = false;                       // a pipeline's function is being called
   MemoryAccess::Timing timing = MemoryAccess::Timing::InOrder;  // of what it reads
-  bool noting = true;                         // false while it is called for the copies themselves
-  std::map<ir::ValueId, Division> divisions;  // by their results
-  std::set<size_t> prefetched;                // the tensors that it reads
-  std::map<ir::ValueId, uint32_t> pingpong_loops;  // by their indices: their products' lines
+  bool noting = true;                          // false while it is called for the copies themselves
+  std::map<ir::ValueId, Division> divisions;   // by their results
+  std::set<size_t> prefetched;                 // the tensors that it reads
+  std::map<ir::ValueId, Staggered> staggered;  // by the keys of their loops or branches
   // By the index of a persistent loop over tiles: the row and column, which no two rounds share.
   std::map<ir::ValueId, std::array<ir::ValueId, 2>> tile_places;
 

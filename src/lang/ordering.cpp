@@ -17,10 +17,6 @@ using Sites = std::vector<const AccessSite*>;
 // With more accesses to compare than this, a barrier clears them.
 constexpr size_t kMostPending = 256;
 
-bool is_team_barrier(const Op& op) {
-  return op.code == Opcode::Sync || op.code == Opcode::SyncLds || op.code == Opcode::SyncSome;
-}
-
 template <class Test>
 bool holds(const Op& op, const Test& test) {
   bool found = test(op);
@@ -157,7 +153,7 @@ class BarrierPlanner {
                   "two out of it.",
                   earlier.marker.location.line,
                   scope.staggered
-                      ? "a ping-pong loop has no place for a barrier"
+                      ? "a ping-pong or alternating loop has no place for a barrier"
                       : format("the loop or branch on line {} depends on the thread, and itself "
                                "waits for others",
                                scope.divergent->location.line)));
@@ -184,7 +180,7 @@ class BarrierPlanner {
   }
 
   Scope inside(const Op& control, Scope scope) const {
-    scope.staggered |= context_.pingpong_loops.contains(key_of(control));
+    scope.staggered |= context_.staggered.contains(key_of(control));
     if (scope.divergent || !accesses_.is_divergent(control)) return scope;
     scope.divergent = &control;
     scope.by_hand = has_barrier(control) || holds(control, [&](const Op& op) {
@@ -279,6 +275,10 @@ class BarrierPlacer {
 };
 
 }  // namespace
+
+bool is_team_barrier(const Op& op) {
+  return op.code == Opcode::Sync || op.code == Opcode::SyncLds || op.code == Opcode::SyncSome;
+}
 
 bool learn_from_accesses(Accesses& accesses, Context& context) {
   Lessons& lessons = context.lessons;

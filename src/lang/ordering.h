@@ -15,6 +15,8 @@ struct Barriers {
   std::set<const ir::Op*> lifted;        // the loops and branches to rewrite
 };
 
+bool is_team_barrier(const ir::Op& op);
+
 // Notes in the lessons what only the accesses as a whole show. Whether that is anything new.
 bool learn_from_accesses(Accesses& accesses, Context& context);
 

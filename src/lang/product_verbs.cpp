@@ -1,10 +1,8 @@
-// Matrix products, and the pipelines that feed them.
+// Matrix products.
 #include <algorithm>
-#include <utility>
 
-#include "kernels/settings.h"
 #include "lang/operators.h"
-#include "lang/tensors.h"
+#include "lang/pipelines.h"
 #include "lang/verbs.h"
 #include "support/error.h"
 #include "tile/mma.h"
@@ -74,11 +72,10 @@ Tile sums_in(Context& context, const Object& c, const Layout& layout, DType dtyp
 // Ping-pong takes each step in two phases, one for each half of a's rows.
 Block in_phases(Context& context, const Block& a, const Block& b, const Objects& given) {
   Stage* stage = context.stage;
+  const Block& window = a.phased >= 0 ? a : b;
   if (a.phased != 0 || b.phased != 1 || a.sites[0].transposed || !stage || stage->products++ > 0 ||
       context.run_time_depth != stage->depth)
-    fail(
-        "under ping-pong the loop multiplies its first window by its second, once and "
-        "unconditionally.");
+    space_turns(context, context.sites[window.sites[0].index].key.node);
   stage->product_line = context.node->line;
   const Shape half = {a.shape[0] / 2, b.shape[0]};
   const tile::Mma mma(context.team(),
@@ -101,11 +98,12 @@ Block in_phases(Context& context, const Block& a, const Block& b, const Objects&
   std::vector<Tile> halves;
   Tile right;
   for (const int phase : {0, 1}) {
-    const std::vector<tile::Operand> operands = stage->pipeline->acquire(phase);
+    stage->pipeline->begin_turn();
+    const std::vector<tile::Operand> operands = stage->pipeline->acquire(0);
     if (phase == 0)
       right = turned ? std::get<Tile>(operands[1]).transposed() : std::get<Tile>(operands[1]);
     halves.push_back(mma(operands[0], right, sums.slice({phase * half[0], 0}, half)));
-    stage->pipeline->release(phase);
+    stage->pipeline->end_turn();
   }
   return fixed(joined(halves, whole), 2);
 }
@@ -128,12 +126,14 @@ Object product(Context& context, const Objects& given) {
   if (context.producing) return withheld(context, shape, 2, sums);
   if (a.phased >= 0 || b.phased >= 0) return in_phases(context, a, b, given);
 
-  const auto by_tma = [&](const Block& side) {
+  const auto read_by_atom = [&](const Block& side) {
     return side.staged && context.stage && context.stage->schedule == Schedule::Specialized &&
            (bits(side.dtype) == 16 || side.staged->layout.inner == 1);
   };
+  // What follows the product is then likely to work on its rows.
+  const bool by_rows = !a.staged || !b.staged || (context.stage && context.stage->spaced);
   MmaLayouts layouts =
-      cover(context, a.dtype, shape, a.shape[1], given[3], by_tma(b), !a.staged || !b.staged);
+      cover(context, a.dtype, shape, a.shape[1], given[3], read_by_atom(b), by_rows);
   // An earlier product's result is used where it lies.
   if (!a.make && a.firmness == Firmness::Fixed &&
       layouts.a_in_registers().threads() != a.held.layout().threads()) {
@@ -143,8 +143,9 @@ Object product(Context& context, const Objects& given) {
   }
   const bool asynchronous = layouts.atom().asynchronous;
   const auto operand = [&](const Block& side, const Layout& layout) -> tile::Operand {
-    if (!side.staged || (asynchronous && !by_tma(side)))
+    if (!side.staged || (asynchronous && !read_by_atom(side)))
       return in_layout(context, side, layout, Firmness::Fixed);
+    check_not_released(context, side.sites[0].index);
     if (!asynchronous) ask_for(context, side.sites, layout, Firmness::Fixed);
     return *side.staged;
   };
@@ -171,237 +172,12 @@ Object atom_layouts(Context& context, const Objects& a) {
                 Layout(atom.c.threads, atom.c.slots)});
 }
 
-tile::PipelineOptions to_options(const Target& target, const Objects& a) {
-  tile::PipelineOptions options;
-  if (!a[2].is_none())
-    Setting("schedule", options.schedule, {"single", "double", "pingpong", "specialized"})
-        .read(to_text(a[2], "schedule"));
-  const bool specialized = options.schedule == Schedule::Specialized;
-  options.stages = !a[3].is_none()                        ? to_count(a[3], "stages", 1, 16)
-                   : specialized                          ? 4
-                   : options.schedule == Schedule::Single ? 1
-                                                          : 2;
-  options.pad = a[6].is_none() ? 0 : to_count(a[6], "pad", 0, 256);
-  options.swizzle = a[5].is_none() ? options.pad == 0 : to_flag(a[5], "swizzle");
-  if (specialized)
-    options.engine = tile::CopyEngine::Tma;
-  else if (target.has(Feature::DirectToLds16) && options.pad == 0)
-    options.engine = tile::CopyEngine::Direct;
-  if (!a[4].is_none())
-    Setting("copy", options.engine, {"registers", "direct", "tma"}).read(to_text(a[4], "copy"));
-  return options;
-}
-
-// One `for ... in pipeline(...)`.
-class Feed {
- public:
-  Feed(Context& context, const Objects& given)
-      : context_(context),
-        key_(context.next_key()),
-        steps_(convert(to_index(context, given[0], "steps").value, DType::I32)),
-        windows_(given[1]),
-        options_(to_options(context.target(), given)) {
-    // It is called for later steps in the middle of the loop, when variables may have changed.
-    if (const auto* closure = windows_.as<Closure>(); closure && closure->outer)
-      windows_ = Closure{closure->code, closure->file,
-                         &context.frames.emplace_back(*closure->outer), closure->defaults};
-  }
-
-  void run(const ir::Carried& carried, const Iteration::Body& body) {
-    ir::Builder& b = context_.builder;
-    const bool specialized = options_.schedule == Schedule::Specialized;
-    if (context_.producing && !specialized) return;
-    const std::vector<Piece> sample = pieces_at(b.integer(0), MemoryAccess::Timing::InOrder);
-    Stage stage{nullptr, options_.schedule, {}, 0, context_.run_time_depth + 1};
-    const tile::PipelinePlan plan = planned(sample, stage);
-    const int mark = b.lds_mark();
-    std::unique_ptr<tile::Pipeline> own;
-    if (specialized)
-      claim_specialized(plan);
-    else
-      own = tile::Pipeline::make(context_.team(), plan);
-    tile::Pipeline& pipeline =
-        *(stage.pipeline = specialized ? context_.specialized.get() : own.get());
-
-    std::vector<tile::Loader> loaders;
-    for (size_t i = 0; i < plan.channels.size(); ++i)
-      loaders.emplace_back([&, i](Value step) {
-        Piece piece = pieces_at(step, std::nullopt).at(i);
-        // Steps past the last are fetched too, where others may be writing.
-        if (context_.lessons.overwritten.contains(piece.view.tensor))
-          piece = only_if(piece, step < steps_);
-        return window_of(context_, piece,
-                         specialized ? std::optional(tma_box(plan.channels[i], 1)) : std::nullopt);
-      });
-    pipeline.feed(steps_, std::move(loaders), [&] {
-      pipeline.loop(carried, [&](Value step) {
-        Stage* outer = std::exchange(context_.stage, &stage);
-        const bool phased = options_.schedule == Schedule::PingPong;
-        if (!context_.lessons.overwritten.empty())
-          pieces_at(step, specialized ? MemoryAccess::Timing::Detached
-                                      : MemoryAccess::Timing::Prefetched);
-        Objects item =
-            phased ? phased_tiles(plan, stage) : staged_tiles(pipeline.acquire(0), stage);
-        item.insert(item.begin(), Dynamic{step, 1, true});
-        body(Tuple(std::move(item)));
-        if (!phased)
-          pipeline.release(0);
-        else if (stage.products == 0)
-          fail("under ping-pong the loop must multiply its two windows.");
-        if (phased) context_.pingpong_loops[step.id] = stage.product_line;
-        context_.stage = outer;
-      });
-    });
-    if (!specialized) b.release_lds(mark);
-  }
-
- private:
-  // With a timing, what the step reads is noted: in order for any step, or else for this one.
-  std::vector<Piece> pieces_at(Value step, std::optional<MemoryAccess::Timing> timing) {
-    if (std::exchange(context_.in_windows, true))
-      fail("a pipeline's function cannot run another pipeline.");
-    context_.noting = timing.has_value();
-    context_.lists_before_windows = context_.lists.size();
-    context_.timing = timing.value_or(MemoryAccess::Timing::InOrder);
-    const std::vector<Piece> pieces = pieces_in(call(context_, windows_, {Dynamic{step, 1, true}}));
-    for (const Piece& piece : pieces) {
-      context_.prefetched.insert(piece.view.tensor);
-      if (!timing) continue;
-      const Layout spread = Layout::spread(piece.shape, 1, 1, context_.thread_count());
-      note_tile(context_, MemoryAccess::Kind::Read, piece, spread);
-      context_.transfer(Transfer::Kind::Load, fixed(Tile::filled(spread, step, 1), 2),
-                        place_of(piece));
-    }
-    context_.in_windows = false;
-    context_.noting = true;
-    return pieces;
-  }
-
-  // Under ping-pong: the top of the first window, the second, and the bottom of the first.
-  std::vector<Piece> pieces_in(const Object& windows) const {
-    std::vector<Piece> pieces;
-    for (const Object& item : to_list(windows)) {
-      if (!item.as<Piece>() || item.as<Piece>()->view.axes.size() != 2)
-        wrong_kind("what a pipeline's function gives", "one or more .window()s of matrices", item);
-      pieces.push_back(*item.as<Piece>());
-    }
-    if (pieces.empty() || pieces.size() > 8)
-      fail("a pipeline has 1 to 8 windows, not {}.", pieces.size());
-    if (options_.schedule != Schedule::PingPong) return pieces;
-    if (pieces.size() != 2 || pieces[0].shape[0] % 32 != 0)
-      fail("ping-pong takes two windows, the first with a multiple of 32 rows.");
-    pieces[0].shape[0] /= 2;
-    pieces.push_back(pieces[0]);
-    pieces[2].origin[0].value = pieces[0].origin[0].value + pieces[0].shape[0];
-    return pieces;
-  }
-
-  tile::PipelinePlan planned(const std::vector<Piece>& pieces, Stage& stage) {
-    const bool specialized = options_.schedule == Schedule::Specialized;
-    std::vector<tile::Stream> streams;
-    for (const Piece& piece : pieces) {
-      TensorParameter& tensor = context_.tensors[piece.view.tensor];
-      const std::string& label = context_.program.declared[tensor.declared].name;
-      const tile::Window window = window_of(context_, piece);
-      if (window.dtype != tensor.form.dtype)
-        fail<TypeError>("a pipeline cannot move {}, which holds {}.", label,
-                        numpy_name(tensor.form.dtype));
-      if (specialized && context_.target().has(Feature::Tma) &&
-          (!fits_tma(context_, piece.view) ||
-           piece.origin[window.form.inner].multiple * bytes(window.dtype) < tile::kChunkBytes))
-        fail(
-            "TMA cannot address this window of {0}: its rows must start on 16 bytes. Test "
-            "{0}.fits_tma, and use another schedule otherwise.",
-            label);
-      ++tensor.tile_accesses;
-      Key key = key_;
-      key.part = format("stream {}", streams.size());
-      stage.sites.push_back(open_site(
-          context_, key, usual_layout(context_, piece.shape, window.dtype, window.form.inner)));
-      streams.push_back({piece.shape, window.dtype, window.form});
-      if (!specialized) streams.back().reader = context_.sites[stage.sites.back()].used;
-      streams.back().phase = options_.schedule == Schedule::PingPong && streams.size() == 3 ? 1 : 0;
-    }
-    tile::PipelinePlan plan(context_.target(), context_.team().threads(), options_, streams);
-    const int needed = plan.lds_bytes + (specialized ? 0 : context_.builder.lds_mark());
-    if (needed > context_.target().lds_bytes)
-      fail(
-          "with {} stages of these windows the kernel needs {} bytes of LDS; {} has {}. Use fewer "
-          "stages or smaller windows.",
-          options_.stages, needed, context_.target().name, context_.target().lds_bytes);
-    return plan;
-  }
-
-  void claim_specialized(const tile::PipelinePlan& plan) {
-    if (context_.producing) return;
-    if (std::exchange(context_.specialized_met, true) || context_.stage)
-      fail("a kernel has at most one specialized pipeline, inside no other.");
-    if (context_.team().threads() % 128 != 0 || plan.block_size > kMaxBlockSize)
-      fail("a specialized pipeline needs a multiple of 4 waves, up to 28.");
-    if (context_.specialized) return;
-    context_.lessons.specialized = plan;
-    throw Again();
-  }
-
-  Objects staged_tiles(const std::vector<tile::Operand>& operands, const Stage& stage) const {
-    Objects tiles;
-    const tile::Team& team = context_.team();
-    for (const tile::Operand& operand : operands) {
-      const auto& shared = std::get<tile::SharedTile>(operand);
-      Block block{
-          shared.layout.shape, 2, shared.layout.dtype, {}, [&team, shared](const Layout& layout) {
-            return load(team, shared, layout);
-          }};
-      block.sites = {{stage.sites[tiles.size()]}};
-      block.staged = shared;
-      tiles.emplace_back(std::move(block));
-    }
-    return tiles;
-  }
-
-  static Objects phased_tiles(const tile::PipelinePlan& plan, const Stage& stage) {
-    Objects tiles;
-    for (const int side : {0, 1}) {
-      const tile::Stream& stream = plan.channels[side].stream;
-      Block block{{stream.shape[0] * (2 - side), stream.shape[1]},
-                  2,
-                  stream.dtype,
-                  {},
-                  [](const Layout&) -> Tile {
-                    fail("under ping-pong a window can only be multiplied by the other.");
-                  }};
-      block.sites = {{stage.sites[side]}};
-      block.phased = side;
-      tiles.emplace_back(std::move(block));
-    }
-    return tiles;
-  }
-
-  Context& context_;
-  Key key_;
-  Value steps_;
-  Object windows_;
-  tile::PipelineOptions options_;
-};
-
-Object pipeline(Context& context, const Objects& given) {
-  for (const Object& argument : given)
-    if (argument.as<Iteration>() || argument.as<Tuple>())
-      wrong_kind("a pipeline's argument", "a number, string or function", argument);
-  return Iteration{
-      [feed = Feed(context, given)](const ir::Carried& carried, const Iteration::Body& body) {
-        Feed(feed).run(carried, body);
-      },
-      true, true};
-}
-
 }  // namespace
 
 Verbs product_verbs() {
   return {
       {"mma(a, b, c?, atom?, interleave?)", product},
       {"atom_layouts(atom, dtype)", atom_layouts},
-      {"pipeline(steps, windows, schedule?, stages?, copy?, swizzle?, pad?)", pipeline},
   };
 }
 

@@ -24,6 +24,7 @@ Verbs tensor_verbs();
 Verbs atomic_verbs();
 Verbs shared_verbs();
 Verbs product_verbs();
+Verbs pipeline_verbs();
 Verbs print_verbs();
 
 // By the name before the parenthesis.

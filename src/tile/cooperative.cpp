@@ -1,210 +1,258 @@
-// The schedules in which the team makes its own copies.
+// The schedules in which the team makes its own copies: lockstep and ping-pong.
+//
+// Number the turns through all steps. A barrier ends turn n, and its buffers are then refilled for
+// the turn that is `ahead() + 1` later. If turns are back to back that happens as the next one
+// begins, and if they are spaced it happens at once, ahead of the vector work.
+//
+// Under ping-pong a barrier also begins each turn, and half the waves take one more at the start,
+// so on each SIMD one wave multiplies while the other does everything else. Back to back, that
+// includes reading the next turn's tiles into registers. Spaced turns read LDS themselves, so the
+// early half ends turn n while the late half still reads it, and refills the buffers of n - 1.
+// Loads into LDS need only scalar instructions, which are free beside the products, so both halves
+// start those within turn n.
 #include <algorithm>
 
-#include "support/numbers.h"
+#include "tile/copy_engines.h"
 #include "tile/schedules.h"
 
 namespace rocke::tile {
 namespace {
 
-constexpr int kAllPhases = -1;
-
 class Cooperative : public Pipeline {
  public:
   Cooperative(const Team& team, const PipelinePlan& plan)
-      : Pipeline(team, plan), staged_(plan.channels.size()) {}
+      : Pipeline(team, plan),
+        staged_(plan.channels.size(), std::vector<Tile>(plan.register_sets)) {}
+
+  Carried carried() override { return step_ ? on_their_way() + Carried{&step_} : Carried(); }
 
   void feed(Value steps, std::vector<Loader> loaders,
             const std::function<void()>& consume) override {
     steps_ = steps;
     loaders_ = std::move(loaders);
-    for (int phase = 0; phase < plan_.phases; ++phase) fetch(phase, b_.integer(0));
-    consume();
-  }
-
-  void loop(const Carried& carried, const std::function<void(Value)>& body) override {
-    Carried all = carried;
-    for (Tile& tile : staged_) all = all + tile.carried();
-    before_loop();
-    b_.loop(b_.integer(0), steps_, b_.integer(1), all, [&](Value step) {
-      step_ = step;
-      body(step);
-    });
-    after_loop();
-  }
-
- protected:
-  virtual void before_loop() {}
-  virtual void after_loop() {}
-
-  Value base_of(Value step) const { return stage_base(step % plan_.options.stages); }
-
-  // Puts a step's tiles in their buffers, or starts to. Registers then fetch the step after it.
-  void fill(int phase, Value step) {
-    for (const size_t i : channels_of(phase)) {
-      const Channel& channel = plan_.channels[i];
-      const SharedTile to{base_of(step), channel.offset, channel.layout};
-      if (channel.engine == CopyEngine::Registers)
-        store(team_, to, staged_[i]);
-      else if (channel.engine == CopyEngine::Direct)
-        copy_direct(team_, wave_, channel, loaders_[i](step), to);
-      else
-        copy_elements(team_, loaders_[i](step), to);
+    for (int n = 0; n < plan_.register_sets * plan_.phases; ++n)
+      fetch(n % plan_.phases, b_.integer(n / plan_.phases));
+    for (size_t i = 0; i < staged_.size(); ++i) {
+      if (!ring_of(i).once() || by_tma()) continue;
+      staged_[i][0] = load(team_, window(i, b_.integer(0)), channel(i).copy);
+      if (ring_of(i).supply == Supply::Once) store(team_, buffer(i, b_.integer(0)), staged_[i][0]);
     }
-    fetch(phase, step + 1);
+    spaced() ? around_turns(consume) : consume();
   }
 
-  // Loads into LDS that one fill of the phase starts.
-  int direct_loads(int phase) const {
-    int loads = 0;
-    for (const size_t i : channels_of(phase))
-      loads += direct_loads_of(team_.target(), plan_.channels[i]);
-    return loads;
+  // A round of as many steps as there are sets of registers leaves each set where it was.
+  void loop(const Carried& carried, const std::function<void(Value)>& body) override {
+    const auto rounds = [&](Value first, Value end, int length) {
+      b_.loop(first, end, b_.integer(length), carried + on_their_way(), [&](Value start) {
+        for (int i = 0; i < length; ++i) body(step_ = start + i);
+      });
+    };
+    around_turns([&] {
+      const int sets = plan_.register_sets;
+      const Value whole = sets > 1 ? steps_ / sets * sets : steps_;
+      rounds(b_.integer(0), whole, sets);
+      if (sets > 1) rounds(whole, steps_, 1);
+    });
   }
 
-  // Makes what was filled visible to the team, but for the last `in_flight` loads into LDS. Other
-  // loads among those only make this wait for more.
-  void publish(int in_flight = 0) {
-    if (direct_loads(kAllPhases) > 0) b_.op(Opcode::WaitLoads, {}, {std::min(in_flight, 63)});
+  void begin_turn() override {
+    if (reads_ahead()) {
+      read_.assign(staged_.size(), {});
+      for (size_t i = 0; i < staged_.size(); ++i)
+        if (channel(i).stream.phase == phase_)
+          read_[i] = load(team_, buffer_at(i, step_), channel(i).stream.reader.value_or(Layout()));
+      team_.fence_schedule();
+    }
+    if (!spaced())
+      fill((phase_ + ahead()) % plan_.phases, step_ + (phase_ + ahead()) / plan_.phases);
+    // Left alone, the scheduler saves registers by delaying the loads to the end of the step.
+    team_.fence_schedule();
+    if (waits_first()) wait(in_flight());
+    if (waits_first() || ping_pong()) team_.sync();
+    if (by_tma()) wait_for_tma();
+    if (!ping_pong()) return;
+    b_.op(Opcode::SetPriority, {}, {1});
+    team_.fence_schedule();
+  }
+
+  void end_turn() override {
+    const bool fenced = spaced() || ping_pong();
+    if (atom_reads()) b_.op(Opcode::WgmmaWait, {}, {0});
+    if (fills_in_turn()) fill(0, step_ + lead_);
+    if (fenced) team_.fence_schedule();
+    if (ping_pong()) b_.op(Opcode::SetPriority, {}, {0});
+    if (!waits_first()) wait(in_flight());
+    team_.sync();
+    if (fenced) team_.fence_schedule();
+    phase_ = (phase_ + 1) % plan_.phases;
+    if (!spaced()) return;
+    if (!fills_in_turn()) fill(0, step_ + lead_);
+    team_.fence_schedule();
+    step_ = step_ + 1;
+  }
+
+  std::vector<Operand> acquire(size_t ring) override {
+    std::vector<Operand> tiles;
+    for (const size_t i : plan_.rings[ring].streams) {
+      if (channel(i).stream.phase != phase_) continue;
+      if (ring_of(i).supply == Supply::OnceInRegisters)
+        tiles.emplace_back(staged_[i][0]);
+      else
+        tiles.push_back(reads_ahead() ? Operand(read_[i]) : buffer_at(i, step_));
+    }
+    return tiles;
+  }
+
+  void release(size_t) override {}
+
+ private:
+  bool spaced() const { return plan_.consumer.spaced; }
+  bool ping_pong() const { return plan_.options.schedule == Schedule::PingPong; }
+  bool reads_ahead() const { return ping_pong() && !spaced(); }
+  bool fills_in_turn() const {
+    return ping_pong() && spaced() && plan_.options.engine == CopyEngine::Direct;
+  }
+  bool atom_reads() const {
+    return std::ranges::any_of(
+        plan_.channels, [](const Channel& c) { return !c.stream.reader && !c.stream.vector; });
+  }
+
+  // The turns whose tiles have buffers beside those that are being read.
+  int ahead() const { return plan_.phases * plan_.buffers - 1; }
+  // Whether the barrier that publishes tiles begins a turn, and does not end one.
+  bool waits_first() const { return ahead() == 0 || reads_ahead(); }
+  // The steps whose copies may then still be under way.
+  int in_flight() const { return std::max(ahead() - 1, 0) / plan_.phases; }
+
+  Carried on_their_way() {
+    Carried all;
+    for (size_t i = 0; i < staged_.size(); ++i)
+      for (Tile& tile : staged_[i])
+        if (!ring_of(i).once()) all = all + tile.carried();
+    return all;
+  }
+
+  // Fills the buffers first, and leaves no copy running afterwards.
+  void around_turns(const std::function<void()>& turns) {
+    step_ = b_.integer(0);
+    if (by_tma()) at_each_barrier(Opcode::MbarrierInit, {1});
+    const bool staggered = ping_pong() && spaced();
+    for (int n = 0; n < ahead() + (spaced() && !staggered ? 1 : 0); ++n)
+      fill(n % plan_.phases, b_.integer(n / plan_.phases));
+    if (reads_ahead()) team_.fence_schedule();
+    const Value late = ping_pong() ? team_.group(team_.threads() / 2) : Value();
+    lead_ = !staggered        ? b_.integer(ahead() + 1)
+            : fills_in_turn() ? b_.integer(ahead())
+                              : late + ahead();
+    if (ahead() > 0) wait(spaced() ? 0 : in_flight());
+    if (ahead() > 0 && !staggered) team_.sync();
+    if (by_tma() && spaced()) wait_for_tma();  // what comes once is acquired before the first turn
+    if (ping_pong())
+      b_.branch(late > 0, spaced() ? carried() : Carried(), [&] {
+        if (staggered && !fills_in_turn()) fill(0, b_.integer(ahead()));
+        team_.sync();
+      });
+
+    turns();
+
+    if (ping_pong()) b_.when(equal(late, 0), [&] { team_.sync(); });
+    const bool unfinished = !spaced() && (ping_pong() || in_flight() > 0);
+    if (spaced() || unfinished) wait(0);
+    if (unfinished) team_.sync();
+    if (by_tma()) at_each_barrier(ir::opcode("mbarrier_invalidate"), {});
+    step_ = {};
+  }
+
+  // Between feeds, TMA's barriers and buffers are LDS like any other.
+  void at_each_barrier(Opcode code, const std::vector<int64_t>& attributes) const {
+    b_.when(team_.thread() < plan_.buffers,
+            [&] { b_.op(code, {barrier(0, team_.thread())}, attributes); });
+    b_.op(Opcode::FenceAsync);
     team_.sync();
   }
 
-  Value step_;
+  void wait_for_tma() const {
+    b_.op(Opcode::MbarrierWait, {barrier(0, step_ % plan_.buffers), step_ / plan_.buffers & 1});
+  }
 
- private:
-  std::vector<size_t> channels_of(int phase) const {
-    std::vector<size_t> indices;
-    for (size_t i = 0; i < plan_.channels.size(); ++i)
-      if (phase == kAllPhases || plan_.channels[i].stream.phase == phase) indices.push_back(i);
-    return indices;
+  // Readies for the team's next barrier all that this thread copied, but for the last `steps`.
+  void wait(int steps) const {
+    wait_for_copies(team_, plan_, steps);
+    if (atom_reads() && !by_tma()) b_.op(Opcode::FenceAsync);
+  }
+
+  SharedTile buffer_at(size_t stream, Value step) const {
+    return buffer(stream, step % ring_of(stream).buffers);
+  }
+
+  Window window(size_t stream, Value step) const {
+    return loaders_[stream](step - ring_of(stream).lag(), team_, channel(stream).copy);
+  }
+
+  bool is_staged(size_t stream) const { return channel(stream).engine == CopyEngine::Registers; }
+
+  // The streams that have a tile for this turn. Only the first fills are at constant steps.
+  std::vector<size_t> due(int phase, Value step) const {
+    const bool first = b_.constant_of(step) == 0;
+    std::vector<size_t> streams;
+    for (size_t i = 0; i < staged_.size(); ++i) {
+      const Ring& ring = ring_of(i);
+      if (channel(i).stream.phase == phase &&
+          (ring.once() ? first && by_tma() : !first || ring.lag() == 0))
+        streams.push_back(i);
+    }
+    return streams;
   }
 
   void fetch(int phase, Value step) {
-    for (const size_t i : channels_of(phase))
-      if (plan_.channels[i].engine == CopyEngine::Registers)
-        staged_[i] = load(team_, loaders_[i](step), plan_.channels[i].copy);
+    // All windows come first, since making one may wait for a load.
+    std::vector<std::pair<size_t, Window>> windows;
+    for (const size_t i : due(phase, step))
+      if (is_staged(i)) windows.emplace_back(i, window(i, step));
+    for (const auto& [i, from] : windows) {
+      std::ranges::rotate(staged_[i], staged_[i].begin() + 1);
+      staged_[i].back() = load(team_, from, channel(i).copy);
+    }
+  }
+
+  // Puts a turn's tiles in their buffers, or starts to. The registers that this frees fetch again.
+  void fill(int phase, Value step) {
+    std::vector<size_t> streams = due(phase, step);
+    // LLVM makes a store wait for all loads into LDS, which would hold up the vector work.
+    if (spaced()) std::ranges::stable_partition(streams, [&](size_t i) { return is_staged(i); });
+    const Copiers by{team_, wave_, by_tma() ? barrier(0, step % plan_.buffers) : Value()};
+    const auto start = [&] {
+      if (by_tma()) expect(by.barrier, streams);
+      for (const size_t i : streams) {
+        if (is_staged(i)) {
+          store(team_, buffer_at(i, step), convert(staged_[i][0], channel(i).stream.dtype));
+        } else {
+          const SharedTile to = buffer_at(i, step);
+          start_copy(by, channel(i), window(i, step), to);
+        }
+      }
+    };
+    // A turn waits for each of TMA's copies, so none is started that no turn reads.
+    by_tma() ? b_.when(equal(team_.thread(), 0) & (step < steps_ + plan_.lag), start) : start();
+    if (plan_.options.engine == CopyEngine::Async) b_.op(Opcode::CopyAsyncCommit);
+    const std::optional<int64_t> known = b_.constant_of(step);
+    fetch(phase, known ? b_.integer(*known + plan_.register_sets) : step + plan_.register_sets);
   }
 
   Value wave_ = team_.wave();
-  Value steps_;
+  Value steps_, step_;
+  int phase_ = 0;
+  Value lead_;  // of a spaced turn: how many steps ahead this wave fills
   std::vector<Loader> loaders_;
-  std::vector<Tile> staged_;  // by channel: the next tile, on its way through registers
-};
-
-// One or two buffers, with all waves in step.
-class Lockstep : public Cooperative {
- public:
-  using Cooperative::Cooperative;
-
-  std::vector<Operand> acquire(int phase) override {
-    if (phase == 0) {
-      fill(kAllPhases, step_ + (plan_.options.stages - 1));
-      // Left alone, the scheduler saves registers by delaying the loads to the end of the step.
-      team_.fence_schedule();
-      if (plan_.options.stages == 1) publish();
-    }
-    return tiles_of(phase, base_of(step_));
-  }
-
-  void release(int phase) override {
-    if (phase + 1 < plan_.phases) return;
-    plan_.options.stages == 1 ? team_.sync() : publish();
-  }
-
- private:
-  void before_loop() override {
-    if (plan_.options.stages == 1) return;
-    fill(kAllPhases, b_.integer(0));
-    publish();
-  }
-};
-
-// Each phase is a memory part and a compute part, with a barrier after each. Half the waves take
-// one more barrier before the loop, so on each SIMD one wave computes while the other moves data.
-//
-// Number the phases through all steps. The memory part of n reads n, and refills the buffers of
-// n - 1, which both halves have read by then. It ends once n + 1 is in place, since the other half
-// may read that next.
-class PingPong : public Cooperative {
- public:
-  using Cooperative::Cooperative;
-
-  std::vector<Operand> acquire(int phase) override {
-    std::vector<Operand> operands;
-    for (const Channel& channel : plan_.channels)
-      if (channel.stream.phase == phase)
-        operands.emplace_back(load(team_,
-                                   SharedTile{base_of(step_), channel.offset, channel.layout},
-                                   channel.stream.reader.value_or(Layout())));
-    team_.fence_schedule();
-    fill_and_publish(step_, phase + lead(), phase + lead());
-    team_.fence_schedule();
-    b_.op(Opcode::SetPriority, {}, {1});
-    return operands;
-  }
-
-  void release(int) override {
-    team_.fence_schedule();
-    b_.op(Opcode::SetPriority, {}, {0});
-    team_.sync();
-    team_.fence_schedule();
-  }
-
- private:
-  int lead() const { return 2 * plan_.options.stages - 1; }
-
-  // Fills phases first..last, counted from `step`. All but the newest lead() - 1 are then in place.
-  void fill_and_publish(Value step, int first, int last) {
-    for (int n = first; n <= last; ++n) fill(n % 2, step + n / 2);
-    team_.fence_schedule();
-    publish((plan_.options.stages - 1) * direct_loads(kAllPhases));
-  }
-
-  Value is_late() const { return team_.group(team_.threads() / 2) > 0; }
-
-  void before_loop() override {
-    fill_and_publish(b_.integer(0), 0, lead() - 1);
-    b_.when(is_late(), [&] { team_.sync(); });
-  }
-
-  void after_loop() override {
-    b_.branch(is_late(), {}, {}, [&] { team_.sync(); });
-    publish();
-  }
+  // By stream: the tiles on their way through registers, oldest first.
+  std::vector<std::vector<Tile>> staged_;
+  std::vector<Tile> read_;  // by stream: this turn's tiles, if they are read ahead
 };
 
 }  // namespace
 
-// The hardware writes lanes side by side, so the swizzle goes on the address that each reads.
-void copy_direct(const Team& team, Value wave, const Channel& channel, const Window& from,
-                 const SharedTile& to) {
-  const Target& target = team.target();
-  const int inner = channel.layout.inner;
-  const int size = bytes(channel.layout.dtype);
-  const int lane_bytes = direct_bytes(target, channel.stream);
-  const Point own = team.origin(channel.copy);
-  // Waves that a small tile has no use for repeat the others' loads, so that all count alike.
-  const int waves = channel.layout.size_bytes() / (target.wave_size * lane_bytes);
-  if (waves * target.wave_size < team.threads()) wave = wave % waves;
-  const Value start = ir::advance(to.base, wave * (target.wave_size * lane_bytes));
-  const Value column = own[inner] ^ swizzle(channel.layout, own[1 - inner]) / size;
-  for (int slot = 0; slot < channel.copy.slot_count(); slot += lane_bytes / size) {
-    const Coord at = place(channel.copy.slots(), slot);
-    const int row = at[1 - inner];
-    Point thread = own;
-    thread[inner] = is_power_of_two(team.threads() * lane_bytes / channel.layout.row_bytes)
-                        ? column ^ channel.layout.swizzle(row) / size
-                        : own[inner] ^ swizzle(channel.layout, own[1 - inner] + row) / size;
-    const Place source = from.locate(thread, at);
-    team.builder().op(lane_bytes == 16 ? Opcode::BufferToLds16 : Opcode::BufferToLds4,
-                      {source.memory, source.offset,
-                       ir::advance(start, to.offset + row * channel.layout.pitch())});
-  }
-}
-
 std::unique_ptr<Pipeline> make_cooperative(const Team& team, const PipelinePlan& plan) {
-  if (plan.options.schedule == Schedule::PingPong) return std::make_unique<PingPong>(team, plan);
-  return std::make_unique<Lockstep>(team, plan);
+  return std::make_unique<Cooperative>(team, plan);
 }
 
 }  // namespace rocke::tile

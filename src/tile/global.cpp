@@ -34,12 +34,12 @@ void check_shape(const Window& window, Shape shape) {
          window.shape[1]);
 }
 
-void for_each_element(const Team& team, const Window& window,
+void for_each_element(const Team& team, Value first, const Window& window,
                       const std::function<void(const Point&)>& body) {
   Builder& b = team.builder();
   const int inner = window.form.inner;
-  b.loop(team.thread(), b.integer(int64_t{window.shape[0]} * window.shape[1]),
-         b.integer(team.threads()), {}, [&](Value index) {
+  b.loop(first, b.integer(int64_t{window.shape[0]} * window.shape[1]), b.integer(team.threads()),
+         {}, [&](Value index) {
            Point at;
            at[inner] = index % window.shape[inner];
            at[1 - inner] = index / window.shape[inner];
@@ -78,15 +78,18 @@ void store(const Team& team, const Window& to, const Tile& tile) {
 
 void copy_elements(const Team& team, const Window& from, const SharedTile& to) {
   check_shape(from, to.layout.shape);
-  for_each_element(team, from, [&](const Point& at) {
-    const Value value = read(from.locate(at, {}), from.dtype);
-    team.builder().op(Opcode::Store, {to.address(at), value}, {0, bytes(from.dtype)});
-  });
+  // A pipeline's producers are the last threads of the workgroup.
+  const bool whole = team.threads() == team.builder().definition().block_size;
+  for_each_element(
+      team, whole ? team.thread() : team.thread() % team.threads(), from, [&](const Point& at) {
+        const Value value = read(from.locate(at, {}), from.dtype);
+        team.builder().op(Opcode::Store, {to.address(at), value}, {0, bytes(from.dtype)});
+      });
 }
 
 void copy_elements(const Team& team, const SharedTile& from, const Window& to) {
   check_shape(to, from.layout.shape);
-  for_each_element(team, to, [&](const Point& at) {
+  for_each_element(team, team.thread(), to, [&](const Point& at) {
     const Value value =
         team.builder().op(Opcode::Load, {from.address(at)}, {0, bytes(to.dtype)}, to.dtype);
     write(to.locate(at, {}), value);

@@ -1,152 +1,138 @@
 #include "tile/pipeline.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "support/error.h"
 #include "support/numbers.h"
+#include "tile/copy_engines.h"
 #include "tile/schedules.h"
 
 namespace rocke::tile {
 namespace {
 
-void check_options(const Target& target, int threads, const PipelineOptions& options, int phases) {
-  const bool specialized = options.schedule == Schedule::Specialized;
-  if (specialized != (options.engine == CopyEngine::Tma))
-    fail("the specialized schedule and TMA copies work only with each other.");
-  if (options.engine == CopyEngine::Async) fail("only rings copy asynchronously. Use TMA.");
-  if (specialized && !target.has(Feature::Tma)) fail("{} has no TMA.", target.name);
+constexpr int kMostStages = 32;  // one wave sets up their barriers
+constexpr int kMbarrierBytes = 8;
+
+void check_engine(const Target& target, const PipelineOptions& options) {
+  if (options.engine == CopyEngine::Tma && !target.has(Feature::Tma))
+    fail("{} has no TMA.", target.name);
+  if (options.engine == CopyEngine::Async && !target.has(Feature::Ptx))
+    fail("{} has no cp.async. Copy through registers.", target.name);
   if (options.engine == CopyEngine::Direct && !target.has(Feature::DirectToLds))
     fail("{} has no loads into LDS. Copy through registers.", target.name);
-  if (options.cluster != 1 && (!specialized || options.cluster != 2))
-    fail("a cluster has 1 workgroup, or 2 under the specialized schedule; not {}.",
-         options.cluster);
   if (options.pad < 0 || options.pad > 256 || options.pad % 8 != 0)
     fail("LDS rows are padded by a multiple of 8 elements up to 256, not {}.", options.pad);
-  if (options.pad != 0 && (specialized || options.engine == CopyEngine::Direct))
-    fail("only copies through registers can pad LDS rows. Use the swizzle.");
-  if (specialized && (!options.swizzle || phases != 1))
-    fail("the specialized schedule always swizzles, and has one phase.");
+  if (options.pad != 0 && options.engine == CopyEngine::Direct)
+    fail("loads into LDS write whole rows side by side, and cannot pad them. Use the swizzle.");
+}
 
+void check_schedule(const Target& target, const PipelinePlan& plan) {
+  const PipelineOptions& options = plan.options;
+  const int threads = plan.consumer.threads;
+  if (plan.specialized() && !target.has(Feature::Mbarriers))
+    fail("{} has no barriers in LDS, which the specialized schedule needs.", target.name);
+  if (options.alternate && (!plan.specialized() || threads % kProducerThreads != 0))
+    fail("alternate needs the specialized schedule, and a multiple of 4 waves.");
+  if (options.cluster != 1 &&
+      (options.cluster != 2 || !plan.specialized() || options.engine != CopyEngine::Tma))
+    fail("a cluster has 1 workgroup, or 2 under the specialized schedule with TMA; not {}.",
+         options.cluster);
   const bool ping_pong = options.schedule == Schedule::PingPong;
-  if (ping_pong &&
-      (!target.has(Feature::Mfma) || threads % (2 * target.wave_size) != 0 || phases != 2))
-    fail("ping-pong needs a target with MFMA, an even number of waves and two phases.");
-  const int fewest = options.schedule == Schedule::Double || specialized ? 2 : 1;
-  const int most = specialized ? 16 : options.schedule == Schedule::Single ? 1 : 2;
-  if (options.stages < fewest || options.stages > most)
-    fail("this schedule takes {} to {} stages, not {}.", fewest, most, options.stages);
+  if (ping_pong && !target.has(Feature::Amdgpu))
+    fail(
+        "{} has no priorities among waves, which ping-pong needs. Use the specialized schedule "
+        "with alternate.",
+        target.name);
+  if (ping_pong && threads % (2 * target.wave_size) != 0)
+    fail("ping-pong needs an even number of waves, not {}.", threads / target.wave_size);
+  // One half still reads a turn's buffers when the other needs the next.
+  const int fewest = ping_pong && plan.phases == 1 ? 2 : 1;
+  if (options.stages < fewest || options.stages > kMostStages)
+    fail("this schedule takes {} to {} stages, not {}.", fewest, kMostStages, options.stages);
 }
 
-// For a copy that transposes in registers: a thread takes runs from several consecutive rows, so
-// that it holds runs along the other axis too. Four neighbours still read 64 consecutive bytes.
-Layout transposing_copy(Shape shape, int inner, int width, int threads) {
-  const int outer = 1 - inner;
-  width = std::gcd(width, shape[inner]);
-  const int runs = shape[inner] / width;
-  const int each = std::max(1, runs * shape[outer] / threads);
-  const int rows = std::gcd(std::gcd(each, width), shape[outer]);
-  const int near = std::gcd(std::gcd(runs, 4), threads);
-  const int across = std::gcd(shape[outer] / rows, threads / near);
-  const int along = std::gcd(runs / near, threads / near / across);
-  return {{{near, inner, width},
-           {across, outer, rows},
-           {along, inner, width * near},
-           {threads / near / across / along, 0, 0}},
-          {{width, inner, 1},
-           {rows, outer, 1},
-           {runs / near / along, inner, width * near * along},
-           {shape[outer] / rows / across, outer, rows * across}}};
+void check_channels(const Target& target, const PipelinePlan& plan) {
+  int registers = 0;
+  bool common = false;
+  for (const Channel& channel : plan.channels) {
+    registers += plan.register_sets * channel.copy.slot_count() * bytes(channel.stream.dtype) / 4;
+    common |= channel.stream.common;
+    if (channel.engine != CopyEngine::Tma || channel.stream.vector) continue;
+    if (const int rows = tma_box(channel, plan.options.cluster)[1]; rows > 256 || rows % 8 != 0)
+      fail("one TMA copy moves a multiple of 8 rows up to 256, not {}.", rows);
+  }
+  if (plan.options.cluster > 1 && !common)
+    fail("this kernel's workgroups have no tiles in common, so it takes no cluster.");
+  if (plan.register_sets > 1 && registers >= target.max_registers)
+    fail("{} stages would hold {} registers of each thread; {} has {}. Use fewer stages.",
+         plan.options.stages, registers, target.name, target.max_registers);
 }
 
-bool has_short_rows(const Stream& stream) {
-  return stream.shape[stream.form.inner] * bytes(stream.dtype) < kChunkBytes;
-}
-
-// Loads into LDS write a wave's lanes side by side, so threads must cover whole rows in order.
-std::optional<Layout> direct_copy(const Target& target, const Stream& stream, int threads) {
-  const int width = direct_bytes(target, stream) / bytes(stream.dtype);
-  const int inner = stream.form.inner;
-  const int row = stream.shape[inner];
-  const int size = stream.shape[0] * stream.shape[1];
-  const bool repeats = has_short_rows(stream) && threads * width % size == 0 &&
-                       size % (target.wave_size * width) == 0;
-  if (stream.form.far || stream.form.width < width || row % width != 0 ||
-      threads * width % row != 0 || (size % (threads * width) != 0 && !repeats))
-    return std::nullopt;
-  return Layout::spread(stream.shape, inner, width, threads);
+// Places the ring's buffers from `start`, and gives their end.
+int lay_out(PipelinePlan& plan, Ring& ring, int start) {
+  if (ring.supply == Supply::OnceInRegisters) return start;
+  // TMA writes at multiples of 128 bytes, and its swizzle repeats after 1024.
+  const bool by_tma = plan.options.engine == CopyEngine::Tma;
+  // Short rows take the most reads, so they come first, where an instruction's offset reaches.
+  for (const bool first : {true, false}) {
+    for (const size_t stream : ring.streams) {
+      Channel& channel = plan.channels[stream];
+      if (has_short_rows(channel.stream) != first) continue;
+      channel.offset = start + ring.buffer_bytes;
+      ring.buffer_bytes += round_up(channel.layout.size_bytes(), by_tma ? 128 : kChunkBytes);
+    }
+  }
+  return round_up(start + ring.buffers * ring.buffer_bytes,
+                  by_tma || plan.specialized() ? 1024 : kChunkBytes);
 }
 
 }  // namespace
 
-Channel plan_channel(const Target& target, int threads, const PipelineOptions& options,
-                     const Stream& stream) {
-  int inner = stream.form.inner;
-  if (options.engine == CopyEngine::Tma)
-    return {stream, options.engine, SharedLayout::for_tma(stream.shape, inner, stream.dtype)};
-  if (!stream.reader) fail("an atom that reads LDS itself needs the specialized schedule.");
-  const auto reading = [&](int axis) {
-    return plan_access(target, *stream.reader, axis, stream.dtype, Direction::Load);
-  };
-
-  Channel channel{stream, options.engine};
-  if (channel.engine == CopyEngine::Direct) {
-    // A stream that is not aligned for it, or that fits no whole number of loads, takes registers.
-    const std::optional<Layout> copy = direct_copy(target, stream, threads);
-    channel.engine = copy ? CopyEngine::Direct : CopyEngine::Registers;
-    channel.copy = copy.value_or(Layout());
-  }
-  std::vector<SharedAccess> accesses = {reading(inner)};
-  if (channel.engine == CopyEngine::Registers) {
-    const int width = kChunkBytes / bytes(stream.dtype);
-    if (accesses[0].width == 1 &&
-        reading(1 - inner).width > 1) {  // the target has no transposing read
-      channel.copy = transposing_copy(stream.shape, inner, width, threads);
-      inner = 1 - inner;
-      accesses[0] = reading(inner);
-    } else {
-      channel.copy = Layout::spread(stream.shape, inner, width, threads);
-    }
-    accesses.push_back(plan_access(target, channel.copy, inner, stream.dtype, Direction::Store));
-  }
-  channel.layout = SharedLayout::plain(stream.shape, inner, stream.dtype, options.pad);
-  if (options.swizzle) channel.layout = swizzled_for(target, channel.layout, accesses);
-  return channel;
-}
-
-PipelinePlan::PipelinePlan(const Target& target, int threads, const PipelineOptions& options,
-                           const std::vector<Stream>& streams)
-    : options(options), block_size(threads) {
+PipelinePlan::PipelinePlan(const Target& target, const Consumer& consumer,
+                           const PipelineOptions& options, const std::vector<Stream>& streams)
+    : consumer(consumer),
+      options(options),
+      buffers(options.stages),
+      block_size(consumer.threads + (specialized() ? kProducerThreads : 0)) {
   for (const Stream& stream : streams) phases = std::max(phases, stream.phase + 1);
-  check_options(target, threads, options, phases);
-  for (const Stream& stream : streams)
-    channels.push_back(plan_channel(target, threads, options, stream));
-  // Short rows take the most reads, so they come first, where an instruction's offset reaches.
-  for (const bool first : {true, false}) {
-    for (Channel& channel : channels) {
-      if (has_short_rows(channel.stream) != first) continue;
-      channel.offset = stage_bytes;
-      stage_bytes += round_up(channel.layout.size_bytes(), kChunkBytes);
-    }
+  check_engine(target, options);
+  check_schedule(target, *this);
+  const int copiers = specialized() ? kProducerThreads : consumer.threads;
+  for (const Stream& stream : streams) {
+    ensure(stream.phase == 0 || (options.schedule == Schedule::PingPong && !consumer.spaced),
+           "only tiles that are read ahead into registers outlast their phase");
+    ensure(consumer.spaced || (stream.supply == Supply::EachStep && stream.ring == 0),
+           "turns that are back to back have one ring");
+    rings.resize(std::max(rings.size(), stream.ring + 1));
+    Ring& ring = rings[stream.ring];
+    ring.streams.push_back(channels.size());
+    ring.supply = stream.supply;
+    ring.atom_reads |= !stream.reader;
+    lag = std::max(lag, ring.lag());
+    channels.push_back(plan_channel(target, copiers, options, stream));
   }
-  lds_bytes = stage_bytes * options.stages;
-  if (options.schedule != Schedule::Specialized) return;
-  lds_bytes += 2 * options.stages * kMbarrierBytes;
-  block_size += kProducerThreads;
-  lends_lds = false;
-  for (const Channel& channel : channels)
-    if (const int rows = tma_box(channel, options.cluster)[1]; rows > 256 || rows % 8 != 0)
-      fail("one TMA copy moves a multiple of 8 rows up to 256, not {}.", rows);
-}
+  // More buffers would not start a load into registers any sooner. More registers do, if the loop
+  // is unrolled so that each load stays in those that it was started in.
+  if (consumer.unrolls && !specialized() && options.stages > 2 &&
+      std::ranges::count(channels, CopyEngine::Registers, &Channel::engine) ==
+          std::ssize(channels)) {
+    buffers = 2;
+    register_sets = options.stages - 1;
+  }
+  check_channels(target, *this);
 
-std::array<int, 2> tma_box(const Channel& channel, int cluster) {
-  return {channel.layout.row_bytes / bytes(channel.layout.dtype),
-          channel.layout.rows() / (channel.stream.common ? cluster : 1)};
+  for (Ring& ring : rings) {
+    if (!ring.once()) ring.buffers = buffers;
+    barriers = lay_out(*this, ring, barriers);
+  }
+  const int rows = specialized()                       ? 2 * static_cast<int>(rings.size())
+                   : options.engine == CopyEngine::Tma ? 1
+                                                       : 0;
+  lds_bytes = barriers + rows * buffers * kMbarrierBytes;
 }
 
 std::unique_ptr<Pipeline> Pipeline::make(const Team& team, const PipelinePlan& plan) {
-  return plan.options.schedule == Schedule::Specialized ? make_specialized(team, plan)
-                                                        : make_cooperative(team, plan);
+  return plan.specialized() ? make_specialized(team, plan) : make_cooperative(team, plan);
 }
 
 Pipeline::Pipeline(const Team& team, PipelinePlan plan)
@@ -160,12 +146,59 @@ void Pipeline::run(const std::function<void()>& work, const std::function<void()
   finish();
 }
 
-std::vector<Operand> Pipeline::tiles_of(int phase, Value base) const {
-  std::vector<Operand> tiles;
-  for (const Channel& channel : plan_.channels)
-    if (channel.stream.phase == phase)
-      tiles.emplace_back(SharedTile{base, channel.offset, channel.layout});
-  return tiles;
+SharedTile Pipeline::buffer(size_t stream, Value index) const {
+  const Ring& ring = ring_of(stream);
+  Value offset = index * ring.buffer_bytes;
+  // Or LLVM would take the remainder apart, and keep a counter for each address.
+  if (!is_power_of_two(ring.buffers) && team_.target().has(Feature::Amdgpu))
+    offset = ir::uniform(offset);
+  return {ring.buffers == 1 ? lds_ : ir::advance(lds_, offset), channel(stream).offset,
+          channel(stream).layout};
+}
+
+Value Pipeline::barrier(size_t row, Value stage) const {
+  return ir::advance(
+      lds_, (stage + static_cast<int>(row) * plan_.buffers) * kMbarrierBytes + plan_.barriers);
+}
+
+void Pipeline::expect(Value barrier, const std::vector<size_t>& streams) const {
+  int size = 0;
+  for (const size_t stream : streams) size += channel(stream).layout.size_bytes();
+  b_.op(Opcode::MbarrierExpect, {barrier, b_.integer(size)});
+}
+
+void Pipeline::spread_reads(std::initializer_list<Product> products) const {
+  constexpr int kMatrixOps = 0x8;
+  constexpr int kLdsReads = 0x100;
+  constexpr int kRegistersAhead = 24;
+  if (!team_.target().has(Feature::Amdgpu)) return;
+  const auto slots = [&](size_t stream) {
+    return channel(stream).stream.reader.value_or(Layout()).slot_count();
+  };
+  // Each product's and each read's place, as the registers read that come before it.
+  std::vector<std::pair<int, int>> order;
+  int start = 0;
+  for (const auto& [mma, b, a] : products) {
+    std::vector read = {b};
+    if (a && ring_of(*a).supply != Supply::OnceInRegisters) read.push_back(*a);
+    int registers = 0;
+    for (const size_t stream : read) registers += slots(stream) * bytes(mma->atom().input) / 4;
+    const auto add = [&](int kind, size_t stream, int width, int lead) {
+      for (int slot = 0; slot < slots(stream); slot += width)
+        order.emplace_back(start + slot * registers / slots(stream) - lead, kind);
+    };
+    for (const size_t stream : read) {
+      const Channel& each = channel(stream);
+      const SharedAccess access =
+          plan_access(team_.target(), each.stream.reader.value_or(Layout()), each.layout.inner,
+                      each.stream.dtype, Direction::Load);
+      add(kLdsReads, stream, access.width, kRegistersAhead);
+    }
+    add(kMatrixOps, b, count(mma->atom().b.slots), 0);
+    start += registers;
+  }
+  std::ranges::sort(order);
+  for (const auto& [place, kind] : order) b_.op(Opcode::SchedGroupBarrier, {}, {kind, 1, 0});
 }
 
 }  // namespace rocke::tile

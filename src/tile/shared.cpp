@@ -140,4 +140,21 @@ void store(const Team& team, const SharedTile& to, const Tile& tile, Coord origi
   }
 }
 
+std::vector<Value> run_addresses(const Team& team, const SharedTile& tile, const Layout& layout,
+                                 int width) {
+  Addresser addresser(team, tile, layout);
+  std::vector<Value> addresses;
+  for (int slot = 0; slot < layout.slot_count(); slot += width) {
+    const auto [pointer, offset] = addresser.at(place(layout.slots(), slot));
+    addresses.push_back(ir::advance(pointer, offset));
+  }
+  return addresses;
+}
+
+SharedTile transposed(SharedTile tile) {
+  std::swap(tile.layout.shape[0], tile.layout.shape[1]);
+  tile.layout.inner = 1 - tile.layout.inner;
+  return tile;
+}
+
 }  // namespace rocke::tile

@@ -22,5 +22,11 @@ Value swizzle(const SharedLayout& layout, Value row);
 // The part of `from` that starts at `origin` and has the layout's shape.
 Tile load(const Team& team, const SharedTile& from, const Layout& layout, Coord origin = {});
 void store(const Team& team, const SharedTile& to, const Tile& tile, Coord origin = {});
+// Where each run of `width` slots of this thread starts.
+std::vector<Value> run_addresses(const Team& team, const SharedTile& tile, const Layout& layout,
+                                 int width);
+
+// The same elements with the axes exchanged.
+SharedTile transposed(SharedTile tile);
 
 }  // namespace rocke::tile

@@ -20,6 +20,7 @@ def faulty(x: rk.Tensor[rk.f16, 2], out: rk.Tensor[rk.i32, 1], n: int, sums: rk.
 """
 
 # The line that must be named ends in "#".
+LOOP = "for _, a in rk.pipeline(n, lambda k: x.window((k, 0), (64, 64))"
 CASES = [
     ("tile + tile.to(rk.bf16) #", "both f16 and bf16, and neither holds the other"),
     ("tile & 1 #", "& does not work on a 64x32 tile of f16 and 1"),
@@ -72,6 +73,14 @@ CASES = [
         "for _, a, b in rk.pipeline(n, w, 'pingpong', 1):\n s = a @ b\n out[0] = int(s.sum()) #",
         "in a ping-pong loop half the waves run a step behind",
     ),
+    (LOOP + "):\n rk.release(a)\n a @ a #", "after its release"),
+    (LOOP + "):\n b = a * 2\n rk.release(a)\n b.sum() #", "after its release"),
+    (LOOP + "):\n rk.release(a, a) #", "only once"),
+    (LOOP + "):\n if n > 0:\n  rk.release(a) #", "outside any run-time loop or branch"),
+    (LOOP + ", 'pingpong'):\n rk.release(a)\n out[0] = int(tile.sum()) #", "run a step behind"),
+    (LOOP + ", supply=('late',)): #\n pass", 'must be "each"'),
+    (LOOP + ", supply=('each', 'once')): #\n pass", "1 windows, but 2 supplies"),
+    ("rk.release(tile) #", "belongs in a pipeline's loop"),
     ("t = (1, 2)\nt[0] = 3 #", "a tuple of 2 cannot be changed"),
     ("def f(p):\n    p[0] = 1 #\nf(LIST)", "this list is from outside the kernel"),
     ("p = []\nfor i in range(n):\n    p.append(i) #", "length cannot change in a run-time loop"),

@@ -476,3 +476,5 @@ class TableOps(Builder):
         """Starts a b + keep c on a 64xNx32 block, for four waves. a and b describe LDS; N is twice c's length."""
     def wgmma_i8_registers(self, a: Operand, b: Operand, c: Operand, keep: int) -> Value:
         """As wgmma_i8, with a in registers."""
+    def mbarrier_invalidate(self, barrier: Operand) -> None:
+        """Frees a barrier's LDS for other uses."""

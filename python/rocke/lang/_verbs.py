@@ -8,7 +8,7 @@ from rocke.lang._types import Shared, Tile, outside
 __all__ = [
     "grid", "tiles", "waves", "thread_id", "lane_id", "wave_id", "thread_count", "sync",
     "unroll", "zeros", "full", "arange", "from_registers", "shared",
-    "mma", "atom_layouts", "pipeline",
+    "mma", "atom_layouts", "pipeline", "release",
     "where", "minimum", "maximum", "fma", "cdiv", "multiple_of", "pack", "vector",
     "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "floor", "ceil", "rint",
     "sin", "cos", "tanh", "erf", "sigmoid", "relu", "gelu", "gelu_tanh", "silu",
@@ -113,17 +113,29 @@ def atom_layouts(atom: tuple[int, int, int], dtype: Any) -> tuple[Any, Any, Any]
 def pipeline(
     steps: Any,
     windows: Callable[[Any], Any],
-    schedule: str = "double",
+    schedule: str = "lockstep",
     stages: int | None = None,
     copy: str | None = None,
     swizzle: bool | None = None,
     pad: int = 0,
+    alternate: bool = False,
+    supply: tuple[str, ...] | None = None,
 ) -> Iterable[Any]:
     """Brings windows(step) to LDS ahead of time, and goes over (step, tile, tile, ...).
 
-    schedule: "single", "double", "pingpong" (CDNA) or "specialized" (Hopper).
-    copy: "registers", "direct" or "tma"; by default the best that the target has.
+    schedule: "lockstep", "pingpong" (AMD) or "specialized" (sm_90a). "single" and "double" are
+        lockstep with one stage and with two.
+    stages: the tiles of each window that are in use or on their way.
+    copy: "registers", "direct" (CDNA), "async" or "tma" (sm_90a), or "elements".
+    alternate: under "specialized", groups of four waves take their turns one by one.
+    supply: for each window, "each" step, one round "late", or "once" for the whole loop. With a
+        late window there is one more round, and a tile that a round lacks is None.
     """
+    outside()
+
+
+def release(*tiles: Any) -> None:
+    """Gives a pipeline back these tiles' buffers. The round's turn ends with the last of them."""
     outside()
 
 

@@ -100,7 +100,7 @@ Problem Problem::only(std::initializer_list<Role> roles) const {
   return fewer;
 }
 
-std::vector<Mapped> mapped_tensors(const RingPlan& plan, const std::vector<Role>& roles) {
+std::vector<Mapped> mapped_tensors(const PipelinePlan& plan, const std::vector<Role>& roles) {
   std::vector<Mapped> maps;
   for (size_t i = 0; plan.options.engine == CopyEngine::Tma && i < roles.size(); ++i)
     maps.push_back({roles[i], tma_box(plan.channels.at(i), 1)});

@@ -47,7 +47,7 @@ struct Mapped {
 };
 
 // Those of the rings, if TMA fills them.
-std::vector<Mapped> mapped_tensors(const tile::RingPlan& plan, const std::vector<Role>& roles);
+std::vector<Mapped> mapped_tensors(const tile::PipelinePlan& plan, const std::vector<Role>& roles);
 
 // Workgroups go along x. Too many are a ValueError.
 LaunchPlan plan_launch(const Problem& problem, const Spec& spec, double workgroups, int block_size,

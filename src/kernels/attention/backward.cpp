@@ -6,6 +6,19 @@
 // the scores, and sums in a fixed order. The fused pass over keys also adds its share of dq to sums
 // in memory, which saves the other pass but makes the order of those additions vary.
 //
+//   the pass over queries keeps q and dout       the pass over keys keeps k and v
+//
+//            k, v of a step                              q, dout of a step
+//           +--------+      +------+                    +--------+      +------+------+
+//   wave 0  | p, ds  |  ->  |  dq  |            wave 0  | p', ds'|  ->  |  dk  |  dv  |
+//   wave 1  |        |      |      |            wave 1  |        |      |      |      |
+//           +--------+      +------+                    +--------+      +------+------+
+//
+// Each wave, or each four under wgmma, has whole rows. Every tensor has a ring of the pipeline,
+// which decides whether these waves or extra ones copy. A step is one turn: the two products for
+// the scores and dout v', then p and ds, then the gradients' products. The fused pass also turns ds
+// in LDS, for its product with the kept k.
+//
 // statistics.h tells how rows with a large lse are weighed, and what the fused pass leaves to
 // others.
 #include "kernels/attention/backward.h"
@@ -38,16 +51,16 @@ SharedLayout exchange_layout(const Spec& spec) {
 
 class BackwardKernel {
  public:
-  BackwardKernel(Builder& b, const BackwardPlan& plan, const RingPlan& rings)
+  BackwardKernel(Builder& b, const BackwardPlan& plan, const PipelinePlan& pipeline)
       : b_(b),
         plan_(plan),
         spec_(plan.spec),
         config_(plan.spec.config),
         index_(plan.indices),
         keys_(plan.side == Side::Keys),
-        a_(b, spec_, mapped_tensors(rings, plan.roles)),
+        a_(b, spec_, mapped_tensors(pipeline, plan.roles)),
         team_(b, plan.scores[0].threads()),
-        rings_(Rings::make(team_, rings)),
+        pipe_(Pipeline::make(team_, pipeline)),
         exchange_(config_.fused
                       ? b.allocate_lds(int64_t{2} * exchange_layout(spec_).size_bytes(), 1024)
                       : Value()),
@@ -59,8 +72,8 @@ class BackwardKernel {
 
   void build() {
     const auto all = [&] {
-      rings_->run([&] {
-        for_each_job(a_, config_, plan_.side, plan_.parts, rings_->carried(),
+      pipe_->run([&] {
+        for_each_job(a_, config_, plan_.side, plan_.parts, pipe_->carried(),
                      [&](const Job& job) { run(job); });
       });
     };
@@ -98,15 +111,15 @@ class BackwardKernel {
     if (!keys_)
       work.rehearsal = scalarized(
           select(has_coarse_row(a_, job, work.last_row, config_.tile[0]), work.tiles, 0));
-    std::vector<Source> sources;
+    std::vector<Loader> sources;
     for (size_t ring = 0; ring < plan_.roles.size(); ++ring)
       sources.emplace_back([&, ring](Value step, const Team& team, const Layout& layout) {
         if (!keys_) step = select(step < work.rehearsal, step, step - work.rehearsal);
         return window(work, ring, step, team, layout);
       });
     const Value steps = keys_ ? work.tiles * a_.group.value : work.tiles;
-    rings_->feed(keys_ ? steps : work.rehearsal + steps, sources,
-                 [&] { differentiate(work, steps); });
+    pipe_->feed(keys_ ? steps : work.rehearsal + steps, sources,
+                [&] { differentiate(work, steps); });
   }
 
   Value first_column(const Job& job, int which) const {
@@ -185,22 +198,22 @@ class BackwardKernel {
   bool is_kept(size_t ring) const { return ring == index_.kept[0] || ring == index_.kept[1]; }
 
   void end_step() {
-    rings_->end_turn();
+    pipe_->end_turn();
     for (size_t ring = 0; ring < plan_.roles.size(); ++ring)
-      if (!is_kept(ring)) rings_->release(ring);
+      if (!is_kept(ring)) pipe_->release(ring);
   }
 
   // The steps of the rehearsal, if there are any. The pass over keys finds the shifts in Stats.
   Shifts rehearse(const Work& work, const Logits& logits, const Operand& queries) {
     const Job& job = work.job;
     RowTotals totals(team_, scores_[0].c(), logits.unit());
-    b_.loop(b_.integer(0), work.rehearsal, b_.integer(1), rings_->carried() + totals.carried(),
+    b_.loop(b_.integer(0), work.rehearsal, b_.integer(1), pipe_->carried() + totals.carried(),
             [&](Value step) {
-              rings_->begin_turn();
+              pipe_->begin_turn();
               Tile products;
               for (size_t ring = 0; ring < plan_.roles.size(); ++ring) {
                 if (is_kept(ring)) continue;
-                const Operand passing = rings_->acquire(ring);
+                const Operand passing = pipe_->acquire(ring)[0];
                 if (ring == index_.passing[0])
                   products = scores_[0].result(scores_[0](queries, passing));
               }
@@ -231,7 +244,7 @@ class BackwardKernel {
   }
 
   void differentiate(const Work& work, Value steps) {
-    Rings& rings = *rings_;
+    Pipeline& pipe = *pipe_;
     const Job& job = work.job;
     const Logits logits(spec_, a_, job);
     const Value exponent = logits.unit() * std::numbers::log2e;
@@ -240,16 +253,16 @@ class BackwardKernel {
     if (!keys_) own_stats = {of_rows(work, Statistic::Offset), of_rows(work, Statistic::Delta)};
     Value coarse;
     if (!dq_) coarse = keys_ ? meets_coarse_row(a_, job, work.first, work.end) : work.rehearsal > 0;
-    const std::array kept = {rings.acquire(index_.kept[0]), rings.acquire(index_.kept[1])};
+    const std::array kept = {pipe.acquire(index_.kept[0])[0], pipe.acquire(index_.kept[1])[0]};
     const Layout& layout = scores_[0].c();
-    const auto shared = [&](size_t ring) { return std::get<SharedTile>(rings.acquire(ring)); };
+    const auto shared = [&](size_t ring) { return std::get<SharedTile>(pipe.acquire(ring)[0]); };
     const Shifts own_shifts = keys_ ? Shifts() : rehearse(work, logits, kept[0]);
     const auto statistic = [&](int i) {
       return keys_ ? load(team_, shared(index_.stats[i]), layout.collapsed(0)) : own_stats[i];
     };
 
     std::vector<Tile> sums;
-    Carried carried = rings.carried();
+    Carried carried = pipe.carried();
     for (const Mma& mma : gradients_) sums.push_back(mma.zeros());
     for (Tile& sum : sums) carried = carried + sum.carried();
     // The fused pass sums ds along both axes, so it can give no row a scale of its own.
@@ -260,7 +273,7 @@ class BackwardKernel {
     if (half && !dq_) carried = carried + scales.emplace(team_, layout).carried();
 
     b_.loop(b_.integer(0), steps, b_.integer(1), carried, [&](Value step) {
-      rings.begin_turn();
+      pipe.begin_turn();
       std::array<SharedTile, 2> passing;
       std::array<Tile, 2> products;
       for (const int i : {0, 1}) {
@@ -320,7 +333,7 @@ class BackwardKernel {
       end_step();
     });
     if (dq_) team_.sync();  // the next job may start in the buffer that this one ended in
-    for (const size_t ring : index_.kept) rings.release(ring);
+    for (const size_t ring : index_.kept) pipe.release(ring);
     if (scales) sums[0] = scales->undo(sums[0]);
     if (half && dq_) give_notices(work, sums[0], bits);
     for (size_t i = 0; i < sums.size(); ++i) write(work, static_cast<int>(i), sums[i]);
@@ -410,23 +423,23 @@ class BackwardKernel {
   Units units_{spec_.dtype()};
   Arguments a_;
   Team team_;
-  std::unique_ptr<Rings> rings_;
+  std::unique_ptr<Pipeline> pipe_;
   Value exchange_;
   RowWriter writer_;
   std::vector<Mma> scores_, gradients_;
   std::optional<Mma> dq_;
 };
 
-// Fills in the plan's products, indices and roles, and gives its rings.
-std::vector<Ring> lay_out(BackwardPlan& plan, const Target& target) {
+// Fills in the plan's products, indices and roles, and gives its streams.
+std::vector<Stream> lay_out(BackwardPlan& plan, const Target& target) {
   const Spec& spec = plan.spec;
   const bool keys = plan.side == Side::Keys;
   const int width = spec.config.tile[1];
-  std::vector<Ring> rings;
-  const auto add = [&](Role role, Ring ring) {
+  std::vector<Stream> streams;
+  const auto add = [&](Role role, Stream stream) {
     plan.roles.push_back(role);
-    rings.push_back(std::move(ring));
-    return rings.size() - 1;
+    streams.push_back(std::move(stream));
+    return streams.size() - 1;
   };
   for (int i = 0; i < (keys ? 2 : 1); ++i)
     plan.parts = std::max(plan.parts, spec.parts(spec.dims[i]));
@@ -436,20 +449,20 @@ std::vector<Ring> lay_out(BackwardPlan& plan, const Target& target) {
     const Role passing = (keys ? kQuerySide : kKeySide)[i];
     const MmaLayouts& scores = plan.scores.emplace_back(score_product(spec, target, dim));
     plan.indices.passing[i] = add(
-        passing, ring_of(spec, passing, {width, spec.padded(dim)}, scores.b(), Supply::EachTurn));
-    plan.indices.kept[i] = add(kept, kept_ring(spec, kept, scores, dim));
+        passing, stream_of(spec, passing, {width, spec.padded(dim)}, scores.b(), Supply::EachStep));
+    plan.indices.kept[i] = add(kept, kept_stream(spec, kept, scores, dim));
     if (keys)
       plan.indices.stats[i] =
-          add(Role::Stats, ring_of(spec, Role::Stats, {1, width}, {}, Supply::EachTurn));
+          add(Role::Stats, stream_of(spec, Role::Stats, {1, width}, {}, Supply::EachStep));
     if (i == 1 && !keys) break;
     const MmaLayouts& product =
         plan.gradients.emplace_back(weighted_product(spec, target, scores.c(), spec.part(dim)));
     plan.indices.weighted[i] =
         spec.specialized() && plan.parts == 1
             ? plan.indices.passing[i]
-            : add(passing, weighted_ring(spec, passing, product, Supply::EachTurn));
+            : add(passing, weighted_stream(spec, passing, product, Supply::EachStep));
   }
-  return rings;
+  return streams;
 }
 
 }  // namespace
@@ -460,12 +473,12 @@ BackwardPlan::BackwardPlan(const Spec& given, const Target& target)
   const Config& config = spec.config;
   check_spec(spec, target, {Q, K, V, Dout, Stats, side == Side::Keys ? Dv : Dq});
   for (const int dim : spec.dims) check_range("a head size", dim, 1, kMaxBackwardDim);
-  if (config.pack || config.rings.alternate || config.rings.schedule == Schedule::PingPong)
+  if (config.pack || config.pipeline.alternate || config.pipeline.schedule == Schedule::PingPong)
     fail("the backward pass takes none of pack, alternate and the ping-pong schedule.");
   if (spec.has(Table) || is_fp8(spec.tensors[K].dtype) || is_fp8(spec.tensors[V].dtype))
     fail("the backward pass takes no cache.");
-  const RingPlan& planned =
-      rings.emplace(target, spec.threads(target), config.rings, lay_out(*this, target));
+  const PipelinePlan& planned =
+      pipeline.emplace(plan_pipeline(spec, target, lay_out(*this, target)));
   if (config.fused) {
     if (side != Side::Keys || !spec.has(DqSums) || parts != 1)
       fail("the fused pass needs dk, dq_sums and part=0.");
@@ -492,12 +505,12 @@ Value dq_sums(const Arguments& a, const Team& team, Value batch, Value tile, Val
 
 ir::KernelDef build_backward(const Spec& spec, const Target& target) {
   const BackwardPlan plan(spec, target);
-  const RingPlan& rings = plan.rings.value();
+  const PipelinePlan& pipeline = plan.pipeline.value();
   Builder b(kernel_name(plan.side == Side::Keys ? "attention_dkdv" : "attention_dq", spec),
             &target);
-  b.definition().block_size = rings.block_size;
+  b.definition().block_size = pipeline.block_size;
   b.definition().min_waves = spec.config.min_waves;
-  BackwardKernel(b, plan, rings).build();
+  BackwardKernel(b, plan, pipeline).build();
   return std::move(b).finish();
 }
 

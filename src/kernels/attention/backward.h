@@ -24,7 +24,7 @@ struct BackwardPlan {
   std::vector<tile::MmaLayouts> gradients;  // dq; or dk and dv
   Indices indices;
   std::vector<Role> roles;  // by ring
-  std::optional<tile::RingPlan> rings;
+  std::optional<tile::PipelinePlan> pipeline;
 };
 
 // The fused pass's product for dq. Its `c` also gives the order of the elements of DqSums.

@@ -101,9 +101,9 @@ class Demand {
     const bool in_lds = config.in_lds || spec.specialized();
     step_bytes = passing * bytes(spec.tensors[Role::K].dtype);
     products = static_cast<double>(height) * width * (depth + columns);
-    lds = 2 * (passing * config.rings.stages + (in_lds ? height * depth : 0) +
+    lds = 2 * (passing * config.pipeline.stages + (in_lds ? height * depth : 0) +
                (config.fused ? 2 * height * width : 0)) +
-          (backward ? 8 * width * config.rings.stages : 0) + (spec.specialized() ? 5 * 1024 : 0);
+          (backward ? 8 * width * config.pipeline.stages : 0) + (spec.specialized() ? 5 * 1024 : 0);
 
     const int repeats = target.has(Feature::WmmaRepeated) ? 2 : 1;
     const bool elaborate =
@@ -113,7 +113,8 @@ class Demand {
     const bool two_copies = spec.has(Role::Table) &&
                             (!target.has(Feature::Wmma) || is_fp8(spec.tensors[Role::K].dtype));
     const int copies = narrowest == 1 ? 3 : two_copies ? 2 : 1;
-    const bool through_team = config.rings.engine == CopyEngine::Registers && !spec.specialized();
+    const bool through_team =
+        config.pipeline.engine == CopyEngine::Registers && !spec.specialized();
     const int staged = through_team ? passing * copies / 2 : 0;
     const int scores = height * width * ((backward ? 3 : 2) + repeats + (elaborate ? 3 : 0)) / 2;
     const bool few_reads = backward && width == 16 && !in_lds && target.has(Feature::Amdgpu);
@@ -125,11 +126,11 @@ class Demand {
         std::max(config.min_waves, ceil_div(threads_ / target.wave_size, target.simds));
     allowed = std::min(target.max_registers, target.registers / waves);
     if (!spec.specialized()) return;
-    const tile::RegisterShares shares = tile::register_shares(threads_, config.rings.engine);
+    const tile::RegisterShares shares = tile::register_shares(threads_, config.pipeline.engine);
     const bool alone = threads_ == 128 && config.min_waves == 0;
     allowed = alone ? target.max_registers : shares.team;
     // A producer holds a step's bytes, and the addresses of its rows.
-    if (config.rings.engine == CopyEngine::Registers)
+    if (config.pipeline.engine == CopyEngine::Registers)
       overflow = std::max(0, step_bytes / 4 / 128 + 24 - (alone ? allowed : shares.producer));
   }
 
@@ -180,12 +181,12 @@ std::string obstacle(const Spec& spec, const Target& target, const Demand& deman
   if (demand.lds > target.lds_bytes) return format("it needs {} bytes of LDS", demand.lds);
   for (const Role role : {Role::Q, Role::K, Role::V, Role::Dout}) {
     const TensorForm& form = spec.tensors[role];
-    const bool staged = config.rings.engine == CopyEngine::Registers;
+    const bool staged = config.pipeline.engine == CopyEngine::Registers;
     if (!form.present || (staged && !spec.specialized())) continue;
     if (form.memory.width < 8) return "it needs rows in aligned pieces of 8 elements";
     if (is_fp8(form.dtype) && !staged) return "it cannot widen an 8-bit cache";
   }
-  if (config.rings.engine == CopyEngine::Direct &&
+  if (config.pipeline.engine == CopyEngine::Direct &&
       (spec.has(Role::Table) || std::ranges::max(spec.dims) > tile::kMaxTileExtent))
     return "loads into LDS cannot gather these rows";
   if (config.fused && spec.padded(spec.dims[0]) * config.tile[1] != 64 * 128)
@@ -234,7 +235,7 @@ double cost(const Problem& problem, const Spec& spec, const Demand& demand, doub
       1 + (std::max(0, demand.registers - demand.allowed) + demand.overflow) / 16.0;
   const double step = std::max(together * demand.products / demand.busy_simds(together) /
                                    efficiency / multiply_adds_each_second,
-                               kStepSeconds / config.rings.stages) *
+                               kStepSeconds / config.pipeline.stages) *
                       spills;
   const double computing = each_unit / together * (steps * step + kJobSeconds);
   // Tiles of one head are taken to meet in the cache, and heads that are not packed half the time.
@@ -244,9 +245,9 @@ double cost(const Problem& problem, const Spec& spec, const Demand& demand, doub
       (spec.dims[0] * key_reads + spec.dims[1]) * bytes(spec.tensors[Role::K].dtype);
   const double readers = config.pack ? 1 : (1 + static_cast<double>(problem.group)) / 2;
   // A compute unit reaches its rate only with enough bytes on their way.
-  const bool staged = config.rings.engine == CopyEngine::Registers;
+  const bool staged = config.pipeline.engine == CopyEngine::Registers;
   const double share = staged ? demand.step_bytes / kStagedBytes
-                              : demand.step_bytes * config.rings.stages / kBufferedBytes;
+                              : demand.step_bytes * config.pipeline.stages / kBufferedBytes;
   const double spread =
       std::min<double>(machine.compute_units,
                        std::min(jobs, together * machine.compute_units) * std::min(share, 1.0));
@@ -262,14 +263,14 @@ double cost(const Problem& problem, const Spec& spec, const Demand& demand, doub
 void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Machine& machine,
                    Config config, double efficiency) {
   const bool backward = problem.has(Role::Dout);
-  if (config.rings.schedule == tile::Schedule::Specialized) {
+  if (config.pipeline.schedule == tile::Schedule::Specialized) {
     const bool mapped = !problem.has(Role::StartsQ) && !config.pack &&
                         std::ranges::all_of(std::array{Role::Q, Role::K, Role::V, Role::Dout},
                                             [&](Role role) { return fits_tma(problem, role); });
     const bool widens = is_fp8(problem[Role::K].dtype) || is_fp8(problem[Role::V].dtype);
-    config.rings.engine = mapped   ? CopyEngine::Tma
-                          : widens ? CopyEngine::Registers
-                                   : CopyEngine::Async;
+    config.pipeline.engine = mapped   ? CopyEngine::Tma
+                             : widens ? CopyEngine::Registers
+                                      : CopyEngine::Async;
     // Jobs whose lengths only the device knows are left to the hardware to deal out.
     config.persistent = mapped && !problem.has(Role::Blocks) && (!backward || config.fused);
     if (!mapped) efficiency *= 0.9;

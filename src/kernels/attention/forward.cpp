@@ -1,7 +1,20 @@
 // out = softmax(q k') v. A workgroup keeps a tile of queries, and the keys pass by in steps.
 //
-// The loop is skewed: a turn multiplies q by this step's keys, and the last step's weights by their
-// values. The softmax between two turns then overlaps the second product, or other waves' turns.
+//                      k', a step        v, a step
+//            q          tile[1]
+//          +----+     +--------+        +--------+
+//   wave 0 |    |     |        |        |        |    Each wave, or each four under wgmma, has
+//   whole
+//          +----+ ->  | scores |   ->   |  out   |    rows. So the softmax needs no other wave, and
+//   wave 1 |    |     |        |        |        |    the weights stay in its registers.
+//          +----+     +--------+        +--------+
+//
+// q comes once, and k and v each have a ring of the pipeline, which decides whether these waves or
+// extra ones copy. The loop is skewed: a turn multiplies q by this step's keys, and the last step's
+// weights by their values. The softmax between two turns then overlaps the second product, or other
+// waves' turns:
+//
+//   q k0'  softmax 0  |  q k1', p0 v0  softmax 1  |  q k2', p1 v1  softmax 2  |  p2 v2  write
 #include "kernels/attention/forward.h"
 
 #include <limits>
@@ -36,16 +49,16 @@ class ForwardKernel {
       : b_(b),
         spec_(plan.spec),
         config_(plan.spec.config),
-        a_(b, spec_, mapped_tensors(plan.rings, plan.roles)),
+        a_(b, spec_, mapped_tensors(plan.pipeline, plan.roles)),
         team_(b, plan.scores.threads()),
         scores_(team_, plan.scores),
         output_(team_, plan.output),
-        rings_(Rings::make(team_, plan.rings)),
+        pipe_(Pipeline::make(team_, plan.pipeline)),
         writer_(team_, spec_) {}
 
   void build() {
-    rings_->run([&] {
-      for_each_job(a_, config_, Side::Queries, spec_.parts(spec_.dims[1]), rings_->carried(),
+    pipe_->run([&] {
+      for_each_job(a_, config_, Side::Queries, spec_.parts(spec_.dims[1]), pipe_->carried(),
                    [&](const Job& job) { run(job); });
     });
   }
@@ -75,7 +88,7 @@ class ForwardKernel {
         work.queries, min(job.first_row + config_.tile[0], job.rows) - 1)[0];
     work.steps = a_[Role::Lists] ? listed_steps(work) : banded_steps(work);
 
-    const auto source = [&](size_t ring) -> Source {
+    const auto source = [&](size_t ring) -> Loader {
       return [&, ring](Value step, const Team& team, const Layout& layout) {
         RowRange rows = work.queries;
         if (ring != kQueries)
@@ -86,8 +99,8 @@ class ForwardKernel {
         return work.loaders.window(rows, team, layout);
       };
     };
-    rings_->feed(work.steps.count, {source(kKeys), source(kQueries), source(kValues)},
-                 [&] { attend(work); });
+    pipe_->feed(work.steps.count, {source(kKeys), source(kQueries), source(kValues)},
+                [&] { attend(work); });
   }
 
   // The steps start at the very first key that a row sees, so slots before it are never read.
@@ -144,54 +157,54 @@ class ForwardKernel {
   }
 
   void attend(const Work& work) {
-    Rings& rings = *rings_;
+    Pipeline& pipe = *pipe_;
     const Logits logits(spec_, a_, work.job);
     std::optional<MissingPages> missing;
     if (a_[Role::Table])
       missing.emplace(a_, work.job.sequence, work.steps.at(b_.integer(0)).first, work.steps.end);
     OnlineSoftmax softmax(team_, scores_.c(), logits.unit(), spec_.dtype());
-    Operand queries = rings.acquire(kQueries);
+    Operand queries = pipe.acquire(kQueries)[0];
     if (logits.query_factor()) multiply(queries, logits.query_factor());
     Tile out = output_.zeros();
     Tile weights;
 
-    const auto score = [&] { return scores_(queries, rings.acquire(kKeys)); };
+    const auto score = [&] { return scores_(queries, pipe.acquire(kKeys)[0]); };
     const auto add_values = [&] {
-      out = output_(weights, transposed(std::get<SharedTile>(rings.acquire(kValues))), out);
+      out = output_(weights, transposed(std::get<SharedTile>(pipe.acquire(kValues)[0])), out);
     };
     const auto weigh = [&](const Tile& scores, Value step) {
-      rings.release(kKeys);
+      pipe.release(kKeys);
       return softmax.add(masked(work, logits, missing, scores, step));
     };
     const auto narrow = [&](const Tile& wide) {
       weights = as_operand(team_, wide, spec_.dtype(), output_.a_in_registers());
     };
 
-    rings.begin_turn();
+    pipe.begin_turn();
     const Tile first_scores = score();
-    rings.end_turn();
+    pipe.end_turn();
     narrow(weigh(scores_.result(first_scores), b_.integer(0)));
 
-    const Carried carried = rings.carried() + softmax.carried() + out.carried() + weights.carried();
+    const Carried carried = pipe.carried() + softmax.carried() + out.carried() + weights.carried();
     b_.loop(b_.integer(1), work.steps.count, b_.integer(1), carried, [&](Value step) {
-      rings.begin_turn();
+      pipe.begin_turn();
       const Tile scores = score();
       add_values();
-      rings.spread_reads({{&scores_, kKeys, kQueries}, {&output_, kValues}});
-      rings.end_turn();
+      pipe.spread_reads({{&scores_, kKeys, kQueries}, {&output_, kValues}});
+      pipe.end_turn();
       const Tile wide = weigh(scores_.result(scores, 1), step);
       out = output_.result(out);
-      rings.release(kValues);
+      pipe.release(kValues);
       softmax.rescale(out);
       narrow(wide);
     });
-    rings.release(kQueries);
+    pipe.release(kQueries);
 
-    rings.begin_turn();
+    pipe.begin_turn();
     add_values();
-    rings.end_turn();
+    pipe.end_turn();
     out = output_.result(out);
-    rings.release(kValues);
+    pipe.release(kValues);
     write(work, softmax, out);
   }
 
@@ -278,7 +291,7 @@ class ForwardKernel {
   Arguments a_;
   Team team_;
   Mma scores_, output_;
-  std::unique_ptr<Rings> rings_;
+  std::unique_ptr<Pipeline> pipe_;
   RowWriter writer_;
 };
 
@@ -302,18 +315,19 @@ ForwardPlan::ForwardPlan(const Spec& given, const Target& target)
       scores(score_product(spec, target, spec.dims[0])),
       output(weighted_product(spec, target, scores.c(), spec.part(spec.dims[1]))),
       roles{Role::K, Role::Q, Role::V},
-      rings(target, scores.threads(), spec.config.rings,
-            {ring_of(spec, Role::K, {spec.config.tile[1], spec.padded(spec.dims[0])}, scores.b(),
-                     Supply::EachTurn),
-             kept_ring(spec, Role::Q, scores, spec.dims[0]),
-             weighted_ring(spec, Role::V, output, Supply::TurnLate)}) {
-  check_lds(rings.lds_bytes, target);
+      pipeline(
+          plan_pipeline(spec, target,
+                        {stream_of(spec, Role::K, {spec.config.tile[1], spec.padded(spec.dims[0])},
+                                   scores.b(), Supply::EachStep),
+                         kept_stream(spec, Role::Q, scores, spec.dims[0]),
+                         weighted_stream(spec, Role::V, output, Supply::Late)})) {
+  check_lds(pipeline.lds_bytes, target);
 }
 
 ir::KernelDef build_forward(const Spec& spec, const Target& target) {
   const ForwardPlan plan(spec, target);
   Builder b(kernel_name("attention", spec), &target);
-  b.definition().block_size = plan.rings.block_size;
+  b.definition().block_size = plan.pipeline.block_size;
   b.definition().min_waves = spec.config.min_waves;
   ForwardKernel(b, plan).build();
   return std::move(b).finish();

@@ -12,7 +12,7 @@ struct ForwardPlan {
   Spec spec;
   tile::MmaLayouts scores, output;
   std::vector<Role> roles;  // by ring
-  tile::RingPlan rings;
+  tile::PipelinePlan pipeline;
 };
 
 }  // namespace rocke::attention

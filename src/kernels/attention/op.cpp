@@ -88,8 +88,8 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
   const auto plan = planned<ForwardPlan>(settings, target);
   const double workgroups = count_jobs(problem, config, Side::Queries, spec.parts(spec.dims[1]));
   planner.add({&kernels().forward, settings,
-               plan_launch(problem, spec, workgroups, plan->rings.block_size,
-                           mapped_tensors(plan->rings, plan->roles)),
+               plan_launch(problem, spec, workgroups, plan->pipeline.block_size,
+                           mapped_tensors(plan->pipeline, plan->roles)),
                config.persistent});
   if (config.splits > 1)
     add_auxiliary(planner, kernels().merge, problem.only({Q, Out, Lse, Parts, PartLse}), {},
@@ -101,12 +101,12 @@ void add_pass(Planner& planner, Problem problem, const Config& config, bool redo
   spec.redo = redo;
   const Settings settings = Settings::of(spec);
   const auto plan = planned<BackwardPlan>(settings, planner.machine.target);
-  const tile::RingPlan& rings = plan->rings.value();
+  const tile::PipelinePlan& pipeline = plan->pipeline.value();
   if (const double workgroups = count_jobs(problem, config, plan->side, plan->parts);
       workgroups > 0)
     planner.add({&kernels().backward, settings,
-                 plan_launch(problem, spec, workgroups, rings.block_size,
-                             mapped_tensors(rings, plan->roles)),
+                 plan_launch(problem, spec, workgroups, pipeline.block_size,
+                             mapped_tensors(pipeline, plan->roles)),
                  config.persistent, redo});
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/pipeline_settings.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "support/text.h"
@@ -137,22 +138,15 @@ std::string kernel_name(std::string_view stem, const Spec& spec) {
 }
 
 std::vector<Setting> settings_of(Config& c) {
-  return {
-      {"tile", c.tile},
-      {"atom", c.atom},
-      {"schedule", c.rings.schedule, {"single", "double", "pingpong", "specialized"}},
-      {"stages", c.rings.stages},
-      {"copy", c.rings.engine, {"registers", "direct", "tma", "elements", "async"}},
-      {"alternate", c.rings.alternate},
-      {"part", c.part},
-      {"in_lds", c.in_lds},
-      {"persistent", c.persistent},
-      {"band", c.band},
-      {"min_waves", c.min_waves},
-      {"pack", c.pack},
-      {"splits", c.splits},
-      {"fused", c.fused},
-  };
+  return with_pipeline({{"tile", c.tile}, {"atom", c.atom}}, c.pipeline,
+                       {{"part", c.part},
+                        {"in_lds", c.in_lds},
+                        {"persistent", c.persistent},
+                        {"band", c.band},
+                        {"min_waves", c.min_waves},
+                        {"pack", c.pack},
+                        {"splits", c.splits},
+                        {"fused", c.fused}});
 }
 
 std::vector<Setting> settings_of(Spec& spec) {
@@ -208,15 +202,18 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
   check_range("the number of threads", spec.threads(target), 1, kMaxBlockSize);
   if (config.persistent && !spec.specialized())
     fail("only the specialized schedule can be persistent.");
-  const CopyEngine engine = config.rings.engine;
+  const CopyEngine engine = config.pipeline.engine;
   if (engine == CopyEngine::Tma && (spec.has(Role::StartsQ) || config.pack))
     fail("TMA cannot gather packed heads, pages or ragged sequences. Use copy=async.");
+  for (const Role role : {Role::Q, Role::K, Role::V, Role::Dout})
+    if (engine == CopyEngine::Tma && spec.has(role) && spec.tensors[role].memory.width < 8)
+      fail("TMA needs the rows of {} in aligned pieces of 8 elements.", name(role));
   const bool widens = is_fp8(spec.tensors[Role::K].dtype) || is_fp8(spec.tensors[Role::V].dtype);
   if (widens && engine != CopyEngine::Registers)
     fail("only copy=registers can widen an 8-bit cache.");
-  if (engine == CopyEngine::Direct &&
+  if ((engine == CopyEngine::Direct || engine == CopyEngine::Elements) &&
       (spec.has(Role::Table) || std::ranges::max(spec.dims) > kMaxTileExtent))
-    fail("loads into LDS cannot gather pages, or rows longer than {}. Use copy=registers.",
+    fail("direct and elements cannot gather pages, or rows longer than {}. Use copy=registers.",
          kMaxTileExtent);
 }
 
@@ -244,23 +241,33 @@ MmaLayouts weighted_product(const Spec& spec, const Target& target, const Layout
           scores.run_length(1, 8)};
 }
 
-Ring ring_of(const Spec& spec, Role role, Shape shape, std::optional<Layout> reader,
-             Supply supply) {
-  return {{shape, role == Role::Stats ? DType::F32 : spec.dtype(), spec.tensors[role].memory,
-           std::move(reader)},
-          supply};
+Stream stream_of(const Spec& spec, Role role, Shape shape, std::optional<Layout> reader,
+                 Supply supply) {
+  return {.shape = shape,
+          .dtype = role == Role::Stats ? DType::F32 : spec.dtype(),
+          .form = spec.tensors[role].memory,
+          .reader = std::move(reader),
+          .supply = supply,
+          .vector = role == Role::Stats};
 }
 
-Ring kept_ring(const Spec& spec, Role role, const MmaLayouts& scores, int dim) {
-  return ring_of(
-      spec, role, {spec.config.tile[0], spec.padded(dim)}, scores.a(),
-      spec.config.in_lds || spec.specialized() ? Supply::OnceInLds : Supply::OnceInLanes);
+Stream kept_stream(const Spec& spec, Role role, const MmaLayouts& scores, int dim) {
+  const Config& config = spec.config;
+  const bool in_lds =
+      config.in_lds || spec.specialized() || config.pipeline.engine == CopyEngine::Tma;
+  return stream_of(spec, role, {config.tile[0], spec.padded(dim)}, scores.a(),
+                   in_lds ? Supply::Once : Supply::OnceInRegisters);
 }
 
-Ring weighted_ring(const Spec& spec, Role role, const MmaLayouts& product, Supply supply) {
+Stream weighted_stream(const Spec& spec, Role role, const MmaLayouts& product, Supply supply) {
   std::optional<Layout> reader = product.b();
   if (reader) reader = reader->transposed();
-  return ring_of(spec, role, {spec.config.tile[1], product.c().shape()[1]}, reader, supply);
+  return stream_of(spec, role, {spec.config.tile[1], product.c().shape()[1]}, reader, supply);
+}
+
+PipelinePlan plan_pipeline(const Spec& spec, const Target& target, std::vector<Stream> streams) {
+  for (size_t i = 0; i < streams.size(); ++i) streams[i].ring = i;
+  return {target, {.threads = spec.threads(target), .spaced = true}, spec.config.pipeline, streams};
 }
 
 }  // namespace rocke::attention

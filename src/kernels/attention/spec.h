@@ -5,7 +5,7 @@
 #include "ir/kernel.h"
 #include "kernels/common/checks.h"
 #include "kernels/settings.h"
-#include "tile/rings.h"
+#include "tile/pipeline.h"
 
 namespace rocke::attention {
 
@@ -63,7 +63,7 @@ struct TensorForm {
 struct Config {
   tile::Shape tile{64, 64};  // the rows that a workgroup keeps, and those that pass by in a step
   int atom = 16;             // the rows of one wave's atom, or 64 for wgmma
-  tile::RingOptions rings;
+  tile::PipelineOptions pipeline;
   int part = 0;         // the most columns of a result that a workgroup computes; 0 for all
   bool in_lds = false;  // whether the rows that it keeps are in LDS and not in registers
   bool persistent = false;
@@ -85,7 +85,7 @@ struct Spec {
 
   bool has(Role role) const { return tensors[role].present; }
   DType dtype() const { return tensors[Role::Q].dtype; }
-  bool specialized() const { return config.rings.schedule == tile::Schedule::Specialized; }
+  bool specialized() const { return config.pipeline.schedule == tile::Schedule::Specialized; }
   // A head size as tiles hold it.
   int padded(int dim) const;
   // The columns of a result that one workgroup computes, and the workgroups that it takes.
@@ -113,12 +113,15 @@ tile::MmaLayouts score_product(const Spec& spec, const Target& target, int dim);
 tile::MmaLayouts weighted_product(const Spec& spec, const Target& target,
                                   const tile::Layout& scores, int columns);
 
-// A ring of tiles of `shape` from the rows of a tensor.
-tile::Ring ring_of(const Spec& spec, Role role, tile::Shape shape,
-                   std::optional<tile::Layout> reader, tile::Supply supply);
-// The ring of the rows that a workgroup keeps, and that of the `b` of a weighted product.
-tile::Ring kept_ring(const Spec& spec, Role role, const tile::MmaLayouts& scores, int dim);
-tile::Ring weighted_ring(const Spec& spec, Role role, const tile::MmaLayouts& product,
-                         tile::Supply supply);
+// A stream of tiles of `shape` from the rows of a tensor.
+tile::Stream stream_of(const Spec& spec, Role role, tile::Shape shape,
+                       std::optional<tile::Layout> reader, tile::Supply supply);
+// The stream of the rows that a workgroup keeps, and that of the `b` of a weighted product.
+tile::Stream kept_stream(const Spec& spec, Role role, const tile::MmaLayouts& scores, int dim);
+tile::Stream weighted_stream(const Spec& spec, Role role, const tile::MmaLayouts& product,
+                             tile::Supply supply);
+// Each stream has a ring of its own, with the same index.
+tile::PipelinePlan plan_pipeline(const Spec& spec, const Target& target,
+                                 std::vector<tile::Stream> streams);
 
 }  // namespace rocke::attention

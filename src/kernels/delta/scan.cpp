@@ -4,6 +4,20 @@
 // for each of them. So the result of one product is the left operand of the next, and never leaves
 // its wave's registers. The state is in square pieces, which makes all products the same shape.
 //
+//                 keys, in pieces            a chunk's tokens
+//            +-------+-------+-------+         +-------+
+//    wave 0  |       |       |       |         |       |       Each wave has kWaveValues rows.
+//            +------- state' --------+   ->    | out'  |       All waves copy, and read the
+//    wave 1  |       |       |       |         |       |       same k, q and matrices.
+//            +-------+-------+-------+         +-------+
+//
+// The pipeline has one stage, so a chunk is in LDS while the next waits in registers. For each:
+//
+//   1. predicted = state' k' and recalled = state' q'
+//   2. changes = (v' - predicted) times the chunk's first matrix
+//   3. out' = recalled + changes times its second matrix, which turns in LDS and is stored
+//   4. state' = decayed state' + changes k
+//
 // A checked pass looks at each chunk's result, and a wave that finds it unsound goes through that
 // chunk again by tokens. f16 always needs those checks. With bf16 anything unsound leaves NaN in
 // the state, so a sequence is first taken without them, and again only if that is how it ends.
@@ -33,8 +47,7 @@ MmaLayouts scan_layouts(const ScanSpec& spec, const Target& target) {
 }
 
 // Rows are padded: k is read along both axes, and a swizzle would take registers for addresses.
-constexpr PipelineOptions kScanOptions{
-    .schedule = Schedule::Single, .stages = 1, .swizzle = false, .pad = 8};
+constexpr PipelineOptions kScanOptions{.stages = 1, .swizzle = false, .pad = 8};
 
 // Beside such a state there are no registers to fetch tokens a chunk ahead, or to read LDS ahead.
 bool is_large(const ScanSpec& spec, const Target& target) {
@@ -54,18 +67,12 @@ std::vector<Stream> scan_streams(const ScanSpec& spec, const MmaLayouts& mma) {
 PipelinePlan scan_pipeline(const ScanSpec& spec, const MmaLayouts& mma, const Target& target) {
   std::vector<Stream> streams = scan_streams(spec, mma);
   if (is_large(spec, target)) streams.resize(2);
-  return {target, mma.threads(), kScanOptions, streams};
+  return {target, {mma.threads()}, kScanOptions, streams};
 }
 
 // The part of an unswizzled tile that starts at `origin`.
 SharedTile from(SharedTile tile, Coord origin) {
   tile.offset += tile.layout.offset(origin);
-  return tile;
-}
-
-SharedTile transposed(SharedTile tile) {
-  tile.layout.inner = 1 - tile.layout.inner;
-  std::swap(tile.layout.shape[0], tile.layout.shape[1]);
   return tile;
 }
 
@@ -146,7 +153,7 @@ class ScanKernel {
     const auto ahead = std::ssize(plan_.pipeline.channels);
     std::vector<Loader> loaders;
     for (size_t i = 0; i < views.size(); ++i)
-      loaders.emplace_back([&, i](Value step) {
+      loaders.emplace_back([&, i](Value step, const Team&, const Layout&) {
         // On AMD, LLVM would keep a counter for each address, and run out of scalar registers.
         step = team_.target().has(Feature::Amdgpu) ? hidden(step) : zero_ + step;
         const Shape shape = streams[i].shape;
@@ -160,7 +167,8 @@ class ScanKernel {
       pipe_->loop(carried(), [&](Value step) {
         std::vector<Operand> late;
         for (const Loader& loader : std::span(loaders).subspan(ahead))
-          late.emplace_back(copy_now(loader(step)));
+          late.emplace_back(copy_now(loader(step, team_, {})));
+        pipe_->begin_turn();
         std::vector<Operand> tiles = pipe_->acquire(0);
         tiles.insert(tiles.end(), late.begin(), late.end());
         const auto shared = [&](int stream) { return std::get<SharedTile>(tiles[stream]); };
@@ -179,6 +187,7 @@ class ScanKernel {
               load(team_, staging_, plan_.writer.rows));
         const auto advance = [&] { advance_state(chunk, solved.changes); };
         checked ? b_.branch(unsound ^ 1, carried(), advance) : advance();
+        pipe_->end_turn();
         pipe_->release(0);
       });
     });

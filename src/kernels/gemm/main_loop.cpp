@@ -42,7 +42,7 @@ MainLoop::MainLoop(Builder& builder, const MainLoopPlan& plan)
       mma_(team_, plan.mma, plan.config.interleave) {
   const int mark = b_.lds_mark();
   pipe_ = Pipeline::make(team_, plan.pipeline);
-  if (plan.pipeline.lends_lds) b_.release_lds(mark);
+  if (plan.pipeline.lends_lds()) b_.release_lds(mark);
   writer_ = std::make_unique<Writer>(team_, plan.writer);
 }
 
@@ -84,9 +84,11 @@ void MainLoop::compute(const MainLoopJob& job, const Finish& finish,
     sums.add(*pipe_, job);
     if (rescue) {
       b_.release_lds(0);
-      const PipelineOptions options{Schedule::Single, CopyEngine::Elements, 1, false};
+      const PipelineOptions options{.engine = CopyEngine::Elements, .stages = 1, .swizzle = false};
+      std::vector<Stream> streams = plan_.streams;
+      for (Stream& stream : streams) stream.phase = 0;
       const auto slow =
-          Pipeline::make(team_, {team_.target(), team_.threads(), options, plan_.streams});
+          Pipeline::make(team_, {team_.target(), {team_.threads()}, options, streams});
       const MainLoopJob more = rescue();
       slow->feed(more.steps, loaders(more), [&] { sums.add(*slow, more); });
     }
@@ -105,7 +107,8 @@ std::vector<Loader> MainLoop::loaders(const MainLoopJob& job) const {
       const Value first = from.side == 0 ? job.a_row : job.b_rows[from.row / shape[0]] - from.row;
       source = sliding_rows_of(scales->table, first, job.first_step);
     }
-    all.emplace_back([=](Value step) { return source(from.row, step, shape); });
+    all.emplace_back(
+        [=](Value step, const Team&, const Layout&) { return source(from.row, step, shape); });
   }
   return all;
 }

@@ -1,6 +1,24 @@
 // The one main loop of GEMM, convolution and experts: sums[m, n] += a[m, k] b[n, k], under every
-// schedule, copy engine and atom of a GemmConfig. A family says which tiles there are, where their
-// operands come from and where the sums go:
+// depth, copy engine, schedule and atom of a GemmConfig. A workgroup keeps one tile of the sums in
+// registers, and slices of a and b pass by along k. Here its waves are 2x2:
+//
+//                           tile[1]
+//                     +-----------------+
+//                     |   b, one step   | tile[2]
+//          tile[2]    +-----------------+
+//          +------+   +-----------------+
+//          | a,   |   | w0  w1  w0  w1  |     The waves interleave, an atom at a time.
+//  tile[0] | one  |   | w2  w3  w2  w3  |     part 0
+//          | step |   | w0  w1  w0  w1  |
+//          |      |   | w2  w3  w2  w3  |     part 1, if the rows are taken in parts
+//          +------+   +-----------------+
+//
+// a and b share one ring of the pipeline, which decides whether these waves or extra ones copy. A
+// step fetches the next step's scales, takes its tiles from the ring, multiplies each part, and
+// releases the tiles. Under ping-pong each of two parts is a turn of its own. After the last step
+// the sums go through the family's epilogue and the writer.
+//
+// A family says which tiles there are, where their operands come from and where the sums go:
 //
 //   MainLoop loop(builder, plan);
 //   loop.run([&] {

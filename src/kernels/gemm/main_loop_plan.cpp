@@ -151,8 +151,9 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
   for (const Stream& stream : streams)
     if (atom.asynchronous && stream.form.inner != 1 && bytes(stream.dtype) != 2)
       fail("{} needs a and b contiguous along k.", atom.op);
-  PipelinePlan pipeline(target, mma.threads(), config.pipeline, streams);
-  pipeline.steps_finish = promotes && atom.asynchronous;
+  PipelinePlan pipeline(target,
+                        {.threads = mma.threads(), .unrolls = true, .waits_for_products = promotes},
+                        config.pipeline, streams);
   check_threads(whole, pipeline.block_size, target);
   if (pipeline.lds_bytes > target.lds_bytes)
     fail(
@@ -160,11 +161,11 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
         m, n, k, config.pipeline.stages, config.pipeline.stages == 1 ? "" : "s", pipeline.lds_bytes,
         target.name, target.lds_bytes, config.pipeline.stages == 1 ? "" : "fewer stages or ");
 
-  const int taken = pipeline.lends_lds ? 0 : round_up(pipeline.lds_bytes, 1024);
+  const int taken = pipeline.lends_lds() ? 0 : round_up(pipeline.lds_bytes, 1024);
   WriterPlan writer(target, config.store, mma.c().piece({m / parts, n / form.halves()}),
                     form.c.dtype, form.c.memory.inner,
-                    pipeline.lends_lds ? pipeline.lds_bytes : target.lds_bytes - taken);
-  if (config.store == StorePath::Tma && pipeline.lends_lds)
+                    pipeline.lends_lds() ? pipeline.lds_bytes : target.lds_bytes - taken);
+  if (config.store == StorePath::Tma && pipeline.lends_lds())
     fail("a store by TMA needs the specialized schedule.");
   if (taken + writer.lds_bytes > target.lds_bytes)
     fail(

@@ -131,7 +131,7 @@ std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
   const MatrixArgument& from = problem.side(side);
   const DType compute = compute_type(problem, target);
   const bool tma = choice.loop.pipeline.engine == CopyEngine::Tma;
-  const bool reads_lds = tma && choice.loop.atom[0] == 64;
+  const bool reads_lds = choice.loop.atom[0] == 64;
   Repacking job{from,       problem.packed[side], problem.k, problem.batches,
                 from.dtype, problem.packed[side]};
   if (uses_micro_scales(problem, target)) {

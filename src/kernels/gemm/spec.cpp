@@ -23,6 +23,8 @@ void check_packed(const GemmSpec& spec) {
     fail("rocKE's arguments are for a plain product.");
   if (spec.config.pipeline.engine == CopyEngine::Tma || spec.config.store == StorePath::Tma)
     fail("rocKE's arguments have no tensor maps, which TMA needs.");
+  if (spec.config.pipeline.schedule == Schedule::Specialized)
+    fail("rocKE's arguments need a slow loop for any alignment, which cannot be specialized.");
   if (form.work == GemmWork::SplitK && (form.batched || form.c.dtype != form.sum_type()))
     fail("split_k takes the grid's third axis, so it cannot be batched, and adds into a C of {}.",
          name(form.sum_type()));

@@ -61,15 +61,17 @@ void Sums::add(Pipeline& pipe, const MainLoopJob& job) {
       blocks = dealt(job, batch, step);
     }
     product_.reset();
-    const int phases = plan_.pipeline.phases;
+    const int phases = pipe.plan().phases;
     for (int phase = 0; phase < phases; ++phase) {
-      const std::vector<Operand> operands = pipe.acquire(phase);
+      pipe.begin_turn();
+      const std::vector<Operand> operands = pipe.acquire(0);
       for (size_t i = 0, taken = 0; i < held_.size(); ++i)
-        if (plan_.streams[i].phase == phase) held_[i] = operands[taken++];
+        if (pipe.plan().channels[i].stream.phase == phase) held_[i] = operands[taken++];
       for (int part = phase; part < plan_.parts; part += phases)
         plan_.micro ? multiply_micro(part) : multiply(job, blocks, part);
-      pipe.release(phase);
+      pipe.end_turn();
     }
+    pipe.release(0);
   });
 }
 

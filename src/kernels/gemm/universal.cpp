@@ -24,7 +24,6 @@ GemmConfig config_of(const UniversalGemm& spec) {
   GemmConfig config{spec.tile, {spec.warps[0], spec.warps[1]}, spec.warp_tile};
   PipelineOptions& options = config.pipeline;
   options.stages = pipeline == "compv4" || spec.dtl_prefetch ? 2 : 1;
-  options.schedule = options.stages == 2 ? Schedule::Double : Schedule::Single;
   if (one_of("scheduler", spec.scheduler, {"intrawave", "interwave"}) == "interwave")
     options.schedule = Schedule::PingPong;
   options.engine = spec.direct_to_lds ? CopyEngine::Direct : CopyEngine::Registers;

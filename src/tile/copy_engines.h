@@ -1,0 +1,33 @@
+// What moves a pipeline's tiles to LDS: how each engine lays a tile out, starts it, and waits.
+#pragma once
+
+#include "tile/pipeline.h"
+
+namespace rocke::tile {
+
+// The engine, the layout in LDS and the copy that suit a stream, if `threads` are to copy it.
+Channel plan_channel(const Target& target, int threads, const PipelineOptions& options,
+                     const Stream& stream);
+
+// Too short for one wide access, as rows of scales are.
+inline bool has_short_rows(const Stream& stream) {
+  return stream.shape[stream.form.inner] * bytes(stream.dtype) < kChunkBytes;
+}
+
+// Who copies.
+struct Copiers {
+  const Team& team;
+  Value wave;       // for Direct: team.wave(), from outside any loop
+  Value barrier;    // for Tma: the one that counts the bytes
+  int cluster = 1;  // for Tma
+};
+
+// Starts a copy by any engine but Registers, whose tiles the schedule holds between their load and
+// their store. Under Tma one thread calls it.
+void start_copy(const Copiers& by, const Channel& channel, const Window& from,
+                const SharedTile& to);
+
+// Waits for this thread's Direct and Async copies, but for those of the last `steps` steps.
+void wait_for_copies(const Team& team, const PipelinePlan& plan, int steps);
+
+}  // namespace rocke::tile
