@@ -360,16 +360,6 @@ class Call:
         device = self.device
         return device.arch, device.compute_units
 
-    def tensor(self, name: str) -> Tensor | None:
-        """The view of the array with that name; None if it was left out."""
-        return self.tensors.get(name)
-
-    def __getitem__(self, name: str) -> Tensor:
-        """The view of an array that the op cannot do without."""
-        if name not in self.tensors:
-            raise TypeError(f"{name} must be an array, not None.")
-        return self.tensors[name]
-
     def run(self, launch: Callable[[], None], written: Mapping[str, Array]) -> None:
         """Launches, and tells the framework which of the caller's arrays have changed."""
         self._framework.check_not_recording()

@@ -27,10 +27,11 @@ def modules_of(package: str) -> dict[str, ModuleType]:
 
 def functions_of(module: ModuleType) -> dict[str, Callable[..., Any]]:
     """The public functions that a module itself defines."""
+    kinds = (FunctionType, functools.partial)
     return {
         name: each
         for name, each in vars(module).items()
-        if isinstance(each, FunctionType) and each.__module__ == module.__name__ and name[0] != "_"
+        if isinstance(each, kinds) and each.__module__ == module.__name__ and name[0] != "_"
     }
 
 

@@ -118,14 +118,6 @@ void bind_store(nb::module_& m) {
 
 void bind_tuning_part(nb::module_& m) {
   bind_store(m);
-  m.def(
-      "checked_request",
-      [](const PyRequest& self) {
-        Call call = to_call(self.executor->operation(), self.request);
-        check_call(call);
-        return to_string(call);
-      },
-      "request"_a, "The call with its outputs, if the op accepts it.");
   m.def("call_kind", [](std::string_view call) { return call_kind(checked_call(call)); }, "call"_a);
   m.def(
       "call_features", [](std::string_view call) { return call_features(checked_call(call)); },
@@ -143,15 +135,6 @@ void bind_tuning_part(nb::module_& m) {
       },
       "call"_a, "arch"_a, "compute_units"_a, "most"_a,
       "The cost model's best configurations, with what a ranker sees of each.");
-  m.def(
-      "written_tensors",
-      [](const PyPlan& self) {
-        std::vector<std::string> names;
-        for (size_t i = 0; i < self.plan.writes.size(); ++i)
-          if (self.plan.writes[i]) names.push_back(self.plan.call.operation().ports[i].name);
-        return names;
-      },
-      "plan"_a);
   m.def("spans_of", spans_of, "tensor"_a);
   m.def("copy_span", copy_span, "device"_a, "source"_a, "host"_a, "stream"_a);
 }

@@ -13,7 +13,6 @@ import rocke
 from helpers.devices import chosen_devices
 from rocke import _native, catalogue
 from rocke.catalogue._problem import Data
-from rocke.dispatch import dispatch
 
 COUNT = int(os.environ.get("ROCKE_TEST_PROBLEMS", 300))
 KINDS = list(catalogue.kinds().values())
@@ -61,9 +60,9 @@ def valid_problems(kind, seed, most):
         changes = {f.name: draw_field(random, f, most) for f in drawn if random.random() < 0.5}
         problem = replace(kind(), **changes)
         try:
-            tensors = {n: t for n, t in problem.inputs(Data(None)).items() if t is not None}
-            request = _native.operation(kind.op).request(tensors, problem.options(), None, "llvm")
-            yield problem, _native.checked_request(request)
+            forms = [(name, t.shape, t.dtype) for name, t in problem.inputs(Data(None)).items()]
+            _native.operation(kind.op).check(forms, problem.options())
+            yield problem
         except (ValueError, TypeError):
             continue
     raise AssertionError(f"too few {kind.op} problems are valid")
@@ -72,10 +71,10 @@ def valid_problems(kind, seed, most):
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.op)
 def test_each_gets_a_spec_that_builds_on_every_target(kind):
     built, refused = set(), []
-    for _, (problem, call) in zip(range(-(-COUNT // len(KINDS))), valid_problems(kind, 0, 4)):
+    for _, problem in zip(range(-(-COUNT // len(KINDS))), valid_problems(kind, 0, 4)):
         for arch in ("gfx942", "gfx950", "gfx1151", "gfx1201", "sm_90a"):
             try:
-                for spec in dispatch(call, arch).specs:
+                for spec in problem.plan(arch).specs:
                     if (arch, spec) not in built:
                         built.add((arch, spec))
                         _native.build_family(*spec, arch)
@@ -88,6 +87,6 @@ def test_each_gets_a_spec_that_builds_on_every_target(kind):
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.op)
 def test_a_sample_runs_and_matches(kind, request):
     devices = chosen_devices(request.config)
-    for i, (problem, _) in zip(range(max(1, COUNT // 1000)), valid_problems(kind, 1, 0.5)):
+    for i, problem in zip(range(max(1, COUNT // 1000)), valid_problems(kind, 1, 0.5)):
         device = rocke.device(devices[(i + KINDS.index(kind)) % len(devices)])
         assert problem.check(device).passed, f"{problem} on {device}"

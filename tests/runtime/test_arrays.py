@@ -95,7 +95,7 @@ def test_other_things_are_not_types(dtype):
 def test_a_call_makes_results_of_its_inputs_kind():
     call = Call(EMULATOR, a=np.zeros(2), bias=None)
     array, tensor = call.empty((2, 3), "bf16")
-    assert (call.device.name, call.stream, call.tensor("bias")) == (EMULATOR, 0, None)
+    assert (call.device.name, call.stream, call.tensors.get("bias")) == (EMULATOR, 0, None)
     assert (array.dtype, array.shape) == (ml_dtypes.bfloat16, (2, 3))
     assert tensor.address == array.ctypes.data
 
@@ -117,7 +117,7 @@ def test_torch_is_not_imported_for_numpy_arrays():
 def test_torch_views_are_used_in_place(torch):
     array = torch.zeros(4, 6, dtype=torch.bfloat16)[1:, ::2].T
     call = Call(EMULATOR, a=array)
-    assert (call["a"].address, call["a"].strides) == (array.data_ptr(), (2, 6))
+    assert (call.tensors["a"].address, call.tensors["a"].strides) == (array.data_ptr(), (2, 6))
     result, tensor = call.empty((5,), dtype_name(torch.float16))
     assert (result.dtype, result.data_ptr()) == (torch.float16, tensor.address)
 
@@ -129,7 +129,7 @@ def test_a_gradient_is_never_dropped_silently(torch):
     with pytest.raises(ValueError, match="out: it requires a gradient"):
         Call(EMULATOR, out=weight)
     with torch.no_grad():
-        assert Call(EMULATOR, out=weight)["out"].address == weight.data_ptr()
+        assert Call(EMULATOR, out=weight).tensors["out"].address == weight.data_ptr()
 
 
 def test_torch_tensors_without_plain_memory_are_refused(torch):
@@ -145,7 +145,7 @@ def test_gpu_tensors_run_where_they_live_on_the_current_stream(torch, device):
     array = torch.zeros(2, device=f"cuda:{device.partition(':')[2] or 0}")
     with torch.cuda.stream(stream := torch.cuda.Stream(array.device)):
         call = Call(None, a=array)
-    assert (call.device.name, call.stream) == (call["a"].gpu, stream.cuda_stream)
+    assert (call.device.name, call.stream) == (call.tensors["a"].gpu, stream.cuda_stream)
     assert call.empty((1,), "f16")[0].device == array.device
     with pytest.raises(ValueError, match="b is on the host"):
         Call(None, a=array, b=torch.zeros(2))

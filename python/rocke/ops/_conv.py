@@ -5,11 +5,12 @@ also have two for each axis: before it and after it.
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from typing_extensions import Unpack
 
 from rocke._arrays import Array
+from rocke._variants import variant
 from rocke.ops._common import LAUNCH, Launch, run, spread
 
 Sizes = int | Sequence[int]
@@ -29,52 +30,34 @@ class _Geometry(_Window, total=False):
 _GEOMETRY = _Geometry.__optional_keys__ - LAUNCH
 
 
-class _Convolution(Protocol):
-    def __call__(
-        self,
-        x: Array,
-        w: Array,
-        *,
-        bias: Array | None = None,
-        residual: Array | None = None,
-        activation: str | None = None,
-        out: Array | None = None,
-        **how: Unpack[_Geometry],
-    ) -> Array: ...
-
-
-def _convolution(name: str, input: str, taps: str) -> _Convolution:
-    def convolve(
-        x: Array,
-        w: Array,
-        *,
-        bias: Array | None = None,
-        residual: Array | None = None,
-        activation: str | None = None,
-        out: Array | None = None,
-        **how: Unpack[_Geometry],
-    ) -> Array:
-        arguments = {"x": x, "w": w, "bias": bias, "residual": residual, "out": out, "how": how}
-        arguments["activation"] = activation
-        return run(name, spread(arguments, _GEOMETRY))
-
-    convolve.__name__ = convolve.__qualname__ = name
-    convolve.__doc__ = f"""activation(correlation of x with w + bias + residual), summed in float32.
+def _convolve(
+    op: str,
+    x: Array,
+    w: Array,
+    *,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    activation: str | None = None,
+    out: Array | None = None,
+    **how: Unpack[_Geometry],
+) -> Array:
+    """activation(correlation of x with w + bias + residual), summed in float32.
 
     Args:
-        x: [N, {input}, C], float16, bfloat16 or float32.
-        w: [K, {taps}, C / groups], of the same type.
+        x: [N, {}, C], float16, bfloat16 or float32.
+        w: [K, {}, C / groups], of the same type.
         bias: [K].
         residual: broadcast to the result's shape.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
-        how: stride=1, padding=0, dilation=1, groups=1 and out_dtype.
+        how: also stride=1, padding=0, dilation=1, groups=1 and out_dtype.
     """
-    return convolve
+    return run((given := spread(locals(), _GEOMETRY)).pop("op"), given)
 
 
-conv1d = _convolution("conv1d", "W", "X")
-conv2d = _convolution("conv2d", "H, W", "Y, X")
-conv3d = _convolution("conv3d", "D, H, W", "Z, Y, X")
+conv1d, conv2d, conv3d = (
+    variant(_convolve, f"conv{rank}d", str(_convolve.__doc__).format(*axes))
+    for rank, axes in enumerate([("W", "X"), ("H, W", "Y, X"), ("D, H, W", "Z, Y, X")], 1)
+)
 
 
 def conv_data_grad(

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from operator import index
-from typing import Any, Protocol
+from typing import Any
 
 from typing_extensions import Unpack
 
 from rocke._arrays import Array
+from rocke._variants import variant
 from rocke.ops._common import Launch, number_or_array, run
 
 
@@ -30,32 +31,12 @@ def elementwise(
     return run("elementwise", locals())
 
 
-class _Function(Protocol):
-    def __call__(
-        self,
-        x: Array,
-        y: Array | float | None = None,
-        *,
-        out: Array | None = None,
-        out_dtype: Any = None,
-        **how: Unpack[Launch],
-    ) -> Array: ...
-
-
-def _function(name: str) -> _Function:
-    def apply(x: Array, y: Array | float | None = None, **keywords: Any) -> Array:
-        return elementwise(name, x, y, **keywords)
-
-    apply.__name__ = apply.__qualname__ = name
-    apply.__doc__ = f"`elementwise` with the function {name}."
-    return apply
-
-
-add, sub, mul, div, maximum, minimum = map(
-    _function, ("add", "sub", "mul", "div", "maximum", "minimum")
-)
-relu, gelu, gelu_tanh, silu, sigmoid, tanh, swiglu, geglu = map(
-    _function, ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "swiglu", "geglu")
+add, sub, mul, div, maximum, minimum, relu, gelu, gelu_tanh, silu, sigmoid, tanh, swiglu, geglu = (
+    variant(elementwise, name, f"`elementwise` with the function {name}.")
+    for name in (
+        *("add", "sub", "mul", "div", "maximum", "minimum"),
+        *("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "swiglu", "geglu"),
+    )
 )
 
 

@@ -1,11 +1,12 @@
 """Ops along rows: norms, softmax, reductions, quantisation and look-ups."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from typing_extensions import Unpack
 
 from rocke._arrays import Array
+from rocke._variants import variant
 from rocke.ops._common import Launch, run
 
 
@@ -80,40 +81,24 @@ def softmax(
     return run("softmax", locals())
 
 
-class _Reduction(Protocol):
-    def __call__(
-        self,
-        x: Array,
-        axis: int | Sequence[int] | None = -1,
-        *,
-        keepdims: bool = False,
-        out: Array | None = None,
-        out_dtype: Any = None,
-        **how: Unpack[Launch],
-    ) -> Array: ...
+def _reduce(
+    function: str,
+    x: Array,
+    axis: int | Sequence[int] | None = -1,
+    *,
+    keepdims: bool = False,
+    out: Array | None = None,
+    out_dtype: Any = None,
+    **how: Unpack[Launch],
+) -> Array:
+    return run("reduce", locals())
 
 
-def _reduction(function: str, gives: str) -> _Reduction:
-    def reduce(
-        x: Array,
-        axis: int | Sequence[int] | None = -1,
-        *,
-        keepdims: bool = False,
-        out: Array | None = None,
-        out_dtype: Any = None,
-        **how: Unpack[Launch],
-    ) -> Array:
-        return run("reduce", locals() | {"function": function})
-
-    reduce.__name__ = reduce.__qualname__ = function
-    reduce.__doc__ = f"{gives} along one axis, several, or with None all. A NaN gives NaN."
-    return reduce
-
-
-sum = _reduction("sum", "The sum")
-mean = _reduction("mean", "The mean")
-max = _reduction("max", "The largest element")
-min = _reduction("min", "The smallest element")
+_ALONG = "along one axis, several, or with None all. A NaN gives NaN."
+sum = variant(_reduce, "sum", f"The sum {_ALONG}")
+mean = variant(_reduce, "mean", f"The mean {_ALONG}")
+max = variant(_reduce, "max", f"The largest element {_ALONG}")
+min = variant(_reduce, "min", f"The smallest element {_ALONG}")
 
 
 def argmax(

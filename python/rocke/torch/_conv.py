@@ -1,11 +1,12 @@
 """Convolution and its gradients. The functions take PyTorch's axes, and the ops channels last."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rocke._variants import variant
 from rocke.torch._activations import before_activation
 from rocke.torch._gradients import Gradient, Wanted, summed
 from rocke.torch._library import autocast
@@ -13,24 +14,26 @@ from rocke.torch._operations import call, gradient
 
 Sizes = int | Sequence[int]
 
+_AXES = {"conv1d": 1, "conv2d": 2, "conv3d": 3}
+_DOC = """torch.nn.functional.{}, with an activation in the same kernel.
 
-class _Convolution(Protocol):
-    def __call__(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Sizes = 1,
-        padding: Sizes | str = 0,
-        dilation: Sizes = 1,
-        groups: int = 1,
-        *,
-        activation: str | None = None,
-    ) -> Tensor: ...
+The result is channels-last in memory. An operand that is not is copied first.
+"""
 
 
-def _convolution(axes: int) -> _Convolution:
-    name = f"conv{axes}d"
+def _convolve(
+    name: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    axes = _AXES[name]
 
     def each_axis(what: str, sizes: Sizes) -> list[int]:
         given = [sizes] if isinstance(sizes, int) else list(sizes)
@@ -38,54 +41,36 @@ def _convolution(axes: int) -> _Convolution:
             raise ValueError(f"{name}: {what} is {sizes}, but must be one number or {axes}.")
         return given * (axes // len(given))
 
-    def convolve(
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Sizes = 1,
-        padding: Sizes | str = 0,
-        dilation: Sizes = 1,
-        groups: int = 1,
-        *,
-        activation: str | None = None,
-    ) -> Tensor:
-        if x.ndim == axes + 1:
-            batch = convolve(
-                x[None], weight, bias, stride, padding, dilation, groups, activation=activation
-            )
-            return batch[0]
-        if x.ndim != axes + 2 or weight.ndim != axes + 2:
-            raise ValueError(
-                f"{name}: x has shape {tuple(x.shape)} and weight {tuple(weight.shape)}, but each "
-                f"must have {axes + 2} axes, with the channels second."
-            )
-        steps, gaps = each_axis("stride", stride), each_axis("dilation", dilation)
-        if not isinstance(padding, str):
-            totals = [2 * size for size in each_axis("padding", padding)]
-        elif padding == "valid":
-            totals = [0] * axes
-        elif padding == "same" and steps == [1] * axes:
-            totals = [gap * (taps - 1) for gap, taps in zip(gaps, weight.shape[2:])]
-        else:
-            raise ValueError(f'{name}: padding is numbers, "valid", or with a stride of 1 "same".')
-        sides = [side for total in totals for side in (total // 2, total - total // 2)]
-        x, weight = (each.movedim(1, -1).contiguous() for each in autocast(x, weight))
-        geometry = {"stride": steps, "padding": sides, "dilation": gaps, "groups": groups}
-        tensors = {"x": x, "w": weight, "bias": bias}
-        return call(name, tensors, geometry | {"activation": activation}).movedim(-1, 1)
-
-    convolve.__name__ = convolve.__qualname__ = name
-    convolve.__doc__ = f"""torch.nn.functional.{name}, with an activation in the same kernel.
-
-    The result is channels-last in memory. An operand that is not is copied first.
-    """
-    return convolve
+    if x.ndim == axes + 1:
+        batch = _convolve(
+            name, x[None], weight, bias, stride, padding, dilation, groups, activation=activation
+        )
+        return batch[0]
+    if x.ndim != axes + 2 or weight.ndim != axes + 2:
+        raise ValueError(
+            f"{name}: x has shape {tuple(x.shape)} and weight {tuple(weight.shape)}, but each "
+            f"must have {axes + 2} axes, with the channels second."
+        )
+    steps, gaps = each_axis("stride", stride), each_axis("dilation", dilation)
+    if not isinstance(padding, str):
+        totals = [2 * size for size in each_axis("padding", padding)]
+    elif padding == "valid":
+        totals = [0] * axes
+    elif padding == "same" and steps == [1] * axes:
+        totals = [gap * (taps - 1) for gap, taps in zip(gaps, weight.shape[2:])]
+    else:
+        raise ValueError(f'{name}: padding is numbers, "valid", or with a stride of 1 "same".')
+    sides = [side for total in totals for side in (total // 2, total - total // 2)]
+    x, weight = (each.movedim(1, -1).contiguous() for each in autocast(x, weight))
+    geometry = {"stride": steps, "padding": sides, "dilation": gaps, "groups": groups}
+    tensors = {"x": x, "w": weight, "bias": bias}
+    return call(name, tensors, geometry | {"activation": activation}).movedim(-1, 1)
 
 
-conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
+conv1d, conv2d, conv3d = (variant(_convolve, name, _DOC.format(name)) for name in _AXES)
 
 
-@gradient("conv1d", "conv2d", "conv3d", regardless=["out_dtype"])
+@gradient(*_AXES, regardless=["out_dtype"])
 def _backward(
     grad_out: Tensor,
     wanted: Wanted,

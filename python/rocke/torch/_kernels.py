@@ -117,10 +117,10 @@ class _KernelOp:
     def check(self, /, *arguments: Any, **keywords: Any) -> None:
         """Refuses each gradient that the op would drop."""
         for key, value in (dict(zip(self._defaults, arguments)) | keywords).items():
-            if key not in self._tensors:
-                check_constant(key, value)
-            else:
+            if key in self._tensors:
                 refuse_tangents([value])
+            else:
+                check_constant(key, value)
 
     def shapes(self, given: dict[str, Any]) -> list[Tensor]:
         values = self._with_outputs(given)

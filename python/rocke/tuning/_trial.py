@@ -73,7 +73,7 @@ class _Bench:
         self._op, self._options = operation(problem.op), problem.options()
         self._host, self.plan = host_arrays(problem, device)
         self._tensors = {name: device.upload(array) for name, array in self._host.items()}
-        written = _native.written_tensors(self.plan)
+        written = self.plan.written
         self._inputs = [each.dtype for name, each in self._tensors.items() if name not in written]
         self._before = {name: self._another(name) for name in written}
         self._expected = {name: self._another(name) for name in written}
