@@ -45,7 +45,7 @@ AffineAnalysis& with_origins_hidden(AffineAnalysis& affine, const Context& conte
 // if its tile comes of the author's thread_id() or wave_id().
 std::set<ir::ValueId> common_results(const ir::KernelDef& kernel, const Context& context) {
   std::set<ir::ValueId> own = context.own_values;
-  for (size_t known = 0; !context.agreed.empty() && known != own.size();) {
+  for (size_t known = 0; !context.team_uniform.empty() && known != own.size();) {
     known = own.size();
     walk(kernel.body, [&](const ir::Op& op) {
       const auto is_own = [&](ir::ValueId value) { return own.contains(value); };
@@ -72,7 +72,7 @@ std::set<ir::ValueId> common_results(const ir::KernelDef& kernel, const Context&
       }
     });
   }
-  std::set<ir::ValueId> common = context.agreed;
+  std::set<ir::ValueId> common = context.team_uniform;
   std::erase_if(common, [&](ir::ValueId value) { return own.contains(value); });
   return common;
 }

@@ -91,8 +91,8 @@ bool waits_by_atomics(const ir::Op& op, Accesses& accesses, const Context& conte
 const AccessSite* write_that_comes_too_late(Accesses& accesses, const Context& context,
                                             const AccessSite& read);
 
-// Finds the reads that wait for another workgroup, and notes them in the lessons. Whether that is
-// anything new.
-bool learn_polls(Accesses& accesses, Context& context);
+// Finds the reads that wait for another workgroup, and notes them in the inferences. Whether that
+// is anything new.
+bool infer_polls(Accesses& accesses, Context& context);
 
 }  // namespace rocke::lang

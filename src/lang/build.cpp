@@ -1,4 +1,4 @@
-// Runs a program until it has nothing more to learn.
+// Runs a program until a run infers nothing new.
 #include <algorithm>
 
 #include "lang/built.h"
@@ -65,13 +65,13 @@ View declare_tensor(Context& context, size_t index, const TensorForm& form) {
 
 Object declare_scalar(Context& context, size_t index, DType dtype) {
   const Declared& declared = context.program.declared[index];
-  const bool wide = context.lessons.wide_parameters.contains(index);
+  const bool wide = context.inferences.wide_parameters.contains(index);
   const DType passed = wide ? DType::F64 : dtype == DType::I1 ? DType::I32 : dtype;
   const Value given = context.parameter({Part::Number, declared.name, passed});
   const Object value = Dynamic{convert(given, dtype)};
   if (!declared.python || dtype != DType::F32) return value;
   const auto make = [&context, index, given] {
-    if (context.lessons.wide_parameters.insert(index).second) context.learned();
+    if (context.inferences.wide_parameters.insert(index).second) context.request_rerun();
     return Dynamic{convert(given, DType::F64)};
   };
   return value.with(std::make_shared<Object::Wide>(Object::Wide{make, 1, true}));
@@ -122,9 +122,9 @@ void run_kernel(Context& context, const Arguments& arguments) {
     if (!call_kernel(context, objects).is_none())
       fail<TypeError>("a kernel returns nothing. Store its result in a tensor.");
   };
-  if (!context.lessons.specialized) return work();
-  context.specialized = tile::Pipeline::make(context.team(), *context.lessons.specialized);
-  if (context.lessons.writer) context.writer.emplace(context.team(), *context.lessons.writer);
+  if (!context.inferences.specialized) return work();
+  context.specialized = tile::Pipeline::make(context.team(), *context.inferences.specialized);
+  if (context.inferences.writer) context.writer.emplace(context.team(), *context.inferences.writer);
   context.specialized->run(work, [&] {
     if (context.writer) context.writer->finish();
     context.producing = true;
@@ -132,24 +132,24 @@ void run_kernel(Context& context, const Arguments& arguments) {
 }
 
 // What only the whole run shows. Whether it is anything new.
-bool learn_from(Context& context) {
-  Lessons& lessons = context.lessons;
-  bool any = learn_layouts(context);
+bool infer_from_run(Context& context) {
+  Inferences& inferences = context.inferences;
+  bool any = infer_layouts(context);
   for (const Context::SharedBuffer& buffer : context.buffers) {
     if (!buffer.swizzled || buffer.accesses.empty()) continue;
     tile::SharedLayout plain = buffer.tile.layout;
     plain.flips = {};
-    lessons.swizzles[buffer.key] = swizzled_for(context.target(), plain, buffer.accesses).flips;
-    any |= lessons.swizzles[buffer.key] != buffer.tile.layout.flips;
+    inferences.swizzles[buffer.key] = swizzled_for(context.target(), plain, buffer.accesses).flips;
+    any |= inferences.swizzles[buffer.key] != buffer.tile.layout.flips;
   }
-  if (!lessons.writer) return any;
+  if (!inferences.writer) return any;
   const bool full = context.builder.definition().lds_bytes > context.target().lds_bytes;
   const TensorParameter* stored =
       context.tma_stored ? &context.tensors[*context.tma_stored] : nullptr;
   if (!stored || full || stored->tile_accesses > 1 || stored->exposed) {
-    if (context.tma_stored) lessons.no_tma_store.insert(*context.tma_stored);
-    lessons.writer.reset();
-    context.learned();
+    if (context.tma_stored) inferences.no_tma_store.insert(*context.tma_stored);
+    inferences.writer.reset();
+    context.request_rerun();
   }
   return any;
 }
@@ -162,7 +162,7 @@ void drop_needless_ops(ir::KernelDef& kernel, Accesses& accesses, const Context&
       for (ir::Region& inner : op.regions)
         visit(inner, parted || accesses.uniformity().control_of(op) == Varies::ByLane);
       if (op.results.empty()) continue;
-      if (parted && context.agreed.contains(op.results[0]))
+      if (parted && context.team_uniform.contains(op.results[0]))
         changes.push_back({&op, {Opcode::Or, {op.operands[0], op.operands[0]}, {}, op.results}});
       if (!context.shared_bounds.contains(op.results[0])) continue;
       AffineAnalysis& affine = accesses.affine();
@@ -175,12 +175,12 @@ void drop_needless_ops(ir::KernelDef& kernel, Accesses& accesses, const Context&
   for (auto& [op, simpler] : changes) *op = std::move(simpler);
 }
 
-// Nothing if the accesses have taught something new.
+// Nothing if the accesses show something new.
 std::optional<Built> finish_kernel(Context& context) {
   Built built{std::move(context.builder).finish(), context.signature};
   ir::KernelDef& kernel = built.kernel;
   Accesses accesses(kernel, context);
-  if (learn_from_accesses(accesses, context)) return std::nullopt;
+  if (infer_from_accesses(accesses, context)) return std::nullopt;
   check_kernel(accesses, context);
   for (const Value extent : context.grid) built.grid.push_back(extent.id);
   built.grid_ops = ops_for_grid(kernel, built.grid);
@@ -212,35 +212,35 @@ std::string located(const Context& context, std::string_view message) {
 }
 
 template <class Result>
-Result settle(const Program& program, const Target* target,
-              const std::function<void(Context&)>& work,
-              const std::function<std::optional<Result>(Context&)>& finish) {
-  Lessons lessons;
+Result run_to_fixed_point(const Program& program, const Target* target,
+                          const std::function<void(Context&)>& work,
+                          const std::function<std::optional<Result>(Context&)>& finish) {
+  Inferences inferences;
   for (int run = 1; run <= kMostRuns; ++run) {
-    Context context(program, target, lessons);
+    Context context(program, target, inferences);
     context.frame = &context.frames.emplace_back(Frame{{}, nullptr, &program.functions[0].file});
     context.at(program.functions[0].node);
-    // An error in a run that has learned something may come of what it did not know.
-    const auto is_final = [&] { return !context.unsettled || run > kMostRuns / 2; };
+    // An error in a run that has inferred something may come of what it did not know.
+    const auto is_final = [&] { return !context.needs_rerun || run > kMostRuns / 2; };
     try {
       work(context);
-    } catch (const Again&) {
+    } catch (const Restart&) {
       continue;
     } catch (const TypeError& error) {
       if (is_final()) throw TypeError(located(context, error.what()));
       continue;
     } catch (const ValueError& error) {
-      if (is_final() && (run >= kMostLayoutRuns || !learn_layouts(context)))
+      if (is_final() && (run >= kMostLayoutRuns || !infer_layouts(context)))
         throw ValueError(located(context, error.what()));
       continue;
     }
-    if (!context.unsettled && !context.list_refusal.empty()) {
+    if (!context.needs_rerun && !context.list_refusal.empty()) {
       if (context.keepable_lists.empty()) fail("{}", context.list_refusal);
-      lessons.kept_lists.merge(context.keepable_lists);
+      inferences.kept_lists.merge(context.keepable_lists);
       continue;
     }
-    const bool improved = target && run < kMostLayoutRuns && learn_from(context);
-    if (improved || context.unsettled) continue;
+    const bool improved = target && run < kMostLayoutRuns && infer_from_run(context);
+    if (improved || context.needs_rerun) continue;
     if (std::optional<Result> result = finish(context)) return std::move(*result);
   }
   fail(
@@ -265,7 +265,7 @@ std::vector<Parameter> parameters_of(const Program& program) {
 }
 
 Built build_all(const Program& program, const Target& target, const Arguments& arguments) {
-  return settle<Built>(
+  return run_to_fixed_point<Built>(
       program, &target, [&](Context& context) { run_kernel(context, arguments); }, finish_kernel);
 }
 
@@ -304,7 +304,7 @@ ir::KernelDef build_epilogue(const Program& program, int operands) {
     b.op(Opcode::Store, {result, converted(context, value, DType::F32).as<Dynamic>()->value},
          {0, 4});
   };
-  return settle<ir::KernelDef>(
+  return run_to_fixed_point<ir::KernelDef>(
       program, nullptr, work, [](Context& context) { return std::move(context.builder).finish(); });
 }
 

@@ -6,12 +6,13 @@
 
 namespace rocke::lang {
 
-Context::Context(const Program& program, const Target* target, Lessons& lessons)
-    : program(program), lessons(lessons), builder(program.name, target) {
+Context::Context(const Program& program, const Target* target, Inferences& inferences)
+    : program(program), inferences(inferences), builder(program.name, target) {
   if (!target) return;
   const int threads = thread_count();
-  builder.definition().block_size = lessons.specialized ? lessons.specialized->block_size : threads;
-  builder.definition().min_waves = lessons.min_waves;
+  builder.definition().block_size =
+      inferences.specialized ? inferences.specialized->block_size : threads;
+  builder.definition().min_waves = inferences.min_waves;
   // In PTX it takes the whole wave, so it cannot wait for its first use.
   wave_ = team_.emplace(builder, threads).wave();
   own_values.insert(wave_.id);
@@ -23,7 +24,7 @@ Context::~Context() {
 }
 
 int Context::thread_count() const {
-  return lessons.waves[0] * std::max(lessons.waves[1], 1) * target().wave_size;
+  return inferences.waves[0] * std::max(inferences.waves[1], 1) * target().wave_size;
 }
 
 const Target& Context::target() const {
@@ -87,7 +88,7 @@ const std::string& Context::name_of(size_t tensor) const {
 
 ir::Op Context::barrier_op(bool global) const {
   // The waves that copy for a specialized pipeline take no part.
-  if (lessons.specialized) return {Opcode::SyncSome, {}, {1, thread_count()}};
+  if (inferences.specialized) return {Opcode::SyncSome, {}, {1, thread_count()}};
   // Only AMD has a cheaper barrier, which leaves global memory unordered.
   return {global && target().has(Feature::Amdgpu) ? Opcode::Sync : Opcode::SyncLds};
 }
@@ -107,7 +108,7 @@ void Context::fence() {
 void Context::transfer(Transfer::Kind kind, const Object& tile, std::vector<ir::ValueId> place) {
   const auto* block = tile.as<Block>();
   if (!block || producing) return;
-  ++teamwork;
+  ++collectives;
   if (!controls.empty() || !place.empty())
     transfers.push_back(
         {kind, block->held.layout(), controls, std::move(place), *frame->file, node->line});

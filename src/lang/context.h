@@ -2,7 +2,7 @@
 //
 // Much is known only after it is needed: which layout a tile's later users want, which type a loop
 // gives a variable, whether the waves have roles. So a program runs a few times. Each run leaves
-// Lessons for the next, and the first run that learns nothing gives the kernel.
+// Inferences for the next, and the first run that adds none gives the kernel.
 #pragma once
 
 #include <deque>
@@ -33,7 +33,7 @@ struct Form {
   bool operator==(const Form&) const = default;
 };
 
-struct Lessons {
+struct Inferences {
   Shape waves{4, 0};  // rows and columns; no columns if the author gave only a count
   int min_waves = 0;
   std::map<Key, Layout> layouts;
@@ -42,7 +42,7 @@ struct Lessons {
   std::set<Key> kept_lists;   // variables that hold one list on all paths
   std::set<Key> wide_merges;  // variables whose Python floats are carried as f64
   std::set<size_t> wide_parameters;
-  std::set<Key> unguarded;    // sides with teamwork whose condition depends on the thread
+  std::set<Key> unguarded;    // sides with collectives whose condition depends on the thread
   std::map<Key, int> widths;  // of the chunks in which a tile is carried
   std::map<Key, std::array<int, 6>> swizzles;
   std::set<const Node*> spaced_pipelines;  // see tile::Consumer
@@ -56,8 +56,8 @@ struct Lessons {
   std::set<Key> common_reads;     // of polled elements, which all threads make alike
 };
 
-// Thrown where a run has learned something that it cannot go on without.
-struct Again {};
+// Thrown where a run has inferred something that it cannot go on without.
+struct Restart {};
 
 struct TensorParameter {
   size_t declared;
@@ -133,7 +133,7 @@ class Merge;
 
 class Context {
  public:
-  Context(const Program& program, const Target* target, Lessons& lessons);
+  Context(const Program& program, const Target* target, Inferences& inferences);
   ~Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
@@ -145,7 +145,7 @@ class Context {
   // Each `part` counts by itself.
   Key next_key(std::string_view part = {});
   // The run goes on, but its kernel is of no use.
-  void learned() { unsettled = true; }
+  void request_rerun() { needs_rerun = true; }
 
   int thread_count() const;
   // This wave's index, which may be used anywhere.
@@ -160,7 +160,7 @@ class Context {
   bool is_written(size_t object) const;
   // Whether the order of its accesses can matter.
   bool needs_order(size_t object) const { return fenced_ || is_written(object); }
-  bool is_polled(size_t object) const { return lessons.polled.contains(memory_of(object)); }
+  bool is_polled(size_t object) const { return inferences.polled.contains(memory_of(object)); }
   const std::string& name_of(size_t tensor) const;
 
   ir::Op barrier_op(bool global) const;
@@ -180,9 +180,9 @@ class Context {
   Value parameter(Signature::Parameter parameter);
 
   const Program& program;
-  Lessons& lessons;
+  Inferences& inferences;
   ir::Builder builder;
-  bool unsettled = false;
+  bool needs_rerun = false;
 
   // The interpreter's.
   std::deque<Frame> frames;
@@ -191,11 +191,11 @@ class Context {
   std::vector<std::string> callers;  // "file:line", outermost first
   int depth = 0;
   int64_t steps = 0;
-  int run_time_depth = 0;  // loops and branches that are open
-  int64_t effects = 0;     // the author's writes, raw reads, prints and while loops so far
-  Value guard;             // in a side of a condition that is computed anyway: whether it counts
-  int64_t teamwork = 0;    // the tiles and exchanges between lanes so far
-  std::map<Key, ir::ValueId> teamwork_guards;  // of the sides that have some
+  int run_time_depth = 0;   // loops and branches that are open
+  int64_t effects = 0;      // the author's writes, raw reads, prints and while loops so far
+  Value guard;              // in a side of a condition that is computed anyway: whether it counts
+  int64_t collectives = 0;  // the tiles and exchanges between lanes so far
+  std::map<Key, ir::ValueId> collective_guards;  // of the sides that have some
   std::vector<Key> merges_met;
   Objects iterated;                   // the tuples that loops are going over
   std::vector<Merge*> merges;         // that are open
@@ -213,7 +213,7 @@ class Context {
     Key key;
     Layout used;
     std::optional<Layout> wanted;
-    Firmness by = Firmness::Any;
+    LayoutPriority by = LayoutPriority::Any;
     bool released = false;  // of a pipeline's tile
   };
   std::vector<Site> sites;
@@ -260,7 +260,7 @@ class Context {
   // For check_participation.
   std::vector<Control> controls;  // that are open
   std::set<ir::ValueId> control_keys, carried_tiles;
-  std::set<ir::ValueId> agreed;  // results of `uniform` that are the same in all waves
+  std::set<ir::ValueId> team_uniform;  // results of `uniform` that are the same in all waves
   std::set<std::pair<std::string, uint32_t>> by_hand;  // the lines with sync() or a single op
   std::vector<Transfer> transfers;
   std::set<ir::ValueId> own_values;  // the author's, that differ among threads by nature

@@ -124,9 +124,9 @@ Verb atomic(const std::string& name, Opcode on_integers, std::optional<Opcode> o
       more.insert(more.begin(), first_copies(context, *more[0].as<Block>()));
       for (Object& index : indices)
         if (const auto* block = index.as<Block>())
-          index =
-              fixed(in_layout(context, *block, more[0].as<Block>()->held.layout(), Firmness::Any),
-                    block->rank);
+          index = fixed(
+              in_layout(context, *block, more[0].as<Block>()->held.layout(), LayoutPriority::Any),
+              block->rank);
       ++context.tensors[view.tensor].tile_accesses;
     }
     ir::Builder& b = context.builder;
@@ -158,11 +158,11 @@ Object read_elements(Context& context, const View& view, const Objects& indices)
   MemoryAccess access{MemoryAccess::Kind::Read};
   if (!any_tile(indices) && !context.stage && !context.in_windows)
     access.key = context.next_key("read");
-  const bool common = access.key && context.lessons.common_reads.contains(*access.key);
+  const bool common = access.key && context.inferences.common_reads.contains(*access.key);
   ir::Builder& b = context.builder;
   const auto read = [&](Value pointer, Value inside) {
     // The waves that copy run ahead of those that write.
-    if (context.producing && context.lessons.overwritten.contains(view.tensor))
+    if (context.producing && context.inferences.overwritten.contains(view.tensor))
       return context.withheld(stored);
     Value value = b.zero(stored);
     b.branch(inside, {&value}, [&] {

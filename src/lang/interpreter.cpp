@@ -16,16 +16,16 @@ namespace {
 
 constexpr int kMostDepth = 300;
 
-class Deeper {
+class NestingGuard {
  public:
-  Deeper(Context& context, const Node& node) : context_(context) {
+  NestingGuard(Context& context, const Node& node) : context_(context) {
     context.at(node);
     if (++context.depth > kMostDepth)
       fail("calls, blocks and expressions are nested more than {} deep.", kMostDepth);
   }
-  ~Deeper() { --context_.depth; }
-  Deeper(const Deeper&) = delete;
-  Deeper& operator=(const Deeper&) = delete;
+  ~NestingGuard() { --context_.depth; }
+  NestingGuard(const NestingGuard&) = delete;
+  NestingGuard& operator=(const NestingGuard&) = delete;
 
  private:
   Context& context_;
@@ -124,14 +124,15 @@ Object evaluate_side(Context& context, const Node& side, Value counts) {
   const int64_t before = context.effects;
   const Value outer = context.guard;
   const Key key = context.next_key("side");
-  const int64_t teamwork = context.teamwork;
+  const int64_t collectives = context.collectives;
   // A thread that it does not count for may still read for those that it does.
-  if (!context.lessons.unguarded.contains(key)) context.guard = outer ? outer & counts : counts;
+  if (!context.inferences.unguarded.contains(key)) context.guard = outer ? outer & counts : counts;
   const size_t lists = std::exchange(context.lists_before_guard, context.lists.size());
   Object value = evaluate(context, side);
   context.lists_before_guard = lists;
   context.guard = outer;
-  if (context.teamwork != teamwork || value.as<Block>()) context.teamwork_guards[key] = counts.id;
+  if (context.collectives != collectives || value.as<Block>())
+    context.collective_guards[key] = counts.id;
   if (context.effects == before) return value;
   context.at(side);
   fail(
@@ -315,7 +316,7 @@ Object call(Context& context, const Object& function, Objects arguments, const K
 }
 
 Object evaluate(Context& context, const Node& node) {
-  const Deeper deeper(context, node);
+  const NestingGuard guard(context, node);
   switch (node.kind) {
     case Syntax::And:
     case Syntax::Or: return evaluate_logic(context, node);
@@ -379,7 +380,7 @@ void assign(Context& context, const Node& target, const Object& value) {
 }
 
 void execute(Context& context, const Node& statement) {
-  const Deeper deeper(context, statement);
+  const NestingGuard guard(context, statement);
   switch (statement.kind) {
     case Syntax::Block:
       for (const Node& inner : statement.children) execute(context, inner);

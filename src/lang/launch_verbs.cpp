@@ -90,9 +90,9 @@ Object waves(Context& context, const Objects& a) {
   if (context.producing) return {};
   if (std::exchange(context.waves_met, true) || context.run_time_depth > 0)
     fail("a kernel calls waves() once, outside any run-time loop or branch.");
-  if (given == context.lessons.waves && min_waves == context.lessons.min_waves) return {};
-  context.lessons = {given, min_waves};
-  throw Again();
+  if (given == context.inferences.waves && min_waves == context.inferences.min_waves) return {};
+  context.inferences = {given, min_waves};
+  throw Restart();
 }
 
 }  // namespace

@@ -127,7 +127,7 @@ Merge::Merge(Context& context, const Node& statement, bool keeps_running)
     add(name, {key_.node, key_.occurrence, key_.producing, name});
   }
   std::set<std::pair<size_t, size_t>> items;
-  for (const auto& [list, position] : context.lessons.merged_items[key_])
+  for (const auto& [list, position] : context.inferences.merged_items[key_])
     if (const auto found = context.lists_by_key.find(list);
         found != context.lists_by_key.end() && position < found->second.as<Tuple>()->items.size())
       items.emplace(list_state(found->second)->serial, position);
@@ -140,9 +140,9 @@ Merge::~Merge() { std::erase(context_.merges, this); }
 
 Merge::Variable& Merge::add(std::string name, Key key) {
   Variable& variable = variables_.emplace_back(Variable{std::move(name), key});
-  if (const auto learned = context_.lessons.merges.find(key);
-      learned != context_.lessons.merges.end() && !is_kept(variable))
-    variable.carried = variable.found = learned->second;
+  if (const auto inferred = context_.inferences.merges.find(key);
+      inferred != context_.inferences.merges.end() && !is_kept(variable))
+    variable.carried = variable.found = inferred->second;
   context_.merges_met.push_back(std::move(key));
   return variable;
 }
@@ -163,8 +163,8 @@ void Merge::carry_item(const Object& list, size_t position) {
         return list_state(each.list) == list_state(list) && each.position == position;
       }))
     return;
-  context_.lessons.merged_items[key_].emplace(list_state(list)->key, position);
-  context_.learned();
+  context_.inferences.merged_items[key_].emplace(list_state(list)->key, position);
+  context_.request_rerun();
   Variable& variable = add_item(list, position);
   variable.carried.reset();
   if (paths_ > 0) variable.found = unified(variable, variable.initial);
@@ -181,7 +181,7 @@ Object& Merge::place_of(const Variable& variable) const {
 }
 
 bool Merge::is_kept(const Variable& variable) const {
-  return context_.lessons.kept_lists.contains(variable.key);
+  return context_.inferences.kept_lists.contains(variable.key);
 }
 
 // What each variable's copy of a list may be, after this path.
@@ -237,14 +237,14 @@ Object Merge::with_lists(Variable& variable, const Form& form, const Object& val
 
 bool Merge::is_wide(const Variable& variable, const Form& form) const {
   return form.python && form.type == DType::F32 &&
-         context_.lessons.wide_merges.contains(variable.key);
+         context_.inferences.wide_merges.contains(variable.key);
 }
 
 // A Python float is carried as an f64 once something has asked for its digits.
 Object Merge::with_digits(const Variable& variable, const Form& form, const Object& carried) const {
   if (!form.python || form.type != DType::F32) return carried;
   const auto make = [&context = context_, key = variable.key, carried] {
-    if (context.lessons.wide_merges.insert(key).second) context.learned();
+    if (context.inferences.wide_merges.insert(key).second) context.request_rerun();
     return converted(context, carried, DType::F64);
   };
   return converted(context_, carried, DType::F32)
@@ -286,34 +286,35 @@ Tile Merge::flatten_tile(Variable& variable, const Form& form, const Object& val
     const size_t site =
         open_site(context_, key,
                   block.make ? usual_layout(context_, form.shape, dtype) : block.held.layout());
-    variable.leaves.push_back({site, 0, Firmness::Any, {{site}}});
+    variable.leaves.push_back({site, 0, LayoutPriority::Any, {{site}}});
   }
   Leaf& leaf = variable.leaves[index];
   const Layout layout = context_.sites[leaf.site].used;
   if (!block.make) {
-    if (block.firmness > Firmness::Any)
-      ask_for(context_, {{leaf.site}}, block.held.layout(), block.firmness);
-    leaf.firmness = std::max(leaf.firmness, block.firmness);
+    if (block.priority > LayoutPriority::Any)
+      ask_for(context_, {{leaf.site}}, block.held.layout(), block.priority);
+    leaf.priority = std::max(leaf.priority, block.priority);
     for (const SiteUse& use : block.sites)
       if (leaf.sites.size() < 64 && std::ranges::count(leaf.sites, use) == 0)
         leaf.sites.push_back(use);
   }
   // Moving a product's registers would stop it.
   const bool untouched = form.running && block.running && block.held.layout() == layout;
-  const Tile tile = untouched ? block.held : in_layout(context_, block, layout, Firmness::Any);
+  const Tile tile =
+      untouched ? block.held : in_layout(context_, block, layout, LayoutPriority::Any);
   const Key width_key{variable.key.node, variable.key.occurrence, false,
                       format("{} {} width", variable.name, index)};
-  const auto learned = context_.lessons.widths.find(width_key);
+  const auto inferred = context_.inferences.widths.find(width_key);
   if (leaf.width == 0)
     leaf.width =
-        learned != context_.lessons.widths.end() && layout.slot_count() % learned->second == 0
-            ? learned->second
+        inferred != context_.inferences.widths.end() && layout.slot_count() % inferred->second == 0
+            ? inferred->second
             : tile.width();
   // The widest chunks are those that a matrix instruction takes whole.
   if (tile.width() > leaf.width &&
-      (learned == context_.lessons.widths.end() || learned->second != tile.width())) {
-    context_.lessons.widths[width_key] = tile.width();
-    context_.learned();
+      (inferred == context_.inferences.widths.end() || inferred->second != tile.width())) {
+    context_.inferences.widths[width_key] = tile.width();
+    context_.request_rerun();
   }
   return tile.rearranged(layout, leaf.width);
 }
@@ -354,7 +355,7 @@ Object Merge::rebuild(const Variable& variable, const Form& form, size_t& leaf,
   next += chunks.size();
   for (const Value chunk : chunks) context_.carried_tiles.insert(chunk.id);
   Block block = fixed({layout, {chunks.begin(), chunks.end()}}, form.rank);
-  block.firmness = own.firmness;
+  block.priority = own.priority;
   block.sites = own.sites;
   block.running = form.running;
   return with_digits(variable, form, block);
@@ -421,8 +422,8 @@ void Merge::finish(bool withhold) {
         (variable.held[1] == variable.held[0] || (start && variable.held[1] == start));
     if (same && !is_kept(variable)) context_.keepable_lists.insert(variable.key);
     if (!same && !withhold && is_kept(variable)) {
-      context_.lessons.kept_lists.erase(variable.key);
-      throw Again();
+      context_.inferences.kept_lists.erase(variable.key);
+      throw Restart();
     }
   }
   enter();
@@ -433,19 +434,19 @@ void Merge::finish(bool withhold) {
     const Form* found = form_in(variable.found);
     Object& held = place_of(variable);
     if (variable.found && (found || carried))
-      context_.lessons.merges[variable.key] = *variable.found;
+      context_.inferences.merges[variable.key] = *variable.found;
     if (!found) held = std::get<Missing>(variable.found.value_or(Missing()));
     const bool right = carried && found ? same_types(*carried, *found) : carried == found;
     variable.copies.clear();
     if (found && (withhold || !right))
       held = with_lists(variable, *found, stand_in(*found, withhold));
     retyped |= !right;
-    if (!right || (found && !same_facts(*carried, *found))) context_.learned();
+    if (!right || (found && !same_facts(*carried, *found))) context_.request_rerun();
   }
-  // What was learned inside a loop stood on the wrong types.
+  // What was inferred inside a loop stood on the wrong types.
   if (retyped && statement_.kind != Syntax::If)
     for (size_t i = inner_merges_; i < context_.merges_met.size(); ++i)
-      context_.lessons.merges.erase(context_.merges_met[i]);
+      context_.inferences.merges.erase(context_.merges_met[i]);
 }
 
 }  // namespace rocke::lang

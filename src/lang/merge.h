@@ -37,7 +37,7 @@ class Merge {
   struct Leaf {
     size_t site = 0;
     int width = 0;
-    Firmness firmness = Firmness::Any;
+    LayoutPriority priority = LayoutPriority::Any;
     std::vector<SiteUse> sites;
   };
   struct Variable {

@@ -79,8 +79,8 @@ struct Dynamic {
   bool natural = false;  // it is not negative
 };
 
-// Where two tiles meet, the firmer keeps its layout.
-enum class Firmness : uint8_t { Any, Loaded, Fixed };
+// Where two tiles meet, the one with the higher priority keeps its layout.
+enum class LayoutPriority : uint8_t { Any, Loaded, Fixed };
 
 // A place where a layout was free to choose. See tiles.h.
 struct SiteUse {
@@ -97,7 +97,7 @@ struct Block {
   Tile held;                                // in registers,
   std::function<Tile(const Layout&)> make;  // or else made afresh in any layout
   int cost = 1;                             // of make, in steps
-  Firmness firmness = Firmness::Fixed;
+  LayoutPriority priority = LayoutPriority::Fixed;
   std::vector<SiteUse> sites;  // that decide its layout
   bool running = false;        // asynchronous products still write it
   // Of a pipeline's stream: where it is, or under ping-pong, which stream it is.

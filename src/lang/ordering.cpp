@@ -280,16 +280,16 @@ bool is_team_barrier(const Op& op) {
   return op.code == Opcode::Sync || op.code == Opcode::SyncLds || op.code == Opcode::SyncSome;
 }
 
-bool learn_from_accesses(Accesses& accesses, Context& context) {
-  Lessons& lessons = context.lessons;
+bool infer_from_accesses(Accesses& accesses, Context& context) {
+  Inferences& inferences = context.inferences;
   bool any = false;
-  for (const auto& [side, condition] : context.teamwork_guards)
+  for (const auto& [side, condition] : context.collective_guards)
     any |= accesses.uniformity().of(condition) != Varies::Never &&
-           lessons.unguarded.insert(side).second;
+           inferences.unguarded.insert(side).second;
   if (any) return true;
-  any = learn_polls(accesses, context);
+  any = infer_polls(accesses, context);
   for (const size_t tensor : context.prefetched)
-    any |= context.is_written(tensor) && lessons.overwritten.insert(tensor).second;
+    any |= context.is_written(tensor) && inferences.overwritten.insert(tensor).second;
   for (const AccessSite& site : accesses.all()) {
     if (site.access.timing != Timing::Detached || !site.access.writes()) continue;
     const auto shares_memory = [&](const AccessSite& other) {
@@ -298,7 +298,7 @@ bool learn_from_accesses(Accesses& accesses, Context& context) {
               context.memory_of(other.access.object) == context.memory_of(site.access.object));
     };
     if (overtaken_write(accesses, site) || std::ranges::any_of(accesses.all(), shares_memory))
-      any |= !std::exchange(lessons.stores_in_order, true);
+      any |= !std::exchange(inferences.stores_in_order, true);
   }
   return any;
 }

@@ -17,8 +17,8 @@ struct Barriers {
 
 bool is_team_barrier(const ir::Op& op);
 
-// Notes in the lessons what only the accesses as a whole show. Whether that is anything new.
-bool learn_from_accesses(Accesses& accesses, Context& context);
+// Notes in the inferences what only the accesses as a whole show. Whether that is anything new.
+bool infer_from_accesses(Accesses& accesses, Context& context);
 
 // What no barrier can order is a ValueError at the author's line.
 Barriers plan_barriers(Accesses& accesses, const Context& context);

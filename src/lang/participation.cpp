@@ -10,7 +10,7 @@
 namespace rocke::lang {
 namespace {
 
-struct Takers {
+struct ActiveThreads {
   std::vector<bool> threads;  // false for those that are known to stay out
   int together;               // each run of this many comes or stays out as one
   uint32_t line = 0;          // of the innermost control flow that parts the threads, if any
@@ -26,15 +26,15 @@ int first_holder(const Layout& layout, int thread) {
   return first;
 }
 
-bool is_whole(const Transfer& transfer, const Takers& takers) {
-  const int count = static_cast<int>(takers.threads.size());
+bool is_whole(const Transfer& transfer, const ActiveThreads& active) {
+  const int count = static_cast<int>(active.threads.size());
   std::set<int> parts;
   for (int thread = 0; thread < count; ++thread)
     parts.insert(first_holder(transfer.layout, thread));
-  for (int start = 0; start < count; start += takers.together) {
+  for (int start = 0; start < count; start += active.together) {
     std::set<int> moved;
-    for (int thread = start; thread < start + takers.together; ++thread)
-      if (takers.threads[thread])
+    for (int thread = start; thread < start + active.together; ++thread)
+      if (active.threads[thread])
         moved.insert(transfer.kind == Transfer::Kind::Atomic
                          ? thread
                          : first_holder(transfer.layout, thread));
@@ -43,11 +43,12 @@ bool is_whole(const Transfer& transfer, const Takers& takers) {
   return true;
 }
 
-[[noreturn]] void refuse_partial(const std::string& file, uint32_t line, const Takers& takers) {
+[[noreturn]] void refuse_partial(const std::string& file, uint32_t line,
+                                 const ActiveThreads& active) {
   fail(
       "{}:{}: this needs every thread, but the loop or branch on line {} depends on the thread or "
       "wave. Move it outside, or work on single elements there.",
-      file, line, takers.line);
+      file, line, active.line);
 }
 
 class Participation {
@@ -65,18 +66,18 @@ class Participation {
   }
 
   void check(const ir::KernelDef& live) {
-    const Takers all{std::vector(threads_, true), threads_};
+    const ActiveThreads all{std::vector(threads_, true), threads_};
     visit(live.body, all);
     for (const Transfer& transfer : context_.transfers) {
-      Takers takers = all;
+      ActiveThreads active = all;
       // A thread may load its own elements for its own use.
       bool matters = transfer.kind != Transfer::Kind::Load;
       for (const Control& control : transfer.controls) {
-        if (narrow(takers, control) && giving_tiles_.contains(control.key)) matters = true;
+        if (narrow(active, control) && giving_tiles_.contains(control.key)) matters = true;
       }
-      if (matters && takers.line != 0 && !is_whole(transfer, takers))
-        refuse_partial(transfer.file, transfer.line, takers);
-      if (context_.program.revision > 1) check_place(transfer, takers);
+      if (matters && active.line != 0 && !is_whole(transfer, active))
+        refuse_partial(transfer.file, transfer.line, active);
+      if (context_.program.revision > 1) check_place(transfer, active);
     }
     for (const ElementUpdate& update : context_.updates) check_update(update, all);
   }
@@ -89,16 +90,16 @@ class Participation {
   }
 
   // Threads that name different places each need a whole tile of their own.
-  void check_place(const Transfer& transfer, Takers takers) const {
+  void check_place(const Transfer& transfer, ActiveThreads active) const {
     Varies most = Varies::Never;
     for (const ir::ValueId value : transfer.place) most = std::max(most, uniformity_.of(value));
     // In one thread, or one wave, all that comes of its index is common.
-    const auto first = std::ranges::find(takers.threads, true) - takers.threads.begin();
+    const auto first = std::ranges::find(active.threads, true) - active.threads.begin();
     const int unit = most == Varies::ByLane ? 1 : wave_;
     if (std::none_of(
-            takers.threads.begin() + std::min<ptrdiff_t>((first / unit + 1) * unit, threads_),
-            takers.threads.end(), std::identity()) ||
-        !split(takers, most) || is_whole(transfer, takers))
+            active.threads.begin() + std::min<ptrdiff_t>((first / unit + 1) * unit, threads_),
+            active.threads.end(), std::identity()) ||
+        !split(active, most) || is_whole(transfer, active))
       return;
     fail(
         "{}:{}: where this tile lies depends on the {}, but its elements are spread over {}. Give "
@@ -108,10 +109,10 @@ class Participation {
   }
 
   // All would read the old value, and one result would stay. A condition on data may pick a thread.
-  void check_update(const ElementUpdate& update, Takers takers) {
-    for (const Control& control : update.controls) narrow(takers, control);
+  void check_update(const ElementUpdate& update, ActiveThreads active) {
+    for (const Control& control : update.controls) narrow(active, control);
     const auto is_common = [&](ir::ValueId each) { return uniformity_.of(each) == Varies::Never; };
-    if (takers.together > 1 && std::ranges::count(takers.threads, true) > 1 &&
+    if (active.together > 1 && std::ranges::count(active.threads, true) > 1 &&
         std::ranges::all_of(update.point, is_common) &&
         uniformity_.of(update.operand) == Varies::ByLane)
       fail(
@@ -121,7 +122,7 @@ class Participation {
   }
 
   // Barriers and exchanges that the engine placed. Those that the author wrote are the author's.
-  void visit(const ir::Region& region, const Takers& takers) {
+  void visit(const ir::Region& region, const ActiveThreads& active) {
     for (const ir::Op& op : region.ops) {
       const bool authored = !op.regions.empty() && context_.control_keys.contains(key_of(op));
       if (authored && std::ranges::any_of(op.results, [&](ir::ValueId result) {
@@ -129,50 +130,50 @@ class Participation {
           }))
         giving_tiles_.insert(key_of(op));
       for (size_t side = 0; side < op.regions.size(); ++side) {
-        Takers inner = takers;
+        ActiveThreads inner = active;
         if (authored) narrow(inner, {key_of(op), side == 1, op.location.line});
         visit(op.regions[side], inner);
       }
-      if (takers.line == 0 || op.location.line == 0) continue;
+      if (active.line == 0 || op.location.line == 0) continue;
       const ir::OpInfo& row = ir::info(op.code);
       const bool exchanges = row.effect == ir::Effect::Lanes && op.code != Opcode::Uniform;
       if (!row.name.starts_with("sync") &&
-          (!exchanges || (takers.together >= wave_ && is_by_wave(takers.threads))))
+          (!exchanges || (active.together >= wave_ && is_by_wave(active.threads))))
         continue;
       const std::string& file = kernel_.files[op.location.file];
       if (!context_.by_hand.contains({file, op.location.line}) &&
-          std::ranges::count(takers.threads, true) > 0)
-        refuse_partial(file, op.location.line, takers);
+          std::ranges::count(active.threads, true) > 0)
+        refuse_partial(file, op.location.line, active);
     }
   }
 
   // Whether it parts the threads.
-  bool narrow(Takers& takers, const Control& control) {
+  bool narrow(ActiveThreads& active, const Control& control) {
     const ir::Op& op = *controls_.at(control.key);
-    const bool parts = op.code == Opcode::If ? keep(takers, control.key, !control.otherwise, 0)
-                                             : split(takers, uniformity_.control_of(op));
-    if (parts) takers.line = control.line;
+    const bool parts = op.code == Opcode::If ? keep(active, control.key, !control.otherwise, 0)
+                                             : split(active, uniformity_.control_of(op));
+    if (parts) active.line = control.line;
     return parts;
   }
 
-  bool split(Takers& takers, Varies varies) const {
+  bool split(ActiveThreads& active, Varies varies) const {
     const int together = varies == Varies::ByLane ? 1 : varies == Varies::ByWave ? wave_ : threads_;
-    takers.together = std::min(takers.together, together);
+    active.together = std::min(active.together, together);
     return together < threads_;
   }
 
   // Keeps the threads in which the condition is `wanted`.
-  bool keep(Takers& takers, ir::ValueId condition, bool wanted, int depth) {
+  bool keep(ActiveThreads& active, ir::ValueId condition, bool wanted, int depth) {
     if (uniformity_.of(condition) == Varies::Never) return false;
     if (affine_.of(condition).terms.empty()) {
-      affine_.keep_threads(takers.threads, condition, wanted);
+      affine_.keep_threads(active.threads, condition, wanted);
       return true;
     }
     const ir::Op* maker = affine_.maker(condition);
     if (depth == 8 || !maker || maker->code != (wanted ? Opcode::And : Opcode::Or))
-      return split(takers, uniformity_.of(condition));
-    const bool first = keep(takers, maker->operands[0], wanted, depth + 1);
-    return keep(takers, maker->operands[1], wanted, depth + 1) || first;
+      return split(active, uniformity_.of(condition));
+    const bool first = keep(active, maker->operands[0], wanted, depth + 1);
+    return keep(active, maker->operands[1], wanted, depth + 1) || first;
   }
 
   const ir::KernelDef& kernel_;

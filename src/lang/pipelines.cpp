@@ -86,7 +86,7 @@ class Feed {
         options_(to_options(context.target(), given)),
         supplies_(to_supplies(given[8])),
         spaced_(options_.alternate || !supplies_.empty() ||
-                context.lessons.spaced_pipelines.contains(key_.node)) {
+                context.inferences.spaced_pipelines.contains(key_.node)) {
     // It is called for later steps in the middle of the loop, when variables may have changed.
     if (const auto* closure = windows_.as<Closure>(); closure && closure->outer)
       windows_ = Closure{closure->code, closure->file,
@@ -116,7 +116,7 @@ class Feed {
       loaders.emplace_back([&, i](Value step, const tile::Team&, const Layout&) {
         Piece piece = pieces_at(step, std::nullopt).at(i);
         // Steps past the last are fetched too, where others may be writing.
-        if (context_.lessons.overwritten.contains(piece.view.tensor))
+        if (context_.inferences.overwritten.contains(piece.view.tensor))
           piece = only_if(piece, step < steps_);
         return window_of(context_, piece,
                          by_tma() ? std::optional(tma_box(plan.channels[i], 1)) : std::nullopt);
@@ -140,7 +140,7 @@ class Feed {
   void in_round(const tile::PipelinePlan& plan, Value step, const std::function<void()>& work) {
     Stage* outer = std::exchange(context_.stage, &stage_);
     // With a lag some rounds are outside the loop, and no round stands for all.
-    if (!context_.lessons.overwritten.empty())
+    if (!context_.inferences.overwritten.empty())
       pieces_at(step, specialized() || by_tma() || plan.lag > 0 ? MemoryAccess::Timing::Detached
                                                                 : MemoryAccess::Timing::Prefetched);
     work();
@@ -306,8 +306,8 @@ class Feed {
     if (context_.team().threads() % 128 != 0 || plan.block_size > kMaxBlockSize)
       fail("a specialized pipeline needs a multiple of 4 waves, up to 28.");
     if (context_.specialized) return;
-    context_.lessons.specialized = plan;
-    throw Again();
+    context_.inferences.specialized = plan;
+    throw Restart();
   }
 
   Block staged_tile(const tile::Operand& operand, size_t window) const {
@@ -376,10 +376,10 @@ Object release(Context& context, const Objects& given) {
 }  // namespace
 
 void space_turns(Context& context, const Node* call) {
-  context.lessons.spaced_pipelines.insert(call);
-  context.lessons.specialized.reset();
-  context.lessons.writer.reset();
-  throw Again();
+  context.inferences.spaced_pipelines.insert(call);
+  context.inferences.specialized.reset();
+  context.inferences.writer.reset();
+  throw Restart();
 }
 
 void check_not_released(const Context& context, size_t site) {

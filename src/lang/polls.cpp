@@ -149,12 +149,12 @@ bool waits_by_atomics(const Op& op, Accesses& accesses, const Context& context) 
   });
 }
 
-bool learn_polls(Accesses& accesses, Context& context) {
-  Lessons& lessons = context.lessons;
-  if (!lessons.polled.empty()) return false;
+bool infer_polls(Accesses& accesses, Context& context) {
+  Inferences& inferences = context.inferences;
+  if (!inferences.polled.empty()) return false;
   walk(accesses.kernel().body, [&](const Op& op) {
     if (op.code == Opcode::While && context.control_keys.contains(key_of(op)))
-      find_polls(op, accesses, context, lessons.polled);
+      find_polls(op, accesses, context, inferences.polled);
   });
   const auto is_common = [&](ValueId value) {
     return accesses.uniformity().of(value) == Varies::Never;
@@ -162,8 +162,8 @@ bool learn_polls(Accesses& accesses, Context& context) {
   for (const AccessSite& site : accesses.all())
     if (site.access.key && !site.divergent && context.is_polled(site.access.object) &&
         std::ranges::all_of(site.access.results, is_common))
-      lessons.common_reads.insert(*site.access.key);
-  return !lessons.polled.empty();
+      inferences.common_reads.insert(*site.access.key);
+  return !inferences.polled.empty();
 }
 
 const AccessSite* write_that_comes_too_late(Accesses& accesses, const Context& context,

@@ -25,7 +25,7 @@ const Atom& to_atom(const Context& context, const Object& sizes, DType input) {
 MmaLayouts cover(Context& context, DType input, Shape block, int k, const Object& atom,
                  bool asynchronous, bool by_rows) {
   const int threads = context.team().threads();
-  const Shape waves = context.lessons.waves;
+  const Shape waves = context.inferences.waves;
   std::optional<MmaLayouts> best;
   std::array<int, 4> best_score{};
   std::string sizes;
@@ -63,10 +63,10 @@ MmaLayouts cover(Context& context, DType input, Shape block, int k, const Object
 Tile sums_in(Context& context, const Object& c, const Layout& layout, DType dtype) {
   if (c.is_none()) return Tile::filled(layout, context.builder.zero(dtype), 1);
   const Block& block = *c.as<Block>();
-  ask_for(context, block.sites, layout, Firmness::Fixed);
+  ask_for(context, block.sites, layout, LayoutPriority::Fixed);
   return block.running && block.held.layout() == layout
              ? block.held
-             : in_layout(context, block, layout, Firmness::Fixed);
+             : in_layout(context, block, layout, LayoutPriority::Fixed);
 }
 
 // Ping-pong takes each step in two phases, one for each half of a's rows.
@@ -87,10 +87,10 @@ Block in_phases(Context& context, const Block& a, const Block& b, const Objects&
   bool ready = true;
   for (size_t i = 0; i < readers.size(); ++i) {
     const Context::Site& site = context.sites[stage->sites[i]];
-    context.lessons.layouts[site.key] = readers[i];
+    context.inferences.layouts[site.key] = readers[i];
     ready &= site.used == readers[i];
   }
-  if (!ready) throw Again();
+  if (!ready) throw Restart();
   const Shape whole = {a.shape[0], b.shape[0]};
   const Tile sums =
       sums_in(context, given[2], tile::joined({mma.zeros(), mma.zeros()}, whole).layout(),
@@ -135,7 +135,7 @@ Object product(Context& context, const Objects& given) {
   MmaLayouts layouts =
       cover(context, a.dtype, shape, a.shape[1], given[3], read_by_atom(b), by_rows);
   // An earlier product's result is used where it lies.
-  if (!a.make && a.firmness == Firmness::Fixed &&
+  if (!a.make && a.priority == LayoutPriority::Fixed &&
       layouts.a_in_registers().threads() != a.held.layout().threads()) {
     const MmaLayouts dealt(layouts.atom(), shape, a.shape[1], layouts.grid(),
                            a.held.layout().run_length(1, 16));
@@ -144,9 +144,9 @@ Object product(Context& context, const Objects& given) {
   const bool asynchronous = layouts.atom().asynchronous;
   const auto operand = [&](const Block& side, const Layout& layout) -> tile::Operand {
     if (!side.staged || (asynchronous && !read_by_atom(side)))
-      return in_layout(context, side, layout, Firmness::Fixed);
+      return in_layout(context, side, layout, LayoutPriority::Fixed);
     check_not_released(context, side.sites[0].index);
-    if (!asynchronous) ask_for(context, side.sites, layout, Firmness::Fixed);
+    if (!asynchronous) ask_for(context, side.sites, layout, LayoutPriority::Fixed);
     return *side.staged;
   };
   const tile::Mma mma(context.team(), layouts, to_flag(given[4], "interleave"));

@@ -20,9 +20,9 @@ Object allocate(Context& context, const Objects& a) {
                                           a[2].is_none() ? 0 : to_count(a[2], "pad", 0, 256));
   const Key key = context.next_key();
   const bool swizzled = rank == 2 && (a[3].is_none() ? a[2].is_none() : to_flag(a[3], "swizzle"));
-  if (const auto learned = context.lessons.swizzles.find(key);
-      swizzled && learned != context.lessons.swizzles.end())
-    layout.flips = learned->second;
+  if (const auto inferred = context.inferences.swizzles.find(key);
+      swizzled && inferred != context.inferences.swizzles.end())
+    layout.flips = inferred->second;
   const int used = context.builder.lds_mark() + layout.size_bytes();
   if (!context.producing && used > context.target().lds_bytes)
     fail("with this buffer the kernel needs {} bytes of LDS; {} has {}.", used,
@@ -76,7 +76,7 @@ Object load_shared(Context& context, const Objects& a) {
                       access(context, a[0], a[1], layout, tile::Direction::Load));
   };
   Object result = a[3].is_none() ? at_site(context, usual_layout(context, shape, from.layout.dtype),
-                                           rank, Firmness::Any, make)
+                                           rank, LayoutPriority::Any, make)
                                  : fixed(make(to_layout(context, a[3], shape)), rank);
   context.transfer(Transfer::Kind::Load, result);
   return result;

@@ -108,7 +108,7 @@ Object load(Context& context, const Objects& a) {
   Object result =
       a[4].is_none()
           ? at_site(context, usual_layout(context, shape, window.dtype, window.form.inner), rank,
-                    Firmness::Loaded, make)
+                    LayoutPriority::Loaded, make)
           : fixed(make(to_layout(context, a[4], shape)), rank);
   context.transfer(Transfer::Kind::Load, result, place_of(piece));
   if (a[3].is_none()) return result;
@@ -130,12 +130,12 @@ Object load(Context& context, const Objects& a) {
 
 // The team goes on while the copy runs, so it is only for a tensor that nothing else touches.
 bool stored_by_tma(Context& context, const Piece& piece, const Tile& tile) {
-  Lessons& lessons = context.lessons;
+  Inferences& inferences = context.inferences;
   if (!context.specialized || context.writer_met || context.stage ||
       !fits_tma(context, piece.view) || kind_of(context, piece.view, 1) != 'u' ||
       !piece.origin[0].natural || !piece.origin[1].natural ||
       piece.origin[1].multiple * bytes(tile.dtype()) < tile::kChunkBytes ||
-      lessons.no_tma_store.contains(piece.view.tensor))
+      inferences.no_tma_store.contains(piece.view.tensor))
     return false;
   std::optional<tile::WriterPlan> plan;
   try {
@@ -145,13 +145,13 @@ bool stored_by_tma(Context& context, const Piece& piece, const Tile& tile) {
   }
   context.writer_met = true;
   context.tma_stored = piece.view.tensor;
-  if (!lessons.writer || lessons.writer->piece != plan->piece ||
-      lessons.writer->staging.dtype != tile.dtype()) {
-    lessons.writer = plan;
-    context.learned();
+  if (!inferences.writer || inferences.writer->piece != plan->piece ||
+      inferences.writer->staging.dtype != tile.dtype()) {
+    inferences.writer = plan;
+    context.request_rerun();
     return false;
   }
-  if (lessons.stores_in_order) return false;
+  if (inferences.stores_in_order) return false;
   const tile::TensorView matrix = matrix_of(context, piece, {{plan->piece[1], plan->piece[0]}});
   note_tile(context, MemoryAccess::Kind::Write, piece, tile.layout()).timing =
       MemoryAccess::Timing::Detached;
@@ -183,9 +183,10 @@ Object store(Context& context, const Objects& a) {
   const bool narrow = run_bytes(block.held.layout()) < std::min(8, run_bytes(usual)) &&
                       !context.specialized && !context.stage &&
                       tile::has_room_to_relayout(context.team(), block.held, usual);
-  if (block.firmness == Firmness::Any) ask_for(context, block.sites, usual, Firmness::Any);
-  const Tile tile = narrow && block.firmness == Firmness::Fixed
-                        ? in_layout(context, block, usual, Firmness::Any)
+  if (block.priority == LayoutPriority::Any)
+    ask_for(context, block.sites, usual, LayoutPriority::Any);
+  const Tile tile = narrow && block.priority == LayoutPriority::Fixed
+                        ? in_layout(context, block, usual, LayoutPriority::Any)
                         : block.held;
   note_tile(context, MemoryAccess::Kind::Write, piece, tile.layout());
   tile::store(context.team(), window, tile);

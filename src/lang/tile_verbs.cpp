@@ -50,24 +50,24 @@ Object broadcast_to(Context& context, const Objects& a) {
 
 Object relayout(Context& context, const Objects& a) {
   const Layout& layout = to_layout(context, a[1], block_of(a).shape);
-  return fixed(in_layout(context, block_of(a), layout, Firmness::Fixed), block_of(a).rank);
+  return fixed(in_layout(context, block_of(a), layout, LayoutPriority::Fixed), block_of(a).rank);
 }
 
 // What is the same in all lanes, marked so that a branch on it may hold barriers.
 Value common(Context& context, Value value) {
-  const auto agreed = [&](Value word) {
+  const auto mark = [&](Value word) {
     const Value marked = ir::uniform(word);
-    context.agreed.insert(marked.id);
+    context.team_uniform.insert(marked.id);
     return marked;
   };
   const ir::Type type = value.type();
   if (type.bits() < 32) {
     const DType integer = type.bits() == 1 ? DType::I1 : type.bits() == 8 ? DType::I8 : DType::I16;
-    return bitcast(convert(agreed(convert(bitcast(value, integer), DType::I32)), integer), type);
+    return bitcast(convert(mark(convert(bitcast(value, integer), DType::I32)), integer), type);
   }
   const Value words = bitcast(value, ir::Type::vector(DType::I32, type.bits() / 32));
   std::vector<Value> parts;
-  for (int i = 0; i < words.type().count; ++i) parts.push_back(agreed(ir::slice(words, i)));
+  for (int i = 0; i < words.type().count; ++i) parts.push_back(mark(ir::slice(words, i)));
   return bitcast(ir::pack(parts), type);
 }
 
@@ -86,7 +86,7 @@ Object reduced(Context& context, const Objects& a,
   } else {
     Tile tile = in_registers(context, block).held;
     const bool spread = std::ranges::any_of(tile.layout().threads(), &Digit::step);
-    ++context.teamwork;
+    ++context.collectives;
     for (const int axis : axes) {
       tile = reduce(context.team(), tile, axis, [&](Value x, Value y) {
         const Object both = f({x}, {y});

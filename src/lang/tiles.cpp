@@ -37,7 +37,7 @@ Tile finished(Context& context, const Block& block) {
 }
 
 Tile applied(Context& context, const Objects& operands, const Elementwise& f, const Layout& layout,
-             int width, Firmness by) {
+             int width, LayoutPriority by) {
   std::vector<Tile> tiles;
   for (const Object& operand : operands) {
     const auto* block = operand.as<Block>();
@@ -110,15 +110,15 @@ const Layout& to_layout(Context& context, const Object& object, std::optional<Sh
 }
 
 size_t open_site(Context& context, const Key& key, const Layout& usual) {
-  const auto learned = context.lessons.layouts.find(key);
+  const auto inferred = context.inferences.layouts.find(key);
   const bool fits =
-      learned != context.lessons.layouts.end() && learned->second.shape() == usual.shape();
-  context.sites.push_back({key, fits ? learned->second : usual});
+      inferred != context.inferences.layouts.end() && inferred->second.shape() == usual.shape();
+  context.sites.push_back({key, fits ? inferred->second : usual});
   return context.sites.size() - 1;
 }
 
 void ask_for(Context& context, const std::vector<SiteUse>& sites, const Layout& layout,
-             Firmness by) {
+             LayoutPriority by) {
   for (const SiteUse& use : sites) {
     Context::Site& site = context.sites[use.index];
     if (site.wanted && site.by >= by) continue;
@@ -130,11 +130,11 @@ void ask_for(Context& context, const std::vector<SiteUse>& sites, const Layout& 
   }
 }
 
-bool learn_layouts(Context& context) {
+bool infer_layouts(Context& context) {
   bool any = false;
   for (const Context::Site& site : context.sites) {
     if (!site.wanted || *site.wanted == site.used) continue;
-    context.lessons.layouts[site.key] = *site.wanted;
+    context.inferences.layouts[site.key] = *site.wanted;
     any = true;
   }
   return any;
@@ -142,11 +142,11 @@ bool learn_layouts(Context& context) {
 
 Block fixed(Tile tile, int rank) { return {tile.shape(), rank, tile.dtype(), std::move(tile)}; }
 
-Block at_site(Context& context, const Layout& usual, int rank, Firmness firmness,
+Block at_site(Context& context, const Layout& usual, int rank, LayoutPriority priority,
               const std::function<Tile(const Layout&)>& make) {
   const size_t site = open_site(context, context.next_key(), usual);
   Block block = fixed(make(Layout(context.sites[site].used)), rank);
-  block.firmness = firmness;
+  block.priority = priority;
   block.sites = {{site}};
   return block;
 }
@@ -163,18 +163,19 @@ Block withheld(Context& context, Shape shape, int rank, DType dtype) {
 
 Block in_registers(Context& context, const Block& block) {
   if (block.make)
-    return at_site(
-        context, usual_layout(context, block.shape, block.dtype), block.rank, Firmness::Any,
-        [&](const Layout& layout) { return in_layout(context, block, layout, Firmness::Any); });
+    return at_site(context, usual_layout(context, block.shape, block.dtype), block.rank,
+                   LayoutPriority::Any, [&](const Layout& layout) {
+                     return in_layout(context, block, layout, LayoutPriority::Any);
+                   });
   Block held = block;
   held.held = finished(context, block);
   held.running = false;
   return held;
 }
 
-Tile in_layout(Context& context, const Block& block, const Layout& layout, Firmness by) {
+Tile in_layout(Context& context, const Block& block, const Layout& layout, LayoutPriority by) {
   held_in_registers(layout);
-  ++context.teamwork;
+  ++context.collectives;
   if (context.producing) return Tile::filled(layout, context.withheld(block.dtype), 1);
   ask_for(context, block.sites, layout, by);
   const Tile tile =
@@ -214,7 +215,7 @@ Object pointwise(Context& context, const Objects& operands, const Elementwise& f
     if (context.producing) return withheld(context, result.shape, result.rank, result.dtype);
     if (result.cost <= kMostCost) {
       result.make = [&context, operands, f](const Layout& layout) {
-        return applied(context, operands, f, layout, 1, Firmness::Loaded);
+        return applied(context, operands, f, layout, 1, LayoutPriority::Loaded);
       };
       return result;
     }
@@ -224,23 +225,23 @@ Object pointwise(Context& context, const Objects& operands, const Elementwise& f
   for (const Object& operand : operands) {
     const auto* block = operand.as<Block>();
     if (block && !block->make && block->shape == result.shape &&
-        (!leader || block->firmness > leader->firmness))
+        (!leader || block->priority > leader->priority))
       leader = block;
   }
   if (leader) {
     const int width = effects ? 1 : std::gcd(leader->held.width(), 8);
-    result = fixed(applied(context, operands, f, leader->held.layout(), width, leader->firmness),
+    result = fixed(applied(context, operands, f, leader->held.layout(), width, leader->priority),
                    result.rank);
-    result.firmness = leader->firmness;
+    result.priority = leader->priority;
   } else {
     result = at_site(context, usual_layout(context, result.shape, DType::F32), result.rank,
-                     Firmness::Any, [&](const Layout& layout) {
-                       return applied(context, operands, f, layout, 1, Firmness::Any);
+                     LayoutPriority::Any, [&](const Layout& layout) {
+                       return applied(context, operands, f, layout, 1, LayoutPriority::Any);
                      });
   }
   for (const Object& operand : operands) {
     const auto* block = operand.as<Block>();
-    if (!block || result.firmness == Firmness::Fixed) continue;
+    if (!block || result.priority == LayoutPriority::Fixed) continue;
     for (const SiteUse& use : block->sites)
       if (result.sites.size() < kMostSites && std::ranges::count(result.sites, use) == 0)
         result.sites.push_back(use);

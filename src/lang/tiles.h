@@ -20,12 +20,12 @@ const Layout& to_layout(Context& context, const Object& object, std::optional<Sh
 // Opens a site, and gives its index in Context::sites.
 size_t open_site(Context& context, const Key& key, const Layout& usual);
 void ask_for(Context& context, const std::vector<SiteUse>& sites, const Layout& layout,
-             Firmness by);
-// Stores what the sites were asked for in the lessons. Whether that is anything new.
-bool learn_layouts(Context& context);
+             LayoutPriority by);
+// Stores what the sites were asked for in the inferences. Whether that is anything new.
+bool infer_layouts(Context& context);
 
 Block fixed(Tile tile, int rank);
-Block at_site(Context& context, const Layout& usual, int rank, Firmness firmness,
+Block at_site(Context& context, const Layout& usual, int rank, LayoutPriority priority,
               const std::function<Tile(const Layout&)>& make);
 Block filled(Shape shape, int rank, Value value);
 // See Context::withheld.
@@ -34,7 +34,7 @@ Block withheld(Context& context, Shape shape, int rank, DType dtype);
 // In registers, and finished.
 Block in_registers(Context& context, const Block& block);
 // A row or column is repeated to fill the layout.
-Tile in_layout(Context& context, const Block& block, const Layout& layout, Firmness by);
+Tile in_layout(Context& context, const Block& block, const Layout& layout, LayoutPriority by);
 Block transposed(const Block& block);
 
 // Applies `f` across tiles, which broadcast, and run-time values. It is given vectors of one

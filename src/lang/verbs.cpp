@@ -184,7 +184,7 @@ Object call_op(Context& context, Opcode code, const Objects& arguments, const Ke
     return {};
   }
   const Value value = context.builder.op(code, operands, std::move(attributes), result);
-  if (row.effect == ir::Effect::Lanes) ++context.teamwork;
+  if (row.effect == ir::Effect::Lanes) ++context.collectives;
   if (value &&
       (row.effect == ir::Effect::Write || code == Opcode::ThreadIdX || code == Opcode::LaneId))
     context.own_values.insert(value.id);
