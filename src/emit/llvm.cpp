@@ -5,7 +5,6 @@
 #include <span>
 
 #include "emit/op_writer.h"
-#include "emit/source_lines.h"
 #include "passes/passes.h"
 #include "support/numbers.h"
 #include "support/text.h"
@@ -26,6 +25,15 @@ constexpr auto kAmdInputs = std::to_array<std::string_view>(
      "queue-ptr", "workgroup-id-x", "workgroup-id-y", "workgroup-id-z", "workitem-id-x",
      "workitem-id-y", "workitem-id-z"});
 
+// A line table ends a name at a zero byte, and PTX has no escapes in its strings.
+std::string file_node(std::string name, bool ptx) {
+  for (char& c : name) {
+    const auto byte = static_cast<unsigned char>(c);
+    if (byte < ' ' || (ptx && (byte > '~' || c == '"' || c == '\\'))) c = '?';
+  }
+  return format(R"(!DIFile(filename: {}, directory: ""))", escaped(name));
+}
+
 class Emitter {
  public:
   Emitter(const KernelDef& kernel, const Target& target, const Flavor& flavor)
@@ -33,8 +41,7 @@ class Emitter {
         target_(target),
         flavor_(flavor),
         ptx_(target.has(Feature::Ptx)),
-        out_(kernel, target, flavor),
-        lines_(kernel, ptx_) {}
+        out_(kernel, target, flavor) {}
 
   std::string run() {
     const std::string parameters = define_parameters();
@@ -52,7 +59,7 @@ class Emitter {
     for (const auto& [intrinsic, declaration] : out_.declarations) text.append(declaration) += '\n';
     text += format("\nattributes #0 = {{ convergent nounwind \"target-cpu\"=\"{}\"{} }}\n",
                    target_.name, ptx_ ? ptx_attributes() : amd_attributes());
-    return text + module_flags() + lines_.metadata();
+    return text + module_flags() + line_table();
   }
 
  private:
@@ -71,6 +78,38 @@ class Emitter {
         "\n!llvm.module.flags = !{{!0{}}}\n!0 = !{{i32 1, !\"amdhsa_code_object_version\", i32 "
         "500}}\n",
         lines_.empty() ? "" : ", !1");
+  }
+
+  // What follows an instruction from this line: ", !dbg !7", or nothing.
+  std::string line_suffix(Location location) {
+    if (location.line == 0) return "";
+    const std::string& name = kernel_.files[location.file];
+    const auto [entry, added] = lines_.try_emplace({name, location.line}, lines_.size() + 4);
+    if (added) {
+      const std::string file = file_node(name, ptx_);
+      if (first_file_.empty()) first_file_ = file;
+      line_nodes_ += format(
+          "!{} = !DILocation(line: {}, scope: !DILexicalBlockFile(scope: !3, file: {}, "
+          "discriminator: 0))\n",
+          entry->second, location.line, file);
+    }
+    return format(", !dbg !{}", entry->second);
+  }
+
+  // The metadata from which LLVM writes a line table: DWARF in a code object, .loc in PTX. Nodes !1
+  // and up are the module flag, the unit, the kernel (!3), then the lines in order of use.
+  std::string line_table() const {
+    if (lines_.empty()) return "";
+    // Anything more than directives marks PTX as a debug build, which ptxas does not optimise.
+    return format(
+        "!llvm.dbg.cu = !{{!2}}\n"
+        "!1 = !{{i32 2, !\"Debug Info Version\", i32 3}}\n"
+        "!2 = distinct !DICompileUnit(language: DW_LANG_Python, file: {0}, isOptimized: true, "
+        "emissionKind: {1})\n"
+        "!3 = distinct !DISubprogram(name: \"{2}\", file: {0}, type: !DISubroutineType(types: "
+        "!{{}}), spFlags: DISPFlagDefinition, unit: !2)\n{3}",
+        first_file_, ptx_ ? "DebugDirectivesOnly" : "LineTablesOnly", symbol_name(kernel_.name),
+        line_nodes_);
   }
 
   std::string define_parameters() {
@@ -122,7 +161,7 @@ class Emitter {
     const std::string outer = out_.suffix;
     for (const Op& op : region.ops) {
       if (op.code != Opcode::Yield && op.code != Opcode::Const)
-        out_.suffix = lines_.suffix(op.location);
+        out_.suffix = line_suffix(op.location);
       if (op.array != kNoArray && !ptx_) {
         const LdsArray& array = kernel_.arrays[op.array];
         out_.suffix += format(", !rocke.array !{{!{}, i32 {}, i32 {}}}", escaped(array.name),
@@ -224,7 +263,8 @@ class Emitter {
   const Flavor& flavor_;
   bool ptx_;
   emit::OpWriter out_;
-  emit::SourceLines lines_;
+  std::map<std::pair<std::string_view, uint32_t>, size_t> lines_;  // the node of each source line
+  std::string first_file_, line_nodes_;
   std::string block_;
   int next_label_ = 0;
 };

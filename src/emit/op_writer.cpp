@@ -89,6 +89,10 @@ void OpWriter::write(const Op& op) {
   for (const Line& pieces : lines_of(row, lowering)) {
     const std::optional<size_t> mark = mark_of(pieces, flavor_);
     if (!mark) continue;
+    for (const Piece& cast : pieces)
+      if (cast.kind == Piece::Kind::Cast)
+        line("{}{} = bitcast {} {} to {}", temporary_, row.operands[cast.index].name,
+             type_of(op.operands[cast.index]), name(op.operands[cast.index]), cast.text);
     const size_t start = body.size();
     body.append("  ").append(pieces[0].text, *mark);
     for (const Piece& piece : std::span(pieces).subspan(1)) write_piece(body, piece, op, types);
@@ -109,6 +113,9 @@ void OpWriter::write_piece(std::string& to, const Piece& piece, const Op& op,
     case Piece::Kind::Result: to += name(op.results[0]); return;
     case Piece::Kind::Temporary: to.append(temporary_) += piece.text; return;
     case Piece::Kind::Operand: to += name(op.operands[piece.index]); return;
+    case Piece::Kind::Cast:
+      to += format("{} {}{}", piece.text, temporary_, info(op.code).operands[piece.index].name);
+      return;
     case Piece::Kind::Target:
       if (property == "scope")
         to += target_.has(Feature::Ptx) ? "device" : "agent";

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "emit/spelling.h"
 #include "support/error.h"
 
 namespace rocke::emit {
@@ -26,6 +27,8 @@ Piece parse_placeholder(const ir::OpInfo& op, std::string_view text) {
   look(Attribute, op.attributes);
   look(Type, op.variables);
   if (!piece) internal_error(format("op {} has no ${}", op.name, name));
+  if (const auto type = ir::find_type(property); type && piece->kind == Operand)
+    return {Cast, piece->index, llvm_type(*type)};
   return *piece;
 }
 

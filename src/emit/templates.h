@@ -9,10 +9,20 @@
 namespace rocke::emit {
 
 struct Piece {
-  enum class Kind : uint8_t { Text, Result, Temporary, Operand, Attribute, Type, Target, Flavor };
+  enum class Kind : uint8_t {
+    Text,
+    Result,
+    Temporary,
+    Operand,
+    Cast,
+    Attribute,
+    Type,
+    Target,
+    Flavor
+  };
   Kind kind = Kind::Text;
   int index = 0;     // of the operand, attribute or type variable
-  std::string text;  // the text, the temporary's name, or the property after the dot
+  std::string text;  // the text, the temporary's name, the property after the dot, or a cast's type
 };
 
 using Line = std::vector<Piece>;

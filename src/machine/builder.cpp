@@ -203,7 +203,7 @@ void Builder::check_pseudo(const Instruction& instruction) {
       break;
     default: break;
   }
-  if (instruction.kind < Kind::For || instruction.kind > Kind::IfLanes) return;
+  if (!instruction.opens()) return;
   if (open_.size() == kMaxNesting)
     refuse(0, "loops and conditions nest {} deep at most.", kMaxNesting);
   open_.push_back(instruction);

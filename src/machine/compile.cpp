@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "machine/emit.h"
 #include "machine/passes.h"
 #include "support/text.h"
 

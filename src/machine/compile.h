@@ -30,6 +30,11 @@ void run_passes(Kernel& kernel, const Passes& passes);
 // Runs them, and lowers whatever is left that is not a real instruction.
 void finish(Kernel& kernel, const Passes& passes);
 
+// A finished kernel, with its descriptor and metadata, as assembly or as an HSACO.
+std::string emit_assembly(const Kernel& kernel);
+// The same bytes as that assembly gives, without parsing its instructions.
+std::vector<uint8_t> emit_code_object(const Kernel& kernel);
+
 std::vector<uint8_t> compile(Kernel kernel, const Passes& passes = Passes::usual());
 
 }  // namespace rocke::machine

@@ -1,7 +1,6 @@
 #include "machine/direct.h"
 
 #include "machine/compile.h"
-#include "machine/emit.h"
 #include "machine/select/selector.h"
 #include "passes/passes.h"
 #include "support/text.h"

@@ -1,8 +1,7 @@
-#include "machine/emit.h"
-
 #include <algorithm>
 #include <cstring>
 
+#include "machine/compile.h"
 #include "support/numbers.h"
 #include "support/text.h"
 #include "toolchain/assembler.h"
@@ -203,13 +202,8 @@ std::string emit_assembly(const Kernel& kernel) {
       code += show(instruction.slots[0]) + ":\n";
       continue;
     }
-    code += "  " + form->spelling;
-    for (const std::string& part :
-         {join(instruction.operands(), ", ", show),
-          mc::with_offset(form->modifiers,
-                          instruction.offset == 0 ? "" : std::to_string(instruction.offset))})
-      if (!part.empty()) code += " " + part;
-    code += '\n';
+    code += format("  {}\n", mc::spell(form->spelling, join(instruction.operands(), ", ", show),
+                                       form->modifiers, mc::spell_offset(instruction.offset)));
   }
   return wrap(kernel, code);
 }

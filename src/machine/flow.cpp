@@ -20,8 +20,8 @@ uint64_t within(size_t word, size_t begin, size_t end) {
 // A scalar load may be replayed after a page fault, so its address must outlive it.
 bool writes_early(const Instruction& instruction) {
   return instruction.on(Unit::ScalarMemory) ||
-         (instruction.form != nullptr && instruction.form->is_valu() &&
-          instruction.slots[0].count > 1 && !instruction.slots[0].in(File::Sgpr));
+         (instruction.is_valu() && instruction.slots[0].count > 1 &&
+          !instruction.slots[0].in(File::Sgpr));
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <bit>
+#include <set>
 
 #include "machine/kernel.h"
 
@@ -114,10 +115,11 @@ struct Alignment {
 
 std::vector<Alignment> alignments(const Kernel& kernel);
 
-// Finds a fixed point forwards. visit(block, state) turns the state before a block into the one
+// Finds a fixed point forwards. visit(i, state) turns the state before instruction i into the one
 // after it; State::include merges another in, and says whether that changed anything.
 template <class State, class Visit>
-std::vector<State> flow_forward(const std::vector<Block>& blocks, const Visit& visit) {
+void flow_forward(const Kernel& kernel, const Visit& visit) {
+  const std::vector<Block> blocks = find_blocks(kernel);
   std::vector<State> before(blocks.size());
   std::vector<bool> stale(blocks.size(), true);
   for (size_t at = 0; at < blocks.size();) {
@@ -125,7 +127,7 @@ std::vector<State> flow_forward(const std::vector<Block>& blocks, const Visit& v
     if (stale[at]) {
       stale[at] = false;
       State state = before[at];
-      visit(at, state);
+      for (size_t i = blocks[at].begin; i < blocks[at].end; ++i) visit(i, state);
       for (const size_t successor : blocks[at].successors) {
         if (!before[successor].include(state)) continue;
         stale[successor] = true;
@@ -134,7 +136,25 @@ std::vector<State> flow_forward(const std::vector<Block>& blocks, const Visit& v
     }
     at = next;
   }
-  return before;
+}
+
+// Goes back along every path that reaches instruction `end` of a block. visit(i, state) adds
+// instruction i to a path, and says whether anything before it can matter.
+template <class State, class Visit>
+void walk_back(const std::vector<Block>& blocks, size_t block, size_t end, State state,
+               const Visit& visit) {
+  std::set<std::pair<size_t, State>> seen;
+  std::vector<std::pair<size_t, State>> paths;
+  while (true) {
+    bool open = true;
+    while (open && end > blocks[block].begin) open = visit(--end, state);
+    for (const size_t before : blocks[block].predecessors)
+      if (open && seen.emplace(before, state).second) paths.emplace_back(before, state);
+    if (paths.empty()) return;
+    std::tie(block, state) = paths.back();
+    paths.pop_back();
+    end = blocks[block].end;
+  }
 }
 
 }  // namespace rocke::machine

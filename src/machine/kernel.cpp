@@ -48,8 +48,12 @@ unsigned Instruction::pseudo_named(bool written) const {
 
 Operand Kernel::add_register(File file, int count, std::string label) {
   registers.push_back({std::move(label), file, count});
-  return {Operand::Kind::Virtual, file, 0, static_cast<uint8_t>(count),
-          static_cast<int32_t>(registers.size() - 1)};
+  return whole(static_cast<int>(registers.size() - 1));
+}
+
+Operand Kernel::whole(int id) const {
+  const Register& reg = registers[id];
+  return {Operand::Kind::Virtual, reg.file, 0, static_cast<uint8_t>(reg.count), id};
 }
 
 Operand Kernel::add_label(std::string label) {

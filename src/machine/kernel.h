@@ -28,6 +28,11 @@ inline constexpr int kMaxRegisterLength = 128;
 // A 32-bit constant.
 inline Operand number(int64_t value) { return Operand::integer(static_cast<int32_t>(value)); }
 
+// These need no literal, whatever the type of the operand.
+inline bool is_small_integer(const Operand& operand) {
+  return operand.is_integer() && operand.value >= -16 && operand.value <= 64;
+}
+
 // Whether two physical ranges share a register.
 inline bool overlap(const Operand& a, const Operand& b) {
   return a.is_register() && b.in(a.file) && a.value < b.value + b.count &&
@@ -66,8 +71,10 @@ struct Instruction {
 
   std::span<Operand> operands() { return {slots.data(), size}; }
   std::span<const Operand> operands() const { return {slots.data(), size}; }
+  bool opens() const { return kind >= Kind::For && kind <= Kind::IfLanes; }  // a loop or condition
   bool on(Unit unit) const { return form != nullptr && form->unit == unit; }
   bool is(std::string_view prefix) const { return form != nullptr && form->is(prefix); }
+  bool is_valu() const { return form != nullptr && form->is_valu(); }
   bool touches_lds() const { return on(Unit::Lds) || (form != nullptr && form->to_lds); }
 
   // A bit for each operand that is a numbered register.
@@ -136,6 +143,7 @@ struct Kernel {
   Code code;
 
   Operand add_register(File file, int count = 1, std::string label = {});
+  Operand whole(int id) const;  // all of a virtual register
   Operand add_label(std::string label = {});
   // Renumbers the others.
   void drop_unused_registers();
@@ -146,6 +154,11 @@ struct Kernel {
   Instruction make(std::string_view mnemonic, std::initializer_list<Operand> operands = {},
                    std::string_view modifiers = {}, int64_t offset = 0) const {
     return make(mnemonic, std::span(operands), modifiers, offset);
+  }
+  // Adds to the code an instruction that a pass made for this line of the author's.
+  void append(uint32_t line, const Instruction& made) { code.emplace_back(made).line = line; }
+  void append(uint32_t line, std::string_view mnemonic, std::initializer_list<Operand> operands) {
+    append(line, make(mnemonic, operands));
   }
 
   const CodeRules& rules() const { return *target->isa->code; }

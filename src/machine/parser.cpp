@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <charconv>
 #include <map>
 #include <optional>
 
@@ -8,6 +7,7 @@
 #include "support/dtype.h"
 #include "support/text.h"
 #include "toolchain/decoder.h"
+#include "toolchain/tokens.h"
 
 namespace rocke::machine {
 namespace {
@@ -21,48 +21,8 @@ constexpr size_t kMaxLineBytes = 8192;
 constexpr size_t kMaxStatements = 4 * kMaxInstructions;  // with helpers inlined
 constexpr int kMaxStage = 7;
 
-Text trimmed(Text text) {
-  const size_t first = text.find_first_not_of(" \t\r");
-  return first == kNowhere ? Text()
-                           : text.substr(first, text.find_last_not_of(" \t\r") - first + 1);
-}
-
 Text without_comment(Text line) {
   return trimmed(line.substr(0, std::min(line.find(';'), line.find("//"))));
-}
-
-// The pieces between any of `separators` that stand outside brackets.
-Texts pieces(Text text, Text separators) {
-  Texts all;
-  int depth = 0;
-  for (size_t start = 0, i = 0; i <= text.size(); ++i) {
-    if (i < text.size()) {
-      depth += (text[i] == '(' || text[i] == '[') - (text[i] == ')' || text[i] == ']');
-      if (depth > 0 || separators.find(text[i]) == kNowhere) continue;
-    }
-    if (const Text piece = trimmed(text.substr(start, i - start)); !piece.empty())
-      all.push_back(piece);
-    start = i + 1;
-  }
-  return all;
-}
-
-bool strip(Text& text, Text prefix, Text suffix = {}) {
-  if (text.size() < prefix.size() + suffix.size() || !text.starts_with(prefix) ||
-      !text.ends_with(suffix))
-    return false;
-  text = trimmed(text.substr(prefix.size(), text.size() - prefix.size() - suffix.size()));
-  return true;
-}
-
-std::optional<int64_t> find_integer(Text text) {
-  const bool negative = strip(text, "-");
-  if (!negative) strip(text, "+");
-  const int base = strip(text, "0x") ? 16 : 10;
-  uint64_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value, base);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return static_cast<int64_t>(negative ? 0 - value : value);
 }
 
 int integer(Text text, Text what, int low, int high) {
@@ -161,7 +121,7 @@ class Parser::State {
     if (open == kNowhere || !text.ends_with(")"))
       refuse(0, "expected NAME(...), not {}.", in_quotes(text));
     return {std::string(trimmed(text.substr(0, open))),
-            pieces(text.substr(open + 1, text.size() - open - 2), ",")};
+            tokens(text.substr(open + 1, text.size() - open - 2), ",")};
   }
 
   void define_helper(Text text, uint32_t line) {
@@ -222,9 +182,9 @@ class Parser::State {
 
   bool declaration(Text keyword, Text rest) {
     Kernel& kernel = b_->kernel();
-    const Texts words = pieces(rest, " \t");
+    const Texts words = tokens(rest, " \t");
     if (const int file = index_in(kFileNames, keyword); file >= 0) {
-      for (const Text item : pieces(rest, ",")) declare(static_cast<File>(file), item);
+      for (const Text item : tokens(rest, ",")) declare(static_cast<File>(file), item);
     } else if (keyword == "block_size") {
       kernel.block_size = integer(rest, keyword, 1, kMaxBlockSize);
     } else if (keyword == "vgpr_budget") {
@@ -318,7 +278,7 @@ class Parser::State {
 
   void add(Kind kind, Text operands) {
     Instruction instruction = Instruction::pseudo(kind);
-    for (const Text piece : pieces(operands, ",")) {
+    for (const Text piece : tokens(operands, ",")) {
       if (instruction.size == mc::kMaxOperands)
         refuse(0, "there are more than {} operands.", mc::kMaxOperands);
       instruction.slots[instruction.size++] =
@@ -359,7 +319,7 @@ class Parser::State {
     const int input =
         index_in(std::to_array<Text>({"thread_id", "block_id", "grid_size", "argument"}), keyword);
     if (input < 0) return false;
-    const Texts parts = pieces(rest, ",");
+    const Texts parts = tokens(rest, ",");
     const int index = parts.size() != 2 ? -1
                       : input == 3      ? find(b_->kernel().parameters, parts[1])
                                         : index_in(std::to_array<Text>({"x", "y", "z"}), parts[1]);
@@ -374,10 +334,10 @@ class Parser::State {
 
   // Commas part the operands. The modifiers follow the last one, after spaces.
   void instruction(Text mnemonic, Text rest) {
-    Texts texts = pieces(rest, ",");
+    Texts texts = tokens(rest, ",");
     Texts tail;
     if (!texts.empty()) {
-      tail = pieces(texts.back(), " \t");
+      tail = tokens(texts.back(), " \t");
       texts.pop_back();
       const bool counters = mnemonic.starts_with("s_wait") && tail[0].find('(') != kNowhere;
       if (!counters &&
@@ -492,7 +452,7 @@ int Parser::last_parameter_bytes() const { return state_->last_parameter_bytes()
 
 bool is_machine_ir(Text text) {
   for (const Text line : split(text, "\n"))
-    if (const Texts words = pieces(without_comment(line), " \t"); !words.empty())
+    if (const Texts words = tokens(without_comment(line), " \t"); !words.empty())
       return words[0] == "kernel" || words[0] == "helper";
   return false;
 }

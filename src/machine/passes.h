@@ -13,6 +13,10 @@ void pipeline_loops(Kernel& kernel);
 // Turns loops and conditions into labels, branches and writes of EXEC. All later passes need this.
 void lower_control(Kernel& kernel);
 
+// The end of an iteration of a `for`, which the two above share. It appends next = index + step,
+// and leaves in SCC whether the loop has that iteration.
+void append_loop_step(Kernel& kernel, const Instruction& loop, Operand next, Operand index);
+
 // Gives each LDS buffer its address. With `share`, two buffers may overlap if every access to one
 // is drained at a barrier before the first access to the other.
 void place_lds(Kernel& kernel, bool share);

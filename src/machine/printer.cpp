@@ -67,23 +67,20 @@ std::string print(const Kernel& kernel, const Operand& operand) {
 std::string print(const Kernel& kernel, const Instruction& instruction) {
   if (instruction.kind == Kind::Label) return print(kernel, instruction.slots[0]) + ":";
   const Form* form = instruction.form;
-  std::string text(form ? form->name : kKeywords[static_cast<size_t>(instruction.kind)]);
-  const auto add = [&](const std::string& piece) { text += piece.empty() ? "" : " " + piece; };
-  add(join(instruction.operands(), ", ", [&](const Operand& operand) {
+  const std::string operands = join(instruction.operands(), ", ", [&](const Operand& operand) {
     return instruction.kind == Kind::Interleave
                ? format("{}:{}", kUnitNames[operand.id], operand.value)
                : print(kernel, operand);
-  }));
+  });
   const LdsBuffer* buffer = instruction.buffer < 0 ? nullptr : &kernel.buffers[instruction.buffer];
-  if (form != nullptr)
-    add(mc::with_offset(form->modifiers,
-                        instruction.offset_in_buffer ? in_buffer(*buffer, instruction.offset)
-                        : instruction.offset == 0    ? ""
-                                                     : std::to_string(instruction.offset)));
-  if (buffer != nullptr && !instruction.offset_in_buffer) add("in:@" + buffer->name);
+  const std::string offset = instruction.offset_in_buffer ? in_buffer(*buffer, instruction.offset)
+                                                          : mc::spell_offset(instruction.offset);
+  std::string text = form ? mc::spell(form->name, operands, form->modifiers, offset)
+                          : mc::spell(kKeywords[static_cast<size_t>(instruction.kind)], operands);
+  if (buffer != nullptr && !instruction.offset_in_buffer) text += " in:@" + buffer->name;
   if (instruction.kind >= Kind::For && instruction.kind <= Kind::Else) return text + " {";
   if (instruction.stage > 0 && instruction.kind != Kind::End)
-    add(format("stage:{}", instruction.stage));
+    text += format(" stage:{}", instruction.stage);
   return text;
 }
 

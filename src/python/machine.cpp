@@ -7,7 +7,6 @@
 
 #include "machine/compile.h"
 #include "machine/direct.h"
-#include "machine/emit.h"
 #include "machine/text.h"
 #include "python/bindings.h"
 

@@ -19,6 +19,7 @@
 #include <set>
 
 #include "toolchain/machine_code.h"
+#include "toolchain/tokens.h"
 
 namespace rocke::mc {
 namespace {
@@ -220,10 +221,9 @@ struct InstructionTable::State {
     const int64_t offset = exact ? request.offset : representative(request.offset);
     entry.name = request.name;
     entry.modifiers = request.modifiers;
-    parse(format("{} {} {}", request.name,
-                 join(shown, ", ", [](const Operand& operand) { return to_string(operand); }),
-                 with_offset(request.modifiers, offset == 0 ? "" : std::to_string(offset))),
-          entry);
+    const std::string operands =
+        join(shown, ", ", [](const Operand& each) { return to_string(each); });
+    parse(spell(request.name, operands, request.modifiers, spell_offset(offset)), entry);
     if (!entry.refusal.empty()) return;
 
     entry.sources.assign(entry.sample.size(), kFixed);
@@ -280,7 +280,6 @@ struct InstructionTable::State {
     for (const char* encoding : {"_dpp", "_sdwa", "_e32", "_e64"}) base.consume_back(encoding);
     entry.mnemonic = base;
     entry.unit = unit_of(entry, about);
-    entry.loads = about.mayLoad();
     entry.stores = about.mayStore();
     entry.to_lds = entry.unit == Unit::Memory && entry.mentions("_load_") && entry.writes == 0;
     // LLVM's opcodes for LDS are shared with GPUs that bounded it by M0.
@@ -311,15 +310,19 @@ struct InstructionTable::State {
   llvm::StringMap<Entry> entries;
 };
 
-std::string with_offset(std::string_view modifiers, std::string_view offset) {
-  if (offset.empty()) return std::string(modifiers);
+std::string spell(std::string_view mnemonic, std::string_view operands, std::string_view modifiers,
+                  std::string_view offset) {
   // The assembler wants the offset after a buffer's addressing mode, and before all else.
   size_t split = 0;
   for (const std::string_view mode : {"idxen", "offen"})
     if (const size_t at = modifiers.find(mode); at != std::string_view::npos)
       split = std::max(split, at + mode.size());
-  return format("{}{}offset:{}{}{}", modifiers.substr(0, split), split > 0 ? " " : "", offset,
-                split == 0 && !modifiers.empty() ? " " : "", modifiers.substr(split));
+  const std::string field = offset.empty() ? "" : format("offset:{}", offset);
+  std::string text(mnemonic);
+  for (const std::string_view part :
+       {operands, modifiers.substr(0, split), {field}, trimmed(modifiers.substr(split))})
+    if (!part.empty()) text.append(" ").append(part);
+  return text;
 }
 
 InstructionTable::InstructionTable(const Target& target) : state_(new State(target)) {}

@@ -57,8 +57,11 @@ inline constexpr size_t kMaxOperands = 6;
 // In assembly syntax. `name` stands for a virtual register, a label or a buffer.
 std::string to_string(const Operand& operand, std::string_view name = {});
 
-// The modifiers, with `offset:` and this text where the assembler wants it, unless it is empty.
-std::string with_offset(std::string_view modifiers, std::string_view offset);
+// A line of assembly, with `offset:` and that text where the assembler wants it, unless it is
+// empty.
+std::string spell(std::string_view mnemonic, std::string_view operands,
+                  std::string_view modifiers = {}, std::string_view offset = {});
+inline std::string spell_offset(int64_t bytes) { return bytes == 0 ? "" : std::to_string(bytes); }
 
 enum class Unit : uint8_t {
   Scalar,
@@ -83,7 +86,7 @@ struct Form {
   Unit unit = Unit::Control;
   uint8_t reads = 0, writes = 0;              // a bit for each operand that is a numbered register
   uint8_t named_reads = 0, named_writes = 0;  // whether they are operands or implied
-  bool loads = false, stores = false;
+  bool stores = false;
   bool to_lds = false;  // a load from global memory that writes LDS
   int passes = 0;       // of an MFMA, four cycles each
 

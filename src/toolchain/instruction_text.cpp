@@ -1,64 +1,26 @@
 // LLVM's AMDGPU headers are not installed, so operand roles come from the printed form.
 #include <algorithm>
-#include <charconv>
-#include <memory>
-#include <optional>
 
+#include "support/parse.h"
 #include "toolchain/decoder.h"
+#include "toolchain/tokens.h"
 
 namespace rocke::isa {
 namespace {
 
-std::string_view trimmed(std::string_view text) {
-  const size_t first = text.find_first_not_of(" \t\n");
-  if (first == std::string_view::npos) return {};
-  return text.substr(first, text.find_last_not_of(" \t\n") - first + 1);
-}
-
-// Splits at spaces and commas that are outside brackets.
-std::vector<std::string_view> split(std::string_view text) {
-  std::vector<std::string_view> tokens;
-  size_t start = 0;
-  int depth = 0;
-  for (size_t i = 0; i <= text.size(); ++i) {
-    const char c = i < text.size() ? text[i] : ' ';
-    if (c == '(' || c == '[') ++depth;
-    if (c == ')' || c == ']') --depth;
-    if (depth > 0 || (c != ' ' && c != ',' && c != '\t')) continue;
-    if (i > start) tokens.push_back(text.substr(start, i - start));
-    start = i + 1;
-  }
-  return tokens;
-}
-
-bool unwrap(std::string_view& text, std::string_view open, std::string_view close) {
-  if (text.size() <= open.size() + close.size()) return false;
-  if (!text.starts_with(open) || !text.ends_with(close)) return false;
-  text = text.substr(open.size(), text.size() - open.size() - close.size());
-  return true;
-}
-
-std::optional<int64_t> parse_integer(std::string_view text) {
-  const bool negative = unwrap(text, "-", "");
-  const int base = unwrap(text, "0x", "") ? 16 : 10;
-  uint64_t magnitude = 0;
-  const char *first = std::to_address(text.begin()), *last = first + text.size();
-  const auto [end, error] = std::from_chars(first, last, magnitude, base);
-  if (error != std::errc() || end != last) return std::nullopt;
-  return static_cast<int64_t>(negative ? 0 - magnitude : magnitude);
-}
+constexpr std::string_view kSeparators = " ,\t";
 
 bool parse_number(std::string_view text, Operand& operand) {
-  if (const auto integer = parse_integer(text)) {
+  if (const auto integer = find_integer(text)) {
     operand.kind = OperandKind::Integer;
     operand.integer = *integer;
     operand.literal = text.starts_with("0x");
     return true;
   }
-  const char *first = std::to_address(text.begin()), *last = first + text.size();
-  const auto [end, error] = std::from_chars(first, last, operand.real);
+  const auto real = rocke::parse_number<double>(text);
   operand.kind = OperandKind::Float;
-  return error == std::errc() && end == last;
+  operand.real = real.value_or(0);
+  return real.has_value();
 }
 
 bool parse_register(std::string_view text, Operand& operand) {
@@ -79,22 +41,22 @@ bool parse_register(std::string_view text, Operand& operand) {
     if (rest == "_lo" || rest == "_hi") return found(OperandKind::Sgpr, index + (rest == "_hi"), 1);
   }
 
-  if (unwrap(text, "", ".l")) operand.half = RegisterHalf::Low;
-  if (unwrap(text, "", ".h")) operand.half = RegisterHalf::High;
+  if (strip(text, "", ".l")) operand.half = RegisterHalf::Low;
+  if (strip(text, "", ".h")) operand.half = RegisterHalf::High;
   OperandKind kind = OperandKind::Sgpr;
   int base = 0;
-  if (unwrap(text, "ttmp", "")) {
+  if (strip(text, "ttmp")) {
     base = kTtmp;
-  } else if (unwrap(text, "v", "")) {
+  } else if (strip(text, "v")) {
     kind = OperandKind::Vgpr;
-  } else if (unwrap(text, "a", "")) {
+  } else if (strip(text, "a")) {
     kind = OperandKind::Agpr;
-  } else if (!unwrap(text, "s", "")) {
+  } else if (!strip(text, "s")) {
     return false;
   }
-  const size_t colon = unwrap(text, "[", "]") ? text.find(':') : std::string_view::npos;
-  const auto first = parse_integer(text.substr(0, colon));
-  const auto last = colon == std::string_view::npos ? first : parse_integer(text.substr(colon + 1));
+  const size_t colon = strip(text, "[", "]") ? text.find(':') : std::string_view::npos;
+  const auto first = find_integer(text.substr(0, colon));
+  const auto last = colon == std::string_view::npos ? first : find_integer(text.substr(colon + 1));
   // Unsigned, since a number past any register may wrap.
   const auto number = [](int64_t value) { return static_cast<uint64_t>(value); };
   return first && last && found(kind, base + number(*first), number(*last) - number(*first) + 1);
@@ -104,10 +66,10 @@ std::optional<Operand> parse_operand(std::string_view text) {
   Operand operand;
   if (text == "off") return operand;
   if (parse_number(text, operand)) return operand;
-  operand.neg = unwrap(text, "neg(", ")") || unwrap(text, "-", "");
-  operand.abs = unwrap(text, "|", "|") || unwrap(text, "abs(", ")");
-  operand.sext = unwrap(text, "sext(", ")");
-  unwrap(text, "lit(", ")");
+  operand.neg = strip(text, "neg(", ")") || strip(text, "-");
+  operand.abs = strip(text, "|", "|") || strip(text, "abs(", ")");
+  operand.sext = strip(text, "sext(", ")");
+  strip(text, "lit(", ")");
   if (parse_number(text, operand) || parse_register(text, operand)) return operand;
   if (!text.starts_with("src_")) return std::nullopt;
   operand.kind = OperandKind::Symbol;
@@ -118,18 +80,18 @@ std::optional<Operand> parse_operand(std::string_view text) {
 Modifier parse_modifier(std::string_view token) {
   const size_t end = std::min(token.find_first_of(":("), token.size());
   std::string_view rest = token.substr(end);
-  if (!unwrap(rest, ":", "")) unwrap(rest, "(", ")");
+  if (!strip(rest, ":")) strip(rest, "(", ")");
   Modifier modifier{std::string(token.substr(0, end)), std::string(rest), {}};
-  unwrap(rest, "[", "]");
-  for (const std::string_view item : split(rest))
-    if (const auto number = parse_integer(item)) modifier.values.push_back(*number);
+  strip(rest, "[", "]");
+  for (const std::string_view item : tokens(rest, kSeparators))
+    if (const auto number = find_integer(item)) modifier.values.push_back(*number);
   return modifier;
 }
 
 Instruction parse_half(std::string_view text) {
   Instruction instruction;
   instruction.text = text;
-  for (const std::string_view token : split(text)) {
+  for (const std::string_view token : tokens(text, kSeparators)) {
     if (instruction.mnemonic.empty()) {
       instruction.mnemonic = token;
     } else if (auto operand = parse_operand(token)) {

@@ -68,8 +68,7 @@ class Allocator {
       const Register& reg = kernel_.registers[id];
       if (reg.file != file || reg.pin >= 0) continue;
       if (const auto count = count_live(liveness_.cells.first_of(id), reg.count); count > 0)
-        live.emplace_back(count, print(kernel_, {Operand::Kind::Virtual, file, 0,
-                                                 static_cast<uint8_t>(reg.count), id}));
+        live.emplace_back(count, print(kernel_, kernel_.whole(id)));
     }
     std::ranges::stable_sort(live, {}, [](const auto& entry) { return -entry.first; });
     const size_t shown = std::min<size_t>(live.size(), 24);

@@ -11,55 +11,46 @@
 namespace rocke::machine {
 namespace {
 
-class Errata {
- public:
-  explicit Errata(const Kernel& kernel)
-      : kernel_(kernel),
-        packed_(kernel.target->isa->drops_low_lane),
-        fp8_(kernel.has_erratum("cvt-fp8-vop1-bug")),
-        wide_product_(kernel.has_erratum("mad-intra-fwd-bug")),
-        scratch_(kernel.has_erratum("negative-scratch-offset-bug")) {}
+[[noreturn]] void object(const Kernel& kernel, const Instruction& instruction,
+                         std::string_view why) {
+  refuse(instruction.line, "{} gets `{}` wrong, because {}.", kernel.target->name,
+         print(kernel, instruction), why);
+}
 
-  void mend(Instruction& instruction) const {
-    const Form& form = *instruction.form;
-    if (packed_ && form.is("v_pk_")) mend_packed(instruction);
-    if (fp8_ && (form.spelling == "v_cvt_f32_fp8_e32" || form.spelling == "v_cvt_f32_bf8_e32"))
-      instruction.form =
-          kernel_.make(form.mnemonic + "_sdwa", instruction.operands(), "src0_sel:BYTE_0").form;
-    if (wide_product_ && (form.is("v_mad_u64_u32") || form.is("v_mad_i64_i32")) &&
-        instruction.touches(instruction.reads(), instruction.slots[0]))
-      object(instruction, "its result overlaps a source. Give the result other registers");
-    const auto scalar = [](const Operand& operand) { return operand.in(File::Sgpr); };
-    if (scratch_ && instruction.offset < 0 && form.is("scratch_") &&
-        std::ranges::any_of(instruction.operands(), scalar))
-      object(instruction, "it adds a negative offset to an SGPR. Subtract from the SGPR");
-  }
+// The first two sources commute, and the first may take its low lane from either half.
+void mend_packed(const Kernel& kernel, Instruction& instruction) {
+  const Form& form = *instruction.form;
+  isa::Instruction parsed = isa::parse_instruction(form.mnemonic + " " + form.modifiers);
+  if (!selects_halves_unsafely(parsed)) return;
+  for (isa::Modifier& modifier : parsed.modifiers)
+    if (modifier.values.size() > 1) std::swap(modifier.values[0], modifier.values[1]);
+  if (selects_halves_unsafely(parsed))
+    object(kernel, instruction,
+           "op_sel picks a high half past the first source. Use two v_fma_f32");
+  std::swap(instruction.slots[1], instruction.slots[2]);
+  const std::string modifiers = join(parsed.modifiers, " ", [](const isa::Modifier& each) {
+    return each.values.empty() ? each.name : format("{}:[{}]", each.name, join(each.values, ","));
+  });
+  instruction.form = kernel.make(form.name, instruction.operands(), modifiers).form;
+}
 
- private:
-  [[noreturn]] void object(const Instruction& instruction, std::string_view why) const {
-    refuse(instruction.line, "{} gets `{}` wrong, because {}.", kernel_.target->name,
-           print(kernel_, instruction), why);
-  }
-
-  // The first two sources commute, and the first may take its low lane from either half.
-  void mend_packed(Instruction& instruction) const {
-    const Form& form = *instruction.form;
-    isa::Instruction parsed = isa::parse_instruction(form.mnemonic + " " + form.modifiers);
-    if (!selects_halves_unsafely(parsed)) return;
-    for (isa::Modifier& modifier : parsed.modifiers)
-      if (modifier.values.size() > 1) std::swap(modifier.values[0], modifier.values[1]);
-    if (selects_halves_unsafely(parsed))
-      object(instruction, "op_sel picks a high half past the first source. Use two v_fma_f32");
-    std::swap(instruction.slots[1], instruction.slots[2]);
-    const std::string modifiers = join(parsed.modifiers, " ", [](const isa::Modifier& each) {
-      return each.values.empty() ? each.name : format("{}:[{}]", each.name, join(each.values, ","));
-    });
-    instruction.form = kernel_.make(form.name, instruction.operands(), modifiers).form;
-  }
-
-  const Kernel& kernel_;
-  bool packed_, fp8_, wide_product_, scratch_;
-};
+void mend(const Kernel& kernel, Instruction& instruction) {
+  const Form& form = *instruction.form;
+  if (kernel.target->isa->drops_low_lane && form.is("v_pk_")) mend_packed(kernel, instruction);
+  if ((form.spelling == "v_cvt_f32_fp8_e32" || form.spelling == "v_cvt_f32_bf8_e32") &&
+      kernel.has_erratum("cvt-fp8-vop1-bug"))
+    instruction.form =
+        kernel.make(form.mnemonic + "_sdwa", instruction.operands(), "src0_sel:BYTE_0").form;
+  if ((form.is("v_mad_u64_u32") || form.is("v_mad_i64_i32")) &&
+      instruction.touches(instruction.reads(), instruction.slots[0]) &&
+      kernel.has_erratum("mad-intra-fwd-bug"))
+    object(kernel, instruction, "its result overlaps a source. Give the result other registers");
+  const auto scalar = [](const Operand& operand) { return operand.in(File::Sgpr); };
+  if (instruction.offset < 0 && form.is("scratch_") &&
+      std::ranges::any_of(instruction.operands(), scalar) &&
+      kernel.has_erratum("negative-scratch-offset-bug"))
+    object(kernel, instruction, "it adds a negative offset to an SGPR. Subtract from the SGPR");
+}
 
 bool writes_half_of_vcc(const Instruction& instruction) {
   const Operand& result = instruction.slots[0];
@@ -69,9 +60,8 @@ bool writes_half_of_vcc(const Instruction& instruction) {
 }  // namespace
 
 void avoid_errata(Kernel& kernel) {
-  const Errata errata(kernel);
   for (Instruction& instruction : kernel.code)
-    if (instruction.form != nullptr) errata.mend(instruction);
+    if (instruction.form != nullptr) mend(kernel, instruction);
 
   if (!kernel.target->isa->stale_vccz || std::ranges::none_of(kernel.code, writes_half_of_vcc))
     return;

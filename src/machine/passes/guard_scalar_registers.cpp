@@ -63,12 +63,9 @@ int advance(const Instruction& instruction, Hazards& state) {
 }  // namespace
 
 void guard_scalar_registers(Kernel& kernel) {
-  const std::vector<Block> blocks = find_blocks(kernel);
   std::vector<int> fields(kernel.code.size());
-  flow_forward<Hazards>(blocks, [&](size_t at, Hazards& state) {
-    for (size_t i = blocks[at].begin; i < blocks[at].end; ++i)
-      fields[i] = advance(kernel.code[i], state);
-  });
+  flow_forward<Hazards>(
+      kernel, [&](size_t i, Hazards& state) { fields[i] = advance(kernel.code[i], state); });
   const Code code = std::exchange(kernel.code, {});
   for (size_t i = 0; i < code.size(); ++i) {
     if (fields[i] != 0)

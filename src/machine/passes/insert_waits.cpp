@@ -51,7 +51,7 @@ struct Pending {
 
 class Waiter {
  public:
-  explicit Waiter(const Kernel& kernel)
+  explicit Waiter(Kernel& kernel)
       : kernel_(kernel),
         split_(kernel.target->has(Feature::SplitCounters)),
         stores_(kernel.target->has(Feature::CombinedCounter) ? kLoad : kStore),
@@ -118,25 +118,20 @@ class Waiter {
     return wait;
   }
 
-  void write(const Wait& wait, uint32_t line, Code& code) const {
-    const auto add = [&](std::string_view mnemonic, std::initializer_list<Operand> operands,
-                         std::string_view counts) {
-      code.push_back(kernel_.make(mnemonic, operands, counts));
-      code.back().line = line;
-    };
+  void write(const Wait& wait, uint32_t line) const {
     if (split_) {
       for (size_t counter = 0; counter < kCounters; ++counter)
         if (wait[counter] != kNoWait)
-          add(kSplitWaits[counter], {Operand::integer(wait[counter])}, "");
+          kernel_.append(line, kSplitWaits[counter], {number(wait[counter])});
       return;
     }
     std::string counts;
     if (wait[kLoad] != kNoWait) counts = format("vmcnt({})", wait[kLoad]);
     if (wait[kLds] != kNoWait)
       counts += format("{}lgkmcnt({})", counts.empty() ? "" : " ", wait[kLds]);
-    if (!counts.empty()) add("s_waitcnt", {}, counts);
+    if (!counts.empty()) kernel_.append(line, kernel_.make("s_waitcnt", {}, counts));
     if (wait[kStore] != kNoWait)
-      add("s_waitcnt_vscnt", {Operand::word("null"), Operand::integer(wait[kStore])}, "");
+      kernel_.append(line, "s_waitcnt_vscnt", {Operand::word("null"), number(wait[kStore])});
   }
 
  private:
@@ -184,7 +179,7 @@ class Waiter {
       pending.add({Access::Is::Other, counter, ordered, 0, 0});
   }
 
-  const Kernel& kernel_;
+  Kernel& kernel_;
   bool split_;
   Counter stores_, scalars_;
 };
@@ -193,31 +188,27 @@ class Waiter {
 
 void insert_waits(Kernel& kernel, bool infer) {
   const Waiter waiter(kernel);
-  const std::vector<Block> blocks = find_blocks(kernel);
-  std::vector<Wait> waits(kernel.code.size(), kNothing);
-  flow_forward<Pending>(blocks, [&](size_t at, Pending& pending) {
-    for (size_t i = blocks[at].begin; i < blocks[at].end; ++i) {
-      const Instruction& instruction = kernel.code[i];
-      if (!infer) {
-        if (instruction.kind == Instruction::Kind::Drain) waits[i] = waiter.everything();
-        continue;
-      }
-      waits[i] = waiter.needs(instruction, pending);
-      Waiter::finish(waits[i], pending);
-      waiter.issue(instruction, pending);
+  Code& code = kernel.code;
+  std::vector<Wait> waits(code.size(), kNothing);
+  flow_forward<Pending>(kernel, [&](size_t i, Pending& pending) {
+    if (!infer) {
+      if (code[i].kind == Instruction::Kind::Drain) waits[i] = waiter.everything();
+      return;
     }
+    waits[i] = waiter.needs(code[i], pending);
+    Waiter::finish(waits[i], pending);
+    waiter.issue(code[i], pending);
   });
-  Code code;
-  code.reserve(kernel.code.size() * 5 / 4);
-  for (size_t i = 0; i < waits.size(); ++i) {
+  const Code written = std::exchange(code, {});
+  code.reserve(written.size() * 5 / 4);
+  for (size_t i = 0; i < written.size(); ++i) {
     const auto end = std::ssize(code);
-    if (waits[i] != kNothing) waiter.write(waits[i], kernel.code[i].line, code);
+    if (waits[i] != kNothing) waiter.write(waits[i], written[i].line);
     // A wait of the author's is likely the longer one, and hides a drain that goes before it.
-    if (kernel.code[i].kind == Instruction::Kind::Drain && end > 0 && code[end - 1].is("s_waitcnt"))
+    if (written[i].kind == Instruction::Kind::Drain && end > 0 && code[end - 1].is("s_waitcnt"))
       std::rotate(code.begin() + end - 1, code.begin() + end, code.end());
-    if (kernel.code[i].kind != Instruction::Kind::Drain) code.push_back(kernel.code[i]);
+    if (written[i].kind != Instruction::Kind::Drain) code.push_back(written[i]);
   }
-  kernel.code = std::move(code);
 }
 
 }  // namespace rocke::machine

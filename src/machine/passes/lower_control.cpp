@@ -1,25 +1,20 @@
 #include "machine/passes.h"
-#include "machine/passes/loop_step.h"
 
 namespace rocke::machine {
 
 void append_loop_step(Kernel& kernel, const Instruction& loop, Operand next, Operand index) {
   const auto& [_, lower, upper, step, e, f] = loop.slots;
-  const auto add = [&](std::string_view mnemonic, std::initializer_list<Operand> operands) {
-    kernel.code.push_back(kernel.make(mnemonic, operands));
-    kernel.code.back().line = loop.line;
-  };
   if (step == Operand::integer(1) ||
       (upper.is_integer() && step.is_integer() && upper.value + step.value <= INT32_MAX)) {
-    add("s_add_i32", {next, index, step});
-    add("s_cmp_lt_i32", {next, upper});
+    kernel.append(loop.line, "s_add_i32", {next, index, step});
+    kernel.append(loop.line, "s_cmp_lt_i32", {next, upper});
     return;
   }
   // The sum could wrap, so this compares the step with the distance that was left.
   const Operand left = kernel.add_register(File::Sgpr);
-  add("s_sub_i32", {left, upper, index});
-  add("s_add_i32", {next, index, step});
-  add("s_cmp_gt_u32", {left, step});
+  kernel.append(loop.line, "s_sub_i32", {left, upper, index});
+  kernel.append(loop.line, "s_add_i32", {next, index, step});
+  kernel.append(loop.line, "s_cmp_gt_u32", {left, step});
 }
 
 void lower_control(Kernel& kernel) {
@@ -31,59 +26,52 @@ void lower_control(Kernel& kernel) {
     Operand saved;  // EXEC
   };
   std::vector<Open> open;
-  uint32_t line = 0;
-  const auto push = [&](Instruction instruction) {
-    instruction.line = line;
-    kernel.code.push_back(instruction);
-  };
-  const auto add = [&](std::string_view mnemonic, std::initializer_list<Operand> operands) {
-    push(kernel.make(mnemonic, operands));
-  };
-  const auto place = [&](Operand label) { push(Instruction::pseudo(Kind::Label, {label})); };
-
   for (Instruction& instruction : std::exchange(kernel.code, {})) {
-    line = instruction.line;
+    const uint32_t line = instruction.line;
+    const auto place = [&](Operand label) {
+      kernel.append(line, Instruction::pseudo(Kind::Label, {label}));
+    };
     instruction.stage = 0;
     const Operand first = instruction.slots[0];
-    if (instruction.kind >= Kind::For && instruction.kind <= Kind::IfLanes)
-      open.push_back({instruction, kernel.add_label()});
+    if (instruction.opens()) open.push_back({instruction, kernel.add_label()});
     switch (instruction.kind) {
       case Kind::For:
-        add("s_mov_b32", {first, instruction.slots[1]});
-        add("s_cmp_lt_i32", {first, instruction.slots[2]});
-        add("s_cbranch_scc0", {open.back().skip});
+        kernel.append(line, "s_mov_b32", {first, instruction.slots[1]});
+        kernel.append(line, "s_cmp_lt_i32", {first, instruction.slots[2]});
+        kernel.append(line, "s_cbranch_scc0", {open.back().skip});
         place(open.back().top = kernel.add_label());
         break;
-      case Kind::If: add("s_cbranch_scc0", {open.back().skip}); break;
+      case Kind::If: kernel.append(line, "s_cbranch_scc0", {open.back().skip}); break;
       case Kind::IfLanes: {
         Open& part = open.back();
         part.saved = kernel.add_register(File::Sgpr, kernel.mask_length());
-        add(kernel.for_masks("s_and_saveexec"), {part.saved, first});
-        add("s_cbranch_execz", {part.skip});
+        kernel.append(line, kernel.for_masks("s_and_saveexec"), {part.saved, first});
+        kernel.append(line, "s_cbranch_execz", {part.skip});
         break;
       }
       case Kind::Else: {
         Open& part = open.back();
         const Operand otherwise = std::exchange(part.skip, kernel.add_label());
-        if (!part.saved) add("s_branch", {part.skip});
+        if (!part.saved) kernel.append(line, "s_branch", {part.skip});
         place(otherwise);
         if (!part.saved) break;
-        add(kernel.for_masks("s_andn2"), {kernel.exec(), part.saved, kernel.exec()});
-        add("s_cbranch_execz", {part.skip});
+        kernel.append(line, kernel.for_masks("s_andn2"),
+                      {kernel.exec(), part.saved, kernel.exec()});
+        kernel.append(line, "s_cbranch_execz", {part.skip});
         break;
       }
       case Kind::End: {
         const Open& part = open.back();
         if (part.top) {
           append_loop_step(kernel, part.start, part.start.slots[0], part.start.slots[0]);
-          add("s_cbranch_scc1", {part.top});
+          kernel.append(line, "s_cbranch_scc1", {part.top});
         }
         place(part.skip);
-        if (part.saved) add(kernel.for_masks("s_mov"), {kernel.exec(), part.saved});
+        if (part.saved) kernel.append(line, kernel.for_masks("s_mov"), {kernel.exec(), part.saved});
         open.pop_back();
         break;
       }
-      default: push(instruction);
+      default: kernel.code.push_back(instruction);
     }
   }
 }

@@ -4,14 +4,10 @@
 namespace rocke::machine {
 namespace {
 
-bool is_inline(const Operand& operand) {
-  return operand.is_integer() && operand.value >= -16 && operand.value <= 64;
-}
-
 void lower_copy(Kernel& kernel, const Instruction& copy) {
   const Operand to = copy.slots[0], from = copy.slots[1];
   if (to == from) return;
-  if (to.file == File::Agpr && !from.is_register() && !is_inline(from))
+  if (to.file == File::Agpr && !from.is_register() && !is_small_integer(from))
     refuse(copy.line, "an AGPR takes only a constant from -16 to 64. Copy {} to a VGPR first.",
            from.value);
   // Where the ranges overlap, each register is read before it is written.
@@ -28,9 +24,8 @@ void lower_copy(Kernel& kernel, const Instruction& copy) {
                               : (pairs ? "v_mov_b64" : "v_mov_b32");
   for (int done = 0; done < to.count; done += step) {
     const int at = downwards ? to.count - step - done : done;
-    kernel.code.push_back(kernel.make(
-        mnemonic, {to.part(at, step), from.is_register() ? from.part(at, step) : from}));
-    kernel.code.back().line = copy.line;
+    kernel.append(copy.line, mnemonic,
+                  {to.part(at, step), from.is_register() ? from.part(at, step) : from});
   }
 }
 

@@ -7,8 +7,8 @@
 #include <map>
 #include <set>
 
+#include "machine/flow.h"
 #include "machine/passes.h"
-#include "machine/passes/loop_step.h"
 #include "machine/text.h"
 
 namespace rocke::machine {
@@ -27,14 +27,14 @@ class Pipeliner {
     find_copies();
     const Operand plain = kernel_.add_label(), top = kernel_.add_label(), end = kernel_.add_label();
     const Operand next = kernel_.add_register(File::Sgpr);
-    add("s_mov_b32", {next, loop_.slots[1]});
-    add("s_cmp_lt_i32", {next, loop_.slots[2]});
+    kernel_.append(loop_.line, "s_mov_b32", {next, loop_.slots[1]});
+    kernel_.append(loop_.line, "s_cmp_lt_i32", {next, loop_.slots[2]});
     for (int i = 0; i < stages_; ++i) {
       if (i > 0) append_loop_step(kernel_, loop_, next, next);
-      add("s_cbranch_scc0", {plain});
+      kernel_.append(loop_.line, "s_cbranch_scc0", {plain});
     }
 
-    add("s_mov_b32", {next, loop_.slots[1]});
+    kernel_.append(loop_.line, "s_mov_b32", {next, loop_.slots[1]});
     std::vector<Operand> exits;
     for (int t = 0; t < stages_ - 1 + unroll_; ++t) {
       if (t == stages_ - 1) place(top);
@@ -44,16 +44,18 @@ class Pipeliner {
       if (t < stages_ - 1) continue;
       exits.push_back(kernel_.add_label());
       const bool last = std::ssize(exits) == unroll_;
-      add(last ? "s_cbranch_scc1" : "s_cbranch_scc0", {last ? top : exits.back()});
+      kernel_.append(loop_.line, last ? "s_cbranch_scc1" : "s_cbranch_scc0",
+                     {last ? top : exits.back()});
     }
     for (int exit = unroll_; exit-- > 0;) {
       place(exits[exit]);
       const int last = stages_ - 1 + exit;
       for (int late = 1; late < stages_; ++late) step(last + late, late, stages_ - 1);
-      for (const auto& [id, copies] : copies_)
-        push(Instruction::pseudo(Kind::Copy,
-                                 {whole(id), id == index_.id ? next : copy_of(whole(id), last)}));
-      add("s_branch", {end});
+      for (const auto& [id, copies] : copies_) {
+        const Operand reg = kernel_.whole(id);
+        push(Instruction::pseudo(Kind::Copy, {reg, id == index_.id ? next : copy_of(reg, last)}));
+      }
+      kernel_.append(loop_.line, "s_branch", {end});
     }
 
     place(plain);
@@ -73,35 +75,21 @@ class Pipeliner {
     uint32_t line = 0;
   };
 
-  Operand whole(int id) const {
-    const Register& reg = kernel_.registers[id];
-    return {Operand::Kind::Virtual, reg.file, 0, static_cast<uint8_t>(reg.count), id};
-  }
-
   // VCC, M0, SCC, EXEC and physical registers cannot be copied, so each stays within a stage.
   void check_fixed_registers() const {
-    std::map<int, int> writers;
-    const auto each_fixed = [&](const Instruction& at, unsigned roles, unsigned named,
-                                const auto& visit) {
-      for (int bit = 0; bit < 4; ++bit)
-        if ((named >> bit & 1) != 0) visit(-1 - bit);
-      at.each(roles, [&](const Operand& reg) {
-        const int pin = reg.kind == Operand::Kind::Virtual ? kernel_.registers[reg.id].pin : 0;
-        for (int i = 0; pin >= 0 && i < reg.count; ++i)
-          visit(static_cast<int>(256 * static_cast<int>(reg.file) + pin + reg.value + i));
-      });
-    };
+    const Cells cells(kernel_);
+    std::map<size_t, int> writers;
     // The second round sees what the iteration before left.
     for (int round = 0; round < 2; ++round) {
       for (const Instruction& at : body_) {
-        each_fixed(at, at.reads(), at.named_reads(), [&](int cell) {
-          if (writers.contains(cell) && writers[cell] != at.stage)
+        cells.each_read(at, [&](size_t cell) {
+          if (cell < Cells::kPhysical && writers.contains(cell) && writers[cell] != at.stage)
             refuse(at.line,
                    "this reads a physical register that stage {} writes. Only virtual registers "
                    "can cross stages.",
                    writers[cell]);
         });
-        each_fixed(at, at.writes(), at.named_writes(), [&](int cell) { writers[cell] = at.stage; });
+        cells.each_written(at, [&](size_t cell) { writers[cell] = at.stage; });
       }
     }
   }
@@ -141,7 +129,7 @@ class Pipeliner {
         refuse(use.line,
                "{} crosses stages, so each iteration must write it in one stage, before reading it "
                "in that stage or a later one. Copy it to a new register for the later stage.",
-               print(kernel_, whole(id)));
+               print(kernel_, kernel_.whole(id)));
       copies_[id].resize(*use.stages.rbegin() - use.writing_stage + 1);
       unroll_ = std::max(unroll_, static_cast<int>(copies_[id].size()));
     }
@@ -150,7 +138,8 @@ class Pipeliner {
              kMaxInstructions);
     for (auto& [id, copies] : copies_) {
       copies.resize(unroll_);
-      for (Operand& copy : copies) copy = kernel_.add_register(whole(id).file, whole(id).count);
+      const Operand reg = kernel_.whole(id);
+      for (Operand& copy : copies) copy = kernel_.add_register(reg.file, reg.count);
     }
   }
 
@@ -176,9 +165,6 @@ class Pipeliner {
     if (instruction.line == 0) instruction.line = loop_.line;
     kernel_.code.push_back(instruction);
   }
-  void add(std::string_view mnemonic, std::initializer_list<Operand> operands) {
-    push(kernel_.make(mnemonic, operands));
-  }
   void place(Operand label) { push(Instruction::pseudo(Kind::Label, {label})); }
 
   Kernel& kernel_;
@@ -196,7 +182,7 @@ void pipeline_loops(Kernel& kernel) {
   std::vector<size_t> open;
   for (size_t i = 0; i < code.size(); ++i) {
     const Kind kind = code[i].kind;
-    if (kind >= Kind::For && kind <= Kind::IfLanes) open.push_back(i);
+    if (code[i].opens()) open.push_back(i);
     if (kind == Kind::End) open.pop_back();
     if (code[i].stage == 0 || kind >= Kind::For) {
       kernel.code.push_back(code[i]);

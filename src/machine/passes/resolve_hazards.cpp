@@ -12,40 +12,32 @@ namespace {
 
 // What the rules ask of a form, worked out once.
 struct Traits {
-  Traits() = default;
-  explicit Traits(const Form& form) {
-    const auto has = [&](std::string_view text) {
-      return form.modifiers.find(text) != std::string::npos;
-    };
-    valu = form.is_valu();
-    // A load into LDS takes its address through the vector ALU's forwarding.
-    forwarded = valu || form.to_lds;
-    reads_lane = form.is("v_readlane") || form.is("v_readfirstlane");
-    selects_lane = form.is("v_readlane") || form.is("v_writelane");
-    dpp = form.spelling.ends_with("_dpp");
-    permutes = form.is("v_permlane");
-    dot = form.is("v_dot");
-    doubles = form.unit == Unit::Matrix && form.mentions("f64");
-    xdl = form.unit == Unit::Matrix && !doubles && !form.mnemonic.ends_with("_f32");
-    // SDWA's dst_sel, the last bit of op_sel and the 8-bit conversions write part of a register.
-    // LLVM counts packed arithmetic among them.
-    writes_part =
-        valu && form.unit != Unit::Matrix &&
-        ((has("dst_sel:") && !has("dst_sel:DWORD")) || has("byte_sel") || form.is("v_fma_mix") ||
-         has("op_sel:") || form.is("v_cvt_scale") || form.is("v_pk_"));
-    uses_m0_early = form.to_lds || form.is("s_sendmsg") || form.is("s_ttracedata") ||
-                    form.mentions("addtid") || has("gds") || form.is("ds_append") ||
-                    form.is("ds_consume");
-    sets_mode = form.is("s_setreg");
-    uses_mode = sets_mode || form.is("s_getreg");
-    divides = form.is("v_div_fmas");
-    fuses_doubles = form.is("v_fma_f64") || form.is("v_fmac_f64");
-  }
+  const Form& form;
+  bool has(std::string_view text) const { return form.modifiers.find(text) != std::string::npos; }
 
-  bool valu = false, forwarded = false, reads_lane = false, selects_lane = false, dpp = false,
-       permutes = false, dot = false, doubles = false, xdl = false, writes_part = false,
-       uses_m0_early = false, sets_mode = false, uses_mode = false, divides = false,
-       fuses_doubles = false;
+  bool valu = form.is_valu();
+  // A load into LDS takes its address through the vector ALU's forwarding.
+  bool forwarded = valu || form.to_lds;
+  bool reads_lane = form.is("v_readlane") || form.is("v_readfirstlane");
+  bool selects_lane = form.is("v_readlane") || form.is("v_writelane");
+  bool dpp = form.spelling.ends_with("_dpp");
+  bool permutes = form.is("v_permlane");
+  bool dot = form.is("v_dot");
+  bool doubles = form.unit == Unit::Matrix && form.mentions("f64");
+  bool xdl = form.unit == Unit::Matrix && !doubles && !form.mnemonic.ends_with("_f32");
+  // SDWA's dst_sel, the last bit of op_sel and the 8-bit conversions write part of a register.
+  // LLVM counts packed arithmetic among them.
+  bool writes_part =
+      valu && form.unit != Unit::Matrix &&
+      ((has("dst_sel:") && !has("dst_sel:DWORD")) || has("byte_sel") || form.is("v_fma_mix") ||
+       has("op_sel:") || form.is("v_cvt_scale") || form.is("v_pk_"));
+  bool uses_m0_early = form.to_lds || form.is("s_sendmsg") || form.is("s_ttracedata") ||
+                       form.mentions("addtid") || has("gds") || form.is("ds_append") ||
+                       form.is("ds_consume");
+  bool sets_mode = form.is("s_setreg");
+  bool uses_mode = sets_mode || form.is("s_getreg");
+  bool divides = form.is("v_div_fmas");
+  bool fuses_doubles = form.is("v_fma_f64") || form.is("v_fmac_f64");
 };
 
 struct Step {
@@ -161,14 +153,16 @@ class Rules {
 
 class Resolver {
  public:
-  explicit Resolver(Kernel& kernel) : kernel_(kernel), blocks_(find_blocks(kernel)) {
+  explicit Resolver(Kernel& kernel)
+      : kernel_(kernel), blocks_(find_blocks(kernel)), code_(std::exchange(kernel.code, {})) {
     if (const auto& counts = kernel.target->isa->wait_states) rules_.emplace(*counts);
+    static const Form label;
     std::map<const Form*, Traits> traits;
-    steps_.reserve(kernel.code.size());
-    for (const Instruction& instruction : kernel.code) {
-      Step& step = steps_.emplace_back(Step{&instruction});
-      if (instruction.form == nullptr) continue;
-      step.is = traits.try_emplace(instruction.form, *instruction.form).first->second;
+    steps_.reserve(code_.size());
+    for (const Instruction& instruction : code_) {
+      const Form* form = instruction.form != nullptr ? instruction.form : &label;
+      if (!traits.contains(form)) traits.emplace(form, Traits{*form});
+      Step& step = steps_.emplace_back(Step{&instruction, traits.at(form)});
       instruction.each(instruction.reads() | instruction.writes(), [&](const Operand& reg) {
         for (int64_t i = reg.value; i < reg.value + reg.count; ++i)
           step.registers |= uint64_t{1} << (i / 2 + 21 * static_cast<int>(reg.file)) % 64;
@@ -177,44 +171,34 @@ class Resolver {
   }
 
   void run() {
-    Code code;
-    code.reserve(kernel_.code.size() * 9 / 8);
+    kernel_.code.reserve(code_.size() * 9 / 8);
     for (size_t at = 0; at < blocks_.size(); ++at) {
       for (size_t i = blocks_[at].begin; i < blocks_[at].end; ++i) {
         Step& step = steps_[i];
         if (step->form != nullptr) {
-          seen_.clear();
-          step.nops = rules_ ? missing(step, at, i, 0) : lacks_valu(step, at, i);
+          step.nops = rules_ ? missing(step, at, i) : lacks_valu(step, at, i);
           if (step.nops == 0 && rules_ && breaks_clause(i)) step.nops = 1;
-          write_nops(step, code);
+          write_nops(step);
         }
-        code.push_back(*step.instruction);
+        kernel_.code.push_back(code_[i]);
       }
     }
-    kernel_.code = std::move(code);
   }
 
  private:
-  // The wait states that `later` lacks, over all paths that reach instruction `end` of a block,
-  // with `passed` of them from there on.
-  int missing(const Step& later, size_t block, size_t end, int passed) {
+  // The wait states that `later` lacks, over all paths that reach instruction `end` of a block.
+  int missing(const Step& later, size_t block, size_t end) const {
     int most = 0;
-    for (size_t i = end; i-- > blocks_[block].begin;) {
+    walk_back(blocks_, block, end, 0, [&](size_t i, int& passed) {
       const Step& step = steps_[i];
-      if (step->form == nullptr) continue;
+      if (step->form == nullptr) return true;
       if (passed < kShortWait || step->on(Unit::Matrix))
         most = std::max(most, rules_->between(step, later) - passed);
       passed += 1 + step.nops;
       if (step->on(Unit::Control) && step->is("s_nop"))
         passed += static_cast<int>(step->slots[0].value & 15);
-      if (passed >= kLongestWait) return most;
-    }
-    for (const size_t before : blocks_[block].predecessors) {
-      const auto [entry, added] = seen_.emplace(before, passed);
-      if (!added && entry->second <= passed) continue;
-      entry->second = passed;
-      most = std::max(most, missing(later, before, blocks_[before].end, passed));
-    }
+      return passed < kLongestWait;
+    });
     return most;
   }
 
@@ -242,46 +226,36 @@ class Resolver {
   }
 
   // Even with interlocks, two pairs need a vector instruction between them.
-  bool lacks_valu(const Step& later, size_t block, size_t end) {
+  bool lacks_valu(const Step& later, size_t block, size_t end) const {
     if (!later.is.permutes && !later->on(Unit::Matrix)) return false;
-    std::vector<std::pair<size_t, size_t>> paths = {{block, end}};
-    while (!paths.empty()) {
-      auto [at, i] = paths.back();
-      paths.pop_back();
-      const auto separates = [&](const Step& step) {
-        return step.is.valu || (step->is("v_nop") && !later.is.permutes);
-      };
-      while (i > blocks_[at].begin && !separates(steps_[i - 1])) --i;
-      if (i == blocks_[at].begin) {
-        for (const size_t before : blocks_[at].predecessors)
-          if (seen_.emplace(before, 0).second) paths.emplace_back(before, blocks_[before].end);
-        continue;
-      }
-      const Step& step = steps_[i - 1];
-      if (later.is.permutes && (step->named_writes() & mc::kExec) != 0) return true;
-      if (!later->on(Unit::Matrix) || !step->on(Unit::Matrix)) continue;
-      for (size_t factor = 1; factor < (later->is("v_swmmac") ? 4 : 3); ++factor)
-        if (overlap(step->slots[0], later->slots[factor])) return true;
-    }
-    return false;
+    bool lacks = false;
+    walk_back(blocks_, block, end, std::tuple(), [&](size_t i, std::tuple<>) {
+      const Step& step = steps_[i];
+      if (!step.is.valu) return later.is.permutes || !step->is("v_nop");
+      lacks = lacks || (later.is.permutes && (step->named_writes() & mc::kExec) != 0);
+      if (later->on(Unit::Matrix) && step->on(Unit::Matrix))
+        for (size_t factor = 1; factor < (later->is("v_swmmac") ? 4 : 3); ++factor)
+          lacks = lacks || overlap(step->slots[0], later->slots[factor]);
+      return false;
+    });
+    return lacks;
   }
 
-  void write_nops(const Step& step, Code& code) const {
+  void write_nops(const Step& step) const {
     for (int left = step.nops; left > 0; left -= 16) {
       // The hardware drops a v_nop too early for it to separate a permute from v_cmpx.
       const Operand source = step->slots[1];
-      code.push_back(rules_ ? kernel_.make("s_nop", {Operand::integer(std::min(left, 16) - 1)})
-                     : step.is.permutes ? kernel_.make("v_mov_b32", {source, source})
-                                        : kernel_.make("v_nop"));
-      code.back().line = step->line;
+      kernel_.append(step->line, rules_ ? kernel_.make("s_nop", {number(std::min(left, 16) - 1)})
+                                 : step.is.permutes ? kernel_.make("v_mov_b32", {source, source})
+                                                    : kernel_.make("v_nop"));
     }
   }
 
   Kernel& kernel_;
   std::optional<Rules> rules_;  // none where the hardware interlocks
   std::vector<Block> blocks_;
+  Code code_;  // as it was
   std::vector<Step> steps_;
-  std::map<size_t, int> seen_;  // the fewest wait states with which a search has entered each block
 };
 
 }  // namespace

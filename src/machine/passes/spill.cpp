@@ -70,7 +70,6 @@ class Spiller {
     for (const Operand& lanes : lanes_)
       kernel_.code.push_back(Instruction::pseudo(Kind::Undefined, {lanes}));
     for (Instruction instruction : code) {
-      line_ = instruction.line;
       const auto is_spilled = [&](const Operand& x) {
         return x.kind == Operand::Kind::Virtual && about_[x.id].spilled;
       };
@@ -89,12 +88,12 @@ class Spiller {
         stand_in = same < i ? instruction.slots[same] : kernel_.add_register(file_, reg.count);
         stand_in.flags = reg.flags;
         kernel_.registers[stand_in.id].reloaded = true;
-        if ((before.reads() >> i & 1) != 0) transfer(reg, stand_in, true);
+        if ((before.reads() >> i & 1) != 0) transfer(reg, stand_in, true, before.line);
       }
       kernel_.code.push_back(instruction);
       for (size_t i = 0; i < before.size; ++i)
         if (is_spilled(before.slots[i]) && (before.writes() >> i & 1) != 0)
-          transfer(before.slots[i], instruction.slots[i], false);
+          transfer(before.slots[i], instruction.slots[i], false, before.line);
     }
   }
 
@@ -138,34 +137,30 @@ class Spiller {
     return about.spilled = true;
   }
 
-  void push(Instruction instruction) {
-    instruction.line = line_;
-    kernel_.code.push_back(instruction);
-  }
-
-  void transfer(const Operand& reg, Operand stand_in, bool loading) {
+  void transfer(const Operand& reg, Operand stand_in, bool loading, uint32_t line) {
     const About& about = about_[reg.id];
     const int first = static_cast<int>(reg.value);
     stand_in.flags = 0;
     if (about.constant || about.agprs) {
       const Operand home = about.constant ? about.constant : about.agprs.part(first, reg.count);
-      return push(
-          Instruction::pseudo(Kind::Copy, {loading ? stand_in : home, loading ? home : stand_in}));
+      return kernel_.append(line, Instruction::pseudo(Kind::Copy, {loading ? stand_in : home,
+                                                                   loading ? home : stand_in}));
     }
     const int wave = kernel_.target->wave_size;
     for (int i = 0; i < reg.count && file_ == File::Sgpr; ++i) {
       const int place = about.place + first + i;
       const Operand lanes = lanes_[place / wave], lane = Operand::integer(place % wave);
-      push(loading ? kernel_.make("v_readlane_b32", {stand_in.part(i), lanes, lane})
-                   : kernel_.make("v_writelane_b32", {lanes, stand_in.part(i), lane}));
+      kernel_.append(line, loading
+                               ? kernel_.make("v_readlane_b32", {stand_in.part(i), lanes, lane})
+                               : kernel_.make("v_writelane_b32", {lanes, stand_in.part(i), lane}));
     }
     const Operand off = Operand::word("off");
     for (int i = 0; i < reg.count && file_ != File::Sgpr; i += 4) {
       const Operand data = stand_in.part(i, std::min(4, reg.count - i));
-      push(kernel_.make(format("scratch_{}_dword{}", loading ? "load" : "store",
-                               data.count > 1 ? format("x{}", data.count) : ""),
-                        {loading ? data : off, loading ? off : data, off}, {},
-                        about.place + 4 * (first + i)));
+      kernel_.append(line, kernel_.make(format("scratch_{}_dword{}", loading ? "load" : "store",
+                                               data.count > 1 ? format("x{}", data.count) : ""),
+                                        {loading ? data : off, loading ? off : data, off}, {},
+                                        about.place + 4 * (first + i)));
     }
   }
 
@@ -176,7 +171,6 @@ class Spiller {
   std::vector<About> about_;
   std::vector<Operand> lanes_;
   int lanes_used_ = 0, spare_agprs_ = 0;
-  uint32_t line_ = 0;
 };
 
 }  // namespace

@@ -134,7 +134,6 @@ void Selector::select_for(const Op& op) {
   const ir::Region& region = op.regions[0];
   const ValueId index_value = region.arguments[0];
   const int width = bits(type_of(index_value).element);
-  if (width < 32) unsupported(op);
   const bool uniform = control_of(op, variation_) != Varies::ByLane;
   const auto bound = [&](ValueId value) {
     Pair both = width == 64 ? pair(value) : Pair{low(value), number(0)};
@@ -147,7 +146,7 @@ void Selector::select_for(const Op& op) {
   const auto compare = [&](Relation relation, Pair a, Pair b) {
     return width == 64 ? i_.compare(relation, a, b) : i_.compare(relation, a.low, b.low);
   };
-  const auto apply = [&](Binary binary, Pair a, Pair b) {
+  const auto apply = [&](ir::Opcode binary, Pair a, Pair b) {
     return width == 64 ? i_.apply(binary, a, b) : Pair{i_.apply(binary, a.low, b.low)};
   };
   const Homes homes = enter_loop(op);
@@ -166,8 +165,8 @@ void Selector::select_for(const Op& op) {
   if (!simple) {
     // The distance that is left decides, so an index near the largest integer cannot wrap.
     const Pair now = {index.part(0), index.part(index.count - 1)};
-    const Operand more = compare(Relation::Ugt, apply(Binary::Sub, upper, now), step);
-    set_index(apply(Binary::Add, now, step));
+    const Operand more = compare(Relation::Ugt, apply(ir::Opcode::Sub, upper, now), step);
+    set_index(apply(ir::Opcode::Add, now, step));
     const Operand exec = e_.kernel.exec();
     e_.op(e_.kernel.for_masks("s_and"), {uniform ? e_.fresh_mask() : exec, more, exec});
     e_.op("s_cbranch_scc1", {top});

@@ -1,15 +1,7 @@
 #include "machine/select/selector.h"
 
 namespace rocke::machine {
-namespace {
-
 using enum ir::Opcode;
-
-std::string_view eight_bit_name(DType type) {
-  return type == DType::FP8E4M3 || type == DType::FP8E4M3FNUZ ? "fp8" : "bf8";
-}
-
-}  // namespace
 
 // From f32, or from f64 to f64.
 void Selector::round_to_result(const Op& op, const Operands& reals) {
@@ -38,7 +30,7 @@ void Selector::round_to_result(const Op& op, const Operands& reals) {
       // Adding just under half a unit, and the last bit that is kept, rounds to nearest even.
       const Operand rounded =
           e_.vector("v_add3_u32", {i_.field(x, 16, 1, false), x, number(0x7fff)});
-      const Operand quiet = i_.apply(Binary::Or, x, 0x400000);
+      const Operand quiet = i_.apply(Or, x, 0x400000);
       out.push_back({i_.select(e_.compare("v_cmp_u_f32", x, x), quiet, rounded), 16});
     }
   }
@@ -52,8 +44,7 @@ Operand Selector::narrowed(Operand x, bool to_odd) {
   const Operand inexact = e_.compare("v_cmp_lg_f64", back, x);
   back.flags = x.flags = Operand::kAbs;
   const Operand excess = i_.select(e_.compare("v_cmp_gt_f64", back, x), number(1), number(0));
-  return i_.select(inexact, i_.apply(Binary::Or, i_.apply(Binary::Sub, nearest, excess), 1),
-                   nearest);
+  return i_.select(inexact, i_.apply(Or, i_.apply(Sub, nearest, excess), 1), nearest);
 }
 
 Operand Selector::from_integer(const Op& op, size_t element) {
@@ -73,14 +64,12 @@ Operand Selector::from_integer(const Op& op, size_t element) {
                      2);
   // The magnitude's top 32 bits, with a last bit that stands for all below them, round as it does.
   const Operand sign = i_.widen(x.high, is_signed).high;
-  x = i_.apply(Binary::Sub, i_.apply(Binary::Xor, x, Pair{sign, sign}), Pair{sign, sign});
+  x = i_.apply(Sub, i_.apply(Xor, x, Pair{sign, sign}), Pair{sign, sign});
   const Operand shift = i_.count_zeros(x.high, true);
-  x = i_.apply(Binary::Shl, x, Pair{shift, number(0)});
-  const Operand top =
-      convert(i_.apply(Binary::Or, x.high, i_.apply(Binary::Umin, x.low, 1)), false);
-  const Operand magnitude =
-      e_.vector("v_ldexp_f32", {top, i_.apply(Binary::Sub, number(32), shift)});
-  return i_.apply(Binary::Or, magnitude, i_.apply(Binary::Shl, sign, 31));
+  x = i_.apply(Shl, x, Pair{shift, number(0)});
+  const Operand top = convert(i_.apply(Or, x.high, i_.apply(Umin, x.low, 1)), false);
+  const Operand magnitude = e_.vector("v_ldexp_f32", {top, i_.apply(Sub, number(32), shift)});
+  return i_.apply(Or, magnitude, i_.apply(Shl, sign, 31));
 }
 
 Pair Selector::to_integer(const Op& op, size_t element) {

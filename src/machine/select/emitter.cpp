@@ -10,7 +10,7 @@ using Kind = Instruction::Kind;
 bool is_inline(const Operand& constant) {
   // 0.5, 1, 2 and 4 as f32, of either sign.
   const auto magnitude = static_cast<uint32_t>(constant.value) & 0x7fffffff;
-  return (constant.value >= -16 && constant.value <= 64) ||
+  return is_small_integer(constant) ||
          (magnitude >= 0x3f000000 && magnitude <= 0x40800000 && magnitude % 0x800000 == 0);
 }
 
@@ -168,8 +168,7 @@ void Emitter::copy(Operand to, std::span<const Operand> words) {
   Operands sources(words.begin(), words.end());
   for (Operand& word : sources) {
     if (to.file == File::Sgpr && !is_scalar(word)) word = in_sgpr(word);
-    if (to.file == File::Agpr && word.is_integer() && (word.value < -16 || word.value > 64))
-      word = in_vgpr(word);
+    if (to.file == File::Agpr && word.is_integer() && !is_small_integer(word)) word = in_vgpr(word);
   }
   append_copies(to, sources, code());
 }

@@ -65,8 +65,8 @@ Operand Selector::real(ValueId value, size_t element, bool modifiers) {
       return e_.vector("v_cvt_f32_f16", {piece.word.is_integer() ? e_.in_sgpr(low(value, element))
                                                                  : low(value, element)});
     case DType::BF16:
-      return piece.shift == 16 ? i_.apply(Binary::And, piece.word, 0xffff0000)
-                               : i_.apply(Binary::Shl, low(value, element), 16);
+      return piece.shift == 16 ? i_.apply(And, piece.word, 0xffff0000)
+                               : i_.apply(Shl, low(value, element), 16);
     default: return piece.word;
   }
 }
@@ -107,7 +107,7 @@ Operand Selector::square_root(Operand x) {
   const Operand root = e_.vector("v_sqrt_f32", {x});
   Operand best = root;
   for (const int step : {-1, 1}) {
-    const Operand neighbour = i_.apply(Binary::Add, root, step);
+    const Operand neighbour = i_.apply(Add, root, step);
     const Operand residual = e_.vector("v_fma_f32", {negated(neighbour), root, x});
     best = i_.select(e_.compare(step < 0 ? "v_cmp_le_f32" : "v_cmp_gt_f32", residual, number(0)),
                      neighbour, best);
@@ -181,9 +181,9 @@ void Selector::select_sign(const Op& op) {
     if (op.code == Copysign)
       all[i] = e_.vector("v_bfi_b32", {number(~signs), all[i], donors[i]});
     else if (op.code == Fneg)
-      all[i] = i_.apply(Binary::Xor, all[i], signs);
+      all[i] = i_.apply(Xor, all[i], signs);
     else
-      all[i] = i_.apply(Binary::And, all[i], ~signs);
+      all[i] = i_.apply(And, all[i], ~signs);
   }
   result(op) = unpack(all, type);
 }

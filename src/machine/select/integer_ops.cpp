@@ -1,4 +1,5 @@
 // Integers of under 32 bits are computed in words, and extended only where their top bits matter.
+#include <algorithm>
 #include <optional>
 
 #include "machine/select/selector.h"
@@ -8,38 +9,12 @@ namespace {
 
 using enum ir::Opcode;
 
-std::optional<Binary> binary_of(ir::Opcode code) {
-  switch (code) {
-    case Add: return Binary::Add;
-    case Sub: return Binary::Sub;
-    case Mul: return Binary::Mul;
-    case MulHi: return Binary::MulHigh;
-    case And: return Binary::And;
-    case Or: return Binary::Or;
-    case Xor: return Binary::Xor;
-    case Shl: return Binary::Shl;
-    case Lshr: return Binary::Lshr;
-    case Ashr: return Binary::Ashr;
-    case Smin: return Binary::Smin;
-    case Smax: return Binary::Smax;
-    case Umin: return Binary::Umin;
-    case Umax: return Binary::Umax;
-    default: return std::nullopt;
-  }
-}
-
 std::optional<Relation> relation_of(ir::Opcode code) {
-  switch (code) {
-    case CmpEq: return Relation::Eq;
-    case CmpNe: return Relation::Ne;
-    case CmpLt: return Relation::Lt;
-    case CmpLe: return Relation::Le;
-    case CmpGt: return Relation::Gt;
-    case CmpGe: return Relation::Ge;
-    case CmpUlt: return Relation::Ult;
-    case CmpUle: return Relation::Ule;
-    default: return std::nullopt;
-  }
+  // In the order of Relation.
+  constexpr std::array kCodes = {CmpEq, CmpNe, CmpLt, CmpLe, CmpGt, CmpGe, CmpUlt, CmpUle};
+  const auto* found = std::ranges::find(kCodes, code);
+  if (found == kCodes.end()) return std::nullopt;
+  return static_cast<Relation>(found - kCodes.begin());
 }
 
 bool is_wide(ir::Type type) { return piece_count(type) > type.count; }
@@ -62,16 +37,16 @@ Pair Selector::widened(ValueId value, size_t element, bool is_signed) {
 void Selector::append_integer(const Op& op, Pair value) {
   const ir::Type type = type_of(op.results[0]);
   if (piece_bits(type) == 1)
-    value.low = i_.compare(Relation::Ne, i_.apply(Binary::And, value.low, 1), number(0));
+    value.low = i_.compare(Relation::Ne, i_.apply(And, value.low, 1), number(0));
   result(op).push_back({value.low});
   if (is_wide(type)) result(op).push_back({value.high});
 }
 
-void Selector::select_binary(const Op& op, Binary binary) {
+void Selector::select_binary(const Op& op, ir::Opcode binary) {
   const ir::Type type = type_of(op.results[0]);
   const ValueId a = op.operands[0], b = op.operands[1];
-  const bool bitwise = binary >= Binary::And && binary <= Binary::Xor;
-  const bool is_signed = binary >= Binary::Ashr && binary <= Binary::Smax;
+  const bool bitwise = binary == And || binary == Or || binary == Xor;
+  const bool is_signed = binary == Ashr || binary == Smin || binary == Smax;
   if (bitwise && piece_bits(type) > 1) {
     Operands left = words(a);
     const Operands right = words(b);
@@ -86,7 +61,8 @@ void Selector::select_binary(const Op& op, Binary binary) {
       const Pair left = pair(a, i);
       append_integer(op, i_.apply(binary, left, widened(b, i, true)));
     } else {
-      const bool exact = binary >= Binary::Lshr || piece_bits(type) == 1;
+      const bool exact =
+          binary == Lshr || binary == Ashr || is_min_or_max(binary) || piece_bits(type) == 1;
       const Operand left = exact ? extended(a, i, is_signed) : low(a, i);
       append_integer(op, {i_.apply(binary, left, exact ? extended(b, i, is_signed) : low(b, i))});
     }
@@ -117,7 +93,7 @@ bool Selector::select_fused_integer(const Op& op) {
                                 low(op.operands[1 - side])};
       // A move for a second scalar or a literal would leave no gain.
       const auto on_bus = [](const Operand& x) {
-        return x.in(File::Sgpr) + 2 * (x.is_integer() && (x.value < -16 || x.value > 64));
+        return x.in(File::Sgpr) + 2 * (x.is_integer() && !is_small_integer(x));
       };
       if (on_bus(sources[0]) + on_bus(sources[1]) + on_bus(sources[2]) >
           (e_.kernel.rules().one_scalar_source ? 1 : 3))
@@ -132,8 +108,8 @@ bool Selector::select_fused_integer(const Op& op) {
 bool Selector::select_integer(const Op& op) {
   if (op.operands.empty() || op.results.empty()) return false;
   if (select_fused_integer(op)) return true;
-  if (const auto binary = binary_of(op.code == Advance ? Add : op.code)) {
-    select_binary(op, *binary);
+  if (op.code == Advance || is_binary(op.code)) {
+    select_binary(op, op.code == Advance ? Add : op.code);
     return true;
   }
   const ValueId a = op.operands[0], b = op.operands.back();
@@ -170,8 +146,7 @@ bool Selector::select_integer(const Op& op) {
       case Popcount: {
         const Pair x = widened(a, i, false);
         const Operand count = i_.popcount(x.low);
-        append_integer(
-            op, {wide ? i_.apply(Binary::Add, count, i_.popcount(x.high)) : count, number(0)});
+        append_integer(op, {wide ? i_.apply(Add, count, i_.popcount(x.high)) : count, number(0)});
         break;
       }
       case LeadingZeros:

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "ir/op_table.h"
 #include "machine/select/emitter.h"
 
 namespace rocke::machine {
@@ -12,31 +13,19 @@ struct Pair {
   Operand low, high;
 };
 
-enum class Binary : uint8_t {
-  Add,
-  Sub,
-  Mul,
-  MulHigh,
-  And,
-  Or,
-  Xor,
-  Shl,
-  Lshr,
-  Ashr,
-  Smin,
-  Smax,
-  Umin,
-  Umax
-};
+// Whether Integers::apply takes it.
+bool is_binary(ir::Opcode op);
+bool is_min_or_max(ir::Opcode op);
+
 enum class Relation : uint8_t { Eq, Ne, Lt, Le, Gt, Ge, Ult, Ule, Ugt, Uge };
 
 class Integers {
  public:
   explicit Integers(Emitter& emitter) : e_(emitter) {}
 
-  Operand apply(Binary op, Operand a, Operand b);
-  Operand apply(Binary op, Operand a, int64_t b) { return apply(op, a, number(b)); }
-  Pair apply(Binary op, Pair a, Pair b);
+  Operand apply(ir::Opcode op, Operand a, Operand b);
+  Operand apply(ir::Opcode op, Operand a, int64_t b) { return apply(op, a, number(b)); }
+  Pair apply(ir::Opcode op, Pair a, Pair b);
   Operand compare(Relation relation, Operand a, Operand b);
   Operand compare(Relation relation, Pair a, Pair b);
   Operand select(Operand condition, Operand a, Operand b);
@@ -51,7 +40,7 @@ class Integers {
   // `bits` bits from bit `first`, extended to a word.
   Operand field(Operand word, int first, int bits, bool is_signed);
   Pair widen(Operand word, bool is_signed) {
-    return {word, is_signed ? apply(Binary::Ashr, word, 31) : number(0)};
+    return {word, is_signed ? apply(ir::Opcode::Ashr, word, 31) : number(0)};
   }
   // In a range of two registers.
   Operand joined(Pair pair);
@@ -61,15 +50,15 @@ class Integers {
   Operand count_zeros(Pair pair, bool leading);
 
   // And, Or or Xor.
-  Operand combine(Binary op, Operand a, Operand b);
+  Operand combine(ir::Opcode op, Operand a, Operand b);
   // Sets SCC if the condition holds in the active lanes, which must agree on it.
   Instruction test(Operand condition);
 
  private:
-  Operand fold(Binary op, Operand a, Operand b);
+  Operand fold(ir::Opcode op, Operand a, Operand b);
   Operand mask_of(const Instruction& test);
   Pair carry_chain(bool subtract, Pair a, Pair b);
-  Pair shift(Binary op, Pair a, Operand by);
+  Pair shift(ir::Opcode op, Pair a, Operand by);
   Operand divide_by_constant(Operand a, uint32_t divisor);
   std::array<Operand, 2> divide_unsigned(Operand a, Operand b);
   std::array<Pair, 2> divide_unsigned(Pair a, Pair b);

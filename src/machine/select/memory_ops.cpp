@@ -62,9 +62,9 @@ Location Selector::address_of(ValueId pointer, int64_t offset, int span) {
       fits(offset) ? 0 : offset & ~int64_t{space == ir::Space::Lds ? 0x7fff : 0x7ff};
   const auto near = static_cast<int>(offset - far);
   if (space == ir::Space::Lds)
-    return {space, e_.in_vgpr(i_.apply(Binary::Add, low(pointer), far)), {}, near};
+    return {space, e_.in_vgpr(i_.apply(Add, low(pointer), far)), {}, near};
   const Operand both =
-      i_.joined(i_.apply(Binary::Add, pair(pointer), Pair{number(far), number(far >> 32)}));
+      i_.joined(i_.apply(Add, pair(pointer), Pair{number(far), number(far >> 32)}));
   if (is_scalar(both)) return {space, e_.in_vgpr(number(0)), both, near};
   return {space, both, Operand::word("off"), near};
 }
@@ -92,7 +92,6 @@ std::string_view Selector::caching_bits(Caching caching, bool store) const {
 void Selector::load(const Op& op, const Location& address, int alignment, Caching caching) {
   const ir::Type type = type_of(op.results[0]);
   const int total = type.bits() / 8;
-  if (!type.is_data() || type.element == DType::I1) unsupported(op);
   Pieces bytes;
   for (int at = 0; at < total;) {
     const int size = next_size(total - at, alignment);
@@ -119,9 +118,8 @@ void Selector::store(ValueId value, const Location& address, int alignment, Cach
     const int size = next_size(total - at, alignment);
     const Piece piece =
         type.count == 1 && size == total ? pieces(value)[0] : Piece{all[at / 4], at % 4 * 8};
-    const Operand data = size >= 4
-                             ? e_.data(std::span(all).subspan(at / 4, size / 4))
-                             : e_.in_vgpr(i_.apply(Binary::Lshr, piece.word, piece.shift % 16));
+    const Operand data = size >= 4 ? e_.data(std::span(all).subspan(at / 4, size / 4))
+                                   : e_.in_vgpr(i_.apply(Lshr, piece.word, piece.shift % 16));
     e_.push(address.access(e_.kernel, data, size, at, true, caching_bits(caching, true),
                            piece.shift >= 16))
         .buffer = address.space == ir::Space::Lds ? lds_ : Instruction::kAnyBuffer;
@@ -145,9 +143,7 @@ bool Selector::select_scalar_load(const Op& op) {
     return false;
   const ir::Type type = type_of(op.results[0]);
   const int size = type.bits() / 8;
-  if (!type.is_data() || type.element == DType::I1 || op.attributes[1] < 4 ||
-      (size != 4 && size != 8 && size != 16))
-    return false;
+  if (op.attributes[1] < 4 || (size != 4 && size != 8 && size != 16)) return false;
   const Location address = address_of(op.operands[0], op.attributes[0], size);
   if (!address.base.is_register() || address.offset % 4 != 0) return false;
   const Operand data = e_.fresh(File::Sgpr, size / 4);
@@ -182,16 +178,14 @@ bool Selector::select_memory(const Op& op) {
     case Store:
     case StoreOnce:
     case AtomicStore: {
-      const ir::Type type = type_of(op.operands[1]);
-      if (!type.is_data() || type.element == DType::I1) return false;
       const auto [address, alignment] = access(op.operands[1]);
       store(op.operands[1], address, alignment, caching);
       break;
     }
     case Buffer: {
       const Pair base = pair(op.operands[0]);
-      for (const Operand word : {base.low, i_.apply(Binary::And, base.high, 0xffff),
-                                 low(op.operands[1]), number(e_.kernel.target->buffer_flags)})
+      for (const Operand word : {base.low, i_.apply(And, base.high, 0xffff), low(op.operands[1]),
+                                 number(e_.kernel.target->buffer_flags)})
         result(op).push_back({word});
       result(op) = unpack(e_.range(words(op.results[0]), File::Sgpr), ir::Type::buffer());
       break;

@@ -13,10 +13,6 @@ namespace {
 // With this many sums, one wave's 256 VGPRs leave too few for the operands.
 constexpr int kSumsForAgprs = 192;
 
-int bytes_of(ir::Type type) {
-  return type.is_data() ? bytes(type.element) * type.count : 4 * piece_count(type);
-}
-
 }  // namespace
 
 int piece_bits(ir::Type type) { return type.is_data() ? std::min(bits(type.element), 32) : 32; }
@@ -36,7 +32,7 @@ Selector::Selector(const ir::KernelDef& source, Builder& builder)
   for (size_t i = 0; i < source.body.arguments.size(); ++i) {
     const ir::Type type = type_of(source.body.arguments[i]);
     builder.parameter(source.parameter_names[i],
-                      type.space == ir::Space::Global ? Builder::kPointer : bytes_of(type));
+                      type.space == ir::Space::Global ? Builder::kPointer : bytes(type.element));
   }
   lds_ = static_cast<int16_t>(builder.lds("lds", source.lds_bytes));
   incoming_ = static_cast<int16_t>(builder.lds("incoming", 0));
@@ -126,24 +122,14 @@ const Pieces& Selector::pieces(ValueId value) {
   const auto index = static_cast<size_t>(std::ranges::find(parameters, value) - parameters.begin());
   ensure(index < parameters.size(), "a value is used before it is selected");
   const ir::Type type = type_of(value);
-  if (bytes_of(type) > 4 * 16 || (type.element == DType::I1 && type.count > 1))
-    refuse(0, "it cannot load a parameter of type {}.", to_string(type));
-  Operand reg = e_.fresh(File::Sgpr, ceil_div(bytes_of(type), 4));
+  const Operand reg = e_.fresh(File::Sgpr, piece_count(type));
   e_.build([&](Builder& b) { b.argument(reg, static_cast<int>(index)); }, true);
-  if (type != DType::I1) return values_[value] = unpack(reg, type);
-  const Operand bit = e_.fresh(File::Sgpr), mask = e_.fresh_mask();
-  e_.build(
-      [&](Builder& b) {
-        b.op("s_and_b32", {bit, reg, number(1)});
-        b.op(e_.kernel.for_masks("s_cselect"), {mask, number(-1), number(0)});
-      },
-      true);
-  return values_[value] = {{mask}};
+  return values_[value] = unpack(reg, type);
 }
 
 Operand Selector::low(ValueId value, size_t element) {
   const Piece& piece = pieces(value)[element];
-  return i_.apply(Binary::Lshr, piece.word, piece.shift);
+  return i_.apply(Lshr, piece.word, piece.shift);
 }
 
 Pair Selector::pair(ValueId value, size_t element) {
@@ -166,13 +152,11 @@ Operands Selector::pack(std::span<const Piece> pieces, int bits) {
     const Piece& a = pieces[i];
     const Piece& b = pieces[std::min(i + 1, pieces.size() - 1)];
     if (&a == &b || (a.word == b.word && b.shift == a.shift + bits)) {
-      wider.push_back(bits == 8 && a.shift < 24 ? a
-                                                : Piece{i_.apply(Binary::Lshr, a.word, a.shift)});
+      wider.push_back(bits == 8 && a.shift < 24 ? a : Piece{i_.apply(Lshr, a.word, a.shift)});
     } else if (is_scalar(a.word) && is_scalar(b.word)) {
       const Operand low_part = i_.field(a.word, a.shift, bits, false);
       wider.push_back(
-          {i_.apply(Binary::Or, low_part,
-                    i_.apply(Binary::Shl, i_.apply(Binary::Lshr, b.word, b.shift), bits))});
+          {i_.apply(Or, low_part, i_.apply(Shl, i_.apply(Lshr, b.word, b.shift), bits))});
     } else {
       // v_perm numbers the bytes of its second source from 0 and its first from 4; 12 is a zero.
       const int from_a = a.shift / 8, from_b = 4 + b.shift / 8;
@@ -249,9 +233,8 @@ bool Selector::select_structure(const Op& op) {
           result(op).push_back({i_.select(condition, chosen, low(op.operands[2], i))});
           continue;
         }
-        const Operand change =
-            i_.combine(Binary::And, condition, i_.combine(Binary::Xor, a[i].word, b[i].word));
-        result(op).push_back({i_.combine(Binary::Xor, b[i].word, change)});
+        const Operand change = i_.combine(And, condition, i_.combine(Xor, a[i].word, b[i].word));
+        result(op).push_back({i_.combine(Xor, b[i].word, change)});
       }
       break;
     }

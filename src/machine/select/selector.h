@@ -26,6 +26,10 @@ inline constexpr int32_t kOne = 0x3f800000;  // as an f32
 int piece_bits(ir::Type type);
 int piece_count(ir::Type type);
 
+inline std::string_view eight_bit_name(DType type) {
+  return type == DType::FP8E4M3 || type == DType::FP8E4M3FNUZ ? "fp8" : "bf8";
+}
+
 struct Location {
   ir::Space space;
   Operand lanes;  // each lane's address, or its offset from `base`
@@ -94,7 +98,7 @@ class Selector {
   Operand extended(ValueId value, size_t element, bool is_signed);
   Pair widened(ValueId value, size_t element, bool is_signed);
   void append_integer(const Op& op, Pair value);
-  void select_binary(const Op& op, Binary binary);
+  void select_binary(const Op& op, ir::Opcode binary);
 
   // float_ops.cpp
   bool select_float(const Op& op);

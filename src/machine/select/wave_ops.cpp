@@ -12,12 +12,10 @@ using enum ir::Opcode;
 
 // The instruction's spelling of a product's input types.
 std::string input_name(DType a, DType b, bool wmma) {
-  const auto eight = [](DType type) {
-    return type == DType::FP8E4M3 || type == DType::FP8E4M3FNUZ ? "fp8" : "bf8";
-  };
   if (a == DType::TF32) return "xf32";
   if (a == DType::I8) return wmma ? "iu8" : "i8";
-  return bits(a) == 8 ? format("{}_{}", eight(a), eight(b)) : std::string(name(a));
+  return bits(a) == 8 ? format("{}_{}", eight_bit_name(a), eight_bit_name(b))
+                      : std::string(name(a));
 }
 
 }  // namespace
@@ -46,7 +44,7 @@ bool Selector::select_cross_lane(const Op& op) {
       break;
     case Shuffle:
       give(File::Vgpr, "ds_bpermute_b32",
-           {e_.in_vgpr(i_.apply(Binary::Shl, low(op.operands[1]), 2)), lanes(0)});
+           {e_.in_vgpr(i_.apply(Shl, low(op.operands[1]), 2)), lanes(0)});
       break;
     case Butterfly: give(File::Vgpr, "ds_swizzle_b32", {lanes(0)}, {}, attribute << 10 | 31); break;
     case PermuteQuads:
@@ -100,13 +98,7 @@ bool Selector::select_product(const Op& op) {
   std::string modifiers = wmma && input == DType::I8 ? "neg_lo:[1,1,0]" : "";  // signed
   if (scaled) {
     const auto& at = op.attributes;
-    // Formats 0 and 1 have eight bits, 2 and 3 six, and 4 four.
-    for (size_t side = 0; side < 2; ++side) {
-      const int length = at[side] < 2 ? 8 : at[side] < 4 ? 6 : 4;
-      if (operands[1 + side].count < length) return false;
-      operands[1 + side] = operands[1 + side].part(0, length);
-      operands.push_back(e_.in_vgpr(low(op.operands[3 + side])));
-    }
+    for (const size_t scale : {3, 4}) operands.push_back(e_.in_vgpr(low(op.operands[scale])));
     modifiers = format("op_sel:[{},{},0] op_sel_hi:[{},{},0] cbsz:{} blgp:{}", at[2] & 1, at[3] & 1,
                        at[2] >> 1, at[3] >> 1, at[0], at[1]);
   }

@@ -7,7 +7,7 @@ from typing import Any
 from rocke.core.arch import ArchTarget
 from rocke.core.python_engine._reader import Op, Var
 from rocke.core.python_engine._spelling import as_words, mangle, quote, spell
-from rocke.core.types import F32, Type
+from rocke.core.types import F32, Type, find_type
 
 _PLACEHOLDER = re.compile(r"\$(?:\{([^}]*)\}|(\w+))")
 
@@ -45,11 +45,17 @@ class Expansion:
         self._flavor = flavor
         self._operands = dict(zip(op.row.operands, op.operands))
 
-    def _fill(self, template: str, values: Mapping[str, str]) -> str:
+    def _fill(self, template: str, values: Mapping[str, str]) -> list[str]:
+        """The casts that a line asks for, and then the line."""
         op = self._op
+        casts: list[str] = []
 
         def replace(found: re.Match[str]) -> str:
             name, _, detail = (found[1] or found[2]).partition(".")
+            if name in values and (wanted := find_type(detail)):
+                cast = self._prefix + name
+                casts.append(f"{cast} = bitcast {_typed(self._operands[name])} to {spell(wanted)}")
+                return f"{spell(wanted)} {cast}"
             if name in values:
                 return values[name]
             if name.startswith("_"):
@@ -66,7 +72,8 @@ class Expansion:
                 return str(_OF_TYPE[detail](op.bound[name]))
             return str(_OF_ATTRIBUTE[detail](op.attributes[list(op.row.attributes).index(name)]))
 
-        return _PLACEHOLDER.sub(replace, template)
+        line = _PLACEHOLDER.sub(replace, template)
+        return [*casts, line]
 
     def by_table(self, lowering: Mapping[str, Any]) -> Iterable[str]:
         if "ptx" in lowering:
@@ -76,7 +83,8 @@ class Expansion:
         lines = lowering["llvm"]
         lines = [lines] if isinstance(lines, str) else lines
         own = (line.removeprefix(self._flavor["mark"]) for line in lines)
-        return [self._fill(line, values) for line in own if not re.match(r"\w+ \d+: ", line)]
+        kept = (line for line in own if not re.match(r"\w+ \d+: ", line))
+        return [filled for line in kept for filled in self._fill(line, values)]
 
     def slice(self) -> Iterator[str]:
         (whole,), (part,), (first,) = self._op.operands, self._op.results, self._op.attributes
@@ -141,7 +149,7 @@ class Expansion:
         if self._op.row.effect in ("read", "write"):
             constraints.append("~{memory}")
         pinned = self._op.row.effect not in ("pure", "partial")
-        text = quote(self._fill(lowering["ptx"], references).encode())
+        text = quote(self._fill(lowering["ptx"], references)[-1].encode())
         assembly = f'{"sideeffect " * pinned}{text}, "{",".join(constraints)}"'
         call = f"call {returned} asm {assembly}({', '.join(map(_typed, arguments))})"
         lines.append(f"{out} = " * len(self._op.results) + call + " convergent" * pinned)
