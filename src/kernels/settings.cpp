@@ -6,6 +6,7 @@
 #include "support/numbers.h"
 #include "support/parse.h"
 #include "support/text.h"
+#include "tile/activation.h"
 
 namespace rocke {
 
@@ -28,6 +29,11 @@ Setting::Setting(std::string_view key, DType& type)
     : Setting(
           key, [&type] { return std::string(name(type)); },
           [&type](std::string_view text) { type = parse_dtype(text); }) {}
+
+Setting::Setting(std::string_view key, tile::Activation& activation)
+    : Setting(
+          key, [&activation] { return std::string(name(activation)); },
+          [&activation](std::string_view text) { activation = tile::parse_activation(text); }) {}
 
 Setting::Setting(std::string_view key, tile::MemoryForm& form)
     : key(key),

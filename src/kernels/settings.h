@@ -14,6 +14,10 @@
 
 namespace rocke {
 
+namespace tile {
+enum class Activation : uint8_t;
+}
+
 // One field of a configuration, which it refers to.
 struct Setting {
   std::string_view key;
@@ -26,6 +30,7 @@ struct Setting {
   Setting(std::string_view key, bool& flag) : Setting(key, flag, {"no", "yes"}) {}
 
   Setting(std::string_view key, DType& type);
+  Setting(std::string_view key, tile::Activation& activation);
   // "r8" is rows in pieces of 8 elements, "c1" columns of single ones, and "r8far" may be far.
   Setting(std::string_view key, tile::MemoryForm& form);
   Setting(std::string_view key, std::function<std::string()> show,

@@ -99,7 +99,7 @@ Argument packed(const Signature::Parameter& p, const NamedArguments::Given& give
 }  // namespace
 
 DType storage_type(DType dtype) {
-  return is_integer(dtype) || bits(dtype) < 8 ? bits_type(dtype) : dtype;
+  return is_integer(dtype) || dtype >= DType::E8M0 ? bits_type(dtype) : dtype;
 }
 
 NamedArguments& NamedArguments::set(std::string name, Given value) {

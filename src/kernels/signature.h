@@ -114,7 +114,7 @@ class Signature {
   std::vector<Parameter> parameters_;
 };
 
-// How the IR holds a tensor's element: one of under 8 bits as a byte, and integers with no sign.
+// How the IR holds a tensor's element: a format that it lacks as a byte, and integers with no sign.
 DType storage_type(DType dtype);
 
 }  // namespace rocke

@@ -51,7 +51,7 @@ void bind_universal(nb::module_& m) {
       .def(
           "build",
           [](const U& self, std::string_view arch) {
-            return build_gemm(plan_universal_gemm(self, target(arch)));
+            return build_universal_gemm(plan_universal_gemm(self, target(arch)));
           },
           "arch"_a, WithoutGil());
   m.def(

@@ -1,9 +1,8 @@
 // What a kernel may assume about a matrix in global memory.
 #pragma once
 
-#include <array>
+#include <compare>
 #include <cstdint>
-#include <span>
 
 #include "support/dtype.h"
 
@@ -26,27 +25,9 @@ struct MemoryForm {
   // rows are in order, apart and closer than kNearStrideBytes.
   bool far = false;
 
-  bool operator==(const MemoryForm&) const = default;
+  auto operator<=>(const MemoryForm&) const = default;
 };
 
 inline constexpr MemoryForm kAnyStrides{1, 1, true};
-
-// A matrix, or a batch of them, as the host sees it. Strides count elements.
-struct MatrixArgument {
-  uint64_t address = 0;
-  DType dtype = DType::F16;
-  std::array<int64_t, 2> shape{1, 1};
-  std::array<int64_t, 2> strides{};
-  std::array<int64_t, 2> batch_strides{};  // outer, inner
-
-  MatrixArgument transposed() const;
-  // The stride of an axis of length 1 means nothing, and frameworks leave anything there. This
-  // gives such axes the strides that allow the most, and takes `inner` where it has the choice.
-  MatrixArgument tidied(int inner) const;
-  // The strongest form that holds.
-  MemoryForm form() const;
-  // Whether TMA can address it.
-  bool fits_tma() const;
-};
 
 }  // namespace rocke::tile

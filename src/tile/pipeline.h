@@ -60,7 +60,7 @@ struct PipelineOptions {
   int cluster = 1;         // workgroups that split the copies of their common streams
   bool alternate = false;  // under Specialized, groups of four waves take their turns one by one
 
-  bool operator==(const PipelineOptions&) const = default;
+  auto operator<=>(const PipelineOptions&) const = default;
 };
 
 enum class Supply : uint8_t {

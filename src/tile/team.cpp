@@ -4,6 +4,21 @@
 
 namespace rocke::tile {
 
+Point place(const Digits& digits, Value index) {
+  Point at;
+  int weight = 1;
+  for (const Digit& digit : digits) {
+    if (digit.step > 0) {
+      const Value moved = index / weight % digit.size * digit.step;
+      at[digit.axis] = at[digit.axis] ? at[digit.axis] + moved : moved;
+    }
+    weight *= digit.size;
+  }
+  for (Value& coordinate : at)
+    if (!coordinate) coordinate = index.builder->integer(0);
+  return at;
+}
+
 Team::Team(Builder& builder, int threads)
     : thread_(builder.op(Opcode::ThreadIdX)), threads_(threads) {
   ensure(builder.target() != nullptr, "tiles need a target");
@@ -13,18 +28,7 @@ Point Team::origin(const Layout& layout) const {
   if (layout.thread_count() != threads_)
     fail("the layout {} is for {} threads, but {} work on it.", to_string(layout),
          layout.thread_count(), threads_);
-  Point at;
-  int weight = 1;
-  for (const Digit& digit : layout.threads()) {
-    if (digit.step > 0) {
-      const Value moved = thread_ / weight % digit.size * digit.step;
-      at[digit.axis] = at[digit.axis] ? at[digit.axis] + moved : moved;
-    }
-    weight *= digit.size;
-  }
-  for (Value& coordinate : at)
-    if (!coordinate) coordinate = builder().integer(0);
-  return at;
+  return place(layout.threads(), thread_);
 }
 
 void Team::sync() const {

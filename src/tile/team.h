@@ -18,6 +18,9 @@ using Point = std::array<Value, 2>;
 
 inline Point operator+(const Point& a, Coord b) { return {a[0] + b[0], a[1] + b[1]}; }
 
+// As for a constant index. See Layout.
+Point place(const Digits& digits, Value index);
+
 class Team {
  public:
   // The builder has a target, and its block size is set.

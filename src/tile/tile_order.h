@@ -14,7 +14,7 @@ struct TileOrder {
   int dies = 1;
   int chunk = 64;
 
-  bool operator==(const TileOrder&) const = default;
+  auto operator<=>(const TileOrder&) const = default;
 };
 
 // A permutation of [0, total).

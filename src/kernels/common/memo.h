@@ -1,4 +1,4 @@
-// Remembers what a spec's text gave on a target, for work that every new shape would repeat.
+// Remembers what a spec gave on a target, for work that every new shape would repeat.
 #pragma once
 
 #include <map>
@@ -10,12 +10,11 @@
 
 namespace rocke {
 
-template <class Result>
+template <class Result, class Spec = std::string>
 class Memo {
  public:
   template <class Make>
-  std::shared_ptr<const Result> get(const std::string& spec, const Target& target,
-                                    const Make& make) {
+  std::shared_ptr<const Result> get(const Spec& spec, const Target& target, const Make& make) {
     constexpr size_t kMostEntries = 4096;
     std::unique_lock lock(mutex_);
     if (const auto found = results_.find({&target, spec}); found != results_.end())
@@ -29,7 +28,7 @@ class Memo {
 
  private:
   std::mutex mutex_;
-  std::map<std::pair<const Target*, std::string>, std::shared_ptr<const Result>> results_;
+  std::map<std::pair<const Target*, Spec>, std::shared_ptr<const Result>> results_;
 };
 
 }  // namespace rocke

@@ -1,4 +1,15 @@
-// Convolution without the matrix units. Neighbouring threads take neighbouring runs of filters.
+// Convolution without the matrix units or LDS. Neighbouring threads take neighbouring runs of
+// `width` filters, so their loads of w and their stores are contiguous:
+//
+//                          filters
+//                   | t0  | t1  | t2  | t3  |
+//   forward         | t0  | t1  | t2  | t3  |    a thread has `pixels` rows of y, here two
+//                   | t4  | t5  | t6  | t7  |
+//
+// Forward, a thread walks the taps and its group's channels, `depth` at a time. It reads x for each
+// of its pixels, reads one run of weights for them all, and accumulates in f32. Then come the bias,
+// the residual and the activation. For the weight gradient a thread has one run of one row of w,
+// and walks every `parts`-th pixel. Another kernel adds the parts.
 #include <numeric>
 
 #include "kernels/common/checks.h"
@@ -24,9 +35,7 @@ struct DirectSpec {
   bool depthwise = false;  // each filter of a run has a channel of its own, else all share one
   int width = 1;           // filters of a run
   int depth = 1;           // channels of a group that are read at once
-  bool bias = false, residual = false;
-  DType result_dtype = DType::F32, bias_dtype = DType::F32, residual_dtype = DType::F32;
-  Activation activation = Activation::None;
+  ConvEpilogue epilogue{DType::F32};
 };
 
 std::vector<Setting> settings_of(DirectSpec& spec) {
@@ -38,33 +47,38 @@ std::vector<Setting> settings_of(DirectSpec& spec) {
           {"depthwise", spec.depthwise},
           {"width", spec.width},
           {"depth", spec.depth},
-          {"bias", spec.bias},
-          {"residual", spec.residual},
-          {"result_dtype", spec.result_dtype},
-          {"bias_dtype", spec.bias_dtype},
-          {"residual_dtype", spec.residual_dtype},
-          {"activation", [&spec] { return std::string(name(spec.activation)); },
-           [&spec](std::string_view text) { spec.activation = parse_activation(text); }}};
+          {"bias", spec.epilogue.bias},
+          {"residual", spec.epilogue.residual},
+          {"result_dtype", spec.epilogue.result_dtype},
+          {"bias_dtype", spec.epilogue.bias_dtype},
+          {"residual_dtype", spec.epilogue.residual_dtype},
+          {"activation", spec.epilogue.activation}};
+}
+
+Signature direct_signature(const DirectSpec& spec) {
+  Signature signature = spec.patches.signature();
+  signature.divisor("runs")
+      .divisor("group_filters")
+      .divisor("channels")
+      .integers({"threads", "parts"})
+      .tensor("other", spec.patches.dtype);
+  spec.epilogue.add_to(signature);
+  return signature;
 }
 
 // Weights, and parts of their gradient, are [taps, channels of a group, filters].
 class DirectKernel {
  public:
-  DirectKernel(Builder& b, const DirectSpec& spec)
-      : b_(b),
-        spec_(spec),
-        patches_(b, spec.patches),
-        runs_(b, "runs"),
-        group_filters_(b, "group_filters"),
-        channels_(b, "channels") {}
+  DirectKernel(Builder& b, const DirectSpec& spec) : b_(b), spec_(spec) {}
 
   void build() {
     const Value thread = linear_workgroup(b_) * kThreads + b_.op(Opcode::ThreadIdX);
-    b_.when(b_.op(Opcode::CmpUlt, {thread, threads_}), [&] {
+    b_.when(b_.op(Opcode::CmpUlt, {thread, p_["threads"]}), [&] {
       const auto [job, run] = runs_.divide(thread);
       filter_ = run * spec_.width;
-      first_channel_ =
-          spec_.depthwise ? filter_ : group_filters_.divide(filter_)[0] * channels_.value;
+      first_channel_ = spec_.depthwise
+                           ? filter_
+                           : p_.divisor("group_filters").quotient(filter_) * channels_.value;
       spec_.gradient ? gradient(job) : forward(job);
     });
   }
@@ -85,7 +99,7 @@ class DirectKernel {
                                  spec_.depthwise ? spec_.width : spec_.depth),
                    DType::F32);
   }
-  Value facing(Value x, int channel) const {
+  Value for_each_filter(Value x, int channel) const {
     return spec_.depthwise ? x : splat(slice(x, channel), spec_.width);
   }
 
@@ -104,7 +118,8 @@ class DirectKernel {
                 x.push_back(read_x(pixel, tap, channel));
               for (int j = 0; j < spec_.depth; ++j) {
                 const Value w = read(always, other_, column + j);
-                for (int i = 0; i < spec_.pixels; ++i) sums[i] = fma(facing(x[i], j), w, sums[i]);
+                for (int i = 0; i < spec_.pixels; ++i)
+                  sums[i] = fma(for_each_filter(x[i], j), w, sums[i]);
               }
             });
     for (int i = 0; i < spec_.pixels; ++i) {
@@ -112,7 +127,7 @@ class DirectKernel {
       if (bias_) sums[i] = sums[i] + read(always, bias_, b_.integer(0));
       if (residual_) sums[i] = sums[i] + read(pixels[i].exists, residual_, row);
       write_if(pixels[i].exists, run_of(result_, row),
-               convert(activate(spec_.activation, sums[i]), spec_.result_dtype));
+               convert(activate(spec_.epilogue.activation, sums[i]), spec_.epilogue.result_dtype));
     }
   }
 
@@ -122,36 +137,31 @@ class DirectKernel {
     const Value part = rest / patches_.taps;
     const PatchReader::Position tap = patches_.tap(rest - part * patches_.taps);
     Value sum = zeros();
-    b_.loop(part, patches_.pixels, parts_, {&sum}, [&, channel = channel](Value index) {
+    b_.loop(part, patches_.pixels, p_["parts"], {&sum}, [&, channel = channel](Value index) {
       const PatchReader::Position pixel = patches_.pixel(index);
-      sum = fma(facing(read_x(pixel, tap, channel), 0), read(pixel.exists, other_, index), sum);
+      sum = fma(for_each_filter(read_x(pixel, tap, channel), 0), read(pixel.exists, other_, index),
+                sum);
     });
-    write_if(tap.exists, run_of(result_, job), convert(sum, spec_.result_dtype));
+    write_if(tap.exists, run_of(result_, job), convert(sum, spec_.epilogue.result_dtype));
   }
 
   Builder& b_;
   const DirectSpec& spec_;
-  PatchReader patches_;
-  PatchDivisor runs_, group_filters_, channels_;
-  Value threads_ = b_.parameter("threads", DType::I32);
-  Value parts_ = b_.parameter("parts", DType::I32);
-  Value other_ = pointer_parameter(b_, "other", spec_.patches.dtype);
-  Value result_ = pointer_parameter(b_, "result", spec_.result_dtype);
-  Value bias_ = spec_.bias ? pointer_parameter(b_, "bias", spec_.bias_dtype) : Value();
-  Value residual_ =
-      spec_.residual ? pointer_parameter(b_, "residual", spec_.residual_dtype) : Value();
+  Parameters p_ = direct_signature(spec_).declare(b_);
+  PatchReader patches_{p_, spec_.patches};
+  Divisor runs_ = p_.divisor("runs"), channels_ = p_.divisor("channels");
+  Value other_ = p_["other"];  // w, or for the gradient y
+  Value result_ = p_["result"], bias_ = p_["bias"], residual_ = p_["residual"];
   Value filter_, first_channel_;
 };
 
-ir::KernelDef build_direct(std::string_view text, const Target& target) {
-  const auto spec = parse_spec<DirectSpec>(text);
+ir::KernelDef build_direct(const Settings& settings, const Target& target) {
+  const auto spec = settings.as<DirectSpec>();
   check_range("pixels", spec.pixels, 1, 8);
   check_form("a run of filters", {1, spec.width}, spec.patches.dtype);
   check_form("a run of channels", {1, spec.depth}, spec.patches.dtype);
   if (spec.depth > 1 && (spec.depthwise || spec.gradient))
     fail("depth is for the forward pass of groups of several channels.");
-  for (const DType type : {spec.result_dtype, spec.bias_dtype, spec.residual_dtype})
-    require_float("a type of the result", type);
   Builder b(format("conv_{}{}_{}", spec.depthwise ? "depthwise" : "direct",
                    spec.gradient ? "_weight_grad" : "", name(spec.patches.dtype)),
             &target);
@@ -170,7 +180,6 @@ DirectSpec spec_of(const ConvProblem& problem) {
   spec.width = spec.depthwise ? run : static_cast<int>(std::gcd<int64_t>(most, problem.filters()));
   if (!spec.depthwise && !spec.gradient)
     spec.depth = static_cast<int>(std::gcd<int64_t>(run, problem.channels()));
-  spec.activation = problem.activation;
   return spec;
 }
 
@@ -192,17 +201,17 @@ std::vector<Candidate> direct_candidates(const ConvProblem& problem, const Machi
     // Beside each product: a share of converting its operands, and of finding them.
     const double instructions =
         1.5 + 1.5 / pixels + (12.0 + 12.0 / pixels) / (spec.width * spec.depth);
-    all.push_back({format("pixels={}", pixels),
+    all.push_back({Settings::of(ConvConfig{.pixels = pixels}),
                    problem.multiply_adds() * instructions /
                        (kInstructionsEachSecond * machine.compute_units * busy)});
   }
   return all;
 }
 
-void add_direct(Planner& planner, ConvProblem problem, std::string_view config) {
+void add_direct(Planner& planner, ConvProblem problem, int pixels_each) {
   problem.patches.x = with_contiguous_channels(planner, problem.patches.x);
   DirectSpec spec = spec_of(problem);
-  read_settings(config, {{"pixels", spec.pixels}});
+  spec.pixels = pixels_each;
   check_range("pixels", spec.pixels, 1, 8);
   const TensorArg w = with_axis_last(with_axis_last(problem.w, 0), 0);
   const int64_t runs = problem.y.size(-1) / spec.width;
@@ -220,31 +229,22 @@ void add_direct(Planner& planner, ConvProblem problem, std::string_view config) 
 
   Extents part_shape = w.shape;
   part_shape.insert(part_shape.begin(), parts);
-  const bool in_place = !problem.gradient && is_dense(problem.y) && problem.y.address % 16 == 0;
-  const TensorArg result = in_place           ? problem.y
-                           : problem.gradient ? planner.workspace(DType::F32, part_shape)
-                                              : planner.workspace(problem.y.dtype, problem.y.shape);
-  spec.result_dtype = result.dtype;
+  DenseResults results(planner);
+  const TensorArg result =
+      problem.gradient ? planner.workspace(DType::F32, part_shape) : results.place_of(problem.y);
+  spec.epilogue = ConvEpilogue::of(problem, result);
+  NamedArguments arguments = problem.patches.arguments();
+  arguments.set("runs", runs)
+      .set("group_filters", problem.filters())
+      .set("channels", problem.channels());
+  arguments.set("threads", threads).set("parts", parts).set("result", result);
+  arguments.set("other", densified(planner, problem.gradient ? problem.y : w));
+  if (problem.bias) arguments.set("bias", densified(planner, *problem.bias));
+  if (problem.residual) arguments.set("residual", densified(planner, *problem.residual));
   LaunchPlan launch{linear_grid(ceil_div<int64_t>(threads, kThreads)), {kThreads}};
-  std::vector<Argument>& arguments = launch.arguments;
-  problem.patches.add_arguments(arguments);
-  for (const int64_t divisor : {runs, problem.filters(), problem.channels()})
-    PatchDivisor::add_arguments(arguments, divisor);
-  arguments.insert(arguments.end(),
-                   {int32_argument(threads), int32_argument(parts),
-                    Pointer{densified(planner, problem.gradient ? problem.y : w).address},
-                    Pointer{result.address}});
-  const auto add = [&](const std::optional<TensorArg>& tensor, bool& present, DType& dtype) {
-    if (!tensor) return;
-    present = true;
-    dtype = tensor->dtype;
-    arguments.emplace_back(Pointer{densified(planner, *tensor).address});
-  };
-  add(problem.bias, spec.bias, spec.bias_dtype);
-  add(problem.residual, spec.residual, spec.residual_dtype);
-  planner.add({&conv_direct_family(), spec_text(spec), std::move(launch)});
-  if (!in_place)
-    problem.gradient ? add_sum_of_parts(planner, result, w) : add_copy(planner, result, problem.y);
+  launch.arguments = direct_signature(spec).pack(arguments);
+  planner.add({&conv_direct_family(), Settings::of(spec), std::move(launch)});
+  problem.gradient ? add_sum_of_parts(planner, result, w) : results.deliver();
 }
 
 }  // namespace rocke

@@ -4,10 +4,8 @@
 //   gradient[filter, column]  = sum of y[pixel, filter] patches[pixel, column]
 #pragma once
 
-#include "kernels/conv/patches.h"
+#include "kernels/conv/problem.h"
 #include "kernels/gemm/main_loop.h"
-#include "kernels/operation.h"
-#include "tile/activation.h"
 
 namespace rocke {
 
@@ -17,17 +15,16 @@ struct ImplicitSpec {
   bool gradient = false;
   bool plain = false;                 // the patches are a strided matrix
   tile::MemoryForm x, other, result;  // `other` is w, or for the gradient y
-  DType result_dtype = DType::F16;
-  bool bias = false, residual = false;
-  DType bias_dtype = DType::F32, residual_dtype = DType::F32;
-  tile::Activation activation = tile::Activation::None;
+  ConvEpilogue epilogue;
 
   // TMA takes one tap at a time, so a tile or step does not run on from one tap into the next.
   bool by_tma() const { return config.pipeline.engine == tile::CopyEngine::Tma; }
   bool stores_by_tma() const { return config.store == tile::StorePath::Tma; }
+  auto operator<=>(const ImplicitSpec&) const = default;
 };
 
 std::vector<Setting> settings_of(ImplicitSpec& spec);
 MainLoopPlan plan_implicit(const ImplicitSpec& spec, const Target& target);
+Signature implicit_signature(const ImplicitSpec& spec, const MainLoopPlan& plan);
 
 }  // namespace rocke

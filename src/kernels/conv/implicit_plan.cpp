@@ -8,7 +8,6 @@
 #include "kernels/common/views.h"
 #include "kernels/conv/geometry.h"
 #include "kernels/conv/implicit.h"
-#include "kernels/conv/problem.h"
 #include "kernels/elementwise/copy.h"
 #include "kernels/rowwise/reduce.h"
 #include "support/error.h"
@@ -20,41 +19,50 @@ namespace {
 using namespace tile;
 
 struct Row {
-  const char* settings;
+  std::array<int, 3> tile;
+  std::array<int, 2> waves;
   double efficiency;  // the share of the matrix units' peak that its loop is taken to reach
   int overlap;        // workgroups that fit on a compute unit, and hide each other's ends
   bool needs_runs;    // it has no registers for narrow or far accesses
+  int stages = 2;
 };
 
 struct Table {
-  const char* common;
+  GemmConfig common;
   std::vector<Row> rows;
 };
 
 std::vector<Table> tables_of(const Target& target) {
-  const std::vector<Row> four_waves = {{"tile=128x128x32 waves=2x2", 0.45, 2, true},
-                                       {"tile=128x64x32 waves=2x2", 0.35, 2, true},
-                                       {"tile=64x64x32 waves=2x2", 0.25, 2, false}};
+  const std::vector<Row> four_waves = {{{128, 128, 32}, {2, 2}, 0.45, 2, true},
+                                       {{128, 64, 32}, {2, 2}, 0.35, 2, true},
+                                       {{64, 64, 32}, {2, 2}, 0.25, 2, false}};
   if (target.has(Feature::MfmaDoubleDepth) && target.has(Feature::DirectToLds16))
-    return {{"atom=16x16x32 copy=direct store=direct min_waves=2",
-             {{"tile=128x128x64 waves=2x2", 0.6, 2, true},
-              {"tile=128x64x64 waves=2x2", 0.45, 2, true},
+    return {{{.atom = {16, 16, 32},
+              .pipeline = {.engine = CopyEngine::Direct},
+              .store = StorePath::Direct,
+              .min_waves = 2},
+             {{{128, 128, 64}, {2, 2}, 0.6, 2, true},
+              {{128, 64, 64}, {2, 2}, 0.45, 2, true},
               four_waves[2]}}};
-  if (target.has(Feature::Mfma)) return {{"atom=16x16x16 store=direct min_waves=2", four_waves}};
+  if (target.has(Feature::Mfma))
+    return {{{.atom = {16, 16, 16}, .store = StorePath::Direct, .min_waves = 2}, four_waves}};
   if (target.has(Feature::WmmaRepeated))
-    return {{"atom=16x16x16",
-             {{"tile=128x128x32 waves=4x2", 0.45, 2, true}, four_waves[1], four_waves[2]}}};
-  if (target.has(Feature::WmmaHalved)) return {{"atom=16x16x16 store=direct", four_waves}};
+    return {{{.atom = {16, 16, 16}},
+             {{{128, 128, 32}, {4, 2}, 0.45, 2, true}, four_waves[1], four_waves[2]}}};
+  if (target.has(Feature::WmmaHalved))
+    return {{{.atom = {16, 16, 16}, .store = StorePath::Direct}, four_waves}};
   if (!target.has(Feature::Wgmma)) return {};
-  return {{"schedule=specialized copy=tma store=tma persistent=yes",
-           {{"tile=128x256x64 waves=2x1 atom=64x256x16 stages=4", 1.5, 1, true},
-            {"tile=256x128x64 waves=2x1 atom=64x128x16 stages=3", 1.4, 1, true},
-            {"tile=128x128x64 waves=2x1 atom=64x128x16 stages=6", 1.25, 1, true},
-            {"tile=256x64x64 waves=2x1 atom=64x64x16 stages=4", 1.0, 1, true},
-            {"tile=128x64x64 waves=1x1 atom=64x64x16 stages=3", 0.85, 2, true},
-            {"tile=64x128x64 waves=1x1 atom=64x128x16 stages=4", 0.9, 2, true},
-            {"tile=64x64x64 waves=1x1 atom=64x64x16 stages=5", 0.6, 2, true}}},
-          {"atom=16x8x16", four_waves}};
+  return {{{.pipeline = {Schedule::Specialized, CopyEngine::Tma},
+            .store = StorePath::Tma,
+            .persistent = true},
+           {{{128, 256, 64}, {2, 1}, 1.5, 1, true, 4},
+            {{256, 128, 64}, {2, 1}, 1.4, 1, true, 3},
+            {{128, 128, 64}, {2, 1}, 1.25, 1, true, 6},
+            {{256, 64, 64}, {2, 1}, 1.0, 1, true, 4},
+            {{128, 64, 64}, {1, 1}, 0.85, 2, true, 3},
+            {{64, 128, 64}, {1, 1}, 0.9, 2, true, 4},
+            {{64, 64, 64}, {1, 1}, 0.6, 2, true, 5}}},
+          {{.atom = {16, 8, 16}}, four_waves}};
 }
 
 // The distance between pixels, if it is the same everywhere and the channels are contiguous.
@@ -121,21 +129,13 @@ bool is_plain(const ConvProblem& problem) {
   return problem.patches.is_plain() && pixel_pitch(problem.patches.x);
 }
 
-bool tma_steps_through(const TensorArg& tensor) {
-  for (int axis = 0; axis + 1 < tensor.rank(); ++axis)
-    if (tensor.size(axis) > 1 && (tensor.stride(axis) <= 0 || tensor.stride(axis) % 8 != 0 ||
-                                  tensor.stride(axis) >> 38 != 0))
-      return false;
-  return tensor.address % kChunkBytes == 0;
-}
-
 // `folded` says that fold_taps has padded the channels.
 std::string_view tma_obstacle(const ConvProblem& problem, bool folded) {
   const Patches& patches = problem.patches;
-  if (!tma_steps_through(patches.x) ||
+  if (!fits_tma(patches.x, -1) ||
       (problem.channels() % 8 != 0 && (!folded || patches.pixels() == 1)) ||
       (problem.gradient &&
-       (width_of(problem.y, problem.filters()) != 8 || !tma_steps_through(problem.y))))
+       (width_of(problem.y, problem.filters()) != 8 || !fits_tma(problem.y, -1))))
     return "TMA needs channels in whole runs of 16 bytes";
   if (is_plain(problem)) return "";
   // Some drivers encode the im2col map of a smaller tensor so that copies may fault.
@@ -153,23 +153,14 @@ std::string_view tma_obstacle(const ConvProblem& problem, bool folded) {
   return "";
 }
 
-TensorMap patch_map(const Patches& patches, std::array<int, 2> box) {
-  const TensorArg& x = patches.x;
-  TensorMap map{x.address,
-                2,
-                {static_cast<uint64_t>(x.size(-1))},
-                {},
-                {static_cast<uint32_t>(box[0]), static_cast<uint32_t>(box[1])},
-                128};
-  for (const int axis : {2, 1, 0}) {
-    map.shape.push_back(x.size(axis));
-    map.stride_bytes.push_back(x.size(axis) == 1 ? kChunkBytes : 2 * x.stride(axis));
-    if (axis == 0) continue;
-    const auto [low, high] = corners(patches.axes[axis - 1], x.size(axis));
-    map.windows.push_back({static_cast<int>(low), static_cast<int>(high),
-                           static_cast<uint32_t>(patches.axes[axis - 1].stride)});
+WindowedTensor with_windows(const Patches& patches) {
+  WindowedTensor x{patches.x};
+  for (const int axis : {1, 0}) {
+    const auto [low, high] = corners(patches.axes[axis], patches.x.size(axis + 1));
+    x.windows.push_back({static_cast<int>(low), static_cast<int>(high),
+                         static_cast<uint32_t>(patches.axes[axis].stride)});
   }
-  return map;
+  return x;
 }
 
 // How a configuration covers a problem.
@@ -227,7 +218,7 @@ void prepare(Planner& planner, ConvProblem& problem, bool by_tma) {
   if (problem.residual) problem.residual = densified(planner, *problem.residual);
 }
 
-MemoryForm matrix_form(int inner, int width, int64_t pitch, DType dtype) {
+MemoryForm pitched_form(int inner, int width, int64_t pitch, DType dtype) {
   return {inner, width, pitch * bytes(dtype) >= kNearStrideBytes};
 }
 
@@ -237,56 +228,56 @@ ImplicitSpec spec_of(const ConvProblem& problem, const GemmConfig& config,
   const int inner = problem.gradient ? 0 : 1;
   const int64_t length = problem.channels() * problem.patches.taps();
   ImplicitSpec spec{config, problem.patches.form(), problem.gradient, is_plain(problem)};
-  spec.x = matrix_form(inner, width_of(x, problem.channels()), pixel_pitch(x).value_or(0), x.dtype);
+  spec.x =
+      pitched_form(inner, width_of(x, problem.channels()), pixel_pitch(x).value_or(0), x.dtype);
   if (!spec.plain) spec.x.far = spec.patches.far;
   const TensorArg& y = problem.gradient ? problem.y : result;
   const MemoryForm of_y =
-      matrix_form(inner, width_of(y, problem.filters()), pixel_pitch(y).value_or(0), DType::F32);
+      pitched_form(inner, width_of(y, problem.filters()), pixel_pitch(y).value_or(0), DType::F32);
   const int64_t columns = spec.by_tma() ? problem.channels() : length;
   const DType w_dtype = problem.gradient ? result.dtype : x.dtype;
   const MemoryForm of_w =
-      matrix_form(1, static_cast<int>(std::gcd<int64_t>(columns, kChunkBytes / bytes(w_dtype))),
-                  length, w_dtype);
+      pitched_form(1, static_cast<int>(std::gcd<int64_t>(columns, kChunkBytes / bytes(w_dtype))),
+                   length, w_dtype);
   spec.other = problem.gradient ? of_y : of_w;
   spec.result = problem.gradient ? of_w : of_y;
-  spec.result_dtype = result.dtype;
+  spec.epilogue = ConvEpilogue::of(problem, result);
   if (spec.stores_by_tma() && (problem.gradient || spec.result.width != 8))
     spec.config.store = StorePath::Direct;
-  spec.bias = problem.bias.has_value();
-  spec.residual = problem.residual.has_value();
-  if (problem.bias) spec.bias_dtype = problem.bias->dtype;
-  if (problem.residual) spec.residual_dtype = problem.residual->dtype;
-  spec.activation = problem.activation;
   return spec;
 }
 
-void add_maps(const ConvProblem& problem, const ImplicitSpec& spec, const MainLoopPlan& plan,
-              const TensorArg& result, std::vector<Argument>& arguments) {
+// The tensors that the loop moves are passed with the axes of gemm/matrix.h, for their maps. The
+// groups are the outer batch, and the taps of w the inner one.
+NamedArguments arguments_of(const ConvProblem& problem, const ImplicitSpec& spec,
+                            const Cover& cover, const TensorArg& result) {
   const Patches& patches = problem.patches;
-  const auto by_pixels = [&](int which, const TensorArg& tensor, int64_t columns) {
-    const MatrixArgument matrix{tensor.address,
-                                tensor.dtype,
-                                {patches.pixels(), columns},
-                                {pixel_pitch(tensor).value_or(0), 1},
-                                {problem.groups() > 1 ? columns : 0, 0}};
-    return plan.tensor_map(which, problem.gradient ? matrix.transposed() : matrix,
-                           {problem.groups(), 1});
-  };
-  const int of_x = problem.gradient ? 1 : 0;
-  arguments.emplace_back(spec.plain ? by_pixels(of_x, patches.x, problem.channels())
-                                    : patch_map(patches, tma_box(plan.pipeline.channels[of_x],
-                                                                 spec.config.pipeline.cluster)));
   const TensorArg& w = problem.w;
-  const int64_t tap_pitch = w.stride(1) / patches.taps();
-  const MatrixArgument filters{w.address,
-                               w.dtype,
-                               {problem.filters(), problem.channels()},
-                               {w.stride(1), 1},
-                               {w.stride(0), tap_pitch}};
-  arguments.emplace_back(problem.gradient
-                             ? by_pixels(0, problem.y, problem.filters())
-                             : plan.tensor_map(1, filters, {problem.groups(), patches.taps()}));
-  if (spec.stores_by_tma()) arguments.emplace_back(by_pixels(2, result, problem.filters()));
+  const TensorArg& y = problem.gradient ? problem.y : result;
+  const auto by_pixels = [&](const TensorArg& tensor, int64_t columns) {
+    const TensorArg matrix{tensor.address,
+                           tensor.dtype,
+                           {patches.pixels(), columns, problem.groups(), 1},
+                           {pixel_pitch(tensor).value_or(0), 1, columns, 0}};
+    return problem.gradient ? transposed(matrix) : matrix;
+  };
+  const TensorArg filters{w.address,
+                          w.dtype,
+                          {problem.filters(), problem.channels(), problem.groups(), patches.taps()},
+                          {w.stride(1), 1, w.stride(0), w.stride(1) / patches.taps()}};
+  NamedArguments all = patches.arguments();
+  all.set("channels", problem.channels()).set("filters", problem.filters());
+  all.set("groups", problem.groups()).set("blocks", cover.blocks).set("batches", cover.batches);
+  all.set("x_pitch", pixel_pitch(patches.x).value_or(0)).set("y_pitch", pixel_pitch(y).value_or(0));
+  all.set("other", problem.gradient ? by_pixels(y, problem.filters()) : filters);
+  all.set("result", problem.gradient ? result : by_pixels(y, problem.filters()));
+  if (spec.plain)
+    all.set("patches", by_pixels(patches.x, problem.channels()));
+  else if (spec.by_tma())
+    all.set("patches", with_windows(patches));
+  if (problem.bias) all.set("bias", *problem.bias);
+  if (problem.residual) all.set("residual", *problem.residual);
+  return all;
 }
 
 }  // namespace
@@ -295,21 +286,25 @@ std::vector<Candidate> implicit_candidates(const ConvProblem& problem, const Mac
   if (problem.patches.x.dtype == DType::F32 || problem.patches.x.elements() == 0) return {};
   std::vector<Candidate> all;
   for (const Table& table : tables_of(machine.target)) {
-    const bool by_tma = parse_spec<GemmConfig>(table.common).pipeline.engine == CopyEngine::Tma;
+    const bool by_tma = table.common.pipeline.engine == CopyEngine::Tma;
     ConvProblem seen = problem;
     Planner scratch(machine, 0);
     prepare(scratch, seen, by_tma);
     const bool runs = width_of(seen.patches.x, seen.channels()) == 8 && !seen.patches.form().far &&
                       (!seen.gradient || width_of(seen.y, seen.filters()) == 8);
     for (const Row& row : table.rows) {
-      const auto config = parse_spec<GemmConfig>(
-          format("dies={} {} {}", machine.target.dies, table.common, row.settings));
+      GemmConfig config = table.common;
+      config.tile = row.tile;
+      config.waves = row.waves;
+      config.pipeline.stages = row.stages;
+      config.order.dies = machine.target.dies;
+      if (by_tma) config.atom = {64, row.tile[1], 16};
       const std::string_view obstacle = by_tma ? tma_obstacle(seen, folds_taps(problem))
                                         : row.needs_runs && !runs
                                             ? "it needs near channels in runs of 16 bytes"
                                             : "";
       all.push_back(
-          {to_string(config),
+          {Settings::of(ConvConfig{config}, 4),
            modelled_seconds(seen, config, row, machine.compute_units) * (runs || by_tma ? 1 : 3),
            std::string(obstacle)});
     }
@@ -317,9 +312,8 @@ std::vector<Candidate> implicit_candidates(const ConvProblem& problem, const Mac
   return all;
 }
 
-void add_implicit(Planner& planner, ConvProblem problem, std::string_view text) {
-  static Memo<MainLoopPlan> plans;
-  const auto config = parse_spec<GemmConfig>(text);
+void add_implicit(Planner& planner, ConvProblem problem, const GemmConfig& config) {
+  static Memo<MainLoopPlan, ImplicitSpec> plans;
   const Target& target = planner.machine.target;
   const bool by_tma = config.pipeline.engine == CopyEngine::Tma;
   check_ranges(config);
@@ -340,25 +334,12 @@ void add_implicit(Planner& planner, ConvProblem problem, std::string_view text) 
                            : problem.gradient ? planner.workspace(DType::F32, parts)
                                               : planner.workspace(wanted.dtype, wanted.shape);
   const ImplicitSpec spec = spec_of(problem, config, result);
-  const std::string spec_words = spec_text(spec);
-  const auto plan = plans.get(spec_words, target, [&] { return plan_implicit(spec, target); });
+  const auto plan = plans.get(spec, target, [&] { return plan_implicit(spec, target); });
 
   LaunchPlan launch = plan->launch(cover.tiles * cover.batches);
-  std::vector<Argument>& arguments = launch.arguments;
-  problem.patches.add_arguments(arguments);
-  PatchDivisor::add_arguments(arguments, problem.channels());
-  PatchDivisor::add_arguments(arguments, cover.blocks);
-  for (const int64_t value : {problem.filters(), problem.groups(), cover.batches})
-    arguments.emplace_back(int32_argument(value));
-  arguments.insert(
-      arguments.end(),
-      {Scalar::of(pixel_pitch(problem.patches.x).value_or(0)),
-       Scalar::of(pixel_pitch(problem.gradient ? problem.y : result).value_or(0)),
-       Pointer{(problem.gradient ? problem.y : problem.w).address}, Pointer{result.address}});
-  for (const std::optional<TensorArg>& added : {problem.bias, problem.residual})
-    if (added) arguments.emplace_back(Pointer{added->address});
-  if (by_tma) add_maps(problem, spec, *plan, result, arguments);
-  planner.add({&conv_implicit_family(), spec_words, std::move(launch), config.persistent});
+  launch.arguments =
+      implicit_signature(spec, *plan).pack(arguments_of(problem, spec, cover, result));
+  planner.add({&conv_implicit_family(), Settings::of(spec), std::move(launch), config.persistent});
   if (!in_place)
     problem.gradient ? add_sum_of_parts(planner, result, wanted)
                      : add_copy(planner, result, wanted);

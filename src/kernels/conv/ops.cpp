@@ -22,13 +22,13 @@ std::vector<Candidate> candidates_of(const ConvProblem& problem, const Machine& 
   return all;
 }
 
-void add_conv(Planner& planner, const ConvProblem& problem, std::string config) {
-  if (config.empty())
-    config = std::ranges::min(candidates_of(problem, planner.machine), {}, [](const Candidate& c) {
-               return std::pair(!c.obstacle.empty(), c.cost);
-             }).config.text();
-  config.find("pixels") == std::string::npos ? add_implicit(planner, problem, config)
-                                             : add_direct(planner, problem, config);
+void add_conv(Planner& planner, const ConvProblem& problem, const ConvConfig& config) {
+  if (!config.pixels) return add_implicit(planner, problem, config.loop);
+  if (config.names_loop)
+    fail(
+        "pixels chooses the direct kernel, which has no other setting. Give it alone, or leave it "
+        "out.");
+  add_direct(planner, problem, *config.pixels);
 }
 
 int64_t groups_of(const Call& call, int64_t channels, int64_t filters) {
@@ -86,10 +86,10 @@ Operation with_problem(Operation op, ConvProblem (*problem)(const Call&)) {
   op.candidates = [problem](const Call& call, const Machine& machine) {
     return candidates_of(problem(call), machine);
   };
-  op.plan = [problem](const Call& call, std::string_view config, Planner& planner) {
+  op.plan = [problem](const Call& call, const Settings& config, Planner& planner) {
     const ConvProblem made = problem(call);
     made.gradient&& made.patches.pixels() == 0 ? add_clear(planner, made.w)
-                                               : add_conv(planner, made, std::string(config));
+                                               : add_conv(planner, made, config.as<ConvConfig>());
   };
   return op;
 }
@@ -187,7 +187,7 @@ std::vector<ConvProblem> phases_of(const ConvProblem& forward) {
   return phases;
 }
 
-void plan_data_gradient(const Call& call, std::string_view config, Planner& planner) {
+void plan_data_gradient(const Call& call, const Settings& config, Planner& planner) {
   ConvProblem forward = data_problem(call);
   if (forward.y.elements() == 0) return add_clear(planner, call["out"]);
   forward.y = with_contiguous_channels(planner, forward.y);
@@ -195,13 +195,14 @@ void plan_data_gradient(const Call& call, std::string_view config, Planner& plan
   int64_t reached = 0;
   for (const ConvProblem& phase : phases) reached += phase.y.elements();
   if (reached < call["out"].elements()) add_clear(planner, call["out"]);
-  for (const ConvProblem& phase : phases) add_conv(planner, phase, std::string(config));
+  for (const ConvProblem& phase : phases) add_conv(planner, phase, config.as<ConvConfig>());
 }
 
 // Those that run every phase, at their total cost.
 std::vector<Candidate> data_gradient_candidates(const Call& call, const Machine& machine) {
   const std::vector<ConvProblem> phases = phases_of(data_problem(call));
-  if (phases.empty() || call["dy"].elements() == 0) return {{"pixels=1"}};
+  if (phases.empty() || call["dy"].elements() == 0)
+    return {{Settings::of(ConvConfig{.pixels = 1})}};
   std::vector<Candidate> all = candidates_of(phases[0], machine);
   for (const ConvProblem& phase : std::span(phases).subspan(1)) {
     const std::vector<Candidate> own = candidates_of(phase, machine);
@@ -214,6 +215,37 @@ std::vector<Candidate> data_gradient_candidates(const Call& call, const Machine&
 }
 
 }  // namespace
+
+std::vector<Setting> settings_of(ConvConfig& config) {
+  std::vector<Setting> all = settings_of(config.loop);
+  for (Setting& each : all)
+    each.read = [&config, read = each.read](std::string_view text) {
+      config.names_loop = true;
+      read(text);
+    };
+  all.emplace_back(
+      "pixels", [&config] { return config.pixels ? format("{}", *config.pixels) : ""; },
+      [&config](std::string_view text) { Setting("pixels", config.pixels.emplace()).read(text); });
+  return all;
+}
+
+ConvEpilogue ConvEpilogue::of(const ConvProblem& problem, const TensorArg& result) {
+  const auto& [bias, residual] = std::tie(problem.bias, problem.residual);
+  return {result.dtype,
+          bias.has_value(),
+          residual.has_value(),
+          bias ? bias->dtype : DType::F32,
+          residual ? residual->dtype : DType::F32,
+          problem.activation};
+}
+
+void ConvEpilogue::add_to(Signature& signature) const {
+  for (const DType type : {result_dtype, bias_dtype, residual_dtype})
+    require_float("a type of the result", type);
+  signature.tensor("result", result_dtype);
+  if (bias) signature.tensor("bias", bias_dtype);
+  if (residual) signature.tensor("residual", residual_dtype);
+}
 
 const Operation& conv1d_operation() {
   static const Operation op =

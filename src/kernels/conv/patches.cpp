@@ -1,7 +1,7 @@
 #include "kernels/conv/patches.h"
 
 #include <algorithm>
-#include <bit>
+#include <numeric>
 
 #include "kernels/common/checks.h"
 #include "support/error.h"
@@ -18,6 +18,8 @@ int64_t span_of(const TensorArg& x) {
 }
 
 }  // namespace
+
+std::string of_axis(std::string_view name, int axis) { return format("{}{}", name, axis); }
 
 int64_t Patches::pixels() const { return TensorArg::dense(x.dtype, result_shape(1)).elements(); }
 
@@ -47,68 +49,49 @@ PatchForm Patches::form() const {
   return {x.dtype, static_cast<int>(axes.size()), far};
 }
 
-void Patches::add_arguments(std::vector<Argument>& arguments) const {
+Signature PatchForm::signature() const {
+  check_range("rank", rank, 1, 3);
+  require_float("dtype", dtype);
+  std::vector<int> spatial(rank);
+  std::iota(spatial.begin(), spatial.end(), 1);
+  Signature all;
+  all.tensor("x", dtype, rank + 1, tile::kAnyStrides, spatial)
+      .integers({"x_bytes", "pixels", "taps"});
+  for (int i = 0; i < rank; ++i)
+    all.divisor(of_axis("out", i))
+        .divisor(of_axis("taps", i))
+        .integers({of_axis("stride", i), of_axis("dilation", i), of_axis("pad", i)});
+  return all;
+}
+
+NamedArguments Patches::arguments() const {
   if (pixels() > tile::kMaxExtent)
     fail("it has {} pixels; the limit is {}. Split the batch.", pixels(), tile::kMaxExtent);
-  const auto step = [&](size_t axis) { return Scalar::of(x.strides[axis] * bytes(x.dtype)); };
-  arguments.insert(arguments.end(), {Pointer{x.address}, int32_argument(span_of(x)),
-                                     int32_argument(pixels()), int32_argument(taps()), step(0)});
-  for (size_t i = 0; i < axes.size(); ++i) {
-    const PatchAxis& axis = axes[i];
-    PatchDivisor::add_arguments(arguments, axis.out);
-    PatchDivisor::add_arguments(arguments, axis.taps);
-    for (const int64_t value : {x.shape[i + 1], axis.stride, axis.dilation, axis.pad})
-      arguments.emplace_back(int32_argument(value));
-    arguments.emplace_back(step(i + 1));
-  }
+  NamedArguments all = {
+      {"x", x}, {"x_bytes", form().far ? 0 : span_of(x)}, {"pixels", pixels()}, {"taps", taps()}};
+  for (int i = 0; i < std::ssize(axes); ++i)
+    all.set(of_axis("out", i), axes[i].out)
+        .set(of_axis("taps", i), axes[i].taps)
+        .set(of_axis("stride", i), axes[i].stride)
+        .set(of_axis("dilation", i), axes[i].dilation)
+        .set(of_axis("pad", i), axes[i].pad);
+  return all;
 }
 
-PatchDivisor::PatchDivisor(Builder& b, const std::string& name)
-    : value(b.parameter(name, DType::I32)),
-      factor_(b.parameter(name + "_factor", DType::I32)),
-      shift_(b.parameter(name + "_shift", DType::I32)) {}
-
-// 2^32 + factor is 2^(32 + shift) / divisor, rounded up.
-void PatchDivisor::add_arguments(std::vector<Argument>& arguments, int64_t divisor) {
-  check_range("a size", divisor, 0, INT32_MAX);
-  const auto by = static_cast<uint64_t>(std::max<int64_t>(divisor, 1));
-  const auto shift = static_cast<int>(std::bit_width(by - 1));
-  const uint64_t factor = (((uint64_t{1} << shift) - by) << 32) / by + 1;
-  arguments.insert(
-      arguments.end(),
-      {int32_argument(divisor), Scalar::of(static_cast<uint32_t>(factor)), int32_argument(shift)});
+PatchReader::PatchReader(const Parameters& p, const PatchForm& form)
+    : x(p.tensor("x")),
+      span_bytes(p["x_bytes"]),
+      pixels(p["pixels"]),
+      taps(p["taps"]),
+      index_(form.far ? DType::I64 : DType::I32) {
+  for (int axis = 0; axis < x.rank(); ++axis) steps_.push_back(convert(x.step(axis), index_));
+  for (int i = 0; i < form.rank; ++i)
+    axes_.push_back({p.divisor(of_axis("out", i)), p.divisor(of_axis("taps", i)),
+                     p[of_axis("stride", i)], p[of_axis("dilation", i)], p[of_axis("pad", i)]});
 }
 
-std::array<Value, 2> PatchDivisor::divide(Value index) const {
-  const Value quotient = (index.builder->op(Opcode::MulHi, {index, factor_}) + index) >> shift_;
-  return {quotient, index - quotient * value};
-}
-
-PatchReader::PatchReader(Builder& b, const PatchForm& form)
-    : index_(form.far ? DType::I64 : DType::I32) {
-  check_range("rank", form.rank, 1, 3);
-  require_float("dtype", form.dtype);
-  base = pointer_parameter(b, "x", form.dtype);
-  span_bytes = b.parameter("x_bytes", DType::I32);
-  pixels = b.parameter("pixels", DType::I32);
-  taps = b.parameter("taps", DType::I32);
-  image_step_ = b.parameter("image_step", DType::I64);
-  for (int i = 0; i < form.rank; ++i) {
-    const auto number = [&](const char* name, DType type = DType::I32) {
-      return b.parameter(format("{}{}", name, i), type);
-    };
-    axes_.push_back({{b, format("out{}", i)},
-                     {b, format("taps{}", i)},
-                     number("in"),
-                     number("stride"),
-                     number("dilation"),
-                     number("pad"),
-                     number("step", DType::I64)});
-  }
-}
-
-Value PatchReader::scaled(Value index, Value step) const {
-  return convert(index, index_) * convert(step, index_);
+Value PatchReader::along(size_t axis, Value index) const {
+  return convert(index, index_) * steps_[axis];
 }
 
 PatchReader::Position PatchReader::pixel(Value index) const {
@@ -117,10 +100,10 @@ PatchReader::Position PatchReader::pixel(Value index) const {
     const auto [rest, own] = axes_[i].out.divide(index);
     index = rest;
     made.at[i] = own * axes_[i].stride - axes_[i].pad;
-    made.offset = made.offset + scaled(made.at[i], axes_[i].step);
+    made.offset = made.offset + along(i + 1, made.at[i]);
   }
   made.image = index;
-  made.offset = made.offset + scaled(index, image_step_);
+  made.offset = made.offset + along(0, index);
   return made;
 }
 
@@ -130,7 +113,7 @@ PatchReader::Position PatchReader::tap(Value index) const {
     const auto [rest, own] = i > 0 ? axes_[i].taps.divide(index) : std::array{index, index};
     index = rest;
     made.at[i] = own * axes_[i].dilation;
-    made.offset = made.offset + scaled(made.at[i], axes_[i].step);
+    made.offset = made.offset + along(i + 1, made.at[i]);
   }
   return made;
 }
@@ -138,17 +121,17 @@ PatchReader::Position PatchReader::tap(Value index) const {
 Value PatchReader::inside(const Position& pixel, const Position& tap) const {
   Value all = pixel.exists & tap.exists;
   for (size_t i = 0; i < axes_.size(); ++i)
-    all = all & base.builder->op(Opcode::CmpUlt, {pixel.at[i] + tap.at[i], axes_[i].in});
+    all = all & x.base.builder->op(Opcode::CmpUlt, {pixel.at[i] + tap.at[i], x.extents[i + 1]});
   return all;
 }
 
 Value PatchReader::offset(const Position& pixel, const Position& tap, Value channel) const {
-  return pixel.offset + (tap.offset + convert(channel, index_) * bytes(base.type().element));
+  return pixel.offset + (tap.offset + convert(channel, index_) * bytes(x.dtype()));
 }
 
 Value PatchReader::read(const Position& pixel, const Position& tap, Value channel,
                         int count) const {
-  return read_if(inside(pixel, tap), advance(base, offset(pixel, tap, channel)), count);
+  return read_if(inside(pixel, tap), advance(x.base, offset(pixel, tap, channel)), count);
 }
 
 }  // namespace rocke

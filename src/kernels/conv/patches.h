@@ -17,6 +17,10 @@ struct PatchForm {
   DType dtype = DType::F16;
   int rank = 2;      // of the window
   bool far = false;  // offsets need 64 bits
+
+  // The parameters that a PatchReader needs. A kernel adds its own.
+  Signature signature() const;
+  auto operator<=>(const PatchForm&) const = default;
 };
 
 struct Patches {
@@ -30,25 +34,14 @@ struct Patches {
   // Whether the matrix is x itself.
   bool is_plain() const;
   PatchForm form() const;
-  // Those of PatchReader's parameters.
-  void add_arguments(std::vector<Argument>& arguments) const;
+  // For the form's signature.
+  NamedArguments arguments() const;
 };
 
-// Division of an index by a parameter, as a product and a shift.
-class PatchDivisor {
- public:
-  PatchDivisor(ir::Builder& b, const std::string& name);
-  static void add_arguments(std::vector<Argument>& arguments, int64_t divisor);
+// The name of a parameter that each axis of the window has.
+std::string of_axis(std::string_view name, int axis);
 
-  // The quotient and the remainder of a number below 2^31.
-  std::array<ir::Value, 2> divide(ir::Value index) const;
-
-  ir::Value value;
-
- private:
-  ir::Value factor_, shift_;
-};
-
+// Where a tap of a pixel is in x, inside a kernel.
 class PatchReader {
  public:
   // A pixel's first tap, or a tap's distance from that.
@@ -59,8 +52,7 @@ class PatchReader {
     ir::Value image;
   };
 
-  // Declares its parameters.
-  PatchReader(ir::Builder& b, const PatchForm& form);
+  PatchReader(const Parameters& p, const PatchForm& form);
 
   Position pixel(ir::Value index) const;
   Position tap(ir::Value index) const;
@@ -70,20 +62,21 @@ class PatchReader {
   // `count` channels, or zeros.
   ir::Value read(const Position& pixel, const Position& tap, ir::Value channel, int count) const;
 
-  ir::Value base;
+  tile::TensorView x;    // without its channels
   ir::Value span_bytes;  // unless it is far
   ir::Value pixels, taps;
 
  private:
   struct Axis {
-    PatchDivisor out, taps;
-    ir::Value in, stride, dilation, pad, step;
+    Divisor out, taps;
+    ir::Value stride, dilation, pad;
   };
 
-  ir::Value scaled(ir::Value index, ir::Value step) const;
+  // The bytes to `index` along an axis of x.
+  ir::Value along(size_t axis, ir::Value index) const;
 
   DType index_;
-  ir::Value image_step_;
+  std::vector<ir::Value> steps_;
   std::vector<Axis> axes_;
 };
 

@@ -1,5 +1,12 @@
-// Max and average pooling, and im2col. A thread walks the window of one pixel, for a run of
-// channels.
+// Max and average pooling, and im2col. A thread has one pixel of the result and one run of `width`
+// channels, and neighbouring threads have neighbouring runs:
+//
+//                    channels
+//   pixel 0   | t0 | t1 | t2 | t3 |
+//   pixel 1   | t4 | t5 | t6 | t7 |
+//
+// It walks the window's taps and reads its run at each, or zeros in the padding. im2col stores each
+// run at once. Pooling keeps the largest or the sum in f32, and stores after the last tap.
 #include <cmath>
 
 #include "ir/math.h"
@@ -35,6 +42,15 @@ std::vector<Setting> settings_of(PoolSpec& spec) {
           {"width", spec.width}};
 }
 
+Signature pool_signature(const PoolSpec& spec) {
+  Signature signature = spec.patches.signature();
+  signature.divisor("runs").tensor("out", spec.patches.dtype);
+  // The taps within these bounds count.
+  for (int i = 0; i < spec.patches.rank; ++i)
+    signature.integers({of_axis("first", i), of_axis("end", i)});
+  return signature;
+}
+
 // An average's taps are summed times this. f32 holds every bf16 in such units, and more of their
 // sums.
 double unit_of(DType dtype) { return dtype == DType::BF16 ? 0x1p-16 : 1; }
@@ -44,7 +60,7 @@ Value average(const PatchReader& patches, const PatchReader::Position& pixel, Va
               Value total, Value count) {
   Builder& b = *total.builder;
   const int width = total.type().count;
-  const DType dtype = patches.base.type().element;
+  const DType dtype = patches.x.dtype();
   const Value share = splat(1 / unit_of(dtype) / convert(count, DType::F32), width);
   Value mean = total * share;
   if (dtype != DType::F32) return mean;
@@ -63,25 +79,21 @@ Value average(const PatchReader& patches, const PatchReader::Position& pixel, Va
   return mean;
 }
 
-ir::KernelDef build_pool(std::string_view text, const Target& target) {
-  const auto spec = parse_spec<PoolSpec>(text);
+ir::KernelDef build_pool(const Settings& settings, const Target& target) {
+  const auto spec = settings.as<PoolSpec>();
   const DType dtype = spec.patches.dtype;
   check_form("x", {1, spec.width}, dtype);
   Builder b(format("{}_{}", kNames[static_cast<size_t>(spec.function)], name(dtype)), &target);
   b.definition().block_size = kPoolThreads;
-  const PatchReader patches(b, spec.patches);
-  const PatchDivisor runs(b, "runs");
-  const Value out = pointer_parameter(b, "out", dtype);
-  // An average counts the taps within these bounds.
-  std::vector<Point> counted;
-  for (int i = 0; i < spec.patches.rank; ++i)
-    counted.push_back({b.parameter(format("first{}", i), DType::I32),
-                       b.parameter(format("end{}", i), DType::I32)});
+  const Parameters p = pool_signature(spec).declare(b);
+  const PatchReader patches(p, spec.patches);
+  const Divisor runs = p.divisor("runs");
 
   const Point job = runs.divide(linear_workgroup(b) * kPoolThreads + b.op(Opcode::ThreadIdX));
   const PatchReader::Position pixel = patches.pixel(job[0]);
   const auto write = [&](Value row, Value values) {
-    write_if(pixel.exists, offset_by(out, (row * wide(runs.value) + wide(job[1])) * spec.width),
+    write_if(pixel.exists,
+             offset_by(p["out"], (row * wide(runs.value) + wide(job[1])) * spec.width),
              convert(values, dtype));
   };
   Value total = b.real(spec.function == Function::MaxPool ? -HUGE_VAL : 0,
@@ -94,8 +106,8 @@ ir::KernelDef build_pool(std::string_view text, const Target& target) {
       return write(wide(job[0]) * wide(patches.taps) + wide(index), x);
     Value counts = tap.exists;
     for (int i = 0; i < spec.patches.rank; ++i)
-      counts = counts & (pixel.at[i] + tap.at[i] >= counted[i][0]) &
-               (pixel.at[i] + tap.at[i] < counted[i][1]);
+      counts = counts & (pixel.at[i] + tap.at[i] >= p[of_axis("first", i)]) &
+               (pixel.at[i] + tap.at[i] < p[of_axis("end", i)]);
     count = count + convert(counts, DType::I32);
     total = spec.function == Function::AvgPool
                 ? fma(convert(x, DType::F32), unit_of(dtype), total)
@@ -137,25 +149,22 @@ void plan(const Call& call, Function function, Planner& planner) {
   const TensorArg& x = patches.x;
   const PoolSpec spec{function, patches.form(), run_width(x, 16 / bytes(x.dtype))};
   const int64_t runs = x.size(-1) / spec.width;
-  const TensorArg& out = call["out"];
   if (patches.pixels() * runs > kMaxExtent)
     fail("it would take {} threads; the limit is {}. Split the batch.", patches.pixels() * runs,
          kMaxExtent);
-  const bool in_place = is_dense(out) && out.address % 16 == 0;
-  const TensorArg result = in_place ? out : planner.workspace(out.dtype, out.shape);
+  DenseResults results(planner);
+  NamedArguments arguments = patches.arguments();
+  arguments.set("runs", runs).set("out", results.place_of(call["out"]));
+  const bool padding_counts = function == Function::AvgPool && call.get("count_include_pad", true);
+  const auto padding = padding_of(call, spec.patches.rank);
+  for (int i = 0; i < spec.patches.rank; ++i)
+    arguments.set(of_axis("first", i), padding_counts ? -padding[i][0] : 0)
+        .set(of_axis("end", i), x.size(i + 1) + (padding_counts ? padding[i][1] : 0));
   LaunchPlan launch{linear_grid(ceil_div<int64_t>(patches.pixels() * runs, kPoolThreads)),
                     {kPoolThreads}};
-  patches.add_arguments(launch.arguments);
-  PatchDivisor::add_arguments(launch.arguments, runs);
-  launch.arguments.emplace_back(Pointer{result.address});
-  const bool padding_counts = function == Function::AvgPool && call.get("count_include_pad", true);
-  int axis = 1;
-  for (const auto& [before, after] : padding_of(call, spec.patches.rank))
-    launch.arguments.insert(launch.arguments.end(),
-                            {int32_argument(padding_counts ? -before : 0),
-                             int32_argument(x.size(axis++) + (padding_counts ? after : 0))});
-  planner.add({&pool_family(), spec_text(spec), std::move(launch)});
-  if (!in_place) add_copy(planner, result, out);
+  launch.arguments = pool_signature(spec).pack(arguments);
+  planner.add({&pool_family(), Settings::of(spec), std::move(launch)});
+  results.deliver();
 }
 
 Operation pool_operation(Function function, std::vector<OptionInfo> options) {
@@ -173,7 +182,7 @@ Operation pool_operation(Function function, std::vector<OptionInfo> options) {
               },
           .candidates = [](const Call&, const Machine&) { return std::vector<Candidate>(1); },
           .plan =
-              [function](const Call& call, std::string_view config, Planner& planner) {
+              [function](const Call& call, const Settings& config, Planner& planner) {
                 if (!config.empty()) fail("it has no configuration to choose.");
                 plan(call, function, planner);
               },

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/conv/patches.h"
+#include "kernels/gemm/config.h"
 #include "kernels/operation.h"
 #include "tile/activation.h"
 
@@ -24,14 +25,36 @@ struct ConvProblem {
   }
 };
 
+// What `config=` chooses: the implicit kernel's main loop, or with `pixels` the direct kernel.
+struct ConvConfig {
+  GemmConfig loop;
+  std::optional<int> pixels;
+  bool names_loop = false;  // its text did, which cannot go with `pixels`
+};
+
+std::vector<Setting> settings_of(ConvConfig& config);
+
+// What both kernels do with their sums.
+struct ConvEpilogue {
+  DType result_dtype = DType::F16;
+  bool bias = false, residual = false;
+  DType bias_dtype = DType::F32, residual_dtype = DType::F32;
+  tile::Activation activation = tile::Activation::None;
+
+  static ConvEpilogue of(const ConvProblem& problem, const TensorArg& result);
+  // Checks the types, and adds the tensors result, bias and residual.
+  void add_to(Signature& signature) const;
+  auto operator<=>(const ConvEpilogue&) const = default;
+};
+
 // On the matrix units, as a product with the matrix of patches.
 const Family& conv_implicit_family();
 std::vector<Candidate> implicit_candidates(const ConvProblem& problem, const Machine& machine);
-void add_implicit(Planner& planner, ConvProblem problem, std::string_view config);
+void add_implicit(Planner& planner, ConvProblem problem, const GemmConfig& config);
 
 // A thread for a few results. For groups too small to fill a matrix unit, and for float32.
 const Family& conv_direct_family();
 std::vector<Candidate> direct_candidates(const ConvProblem& problem, const Machine& machine);
-void add_direct(Planner& planner, ConvProblem problem, std::string_view config);
+void add_direct(Planner& planner, ConvProblem problem, int pixels_each);
 
 }  // namespace rocke

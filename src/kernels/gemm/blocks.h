@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "kernels/gemm/formats.h"
+#include "kernels/gemm/matrix.h"
 #include "kernels/settings.h"
-#include "tile/view.h"
 
 namespace rocke {
 
@@ -26,7 +26,7 @@ struct BlockForm {
   bool is_micro() const {
     return matrix.dtype == DType::E8M0 && block == std::array{1, kMicroBlock};
   }
-  bool operator==(const BlockForm&) const = default;
+  auto operator<=>(const BlockForm&) const = default;
 };
 
 // "f32:r1:128x128:yes", or "none".
@@ -38,10 +38,10 @@ void check_blocks(const BlockForm& form, BlockIndex kind);
 
 // As the host sees them.
 struct BlockArgument {
-  tile::MatrixArgument matrix;  // a row for each block of rows
+  TensorArg matrix;  // a row for each block of rows
   std::array<int, 2> block{};
 
-  BlockForm form() const { return {{matrix.dtype, matrix.form()}, block, block[0] == 0}; }
+  BlockForm form() const { return {{matrix.dtype, matrix_form(matrix)}, block, block[0] == 0}; }
 };
 
 struct BlockView {

@@ -56,11 +56,11 @@ GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target
   return kind;
 }
 
-double bytes_of(const MatrixArgument& matrix, const std::array<int64_t, 2>& batches) {
+double bytes_of(const TensorArg& matrix) {
   double size = static_cast<double>(matrix.shape[0]) * static_cast<double>(matrix.shape[1]) *
                 bytes(matrix.dtype);
-  for (const int axis : {0, 1})
-    if (matrix.batch_strides[axis] != 0) size *= static_cast<double>(batches[axis]);
+  for (const int axis : {kOuterBatch, kInnerBatch})
+    if (matrix.strides[axis] != 0) size *= static_cast<double>(matrix.shape[axis]);
   return size;
 }
 
@@ -81,8 +81,8 @@ class Trial {
     for (const int side : {0, 1}) {
       const std::optional<Repacking> job = repacking_for(given, side, choice, machine.target);
       if (!job) continue;
-      const MatrixArgument copy = job->result();
-      const double moved = bytes_of(job->from, given.batches) + bytes_of(copy, given.batches);
+      const TensorArg copy = job->result();
+      const double moved = bytes_of(job->from) + bytes_of(copy);
       repacking_ += kLaunchSeconds + moved / (0.7 * rates_.memory * machine.compute_units);
       use_repacked(problem_, side, *job, copy);
     }
@@ -132,7 +132,7 @@ class Trial {
     const double depth =
         whole_rounds * static_cast<double>(steps()) + run_rounds * static_cast<double>(split.share);
     const double tile_bytes = load.rows * n * bytes(form_.c.dtype);
-    const bool overlaps = choice.loop.store == StorePath::Tma && problem_.c.fits_tma();
+    const bool overlaps = choice.loop.store == StorePath::Tma && matrix_fits_tma(problem_.c);
     const double busy = depth * step_seconds(load.rows, rounds) +
                         rounds * (kTileSeconds + tile_bytes / rates_.loads / (overlaps ? 2 : 0.5));
     const double memory = load.bytes / (rates_.memory * units);
@@ -180,10 +180,10 @@ class Trial {
   Load load_of(const WorkSplit& split) const {
     const auto m = static_cast<double>(problem_.m());
     const double tile_rows = choice.loop.tile[0];
-    double b_bytes = bytes_of(problem_.b, problem_.batches);
+    double b_bytes = bytes_of(problem_.b);
     Load load{static_cast<double>(split.whole), std::min(m, tile_rows)};
     if (problem_.group_sizes) {
-      const auto groups = static_cast<double>(problem_.batches[1]);
+      const auto groups = static_cast<double>(problem_.batches()[1]);
       const double used = std::min(groups, m);
       const double each = m / used;
       const double cluster = choice.loop.pipeline.cluster;
@@ -197,8 +197,7 @@ class Trial {
           choice.loop.pipeline.engine == CopyEngine::Tma ? load.rows : std::min(each, tile_rows);
       b_bytes *= used / groups;
     }
-    load.bytes =
-        bytes_of(problem_.a, problem_.batches) + b_bytes + bytes_of(problem_.c, problem_.batches);
+    load.bytes = bytes_of(problem_.a) + b_bytes + bytes_of(problem_.c);
     return load;
   }
 
@@ -240,7 +239,7 @@ void add_splits(std::vector<Candidate>& all, Trial trial, const GemmProblem& pro
   const auto add = [&](int slices, bool stream) {
     trial.choice.split_k = slices;
     trial.choice.stream_k = stream;
-    all.push_back({to_string(trial.choice), trial.cost(), std::string(trial.obstacle())});
+    all.push_back({Settings::of(trial.choice, 4), trial.cost(), std::string(trial.obstacle())});
   };
   add(std::max(split_k, 1), false);
   if (split_k > 0 || !all.back().obstacle.empty() || problem.group_sizes ||
@@ -302,10 +301,10 @@ std::pair<UniversalGemm, std::string> dispatch_universal_gemm(std::array<int64_t
     fail("gemm: M, N and K are {}, {} and {}; none may be negative.", m, n, k);
   if (dtype != DType::F16 && dtype != DType::BF16)
     fail("gemm: dtype must be fp16 or bf16, not {}.", name(dtype));
-  const GemmProblem problem =
-      GemmProblem{
-          {0, dtype, {m, k}, {k, 1}}, {0, dtype, {n, k}, {k, 1}}, {0, dtype, {m, n}, {n, 1}}, k}
-          .normalized();
+  const auto packed = [&](int64_t rows, int64_t columns) {
+    return TensorArg{0, dtype, {rows, columns, 1, 1}, {columns, 1, 0, 0}};
+  };
+  const GemmProblem problem = GemmProblem{packed(m, k), packed(n, k), packed(m, n), k}.normalized();
   const Machine machine{target, target.compute_units};
   const auto rows = gemm_rows({}, target);
   const GemmRow* best = &rows->back();

@@ -23,7 +23,7 @@ struct GemmConfig {
   bool persistent = false;  // a workgroup takes one tile after another
   int min_waves = 0;        // see ir::KernelDef
 
-  bool operator==(const GemmConfig&) const = default;
+  auto operator<=>(const GemmConfig&) const = default;
 };
 
 // "tile=256x256x64 waves=2x4 atom=16x16x16 schedule=pingpong stages=1". Settings that keep their

@@ -238,7 +238,7 @@ std::vector<Candidate> contract_candidates(const Call& call, const Machine& mach
   return gemm.operation().candidates(gemm, machine);
 }
 
-void plan_contract(const Call& call, std::string_view config, Planner& planner) {
+void plan_contract(const Call& call, const Settings& config, Planner& planner) {
   Contraction contraction(call);
   planner.run(contraction.prepare(planner), config);
   contraction.finish(planner);

@@ -18,10 +18,15 @@ Value times(Value x, Value y) { return x * y; }
 
 }  // namespace
 
-TensorView GemmTile::of(const BatchedView& view) const {
-  TensorView matrix = view.at(batch);
+TensorView GemmTile::of(const TensorView& matrices) const {
+  TensorView matrix = matrix_at(matrices, batch);
   if (blank) matrix.extents[0] = min(matrix.extents[0], end);
   return matrix;
+}
+
+Tile as_result(const Tile& x, DType dtype) {
+  if (bits(dtype) != 8) return convert(x, dtype);
+  return map(x, [&](Value y) { return ir::saturate(y, dtype); });
 }
 
 GemmEpilogue::GemmEpilogue(const Team& team, const GemmForm& form, const GemmParameters& parameters)
@@ -29,7 +34,7 @@ GemmEpilogue::GemmEpilogue(const Team& team, const GemmForm& form, const GemmPar
   if (!form.function.empty()) function_.emplace(form.function, form.operands());
 }
 
-Tile GemmEpilogue::fetch(const GemmTile& job, const BatchedView& from, std::array<bool, 2> varies,
+Tile GemmEpilogue::fetch(const GemmTile& job, const TensorView& from, std::array<bool, 2> varies,
                          Layout layout, Point at) const {
   for (const int axis : {0, 1}) {
     if (varies[axis]) continue;
@@ -77,7 +82,7 @@ std::vector<Factor> GemmEpilogue::scales(const GemmTile& job, const Tile& sums,
   for (const int side : {0, 1}) {
     const std::optional<BlockForm>& scale = form_.blocks[side];
     if (!scale || form_.in_loop(side)) continue;
-    const BlockView view{*scale, p_.blocks[side].at(job.batch)};
+    const BlockView view{*scale, matrix_at(p_.blocks[side], job.batch)};
     factors.push_back({view.outer_values(team_, sums.layout(), side, at[side])});
   }
   if (form_.alpha) factors.push_back(uniform_factor(sums, p_.alpha));
@@ -99,11 +104,13 @@ Value GemmEpilogue::exact_element(const GemmTile& job, Value row, Value column,
                                   Value wanted) const {
   const auto blocks = [&](BlockIndex kind) {
     const std::optional<BlockForm>& form = form_.given_blocks[kind];
-    return form ? std::optional(BlockView{*form, p_.given_blocks[kind].at(job.batch)})
+    return form ? std::optional(BlockView{*form, matrix_at(p_.given_blocks[kind], job.batch)})
                 : std::nullopt;
   };
-  DotOperand a = row_of(form_.given[0].value_or(GemmMatrix()), p_.given[0].at(job.batch), row);
-  DotOperand b = row_of(form_.given[1].value_or(GemmMatrix()), p_.given[1].at(job.batch), column);
+  DotOperand a =
+      row_of(form_.given[0].value_or(GemmMatrix()), matrix_at(p_.given[0], job.batch), row);
+  DotOperand b =
+      row_of(form_.given[1].value_or(GemmMatrix()), matrix_at(p_.given[1], job.batch), column);
   a.scale = blocks(kScaleA);
   b.scale = blocks(kScaleB);
   b.zero = blocks(kZeroB);
@@ -113,7 +120,7 @@ Value GemmEpilogue::exact_element(const GemmTile& job, Value row, Value column,
   if (form_.alpha) x = x * convert(p_.alpha, DType::F64);
   if (only_scales() && form_.divisor) x = x / convert(p_.divisor, DType::F64);
   if (const std::optional<GemmInput>& scale = form_.inputs[kScaleOut]; scale && only_scales()) {
-    const TensorView view = p_.inputs[kScaleOut].at(job.batch);
+    const TensorView view = matrix_at(p_.inputs[kScaleOut], job.batch);
     Value at = view.base;
     for (const int axis : {0, 1})
       if (scale->varies[axis])
@@ -212,8 +219,7 @@ Tile GemmEpilogue::stored(const GemmTile& job, Tile x, const Point& at) const {
   if (!only_scales()) x = multiplied(team_, x, divisors(job, x, at));
   if (job.blank)
     x = map(x, [&](Value y) { return select(job.blank, team_.builder().zero(y.type()), y); });
-  const DType out = form_.c.dtype;
-  return bits(out) == 8 ? map(x, [&](Value y) { return ir::saturate(y, out); }) : convert(x, out);
+  return as_result(x, form_.c.dtype);
 }
 
 }  // namespace rocke

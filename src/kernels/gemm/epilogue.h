@@ -14,8 +14,11 @@ struct GemmTile {
   ir::Value end;    // the first row that is not its matrix's or group's
   ir::Value blank;  // if given: whether it is in no group, and so is zero
 
-  tile::TensorView of(const BatchedView& view) const;
+  tile::TensorView of(const tile::TensorView& matrices) const;
 };
+
+// `x` in the type of the result. One of 8 bits saturates.
+tile::Tile as_result(const tile::Tile& x, DType dtype);
 
 class GemmEpilogue {
  public:
@@ -33,7 +36,7 @@ class GemmEpilogue {
 
  private:
   bool is_exact() const { return form_.c.dtype == DType::I32; }
-  tile::Tile fetch(const GemmTile& job, const BatchedView& from, std::array<bool, 2> varies,
+  tile::Tile fetch(const GemmTile& job, const tile::TensorView& from, std::array<bool, 2> varies,
                    tile::Layout layout, tile::Point at) const;
   std::optional<tile::Tile> input(const GemmTile& job, int index, const tile::Tile& like,
                                   const tile::Point& at) const;

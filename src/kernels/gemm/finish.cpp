@@ -1,3 +1,12 @@
+// A workgroup takes one piece of one tile, and each of its threads four neighbouring columns:
+//
+//   slot r      slot r + 1      ...        the tile in c
+//   +------+    +------+                   +------+
+//   |piece |  + |piece |  +  ...   ---->   |piece |      through the GEMM's epilogue
+//   |      |    |      |                   |      |
+//   +------+    +------+                   +------+
+//
+// It finds the runs that met its tile, loads their slots four at a time, and adds them in order.
 #include "kernels/gemm/finish.h"
 
 #include <numeric>
@@ -16,7 +25,7 @@ constexpr int kSlotsAtOnce = 4;
 
 void check(const GemmSpec& spec) {
   const GemmForm& form = spec.form;
-  if (form.multiplies() || form.arguments != GemmArguments::Strided ||
+  if (form.multiplies() || spec.arguments != GemmArguments::Strided ||
       form.compute != form.sum_type() || spec.config.store == StorePath::Tma)
     fail("gemm_finish needs work=finish, dtype=f32 or i32, strided arguments and no TMA.");
   for (const int side : spec.config.tile)
@@ -27,8 +36,8 @@ void check(const GemmSpec& spec) {
   check_epilogue(form);
 }
 
-ir::KernelDef build_finish(std::string_view text, const Target& target) {
-  const auto spec = parse_spec<GemmSpec>(text);
+ir::KernelDef build_finish(const Settings& settings, const Target& target) {
+  const auto spec = settings.as<GemmSpec>();
   check(spec);
   const GemmConfig& config = spec.config;
   const GemmForm& form = spec.form;
@@ -37,7 +46,7 @@ ir::KernelDef build_finish(std::string_view text, const Target& target) {
   const Shape size = {config.tile[0], config.tile[1] / form.halves()};
   Builder b(kernel_name(spec), &target);
   b.definition().block_size = layout.thread_count();
-  const GemmParameters p = declare_gemm_parameters(b, spec);
+  const GemmParameters p(gemm_signature(spec).declare(b), form);
   const Partition& cut = p.partition;
   const Team team(b, layout.thread_count());
 
@@ -47,7 +56,7 @@ ir::KernelDef build_finish(std::string_view text, const Target& target) {
   const Value own = b.op(Opcode::BlockIdX) % pieces;
   const Point inside = {own / across * piece[0], own % across * piece[1]};
   const Point counts = {ir::ceil_div(p.m, size[0]), ir::ceil_div(p.n, size[1])};
-  const auto [batch, within] = p.locate(cut.whole + index, counts[0] * counts[1]);
+  const auto [batch, within] = p.batches.locate(cut.whole + index, counts[0] * counts[1]);
   const Point place = tile_at(within, counts, config.order);
   const Point at = {place[0] * size[0] + inside[0], place[1] * size[1] + inside[1]};
   const GemmTile job{at, batch, p.m};

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ir/narrow.h"
+#include "kernels/signature.h"
 
 namespace rocke {
 
@@ -60,13 +61,9 @@ bool are_akin(DType a, DType b) {
   return a == b || (is_fp8(a) && is_fp8(b) && (a < DType::FP8E4M3FNUZ) == (b < DType::FP8E4M3FNUZ));
 }
 
-DType stored_type(DType type) {
-  return type == DType::U8 || type >= DType::E8M0 ? DType::I8 : type;
-}
-
 Value value_of(Value stored, DType format) {
-  return stored_type(format) == format ? convert(stored, DType::F32)
-                                       : from_codes(widened(stored), format);
+  return storage_type(format) == format ? convert(stored, DType::F32)
+                                        : from_codes(widened(stored), format);
 }
 
 Layout packed_layout(const Layout& elements) {

@@ -14,7 +14,7 @@ struct GemmMatrix {
   bool packed = false;      // two 4-bit neighbours along k share a byte, the first in its low bits
 
   int per_unit() const { return packed ? 2 : 1; }
-  bool operator==(const GemmMatrix&) const = default;
+  auto operator<=>(const GemmMatrix&) const = default;
 };
 
 inline bool is_int4(DType type) { return type == DType::I4 || type == DType::U4; }
@@ -24,8 +24,6 @@ inline bool has_full_range(DType type) { return type == DType::BF16 || type == D
 bool is_narrow(DType type);
 // Whether one atom multiplies the two: they are the same, or 8-bit floats of one family.
 bool are_akin(DType a, DType b);
-// The IR's type for a tensor's elements: i8 for the bytes of what it lacks.
-DType stored_type(DType type);
 
 // The numbers that stored elements stand for, as f32.
 ir::Value value_of(ir::Value stored, DType format);

@@ -1,5 +1,21 @@
-// The GEMM kernel, for every target and schedule.
+// The library's GEMM kernel, for every target and schedule. main_loop.h draws one tile and its
+// waves. This file deals the tiles of c to workgroups, in one of four ways (GemmWork):
+//
+//   tiles      | 0 | 1 | 2 | 3 |           workgroup i takes tile i, or if it is persistent
+//              | 4 | 5 | 6 | 7 |           every gridDim-th tile from there
+//
+//   groups     | 0 | 1 |  rows of b[0]     the same, with the tiles of all groups numbered in
+//              | 2 | 3 |  rows of b[1]     order from the sizes that the kernel reads
+//
+//   split_k    |-run 0-|-run 1-|           each tile's steps along k are cut into runs
+//
+//   stream_k   |-run 0---|-run 1---|-run 2---|     whole tiles while all workgroups get one, then
+//              |----tile 8----|----tile 9----|     equal runs across the tiles that are left
+//
+// For each tile a workgroup runs the main loop, and then the epilogue: scales, bias and activation,
+// residual, conversion. A run leaves its sums in a slot of the workspace instead, for finish.cpp.
 #include "kernels/gemm/epilogue.h"
+#include "kernels/gemm/universal.h"
 #include "kernels/operation.h"
 
 namespace rocke {
@@ -14,12 +30,6 @@ struct Job : GemmTile {
   Value partial;            // if given: whether they are partial
 };
 
-// A form that holds for any matrix.
-TensorView unaligned(TensorView view) {
-  view.form = {view.form.inner, 1, true};
-  return view;
-}
-
 class GemmKernel {
  public:
   GemmKernel(Builder& b, const GemmPlan& plan)
@@ -27,14 +37,13 @@ class GemmKernel {
         plan_(plan.loop),
         config_(plan.spec.config),
         form_(plan.spec.form),
-        p_(declare_gemm_parameters(b, plan.spec)),
+        p_(gemm_signature(plan.spec, &plan.loop).declare(b), form_),
         loop_(with_maps_fetched(b), plan.loop),
         team_(loop_.team()),
         epilogue_(team_, form_, p_) {}
 
   void build() {
     loop_.run([&] {
-      if (form_.arguments != GemmArguments::Strided) return take_by_grid();
       if (form_.work == GemmWork::Groups) return take_groups();
       if (form_.has_partials()) return take_runs();
       loop_.for_each(tiles(), [&](Value index) { compute({tile_of(index)}); });
@@ -44,8 +53,8 @@ class GemmKernel {
  private:
   // They arrive while the barriers are set up.
   Builder& with_maps_fetched(Builder& b) const {
-    for (const BatchedView* view : {&p_.b, &p_.a, &p_.c})
-      if (const Value map = view->first.map)
+    for (const TensorView* view : {&p_.b, &p_.a, &p_.c})
+      if (const Value map = view->map)
         b.when(equal(b.op(Opcode::ThreadIdX), 32), [&] { b.op(Opcode::TmaPrefetch, {map}); });
     return b;
   }
@@ -54,12 +63,12 @@ class GemmKernel {
 
   Value tiles() const {
     const Point counts = loop_.counts(p_.m, p_.n);
-    return p_.batches ? counts[0] * counts[1] * p_.batches : counts[0] * counts[1];
+    return form_.batched ? counts[0] * counts[1] * p_.batches.count : counts[0] * counts[1];
   }
 
   GemmTile tile_of(Value index) const {
     const Point counts = loop_.counts(p_.m, p_.n);
-    const auto [batch, within] = p_.locate(index, counts[0] * counts[1]);
+    const auto [batch, within] = p_.batches.locate(index, counts[0] * counts[1]);
     return {loop_.origin_of(within, counts), batch, p_.m};
   }
 
@@ -89,7 +98,7 @@ class GemmKernel {
   void take_groups() {
     const int cluster = config_.pipeline.cluster;
     const Value workers = b_.op(Opcode::GridDimX) / cluster;
-    const Value groups = p_.batches;
+    const Value groups = p_.batches.count;
     const auto size_of = [&](Value group) {
       const Value at =
           advance(p_.group_sizes, convert(min(group, groups - 1), DType::I64) * p_.group_stride);
@@ -119,57 +128,10 @@ class GemmKernel {
             });
   }
 
-  void take_by_grid() {
-    const Value x = b_.op(Opcode::BlockIdX);
-    const Value y = b_.op(Opcode::BlockIdY);
-    const Value zero = b_.integer(0);
-    const auto take = [&](const Point& origin) {
-      Job job{{origin, {zero, form_.batched ? b_.op(Opcode::BlockIdZ) : zero}, p_.m}};
-      if (form_.work == GemmWork::SplitK) {
-        const Value slices = b_.op(Opcode::GridDimZ);
-        const Value share = (all_steps() + slices - 1) / slices;
-        job.first_step = min(b_.op(Opcode::BlockIdZ) * share, all_steps());
-        job.steps = min(share, all_steps() - job.first_step);
-      }
-      compute(job);
-    };
-    if (!config_.persistent && config_.order == TileOrder())
-      return take({y * config_.tile[0], x * config_.tile[1]});
-    const Value width = b_.op(Opcode::GridDimX);
-    const Value first = y * width + x;
-    const Value total = tiles();
-    const auto in_order = [&](Value index) {
-      take(tile_of(undo_round_robin(index, total, config_.order)).origin);
-    };
-    if (config_.persistent)
-      b_.loop(first, total, width * b_.op(Opcode::GridDimY), loop_.carried(), in_order);
-    else
-      b_.when(first < total, [&] { in_order(first); });
-  }
-
-  // Tile (i, step) of b is at index step * tiles along n + i.
-  TileSource preshuffled(const Job& job, const TensorView& b) const {
-    return [=, this](int, Value step, Shape shape) {
-      const Value at = job.first_step ? job.first_step + step : step;
-      const Value index =
-          convert(at, DType::I64) * convert(ir::ceil_div(p_.n, shape[0]), DType::I64) +
-          convert(job.origin[1] / shape[0], DType::I64);
-      TensorView view = b;
-      view.base = advance(b.base, index * (shape[0] * shape[1] * bytes(b.dtype())));
-      view.extents = {select(at * shape[1] < b.extents[1], b_.integer(shape[0]), 0),
-                      b_.integer(shape[1])};
-      view.strides[0] = b_.integer(shape[1], DType::I64);
-      return view.window({b_.integer(0), b_.integer(0)}, shape);
-    };
-  }
-
-  // Unless it is `wanted`, it has no steps and reads nothing.
-  MainLoopJob work(const Job& job, TensorView a, TensorView b, Value wanted) const {
+  MainLoopJob operands(const Job& job) const {
+    const TensorView a = job.of(p_.a);
+    const TensorView b = matrix_at(p_.b, job.batch);
     MainLoopJob work{job.steps ? job.steps : all_steps()};
-    if (wanted) {
-      work.steps = select(wanted, work.steps, 0);
-      a.extents[1] = b.extents[1] = select(wanted, p_.k, 0);
-    }
     work.first_step = job.first_step;
     work.a_row = job.origin[0];
     work.b_rows = {job.origin[1], job.origin[1] + p_.n};
@@ -179,50 +141,29 @@ class GemmKernel {
     work.b = [=, rows = work.b_rows, first = job.first_step](int row, Value step, Shape shape) {
       return source(b, rows[row / shape[0]], first)(0, step, shape);
     };
-    if (form_.arguments == GemmArguments::Preshuffled) work.b = preshuffled(job, b);
     for (int kind = 0; kind < kBlockKinds; ++kind)
       if (const auto& blocks = plan_.form.blocks[kind])
-        work.blocks[kind] = {*blocks, p_.blocks[kind].at(job.batch)};
+        work.blocks[kind] = {*blocks, matrix_at(p_.blocks[kind], job.batch)};
     return work;
   }
 
   void compute(const Job& job) {
-    const TensorView a = job.of(p_.a);
-    const TensorView b = p_.b.at(job.batch);
-    // rocKE's arguments work at any alignment: inputs that break the form take the slow loop.
-    std::function<MainLoopJob()> rescue;
-    if (p_.inputs_aligned)
-      rescue = [&] { return work(job, unaligned(a), unaligned(b), p_.inputs_aligned ^ 1); };
-    loop_.compute(
-        work(job, a, b, p_.inputs_aligned),
-        [&](int row, const Tile& sums) {
-          const Point origin = job.origin + Coord{row, 0};
-          if (job.partial)
-            b_.branch(
-                job.partial, {}, [&] { leave(job, row, sums); }, [&] { write(job, origin, sums); });
-          else if (job.slot)
-            leave(job, row, sums);
-          else if (job.first_step)
-            add_to_c(origin, sums);
-          else
-            write(job, origin, sums);
-        },
-        rescue);
+    loop_.compute(operands(job), [&](int row, const Tile& sums) {
+      const Point origin = job.origin + Coord{row, 0};
+      if (job.partial)
+        b_.branch(
+            job.partial, {}, [&] { write_partial(job, row, sums); },
+            [&] { write(job, origin, sums); });
+      else if (job.slot)
+        write_partial(job, row, sums);
+      else
+        write(job, origin, sums);
+    });
   }
 
-  void leave(const Job& job, int row, const Tile& sums) const {
+  void write_partial(const Job& job, int row, const Tile& sums) const {
     const TensorView slot = p_.partition.slot(job.slot, p_.m - job.origin[0], config_);
     store(team_, slot.window({b_.integer(row), b_.integer(0)}, sums.shape()), sums);
-  }
-
-  void add_to_c(const Point& origin, const Tile& sums) const {
-    const Window window = unaligned(p_.c.first).window(origin, sums.shape());
-    const Point thread = team_.origin(sums.layout());
-    const Opcode add = sums.dtype() == DType::I32 ? Opcode::AtomicAdd : Opcode::AtomicFadd;
-    for (int slot = 0; slot < sums.layout().slot_count(); ++slot) {
-      const Place to = window.locate(thread, place(sums.layout().slots(), slot));
-      b_.when(to.inside, [&] { b_.op(add, {advance(to.memory, to.offset), sums.slots(slot, 1)}); });
-    }
   }
 
   void write(const Job& job, const Point& origin, Tile sums) const {
@@ -231,27 +172,17 @@ class GemmKernel {
     const bool scaled = form_.gated || epilogue_.scales_whole_tiles();
     if (scaled) sums = epilogue_.scaled(job, sums, origin);
     if (form_.gated) sums = epilogue_.activated(job, sums, origin);
-    Writer::Epilogue finish = [&](Tile piece, const Point& at) {
+    const Writer::Epilogue finish = [&](Tile piece, const Point& at) {
       if (!scaled) piece = epilogue_.scaled(job, piece, at);
       return epilogue_.stored(job, form_.gated ? piece : epilogue_.activated(job, piece, at), at);
     };
     const auto fast = [&] { loop_.writer().write(c, origin, sums, finish); };
-    const auto unless = [&](Value allowed, StorePath path, const TensorView& to) {
-      const Writer slow(team_, {team_.target(), path, sums.layout(), c.dtype(), c.form.inner,
-                                plan_.pipeline.lds_bytes});
-      b_.branch(allowed, {}, fast, [&] { slow.write(to, origin, sums, finish); });
-    };
-    if (p_.output_aligned) {
-      sums = finish(sums, origin);
-      finish = [](const Tile& piece, const Point&) { return piece; };
-      b_.release_lds(0);
-      unless(p_.output_aligned, StorePath::Elements, unaligned(c));
-    } else if (job.blank && config_.store == StorePath::Tma) {
-      // TMA knows where c ends, but not where the group does.
-      unless(origin[0] + sums.shape()[0] <= job.end, StorePath::Direct, c);
-    } else {
-      fast();
-    }
+    if (!job.blank || config_.store != StorePath::Tma) return fast();
+    // TMA knows where c ends, but not where the group does.
+    const Value inside = origin[0] + sums.shape()[0] <= job.end;
+    const Writer direct(team_, {team_.target(), StorePath::Direct, sums.layout(), c.dtype(),
+                                c.form.inner, plan_.pipeline.lds_bytes});
+    b_.branch(inside, {}, fast, [&] { direct.write(c, origin, sums, finish); });
   }
 
   Builder& b_;
@@ -264,18 +195,18 @@ class GemmKernel {
   GemmEpilogue epilogue_;
 };
 
-}  // namespace
-
-ir::KernelDef build_gemm(const GemmPlan& plan) {
-  Builder b(kernel_name(plan.spec), plan.target);
+ir::KernelDef build_gemm(const Settings& spec, const Target& target) {
+  const GemmPlan plan = plan_gemm(spec.as<GemmSpec>(), target);
+  if (plan.spec.arguments != GemmArguments::Strided) return build_universal_gemm(plan);
+  Builder b(kernel_name(plan.spec), &target);
   GemmKernel(b, plan).build();
   return std::move(b).finish();
 }
 
+}  // namespace
+
 const Family& gemm_family() {
-  static const Family family{"gemm", [](std::string_view spec, const Target& target) {
-                               return build_gemm(plan_gemm(parse_spec<GemmSpec>(spec), target));
-                             }};
+  static const Family family{"gemm", build_gemm};
   return family;
 }
 

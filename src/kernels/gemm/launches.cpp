@@ -15,52 +15,29 @@ namespace {
 
 using namespace tile;
 
-// In the order of declare_gemm_parameters. `plan` gives the tensor maps, and `given` is the problem
-// before any repacking.
-void add_arguments(LaunchPlan& launch, const GemmSpec& spec, const MainLoopPlan& plan,
-                   const GemmProblem& problem, const GemmProblem& given, const WorkSplit& split,
-                   uint64_t slots) {
-  const GemmForm& form = spec.form;
-  std::vector<Argument>& arguments = launch.arguments;
-  arguments.reserve(32);
-  const auto add = [&](auto value) { arguments.emplace_back(Scalar::of(value)); };
-  const auto add_counts = [&](std::initializer_list<int64_t> counts) {
-    for (const int64_t count : counts) add(static_cast<int32_t>(count));
-  };
-  add_counts({problem.m(), problem.c.shape[1], problem.k});
-  if (form.batched) add_counts({problem.batches[0] * problem.batches[1], problem.batches[1]});
-  const auto add_number = [&](double number) {
-    form.wide_numbers ? add(number) : add(static_cast<float>(number));
-  };
-  if (form.alpha) add_number(problem.alpha);
-  if (form.beta) add_number(problem.beta);
-  if (form.divisor) add_number(problem.divisor);
-  for (int side = 0; form.multiplies() && side < 2; ++side) {
-    add_matrix(launch, problem.side(side), {false, true}, form.batched);
-    if (spec.config.pipeline.engine == CopyEngine::Tma)
-      arguments.emplace_back(plan.tensor_map(side, problem.side(side), problem.batches));
+// For the product and for its finish. `given` is the problem before any repacking.
+NamedArguments arguments_of(const GemmProblem& problem, const GemmProblem& given,
+                            const WorkSplit& split) {
+  const auto [outer, inner] = problem.batches();
+  NamedArguments all = {
+      {"M", problem.m()},         {"N", problem.c.shape[1]},    {"K", problem.k},
+      {"batches", outer * inner}, {"inner_batches", inner},     {"alpha", problem.alpha},
+      {"beta", problem.beta},     {"divisor", problem.divisor}, {"whole", split.whole},
+      {"padded", split.padded},   {"share", split.share},       {"runs", split.runs},
+      {"units", split.units()}};
+  all.set("A", problem.a).set("B", problem.b).set("C", problem.c);
+  for (const int side : {0, 1}) all.set(std::string(kGivenNames[side]), given.side(side));
+  for (size_t i = 0; i < kBlockKinds; ++i) {
+    if (const auto& blocks = problem.blocks[i])
+      all.set(std::string(kBlockNames[i]), blocks->matrix);
+    if (const auto& blocks = given.blocks[i])
+      all.set(std::string(kGivenBlockNames[i]), blocks->matrix);
   }
-  if (form.writes_c()) add_matrix(launch, problem.c, {}, form.batched);
-  if (spec.config.store == StorePath::Tma)
-    arguments.emplace_back(plan.tensor_map(2, problem.c, problem.batches));
-  for (size_t i = 0; i < kBlockKinds; ++i)
-    if (const auto& blocks = problem.blocks[i]; blocks && form.blocks[i])
-      add_matrix(launch, blocks->matrix, {true, true}, form.batched);
   for (size_t i = 0; i < kInputKinds; ++i)
-    if (const auto& input = problem.inputs[i]; input && form.inputs[i])
-      add_matrix(launch, *input, {}, form.batched);
-  for (int side = 0; form.rescues() && side < 2; ++side)
-    add_matrix(launch, given.side(side), {}, form.batched);
-  for (size_t i = 0; i < kBlockKinds; ++i)
-    if (const auto& blocks = given.blocks[i]; blocks && form.given_blocks[i])
-      add_matrix(launch, blocks->matrix, {}, form.batched);
-  if (problem.group_sizes) {
-    arguments.emplace_back(Pointer{problem.group_sizes->address});
-    add(problem.group_sizes->strides[0] * bytes(problem.group_sizes->dtype));
-  }
-  if (!form.has_partials()) return;
-  add_counts({split.whole, split.padded, split.share, split.runs, split.units()});
-  arguments.emplace_back(Pointer{slots});
+    if (const auto& input = problem.inputs[i]) all.set(std::string(kInputNames[i]), *input);
+  if (const auto& sizes = problem.group_sizes)
+    all.set("group_sizes", *sizes).set("group_stride", sizes->stride(0) * bytes(sizes->dtype));
+  return all;
 }
 
 // Adds what it takes for only the result to have to be within float32's range.
@@ -70,7 +47,7 @@ void add_rescue(GemmForm& form, const GemmProblem& given, const Target& target) 
   if (!needs_rescue(given, target)) return;
   for (const int side : {0, 1})
     form.given[side] =
-        for_exact_dot({given.side(side).dtype, given.side(side).form(), given.packed[side]});
+        for_exact_dot({given.side(side).dtype, matrix_form(given.side(side)), given.packed[side]});
   for (size_t i = 0; i < kBlockKinds; ++i)
     if (const auto& blocks = given.blocks[i])
       form.given_blocks[i] = {{blocks->matrix.dtype}, blocks->block};
@@ -87,7 +64,7 @@ GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig conf
     // TMA assumes no more than the order of the axes, so one kernel serves all strides.
     for (MemoryForm* memory : {&form.a.memory, &form.b.memory}) *memory = {memory->inner};
   }
-  if (config.store == StorePath::Tma && (!problem.c.fits_tma() || form.c.memory.inner != 1 ||
+  if (config.store == StorePath::Tma && (!matrix_fits_tma(problem.c) || form.c.memory.inner != 1 ||
                                          columns * bytes(form.c.dtype) % 128 != 0))
     config.store = StorePath::Direct;
   for (const BlockIndex kind : {kScaleB, kZeroB})
@@ -138,7 +115,7 @@ void note_type(Planner& planner, const GemmProblem& problem, DType compute) {
 }  // namespace
 
 void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& choice) {
-  static Memo<GemmPlan> plans;
+  static Memo<GemmPlan, GemmSpec> plans;
   check_ranges(choice.loop);
   const Target& target = planner.machine.target;
   const DType compute = compute_type(problem, target);
@@ -155,21 +132,19 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   GemmForm form = problem.form(compute);
   if (choice.rescue) add_rescue(form, given, target);
   const GemmSpec spec = product_spec(problem, form, choice.loop, split);
-  const std::string text = spec_text(spec);
-  const auto plan = plans.get(text, target, [&] { return plan_gemm(spec, target); });
+  const auto plan = plans.get(spec, target, [&] { return plan_gemm(spec, target); });
   const int64_t rest = split.tiles - split.whole;
-  uint64_t slots = 0;
+  NamedArguments arguments = arguments_of(problem, given, split);
   if (rest > 0)
-    slots = planner
-                .workspace(form.sum_type(),
-                           {split.runs + rest, spec.config.tile[0], spec.config.tile[1]})
-                .address;
+    arguments.set("slots",
+                  planner.workspace(form.sum_type(),
+                                    {split.runs + rest, spec.config.tile[0], spec.config.tile[1]}));
 
   LaunchPlan launch = plan->loop.launch(split.units());
   // Only then does the workgroup that starts a run also end it.
   if (split.work == GemmWork::StreamK) launch.grid.x = static_cast<uint32_t>(split.runs);
-  add_arguments(launch, spec, plan->loop, problem, given, split, slots);
-  planner.add({&gemm_family(), text, std::move(launch), spec.config.persistent});
+  launch.arguments = gemm_signature(spec, &plan->loop).pack(arguments);
+  planner.add({&gemm_family(), Settings::of(spec), std::move(launch), spec.config.persistent});
   if (rest == 0) return;
 
   const GemmSpec finish = finish_spec(form, spec.config);
@@ -180,9 +155,9 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
     fail("the result is too large to split K as well. Use split_k=1.");
   LaunchPlan last{{static_cast<uint32_t>(workgroups)},
                   {static_cast<uint32_t>(piece.thread_count())}};
-  add_arguments(last, finish, plan->loop, problem, given, split, slots);
+  last.arguments = gemm_signature(finish).pack(arguments);
   planner.add({.family = &gemm_finish_family(),
-               .spec = spec_text(finish),
+               .spec = Settings::of(finish),
                .launch = std::move(last),
                .auxiliary = true});
 }

@@ -86,9 +86,8 @@ struct MainLoopPlan {
 
   // With no arguments yet. `workgroups` is a multiple of the cluster.
   LaunchPlan launch(int64_t workgroups) const;
-  // The tensor map of a (0), b (1) or c (2), for a matrix that fits_tma().
-  TensorMap tensor_map(int which, const tile::MatrixArgument& matrix,
-                       const std::array<int64_t, 2>& batches = {1, 1}) const;
+  // How TMA sees a (0), b (1) or c (2), each with the axes of matrix.h.
+  MapForm map_form(int which) const;
 };
 
 // Range-checks every field. What cannot be built is a ValueError that says why.

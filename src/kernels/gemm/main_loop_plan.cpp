@@ -73,7 +73,7 @@ Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const M
     const GemmMatrix& matrix = side == 0 ? form.a : form.b;
     const int rows = config.tile[side] / (side == 0 ? parts : form.halves());
     Stream stream{{rows, k / matrix.per_unit()},
-                  stored_type(matrix.dtype),
+                  storage_type(matrix.dtype),
                   matrix.memory,
                   side == 0 ? mma.a() : mma.b()};
     if (scales) {
@@ -195,24 +195,12 @@ LaunchPlan MainLoopPlan::launch(int64_t workgroups) const {
           {static_cast<uint32_t>(config.pipeline.cluster)}};
 }
 
-TensorMap MainLoopPlan::tensor_map(int which, const MatrixArgument& matrix,
-                                   const std::array<int64_t, 2>& batches) const {
-  const std::array<int, 2> box = which == 2
-                                     ? std::array{writer.piece[1], writer.piece[0]}
-                                     : tma_box(pipeline.channels[which], config.pipeline.cluster);
-  const int inner = matrix.form().inner;
-  const auto size = static_cast<uint32_t>(bytes(matrix.dtype));
-  TensorMap map{matrix.address, size};
-  map.shape.push_back(matrix.shape[inner]);
-  const auto add_axis = [&](int64_t extent, int64_t stride) {
-    map.shape.push_back(stride == 0 ? 1 : extent);
-    map.stride_bytes.push_back(stride == 0 ? kChunkBytes : stride * size);
-  };
-  add_axis(matrix.shape[1 - inner], matrix.strides[1 - inner]);
-  for (const int axis : {1, 0}) add_axis(batches[axis], matrix.batch_strides[axis]);
-  map.box = {static_cast<uint32_t>(box[0]), static_cast<uint32_t>(box[1]), 1, 1};
-  map.swizzle_bytes = map.box[0] * size;
-  return map;
+MapForm MainLoopPlan::map_form(int which) const {
+  const int inner = std::array{form.a, form.b, form.c}[which].memory.inner;
+  return {.axes = {inner, 1 - inner, kInnerBatch, kOuterBatch},
+          .box = which == 2 ? std::array{writer.piece[1], writer.piece[0]}
+                            : tma_box(pipeline.channels[which], config.pipeline.cluster),
+          .broadcasts = true};
 }
 
 }  // namespace rocke

@@ -14,7 +14,7 @@ void add_launches(Planner& planner, const GemmChoice& choice, GemmProblem proble
   for (int64_t i = 0; i < axes[0].size; ++i) {
     add_launches(planner, choice, problem, axes.subspan(1));
     size_t index = 0;
-    for (tile::MatrixArgument* each : problem.matrices())
+    for (TensorArg* each : problem.matrices())
       each->address += axes[0].strides[index++] * bytes(each->dtype);
   }
 }
@@ -24,7 +24,7 @@ int split_of(const Call& call) {
   return call.operation().name == "gemm" ? static_cast<int>(call.get<int64_t>("split_k")) : 0;
 }
 
-void plan(const Call& call, std::string_view config, Planner& planner) {
+void plan(const Call& call, const Settings& config, Planner& planner) {
   constexpr int64_t kMostLaunches = 4096;
   const auto [problem, axes] = read_gemm_call(call);
   int64_t launches = 1;
@@ -34,7 +34,7 @@ void plan(const Call& call, std::string_view config, Planner& planner) {
         "its batch axes are so scattered that it would take {} launches; the limit is {}. Pass "
         "dense copies.",
         launches, kMostLaunches);
-  auto choice = parse_spec<GemmChoice>(config);
+  auto choice = config.as<GemmChoice>();
   if (split_of(call) > 0) choice.split_k = split_of(call);
   add_launches(planner, choice, problem, axes);
 }

@@ -31,11 +31,11 @@ bool folds(const std::optional<BlockArgument>& scale, DType from, DType to) {
 
 }  // namespace
 
-std::vector<MatrixArgument*> GemmProblem::matrices() {
-  std::vector<MatrixArgument*> all = {&b, &a, &c};
+std::vector<TensorArg*> GemmProblem::matrices() {
+  std::vector<TensorArg*> all = {&b, &a, &c};
   for (std::optional<BlockArgument>& each : blocks)
     if (each) all.push_back(&each->matrix);
-  for (std::optional<MatrixArgument>& each : inputs)
+  for (std::optional<TensorArg>& each : inputs)
     if (each) all.push_back(&*each);
   return all;
 }
@@ -45,22 +45,22 @@ GemmProblem GemmProblem::normalized() const {
     fail("M, N and K are {}, {} and {}; each may be at most {}.", m(), n(), k, kMaxExtent);
   GemmProblem tidy = *this;
   const bool symmetric = !gated && !group_sizes && function.empty() && !blocks[kZeroB];
-  if (symmetric && m() > 1 && n() > 1 && c.form().inner == 0) {
+  if (symmetric && m() > 1 && n() > 1 && matrix_form(c).inner == 0) {
     std::swap(tidy.a, tidy.b);
     std::swap(tidy.packed[0], tidy.packed[1]);
     std::swap(tidy.blocks[kScaleA], tidy.blocks[kScaleB]);
-    tidy.c = c.transposed();
-    for (std::optional<MatrixArgument>& each : tidy.inputs)
-      if (each) each = each->transposed();
+    tidy.c = transposed(c);
+    for (std::optional<TensorArg>& each : tidy.inputs)
+      if (each) each = transposed(*each);
   }
   if (k == 0) tidy.blocks = {};
-  for (MatrixArgument* matrix : tidy.matrices()) *matrix = matrix->tidied(1);
+  for (TensorArg* matrix : tidy.matrices()) normalize_strides(*matrix);
   return tidy;
 }
 
 GemmForm GemmProblem::form(DType compute) const {
-  const auto of = [](const MatrixArgument& matrix, bool pairs) {
-    return GemmMatrix{matrix.dtype, matrix.form(), pairs};
+  const auto of = [](const TensorArg& matrix, bool pairs) {
+    return GemmMatrix{matrix.dtype, matrix_form(matrix), pairs};
   };
   GemmForm form{of(a, packed[0]), of(b, packed[1]), of(c, false), compute};
   if (compute == DType::TF32) form.a.dtype = form.b.dtype = compute;
@@ -75,7 +75,7 @@ GemmForm GemmProblem::form(DType compute) const {
       allow_start(form.blocks[i].emplace(each->form()).matrix.memory, 0,
                   i == kScaleA ? row : column);
   for (size_t i = 0; i < kInputKinds; ++i) {
-    const std::optional<MatrixArgument>& each = inputs[i];
+    const std::optional<TensorArg>& each = inputs[i];
     if (!each) continue;
     GemmInput& input = form.inputs[i].emplace(
         GemmInput{of(*each, false), {each->shape[0] > 1, each->shape[1] > 1}});
@@ -89,7 +89,7 @@ GemmForm GemmProblem::form(DType compute) const {
   form.gated = gated;
   form.function = function;
   form.fast_sums = fast_sums && is_fp8(compute);
-  form.batched = batches[0] > 1 || batches[1] > 1 || group_sizes;
+  form.batched = batches()[0] > 1 || batches()[1] > 1 || group_sizes;
   return form;
 }
 
@@ -128,12 +128,11 @@ std::vector<Setting> settings_of(GemmChoice& choice) {
 
 std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
                                        const GemmChoice& choice, const Target& target) {
-  const MatrixArgument& from = problem.side(side);
+  const TensorArg& from = problem.side(side);
   const DType compute = compute_type(problem, target);
   const bool tma = choice.loop.pipeline.engine == CopyEngine::Tma;
   const bool reads_lds = choice.loop.atom[0] == 64;
-  Repacking job{from,       problem.packed[side], problem.k, problem.batches,
-                from.dtype, problem.packed[side]};
+  Repacking job{{}, problem.packed[side], problem.k, from.dtype, problem.packed[side]};
   if (uses_micro_scales(problem, target)) {
     if (bits(from.dtype) == 6) job.dtype = DType::FP8E4M3;
     job.packed = bits(from.dtype) == 4;
@@ -145,7 +144,7 @@ std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
     if (side == 1) job.zero = problem.blocks[kZeroB];
   }
 
-  const MemoryForm form = from.form();
+  const MemoryForm form = matrix_form(from);
   const int size = bytes(from.dtype);
   const int64_t start = side == 0       ? (problem.group_sizes ? 1 : 0)
                         : problem.gated ? problem.c.shape[1]
@@ -155,15 +154,17 @@ std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
   // TMA moves a tile in rows of 128 bytes.
   const int rows = choice.loop.tile[side] / (side == 1 && problem.gated ? 2 : 1);
   if (tma)
-    readable &= from.fits_tma() && starts_aligned && (form.inner == 1 || rows * size % 128 == 0);
+    readable &=
+        matrix_fits_tma(from) && starts_aligned && (form.inner == 1 || rows * size % 128 == 0);
   else if (choice.repack)
     readable &= !form.far && form.width * size == kChunkBytes && starts_aligned;
   if (readable && job.dtype == from.dtype && job.packed == job.from_packed) return std::nullopt;
+  job.from = from;
   return job;
 }
 
 void use_repacked(GemmProblem& problem, int side, const Repacking& repacking,
-                  const MatrixArgument& copy) {
+                  const TensorArg& copy) {
   (side == 0 ? problem.a : problem.b) = copy;
   problem.packed[side] = repacking.packed;
   if (repacking.scale) problem.blocks[side].reset();
@@ -194,7 +195,7 @@ int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config) {
   };
   const int64_t cluster = std::clamp(config.pipeline.cluster, 1, 8);
   int64_t rows = tiles(problem.m(), config.tile[0] * cluster);
-  std::array<int64_t, 2> batches = problem.batches;
+  std::array<int64_t, 2> batches = problem.batches();
   if (problem.group_sizes) rows = std::min(rows + std::exchange(batches[1], 1), problem.m());
   int64_t total = rows * cluster;
   for (const int64_t factor : {tiles(problem.c.shape[1], config.tile[1] / (problem.gated ? 2 : 1)),

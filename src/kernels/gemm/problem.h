@@ -6,15 +6,15 @@
 
 namespace rocke {
 
+// Its matrices have the axes of matrix.h, and all have the same batch.
 struct GemmProblem {
-  tile::MatrixArgument a;  // M x K, or M x K / 2 bytes if it is packed
-  tile::MatrixArgument b;  // N x K, likewise
-  tile::MatrixArgument c;  // M x N, or M x N / 2 if it is gated
+  TensorArg a;  // M x K, or M x K / 2 bytes if it is packed
+  TensorArg b;  // N x K, likewise
+  TensorArg c;  // M x N, or M x N / 2 if it is gated
   int64_t k = 0;
   std::array<bool, 2> packed{};
   std::array<std::optional<BlockArgument>, kBlockKinds> blocks;
-  std::array<std::optional<tile::MatrixArgument>, kInputKinds> inputs;  // M or 1, by N or 1
-  std::array<int64_t, 2> batches{1, 1};                                 // outer, inner
+  std::array<std::optional<TensorArg>, kInputKinds> inputs;  // M or 1, by N or 1
   std::optional<TensorArg> group_sizes;  // if given, the inner batch is the groups of rows
   double alpha = 1;
   double beta = 0;
@@ -27,9 +27,10 @@ struct GemmProblem {
 
   int64_t m() const { return c.shape[0]; }
   int64_t n() const { return b.shape[0]; }
-  const tile::MatrixArgument& side(int index) const { return index == 0 ? a : b; }
+  std::array<int64_t, 2> batches() const { return {c.shape[kOuterBatch], c.shape[kInnerBatch]}; }
+  const TensorArg& side(int index) const { return index == 0 ? a : b; }
   // All that there are, b first.
-  std::vector<tile::MatrixArgument*> matrices();
+  std::vector<TensorArg*> matrices();
 
   // The same work in the form that kernels do best: tidy strides, and rows of c contiguous. Sizes
   // past the limits are a ValueError.
@@ -68,7 +69,7 @@ std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
                                        const GemmChoice& choice, const Target& target);
 // The problem once that is done.
 void use_repacked(GemmProblem& problem, int side, const Repacking& repacking,
-                  const tile::MatrixArgument& copy);
+                  const TensorArg& copy);
 
 // Whether a sum that the main loop holds can leave float32's range while the result does not.
 bool needs_rescue(const GemmProblem& problem, const Target& target);

@@ -1,3 +1,13 @@
+// A workgroup takes one tile of one matrix after another, and each thread one run along k:
+//
+//     contiguous along k          contiguous along the rows
+//   | t0  | t1  | ... | t15 |     | t0  | t64 | t128 | t192 |
+//   | t16 | t17 | ... | t31 |     | t1  | t65 | t129 | t193 |
+//     ... 16 rows                   ... 64 rows
+//
+// A thread loads its run. If the format changes, it decodes the run to f32, subtracts the block's
+// zero point, multiplies by its scale and converts; or it packs 4-bit elements in pairs. Then it
+// stores the run. Elements past the end of a row load as zeros, which pads the copy.
 #include "kernels/gemm/repack.h"
 
 #include <cfloat>
@@ -93,47 +103,58 @@ Tile with_underflow_marked(Tile x, DType from, Value scale, DType to) {
   return x;
 }
 
-ir::KernelDef build_repack(std::string_view text, const Target& target) {
-  const auto spec = parse_spec<RepackSpec>(text);
+Signature repack_signature(const RepackSpec& spec) {
+  Signature signature;
+  const auto add = [&](std::string_view name, const GemmMatrix& matrix) {
+    signature.tensor(name, matrix.dtype, kBatchedRank, matrix.memory, {0, 1});
+  };
+  signature.integers({"batches", "inner_batches"});
+  add("from", spec.from);
+  add("to", spec.to);
+  if (spec.scale) add("scale", spec.scale->matrix);
+  if (spec.zero) add("zero", spec.zero->matrix);
+  return signature;
+}
+
+ir::KernelDef build_repack(const Settings& settings, const Target& target) {
+  const auto spec = settings.as<RepackSpec>();
   check(spec);
   Builder b(format("gemm_repack_{}_{}", name(spec.from.dtype), name(spec.to.dtype)), &target);
   b.definition().block_size = kThreads;
-  GemmParameters p;
-  p.batches = b.parameter("batches", DType::I32);
-  p.inner_batches = b.parameter("inner_batches", DType::I32);
-  const BatchedView from = declare_matrix(b, "from", spec.from, {}, true);
-  const BatchedView to = declare_matrix(b, "to", spec.to, {}, true);
-  if (spec.scale) p.blocks[kScaleB] = declare_matrix(b, "scale", spec.scale->matrix, {}, true);
-  if (spec.zero) p.blocks[kZeroB] = declare_matrix(b, "zero", spec.zero->matrix, {}, true);
+  const Parameters p = repack_signature(spec).declare(b);
+  const BatchCounts batches{p["batches"], p["inner_batches"]};
+  const TensorView& from = p.tensor("from");
+  const TensorView& to = p.tensor("to");
 
   const Team team(b, kThreads);
   const Layout layout = layout_of(spec.from);
   const Shape shape = layout.shape();
-  const Point counts = {ir::ceil_div(to.first.extents[0], shape[0]),
-                        ir::ceil_div(to.first.extents[1] * spec.to.per_unit(), shape[1])};
+  const Point counts = {ir::ceil_div(to.extents[0], shape[0]),
+                        ir::ceil_div(to.extents[1] * spec.to.per_unit(), shape[1])};
   const Value per_matrix = counts[0] * counts[1];
   b.loop(
-      b.op(Opcode::BlockIdX), per_matrix * p.batches, b.op(Opcode::GridDimX), {}, [&](Value index) {
-        const auto located = p.locate(index, per_matrix);
+      b.op(Opcode::BlockIdX), per_matrix * batches.count, b.op(Opcode::GridDimX), {},
+      [&](Value index) {
+        const auto located = batches.locate(index, per_matrix);
         const Batch& batch = located.first;
         const Point place = divide(located.second, counts[1]);
         const Point at = {place[0] * shape[0], place[1] * shape[1]};
-        const auto window = [&](const BatchedView& view, const GemmMatrix& matrix) {
-          return view.at(batch).window({at[0], at[1] / matrix.per_unit()},
-                                       {shape[0], shape[1] / matrix.per_unit()});
+        const auto window = [&](const TensorView& view, const GemmMatrix& matrix) {
+          return matrix_at(view, batch)
+              .window({at[0], at[1] / matrix.per_unit()}, {shape[0], shape[1] / matrix.per_unit()});
         };
-        const auto blocks = [&](const BlockForm& form, BlockIndex kind) {
-          const BlockView view{form, p.blocks[kind].at(batch)};
+        const auto blocks = [&](const BlockForm& form, std::string_view name) {
+          const BlockView view{form, matrix_at(p.tensor(name), batch)};
           return view.values(view.fetch(team, layout, 0, at[0], at[1] + team.origin(layout)[1]))
               .rearranged(layout.collapsed(1), 1);
         };
         Tile x =
             load(team, window(from, spec.from), spec.from.packed ? packed_layout(layout) : layout);
         if (spec.from.dtype != spec.to.dtype) {
-          const Tile zeros = spec.zero ? blocks(*spec.zero, kZeroB) : Tile();
+          const Tile zeros = spec.zero ? blocks(*spec.zero, "zero") : Tile();
           x = decoded(x, spec.from, layout, DType::F32, spec.zero ? &zeros : nullptr);
           if (spec.scale) {
-            const Tile scale = blocks(*spec.scale, kScaleB);
+            const Tile scale = blocks(*spec.scale, "scale");
             if (spec.marks_underflow)
               x = with_underflow_marked(x, spec.from.dtype, scale.slots(0, 1), spec.to.dtype);
             x = map(x, scale, std::multiplies());
@@ -155,34 +176,32 @@ const Family& gemm_repack_family() {
 }
 
 std::array<int64_t, 2> Repacking::distinct_batches() const {
-  std::array<int64_t, 2> counts = batches;
-  for (const int axis : {0, 1}) {
+  const auto count = [&](int axis) {
     const auto varies = [&](const std::optional<BlockArgument>& blocks) {
-      return blocks && blocks->matrix.batch_strides[axis] != 0;
+      return blocks && blocks->matrix.strides[axis] != 0;
     };
-    if (from.batch_strides[axis] == 0 && !varies(scale) && !varies(zero)) counts[axis] = 1;
-  }
-  return counts;
+    return from.strides[axis] != 0 || varies(scale) || varies(zero) ? from.shape[axis] : 1;
+  };
+  return {count(kOuterBatch), count(kInnerBatch)};
 }
 
-MatrixArgument Repacking::result() const {
+TensorArg Repacking::result() const {
   const int64_t columns = round_up<int64_t>(k, kMicroBlock) / (packed ? 2 : 1);
   const int64_t pitch = round_up<int64_t>(columns, kRowBytes / bytes(dtype));
   const auto [outer, inner] = distinct_batches();
   const int64_t size = TensorArg::dense(dtype, {outer, inner, from.shape[0], pitch}).strides[1];
   return {0,
           dtype,
-          {from.shape[0], columns},
-          {pitch, 1},
-          {outer > 1 ? inner * size : 0, inner > 1 ? size : 0}};
+          {from.shape[0], columns, from.shape[kOuterBatch], from.shape[kInnerBatch]},
+          {pitch, 1, outer > 1 ? inner * size : 0, inner > 1 ? size : 0}};
 }
 
-MatrixArgument add_repacking(Planner& planner, const Repacking& job) {
-  MatrixArgument to = job.result();
+TensorArg add_repacking(Planner& planner, const Repacking& job) {
+  TensorArg to = job.result();
   const auto [outer, inner] = job.distinct_batches();
   to.address = planner.workspace(to.dtype, {outer, inner, to.shape[0], to.strides[0]}).address;
-  RepackSpec spec{{job.from.dtype, job.from.form(), job.from_packed},
-                  {to.dtype, to.form(), job.packed}};
+  RepackSpec spec{{job.from.dtype, matrix_form(job.from), job.from_packed},
+                  {to.dtype, matrix_form(to), job.packed}};
   if (job.scale) spec.scale = job.scale->form();
   if (job.zero) spec.zero = job.zero->form();
   spec.marks_underflow = job.marks_underflow;
@@ -195,14 +214,13 @@ MatrixArgument add_repacking(Planner& planner, const Repacking& job) {
   LaunchPlan launch{
       {static_cast<uint32_t>(std::min(tiles, int64_t{64} * planner.machine.compute_units))},
       {kThreads}};
-  for (const int64_t count : {outer * inner, inner})
-    launch.arguments.emplace_back(Scalar::of(static_cast<int32_t>(count)));
-  for (const MatrixArgument& matrix : {job.from, to})
-    add_matrix(launch, matrix, {true, true}, true);
-  for (const auto& blocks : {job.scale, job.zero})
-    if (blocks) add_matrix(launch, blocks->matrix, {true, true}, true);
+  NamedArguments arguments = {
+      {"batches", outer * inner}, {"inner_batches", inner}, {"from", job.from}, {"to", to}};
+  if (job.scale) arguments.set("scale", job.scale->matrix);
+  if (job.zero) arguments.set("zero", job.zero->matrix);
+  launch.arguments = repack_signature(spec).pack(arguments);
   planner.add({.family = &gemm_repack_family(),
-               .spec = spec_text(spec),
+               .spec = Settings::of(spec),
                .launch = std::move(launch),
                .auxiliary = true});
   return to;

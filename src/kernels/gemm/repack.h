@@ -8,10 +8,9 @@
 namespace rocke {
 
 struct Repacking {
-  tile::MatrixArgument from;
+  TensorArg from;
   bool from_packed = false;
   int64_t k = 0;  // in elements
-  std::array<int64_t, 2> batches{1, 1};
   // The same format; or for a narrow one f16, bf16 or an 8-bit float; or 4-bit elements in pairs.
   DType dtype = DType::F16;
   bool packed = false;
@@ -22,12 +21,13 @@ struct Repacking {
   bool marks_underflow = false;
 
   // The copy, with no address yet.
-  tile::MatrixArgument result() const;
+  TensorArg result() const;
+  // A matrix that a batch axis repeats is copied once.
   std::array<int64_t, 2> distinct_batches() const;
 };
 
 const Family& gemm_repack_family();
 // Adds the step, and gives the copy.
-tile::MatrixArgument add_repacking(Planner& planner, const Repacking& repacking);
+TensorArg add_repacking(Planner& planner, const Repacking& repacking);
 
 }  // namespace rocke

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/common/views.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "support/text.h"
@@ -10,7 +11,6 @@ namespace rocke {
 namespace {
 
 using tile::Activation;
-using tile::MatrixArgument;
 
 // No sum of this many int8 products overflows an int32.
 constexpr int64_t kLongestIntegerSum = INT32_MAX / (128 * 128);
@@ -180,7 +180,7 @@ void fold_into_rows(GemmProblem& problem, std::vector<JointAxis>& axes) {
     return;
   const JointAxis& last = axes.back();
   if (last.size > tile::kMaxExtent / std::max<int64_t>(rows, 1)) return;
-  const std::vector<MatrixArgument*> matrices = problem.matrices();
+  const std::vector<TensorArg*> matrices = problem.matrices();
   std::vector<bool> of_b;
   for (size_t i = 0; i < matrices.size(); ++i) {
     const auto holds = [&](BlockIndex kind) {
@@ -207,12 +207,8 @@ void fold_into_rows(GemmProblem& problem, std::vector<JointAxis>& axes) {
 
 // With groups, a bias has the axes [groups, N].
 TensorArg input_of(const Call& call, size_t index) {
-  TensorArg tensor = call[kInputNames[index]];
-  if (index == kBias && groups_of(call) && tensor.rank() == 2) {
-    tensor.shape.insert(tensor.shape.begin() + 1, 1);
-    tensor.strides.insert(tensor.strides.begin() + 1, 0);
-  }
-  return tensor;
+  const TensorArg& tensor = call[kInputNames[index]];
+  return index == kBias && groups_of(call) && tensor.rank() == 2 ? with_axis(tensor, 1) : tensor;
 }
 
 }  // namespace
@@ -268,7 +264,8 @@ GemmRequest read_gemm_call(const Call& call) {
       axes[i].size = sizes[i];
       axes[i].strides.push_back(strides[i]);
     }
-    return MatrixArgument{tensor.address, type, shape, {strides[rank], strides[rank + 1]}};
+    return TensorArg{
+        tensor.address, type, {shape[0], shape[1], 1, 1}, {strides[rank], strides[rank + 1], 0, 0}};
   };
   const auto whole = [&](const TensorArg& tensor, DType type) {
     return matrix(tensor, type,
@@ -276,7 +273,7 @@ GemmRequest read_gemm_call(const Call& call) {
                                     : std::array{tensor.size(-2), tensor.size(-1)});
   };
   GemmProblem problem;
-  problem.b = whole(call["b"], format_of(call, 1).dtype).transposed();
+  problem.b = transposed(whole(call["b"], format_of(call, 1).dtype));
   problem.a = whole(call["a"], format_of(call, 0).dtype);
   problem.c = whole(call["out"], call["out"].dtype);
   problem.k = sizes.back();
@@ -285,8 +282,8 @@ GemmRequest read_gemm_call(const Call& call) {
     const TensorArg* table = call.find(kBlockNames[kind]);
     if (!table) continue;
     const std::array<int, 2> block = block_of(call, kind, sizes);
-    const MatrixArgument given = whole(*table, table->dtype);
-    problem.blocks[kind] = {kind == kScaleA ? given : given.transposed(), block};
+    const TensorArg given = whole(*table, table->dtype);
+    problem.blocks[kind] = {kind == kScaleA ? given : transposed(given), block};
   }
   for (size_t i = 0; i < kInputKinds; ++i) {
     if (!call.has(kInputNames[i])) continue;
@@ -305,17 +302,18 @@ GemmRequest read_gemm_call(const Call& call) {
 
   axes = folded(std::move(axes));
   fold_into_rows(problem, axes);
-  for (std::optional<MatrixArgument>& input : problem.inputs)
+  for (std::optional<TensorArg>& input : problem.inputs)
     for (int axis = 0; input && axis < 2; ++axis)
       if (input->strides[axis] == 0) input->shape[axis] = 1;
   std::ranges::stable_sort(axes, {}, &JointAxis::size);
-  for (int axis = 1; axis >= 0 && !axes.empty(); --axis, axes.pop_back()) {
-    problem.batches[axis] = axes.back().size;
+  for (int axis = kInnerBatch; axis >= kOuterBatch && !axes.empty(); --axis, axes.pop_back()) {
     size_t index = 0;
-    for (MatrixArgument* each : problem.matrices())
-      each->batch_strides[axis] = axes.back().strides[index++];
+    for (TensorArg* each : problem.matrices()) {
+      each->shape[axis] = axes.back().size;
+      each->strides[axis] = axes.back().strides[index++];
+    }
   }
-  return {problem, std::move(axes)};
+  return {std::move(problem), std::move(axes)};
 }
 
 }  // namespace rocke

@@ -27,15 +27,6 @@ Value is_surely_finite(const Tile& x) {
   return is_finite(total);
 }
 
-// As place(), of an index known only at run time.
-Point place_at(const Digits& digits, Value index, Point origin) {
-  for (const Digit& digit : digits) {
-    origin[digit.axis] = origin[digit.axis] + index % digit.size * digit.step;
-    index = index / digit.size;
-  }
-  return origin;
-}
-
 }  // namespace
 
 Value in_any_lane(const Team& team, Value condition) {
@@ -63,8 +54,9 @@ Tile replace_non_finite(const Team& team, const Tile& x, const Recompute& comput
       b.branch(in_any_lane(team, wanted), {&element}, [&] {
         // Left to see through it, compilers would hold this place through the main loop.
         const Value thread = b.op(Opcode::Opaque, {team.thread()});
-        const Point origin = place_at(layout.threads(), thread, {b.integer(0), b.integer(0)});
-        element = compute(place_at(layout.slots(), slot, origin), wanted);
+        const Point origin = place(layout.threads(), thread);
+        const Point own = place(layout.slots(), slot);
+        element = compute({origin[0] + own[0], origin[1] + own[1]}, wanted);
       });
       const Value taken = select(wanted, slot, count);
       for (int i = 0; i < count; ++i) slots[i] = select(equal(taken, i), element, slots[i]);

@@ -5,6 +5,7 @@
 
 #include "kernels/gemm/exact_dot.h"
 #include "kernels/gemm/function.h"
+#include "kernels/gemm/universal.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -12,25 +13,6 @@ namespace rocke {
 namespace {
 
 using namespace tile;
-
-void check_packed(const GemmSpec& spec) {
-  const GemmForm& form = spec.form;
-  GemmForm plain{form.a, form.b, form.c, form.compute};
-  plain.batched = form.batched;
-  plain.work = form.work == GemmWork::SplitK ? form.work : GemmWork::Tiles;
-  plain.arguments = form.arguments;
-  if (form != plain || form.a.packed || form.b.packed)
-    fail("rocKE's arguments are for a plain product.");
-  if (spec.config.pipeline.engine == CopyEngine::Tma || spec.config.store == StorePath::Tma)
-    fail("rocKE's arguments have no tensor maps, which TMA needs.");
-  if (spec.config.pipeline.schedule == Schedule::Specialized)
-    fail("rocKE's arguments need a slow loop for any alignment, which cannot be specialized.");
-  if (form.work == GemmWork::SplitK && (form.batched || form.c.dtype != form.sum_type()))
-    fail("split_k takes the grid's third axis, so it cannot be batched, and adds into a C of {}.",
-         name(form.sum_type()));
-  if (form.arguments == GemmArguments::Preshuffled && form.b.memory.inner != 1)
-    fail("preshuffle_b needs a column-major B.");
-}
 
 void check_fields(const GemmSpec& spec) {
   const GemmForm& form = spec.form;
@@ -40,7 +22,7 @@ void check_fields(const GemmSpec& spec) {
   if (form.work == GemmWork::Groups && !form.batched) fail("groups need batched=yes.");
   if (form.has_partials() && spec.config.pipeline.cluster != 1)
     fail("split_k and stream_k need cluster=1.");
-  if (form.arguments != GemmArguments::Strided) check_packed(spec);
+  if (spec.arguments != GemmArguments::Strided) check_universal_spec(spec);
 }
 
 void check_given(const GemmForm& form) {
@@ -167,13 +149,12 @@ std::vector<Setting> settings_of(GemmSpec& spec) {
       {"alpha", form.alpha},
       {"beta", form.beta},
       {"divisor", form.divisor},
-      {"activation", [&form] { return std::string(name(form.activation)); },
-       [&form](std::string_view text) { form.activation = parse_activation(text); }},
+      {"activation", form.activation},
       {"gated", form.gated},
       {"fast_sums", form.fast_sums},
       {"batched", form.batched},
       {"work", form.work, {"tiles", "groups", "split_k", "stream_k", "finish"}},
-      {"arguments", form.arguments, {"strided", "packed", "preshuffled"}},
+      {"arguments", spec.arguments, {"strided", "packed", "preshuffled"}},
   };
   for (size_t i = 0; i < kBlockKinds; ++i)
     settings.push_back(block_setting(kBlockNames[i], form.blocks[i]));

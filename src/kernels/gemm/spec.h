@@ -32,12 +32,13 @@ inline constexpr std::array<std::string_view, kBlockKinds> kGivenBlockNames = {
 struct GemmInput {
   GemmMatrix matrix;
   std::array<bool, 2> varies{false, true};  // along m, along n
-  bool operator==(const GemmInput&) const = default;
+  auto operator<=>(const GemmInput&) const = default;
 };
 
+// The family has two builders.
 enum class GemmArguments : uint8_t {
-  Strided,      // those of plan_gemm_launch, on a grid along x
-  Packed,       // rocKE's: (A, B, C, M, N, K), on a grid of (N tiles, M tiles, batch or slice of K)
+  Strided,      // the library's kernel
+  Packed,       // rocKE's: see universal_kernel.cpp
   Preshuffled,  // the same, with B stored tile by tile
 };
 
@@ -71,13 +72,12 @@ struct GemmForm {
   bool wide_numbers = false;  // alpha, beta and the divisor are f64
   bool batched = false;
   GemmWork work = GemmWork::Tiles;
-  GemmArguments arguments = GemmArguments::Strided;
 
   int halves() const { return gated ? 2 : 1; }
   int operands() const;
   bool rescues() const { return given[0].has_value(); }
   bool multiplies() const { return work != GemmWork::Finish; }
-  bool writes_c() const { return work != GemmWork::SplitK || arguments != GemmArguments::Strided; }
+  bool writes_c() const { return work != GemmWork::SplitK; }
   bool has_partials() const { return work >= GemmWork::SplitK; }
   // Whether the main loop applies these blocks. If not, the epilogue does.
   bool in_loop(int kind) const {
@@ -85,7 +85,7 @@ struct GemmForm {
   }
   DType sum_type() const;
 
-  bool operator==(const GemmForm&) const = default;
+  auto operator<=>(const GemmForm&) const = default;
 };
 
 // With a target, a spec fully determines its kernel.
@@ -93,8 +93,9 @@ struct GemmSpec {
   std::string name;  // empty for one that describes the kernel
   GemmConfig config;
   GemmForm form;
+  GemmArguments arguments = GemmArguments::Strided;
 
-  bool operator==(const GemmSpec&) const = default;
+  auto operator<=>(const GemmSpec&) const = default;
 };
 
 // All but the name, which is not part of the text.
@@ -114,7 +115,5 @@ struct GemmPlan {
 
 // The family's one test of validity: a spec that cannot be built is a ValueError that says why.
 GemmPlan plan_gemm(const GemmSpec& spec, const Target& target);
-
-ir::KernelDef build_gemm(const GemmPlan& plan);
 
 }  // namespace rocke

@@ -1,10 +1,17 @@
 // The op tf32_probe: a[M, K] b[K, N] with one wave to a tile and no pipeline, so that all that can
 // differ between its variants is the atom and how a float32 becomes the atom's operand.
-#include "kernels/gemm/parameters.h"
+//
+//   side x 8 of a   times   8 x side of b   ---->   side x side of the sums, in registers
+//
+// Each step loads both tiles straight into the atom's layouts, prepares them, and multiplies.
+#include "kernels/common/views.h"
 #include "kernels/operation.h"
+#include "kernels/signature.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "support/text.h"
+#include "tile/mma.h"
+#include "tile/tile_order.h"
 
 namespace rocke {
 
@@ -56,34 +63,37 @@ Value prepared(Value x, Tf32Preparation how) {
   }
 }
 
-ir::KernelDef build_tf32_probe(std::string_view text, const Target& target) {
-  auto spec = parse_spec<Tf32ProbeSpec>(text);
+Signature probe_signature(const Tf32ProbeSpec& spec) {
+  const DType held = spec.preparation == Tf32Preparation::Prepacked ? DType::TF32 : DType::F32;
+  return Signature()
+      .tensor("A", held, 2, kAnyStrides, {0, 1})
+      .tensor("B", held, 2, kAnyStrides, {0, 1})
+      .tensor("C", DType::F32, 2, kAnyStrides, {0, 1});
+}
+
+ir::KernelDef build_tf32_probe(const Settings& settings, const Target& target) {
+  auto spec = settings.as<Tf32ProbeSpec>();
   const Atom& atom = probe_atom(spec, target);
   const Shape tile = {spec.side, spec.side};
   Builder b(format("tf32_probe_{}_{}", spec.side, settings_of(spec)[1].show()), &target);
   b.definition().block_size = atom.threads;
-  const Value m = b.parameter("M", DType::I32);
-  const Value n = b.parameter("N", DType::I32);
-  const Value k = b.parameter("K", DType::I32);
-  const DType held = spec.preparation == Tf32Preparation::Prepacked ? DType::TF32 : DType::F32;
-  const MemoryForm any_strides{1, 1, true};
-  const TensorView left = declare_matrix(b, "A", {held, any_strides}, {m, k}, false).first;
-  const TensorView right = declare_matrix(b, "B", {held, any_strides}, {n, k}, false).first;
-  const TensorView c = declare_matrix(b, "C", {DType::F32, any_strides}, {m, n}, false).first;
+  const Parameters p = probe_signature(spec).declare(b);
+  const TensorView& left = p.tensor("A");
+  const TensorView& c = p.tensor("C");
 
   const Team team(b, atom.threads);
   const Mma mma(team, {atom, tile, kProbeDepth, {1, 1}});
-  const Point place = divide(b.op(Opcode::BlockIdX), ir::ceil_div(n, spec.side));
+  const Point place = divide(b.op(Opcode::BlockIdX), ir::ceil_div(c.extents[1], spec.side));
   const Point at = {place[0] * spec.side, place[1] * spec.side};
   Tile sums = mma.zeros();
-  b.loop(b.integer(0), k, b.integer(kProbeDepth), sums.carried(), [&](Value first) {
+  b.loop(b.integer(0), left.extents[1], b.integer(kProbeDepth), sums.carried(), [&](Value first) {
     const auto operand = [&](const TensorView& view, Value row, const Layout& layout) {
       const Tile x = load(team, view.window({row, first}, layout.shape()), layout);
       return map(x,
                  [&](Value each) { return convert(prepared(each, spec.preparation), atom.input); });
     };
     const Tile rows = operand(left, at[0], mma.a_in_registers());
-    sums = mma(rows, operand(right, at[1], mma.b().value_or(Layout())), sums);
+    sums = mma(rows, operand(p.tensor("B"), at[1], mma.b().value_or(Layout())), sums);
   });
   store(team, c.window(at, tile), sums);
   return std::move(b).finish();
@@ -121,26 +131,20 @@ const Family& tf32_probe_family() {
 
 namespace {
 
-void plan_tf32_probe(const Call& call, std::string_view config, Planner& planner) {
-  const Tf32ProbeSpec spec = parse_spec(config, probe_spec_of(call));
+void plan_tf32_probe(const Call& call, const Settings& config, Planner& planner) {
+  const Tf32ProbeSpec spec = config.as(probe_spec_of(call));
   const Atom& atom = probe_atom(spec, planner.machine.target);
   planner.notes.push_back(format("the atom is {}", atom.op));
   if (atom.input == DType::F32 && spec.preparation != Tf32Preparation::Fp32)
     planner.notes.push_back(format("{} has no TF32, so it masks the operands and computes in fp32",
                                    planner.machine.target.name));
-  const auto matrix = [&](std::string_view port) {
-    const TensorArg& x = call[port];
-    return MatrixArgument{x.address, x.dtype, {x.size(0), x.size(1)}, {x.stride(0), x.stride(1)}};
-  };
-  const MatrixArgument c = matrix("out");
+  const TensorArg& c = call["out"];
   const int64_t tiles =
       ceil_div<int64_t>(c.shape[0], spec.side) * ceil_div<int64_t>(c.shape[1], spec.side);
   LaunchPlan launch{{static_cast<uint32_t>(tiles)}, {static_cast<uint32_t>(atom.threads)}};
-  for (const int64_t size : {c.shape[0], c.shape[1], call["a"].size(1)})
-    launch.arguments.emplace_back(Scalar::of(static_cast<int32_t>(size)));
-  for (const MatrixArgument& each : {matrix("a"), matrix("b").transposed(), c})
-    add_matrix(launch, each, {}, false);
-  planner.add({&tf32_probe_family(), spec_text(spec, 2), std::move(launch)});
+  launch.arguments =
+      probe_signature(spec).pack({{"A", call["a"]}, {"B", permuted(call["b"], {1, 0})}, {"C", c}});
+  planner.add({&tf32_probe_family(), Settings::of(spec, 2), std::move(launch)});
 }
 
 }  // namespace
@@ -153,7 +157,7 @@ const Operation& tf32_probe_operation() {
       .check = check_tf32_probe,
       .candidates =
           [](const Call& call, const Machine&) {
-            return std::vector<Candidate>{{spec_text(probe_spec_of(call), 2), 1e-6}};
+            return std::vector<Candidate>{{Settings::of(probe_spec_of(call), 2), 1e-6}};
           },
       .plan = plan_tf32_probe,
       .flops =

@@ -56,7 +56,6 @@ GemmForm form_of(const UniversalGemm& spec) {
     fail("dtype_acc is {}, but sums of {} are {}.", in_quotes(spec.dtype_acc), name(form.compute),
          name(form.sum_type()));
   form.batched = spec.batched;
-  form.arguments = spec.preshuffle_b ? GemmArguments::Preshuffled : GemmArguments::Packed;
   if (spec.split_k > 1) {
     form.work = GemmWork::SplitK;
     form.c = {form.sum_type(), {form.c.memory.inner}};
@@ -121,7 +120,8 @@ GemmPlan plan_universal_gemm(const UniversalGemm& spec, const Target& target) {
   GemmSpec ours;
   try {
     check_fields(spec, target);
-    ours = {spec.name, config_of(spec), form_of(spec)};
+    ours = {spec.name, config_of(spec), form_of(spec),
+            spec.preshuffle_b ? GemmArguments::Preshuffled : GemmArguments::Packed};
   } catch (const ValueError& error) {
     fail("gemm spec {} on {}: {}", in_quotes(spec.name), target.name, error.what());
   }

@@ -35,4 +35,8 @@ UniversalGemm as_universal_gemm(const GemmConfig& config, DType dtype, const Tar
 // A field that cannot be honoured is a ValueError that names it.
 GemmPlan plan_universal_gemm(const UniversalGemm& spec, const Target& target);
 
+// The part of plan_gemm's test that is for rocKE's arguments.
+void check_universal_spec(const GemmSpec& spec);
+ir::KernelDef build_universal_gemm(const GemmPlan& plan);
+
 }  // namespace rocke

@@ -1,3 +1,14 @@
+// A workgroup takes one token, and each of its threads every `threads`-th run of the columns:
+//
+//   results[rows[token, 0]]   | t0 | t1 | t2 | ... |  times weights[token, 0]
+//   results[rows[token, 1]]   | t0 | t1 | t2 | ... |  times weights[token, 1]
+//                             ----------------------
+//   out[token]                | t0 | t1 | t2 | ... |
+//
+//   1. It samples the start of each choice's hidden row, for values that float16 may have flushed.
+//   2. It writes the weighted sums, and finds the largest of them.
+//   3. If either is suspect, it reads the whole rows of x and of the hidden values to be sure.
+//   4. Only then does it compute the token again: hidden values into LDS, then their products.
 #include "kernels/moe/combine.h"
 
 #include <algorithm>
@@ -8,7 +19,6 @@
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "kernels/gemm/exact_dot.h"
-#include "kernels/gemm/parameters.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/activation.h"
@@ -59,22 +69,34 @@ Value with_largest_of(Value bits, Value values) {
   return bits;
 }
 
-// A workgroup takes one token.
+constexpr std::array<const char*, 2> kMatrixNames = {"w_gate_up", "w_down"};
+constexpr std::array<const char*, 2> kScaleNames = {"scale_gate_up", "scale_down"};
+
+Signature combine_signature(const CombineSpec& spec) {
+  Signature signature;
+  signature.integers({"tokens", "k", "columns", "inner"})
+      .tensor("x", DType::F16)
+      .tensor("hidden", DType::F16)
+      .tensor("results", results_type(spec.out_dtype))
+      .tensor("rows", DType::I32, 2)
+      .tensor("ids", DType::I32, 2)
+      .tensor("weights", spec.weight_dtype, 2)
+      .tensor("out", spec.out_dtype, 2);
+  for (const int product : {0, 1}) {
+    if (const auto& matrix = spec.matrices[product])
+      signature.tensor(kMatrixNames[product], matrix->dtype, 3);
+    if (const auto& scale = spec.scales[product])
+      signature.tensor(kScaleNames[product], scale->matrix.dtype, 3);
+  }
+  return signature;
+}
+
 class CombineKernel {
  public:
-  // The parameters are declared in the order of the members.
-  CombineKernel(Builder& b, const CombineSpec& spec) : b_(b), spec_(spec) {
-    for (const int product : {0, 1}) {
-      matrices_[product] =
-          declare_matrix(b, format("w{}", product), matrix(product), {zero_, zero_}, true);
-      if (const auto& scale = spec.scales[product])
-        scales_[product] =
-            declare_matrix(b, format("scale{}", product), scale->matrix, {zero_, zero_}, true);
-    }
-  }
+  CombineKernel(Builder& b, const CombineSpec& spec) : b_(b), spec_(spec) {}
 
   void build() {
-    b_.when(token_ < tokens_, [&] {
+    b_.when(token_ < p_["tokens"], [&] {
       const auto [sampled_faint, total_weight] = sample_choices();
       const auto [largest, any_faint] = largest_of_all({write_sums(), sampled_faint});
       Value bad_sums = largest >= kInfinityBits;
@@ -88,23 +110,13 @@ class CombineKernel {
   }
 
  private:
-  struct Table {
-    Value start, row_stride, column_stride;
-  };
-
-  Value count(const char* name) const { return b_.parameter(name, DType::I32); }
-  Table table(const std::string& name, DType dtype) const {
-    return {pointer_parameter(b_, name, dtype), b_.parameter(name + "_stride0", DType::I64),
-            b_.parameter(name + "_stride1", DType::I64)};
+  // In this token's row of a tensor.
+  Value place(std::string_view name, Value column) const {
+    return p_.tensor(name).pointer({token_, column});
   }
-  GemmMatrix matrix(int product) const { return spec_.matrices[product].value_or(GemmMatrix()); }
-
-  Value place(const Table& of, Value column) const {
-    return offset_by(of.start, wide(token_) * of.row_stride + wide(column) * of.column_stride);
-  }
-  Value row_of_choice(Value choice) const { return element_at(place(rows_, choice)); }
+  Value row_of_choice(Value choice) const { return element_at(place("rows", choice)); }
   Value weight_of(Value choice) const {
-    return convert(element_at(place(weights_, choice)), DType::F32);
+    return convert(element_at(place("weights", choice)), DType::F32);
   }
   Value start_of(Value rows, Value row, Value length) const {
     return offset_by(rows, wide(row) * wide(length));
@@ -168,7 +180,7 @@ class CombineKernel {
         for (const auto& [values, weight] : terms)
           sum = fma(convert(values, DType::F32), splat(weight, spec_.width), sum);
       });
-      write_if(always_, place(out_, column), convert(sum, spec_.out_dtype));
+      write_if(always_, place("out", column), convert(sum, spec_.out_dtype));
       largest = with_largest_of(largest, sum);
     });
     return largest;
@@ -196,10 +208,10 @@ class CombineKernel {
   }
 
   DotOperand weights_of(int product, Value expert, Value row) const {
-    const Batch batch = {zero_, expert};
-    DotOperand operand = row_of(matrix(product), matrices_[product].at(batch), row);
+    DotOperand operand = row_of(spec_.matrices[product].value_or(GemmMatrix()),
+                                p_.tensor(kMatrixNames[product]).at(0, expert), row);
     if (const auto& scale = spec_.scales[product])
-      operand.scale = {*scale, scales_[product].at(batch)};
+      operand.scale = {*scale, p_.tensor(kScaleNames[product]).at(0, expert)};
     return operand;
   }
 
@@ -232,7 +244,7 @@ class CombineKernel {
       };
       each_column([&](Value, Value sum) { store(sum, b_.real(0)); });
       each_choice({}, [&](Value choice, Value row) {
-        const Value expert = element_at(place(ids_, choice));
+        const Value expert = element_at(place("ids", choice));
         const Value weight = convert(weight_of(choice), DType::F64);
         b_.loop(zero_, inner_, b_.integer(threads), {}, [&](Value first) {
           const Value index = first + team_.thread();
@@ -251,7 +263,7 @@ class CombineKernel {
         });
       });
       each_column([&](Value column, Value sum) {
-        store(place(out_, column), convert(element_at(sum), spec_.out_dtype));
+        store(place("out", column), convert(element_at(sum), spec_.out_dtype));
       });
     });
   }
@@ -263,20 +275,13 @@ class CombineKernel {
   Value one_ = b_.integer(1, DType::I64);
   Value always_ = b_.integer(1, DType::I1);
   Value token_ = linear_workgroup(b_);
-  Value tokens_ = count("tokens"), k_ = count("k"), columns_ = count("columns"),
-        inner_ = count("inner");
-  Value x_ = pointer_parameter(b_, "x", DType::F16);
-  Value hidden_ = pointer_parameter(b_, "hidden", DType::F16);
-  Value results_ = pointer_parameter(b_, "results", results_type(spec_.out_dtype));
-  Table rows_ = table("rows", DType::I32);
-  Table ids_ = table("ids", DType::I32);
-  Table weights_ = table("weights", spec_.weight_dtype);
-  Table out_ = table("out", spec_.out_dtype);
-  std::array<BatchedView, 2> matrices_, scales_;
+  Parameters p_ = combine_signature(spec_).declare(b_);
+  Value k_ = p_["k"], columns_ = p_["columns"], inner_ = p_["inner"];
+  Value x_ = p_["x"], hidden_ = p_["hidden"], results_ = p_["results"];
 };
 
-ir::KernelDef build_combine(std::string_view text, const Target& target) {
-  const auto spec = parse_spec<CombineSpec>(text);
+ir::KernelDef build_combine(const Settings& settings, const Target& target) {
+  const auto spec = settings.as<CombineSpec>();
   if (!is_power_of_two(spec.threads) || spec.threads < 64 || spec.threads > kMaxBlockSize)
     fail("threads is {}, but must be a power of two from 64 to {}.", spec.threads, kMaxBlockSize);
   for (const int width : {spec.width, spec.hidden_width})
@@ -315,30 +320,26 @@ void add_combination(Planner& planner, const Combination& job) {
                    .weight_dtype = job.weights.dtype};
   spec.threads = static_cast<int>(
       std::clamp<uint64_t>(std::bit_ceil<uint64_t>(columns / spec.width), 64, 512));
-  LaunchPlan launch{linear_grid(tokens), {static_cast<uint32_t>(spec.threads)}};
-  std::vector<Argument>& arguments = launch.arguments;
-  for (const int64_t count : {tokens, job.rows.size(1), columns, inner})
-    arguments.emplace_back(int32_argument(count));
-  for (const TensorArg* rows : {&job.x, &job.hidden, &job.results})
-    arguments.emplace_back(Pointer{rows->address});
-  for (const TensorArg* table : {&job.rows, &job.ids, &job.weights, &job.out}) {
-    // A valid id is all in its low word.
-    const int words = table == &job.ids ? bytes(table->dtype) / 4 : 1;
-    arguments.insert(arguments.end(),
-                     {Pointer{table->address}, Scalar::of(table->stride(0) * words),
-                      Scalar::of(table->stride(1) * words)});
-  }
+  // A valid id is all in its low word.
+  TensorArg ids = job.ids;
+  for (int64_t& stride : ids.strides) stride *= bytes(ids.dtype) / 4;
+  NamedArguments arguments = {
+      {"tokens", tokens}, {"k", job.rows.size(1)},  {"columns", columns},     {"inner", inner},
+      {"x", job.x},       {"hidden", job.hidden},   {"results", job.results}, {"rows", job.rows},
+      {"ids", ids},       {"weights", job.weights}, {"out", job.out}};
   for (const int product : {0, 1}) {
-    const MatrixArgument matrix = job.matrices[product].tidied(1);
-    spec.matrices[product] = for_exact_dot({matrix.dtype, matrix.form()});
-    add_matrix(launch, matrix, {}, true);
+    const TensorArg& matrix = job.matrices[product];
+    spec.matrices[product] = for_exact_dot({matrix.dtype, form_of(matrix, 1, 2)});
+    arguments.set(kMatrixNames[product], matrix);
     const std::optional<BlockArgument>& scale = job.scales[product];
     if (!scale) continue;
     spec.scales[product] = {{scale->matrix.dtype}, scale->block};
-    add_matrix(launch, scale->matrix, {}, true);
+    arguments.set(kScaleNames[product], scale->matrix);
   }
+  LaunchPlan launch{linear_grid(tokens), {static_cast<uint32_t>(spec.threads)}};
+  launch.arguments = combine_signature(spec).pack(arguments);
   planner.add({.family = &moe_combine_family(),
-               .spec = spec_text(spec),
+               .spec = Settings::of(spec),
                .launch = std::move(launch),
                .auxiliary = true});
 }

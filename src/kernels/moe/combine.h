@@ -18,8 +18,8 @@ struct Combination {
   TensorArg x, hidden, results;
   // [tokens, k]: where each choice's rows are, or -1; its expert; and its weight.
   TensorArg rows, ids, weights;
-  // Of the gated product and of the down product, with the experts as the inner batch.
-  std::array<tile::MatrixArgument, 2> matrices;
+  // Of the gated product and of the down product, each [experts, N, K] or its blocks.
+  std::array<TensorArg, 2> matrices;
   std::array<std::optional<BlockArgument>, 2> scales;
   TensorArg out;
 };

@@ -167,19 +167,15 @@ Combination combination_of(const Call& layer, const Call& sort, const Call& gate
                            const Call& down) {
   Combination all{gated["a"],   down["a"],         down["out"],
                   sort["rows"], layer["topk_ids"], layer["topk_weights"]};
-  const auto by_expert = [](const TensorArg& t) {
-    return tile::MatrixArgument{
-        t.address, t.dtype, {t.size(1), t.size(2)}, {t.stride(1), t.stride(2)}, {0, t.stride(0)}};
-  };
   for (const int product : {0, 1}) {
     const TensorArg& weights = layer[kWeightPorts[product]];
-    all.matrices[product] = by_expert(weights);
+    all.matrices[product] = weights;
     const TensorArg* scales = layer.find(kScalePorts[product]);
     if (!scales) continue;
     const auto block = [&](int axis) {
       return scales->size(axis) == 1 ? 0 : static_cast<int>(block_along(weights, *scales, axis));
     };
-    all.scales[product] = {by_expert(*scales), {block(1), block(2)}};
+    all.scales[product] = {*scales, {block(1), block(2)}};
   }
   all.out = layer["out"];
   return all;
