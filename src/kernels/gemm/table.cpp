@@ -4,10 +4,11 @@
 
 #include "kernels/common/memo.h"
 #include "kernels/gemm/formats.h"
-#include "support/format.h"
 
 namespace rocke {
 namespace {
+
+using namespace tile;
 
 class Table {
  public:
@@ -26,22 +27,25 @@ class Table {
 
  private:
   // The deepest atom of this size that no scale changes within.
-  std::string atom(int m, int n) const {
+  std::array<int, 3> atom(int m, int n) const {
     int k = 0;
     for (const Atom* each : atoms_of(target_))
       if (each->input == kind_.compute && each->m == m && each->n == n &&
           kind_.grain % each->k == 0)
         k = std::max(k, each->k);
-    return format("atom={}x{}x{}", m, n, k);
+    return {m, n, k};
   }
 
-  // A tile is `row_bytes` deep, so each type moves the same bytes in a step.
-  void add(double efficiency, int m, int n, int row_bytes, std::string_view more,
-           bool tight = false) {
+  // A tile is `row_bytes` deep, so each type moves the same bytes in a step. The rest is common_'s,
+  // unless the caller changes it.
+  GemmConfig& add(double efficiency, int m, int n, int row_bytes, std::array<int, 2> waves,
+                  bool tight = false) {
     const int size = kind_.micro && kind_.operand_bits == 4 ? 4 : 8 * bytes(kind_.compute);
-    const std::string text = format("band=8 dies={} tile={}x{}x{} {} {}", target_.dies, m, n,
-                                    row_bytes * 8 / size, common_, more);
-    rows.push_back({parse_spec<GemmConfig>(text), efficiency, tight, converting_});
+    GemmConfig config = common_;
+    config.tile = {m, n, row_bytes * 8 / size};
+    config.waves = waves;
+    config.order = {.band = 8, .dies = target_.dies};
+    return rows.emplace_back(GemmRow{config, efficiency, tight, converting_}).config;
   }
 
   bool needs_conversion() const { return kind_.operand_bits > 0 && !kind_.micro; }
@@ -50,45 +54,51 @@ class Table {
   void amd_converting() {
     if (!needs_conversion()) return;
     converting_ = true;
-    add(0.25, 64, 64, 256, "waves=1x4");
-    add(0.14, 32, 64, 256, "waves=1x4");
-    add(0.08, 16, 64, kind_.operand_bits == 4 ? 512 : 256, "waves=1x4");
+    add(0.25, 64, 64, 256, {1, 4});
+    add(0.14, 32, 64, 256, {1, 4});
+    add(0.08, 16, 64, kind_.operand_bits == 4 ? 512 : 256, {1, 4});
   }
 
   void mfma_rows() {
     const bool direct = target_.has(Feature::DirectToLds16);
-    common_ = atom(16, 16) + (direct ? " store=direct copy=direct" : " store=direct");
-    const std::string ping_pong = format("schedule=pingpong stages={}", direct ? 2 : 1);
-    add(0.95, 256, 256, 128, "waves=2x4 " + ping_pong, true);
+    const CopyEngine engine = direct ? CopyEngine::Direct : CopyEngine::Registers;
+    common_ = {.atom = atom(16, 16),
+               .pipeline = {Schedule::PingPong, engine, direct ? 2 : 1},
+               .store = StorePath::Direct};
+    add(0.95, 256, 256, 128, {2, 4}, true);
     // At 4096x4096 there is one of these for each of 304 compute units.
-    if (!direct && is_half(kind_.compute)) add(0.93, 256, 224, 128, "waves=4x2 " + ping_pong, true);
-    add(0.80, 256, 128, 128, "waves=4x2 " + ping_pong, true);
-    add(direct ? 0.65 : 0.70, 128, 128, direct ? 128 : 64, "waves=2x2 min_waves=2");
-    add(0.52, 64, 128, 128, "waves=2x2 min_waves=2");
-    add(0.38, 64, 64, 128, "waves=2x2 min_waves=2");
-    add(0.30, 32, 128, 128, "waves=1x4 min_waves=2");
-    add(0.24, 32, 64, 256, "waves=2x2 min_waves=2");
-    add(0.18, 16, 128, 128, "waves=1x4 min_waves=2");
-    add(0.16, 16, 64, 256, "waves=1x4 min_waves=2");
+    if (!direct && is_half(kind_.compute)) add(0.93, 256, 224, 128, {4, 2}, true);
+    add(0.80, 256, 128, 128, {4, 2}, true);
+    common_.pipeline = {.engine = engine};
+    common_.min_waves = 2;
+    add(direct ? 0.65 : 0.70, 128, 128, direct ? 128 : 64, {2, 2});
+    add(0.52, 64, 128, 128, {2, 2});
+    add(0.38, 64, 64, 128, {2, 2});
+    add(0.30, 32, 128, 128, {1, 4});
+    add(0.24, 32, 64, 256, {2, 2});
+    add(0.18, 16, 128, 128, {1, 4});
+    add(0.16, 16, 64, 256, {1, 4});
+    common_.min_waves = 0;
     amd_converting();
   }
 
   void wmma_rows() {
-    common_ = atom(16, 16) + (target_.has(Feature::WmmaRepeated) ? "" : " store=direct");
-    add(0.80, 128, 128, 64, "waves=2x2", true);
-    add(0.65, 64, 128, 64, "waves=2x2", true);
-    add(0.50, 64, 64, 64, "waves=2x2");
-    add(0.36, 32, 64, 128, "waves=2x2");
-    add(0.28, 16, 128, 128, "waves=1x4");
-    add(0.24, 16, 64, 256, "waves=1x4");
+    common_ = {.atom = atom(16, 16)};
+    if (!target_.has(Feature::WmmaRepeated)) common_.store = StorePath::Direct;
+    add(0.80, 128, 128, 64, {2, 2}, true);
+    add(0.65, 64, 128, 64, {2, 2}, true);
+    add(0.50, 64, 64, 64, {2, 2});
+    add(0.36, 32, 64, 128, {2, 2});
+    add(0.28, 16, 128, 128, {1, 4});
+    add(0.24, 16, 64, 256, {1, 4});
     amd_converting();
   }
 
   void plain_floats() {
-    common_ = "atom=4x8x1";
-    add(0.80, 128, 128, 64, "waves=4x2", true);
-    add(0.60, 64, 64, 64, "waves=2x2");
-    add(0.25, 16, 64, 128, "waves=1x4");
+    common_ = {.atom = {4, 8, 1}};
+    add(0.80, 128, 128, 64, {4, 2}, true);
+    add(0.60, 64, 64, 64, {2, 2});
+    add(0.25, 16, 64, 128, {1, 4});
   }
 
   // As many stages as fit beside the two buffers that the result leaves through.
@@ -97,9 +107,11 @@ class Table {
     const int groups = m == 192 ? 3 : std::min(m / 64, 2);
     const int leaving = kind_.promotes ? std::min(m, 128) : m;  // rows at a time
     const int spare = target_.lds_bytes - 1024 - (by_tma ? 2 * leaving * 128 : 0);
-    add(efficiency, m, n, row_bytes,
-        format("waves={}x1 {} stages={} store={} cluster={}", groups, atom(64, n),
-               std::min(spare / ((m + n) * row_bytes), 16), by_tma ? "tma" : "direct", cluster));
+    GemmConfig& config = add(efficiency, m, n, row_bytes, {groups, 1});
+    config.atom = atom(64, n);
+    config.pipeline.stages = std::min(spare / ((m + n) * row_bytes), 16);
+    config.pipeline.cluster = cluster;
+    if (by_tma) config.store = StorePath::Tma;
   }
 
   // For few rows. TMA is slow to fill wgmma's 64 with zeros, and memory is fastest with about
@@ -107,18 +119,17 @@ class Table {
   void skinny(double efficiency, int m, int n) {
     const int row_bytes = n > 32 ? 256 : 512;
     const int columns = m == 8 || n > 32 ? 16 : 8;  // of a wave
-    add(efficiency, m, n, row_bytes,
-        format("waves=1x{} {} stages={} store=direct band=1", n == 128 ? 4 : n / columns,
-               m == 8 ? "atom=8x16x16" : atom(16, 8),
-               std::max((144 << 10) / ((m + n) * row_bytes), 4)));
+    GemmConfig& config = add(efficiency, m, n, row_bytes, {1, n == 128 ? 4 : n / columns});
+    if (m > 8) config.atom = atom(16, 8);
+    config.pipeline.stages = std::max((144 << 10) / ((m + n) * row_bytes), 4);
+    config.order.band = 1;
   }
 
   // A narrow b is the instruction's operand of 16 rows, whose registers are not read in order.
   void mma_converting() {
     converting_ = true;
     const auto converting = [&](double efficiency, int m, int n, int waves) {
-      add(efficiency, m, n, kind_.operand_bits == 4 ? 512 : 256,
-          format("waves=1x{} atom=8x16x16 stages=4 store=direct", waves));
+      add(efficiency, m, n, kind_.operand_bits == 4 ? 512 : 256, {1, waves});
     };
     converting(0.47, 64, 128, 8);
     converting(0.35, 32, 128, 4);
@@ -143,7 +154,10 @@ class Table {
   }
 
   void wgmma_rows() {
-    const std::string specialized = "schedule=specialized copy=tma persistent=yes";
+    const GemmConfig specialized{.atom = {8, 16, 16},
+                                 .pipeline = {Schedule::Specialized, CopyEngine::Tma, 4},
+                                 .store = StorePath::Direct,
+                                 .persistent = true};
     common_ = specialized;
     if (kind_.promotes) {  // a product needs registers beside the sums
       wgmma(0.86, 256, 128);
@@ -165,26 +179,24 @@ class Table {
         if (m > 8 || is_half(kind_.compute)) skinny(efficiency, m, n);
     if (is_half(kind_.compute) && !kind_.promotes) more_widths();
 
-    common_ = atom(16, 8);
-    add(0.35, 128, 128, 64, "waves=2x2", true);
-    add(0.20, 64, 64, 64, "waves=2x2");
+    common_ = {.atom = atom(16, 8)};
+    add(0.35, 128, 128, 64, {2, 2}, true);
+    add(0.20, 64, 64, 64, {2, 2});
     common_ = specialized;
     if (needs_conversion()) mma_converting();
   }
 
   const GemmKind& kind_;
   const Target& target_;
-  std::string common_;
+  GemmConfig common_;
   bool converting_ = false;
 };
 
 }  // namespace
 
 std::shared_ptr<const std::vector<GemmRow>> gemm_rows(const GemmKind& kind, const Target& target) {
-  static Memo<std::vector<GemmRow>> tables;
-  const std::string key = format("{} {} {} {} {}", name(kind.compute), kind.grain,
-                                 kind.operand_bits, kind.micro, kind.promotes);
-  return tables.get(key, target, [&] { return Table(kind, target).rows; });
+  static Memo<std::vector<GemmRow>, GemmKind> tables;
+  return tables.get(kind, target, [&] { return Table(kind, target).rows; });
 }
 
 }  // namespace rocke
