@@ -32,7 +32,7 @@ Value each(Opcode op, Value x) {
 Value magnitude(Value x) { return x.builder->op(Opcode::Fabs, {x}); }
 Value is_finite(Value x) { return magnitude(x) < HUGE_VAL; }
 
-Value is_not_finite(Value x) { return (magnitude(x) <= double{FLT_MAX}) ^ 1; }
+Value is_not_finite(Value x) { return is_finite(x) ^ 1; }
 
 Value exp2(Value x) {
   const Value low = x < -125.0;

@@ -49,6 +49,13 @@ def launch(spec, device, a, b, c, *strides):
     kernel.launch(grid=grid, block=(spec.block_size, 1, 1), args=[a, b, c, *numbers])
 
 
+def test_a_stored_spec_with_packed_arguments_builds_the_same_kernel():
+    text = "arguments=packed a=r8 b=r8 c=r8 interleave=yes store=direct swizzle=no"
+    stored = rocke._native.build_family("gemm", text + " schedule=single stages=1", "gfx950")
+    ours = build_universal_gemm(DEMO, "gfx950")
+    assert rocke.print_ir(stored).replace(stored.name, ours.name) == rocke.print_ir(ours)
+
+
 @pytest.mark.skipif(not (shutil.which("llc-22") or shutil.which("llc")), reason="needs llc 22")
 def test_stock_llc_compiles_the_text(tmp_path):
     text = lower_kernel_to_llvm(build_universal_gemm(DEMO, arch="gfx950"), arch="gfx950")

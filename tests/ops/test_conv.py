@@ -107,6 +107,19 @@ def test_shapes_of_real_networks(device, x_shape, w_shape, window):
     )
 
 
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("pixels=2 tile=128x128x32", "direct kernel, which has no other setting"),
+        ("pixels=0", "pixels is 0, but must be from 1 to 8"),
+    ],
+)
+def test_a_direct_configuration_is_honoured_or_refused(config, message):
+    x, w = np.ones((1, 4, 4, 8), F16), np.ones((8, 3, 3, 8), F16)
+    with pytest.raises(ValueError, match=message):
+        ops.conv2d(x, w, config=config, device="emu:gfx942")
+
+
 def test_weight_gradient_of_single_pixels(device):
     x, dy = np.ones((3, 1, 1, 1), F16), np.ones((3, 2, 2, 3), F16)
     dw = ops.conv_weight_grad(x, dy, (3, 2), padding=(2, 1), stride=(2, 1), device=device)

@@ -14,10 +14,6 @@ constexpr int kWidestBytes = 16;
 
 }  // namespace
 
-Value pointer_parameter(Builder& b, std::string name, DType dtype) {
-  return b.parameter(std::move(name), Type::pointer(storage_type(dtype), Space::Global));
-}
-
 Value offset_by(Value pointer, Value elements) {
   return advance(pointer, wide(elements) * bytes(pointer.type().element));
 }

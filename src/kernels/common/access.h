@@ -6,7 +6,6 @@
 
 namespace rocke {
 
-ir::Value pointer_parameter(ir::Builder& b, std::string name, DType dtype);
 // `pointer` moved by a signed number of its elements.
 ir::Value offset_by(ir::Value pointer, ir::Value elements);
 inline ir::Value wide(ir::Value index) { return ir::convert(index, DType::I64); }
@@ -18,7 +17,5 @@ void write_if(ir::Value inside, ir::Value pointer, ir::Value values);
 // A grid for that many workgroups, which may have a few more, and a workgroup's index in it.
 Dim3 linear_grid(int64_t workgroups);
 ir::Value linear_workgroup(ir::Builder& b);
-
-inline Scalar int32_argument(int64_t value) { return Scalar::of(static_cast<int32_t>(value)); }
 
 }  // namespace rocke

@@ -68,7 +68,7 @@ Value average(const PatchReader& patches, const PatchReader::Position& pixel, Va
   constexpr double kUnit = 0x1p32;
   Value any = slice(total, 0);
   for (int i = 1; i < width; ++i) any = any + slice(total, i);
-  b.branch(is_finite(any) ^ 1, {&mean}, [&] {
+  b.branch(is_not_finite(any), {&mean}, [&] {
     Value units = b.zero(total.type());
     b.loop(b.integer(0), patches.taps, b.integer(1), {&units}, [&](Value index) {
       const Value x = patches.read(pixel, patches.tap(index), run * width, width);

@@ -2,7 +2,6 @@
 
 #include "kernels/common/alignment.h"
 #include "kernels/common/views.h"
-#include "support/numbers.h"
 
 namespace rocke {
 namespace {
@@ -26,9 +25,7 @@ void normalize_strides(TensorArg& matrix) {
   const int along = shape[0] > 1 ? 0 : 1;
   const int inner = shape[along] <= 1 || matrix.strides[along] == 1 ? along : 1 - along;
   matrix.strides[inner] = 1;
-  if (shape[1 - inner] <= 1)
-    matrix.strides[1 - inner] =
-        round_up<int64_t>(std::max<int64_t>(shape[inner], 1), tile::kChunkBytes);
+  matrix = with_pitch(std::move(matrix), 1 - inner, inner);
 }
 
 tile::MemoryForm matrix_form(const TensorArg& matrix) {
