@@ -67,8 +67,13 @@ Signature PatchForm::signature() const {
 NamedArguments Patches::arguments() const {
   if (pixels() > tile::kMaxExtent)
     fail("it has {} pixels; the limit is {}. Split the batch.", pixels(), tile::kMaxExtent);
-  NamedArguments all = {
-      {"x", x}, {"x_bytes", form().far ? 0 : span_of(x)}, {"pixels", pixels()}, {"taps", taps()}};
+  // Given a stride times a constant, LLVM would do that product again for each load in the loop.
+  TensorArg in_bytes = x;
+  for (int64_t& stride : in_bytes.strides) stride *= bytes(x.dtype);
+  NamedArguments all = {{"x", in_bytes},
+                        {"x_bytes", form().far ? 0 : span_of(x)},
+                        {"pixels", pixels()},
+                        {"taps", taps()}};
   for (int i = 0; i < std::ssize(axes); ++i)
     all.set(of_axis("out", i), axes[i].out)
         .set(of_axis("taps", i), axes[i].taps)
@@ -84,14 +89,13 @@ PatchReader::PatchReader(const Parameters& p, const PatchForm& form)
       pixels(p["pixels"]),
       taps(p["taps"]),
       index_(form.far ? DType::I64 : DType::I32) {
-  for (int axis = 0; axis < x.rank(); ++axis) steps_.push_back(convert(x.step(axis), index_));
   for (int i = 0; i < form.rank; ++i)
     axes_.push_back({p.divisor(of_axis("out", i)), p.divisor(of_axis("taps", i)),
                      p[of_axis("stride", i)], p[of_axis("dilation", i)], p[of_axis("pad", i)]});
 }
 
 Value PatchReader::along(size_t axis, Value index) const {
-  return convert(index, index_) * steps_[axis];
+  return convert(index, index_) * convert(x.strides[axis], index_);
 }
 
 PatchReader::Position PatchReader::pixel(Value index) const {

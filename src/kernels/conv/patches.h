@@ -62,7 +62,7 @@ class PatchReader {
   // `count` channels, or zeros.
   ir::Value read(const Position& pixel, const Position& tap, ir::Value channel, int count) const;
 
-  tile::TensorView x;    // without its channels
+  tile::TensorView x;    // without its channels, and with strides that count bytes
   ir::Value span_bytes;  // unless it is far
   ir::Value pixels, taps;
 
@@ -76,7 +76,6 @@ class PatchReader {
   ir::Value along(size_t axis, ir::Value index) const;
 
   DType index_;
-  std::vector<ir::Value> steps_;
   std::vector<Axis> axes_;
 };
 
