@@ -15,8 +15,9 @@ struct Key {
   auto operator<=>(const Key&) const = default;
 };
 
+enum class AccessKind : uint8_t { Read, Write, Atomic, Fence };
+
 struct MemoryAccess {
-  enum class Kind : uint8_t { Read, Write, Atomic, Fence };
   enum class Timing : uint8_t {
     InOrder,
     Prefetched,  // a pipeline makes it in an earlier round of the loop that it stands in
@@ -25,7 +26,7 @@ struct MemoryAccess {
   // Tensors are numbered from 0, and shared buffers from here.
   static constexpr size_t kFirstBuffer = 1024;
 
-  Kind kind;
+  AccessKind kind;
   size_t object = 0;
   // The elements that a thread names, each with a coordinate for every axis of the whole tensor.
   // For a tile, its origin. With none, it may be anywhere.
@@ -40,7 +41,7 @@ struct MemoryAccess {
   std::optional<ir::ValueId> guard;
 
   bool is_global() const { return object < kFirstBuffer; }
-  bool writes() const { return kind == Kind::Write || kind == Kind::Atomic; }
+  bool writes() const { return kind == AccessKind::Write || kind == AccessKind::Atomic; }
 };
 
 }  // namespace rocke::lang

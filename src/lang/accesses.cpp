@@ -298,7 +298,7 @@ bool Accesses::may_meet(const AccessSite& earlier, const AccessSite& later, cons
       a.by_any_thread || b.by_any_thread)
     by = By::AnyThreads;
   if (by != By::AnyThreads && is_one_and_the_same_thread(earlier, later)) return false;
-  if (a.kind == MemoryAccess::Kind::Fence || b.kind == MemoryAccess::Kind::Fence)
+  if (a.kind == AccessKind::Fence || b.kind == AccessKind::Fence)
     return a.is_global() && b.is_global();
   if (context_.memory_of(a.object) != context_.memory_of(b.object)) return false;
   if (a.points.empty() || b.points.empty() || earlier.axes.size() != later.axes.size() ||

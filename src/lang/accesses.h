@@ -84,6 +84,15 @@ class Accesses {
 // What the author's loop or branch is known by in Control.
 ir::ValueId key_of(const ir::Op& control);
 
+// Whether the test is true of the op, or of one inside it.
+template <class Test>
+bool holds(const ir::Op& op, const Test& test) {
+  bool found = test(op);
+  for (const ir::Region& region : op.regions)
+    walk(region, [&](const ir::Op& inner) { found = found || test(inner); });
+  return found;
+}
+
 // Whether it is a while loop that waits for other threads by atomics, as for a lock. Those may be
 // of the same workgroup, so no barrier can be added between it and what they do.
 bool waits_by_atomics(const ir::Op& op, Accesses& accesses, const Context& context);

@@ -205,7 +205,7 @@ std::optional<Built> finish_kernel(Context& context) {
 }
 
 std::string located(const Context& context, std::string_view message) {
-  std::string text = format("{}:{}: {}", *context.frame->file, context.node->line, message);
+  std::string text = format("{}: {}", context.here(), message);
   for (size_t i = context.callers.size(), shown = 0; i > 1 && shown < 8; ++shown)
     text += "\n  called from " + context.callers[--i];
   return text;

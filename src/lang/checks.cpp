@@ -13,45 +13,32 @@ using ir::KernelDef;
 using ir::Op;
 using ir::ValueId;
 
-class Checker {
- public:
-  Checker(const KernelDef& kernel, const Context& context)
-      : kernel_(kernel), context_(context), variation_(find_variation(kernel)) {}
-
-  // `divergent` is the innermost control flow on which the threads of a wave may disagree.
-  void visit(const ir::Region& region, const Op* divergent) const {
-    for (const Op& op : region.ops) {
-      check(op, divergent);
-      for (const ir::Region& inner : op.regions)
-        visit(inner, control_of(op, variation_) == Varies::ByLane ? &op : divergent);
-    }
-  }
-
- private:
-  void check(const Op& op, const Op* divergent) const {
+// `divergent` is the innermost control flow on which the threads of a wave may disagree.
+void check_ops(const KernelDef& kernel, const ir::Region& region, const Op* divergent,
+               const std::vector<Varies>& variation, const Context& context) {
+  for (const Op& op : region.ops) {
     const std::string& name = ir::info(op.code).name;
     if (divergent && (name.starts_with("sync") || name.find("mma") != std::string::npos ||
                       name.starts_with("mfma")))
-      refuse(kernel_, op,
+      refuse(kernel, op,
              format("this needs every thread, but the loop or branch on line {} depends on the "
                     "thread. Move it outside.",
                     divergent->location.line));
     if (op.code == Opcode::Load && op.attributes[0] == Context::kWithheldOffset)
-      refuse(kernel_, op,
+      refuse(kernel, op,
              "a specialized pipeline's copies are started by other waves, so its steps and "
              "windows, and the loops around it, cannot depend on this.");
-    const auto common = [&](ValueId value) { return variation_[value] != Varies::ByLane; };
-    if (!divergent && op.results.size() == 1 && context_.scalar_atomics.contains(op.results[0]) &&
+    const auto common = [&](ValueId value) { return variation[value] != Varies::ByLane; };
+    if (!divergent && op.results.size() == 1 && context.scalar_atomics.contains(op.results[0]) &&
         std::ranges::all_of(op.operands, common))
-      refuse(kernel_, op,
+      refuse(kernel, op,
              "every thread would do this with the same value. To do it once, put it under `if "
              "thread_id() == 0`.");
+    for (const ir::Region& inner : op.regions)
+      check_ops(kernel, inner, control_of(op, variation) == Varies::ByLane ? &op : divergent,
+                variation, context);
   }
-
-  const KernelDef& kernel_;
-  const Context& context_;
-  std::vector<Varies> variation_;
-};
+}
 
 }  // namespace
 
@@ -63,7 +50,7 @@ void refuse(const KernelDef& kernel, const Op& op, std::string_view why) {
 void check_kernel(Accesses& accesses, const Context& context) {
   KernelDef live = accesses.kernel();
   remove_dead_code(live);
-  Checker(live, context).visit(live.body, nullptr);
+  check_ops(live, live.body, nullptr, find_variation(live), context);
   check_participation(live, accesses, context);
   if (context.program.revision > 1) check_barriers(accesses, context);
 }

@@ -48,6 +48,8 @@ void Context::at(const Node& next) {
   builder.set_location(*frame->file, next.line);
 }
 
+std::string Context::here() const { return format("{}:{}", *frame->file, node->line); }
+
 Key Context::next_key(std::string_view part) {
   return {node, occurrences_[{node, producing, part}]++, producing, std::string(part)};
 }
@@ -101,17 +103,16 @@ void Context::barrier(bool global) {
 void Context::fence() {
   if (producing) return;
   fenced_ = true;
-  note({MemoryAccess::Kind::Fence});
+  note({AccessKind::Fence});
   builder.op(Opcode::Fence);
 }
 
-void Context::transfer(Transfer::Kind kind, const Object& tile, std::vector<ir::ValueId> place) {
+void Context::transfer(AccessKind kind, const Object& tile, std::vector<ir::ValueId> place) {
   const auto* block = tile.as<Block>();
   if (!block || producing) return;
   ++collectives;
   if (!controls.empty() || !place.empty())
-    transfers.push_back(
-        {kind, block->held.layout(), controls, std::move(place), *frame->file, node->line});
+    transfers.push_back({kind, block->held.layout(), controls, std::move(place), here()});
 }
 
 bool Context::is_by_hand(const ir::KernelDef& kernel, const ir::Op& op) const {
@@ -127,8 +128,8 @@ Value Context::withheld(ir::Type type) {
   return ir::splat(convert(byte, type.element), type.count);
 }
 
-ir::Carried Context::ring() const {
-  return specialized && !stage ? specialized->carried() : ir::Carried();
+ir::Carried Context::with_ring(const ir::Carried& carried) const {
+  return specialized && !stage ? tile::operator+(carried, specialized->carried()) : carried;
 }
 
 Value Context::parameter(Signature::Parameter parameter) {

@@ -109,13 +109,11 @@ struct Control {
 
 // A tile's way to or from memory, in which each thread moves its own elements.
 struct Transfer {
-  enum class Kind : uint8_t { Load, Store, Atomic };
-  Kind kind;
+  AccessKind kind;
   Layout layout;
   std::vector<Control> controls;   // outermost first
   std::vector<ir::ValueId> place;  // says where the tile lies
-  std::string file;
-  uint32_t line;
+  std::string where;
 };
 
 // x[i] += operand, or its like, on one element of a tensor or a shared buffer.
@@ -123,8 +121,7 @@ struct ElementUpdate {
   std::vector<ir::ValueId> point;
   ir::ValueId operand;
   std::vector<Control> controls;
-  std::string file;
-  uint32_t line;
+  std::string where;
 };
 
 using Part = Signature::Parameter::Part;
@@ -142,6 +139,8 @@ class Context {
   const tile::Team& team();
   // Moves on to a node: errors and ops from here on have its line.
   void at(const Node& node);
+  // Its "file:line".
+  std::string here() const;
   // Each `part` counts by itself.
   Key next_key(std::string_view part = {});
   // The run goes on, but its kernel is of no use.
@@ -167,15 +166,15 @@ class Context {
   void barrier(bool global);
   void fence();
   // Notes it for check_participation.
-  void transfer(Transfer::Kind kind, const Object& tile, std::vector<ir::ValueId> place = {});
+  void transfer(AccessKind kind, const Object& tile, std::vector<ir::ValueId> place = {});
   // Whether the op is on a line with sync() or a single op.
   bool is_by_hand(const ir::KernelDef& kernel, const ir::Op& op) const;
 
   // The waves that only copy run the program too, with no tiles. What would come of a tile is this
   // value, which must turn out to be unused.
   Value withheld(ir::Type type);
-  // What control flow must carry for the specialized pipeline.
-  ir::Carried ring() const;
+  // These, and then what control flow must carry for the specialized pipeline.
+  ir::Carried with_ring(const ir::Carried& carried) const;
 
   Value parameter(Signature::Parameter parameter);
 

@@ -1,6 +1,5 @@
 // Loops and branches.
 #include <algorithm>
-#include <utility>
 
 #include "lang/interpreter.h"
 #include "lang/merge.h"
@@ -36,7 +35,7 @@ Iteration over_range(Context& context, const Range& range) {
     const Dynamic first = bound(0), end = bound(1), step = bound(2);
     const int multiple = std::min(first.multiple, step.multiple);
     const auto* constant = range.step.as<int64_t>();
-    const ir::Carried all = tile::operator+(carried, context.ring());
+    const ir::Carried all = context.with_ring(carried);
     ir::Builder& b = context.builder;
     // Reversed, item i stands for first + last - i.
     Value ends;
@@ -84,7 +83,8 @@ void execute_if(Context& context, const Node& statement) {
   ir::Builder& b = context.builder;
   // The ring's place goes through the branch too, behind the variables.
   std::vector<Value*> ring;
-  for (const ir::Variable& variable : context.ring()) ring.push_back(std::get<Value*>(variable));
+  for (const ir::Variable& variable : context.with_ring({}))
+    ring.push_back(std::get<Value*>(variable));
   std::vector<Value> start;
   for (const Value* value : ring) start.push_back(*value);
 
@@ -147,35 +147,23 @@ void execute_while(Context& context, const Node& statement) {
   Value more = to_condition(context, test);
   Merge merge(context, statement);
   merge.leave();
-  std::vector<Value*> extra = {&more};
-  for (const ir::Variable& variable : context.ring()) extra.push_back(std::get<Value*>(variable));
-  const auto all = [&] {
-    std::vector<Value> values = merge.values;
-    for (const Value* value : extra) values.push_back(*value);
-    return values;
+  Control control{more.id, false, statement.line};
+  const auto condition = [&] {
+    control.key = more.id;
+    return more;
   };
-  const auto take = [&](std::vector<Value> values) {
-    for (size_t i = 0; i < extra.size(); ++i) *extra[i] = values[values.size() - extra.size() + i];
-    merge.values = std::move(values);
-  };
-  ir::Builder& b = context.builder;
-  b.begin(Opcode::While, all());
-  take(b.open_region());
-  const Control control{more.id, false, statement.line};
-  b.close_region({&more, 1});
-  take(b.open_region());
-  merge.enter();
-  controlled(context, control, [&] {
-    run_time_block(context, [&] {
-      execute(context, statement[1]);
-      test = evaluate(context, statement[0]);
+  context.builder.loop_while(context.with_ring({&merge.values, &more}), condition, [&] {
+    merge.enter();
+    controlled(context, control, [&] {
+      run_time_block(context, [&] {
+        execute(context, statement[1]);
+        test = evaluate(context, statement[0]);
+      });
     });
+    if (constant_truth(test) == true) fail("this loop never ends: its condition is always true.");
+    more = to_condition(context, test);
+    merge.leave();
   });
-  if (constant_truth(test) == true) fail("this loop never ends: its condition is always true.");
-  more = to_condition(context, test);
-  merge.leave();
-  b.close_region(all());
-  take(b.end());
   merge.finish();
 }
 

@@ -20,14 +20,12 @@ Objects element_indices(Context& context, const View& view, const Objects& indic
     refuse_mask(index);
     const auto* block = index.as<Block>();
     if (block && !is_integer(block->dtype)) wrong_kind("an index", "of integers", index);
-    const bool from_end = index.as<int64_t>() && *index.as<int64_t>() < 0;
-    if (from_end)
-      operands.push_back(binary(context, "+", view.extent(axis), index));
-    else if (block)
+    if (block)
       operands.push_back(block->dtype == DType::I64 ? index
                                                     : converted(context, index, DType::I32));
     else
-      operands.emplace_back(to_index(context, index, "an index"));
+      operands.emplace_back(
+          to_index(context, from_start(context, index, view.extent(axis)), "an index"));
   }
   return operands;
 }
@@ -40,7 +38,6 @@ Object at_elements(Context& context, MemoryAccess access, const View& view, cons
   for (const Object& operand : operands)
     if (operand.as<Dynamic>() && operand.as<Dynamic>()->value.type().count != 1)
       wrong_kind("an element", "one number", operand);
-  const MemoryAccess::Kind kind = access.kind;
   access.object = view.tensor;
   MemoryAccess* noted = nullptr;
   const auto apply = [&](std::span<const Value> x) {
@@ -59,10 +56,7 @@ Object at_elements(Context& context, MemoryAccess access, const View& view, cons
     return result;
   };
   Object result = pointwise(context, operands, apply, true);
-  context.transfer(kind == MemoryAccess::Kind::Read    ? Transfer::Kind::Load
-                   : kind == MemoryAccess::Kind::Write ? Transfer::Kind::Store
-                                                       : Transfer::Kind::Atomic,
-                   result, place_of(view));
+  context.transfer(access.kind, result, place_of(view));
   return result;
 }
 
@@ -132,8 +126,8 @@ Verb atomic(const std::string& name, Opcode on_integers, std::optional<Opcode> o
     ir::Builder& b = context.builder;
     const Opcode code = integer ? on_integers : on_floats.value_or(on_integers);
     const Object old =
-        at_elements(context, {.kind = MemoryAccess::Kind::Atomic, .atomic = code}, view, indices,
-                    more, [&](Value pointer, Value inside, std::span<const Value> x) {
+        at_elements(context, {.kind = AccessKind::Atomic, .atomic = code}, view, indices, more,
+                    [&](Value pointer, Value inside, std::span<const Value> x) {
                       if (context.producing) return context.withheld(dtype);
                       Value before = b.zero(dtype);
                       b.branch(x.size() == 2 ? inside & x[0] : inside, {&before}, [&] {
@@ -155,7 +149,7 @@ Object read_elements(Context& context, const View& view, const Objects& indices)
   const DType stored = storage_type(dtype);
   const bool polled = context.is_polled(view.tensor);
   if (context.producing || context.in_windows) context.prefetched.insert(view.tensor);
-  MemoryAccess access{MemoryAccess::Kind::Read};
+  MemoryAccess access{AccessKind::Read};
   if (!any_tile(indices) && !context.stage && !context.in_windows)
     access.key = context.next_key("read");
   const bool common = access.key && context.inferences.common_reads.contains(*access.key);
@@ -191,7 +185,7 @@ void write_elements(Context& context, const View& view, const Objects& indices,
   // Whoever sees the element sees what the workgroup wrote before it.
   if (polled) context.fence();
   ir::Builder& b = context.builder;
-  at_elements(context, {MemoryAccess::Kind::Write}, view, indices, {stored},
+  at_elements(context, {AccessKind::Write}, view, indices, {stored},
               [&](Value pointer, Value inside, std::span<const Value> x) {
                 if (context.producing) return x[0];
                 b.when(inside, [&] {

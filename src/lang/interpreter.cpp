@@ -1,7 +1,6 @@
 #include "lang/interpreter.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <utility>
 
@@ -9,6 +8,7 @@
 #include "lang/operators.h"
 #include "lang/verbs.h"
 #include "support/error.h"
+#include "support/parse.h"
 #include "support/text.h"
 
 namespace rocke::lang {
@@ -90,7 +90,7 @@ Object call_closure(Context& context, const Closure& closure, const Objects& arg
   if (closure.defaults > 0)
     for (const auto& each : context.defaults[closure.defaults - 1]) frame.variables.insert(each);
   frame.variables["return"] = {};
-  context.callers.push_back(format("{}:{}", *context.frame->file, context.node->line));
+  context.callers.push_back(context.here());
   return in_frame(context, std::move(frame), [&] {
     for (const Node& parameter : parameters)
       if (!context.frame->variables.contains(parameter.text))
@@ -217,13 +217,9 @@ Object evaluate_leaf(Context& context, const Node& node) {
     case Syntax::None: return {};
     case Syntax::Bool: return node.number != 0;
     case Syntax::Integer: return node.number;
-    case Syntax::Real: {
-      double real = 0;
-      if (std::from_chars(node.text.data(), node.text.data() + node.text.size(), real).ec !=
-          std::errc())
-        fail("{} is not a number.", in_quotes(node.text));
-      return real;
-    }
+    case Syntax::Real:
+      if (const auto real = parse_number<double>(node.text)) return *real;
+      fail("{} is not a number.", in_quotes(node.text));
     case Syntax::String: return node.text;
     case Syntax::Type: return to_type(node.text, "a type");
     case Syntax::Name: return look_up(context, node.text);
@@ -275,8 +271,8 @@ void update(Context& context, const Node& statement) {
   assign_item(context, target, whole, index, value);
   if (context.accesses.size() == noted || !value.as<Dynamic>() || !operand.as<Dynamic>()) return;
   for (const std::vector<ir::ValueId>& point : context.accesses.rbegin()->second.points)
-    context.updates.push_back({point, operand.as<Dynamic>()->value.id, context.controls,
-                               *context.frame->file, statement.line});
+    context.updates.push_back(
+        {point, operand.as<Dynamic>()->value.id, context.controls, context.here()});
 }
 
 }  // namespace
@@ -285,7 +281,7 @@ Objects items_of(const Object& sequence) {
   if (const auto* tuple = sequence.as<Tuple>()) return tuple->items;
   const auto* range = sequence.as<Range>();
   if (!range) wrong_kind("what is unrolled or unpacked", "a tuple or a range", sequence);
-  if (range->first.as<Dynamic>() || range->end.as<Dynamic>() || range->step.as<Dynamic>())
+  if (!range->is_constant())
     fail<TypeError>(
         "this needs a range's items at compile time, but its bounds are run-time values. Use it "
         "directly in a for statement, compare with its bounds, or make them Const parameters.");

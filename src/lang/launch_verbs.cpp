@@ -73,8 +73,7 @@ Object tiles(Context& context, const Objects& a) {
     };
     ir::Builder& b = context.builder;
     if (!persistent) return take(b.op(Opcode::BlockIdX));
-    b.loop(b.op(Opcode::BlockIdX), total, b.op(Opcode::GridDimX),
-           tile::operator+(carried, context.ring()), take);
+    b.loop(b.op(Opcode::BlockIdX), total, b.op(Opcode::GridDimX), context.with_ring(carried), take);
   };
   return Iteration{run, persistent};
 }

@@ -104,9 +104,9 @@ void check_no_alias(Context& context, const ListState& list, const std::set<std:
   for (const ListState* other : lists_in(named))
     if (other != &list && may_be_one(*other, list))
       context.list_refusal = format(
-          "{}:{}: a list is changed here that another name may or may not hold, as a run-time loop "
+          "{}: a list is changed here that another name may or may not hold, as a run-time loop "
           "or branch decides. Give one of them a copy, with list().",
-          *context.frame->file, context.node->line);
+          context.here());
 }
 
 }  // namespace rocke::lang

@@ -22,7 +22,7 @@ Verb of_floats(const std::string& name, const Function& f, double (*on_constant)
                bool exact = false) {
   const auto run = [=](Context& context, const Objects& a) -> Object {
     const DType given = dtype_of(a[0], "x");
-    if (on_constant && !a[0].as<Dynamic>() && !a[0].as<Block>())
+    if (on_constant && !is_run_time(a[0]))
       return on_constant(*binary(context, "*", a[0], 1.0).as<double>());
     if (given == DType::F64 && !exact)
       fail<TypeError>("{} is computed in f32. Convert an f64 with .to(f32) first.", name);
@@ -52,7 +52,7 @@ Object absolute(Context& context, const Objects& a) {
   if (const auto* real = a[0].as<double>()) return std::abs(*real);
   if (is_integer(dtype_of(a[0], "x")))
     return binary(context, "max", a[0], unary(context, "-", a[0]));
-  return pointwise(context, a, [](auto x) { return x[0].builder->op(Opcode::Fabs, x); });
+  return pointwise(context, a, Opcode::Fabs);
 }
 
 Object fused(Context& context, const Objects& a) {
@@ -60,7 +60,7 @@ Object fused(Context& context, const Objects& a) {
   Objects operands;
   for (const Object& operand : a)
     operands.push_back(converted(context, operand, is_float(common) ? common : DType::F32));
-  return pointwise(context, operands, [](auto x) { return x[0].builder->op(Opcode::Fma, x); });
+  return pointwise(context, operands, Opcode::Fma);
 }
 
 // ir::saturate goes through f32, which does not hold every wide integer or f64.

@@ -36,7 +36,7 @@ std::optional<Form> carried_form(const Object& value, bool keeps_running) {
     return form;
   }
   // An integer has all its digits too.
-  const bool python = is_python_float(value) || value.as<int64_t>() || value.as<bool>();
+  const bool python = is_python_float(value) || is_number(value);
   const bool from_parameter = value.wide() && value.wide()->from_parameter;
   if (const auto* block = value.as<Block>())
     return Form{.kind = Form::Kind::Tile,
@@ -102,6 +102,15 @@ bool same_facts(const Form& a, const Form& b) {
          std::ranges::equal(a.parts, b.parts, same_facts);
 }
 
+// An object of that form, whose numbers and tiles come from `make`, in order.
+Object assembled(const Form& form, const std::function<Object(const Form&)>& make) {
+  if (form.kind == Form::Kind::None) return {};
+  if (form.kind != Form::Kind::Tuple) return make(form);
+  Objects items;
+  for (const Form& part : form.parts) items.push_back(assembled(part, make));
+  return Tuple(std::move(items));
+}
+
 const Form* form_in(const std::optional<std::variant<Form, Missing>>& held) {
   return held ? std::get_if<Form>(&*held) : nullptr;
 }
@@ -124,7 +133,7 @@ Merge::Merge(Context& context, const Node& statement, bool keeps_running)
     if (only_items && (context.program.revision > 1 || held == context.frame->variables.end() ||
                        !held->second.as<Tuple>()))
       continue;
-    add(name, {key_.node, key_.occurrence, key_.producing, name});
+    add(name);
   }
   std::set<std::pair<size_t, size_t>> items;
   for (const auto& [list, position] : context.inferences.merged_items[key_])
@@ -138,12 +147,13 @@ Merge::Merge(Context& context, const Node& statement, bool keeps_running)
 
 Merge::~Merge() { std::erase(context_.merges, this); }
 
-Merge::Variable& Merge::add(std::string name, Key key) {
-  Variable& variable = variables_.emplace_back(Variable{std::move(name), key});
+Merge::Variable& Merge::add(const std::string& name) {
+  const Key key{key_.node, key_.occurrence, key_.producing, name};
+  Variable& variable = variables_.emplace_back(Variable{name, key});
   if (const auto inferred = context_.inferences.merges.find(key);
       inferred != context_.inferences.merges.end() && !is_kept(variable))
     variable.carried = variable.found = inferred->second;
-  context_.merges_met.push_back(std::move(key));
+  context_.merges_met.push_back(key);
   return variable;
 }
 
@@ -151,7 +161,7 @@ Merge::Variable& Merge::add_item(const Object& list, size_t position) {
   const Key& made = list_state(list)->key;
   const std::string name = format("{} {} {} [{}]", static_cast<const void*>(made.node),
                                   made.occurrence, made.part, position);
-  Variable& variable = add(name, {key_.node, key_.occurrence, key_.producing, name});
+  Variable& variable = add(name);
   variable.list = list;
   variable.position = position;
   variable.initial = place_of(variable);
@@ -338,45 +348,37 @@ void Merge::flatten(Variable& variable, const Form& form, const Object& value, s
   }
 }
 
-Object Merge::rebuild(const Variable& variable, const Form& form, size_t& leaf,
-                      size_t& next) const {
-  if (form.kind == Form::Kind::None) return {};
-  if (form.kind == Form::Kind::Tuple) {
-    Objects items;
-    for (const Form& part : form.parts) items.push_back(rebuild(variable, part, leaf, next));
-    return Tuple(std::move(items));
-  }
-  if (form.kind != Form::Kind::Tile)
-    return with_digits(variable, form, Dynamic{values.at(next++), form.multiple, form.natural});
-  if (context_.producing) return stand_in(form, true);
-  const Leaf& own = variable.leaves.at(leaf++);
-  const Layout& layout = context_.sites[own.site].used;
-  const auto chunks = std::span(values).subspan(next, layout.slot_count() / own.width);
-  next += chunks.size();
-  for (const Value chunk : chunks) context_.carried_tiles.insert(chunk.id);
-  Block block = fixed({layout, {chunks.begin(), chunks.end()}}, form.rank);
-  block.priority = own.priority;
-  block.sites = own.sites;
-  block.running = form.running;
-  return with_digits(variable, form, block);
+Object Merge::rebuild(const Variable& variable, const Form& whole, size_t& next) const {
+  size_t leaf = 0;
+  return assembled(whole, [&](const Form& form) {
+    if (form.kind != Form::Kind::Tile)
+      return with_digits(variable, form, Dynamic{values.at(next++), form.multiple, form.natural});
+    if (context_.producing) return stand_in(form, true);
+    const Leaf& own = variable.leaves.at(leaf++);
+    const Layout& layout = context_.sites[own.site].used;
+    const auto chunks = std::span(values).subspan(next, layout.slot_count() / own.width);
+    next += chunks.size();
+    for (const Value chunk : chunks) context_.carried_tiles.insert(chunk.id);
+    Block block = fixed({layout, {chunks.begin(), chunks.end()}}, form.rank);
+    block.priority = own.priority;
+    block.sites = own.sites;
+    block.running = form.running;
+    return with_digits(variable, form, block);
+  });
 }
 
-Object Merge::stand_in(const Form& form, bool withhold) const {
-  if (form.kind == Form::Kind::None) return {};
-  if (form.kind == Form::Kind::Tuple) {
-    Objects items;
-    for (const Form& part : form.parts) items.push_back(stand_in(part, withhold));
-    return Tuple(std::move(items));
-  }
+Object Merge::stand_in(const Form& whole, bool withhold) const {
   ir::Builder& b = context_.builder;
-  // A parameter can have any type, and no kernel with such a stand-in is kept.
-  const Value value =
-      withhold ? context_.withheld(form.type)
-      : form.type.is_data()
-          ? b.zero(form.type)
-          : b.parameter(format("stand-in {}", b.definition().types.size()), form.type);
-  if (form.kind == Form::Kind::Tile) return filled(form.shape, form.rank, value);
-  return Dynamic{value, form.multiple, form.natural};
+  return assembled(whole, [&](const Form& form) -> Object {
+    // A parameter can have any type, and no kernel with such a stand-in is kept.
+    const Value value =
+        withhold ? context_.withheld(form.type)
+        : form.type.is_data()
+            ? b.zero(form.type)
+            : b.parameter(format("stand-in {}", b.definition().types.size()), form.type);
+    if (form.kind == Form::Kind::Tile) return filled(form.shape, form.rank, value);
+    return Dynamic{value, form.multiple, form.natural};
+  });
 }
 
 void Merge::leave() {
@@ -403,10 +405,9 @@ void Merge::leave() {
 void Merge::enter() {
   size_t next = 0;
   for (Variable& variable : variables_) {
-    size_t leaf = 0;
     variable.copies.clear();
     if (const Form* form = form_in(variable.carried))
-      place_of(variable) = with_lists(variable, *form, rebuild(variable, *form, leaf, next));
+      place_of(variable) = with_lists(variable, *form, rebuild(variable, *form, next));
     else if (variable.carried)
       place_of(variable) = std::get<Missing>(*variable.carried);
   }

@@ -55,7 +55,7 @@ class Merge {
     std::set<size_t> origins;        // of all lists in it
   };
 
-  Variable& add(std::string name, Key key);
+  Variable& add(const std::string& name);
   Variable& add_item(const Object& list, size_t position);
   Object& place_of(const Variable& variable) const;
   bool is_kept(const Variable& variable) const;
@@ -67,8 +67,8 @@ class Merge {
   std::variant<Form, Missing> unified(Variable& variable, const Object& value) const;
   void flatten(Variable& variable, const Form& form, const Object& value, size_t& leaf);
   Tile flatten_tile(Variable& variable, const Form& form, const Object& value, size_t leaf);
-  Object rebuild(const Variable& variable, const Form& form, size_t& leaf, size_t& next) const;
-  Object stand_in(const Form& form, bool withhold) const;
+  Object rebuild(const Variable& variable, const Form& whole, size_t& next) const;
+  Object stand_in(const Form& whole, bool withhold) const;
 
   Context& context_;
   const Node& statement_;

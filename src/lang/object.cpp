@@ -101,7 +101,7 @@ int to_count(const Object& object, std::string_view what, int low, int high) {
 }
 
 std::optional<bool> constant_truth(const Object& object) {
-  if (object.as<Dynamic>() || object.as<Block>()) return std::nullopt;
+  if (is_run_time(object)) return std::nullopt;
   if (const auto* flag = object.as<bool>()) return *flag;
   if (const auto* whole = object.as<int64_t>()) return *whole != 0;
   if (const auto* real = object.as<double>()) return *real != 0;

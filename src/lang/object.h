@@ -166,6 +166,10 @@ struct Slice {
 struct Range {
   Object first, end, step;
   bool reversed = false;
+
+  bool is_constant() const {
+    return !first.as<Dynamic>() && !end.as<Dynamic>() && !step.as<Dynamic>();
+  }
 };
 
 // What a `for` runs at run time. `run` calls the body at most once, while it builds the loop.
@@ -186,6 +190,10 @@ struct Frame {
   const Frame* outer = nullptr;
   const std::string* file = nullptr;
 };
+
+// Of Python's, and so known while building.
+inline bool is_number(const Object& x) { return x.as<int64_t>() || x.as<double>() || x.as<bool>(); }
+inline bool is_run_time(const Object& x) { return x.as<Dynamic>() || x.as<Block>(); }
 
 // For messages: "the integer 3", "a 64x64 tile of f32".
 std::string describe(const Object& object);

@@ -42,9 +42,8 @@ Dim3 grid_of(const Built& built, const std::vector<Argument>& arguments) {
           fold_integers(op.code, operand(0), operand(1), built.kernel.types[op.operands[0]].bits());
     if (!value) fail("its grid divides by zero, or shifts too far.");
     const bool grows = op.code == Opcode::Add || op.code == Opcode::Mul || op.code == Opcode::Shl;
-    if (grows && width == 32 && operand(0) >= 0 && operand(1) >= 0 && *value > INT32_MAX)
-      fail("the size of its grid does not fit in 32 bits.");
-    if (op.code == Opcode::Trunc && width == 32 && *value > INT32_MAX)
+    if (width == 32 && *value > INT32_MAX &&
+        (op.code == Opcode::Trunc || (grows && operand(0) >= 0 && operand(1) >= 0)))
       fail("the size of its grid does not fit in 32 bits.");
     known[op.results[0]] = sign_extend(*value, width);
   }

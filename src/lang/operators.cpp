@@ -45,9 +45,6 @@ constexpr auto kOperators = std::to_array<Operator>({
     {"max", Opcode::Smax, Opcode::Fmax},
 });
 
-bool is_number(const Object& x) { return x.as<int64_t>() || x.as<double>() || x.as<bool>(); }
-bool is_run_time(const Object& x) { return x.as<Dynamic>() || x.as<Block>(); }
-
 double to_real(const Object& x) {
   return x.as<double>() ? *x.as<double>() : static_cast<double>(to_integer(x, "a number"));
 }
@@ -411,8 +408,7 @@ Object unary(Context& context, std::string_view op, const Object& x) {
   if (is_integer(dtype)) return binary(context, "-", 0, x);
   if (const auto* real = x.as<double>()) return -*real;
   const auto negate = [&context](const Objects& operands) {
-    return pointwise(context, operands,
-                     [](auto values) { return values[0].builder->op(Opcode::Fneg, values); });
+    return pointwise(context, operands, Opcode::Fneg);
   };
   return remembering(context, negate({x}), {x}, negate);
 }
@@ -421,8 +417,7 @@ Object choose(Context& context, const Object& condition, const Object& a, const 
   const DType dtype = common_dtype({a, b}, "a choice");
   const Objects operands = {converted(context, condition, DType::I1), converted(context, a, dtype),
                             converted(context, b, dtype)};
-  Object result =
-      pointwise(context, operands, [](auto x) { return x[0].builder->op(Opcode::Select, x); });
+  Object result = pointwise(context, operands, Opcode::Select);
   if (dtype == DType::F32)
     return remembering(context, result, {operands[0], a, b},
                        [&context](const Objects& x) { return choose(context, x[0], x[1], x[2]); });

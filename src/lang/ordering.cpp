@@ -17,14 +17,6 @@ using Sites = std::vector<const AccessSite*>;
 // With more accesses to compare than this, a barrier clears them.
 constexpr size_t kMostPending = 256;
 
-template <class Test>
-bool holds(const Op& op, const Test& test) {
-  bool found = test(op);
-  for (const ir::Region& region : op.regions)
-    walk(region, [&](const Op& inner) { found |= test(inner); });
-  return found;
-}
-
 // A write that the access could meet, though it comes before the access in the program.
 const AccessSite* overtaken_write(Accesses& accesses, const AccessSite& site) {
   const bool detached = site.access.timing == Timing::Detached;
@@ -92,15 +84,15 @@ class BarrierPlanner {
   }
 
   bool is_atomic(const MemoryAccess& access) const {
-    return access.kind == MemoryAccess::Kind::Atomic || context_.is_polled(access.object);
+    return access.kind == AccessKind::Atomic || context_.is_polled(access.object);
   }
 
   bool order_matters(const AccessSite& earlier, const AccessSite& later, const Scope& scope) const {
     const MemoryAccess &a = earlier.access, &b = later.access;
     // A fence stands for the whole workgroup's accesses. A poll has one of its own.
-    if (a.kind == MemoryAccess::Kind::Fence || b.kind == MemoryAccess::Kind::Fence) {
-      const MemoryAccess& other = a.kind == MemoryAccess::Kind::Fence ? b : a;
-      const bool polls = other.kind == MemoryAccess::Kind::Read && is_atomic(other);
+    if (a.kind == AccessKind::Fence || b.kind == AccessKind::Fence) {
+      const MemoryAccess& other = a.kind == AccessKind::Fence ? b : a;
+      const bool polls = other.kind == AccessKind::Read && is_atomic(other);
       return a.kind != b.kind && !polls && !scope.by_hand && !scope.staggered;
     }
     if (is_stored() && (scope.by_hand || scope.staggered)) return false;
@@ -108,7 +100,7 @@ class BarrierPlanner {
       return false;
     if (scope.by_hand && (scope.fenced || (is_atomic(a) && is_atomic(b)))) return false;
     if (a.timing == Timing::Detached && &a == &b) return false;
-    if (a.kind != MemoryAccess::Kind::Atomic || b.kind != a.kind || a.atomic != b.atomic ||
+    if (a.kind != AccessKind::Atomic || b.kind != a.kind || a.atomic != b.atomic ||
         a.atomic == Opcode::AtomicExchange)
       return true;
     // Their order shows only in the old values. Threads that draw tickets in a loop of their own do
@@ -229,7 +221,7 @@ class BarrierPlanner {
       }
       const AccessSite& site = sites[0];
       separate(op, pending, {&site}, nullptr, scope);
-      const bool can_matter = site.access.kind == MemoryAccess::Kind::Fence
+      const bool can_matter = site.access.kind == AccessKind::Fence
                                   ? site.divergent
                                   : context_.needs_order(site.access.object);
       if (!can_matter) continue;
@@ -245,34 +237,20 @@ class BarrierPlanner {
   Barriers barriers_;
 };
 
-class BarrierPlacer {
- public:
-  BarrierPlacer(ir::KernelDef& kernel, const Barriers& barriers, std::vector<Varies> variation,
-                const Context& context)
-      : barriers_(barriers),
-        context_(context),
-        lifter_(kernel, std::move(variation), context.thread_count(), context.target().wave_size,
-                context.barrier_op(false)) {}
-
-  void run(ir::Region& region) {
-    std::vector<Op> ops;
-    for (Op& op : region.ops) {
-      if (const auto found = barriers_.before.find(&op); found != barriers_.before.end())
-        ops.emplace_back(context_.barrier_op(found->second)).location = op.location;
-      for (ir::Region& inner : op.regions) run(inner);
-      if (barriers_.lifted.contains(&op))
-        std::ranges::move(lifter_.lift(std::move(op)), std::back_inserter(ops));
-      else if (!context_.marked_by(op))
-        ops.push_back(std::move(op));
-    }
-    region.ops = std::move(ops);
+void place_in(ir::Region& region, const Barriers& barriers, BarrierLifter& lifter,
+              const Context& context) {
+  std::vector<Op> ops;
+  for (Op& op : region.ops) {
+    if (const auto found = barriers.before.find(&op); found != barriers.before.end())
+      ops.emplace_back(context.barrier_op(found->second)).location = op.location;
+    for (ir::Region& inner : op.regions) place_in(inner, barriers, lifter, context);
+    if (barriers.lifted.contains(&op))
+      std::ranges::move(lifter.lift(std::move(op)), std::back_inserter(ops));
+    else if (!context.marked_by(op))
+      ops.push_back(std::move(op));
   }
-
- private:
-  const Barriers& barriers_;
-  const Context& context_;
-  BarrierLifter lifter_;
-};
+  region.ops = std::move(ops);
+}
 
 }  // namespace
 
@@ -294,7 +272,7 @@ bool infer_from_accesses(Accesses& accesses, Context& context) {
     if (site.access.timing != Timing::Detached || !site.access.writes()) continue;
     const auto shares_memory = [&](const AccessSite& other) {
       return &other != &site &&
-             (other.access.kind == MemoryAccess::Kind::Fence ||
+             (other.access.kind == AccessKind::Fence ||
               context.memory_of(other.access.object) == context.memory_of(site.access.object));
     };
     if (overtaken_write(accesses, site) || std::ranges::any_of(accesses.all(), shares_memory))
@@ -309,7 +287,9 @@ Barriers plan_barriers(Accesses& accesses, const Context& context) {
 
 void place_barriers(ir::KernelDef& kernel, const Barriers& barriers, std::vector<Varies> variation,
                     const Context& context) {
-  BarrierPlacer(kernel, barriers, std::move(variation), context).run(kernel.body);
+  BarrierLifter lifter(kernel, std::move(variation), context.thread_count(),
+                       context.target().wave_size, context.barrier_op(false));
+  place_in(kernel.body, barriers, lifter, context);
 }
 
 }  // namespace rocke::lang

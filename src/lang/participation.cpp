@@ -35,20 +35,18 @@ bool is_whole(const Transfer& transfer, const ActiveThreads& active) {
     std::set<int> moved;
     for (int thread = start; thread < start + active.together; ++thread)
       if (active.threads[thread])
-        moved.insert(transfer.kind == Transfer::Kind::Atomic
-                         ? thread
-                         : first_holder(transfer.layout, thread));
+        moved.insert(transfer.kind == AccessKind::Atomic ? thread
+                                                         : first_holder(transfer.layout, thread));
     if (!moved.empty() && !std::ranges::includes(moved, parts)) return false;
   }
   return true;
 }
 
-[[noreturn]] void refuse_partial(const std::string& file, uint32_t line,
-                                 const ActiveThreads& active) {
+[[noreturn]] void refuse_partial(const std::string& where, const ActiveThreads& active) {
   fail(
-      "{}:{}: this needs every thread, but the loop or branch on line {} depends on the thread or "
+      "{}: this needs every thread, but the loop or branch on line {} depends on the thread or "
       "wave. Move it outside, or work on single elements there.",
-      file, line, active.line);
+      where, active.line);
 }
 
 class Participation {
@@ -71,12 +69,11 @@ class Participation {
     for (const Transfer& transfer : context_.transfers) {
       ActiveThreads active = all;
       // A thread may load its own elements for its own use.
-      bool matters = transfer.kind != Transfer::Kind::Load;
-      for (const Control& control : transfer.controls) {
-        if (narrow(active, control) && giving_tiles_.contains(control.key)) matters = true;
-      }
+      bool matters = transfer.kind != AccessKind::Read;
+      for (const Control& control : transfer.controls)
+        matters |= narrow(active, control) && giving_tiles_.contains(control.key);
       if (matters && active.line != 0 && !is_whole(transfer, active))
-        refuse_partial(transfer.file, transfer.line, active);
+        refuse_partial(transfer.where, active);
       if (context_.program.revision > 1) check_place(transfer, active);
     }
     for (const ElementUpdate& update : context_.updates) check_update(update, all);
@@ -102,9 +99,9 @@ class Participation {
         !split(active, most) || is_whole(transfer, active))
       return;
     fail(
-        "{}:{}: where this tile lies depends on the {}, but its elements are spread over {}. Give "
+        "{}: where this tile lies depends on the {}, but its elements are spread over {}. Give "
         "the tile an axis for that, or work on single elements.",
-        transfer.file, transfer.line, most == Varies::ByLane ? "thread" : "wave",
+        transfer.where, most == Varies::ByLane ? "thread" : "wave",
         most == Varies::ByLane ? "several threads" : "several waves");
   }
 
@@ -116,9 +113,9 @@ class Participation {
         std::ranges::all_of(update.point, is_common) &&
         uniformity_.of(update.operand) == Varies::ByLane)
       fail(
-          "{}:{}: several threads update this one element, each with its own value, and all but "
+          "{}: several threads update this one element, each with its own value, and all but "
           "one would be lost. Use an atomic or a reduction, or let one thread do it.",
-          update.file, update.line);
+          update.where);
   }
 
   // Barriers and exchanges that the engine placed. Those that the author wrote are the author's.
@@ -140,10 +137,8 @@ class Participation {
       if (!row.name.starts_with("sync") &&
           (!exchanges || (active.together >= wave_ && is_by_wave(active.threads))))
         continue;
-      const std::string& file = kernel_.files[op.location.file];
-      if (!context_.by_hand.contains({file, op.location.line}) &&
-          std::ranges::count(active.threads, true) > 0)
-        refuse_partial(file, op.location.line, active);
+      if (!context_.is_by_hand(kernel_, op) && std::ranges::count(active.threads, true) > 0)
+        refuse_partial(format("{}:{}", kernel_.files[op.location.file], op.location.line), active);
     }
   }
 

@@ -229,9 +229,8 @@ class Feed {
       context_.prefetched.insert(piece.view.tensor);
       if (!timing) continue;
       const Layout spread = Layout::spread(piece.shape, 1, 1, context_.thread_count());
-      note_tile(context_, MemoryAccess::Kind::Read, piece, spread);
-      context_.transfer(Transfer::Kind::Load, fixed(Tile::filled(spread, step, 1), 2),
-                        place_of(piece));
+      note_tile(context_, AccessKind::Read, piece, spread);
+      context_.transfer(AccessKind::Read, fixed(Tile::filled(spread, step, 1), 2), place_of(piece));
     }
     context_.in_windows = false;
     context_.noting = true;

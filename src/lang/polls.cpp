@@ -20,13 +20,6 @@ class WhileLoop {
   // Whether its condition depends on this value of its body.
   bool tests(ValueId value) const { return inputs_.contains(value); }
 
-  template <class Test>
-  bool holds(const Test& test) const {
-    bool found = false;
-    walk(loop_.regions[1], [&](const Op& op) { found = found || test(op); });
-    return found;
-  }
-
   // Whether one way through its branches changes none of the variables that it tests.
   bool can_stand_still() const {
     const ir::Region& body = loop_.regions[1];
@@ -111,7 +104,7 @@ void find_polls(const Op& op, Accesses& accesses, const Context& context,
   bool moves_on = !loop.can_stand_still();
   for (const AccessSite& site : accesses.in(op)) {
     const MemoryAccess& access = site.access;
-    const bool reads = access.kind == MemoryAccess::Kind::Read;
+    const bool reads = access.kind == AccessKind::Read;
     if (reads && access.is_global() && !access.layout)
       read.insert(context.memory_of(access.object));
     if (std::ranges::none_of(access.results, [&](ValueId v) { return loop.tests(v); })) continue;
@@ -129,8 +122,8 @@ void find_polls(const Op& op, Accesses& accesses, const Context& context,
     return each.code == Opcode::Load && loop.tests(each.results[0]) &&
            accesses.kernel().types[each.operands[0]].space == ir::Space::Lds;
   };
-  if (loop.holds(says_so) && tested.empty() && loop.holds(tests_lds)) tested = read;
-  if (loop.holds(says_so) || !moves_on) polled.merge(tested);
+  if (holds(op, says_so) && tested.empty() && holds(op, tests_lds)) tested = read;
+  if (holds(op, says_so) || !moves_on) polled.merge(tested);
 }
 
 }  // namespace
@@ -138,15 +131,15 @@ void find_polls(const Op& op, Accesses& accesses, const Context& context,
 bool waits_by_atomics(const Op& op, Accesses& accesses, const Context& context) {
   if (op.code != Opcode::While || !context.control_keys.contains(key_of(op))) return false;
   const WhileLoop loop(op, accesses.affine());
-  return loop.can_stand_still() && loop.holds([&](const Op& each) {
-    if (each.results.empty() || !ir::info(each.code).name.starts_with("atomic") ||
-        !loop.tests(each.results[0]))
-      return false;
-    if (each.code == Opcode::AtomicLoad) return context.is_by_hand(accesses.kernel(), each);
-    // One that adds anything draws a new ticket each round.
-    const Interval added = accesses.affine().range(accesses.affine().of(each.operands[1]));
-    return each.code != Opcode::AtomicAdd || (added.low == 0 && added.high == 0);
-  });
+  return loop.can_stand_still() && holds(op, [&](const Op& each) {
+           if (each.results.empty() || !ir::info(each.code).name.starts_with("atomic") ||
+               !loop.tests(each.results[0]))
+             return false;
+           if (each.code == Opcode::AtomicLoad) return context.is_by_hand(accesses.kernel(), each);
+           // One that adds anything draws a new ticket each round.
+           const Interval added = accesses.affine().range(accesses.affine().of(each.operands[1]));
+           return each.code != Opcode::AtomicAdd || (added.low == 0 && added.high == 0);
+         });
 }
 
 bool infer_polls(Accesses& accesses, Context& context) {
@@ -169,8 +162,8 @@ bool infer_polls(Accesses& accesses, Context& context) {
 const AccessSite* write_that_comes_too_late(Accesses& accesses, const Context& context,
                                             const AccessSite& read) {
   const MemoryAccess& access = read.access;
-  if (access.kind != MemoryAccess::Kind::Read || !context.is_polled(access.object) ||
-      !read.divergent || read.loops.empty() || read.loops.back()->code != Opcode::While ||
+  if (access.kind != AccessKind::Read || !context.is_polled(access.object) || !read.divergent ||
+      read.loops.empty() || read.loops.back()->code != Opcode::While ||
       !WhileLoop(*read.loops.back(), accesses.affine()).can_stand_still())
     return nullptr;
   const bool one_element = std::ranges::all_of(

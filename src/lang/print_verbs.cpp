@@ -35,7 +35,7 @@ Printed gather(Context& context, const Object& argument, int position,
   const auto* block = argument.as<Block>();
   if (!block) return {describe(argument)};
   const Tile tile = in_registers(context, *block).held;
-  context.transfer(Transfer::Kind::Store, fixed(tile, block->rank));
+  context.transfer(AccessKind::Write, fixed(tile, block->rank));
   const Tile rows = indices(context.team(), tile.layout(), 0);
   const Tile columns = indices(context.team(), tile.layout(), 1);
   for (int slot = 0; slot < tile.layout().slot_count(); ++slot)

@@ -85,8 +85,7 @@ Object enumerate(Context& context, const Objects& a) {
 
 Object reversed(Context&, const Objects& a) {
   const auto* range = a[0].as<Range>();
-  if (!range ||
-      !(range->first.as<Dynamic>() || range->end.as<Dynamic>() || range->step.as<Dynamic>()))
+  if (!range || range->is_constant())
     return following(
         a, [](size_t i, size_t count) { return count - 1 - i; },
         [](size_t, Objects parts) { return parts[0]; });
@@ -113,10 +112,7 @@ Object text_of(Context&, const Objects& parts) {
 // Of a run-time float. It is an i32, but has all its digits where it meets an i64.
 Object whole_number(Context& context, const Object& x, std::optional<Opcode> rounding) {
   const Object exact = can_have_all_digits(x) ? converted(context, x, DType::F64) : x;
-  const Object whole =
-      rounding ? pointwise(context, {exact},
-                           [rounding](auto v) { return v[0].builder->op(*rounding, v); })
-               : exact;
+  const Object whole = rounding ? pointwise(context, {exact}, *rounding) : exact;
   const auto as = [&context, whole](DType dtype) { return converted(context, whole, dtype); };
   return as(DType::I32).with(std::make_shared<Object::Wide>(Object::Wide{[as] {
     return as(DType::I64);
@@ -128,7 +124,7 @@ Object as_int(Context& context, const Object& x) {
     if (const auto number = parse_number<int64_t>(*text)) return *number;
     fail("{} is no integer.", in_quotes(*text));
   }
-  if (x.as<Dynamic>() || x.as<Block>()) {
+  if (is_run_time(x)) {
     if (is_float(dtype_of(x, "it"))) return whole_number(context, x, {});
     return dtype_of(x, "it") == DType::I1 ? converted(context, x, DType::I32) : x;
   }

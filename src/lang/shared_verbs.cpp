@@ -56,8 +56,7 @@ tile::Coord access(Context& context, const Object& self, const Object& at, const
         run);
   if (buffer.accesses.size() < 16) buffer.accesses.push_back(planned);
   context
-      .note({direction == tile::Direction::Store ? MemoryAccess::Kind::Write
-                                                 : MemoryAccess::Kind::Read,
+      .note({direction == tile::Direction::Store ? AccessKind::Write : AccessKind::Read,
              MemoryAccess::kFirstBuffer + self.as<Buffer>()->index,
              {{context.builder.integer(origin[0]).id, context.builder.integer(origin[1]).id}},
              layout,
@@ -78,7 +77,7 @@ Object load_shared(Context& context, const Objects& a) {
   Object result = a[3].is_none() ? at_site(context, usual_layout(context, shape, from.layout.dtype),
                                            rank, LayoutPriority::Any, make)
                                  : fixed(make(to_layout(context, a[3], shape)), rank);
-  context.transfer(Transfer::Kind::Load, result);
+  context.transfer(AccessKind::Read, result);
   return result;
 }
 
@@ -88,7 +87,7 @@ Object store_shared(Context& context, const Objects& a) {
   ++context.effects;
   if (context.producing) return {};
   const Tile tile = in_registers(context, *value.as<Block>()).held;
-  context.transfer(Transfer::Kind::Store, fixed(tile, 2));
+  context.transfer(AccessKind::Write, fixed(tile, 2));
   tile::store(context.team(), to, tile,
               access(context, a[0], a[2], tile.layout(), tile::Direction::Store));
   return {};
@@ -123,7 +122,7 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
   // An index that is out of range goes past the end of LDS, where it can change no other element
   // and the emulator reports it.
   const Value pointer = select(inside, tile.address(at), advance(tile.base, kOffsetOfBadIndex));
-  context.note({value ? MemoryAccess::Kind::Write : MemoryAccess::Kind::Read,
+  context.note({value ? AccessKind::Write : AccessKind::Read,
                 MemoryAccess::kFirstBuffer + buffer.index,
                 {{at[0].id, at[1].id}}});
   if (!value) {

@@ -99,7 +99,7 @@ Object load(Context& context, const Objects& a) {
       return read_elements(context, piece.view, indices_of(context, piece, layout))
           .as<Block>()
           ->held;
-    MemoryAccess& access = note_tile(context, MemoryAccess::Kind::Read, piece, layout);
+    MemoryAccess& access = note_tile(context, AccessKind::Read, piece, layout);
     const Tile tile = map(tile::load(context.team(), window, layout),
                           [&](Value x) { return from_memory(x, dtype); });
     for (const Value chunk : tile.chunks()) access.results.push_back(chunk.id);
@@ -110,7 +110,7 @@ Object load(Context& context, const Objects& a) {
           ? at_site(context, usual_layout(context, shape, window.dtype, window.form.inner), rank,
                     LayoutPriority::Loaded, make)
           : fixed(make(to_layout(context, a[4], shape)), rank);
-  context.transfer(Transfer::Kind::Load, result, place_of(piece));
+  context.transfer(AccessKind::Read, result, place_of(piece));
   if (a[3].is_none()) return result;
   const tile::TensorView matrix = matrix_of(context, piece, {});
   const Block inside{shape,
@@ -153,7 +153,7 @@ bool stored_by_tma(Context& context, const Piece& piece, const Tile& tile) {
   }
   if (inferences.stores_in_order) return false;
   const tile::TensorView matrix = matrix_of(context, piece, {{plan->piece[1], plan->piece[0]}});
-  note_tile(context, MemoryAccess::Kind::Write, piece, tile.layout()).timing =
+  note_tile(context, AccessKind::Write, piece, tile.layout()).timing =
       MemoryAccess::Timing::Detached;
   context.writer->write(matrix, {piece.origin[0].value, piece.origin[1].value}, tile,
                         [](const Tile& part, const tile::Point&) { return part; });
@@ -167,7 +167,7 @@ Object store(Context& context, const Objects& a) {
   if (context.producing) return {};
   const Block block = in_registers(context, *value.as<Block>());
   ++context.tensors[piece.view.tensor].tile_accesses;
-  context.transfer(Transfer::Kind::Store, block, place_of(piece));
+  context.transfer(AccessKind::Write, block, place_of(piece));
   if (context.is_polled(piece.view.tensor)) {
     write_elements(context, piece.view, indices_of(context, piece, block.held.layout()), block);
     return {};
@@ -188,7 +188,7 @@ Object store(Context& context, const Objects& a) {
   const Tile tile = narrow && block.priority == LayoutPriority::Fixed
                         ? in_layout(context, block, usual, LayoutPriority::Any)
                         : block.held;
-  note_tile(context, MemoryAccess::Kind::Write, piece, tile.layout());
+  note_tile(context, AccessKind::Write, piece, tile.layout());
   tile::store(context.team(), window, tile);
   return {};
 }
@@ -209,9 +209,7 @@ void narrow(Context& context, View& view, int axis, const Slice& slice) {
   if (slice.first.is_none() && slice.end.is_none()) return;
   const Dynamic extent = view.extent(axis);
   const auto bound = [&](const Object& given, const Object& absent) {
-    Object position = given.is_none() ? absent : given;
-    if (const auto* constant = given.as<int64_t>(); constant && *constant < 0)
-      position = binary(context, "+", extent, given);
+    const Object position = given.is_none() ? absent : from_start(context, given, extent);
     const Object clamped =
         binary(context, "min",
                binary(context, "max", to_index(context, position, "a slice's bound"), 0), extent);
@@ -242,6 +240,11 @@ const TensorForm& form_of(const Context& context, const View& view) {
 bool any_tile(const Objects& objects) {
   return std::ranges::any_of(objects,
                              [](const Object& each) { return each.as<Block>() != nullptr; });
+}
+
+Object from_start(Context& context, const Object& index, Dynamic extent) {
+  const auto* constant = index.as<int64_t>();
+  return constant && *constant < 0 ? binary(context, "+", extent, index) : index;
 }
 
 Value is_inside(Value index, Value extent) {
@@ -282,7 +285,7 @@ Object for_memory(Context& context, const View& view, const Object& value) {
   return converted(context, assignable(context, value, loaded_type(dtype)), storage_type(dtype));
 }
 
-MemoryAccess& note_tile(Context& context, MemoryAccess::Kind kind, const Piece& piece,
+MemoryAccess& note_tile(Context& context, AccessKind kind, const Piece& piece,
                         const Layout& layout) {
   const std::vector<View::Axis>& axes = piece.view.axes;
   MemoryAccess access{kind, piece.view.tensor};
@@ -346,11 +349,8 @@ Object view_item(Context& context, const View& view, const Objects& indices) {
     }
     const Dynamic extent = view.extent(i);
     refuse_mask(indices[i]);
-    const bool from_end = indices[i].as<int64_t>() && *indices[i].as<int64_t>() < 0;
     const Value index =
-        to_index(context, from_end ? binary(context, "+", extent, indices[i]) : indices[i],
-                 "an index beside a slice")
-            .value;
+        to_index(context, from_start(context, indices[i], extent), "an index beside a slice").value;
     const Value inside = is_inside(index, extent.value);
     part.exists = part.exists ? part.exists & inside : inside;
     part.memory = part.memory.at(axis, index);

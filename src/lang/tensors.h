@@ -10,6 +10,8 @@ namespace rocke::lang {
 const TensorForm& form_of(const Context& context, const View& view);
 bool any_tile(const Objects& objects);
 
+// A negative constant counts from the end.
+Object from_start(Context& context, const Object& index, Dynamic extent);
 Value is_inside(Value index, Value extent);
 // The coordinates in the whole tensor of the view's element `at`.
 std::vector<ir::ValueId> point_in(Context& context, const View& view, std::span<const Value> at);
@@ -30,7 +32,7 @@ void write_elements(Context& context, const View& view, const Objects& indices,
 // Where the condition fails, the piece is outside its tensor.
 Piece only_if(Piece piece, Value condition);
 // Notes an access to the piece, of which each thread moves the elements that `layout` gives it.
-MemoryAccess& note_tile(Context& context, MemoryAccess::Kind kind, const Piece& piece,
+MemoryAccess& note_tile(Context& context, AccessKind kind, const Piece& piece,
                         const Layout& layout);
 
 }  // namespace rocke::lang

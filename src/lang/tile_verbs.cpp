@@ -166,11 +166,8 @@ Object tile_item(Context& context, const Block& block, const Objects& indices) {
       continue;
     }
     if (axis == 2) fail("{} has too few axes for these indices.", describe(block));
-    const auto* slice = index.as<Slice>();
-    std::tie(origin[axis], shape[axis]) =
-        slice ? span_in(shape[axis], *slice)
-              : std::pair(static_cast<int>(position_in(shape[axis], index)), 1);
-    if (slice) axes.push_back(axis);
+    std::tie(origin[axis], shape[axis]) = span_in(shape[axis], index);
+    if (index.as<Slice>()) axes.push_back(axis);
     ++axis;
   }
   for (; axis < 2; ++axis) axes.push_back(axis);

@@ -249,6 +249,10 @@ Object pointwise(Context& context, const Objects& operands, const Elementwise& f
   return result;
 }
 
+Object pointwise(Context& context, const Objects& operands, Opcode code) {
+  return pointwise(context, operands, [code](auto x) { return x[0].builder->op(code, x); });
+}
+
 Block first_copies(Context& context, const Block& held) {
   Value first = context.builder.integer(1, DType::I1);
   int weight = 1;

@@ -43,6 +43,7 @@ Block transposed(const Block& block);
 using Elementwise = std::function<Value(std::span<const Value>)>;
 Object pointwise(Context& context, const Objects& operands, const Elementwise& f,
                  bool effects = false);
+Object pointwise(Context& context, const Objects& operands, Opcode code);
 
 // A tile of i1 that is set in one of the threads that hold copies of each element.
 Block first_copies(Context& context, const Block& held);

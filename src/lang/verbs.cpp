@@ -20,26 +20,43 @@ std::string_view class_of(const Object& object) {
   if (object.as<Layout>()) return "Layout";
   if (object.as<ir::Type>()) return "Type";
   if (object.as<Namespace>()) return "Target";
-  return object.as<Dynamic>() || object.as<int64_t>() || object.as<double>() || object.as<bool>()
-             ? "Value"
-             : "";
+  return object.as<Dynamic>() || is_number(object) ? "Value" : "";
 }
 
-Objects items_in(const Objects& items, const Slice& slice) {
-  const int64_t size = std::ssize(items);
-  const int step = slice.step.is_none() ? 1 : to_count(slice.step, "the step", -(1 << 20), 1 << 20);
-  if (step == 0) fail("a slice's step cannot be 0.");
-  const int64_t low = step < 0 ? -1 : 0, high = low + size;
+// The first position of a slice with constant bounds, and that at which it stops.
+std::pair<int, int> bounds_in(int size, const Slice& slice, int step) {
+  const int low = step < 0 ? -1 : 0, high = low + size;
   const auto bound = [&](const Object& given, bool is_high) {
     if (given.is_none()) return is_high ? high : low;
     const int64_t position = to_integer(given, "this slice's bound");
-    return std::clamp(position < 0 ? position + size : position, low, high);
+    return static_cast<int>(
+        std::clamp<int64_t>(position < 0 ? position + size : position, low, high));
   };
+  return {bound(slice.first, step < 0), bound(slice.end, step > 0)};
+}
+
+Objects items_in(const Objects& items, const Slice& slice) {
+  const int step = slice.step.is_none() ? 1 : to_count(slice.step, "the step", -(1 << 20), 1 << 20);
+  if (step == 0) fail("a slice's step cannot be 0.");
+  const auto [first, end] = bounds_in(static_cast<int>(items.size()), slice, step);
   Objects taken;
-  const int64_t end = bound(slice.end, step > 0);
-  for (int64_t i = bound(slice.first, step < 0); step > 0 ? i < end : i > end; i += step)
-    taken.push_back(items[i]);
+  for (int i = first; step > 0 ? i < end : i > end; i += step) taken.push_back(items[i]);
   return taken;
+}
+
+// Puts each keyword's value at the place of its name. What is left out is None.
+Objects in_order(std::string_view signature, std::span<const std::string_view> names,
+                 Objects arguments, const Keywords& keywords) {
+  const size_t positional = arguments.size();
+  arguments.resize(std::max(positional, names.size()));
+  for (const auto& [name, value] : keywords) {
+    size_t i = positional;
+    while (i < names.size() && names[i] != name && names[i] != name + '?') ++i;
+    if (i >= names.size())
+      fail<TypeError>("{} has no parameter {}, or was given it twice.", signature, name);
+    arguments[i] = value;
+  }
+  return arguments;
 }
 
 Object run_verb(Context& context, const Verb& verb, const Objects& arguments) {
@@ -116,17 +133,10 @@ Object call_verb(Context& context, const Verb& verb, Objects arguments, const Ke
     fail<TypeError>("{} was given {} arguments.", text, arguments.size());
   const size_t positional = arguments.size();
   const size_t named = names.size() - (variadic ? 1 : 0);
-  arguments.resize(std::max(positional, named));
-  std::vector<bool> given(named);
-  for (const auto& [name, value] : keywords) {
-    size_t i = positional;
-    while (i < named && names[i] != name && names[i] != name + '?') ++i;
-    if (i >= named) fail<TypeError>("{} has no parameter {}, or was given it twice.", text, name);
-    arguments[i] = value;
-    given[i] = true;
-  }
+  arguments = in_order(text, std::span(names).first(named), std::move(arguments), keywords);
   for (size_t i = positional; i < named; ++i)
-    if (!given[i] && !names[i].ends_with('?'))
+    if (!names[i].ends_with('?') &&
+        std::ranges::count(keywords, names[i], &Keywords::value_type::first) == 0)
       fail<TypeError>("{} needs the argument {}.", text, names[i]);
   return run_verb(context, verb, arguments);
 }
@@ -136,29 +146,21 @@ Object call_op(Context& context, Opcode code, const Objects& arguments, const Ke
   if (row.structural || code == Opcode::LdsAddress)
     fail("{} is written in Python's own way, not as an op.", row.name);
   const size_t count = row.operands.size();
-  Objects all = arguments;
-  if (all.size() > count + row.attributes.size())
-    fail<TypeError>("{}{} was given {} arguments.", row.name, row.signature, all.size());
-  all.resize(count + row.attributes.size());
+  const std::string signature = row.name + row.signature;
+  std::vector<std::string_view> names;
+  for (const auto& operand : row.operands) names.push_back(operand.name);
+  for (const auto& attribute : row.attributes) names.push_back(attribute.name);
+  if (arguments.size() > names.size())
+    fail<TypeError>("{} was given {} arguments.", signature, arguments.size());
+  names.emplace_back("result");
+  Objects all = in_order(signature, names, arguments, keywords);
   std::optional<ir::Type> result;
-  for (const auto& [name, value] : keywords) {
-    size_t i = arguments.size();
-    while (i < all.size() &&
-           (i < count ? row.operands[i].name : row.attributes[i - count].name) != name)
-      ++i;
-    if (i < all.size())
-      all[i] = value;
-    else if (name == "result")
-      result = to_type(value, "result");
-    else
-      fail<TypeError>("{}{} has no parameter {}, or was given it twice.", row.name, row.signature,
-                      name);
-  }
+  if (!all.back().is_none()) result = to_type(all.back(), "result");
+  all.pop_back();
   std::vector<int64_t> attributes;
   for (size_t i = count; i < all.size(); ++i)
-    attributes.push_back(all[i].is_none() && row.attributes[i - count].name == "offset"
-                             ? 0
-                             : to_integer(all[i], row.attributes[i - count].name));
+    attributes.push_back(all[i].is_none() && names[i] == "offset" ? 0
+                                                                  : to_integer(all[i], names[i]));
   all.resize(count);
   std::vector<Value> operands;
   for (size_t i = 0; i < count; ++i) operands.push_back(to_operand(context, row, all, i));
@@ -203,15 +205,12 @@ void refuse_step(const Slice& slice) {
   if (!slice.step.is_none()) fail("only a slice of a tuple or list can have a step.");
 }
 
-std::pair<int, int> span_in(int size, const Slice& slice) {
-  refuse_step(slice);
-  const auto bound = [&](const Object& given, int absent) {
-    const int64_t position = given.is_none() ? absent : to_integer(given, "this slice's bound");
-    return static_cast<int>(
-        std::clamp<int64_t>(position < 0 ? position + size : position, 0, size));
-  };
-  const int first = bound(slice.first, 0);
-  return {first, std::max(bound(slice.end, size) - first, 0)};
+std::pair<int, int> span_in(int size, const Object& index) {
+  const auto* slice = index.as<Slice>();
+  if (!slice) return {static_cast<int>(position_in(size, index)), 1};
+  refuse_step(*slice);
+  const auto [first, end] = bounds_in(size, *slice, 1);
+  return {first, std::max(end - first, 0)};
 }
 
 Object get_item(Context& context, const Object& object, const Object& index) {
@@ -233,10 +232,7 @@ Object get_item(Context& context, const Object& object, const Object& index) {
   }
   const auto* vector = object.as<Dynamic>();
   if (!vector) fail<TypeError>("{} has no items.", describe(object));
-  const int size = vector->value.type().count;
-  const auto* slice = index.as<Slice>();
-  const auto [first, length] =
-      slice ? span_in(size, *slice) : std::pair(static_cast<int>(position_in(size, index)), 1);
+  const auto [first, length] = span_in(vector->value.type().count, index);
   return Dynamic{ir::slice(vector->value, first, length)};
 }
 

@@ -48,8 +48,8 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
 // A constant index, which counts from the end if it is negative.
 size_t position_in(size_t size, const Object& index);
 void refuse_step(const Slice& slice);
-// A slice with constant bounds, as its first position and its length.
-std::pair<int, int> span_in(int size, const Slice& slice);
+// A constant index or a slice with constant bounds, as its first position and its length.
+std::pair<int, int> span_in(int size, const Object& index);
 
 // The window that copies use. With a box it has a tensor map for TMA.
 tile::Window window_of(Context& context, const Piece& piece,

@@ -27,8 +27,7 @@ Object remembering(Context& context, Object result, const Objects& operands,
   if (!holds(result, DType::F32) || result.wide()) return result;
   Object::Wide wide;
   for (const Object& operand : operands) {
-    if (!operand.as<Dynamic>() && !operand.as<Block>()) continue;
-    if (is_integer(dtype_of(operand, "it"))) continue;
+    if (!is_run_time(operand) || is_integer(dtype_of(operand, "it"))) continue;
     if (!is_python_float(operand)) return result;
     wide.cost = std::min(wide.cost + operand.wide()->cost, kMostWideSteps + 1);
     wide.from_parameter |= operand.wide()->from_parameter;

@@ -413,5 +413,8 @@ def test_the_python_declarations_match_the_engines_verbs():
             assert any(name in inspect.get_annotations(base) for base in home.__mro__), signature
             continue
         declared = inspect.signature(getattr(home, name)).parameters.values()
-        assert ", ".join(p.name + "?" * (p.default is not p.empty) for p in declared) == parameters
+        assert parameters == ", ".join(
+            "*" * (p.kind is p.VAR_POSITIONAL) + p.name + "?" * (p.default is not p.empty)
+            for p in declared
+        )
     assert seen >= set(rk._verbs.__all__)
