@@ -6,7 +6,6 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "lang/program.h"
 #include "python/operation.h"
 #include "recipe/bundle_writer.h"
 #include "recipe/document.h"

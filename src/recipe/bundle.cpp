@@ -3,43 +3,10 @@
 #include <algorithm>
 
 #include "recipe/document.h"
-#include "recipe/stamp.h"
 #include "support/text.h"
 #include "target/names.h"
 
 namespace rocke::recipe {
-
-// Fields are joined by newlines, which no key holds.
-namespace record {
-
-std::string target(std::string_view arch) { return format("target\n{}", arch); }
-
-std::string entry(std::string_view key, std::string_view arch) {
-  return format("entry\n{}\n{}", key, arch);
-}
-
-std::string config(std::string_view op, std::string_view arch, std::string_view config) {
-  return format("config\n{}\n{}\n{}", op, arch, config);
-}
-
-std::string binary(std::string_view number) { return format("binary\n{}", number); }
-
-std::string calls(std::string_view arch) { return format("call\n{}\n", arch); }
-
-std::string code(std::string_view arch, std::string_view key, std::string_view family,
-                 std::string_view spec) {
-  return format("code\n{}\n{}\n{}\n{}", arch, key, family, spec);
-}
-
-std::string code(std::string_view arch, std::string_view key) {
-  return format("code\n{}\n{}", arch, key);
-}
-
-std::string kernel(std::string_view arch, std::string_view stamp) {
-  return format("kernel\n{}\n{}", arch, stamp);
-}
-
-}  // namespace record
 
 void check_key(std::string_view key) {
   constexpr size_t kLongest = 1024;
@@ -71,10 +38,6 @@ std::vector<std::string> Bundle::targets() const {
 std::string Bundle::text(std::string_view name) const {
   return std::string(as_text(archive_.find(name).value_or(Bytes())));
 }
-
-std::string Bundle::producer() const { return text(record::kProducer); }
-
-bool Bundle::is_current() const { return text(record::kEngine) == source_digest(); }
 
 bool Bundle::has_key(std::string_view key) const {
   return !archive_.names_after(record::entry(key, "")).empty();

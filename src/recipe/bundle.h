@@ -13,25 +13,34 @@ class NotInBundle : public ValueError {
   using ValueError::ValueError;
 };
 
-// The names of a bundle's records.
+// The names of a bundle's records. Their fields are joined by newlines, which no key holds.
 namespace record {
+using Field = std::string_view;
+
 inline constexpr const char* kProducer = "producer";
 inline constexpr const char* kEngine = "engine";
-std::string target(std::string_view arch);
+inline std::string target(Field arch) { return format("target\n{}", arch); }
 // `arch` is empty for an entry that serves every target.
-std::string entry(std::string_view key, std::string_view arch);
-std::string config(std::string_view op, std::string_view arch, std::string_view config);
+inline std::string entry(Field key, Field arch) { return format("entry\n{}\n{}", key, arch); }
+inline std::string config(Field op, Field arch, Field config) {
+  return format("config\n{}\n{}\n{}", op, arch, config);
+}
 // A call and its configuration follow, on a line each.
-std::string calls(std::string_view arch);
-std::string binary(std::string_view number);
+inline std::string calls(Field arch) { return format("call\n{}\n", arch); }
+inline std::string binary(Field number) { return format("binary\n{}", number); }
 // It holds the stamp of a step of a library op, or of an entry's own op if `key` is not empty.
-std::string code(std::string_view arch, std::string_view key, std::string_view family,
-                 std::string_view spec);
+inline std::string code(Field arch, Field key, Field family, Field spec) {
+  return format("code\n{}\n{}\n{}\n{}", arch, key, family, spec);
+}
 // These two hold the number of a binary: that of an entry at its defaults, which users launch by
 // hand, and that of a stamp, which planners launch.
-std::string code(std::string_view arch, std::string_view key);
-std::string kernel(std::string_view arch, std::string_view stamp);
+inline std::string code(Field arch, Field key) { return format("code\n{}\n{}", arch, key); }
+inline std::string kernel(Field arch, Field stamp) { return format("kernel\n{}\n{}", arch, stamp); }
 }  // namespace record
+
+// A hash of the sources that kernels are built by, taken when rocke is built. Two engines with the
+// same digest give every spec the same stamp.
+std::string_view source_digest();
 
 // 1 to 1024 bytes, with no control character.
 void check_key(std::string_view key);
@@ -47,9 +56,9 @@ class Bundle {
   // Those that it has code for.
   std::vector<std::string> targets() const;
   // The release of rocke that made it.
-  std::string producer() const;
+  std::string producer() const { return text(record::kProducer); }
   // Whether the engine that made it builds the same kernels as this one.
-  bool is_current() const;
+  bool is_current() const { return text(record::kEngine) == source_digest(); }
 
   bool has_key(std::string_view key) const;
   // With no `arch`: the entry for every target, else that for gfx950, else the first.

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 
-#include "lang/program.h"
 #include "recipe/document.h"
-#include "recipe/stamp.h"
 #include "support/text.h"
 #include "support/version.h"
 
@@ -90,14 +88,15 @@ void BundleWriter::add(std::string key, const Recipe& recipe) {
   if (tied && !targets_.empty() && std::ranges::count(targets_, recipe.arch, &Target::name) == 0)
     fail("{} was finished for {}, which is not one of the bundle's targets.", in_quotes(key),
          in_quotes(recipe.arch));
-  for (const Target* target : targets_)
-    if (!tied || target->name == recipe.arch)
-      code_[record::code(target->name, key)] = compiled(replay(recipe, *target), *target);
-  // A Python kernel's launch plan asks for this code when a call's tensors have the default forms.
-  if (recipe.program)
-    for (const Target* target : targets_)
-      add_step(record::code(target->name, key, recipe.program->name, spec_of(recipe)),
-               replay(recipe, *target), *target);
+  for (const Target* target : targets_) {
+    if (tied && target->name != recipe.arch) continue;
+    const Kernel kernel = replay(recipe, *target);
+    code_[record::code(target->name, key)] = compiled(kernel, *target);
+    // A Python kernel's plan asks for this code when a call's tensors have the default forms.
+    if (recipe.program)
+      add_step(record::code(target->name, key, recipe.program->name, spec_of(recipe)), kernel,
+               *target);
+  }
   if (recipe.call.empty()) return;
   const Call call = parse_call(recipe.call);
   for (const Target* target : targets_)

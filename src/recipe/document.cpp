@@ -1,6 +1,5 @@
 #include "recipe/document.h"
 
-#include "lang/program.h"
 #include "recipe/bundle.h"
 #include "support/error.h"
 #include "support/json.h"
@@ -58,13 +57,6 @@ void check_cbor_extent(std::span<const uint8_t> rest) {
   if (!rest.empty()) fail("the file is damaged: {} bytes follow its end.", rest.size());
 }
 
-void check_json_extent(std::string_view text) {
-  if (text.find('\0') != std::string_view::npos)
-    fail("the file has a zero byte. JSON must be saved as UTF-8.");
-  const JsonExtent extent(text);
-  check_extent(extent.depth, extent.items);
-}
-
 Json parse(std::span<const uint8_t> bytes) {
   if (bytes.size() > kMaxDocumentBytes)
     fail("the file has {} bytes; the limit is {}.", bytes.size(), kMaxDocumentBytes);
@@ -75,7 +67,10 @@ Json parse(std::span<const uint8_t> bytes) {
         "UTF-8.");
   const uint8_t* first = bytes.data();
   if (!is_cbor_map(bytes)) {
-    check_json_extent(as_text(bytes));
+    if (as_text(bytes).find('\0') != std::string_view::npos)
+      fail("the file has a zero byte. JSON must be saved as UTF-8.");
+    const JsonExtent extent(as_text(bytes));
+    check_extent(extent.depth, extent.items);
     return Json::parse(first, first + bytes.size());
   }
   check_cbor_extent(bytes);
@@ -166,16 +161,13 @@ Recipe read_fields(Fields fields) {
 // In the order in which they are written.
 std::vector<std::pair<std::string_view, Json>> fields_of(const Recipe& recipe) {
   const bool finished = recipe.kind == Recipe::Kind::Finished;
-  std::vector<std::pair<std::string_view, Json>> fields;
-  const auto add = [&](std::string_view key, Json value) {
-    fields.emplace_back(key, std::move(value));
-  };
-  add("format", finished ? "rocke.kernel" : "rocke.recipe");
-  add("version", kFormatVersion);
-  add("name", recipe.name);
-  add("arch", recipe.arch);
+  std::vector<std::pair<std::string_view, Json>> fields = {
+      {"format", finished ? "rocke.kernel" : "rocke.recipe"},
+      {"version", kFormatVersion},
+      {"name", recipe.name},
+      {"arch", recipe.arch}};
   if (finished) {
-    add("text", recipe.text);
+    fields.emplace_back("text", recipe.text);
     return fields;
   }
   Json parameters = Json::array();
@@ -184,17 +176,14 @@ std::vector<std::pair<std::string_view, Json>> fields_of(const Recipe& recipe) {
     item["name"] = each.name;
     std::visit([&](const auto& value) { item["default"] = value; }, each.value);
   }
-  add("parameters", std::move(parameters));
+  fields.emplace_back("parameters", std::move(parameters));
   if (recipe.program) {
-    add("program", Json::parse(recipe.program->json));
+    fields.emplace_back("program", Json::parse(recipe.program->json));
     return fields;
   }
-  add("family", recipe.family);
-  add("spec", recipe.spec);
-  if (!recipe.call.empty()) {
-    add("call", recipe.call);
-    add("config", recipe.config);
-  }
+  fields.insert(fields.end(), {{"family", recipe.family}, {"spec", recipe.spec}});
+  if (!recipe.call.empty())
+    fields.insert(fields.end(), {{"call", recipe.call}, {"config", recipe.config}});
   return fields;
 }
 

@@ -1,11 +1,10 @@
 #include "recipe/recipe.h"
 
 #include <algorithm>
-#include <charconv>
 #include <set>
 
+#include "emit/llvm.h"
 #include "ir/text.h"
-#include "lang/program.h"
 #include "support/error.h"
 #include "support/parse.h"
 #include "support/text.h"
@@ -35,9 +34,8 @@ void set_word(std::string& settings, const std::string& word) {
 
 // Only a spelling that prints back the same, so that a recipe's defaults give its first spec.
 std::optional<int64_t> as_integer(std::string_view text) {
-  int64_t number = 0;
-  std::from_chars(text.data(), text.data() + text.size(), number);
-  return format("{}", number) == text ? std::optional(number) : std::nullopt;
+  const std::optional<int64_t> number = parse_number<int64_t>(text);
+  return number && format("{}", *number) == text ? number : std::nullopt;
 }
 
 // "tile=128x64x32" becomes "tile={tile_m}x{tile_n}x{tile_k}", with those three parameters.
@@ -247,8 +245,7 @@ std::string spec_of(const Recipe& recipe) {
 }
 
 const Target& target_of(const Recipe& recipe, std::string_view arch) {
-  if (!arch.empty()) return target(arch);
-  return target(recipe.arch.empty() ? "gfx950" : recipe.arch);
+  return target_for({}, arch.empty() ? recipe.arch : arch);
 }
 
 Launcher launcher_of(const Operation& registered) {

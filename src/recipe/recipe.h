@@ -1,22 +1,13 @@
 // A kernel that travels: what to build, the parameters left open, and how to launch it.
 #pragma once
 
-#include <map>
-#include <memory>
-#include <string>
-#include <variant>
-#include <vector>
-
 #include "dispatch/plan.h"
-
-namespace rocke::lang {
-struct Program;
-}
+#include "lang/program.h"
 
 namespace rocke::recipe {
 
-using Value = std::variant<int64_t, std::string>;
-using Arguments = std::map<std::string, Value>;
+using Value = lang::Constant;
+using lang::Arguments;
 
 inline constexpr size_t kMaxParameters = 256;
 inline constexpr size_t kMaxSpecBytes = size_t{1} << 16;  // with its parameters filled in

@@ -3,7 +3,6 @@
 #include "emit/llvm.h"
 #include "ir/text.h"
 #include "ir/verifier.h"
-#include "lang/program.h"
 #include "passes/passes.h"
 #include "recipe/bytes.h"
 #include "recipe/document.h"
@@ -53,6 +52,13 @@ Recipe finish(Kernel kernel) {
   return {.name = ir::symbol_name(definition.name),
           .arch = definition.arch,
           .text = ir::print(definition)};
+}
+
+std::string stamp_of(Kernel kernel) {
+  uint64_t hash = 0xCBF29CE484222325;  // FNV-1a
+  for (const char byte : finish(std::move(kernel)).text)
+    hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001B3;
+  return format("{:016x}", hash);
 }
 
 std::string lower(const Kernel& kernel, const Target& target, const Flavor& flavor) {

@@ -22,6 +22,11 @@ Kernel read_kernel(std::span<const uint8_t> bytes);
 
 Recipe finish(Kernel kernel);
 
+// A hash of the kernel's finished IR, by which a planner knows that stored code takes the arguments
+// and grid that it would launch it with. The passes put its ops in one order, so that every C++
+// compiler's build of rocke gives the same stamp.
+std::string stamp_of(Kernel kernel);
+
 std::string lower(const Kernel& kernel, const Target& target, const Flavor& flavor);
 
 // `name`, else ROCKE_LLVM_FLAVOR, else that of the built-in LLVM.

@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "lang/program.h"
 #include "recipe/find_call.h"
-#include "recipe/stamp.h"
 #include "support/text.h"
 
 namespace rocke::recipe {
@@ -49,16 +47,18 @@ class TargetUpgrade {
   // A stored spec may serve calls that nobody listed, so each is kept.
   void rebuild(std::string_view key, std::string_view family_name, std::string_view spec) {
     const Recipe owner = key.empty() ? Recipe() : old_.recipe(key, target_.name);
+    const std::string name = record::code(target_.name, key, family_name, spec);
     Kernel kernel;
+    std::string stamp = name;  // if it has none, since the calls that took it are still looked for
     const auto why = refusal_of([&] {
       kernel.definition = owner.program ? lang::build(*owner.program, target_,
                                                       lang::parse_arguments(*owner.program, spec))
                                         : family(family_name).build(spec, target_);
-      const std::string stamp = stamp_of(kernel);
-      if (key.empty()) stored_[stamp] = {std::string(family_name), std::string(spec)};
+      stamp = stamp_of(kernel);
     });
+    if (key.empty()) stored_[stamp] = {std::string(family_name), std::string(spec)};
     if (!why)
-      writer_.add_step(record::code(target_.name, key, family_name, spec), kernel, target_);
+      writer_.add_step(name, kernel, target_);
     else if (owner.program)  // no planner asks for a library spec that is gone
       refused_.push_back(format("{} on {}: {}", in_quotes(key), target_.name, *why));
   }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "recipe/stamp.h"
 #include "serve/narrower.h"
 #include "support/text.h"
 
@@ -29,13 +28,12 @@ std::optional<Plan> find_held(const recipe::Bundle& bundle, const Plan& best, co
        bundle.archive().names_after(record::config(call.operation().name, machine.target.name, "")))
     if (std::ranges::count(best.ranking, held, text_of) == 0) others.push_back(std::move(held));
   for (const std::string& other : others) {
-    std::optional<Plan> plan;
     try {
-      plan = plan_call(call, machine, other);
+      Plan plan = plan_call(call, machine, other);
+      if (std::ranges::all_of(plan.steps, holds)) return plan;
     } catch (const ValueError&) {
-      continue;  // that configuration cannot run this call
+      continue;  // that configuration cannot run this call, or its kernel cannot be built
     }
-    if (std::ranges::all_of(plan->steps, holds)) return plan;
   }
   return std::nullopt;
 }
@@ -59,7 +57,7 @@ BundledOp::BundledOp(std::shared_ptr<const recipe::Bundle> bundle, const std::st
   if (bundle_->has_key(name)) {
     const recipe::Recipe held = bundle_->recipe(name, "");
     launcher_ = recipe::launcher_of(held);
-    if (held.kind == recipe::Recipe::Kind::Program) owner_ = name;
+    if (held.program) owner_ = name;
     program_ = held.program;
     // A call has an entry for each target, and one target's configuration is no use on another.
     if (!bundle_->archive().contains(record::entry(name, ""))) launcher_.config.clear();

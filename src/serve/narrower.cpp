@@ -20,14 +20,14 @@ std::optional<NarrowedCall> narrowed(const lang::Program& program, const Call& c
         found->second == own.at(declared.name))
       continue;
     const int width = lang::parse_form(std::get<std::string>(found->second)).width;
-    const int allowed = lang::parse_form(std::get<std::string>(own.at(declared.name))).width;
-    if (width > allowed) return std::nullopt;
-    for (int each = allowed; each > width; each /= 2) ++result.halvings;
+    const lang::TensorForm allowed = lang::parse_form(std::get<std::string>(own.at(declared.name)));
+    if (width > allowed.width) return std::nullopt;
+    for (int each = allowed.width; each > width; each /= 2) ++result.halvings;
     TensorArg tensor = call[declared.name];
     tensor.address = static_cast<uint64_t>(width) * bytes(tensor.dtype) % 16;
     result.call.set(declared.name, tensor);
     // TMA needs 16 bytes, so a form with it is never reached this way.
-    tensor.overlap = lang::parse_form(std::get<std::string>(own.at(declared.name))).overlap;
+    tensor.overlap = allowed.overlap;
     own[declared.name] = to_string(lang::form_of(tensor, false));
   }
   return own == held ? std::optional(std::move(result)) : std::nullopt;

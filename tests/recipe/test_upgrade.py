@@ -166,6 +166,14 @@ def test_an_upgrade_serves_all_that_the_old_bundle_did():
     assert "Add this call" in refusal and ADVICE not in refusal
 
 
+def test_an_upgrade_finds_the_call_of_a_stored_spec_that_is_now_refused():
+    stored = read_records((KEPT.with_name("v1_more") / "bundle_of_problems.cbor").read_bytes())
+    records = {name + " retired=1" * ("b_dtype=i8" in name): stored[name] for name in stored}
+    assert records.keys() != stored.keys()
+    *_, widening = products(16, 96, 256)
+    assert in_runtime(plan_all, upgraded(write_records(records, version=1)), widening) == []
+
+
 def test_a_kept_bundle_of_format_2_runs():
     file = (KEPT.with_name("v2") / "bundle.cbor").read_bytes()
     assert hashlib.sha256(file).hexdigest()[:16] == "7d862bf2e97fe170"

@@ -3,7 +3,6 @@
 
 #include "capi/runtime/handles.h"
 #include "ops/footprint.h"
-#include "serve/bundled_op.h"
 
 using namespace rocke;
 using namespace rocke::capi;
@@ -26,28 +25,6 @@ LiveMemory& live_memory() {
   return live;
 }
 
-// An allocation that is in that table for as long as it lives.
-class ListedAllocation : public Allocation {
- public:
-  ListedAllocation(Device& device, uint64_t size) : held_(device.allocate(size)) {
-    if (held_->address() == 0) return;
-    const std::scoped_lock lock(live_memory().mutex);
-    live_memory().extents[held_->address()] = {size, device.uses_host_memory()};
-  }
-  ~ListedAllocation() override {
-    const DelayFork delay;
-    const std::scoped_lock lock(live_memory().mutex);
-    live_memory().extents.erase(held_->address());
-  }
-  ListedAllocation(const ListedAllocation&) = delete;
-  ListedAllocation& operator=(const ListedAllocation&) = delete;
-
-  uint64_t address() const override { return held_->address(); }
-
- private:
-  std::unique_ptr<Allocation> held_;
-};
-
 }  // namespace
 
 void capi::check_fits(const Tensor& tensor, std::string_view op, std::string_view name) {
@@ -68,7 +45,22 @@ void capi::check_fits(const Tensor& tensor, std::string_view op, std::string_vie
 }
 
 // NOLINTBEGIN(readability-identifier-naming)
+// It is in the table of live memory for as long as it lives.
 struct rocke_memory {
+  rocke_memory(std::shared_ptr<Device> owner, size_t size)
+      : device(std::move(owner)), allocation(device->allocate(size)), size(size) {
+    if (allocation->address() == 0) return;
+    const std::scoped_lock lock(live_memory().mutex);
+    live_memory().extents[allocation->address()] = {size, device->uses_host_memory()};
+  }
+  ~rocke_memory() {
+    const DelayFork delay;
+    const std::scoped_lock lock(live_memory().mutex);
+    live_memory().extents.erase(allocation->address());
+  }
+  rocke_memory(const rocke_memory&) = delete;
+  rocke_memory& operator=(const rocke_memory&) = delete;
+
   uint64_t address_of(size_t offset, size_t count) const {
     if (offset > size || count > size - offset)
       fail("{} bytes at offset {} do not fit in memory of {} bytes.", count, offset, size);
@@ -103,10 +95,7 @@ rocke_status rocke_device_synchronize(const rocke_device* device, void* stream) 
 void rocke_device_free(rocke_device* device) { delete device; }
 
 rocke_status rocke_memory_allocate(const rocke_device* device, size_t size, rocke_memory** memory) {
-  return create(memory, [&] {
-    const std::shared_ptr<Device>& owner = required(device, "device").device;
-    return rocke_memory{owner, std::make_unique<ListedAllocation>(*owner, size), size};
-  });
+  return create(memory, [&] { return rocke_memory(required(device, "device").device, size); });
 }
 
 void* rocke_memory_address(const rocke_memory* memory) {
