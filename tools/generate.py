@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rocke import _native
-from rocke.core._builder import engine_table
 from rocke.core._op_methods import python_name, rows_by_method, signature_of
 from rocke.core.ir import IRBuilder
-from rocke.core.op_table import OpRow
+from rocke.core.op_table import OpRow, packaged_table
 from support_table import support_table
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -47,7 +46,7 @@ def targets_of(row: OpRow) -> str:
 def reference() -> Iterator[str]:
     yield PREFACE
     methods = rows_by_method()
-    for row in engine_table().values():
+    for row in packaged_table().values():
         own = python_name(row.name)
         names = [name for name in methods if methods[name] is row] or [row.name]
         star = "" if row.structural or is_generated(own) else "\\*"

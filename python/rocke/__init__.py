@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rocke._lazy import load as _load
 
 if TYPE_CHECKING:
+    from rocke import _native as _native
     from rocke import ops as ops
     from rocke import reference as reference
     from rocke.analysis import analyze_hsaco as analyze_hsaco
@@ -27,31 +28,24 @@ if TYPE_CHECKING:
     from rocke.layout import Layout as Layout
     from rocke.profiling import profile as profile
 
-# Each public name, and the module that defines it.
-_HOMES = {
-    "CompileError": "rocke.errors",
-    "DeviceError": "rocke.errors",
-    "Error": "rocke.errors",
-    "KernelFault": "rocke.emulator",
-    "Layout": "rocke.layout",
-    "assemble": "rocke.emulator",
-    "analyze_hsaco": "rocke.analysis",
-    "compile_kernel": "rocke.compiler",
-    "device": "rocke.devices",
-    "lower_kernel_to_llvm": "rocke.core.lower_llvm",
-    "open_emulator": "rocke.emulator",
-    "optimize_kernel": "rocke.compiler",
-    "parse_ir": "rocke.compiler",
-    "print_ir": "rocke.compiler",
-    "profile": "rocke.profiling",
-    "tune": "rocke.tuning",
-}
-_IR_NAMES = (
-    "BF8E5M2", "BF8E5M2FNUZ", "BF16", "BUFFER", "F16", "F32", "F64", "FP8E4M3", "FP8E4M3FNUZ",
-    "I1", "I8", "I16", "I32", "I64", "TENSOR_MAP", "TF32", "IRBuilder", "KernelDef", "PtrType",
-    "SmemType", "TemporalHint", "Type", "Value", "VectorType",
-)  # fmt: skip
-_HOMES |= dict.fromkeys(_IR_NAMES, "rocke.core.ir")
+# The public names that each module defines.
+_NAMES = {
+    "analysis": ("analyze_hsaco",),
+    "compiler": ("compile_kernel", "optimize_kernel", "parse_ir", "print_ir"),
+    "core.ir": (
+        "BF8E5M2", "BF8E5M2FNUZ", "BF16", "BUFFER", "F16", "F32", "F64", "FP8E4M3", "FP8E4M3FNUZ",
+        "I1", "I8", "I16", "I32", "I64", "TENSOR_MAP", "TF32", "IRBuilder", "KernelDef", "PtrType",
+        "SmemType", "TemporalHint", "Type", "Value", "VectorType",
+    ),
+    "core.lower_llvm": ("lower_kernel_to_llvm",),
+    "devices": ("device",),
+    "emulator": ("KernelFault", "assemble", "open_emulator"),
+    "errors": ("CompileError", "DeviceError", "Error"),
+    "layout": ("Layout",),
+    "profiling": ("profile",),
+    "tuning": ("tune",),
+}  # fmt: skip
+_HOMES = {name: f"rocke.{module}" for module, names in _NAMES.items() for name in names}
 _SUBMODULES = (
     "analysis", "benchmark", "compiler", "core", "devices", "dispatch", "emulator", "errors",
     "instances", "lang", "layout", "machine", "ops", "profiling", "quantize", "recipes",
@@ -62,7 +56,8 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES or name == "_native":  # `from rocke import _native` comes here too
+    # A module that must load without the extension names it as rocke._native, where it is used.
+    if name in _SUBMODULES or name == "_native":
         return _load(f"rocke.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'rocke' has no attribute {name!r}")

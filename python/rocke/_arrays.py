@@ -49,6 +49,15 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, spelling, spelling))
 
 
+@cache
+def torch_dtype(name: str) -> Any:
+    """The PyTorch type with this name, in any usual spelling."""
+    spelling = _native.dtype_names(name)[1]
+    if (found := getattr(sys.modules["torch"], spelling, None)) is None:
+        raise TypeError(f"PyTorch has no type {spelling}.")
+    return found
+
+
 def placeholder(shape: Sequence[int], dtype: str, by_columns: bool = False) -> Tensor:
     """A dense tensor with no memory, for choosing and compiling kernels."""
     axes = list(range(len(shape)))
@@ -127,9 +136,6 @@ class _Torch(_Framework):
         self._torch = torch = sys.modules["torch"]
         self._exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", False)
         _native.enable_torch_fast_path(torch, self._exchange)
-        # Ten times as fast as the public call, which makes a Stream object.
-        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-        self._dtypes: dict[str, Any] = {}
 
     def view(self, array: Array, name: str) -> Tensor:
         if array.requires_grad:
@@ -170,15 +176,11 @@ class _Torch(_Framework):
             )
 
     def stream(self, gpu: str) -> int:
-        index = _index(gpu)
-        if self._raw_stream is not None:
-            return int(self._raw_stream(index))
-        return int(self._torch.cuda.current_stream(index).cuda_stream)
+        # Ten times as fast as the public call, which makes a Stream object.
+        return int(self._torch._C._cuda_getCurrentRawStream(_index(gpu)))
 
     def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
-        if dtype not in self._dtypes:
-            self._dtypes[dtype] = getattr(self._torch, _native.dtype_names(dtype)[1])
-        return like.new_empty(shape, dtype=self._dtypes[dtype])
+        return like.new_empty(shape, dtype=torch_dtype(dtype))
 
 
 class _CuPy(_Framework):

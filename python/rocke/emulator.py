@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 
 from rocke import _native, machine
-from rocke._native import Device
+from rocke._native import Device, emulated_arches
 from rocke.errors import Error
 
 __all__ = ["KernelFault", "assemble", "emulated_arches", "open_emulator"]
@@ -56,11 +56,6 @@ def open_emulator(
         0 if threads is None else _count("threads", threads, 1, 12),
         bool(check_scalar_offset),
     )
-
-
-def emulated_arches() -> list[str]:
-    """The GPUs that the emulator has."""
-    return _native.emulated_arches()
 
 
 def assemble(text: str, arch: str, *, passes: Iterable[str] | None = None) -> bytes:

@@ -5,10 +5,8 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from rocke import _native
+import rocke
 
 __all__ = ["Layout", "LdsAccess"]
 
@@ -33,12 +31,6 @@ class LdsAccess:
             "no bank conflicts" if self.conflicts == 1 else f"{self.conflicts:g}-way bank conflicts"
         )
         return f"{self.op} of {self.lane_bytes} bytes a lane on {self.banks} banks: {verdict}"
-
-
-def _engine() -> "type[_native.Layout]":
-    from rocke import _native
-
-    return _native.Layout
 
 
 def _integer(value: int, what: str, least: int = 0, most: int = 1 << 20) -> int:
@@ -70,10 +62,10 @@ class Layout:
     def __init__(
         self, threads: Iterable[Sequence[int]], slots: Iterable[Sequence[int]] = ()
     ) -> None:
-        self._map = _engine()(_digits(threads), _digits(slots))
+        self._map = rocke._native.Layout(_digits(threads), _digits(slots))
 
     @staticmethod
-    def _of(found: "_native.Layout") -> "Layout":
+    def _of(found: "rocke._native.Layout") -> "Layout":
         return Layout(found.threads, found.slots)
 
     @staticmethod
@@ -84,7 +76,7 @@ class Layout:
             _integer(width, "width", 1),
             _integer(threads, "threads", 1),
         )
-        return Layout._of(_engine().spread(_shape(shape), *sizes))
+        return Layout._of(rocke._native.Layout.spread(_shape(shape), *sizes))
 
     @property
     def threads(self) -> list[Digit]:

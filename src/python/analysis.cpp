@@ -1,6 +1,3 @@
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include "analysis/inspect.h"
 #include "analysis/profile.h"
@@ -10,14 +7,7 @@
 namespace rocke::python {
 namespace {
 
-using namespace nb::literals;
 using analysis::Profile;
-
-std::string inspect(const nb::bytes& file, std::optional<uint32_t> block, uint32_t shared_bytes) {
-  const std::span contents(static_cast<const uint8_t*>(file.data()), file.size());
-  const ReleasedGil release;
-  return analysis::inspect_code_object(contents, {block, shared_bytes});
-}
 
 std::vector<Profile> profile(const nb::typed<nb::callable, nb::object()>& work, bool partial) {
   const ReleasedGil release;
@@ -30,7 +20,12 @@ std::vector<Profile> profile(const nb::typed<nb::callable, nb::object()>& work, 
 }
 
 void bind_analysis_part(nb::module_& m) {
-  m.def("inspect_code_object", inspect, "file"_a, "block"_a.none(), "shared_bytes"_a);
+  m.def(
+      "inspect_code_object",
+      [](std::span<const uint8_t> file, std::optional<uint32_t> block, uint32_t shared_bytes) {
+        return analysis::inspect_code_object(file, {block, shared_bytes});
+      },
+      "file"_a, "block"_a.none(), "shared_bytes"_a, WithoutGil());
   nb::class_<Profile>(m, "ModelledLaunch").def("report", analysis::to_report, WithoutGil());
   m.def("profile_launches", profile, "work"_a, "partial"_a);
   m.def(

@@ -1,13 +1,13 @@
 // Each file of this folder binds one part of the engine into rocke._native.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
+#include "python/casters.h"
 #include "python/gil.h"
 
 namespace rocke::python {
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 // A file registers its part with `const Part kNamePart(order, bind);`. Lower orders bind first,
 // which matters only where one class derives from another or a default has a bound type.

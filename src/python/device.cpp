@@ -1,10 +1,3 @@
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <limits>
@@ -18,8 +11,6 @@
 
 namespace rocke::python {
 namespace {
-
-using namespace nb::literals;
 
 struct PyModule {
   std::shared_ptr<Device> device;

@@ -1,17 +1,10 @@
 // rocKE's view of the GEMM family.
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include "kernels/gemm/candidates.h"
 #include "python/bindings.h"
 
 namespace rocke::python {
 namespace {
-
-using namespace nb::literals;
 
 void bind_universal(nb::module_& m) {
   using U = UniversalGemm;
@@ -64,7 +57,8 @@ void bind_universal(nb::module_& m) {
 }
 
 const Part kGemmPart(1, [](nb::module_& m) {
-  m.def("gemm_configs", [](std::string_view arch) { return gemm_configs(target(arch)); }, "arch"_a);
+  m.def("gemm_configs", gemm_configs, "arch"_a,
+        "The dispatcher's tiles and pipelines for 16-bit operands, largest tile first.");
   bind_universal(m);
 });
 

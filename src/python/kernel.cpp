@@ -1,8 +1,4 @@
 // Finished kernels: their text, and compiling them.
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include "emit/llvm.h"
 #include "ir/text.h"
@@ -14,24 +10,21 @@
 #include "toolchain/cache.h"
 #include "toolchain/compiler.h"
 
+template <>
+struct nanobind::detail::type_caster<rocke::Flavor>
+    : Converted<std::string_view, rocke::llvm_flavor> {};
+
 namespace rocke::python {
 namespace {
 
-using namespace nb::literals;
 using ir::KernelDef;
 
-std::pair<nb::bytes, Timings> compile(const std::string& text, std::string_view arch,
-                                      std::string_view compiler, bool cache) {
+auto compile(const std::string& text, const Target& gpu, std::string_view compiler, bool cache) {
   Timings timings;
-  std::vector<uint8_t> binary;
-  {
-    const ReleasedGil release;
-    const Target& gpu = target(arch);
-    const Compiler& chosen = choose_compiler(compiler, gpu);
-    binary =
-        cache ? compile_cached(text, gpu, chosen, &timings) : chosen.compile(text, gpu, &timings);
-  }
-  return {nb::bytes(binary.data(), binary.size()), timings};
+  const Compiler& chosen = choose_compiler(compiler, gpu);
+  std::vector<uint8_t> binary =
+      cache ? compile_cached(text, gpu, chosen, &timings) : chosen.compile(text, gpu, &timings);
+  return std::pair(std::move(binary), timings);
 }
 
 void bind_kernel_part(nb::module_& m) {
@@ -66,44 +59,18 @@ void bind_kernel_part(nb::module_& m) {
            [](const KernelDef& self) { return format("<KernelDef {}>", in_quotes(self.name)); });
 
   m.def("parse_ir", ir::parse, "text"_a, WithoutGil());
-  m.def(
-      "optimize_kernel",
-      [](KernelDef kernel) {
-        ir::verify(kernel);
-        optimize(kernel);
-        return kernel;
-      },
-      "kernel"_a, WithoutGil());
-  m.def(
-      "ready_to_emit",
-      [](KernelDef kernel, std::string_view arch, bool finished) {
-        return ready_to_emit(std::move(kernel), target(arch), finished);
-      },
-      "kernel"_a, "arch"_a, "finished"_a, WithoutGil());
+  m.def("ready_to_emit", ready_to_emit, "kernel"_a, "arch"_a, "finished"_a, WithoutGil());
   m.def(
       "arch_for",
       [](const KernelDef& kernel, std::string_view arch) { return target_for(kernel, arch).name; },
       "kernel"_a, "arch"_a);
-  m.def(
-      "lower_to_llvm",
-      [](const KernelDef& kernel, std::string_view arch, std::string_view flavor) {
-        return lower_to_llvm(kernel, target_for(kernel, arch), llvm_flavor(flavor));
-      },
-      "kernel"_a, "arch"_a, "flavor"_a = "llvm22", WithoutGil());
-  m.def("compile_llvm", compile, "text"_a, "arch"_a, "compiler"_a = "", "cache"_a = true);
-  m.def(
-      "emit_llvm",
-      [](const KernelDef& kernel, std::string_view arch, std::string_view flavor) {
-        return emit_llvm(kernel, target_for(kernel, arch), llvm_flavor(flavor));
-      },
-      "kernel"_a, "arch"_a, "flavor"_a = "llvm22",
-      "The text of a kernel as it is, with no passes.");
-  m.def("link_code_object", [](const nb::bytes& object) {
-    const std::vector<uint8_t> linked = link_code_object({object.c_str(), object.size()});
-    return nb::bytes(linked.data(), linked.size());
-  });
-  m.def("verify",
-        [](const KernelDef& kernel, std::string_view arch) { ir::verify(kernel, target(arch)); });
+  m.def("lower_to_llvm", lower_to_llvm, "kernel"_a, "arch"_a, "flavor"_a = "llvm22", WithoutGil());
+  m.def("compile_llvm", compile, "text"_a, "arch"_a, "compiler"_a = "", "cache"_a = true,
+        WithoutGil());
+  m.def("emit_llvm", emit_llvm, "kernel"_a, "arch"_a, "flavor"_a = "llvm22",
+        "The text of a kernel as it is, with no passes.");
+  m.def("link_code_object",
+        [](const nb::bytes& object) { return link_code_object({object.c_str(), object.size()}); });
   m.def("run_passes", [](KernelDef& kernel) {
     ir::verify(kernel);
     KernelDef changed = kernel;
@@ -113,28 +80,20 @@ void bind_kernel_part(nb::module_& m) {
   });
   m.def(
       "describe_compiler",
-      [](std::string_view name, std::string_view arch) {
-        const Compiler& chosen = choose_compiler(name, target(arch));
+      [](std::string_view name, const Target& gpu) {
+        const Compiler& chosen = choose_compiler(name, gpu);
         return std::vector{chosen.name, chosen.identity, std::string(choose_flavor(chosen).name)};
       },
       WithoutGil(), "Its name, its version and the flavor that it is given.");
-  nb::class_<KernelCache>(m, "KernelCache")
-      .def_static("from_environment", KernelCache::from_environment)
-      .def_prop_ro("folder",
-                   [](const KernelCache& self) {
-                     return nb::steal<nb::str>(PyUnicode_DecodeFSDefault(self.folder.c_str()));
-                   })
-      .def_ro("limit_bytes", &KernelCache::limit_bytes)
-      .def("usage", [](const KernelCache& self) {
-        const KernelCache::Usage usage = self.usage();
-        return std::pair(usage.entries, usage.bytes);
-      });
   m.def(
-      "llvm_to_assembly",
-      [](const std::string& text, std::string_view arch) {
-        return compile_llvm_to_assembly(text, target(arch));
+      "kernel_cache",
+      [] {
+        const KernelCache cache = KernelCache::from_environment();
+        const auto [entries, bytes] = cache.usage();
+        return std::tuple(nb::bytes(cache.folder.c_str()), entries, bytes, cache.limit_bytes);
       },
-      "text"_a, "arch"_a, WithoutGil());
+      "Its folder, its number of kernels, their bytes, and its limit.");
+  m.def("llvm_to_assembly", compile_llvm_to_assembly, "text"_a, "arch"_a, WithoutGil());
 }
 
 const Part kKernelPart(0, bind_kernel_part);

@@ -1,10 +1,4 @@
 // The programs of the kernel language.
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/variant.h>
-#include <nanobind/stl/vector.h>
 
 #include "ir/text.h"
 #include "lang/built.h"
@@ -14,8 +8,6 @@
 
 namespace rocke::python {
 namespace {
-
-using namespace nb::literals;
 
 struct PyProgram {
   std::shared_ptr<const lang::Program> program;

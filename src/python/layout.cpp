@@ -1,11 +1,6 @@
 // Layouts, and the tables of targets and atoms.
 #include "tile/layout.h"
 
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
 #include "python/bindings.h"
 #include "support/error.h"
 #include "tile/shared_layout.h"
@@ -13,7 +8,6 @@
 namespace rocke::python {
 namespace {
 
-using namespace nb::literals;
 using tile::Layout;
 using Triples = std::vector<std::array<int, 3>>;
 using Record = nb::typed<nb::dict, nb::str, nb::any>;
@@ -36,9 +30,8 @@ Record record(Fields&&... fields) {
       nb::module_::import_("builtins").attr("dict")(std::forward<Fields>(fields)...));
 }
 
-Record lds_access(const Layout& layout, std::string_view arch, std::string_view dtype, int inner,
+Record lds_access(const Layout& layout, const Target& gpu, std::string_view dtype, int inner,
                   int pad, bool swizzle, bool store) {
-  const Target& gpu = target(arch);
   const DType type = parse_dtype(dtype);
   const auto access =
       plan_access(gpu, layout, inner, type, store ? tile::Direction::Store : tile::Direction::Load);
@@ -55,13 +48,13 @@ Record lds_access(const Layout& layout, std::string_view arch, std::string_view 
                 "conflicts"_a = bank_conflicts(gpu, shared, access));
 }
 
-std::vector<Record> atom_table(std::string_view arch) {
+std::vector<Record> atom_table(const Target& gpu) {
   const auto layout = [](const Fragment& fragment) {
     return fragment.threads.empty() ? nb::none()
                                     : nb::cast(Layout(fragment.threads, fragment.slots));
   };
   std::vector<Record> rows;
-  for (const Atom* atom : atoms_of(target(arch)))
+  for (const Atom* atom : atoms_of(gpu))
     rows.push_back(record("op_id"_a = atom->op, "m"_a = atom->m, "n"_a = atom->n, "k"_a = atom->k,
                           "input"_a = name(atom->input), "accumulator"_a = name(atom->accumulator),
                           "threads"_a = atom->threads, "a"_a = layout(atom->a),

@@ -1,12 +1,11 @@
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include <cstring>
 #include <map>
 
+#include "emulator/emulator.h"
 #include "python/bindings.h"
 #include "support/error.h"
+#include "support/files.h"
 #include "support/version.h"
 #include "target/names.h"
 #include "toolchain/compile.h"
@@ -20,11 +19,11 @@ auto& parts() {
 }
 
 // Messages may quote bytes of a damaged file, so they are decoded leniently.
-void raise(nb::handle type, const Error& error) {
+void raise(nb::handle type, const Error& error, const auto&... details) {
   const auto size = static_cast<Py_ssize_t>(std::strlen(error.what()));
   const nb::object message =
       nb::steal(PyUnicode_DecodeUTF8(error.what(), size, "backslashreplace"));
-  PyErr_SetObject(type.ptr(), message.ptr());
+  PyErr_SetObject(type.ptr(), type(message, details...).ptr());
 }
 
 void translate(const std::exception_ptr& thrown, void*) {
@@ -41,6 +40,8 @@ void translate(const std::exception_ptr& thrown, void*) {
     raise(ours("DeviceError"), error);
   } catch (const CompileError& error) {
     raise(ours("CompileError"), error);
+  } catch (const KernelFault& fault) {
+    raise(load_module("rocke.emulator").attr("KernelFault"), fault, name(fault.kind()));
   } catch (const Error& error) {
     raise(ours("Error"), error);
   }
@@ -52,6 +53,11 @@ void bind_all(nb::module_& m) {
   m.def("llvm_version", llvm_version);
   m.def("known_arches", known_arches);
   m.def("canonical_arch", canonical_arch, nb::arg("spelling"));
+  m.def("try_replace_file", [](const nb::bytes& path, std::span<const uint8_t> contents) {
+    const ReleasedGil release;
+    const AllowFork allow;  // a pipe may be waiting for another Python thread
+    return try_replace_file(path.c_str(), contents);
+  });
   for (const auto& [order, bind] : parts()) bind(m);
 }
 

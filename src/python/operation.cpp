@@ -1,10 +1,4 @@
 // Every op, through one door.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <array>
@@ -16,7 +10,6 @@
 namespace rocke::python {
 namespace {
 
-using namespace nb::literals;
 // The name, shape and type of each tensor.
 using Forms = std::vector<std::tuple<std::string, Extents, std::string_view>>;
 

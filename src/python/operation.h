@@ -1,8 +1,6 @@
 // rocke._native.Request and Plan. Each keeps its op alive.
 #pragma once
 
-#include <nanobind/stl/string_view.h>
-
 #include <algorithm>
 
 #include "ops/executor.h"

@@ -1,10 +1,4 @@
 // Finished kernels, recipes and bundles.
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/variant.h>
-#include <nanobind/stl/vector.h>
 
 #include "python/operation.h"
 #include "recipe/bundle_writer.h"
@@ -14,18 +8,24 @@
 namespace rocke::python {
 namespace {
 
-using namespace nb::literals;
 using namespace recipe;
 
-std::span<const uint8_t> view(const nb::bytes& bytes) {
-  return as_bytes({bytes.c_str(), bytes.size()});
+Bytes write_bundle(const std::map<std::string, Recipe>& entries,
+                   const std::vector<std::string>& calls, const std::vector<std::string>& arches) {
+  std::vector<const Target*> targets;
+  for (const std::string& arch : arches) targets.push_back(&target(arch));
+  BundleWriter writer(targets, compile_replayed);
+  for (const auto& [key, entry] : entries) {
+    check_key(key);
+    writer.add(key, entry);
+  }
+  for (const std::string& call : calls) writer.add_call("", call);
+  return writer.bytes();
 }
-nb::bytes to_python(const Bytes& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
 void bind_recipe(nb::module_& m) {
   nb::class_<Recipe>(m, "Recipe")
-      .def_static(
-          "read", [](const nb::bytes& file) { return read_document(view(file)); }, "file"_a)
+      .def_static("read", read_document, "file"_a)
       .def_static(
           "of_plan", [](const PyPlan& plan) { return from_plan(plan.plan, *plan.target); },
           "plan"_a)
@@ -57,7 +57,7 @@ void bind_recipe(nb::module_& m) {
             return replay(self, target_of(self, arch)).definition;
           },
           "arch"_a, WithoutGil())
-      .def("to_cbor", [](const Recipe& self) { return to_python(to_cbor(self)); })
+      .def("to_cbor", to_cbor)
       .def("to_json", to_json);
   m.def(
       "finished_kernel",
@@ -75,8 +75,8 @@ void bind_recipe_part(nb::module_& m) {
           "path"_a)
       .def_static(
           "of_bytes",
-          [](const nb::bytes& file) {
-            return Bundle(Archive::owning({view(file).begin(), view(file).end()}));
+          [](std::span<const uint8_t> file) {
+            return Bundle(Archive::owning({file.begin(), file.end()}));
           },
           "file"_a)
       .def_prop_ro("keys",
@@ -90,33 +90,9 @@ void bind_recipe_part(nb::module_& m) {
       .def_prop_ro("targets", &Bundle::targets)
       .def("has_key", &Bundle::has_key, "key"_a)
       .def("recipe", &Bundle::recipe, "key"_a, "arch"_a)
-      .def(
-          "code",
-          [](const Bundle& self, std::string_view key, std::string_view arch) {
-            return to_python(self.code(key, target(arch)));
-          },
-          "key"_a, "arch"_a)
+      .def("code", &Bundle::code, "key"_a, "arch"_a)
       .def("to_json", &Bundle::to_json);
-  m.def(
-      "write_bundle",
-      [](const std::map<std::string, Recipe>& entries, const std::vector<std::string>& calls,
-         const std::vector<std::string>& arches) {
-        Bytes file;
-        {
-          const ReleasedGil release;
-          std::vector<const Target*> targets;
-          for (const std::string& arch : arches) targets.push_back(&target(arch));
-          BundleWriter writer(targets, compile_replayed);
-          for (const auto& [key, entry] : entries) {
-            check_key(key);
-            writer.add(key, entry);
-          }
-          for (const std::string& call : calls) writer.add_call("", call);
-          file = writer.bytes();
-        }
-        return to_python(file);
-      },
-      "entries"_a, "calls"_a, "arches"_a);
+  m.def("write_bundle", write_bundle, "entries"_a, "calls"_a, "arches"_a, WithoutGil());
 }
 
 const Part kRecipePart(2, bind_recipe_part);

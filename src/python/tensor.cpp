@@ -1,10 +1,6 @@
 #include "python/tensor.h"
 
 #include <dlpack/dlpack.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include "ops/devices.h"
 #include "ops/dlpack.h"
@@ -14,8 +10,6 @@ static_assert(DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3, "rocke nee
 
 namespace rocke::python {
 namespace {
-
-using namespace nb::literals;
 
 Tensor view(const DLTensor& from) { return from_dlpack(&from); }
 

@@ -3,9 +3,6 @@
 // It takes only a call whose plan is cached and about which there is nothing to say. Any other it
 // declines before anything has run, and rocke._invoke then plans, warns or refuses.
 #include <dlpack/dlpack.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
 
 #include <array>
 #include <map>
@@ -18,8 +15,6 @@
 
 namespace rocke::python {
 namespace {
-
-using namespace nb::literals;
 
 nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
 

@@ -1,10 +1,6 @@
 // What the tuner needs of the engine: the store, the ranker's features, and tensors as plain spans.
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
+
+#include <cstring>
 
 #include "dispatch/store.h"
 #include "ops/footprint.h"
@@ -14,8 +10,6 @@
 
 namespace rocke::python {
 namespace {
-
-using namespace nb::literals;
 
 std::string timing_text(const Timing& timing) {
   return format("<{}: {}>", timing.config,

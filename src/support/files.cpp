@@ -105,16 +105,19 @@ bool InputFile::read(uint64_t offset, std::span<uint8_t> to) const {
   return true;
 }
 
-void replace_file(const std::string& path, std::span<const uint8_t> contents) {
+int try_replace_file(const std::string& path, std::span<const uint8_t> contents) {
   struct stat old = {};
   const bool exists = stat(path.c_str(), &old) == 0;
   const std::optional<fs::path> name = name_to_replace(path);
   // Renaming would get round a file's being read-only.
   const bool replaceable =
       name && (!exists || (S_ISREG(old.st_mode) && access(path.c_str(), W_OK) == 0));
-  int error = replaceable ? write_and_rename(*name, exists ? &old : nullptr, contents) : 0;
-  if (!replaceable || forbids_renaming(error)) error = write_in_place(path, contents);
-  if (error != 0)
+  const int error = replaceable ? write_and_rename(*name, exists ? &old : nullptr, contents) : 0;
+  return !replaceable || forbids_renaming(error) ? write_in_place(path, contents) : error;
+}
+
+void replace_file(const std::string& path, std::span<const uint8_t> contents) {
+  if (const int error = try_replace_file(path, contents))
     fail("cannot write {}: {}.", in_quotes(path), std::generic_category().message(error));
 }
 

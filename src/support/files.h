@@ -27,7 +27,9 @@ class InputFile {
 
 // Writes a new file beside `path` and renames it. Symbolic links are followed, and the old file's
 // permissions are kept. What cannot be replaced is written in place: a device, a pipe, /dev/stdout,
-// or a file whose folder forbids it. A failure is a ValueError. python/rocke/_files.py is its twin.
+// or a file whose folder forbids it. A failure is a ValueError.
 void replace_file(const std::string& path, std::span<const uint8_t> contents);
+// The same, but it gives the errno of a failure, or 0.
+int try_replace_file(const std::string& path, std::span<const uint8_t> contents);
 
 }  // namespace rocke

@@ -5,10 +5,9 @@ import sys
 
 import rocke
 from helpers.lanes import NUMPY
-from rocke.core._builder import engine_table
 from rocke.core.arch import ArchTarget
 from rocke.core.ir import BUFFER, I1, I8, I32, TENSOR_MAP, IRBuilder, PtrType, VectorType
-from rocke.core.op_table import in_type_set, resolve
+from rocke.core.op_table import in_type_set, packaged_table, resolve
 from rocke.core.types import find_type, parse_type
 
 USUAL = ("i32", "f32", "i64", "f64", "i1", "f32x4", "i32x4", "ptr<i8,global>", "ptr<i8,lds>")
@@ -85,7 +84,7 @@ class Caller:
 
 def rows_on(arch):
     features = ArchTarget.from_gfx(arch).features
-    return [row for row in engine_table().values() if row.lowerings_on(features)]
+    return [row for row in packaged_table().values() if row.lowerings_on(features)]
 
 
 def kernel_of_every_op(arch):

@@ -58,14 +58,14 @@ class Writer:
 
     def known(self, value, function, *operands):
         def step():
-            self.arrays[value.number] = function(*self.read(operands))
+            self.arrays[value.native.id] = function(*self.read(operands))
 
         self.steps.append(step)
         self.visible.append(value)
         return value
 
     def read(self, values):
-        return [self.arrays[value.number] for value in values]
+        return [self.arrays[value.native.id] for value in values]
 
     def op(self, name, *operands):
         return self.known(self.b.op(name, *operands), _MEANINGS[name], *operands)
@@ -88,7 +88,7 @@ class Writer:
         unwritten = np.full((self.lanes.threads, value.type.count * dtype.itemsize), 0xA5, np.uint8)
         array = unwritten.view(dtype)
         self.stored[offset] = value, array
-        self.steps.append(lambda: np.copyto(array, self.arrays[value.number], where=self.active))
+        self.steps.append(lambda: np.copyto(array, self.arrays[value.native.id], where=self.active))
 
     def statement(self):
         writers = [self.arithmetic] * 6 + [self.conversion, self.selection, self.vector]
@@ -153,7 +153,7 @@ class Writer:
 
         def run(where, *given):
             before, self.active = self.active, self.active & where
-            self.arrays.update(zip((each.number for each in arguments), given))
+            self.arrays.update(zip((each.native.id for each in arguments), given))
             _run(steps)
             self.active = before
             return self.read(yields)
@@ -163,7 +163,7 @@ class Writer:
     def finish(self, flow, function, *operands):
         def step():
             self.arrays.update(
-                zip((x.number for x in flow.results), function(*self.read(operands)))
+                zip((x.native.id for x in flow.results), function(*self.read(operands)))
             )
 
         self.steps.append(step)

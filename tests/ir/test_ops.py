@@ -15,9 +15,9 @@ from helpers import op_checks
 from helpers.every_op import Caller, kernel_of_every_op, rows_on, typings
 from helpers.lanes import Lanes, ops_of
 from rocke import _native
-from rocke.core._builder import engine_table
 from rocke.core.arch import ArchTarget, known_arches
 from rocke.core.ir import I32
+from rocke.core.op_table import packaged_table
 
 AMD = [arch for arch in known_arches() if "amdgpu" in ArchTarget.from_gfx(arch).features]
 # Those that the device fixture leaves out unless it is asked.
@@ -74,7 +74,7 @@ def test_a_load_stays_ahead_of_a_barrier_though_its_only_use_is_in_a_later_branc
 def test_every_op_of_an_amd_target_is_run(arch):
     kernels = filter(None, (build(suite, arch) for suite in op_checks.SUITES))
     run = set().union(*(ops_of(str(_native.optimize_kernel(k.kernel))) for k in kernels))
-    structural = [row for row in engine_table().values() if row.structural]
+    structural = [row for row in packaged_table().values() if row.structural]
     missing = {row.name for row in rows_on(arch) + structural} - run
     assert not missing, f"add {sorted(missing)} to a suite of tests/helpers/op_checks.py"
 
@@ -107,7 +107,7 @@ def test_ptxas_takes_every_op_of_hopper(suite, tmp_path):
 @pytest.mark.parametrize("arch", known_arches())
 def test_what_a_target_lacks_is_refused_before_llvm(arch):
     features, refused = ArchTarget.from_gfx(arch).features, 0
-    for row in engine_table().values():
+    for row in packaged_table().values():
         for bound in typings(row) if not row.structural else ():
             caller = Caller(arch, tied=False) if not row.lowering(features, bound) else None
             if caller and caller.call(row, bound):

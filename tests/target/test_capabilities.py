@@ -11,8 +11,10 @@ import rocke.lang as rk
 from rocke.core.arch import ArchTarget, known_arches
 
 ROOT = Path(__file__).parents[2]
+# A comparison with a name, or a list of names to look one up in.
 NAME_TEST = re.compile(
-    r'([=!]=|(starts|ends)_?with\(|contains\(| in [(\[{])\s*"(gfx|sm_)|"(gfx|sm_)\w*"\s*([=!]=|in )'
+    r'([=!]=|(starts|ends)_?with\(|contains\(|( in|^\w+ =) [(\[{])\s*"(gfx|sm_)'
+    r'|"(gfx|sm_)\w*"\s*([=!]=|in )'
 )
 
 
@@ -28,7 +30,8 @@ def lines_that_match(pattern, *folders):
 def test_no_code_tests_the_name_of_a_gpu():
     for control in ('arch.starts_with("gfx12")', 'name == "sm_90a"', '"gfx942" != target.name'):
         assert NAME_TEST.search(control)
-    assert not lines_that_match(NAME_TEST, "src", "python/rocke/core")
+    assert NAME_TEST.search('_FNUZ_TARGETS = ("gfx942",)')
+    assert not lines_that_match(NAME_TEST, "src", "python/rocke")
 
 
 @pytest.mark.parametrize("arch", known_arches())

@@ -29,6 +29,18 @@ def real(array: Any) -> Real:
     return np.asarray(array).astype(np.float64)
 
 
+def activated(name: str, x: Real, slack: Real) -> tuple[Real, Real]:
+    """An activation or a gate of x ± slack, and the slack of that."""
+    if name in GATES:
+        (gate, up), (gate_slack, up_slack) = np.split(x, 2, -1), np.split(slack, 2, -1)
+        gate, gate_slack = activated(GATES[name], gate, gate_slack)
+        return gate * up, gate_slack * (abs(up) + up_slack) + abs(gate) * up_slack
+    if name != "relu":
+        # These have slopes up to 1.13, and are computed to 1e-6 of max(|x|, 1).
+        slack = 1.13 * slack + 1e-6 * np.maximum(abs(x), 1)
+    return ACTIVATIONS[name](x), slack
+
+
 def mismatch(result: Any, exact: Any) -> float:
     """The error of a result that must be exact: 0 or infinity."""
     return 0.0 if np.array_equal(real(result), real(exact)) else math.inf

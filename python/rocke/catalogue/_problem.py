@@ -121,8 +121,8 @@ class Problem:
         """The worst error in the results among `arrays`, as a fraction of what rounding allows."""
         raise NotImplementedError
 
-    def error_on(self, arrays: Arrays, arch: str) -> float:
-        """For a problem whose allowance depends on the target."""
+    def error_on(self, arrays: Arrays, arch: str | None) -> float:
+        """For a problem whose allowance depends on the target. None is the least exact one."""
         return self.error(arrays)
 
     def options(self) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from rocke._native import Device
 from rocke.catalogue._accuracy import ULP, Real, real, worst_error
 from rocke.catalogue._fields import FP8, HALVES, dtype_among, flag, share, size
 from rocke.catalogue._problem import Arrays, Data, Problem
+from rocke.catalogue.elementwise import rotary
 
 _STARTS = ("cu_seqlens_q", "cu_seqlens_k")
 _PAGING = ("k_cache", "v_cache", "block_table", "cu_seqlens_q", "seqlens_k")
@@ -303,38 +304,23 @@ def append_kv(
 ) -> list[Real]:
     """The two caches afterwards, and then `q` rotated if there is one."""
 
-    def rotated(x: Real, position: float) -> Real:
-        if cos is not None:
-            n = cos.shape[1]
-            one, other = (
-                (slice(0, 2 * n, 2), slice(1, 2 * n, 2))
-                if interleaved
-                else (slice(n), slice(n, 2 * n))
-            )
-            turn: Any = complex(np.nan, np.nan)
-            if 0 <= position < len(cos):
-                turn = real(cos[int(position)]) + 1j * real(sin[int(position)])
-            turned = (x[:, one] + 1j * x[:, other]) * turn
-            x[:, one], x[:, other] = turned.real, turned.imag
-        return x
+    def rotated(x: Any, positions: Any) -> Real:
+        if cos is None:
+            return real(x)
+        rows = np.clip(positions, -1, len(cos)).astype(int)
+        return rotary(x, cos, sin, rows, interleaved=interleaved)
 
     results = [real(x) for x in (k_cache, v_cache, q) if x is not None]
     for pages, span, length in zip(block_table, _spans(cu_seqlens_q, len(k)), map(int, seqlens_k)):
         positions = span.numbers + float(length - span.length)
-        for token, position, page, slot, held in zip(
-            range(len(k))[span.at], positions, *_places(k_cache, pages, positions)
-        ):
-            if q is not None:
-                rotated(results[2][token], position)
-            if not held:
-                continue
-            rows = (
-                rotated(real(k[token]), position) / _scale_of(k_scale),
-                real(v[token]) / _scale_of(v_scale),
-            )
-            for cache, result, row in zip((k_cache, v_cache), results, rows):
-                limit = float(ml_dtypes.finfo(cache.dtype).max) if cache.itemsize == 1 else np.inf
-                result[page, slot] = np.clip(row, -limit, limit)
+        if q is not None:
+            results[2][span.at] = rotated(results[2][span.at], positions)
+        found, slots, held = _places(k_cache, pages, positions)
+        keys = rotated(k[span.at], positions) / _scale_of(k_scale)
+        values = real(v[span.at]) / _scale_of(v_scale)
+        for cache, result, rows in zip((k_cache, v_cache), results, (keys, values)):
+            limit = float(ml_dtypes.finfo(cache.dtype).max) if cache.itemsize == 1 else np.inf
+            result[found[held], slots[held]] = np.clip(rows[held], -limit, limit)
     return results
 
 
@@ -541,8 +527,8 @@ class AppendKv(_Cached):
             *map(np.zeros_like, caches),
             *(arrays[name] for name in _PAGING[2:]),
         ]
-        rotary = {name: arrays[name] for name in ("q", "cos", "sin")}
-        return append_kv_error([*caches, arrays["out"]], *inputs, **rotary, **self.keywords())
+        turned = {name: arrays[name] for name in ("q", "cos", "sin")}
+        return append_kv_error([*caches, arrays["out"]], *inputs, **turned, **self.keywords())
 
 
 def _each_schedule(problem: Problem, device: Device) -> Iterator[Problem]:

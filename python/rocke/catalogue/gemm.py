@@ -10,16 +10,23 @@ import numpy as np
 
 from rocke import quantize
 from rocke._native import Device, gemm_configs
-from rocke.catalogue._accuracy import ACTIVATIONS, GATES, Real, mismatch, real, worst_error
+from rocke.catalogue._accuracy import (
+    ACTIVATIONS,
+    GATES,
+    Real,
+    activated,
+    mismatch,
+    real,
+    worst_error,
+)
 from rocke.catalogue._fields import FLOATS, FP8, dtype_among, flag, several, size
 from rocke.catalogue._problem import Arrays, Data, Problem
+from rocke.core.arch import ArchTarget
 
 _LAYOUTS = ("rc", "rr", "cr", "cc")
 _PACKED = ("fp4e2m1", "i4", "u4")
 _OPERANDS = (*FLOATS, *FP8, "i8", "fp6e2m3", "fp6e3m2", *_PACKED)
 _PREPARATIONS = ("raw", "carrier", "rne", "prepacked", "fp32")
-_TF32_TARGETS = ("gfx942", "sm_90a")
-_LEAST_EXACT = "sm_90a"  # in sums of 8-bit floats
 
 # What else --dtype takes, and the flags that each stands for.
 _SHORTHANDS: dict[str, dict[str, Any]] = {
@@ -79,12 +86,8 @@ class _Product:
         size = self._linear(abs(left), abs(right), lambda term: abs(real(term)))
         slack = size * self.precision(a, b, a.shape[-1])
 
-        if self.activation in GATES:
-            (gate, up), (gate_slack, up_slack) = np.split(x, 2, -1), np.split(slack, 2, -1)
-            gate, gate_slack = _activated(GATES[self.activation], gate, gate_slack)
-            x, slack = gate * up, gate_slack * (abs(up) + up_slack) + abs(gate) * up_slack
-        elif self.activation is not None:
-            x, slack = _activated(self.activation, x, slack)
+        if self.activation is not None:
+            x, slack = activated(self.activation, x, slack)
         if self.residual is not None:
             x = x + real(self.residual)
             slack = slack + abs(x) * 2.0**-23
@@ -132,13 +135,6 @@ def _by_blocks(table: Any, shape: tuple[int, ...], block: Any, k_axis: int, abse
         return usual if -(-shape[axis] // usual) == count else shape[axis] // count
 
     return quantize.expand(table, shape, block or (side(-2), side(-1)))
-
-
-def _activated(name: str, x: Real, slack: Real) -> tuple[Real, Real]:
-    if name != "relu":
-        # These have slopes up to 1.13, and are computed to 1e-6 of max(|x|, 1).
-        slack = 1.13 * slack + 1e-6 * np.maximum(abs(x), 1)
-    return ACTIVATIONS[name](x), slack
 
 
 def gemm(a: Any, b: Any, **keywords: Any) -> Real:
@@ -191,11 +187,15 @@ def tf32_probe_error(result: Any, a: Any, b: Any, preparation: str) -> float:
     return gemm_error(result, a, b)
 
 
-def product_error(arch: str, a: Any, b: Any, fast_sums: bool = False) -> float:
-    """For `gemm_error`. Hopper cuts the terms of a sum of 8-bit floats to 13 bits of fraction."""
+def product_error(arch: str | None, a: Any, b: Any, fast_sums: bool = False) -> float:
+    """For `gemm_error`. Hopper cuts the terms of a sum of 8-bit floats to 13 bits of fraction.
+
+    With no `arch`, it is that of the least exact target.
+    """
+    short = arch is None or "short_fp8_sums" in ArchTarget.from_gfx(arch).features
     both_fp8 = all(np.asarray(x).dtype.name.startswith("float8") for x in (a, b))
     steps = max(np.shape(a)[-1] / 128, 1) if fast_sums else 1
-    return 2.0**-10 * steps if both_fp8 and arch == "sm_90a" else 0.0
+    return 2.0**-10 * steps if both_fp8 and short else 0.0
 
 
 def _operand(data: Data, shape: tuple[int, ...], dtype: str, by_columns: bool = False) -> Any:
@@ -208,9 +208,9 @@ class _Summed(Problem):
     beta = None  # it needs a result to add to
 
     def error(self, arrays: Arrays) -> float:
-        return self.error_on(arrays, _LEAST_EXACT)
+        return self.error_on(arrays, None)
 
-    def meaning(self, arrays: Arrays, arch: str) -> dict[str, Any]:
+    def meaning(self, arrays: Arrays, arch: str | None) -> dict[str, Any]:
         """The reference's keywords."""
         allowed = product_error(arch, arrays["a"], arrays["b"], self.options()["fast_sums"])
         return self.keywords("fast_sums", "split_k") | {"product_error": allowed}
@@ -295,7 +295,7 @@ class _Matrices(_Summed):
         blocks = _BLOCKS.get(self.scales or "", {})
         return super().options() | options | {f"block_{p}": b for p, b in blocks.items() if all(b)}
 
-    def error_on(self, arrays: Arrays, arch: str) -> float:
+    def error_on(self, arrays: Arrays, arch: str | None) -> float:
         inputs = {name: array for name, array in arrays.items() if name != "out"}
         return gemm_error(arrays["out"], **inputs, **self.meaning(arrays, arch))
 
@@ -343,7 +343,7 @@ class Contract(_Summed):
         shapes = {"a": self.a_shape, "b": self.b_shape}
         return {port: _operand(data, shape, self.dtype) for port, shape in shapes.items()}
 
-    def error_on(self, arrays: Arrays, arch: str) -> float:
+    def error_on(self, arrays: Arrays, arch: str | None) -> float:
         tensors = {port: arrays[port] for port in "ab"}
         return contract_error(arrays["out"], **tensors, **self.meaning(arrays, arch))
 
@@ -402,7 +402,8 @@ def selftest_problems(device: Device) -> Iterator[Problem]:
         )
     yield GroupedGemm(200, 72, 96, "bf16", bias=True, groups=5)
     yield Contract("akbl,lck->cab", (5, 8, 7, 6), (6, 24, 8))
-    for side, preparation in product((16, 32), _PREPARATIONS * (device.arch in _TF32_TARGETS)):
+    has_tf32 = any(atom.input == "tf32" for atom in ArchTarget.from_gfx(device.arch).atoms)
+    for side, preparation in product((16, 32), _PREPARATIONS if has_tf32 else ()):
         for masked in (False, True)[: 1 + (preparation == "prepacked")]:
             yield Tf32Probe(side=side, preparation=preparation, masked=masked)
     if not device.emulated:  # enough workgroups to fill a GPU several times

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rocke._native import Device
-from rocke.catalogue._accuracy import ACTIVATIONS, ULP, Real, mismatch, real, worst_error
+from rocke.catalogue._accuracy import ULP, Real, activated, mismatch, real, worst_error
 from rocke.catalogue._fields import FLOATS, FP8, HALVES, dtype_among, flag
 from rocke.catalogue._problem import Arrays, Data, Problem
 from rocke.catalogue.gemm import product_error
@@ -122,10 +122,7 @@ def _layer(
         tokens, choices = np.nonzero(topk_ids == expert)
         rows = real(x[tokens])
         both = product(rows, np.zeros_like(rows), _weights(w_gate_up, scale_gate_up, expert))
-        (gate, up), (gate_slack, up_slack) = (np.split(each, 2, -1) for each in both)
-        gate_slack = 1.13 * gate_slack + 1e-6 * np.maximum(np.abs(gate), 1)
-        gate = ACTIVATIONS["silu"](gate)
-        inner = stored(gate * up, gate_slack * (np.abs(up) + up_slack) + np.abs(gate) * up_slack)
+        inner = stored(*activated("swiglu", *both))
         y, slack = product(*inner, _weights(w_down, scale_down, expert))
         if not in_float16 or out_dtype == np.float16:
             y, slack = stored(y, slack)
@@ -223,8 +220,7 @@ class FusedMoe(_Routing):
     def error(self, arrays: Arrays) -> float:
         names = ("out", "x", "w_gate_up", "w_down", "topk_weights", "topk_ids")
         scales = {name: arrays.get(name) for name in ("scale_gate_up", "scale_down")}
-        # That of the least exact target.
-        inexact = product_error("sm_90a", arrays["w_down"], arrays["w_down"])
+        inexact = product_error(None, arrays["w_down"], arrays["w_down"])
         return fused_moe_error(*map(arrays.get, names), product_error=inexact, **scales)
 
 

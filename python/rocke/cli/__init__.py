@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         module = import_module(f"{__name__}.{name}")
         about = module.__doc__ or ""
         command = commands.add_parser(name, help=about.partition("\n")[0], description=about)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, usage_error=command.error)
         module.add_arguments(command)
     return parser
 

@@ -16,7 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", metavar="NAME", help="an op of the list, or MxNxK")
     parser.add_argument("--svg", metavar="FOLDER", help="draw the atom there: a.svg, b.svg, c.svg")
     flags.add_json(parser)
-    parser.set_defaults(usage_error=parser.error)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add_common(op: argparse.ArgumentParser) -> None:
+    for op in problems.op_parsers(parser):
         flags.add_device(op)
         flags.add_codegen(op)
         flags.add_table(op)
@@ -23,8 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         op.add_argument("--no-peers", action="store_true", help="time rocke alone")
         op.add_argument("--plot", type=Path, metavar="FILE", help="an .svg, .png or .pdf")
         flags.add_json(op)
-
-    problems.add_op_parsers(parser, add_common)
 
 
 def run(options: argparse.Namespace) -> int:

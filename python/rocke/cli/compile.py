@@ -19,7 +19,7 @@ _FORMS: dict[str, Callable[..., str | bytes]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add_common(op: argparse.ArgumentParser) -> None:
+    for op in problems.op_parsers(parser):
         flags.add_arch(op)
         flags.add_codegen(op, default=None)
         op.add_argument(
@@ -31,8 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "rocke-replay (default: binary)",
         )
         output.add_destination(op)
-
-    problems.add_op_parsers(parser, add_common)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -76,14 +76,9 @@ def _version_of(package: str) -> str | None:
 
 
 def _examine_cache() -> dict[str, Any]:
-    cache = _native.KernelCache.from_environment()
-    kernels, size = cache.usage()
-    return {
-        "folder": cache.folder or None,
-        "kernels": kernels,
-        "bytes": size,
-        "limit_bytes": cache.limit_bytes,
-    }
+    folder, kernels, size, limit = _native.kernel_cache()
+    where = os.fsdecode(folder) or None
+    return {"folder": where, "kernels": kernels, "bytes": size, "limit_bytes": limit}
 
 
 def _examine_tuning() -> dict[str, Any] | None:

@@ -56,7 +56,6 @@ def add_destination(parser: argparse.ArgumentParser) -> None:
     """The flags of a command that makes one file."""
     parser.add_argument("-o", "--output", metavar="FILE", default="-", help="default: stdout")
     flags.add_json(parser)
-    parser.set_defaults(usage_error=parser.error)
 
 
 def check_destination(options: argparse.Namespace) -> None:

@@ -1,7 +1,7 @@
 """The ops as subcommands. An op's flags are the fields of its problems."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import Field
 from functools import partial
 from typing import Any
@@ -11,10 +11,8 @@ from rocke.catalogue._problem import read_field
 from rocke.cli import flags
 
 
-def add_op_parsers(
-    parser: argparse.ArgumentParser, add_common: Callable[[argparse.ArgumentParser], None]
-) -> None:
-    """Gives `parser` a subcommand for each op. `options.op` is the name of the one chosen."""
+def op_parsers(parser: argparse.ArgumentParser) -> Iterator[argparse.ArgumentParser]:
+    """A new subcommand of `parser` for each op. `options.op` is the name of the one chosen."""
     ops = parser.add_subparsers(title="ops", dest="op", metavar="OP", required=True)
     for name, kind in kinds().items():
         # With abbreviations, another op's flag could pass for one of this op's: --group, --groups.
@@ -22,7 +20,7 @@ def add_op_parsers(
         op.set_defaults(usage_error=op.error)
         for each in kind.fields():
             _add_flag(op, each)
-        add_common(op)
+        yield op
 
 
 def _add_flag(parser: argparse.ArgumentParser, field: Field[Any]) -> None:

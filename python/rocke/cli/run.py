@@ -20,7 +20,7 @@ _TIMELINE = Path("rocke-timeline.json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add_common(op: argparse.ArgumentParser) -> None:
+    for op in problems.op_parsers(parser):
         flags.add_device(op)
         flags.add_codegen(op)
         op.add_argument("--seed", type=flags.size, default=0, help="of the random data")
@@ -39,8 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"where the timeline goes; implies --profile (default: {_TIMELINE})",
         )
         flags.add_json(op)
-
-    problems.add_op_parsers(parser, add_common)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add_common(op: argparse.ArgumentParser) -> None:
+    for op in problems.op_parsers(parser):
         flags.add_device(op)
         flags.add_table(op)
         op.add_argument("--store", type=Path, metavar="FILE", help="default: the dispatcher's")
@@ -31,8 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         op.add_argument("--again", action="store_true", help="also tune what the store has")
         op.add_argument("--train", action="store_true", help="then train a ranker on the store")
         flags.add_json(op)
-
-    problems.add_op_parsers(parser, add_common)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -44,7 +44,7 @@ def _function(name: str) -> _Unary:
         if x.type.elem not in (F16, BF16, F32):
             raise TypeError(f"{name} takes f32, f16 or bf16, not {x.type}. Convert it first.")
         wide = self.convert(x, F32)
-        return self.convert(self._wrap(self._writer().function(name, wide.number)), x.type)
+        return self.convert(self._wrap(self._writer().function(name, wide.native)), x.type)
 
     return method
 
@@ -102,7 +102,7 @@ class Arithmetic(TableOps):
         name = type_name(target)
         if not target.is_data:
             raise TypeError(f"a number cannot be converted to {target}.")
-        return self._wrap(self._writer().convert(self.operand(v).number, name, saturate))
+        return self._wrap(self._writer().convert(self.operand(v).native, name, saturate))
 
     def cast_f32_to(self, v: Operand, target: Type) -> Value:
         return self.convert(v, target)

@@ -6,14 +6,13 @@ import os
 import sys
 from collections import UserDict
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
 from rocke import _native
 from rocke._files import as_utf8
 from rocke._native import KernelDef
 from rocke.core._values import Value
-from rocke.core.op_table import OpRow, parse_table, resolve
+from rocke.core.op_table import OpRow, packaged_table, resolve
 from rocke.core.types import F32, I1, I32, Type, VectorType, parse_type
 
 Operand = Value | int | float
@@ -26,11 +25,6 @@ _SETTINGS = {
     "waves_per_eu": "min_waves",
     "cluster_size": "cluster_size",
 }
-
-
-@cache
-def engine_table() -> dict[str, OpRow]:
-    return parse_table(_native.op_table_text())
 
 
 def type_name(given: Type) -> str:
@@ -111,8 +105,8 @@ class Builder:
             raise ValueError(f"no op can be written here: {self._closed}.")
         return self.engine()
 
-    def _wrap(self, number: int) -> Value:
-        return Value(self, number, parse_type(self._engine.type_of(number)))
+    def _wrap(self, native: _native.Value) -> Value:
+        return Value(self, native, parse_type(native.type))
 
     def operand(self, given: Operand, like: Type | None = None) -> Value:
         """A value as it is; a number as a constant of type `like`, else of i32 or f32."""
@@ -132,7 +126,7 @@ class Builder:
             raise TypeError(f"{value!r} cannot be a constant of type {type}.")
         if not type.is_integer:
             if value == 0 and not type.is_float:
-                return self._wrap(self._writer().op("const", [], [0], name) or 0)
+                return self._wrap(self._writer().zero(name))
             return self._wrap(self._writer().real(float(value), name))
         if not isinstance(value, numbers.Integral):
             raise TypeError(f"{value!r} is not an integer, so it cannot be {type}.")
@@ -143,7 +137,7 @@ class Builder:
 
     def op(self, name: str, *arguments: Operand, type: Type | None = None) -> Value | None:
         """Any op of docs/ops.md but control flow: its operands, then its attributes."""
-        if (row := engine_table().get(name)) is None:
+        if (row := packaged_table().get(name)) is None:
             raise ValueError(f"unknown op {name!r}. docs/ops.md lists them.")
         count = len(arguments) if name == "pack" else len(row.operands)
         if len(arguments) != count + len(row.attributes):
@@ -155,8 +149,8 @@ class Builder:
         result = None if type is None else type_name(type)
         if type is not None and type.count == 1 and row.rule in ("wider", "narrower", "same_count"):
             result = VectorType(type, operands[0].type.count).name
-        number = self._writer().op(name, [each.number for each in operands], attributes, result)
-        return None if number is None else self._wrap(number)
+        made = self._writer().op(name, [each.native for each in operands], attributes, result)
+        return None if made is None else self._wrap(made)
 
     def value(self, name: str, *arguments: Operand, type: Type | None = None) -> Value:
         """As `op`, for an op that has a result."""

@@ -38,10 +38,10 @@ class Flow:
         if index != self._written or any(flow is self for flow in b._flows):
             raise ValueError("the blocks of a loop or branch are entered once each, in order.")
         if index == 0:
-            b._writer().begin(self._name, [each.number for each in self._operands])
+            b._writer().begin(self._name, [each.native for each in self._operands])
         b._closed = ""
         b._flows.append(self)
-        return [b._wrap(number) for number in b.engine().open_region()]
+        return list(map(b._wrap, b.engine().open_region()))
 
     def _end_with(self, given: Sequence[Operand]) -> None:
         b, wanted = self._builder, self._yields[self._written]
@@ -52,7 +52,7 @@ class Flow:
                 f"this block must end with scf_yield of ({', '.join(map(str, wanted))}), "
                 f"not ({', '.join(str(each.type) for each in values)})."
             )
-        b._writer().close_region([each.number for each in values])
+        b._writer().close_region([each.native for each in values])
         b._closed = "scf_yield has ended the block"
         self._written += 1
 
@@ -63,7 +63,7 @@ class Flow:
         b._flows.pop()
         b._closed = "the loop or branch needs its second block first"
         if self._written == len(self._yields):
-            self._results = [b._wrap(number) for number in b.engine().end()]
+            self._results = list(map(b._wrap, b.engine().end()))
             b._closed = ""
 
 

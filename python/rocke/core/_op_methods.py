@@ -5,8 +5,7 @@ import keyword
 from collections.abc import Callable
 from typing import Any
 
-from rocke.core._builder import Builder, engine_table
-from rocke.core.op_table import OpRow
+from rocke.core.op_table import OpRow, packaged_table
 
 # rocKE's names for ops of the table.
 _OTHER_NAMES = {
@@ -51,7 +50,7 @@ def python_name(name: str) -> str:
 def rows_by_method() -> dict[str, OpRow]:
     return {
         python_name(name): row
-        for row in engine_table().values()
+        for row in packaged_table().values()
         if not row.structural
         for name in (row.name, *_OTHER_NAMES.get(row.name, ()))
     }
@@ -72,7 +71,7 @@ def signature_of(row: OpRow) -> inspect.Signature:
 def method_of(name: str, row: OpRow) -> Callable[..., Any]:
     signature = signature_of(row)
 
-    def method(self: Builder, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) + 1 != len(signature.parameters):
             ours = {
                 key if key in signature.parameters else _OTHER_KEYWORDS.get(key, key): value

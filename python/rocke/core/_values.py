@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from rocke.core.types import I1, Type
 
 if TYPE_CHECKING:
+    from rocke import _native
     from rocke.core._builder import Builder, Operand
 
     Operator = Callable[["Value", Operand], "Value"]
@@ -74,9 +75,9 @@ class Value:
 
     __array_ufunc__ = None  # so that np.float32(2) * value comes here
 
-    def __init__(self, builder: Builder, number: int, type: Type) -> None:
+    def __init__(self, builder: Builder, native: _native.Value, type: Type) -> None:
         self.builder = builder
-        self.number = number
+        self.native = native
         self.type = type
 
     __add__ = _binary("+", "add", "fadd")
@@ -149,4 +150,4 @@ class Value:
         )
 
     def __repr__(self) -> str:
-        return f"<Value %{self.number}: {self.type}>"
+        return f"<Value %{self.native.id}: {self.type}>"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import rocke
 from rocke.layout import Layout
 
 __all__ = ["ArchTarget", "MmaOp", "known_arches"]
@@ -58,9 +59,7 @@ class ArchTarget:
 
     @property
     def atoms(self) -> list[MmaOp]:
-        from rocke import _native
-
-        rows = _native.atom_table(self.gfx)
+        rows = rocke._native.atom_table(self.gfx)
         for row in rows:
             row.update({x: Layout(row[x].threads, row[x].slots) for x in "abc" if row[x]})
         return [MmaOp(**row) for row in rows]

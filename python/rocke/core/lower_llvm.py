@@ -5,6 +5,7 @@ import warnings
 from itertools import zip_longest
 from typing import TYPE_CHECKING
 
+import rocke
 from rocke.errors import Error
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ __all__ = ["BACKENDS", "LLVM_FLAVORS", "lower_kernel_to_llvm"]
 
 BACKENDS = ("cpp", "python", "both")
 LLVM_FLAVORS = ("llvm20", "llvm22", "llvm23")
+_OFF = ("", "0", "false", "no", "off")
 
 
 def lower_kernel_to_llvm(
@@ -32,28 +34,24 @@ def lower_kernel_to_llvm(
     backend = _choice(backend, "backend", "ROCKE_BACKEND", BACKENDS) or "cpp"
     llvm_flavor = _choice(llvm_flavor, "llvm_flavor", "ROCKE_LLVM_FLAVOR", LLVM_FLAVORS)
     if isinstance(kernel, str) and (backend == "python" or not _has_native_code(backend)):
-        return _by_python(kernel, arch, llvm_flavor or "llvm22")
-    from rocke import _native
-
-    parsed = _native.parse_ir(kernel) if isinstance(kernel, str) else current(kernel)
-    arch = _native.arch_for(parsed, arch or "")
-    flavor = llvm_flavor or _native.describe_compiler("", arch)[2]
+        return rocke.core.python_engine.lower_text(kernel, arch, llvm_flavor or "llvm22")
+    parsed = rocke._native.parse_ir(kernel) if isinstance(kernel, str) else current(kernel)
+    arch = rocke._native.arch_for(parsed, arch or "")
+    flavor = llvm_flavor or rocke._native.describe_compiler("", arch)[2]
     if backend == "cpp":
-        lower = _native.emit_llvm if isinstance(kernel, str) else _native.lower_to_llvm
+        lower = rocke._native.emit_llvm if isinstance(kernel, str) else rocke._native.lower_to_llvm
         return lower(parsed, arch, flavor)
 
-    finished = _native.ready_to_emit(parsed, arch, isinstance(kernel, str))
-    text = _by_python(str(finished), arch, flavor)
+    finished = rocke._native.ready_to_emit(parsed, arch, isinstance(kernel, str))
+    text = rocke.core.python_engine.lower_text(str(finished), arch, flavor)
     if backend == "both":
-        _require_same(parsed.name, _native.emit_llvm(finished, arch, flavor), text)
+        _require_same(parsed.name, rocke._native.emit_llvm(finished, arch, flavor), text)
     return text
 
 
 def current(kernel: "KernelDef") -> "KernelDef":
     """The kernel, with whatever its IRBuilder has written since it was taken."""
-    from rocke import _native
-
-    if not isinstance(kernel, _native.KernelDef):
+    if not isinstance(kernel, rocke._native.KernelDef):
         raise TypeError(
             f"expected a KernelDef, such as builder.kernel, not a {type(kernel).__name__}."
         )
@@ -75,13 +73,7 @@ def _has_native_code(backend: str) -> bool:
     try:
         from rocke import _native  # noqa: F401
     except ImportError as error:
-        strict = os.environ.get("ROCKE_CPP_STRICT", "").lower() not in (
-            "",
-            "0",
-            "false",
-            "no",
-            "off",
-        )
+        strict = os.environ.get("ROCKE_CPP_STRICT", "").lower() not in _OFF
         if strict or backend == "both":
             why = "ROCKE_CPP_STRICT" if strict else "the backend 'both'"
             raise Error(f"{why} needs the C++ engine, which cannot load: {error}") from error
@@ -90,12 +82,6 @@ def _has_native_code(backend: str) -> bool:
         )
         return False
     return True
-
-
-def _by_python(text: str, arch: str | None, flavor: str) -> str:
-    from rocke.core import python_engine
-
-    return python_engine.lower_text(text, arch, flavor)
 
 
 def _require_same(name: str, by_cpp: str, by_python: str) -> None:

@@ -107,11 +107,8 @@ def _row(name: str, entry: dict[str, Any]) -> OpRow:
     )
 
 
-def parse_table(text: str) -> dict[str, OpRow]:
-    return {name: _row(name, entry) for name, entry in json.loads(text).items()}
-
-
 @cache
 def packaged_table() -> dict[str, OpRow]:
     """The table in ops.json, which is also the file that the C++ engine is built from."""
-    return parse_table(Path(__file__).with_name("ops.json").read_text(encoding="utf-8"))
+    text = Path(__file__).with_name("ops.json").read_text(encoding="utf-8")
+    return {name: _row(name, entry) for name, entry in json.loads(text).items()}

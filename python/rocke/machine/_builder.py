@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from rocke import _native
-from rocke.machine._kernel import Kernel
+from rocke.core.arch import ArchTarget
 
 _MNEMONICS = ("s_", "v_", "ds_", "buffer_", "tbuffer_", "global_", "flat_", "scratch_")
 
@@ -83,16 +83,16 @@ class Builder:
         self._parser = _native.MachineParser(arch)
         self._numbers = itertools.count()
         self._names: set[str] = set()
-        self.wave_size: int = _native.wave_size_of(arch)
+        self.wave_size = ArchTarget.from_gfx(arch).wave_size
         self._say(f"kernel {name}")
         self._say(f"block_size {block_size}")
         for setting, budget in (("vgpr_budget", vgpr_budget), ("sgpr_budget", sgpr_budget)):
             if budget is not None:
                 self._say(f"{setting} {budget}")
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> _native.MachineKernel:
         """What has been written so far, ending with s_endpgm."""
-        return Kernel(self._parser.kernel())
+        return self._parser.kernel()
 
     def vgpr(self, length: int = 1, name: str = "v", pin: str | None = None) -> Register:
         """A new register; `pin` is a physical one such as "v[4:7]"."""

@@ -6,7 +6,8 @@ their framework's current stream. Host arrays go to `device=`.
 
 from typing import TYPE_CHECKING
 
-from rocke import _dynamo, _invoke, _lazy, _native
+from rocke import _dynamo, _invoke, _lazy
+from rocke._native import gemm_configs as gemm_configs
 from rocke.ops import _common
 
 if TYPE_CHECKING:  # what the loop below finds, for editors
@@ -25,8 +26,3 @@ for _module in set(_lazy.modules_of(__name__).values()) - {_common}:
 
 explain = _dynamo.hidden_from_dynamo(_invoke.explain)
 explain.__module__ = __name__
-
-
-def gemm_configs(arch: str) -> list[str]:
-    """The dispatcher's tiles and pipelines for 16-bit operands on a target, largest tile first."""
-    return _native.gemm_configs(arch)

@@ -1,6 +1,6 @@
 """What the functions of the ops share."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, TypedDict
 
@@ -24,29 +24,24 @@ class Launch(TypedDict, total=False):
 LAUNCH = Launch.__optional_keys__
 
 
-def run(op: str, arguments: dict[str, Any]) -> Any:
+def run(op: str, arguments: dict[str, Any], keywords: frozenset[str] = LAUNCH) -> Any:
     """Runs an op on its function's locals(): its tensors and options by name, and `how`.
 
-    Gives its one result, or a tuple of those that it has, in the order of its ports.
+    `how` may have any of `keywords`. This gives the op's one result, or a tuple of those that it
+    has, in the order of its ports.
     """
     if not (how := arguments.pop("how")):
         invoke(operation(op), arguments)
-    elif how.keys() <= LAUNCH:
-        invoke(operation(op), arguments, **how)
+    elif keywords.issuperset(how):
+        arguments |= how
+        device, config = arguments.pop("device", None), arguments.pop("config", None)
+        invoke(operation(op), arguments, device, config, arguments.pop("codegen", "llvm"))
     else:
-        raise TypeError(f"{op} takes no argument {min(how.keys() - LAUNCH)}.")
+        raise TypeError(f"{op} takes no argument {min(how.keys() - keywords)}.")
     if len(names := output_names(op)) == 1:
         return arguments.get(names[0])
     results = [each for name in names if (each := arguments.get(name)) is not None]
     return results[0] if len(results) == 1 else tuple(results)
-
-
-def spread(arguments: dict[str, Any], names: Set[str]) -> dict[str, Any]:
-    """For a function whose `how` also takes these of the op's arguments."""
-    how = arguments["how"]
-    for name in how.keys() & names:
-        arguments[name] = how.pop(name)
-    return arguments
 
 
 def is_number(value: object) -> bool:

@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 
 from rocke._arrays import Array
 from rocke._variants import variant
-from rocke.ops._common import LAUNCH, Launch, run, spread
+from rocke.ops._common import Launch, run
 
 Sizes = int | Sequence[int]
 
@@ -27,7 +27,7 @@ class _Geometry(_Window, total=False):
     out_dtype: Any
 
 
-_GEOMETRY = _Geometry.__optional_keys__ - LAUNCH
+_WINDOW, _GEOMETRY = _Window.__optional_keys__, _Geometry.__optional_keys__
 
 
 def _convolve(
@@ -51,7 +51,8 @@ def _convolve(
         activation: "relu", "gelu", "gelu_tanh" or "silu".
         how: also stride=1, padding=0, dilation=1, groups=1 and out_dtype.
     """
-    return run((given := spread(locals(), _GEOMETRY)).pop("op"), given)
+    given = locals()
+    return run(given.pop("op"), given, _GEOMETRY)
 
 
 conv1d, conv2d, conv3d = (
@@ -72,7 +73,7 @@ def conv_data_grad(
 
     This is also the transposed convolution of dy. The keywords are those of the convolution.
     """
-    return run("conv_data_grad", spread(locals(), _GEOMETRY))
+    return run("conv_data_grad", locals(), _GEOMETRY)
 
 
 def conv_weight_grad(
@@ -84,7 +85,7 @@ def conv_weight_grad(
     **how: Unpack[_Geometry],
 ) -> Array:
     """The gradient of a convolution's w from its result's, summed in a fixed order."""
-    return run("conv_weight_grad", spread(locals(), _GEOMETRY))
+    return run("conv_weight_grad", locals(), _GEOMETRY)
 
 
 def max_pool(
@@ -96,7 +97,7 @@ def max_pool(
     **how: Unpack[_Window],
 ) -> Array:
     """The largest element of each window. The stride is `kernel_size` unless it is given."""
-    return run("max_pool", spread(locals(), _GEOMETRY))
+    return run("max_pool", locals(), _WINDOW)
 
 
 def avg_pool(
@@ -109,11 +110,11 @@ def avg_pool(
     **how: Unpack[_Window],
 ) -> Array:
     """The mean of each window. The stride is `kernel_size` unless it is given."""
-    return run("avg_pool", spread(locals(), _GEOMETRY))
+    return run("avg_pool", locals(), _WINDOW)
 
 
 def im2col(
     x: Array, kernel_size: Sizes, *, out: Array | None = None, **how: Unpack[_Window]
 ) -> Array:
     """Each window as a row: [N, output..., taps * C], in the order of a convolution's weights."""
-    return run("im2col", spread(locals(), _GEOMETRY))
+    return run("im2col", locals(), _WINDOW)

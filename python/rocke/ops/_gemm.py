@@ -6,7 +6,7 @@ from typing import Any
 from typing_extensions import Unpack
 
 from rocke._arrays import Array
-from rocke.ops._common import LAUNCH, Launch, is_number, run, spread
+from rocke.ops._common import LAUNCH, Launch, is_number, run
 
 _OPERANDS = ("operand0", "operand1", "operand2", "operand3")
 
@@ -28,7 +28,7 @@ class _Keywords(Launch, total=False):
     fast_sums: bool
 
 
-_RARER = _Keywords.__optional_keys__ - LAUNCH
+_KEYWORDS = _Keywords.__optional_keys__
 
 
 def gemm(
@@ -74,7 +74,7 @@ def gemm(
         split_k: how many workgroups share each sum; by default the dispatcher chooses.
         config: a tile and pipeline in place of the dispatcher's; see `gemm_configs`.
     """
-    return run("gemm", _translated(locals()) if how else locals())
+    return run("gemm", _translated(locals()) if how else locals(), _KEYWORDS)
 
 
 def grouped_gemm(
@@ -101,7 +101,7 @@ def grouped_gemm(
         bias: [groups, N] or [N]. The keywords are those of `gemm`, but for `split_k`.
         scale_b, zero_b: may have a first axis of groups.
     """
-    return run("grouped_gemm", _translated(locals()))
+    return run("grouped_gemm", _translated(locals()), _KEYWORDS)
 
 
 def contract(
@@ -149,16 +149,15 @@ def tf32_probe(
 
 def _translated(arguments: dict[str, Any]) -> dict[str, Any]:
     """In the op's terms, where a scale that is a number is an option and each operand a port."""
-    if arguments["how"].keys() <= LAUNCH:
+    if LAUNCH.issuperset(how := arguments["how"]):
         return arguments
-    epilogue: Any = spread(arguments, _RARER).get("epilogue")
-    operands = arguments.pop("operands", ())
+    epilogue, operands = how.pop("epilogue", None), how.pop("operands", ())
     for name in ("scale_a", "scale_b"):
-        if is_number(arguments.get(name)):
-            alpha, scale = arguments.get("alpha"), float(arguments.pop(name))
+        if is_number(how.get(name)):
+            alpha, scale = arguments["alpha"], float(how.pop(name))
             arguments["alpha"] = scale if alpha is None else alpha * scale
-    if is_number(arguments.get("scale_out")):
-        arguments["divisor"] = float(arguments.pop("scale_out"))
+    if is_number(how.get("scale_out")):
+        arguments["divisor"] = float(how.pop("scale_out"))
     if not isinstance(operands, (tuple, list)) or len(operands) > len(_OPERANDS):
         raise TypeError(f"operands is a tuple of at most {len(_OPERANDS)} arrays.")
     if hasattr(epilogue, "as_epilogue"):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+import rocke
 from rocke._files import native_path, replace_file
 from rocke.recipes._documents import FinishedKernel, PathLike, Recipe, wrap
 
@@ -11,12 +12,10 @@ class Bundle(Mapping[str, FinishedKernel | Recipe]):
     """A bundle's entries by key. Each is read when it is asked for."""
 
     def __init__(self, source: PathLike | bytes) -> None:
-        from rocke import _native
-
         if isinstance(source, (bytes, bytearray, memoryview)):
-            self._held = _native.Bundle.of_bytes(bytes(source))
+            self._held = rocke._native.Bundle.of_bytes(bytes(source))
         else:
-            self._held = _native.Bundle.of_file(native_path(source))
+            self._held = rocke._native.Bundle.of_file(native_path(source))
 
     @staticmethod
     def create(
@@ -30,13 +29,11 @@ class Bundle(Mapping[str, FinishedKernel | Recipe]):
 
         A call is text such as "gemm a=f16[64,32] b=f16[32,16]", which is also its key.
         """
-        from rocke import _native
-
         for key, entry in (entries := entries or {}).items():
             if not isinstance(entry, (FinishedKernel, Recipe)):
                 raise TypeError(f"entry {key!r} must be a Recipe or FinishedKernel, not {entry!r}.")
         held = {key: entry._held for key, entry in entries.items()}
-        contents = _native.write_bundle(held, _listed(calls), _listed(arches))
+        contents = rocke._native.write_bundle(held, _listed(calls), _listed(arches))
         replace_file(path, contents)
         return Bundle(path if Path(path).is_file() else contents)
 

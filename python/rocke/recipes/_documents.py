@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import rocke
 from rocke._files import as_utf8, replace_file
 from rocke.core.lower_llvm import current, lower_kernel_to_llvm
 from rocke.recipes import _reader
@@ -45,9 +46,7 @@ class FinishedKernel(_Document):
 
     @staticmethod
     def of(kernel: "_native.KernelDef") -> "FinishedKernel":
-        from rocke import _native
-
-        made = _native.Recipe.of_kernel(current(kernel))
+        made = rocke._native.Recipe.of_kernel(current(kernel))
         return FinishedKernel(made.name, made.arch, made.text)
 
     def __repr__(self) -> str:
@@ -55,9 +54,7 @@ class FinishedKernel(_Document):
 
     @property
     def _held(self) -> "_native.Recipe":
-        from rocke import _native
-
-        return _native.finished_kernel(self.name, self.arch, self.text)
+        return rocke._native.finished_kernel(self.name, self.arch, self.text)
 
     def build(self, arch: str | None = None) -> "_native.KernelDef":
         return self._held.build(arch or "")
@@ -82,11 +79,9 @@ class Recipe(_Document):
         A function's source files are named from the folder `root`, if one is given, so that the
         recipe is the same from any checkout.
         """
-        from rocke import _native, lang
-
-        if isinstance(source, _native.Plan):
-            return Recipe(_native.Recipe.of_plan(source)).bind(**defaults)
-        if not isinstance(source, lang.Kernel):
+        if isinstance(source, rocke._native.Plan):
+            return Recipe(rocke._native.Recipe.of_plan(source)).bind(**defaults)
+        if not isinstance(source, rocke.lang.Kernel):
             raise TypeError(
                 "a recipe is made of a kernel-language function or a plan, not a "
                 f"{type(source).__name__}. Save a KernelDef with FinishedKernel.of."
@@ -96,14 +91,12 @@ class Recipe(_Document):
             folder = as_utf8(os.path.abspath(root))
             for each in program["functions"]:
                 each["file"] = os.path.relpath(as_utf8(os.path.abspath(each["file"])), folder)
-        return Recipe(_native.Recipe.of_program(json.dumps(program), _arguments(defaults)))
+        return Recipe(rocke._native.Recipe.of_program(json.dumps(program), _arguments(defaults)))
 
     @staticmethod
     def of_spec(family: str, spec: str, arch: str = "gfx950") -> "Recipe":
         """Of one kernel of a library family. It has no launch plan."""
-        from rocke import _native
-
-        return Recipe(_native.Recipe.of_spec(family, spec, arch))
+        return Recipe(rocke._native.Recipe.of_spec(family, spec, arch))
 
     def __repr__(self) -> str:
         return f"<recipe {self.name} {self.parameters}>"
@@ -156,11 +149,9 @@ def wrap(held: "_native.Recipe") -> FinishedKernel | Recipe:
 
 
 def _arguments(given: dict[str, Any]) -> dict[str, int | str]:
-    from rocke import lang
-
     arguments: dict[str, int | str] = {}
     for name, value in given.items():
-        if isinstance(value, (str, lang._types.DType)):
+        if isinstance(value, (str, rocke.lang._types.DType)):
             arguments[name] = value if isinstance(value, str) else value.name
         elif not isinstance(value, numbers.Integral):
             raise TypeError(f"parameter {name} must be an integer or a string, not {value!r}.")

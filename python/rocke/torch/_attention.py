@@ -44,7 +44,7 @@ def attention(
         "block_size": [block_size] * 2 if isinstance(block_size, int) else block_size,
         "return_lse": return_lse or _needs_lse(q, k, v, sinks),
     }
-    out, lse = call("attention", tensors, options)
+    out, lse = call("attention", tensors | options, *tensors.values())
     return (out, lse) if return_lse else out
 
 

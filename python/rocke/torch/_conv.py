@@ -63,8 +63,8 @@ def _convolve(
     sides = [side for total in totals for side in (total // 2, total - total // 2)]
     x, weight = (each.movedim(1, -1).contiguous() for each in autocast(x, weight))
     geometry = {"stride": steps, "padding": sides, "dilation": gaps, "groups": groups}
-    tensors = {"x": x, "w": weight, "bias": bias}
-    return call(name, tensors, geometry | {"activation": activation}).movedim(-1, 1)
+    arguments = {"x": x, "w": weight, "bias": bias, "activation": activation, **geometry}
+    return call(name, arguments, x, weight, bias).movedim(-1, 1)
 
 
 conv1d, conv2d, conv3d = (variant(_convolve, name, _DOC.format(name)) for name in _AXES)

@@ -31,10 +31,11 @@ def gemm(
     a, b = autocast(a, b)
     if out_dtype is None and a.itemsize == 1 == b.itemsize:
         raise TypeError(f"gemm: a and b hold {a.dtype} and {b.dtype}, so give out_dtype.")
-    tensors = {"a": a, "b": b, "bias": bias, "residual": residual}
-    if scale_a is not None or scale_b is not None:
-        tensors |= {"scale_a": scale_a, "scale_b": scale_b}
-    return call("gemm", tensors, {"alpha": alpha, "activation": activation, "out_dtype": out_dtype})
+    arguments = {
+        "a": a, "b": b, "bias": bias, "residual": residual, "scale_a": scale_a, "scale_b": scale_b,
+        "alpha": alpha, "activation": activation, "out_dtype": out_dtype,
+    }  # fmt: skip
+    return call("gemm", arguments, a, b, bias, residual, scale_a, scale_b)
 
 
 def linear(

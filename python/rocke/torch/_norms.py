@@ -13,7 +13,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6) -> T
     """x / sqrt(mean(x**2) + eps) * weight, in x's type."""
     if type(eps) is not float:
         check_constant("eps", eps)
-    return call("rms_norm", {"x": x, "weight": weight}, {"eps": eps})[0]
+    return call("rms_norm", {"x": x, "weight": weight, "eps": eps}, x, weight)[0]
 
 
 def layer_norm(
@@ -22,7 +22,9 @@ def layer_norm(
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias, in x's type."""
     if type(eps) is not float:
         check_constant("eps", eps)
-    return call("layer_norm", {"x": x, "weight": weight, "bias": bias}, {"eps": eps})[0]
+    return call(
+        "layer_norm", {"x": x, "weight": weight, "bias": bias, "eps": eps}, x, weight, bias
+    )[0]
 
 
 def _backward(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rocke import _native, devices
-from rocke._arrays import check_gradient, dtype_name
+from rocke._arrays import check_gradient, dtype_name, torch_dtype
 from rocke._invoke import Invocation, invoke, operation, output_names
 from rocke.torch._library import Backward, define, device_for, unobserved
 from rocke.torch._shapes import result_forms
@@ -72,26 +72,19 @@ def _define(name: str, into: bool) -> None:
 def _fake_results(name: str, given: dict[str, Any]) -> list[Tensor | None]:
     like = next(iter(given.values()))
     forms = result_forms(operation(name), {k: v for k, v in given.items() if k not in _LAUNCH})
-    made = {key: like.new_empty(shape, dtype=_torch_type(dtype)) for key, shape, dtype in forms}
+    made = {key: like.new_empty(shape, dtype=torch_dtype(dtype)) for key, shape, dtype in forms}
     return list(map(made.get, _OUTPUTS[name]))
 
 
-def _torch_type(dtype: Any) -> torch.dtype:
-    name = _native.dtype_names(dtype_name(dtype))[1]
-    # PyTorch names 4-bit floats only in pairs.
-    if (found := getattr(torch, name, None) or getattr(torch, f"{name}_x2", None)) is None:
-        raise TypeError(f"PyTorch has no type {name}.")
-    return found
+def call(name: str, arguments: dict[str, Any], *tensors: Tensor | None) -> Any:
+    """What torch.ops.rocke.NAME gives, but past the dispatcher where nothing would notice.
 
-
-def call(name: str, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
-    """What torch.ops.rocke.NAME gives, but past the dispatcher where nothing would notice."""
-    given = [*tensors.values()]
-    tensors |= options
-    if not unobserved(given):
-        present = {key: value for key, value in tensors.items() if value is not None}
+    `tensors` are all of those among the arguments.
+    """
+    if not unobserved(tensors):
+        present = {key: value for key, value in arguments.items() if value is not None}
         return getattr(torch.ops.rocke, name).default(**present)
-    made, outputs = invoke(operation(name), tensors, device_for(given[0])), _OUTPUTS[name]
+    made, outputs = invoke(operation(name), arguments, device_for(tensors[0])), _OUTPUTS[name]
     return made[outputs[0]] if len(outputs) == 1 else tuple(map(made.get, outputs))
 
 
@@ -102,7 +95,9 @@ def record(call: Invocation) -> dict[str, Tensor]:
         raise TypeError(f"{op.name} takes no argument {min(unknown)}.")
     for name, kind in op.options:
         if kind == "type" and name in options:
-            options[name] = _torch_type(options[name])
+            short = dtype_name(options[name])
+            # PyTorch names 4-bit floats only in pairs.
+            options[name] = torch_dtype("fp4e2m1x2" if short == "fp4e2m1" else short)
         elif kind == "integers" and isinstance(options.get(name), (int, torch.SymInt)):
             options[name] = [options[name]]
     written = [port.name for port in op.ports if port.role != "input" and port.name in call.arrays]

@@ -5,13 +5,13 @@ from typing import Any
 
 from rocke.catalogue._fields import FP8
 from rocke.catalogue.gemm import Gemm
+from rocke.core.arch import ArchTarget
 
 # Its columns for which gemm's flags have other names, or none; and the flag that each gives.
 COLUMNS = {"b": "batch", "q_dtype_w": "dtype", "scale_ab": "scales", "bpreshuffle": "bpreshuffle"}
 TYPES = {"b": "int", "scale_ab": "bool", "bpreshuffle": "bool"}
 
 _FP8 = (*FP8, "fp8", "bf8")
-_FNUZ_TARGETS = ("gfx942",)
 
 
 def gemm_flags(
@@ -28,7 +28,8 @@ def gemm_flags(
     if "dtype" in flags:
         flags |= Gemm.read({"dtype": flags["dtype"]})
     elif "a8w8" in named:
-        fp8 = "fp8e4m3fnuz" if arch in _FNUZ_TARGETS else "fp8e4m3"
+        fnuz = arch and "fnuz_fp8" in ArchTarget.from_gfx(arch).features
+        fp8 = "fp8e4m3fnuz" if fnuz else "fp8e4m3"
         flags["dtype"] = "i8" if "batched" in named else fp8
     elif "a4w4" in named:
         flags["dtype"] = "fp4e2m1"
