@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rocke import _native
-from rocke.core._op_methods import python_name, rows_by_method, signature_of
-from rocke.core.ir import IRBuilder
+from rocke.core._op_methods import BY_HAND, python_name, rows_by_method
 from rocke.core.op_table import OpRow, packaged_table
 from support_table import support_table
 
@@ -31,11 +30,6 @@ where the operands leave it open. A star marks a method that takes more, or has 
 |---|---|---|---|---|"""
 
 
-def is_generated(method: str) -> bool:
-    owner = next(each for each in IRBuilder.__mro__ if method in vars(each))
-    return owner.__name__ == "TableOps"
-
-
 def targets_of(row: OpRow) -> str:
     targets = _native.target_table()
     having = [t["gfx"] for t in targets if row.structural or row.lowerings_on(t["features"])]
@@ -49,24 +43,12 @@ def reference() -> Iterator[str]:
     for row in packaged_table().values():
         own = python_name(row.name)
         names = [name for name in methods if methods[name] is row] or [row.name]
-        star = "" if row.structural or is_generated(own) else "\\*"
+        star = "" if own not in BY_HAND else "\\*"
         shown = ", ".join([f"`{row.name}`{star}", *(f"`{name}`" for name in names[1:])])
         where = "".join(f"<br>{name}: `{types}`" for name, types in row.variables.items())
         effect = row.effect + WHOLE_WAVE[row.whole_wave]
         cells = (shown, f"`{row.signature}`{where}", effect, targets_of(row), row.doc)
         yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
-
-
-def stub() -> Iterator[str]:
-    yield f"# {NOTICE}"
-    yield "from rocke.core._builder import Builder, Operand"
-    yield "from rocke.core._values import Value"
-    yield "from rocke.core.types import Type\n"
-    yield "class TableOps(Builder):"
-    for name, row in rows_by_method().items():
-        if is_generated(name):
-            yield f"    def {name}{str(signature_of(row)).replace(chr(39), '')}:"
-            yield f'        """{row.doc}"""'
 
 
 def targets() -> Iterator[str]:
@@ -76,7 +58,6 @@ def targets() -> Iterator[str]:
 FILES = {
     "docs/ops.md": reference,
     "docs/support.md": support_table,
-    "python/rocke/core/_table_ops.pyi": stub,
     "python/rocke/core/targets.json": targets,
 }
 

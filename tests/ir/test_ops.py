@@ -15,8 +15,10 @@ from helpers import op_checks
 from helpers.every_op import Caller, kernel_of_every_op, rows_on, typings
 from helpers.lanes import Lanes, ops_of
 from rocke import _native
+from rocke.core._op_methods import BY_HAND, rows_by_method
+from rocke.core._table_ops import TableOps
 from rocke.core.arch import ArchTarget, known_arches
-from rocke.core.ir import I32
+from rocke.core.ir import I32, IRBuilder
 from rocke.core.op_table import packaged_table
 
 AMD = [arch for arch in known_arches() if "amdgpu" in ArchTarget.from_gfx(arch).features]
@@ -77,6 +79,13 @@ def test_every_op_of_an_amd_target_is_run(arch):
     structural = [row for row in packaged_table().values() if row.structural]
     missing = {row.name for row in rows_on(arch) + structural} - run
     assert not missing, f"add {sorted(missing)} to a suite of tests/helpers/op_checks.py"
+
+
+def test_the_methods_that_are_listed_as_written_by_hand_are_those_that_are():
+    own = {
+        name for name in rows_by_method() if getattr(IRBuilder, name) is not getattr(TableOps, name)
+    }
+    assert own == set(BY_HAND)
 
 
 def test_a_wrong_value_fails_a_suite():

@@ -41,6 +41,11 @@ _OTHER_NAMES = {
 }
 # And for their parameters.
 _OTHER_KEYWORDS = {"target": "type", "v": "x", "cond": "condition", "num_bytes": "bytes"}
+# IRBuilder writes these itself, since they take more than the op does or have rocKE's signature.
+BY_HAND = (
+    "exp2", "rcp", "rsqrt", "log2", "fence", "buffer_load", "buffer_store", "sched_barrier",
+    "sched_group_barrier",
+)  # fmt: skip
 
 
 def python_name(name: str) -> str:

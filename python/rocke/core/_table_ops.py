@@ -1,4 +1,4 @@
-"""A builder with one method for each op of the table. tools/generate.py writes its stub."""
+"""A builder with one method for each op of the table. The build writes its stub."""
 
 from rocke.core._builder import Builder
 from rocke.core._op_methods import method_of, rows_by_method
