@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import rocke
-from helpers.every_op import kernel_of_every_op
+from helpers.every_op import kernel_of_every_op, optimized_text
 from helpers.random_kernels import random_kernel
 from rocke import _native
 from rocke.core import python_engine
@@ -29,7 +29,7 @@ AWKWARD = r"""kernel "9 \22\0A\C3\A9" block=512 waves=2 (%p ", \5C": ptr<f32,glo
 
 
 def assert_same(kernel, arch, flavor):
-    text = str(_native.optimize_kernel(kernel))
+    text = optimized_text(kernel)
     assert lower_text(text, arch, flavor) == _native.lower_to_llvm(kernel, arch, flavor)
 
 

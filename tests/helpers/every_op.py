@@ -114,3 +114,10 @@ def _compile_every_typing(arch, count, uniform):
 
 if __name__ == "__main__":
     print(_compile_every_typing(sys.argv[1], int(sys.argv[2]), sys.argv[3] == "uniform"))
+
+
+def optimized_text(kernel):
+    """The kernel's text after the passes. The kernel itself stays as it is."""
+    copy = rocke.parse_ir(str(kernel))
+    rocke.optimize_kernel(copy)
+    return str(copy)

@@ -12,9 +12,8 @@ import pytest
 
 import rocke
 from helpers import op_checks
-from helpers.every_op import Caller, kernel_of_every_op, rows_on, typings
+from helpers.every_op import Caller, kernel_of_every_op, optimized_text, rows_on, typings
 from helpers.lanes import Lanes, ops_of
-from rocke import _native
 from rocke.core._op_methods import BY_HAND, rows_by_method
 from rocke.core._table_ops import TableOps
 from rocke.core.arch import ArchTarget, known_arches
@@ -75,7 +74,7 @@ def test_a_load_stays_ahead_of_a_barrier_though_its_only_use_is_in_a_later_branc
 @pytest.mark.parametrize("arch", AMD)
 def test_every_op_of_an_amd_target_is_run(arch):
     kernels = filter(None, (build(suite, arch) for suite in op_checks.SUITES))
-    run = set().union(*(ops_of(str(_native.optimize_kernel(k.kernel))) for k in kernels))
+    run = set().union(*(ops_of(optimized_text(k.kernel)) for k in kernels))
     structural = [row for row in packaged_table().values() if row.structural]
     missing = {row.name for row in rows_on(arch) + structural} - run
     assert not missing, f"add {sorted(missing)} to a suite of tests/helpers/op_checks.py"
@@ -100,9 +99,7 @@ def test_a_wrong_value_fails_a_suite():
 def test_ptxas_takes_every_op_of_hopper(suite, tmp_path):
     if suite == "every op":
         kernel = kernel_of_every_op("sm_90a")
-        assert {row.name for row in rows_on("sm_90a")} <= ops_of(
-            str(_native.optimize_kernel(kernel))
-        )
+        assert {row.name for row in rows_on("sm_90a")} <= ops_of(optimized_text(kernel))
     elif (lanes := build(suite, "sm_90a")) is None:
         pytest.skip("the target has none of these ops")
     else:
@@ -126,7 +123,7 @@ def test_what_a_target_lacks_is_refused_before_llvm(arch):
     assert refused > 20
 
 
-def test_the_reference_the_stubs_and_the_target_table_are_current():
+def test_the_reference_and_the_target_table_are_current():
     tool = Path(__file__).parents[2] / "tools/generate.py"
     if not tool.exists():
         pytest.skip("needs a checkout")

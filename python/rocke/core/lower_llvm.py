@@ -9,6 +9,7 @@ import rocke
 from rocke.errors import Error
 
 if TYPE_CHECKING:
+    import rocke.core.python_engine
     from rocke._native import KernelDef
 
 __all__ = ["BACKENDS", "LLVM_FLAVORS", "lower_kernel_to_llvm"]

@@ -51,8 +51,11 @@ def _convolve(
         activation: "relu", "gelu", "gelu_tanh" or "silu".
         how: also stride=1, padding=0, dilation=1, groups=1 and out_dtype.
     """
-    given = locals()
-    return run(given.pop("op"), given, _GEOMETRY)
+    given = {
+        "x": x, "w": w, "bias": bias, "residual": residual, "activation": activation, "out": out,
+        "how": how,
+    }  # fmt: skip
+    return run(op, given, _GEOMETRY)
 
 
 conv1d, conv2d, conv3d = (

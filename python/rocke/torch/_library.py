@@ -210,7 +210,7 @@ def unobserved(tensors: Sequence[Tensor | None]) -> bool:
 
     Such a call may skip PyTorch's dispatcher, which costs more host time than the op itself.
     """
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():  # other tracers are modes, which are found below
         return False
     if forward_ad._current_level >= 0:
         refuse_tangents(tensors)

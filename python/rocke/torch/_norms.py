@@ -22,9 +22,8 @@ def layer_norm(
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias, in x's type."""
     if type(eps) is not float:
         check_constant("eps", eps)
-    return call(
-        "layer_norm", {"x": x, "weight": weight, "bias": bias, "eps": eps}, x, weight, bias
-    )[0]
+    arguments = {"x": x, "weight": weight, "bias": bias, "eps": eps}
+    return call("layer_norm", arguments, x, weight, bias)[0]
 
 
 def _backward(

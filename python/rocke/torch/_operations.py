@@ -27,7 +27,8 @@ _TYPES = {
 }
 # Where a keyword is called device, PyTorch takes it for that of the results.
 _LAUNCH = ("config", "codegen", "host_device")
-_OUTPUTS = {name: output_names(name) for name in _native.operation_names()}
+# Each op, and the names of its outputs.
+_OPS = {name: (operation(name), output_names(name)) for name in _native.operation_names()}
 _formulas: dict[str, tuple[Callable[..., Any], Collection[str]]] = {}
 
 
@@ -37,13 +38,13 @@ def gradient(*ops: str, regardless: Collection[str] = ()) -> Callable[[Callable[
 
 
 def define_all() -> None:
-    for name in _OUTPUTS:
+    for name in _OPS:
         _define(name, into=False)
         _define(name, into=True)
 
 
 def _define(name: str, into: bool) -> None:
-    op, outputs = operation(name), _OUTPUTS[name]
+    op, outputs = _OPS[name]
     ports = [port for port in op.ports if into or port.role != "output"]
     ports.sort(key=lambda port: (port.role == "output", port.optional))
     arguments = []
@@ -73,7 +74,7 @@ def _fake_results(name: str, given: dict[str, Any]) -> list[Tensor | None]:
     like = next(iter(given.values()))
     forms = result_forms(operation(name), {k: v for k, v in given.items() if k not in _LAUNCH})
     made = {key: like.new_empty(shape, dtype=torch_dtype(dtype)) for key, shape, dtype in forms}
-    return list(map(made.get, _OUTPUTS[name]))
+    return list(map(made.get, output_names(name)))
 
 
 def call(name: str, arguments: dict[str, Any], *tensors: Tensor | None) -> Any:
@@ -84,7 +85,8 @@ def call(name: str, arguments: dict[str, Any], *tensors: Tensor | None) -> Any:
     if not unobserved(tensors):
         present = {key: value for key, value in arguments.items() if value is not None}
         return getattr(torch.ops.rocke, name).default(**present)
-    made, outputs = invoke(operation(name), arguments, device_for(tensors[0])), _OUTPUTS[name]
+    op, outputs = _OPS[name]
+    made = invoke(op, arguments, device_for(tensors[0]))
     return made[outputs[0]] if len(outputs) == 1 else tuple(map(made.get, outputs))
 
 
@@ -106,7 +108,7 @@ def record(call: Invocation) -> dict[str, Tensor]:
             check_gradient(value, name, name in written)
     on_host = next(iter(call.arrays.values())).is_cpu
     device = devices.device(call.device).name if on_host or call.device else None
-    packet, outputs = getattr(torch.ops.rocke, op.name), _OUTPUTS[op.name]
+    packet, outputs = getattr(torch.ops.rocke, op.name), output_names(op.name)
     overload = packet.default if call.arrays.keys().isdisjoint(outputs) else packet.into
     launch = dict(zip(_LAUNCH, (call.config, call.codegen, device)))
     with torch.no_grad():
