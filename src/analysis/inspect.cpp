@@ -18,15 +18,9 @@ using Code = std::vector<isa::Instruction>;
 // Hand-written assembly may give its kernel no size, and then it ends where the next one starts.
 Code decode_kernel(const CodeObject& object, const KernelMetadata& kernel) {
   const uint64_t entry = kernel.entry_address;
-  uint64_t end = entry;
-  for (const Segment& segment : object.segments)
-    if (segment.executable && entry - segment.address < segment.bytes)
-      end = std::min<uint64_t>(segment.address + segment.bytes, object.image.size());
-  if (end <= entry)
-    fail("the code object is damaged: kernel {} starts outside its code.", in_quotes(kernel.name));
+  uint64_t bytes = kernel.code_bytes;
   for (const KernelMetadata& other : object.kernels)
-    if (other.entry_address > entry) end = std::min(end, other.entry_address);
-  const uint64_t bytes = std::min(end - entry, kernel.code_bytes > 0 ? kernel.code_bytes : end);
+    if (other.entry_address > entry) bytes = std::min(bytes, other.entry_address - entry);
   return isa::decode(std::span(object.image).subspan(entry, bytes), entry, object.arch,
                      static_cast<int>(kernel.wave_size));
 }

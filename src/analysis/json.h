@@ -4,8 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "emulator/cycle/constants.h"
-#include "emulator/cycle/occupancy.h"
+#include "emulator/cycle/launch_model.h"
 
 namespace rocke::analysis {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -20,5 +21,10 @@ std::vector<Profile> profile_launches(const std::function<void()>& work, bool pa
 
 // JSON, with the fields of rocke.profiling.Profile.
 std::string to_report(const Profile& profile);
+
+// A timeline in the Trace Event JSON format that Perfetto opens. Each SIMD of each launch is a
+// process, with a track for its matrix unit and one for each wave. A cycle is shown as a
+// microsecond. A long launch is cut short, and a mark says where.
+std::string to_timeline(std::span<const Profile* const> profiles);
 
 }  // namespace rocke::analysis

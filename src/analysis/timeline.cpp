@@ -1,8 +1,8 @@
-#include "analysis/timeline.h"
-
+// A modelled compute unit as a timeline.
 #include <algorithm>
 
 #include "analysis/json.h"
+#include "analysis/profile.h"
 #include "support/format.h"
 
 namespace rocke::analysis {

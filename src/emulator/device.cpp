@@ -2,15 +2,13 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <limits>
 #include <map>
 #include <mutex>
-#include <new>
 
+#include "emulator/cycle/launch_model.h"
 #include "emulator/dispatch.h"
 #include "emulator/emulator.h"
-#include "emulator/sanitizer/lds_bounds.h"
-#include "emulator/timing.h"
-#include "emulator/trace.h"
 #include "emulator/wave.h"
 #include "support/text.h"
 
@@ -39,20 +37,8 @@ class Block {
 
  private:
   static constexpr uint64_t kAlignment = 256;
-  struct Free {
-    void operator()(void* memory) const { std::free(memory); }
-  };
-  std::unique_ptr<void, Free> storage_;
+  std::unique_ptr<void, void (*)(void*)> storage_{nullptr, std::free};
   uint64_t bytes_;
-};
-
-class EmulatedAllocation : public Allocation {
- public:
-  explicit EmulatedAllocation(std::shared_ptr<Block> block) : block_(std::move(block)) {}
-  uint64_t address() const override { return block_->address(); }
-
- private:
-  std::shared_ptr<Block> block_;
 };
 
 class Emulator : public Device, public std::enable_shared_from_this<Emulator> {
@@ -69,12 +55,12 @@ class Emulator : public Device, public std::enable_shared_from_this<Emulator> {
   const DeviceInfo& info() const override { return info_; }
   std::shared_ptr<Module> load(std::span<const uint8_t> binary) override;
 
-  std::unique_ptr<Allocation> allocate(uint64_t bytes) override {
+  Allocation allocate(uint64_t bytes) override {
     auto block = std::make_shared<Block>(bytes);
     const std::scoped_lock lock(mutex_);
     std::erase_if(blocks_, [](const auto& weak) { return weak.expired(); });
     blocks_.push_back(block);
-    return std::make_unique<EmulatedAllocation>(std::move(block));
+    return {block->address(), block};
   }
 
   void copy_to_device(uint64_t to, const void* from, uint64_t bytes, Stream) override {
@@ -90,7 +76,20 @@ class Emulator : public Device, public std::enable_shared_from_this<Emulator> {
   }
 
   void synchronize(Stream) override {}
-  double time(Stream, const std::function<void()>& work) override { return modelled_seconds(work); }
+
+  // The seconds that a GPU would take: NaN if unknown.
+  double time(Stream, const std::function<void()>& work) override {
+    // A profile that is being taken gets these launches too.
+    Recording* outer = Recording::innermost;
+    Recording recording(outer ? outer->options : kTraceForModel);
+    work();
+    double seconds = 0;
+    for (LaunchTrace& trace : recording.launches) {
+      seconds += model_launch(trace).seconds.value_or(std::numeric_limits<double>::quiet_NaN());
+      if (outer) outer->launches.push_back(std::move(trace));
+    }
+    return seconds;
+  }
 
   // Whoever holds the result keeps the blocks alive.
   std::vector<std::shared_ptr<Block>> live_blocks() {
@@ -136,13 +135,7 @@ class EmulatedModule : public Module, public std::enable_shared_from_this<Emulat
     }
   }
 
-  std::vector<std::string> kernel_names() const override {
-    std::vector<std::string> names;
-    names.reserve(object.kernels.size());
-    for (const KernelMetadata& kernel : object.kernels) names.push_back(kernel.name);
-    return names;
-  }
-
+  std::vector<std::string> kernel_names() const override { return object.kernel_names(); }
   std::shared_ptr<Function> function(std::string_view name) override;
 
   const std::shared_ptr<Emulator> device;
@@ -233,7 +226,7 @@ class EmulatedFunction : public Function {
       if (std::ranges::none_of(launch.host_memory, is_part)) memory.add(whole);
     }
 
-    Recording* recording = current_recording();
+    Recording* recording = Recording::innermost;
     LaunchTrace trace;
     if (recording) prepare_trace(dispatch, recording->options, trace);
     run_dispatch(dispatch, device.options.progress ? device.options.progress
@@ -305,11 +298,8 @@ std::shared_ptr<Function> EmulatedModule::function(std::string_view name) {
   const KernelMetadata& kernel = object.kernel(name);
   const std::scoped_lock lock(mutex_);
   auto& program = programs_[kernel.name];
-  if (!program) {
-    const auto decoded = std::make_shared<Program>(object, kernel, device->arch);
-    apply_lds_map(*decoded, read_lds_map(file));
-    program = decoded;
-  }
+  if (!program)
+    program = std::make_shared<Program>(object, kernel, device->arch, read_lds_map(file));
   return std::make_shared<EmulatedFunction>(shared_from_this(), kernel, program);
 }
 

@@ -22,8 +22,7 @@ std::vector<isa::Instruction> decode_kernel(const CodeObject& object, const Kern
   const auto segment = std::ranges::find_if(object.segments, [&](const Segment& s) {
     return s.executable && entry >= s.address && entry - s.address < s.bytes;
   });
-  if (segment == object.segments.end() || segment->address + segment->bytes > object.image.size())
-    fail("the code object is damaged: kernel {} starts outside its code.", in_quotes(kernel.name));
+  ensure(segment != object.segments.end(), "read_code_object checks where each kernel starts");
   const auto decode = [&](uint64_t first, uint64_t last) {
     return isa::decode(std::span(object.image).subspan(first, last - first), first, object.arch,
                        wave_size);
@@ -65,6 +64,31 @@ void refuse_when_run(Op& op, const Finding& finding) {
   op = std::move(refusal);
 }
 
+// Sets Op::arrays and Op::widened, which keep each LDS access inside the array that it means. A map
+// that does not fit the program is ignored.
+void apply_lds_map(Program& program, LdsMap map) {
+  if (map.entries.empty()) return;
+  std::vector<Op*> ops;
+  for (Op& op : program.ops)
+    if (op.instruction.mnemonic.starts_with("ds_") || op.memory == MemoryEffect::LoadToLds)
+      ops.push_back(&op);
+  if (ops.size() != map.entries.size()) return;
+  for (const LdsArray& array : map.arrays)
+    if (uint64_t{array.start} + array.bytes > program.descriptor.lds_bytes) return;
+  program.lds_arrays = std::move(map.arrays);
+  for (size_t i = 0; i < ops.size(); ++i) {
+    const auto [first, second, widened] = map.entries[i];
+    ops[i]->widened = widened;
+    if (first < 0 || second < 0) continue;
+    const LdsArray *low = &program.lds_arrays[first], *high = &program.lds_arrays[second];
+    // The lower of a pair's two offsets is in the lower array.
+    const isa::Instruction& instruction = ops[i]->instruction;
+    if ((low->start > high->start) != (instruction.value("offset0") > instruction.value("offset1")))
+      std::swap(low, high);
+    ops[i]->arrays = {low, high};
+  }
+}
+
 }  // namespace
 
 Descriptor::Descriptor(const KernelMetadata& kernel, const Arch& arch) {
@@ -93,7 +117,8 @@ Descriptor::Descriptor(const KernelMetadata& kernel, const Arch& arch) {
                                                            : field(kernel, kRsrc3, 16, 1)) != 0;
 }
 
-Program::Program(const CodeObject& object, const KernelMetadata& kernel, const Arch& arch)
+Program::Program(const CodeObject& object, const KernelMetadata& kernel, const Arch& arch,
+                 LdsMap lds_map)
     : arch(arch), descriptor(kernel, arch) {
   std::vector<isa::Instruction> code = decode_kernel(object, kernel, descriptor.wave_size);
   ops.resize(code.size() + 1);
@@ -117,6 +142,7 @@ Program::Program(const CodeObject& object, const KernelMetadata& kernel, const A
     }
   }
   apply_memory_model(*this);
+  apply_lds_map(*this, std::move(lds_map));
 
   // Firmware that preloads arguments skips the 256 bytes of code that would load them.
   const auto start = index_of(kernel.entry_address + (descriptor.preload_count > 0 ? 256 : 0));

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "emulator/program.h"
@@ -31,7 +31,7 @@ struct WorkgroupTrace {
 
 struct LaunchTrace {
   KernelMetadata kernel;
-  std::shared_ptr<const Program> program;  // each of its ops is an InstructionInfo
+  std::shared_ptr<const Program> program;
   Dim3 grid, block;
   uint32_t lds_bytes = 0;                  // static and dynamic
   std::vector<WorkgroupTrace> workgroups;  // from the representative on, x fastest
@@ -44,15 +44,17 @@ struct TraceOptions {
   uint32_t max_steps = 1U << 20;  // recorded for one wave
 };
 
-// Calls `work`, and returns a trace of each launch that it made on an emulator from this thread.
-std::vector<LaunchTrace> record_launches(const TraceOptions& options,
-                                         const std::function<void()>& work);
-
-// The innermost record_launches of this thread, if any.
+// While it is its thread's innermost, it gets a trace of each launch from there on an emulator.
 struct Recording {
-  TraceOptions options;
+  explicit Recording(TraceOptions options) : options(options) {}
+  ~Recording() { innermost = outer; }
+  Recording(const Recording&) = delete;
+  Recording& operator=(const Recording&) = delete;
+
+  static inline thread_local Recording* innermost = nullptr;
+  Recording* const outer = std::exchange(innermost, this);
+  const TraceOptions options;
   std::vector<LaunchTrace> launches;
 };
-Recording* current_recording();
 
 }  // namespace rocke::emu

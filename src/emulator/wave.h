@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "emulator/instruction_info.h"
 #include "emulator/numbers.h"
+#include "emulator/op.h"
 #include "emulator/sanitizer/hazards.h"
 #include "emulator/sanitizer/waits.h"
 

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "dispatch/plan.h"
-#include "ops/device_copy.h"
 #include "ops/devices.h"
 #include "support/error.h"
 
@@ -20,35 +19,15 @@ void check_output(const Tensor& tensor, std::string_view name) {
 
 }  // namespace
 
-struct OpContext::State {
-  struct Copy {
-    DeviceCopy copy;
-    bool is_output;
-  };
-
-  Mirror& mirror_of(const Footprint& footprint) {
-    const uint64_t start = footprint.start(), end = start + footprint.span();
-    for (Mirror& mirror : mirrors)
-      if (mirror.start <= start && end <= mirror.end) return mirror;
-    return mirrors.emplace_back(Mirror{start, end});
-  }
-
-  std::shared_ptr<Device> device;
-  Launch launch;
-  std::vector<Copy> copies;
-  std::vector<Mirror> mirrors;
-};
-
-OpContext::OpContext(std::shared_ptr<Device> device, Stream stream)
-    : state_(std::make_unique<State>(State{std::move(device), {.stream = stream}})) {}
-
-// Both drivers wait for running kernels before they free the copies.
-OpContext::~OpContext() = default;
-
-Device& OpContext::device() const { return *state_->device; }
+Mirror& OpContext::mirror_of(const Footprint& footprint) {
+  const uint64_t start = footprint.start(), end = start + footprint.span();
+  for (Mirror& mirror : mirrors_)
+    if (mirror.start <= start && end <= mirror.end) return mirror;
+  return mirrors_.emplace_back(Mirror{start, end});
+}
 
 void OpContext::expect(std::span<const Tensor* const> tensors) {
-  if (device().uses_host_memory()) return;
+  if (device_.uses_host_memory()) return;
   std::vector<Mirror> ranges;
   for (const Tensor* tensor : tensors) {
     if (!tensor || tensor->gpu) continue;
@@ -56,43 +35,41 @@ void OpContext::expect(std::span<const Tensor* const> tensors) {
     ranges.push_back({footprint.start(), footprint.start() + footprint.span()});
   }
   std::ranges::sort(ranges, {}, &Mirror::start);
-  std::vector<Mirror>& mirrors = state_->mirrors;
   for (const Mirror& range : ranges) {
-    if (mirrors.empty() || range.start >= mirrors.back().end) mirrors.push_back(range);
-    mirrors.back().end = std::max(mirrors.back().end, range.end);
+    if (mirrors_.empty() || range.start >= mirrors_.back().end) mirrors_.push_back(range);
+    mirrors_.back().end = std::max(mirrors_.back().end, range.end);
   }
 }
 
-Tensor OpContext::bind(const Tensor& tensor, Access access, std::string_view name) {
-  const bool is_output = access != Access::Read;
+Tensor OpContext::bind(const Tensor& tensor, bool is_output, std::string_view name) {
   if (is_output) check_output(tensor, name);
   if (tensor.address % static_cast<uint64_t>(bytes(tensor.dtype)) != 0)
     fail("{} starts at {:#x}, in the middle of a {}-byte element. Pass a copy of it.", name,
          tensor.address, bytes(tensor.dtype));
 
-  const DeviceInfo& info = device().info();
+  const DeviceInfo& info = device_.info();
   if (tensor.gpu) {
     if (*tensor.gpu == GpuId{info.kind, info.index}) return tensor;
     fail("{} is on {}, but the call runs on {}. Move it there, or leave out device=.", name,
          device_name(*tensor.gpu), info.name);
   }
   const Footprint footprint(tensor);
-  if (device().uses_host_memory()) {
+  if (device_.uses_host_memory()) {
     if (footprint.span() != 0)
-      state_->launch.host_memory.push_back(
-          {footprint.start(), footprint.span(), is_output, std::string(name),
-           static_cast<uint64_t>(bytes(tensor.dtype)), tensor.shape, tensor.strides});
+      launch_.host_memory.push_back({footprint.start(), footprint.span(), is_output,
+                                     std::string(name), static_cast<uint64_t>(bytes(tensor.dtype)),
+                                     tensor.shape, tensor.strides});
     return tensor;
   }
   // Outputs are copied in too, so that an element which no kernel writes keeps its value.
-  DeviceCopy copy(device(), state_->launch.stream, tensor, &state_->mirror_of(footprint));
-  state_->copies.push_back({std::move(copy), is_output});
-  return state_->copies.back().copy.tensor();
+  const DeviceCopy copy(device_, launch_.stream, tensor, &mirror_of(footprint));
+  if (is_output) outputs_.push_back(copy);
+  return copy.tensor();
 }
 
 void OpContext::launch(Function& function, LaunchPlan plan) {
-  state_->launch.plan = std::move(plan);
-  function.launch(state_->launch);
+  launch_.plan = std::move(plan);
+  function.launch(launch_);
 }
 
 void OpContext::launch(Function& function, const LaunchPlan& planned,
@@ -100,15 +77,14 @@ void OpContext::launch(Function& function, const LaunchPlan& planned,
   // Each argument has memory of its own, which assigning to the last launch's uses again.
   thread_local Launch reused;
   reused.plan = planned;
-  reused.stream = state_->launch.stream;
-  reused.host_memory = state_->launch.host_memory;
+  reused.stream = launch_.stream;
+  reused.host_memory = launch_.host_memory;
   relocate(reused.plan, addresses);
   function.launch(reused);
 }
 
 void OpContext::finish() {
-  for (const auto& [copy, is_output] : state_->copies)
-    if (is_output) copy.copy_back(device(), state_->launch.stream);
+  for (const DeviceCopy& output : outputs_) output.copy_back(device_, launch_.stream);
 }
 
 }  // namespace rocke

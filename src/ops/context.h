@@ -1,25 +1,16 @@
 // Where one call of an op runs, and the caller's tensors as its kernels see them.
 #pragma once
 
-#include <memory>
 #include <span>
 #include <string_view>
 
-#include "ops/tensor.h"
-#include "runtime/device.h"
+#include "ops/device_copy.h"
 
 namespace rocke {
 
-enum class Access : uint8_t { Read, Write, ReadWrite };
-
 class OpContext {
  public:
-  OpContext(std::shared_ptr<Device> device, Stream stream);
-  ~OpContext();
-  OpContext(const OpContext&) = delete;
-  OpContext& operator=(const OpContext&) = delete;
-
-  Device& device() const;
+  OpContext(Device& device, Stream stream) : device_(device), launch_{.stream = stream} {}
 
   // Names all that will be bound, so that host tensors which overlap do so on a GPU too. An entry
   // may be null.
@@ -28,7 +19,7 @@ class OpContext {
   // tensor on the emulator, is used in place. A host tensor is copied to a GPU with its strides and
   // its alignment kept, so that it meets the same kernel there. `name` appears in errors: a tensor
   // on another GPU, or an output that is read-only or whose elements overlap each other.
-  Tensor bind(const Tensor& tensor, Access access, std::string_view name);
+  Tensor bind(const Tensor& tensor, bool is_output, std::string_view name);
 
   void launch(Function& function, LaunchPlan plan);
   // A step of a plan, with the addresses that relocate() takes.
@@ -39,8 +30,13 @@ class OpContext {
   void finish();
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  Mirror& mirror_of(const Footprint& footprint);
+
+  Device& device_;
+  Launch launch_;
+  // Both drivers wait for running kernels before they free the memory of these.
+  std::vector<Mirror> mirrors_;
+  std::vector<DeviceCopy> outputs_;
 };
 
 }  // namespace rocke

@@ -25,9 +25,9 @@ DeviceCopy::DeviceCopy(Device& device, Stream stream, const Tensor& host, Mirror
   Mirror own{footprint_.start(), footprint_.start() + footprint_.span()};
   if (mirror == nullptr) mirror = &own;
   const uint64_t first = mirror->start - mirror->start % kAlignment;
-  if (!mirror->memory) mirror->memory = device.allocate(mirror->end - first);
+  if (mirror->memory.address == 0) mirror->memory = device.allocate(mirror->end - first);
   memory_ = mirror->memory;
-  start_ = memory_->address() + (footprint_.start() - first);
+  start_ = memory_.address + (footprint_.start() - first);
   tensor_.address = start_ + (host.address - footprint_.start());
 
   const Footprint::Runs runs = footprint_.runs(kPageBytes);

@@ -1,18 +1,14 @@
 // A host tensor's copy on a GPU.
 #pragma once
 
-#include <memory>
-
 #include "ops/footprint.h"
-#include "ops/tensor.h"
-#include "runtime/device.h"
 
 namespace rocke {
 
 // A range of host addresses, and the device memory for it once a tensor in it has been copied.
 struct Mirror {
   uint64_t start, end;
-  std::shared_ptr<Allocation> memory = {};
+  Allocation memory = {};
 };
 
 // The copy keeps the strides and the alignment, so it takes as much device memory as the tensor
@@ -29,7 +25,7 @@ class DeviceCopy {
 
  private:
   Footprint footprint_;  // on the host
-  std::shared_ptr<Allocation> memory_;
+  Allocation memory_;
   uint64_t start_ = 0;  // on the device
   Tensor tensor_;
 };

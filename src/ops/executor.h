@@ -49,8 +49,6 @@ class Prepared {
 
   std::shared_ptr<Device> device_;
   std::vector<std::shared_ptr<Function>> functions_;  // by step
-  // By port: where its bytes start and end, from its address.
-  std::vector<std::pair<int64_t, int64_t>> bounds_;
 };
 
 class Executor {

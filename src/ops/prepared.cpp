@@ -27,43 +27,23 @@ std::pair<uint64_t, uint64_t> ends_of(const Tensor& tensor) {
   return ends;
 }
 
-// All that a plan depends on, as bytes.
-class Key {
- public:
-  Key(const Operation& op, const Request& request, const Device& device) {
-    bytes.reserve(512);
-    add(&device);
-    add(request.config);
-    add(request.codegen);
-    for (const Tensor* tensor : request.tensors) {
-      add(tensor ? static_cast<uint32_t>(tensor->address % 16) << 8 |
-                       static_cast<uint32_t>(tensor->dtype)
-                 : ~0U);
-      if (!tensor) continue;
-      add(tensor->shape);
-      add(tensor->strides);
-    }
-    for (const std::optional<Option>& option : request.options) {
-      add(static_cast<uint8_t>(option ? option->index() : 255));
-      if (option) std::visit([&](const auto& value) { add(value); }, *option);
-    }
-    for (const std::optional<Overlap>& overlap : find_overlaps(op, request))
-      add(overlap ? 2 * overlap->port + overlap->same_view : SIZE_MAX);
-  }
+// The ends settle most pairs, with none of the allocations that a Footprint makes.
+bool may_share_memory(const Tensor& a, const Tensor& b) {
+  const auto [a_start, a_end] = ends_of(a);
+  const auto [b_start, b_end] = ends_of(b);
+  return a.gpu == b.gpu && a_start < b_end && b_start < a_end &&
+         Footprint(a).may_overlap(Footprint(b));
+}
 
-  std::string bytes;
-
- private:
-  template <class T>
-  void add(const T& value) {
-    if constexpr (std::is_scalar_v<T>) {
-      bytes.append(reinterpret_cast<const char*>(&value), sizeof(T));
-    } else {
-      add(value.size());
-      bytes.append(reinterpret_cast<const char*>(value.data()), value.size() * sizeof(value[0]));
-    }
+template <class T>
+void append(std::string& key, const T& value) {
+  if constexpr (std::is_scalar_v<T>) {
+    key.append(reinterpret_cast<const char*>(&value), sizeof(T));
+  } else {
+    append(key, value.size());
+    key.append(reinterpret_cast<const char*>(value.data()), value.size() * sizeof(value[0]));
   }
-};
+}
 
 }  // namespace
 
@@ -73,11 +53,7 @@ Overlaps find_overlaps(const Operation& operation, const Request& request) {
   std::vector<size_t> firsts;
   for (size_t i = 0; operation.orders_overlaps && i < tensors.size(); ++i) {
     for (size_t j = 0; tensors[i] && j < i; ++j) {
-      if (!tensors[j] || tensors[j]->gpu != tensors[i]->gpu) continue;
-      const auto a = ends_of(*tensors[i]), b = ends_of(*tensors[j]);
-      if (a.first >= b.second || b.first >= a.second ||
-          !Footprint(*tensors[i]).may_overlap(Footprint(*tensors[j])))
-        continue;
+      if (!tensors[j] || !may_share_memory(*tensors[i], *tensors[j])) continue;
       while (firsts.size() < tensors.size()) firsts.push_back(firsts.size());
       const size_t kept = std::min(firsts[i], firsts[j]), gone = std::max(firsts[i], firsts[j]);
       std::ranges::replace(firsts, gone, kept);
@@ -89,8 +65,28 @@ Overlaps find_overlaps(const Operation& operation, const Request& request) {
   return overlaps;
 }
 
+// All that a plan depends on, as bytes.
 std::string plan_key(const Operation& operation, const Request& request, const Device& device) {
-  return Key(operation, request, device).bytes;
+  std::string key;
+  key.reserve(512);
+  append(key, &device);
+  append(key, request.config);
+  append(key, request.codegen);
+  for (const Tensor* tensor : request.tensors) {
+    append(key, tensor ? static_cast<uint32_t>(tensor->address % 16) << 8 |
+                             static_cast<uint32_t>(tensor->dtype)
+                       : ~0U);
+    if (!tensor) continue;
+    append(key, tensor->shape);
+    append(key, tensor->strides);
+  }
+  for (const std::optional<Option>& option : request.options) {
+    append(key, static_cast<uint8_t>(option ? option->index() : 255));
+    if (option) std::visit([&](const auto& value) { append(key, value); }, *option);
+  }
+  for (const std::optional<Overlap>& overlap : find_overlaps(operation, request))
+    append(key, overlap ? 2 * overlap->port + overlap->same_view : SIZE_MAX);
+  return key;
 }
 
 Call to_call(const Operation& operation, const Request& request) {
@@ -116,11 +112,6 @@ Prepared::Prepared(Plan made, std::shared_ptr<Device> device,
       launch.grid.x =
           std::min(launch.grid.x, functions_[i]->resident_clusters(launch) * launch.cluster.x);
   }
-  for (const std::optional<TensorArg>& tensor : plan.call.tensors) {
-    const Footprint bytes(tensor ? Tensor{0, tensor->dtype, tensor->shape, tensor->strides}
-                                 : Tensor());
-    bounds_.emplace_back(bytes.start(), bytes.start() + bytes.span());
-  }
 }
 
 void Prepared::check(std::span<const Tensor* const> tensors) const {
@@ -140,14 +131,8 @@ void Prepared::check(std::span<const Tensor* const> tensors) const {
   for (size_t i = 0; !op.orders_overlaps && i < tensors.size(); ++i) {
     for (size_t j = 0; plan.writes[i] && j < tensors.size(); ++j) {
       if (j == i || !tensors[j]) continue;
-      const Tensor& output = *tensors[i];
-      const Tensor& other = *tensors[j];
-      const auto ahead = static_cast<int64_t>(other.address - output.address);
-      if (ahead >= bounds_[i].second - bounds_[j].first ||
-          ahead <= bounds_[i].first - bounds_[j].second)
-        continue;
-      if (op.ports[j].in_place && is_same_view(output, other)) continue;
-      if (output.gpu == other.gpu && Footprint(output).may_overlap(Footprint(other)))
+      if (op.ports[j].in_place && is_same_view(*tensors[i], *tensors[j])) continue;
+      if (may_share_memory(*tensors[i], *tensors[j]))
         fail(
             "{0}: {1} shares memory with {2}, which would be overwritten while it is in use. Pass "
             "a copy of {2}.",
@@ -162,23 +147,19 @@ void Prepared::run(std::span<const Tensor* const> tensors, Stream stream,
   ensure(tensors.size() == ports.size(), "a call has an entry for each port");
   check(tensors);
   if (plan.steps.empty()) return;
-  OpContext context(device_, stream);
+  OpContext context(*device_, stream);
   context.expect(tensors);
   std::vector<uint64_t> addresses(ports.size() + 1);
   for (size_t i = 0; i < ports.size(); ++i)
-    if (tensors[i])
-      addresses[i] =
-          context
-              .bind(*tensors[i], plan.writes[i] ? Access::ReadWrite : Access::Read, ports[i].name)
-              .address;
+    if (tensors[i]) addresses[i] = context.bind(*tensors[i], plan.writes[i], ports[i].name).address;
   std::optional<Workspace> own;
   if (plan.workspace_bytes > 0 && workspace) {
     if (Footprint(*workspace).span() < plan.workspace_bytes || workspace->address % 16 != 0)
       fail("{}: the workspace must start on 16 bytes and have {}.", plan.call.operation().name,
            plan.workspace_bytes);
-    addresses.back() = context.bind(*workspace, Access::ReadWrite, "the workspace").address;
+    addresses.back() = context.bind(*workspace, /*is_output=*/true, "the workspace").address;
   } else if (plan.workspace_bytes > 0) {
-    addresses.back() = own.emplace(device_, stream, plan.workspace_bytes).address();
+    addresses.back() = own.emplace(*device_, stream, plan.workspace_bytes).address();
   }
   for (size_t i = 0; i < functions_.size(); ++i)
     context.launch(*functions_[i], plan.steps[i].launch, addresses);

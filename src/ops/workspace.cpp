@@ -10,7 +10,7 @@ namespace rocke {
 
 struct Workspace::Pool {
   std::mutex turn;
-  std::vector<std::unique_ptr<Allocation>> buffers;
+  std::vector<Allocation> buffers;
   uint64_t bytes = 0;  // of the last
   uint64_t last_use = 0;
   std::atomic<bool> captured = false;
@@ -61,27 +61,26 @@ std::shared_ptr<Workspace::Pool> pool_of(const Device& device, Stream stream) {
 
 }  // namespace
 
-Workspace::Workspace(const std::shared_ptr<Device>& device, Stream stream, uint64_t bytes) {
+Workspace::Workspace(Device& device, Stream stream, uint64_t bytes) {
   // The emulator has finished when a launch returns, and checks exact bounds.
-  if (device->uses_host_memory()) {
-    own_ = device->allocate(bytes);
-    address_ = own_->address();
+  if (device.uses_host_memory()) {
+    memory_ = device.allocate(bytes);
     return;
   }
-  pool_ = pool_of(*device, stream);
+  pool_ = pool_of(device, stream);
   Pool& pool = *pool_;
   turn_ = std::unique_lock(pool.turn);
   if (stream.handle != nullptr && !pool.captured) {  // the default stream cannot be captured
-    const auto& gpu = static_cast<const GpuDevice&>(*device);
+    const auto& gpu = static_cast<const GpuDevice&>(device);
     const GpuDevice::Current current(gpu);
     pool.captured = gpu.is_capturing(stream);
   }
   if (pool.bytes < bytes) {
     bytes = std::max(bytes, 2 * pool.bytes);
-    pool.buffers.push_back(device->allocate(bytes));
+    pool.buffers.push_back(device.allocate(bytes));
     pool.bytes = bytes;
   }
-  address_ = pool.buffers.back()->address();
+  memory_ = pool.buffers.back();
 }
 
 }  // namespace rocke

@@ -14,17 +14,16 @@ namespace rocke {
 // so past a limit, the buffers of the streams used longest ago are freed, unless a graph has them.
 class Workspace {
  public:
-  Workspace(const std::shared_ptr<Device>& device, Stream stream, uint64_t bytes);
+  Workspace(Device& device, Stream stream, uint64_t bytes);
 
-  uint64_t address() const { return address_; }
+  uint64_t address() const { return memory_.address; }
 
   struct Pool;
 
  private:
   std::shared_ptr<Pool> pool_;
   std::unique_lock<std::mutex> turn_;
-  std::unique_ptr<Allocation> own_;
-  uint64_t address_ = 0;
+  Allocation memory_;
 };
 
 }  // namespace rocke

@@ -1,7 +1,6 @@
 
 #include "analysis/inspect.h"
 #include "analysis/profile.h"
-#include "analysis/timeline.h"
 #include "python/bindings.h"
 
 namespace rocke::python {

@@ -68,16 +68,14 @@ void launch(const PyKernel& kernel, nb::handle grid, nb::handle block, nb::handl
   }
 
   const ReleasedGil release;
-  OpContext context(kernel.device, queue);
+  OpContext context(*kernel.device, queue);
   std::vector<const Tensor*> all;
   for (const auto& entry : tensors) all.push_back(entry.second);
   context.expect(all);
   for (const auto& [index, tensor] : tensors) {
     const bool writable = tensor->writable && !Footprint(*tensor).overlaps_itself();
-    plan.arguments[index] = Pointer{context
-                                        .bind(*tensor, writable ? Access::ReadWrite : Access::Read,
-                                              format("argument {}", index))
-                                        .address};
+    plan.arguments[index] =
+        Pointer{context.bind(*tensor, writable, format("argument {}", index)).address};
   }
   context.launch(*kernel.function, std::move(plan));
   context.finish();

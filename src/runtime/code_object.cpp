@@ -243,12 +243,17 @@ class Reader {
 
 }  // namespace
 
+std::vector<std::string> CodeObject::kernel_names() const {
+  std::vector<std::string> names(kernels.size());
+  std::ranges::transform(kernels, names.begin(), &KernelMetadata::name);
+  return names;
+}
+
 const KernelMetadata& CodeObject::kernel(std::string_view name) const {
   for (const KernelMetadata& candidate : kernels)
     if (candidate.name == name) return candidate;
   fail("the code object has no kernel {}. It has {}.", in_quotes(name),
-       kernels.empty() ? "none"
-                       : join(kernels, ", ", [](const auto& k) { return in_quotes(k.name); }));
+       kernels.empty() ? "none" : join(kernel_names(), ", ", in_quotes));
 }
 
 CodeObject read_code_object(std::span<const uint8_t> bytes) {

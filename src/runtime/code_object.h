@@ -36,7 +36,7 @@ struct KernelMetadata {
   std::array<uint8_t, 64> descriptor{};  // the hardware's kernel descriptor
   uint64_t descriptor_address = 0;       // addresses are offsets into CodeObject::image
   uint64_t entry_address = 0;
-  uint64_t code_bytes = 0;
+  uint64_t code_bytes = 0;  // its symbol's size or, with none, the rest of its segment
 };
 
 struct Segment {
@@ -57,6 +57,7 @@ struct CodeObject {
   std::vector<Segment> segments;
   std::vector<Relocation> relocations;
 
+  std::vector<std::string> kernel_names() const;
   // An unknown name is a ValueError that lists the kernels.
   const KernelMetadata& kernel(std::string_view name) const;
 };

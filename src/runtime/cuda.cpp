@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <atomic>
 #include <limits>
+#include <map>
+#include <mutex>
 
 #include "runtime/cuda_abi.h"
 #include "runtime/gpu_device.h"
@@ -36,26 +38,7 @@ std::string release_name(int number) { return format("{}.{}", number / 1000, num
 
 class Cuda final : public Driver {
  public:
-  Cuda() : Driver(nvidia()) {
-    bind(error_name, "cuGetErrorName");
-    bind(error_string, "cuGetErrorString");
-    bind(device_get, "cuDeviceGet");
-    bind(device_name, "cuDeviceGetName");
-    bind(device_attribute, "cuDeviceGetAttribute");
-    bind(retain_primary_context, "cuDevicePrimaryCtxRetain");
-    bind(current_context, "cuCtxGetCurrent");
-    bind(push_context, "cuCtxPushCurrent_v2");
-    bind(pop_context, "cuCtxPopCurrent_v2");
-    bind(module_load, "cuModuleLoadDataEx");
-    bind(function_attribute, "cuFuncGetAttribute");
-    bind(set_function_attribute, "cuFuncSetAttribute");
-    bind(launch, "cuLaunchKernelEx");
-    bind(blocks_per_unit, "cuOccupancyMaxActiveBlocksPerMultiprocessor");
-    bind(active_clusters, "cuOccupancyMaxActiveClusters");
-    bind(encode_tensor_map, "cuTensorMapEncodeTiled");
-    if (library.symbol("cuTensorMapEncodeIm2col") != nullptr)
-      bind(encode_im2col, "cuTensorMapEncodeIm2col");
-  }
+  Cuda() : Driver(nvidia()) {}
 
   std::string error_text(int result) const override {
     const char *name = nullptr, *text = nullptr;
@@ -71,29 +54,36 @@ class Cuda final : public Driver {
     return release_name(number);
   }
 
-  int (*error_name)(int result, const char** name);
-  int (*error_string)(int result, const char** text);
-  int (*device_get)(int* device, int index);
-  int (*device_name)(char* name, int capacity, int device);
-  int (*device_attribute)(int* value, int attribute, int device);
-  int (*retain_primary_context)(void** context, int device);
-  int (*current_context)(void** context);
-  int (*push_context)(void* context);
-  int (*pop_context)(void** context);
-  int (*module_load)(void** module, const void* image, unsigned count, int* options, void** values);
-  int (*function_attribute)(int* value, int attribute, void* function);
-  int (*set_function_attribute)(void* function, int attribute, int value);
-  int (*launch)(const cuda::LaunchConfig* config, void* function, void** parameters, void** extra);
-  int (*blocks_per_unit)(int* blocks, void* function, int block_size, size_t shared_bytes);
-  int (*active_clusters)(int* clusters, void* function, const cuda::LaunchConfig* config);
+  int (*error_name)(int result, const char** name) = required("cuGetErrorName");
+  int (*error_string)(int result, const char** text) = required("cuGetErrorString");
+  int (*device_get)(int* device, int index) = required("cuDeviceGet");
+  int (*device_name)(char* name, int capacity, int device) = required("cuDeviceGetName");
+  int (*device_attribute)(int* value, int attribute, int device) = required("cuDeviceGetAttribute");
+  int (*retain_primary_context)(void** context, int device) = required("cuDevicePrimaryCtxRetain");
+  int (*current_context)(void** context) = required("cuCtxGetCurrent");
+  int (*push_context)(void* context) = required("cuCtxPushCurrent_v2");
+  int (*pop_context)(void** context) = required("cuCtxPopCurrent_v2");
+  int (*module_load)(void** module, const void* image, unsigned count, int* options,
+                     void** values) = required("cuModuleLoadDataEx");
+  int (*function_attribute)(int* value, int attribute,
+                            void* function) = required("cuFuncGetAttribute");
+  int (*set_function_attribute)(void* function, int attribute,
+                                int value) = required("cuFuncSetAttribute");
+  int (*launch)(const cuda::LaunchConfig* config, void* function, void** parameters,
+                void** extra) = required("cuLaunchKernelEx");
+  int (*blocks_per_unit)(int* blocks, void* function, int block_size, size_t shared_bytes) =
+      required("cuOccupancyMaxActiveBlocksPerMultiprocessor");
+  int (*active_clusters)(int* clusters, void* function, const cuda::LaunchConfig* config) =
+      required("cuOccupancyMaxActiveClusters");
   int (*encode_tensor_map)(cuda::EncodedTensorMap* map, int type, uint32_t rank, uint64_t address,
                            const uint64_t* shape, const uint64_t* stride_bytes, const uint32_t* box,
                            const uint32_t* steps, int interleave, int swizzle, int promotion,
-                           int fill);
+                           int fill) = required("cuTensorMapEncodeTiled");
   int (*encode_im2col)(cuda::EncodedTensorMap* map, int type, uint32_t rank, uint64_t address,
                        const uint64_t* shape, const uint64_t* stride_bytes, const int* lower,
                        const int* upper, uint32_t channels, uint32_t pixels, const uint32_t* steps,
-                       int interleave, int swizzle, int promotion, int fill) = nullptr;
+                       int interleave, int swizzle, int promotion,
+                       int fill) = if_present("cuTensorMapEncodeIm2col");
 };
 
 const Cuda& api() {
@@ -189,9 +179,8 @@ void encode(const TensorMap& map, cuda::EncodedTensorMap& encoded) {
 
 class CudaFunction final : public Function {
  public:
-  CudaFunction(const GpuDevice& device, std::shared_ptr<Module> module, PtxEntry entry,
-               void* handle)
-      : device_(device), module_(std::move(module)), entry_(std::move(entry)), handle_(handle) {
+  CudaFunction(const GpuDevice& device, std::shared_ptr<void> module, PtxEntry entry)
+      : device_(device), module_(std::move(module)), entry_(std::move(entry)) {
     const GpuDevice::Setup setup(device_);
     static_bytes_ = attribute(cuda::kFunctionStaticSharedBytes);
     limits_ = {.block_size = attribute(cuda::kFunctionMaxThreads),
@@ -234,20 +223,24 @@ class CudaFunction final : public Function {
   }
 
   int resident_clusters(const LaunchPlan& plan) override {
-    return residency_.get(plan, [this](const LaunchPlan& shape) {
-      const GpuDevice::Setup setup(device_);
-      admit(shape);
-      cuda::LaunchAttribute cluster;
-      const cuda::LaunchConfig config = configure(shape, {}, cluster);
-      const bool single = shape.cluster == Dim3{};
-      const auto threads = static_cast<int>(shape.block.x * shape.block.y * shape.block.z);
-      int count = 0;
-      device_.check(single ? api().blocks_per_unit(&count, handle_, threads, config.shared_bytes)
-                           : api().active_clusters(&count, handle_, &config),
-                    "compute a kernel's occupancy");
-      // If none really fits, the launch says why. An empty grid would hide that.
-      return std::max(count, 1) * (single ? device_.info().compute_units : 1);
-    });
+    const std::array key = {plan.block.x,   plan.block.y,   plan.block.z,     plan.cluster.x,
+                            plan.cluster.y, plan.cluster.z, plan.shared_bytes};
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = resident_.find(key); found != resident_.end()) return found->second;
+
+    const LaunchPlan shape{plan.cluster, plan.block, plan.cluster, plan.shared_bytes};
+    const GpuDevice::Setup setup(device_);
+    admit(shape);
+    cuda::LaunchAttribute cluster;
+    const cuda::LaunchConfig config = configure(shape, {}, cluster);
+    const bool single = shape.cluster == Dim3{};
+    const auto threads = static_cast<int>(shape.block.x * shape.block.y * shape.block.z);
+    int count = 0;
+    device_.check(single ? api().blocks_per_unit(&count, handle_, threads, config.shared_bytes)
+                         : api().active_clusters(&count, handle_, &config),
+                  "compute a kernel's occupancy");
+    // If none really fits, the launch says why. An empty grid would hide that.
+    return resident_[key] = std::max(count, 1) * (single ? device_.info().compute_units : 1);
   }
 
  private:
@@ -278,22 +271,20 @@ class CudaFunction final : public Function {
   }
 
   const GpuDevice& device_;
-  std::shared_ptr<Module> module_;
+  std::shared_ptr<void> module_;
   PtxEntry entry_;
-  void* handle_;
+  void* handle_ = device_.find_function(module_.get(), entry_.name);
   uint32_t static_bytes_ = 0;  // of shared memory. The limits count the entry's own with it.
   LaunchLimits limits_;
   std::atomic<bool> opted_in_ = false;
-  ResidencyCache residency_;
+  std::mutex mutex_;
+  std::map<std::array<uint32_t, 7>, int> resident_;  // the answers so far, since each plan asks
 };
 
-class CudaModule final : public Module, public std::enable_shared_from_this<CudaModule> {
+class CudaModule final : public Module {
  public:
   CudaModule(const GpuDevice& device, const std::string& ptx)
-      : device_(device),
-        ptx_(read_ptx(ptx)),
-        handle_(load(ptx)),
-        loaded_(device, [handle = handle_] { api().module_unload(handle); }) {}
+      : device_(device), ptx_(read_ptx(ptx)), handle_(device.own(load(ptx), api().module_unload)) {}
 
   std::vector<std::string> kernel_names() const override {
     std::vector<std::string> names(ptx_.entries.size());
@@ -306,8 +297,7 @@ class CudaModule final : public Module, public std::enable_shared_from_this<Cuda
     if (entry == ptx_.entries.end())
       fail("the module has no kernel {}. It has {}.", in_quotes(name),
            ptx_.entries.empty() ? "none" : join(kernel_names(), ", ", in_quotes));
-    return std::make_shared<CudaFunction>(device_, shared_from_this(), *entry,
-                                          device_.find_function(handle_, entry->name));
+    return std::make_shared<CudaFunction>(device_, handle_, *entry);
   }
 
  private:
@@ -339,8 +329,7 @@ class CudaModule final : public Module, public std::enable_shared_from_this<Cuda
 
   const GpuDevice& device_;
   PtxModule ptx_;
-  void* handle_;
-  GpuDevice::Resource loaded_;
+  std::shared_ptr<void> handle_;
 };
 
 DeviceInfo describe(int index) {

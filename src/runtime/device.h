@@ -68,11 +68,10 @@ class Module {
   virtual std::shared_ptr<Function> function(std::string_view name) = 0;
 };
 
-// Device memory, freed with the object.
-class Allocation {
- public:
-  virtual ~Allocation() = default;
-  virtual uint64_t address() const = 0;
+// Device memory, which is freed when the last copy of this goes.
+struct Allocation {
+  uint64_t address = 0;
+  std::shared_ptr<void> owner;
 };
 
 class Device {
@@ -86,7 +85,7 @@ class Device {
   virtual std::shared_ptr<Module> load(std::span<const uint8_t> binary) = 0;
 
   // Aligned to 256 bytes.
-  virtual std::unique_ptr<Allocation> allocate(uint64_t bytes) = 0;
+  virtual Allocation allocate(uint64_t bytes) = 0;
   // Copies are ordered after the stream's earlier work, and are complete on return.
   virtual void copy_to_device(uint64_t to, const void* from, uint64_t bytes, Stream stream) = 0;
   virtual void copy_to_host(void* to, uint64_t from, uint64_t bytes, Stream stream) = 0;

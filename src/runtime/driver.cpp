@@ -41,33 +41,11 @@ Symptoms observe(const Vendor& vendor, std::string failure) {
 
 }  // namespace
 
-Driver::Driver(const Vendor& vendor) : library(open_library(vendor)), oldest_(vendor.oldest) {
-  const auto either = [&](auto& call, const char* hip_name, const char* cuda_name) {
-    bind(call, vendor.kind == DeviceKind::Hip ? hip_name : cuda_name);
-  };
-  either(init, "hipInit", "cuInit");
-  either(version_number, "hipRuntimeGetVersion", "cuDriverGetVersion");
-  either(device_count, "hipGetDeviceCount", "cuDeviceGetCount");
-  either(allocate, "hipMalloc", "cuMemAlloc_v2");
-  either(release, "hipFree", "cuMemFree_v2");
-  either(copy_to_device, "hipMemcpyHtoDAsync", "cuMemcpyHtoDAsync_v2");
-  either(copy_to_host, "hipMemcpyDtoHAsync", "cuMemcpyDtoHAsync_v2");
-  either(stream_synchronize, "hipStreamSynchronize", "cuStreamSynchronize");
-  either(stream_is_capturing, "hipStreamIsCapturing", "cuStreamIsCapturing");
-  either(exchange_capture_mode, "hipThreadExchangeStreamCaptureMode",
-         "cuThreadExchangeStreamCaptureMode");
-  either(event_create, "hipEventCreateWithFlags", "cuEventCreate");
-  either(event_record, "hipEventRecord", "cuEventRecord");
-  either(event_synchronize, "hipEventSynchronize", "cuEventSynchronize");
-  either(event_elapsed, "hipEventElapsedTime", "cuEventElapsedTime");
-  either(event_destroy, "hipEventDestroy", "cuEventDestroy_v2");
-  either(module_unload, "hipModuleUnload", "cuModuleUnload");
-  either(module_function, "hipModuleGetFunction", "cuModuleGetFunction");
-}
+Driver::Driver(Vendor vendor) : vendor(std::move(vendor)), library(open_library(this->vendor)) {}
 
-void* Driver::require(const char* name) const {
-  if (void* symbol = library.symbol(name)) return symbol;
-  fail<DeviceError>("{} has no {}. rocke needs {} or later.", library.path(), name, oldest_);
+Driver::Symbol Driver::required(const char* name) const {
+  if (void* address = library.symbol(name)) return {address};
+  fail<DeviceError>("{} has no {}. rocke needs {} or later.", library.path(), name, vendor.oldest);
 }
 
 void Driver::check(int result, std::string_view subject, std::string_view action) const {

@@ -37,47 +37,61 @@ struct Vendor {
 // A loaded library. Handles are void*, device addresses uint64_t, and results error codes.
 class Driver {
  public:
+  // A function of the library, which takes the type of the pointer that it initializes.
+  struct Symbol {
+    void* address;
+
+    template <class Call>
+    operator Call*() const {
+      return reinterpret_cast<Call*>(address);
+    }
+  };
+
   virtual ~Driver() = default;
-  Driver(const Driver&) = delete;
-  Driver& operator=(const Driver&) = delete;
 
   // Throws a DeviceError that says what could not be done: "<subject>: cannot <action>: <error>".
   void check(int result, std::string_view subject, std::string_view action) const;
   virtual std::string error_text(int result) const = 0;
   virtual std::string version() const = 0;
 
-  SharedLibrary library;
-  int (*init)(unsigned flags);
-  int (*version_number)(int* version);
-  int (*device_count)(int* count);
-  int (*allocate)(uint64_t* address, size_t bytes);
-  int (*release)(uint64_t address);
-  int (*copy_to_device)(uint64_t to, const void* from, size_t bytes, void* stream);
-  int (*copy_to_host)(void* to, uint64_t from, size_t bytes, void* stream);
-  int (*stream_synchronize)(void* stream);
-  int (*stream_is_capturing)(void* stream, int* status);
-  int (*exchange_capture_mode)(int* mode);
-  int (*event_create)(void** event, unsigned flags);
-  int (*event_record)(void* event, void* stream);
-  int (*event_synchronize)(void* event);
-  int (*event_elapsed)(float* milliseconds, void* start, void* stop);
-  int (*event_destroy)(void* event);
-  int (*module_unload)(void* module);
-  int (*module_function)(void** function, void* module, const char* name);
+  const Vendor vendor;
+  const SharedLibrary library;
+  int (*init)(unsigned flags) = either("hipInit", "cuInit");
+  int (*version_number)(int* version) = either("hipRuntimeGetVersion", "cuDriverGetVersion");
+  int (*device_count)(int* count) = either("hipGetDeviceCount", "cuDeviceGetCount");
+  int (*allocate)(uint64_t* address, size_t bytes) = either("hipMalloc", "cuMemAlloc_v2");
+  int (*release)(uint64_t address) = either("hipFree", "cuMemFree_v2");
+  int (*copy_to_device)(uint64_t to, const void* from, size_t bytes,
+                        void* stream) = either("hipMemcpyHtoDAsync", "cuMemcpyHtoDAsync_v2");
+  int (*copy_to_host)(void* to, uint64_t from, size_t bytes,
+                      void* stream) = either("hipMemcpyDtoHAsync", "cuMemcpyDtoHAsync_v2");
+  int (*stream_synchronize)(void* stream) = either("hipStreamSynchronize", "cuStreamSynchronize");
+  int (*stream_is_capturing)(void* stream, int* status) = either("hipStreamIsCapturing",
+                                                                 "cuStreamIsCapturing");
+  int (*exchange_capture_mode)(int* mode) = either("hipThreadExchangeStreamCaptureMode",
+                                                   "cuThreadExchangeStreamCaptureMode");
+  int (*event_create)(void** event, unsigned flags) = either("hipEventCreateWithFlags",
+                                                             "cuEventCreate");
+  int (*event_record)(void* event, void* stream) = either("hipEventRecord", "cuEventRecord");
+  int (*event_synchronize)(void* event) = either("hipEventSynchronize", "cuEventSynchronize");
+  int (*event_elapsed)(float* milliseconds, void* start, void* stop) = either("hipEventElapsedTime",
+                                                                              "cuEventElapsedTime");
+  int (*event_destroy)(void* event) = either("hipEventDestroy", "cuEventDestroy_v2");
+  int (*module_unload)(void* module) = either("hipModuleUnload", "cuModuleUnload");
+  int (*module_function)(void** function, void* module,
+                         const char* name) = either("hipModuleGetFunction", "cuModuleGetFunction");
 
  protected:
   // Takes the copy that the process has already mapped, else the override, else a candidate.
-  explicit Driver(const Vendor& vendor);
+  explicit Driver(Vendor vendor);
 
-  template <class Call>
-  void bind(Call*& call, const char* name) const {
-    call = reinterpret_cast<Call*>(require(name));
-  }
+  Symbol required(const char* name) const;
+  Symbol if_present(const char* name) const { return {library.symbol(name)}; }
 
  private:
-  void* require(const char* name) const;
-
-  std::string_view oldest_;
+  Symbol either(const char* hip_name, const char* cuda_name) const {
+    return required(vendor.kind == DeviceKind::Hip ? hip_name : cuda_name);
+  }
 };
 
 // What the machine shows of a GPU that the driver does not offer.

@@ -1,11 +1,8 @@
 // The part of a Device that is the same on HIP and CUDA: memory, streams, events, module lifetime.
 #pragma once
 
-#include <array>
 #include <functional>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <utility>
 
 #include "runtime/device.h"
@@ -45,28 +42,16 @@ class GpuDevice : public Device {
     int mode_ = kCaptureModeRelaxed;
   };
 
-  // Owns something of the driver's.
-  class Resource {
-   public:
-    Resource(const GpuDevice& device, std::function<void()> release)
-        : device_(device), release_(std::move(release)) {}
-    ~Resource();
-    Resource(const Resource&) = delete;
-    Resource& operator=(const Resource&) = delete;
-
-   private:
-    const GpuDevice& device_;
-    std::function<void()> release_;
-  };
-
   const DeviceInfo& info() const override { return info_; }
-  std::unique_ptr<Allocation> allocate(uint64_t bytes) override;
+  Allocation allocate(uint64_t bytes) override;
   void copy_to_device(uint64_t to, const void* from, uint64_t bytes, Stream stream) override;
   void copy_to_host(void* to, uint64_t from, uint64_t bytes, Stream stream) override;
   void synchronize(Stream stream) override;
   double time(Stream stream, const std::function<void()>& work) override;
 
   bool is_capturing(Stream stream) const;
+  // Owns something of the driver's, and calls `release` when the last copy of the result goes.
+  std::shared_ptr<void> own(void* handle, std::function<void(void* handle)> release) const;
 
   void check(int result, std::string_view action) const {
     driver_.check(result, info_.name, action);
@@ -86,17 +71,6 @@ class GpuDevice : public Device {
 
   const Driver& driver_;
   DeviceInfo info_;
-};
-
-// Remembers answers to Function::resident_clusters, which an op asks on every call.
-class ResidencyCache {
- public:
-  // `ask` gets the plan's block, cluster and LDS, with a grid of one cluster.
-  int get(const LaunchPlan& plan, const std::function<int(const LaunchPlan&)>& ask);
-
- private:
-  std::mutex mutex_;
-  std::map<std::array<uint32_t, 7>, int> answers_;
 };
 
 }  // namespace rocke

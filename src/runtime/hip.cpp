@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <mutex>
 
 #include "runtime/code_object.h"
 #include "runtime/gpu_device.h"
@@ -46,18 +47,7 @@ Vendor amd() {
 
 class Hip final : public Driver {
  public:
-  Hip() : Driver(amd()) {
-    bind(error_name, "hipGetErrorName");
-    bind(error_string, "hipGetErrorString");
-    bind(take_last_error, "hipGetLastError");
-    bind(get_device, "hipGetDevice");
-    bind(set_device, "hipSetDevice");
-    bind(properties, "hipGetDevicePropertiesR0600");  // the plain name fills an older struct
-    bind(module_load, "hipModuleLoadData");
-    bind(launch, "hipModuleLaunchKernel");
-    if (library.symbol("hipExtModuleLaunchKernel") != nullptr)
-      bind(launch_threads, "hipExtModuleLaunchKernel");
-  }
+  Hip() : Driver(amd()) {}
 
   std::string error_text(int result) const override {
     take_last_error();  // or PyTorch would report it as the failure of its next kernel
@@ -70,20 +60,22 @@ class Hip final : public Driver {
     return format("{}.{}", number / 10'000'000, number / 100'000 % 100);
   }
 
-  const char* (*error_name)(int result);
-  const char* (*error_string)(int result);
-  int (*take_last_error)();
-  int (*get_device)(int* index);
-  int (*set_device)(int index);
-  int (*properties)(hip::DeviceProperties* properties, int index);
-  int (*module_load)(void** module, const void* image);
+  const char* (*error_name)(int result) = required("hipGetErrorName");
+  const char* (*error_string)(int result) = required("hipGetErrorString");
+  int (*take_last_error)() = required("hipGetLastError");
+  int (*get_device)(int* index) = required("hipGetDevice");
+  int (*set_device)(int index) = required("hipSetDevice");
+  // The plain name fills an older struct.
+  int (*properties)(hip::DeviceProperties* properties,
+                    int index) = required("hipGetDevicePropertiesR0600");
+  int (*module_load)(void** module, const void* image) = required("hipModuleLoadData");
   int (*launch)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                 unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream,
-                void** parameters, void** extra);
+                void** parameters, void** extra) = required("hipModuleLaunchKernel");
   int (*launch_threads)(void* function, uint32_t threads_x, uint32_t threads_y, uint32_t threads_z,
                         uint32_t block_x, uint32_t block_y, uint32_t block_z, size_t shared_bytes,
                         void* stream, void** parameters, void** extra, void* start_event,
-                        void* stop_event, uint32_t flags) = nullptr;
+                        void* stop_event, uint32_t flags) = if_present("hipExtModuleLaunchKernel");
 };
 
 const Hip& hip_api() {
@@ -94,53 +86,43 @@ const Hip& hip_api() {
 class HipModule final : public Module, public std::enable_shared_from_this<HipModule> {
  public:
   HipModule(const GpuDevice& owner, std::span<const uint8_t> binary)
-      : device(owner),
-        bytes_(binary.begin(), binary.end()),
-        object_(read_code_object(bytes_)),
-        handle_(load()),
-        loaded_(device, [handle = handle_] { hip_api().module_unload(handle); }) {
-    object_.image = {};
+      : device(owner), file(binary.begin(), binary.end()), object(read_code_object(file)) {
+    handle = device.own(load(), hip_api().module_unload);
+    object.image = {};
   }
 
-  std::vector<std::string> kernel_names() const override {
-    std::vector<std::string> names(object_.kernels.size());
-    std::ranges::transform(object_.kernels, names.begin(), &KernelMetadata::name);
-    return names;
-  }
+  std::vector<std::string> kernel_names() const override { return object.kernel_names(); }
   std::shared_ptr<Function> function(std::string_view name) override;
-  const CodeObject& object() const { return object_; }
 
   const GpuDevice& device;
+  const std::vector<uint8_t> file;  // HIP may read it for as long as the module is loaded
+  CodeObject object;
+  std::shared_ptr<void> handle;
 
  private:
   void* load() const {
     const DeviceInfo& info = device.info();
-    if (object_.arch != info.arch && !object_.arch.ends_with("-generic"))
+    if (object.arch != info.arch && !object.arch.ends_with("-generic"))
       fail("this code object is for {0}, but {1} is a {2}. Compile it with arch=\"{2}\".",
-           object_.arch, info.name, info.arch);
+           object.arch, info.name, info.arch);
     const GpuDevice::Setup setup(device);
-    void* handle = nullptr;
-    const int result = hip_api().module_load(&handle, bytes_.data());
+    void* loaded = nullptr;
+    const int result = hip_api().module_load(&loaded, file.data());
     if (result == hip::kErrorNoBinaryForGpu)
       fail<DeviceError>(
           "{}: HIP {} refused a {} code object of format version {}: {}. Its xnack and sramecc "
           "settings may differ from the device's, and version 6 needs ROCm 6.3.",
-          info.name, hip_api().version(), object_.arch, object_.version,
+          info.name, hip_api().version(), object.arch, object.version,
           hip_api().error_text(result));
     device.check(result, "load the code object");
-    return handle;
+    return loaded;
   }
-
-  std::vector<uint8_t> bytes_;  // HIP may read these for as long as the module is loaded
-  CodeObject object_;
-  void* handle_;
-  GpuDevice::Resource loaded_;
 };
 
 class HipFunction final : public Function {
  public:
-  HipFunction(std::shared_ptr<HipModule> module, const KernelMetadata& kernel, void* handle)
-      : module_(std::move(module)), kernel_(kernel), handle_(handle) {
+  HipFunction(std::shared_ptr<HipModule> module, const KernelMetadata& kernel)
+      : module_(std::move(module)), kernel_(kernel) {
     for (const KernelParameter& parameter : kernel.parameters)
       if (!parameter.hidden())
         explicit_bytes_ = std::max<size_t>(explicit_bytes_, parameter.offset + parameter.size);
@@ -150,7 +132,7 @@ class HipFunction final : public Function {
 
   void launch(const Launch& launch) override {
     const LaunchPlan& plan = launch.plan;
-    std::vector<uint8_t> arguments = pack_launch(module_->object(), kernel_, plan);
+    std::vector<uint8_t> arguments = pack_launch(module_->object, kernel_, plan);
     size_t size = explicit_bytes_;  // HIP fills in the hidden arguments
     std::array extra = {key(hip::kLaunchBuffer), static_cast<void*>(arguments.data()),
                         key(hip::kLaunchBufferSize), static_cast<void*>(&size),
@@ -164,7 +146,7 @@ class HipFunction final : public Function {
   // a large tile, and on RDNA every release counts the LDS of half a workgroup processor.
   int resident_clusters(const LaunchPlan& plan) override {
     check_geometry(name(), {plan.cluster, plan.block, plan.cluster, plan.shared_bytes},
-                   launch_limits(module_->object(), kernel_));
+                   launch_limits(module_->object, kernel_));
     const DeviceInfo& info = module_->device.info();
     const Target& gpu = target(info.arch);
     const auto registers = [](uint32_t count) { return static_cast<int>(std::min(count, 1024U)); };
@@ -192,14 +174,12 @@ class HipFunction final : public Function {
 
   std::shared_ptr<HipModule> module_;
   const KernelMetadata& kernel_;
-  void* handle_;
+  void* handle_ = module_->device.find_function(module_->handle.get(), kernel_.name);
   size_t explicit_bytes_ = 0;
 };
 
 std::shared_ptr<Function> HipModule::function(std::string_view name) {
-  const KernelMetadata& kernel = object_.kernel(name);
-  return std::make_shared<HipFunction>(shared_from_this(), kernel,
-                                       device.find_function(handle_, kernel.name));
+  return std::make_shared<HipFunction>(shared_from_this(), object.kernel(name));
 }
 
 // On RDNA, HIP counts pairs of compute units, unless this setting of its own turns that off.

@@ -49,14 +49,14 @@ void capi::check_fits(const Tensor& tensor, std::string_view op, std::string_vie
 struct rocke_memory {
   rocke_memory(std::shared_ptr<Device> owner, size_t size)
       : device(std::move(owner)), allocation(device->allocate(size)), size(size) {
-    if (allocation->address() == 0) return;
+    if (allocation.address == 0) return;
     const std::scoped_lock lock(live_memory().mutex);
-    live_memory().extents[allocation->address()] = {size, device->uses_host_memory()};
+    live_memory().extents[allocation.address] = {size, device->uses_host_memory()};
   }
   ~rocke_memory() {
     const DelayFork delay;
     const std::scoped_lock lock(live_memory().mutex);
-    live_memory().extents.erase(allocation->address());
+    live_memory().extents.erase(allocation.address);
   }
   rocke_memory(const rocke_memory&) = delete;
   rocke_memory& operator=(const rocke_memory&) = delete;
@@ -64,11 +64,11 @@ struct rocke_memory {
   uint64_t address_of(size_t offset, size_t count) const {
     if (offset > size || count > size - offset)
       fail("{} bytes at offset {} do not fit in memory of {} bytes.", count, offset, size);
-    return allocation->address() + offset;
+    return allocation.address + offset;
   }
 
   std::shared_ptr<Device> device;
-  std::unique_ptr<Allocation> allocation;
+  Allocation allocation;
   size_t size;
 };
 
@@ -99,7 +99,7 @@ rocke_status rocke_memory_allocate(const rocke_device* device, size_t size, rock
 }
 
 void* rocke_memory_address(const rocke_memory* memory) {
-  return memory ? reinterpret_cast<void*>(memory->allocation->address()) : nullptr;
+  return memory ? reinterpret_cast<void*>(memory->allocation.address) : nullptr;
 }
 
 rocke_status rocke_memory_write(rocke_memory* memory, size_t offset, const void* from, size_t size,

@@ -28,7 +28,7 @@ struct Phases {
   std::array<uint64_t, 8> lanes{};
 };
 
-Phases phases_of(const Arch& arch, int wave_size, const InstructionInfo& op) {
+Phases phases_of(const Arch& arch, int wave_size, const Op& op) {
   const bool reads = op.memory == MemoryEffect::Load;
   // [kittens] On CDNA 4, writes and reads of 12 bytes still see 32 banks. No source covers the
   // reads with two addresses there, so they are taken as two plain reads.
@@ -45,8 +45,7 @@ Phases phases_of(const Arch& arch, int wave_size, const InstructionInfo& op) {
 }
 
 // [profiler] Lanes that read or write one word share a cycle. Atomics on one word take turns.
-int count_phase(uint64_t lanes, uint64_t exec, const uint32_t* addresses, const InstructionInfo& op,
-                int banks) {
+int count_phase(uint64_t lanes, uint64_t exec, const uint32_t* addresses, const Op& op, int banks) {
   std::array<uint32_t, 192> words;  // a misaligned lane touches one more than its share
   size_t count = 0;
   for (uint64_t left = lanes & exec; left != 0; left &= left - 1) {
@@ -69,7 +68,7 @@ int count_phase(uint64_t lanes, uint64_t exec, const uint32_t* addresses, const 
 
 }  // namespace
 
-BankUse count_bank_cycles(const Arch& arch, int wave_size, const InstructionInfo& op, uint64_t exec,
+BankUse count_bank_cycles(const Arch& arch, int wave_size, const Op& op, uint64_t exec,
                           std::span<const uint32_t> addresses) {
   const Phases phases = phases_of(arch, wave_size, op);
   const int least = phases.count * op.addresses;

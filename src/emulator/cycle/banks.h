@@ -6,7 +6,7 @@
 #include <span>
 
 #include "emulator/arch.h"
-#include "emulator/instruction_info.h"
+#include "emulator/op.h"
 
 namespace rocke::emu {
 
@@ -16,7 +16,7 @@ struct BankUse {
 };
 
 // `addresses` is laid out as a TraceStep's, and is empty for a permute, which touches no bank.
-BankUse count_bank_cycles(const Arch& arch, int wave_size, const InstructionInfo& op, uint64_t exec,
+BankUse count_bank_cycles(const Arch& arch, int wave_size, const Op& op, uint64_t exec,
                           std::span<const uint32_t> addresses);
 
 }  // namespace rocke::emu

@@ -7,10 +7,24 @@
 #include <vector>
 
 #include "emulator/cycle/banks.h"
-#include "emulator/cycle/costs.h"
+#include "emulator/cycle/constants.h"
 #include "emulator/trace.h"
 
 namespace rocke::emu {
+
+// [profiler] Each time a SIMD issues, it takes at most one instruction for each of these, and each
+// from a different wave. Waits, barriers and s_nop need none.
+enum class Port : uint8_t { None, Vector, Scalar, Lds, Memory, Branch };
+
+// What one instruction takes of a SIMD, whatever surrounds it.
+struct Cost {
+  Port port = Port::None;
+  int issue = 0;               // until the wave may issue again
+  int vector = 0;              // the vector ALU is taken
+  int matrix = 0;              // the matrix unit is taken
+  int latency = 0;             // until an ALU's result may be read
+  bool avoids_matrix = false;  // cannot run beside a matrix instruction
+};
 
 // Why a wave could not issue its next instruction.
 enum class Stall : uint8_t {

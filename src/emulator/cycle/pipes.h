@@ -2,6 +2,7 @@
 // when it issues, in order of time, and answers at once with when it will be complete.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <deque>
 #include <map>
@@ -10,12 +11,19 @@
 
 namespace rocke::emu {
 
+inline int cycles_for(int bytes, int bytes_a_cycle) {
+  return (bytes + bytes_a_cycle - 1) / bytes_a_cycle;
+}
+
 // A queue of fixed depth whose entries leave in order.
 class Fifo {
  public:
   explicit Fifo(int depth) : leave_(depth, 0) {}
   Cycle has_room_at() const { return leave_.front(); }
-  void enter(Cycle leaves);
+  void enter(Cycle leaves) {
+    leave_.push_back(std::max(leaves, leave_.back()));
+    leave_.pop_front();
+  }
 
  private:
   std::deque<Cycle> leave_;
@@ -25,8 +33,21 @@ class Fifo {
 class Calendar {
  public:
   // Takes the first `cycles` free cycles from `from` on, and returns the end of the last.
-  Cycle book(Cycle from, Cycle cycles);
-  void forget_before(Cycle time);
+  Cycle book(Cycle from, Cycle cycles) {
+    auto next = busy_.upper_bound(from);
+    if (next != busy_.begin() && std::prev(next)->second >= from) --next;
+    const Cycle start = next == busy_.end() ? from : std::min(from, next->first);
+    Cycle end = from + cycles;
+    // Each booking that it runs into pushes its end back, and merges with it.
+    for (; next != busy_.end() && next->first < end; next = busy_.erase(next))
+      end += next->second - std::max(next->first, from);
+    busy_[start] = end;
+    return end;
+  }
+
+  void forget_before(Cycle time) {
+    while (!busy_.empty() && busy_.begin()->second <= time) busy_.erase(busy_.begin());
+  }
 
  private:
   std::map<Cycle, Cycle> busy_;  // start to end
@@ -43,11 +64,35 @@ class LdsPipe {
     Cycle data_sent, complete;
   };
 
-  explicit LdsPipe(const CycleConstants::Lds& lds);
+  explicit LdsPipe(const CycleConstants::Lds& lds)
+      : lds_(lds), pairs_{Pair{Fifo(lds.queue)}, Pair{Fifo(lds.queue)}} {}
   Cycle accepts_at(int pair) const { return pairs_[pair].queue.has_room_at(); }
-  Timing issue(Cycle now, int pair, const Request& request);
+
+  Timing issue(Cycle now, int pair, const Request& request) {
+    Pair& side = pairs_[pair];
+    const Cycle addressed =
+        std::max(now, side.in_free) + cycles_for(request.address_bytes, lds_.port_bytes);
+    side.in_free = addressed + cycles_for(request.bytes_in, lds_.port_bytes);
+
+    // Data streams through the banks as it crosses a port.
+    const Cycle start = std::max({addressed, side.in_free - request.bank_cycles, side.served});
+    banks_.forget_before(now);
+    side.served = banks_.book(start, request.bank_cycles);
+    Cycle done = side.served;
+    if (request.bytes_out > 0) {
+      const Cycle first_out = std::max(side.served - request.bank_cycles, side.out_free);
+      done = std::max(done, first_out + cycles_for(request.bytes_out, lds_.port_bytes));
+      side.out_free = done;
+    }
+    side.queue.enter(done);
+    return {side.in_free, done + lds_.latency};
+  }
+
   // The data of a direct-to-LDS load arrives: it takes the banks, and neither port.
-  void fill(Cycle now, Cycle arrival, int bytes);
+  void fill(Cycle now, Cycle arrival, int bytes) {
+    banks_.forget_before(now);
+    if (bytes > 0) banks_.book(arrival, cycles_for(bytes, lds_.write_bytes));
+  }
 
  private:
   struct Pair {
@@ -67,8 +112,24 @@ class MemoryPipe {
   explicit MemoryPipe(const CycleConstants::Memory& memory)
       : memory_(memory), queue_(memory.queue) {}
   Cycle accepts_at() const { return queue_.has_room_at(); }
+
   // Returns when it is complete.
-  Cycle issue(Cycle now, int lanes, int active_lanes, int bytes_a_lane);
+  Cycle issue(Cycle now, int lanes, int active_lanes, int bytes_a_lane) {
+    const int bytes = active_lanes * bytes_a_lane;
+    Cycle start = std::max(now, free_);
+    while (!flights_.empty() &&
+           (flights_.front().ends <= start || bytes_in_flight_ + bytes > memory_.bytes_in_flight)) {
+      start = std::max(start, flights_.front().ends);
+      bytes_in_flight_ -= flights_.front().bytes;
+      flights_.pop_front();
+    }
+    // [gluon v8_sliceMN] Eight bytes a lane take as long as sixteen.
+    free_ = start + cycles_for(lanes * (bytes_a_lane > 4 ? 16 : 4), memory_.bytes_per_cycle);
+    queue_.enter(start);
+    flights_.push_back({start + memory_.latency, bytes});
+    bytes_in_flight_ += bytes;
+    return flights_.back().ends;
+  }
 
  private:
   struct Flight {

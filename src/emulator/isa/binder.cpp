@@ -42,8 +42,6 @@ uint8_t halves(const isa::Operand& operand) {
   return operand.half == isa::RegisterHalf::Whole ? 3 : static_cast<uint8_t>(operand.half);
 }
 
-[[noreturn]] void wrong_operands() { unsupported("its operands are not valid"); }
-
 }  // namespace
 
 void Source::require_defined(const Wave& wave, uint64_t lanes, const char* use) const {

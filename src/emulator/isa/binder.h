@@ -9,6 +9,7 @@
 #include "emulator/finding.h"
 #include "emulator/program.h"
 #include "emulator/wave.h"
+#include "support/text.h"
 
 namespace rocke::emu {
 
@@ -94,6 +95,8 @@ class Binder {
   uint32_t indexed_operands;  // of vector instructions here, relative to M0
 };
 
+[[noreturn]] inline void wrong_operands() { unsupported("its operands are not valid"); }
+
 // Each returns false for an instruction that is not of its class.
 bool bind_control(Binder& b);
 bool bind_scalar(Binder& b);
@@ -115,12 +118,12 @@ bool replace(std::string& text, std::string_view from, std::string_view to);
 template <class Entry>
 class Table {
  public:
+  Table(std::initializer_list<std::pair<std::string_view, Entry>> rows = {}) {
+    for (const auto& [names, entry] : rows) insert(names, entry);
+  }
+
   void insert(std::string_view names, const Entry& entry) {
-    while (!names.empty()) {
-      const size_t end = std::min(names.find(' '), names.size());
-      rows_.emplace(names.substr(0, end), entry);
-      names.remove_prefix(std::min(end + 1, names.size()));
-    }
+    for (const std::string_view name : split(names, " ")) rows_.emplace(name, entry);
   }
   const Entry* find(const std::string& name) const {
     const auto found = rows_.find(name);

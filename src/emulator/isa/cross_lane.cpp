@@ -203,7 +203,7 @@ void bind_swizzle(Binder& b) {
 // A move whose source or result is M0 registers on from the one named. The registers are known only
 // when it runs, so it makes the sanitizer's checks itself.
 void bind_relative_move(Binder& b, u32 indexed) {
-  if (!b.is_vector(0)) unsupported("its operands are not valid");
+  if (!b.is_vector(0)) wrong_operands();
   b.op.kind = InstructionClass::Vector;
   b.reads(isa::kM0);
   const u32 index_mask = b.arch.has(Trait::ByteRegisterIndex) ? 0xff : ~0U;
@@ -233,26 +233,6 @@ void bind_relative_move(Binder& b, u32 indexed) {
   };
 }
 
-Table<void (*)(Binder&)> make_cross_lanes() {
-  Table<void (*)(Binder&)> t;
-  t.insert("v_readlane_b32 v_readfirstlane_b32", bind_read_lane);
-  t.insert("v_writelane_b32", bind_write_lane);
-  t.insert("v_mbcnt_lo_u32_b32 v_mbcnt_hi_u32_b32", bind_count_below);
-  t.insert("v_permlane16_b32 v_permlanex16_b32 v_permlane16_var_b32 v_permlanex16_var_b32",
-           bind_permlane);
-  t.insert("v_permlane64_b32", bind_permlane64);
-  t.insert("v_permlane16_swap_b32 v_permlane32_swap_b32", bind_lane_swap);
-  t.insert("v_swap_b32 v_swap_b16", bind_swap);
-  t.insert("ds_bpermute_b32 ds_bpermute_fi_b32", bind_backward_permute);
-  t.insert("ds_permute_b32", bind_forward_permute);
-  t.insert("ds_swizzle_b32", bind_swizzle);
-  t.insert("v_movrels_b32", [](Binder& b) { bind_relative_move(b, kIndexSource0); });
-  t.insert("v_movreld_b32", [](Binder& b) { bind_relative_move(b, kIndexResult); });
-  t.insert("v_movrelsd_b32",
-           [](Binder& b) { bind_relative_move(b, kIndexSource0 | kIndexResult); });
-  return t;
-}
-
 }  // namespace
 
 std::optional<Dpp> parse_dpp(const isa::Instruction& instruction) {
@@ -275,7 +255,22 @@ std::optional<Dpp> parse_dpp(const isa::Instruction& instruction) {
 }
 
 bool bind_cross_lane(Binder& b) {
-  static const auto kTable = make_cross_lanes();
+  static const Table<void (*)(Binder&)> kTable = {
+      {"v_readlane_b32 v_readfirstlane_b32", bind_read_lane},
+      {"v_writelane_b32", bind_write_lane},
+      {"v_mbcnt_lo_u32_b32 v_mbcnt_hi_u32_b32", bind_count_below},
+      {"v_permlane16_b32 v_permlanex16_b32 v_permlane16_var_b32 v_permlanex16_var_b32",
+       bind_permlane},
+      {"v_permlane64_b32", bind_permlane64},
+      {"v_permlane16_swap_b32 v_permlane32_swap_b32", bind_lane_swap},
+      {"v_swap_b32 v_swap_b16", bind_swap},
+      {"ds_bpermute_b32 ds_bpermute_fi_b32", bind_backward_permute},
+      {"ds_permute_b32", bind_forward_permute},
+      {"ds_swizzle_b32", bind_swizzle},
+      {"v_movrels_b32", [](Binder& b) { bind_relative_move(b, kIndexSource0); }},
+      {"v_movreld_b32", [](Binder& b) { bind_relative_move(b, kIndexResult); }},
+      {"v_movrelsd_b32", [](Binder& b) { bind_relative_move(b, kIndexSource0 | kIndexResult); }},
+  };
   if (b.name == "v_mov_b32" && b.indexed_operands != 0) {
     bind_relative_move(b, b.indexed_operands);
     return true;

@@ -429,7 +429,7 @@ void bind_registers(Binder& b, MatrixOperation& op) {
   };
   op.a.reg = b.vector_source(1, words(op.a));
   op.b.reg = b.vector_source(2, words(op.b));
-  if (b.is_vector(3) && b.operand(3).count < registers) unsupported("its operands are not valid");
+  if (b.is_vector(3) && b.operand(3).count < registers) wrong_operands();
   const Kind kind = op.sum.kind;
   const Type type = kind == Kind::F64    ? Type::F64
                     : kind == Kind::F16  ? Type::F16
@@ -464,7 +464,7 @@ bool bind_matrix(Binder& b) {
   const Kind kind = op.a.element.kind;
   const int results = b.operand(0).count * 64 / (kind == Kind::F64 ? 2 : 1);
   shape.blocks = static_cast<uint16_t>(mfma ? results / (shape.m * shape.n) : 1);
-  if (shape.blocks == 0 || shape.m * shape.blocks > 64) unsupported("its operands are not valid");
+  if (shape.blocks == 0 || shape.m * shape.blocks > 64) wrong_operands();
   shape.unit = kind == Kind::F64   ? MatrixShape::Unit::Double
                : kind == Kind::F32 ? MatrixShape::Unit::Single
                                    : MatrixShape::Unit::Narrow;

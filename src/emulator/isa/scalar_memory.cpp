@@ -47,7 +47,7 @@ bool bind_scalar_memory(Binder& b) {
   const DataFormat format = *found;
   const uint16_t result = b.scalar_result(0, format.registers());
   const Source base = b.scalar_source(1, Type::B64);
-  if (base.count != (buffer ? 4 : 2)) unsupported("its operands are not valid");
+  if (base.count != (buffer ? 4 : 2)) wrong_operands();
   // The third operand is a register, or else the signed immediate.
   const bool immediate = b.operand(2).kind == isa::OperandKind::Integer;
   const Source offset = immediate ? Source{} : b.scalar_source(2);

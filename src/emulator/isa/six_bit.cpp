@@ -1,6 +1,5 @@
 // gfx950's scaled conversions to and from fp6 and bf6, which take 32 values a lane.
 #include "emulator/isa/binder.h"
-#include "support/text.h"
 
 namespace rocke::emu {
 namespace {
@@ -46,15 +45,8 @@ struct Conversion {
 }  // namespace
 
 bool bind_six_bit_conversion(Binder& b) {
-  static const auto kFormats = [] {
-    Table<FloatFormat> t;
-    t.insert("f32", kF32);
-    t.insert("f16", kF16);
-    t.insert("bf16", kBf16);
-    t.insert("fp6", kFp6);
-    t.insert("bf6", kBf6);
-    return t;
-  }();
+  static const Table<FloatFormat> kFormats = {
+      {"f32", kF32}, {"f16", kF16}, {"bf16", kBf16}, {"fp6", kFp6}, {"bf6", kBf6}};
   std::string name = b.name;
   if (!strip_prefix(name, "v_cvt_scalef32_")) return false;
   const bool stochastic = strip_prefix(name, "sr_"), interleaves = strip_prefix(name, "2xpk16_");

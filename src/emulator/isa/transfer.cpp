@@ -6,7 +6,6 @@
 #include <emmintrin.h>
 #endif
 
-#include "emulator/sanitizer/lds_bounds.h"
 #include "emulator/sanitizer/undefined.h"
 #include "emulator/trace.h"
 #include "emulator/workgroup.h"
@@ -130,6 +129,34 @@ bool any_undefined(const Places& from, const DataFormat& format) {
   }
 }
 
+// The first offset at which an access of `bytes` leaves the `size` bytes from `start`.
+uint32_t lds_limit(const Op& op, uint32_t start, size_t size, uint32_t bytes) {
+  if (op.widened) size = ShadowedMemory::padded(start + size) - start;
+  return static_cast<uint32_t>(size >= bytes ? size - bytes + 1 : 0);
+}
+
+// For an access outside `array`, or outside LDS if that is null: a finding, unless it is in dynamic
+// LDS. That has no pointer of its own, so a kernel reaches it by running past an array.
+void require_dynamic_lds(const Wave& wave, const LdsArray* array, uint32_t address, uint32_t bytes,
+                         int lane) {
+  const Dispatch& dispatch = wave.group->dispatch;
+  const uint64_t end = uint64_t{address} + bytes;
+  if (end > dispatch.program.descriptor.lds_bytes && end <= dispatch.lds_bytes) return;
+  if (!array)
+    throw Finding{FaultKind::OutOfBounds,
+                  format("accesses {} bytes at LDS address {}, and the workgroup has {} bytes",
+                         bytes, address, dispatch.lds_bytes),
+                  lane};
+  const auto offset = static_cast<int32_t>(address - array->start);
+  const std::string named = format("the LDS buffer {}{}({} bytes at address {})", array->name,
+                                   array->name.empty() ? "" : " ", array->bytes, array->start);
+  throw Finding{FaultKind::OutOfBounds,
+                offset == kOffsetOfBadIndex
+                    ? format("has an index outside the shape of {}", named)
+                    : format("accesses {} bytes at offset {} of {}", bytes, offset, named),
+                lane};
+}
+
 Places locate_in_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes, int side) {
   ShadowedMemory& lds = wave.group->lds;
   Places places;
@@ -161,20 +188,12 @@ Places locate_in_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t 
 }  // namespace
 
 std::optional<DataFormat> parse_format(std::string name, const Arch& arch) {
-  static const auto kFormats = [] {
-    Table<DataFormat> t;
-    t.insert("ubyte byte u8 b8", {1});
-    t.insert("sbyte i8", {1, true});
-    t.insert("ushort short u16 b16", {2});
-    t.insert("sshort i16", {2, true});
-    t.insert("dword b32", {4});
-    t.insert("dwordx2 b64", {8});
-    t.insert("dwordx3 b96", {12});
-    t.insert("dwordx4 b128", {16});
-    t.insert("dwordx8 b256", {32});
-    t.insert("dwordx16 b512", {64});
-    return t;
-  }();
+  static const Table<DataFormat> kFormats = {
+      {"ubyte byte u8 b8", {1}}, {"sbyte i8", {1, true}}, {"ushort short u16 b16", {2}},
+      {"sshort i16", {2, true}}, {"dword b32", {4}},      {"dwordx2 b64", {8}},
+      {"dwordx3 b96", {12}},     {"dwordx4 b128", {16}},  {"dwordx8 b256", {32}},
+      {"dwordx16 b512", {64}},
+  };
   const bool high = strip_prefix(name, "d16_hi_") || strip_suffix(name, "_d16_hi");
   const bool half = high || strip_prefix(name, "d16_") || strip_suffix(name, "_d16");
   const DataFormat* found = kFormats.find(name);

@@ -270,8 +270,7 @@ VectorOperation bind_packed_half(Binder& b, const Form& form, bool high) {
       set_field(in, {static_cast<u8>(upper && !repeated ? 16 : 0), 16});
       continue;
     }
-    if (upper && in.kind != Source::Kind::Constant && in.count < 2)
-      unsupported("its operands are not valid");
+    if (upper && in.kind != Source::Kind::Constant && in.count < 2) wrong_operands();
     // The upper word of a constant is that of its 64-bit integer value.
     const isa::Operand& given = b.operand(position + 1);
     if (upper) in.constant = given.integer < 0 ? ~0U : 0;

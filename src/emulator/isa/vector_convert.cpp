@@ -123,29 +123,13 @@ void add_scaled_stochastic(VectorTable& t, const std::string& types) {
       kIgnoresMode);
 }
 
-void add_stochastic_fp4(VectorTable& t) {
-  static constexpr auto kPair = [](float a, float b, u32 random, float scale) -> u8 {
-    return pack(kFp4, round_stochastically(a / power(scale), random, kFp4),
-                round_stochastically(b / power(scale), next_random(random), kFp4));
+template <class Pair>
+void add_stochastic_fp4(VectorTable& t, const std::string& type) {
+  const auto narrow = [](Pair a, u32 random, float scale) -> u8 {
+    return pack(kFp4, round_stochastically(item_of(a, 0) / power(scale), random, kFp4),
+                round_stochastically(item_of(a, 1) / power(scale), next_random(random), kFp4));
   };
-  t.add(
-      "cvt_scalef32_sr_pk_fp4_f32",
-      [](u64 a, u32 random, float scale) {
-        return kPair(as_float(a), as_float(a >> 32), random, scale);
-      },
-      kIgnoresMode);
-  t.add(
-      "cvt_scalef32_sr_pk_fp4_f16",
-      [](F16Pair a, u32 random, float scale) {
-        return kPair(from_f16(a.bits), from_f16(a.bits >> 16), random, scale);
-      },
-      kIgnoresMode);
-  t.add(
-      "cvt_scalef32_sr_pk_fp4_bf16",
-      [](Bf16Pair a, u32 random, float scale) {
-        return kPair(from_bf16(a.bits), from_bf16(a.bits >> 16), random, scale);
-      },
-      kIgnoresMode);
+  t.add("cvt_scalef32_sr_pk_fp4_" + type, narrow, kIgnoresMode);
 }
 
 // Rows for one 8-bit format, which is `kFnuz` on gfx942.
@@ -203,15 +187,11 @@ void add_scaled_pairs(VectorTable& t, const std::string& type) {
   t.add(stem + type + "_f32", kNarrow, kFlags);
   t.add(
       stem + type + "_f16",
-      [](F16Pair a, float s, Mode mode) {
-        return kNarrow(from_f16(a.bits), from_f16(a.bits >> 16), s, mode);
-      },
+      [](F16Pair a, float s, Mode mode) { return kNarrow(item_of(a, 0), item_of(a, 1), s, mode); },
       kFlags);
   t.add(
       stem + type + "_bf16",
-      [](Bf16Pair a, float s, Mode mode) {
-        return kNarrow(from_bf16(a.bits), from_bf16(a.bits >> 16), s, mode);
-      },
+      [](Bf16Pair a, float s, Mode mode) { return kNarrow(item_of(a, 0), item_of(a, 1), s, mode); },
       kFlags);
 }
 
@@ -221,7 +201,9 @@ void add_conversion_rows(VectorTable& t) {
   add_wide(t);
   add_normalized<i16>(t, "i16");
   add_normalized<u16>(t, "u16");
-  add_stochastic_fp4(t);
+  add_stochastic_fp4<u64>(t, "f32");
+  add_stochastic_fp4<F16Pair>(t, "f16");
+  add_stochastic_fp4<Bf16Pair>(t, "bf16");
   add_fp8<kFp8, kFp8Fnuz>(t, "fp8");
   add_fp8<kBf8, kBf8Fnuz>(t, "bf8");
   add_scaled_pairs<kFp8, u16>(t, "fp8");

@@ -188,8 +188,9 @@ void add_division(VectorTable& t, const std::string& type) {
         [](T a, T b, T q, bool scaled) { return finish_division(a, b, q, scaled); });
 }
 
-double dot2(u32 a, u32 b, float (*decode)(u32)) {
-  return double{decode(a)} * decode(b) + double{decode(a >> 16)} * decode(b >> 16);
+template <class Pair>
+double dot2(Pair a, Pair b) {
+  return double{item_of(a, 0)} * item_of(b, 0) + double{item_of(a, 1)} * item_of(b, 1);
 }
 
 float dot4(u32 a, const FloatFormat& a_format, u32 b, const FloatFormat& b_format, double sum) {
@@ -198,25 +199,12 @@ float dot4(u32 a, const FloatFormat& a_format, u32 b, const FloatFormat& b_forma
   return static_cast<float>(sum);
 }
 
-void add_dots(VectorTable& t) {
-  const auto f16 = [](F16Pair a, F16Pair b, float c) -> float {
-    return dot2(a.bits, b.bits, from_f16) + c;
-  };
-  const auto bf16 = [](Bf16Pair a, Bf16Pair b, float c) -> float {
-    return dot2(a.bits, b.bits, from_bf16) + c;
-  };
-  t.add("dot2_f32_f16", f16, kDot);
-  t.add("dot2c_f32_f16 dot2acc_f32_f16", f16, kDot | kAccumulates);
-  t.add("dot2_f32_bf16", bf16, kDot);
-  t.add("dot2c_f32_bf16 dot2acc_f32_bf16", bf16, kDot | kAccumulates);
-  t.add("dot2_f16_f16",
-        [](F16Pair a, F16Pair b, F16 c) -> F16 { return dot2(a.bits, b.bits, from_f16) + c; });
-  t.add("dot2_bf16_bf16",
-        [](Bf16Pair a, Bf16Pair b, Bf16 c) -> Bf16 { return dot2(a.bits, b.bits, from_bf16) + c; });
-  t.add("dot4_f32_fp8_fp8", [](u32 a, u32 b, float c) { return dot4(a, kFp8, b, kFp8, c); });
-  t.add("dot4_f32_fp8_bf8", [](u32 a, u32 b, float c) { return dot4(a, kFp8, b, kBf8, c); });
-  t.add("dot4_f32_bf8_fp8", [](u32 a, u32 b, float c) { return dot4(a, kBf8, b, kFp8, c); });
-  t.add("dot4_f32_bf8_bf8", [](u32 a, u32 b, float c) { return dot4(a, kBf8, b, kBf8, c); });
+template <class Pair, class T>
+void add_dot2(VectorTable& t, const std::string& type) {
+  const auto to_f32 = [](Pair a, Pair b, float c) -> float { return dot2(a, b) + c; };
+  t.add("dot2_f32_" + type, to_f32, kDot);
+  t.add(format("dot2c_f32_{0} dot2acc_f32_{0}", type), to_f32, kDot | kAccumulates);
+  t.add(format("dot2_{0}_{0}", type), [](Pair a, Pair b, T c) -> T { return dot2(a, b) + c; });
 }
 
 }  // namespace
@@ -229,7 +217,12 @@ void add_float_rows(VectorTable& t) {
   add_narrow<float>(t, "f32");
   add_division<float>(t, "f32");
   add_division<double>(t, "f64");
-  add_dots(t);
+  add_dot2<F16Pair, F16>(t, "f16");
+  add_dot2<Bf16Pair, Bf16>(t, "bf16");
+  t.add("dot4_f32_fp8_fp8", [](u32 a, u32 b, float c) { return dot4(a, kFp8, b, kFp8, c); });
+  t.add("dot4_f32_fp8_bf8", [](u32 a, u32 b, float c) { return dot4(a, kFp8, b, kBf8, c); });
+  t.add("dot4_f32_bf8_fp8", [](u32 a, u32 b, float c) { return dot4(a, kBf8, b, kFp8, c); });
+  t.add("dot4_f32_bf8_bf8", [](u32 a, u32 b, float c) { return dot4(a, kBf8, b, kBf8, c); });
   t.add(
       "cmp_class_f16", [](F16 a, u32 mask) { return in_class(a.bits, 5, 10, mask); }, kIgnoresMode);
   t.add(

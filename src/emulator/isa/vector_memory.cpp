@@ -129,11 +129,15 @@ void Addressing::locate(Wave& wave, Targets& targets) const {
 }
 
 // `first` is the address's first operand. A store's data comes between a flat address's two parts.
-Addressing bind_addressing(Binder& b, Space space, size_t first, size_t scalar) {
-  Addressing a{.space = space, .offset = b.instruction.value("offset")};
+Addressing bind_access(Binder& b, MemoryEffect effect, uint32_t bytes, Space space, size_t first,
+                       size_t scalar) {
+  b.op.memory = effect;
+  b.op.bytes = static_cast<uint8_t>(bytes);
+  const bool writes = effect == MemoryEffect::Store || effect == MemoryEffect::Atomic;
+  Addressing a{
+      .space = space, .offset = b.instruction.value("offset"), .bytes = bytes, .writes = writes};
   if (!b.is_off(first)) a.vector = b.source(first);
-  if (!b.is_off(first) && a.vector.kind != Source::Kind::Vector)
-    unsupported("its operands are not valid");
+  if (!b.is_off(first) && a.vector.kind != Source::Kind::Vector) wrong_operands();
   if (space == Space::Buffer) {
     a.indexed = b.instruction.has("idxen");
     a.has_offset = b.instruction.has("offen");
@@ -141,7 +145,7 @@ Addressing bind_addressing(Binder& b, Space space, size_t first, size_t scalar) 
     a.scalar = b.scalar_source(first + 2);
     const int given = b.is_off(first) ? 0 : a.vector.count;
     if (a.descriptor.count != 4 || given != a.indexed + a.has_offset || b.instruction.has("tfe"))
-      unsupported("its operands are not valid");
+      wrong_operands();
   } else if (space != Space::Flat) {
     a.scalar = b.scalar_source(scalar);
   }
@@ -178,9 +182,7 @@ void fill_clipped(Targets& targets, LaneBytes& staging) {
 }
 
 void bind_load(Binder& b, Space space, const DataFormat& format) {
-  Addressing addressing = bind_addressing(b, space, 1, 2);
-  addressing.bytes = format.bytes;
-  b.op.memory = MemoryEffect::Load;
+  const Addressing addressing = bind_access(b, MemoryEffect::Load, format.bytes, space, 1, 2);
   b.op.run = [=, result = bind_load_result(b, 0, format)](Wave& wave) {
     Targets targets;
     LaneBytes staging;
@@ -209,10 +211,8 @@ inline void copy_lane(uint8_t* to, const uint8_t* from, uint32_t bytes) {
 
 // Lane l's data goes to LDS at M0 + the instruction's offset + l * 4, or l * 16 for the wide forms.
 void bind_load_to_lds(Binder& b, Space space, const DataFormat& format) {
-  Addressing addressing = bind_addressing(b, space, 0, 1);
-  addressing.bytes = format.bytes;
+  const Addressing addressing = bind_access(b, MemoryEffect::LoadToLds, format.bytes, space, 0, 1);
   b.reads(isa::kM0);
-  b.op.memory = MemoryEffect::LoadToLds;
   b.op.run = [=](Wave& wave) {
     const uint64_t exec = wave.exec();
     Source{Source::Kind::Scalar, 1, isa::kM0}.require_defined(wave, exec, "an address");
@@ -247,12 +247,10 @@ void bind_load_to_lds(Binder& b, Space space, const DataFormat& format) {
 
 void bind_store(Binder& b, Space space, const DataFormat& format) {
   const bool buffer = space == Space::Buffer;
-  Addressing addressing = bind_addressing(b, space, buffer ? 1 : 0, 2);
-  addressing.bytes = format.bytes;
-  addressing.writes = true;
+  const Addressing addressing =
+      bind_access(b, MemoryEffect::Store, format.bytes, space, buffer ? 1 : 0, 2);
   const uint16_t data = b.vector_source(buffer ? 0 : 1, format.registers(), Role::StoreData);
   if (format.bytes < 4) b.op.reads.back().halves = format.high ? 2 : 1;
-  b.op.memory = MemoryEffect::Store;
   b.op.slow_store = format.bytes > 8 && !(buffer && addressing.scalar.kind == Source::Kind::Scalar);
   b.op.run = [=](Wave& wave) {
     Targets targets;
@@ -279,9 +277,8 @@ void bind_atomic(Binder& b, Space space, Atomic atomic) {
   // A buffer atomic returns into its data register; the others name a result first.
   const bool buffer = space == Space::Buffer;
   const size_t first = buffer || returns ? 1 : 0;
-  Addressing addressing = bind_addressing(b, space, first, first + 2);
-  addressing.bytes = atomic.bytes;
-  addressing.writes = true;
+  const Addressing addressing =
+      bind_access(b, MemoryEffect::Atomic, atomic.bytes, space, first, first + 2);
   atomic.data =
       b.vector_source(buffer ? 0 : first + 1, atomic.registers() * (1 + atomic.has_second));
   atomic.second = atomic.data + atomic.registers();
@@ -289,8 +286,6 @@ void bind_atomic(Binder& b, Space space, Atomic atomic) {
     atomic.result = b.vector_result(0, atomic.registers());
     b.op.writes.back().count = static_cast<uint8_t>(atomic.registers());
   }
-  b.op.memory = MemoryEffect::Atomic;
-  b.op.bytes = static_cast<uint8_t>(atomic.bytes);
   b.op.run = [=](Wave& wave) {
     Targets targets;
     addressing.locate(wave, targets);
@@ -349,7 +344,6 @@ bool bind_vector_memory(Binder& b) {
     const bool to_lds = strip_prefix(name, "lds_") || b.instruction.has("lds");
     const auto format = parse_format(name, b.arch);
     if (!format || (to_lds && !loads)) return false;
-    b.op.bytes = static_cast<uint8_t>(format->bytes);
     (to_lds ? bind_load_to_lds : loads ? bind_load : bind_store)(b, space, *format);
   }
   b.op.flat = space == Space::Flat;

@@ -57,6 +57,11 @@ using Bf16Pair = Tagged<Type::Bf16Pair>;
 using Parameter = Tagged<Type::Parameter>;
 using Mode = Tagged<Type::Mode>;
 
+// Number `i` of a pair, from the low one. A pair of f32 takes two registers.
+inline float item_of(F16Pair pair, int i) { return from_f16(pair.bits >> 16 * i); }
+inline float item_of(Bf16Pair pair, int i) { return from_bf16(pair.bits >> 16 * i); }
+inline float item_of(u64 pair, int i) { return as_float(pair >> 32 * i); }
+
 // In a Mode, for the GPU whose fp8 is FNUZ. The register does not use this bit.
 constexpr u32 kModeFnuz = 1U << 31;
 
@@ -168,7 +173,7 @@ class VectorTable : public Table<VectorRow> {
     return {run<F, Sources...>, kTypeOf<Result>, {kTypeOf<Sources>...}, requires(Result result) {
               result.carry;
             }, flags};
-  }
+  }  // namespace rocke::emu
 };
 
 void add_integer_rows(VectorTable& t);

@@ -124,8 +124,7 @@ std::vector<uint32_t> loads_of_guesses(const Program& program) {
   std::optional<GuessSearch> search;
   std::vector<uint32_t> loads;
   for (const Op& op : program.ops) {
-    if (!op.coherence.updates || op.instruction.mnemonic.find("_cmpswap") == std::string::npos)
-      continue;
+    if (!op.coherence.updates || !op.mentions("_cmpswap")) continue;
     if (!search) search.emplace(program);
     // Its data is the new value, and then the one to compare with.
     search->follow(op.index, op.reads.back().first + op.bytes / 4, loads);

@@ -147,10 +147,8 @@ void HazardTracker::check_transcendentals(const Op& op) {
   if (!is_valu(op) && !is_matrix(op)) return;
   for (const Event& event : transcendentals_) {
     if (clock_ - event.clock >= kDistance) continue;
-    const RegisterRange result = event.op->writes.front();
     for (const RegisterRange& range : op.reads)
-      if (range.first < result.end() && result.first < range.end() &&
-          (range.halves & result.halves) != 0)
+      if (range.overlaps(event.op->writes.front()))
         throw Finding{FaultKind::Hazard,
                       "reads a transcendental result too soon; add s_waitcnt_depctr 0xfff", -1,
                       event.op};
@@ -198,10 +196,8 @@ void HazardTracker::check_wait_states(const Op& op, const Arch& arch) {
 void HazardTracker::check_wmma(const Op& op) {
   if (!is_valu(op) && !is_matrix(op)) return;
   if (is_matrix(op) && recent(last_vector_) && is_matrix(*last_vector_.op)) {
-    const RegisterRange result = last_vector_.op->writes.front();
     for (const RegisterRange& range : op.reads) {
-      if (range.role != Role::Accumulator && range.first < result.end() &&
-          result.first < range.end())
+      if (range.role != Role::Accumulator && range.overlaps(last_vector_.op->writes.front()))
         throw Finding{FaultKind::Hazard, "takes A or B from the WMMA just before it; add v_nop", -1,
                       last_vector_.op};
     }

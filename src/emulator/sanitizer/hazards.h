@@ -6,12 +6,11 @@
 #include <cstdint>
 
 #include "emulator/arch.h"
-#include "emulator/instruction_info.h"
+#include "emulator/op.h"
 
 namespace rocke::emu {
 
 struct Descriptor;
-struct Op;
 
 class HazardTracker {
  public:

@@ -31,13 +31,9 @@ Coherence of_cache_control(const isa::Instruction& instruction, const Arch& arch
           .invalidates_shared = both || name == "buffer_gl1_inv" || scope == Scope::Device};
 }
 
-bool name_has(const Op& op, std::string_view part) {
-  return op.instruction.mnemonic.find(part) != std::string::npos;
-}
-
 Coherence coherence_of(const Op& op, const Arch& arch) {
   const bool scalar = op.kind == InstructionClass::ScalarMemory;
-  if (!scalar && (op.kind != InstructionClass::VectorMemory || name_has(op, "scratch_"))) return {};
+  if (!scalar && (op.kind != InstructionClass::VectorMemory || op.mentions("scratch_"))) return {};
   if (op.memory == MemoryEffect::None) return of_cache_control(op.instruction, arch);
   const bool updates = op.memory == MemoryEffect::Atomic, stores = op.memory == MemoryEffect::Store;
   return {.reads = updates ? !op.writes.empty() : !stores,
@@ -47,8 +43,8 @@ Coherence coherence_of(const Op& op, const Arch& arch) {
           .scope = updates ? Scope::Device : marked_scope(op.instruction, arch, !stores),
           // LLVM makes an atomic on one or two bytes from these.
           .widened = updates && op.bytes == 4 &&
-                     (name_has(op, "_cmpswap") || name_has(op, "_and") || name_has(op, "_or") ||
-                      name_has(op, "_xor")),
+                     (op.mentions("_cmpswap") || op.mentions("_and") || op.mentions("_or") ||
+                      op.mentions("_xor")),
           .stream = scalar                           ? AccessStream::Scalar
                     : op.queue == Queue::VectorStore ? AccessStream::Stores
                                                      : AccessStream::Loads};

@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "emulator/instruction_info.h"
+#include "emulator/op.h"
 
 namespace rocke::emu {
 

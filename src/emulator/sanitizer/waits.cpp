@@ -85,10 +85,8 @@ void WaitCounters::examine(const Op& op, RegisterRange range, bool write, uint64
     for (size_t younger = 0; younger < entries.size(); ++younger) {
       const Entry& entry = entries[entries.size() - 1 - younger];
       const uint64_t lanes = entry.lanes & (own_lanes ? exec : ~0ULL);
-      const bool overlaps = std::ranges::any_of(entry.op->writes, [&](RegisterRange loaded) {
-        return loaded.first < range.end() && range.first < loaded.end() &&
-               (loaded.halves & range.halves) != 0;
-      });
+      const bool overlaps = std::ranges::any_of(
+          entry.op->writes, [&](RegisterRange loaded) { return loaded.overlaps(range); });
       if (!overlaps || (range.vector() && lanes == 0)) continue;
       throw Finding{FaultKind::MissingWait,
                     format("{} a register that a load may not have written yet; it needs {} first",

@@ -10,11 +10,9 @@
 #include <string>
 
 #include "emulator/arch.h"
-#include "emulator/instruction_info.h"
+#include "emulator/op.h"
 
 namespace rocke::emu {
-
-struct Op;
 
 class WaitCounters {
  public:

@@ -239,8 +239,8 @@ TEST_F(HostTensorOnGpu, ComesBackWithoutTouchingItsGaps) {
            {4, 1}, {1, 3}, {7, 1}, {-9, 2}, {2, -3000}, {-3000, -1}, {4, 3}}) {
     std::iota(host.begin(), host.end(), 0);
     const Tensor out = view(&host[10001], {3, 4}, strides);
-    OpContext context(device, {});
-    const Tensor copy = context.bind(out, Access::ReadWrite, "out");
+    OpContext context(*device, {});
+    const Tensor copy = context.bind(out, /*is_output=*/true, "out");
     EXPECT_EQ(copy.address % 16, out.address % 16);
     std::ranges::fill(host, -1);  // as another thread might
     std::vector<int> expected = host;
@@ -260,34 +260,35 @@ TEST_F(HostTensorOnGpu, MovesOnlyThePagesOfASparseView) {
   auto* pool = static_cast<int*>(mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
                                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   pool[kStride + 15] = 7;
-  OpContext context(device, {});
-  EXPECT_EQ(at(context.bind(view(pool, {2, 16}, {kStride, 1}), Access::Read, "a"), 1, 15), 7);
+  OpContext context(*device, {});
+  EXPECT_EQ(at(context.bind(view(pool, {2, 16}, {kStride, 1}), /*is_output=*/false, "a"), 1, 15),
+            7);
   context.finish();
   EXPECT_EQ(fake_cuda().bytes_copied, 2 * 16 * sizeof(int));
   munmap(pool, kBytes);
 }
 
 TEST_F(HostTensorOnGpu, SharesMemoryWithAnArrayThatHoldsIt) {
-  OpContext context(device, {});
-  const Tensor whole = context.bind(view(&host[0], {4, 4}, {4, 1}), Access::Read, "a");
-  const Tensor part = context.bind(view(&host[5], {2, 2}, {4, 1}), Access::Write, "out");
+  OpContext context(*device, {});
+  const Tensor whole = context.bind(view(&host[0], {4, 4}, {4, 1}), /*is_output=*/false, "a");
+  const Tensor part = context.bind(view(&host[5], {2, 2}, {4, 1}), /*is_output=*/true, "out");
   EXPECT_EQ(&at(part, 0, 0), &at(whole, 1, 1));
 }
 
 TEST_F(HostTensorOnGpu, SharesMemoryWithAnArrayThatItOverlaps) {
   const Tensor late = view(&host[6], {2, 4}, {4, 1}), early = view(&host[0], {2, 4}, {4, 1});
-  OpContext context(device, {});
+  OpContext context(*device, {});
   context.expect(std::array{&late, &early});
-  const Tensor second = context.bind(late, Access::Read, "a");
-  const Tensor first = context.bind(early, Access::Write, "out");
+  const Tensor second = context.bind(late, /*is_output=*/false, "a");
+  const Tensor first = context.bind(early, /*is_output=*/true, "out");
   EXPECT_EQ(&at(second, 0, 0), &at(first, 1, 2));
   EXPECT_EQ(at(second, 1, 3), host[13]);
 }
 
 TEST_F(HostTensorOnGpu, IsRefusedAsAnOutputUnlessItCanBeWritten) {
-  OpContext context(device, {});
+  OpContext context(*device, {});
   Tensor out;
-  const auto binding = [&] { context.bind(out, Access::Write, "out"); };
+  const auto binding = [&] { context.bind(out, /*is_output=*/true, "out"); };
   for (const std::vector<int64_t>& strides : {std::vector<int64_t>{0, 1}, {3, 1}, {3, 2}}) {
     out = view(host.data(), {3, 4}, strides);
     EXPECT_TRUE(fails_with<ValueError>("overlap", binding)) << join(strides);

@@ -57,7 +57,7 @@ struct Gpu {
   int compute_units;
   std::shared_ptr<rocke::Device> emulator;
   std::map<hipStream_t, std::vector<std::function<void()>>> streams;
-  std::map<void*, std::unique_ptr<rocke::Allocation>> memory;
+  std::map<void*, rocke::Allocation> memory;
 
   std::string arch() const { return name.substr(0, name.find(':')); }
   bool rdna() const { return name.starts_with("gfx1"); }
@@ -165,7 +165,7 @@ hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode*) { return hi
 
 hipError_t hipMalloc(void** address, size_t bytes) {
   auto allocation = gpu().emulator->allocate(bytes);
-  *address = reinterpret_cast<void*>(allocation->address());
+  *address = reinterpret_cast<void*>(allocation.address);
   gpu().memory[*address] = std::move(allocation);
   return count_object(1);
 }

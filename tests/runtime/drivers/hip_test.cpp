@@ -78,7 +78,7 @@ TEST_F(HipDevice, AnOccupancyOfZeroFromHipIsNoEmptyGrid) {
 TEST_F(HipDevice, LaunchesAGridAsTallAsTheHardwareAllows) {
   const auto mi300 = open_device("hip:0");
   const auto memory = mi300->allocate(4);
-  LaunchPlan plan = filling(memory->address(), 1);
+  LaunchPlan plan = filling(memory.address, 1);
   plan.grid = {1, 70000};
   mi300->load(sample_code_object("gfx942"))->function("fill")->launch({plan});
   EXPECT_EQ(fake_hip().launches.at(0).grid, plan.grid);
@@ -89,20 +89,20 @@ TEST_F(HipDevice, LaunchesAGridAsTallAsTheHardwareAllows) {
 TEST_F(HipDevice, RunsOnItsOwnDeviceAndTheGivenStream) {
   std::vector<int32_t> host(8, -1);
   const auto memory = device->allocate(32);
-  device->copy_to_device(memory->address(), host.data(), 32, stream);
-  fill->launch({filling(memory->address(), 5), stream});
+  device->copy_to_device(memory.address, host.data(), 32, stream);
+  fill->launch({filling(memory.address, 5), stream});
   EXPECT_EQ(fake_hip().current_device, 0);
   EXPECT_EQ(fake_hip().launches.at(0).device, 1);
   EXPECT_EQ(fake_hip().launches.at(0).stream, stream.handle);
-  device->copy_to_host(host.data(), memory->address(), 32, stream);
+  device->copy_to_host(host.data(), memory.address, 32, stream);
   EXPECT_EQ(host, (std::vector{7, 7, 7, 7, 7, -1, -1, -1}));
 }
 
 TEST_F(HipDevice, BringsBackOnlyTheElementsOfAHostOutput) {
   std::vector<int32_t> host(6, -1);
-  OpContext context(device, stream);
+  OpContext context(*device, stream);
   const Tensor out = context.bind({reinterpret_cast<uint64_t>(host.data()), DType::I32, {3}, {2}},
-                                  Access::Write, "out");
+                                  /*is_output=*/true, "out");
   context.launch(*fill, filling(out.address, 5));
   context.finish();
   EXPECT_EQ(host, (std::vector{7, -1, 7, -1, 7, -1}));
@@ -110,7 +110,7 @@ TEST_F(HipDevice, BringsBackOnlyTheElementsOfAHostOutput) {
 
 TEST_F(HipDevice, ReportsAKernelsFaultWhenItWaits) {
   const auto memory = device->allocate(4);
-  fill->launch({filling(memory->address(), 256), stream});
+  fill->launch({filling(memory.address, 256), stream});
   EXPECT_TRUE(
       fails_with<DeviceError>("hip:1: cannot finish", [&] { device->synchronize(stream); }));
 }
@@ -119,7 +119,7 @@ TEST_F(HipDevice, TimesTheGivenWork) {
   const auto memory = device->allocate(4);
   const auto work = [&] {
     EXPECT_EQ(fake_hip().current_device, 0);
-    fill->launch({filling(memory->address(), 1), stream});
+    fill->launch({filling(memory.address, 1), stream});
   };
   EXPECT_DOUBLE_EQ(device->time(stream, work), 1e-3);
 }

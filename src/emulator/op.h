@@ -1,14 +1,20 @@
-// What an instruction reads, writes and waits for: all that the sanitizer and the cycle model need.
+// One instruction: the code that carries it out, and what it reads, writes and waits for, which is
+// all that the sanitizer and the cycle model need.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
+#include "emulator/sanitizer/memory_model.h"
+#include "support/lds_array.h"
 #include "toolchain/decoder.h"
 
 namespace rocke::emu {
+
+struct Wave;
 
 // One numbering for all registers. Scalar registers keep the decoder's numbers. Vector register n
 // is kFirstVector + n, and the accumulation registers follow the kernel's ordinary ones.
@@ -26,6 +32,9 @@ struct RegisterRange {
   bool vector() const { return first >= kFirstVector; }
   int end() const { return first + count; }
   bool contains(int reg) const { return reg >= first && reg < end(); }
+  bool overlaps(RegisterRange other) const {
+    return first < other.end() && other.first < end() && (halves & other.halves) != 0;
+  }
 };
 
 enum class InstructionClass : uint8_t {
@@ -62,7 +71,18 @@ struct MatrixShape {
   Unit unit = Unit::Narrow;
 };
 
-struct InstructionInfo {
+// Which lanes of its vector registers an instruction touches.
+enum class Reach : uint8_t {
+  OwnLane,
+  AnyLane,    // reads any lane, writes the active ones
+  WholeWave,  // ignores EXEC
+};
+
+struct Op {
+  bool mentions(std::string_view part) const {
+    return instruction.mnemonic.find(part) != std::string::npos;
+  }
+
   isa::Instruction instruction;
   InstructionClass kind = InstructionClass::Unsupported;
   std::vector<RegisterRange> reads, writes;  // EXEC is left out where it only masks lanes
@@ -79,6 +99,27 @@ struct InstructionInfo {
   uint8_t priority = 0;     // what s_setprio sets
 
   std::optional<uint64_t> target;  // the address that a direct branch goes to
+
+  std::function<void(Wave&)> run;
+  uint32_t index = 0;  // in the program
+  Reach reach = Reach::OwnLane;
+  // Its results depend on `reads` alone, and it changes nothing but `writes`.
+  bool pure = false;
+  // Part of what it writes keeps its old value even in an active lane.
+  bool merges = false;
+  // For a comparison: the word that register `reg` would need in a lane for the sides to be equal.
+  std::function<uint32_t(Wave&, int reg, int lane)> other_side;
+  bool flat = false;  // its addresses decide its queue
+  Coherence coherence;
+  uint8_t used_bytes = 0;  // `bytes`, less a scalar load's last dwords that nothing reads
+  // The LDS array that each of its addresses must stay inside, where that is known.
+  std::array<const LdsArray*, 2> arrays{};
+  bool widened = false;  // by the compiler, so it may also read the padding after an array
+
+  // Forms that have rules on wait states of their own.
+  bool dpp = false, dot = false, lane_access = false, lane_swap = false, div_fmas = false;
+  bool shifted_result = false;  // SDWA or op_sel moves its result within the register
+  bool slow_store = false;      // reads its data after it has issued
 };
 
 }  // namespace rocke::emu
