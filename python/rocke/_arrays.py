@@ -355,13 +355,6 @@ class Call:
     def device(self) -> Device:
         return devices.device(self._device)
 
-    def target(self, arch: str | None) -> tuple[str, int | None]:
-        """`arch` if it is given; else the device's, with its number of compute units."""
-        if arch is not None:
-            return arch, None
-        device = self.device
-        return device.arch, device.compute_units
-
     def run(self, launch: Callable[[], None], written: Mapping[str, Array]) -> None:
         """Launches, and tells the framework which of the caller's arrays have changed."""
         self._framework.check_not_recording()

@@ -34,7 +34,11 @@ class Invocation:
     def plan(self, arch: str | None = None) -> Plan:
         call = Call(self.device, **self.arrays)
         request = self.operation.request(call.tensors, self.options, self.config, self.codegen)
-        return request.plan(*call.target(arch))
+        return (
+            request.plan(call.device.arch, call.device)
+            if arch is None
+            else request.plan(arch, None)
+        )
 
 
 # Takes a call in place of the device, and gives the results that the call would make.

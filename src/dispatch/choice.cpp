@@ -32,11 +32,11 @@ void apply_results(Choice& choice, const TunedProblem& problem, const Call& call
                                          [](const Candidate& each) { return each.config.text(); });
     if (found == rest.end()) {
       if (timed.empty() && timing.failure.empty() && still_runs(call, machine, timing.config))
-        timed.push_back({timing.config, timing.seconds});
+        timed.push_back({.config = timing.config, .tuned_seconds = timing.seconds});
     } else if (!timing.failure.empty()) {
       found->obstacle = "in tuning, " + timing.failure;
     } else if (found->obstacle.empty()) {
-      timed.push_back({found->config, timing.seconds});
+      timed.emplace_back(*found).tuned_seconds = timing.seconds;
       rest.erase(found);
     }
   }

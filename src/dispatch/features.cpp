@@ -116,8 +116,9 @@ std::vector<Features> candidate_features(const Call& call, const Machine& machin
   for (const Candidate& candidate : ranking) {
     if (all.size() == most || !candidate.obstacle.empty()) break;
     Features& features = all.emplace_back(shared);
-    features["cost"] = candidate.cost;
-    features["cost_over_least"] = ranking[0].cost > 0 ? candidate.cost / ranking[0].cost : 1;
+    const double least = ranking[0].estimate.seconds;
+    features["cost"] = candidate.estimate.seconds;
+    features["cost_over_least"] = least > 0 ? candidate.estimate.seconds / least : 1;
     for (const std::string_view word : split(candidate.config.text(), " "))
       if (!word.empty()) add_word(features, word);
     add_launches(features, call, machine, candidate.config);

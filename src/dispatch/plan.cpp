@@ -60,7 +60,8 @@ Plan plan_call(Call call, const Machine& machine, const Settings& config) {
     return message.starts_with(name) ? std::string(message) : format("{}: {}", name, message);
   };
   try {
-    return plan_named(std::move(call), {machine.target, std::max(machine.compute_units, 1)},
+    return plan_named(std::move(call),
+                      {machine.target, std::max(machine.compute_units, 1), machine.memory_rate},
                       config);
   } catch (const TypeError& error) {
     throw TypeError(named(error.what()));
@@ -80,16 +81,27 @@ std::string explain(const Plan& plan) {
   constexpr size_t kMostOfEachKind = 4;
   // Tuned times and modelled costs do not compare.
   const size_t most = plan.tuned > 0 ? std::min(plan.tuned, kMostOfEachKind) : kMostOfEachKind;
+  const auto seconds = [&](const Candidate& each) {
+    return plan.tuned > 0 ? each.tuned_seconds : each.estimate.seconds;
+  };
+  const auto estimated = [](const Estimate& estimate) {
+    return format("estimated {:.1f} us, bound by {}", estimate.seconds * 1e6, name(estimate.bound));
+  };
   std::string text = plan.reason;
   size_t runnable = 0;
   size_t hindered = 0;
   for (const Candidate& each : plan.ranking) {
-    const double ratio = plan.ranking[0].cost > 0 ? each.cost / plan.ranking[0].cost : 1.0;
-    if (!each.obstacle.empty() && hindered++ < kMostOfEachKind)
-      text += format("\n  no     {} ({})", each.config.text(), each.obstacle);
-    else if (each.obstacle.empty() && runnable++ < most)
-      text += format("\n  {:.2f}x  {}", ratio, each.config.text());
+    if (!each.obstacle.empty()) {
+      if (hindered++ < kMostOfEachKind)
+        text += format("\n  no     {} ({})", each.config.text(), each.obstacle);
+    } else if (runnable++ < most) {
+      const double least = seconds(plan.ranking[0]);
+      text += format("\n  {:.2f}x  {}", least > 0 ? seconds(each) / least : 1, each.config.text());
+      if (plan.tuned == 0 && !each.work.empty()) text += format(" ({})", estimated(each.estimate));
+    }
   }
+  if (plan.tuned > 0 && !plan.ranking[0].work.empty())
+    text += format("\n  the first is {}", estimated(plan.ranking[0].estimate));
   return text;
 }
 

@@ -49,6 +49,13 @@ int64_t TensorArg::elements() const {
   return product;
 }
 
+double TensorArg::size_in_bytes() const {
+  double size = bytes(dtype);
+  for (int axis = 0; axis < rank(); ++axis)
+    if (strides[axis] != 0 || shape[axis] == 0) size *= static_cast<double>(shape[axis]);
+  return size;
+}
+
 Call::Call(const Operation& operation)
     : tensors(operation.ports.size()), options(operation.options.size()), operation_(&operation) {}
 

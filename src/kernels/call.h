@@ -44,6 +44,8 @@ struct TensorArg {
   int64_t size(int axis) const { return shape.at(from_start(axis)); }
   int64_t stride(int axis) const { return strides.at(from_start(axis)); }
   int64_t elements() const;
+  // Of its distinct elements, which is what a kernel must move.
+  double size_in_bytes() const;
 };
 
 // In the order of Option's alternatives.

@@ -9,6 +9,7 @@
 
 #include "ir/kernel.h"
 #include "kernels/call.h"
+#include "kernels/estimator.h"
 #include "kernels/settings.h"
 #include "support/launch.h"
 
@@ -20,16 +21,12 @@ struct Family {
   std::function<ir::KernelDef(const Settings& spec, const Target& target)> build;
 };
 
-struct Machine {
-  const Target& target;
-  int compute_units;
-};
-
 struct Candidate {
   Settings config;
-  // Modelled seconds. It only has to rank the candidates of one call.
-  double cost = 0;
-  std::string obstacle;  // why it cannot run the call, if it cannot
+  std::vector<Work> work;    // of each of its launches
+  std::string obstacle;      // why it cannot run the call, if it cannot
+  Estimate estimate;         // ranked() fills it in
+  double tuned_seconds = 0;  // if a tuning store has its time
 };
 
 struct Step {
@@ -96,6 +93,11 @@ class Planner {
   // call with those outputs.
   Call run(Call call, const Settings& config = {});
 
+  // The steps so far, taken as copies into the workspace.
+  Work work_of_copies() const {
+    return streaming(2 * static_cast<double>(workspace_bytes), static_cast<double>(steps.size()));
+  }
+
   const Machine machine;
   std::vector<Step> steps;
   uint64_t workspace_bytes = 0;
@@ -112,7 +114,8 @@ class Planner {
 void check_call(Call& call);
 // Whether the checked call has outputs, and none of them has an element.
 bool writes_nothing(const Call& call);
-// Cheapest first, then those with an obstacle.
+// With their estimates: the quickest first, and those with an obstacle last. The first has none.
+std::vector<Candidate> ranked(std::vector<Candidate> candidates, const Machine& machine);
 std::vector<Candidate> ranked_candidates(const Call& call, const Machine& machine);
 
 // That of Planner::zero, which is no op's own.

@@ -94,9 +94,14 @@ bool writes_nothing(const Call& call) {
 }
 
 std::vector<Candidate> ranked_candidates(const Call& call, const Machine& machine) {
-  std::vector<Candidate> all = call.operation().candidates(call, machine);
-  std::ranges::stable_sort(
-      all, {}, [](const Candidate& c) { return std::pair(!c.obstacle.empty(), c.cost); });
+  return ranked(call.operation().candidates(call, machine), machine);
+}
+
+std::vector<Candidate> ranked(std::vector<Candidate> all, const Machine& machine) {
+  for (Candidate& each : all) each.estimate = estimate(each.work, machine);
+  std::ranges::stable_sort(all, {}, [](const Candidate& c) {
+    return std::pair(!c.obstacle.empty(), c.estimate.seconds);
+  });
   ensure(!all.empty(), "an op has no candidate");
   if (!all[0].obstacle.empty())
     fail("no kernel for {} runs this call: {}.", machine.target.name, all[0].obstacle);

@@ -100,7 +100,6 @@ class Settings {
   const std::string& text() const;
   // Neither a value nor any text.
   bool empty() const { return !state_ || (!state_->value.has_value() && text().empty()); }
-  operator std::string_view() const { return text(); }  // TRANSITIONAL
 
  private:
   struct State {

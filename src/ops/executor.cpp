@@ -91,7 +91,8 @@ std::shared_ptr<const Prepared> Executor::prepare(const Request& request,
     const std::scoped_lock lock(mutex_);
     plans_.clear();  // they hold those kernels too
   }
-  const Machine machine{target(device->info().arch), device->info().compute_units};
+  const DeviceInfo& info = device->info();
+  const Machine machine = Machine{target(info.arch), info.compute_units}.on_card(info.product);
   Plan plan = plan_call(to_call(*operation_, request), machine, request.config);
   std::vector<std::shared_ptr<Function>> functions;
   for (const Step& step : plan.steps)

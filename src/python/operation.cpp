@@ -98,11 +98,14 @@ std::vector<std::string> written_ports(const Plan& plan) {
   return names;
 }
 
+// `device` is one of that target. Without it, the plan is for the card that `arch` names.
 PyPlan make_plan(std::shared_ptr<Executor> executor, Call call, std::string_view arch,
-                 std::optional<int> units, std::string_view config) {
+                 const Device* device, std::string_view config) {
   const Target& gpu = target(arch);
-  return {std::move(executor), &gpu,
-          plan_call(std::move(call), {gpu, units.value_or(gpu.compute_units)}, config)};
+  const Machine machine =
+      device ? Machine{gpu, device->info().compute_units}.on_card(device->info().product)
+             : Machine{gpu, gpu.compute_units}.on_card(arch);
+  return {std::move(executor), &gpu, plan_call(std::move(call), machine, config)};
 }
 
 ir::KernelDef main_kernel(const PyPlan& self) {
@@ -113,7 +116,12 @@ ir::KernelDef main_kernel(const PyPlan& self) {
 void bind_plan(nb::module_& m) {
   nb::class_<Candidate>(m, "Candidate", "A configuration that the dispatcher weighed.")
       .def_prop_ro("config", [](const Candidate& self) { return self.config.text(); })
-      .def_ro("cost", &Candidate::cost, "Modelled seconds.")
+      .def_prop_ro(
+          "cost", [](const Candidate& self) { return self.estimate.seconds; },
+          "The estimator's seconds.")
+      .def_prop_ro(
+          "bound", [](const Candidate& self) { return name(self.estimate.bound); },
+          "What takes the most of them.")
       .def_ro("obstacle", &Candidate::obstacle, "Why it cannot run the call; empty if it can.");
   nb::class_<PyPlan>(m, "Plan", "The kernels that a call would run, and why.")
       .def_prop_ro("call", [](const PyPlan& self) { return to_string(self.plan.call); })
@@ -191,11 +199,11 @@ void bind_operation_part(nb::module_& m) {
       .def("run", run, "made"_a, "workspace"_a.none(), "stream"_a, WithoutGil())
       .def(
           "plan",
-          [](const PyRequest& self, std::string_view arch, std::optional<int> units) {
+          [](const PyRequest& self, std::string_view arch, const Device* device) {
             return make_plan(self.executor, to_call(self.executor->operation(), self.request), arch,
-                             units, self.request.config);
+                             device, self.request.config);
           },
-          "arch"_a, "compute_units"_a.none(), WithoutGil());
+          "arch"_a, "device"_a.none(), WithoutGil());
   nb::class_<Port>(m, "Port", "A tensor of an op.")
       .def_ro("name", &Port::name)
       .def_ro("optional", &Port::optional)

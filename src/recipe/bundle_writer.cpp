@@ -8,7 +8,7 @@
 
 namespace rocke::recipe {
 
-Plan plan_on(const Call& call, const Target& target, std::string_view config) {
+Plan plan_on(const Call& call, const Target& target, const Settings& config) {
   return plan_call(call, {target, target.compute_units}, config);
 }
 

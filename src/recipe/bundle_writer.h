@@ -7,7 +7,7 @@
 namespace rocke::recipe {
 
 // The plan that a bundle holds for a call: that of the target's usual card.
-Plan plan_on(const Call& call, const Target& target, std::string_view config);
+Plan plan_on(const Call& call, const Target& target, const Settings& config);
 
 class BundleWriter {
  public:

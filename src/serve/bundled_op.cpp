@@ -128,7 +128,8 @@ Plan BundledOp::choose(const recipe::Bundle& bundle, const Call& call, const Mac
   const Machine usual{gpu, gpu.compute_units};
   for (const Holds& holds : {by_spec, by_stamp}) {
     std::optional<Plan> plan = find_held(bundle, best, call, machine, holds);
-    if (!plan && machine.compute_units != usual.compute_units)
+    if (!plan &&
+        (machine.compute_units != usual.compute_units || machine.memory_rate != usual.memory_rate))
       plan = find_held(bundle, plan_call(call, usual, config), call, usual, holds);
     if (plan) return std::move(*plan);
   }
@@ -145,7 +146,8 @@ std::shared_ptr<const Prepared> BundledOp::prepare_from(const recipe::Bundle& bu
     fail<NotInBundle>("the bundle has format 1, which does not say what arguments its code takes.");
   const Target& gpu = target(device->info().arch);
   Plan plan = choose(bundle, to_call(*launcher_.operation, request),
-                     {gpu, device->info().compute_units}, request.config);
+                     Machine{gpu, device->info().compute_units}.on_card(device->info().product),
+                     request.config);
   const std::scoped_lock lock(loading_);
   std::vector<std::shared_ptr<Function>> functions;
   for (const Step& step : plan.steps) {

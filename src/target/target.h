@@ -59,21 +59,28 @@ enum class Feature : uint8_t {
   // Errata that change results. Those that only a compiler meets are in instruction_set.h.
   FlushesSubnormalFactors,  // 16-bit atoms read a subnormal operand as zero
   ShortFp8Sums,             // atoms keep about 14 bits of a sum of 8-bit floats
-
-  // The cost models' rates still go by these.
-  Cdna = Mfma,
-  Cdna2 = MfmaShallowI8,
-  Cdna3 = MfmaTf32,
-  Cdna4 = MfmaDoubleDepth,
-  Rdna3 = WmmaRepeated,
-  Rdna4 = WmmaHalved,
-  Hopper = Wgmma,
 };
 
 std::string_view name(Feature feature);
 std::optional<Feature> find_feature(std::string_view name);
 
 struct InstructionSet;
+
+// What one compute unit of the usual card sustains in a second, for kernels/estimator.h.
+struct Rates {
+  double products;    // multiply-adds of 16-bit elements
+  double f32_gain;    // how many times as many of f32
+  double byte_gain;   // and of 8-bit elements
+  double operations;  // vector instructions, times their lanes
+  double loads;       // bytes from L2
+  double memory;      // its share of the device's bytes
+  // These are seconds.
+  double latency;       // of a load that misses the caches
+  double first_launch;  // of an empty kernel, between two events
+  double launch;        // of each that follows it
+  // In place of `memory`, for the target's other cards, by a word of their names.
+  std::vector<std::pair<std::string_view, double>> memory_of_cards = {};
+};
 
 // A processor is what runs one workgroup: one compute unit, or two that pool their LDS.
 struct Target {
@@ -96,6 +103,7 @@ struct Target {
   // The lanes whose 16-byte LDS reads are served together differ by any XOR of these. It is empty
   // where they are neighbours.
   std::vector<int> wide_read_lanes;
+  Rates rates;
   std::vector<Feature> features;
   const InstructionSet* isa = nullptr;  // of an AMD GPU
 

@@ -34,6 +34,11 @@ def test_no_code_tests_the_name_of_a_gpu():
     assert not lines_that_match(NAME_TEST, "src", "python/rocke")
 
 
+def test_no_kernel_names_a_generation():
+    generation = re.compile(r"cdna|rdna|hopper|gfx\d|sm_90|mi[23]\d\d|h[12]00", re.IGNORECASE)
+    assert not lines_that_match(generation, "src/kernels", "src/tile", "src/lang")
+
+
 @pytest.mark.parametrize("arch", known_arches())
 def test_a_row_agrees_with_itself(arch):
     target = ArchTarget.from_gfx(arch)

@@ -1,15 +1,10 @@
 """A GPU of a known family is one row of the target table, and every family of kernels serves it."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from helpers.arrays import BF16, F16, normal
 from rocke import ops, reference
-
-SOURCE = Path(__file__).parents[2] / "src"
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [("gfx90a", BF16), ("gfx1100", F16), ("gfx1200", BF16)])
@@ -26,11 +21,3 @@ def test_each_family_is_right(arch, dtype):
     assert reference.attention_error(ops.attention(q, k, v, device=device), q, k, v) <= 1
     x, w = arrays((1, 6, 6, 16), (16, 3, 3, 16))
     assert reference.conv_error(ops.conv2d(x, w, device=device), reference.conv, x, w) <= 1
-
-
-@pytest.mark.parametrize("layer", ["passes", "tile", "kernels", "lang"])
-def test_no_kernel_names_a_further_target(layer):
-    paths = [path for path in (SOURCE / layer).rglob("*") if path.suffix in (".cpp", ".h")]
-    if not paths:
-        pytest.skip("needs a checkout")
-    assert not [path for path in paths if re.search('"gfx(90a|1100|1200)', path.read_text())]

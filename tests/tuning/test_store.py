@@ -158,3 +158,14 @@ def test_a_store_that_another_program_saved_reads_the_same(old, new):
 def test_a_note_names_the_field_that_a_record_lacks():
     (note,) = _native.TuningStore('{"rocke_tuning":1}').notes
     assert "'call' not found" in note
+
+
+def test_an_explanation_gives_the_estimate_and_its_bound():
+    plan = dispatch("cast x=f32[65536,4096] out_dtype=f16", "gfx942")
+    best = plan.candidates[0]
+    assert best.bound == "memory"
+    shown = f"{best.config} (estimated {best.cost * 1e6:.1f} us, bound by memory)"
+    assert plan.explanation.splitlines()[1].endswith(shown)
+    tuned = dispatch("gemm a=bf16[128,4096] b=bf16[4096,4096]/[1,4096]", "sm_90a").explanation
+    assert tuned.startswith("the fastest in tuning")
+    assert tuned.splitlines()[-1].startswith("  the first is estimated ")

@@ -4,7 +4,8 @@
 #include <cmath>
 #include <utility>
 
-#include "kernels/settings.h"
+#include "kernels/attention/families.h"
+#include "kernels/common/alignment.h"
 #include "support/format.h"
 #include "support/numbers.h"
 
@@ -12,77 +13,85 @@ namespace rocke::attention {
 namespace {
 
 using tile::CopyEngine;
+using tile::Schedule;
+
+constexpr tile::PipelineOptions kSingle{.stages = 1}, kSpecialized{Schedule::Specialized},
+    kAlternating{.schedule = Schedule::Specialized, .alternate = true};
 
 struct Row {
-  // The share of the matrix units' peak that its loop is taken to reach. An estimate, which only
-  // has to rank the rows of one target.
-  double efficiency;
-  const char* settings;
+  double efficiency;  // as in Work
+  Config config;
   bool unmasked = false;  // its tile suits only dense problems in which all keys are seen
 };
 
 // Every wave reads all of k and v from LDS, so a short tile is nearly as good as a tall one.
 std::vector<Row> wmma_forward_rows(const Target& target) {
-  std::vector<Row> rows = {{0.33, "tile=128x32"},
-                           {0.29, "tile=64x32"},
-                           {0.27, "tile=64x16"},
-                           {0.26, "tile=64x16 in_lds=yes"},
-                           {0.25, "tile=64x16 schedule=single stages=1"},
-                           {0.24, "tile=32x16 schedule=single stages=1 in_lds=yes"},
-                           {0.20, "tile=16x32 schedule=single stages=1"}};
+  std::vector<Row> rows = {{0.33, {{128, 32}}},
+                           {0.29, {{64, 32}}},
+                           {0.27, {{64, 16}}},
+                           {0.26, {.tile = {64, 16}, .in_lds = true}},
+                           {0.25, {.tile = {64, 16}, .pipeline = kSingle}},
+                           {0.24, {.tile = {32, 16}, .pipeline = kSingle, .in_lds = true}},
+                           {0.20, {.tile = {16, 32}, .pipeline = kSingle}}};
   if (target.has(Feature::WmmaRepeated))
-    rows.insert(rows.end(),
-                {{0.30, "tile=128x16"}, {0.28, "tile=128x16 schedule=single stages=1 in_lds=yes"}});
+    rows.insert(rows.end(), {{0.30, {{128, 16}}},
+                             {0.28, {.tile = {128, 16}, .pipeline = kSingle, .in_lds = true}}});
   return rows;
 }
 
-std::vector<Row> forward_rows(const Target& target) {
+std::vector<Row> forward_rows(const Target& target, int widest) {
   if (target.has(Feature::Wmma)) return wmma_forward_rows(target);
   std::vector<Row> rows;
   if (target.has(Feature::Wgmma))
-    rows = {{0.80, "tile=192x128 atom=64 schedule=specialized alternate=yes", true},
-            {0.75, "tile=128x160 atom=64 schedule=specialized alternate=yes", true},
-            {0.72, "tile=128x128 atom=64 schedule=specialized alternate=yes"},
-            {0.60, "tile=128x64 atom=64 schedule=specialized alternate=yes"},
-            {0.45, "tile=64x64 atom=64 schedule=specialized min_waves=4"},
-            {0.40, "tile=64x64 atom=64 schedule=specialized stages=4"},
-            {0.35, "tile=64x64 atom=64 schedule=specialized"},
-            {0.25, "tile=64x32 atom=64 schedule=specialized"}};
+    rows = {{0.95, {{192, 128}, 64, kAlternating}, true},
+            {0.89, {{128, 160}, 64, kAlternating}, true},
+            {0.86, {{128, 128}, 64, kAlternating}},
+            {0.76, {{128, 64}, 64, kAlternating}},
+            {0.62, {.tile = {64, 64}, .atom = 64, .pipeline = kSpecialized, .min_waves = 4}},
+            {0.56, {{64, 64}, 64, {Schedule::Specialized, CopyEngine::Registers, 4}}},
+            {0.52, {{64, 64}, 64, kSpecialized}},
+            {0.38, {{64, 32}, 64, kSpecialized}}};
   if (target.has(Feature::DirectToLds16))
-    rows.push_back({0.80, "tile=256x64 atom=32 schedule=pingpong copy=direct stages=3"});
+    rows.push_back({0.80, {{256, 64}, 32, {Schedule::PingPong, CopyEngine::Direct, 3}}});
   if (target.has(Feature::Mfma))
-    rows.insert(rows.end(), {{0.75, "tile=256x64 atom=32 schedule=pingpong"},
-                             {0.55, "tile=128x32 atom=32 min_waves=2"},
-                             {0.40, "tile=128x32 atom=32"}});
+    rows.insert(rows.end(),
+                {{0.75, {{256, 64}, 32, {Schedule::PingPong}}},
+                 // Of small heads, four of these share a compute unit.
+                 {widest <= 64 ? 0.63 : 0.55, {.tile = {128, 32}, .atom = 32, .min_waves = 2}},
+                 {0.40, {{128, 32}, 32}}});
   else
-    rows.push_back({0.33, "tile=128x32"});
-  rows.insert(rows.end(), {{0.30, "tile=64x32"},
-                           {0.25, "tile=64x16"},
-                           {0.20, "tile=16x32 schedule=single stages=1"},
-                           {0.15, "tile=64x16 schedule=single stages=1"},
-                           {0.10, "tile=32x16 schedule=single stages=1 in_lds=yes"}});
+    rows.push_back({0.33, {{128, 32}}});
+  rows.insert(rows.end(), {{0.30, {{64, 32}}},
+                           {0.25, {{64, 16}}},
+                           {0.20, {.tile = {16, 32}, .pipeline = kSingle}},
+                           {0.15, {.tile = {64, 16}, .pipeline = kSingle}},
+                           {0.10, {.tile = {32, 16}, .pipeline = kSingle, .in_lds = true}}});
   return rows;
 }
 
 std::vector<Row> backward_rows(const Target& target, int widest) {
   std::vector<Row> rows;
   if (target.has(Feature::Wgmma))
-    rows = {{0.90, "tile=128x128 atom=64 schedule=specialized fused=yes"},
-            {0.85, "tile=128x64 atom=64 schedule=specialized fused=yes"},
-            {0.60, "tile=128x64 atom=64 schedule=specialized"},
-            {0.45, "tile=128x32 atom=64 schedule=specialized"},
-            {0.35, "tile=64x32 atom=64 schedule=specialized"}};
+    rows = {{0.74, {.tile = {128, 128}, .atom = 64, .pipeline = kSpecialized, .fused = true}},
+            {0.70, {.tile = {128, 64}, .atom = 64, .pipeline = kSpecialized, .fused = true}},
+            {0.80, {{128, 64}, 64, kSpecialized}},
+            {0.60, {{128, 32}, 64, kSpecialized}},
+            {0.47, {{64, 32}, 64, kSpecialized}}};
   if (target.has(Feature::DirectToLds16))
-    rows = {{0.60, "tile=128x32 atom=32 copy=direct min_waves=2"},
-            {0.54, "tile=128x32 copy=direct"}};
+    rows = {{0.60,
+             {.tile = {128, 32},
+              .atom = 32,
+              .pipeline = {Schedule::Lockstep, CopyEngine::Direct},
+              .min_waves = 2}},
+            {0.54, {.tile = {128, 32}, .pipeline = {Schedule::Lockstep, CopyEngine::Direct}}}};
   if (target.has(Feature::Mfma))
     rows.push_back({widest > 128 ? 0.12 : 0.45,  // it spills at the larger head sizes
-                    "tile=128x32 atom=32 schedule=single stages=1"});
-  if (target.has(Feature::Amdgpu)) rows.push_back({0.26, "tile=128x16 schedule=single stages=1"});
-  rows.insert(rows.end(), {{0.30, "tile=64x32 schedule=single stages=1"},
-                           {0.20, "tile=64x16 schedule=single stages=1"},
-                           {0.15, "tile=64x16 schedule=single stages=1 in_lds=yes"},
-                           {0.10, "tile=32x16 schedule=single stages=1 in_lds=yes"}});
+                    {{128, 32}, 32, kSingle}});
+  if (target.has(Feature::Amdgpu)) rows.push_back({0.26, {.tile = {128, 16}, .pipeline = kSingle}});
+  rows.insert(rows.end(), {{0.30, {.tile = {64, 32}, .pipeline = kSingle}},
+                           {0.20, {.tile = {64, 16}, .pipeline = kSingle}},
+                           {0.15, {.tile = {64, 16}, .pipeline = kSingle, .in_lds = true}},
+                           {0.10, {.tile = {32, 16}, .pipeline = kSingle, .in_lds = true}}});
   return rows;
 }
 
@@ -166,16 +175,6 @@ Spec with_part(Spec spec, const Target& target, bool backward) {
   return spec;
 }
 
-bool fits_tma(const Problem& problem, Role role) {
-  if (!problem.has(role)) return true;
-  const TensorArg& tensor = problem[role];
-  bool fits = tensor.elements() > 0;
-  for (const int axis : {0, 1, 2})
-    fits &= tensor.size(axis) == 1 ||
-            (tensor.stride(axis) > 0 && tensor.stride(axis) < int64_t{1} << 39);
-  return fits;
-}
-
 std::string obstacle(const Spec& spec, const Target& target, const Demand& demand) {
   const Config& config = spec.config;
   if (demand.lds > target.lds_bytes) return format("it needs {} bytes of LDS", demand.lds);
@@ -208,16 +207,16 @@ double mean_queries(const Problem& problem) {
   return static_cast<double>(problem.length_q) / static_cast<double>(sequences(problem));
 }
 
-// The time of the busiest compute unit at nominal rates, or of the memory if that is longer.
-double cost(const Problem& problem, const Spec& spec, const Demand& demand, double efficiency,
-            const Machine& machine) {
-  constexpr double kBytesEachSecond = 2.2e10;  // for each compute unit
-  constexpr double kStepSeconds = 6e-7;        // no step is shorter than a trip to memory
-  constexpr double kStagedBytes = 32768;       // that a compute unit needs in registers
-  constexpr double kBufferedBytes = 98304;     // or in the buffers of asynchronous copies
-  constexpr double kJobSeconds = 3e-6;
-  constexpr double kMergeSeconds = 4e-6;
-  const double multiply_adds_each_second = machine.target.has(Feature::Rdna3) ? 1.3e12 : 3e12;
+// The bytes of those of these tensors that the problem has.
+double bytes_of(const Problem& problem, std::initializer_list<Role> roles) {
+  double size = 0;
+  for (const Role role : roles) size += problem.has(role) ? problem[role].size_in_bytes() : 0;
+  return size;
+}
+
+std::vector<Work> work_of(const Problem& problem, const Spec& spec, const Demand& demand,
+                          double efficiency, const Machine& machine) {
+  using enum Role;
   const Config& config = spec.config;
   const auto [height, width] = config.tile;
   const double packed = config.pack ? static_cast<double>(problem.group) : 1;
@@ -228,45 +227,55 @@ double cost(const Problem& problem, const Spec& spec, const Demand& demand, doub
                       std::min(height / packed, queries) / 2;
   const double jobs =
       std::max(lines * std::ceil(queries * packed / height) * demand.parts * config.splits, 1.0);
-  const double steps = std::ceil(keys / width / config.splits) + 1;
-  const double each_unit = std::ceil(jobs / machine.compute_units);
-  const double together = std::min<double>(each_unit, demand.resident());
+  const bool staged = config.pipeline.engine == CopyEngine::Registers;
+  // The waves that only copy then widen an 8-bit cache, and take all the registers they are
+  // allowed.
+  const double widened = staged && spec.specialized() ? demand.step_bytes : 0;
+  const double together =
+      std::min<double>(std::ceil(jobs / machine.compute_units),
+                       widened > 0 && config.min_waves == 0 ? 1 : demand.resident());
   const double spills =
       1 + (std::max(0, demand.registers - demand.allowed) + demand.overflow) / 16.0;
-  const double step = std::max(together * demand.products / demand.busy_simds(together) /
-                                   efficiency / multiply_adds_each_second,
-                               kStepSeconds / config.pipeline.stages) *
-                      spills;
-  const double computing = each_unit / together * (steps * step + kJobSeconds);
   // Tiles of one head are taken to meet in the cache, and heads that are not packed half the time.
-  // So are the parts of a head under WMMA, each of which reads all of k.
+  // So are the parts of a kernel on WMMA, each of which reads all of k.
   const double key_reads = machine.target.has(Feature::Wmma) ? (1 + demand.parts) / 2.0 : 1;
-  const double row_bytes =
-      (spec.dims[0] * key_reads + spec.dims[1]) * bytes(spec.tensors[Role::K].dtype);
+  const double row_bytes = (spec.dims[0] * key_reads + spec.dims[1]) * bytes(spec.tensors[K].dtype);
   const double readers = config.pack ? 1 : (1 + static_cast<double>(problem.group)) / 2;
-  // A compute unit reaches its rate only with enough bytes on their way.
-  const bool staged = config.pipeline.engine == CopyEngine::Registers;
-  const double share = staged ? demand.step_bytes / kStagedBytes
-                              : demand.step_bytes * config.pipeline.stages / kBufferedBytes;
-  const double spread =
-      std::min<double>(machine.compute_units,
-                       std::min(jobs, together * machine.compute_units) * std::min(share, 1.0));
-  const double moving = static_cast<double>(problem.batch * problem.kv_heads) * readers * keys *
-                        row_bytes / kBytesEachSecond / spread;
-  const double merging =
-      config.splits == 1 ? 0
-                         : kMergeSeconds + lines * packed * queries * config.splits * spec.dims[1] *
-                                               8 / kBytesEachSecond / machine.compute_units;
-  return std::max(computing, moving) + 0.1 * std::min(computing, moving) + merging;
+  // The rows of a page are found through its table, and are loaded only then.
+  const double trips = (problem.has(Table) ? 3.3 : 1) * std::max(1.0, std::sqrt(widened / 16384));
+  const double heads = static_cast<double>(problem.batch * problem.kv_heads) * readers;
+  Work pass{.bytes = heads * keys * row_bytes + bytes_of(problem, {Q, Out}),
+            .workgroups = jobs,
+            .occupancy = together,
+            .steps = (std::ceil(keys / width / config.splits) + 1) * spills,
+            .step = {demand.products, 13 * widened, 1.0 * demand.step_bytes},
+            .efficiency = efficiency * demand.busy_simds(together),
+            .stages = (staged ? 1 : config.pipeline.stages) / trips,
+            .round_trips = problem.has(Dout) ? 9.0 : 6.0};
+  if (!problem.has(Dout)) {
+    if (config.splits == 1) return {pass};
+    return {pass, streaming(lines * packed * queries * config.splits * spec.dims[1] * 16)};
+  }
+  const Work statistics = streaming(bytes_of(problem, {Out, Dout}));
+  // Demand counts four products in a step. The fused pass has five, and the two others seven.
+  pass.step.products *= config.fused ? 5.0 / 4 : 7.0 / 8;
+  if (!config.fused) {
+    pass.launches = 2;
+    return {statistics, pass};
+  }
+  // The sums of dq are cleared, and then narrowed. Two more launches find nothing to redo.
+  return {statistics, pass, streaming(8 * bytes_of(problem, {Dq}), 4)};
 }
 
 void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Machine& machine,
                    Config config, double efficiency) {
   const bool backward = problem.has(Role::Dout);
-  if (config.pipeline.schedule == tile::Schedule::Specialized) {
-    const bool mapped = !problem.has(Role::StartsQ) && !config.pack &&
-                        std::ranges::all_of(std::array{Role::Q, Role::K, Role::V, Role::Dout},
-                                            [&](Role role) { return fits_tma(problem, role); });
+  if (config.pipeline.schedule == Schedule::Specialized) {
+    const bool mapped =
+        !problem.has(Role::StartsQ) && !config.pack &&
+        std::ranges::all_of(std::array{Role::Q, Role::K, Role::V, Role::Dout}, [&](Role role) {
+          return !problem.has(role) || fits_tma(problem[role], -1);
+        });
     const bool widens = is_fp8(problem[Role::K].dtype) || is_fp8(problem[Role::V].dtype);
     config.pipeline.engine = mapped   ? CopyEngine::Tma
                              : widens ? CopyEngine::Registers
@@ -279,7 +288,7 @@ void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Ma
   Spec spec = with_part(problem.spec(config), machine.target, backward);
   spec.config.splits = config.splits;
   const Demand demand(spec, machine.target, backward);
-  all.push_back({Settings::of(spec.config, 1), cost(problem, spec, demand, efficiency, machine),
+  all.push_back({Settings::of(spec.config, 1), work_of(problem, spec, demand, efficiency, machine),
                  obstacle(spec, machine.target, demand)});
 }
 
@@ -309,9 +318,9 @@ std::vector<Candidate> forward_candidates(const Problem& problem, const Machine&
   const bool unmasked =
       !sparse && !problem.has(Role::StartsQ) && std::min(problem.left, problem.right) == kUnlimited;
   std::vector<Candidate> all;
-  for (const Row& row : forward_rows(machine.target)) {
+  for (const Row& row : forward_rows(machine.target, std::ranges::max(problem.dims))) {
     if (row.unmasked && !unmasked) continue;
-    auto config = parse_spec<Config>(row.settings);
+    Config config = row.config;
     for (const bool pack : {false, true}) {
       config.pack = pack;
       if (pack && (!packable || row.unmasked)) continue;
@@ -337,14 +346,27 @@ std::vector<Candidate> forward_candidates(const Problem& problem, const Machine&
   return all;
 }
 
+std::vector<Candidate> append_candidates(const Problem& problem) {
+  using enum Role;
+  // A thread moves one element at a time.
+  const double moved = 2 * bytes_of(problem, {Q, K, V});
+  const auto tokens = static_cast<double>(std::max<int64_t>(problem.length_q, 1));
+  const double steps = std::ceil(moved / 4 / tokens / kRowThreads);
+  return {{.work = {{.bytes = moved,
+                     .workgroups = tokens,
+                     .occupancy = 8,
+                     .steps = steps,
+                     .step = {.operations = 60.0 * kRowThreads},
+                     .round_trips = 3}}}};
+}
+
 std::vector<Candidate> backward_candidates(const Problem& problem, const Machine& machine,
                                            bool deterministic) {
   std::vector<Candidate> all;
   const int widest = std::ranges::max(problem.spec({}).dims);
   for (const Row& row : backward_rows(machine.target, widest)) {
-    const auto config = parse_spec<Config>(row.settings);
-    add_candidate(all, problem, machine, config, row.efficiency);
-    if (config.fused && deterministic) all.back().obstacle = "it sums dq in no fixed order";
+    add_candidate(all, problem, machine, row.config, row.efficiency);
+    if (row.config.fused && deterministic) all.back().obstacle = "it sums dq in no fixed order";
   }
   return all;
 }

@@ -6,6 +6,7 @@
 namespace rocke::attention {
 
 std::vector<Candidate> forward_candidates(const Problem& problem, const Machine& machine);
+std::vector<Candidate> append_candidates(const Problem& problem);
 std::vector<Candidate> backward_candidates(const Problem& problem, const Machine& machine,
                                            bool deterministic);
 

@@ -196,7 +196,7 @@ Operation make_operation(std::string name, Kind kind, std::vector<Port> ports,
       .check = [kind](Call& call) { read_call(call, kind); },
       .candidates =
           [=](const Call& call, const Machine& machine) {
-            if (kind == Kind::Append) return std::vector<Candidate>(1);
+            if (kind == Kind::Append) return append_candidates(problem(call));
             return kind == Kind::Backward ? backward_candidates(problem(call), machine,
                                                                 call.get<bool>("deterministic"))
                                           : forward_candidates(problem(call), machine);

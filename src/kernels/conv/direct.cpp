@@ -10,6 +10,7 @@
 // of its pixels, reads one run of weights for them all, and accumulates in f32. Then come the bias,
 // the residual and the activation. For the weight gradient a thread has one run of one row of w,
 // and walks every `parts`-th pixel. Another kernel adds the parts.
+#include <cmath>
 #include <numeric>
 
 #include "kernels/common/checks.h"
@@ -191,19 +192,27 @@ const Family& conv_direct_family() {
 }
 
 std::vector<Candidate> direct_candidates(const ConvProblem& problem, const Machine& machine) {
-  constexpr double kInstructionsEachSecond = 1.5e11;  // of a unit's lanes
   const DirectSpec spec = spec_of(problem);
   std::vector<Candidate> all;
   for (int pixels = 1; pixels <= (problem.gradient ? 1 : 4); pixels *= 2) {
-    const double threads = static_cast<double>(problem.y.elements()) / spec.width / pixels;
-    const double busy =
-        problem.gradient ? 1 : std::min(1.0, (threads + 1) / (1024.0 * machine.compute_units));
+    // The threads of a gradient share out its pixels until they fill the GPU.
+    const double threads = problem.gradient
+                               ? 2048.0 * machine.compute_units
+                               : static_cast<double>(problem.y.elements()) / spec.width / pixels;
+    const double workgroups = std::ceil((threads + 1) / kThreads);
+    const double products = 1.0 * kThreads * pixels * spec.width * spec.depth;  // of a step
     // Beside each product: a share of converting its operands, and of finding them.
     const double instructions =
         1.5 + 1.5 / pixels + (12.0 + 12.0 / pixels) / (spec.width * spec.depth);
+    // One more launch lays the weights out, or adds the parts of their gradient.
     all.push_back({Settings::of(ConvConfig{.pixels = pixels}),
-                   problem.multiply_adds() * instructions /
-                       (kInstructionsEachSecond * machine.compute_units * busy)});
+                   {{.bytes = problem.size_in_bytes(),
+                     .workgroups = workgroups,
+                     .occupancy = 4,
+                     .steps = std::ceil(problem.multiply_adds() / workgroups / products),
+                     .step = {.operations = products * instructions * 1.5},
+                     .stages = 4},
+                    streaming(problem.gradient ? threads * spec.width * 8 : 0)}});
   }
   return all;
 }

@@ -55,13 +55,13 @@ std::vector<Table> tables_of(const Target& target) {
   return {{{.pipeline = {Schedule::Specialized, CopyEngine::Tma},
             .store = StorePath::Tma,
             .persistent = true},
-           {{{128, 256, 64}, {2, 1}, 1.5, 1, true, 4},
-            {{256, 128, 64}, {2, 1}, 1.4, 1, true, 3},
-            {{128, 128, 64}, {2, 1}, 1.25, 1, true, 6},
-            {{256, 64, 64}, {2, 1}, 1.0, 1, true, 4},
-            {{128, 64, 64}, {1, 1}, 0.85, 2, true, 3},
-            {{64, 128, 64}, {1, 1}, 0.9, 2, true, 4},
-            {{64, 64, 64}, {1, 1}, 0.6, 2, true, 5}}},
+           {{{128, 256, 64}, {2, 1}, 0.90, 1, true, 4},
+            {{256, 128, 64}, {2, 1}, 0.84, 1, true, 3},
+            {{128, 128, 64}, {2, 1}, 0.75, 1, true, 6},
+            {{256, 64, 64}, {2, 1}, 0.60, 1, true, 4},
+            {{128, 64, 64}, {1, 1}, 0.51, 2, true, 3},
+            {{64, 128, 64}, {1, 1}, 0.54, 2, true, 4},
+            {{64, 64, 64}, {1, 1}, 0.36, 2, true, 5}}},
           {{.atom = {16, 8, 16}}, four_waves}};
 }
 
@@ -191,18 +191,24 @@ struct Cover {
   int64_t tiles, batches, blocks, steps, parts = 1;
 };
 
-double modelled_seconds(const ConvProblem& problem, const GemmConfig& config, const Row& row,
-                        int compute_units) {
-  constexpr double kMultiplyAdds = 2e12;  // each second, on one unit
-  constexpr double kTileLatency = 0.6e-6;
-  constexpr double kStoreSeconds = 0.04e-9;  // for each element of a tile
+// `runs` says that it moves whole runs of 16 bytes.
+std::vector<Work> work_of(const ConvProblem& problem, const GemmConfig& config, const Row& row,
+                          bool runs, int compute_units) {
   const auto [m, n, k] = config.tile;
   const Cover cover(problem, config, compute_units);
-  const auto rounds =
-      static_cast<double>(ceil_div<int64_t>(cover.tiles * cover.batches, compute_units));
-  const double loop = static_cast<double>(cover.steps) * m * n * k / kMultiplyAdds / row.efficiency;
-  return rounds *
-         (loop + (kTileLatency + m * n * kStoreSeconds) / std::min<double>(row.overlap, rounds));
+  const bool tma = config.pipeline.engine == CopyEngine::Tma;
+  std::vector<Work> all = {{.bytes = problem.size_in_bytes(),
+                            .workgroups = static_cast<double>(cover.tiles * cover.batches),
+                            .occupancy = 1.0 * row.overlap,
+                            .steps = static_cast<double>(cover.steps),
+                            .step = {.products = 1.0 * m * n * k, .bytes = 2.0 * (m + n) * k},
+                            .efficiency = row.efficiency / (runs || tma ? 1 : 3),
+                            .stages = tma ? config.pipeline.stages : 1.0,
+                            .round_trips = 1.4,
+                            .stored = 4.0 * m * n / row.overlap}};
+  if (cover.parts > 1)
+    all.push_back(streaming(2 * static_cast<double>(cover.parts) * problem.w.size_in_bytes()));
+  return all;
 }
 
 // Makes the copies that the kernel needs of what it reads.
@@ -303,10 +309,10 @@ std::vector<Candidate> implicit_candidates(const ConvProblem& problem, const Mac
                                         : row.needs_runs && !runs
                                             ? "it needs near channels in runs of 16 bytes"
                                             : "";
-      all.push_back(
-          {Settings::of(ConvConfig{config}, 4),
-           modelled_seconds(seen, config, row, machine.compute_units) * (runs || by_tma ? 1 : 3),
-           std::string(obstacle)});
+      all.push_back({Settings::of(ConvConfig{config}, 4),
+                     work_of(seen, config, row, runs, machine.compute_units),
+                     std::string(obstacle)});
+      all.back().work.push_back(scratch.work_of_copies());
     }
   }
   return all;

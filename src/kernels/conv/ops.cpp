@@ -198,7 +198,7 @@ void plan_data_gradient(const Call& call, const Settings& config, Planner& plann
   for (const ConvProblem& phase : phases) add_conv(planner, phase, config.as<ConvConfig>());
 }
 
-// Those that run every phase, at their total cost.
+// Those that run every phase, with the work of all.
 std::vector<Candidate> data_gradient_candidates(const Call& call, const Machine& machine) {
   const std::vector<ConvProblem> phases = phases_of(data_problem(call));
   if (phases.empty() || call["dy"].elements() == 0)
@@ -207,7 +207,7 @@ std::vector<Candidate> data_gradient_candidates(const Call& call, const Machine&
   for (const ConvProblem& phase : std::span(phases).subspan(1)) {
     const std::vector<Candidate> own = candidates_of(phase, machine);
     for (size_t i = 0; i < all.size(); ++i) {
-      all[i].cost += own.at(i).cost;
+      all[i].work.insert(all[i].work.end(), own.at(i).work.begin(), own[i].work.end());
       if (all[i].obstacle.empty()) all[i].obstacle = own[i].obstacle;
     }
   }

@@ -167,6 +167,20 @@ void plan(const Call& call, Function function, Planner& planner) {
   results.deliver();
 }
 
+// A step is one tap of a run of channels, for each thread.
+std::vector<Candidate> pool_candidates(const Call& call, Function function) {
+  const Patches patches = patches_of(call, function);
+  const TensorArg& x = patches.x;
+  const double runs =
+      static_cast<double>(patches.pixels() * x.size(-1)) / run_width(x, 16 / bytes(x.dtype));
+  return {{.work = {{.bytes = x.size_in_bytes() + call["out"].size_in_bytes(),
+                     .workgroups = std::ceil(runs / kPoolThreads),
+                     .occupancy = 8,
+                     .steps = static_cast<double>(patches.taps()),
+                     .step = {.operations = 75.0 * kPoolThreads, .bytes = 16.0 * kPoolThreads},
+                     .stages = 3}}}};
+}
+
 Operation pool_operation(Function function, std::vector<OptionInfo> options) {
   options.push_back({"kernel_size", OptionKind::Integers});
   return {.name = std::string(kNames[static_cast<size_t>(function)]),
@@ -180,7 +194,8 @@ Operation pool_operation(Function function, std::vector<OptionInfo> options) {
                     patches.result_shape(patches.x.size(-1) *
                                          (function == Function::Im2col ? patches.taps() : 1)));
               },
-          .candidates = [](const Call&, const Machine&) { return std::vector<Candidate>(1); },
+          .candidates = [function](const Call& call,
+                                   const Machine&) { return pool_candidates(call, function); },
           .plan =
               [function](const Call& call, const Settings& config, Planner& planner) {
                 if (!config.empty()) fail("it has no configuration to choose.");

@@ -20,6 +20,9 @@ struct ConvProblem {
   int64_t groups() const { return w.size(0); }
   int64_t filters() const { return w.size(1); }
   int64_t channels() const { return w.size(-1); }
+  double size_in_bytes() const {
+    return patches.x.size_in_bytes() + w.size_in_bytes() + y.size_in_bytes() * (residual ? 2 : 1);
+  }
   double multiply_adds() const {
     return static_cast<double>(patches.pixels()) * static_cast<double>(w.elements());
   }

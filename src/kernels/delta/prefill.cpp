@@ -61,26 +61,37 @@ int64_t scan_workgroups(const Call& call, const ScanSpec& spec) {
          ceil_div<int64_t>(call["v"].size(-1), int64_t{spec.waves} * kWaveValues);
 }
 
-// A chunk takes a wave's chain of products and its share of the copies, or else the time that the
-// unit's LDS needs to feed all of its waves.
+// A chunk of the scan takes a wave's chain of products and its share of the copies, or else the
+// time that the unit's LDS needs to feed all of its waves.
 std::vector<Candidate> prefill_candidates(const Call& call, const Machine& machine) {
-  constexpr double kChainSeconds = 0.7e-6, kCopySeconds = 0.8e-6,
-                   kFeedSeconds = 0.15e-6;  // at 128 keys
   const Target& target = machine.target;
   const auto chunks = static_cast<double>(ceil_div<int64_t>(call["q"].size(-3), kChunk));
+  const double keys_bytes = call["q"].size_in_bytes() + call["k"].size_in_bytes();
+  const double all_chunks = static_cast<double>(call["g"].elements()) / kChunk;
+  const Work each_chunk{.bytes = keys_bytes + all_chunks * kChunk * kChunk * 4,
+                        .workgroups = all_chunks,
+                        .occupancy = 12,
+                        .steps = 1,
+                        .step = {.operations = 1.3e5},
+                        .round_trips = 12};
   std::vector<Candidate> all;
   for (const int waves : {2, 4, 8}) {
     if (waves * target.wave_size < 128) continue;
     const Config config{waves};
     const ScanSpec spec = scan_spec(call, config);
-    const double rounds =
-        std::ceil(static_cast<double>(scan_workgroups(call, spec)) / machine.compute_units);
-    const double seconds =
-        std::max(kChainSeconds + kCopySeconds / waves, rounds * (waves + 1) * kFeedSeconds);
+    const double size = spec.keys / 128.0;
+    const Work scan{.bytes = keys_bytes + 2 * call["v"].size_in_bytes(),
+                    .workgroups = static_cast<double>(scan_workgroups(call, spec)),
+                    .occupancy = 8,
+                    .steps = chunks,
+                    .step = {.operations = (waves + 1) * 4.8e4 * size},
+                    .stages = 1 / ((1.4 + 1.6 / waves) * size),
+                    .round_trips = 4};
     // A thread holds its part of the state, and of the next k and q.
     const int held = spec.keys * (kWaveValues + kChunk / waves) / target.wave_size;
     all.push_back(
-        {Settings::of(config, 1), chunks * seconds * spec.keys / 128,
+        {Settings::of(config, 1),
+         {each_chunk, scan},
          held > 120 && waves < 8 ? "the state and the copies do not fit in registers" : ""});
   }
   return all;

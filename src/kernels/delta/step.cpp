@@ -98,6 +98,7 @@ RowJob step_job(const Call& call) {
   const TensorArg state = by_groups(with_axis_last(call["state"], 2));
   RowJob job{&delta_step_family(), RowJob::Kind::Whole, state.shape,
              call.get<bool>("normalize") ? "delta_step_normalized" : "delta_step", 3};
+  job.effort = 5;
   job.shape[0] = call["q"].size(0);
   call.has("slots") ? job.add_table("state", state) : job.add("state", state);
   for (const char* port : {"k", "q"}) job.add(port, with_axis(with_axis(call[port], 2), 2));

@@ -137,13 +137,17 @@ CopyConfig parse_spec(std::string_view text, const CopyConfig&) {
 }
 
 std::vector<Candidate> copy_candidates(const RowJob& job, const Machine& machine) {
-  std::vector<Candidate> all = transpose_candidates(job, machine);
+  std::vector<Candidate> all = transpose_candidates(job);
   for (Candidate& each : all)
     each.config = Settings::of(CopyConfig{each.config.as<TransposeConfig>()}, 1);
   // Where tiles could turn, going along rows uses a small part of each line that it reads.
   const double waste = all.empty() ? 1 : 6;
-  for (const Candidate& each : row_candidates(job, machine))
-    all.push_back({Settings::of(CopyConfig{each.config.as<RowConfig>()}, 3), each.cost * waste});
+  for (Candidate& each : row_candidates(job, machine)) {
+    each.work[0].bytes *= waste;
+    each.work[0].steps *= waste;
+    each.config = Settings::of(CopyConfig{each.config.as<RowConfig>()}, 3);
+    all.push_back(std::move(each));
+  }
   return all;
 }
 
@@ -192,9 +196,8 @@ void add_copy(Planner& planner, const TensorArg& from, const TensorArg& to, bool
   if (to.elements() == 0) return;
   RowJob job = copy_job(from, to, saturate);
   job.auxiliary = true;
-  add_copy_job(
-      planner, job,
-      std::ranges::min(copy_candidates(job, planner.machine), {}, &Candidate::cost).config);
+  add_copy_job(planner, job,
+               ranked(copy_candidates(job, planner.machine), planner.machine)[0].config);
 }
 
 TensorArg densified(Planner& planner, const TensorArg& tensor) {

@@ -125,17 +125,22 @@ const Family& transpose_family() {
   return family;
 }
 
-std::vector<Candidate> transpose_candidates(const RowJob& copy, const Machine& machine) {
+std::vector<Candidate> transpose_candidates(const RowJob& copy) {
   const std::vector<TensorArg> both = as_matrices(copy);
   if (both.empty()) return {};
   std::vector<Candidate> all;
   for (const Shape tile : {Shape{64, 64}, {32, 32}, {128, 16}, {16, 128}, {128, 128}}) {
     const int size = tile[0] * tile[1] * bytes(both[0].dtype);
     if (size > 16384) continue;
-    // A tile costs its bytes, whether or not they are inside, and as much again as 2 KiB to start.
-    const double moved = static_cast<double>(tile_count(both[0], tile)) * (2 * size + 2048);
-    all.push_back(
-        {Settings::of(TransposeConfig{tile}, 1), 1e-6 + moved / (22e9 * machine.compute_units)});
+    // A tile costs its bytes, whether or not they are inside, and some more for its edges.
+    const auto tiles = static_cast<double>(tile_count(both[0], tile));
+    all.push_back({Settings::of(TransposeConfig{tile}, 1),
+                   {{.bytes = tiles * (2 * size + 1536),
+                     .workgroups = tiles,
+                     .occupancy = 8,
+                     .steps = 1,
+                     .step = {.bytes = 2.0 * size},
+                     .round_trips = 0.2}}});
   }
   return all;
 }

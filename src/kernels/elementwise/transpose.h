@@ -25,7 +25,7 @@ std::vector<Setting> settings_of(TransposeConfig& config);
 const Family& transpose_family();
 
 // `copy` is a flattened job with the tensors out and x. None if it is not such a copy.
-std::vector<Candidate> transpose_candidates(const RowJob& copy, const Machine& machine);
+std::vector<Candidate> transpose_candidates(const RowJob& copy);
 void add_transpose(Planner& planner, const RowJob& copy, const TransposeConfig& config);
 
 }  // namespace rocke

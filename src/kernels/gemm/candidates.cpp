@@ -13,32 +13,6 @@ namespace {
 
 using namespace tile;
 
-// Nominal figures for a family's usual card, in seconds, bytes and multiply-adds.
-struct Rates {
-  double products;  // of 16-bit elements, by one compute unit
-  double loads;     // from L2, by one compute unit
-  double memory;    // by the device, for each of its compute units
-  double latency;   // of a load, where a step waits for it
-};
-
-constexpr double kLaunchSeconds = 2.2e-6;
-constexpr double kTileSeconds = 0.5e-6;
-
-Rates rates_of(const Target& target) {
-  if (target.has(Feature::Hopper)) return {2.9e12, 110e9, 22e9, 0.6e-6};
-  if (target.has(Feature::Cdna4)) return {3.3e12, 110e9, 24e9, 0.4e-6};
-  if (target.has(Feature::Cdna))
-    return {target.has(Feature::Cdna3) ? 1.2e12 : 0.8e12, 70e9, 14e9, 0.4e-6};
-  return {target.has(Feature::Rdna4) ? 1.2e12 : 0.6e12, 60e9, 9e9, 0.3e-6};
-}
-
-// Against 16-bit elements.
-double speed_of(const GemmKind& kind, const Target& target) {
-  if (kind.compute == DType::F32) return target.has(Feature::Hopper) ? 0.07 : 0.125;
-  if (kind.micro && kind.operand_bits == 4) return 4;
-  return target.has(Feature::Rdna3) || target.has(Feature::Cdna2) ? 1 : 2.0 / bytes(kind.compute);
-}
-
 GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target) {
   GemmKind kind{.compute = compute, .micro = uses_micro_scales(problem, target)};
   if (kind.micro) {
@@ -56,14 +30,6 @@ GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target
   return kind;
 }
 
-double bytes_of(const TensorArg& matrix) {
-  double size = static_cast<double>(matrix.shape[0]) * static_cast<double>(matrix.shape[1]) *
-                bytes(matrix.dtype);
-  for (const int axis : {kOuterBatch, kInnerBatch})
-    if (matrix.strides[axis] != 0) size *= static_cast<double>(matrix.shape[axis]);
-  return size;
-}
-
 bool is_aligned(const GemmMatrix& matrix) {
   return !matrix.memory.far && matrix.memory.width * bytes(matrix.dtype) == kChunkBytes;
 }
@@ -73,17 +39,14 @@ class Trial {
  public:
   Trial(const GemmProblem& given, DType compute, const GemmRow& row, bool repack,
         const Machine& machine)
-      : choice{row.config, 1, false, repack},
-        problem_(given),
-        row_(row),
-        machine_(machine),
-        rates_(rates_of(machine.target)) {
+      : choice{row.config, 1, false, repack}, problem_(given), row_(row), machine_(machine) {
     for (const int side : {0, 1}) {
       const std::optional<Repacking> job = repacking_for(given, side, choice, machine.target);
       if (!job) continue;
       const TensorArg copy = job->result();
-      const double moved = bytes_of(job->from) + bytes_of(copy);
-      repacking_ += kLaunchSeconds + moved / (0.7 * rates_.memory * machine.compute_units);
+      // A copy that transposes or widens reaches about 70% of the memory's rate.
+      const double moved = job->from.size_in_bytes() + copy.size_in_bytes();
+      repacking_.push_back(streaming(moved / 0.7));
       use_repacked(problem_, side, *job, copy);
     }
     kind_ = kind_of(problem_, compute, machine.target);
@@ -93,7 +56,7 @@ class Trial {
   GemmChoice choice;
 
   const GemmKind& kind() const { return kind_; }
-  bool repacks() const { return repacking_ > 0; }
+  bool repacks() const { return !repacking_.empty(); }
   int64_t steps() const { return ceil_div<int64_t>(problem_.k, choice.loop.tile[2]); }
 
   // Why it cannot run the problem, or nothing.
@@ -120,30 +83,44 @@ class Trial {
     return fits ? "" : "it needs near rows in 16-byte pieces";
   }
 
-  // The busiest compute unit's time or the memory's, whichever is longer, and the other launches.
-  double cost() const {
-    const int n = choice.loop.tile[1];
+  std::vector<Work> work() const {
+    const GemmConfig& config = choice.loop;
+    const auto [m, n, k] = config.tile;
+    const bool tma = config.pipeline.engine == CopyEngine::Tma;
     const double units = machine_.compute_units;
     const WorkSplit split = split_work(problem_, choice, machine_.compute_units);
     const Load load = load_of(split);
+    // Whole tiles and runs of steps take their rounds one after the other.
     const double whole_rounds = std::ceil(load.whole_tiles / units);
     const double run_rounds = std::ceil(static_cast<double>(split.runs) / units);
-    const double rounds = whole_rounds + run_rounds;
+    const double rounds = std::max(whole_rounds + run_rounds, 1.0);
     const double depth =
         whole_rounds * static_cast<double>(steps()) + run_rounds * static_cast<double>(split.share);
-    const double tile_bytes = load.rows * n * bytes(form_.c.dtype);
-    const bool overlaps = choice.loop.store == StorePath::Tma && matrix_fits_tma(problem_.c);
-    const double busy = depth * step_seconds(load.rows, rounds) +
-                        rounds * (kTileSeconds + tile_bytes / rates_.loads / (overlaps ? 2 : 0.5));
-    const double memory = load.bytes / (rates_.memory * units);
-    double seconds =
-        kLaunchSeconds + repacking_ + std::sqrt(std::hypot(busy * busy, memory * memory));
+    // TMA takes three times as long over a row outside the matrix as over one inside.
+    const double rows = load.rows + (tma ? 3 * (m - load.rows) : 0);
+    const bool overlaps = config.store == StorePath::Tma && matrix_fits_tma(problem_.c);
+    std::vector<Work> all = repacking_;
+    all.push_back(
+        {.bytes = load.bytes,
+         .workgroups = rounds * units,
+         .occupancy = tma ? 1 : std::floor(machine_.target.lds_bytes / staged_bytes()),
+         .steps = depth / rounds,
+         .step = {.products = 1.0 * m * n * k,
+                  .bytes =
+                      rows * row_bytes(form_.a) + n * row_bytes(form_.b) / config.pipeline.cluster},
+         .operands = kind_.micro && kind_.operand_bits == 4 ? DType::FP4E2M1 : kind_.compute,
+         .efficiency = efficiency(),
+         .stages = tma ? config.pipeline.stages : std::max(config.pipeline.stages - 1.0, 1.0),
+         // A tile of a group must first find its rows.
+         .round_trips = problem_.group_sizes ? 4.2 : 2,
+         .stored = load.rows * n * bytes(form_.c.dtype) * (overlaps ? 0.5 : 2)});
     if (split.runs > 0) {
+      // The partial sums are written and read again.
       const auto slots = static_cast<double>(
           split.work == GemmWork::StreamK ? split.runs + split.tiles - split.whole : split.runs);
-      seconds += kLaunchSeconds + 2 * slots * load.rows * n * 4 / (1.5 * rates_.memory * units);
+      all.push_back(streaming(2 * slots * load.rows * n * 4));
     }
-    return seconds;
+    return all;
   }
 
  private:
@@ -180,7 +157,7 @@ class Trial {
   Load load_of(const WorkSplit& split) const {
     const auto m = static_cast<double>(problem_.m());
     const double tile_rows = choice.loop.tile[0];
-    double b_bytes = bytes_of(problem_.b);
+    double b_bytes = problem_.b.size_in_bytes();
     Load load{static_cast<double>(split.whole), std::min(m, tile_rows)};
     if (problem_.group_sizes) {
       const auto groups = static_cast<double>(problem_.batches()[1]);
@@ -197,39 +174,27 @@ class Trial {
           choice.loop.pipeline.engine == CopyEngine::Tma ? load.rows : std::min(each, tile_rows);
       b_bytes *= used / groups;
     }
-    load.bytes = bytes_of(problem_.a) + b_bytes + bytes_of(problem_.c);
+    load.bytes = problem_.a.size_in_bytes() + b_bytes + problem_.c.size_in_bytes();
     return load;
   }
 
-  double step_seconds(double rows, double rounds) const {
-    const GemmConfig& config = choice.loop;
-    const auto [m, n, k] = config.tile;
-    const bool tma = config.pipeline.engine == CopyEngine::Tma;
-    double efficiency = row_.efficiency;
-    if (!tma && (!is_aligned(form_.a) || !is_aligned(form_.b))) efficiency /= 2;
+  double efficiency() const {
+    const auto [m, n, k] = choice.loop.tile;
+    const bool tma = choice.loop.pipeline.engine == CopyEngine::Tma;
+    double share = row_.efficiency;
+    if (!tma && (!is_aligned(form_.a) || !is_aligned(form_.b))) share /= 2;
     // Columns of b that are transposed on the way to LDS divide evenly among threads only by 64.
-    if (!tma && form_.b.memory.inner == 0 && n % 64 != 0) efficiency *= 0.77;
-    if (kind_.promotes && !row_.converts) efficiency /= 1 + 16.0 / std::min(kind_.grain, k);
-    const double products =
-        1.0 * m * n * k / (efficiency * rates_.products * speed_of(kind_, machine_.target));
-    // TMA takes three times as long over a row outside the matrix as over one inside.
-    if (tma) rows += 3 * (m - rows);
-    const double loaded =
-        rows * row_bytes(form_.a) + n * row_bytes(form_.b) / config.pipeline.cluster;
-    // Without a ring of stages, only other workgroups on the unit hide the wait for a step's loads.
-    const double together = tma ? config.pipeline.stages
-                                : std::clamp(std::floor(machine_.target.lds_bytes / staged_bytes()),
-                                             1.0, std::max(rounds, 1.0));
-    return std::max({products, loaded / rates_.loads, rates_.latency / together});
+    if (!tma && form_.b.memory.inner == 0 && n % 64 != 0) share *= 0.77;
+    if (kind_.promotes && !row_.converts) share /= 1 + 16.0 / std::min(kind_.grain, k);
+    return share;
   }
 
   GemmProblem problem_;
   const GemmRow& row_;
   const Machine& machine_;
-  Rates rates_;
   GemmKind kind_;
   GemmForm form_;
-  double repacking_ = 0;
+  std::vector<Work> repacking_;
 };
 
 // The row as it is, and with K split wherever its tiles leave compute units idle.
@@ -239,7 +204,7 @@ void add_splits(std::vector<Candidate>& all, Trial trial, const GemmProblem& pro
   const auto add = [&](int slices, bool stream) {
     trial.choice.split_k = slices;
     trial.choice.stream_k = stream;
-    all.push_back({Settings::of(trial.choice, 4), trial.cost(), std::string(trial.obstacle())});
+    all.push_back({Settings::of(trial.choice, 4), trial.work(), std::string(trial.obstacle())});
   };
   add(std::max(split_k, 1), false);
   if (split_k > 0 || !all.back().obstacle.empty() || problem.group_sizes ||
@@ -310,11 +275,14 @@ std::pair<UniversalGemm, std::string> dispatch_universal_gemm(std::array<int64_t
   const GemmRow* best = &rows->back();
   double least = HUGE_VAL;
   for (const GemmRow& row : *rows) {
-    if (row.config.pipeline.engine == CopyEngine::Tma) continue;
+    // rocKE's spec has no word for the other engines.
+    const CopyEngine engine = row.config.pipeline.engine;
+    if (engine != CopyEngine::Registers && engine != CopyEngine::Direct) continue;
     const Trial trial(problem, dtype, row, false, machine);
-    if (!trial.obstacle().empty() || trial.cost() >= least) continue;
+    const double seconds = estimate(trial.work(), machine).seconds;
+    if (!trial.obstacle().empty() || seconds >= least) continue;
     best = &row;
-    least = trial.cost();
+    least = seconds;
   }
   return {as_universal_gemm(best->config, dtype, target),
           format("{} has the least modelled time for {}x{}x{} on {} with {} compute units",

@@ -182,6 +182,9 @@ class Table {
     common_ = {.atom = atom(16, 8)};
     add(0.35, 128, 128, 64, {2, 2}, true);
     add(0.20, 64, 64, 64, {2, 2});
+    common_.pipeline = {.engine = CopyEngine::Async, .stages = 4};
+    add(0.40, 128, 128, 64, {2, 2}, true);
+    add(0.25, 64, 64, 64, {2, 2}, true);
     common_ = specialized;
     if (needs_conversion()) mma_converting();
   }

@@ -157,7 +157,7 @@ const Operation& tf32_probe_operation() {
       .check = check_tf32_probe,
       .candidates =
           [](const Call& call, const Machine&) {
-            return std::vector<Candidate>{{Settings::of(probe_spec_of(call), 2), 1e-6}};
+            return std::vector<Candidate>{{Settings::of(probe_spec_of(call), 2), {streaming(0)}}};
           },
       .plan = plan_tf32_probe,
       .flops =

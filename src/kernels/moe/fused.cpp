@@ -147,7 +147,13 @@ std::vector<Candidate> layer_candidates(const Call& layer, const Machine& machin
   }
   std::vector<Candidate> all;
   const auto add = [&](const Candidate& gated, const Candidate& down) {
-    all.push_back({Settings::of(LayerConfig{gated.config, down.config}), gated.cost + down.cost,
+    std::vector<Work> work = gated.work;
+    work.insert(work.end(), down.work.begin(), down.work.end());
+    // The sort, the gather, any quantising, and the weighted sum.
+    work.push_back(
+        streaming(static_cast<double>(scratch.workspace_bytes) * 3 + 2 * layer["x"].size_in_bytes(),
+                  quantizes(layer) ? 4 : 3));
+    all.push_back({Settings::of(LayerConfig{gated.config, down.config}), std::move(work),
                    gated.obstacle + down.obstacle});
   };
   for (const Candidate& gated : own[0]) add(gated, own[1][0]);

@@ -132,14 +132,13 @@ void check_sort(Call& call) {
 }
 
 std::vector<Candidate> sort_candidates(const Call& call, const Machine& machine) {
-  constexpr double kTripSeconds = 1e-6;  // once in each pass
-  constexpr double kWaveSeconds = 0.02e-6;
   std::vector<Candidate> all;
   for (const int waves : {1, 4, 16}) {
     const int64_t stride = int64_t{waves} * machine.target.wave_size * kLoadsInFlight;
     const auto trips = static_cast<double>(ceil_div(call["topk_ids"].elements(), stride));
     all.push_back(
-        {Settings::of(SortConfig{waves}, 1), trips * kTripSeconds + waves * kWaveSeconds});
+        {Settings::of(SortConfig{waves}, 1),
+         {{.workgroups = 1, .steps = 2 * trips, .stages = 1.7, .round_trips = waves / 30.0}}});
   }
   return all;
 }

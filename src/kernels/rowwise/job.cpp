@@ -125,54 +125,62 @@ struct Arranged {
   int64_t columns;
 };
 
-// The time to move the bytes, plus the latency that the threads in flight leave uncovered.
-double modelled_seconds(const Arranged& work, const RowSpec& spec, const Machine& machine) {
-  constexpr double kUnitBytesPerSecond = 22e9;
-  constexpr double kLatency = 0.6e-6;
-  constexpr double kBarrier = 0.05e-6;
-  constexpr double kPerElement = 0.004e-6;
-  constexpr double kLaunch = 2e-6;
+std::vector<Work> work_of(const Arranged& rows, const RowSpec& spec, const Target& target) {
   const RowConfig& config = spec.config;
   const int size = bytes(spec.operands[0].dtype);
   const int threads = config.lanes * config.rows;
   const int held = config.chunks * spec.width;
-  const int passes = work.job.passes;
+  const int passes = rows.job.passes;
+  double indices = 1;  // each picks one row of a table
+  for (const RowJob::Tensor& tensor : rows.job.tensors)
+    if (!tensor.full && is_integer(tensor.view.dtype))
+      indices = tensor.view.size_in_bytes() / bytes(tensor.view.dtype);
+  double moved = 0;
+  for (const RowJob::Tensor& tensor : rows.job.tensors)
+    moved += tensor.view.size_in_bytes() * (tensor.pitch != 0 ? indices : 1);
+  // A row that is read again is mostly still in the cache.
+  if (config.loop) moved += 0.3 * (passes - 1) * rows.job.tensors[0].view.size_in_bytes();
   // Neighbouring threads should cover a whole line of the cache.
-  const auto extent = static_cast<double>(spec.down ? work.rows : work.columns);
+  const auto extent = static_cast<double>(spec.down ? rows.rows : rows.columns);
   const double covered = (spec.down ? config.rows : config.lanes) * spec.width;
-  const double waste = std::max(1.0, std::min(extent, 128.0 / size) / covered);
-  const double reads = config.loop ? 1 + 0.3 * (passes - 1) : 1;
-  const double traffic = static_cast<double>(work.rows) * static_cast<double>(work.columns) * size *
-                         (reads + 1) * std::sqrt(waste);
-  const double resident = std::max(1, std::min(2048, 65536 / (24 + held * 3 / 2)) / threads);
-  const auto workgroups = static_cast<double>(work.workgroups(spec));
-  const double rounds = std::max(1.0, workgroups / (resident * machine.compute_units));
-  const double trips = config.loop
-                           ? passes * std::max(1.0, static_cast<double>(work.span_length(spec)) /
+  moved *= std::sqrt(std::max(1.0, std::min(extent, 128.0 / size) / covered));
+  const auto workgroups = static_cast<double>(rows.workgroups(spec));
+  const double steps = config.loop
+                           ? passes * std::max(1.0, static_cast<double>(rows.span_length(spec)) /
                                                         spec.piece_columns())
                            : 1;
-  const bool barriers = work.job.kind != Kind::Elements &&
-                        (spec.down ? threads : config.lanes) > machine.target.wave_size;
-  const double exchange = barriers ? passes * kBarrier * (1 + threads / 256.0) : 0;
-  const double busy = std::min<double>(machine.compute_units, 3 * workgroups);
-  return traffic / (kUnitBytesPerSecond * busy) +
-         rounds * (trips * (kLatency + held * kPerElement) + exchange) +
-         (config.split > 1 ? kLaunch : 0);
+  const bool barriers =
+      rows.job.kind != Kind::Elements && (spec.down ? threads : config.lanes) > target.wave_size;
+  std::vector<Work> all = {
+      {.bytes = moved,
+       .workgroups = workgroups,
+       .occupancy = 1.0 * std::max(1, std::min(2048, 65536 / (24 + held * 3 / 2)) / threads),
+       .steps = steps,
+       .step = {.operations =
+                    rows.job.effort * threads * (held * 3 + 24) * (config.loop ? 1 : passes),
+                .bytes = moved / std::max(workgroups, 1.0) / steps},
+       .stages = config.loop ? 1.5 : 4,
+       .round_trips =
+           0.45 + steps * held / 200 + (barriers ? passes * (1 + threads / 256.0) / 5 : 0)}};
+  if (config.split > 1)
+    all.push_back(streaming(4.0 * static_cast<double>(rows.rows) * config.split));
+  return all;
 }
 
-std::vector<std::pair<RowConfig, double>> costed_configs(const RowJob& job,
-                                                         const Machine& machine) {
+std::vector<Candidate> candidates_of(const RowJob& job, const Machine& machine) {
   constexpr int kMostHeld = 32;
   const Arranged work(job);
   const int width = work.spec.width;
   const int64_t runs = std::max<int64_t>(work.columns / (work.spec.down ? 1 : width), 1);
-  std::vector<std::pair<RowConfig, double>> all;
+  std::vector<Candidate> all;
   const auto offer = [&](RowConfig config) {
-    all.emplace_back(config, modelled_seconds(work, work.configured(config), machine));
+    all.push_back(
+        {Settings::of(config, 3), work_of(work, work.configured(config), machine.target)});
     // Going down, it takes more rows to cover a line of the cache.
     config.rows *= 2;
     if (work.spec.down && config.lanes * config.rows <= 256)
-      all.emplace_back(config, modelled_seconds(work, work.configured(config), machine));
+      all.push_back(
+          {Settings::of(config, 3), work_of(work, work.configured(config), machine.target)});
   };
   const int most_lanes = work.spec.down || job.kind == Kind::Elements ? 256 : kMaxBlockSize;
   for (int lanes = 1; lanes <= most_lanes && lanes < 2 * runs; lanes *= 2) {
@@ -253,17 +261,12 @@ RowJob RowJob::flattened() const {
 }
 
 std::vector<Candidate> row_candidates(const RowJob& job, const Machine& machine) {
-  std::vector<Candidate> all;
-  for (const auto& [config, cost] : costed_configs(without_tail(job), machine))
-    all.push_back({Settings::of(config, 3), cost});
-  return all;
+  return candidates_of(without_tail(job), machine);
 }
 
 RowConfig row_config(const RowJob& job, const Machine& machine, const Settings& given) {
   if (!given.empty()) return given.as<RowConfig>();
-  return std::ranges::min(costed_configs(without_tail(job), machine), {},
-                          &std::pair<RowConfig, double>::second)
-      .first;
+  return ranked(row_candidates(job, machine), machine)[0].config.as<RowConfig>();
 }
 
 void add_rows(Planner& planner, const RowJob& job, const RowConfig& config) {

@@ -25,6 +25,7 @@ struct RowJob {
   std::string function;
   int passes = 1;  // over a row
   bool auxiliary = false;
+  double effort = 1;            // its arithmetic in a pass, as a multiple of a norm's
   std::vector<Tensor> tensors;  // the first decides the order of work
   std::vector<RowOperand> numbers;
   NamedArguments values;  // of the numbers
