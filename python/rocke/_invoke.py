@@ -16,8 +16,10 @@ operation = cache(_native.operation)
 
 
 @cache
-def output_names(op: str) -> tuple[str, ...]:
-    return tuple(port.name for port in operation(op).ports if port.role == "output")
+def with_outputs(name: str) -> tuple[Operation, tuple[str, ...]]:
+    """An op, and the names of its outputs."""
+    op = operation(name)
+    return op, tuple(port.name for port in op.ports if port.role == "output")
 
 
 @dataclass(frozen=True)

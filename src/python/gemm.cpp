@@ -1,5 +1,4 @@
 // rocKE's view of the GEMM family.
-
 #include "kernels/gemm/candidates.h"
 #include "python/bindings.h"
 
@@ -38,19 +37,18 @@ void bind_universal(nb::module_& m) {
       .def_rw("block_size", &U::block_size)
       .def_rw("batched", &U::batched)
       .def(
-          "check",
-          [](const U& self, std::string_view arch) { plan_universal_gemm(self, target(arch)); },
+          "check", [](const U& self, const Target& gpu) { plan_universal_gemm(self, gpu); },
           "arch"_a)
       .def(
           "build",
-          [](const U& self, std::string_view arch) {
-            return build_universal_gemm(plan_universal_gemm(self, target(arch)));
+          [](const U& self, const Target& gpu) {
+            return build_universal_gemm(plan_universal_gemm(self, gpu));
           },
           "arch"_a, WithoutGil());
   m.def(
       "dispatch_universal_gemm",
-      [](std::array<int64_t, 3> mnk, std::string_view dtype, std::string_view arch) {
-        return dispatch_universal_gemm(mnk, parse_dtype(dtype), target(arch));
+      [](std::array<int64_t, 3> mnk, std::string_view dtype, const Target& gpu) {
+        return dispatch_universal_gemm(mnk, parse_dtype(dtype), gpu);
       },
       "mnk"_a, "dtype"_a, "arch"_a);
   m.def("symbol_name", ir::symbol_name, "name"_a);

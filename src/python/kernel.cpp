@@ -1,5 +1,4 @@
 // Finished kernels: their text, and compiling them.
-
 #include "emit/llvm.h"
 #include "ir/text.h"
 #include "ir/verifier.h"

@@ -1,5 +1,4 @@
 // The programs of the kernel language.
-
 #include "ir/text.h"
 #include "lang/built.h"
 #include "lang/verbs.h"
@@ -32,8 +31,8 @@ void bind_lang_part(nb::module_& m) {
       .def_prop_ro("prints", [](const PyProgram& self) { return self.program->prints; })
       .def(
           "build",
-          [](const PyProgram& self, std::string_view arch, const lang::Arguments& arguments) {
-            return lang::build(*self.program, target(arch), arguments);
+          [](const PyProgram& self, const Target& gpu, const lang::Arguments& arguments) {
+            return lang::build(*self.program, gpu, arguments);
           },
           "arch"_a, "arguments"_a, WithoutGil())
       .def(
@@ -44,9 +43,8 @@ void bind_lang_part(nb::module_& m) {
           "operands"_a)
       .def(
           "formats",
-          [](const PyProgram& self, std::string_view arch, std::string_view spec) {
-            return lang::build_all(*self.program, target(arch),
-                                   lang::parse_arguments(*self.program, spec))
+          [](const PyProgram& self, const Target& gpu, std::string_view spec) {
+            return lang::build_all(*self.program, gpu, lang::parse_arguments(*self.program, spec))
                 .prints;
           },
           "arch"_a, "spec"_a);

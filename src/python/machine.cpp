@@ -1,5 +1,4 @@
 // The machine IR: reading it, running its passes, and writing it out.
-
 #include "machine/compile.h"
 #include "machine/direct.h"
 #include "machine/text.h"

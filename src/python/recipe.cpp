@@ -1,5 +1,4 @@
 // Finished kernels, recipes and bundles.
-
 #include "python/operation.h"
 #include "recipe/bundle_writer.h"
 #include "recipe/document.h"
@@ -31,8 +30,8 @@ void bind_recipe(nb::module_& m) {
           "plan"_a)
       .def_static(
           "of_spec",
-          [](std::string_view name, std::string_view spec, std::string_view arch) {
-            return from_spec(family(name), spec, target(arch));
+          [](std::string_view name, std::string_view spec, const Target& gpu) {
+            return from_spec(family(name), spec, gpu);
           },
           "family"_a, "spec"_a, "arch"_a)
       .def_static(

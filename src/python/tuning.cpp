@@ -1,5 +1,4 @@
 // What the tuner needs of the engine: the store, the ranker's features, and tensors as plain spans.
-
 #include <cstring>
 
 #include "dispatch/store.h"

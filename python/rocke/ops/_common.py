@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from rocke._dynamo import hidden_from_dynamo
-from rocke._invoke import handled_by, invoke, operation, output_names
+from rocke._invoke import handled_by, invoke, with_outputs
 from rocke._lazy import load
 from rocke._native import Device
 from rocke.devices import warn
@@ -24,23 +24,24 @@ class Launch(TypedDict, total=False):
 LAUNCH = Launch.__optional_keys__
 
 
-def run(op: str, arguments: dict[str, Any], keywords: frozenset[str] = LAUNCH) -> Any:
+def run(name: str, arguments: dict[str, Any], keywords: frozenset[str] = LAUNCH) -> Any:
     """Runs an op on its function's locals(): its tensors and options by name, and `how`.
 
     `how` may have any of `keywords`. This gives the op's one result, or a tuple of those that it
     has, in the order of its ports.
     """
+    op, outputs = with_outputs(name)
     if not (how := arguments.pop("how")):
-        invoke(operation(op), arguments)
+        invoke(op, arguments)
     elif keywords.issuperset(how):
         arguments |= how
         device, config = arguments.pop("device", None), arguments.pop("config", None)
-        invoke(operation(op), arguments, device, config, arguments.pop("codegen", "llvm"))
+        invoke(op, arguments, device, config, arguments.pop("codegen", "llvm"))
     else:
-        raise TypeError(f"{op} takes no argument {min(how.keys() - keywords)}.")
-    if len(names := output_names(op)) == 1:
-        return arguments.get(names[0])
-    results = [each for name in names if (each := arguments.get(name)) is not None]
+        raise TypeError(f"{name} takes no argument {min(how.keys() - keywords)}.")
+    if len(outputs) == 1:
+        return arguments.get(outputs[0])
+    results = [each for port in outputs if (each := arguments.get(port)) is not None]
     return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -32,6 +32,7 @@ _WINDOW, _GEOMETRY = _Window.__optional_keys__, _Geometry.__optional_keys__
 
 def _convolve(
     op: str,
+    /,
     x: Array,
     w: Array,
     *,

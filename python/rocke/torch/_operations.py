@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rocke import _native, devices
 from rocke._arrays import check_gradient, dtype_name, torch_dtype
-from rocke._invoke import Invocation, invoke, operation, output_names
+from rocke._invoke import Invocation, invoke, with_outputs
 from rocke.torch._library import Backward, define, device_for, unobserved
 from rocke.torch._shapes import result_forms
 
@@ -27,8 +27,6 @@ _TYPES = {
 }
 # Where a keyword is called device, PyTorch takes it for that of the results.
 _LAUNCH = ("config", "codegen", "host_device")
-# Each op, and the names of its outputs.
-_OPS = {name: (operation(name), output_names(name)) for name in _native.operation_names()}
 _formulas: dict[str, tuple[Callable[..., Any], Collection[str]]] = {}
 
 
@@ -38,13 +36,13 @@ def gradient(*ops: str, regardless: Collection[str] = ()) -> Callable[[Callable[
 
 
 def define_all() -> None:
-    for name in _OPS:
+    for name in _native.operation_names():
         _define(name, into=False)
         _define(name, into=True)
 
 
 def _define(name: str, into: bool) -> None:
-    op, outputs = _OPS[name]
+    op, outputs = with_outputs(name)
     ports = [port for port in op.ports if into or port.role != "output"]
     ports.sort(key=lambda port: (port.role == "output", port.optional))
     arguments = []
@@ -71,10 +69,11 @@ def _define(name: str, into: bool) -> None:
 
 
 def _fake_results(name: str, given: dict[str, Any]) -> list[Tensor | None]:
+    op, outputs = with_outputs(name)
     like = next(iter(given.values()))
-    forms = result_forms(operation(name), {k: v for k, v in given.items() if k not in _LAUNCH})
+    forms = result_forms(op, {k: v for k, v in given.items() if k not in _LAUNCH})
     made = {key: like.new_empty(shape, dtype=torch_dtype(dtype)) for key, shape, dtype in forms}
-    return list(map(made.get, output_names(name)))
+    return list(map(made.get, outputs))
 
 
 def call(name: str, arguments: dict[str, Any], *tensors: Tensor | None) -> Any:
@@ -85,7 +84,7 @@ def call(name: str, arguments: dict[str, Any], *tensors: Tensor | None) -> Any:
     if not unobserved(tensors):
         present = {key: value for key, value in arguments.items() if value is not None}
         return getattr(torch.ops.rocke, name).default(**present)
-    op, outputs = _OPS[name]
+    op, outputs = with_outputs(name)
     made = invoke(op, arguments, device_for(tensors[0]))
     return made[outputs[0]] if len(outputs) == 1 else tuple(map(made.get, outputs))
 
@@ -108,7 +107,7 @@ def record(call: Invocation) -> dict[str, Tensor]:
             check_gradient(value, name, name in written)
     on_host = next(iter(call.arrays.values())).is_cpu
     device = devices.device(call.device).name if on_host or call.device else None
-    packet, outputs = getattr(torch.ops.rocke, op.name), output_names(op.name)
+    packet, outputs = getattr(torch.ops.rocke, op.name), with_outputs(op.name)[1]
     overload = packet.default if call.arrays.keys().isdisjoint(outputs) else packet.into
     launch = dict(zip(_LAUNCH, (call.config, call.codegen, device)))
     with torch.no_grad():
