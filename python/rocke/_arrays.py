@@ -50,9 +50,9 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 @cache
-def torch_dtype(name: str) -> Any:
-    """The PyTorch type with this name, in any usual spelling."""
-    spelling = _native.dtype_names(name)[1]
+def torch_dtype(dtype: Any) -> Any:
+    """PyTorch's type for any that `dtype_name` takes."""
+    spelling = _native.dtype_names(dtype_name(dtype))[1]
     if (found := getattr(sys.modules["torch"], spelling, None)) is None:
         raise TypeError(f"PyTorch has no type {spelling}.")
     return found

@@ -10,12 +10,11 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 from torch._subclasses import FakeTensorMode  # noqa: E402
 from torch.fx.experimental import symbolic_shapes  # noqa: E402
 
-import rocke  # noqa: E402
+import rocke.torch  # noqa: E402
 from rocke import _native, catalogue  # noqa: E402
-from rocke._arrays import numpy_dtype  # noqa: E402
+from rocke._arrays import numpy_dtype, torch_dtype  # noqa: E402
 from rocke.catalogue import problem  # noqa: E402
 from rocke.catalogue._problem import Data  # noqa: E402
-from rocke.torch._operations import _torch_type  # noqa: E402
 
 OPS = _native.operation_names()
 
@@ -33,13 +32,13 @@ def smallest(op):
 
 def options_of(each):
     kinds = dict(_native.operation(each.op).options)
-    forms = {"type": _torch_type, "integers": lambda value: np.ravel(value).tolist()}
+    forms = {"type": torch_dtype, "integers": lambda value: np.ravel(value).tolist()}
     return {k: forms.get(kinds[k], lambda same: same)(v) for k, v in each.options().items()}
 
 
 def to_torch(array, place):
     bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
-    return bits.to(place).view(_torch_type(array.dtype))
+    return bits.to(place).view(torch_dtype(array.dtype))
 
 
 def to_numpy(tensor):
@@ -72,7 +71,7 @@ def shapes_of(results):
 
 def metas(each):
     tensors = each.inputs(Data(None)).items()
-    return {n: torch.empty(t.shape, dtype=_torch_type(t.dtype), device="meta") for n, t in tensors}
+    return {n: torch.empty(t.shape, dtype=torch_dtype(t.dtype), device="meta") for n, t in tensors}
 
 
 def resized(each):
