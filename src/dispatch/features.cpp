@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/common/broadcast.h"
+#include "kernels/common/views.h"
 #include "support/format.h"
 #include "support/parse.h"
 #include "support/text.h"
@@ -10,15 +12,9 @@
 namespace rocke {
 namespace {
 
-bool is_essential(const Port& port) { return !port.optional; }
-
 TensorArg squeezed(TensorArg tensor) {
-  while (tensor.rank() > 2 && tensor.shape[0] == 1) {
-    tensor.shape.erase(tensor.shape.begin());
-    tensor.strides.erase(tensor.strides.begin());
-  }
-  for (int axis = 0; axis < tensor.rank(); ++axis)
-    if (tensor.shape[axis] == 1) tensor.strides[axis] = 0;
+  while (tensor.rank() > 2 && tensor.size(0) == 1) tensor = without_axis(tensor, 0);
+  tensor.strides = broadcast_strides(tensor, tensor.shape);
   return tensor;
 }
 
@@ -77,7 +73,7 @@ std::string call_kind(const Call& call) {
   const Operation& op = call.operation();
   std::string kind;
   for (size_t i = 0; i < op.ports.size(); ++i) {
-    if (!call.tensors[i] || !is_essential(op.ports[i])) continue;
+    if (!call.tensors[i] || op.ports[i].optional) continue;
     const TensorArg tensor = squeezed(*call.tensors[i]);
     uint64_t steps = tensor.address;
     int contiguous = -1;
@@ -101,7 +97,7 @@ Features call_features(const Call& call) {
   const Operation& op = call.operation();
   Features features;
   for (size_t i = 0; i < op.ports.size(); ++i) {
-    if (!call.tensors[i] || !is_essential(op.ports[i])) continue;
+    if (!call.tensors[i] || op.ports[i].optional) continue;
     const TensorArg tensor = squeezed(*call.tensors[i]);
     for (int back = 1; back <= std::min(tensor.rank(), kMostAxes); ++back)
       features[format("{}[-{}]", op.ports[i].name, back)] = static_cast<double>(tensor.size(-back));

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "dispatch/choice.h"
+#include "dispatch/store.h"
 #include "support/error.h"
 
 namespace rocke {
@@ -13,6 +13,75 @@ constexpr int kSlotBits = 57;
 constexpr size_t kMaxPorts = 120;
 
 uint64_t base_of(size_t index) { return (2 * (index + 1) + 1) << (kSlotBits - 1); }
+
+std::string_view evidence(bool measured) { return measured ? "measured" : "modelled"; }
+
+// A result may be for a configuration of the user's own, or of another release.
+bool still_runs(const Call& call, const Machine& machine, const std::string& config) {
+  try {
+    Planner planner(machine, 0);
+    call.operation().plan(call, config, planner);
+    for (const Step& step : planner.steps) step.family->build(step.spec, machine.target);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+// Puts the timed configurations first, and those that failed last.
+void apply_results(Plan& plan, const TunedProblem& problem, const Machine& machine) {
+  std::vector<Candidate> rest = plan.ranking;
+  std::vector<Candidate> timed;
+  for (const Timing& timing : problem.timings) {
+    const auto found = std::ranges::find(rest, timing.config,
+                                         [](const Candidate& each) { return each.config.text(); });
+    if (found == rest.end()) {
+      if (timed.empty() && timing.failure.empty() && still_runs(plan.call, machine, timing.config))
+        timed.push_back({.config = timing.config, .tuned_seconds = timing.seconds});
+    } else if (!timing.failure.empty()) {
+      found->obstacle = "in tuning, " + timing.failure;
+    } else if (found->obstacle.empty()) {
+      timed.emplace_back(*found).tuned_seconds = timing.seconds;
+      rest.erase(found);
+    }
+  }
+  if (timed.empty()) return;
+  std::ranges::stable_partition(rest, [](const Candidate& each) { return each.obstacle.empty(); });
+  plan.tuned = timed.size();
+  plan.ranking = std::move(timed);
+  plan.ranking.insert(plan.ranking.end(), rest.begin(), rest.end());
+  plan.reason =
+      format("the fastest in tuning, {} on {}", evidence(problem.measured), problem.device);
+}
+
+// A tuned configuration comes first, else a learned ranker's, else the cost model's. The user's
+// store comes before rocke's own.
+void rank_configs(Plan& plan, const Machine& machine) {
+  const Call& call = plan.call;
+  plan.ranking = ranked_candidates(call, machine);
+  plan.reason = format("the least modelled time on {} with {} compute units", machine.target.name,
+                       machine.compute_units);
+  // A user's kernel may have the name of an op.
+  if (std::ranges::count(operations(), &call.operation()) == 0) return;
+
+  const std::shared_ptr<const TuningStore> users = users_tuning();
+  const TuningStore& shipped = shipped_tuning(machine.target);
+  for (const TuningStore* store : {users.get(), &shipped}) {
+    if (const TunedProblem* problem = store->find(call, machine))
+      apply_results(plan, *problem, machine);
+    if (plan.tuned > 0) break;
+  }
+  if (plan.tuned == 0) {
+    const Ranker* ranker = users->ranker_for(call, machine.target);
+    if (!ranker) ranker = shipped.ranker_for(call, machine.target);
+    if (ranker) {
+      ranker->reorder(call, machine, plan.ranking);
+      plan.reason = format("first by a ranker that learned from {} times on {}",
+                           evidence(ranker->measured), ranker->arch);
+    }
+  }
+  if (!users->notes.empty()) plan.reason += "; in the tuning store, " + users->notes[0];
+}
 
 Plan plan_named(Call call, const Machine& machine, const Settings& config) {
   const Operation& op = call.operation();
@@ -35,12 +104,7 @@ Plan plan_named(Call call, const Machine& machine, const Settings& config) {
     return plan;
   }
   plan.reason = "the caller's configuration";
-  if (config.empty()) {
-    Choice choice = choose_config(plan.call, machine);
-    plan.ranking = std::move(choice.ranking);
-    plan.tuned = choice.tuned;
-    plan.reason = std::move(choice.reason);
-  }
+  if (config.empty()) rank_configs(plan, machine);
   Planner planner(machine, base_of(op.ports.size()));
   const Settings& chosen = config.empty() ? plan.ranking[0].config : config;
   plan.config = chosen.text();

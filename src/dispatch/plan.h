@@ -19,7 +19,7 @@ struct Plan {
   std::vector<Candidate> ranking;  // empty if the caller chose
   std::vector<Step> steps;
   uint64_t workspace_bytes = 0;
-  size_t tuned = 0;  // as in Choice
+  size_t tuned = 0;  // so many of the ranking's first have a tuned time
 };
 
 // With no `config`, the best candidate's.

@@ -21,18 +21,16 @@
 //
 // statistics.h tells how rows with a large lse are weighed, and what the fused pass leaves to
 // others.
-#include "kernels/attention/backward.h"
-
 #include <numbers>
 
 #include "ir/math.h"
-#include "kernels/attention/coarse_rows.h"
 #include "kernels/attention/families.h"
 #include "kernels/attention/loaders.h"
 #include "kernels/attention/masks.h"
-#include "kernels/attention/row_scales.h"
 #include "kernels/attention/softmax.h"
+#include "kernels/attention/statistics.h"
 #include "support/error.h"
+#include "tile/arithmetic.h"
 #include "tile/reduce.h"
 #include "tile/tile_order.h"
 
@@ -48,6 +46,27 @@ constexpr std::array kKeySide = {Role::K, Role::V};
 SharedLayout exchange_layout(const Spec& spec) {
   return SharedLayout::for_tma(spec.config.tile, 1, spec.dtype());
 }
+
+// Everything about the kernel that needs no builder.
+struct BackwardPlan {
+  BackwardPlan(const Spec& spec, const Target& target);
+
+  // The rings. Index 0 of a pair is q or k, and index 1 is dout or v.
+  struct Indices {
+    std::array<size_t, 2> passing{}, kept{}, stats{};
+    // The passing tiles as the `b` of the gradients' products. wgmma reads the same buffers.
+    std::array<size_t, 2> weighted{};
+  };
+
+  Spec spec;
+  Side side;
+  int parts = 1;
+  std::vector<MmaLayouts> scores;     // q k' and dout v', or their transposes
+  std::vector<MmaLayouts> gradients;  // dq; or dk and dv
+  Indices indices;
+  std::vector<Role> roles;  // by ring
+  std::optional<PipelinePlan> pipeline;
+};
 
 class BackwardKernel {
  public:
@@ -83,7 +102,6 @@ class BackwardKernel {
  private:
   struct Work {
     const Job& job;
-    Loaders loaders;
     Band band;
     Value last_row;
     Value first, end;  // of the passing side
@@ -102,7 +120,7 @@ class BackwardKernel {
 
   void run(const Job& job) {
     const int width = config_.tile[1];
-    Work work{job, Loaders(a_, job.sequence), Band(a_, job.sequence, plan_.side),
+    Work work{job, Band(a_, job.sequence, plan_.side),
               min(job.first_row + config_.tile[0], job.rows) - 1};
     work.first = scalarized(work.band.first(job.first_row));
     if (keys_) work.first = work.first / width * width;
@@ -145,7 +163,7 @@ class BackwardKernel {
     } else if (ring != index_.passing[which]) {
       rows.column = first_column(job, which);
     }
-    return work.loaders.window(rows, team, layout);
+    return window_of(a_, job.sequence, rows, team, layout);
   }
 
   // A row of the offsets or of the deltas. A tensor map has both as one axis with the heads.
@@ -283,7 +301,8 @@ class BackwardKernel {
       // wgmma hides this read. Other targets are shorter of registers.
       const Tile early = spec_.specialized() ? statistic(0) : Tile();
       const auto shift = [&](const Tile& scores) {
-        return keys_ ? shift_columns(work, step, scores) : own_shifts.apply(scores);
+        return keys_ ? shift_columns(work, step, scores)
+                     : scores - own_shifts.top - own_shifts.rest;
       };
       Tile slopes;
       const Tile scores =
@@ -297,8 +316,8 @@ class BackwardKernel {
       const auto gap = [&](Value x, Value y) {
         return half ? fma(x, units_.gap, b_.op(Opcode::Fneg, {y})) : x - y;
       };
-      Tile ds = map(p, map(dp, delta, gap), std::multiplies());
-      if (spec_.softcap) ds = map(ds, slopes, std::multiplies());
+      Tile ds = p * map(dp, delta, gap);
+      if (spec_.softcap) ds = ds * slopes;
       if (scales) ds = scales->apply(ds, gradients_[0], sums[0]);
 
       std::vector<Tile> weights;
@@ -395,13 +414,10 @@ class BackwardKernel {
 
   void write(const Work& work, int which, const Tile& sums) const {
     const Job& job = work.job;
+    const Value head = keys_ ? job.kv_head : job.head;
     const Role role = !keys_ ? Role::Dq : which == 0 ? Role::Dk : Role::Dv;
-    const RowRange rows{role,
-                        keys_ ? job.kv_head : job.head,
-                        job.first_row,
-                        job.rows,
-                        spec_.dims[which],
-                        first_column(job, which)};
+    const RowRange rows{
+        role, head, job.first_row, job.rows, spec_.dims[which], first_column(job, which)};
     Tile result = sums.rearranged(sums.layout(), 2);
     if (spec_.dtype() == DType::F16)
       result = map(
@@ -411,7 +427,7 @@ class BackwardKernel {
     if (which == 0 && a_[Role::StartsQ])
       result =
           map(result, [&](Value x) { return select(work.end > work.first, x, b_.zero(x.type())); });
-    writer_.write(work.loaders, rows, convert(result, spec_.dtype()));
+    writer_.write(a_, job.sequence, rows, convert(result, spec_.dtype()));
   }
 
   Builder& b_;
@@ -448,8 +464,7 @@ std::vector<Stream> lay_out(BackwardPlan& plan, const Target& target) {
     const Role kept = (keys ? kKeySide : kQuerySide)[i];
     const Role passing = (keys ? kQuerySide : kKeySide)[i];
     const MmaLayouts& scores = plan.scores.emplace_back(score_product(spec, target, dim));
-    plan.indices.passing[i] = add(
-        passing, stream_of(spec, passing, {width, spec.padded(dim)}, scores.b(), Supply::EachStep));
+    plan.indices.passing[i] = add(passing, passing_stream(spec, passing, scores, dim));
     plan.indices.kept[i] = add(kept, kept_stream(spec, kept, scores, dim));
     if (keys)
       plan.indices.stats[i] =
@@ -464,8 +479,6 @@ std::vector<Stream> lay_out(BackwardPlan& plan, const Target& target) {
   }
   return streams;
 }
-
-}  // namespace
 
 BackwardPlan::BackwardPlan(const Spec& given, const Target& target)
     : spec(given), side(given.has(Role::Dk) ? Side::Keys : Side::Queries) {
@@ -486,6 +499,14 @@ BackwardPlan::BackwardPlan(const Spec& given, const Target& target)
   }
   check_lds(planned.lds_bytes + (config.fused ? 1024 + 2 * exchange_layout(spec).size_bytes() : 0),
             target);
+}
+
+}  // namespace
+
+Pass backward_pass(const Spec& spec, const Target& target) {
+  const BackwardPlan plan(spec, target);
+  const PipelinePlan& pipeline = plan.pipeline.value();
+  return {plan.side, plan.parts, pipeline.block_size, mapped_tensors(pipeline, plan.roles)};
 }
 
 MmaLayouts dq_product(const Spec& spec, const Target& target) {

@@ -13,13 +13,12 @@
 #include <numbers>
 
 #include "ir/math.h"
-#include "kernels/attention/backward.h"
 #include "kernels/attention/families.h"
 #include "kernels/attention/loaders.h"
-#include "kernels/attention/masks.h"
+#include "kernels/attention/statistics.h"
 #include "support/error.h"
+#include "tile/arithmetic.h"
 #include "tile/reduce.h"
-#include "tile/tile_order.h"
 
 namespace rocke::attention {
 
@@ -42,10 +41,8 @@ ir::KernelDef build_stats(const Spec& spec, const Target& target) {
                       {{8, 1, 1}, {(spec.dims[1] + 63) / 64, 1, 64}});
   for_each_job(a, spec.config, Side::Queries, 1, {}, [&](const Job& job) {
     const auto read = [&](Role role) {
-      const Window from =
-          Loaders(a, job.sequence)
-              .window({role, job.head, job.first_row, job.rows, spec.dims[1]}, team, layout);
-      return load(team, from, layout);
+      const RowRange rows{role, job.head, job.first_row, job.rows, spec.dims[1]};
+      return load(team, window_of(a, job.sequence, rows, team, layout), layout);
     };
     constexpr double kInfinity = std::numeric_limits<double>::infinity();
     const Tile out = convert(read(Out), DType::F32);
@@ -54,7 +51,7 @@ ir::KernelDef build_stats(const Spec& spec, const Target& target) {
     const Value token = job.first_row + own[0];
     const Value lse = a[Lse].load({job.sequence.batch, job.head, min(token, job.rows - 1)});
     const auto sum = [&](const Tile& x) { return reduce(team, x, 1, std::plus()).slots(0, 1); };
-    const Value delta = sum(map(out, dout, std::multiplies()));
+    const Value delta = sum(out * dout);
     // A row of padding has a large lse, but seldom a gradient. It then adds nothing, like a row
     // that saw nothing, and an offset of -inf makes all its weights zero.
     const Value large = ir::magnitude(lse) > kCoarseLse;
@@ -102,8 +99,7 @@ ir::KernelDef build_dq(const Spec& spec, const Target& target) {
           b.op(Opcode::Load, {sums}, {offset, kChunkBytes}, ir::Type::vector(DType::F32, 4));
       chunks.push_back(convert(sum * splat(scale, 4), spec.dtype()));
     }
-    writer.write(Loaders(a, job.sequence),
-                 {Role::Dq, job.head, job.first_row, job.rows, spec.dims[0]},
+    writer.write(a, job.sequence, {Role::Dq, job.head, job.first_row, job.rows, spec.dims[0]},
                  Tile(layout, std::move(chunks)));
   });
   return std::move(b).finish();

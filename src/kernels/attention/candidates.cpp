@@ -1,10 +1,9 @@
-#include "kernels/attention/candidates.h"
-
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
 #include "kernels/attention/families.h"
+#include "kernels/attention/op.h"
 #include "kernels/common/alignment.h"
 #include "support/format.h"
 #include "support/numbers.h"

@@ -1,10 +1,8 @@
-#include "kernels/attention/checks.h"
-
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/attention/op.h"
 #include "kernels/common/alignment.h"
-#include "kernels/common/broadcast.h"
 #include "kernels/common/checks.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -32,11 +30,10 @@ class Reader {
   }
 
  private:
-  bool offers(std::string_view port) const {
-    return std::ranges::count(call_.operation().ports, port, &Port::name) > 0;
-  }
+  // Also of a port that this op lacks.
   const TensorArg* find(Role role) const {
-    return offers(name(role)) ? call_.find(name(role)) : nullptr;
+    const bool offered = std::ranges::count(call_.operation().ports, name(role), &Port::name) > 0;
+    return offered ? call_.find(name(role)) : nullptr;
   }
 
   // An axis of one element gets a stride of zero.
@@ -46,14 +43,13 @@ class Reader {
 
   // A tensor of rows, under the name of `port`.
   const TensorArg& rows(Role role, std::string_view port, bool cache = false) {
-    const TensorArg& tensor = call_[port];
     const int rank = cache || !ragged_ ? 4 : 3;
-    if (tensor.rank() != rank)
-      fail("{} has shape {}, but must be {}.", port, shape_text(tensor.shape),
-           cache     ? "[pages, page_size, kv_heads, dim]"
-           : ragged_ ? "[tokens, heads, dim], since there is cu_seqlens_q"
-                     : "[batch, seq, heads, dim], or [tokens, heads, dim] with cu_seqlens_q and "
-                       "cu_seqlens_k");
+    const char* axes =
+        cache     ? "[pages, page_size, kv_heads, dim]"
+        : ragged_ ? "[tokens, heads, dim], since there is cu_seqlens_q"
+                  : "[batch, seq, heads, dim], or [tokens, heads, dim] with cu_seqlens_q and "
+                    "cu_seqlens_k";
+    const TensorArg& tensor = require_rank(call_, port, rank, axes);
     if (dtype_ == DType::I1) dtype_ = tensor.dtype;
     require_type(port, dtype_, {DType::F16, DType::BF16});
     if (tensor.dtype != dtype_ && !(cache && is_fp8(tensor.dtype)))
@@ -130,9 +126,7 @@ class Reader {
                  role == Role::Blocks ? std::vector{I1}
                  : role == Role::Bias ? std::vector{I1, F16, BF16, F32}
                                       : std::vector{F16, BF16, F32});
-    if (broadcast_shapes(tensor->shape, shape) != shape)
-      fail("{} has shape {}, which does not broadcast to {} = {}.", name(role),
-           shape_text(tensor->shape), layout, shape_text(shape));
+    require_broadcast(call_, name(role), shape, layout);
     if (const TensorArg whole = stretched(*tensor, shape); whole.elements() > 0) keep(role, whole);
   }
 

@@ -4,9 +4,8 @@
 //            q          tile[1]
 //          +----+     +--------+        +--------+
 //   wave 0 |    |     |        |        |        |    Each wave, or each four under wgmma, has
-//   whole
-//          +----+ ->  | scores |   ->   |  out   |    rows. So the softmax needs no other wave, and
-//   wave 1 |    |     |        |        |        |    the weights stay in its registers.
+//          +----+ ->  | scores |   ->   |  out   |    whole rows. So the softmax needs no other
+//   wave 1 |    |     |        |        |        |    wave, and the weights stay in its registers.
 //          +----+     +--------+        +--------+
 //
 // q comes once, and k and v each have a ring of the pipeline, which decides whether these waves or
@@ -15,8 +14,6 @@
 // waves' turns:
 //
 //   q k0'  softmax 0  |  q k1', p0 v0  softmax 1  |  q k2', p1 v1  softmax 2  |  p2 v2  write
-#include "kernels/attention/forward.h"
-
 #include <limits>
 #include <map>
 
@@ -35,6 +32,40 @@ using namespace tile;
 // The rings, in the order in which they are first filled.
 enum : uint8_t { kKeys, kQueries, kValues };
 
+Spec checked(const Spec& spec, const Target& target) {
+  check_spec(spec, target, {Role::Q, Role::K, Role::V, Role::Out});
+  if (spec.has(Role::Parts) != spec.has(Role::PartLse) ||
+      spec.has(Role::Lists) != spec.has(Role::Blocks))
+    fail("parts go with part_lse, and lists with block_mask.");
+  if (spec.has(Role::Blocks) &&
+      (spec.config.pack || spec.has(Role::Parts) || spec.has(Role::StartsQ)))
+    fail("a block mask needs a dense batch, pack=no and splits=1.");
+  if (spec.has(Role::Seen) && !spec.has(Role::Table)) fail("seen goes with block_table.");
+  if (spec.config.fused) fail("fused is a setting of the backward pass.");
+  return spec;
+}
+
+// Everything about the kernel that needs no builder.
+struct ForwardPlan {
+  ForwardPlan(const Spec& given, const Target& target)
+      : spec(checked(given, target)),
+        scores(score_product(spec, target, spec.dims[0])),
+        output(weighted_product(spec, target, scores.c(), spec.part(spec.dims[1]))),
+        pipeline(plan_pipeline(spec, target,
+                               {passing_stream(spec, Role::K, scores, spec.dims[0]),
+                                kept_stream(spec, Role::Q, scores, spec.dims[0]),
+                                weighted_stream(spec, Role::V, output, Supply::Late)})),
+        pass{Side::Queries, spec.parts(spec.dims[1]), pipeline.block_size,
+             mapped_tensors(pipeline, {Role::K, Role::Q, Role::V})} {
+    check_lds(pipeline.lds_bytes, target);
+  }
+
+  Spec spec;
+  MmaLayouts scores, output;
+  PipelinePlan pipeline;
+  Pass pass;
+};
+
 // The keys that one job visits.
 struct Steps {
   Value count;  // at least 1
@@ -49,7 +80,7 @@ class ForwardKernel {
       : b_(b),
         spec_(plan.spec),
         config_(plan.spec.config),
-        a_(b, spec_, mapped_tensors(plan.pipeline, plan.roles)),
+        a_(b, spec_, plan.pass.maps),
         team_(b, plan.scores.threads()),
         scores_(team_, plan.scores),
         output_(team_, plan.output),
@@ -67,7 +98,6 @@ class ForwardKernel {
   // What the parts of one job share.
   struct Work {
     const Job& job;
-    Loaders loaders;
     RowRange queries;
     Band band;
     Value first_token, last_token;
@@ -75,7 +105,7 @@ class ForwardKernel {
   };
 
   void run(const Job& job) {
-    Work work{job, Loaders(a_, job.sequence),
+    Work work{job,
               RowRange{.role = Role::Q,
                        .head = job.head,
                        .first = job.first_row,
@@ -83,9 +113,9 @@ class ForwardKernel {
                        .dim = spec_.dims[0],
                        .packed = config_.pack},
               Band(a_, job.sequence, Side::Queries)};
-    work.first_token = work.loaders.token_and_head(work.queries, job.first_row)[0];
-    work.last_token = work.loaders.token_and_head(
-        work.queries, min(job.first_row + config_.tile[0], job.rows) - 1)[0];
+    work.first_token = token_and_head(a_, work.queries, job.first_row)[0];
+    work.last_token =
+        token_and_head(a_, work.queries, min(job.first_row + config_.tile[0], job.rows) - 1)[0];
     work.steps = a_[Role::Lists] ? listed_steps(work) : banded_steps(work);
 
     const auto source = [&](size_t ring) -> Loader {
@@ -96,7 +126,7 @@ class ForwardKernel {
                   work.steps.end, spec_.dims[ring == kKeys ? 0 : 1]};
         if (ring == kValues) rows.column = first_column(job);
         rows.map = a_.map(ring);
-        return work.loaders.window(rows, team, layout);
+        return window_of(a_, job.sequence, rows, team, layout);
       };
     };
     pipe_->feed(work.steps.count, {source(kKeys), source(kQueries), source(kValues)},
@@ -211,7 +241,7 @@ class ForwardKernel {
   // The token and head of one of this thread's rows. Those past the end repeat the last.
   std::array<Value, 2> own_row(const Work& work, int offset) const {
     const Value row = work.job.first_row + team_.origin(scores_.c())[0] + offset;
-    return work.loaders.token_and_head(work.queries, min(row, work.job.rows - 1));
+    return token_and_head(a_, work.queries, min(row, work.job.rows - 1));
   }
 
   Tile masked(const Work& work, const Logits& logits, const std::optional<MissingPages>& missing,
@@ -264,7 +294,7 @@ class ForwardKernel {
     rows.dim = spec_.dims[1];
     rows.column = first_column(job);
     if (split) rows.shift = job.split * rows.dim;
-    writer_.write(work.loaders, rows,
+    writer_.write(a_, job.sequence, rows,
                   convert(out.rearranged(out.layout(), 2), a_[rows.role].dtype()));
 
     const TensorView& lse = a_[split ? Role::PartLse : Role::Lse];
@@ -295,34 +325,9 @@ class ForwardKernel {
   RowWriter writer_;
 };
 
-const Spec& checked(const Spec& spec, const Target& target) {
-  check_spec(spec, target, {Role::Q, Role::K, Role::V, Role::Out});
-  if (spec.has(Role::Parts) != spec.has(Role::PartLse) ||
-      spec.has(Role::Lists) != spec.has(Role::Blocks))
-    fail("parts go with part_lse, and lists with block_mask.");
-  if (spec.has(Role::Blocks) &&
-      (spec.config.pack || spec.has(Role::Parts) || spec.has(Role::StartsQ)))
-    fail("a block mask needs a dense batch, pack=no and splits=1.");
-  if (spec.has(Role::Seen) && !spec.has(Role::Table)) fail("seen goes with block_table.");
-  if (spec.config.fused) fail("fused is a setting of the backward pass.");
-  return spec;
-}
-
 }  // namespace
 
-ForwardPlan::ForwardPlan(const Spec& given, const Target& target)
-    : spec(checked(given, target)),
-      scores(score_product(spec, target, spec.dims[0])),
-      output(weighted_product(spec, target, scores.c(), spec.part(spec.dims[1]))),
-      roles{Role::K, Role::Q, Role::V},
-      pipeline(
-          plan_pipeline(spec, target,
-                        {stream_of(spec, Role::K, {spec.config.tile[1], spec.padded(spec.dims[0])},
-                                   scores.b(), Supply::EachStep),
-                         kept_stream(spec, Role::Q, scores, spec.dims[0]),
-                         weighted_stream(spec, Role::V, output, Supply::Late)})) {
-  check_lds(pipeline.lds_bytes, target);
-}
+Pass forward_pass(const Spec& spec, const Target& target) { return ForwardPlan(spec, target).pass; }
 
 ir::KernelDef build_forward(const Spec& spec, const Target& target) {
   const ForwardPlan plan(spec, target);

@@ -17,53 +17,33 @@ bool holds_keys(Role role) {
   return role == Role::K || role == Role::V || role == Role::Dk || role == Role::Dv;
 }
 
-}  // namespace
-
-const Span& Loaders::span(Role role) const {
-  return holds_keys(role) ? sequence_.keys : sequence_.queries;
+Value first_token(const Sequence& sequence, Role role) {
+  return (holds_keys(role) ? sequence.keys : sequence.queries).start;
 }
 
-std::array<Value, 2> Loaders::token_and_head(const RowRange& rows, Value row) const {
-  if (!rows.packed) return {row, rows.head};
-  const auto [token, member] = a_.group.divide(row);
-  return {token, rows.head + member};
-}
+struct Found {
+  Value offset;  // of a row, in bytes
+  Value inside;
+};
 
-Window Loaders::window(const RowRange& rows, const Team& team, const Layout& layout) const {
-  const bool paged = a_[Role::Table] && holds_keys(rows.role);
-  if (!rows.map && (paged || rows.packed || layout.shape()[1] > kMaxTileExtent))
-    return gathered(rows, team, layout);
-  Builder& b = team.builder();
-  const TensorView& view = a_[rows.role];
-  const Value column = rows.column ? rows.column : b.integer(0);
-  if (rows.map)
-    return {view.dtype(), layout.shape(), view.form,
-            {},           rows.map,       {column, rows.first, rows.head, sequence_.batch}};
-  const TensorView matrix{
-      view.pointer({sequence_.batch, rows.head, span(rows.role).start, rows.shift}),
-      view.form,
-      {rows.end, b.integer(rows.dim)},
-      {view.strides[2], view.strides[3]}};
-  return matrix.window({rows.first, column}, layout.shape());
-}
-
-Loaders::Found Loaders::look_up(const RowRange& rows, Value row) const {
-  const TensorView& view = a_[rows.role];
+Found look_up(const Arguments& a, const Sequence& sequence, const RowRange& rows, Value row) {
+  const TensorView& view = a[rows.role];
   Value inside = row < rows.end;
-  if (!a_[Role::Table] || !holds_keys(rows.role)) {
-    const auto [token, head] = token_and_head(rows, row);
-    return {view.offset({sequence_.batch, head, span(rows.role).start + token}), inside};
+  if (!a[Role::Table] || !holds_keys(rows.role)) {
+    const auto [token, head] = token_and_head(a, rows, row);
+    return {view.offset({sequence.batch, head, first_token(sequence, rows.role) + token}), inside};
   }
   const Value key = select(inside, row, 0);
-  if (rows.role == Role::V && a_[Role::Seen])
-    inside = inside & a_.load(Role::Seen, {sequence_.index, rows.head, key});
-  const Page page = page_at(a_, sequence_, a_.page_size.quotient(key));
-  return {view.offset({page.index, rows.head, a_.page_size.divide(key)[1]}), inside & page.exists};
+  if (rows.role == Role::V && a[Role::Seen])
+    inside = inside & a.load(Role::Seen, {sequence.index, rows.head, key});
+  const Page page = page_at(a, sequence, a.page_size.quotient(key));
+  return {view.offset({page.index, rows.head, a.page_size.divide(key)[1]}), inside & page.exists};
 }
 
-// Neighbouring lanes hold the same rows, so each looks up one of them and tells the others.
-std::vector<Loaders::Found> Loaders::look_up_together(const RowRange& rows, const Team& team,
-                                                      const Layout& layout) const {
+// For each of this thread's rows. Neighbouring lanes hold the same rows, so each looks up one of
+// them and tells the others.
+std::vector<Found> look_up_together(const Arguments& a, const Sequence& sequence,
+                                    const RowRange& rows, const Team& team, const Layout& layout) {
   Builder& b = team.builder();
   const Digits lines = layout.collapsed(1).slots();
   const Digit across = layout.threads().at(0);
@@ -79,7 +59,7 @@ std::vector<Loaders::Found> Loaders::look_up_together(const RowRange& rows, cons
       row = row + slot % digit.size * digit.step;
       slot = slot / digit.size;
     }
-    found.push_back(look_up(rows, row));
+    found.push_back(look_up(a, sequence, rows, row));
   }
   if (sharers == 1) return found;
 
@@ -99,15 +79,16 @@ std::vector<Loaders::Found> Loaders::look_up_together(const RowRange& rows, cons
 }
 
 // Every row is looked up before any is read, so that the lookups wait together.
-Window Loaders::gathered(const RowRange& rows, const Team& team, const Layout& layout) const {
-  const TensorView& view = a_[rows.role];
+Window gathered(const Arguments& a, const Sequence& sequence, const RowRange& rows,
+                const Team& team, const Layout& layout) {
+  const TensorView& view = a[rows.role];
   const Value own = team.origin(layout)[1];
   const Value column = rows.column ? rows.column + own : own;
   const Value start = view.pointer({{}, {}, {}, rows.shift ? column + rows.shift : column});
   const Digits lines = layout.collapsed(1).slots();
   std::map<int, std::pair<Value, Value>> found;  // a pointer, and whether the row exists
   int line = 0;
-  for (const auto& [offset, inside] : look_up_together(rows, team, layout))
+  for (const auto& [offset, inside] : look_up_together(a, sequence, rows, team, layout))
     found[place(lines, line++)[0]] = {ir::advance(start, offset), inside};
   const bool whole = !rows.column && rows.dim == layout.shape()[1];
   const auto locate = [=, step = view.step(3), dim = rows.dim](const Point&, Coord slot) {
@@ -115,6 +96,33 @@ Window Loaders::gathered(const RowRange& rows, const Team& team, const Layout& l
     return Place{pointer, step * slot[1], whole ? inside : inside & (column < dim - slot[1])};
   };
   return {view.dtype(), layout.shape(), view.form, locate};
+}
+
+}  // namespace
+
+std::array<Value, 2> token_and_head(const Arguments& a, const RowRange& rows, Value row) {
+  if (!rows.packed) return {row, rows.head};
+  const auto [token, member] = a.group.divide(row);
+  return {token, rows.head + member};
+}
+
+Window window_of(const Arguments& a, const Sequence& sequence, const RowRange& rows,
+                 const Team& team, const Layout& layout) {
+  const bool paged = a[Role::Table] && holds_keys(rows.role);
+  if (!rows.map && (paged || rows.packed || layout.shape()[1] > kMaxTileExtent))
+    return gathered(a, sequence, rows, team, layout);
+  Builder& b = team.builder();
+  const TensorView& view = a[rows.role];
+  const Value column = rows.column ? rows.column : b.integer(0);
+  if (rows.map)
+    return {view.dtype(), layout.shape(), view.form,
+            {},           rows.map,       {column, rows.first, rows.head, sequence.batch}};
+  const TensorView matrix{
+      view.pointer({sequence.batch, rows.head, first_token(sequence, rows.role), rows.shift}),
+      view.form,
+      {rows.end, b.integer(rows.dim)},
+      {view.strides[2], view.strides[3]}};
+  return matrix.window({rows.first, column}, layout.shape());
 }
 
 RowWriter::RowWriter(const Team& team, const Spec& spec) : team_(team) {
@@ -125,8 +133,9 @@ RowWriter::RowWriter(const Team& team, const Spec& spec) : team_(team) {
     lds_ = b.allocate_lds(size, 1024);
 }
 
-void RowWriter::write(const Loaders& loaders, const RowRange& rows, const Tile& tile) const {
-  if (!lds_) return store(team_, loaders.window(rows, team_, tile.layout()), tile);
+void RowWriter::write(const Arguments& a, const Sequence& sequence, const RowRange& rows,
+                      const Tile& tile) const {
+  if (!lds_) return store(team_, window_of(a, sequence, rows, team_, tile.layout()), tile);
   Builder& b = team_.builder();
   // The rows of a group of waves are its own, or else each group has its own columns of them.
   const int rows_held = std::min(tile.shape()[0], team_.threads() / 2);
@@ -145,7 +154,7 @@ void RowWriter::write(const Loaders& loaders, const RowRange& rows, const Tile& 
     pieces.push_back(load(team_, staging, lines));
   }
   const Tile moved = joined(pieces, tile.shape());
-  store(team_, loaders.window(rows, team_, moved.layout()), moved);
+  store(team_, window_of(a, sequence, rows, team_, moved.layout()), moved);
 }
 
 }  // namespace rocke::attention

@@ -18,36 +18,12 @@ struct RowRange {
   Value map;            // if TMA moves them
 };
 
-class Loaders {
- public:
-  Loaders(const Arguments& arguments, const Sequence& sequence)
-      : a_(arguments), sequence_(sequence) {}
+// For the threads of `team`, which hold `layout`. A page that the cache lacks reads as zeros, and
+// is MissingPages' to hide. Whole waves must call it.
+tile::Window window_of(const Arguments& arguments, const Sequence& sequence, const RowRange& rows,
+                       const tile::Team& team, const tile::Layout& layout);
 
-  // For the threads of `team`, which hold `layout`. A page that the cache lacks reads as zeros,
-  // and is MissingPages' to hide. Whole waves must call it.
-  tile::Window window(const RowRange& rows, const tile::Team& team,
-                      const tile::Layout& layout) const;
-
-  // The token and the head of a row.
-  std::array<Value, 2> token_and_head(const RowRange& rows, Value row) const;
-
- private:
-  struct Found {
-    Value offset;  // of a row, in bytes
-    Value inside;
-  };
-
-  const Span& span(Role role) const;
-  Found look_up(const RowRange& rows, Value row) const;
-  // For each of this thread's rows.
-  std::vector<Found> look_up_together(const RowRange& rows, const tile::Team& team,
-                                      const tile::Layout& layout) const;
-  tile::Window gathered(const RowRange& rows, const tile::Team& team,
-                        const tile::Layout& layout) const;
-
-  const Arguments& a_;
-  const Sequence& sequence_;
-};
+std::array<Value, 2> token_and_head(const Arguments& arguments, const RowRange& rows, Value row);
 
 // Stores results. wgmma leaves a lane only two neighbours, so there each wave passes its own rows
 // through LDS and stores 16 bytes a lane.
@@ -56,7 +32,8 @@ class RowWriter {
   // Allocates the LDS, if the target has that much left.
   RowWriter(const tile::Team& team, const Spec& spec);
 
-  void write(const Loaders& loaders, const RowRange& rows, const tile::Tile& tile) const;
+  void write(const Arguments& arguments, const Sequence& sequence, const RowRange& rows,
+             const tile::Tile& tile) const;
 
  private:
   const tile::Team& team_;

@@ -1,9 +1,7 @@
 // The ops: attention, paged_attention, attention_backward and append_kv.
-#include "kernels/attention/backward.h"
-#include "kernels/attention/candidates.h"
-#include "kernels/attention/checks.h"
+#include "kernels/attention/op.h"
 #include "kernels/attention/families.h"
-#include "kernels/attention/forward.h"
+#include "kernels/attention/statistics.h"
 #include "kernels/common/memo.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -36,20 +34,32 @@ const Kernels& kernels() {
   return all;
 }
 
-// Checks the spec before its sizes are used.
-template <class Plan>
-std::shared_ptr<const Plan> planned(const Settings& spec, const Target& target) {
-  static Memo<Plan> plans;
-  return plans.get(spec.text(), target, [&] { return Plan(spec.as<Spec>(), target); });
-}
-
 void add_auxiliary(Planner& planner, const Family& family, const Problem& problem,
                    const Config& config, double workgroups, int threads) {
+  if (workgroups == 0) return;
   const Spec spec = problem.spec(config);
   planner.add({.family = &family,
                .spec = Settings::of(spec),
                .launch = plan_launch(problem, spec, workgroups, threads),
                .auxiliary = true});
+}
+
+// Leaves its counts of tiles and splits in the problem.
+void add_pass(Planner& planner, Problem& problem, const Config& config, bool redo = false) {
+  static Memo<Pass> passes;
+  const Target& target = planner.machine.target;
+  const bool backward = problem.has(Dout);
+  Spec spec = problem.spec(config);
+  spec.redo = redo;
+  const Settings settings = Settings::of(spec);
+  const auto pass = passes.get(settings.text(), target, [&] {
+    return backward ? backward_pass(spec, target) : forward_pass(spec, target);
+  });
+  if (const double workgroups = count_jobs(problem, config, pass->side, pass->parts);
+      workgroups > 0)
+    planner.add({backward ? &kernels().backward : &kernels().forward, settings,
+                 plan_launch(problem, spec, workgroups, pass->block_size, pass->maps),
+                 config.persistent, redo});
 }
 
 void plan_forward(Problem problem, const Config& config, Planner& planner) {
@@ -83,31 +93,10 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
                       static_cast<double>(ceil_div<int64_t>(problem.length_k, kRowThreads)),
                   kRowThreads);
   }
-  const Spec spec = problem.spec(config);
-  const Settings settings = Settings::of(spec);
-  const auto plan = planned<ForwardPlan>(settings, target);
-  const double workgroups = count_jobs(problem, config, Side::Queries, spec.parts(spec.dims[1]));
-  planner.add({&kernels().forward, settings,
-               plan_launch(problem, spec, workgroups, plan->pipeline.block_size,
-                           mapped_tensors(plan->pipeline, plan->roles)),
-               config.persistent});
+  add_pass(planner, problem, config);
   if (config.splits > 1)
     add_auxiliary(planner, kernels().merge, problem.only({Q, Out, Lse, Parts, PartLse}), {},
                   static_cast<double>(batch * problem.length_q * problem.heads), kMergeThreads);
-}
-
-void add_pass(Planner& planner, Problem problem, const Config& config, bool redo = false) {
-  Spec spec = problem.spec(config);
-  spec.redo = redo;
-  const Settings settings = Settings::of(spec);
-  const auto plan = planned<BackwardPlan>(settings, planner.machine.target);
-  const tile::PipelinePlan& pipeline = plan->pipeline.value();
-  if (const double workgroups = count_jobs(problem, config, plan->side, plan->parts);
-      workgroups > 0)
-    planner.add({&kernels().backward, settings,
-                 plan_launch(problem, spec, workgroups, pipeline.block_size,
-                             mapped_tensors(pipeline, plan->roles)),
-                 config.persistent, redo});
 }
 
 void plan_backward(Problem problem, const Config& config, Planner& planner) {
@@ -130,8 +119,8 @@ void plan_backward(Problem problem, const Config& config, Planner& planner) {
     Problem rows = problem.only({Q, Out, Dout, Lse, Stats});
     rows.batch = batch;
     const Config by_rows{.tile = {kStatsRows, kStatsRows}, .band = 32};
-    if (const double workgroups = count_jobs(rows, by_rows, Side::Queries, 1); workgroups > 0)
-      add_auxiliary(planner, kernels().stats, rows, by_rows, workgroups, kRowThreads);
+    const double workgroups = count_jobs(rows, by_rows, Side::Queries, 1);
+    add_auxiliary(planner, kernels().stats, rows, by_rows, workgroups, kRowThreads);
   };
   if (!config.fused) {
     add_stats();
@@ -155,9 +144,8 @@ void plan_backward(Problem problem, const Config& config, Planner& planner) {
   add_stats();
   add_pass(planner, fused, config);
   Problem last = problem.only({Q, Dq, DqSums, StartsQ, StartsK});
-  if (const double workgroups = count_jobs(last, {.tile = layout.shape()}, Side::Queries, 1);
-      workgroups > 0)
-    add_auxiliary(planner, kernels().dq, last, config, workgroups, layout.thread_count());
+  const double workgroups = count_jobs(last, {.tile = layout.shape()}, Side::Queries, 1);
+  add_auxiliary(planner, kernels().dq, last, config, workgroups, layout.thread_count());
   // These are persistent so that few workgroups start, only to find that there is nothing to do.
   Config again = config;
   again.tile[1] = 64;

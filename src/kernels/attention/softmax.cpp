@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "ir/math.h"
+#include "tile/arithmetic.h"
 #include "tile/exchange.h"
 #include "tile/reduce.h"
 
@@ -18,7 +19,6 @@ constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 // Past this a rounded maximum is too far from the exact product that an fma takes it from.
 constexpr double kLargeExponent = 0x1p16;
 
-Value larger(Value a, Value b) { return max(a, b); }
 Value exp2_ftz(Value x) { return ir::each(Opcode::Exp2, x); }
 
 // A NaN among the scores still reaches the output, through its own weight.
@@ -36,8 +36,7 @@ Value rounded_to_bf16(Value pair) {
   return bitcast(ir::pack(std::array{high(0), high(1)}), ir::Type::vector(DType::BF16, 2));
 }
 
-}  // namespace
-
+// Of this thread's columns alone. A NaN may or may not win.
 Tile own_maxima(const Team& team, const Tile& scores) {
   if (!team.target().has(Feature::Amdgpu)) return reduce_slots(scores, 1, larger_score);
   // A chain, which AMD takes three at a time.
@@ -49,6 +48,23 @@ Tile own_maxima(const Team& team, const Tile& scores) {
   }
   return {rows, std::move(tops)};
 }
+
+// The same sums, by way of a product of zeros. LLVM would else move the accumulators out of
+// their AGPRs in every step, for the sake of the rare one that multiplies them.
+Tile through(const Mma& product, const Tile& sums) {
+  Builder& b = *sums.chunks()[0].builder;
+  const Target& target = *b.target();
+  // Only a wave that has its SIMD to itself is given AGPRs.
+  const bool alone =
+      b.definition().min_waves < 2 && product.threads() <= target.simds * target.wave_size;
+  if (!target.has(Feature::Agprs) || !alone) return sums;
+  const auto zeros = [&](const Layout& layout) {
+    return Tile::filled(layout, b.zero(DType::F16), 1);
+  };
+  return product(zeros(product.a_in_registers()), zeros(product.b().value_or(Layout())), sums);
+}
+
+}  // namespace
 
 // The maximum starts finite, so a row that sees nothing never computes inf - inf.
 OnlineSoftmax::OnlineSoftmax(const Team& team, const Layout& scores, Value unit, DType dtype)
@@ -75,15 +91,15 @@ Tile OnlineSoftmax::add(Tile scores) {
   correction_ = rows_of(1);
   const auto raise = [&] {
     const Tile before = top_;
-    top_ = map(before, reduce_threads(team_, own, layout_, 1, larger_score), larger);
+    top_ = map(before, reduce_threads(team_, own, layout_, 1, larger_score), maximum);
     correction_ =
         map(before, top_, [&](Value old, Value top) { return exp2_ftz((old - top) * exponent_); });
-    sum_ = map(sum_, correction_, std::multiplies());
+    sum_ = sum_ * correction_;
     offset_ = map(top_, [&](Value top) {
       const Value product = top * exponent_;
       return select(ir::magnitude(product) > kLargeExponent, kNan, lift_ - product);
     });
-    scores = map(scores, top_, std::minus());
+    scores = scores - top_;
     offset = rows_of(lift_);
   };
   if (offset_.chunks().empty()) {
@@ -102,8 +118,7 @@ Tile OnlineSoftmax::add(Tile scores) {
 }
 
 void OnlineSoftmax::rescale(Tile& output) const {
-  team_.builder().branch(raised_, output.carried(),
-                         [&] { output = map(output, correction_, std::multiplies()); });
+  team_.builder().branch(raised_, output.carried(), [&] { output = output * correction_; });
 }
 
 OnlineSoftmax::Totals OnlineSoftmax::finish(const Tile* sinks, bool exact) const {
@@ -113,27 +128,48 @@ OnlineSoftmax::Totals OnlineSoftmax::finish(const Tile* sinks, bool exact) const
   // What takes the weights to be relative to e^top.
   Tile share = rows_of(std::exp2(-lift_));
   if (exact)
-    share = map(share,
-                map(top_, top,
-                    [&](Value x, Value rounded) {
-                      const Value lost = fma(x, unit_, 0.0 - rounded);
-                      return ir::exp_ftz(select(ir::magnitude(rounded) < kLargeLogit, lost, 0.0));
-                    }),
-                std::multiplies());
+    share = share * map(top_, top, [&](Value x, Value rounded) {
+              const Value lost = fma(x, unit_, 0.0 - rounded);
+              return ir::exp_ftz(select(ir::magnitude(rounded) < kLargeLogit, lost, 0.0));
+            });
   Tile sink_weights;
   if (sinks) {
-    const Tile higher = map(top, *sinks, larger);
-    share = map(share, map(map(top, higher, std::minus()), ir::exp), std::multiplies());
-    sink_weights = map(map(*sinks, higher, std::minus()), ir::exp);
+    const Tile higher = map(top, *sinks, maximum);
+    share = share * map(top - higher, ir::exp);
+    sink_weights = map(*sinks - higher, ir::exp);
     top = higher;
   }
-  Tile sum = map(reduce_threads(team_, sum_, layout_, 1, std::plus()), share, std::multiplies());
-  if (sinks) sum = map(sum, sink_weights, std::plus());
+  Tile sum = reduce_threads(team_, sum_, layout_, 1, std::plus()) * share;
+  if (sinks) sum = sum + sink_weights;
   return {map(share, sum,
               [](Value x, Value total) {
                 return select(equal(total, 0.0), 0.0, x * ir::each(Opcode::Rcp, total));
               }),
           top, map(sum, ir::log)};
+}
+
+RowScales::RowScales(const Team& team, const Layout& operand)
+    : team_(team), scales_(Tile::filled(operand.collapsed(1), team.builder().real(0x1p60), 1)) {}
+
+Tile RowScales::apply(const Tile& operand, const Mma& product, Tile& sums) {
+  // A new scale leaves room for 16 times the largest element, so that it seldom falls again.
+  constexpr double kLargest = 0x1p15, kAimed = 0x1p10;
+  const Tile own = own_maxima(team_, map(operand, ir::magnitude));
+  const Value overflows = any_lane(any_slot(own * scales_, [](Value x) { return x > kLargest; }));
+  team_.builder().branch(overflows, carried() + sums.carried(), [&] {
+    const Tile largest = reduce_threads(team_, own, operand.layout(), 1, maximum);
+    const Tile lower = map(scales_, largest, [](Value scale, Value x) {
+      return min(scale, ir::inverse_power_of_two(x) * kAimed);
+    });
+    const Tile ratios = lower * map(scales_, ir::inverse_power_of_two);
+    sums = through(product, through(product, sums) * ratios);
+    scales_ = lower;
+  });
+  return operand * scales_;
+}
+
+Tile RowScales::undo(const Tile& sums) const {
+  return sums * map(scales_, ir::inverse_power_of_two);
 }
 
 Tile as_operand(const Team& team, const Tile& weights, DType dtype, const Layout& layout) {

@@ -8,7 +8,7 @@
 // the top of bf16's, and still has 6 bits below its least subnormal.
 #pragma once
 
-#include "tile/tile.h"
+#include "tile/mma.h"
 
 namespace rocke::attention {
 
@@ -49,8 +49,23 @@ class OnlineSoftmax {
   tile::Tile correction_;
 };
 
-// Of this thread's columns alone. A NaN may or may not win.
-tile::Tile own_maxima(const tile::Team& team, const tile::Tile& scores);
+// Keeps the left operand of a product within f16's range, over the steps of a loop. Each row has a
+// power of two, which starts large and falls whenever an element would overflow. The sums fall with
+// it, as in the online softmax.
+class RowScales {
+ public:
+  RowScales(const tile::Team& team, const tile::Layout& operand);
+
+  ir::Carried carried() { return scales_.carried(); }
+  // `operand`, in the scale that this also brings the product's `sums` to.
+  tile::Tile apply(const tile::Tile& operand, const tile::Mma& product, tile::Tile& sums);
+  // The sums without their scales.
+  tile::Tile undo(const tile::Tile& sums) const;
+
+ private:
+  const tile::Team& team_;
+  tile::Tile scales_;
+};
 
 // Weights as the `a` of the next product.
 tile::Tile as_operand(const tile::Team& team, const tile::Tile& weights, DType dtype,

@@ -251,6 +251,11 @@ Stream stream_of(const Spec& spec, Role role, Shape shape, std::optional<Layout>
           .vector = role == Role::Stats};
 }
 
+Stream passing_stream(const Spec& spec, Role role, const MmaLayouts& scores, int dim) {
+  return stream_of(spec, role, {spec.config.tile[1], spec.padded(dim)}, scores.b(),
+                   Supply::EachStep);
+}
+
 Stream kept_stream(const Spec& spec, Role role, const MmaLayouts& scores, int dim) {
   const Config& config = spec.config;
   const bool in_lds =

@@ -116,7 +116,9 @@ tile::MmaLayouts weighted_product(const Spec& spec, const Target& target,
 // A stream of tiles of `shape` from the rows of a tensor.
 tile::Stream stream_of(const Spec& spec, Role role, tile::Shape shape,
                        std::optional<tile::Layout> reader, tile::Supply supply);
-// The stream of the rows that a workgroup keeps, and that of the `b` of a weighted product.
+// The streams of the rows that pass by, of those that a workgroup keeps, and of the `b` of a
+// weighted product.
+tile::Stream passing_stream(const Spec& spec, Role role, const tile::MmaLayouts& scores, int dim);
 tile::Stream kept_stream(const Spec& spec, Role role, const tile::MmaLayouts& scores, int dim);
 tile::Stream weighted_stream(const Spec& spec, Role role, const tile::MmaLayouts& product,
                              tile::Supply supply);

@@ -51,4 +51,27 @@ Value has_coarse_row(const Arguments& arguments, const Job& job, Value last, int
 // Whether queries [first, end) of any head of a job's KV head do. Whole waves must ask.
 Value meets_coarse_row(const Arguments& arguments, const Job& job, Value first, Value end);
 
+// Subtracted in turn from a row's scores, these leave the logarithms of its weights.
+struct Shifts {
+  tile::Tile top, rest;
+};
+
+// The largest score and the sum of the weights of coarse rows: an online softmax with no values.
+class RowTotals {
+ public:
+  RowTotals(const tile::Team& team, const tile::Layout& scores, Value unit);
+
+  ir::Carried carried();
+  // `products` are q k', and `scores` what the masks made of them.
+  void add(const tile::Tile& products, const tile::Tile& scores);
+  // Zeros for rows whose `lse` is 0. `sink` may be left out, and `scale` multiplies the products.
+  Shifts finish(const tile::Tile& lse, Value sink, Value scale) const;
+
+ private:
+  const tile::Team& team_;
+  Value unit_;
+  tile::Tile top_, sum_;
+  tile::Tile reach_;  // the largest magnitude of a product
+};
+
 }  // namespace rocke::attention

@@ -35,13 +35,17 @@ void require_shape(const Call& call, std::string_view what, const Extents& shape
     fail("{} has shape {}, but must have {}.", what, shape_text(tensor->shape), shape_text(shape));
 }
 
+void require_broadcast(const Call& call, std::string_view what, const Extents& shape,
+                       std::string_view axes) {
+  if (const TensorArg* tensor = call.find(what);
+      tensor && broadcast_shapes(tensor->shape, shape) != shape)
+    fail("{} has shape {}, which does not broadcast to {}{}{}.", what, shape_text(tensor->shape),
+         axes, axes.empty() ? "" : " = ", shape_text(shape));
+}
+
 void require_float_broadcast(const Call& call, std::string_view what, const Extents& shape) {
-  const TensorArg* tensor = call.find(what);
-  if (!tensor) return;
-  require_float(what, tensor->dtype);
-  if (broadcast_shapes(tensor->shape, shape) != shape)
-    fail("{} has shape {}, which does not broadcast to {}.", what, shape_text(tensor->shape),
-         shape_text(shape));
+  if (call.has(what)) require_float(what, call[what].dtype);
+  require_broadcast(call, what, shape);
 }
 
 DType result_type(const Call& call, DType usual) {

@@ -20,6 +20,8 @@ const TensorArg& require_rank(const Call& call, std::string_view what, int rank,
                               std::string_view axes);
 // These pass a tensor that is absent.
 void require_shape(const Call& call, std::string_view what, const Extents& shape);
+void require_broadcast(const Call& call, std::string_view what, const Extents& shape,
+                       std::string_view axes = {});
 void require_float_broadcast(const Call& call, std::string_view what, const Extents& shape);
 
 // The type that the option out_dtype asks for, else that of the given out, else `usual`.

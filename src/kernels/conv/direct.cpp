@@ -18,7 +18,6 @@
 #include "kernels/conv/geometry.h"
 #include "kernels/conv/problem.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/rowwise/reduce.h"
 #include "support/error.h"
 #include "support/numbers.h"
 

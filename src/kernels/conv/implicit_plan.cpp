@@ -9,7 +9,6 @@
 #include "kernels/conv/geometry.h"
 #include "kernels/conv/implicit.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/rowwise/reduce.h"
 #include "support/error.h"
 #include "support/numbers.h"
 

@@ -17,15 +17,15 @@
 #include "ir/math.h"
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
-#include "kernels/delta/lengths.h"
 #include "kernels/delta/prefill.h"
+#include "kernels/delta/rule.h"
 #include "support/format.h"
+#include "tile/arithmetic.h"
 #include "tile/exchange.h"
 #include "tile/reduce.h"
 #include "tile/tile_order.h"
 
-namespace rocke {
-namespace delta {
+namespace rocke::delta {
 namespace {
 
 using namespace tile;
@@ -205,11 +205,11 @@ class ChunksKernel {
                             b_.op(Opcode::Sqrt, {raw.query_squares}) * of_query, beta})
         by_tokens = by_tokens | leaves_f16_range(x);
 
-    const Tile behind = map(indices(team_, mma_.c(), 0), indices(team_, mma_.c(), 1), std::minus());
-    const Tile gaps = map(along(0, sum).rearranged(mma_.c(), 1), along(1, sum), std::minus());
-    const Tile decays = map(map(gaps, ir::exp_ftz), along(1, of_key), std::multiplies());
+    const Tile behind = indices(team_, mma_.c(), 0) - indices(team_, mma_.c(), 1);
+    const Tile gaps = along(0, sum).rearranged(mma_.c(), 1) - along(1, sum);
+    const Tile decays = map(gaps, ir::exp_ftz) * along(1, of_key);
     const auto decayed = [&](const Tile& product, Value of_row) {
-      return map(map(decays, product, std::multiplies()), along(0, of_row), std::multiplies());
+      return decays * product * along(0, of_row);
     };
     write_matrix(1, map(behind, decayed(raw.queries, of_query),
                         [](Value by, Value x) { return select(by >= 0, x, 0.0); }));
@@ -240,6 +240,19 @@ class ChunksKernel {
   Value place_, head_, first_;
 };
 
+ir::KernelDef build_chunks(const Settings& settings, const Target& target) {
+  const auto spec = settings.as<ChunksSpec>();
+  atom_for(spec.dtype, target);
+  require_float("g", spec.g);
+  require_float("beta", spec.beta);
+  Builder b(format("delta_chunks_{}", name(spec.dtype)), &target);
+  b.definition().block_size = target.wave_size;
+  // Or LLVM would spread the wave over both register files.
+  if (target.has(Feature::Agprs)) b.definition().min_waves = 4;
+  ChunksKernel(b, spec).build();
+  return std::move(b).finish();
+}
+
 }  // namespace
 
 std::vector<Setting> settings_of(ChunksSpec& spec) {
@@ -250,22 +263,9 @@ std::vector<Setting> settings_of(ChunksSpec& spec) {
           {"normalize", spec.normalize}};
 }
 
-}  // namespace delta
-
-const Family& delta_chunks_family() {
-  static const Family family{"delta_chunks", [](const Settings& settings, const Target& target) {
-                               const auto spec = settings.as<delta::ChunksSpec>();
-                               delta::atom_for(spec.dtype, target);
-                               require_float("g", spec.g);
-                               require_float("beta", spec.beta);
-                               ir::Builder b(format("delta_chunks_{}", name(spec.dtype)), &target);
-                               b.definition().block_size = target.wave_size;
-                               // Or LLVM would spread the wave over both register files.
-                               if (target.has(Feature::Agprs)) b.definition().min_waves = 4;
-                               delta::ChunksKernel(b, spec).build();
-                               return std::move(b).finish();
-                             }};
+const Family& chunks_family() {
+  static const Family family{"delta_chunks", build_chunks};
   return family;
 }
 
-}  // namespace rocke
+}  // namespace rocke::delta

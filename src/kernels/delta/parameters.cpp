@@ -53,24 +53,13 @@ TensorView Sequence::rows(const TensorView& tensor, Value head, Value dim) const
           {tensor.strides[1], b.integer(1, DType::I64)}};
 }
 
-Sequences::Sequences(const Parameters& p)
-    : count(p["sequences"]),
-      tokens(p["tokens"]),
-      places(p["places"]),
-      heads(p["heads"]),
-      group(p["group"]),
-      keys(p["keys"]),
-      matrices_(p["matrices"]),
-      factors_(p["factors"]),
-      starts_(p["starts"]) {}
-
 // A packed sequence has the places of the whole chunks before its start, and one for each earlier
 // sequence's last chunk. So no sum over the sequences is needed.
 Sequence Sequences::at(Value index) const {
   Builder& b = *index.builder;
-  if (!starts_) return {index, b.integer(0), tokens, index * ir::ceil_div(tokens, kChunk)};
+  if (!p_["starts"]) return {index, b.integer(0), tokens, index * ir::ceil_div(tokens, kChunk)};
   const auto start_of = [&](Value sequence) {
-    const Value start = b.op(Opcode::Load, {offset_by(starts_, sequence)}, {0, 4}, DType::I32);
+    const Value start = b.op(Opcode::Load, {offset_by(p_["starts"], sequence)}, {0, 4}, DType::I32);
     return ir::uniform(min(max(start, 0), tokens));
   };
   const Value start = start_of(index);
@@ -79,7 +68,7 @@ Sequence Sequences::at(Value index) const {
 
 Sequence Sequences::holding(Value place) const {
   Builder& b = *place.builder;
-  if (!starts_) return at(place / ir::ceil_div(tokens, kChunk));
+  if (!p_["starts"]) return at(place / ir::ceil_div(tokens, kChunk));
   const Value rounds = 32 - b.op(Opcode::LeadingZeros, {count});
   Value found = b.integer(0);
   b.loop(found, rounds, b.integer(1), {&found}, [&](Value round) {
@@ -98,11 +87,11 @@ TensorView Sequences::of_chunks(Value base, int rows, Value head, Value place, V
 }
 
 TensorView Sequences::matrices(Value head, Value place, Value chunks) const {
-  return of_chunks(matrices_, 2 * kChunk, head, place, chunks);
+  return of_chunks(p_["matrices"], 2 * kChunk, head, place, chunks);
 }
 
 TensorView Sequences::factors(Value head, Value place, Value chunks) const {
-  return of_chunks(factors_, kFactors, head, place, chunks);
+  return of_chunks(p_["factors"], kFactors, head, place, chunks);
 }
 
 TensorView Sequences::gates(Value head, Value place) const {

@@ -6,14 +6,15 @@
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
-#include "kernels/delta/checks.h"
+#include "kernels/delta/rule.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
 namespace rocke {
-namespace delta {
 namespace {
+
+using namespace delta;
 
 bool is_packed(const Call& call) { return call.has("cu_seqlens"); }
 int64_t sequence_count(const Call& call) {
@@ -148,7 +149,7 @@ void plan_prefill(const Call& call, const Settings& config, Planner& planner) {
   if (count > 0 && tokens > 0) {
     const ChunksSpec spec{scan.dtype, call["g"].dtype, call["beta"].dtype, scan.packed,
                           call.get<bool>("normalize")};
-    planner.add({.family = &delta_chunks_family(),
+    planner.add({.family = &chunks_family(),
                  .spec = Settings::of(spec),
                  .launch = launch_of(signature_of(spec), places * heads, 1),
                  .auxiliary = true});
@@ -157,29 +158,28 @@ void plan_prefill(const Call& call, const Settings& config, Planner& planner) {
     if (scan.initial)
       arguments.set("initial", dense_as(planner, call["initial_state"], DType::F32));
     if (scan.final) arguments.set("final", results.place_of(call["final_state"]));
-    planner.add({&delta_scan_family(), Settings::of(scan),
+    planner.add({&scan_family(), Settings::of(scan),
                  launch_of(signature_of(scan), scan_workgroups(call, scan), scan.waves)});
   }
   results.deliver();
 }
 
 }  // namespace
-}  // namespace delta
 
 const Operation& gated_delta_rule_operation() {
   using enum OptionKind;
   static const Operation op{
       .name = "gated_delta_rule",
-      .ports = delta::ports_with({{.name = "initial_state", .optional = true, .in_place = true},
-                                  {.name = "cu_seqlens", .optional = true},
-                                  {"out", Port::Role::Output},
-                                  {"final_state", Port::Role::Output, true}}),
+      .ports = ports_with({{.name = "initial_state", .optional = true, .in_place = true},
+                           {.name = "cu_seqlens", .optional = true},
+                           {"out", Port::Role::Output},
+                           {"final_state", Port::Role::Output, true}}),
       .options = {{"scale", Real}, {"normalize", Flag}, {"return_state", Flag}},
-      .check = delta::check_prefill,
-      .candidates = delta::prefill_candidates,
-      .plan = delta::plan_prefill,
-      .flops = delta::flops_of,
-      .families = {&delta_chunks_family(), &delta_scan_family()},
+      .check = check_prefill,
+      .candidates = prefill_candidates,
+      .plan = plan_prefill,
+      .flops = flops_of,
+      .families = {&chunks_family(), &scan_family()},
       .samples = {"q=bf16[4,4096,16,128] k=bf16[4,4096,16,128] v=bf16[4,4096,32,128] "
                   "g=f32[4,4096,32] beta=f32[4,4096,32] "
                   "initial_state=f32[4,32,128,128] normalize=yes return_state=yes"},

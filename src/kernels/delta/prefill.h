@@ -14,15 +14,12 @@
 
 #include "kernels/operation.h"
 #include "kernels/signature.h"
-#include "tile/pipeline.h"
-#include "tile/writer.h"
+#include "tile/mma.h"
 
-namespace rocke {
+namespace rocke::delta {
 
-const Family& delta_chunks_family();
-const Family& delta_scan_family();
-
-namespace delta {
+const Family& chunks_family();
+const Family& scan_family();
 
 inline constexpr int kChunk = 32;
 inline constexpr int kWaveValues = 16;  // the columns of S that one wave keeps
@@ -67,15 +64,6 @@ const Atom& atom_for(DType dtype, const Target& target);
 
 void check_scan(const ScanSpec& spec);
 
-// The scan's layouts and buffers. What cannot be built is a ValueError.
-struct ScanPlan {
-  ScanPlan(const ScanSpec& spec, const Target& target);
-
-  tile::MmaLayouts mma;
-  tile::PipelinePlan pipeline;
-  tile::WriterPlan writer;
-};
-
 // The tokens of one sequence, and the first of the places that its chunks have in the workspace.
 struct Sequence {
   ir::Value batch, start, length, first_place;
@@ -87,8 +75,10 @@ struct Sequence {
 
 // The parameters that both kernels start with.
 class Sequences {
+  const Parameters& p_;
+
  public:
-  explicit Sequences(const Parameters& p);
+  explicit Sequences(const Parameters& p) : p_(p) {}
 
   // Starts are clamped to the tensor, so wrong ones cause no stray access.
   Sequence at(ir::Value index) const;
@@ -100,16 +90,13 @@ class Sequences {
   // Those of one chunk. They follow the factors of all heads.
   tile::TensorView gates(ir::Value head, ir::Value place) const;
 
-  ir::Value count, tokens, places;
-  ir::Value heads, group;  // of v: in all, and for each head of k
-  ir::Value keys;
+  ir::Value count = p_["sequences"], tokens = p_["tokens"], places = p_["places"];
+  ir::Value heads = p_["heads"], group = p_["group"];  // of v: in all, and for each head of k
+  ir::Value keys = p_["keys"];
 
  private:
   tile::TensorView of_chunks(ir::Value base, int rows, ir::Value head, ir::Value place,
                              ir::Value chunks) const;
-
-  ir::Value matrices_, factors_, starts_;
 };
 
-}  // namespace delta
-}  // namespace rocke
+}  // namespace rocke::delta

@@ -26,12 +26,14 @@
 #include "kernels/delta/prefill.h"
 #include "support/error.h"
 #include "support/numbers.h"
+#include "tile/arithmetic.h"
 #include "tile/exchange.h"
+#include "tile/pipeline.h"
 #include "tile/reduce.h"
 #include "tile/tile_order.h"
+#include "tile/writer.h"
 
-namespace rocke {
-namespace delta {
+namespace rocke::delta {
 namespace {
 
 using namespace tile;
@@ -89,8 +91,8 @@ struct Chunk {
 
 class ScanKernel {
  public:
-  ScanKernel(Builder& b, const ScanSpec& spec, const ScanPlan& plan)
-      : b_(b), spec_(spec), plan_(plan) {}
+  ScanKernel(Builder& b, const ScanSpec& spec, const MmaLayouts& mma)
+      : b_(b), spec_(spec), team_(b, mma.threads()), mma_(team_, mma) {}
 
   void build() {
     const int width = spec_.waves * kWaveValues;
@@ -150,7 +152,7 @@ class ScanKernel {
                               sequence.rows(v_, head, values_).transposed(),
                               sequence.rows(q_, key_head, sequences_.keys)};
     const std::vector<Stream> streams = scan_streams(spec_, mma_);
-    const auto ahead = std::ssize(plan_.pipeline.channels);
+    const auto ahead = std::ssize(pipeline_.channels);
     std::vector<Loader> loaders;
     for (size_t i = 0; i < views.size(); ++i)
       loaders.emplace_back([&, i](Value step, const Team&, const Layout&) {
@@ -184,7 +186,7 @@ class ScanKernel {
         store(team_, staging_, convert(solved.out, spec_.dtype));
         team_.sync();
         store(team_, out.window({first_value_, step * kChunk}, mma_.c().shape()),
-              load(team_, staging_, plan_.writer.rows));
+              load(team_, staging_, writer_.rows));
         const auto advance = [&] { advance_state(chunk, solved.changes); };
         checked ? b_.branch(unsound ^ 1, carried(), advance) : advance();
         pipe_->end_turn();
@@ -233,15 +235,14 @@ class ScanKernel {
       const int token = i * mma_.atom().k;
       const Tile wide = convert(load(team_, keys, layout, {0, token}), DType::F32);
       const Tile by = load(team_, factors, layout.collapsed(0), {kOfChanges, token});
-      sums = mma_(slices[i], convert(map(wide, by, std::multiplies()), spec_.dtype), sums);
+      sums = mma_(slices[i], convert(wide * by, spec_.dtype), sums);
       if (large_) team_.fence_schedule();
     }
     return sums;
   }
 
   Tile scaled(const Chunk& chunk, const Tile& tile, Factor factor) const {
-    return map(tile, load(team_, chunk.factors, mma_.c().collapsed(0), {factor, 0}),
-               std::multiplies());
+    return tile * load(team_, chunk.factors, mma_.c().collapsed(0), {factor, 0});
   }
 
   Solved solve(const Chunk& chunk) const {
@@ -281,8 +282,7 @@ class ScanKernel {
     const Value overflowed = any_slot(solved.out, ir::is_not_finite);
     if (spec_.dtype != DType::F16) return any_lane(overflowed);
     const Tile sizes = map(solved.changes, ir::magnitude);
-    const auto larger = [](Value x, Value y) { return max(x, y); };
-    const Value most = reduce_slots(reduce_slots(sizes, 1, larger), 0, larger).slots(0, 1);
+    const Value most = reduce_slots(reduce_slots(sizes, 1, maximum), 0, maximum).slots(0, 1);
     return any_lane(overflowed | (most > 0x1p8)) |
            (any_lane(most > 0.0) & (any_lane(most > 0x1p-12) ^ 1));
   }
@@ -303,68 +303,76 @@ class ScanKernel {
     const Layout lanes({{kChunk, 1, 1}, {team_.threads() / kChunk, 0, 0}}, {{kFactors, 0, 1}});
     const Tile held = load(team_, gates.window({zero_, zero_}, lanes.shape()), lanes);
     Tile out = mma_.zeros();
-    b_.loop(
-        b_.integer(0), b_.integer(kChunk), b_.integer(1), carried() + out.carried(),
-        [&](Value token) {
-          const auto gate = [&](Gate which) {
-            const Value bits = bitcast(held.slots(which, 1), DType::I32);
-            return bitcast(b_.op(Opcode::Shuffle, {bits, token}), DType::F32);
-          };
-          const auto times = [](const Tile& tile, Value by) {
-            return map(tile, [&](Value x) { return x * splat(by, x.type().count); });
-          };
-          const auto row = [&](const SharedTile& tile, int piece, Value by) {
-            const Tile given =
-                load(team_, from(tile, 0, token), layout.collapsed(0), {0, piece * kChunk});
-            return times(convert(given, DType::F32), by);
-          };
-          const auto recall = [&](const SharedTile& tile, Value by) {
-            Tile sums = Tile::filled(layout.collapsed(1), b_.real(0), 1);
-            for (int i = 0; i < std::ssize(state_); ++i) {
-              const Tile products = map(state_[i], row(tile, i, by), std::multiplies());
-              sums = finished(map(sums, reduce_slots(products, 1, std::plus()), std::plus()));
-            }
-            return reduce_threads(team_, sums, layout, 1, std::plus());
-          };
-          const Value decay = gate(kDecay);
-          for (Tile& piece : state_) piece = finished(times(piece, decay));
-          const Tile v =
-              convert(load(team_, from(chunk.v, 1, token), layout.collapsed(1)), DType::F32);
-          const Tile change =
-              as_sums(times(map(v, recall(chunk.k, gate(kKeyScale)), std::minus()), gate(kBeta)));
-          // Else the whole key would be kept in registers from its first use.
-          const Value key_scale = b_.op(Opcode::Opaque, {gate(kKeyScale)});
-          for (int i = 0; i < std::ssize(state_); ++i)
-            state_[i] =
-                finished(map(state_[i], map(change, row(chunk.k, i, key_scale), std::multiplies()),
-                             std::plus()));
-          const Tile own = recall(chunk.q, gate(kQueryScale));
-          // One comparison serves each column, and no register holds its index.
-          const Value own_token = token - team_.origin(layout)[1];
-          int slot = 0;
-          out = as_sums(map(out.rearranged(layout, 1), own, [&](Value before, Value now) {
-            return select(equal(own_token, layout.at(0, slot++)[1]), now, before);
-          }));
-        });
+    b_.loop(b_.integer(0), b_.integer(kChunk), b_.integer(1), carried() + out.carried(),
+            [&](Value token) {
+              const auto gate = [&](Gate which) {
+                const Value bits = bitcast(held.slots(which, 1), DType::I32);
+                return bitcast(b_.op(Opcode::Shuffle, {bits, token}), DType::F32);
+              };
+              const auto times = [](const Tile& tile, Value by) {
+                return map(tile, [&](Value x) { return x * splat(by, x.type().count); });
+              };
+              const auto row = [&](const SharedTile& tile, int piece, Value by) {
+                const Tile given =
+                    load(team_, from(tile, 0, token), layout.collapsed(0), {0, piece * kChunk});
+                return times(convert(given, DType::F32), by);
+              };
+              const auto recall = [&](const SharedTile& tile, Value by) {
+                Tile sums = Tile::filled(layout.collapsed(1), b_.real(0), 1);
+                for (int i = 0; i < std::ssize(state_); ++i) {
+                  const Tile products = state_[i] * row(tile, i, by);
+                  sums = finished(sums + reduce_slots(products, 1, std::plus()));
+                }
+                return reduce_threads(team_, sums, layout, 1, std::plus());
+              };
+              const Value decay = gate(kDecay);
+              for (Tile& piece : state_) piece = finished(times(piece, decay));
+              const Tile v =
+                  convert(load(team_, from(chunk.v, 1, token), layout.collapsed(1)), DType::F32);
+              const Tile change = as_sums(times(v - recall(chunk.k, gate(kKeyScale)), gate(kBeta)));
+              // Else the whole key would be kept in registers from its first use.
+              const Value key_scale = b_.op(Opcode::Opaque, {gate(kKeyScale)});
+              for (int i = 0; i < std::ssize(state_); ++i)
+                state_[i] = finished(state_[i] + change * row(chunk.k, i, key_scale));
+              const Tile own = recall(chunk.q, gate(kQueryScale));
+              // One comparison serves each column, and no register holds its index.
+              const Value own_token = token - team_.origin(layout)[1];
+              int slot = 0;
+              out = as_sums(map(out.rearranged(layout, 1), own, [&](Value before, Value now) {
+                return select(equal(own_token, layout.at(0, slot++)[1]), now, before);
+              }));
+            });
     return out;
   }
 
   Builder& b_;
   const ScanSpec& spec_;
-  const ScanPlan& plan_;
   Parameters p_ = signature_of(spec_).declare(b_);
   Sequences sequences_{p_};
   TensorView q_ = p_.tensor("q"), k_ = p_.tensor("k"), v_ = p_.tensor("v"), out_ = p_.tensor("out");
   Value values_ = p_["values"], initial_ = p_["initial"], final_ = p_["final"];
-  Team team_{b_, plan_.mma.threads()};
-  Mma mma_{team_, plan_.mma};
-  std::unique_ptr<Pipeline> pipe_ = Pipeline::make(team_, plan_.pipeline);
-  SharedTile staging_{b_.allocate_lds(plan_.writer.lds_bytes), 0, plan_.writer.staging};
+  Team team_;
+  Mma mma_;
+  PipelinePlan pipeline_ = scan_pipeline(spec_, mma_, team_.target());
+  WriterPlan writer_{team_.target(),          StorePath::Shuffle, mma_.c(), spec_.dtype, 0,
+                     team_.target().lds_bytes};
+  std::unique_ptr<Pipeline> pipe_ = Pipeline::make(team_, pipeline_);
+  SharedTile staging_{b_.allocate_lds(writer_.lds_bytes), 0, writer_.staging};
   bool large_ = is_large(spec_, team_.target());
   Value zero_ = hidden(b_.integer(0));
   Value first_value_;
   std::vector<Tile> state_ = std::vector<Tile>(spec_.keys / kChunk);
 };
+
+ir::KernelDef build_scan(const Settings& settings, const Target& target) {
+  const auto spec = settings.as<ScanSpec>();
+  const MmaLayouts mma = scan_layouts(spec, target);
+  Builder b(format("delta_scan_{}_{}x{}", name(spec.dtype), spec.keys, spec.waves * kWaveValues),
+            &target);
+  b.definition().block_size = mma.threads();
+  ScanKernel(b, spec, mma).build();
+  return std::move(b).finish();
+}
 
 }  // namespace
 
@@ -380,25 +388,9 @@ void check_scan(const ScanSpec& spec) {
     fail("keys is {}, but must be a multiple of {} up to {}.", spec.keys, kChunk, kMostKeys);
 }
 
-ScanPlan::ScanPlan(const ScanSpec& spec, const Target& target)
-    : mma(scan_layouts(spec, target)),
-      pipeline(scan_pipeline(spec, mma, target)),
-      writer(target, StorePath::Shuffle, mma.c(), spec.dtype, 0, target.lds_bytes) {}
-
-}  // namespace delta
-
-const Family& delta_scan_family() {
-  static const Family family{"delta_scan", [](const Settings& settings, const Target& target) {
-                               const auto spec = settings.as<delta::ScanSpec>();
-                               const delta::ScanPlan plan(spec, target);
-                               ir::Builder b(format("delta_scan_{}_{}x{}", name(spec.dtype),
-                                                    spec.keys, spec.waves * delta::kWaveValues),
-                                             &target);
-                               b.definition().block_size = plan.mma.threads();
-                               delta::ScanKernel(b, spec, plan).build();
-                               return std::move(b).finish();
-                             }};
+const Family& scan_family() {
+  static const Family family{"delta_scan", build_scan};
   return family;
 }
 
-}  // namespace rocke
+}  // namespace rocke::delta

@@ -3,23 +3,19 @@
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
-#include "kernels/delta/checks.h"
-#include "kernels/delta/lengths.h"
+#include "kernels/delta/rule.h"
 #include "kernels/rowwise/job.h"
 #include "kernels/rowwise/rows.h"
-#include "support/error.h"
 
 namespace rocke {
-namespace delta {
 namespace {
 
+using namespace delta;
 using namespace tile;
-
-Tile times(const Tile& x, const Tile& y) { return map(x, y, std::multiplies()); }
 
 // Where runs repeat their first element, one product serves them, and takes one register.
 Tile times(const Tile& x, const Tile& y, bool repeated) {
-  if (!repeated) return times(x, y);
+  if (!repeated) return x * y;
   return map(x, y,
              [](Value a, Value b) { return splat(slice(a, 0) * slice(b, 0), a.type().count); });
 }
@@ -54,17 +50,17 @@ void step(RowKernel& rows) {
   const Tile beta = one("beta");
   const Tile v = one("v");
   rows.fetch({"state", "k", "q"});
-  const auto decayed = [&] { return times(rows.read("state"), decay); };
+  const auto decayed = [&] { return rows.read("state") * decay; };
   // q and k take their lengths before they meet the state, or a product could leave f32's range.
   std::array inverses = {rows.each_row(b.real(1)), rows.each_row(b.real(1))};
   const bool repeated = rows.repeats("k") && rows.repeats("q");
   if (normalizes) inverses = inverse_lengths_of(rows, {"k", "q"}, repeated);
   const auto query = [&] { return times(rows.read("q"), inverses[1], repeated); };
   const auto key = [&] { return times(rows.read("k"), inverses[0], repeated); };
-  const Tile predicted = rows.sum([&] { return times(decayed(), key()); });
-  const Tile change = times(map(v, predicted, std::minus()), beta);
-  const auto updated = [&] { return map(decayed(), times(key(), change), std::plus()); };
-  const Tile sum = rows.sum([&] { return times(updated(), query()); });
+  const Tile predicted = rows.sum([&] { return decayed() * key(); });
+  const Tile change = (v - predicted) * beta;
+  const auto updated = [&] { return decayed() + key() * change; };
+  const Tile sum = rows.sum([&] { return updated() * query(); });
   rows.write_one("out",
                  map(sum, [&](Value x) { return select(valid, x * rows.number("scale"), 0.0); }));
   rows.sweep([&] { rows.write("state", updated()); });
@@ -80,23 +76,12 @@ void check_step(Call& call) {
   if (call.has("slots")) require_index("slots", call["slots"].dtype);
 }
 
-}  // namespace
-}  // namespace delta
-
-const Family& delta_step_family() {
-  static const Family family = row_family("delta_step", delta::step);
-  return family;
-}
-
-namespace delta {
-namespace {
-
 // Its axes are [batch, heads of k, heads of v for each, values, keys].
 RowJob step_job(const Call& call) {
   const int64_t group = std::max<int64_t>(call["v"].size(1) / call["k"].size(1), 1);
   const auto by_groups = [&](const TensorArg& tensor) { return split_axis(tensor, 1, group); };
   const TensorArg state = by_groups(with_axis_last(call["state"], 2));
-  RowJob job{&delta_step_family(), RowJob::Kind::Whole, state.shape,
+  RowJob job{call.operation().families[0], RowJob::Kind::Whole, state.shape,
              call.get<bool>("normalize") ? "delta_step_normalized" : "delta_step", 3};
   job.effort = 5;
   job.shape[0] = call["q"].size(0);
@@ -115,22 +100,22 @@ RowJob step_job(const Call& call) {
 }
 
 }  // namespace
-}  // namespace delta
 
 const Operation& gated_delta_step_operation() {
+  static const Family family = row_family("delta_step", step);
   static const Operation op = row_operation(
       {.name = "gated_delta_step",
-       .ports = delta::ports_with({{"state", Port::Role::Updated},
-                                   {.name = "slots", .optional = true},
-                                   {"out", Port::Role::Output}}),
+       .ports = ports_with({{"state", Port::Role::Updated},
+                            {.name = "slots", .optional = true},
+                            {"out", Port::Role::Output}}),
        .options = {{"scale", OptionKind::Real}, {"normalize", OptionKind::Flag}},
-       .check = delta::check_step,
-       .flops = delta::flops_of,
-       .families = {&delta_step_family()},
+       .check = check_step,
+       .flops = flops_of,
+       .families = {&family},
        .samples =
            {"q=bf16[64,16,128] k=bf16[64,16,128] v=bf16[64,32,128] g=f32[64,32] beta=f32[64,32] "
             "state=f32[256,32,128,128] slots=i32[64] normalize=yes"}},
-      delta::step_job);
+      step_job);
   return op;
 }
 

@@ -1,4 +1,4 @@
-// Copies between views, as a part of another op's plan.
+// Copies and sums between views, as a part of another op's plan.
 #pragma once
 
 #include <array>
@@ -13,6 +13,8 @@ void add_copy(Planner& planner, const TensorArg& from, const TensorArg& to, bool
 TensorArg densified(Planner& planner, const TensorArg& tensor);
 // Sets every element to zero, at any strides.
 void add_clear(Planner& planner, const TensorArg& to);
+// `to` becomes the sum of `from` over its first axis.
+void add_sum_of_parts(Planner& planner, const TensorArg& from, const TensorArg& to);
 
 // For a kernel that writes only dense tensors which start on 16 bytes.
 class DenseResults {

@@ -120,14 +120,10 @@ void check(Call& call) {
   if (!is_quantized(dtype)) require_float("a result that is not int8 or an 8-bit float", dtype);
 }
 
-const Family& elementwise_family() {
-  static const Family family = row_family("elementwise", elementwise);
-  return family;
-}
-
 }  // namespace
 
 const Operation& elementwise_operation() {
+  static const Family family = row_family("elementwise", elementwise);
   static const Operation op =
       row_operation({.name = "elementwise",
                      .ports = {{.name = "x", .in_place = true},
@@ -137,12 +133,12 @@ const Operation& elementwise_operation() {
                                  {"scalar", OptionKind::Real},
                                  {"out_dtype", OptionKind::Type}},
                      .check = check,
-                     .families = {&elementwise_family()},
+                     .families = {&family},
                      .samples = {"x=bf16[32768,4096] y=bf16[4096] function=add",
                                  "x=f16[4096,8192] function=swiglu"}},
                     [](const Call& call) {
                       const std::vector<TensorArg> inputs = inputs_of(call);
-                      RowJob job{&elementwise_family(), RowJob::Kind::Elements, call["out"].shape,
+                      RowJob job{&family, RowJob::Kind::Elements, call["out"].shape,
                                  std::string(function_of(call).name)};
                       job.add_ports(call, {"out"});
                       job.add("x", inputs[0]);

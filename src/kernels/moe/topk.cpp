@@ -6,7 +6,7 @@
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "kernels/rowwise/job.h"
-#include "kernels/rowwise/softmax.h"
+#include "kernels/rowwise/rows.h"
 #include "support/error.h"
 
 namespace rocke {

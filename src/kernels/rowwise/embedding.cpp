@@ -19,11 +19,6 @@ void embedding(RowKernel& rows) {
   rows.sweep([&] { rows.write("out", rows.look_up("table", id, valid)); });
 }
 
-const Family& embedding_family() {
-  static const Family family = row_family("embedding", embedding);
-  return family;
-}
-
 void check_embedding(Call& call) {
   const TensorArg& table = require_rank(call, "table", 2, "[rows, dim]");
   require_index("ids", call["ids"].dtype);
@@ -33,7 +28,7 @@ void check_embedding(Call& call) {
 }
 
 RowJob embedding_job(const Call& call) {
-  RowJob job{&embedding_family(), RowJob::Kind::Elements, call["out"].shape};
+  RowJob job{call.operation().families[0], RowJob::Kind::Elements, call["out"].shape};
   job.add("out", as_bits(call["out"]));
   job.add_table("table", as_bits(call["table"]));
   job.add_beside("ids", with_axis(call["ids"], -1));
@@ -44,11 +39,12 @@ RowJob embedding_job(const Call& call) {
 }  // namespace
 
 const Operation& embedding_operation() {
+  static const Family family = row_family("embedding", embedding);
   static const Operation op = row_operation(
       {.name = "embedding",
        .ports = {{"table"}, {"ids"}, {"out", Port::Role::Output}},
        .check = check_embedding,
-       .families = {&embedding_family()},
+       .families = {&family},
        .samples = {"table=bf16[128256,4096] ids=i64[8,4096]", "table=f32[50257,768] ids=i32[64]"}},
       embedding_job);
   return op;

@@ -167,46 +167,6 @@ std::vector<Work> work_of(const Arranged& rows, const RowSpec& spec, const Targe
   return all;
 }
 
-std::vector<Candidate> candidates_of(const RowJob& job, const Machine& machine) {
-  constexpr int kMostHeld = 32;
-  const Arranged work(job);
-  const int width = work.spec.width;
-  const int64_t runs = std::max<int64_t>(work.columns / (work.spec.down ? 1 : width), 1);
-  std::vector<Candidate> all;
-  const auto offer = [&](RowConfig config) {
-    all.push_back(
-        {Settings::of(config, 3), work_of(work, work.configured(config), machine.target)});
-    // Going down, it takes more rows to cover a line of the cache.
-    config.rows *= 2;
-    if (work.spec.down && config.lanes * config.rows <= 256)
-      all.push_back(
-          {Settings::of(config, 3), work_of(work, work.configured(config), machine.target)});
-  };
-  const int most_lanes = work.spec.down || job.kind == Kind::Elements ? 256 : kMaxBlockSize;
-  for (int lanes = 1; lanes <= most_lanes && lanes < 2 * runs; lanes *= 2) {
-    // Small workgroups leave few registers of a compute unit unused.
-    const int rows = std::max(128 / lanes, 1);
-    // A thread of the largest workgroups has half the registers.
-    const int most = std::clamp(kMostHeld / width / (lanes > 512 ? 2 : 1), 1, 8);
-    const int64_t needed = ceil_div<int64_t>(runs, lanes);
-    if (needed <= most) {
-      offer(
-          {lanes, rows, static_cast<int>(needed <= 4 ? needed : std::bit_ceil<uint64_t>(needed))});
-    } else if (job.kind == Kind::Elements) {
-      for (int chunks = 1; lanes == most_lanes && chunks <= most; chunks *= 2)
-        offer({lanes, rows, chunks});
-    } else if (lanes >= 32 || work.spec.down) {
-      const int64_t splits =
-          job.kind == Kind::Reduction ? std::clamp<int64_t>(needed / most / 2, 1, 4096) : 1;
-      for (int split = 1; split <= splits; split *= 4)
-        if (work.columns / split <= tile::kMaxExtent / 2 || job.kind != Kind::Reduction)
-          offer({lanes, rows, most, true, split});
-    }
-  }
-  if (all.empty()) fail("a row has {} elements, which is too many. Split the call.", work.columns);
-  return all;
-}
-
 // The columns from `first` of a job of elements.
 RowJob part_of(RowJob job, int64_t first, int64_t count) {
   job.shape.back() = count;
@@ -261,7 +221,41 @@ RowJob RowJob::flattened() const {
 }
 
 std::vector<Candidate> row_candidates(const RowJob& job, const Machine& machine) {
-  return candidates_of(without_tail(job), machine);
+  constexpr int kMostHeld = 32;
+  const Arranged work(without_tail(job));
+  const int width = work.spec.width;
+  const int64_t runs = std::max<int64_t>(work.columns / (work.spec.down ? 1 : width), 1);
+  std::vector<Candidate> all;
+  const auto offer = [&](RowConfig config) {
+    // Going down, it takes more rows to cover a line of the cache.
+    const bool taller = work.spec.down && config.lanes * config.rows <= 128;
+    for (int i = 0; i < (taller ? 2 : 1); ++i, config.rows *= 2)
+      all.push_back(
+          {Settings::of(config, 3), work_of(work, work.configured(config), machine.target)});
+  };
+  const int most_lanes = work.spec.down || job.kind == Kind::Elements ? 256 : kMaxBlockSize;
+  for (int lanes = 1; lanes <= most_lanes && lanes < 2 * runs; lanes *= 2) {
+    // Small workgroups leave few registers of a compute unit unused.
+    const int rows = std::max(128 / lanes, 1);
+    // A thread of the largest workgroups has half the registers.
+    const int most = std::clamp(kMostHeld / width / (lanes > 512 ? 2 : 1), 1, 8);
+    const int64_t needed = ceil_div<int64_t>(runs, lanes);
+    if (needed <= most) {
+      offer(
+          {lanes, rows, static_cast<int>(needed <= 4 ? needed : std::bit_ceil<uint64_t>(needed))});
+    } else if (job.kind == Kind::Elements) {
+      for (int chunks = 1; lanes == most_lanes && chunks <= most; chunks *= 2)
+        offer({lanes, rows, chunks});
+    } else if (lanes >= 32 || work.spec.down) {
+      const int64_t splits =
+          job.kind == Kind::Reduction ? std::clamp<int64_t>(needed / most / 2, 1, 4096) : 1;
+      for (int split = 1; split <= splits; split *= 4)
+        if (work.columns / split <= tile::kMaxExtent / 2 || job.kind != Kind::Reduction)
+          offer({lanes, rows, most, true, split});
+    }
+  }
+  if (all.empty()) fail("a row has {} elements, which is too many. Split the call.", work.columns);
+  return all;
 }
 
 RowConfig row_config(const RowJob& job, const Machine& machine, const Settings& given) {

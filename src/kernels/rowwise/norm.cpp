@@ -1,7 +1,6 @@
 // RMS norm, layer norm and smooth quantisation: each scales a row, and may quantise the result.
 //
-//   out = (x + residual - mean) / sqrt(variance + eps) * weight + bias      or      out = x *
-//   smooth
+//   out = (x + residual - mean) / sqrt(variance + eps) * weight + bias   or   out = x * smooth
 //
 // The passes are the mean (layer norm only), the variance, the largest magnitude (if the result is
 // quantised) and the result. A row whose variance leaves f32's range takes them again, rescaled.
@@ -40,7 +39,7 @@ class Moments {
 
   Tile centred() const {
     Tile x = input_();
-    for (const Tile& mean : means_) x = map(x, mean, std::minus());
+    for (const Tile& mean : means_) x = x - mean;
     return x;
   }
   const Tile& variance() const { return variance_; }
@@ -53,15 +52,15 @@ class Moments {
 
 Tile read_input(RowKernel& rows) {
   const Tile x = rows.read("x");
-  return rows.has("residual") ? map(x, rows.read("residual"), std::plus()) : x;
+  return rows.has("residual") ? x + rows.read("residual") : x;
 }
 
 void write_results(RowKernel& rows, const RowKernel::Piece& normalized) {
   const auto result = [&] {
     Tile y = normalized();
     for (const std::string_view name : {"weight", "smooth"})
-      if (rows.has(name)) y = map(y, rows.read(name), std::multiplies());
-    return rows.has("bias") ? map(y, rows.read("bias"), std::plus()) : y;
+      if (rows.has(name)) y = y * rows.read(name);
+    return rows.has("bias") ? y + rows.read("bias") : y;
   };
   std::optional<Quantizer> quantizer;
   if (rows.has("scale")) quantizer.emplace(rows, result);
@@ -73,7 +72,7 @@ void write_results(RowKernel& rows, const RowKernel::Piece& normalized) {
 }
 
 void write_normalized(RowKernel& rows, const Moments& moments, const Tile& factor) {
-  write_results(rows, [&] { return map(moments.centred(), factor, std::multiplies()); });
+  write_results(rows, [&] { return moments.centred() * factor; });
 }
 
 // For rows whose squares overflow or underflow. A norm does not change if the row is multiplied by
@@ -83,8 +82,7 @@ void write_rescaled(RowKernel& rows, Norm kind) {
   const Value root = rows.builder().op(Opcode::Sqrt, {eps});
   const Tile power = map(rows.largest([&] { return map(read_input(rows), ir::magnitude); }),
                          [&](Value x) { return ir::inverse_power_of_two(max(x, root)); });
-  const Moments moments(rows, kind,
-                        [&] { return map(read_input(rows), power, std::multiplies()); });
+  const Moments moments(rows, kind, [&] { return read_input(rows) * power; });
   write_normalized(rows, moments, map(moments.variance(), power, [&](Value x, Value by) {
                      // eps must not vanish, or a constant row would be 0 / 0.
                      return ir::rsqrt(x + max(eps * by * by, min(eps, double{FLT_TRUE_MIN})));

@@ -1,13 +1,12 @@
 // Sum, mean, maximum and minimum over any axes. Each launch reduces one axis, or a long one to a
 // few partial results, so the order of a sum is fixed.
-#include "kernels/rowwise/reduce.h"
-
 #include <algorithm>
 #include <cmath>
 
 #include "kernels/common/broadcast.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
+#include "kernels/elementwise/copy.h"
 #include "kernels/rowwise/job.h"
 #include "kernels/rowwise/rows.h"
 #include "support/error.h"

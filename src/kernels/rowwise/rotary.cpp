@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "kernels/common/access.h"
-#include "kernels/common/broadcast.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"
@@ -51,9 +50,8 @@ void rotary(RowKernel& rows) {
     const Tile b = pairs ? half_of(rows.read_raw("x"), 1, kHalves[pairs - 1]) : rows.read("x2");
     const Tile cos = table("cos");
     const Tile sin = table("sin");
-    const auto times = [](const Tile& x, const Tile& y) { return map(x, y, std::multiplies()); };
-    const Tile first = map(times(a, cos), times(b, sin), std::minus());
-    const Tile second = map(times(b, cos), times(a, sin), std::plus());
+    const Tile first = a * cos - b * sin;
+    const Tile second = b * cos + a * sin;
     if (pairs) return rows.write("out", paired(first, second, kHalves[pairs - 1]));
     rows.write("out", first);
     rows.write("out2", second);
@@ -73,10 +71,7 @@ void check_rotary(Call& call) {
          x.size(-1));
   if (const TensorArg* positions = call.find("positions")) {
     require_index("positions", positions->dtype);
-    const Extents tokens(x.shape.begin(), x.shape.end() - 2);
-    if (broadcast_shapes(positions->shape, tokens) != tokens)
-      fail("positions has shape {}, which does not broadcast to {}.", shape_text(positions->shape),
-           shape_text(tokens));
+    require_broadcast(call, "positions", Extents(x.shape.begin(), x.shape.end() - 2));
   } else if (cos.size(0) < x.size(-3)) {
     fail("cos has {} positions, but the sequence has {}.", cos.size(0), x.size(-3));
   }
@@ -91,17 +86,12 @@ TensorArg as_pairs(TensorArg tensor, int64_t pairs) {
   return tensor;
 }
 
-const Family& rotary_family() {
-  static const Family family = row_family("rotary", rotary);
-  return family;
-}
-
 RowJob job_of(const Call& call) {
   const TensorArg& x = call["x"];
   const int64_t pairs = call["cos"].size(1);
   const bool interleaved = call.get<bool>("interleaved");
   const bool joined = interleaved && run_width(x, 2) == 2 && run_width(call["out"], 2) == 2;
-  RowJob job{&rotary_family(), RowJob::Kind::Elements, x.shape,
+  RowJob job{call.operation().families[0], RowJob::Kind::Elements, x.shape,
              joined ? format("rotary_{}_pairs", name(x.dtype)) : "rotary"};
   job.shape.back() = pairs;
   for (const char* port : {"x", "out"}) {
@@ -132,6 +122,7 @@ void plan(const Call& call, const Settings& config, Planner& planner) {
 }  // namespace
 
 const Operation& rotary_operation() {
+  static const Family family = row_family("rotary", rotary);
   static const Operation op =
       row_operation({.name = "rotary",
                      .ports = {{.name = "x", .in_place = true},
@@ -142,7 +133,7 @@ const Operation& rotary_operation() {
                      .options = {{"interleaved", OptionKind::Flag}},
                      .check = check_rotary,
                      .plan = plan,
-                     .families = {&rotary_family()},
+                     .families = {&family},
                      .samples = {"x=bf16[4,2048,32,128] cos=f32[2048,64] sin=f32[2048,64]",
                                  "x=f16[512,8,128] cos=f16[8192,64] sin=f16[8192,64] "
                                  "positions=i64[512] interleaved=yes"}},

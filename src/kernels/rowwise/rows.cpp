@@ -4,12 +4,10 @@
 #include <cfloat>
 #include <cmath>
 
-#include "ir/math.h"
 #include "ir/narrow.h"
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "support/error.h"
-#include "support/text.h"
 #include "tile/tile_order.h"
 
 namespace rocke {
@@ -303,6 +301,16 @@ Family row_family(const std::string& name, void (*program)(RowKernel&)) {
           }};
 }
 
+// A NaN need not win the maximum, since it reaches the sum.
+SoftmaxSums::SoftmaxSums(RowKernel& rows, const RowKernel::Piece& logits, Exponential exponential)
+    : exponential(exponential),
+      largest(rows.reduce(rows.builder().real(-HUGE_VAL), maximum, logits)),
+      sum(rows.sum([&] { return powers(logits()); })) {}
+
+Tile SoftmaxSums::powers(const Tile& logits) const {
+  return map(logits, largest, [&](Value x, Value top) { return exponential(x - top); });
+}
+
 Quantizer::Quantizer(RowKernel& rows, const RowKernel::Piece& piece) {
   const DType dtype = rows.dtype("out");
   const double limit = dtype == DType::I8 ? 127 : ir::minifloat(dtype).largest();
@@ -319,8 +327,6 @@ Quantizer::Quantizer(RowKernel& rows, const RowKernel::Piece& piece) {
   rest_ = map(scale, power_of_two_, [](Value x, Value by) { return 1.0 / (x * by); });
 }
 
-Tile Quantizer::operator()(const Tile& piece) const {
-  return map(map(piece, power_of_two_, std::multiplies()), rest_, std::multiplies());
-}
+Tile Quantizer::operator()(const Tile& piece) const { return piece * power_of_two_ * rest_; }
 
 }  // namespace rocke

@@ -19,9 +19,11 @@
 
 #include <map>
 
+#include "ir/math.h"
 #include "kernels/common/elements.h"
 #include "kernels/operation.h"
 #include "kernels/rowwise/spec.h"
+#include "tile/arithmetic.h"
 #include "tile/reduce.h"
 
 namespace rocke {
@@ -131,6 +133,21 @@ class RowKernel {
 
 // A family whose kernels are `program` on the skeleton.
 Family row_family(const std::string& name, void (*program)(RowKernel&));
+
+// The two passes that every softmax starts with.
+struct SoftmaxSums {
+  using Exponential = ir::Value (*)(ir::Value);
+
+  // Another `exponential` may give any constant times e to the power.
+  SoftmaxSums(RowKernel& rows, const RowKernel::Piece& logits, Exponential exponential = ir::exp);
+
+  // The exponential of each logit less its row's largest.
+  tile::Tile powers(const tile::Tile& logits) const;
+
+  Exponential exponential;
+  tile::Tile largest;
+  tile::Tile sum;  // of the powers
+};
 
 // Takes each row's largest magnitude to the largest of the type of `out`.
 class Quantizer {

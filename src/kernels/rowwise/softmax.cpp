@@ -1,30 +1,16 @@
 // Softmax and its logarithm, along any axis: out = exp(x - largest) / sum. Three passes find the
 // row's largest, the sum of the exponentials, and the result.
-#include "kernels/rowwise/softmax.h"
-
-#include <cmath>
 #include <numbers>
 
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/rowwise/job.h"
+#include "kernels/rowwise/rows.h"
 
 namespace rocke {
+namespace {
 
 using namespace tile;
-
-// A NaN need not win the maximum, since it reaches the sum.
-SoftmaxSums::SoftmaxSums(RowKernel& rows, const RowKernel::Piece& logits, Exponential exponential)
-    : exponential(exponential),
-      largest(rows.reduce(
-          rows.builder().real(-HUGE_VAL), [](Value a, Value b) { return max(a, b); }, logits)),
-      sum(rows.sum([&] { return powers(logits()); })) {}
-
-Tile SoftmaxSums::powers(const Tile& logits) const {
-  return map(logits, largest, [&](Value x, Value top) { return exponential(x - top); });
-}
-
-namespace {
 
 // 2^24 e^x, which is normal wherever a probability is not zero. It costs no more than exp_ftz, but
 // its exponent is rounded to 1e-6, so it suits only 16-bit results.
@@ -40,8 +26,7 @@ void softmax(RowKernel& rows) {
   const Tile last = map(sums.sum, [&](Value sum) { return log ? ir::log(sum) : 1.0 / sum; });
   rows.sweep([&] {
     const Tile x = rows.read("x");
-    rows.write("out", log ? map(map(x, sums.largest, std::minus()), last, std::minus())
-                          : map(sums.powers(x), last, std::multiplies()));
+    rows.write("out", log ? x - sums.largest - last : sums.powers(x) * last);
   });
 }
 
@@ -56,14 +41,10 @@ void check_softmax(Call& call) {
   require_float("the result", call.output("out", result_type(call, x.dtype), x.shape).dtype);
 }
 
-const Family& softmax_family() {
-  static const Family family = row_family("softmax", softmax);
-  return family;
-}
-
 }  // namespace
 
 const Operation& softmax_operation() {
+  static const Family family = row_family("softmax", softmax);
   static const Operation op =
       row_operation({.name = "softmax",
                      .ports = {{.name = "x", .in_place = true}, {"out", Port::Role::Output}},
@@ -71,11 +52,11 @@ const Operation& softmax_operation() {
                                  {"log", OptionKind::Flag},
                                  {"out_dtype", OptionKind::Type}},
                      .check = check_softmax,
-                     .families = {&softmax_family()},
+                     .families = {&family},
                      .samples = {"x=bf16[32768,4096]", "x=f32[16,128256] log=yes"}},
                     [](const Call& call) {
                       const TensorArg x = with_axis_last(call["x"], axis_of(call));
-                      RowJob job{&softmax_family(), RowJob::Kind::Whole, x.shape,
+                      RowJob job{&family, RowJob::Kind::Whole, x.shape,
                                  call.get<bool>("log") ? "log_softmax" : "softmax", 3};
                       job.add("x", x);
                       job.add("out", with_axis_last(call["out"], axis_of(call)));

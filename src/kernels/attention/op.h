@@ -1,9 +1,18 @@
-// The configurations worth trying for a problem, with a model of their time.
+// From a call to a problem, and from that to the configurations worth trying, with their work.
 #pragma once
 
 #include "kernels/attention/arguments.h"
+#include "kernels/common/views.h"
 
 namespace rocke::attention {
+
+enum class Kind : uint8_t { Forward, Paged, Backward, Append };
+
+// [batch, token, head, last], as tensors lie in memory, with the axes that their roles have.
+inline TensorArg by_heads(const TensorArg& tensor) { return permuted(tensor, {0, 2, 1, 3}); }
+
+// What is wrong is refused here, by name. States the call's outputs too.
+Problem read_call(Call& call, Kind kind);
 
 std::vector<Candidate> forward_candidates(const Problem& problem, const Machine& machine);
 std::vector<Candidate> append_candidates(const Problem& problem);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/operation.h"
+#include "tile/tile.h"
 
 namespace rocke::delta {
 
@@ -15,5 +16,11 @@ void check_tokens(Call& call, const std::vector<std::string_view>& leading);
 Extents state_shape(const Call& call, int64_t count);
 double scale_of(const Call& call);
 double flops_of(const Call& call);
+
+// What `normalize` multiplies q and k by: 1 / sqrt(squares + 1e-6), where `squares` has the sums of
+// squares of rows of `count` elements of `dtype`. A thread whose sums overflowed adds them up again
+// by itself, from `column`: one element of each of its rows, as f32.
+tile::Tile inverse_lengths(const tile::Tile& squares, DType dtype, ir::Value count,
+                           const std::function<tile::Tile(ir::Value index)>& column);
 
 }  // namespace rocke::delta
