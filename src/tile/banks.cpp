@@ -2,6 +2,7 @@
 // that need different words of one bank take turns.
 #include <algorithm>
 #include <bit>
+#include <set>
 
 #include "tile/shared_layout.h"
 
@@ -29,17 +30,8 @@ Service service_of(const Target& target, const SharedAccess& access, DType dtype
   return {lanes, unit, units};
 }
 
-using BankLoads = std::array<int, 64>;
-
 // How many different units each bank is asked for.
-BankLoads bank_loads(const Service& service, std::vector<int> offsets) {
-  for (int& offset : offsets) offset /= service.unit_bytes;
-  std::ranges::sort(offsets);
-  BankLoads loads{};
-  for (size_t i = 0; i < offsets.size(); ++i)
-    if (i == 0 || offsets[i] != offsets[i - 1]) ++loads[offsets[i] % service.units];
-  return loads;
-}
+using BankLoads = std::array<int, 64>;
 
 // The first group of an access's first instruction, which stands for all when sizes are powers of
 // two. It keeps each lane's row and unswizzled offset, so that trying a swizzle is cheap.
@@ -82,10 +74,12 @@ double bank_conflicts(const Target& target, const SharedLayout& layout,
   // Each group is counted once for each of its lanes, which leaves the ratio as it is.
   for (int slot = 0; slot < access.addresses.slot_count(); slot += access.width) {
     for (int first = 0; first < target.wave_size; ++first, ++groups) {
-      std::vector<int> offsets;
+      std::set<int> units;
       for (const int lane : service.lanes)
-        offsets.push_back(layout.offset(access.addresses.at(first ^ lane, slot)));
-      cycles += std::ranges::max(bank_loads(service, std::move(offsets)));
+        units.insert(layout.offset(access.addresses.at(first ^ lane, slot)) / service.unit_bytes);
+      BankLoads loads{};
+      for (const int unit : units) ++loads[unit % service.units];
+      cycles += std::ranges::max(loads);
     }
   }
   return static_cast<double>(cycles) / groups;

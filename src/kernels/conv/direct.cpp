@@ -15,7 +15,6 @@
 
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
-#include "kernels/conv/geometry.h"
 #include "kernels/conv/problem.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"

@@ -48,12 +48,10 @@ class ImplicitKernel {
   // Part of a row-major matrix, which TMA finds at `batch`. A form along axis 0 transposes it.
   TensorView view(Value base, Value offset, const MemoryForm& form, Point extents, Value pitch,
                   Value map = {}, Point batch = {}) const {
-    std::vector strides = {wide(pitch), b_.integer(1, DType::I64)};
-    if (form.inner == 0) {
-      std::swap(strides[0], strides[1]);
-      std::swap(extents[0], extents[1]);
-    }
-    return {offset_by(base, offset), form, {extents[0], extents[1]}, strides, map, batch};
+    const std::vector strides = {wide(pitch), b_.integer(1, DType::I64)};
+    TensorView rows{offset_by(base, offset), form, {extents[0], extents[1]}, strides, map, batch};
+    rows.form.inner = 1;
+    return form.inner == 1 ? rows : rows.transposed();
   }
 
   // The patches from a pixel and a column of one group. Under TMA the column is within `tap`.
@@ -216,12 +214,10 @@ MainLoopPlan plan_implicit(const ImplicitSpec& spec, const Target& target) {
     fail("TMA gathers windows of two axes.");
   if (spec.gradient && (spec.config.pipeline.cluster != 1 || spec.stores_by_tma()))
     fail("the weight gradient takes neither clusters nor store=tma.");
-  const GemmMatrix x{dtype, spec.x}, other{dtype, spec.other};
-  return plan_main_loop(spec.config,
-                        {spec.gradient ? other : x,
-                         spec.gradient ? x : other,
-                         {spec.epilogue.result_dtype, spec.result}},
-                        target);
+  MainLoopForm form{
+      {dtype, spec.x}, {dtype, spec.other}, {spec.epilogue.result_dtype, spec.result}, dtype};
+  if (spec.gradient) std::swap(form.a, form.b);
+  return plan_main_loop(spec.config, form, target);
 }
 
 Signature implicit_signature(const ImplicitSpec& spec, const MainLoopPlan& plan) {

@@ -6,7 +6,6 @@
 #include "kernels/common/broadcast.h"
 #include "kernels/common/memo.h"
 #include "kernels/common/views.h"
-#include "kernels/conv/geometry.h"
 #include "kernels/conv/implicit.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
@@ -113,12 +112,6 @@ void fold_taps(Planner& planner, ConvProblem& problem) {
   last = {last.out};
 }
 
-// Gives a window of one axis a second, as TMA wants.
-void add_unit_axis(ConvProblem& problem) {
-  problem.patches.x = with_axis(problem.patches.x, 1);
-  problem.patches.axes.insert(problem.patches.axes.begin(), PatchAxis());
-}
-
 // The corners of the box in which windows start, measured from those of the image.
 std::array<int64_t, 2> corners(const PatchAxis& axis, int64_t in) {
   return {-axis.pad, (axis.out - 1) * axis.stride - axis.pad + 1 - in};
@@ -217,7 +210,10 @@ void prepare(Planner& planner, ConvProblem& problem, bool by_tma) {
   else if (!problem.gradient)
     problem.w = densified(planner, problem.w);
   problem.patches.x = with_contiguous_channels(planner, problem.patches.x);
-  if (problem.patches.axes.size() == 1) add_unit_axis(problem);
+  if (problem.patches.axes.size() == 1) {  // TMA wants a second
+    problem.patches.x = with_axis(problem.patches.x, 1);
+    problem.patches.axes.insert(problem.patches.axes.begin(), PatchAxis());
+  }
   if (problem.gradient && !pixel_pitch(problem.y)) problem.y = densified(planner, problem.y);
   if (problem.bias) problem.bias = densified(planner, *problem.bias);
   if (problem.residual) problem.residual = densified(planner, *problem.residual);

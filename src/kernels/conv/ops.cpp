@@ -5,7 +5,6 @@
 
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
-#include "kernels/conv/geometry.h"
 #include "kernels/conv/problem.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
@@ -230,13 +229,11 @@ std::vector<Setting> settings_of(ConvConfig& config) {
 }
 
 ConvEpilogue ConvEpilogue::of(const ConvProblem& problem, const TensorArg& result) {
-  const auto& [bias, residual] = std::tie(problem.bias, problem.residual);
-  return {result.dtype,
-          bias.has_value(),
-          residual.has_value(),
-          bias ? bias->dtype : DType::F32,
-          residual ? residual->dtype : DType::F32,
-          problem.activation};
+  ConvEpilogue made{result.dtype, problem.bias.has_value(), problem.residual.has_value()};
+  if (problem.bias) made.bias_dtype = problem.bias->dtype;
+  if (problem.residual) made.residual_dtype = problem.residual->dtype;
+  made.activation = problem.activation;
+  return made;
 }
 
 void ConvEpilogue::add_to(Signature& signature) const {

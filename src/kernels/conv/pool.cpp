@@ -7,12 +7,13 @@
 //
 // It walks the window's taps and reads its run at each, or zeros in the padding. im2col stores each
 // run at once. Pooling keeps the largest or the sum in f32, and stores after the last tap.
+#include <algorithm>
 #include <cmath>
 
 #include "ir/math.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
-#include "kernels/conv/geometry.h"
+#include "kernels/conv/patches.h"
 #include "kernels/elementwise/copy.h"
 #include "kernels/rowwise/rows.h"
 #include "support/error.h"
@@ -118,13 +119,17 @@ ir::KernelDef build_pool(const Settings& settings, const Target& target) {
   return std::move(b).finish();
 }
 
-Patches patches_of(const Call& call, Function function) {
+Function function_of(const Call& call) {
+  return static_cast<Function>(std::ranges::find(kNames, call.operation().name) - kNames.begin());
+}
+
+Patches patches_of(const Call& call) {
   const TensorArg& x = call["x"];
   require_float("x", x.dtype);
   const int rank = spatial_rank("x", x.shape);
   if (!call.has("kernel_size")) fail("it needs kernel_size.");
   const Extents taps = per_axis(call, "kernel_size", rank);
-  if (function == Function::Im2col) return {x, window_axes(call, x.shape, taps)};
+  if (function_of(call) == Function::Im2col) return {x, window_axes(call, x.shape, taps)};
   Patches patches{x, window_axes(call, x.shape, taps, taps, call.get<bool>("ceil_mode"))};
   const auto padding = padding_of(call, rank);
   for (int i = 0; i < rank; ++i)
@@ -134,17 +139,21 @@ Patches patches_of(const Call& call, Function function) {
   return patches;
 }
 
-}  // namespace
-
 const Family& pool_family() {
   static const Family family{"pool", build_pool};
   return family;
 }
 
-namespace {
+void check_pool(Call& call) {
+  const Patches patches = patches_of(call);
+  const int64_t taps = function_of(call) == Function::Im2col ? patches.taps() : 1;
+  call.output("out", patches.x.dtype, patches.result_shape(patches.x.size(-1) * taps));
+}
 
-void plan(const Call& call, Function function, Planner& planner) {
-  Patches patches = patches_of(call, function);
+void plan_pool(const Call& call, const Settings& config, Planner& planner) {
+  if (!config.empty()) fail("it has no configuration to choose.");
+  const Function function = function_of(call);
+  Patches patches = patches_of(call);
   patches.x = with_contiguous_channels(planner, patches.x);
   const TensorArg& x = patches.x;
   const PoolSpec spec{function, patches.form(), run_width(x, 16 / bytes(x.dtype))};
@@ -168,8 +177,8 @@ void plan(const Call& call, Function function, Planner& planner) {
 }
 
 // A step is one tap of a run of channels, for each thread.
-std::vector<Candidate> pool_candidates(const Call& call, Function function) {
-  const Patches patches = patches_of(call, function);
+std::vector<Candidate> pool_candidates(const Call& call, const Machine&) {
+  const Patches patches = patches_of(call);
   const TensorArg& x = patches.x;
   const double runs =
       static_cast<double>(patches.pixels() * x.size(-1)) / run_width(x, 16 / bytes(x.dtype));
@@ -186,21 +195,9 @@ Operation pool_operation(Function function, std::vector<OptionInfo> options) {
   return {.name = std::string(kNames[static_cast<size_t>(function)]),
           .ports = {{"x"}, {"out", Port::Role::Output}},
           .options = with_window_options(std::move(options)),
-          .check =
-              [function](Call& call) {
-                const Patches patches = patches_of(call, function);
-                call.output(
-                    "out", patches.x.dtype,
-                    patches.result_shape(patches.x.size(-1) *
-                                         (function == Function::Im2col ? patches.taps() : 1)));
-              },
-          .candidates = [function](const Call& call,
-                                   const Machine&) { return pool_candidates(call, function); },
-          .plan =
-              [function](const Call& call, const Settings& config, Planner& planner) {
-                if (!config.empty()) fail("it has no configuration to choose.");
-                plan(call, function, planner);
-              },
+          .check = check_pool,
+          .candidates = pool_candidates,
+          .plan = plan_pool,
           .families = {&pool_family()},
           .samples = {"x=bf16[64,112,112,64] kernel_size=3 stride=2 padding=1"}};
 }

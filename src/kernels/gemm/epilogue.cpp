@@ -5,18 +5,10 @@
 #include "ir/narrow.h"
 #include "kernels/common/access.h"
 #include "kernels/gemm/exact_dot.h"
-#include "kernels/gemm/rescue.h"
 
 namespace rocke {
 
 using namespace tile;
-
-namespace {
-
-Value plus(Value x, Value y) { return x + y; }
-Value times(Value x, Value y) { return x * y; }
-
-}  // namespace
 
 TensorView GemmTile::of(const TensorView& matrices) const {
   TensorView matrix = matrix_at(matrices, batch);
@@ -72,7 +64,7 @@ std::vector<Factor> GemmEpilogue::divisors(const GemmTile& job, const Tile& like
   std::vector<Factor> factors;
   if (const std::optional<Tile> scale = input(job, kScaleOut, like, at))
     factors.push_back({*scale, true});
-  if (form_.divisor) factors.push_back(uniform_factor(like, p_.divisor, true));
+  if (form_.divisor) factors.push_back(uniform_factor(like, p_["divisor"], true));
   return factors;
 }
 
@@ -82,10 +74,10 @@ std::vector<Factor> GemmEpilogue::scales(const GemmTile& job, const Tile& sums,
   for (const int side : {0, 1}) {
     const std::optional<BlockForm>& scale = form_.blocks[side];
     if (!scale || form_.in_loop(side)) continue;
-    const BlockView view{*scale, matrix_at(p_.blocks[side], job.batch)};
+    const BlockView view{*scale, matrix_at(p_.tensor(kBlockNames[side]), job.batch)};
     factors.push_back({view.outer_values(team_, sums.layout(), side, at[side])});
   }
-  if (form_.alpha) factors.push_back(uniform_factor(sums, p_.alpha));
+  if (form_.alpha) factors.push_back(uniform_factor(sums, p_["alpha"]));
   return factors;
 }
 
@@ -104,21 +96,23 @@ Value GemmEpilogue::exact_element(const GemmTile& job, Value row, Value column,
                                   Value wanted) const {
   const auto blocks = [&](BlockIndex kind) {
     const std::optional<BlockForm>& form = form_.given_blocks[kind];
-    return form ? std::optional(BlockView{*form, matrix_at(p_.given_blocks[kind], job.batch)})
+    return form ? std::optional(
+                      BlockView{*form, matrix_at(p_.tensor(kGivenBlockNames[kind]), job.batch)})
                 : std::nullopt;
   };
-  DotOperand a =
-      row_of(form_.given[0].value_or(GemmMatrix()), matrix_at(p_.given[0], job.batch), row);
-  DotOperand b =
-      row_of(form_.given[1].value_or(GemmMatrix()), matrix_at(p_.given[1], job.batch), column);
+  const auto operand = [&](int side, Value index) {
+    const TensorView matrix = matrix_at(p_.tensor(kGivenNames[side]), job.batch);
+    return row_of(form_.given[side].value_or(GemmMatrix()), matrix, index);
+  };
+  DotOperand a = operand(0, row), b = operand(1, column);
   a.scale = blocks(kScaleA);
   b.scale = blocks(kScaleB);
   b.zero = blocks(kZeroB);
   // Nothing changes a NaN, so a model that has diverged does not also crawl.
   const auto goes_on = [&](Value sum) { return in_any_lane(team_, wanted & equal(sum, sum)); };
   Value x = exact_dot(a, b, team_.builder().integer(0), p_.k, goes_on);
-  if (form_.alpha) x = x * convert(p_.alpha, DType::F64);
-  if (only_scales() && form_.divisor) x = x / convert(p_.divisor, DType::F64);
+  if (form_.alpha) x = x * convert(p_["alpha"], DType::F64);
+  if (only_scales() && form_.divisor) x = x / convert(p_["divisor"], DType::F64);
   if (const std::optional<GemmInput>& scale = form_.inputs[kScaleOut]; scale && only_scales()) {
     const TensorView view = matrix_at(p_.inputs[kScaleOut], job.batch);
     Value at = view.base;
@@ -175,12 +169,12 @@ Tile GemmEpilogue::scaled(const GemmTile& job, const Tile& sums, const Point& at
 Tile GemmEpilogue::linear(const GemmTile& job, Tile sums, const Point& at) const {
   if (form_.beta)
     sums = map(sums, fetch(job, p_.c, {true, true}, sums.layout(), at), [&](Value x, Value old) {
-      const DType type = p_.beta.type().element;
-      return convert(fma(convert(old, type), splat(p_.beta, x.type().count), convert(x, type)),
+      const DType type = p_["beta"].type().element;
+      return convert(fma(convert(old, type), splat(p_["beta"], x.type().count), convert(x, type)),
                      DType::F32);
     });
   const std::optional<Tile> bias = input(job, kBias, sums, at);
-  return bias ? map(sums, *bias, plus) : sums;
+  return bias ? map(sums, *bias, std::plus()) : sums;
 }
 
 Tile GemmEpilogue::activated(const GemmTile& job, const Tile& sums, const Point& at) const {
@@ -191,7 +185,8 @@ Tile GemmEpilogue::activated(const GemmTile& job, const Tile& sums, const Point&
   if (!form_.gated) return map(linear(job, sums, at), active);
   const Shape half = {sums.shape()[0], sums.shape()[1] / 2};
   const Tile gate = map(linear(job, sums.slice({}, half), at), active);
-  return map(gate, linear(job, sums.slice({0, half[1]}, half), {at[0], at[1] + p_.n}), times);
+  return map(gate, linear(job, sums.slice({0, half[1]}, half), {at[0], at[1] + p_.n}),
+             std::multiplies());
 }
 
 Tile GemmEpilogue::apply(const ElementFunction& function, const GemmTile& job, const Tile& x,
@@ -214,7 +209,7 @@ Tile GemmEpilogue::apply(const ElementFunction& function, const GemmTile& job, c
 
 Tile GemmEpilogue::stored(const GemmTile& job, Tile x, const Point& at) const {
   if (const std::optional<Tile> residual = input(job, kResidual, x, at))
-    x = map(x, *residual, plus);
+    x = map(x, *residual, std::plus());
   if (function_) x = apply(*function_, job, x, at);
   if (!only_scales()) x = multiplied(team_, x, divisors(job, x, at));
   if (job.blank)

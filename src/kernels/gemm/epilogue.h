@@ -1,9 +1,9 @@
 // From sums to what a GEMM stores.
 #pragma once
 
-#include "kernels/gemm/factors.h"
 #include "kernels/gemm/function.h"
 #include "kernels/gemm/parameters.h"
+#include "kernels/gemm/rescue.h"
 
 namespace rocke {
 

@@ -1,3 +1,7 @@
+// The kernel that adds up partial sums and applies the epilogue. It runs after the one that left
+// them and adds in the order of k, so no workgroup waits for another and every run gives the same
+// bits.
+//
 // A workgroup takes one piece of one tile, and each of its threads four neighbouring columns:
 //
 //   slot r      slot r + 1      ...        the tile in c
@@ -7,11 +11,10 @@
 //   +------+    +------+                   +------+
 //
 // It finds the runs that met its tile, loads their slots four at a time, and adds them in order.
-#include "kernels/gemm/finish.h"
-
 #include <numeric>
 
 #include "kernels/gemm/epilogue.h"
+#include "kernels/gemm/problem.h"
 #include "support/error.h"
 
 namespace rocke {
@@ -28,12 +31,18 @@ void check(const GemmSpec& spec) {
   if (form.multiplies() || spec.arguments != GemmArguments::Strided ||
       form.compute != form.sum_type() || spec.config.store == StorePath::Tma)
     fail("gemm_finish needs work=finish, dtype=f32 or i32, strided arguments and no TMA.");
-  for (const int side : spec.config.tile)
-    check_range("a side of the tile", side, 1, kMaxTileExtent);
-  check_range("band", spec.config.order.band, 1, 64);
+  check_ranges(spec.config);
   if (spec.config.tile[1] % (kRun * form.halves()) != 0)
     fail("the tile must be a multiple of {} wide.", kRun * form.halves());
   check_epilogue(form);
+}
+
+// The piece of a tile of c that one workgroup takes, and its threads.
+Layout finish_layout(const GemmSpec& spec) {
+  constexpr int kMostElements = 256 * kRun;
+  const int columns = std::gcd(spec.config.tile[1] / spec.form.halves(), 128);
+  const int rows = std::gcd(spec.config.tile[0], kMostElements / columns);
+  return Layout::spread({rows, columns}, 1, kRun, rows * columns / kRun);
 }
 
 ir::KernelDef build_finish(const Settings& settings, const Target& target) {
@@ -47,7 +56,6 @@ ir::KernelDef build_finish(const Settings& settings, const Target& target) {
   Builder b(kernel_name(spec), &target);
   b.definition().block_size = layout.thread_count();
   const GemmParameters p(gemm_signature(spec).declare(b), form);
-  const Partition& cut = p.partition;
   const Team team(b, layout.thread_count());
 
   const int across = size[1] / piece[1];
@@ -56,7 +64,7 @@ ir::KernelDef build_finish(const Settings& settings, const Target& target) {
   const Value own = b.op(Opcode::BlockIdX) % pieces;
   const Point inside = {own / across * piece[0], own % across * piece[1]};
   const Point counts = {ir::ceil_div(p.m, size[0]), ir::ceil_div(p.n, size[1])};
-  const auto [batch, within] = p.batches.locate(cut.whole + index, counts[0] * counts[1]);
+  const auto [batch, within] = locate_tile(p, p["whole"] + index, counts[0] * counts[1]);
   const Point place = tile_at(within, counts, config.order);
   const Point at = {place[0] * size[0] + inside[0], place[1] * size[1] + inside[1]};
   const GemmTile job{at, batch, p.m};
@@ -65,19 +73,18 @@ ir::KernelDef build_finish(const Settings& settings, const Target& target) {
     std::vector<Tile> sums(form.halves(), Tile::filled(layout, b.zero(form.compute), kRun));
     Carried carried;
     for (Tile& half : sums) carried = carried + half.carried();
-    const Value end = ((index + 1) * cut.padded - 1) / cut.share + 1;
-    b.loop(index * cut.padded / cut.share, end, b.integer(kSlotsAtOnce), carried, [&](Value run) {
+    const Value end = ((index + 1) * p["padded"] - 1) / p["share"] + 1;
+    b.loop(index * p["padded"] / p["share"], end, b.integer(kSlotsAtOnce), carried, [&](Value run) {
       std::vector<Tile> loaded;
       for (int i = 0; i < kSlotsAtOnce; ++i) {
         const TensorView slot =
-            cut.slot(run + index + i, select(run + i < end, p.m - place[0] * size[0], 0), config);
+            p.slot(run + index + i, select(run + i < end, p.m - place[0] * size[0], 0), config);
         for (int half = 0; half < form.halves(); ++half)
           loaded.push_back(
               load(team, slot.window(inside + Coord{0, half * size[1]}, piece), layout));
       }
       for (size_t i = 0; i < loaded.size(); ++i)
-        sums[i % sums.size()] =
-            map(sums[i % sums.size()], loaded[i], [](Value x, Value y) { return x + y; });
+        sums[i % sums.size()] = map(sums[i % sums.size()], loaded[i], std::plus());
     });
     const GemmEpilogue epilogue(team, form, p);
     const Tile whole = joined(sums, {piece[0], piece[1] * form.halves()});
@@ -89,16 +96,29 @@ ir::KernelDef build_finish(const Settings& settings, const Target& target) {
 
 }  // namespace
 
-Layout finish_layout(const GemmSpec& spec) {
-  constexpr int kMostElements = 256 * kRun;
-  const int columns = std::gcd(spec.config.tile[1] / spec.form.halves(), 128);
-  const int rows = std::gcd(spec.config.tile[0], kMostElements / columns);
-  return Layout::spread({rows, columns}, 1, kRun, rows * columns / kRun);
-}
-
 const Family& gemm_finish_family() {
   static const Family family{"gemm_finish", build_finish};
   return family;
+}
+
+void add_gemm_finish(Planner& planner, GemmForm form, const GemmConfig& product, int64_t tiles,
+                     const NamedArguments& arguments) {
+  form.compute = form.sum_type();
+  form.a = form.b = {form.compute};
+  for (int kind = 0; kind < kBlockKinds; ++kind)
+    if (form.in_loop(kind)) form.blocks[kind].reset();
+  form.fast_sums = false;
+  form.work = GemmWork::Finish;
+  const GemmSpec spec{"", {.tile = product.tile, .order = {product.order.band}}, form};
+  const int threads = finish_layout(spec).thread_count();
+  const int64_t all = tiles * product.tile[0] * product.tile[1] / form.halves() / kRun;
+  if (all > UINT32_MAX) fail("the result is too large to split K as well. Use split_k=1.");
+  LaunchPlan launch{{static_cast<uint32_t>(all / threads)}, {static_cast<uint32_t>(threads)}};
+  launch.arguments = gemm_signature(spec).pack(arguments);
+  planner.add({.family = &gemm_finish_family(),
+               .spec = Settings::of(spec),
+               .launch = std::move(launch),
+               .auxiliary = true});
 }
 
 }  // namespace rocke

@@ -3,7 +3,9 @@
 #include <cmath>
 
 #include "ir/narrow.h"
+#include "kernels/settings.h"
 #include "kernels/signature.h"
+#include "support/error.h"
 
 namespace rocke {
 
@@ -52,6 +54,12 @@ Value integer_pair(Value byte, Value pattern, DType format, DType to, Value zero
 }
 
 }  // namespace
+
+void check_matrix(std::string_view what, const GemmMatrix& matrix) {
+  check_form(what, matrix.memory, matrix.dtype);
+  if (matrix.packed && bits(matrix.dtype) != 4)
+    fail("only 4-bit elements are packed, not {}.", name(matrix.dtype));
+}
 
 bool is_narrow(DType type) {
   return is_fp8(type) || type == DType::I8 || bits(type) == 6 || bits(type) == 4;

@@ -63,29 +63,29 @@ class GemmKernel {
 
   Value tiles() const {
     const Point counts = loop_.counts(p_.m, p_.n);
-    return form_.batched ? counts[0] * counts[1] * p_.batches.count : counts[0] * counts[1];
+    return form_.batched ? counts[0] * counts[1] * p_["batches"] : counts[0] * counts[1];
   }
 
   GemmTile tile_of(Value index) const {
     const Point counts = loop_.counts(p_.m, p_.n);
-    const auto [batch, within] = p_.batches.locate(index, counts[0] * counts[1]);
+    const auto [batch, within] = locate_tile(p_, index, counts[0] * counts[1]);
     return {loop_.origin_of(within, counts), batch, p_.m};
   }
 
   // The units are the whole tiles, then each run's part in its first tile, then in its second.
   void take_runs() {
-    const Partition& cut = p_.partition;
-    loop_.deal(cut.units, [&](Value unit) {
-      const Value partial = unit >= cut.whole;
-      const auto [second, dealt] = divide(select(partial, unit - cut.whole, 0), cut.runs);
+    loop_.deal(p_["units"], [&](Value unit) {
+      const Value partial = unit >= p_["whole"];
+      const auto [second, dealt] = divide(select(partial, unit - p_["whole"], 0), p_["runs"]);
       // Each kind is put in order apart, or some workgroups would get a whole tile for a part.
-      const Value run = undo_round_robin(dealt, cut.runs, config_.order);
-      const Value tile = run * cut.share / cut.padded + second;
-      const Value start = run * cut.share - tile * cut.padded;
+      const Value run = undo_round_robin(dealt, p_["runs"], config_.order);
+      const Value tile = run * p_["share"] / p_["padded"] + second;
+      const Value start = run * p_["share"] - tile * p_["padded"];
       const Value first = select(partial, max(start, 0), 0);
-      const Value steps = select(partial, min(start + cut.share, all_steps()), all_steps()) - first;
+      const Value steps =
+          select(partial, min(start + p_["share"], all_steps()), all_steps()) - first;
       const Value index =
-          select(partial, cut.whole + tile, undo_round_robin(unit, cut.whole, config_.order));
+          select(partial, p_["whole"] + tile, undo_round_robin(unit, p_["whole"], config_.order));
       b_.branch((steps > 0) & (index < tiles()), loop_.carried(), [&] {
         compute({tile_of(index), first, steps, run + tile,
                  form_.work == GemmWork::StreamK ? partial : Value()});
@@ -98,10 +98,10 @@ class GemmKernel {
   void take_groups() {
     const int cluster = config_.pipeline.cluster;
     const Value workers = b_.op(Opcode::GridDimX) / cluster;
-    const Value groups = p_.batches.count;
+    const Value groups = p_["batches"];
     const auto size_of = [&](Value group) {
-      const Value at =
-          advance(p_.group_sizes, convert(min(group, groups - 1), DType::I64) * p_.group_stride);
+      const Value at = advance(p_["group_sizes"],
+                               convert(min(group, groups - 1), DType::I64) * p_["group_stride"]);
       return b_.op(Opcode::Load, {at}, {0, 4}, DType::I32);
     };
     Value next = undo_round_robin(b_.op(Opcode::BlockIdX) / cluster, workers, config_.order);
@@ -143,7 +143,7 @@ class GemmKernel {
     };
     for (int kind = 0; kind < kBlockKinds; ++kind)
       if (const auto& blocks = plan_.form.blocks[kind])
-        work.blocks[kind] = {*blocks, matrix_at(p_.blocks[kind], job.batch)};
+        work.blocks[kind] = {*blocks, matrix_at(p_.tensor(kBlockNames[kind]), job.batch)};
     return work;
   }
 
@@ -162,7 +162,7 @@ class GemmKernel {
   }
 
   void write_partial(const Job& job, int row, const Tile& sums) const {
-    const TensorView slot = p_.partition.slot(job.slot, p_.m - job.origin[0], config_);
+    const TensorView slot = p_.slot(job.slot, p_.m - job.origin[0], config_);
     store(team_, slot.window({b_.integer(row), b_.integer(0)}, sums.shape()), sums);
   }
 

@@ -4,7 +4,6 @@
 
 #include "kernels/common/memo.h"
 #include "kernels/gemm/exact_dot.h"
-#include "kernels/gemm/finish.h"
 #include "kernels/gemm/parameters.h"
 #include "kernels/gemm/problem.h"
 #include "support/error.h"
@@ -76,29 +75,12 @@ GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig conf
                        form.work == GemmWork::Groups || form.work == GemmWork::StreamK;
   if (form.writes_c()) return {"", config, form};
 
-  GemmForm partial{form.a, form.b, {form.sum_type()}, form.compute};
-  for (int kind = 0; kind < kBlockKinds; ++kind)
-    if (form.in_loop(kind)) partial.blocks[kind] = form.blocks[kind];
-  partial.gated = form.gated;
-  if (form.gated) partial.c.dtype = DType::F32;
-  partial.fast_sums = form.fast_sums;
-  partial.lifted = form.lifted;
+  GemmForm partial{form.main_loop()};
+  partial.c = {form.gated ? DType::F32 : form.sum_type()};
   partial.batched = form.batched;
   partial.work = form.work;
   config.store = StorePath::Direct;
   return {"", config, partial};
-}
-
-GemmSpec finish_spec(GemmForm form, const GemmConfig& product) {
-  form.compute = form.sum_type();
-  form.a = form.b = {form.compute};
-  for (int kind = 0; kind < kBlockKinds; ++kind)
-    if (form.in_loop(kind)) form.blocks[kind].reset();
-  form.fast_sums = false;
-  form.work = GemmWork::Finish;
-  GemmConfig config{product.tile};
-  config.order.band = product.order.band;
-  return {"", config, form};
 }
 
 void note_type(Planner& planner, const GemmProblem& problem, DType compute) {
@@ -145,21 +127,7 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   if (split.work == GemmWork::StreamK) launch.grid.x = static_cast<uint32_t>(split.runs);
   launch.arguments = gemm_signature(spec, &plan->loop).pack(arguments);
   planner.add({&gemm_family(), Settings::of(spec), std::move(launch), spec.config.persistent});
-  if (rest == 0) return;
-
-  const GemmSpec finish = finish_spec(form, spec.config);
-  const Layout piece = finish_layout(finish);
-  const int64_t workgroups = rest * spec.config.tile[0] * spec.config.tile[1] / form.halves() /
-                             piece.shape()[0] / piece.shape()[1];
-  if (workgroups * piece.thread_count() > UINT32_MAX)
-    fail("the result is too large to split K as well. Use split_k=1.");
-  LaunchPlan last{{static_cast<uint32_t>(workgroups)},
-                  {static_cast<uint32_t>(piece.thread_count())}};
-  last.arguments = gemm_signature(finish).pack(arguments);
-  planner.add({.family = &gemm_finish_family(),
-               .spec = Settings::of(finish),
-               .launch = std::move(last),
-               .auxiliary = true});
+  if (rest > 0) add_gemm_finish(planner, form, spec.config, rest, arguments);
 }
 
 }  // namespace rocke

@@ -1,6 +1,10 @@
 #include "kernels/gemm/main_loop.h"
 
-#include "kernels/gemm/sums.h"
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "ir/math.h"
 
 namespace rocke {
 
@@ -13,6 +17,286 @@ Builder& with_header(Builder& b, const MainLoopPlan& plan) {
   b.definition().min_waves = plan.config.min_waves;
   return b;
 }
+
+constexpr int kBatchSteps = 4;
+
+Value in_word(Value x) {
+  x = bitcast(x, bits_type(x.type().element));
+  return x.type().bits() == 32 ? x : x.builder->op(Opcode::Zext, {x}, {}, DType::I32);
+}
+
+// A step's blocks, by kind, then by span, then by part of a or half of b.
+using Blocks = std::array<std::vector<Tile>, kBlockKinds>;
+
+// The body of the loop: what a step does with the tiles that the pipeline brings.
+class Sums {
+ public:
+  // They start at zero.
+  Sums(const Team& team, const Mma& mma, const MainLoopPlan& plan)
+      : team_(team), mma_(mma), plan_(plan), held_(plan.streams.size()) {
+    Tile zeros = mma.zeros();
+    if (plan.promotes)
+      zeros = map(zeros,
+                  [&](Value x) { return team.builder().zero(x.type().with_element(DType::F32)); });
+    sums_.resize(static_cast<size_t>(plan.parts) * plan.products, zeros);
+  }
+
+  // Runs the pipeline's loop.
+  void add(Pipeline& pipe, const MainLoopJob& job) {
+    // Scales come straight from global memory, a step ahead of their use. Behind a ring of TMA
+    // copies a load takes several steps, so there lanes that need the same scale each fetch that of
+    // another.
+    Builder& b = team_.builder();
+    const bool deep = plan_.config.pipeline.engine == CopyEngine::Tma;
+    batch_ = deep ? kBatchSteps : 1;
+    for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB})
+      if (deep && job.blocks[kind] && lanes_apart(job, kind) == 0) batch_ = 1;
+    Blocks ahead = fetch(job, b.integer(0));
+    Blocks batch = batch_ > 1 ? ahead : Blocks();
+    Carried of_blocks;
+    for (Blocks* blocks : {&ahead, &batch})
+      for (std::vector<Tile>& kind : *blocks)
+        for (Tile& each : kind) of_blocks = of_blocks + each.carried();
+    const auto assign = [](Blocks& to, const Blocks& from) {
+      for (size_t kind = 0; kind < to.size(); ++kind)
+        std::ranges::copy(from[kind], to[kind].begin());
+    };
+    Carried carried;
+    for (Tile& each : sums_) carried = carried + each.carried();
+    pipe.loop(carried + of_blocks, [&](Value step) {
+      Blocks blocks = ahead;
+      if (batch_ == 1) {
+        assign(ahead, fetch(job, step + 1));
+      } else if (!of_blocks.empty()) {
+        b.branch(equal(step % batch_, 0), of_blocks, [&] {
+          assign(batch, copied(ahead));
+          assign(ahead, fetch(job, step + batch_));
+        });
+        blocks = dealt(job, batch, step);
+      }
+      product_.reset();
+      const int phases = pipe.plan().phases;
+      for (int phase = 0; phase < phases; ++phase) {
+        pipe.begin_turn();
+        const std::vector<Operand> operands = pipe.acquire(0);
+        for (size_t i = 0, taken = 0; i < held_.size(); ++i)
+          if (pipe.plan().channels[i].stream.phase == phase) held_[i] = operands[taken++];
+        for (int part = phase; part < plan_.parts; part += phases)
+          plan_.micro ? multiply_micro(part) : multiply(job, blocks, part);
+        pipe.end_turn();
+      }
+      pipe.release(0);
+    });
+  }
+
+  // After the last add.
+  Tile of_part(int part) const {
+    std::vector<Tile> pieces;
+    for (int product = 0; product < plan_.products; ++product) {
+      const Tile& sums = sums_[part * plan_.products + product];
+      pieces.push_back(plan_.promotes ? sums : mma_.result(sums));
+    }
+    return joined(pieces, {rows(0), plan_.config.tile[1]});
+  }
+
+ private:
+  int rows(int side) const { return plan_.streams[side].shape[0]; }
+  int pieces(BlockIndex kind) const { return kind == kScaleA ? plan_.parts : plan_.form.halves(); }
+  Layout half_layout() const { return mma_.c().piece({rows(0), rows(1)}); }
+
+  Layout block_layout(BlockIndex kind) const {
+    return kind == kZeroB ? mma_.b().value_or(Layout()) : half_layout();
+  }
+
+  // The distance between kBatchSteps lanes of a wave that need the same blocks; 0 if there are
+  // none.
+  int lanes_apart(const MainLoopJob& job, BlockIndex kind) const {
+    const int axis = kind == kScaleB ? 1 : 0;
+    const Layout held = job.blocks[kind].value_or(BlockView()).layout_for(block_layout(kind), axis);
+    int weight = 1;
+    for (const Digit& digit : held.threads()) {
+      if (team_.target().wave_size % (weight * kBatchSteps) != 0) break;
+      if (digit.step == 0 && digit.size % kBatchSteps == 0) return weight;
+      weight *= digit.size;
+    }
+    return 0;
+  }
+
+  // Of a batch, each is the blocks' bits in an i32.
+  Blocks fetch(const MainLoopJob& job, Value step) const {
+    const int depth = plan_.config.tile[2];
+    Blocks blocks;
+    for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB}) {
+      const std::optional<BlockView>& view = job.blocks[kind];
+      if (!view || plan_.micro) continue;
+      Value own = job.first_step ? job.first_step + step : step;
+      if (batch_ > 1) own = own + team_.thread() / lanes_apart(job, kind) % batch_;
+      for (int k = 0; k < depth; k += plan_.span) {
+        for (int i = 0; i < pieces(kind); ++i) {
+          const Value row = kind == kScaleA ? job.a_row + i * rows(0) : job.b_rows[i];
+          const Tile stored =
+              view->fetch(team_, block_layout(kind), kind == kScaleB ? 1 : 0, row, own * depth + k);
+          blocks[kind].push_back(batch_ > 1 ? map(stored, in_word) : stored);
+        }
+      }
+    }
+    return blocks;
+  }
+
+  // By a shuffle in place. ptxas would put off a plain copy until after the next loads, which would
+  // then need copies of their own, and be waited for at once.
+  Blocks copied(Blocks blocks) const {
+    const Value lane = team_.thread() % team_.target().wave_size;
+    for (std::vector<Tile>& kind : blocks)
+      for (Tile& each : kind)
+        each = map(each, [&](Value x) { return team_.builder().op(Opcode::Shuffle, {x, lane}); });
+    return blocks;
+  }
+
+  // One step's blocks, from the lanes that fetched them.
+  Blocks dealt(const MainLoopJob& job, Blocks blocks, Value step) const {
+    const Value lane = team_.thread() % team_.target().wave_size;
+    for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB}) {
+      const std::optional<BlockView>& view = job.blocks[kind];
+      if (!view) continue;
+      const int apart = lanes_apart(job, kind);
+      const Value holder = (lane & ~((batch_ - 1) * apart)) | step % batch_ * apart;
+      const DType type = view->table.dtype();
+      for (Tile& each : blocks[kind])
+        each = map(each, [&](Value word) {
+          word = team_.builder().op(Opcode::Shuffle, {word, holder});
+          return bitcast(convert(word, bits_type(type)), type);
+        });
+    }
+    return blocks;
+  }
+
+  Tile block_at(const MainLoopJob& job, const Blocks& blocks, BlockIndex kind, int span,
+                int index) const {
+    const Tile values =
+        job.blocks[kind].value_or(BlockView()).values(blocks[kind][span * pieces(kind) + index]);
+    // The lift goes on the side of which a thread holds fewer scales.
+    const BlockIndex lifted =
+        job.blocks[kScaleB].value_or(BlockView()).form.uniform ? kScaleB : kScaleA;
+    if (!plan_.form.lifted || kind != lifted) return values;
+    return map(values, [](Value scale) { return scale * std::ldexp(1.0, kLift); });
+  }
+
+  const Operand& held(int side, int index, bool micro = false) const {
+    const auto found = std::ranges::find_if(plan_.sources, [&](const MainLoopPlan::Source& source) {
+      return source.side == side && source.row == index * rows(side) && source.micro == micro;
+    });
+    return held_.at(found - plan_.sources.begin());
+  }
+
+  Operand operand(int side, int index, int span, const Tile* zeros) const {
+    const GemmMatrix& matrix = side == 0 ? plan_.form.a : plan_.form.b;
+    const Operand& whole = held(side, index);
+    const auto* shared = std::get_if<SharedTile>(&whole);
+    const Coord origin = {0, span * plan_.span / matrix.per_unit()};
+    if (shared && mma_.atom().asynchronous) {
+      SharedTile tile = *shared;
+      tile.offset += tile.layout.offset(origin);
+      if (side == 1) tile.layout.shape[0] = mma_.c().shape()[1];
+      return tile;
+    }
+    const bool native = are_akin(matrix.dtype, mma_.atom().input);
+    if (native && plan_.span == plan_.config.tile[2]) return whole;
+    const Layout elements = (side == 0 ? mma_.a() : mma_.b()).value_or(Layout());
+    // Conversion works on neighbours along k, which mma.sync's a holds apart.
+    const Layout runs =
+        native ? elements : elements.with_runs_first(1, elements.run_length(1, kChunkBytes));
+    const Layout units = matrix.packed ? packed_layout(runs) : runs;
+    const Tile stored =
+        shared ? load(team_, *shared, units, origin)
+               : std::get<Tile>(whole).rearranged(units, units.run_length(1, 4), origin);
+    return native ? stored : decoded(stored, matrix, runs, mma_.atom().input, zeros);
+  }
+
+  void multiply(const MainLoopJob& job, const Blocks& blocks, int part) {
+    for (int span = 0; span < plan_.config.tile[2] / plan_.span; ++span) {
+      const Operand a = operand(0, part, span, nullptr);
+      for (int product = 0; product < plan_.products; ++product) {
+        std::optional<Tile> zeros;
+        if (job.blocks[kZeroB]) {
+          const Layout rows = mma_.b().value_or(Layout()).collapsed(1);
+          zeros = block_at(job, blocks, kZeroB, span, product).rearranged(rows, 1);
+        }
+        const Operand b = operand(1, product, span, zeros ? &*zeros : nullptr);
+        Tile& sums = sums_[part * plan_.products + product];
+        if (!plan_.promotes) {
+          sums = mma_(a, b, sums);
+          continue;
+        }
+        std::vector<Tile> scales;
+        if (job.blocks[kScaleA]) scales.push_back(block_at(job, blocks, kScaleA, span, part));
+        if (job.blocks[kScaleB]) scales.push_back(column_scales(job, blocks, span, product));
+        product_ = mma_.result(product_ ? mma_.in_place_of(*product_, a, b) : mma_(a, b));
+        promote(sums, *product_, scales);
+      }
+    }
+  }
+
+  Tile column_scales(const MainLoopJob& job, const Blocks& blocks, int span, int product) const {
+    if (plan_.products == plan_.form.halves()) return block_at(job, blocks, kScaleB, span, product);
+    std::vector<Tile> halves;
+    for (const int half : {0, 1})
+      halves.push_back(block_at(job, blocks, kScaleB, span, half).rearranged(half_layout(), 1));
+    return joined(halves, mma_.c().shape());
+  }
+
+  Value product_of_scales(Value x, Value y) const {
+    const MainLoopForm& form = plan_.form;
+    const Value product = x * y;
+    if (!form.lifted || (!has_full_range(form.a.dtype) && !has_full_range(form.b.dtype)))
+      return product;
+    // No lift covers such terms, so an underflow asks for a rescue.
+    const Value smaller = min(magnitude(x), magnitude(y));
+    return select((magnitude(product) < double{FLT_MIN}) & (smaller > 0.0), double{NAN}, product);
+  }
+
+  void promote(Tile& sums, const Tile& product, const std::vector<Tile>& scales) const {
+    // One element at a time, so that equal products of scales are computed once.
+    const Tile terms = convert(product, DType::F32).rearranged(sums.layout(), 1);
+    Tile factors = Tile::filled(sums.layout(), team_.builder().real(1), 1);
+    if (!scales.empty()) factors = scales[0].rearranged(sums.layout(), 1);
+    if (scales.size() > 1)
+      factors = map(factors, scales[1], [&](Value x, Value y) { return product_of_scales(x, y); });
+    int slot = 0;
+    const Tile added = map(terms, sums, [&](Value term, Value sum) {
+      return scales.empty() ? term + sum : fma(term, factors.chunks()[slot++], sum);
+    });
+    sums = added.rearranged(sums.layout(), sums.width());
+    // Left to sink below the next product, these additions would need a second set of registers.
+    if (mma_.atom().asynchronous)
+      sums = map(sums, [&](Value x) { return team_.builder().op(Opcode::WgmmaResult, {x}); });
+  }
+
+  void multiply_micro(int part) {
+    const auto in_registers = [&](const Operand& operand, const Layout& layout) {
+      const auto* shared = std::get_if<SharedTile>(&operand);
+      return shared ? load(team_, *shared, layout) : std::get<Tile>(operand);
+    };
+    const auto scaled = [&](int side, int index) {
+      const DType format = (side == 0 ? plan_.form.a : plan_.form.b).dtype;
+      return ScaledOperand{in_registers(held(side, index), mma_.bytes_of(side, format)), format,
+                           in_registers(held(side, index, true), mma_.scales_of(side))};
+    };
+    const ScaledOperand a = scaled(0, part);
+    for (int product = 0; product < plan_.products; ++product) {
+      Tile& sums = sums_[part * plan_.products + product];
+      sums = mma_.scaled(a, scaled(1, product), sums);
+    }
+  }
+
+  const Team& team_;
+  const Mma& mma_;
+  const MainLoopPlan& plan_;
+  std::vector<Tile> sums_;       // by part, then by product
+  std::vector<Operand> held_;    // this step's tiles, by stream
+  std::optional<Tile> product_;  // this step's latest, if the sums are promoted
+  int batch_ = 1;                // the steps whose blocks are fetched at once
+};
 
 }  // namespace
 

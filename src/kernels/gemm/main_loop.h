@@ -46,8 +46,8 @@ inline constexpr int kLift = 48;
 // a is M x K, b is N x K, and c is what the writer stores.
 struct MainLoopForm {
   GemmMatrix a, b, c;
-  // What the atom takes, if not a's type. Narrower operands are converted on their way from LDS.
-  std::optional<DType> compute;
+  // What the atom takes. Narrower operands are converted on their way from LDS.
+  DType compute = DType::F16;
   // The zero points, and the scales that vary along k.
   std::array<std::optional<BlockForm>, kBlockKinds> blocks;
   // A tile has two halves along n, each with its own rows of b, and c is as wide as one of them.
@@ -60,6 +60,7 @@ struct MainLoopForm {
   bool lifted = false;
 
   int halves() const { return gated ? 2 : 1; }
+  auto operator<=>(const MainLoopForm&) const = default;
 };
 
 // Everything about a loop that needs no kernel.
@@ -90,7 +91,7 @@ struct MainLoopPlan {
   MapForm map_form(int which) const;
 };
 
-// Range-checks every field. What cannot be built is a ValueError that says why.
+// Range-checks every field but the blocks. What cannot be built is a ValueError that says why.
 MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
                             const Target& target);
 

@@ -12,16 +12,6 @@ using namespace tile;
 
 namespace {
 
-void check_fields(const GemmConfig& config, const MainLoopForm& form) {
-  check_ranges(config);
-  check_form("a", form.a.memory, form.a.dtype);
-  check_form("b", form.b.memory, form.b.dtype);
-  check_form("c", form.c.memory, form.c.dtype);
-  for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB})
-    if (const std::optional<BlockForm>& blocks = form.blocks[kind]) check_blocks(*blocks, kind);
-  if (config.pipeline.cluster > 1 && config.order.dies > 1) fail("clusters need dies=1.");
-}
-
 // LLVM would spill what does not fit, slowly and after a long compile.
 void check_threads(const MmaLayouts& mma, int block_size, const Target& target) {
   if (block_size > kMaxBlockSize)
@@ -42,8 +32,6 @@ bool is_micro(const Atom& atom, const MainLoopForm& form) {
 }
 
 void check_operand(const Atom& atom, const GemmMatrix& matrix, bool micro) {
-  if (matrix.packed && bits(matrix.dtype) != 4)
-    fail("only 4-bit elements are packed, not {}.", name(matrix.dtype));
   if (are_akin(matrix.dtype, atom.input) ||
       (micro && matrix.packed && matrix.dtype == DType::FP4E2M1))
     return;
@@ -114,10 +102,14 @@ void check_halves_join(const GemmConfig& config, const MainLoopForm& form) {
 
 MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
                             const Target& target) {
-  check_fields(config, form);
+  check_ranges(config);
+  check_matrix("a", form.a);
+  check_matrix("b", form.b);
+  check_matrix("c", form.c);
+  if (config.pipeline.cluster > 1 && config.order.dies > 1) fail("clusters need dies=1.");
   const auto [m, n, k] = config.tile;
-  const Atom& atom = find_atom(target, form.compute.value_or(form.a.dtype), config.atom[0],
-                               config.atom[1], config.atom[2]);
+  const Atom& atom =
+      find_atom(target, form.compute, config.atom[0], config.atom[1], config.atom[2]);
   const MmaLayouts whole(atom, {m, n}, k, config.waves);
   const bool micro = is_micro(atom, form);
   for (const GemmMatrix* matrix : {&form.a, &form.b}) check_operand(atom, *matrix, micro);

@@ -1,12 +1,322 @@
 // The ops gemm, for a[..., M, K] and b[..., K, N], and grouped_gemm, for a[M, K] and b[groups, K,
 // N]. docs/gemm.md describes their tensors and options.
+#include <algorithm>
+
+#include "kernels/common/broadcast.h"
+#include "kernels/common/views.h"
 #include "kernels/gemm/candidates.h"
-#include "kernels/gemm/finish.h"
-#include "kernels/gemm/request.h"
 #include "support/error.h"
+#include "support/numbers.h"
+#include "support/text.h"
 
 namespace rocke {
 namespace {
+
+using tile::Activation;
+
+// No sum of this many int8 products overflows an int32.
+constexpr int64_t kLongestIntegerSum = INT32_MAX / (128 * 128);
+
+const TensorArg* groups_of(const Call& call) {
+  return call.operation().name == "grouped_gemm" ? &call["group_sizes"] : nullptr;
+}
+
+// The activation, and whether it gates.
+std::pair<Activation, bool> activation_of(const Call& call) {
+  const std::string text = normalized(call.get<std::string>("activation", "none"));
+  if (text == "swiglu") return {Activation::Silu, true};
+  if (text == "geglu") return {Activation::Gelu, true};
+  if (text == "geglu_tanh") return {Activation::GeluTanh, true};
+  try {
+    return {tile::parse_activation(text), false};
+  } catch (const ValueError& error) {
+    fail("{} The gated ones are swiglu, geglu and geglu_tanh.", error.what());
+  }
+}
+
+GemmMatrix format_of(const Call& call, int side) {
+  const std::string port = side == 0 ? "a" : "b";
+  const DType held = call[port].dtype;
+  const bool pairs = held == DType::FP4E2M1X2;
+  if (!call.has(port + "_format")) {
+    if (held == DType::U8)
+      fail<TypeError>("{0} holds uint8. If those are pairs of 4-bit elements, give {0}_format.",
+                      port);
+    return {pairs ? DType::FP4E2M1 : held, {}, pairs};
+  }
+  auto named = call.get<DType>(port + "_format");
+  if (named == DType::FP4E2M1X2) named = DType::FP4E2M1;  // PyTorch has no other name for it
+  if (bits(named) != 4 ||
+      (pairs ? named != DType::FP4E2M1 : held != DType::U8 && held != DType::I8))
+    fail<TypeError>(
+        "{0}_format is int4, uint4 or float4_e2m1fn, and says that {0} holds bytes with two such; "
+        "here it is {1}, and {0} holds {2}.",
+        port, numpy_name(named), numpy_name(held));
+  return {named, {}, true};
+}
+
+void check_types(const Call& call, DType a, DType b) {
+  const auto widens = [](DType x, DType y) { return is_narrow(x) && (is_narrow(y) || is_half(y)); };
+  if (!(a == b && (is_half(a) || a == DType::F32)) && !widens(a, b) && !widens(b, a))
+    fail<TypeError>(
+        "a and b hold {} and {}. They must both be float16, bfloat16 or float32, unless one or "
+        "both have 8 bits or fewer and neither is float32.",
+        numpy_name(a), numpy_name(b));
+  if (call.get<bool>("tf32") && a != DType::F32)
+    fail<TypeError>("tf32 is a way to multiply float32, not {}.", numpy_name(a));
+  if (call.has("zero_b") && !is_int4(b))
+    fail<TypeError>("zero_b is for a b of 4-bit integers, not of {}.", numpy_name(b));
+}
+
+// The batch axes and then M, N and K. Leading axes broadcast as in NumPy.
+Extents sizes_of(const Call& call) {
+  const TensorArg& a = call["a"];
+  const TensorArg& b = call["b"];
+  const auto refuse = [&](std::string_view why) {
+    fail("a has shape {} and b has shape {}, but {}.", shape_text(a.shape), shape_text(b.shape),
+         why);
+  };
+  const TensorArg* groups = groups_of(call);
+  if (groups && (a.rank() != 2 || b.rank() != 3 || b.size(0) == 0))
+    refuse("they must be [rows, K] and [groups, K, N], with at least one group");
+  if (a.rank() < 2 || b.rank() < 2)
+    refuse("each needs at least two axes. Give a vector an axis of length 1");
+  const std::array per_unit = {format_of(call, 0).per_unit(), format_of(call, 1).per_unit()};
+  if (a.size(-1) * per_unit[0] != b.size(-2) * per_unit[1])
+    refuse(per_unit[0] == per_unit[1] ? "a's columns and b's rows must be as many"
+                                      : "the packed one must be half as long along K as the other");
+  if (groups && groups->shape != Extents{b.size(0)})
+    refuse(format("group_sizes has shape {}", shape_text(groups->shape)));
+  auto shape = broadcast_shapes(std::span(a.shape).first(a.rank() - 2),
+                                std::span(b.shape).first(b.rank() - 2));
+  if (!shape) refuse("their leading axes do not broadcast");
+  Extents sizes = std::move(shape).value_or(Extents());
+  sizes.insert(sizes.end(), {a.size(-2), b.size(-1), a.size(-1) * per_unit[0]});
+  return sizes;
+}
+
+// The size of each of `count` blocks that cover `extent`; 0 if it is one. Blocks are equal, or else
+// have the usual size and a shorter one at the end. Nothing if neither fits, or both do.
+std::optional<int64_t> block_size(int64_t extent, int64_t count, int64_t usual, int64_t grain) {
+  if (count == 1 && (extent != usual || usual != kMicroBlock)) return 0;
+  if (count == 0) return extent == 0 ? std::optional<int64_t>(0) : std::nullopt;
+  const bool ragged = ceil_div(extent, usual) == count;
+  const int64_t even = extent % count == 0 && extent > 0 ? extent / count : 0;
+  if (!ragged) return even > 0 ? std::optional(even) : std::nullopt;
+  const bool ambiguous = even > 0 && even != usual && even % grain == 0;
+  return ambiguous ? std::nullopt : std::optional(usual);
+}
+
+// Rows, then k.
+std::array<int, 2> block_of(const Call& call, BlockIndex kind, const Extents& sizes) {
+  const std::string_view port = kBlockNames[kind];
+  const TensorArg& table = call[port];
+  const bool of_a = kind == kScaleA;
+  const std::string option = of_a ? "block_a" : "block_b";
+  const int64_t k = sizes.back();
+  const std::array<int64_t, 2> extents =
+      of_a ? std::array{sizes.end()[-3], k} : std::array{k, sizes.end()[-2]};
+  const Extents stated = call.get<Extents>(option);
+  if (call.has(option) && (stated.size() != 2 || std::ranges::min(stated) < 1))
+    fail("{} must be two positive sizes, not {}.", option, shape_text(stated));
+  if (table.elements() == 1 && table.rank() < 2) return {0, 0};
+  const auto refuse = [&](std::string_view why) {
+    fail("{} has shape {}, but {}.", port, shape_text(table.shape), why);
+  };
+  if (table.rank() < 2)
+    refuse(of_a ? "must be a scalar or [M/bm, K/bk]; for a scale in each row, [M, 1]"
+                : "must be a scalar or [K/bk, N/bn]; for one in each column, [1, N]");
+  const Extents batch(sizes.begin(), sizes.end() - (of_a && groups_of(call) ? 4 : 3));
+  if (broadcast_shapes(std::span(table.shape).first(table.rank() - 2), batch) != batch)
+    refuse(format("its leading axes must broadcast to {}", shape_text(batch)));
+  std::array<int, 2> block{};
+  for (const int axis : {0, 1}) {
+    const bool along_k = axis == (of_a ? 1 : 0);
+    const int64_t count = table.size(axis - 2);
+    std::optional<int64_t> size =
+        block_size(extents[axis], count, along_k && table.dtype == DType::E8M0 ? kMicroBlock : 128,
+                   along_k ? kBlockGrain : 1);
+    if (!stated.empty() && count != 1)
+      size = ceil_div(extents[axis], stated[axis]) == count ? std::optional(stated[axis])
+                                                            : std::nullopt;
+    if (!size && stated.empty())
+      refuse(format(
+          "that gives no one size for the blocks of a {}x{} matrix. Check the shape, or give {}",
+          extents[0], extents[1], option));
+    if (!size)
+      refuse(format("a {}x{} matrix does not have that many blocks of {}", extents[0], extents[1],
+                    shape_text(stated)));
+    block[along_k ? 1 : 0] = static_cast<int>(std::min(size.value_or(0), tile::kMaxExtent));
+  }
+  // One row of microscaled elements is still microscaled.
+  if (extents[of_a ? 0 : 1] == 1 && table.dtype == DType::E8M0) block[0] = 1;
+  const auto reach = [&](int axis) {
+    return std::abs(table.stride(axis)) * std::max<int64_t>(table.size(axis) - 1, 0);
+  };
+  if (reach(-1) + reach(-2) > INT32_MAX / bytes(table.dtype))
+    refuse("one matrix of it may span at most 2 GiB. Pass a dense copy");
+  return block;
+}
+
+DType default_result(const Call& call, DType a, DType b) {
+  if (!is_narrow(a) || !is_narrow(b)) return is_narrow(a) ? b : a;
+  if (a != DType::I8 || b != DType::I8) return DType::BF16;
+  const auto is_real = [&](std::string_view port) {
+    return call.has(port) && call[port].dtype != DType::I32;
+  };
+  const bool scaled = call.has("scale_a") || call.has("scale_b") || call.has("scale_out") ||
+                      call.has("divisor") || call.has("alpha");
+  return scaled || is_real("bias") || is_real("residual") || call.has("epilogue") ||
+                 activation_of(call).first > Activation::Relu
+             ? DType::F32
+             : DType::I32;
+}
+
+// Matrices stacked on one b are one tall matrix, which wastes less of each tile.
+void fold_into_rows(GemmProblem& problem, std::vector<JointAxis>& axes) {
+  const int64_t rows = problem.m();
+  // A function is told each element's row, and blocks of rows start anew in each matrix.
+  const std::optional<BlockArgument>& scale = problem.blocks[kScaleA];
+  if (axes.empty() || problem.group_sizes || !problem.function.empty() ||
+      (scale && scale->block[0] > 1))
+    return;
+  const JointAxis& last = axes.back();
+  if (last.size > tile::kMaxExtent / std::max<int64_t>(rows, 1)) return;
+  const std::vector<TensorArg*> matrices = problem.matrices();
+  std::vector<bool> of_b;
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    const auto holds = [&](BlockIndex kind) {
+      return problem.blocks[kind] && matrices[i] == &problem.blocks[kind]->matrix;
+    };
+    const bool one_scale = holds(kScaleA) && scale->block[0] == 0 && last.strides[i] == 0;
+    of_b.push_back(i == 0 || holds(kScaleB) || holds(kZeroB) || one_scale);
+    if (of_b[i] ? last.strides[i] != 0
+                : rows != 1 && last.strides[i] != matrices[i]->strides[0] * rows)
+      return;
+    if (holds(kScaleA) && !one_scale &&
+        ((scale->block[0] == 0 && rows != 1) ||
+         std::abs(last.strides[i]) * last.size > INT32_MAX / 16))
+      return;
+  }
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    if (of_b[i]) continue;
+    if (rows == 1) matrices[i]->strides[0] = last.strides[i];
+    matrices[i]->shape[0] = rows * last.size;
+    if (scale && matrices[i] == &scale->matrix) problem.blocks[kScaleA]->block[0] = 1;
+  }
+  axes.pop_back();
+}
+
+// A call as one problem, repeated over any batch axes beyond the two that a kernel has.
+struct GemmRequest {
+  GemmProblem problem;
+  std::vector<JointAxis> axes;  // with the strides of problem.matrices()
+};
+
+GemmRequest read_gemm_call(const Call& call) {
+  const Extents sizes = sizes_of(call);
+  const size_t rank = sizes.size() - 3;
+  std::vector<JointAxis> axes(rank);
+  // In the order of GemmProblem::matrices.
+  const auto matrix = [&](const TensorArg& tensor, DType type, std::array<int64_t, 2> shape) {
+    const Extents strides = broadcast_strides(tensor, std::span(sizes).first(rank + 2));
+    for (size_t i = 0; i < rank; ++i) {
+      axes[i].size = sizes[i];
+      axes[i].strides.push_back(strides[i]);
+    }
+    return TensorArg{
+        tensor.address, type, {shape[0], shape[1], 1, 1}, {strides[rank], strides[rank + 1], 0, 0}};
+  };
+  const auto whole = [&](const TensorArg& tensor, DType type) {
+    return matrix(tensor, type,
+                  tensor.rank() < 2 ? std::array<int64_t, 2>{1, 1}
+                                    : std::array{tensor.size(-2), tensor.size(-1)});
+  };
+  GemmProblem problem;
+  problem.b = transposed(whole(call["b"], format_of(call, 1).dtype));
+  problem.a = whole(call["a"], format_of(call, 0).dtype);
+  problem.c = whole(call["out"], call["out"].dtype);
+  problem.k = sizes.back();
+  problem.packed = {format_of(call, 0).packed, format_of(call, 1).packed};
+  for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB}) {
+    const TensorArg* table = call.find(kBlockNames[kind]);
+    if (!table) continue;
+    const std::array<int, 2> block = block_of(call, kind, sizes);
+    const TensorArg given = whole(*table, table->dtype);
+    problem.blocks[kind] = {kind == kScaleA ? given : transposed(given), block};
+  }
+  for (size_t i = 0; i < kInputKinds; ++i) {
+    if (!call.has(kInputNames[i])) continue;
+    TensorArg tensor = call[kInputNames[i]];
+    // With groups, a bias has the axes [groups, N].
+    if (i == kBias && groups_of(call) && tensor.rank() == 2) tensor = with_axis(tensor, 1);
+    problem.inputs[i] =
+        matrix(tensor, tensor.dtype, {problem.m(), i == kBias ? problem.n() : problem.c.shape[1]});
+  }
+  problem.alpha = call.get("alpha", 1.0);
+  problem.beta = call.get("beta", 0.0);
+  problem.divisor = call.get("divisor", 1.0);
+  std::tie(problem.activation, problem.gated) = activation_of(call);
+  problem.function = call.get<std::string>("epilogue");
+  problem.tf32 = call.get<bool>("tf32");
+  problem.fast_sums = call.get<bool>("fast_sums");
+  if (const TensorArg* groups = groups_of(call)) problem.group_sizes = *groups;
+
+  axes = folded(std::move(axes));
+  fold_into_rows(problem, axes);
+  for (std::optional<TensorArg>& input : problem.inputs)
+    for (int axis = 0; input && axis < 2; ++axis)
+      if (input->strides[axis] == 0) input->shape[axis] = 1;
+  std::ranges::stable_sort(axes, {}, &JointAxis::size);
+  for (int axis = kInnerBatch; axis >= kOuterBatch && !axes.empty(); --axis, axes.pop_back()) {
+    size_t index = 0;
+    for (TensorArg* each : problem.matrices()) {
+      each->shape[axis] = axes.back().size;
+      each->strides[axis] = axes.back().strides[index++];
+    }
+  }
+  return {std::move(problem), std::move(axes)};
+}
+
+void check_gemm_call(Call& call) {
+  const DType a = format_of(call, 0).dtype;
+  const DType b = format_of(call, 1).dtype;
+  check_types(call, a, b);
+  const TensorArg* groups = groups_of(call);
+  if (groups && groups->dtype != DType::I32)
+    fail<TypeError>("group_sizes must hold int32, not {}.", numpy_name(groups->dtype));
+  if (call.get<double>("beta") != 0 && !call.has("out"))
+    fail("beta scales what out holds, so it needs out=.");
+  if (!groups) check_range("split_k", call.get<int64_t>("split_k", 1), 1, kMaxSplitK);
+  for (const auto& [option, port] : {std::pair("block_a", "scale_a"), {"block_b", "scale_b"}})
+    if (call.has(option) && !call.has(port))
+      fail("{} is the size of the blocks of {}, and there is none.", option, port);
+  const Extents sizes = sizes_of(call);
+  if (a == DType::I8 && b == DType::I8 && sizes.back() > kLongestIntegerSum)
+    fail("K is {}, but an int32 holds a sum of at most {} int8 products. Split K.", sizes.back(),
+         kLongestIntegerSum);
+
+  const Extents product(sizes.begin(), sizes.end() - 1);
+  Extents shape(product.begin() + (groups ? 1 : 0), product.end());
+  if (activation_of(call).second) {
+    if (shape.back() % 2 != 0)
+      fail("a gated activation takes the first half of b's columns as the gate, but there are {}.",
+           shape.back());
+    shape.back() /= 2;
+  }
+  call.output("out", call.get("out_dtype", default_result(call, a, b)), shape,
+              call.has("out_dtype"));
+  for (size_t i = 0; i < kInputKinds; ++i) {
+    if (!call.has(kInputNames[i])) continue;
+    const Extents& own = call[kInputNames[i]].shape;
+    Extents wanted = i == kBias ? product : shape;
+    if (i == kBias && groups) wanted.erase(wanted.begin() + 1);
+    if (broadcast_shapes(own, wanted) != wanted)
+      fail("{} has shape {}, which does not broadcast to {}.", kInputNames[i], shape_text(own),
+           shape_text(wanted));
+  }
+  check_epilogue(read_gemm_call(call).problem.form(a == b && a == DType::I8 ? a : DType::F32));
+}
 
 void add_launches(Planner& planner, const GemmChoice& choice, GemmProblem problem,
                   std::span<const JointAxis> axes) {

@@ -36,7 +36,7 @@ Signature gemm_signature(const GemmSpec& spec, const MainLoopPlan* loop) {
   for (size_t i = 0; i < kBlockKinds; ++i)
     if (const auto& blocks = form.given_blocks[i]) add(kGivenBlockNames[i], blocks->matrix);
   if (form.work == GemmWork::Groups)
-    signature.tensor("group_sizes", DType::I32).integers({"group_stride"}, DType::I64);
+    signature.tensor("group_sizes", DType::I32).integers({"group_stride"}, DType::I64);  // in bytes
   if (form.has_partials())
     signature.integers({"whole", "padded", "share", "runs", "units"})
         .tensor("slots", form.sum_type());
@@ -44,18 +44,7 @@ Signature gemm_signature(const GemmSpec& spec, const MainLoopPlan* loop) {
 }
 
 GemmParameters::GemmParameters(const Parameters& declared, const GemmForm& form)
-    : m(declared["M"]),
-      n(declared["N"]),
-      k(declared["K"]),
-      given{declared.tensor(kGivenNames[0]), declared.tensor(kGivenNames[1])},
-      alpha(declared["alpha"]),
-      beta(declared["beta"]),
-      divisor(declared["divisor"]),
-      batches{declared["batches"], declared["inner_batches"]},
-      group_sizes(declared["group_sizes"]),
-      group_stride(declared["group_stride"]),
-      partition{declared["whole"], declared["padded"], declared["share"],
-                declared["runs"],  declared["units"],  declared["slots"]} {
+    : Parameters(declared), m(declared["M"]), n(declared["N"]), k(declared["K"]) {
   const auto sized = [&](std::string_view name, const tile::Point& extents) {
     tile::TensorView view = declared.tensor(name);
     for (const int axis : {0, 1})
@@ -66,10 +55,6 @@ GemmParameters::GemmParameters(const Parameters& declared, const GemmForm& form)
   a = sized("A", {m});
   b = sized("B", {columns});
   c = sized("C", {m, n});
-  for (size_t i = 0; i < kBlockKinds; ++i) {
-    blocks[i] = declared.tensor(kBlockNames[i]);
-    given_blocks[i] = declared.tensor(kGivenBlockNames[i]);
-  }
   for (size_t i = 0; i < kInputKinds; ++i) {
     const std::optional<GemmInput>& input = form.inputs[i];
     if (!input) continue;
@@ -80,21 +65,21 @@ GemmParameters::GemmParameters(const Parameters& declared, const GemmForm& form)
   }
 }
 
-tile::TensorView Partition::slot(Value index, Value rows, const GemmConfig& config) const {
-  ir::Builder& b = *slots.builder;
+tile::TensorView GemmParameters::slot(Value index, Value rows, const GemmConfig& config) const {
+  ir::Builder& builder = *index.builder;
   const int columns = config.tile[1];
   const Value start = convert(index, DType::I64) * (config.tile[0] * columns * 4);
-  return {advance(slots, start),
+  return {advance(tensor("slots").base, start),
           {1, 4},
-          {rows, b.integer(columns)},
-          {b.integer(columns, DType::I64), b.integer(1, DType::I64)}};
+          {rows, builder.integer(columns)},
+          {builder.integer(columns, DType::I64), builder.integer(1, DType::I64)}};
 }
 
-std::pair<Batch, Value> BatchCounts::locate(Value index, Value per_matrix) const {
+std::pair<Batch, Value> locate_tile(const Parameters& p, Value index, Value per_matrix) {
   const Value zero = index.builder->integer(0);
-  if (!count) return {{zero, zero}, index};
+  if (!p["batches"]) return {{zero, zero}, index};
   const auto [matrix, within] = tile::divide(index, per_matrix);
-  return {tile::divide(matrix, inner), within};
+  return {tile::divide(matrix, p["inner_batches"]), within};
 }
 
 }  // namespace rocke

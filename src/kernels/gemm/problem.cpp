@@ -62,7 +62,7 @@ GemmForm GemmProblem::form(DType compute) const {
   const auto of = [](const TensorArg& matrix, bool pairs) {
     return GemmMatrix{matrix.dtype, matrix_form(matrix), pairs};
   };
-  GemmForm form{of(a, packed[0]), of(b, packed[1]), of(c, false), compute};
+  GemmForm form{{of(a, packed[0]), of(b, packed[1]), of(c, false), compute}};
   if (compute == DType::TF32) form.a.dtype = form.b.dtype = compute;
   // A group starts at any row, and the second half of a gated product at any column.
   const int64_t row = group_sizes ? 1 : 0;
@@ -190,16 +190,13 @@ bool needs_rescue(const GemmProblem& problem, const Target& target) {
 }
 
 int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config) {
-  const auto tiles = [](int64_t extent, int64_t side) {
-    return ceil_div(extent, std::max<int64_t>(side, 1));
-  };
-  const int64_t cluster = std::clamp(config.pipeline.cluster, 1, 8);
-  int64_t rows = tiles(problem.m(), config.tile[0] * cluster);
+  const int64_t cluster = config.pipeline.cluster;
+  int64_t rows = ceil_div(problem.m(), config.tile[0] * cluster);
   std::array<int64_t, 2> batches = problem.batches();
   if (problem.group_sizes) rows = std::min(rows + std::exchange(batches[1], 1), problem.m());
   int64_t total = rows * cluster;
-  for (const int64_t factor : {tiles(problem.c.shape[1], config.tile[1] / (problem.gated ? 2 : 1)),
-                               batches[0], batches[1]})
+  const int64_t columns = std::max(config.tile[1] / (problem.gated ? 2 : 1), 1);
+  for (const int64_t factor : {ceil_div(problem.c.shape[1], columns), batches[0], batches[1]})
     if (__builtin_mul_overflow(total, factor, &total)) return INT64_MAX;
   return total;
 }
@@ -210,7 +207,7 @@ WorkSplit split_work(const GemmProblem& problem, const GemmChoice& choice, int c
   if ((choice.split_k > 1 || choice.stream_k) && problem.group_sizes)
     fail("groups take neither split_k nor stream_k.");
   const int64_t tiles = gemm_workgroups(problem, choice.loop);
-  const int64_t steps = ceil_div<int64_t>(problem.k, std::max(choice.loop.tile[2], 1));
+  const int64_t steps = ceil_div<int64_t>(problem.k, choice.loop.tile[2]);
   WorkSplit split{problem.group_sizes ? GemmWork::Groups : GemmWork::Tiles, tiles, tiles};
   if (steps < 2 || tiles > INT32_MAX) return split;
   if (choice.split_k > 1) {

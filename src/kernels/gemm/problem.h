@@ -58,7 +58,6 @@ struct GemmChoice {
 };
 
 std::vector<Setting> settings_of(GemmChoice& choice);
-inline std::string to_string(const GemmChoice& choice) { return spec_text(choice, 4); }
 
 inline constexpr int kMaxSplitK = 1024;
 
@@ -77,7 +76,7 @@ bool needs_rescue(const GemmProblem& problem, const Target& target);
 // The workgroups that would each take one tile. For groups, the most that there can be.
 int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config);
 
-// The host's side of a Partition.
+// How the steps of the tiles are dealt out. See GemmParameters::slot.
 struct WorkSplit {
   GemmWork work = GemmWork::Tiles;
   int64_t tiles = 0, whole = 0, padded = 1, share = 1, runs = 0;
@@ -89,5 +88,10 @@ WorkSplit split_work(const GemmProblem& problem, const GemmChoice& choice, int c
 
 const Family& gemm_family();
 void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& choice);
+
+// The last of those launches, for the `tiles` of which the product left partial sums.
+const Family& gemm_finish_family();
+void add_gemm_finish(Planner& planner, GemmForm form, const GemmConfig& product, int64_t tiles,
+                     const NamedArguments& arguments);
 
 }  // namespace rocke

@@ -56,11 +56,7 @@ Layout layout_of(const GemmMatrix& from) {
 void check(const RepackSpec& spec) {
   const GemmMatrix& from = spec.from;
   const GemmMatrix& to = spec.to;
-  for (const GemmMatrix* matrix : {&from, &to}) {
-    check_form("a matrix", matrix->memory, matrix->dtype);
-    if (matrix->packed && bits(matrix->dtype) != 4)
-      fail("only 4-bit elements are packed, not {}.", name(matrix->dtype));
-  }
+  for (const GemmMatrix* matrix : {&from, &to}) check_matrix("a matrix", *matrix);
   const bool converts = is_narrow(from.dtype) && (is_half(to.dtype) || is_fp8(to.dtype));
   const bool copies =
       from.dtype == to.dtype && (to.packed || !from.packed) && !spec.scale && !spec.zero;
@@ -122,7 +118,6 @@ ir::KernelDef build_repack(const Settings& settings, const Target& target) {
   Builder b(format("gemm_repack_{}_{}", name(spec.from.dtype), name(spec.to.dtype)), &target);
   b.definition().block_size = kThreads;
   const Parameters p = repack_signature(spec).declare(b);
-  const BatchCounts batches{p["batches"], p["inner_batches"]};
   const TensorView& from = p.tensor("from");
   const TensorView& to = p.tensor("to");
 
@@ -133,9 +128,9 @@ ir::KernelDef build_repack(const Settings& settings, const Target& target) {
                         ir::ceil_div(to.extents[1] * spec.to.per_unit(), shape[1])};
   const Value per_matrix = counts[0] * counts[1];
   b.loop(
-      b.op(Opcode::BlockIdX), per_matrix * batches.count, b.op(Opcode::GridDimX), {},
+      b.op(Opcode::BlockIdX), per_matrix * p["batches"], b.op(Opcode::GridDimX), {},
       [&](Value index) {
-        const auto located = batches.locate(index, per_matrix);
+        const auto located = locate_tile(p, index, per_matrix);
         const Batch& batch = located.first;
         const Point place = divide(located.second, counts[1]);
         const Point at = {place[0] * shape[0], place[1] * shape[1]};

@@ -1,6 +1,8 @@
 #include "kernels/gemm/rescue.h"
 
 #include <algorithm>
+#include <cmath>
+#include <map>
 #include <numeric>
 
 #include "ir/math.h"
@@ -27,7 +29,108 @@ Value is_surely_finite(const Tile& x) {
   return is_finite(total);
 }
 
+// Of float32's normal numbers, either way from 1.
+constexpr int kExponents = 126;
+// No sum this large has lost a bit to the underflow of its terms.
+constexpr double kLeastWholeSum = 0x1p-80;
+
+bool is_uniform(const Tile& values) { return values.shape() == Shape{1, 1}; }
+
+// Whether every magnitude is from 2^low to 2^high. With the sign shifted out, the bits are in the
+// order of the magnitudes, and what is too small wraps around.
+Value all_within(const Tile& values, int low, int high) {
+  Builder& b = *values.chunks()[0].builder;
+  Value most = b.integer(0);
+  for (int slot = 0; slot < values.layout().slot_count(); ++slot) {
+    const Value bits = bitcast(values.slots(slot, 1), DType::I32);
+    most = b.op(Opcode::Umax, {most, (bits << 1) - (int64_t{127 + low} << 24)});
+  }
+  return b.op(Opcode::CmpUle, {most, b.integer(int64_t{high - low} << 24)});
+}
+
+Tile product_of(const std::vector<Tile>& factors, const Layout& layout, int width) {
+  Tile product = factors[0].rearranged(layout, width);
+  for (size_t i = 1; i < factors.size(); ++i) product = map(product, factors[i], std::multiplies());
+  return product;
+}
+
+// The columns are pinned in their order, so that few values are held in f64 at once.
+Tile multiplied_in_f64(const Team& team, const Tile& x, const std::vector<Factor>& factors,
+                       std::optional<int> most_exponent) {
+  const Layout& layout = x.layout();
+  std::vector<Tile> spread;
+  for (const Factor& factor : factors) spread.push_back(factor.values.rearranged(layout, 1));
+  std::map<int, std::vector<int>> columns;
+  for (int slot = 0; slot < layout.slot_count(); ++slot)
+    columns[place(layout.slots(), slot)[1]].push_back(slot);
+  std::vector<Value> slots = x.rearranged(layout, 1).chunks();
+  for (const auto& [column, own] : columns) {
+    for (const int slot : own) {
+      Value all;
+      for (size_t i = 0; i < factors.size(); ++i) {
+        Value factor = convert(spread[i].chunks()[slot], DType::F64);
+        if (factors[i].divides) factor = 1.0 / factor;
+        all = all ? all * factor : factor;
+      }
+      const Value y = slots[slot];
+      Value product = convert(convert(y, DType::F64) * all, DType::F32);
+      if (most_exponent) {
+        const Value gains = magnitude(all) > std::ldexp(1.0, *most_exponent);
+        product = select(gains & (magnitude(y) < kLeastWholeSum), double{NAN}, product);
+      }
+      slots[slot] = team.builder().op(Opcode::Opaque, {product});
+    }
+    team.fence_schedule();
+  }
+  return Tile(layout, std::move(slots)).rearranged(layout, x.width());
+}
+
 }  // namespace
+
+Factor uniform_factor(const Tile& like, Value value, bool divides) {
+  return {Tile::filled(like.layout().collapsed(0).collapsed(1), value, 1), divides};
+}
+
+Tile multiplied(const Team& team, const Tile& x, std::vector<Factor> factors,
+                std::optional<int> most_exponent) {
+  if (factors.empty()) return x;
+  if (const Factor& only = factors[0];
+      factors.size() == 1 && !only.divides && only.values.dtype() == DType::F32 && !most_exponent)
+    return map(x, only.values, std::multiplies());
+
+  // Numbers are multiplied into the next factor, which costs least if that has the fewest values.
+  std::ranges::stable_sort(factors, {}, [](const Factor& factor) {
+    return std::pair(!is_uniform(factor.values), factor.values.layout().slot_count());
+  });
+  Builder& b = team.builder();
+  Value safe = b.integer(1, DType::I1);
+  std::vector<Tile> apart;
+  for (const Factor& factor : factors) {
+    Tile own = convert(factor.values, DType::F32);
+    if (factor.divides) own = map(own, [](Value y) { return 1.0 / y; });
+    if (factor.divides || factor.values.dtype() != DType::F32)
+      safe = safe & all_within(own, -kExponents, kExponents);
+    if (apart.empty() || !is_uniform(apart.back())) {
+      apart.push_back(own);
+      continue;
+    }
+    safe = safe & all_within(apart.back(), -kExponents, kExponents);
+    apart.back() = map(own, apart.back(), std::multiplies());
+  }
+  const int count = static_cast<int>(apart.size());
+  for (const Tile& each : apart)
+    safe = safe & all_within(each, -kExponents / count, most_exponent.value_or(kExponents) / count);
+
+  // The slow path leaves 1 for each factor, so the products below are the same code for all.
+  Tile y = x;
+  Carried carried = y.carried();
+  for (Tile& each : apart) carried = carried + each.carried();
+  b.branch(in_any_lane(team, safe ^ 1), carried, [&] {
+    y = multiplied_in_f64(team, x, factors, most_exponent);
+    for (Tile& each : apart) each = Tile::filled(each.layout(), b.real(1), each.width());
+  });
+  return map(y, product_of(apart, x.layout(), x.width()), std::multiplies());
+}
 
 Value in_any_lane(const Team& team, Value condition) {
   if (team.threads() % team.target().wave_size != 0) return condition;

@@ -87,6 +87,13 @@ DType GemmForm::sum_type() const {
   return integers && !in_loop(kScaleA) && !in_loop(kScaleB) ? DType::I32 : DType::F32;
 }
 
+MainLoopForm GemmForm::main_loop() const {
+  MainLoopForm loop = *this;
+  for (int kind = 0; kind < kBlockKinds; ++kind)
+    if (!in_loop(kind)) loop.blocks[kind].reset();
+  return loop;
+}
+
 void check_epilogue(const GemmForm& form) {
   const auto is_real = [](DType type) { return is_half(type) || type == DType::F32; };
   const DType out = form.c.dtype;
@@ -185,7 +192,6 @@ std::string kernel_name(const GemmSpec& spec) {
 }
 
 GemmPlan plan_gemm(const GemmSpec& spec, const Target& target) {
-  const GemmForm& form = spec.form;
   const auto refuse = [&](const std::exception& error) {
     return format("gemm spec {} on {}: {}",
                   in_quotes(spec.name.empty() ? to_string(spec.config) : spec.name), target.name,
@@ -193,11 +199,7 @@ GemmPlan plan_gemm(const GemmSpec& spec, const Target& target) {
   };
   try {
     check_fields(spec);
-    MainLoopForm loop{form.a, form.b,     form.c,         form.compute,
-                      {},     form.gated, form.fast_sums, form.lifted};
-    for (int kind = 0; kind < kBlockKinds; ++kind)
-      if (form.in_loop(kind)) loop.blocks[kind] = form.blocks[kind];
-    return {spec, &target, plan_main_loop(spec.config, loop, target)};
+    return {spec, &target, plan_main_loop(spec.config, spec.form.main_loop(), target)};
   } catch (const ValueError& error) {
     throw ValueError(refuse(error));
   } catch (const TypeError& error) {

@@ -51,29 +51,24 @@ enum class GemmWork : uint8_t {
   Finish,   // the family gemm_finish, which adds partial sums in the order of k
 };
 
-// What a kernel assumes of the problem. Sizes, strides and scalars are run-time arguments.
-struct GemmForm {
-  GemmMatrix a, b, c;
-  DType compute = DType::F16;  // what the atom takes; for Finish, the type of the partial sums
-  std::array<std::optional<BlockForm>, kBlockKinds> blocks;
+// What a kernel assumes of the problem. Sizes, strides and scalars are run-time arguments. Its
+// blocks include those that the epilogue applies. For Finish, `compute` is the partial sums' type.
+// If it is gated, x is activation(first half of the columns) times the second half.
+struct GemmForm : MainLoopForm {
   std::array<std::optional<GemmInput>, kInputKinds> inputs;
   bool alpha = false;
   bool beta = false;
   bool divisor = false;  // a scale_out that is a plain number
   tile::Activation activation = tile::Activation::None;
-  bool gated = false;    // x is activation(first half of the columns) times the second half
   std::string function;  // see ElementFunction
-  bool fast_sums = false;
   // With these it rescues: an element whose sum is not finite is computed again, in float64, from
   // the operands and the blocks as the caller gave them.
   std::array<std::optional<GemmMatrix>, 2> given;
   std::array<std::optional<BlockForm>, kBlockKinds> given_blocks;
-  bool lifted = false;        // see MainLoopForm
   bool wide_numbers = false;  // alpha, beta and the divisor are f64
   bool batched = false;
   GemmWork work = GemmWork::Tiles;
 
-  int halves() const { return gated ? 2 : 1; }
   int operands() const;
   bool rescues() const { return given[0].has_value(); }
   bool multiplies() const { return work != GemmWork::Finish; }
@@ -84,6 +79,7 @@ struct GemmForm {
     return blocks[kind] && (kind == kZeroB || blocks[kind]->varies_along_k());
   }
   DType sum_type() const;
+  MainLoopForm main_loop() const;
 
   auto operator<=>(const GemmForm&) const = default;
 };

@@ -122,14 +122,10 @@ void check_tf32_probe(Call& call) {
   call.output("out", DType::F32, {a.size(0), b.size(1)});
 }
 
-}  // namespace
-
 const Family& tf32_probe_family() {
   static const Family family{"tf32_probe", build_tf32_probe};
   return family;
 }
-
-namespace {
 
 void plan_tf32_probe(const Call& call, const Settings& config, Planner& planner) {
   const Tf32ProbeSpec spec = config.as(probe_spec_of(call));

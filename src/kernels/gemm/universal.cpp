@@ -46,8 +46,8 @@ GemmForm form_of(const UniversalGemm& spec) {
     const DType dtype = parse_dtype(spelling);
     return GemmMatrix{dtype, {inner ? 1 : 0, kChunkBytes / bytes(dtype)}};
   };
-  GemmForm form{matrix(spec.dtype_a, layout[0] == 'r'), matrix(spec.dtype_b, layout[1] == 'c'),
-                matrix(spec.dtype_c, layout[2] == 'r')};
+  GemmForm form{{matrix(spec.dtype_a, layout[0] == 'r'), matrix(spec.dtype_b, layout[1] == 'c'),
+                 matrix(spec.dtype_c, layout[2] == 'r')}};
   form.compute = form.a.dtype;
   if (!are_akin(form.a.dtype, form.b.dtype))
     fail("dtype_a and dtype_b are {} and {}, which no atom multiplies.", name(form.a.dtype),

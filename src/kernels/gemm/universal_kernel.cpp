@@ -184,7 +184,7 @@ class UniversalKernel {
 
 void check_universal_spec(const GemmSpec& spec) {
   const GemmForm& form = spec.form;
-  GemmForm plain{form.a, form.b, form.c, form.compute};
+  GemmForm plain{{form.a, form.b, form.c, form.compute}};
   plain.batched = form.batched;
   plain.work = form.work == GemmWork::SplitK ? form.work : GemmWork::Tiles;
   if (form != plain || form.a.packed || form.b.packed)

@@ -1,3 +1,9 @@
+// The last step of a layer in float16: the weighted sum of each token's experts.
+//
+// The hidden values, and perhaps the experts' results, were rounded to float16. They may have
+// overflowed or flushed where the layer's result does neither. The step looks for the signs of
+// that, and computes such a token again from its row of x, with nothing narrower than float32.
+//
 // A workgroup takes one token, and each of its threads every `threads`-th run of the columns:
 //
 //   results[rows[token, 0]]   | t0 | t1 | t2 | ... |  times weights[token, 0]
@@ -9,8 +15,6 @@
 //   2. It writes the weighted sums, and finds the largest of them.
 //   3. If either is suspect, it reads the whole rows of x and of the hidden values to be sure.
 //   4. Only then does it compute the token again: hidden values into LDS, then their products.
-#include "kernels/moe/combine.h"
-
 #include <algorithm>
 #include <bit>
 #include <numeric>
@@ -19,6 +23,7 @@
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "kernels/gemm/exact_dot.h"
+#include "kernels/moe/moves.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/activation.h"
@@ -69,9 +74,6 @@ Value with_largest_of(Value bits, Value values) {
   return bits;
 }
 
-constexpr std::array<const char*, 2> kMatrixNames = {"w_gate_up", "w_down"};
-constexpr std::array<const char*, 2> kScaleNames = {"scale_gate_up", "scale_down"};
-
 Signature combine_signature(const CombineSpec& spec) {
   Signature signature;
   signature.integers({"tokens", "k", "columns", "inner"})
@@ -84,9 +86,9 @@ Signature combine_signature(const CombineSpec& spec) {
       .tensor("out", spec.out_dtype, 2);
   for (const int product : {0, 1}) {
     if (const auto& matrix = spec.matrices[product])
-      signature.tensor(kMatrixNames[product], matrix->dtype, 3);
+      signature.tensor(kWeightPorts[product], matrix->dtype, 3);
     if (const auto& scale = spec.scales[product])
-      signature.tensor(kScaleNames[product], scale->matrix.dtype, 3);
+      signature.tensor(kScalePorts[product], scale->matrix.dtype, 3);
   }
   return signature;
 }
@@ -209,9 +211,9 @@ class CombineKernel {
 
   DotOperand weights_of(int product, Value expert, Value row) const {
     DotOperand operand = row_of(spec_.matrices[product].value_or(GemmMatrix()),
-                                p_.tensor(kMatrixNames[product]).at(0, expert), row);
+                                p_.tensor(kWeightPorts[product]).at(0, expert), row);
     if (const auto& scale = spec_.scales[product])
-      operand.scale = {*scale, p_.tensor(kScaleNames[product]).at(0, expert)};
+      operand.scale = {*scale, p_.tensor(kScalePorts[product]).at(0, expert)};
     return operand;
   }
 
@@ -310,31 +312,35 @@ const Family& moe_combine_family() {
   return family;
 }
 
-void add_combination(Planner& planner, const Combination& job) {
-  const int64_t tokens = job.out.size(0);
-  const int64_t columns = job.out.size(1);
-  const int64_t inner = job.hidden.size(1);
-  CombineSpec spec{.width = run_width(job.out, 8),
+void add_combination(Planner& planner, const Call& layer, const TensorArg& rows, const TensorArg& x,
+                     const TensorArg& hidden, const TensorArg& results) {
+  const TensorArg& out = layer["out"];
+  const TensorArg& weights = layer["topk_weights"];
+  const int64_t tokens = out.size(0), columns = out.size(1), inner = hidden.size(1);
+  CombineSpec spec{.width = run_width(out, 8),
                    .hidden_width = static_cast<int>(std::gcd<int64_t>(inner, 8)),
-                   .out_dtype = job.out.dtype,
-                   .weight_dtype = job.weights.dtype};
+                   .out_dtype = out.dtype,
+                   .weight_dtype = weights.dtype};
   spec.threads = static_cast<int>(
       std::clamp<uint64_t>(std::bit_ceil<uint64_t>(columns / spec.width), 64, 512));
   // A valid id is all in its low word.
-  TensorArg ids = job.ids;
+  TensorArg ids = layer["topk_ids"];
   for (int64_t& stride : ids.strides) stride *= bytes(ids.dtype) / 4;
   NamedArguments arguments = {
-      {"tokens", tokens}, {"k", job.rows.size(1)},  {"columns", columns},     {"inner", inner},
-      {"x", job.x},       {"hidden", job.hidden},   {"results", job.results}, {"rows", job.rows},
-      {"ids", ids},       {"weights", job.weights}, {"out", job.out}};
+      {"tokens", tokens}, {"k", rows.size(1)},  {"columns", columns}, {"inner", inner},
+      {"x", x},           {"hidden", hidden},   {"results", results}, {"rows", rows},
+      {"ids", ids},       {"weights", weights}, {"out", out}};
   for (const int product : {0, 1}) {
-    const TensorArg& matrix = job.matrices[product];
+    const TensorArg& matrix = layer[kWeightPorts[product]];
     spec.matrices[product] = for_exact_dot({matrix.dtype, form_of(matrix, 1, 2)});
-    arguments.set(kMatrixNames[product], matrix);
-    const std::optional<BlockArgument>& scale = job.scales[product];
-    if (!scale) continue;
-    spec.scales[product] = {{scale->matrix.dtype}, scale->block};
-    arguments.set(kScaleNames[product], scale->matrix);
+    arguments.set(std::string(kWeightPorts[product]), matrix);
+    const TensorArg* scales = layer.find(kScalePorts[product]);
+    if (!scales) continue;
+    const auto block = [&](int axis) {
+      return scales->size(axis) == 1 ? 0 : static_cast<int>(block_along(matrix, *scales, axis));
+    };
+    spec.scales[product] = {{scales->dtype}, {block(1), block(2)}};
+    arguments.set(std::string(kScalePorts[product]), *scales);
   }
   LaunchPlan launch{linear_grid(tokens), {static_cast<uint32_t>(spec.threads)}};
   launch.arguments = combine_signature(spec).pack(arguments);

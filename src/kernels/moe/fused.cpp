@@ -12,7 +12,6 @@
 #include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"
 #include "kernels/gemm/problem.h"
-#include "kernels/moe/combine.h"
 #include "kernels/moe/moves.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -20,10 +19,6 @@
 
 namespace rocke {
 namespace {
-
-// The ports of the gated product and of the down product.
-constexpr std::array<std::string_view, 2> kWeightPorts = {"w_gate_up", "w_down"};
-constexpr std::array<std::string_view, 2> kScalePorts = {"scale_gate_up", "scale_down"};
 
 // Those of the two grouped products. One that is empty is left to the dispatcher.
 struct LayerConfig {
@@ -48,11 +43,6 @@ bool has_8_bit_weights(const Call& call) { return bits(call["w_gate_up"].dtype) 
 bool quantizes(const Call& call) { return call.get("quantize", has_8_bit_weights(call)); }
 bool has_no_terms(const Call& call) {
   return call["topk_ids"].size(1) == 0 || call["w_down"].size(2) == 0;
-}
-
-// The weights that share a scale along one axis.
-int64_t block_along(const TensorArg& weights, const TensorArg& scales, int axis) {
-  return scales.size(axis) == weights.size(axis) ? 1 : kExpertBlock;
 }
 
 void check_scales(const Call& call, int product) {
@@ -169,24 +159,6 @@ Call prepare_with(Planner& planner, const Call& call) {
   return done;
 }
 
-Combination combination_of(const Call& layer, const Call& sort, const Call& gated,
-                           const Call& down) {
-  Combination all{gated["a"],   down["a"],         down["out"],
-                  sort["rows"], layer["topk_ids"], layer["topk_weights"]};
-  for (const int product : {0, 1}) {
-    const TensorArg& weights = layer[kWeightPorts[product]];
-    all.matrices[product] = weights;
-    const TensorArg* scales = layer.find(kScalePorts[product]);
-    if (!scales) continue;
-    const auto block = [&](int axis) {
-      return scales->size(axis) == 1 ? 0 : static_cast<int>(block_along(weights, *scales, axis));
-    };
-    all.scales[product] = {*scales, {block(1), block(2)}};
-  }
-  all.out = layer["out"];
-  return all;
-}
-
 void plan_layer(const Call& layer, const Settings& config, Planner& planner) {
   if (has_no_terms(layer)) return add_clear(planner, layer["out"]);
   auto configs = config.as<LayerConfig>();
@@ -221,7 +193,8 @@ void plan_layer(const Call& layer, const Settings& config, Planner& planner) {
     down.set("out", gated["a"]);  // the gathered rows are done with
   }
   down = planner.run(down, configs.down);
-  if (rescues_tokens) return add_combination(planner, combination_of(layer, sort, gated, down));
+  if (rescues_tokens)
+    return add_combination(planner, layer, sort["rows"], gated["a"], down["a"], down["out"]);
   add_weighted_sum(planner, down["out"], sort["rows"], layer["topk_weights"], layer["out"]);
 }
 
