@@ -22,12 +22,18 @@ namespace rocke {
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
-#define ROCKE_DECLARE(name) const Operation& name##_operation();
-#define ROCKE_LIST(name) &name##_operation(),
+#define ROCKE_DECLARE(name) Operation name##_operation();
+#define ROCKE_LIST(name) kept<name##_operation>(),
 
 ROCKE_OPERATIONS(ROCKE_DECLARE)
 
 namespace {
+
+template <Operation (*describe)()>
+const Operation* kept() {
+  static const Operation op = describe();
+  return &op;
+}
 
 template <class Entry>
 const Entry& named(const std::vector<const Entry*>& entries, std::string_view what,

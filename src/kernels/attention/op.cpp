@@ -218,68 +218,63 @@ Port output(const char* name, bool optional = false) {
 
 }  // namespace
 
-const Operation& attention_operation() {
-  static const Operation op = make_operation(
+Operation attention_operation() {
+  return make_operation(
       "attention", Kind::Forward, {{"q"}, {"k"}, {"v"}, output("out"), output("lse", true)},
       {"bias", "block_mask", "alibi_slopes", "sinks", "cu_seqlens_q", "cu_seqlens_k"},
       {{"return_lse", OptionKind::Flag}, {"block_size", OptionKind::Integers}},
       {"q=bf16[4,4096,16,128] k=bf16[4,4096,16,128] v=bf16[4,4096,16,128] causal=1",
        "q=f16[1,40,2,32] k=f16[1,300,2,32] v=f16[1,300,2,32] block_mask=i1[1,3] softcap=30"});
-  return op;
 }
 
-const Operation& paged_attention_operation() {
-  static const Operation op =
-      make_operation("paged_attention", Kind::Paged,
-                     {{"q"},
-                      {"k_cache"},
-                      {"v_cache"},
-                      {"block_table"},
-                      {"cu_seqlens_q"},
-                      {"seqlens_k"},
-                      output("out"),
-                      output("lse", true)},
-                     {"bias", "alibi_slopes", "sinks", "k_scale", "v_scale"},
-                     {{"return_lse", OptionKind::Flag},
-                      {"k_factor", OptionKind::Real},
-                      {"v_factor", OptionKind::Real}},
-                     {"q=bf16[2,8,64] k_cache=bf16[2048,16,2,64] v_cache=bf16[2048,16,2,64] "
-                      "block_table=i32[2,1024] cu_seqlens_q=i32[3] seqlens_k=i32[2]",
-                      "q=f16[2,2,32] k_cache=f16[4,16,1,32] v_cache=f16[4,16,1,32] "
-                      "block_table=i32[2,2] cu_seqlens_q=i32[3] seqlens_k=i32[2] bias=i1[32]"});
-  return op;
+Operation paged_attention_operation() {
+  return make_operation("paged_attention", Kind::Paged,
+                        {{"q"},
+                         {"k_cache"},
+                         {"v_cache"},
+                         {"block_table"},
+                         {"cu_seqlens_q"},
+                         {"seqlens_k"},
+                         output("out"),
+                         output("lse", true)},
+                        {"bias", "alibi_slopes", "sinks", "k_scale", "v_scale"},
+                        {{"return_lse", OptionKind::Flag},
+                         {"k_factor", OptionKind::Real},
+                         {"v_factor", OptionKind::Real}},
+                        {"q=bf16[2,8,64] k_cache=bf16[2048,16,2,64] v_cache=bf16[2048,16,2,64] "
+                         "block_table=i32[2,1024] cu_seqlens_q=i32[3] seqlens_k=i32[2]",
+                         "q=f16[2,2,32] k_cache=f16[4,16,1,32] v_cache=f16[4,16,1,32] "
+                         "block_table=i32[2,2] cu_seqlens_q=i32[3] seqlens_k=i32[2] bias=i1[32]"});
 }
 
-const Operation& attention_backward_operation() {
-  static const Operation op = make_operation(
+Operation attention_backward_operation() {
+  return make_operation(
       "attention_backward", Kind::Backward,
       {{"dout"}, {"q"}, {"k"}, {"v"}, {"out"}, {"lse"}, output("dq"), output("dk"), output("dv")},
       {"bias", "block_mask", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "sinks"},
       {{"deterministic", OptionKind::Flag}, {"block_size", OptionKind::Integers}},
       {"dout=f16[4,2048,8,64] q=f16[4,2048,8,64] k=f16[4,2048,8,64] v=f16[4,2048,8,64] "
        "out=f16[4,2048,8,64] lse=f32[4,8,2048]"});
-  return op;
 }
 
-const Operation& append_kv_operation() {
-  static const Operation op =
-      make_operation("append_kv", Kind::Append,
-                     {{"k"},
-                      {"v"},
-                      {"k_cache", Port::Role::Updated},
-                      {"v_cache", Port::Role::Updated},
-                      {"block_table"},
-                      {"cu_seqlens_q"},
-                      {"seqlens_k"},
-                      output("out", true)},
-                     {"q", "cos", "sin", "k_scale", "v_scale"},
-                     {{"interleaved", OptionKind::Flag},
-                      {"k_factor", OptionKind::Real},
-                      {"v_factor", OptionKind::Real}},
-                     {"k=f16[5,2,64] v=f16[5,2,64] k_cache=f16[8,16,2,64] v_cache=f16[8,16,2,64] "
-                      "block_table=i32[2,4] cu_seqlens_q=i32[3] seqlens_k=i32[2] "
-                      "cos=f32[64,32] sin=f32[64,32]"});
-  return op;
+Operation append_kv_operation() {
+  return make_operation(
+      "append_kv", Kind::Append,
+      {{"k"},
+       {"v"},
+       {"k_cache", Port::Role::Updated},
+       {"v_cache", Port::Role::Updated},
+       {"block_table"},
+       {"cu_seqlens_q"},
+       {"seqlens_k"},
+       output("out", true)},
+      {"q", "cos", "sin", "k_scale", "v_scale"},
+      {{"interleaved", OptionKind::Flag},
+       {"k_factor", OptionKind::Real},
+       {"v_factor", OptionKind::Real}},
+      {"k=f16[5,2,64] v=f16[5,2,64] k_cache=f16[8,16,2,64] v_cache=f16[8,16,2,64] "
+       "block_table=i32[2,4] cu_seqlens_q=i32[3] seqlens_k=i32[2] "
+       "cos=f32[64,32] sin=f32[64,32]"});
 }
 
 }  // namespace rocke

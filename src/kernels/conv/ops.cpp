@@ -244,28 +244,23 @@ void ConvEpilogue::add_to(Signature& signature) const {
   if (residual) signature.tensor("residual", residual_dtype);
 }
 
-const Operation& conv1d_operation() {
-  static const Operation op =
-      forward_operation(1, {"x=bf16[8,4096,512] w=bf16[512,4,1] bias=bf16[512] groups=512 "
-                            "padding=[3,0] activation=silu"});
-  return op;
+Operation conv1d_operation() {
+  return forward_operation(1, {"x=bf16[8,4096,512] w=bf16[512,4,1] bias=bf16[512] groups=512 "
+                               "padding=[3,0] activation=silu"});
 }
 
-const Operation& conv2d_operation() {
-  static const Operation op = forward_operation(
+Operation conv2d_operation() {
+  return forward_operation(
       2, {"x=bf16[64,28,28,128] w=bf16[128,3,3,128] bias=f32[128] padding=1 activation=relu",
           "x=f16[64,224,224,3] w=f16[64,7,7,3] stride=2 padding=3"});
-  return op;
 }
 
-const Operation& conv3d_operation() {
-  static const Operation op =
-      forward_operation(3, {"x=f16[2,16,32,32,64] w=f16[64,3,3,3,64] padding=1"});
-  return op;
+Operation conv3d_operation() {
+  return forward_operation(3, {"x=f16[2,16,32,32,64] w=f16[64,3,3,3,64] padding=1"});
 }
 
-const Operation& conv_data_grad_operation() {
-  static const Operation op = with_problem(
+Operation conv_data_grad_operation() {
+  return with_problem(
       {.name = "conv_data_grad",
        .ports = {{"dy"}, {"w"}, {"out", Port::Role::Output}},
        .options = {{"input_size", Integers}},
@@ -286,11 +281,10 @@ const Operation& conv_data_grad_operation() {
        .plan = plan_data_gradient,
        .samples = {"dy=bf16[64,28,28,128] w=bf16[128,3,3,128] input_size=28 padding=1"}},
       data_problem);
-  return op;
 }
 
-const Operation& conv_weight_grad_operation() {
-  static const Operation op = with_problem(
+Operation conv_weight_grad_operation() {
+  return with_problem(
       {.name = "conv_weight_grad",
        .ports = {{"x"}, {"dy"}, {"out", Port::Role::Output}},
        .options = {{"kernel_size", Integers}},
@@ -308,7 +302,6 @@ const Operation& conv_weight_grad_operation() {
            },
        .samples = {"x=bf16[64,28,28,128] dy=bf16[64,28,28,128] kernel_size=3 padding=1"}},
       weight_problem);
-  return op;
 }
 
 }  // namespace rocke

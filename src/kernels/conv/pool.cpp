@@ -204,21 +204,15 @@ Operation pool_operation(Function function, std::vector<OptionInfo> options) {
 
 }  // namespace
 
-const Operation& max_pool_operation() {
-  static const Operation op = pool_operation(Function::MaxPool, {{"ceil_mode", OptionKind::Flag}});
-  return op;
+Operation max_pool_operation() {
+  return pool_operation(Function::MaxPool, {{"ceil_mode", OptionKind::Flag}});
 }
 
-const Operation& avg_pool_operation() {
-  static const Operation op =
-      pool_operation(Function::AvgPool,
-                     {{"ceil_mode", OptionKind::Flag}, {"count_include_pad", OptionKind::Flag}});
-  return op;
+Operation avg_pool_operation() {
+  return pool_operation(Function::AvgPool,
+                        {{"ceil_mode", OptionKind::Flag}, {"count_include_pad", OptionKind::Flag}});
 }
 
-const Operation& im2col_operation() {
-  static const Operation op = pool_operation(Function::Im2col, {});
-  return op;
-}
+Operation im2col_operation() { return pool_operation(Function::Im2col, {}); }
 
 }  // namespace rocke

@@ -166,9 +166,9 @@ void plan_prefill(const Call& call, const Settings& config, Planner& planner) {
 
 }  // namespace
 
-const Operation& gated_delta_rule_operation() {
+Operation gated_delta_rule_operation() {
   using enum OptionKind;
-  static const Operation op{
+  return {
       .name = "gated_delta_rule",
       .ports = ports_with({{.name = "initial_state", .optional = true, .in_place = true},
                            {.name = "cu_seqlens", .optional = true},
@@ -184,7 +184,6 @@ const Operation& gated_delta_rule_operation() {
                   "g=f32[4,4096,32] beta=f32[4,4096,32] "
                   "initial_state=f32[4,32,128,128] normalize=yes return_state=yes"},
   };
-  return op;
 }
 
 }  // namespace rocke

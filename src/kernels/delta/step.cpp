@@ -101,9 +101,9 @@ RowJob step_job(const Call& call) {
 
 }  // namespace
 
-const Operation& gated_delta_step_operation() {
+Operation gated_delta_step_operation() {
   static const Family family = row_family("delta_step", step);
-  static const Operation op = row_operation(
+  return row_operation(
       {.name = "gated_delta_step",
        .ports = ports_with({{"state", Port::Role::Updated},
                             {.name = "slots", .optional = true},
@@ -116,7 +116,6 @@ const Operation& gated_delta_step_operation() {
            {"q=bf16[64,16,128] k=bf16[64,16,128] v=bf16[64,32,128] g=f32[64,32] beta=f32[64,32] "
             "state=f32[256,32,128,128] slots=i32[64] normalize=yes"}},
       step_job);
-  return op;
 }
 
 }  // namespace rocke

@@ -230,28 +230,26 @@ void add_clear(Planner& planner, const TensorArg& to) {
   add_rows(planner, job.flattened());
 }
 
-const Operation& cast_operation() {
-  static const Operation op =
-      copy_operation({.name = "cast",
-                      .ports = {{.name = "x", .in_place = true}, {"out", Port::Role::Output}},
-                      .options = {{"out_dtype", OptionKind::Type}, {"saturate", OptionKind::Flag}},
-                      .check = check_cast,
-                      .samples = {"x=bf16[32768,4096] out_dtype=f32"}},
-                     [](const Call& call) {
-                       return copy_job(call["x"], call["out"], call.get<bool>("saturate"));
-                     });
-  return op;
+Operation cast_operation() {
+  return copy_operation(
+      {.name = "cast",
+       .ports = {{.name = "x", .in_place = true}, {"out", Port::Role::Output}},
+       .options = {{"out_dtype", OptionKind::Type}, {"saturate", OptionKind::Flag}},
+       .check = check_cast,
+       .samples = {"x=bf16[32768,4096] out_dtype=f32"}},
+      [](const Call& call) {
+        return copy_job(call["x"], call["out"], call.get<bool>("saturate"));
+      });
 }
 
-const Operation& permute_operation() {
-  static const Operation op = copy_operation(
+Operation permute_operation() {
+  return copy_operation(
       {.name = "permute",
        .ports = {{"x"}, {"out", Port::Role::Output}},
        .options = {{"axes", OptionKind::Integers}},
        .check = [](Call& call) { call.output("out", call["x"].dtype, permuted_input(call).shape); },
        .samples = {"x=bf16[8,4096,1024] axes=[0,2,1]"}},
       [](const Call& call) { return copy_job(permuted_input(call), call["out"]); });
-  return op;
 }
 
 }  // namespace rocke

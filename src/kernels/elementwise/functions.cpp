@@ -122,31 +122,29 @@ void check(Call& call) {
 
 }  // namespace
 
-const Operation& elementwise_operation() {
+Operation elementwise_operation() {
   static const Family family = row_family("elementwise", elementwise);
-  static const Operation op =
-      row_operation({.name = "elementwise",
-                     .ports = {{.name = "x", .in_place = true},
-                               {.name = "y", .optional = true, .in_place = true},
-                               {"out", Port::Role::Output}},
-                     .options = {{"function", OptionKind::Text},
-                                 {"scalar", OptionKind::Real},
-                                 {"out_dtype", OptionKind::Type}},
-                     .check = check,
-                     .families = {&family},
-                     .samples = {"x=bf16[32768,4096] y=bf16[4096] function=add",
-                                 "x=f16[4096,8192] function=swiglu"}},
-                    [](const Call& call) {
-                      const std::vector<TensorArg> inputs = inputs_of(call);
-                      RowJob job{&family, RowJob::Kind::Elements, call["out"].shape,
-                                 std::string(function_of(call).name)};
-                      job.add_ports(call, {"out"});
-                      job.add("x", inputs[0]);
-                      if (inputs.size() > 1) job.add("y", inputs[1]);
-                      if (call.has("scalar")) job.add_real("y", call.get<double>("scalar"));
-                      return job.flattened();
-                    });
-  return op;
+  return row_operation({.name = "elementwise",
+                        .ports = {{.name = "x", .in_place = true},
+                                  {.name = "y", .optional = true, .in_place = true},
+                                  {"out", Port::Role::Output}},
+                        .options = {{"function", OptionKind::Text},
+                                    {"scalar", OptionKind::Real},
+                                    {"out_dtype", OptionKind::Type}},
+                        .check = check,
+                        .families = {&family},
+                        .samples = {"x=bf16[32768,4096] y=bf16[4096] function=add",
+                                    "x=f16[4096,8192] function=swiglu"}},
+                       [](const Call& call) {
+                         const std::vector<TensorArg> inputs = inputs_of(call);
+                         RowJob job{&family, RowJob::Kind::Elements, call["out"].shape,
+                                    std::string(function_of(call).name)};
+                         job.add_ports(call, {"out"});
+                         job.add("x", inputs[0]);
+                         if (inputs.size() > 1) job.add("y", inputs[1]);
+                         if (call.has("scalar")) job.add_real("y", call.get<double>("scalar"));
+                         return job.flattened();
+                       });
 }
 
 }  // namespace rocke

@@ -252,9 +252,9 @@ double contract_flops(const Call& call) {
 
 }  // namespace
 
-const Operation& contract_operation() {
+Operation contract_operation() {
   using enum OptionKind;
-  static const Operation op{
+  return {
       .name = "contract",
       .ports = {{"a"}, {"b"}, {"out", Port::Role::Output}},
       // All but the first go to the GEMM.
@@ -271,7 +271,6 @@ const Operation& contract_operation() {
       .flops = contract_flops,
       .samples = {"a=f16[2,40,4,32] b=f16[2,24,4,32] equation=bqhd,bkhd->bhqk"},
   };
-  return op;
 }
 
 }  // namespace rocke

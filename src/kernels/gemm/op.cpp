@@ -396,19 +396,17 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
 
 }  // namespace
 
-const Operation& gemm_operation() {
-  static const Operation op = make_operation(
+Operation gemm_operation() {
+  return make_operation(
       false, {"a=f16[4096,4096] b=f16[4096,4096]/[1,4096]",
               "a=bf16[3,67,33] b=bf16[3,33,129] bias=f32[129] alpha=2 activation=gelu",
               "a=bf16[16,1024] b=u8[512,256] b_format=u4 scale_b=bf16[8,256] split_k=2"});
-  return op;
 }
 
-const Operation& grouped_gemm_operation() {
-  static const Operation op = make_operation(
+Operation grouped_gemm_operation() {
+  return make_operation(
       true, {"a=e4m3[96,256] b=e4m3[4,256,256]/[65536,1,256] group_sizes=i32[4] scale_a=f32[96,2] "
              "scale_b=f32[4,2,2] activation=swiglu"});
-  return op;
 }
 
 }  // namespace rocke

@@ -145,8 +145,8 @@ void plan_tf32_probe(const Call& call, const Settings& config, Planner& planner)
 
 }  // namespace
 
-const Operation& tf32_probe_operation() {
-  static const Operation op{
+Operation tf32_probe_operation() {
+  return {
       .name = "tf32_probe",
       .ports = {{"a"}, {"b"}, {"out", Port::Role::Output}},
       .options = {{"side", OptionKind::Integer}, {"preparation", OptionKind::Text}},
@@ -163,7 +163,6 @@ const Operation& tf32_probe_operation() {
       .families = {&tf32_probe_family()},
       .samples = {"a=f32[16,8] b=f32[8,16] preparation=rne"},
   };
-  return op;
 }
 
 }  // namespace rocke

@@ -200,8 +200,8 @@ void plan_layer(const Call& layer, const Settings& config, Planner& planner) {
 
 }  // namespace
 
-const Operation& fused_moe_operation() {
-  static const Operation op{
+Operation fused_moe_operation() {
+  return {
       .name = "fused_moe",
       .ports = {{.name = "x", .in_place = true},
                 {"w_gate_up"},
@@ -230,7 +230,6 @@ const Operation& fused_moe_operation() {
                   "topk_weights=f32[64,2] topk_ids=i32[64,2] "
                   "scale_gate_up=f32[8,112,32] scale_down=f32[8,32,56]"},
   };
-  return op;
 }
 
 }  // namespace rocke

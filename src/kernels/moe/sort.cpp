@@ -167,9 +167,9 @@ void plan_sort(const Call& call, const Settings& config, Planner& planner) {
 
 }  // namespace
 
-const Operation& moe_sort_operation() {
+Operation moe_sort_operation() {
   using enum Port::Role;
-  static const Operation op{
+  return {
       .name = "moe_sort",
       .ports = {{"topk_ids"}, {"order", Output}, {"rows", Output}, {"sizes", Output}},
       .options = {{"experts", OptionKind::Integer}},
@@ -179,7 +179,6 @@ const Operation& moe_sort_operation() {
       .families = {&moe_sort_family()},
       .samples = {"topk_ids=i32[4096,8] experts=256"},
   };
-  return op;
 }
 
 }  // namespace rocke

@@ -82,26 +82,26 @@ const Family& topk_softmax_family() {
 
 }  // namespace
 
-const Operation& topk_softmax_operation() {
+Operation topk_softmax_operation() {
   using enum Port::Role;
-  static const Operation op = row_operation(
-      {.name = "topk_softmax",
-       .ports = {{"logits"}, {"weights", Output}, {"ids", Output}},
-       .options = {{"k", OptionKind::Integer}, {"renormalize", OptionKind::Flag}},
-       .check = check_topk,
-       .families = {&topk_softmax_family()},
-       .samples = {"logits=bf16[4096,256] k=8 renormalize=yes"}},
-      [](const Call& call) {
-        const auto k = call.get<int64_t>("k");
-        RowJob job{&topk_softmax_family(), RowJob::Kind::Whole, call["logits"].shape,
-                   call.get<bool>("renormalize") ? "topk_renormalized" : "topk_softmax",
-                   2 + static_cast<int>(std::min<int64_t>(k, 64))};
-        job.add("logits", call["logits"]);
-        for (const char* port : {"weights", "ids"}) job.add_beside(port, call[port]);
-        job.add_integer("k", k);
-        return job;
-      });
-  return op;
+  return row_operation({.name = "topk_softmax",
+                        .ports = {{"logits"}, {"weights", Output}, {"ids", Output}},
+                        .options = {{"k", OptionKind::Integer}, {"renormalize", OptionKind::Flag}},
+                        .check = check_topk,
+                        .families = {&topk_softmax_family()},
+                        .samples = {"logits=bf16[4096,256] k=8 renormalize=yes"}},
+                       [](const Call& call) {
+                         const auto k = call.get<int64_t>("k");
+                         RowJob job{
+                             &topk_softmax_family(), RowJob::Kind::Whole, call["logits"].shape,
+                             call.get<bool>("renormalize") ? "topk_renormalized" : "topk_softmax",
+                             2 + static_cast<int>(std::min<int64_t>(k, 64))};
+                         job.add("logits", call["logits"]);
+                         for (const char* port : {"weights", "ids"})
+                           job.add_beside(port, call[port]);
+                         job.add_integer("k", k);
+                         return job;
+                       });
 }
 
 }  // namespace rocke

@@ -152,8 +152,8 @@ void plan_argmax(const Call& call, const Settings& given, Planner& planner) {
 
 }  // namespace
 
-const Operation& argmax_operation() {
-  static const Operation op{
+Operation argmax_operation() {
+  return {
       .name = "argmax",
       .ports = {{"x"}, {"out", Port::Role::Output}},
       .options = {{"axis", OptionKind::Integer}, {"keepdims", OptionKind::Flag}},
@@ -168,7 +168,6 @@ const Operation& argmax_operation() {
       .samples = {"x=bf16[32768,4096] axis=-1", "x=f32[16,128256] axis=-1",
                   "x=i32[4096,4096] axis=0"},
   };
-  return op;
 }
 
 }  // namespace rocke

@@ -38,16 +38,15 @@ RowJob embedding_job(const Call& call) {
 
 }  // namespace
 
-const Operation& embedding_operation() {
+Operation embedding_operation() {
   static const Family family = row_family("embedding", embedding);
-  static const Operation op = row_operation(
+  return row_operation(
       {.name = "embedding",
        .ports = {{"table"}, {"ids"}, {"out", Port::Role::Output}},
        .check = check_embedding,
        .families = {&family},
        .samples = {"table=bf16[128256,4096] ids=i64[8,4096]", "table=f32[50257,768] ids=i32[64]"}},
       embedding_job);
-  return op;
 }
 
 }  // namespace rocke

@@ -202,22 +202,19 @@ RowJob quant_job(const Call& call) {
 
 }  // namespace
 
-const Operation& rms_norm_operation() {
-  static const Operation op = norm_operation(
+Operation rms_norm_operation() {
+  return norm_operation(
       "rms_norm", {"x=bf16[32768,4096] weight=bf16[4096]",
                    "x=f16[64,1024] weight=f16[1024] residual=f32[64,1024] out_dtype=fp8e4m3"});
-  return op;
 }
 
-const Operation& layer_norm_operation() {
-  static const Operation op =
-      norm_operation("layer_norm", {"x=bf16[32768,4096] weight=bf16[4096] bias=bf16[4096]"});
-  return op;
+Operation layer_norm_operation() {
+  return norm_operation("layer_norm", {"x=bf16[32768,4096] weight=bf16[4096] bias=bf16[4096]"});
 }
 
-const Operation& smooth_quant_operation() {
+Operation smooth_quant_operation() {
   using enum Port::Role;
-  static const Operation op = row_operation(
+  return row_operation(
       {.name = "smooth_quant",
        .ports = {{"x"}, {.name = "smooth", .optional = true}, {"out", Output}, {"scale", Output}},
        .options = {{"out_dtype", OptionKind::Type}, {"group", OptionKind::Integer}},
@@ -225,7 +222,6 @@ const Operation& smooth_quant_operation() {
        .families = {&norm_family()},
        .samples = {"x=bf16[4096,4096] smooth=bf16[4096]"}},
       quant_job);
-  return op;
 }
 
 }  // namespace rocke

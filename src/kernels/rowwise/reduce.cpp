@@ -131,9 +131,9 @@ void add_sum_of_parts(Planner& planner, const TensorArg& from, const TensorArg& 
   add_stages(planner, {Reduction::Sum, with_axis_last(from, 0), to}, {});
 }
 
-const Operation& reduce_operation() {
+Operation reduce_operation() {
   using enum OptionKind;
-  static const Operation op = row_operation(
+  return row_operation(
       {.name = "reduce",
        .ports = {{"x"}, {"out", Port::Role::Output}},
        .options = {{"function", Text}, {"axis", Integers}, {"keepdims", Flag}, {"out_dtype", Type}},
@@ -144,7 +144,6 @@ const Operation& reduce_operation() {
        .samples = {"x=bf16[32768,4096] function=mean axis=-1",
                    "x=f32[32768,4096] function=max axis=0"}},
       [](const Call& call) { return problem_of(call).first_stage(); });
-  return op;
 }
 
 }  // namespace rocke

@@ -121,24 +121,22 @@ void plan(const Call& call, const Settings& config, Planner& planner) {
 
 }  // namespace
 
-const Operation& rotary_operation() {
+Operation rotary_operation() {
   static const Family family = row_family("rotary", rotary);
-  static const Operation op =
-      row_operation({.name = "rotary",
-                     .ports = {{.name = "x", .in_place = true},
-                               {"cos"},
-                               {"sin"},
-                               {.name = "positions", .optional = true},
-                               {"out", Port::Role::Output}},
-                     .options = {{"interleaved", OptionKind::Flag}},
-                     .check = check_rotary,
-                     .plan = plan,
-                     .families = {&family},
-                     .samples = {"x=bf16[4,2048,32,128] cos=f32[2048,64] sin=f32[2048,64]",
-                                 "x=f16[512,8,128] cos=f16[8192,64] sin=f16[8192,64] "
-                                 "positions=i64[512] interleaved=yes"}},
-                    job_of);
-  return op;
+  return row_operation({.name = "rotary",
+                        .ports = {{.name = "x", .in_place = true},
+                                  {"cos"},
+                                  {"sin"},
+                                  {.name = "positions", .optional = true},
+                                  {"out", Port::Role::Output}},
+                        .options = {{"interleaved", OptionKind::Flag}},
+                        .check = check_rotary,
+                        .plan = plan,
+                        .families = {&family},
+                        .samples = {"x=bf16[4,2048,32,128] cos=f32[2048,64] sin=f32[2048,64]",
+                                    "x=f16[512,8,128] cos=f16[8192,64] sin=f16[8192,64] "
+                                    "positions=i64[512] interleaved=yes"}},
+                       job_of);
 }
 
 }  // namespace rocke

@@ -43,26 +43,24 @@ void check_softmax(Call& call) {
 
 }  // namespace
 
-const Operation& softmax_operation() {
+Operation softmax_operation() {
   static const Family family = row_family("softmax", softmax);
-  static const Operation op =
-      row_operation({.name = "softmax",
-                     .ports = {{.name = "x", .in_place = true}, {"out", Port::Role::Output}},
-                     .options = {{"axis", OptionKind::Integer},
-                                 {"log", OptionKind::Flag},
-                                 {"out_dtype", OptionKind::Type}},
-                     .check = check_softmax,
-                     .families = {&family},
-                     .samples = {"x=bf16[32768,4096]", "x=f32[16,128256] log=yes"}},
-                    [](const Call& call) {
-                      const TensorArg x = with_axis_last(call["x"], axis_of(call));
-                      RowJob job{&family, RowJob::Kind::Whole, x.shape,
-                                 call.get<bool>("log") ? "log_softmax" : "softmax", 3};
-                      job.add("x", x);
-                      job.add("out", with_axis_last(call["out"], axis_of(call)));
-                      return job;
-                    });
-  return op;
+  return row_operation({.name = "softmax",
+                        .ports = {{.name = "x", .in_place = true}, {"out", Port::Role::Output}},
+                        .options = {{"axis", OptionKind::Integer},
+                                    {"log", OptionKind::Flag},
+                                    {"out_dtype", OptionKind::Type}},
+                        .check = check_softmax,
+                        .families = {&family},
+                        .samples = {"x=bf16[32768,4096]", "x=f32[16,128256] log=yes"}},
+                       [](const Call& call) {
+                         const TensorArg x = with_axis_last(call["x"], axis_of(call));
+                         RowJob job{&family, RowJob::Kind::Whole, x.shape,
+                                    call.get<bool>("log") ? "log_softmax" : "softmax", 3};
+                         job.add("x", x);
+                         job.add("out", with_axis_last(call["out"], axis_of(call)));
+                         return job;
+                       });
 }
 
 }  // namespace rocke
