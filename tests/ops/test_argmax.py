@@ -89,10 +89,10 @@ def test_one_long_row(device):
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1201", "sm_90a"])
 @pytest.mark.parametrize(("rows", "length"), [(16, 128256), (1, 2**27)])
-def test_few_long_rows_are_shared_by_many_workgroups(arch, rows, length):
+def test_few_long_rows_are_shared_by_many_threads(arch, rows, length):
     plan = dispatch(f"argmax x=f32[{rows},{length}] axis=-1", arch)
     config = dict(word.split("=") for word in plan.config.split())
-    assert rows * int(config["split"]) * int(config["lanes"]) >= 8192
+    assert rows * int(config.get("split", 1)) * int(config["lanes"]) >= 8192
 
 
 def test_a_strided_result_a_repeated_input_and_a_scalar(device):

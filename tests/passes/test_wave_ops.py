@@ -8,6 +8,7 @@ import pytest
 
 import rocke
 import rocke.lang as rk
+from rocke.core.arch import ArchTarget
 from rocke.core.ir import F16, F32, I32, IRBuilder, PtrType, VectorType
 from rocke.core.op_table import packaged_table
 from rocke.recipes import FinishedKernel, load
@@ -99,10 +100,9 @@ def test_a_matrix_instruction_needs_its_whole_wave_on_amd_too(codegen):
 
 
 def test_the_table_marks_each_op_whose_ptx_waits_for_its_warp():
+    features = ArchTarget.from_gfx("sm_90a").features
     for row in packaged_table().values():
-        text = json.dumps(
-            [(r.get("ptx"), r.get("llvm")) for r in row.lowerings_on({"ptx", "hopper"})]
-        )
+        text = json.dumps([(r.get("ptx"), r.get("llvm")) for r in row.lowerings_on(features)])
         waits = re.search(r"\.sync|\.aligned|\bbar\.|barrier\.cluster", text)
         assert bool(waits) == (row.whole_wave == "ptx"), row.name
 

@@ -120,6 +120,7 @@ TensorArg searched_rows(const Call& call, Planner& planner) {
 
 RowJob search_job(const TensorArg& x, RowJob::Kind kind = RowJob::Kind::Reduction) {
   RowJob job{&argmax_family(), kind, x.shape};
+  job.effort = 2;
   job.add("x", x);
   return job;
 }

@@ -140,10 +140,12 @@ std::vector<Work> work_of(const Arranged& rows, const RowSpec& spec, const Targe
     moved += tensor.view.size_in_bytes() * (tensor.pitch != 0 ? indices : 1);
   // A row that is read again is mostly still in the cache.
   if (config.loop) moved += 0.3 * (passes - 1) * rows.job.tensors[0].view.size_in_bytes();
-  // Neighbouring threads should cover a whole line of the cache.
+  // Neighbouring threads should cover a whole line of the cache. Rows shorter than one of its
+  // sectors share that with their neighbours in any case.
   const auto extent = static_cast<double>(spec.down ? rows.rows : rows.columns);
   const double covered = (spec.down ? config.rows : config.lanes) * spec.width;
-  moved *= std::sqrt(std::max(1.0, std::min(extent, 128.0 / size) / covered));
+  if (extent * size >= 32)
+    moved *= std::sqrt(std::max(1.0, std::min(extent, 128.0 / size) / covered));
   const auto workgroups = static_cast<double>(rows.workgroups(spec));
   const double steps = config.loop
                            ? passes * std::max(1.0, static_cast<double>(rows.span_length(spec)) /
@@ -151,17 +153,18 @@ std::vector<Work> work_of(const Arranged& rows, const RowSpec& spec, const Targe
                            : 1;
   const bool barriers =
       rows.job.kind != Kind::Elements && (spec.down ? threads : config.lanes) > target.wave_size;
+  const int passes_in_step = config.loop ? 1 : passes;
+  const double exchanges = barriers ? passes * (1 + threads / 256.0) / 5 : 0;
   std::vector<Work> all = {
       {.bytes = moved,
        .workgroups = workgroups,
        .occupancy = 1.0 * std::max(1, std::min(2048, 65536 / (24 + held * 3 / 2)) / threads),
        .steps = steps,
-       .step = {.operations =
-                    rows.job.effort * threads * (held * 3 + 24) * (config.loop ? 1 : passes),
+       .step = {.operations = rows.job.effort * threads * (held * 3 + 24) * passes_in_step,
                 .bytes = moved / std::max(workgroups, 1.0) / steps},
        .stages = config.loop ? 1.5 : 4,
-       .round_trips =
-           0.45 + steps * held / 200 + (barriers ? passes * (1 + threads / 256.0) / 5 : 0)}};
+       // A thread goes through its own elements one after another.
+       .round_trips = 0.45 + steps * passes_in_step * held / 200 + exchanges}};
   if (config.split > 1)
     all.push_back(streaming(4.0 * static_cast<double>(rows.rows) * config.split));
   return all;
