@@ -1,7 +1,6 @@
 #include "recipe/replay.h"
 
 #include "commands/command.h"
-#include "emit/llvm.h"
 #include "ir/text.h"
 #include "recipe/document.h"
 #include "serve/compile.h"

@@ -1,5 +1,4 @@
 // Matrix products.
-#include <algorithm>
 
 #include "lang/operators.h"
 #include "lang/pipelines.h"

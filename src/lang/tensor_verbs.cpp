@@ -7,7 +7,6 @@
 #include "lang/tensors.h"
 #include "lang/verbs.h"
 #include "support/error.h"
-#include "support/numbers.h"
 #include "tile/exchange.h"
 
 namespace rocke::lang {

@@ -1,11 +1,9 @@
 #include "ops/executor.h"
 
-#include <algorithm>
 #include <atomic>
 #include <set>
 #include <utility>
 
-#include "support/error.h"
 #include "support/fork.h"
 
 namespace rocke {

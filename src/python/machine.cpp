@@ -4,7 +4,6 @@
 #include "machine/text.h"
 #include "python/bindings.h"
 #include "support/error.h"
-#include "support/text.h"
 
 namespace rocke::python {
 namespace {

@@ -1,5 +1,4 @@
 // Every op, through one door.
-#include <algorithm>
 #include <array>
 
 #include "python/operation.h"

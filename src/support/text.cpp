@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "support/format.h"
-#include "support/printable.h"
 
 namespace rocke {
 

@@ -14,8 +14,6 @@
 #include <llvm/Support/SourceMgr.h>
 #include <llvm/Support/raw_ostream.h>
 
-#include <cstring>
-
 #include "target/instruction_set.h"
 #include "target/names.h"
 #include "toolchain/assembly_limits.h"

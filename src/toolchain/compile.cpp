@@ -15,7 +15,6 @@
 #include <memory>
 
 #include "support/error.h"
-#include "target/instruction_set.h"
 #include "toolchain/assembler.h"
 #include "toolchain/errata.h"
 #include "toolchain/lds_tracking.h"

@@ -4,7 +4,6 @@
 #include "capi/runtime/handles.h"
 #include "ops/devices.h"
 #include "ops/dlpack.h"
-#include "support/text.h"
 
 using namespace rocke;
 using namespace rocke::capi;

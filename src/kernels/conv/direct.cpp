@@ -13,7 +13,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/conv/problem.h"
 #include "kernels/elementwise/copy.h"

@@ -6,7 +6,6 @@
 #include "kernels/common/checks.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
-#include "support/numbers.h"
 
 namespace rocke {
 namespace {

@@ -1,8 +1,6 @@
 // The op gated_delta_rule: its checks, its choice of workgroup, and its launches.
 #include "kernels/delta/prefill.h"
 
-#include <cmath>
-
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"

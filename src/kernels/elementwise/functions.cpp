@@ -1,5 +1,4 @@
 // Functions of one or two tensors, element by element, with broadcasting. They work in f32.
-#include <algorithm>
 
 #include "ir/math.h"
 #include "kernels/common/broadcast.h"

@@ -1,7 +1,6 @@
 // Routing: the k largest of each row's softmax, and where they are. After the softmax's two passes,
 // each of k more finds the largest logit below the last. To renormalize, those k are made twice:
 // first for the sum of the chosen weights, and then to write them.
-#include <cmath>
 
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"

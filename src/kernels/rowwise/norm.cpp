@@ -5,7 +5,6 @@
 // The passes are the mean (layer norm only), the variance, the largest magnitude (if the result is
 // quantised) and the result. A row whose variance leaves f32's range takes them again, rescaled.
 #include <cfloat>
-#include <cmath>
 
 #include "ir/math.h"
 #include "kernels/common/checks.h"

@@ -1,7 +1,6 @@
 // Each physical register has a bit for every moment of the kernel. A virtual one takes the first
 // aligned range in which each of its dwords finds its own moments free.
 #include <algorithm>
-#include <numeric>
 #include <optional>
 
 #include "machine/passes.h"

@@ -4,7 +4,6 @@
 
 #include "machine/passes.h"
 #include "machine/text.h"
-#include "support/text.h"
 #include "toolchain/decoder.h"
 #include "toolchain/errata.h"
 

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "machine/flow.h"
 #include "machine/passes.h"
 #include "support/numbers.h"
 

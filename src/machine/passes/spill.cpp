@@ -1,7 +1,6 @@
 #include "machine/passes/spill.h"
 
 #include <algorithm>
-#include <map>
 #include <numeric>
 
 namespace rocke::machine {
