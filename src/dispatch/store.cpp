@@ -9,7 +9,6 @@
 #include "support/error.h"
 #include "support/json.h"
 #include "support/parse.h"
-#include "support/printable.h"
 #include "support/system.h"
 #include "support/text.h"
 

@@ -25,8 +25,6 @@ constexpr auto kFlavors = std::to_array<Flavor>({
 
 }  // namespace
 
-std::span<const Flavor> flavors() { return kFlavors; }
-
 const Flavor& llvm_flavor(std::string_view name) {
   const std::string wanted = normalized(name);
   for (const Flavor& flavor : kFlavors)

@@ -16,8 +16,6 @@ struct Flavor {
   std::string_view buffer_suffix, size_cast, size_type, fence_tag;
 };
 
-std::span<const Flavor> flavors();
-
 // "llvm20", "llvm22" or "llvm23", in any case. Another name is a ValueError.
 const Flavor& llvm_flavor(std::string_view name);
 

@@ -30,7 +30,6 @@ struct Type {
   static Type tensor_map() { return pointer(DType::I8, Space::TensorMap); }
 
   bool is_data() const { return space == Space::None; }
-  bool is_pointer() const { return space == Space::Global || space == Space::Lds; }
   bool is_integer() const { return is_data() && rocke::is_integer(element); }
   // The floats that have arithmetic. TF32 and the 8-bit floats are only stored and multiplied.
   bool is_float() const { return is_data() && element >= DType::F16 && element <= DType::F64; }

@@ -4,7 +4,6 @@
 #include "kernels/operation.h"
 #include "support/error.h"
 #include "support/parse.h"
-#include "support/percent.h"
 #include "support/text.h"
 
 namespace rocke {

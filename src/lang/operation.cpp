@@ -8,7 +8,6 @@
 #include "support/error.h"
 #include "support/numbers.h"
 #include "support/parse.h"
-#include "support/percent.h"
 #include "support/text.h"
 
 namespace rocke::lang {

@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "kernels/common/access.h"
-#include "kernels/common/elements.h"
 #include "lang/operators.h"
 #include "lang/tensors.h"
 #include "lang/verbs.h"

@@ -1,4 +1,4 @@
-#include "ops/dlpack.h"
+#include "ops/tensor.h"
 
 #include <algorithm>
 #include <array>

@@ -25,4 +25,7 @@ struct Tensor {
   bool writable = true;
 };
 
+// Of a DLTensor. A type or device that rocke does not have is a TypeError.
+Tensor from_dlpack(const void* dltensor);
+
 }  // namespace rocke

@@ -3,7 +3,7 @@
 #include <dlpack/dlpack.h>
 
 #include "ops/devices.h"
-#include "ops/dlpack.h"
+#include "ops/tensor.h"
 #include "support/error.h"
 
 static_assert(DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3, "rocke needs DLPack 1.3");

@@ -8,7 +8,7 @@
 #include <map>
 
 #include "ops/devices.h"
-#include "ops/dlpack.h"
+#include "ops/tensor.h"
 #include "python/operation.h"
 #include "python/tensor.h"
 #include "support/error.h"

@@ -16,7 +16,7 @@
 #include <thread>
 
 #include "support/error.h"
-#include "support/printable.h"
+#include "support/text.h"
 
 namespace rocke {
 namespace {

@@ -23,4 +23,12 @@ std::vector<std::string_view> split(std::string_view text, std::string_view sepa
 // Whether `text` matches [A-Za-z_][A-Za-z0-9_]*.
 bool is_identifier(std::string_view text);
 
+// Any bytes as one word: spaces, percent signs and all that is not printable ASCII become %XX.
+std::string percent_escaped(std::string_view text);
+std::string percent_unescaped(std::string_view word);
+
+// Any bytes, such as a file's name, as one line of valid UTF-8. Control characters, and bytes that
+// are not UTF-8, become \xNN.
+std::string printable(std::string_view text);
+
 }  // namespace rocke

@@ -27,7 +27,7 @@ struct CodeRules {
   struct Spelled {
     std::string_view mnemonic, modifiers;
   };
-  // The scheduler's, in cycles. machine/passes/timing.cpp shows what each is added to.
+  // The scheduler's, in cycles. machine/passes/dependences.cpp shows what each is added to.
   struct Latencies {
     int slot, scalar, vector, lane_mask, transcendental;
     int lds_word, lds_load, lds_store_word, lds_store, memory_word, memory;

@@ -13,7 +13,6 @@
 #include <algorithm>
 
 #include "tile/copy_engines.h"
-#include "tile/schedules.h"
 
 namespace rocke::tile {
 namespace {

@@ -1,4 +1,5 @@
-// What moves a pipeline's tiles to LDS: how each engine lays a tile out, starts it, and waits.
+// The parts of a Pipeline. First what moves its tiles to LDS: how each engine lays a tile out,
+// starts it, and waits. Then the schedules.
 #pragma once
 
 #include "tile/pipeline.h"
@@ -29,5 +30,12 @@ void start_copy(const Copiers& by, const Channel& channel, const Window& from,
 
 // Waits for this thread's Direct and Async copies, but for those of the last `steps` steps.
 void wait_for_copies(const Team& team, const PipelinePlan& plan, int steps);
+
+// Threads of the group of waves that copies under the specialized schedule.
+inline constexpr int kProducerThreads = 128;
+
+// The team makes its own copies: lockstep and ping-pong.
+std::unique_ptr<Pipeline> make_cooperative(const Team& team, const PipelinePlan& plan);
+std::unique_ptr<Pipeline> make_specialized(const Team& team, const PipelinePlan& plan);
 
 }  // namespace rocke::tile

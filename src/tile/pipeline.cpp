@@ -5,7 +5,6 @@
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/copy_engines.h"
-#include "tile/schedules.h"
 
 namespace rocke::tile {
 namespace {

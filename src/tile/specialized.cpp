@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "tile/copy_engines.h"
-#include "tile/schedules.h"
 
 namespace rocke::tile {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "capi/runtime/handles.h"
 #include "ops/devices.h"
-#include "ops/dlpack.h"
+#include "ops/tensor.h"
 
 using namespace rocke;
 using namespace rocke::capi;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/common/broadcast.h"
+#include "kernels/common/views.h"
 #include "support/error.h"
 
 namespace rocke {

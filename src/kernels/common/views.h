@@ -1,5 +1,9 @@
-// Other views of a tensor's memory. A negative axis counts from the end.
+// Other views of a tensor's memory, NumPy's broadcasting, and the folding of many axes into few. A
+// negative axis counts from the end.
 #pragma once
+
+#include <span>
+#include <vector>
 
 #include "kernels/call.h"
 
@@ -20,5 +24,20 @@ TensorArg stretched(const TensorArg& tensor, const Extents& shape);
 TensorArg as_bits(TensorArg tensor);
 // Whether it is row-major with no gaps.
 bool is_dense(const TensorArg& tensor);
+
+// The shape that both stretch to, if there is one.
+std::optional<Extents> broadcast_shapes(std::span<const int64_t> a, std::span<const int64_t> b);
+
+// The strides of `tensor` stretched to `shape`: zero along each axis that repeats.
+Extents broadcast_strides(const TensorArg& tensor, std::span<const int64_t> shape);
+
+// An axis that several tensors step along together.
+struct JointAxis {
+  int64_t size = 1;
+  Extents strides;  // one for each tensor
+};
+
+// Drops axes of one element, and joins neighbours that every tensor steps through as one.
+std::vector<JointAxis> folded(std::vector<JointAxis> axes);
 
 }  // namespace rocke

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/common/broadcast.h"
 #include "kernels/common/memo.h"
 #include "kernels/common/views.h"
 #include "kernels/conv/implicit.h"
@@ -248,7 +247,7 @@ ImplicitSpec spec_of(const ConvProblem& problem, const GemmConfig& config,
   return spec;
 }
 
-// The tensors that the loop moves are passed with the axes of gemm/matrix.h, for their maps. The
+// The tensors that the loop moves are passed with the axes of gemm/formats.h, for their maps. The
 // groups are the outer batch, and the taps of w the inner one.
 NamedArguments arguments_of(const ConvProblem& problem, const ImplicitSpec& spec,
                             const Cover& cover, const TensorArg& result) {

@@ -1,7 +1,6 @@
 // Functions of one or two tensors, element by element, with broadcasting. They work in f32.
 
 #include "ir/math.h"
-#include "kernels/common/broadcast.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/rowwise/job.h"

@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "kernels/gemm/formats.h"
-#include "kernels/gemm/matrix.h"
 #include "kernels/settings.h"
 
 namespace rocke {

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/gemm/table.h"
 #include "support/error.h"
 #include "support/numbers.h"
 

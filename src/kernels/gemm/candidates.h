@@ -1,11 +1,36 @@
-// The GEMM configurations that ship, and a model of their time.
+// The GEMM configurations that ship, and the work that each makes of a problem.
 #pragma once
 
+#include <memory>
+
+#include "kernels/gemm/config.h"
 #include "kernels/gemm/problem.h"
 #include "kernels/gemm/universal.h"
 #include "kernels/operation.h"
 
 namespace rocke {
+
+// What decides which loops can run a problem.
+struct GemmKind {
+  DType compute = DType::F16;
+  int grain = 128;        // no scale changes within this many k
+  int operand_bits = 0;   // of the narrower operand, where it is less than the atom's own
+  bool micro = false;     // the atom applies the scales
+  bool promotes = false;  // see MainLoopPlan
+
+  auto operator<=>(const GemmKind&) const = default;
+};
+
+struct GemmRow {
+  GemmConfig config;
+  double efficiency;  // as in Work
+  // It has no registers to spare for narrow or far accesses, or for sums that are scaled.
+  bool tight;
+  bool converts;  // narrow operands, on their way from LDS
+};
+
+// Largest tile first.
+std::shared_ptr<const std::vector<GemmRow>> gemm_rows(const GemmKind& kind, const Target& target);
 
 // The configurations that ship for 16-bit operands on a target, largest tile first.
 std::vector<std::string> gemm_configs(const Target& target);

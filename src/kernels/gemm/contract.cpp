@@ -7,7 +7,7 @@
 #include <cctype>
 #include <map>
 
-#include "kernels/common/broadcast.h"
+#include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
 #include "support/text.h"

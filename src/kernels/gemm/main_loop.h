@@ -87,7 +87,7 @@ struct MainLoopPlan {
 
   // With no arguments yet. `workgroups` is a multiple of the cluster.
   LaunchPlan launch(int64_t workgroups) const;
-  // How TMA sees a (0), b (1) or c (2), each with the axes of matrix.h.
+  // How TMA sees a (0), b (1) or c (2), each with the axes of formats.h.
   MapForm map_form(int which) const;
 };
 

@@ -2,7 +2,6 @@
 // N]. docs/gemm.md describes their tensors and options.
 #include <algorithm>
 
-#include "kernels/common/broadcast.h"
 #include "kernels/common/views.h"
 #include "kernels/gemm/candidates.h"
 #include "support/error.h"

@@ -6,7 +6,7 @@
 
 namespace rocke {
 
-// Its matrices have the axes of matrix.h, and all have the same batch.
+// Its matrices have the axes of formats.h, and all have the same batch.
 struct GemmProblem {
   TensorArg a;  // M x K, or M x K / 2 bytes if it is packed
   TensorArg b;  // N x K, likewise

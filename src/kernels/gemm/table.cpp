@@ -1,4 +1,4 @@
-#include "kernels/gemm/table.h"
+#include "kernels/gemm/candidates.h"
 
 #include <algorithm>
 

@@ -15,7 +15,6 @@
 #include <cmath>
 
 #include "kernels/common/access.h"
-#include "kernels/common/broadcast.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"

@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "kernels/common/access.h"
-#include "kernels/common/broadcast.h"
 #include "kernels/common/views.h"
 #include "support/error.h"
 #include "support/numbers.h"

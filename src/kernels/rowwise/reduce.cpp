@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/common/broadcast.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"

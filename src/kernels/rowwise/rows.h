@@ -20,7 +20,7 @@
 #include <map>
 
 #include "ir/math.h"
-#include "kernels/common/elements.h"
+#include "kernels/common/access.h"
 #include "kernels/operation.h"
 #include "kernels/rowwise/spec.h"
 #include "tile/arithmetic.h"

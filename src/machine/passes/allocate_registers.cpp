@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "machine/passes.h"
+#include "machine/passes/dependences.h"
 #include "machine/passes/spill.h"
-#include "machine/passes/timing.h"
 #include "machine/text.h"
 #include "support/numbers.h"
 

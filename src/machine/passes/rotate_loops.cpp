@@ -9,7 +9,7 @@
 
 #include "machine/flow.h"
 #include "machine/passes.h"
-#include "machine/passes/timing.h"
+#include "machine/passes/dependences.h"
 
 namespace rocke::machine {
 namespace {
