@@ -49,7 +49,7 @@ def ship(folder: Path) -> None:
     SHIPPED.write_bytes((folder / "training.jsonl").read_bytes())
     print(f"the ranker learned from {tuning.train('gemm', 'sm_90a', SHIPPED)} shapes")
     held_out = tuning.Store(folder / "held_out.jsonl").read().problems
-    choosers = {"cost model": _native.TuningStore(""), "ranker": tuning.Store(SHIPPED).read()}
+    choosers = {"estimator": _native.TuningStore(""), "ranker": tuning.Store(SHIPPED).read()}
     for name, chooser in choosers.items():
         shares = []
         for each in held_out:

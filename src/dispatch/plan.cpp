@@ -54,7 +54,7 @@ void apply_results(Plan& plan, const TunedProblem& problem, const Machine& machi
       format("the fastest in tuning, {} on {}", evidence(problem.measured), problem.device);
 }
 
-// A tuned configuration comes first, else a learned ranker's, else the cost model's. The user's
+// A tuned configuration comes first, else a learned ranker's, else the estimator's. The user's
 // store comes before rocke's own.
 void rank_configs(Plan& plan, const Machine& machine) {
   const Call& call = plan.call;

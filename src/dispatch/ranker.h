@@ -17,7 +17,7 @@ struct Ranker {
 
   std::string op, arch;
   bool measured = false;
-  size_t depth = 0;  // how many of the cost model's best it chooses among
+  size_t depth = 0;  // how many of the estimator's best it chooses among
   std::vector<std::string> kinds;
   std::map<std::string, std::pair<double, double>> ranges;  // of the sizes that it has seen
   std::vector<std::string> features;

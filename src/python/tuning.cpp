@@ -127,7 +127,7 @@ void bind_tuning_part(nb::module_& m) {
         return all;
       },
       "call"_a, "arch"_a, "compute_units"_a, "most"_a,
-      "The cost model's best configurations, with what a ranker sees of each.");
+      "The estimator's best configurations, with what a ranker sees of each.");
   m.def("spans_of", spans_of, "tensor"_a);
   m.def("copy_span", copy_span, "device"_a, "source"_a, "host"_a, "stream"_a);
 }

@@ -1,4 +1,4 @@
-"""Stored results override the cost model, and damage to the file costs only its own line."""
+"""Stored results override the estimator, and damage to the file costs only its own line."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flags.add_table(op)
         op.add_argument("--store", type=Path, metavar="FILE", help="default: the dispatcher's")
         op.add_argument(
-            "--candidates", type=flags.count, metavar="N", help="of the cost model's best to try"
+            "--candidates", type=flags.count, metavar="N", help="of the estimator's best to try"
         )
         op.add_argument("--workers", type=flags.count, metavar="N", help="tune in N processes")
         op.add_argument("--again", action="store_true", help="also tune what the store has")

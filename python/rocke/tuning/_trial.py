@@ -42,7 +42,7 @@ def describe(name: str | Device | None) -> dict[str, Any]:
 def trial(
     problem: Tunable, name: str | Device | None, most: int, extra: Sequence[str]
 ) -> dict[str, Any]:
-    """The record of the cost model's `most` best configurations, and of those in `extra`."""
+    """The record of the estimator's `most` best configurations, and of those in `extra`."""
     device = devices.device(name)
     bench = _Bench(problem, device)
     if not bench.plan.specs:

@@ -51,7 +51,7 @@ def tune(
             executor, its workers open it.
         store: a file in place of the one that the dispatcher reads.
         executor: each problem is one task. By default they run here, one after another.
-        candidates: how many of the cost model's best to try.
+        candidates: how many of the estimator's best to try.
         configs: more to try.
         again: also tune problems that the store has.
         progress: show a bar; by default on a terminal.
