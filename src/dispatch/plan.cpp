@@ -148,9 +148,6 @@ std::string explain(const Plan& plan) {
   const auto seconds = [&](const Candidate& each) {
     return plan.tuned > 0 ? each.tuned_seconds : each.estimate.seconds;
   };
-  const auto estimated = [](const Estimate& estimate) {
-    return format("estimated {:.1f} us, bound by {}", estimate.seconds * 1e6, name(estimate.bound));
-  };
   std::string text = plan.reason;
   size_t runnable = 0;
   size_t hindered = 0;
@@ -161,11 +158,11 @@ std::string explain(const Plan& plan) {
     } else if (runnable++ < most) {
       const double least = seconds(plan.ranking[0]);
       text += format("\n  {:.2f}x  {}", least > 0 ? seconds(each) / least : 1, each.config.text());
-      if (plan.tuned == 0 && !each.work.empty()) text += format(" ({})", estimated(each.estimate));
+      if (plan.tuned == 0 && !each.work.empty()) text += format(" ({})", to_string(each.estimate));
     }
   }
   if (plan.tuned > 0 && !plan.ranking[0].work.empty())
-    text += format("\n  the first is {}", estimated(plan.ranking[0].estimate));
+    text += format("\n  the first is {}", to_string(plan.ranking[0].estimate));
   return text;
 }
 

@@ -11,6 +11,7 @@ Value each(Opcode op, Value x);
 
 Value magnitude(Value x);
 Value is_finite(Value x);
+inline Value is_nan(Value x) { return x.builder->op(Opcode::FcmpNe, {x, x}); }
 // Whether an f32 is infinite or NaN.
 Value is_not_finite(Value x);
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ir/arithmetic.h"
+#include "ir/math.h"
 #include "support/error.h"
 
 namespace rocke::ir {
@@ -11,8 +11,6 @@ namespace {
 using Specials = Minifloat::Specials;
 
 Value as(Value value, DType element) { return bitcast(value, value.type().with_element(element)); }
-
-Value is_nan(Value x) { return x.builder->op(Opcode::FcmpNe, {x, x}); }
 
 // The low `dropped` bits of `bits` rounded away, to nearest even.
 Value rounded(Value bits, int dropped) {

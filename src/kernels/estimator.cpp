@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "support/format.h"
 #include "support/text.h"
 
 namespace rocke {
@@ -67,5 +68,9 @@ Estimate estimate(std::span<const Work> launches, const Machine& machine) {
 }
 
 std::string_view name(Estimate::Bound bound) { return kBoundNames.at(static_cast<size_t>(bound)); }
+
+std::string to_string(const Estimate& estimate) {
+  return format("estimated {:.1f} us, bound by {}", estimate.seconds * 1e6, name(estimate.bound));
+}
 
 }  // namespace rocke

@@ -11,7 +11,7 @@
 #pragma once
 
 #include <span>
-#include <string_view>
+#include <string>
 
 #include "support/dtype.h"
 #include "target/target.h"
@@ -67,5 +67,7 @@ struct Estimate {
 Estimate estimate(std::span<const Work> launches, const Machine& machine);
 
 std::string_view name(Estimate::Bound bound);
+// "estimated 12.3 us, bound by memory"
+std::string to_string(const Estimate& estimate);
 
 }  // namespace rocke

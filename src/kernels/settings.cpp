@@ -93,6 +93,8 @@ void read_settings(std::string_view text, const std::vector<Setting>& settings) 
            join(settings, ", ", [](const Setting& s) { return s.key; }));
     setting->read(word.substr(equals + 1));
   }
+  for (const Setting& setting : settings)
+    if (setting.check) setting.check();
 }
 
 std::string show_settings(const std::vector<Setting>& settings,

@@ -23,6 +23,7 @@ struct Setting {
   std::string_view key;
   std::function<std::string()> show;
   std::function<void(std::string_view)> read;
+  std::function<void()> check;  // if given, it runs once all words are read
 
   // Whole numbers, joined by "x".
   Setting(std::string_view key, std::span<int> numbers);

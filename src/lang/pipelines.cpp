@@ -25,21 +25,23 @@ using tile::Supply;
 tile::PipelineOptions to_options(const Target& target, const Objects& a) {
   tile::PipelineOptions options;
   const std::vector<Setting> settings = with_pipeline({}, options, {});
-  const auto read = [&](std::string_view key, const Object& given) {
-    if (!given.is_none())
-      std::ranges::find(settings, key, &Setting::key)->read(to_text(given, key));
+  const auto setting = [&](std::string_view key) {
+    return *std::ranges::find(settings, key, &Setting::key);
   };
-  read("schedule", a[2]);
+  if (!a[2].is_none()) setting("schedule").read(to_text(a[2], "schedule"));
   const bool specialized = options.schedule == Schedule::Specialized;
   if (specialized) options.stages = 4;
-  if (!a[3].is_none()) options.stages = to_count(a[3], "stages", 1, 32);
+  if (!a[3].is_none()) setting("stages").read(std::to_string(to_count(a[3], "stages", 1, 32)));
+  setting("schedule").check();
   options.pad = a[6].is_none() ? 0 : to_count(a[6], "pad", 0, 256);
   options.swizzle = a[5].is_none() ? options.pad == 0 : to_flag(a[5], "swizzle");
   if (specialized)
     options.engine = CopyEngine::Tma;
   else if (target.has(Feature::DirectToLds16) && options.pad == 0)
     options.engine = CopyEngine::Direct;
-  read("copy", a[4]);
+  else if (target.has(Feature::Ptx) && options.pad == 0)
+    options.engine = CopyEngine::Async;
+  if (!a[4].is_none()) setting("copy").read(to_text(a[4], "copy"));
   options.alternate = to_flag(a[7], "alternate");
   return options;
 }

@@ -103,7 +103,12 @@ PyPlan make_plan(std::shared_ptr<Executor> executor, Call call, std::string_view
   const Machine machine =
       device ? Machine{gpu, device->info().compute_units}.on_card(device->info().product)
              : Machine{gpu, gpu.compute_units}.on_card(arch);
-  return {std::move(executor), &gpu, plan_call(std::move(call), machine, config)};
+  Plan plan = plan_call(std::move(call), machine, config);
+  if (!config.empty() && !plan.steps.empty())
+    for (const Candidate& each : plan.call.operation().candidates(plan.call, machine))
+      if (each.config.text() == config)
+        plan.reason += format(" ({})", to_string(estimate(each.work, machine)));
+  return {std::move(executor), &gpu, std::move(plan)};
 }
 
 ir::KernelDef main_kernel(const PyPlan& self) {

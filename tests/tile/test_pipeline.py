@@ -174,3 +174,12 @@ def test_single_and_double_are_depths_of_lockstep(given, meant):
         for each in (given, meant)
     )
     assert str(first) == str(second)
+
+
+@pytest.mark.parametrize(("schedule", "stages"), [("single", 3), ("double", 1)])
+def test_a_depth_that_contradicts_the_schedule_is_refused_in_either_order(schedule, stages):
+    a = np.zeros((256, 256), F16)
+    words = [f"schedule={schedule}", f"stages={stages}"]
+    for config in (" ".join(words), " ".join(words[::-1])):
+        with pytest.raises(ValueError, match=f"{schedule} cannot have {stages} stages"):
+            ops.explain(ops.gemm, a, a.T, config=config, arch="gfx950")

@@ -29,7 +29,7 @@ Signature signature_of(const Spec& spec, const std::vector<Mapped>& maps) {
   for (const char* name : {"scale", "softcap", "k_factor", "v_factor"}) signature.real(name);
   for (size_t i = 0; i < kRoles; ++i) {
     const auto role = static_cast<Role>(i);
-    if (const TensorForm& form = spec.tensors[role]; form.present)
+    if (const RoleForm& form = spec.tensors[role]; form.present)
       signature.tensor(name(role), form.dtype, rank(role), form.memory);
   }
   for (size_t ring = 0; ring < maps.size(); ++ring) {

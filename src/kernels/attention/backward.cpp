@@ -100,7 +100,7 @@ class BackwardKernel {
   }
 
  private:
-  struct Work {
+  struct Assignment {
     const Job& job;
     Band band;
     Value last_row;
@@ -112,7 +112,7 @@ class BackwardKernel {
   };
 
   // The first passing row of a step, and the head of its queries.
-  std::array<Value, 2> step_at(const Work& work, Value step) const {
+  std::array<Value, 2> step_at(const Assignment& work, Value step) const {
     if (!keys_) return {work.first + step * config_.tile[1], work.job.head};
     const auto [head, tile] = divide(step, work.tiles);
     return {work.first + tile * config_.tile[1], work.job.head + min(head, a_.group.value - 1)};
@@ -120,8 +120,8 @@ class BackwardKernel {
 
   void run(const Job& job) {
     const int width = config_.tile[1];
-    Work work{job, Band(a_, job.sequence, plan_.side),
-              min(job.first_row + config_.tile[0], job.rows) - 1};
+    Assignment work{job, Band(a_, job.sequence, plan_.side),
+                    min(job.first_row + config_.tile[0], job.rows) - 1};
     work.first = scalarized(work.band.first(job.first_row));
     if (keys_) work.first = work.first / width * width;
     work.end = scalarized(max(work.band.end(work.last_row), work.first));
@@ -144,7 +144,7 @@ class BackwardKernel {
     return plan_.parts == 1 ? Value() : job.part * spec_.part(spec_.dims[which]);
   }
 
-  Window window(const Work& work, size_t ring, Value step, const Team& team,
+  Window window(const Assignment& work, size_t ring, Value step, const Team& team,
                 const Layout& layout) const {
     const Job& job = work.job;
     const Role role = plan_.roles[ring];
@@ -178,14 +178,14 @@ class BackwardKernel {
             {job.sequence.batch, head * 2 + which}};
   }
 
-  Value statistic_of(const Work& work, Statistic statistic, Value query, Value head) const {
+  Value statistic_of(const Assignment& work, Statistic statistic, Value query, Value head) const {
     const Sequence& sequence = work.job.sequence;
     const Value token = sequence.queries.start + min(query, sequence.queries.length - 1);
     return a_[Role::Stats].load(place_of(statistic, sequence.batch, head, token));
   }
 
   // Of the queries that the workgroup keeps.
-  Tile of_rows(const Work& work, Statistic statistic) const {
+  Tile of_rows(const Assignment& work, Statistic statistic) const {
     return map(indices(team_, scores_[0].c().collapsed(1), 0), [&](Value row) {
       return statistic_of(work, statistic, work.job.first_row + row, work.job.head);
     });
@@ -193,7 +193,7 @@ class BackwardKernel {
 
   // Shifts the scores of a step's queries. Each lane reads for one of 32 and tells the others,
   // which takes few registers. No thread's first column is past 32, nor adds a carry to it.
-  Tile shift_columns(const Work& work, Value step, Tile scores) const {
+  Tile shift_columns(const Assignment& work, Value step, Tile scores) const {
     const std::array<Value, 2> at = step_at(work, step);
     const Value lane = b_.op(Opcode::Opaque, {team_.thread()}) % 32;
     const Value own = team_.origin(scores.layout())[1];
@@ -222,7 +222,7 @@ class BackwardKernel {
   }
 
   // The steps of the rehearsal, if there are any. The pass over keys finds the shifts in Stats.
-  Shifts rehearse(const Work& work, const Logits& logits, const Operand& queries) {
+  Shifts rehearse(const Assignment& work, const Logits& logits, const Operand& queries) {
     const Job& job = work.job;
     RowTotals totals(team_, scores_[0].c(), logits.unit());
     b_.loop(b_.integer(0), work.rehearsal, b_.integer(1), pipe_->carried() + totals.carried(),
@@ -261,7 +261,7 @@ class BackwardKernel {
     return shifts;
   }
 
-  void differentiate(const Work& work, Value steps) {
+  void differentiate(const Assignment& work, Value steps) {
     Pipeline& pipe = *pipe_;
     const Job& job = work.job;
     const Logits logits(spec_, a_, job);
@@ -359,7 +359,7 @@ class BackwardKernel {
   }
 
   // A ds that overflowed has reached dk. `bits` tells whether any was 2^-11 or more.
-  void give_notices(const Work& work, const Tile& dk, Value bits) const {
+  void give_notices(const Assignment& work, const Tile& dk, Value bits) const {
     constexpr int kHighExponents = 0x70007000;
     const Value unsound = any_lane(any_slot(dk, ir::is_not_finite) & (work.end > work.first));
     const Value normal = any_lane((bits & kHighExponents) > 0);
@@ -370,7 +370,7 @@ class BackwardKernel {
   }
 
   // `shift` is applied if `coarse` is given and holds, in the branch that most steps skip.
-  Tile masked(const Work& work, const Logits& logits, const Tile& scores, Value step,
+  Tile masked(const Assignment& work, const Logits& logits, const Tile& scores, Value step,
               Tile* slopes = nullptr, Value coarse = {},
               const std::function<Tile(const Tile&)>& shift = {}) const {
     const Job& job = work.job;
@@ -398,7 +398,7 @@ class BackwardKernel {
     return result;
   }
 
-  void add_to_dq(const Work& work, Value step, const Tile& dq) const {
+  void add_to_dq(const Assignment& work, Value step, const Tile& dq) const {
     const Sequence& sequence = work.job.sequence;
     const std::array<Value, 2> at = step_at(work, step);
     Value tile = at[0] / config_.tile[1];
@@ -412,7 +412,7 @@ class BackwardKernel {
     });
   }
 
-  void write(const Work& work, int which, const Tile& sums) const {
+  void write(const Assignment& work, int which, const Tile& sums) const {
     const Job& job = work.job;
     const Value head = keys_ ? job.kv_head : job.head;
     const Role role = !keys_ ? Role::Dq : which == 0 ? Role::Dk : Role::Dv;

@@ -178,7 +178,7 @@ std::string obstacle(const Spec& spec, const Target& target, const Demand& deman
   const Config& config = spec.config;
   if (demand.lds > target.lds_bytes) return format("it needs {} bytes of LDS", demand.lds);
   for (const Role role : {Role::Q, Role::K, Role::V, Role::Dout}) {
-    const TensorForm& form = spec.tensors[role];
+    const RoleForm& form = spec.tensors[role];
     const bool staged = config.pipeline.engine == CopyEngine::Registers;
     if (!form.present || (staged && !spec.specialized())) continue;
     if (form.memory.width < 8) return "it needs rows in aligned pieces of 8 elements";

@@ -96,7 +96,7 @@ class ForwardKernel {
 
  private:
   // What the parts of one job share.
-  struct Work {
+  struct Assignment {
     const Job& job;
     RowRange queries;
     Band band;
@@ -105,14 +105,14 @@ class ForwardKernel {
   };
 
   void run(const Job& job) {
-    Work work{job,
-              RowRange{.role = Role::Q,
-                       .head = job.head,
-                       .first = job.first_row,
-                       .end = job.rows,
-                       .dim = spec_.dims[0],
-                       .packed = config_.pack},
-              Band(a_, job.sequence, Side::Queries)};
+    Assignment work{job,
+                    RowRange{.role = Role::Q,
+                             .head = job.head,
+                             .first = job.first_row,
+                             .end = job.rows,
+                             .dim = spec_.dims[0],
+                             .packed = config_.pack},
+                    Band(a_, job.sequence, Side::Queries)};
     work.first_token = token_and_head(a_, work.queries, job.first_row)[0];
     work.last_token =
         token_and_head(a_, work.queries, min(job.first_row + config_.tile[0], job.rows) - 1)[0];
@@ -134,7 +134,7 @@ class ForwardKernel {
   }
 
   // The steps start at the very first key that a row sees, so slots before it are never read.
-  Steps banded_steps(const Work& work) const {
+  Steps banded_steps(const Assignment& work) const {
     const int width = config_.tile[1];
     Value first = work.band.first(work.first_token);
     Value end = max(work.band.end(work.last_token), first);
@@ -149,7 +149,7 @@ class ForwardKernel {
             [=](Value step) { return std::pair(first + step * width, Value()); }};
   }
 
-  Steps listed_steps(const Work& work) const {
+  Steps listed_steps(const Assignment& work) const {
     const auto entry = [this, &job = work.job](Value index) {
       return scalarized(a_[Role::Lists].load({job.sequence.batch, job.head, job.tile, index}));
     };
@@ -186,7 +186,7 @@ class ForwardKernel {
     });
   }
 
-  void attend(const Work& work) {
+  void attend(const Assignment& work) {
     Pipeline& pipe = *pipe_;
     const Logits logits(spec_, a_, work.job);
     std::optional<MissingPages> missing;
@@ -239,13 +239,13 @@ class ForwardKernel {
   }
 
   // The token and head of one of this thread's rows. Those past the end repeat the last.
-  std::array<Value, 2> own_row(const Work& work, int offset) const {
+  std::array<Value, 2> own_row(const Assignment& work, int offset) const {
     const Value row = work.job.first_row + team_.origin(scores_.c())[0] + offset;
     return token_and_head(a_, work.queries, min(row, work.job.rows - 1));
   }
 
-  Tile masked(const Work& work, const Logits& logits, const std::optional<MissingPages>& missing,
-              const Tile& scores, Value step) const {
+  Tile masked(const Assignment& work, const Logits& logits,
+              const std::optional<MissingPages>& missing, const Tile& scores, Value step) const {
     const auto [first_key, partly_hidden] = work.steps.at(step);
     const Value column = first_key + team_.origin(scores.layout())[1];
     std::map<int, std::array<Value, 2>> rows;
@@ -272,7 +272,7 @@ class ForwardKernel {
   }
 
   // A split writes its own normalised output and log-sum-exp, and the first takes the sinks.
-  void write(const Work& work, const OnlineSoftmax& softmax, const Tile& sums) const {
+  void write(const Assignment& work, const OnlineSoftmax& softmax, const Tile& sums) const {
     const Job& job = work.job;
     const bool split = static_cast<bool>(a_[Role::Parts]);
     Tile sinks;

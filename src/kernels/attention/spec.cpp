@@ -24,7 +24,7 @@ constexpr std::array<std::string_view, kRoles> kRoleNames = {
     "part_lse",  "dq_sums",     "cos",     "sin"};
 
 // "bf16:r8", or "none".
-Setting tensor_setting(std::string_view key, TensorForm& form) {
+Setting tensor_setting(std::string_view key, RoleForm& form) {
   const auto show = [key, &form] {
     return form.present ? format("{}:{}", rocke::name(form.dtype), Setting(key, form.memory).show())
                         : "none";
@@ -167,7 +167,7 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
     if (!spec.has(role)) fail("this kernel needs the tensor {}.", name(role));
   for (size_t i = 0; i < kRoles; ++i) {
     const auto role = static_cast<Role>(i);
-    const TensorForm& form = spec.tensors[role];
+    const RoleForm& form = spec.tensors[role];
     if (!form.present) continue;
     if (!may_hold(role, form.dtype, spec.tensors[spec.has(Role::Q) ? Role::Q : Role::K].dtype))
       fail("{} cannot hold {} here.", name(role), rocke::name(form.dtype));

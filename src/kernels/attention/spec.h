@@ -53,7 +53,7 @@ struct ByRole : std::array<T, kRoles> {
   const T& operator[](Role role) const { return this->at(static_cast<size_t>(role)); }
 };
 
-struct TensorForm {
+struct RoleForm {
   bool present = false;
   DType dtype = DType::F32;
   tile::MemoryForm memory;
@@ -76,7 +76,7 @@ struct Config {
 
 struct Spec {
   Config config;
-  ByRole<TensorForm> tensors{};
+  ByRole<RoleForm> tensors{};
   std::array<int, 2> dims{};  // of q and k, and of v
   bool softcap = false;
   bool any_scale = false;  // it may be zero or negative

@@ -3,20 +3,14 @@
 #include <algorithm>
 
 #include "ir/arithmetic.h"
+#include "ir/math.h"
 #include "ir/narrow.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
 namespace rocke {
-namespace {
 
 using namespace ir;
-
-constexpr int kWidestBytes = 16;
-
-Value is_nan(Value x) { return x.builder->op(Opcode::FcmpNe, {x, x}); }
-
-}  // namespace
 
 Value offset_by(Value pointer, Value elements) {
   return advance(pointer, wide(elements) * bytes(pointer.type().element));
@@ -26,7 +20,7 @@ Value read_if(Value inside, Value pointer, int count) {
   Builder& b = *pointer.builder;
   const Type type = Type::vector(pointer.type().element, count);
   const int size = type.bits() / 8;
-  const int each = std::min(size, kWidestBytes);
+  const int each = std::min(size, tile::kChunkBytes);
   // Whole words leave the branch, so that nothing in it waits for the load to unpack them.
   const Type words =
       each >= 4 ? Type::vector(DType::I32, each / 4) : Type(each == 2 ? DType::I16 : DType::I8);
@@ -42,7 +36,7 @@ void write_if(Value inside, Value pointer, Value values) {
   Builder& b = *pointer.builder;
   const int element = bytes(values.type().element);
   const int size = values.type().bits() / 8;
-  const int each = std::min(size, kWidestBytes);
+  const int each = std::min(size, tile::kChunkBytes);
   b.when(inside, [&] {
     for (int at = 0; at < size; at += each) {
       Value part = slice(values, at / element, each / element);
@@ -65,8 +59,6 @@ Dim3 linear_grid(int64_t workgroups) {
 Value linear_workgroup(Builder& b) {
   return b.op(Opcode::BlockIdY) * b.op(Opcode::GridDimX) + b.op(Opcode::BlockIdX);
 }
-
-using namespace ir;
 
 Value unpacked(Value x, DType from) {
   if (from == DType::I1) return convert(convert(x, DType::I1), DType::I8);

@@ -60,7 +60,8 @@ TensorArg as_bits(TensorArg tensor) {
 
 bool is_dense(const TensorArg& tensor) {
   const TensorArg dense = TensorArg::dense(tensor.dtype, tensor.shape);
-  return broadcast_strides(tensor, tensor.shape) == broadcast_strides(dense, tensor.shape);
+  return tensor.address % 16 == 0 &&
+         broadcast_strides(tensor, tensor.shape) == broadcast_strides(dense, tensor.shape);
 }
 
 std::optional<Extents> broadcast_shapes(std::span<const int64_t> a, std::span<const int64_t> b) {

@@ -22,7 +22,7 @@ TensorArg split_axis(TensorArg tensor, int axis, int64_t inner);
 TensorArg stretched(const TensorArg& tensor, const Extents& shape);
 // With integers of the same size for its elements.
 TensorArg as_bits(TensorArg tensor);
-// Whether it is row-major with no gaps.
+// Whether it is row-major with no gaps, and starts on 16 bytes.
 bool is_dense(const TensorArg& tensor);
 
 // The shape that both stretch to, if there is one.

@@ -326,8 +326,7 @@ void add_implicit(Planner& planner, ConvProblem problem, const GemmConfig& confi
   const Cover cover(problem, config, planner.machine.compute_units);
   const TensorArg& wanted = problem.gradient ? problem.w : problem.y;
   const bool in_place =
-      problem.gradient ? cover.parts == 1 && is_dense(wanted) && wanted.address % kChunkBytes == 0
-                       : pixel_pitch(wanted).has_value();
+      problem.gradient ? cover.parts == 1 && is_dense(wanted) : pixel_pitch(wanted).has_value();
   Extents parts = wanted.shape;
   parts.insert(parts.begin(), cover.parts);
   const TensorArg result = in_place           ? wanted

@@ -1,4 +1,10 @@
-// One token of the gated delta rule, on the row skeleton. A row is one value's column of the state.
+// One token of the gated delta rule, on the row skeleton. A row is one value's column of the state,
+// which its threads hold in registers from the one read to the one write:
+//
+//            keys
+//   values | t0 t1 t2 .. |   1. decay the row by exp(g), and sum row * k: what it predicts of v
+//          | ...         |   2. add k * beta * (v - that prediction), and sum row * q: the result
+//                            3. write the row back
 #include "ir/math.h"
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"

@@ -201,16 +201,14 @@ void add_copy(Planner& planner, const TensorArg& from, const TensorArg& to, bool
 }
 
 TensorArg densified(Planner& planner, const TensorArg& tensor) {
-  if (is_dense(tensor) && tensor.address % 16 == 0)
-    return TensorArg::dense(tensor.dtype, tensor.shape, tensor.address);
+  if (is_dense(tensor)) return TensorArg::dense(tensor.dtype, tensor.shape, tensor.address);
   TensorArg dense = planner.workspace(tensor.dtype, tensor.shape);
   add_copy(planner, tensor, dense);
   return dense;
 }
 
 TensorArg DenseResults::place_of(const TensorArg& result) {
-  if (is_dense(result) && result.address % 16 == 0)
-    return TensorArg::dense(result.dtype, result.shape, result.address);
+  if (is_dense(result)) return TensorArg::dense(result.dtype, result.shape, result.address);
   copies_.push_back({planner_.workspace(result.dtype, result.shape), result});
   return copies_.back()[0];
 }
