@@ -77,6 +77,14 @@ def test_a_flag_that_does_not_apply_is_refused(command, monkeypatch, words, caus
     assert cause in result.err
 
 
+@pytest.mark.parametrize("op", ["argmax", "softmax", "reduce"])
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_an_axis_may_count_from_the_end(command, op, axis):
+    result = command("run", op, "-m", "5", "-n", "24", "--axis", str(axis), *EMULATOR, "--json")
+    report = json.loads(result.out)
+    assert (report["problem"]["axis"], report["passed"]) == (axis, True)
+
+
 def another_value(each):
     if choices := each.metadata.get("choices"):
         return next(choice for choice in choices if choice != each.default)

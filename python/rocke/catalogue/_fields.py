@@ -13,6 +13,7 @@ T = TypeVar("T")
 HALVES = ("f16", "bf16")
 FLOATS = (*HALVES, "f32")
 FP8 = ("fp8e4m3", "bf8e5m2", "fp8e4m3fnuz", "bf8e5m2fnuz")
+NUMBERS = (*FLOATS, "f64", *FP8, "i8", "i32", "i64")
 
 
 def flag(default: T, help: str = "", **more: Any) -> T:

@@ -134,9 +134,13 @@ class Problem:
         """The options for a reference, which finds the result's type in the result."""
         return {k: v for k, v in self.options().items() if k not in ("out_dtype", *unused)}
 
+    def arguments(self, arrays: Arrays, *unused: str) -> dict[str, Any]:
+        """The keywords and every tensor but `out`, for a reference with the names of the op."""
+        return self.keywords(*unused) | {k: arrays[k] for k in arrays if k not in ("out", *unused)}
+
     def flops_on(self, arrays: Arrays) -> float:
-        """For a problem whose work depends on its data."""
-        return self.flops
+        """The arrays matter to a problem whose work depends on its data."""
+        return round(self.replace(config=None).plan("gfx950").flops)
 
     def shares_used(self, arrays: Arrays) -> dict[str, float]:
         """The share of its bytes that a call reads or writes, for each tensor that has more."""
@@ -154,10 +158,6 @@ class Problem:
 
     def kernel(self, arch: str) -> KernelDef:
         return self.plan(arch).kernel
-
-    @property
-    def flops(self) -> int:
-        return round(self.replace(config=None).plan("gfx950").flops)
 
     def arrays(self, random: np.random.Generator) -> Arrays:
         """The inputs, and outputs that hold what no right result would."""

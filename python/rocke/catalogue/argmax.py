@@ -7,9 +7,9 @@ import numpy as np
 
 from rocke._native import Device
 from rocke.catalogue._accuracy import mismatch, real
-from rocke.catalogue._fields import FLOATS, FP8, dtype_among, flag
+from rocke.catalogue._fields import NUMBERS, dtype_among, flag
 from rocke.catalogue._problem import Arrays, Data, Problem
-from rocke.catalogue.elementwise import Matrix
+from rocke.catalogue.rows import AlongAxis
 
 
 def argmax(x: Any, axis: int | None = -1, *, keepdims: bool = False) -> Any:
@@ -19,12 +19,11 @@ def argmax(x: Any, axis: int | None = -1, *, keepdims: bool = False) -> Any:
     return keys.argmax(axis, keepdims=keepdims)
 
 
-class Argmax(Matrix):
+class Argmax(AlongAxis):
     """The index of the largest element along an axis."""
 
     op = "argmax"
-    dtype: str = flag("bf16", type=dtype_among(*FLOATS, "f64", *FP8, "i8", "i32", "i64"))
-    axis: int = flag(1, choices=(0, 1))
+    dtype: str = flag("bf16", type=dtype_among(*NUMBERS))
 
     def inputs(self, data: Data) -> dict[str, Any]:
         return {"x": data.uniform((self.m, self.n), self.dtype, -100, 100)}

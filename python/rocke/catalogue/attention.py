@@ -24,7 +24,7 @@ from rocke.catalogue._problem import Arrays, Data, Problem
 from rocke.catalogue.elementwise import rotary
 
 _STARTS = ("cu_seqlens_q", "cu_seqlens_k")
-_PAGING = ("k_cache", "v_cache", "block_table", "cu_seqlens_q", "seqlens_k")
+_CACHES = ("k_cache", "v_cache")
 _FLUSHED = 2.0**-112  # kernels may flush a smaller weight
 
 
@@ -377,11 +377,6 @@ class _Masked(_Heads):
             terms["sinks"] = data.normal((self.heads,), "f32")
         return terms
 
-    def meaning(self, arrays: Arrays, *names: str) -> dict[str, Any]:
-        """For the reference: the options, the terms, and those of `names` that there are."""
-        given = {n: arrays[n] for n in ("alibi_slopes", "bias", "sinks", *names) if n in arrays}
-        return self.keywords("deterministic") | given
-
 
 class Attention(_Masked):
     """Attention's forward pass, on [batch, seq, heads, dim]."""
@@ -410,19 +405,18 @@ class Attention(_Masked):
         return arrays | self.terms(data, *longest)
 
     def flops_on(self, arrays: Arrays) -> float:
-        flops: float = self.flops
+        flops = super().flops_on(arrays)
         if self.ragged:
             one = partial(self.replace, batch=1, ragged=False, sparsity=0.0)
             lengths = zip(*(np.diff(arrays[name]).tolist() for name in _STARTS))
-            flops = sum(one(seqlen_q=queries, seqlen=keys).flops for queries, keys in lengths)
+            flops = sum(one(seqlen_q=q, seqlen=k).flops_on(arrays) for q, k in lengths)
         return flops * float(arrays["block_mask"].mean()) if self.sparsity else flops
 
     def shares_used(self, arrays: Arrays) -> dict[str, float]:
         return {} if self.seqlen_q is None else dict.fromkeys("kv", self.share_seen(self.seqlen_q))
 
     def error(self, arrays: Arrays) -> float:
-        keywords = self.meaning(arrays, *"qkv", *_STARTS, "block_mask")
-        return attention_error(arrays["out"], **keywords)
+        return attention_error(arrays["out"], **self.arguments(arrays))
 
 
 def _random_starts(batch: int, total: int, random: np.random.Generator) -> list[int]:
@@ -438,7 +432,7 @@ class AttentionBackward(Attention):
         arrays = super().inputs(data)
         *batch, queries, heads, _ = arrays["q"].shape
         shape = (*batch, queries, heads, self.rows("v")[1])
-        exact = lru_cache(partial(attention, **self.meaning(arrays, *arrays)))
+        exact = lru_cache(partial(attention, **self.arguments(arrays, "deterministic")))
         return arrays | {
             "dout": data.normal(shape, self.dtype),
             "out": data.made(shape, self.dtype, lambda _: exact()[0]),
@@ -446,9 +440,9 @@ class AttentionBackward(Attention):
         }
 
     def error(self, arrays: Arrays) -> float:
-        gradients = [arrays[name] for name in ("dq", "dk", "dv")]
-        keywords = self.meaning(arrays, "dout", *"qkv", *_STARTS, "block_mask")
-        return attention_backward_error(gradients, **keywords)
+        given = self.arguments(arrays, "lse", "deterministic")
+        gradients = [given.pop(name) for name in ("dq", "dk", "dv")]
+        return attention_backward_error(gradients, **given)
 
 
 class _Cached(_Heads):
@@ -461,7 +455,7 @@ class _Cached(_Heads):
 
     def shares_of_cache(self, arrays: Arrays, share_of_tokens: float) -> dict[str, float]:
         filled = self.seqlen / (arrays["block_table"].shape[1] * self.page_size)
-        return dict.fromkeys(_PAGING[:3], share_of_tokens * filled)
+        return dict.fromkeys((*_CACHES, "block_table"), share_of_tokens * filled)
 
     def tokens(self, data: Data, names: str) -> dict[str, Any]:
         """Those of q, k and v that are named, and the caches with their shuffled pages."""
@@ -499,8 +493,7 @@ class PagedAttention(_Masked, _Cached):
         return self.shares_of_cache(arrays, self.share_seen(self.queries))
 
     def error(self, arrays: Arrays) -> float:
-        inputs = [arrays[name] for name in ("out", "q", *_PAGING)]
-        return paged_attention_error(*inputs, **self.meaning(arrays))
+        return paged_attention_error(arrays["out"], **self.arguments(arrays))
 
 
 class AppendKv(_Cached):
@@ -510,7 +503,7 @@ class AppendKv(_Cached):
 
     def inputs(self, data: Data) -> dict[str, Any]:
         arrays = self.tokens(data, "qkv")
-        for name in _PAGING[:2]:
+        for name in _CACHES:
             arrays[name] = data.normal(arrays[name].shape, self.cache_dtype or self.dtype, scale=0)
         shape = (self.seqlen, self.head_dim // 2)
         return arrays | {"cos": data.normal(shape, "f32"), "sin": data.normal(shape, "f32")}
@@ -520,15 +513,9 @@ class AppendKv(_Cached):
         return self.shares_of_cache(arrays, new) | {"cos": new, "sin": new}
 
     def error(self, arrays: Arrays) -> float:
-        caches = [arrays[name] for name in _PAGING[:2]]
-        inputs = [
-            arrays["k"],
-            arrays["v"],
-            *map(np.zeros_like, caches),
-            *(arrays[name] for name in _PAGING[2:]),
-        ]
-        turned = {name: arrays[name] for name in ("q", "cos", "sin")}
-        return append_kv_error([*caches, arrays["out"]], *inputs, **turned, **self.keywords())
+        results = [arrays[name] for name in (*_CACHES, "out")]
+        before = {name: np.zeros_like(arrays[name]) for name in _CACHES}
+        return append_kv_error(results, **self.arguments(arrays) | before)
 
 
 def _each_schedule(problem: Problem, device: Device) -> Iterator[Problem]:

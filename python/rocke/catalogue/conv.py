@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rocke._native import Device
-from rocke.catalogue._accuracy import ACTIVATIONS, ULP, Real, real, worst_error
+from rocke.catalogue._accuracy import ACTIVATIONS, ULP, Real, activated, real, worst_error
 from rocke.catalogue._fields import FLOATS, dtype_among, flag
 from rocke.catalogue._problem import Arrays, Data, Problem
 
@@ -111,8 +111,8 @@ def conv_error(result: Any, op: Callable[..., Real], a: Any, b: Any, /, **keywor
     size = op(np.abs(real(a)), np.abs(real(b)), **plain)
     size += sum(np.abs(real(keywords[name])) for name in added if keywords.get(name) is not None)
     slack = (terms / 8 + 8) * ULP * size
-    if keywords.get("activation") not in (None, "relu"):
-        slack = 1.13 * slack + 1e-6 * np.maximum(size, 1)
+    if activation := keywords.get("activation"):
+        _, slack = activated(activation, size, slack)
     return worst_error(result, op(a, b, **keywords), slack)
 
 
@@ -185,8 +185,8 @@ class Conv2d(_Convolution):
         return arrays | ({"bias": data.normal((self.filters,), self.dtype)} if self.bias else {})
 
     def error(self, arrays: Arrays) -> float:
-        out, x, w, bias = (arrays.get(name) for name in ("out", "x", "w", "bias"))
-        return conv_error(out, conv, x, w, bias=bias, **self.keywords())
+        out, x, w = arrays["out"], arrays["x"], arrays["w"]
+        return conv_error(out, conv, x, w, **self.arguments(arrays, "x", "w"))
 
 
 class Conv1d(Conv2d):

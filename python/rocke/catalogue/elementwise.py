@@ -123,8 +123,7 @@ class Elementwise(Matrix):
         return {name: data.normal((self.m, self.n), self.dtype) for name in names}
 
     def error(self, arrays: Arrays) -> float:
-        x, y = arrays["x"], arrays.get("y")
-        return elementwise_error(arrays["out"], self.function, x, y)
+        return elementwise_error(arrays["out"], **self.arguments(arrays))
 
 
 class Cast(Matrix):
@@ -166,8 +165,7 @@ class Rotary(Problem):
         }
 
     def error(self, arrays: Arrays) -> float:
-        tensors = (arrays[name] for name in ("out", "x", "cos", "sin", "positions"))
-        return rotary_error(*tensors, **self.keywords())
+        return rotary_error(arrays["out"], **self.arguments(arrays))
 
 
 def selftest_problems(device: Device) -> Iterator[Problem]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rocke._native import Device
 from rocke.catalogue._accuracy import mismatch
-from rocke.catalogue._fields import FLOATS, FP8, dtype_among, flag
+from rocke.catalogue._fields import NUMBERS, dtype_among, flag
 from rocke.catalogue._problem import Arrays, Data, Problem
 
 
@@ -27,7 +27,7 @@ class Embedding(Problem):
     tokens: int = flag(64, "ids")
     rows: int = flag(1024, "of the table")
     dim: int = flag(4096, "elements of a row")
-    dtype: str = flag("bf16", type=dtype_among(*FLOATS, "f64", *FP8, "i8", "i32", "i64"))
+    dtype: str = flag("bf16", type=dtype_among(*NUMBERS))
     id_dtype: str = flag("i64", type=dtype_among("i32", "i64"))
 
     def inputs(self, data: Data) -> dict[str, Any]:

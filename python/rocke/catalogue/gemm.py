@@ -211,9 +211,9 @@ class _Summed(Problem):
         return self.error_on(arrays, None)
 
     def meaning(self, arrays: Arrays, arch: str | None) -> dict[str, Any]:
-        """The reference's keywords."""
+        """The reference's arguments."""
         allowed = product_error(arch, arrays["a"], arrays["b"], self.options()["fast_sums"])
-        return self.keywords("fast_sums", "split_k") | {"product_error": allowed}
+        return self.arguments(arrays, "fast_sums", "split_k") | {"product_error": allowed}
 
 
 class _Matrices(_Summed):
@@ -296,8 +296,7 @@ class _Matrices(_Summed):
         return super().options() | options | {f"block_{p}": b for p, b in blocks.items() if all(b)}
 
     def error_on(self, arrays: Arrays, arch: str | None) -> float:
-        inputs = {name: array for name, array in arrays.items() if name != "out"}
-        return gemm_error(arrays["out"], **inputs, **self.meaning(arrays, arch))
+        return gemm_error(arrays["out"], **self.meaning(arrays, arch))
 
 
 class Gemm(_Matrices):
@@ -344,8 +343,7 @@ class Contract(_Summed):
         return {port: _operand(data, shape, self.dtype) for port, shape in shapes.items()}
 
     def error_on(self, arrays: Arrays, arch: str | None) -> float:
-        tensors = {port: arrays[port] for port in "ab"}
-        return contract_error(arrays["out"], **tensors, **self.meaning(arrays, arch))
+        return contract_error(arrays["out"], **self.meaning(arrays, arch))
 
 
 class Tf32Probe(Problem):

@@ -168,8 +168,7 @@ class TopkSoftmax(_Routing):
         return {"logits": data.normal((self.tokens, self.experts), self.dtype)}
 
     def error(self, arrays: Arrays) -> float:
-        tensors = (arrays[name] for name in ("weights", "ids", "logits"))
-        return topk_softmax_error(*tensors, **self.keywords("k"))
+        return topk_softmax_error(**self.arguments(arrays, "k"))
 
 
 class MoeSort(_Routing):
@@ -218,10 +217,8 @@ class FusedMoe(_Routing):
         return {name: chosen for name in arrays if name.startswith(("w_", "scale_"))}
 
     def error(self, arrays: Arrays) -> float:
-        names = ("out", "x", "w_gate_up", "w_down", "topk_weights", "topk_ids")
-        scales = {name: arrays.get(name) for name in ("scale_gate_up", "scale_down")}
         inexact = product_error(None, arrays["w_down"], arrays["w_down"])
-        return fused_moe_error(*map(arrays.get, names), product_error=inexact, **scales)
+        return fused_moe_error(arrays["out"], product_error=inexact, **self.arguments(arrays))
 
 
 def selftest_problems(device: Device) -> Iterator[Problem]:

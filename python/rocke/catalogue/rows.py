@@ -8,7 +8,7 @@ import numpy as np
 
 from rocke._native import Device
 from rocke.catalogue._accuracy import TINY, ULP, Real, real, worst_error
-from rocke.catalogue._fields import flag
+from rocke.catalogue._fields import flag, integer
 from rocke.catalogue._problem import Arrays, Data, Problem
 from rocke.catalogue.elementwise import Matrix, elementwise_error
 
@@ -138,8 +138,8 @@ class RmsNorm(Matrix):
         return {name: data.normal(shape, self.dtype) for name, shape in shapes.items()}
 
     def error(self, arrays: Arrays) -> float:
-        given = {name: arrays.get(name) for name in ("x", "weight", "bias", "residual", "scale")}
-        error = norm_error(arrays["out"], layer=self.op == "layer_norm", **given, **self.keywords())
+        given = self.arguments(arrays, "residual_out")
+        error = norm_error(arrays["out"], layer=self.op == "layer_norm", **given)
         if not self.residual:
             return error
         total, x, residual = arrays["residual_out"], arrays["x"], arrays["residual"]
@@ -164,22 +164,24 @@ class SmoothQuant(Matrix):
         return smooth_quant_error(*(arrays[k] for k in ("out", "scale", "x", "smooth")))
 
 
-class Softmax(Matrix):
+class AlongAxis(Matrix):
+    axis: int = flag(1, choices=(0, 1, -1, -2), type=integer)
+
+
+class Softmax(AlongAxis):
     """Softmax along an axis."""
 
     op = "softmax"
-    axis: int = flag(1, choices=(0, 1))
 
     def error(self, arrays: Arrays) -> float:
         return softmax_error(arrays["out"], arrays["x"], **self.keywords())
 
 
-class Reduce(Matrix):
+class Reduce(AlongAxis):
     """The sum, mean, maximum or minimum along an axis."""
 
     op = "reduce"
     function: str = flag("sum", choices=("sum", "mean", "max", "min"))
-    axis: int = flag(1, choices=(0, 1))
 
     def error(self, arrays: Arrays) -> float:
         return reduce_error(arrays["out"], x=arrays["x"], **self.keywords())

@@ -116,4 +116,4 @@ def host_arrays(problem: Tunable, device: Device) -> tuple[dict[str, Any], _nati
     plan = Invocation(operation(problem.op), arrays, problem.options(), device, None, "llvm").plan()
     for name, shape, dtype in plan.outputs:
         arrays[name] = np.zeros(shape, numpy_dtype(dtype))
-    return {name: array for name, array in arrays.items() if array is not None}, plan
+    return arrays, plan

@@ -8,7 +8,7 @@ import numpy as np
 from rocke import _native
 from rocke._lazy import load
 from rocke._native import TunedProblem
-from rocke.tuning._store import Place, store_at
+from rocke.tuning._store import Place, Store
 from rocke.tuning._tune import CANDIDATES
 
 _FEWEST_PROBLEMS = 8
@@ -36,7 +36,7 @@ def train(op: str, arch: str, store: Place = None) -> int:
     It then chooses for calls of the same kinds and like sizes that were not tuned. If any results
     are measured, modelled ones are left out. Gives the number of problems that it learned from.
     """
-    results, arch = store_at(store), _native.canonical_arch(arch)
+    results, arch = Store(store), _native.canonical_arch(arch)
     problems = [p for p in results.read().problems if (p.arch, p.call.split()[0]) == (arch, op)]
     problems = [each for each in problems if each.measured] or problems
     results.append(fit(problems, op, arch)[0])

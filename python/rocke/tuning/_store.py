@@ -14,6 +14,8 @@ _START = b'{"rocke_tuning":'
 _HEAD_BYTES = 1 << 20
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
+Place = str | os.PathLike[str] | None  # a Store is a path too
+
 
 class Store:
     """A file of tuning results; by default the one that the dispatcher reads.
@@ -21,11 +23,14 @@ class Store:
     Records are only ever added, each in one locked write, so processes may share it.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, path: Place = None) -> None:
         self._active = os.fsdecode(_native.tuning_store_path())
         if path is None and not self._active:
             raise ValueError("there is no tuning store. Name a file, or set ROCKE_TUNING to one.")
         self.path = Path(self._active if path is None else path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def read(self) -> _native.TuningStore:
         """Its `.problems`, and `.notes` on the lines that cannot be used."""
@@ -66,10 +71,3 @@ class Store:
         except OSError as error:
             reason = error.strerror or error
             raise OSError(f"cannot write the tuning store {self.path}: {reason}") from None
-
-
-Place = Store | str | os.PathLike[str] | None
-
-
-def store_at(place: Place) -> Store:
-    return place if isinstance(place, Store) else Store(place)

@@ -14,7 +14,7 @@ import rocke
 from rocke._native import Device, TunedProblem
 from rocke.catalogue import Problem
 from rocke.tuning._problems import Captured, Tunable, call_of, name_if_shared
-from rocke.tuning._store import Place, store_at
+from rocke.tuning._store import Place, Store
 from rocke.tuning._trial import describe, trial
 
 CANDIDATES = 24
@@ -63,7 +63,7 @@ def tune(
     if isinstance(configs, str):
         raise TypeError("configs is a list of configurations, not one string.")
     work = [_problem(each) for each in _listed(problems)]
-    results = store_at(store)
+    results = Store(store)
     results.check_writable()
     given = name_if_shared(device) if isinstance(device, Device) else device
     names = [given or getattr(each, "device", None) for each in work]
