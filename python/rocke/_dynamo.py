@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import update_wrapper
 from sys import modules
+from types import NoneType
 from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,14 +21,19 @@ def hidden_from_dynamo(function: Function, in_graph: Callable[..., Any] | None =
 
     It ends its graph and runs the function as it is. Given `in_graph`, and arguments that a graph
     can hold, it instead runs that on fake tensors, and records the ops of PyTorch that it calls.
-    That gives its result in a list, and None as an empty one, since None alone is refused.
     """
+
+    def traced(args: Any, keywords: Any) -> Any:
+        assert in_graph is not None
+        return _hide_none([in_graph(*_restore_none(args), **dict(_restore_none(keywords)))])
+
+    traced.__name__ = function.__name__
 
     def call(*args: Any, **keywords: Any) -> Any:
         if "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling():
             if in_graph is not None and _fit_a_graph((*args, *keywords.values())):
-                results = modules["torch._dynamo"].nonstrict_trace(in_graph)(*args, **keywords)
-                return results[0] if results else None
+                given = _hide_none([args, list(keywords.items())])
+                return _restore_none(modules["torch._dynamo"].nonstrict_trace(traced)(*given))[0]
             modules["torch._dynamo"].graph_break(msg=_WHY)
             return untraced(function)(*args, **keywords)
         return function(*args, **keywords)
@@ -39,11 +45,27 @@ def hidden_from_dynamo(function: Function, in_graph: Callable[..., Any] | None =
 
 def _fit_a_graph(values: Iterable[Any]) -> bool:
     torch = modules["torch"]
-    plain = (torch.Tensor, torch.dtype, int, float, str, type(None))
+    plain = (torch.Tensor, torch.dtype, int, float, str, NoneType)
     return all(
         _fit_a_graph(each) if isinstance(each, (tuple, list)) else isinstance(each, plain)
         for each in values
     )
+
+
+def _hide_none(value: Any) -> Any:
+    """nonstrict_trace neither takes nor gives None. An empty dict stands in, as no op has dicts."""
+    return _replaced(value, NoneType, {})
+
+
+def _restore_none(value: Any) -> Any:
+    return _replaced(value, dict, None)
+
+
+def _replaced(value: Any, kind: type, by: Any) -> Any:
+    if not isinstance(value, (tuple, list)):
+        return by if isinstance(value, kind) else value
+    items = [_replaced(each, kind, by) for each in value]
+    return items if isinstance(value, list) else tuple(items)
 
 
 def untraced(function: Function) -> Function:

@@ -96,6 +96,24 @@ def test_a_compiled_call_that_gives_nothing_still_writes(place, where, compiled)
     assert caches.sum((1, 2, 3, 4)).tolist() == [64, 128]
 
 
+def test_a_compiled_call_takes_none_wherever_an_eager_one_does(place, where, compiled):
+    def function(x, q):
+        return (
+            ops.argmax(x, None, **where),
+            ops.argmax(x, **where),
+            ops.sum(x, axis=None, **where),
+            ops.gemm(x, x.T, bias=None, config=None, **where),
+            ops.rms_norm(x, None, **where),
+            ops.attention(q, q, q, window=(None, 0), **where),
+        )
+
+    x, q = torch.randn(8, 32).half().to(place), torch.randn(1, 4, 1, 32).half().to(place)
+    given = compiled(function)(x, q)
+    assert all(map(torch.equal, given, function(x, q)))
+    assert torch.equal(given[0], x.argmax()) and torch.equal(given[1], x.argmax(-1))
+    assert torch.equal(torch.ops.rocke.argmax(x), x.argmax())
+
+
 def test_a_compiled_call_takes_a_format_that_pytorch_names_otherwise(place, where, compiled):
     def product(a, b):
         return ops.gemm(a, b, b_format="fp4", **where)

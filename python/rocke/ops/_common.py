@@ -63,11 +63,9 @@ def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
     def in_graph(*args: Any, **keywords: Any) -> Any:
         try:
             with handled_by(load("rocke.torch._operations").record):
-                results = function(*args, **keywords)
-                return [] if results is None else [results]
+                return function(*args, **keywords)
         except (TypeError, ValueError) as error:
             warn(f"torch.compile met a wrong call: {error}")  # its own error may hide this one
             raise
 
-    in_graph.__name__ = function.__name__
     return hidden_from_dynamo(function, in_graph)
