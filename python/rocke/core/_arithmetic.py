@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partialmethod, reduce
 
 from rocke.core._builder import Operand, type_name
 from rocke.core._table_ops import TableOps
@@ -104,10 +104,7 @@ class Arithmetic(TableOps):
             raise TypeError(f"a number cannot be converted to {target}.")
         return self._wrap(self._writer().convert(self.operand(v).native, name, saturate))
 
-    def cast_f32_to(self, v: Operand, target: Type) -> Value:
-        return self.convert(v, target)
-
-    vec_cast_f32_to = cast_f32_to
+    cast_f32_to = vec_cast_f32_to = convert
     cast_to_f32 = sitofp_f32 = cvt_f64_to_f32 = _conversion(F32)
     cvt_fp8_to_f32 = cvt_bf8_to_f32 = cvt_pk_f32_fp8x4 = cvt_pk_f32_bf8x4 = cast_to_f32
     trunc_f32_to_f16 = vec_trunc_f32_to_f16 = _conversion(F16)
@@ -124,14 +121,9 @@ class Arithmetic(TableOps):
     def zero_vec(self, elem: Type, n: int) -> Value:
         return self.const(0, VectorType(elem, n))
 
-    def zero_vec_f32(self, n: int) -> Value:
-        return self.zero_vec(F32, n)
-
-    def zero_vec_f32_4(self) -> Value:
-        return self.zero_vec(F32, 4)
-
-    def zero_vec_f16(self, n: int) -> Value:
-        return self.zero_vec(F16, n)
+    zero_vec_f16 = partialmethod(zero_vec, F16)
+    zero_vec_f32 = partialmethod(zero_vec, F32)
+    zero_vec_f32_4 = partialmethod(zero_vec, F32, 4)
 
     def undef_vec(self, elem: Type, n: int) -> Value:
         return self.undefined(VectorType(elem, n))

@@ -2,7 +2,8 @@
 
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partialmethod
 
 from rocke.core._arithmetic import Arithmetic
 from rocke.core._builder import Operand, type_name
@@ -54,13 +55,6 @@ def _with_count(value: Value, count: int) -> Value:
     return value
 
 
-def _typed_load(dtype: Type) -> Callable[..., Value]:
-    def load(self: "Memory", ptr: Value, idx: Operand, *, align: int | None = None) -> Value:
-        return self.global_load(ptr, idx, dtype, align=align)
-
-    return load
-
-
 class Memory(Arithmetic):
     def _pointer(self, ptr: Value) -> PtrType:
         given = self.operand(ptr).type
@@ -92,16 +86,16 @@ class Memory(Arithmetic):
         at = self.element_ptr(ptr, idx, dtype)
         return self.load(at, 0, _alignment(dtype.elem, align), dtype)
 
-    global_load_f16 = _typed_load(F16)
-    global_load_bf16 = _typed_load(BF16)
-    global_load_f32 = _typed_load(F32)
-    global_load_f64 = _typed_load(F64)
-    global_load_i8 = _typed_load(I8)
-    global_load_i16 = _typed_load(I16)
-    global_load_i32 = _typed_load(I32)
-    global_load_i64 = _typed_load(I64)
-    global_load_fp8e4m3 = _typed_load(FP8E4M3)
-    global_load_bf8e5m2 = _typed_load(BF8E5M2)
+    global_load_f16 = partialmethod(global_load, dtype=F16)
+    global_load_bf16 = partialmethod(global_load, dtype=BF16)
+    global_load_f32 = partialmethod(global_load, dtype=F32)
+    global_load_f64 = partialmethod(global_load, dtype=F64)
+    global_load_i8 = partialmethod(global_load, dtype=I8)
+    global_load_i16 = partialmethod(global_load, dtype=I16)
+    global_load_i32 = partialmethod(global_load, dtype=I32)
+    global_load_i64 = partialmethod(global_load, dtype=I64)
+    global_load_fp8e4m3 = partialmethod(global_load, dtype=FP8E4M3)
+    global_load_bf8e5m2 = partialmethod(global_load, dtype=BF8E5M2)
 
     def global_store(
         self, ptr: Value, idx: Operand, value: Operand, *, align: int | None = None
@@ -191,8 +185,7 @@ class Memory(Arithmetic):
         name = repr(name_hint) if name_hint else ""
         return Value(self, self._writer().allocate_array(size, elem.name, name), array)
 
-    def smem_alloc_f32(self, shape: Sequence[int], name_hint: str = "smem") -> Value:
-        return self.smem_alloc(F32, shape, name_hint)
+    smem_alloc_f32 = partialmethod(smem_alloc, F32)
 
     def smem_ptr(self, smem: Value, *indices: Operand) -> Value:
         """The address of one element of an array from smem_alloc."""
@@ -225,11 +218,8 @@ class Memory(Arithmetic):
     def smem_load(self, smem: Value, *indices: Operand) -> Value:
         return self.smem_load_vN(smem, *indices, dtype=self._pointer(smem).pointee)
 
-    def smem_load_vN_f16(self, smem: Value, *indices: Operand, n: int = 1) -> Value:
-        return self.smem_load_vN(smem, *indices, dtype=F16, n=n)
-
-    def smem_load_vN_f32(self, smem: Value, *indices: Operand, n: int = 1) -> Value:
-        return self.smem_load_vN(smem, *indices, dtype=F32, n=n)
+    smem_load_vN_f16 = partialmethod(smem_load_vN, dtype=F16)
+    smem_load_vN_f32 = partialmethod(smem_load_vN, dtype=F32)
 
     def smem_load_v4_f16(self, smem: Value, row: Operand, col: Operand) -> Value:
         return self.smem_load_vN(smem, row, col, dtype=F16, n=4)
@@ -273,8 +263,7 @@ class Memory(Arithmetic):
     ) -> Value:
         return self.buffer_load(rsrc, voffset, soffset, VectorType(dtype, n))
 
-    def buffer_load_f16(self, rsrc: Value, voffset: Operand, soffset: Operand) -> Value:
-        return self.buffer_load(rsrc, voffset, soffset, F16)
+    buffer_load_f16 = partialmethod(buffer_load, dtype=F16)
 
     def buffer_load_vN_f16(
         self, rsrc: Value, voffset: Operand, soffset: Operand, dwords: int
