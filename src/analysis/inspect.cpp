@@ -5,7 +5,6 @@
 
 #include "analysis/json.h"
 #include "analysis/loops.h"
-#include "analysis/mix.h"
 #include "runtime/code_object.h"
 #include "support/error.h"
 #include "support/text.h"

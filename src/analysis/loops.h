@@ -1,8 +1,10 @@
-// The loops of a kernel, from its control-flow graph.
+// What a kernel's code says of it: its loops, from its control-flow graph, and its mix of
+// instructions. They are named by their position in the code.
 #pragma once
 
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "toolchain/decoder.h"
@@ -22,5 +24,9 @@ struct ControlFlow {
 };
 
 ControlFlow find_loops(std::span<const isa::Instruction> code, uint32_t entry);
+
+// Instructions by kind. It goes by their names, so it also knows those that the emulator lacks.
+// "mfma", "valu", "ds_read", ...: a field of rocke.analysis.IsaStats.
+std::string_view kind_of(const isa::Instruction& instruction);
 
 }  // namespace rocke::analysis

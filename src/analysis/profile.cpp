@@ -5,7 +5,6 @@
 
 #include "analysis/json.h"
 #include "analysis/loops.h"
-#include "analysis/mix.h"
 
 namespace rocke::analysis {
 namespace {

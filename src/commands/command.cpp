@@ -7,8 +7,8 @@
 #include "recipe/document.h"
 #include "support/files.h"
 #include "support/parse.h"
+#include "support/system.h"
 #include "support/text.h"
-#include "support/version.h"
 
 namespace rocke::command {
 

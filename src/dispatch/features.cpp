@@ -1,4 +1,4 @@
-#include "dispatch/features.h"
+#include "dispatch/ranker.h"
 
 #include <algorithm>
 #include <cmath>

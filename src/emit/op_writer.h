@@ -7,12 +7,35 @@
 #include <vector>
 
 #include "emit/flavor.h"
-#include "emit/templates.h"
 #include "ir/kernel.h"
+#include "ir/op_table.h"
 #include "ir/typing.h"
 #include "support/format.h"
 
 namespace rocke::emit {
+
+// The op table's spellings, split once into text and placeholders.
+struct Piece {
+  enum class Kind : uint8_t {
+    Text,
+    Result,
+    Temporary,
+    Operand,
+    Cast,
+    Attribute,
+    Type,
+    Target,
+    Flavor
+  };
+  Kind kind = Kind::Text;
+  int index = 0;     // of the operand, attribute or type variable
+  std::string text;  // the text, the temporary's name, the property after the dot, or a cast's type
+};
+
+using Line = std::vector<Piece>;
+
+// The lines of `lowering`, which is one of `op`'s. Inline PTX is one line.
+const std::vector<Line>& lines_of(const ir::OpInfo& op, const ir::Lowering& lowering);
 
 class OpWriter {
  public:

@@ -1,4 +1,4 @@
-#include "emit/templates.h"
+#include "emit/op_writer.h"
 
 #include <algorithm>
 #include <cctype>

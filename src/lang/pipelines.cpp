@@ -4,7 +4,6 @@
 // releases windows itself, has supplies or alternates is attention's: each window has a ring, and
 // the turn ends when the last is released. Either way the loop acquires and releases every tile
 // exactly once, so no kernel can wait for ever.
-#include "lang/pipelines.h"
 
 #include <algorithm>
 #include <utility>

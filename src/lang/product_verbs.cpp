@@ -1,7 +1,6 @@
 // Matrix products.
 
 #include "lang/operators.h"
-#include "lang/pipelines.h"
 #include "lang/verbs.h"
 #include "support/error.h"
 #include "tile/mma.h"

@@ -1,6 +1,7 @@
 // The functions, methods and attributes that a program can name.
 #pragma once
 
+#include "lang/context.h"
 #include "lang/interpreter.h"
 
 namespace rocke::lang {
@@ -55,5 +56,14 @@ std::pair<int, int> span_in(int size, const Object& index);
 tile::Window window_of(Context& context, const Piece& piece,
                        std::optional<std::array<int, 2>> box = {});
 bool fits_tma(const Context& context, const View& view);
+
+// What products need of the pipeline whose windows they multiply.
+//
+// The loop of this call of pipeline() does more than multiply, so it must be built again with
+// spaced turns.
+[[noreturn]] void space_turns(Context& context, const Node* call);
+
+// `site` is that of a window's reader.
+void check_not_released(const Context& context, size_t site);
 
 }  // namespace rocke::lang

@@ -6,7 +6,7 @@
 #include "python/bindings.h"
 #include "support/error.h"
 #include "support/files.h"
-#include "support/version.h"
+#include "support/system.h"
 #include "target/names.h"
 #include "toolchain/compile.h"
 

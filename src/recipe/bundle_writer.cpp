@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "recipe/document.h"
+#include "support/system.h"
 #include "support/text.h"
-#include "support/version.h"
 
 namespace rocke::recipe {
 

@@ -4,8 +4,8 @@
 #include "support/error.h"
 #include "support/json.h"
 #include "support/parse.h"
+#include "support/system.h"
 #include "support/text.h"
-#include "support/version.h"
 
 namespace rocke::recipe {
 namespace {

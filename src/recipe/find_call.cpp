@@ -1,4 +1,4 @@
-#include "recipe/find_call.h"
+#include "recipe/upgrade.h"
 
 #include <algorithm>
 #include <numeric>

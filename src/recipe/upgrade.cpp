@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "recipe/find_call.h"
 #include "support/text.h"
 
 namespace rocke::recipe {

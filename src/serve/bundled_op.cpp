@@ -8,6 +8,9 @@
 namespace rocke {
 namespace {
 
+using recipe::NotInBundle;
+namespace record = recipe::record;
+
 // A call whose addresses claim less alignment than they have, so that its forms are narrower.
 struct NarrowedCall {
   Call call;
@@ -98,9 +101,6 @@ std::optional<Plan> plan_narrower(const lang::Program& program, const Plan& want
 }
 
 }  // namespace
-
-using recipe::NotInBundle;
-namespace record = recipe::record;
 
 std::shared_ptr<Function> load_function(Device& device, std::span<const uint8_t> binary,
                                         std::string_view symbol) {

@@ -157,4 +157,6 @@ void watch_for_exit() {
   if (std::atexit([] { exiting = true; }) != 0) fail<Error>("cannot register an exit handler");
 }
 
+std::string_view version() { return ROCKE_VERSION; }
+
 }  // namespace rocke

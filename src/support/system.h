@@ -61,4 +61,6 @@ class SharedLibrary {
 bool process_is_exiting();
 void watch_for_exit();
 
+std::string_view version();
+
 }  // namespace rocke

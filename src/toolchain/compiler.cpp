@@ -3,7 +3,6 @@
 #include "support/error.h"
 #include "support/system.h"
 #include "support/text.h"
-#include "support/version.h"
 #include "toolchain/cache.h"
 #include "toolchain/stopwatch.h"
 

@@ -6,7 +6,6 @@
 
 #include "support/format.h"
 #include "support/text.h"
-#include "toolchain/excerpt.h"
 #include "toolchain/instruction_table.h"
 #include "toolchain/wait_states.h"
 

@@ -1,4 +1,4 @@
-#include "toolchain/excerpt.h"
+#include "toolchain/errata.h"
 
 #include <llvm/Object/ObjectFile.h>
 

@@ -186,4 +186,4 @@ def test_no_binding_hands_over_the_gil_without_telling_a_fork():
     if not sources:
         pytest.skip("needs a checkout")
     lines = (line for source in sources for line in source.read_text().splitlines())
-    assert [line for line in lines if "gil_scoped_" in line] == [], "use python/gil.h"
+    assert [line for line in lines if "gil_scoped_" in line] == [], "use python/bindings.h"

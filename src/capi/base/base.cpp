@@ -2,7 +2,7 @@
 
 #include "capi/boundary.h"
 #include "emulator/emulator.h"
-#include "support/version.h"
+#include "support/system.h"
 
 using namespace rocke;
 using namespace rocke::capi;

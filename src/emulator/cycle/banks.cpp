@@ -1,4 +1,4 @@
-#include "emulator/cycle/banks.h"
+#include "emulator/cycle/compute_unit.h"
 #include "emulator/cycle/constants.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-#include "emulator/sanitizer/data_flow.h"
+#include "emulator/sanitizer/memory_model.h"
 
 #include <algorithm>
 #include <bitset>

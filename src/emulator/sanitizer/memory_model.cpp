@@ -1,7 +1,6 @@
 #include "emulator/sanitizer/memory_model.h"
 
 #include "emulator/program.h"
-#include "emulator/sanitizer/data_flow.h"
 
 namespace rocke::emu {
 namespace {

@@ -12,6 +12,9 @@
 namespace rocke {
 namespace {
 
+using namespace tile;
+using ir::Type;
+
 int inner_axis(const TensorArg& matrix) {
   const Extents& strides = matrix.strides;
   if (strides[0] == 1 || strides[1] == 1) return strides[1] == 1 ? 1 : 0;
@@ -94,9 +97,6 @@ tile::TensorView matrix_at(tile::TensorView matrices, const Batch& batch) {
   }
   return matrices;
 }
-
-using namespace tile;
-using ir::Type;
 
 void check_matrix(std::string_view what, const GemmMatrix& matrix) {
   check_form(what, matrix.memory, matrix.dtype);
