@@ -1,5 +1,7 @@
 """What gemm refuses, and what it says."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -91,7 +93,8 @@ def test_any_configuration_is_built_or_refused():
             explain(gemm, A.T if random.random() < 0.5 else A, A, config=config, arch=str(arch))
             built += 1
         except ValueError as error:
-            assert str(error).startswith("gemm spec"), config
+            at_odds = re.search("single stages=[23]|double stages=1", config)
+            assert str(error).startswith("gemm: the schedule" if at_odds else "gemm spec"), config
     assert built > 50
 
 
