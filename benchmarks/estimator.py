@@ -1,7 +1,7 @@
 """The estimator's time beside the measured one, on problems of every family.
 
 Each call is timed alone, on caches that hold none of its data, as in `rocke bench`. The
-rates were fitted to seed 1. The status is 1 if the median error is 15% or more.
+status is 1 if the median error is 15% or more.
 """
 
 import argparse
