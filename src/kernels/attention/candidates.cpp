@@ -333,7 +333,8 @@ std::vector<Candidate> forward_candidates(const Problem& problem, const Machine&
         const double wanted = std::min(each * machine.compute_units / std::max(jobs, 1.0),
                                        mean_keys(problem) / kFewestKeys);
         const int splits = sparse ? 1 : static_cast<int>(std::clamp<double>(wanted, 1, kMaxSplits));
-        // Measured with TMA: decode in one round is 1% faster with the heads of a page apart.
+        // Decode in one round is 1% faster with the heads of a page apart. That was measured only
+        // on the target that has TMA, though decode itself copies by cp.async.
         const bool one_round =
             problem.has(Role::Table) && jobs * splits <= 2 * machine.compute_units;
         config.band = one_round && machine.target.has(Feature::Tma) ? 1 : Config().band;
