@@ -1,0 +1,42 @@
+"""What every family gives the scripts that check and time AITER's kernels."""
+
+import csv
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rocke.devices import Device
+
+ARCHES = ("gfx942", "gfx950")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One code object on one small problem."""
+
+    family: str  # a row of the table, such as "GEMM, int8"
+    arch: str
+    file: Path
+    problem: str
+    # Launches it, and gives its largest difference from NumPy as a multiple of the bound.
+    check: Callable[[Device], float]
+    # The kinds of finding that are true of this kernel, each with what the kernel does.
+    findings: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class MeasuredRun:
+    """A time that AMD published, and the launches that it is the sum of."""
+
+    family: str
+    arch: str
+    compute_units: int
+    problem: str
+    group: str  # runs of one group are held out together: a weight's shape, or a length
+    seconds: float
+    launch: Callable[[Device], None]  # on arrays that are not filled
+
+
+def read_table(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file, skipinitialspace=True))
