@@ -1,7 +1,7 @@
 """What every family gives the scripts that check and time AITER's kernels."""
 
 import csv
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,6 +22,16 @@ class Case:
     check: Callable[[Device], float]
     # The kinds of finding that are true of this kernel, each with what the kernel does.
     findings: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """What a module checks."""
+
+    # The files of each family, as patterns under hsa/ARCH in which * also matches a slash.
+    objects: Mapping[str, tuple[str, ...]]
+    # Every worker process lists the cases again, so arrays are made only when one is checked.
+    cases: Callable[[Path], Iterator[Case]]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,110 @@
+"""Runs the hand-written kernels of a checkout of ROCm/aiter in the emulator, against NumPy.
+
+It exits with status 1 if a code object does not load, if an answer is wrong, if the sanitizer
+finds something that a case does not list, or if it does not find something that a case lists.
+"""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+
+import rocke
+from aiter_kernels import checking
+from aiter_kernels.case import ARCHES, Case, Suite
+from aiter_kernels.checking import name_of
+from rocke._workers import Workers
+
+SUITES: list[Suite] = [
+    # Suite(gemm.OBJECTS, gemm.cases),
+]
+
+
+def check_loading(checkout: Path, files: Sequence[Path], workers: Executor) -> list[str]:
+    """Prints how many of the files load and decode, and gives a line for each that does not."""
+    problems = dict(zip(files, workers.map(checking.load, files)))
+    for arch in ARCHES:
+        own = [problems[f] for f in files if name_of(f, checkout).startswith(f"{arch}/")]
+        print(f"{arch}: {own.count(None)} of {len(own)} code objects load and decode.")
+    return [f"{name_of(file, checkout)}: {why}" for file, why in problems.items() if why]
+
+
+def label_of(case: Case, checkout: Path) -> str:
+    return f"{case.family}: {name_of(case.file, checkout)}, {case.problem}"
+
+
+def parse(words: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", type=Path, help="a checkout of ROCm/aiter")
+    parser.add_argument(
+        "--only",
+        default="",
+        metavar="PATTERN",
+        help="a regular expression to find in a case's 'FAMILY: ARCH/FILE, PROBLEM'",
+    )
+    cores = len(os.sched_getaffinity(0))
+    parser.add_argument("-j", "--workers", type=int, default=cores, help="by default, one a core")
+    parser.add_argument("-v", "--verbose", action="store_true", help="print a line for each case")
+    parser.add_argument("--no-sanitize", action="store_true", help="check only the answers")
+    options = parser.parse_args(words)
+    for arch in ARCHES:
+        if not (options.checkout / "hsa" / arch).is_dir():
+            parser.error(f"{options.checkout} is no checkout of ROCm/aiter: it has no hsa/{arch}.")
+    if options.workers < 1:
+        parser.error(f"--workers takes 1 or more, but was given {options.workers}.")
+    try:
+        options.only = re.compile(options.only)
+    except re.error as error:
+        parser.error(f"--only takes a regular expression, but {options.only!r} has: {error}.")
+    return options
+
+
+def main(words: Sequence[str] | None = None, suites: Sequence[Suite] = SUITES) -> int:
+    options = parse(words)
+    checkout = options.checkout.resolve()
+    chosen = [
+        (case, suite.cases, index)
+        for suite in suites
+        for index, case in enumerate(checking.listed(suite.cases, checkout))
+        if options.only.search(label_of(case, checkout))
+    ]
+    launched = {case.file for case, _, _ in chosen}
+    files = [
+        file
+        for file in checking.objects_of(checkout)
+        if file in launched or options.only.search(name_of(file, checkout))
+    ]
+    if not files:
+        sys.exit(f"no case or code object in {checkout} matches {options.only.pattern!r}.")
+
+    results = []
+    with Workers(options.workers) as workers:
+        failures = check_loading(checkout, files, workers)
+        futures = [
+            workers.submit(checking.run, cases, checkout, index, not options.no_sanitize)
+            for _, cases, index in chosen
+        ]
+        for (case, _, _), future in zip(chosen, futures):
+            outcome, label = future.result(), label_of(case, checkout)
+            results.append((case, outcome))
+            if outcome.failure:
+                failures.append(f"{label}: {outcome.failure}")
+            if options.verbose:
+                verdict = "FAILED" if outcome.failure else f"{outcome.error:.2f} of the bound"
+                print(f"{label}: {verdict}, {outcome.seconds:.2f} s", flush=True)
+
+    families = {name: patterns for suite in suites for name, patterns in suite.objects.items()}
+    print(f"\nEmulated by rocke {rocke.__version__}. The columns count code objects.\n")
+    print(checking.family_table(checkout, families, results))
+    if findings := checking.true_findings(results):
+        print("\nTrue findings:\n", *findings, sep="\n")
+    if failures:
+        print("\nFailures:\n", *failures, sep="\n")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
