@@ -1,0 +1,160 @@
+"""Attention forward: the kernels of hsa/ARCH/fmha_v3_fwd."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from aiter_kernels.arrays import BF16, Array, fp8_of, read_only, unwritten, zeros
+from aiter_kernels.attention_problem import Attention, Mask, Strides, measured_rows
+from aiter_kernels.case import ARCHES, Case, MeasuredRun, read_table
+from aiter_kernels.launch import Argument, in_slots, launch
+from rocke.catalogue._accuracy import Real, real, worst_error
+from rocke.catalogue.attention import _sequences
+from rocke.devices import Device
+
+FAMILY = "Attention forward"
+OBJECTS = {FAMILY: ("fmha_v3_fwd/*", "fmha_v4_fwd/*")}
+
+TOWARD_ZERO = "2"  # in the column bf16_cvt
+_PRODUCTS = {"gfx942": ("MI300", "MI308"), "gfx950": ("",)}  # folders, each with every kernel
+
+
+def launch_forward(
+    device: Device,
+    file: Path,
+    p: Attention,
+    inputs: Sequence[Array],
+    out: Array,
+    lse: Array | None,
+    scales: Sequence[Array] = (),
+) -> None:
+    """`inputs` are q, k and v. Their `scales` are [batch, head, ...], or one number each."""
+    q, k, v, o = map(Strides.of, (*inputs, out))
+    queries, keys = inputs[0].shape[-3], inputs[1].shape[-3]
+    tile, block = (128, 256) if p.dim == 192 else (256, 512)
+    tiles = -(-queries // tile)
+    if p.dim == 192 and device.arch == "gfx942":
+        order, grid = 0, (p.heads, tiles, p.batch)
+    else:
+        # Under a mask, a workgroup takes a short tile from the start and a long one from the end.
+        tiles = -(-tiles // 2) if p.mask else tiles
+        # 5 also deals whole heads to the 8 dies.
+        order = 3 if p.mask and (p.heads % 8 or queries > 16384) else 5
+        grid = (tiles, p.heads, p.batch)
+    if p.ragged:
+        grid = (p.heads, p.batch, tiles)
+
+    arguments: list[Argument] = [out, *inputs, lse, p.scale]
+    arguments += [queries, q.token, tile * q.token, q.head, q.batch]
+    arguments += [p.heads // p.kv_heads, k.token, k.head, k.batch, order, int(lse is not None)]
+    arguments += [keys, p.dim, p.v_dim, p.heads, v.token, v.head, v.batch, o.token, o.head, o.batch]
+    starts = p.starts()
+    arguments += [*starts, 0 if lse is None else lse.strides[-2], *starts, *scales]
+    for scale in scales:
+        arguments += scale.strides[:2] if scale.ndim > 1 else (0, 0)
+    launch(device, file, grid, block, in_slots(*arguments))
+
+
+def exact_forward(
+    p: Attention, inputs: Sequence[Real], weights: np.dtype[Any], truncated: bool = False
+) -> tuple[Real, Real, Real, Real]:
+    """The output and its slack, and then the same of the log-sum-exp.
+
+    A kernel rounds the weights to their type when the largest of a row so far is 1 or more.
+    """
+    limits = ml_dtypes.finfo(weights)
+    step = 1.0 if truncated else 0.5
+    out, slack = np.zeros((2, *p.shapes()[3]))
+    lse, lse_slack = np.zeros((2, *out.shape[:-1]))
+    for s in _sequences(*inputs, **p.options()):
+        least = float(limits.smallest_subnormal) * s.weights.max(2, keepdims=True)
+        moved = np.minimum(s.weights, step * np.maximum(s.weights * float(limits.eps), least))
+        exact = s.weights @ s.v
+        loose = (moved + 2 * s.drift * s.weights) @ abs(s.v)
+        if truncated:
+            loose += abs(exact) * float(ml_dtypes.finfo(BF16).eps) / 2
+        out[s.queries], slack[s.queries] = exact.swapaxes(0, 1), loose.swapaxes(0, 1)
+        lse[s.queries], lse_slack[s.queries] = s.lse.T, 2 * s.drift[..., 0].T
+    return out, slack, lse.swapaxes(-1, -2), lse_slack.swapaxes(-1, -2)
+
+
+@lru_cache(8)
+def _example(
+    p: Attention, dtype: np.dtype[Any], truncated: bool
+) -> tuple[list[Array], list[Array], tuple[Real, Real, Real, Real]]:
+    """Inputs, their scales and the answer."""
+    rng = np.random.default_rng(0)
+    # Logits with a deviation of 2 leave an output that is large beside its slack.
+    inputs = [read_only(rng.normal(0, 2**0.5, shape), dtype) for shape in p.shapes()[:3]]
+    values, scales = [real(x) for x in inputs], []
+    if dtype != BF16:
+        scales = [
+            read_only(rng.uniform(0.7, 1.3, (p.batch, p.kv_heads)), np.float32) for _ in "qkv"
+        ]
+        for x, scale, lengths in zip(values, scales, (p.queries, p.keys, p.keys)):
+            factors = scale.repeat(lengths, 0).repeat(x.shape[-2] // p.kv_heads, 1)
+            x *= factors.reshape(*x.shape[:-1], 1)
+    return inputs, scales, exact_forward(p, values, dtype, truncated)
+
+
+def _check(
+    file: Path, p: Attention, dtype: np.dtype[Any], truncated: bool, device: Device
+) -> float:
+    inputs, scales, (exact, slack, exact_lse, lse_slack) = _example(p, dtype, truncated)
+    out, lse = unwritten(exact.shape, BF16), unwritten(p.lse_shape(), np.float32)
+    launch_forward(device, file, p, inputs, out, lse, scales)
+    return max(worst_error(out, exact, slack), worst_error(lse, exact_lse, lse_slack))
+
+
+def _problems(row: dict[str, str], product: str) -> Iterator[Attention]:
+    """Heads and sequences each multiply the work, so a problem has several of one or the other."""
+    dims, mask = (int(row["hdim_q"]), int(row["hdim_v"])), Mask(int(row["mask"]))
+    if int(row["mode"]):
+        yield Attention((270, 45), (300, 170), 1, 1, *dims, mask, ragged=True)
+    elif product == "MI308":
+        yield Attention((70, 70), (200, 200), 1, 1, *dims, mask)
+    else:
+        yield Attention((300,), (330,), 2, 1, *dims, mask)
+
+
+def cases(checkout: Path) -> Iterator[Case]:
+    for arch in ARCHES:
+        folder = checkout / "hsa" / arch / "fmha_v3_fwd"
+        for row in read_table(folder / "fmha_fwd.csv"):
+            dtype = BF16 if row["dtype"] == "bf16" else fp8_of(arch)
+            for product in _PRODUCTS[arch]:
+                file = folder / product / row["co_name"]
+                for p in _problems(row, product):
+                    check = partial(_check, file, p, dtype, row["bf16_cvt"] == TOWARD_ZERO)
+                    yield Case(FAMILY, arch, file, str(p), check)
+
+
+def _timed_file(checkout: Path, arch: str, mask: Mask) -> Path:
+    """The benchmark rounds ties away from zero unless it is told otherwise."""
+    name = "fwd_hd128_bf16_causal" if mask else "fwd_hd128_bf16"
+    name = f"MI300/{name}_rtna.co" if arch == "gfx942" else f"{name}.co"
+    return checkout / "hsa" / arch / "fmha_v3_fwd" / name
+
+
+def _launch_unfilled(file: Path, p: Attention, device: Device) -> None:
+    *inputs, out = (zeros(shape, BF16) for shape in p.shapes())
+    lse = zeros(p.lse_shape(), np.float32)
+    launch_forward(device, file, p, [read_only(x) for x in inputs], out, lse)
+
+
+def measured_runs(checkout: Path, data: Path) -> Iterator[MeasuredRun]:
+    """AITER's benchmark times one launch, which also writes the log-sum-exp."""
+    for row, p in measured_rows(data):
+        yield MeasuredRun(
+            "attention forward, causal" if p.mask else "attention forward",
+            row["gfx"],
+            int(row["cus"]),
+            str(p),
+            row["seqlen"],
+            float(row["forward_us"]) * 1e-6,
+            partial(_launch_unfilled, _timed_file(checkout, row["gfx"], p.mask), p),
+        )
