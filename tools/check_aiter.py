@@ -13,13 +13,14 @@ from concurrent.futures import Executor
 from pathlib import Path
 
 import rocke
-from aiter_kernels import checking, gemm
+from aiter_kernels import checking, gemm, topk
 from aiter_kernels.case import ARCHES, Case, Suite
 from aiter_kernels.checking import name_of
 from rocke._workers import Workers
 
 SUITES: list[Suite] = [
     Suite(gemm.OBJECTS, gemm.cases),
+    Suite(topk.OBJECTS, topk.cases),
 ]
 
 
