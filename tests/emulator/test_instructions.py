@@ -201,6 +201,21 @@ def test_a_buffers_bound_is_checked_for_each_dword(arch):
     assert list(x) == [1, 1, 2, 3, 4, 5, 7, 8]
 
 
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
+@pytest.mark.parametrize(("mode", "shift", "kept"), [("offen", 2, 2), ("idxen", 0, 8)])
+def test_a_stride_makes_the_bound_count_records_only_with_an_index(arch, mode, shift, kept):
+    x, out = np.arange(1, 65, dtype=np.int32), np.full(64, -1, np.int32)
+    body = f"""{buffer_of(arch, 8)}
+        s_or_b32 s13, s13, 4 << 16
+        v_lshlrev_b32 v1, {shift}, v0
+        buffer_load_dword v2, v1, s[12:15], 0 {mode}
+        v_lshlrev_b32 v3, 2, v0
+        s_waitcnt vmcnt(0)
+        global_store_dword v3, v2, s[6:7]"""
+    run(body, arch, x, out)
+    assert_array_equal(out, np.pad(x[:kept], (0, 64 - kept)))
+
+
 @pytest.mark.parametrize(
     ("checked", "expected"), [(False, [3, 4, 5, 6, 0]), (True, [3, 4, 0, 0, 0])]
 )

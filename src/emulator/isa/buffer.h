@@ -9,10 +9,11 @@
 namespace rocke::emu {
 
 struct BufferDescriptor {
-  // Where the descriptor does not choose the bounds check, it follows from the stride.
+  // Where the descriptor does not choose the bounds check, it follows from the access. One with no
+  // index is checked in bytes whatever the stride (CDNA 3 ISA, 9.1.5.1).
   enum class Check : uint8_t { IndexAndOffset, Index, None, Bytes };
 
-  BufferDescriptor(const Wave& wave, int reg, const Arch& arch)
+  BufferDescriptor(const Wave& wave, int reg, const Arch& arch, bool indexed = false)
       : base(wave.pair(reg) & low_bits(48)),
         stride(wave.s[reg + 1] >> 16 & 0x3fff),
         records(wave.s[reg + 2]),
@@ -20,9 +21,9 @@ struct BufferDescriptor {
         adds_lane(wave.s[reg + 3] >> 23 & 1) {
     const uint32_t flags = wave.s[reg + 3];
     has_format = (arch.has(Trait::BoundsModes) ? flags >> 12 & 63 : flags >> 15 & 15) != 0;
-    check = arch.has(Trait::BoundsModes) ? static_cast<Check>(flags >> 28 & 3)
-            : stride == 0                ? Check::Bytes
-                                         : Check::Index;
+    check = arch.has(Trait::BoundsModes)            ? static_cast<Check>(flags >> 28 & 3)
+            : stride != 0 && (indexed || adds_lane) ? Check::Index
+                                                    : Check::Bytes;
   }
 
   // How many of an access's first bytes are in range. Each dword is in or out as a whole.

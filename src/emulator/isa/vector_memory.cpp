@@ -53,7 +53,7 @@ void Addressing::add_scratch(Wave& wave, int lane, uint32_t address, Targets& ta
 
 void Addressing::locate_in_buffer(Wave& wave, Targets& targets) const {
   const Dispatch& dispatch = wave.group->dispatch;
-  const BufferDescriptor buffer(wave, descriptor.reg, dispatch.program.arch);
+  const BufferDescriptor buffer(wave, descriptor.reg, dispatch.program.arch, indexed);
   const bool scratch =
       buffer.swizzled && buffer.adds_lane && dispatch.program.arch.has(Trait::ScratchInBuffer);
   if (buffer.swizzled && !scratch) unsupported("the emulator has no swizzled buffers");
