@@ -283,6 +283,13 @@ def kernel_arguments(args: Any) -> list[Tensor | bytes | None]:
     return [_kernel_argument(value, f"argument {i}") for i, value in enumerate(args)]
 
 
+def indirect_arrays(arrays: Any) -> list[Tensor]:
+    """The arrays that a plain launch reaches by addresses of its own. Each counts as written."""
+    if not isinstance(arrays, (list, tuple)):
+        raise TypeError(f"indirect is a list of arrays, not a {type(arrays).__name__}.")
+    return [_launched(value, f"indirect array {i}") for i, value in enumerate(arrays)]
+
+
 def _kernel_argument(value: Any, name: str) -> Tensor | bytes | None:
     if value is None or isinstance(value, bytes):
         return value
@@ -291,6 +298,10 @@ def _kernel_argument(value: Any, name: str) -> Tensor | bytes | None:
     if isinstance(value, (int, float)):
         sized = "np.float32" if isinstance(value, float) else "np.int32"
         raise TypeError(f"{name} is a Python number, which has no size. Pass {sized}({value}).")
+    return _launched(value, name)
+
+
+def _launched(value: Any, name: str) -> Tensor:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject and value.dtype.kind in "Vc":
         # A kernel sees only the address, so records and complex numbers pass as their bytes.
         value = value[..., None].view(np.uint8)

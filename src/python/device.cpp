@@ -49,7 +49,8 @@ Dim3 to_dim3(nb::handle value, std::string_view what) {
 }
 
 void launch(const PyKernel& kernel, nb::handle grid, nb::handle block, nb::handle args,
-            nb::handle shared_bytes, nb::handle cluster, std::optional<uintptr_t> stream) {
+            nb::handle shared_bytes, nb::handle cluster, std::optional<uintptr_t> stream,
+            nb::handle indirect) {
   LaunchPlan plan{to_dim3(grid, "grid"), to_dim3(block, "block"), to_dim3(cluster, "cluster"),
                   to_count(shared_bytes, "shared_bytes")};
   const Stream queue = stream_or_current(*kernel.device, stream);
@@ -67,16 +68,27 @@ void launch(const PyKernel& kernel, nb::handle grid, nb::handle block, nb::handl
     plan.arguments.emplace_back(Pointer{});
   }
 
+  const nb::object views = arrays("indirect_arrays")(indirect);
+  std::vector<const Tensor*> reached;
+  for (const nb::handle view : views) reached.push_back(&nb::cast<const PyTensor&>(view).tensor);
+
   const ReleasedGil release;
   OpContext context(*kernel.device, queue);
   std::vector<const Tensor*> all;
   for (const auto& entry : tensors) all.push_back(entry.second);
   context.expect(all);
-  for (const auto& [index, tensor] : tensors) {
-    const bool writable = tensor->writable && !Footprint(*tensor).overlaps_itself();
-    plan.arguments[index] =
-        Pointer{context.bind(*tensor, writable, format("argument {}", index)).address};
+  const auto bind = [&](const Tensor& tensor, const std::string& name) {
+    return context.bind(tensor, tensor.writable && !Footprint(tensor).overlaps_itself(), name);
+  };
+  for (size_t i = 0; i < reached.size(); ++i) {
+    const std::string name = format("indirect array {}", i);
+    if (!reached[i]->gpu && !kernel.device->uses_host_memory())
+      fail("{} is on the host, where {} cannot follow its address. Upload it first.", name,
+           kernel.device->info().name);
+    bind(*reached[i], name);
   }
+  for (const auto& [index, tensor] : tensors)
+    plan.arguments[index] = Pointer{bind(*tensor, format("argument {}", index)).address};
   context.launch(*kernel.function, std::move(plan));
   context.finish();
 }
@@ -147,9 +159,10 @@ void bind_module(nb::module_& m) {
       .def_prop_ro("name", [](const PyKernel& self) { return self.function->name(); })
       .def(
           "launch", launch, "grid"_a, "block"_a, "args"_a = nb::tuple(), "shared_bytes"_a = 0,
-          "cluster"_a = 1, "stream"_a = nb::none(),
+          "cluster"_a = 1, "stream"_a = nb::none(), "indirect"_a = nb::tuple(),
           "Runs `grid` workgroups of `block` threads. An array in `args` is passed as its address, "
-          "None as a null pointer, and a NumPy scalar or bytes by value.");
+          "None as a null pointer, and a NumPy scalar or bytes by value. `indirect` lists the "
+          "arrays whose addresses are inside a value or another array.");
 
   nb::class_<PyModule>(m, "Module", "Kernels loaded on one device, by name.")
       .def_prop_ro("kernel_names", [](const PyModule& self) { return self.module->kernel_names(); })

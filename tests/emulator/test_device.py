@@ -132,3 +132,28 @@ def test_damaged_code_faults_or_runs_and_never_writes_outside_its_arrays(arch, r
                     kinds.add(fault.kind)
         assert (memory[[0, 1, 3, 5, 6]] == 1).all()
     assert len(kinds) >= 2
+
+
+def test_a_kernel_may_follow_an_address_to_an_indirect_array():
+    body = """
+        s_load_dwordx2 s[6:7], s[4:5], 0
+        v_lshlrev_b32 v1, 2, v0
+        s_waitcnt lgkmcnt(0)
+        global_store_dword v1, v0, s[6:7]"""
+    binary = rocke.assemble(kernel_text(body, "gfx942"), "gfx942")
+    out = np.zeros(64, np.int32)
+    table = np.array([out.ctypes.data], np.uint64)
+
+    def launch(indirect):
+        rocke.open_emulator("gfx942").load(binary)["k"].launch(1, 64, [table], indirect=indirect)
+
+    launch([out])
+    assert list(out) == list(range(64))
+    with pytest.raises(rocke.KernelFault, match="out-of-bounds"):
+        launch([])
+    with pytest.raises(rocke.KernelFault, match="of indirect array 0, which has 252 bytes"):
+        launch([out[:-1]])
+    with pytest.raises(TypeError, match="indirect is a list of arrays, not a ndarray"):
+        launch(out)
+    with pytest.raises(TypeError, match="indirect array 1"):
+        launch([out, None])

@@ -37,11 +37,12 @@ def launch(
     block: int,
     arguments: Mapping[int, Argument],
     shared_bytes: int = 0,
+    indirect: Sequence[NDArray[Any]] = (),
 ) -> None:
     """Runs the only kernel of `file`. `arguments` are by byte offset, and other bytes are zero.
 
     AITER gives all kernels of a family the same block. As under HIP, a kernel gets only the parts
-    that its metadata declares.
+    that its metadata declares. `indirect` has the arrays whose addresses are in other arrays.
     """
     kernel = _kernel_of(file)
     declared = [each for each in kernel.arguments if not each.value_kind.startswith("hidden_")]
@@ -51,10 +52,15 @@ def launch(
         data[offset : offset + len(raw)] = raw
     arrays = {at: each for at, each in arguments.items() if isinstance(each, np.ndarray)}
     values = [
-        arrays.get(each.offset, bytes(data[each.offset : each.offset + each.size]))
+        arrays.pop(each.offset)
+        if each.offset in arrays and each.value_kind == "global_buffer"
+        else bytes(data[each.offset : each.offset + each.size])
         for each in declared
     ]
-    device.load(file.read_bytes())[kernel.name].launch(grid, block, values, shared_bytes)
+    # Some kernels declare their whole block as one value, or a pointer as two numbers.
+    reached = [*indirect, *arrays.values()]
+    function = device.load(file.read_bytes())[kernel.name]
+    function.launch(grid, block, values, shared_bytes, indirect=reached)
 
 
 @cache
@@ -63,8 +69,10 @@ def _kernel_of(file: Path) -> KernelAnalysis:
 
 
 def _bytes_of(argument: Argument) -> bytes:
-    if argument is None or isinstance(argument, np.ndarray):
+    if argument is None:
         return bytes(8)
+    if isinstance(argument, np.ndarray):
+        return argument.ctypes.data.to_bytes(8, "little")
     if isinstance(argument, np.generic):
         return argument.tobytes()
     if isinstance(argument, float):
