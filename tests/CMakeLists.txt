@@ -11,7 +11,8 @@ function(rocke_add_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
   # LLVM's headers poison memory that its archives, built without ASan, then reuse.
   set_property(TEST ${name} PROPERTY ENVIRONMENT ASAN_OPTIONS=allow_user_poisoning=0)
-  set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT ROCKE_CACHE_MB=0 ROCKE_TUNING=none)
+  set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT ROCKE_CACHE_MB=0 ROCKE_TUNING=none
+               ROCKE_STRICT=1)
   set_property(TEST ${name} PROPERTY TIMEOUT 900)
 endfunction()
 

@@ -16,7 +16,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """A run has a kernel cache of its own, which its workers share, and no tuning store."""
+    """A run has a kernel cache of its own, which its workers share, and no tuning store.
+
+    Every emulator is strict, in this process and in those that it starts.
+    """
+    os.environ["ROCKE_STRICT"] = "1"
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="rocke-cache-")
         config.add_cleanup(folder.cleanup)

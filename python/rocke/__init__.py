@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rocke.core.lower_llvm import lower_kernel_to_llvm as lower_kernel_to_llvm
     from rocke.devices import device as device
     from rocke.emulator import KernelFault as KernelFault
+    from rocke.emulator import KernelWarning as KernelWarning
     from rocke.emulator import assemble as assemble
     from rocke.emulator import open_emulator as open_emulator
     from rocke.errors import CompileError as CompileError
@@ -39,7 +40,7 @@ _NAMES = {
     ),
     "core.lower_llvm": ("lower_kernel_to_llvm",),
     "devices": ("device",),
-    "emulator": ("KernelFault", "assemble", "open_emulator"),
+    "emulator": ("KernelFault", "KernelWarning", "assemble", "open_emulator"),
     "errors": ("CompileError", "DeviceError", "Error"),
     "layout": ("Layout",),
     "profiling": ("profile",),

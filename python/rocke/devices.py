@@ -35,7 +35,7 @@ def device(name: str | Device | None = None) -> Device:
     raise TypeError(f'a device is a name such as "hip:0" or "emu:gfx942", but was given {name!r}.')
 
 
-def warn(message: str) -> None:
+def warn(message: str | Warning) -> None:
     """Warns at the line of the caller's own code."""
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):

@@ -1,14 +1,14 @@
-"""The emulator with options of your choice, its faults, and an assembler to feed it."""
+"""The emulator with options of your choice, its findings, and an assembler to feed it."""
 
 import operator
 import sys
 from collections.abc import Iterable
 
-from rocke import _native, machine
+from rocke import _native, devices, machine
 from rocke._native import Device, emulated_arches
 from rocke.errors import Error
 
-__all__ = ["KernelFault", "assemble", "emulated_arches", "open_emulator"]
+__all__ = ["KernelFault", "KernelWarning", "assemble", "emulated_arches", "open_emulator"]
 
 _QUIET_SECONDS = 2.0
 
@@ -28,6 +28,21 @@ class KernelFault(Error):
         return type(self), (str(self), self.kind)
 
 
+class KernelWarning(RuntimeWarning):
+    """A finding that did not stop the launch.
+
+    `kind` is as in KernelFault. `count` is how often a wave executed an instruction with it.
+    """
+
+    def __init__(self, message: str, kind: str, count: int) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.count = count
+
+    def __reduce__(self) -> tuple[type["KernelWarning"], tuple[str, str, int]]:
+        return type(self), (str(self), self.kind, self.count)
+
+
 def open_emulator(
     arch: str,
     *,
@@ -36,7 +51,10 @@ def open_emulator(
     exact: bool = False,
     max_instructions: int | None = None,
     threads: int | None = None,
-    check_scalar_offset: bool = False,
+    check_scalar_offset: bool | None = None,
+    strict: bool | None = None,
+    warn: str | Iterable[str] = (),
+    compute_units: int | None = None,
 ) -> Device:
     """A new emulated device. With the defaults it is like rocke.device("emu:" + arch).
 
@@ -45,16 +63,30 @@ def open_emulator(
     exact: round matrix products as gfx942 does, slowly.
     max_instructions: a launch that executes more is a "deadlock" fault.
     threads: by default one a core, or one in all when there is a seed.
-    check_scalar_offset: count the scalar offset in a buffer's bounds check.
+    check_scalar_offset: count the scalar offset in a buffer's bounds check. CDNA does by default.
+    strict: make faults even of the hazards that AMD's own kernels have. By default they are
+        warnings, unless ROCKE_STRICT is 1.
+    warn: kinds of finding, or "all", that give a KernelWarning and let the launch go on.
+    compute_units: from 1 to 4096; by default as many as the GPU's largest product has.
     """
+    if isinstance(warn, str):
+        warn = [warn]
+    if not isinstance(warn, Iterable):
+        raise TypeError(f'warn takes kinds of finding, or "all", but was given {warn!r}.')
+    units = _native.MOST_COMPUTE_UNITS
     return _native.open_emulator(
         _text("arch", arch),
         bool(sanitize),
-        None if seed is None else _count("seed", seed, 0, 64),
+        None if seed is None else _count("seed", seed, 0, 2**64 - 1),
         bool(exact),
-        0 if max_instructions is None else _count("max_instructions", max_instructions, 1, 64),
-        0 if threads is None else _count("threads", threads, 1, 12),
-        bool(check_scalar_offset),
+        0
+        if max_instructions is None
+        else _count("max_instructions", max_instructions, 1, 2**64 - 1),
+        0 if threads is None else _count("threads", threads, 1, 4095),
+        None if check_scalar_offset is None else bool(check_scalar_offset),
+        None if strict is None else bool(strict),
+        [_text("a kind in warn", kind) for kind in warn],
+        0 if compute_units is None else _count("compute_units", compute_units, 1, units),
     )
 
 
@@ -77,14 +109,19 @@ def _text(name: str, value: object) -> str:
     return value
 
 
-def _count(name: str, value: int, least: int, bits: int) -> int:
+def _count(name: str, value: int, least: int, most: int) -> int:
     try:
         count = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} takes an integer or None, but was given {value!r}.") from None
-    if not least <= count < 2**bits:
-        raise ValueError(f"{name} takes {least} to 2**{bits} - 1, or None, but was given {count}.")
+    if not least <= count <= most:
+        raise ValueError(f"{name} takes {least} to {most}, or None, but was given {count}.")
     return count
+
+
+def _warn(message: bytes, kind: str, count: int) -> None:
+    # The message may quote the bytes of a damaged file.
+    devices.warn(KernelWarning(message.decode(errors="backslashreplace"), kind, count))
 
 
 def _show_progress(

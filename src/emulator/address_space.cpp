@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "emulator/finding.h"
+#include "emulator/workgroup.h"
 
 namespace rocke::emu {
 namespace {
@@ -102,10 +102,7 @@ std::optional<AddressSpace::Found> AddressSpace::try_find(uint64_t address, uint
   return joined;
 }
 
-AddressSpace::Found AddressSpace::find(uint64_t address, uint32_t bytes, bool write,
-                                       int lane) const {
-  if (const auto found = try_find(address, bytes, write)) return *found;
-
+Finding AddressSpace::explain_miss(uint64_t address, uint32_t bytes, bool write, int lane) const {
   const MemoryRange* nearest = nullptr;
   for (const StridedRange& each : ranges_)
     if (!nearest || distance(each.range, address) < distance(*nearest, address))
@@ -125,22 +122,49 @@ AddressSpace::Found AddressSpace::find(uint64_t address, uint32_t bytes, bool wr
                          join(nearest->shape), join(nearest->strides))
                 : format("which has {} bytes", nearest->bytes);
   }
-  throw Finding{FaultKind::OutOfBounds, what, lane};
+  return {FaultKind::OutOfBounds, what, lane};
+}
+
+bool AddressSpace::is_near(uint64_t address, uint32_t bytes) const {
+  const MemoryRange access{address, bytes};
+  return std::ranges::any_of(
+      ranges_, [&](const StridedRange& each) { return spans_meet(each.range, access); });
 }
 
 std::string AddressSpace::describe(uint64_t address) const {
-  return find(address, 1, true, -1).owner->describe(address);
+  return find_in_one(address, 1, true).value().owner->describe(address);
 }
 
-void CheckedAccess::move_to(uint64_t address, uint32_t bytes, int lane) {
+CheckedAccess::CheckedAccess(const Wave& wave, bool write)
+    : wave_(wave), space_(wave.group->dispatch.memory), write_(write) {}
+
+bool CheckedAccess::move_to(uint64_t address, uint32_t bytes, int lane) {
   if (const auto run = owner_ ? owner_->run_at(address) : std::nullopt) {
     run_ = *run;
-    if (inside(address, bytes)) return;
+    if (inside(address, bytes)) return true;
   }
-  const AddressSpace::Found found = space_.find(address, bytes, write_, lane);
-  run_ = found.run;
-  owner_ = found.owner;
-  may_change_ |= found.may_change;
+  const auto found = space_.try_find(address, bytes, write_);
+  if (!found) {
+    wave_.group->report(wave_, FaultKind::OutOfBounds,
+                        [&] { return space_.explain_miss(address, bytes, write_, lane); });
+    return false;
+  }
+  run_ = found->run;
+  owner_ = found->owner;
+  may_change_ |= found->may_change;
+  return true;
+}
+
+uint16_t CheckedAccess::bytes_inside(uint64_t address, uint32_t bytes) {
+  if (!space_.is_near(address, bytes)) return 0;
+  uint16_t present = 0;
+  for (uint32_t i = 0; i < bytes; ++i) {
+    const auto found = space_.try_find(address + i, 1, write_);
+    if (!found) continue;
+    present |= 1U << i;
+    may_change_ |= found->may_change;
+  }
+  return present;
 }
 
 }  // namespace rocke::emu

@@ -6,9 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "emulator/finding.h"
 #include "runtime/device.h"
 
 namespace rocke::emu {
+
+struct Wave;
 
 // Which bytes of a range hold its elements. They lie in runs of equal length, with gaps between.
 class StridedRange {
@@ -49,9 +52,12 @@ class AddressSpace {
     const StridedRange* owner;
     bool may_change;
   };
-  // If a byte of the access is in no array, an out-of-bounds Finding for `lane`.
-  Found find(uint64_t address, uint32_t bytes, bool write, int lane) const;
+  // Nothing if a byte of the access is in no array.
   std::optional<Found> try_find(uint64_t address, uint32_t bytes, bool write) const;
+  // The out-of-bounds finding for such an access.
+  Finding explain_miss(uint64_t address, uint32_t bytes, bool write, int lane) const;
+  // Whether the access meets the span of some array, gaps included.
+  bool is_near(uint64_t address, uint32_t bytes) const;
   // Names a byte that the launch may write.
   std::string describe(uint64_t address) const;
 
@@ -72,15 +78,19 @@ inline uint8_t* host_pointer(uint64_t address) {
 // Checks the lanes of one instruction, which mostly fall in one run.
 class CheckedAccess {
  public:
-  CheckedAccess(const AddressSpace& space, bool write) : space_(space), write_(write) {}
+  CheckedAccess(const Wave& wave, bool write);
 
+  // Null, after a report, if a byte of the access is in no array.
   uint8_t* operator()(uint64_t address, uint32_t bytes, int lane) {
-    if (!inside(address, bytes)) [[unlikely]]
-      move_to(address, bytes, lane);
+    if (!inside(address, bytes) && !move_to(address, bytes, lane)) [[unlikely]]
+      return nullptr;
     // Lanes are often rows apart, so their cache misses should overlap.
     __builtin_prefetch(host_pointer(address));
     return host_pointer(address);
   }
+
+  // For an access that gave null: a bit for each of its bytes that is in an array.
+  uint16_t bytes_inside(uint64_t address, uint32_t bytes);
 
   // Whether the launch may write the array of some lane so far.
   bool may_change() const { return may_change_; }
@@ -89,8 +99,9 @@ class CheckedAccess {
   bool inside(uint64_t address, uint32_t bytes) const {
     return address - run_.address < run_.bytes && address - run_.address + bytes <= run_.bytes;
   }
-  void move_to(uint64_t address, uint32_t bytes, int lane);
+  bool move_to(uint64_t address, uint32_t bytes, int lane);
 
+  const Wave& wave_;
   const AddressSpace& space_;
   bool write_, may_change_ = false;
   StridedRange::Run run_{};  // of the last lane

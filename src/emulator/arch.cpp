@@ -14,8 +14,8 @@ std::span<const Arch> arches() {
   constexpr auto all = [](auto... traits) {
     return ((uint64_t{1} << static_cast<int>(traits)) | ...);
   };
-  constexpr uint64_t kCdna =
-      all(Mfma, Agprs, KernargPreload, ByteRegisterIndex, ShortLdsCounter, WaitStates);
+  constexpr uint64_t kCdna = all(Mfma, Agprs, KernargPreload, ByteRegisterIndex,
+                                 ScalarOffsetInBounds, ShortLdsCounter, WaitStates);
   constexpr uint64_t kRdna = all(Wave32, WorkgroupProcessors, KeepsOtherHalf, CmpxWritesNoMask,
                                  RepeatsConstants, BoundsModes, SchedulingMode, StoreCounter);
   constexpr uint64_t kRdna3 = kRdna | all(WmmaRepeated, GlcOutranksSlc, PlainAtomicStores);

@@ -25,12 +25,13 @@ enum class Trait : uint8_t {
   NoIeeeMode,           // NaN always clamps to zero
   ScratchInBuffer,      // the stack is a swizzled buffer
   // Instructions.
-  KeepsOtherHalf,     // of a register that gets 16 bits
-  CmpxWritesNoMask,   // v_cmpx writes EXEC alone
-  RepeatsConstants,   // in both halves of a packed instruction that has no op_sel
-  ByteRegisterIndex,  // relative moves take 8 bits of M0
-  BoundsModes,        // a buffer descriptor chooses its bounds check
-  SchedulingMode,     // a hardware register
+  KeepsOtherHalf,        // of a register that gets 16 bits
+  CmpxWritesNoMask,      // v_cmpx writes EXEC alone
+  RepeatsConstants,      // in both halves of a packed instruction that has no op_sel
+  ByteRegisterIndex,     // relative moves take 8 bits of M0
+  BoundsModes,           // a buffer descriptor chooses its bounds check
+  ScalarOffsetInBounds,  // that check counts the scalar offset
+  SchedulingMode,        // a hardware register
   // Counters and caches: see sanitizer/memory_model.h.
   StoreCounter,   // stores count apart from loads
   SplitCounters,  // scalar accesses count apart from LDS, and each counter has its instruction

@@ -1,6 +1,7 @@
 // The emulator behind the Device interface: memory, modules and the set-up of a launch.
 #include <algorithm>
 #include <atomic>
+#include <cstdio>
 #include <cstring>
 #include <limits>
 #include <map>
@@ -10,12 +11,29 @@
 #include "emulator/dispatch.h"
 #include "emulator/emulator.h"
 #include "emulator/wave.h"
+#include "support/system.h"
 #include "support/text.h"
 
 namespace rocke::emu {
 namespace {
 
 std::atomic<void (*)(const EmulatorProgress&)> default_progress = nullptr;
+
+void print_warnings(std::span<const KernelWarning> warnings) {
+  for (const KernelWarning& warning : warnings)
+    std::fprintf(stderr, "rocke: warning: %s\n", warning.message.c_str());
+}
+
+std::atomic<void (*)(std::span<const KernelWarning>)> default_warnings = print_warnings;
+
+constexpr std::array<std::string_view, 7> kFaultNames = {
+    "out-of-bounds", "missing-wait", "race", "hazard", "uninitialized", "deadlock", "unsupported"};
+
+bool strict_by_default() {
+  const std::string value = environment("ROCKE_STRICT").value_or("0");
+  if (value != "0" && value != "1") fail("ROCKE_STRICT is {}; it takes 0 or 1.", in_quotes(value));
+  return value == "1";
+}
 
 // Host memory that stands for device memory. A gap follows it, so that an access just past its end
 // cannot land in another block.
@@ -50,7 +68,7 @@ class Emulator : public Device, public std::enable_shared_from_this<Emulator> {
               .name = format("emu:{}", arch.name),
               .arch = std::string(arch.name),
               .product = format("emulated {}", arch.name),
-              .compute_units = arch.compute_units} {}
+              .compute_units = this->options.compute_units} {}
 
   const DeviceInfo& info() const override { return info_; }
   std::shared_ptr<Module> load(std::span<const uint8_t> binary) override;
@@ -187,7 +205,9 @@ class EmulatedFunction : public Function {
       : module_(std::move(module)), kernel_(kernel), program_(std::move(program)) {}
 
   const std::string& name() const override { return kernel_.name; }
-  int resident_clusters(const LaunchPlan&) override { return program_->arch.compute_units; }
+  int resident_clusters(const LaunchPlan&) override {
+    return module_->device->info().compute_units;
+  }
 
   void launch(const Launch& launch) override {
     const LaunchPlan& plan = launch.plan;
@@ -206,6 +226,7 @@ class EmulatedFunction : public Function {
                       .grid = plan.grid,
                       .block = plan.block,
                       .workgroups = count_workgroups(plan.grid),
+                      .compute_units = device.info().compute_units,
                       .lds_bytes = lds_bytes(plan),
                       .scratch_bytes = scratch_bytes(),
                       .arguments = arguments.bytes()};
@@ -229,8 +250,10 @@ class EmulatedFunction : public Function {
     Recording* recording = Recording::innermost;
     LaunchTrace trace;
     if (recording) prepare_trace(dispatch, recording->options, trace);
-    run_dispatch(dispatch, device.options.progress ? device.options.progress
-                                                   : ProgressCallback(default_progress.load()));
+    const EmulatorOptions& options = device.options;
+    run_dispatch(
+        dispatch, options.progress ? options.progress : ProgressCallback(default_progress.load()),
+        options.on_warnings ? options.on_warnings : WarningCallback(default_warnings.load()));
     if (recording) recording->launches.push_back(std::move(trace));
   }
 
@@ -308,11 +331,18 @@ std::shared_ptr<Function> EmulatedModule::function(std::string_view name) {
 
 namespace rocke {
 
-std::string_view name(FaultKind kind) {
-  static constexpr std::array<std::string_view, 7> kNames = {
-      "out-of-bounds", "missing-wait", "race",       "hazard",
-      "uninitialized", "deadlock",     "unsupported"};
-  return kNames[static_cast<size_t>(kind)];
+std::string_view name(FaultKind kind) { return emu::kFaultNames[static_cast<size_t>(kind)]; }
+
+std::set<FaultKind> fault_kinds(std::string_view spelling) {
+  std::set<FaultKind> kinds;
+  for (size_t i = 0; i < emu::kFaultNames.size(); ++i)
+    if (spelling == "all" || spelling == emu::kFaultNames[i])
+      kinds.insert(static_cast<FaultKind>(i));
+  if (kinds.empty())
+    fail("there is no kind of finding {}. The kinds are {}, and \"all\" stands for them all.",
+         in_quotes(spelling),
+         join(emu::kFaultNames, ", ", [](std::string_view kind) { return std::string(kind); }));
+  return kinds;
 }
 
 std::shared_ptr<Device> open_emulator(std::string_view arch, const EmulatorOptions& options) {
@@ -322,7 +352,13 @@ std::shared_ptr<Device> open_emulator(std::string_view arch, const EmulatorOptio
          found.name);
   if (options.threads < 0)
     fail("the emulator cannot run on {} threads. Give 0 for one a core.", options.threads);
-  return std::make_shared<emu::Emulator>(found, options);
+  if (options.compute_units < 0 || options.compute_units > kMostComputeUnits)
+    fail("compute_units takes 1 to {}, but was given {}.", kMostComputeUnits,
+         options.compute_units);
+  EmulatorOptions settled = options;
+  if (settled.compute_units == 0) settled.compute_units = found.compute_units;
+  if (!settled.strict) settled.strict = emu::strict_by_default();
+  return std::make_shared<emu::Emulator>(found, std::move(settled));
 }
 
 std::vector<std::string> emulated_arches() {
@@ -333,6 +369,10 @@ std::vector<std::string> emulated_arches() {
 
 void set_default_progress(void (*callback)(const EmulatorProgress&)) {
   emu::default_progress = callback;
+}
+
+void set_default_warnings(void (*callback)(std::span<const KernelWarning>)) {
+  emu::default_warnings = callback ? callback : emu::print_warnings;
 }
 
 }  // namespace rocke

@@ -23,6 +23,8 @@ constexpr auto kReportInterval = std::chrono::milliseconds(100);
 constexpr uint64_t kSlice = 20'000;
 // For the registers, LDS and shadows of all workgroups in progress.
 constexpr uint64_t kStateBytes = 384 << 20;
+// Slices of polling, with no workgroup ending, that a launch is given once one has been cut short.
+constexpr uint64_t kLongestPoll = 5'000;
 
 // The host program may have set the CPU to flush subnormals or to round another way.
 class DefaultFloatEnvironment {
@@ -58,7 +60,7 @@ class Scheduler {
     }
   }
 
-  void run() {
+  void run(const WarningCallback& on_warnings) {
     {
       std::vector<std::jthread> helpers;
       try {
@@ -75,6 +77,10 @@ class Scheduler {
       }
     }
     if (reported_) guarded([&] { report(true); });
+    guarded([&] {
+      const std::vector<KernelWarning> warnings = log_.warnings(dispatch_);
+      if (!warnings.empty()) on_warnings(warnings);
+    });
     if (error_) std::rethrow_exception(error_);
   }
 
@@ -91,7 +97,12 @@ class Scheduler {
   }
 
   void work(bool reports) {
-    guarded([&] { run_workgroups(reports); });
+    WarningLog log;
+    guarded([&] { run_workgroups(reports, log); });
+    guarded([&] {
+      const std::scoped_lock lock(mutex_);
+      log_.merge(log);
+    });
     const std::scoped_lock lock(mutex_);
     ++finished_;
     idle_.notify_all();
@@ -107,7 +118,7 @@ class Scheduler {
 
   // A thread runs one workgroup at a time. It takes on another only while all that it has are
   // polling memory, since they may be waiting for one that has not started.
-  void run_workgroups(bool reports) {
+  void run_workgroups(bool reports, WarningLog& log) {
     const DefaultFloatEnvironment environment;
     std::vector<std::unique_ptr<Workgroup>> resident;
     std::set<const Workgroup*> polling;  // a long poll shows only in some of its slices
@@ -115,7 +126,7 @@ class Scheduler {
     do {
       const DelayFork delay;
       if (all_polling && resident.size() < resident_limit_ && started_ < dispatch_.workgroups) {
-        auto group = std::make_unique<Workgroup>(dispatch_, shadow_.get());
+        auto group = std::make_unique<Workgroup>(dispatch_, shadow_.get(), &log);
         if (start_next(*group)) resident.push_back(std::move(group));
       }
       if (all_polling) polling.clear();
@@ -125,21 +136,30 @@ class Scheduler {
         if (slice.ended) polling.erase(group.get());
         if (slice.ended) ++done_;
         if (slice.ended && !start_next(*group)) group.reset();
+        if (stop_) return;
         if (reports && Clock::now() >= next_report_) report(false);
       }
       std::erase(resident, nullptr);
       all_polling = polling.size() == resident.size();
-    } while (!resident.empty() && !stop_);
+    } while (!resident.empty());
   }
 
   Workgroup::Slice run_slice(Workgroup& group) {
     const uint64_t budget = dispatch_.options.max_instructions;
-    const Workgroup::Slice slice = group.run(budget > 0 ? std::min(kSlice, budget) : kSlice);
+    Workgroup::Slice slice = group.run(budget > 0 ? std::min(kSlice, budget) : kSlice);
     const uint64_t total = instructions_ += slice.instructions;
-    if (budget > 0 && total > budget)
-      group.fail_here(
-          FaultKind::Deadlock,
-          format("the launch did not end within its budget of {} instructions", budget));
+    if (budget > 0 && total > budget) {
+      group.give_up(format("the launch did not end within its budget of {} instructions", budget),
+                    "launch");
+      stop_ = true;
+    } else if (cut_short_ && slice.polling && !slice.ended && ++polls_ > kLongestPoll) {
+      group.give_up("keeps polling memory, perhaps for a workgroup that a warning ended",
+                    "workgroup");
+      slice.ended = true;
+    } else if (cut_short_ && slice.ended) {
+      polls_ = 0;
+    }
+    if (slice.cut_short) cut_short_ = true;
     return slice;
   }
 
@@ -157,8 +177,8 @@ class Scheduler {
   uint64_t threads_ = 1, resident_limit_ = 1;
   std::unique_ptr<GlobalShadow> shadow_;
   uint64_t start_ = 0, stride_ = 1;  // turn t runs workgroup start + t * stride, modulo their count
-  std::atomic<uint64_t> started_ = 0, done_ = 0, instructions_ = 0;
-  std::atomic<bool> stop_ = false;
+  std::atomic<uint64_t> started_ = 0, done_ = 0, instructions_ = 0, polls_ = 0;
+  std::atomic<bool> stop_ = false, cut_short_ = false;
   Clock::time_point began_ = Clock::now(), next_report_ = began_ + kReportInterval;
   bool reported_ = false;
 
@@ -166,13 +186,15 @@ class Scheduler {
   std::condition_variable idle_;
   uint64_t finished_ = 0;
   std::exception_ptr error_;
+  WarningLog log_;
 };
 
 }  // namespace
 
-void run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress) {
+void run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress,
+                  const WarningCallback& on_warnings) {
   const AllowFork allow;  // a launch may be long, so a fork waits only for the slices under way
-  if (dispatch.workgroups > 0) Scheduler(dispatch, progress).run();
+  if (dispatch.workgroups > 0) Scheduler(dispatch, progress).run(on_warnings);
 }
 
 Representative find_representative(const Dispatch& dispatch) {

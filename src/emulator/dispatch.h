@@ -21,6 +21,7 @@ struct Dispatch {
   uint64_t image_address = 0;     // where it is loaded
   Dim3 grid, block;
   uint64_t workgroups = 0;  // to run
+  int compute_units = 0;    // of the device
   uint32_t lds_bytes = 0, scratch_bytes = 0;
   std::span<const uint8_t> arguments;
   uint64_t packet_address = 0;
@@ -31,10 +32,16 @@ struct Dispatch {
 
   uint32_t threads() const { return block.x * block.y * block.z; }
   uint32_t waves() const { return (threads() - 1) / program.descriptor.wave_size + 1; }
+  // Workgroups are numbered with x fastest.
+  Dim3 workgroup_id(uint64_t number) const {
+    return {static_cast<uint32_t>(number % grid.x), static_cast<uint32_t>(number / grid.x % grid.y),
+            static_cast<uint32_t>(number / grid.x / grid.y)};
+  }
 };
 
-// Runs every workgroup. A finding is a KernelFault.
-void run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress);
+// Runs every workgroup. A finding is a KernelFault, unless the options make it a warning.
+void run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress,
+                  const WarningCallback& on_warnings);
 
 // The workgroup that the cycle model copies, and how many like it would do the launch's work.
 struct Representative {

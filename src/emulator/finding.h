@@ -1,5 +1,5 @@
-// What an instruction or a check throws. The workgroup adds where it happened and makes it a
-// KernelFault.
+// What an instruction or a check has found. It goes to Workgroup::report if the wave can go on, and
+// is thrown if it cannot. The workgroup adds where it happened, and makes it a fault or a warning.
 #pragma once
 
 #include <optional>

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "emulator/sanitizer/shipped_hazards.h"
 #include "emulator/sanitizer/undefined.h"
 #include "emulator/trace.h"
 #include "support/text.h"
-#include "toolchain/line_table.h"
 
 namespace rocke::emu {
 namespace {
@@ -29,27 +29,11 @@ bool writes_global_memory(const Op& op, const Wave& wave) {
   return wave.exec() != 0 && !op.instruction.text.starts_with("scratch_");
 }
 
-std::string locate(const Dispatch& dispatch, const Op& op) {
-  const std::string line = source_line(dispatch.file, op.instruction.address);
-  return format("{:#x}: {}{}", op.instruction.address, op.instruction.text,
-                line.empty() ? "" : format("  ({})", line));
-}
-
-Dim3 id_in(Dim3 grid, uint64_t number) {
-  return {static_cast<uint32_t>(number % grid.x), static_cast<uint32_t>(number / grid.x % grid.y),
-          static_cast<uint32_t>(number / grid.x / grid.y)};
-}
-
-std::string name_workgroup(Dim3 id) { return format("workgroup ({}, {}, {}), ", id.x, id.y, id.z); }
-
-std::string name_lane(int wave, int lane) {
-  return lane < 0 ? format("wave {}", wave) : format("wave {}, lane {}", wave, lane);
-}
-
 }  // namespace
 
-Workgroup::Workgroup(const Dispatch& dispatch, GlobalShadow* shadow)
-    : dispatch(dispatch), sanitize(dispatch.options.sanitize), waves_(dispatch.waves()) {
+Workgroup::Workgroup(const Dispatch& dispatch, GlobalShadow* shadow, WarningLog* log)
+    : dispatch(dispatch), sanitize(dispatch.options.sanitize), waves_(dispatch.waves()), log_(log) {
+  for (const FaultKind kind : dispatch.options.warn) warned_ |= bit_of(kind);
   if (shadow) global_races.emplace(dispatch.program, *shadow);
 }
 
@@ -62,7 +46,8 @@ uint64_t Workgroup::state_bytes(const Dispatch& dispatch) {
 }
 
 void Workgroup::start(uint64_t number) {
-  id_ = id_in(dispatch.grid, number);
+  number_ = number;
+  cut_short_ = false;
   random_ = {dispatch.options.seed.value_or(0) ^ number * 0x2545f4914f6cdd1d};
   current_ = waves_.size() - 1;
   barriers_completed_ = 0;
@@ -78,7 +63,7 @@ void Workgroup::start(uint64_t number) {
     wave.group = this;
     wave.index = static_cast<int>(i);
     wave.trace = traced ? &dispatch.trace->workgroups[place].waves[i] : nullptr;
-    initialize_wave(wave, dispatch, id_);
+    initialize_wave(wave, dispatch, dispatch.workgroup_id(number));
   }
 }
 
@@ -123,11 +108,12 @@ Workgroup::Slice Workgroup::run(uint64_t limit) {
     for (const Wave& wave : waves_)
       if (wave.state != State::Ended && wave.barriers_signalled <= barriers_completed_)
         absent.push_back(wave.index);
-    throw fault(*waiting, {FaultKind::Deadlock,
-                           format("every wave waits at a barrier that wave {} never signalled",
-                                  join(absent))});
+    cut_short(*waiting,
+              {FaultKind::Deadlock,
+               format("every wave waits at a barrier that wave {} never signalled", join(absent))});
   }
   slice.ended = !running;
+  slice.cut_short = cut_short_;
   if (slice.ended && global_races) global_races->end();
   return slice;
 }
@@ -151,10 +137,12 @@ void Workgroup::step(Wave& wave) {
   const Op& op = dispatch.program.ops[wave.next++];
   wave.op = &op;
   if (wave.trace) record_step(wave, dispatch.max_trace_steps);
+  reported_ = 0;
   if (!sanitize) return op.run(wave);
 
-  wave.counters.check(op, wave.exec());
-  wave.hazards.check(op, dispatch.program.arch);
+  wave.counters.check(wave);
+  for (const Hazard& hazard : wave.hazards.check(op, dispatch.program.arch))
+    report_hazard(wave, hazard);
   if (op.queue && !op.flat) wave.counters.issue(*op.queue, op, wave.exec());
   if (op.pure) {
     run_tracking_undefined(wave, op);
@@ -168,15 +156,51 @@ uint64_t Workgroup::run_wave(Wave& wave, uint64_t limit) {
   try {
     for (; executed < limit && wave.state == State::Running; ++executed) step(wave);
   } catch (const Finding& finding) {
-    // A value may be undefined only because another wave has yet to write it. The others run on,
-    // and if they show that race, it is the cause to report.
     if (finding.kind == FaultKind::Race || finding.kind == FaultKind::MissingWait)
       throw fault(wave, finding);
+    if (finding.kind != FaultKind::Uninitialized) {
+      cut_short(wave, finding);
+      return executed;
+    }
+    // A value may be undefined only because another wave has yet to write it. The others run on,
+    // and if they show that race, it is the cause to report.
     if (!postponed_) postponed_ = fault(wave, finding);
-    if (finding.kind != FaultKind::Uninitialized) throw KernelFault(*postponed_);
     wave.state = State::Faulted;
   }
   return executed;
+}
+
+void Workgroup::report_hazard(const Wave& wave, const Hazard& hazard) {
+  const Arch& arch = dispatch.program.arch;
+  const auto make = [&] { return Finding{FaultKind::Hazard, explain(hazard), -1, hazard.first}; };
+  const bool lenient = !dispatch.options.strict.value_or(false);
+  const auto row = lenient || (warned_ & bit_of(FaultKind::Hazard)) != 0
+                       ? find_shipped(hazard, *wave.op, arch)
+                       : std::nullopt;
+  if (!row) return report(wave, FaultKind::Hazard, make);
+  if (!log_ || !is_new(uint64_t{1} << (64 - kMostShippedHazards + *row))) return;
+  count(log_->of_shipped_hazard(*row), wave, [&] {
+    Finding finding = make();
+    finding.what += format(". AMD's own kernels for {} do the same", arch.name);
+    return finding;
+  });
+}
+
+void Workgroup::cut_short(const Wave& wave, Finding finding, const char* whole) {
+  if (postponed_) throw KernelFault(*postponed_);
+  if ((warned_ & bit_of(finding.kind)) == 0) throw fault(wave, finding);
+  if (log_)
+    count(log_->ending_at(finding.kind, wave.op->index), wave, [&] {
+      finding.what += format(". The {} ends here, with its work undone", whole);
+      return finding;
+    });
+  for (Wave& each : waves_) each.state = State::Ended;
+  cut_short_ = true;
+}
+
+void Workgroup::give_up(std::string what, const char* whole) {
+  cut_short(waves_[current_], {FaultKind::Deadlock, std::move(what)}, whole);
+  if (global_races) global_races->end();
 }
 
 bool Workgroup::signal_barrier(Wave& wave) {
@@ -229,23 +253,8 @@ void Workgroup::pass_barrier(Wave& wave) {
   if (global_races) global_races->order.pass_barrier(wave);
 }
 
-void Workgroup::fail_here(FaultKind kind, const std::string& what) const {
-  throw fault(waves_[current_], {kind, what});
-}
-
 KernelFault Workgroup::fault(const Wave& wave, const Finding& finding) const {
-  std::string message =
-      format("{} in kernel {} on {}, {}{}: {}.\n  at {}", name(finding.kind),
-             in_quotes(dispatch.kernel_name), dispatch.program.arch.name, name_workgroup(id_),
-             name_lane(wave.index, finding.lane), finding.what, locate(dispatch, *wave.op));
-  if (finding.other) {
-    const int other_wave = finding.other_wave < 0 ? wave.index : finding.other_wave;
-    const auto& number = finding.other_workgroup;
-    message +=
-        format("\n  after {}{} at {}", number ? name_workgroup(id_in(dispatch.grid, *number)) : "",
-               name_lane(other_wave, finding.other_lane), locate(dispatch, *finding.other));
-  }
-  return {finding.kind, message};
+  return {finding.kind, describe(dispatch, site_of(wave), finding)};
 }
 
 }  // namespace rocke::emu

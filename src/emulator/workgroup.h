@@ -3,12 +3,14 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "emulator/dispatch.h"
 #include "emulator/finding.h"
 #include "emulator/sanitizer/global_races.h"
 #include "emulator/sanitizer/races.h"
+#include "emulator/warning_log.h"
 #include "emulator/wave.h"
 
 namespace rocke::emu {
@@ -30,23 +32,36 @@ class Workgroup {
   struct Slice {
     uint64_t instructions = 0;
     bool ended = false;
-    bool polling = false;  // a wave keeps reading the same global memory
+    bool polling = false;    // a wave keeps reading the same global memory
+    bool cut_short = false;  // it ended at a warning
   };
 
-  // With no shadow, races in global memory are not looked for.
-  Workgroup(const Dispatch& dispatch, GlobalShadow* shadow);
+  // With no shadow, races in global memory are not looked for. With no log, every finding that a
+  // wave can get past is ignored: a load out of bounds gives zeros, and such a store is dropped.
+  Workgroup(const Dispatch& dispatch, GlobalShadow* shadow, WarningLog* log = nullptr);
   // An upper estimate of the host memory that one takes.
   static uint64_t state_bytes(const Dispatch& dispatch);
 
   // Becomes workgroup `number` of the grid, x fastest.
   void start(uint64_t number);
-  // Executes up to `limit` instructions. A finding is a KernelFault.
+  // Executes up to `limit` instructions. A finding that is no warning is a KernelFault.
   Slice run(uint64_t limit);
   // Runs up to `limit` instructions, and stops before any write to global memory, so it can be run
   // again. Gives how many it took, or zero if it ended with no such write.
   uint64_t run_to_first_write(uint64_t limit);
-  // Throws a KernelFault at the instruction that ran last.
-  [[noreturn]] void fail_here(FaultKind kind, const std::string& what) const;
+  // Ends it with a deadlock at the instruction that ran last. A warning says that `whole` ends.
+  void give_up(std::string what, const char* whole);
+
+  // For a finding of `wave`'s present instruction. If this returns, the instruction must go on.
+  // `make` gives the Finding, and is not called for one that is only counted.
+  template <class Make>
+  void report(const Wave& wave, FaultKind kind, const Make& make) {
+    if (!log_ || !is_new(bit_of(kind))) return;
+    if ((warned_ & bit_of(kind)) == 0) throw make();
+    count(log_->at(kind, wave.op->index), wave, make);
+    // An undefined address is no other finding for being outside the arrays.
+    if (kind == FaultKind::Uninitialized) reported_ |= bit_of(FaultKind::OutOfBounds);
+  }
 
   // Returns whether the wave is the first to arrive.
   bool signal_barrier(Wave& wave);
@@ -60,6 +75,18 @@ class Workgroup {
   std::optional<GlobalRaceDetector> global_races;
 
  private:
+  static uint64_t bit_of(FaultKind kind) { return uint64_t{1} << static_cast<int>(kind); }
+  bool is_new(uint64_t bit) { return (std::exchange(reported_, reported_ | bit) & bit) == 0; }
+  template <class Make>
+  void count(WarningLog::Entry& entry, const Wave& wave, const Make& make) {
+    if (entry.count == 0) entry = {site_of(wave), make()};
+    ++entry.count;
+  }
+  Site site_of(const Wave& wave) const { return {number_, wave.index, wave.op}; }
+  void report_hazard(const Wave& wave, const Hazard& hazard);
+  // For a finding that no wave can get past.
+  void cut_short(const Wave& wave, Finding finding, const char* whole = "workgroup");
+
   Wave* pick_wave();
   uint64_t run_wave(Wave& wave, uint64_t limit);
   void step(Wave& wave);
@@ -68,7 +95,12 @@ class Workgroup {
   KernelFault fault(const Wave& wave, const Finding& finding) const;
 
   std::vector<Wave> waves_;
-  Dim3 id_;
+  uint64_t number_ = 0;
+  WarningLog* log_;
+  uint64_t warned_ = 0;  // a bit for each kind
+  // What the present instruction has reported: those bits, and above them the shipped hazards.
+  uint64_t reported_ = 0;
+  bool cut_short_ = false;
   size_t current_ = 0;
   uint32_t barriers_completed_ = 0;
   Random random_;

@@ -1,5 +1,6 @@
 #include "emulator/emulator.h"
 
+#include "emulator/sanitizer/hazard_scan.h"
 #include "ops/executor.h"
 #include "python/bindings.h"
 #include "toolchain/assembler.h"
@@ -16,18 +17,47 @@ void report(const EmulatorProgress& progress) {
                               progress.instructions, progress.seconds, progress.finished);
 }
 
+void issue_warnings(std::span<const KernelWarning> warnings) {
+  const AcquiredGil acquire;
+  for (const auto& [kind, message, count] : warnings)
+    load_module("rocke.emulator")
+        .attr("_warn")(nb::bytes(message.data(), message.size()), name(kind), count);
+}
+
+void bind_hazard_scan(nb::module_& m) {
+  using emu::ScannedHazard;
+  nb::class_<ScannedHazard>(m, "ScannedHazard")
+      .def_ro("arch", &ScannedHazard::arch)
+      .def_ro("dependence", &ScannedHazard::dependence)
+      .def_ro("first", &ScannedHazard::first)
+      .def_ro("second", &ScannedHazard::second)
+      .def_ro("passed", &ScannedHazard::passed)
+      .def_ro("needed", &ScannedHazard::needed)
+      .def_ro("shipped", &ScannedHazard::shipped)
+      .def_ro("first_address", &ScannedHazard::first_address)
+      .def_ro("second_address", &ScannedHazard::second_address);
+  m.def("scan_hazards", emu::scan_hazards, "binary"_a, WithoutGil());
+}
+
 void bind_emulator_part(nb::module_& m) {
   set_default_progress(report);
+  set_default_warnings(issue_warnings);
+  bind_hazard_scan(m);
+  m.attr("MOST_COMPUTE_UNITS") = kMostComputeUnits;
   m.def("emulated_arches", emulated_arches, "The GPUs that the emulator has.");
   m.def(
       "open_emulator",
       [](std::string_view arch, bool sanitize, std::optional<uint64_t> seed, bool exact,
-         uint64_t max_instructions, int threads, bool check_scalar_offset) {
-        return Executor::droppable(open_emulator(
-            arch, {sanitize, seed, exact, max_instructions, threads, check_scalar_offset}));
+         uint64_t max_instructions, int threads, std::optional<bool> check_scalar_offset,
+         std::optional<bool> strict, const std::vector<std::string>& warn, int compute_units) {
+        EmulatorOptions options{
+            sanitize, seed, exact, max_instructions, threads, check_scalar_offset, strict};
+        for (const std::string& spelling : warn) options.warn.merge(fault_kinds(spelling));
+        options.compute_units = compute_units;
+        return Executor::droppable(open_emulator(arch, options));
       },
       "arch"_a, "sanitize"_a, "seed"_a.none(), "exact"_a, "max_instructions"_a, "threads"_a,
-      "check_scalar_offset"_a);
+      "check_scalar_offset"_a.none(), "strict"_a.none(), "warn"_a, "compute_units"_a);
   m.def("assemble", assemble, "text"_a, "arch"_a, WithoutGil());
 }
 

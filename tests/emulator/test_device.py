@@ -87,6 +87,11 @@ def test_a_long_run_shows_progress_and_stops_on_ctrl_c(monkeypatch, threads):
         ("gfx942", {"seed": 0.5}, TypeError, "seed takes an integer"),
         ("gfx942", {"max_instructions": 0}, ValueError, "max_instructions takes 1 to"),
         ("gfx942", {"threads": 10**6}, ValueError, "threads takes 1 to"),
+        ("gfx942", {"compute_units": 0}, ValueError, "compute_units takes 1 to 4096"),
+        ("gfx942", {"compute_units": 4097}, ValueError, "compute_units takes 1 to 4096"),
+        ("gfx942", {"warn": ["race", "races"]}, ValueError, '"races". The kinds are out-of-b'),
+        ("gfx942", {"warn": True}, TypeError, "warn takes kinds of finding"),
+        ("gfx942", {"warn": [3]}, TypeError, "a kind in warn must be a str"),
     ],
 )
 def test_bad_options_are_named(arch, options, error, words):

@@ -216,18 +216,19 @@ def test_a_stride_makes_the_bound_count_records_only_with_an_index(arch, mode, s
     assert_array_equal(out, np.pad(x[:kept], (0, 64 - kept)))
 
 
-@pytest.mark.parametrize(
-    ("checked", "expected"), [(False, [3, 4, 5, 6, 0]), (True, [3, 4, 0, 0, 0])]
-)
-def test_both_rules_for_the_scalar_offset(checked, expected):
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("checked", [False, True, None])
+def test_both_rules_for_the_scalar_offset(arch, checked):
     x, out = np.arange(1, 9, dtype=np.int32), np.full(64, -1, np.int32)
-    body = f"""{buffer_of("gfx942", 16)}
+    body = f"""{buffer_of(arch, 16)}
+        s_mov_b32 s9, 8
         v_lshlrev_b32 v1, 2, v0
-        buffer_load_dword v2, v1, s[12:15], 8 offen
-        s_waitcnt vmcnt(0)
+        buffer_load_dword v2, v1, s[12:15], s9 offen
+        {wait_for_all(arch)}
         global_store_dword v1, v2, s[6:7]"""
-    run(body, "gfx942", x, out, check_scalar_offset=checked)
-    assert list(out[:5]) == expected
+    run(body, arch, x, out, check_scalar_offset=checked)
+    counts = is_cdna(arch) if checked is None else checked
+    assert list(out[:5]) == ([3, 4, 0, 0, 0] if counts else [3, 4, 5, 6, 0])
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])

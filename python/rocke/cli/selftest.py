@@ -10,6 +10,7 @@ from rocke._files import shown
 from rocke.catalogue import Problem, families
 from rocke.cli import doctor, flags, output
 from rocke.devices import Device
+from rocke.emulator import open_emulator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     device = devices.device(options.device)
+    if device.emulated:
+        device = open_emulator(device.arch, strict=True)
     cases: list[dict[str, Any]] = []
     report = {
         "device": device.name,

@@ -5,6 +5,7 @@
 
 #include "emulator/isa/transfer.h"
 #include "emulator/sanitizer/undefined.h"
+#include "emulator/workgroup.h"
 
 namespace rocke::emu {
 namespace {
@@ -107,11 +108,17 @@ void Atomic::run(Wave& wave, const Places& places) const {
     require_defined(wave, data, registers(), places.lanes, "memory");
     if (has_second) require_defined(wave, second, registers(), places.lanes, "memory");
   }
+  uint64_t dropped = places.dropped;
   for (const int lane : EachLane{places.lanes}) {
     uint8_t* place = places.at[lane];
-    if (reinterpret_cast<uintptr_t>(place) % bytes != 0)
-      throw Finding{FaultKind::OutOfBounds,
-                    format("an atomic's address must be a multiple of {}", bytes), lane};
+    if (reinterpret_cast<uintptr_t>(place) % bytes != 0) {
+      wave.group->report(wave, FaultKind::OutOfBounds, [&] {
+        return Finding{FaultKind::OutOfBounds,
+                       format("an atomic's address must be a multiple of {}", bytes), lane};
+      });
+      dropped |= 1ULL << lane;
+      continue;
+    }
     const Word x = read_lane(wave.v(data) + lane, bytes);
     const Word y = has_second ? read_lane(wave.v(second) + lane, bytes) : 0;
     const Word old = bytes == 8 ? update<uint64_t>(place, function, x, y)
@@ -131,7 +138,9 @@ void Atomic::run(Wave& wave, const Places& places) const {
     write_lane(wave.v(*result) + lane, bytes, old);
     write_lane(wave.undefined_bits(*result) + lane, bytes, old_undefined);
   }
-  for (int i = 0; result && i < registers(); ++i) wave.summarize_undefined(*result + i);
+  if (!result) return;
+  for (int i = 0; i < registers(); ++i) wave.summarize_undefined(*result + i);
+  if (dropped != 0) load_zeros(wave, dropped, {bytes}, *result);
 }
 
 }  // namespace rocke::emu

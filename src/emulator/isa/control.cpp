@@ -36,7 +36,7 @@ void bind_branch(Binder& b, std::optional<uint16_t> tested, bool if_zero) {
     const uint64_t undefined =
         !tested ? 0 : wave.undefined[*tested] | (count > 1 ? wave.undefined[*tested + 1] << 32 : 0);
     // One bit that is known to be set decides the branch.
-    if (undefined != 0 && (value & ~undefined) == 0) report_undefined(-1, "a branch");
+    if (undefined != 0 && (value & ~undefined) == 0) report_undefined(wave, -1, "a branch");
     if ((value == 0) != if_zero) return;
     if (!target) wild_jump(address);
     wave.next = *target;

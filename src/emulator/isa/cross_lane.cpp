@@ -215,7 +215,7 @@ void bind_relative_move(Binder& b, u32 indexed) {
       const u64 found = reg + (moves ? u64{wave.s[isa::kM0] & index_mask} : 0);
       if (found - kFirstVector >= wave.vector.size())
         throw Finding{FaultKind::OutOfBounds, "indexes past the kernel's last vector register"};
-      wave.counters.examine(*wave.op, {static_cast<u16>(found)}, write, exec);
+      wave.counters.examine(wave, {static_cast<u16>(found)}, write);
       return static_cast<u16>(found);
     };
     Source from = value;

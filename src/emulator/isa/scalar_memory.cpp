@@ -15,7 +15,11 @@ void read_dword(Wave& wave, uint64_t address, const DataFormat& format, int reg,
   const uint32_t bytes = std::min(format.bytes, 4U);
   uint32_t present = bytes;
   while (present > 0 && !memory.try_find(address, present, false)) --present;
-  if (present == 0 && needed) memory.find(address, bytes, false, -1);
+  if (present == 0 && needed) {
+    wave.group->report(wave, FaultKind::OutOfBounds,
+                       [&] { return memory.explain_miss(address, bytes, false, -1); });
+    return;
+  }
   uint32_t value = 0;
   std::memcpy(&value, host_pointer(address), present);
   wave.s[reg] = format.is_signed ? sign_extend(value, 8 * bytes) : value;

@@ -135,26 +135,24 @@ uint32_t lds_limit(const Op& op, uint32_t start, size_t size, uint32_t bytes) {
   return static_cast<uint32_t>(size >= bytes ? size - bytes + 1 : 0);
 }
 
-// For an access outside `array`, or outside LDS if that is null: a finding, unless it is in dynamic
-// LDS. That has no pointer of its own, so a kernel reaches it by running past an array.
-void require_dynamic_lds(const Wave& wave, const LdsArray* array, uint32_t address, uint32_t bytes,
-                         int lane) {
-  const Dispatch& dispatch = wave.group->dispatch;
+// Dynamic LDS has no pointer of its own, so a kernel reaches it by running past an array.
+bool in_dynamic_lds(const Dispatch& dispatch, uint32_t address, uint32_t bytes) {
   const uint64_t end = uint64_t{address} + bytes;
-  if (end > dispatch.program.descriptor.lds_bytes && end <= dispatch.lds_bytes) return;
+  return end > dispatch.program.descriptor.lds_bytes && end <= dispatch.lds_bytes;
+}
+
+// For an access outside `array`, or outside LDS if that is null.
+std::string explain_lds_miss(const Dispatch& dispatch, const LdsArray* array, uint32_t address,
+                             uint32_t bytes) {
   if (!array)
-    throw Finding{FaultKind::OutOfBounds,
-                  format("accesses {} bytes at LDS address {}, and the workgroup has {} bytes",
-                         bytes, address, dispatch.lds_bytes),
-                  lane};
+    return format("accesses {} bytes at LDS address {}, and the workgroup has {} bytes", bytes,
+                  address, dispatch.lds_bytes);
   const auto offset = static_cast<int32_t>(address - array->start);
   const std::string named = format("the LDS buffer {}{}({} bytes at address {})", array->name,
                                    array->name.empty() ? "" : " ", array->bytes, array->start);
-  throw Finding{FaultKind::OutOfBounds,
-                offset == kOffsetOfBadIndex
-                    ? format("has an index outside the shape of {}", named)
-                    : format("accesses {} bytes at offset {} of {}", bytes, offset, named),
-                lane};
+  return offset == kOffsetOfBadIndex
+             ? format("has an index outside the shape of {}", named)
+             : format("accesses {} bytes at offset {} of {}", bytes, offset, named);
 }
 
 Places locate_in_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes, int side) {
@@ -175,9 +173,18 @@ Places locate_in_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t 
   }
   for (const int lane : EachLane{outside != 0 ? lanes : 0}) {
     if (addresses[lane] - start < limit) continue;
-    require_dynamic_lds(wave, array, addresses[lane], bytes, lane);
-    places.at[lane] = base + addresses[lane];
+    const Dispatch& dispatch = wave.group->dispatch;
+    if (in_dynamic_lds(dispatch, addresses[lane], bytes)) {
+      places.at[lane] = base + addresses[lane];
+      continue;
+    }
+    wave.group->report(wave, FaultKind::OutOfBounds, [&] {
+      return Finding{FaultKind::OutOfBounds,
+                     explain_lds_miss(dispatch, array, addresses[lane], bytes), lane};
+    });
+    places.dropped |= 1ULL << lane;
   }
+  places.lanes &= ~places.dropped;
   if (wave.trace) {
     for (const int lane : EachLane{lanes}) wave.trace->lds_addresses.push_back(addresses[lane]);
     wave.trace->steps.back().address_count += std::popcount(lanes);
@@ -210,6 +217,7 @@ uint16_t bind_load_result(Binder& b, size_t operand, const DataFormat& format, i
 }
 
 void load(Wave& wave, const Places& from, const DataFormat& format, uint16_t reg) {
+  if (from.dropped != 0) load_zeros(wave, from.dropped, format, reg);
   unpack(from, 0, format, wave.v(reg));
   if (any_undefined(from, format)) {
     unpack(from, from.shadow, format, wave.undefined_bits(reg));
@@ -221,6 +229,14 @@ void load(Wave& wave, const Places& from, const DataFormat& format, uint16_t reg
       wave.undefined_bits(reg)[lane] &= format.high ? 0xffff : 0xffff0000;
     wave.summarize_undefined(reg);
   }
+}
+
+void load_zeros(Wave& wave, uint64_t lanes, const DataFormat& format, uint16_t reg) {
+  std::array<uint8_t, 16> zeros{};
+  Places from;
+  from.lanes = lanes;
+  from.at.fill(zeros.data());
+  load(wave, from, format, reg);
 }
 
 void store(Wave& wave, const Places& to, const DataFormat& format, uint16_t reg) {
@@ -236,14 +252,14 @@ void store(Wave& wave, const Places& to, const DataFormat& format, uint16_t reg)
   } else {
     const uint64_t stored = low_bits(8 * format.bytes) << (format.high ? 16 : 0);
     for (const int lane : EachLane{wave.undefined[reg] & to.lanes})
-      if (wave.undefined_bits(reg)[lane] & stored) report_undefined(lane, "memory");
+      if (wave.undefined_bits(reg)[lane] & stored) report_undefined(wave, lane, "memory");
   }
   pack(to, 0, format, wave.v(reg));
 }
 
 Places read_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes, int side) {
   const Places places = locate_in_lds(wave, addresses, bytes, lanes, side);
-  if (wave.group->sanitize) wave.group->races.read(wave, {addresses.data(), bytes, lanes});
+  if (wave.group->sanitize) wave.group->races.read(wave, {addresses.data(), bytes, places.lanes});
   return places;
 }
 
@@ -251,7 +267,7 @@ Places write_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lane
                  const LaneBytes& data, int side) {
   const Places places = locate_in_lds(wave, addresses, bytes, lanes, side);
   if (wave.group->sanitize)
-    wave.group->races.write(wave, {addresses.data(), bytes, lanes},
+    wave.group->races.write(wave, {addresses.data(), bytes, places.lanes},
                             reinterpret_cast<const uint8_t*>(&data));
   return places;
 }
@@ -259,7 +275,7 @@ Places write_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lane
 Places update_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t lanes, bool returns) {
   const Places places = locate_in_lds(wave, addresses, bytes, lanes, 0);
   if (wave.group->sanitize)
-    wave.group->races.atomic(wave, {addresses.data(), bytes, lanes}, returns);
+    wave.group->races.atomic(wave, {addresses.data(), bytes, places.lanes}, returns);
   if (auto& races = wave.group->global_races) races->order.lds_atomic(wave, returns);
   return places;
 }

@@ -29,6 +29,7 @@ uint16_t bind_load_result(Binder& b, size_t operand, const DataFormat& format, i
 struct Places {
   std::array<uint8_t*, kRow> at;
   uint64_t lanes = 0;
+  uint64_t dropped = 0;  // other lanes, which are out of bounds: they read zero and write nothing
   ptrdiff_t shadow = 0;
 
   void add(int lane, uint8_t* bytes) {
@@ -41,6 +42,7 @@ struct Places {
 using LaneBytes = std::array<std::array<uint8_t, 16>, kRow>;
 
 void load(Wave& wave, const Places& from, const DataFormat& format, uint16_t reg);
+void load_zeros(Wave& wave, uint64_t lanes, const DataFormat& format, uint16_t reg);
 // Undefined bits may go to a place with a shadow. Elsewhere they are a finding.
 void store(Wave& wave, const Places& to, const DataFormat& format, uint16_t reg);
 

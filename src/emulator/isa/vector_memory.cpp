@@ -18,10 +18,26 @@ struct Targets {
   Places global, scratch;
   Row lds_addresses{};
   uint64_t lds_lanes = 0;
-  // Lanes that reach past a buffer's bound. Their first bytes may still be in range.
+  // Lanes that reach past a buffer's bound or out of the arrays, and a bit for each of their bytes
+  // that is still in range.
   Places clipped;
-  std::array<uint8_t, kRow> clipped_bytes;
+  std::array<uint16_t, kRow> present;
   bool may_change = false;  // the launch may write some of that global memory
+
+  void clip(int lane, uint64_t address, uint16_t bytes) {
+    clipped.add(lane, host_pointer(address));
+    present[lane] = bytes;
+  }
+  // The first `in_range` of a lane's `bytes` are inside its buffer.
+  void add(CheckedAccess& check, int lane, uint64_t address, uint32_t in_range, uint32_t bytes) {
+    if (in_range > 0 && !check(address, in_range, lane)) [[unlikely]] {
+      clip(lane, address, check.bytes_inside(address, in_range));
+    } else if (in_range == bytes) {
+      global.add(lane, host_pointer(address));
+    } else {
+      clip(lane, address, static_cast<uint16_t>(low_bits(in_range)));
+    }
+  }
 };
 
 struct Addressing {
@@ -42,11 +58,15 @@ struct Addressing {
 
 void Addressing::add_scratch(Wave& wave, int lane, uint32_t address, Targets& targets) const {
   const size_t size = wave.group->dispatch.scratch_bytes;
-  if (size_t{address} + bytes > size)
-    throw Finding{FaultKind::OutOfBounds,
-                  format("accesses {} bytes at scratch address {}, and a lane has {} bytes", bytes,
-                         address, size),
-                  lane};
+  if (size_t{address} + bytes > size) {
+    wave.group->report(wave, FaultKind::OutOfBounds, [&] {
+      return Finding{FaultKind::OutOfBounds,
+                     format("accesses {} bytes at scratch address {}, and a lane has {} bytes",
+                            bytes, address, size),
+                     lane};
+    });
+    return targets.clip(lane, 0, 0);
+  }
   targets.scratch.add(lane, wave.scratch.data() + size * lane + address);
   targets.scratch.shadow = wave.scratch.shadow_offset();
 }
@@ -58,8 +78,11 @@ void Addressing::locate_in_buffer(Wave& wave, Targets& targets) const {
       buffer.swizzled && buffer.adds_lane && dispatch.program.arch.has(Trait::ScratchInBuffer);
   if (buffer.swizzled && !scratch) unsupported("the emulator has no swizzled buffers");
   const uint64_t uniform = scalar.scalar(wave);
-  const uint64_t checked_uniform = dispatch.options.check_scalar_offset ? uniform : 0;
-  CheckedAccess check(dispatch.memory, writes);
+  const uint64_t checked_uniform = dispatch.options.check_scalar_offset.value_or(
+                                       dispatch.program.arch.has(Trait::ScalarOffsetInBounds))
+                                       ? uniform
+                                       : 0;
+  CheckedAccess check(wave, writes);
   uint64_t lanes = wave.exec();
   if (has_offset && !indexed && !buffer.adds_lane &&
       buffer.check == BufferDescriptor::Check::Bytes && buffer.has_format) {
@@ -71,7 +94,7 @@ void Addressing::locate_in_buffer(Wave& wave, Targets& targets) const {
       const uint32_t within = fixed + offsets[lane];
       if (within + checked_uniform + size > buffer.records) continue;
       targets.global.at[lane] = check(buffer.base + uniform + within, size, lane);
-      inside |= 1ULL << lane;
+      inside |= uint64_t{targets.global.at[lane] != nullptr} << lane;
     }
     targets.global.lanes = inside;
     lanes &= ~inside;
@@ -88,13 +111,8 @@ void Addressing::locate_in_buffer(Wave& wave, Targets& targets) const {
       continue;
     }
     const uint64_t address = buffer.base + uniform + uint64_t{index} * buffer.stride + within;
-    const uint32_t present = buffer.bytes_in_range(index, within + checked_uniform, bytes);
-    if (present == bytes) {
-      targets.global.add(lane, check(address, bytes, lane));
-    } else {
-      targets.clipped.add(lane, present > 0 ? check(address, present, lane) : nullptr);
-      targets.clipped_bytes[lane] = static_cast<uint8_t>(present);
-    }
+    targets.add(check, lane, address, buffer.bytes_in_range(index, within + checked_uniform, bytes),
+                bytes);
   }
   targets.may_change = check.may_change();
 }
@@ -106,7 +124,7 @@ void Addressing::locate(Wave& wave, Targets& targets) const {
   if (space == Space::Buffer) return locate_in_buffer(wave, targets);
 
   const uint64_t uniform = scalar.scalar(wave) + offset;
-  CheckedAccess check(wave.group->dispatch.memory, writes);
+  CheckedAccess check(wave, writes);
   for (const int lane : EachLane{exec}) {
     const uint64_t high = vector.count > 1 ? wave.v(vector.reg + 1)[lane] : 0;
     const uint64_t address = uniform + (high << 32 | vector.at(wave, lane));
@@ -117,7 +135,7 @@ void Addressing::locate(Wave& wave, Targets& targets) const {
       targets.lds_addresses[lane] = static_cast<uint32_t>(address);
       targets.lds_lanes |= 1ULL << lane;
     } else {
-      targets.global.add(lane, check(address, bytes, lane));
+      targets.add(check, lane, address, bytes, bytes);
     }
   }
   targets.may_change = check.may_change();
@@ -162,8 +180,8 @@ GlobalShadow::Lock check_races(Wave& wave, const Targets& targets, const uint32_
   for (const int lane : EachLane{targets.global.lanes})
     access.add(lane, reinterpret_cast<uint64_t>(targets.global.at[lane]), bytes);
   for (const int lane : EachLane{targets.clipped.lanes})
-    if (const uint32_t present = targets.clipped_bytes[lane])
-      access.add(lane, reinterpret_cast<uint64_t>(targets.clipped.at[lane]), present);
+    if (const uint32_t leading = std::countr_one(targets.present[lane]))
+      access.add(lane, reinterpret_cast<uint64_t>(targets.clipped.at[lane]), leading);
   return races->check(wave, access);
 }
 
@@ -172,11 +190,12 @@ void note_load(Wave& wave, const Places& global) {
     wave.note_load(reinterpret_cast<uint64_t>(global.at[std::countr_zero(global.lanes)]));
 }
 
-// What is out of a buffer's range reads as zero.
+// What is out of range reads as zero.
 void fill_clipped(Targets& targets, LaneBytes& staging) {
   for (const int lane : EachLane{targets.clipped.lanes}) {
     staging[lane] = {};
-    std::copy_n(targets.clipped.at[lane], targets.clipped_bytes[lane], staging[lane].begin());
+    for (const int i : EachLane{targets.present[lane]})
+      staging[lane][i] = targets.clipped.at[lane][i];
     targets.global.add(lane, staging[lane].data());
   }
 }
@@ -237,12 +256,26 @@ void bind_load_to_lds(Binder& b, Space space, const DataFormat& format) {
     Row addresses;
     for (uint32_t lane = 0; lane < kRow; ++lane) addresses[lane] = base + lane * stride;
     const Places to = write_lds(wave, addresses, bytes, exec, data);
-    for (const int lane : EachLane{exec}) {
+    for (const int lane : EachLane{to.lanes}) {
       static constexpr std::array<uint8_t, 16> kDefined{};
       copy_lane(to.at[lane], data[lane].data(), bytes);
       if (to.shadow != 0) copy_lane(to.at[lane] + to.shadow, kDefined.data(), bytes);
     }
   };
+}
+
+void store_clipped(Wave& wave, const Targets& targets, DataFormat format, uint16_t data) {
+  for (const int lane : EachLane{targets.clipped.lanes}) {
+    const uint16_t present = targets.present[lane];
+    if (present == 0) continue;
+    // Undefined bits do not matter in the last dwords, which go nowhere.
+    if (format.bytes >= 4) format.bytes = (std::bit_width(present) + 3U) & ~3U;
+    std::array<uint8_t, 16> bytes{};
+    Places staged;
+    staged.add(lane, bytes.data());
+    store(wave, staged, format, data);
+    for (const int i : EachLane{present}) targets.clipped.at[lane][i] = bytes[i];
+  }
 }
 
 void bind_store(Binder& b, Space space, const DataFormat& format) {
@@ -260,12 +293,7 @@ void bind_store(Binder& b, Space space, const DataFormat& format) {
     if (targets.scratch.lanes != 0) store(wave, targets.scratch, format, data);
     if (targets.lds_lanes != 0)
       store_lds(wave, targets.lds_addresses, targets.lds_lanes, format, data);
-    for (const int lane : EachLane{targets.clipped.lanes}) {
-      if (targets.clipped_bytes[lane] == 0) continue;
-      Places part;
-      part.add(lane, targets.clipped.at[lane]);
-      store(wave, part, {targets.clipped_bytes[lane]}, data);
-    }
+    store_clipped(wave, targets, format, data);
   };
 }
 
@@ -297,9 +325,7 @@ void bind_atomic(Binder& b, Space space, Atomic atomic) {
                  update_lds(wave, targets.lds_addresses, atomic.bytes, targets.lds_lanes, returns));
     if (!returns) return;
     note_load(wave, targets.global);
-    std::array<uint8_t, 8> zeros{};
-    targets.clipped.at.fill(zeros.data());
-    load(wave, targets.clipped, {atomic.bytes}, *atomic.result);
+    load_zeros(wave, targets.clipped.lanes, {atomic.bytes}, *atomic.result);
   };
 }
 

@@ -174,7 +174,7 @@ class LineVisit {
                after_store, scalar_cached, 0});
   }
 
-  std::string advice(const AccessRecord& other) const {
+  const char* advice(const AccessRecord& other) const {
     const Coherence& theirs = coherence(other);
     const HappensBefore::Order order = order_.order(wave_, other, theirs.stream);
     if (order == HappensBefore::Order::Acquired)
@@ -189,12 +189,15 @@ class LineVisit {
                : "They need a barrier between them";
   }
 
-  [[noreturn]] void report(const AccessRecord& other, uint64_t bytes,
-                           const std::string& remedy) const {
+  void report(const AccessRecord& other, uint64_t bytes, const char* remedy) const {
+    wave_.group->report(wave_, FaultKind::Race, [&] { return finding(other, bytes, remedy); });
+  }
+
+  Finding finding(const AccessRecord& other, uint64_t bytes, const char* remedy) const {
     const uint64_t address =
         access_.places()[place_].line * LineBytes::kSize + std::countr_zero(bytes);
     const char* verb = mine_.updates ? "updates" : mine_.writes ? "writes" : "reads";
-    throw Finding{
+    return {
         .kind = FaultKind::Race,
         .what = format("{}{} {}, which races with {} by {}. {}",
                        mine_.looks_atomic() ? "atomically " : "", verb,

@@ -3,9 +3,10 @@
 #include "emulator/sanitizer/hazards.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "emulator/finding.h"
 #include "emulator/program.h"
+#include "support/text.h"
 
 namespace rocke::emu {
 namespace {
@@ -106,15 +107,52 @@ int late_read_latency(const Op& first, const Arch& arch) {
              : 0;
 }
 
+Dependence dependence_on(RegisterRange read) {
+  if (read.role == Role::Accumulator) return Dependence::Accumulator;
+  if (read.role == Role::LaneSelect) return Dependence::LaneSelect;
+  return read.vector() ? Dependence::VectorResult : Dependence::ScalarResult;
+}
+
 }  // namespace
 
-void HazardTracker::require(const Event& event, int wait_states, const char* what) const {
+std::string_view name(Dependence dependence) {
+  static constexpr std::array<std::string_view, 10> kNames = {
+      "vector result", "accumulator",        "scalar result",       "lane select",
+      "EXEC",          "overwritten result", "overwritten operand", "transcendental",
+      "WMMA result",   "unfilled SGPRs"};
+  return kNames[static_cast<size_t>(dependence)];
+}
+
+std::string explain(const Hazard& hazard) {
+  const auto too_soon = [&](const char* what) {
+    return format("{} after {} of the {} wait states that it needs; add s_nop {}", what,
+                  hazard.passed, hazard.needed, hazard.needed - hazard.passed - 1);
+  };
+  switch (hazard.dependence) {
+    case Dependence::Exec: return too_soon("depends on EXEC");
+    case Dependence::OverwrittenResult: return too_soon("overwrites a result");
+    case Dependence::OverwrittenOperand: return too_soon("overwrites an operand");
+    case Dependence::Transcendental:
+      return "reads a transcendental result too soon; add s_waitcnt_depctr 0xfff";
+    case Dependence::WmmaResult: return "takes A or B from the WMMA just before it; add v_nop";
+    case Dependence::UnfilledSgprs:
+      return format(
+          "starts a wave of 32 with {} user and system SGPRs, but this GPU needs {}; raise "
+          ".amdhsa_user_sgpr_count by {}",
+          hazard.passed, hazard.needed, hazard.needed - hazard.passed);
+    default: return too_soon("reads a result");
+  }
+}
+
+std::string_view base_mnemonic(const Op& op) {
+  std::string_view mnemonic = op.instruction.mnemonic;
+  if (mnemonic.ends_with("_e32") || mnemonic.ends_with("_e64")) mnemonic.remove_suffix(4);
+  return mnemonic;
+}
+
+void HazardTracker::require(const Event& event, int wait_states, Dependence dependence) {
   const auto passed = static_cast<int>(clock_ - event.clock);
-  if (passed >= wait_states) return;
-  throw Finding{FaultKind::Hazard,
-                format("{} after {} of the {} wait states that it needs; add s_nop {}", what,
-                       passed, wait_states, wait_states - passed - 1),
-                -1, event.op};
+  if (passed < wait_states) found_.push_back({dependence, event.op, passed, wait_states});
 }
 
 void HazardTracker::reset(const Descriptor& descriptor, const Arch& arch) {
@@ -125,16 +163,17 @@ void HazardTracker::reset(const Descriptor& descriptor, const Arch& arch) {
       arch.has(Trait::FillsSgprs) && descriptor.wave_size == 32 ? 16 - static_cast<int>(filled) : 0;
 }
 
-void HazardTracker::check(const Op& op, const Arch& arch) {
-  if (arch.has(Trait::WaitStates)) return check_wait_states(op, arch);
-  if (unfilled_sgprs_ > 0)
-    throw Finding{
-        FaultKind::Hazard,
-        format("starts a wave of 32 with {} user and system SGPRs, but {} needs 16; raise "
-               ".amdhsa_user_sgpr_count by {}",
-               16 - unfilled_sgprs_, arch.name, unfilled_sgprs_)};
+std::span<const Hazard> HazardTracker::check(const Op& op, const Arch& arch) {
+  found_.clear();
+  if (arch.has(Trait::WaitStates)) {
+    check_wait_states(op, arch);
+    return found_;
+  }
+  if (const int unfilled = std::exchange(unfilled_sgprs_, 0); unfilled > 0)
+    found_.push_back({Dependence::UnfilledSgprs, nullptr, 16 - unfilled, 16});
   if (arch.has(Trait::TranscendentalHazard)) check_transcendentals(op);
   check_wmma(op);
+  return found_;
 }
 
 // Here the clock counts vector instructions.
@@ -149,9 +188,7 @@ void HazardTracker::check_transcendentals(const Op& op) {
     if (clock_ - event.clock >= kDistance) continue;
     for (const RegisterRange& range : op.reads)
       if (range.overlaps(event.op->writes.front()))
-        throw Finding{FaultKind::Hazard,
-                      "reads a transcendental result too soon; add s_waitcnt_depctr 0xfff", -1,
-                      event.op};
+        found_.push_back({Dependence::Transcendental, event.op});
   }
   if (op.kind == Class::Transcendental)
     transcendentals_ = {Event{clock_ + 1, &op}, transcendentals_[0]};
@@ -166,19 +203,19 @@ void HazardTracker::check_wait_states(const Op& op, const Arch& arch) {
         const Event& event = written_[reg];
         if (!recent(event) || event.op == seen) continue;
         seen = event.op;
-        require(event, latency(*event.op, op, range, arch), "reads a result");
+        require(event, latency(*event.op, op, range, arch), dependence_on(range));
       }
     }
     if (const Event& event = written_[isa::kExec]; recent(event) && is_valu(*event.op))
-      require(event, exec_latency(op, arch), "depends on EXEC");
+      require(event, exec_latency(op, arch), Dependence::Exec);
   }
   if (is_valu(op)) {
     for (const RegisterRange& range : op.writes) {
       for (int reg = range.first; reg < range.end(); ++reg) {
         if (const Event& event = written_[reg]; recent(event) && is_matrix(*event.op))
-          require(event, overwrite_latency(*event.op, arch), "overwrites a result");
+          require(event, overwrite_latency(*event.op, arch), Dependence::OverwrittenResult);
         if (const Event& event = read_late_[reg]; recent(event))
-          require(event, late_read_latency(*event.op, arch), "overwrites an operand");
+          require(event, late_read_latency(*event.op, arch), Dependence::OverwrittenOperand);
       }
     }
   }
@@ -198,8 +235,7 @@ void HazardTracker::check_wmma(const Op& op) {
   if (is_matrix(op) && recent(last_vector_) && is_matrix(*last_vector_.op)) {
     for (const RegisterRange& range : op.reads) {
       if (range.role != Role::Accumulator && range.overlaps(last_vector_.op->writes.front()))
-        throw Finding{FaultKind::Hazard, "takes A or B from the WMMA just before it; add v_nop", -1,
-                      last_vector_.op};
+        found_.push_back({Dependence::WmmaResult, last_vector_.op});
     }
   }
   last_vector_ = {++clock_, &op};

@@ -167,8 +167,11 @@ void RaceDetector::update(const Wave& wave, const LdsAccess& access, Kind kind,
                 ? cell.kind == Kind::Atomic
                 : cell.kind != Kind::Atomic &&
                       std::memcmp(lds + at, data + size_t{16} * lane + offset, width) == 0;
-        if (!harmless) report(wave, lane, at, "writes", -1);
-        agreeing = cell.writers;
+        if (harmless) {
+          agreeing = cell.writers;
+        } else {
+          report(wave, lane, at, "writes", -1);
+        }
       }
       if (readers != 0) [[unlikely]]
         check_reads(wave, lane, at, width, readers & ~agreeing);
@@ -197,27 +200,27 @@ void RaceDetector::report(const Wave& wave, int lane, uint32_t address, const ch
   const bool direct = !read && cell.kind == Kind::Direct;
   const char* noun = read ? "read" : direct ? "direct-to-LDS load" : "write";
 
-  Finding finding{FaultKind::MissingWait,
-                  format("{} LDS byte {} ", verb, address),
-                  lane,
-                  &program.ops[stamp.op],
-                  other,
-                  read ? -1 : cell.lane};
   const uint32_t before_barrier = known_[wave.index].issued[2 * other + direct];
-  if (other == wave.index) {
-    const uint32_t younger = wave.counters.issued(kQueues[1]) - stamp.number;
-    finding.what += format("while its own {} is in flight; it needs {} first", noun,
-                           spell_wait(program.arch, kQueues[1], younger));
-  } else if (stamp.number <= before_barrier) {
-    finding.what += format(
-        "while a {} by wave {} may be in flight; that wave needs {} before the "
-        "barrier",
-        noun, other, spell_wait(program.arch, kQueues[direct], before_barrier - stamp.number));
-  } else {
-    finding.kind = FaultKind::Race;
-    finding.what += format("with no barrier since a {} by wave {}", noun, other);
-  }
-  throw Finding(std::move(finding));
+  const bool races = other != wave.index && stamp.number > before_barrier;
+  const auto cause = [&] {
+    if (races) return format("with no barrier since a {} by wave {}", noun, other);
+    if (other == wave.index)
+      return format(
+          "while its own {} is in flight; it needs {} first", noun,
+          spell_wait(program.arch, kQueues[1], wave.counters.issued(kQueues[1]) - stamp.number));
+    return format("while a {} by wave {} may be in flight; that wave needs {} before the barrier",
+                  noun, other,
+                  spell_wait(program.arch, kQueues[direct], before_barrier - stamp.number));
+  };
+  const FaultKind kind = races ? FaultKind::Race : FaultKind::MissingWait;
+  wave.group->report(wave, kind, [&] {
+    return Finding{.kind = kind,
+                   .what = format("{} LDS byte {} {}", verb, address, cause()),
+                   .lane = lane,
+                   .other = &program.ops[stamp.op],
+                   .other_wave = other,
+                   .other_lane = read ? -1 : cell.lane};
+  });
 }
 
 }  // namespace rocke::emu

@@ -103,8 +103,7 @@ class RaceDetector {
   void update(const Wave& wave, const LdsAccess& access, Kind kind, const uint8_t* data);
   void check_reads(const Wave& wave, int lane, uint32_t first, uint32_t bytes,
                    uint32_t readers) const;
-  [[noreturn]] void report(const Wave& wave, int lane, uint32_t address, const char* verb,
-                           int reader) const;
+  void report(const Wave& wave, int lane, uint32_t address, const char* verb, int reader) const;
 
   unsigned page_shift_ = 0;
   std::vector<Page> pages_;

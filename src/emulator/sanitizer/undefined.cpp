@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <span>
 
-#include "emulator/finding.h"
-#include "emulator/program.h"
-#include "emulator/wave.h"
+#include "emulator/workgroup.h"
 
 namespace rocke::emu {
 namespace {
@@ -92,8 +90,11 @@ void run_trials(Wave& wave, const Op& op) {
     }
   }
   const uint64_t exec = wave.undefined[isa::kExec] | wave.undefined[isa::kExec + 1] << 32;
-  if (const uint64_t lanes = exec & wave.all_lanes)
-    report_undefined(std::countr_zero(lanes), "a branch, through EXEC");
+  if (const uint64_t lanes = exec & wave.all_lanes) {
+    report_undefined(wave, std::countr_zero(lanes), "a branch, through EXEC");
+    // The wave now has the lanes that it has, or every later instruction would say this again.
+    wave.undefined[isa::kExec] = wave.undefined[isa::kExec + 1] = 0;
+  }
 }
 
 }  // namespace
@@ -121,17 +122,19 @@ void run_tracking_undefined(Wave& wave, const Op& op) {
 void require_defined(const Wave& wave, int first, int count, uint64_t lanes, const char* use) {
   for (int reg = first; reg < first + count; ++reg) {
     if (reg < kFirstVector) {
-      if (wave.undefined[reg] != 0 && lanes != 0) report_undefined(-1, use);
+      if (wave.undefined[reg] != 0 && lanes != 0) report_undefined(wave, -1, use);
     } else if (const uint64_t found = wave.undefined[reg] & lanes) {
-      report_undefined(std::countr_zero(found), use);
+      report_undefined(wave, std::countr_zero(found), use);
     }
   }
 }
 
-void report_undefined(int lane, const char* use) {
-  throw Finding{
-      FaultKind::Uninitialized,
-      format("a value from a register, LDS or scratch that nothing wrote reaches {}", use), lane};
+void report_undefined(const Wave& wave, int lane, const char* use) {
+  wave.group->report(wave, FaultKind::Uninitialized, [&] {
+    return Finding{
+        FaultKind::Uninitialized,
+        format("a value from a register, LDS or scratch that nothing wrote reaches {}", use), lane};
+  });
 }
 
 }  // namespace rocke::emu

@@ -16,10 +16,10 @@ struct Wave;
 // Runs a pure instruction.
 void run_tracking_undefined(Wave& wave, const Op& op);
 
-// Throws unless `count` registers from `first` are defined, in `lanes` if they are vectors.
+// Reports it unless `count` registers from `first` are defined, in `lanes` if they are vectors.
 // `use` completes "an undefined value reaches ...".
 void require_defined(const Wave& wave, int first, int count, uint64_t lanes, const char* use);
 
-[[noreturn]] void report_undefined(int lane, const char* use);
+void report_undefined(const Wave& wave, int lane, const char* use);
 
 }  // namespace rocke::emu

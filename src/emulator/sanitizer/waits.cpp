@@ -4,8 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "emulator/finding.h"
-#include "emulator/program.h"
+#include "emulator/workgroup.h"
 
 namespace rocke::emu {
 namespace {
@@ -59,11 +58,12 @@ void WaitCounters::wait(const std::array<uint8_t, kQueueCount>& allowed) {
   }
 }
 
-void WaitCounters::check(const Op& op, uint64_t exec) const {
+void WaitCounters::check(const Wave& wave) const {
+  const Op& op = *wave.op;
   for (const RegisterRange& range : op.reads)
-    if (is_loading(range)) examine(op, range, false, exec);
+    if (is_loading(range)) examine(wave, range, false);
   for (const RegisterRange& range : op.writes)
-    if (is_loading(range)) examine(op, range, true, exec);
+    if (is_loading(range)) examine(wave, range, true);
 }
 
 inline bool WaitCounters::is_loading(RegisterRange range) const {
@@ -75,7 +75,9 @@ inline bool WaitCounters::is_loading(RegisterRange range) const {
   return loads != 0;
 }
 
-void WaitCounters::examine(const Op& op, RegisterRange range, bool write, uint64_t exec) const {
+void WaitCounters::examine(const Wave& wave, RegisterRange range, bool write) const {
+  const Op& op = *wave.op;
+  const uint64_t exec = wave.exec();
   const bool own_lanes = op.reach == Reach::OwnLane || (write && op.reach == Reach::AnyLane);
   for (size_t index = 0; index < kQueueCount; ++index) {
     const auto queue = static_cast<Queue>(index);
@@ -88,10 +90,13 @@ void WaitCounters::examine(const Op& op, RegisterRange range, bool write, uint64
       const bool overlaps = std::ranges::any_of(
           entry.op->writes, [&](RegisterRange loaded) { return loaded.overlaps(range); });
       if (!overlaps || (range.vector() && lanes == 0)) continue;
-      throw Finding{FaultKind::MissingWait,
-                    format("{} a register that a load may not have written yet; it needs {} first",
-                           write ? "overwrites" : "reads", spell_wait(*arch_, queue, younger)),
-                    range.vector() ? std::countr_zero(lanes) : -1, entry.op};
+      return wave.group->report(wave, FaultKind::MissingWait, [&] {
+        return Finding{
+            FaultKind::MissingWait,
+            format("{} a register that a load may not have written yet; it needs {} first",
+                   write ? "overwrites" : "reads", spell_wait(*arch_, queue, younger)),
+            range.vector() ? std::countr_zero(lanes) : -1, entry.op};
+      });
     }
   }
 }

@@ -19,10 +19,11 @@ class WaitCounters {
   void reset(const Arch& arch);
   void issue(Queue queue, const Op& op, uint64_t exec);
   void wait(const std::array<uint8_t, kQueueCount>& allowed);
-  // Throws if `op` reads or writes a register that a load in flight will write.
-  void check(const Op& op, uint64_t exec) const;
-  // The same for one range, which need not be among those that `op` declares.
-  void examine(const Op& op, RegisterRange range, bool write, uint64_t exec) const;
+  // Reports it if the wave's instruction reads or writes a register that a load in flight will
+  // write.
+  void check(const Wave& wave) const;
+  // The same for one range, which need not be among those that the instruction declares.
+  void examine(const Wave& wave, RegisterRange range, bool write) const;
 
   // Instructions are numbered from 1 in each queue.
   uint32_t issued(Queue queue) const { return completed(queue) + in_flight(queue); }
