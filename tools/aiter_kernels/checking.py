@@ -1,6 +1,7 @@
 """Runs cases in the emulator, and sums up how they went."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -46,15 +47,29 @@ def run(
     """It takes a case by its index, since a closure cannot be sent to a worker process."""
     case = listed(cases, checkout)[index]
     start = time.process_time()
-    device = rocke.open_emulator(case.arch, sanitize=sanitize, threads=1, check_scalar_offset=True)
-    error = failure = None
-    try:
-        error = case.check(device)
-    except (rocke.Error, ValueError, TypeError) as fault:
-        failure = str(fault)
-    if error is not None and not error <= 1:
-        failure = f"its error is {error:.3g} times the bound."
-    return Outcome(error, False, failure, time.process_time() - start)
+    device = rocke.open_emulator(
+        case.arch, sanitize=sanitize, strict=False, warn=case.findings, threads=1
+    )
+    error = None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", rocke.KernelWarning)
+        try:
+            error = case.check(device)
+        except (rocke.Error, ValueError, TypeError) as fault:
+            failure: str | None = str(fault)
+    found = {each.message.kind for each in caught if isinstance(each.message, rocke.KernelWarning)}
+    if error is not None:
+        failure = _failure(error, case.findings.keys() - found if sanitize else set())
+    # The only warnings that nobody asked for are the hazards that AMD ships.
+    return Outcome(error, not found <= case.findings.keys(), failure, time.process_time() - start)
+
+
+def _failure(error: float, absent: set[str]) -> str | None:
+    if not error <= 1:
+        return f"its error is {error:.3g} times the bound."
+    if absent:
+        return f"it lists {' and '.join(sorted(absent))}, which the sanitizer did not find."
+    return None
 
 
 def objects_of(checkout: Path) -> list[Path]:
