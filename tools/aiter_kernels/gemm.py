@@ -19,104 +19,83 @@ from rocke.devices import Device
 
 
 @dataclass(frozen=True)
-class _Type:
+class _Interface:
+    """What the kernels that one launcher serves have in common."""
+
     family: str
-    table: str  # under hsa/ARCH
     launcher: Launcher
     step: int  # of the main loop along K
+    splits: tuple[int, ...] = (1, 3)  # to check, in a kernel that can split K
+    truncates: bool = False  # its sums to bf16, where the others round
+    a_padding: int = 0  # as in AITER's tuner
 
 
-# By their names in the table of measured runs.
-_TYPES = {
-    "bf16": _Type("GEMM, bf16", "bf16gemm/bf16gemm_fp32bf16.csv", launches.launch_bf16, 64),
-    "int8_row": _Type("GEMM, int8", "i8gemm/i8gemm_bf16_perTokenI8.csv", launches.launch_int8, 128),
-    "fp8_block": _Type(
-        "GEMM, block-scaled fp8",
-        "fp8gemm_blockscale/fp8gemm_bf16_blockscale.csv",
-        launches.launch_block_fp8,
-        128,
-    ),
-    "mxfp4": _Type("GEMM, MXFP4", "f4gemm/f4gemm_bf16_per1x32Fp4.csv", launches.launch_mxfp4, 256),
+_BF16 = _Interface("GEMM, bf16", launches.launch_bf16, 64, splits=(3,))
+_INT8 = _Interface("GEMM, int8", launches.launch_int8, 128, truncates=True, a_padding=128)
+_FP8 = _Interface("GEMM, block-scaled fp8", launches.launch_block_fp8, 128, truncates=True)
+_MXFP4 = _Interface("GEMM, MXFP4", launches.launch_mxfp4, 256, splits=(1, 2))
+_OLDER_INT8 = _Interface(_INT8.family, launches.launch_older_int8, 128, splits=(2,))
+_OLDER_FP8 = _Interface(_FP8.family, launches.launch_older_block_fp8, 128)
+_FLATMM = _Interface(_FP8.family, launches.launch_flatmm, 128)
+
+# The tables under hsa/ARCH, by the name of their type among the measured runs.
+_TABLES = {
+    "bf16": (_BF16, "bf16gemm/bf16gemm_fp32bf16.csv"),
+    "int8_row": (_INT8, "i8gemm/i8gemm_bf16_perTokenI8.csv"),
+    "fp8_block": (_FP8, "fp8gemm_blockscale/fp8gemm_bf16_blockscale.csv"),
+    "mxfp4": (_MXFP4, "f4gemm/f4gemm_bf16_per1x32Fp4.csv"),
 }
 
-# The kernels that no table lists: type, launcher and kernel, with a file under hsa/.
-_LOOSE: list[tuple[str, Launcher, Kernel]] = [
-    (
-        "int8_row",
-        launches.launch_older_int8,
-        Kernel(Path("gfx942/gemm_a8w8_m128_noSplitK.co"), 128, 128, adds_bias=True),
-    ),
-    (
-        "int8_row",
-        launches.launch_older_int8,
-        Kernel(Path("gfx942/gemm_a8w8_m128_splitK.co"), 128, 128, splits=True, adds_bias=True),
-    ),
-    (
-        "fp8_block",
-        launches.launch_flatmm,
-        Kernel(Path("gfx942/flatmm_uk_gfx9_f16f8_128x256x128_1x4x1_16x16x32.co"), 128, 256),
-    ),
-    *(
-        (
-            "fp8_block",
-            launches.launch_older_block_fp8,
-            Kernel(Path(f"gfx950/f8_block_scale_mi350_x{rows}.co"), rows, 256),
-        )
-        for rows in (32, 64, 96, 128)
-    ),
-]
-
 OBJECTS = {
-    kind.family: (
-        f"{Path(kind.table).parent}/*",
-        *(kernel.file.name for of, _, kernel in _LOOSE if of == name),
-    )
-    for name, kind in _TYPES.items()
+    _BF16.family: ("bf16gemm/*",),
+    _INT8.family: ("i8gemm/*", "gemm_a8w8_*"),
+    _FP8.family: ("fp8gemm_blockscale/*", "flatmm_*", "f8_block_scale_*"),
+    _MXFP4.family: ("f4gemm/*",),
 }
 
 
 def cases(checkout: Path) -> Iterator[Case]:
     for arch in ARCHES:
-        for name, kind in _TYPES.items():
-            kernels = [(kind.launcher, k) for k in _listed(checkout, arch, name).values()]
-            kernels += [
-                (launcher, replace(kernel, file=checkout / "hsa" / kernel.file))
-                for of, launcher, kernel in _LOOSE
-                if (of, kernel.file.parent.name) == (name, arch)
-            ]
-            for launcher, kernel in kernels:
-                for p in _products(name, kernel):
-                    yield Case(kind.family, arch, kernel.file, str(p), partial(_check, launcher, p))
+        for interface, kernel in _kernels(checkout / "hsa" / arch):
+            for p in _products(interface, kernel):
+                check = partial(_check, interface, p)
+                yield Case(interface.family, arch, kernel.file, str(p), check)
 
 
 def measured_runs(checkout: Path, data: Path) -> Iterator[MeasuredRun]:
     """Each row of asm_gemm_runs.csv in the folder `data`, as AITER's tuners launched it."""
     for row in read_table(data / "asm_gemm_runs.csv"):
-        name, arch, split = row["type"], row["gfx"], int(row["split"])
-        kernel = _listed(checkout, arch, name)[row["kernel"]]
-        p = Product(
-            kernel,
-            int(row["M"]),
-            int(row["N"]),
-            int(row["K"]),
-            split=2**split if name == "mxfp4" else split,
-            a_padding=128 if name == "int8_row" else 0,
-        )
+        interface, table = _TABLES[row["type"]]
+        kernel = _listed(checkout / "hsa" / row["gfx"] / table)[row["kernel"]]
+        m, n, k, split = (int(row[column]) for column in ("M", "N", "K", "split"))
+        split = 2**split if interface is _MXFP4 else split
+        p = Product(kernel, m, n, k, split, a_padding=interface.a_padding)
         yield MeasuredRun(
-            family=_TYPES[name].family,
-            arch=arch,
+            family=interface.family,
+            arch=row["gfx"],
             compute_units=int(row["cus"]),
             problem=f"{p}, {kernel.file.stem}",
-            group=f"{p.n}x{p.k}",
+            group=f"{n}x{k}",
             seconds=float(row["us"]) * 1e-6,
-            launch=partial(_launch_unfilled, _TYPES[name].launcher, p),
+            launch=partial(_launch_unfilled, interface.launcher, p),
         )
+
+
+def _kernels(folder: Path) -> Iterator[tuple[_Interface, Kernel]]:
+    """Those of the tables, then those at the top of the folder, which no table lists."""
+    for interface, table in _TABLES.values():
+        yield from ((interface, kernel) for kernel in _listed(folder / table).values())
+    for file in sorted(folder.glob("gemm_a8w8_m128_*.co")):
+        yield _OLDER_INT8, Kernel(file, 128, 128, splits=file.stem.endswith("_splitK"))
+    for file in folder.glob("flatmm_*_128x256x128_*.co"):
+        yield _FLATMM, Kernel(file, 128, 256, adds_bias=False)
+    for file in sorted(folder.glob("f8_block_scale_mi350_x*.co")):
+        yield _OLDER_FP8, Kernel(file, int(file.stem.rpartition("x")[2]), 256, adds_bias=False)
 
 
 @cache
-def _listed(checkout: Path, arch: str, name: str) -> dict[str, Kernel]:
+def _listed(table: Path) -> dict[str, Kernel]:
     """A table's kernels by symbol. The tables spell the same columns in different ways."""
-    table = checkout / "hsa" / arch / _TYPES[name].table
     kernels = {}
     for spelt in read_table(table):
         row = {column.lower().replace("_", ""): value for column, value in spelt.items()}
@@ -126,27 +105,25 @@ def _listed(checkout: Path, arch: str, name: str) -> dict[str, Kernel]:
             int(row["tilen"]),
             shuffled=row["bpreshuffle"] == "1",
             splits=row["splitk"] == "1",
-            adds_bias=row["bias"] == "1" if "bias" in row else name != "mxfp4",
+            adds_bias=row.get("bias") != "0",
         )
     return kernels
 
 
-def _products(name: str, kernel: Kernel) -> Iterator[Product]:
-    """Each has a second row of tiles that is partly filled."""
-    step = _TYPES[name].step
-    n = kernel.tile_n * (2 if kernel.tile_m * kernel.tile_n <= 128 * 128 else 1)
-    whole = Product(kernel, kernel.tile_m + 19, n, 7 * step)
-    # AITER refuses to run a bf16 kernel that can split K without a split.
-    if not (kernel.splits and (name == "bf16" or "splitK" in kernel.file.name)):
-        yield whole
-    split = 1 if not kernel.splits else 2 if name == "mxfp4" or "splitK" in kernel.file.name else 3
-    if kernel.splits or kernel.adds_bias:
-        options = replace(
-            whole, k=(10 if split == 2 else 11) * step, split=split, bias=kernel.adds_bias
-        )
-        yield replace(options, a_padding=128 if name == "int8_row" else 0)
-        if name == "bf16":
-            yield replace(options, bias=False, f32_out=True)
+def _products(interface: _Interface, kernel: Kernel) -> Iterator[Product]:
+    """Each has two rows of tiles, the second partly filled. The parts of a split are unequal."""
+    splits = interface.splits if kernel.splits else (1,)
+    m, n = kernel.tile_m + 19, 2 * kernel.tile_n
+    yield Product(kernel, m, n, 10 * interface.step, splits[0])
+    other = Product(kernel, m, n, 11 * interface.step, splits[-1], a_padding=interface.a_padding)
+    if interface is _MXFP4:
+        # AITER gives its kernel of 128x512 only whole tiles along N.
+        yield other if (kernel.tile_m, kernel.tile_n) == (128, 512) else replace(other, n=n - 96)
+    elif kernel.adds_bias:
+        k = 12 * interface.step if interface is _OLDER_INT8 else other.k
+        yield replace(other, k=k, bias=True)
+        if interface is _BF16:
+            yield replace(other, f32_out=True)
 
 
 class _Unfilled:
@@ -203,16 +180,21 @@ class _Seeded:
         return real(values[:, :k]) * quantize.expand(scales, (rows, k), block)
 
 
-def _check(launcher: Launcher, p: Product, device: Device) -> float:
+def _check(interface: _Interface, p: Product, device: Device) -> float:
     operands = _Seeded()
-    launcher(device, p, operands)
+    interface.launcher(device, p, operands)
     a, b = operands.scaled("a", p.m, p.k), operands.scaled("b", p.n, p.k)
     bias, out = real(operands.arrays.get("bias", 0)), operands.arrays["out"][: p.m]
+    exact = a @ b.T + bias
     # A matrix instruction adds at least 8 products at a time, and the scales take a few roundings.
     slack = (abs(a) @ abs(b).T + abs(bias)) * (p.k / 8 + 8) * ULP
-    if p.split > 1:
-        # Each part is rounded to the result's type, and so is each sum of parts but the last.
-        steps = (a[:, at : at + 64] @ b[:, at : at + 64].T for at in range(0, p.k, 64))
-        largest = sum(map(abs, steps), abs(bias))
-        slack += largest * (p.split - 1) * float(ml_dtypes.finfo(out.dtype).eps) / 2
-    return worst_error(out, a @ b.T + bias, slack)
+    rounding = float(ml_dtypes.finfo(out.dtype).eps) / 2
+    # A truncation is as bad as two roundings, and the measure of error allows for the last one.
+    roundings = p.split - 1 + interface.truncates
+    if p.split == 1:
+        return worst_error(out, exact, slack + abs(exact) * roundings * rounding)
+    # The parts are rounded, and so is each sum of them. No such sum exceeds `largest`.
+    starts = range(0, p.k, interface.step)
+    steps = (a[:, at : at + starts.step] @ b[:, at : at + starts.step].T for at in starts)
+    largest = sum(map(abs, steps), abs(bias))
+    return worst_error(out, exact, slack + largest * roundings * rounding)

@@ -26,7 +26,7 @@ class Kernel:
     tile_n: int
     shuffled: bool = True
     splits: bool = False  # whether it can split K among workgroups
-    adds_bias: bool = False
+    adds_bias: bool = True
 
 
 @dataclass(frozen=True)
