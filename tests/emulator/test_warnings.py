@@ -45,7 +45,8 @@ def counts(found):
 
 
 def zeros(size=128):
-    return np.zeros(size, np.int32)
+    """No other array lies just after it, where a stray access would be in bounds."""
+    return np.zeros(2048, np.int32)[:size]
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -71,7 +72,7 @@ def test_a_warning_has_the_text_of_the_fault_and_only_its_kind_is_let_past(kind)
 @pytest.mark.parametrize("sanitize", [True, False])
 @pytest.mark.parametrize("buffer", [True, False])
 def test_only_the_bytes_inside_an_array_are_read_and_written(sanitize, buffer):
-    source, target = np.arange(1, 65, dtype=np.uint8), np.full(64, 99, np.uint8)
+    source, target = np.arange(1, 1025).astype(np.uint8), np.full(1088, 99, np.uint8)
     whole = np.full(1024, 77, np.uint8)
     load = "buffer_load_dwordx4 v[4:7], v1, s[12:15], 0 offen"
     body = f"""{buffer_of("gfx942", 4096)}
@@ -83,7 +84,7 @@ def test_only_the_bytes_inside_an_array_are_read_and_written(sanitize, buffer):
     found = warnings_of(body, source[:23], target[16:27], whole, sanitize=sanitize)
     assert counts(found) == [("out-of-bounds", 1)] * 2
     assert_array_equal(whole, np.pad(source[:23], (0, 1001)))
-    assert_array_equal(target, np.pad(source[8:19], (16, 37), constant_values=99))
+    assert_array_equal(target, np.pad(source[8:19], (16, 1061), constant_values=99))
 
 
 @pytest.mark.parametrize(
