@@ -278,6 +278,8 @@ def kernel_arguments(args: Any) -> list[Tensor | bytes | None]:
 
     Each array counts as written.
     """
+    if isinstance(args, dict):
+        return [_kernel_argument(value, f"the argument at byte {at}") for at, value in args.items()]
     if not isinstance(args, (list, tuple)):
         raise TypeError(f"args is a list of the kernel's arguments, not a {type(args).__name__}.")
     return [_kernel_argument(value, f"argument {i}") for i, value in enumerate(args)]

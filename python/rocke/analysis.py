@@ -102,6 +102,18 @@ class MainLoop:
 
 
 @dataclass(frozen=True)
+class UnsupportedInstruction:
+    """An instruction that a wave may reach, and at which the emulator would stop."""
+
+    address: int
+    text: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.address:#x}: {self.text} ({self.reason})"
+
+
+@dataclass(frozen=True)
 class KernelAnalysis:
     name: str
     arguments: tuple[KernelArgument, ...]
@@ -111,6 +123,7 @@ class KernelAnalysis:
     occupancy: Occupancy | None  # None for a GPU that the cycle model lacks
     isa: IsaStats
     main_loop: MainLoop | None
+    unsupported: tuple[UnsupportedInstruction, ...] | None  # None for a GPU that is not emulated
 
 
 @dataclass(frozen=True)
@@ -167,7 +180,7 @@ def count_of(count: float, noun: str) -> str:
 
 
 def _kernel(report: dict[str, Any]) -> KernelAnalysis:
-    occupancy, loop = report["occupancy"], report["main_loop"]
+    occupancy, loop, refused = report["occupancy"], report["main_loop"], report["unsupported"]
     return KernelAnalysis(
         name=report["name"],
         arguments=tuple(KernelArgument(**argument) for argument in report["arguments"]),
@@ -177,4 +190,7 @@ def _kernel(report: dict[str, Any]) -> KernelAnalysis:
         occupancy=occupancy and Occupancy(**occupancy),
         isa=IsaStats(**report["isa"]),
         main_loop=loop and MainLoop(loop["address"], IsaStats(**loop["isa"])),
+        unsupported=(
+            None if refused is None else tuple(UnsupportedInstruction(**each) for each in refused)
+        ),
     )

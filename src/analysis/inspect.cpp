@@ -5,6 +5,7 @@
 
 #include "analysis/json.h"
 #include "analysis/loops.h"
+#include "emulator/program.h"
 #include "runtime/code_object.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -47,10 +48,28 @@ Json describe_main_loop(const Code& code, const std::vector<Loop>& loops) {
   return {{"address", code[loop.head].address}, {"isa", count_mix(code, loop.body)}};
 }
 
+const emu::Arch* emulated_arch(const CodeObject& object) {
+  const auto arch = std::ranges::find(emu::arches(), object.arch, &emu::Arch::name);
+  return arch == emu::arches().end() ? nullptr : &*arch;
+}
+
+Json describe_unsupported(const CodeObject& object, const KernelMetadata& kernel) {
+  const emu::Arch* arch = emulated_arch(object);
+  if (!arch) return nullptr;
+  const emu::Program program(object, kernel, *arch, {});
+  Json found = Json::array();
+  for (const auto& [index, reason] : program.refusals()) {
+    const isa::Instruction& instruction = program.ops[index].instruction;
+    found.push_back(
+        {{"address", instruction.address}, {"text", instruction.text}, {"reason", reason}});
+  }
+  return found;
+}
+
 Json describe_occupancy(const CodeObject& object, const KernelMetadata& kernel, uint32_t block,
                         uint32_t shared_bytes) {
-  const auto arch = std::ranges::find(emu::arches(), object.arch, &emu::Arch::name);
-  if (arch == emu::arches().end()) return nullptr;
+  const emu::Arch* arch = emulated_arch(object);
+  if (!arch) return nullptr;
   const uint64_t lds_bytes = uint64_t{kernel.lds_bytes} + shared_bytes;
   return to_json(emu::find_occupancy(*arch, kernel, block, lds_bytes));
 }
@@ -89,7 +108,8 @@ Json describe_kernel(const CodeObject& object, const KernelMetadata& kernel,
           {"shared_bytes", options.shared_bytes},
           {"occupancy", describe_occupancy(object, kernel, block, options.shared_bytes)},
           {"isa", count_mix(code, reached)},
-          {"main_loop", describe_main_loop(code, flow.loops)}};
+          {"main_loop", describe_main_loop(code, flow.loops)},
+          {"unsupported", describe_unsupported(object, kernel)}};
 }
 
 }  // namespace

@@ -116,6 +116,11 @@ struct Op {
   std::array<const LdsArray*, 2> arrays{};
   bool widened = false;  // by the compiler, so it may also read the padding after an array
 
+  // The wave's state decides what these do: run what Program::resolve gives in their place.
+  bool relative = false;  // M0 may be added to its registers. It declares those of index 0, and M0.
+  bool skippable = false;  // s_setvskip may have turned it off
+  bool sets_mode = false;  // it writes MODE, which is in no instruction's `reads` or `writes`
+
   // Forms that have rules on wait states of their own.
   bool dpp = false, dot = false, lane_access = false, lane_swap = false, div_fmas = false;
   bool shifted_result = false;  // SDWA or op_sel moves its result within the register

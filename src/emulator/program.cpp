@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "emulator/control_flow.h"
 #include "emulator/isa/binder.h"
+#include "emulator/sanitizer/undefined.h"
 #include "support/text.h"
 
 namespace rocke::emu {
@@ -39,20 +41,38 @@ std::vector<isa::Instruction> decode_kernel(const CodeObject& object, const Kern
   return calls ? decode(segment->address, segment_end) : code;
 }
 
-void bind(Binder& b) {
-  const std::string& name = b.name;
-  bool known = false;
-  if (name.starts_with("s_")) {
-    known = bind_control(b) || bind_scalar_memory(b) || bind_scalar(b) || bind_scalar_float(b);
-  } else if (name.starts_with("v_")) {
-    known = bind_matrix(b) || bind_cross_lane(b) || bind_six_bit_conversion(b) || bind_vector(b);
-  } else if (name.starts_with("ds_")) {
-    known = bind_cross_lane(b) || bind_lds(b);
-  } else {
-    known = bind_vector_memory(b);
+bool is_vector_alu(const Op& op) {
+  using enum InstructionClass;
+  return op.kind == Vector || op.kind == Transcendental || op.kind == Matrix;
+}
+
+// The instructions that may run after one that `starts` a mode, and before one that `ends` it.
+template <class Starts, class Ends>
+std::vector<bool> in_mode(const Program& program, Starts starts, Ends ends) {
+  std::vector<uint32_t> first;
+  for (const Op& op : program.ops)
+    if (op.sets_mode && starts(op)) first.push_back(op.index);
+  return reachable(program, std::move(first), ends);
+}
+
+void mark_modes(Program& program) {
+  const auto named = [](std::string_view name) {
+    return [name](const Op& op) { return op.instruction.mnemonic == name; };
+  };
+  const auto stops_skipping = [&](const Op& op) {
+    if (!op.sets_mode || !named("s_setvskip")(op)) return false;
+    const isa::Operand& bits = op.instruction.operands.front();
+    return bits.kind == isa::OperandKind::Integer && bits.integer == 0;
+  };
+  const auto indexed = in_mode(program, named("s_set_gpr_idx_on"), named("s_set_gpr_idx_off"));
+  const auto skipped = in_mode(program, named("s_setvskip"), stops_skipping);
+  for (Op& op : program.ops) {
+    op.skippable = skipped[op.index] && (is_vector_alu(op) || op.kind == InstructionClass::Lds ||
+                                         op.kind == InstructionClass::VectorMemory);
+    if (!indexed[op.index] || !is_vector_alu(op) || op.relative) continue;
+    op.relative = true;
+    op.reads.push_back({isa::kM0, 1, 3, Role::Implicit});
   }
-  if (name.empty()) unsupported("these bytes are no instruction of this GPU");
-  if (!known) unsupported("the emulator does not have this instruction");
 }
 
 // Code that never runs may hold anything, so a refusal waits until the instruction is executed.
@@ -131,16 +151,15 @@ Program::Program(const CodeObject& object, const KernelMetadata& kernel, const A
   }
   refuse_when_run(ops.back(), {FaultKind::OutOfBounds, "the wave ran past the end of its code"});
 
-  uint32_t indexed_operands = 0;
   for (Op& op : std::span(ops).first(code.size())) {
     try {
-      Binder binder(*this, op, op.instruction, indexed_operands);
-      bind(binder);
-      indexed_operands = binder.indexed_operands;
+      bind_instruction(*this, op, op.instruction);
     } catch (const Finding& finding) {
       refuse_when_run(op, finding);
+      refusals_.push_back({op.index, finding.what});
     }
   }
+  mark_modes(*this);
   apply_memory_model(*this);
   apply_lds_map(*this, std::move(lds_map));
 
@@ -156,6 +175,29 @@ std::optional<uint32_t> Program::index_of(uint64_t address) const {
                                               [](const Op& op) { return op.instruction.address; });
   if (found == ops.end() || found->instruction.address != address) return std::nullopt;
   return found->index;
+}
+
+const Op* Program::resolve(const Op& op, const Wave& wave) const {
+  if (op.skippable && (wave.mode & kModeSkip) != 0) return nullptr;
+  if (!op.relative) return &op;
+  const uint32_t bits = index_bits(op, wave, arch), m0 = wave.s[isa::kM0] & bits;
+  if (wave.undefined[isa::kM0] & bits) report_undefined(wave, -1, "a register index");
+  const std::scoped_lock lock(mutex_);
+  const std::pair key(op.index, m0);
+  if (const auto found = resolved_.find(key); found != resolved_.end()) return &found->second;
+  Op resolved;
+  resolved.index = op.index;
+  resolved.instruction = with_index(op, m0, descriptor);
+  bind_instruction(*this, resolved, resolved.instruction);
+  return &resolved_.emplace(key, std::move(resolved)).first->second;
+}
+
+std::vector<Refusal> Program::refusals() const {
+  const std::vector<bool> reached = reachable(*this, {entry}, [](const Op&) { return false; });
+  std::vector<Refusal> found;
+  for (const Refusal& refusal : refusals_)
+    if (reached[refusal.index]) found.push_back(refusal);
+  return found;
 }
 
 }  // namespace rocke::emu

@@ -1,7 +1,10 @@
 // A kernel decoded once: each instruction bound to the code that carries it out.
 #pragma once
 
+#include <map>
+#include <mutex>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "emulator/arch.h"
@@ -29,11 +32,22 @@ struct Descriptor {
   bool split_workgroups;  // over compute units: RDNA's WGP mode, or CDNA's tgsplit
 };
 
+// An instruction that is a finding whenever it runs.
+struct Refusal {
+  uint32_t index;
+  std::string reason;
+};
+
 struct Program {
   Program(const CodeObject& object, const KernelMetadata& kernel, const Arch& arch, LdsMap lds_map);
 
   // The instruction that starts at `address`.
   std::optional<uint32_t> index_of(uint64_t address) const;
+  // What a `relative` or `skippable` instruction is for this wave now: the same with the registers
+  // that it really touches, or null if it is skipped.
+  const Op* resolve(const Op& op, const Wave& wave) const;
+  // Of the instructions that a wave may reach.
+  std::vector<Refusal> refusals() const;
 
   const Arch& arch;
   Descriptor descriptor;
@@ -41,6 +55,11 @@ struct Program {
   std::vector<Op> ops;  // by address; the last one stands for the end of the code
   std::vector<LdsArray> lds_arrays;
   uint32_t entry = 0;
+
+ private:
+  std::vector<Refusal> refusals_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::pair<uint32_t, uint32_t>, Op> resolved_;  // by instruction and M0
 };
 
 }  // namespace rocke::emu

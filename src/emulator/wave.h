@@ -26,6 +26,7 @@ constexpr uint16_t kDiscard = 130;
 
 // Fields of the MODE register.
 constexpr uint32_t kModeRounding = 0xf, kModeClampNan = 1U << 8, kModeSaturate = 1U << 23;
+constexpr uint32_t kModeIndexing = 1U << 27, kModeSkip = 1U << 28;
 
 // Flat addresses with these upper halves mean LDS and scratch. No host pointer has them.
 constexpr uint64_t kLdsAperture = 0x1000'0000'0000'0000, kScratchAperture = 0x2000'0000'0000'0000;
@@ -100,6 +101,7 @@ struct Wave {
   uint32_t barriers_signalled = 0, barriers_passed = 0;
   std::array<uint64_t, 4> recent_loads{};
   uint32_t distinct_loads = 0, repeated_loads = 0;
+  const Op* cached_store = nullptr;  // a scalar store that awaits s_dcache_wb
 
   WaitCounters counters;
   HazardTracker hazards;

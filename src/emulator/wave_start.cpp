@@ -23,6 +23,7 @@ void clear_state(Wave& wave, const Dispatch& dispatch) {
   wave.mode = program.descriptor.mode;
   wave.barriers_signalled = wave.barriers_passed = wave.repeated_loads = 0;
   wave.recent_loads = {};
+  wave.cached_store = nullptr;
   wave.counters.reset(program.arch);
   wave.hazards.reset(program.descriptor, program.arch);
 

@@ -134,10 +134,15 @@ uint64_t Workgroup::run_to_first_write(uint64_t limit) {
 }
 
 void Workgroup::step(Wave& wave) {
-  const Op& op = dispatch.program.ops[wave.next++];
-  wave.op = &op;
-  if (wave.trace) record_step(wave, dispatch.max_trace_steps);
+  wave.op = &dispatch.program.ops[wave.next++];
   reported_ = 0;
+  if (wave.op->relative || wave.op->skippable) [[unlikely]] {
+    const Op* resolved = dispatch.program.resolve(*wave.op, wave);
+    if (!resolved) return;
+    wave.op = resolved;
+  }
+  const Op& op = *wave.op;
+  if (wave.trace) record_step(wave, dispatch.max_trace_steps);
   if (!sanitize) return op.run(wave);
 
   wave.counters.check(wave);

@@ -1,11 +1,13 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 
 #include "ops/context.h"
 #include "ops/device_copy.h"
 #include "ops/devices.h"
 #include "python/tensor.h"
+#include "runtime/code_object.h"
 #include "runtime/drivers.h"
 #include "support/error.h"
 
@@ -15,11 +17,13 @@ namespace {
 struct PyModule {
   std::shared_ptr<Device> device;
   std::shared_ptr<Module> module;
+  std::shared_ptr<const std::vector<uint8_t>> binary;
 };
 
 struct PyKernel {
   std::shared_ptr<Device> device;
   std::shared_ptr<Function> function;
+  std::shared_ptr<const std::vector<uint8_t>> binary;
 };
 
 // What depends on the caller's array framework is written in Python.
@@ -48,6 +52,25 @@ Dim3 to_dim3(nb::handle value, std::string_view what) {
   return {axis(0), axis(1), axis(2)};
 }
 
+// One buffer with each argument at its byte offset, and zeros between them.
+std::vector<uint8_t> pack_at(const std::vector<uint32_t>& offsets,
+                             const std::vector<Argument>& arguments, size_t bytes) {
+  std::vector<uint8_t> buffer(bytes);
+  std::map<uint64_t, uint64_t> ends;
+  for (size_t i = 0; i < offsets.size(); ++i) {
+    const auto* pointer = std::get_if<Pointer>(&arguments[i]);
+    const Scalar value = pointer ? Scalar::of(pointer->address) : std::get<Scalar>(arguments[i]);
+    ends[offsets[i]] = uint64_t{offsets[i]} + value.bytes.size();
+    for (size_t j = 0; j < value.bytes.size() && offsets[i] + j < bytes; ++j)
+      buffer[offsets[i] + j] = value.bytes[j];
+  }
+  const auto overlap = std::ranges::adjacent_find(
+      ends, [](const auto& one, const auto& next) { return one.second > next.first; });
+  if (overlap != ends.end())
+    fail("the arguments at bytes {} and {} overlap.", overlap->first, std::next(overlap)->first);
+  return buffer;
+}
+
 void launch(const PyKernel& kernel, nb::handle grid, nb::handle block, nb::handle args,
             nb::handle shared_bytes, nb::handle cluster, std::optional<uintptr_t> stream,
             nb::handle indirect) {
@@ -55,6 +78,13 @@ void launch(const PyKernel& kernel, nb::handle grid, nb::handle block, nb::handl
                   to_count(shared_bytes, "shared_bytes")};
   const Stream queue = stream_or_current(*kernel.device, stream);
   const nb::object values = arrays("kernel_arguments")(args);  // keeps the arrays alive
+  const bool packed = nb::isinstance<nb::dict>(args);
+  std::vector<uint32_t> offsets;
+  if (packed) {
+    if (kernel.device->info().kind == DeviceKind::Cuda)
+      fail<TypeError>("arguments by byte offset are for AMD code objects. Pass a list.");
+    for (const nb::handle key : args) offsets.push_back(to_count(key, "a byte offset in args"));
+  }
 
   std::vector<std::pair<size_t, const Tensor*>> tensors;
   for (const nb::handle value : values) {
@@ -87,8 +117,17 @@ void launch(const PyKernel& kernel, nb::handle grid, nb::handle block, nb::handl
            kernel.device->info().name);
     bind(*reached[i], name);
   }
-  for (const auto& [index, tensor] : tensors)
-    plan.arguments[index] = Pointer{bind(*tensor, format("argument {}", index)).address};
+  for (const auto& [index, tensor] : tensors) {
+    const std::string name =
+        packed ? format("the argument at byte {}", offsets[index]) : format("argument {}", index);
+    plan.arguments[index] = Pointer{bind(*tensor, name).address};
+  }
+  if (packed) {
+    const CodeObject object = read_code_object(*kernel.binary);
+    const KernelMetadata& metadata = object.kernel(kernel.function->name());
+    plan.arguments =
+        unpack_arguments(metadata, pack_at(offsets, plan.arguments, metadata.kernarg_bytes));
+  }
   context.launch(*kernel.function, std::move(plan));
   context.finish();
 }
@@ -101,7 +140,8 @@ PyModule load(const std::shared_ptr<Device>& device, nb::handle binary) {
                                                       : nb::borrow(binary));
   const std::span contents(static_cast<const uint8_t*>(raw.data()), raw.size());
   const ReleasedGil release;
-  return {device, device->load(contents)};
+  return {device, device->load(contents),
+          std::make_shared<std::vector<uint8_t>>(contents.begin(), contents.end())};
 }
 
 PyTensor upload(Device& device, nb::handle array) {
@@ -161,8 +201,9 @@ void bind_module(nb::module_& m) {
           "launch", launch, "grid"_a, "block"_a, "args"_a = nb::tuple(), "shared_bytes"_a = 0,
           "cluster"_a = 1, "stream"_a = nb::none(), "indirect"_a = nb::tuple(),
           "Runs `grid` workgroups of `block` threads. An array in `args` is passed as its address, "
-          "None as a null pointer, and a NumPy scalar or bytes by value. `indirect` lists the "
-          "arrays whose addresses are inside a value or another array.");
+          "None as a null pointer, and a NumPy scalar or bytes by value. A dict of them by byte "
+          "offset is one packed buffer, from which an AMD kernel gets what it declares. `indirect` "
+          "lists the arrays whose addresses are inside a value or another array.");
 
   nb::class_<PyModule>(m, "Module", "Kernels loaded on one device, by name.")
       .def_prop_ro("kernel_names", [](const PyModule& self) { return self.module->kernel_names(); })
@@ -173,7 +214,7 @@ void bind_module(nb::module_& m) {
       .def(
           "__getitem__",
           [](const PyModule& self, std::string_view name) {
-            return PyKernel{self.device, self.module->function(name)};
+            return PyKernel{self.device, self.module->function(name), self.binary};
           },
           WithoutGil());
 }

@@ -26,6 +26,8 @@ struct KernelMetadata {
   std::string name;
   std::vector<KernelParameter> parameters;  // each lies inside kernarg_bytes
   uint32_t kernarg_bytes = 0;
+  // HIP reads every parameter from its caller, but gives the kernel only this many bytes.
+  uint32_t delivered_bytes = 0;
   uint32_t lds_bytes = 0;      // static
   uint32_t scratch_bytes = 0;  // a lane
   bool dynamic_stack = false;
@@ -69,5 +71,10 @@ CodeObject read_code_object(std::span<const uint8_t> bytes);
 // returns its kernarg segment with the explicit arguments in place and the hidden ones zero.
 std::vector<uint8_t> pack_launch(const CodeObject& object, const KernelMetadata& kernel,
                                  const LaunchPlan& plan);
+
+// The arguments that HIP takes from one packed buffer: those bytes that the kernel declares. What
+// the buffer is too short for is zero.
+std::vector<Argument> unpack_arguments(const KernelMetadata& kernel,
+                                       std::span<const uint8_t> buffer);
 
 }  // namespace rocke

@@ -1,5 +1,6 @@
 #include "runtime/kernel_metadata.h"
 
+#include <algorithm>
 #include <array>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -22,7 +23,7 @@ constexpr size_t kRootDepth = 1, kKernelDepth = 3, kParameterDepth = 5;
 
 using Count = std::pair<std::string_view, uint32_t KernelMetadata::*>;
 constexpr auto kCounts = std::to_array<Count>({
-    {".kernarg_segment_size", &KernelMetadata::kernarg_bytes},
+    {".kernarg_segment_size", &KernelMetadata::delivered_bytes},
     {".group_segment_fixed_size", &KernelMetadata::lds_bytes},
     {".private_segment_fixed_size", &KernelMetadata::scratch_bytes},
     {".wavefront_size", &KernelMetadata::wave_size},
@@ -142,19 +143,18 @@ class NoteReader final : public nlohmann::json_sax<nlohmann::json> {
   std::vector<Container> path_;
 };
 
-void check(const MetadataNote::Kernel& entry) {
-  const KernelMetadata& kernel = entry.metadata;
+void complete(MetadataNote::Kernel& entry) {
+  KernelMetadata& kernel = entry.metadata;
   if (kernel.name.empty() || entry.symbol.empty()) fail("a kernel has no .name or no .symbol");
   const std::string name = in_quotes(kernel.name);
   if (kernel.wave_size != 32 && kernel.wave_size != 64)
     fail("kernel {} has waves of {} lanes", name, kernel.wave_size);
-  if (kernel.kernarg_bytes > kMaxKernargBytes)
-    fail("kernel {} takes {} bytes of arguments; the limit is {}", name, kernel.kernarg_bytes,
-         kMaxKernargBytes);
+  uint64_t bytes = kernel.delivered_bytes;
   for (const KernelParameter& parameter : kernel.parameters)
-    if (uint64_t{parameter.offset} + parameter.size > kernel.kernarg_bytes)
-      fail("kernel {} has an argument of {} bytes at offset {}, outside its {} bytes of arguments",
-           name, parameter.size, parameter.offset, kernel.kernarg_bytes);
+    bytes = std::max(bytes, uint64_t{parameter.offset} + parameter.size);
+  if (bytes > kMaxKernargBytes)
+    fail("kernel {} takes {} bytes of arguments; the limit is {}", name, bytes, kMaxKernargBytes);
+  kernel.kernarg_bytes = static_cast<uint32_t>(bytes);
 }
 
 }  // namespace
@@ -167,7 +167,7 @@ MetadataNote read_metadata_note(std::span<const uint8_t> bytes) {
   const auto* text = reinterpret_cast<const char*>(bytes.data());
   nlohmann::json::sax_parse(text, text + bytes.size(), &reader,
                             nlohmann::json::input_format_t::msgpack, /*strict=*/false);
-  for (const MetadataNote::Kernel& kernel : note.kernels) check(kernel);
+  for (MetadataNote::Kernel& kernel : note.kernels) complete(kernel);
   return note;
 }
 

@@ -136,9 +136,27 @@ std::vector<uint8_t> pack_launch(const CodeObject& object, const KernelMetadata&
   for (const KernelParameter& parameter : kernel.parameters) {
     if (parameter.hidden()) continue;
     pack_argument(kernel, index, parameter, plan.arguments[index], segment.data());
+    const uint32_t end = parameter.offset + parameter.size;
+    for (uint32_t at = std::max(parameter.offset, kernel.delivered_bytes); at < end; ++at)
+      if (segment[at] != 0)
+        fail("kernel {}: {} lies past the {} bytes that its metadata lets HIP deliver. Pass zero.",
+             in_quotes(kernel.name), describe(index, parameter.name), kernel.delivered_bytes);
     ++index;
   }
   return segment;
+}
+
+std::vector<Argument> unpack_arguments(const KernelMetadata& kernel,
+                                       std::span<const uint8_t> buffer) {
+  std::vector<uint8_t> segment(kernel.kernarg_bytes);
+  std::copy_n(buffer.begin(), std::min<size_t>(buffer.size(), kernel.delivered_bytes),
+              segment.begin());
+  std::vector<Argument> arguments;
+  for (const KernelParameter& parameter : kernel.parameters) {
+    const auto first = segment.begin() + parameter.offset;
+    if (!parameter.hidden()) arguments.emplace_back(Scalar{{first, first + parameter.size}});
+  }
+  return arguments;
 }
 
 }  // namespace rocke

@@ -135,3 +135,11 @@ def test_a_damaged_file_is_read_or_refused():
         except ValueError:
             refused += 1
     assert 0 < refused < 300
+
+
+def test_what_the_emulator_cannot_run_is_listed_if_a_wave_may_reach_it():
+    clock = "s_memtime s[8:9]\n"
+    assert analyzed(f"{ADD}s_branch end\n{clock}end:").unsupported == ()
+    first, second = analyzed(f"{clock}{ADD}v_mov_b32 v1, src_pops_exiting_wave_id").unsupported
+    assert (first.text, second.address - first.address) == (clock.strip(), 12)
+    assert "does not have the operand src_pops_exiting_wave_id" in second.reason

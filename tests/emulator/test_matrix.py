@@ -151,6 +151,40 @@ def test_other_atoms(arch, name, rng):
     assert_array_equal(multiply(arch, name, layouts, a, b, c), wide(a) @ wide(b) + c)
 
 
+@pytest.mark.parametrize(
+    ("arch", "name", "rest", "first_bit"),
+    [
+        ("gfx942", "f32_16x16x32_f16", "abid:3", 24),
+        ("gfx942", "f32_32x32x16_bf16", "cbsz:1 abid:3", 0),
+        ("gfx942", "i32_16x16x64_i8", "abid:1", 16),
+        ("gfx942", "f32_32x32x32_fp8_bf8", "", 0),
+        ("gfx950", "f32_16x16x64_bf16", "abid:1", 16),
+        ("gfx950", "f32_32x32x32_f16", "", 0),
+        ("gfx950", "f32_16x16x128_bf8_fp8", "abid:1", 0),
+        ("gfx950", "i32_32x32x64_i8", "", 0),
+    ],
+)
+def test_sparse_atoms_keep_two_of_every_four(arch, name, rest, first_bit, rng):
+    name = f"v_smfmac_{name}"
+    size, depth = map(int, re.search(r"x(\d+)x(\d+)", name).groups())
+    types = types_of(name, arch)
+    bits = 8 * types[0].itemsize
+    _, *layouts = mfma_layouts(size, depth, bits, 128 // bits)
+    layouts.insert(0, mfma_layouts(size, depth // 2, bits)[0])
+    kept, b, c = small_integers(rng, layouts, types)
+    positions = np.sort(rng.random((size, depth // 4, 4)).argsort()[..., :2])
+    a = np.zeros((size, depth // 4, 4))
+    np.put_along_axis(a, positions, wide(kept).reshape(positions.shape), 2)
+    (words,) = mfma_layouts(size, depth // 2, 2)[0].scatter(positions.reshape(size, -1))
+    inputs = {1: words << first_bit}
+    for first, layout, matrix in zip((8, 24, 40), layouts, (kept, b, c)):
+        inputs |= dict(enumerate(layout.scatter(matrix), first))
+    last = [first + layout.registers - 1 for first, layout in zip((8, 24, 40), layouts)]
+    body = f"{name} v[40:{last[2]}], v[8:{last[0]}], v[24:{last[1]}], v1 {rest}"
+    d = layouts[2].gather(on_registers(body, arch, inputs, range(40, last[2] + 1)), c.dtype)
+    assert_array_equal(wide(d), a.reshape(size, depth) @ wide(b) + wide(c))
+
+
 def test_double_precision_atom(rng):
     layouts = mfma_layouts(16, 4, 64)[:2]
     layouts.append(Layout.packed(lambda lane, slot: (4 * slot + lane // 16, lane % 16), 4, 64))

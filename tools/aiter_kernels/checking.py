@@ -27,13 +27,10 @@ Results = Sequence[tuple[Case, Outcome]]
 def load(file: Path) -> str | None:
     """Why the emulator could not run all of a code object, if it could not."""
     try:
-        analysis = analyze_hsaco(file)
-        module = rocke.open_emulator(analysis.arch).load(file.read_bytes())
-        for kernel in analysis.kernels:
-            module[kernel.name]
-    except (rocke.Error, ValueError) as error:
+        kernels = analyze_hsaco(file).kernels
+    except ValueError as error:
         return str(error)
-    return None
+    return next((str(each) for kernel in kernels for each in kernel.unsupported or ()), None)
 
 
 @cache

@@ -1,14 +1,12 @@
 """Launches a code object as AITER does: with a block of bytes that its host code lays out."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rocke.analysis import KernelAnalysis, analyze_hsaco
 from rocke.devices import Device
 
 # An array passes as its address, None as a null pointer, and a Python number as 32 bits.
@@ -44,35 +42,18 @@ def launch(
     AITER gives all kernels of a family the same block. As under HIP, a kernel gets only the parts
     that its metadata declares. `indirect` has the arrays whose addresses are in other arrays.
     """
-    kernel = _kernel_of(file)
-    declared = [each for each in kernel.arguments if not each.value_kind.startswith("hidden_")]
-    data = bytearray(max(each.offset + each.size for each in declared))
-    for offset, argument in arguments.items():
-        raw = _bytes_of(argument)
-        data[offset : offset + len(raw)] = raw
-    arrays = {at: each for at, each in arguments.items() if isinstance(each, np.ndarray)}
-    values = [
-        arrays.pop(each.offset)
-        if each.offset in arrays and each.value_kind == "global_buffer"
-        else bytes(data[each.offset : each.offset + each.size])
-        for each in declared
-    ]
-    # Some kernels declare their whole block as one value, or a pointer as two numbers.
-    reached = [*indirect, *arrays.values()]
-    function = device.load(file.read_bytes())[kernel.name]
-    function.launch(grid, block, values, shared_bytes, indirect=reached)
-
-
-@cache
-def _kernel_of(file: Path) -> KernelAnalysis:
-    return analyze_hsaco(file).kernel()
+    module = device.load(file.read_bytes())
+    (name,) = module.kernel_names
+    values = {
+        offset: each if isinstance(each, np.ndarray) else _bytes_of(each)
+        for offset, each in arguments.items()
+    }
+    module[name].launch(grid, block, values, shared_bytes, indirect=indirect)
 
 
 def _bytes_of(argument: Argument) -> bytes:
-    if argument is None:
+    if argument is None or isinstance(argument, np.ndarray):
         return bytes(8)
-    if isinstance(argument, np.ndarray):
-        return argument.ctypes.data.to_bytes(8, "little")
     if isinstance(argument, np.generic):
         return argument.tobytes()
     if isinstance(argument, float):

@@ -74,7 +74,19 @@ def _rows(kernel: KernelAnalysis, arch: str) -> list[tuple[str, str]]:
         ("occupancy", occupancy),
         ("code", _mix(kernel.isa, "")),
         ("main loop", _mix(loop.isa, f" at {loop.address:#x}") if loop else "none"),
+        ("emulator", _unsupported(kernel, arch)),
     ]
+
+
+def _unsupported(kernel: KernelAnalysis, arch: str) -> str:
+    if kernel.unsupported is None:
+        return f"does not have {arch}"
+    if not kernel.unsupported:
+        return "has every instruction"
+    firsts = {(each.text.split()[0], each.reason): each for each in reversed(kernel.unsupported)}
+    lines = [str(each) for each in sorted(firsts.values(), key=lambda each: each.address)]
+    total = count_of(len(kernel.unsupported), "instruction")
+    return "\n".join([f"cannot run {total}; the first of each kind:", *lines])
 
 
 def _mix(isa: IsaStats, place: str) -> str:

@@ -103,6 +103,20 @@ std::optional<Atomic> parse_atomic(std::string name) {
   return atomic;
 }
 
+bool Atomic::is_aligned(const Wave& wave, const uint8_t* place, int lane) const {
+  if (reinterpret_cast<uintptr_t>(place) % bytes == 0) return true;
+  wave.group->report(wave, FaultKind::OutOfBounds, [&] {
+    return Finding{FaultKind::OutOfBounds,
+                   format("an atomic's address must be a multiple of {}", bytes), lane};
+  });
+  return false;
+}
+
+Word Atomic::apply(uint8_t* place, Word x, Word y) const {
+  return bytes == 8 ? update<uint64_t>(place, function, x, y)
+                    : update<uint32_t>(place, function, x, y);
+}
+
 void Atomic::run(Wave& wave, const Places& places) const {
   if (places.shadow == 0) {
     require_defined(wave, data, registers(), places.lanes, "memory");
@@ -111,18 +125,13 @@ void Atomic::run(Wave& wave, const Places& places) const {
   uint64_t dropped = places.dropped;
   for (const int lane : EachLane{places.lanes}) {
     uint8_t* place = places.at[lane];
-    if (reinterpret_cast<uintptr_t>(place) % bytes != 0) {
-      wave.group->report(wave, FaultKind::OutOfBounds, [&] {
-        return Finding{FaultKind::OutOfBounds,
-                       format("an atomic's address must be a multiple of {}", bytes), lane};
-      });
+    if (!is_aligned(wave, place, lane)) {
       dropped |= 1ULL << lane;
       continue;
     }
     const Word x = read_lane(wave.v(data) + lane, bytes);
     const Word y = has_second ? read_lane(wave.v(second) + lane, bytes) : 0;
-    const Word old = bytes == 8 ? update<uint64_t>(place, function, x, y)
-                                : update<uint32_t>(place, function, x, y);
+    const Word old = apply(place, x, y);
 
     // As in registers, the undefined bits are those that change when undefined inputs do.
     Word old_undefined = 0;

@@ -48,14 +48,12 @@ void Source::require_defined(const Wave& wave, uint64_t lanes, const char* use) 
   if (kind != Kind::Constant) emu::require_defined(wave, reg, count, lanes, use);
 }
 
-Binder::Binder(const Program& program, Op& op, const isa::Instruction& instruction,
-               uint32_t indexed_operands)
+Binder::Binder(const Program& program, Op& op, const isa::Instruction& instruction)
     : program(program),
       arch(program.arch),
       op(op),
       instruction(instruction),
-      name(instruction.mnemonic),
-      indexed_operands(indexed_operands) {
+      name(instruction.mnemonic) {
   for (const char* suffix : {"_dpp", "_sdwa", "_e64", "_e32"}) strip_suffix(name, suffix);
   replace(name, "_num_", "_");
 }
@@ -144,6 +142,25 @@ void Binder::compares(const Source& left, const Source& right) {
       return wave.v(other.reg + (upper && other.count > 1))[lane];
     return static_cast<uint32_t>(other.scalar(wave) >> (upper ? 32 : 0));
   };
+}
+
+void bind_instruction(const Program& program, Op& op, const isa::Instruction& instruction) {
+  Binder b(program, op, instruction);
+  const std::string& name = b.name;
+  if (name.empty()) unsupported("these bytes are no instruction of this GPU");
+  bool known = false;
+  if (name.find("_movrel") != std::string::npos) {
+    known = bind_relative_move(b);
+  } else if (name.starts_with("s_")) {
+    known = bind_control(b) || bind_scalar_memory(b) || bind_scalar(b) || bind_scalar_float(b);
+  } else if (name.starts_with("v_")) {
+    known = bind_matrix(b) || bind_cross_lane(b) || bind_six_bit_conversion(b) || bind_vector(b);
+  } else if (name.starts_with("ds_")) {
+    known = bind_cross_lane(b) || bind_lds(b);
+  } else {
+    known = bind_vector_memory(b);
+  }
+  if (!known) unsupported("the emulator does not have this instruction");
 }
 
 bool strip_prefix(std::string& text, std::string_view prefix) {

@@ -57,13 +57,9 @@ struct Source {
   void require_defined(const Wave& wave, uint64_t lanes, const char* use) const;
 };
 
-// Bits of Binder::indexed_operands, as s_set_gpr_idx_on gives them.
-constexpr uint32_t kIndexSource0 = 1, kIndexResult = 8;
-
 class Binder {
  public:
-  Binder(const Program& program, Op& op, const isa::Instruction& instruction,
-         uint32_t indexed_operands);
+  Binder(const Program& program, Op& op, const isa::Instruction& instruction);
 
   size_t operand_count() const { return instruction.operands.size(); }
   const isa::Operand& operand(size_t i) const;
@@ -92,13 +88,21 @@ class Binder {
   Op& op;
   const isa::Instruction& instruction;
   std::string name;  // the mnemonic without its encoding suffix, and without gfx12's "_num"
-  uint32_t indexed_operands;  // of vector instructions here, relative to M0
 };
 
 [[noreturn]] inline void wrong_operands() { unsupported("its operands are not valid"); }
 
+// Throws a Finding if the emulator cannot run the instruction.
+void bind_instruction(const Program& program, Op& op, const isa::Instruction& instruction);
+
+// The bits of M0 that choose the registers of a relative instruction in this wave.
+uint32_t index_bits(const Op& op, const Wave& wave, const Arch& arch);
+// A relative instruction, with the registers that those bits choose.
+isa::Instruction with_index(const Op& op, uint32_t m0, const Descriptor& descriptor);
+
 // Each returns false for an instruction that is not of its class.
 bool bind_control(Binder& b);
+bool bind_relative_move(Binder& b);
 bool bind_scalar(Binder& b);
 bool bind_scalar_float(Binder& b);
 bool bind_scalar_memory(Binder& b);

@@ -117,6 +117,7 @@ void bind_getreg(Binder& b) {
 void bind_setreg(Binder& b) {
   if (HardwareField::id(b) == HardwareField::kSchedulingMode && b.arch.has(Trait::SchedulingMode))
     return;
+  b.op.sets_mode = true;
   b.op.run = [field = HardwareField(b),
               value = b.scalar_source(b.operand_count() - 1)](Wave& wave) {
     const auto bits = static_cast<uint32_t>(value.scalar(wave) << field.shift);
@@ -125,6 +126,7 @@ void bind_setreg(Binder& b) {
 }
 
 void bind_mode_bits(Binder& b, unsigned shift) {
+  b.op.sets_mode = true;
   b.op.run = [shift, bits = immediate(b) & 15](Wave& wave) {
     wave.mode = (wave.mode & ~(15U << shift)) | bits << shift;
   };
@@ -154,7 +156,16 @@ void bind_getpc(Binder& b) {
 }
 
 void bind_end(Binder& b) {
-  b.op.run = [](Wave& wave) { wave.group->end_wave(wave); };
+  b.op.run = [](Wave& wave) {
+    if (wave.cached_store && wave.group->sanitize)
+      wave.group->report(wave, FaultKind::MissingWait, [&] {
+        return Finding{FaultKind::MissingWait,
+                       "ends while a scalar store may be only in the scalar cache; it needs "
+                       "s_dcache_wb first, or glc on the store",
+                       -1, wave.cached_store};
+      });
+    wave.group->end_wave(wave);
+  };
 }
 
 void bind_barrier(Binder& b, bool signals) {
@@ -165,13 +176,49 @@ void bind_barrier(Binder& b, bool signals) {
   };
 }
 
+// s_set_gpr_idx_on and its kin put an index in M0[7:0], and the operands that it moves in
+// M0[15:12].
 void bind_indexing(Binder& b) {
-  b.indexed_operands = b.instruction.words[0] >> 8 & 15;
+  const bool on = b.name == "s_set_gpr_idx_on", has_index = b.name != "s_set_gpr_idx_mode";
+  const Source index = has_index ? b.scalar_source(0) : Source{};
+  const uint32_t operands = (b.instruction.words[0] >> (on ? 8 : 0) & 15) << 12;
+  const uint32_t index_field = has_index ? 0xff : 0, operand_field = on || !has_index ? 0xf000 : 0;
   b.writes(isa::kM0);
-  b.op.pure = true;
-  b.op.run = [index = b.scalar_source(0)](Wave& wave) {
-    wave.s[isa::kM0] = index.scalar(wave) & 0xff;
+  b.op.sets_mode = on;
+  b.op.merges = true;
+  b.op.run = [=](Wave& wave) {
+    const uint32_t kept = ~(index_field | operand_field);
+    const uint64_t undefined = index.kind == Source::Kind::Scalar ? wave.undefined[index.reg] : 0;
+    wave.s[isa::kM0] =
+        (wave.s[isa::kM0] & kept) | (index.scalar(wave) & index_field) | (operands & operand_field);
+    wave.undefined[isa::kM0] = (wave.undefined[isa::kM0] & kept) | (undefined & index_field);
+    if (on) wave.mode |= kModeIndexing;
   };
+}
+
+void bind_indexing_off(Binder& b) {
+  b.op.sets_mode = true;
+  b.op.run = [](Wave& wave) { wave.mode &= ~kModeIndexing; };
+}
+
+// While the chosen bit is set, vector instructions do nothing, and join no counter.
+void bind_skip(Binder& b) {
+  b.op.sets_mode = true;
+  b.op.run = [bits = b.scalar_source(0), which = b.scalar_source(1)](Wave& wave) {
+    which.require_defined(wave, 1, "a branch");
+    const uint64_t bit = uint64_t{1} << (which.scalar(wave) & 31);
+    if (bits.kind == Source::Kind::Scalar && (wave.undefined[bits.reg] & bit) != 0)
+      report_undefined(wave, -1, "a branch");
+    wave.mode = (wave.mode & ~kModeSkip) | (bits.scalar(wave) & bit ? kModeSkip : 0);
+  };
+}
+
+void bind_trap(Binder& b) {
+  b.op.run = [](Wave&) { unsupported("the kernel trapped, as a failed assertion does"); };
+}
+
+void bind_scalar_write_back(Binder& b) {
+  b.op.run = [](Wave& wave) { wave.cached_store = nullptr; };
 }
 
 void bind_message(Binder& b) {
@@ -199,9 +246,7 @@ Table<Control> make_controls() {
       {"s_swappc_b64", {Branch, [](Binder& b) { bind_indirect_jump(b, true); }}},
       {"s_getpc_b64", {Scalar, bind_getpc}},
       {"s_endpgm", {End, bind_end}},
-      {"s_trap s_sethalt",
-       {Unsupported,
-        [](Binder&) { unsupported("the kernel trapped, as a failed assertion does"); }}},
+      {"s_trap s_sethalt s_code_end", {Unsupported, bind_trap}},
 
       {"s_waitcnt", {Wait, bind_waitcnt}},
       {"s_wait_idle", {Wait, bind_wait_for_all}},
@@ -222,15 +267,17 @@ Table<Control> make_controls() {
       {"s_setreg_b32 s_setreg_imm32_b32", {Scalar, bind_setreg}},
       {"s_round_mode", {Scalar, [](Binder& b) { bind_mode_bits(b, 0); }}},
       {"s_denorm_mode", {Scalar, [](Binder& b) { bind_mode_bits(b, 4); }}},
-      {"s_set_gpr_idx_on", {Scalar, bind_indexing}},
-      {"s_set_gpr_idx_off", {Scalar, [](Binder& b) { b.indexed_operands = 0; }}},
+      {"s_set_gpr_idx_on s_set_gpr_idx_idx s_set_gpr_idx_mode", {Scalar, bind_indexing}},
+      {"s_set_gpr_idx_off", {Scalar, bind_indexing_off}},
+      {"s_setvskip", {Scalar, bind_skip}},
+      {"s_dcache_wb s_dcache_wb_vol", {Nop, bind_scalar_write_back}},
 
       {"s_nop", {Nop, [](Binder& b) { b.op.wait_states = (immediate(b) & 15) + 1; }}},
       {"s_setprio", {Priority, [](Binder& b) { b.op.priority = immediate(b) & 3; }}},
       {"s_sendmsg", {Nop, bind_message}},
       {"s_sleep s_sleep_var s_wakeup s_clause s_delay_alu s_waitcnt_depctr s_wait_alu "
        "s_wait_expcnt s_waitcnt_expcnt s_wait_samplecnt s_wait_bvhcnt s_set_inst_prefetch_distance "
-       "s_icache_inv s_dcache_inv s_dcache_inv_vol s_dcache_wb s_dcache_wb_vol s_gl1_inv "
+       "s_icache_inv s_dcache_inv s_dcache_inv_vol s_gl1_inv "
        "s_prefetch_inst s_prefetch_inst_pc_rel s_prefetch_data s_prefetch_data_pc_rel "
        "s_buffer_prefetch_data s_incperflevel s_decperflevel s_ttracedata s_ttracedata_imm "
        "s_version",

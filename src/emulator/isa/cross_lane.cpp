@@ -1,8 +1,7 @@
-// Instructions that move values between lanes, or between registers chosen at run time.
+// Instructions that move values between lanes.
 #include <algorithm>
 
 #include "emulator/isa/vector_unit.h"
-#include "emulator/sanitizer/undefined.h"
 
 namespace rocke::emu {
 namespace {
@@ -200,39 +199,6 @@ void bind_swizzle(Binder& b) {
   };
 }
 
-// A move whose source or result is M0 registers on from the one named. The registers are known only
-// when it runs, so it makes the sanitizer's checks itself.
-void bind_relative_move(Binder& b, u32 indexed) {
-  if (!b.is_vector(0)) wrong_operands();
-  b.op.kind = InstructionClass::Vector;
-  b.reads(isa::kM0);
-  const u32 index_mask = b.arch.has(Trait::ByteRegisterIndex) ? 0xff : ~0U;
-  const Source value = b.is_vector(1) ? b.peek(1) : b.source(1);
-  b.op.run = [=, result = b.peek(0).reg](Wave& wave) {
-    require_defined(wave, isa::kM0, 1, 1, "a register index");
-    const u64 exec = wave.exec();
-    const auto locate = [&](u16 reg, bool moves, bool write) {
-      const u64 found = reg + (moves ? u64{wave.s[isa::kM0] & index_mask} : 0);
-      if (found - kFirstVector >= wave.vector.size())
-        throw Finding{FaultKind::OutOfBounds, "indexes past the kernel's last vector register"};
-      wave.counters.examine(wave, {static_cast<u16>(found)}, write);
-      return static_cast<u16>(found);
-    };
-    Source from = value;
-    if (from.kind == Source::Kind::Vector)
-      from.reg = locate(from.reg, indexed & kIndexSource0, false);
-    const u16 to = locate(result, indexed & kIndexResult, true);
-    const auto uniform =
-        static_cast<u32>(from.kind == Source::Kind::Scalar ? wave.undefined[from.reg] : 0);
-    for (const int lane : EachLane{exec}) {
-      wave.v(to)[lane] = from.at(wave, lane);
-      wave.undefined_bits(to)[lane] =
-          from.kind == Source::Kind::Vector ? wave.undefined_bits(from.reg)[lane] : uniform;
-    }
-    wave.summarize_undefined(to);
-  };
-}
-
 }  // namespace
 
 std::optional<Dpp> parse_dpp(const isa::Instruction& instruction) {
@@ -267,14 +233,7 @@ bool bind_cross_lane(Binder& b) {
       {"ds_bpermute_b32 ds_bpermute_fi_b32", bind_backward_permute},
       {"ds_permute_b32", bind_forward_permute},
       {"ds_swizzle_b32", bind_swizzle},
-      {"v_movrels_b32", [](Binder& b) { bind_relative_move(b, kIndexSource0); }},
-      {"v_movreld_b32", [](Binder& b) { bind_relative_move(b, kIndexResult); }},
-      {"v_movrelsd_b32", [](Binder& b) { bind_relative_move(b, kIndexSource0 | kIndexResult); }},
   };
-  if (b.name == "v_mov_b32" && b.indexed_operands != 0) {
-    bind_relative_move(b, b.indexed_operands);
-    return true;
-  }
   const auto* bind = kTable.find(b.name);
   if (!bind || b.instruction.mnemonic.ends_with("_dpp")) return false;
   (*bind)(b);

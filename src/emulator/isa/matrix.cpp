@@ -1,5 +1,5 @@
-// The dense matrix instructions: MFMA on CDNA and WMMA on RDNA. An instruction's name gives its
-// shape and types, and the GPU gives the lane that holds each element.
+// The matrix instructions: MFMA and sparse MFMA on CDNA, and WMMA on RDNA. An instruction's name
+// gives its shape and types, and the GPU gives the lane that holds each element.
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -67,6 +67,9 @@ struct MatrixOperation {
   bool negate_c = false, abs_c = false, saturate = false;
   int b_pattern = 0;  // blgp
   std::vector<MatrixBlock> blocks;
+  // A sparse A keeps two of every four k. This register says which, in two bits for each item.
+  std::optional<uint16_t> positions;
+  unsigned positions_shift = 0;
 
   void run_narrow(Wave& wave) const;
   template <class T>
@@ -183,6 +186,22 @@ void multiply_scaled(Wave& wave, const MatrixOperation& op, const float* a, cons
   }
 }
 
+void multiply_sparse(Wave& wave, const MatrixOperation& op, const float* a, const float* b,
+                     float* d) {
+  const MatrixBlock& block = op.blocks.front();
+  const uint32_t* positions = wave.v(*op.positions);
+  for (size_t i = 0; i < block.a_row.size(); ++i) {
+    std::array<float, 32> sums{};
+    for (size_t kept = 0; kept < op.a.place.size(); ++kept) {
+      const size_t at = block.a_row[i] + op.a.place[kept];
+      const size_t k =
+          kept / 2 * 4 + (positions[at % kRow] >> op.positions_shift >> at / kRow * 2 & 3);
+      for (int j = 0; j < block.columns; ++j) sums[j] += a[at] * b[op.b.place[k] + j];
+    }
+    for (int j = 0; j < block.columns; ++j) d[block.d_row[i] + j] += sums[j];
+  }
+}
+
 // Everything whose products are exact in float: 8-bit integers' sums are too.
 void MatrixOperation::run_narrow(Wave& wave) const {
   alignas(64) Items<float> a_items, b_items, d_values;
@@ -210,9 +229,13 @@ void MatrixOperation::run_narrow(Wave& wave) const {
   for (int i = 0; abs_c && i < count; ++i) d_values[i] = std::fabs(d_values[i]);
   for (int i = 0; negate_c && i < count; ++i) d_values[i] = -d_values[i];
 
+  const bool exact = wave.group->dispatch.options.exact && sum.kind != Kind::Integer;
   if (a.scale) {
     multiply_scaled(wave, *this, a_items.data(), b_items.data(), d_values.data());
-  } else if (wave.group->dispatch.options.exact && sum.kind != Kind::Integer) {
+  } else if (positions) {
+    if (exact) unsupported("the rounding of sparse products is not known. Leave `exact` off");
+    multiply_sparse(wave, *this, a_items.data(), b_items.data(), d_values.data());
+  } else if (exact) {
     for (const MatrixBlock& block : blocks)
       multiply_exactly(*this, block, a_items.data(), b_items.data(), d_values.data());
   } else {
@@ -293,6 +316,17 @@ MatrixBlock make_block(const MatrixOperation& op, int first_k, int depth, int b_
   return block;
 }
 
+// D is dealt to groups of n lanes in runs of four rows (one for f64), block after block.
+void add_mfma_rows(MatrixBlock& block, const MatrixShape& shape, int index, int a_block) {
+  const bool f64 = shape.unit == MatrixShape::Unit::Double;
+  const int run = f64 ? 1 : 4, lane_groups = 64 / shape.n;
+  for (int i = 0; i < shape.m; ++i) {
+    const int turn = f64 ? i * shape.blocks + index : (index * shape.m + i) / run;
+    block.a_row.push_back(a_block * shape.m + i);
+    block.d_row.push_back(place(turn / lane_groups * run + i % run, turn % lane_groups * shape.n));
+  }
+}
+
 void lay_out_mfma(Binder& b, MatrixOperation& op, bool mixed_formats) {
   const MatrixShape& shape = b.op.matrix;
   const int m = shape.m, n = shape.n, count = shape.blocks;
@@ -302,25 +336,34 @@ void lay_out_mfma(Binder& b, MatrixOperation& op, bool mixed_formats) {
     deal(*factor, shape.k, m * count, groups,
          mixed_formats && factor->element.bits == 8 ? 16 : items);
 
-  // D is dealt to groups of n lanes in runs of four rows (one for f64), block after block.
   const bool f64 = op.sum.kind == Kind::F64;
-  const int run = f64 ? 1 : 4, lane_groups = 64 / n;
   op.d_items = m * n * count / 64;
   const auto broadcast =
       static_cast<int>(mixed_formats || f64 ? 0 : low_bits(b.instruction.value("cbsz")));
   const int parts = op.a.scale ? shape.k / 32 : 1;
   for (int index = 0; index < count; ++index) {
-    const int a_block = ((index & ~broadcast) + (b.instruction.value("abid") & broadcast)) % count;
+    const auto a_block =
+        static_cast<int>((index & ~broadcast) + (b.instruction.value("abid") & broadcast)) % count;
     for (int part = 0; part < parts; ++part) {
       MatrixBlock block = make_block(op, part * shape.k / parts, shape.k / parts, index * n);
-      for (int i = 0; i < m; ++i) {
-        const int turn = f64 ? i * count + index : (index * m + i) / run;
-        block.a_row.push_back(a_block * m + i);
-        block.d_row.push_back(place(turn / lane_groups * run + i % run, turn % lane_groups * n));
-      }
+      add_mfma_rows(block, shape, index, a_block);
       op.blocks.push_back(std::move(block));
     }
   }
+}
+
+// A lane's items of A are consecutive, and B comes in runs of 16 bytes. The register of positions
+// holds as many sets as fit, and unless cbsz is given, abid chooses one.
+void lay_out_sparse(Binder& b, MatrixOperation& op) {
+  const MatrixShape& shape = b.op.matrix;
+  const int groups = 64 / shape.m, kept = shape.k / 2;
+  deal(op.a, kept, shape.m, groups, kept / groups);
+  deal(op.b, shape.k, shape.n, groups, static_cast<int>(128 / op.b.element.bits));
+  op.d_items = shape.m * shape.n / 64;
+  add_mfma_rows(op.blocks.emplace_back(MatrixBlock{.columns = shape.n}), shape, 0, 0);
+  op.positions = b.vector_source(3);
+  const int64_t set = b.instruction.value("abid");
+  op.positions_shift = (b.instruction.value("cbsz") & 3) == 0 ? set * 2 * op.a.items % 32 : 0;
 }
 
 // Each half of a gfx11 wave holds all of A and B, and computes every other row from its own copy.
@@ -429,13 +472,14 @@ void bind_registers(Binder& b, MatrixOperation& op) {
   };
   op.a.reg = b.vector_source(1, words(op.a));
   op.b.reg = b.vector_source(2, words(op.b));
-  if (b.is_vector(3) && b.operand(3).count < registers) wrong_operands();
+  const size_t c = op.positions ? 0 : 3;
+  if (b.is_vector(c) && b.operand(c).count < registers) wrong_operands();
   const Kind kind = op.sum.kind;
   const Type type = kind == Kind::F64    ? Type::F64
                     : kind == Kind::F16  ? Type::F16
                     : kind == Kind::Bf16 ? Type::Bf16
                                          : Type::F32;
-  op.c = b.source(3, type, Role::Accumulator);
+  op.c = b.source(c, type, Role::Accumulator);
   if (op.sum.bits == 16 && !op.packed) {
     op.shift = b.instruction.value("op_sel", 0, 2) ? 16 : 0;
     b.op.merges = true;
@@ -446,7 +490,8 @@ void bind_registers(Binder& b, MatrixOperation& op) {
 
 bool bind_matrix(Binder& b) {
   std::string name = b.name;
-  const bool mfma = strip_prefix(name, "v_mfma_");
+  const bool sparse = strip_prefix(name, "v_smfmac_");
+  const bool mfma = sparse || strip_prefix(name, "v_mfma_");
   if (!mfma && !strip_prefix(name, "v_wmma_")) return false;
   if (!mfma && b.wave_size() != 32) unsupported("the emulator has WMMA only in waves of 32");
   const bool scaled = strip_prefix(name, "scale_");
@@ -468,12 +513,14 @@ bool bind_matrix(Binder& b) {
   shape.unit = kind == Kind::F64   ? MatrixShape::Unit::Double
                : kind == Kind::F32 ? MatrixShape::Unit::Single
                                    : MatrixShape::Unit::Narrow;
-  if (mfma) {
+  if (sparse) {
+    lay_out_sparse(b, op);
+  } else if (mfma) {
     lay_out_mfma(b, op, name == "f8f6f4");
-    shape.passes = count_passes(b, op);
   } else {
     lay_out_wmma(b, op);
   }
+  if (mfma) shape.passes = count_passes(b, op);
   bind_registers(b, op);
 
   b.op.kind = InstructionClass::Matrix;

@@ -244,28 +244,6 @@ void bind_bit_test(Binder& b, uint64_t wanted) {
   };
 }
 
-// s_movrels and s_movreld add M0 to the number of their source or their result.
-void bind_relative_move(Binder& b, bool source_moves) {
-  const int count = source_type(b.name) == Type::B64 ? 2 : 1;
-  const uint16_t result = b.peek(0).reg;
-  const Source value = b.is_vector(1) ? b.scalar_source(1) : b.peek(1, source_type(b.name));
-  b.reads(isa::kM0);
-  b.op.pure = false;
-  b.op.run = [=](Wave& wave) {
-    Source{Source::Kind::Scalar, 1, isa::kM0}.require_defined(wave, 1, "a register index");
-    const uint64_t from = value.reg + (source_moves ? uint64_t{wave.s[isa::kM0]} : 0);
-    const uint64_t to = result + (source_moves ? 0 : uint64_t{wave.s[isa::kM0]});
-    if ((source_moves ? from : to) + count > isa::kVcc || to + count > kScc)
-      throw Finding{FaultKind::OutOfBounds, "indexes past the last scalar register"};
-    const bool constant = value.kind == Source::Kind::Constant;
-    for (int i = 0; i < count; ++i) {
-      wave.s[to + i] =
-          constant ? static_cast<uint32_t>(value.constant >> 32 * i) : wave.s[from + i];
-      wave.undefined[to + i] = constant ? 0 : wave.undefined[from + i];
-    }
-  };
-}
-
 }  // namespace
 
 bool bind_scalar(Binder& b) {
@@ -275,10 +253,6 @@ bool bind_scalar(Binder& b) {
   if (strip_prefix(name, "cmp_") || strip_prefix(name, "cmpk_")) return bind_compare(b, name);
   if (name.starts_with("bitcmp")) {
     bind_bit_test(b, name.starts_with("bitcmp1"));
-    return true;
-  }
-  if (name.starts_with("movrels_") || name.starts_with("movreld_")) {
-    bind_relative_move(b, name.starts_with("movrels_"));
     return true;
   }
   const bool saves = replace(name, "_saveexec", ""), writes = replace(name, "_wrexec", "");

@@ -64,6 +64,10 @@ struct Atomic {
   std::optional<uint16_t> result;
 
   int registers() const { return static_cast<int>(bytes / 4); }
+  // Reports it if it is not.
+  bool is_aligned(const Wave& wave, const uint8_t* place, int lane) const;
+  // Updates one place, and gives what was there.
+  uint64_t apply(uint8_t* place, uint64_t x, uint64_t y) const;
   void run(Wave& wave, const Places& places) const;
 };
 

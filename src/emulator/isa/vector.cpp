@@ -305,7 +305,7 @@ bool bind_packed(Binder& b, const std::string& name) {
 
 bool bind_dual(Binder& b, const std::string& name) {
   if (b.instruction.paired.empty()) return false;
-  Binder other(b.program, b.op, b.instruction.paired.front(), 0);
+  Binder other(b.program, b.op, b.instruction.paired.front());
   std::string other_name = other.name;
   strip_prefix(other_name, "v_dual_");
   const auto first = bind_operation(b, name), second = bind_operation(other, other_name);
@@ -347,7 +347,6 @@ bool bind_vector(Binder& b) {
     b.op.run = [](Wave&) {};
     return true;
   }
-  if (b.indexed_operands != 0) unsupported("only v_mov_b32 may be indexed by s_set_gpr_idx_on");
   if (strip_prefix(name, "dual_")) return bind_dual(b, name);
   if (strip_prefix(name, "pk_")) return bind_packed(b, name);
   if (strip_prefix(name, "s_")) return bind_uniform(b, name);

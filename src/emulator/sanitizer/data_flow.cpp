@@ -3,21 +3,10 @@
 #include <algorithm>
 #include <bitset>
 
-#include "emulator/program.h"
+#include "emulator/control_flow.h"
 
 namespace rocke::emu {
 namespace {
-
-bool is_return(const Op& op) { return op.instruction.mnemonic == "s_setpc_b64"; }
-
-// Where a wave may go after an instruction, other than by a jump to a computed address.
-template <class Visit>
-void for_each_successor(const Program& program, const Op& op, Visit visit) {
-  const bool ends = op.kind == InstructionClass::End || op.kind == InstructionClass::Unsupported ||
-                    op.instruction.mnemonic == "s_branch" || is_return(op);
-  if (!ends) visit(op.index + 1);
-  if (const auto target = op.target ? program.index_of(*op.target) : std::nullopt) visit(*target);
-}
 
 bool any_contains(const std::vector<RegisterRange>& ranges, int reg) {
   return std::ranges::any_of(ranges, [&](RegisterRange range) { return range.contains(reg); });
@@ -31,7 +20,8 @@ bool is_used(const Program& program, const Op& load, int reg) {
     work.pop_back();
     if (seen[op.index]) continue;
     seen[op.index] = true;
-    if (any_contains(op.reads, reg) || (op.kind == InstructionClass::Branch && !op.target))
+    if (any_contains(op.reads, reg) || (op.kind == InstructionClass::Branch && !op.target) ||
+        (op.kind == InstructionClass::Scalar && op.relative))
       return true;
     if (!any_contains(op.writes, reg))
       for_each_successor(program, op, [&](uint32_t next) { work.push_back(next); });
@@ -114,7 +104,8 @@ class GuessSearch {
 
 uint8_t used_bytes(const Program& program, const Op& op) {
   uint8_t bytes = op.bytes;
-  if (op.kind != InstructionClass::ScalarMemory || bytes < 16) return bytes;
+  if (op.kind != InstructionClass::ScalarMemory || op.memory != MemoryEffect::Load || bytes < 16)
+    return bytes;
   while (bytes > op.bytes / 2 + 4 && !is_used(program, op, op.writes[0].first + bytes / 4 - 1))
     bytes -= 4;
   return bytes;

@@ -61,7 +61,7 @@ class LineVisit {
     return order_.precedes(wave_, other, coherence(other).stream);
   }
   bool through_scalar_cache() const {
-    return mine_.stream == AccessStream::Scalar && mine_.scope == Scope::None;
+    return mine_.reads && mine_.stream == AccessStream::Scalar && mine_.scope == Scope::None;
   }
   uint64_t changed() {
     if (!changed_) changed_ = mine_.updates ? bytes_ : access_.changed_bytes(place_);
@@ -112,7 +112,9 @@ class LineVisit {
   // The scalar cache does not see writes, and its misses do not queue behind the wave's stores.
   void check_scalar_cache(const AccessRecord& write) const {
     const Queue queue = *program_.ops[write.op].queue;
-    if (write.scalar_cached && !program_.model.invalidates_scalar_cache)
+    const Coherence& theirs = coherence(write);
+    const bool own_cache = same_wave(write) && theirs.stream == mine_.stream && theirs.stores();
+    if (write.scalar_cached && !own_cache && !program_.model.invalidates_scalar_cache)
       report(write, write.bytes & bytes_,
              "The scalar cache may still hold what was there before. Use a vector load");
     if (same_wave(write) && write.time > wave_.counters.completed(queue))

@@ -12,6 +12,8 @@ Scope marked_scope(const isa::Instruction& instruction, const Arch& arch, bool l
     return scope->text.ends_with("SE") ? Scope::Workgroup : Scope::Device;
   }
   if (instruction.has("sc1")) return Scope::Device;
+  // A scalar store with glc is written through, and a load with it passes the scalar cache by.
+  if (instruction.mnemonic.starts_with("s_") && instruction.has("glc")) return Scope::Device;
   if (arch.has(Trait::GlcOutranksSlc) && loads && instruction.has("glc")) return Scope::Device;
   // With nt or slc, the other bits only say how long a cache should keep the data.
   if (instruction.has("nt") || instruction.has("slc")) return Scope::None;
