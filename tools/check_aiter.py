@@ -13,7 +13,7 @@ from concurrent.futures import Executor
 from pathlib import Path
 
 import rocke
-from aiter_kernels import checking, gemm, topk
+from aiter_kernels import attention, attention_backward, attention_mixed, checking, gemm, topk
 from aiter_kernels.case import ARCHES, Case, Suite
 from aiter_kernels.checking import name_of
 from rocke._workers import Workers
@@ -21,6 +21,9 @@ from rocke._workers import Workers
 SUITES: list[Suite] = [
     Suite(gemm.OBJECTS, gemm.cases),
     Suite(topk.OBJECTS, topk.cases),
+    Suite(attention.OBJECTS, attention.cases),
+    Suite(attention_mixed.OBJECTS, attention_mixed.cases),
+    Suite(attention_backward.OBJECTS, attention_backward.cases),
 ]
 
 

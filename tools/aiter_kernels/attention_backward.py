@@ -6,17 +6,20 @@ itself, a last kernel rounds the sums from float32, or puts 16-bit sums in order
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+import rocke
 from aiter_kernels.arrays import BF16, Array, read_only, unwritten, zeros
 from aiter_kernels.attention import TOWARD_ZERO
+from aiter_kernels.attention_findings import findings_of
 from aiter_kernels.attention_problem import WINDOW, Attention, Mask, Strides, measured_rows
 from aiter_kernels.case import ARCHES, Case, MeasuredRun, read_table
 from aiter_kernels.launch import Argument, in_slots, launch
@@ -70,10 +73,12 @@ def _kernels(folder: Path, main: Row) -> Kernels:
             and row["bf16_cvt"] in (_ANY_ROUNDING, main["bf16_cvt"])
         )
 
-    atomic32, last = main["atomic32"] == "1", None
+    gfx950, atomic32, last = folder.parent.name == "gfx950", main["atomic32"] == "1", None
+    # Only the kernels that were written for gfx950 round fp16 to nearest. The others truncate.
+    native = gfx950 and main["hdim_v"] == "128" and int(main["mask"]) != Mask.WINDOW
     if atomic32:
         last = matching("dq_convert", "dtype", "hdim_q")
-    elif folder.parent.name == "gfx950" and main["hdim_q"] != "64":
+    elif gfx950 and main["hdim_q"] != "64":
         last = matching("dq_shuffle", "hdim_q")
     return Kernels(
         matching("odo", "dtype", "hdim_v"),
@@ -82,7 +87,7 @@ def _kernels(folder: Path, main: Row) -> Kernels:
         int(main["ts"]),
         _DTYPES[main["dtype"]],
         atomic32,
-        main["bf16_cvt"] == TOWARD_ZERO,
+        main["bf16_cvt"] == TOWARD_ZERO or (main["dtype"] == "fp16" and not native),
     )
 
 
@@ -95,16 +100,21 @@ def _dq_sums(kernels: Kernels, p: Attention) -> Array:
 
 
 def _launch_backward(
-    device: Device, kernels: Kernels, p: Attention, x: Inputs, dq: Array, dk: Array, dv: Array
+    device_for: Callable[[Path], Device],
+    kernels: Kernels,
+    p: Attention,
+    x: Inputs,
+    gradients: Sequence[Array],
 ) -> None:
     """dk and dv have a head for each query head. With no last kernel, dq must be zero."""
+    dq, dk, dv = gradients
     q, k, v, out, dout = map(Strides.of, x[:5])
     of_dk, of_dv = Strides.of(dk), Strides.of(dv)
     queries, keys = x.q.shape[-3], x.k.shape[-3]
     starts = p.starts()
 
     def run(file: Path, tiles: int, arguments: list[Argument]) -> None:
-        launch(device, file, (tiles, p.heads, p.batch), _BLOCK, in_slots(*arguments))
+        launch(device_for(file), file, (tiles, p.heads, p.batch), _BLOCK, in_slots(*arguments))
 
     row_sums = zeros(x.lse.shape, np.float32)
     arguments: list[Argument] = [x.out, x.dout, row_sums, *out, *dout]
@@ -165,18 +175,26 @@ def _exact(p: Attention, dtype: np.dtype[Any]) -> list[Real]:
         )
         for result, (rows, left, loose, right) in zip(results, factors):
             loose = loose + np.minimum(abs(left), least)
-            for part, product in zip(
+            for part, value in zip(
                 result, (left @ right, abs(left) @ abs(right), loose @ abs(right))
             ):
-                part[rows] = product.swapaxes(0, 1)
+                part[rows] = value.swapaxes(0, 1)
     return results
 
 
-def _check(kernels: Kernels, p: Attention, device: Device) -> float:
+def _check(file: Path, kernels: Kernels, p: Attention, device: Device) -> float:
+    """The pass's other kernels run with no sanitizer, so that any finding is of `file`."""
+    other = rocke.open_emulator(device.arch, sanitize=False, threads=1)
     dq, dk, dv = (unwritten(shape, kernels.dtype) for shape in _gradient_shapes(p))
     if not kernels.last:
         dq.fill(0)
-    _launch_backward(device, kernels, p, _inputs(p, kernels.dtype), dq, dk, dv)
+    _launch_backward(
+        lambda each: device if each == file else other,
+        kernels,
+        p,
+        _inputs(p, kernels.dtype),
+        (dq, dk, dv),
+    )
     step = float(ml_dtypes.finfo(kernels.dtype).eps) * (1 if kernels.truncated else 0.5)
     # A product's left factor is rounded. In 16 bits, so are each tile's share of dq and each sum.
     dq_roundings = 1 if kernels.atomic32 else 1 + -(-max(p.keys) // kernels.tile)
@@ -190,28 +208,47 @@ def _check(kernels: Kernels, p: Attention, device: Device) -> float:
 
 
 def _problem(row: Row) -> Attention:
-    """Two tiles of keys, with odd lengths and a short head where the kernel pads them."""
+    """Two tiles of keys or more, with odd lengths and a short head where the kernel pads them."""
     dim, v_dim, mask = int(row["hdim_q"]), int(row["hdim_v"]), Mask(int(row["mask"]))
     if int(row["pddv"]) and dim == v_dim:
         dim = v_dim = dim - 24
-    keys = int(row["ts"]) + 27
     if not int(row["pssk"]):
-        return Attention((256,), (256,), 2, 1, dim, v_dim, mask)
-    # Queries under a mask reach the second tile.
-    queries = keys + 10 if mask == Mask.TOP_LEFT else 75
+        return Attention((256, 256), (256, 256), 2, 1, dim, v_dim, mask)
+    keys = max(int(row["ts"]), 128) + 27
+    queries = keys + 10 if mask == Mask.TOP_LEFT else 107
     if int(row["mode"]):
         return Attention((37, queries), (50, keys), 2, 1, dim, v_dim, mask, ragged=True)
-    return Attention((queries,), (keys,), 2, 1, dim, v_dim, mask)
+    return Attention((queries, queries), (keys, keys), 2, 1, dim, v_dim, mask)
+
+
+def _main_rows(folder: Path) -> list[Row]:
+    """gfx950 has kernels for windows, which only the table of gfx942 lists."""
+    rows = _table(folder, "dqdkdv")
+    if folder.parent.name == "gfx950":
+        others = _table(folder.parents[1] / "gfx942" / folder.name, "dqdkdv")
+        rows = rows + [row for row in others if int(row["mask"]) == Mask.WINDOW]
+    # Cases of one problem are neighbours, and share its answer.
+    return sorted(rows, key=lambda row: (row["mask"], row["dtype"], repr(_problem(row))))
+
+
+def _case(arch: str, file: Path, kernels: Kernels, p: Attention) -> Case:
+    return Case(FAMILY, arch, file, str(p), partial(_check, file, kernels, p), findings_of(file))
 
 
 def cases(checkout: Path) -> Iterator[Case]:
+    """A case is a whole pass. The first pass that has a small kernel is also that kernel's case."""
     for arch in ARCHES:
-        folder = checkout / "hsa" / arch / "fmha_v3_bwd"
-        for row in sorted(
-            _table(folder, "dqdkdv"), key=lambda row: (row["dtype"], repr(_problem(row)))
-        ):
+        folder, seen = checkout / "hsa" / arch / "fmha_v3_bwd", set()
+        for row in _main_rows(folder):
             kernels, p = _kernels(folder, row), _problem(row)
-            yield Case(FAMILY, arch, kernels.main, str(p), partial(_check, kernels, p))
+            for file in (kernels.main, kernels.row_sums, kernels.last):
+                if file and file not in seen:
+                    seen.add(file)
+                    yield _case(arch, file, kernels, p)
+        for mask, bits in product((Mask.NONE, Mask.TOP_LEFT), (16, 32)):
+            kernels = _timed_kernels(checkout, arch, mask, bits)
+            p = Attention((640,), (640,), 2, 1, 128, 128, mask)
+            yield _case(arch, kernels.main, kernels, p)
 
 
 def _timed_kernels(checkout: Path, arch: str, mask: Mask, bits: int) -> Kernels:
@@ -225,7 +262,8 @@ def _timed_kernels(checkout: Path, arch: str, mask: Mask, bits: int) -> Kernels:
 def _launch_unfilled(kernels: Kernels, p: Attention, device: Device) -> None:
     q, k, v, out, dout = (read_only(zeros(shape, BF16)) for shape in (*p.shapes(), p.shapes()[3]))
     inputs = Inputs(q, k, v, out, dout, read_only(zeros(p.lse_shape(), np.float32)))
-    _launch_backward(device, kernels, p, inputs, *(zeros(s, BF16) for s in _gradient_shapes(p)))
+    gradients = [zeros(shape, BF16) for shape in _gradient_shapes(p)]
+    _launch_backward(lambda _: device, kernels, p, inputs, gradients)
 
 
 def measured_runs(checkout: Path, data: Path) -> Iterator[MeasuredRun]:
