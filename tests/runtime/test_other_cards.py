@@ -38,6 +38,20 @@ def test_every_family_counts_compute_units(setting):
     assert [(gpu["arch"], gpu["compute_units"]) for gpu in report["drivers"][0]["devices"]] == cards
 
 
+def test_an_indirect_array_must_be_on_the_gpu():
+    program = """
+import numpy as np, rocke
+from emulator.building import kernel_text
+gpu, x = rocke.device("hip:0"), np.zeros(4, np.int32)
+kernel = gpu.load(rocke.assemble(kernel_text("", "gfx942"), "gfx942"))["k"]
+kernel.launch(1, 64, [None], indirect=[gpu.upload(x)])
+try:
+    kernel.launch(1, 64, [None], indirect=[x])
+except ValueError as error:
+    print(error)"""
+    assert b"indirect array 0 is on the host" in on_cards([("gfx942", 304)], "-c", program)
+
+
 def samples(arch, ops):
     for op in ops:
         for sample in _native.operation(op).samples:
