@@ -13,7 +13,16 @@ from concurrent.futures import Executor
 from pathlib import Path
 
 import rocke
-from aiter_kernels import attention, attention_backward, attention_mixed, checking, gemm, topk
+from aiter_kernels import (
+    attention,
+    attention_backward,
+    attention_mixed,
+    checking,
+    gemm,
+    mla,
+    paged,
+    topk,
+)
 from aiter_kernels.case import ARCHES, Case, Suite
 from aiter_kernels.checking import name_of
 from rocke._workers import Workers
@@ -24,6 +33,8 @@ SUITES: list[Suite] = [
     Suite(attention.OBJECTS, attention.cases),
     Suite(attention_mixed.OBJECTS, attention_mixed.cases),
     Suite(attention_backward.OBJECTS, attention_backward.cases),
+    Suite(paged.OBJECTS, paged.cases),
+    Suite(mla.OBJECTS, mla.cases),
 ]
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import check_aiter
+from aiter_kernels import checking
 from aiter_kernels.arrays import shuffle_scales, shuffle_weights
 from aiter_kernels.launch import in_struct
 from helpers import aiter_checkout
@@ -61,6 +63,16 @@ def test_a_true_finding_is_given_once_with_its_count_of_kernels(report):
 )
 def test_a_failure_gives_its_cause(report, name, why):
     assert f"Scale: gfx942/scale/{name}.co, by 3.0: {why}" in report.partition("Failures:")[2]
+
+
+@pytest.mark.parametrize(
+    "name, failure",
+    [("listed_and_wrong", None), ("listed", "it is listed as spoiled by a finding, but matches.")],
+)
+def test_a_spoiled_case_must_not_match(checkout, name, failure):
+    case = next(case for case in aiter_checkout.SUITE.cases(checkout) if case.file.stem == name)
+    outcome = checking.run(lambda _: [replace(case, spoiled=True)], checkout, 0, True)
+    assert outcome.failure == failure
 
 
 def test_right_answers_pass_with_shipped_hazards_and_listed_findings(checkout):

@@ -22,6 +22,8 @@ class Case:
     check: Callable[[Device], float]
     # The kinds of finding that are true of this kernel, each with what the kernel does.
     findings: Mapping[str, str] = field(default_factory=dict)
+    # One of those findings spoils the answer in the emulator. It counts as no match.
+    spoiled: bool = False
 
 
 @dataclass(frozen=True)

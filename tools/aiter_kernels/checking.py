@@ -56,13 +56,15 @@ def run(
             failure: str | None = str(fault)
     found = {each.message.kind for each in caught if isinstance(each.message, rocke.KernelWarning)}
     if error is not None:
-        failure = _failure(error, case.findings.keys() - found if sanitize else set())
+        failure = _failure(error, case.spoiled, case.findings.keys() - found if sanitize else set())
     # The only warnings that nobody asked for are the hazards that AMD ships.
     return Outcome(error, not found <= case.findings.keys(), failure, time.process_time() - start)
 
 
-def _failure(error: float, absent: set[str]) -> str | None:
-    if not error <= 1:
+def _failure(error: float, spoiled: bool, absent: set[str]) -> str | None:
+    if spoiled and error <= 1:
+        return "it is listed as spoiled by a finding, but matches."
+    if not spoiled and not error <= 1:
         return f"its error is {error:.3g} times the bound."
     if absent:
         return f"it lists {' and '.join(sorted(absent))}, which the sanitizer did not find."
