@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "emulator/finding.h"
+#include "emulator/sanitizer/hazards.h"
 
 namespace rocke::emu {
 
@@ -32,8 +33,10 @@ class WarningLog {
 
   // An entry that is new has a count of zero.
   Entry& at(FaultKind kind, uint32_t op) { return entries_[key(static_cast<uint8_t>(kind), op)]; }
-  // One entry serves a row of the shipped hazards, wherever in the code it applies.
-  Entry& of_shipped_hazard(uint32_t row) { return entries_[key(kShippedHazard, row)]; }
+  // One entry serves all the shipped hazards that break a rule, wherever they are in the code.
+  Entry& shipped(HazardRule rule) {
+    return entries_[key(kShippedHazard, static_cast<uint32_t>(rule))];
+  }
   // An entry of its own, since its text says that the workgroup went no further.
   Entry& ending_at(FaultKind kind, uint32_t op) {
     return entries_[key(kEnding | static_cast<uint8_t>(kind), op)];

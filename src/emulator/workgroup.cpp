@@ -85,7 +85,12 @@ Workgroup::Slice Workgroup::run(uint64_t limit) {
     Wave* wave = pick_wave();
     if (!wave) break;
     uint64_t turn = limit - slice.instructions;
-    if (dispatch.options.seed) turn = std::min(turn, 1 + random_.below(kLongestRandomTurn));
+    if (dispatch.options.seed) {
+      turn = std::min(turn, 1 + random_.below(kLongestRandomTurn));
+    } else if (warns_of(FaultKind::Race)) {
+      // A race that is let past should go as it mostly does on a GPU, whose waves keep in step.
+      turn = 1;
+    }
     slice.instructions += run_wave(*wave, turn);
   }
 
@@ -178,13 +183,10 @@ uint64_t Workgroup::run_wave(Wave& wave, uint64_t limit) {
 void Workgroup::report_hazard(const Wave& wave, const Hazard& hazard) {
   const Arch& arch = dispatch.program.arch;
   const auto make = [&] { return Finding{FaultKind::Hazard, explain(hazard), -1, hazard.first}; };
-  const bool lenient = !dispatch.options.strict.value_or(false);
-  const auto row = lenient || (warned_ & bit_of(FaultKind::Hazard)) != 0
-                       ? find_shipped(hazard, *wave.op, arch)
-                       : std::nullopt;
-  if (!row) return report(wave, FaultKind::Hazard, make);
-  if (!log_ || !is_new(uint64_t{1} << (64 - kMostShippedHazards + *row))) return;
-  count(log_->of_shipped_hazard(*row), wave, [&] {
+  const bool strict = dispatch.options.strict.value_or(false) && !warns_of(FaultKind::Hazard);
+  if (strict || !is_shipped(hazard, *wave.op, arch)) return report(wave, FaultKind::Hazard, make);
+  if (!log_ || !is_new(uint64_t{1} << (32 + static_cast<int>(hazard.rule)))) return;
+  count(log_->shipped(hazard.rule), wave, [&] {
     Finding finding = make();
     finding.what += format(". AMD's own kernels for {} do the same", arch.name);
     return finding;
@@ -193,7 +195,7 @@ void Workgroup::report_hazard(const Wave& wave, const Hazard& hazard) {
 
 void Workgroup::cut_short(const Wave& wave, Finding finding, const char* whole) {
   if (postponed_) throw KernelFault(*postponed_);
-  if ((warned_ & bit_of(finding.kind)) == 0) throw fault(wave, finding);
+  if (!warns_of(finding.kind)) throw fault(wave, finding);
   if (log_)
     count(log_->ending_at(finding.kind, wave.op->index), wave, [&] {
       finding.what += format(". The {} ends here, with its work undone", whole);

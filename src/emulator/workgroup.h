@@ -57,7 +57,7 @@ class Workgroup {
   template <class Make>
   void report(const Wave& wave, FaultKind kind, const Make& make) {
     if (!log_ || !is_new(bit_of(kind))) return;
-    if ((warned_ & bit_of(kind)) == 0) throw make();
+    if (!warns_of(kind)) throw make();
     count(log_->at(kind, wave.op->index), wave, make);
     // An undefined address is no other finding for being outside the arrays.
     if (kind == FaultKind::Uninitialized) reported_ |= bit_of(FaultKind::OutOfBounds);
@@ -76,6 +76,7 @@ class Workgroup {
 
  private:
   static uint64_t bit_of(FaultKind kind) { return uint64_t{1} << static_cast<int>(kind); }
+  bool warns_of(FaultKind kind) const { return (warned_ & bit_of(kind)) != 0; }
   bool is_new(uint64_t bit) { return (std::exchange(reported_, reported_ | bit) & bit) == 0; }
   template <class Make>
   void count(WarningLog::Entry& entry, const Wave& wave, const Make& make) {
@@ -98,7 +99,7 @@ class Workgroup {
   uint64_t number_ = 0;
   WarningLog* log_;
   uint64_t warned_ = 0;  // a bit for each kind
-  // What the present instruction has reported: those bits, and above them the shipped hazards.
+  // What the present instruction has reported: those bits, and from 32 on the shipped hazards.
   uint64_t reported_ = 0;
   bool cut_short_ = false;
   size_t current_ = 0;

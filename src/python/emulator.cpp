@@ -1,6 +1,10 @@
 #include "emulator/emulator.h"
 
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/tuple.h>
+
 #include "emulator/sanitizer/hazard_scan.h"
+#include "emulator/sanitizer/shipped_hazards.h"
 #include "ops/executor.h"
 #include "python/bindings.h"
 #include "toolchain/assembler.h"
@@ -24,25 +28,24 @@ void issue_warnings(std::span<const KernelWarning> warnings) {
         .attr("_warn")(nb::bytes(message.data(), message.size()), name(kind), count);
 }
 
-void bind_hazard_scan(nb::module_& m) {
-  using emu::ScannedHazard;
-  nb::class_<ScannedHazard>(m, "ScannedHazard")
-      .def_ro("arch", &ScannedHazard::arch)
-      .def_ro("dependence", &ScannedHazard::dependence)
-      .def_ro("first", &ScannedHazard::first)
-      .def_ro("second", &ScannedHazard::second)
-      .def_ro("passed", &ScannedHazard::passed)
-      .def_ro("needed", &ScannedHazard::needed)
-      .def_ro("shipped", &ScannedHazard::shipped)
-      .def_ro("first_address", &ScannedHazard::first_address)
-      .def_ro("second_address", &ScannedHazard::second_address);
-  m.def("scan_hazards", emu::scan_hazards, "binary"_a, WithoutGil());
+// The target, the rule, the wait states and the two instructions.
+using HazardRow = std::tuple<std::string_view, std::string_view, int, std::string, std::string>;
+
+std::set<HazardRow> hazard_rows(const auto& hazards) {
+  std::set<HazardRow> rows;
+  for (const auto& [arch, rule, wait_states, first, second] : hazards)
+    rows.emplace(arch, name(rule), wait_states, first, second);
+  return rows;
 }
 
 void bind_emulator_part(nb::module_& m) {
   set_default_progress(report);
   set_default_warnings(issue_warnings);
-  bind_hazard_scan(m);
+  m.def("shipped_hazards", [] { return hazard_rows(emu::shipped_hazards()); });
+  m.def(
+      "scan_hazards",
+      [](std::span<const uint8_t> binary) { return hazard_rows(emu::scan_hazards(binary)); },
+      "binary"_a, WithoutGil());
   m.attr("MOST_COMPUTE_UNITS") = kMostComputeUnits;
   m.def("emulated_arches", emulated_arches, "The GPUs that the emulator has.");
   m.def(

@@ -20,7 +20,7 @@ FAULTY = {
     "out-of-bounds": f"global_load_dword v2, v1, s[4:5] offset:4000\n{WAIT}",
     "missing-wait": f"global_load_dword v3, v1, s[4:5]\nv_mov_b32 v4, v3\n{WAIT}",
     "race": f"v_and_b32 v5, 252, v1\nds_write_b32 v5, v0\n{WAIT}",
-    "hazard": "v_mov_b32 v6, 0\nv_mov_b32_dpp v7, v6 row_shr:1 bound_ctrl:0",
+    "hazard": "v_not_b32 v6, 0\nv_mov_b32_dpp v7, v6 row_shr:1 bound_ctrl:0",
     "uninitialized": "global_store_dword v1, v100, s[6:7]",
 }
 
@@ -53,8 +53,8 @@ def zeros(size=128):
 def test_one_run_lists_every_finding_once_with_its_count(threads):
     body = repeated("\n".join(FAULTY.values()), 5)
     found = warnings_of(body, zeros(), zeros(), waves=2, grid=3, lds=256, threads=threads)
-    # The second wave's first write takes the place of the one that it races with.
-    assert counts(found) == [(kind, 3 if kind == "race" else 30) for kind in FAULTY]
+    # The first write of each workgroup has nothing to race with.
+    assert counts(found) == [(kind, 27 if kind == "race" else 30) for kind in FAULTY]
     assert "workgroup (0, 0, 0), wave 0" in str(found[0])
     assert str(found[0]).endswith("\n  30 times in this launch")
 
@@ -192,3 +192,21 @@ def test_a_warning_names_the_line_that_launched():
     with pytest.warns(rocke.KernelWarning) as caught:
         run(FAULTY["hazard"], "gfx942", warn="hazard")
     assert caught[0].filename == run.__code__.co_filename
+
+
+@pytest.mark.parametrize("sanitize", [True, False])
+def test_waves_keep_in_step_when_races_are_let_past(sanitize):
+    """Each wave reads its neighbour's word well after it was written, but with no barrier."""
+    body = f"""{INDEX}
+        ds_write_b32 v1, v0
+        v_xor_b32 v2, 256, v1
+        {WAIT}
+        ds_read_b32 v3, v2
+        {WAIT}
+        global_store_dword v1, v3, s[4:5]"""
+    out = zeros()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run(body, "gfx942", out, waves=2, lds=512, warn="race", sanitize=sanitize)
+    assert [each.message.kind for each in caught] == ["race"] * sanitize
+    assert_array_equal(out, np.arange(128) ^ 64)

@@ -1,7 +1,6 @@
 #include "emulator/sanitizer/hazard_scan.h"
 
-#include "emulator/program.h"
-#include "emulator/sanitizer/shipped_hazards.h"
+#include "emulator/control_flow.h"
 
 namespace rocke::emu {
 namespace {
@@ -36,21 +35,20 @@ class HazardScan {
       path.repeated = visited_[op.index] ? path.repeated + op.wait_states : 0;
       visited_[op.index] = true;
       for (const Hazard& hazard : path.tracker.check(op, program_.arch)) note(hazard, op);
-      if (op.kind == InstructionClass::End || path.next == program_.ops.size()) return;
-      if (op.kind != InstructionClass::Branch) continue;
-      if (const auto target = op.target ? program_.index_of(*op.target) : std::nullopt)
-        paths_.push_back({*target, path.repeated, path.tracker});
-      if (op.mentions("s_branch") || op.mentions("s_setpc")) return;
+      if (path.next == program_.ops.size()) return;
+      bool goes_on = false;
+      for_each_successor(program_, op, [&](uint32_t next) {
+        goes_on |= next == path.next;
+        if (next != path.next) paths_.push_back({next, path.repeated, path.tracker});
+      });
+      if (!goes_on) return;
     }
   }
 
   void note(const Hazard& hazard, const Op& second) {
     const Op& first = hazard.first ? *hazard.first : second;
-    found_.push_back({std::string(program_.arch.name), std::string(name(hazard.dependence)),
-                      std::string(base_mnemonic(first)), std::string(base_mnemonic(second)),
-                      hazard.passed, hazard.needed,
-                      find_shipped(hazard, second, program_.arch).has_value(),
-                      first.instruction.address, second.instruction.address});
+    found_.push_back({program_.arch.name, hazard.rule, hazard.passed,
+                      std::string(base_mnemonic(first)), std::string(base_mnemonic(second))});
   }
 
   const Program& program_;

@@ -6,13 +6,15 @@
 #include <string>
 #include <vector>
 
+#include "emulator/sanitizer/hazards.h"
+
 namespace rocke::emu {
 
 struct ScannedHazard {
-  std::string arch, dependence, first, second;  // the last two are mnemonics
-  int passed, needed;                           // wait states
-  bool shipped;
-  uint64_t first_address, second_address;
+  std::string_view arch;
+  HazardRule rule;
+  int wait_states;
+  std::string first, second;  // mnemonics
 };
 
 // Follows both sides of every direct branch, whether or not a run could take them.

@@ -107,20 +107,28 @@ int late_read_latency(const Op& first, const Arch& arch) {
              : 0;
 }
 
-Dependence dependence_on(RegisterRange read) {
-  if (read.role == Role::Accumulator) return Dependence::Accumulator;
-  if (read.role == Role::LaneSelect) return Dependence::LaneSelect;
-  return read.vector() ? Dependence::VectorResult : Dependence::ScalarResult;
+// `range` is one of the reads of `second`.
+HazardRule rule_of_read(const Op& first, const Op& second, const RegisterRange& range) {
+  using enum HazardRule;
+  if (first.kind == Class::Scalar) return M0;
+  if (range.role == Role::LaneSelect) return LaneSelect;
+  if (!range.vector()) return is_memory(second) ? ScalarAddress : ScalarResult;
+  if (is_matrix(first))
+    return is_matrix(second) && range.role == Role::Accumulator ? Accumulator : MatrixResult;
+  if (is_matrix(second)) return MatrixOperand;
+  if (second.dpp) return &range == second.reads.data() ? Shuffled : DppOperand;
+  return second.lane_swap ? Shuffled : VectorResult;
 }
 
 }  // namespace
 
-std::string_view name(Dependence dependence) {
-  static constexpr std::array<std::string_view, 10> kNames = {
-      "vector result", "accumulator",        "scalar result",       "lane select",
-      "EXEC",          "overwritten result", "overwritten operand", "transcendental",
-      "WMMA result",   "unfilled SGPRs"};
-  return kNames[static_cast<size_t>(dependence)];
+std::string_view name(HazardRule rule) {
+  static constexpr std::array<std::string_view, 16> kNames = {
+      "M0",           "ScalarResult",      "ScalarAddress",      "LaneSelect",     "Exec",
+      "VectorResult", "Shuffled",          "DppOperand",         "MatrixOperand",  "MatrixResult",
+      "Accumulator",  "OverwrittenResult", "OverwrittenOperand", "Transcendental", "WmmaResult",
+      "UnfilledSgprs"};
+  return kNames[static_cast<size_t>(rule)];
 }
 
 std::string explain(const Hazard& hazard) {
@@ -128,14 +136,14 @@ std::string explain(const Hazard& hazard) {
     return format("{} after {} of the {} wait states that it needs; add s_nop {}", what,
                   hazard.passed, hazard.needed, hazard.needed - hazard.passed - 1);
   };
-  switch (hazard.dependence) {
-    case Dependence::Exec: return too_soon("depends on EXEC");
-    case Dependence::OverwrittenResult: return too_soon("overwrites a result");
-    case Dependence::OverwrittenOperand: return too_soon("overwrites an operand");
-    case Dependence::Transcendental:
+  switch (hazard.rule) {
+    case HazardRule::Exec: return too_soon("depends on EXEC");
+    case HazardRule::OverwrittenResult: return too_soon("overwrites a result");
+    case HazardRule::OverwrittenOperand: return too_soon("overwrites an operand");
+    case HazardRule::Transcendental:
       return "reads a transcendental result too soon; add s_waitcnt_depctr 0xfff";
-    case Dependence::WmmaResult: return "takes A or B from the WMMA just before it; add v_nop";
-    case Dependence::UnfilledSgprs:
+    case HazardRule::WmmaResult: return "takes A or B from the WMMA just before it; add v_nop";
+    case HazardRule::UnfilledSgprs:
       return format(
           "starts a wave of 32 with {} user and system SGPRs, but this GPU needs {}; raise "
           ".amdhsa_user_sgpr_count by {}",
@@ -150,9 +158,9 @@ std::string_view base_mnemonic(const Op& op) {
   return mnemonic;
 }
 
-void HazardTracker::require(const Event& event, int wait_states, Dependence dependence) {
+void HazardTracker::require(const Event& event, int wait_states, HazardRule rule) {
   const auto passed = static_cast<int>(clock_ - event.clock);
-  if (passed < wait_states) found_.push_back({dependence, event.op, passed, wait_states});
+  if (passed < wait_states) found_.push_back({rule, event.op, passed, wait_states});
 }
 
 void HazardTracker::reset(const Descriptor& descriptor, const Arch& arch) {
@@ -170,7 +178,7 @@ std::span<const Hazard> HazardTracker::check(const Op& op, const Arch& arch) {
     return found_;
   }
   if (const int unfilled = std::exchange(unfilled_sgprs_, 0); unfilled > 0)
-    found_.push_back({Dependence::UnfilledSgprs, nullptr, 16 - unfilled, 16});
+    found_.push_back({HazardRule::UnfilledSgprs, nullptr, 16 - unfilled, 16});
   if (arch.has(Trait::TranscendentalHazard)) check_transcendentals(op);
   check_wmma(op);
   return found_;
@@ -188,7 +196,7 @@ void HazardTracker::check_transcendentals(const Op& op) {
     if (clock_ - event.clock >= kDistance) continue;
     for (const RegisterRange& range : op.reads)
       if (range.overlaps(event.op->writes.front()))
-        found_.push_back({Dependence::Transcendental, event.op});
+        found_.push_back({HazardRule::Transcendental, event.op});
   }
   if (op.kind == Class::Transcendental)
     transcendentals_ = {Event{clock_ + 1, &op}, transcendentals_[0]};
@@ -203,19 +211,19 @@ void HazardTracker::check_wait_states(const Op& op, const Arch& arch) {
         const Event& event = written_[reg];
         if (!recent(event) || event.op == seen) continue;
         seen = event.op;
-        require(event, latency(*event.op, op, range, arch), dependence_on(range));
+        require(event, latency(*event.op, op, range, arch), rule_of_read(*event.op, op, range));
       }
     }
     if (const Event& event = written_[isa::kExec]; recent(event) && is_valu(*event.op))
-      require(event, exec_latency(op, arch), Dependence::Exec);
+      require(event, exec_latency(op, arch), HazardRule::Exec);
   }
   if (is_valu(op)) {
     for (const RegisterRange& range : op.writes) {
       for (int reg = range.first; reg < range.end(); ++reg) {
         if (const Event& event = written_[reg]; recent(event) && is_matrix(*event.op))
-          require(event, overwrite_latency(*event.op, arch), Dependence::OverwrittenResult);
+          require(event, overwrite_latency(*event.op, arch), HazardRule::OverwrittenResult);
         if (const Event& event = read_late_[reg]; recent(event))
-          require(event, late_read_latency(*event.op, arch), Dependence::OverwrittenOperand);
+          require(event, late_read_latency(*event.op, arch), HazardRule::OverwrittenOperand);
       }
     }
   }
@@ -235,7 +243,7 @@ void HazardTracker::check_wmma(const Op& op) {
   if (is_matrix(op) && recent(last_vector_) && is_matrix(*last_vector_.op)) {
     for (const RegisterRange& range : op.reads) {
       if (range.role != Role::Accumulator && range.overlaps(last_vector_.op->writes.front()))
-        found_.push_back({Dependence::WmmaResult, last_vector_.op});
+        found_.push_back({HazardRule::WmmaResult, last_vector_.op});
     }
   }
   last_vector_ = {++clock_, &op};

@@ -16,26 +16,32 @@ namespace rocke::emu {
 
 struct Descriptor;
 
-// What the later instruction of a hazard does with the earlier one's registers.
-enum class Dependence : uint8_t {
-  VectorResult,  // reads it
-  Accumulator,   // adds to it
-  ScalarResult,
-  LaneSelect,  // takes a lane's number from it
-  Exec,
-  OverwrittenResult,
-  OverwrittenOperand,
+// What must be kept apart.
+enum class HazardRule : uint8_t {
+  M0,                  // the scalar ALU writes it, and a direct-to-LDS load reads it
+  ScalarResult,        // the vector ALU writes a scalar register, and reads it
+  ScalarAddress,       // or a memory instruction reads it
+  LaneSelect,          // or it is the number of a lane
+  Exec,                // or it is EXEC
+  VectorResult,        // the vector ALU writes a vector register, and it is read
+  Shuffled,            // by DPP or a lane swap, from other lanes
+  DppOperand,          // by DPP, in its own lane
+  MatrixOperand,       // by a matrix instruction
+  MatrixResult,        // a matrix instruction's result is read
+  Accumulator,         // as the accumulator of another
+  OverwrittenResult,   // or it is overwritten
+  OverwrittenOperand,  // what an instruction reads after it has issued is overwritten
   // RDNA has these alone.
   Transcendental,
   WmmaResult,
   UnfilledSgprs,  // there is no earlier instruction, and the counts are of registers
 };
 
-// "vector result", "accumulator", ...
-std::string_view name(Dependence dependence);
+// As it is spelled above.
+std::string_view name(HazardRule rule);
 
 struct Hazard {
-  Dependence dependence;
+  HazardRule rule;
   const Op* first = nullptr;
   int passed = 0, needed = 0;  // wait states
 };
@@ -65,7 +71,7 @@ class HazardTracker {
   void check_wmma(const Op& op);
   void check_transcendentals(const Op& op);
   bool recent(const Event& event) const { return clock_ - event.clock < kLongestHazard; }
-  void require(const Event& event, int wait_states, Dependence dependence);
+  void require(const Event& event, int wait_states, HazardRule rule);
 
   std::vector<Hazard> found_;
   uint64_t clock_ = kLongestHazard;  // in wait states
