@@ -44,7 +44,7 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "qseqlen2_gqaratio8$": {"causal": False},
     "qseqlen1_gqaratio32_lse": {"lse": False},
 }
-# No table lists it, and it is wrong for sequences of 64 to 128 keys.
+# No table lists it, and in the emulator it is wrong at some lengths, such as 75.
 _LEFT_OUT = "mla_a8w8_qh32_qseqlen4_gqaratio32_msk0.co"
 
 _SPOILED = "950/mla_a8w8_(qh16_qseqlen4.*v3_ps|qh64_qseqlen4)"
