@@ -34,7 +34,7 @@ _BF16 = _Interface("GEMM, bf16", launches.launch_bf16, 64, splits=(3,))
 _INT8 = _Interface("GEMM, int8", launches.launch_int8, 128, truncates=True, a_padding=128)
 _FP8 = _Interface("GEMM, block-scaled fp8", launches.launch_block_fp8, 128, truncates=True)
 _MXFP4 = _Interface("GEMM, MXFP4", launches.launch_mxfp4, 256, splits=(1, 2))
-_OLDER_INT8 = _Interface(_INT8.family, launches.launch_older_int8, 128, splits=(2,))
+_OLDER_INT8 = _Interface(_INT8.family, launches.launch_older_int8, 128)
 _OLDER_FP8 = _Interface(_FP8.family, launches.launch_older_block_fp8, 128)
 _FLATMM = _Interface(_FP8.family, launches.launch_flatmm, 128)
 
@@ -58,8 +58,8 @@ def cases(checkout: Path) -> Iterator[Case]:
     for arch in ARCHES:
         for interface, kernel in _kernels(checkout / "hsa" / arch):
             for p in _products(interface, kernel):
-                check = partial(_check, interface, p)
-                yield Case(interface.family, arch, kernel.file, str(p), check)
+                check, findings = partial(_check, interface, p), dict(_findings(interface, p))
+                yield Case(interface.family, arch, kernel.file, str(p), check, findings)
 
 
 def measured_runs(checkout: Path, data: Path) -> Iterator[MeasuredRun]:
@@ -85,8 +85,10 @@ def _kernels(folder: Path) -> Iterator[tuple[_Interface, Kernel]]:
     """Those of the tables, then those at the top of the folder, which no table lists."""
     for interface, table in _TABLES.values():
         yield from ((interface, kernel) for kernel in _listed(folder / table).values())
+    # One of these can split K. But each part then clears a share of the tile and waits for no
+    # other part, so the answer is right only while all of them run at once.
     for file in sorted(folder.glob("gemm_a8w8_m128_*.co")):
-        yield _OLDER_INT8, Kernel(file, 128, 128, splits=file.stem.endswith("_splitK"))
+        yield _OLDER_INT8, Kernel(file, 128, 128)
     for file in folder.glob("flatmm_*_128x256x128_*.co"):
         yield _FLATMM, Kernel(file, 128, 256, adds_bias=False)
     for file in sorted(folder.glob("f8_block_scale_mi350_x*.co")):
@@ -117,13 +119,27 @@ def _products(interface: _Interface, kernel: Kernel) -> Iterator[Product]:
     yield Product(kernel, m, n, 10 * interface.step, splits[0])
     other = Product(kernel, m, n, 11 * interface.step, splits[-1], a_padding=interface.a_padding)
     if interface is _MXFP4:
-        # AITER gives its kernel of 128x512 only whole tiles along N.
-        yield other if (kernel.tile_m, kernel.tile_n) == (128, 512) else replace(other, n=n - 96)
+        # Along N, AITER gives 128x512 only whole tiles, and the unshuffled kernel masks nothing.
+        whole = (kernel.tile_m, kernel.tile_n) == (128, 512) or not kernel.shuffled
+        yield other if whole else replace(other, n=n - 96)
     elif kernel.adds_bias:
-        k = 12 * interface.step if interface is _OLDER_INT8 else other.k
-        yield replace(other, k=k, bias=True)
+        yield replace(other, bias=True)
         if interface is _BF16:
             yield replace(other, f32_out=True)
+
+
+def _findings(interface: _Interface, p: Product) -> Iterator[tuple[str, str]]:
+    if interface in (_OLDER_INT8, _FLATMM):
+        yield "out-of-bounds", "It reads the scales of a whole tile of rows, past the last row."
+    if interface is _MXFP4 and not p.kernel.shuffled:
+        yield "out-of-bounds", "It writes whole tiles of 256 rows, where AITER allocates by 32."
+    if interface is _INT8 and p.kernel.tile_n == 256:
+        yield "race", "It reuses its result's buffer in LDS with no barrier after reading it."
+    if interface in (_OLDER_INT8, _OLDER_FP8):
+        yield "missing-wait", "It stages its result in LDS while its last prefetch may land there."
+    # After an odd number of steps, the last reads of the int8 kernels are from another buffer.
+    if interface is _OLDER_FP8 or (interface is _OLDER_INT8 and p.k // interface.step % 2 == 0):
+        yield "race", "It stages its result in LDS with no barrier after its main loop."
 
 
 class _Unfilled:

@@ -86,8 +86,8 @@ def launch_int8(device: Device, p: Product, operands: Operands) -> None:
 
 
 def launch_older_int8(device: Device, p: Product, operands: Operands) -> None:
-    """The two kernels outside i8gemm/ take the split's logarithm, and weights in tiles of 32."""
-    _launch_bytes(device, p, operands, _int8_inputs(p, operands, 32), _log2(p.split))
+    """The two kernels outside i8gemm/ take weights in tiles of 32, and 0 for no split."""
+    _launch_bytes(device, p, operands, _int8_inputs(p, operands, 32), 0)
 
 
 def launch_block_fp8(device: Device, p: Product, operands: Operands) -> None:
@@ -125,7 +125,7 @@ def launch_mxfp4(device: Device, p: Product, operands: Operands) -> None:
     if p.split > 1:
         clear(device, out)
     strides = (0, 0, p.n, 0, p.k, 0, p.k, 0)
-    tail = (scale_a, scale_b, columns, 0, columns, 0, _log2(p.split))
+    tail = (scale_a, scale_b, columns, 0, columns, 0, p.split.bit_length() - 1)
     arguments = in_slots(out, None, a, b, 1.0, 0.0, *strides, p.m, p.n, p.k, *tail)
     depth = -(-p.k // _round_up(p.k // p.split, 256))
     launch(device, p.kernel.file, (*p.tiles, depth), _THREADS, arguments)
@@ -182,7 +182,3 @@ def _block_fp8_inputs(
 
 def _round_up(count: int, multiple: int) -> int:
     return count + -count % multiple
-
-
-def _log2(power: int) -> int:
-    return power.bit_length() - 1
