@@ -2,6 +2,7 @@
 
 It exits with status 1 if a code object does not load, if an answer is wrong, if the sanitizer
 finds something that a case does not list, or if it does not find something that a case lists.
+A case may say that a listed finding spoils its answer, and then a right answer is the failure.
 """
 
 import argparse
@@ -103,7 +104,11 @@ def main(words: Sequence[str] | None = None, suites: Sequence[Suite] = SUITES) -
             for _, cases, index in chosen
         ]
         for (case, _, _), future in zip(chosen, futures):
-            outcome, label = future.result(), label_of(case, checkout)
+            label = label_of(case, checkout)
+            try:
+                outcome = future.result()
+            except ChildProcessError as error:
+                outcome = checking.Outcome(None, str(error))
             results.append((case, outcome))
             if outcome.failure:
                 failures.append(f"{label}: {outcome.failure}")
@@ -112,7 +117,8 @@ def main(words: Sequence[str] | None = None, suites: Sequence[Suite] = SUITES) -
                 print(f"{label}: {verdict}, {outcome.seconds:.2f} s", flush=True)
 
     families = {name: patterns for suite in suites for name, patterns in suite.objects.items()}
-    print(f"\nEmulated by rocke {rocke.__version__}. The columns count code objects.\n")
+    how = f"rocke {rocke.__version__} with the sanitizer {'off' if options.no_sanitize else 'on'}"
+    print(f"\nEmulated by {how}. The columns count code objects.\n")
     print(checking.family_table(checkout, families, results))
     if findings := checking.true_findings(results):
         print("\nTrue findings:\n", *findings, sep="\n")

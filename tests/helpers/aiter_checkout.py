@@ -1,5 +1,7 @@
 """A folder shaped like a checkout of AITER, with small kernels of our own, and cases for them."""
 
+import os
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -51,6 +53,8 @@ _KERNELS = {
     "listed_too": (_OVERREAD, "mul", {"out-of-bounds": READS_AHEAD}),
     "listed_and_wrong": (_OVERREAD, "add", {"out-of-bounds": READS_AHEAD}),
     "listed_another": (_OVERREAD, "mul", {"race": "It races."}),
+    "spoiled": (_OVERREAD, "add", {"out-of-bounds": READS_AHEAD}),
+    "spoiled_but_right": (_OVERREAD, "mul", {"out-of-bounds": READS_AHEAD}),
     "absent": ("", "mul", {"out-of-bounds": READS_AHEAD}),
 }
 
@@ -77,7 +81,14 @@ def _cases(checkout):
         file = checkout / f"hsa/gfx942/scale/{name}.co"
         for factor in (3.0, 0.5):
             check = partial(_check, file, factor)
-            yield Case("Scale", "gfx942", file, f"by {factor}", check, findings)
+            yield Case("Scale", "gfx942", file, f"by {factor}", check, findings, "spoiled" in name)
+
+
+def _fatal_cases(checkout):
+    right = next(_cases(checkout))
+    yield replace(right, problem="fatal", check=lambda _: os._exit(3))
+    yield right
 
 
 SUITE = Suite({"Scale": ("scale/*",)}, _cases)
+FATAL_SUITE = Suite(SUITE.objects, _fatal_cases)

@@ -21,9 +21,9 @@ def checkout(tmp_path_factory):
     return folder
 
 
-def run(*words):
+def run(*words, suite=aiter_checkout.SUITE):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        status = check_aiter.main(["-j1", *map(str, words)], [aiter_checkout.SUITE])
+        status = check_aiter.main(["-j1", *map(str, words)], [suite])
     return status, printed.getvalue()
 
 
@@ -35,19 +35,19 @@ def report(checkout):
 
 
 def test_the_table_counts_each_code_object_once(report):
-    assert "| Scale | gfx942 | 10 | 9 | 5 | 1 | 2 | 5 |" in report
+    assert "| Scale | gfx942 | 12 | 11 | 6 | 1 | 3 | 6 |" in report
     assert "| Other | gfx950 | 1 | 0 | 0 | 0 | 0 | 0 |" in report
-    assert "| All |  | 11 | 9 | 5 | 1 | 2 | 5 |" in report
+    assert "| All |  | 13 | 11 | 6 | 1 | 3 | 6 |" in report
 
 
 def test_a_code_object_that_does_not_load_is_counted_and_named(report):
-    assert "gfx942: 10 of 10 code objects load and decode." in report
+    assert "gfx942: 12 of 12 code objects load and decode." in report
     assert "gfx950: 0 of 1 code objects load and decode." in report
     assert "gfx950/damaged.co: cannot read these 100 bytes" in report
 
 
 def test_a_true_finding_is_given_once_with_its_count_of_kernels(report):
-    assert f"- Scale, `out-of-bounds` in 2 kernels: {aiter_checkout.READS_AHEAD}" in report
+    assert f"- Scale, `out-of-bounds` in 3 kernels: {aiter_checkout.READS_AHEAD}" in report
     assert report.count(aiter_checkout.READS_AHEAD) == 1
 
 
@@ -58,6 +58,7 @@ def test_a_true_finding_is_given_once_with_its_count_of_kernels(report):
         ("listed_and_wrong", "its error is"),
         ("unlisted", "out-of-bounds in kernel"),
         ("listed_another", "out-of-bounds in kernel"),
+        ("spoiled_but_right", "it is listed as spoiled by a finding, but matches."),
         ("absent", "it lists out-of-bounds, which the sanitizer did not find."),
     ],
 )
@@ -79,8 +80,17 @@ def test_right_answers_pass_with_shipped_hazards_and_listed_findings(checkout):
     status, printed = run(checkout, "--verbose", "--only", "/(right|hazard|listed).co, by 3")
     assert status == 0
     assert "gfx942: 3 of 3 code objects load and decode." in printed
-    assert "| Scale | gfx942 | 10 | 3 | 3 | 1 | 1 | 0 |" in printed
+    assert "| Scale | gfx942 | 12 | 3 | 3 | 1 | 1 | 0 |" in printed
     assert printed.count("by 3.0: 0.00 of the bound") == 3 and "by 0.5" not in printed
+
+
+def test_a_case_that_ends_its_worker_fails_alone(checkout):
+    status, printed = run(
+        checkout, "--verbose", "--only", "right", suite=aiter_checkout.FATAL_SUITE
+    )
+    assert status == 1
+    assert "right.co, fatal: its worker process ended: status 3." in printed
+    assert "right.co, by 3.0: 0.00 of the bound" in printed
 
 
 @pytest.mark.parametrize(
@@ -110,8 +120,8 @@ def test_a_struct_aligns_each_argument_to_its_size():
 def test_shuffled_weights_give_consecutive_lanes_the_runs_of_consecutive_rows():
     weights = np.arange(32 * 24, dtype=np.int16).reshape(32, 24)
     runs = shuffle_weights(weights).reshape(-1, 8)
-    for run, (row, column) in {1: (1, 0), 16: (0, 8), 48: (16, 0)}.items():
-        np.testing.assert_array_equal(runs[run], weights[row, column : column + 8])
+    for lane, (row, column) in {1: (1, 0), 16: (0, 8), 48: (16, 0)}.items():
+        np.testing.assert_array_equal(runs[lane], weights[row, column : column + 8])
 
 
 def test_shuffled_scales_give_a_lane_two_rows_at_two_steps():

@@ -16,9 +16,9 @@ from rocke.analysis import analyze_hsaco, count_of
 @dataclass(frozen=True)
 class Outcome:
     error: float | None  # as a multiple of the bound; None if a launch was stopped
-    shipped_hazards: bool
     failure: str | None
-    seconds: float
+    warnings: frozenset[str] = frozenset()  # their kinds
+    seconds: float = 0
 
 
 Results = Sequence[tuple[Case, Outcome]]
@@ -57,8 +57,7 @@ def run(
     found = {each.message.kind for each in caught if isinstance(each.message, rocke.KernelWarning)}
     if error is not None:
         failure = _failure(error, case.spoiled, case.findings.keys() - found if sanitize else set())
-    # The only warnings that nobody asked for are the hazards that AMD ships.
-    return Outcome(error, not found <= case.findings.keys(), failure, time.process_time() - start)
+    return Outcome(error, failure, frozenset(found), time.process_time() - start)
 
 
 def _failure(error: float, spoiled: bool, absent: set[str]) -> str | None:
@@ -111,17 +110,23 @@ def markdown_table(head: Sequence[str], rows: Iterable[Sequence[object]], labels
 def _counts(results: Results) -> list[int]:
     launched = {case.file for case, _ in results}
     wrong = {case.file for case, got in results if got.error is None or not got.error <= 1}
-    hazards = {case.file for case, got in results if got.shipped_hazards}
-    findings = {case.file for case, got in results if case.findings and not got.failure}
+    # The only warnings that a case does not list are the hazards that AMD ships.
+    hazards = {case.file for case, got in results if got.warnings.difference(case.findings)}
+    findings = {case.file for case, got in results if _confirmed(case, got)}
     failed = {case.file for case, got in results if got.failure}
     return [len(files) for files in (launched, launched - wrong, hazards, findings, failed)]
+
+
+def _confirmed(case: Case, outcome: Outcome) -> list[tuple[str, str]]:
+    kinds = () if outcome.failure else outcome.warnings
+    return [(kind, what) for kind, what in case.findings.items() if kind in kinds]
 
 
 def true_findings(results: Results) -> list[str]:
     """Each finding once, as an item of a Markdown list."""
     files: dict[tuple[str, str, str], set[Path]] = {}
     for case, outcome in results:
-        for kind, what in () if outcome.failure else case.findings.items():
+        for kind, what in _confirmed(case, outcome):
             files.setdefault((case.family, kind, what), set()).add(case.file)
     return [
         f"- {family}, `{kind}` in {count_of(len(found), 'kernel')}: {what}"

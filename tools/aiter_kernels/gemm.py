@@ -59,7 +59,8 @@ def cases(checkout: Path) -> Iterator[Case]:
         for interface, kernel in _kernels(checkout / "hsa" / arch):
             for p in _products(interface, kernel):
                 check, findings = partial(_check, interface, p), dict(_findings(interface, p))
-                yield Case(interface.family, arch, kernel.file, str(p), check, findings)
+                spoiled = _spills_into_next_row(interface, p)
+                yield Case(interface.family, arch, kernel.file, str(p), check, findings, spoiled)
 
 
 def measured_runs(checkout: Path, data: Path) -> Iterator[MeasuredRun]:
@@ -119,9 +120,8 @@ def _products(interface: _Interface, kernel: Kernel) -> Iterator[Product]:
     yield Product(kernel, m, n, 10 * interface.step, splits[0])
     other = Product(kernel, m, n, 11 * interface.step, splits[-1], a_padding=interface.a_padding)
     if interface is _MXFP4:
-        # Along N, AITER gives 128x512 only whole tiles, and the unshuffled kernel masks nothing.
-        whole = (kernel.tile_m, kernel.tile_n) == (128, 512) or not kernel.shuffled
-        yield other if whole else replace(other, n=n - 96)
+        # AITER gives its kernel of 128x512 only whole tiles along N.
+        yield other if (kernel.tile_m, kernel.tile_n) == (128, 512) else replace(other, n=n - 96)
     elif kernel.adds_bias:
         yield replace(other, bias=True)
         if interface is _BF16:
@@ -129,17 +129,28 @@ def _products(interface: _Interface, kernel: Kernel) -> Iterator[Product]:
 
 
 def _findings(interface: _Interface, p: Product) -> Iterator[tuple[str, str]]:
-    if interface in (_OLDER_INT8, _FLATMM):
-        yield "out-of-bounds", "It reads the scales of a whole tile of rows, past the last row."
+    tile = p.kernel.tile_m, p.kernel.tile_n
+    if interface is _INT8 and tile == (112, 256):
+        yield "race", "It reuses its result's buffer in LDS with no barrier after reading it."
+    if interface is _MXFP4 and tile in ((160, 256), (192, 256), (224, 256)):
+        yield "missing-wait", "It refills LDS after a barrier with its last reads still in flight."
     if interface is _MXFP4 and not p.kernel.shuffled:
         yield "out-of-bounds", "It writes whole tiles of 256 rows, where AITER allocates by 32."
-    if interface is _INT8 and p.kernel.tile_n == 256:
-        yield "race", "It reuses its result's buffer in LDS with no barrier after reading it."
+    if _spills_into_next_row(interface, p):
+        yield "race", "If its tile does not divide N, it writes into the next row of the result."
+    if interface in (_OLDER_INT8, _FLATMM):
+        yield "out-of-bounds", "It reads the scales of a whole tile of rows, past the last row."
     if interface in (_OLDER_INT8, _OLDER_FP8):
         yield "missing-wait", "It stages its result in LDS while its last prefetch may land there."
     # After an odd number of steps, the last reads of the int8 kernels are from another buffer.
     if interface is _OLDER_FP8 or (interface is _OLDER_INT8 and p.k // interface.step % 2 == 0):
         yield "race", "It stages its result in LDS with no barrier after its main loop."
+
+
+def _spills_into_next_row(interface: _Interface, p: Product) -> bool:
+    tile = p.kernel.tile_m, p.kernel.tile_n
+    unmasked = tile in ((192, 256), (224, 256)) or not p.kernel.shuffled
+    return interface is _MXFP4 and unmasked and p.n % p.kernel.tile_n != 0
 
 
 class _Unfilled:
