@@ -78,3 +78,36 @@ def test_findings(body, grid, kind):
     with pytest.raises(rocke.KernelFault) as fault:
         after(body, grid=grid)
     assert fault.value.kind == kind
+
+
+@pytest.mark.parametrize("waves", [1, 2])
+@pytest.mark.parametrize(
+    ("write", "ordered"),
+    [
+        ("s_store_dword s8, s[4:5], 0 glc" + WAIT, True),
+        ("s_store_dword s8, s[4:5], 0\ns_dcache_wb" + WAIT, True),
+        ("s_atomic_add s8, s[4:5], 0" + WAIT, True),
+        (f"s_store_dword s8, s[4:5], 0 glc{WAIT}s_store_dword s8, s[4:5], 4{WAIT}", True),
+        ("s_store_dword s8, s[4:5], 0 glc", False),
+        ("s_store_dword s8, s[4:5], 0" + WAIT, False),
+        ("s_atomic_add s8, s[4:5], 0", False),
+    ],
+)
+def test_a_vector_load_sees_a_scalar_write_only_once_it_has_landed(write, ordered, waves):
+    """The first wave writes, and the last reads."""
+    body = f"""v_readfirstlane_b32 s20, v0
+        s_cmp_eq_u32 s20, 0
+        s_cbranch_scc0 meet
+        {write}
+        meet: s_barrier
+        s_cmp_eq_u32 s20, {64 * (waves - 1)}
+        s_cbranch_scc0 done
+        v_mov_b32 v1, 0
+        global_load_dword v1, v1, s[4:5]
+        done: s_barrier
+        s_dcache_wb"""
+    if ordered:
+        assert after(body, waves=waves)[0] == 5
+    else:
+        with pytest.raises(rocke.KernelFault, match="^race.*A scalar write needs a wait"):
+            after(body, waves=waves)

@@ -84,10 +84,15 @@ void bind_transposing_read(Binder& b, unsigned bits) {
   constexpr DataFormat kFormat{8};
   b.op.memory = MemoryEffect::Load;
   b.op.bytes = 8;
-  bind_read(b, kFormat, bind_address(b, 1));
+  const LdsAddress address = bind_address(b, 1);
+  bind_read(b, kFormat, address);
   const auto rearrange = bits == 16 ? transpose<16> : bits == 8 ? transpose<8> : transpose<4>;
-  b.op.run = [rearrange, result = b.op.writes.front().first, read = b.op.run](Wave& wave) {
+  b.op.run = [=, result = b.op.writes.front().first, read = b.op.run](Wave& wave) {
     if (wave.exec() != wave.all_lanes) unsupported("a transposing read needs every lane active");
+    uint32_t bits = 0;
+    for (int lane = 0; lane < kRow; ++lane) bits |= wave.v(address.reg)[lane] + address.offsets[0];
+    if (bits % 8 != 0 && wave.undefined[address.reg] == 0)
+      unsupported("a transposing read needs addresses that are multiples of 8");
     read(wave);
     rearrange(wave.v(result));
     if ((wave.undefined[result] | wave.undefined[result + 1]) == 0) return;

@@ -74,8 +74,14 @@ void Addressing::add_scratch(Wave& wave, int lane, uint32_t address, Targets& ta
 void Addressing::locate_in_buffer(Wave& wave, Targets& targets) const {
   const Dispatch& dispatch = wave.group->dispatch;
   const BufferDescriptor buffer(wave, descriptor.reg, dispatch.program.arch, indexed);
-  const bool scratch =
-      buffer.swizzled && buffer.adds_lane && dispatch.program.arch.has(Trait::ScratchInBuffer);
+  if (wave.exec() == 0) return;
+  if (const char* missing =
+          BufferDescriptor::missing_feature(wave, descriptor.reg, dispatch.program.arch))
+    unsupported(missing);
+  // The stack's descriptor holds no pointer, but an offset into the launch's scratch.
+  const bool scratch = buffer.swizzled && buffer.adds_lane && !indexed && buffer.stride == 0 &&
+                       buffer.base <= uint64_t{dispatch.scratch_bytes} * wave.lanes &&
+                       dispatch.program.arch.has(Trait::ScratchInBuffer);
   if (buffer.swizzled && !scratch) unsupported("the emulator has no swizzled buffers");
   const uint64_t uniform = scalar.scalar(wave);
   const uint64_t checked_uniform = dispatch.options.check_scalar_offset.value_or(
@@ -110,7 +116,7 @@ void Addressing::locate_in_buffer(Wave& wave, Targets& targets) const {
                   targets);
       continue;
     }
-    const uint64_t address = buffer.base + uniform + uint64_t{index} * buffer.stride + within;
+    const uint64_t address = buffer.base + uniform + uint64_t{index} * buffer.lane_stride + within;
     targets.add(check, lane, address, buffer.bytes_in_range(index, within + checked_uniform, bytes),
                 bytes);
   }
@@ -235,6 +241,8 @@ void bind_load_to_lds(Binder& b, Space space, const DataFormat& format) {
   b.op.run = [=](Wave& wave) {
     const uint64_t exec = wave.exec();
     Source{Source::Kind::Scalar, 1, isa::kM0}.require_defined(wave, exec, "an address");
+    if (exec != 0 && wave.undefined[isa::kM0] == 0 && wave.s[isa::kM0] % 4 != 0)
+      unsupported("a direct-to-LDS load needs a multiple of 4 in M0");
     Targets targets;
     LaneBytes data;
     addressing.locate(wave, targets);

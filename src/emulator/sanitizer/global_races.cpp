@@ -113,7 +113,8 @@ class LineVisit {
   void check_scalar_cache(const AccessRecord& write) const {
     const Queue queue = *program_.ops[write.op].queue;
     const Coherence& theirs = coherence(write);
-    const bool own_cache = same_wave(write) && theirs.stream == mine_.stream && theirs.stores();
+    const bool own_cache =
+        same_wave(write) && theirs.stream == AccessStream::ScalarWrites && theirs.stores();
     if (write.scalar_cached && !own_cache && !program_.model.invalidates_scalar_cache)
       report(write, write.bytes & bytes_,
              "The scalar cache may still hold what was there before. Use a vector load");
@@ -179,6 +180,9 @@ class LineVisit {
   const char* advice(const AccessRecord& other) const {
     const Coherence& theirs = coherence(other);
     const HappensBefore::Order order = order_.order(wave_, other, theirs.stream);
+    if (theirs.stream == AccessStream::ScalarWrites && same_workgroup(other))
+      return "A scalar write needs a wait, and a store needs glc or s_dcache_wb before that wait. "
+             "Another wave then needs a barrier";
     if (order == HappensBefore::Order::Acquired)
       return "This wave's cache may hold the old value: it needs an acquire fence first";
     if (order == HappensBefore::Order::Observed)
@@ -208,7 +212,7 @@ class LineVisit {
                        : same_workgroup(other) ? "another wave"
                                                : "another workgroup",
                        remedy),
-        .lane = mine_.stream == AccessStream::Scalar ? -1 : access_.lane_at(place_, address),
+        .lane = wave_.op->queue == Queue::Scalar ? -1 : access_.lane_at(place_, address),
         .other = &program_.ops[other.op],
         .other_wave = static_cast<int>(other.wave),
         .other_workgroup = same_workgroup(other) ? std::nullopt : std::optional(other.workgroup)};

@@ -8,7 +8,8 @@
 namespace rocke::emu {
 namespace {
 
-size_t number_of(AccessStream stream) { return static_cast<size_t>(stream); }
+constexpr size_t number_of(AccessStream stream) { return static_cast<size_t>(stream); }
+constexpr size_t kScalarWrites = number_of(AccessStream::ScalarWrites);
 
 }  // namespace
 
@@ -29,7 +30,13 @@ void HappensBefore::reset(uint32_t workgroup, size_t waves) {
 HappensBefore::Order HappensBefore::order(const Wave& wave, const AccessRecord& earlier,
                                           AccessStream stream) const {
   const bool local = earlier.workgroup == workgroup_;
-  if (local && static_cast<int>(earlier.wave) == wave.index) return Order::Visible;
+  if (local && static_cast<int>(earlier.wave) == wave.index) {
+    // Vector accesses do not queue behind scalar ones.
+    const bool overtakes = stream == AccessStream::ScalarWrites &&
+                           wave.op->queue != Queue::Scalar &&
+                           earlier.time > completed(wave)[kScalarWrites];
+    return overtakes ? Order::None : Order::Visible;
+  }
   const auto slot = static_cast<uint32_t>(earlier.wave * kStreams + number_of(stream));
   const auto acquired = [&](const Knowledge& knowledge) {
     return (local && slot < knowledge.local.size() && earlier.time <= knowledge.local[slot]) ||
@@ -54,8 +61,9 @@ bool HappensBefore::precedes(const Wave& wave, const AccessRecord& earlier,
 
 uint32_t HappensBefore::stamp(const Wave& wave) {
   const Op& op = *wave.op;
-  return waves_[wave.index].latest[number_of(op.coherence.stream)] =
-             wave.counters.issued(*op.queue);
+  WaveState& state = waves_[wave.index];
+  if (!wave.cached_store) state.before_cached_store = state.latest[kScalarWrites];
+  return state.latest[number_of(op.coherence.stream)] = wave.counters.issued(*op.queue);
 }
 
 bool HappensBefore::is_published(const Wave& wave, uint32_t time) const {
@@ -64,9 +72,12 @@ bool HappensBefore::is_published(const Wave& wave, uint32_t time) const {
 
 // Scalar loads count as complete, since not every target's fences wait for them.
 HappensBefore::OwnTimes HappensBefore::completed(const Wave& wave) const {
-  const OwnTimes& latest = waves_[wave.index].latest;
+  const WaveState& state = waves_[wave.index];
+  const OwnTimes& latest = state.latest;
+  const uint32_t written = wave.cached_store ? state.before_cached_store : latest[kScalarWrites];
   return {std::min(latest[0], wave.counters.completed(Queue::VectorLoad)),
-          std::min(latest[1], wave.counters.completed(Queue::VectorStore)), latest[2]};
+          std::min(latest[1], wave.counters.completed(Queue::VectorStore)), latest[2],
+          std::min(written, wave.counters.completed(Queue::Scalar))};
 }
 
 // `times` with the wave's own replaced.
@@ -92,7 +103,9 @@ void HappensBefore::release_to_workgroup(const Wave& wave, Knowledge& to) {
   to.join(state.known);
   if (state.latest == OwnTimes{}) return;
   state.published = state.latest;
-  const OwnTimes own = model_.split_workgroups ? completed(wave) : state.latest;
+  const OwnTimes done = completed(wave);
+  OwnTimes own = model_.split_workgroups ? done : state.latest;
+  own[kScalarWrites] = done[kScalarWrites];  // they do not pass through the vector cache
   to.local.resize(waves_.size() * kStreams);
   uint32_t* times = &to.local[size_t{kStreams} * wave.index];
   for (size_t i = 0; i < kStreams; ++i) times[i] = std::max(times[i], own[i]);

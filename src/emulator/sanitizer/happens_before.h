@@ -61,6 +61,7 @@ class HappensBefore {
     Knowledge visible;  // what it knew when it last invalidated its nearest cache
     OwnTimes latest{}, published{};
     OwnTimes written_back{}, released{};
+    uint32_t before_cached_store = 0;  // the last scalar write before one that awaits s_dcache_wb
   };
 
   OwnTimes completed(const Wave& wave) const;

@@ -27,7 +27,7 @@ Coherence of_cache_control(const isa::Instruction& instruction, const Arch& arch
   const bool both = name.starts_with("buffer_wbinvl1");
   const bool scoped = name == "buffer_inv" || name == "global_inv" || name == "global_wbinv";
   const Scope scope = scoped ? marked_scope(instruction, arch, true) : Scope::None;
-  return {.writes_back = name == "buffer_wbl2",
+  return {.writes_back = name == "buffer_wbl2" && instruction.has("sc1"),
           .invalidates_nearest = both || name == "buffer_gl0_inv" || scope != Scope::None,
           .invalidates_shared = both || name == "buffer_gl1_inv" || scope == Scope::Device};
 }
@@ -46,7 +46,8 @@ Coherence coherence_of(const Op& op, const Arch& arch) {
           .widened = updates && op.bytes == 4 &&
                      (op.mentions("_cmpswap") || op.mentions("_and") || op.mentions("_or") ||
                       op.mentions("_xor")),
-          .stream = scalar                           ? AccessStream::Scalar
+          .stream = scalar && (updates || stores)    ? AccessStream::ScalarWrites
+                    : scalar                         ? AccessStream::Scalar
                     : op.queue == Queue::VectorStore ? AccessStream::Stores
                                                      : AccessStream::Loads};
 }

@@ -23,8 +23,8 @@ struct Program;
 enum class Scope : uint8_t { None, Workgroup, Device };
 
 // The accesses of a wave that complete in order.
-enum class AccessStream : uint8_t { Loads, Stores, Scalar };
-constexpr uint32_t kStreams = 3;
+enum class AccessStream : uint8_t { Loads, Stores, Scalar, ScalarWrites };
+constexpr uint32_t kStreams = 4;
 
 struct Coherence {
   bool reads = false, writes = false;  // an atomic reads only if it returns what it found
