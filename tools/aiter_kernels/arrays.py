@@ -14,6 +14,8 @@ Shape = int | tuple[int, ...]
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 _ALIGNMENT = 256  # of hipMalloc
+# No other array lies this near an output's end. A write that strayed onto one would not be found.
+_GAP = 256 * 1024
 
 
 def fp8_of(arch: str) -> np.dtype[Any]:
@@ -38,7 +40,7 @@ def unwritten(shape: Shape, dtype: DTypeLike) -> Array:
 def zeros(shape: Shape, dtype: DTypeLike) -> Array:
     """Aligned as on a GPU, so it covers the same cache lines. Untouched pages take no memory."""
     size = math.prod(np.atleast_1d(shape).tolist()) * np.dtype(dtype).itemsize
-    room = np.zeros(size + _ALIGNMENT, np.uint8)
+    room = np.zeros(size + _ALIGNMENT + _GAP, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT
     return room[start : start + size].view(dtype).reshape(shape)
 
