@@ -164,14 +164,14 @@ def _exact(p: Attention, dtype: np.dtype[Any]) -> list[Real]:
     least = float(ml_dtypes.finfo(dtype).smallest_subnormal)
     for s in _sequences(x.q, x.k, x.v, **p.options()):
         out, dout = (real(each[s.queries]).swapaxes(0, 1) for each in (x.out, x.dout))
-        gap = dout @ s.v.mT - (out * dout).sum(2, keepdims=True)
-        gap_size = abs(dout) @ abs(s.v.mT) + abs(out * dout).sum(2, keepdims=True)
+        gap = dout @ s.v.swapaxes(1, 2) - (out * dout).sum(2, keepdims=True)
+        gap_size = abs(dout) @ abs(s.v.swapaxes(1, 2)) + abs(out * dout).sum(2, keepdims=True)
         ds, drift = s.weights * gap, 2 * s.drift * s.weights
         ds_drift = drift * abs(gap) + s.weights * (p.v_dim / 8 + 8) * ULP * gap_size
         factors = (
             (s.queries, ds, ds_drift, s.scale * s.k),
-            (s.keys, ds.mT, ds_drift.mT, s.scale * s.q),
-            (s.keys, s.weights.mT, drift.mT, dout),
+            (s.keys, ds.swapaxes(1, 2), ds_drift.swapaxes(1, 2), s.scale * s.q),
+            (s.keys, s.weights.swapaxes(1, 2), drift.swapaxes(1, 2), dout),
         )
         for result, (rows, left, loose, right) in zip(results, factors):
             loose = loose + np.minimum(abs(left), least)
