@@ -76,11 +76,15 @@ std::string random_table(std::mt19937& random) {
   return table;
 }
 
-TEST(Emulator, RunsOrRefusesRandomInstructions) {
+void run_random_instructions(bool warns) {
   std::mt19937 random(std::stoul(environment("ROCKE_TEST_SEED").value_or("0")));
   for (const std::string& arch : emulated_arches()) {
     const auto binary = assemble(kernel_text(arch, random_table(random)), arch);
-    const EmulatorOptions options{.sanitize = random() % 2 == 0, .max_instructions = 200};
+    uint32_t warned = 0;
+    const EmulatorOptions options{.sanitize = random() % 2 == 0,
+                                  .max_instructions = 200,
+                                  .warn = warns ? fault_kinds("all") : std::set<FaultKind>{},
+                                  .on_warnings = [&](auto) { ++warned; }};
     const auto kernel = open_emulator(arch, options)->load(binary)->function("k");
     std::vector<uint8_t> memory(3 * 4096, 1);
     const auto middle = reinterpret_cast<uint64_t>(&memory[4096]);
@@ -96,10 +100,24 @@ TEST(Emulator, RunsOrRefusesRandomInstructions) {
       }
     }
     EXPECT_GT(ran, kSlots / 50) << arch;
-    EXPECT_GT(faulted, kSlots / 50) << arch;
+    EXPECT_GT(warns ? warned : faulted, kSlots / 50) << arch;
+    EXPECT_TRUE(!warns || faulted == 0) << arch;
     EXPECT_EQ(std::count(memory.begin(), memory.begin() + 4096, 1), 4096) << arch;
     EXPECT_EQ(std::count(memory.end() - 4096, memory.end(), 1), 4096) << arch;
   }
+}
+
+TEST(Emulator, RunsOrRefusesRandomInstructions) { run_random_instructions(false); }
+TEST(Emulator, StaysInsideItsArraysWhenEveryFindingIsAWarning) { run_random_instructions(true); }
+
+TEST(Emulator, PrintsWarningsThatNoCallbackTakes) {
+  const auto binary = assemble(kernel_text("gfx942", "s_trap 2"), "gfx942");
+  const auto device = open_emulator("gfx942", {.warn = {FaultKind::Unsupported}});
+  const LaunchPlan plan{.block = {64}, .arguments = {Pointer{0}, Scalar::of(uint32_t{12})}};
+  testing::internal::CaptureStderr();
+  device->load(binary)->function("k")->launch({.plan = plan});
+  EXPECT_TRUE(
+      testing::internal::GetCapturedStderr().starts_with("rocke: warning: unsupported in kernel"));
 }
 
 }  // namespace

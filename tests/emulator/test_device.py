@@ -5,6 +5,7 @@ import io
 import pickle
 import signal
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import rocke
 from emulator.building import FOLDER, TARGETS, clang_assembly, kernel_text, run
 from rocke import emulator
+from rocke.catalogue.gemm import Gemm
 
 ENDLESS = "again:\ns_branch again"
 # Each wave appends 16 * its workgroup + its own number to a list.
@@ -97,6 +99,18 @@ def test_a_long_run_shows_progress_and_stops_on_ctrl_c(monkeypatch, threads):
 def test_bad_options_are_named(arch, options, error, words):
     with pytest.raises(error, match=words):
         rocke.open_emulator(arch, **options)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
+def test_each_count_of_compute_units_gets_a_plan_of_its_own(arch):
+    """Stream-K shares the last round of tiles among the units."""
+    problem = Gemm(64, 448, 2048, config="tile=64x64x64 waves=2x2 stream_k=yes")
+    grids = []
+    for units in (1, 3, 4096, 3):
+        device = rocke.open_emulator(arch, compute_units=units, threads=1)
+        assert device.compute_units == units and problem.check(device).passed
+        grids.append(tuple(rocke.profile(partial(problem.check, device))[0].grid))
+    assert grids[1] == grids[3] and len(set(grids)) == 3
 
 
 def test_targets_take_their_usual_spellings():

@@ -106,6 +106,13 @@ def test_each_instruction_of_a_fence_is_needed(arch, removed):
     race(launch, "chain", arch, ints(5, 128), ints(16), removed=removed)
 
 
+def test_a_write_back_for_the_workgroup_alone_releases_nothing():
+    assembly = clang_assembly(FOLDER / "ordering.hip", "gfx942", "-g")
+    binary = rocke.assemble(assembly.replace("buffer_wbl2 sc1", "buffer_wbl2 sc0"), "gfx942")
+    kernel = rocke.open_emulator("gfx942").load(binary)["chain"]
+    race(kernel.launch, grid=4, block=128, args=[ints(5, 128), ints(16)])
+
+
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1151"])
 def test_a_thousand_workgroups_pass_through_one_counter(arch):
     data = ints(1001, 128)
