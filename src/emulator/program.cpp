@@ -11,10 +11,29 @@
 namespace rocke::emu {
 namespace {
 
+constexpr size_t kRsrc3 = 44, kRsrc1 = 48, kRsrc2 = 52, kProperties = 56;
+
 uint32_t field(const KernelMetadata& kernel, size_t offset, unsigned first_bit, unsigned bits) {
   uint32_t word = 0;
   std::memcpy(&word, kernel.descriptor.data() + offset, sizeof word);
   return static_cast<uint32_t>(word >> first_bit & low_bits(bits));
+}
+
+// Descriptor honours the other fields, but for those that only steer scheduling and prefetching.
+void require_known_descriptor(const KernelMetadata& kernel, const Arch& arch) {
+  const bool shares_vgprs = arch.has(Trait::Wave32) && !arch.has(Trait::NoIeeeMode);
+  const std::pair<std::string_view, bool> features[] = {
+      {"traps on arithmetic exceptions", field(kernel, kRsrc2, 24, 7) != 0},
+      {"traps on memory exceptions", field(kernel, kRsrc2, 13, 2) != 0},
+      {"a trap handler or dynamic VGPRs", field(kernel, kRsrc2, 6, 1) != 0},
+      {"a privileged wave", field(kernel, kRsrc1, 20, 1) != 0},
+      {"single steps", field(kernel, kRsrc1, 22, 1) != 0},
+      {"shared VGPRs", shares_vgprs && field(kernel, kRsrc3, 0, 4) != 0},
+      {"a fourth axis of thread ids", field(kernel, kRsrc2, 11, 2) == 3},
+  };
+  for (const auto& [feature, wanted] : features)
+    if (wanted)
+      unsupported(format("the kernel's descriptor asks for {}, which the emulator lacks", feature));
 }
 
 // The kernel's own code, or all of its segment if it calls functions.
@@ -112,7 +131,6 @@ void apply_lds_map(Program& program, LdsMap map) {
 }  // namespace
 
 Descriptor::Descriptor(const KernelMetadata& kernel, const Arch& arch) {
-  constexpr size_t kRsrc3 = 44, kRsrc1 = 48, kRsrc2 = 52, kProperties = 56;
   lds_bytes = field(kernel, 0, 0, 32);
   scratch_bytes = field(kernel, 4, 0, 32);
   wave_size = arch.has(Trait::Wave32) && field(kernel, kProperties, 10, 1) ? 32 : 64;
@@ -121,9 +139,8 @@ Descriptor::Descriptor(const KernelMetadata& kernel, const Arch& arch) {
   first_agpr =
       arch.has(Trait::Agprs) ? static_cast<int>(field(kernel, kRsrc3, 0, 6) + 1) * 4 : vgprs;
   mode = field(kernel, kRsrc1, 12, 8) | field(kernel, kRsrc1, 26, 1) * kModeSaturate;
-  mode |= arch.has(Trait::NoIeeeMode)
-              ? kModeClampNan
-              : field(kernel, kRsrc1, 21, 1) * kModeClampNan | field(kernel, kRsrc1, 23, 1) << 9;
+  if (!arch.has(Trait::NoIeeeMode))
+    mode |= field(kernel, kRsrc1, 21, 1) * kModeClampNan | field(kernel, kRsrc1, 23, 1) * kModeIeee;
   user_sgprs = field(kernel, kRsrc2, 1, 5);
   user_sgpr_enables = field(kernel, kProperties, 0, 7);
   preload_count = arch.has(Trait::KernargPreload) ? field(kernel, kProperties, 16, 7) : 0;
@@ -151,8 +168,15 @@ Program::Program(const CodeObject& object, const KernelMetadata& kernel, const A
   }
   refuse_when_run(ops.back(), {FaultKind::OutOfBounds, "the wave ran past the end of its code"});
 
+  // Firmware that preloads arguments skips the 256 bytes of code that would load them.
+  const auto start = index_of(kernel.entry_address + (descriptor.preload_count > 0 ? 256 : 0));
+  if (!start)
+    fail("the code object is damaged: kernel {} has no first instruction.", in_quotes(kernel.name));
+  entry = *start;
+
   for (Op& op : std::span(ops).first(code.size())) {
     try {
+      if (op.index == entry) require_known_descriptor(kernel, arch);
       bind_instruction(*this, op, op.instruction);
     } catch (const Finding& finding) {
       refuse_when_run(op, finding);
@@ -162,12 +186,6 @@ Program::Program(const CodeObject& object, const KernelMetadata& kernel, const A
   mark_modes(*this);
   apply_memory_model(*this);
   apply_lds_map(*this, std::move(lds_map));
-
-  // Firmware that preloads arguments skips the 256 bytes of code that would load them.
-  const auto start = index_of(kernel.entry_address + (descriptor.preload_count > 0 ? 256 : 0));
-  if (!start)
-    fail("the code object is damaged: kernel {} has no first instruction.", in_quotes(kernel.name));
-  entry = *start;
 }
 
 std::optional<uint32_t> Program::index_of(uint64_t address) const {

@@ -25,7 +25,8 @@ struct alignas(64) Row : std::array<uint32_t, kRow> {};
 constexpr uint16_t kDiscard = 130;
 
 // Fields of the MODE register.
-constexpr uint32_t kModeRounding = 0xf, kModeClampNan = 1U << 8, kModeSaturate = 1U << 23;
+constexpr uint32_t kModeRounding = 0xf, kModeSubnormals = 0xf0, kModeHalfSubnormals = 0xc0;
+constexpr uint32_t kModeClampNan = 1U << 8, kModeIeee = 1U << 9, kModeSaturate = 1U << 23;
 constexpr uint32_t kModeIndexing = 1U << 27, kModeSkip = 1U << 28;
 
 // Flat addresses with these upper halves mean LDS and scratch. No host pointer has them.

@@ -253,7 +253,7 @@ def test_packed_atomics_in_lds_and_memory(arch, name, dtype):
 @pytest.mark.parametrize(
     ("arch", "instruction", "a", "b", "expected"),
     [
-        ("gfx942", "v_add_f32 v1, -|v2|, v3 mul:2", f32(-3), f32(1), f32(-4)),
+        ("gfx1201", "v_add_f32 v1, -|v2|, v3 mul:2", f32(-3), f32(1), f32(-4)),
         ("gfx942", "v_mul_f32 v1, v2, v3 clamp", f32(3), f32(1), f32(1)),
         ("gfx942", "v_add_f16 v1, v2, v3", 0x3C00, 0x3C00, 0x4000),
         ("gfx1151", "v_add_f16 v1.h, v2.l, v3.h", 0x3C00, 0x3C000000, 0x40001111),

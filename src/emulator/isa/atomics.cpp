@@ -18,6 +18,18 @@ double f64(Word bits) { return std::bit_cast<double>(bits); }
 Word of_f32(double value) { return as_bits(static_cast<float>(value)); }
 Word of_f64(double value) { return std::bit_cast<Word>(value); }
 
+// An operation on f32. Its third argument is MODE's two bits that keep subnormals.
+template <double (*kFunction)(double, double)>
+Word on_singles(Word old, Word x, Word keeps) {
+  const auto flushed = [](Word bits, bool kept) {
+    return kept || (bits & 0x7f800000) != 0 ? bits : bits & 0x80000000;
+  };
+  return flushed(of_f32(kFunction(f32(flushed(old, keeps & 1)), f32(flushed(x, keeps & 1)))),
+                 keeps & 2);
+}
+
+double sum_of(double a, double b) { return a + b; }
+
 Word add_pairs(Word a, Word b, const FloatFormat& format) {
   const auto sum = [&](int shift) {
     return Word{encode_float(
@@ -58,9 +70,9 @@ Table<AtomicFunction> make_atomics() {
   t.insert("smax_x2 max_i64", [](Word old, Word x, Word) {
     return static_cast<int64_t>(x) > static_cast<int64_t>(old) ? x : old;
   });
-  t.insert("add_f32", [](Word old, Word x, Word) { return of_f32(f32(old) + f32(x)); });
-  t.insert("min_f32", [](Word old, Word x, Word) { return of_f32(min_number(f32(old), f32(x))); });
-  t.insert("max_f32", [](Word old, Word x, Word) { return of_f32(max_number(f32(old), f32(x))); });
+  t.insert("add_f32", on_singles<sum_of>);
+  t.insert("min_f32", on_singles<min_number>);
+  t.insert("max_f32", on_singles<max_number>);
   t.insert("add_f64", [](Word old, Word x, Word) { return of_f64(f64(old) + f64(x)); });
   t.insert("min_f64", [](Word old, Word x, Word) { return of_f64(min_number(f64(old), f64(x))); });
   t.insert("max_f64", [](Word old, Word x, Word) { return of_f64(max_number(f64(old), f64(x))); });
@@ -122,6 +134,8 @@ void Atomic::run(Wave& wave, const Places& places) const {
     require_defined(wave, data, registers(), places.lanes, "memory");
     if (has_second) require_defined(wave, second, registers(), places.lanes, "memory");
   }
+  // LDS follows MODE, and global memory keeps subnormals.
+  const Word keeps = wave.op->kind == InstructionClass::Lds ? wave.mode >> 4 & 3 : 3;
   uint64_t dropped = places.dropped;
   for (const int lane : EachLane{places.lanes}) {
     uint8_t* place = places.at[lane];
@@ -130,7 +144,7 @@ void Atomic::run(Wave& wave, const Places& places) const {
       continue;
     }
     const Word x = read_lane(wave.v(data) + lane, bytes);
-    const Word y = has_second ? read_lane(wave.v(second) + lane, bytes) : 0;
+    const Word y = has_second ? read_lane(wave.v(second) + lane, bytes) : keeps;
     const Word old = apply(place, x, y);
 
     // As in registers, the undefined bits are those that change when undefined inputs do.

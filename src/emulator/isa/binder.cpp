@@ -1,5 +1,7 @@
 #include "emulator/isa/binder.h"
 
+#include <algorithm>
+
 #include "emulator/sanitizer/undefined.h"
 
 namespace rocke::emu {
@@ -42,6 +44,58 @@ uint8_t halves(const isa::Operand& operand) {
   return operand.half == isa::RegisterHalf::Whole ? 3 : static_cast<uint8_t>(operand.half);
 }
 
+// These only tell the caches what to keep and whom to show it to, which changes no value. The
+// sanitizer's memory model reads them for itself.
+bool is_cache_policy(const isa::Modifier& modifier) {
+  static constexpr std::array<std::string_view, 10> kNames = {"glc", "slc", "dlc", "scc", "sc0",
+                                                              "sc1", "nt",  "nv",  "th",  "scope"};
+  return std::ranges::find(kNames, modifier.name) != kNames.end();
+}
+
+// The text spells out a whole list of op_sel or neg when one element is not its default.
+bool is_taken(const isa::Modifier& modifier, uint8_t taken) {
+  if (!modifier.name.starts_with("op_sel") && !modifier.name.starts_with("neg")) return taken != 0;
+  const int64_t usual = modifier.name == "op_sel_hi";
+  for (size_t i = 0; i < modifier.values.size(); ++i)
+    if (modifier.values[i] != usual && (taken >> i & 1) == 0) return false;
+  return true;
+}
+
+// LLVM's disassembler passes over the modifier bits of VOP3 that it has no syntax for on an
+// instruction, so the text must account for each one that is set.
+void require_modifiers_in_text(const Binder& b) {
+  const isa::Instruction& instruction = b.instruction;
+  const auto [low, high] = instruction.words;
+  const bool vop3 =
+      b.arch.has(Trait::Wave32) ? low >> 26 == 0x35 : low >> 26 == 0x34 && low >> 23 != 0x1a7;
+  if (!vop3) return;
+  int negated = 0, absolute = 0, halves = 0;
+  for (const isa::Operand& given : instruction.operands) {
+    negated += given.neg || given.sext;
+    absolute += given.abs;
+    halves += given.half == isa::RegisterHalf::High;
+  }
+  int selected = std::popcount(static_cast<uint32_t>(instruction.value("byte_sel"))) +
+                 instruction.has("fi") + instruction.has("bound_ctrl");
+  for (size_t i = 0; i < 4; ++i) selected += instruction.value("op_sel", 0, i) != 0;
+  // A carry's register takes the place of abs and op_sel, and a truth table that of abs, neg and
+  // omod.
+  const bool carries = b.op.mentions("_co_") || b.op.mentions("_div_scale_") ||
+                       b.op.mentions("_mad_u64_") || b.op.mentions("_mad_i64_");
+  const bool table = b.op.mentions("_bitop3_");
+  const std::pair<std::string_view, bool> lost[] = {
+      {"abs", !carries && !table && std::popcount(low >> 8 & 7) > absolute},
+      {"op_sel", !carries && std::popcount(low >> 11 & 15) > std::max(selected, halves)},
+      {"clamp", (low >> 15 & 1) != 0 && !instruction.has("clamp")},
+      {"omod",
+       !table && (high >> 27 & 3) != 0 && !instruction.has("mul") && !instruction.has("div")},
+      {"neg", !table && std::popcount(high >> 29) > negated},
+  };
+  for (const auto& [field, is_lost] : lost)
+    if (is_lost)
+      unsupported(format("its encoding has a bit of {} that the text does not show", field));
+}
+
 }  // namespace
 
 void Source::require_defined(const Wave& wave, uint64_t lanes, const char* use) const {
@@ -53,7 +107,9 @@ Binder::Binder(const Program& program, Op& op, const isa::Instruction& instructi
       arch(program.arch),
       op(op),
       instruction(instruction),
-      name(instruction.mnemonic) {
+      name(instruction.mnemonic),
+      operands_taken_(instruction.operands.size()),
+      modifiers_taken_(instruction.modifiers.size()) {
   for (const char* suffix : {"_dpp", "_sdwa", "_e64", "_e32"}) strip_suffix(name, suffix);
   replace(name, "_num_", "_");
 }
@@ -67,8 +123,56 @@ bool Binder::is_vector(size_t i) const {
   return operand(i).kind == OperandKind::Vgpr || operand(i).kind == OperandKind::Agpr;
 }
 
-Source Binder::peek(size_t i, Type type) const {
+const isa::Operand& Binder::take(size_t i, uint8_t part) {
   const isa::Operand& given = operand(i);
+  operands_taken_[i] |= part;
+  return given;
+}
+
+const isa::Modifier* Binder::find(std::string_view modifier) {
+  const isa::Modifier* found = instruction.find(modifier);
+  if (found) modifiers_taken_[found - instruction.modifiers.data()] = 0xff;
+  return found;
+}
+
+int64_t Binder::value(std::string_view modifier, int64_t absent, size_t position) {
+  const isa::Modifier* found = instruction.find(modifier);
+  if (!found || position >= found->values.size()) return absent;
+  modifiers_taken_[found - instruction.modifiers.data()] |= 1U << position;
+  return found->values[position];
+}
+
+uint32_t Binder::immediate() {
+  std::ranges::fill(modifiers_taken_, 0xff);
+  for (size_t i = 0; i < operand_count(); ++i)
+    if (operand(i).kind == OperandKind::Integer) take(i, kValue);
+  return instruction.words[0] & 0xffff;
+}
+
+void Binder::ignore_operands() {
+  std::ranges::fill(modifiers_taken_, 0xff);
+  std::ranges::fill(operands_taken_, 0xff);
+}
+
+void Binder::require_all_taken() const {
+  for (size_t i = 0; i < instruction.modifiers.size(); ++i) {
+    const isa::Modifier& modifier = instruction.modifiers[i];
+    if (!is_taken(modifier, modifiers_taken_[i]) && !is_cache_policy(modifier))
+      unsupported(format("the emulator does not have {}{}{} on this instruction", modifier.name,
+                         modifier.text.empty() ? "" : ":", modifier.text));
+  }
+  for (size_t i = 0; i < operand_count(); ++i) {
+    const isa::Operand& given = operand(i);
+    const bool absent = is_off(i) || (given.kind == OperandKind::Sgpr && given.index == isa::kNull);
+    const int parts = (absent ? 0 : kValue) | given.neg * kNegated | given.abs * kAbsolute |
+                      given.sext * kExtended | (given.half == isa::RegisterHalf::High) * kHigh;
+    if ((parts & ~operands_taken_[i]) != 0)
+      unsupported(format("the emulator does not have this form of operand {}", i));
+  }
+}
+
+Source Binder::peek(size_t i, Type type) {
+  const isa::Operand& given = take(i, kValue);
   const auto count = static_cast<uint8_t>(given.count);
   switch (given.kind) {
     case OperandKind::Off: return {};
@@ -161,6 +265,8 @@ void bind_instruction(const Program& program, Op& op, const isa::Instruction& in
     known = bind_vector_memory(b);
   }
   if (!known) unsupported("the emulator does not have this instruction");
+  b.require_all_taken();
+  require_modifiers_in_text(b);
 }
 
 bool strip_prefix(std::string& text, std::string_view prefix) {

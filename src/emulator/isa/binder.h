@@ -1,5 +1,8 @@
 // Binds one decoded instruction to the code that runs it. Each class of instructions has a file
 // with a bind function, which asks a Binder for operands and so declares what it reads and writes.
+//
+// The Binder notes each operand and modifier that is asked for, and refuses an instruction that has
+// any other. So a bind function must ask only for what it honours.
 #pragma once
 
 #include <string>
@@ -38,6 +41,10 @@ constexpr unsigned bits_of(Type type) {
   return type >= Type::B64 && type <= Type::F64 ? 64 : 32;
 }
 
+constexpr bool is_float(Type type) {
+  return type == Type::F16 || type == Type::F32 || type == Type::F64;
+}
+
 struct Source {
   enum class Kind : uint8_t { Constant, Scalar, Vector };
   Kind kind = Kind::Constant;
@@ -66,8 +73,24 @@ class Binder {
   bool is_off(size_t i) const { return operand(i).kind == isa::OperandKind::Off; }
   bool is_vector(size_t i) const;
 
+  // As those of isa::Instruction. `value` asks for one element of a list, the others for all.
+  const isa::Modifier* find(std::string_view modifier);
+  bool has(std::string_view modifier) { return find(modifier) != nullptr; }
+  int64_t value(std::string_view modifier, int64_t absent = 0, size_t position = 0);
+  // What operand i has beside its register: -v1, |v1|, sext(v1) and v1.h.
+  bool is_negated(size_t i) { return take(i, kNegated).neg; }
+  bool is_absolute(size_t i) { return take(i, kAbsolute).abs; }
+  bool is_extended(size_t i) { return take(i, kExtended).sext; }
+  bool is_high(size_t i) { return take(i, kHigh).half == isa::RegisterHalf::High; }
+  // The 16-bit immediate, which the text may spell as numbers or as modifiers.
+  uint32_t immediate();
+  // For an instruction that has no effect on any result.
+  void ignore_operands();
+  // Refuses the instruction if it has something that nobody asked for.
+  void require_all_taken() const;
+
   // Operand i, with no record of a read or a write.
-  Source peek(size_t i, Type type = Type::B32) const;
+  Source peek(size_t i, Type type = Type::B32);
   Source source(size_t i, Type type = Type::B32, Role role = Role::Plain);
   Source scalar_source(size_t i, Type type = Type::B32, Role role = Role::Plain);
   // These return the first register, of at least `count`.
@@ -88,9 +111,23 @@ class Binder {
   Op& op;
   const isa::Instruction& instruction;
   std::string name;  // the mnemonic without its encoding suffix, and without gfx12's "_num"
+
+ private:
+  static constexpr uint8_t kValue = 1, kNegated = 2, kAbsolute = 4, kExtended = 8, kHigh = 16;
+  const isa::Operand& take(size_t i, uint8_t part);
+
+  std::vector<uint8_t> operands_taken_;   // those parts of each
+  std::vector<uint8_t> modifiers_taken_;  // a bit for each element
 };
 
 [[noreturn]] inline void wrong_operands() { unsupported("its operands are not valid"); }
+
+// For an instruction of which it is not known what these bits of MODE do to it. Usually a wave
+// rounds to nearest and keeps subnormals.
+inline void require_usual_mode(const Wave& wave, uint32_t bits) {
+  if (((wave.mode ^ kModeSubnormals) & bits) != 0)
+    unsupported(format("the emulator does not have this instruction under MODE {:#x}", wave.mode));
+}
 
 // Throws a Finding if the emulator cannot run the instruction.
 void bind_instruction(const Program& program, Op& op, const isa::Instruction& instruction);

@@ -10,7 +10,6 @@ namespace {
 
 using Class = InstructionClass;
 
-uint32_t immediate(const Binder& b) { return b.instruction.words[0] & 0xffff; }
 uint64_t following(const Binder& b) { return b.instruction.address + b.instruction.size; }
 
 [[noreturn]] void wild_jump(uint64_t address) {
@@ -25,7 +24,7 @@ void link(Wave& wave, uint16_t reg, uint64_t address) {
 
 // Goes to the instruction's target if `tested` (none: always) is zero, or if it is not.
 void bind_branch(Binder& b, std::optional<uint16_t> tested, bool if_zero) {
-  const uint64_t address = following(b) + 4 * int64_t{sign_extend(immediate(b), 16)};
+  const uint64_t address = following(b) + 4 * int64_t{sign_extend(b.immediate(), 16)};
   const int count = tested == kScc ? 1 : b.mask_registers();
   const Source condition =
       tested ? Source{Source::Kind::Scalar, static_cast<uint8_t>(count), *tested} : Source{};
@@ -78,31 +77,32 @@ void bind_wait_for_all(Binder& b) {
 }
 
 void bind_waitcnt(Binder& b) {
+  b.ignore_operands();  // expcnt counts nothing that the emulator has
   if (b.arch.has(Trait::SplitCounters)) return bind_wait_for_all(b);
-  const int64_t lgkm = b.instruction.value("lgkmcnt", kNoWait);
-  bind_wait(b, {{Queue::VectorLoad, b.instruction.value("vmcnt", kNoWait)},
-                {Queue::Lds, lgkm},
-                {Queue::Scalar, lgkm}});
+  const int64_t lgkm = b.value("lgkmcnt", kNoWait);
+  bind_wait(
+      b,
+      {{Queue::VectorLoad, b.value("vmcnt", kNoWait)}, {Queue::Lds, lgkm}, {Queue::Scalar, lgkm}});
 }
 
 template <Queue... kQueues>
 void bind_wait_on(Binder& b) {
-  bind_wait(b, {{kQueues, immediate(b)}...});
+  bind_wait(b, {{kQueues, b.immediate()}...});
 }
 
 template <Queue kQueue>
 void bind_wait_beside_lds(Binder& b) {
-  bind_wait(b, {{kQueue, immediate(b) >> 8 & 63}, {Queue::Lds, immediate(b) & 63}});
+  bind_wait(b, {{kQueue, b.immediate() >> 8 & 63}, {Queue::Lds, b.immediate() & 63}});
 }
 
 // s_getreg and s_setreg name a register, a first bit and a width in their immediate.
 struct HardwareField {
-  explicit HardwareField(const Binder& b)
-      : shift(immediate(b) >> 6 & 31),
-        mask(static_cast<uint32_t>(low_bits((immediate(b) >> 11) + 1) << shift)) {
+  explicit HardwareField(Binder& b)
+      : shift(b.immediate() >> 6 & 31),
+        mask(static_cast<uint32_t>(low_bits((b.immediate() >> 11) + 1) << shift)) {
     if (id(b) != kMode) unsupported("of the hardware registers, the emulator has only MODE");
   }
-  static uint32_t id(const Binder& b) { return immediate(b) & 63; }
+  static uint32_t id(Binder& b) { return b.immediate() & 63; }
   static constexpr uint32_t kMode = 1, kSchedulingMode = 26;
   uint32_t shift, mask;
 };
@@ -114,27 +114,46 @@ void bind_getreg(Binder& b) {
   };
 }
 
+// The bits of MODE that the emulator honours, and those that only steer prefetches and counters.
+uint32_t writable_mode(const Arch& arch) {
+  constexpr uint32_t kScalarPrefetch = 1U << 24, kCdnaNoCounting = 1U << 26,
+                     kRdnaNoCounting = 1U << 27;
+  return kModeRounding | kModeSubnormals | kModeSaturate |
+         (arch.has(Trait::NoIeeeMode) ? kScalarPrefetch : kModeClampNan | kModeIeee) |
+         (arch.has(Trait::Wave32) ? kRdnaNoCounting : kCdnaNoCounting);
+}
+
 void bind_setreg(Binder& b) {
   if (HardwareField::id(b) == HardwareField::kSchedulingMode && b.arch.has(Trait::SchedulingMode))
-    return;
+    return b.ignore_operands();
+  const HardwareField field(b);
+  const Source value = b.scalar_source(b.operand_count() - 1);
+  const auto updated = [field, writable = writable_mode(b.arch)](uint32_t mode, uint64_t given) {
+    const uint32_t bits = static_cast<uint32_t>(given << field.shift) & field.mask;
+    if (const uint32_t others = bits & ~mode & ~writable)
+      unsupported(format("the emulator does not have bit {} of MODE", std::countr_zero(others)));
+    return (mode & ~field.mask) | bits;
+  };
+  if (value.kind == Source::Kind::Constant) updated(0, value.constant);
   b.op.sets_mode = true;
-  b.op.run = [field = HardwareField(b),
-              value = b.scalar_source(b.operand_count() - 1)](Wave& wave) {
-    const auto bits = static_cast<uint32_t>(value.scalar(wave) << field.shift);
-    wave.mode = (wave.mode & ~field.mask) | (bits & field.mask);
+  b.op.run = [=](Wave& wave) {
+    if (value.kind == Source::Kind::Scalar &&
+        (wave.undefined[value.reg] << field.shift & field.mask))
+      report_undefined(wave, -1, "MODE");
+    wave.mode = updated(wave.mode, value.scalar(wave));
   };
 }
 
 void bind_mode_bits(Binder& b, unsigned shift) {
   b.op.sets_mode = true;
-  b.op.run = [shift, bits = immediate(b) & 15](Wave& wave) {
+  b.op.run = [shift, bits = b.immediate() & 15](Wave& wave) {
     wave.mode = (wave.mode & ~(15U << shift)) | bits << shift;
   };
 }
 
-void require_workgroup_barrier(const Binder& b) {
+void require_workgroup_barrier(Binder& b) {
   const bool waits = b.name == "s_barrier_wait";
-  if (waits ? immediate(b) != 0xffff : b.peek(0).constant != 0xffffffff)
+  if (waits ? b.immediate() != 0xffff : b.peek(0).constant != 0xffffffff)
     unsupported("the emulator has only the workgroup's barrier, -1");
 }
 
@@ -156,6 +175,7 @@ void bind_getpc(Binder& b) {
 }
 
 void bind_end(Binder& b) {
+  b.ignore_operands();
   b.op.run = [](Wave& wave) {
     if (wave.cached_store && wave.group->sanitize)
       wave.group->report(wave, FaultKind::MissingWait, [&] {
@@ -181,7 +201,7 @@ void bind_barrier(Binder& b, bool signals) {
 void bind_indexing(Binder& b) {
   const bool on = b.name == "s_set_gpr_idx_on", has_index = b.name != "s_set_gpr_idx_mode";
   const Source index = has_index ? b.scalar_source(0) : Source{};
-  const uint32_t operands = (b.instruction.words[0] >> (on ? 8 : 0) & 15) << 12;
+  const uint32_t operands = (b.immediate() >> (on ? 8 : 0) & 15) << 12;
   const uint32_t index_field = has_index ? 0xff : 0, operand_field = on || !has_index ? 0xf000 : 0;
   b.writes(isa::kM0);
   b.op.sets_mode = on;
@@ -214,6 +234,7 @@ void bind_skip(Binder& b) {
 }
 
 void bind_trap(Binder& b) {
+  b.ignore_operands();
   b.op.run = [](Wave&) { unsupported("the kernel trapped, as a failed assertion does"); };
 }
 
@@ -222,13 +243,15 @@ void bind_scalar_write_back(Binder& b) {
 }
 
 void bind_message(Binder& b) {
+  b.ignore_operands();
   if (b.instruction.text.find("MSG_DEALLOC_VGPRS") == std::string::npos)
     unsupported("the emulator has no host to send a message to");
 }
 
 struct Control {
   Class kind;
-  void (*bind)(Binder&) = nullptr;  // the instruction does nothing unless this gives it a `run`
+  // The instruction does nothing unless this gives it a `run`.
+  void (*bind)(Binder&) = [](Binder& b) { b.ignore_operands(); };
 };
 
 Table<Control> make_controls() {
@@ -272,8 +295,8 @@ Table<Control> make_controls() {
       {"s_setvskip", {Scalar, bind_skip}},
       {"s_dcache_wb s_dcache_wb_vol", {Nop, bind_scalar_write_back}},
 
-      {"s_nop", {Nop, [](Binder& b) { b.op.wait_states = (immediate(b) & 15) + 1; }}},
-      {"s_setprio", {Priority, [](Binder& b) { b.op.priority = immediate(b) & 3; }}},
+      {"s_nop", {Nop, [](Binder& b) { b.op.wait_states = (b.immediate() & 15) + 1; }}},
+      {"s_setprio", {Priority, [](Binder& b) { b.op.priority = b.immediate() & 3; }}},
       {"s_sendmsg", {Nop, bind_message}},
       {"s_sleep s_sleep_var s_wakeup s_clause s_delay_alu s_waitcnt_depctr s_wait_alu "
        "s_wait_expcnt s_waitcnt_expcnt s_wait_samplecnt s_wait_bvhcnt s_set_inst_prefetch_distance "
@@ -293,7 +316,7 @@ bool bind_control(Binder& b) {
   if (!control) return false;
   b.op.kind = control->kind;
   b.op.run = [](Wave&) {};
-  if (control->bind) control->bind(b);
+  control->bind(b);
   return true;
 }
 

@@ -94,9 +94,8 @@ void bind_permlane(Binder& b) {
   describe(b, Reach::AnyLane, true);
   const int other_row = b.name.starts_with("v_permlanex") ? 16 : 0;
   const bool varies = b.name.ends_with("_var_b32");
-  const Gather gather{b.vector_result(0), b.vector_source(1),
-                      b.instruction.value("op_sel", 0, 0) != 0,
-                      b.instruction.value("op_sel", 0, 1) == 0};
+  const Gather gather{b.vector_result(0), b.vector_source(1), b.value("op_sel", 0, 0) != 0,
+                      b.value("op_sel", 0, 1) == 0};
   b.op.run = [=, low = b.source(2), high = varies ? Source{} : b.source(3)](Wave& wave) {
     gather(wave, [&](int lane) {
       const u32 pick =
@@ -120,8 +119,11 @@ void bind_lane_swap(Binder& b) {
   const int group = b.name == "v_permlane16_swap_b32" ? 16 : 32;
   b.vector_source(0);
   b.vector_source(1);
-  b.op.run = [group, first = b.vector_result(0), second = b.vector_result(1)](Wave& wave) {
+  const bool fetches = b.has("fi"), bounded = b.has("bound_ctrl");
+  b.op.run = [=, first = b.vector_result(0), second = b.vector_result(1)](Wave& wave) {
     const u64 exec = wave.exec();
+    if ((fetches || bounded) && exec != wave.all_lanes)
+      unsupported("with fi or bound_ctrl, the emulator swaps lanes only when all are active");
     for (int lane = 0; lane < wave.lanes; ++lane) {
       if (lane & group) continue;
       const u32 odd = wave.v(first)[lane + group], even = wave.v(second)[lane];
@@ -134,9 +136,7 @@ void bind_lane_swap(Binder& b) {
 void bind_swap(Binder& b) {
   describe(b, Reach::OwnLane);
   const u32 field = b.name == "v_swap_b16" ? 0xffff : ~0U;
-  const auto shift = [&](size_t i) {
-    return b.operand(i).half == isa::RegisterHalf::High ? 16 : 0;
-  };
+  const auto shift = [&](size_t i) { return b.is_high(i) ? 16 : 0; };
   b.vector_source(0);
   b.vector_source(1);
   b.op.run = [field, first = b.vector_result(0), second = b.vector_result(1), i = shift(0),
@@ -155,6 +155,7 @@ u32 describe_crossbar(Binder& b) {
   b.op.kind = InstructionClass::Lds;
   b.op.queue = Queue::Lds;
   b.op.bytes = 4;
+  b.has("offset");  // the text spells a swizzle's pattern in words
   return b.instruction.words[0] & 0xffff;
 }
 
@@ -201,17 +202,19 @@ void bind_swizzle(Binder& b) {
 
 }  // namespace
 
-std::optional<Dpp> parse_dpp(const isa::Instruction& instruction) {
+std::optional<Dpp> parse_dpp(Binder& b) {
+  const isa::Instruction& instruction = b.instruction;
   if (!instruction.mnemonic.ends_with("_dpp")) return std::nullopt;
   const auto control = std::ranges::find_if(
       instruction.modifiers,
       [](const isa::Modifier& modifier) { return dpp_source(modifier, 0).has_value(); });
   if (control == instruction.modifiers.end())
     unsupported("the emulator does not have this DPP control");
+  b.find(control->name);
   Dpp dpp{.enabled = 0,
-          .zero_if_absent = instruction.has("bound_ctrl") || control->name == "dpp8",
-          .reads_inactive = instruction.value("fi") != 0};
-  const i64 rows = instruction.value("row_mask", 15), banks = instruction.value("bank_mask", 15);
+          .zero_if_absent = b.has("bound_ctrl") || control->name == "dpp8",
+          .reads_inactive = b.value("fi") != 0};
+  const i64 rows = b.value("row_mask", 15), banks = b.value("bank_mask", 15);
   for (int lane = 0; lane < kRow; ++lane) {
     const int source = dpp_source(*control, lane).value_or(-1);
     dpp.from[lane] = source >= 0 && source < kRow ? static_cast<u8>(source) : kNoLane;

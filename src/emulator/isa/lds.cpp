@@ -28,9 +28,7 @@ struct LdsAddress {
 
 // `stride` is 0 for one address, and otherwise the bytes that each of the two offsets counts.
 LdsAddress bind_address(Binder& b, std::optional<size_t> operand, uint32_t stride = 0) {
-  const auto offset = [&](const char* name) {
-    return static_cast<uint32_t>(b.instruction.value(name));
-  };
+  const auto offset = [&](const char* name) { return static_cast<uint32_t>(b.value(name)); };
   if (!operand) b.reads(isa::kM0);
   const uint16_t reg = operand ? b.vector_source(*operand) : 0;
   if (stride == 0) return {reg, {offset("offset")}};
@@ -130,7 +128,8 @@ bool bind_atomic(Binder& b, std::string name) {
   if (name.starts_with("cmpst_")) std::swap(atomic->data, atomic->second);
   b.op.memory = MemoryEffect::Atomic;
   b.op.bytes = static_cast<uint8_t>(atomic->bytes);
-  b.op.run = [=, atomic = *atomic](Wave& wave) {
+  b.op.run = [=, atomic = *atomic, halves = name == "pk_add_f16"](Wave& wave) {
+    if (halves) require_usual_mode(wave, kModeHalfSubnormals);
     std::array<Row, 2> addresses;
     address.compute(wave, addresses);
     atomic.run(wave, update_lds(wave, addresses[0], atomic.bytes, wave.exec(), returns));
@@ -141,7 +140,6 @@ bool bind_atomic(Binder& b, std::string name) {
 }  // namespace
 
 bool bind_lds(Binder& b) {
-  if (b.instruction.has("gds")) unsupported("the emulator has no GDS");
   b.op.kind = InstructionClass::Lds;
   b.op.queue = Queue::Lds;
   std::string name = b.name.substr(3);

@@ -272,7 +272,13 @@ void MatrixOperation::run_wide(Wave& wave) const {
   Items<T> a_items, b_items, d_values;
   unpack(wave, a, a_items.data());
   unpack(wave, b, b_items.data());
-  if constexpr (kWords == 1) rearrange(b_items.data(), b.items, b_pattern);
+  if constexpr (kWords == 1) {
+    rearrange(b_items.data(), b.items, b_pattern);
+    // Of all products, only those of f32 follow MODE, and only in flushing A and B.
+    for (int lane = 0; (wave.mode >> 4 & 1) == 0 && lane < kRow; ++lane)
+      for (T* item : {&a_items[lane], &b_items[lane]})
+        if (std::fpclassify(*item) == FP_SUBNORMAL) *item = std::copysign(T{0}, *item);
+  }
   const auto word = [](uint32_t* reg, int i, int w) -> uint32_t& {
     return reg[(i / kRow * kWords + w) * kRow + i % kRow];
   };
@@ -338,15 +344,19 @@ void lay_out_mfma(Binder& b, MatrixOperation& op, bool mixed_formats) {
 
   const bool f64 = op.sum.kind == Kind::F64;
   op.d_items = m * n * count / 64;
-  const auto broadcast =
-      static_cast<int>(mixed_formats || f64 ? 0 : low_bits(b.instruction.value("cbsz")));
+  // cbsz makes groups of blocks, which all take A from the one that abid names.
+  const bool broadcasts = count > 1 && !f64;
+  const int broadcast = broadcasts ? static_cast<int>(low_bits(b.value("cbsz"))) : 0;
+  const int from = broadcast != 0 ? static_cast<int>(b.value("abid")) : 0;
+  if (broadcast >= count || from > broadcast) unsupported("its cbsz or abid names no block");
+  if (!f64 && !mixed_formats &&
+      (count > 1 || op.a.element.kind == Kind::F32 || b.arch.has(Trait::OneMatrixUnit)))
+    op.b_pattern = static_cast<int>(b.value("blgp") & 7);
   const int parts = op.a.scale ? shape.k / 32 : 1;
   for (int index = 0; index < count; ++index) {
-    const auto a_block =
-        static_cast<int>((index & ~broadcast) + (b.instruction.value("abid") & broadcast)) % count;
     for (int part = 0; part < parts; ++part) {
       MatrixBlock block = make_block(op, part * shape.k / parts, shape.k / parts, index * n);
-      add_mfma_rows(block, shape, index, a_block);
+      add_mfma_rows(block, shape, index, (index & ~broadcast) + from);
       op.blocks.push_back(std::move(block));
     }
   }
@@ -362,8 +372,8 @@ void lay_out_sparse(Binder& b, MatrixOperation& op) {
   op.d_items = shape.m * shape.n / 64;
   add_mfma_rows(op.blocks.emplace_back(MatrixBlock{.columns = shape.n}), shape, 0, 0);
   op.positions = b.vector_source(3);
-  const int64_t set = b.instruction.value("abid");
-  op.positions_shift = (b.instruction.value("cbsz") & 3) == 0 ? set * 2 * op.a.items % 32 : 0;
+  const int64_t set = b.value("abid");
+  op.positions_shift = (b.value("cbsz") & 3) == 0 ? set * 2 * op.a.items % 32 : 0;
 }
 
 // Each half of a gfx11 wave holds all of A and B, and computes every other row from its own copy.
@@ -424,12 +434,11 @@ bool parse_shape(Binder& b, std::string& name, MatrixOperation& op) {
   return shape.m == shape.n && shape.m >= 4 && shape.k > 0;
 }
 
-bool parse_factors(const Binder& b, const std::string& types, MatrixOperation& op) {
-  const isa::Instruction& instruction = b.instruction;
+bool parse_factors(Binder& b, const std::string& types, MatrixOperation& op) {
   if (types == "f8f6f4") {
     static constexpr std::array kFormats = {kFp8, kBf8, kFp6, kBf6, kFp4};
-    const auto a = static_cast<size_t>(instruction.value("cbsz")),
-               other = static_cast<size_t>(instruction.value("blgp"));
+    const auto a = static_cast<size_t>(b.value("cbsz")),
+               other = static_cast<size_t>(b.value("blgp"));
     if (std::max(a, other) >= kFormats.size()) return false;
     op.a.element = tiny(kFormats[a]);
     op.b.element = tiny(kFormats[other]);
@@ -440,17 +449,18 @@ bool parse_factors(const Binder& b, const std::string& types, MatrixOperation& o
     if (!a || !other) return false;
     op.a.element = *a;
     op.b.element = *other;
-    if (a->kind != Kind::F64) op.b_pattern = static_cast<int>(instruction.value("blgp") & 7);
   }
 
-  // neg_lo makes RDNA's integers signed, and negates its floats. CDNA's f64 has `neg`.
+  // neg_lo makes RDNA's integers signed, and negates its 16-bit floats. CDNA's f64 has `neg`.
+  const auto negates = [&](size_t position) {
+    return b.value(op.sum.kind == Kind::F64 ? "neg" : "neg_lo", 0, position) != 0;
+  };
   for (const size_t position : {0, 1}) {
     Factor& factor = position == 0 ? op.a : op.b;
     const Element& element = factor.element;
-    const bool low =
-        instruction.value("neg_lo", 0, position) || instruction.value("neg", 0, position);
+    const bool low = element.kind != Kind::Tiny && negates(position);
     const bool integer = element.kind == Kind::Integer;
-    if (!integer) factor.negated = {low, instruction.value("neg_hi", 0, position) != 0};
+    if (!integer) factor.negated = {low, element.bits == 16 && b.value("neg_hi", 0, position) != 0};
     for (uint32_t bits = 0; element.bits <= 8 && bits < 1U << element.bits; ++bits) {
       const auto whole =
           static_cast<float>(low || b.arch.has(Trait::Mfma) ? sign_extend(bits, element.bits)
@@ -458,10 +468,25 @@ bool parse_factors(const Binder& b, const std::string& types, MatrixOperation& o
       factor.values.push_back(integer ? whole : decode_float(bits, element.format));
     }
   }
-  op.negate_c = instruction.value("neg_lo", 0, 2) || instruction.value("neg", 0, 2);
-  op.abs_c = instruction.value("neg_hi", 0, 2) != 0;
-  op.saturate = instruction.has("clamp");
+  if (op.sum.kind == Kind::Integer) {
+    op.saturate = b.has("clamp");
+  } else {
+    op.negate_c = negates(2);
+    op.abs_c = b.value("neg_hi", 0, 2) != 0;
+  }
   return true;
+}
+
+// op_sel and op_sel_hi choose a byte of each scale's register.
+void bind_scales(Binder& b, MatrixOperation& op) {
+  b.value("op_sel_hi", 0, 2);  // C has no scale
+  for (const size_t position : {0, 1}) {
+    Factor& factor = position == 0 ? op.a : op.b;
+    if (!b.is_vector(4 + position)) wrong_operands();
+    factor.scale = b.source(4 + position);
+    factor.scale_shift =
+        8 * (b.value("op_sel", 0, position) + 2 * b.value("op_sel_hi", 1, position));
+  }
 }
 
 void bind_registers(Binder& b, MatrixOperation& op) {
@@ -481,7 +506,7 @@ void bind_registers(Binder& b, MatrixOperation& op) {
                                          : Type::F32;
   op.c = b.source(c, type, Role::Accumulator);
   if (op.sum.bits == 16 && !op.packed) {
-    op.shift = b.instruction.value("op_sel", 0, 2) ? 16 : 0;
+    op.shift = b.value("op_sel", 0, 2) ? 16 : 0;
     b.op.merges = true;
   }
 }
@@ -498,12 +523,7 @@ bool bind_matrix(Binder& b) {
   MatrixOperation op;
   if (!parse_shape(b, name, op) || !parse_factors(b, name, op))
     unsupported("the emulator does not have this instruction");
-  for (size_t position = 0; scaled && position < 2; ++position) {
-    Factor& factor = position == 0 ? op.a : op.b;
-    factor.scale = b.source(4 + position);
-    factor.scale_shift = 8 * (b.instruction.value("op_sel", 0, position) +
-                              2 * b.instruction.value("op_sel_hi", 0, position));
-  }
+  if (scaled) bind_scales(b, op);
 
   MatrixShape& shape = b.op.matrix;
   const Kind kind = op.a.element.kind;

@@ -62,6 +62,7 @@ bool bind_relative_move(Binder& b) {
   isa::Instruction plain = b.instruction;
   plain.mnemonic = move->plain;
   bind_instruction(b.program, b.op, plain);
+  b.ignore_operands();  // the plain move has taken them
   b.reads(isa::kM0);
   b.op.relative = true;
   return true;

@@ -93,9 +93,9 @@ void add_arithmetic(Table<ScalarRow>& t) {
   t.insert("lshl3_add_u32", {[](Inputs& x) { return x.carry((x.a << 3) + x.b); }, kSetsScc});
   t.insert("lshl4_add_u32", {[](Inputs& x) { return x.carry((x.a << 4) + x.b); }, kSetsScc});
   t.insert("min_u32", {[](Inputs& x) { return x.choose(x.a < x.b); }, kSetsScc});
-  t.insert("max_u32", {[](Inputs& x) { return x.choose(x.a > x.b); }, kSetsScc});
+  t.insert("max_u32", {[](Inputs& x) { return x.choose(x.a >= x.b); }, kSetsScc});
   t.insert("min_i32", {[](Inputs& x) { return x.choose(x.signed_a() < x.signed_b()); }, kSetsScc});
-  t.insert("max_i32", {[](Inputs& x) { return x.choose(x.signed_a() > x.signed_b()); }, kSetsScc});
+  t.insert("max_i32", {[](Inputs& x) { return x.choose(x.signed_a() >= x.signed_b()); }, kSetsScc});
   t.insert("abs_i32", {[](Inputs& x) -> uint64_t { return std::abs(x.signed_a()); }, kNonzero});
   t.insert("absdiff_i32",
            {[](Inputs& x) -> uint64_t { return std::abs(x.extend(x.a - x.b)); }, kNonzero});
@@ -175,7 +175,7 @@ Source operand_or_immediate(Binder& b, size_t i, Type type, bool is_signed) {
   const std::string_view stem = std::string_view(b.name).substr(0, b.name.find('_', 2));
   if (!stem.ends_with('k') || stem == "s_pack" || stem == "s_quadmask" || i == 0)
     return b.scalar_source(i, type);
-  const uint32_t bits = b.instruction.words[0] & 0xffff;
+  const uint32_t bits = b.immediate();
   return {.constant = is_signed ? static_cast<uint32_t>(sign_extend(bits, 16)) : bits};
 }
 

@@ -55,7 +55,7 @@ struct ScalarAddress {
     // The third operand is a register, or else the signed immediate.
     const bool immediate = b.operand(2).kind == isa::OperandKind::Integer;
     if (!immediate) offset = b.scalar_source(2);
-    fixed = immediate ? b.operand(2).integer : b.instruction.value("offset");
+    fixed = immediate ? static_cast<int64_t>(b.peek(2, Type::Bit).constant) : b.value("offset");
     b.op.kind = InstructionClass::ScalarMemory;
     b.op.queue = Queue::Scalar;
     b.op.memory = effect;
@@ -108,7 +108,7 @@ uint16_t scalar_data(Binder& b, int count) {
 void bind_scalar_store(Binder& b, const DataFormat& format) {
   const ScalarAddress at(b, MemoryEffect::Store, format.bytes);
   const uint16_t data = scalar_data(b, format.registers());
-  b.op.run = [=, written_through = b.instruction.has("glc")](Wave& wave) {
+  b.op.run = [=, written_through = b.has("glc")](Wave& wave) {
     const auto [address, bytes] = at.locate(wave);
     if (bytes == 0 || !CheckedAccess(wave, true)(address, bytes, -1)) return;
     require_defined(wave, data, static_cast<int>(bytes / 4), 1, "memory");
@@ -125,7 +125,7 @@ void bind_scalar_atomic(Binder& b, const Atomic& atomic) {
   const ScalarAddress at(b, MemoryEffect::Atomic, atomic.bytes);
   const int words = atomic.registers(), count = words * (1 + atomic.has_second);
   const uint16_t data = scalar_data(b, count);
-  const bool returns = b.instruction.has("glc");
+  const bool returns = b.has("glc");
   if (returns) b.op.writes.push_back({data, static_cast<uint8_t>(words)});
   b.op.run = [=](Wave& wave) {
     const auto [address, bytes] = at.locate(wave);

@@ -1,4 +1,6 @@
 // gfx950's scaled conversions to and from fp6 and bf6, which take 32 values a lane.
+#include <cmath>
+
 #include "emulator/isa/binder.h"
 
 namespace rocke::emu {
@@ -31,12 +33,17 @@ struct Conversion {
     for (int i = 0; i < from.bits(); ++i)
       in[i] = wave.v(odd_source == 0 ? source + i : (i % 2 ? odd_source : source) + i / 2)[lane];
     const double power = decode_scale(scale.at(wave, lane) >> 23);
+    const bool flushes = from.bits() == 32 && (wave.mode >> 4 & 1) == 0;
+    const Rounding rounding = to.exponent_bits == 5 && (wave.mode & kModeSaturate) != 0
+                                  ? Rounding::Saturate
+                                  : Rounding::NearestEven;
     uint32_t bits = random ? random->at(wave, lane) : 0;
     for (unsigned i = 0; i < kValues; ++i, bits = next_random(bits)) {
       double value = decode_float(field(in, i, from.bits()), from);
+      if (flushes && std::fabs(value) < 0x1p-126) value = std::copysign(0, value);
       value = to.bits() == 6 ? value / power : value * power;
       if (random) value = round_stochastically(value, bits, to);
-      set_field(out, i, to.bits(), encode_float(value, to));
+      set_field(out, i, to.bits(), encode_float(value, to, rounding));
     }
     for (int i = 0; i < to.bits(); ++i) wave.v(result + i)[lane] = out[i];
   }
@@ -65,7 +72,8 @@ bool bind_six_bit_conversion(Binder& b) {
   conversion.scale = b.source(next, Type::F32);
   b.op.kind = InstructionClass::Vector;
   b.op.pure = true;
-  b.op.run = [conversion](Wave& wave) {
+  b.op.run = [conversion, halves = b.op.mentions("_f16")](Wave& wave) {
+    if (halves) require_usual_mode(wave, kModeHalfSubnormals);
     for (const int lane : EachLane{wave.exec()}) conversion.run(wave, lane);
   };
   return true;

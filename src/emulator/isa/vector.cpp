@@ -42,25 +42,25 @@ std::string comparison(const std::string& test, u32& outcomes) {
 }
 
 // `name` has no "v_".
-Form find_form(const Binder& b, std::string name) {
+Form find_form(Binder& b, std::string name) {
   Form form;
-  const isa::Instruction& instruction = b.instruction;
   replace(name, "_nc_", "_");
   form.reversed = replace(name, "subrev", "sub") || replace(name, "subbrev", "subb");
   form.legacy = name.ends_with("16") && replace(name, "_legacy", "");
   form.sets_exec = strip_prefix(name, "cmpx_");
   if (form.sets_exec || strip_prefix(name, "cmp_")) {
     name = comparison(name, form.parameter);
+  } else if (name.find("_iu") != std::string::npos) {
+    form.parameter = static_cast<u32>(b.value("neg_lo", 0, 0) | b.value("neg_lo", 0, 1) << 1);
   } else {
-    const i64 signs = instruction.value("neg_lo", 0, 0) | instruction.value("neg_lo", 0, 1) << 1;
-    form.parameter = static_cast<u32>(instruction.value("bitop3", signs));
+    form.parameter = static_cast<u32>(b.value("bitop3"));
   }
   form.row = table().find(name);
-  if (form.row && instruction.has("clamp")) {
-    const Type type = form.row->result;
-    if (type != Type::F16 && type != Type::F32 && type != Type::F64 && type != Type::Bit)
-      form.row = table().find(name + "+clamp");
-  }
+  if (!form.row || is_float(form.row->result) || !b.instruction.has("clamp")) return form;
+  // On a comparison, clamp only makes it raise exceptions.
+  const VectorRow* saturating =
+      form.row->result == Type::Bit ? form.row : table().find(name + "+clamp");
+  if (saturating && b.has("clamp")) form.row = saturating;
   return form;
 }
 
@@ -75,20 +75,17 @@ Field sdwa_field(const isa::Modifier& select) {
 }
 
 // A byte is chosen by byte_sel, or by two bits of op_sel from `position` on.
-Field byte_field(const isa::Instruction& instruction, size_t position) {
-  const i64 byte =
-      instruction.value("op_sel", 0, position) + 2 * instruction.value("op_sel", 0, position + 1);
-  return {static_cast<u8>(8 * (instruction.value("byte_sel", byte) & 3)), 8};
+Field byte_field(Binder& b, size_t position) {
+  const i64 byte = b.value("op_sel", 0, position) + 2 * b.value("op_sel", 0, position + 1);
+  return {static_cast<u8>(8 * (b.value("byte_sel", byte) & 3)), 8};
 }
 
-Field source_field(const Binder& b, size_t operand, size_t position, Type type) {
-  const isa::Instruction& instruction = b.instruction;
-  if (const auto* select = instruction.find(format("src{}_sel", position)))
-    return sdwa_field(*select);
-  if (type == Type::B8) return byte_field(instruction, 0);
-  const bool high = b.operand(operand).half == isa::RegisterHalf::High ||
-                    (bits_of(type) == 16 && instruction.value("op_sel", 0, position));
-  return high ? Field{16, 16} : Field{};
+Field source_field(Binder& b, size_t operand, size_t position, Type type) {
+  if (const auto* select = b.find(format("src{}_sel", position))) return sdwa_field(*select);
+  if (type == Type::B8) return byte_field(b, 0);
+  const bool named = b.is_high(operand);
+  const bool selected = (named || bits_of(type) == 16) && b.value("op_sel", 0, position);
+  return named || selected ? Field{16, 16} : Field{};
 }
 
 void set_field(VectorInput& in, Field field) {
@@ -102,61 +99,66 @@ u32 sign_bits(Type type) {
 }
 
 VectorInput bind_input(Binder& b, size_t operand, Type type, Role role = Role::Plain) {
-  const isa::Operand& given = b.operand(operand);
   VectorInput in{type == Type::Bit ? b.scalar_source(operand, type) : b.source(operand, type, role),
                  type};
-  in.sext = given.sext;
-  in.cleared = given.abs ? sign_bits(type) : 0;
-  in.flipped = given.neg ? sign_bits(type) : 0;
+  // In v_dot2c, abs stands for another modifier.
+  if (type == Type::Bit || b.name.starts_with("v_dot2c_f") || b.name.starts_with("v_dot2acc_"))
+    return in;
+  // Outside SDWA, this is how the text spells neg on an integer.
+  in.sext = !is_float(type) && b.instruction.mnemonic.ends_with("_sdwa") && b.is_extended(operand);
+  in.cleared = b.is_absolute(operand) ? sign_bits(type) : 0;
+  in.flipped = b.is_negated(operand) ? sign_bits(type) : 0;
   return in;
 }
 
 // v_fma_mix reads a source as f16 where op_sel_hi says so, and then op_sel chooses the half.
 VectorInput bind_mixed_input(Binder& b, size_t operand, size_t position) {
   VectorInput in = bind_input(b, operand, Type::F32);
-  if (!b.instruction.value("op_sel_hi", 0, position)) return in;
+  const auto shift = static_cast<u8>(16 * b.value("op_sel", 0, position));
+  if (!b.value("op_sel_hi", 0, position)) return in;
   in.constant = b.peek(operand, Type::F16).constant;
   in.widens = true;
-  set_field(in, {static_cast<u8>(16 * b.instruction.value("op_sel", 0, position)), 16});
+  set_field(in, {shift, 16});
   return in;
 }
 
-void bind_dot_modifiers(const Binder& b, size_t position, VectorInput& in) {
-  const isa::Instruction& instruction = b.instruction;
-  const bool pair = in.type == Type::F16Pair || in.type == Type::Bf16Pair;
-  if (position < 2 &&
-      (instruction.value("op_sel", 0, position) || !instruction.value("op_sel_hi", 1, position)))
-    unsupported("the emulator has no op_sel on dot products");
-  if (instruction.value("neg_lo", 0, position) && in.type != Type::B32)
-    in.flipped ^= pair ? 0x8000 : 0x80000000;
-  if (instruction.value("neg_hi", 0, position) && pair) in.flipped ^= 0x80000000;
+void bind_dot_modifiers(Binder& b, size_t position, VectorInput& in) {
+  // The sum has no halves to choose from, and LLVM negates it with both modifiers.
+  if (position == 2) b.value("op_sel_hi", 1, position);
+  if (in.type == Type::B32) return;
+  const bool pair = position < 2, low = b.value("neg_lo", 0, position);
+  if (low) in.flipped ^= pair ? 0x8000 : 0x80000000;
+  if ((pair || low) && b.value("neg_hi", 0, position) && pair) in.flipped ^= 0x80000000;
+}
+
+// The last element of op_sel is the result's.
+bool writes_high_half(Binder& b) {
+  if (b.name.starts_with("v_fma_mix")) return b.name == "v_fma_mixhi_f16";
+  const isa::Modifier* op_sel = b.instruction.find("op_sel");
+  const bool selected = op_sel && b.value("op_sel", 0, op_sel->values.size() - 1);
+  const bool named = b.is_high(0);
+  return b.operand(0).half == isa::RegisterHalf::Whole ? selected : named;
 }
 
 void bind_output(Binder& b, const Form& form, VectorOutput& out) {
-  const isa::Instruction& instruction = b.instruction;
   const VectorRow& row = *form.row;
   const unsigned bits = bits_of(row.result);
   out.reg = b.vector_result(0, bits == 64 ? 2 : 1);
   Field field;
-  if (const auto* select = instruction.find("dst_sel")) {
+  if (const auto* select = b.find("dst_sel")) {
     field = sdwa_field(*select);
-    const isa::Modifier* unused = instruction.find("dst_unused");
+    const isa::Modifier* unused = b.find("dst_unused");
     const std::string rest = unused ? unused->text : "";
     out.rest = rest == "UNUSED_PRESERVE" ? Rest::Kept
                : rest == "UNUSED_SEXT"   ? Rest::Sign
                                          : Rest::Zero;
     b.op.shifted_result = field.bits < 32;
   } else if (bits == 8) {
-    field = byte_field(instruction, 2);
+    field = byte_field(b, 2);
     out.rest = Rest::Kept;
   } else if (bits == 16) {
     const bool mixed = b.name.starts_with("v_fma_mix");
-    const isa::Modifier* op_sel = instruction.find("op_sel");
-    const isa::RegisterHalf half = b.operand(0).half;
-    const bool high = mixed ? b.name == "v_fma_mixhi_f16"
-                      : half != isa::RegisterHalf::Whole
-                          ? half == isa::RegisterHalf::High
-                          : op_sel && !op_sel->values.empty() && op_sel->values.back();
+    const bool high = writes_high_half(b);
     // CDNA's 16-bit instructions of one and two sources clear the register's other half.
     const bool keeps = b.arch.has(Trait::KeepsOtherHalf) || (row.flags & kKeepsOtherHalf) ||
                        b.name == "v_add_i16" || b.name == "v_sub_i16" ||
@@ -171,16 +173,24 @@ void bind_output(Binder& b, const Form& form, VectorOutput& out) {
 }
 
 void describe(Binder& b, const Form& form, VectorOperation& operation) {
-  const isa::Instruction& instruction = b.instruction;
   operation.row = form.row;
-  operation.out.clamp = instruction.has("clamp");
-  operation.out.multiplier = static_cast<double>(instruction.value("mul", 1)) /
-                             static_cast<double>(instruction.value("div", 1));
+  if (is_float(form.row->result)) {
+    operation.out.clamp = b.has("clamp");
+    // What omod does depends on how MODE flushes the result.
+    if ((form.row->flags & kIgnoresMode) == 0)
+      operation.out.multiplier =
+          static_cast<double>(b.value("mul", 1)) / static_cast<double>(b.value("div", 1));
+    operation.out.modeless = b.arch.has(Trait::NoIeeeMode);
+  }
   b.op.kind = form.row->flags & kTranscendental ? InstructionClass::Transcendental
                                                 : InstructionClass::Vector;
   b.op.pure = true;
   b.op.dot = form.row->flags & kDot;
   b.op.div_fmas = b.name.starts_with("v_div_fmas");
+}
+
+VectorInput mode_input(const Binder& b) {
+  return {{.constant = b.arch.has(Trait::FnuzFp8) ? kModeFnuz : 0}, Type::Mode};
 }
 
 // The row's sources, from operand `next` on.
@@ -193,13 +203,14 @@ void bind_inputs(Binder& b, const Form& form, size_t next, VectorOperation& oper
     if (type == Type::Parameter) {
       in = {{.constant = form.parameter}, type};
     } else if (type == Type::Mode) {
-      in = {{.constant = b.arch.has(Trait::FnuzFp8) ? kModeFnuz : 0}, type};
+      in = mode_input(b);
     } else if (type == Type::Bit && next >= b.operand_count()) {
       in = {{Source::Kind::Scalar, static_cast<u8>(b.mask_registers()), isa::kVcc}, type};
       b.reads(in.reg, in.count);
     } else if ((row.flags & kAccumulates) && i == 2) {
       in = bind_input(b, 0, type, role);
       set_field(in, {operation.out.shift, operation.out.bits});
+      if (operation.out.shift != 0) b.value("op_sel", 0, i);  // it repeats the result's
     } else if (b.name.starts_with("v_fma_mix")) {
       in = bind_mixed_input(b, next++, i);
     } else {
@@ -228,7 +239,7 @@ std::optional<VectorOperation> bind_operation(Binder& b, const std::string& name
   if (form.sets_exec) b.writes(isa::kExec, b.mask_registers());
   bind_inputs(b, form, next, operation);
 
-  operation.dpp = parse_dpp(b.instruction);
+  operation.dpp = parse_dpp(b);
   if (operation.dpp) {
     b.op.dpp = b.op.merges = true;
     b.op.reach = Reach::AnyLane;
@@ -243,7 +254,6 @@ std::optional<VectorOperation> bind_operation(Binder& b, const std::string& name
 // Half `high` of a packed instruction: op_sel and neg_lo serve the low result, op_sel_hi and neg_hi
 // the high.
 VectorOperation bind_packed_half(Binder& b, const Form& form, bool high) {
-  const isa::Instruction& instruction = b.instruction;
   const VectorRow& row = *form.row;
   const bool words = bits_of(row.result) == 32, moves = b.name == "v_pk_mov_b32";
   VectorOperation operation;
@@ -258,10 +268,15 @@ VectorOperation bind_packed_half(Binder& b, const Form& form, bool high) {
     const bool tied = (row.flags & kAccumulates) && i == 2;
     const size_t position = moves ? high : i;
     VectorInput& in = operation.in[i];
+    if (row.sources[i] == Type::Mode) {
+      in = mode_input(b);
+      continue;
+    }
     in = bind_input(b, tied ? 0 : position + 1, row.sources[i]);
-    const bool upper = high && !moves ? instruction.value("op_sel_hi", 1, position)
-                                      : instruction.value("op_sel", 0, position);
-    if (instruction.value(high ? "neg_hi" : "neg_lo", 0, position))
+    if (moves) b.has("op_sel_hi");  // it has no meaning here, and LLVM copies op_sel to it
+    const bool upper =
+        high && !moves ? b.value("op_sel_hi", 1, position) : b.value("op_sel", 0, position);
+    if (is_float(in.type) && b.value(high ? "neg_hi" : "neg_lo", 0, position))
       in.flipped ^= sign_bits(in.type);
     if (!words) {
       // v_pk_fmac_f16 has no op_sel.
@@ -293,7 +308,7 @@ void run_both(Op& op, const VectorOperation& first, const VectorOperation& secon
 
 bool bind_packed(Binder& b, const std::string& name) {
   const Form form = find_form(b, name);
-  if (!form.row || parse_dpp(b.instruction)) return false;
+  if (!form.row) return false;
   const VectorOperation low = bind_packed_half(b, form, false);
   const size_t reads = b.op.reads.size();
   run_both(b.op, low, bind_packed_half(b, form, true));
@@ -309,8 +324,10 @@ bool bind_dual(Binder& b, const std::string& name) {
   std::string other_name = other.name;
   strip_prefix(other_name, "v_dual_");
   const auto first = bind_operation(b, name), second = bind_operation(other, other_name);
-  if (first && second) run_both(b.op, *first, *second);
-  return first && second;
+  if (!first || !second) return false;
+  other.require_all_taken();
+  run_both(b.op, *first, *second);
+  return true;
 }
 
 // A vector row on scalar operands, with its result in a scalar register or, for a comparison, SCC.
@@ -343,6 +360,7 @@ bool bind_scalar_float(Binder& b) {
 bool bind_vector(Binder& b) {
   std::string name = b.name.substr(2);
   if (name == "nop") {
+    b.ignore_operands();
     b.op.kind = InstructionClass::Vector;
     b.op.run = [](Wave&) {};
     return true;

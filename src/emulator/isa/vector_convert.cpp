@@ -31,6 +31,21 @@ Rounding overflow_rule(Mode mode) {
   return mode.bits & kModeSaturate ? Rounding::Saturate : Rounding::NearestEven;
 }
 
+// Two f16, flushed if MODE says so.
+u32 pack_f16(double low, double high, Rounding rounding, Mode mode) {
+  u32 pair = pack(kF16, low, high, rounding);
+  for (const int shift : {0, 16})
+    if ((mode.bits >> 7 & 1) == 0 && (pair >> shift & 0x7c00) == 0) pair &= ~(0x3ffU << shift);
+  return pair;
+}
+
+// The flags of a scaled conversion from T. Those from f32 flush their operands if MODE says so.
+template <class T>
+constexpr u8 kScaledFrom =
+    std::is_same_v<T, float>                               ? 0
+    : std::is_same_v<T, F16> || std::is_same_v<T, F16Pair> ? kIgnoresMode | kKeepsHalfSubnormals
+                                                           : kIgnoresMode;
+
 u32 stochastic(double value, u32 random, const FloatFormat& format, Mode mode) {
   return encode_float(round_stochastically(value, random, format), format, overflow_rule(mode));
 }
@@ -79,16 +94,16 @@ void add_wide(VectorTable& t) {
   t.add("cvt_f64_f32", [](float a) -> double { return a; });
   t.add("cvt_f16_f32", [](float a) -> F16 { return a; });
   t.add("cvt_f32_f16", [](F16 a) { return from_f16(a.bits); });
-  t.add("cvt_hi_f32_f16", [](u32 a) { return from_f16(a >> 16); });
+  t.add("cvt_hi_f32_f16", [](u32 a) { return from_f16(a >> 16); }, kKeepsHalfSubnormals);
   t.add("cvt_f32_bf16", [](Bf16 a) { return from_bf16(a.bits); }, kIgnoresMode);
   t.add("pack_b32_f16", [](F16 a, F16 b) { return pack_halves(a.bits, b.bits); });
   t.add("cvt_pk_f16_f32",
-        [](float a, float b, Mode mode) { return pack(kF16, a, b, half_rounding(mode.bits)); });
+        [](float a, float b, Mode mode) { return pack_f16(a, b, overflow_rule(mode), mode); });
   constexpr u8 kMerges = kIgnoresMode | kKeepsOtherHalf;
   t.add(
       "cvt_sr_f16_f32",
       [](float a, u32 random, Mode mode) -> u16 { return stochastic(a, random, kF16, mode); },
-      kMerges);
+      kMerges | kKeepsHalfSubnormals);
   t.add(
       "cvt_sr_bf16_f32",
       [](float a, u32 random) -> u16 {
@@ -99,7 +114,8 @@ void add_wide(VectorTable& t) {
   t.add("cvt_pk_bf16_f32", [](float a, float b) { return pack(kBf16, a, b); }, kIgnoresMode);
   t.add(
       "cvt_pkrtz_f16_f32 cvt_pk_rtz_f16_f32",
-      [](float a, float b) { return pack(kF16, a, b, Rounding::TowardZero); }, kIgnoresMode);
+      [](float a, float b, Mode mode) { return pack_f16(a, b, Rounding::TowardZero, mode); },
+      kIgnoresMode);
 }
 
 template <class T>
@@ -120,7 +136,7 @@ void add_scaled_stochastic(VectorTable& t, const std::string& types) {
       [](From a, u32 random, float scale, Mode mode) -> u8 {
         return stochastic(a / power(scale), random, kFormat, mode);
       },
-      kIgnoresMode);
+      kScaledFrom<From>);
 }
 
 template <class Pair>
@@ -129,7 +145,7 @@ void add_stochastic_fp4(VectorTable& t, const std::string& type) {
     return pack(kFp4, round_stochastically(item_of(a, 0) / power(scale), random, kFp4),
                 round_stochastically(item_of(a, 1) / power(scale), next_random(random), kFp4));
   };
-  t.add("cvt_scalef32_sr_pk_fp4_" + type, narrow, kIgnoresMode);
+  t.add("cvt_scalef32_sr_pk_fp4_" + type, narrow, kScaledFrom<Pair>);
 }
 
 // Rows for one 8-bit format, which is `kFnuz` on gfx942.
@@ -161,7 +177,8 @@ void add_fp8(VectorTable& t, const std::string& type) {
       [](u8 a, float scale) -> float { return decode_float(a, kOcp) * power(scale); }, kFlags);
   t.add(
       "cvt_scalef32_f16_" + type,
-      [](u8 a, float scale) -> F16 { return decode_float(a, kOcp) * power(scale); }, kFlags);
+      [](u8 a, float scale) -> F16 { return decode_float(a, kOcp) * power(scale); },
+      kFlags | kKeepsHalfSubnormals);
 }
 
 // gfx950's scaled conversions of two values, which take `Packed` in the narrow format.
@@ -180,15 +197,18 @@ void add_scaled_pairs(VectorTable& t, const std::string& type) {
       [](Packed a, float s) { return pack_f32(kWiden(a, 0, s), kWiden(a, 1, s)); }, kFlags);
   t.add(
       stem + "f16_" + type,
-      [](Packed a, float s) { return pack(kF16, kWiden(a, 0, s), kWiden(a, 1, s)); }, kFlags);
+      [](Packed a, float s, Mode mode) {
+        return pack(kF16, kWiden(a, 0, s), kWiden(a, 1, s), overflow_rule(mode));
+      },
+      kFlags | kKeepsHalfSubnormals);
   t.add(
       stem + "bf16_" + type,
       [](Packed a, float s) { return pack(kBf16, kWiden(a, 0, s), kWiden(a, 1, s)); }, kFlags);
-  t.add(stem + type + "_f32", kNarrow, kFlags);
+  t.add(stem + type + "_f32", kNarrow, kKeepsOtherHalf | kScaledFrom<float>);
   t.add(
       stem + type + "_f16",
       [](F16Pair a, float s, Mode mode) { return kNarrow(item_of(a, 0), item_of(a, 1), s, mode); },
-      kFlags);
+      kKeepsOtherHalf | kScaledFrom<F16Pair>);
   t.add(
       stem + type + "_bf16",
       [](Bf16Pair a, float s, Mode mode) { return kNarrow(item_of(a, 0), item_of(a, 1), s, mode); },

@@ -36,8 +36,37 @@ bool in_class(u64 bits, int exponent_bits, int fraction_bits, u32 mask) {
   return mask >> (bits >> (exponent_bits + fraction_bits) ? 5 - size : 6 + size) & 1;
 }
 
-double median(double a, double b, double c) {
-  if (std::isnan(a) || std::isunordered(b, c)) return min_number(min_number(a, b), c);
+template <class T>
+bool is_signalling(T x) {
+  if constexpr (std::is_same_v<T, F16>) {
+    return in_class(x.bits, 5, 10, 1);
+  } else if constexpr (std::is_same_v<T, float>) {
+    return in_class(as_bits(x), 8, 23, 1);
+  } else {
+    return in_class(std::bit_cast<u64>(x), 11, 52, 1);
+  }
+}
+
+// Minimum and maximum pass over a NaN, but in IEEE mode a signalling one comes out quiet.
+template <bool kGreatest, class T>
+T extreme(T a, T b, Mode mode) {
+  if (a < b || a > b) return (a > b) == kGreatest ? a : b;
+  if ((mode.bits & kModeIeee) != 0 && (is_signalling(a) || is_signalling(b)))
+    return is_signalling(a) ? a + a : b + b;
+  return kGreatest ? max_number(a, b) : min_number(a, b);
+}
+
+template <bool kFirst, bool kSecond, class T>
+T extreme(T a, T b, T c, Mode mode) {
+  return extreme<kSecond>(extreme<kFirst>(a, b, mode), c, mode);
+}
+
+constexpr bool kMin = false, kMax = true;
+
+template <class T>
+T median(T a, T b, T c, Mode mode) {
+  if (std::isnan(Value<T>{a}) || std::isunordered(Value<T>{b}, Value<T>{c}))
+    return extreme<kMin, kMin>(a, b, c, mode);
   return max_number(min_number(a, b), min_number(max_number(a, b), c));
 }
 
@@ -131,8 +160,8 @@ void add_common(VectorTable& t, const std::string& type) {
   const auto fma = [](T a, T b, T c) { return fused(a, b, c); };
   t.add(name("fma") + " " + name("fmaak") + " " + name("fmamk"), fma);
   t.add(name("fmac"), fma, kAccumulates);
-  t.add(name("min"), [](T a, T b) -> T { return min_number(a, b); });
-  t.add(name("max"), [](T a, T b) -> T { return max_number(a, b); });
+  t.add(name("min"), [](T a, T b, Mode mode) { return extreme<kMin>(a, b, mode); });
+  t.add(name("max"), [](T a, T b, Mode mode) { return extreme<kMax>(a, b, mode); });
   t.add(name("minimum"), [](T a, T b) -> T { return minimum(a, b); });
   t.add(name("maximum"), [](T a, T b) -> T { return maximum(a, b); });
   t.add(name("trunc"), [](T a) -> T { return std::trunc(V{a}); });
@@ -164,15 +193,15 @@ void add_narrow(VectorTable& t, const std::string& type) {
   };
   t.add(name("mad") + " " + name("madak") + " " + name("madmk"), mad);
   t.add(name("mac"), mad, kAccumulates);
-  t.add(name("min3"), [](T a, T b, T c) -> T { return min_number(min_number(a, b), c); });
-  t.add(name("max3"), [](T a, T b, T c) -> T { return max_number(max_number(a, b), c); });
-  t.add(name("minmax"), [](T a, T b, T c) -> T { return max_number(min_number(a, b), c); });
-  t.add(name("maxmin"), [](T a, T b, T c) -> T { return min_number(max_number(a, b), c); });
+  t.add(name("min3"), [](T a, T b, T c, Mode m) { return extreme<kMin, kMin>(a, b, c, m); });
+  t.add(name("max3"), [](T a, T b, T c, Mode m) { return extreme<kMax, kMax>(a, b, c, m); });
+  t.add(name("minmax"), [](T a, T b, T c, Mode m) { return extreme<kMin, kMax>(a, b, c, m); });
+  t.add(name("maxmin"), [](T a, T b, T c, Mode m) { return extreme<kMax, kMin>(a, b, c, m); });
   t.add(name("minimum3"), [](T a, T b, T c) -> T { return minimum(minimum(a, b), c); });
   t.add(name("maximum3"), [](T a, T b, T c) -> T { return maximum(maximum(a, b), c); });
   t.add(name("minimummaximum"), [](T a, T b, T c) -> T { return maximum(minimum(a, b), c); });
   t.add(name("maximumminimum"), [](T a, T b, T c) -> T { return minimum(maximum(a, b), c); });
-  t.add(name("med3"), [](T a, T b, T c) -> T { return median(a, b, c); });
+  t.add(name("med3"), [](T a, T b, T c, Mode mode) { return median(a, b, c, mode); });
   t.add(name("exp"), [](T a) -> T { return std::exp2(double{a}); }, kTranscendental);
   t.add(name("log"), [](T a) -> T { return std::log2(double{a}); }, kTranscendental);
   t.add(name("sin"), [](T a) -> T { return sine(a); }, kTranscendental);
@@ -202,9 +231,12 @@ float dot4(u32 a, const FloatFormat& a_format, u32 b, const FloatFormat& b_forma
 template <class Pair, class T>
 void add_dot2(VectorTable& t, const std::string& type) {
   const auto to_f32 = [](Pair a, Pair b, float c) -> float { return dot2(a, b) + c; };
-  t.add("dot2_f32_" + type, to_f32, kDot);
-  t.add(format("dot2c_f32_{0} dot2acc_f32_{0}", type), to_f32, kDot | kAccumulates);
-  t.add(format("dot2_{0}_{0}", type), [](Pair a, Pair b, T c) -> T { return dot2(a, b) + c; });
+  constexpr u8 kFlags = std::is_same_v<T, F16> ? kKeepsHalfSubnormals : 0;
+  t.add("dot2_f32_" + type, to_f32, kFlags | kDot);
+  t.add(format("dot2c_f32_{0} dot2acc_f32_{0}", type), to_f32, kFlags | kDot | kAccumulates);
+  t.add(
+      format("dot2_{0}_{0}", type), [](Pair a, Pair b, T c) -> T { return dot2(a, b) + c; },
+      kFlags);
 }
 
 }  // namespace

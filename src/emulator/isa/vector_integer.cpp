@@ -106,7 +106,8 @@ void add_sums(VectorTable& t) {
   t.add("xad_u32", [](u32 a, u32 b, u32 c) { return (a ^ b) + c; });
   t.add("lshl_add_u32", [](u32 a, u32 b, u32 c) { return (a << (b & 31)) + c; });
   t.add("add_lshl_u32", [](u32 a, u32 b, u32 c) { return (a + b) << (c & 31); });
-  t.add("lshl_add_u64", [](u64 a, u32 b, u64 c) { return (a << (b & 7)) + c; });
+  // It shifts by four places at most, and takes a larger count for zero.
+  t.add("lshl_add_u64", [](u64 a, u32 b, u64 c) { return (a << ((b & 7) > 4 ? 0 : b & 7)) + c; });
   t.add("sad_u8", [](u32 a, u32 b, u32 c) { return sum_of_distances(a, b, 8) + c; });
   t.add("sad_hi_u8", [](u32 a, u32 b, u32 c) { return (sum_of_distances(a, b, 8) << 16) + c; });
   t.add("sad_u16", [](u32 a, u32 b, u32 c) { return sum_of_distances(a, b, 16) + c; });

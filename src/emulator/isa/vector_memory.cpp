@@ -158,18 +158,16 @@ Addressing bind_access(Binder& b, MemoryEffect effect, uint32_t bytes, Space spa
   b.op.memory = effect;
   b.op.bytes = static_cast<uint8_t>(bytes);
   const bool writes = effect == MemoryEffect::Store || effect == MemoryEffect::Atomic;
-  Addressing a{
-      .space = space, .offset = b.instruction.value("offset"), .bytes = bytes, .writes = writes};
+  Addressing a{.space = space, .offset = b.value("offset"), .bytes = bytes, .writes = writes};
   if (!b.is_off(first)) a.vector = b.source(first);
   if (!b.is_off(first) && a.vector.kind != Source::Kind::Vector) wrong_operands();
   if (space == Space::Buffer) {
-    a.indexed = b.instruction.has("idxen");
-    a.has_offset = b.instruction.has("offen");
+    a.indexed = b.has("idxen");
+    a.has_offset = b.has("offen");
     a.descriptor = b.scalar_source(first + 1);
     a.scalar = b.scalar_source(first + 2);
     const int given = b.is_off(first) ? 0 : a.vector.count;
-    if (a.descriptor.count != 4 || given != a.indexed + a.has_offset || b.instruction.has("tfe"))
-      wrong_operands();
+    if (a.descriptor.count != 4 || given != a.indexed + a.has_offset) wrong_operands();
   } else if (space != Space::Flat) {
     a.scalar = b.scalar_source(scalar);
   }
@@ -306,10 +304,8 @@ void bind_store(Binder& b, Space space, const DataFormat& format) {
 }
 
 void bind_atomic(Binder& b, Space space, Atomic atomic) {
-  const isa::Instruction& instruction = b.instruction;
-  const isa::Modifier* hint = instruction.find("th");
-  const bool returns =
-      instruction.has("glc") || instruction.has("sc0") || (hint && hint->text.ends_with("RETURN"));
+  const isa::Modifier* hint = b.find("th");
+  const bool returns = b.has("glc") || b.has("sc0") || (hint && hint->text.ends_with("RETURN"));
   // A buffer atomic returns into its data register; the others name a result first.
   const bool buffer = space == Space::Buffer;
   const size_t first = buffer || returns ? 1 : 0;
@@ -375,7 +371,7 @@ bool bind_vector_memory(Binder& b) {
   } else {
     const bool loads = strip_prefix(name, "load_");
     if (!loads && !strip_prefix(name, "store_")) return false;
-    const bool to_lds = strip_prefix(name, "lds_") || b.instruction.has("lds");
+    const bool to_lds = strip_prefix(name, "lds_") || b.has("lds");
     const auto format = parse_format(name, b.arch);
     if (!format || (to_lds && !loads)) return false;
     (to_lds ? bind_load_to_lds : loads ? bind_load : bind_store)(b, space, *format);

@@ -33,12 +33,6 @@ struct F16 {
   u32 bits = 0;  // of an operand
 };
 
-inline Rounding half_rounding(u32 mode) {
-  constexpr std::array kDirected = {Rounding::Up, Rounding::Down, Rounding::TowardZero};
-  if (const u32 field = mode >> 2 & 3) return kDirected[field - 1];
-  return mode & kModeSaturate ? Rounding::Saturate : Rounding::NearestEven;
-}
-
 struct Bf16 {
   Bf16(double value) : bits(encode_float(value, kBf16)) {}  // NOLINT(google-explicit-constructor)
   Bf16(std::in_place_t, u32 bits) : bits(bits & 0xffff) {}
@@ -138,6 +132,7 @@ enum VectorFlag : u8 {
   kKeepsOtherHalf = 4,  // of a register that gets a 16-bit result, even on CDNA
   kIgnoresMode = 8,     // neither rounds nor flushes
   kDot = 16,
+  kKeepsHalfSubnormals = 32,  // and is refused under a MODE that flushes them
 };
 
 struct VectorRow {

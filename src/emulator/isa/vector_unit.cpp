@@ -4,13 +4,12 @@
 #include <cfenv>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 namespace rocke::emu {
 namespace {
 
 using Lanes = std::array<u32, 2 * kRow>;
-
-bool is_float(Type type) { return type == Type::F16 || type == Type::F32 || type == Type::F64; }
 
 // MODE has two bits that keep subnormals, in operands and in results, for f32 and for the others.
 bool flushes(const VectorRow& row, Type type, u32 mode, bool result) {
@@ -65,26 +64,38 @@ u64 shuffle(const Wave& wave, const Dpp& dpp, bool wide, u32* words) {
   return written;
 }
 
-void apply_modifiers(const VectorInput& in, u32* words) {
+void apply_modifiers(const VectorInput& in, u32 mode, u32* words) {
   if (in.bits < 32) {
     const unsigned up = 32 - in.bits - in.shift, down = 32 - in.bits;
     const u32 kept = in.sext ? ~0U : ~0U >> down;
     for (int lane = 0; lane < kRow; ++lane)
       words[lane] = static_cast<u32>(static_cast<i32>(words[lane] << up) >> down) & kept;
   }
-  if (in.widens)
+  if (in.widens) {
+    if ((mode >> 6 & 1) == 0) flush(words, Type::F16);
     for (int lane = 0; lane < kRow; ++lane) words[lane] = as_bits(from_f16(words[lane]));
+  }
   if ((in.cleared | in.flipped) == 0) return;
   u32* top = bits_of(in.type) == 64 ? words + kRow : words;
   const u32 cleared = in.cleared, flipped = in.flipped;
   for (int lane = 0; lane < kRow; ++lane) top[lane] = (top[lane] & ~cleared) ^ flipped;
 }
 
+// Before gfx12, omod does nothing in IEEE mode, or to a result that may be subnormal.
+bool scales(const VectorRow& row, const VectorOutput& out, u32 mode) {
+  if (out.multiplier == 1) return false;
+  return out.modeless || ((mode & kModeIeee) == 0 && flushes(row, row.result, mode, true));
+}
+
+// A scaled result is never subnormal or negative zero.
 template <class T>
-void scale_and_clamp(const Wave& wave, const VectorOutput& out, u32* words) {
+void scale_and_clamp(const Wave& wave, const VectorRow& row, const VectorOutput& out, u32* words) {
+  const bool scaled = scales(row, out, wave.mode);
+  const double least = row.result == Type::F16 ? 0x1p-14 : std::numeric_limits<T>::min();
   for (int lane = 0; lane < wave.lanes; ++lane) {
-    double value = load_lane<T>(words + lane) * out.multiplier;
-    const bool stays_nan = std::isnan(value) && !(wave.mode & kModeClampNan);
+    double value = load_lane<T>(words + lane) * (scaled ? out.multiplier : 1);
+    if (scaled && std::fabs(value) < least) value = 0;
+    const bool stays_nan = std::isnan(value) && !out.modeless && !(wave.mode & kModeClampNan);
     if (out.clamp && !stays_nan) value = min_number(max_number(value, 0), 1);
     store_lane(words + lane, static_cast<T>(value));
   }
@@ -96,6 +107,12 @@ void run_row(const VectorRow& row, int lanes, u32* words, SourceLanes sources) {
   for (const u32*& source : sources)
     if (source) source += 32;
   row.run(words + 32, sources);
+}
+
+Rounding half_rounding(u32 mode) {
+  constexpr std::array kDirected = {Rounding::Up, Rounding::Down, Rounding::TowardZero};
+  if (const u32 field = mode >> 2 & 3) return kDirected[field - 1];
+  return mode & kModeSaturate ? Rounding::Saturate : Rounding::NearestEven;
 }
 
 // MODE's rounding for the row: 0 is to nearest even, then up, down and toward zero.
@@ -120,6 +137,7 @@ void VectorOperation::compute(Wave& wave, VectorResult& result) const {
   alignas(64) std::array<Lanes, kMostSources> copies;
   SourceLanes sources{};
   result.lanes = wave.exec();
+  if (row->flags & kKeepsHalfSubnormals) require_usual_mode(wave, kModeHalfSubnormals);
   for (size_t i = 0; i < kMostSources && in[i].type != Type::None; ++i) {
     const VectorInput& input = in[i];
     const bool flushed = !input.widens && flushes(*row, input.type, wave.mode, false);
@@ -132,7 +150,7 @@ void VectorOperation::compute(Wave& wave, VectorResult& result) const {
     u32* words = copies[i].data();
     gather(wave, input, words);
     if (shuffled) result.lanes = shuffle(wave, *dpp, bits_of(input.type) == 64, words);
-    apply_modifiers(input, words);
+    apply_modifiers(input, wave.mode, words);
     if (flushed) flush(words, input.type);
     sources[i] = words;
   }
@@ -148,7 +166,8 @@ void VectorOperation::compute(Wave& wave, VectorResult& result) const {
 
   if (!is_float(row->result)) return;
   if (out.clamp || out.multiplier != 1)
-    (row->result == Type::F32 ? scale_and_clamp<float> : scale_and_clamp<double>)(wave, out, words);
+    (row->result == Type::F32 ? scale_and_clamp<float> : scale_and_clamp<double>)(wave, *row, out,
+                                                                                  words);
   if (row->result == Type::F16) {
     const Rounding rounding =
         half_rounding(row->flags & kIgnoresMode ? wave.mode & ~kModeRounding : wave.mode);

@@ -22,7 +22,7 @@ struct Dpp {
 };
 
 // Nothing if the instruction has no DPP modifier.
-std::optional<Dpp> parse_dpp(const isa::Instruction& instruction);
+std::optional<Dpp> parse_dpp(Binder& b);
 
 struct VectorInput : Source {
   Type type = Type::None;
@@ -39,6 +39,7 @@ struct VectorOutput {
   Rest rest = Rest::Zero;
   bool clamp = false;
   double multiplier = 1;
+  bool modeless = false;  // gfx12 has no bits in MODE that change what those two do
 };
 
 // The low words, the high words and the carries of all lanes.
