@@ -21,6 +21,8 @@ from aiter_kernels import (
     checking,
     gemm,
     mla,
+    moe,
+    moe_stages,
     paged,
     topk,
 )
@@ -36,6 +38,8 @@ SUITES: list[Suite] = [
     Suite(attention_backward.OBJECTS, attention_backward.cases),
     Suite(paged.OBJECTS, paged.cases),
     Suite(mla.OBJECTS, mla.cases),
+    Suite(moe.OBJECTS, moe.cases),
+    Suite(moe_stages.OBJECTS, moe_stages.cases),
 ]
 
 
