@@ -54,7 +54,7 @@ def test_an_access_with_no_format_does_not_read_dst_sel(arch):
         ("gfx950", {"word3": 1 << 31}, "type is not that of a buffer"),
         ("gfx1201", {"word3": 1 << 30}, "type is not that of a buffer"),
         ("gfx942", {"word3": 1 << 19}, "partly resident"),
-        ("gfx1201", {"word3": 1 << 18}, "scale for a buffer's stride"),
+        ("gfx1201", {"word3": 1 << 18}, "reserved bit"),
     ],
 )
 def test_a_field_that_the_emulator_lacks_is_refused_if_a_lane_is_active(arch, fields, words):

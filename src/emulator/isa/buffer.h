@@ -37,7 +37,7 @@ struct BufferDescriptor {
     const uint32_t flags = wave.s[reg + 3];
     if (flags >> 30 != 0) return "its descriptor's type is not that of a buffer";
     if (arch.has(Trait::BoundsModes))
-      return (flags >> 18 & 3) != 0 ? "the emulator has no scale for a buffer's stride" : nullptr;
+      return (flags >> 18 & 7) != 0 ? "its descriptor sets a reserved bit, 114 to 116" : nullptr;
     return (flags >> 19 & 1) != 0 ? "the emulator has no partly resident buffers" : nullptr;
   }
 
