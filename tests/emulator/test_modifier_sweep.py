@@ -1,4 +1,4 @@
-"""No modifier is dropped: each such bit of a 64-bit encoding changes a result or is refused."""
+"""No modifier is dropped: each such bit of a vector encoding changes a result or is refused."""
 
 import os
 import re
@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 
 import rocke
-from emulator.building import is_cdna, kernel_text, wait_for_all, wave_size
+from emulator.building import TARGETS, is_cdna, kernel_text, wait_for_all, wave_size
 
 # By their names in VOP3. Packed and matrix instructions keep their own modifiers in the same bits.
-BITS = {"abs0": 8, "abs1": 9, "abs2": 10, "sel0": 11, "sel1": 12, "sel2": 13, "sel3": 14}
-BITS |= {"clamp": 15, "omod0": 59, "omod1": 60, "neg0": 61, "neg1": 62, "neg2": 63}
+VOP3 = {"abs0": 8, "abs1": 9, "abs2": 10, "sel0": 11, "sel1": 12, "sel2": 13, "sel3": 14}
+VOP3 |= {"clamp": 15, "omod0": 59, "omod1": 60, "neg0": 61, "neg1": 62, "neg2": 63}
+DPP = {"neg0": 52, "abs0": 53, "neg1": 54, "abs1": 55, "bank": 56, "row": 60, "lane": 40}
+SDWA = {"dst": 42, "clamp": 45, "omod0": 46, "omod1": 47, "field0": 50, "neg0": 52, "abs0": 53}
+SDWA |= {"field1": 58, "neg1": 60, "abs1": 61}
 
 # Where the arithmetic itself hides the change, as "mnemonic bit".
 WITHOUT_EFFECT = re.compile(
@@ -38,7 +41,7 @@ REFUSED = 0x5EED5EED
 FIRST, RESULT, END = 32, 96, 128  # registers: the sources are 16 apart
 
 
-def encodings(arch):
+def long_forms(arch):
     """For each opcode, forms with each count of sources, of which at most a few are valid."""
     prefixes = (
         range(0xD000, 0xD400) if is_cdna(arch) else [*range(0xD400, 0xD800), *range(0xCC00, 0xCC80)]
@@ -51,6 +54,23 @@ def encodings(arch):
         forms = [prefix << 16 | (x | y << 9 | z << 18) << 32 | RESULT for x, y, z in sources]
         # RDNA's v_cmpx names EXEC as its result.
         yield [form | both_halves * packed for form in forms] + [forms[2] - RESULT + 126]
+
+
+def extended_forms(code, extension):
+    """The opcodes of one and two sources, with a second word that the first source's code marks."""
+    word = (extension | FIRST) << 32 | RESULT << 17 | code
+    return [[word | opcode << 25 | (FIRST + 16) << 9] for opcode in range(62)] + [
+        [word & ~(7 << 56 if code == 0xF9 else 0) | 63 << 25 | opcode << 9] for opcode in range(128)
+    ]
+
+
+def encodings(arch, kind):
+    """Forms of each opcode, and the bits to flip in them."""
+    if kind == "dpp":
+        return extended_forms(0xFA, 0xFF00E400), DPP  # every lane reads itself
+    if kind == "sdwa":
+        return extended_forms(0xF9, 0x06060600), SDWA  # every field is the whole register
+    return list(long_forms(arch)), VOP3
 
 
 def operands(arch, rng):
@@ -89,6 +109,7 @@ def digests(arch, instructions, register_sets):
         s_mov_b32 s42, {group}
         s_mov_b64 s[0:1], 0
         s_mov_b32 s20, s11
+        s_mov_b32 vcc_lo, s11
         s_mov_b32 s21, 0x12345678
         s_getpc_b64 s[46:47]
         here:
@@ -125,22 +146,32 @@ def mnemonic(arch, bits):
     return next(name for name in rocke.analyze_hsaco(binary).isa.mnemonics if name[0] == "v")
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1151", "gfx1201"])
-def test_each_modifier_changes_a_result_or_is_refused(arch):
+@pytest.mark.parametrize(
+    ("arch", "kind"),
+    [
+        *((arch, "vop3") for arch in TARGETS),
+        ("gfx950", "sdwa"),
+        ("gfx950", "dpp"),
+        ("gfx1201", "dpp"),
+    ],
+)
+def test_each_modifier_changes_a_result_or_is_refused(arch, kind):
     rng = np.random.default_rng(int(os.environ.get("ROCKE_TEST_SEED", "0")))
     sets = operands(arch, np.random.default_rng(0))
-    opcodes = np.array(list(encodings(arch)), np.uint64)
-    opcodes = rng.permutation(opcodes)[: int(os.environ.get("ROCKE_TEST_OPCODES", "200"))]
+    opcodes, fields = encodings(arch, kind)
+    opcodes = rng.permutation(np.array(opcodes, np.uint64))[
+        : int(os.environ.get("ROCKE_TEST_OPCODES", "200"))
+    ]
     runs = (digests(arch, opcodes.ravel(), sets[2:3]) != REFUSED).any((1, 2)).reshape(opcodes.shape)
     plain = [int(forms[ran][0]) for forms, ran in zip(opcodes, runs) if ran.any()]
     assert len(plain) > len(opcodes) / 4
 
-    flips = [0, *(1 << bit for bit in BITS.values())]
+    flips = [0, *(1 << bit for bit in fields.values())]
     found = digests(arch, [bits ^ flip for bits in plain for flip in flips], sets)
     found = found.reshape(len(plain), len(flips), -1)
     dropped = []
     for bits, (first, *flipped) in zip(plain, found):
-        if same := [name for name, other in zip(BITS, flipped) if (other == first).all()]:
+        if same := [name for name, other in zip(fields, flipped) if (other == first).all()]:
             name = mnemonic(arch, bits)
             dropped += [f"{name} {bit}" for bit in same]
     assert [each for each in dropped if not WITHOUT_EFFECT.fullmatch(each)] == []

@@ -61,41 +61,6 @@ bool is_taken(const isa::Modifier& modifier, uint8_t taken) {
   return true;
 }
 
-// LLVM's disassembler passes over the modifier bits of VOP3 that it has no syntax for on an
-// instruction, so the text must account for each one that is set.
-void require_modifiers_in_text(const Binder& b) {
-  const isa::Instruction& instruction = b.instruction;
-  const auto [low, high] = instruction.words;
-  const bool vop3 =
-      b.arch.has(Trait::Wave32) ? low >> 26 == 0x35 : low >> 26 == 0x34 && low >> 23 != 0x1a7;
-  if (!vop3) return;
-  int negated = 0, absolute = 0, halves = 0;
-  for (const isa::Operand& given : instruction.operands) {
-    negated += given.neg || given.sext;
-    absolute += given.abs;
-    halves += given.half == isa::RegisterHalf::High;
-  }
-  int selected = std::popcount(static_cast<uint32_t>(instruction.value("byte_sel"))) +
-                 instruction.has("fi") + instruction.has("bound_ctrl");
-  for (size_t i = 0; i < 4; ++i) selected += instruction.value("op_sel", 0, i) != 0;
-  // A carry's register takes the place of abs and op_sel, and a truth table that of abs, neg and
-  // omod.
-  const bool carries = b.op.mentions("_co_") || b.op.mentions("_div_scale_") ||
-                       b.op.mentions("_mad_u64_") || b.op.mentions("_mad_i64_");
-  const bool table = b.op.mentions("_bitop3_");
-  const std::pair<std::string_view, bool> lost[] = {
-      {"abs", !carries && !table && std::popcount(low >> 8 & 7) > absolute},
-      {"op_sel", !carries && std::popcount(low >> 11 & 15) > std::max(selected, halves)},
-      {"clamp", (low >> 15 & 1) != 0 && !instruction.has("clamp")},
-      {"omod",
-       !table && (high >> 27 & 3) != 0 && !instruction.has("mul") && !instruction.has("div")},
-      {"neg", !table && std::popcount(high >> 29) > negated},
-  };
-  for (const auto& [field, is_lost] : lost)
-    if (is_lost)
-      unsupported(format("its encoding has a bit of {} that the text does not show", field));
-}
-
 }  // namespace
 
 void Source::require_defined(const Wave& wave, uint64_t lanes, const char* use) const {
@@ -266,7 +231,7 @@ void bind_instruction(const Program& program, Op& op, const isa::Instruction& in
   }
   if (!known) unsupported("the emulator does not have this instruction");
   b.require_all_taken();
-  require_modifiers_in_text(b);
+  if (name.starts_with("v_")) require_modifiers_in_text(instruction, program.arch);
 }
 
 bool strip_prefix(std::string& text, std::string_view prefix) {

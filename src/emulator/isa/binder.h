@@ -132,6 +132,9 @@ inline void require_usual_mode(const Wave& wave, uint32_t bits) {
 // Throws a Finding if the emulator cannot run the instruction.
 void bind_instruction(const Program& program, Op& op, const isa::Instruction& instruction);
 
+// Refuses a vector instruction whose encoding has a modifier that its text does not.
+void require_modifiers_in_text(const isa::Instruction& instruction, const Arch& arch);
+
 // The bits of M0 that choose the registers of a relative instruction in this wave.
 uint32_t index_bits(const Op& op, const Wave& wave, const Arch& arch);
 // A relative instruction, with the registers that those bits choose.
