@@ -22,8 +22,6 @@ class WaitCounters {
   // Reports it if the wave's instruction reads or writes a register that a load in flight will
   // write.
   void check(const Wave& wave) const;
-  // The same for one range, which need not be among those that the instruction declares.
-  void examine(const Wave& wave, RegisterRange range, bool write) const;
 
   // Instructions are numbered from 1 in each queue.
   uint32_t issued(Queue queue) const { return completed(queue) + in_flight(queue); }
@@ -40,6 +38,7 @@ class WaitCounters {
   }
   void retire(size_t queue, size_t allowed);
   bool is_loading(RegisterRange range) const;
+  void examine(const Wave& wave, RegisterRange range, bool write) const;
 
   const Arch* arch_ = nullptr;
   std::array<std::deque<Entry>, kQueueCount> queues_;
