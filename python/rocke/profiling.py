@@ -1,4 +1,4 @@
-"""The cycle model's account of launches on the emulator. Every figure here is modelled."""
+"""The time model's account of launches on the emulator. Every figure here is modelled."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from rocke import _native
+from rocke._native import Device
 from rocke.analysis import Occupancy, count_of
 
 
@@ -65,16 +66,27 @@ class Profile:
     lds_bytes: int
     occupancy: Occupancy
     resident: int  # workgroups side by side in the model: fewer than fit if the grid is small
-    gigahertz: float
-    cycles: float | None  # None if a wave ran longer than the model follows
-    seconds: float | None
+    card: str  # whose clock, caches and memory the model took
+    compute_units: int
+    evidence: str  # those two in words, and whether that is uncalibrated
+    calibrated: bool  # the model is fitted to AMD's times for this card with this many units
+    seconds: float
+    launch_seconds: float  # the part of them that goes to starting it and fetching its code
+    lower_bound: bool  # a wave ran longer than the model follows, so the card needs more
+    gigahertz: float  # that the power limit leaves
+    cycles: float  # of that clock, after the launch
+    bound: str  # "launch", "latency", or a key of `use`
+    use: Mapping[str, float]  # from 0 to 1: products, vector, LDS, L2, HBM and atomics
+    latency: int  # of memory under this load, in cycles
+    l2_bytes: float
+    hbm_bytes: float
     loop: LoopProfile | None  # None if no loop ran twice
     _launch: _native.ModelledLaunch = field(repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
         report = {item.name: getattr(self, item.name) for item in fields(self) if item.compare}
         loop = self.loop and asdict(self.loop)
-        return {**report, "occupancy": asdict(self.occupancy), "loop": loop, "evidence": "modelled"}
+        return {**report, "occupancy": asdict(self.occupancy), "loop": loop}
 
     def rows(self) -> list[tuple[str, str]]:
         """A summary, as labels and values."""
@@ -82,12 +94,21 @@ class Profile:
         if self.resident < self.occupancy.workgroups:
             occupancy += f"; this grid gives it {self.resident}"
         spills = count_of(self.spills, "spill")
+        start = f"after {self.launch_seconds * 1e6:.1f} us to start"
+        busiest = sorted(self.use.items(), key=lambda item: -item[1])
+        busy = [f"{name} {part:.0%}" for name, part in busiest if part >= 0.005]
+        moved = f"{self.l2_bytes / 1e6:.1f} MB through L2, {self.hbm_bytes / 1e6:.1f} MB of HBM"
         rows = [
             ("resources", f"{self.vgprs} VGPRs, {spills}, {self.lds_bytes} bytes of LDS"),
             ("occupancy", occupancy),
+            (
+                "launch",
+                f"{'at least ' * self.lower_bound}{self.seconds * 1e6:.1f} us, {self.evidence}",
+            ),
+            ("clock", f"{self.cycles:.0f} cycles at {self.gigahertz:.2f} GHz, {start}"),
+            ("bound by", f"{self.bound}; busy: {', '.join(busy) or 'nothing'}"),
+            ("memory", f"{moved}, {self.latency} cycles of latency"),
         ]
-        if self.cycles is not None:
-            rows.append(("launch", f"{self.cycles:.0f} cycles at {self.gigahertz} GHz, modelled"))
         loop = self.loop
         if loop is None:
             return [*rows, ("main loop", "none that ran twice")]
@@ -110,8 +131,8 @@ class Profile:
 def profile(work: Callable[[], object], *, partial: bool = False) -> list[Profile]:
     """Calls work(), and models each launch that it makes on an emulator from this thread.
 
-    With `partial`, a launch runs only the one workgroup that the model reads to its end. That
-    is quick at any size, and leaves the outputs unfinished.
+    With `partial`, launches are modelled and not run. That takes about a second at any size, and
+    leaves the outputs unfinished.
     """
     if not callable(work):
         raise TypeError(f"profile takes a function that launches kernels, not {type(work)}.")
@@ -122,6 +143,13 @@ def profile(work: Callable[[], object], *, partial: bool = False) -> list[Profil
             'Use a device such as "emu:gfx942", and a problem that is not empty.'
         )
     return [_profile(launch) for launch in launches]
+
+
+def evidence(device: Device) -> str:
+    """What a time from this device rests on: "measured on ..." or "modelled for ..."."""
+    if device.emulated:
+        return _native.time_evidence(device.arch, device.compute_units)
+    return f"measured on {device.product}"
 
 
 def timeline(profiles: Iterable[Profile]) -> str:

@@ -26,7 +26,9 @@ def _flusher(device: Device) -> Call:
 
 def seconds(device: Device, call: Call, flush: bool = True) -> float:
     """One call's time on a GPU, without the host's. With `flush`, the caches hold nothing of it."""
-    if device.emulated:  # its model has no caches, and _flusher would keep the device for ever
+    if (
+        device.emulated
+    ):  # its model starts each launch cold, and _flusher would keep the device for ever
         return device.time(call)
     _flusher(device)()
     if not flush:

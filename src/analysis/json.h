@@ -4,7 +4,8 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "emulator/cycle/launch_model.h"
+#include "emulator/cycle/constants.h"
+#include "emulator/cycle/occupancy.h"
 
 namespace rocke::analysis {
 

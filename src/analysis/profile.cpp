@@ -1,6 +1,7 @@
 #include "analysis/profile.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "analysis/json.h"
@@ -26,7 +27,7 @@ struct LoopInstruction {
 // The main loop of a modelled launch, once it has settled.
 struct SteadyLoop {
   uint32_t head = 0;  // in Program::ops
-  int iterations = 0;
+  int64_t iterations = 0;
   int iterations_measured = 0;
   double cycles = 0;  // an iteration
   double matrix_use = 0;
@@ -46,9 +47,9 @@ std::vector<size_t> find_iterations(const WaveTrace& wave, const Loop& loop,
     if (current.size() > longest.size()) longest.swap(current);
     current.clear();
   };
-  for (size_t i = 0; i < wave.steps.size(); ++i) {
-    if (wave.steps[i].op == loop.head) current.push_back(i);
-    if (outside[wave.steps[i].op]) leave();
+  for (size_t i = 0; i < wave.size(); ++i) {
+    if (wave[i].op == loop.head) current.push_back(i);
+    if (outside[wave[i].op]) leave();
   }
   leave();
   return longest;
@@ -57,24 +58,29 @@ std::vector<size_t> find_iterations(const WaveTrace& wave, const Loop& loop,
 struct Choice {
   const Loop* loop = nullptr;
   size_t wave = 0;
-  std::vector<size_t> iterations;
+  std::vector<size_t> iterations;  // that are in the trace
+  int64_t all_iterations = 0;
 };
 
-Choice choose_loop(const std::vector<WaveTrace>& waves, const ControlFlow& flow,
+Choice choose_loop(const emu::LaunchTrace& trace, const ControlFlow& flow,
                    const std::vector<emu::Cost>& costs) {
+  const std::vector<WaveTrace>& waves = trace.waves;
   Choice best;
-  Cycle most = 0;
+  double most = 0;
   for (size_t wave = 0; wave < waves.size(); ++wave) {
-    std::vector<Cycle> work(costs.size());
-    for (const emu::TraceStep& step : waves[wave].steps)
-      work[step.op] += std::max(costs[step.op].issue, costs[step.op].matrix);
+    std::vector<double> counts(costs.size());
+    trace.paths[wave].add_to(counts, 1);
     for (const Loop& loop : flow.loops) {
-      Cycle total = 0;
-      for (const uint32_t op : loop.own) total += work[op];
+      double total = 0;
+      for (const uint32_t op : loop.own) total += counts[op] * costs[op].least();
       if (total <= most) continue;
       std::vector<size_t> iterations = find_iterations(waves[wave], loop, flow);
       if (iterations.size() < 2) continue;
-      best = {&loop, wave, std::move(iterations)};
+      // The trace has only the first iterations of a long loop.
+      const double entries = iterations[0] > 0 ? counts[waves[wave][iterations[0] - 1].op] : 1;
+      const double in_a_stay =
+          std::max<double>(counts[loop.head] / std::max(entries, 1.0), iterations.size());
+      best = {&loop, wave, std::move(iterations), std::llround(in_a_stay)};
       most = total;
     }
   }
@@ -96,8 +102,7 @@ Cycle stall_start(const WaveSchedule& wave, size_t step) {
 // Adds the whole iterations of a wave that overlap the window, each weighted by its part inside.
 // Returns how many iterations that makes.
 double add_iterations(SteadyLoop& result, const Window& window, const std::vector<size_t>& starts,
-                      const WaveTrace& trace, const WaveSchedule& wave,
-                      const std::vector<emu::BankUse>& banks) {
+                      const WaveTrace& trace, const WaveSchedule& wave) {
   double iterations = 0;
   for (size_t i = 0; i + 1 < starts.size(); ++i) {
     const Cycle from = stall_start(wave, starts[i]), to = stall_start(wave, starts[i + 1]);
@@ -105,13 +110,13 @@ double add_iterations(SteadyLoop& result, const Window& window, const std::vecto
     iterations += weight;
     for (size_t step = starts[i]; weight > 0 && step < starts[i + 1]; ++step) {
       const Slot& slot = wave.slots[step];
-      LoopInstruction& line = result.instructions[trace.steps[step].op];
+      LoopInstruction& line = result.instructions[trace[step].op];
       line.count += weight;
       line.cycles += weight * slot.cycles;
       line.stalls[static_cast<size_t>(slot.stall)] +=
           weight * static_cast<double>(slot.start - stall_start(wave, step));
-      line.bank_cycles += weight * banks[step].cycles;
-      line.bank_conflicts += weight * banks[step].conflicts;
+      line.bank_cycles += weight * trace[step].banks.cycles;
+      line.bank_conflicts += weight * trace[step].banks.conflicts;
     }
   }
   return iterations;
@@ -125,11 +130,11 @@ double add_matrix_unit(SteadyLoop& result, const Window& window, int simd,
     const WaveSchedule* wave;
     size_t step;
   };
-  const std::vector<WaveTrace>& traces = trace.workgroups.front().waves;
+  const std::vector<WaveTrace>& traces = trace.waves;
   std::vector<Use> uses;
   for (const WaveSchedule& wave : schedule.waves) {
     for (size_t step = 0; wave.simd == simd && step < wave.slots.size(); ++step) {
-      const int cycles = schedule.costs[traces[wave.wave].steps[step].op].matrix;
+      const int cycles = schedule.costs[traces[wave.wave][step].op].matrix;
       const Cycle start = wave.slots[step].start;
       if (cycles > 0) uses.push_back({start, start + cycles, &wave, step});
     }
@@ -144,7 +149,7 @@ double add_matrix_unit(SteadyLoop& result, const Window& window, int simd,
     idle_since = end;
     for (size_t step = last + 1; step-- > 0 && wave->slots[step].end() > gap.start;) {
       const Slot& slot = wave->slots[step];
-      const emu::Op& op = trace.program->ops[traces[wave->wave].steps[step].op];
+      const emu::Op& op = trace.program->ops[traces[wave->wave][step].op];
       if (const double cycles = gap.overlap(slot.start, slot.end()); cycles > 0)
         result.matrix_idle[kind_of(op.instruction)] += cycles;
       if (const double cycles = gap.overlap(stall_start(*wave, step), slot.start); cycles > 0)
@@ -158,12 +163,12 @@ double add_matrix_unit(SteadyLoop& result, const Window& window, int simd,
 // quarter of its iterations and the last one are left out. Nothing if no loop ran twice.
 std::optional<SteadyLoop> measure_main_loop(const emu::LaunchTrace& trace,
                                             const emu::UnitSchedule& schedule) {
-  if (trace.workgroups.empty()) return std::nullopt;
+  if (trace.waves.empty()) return std::nullopt;
   std::vector<isa::Instruction> code;
   for (const emu::Op& op : trace.program->ops) code.push_back(op.instruction);
   const ControlFlow flow = find_loops(code, trace.program->entry);
-  const std::vector<WaveTrace>& traces = trace.workgroups.front().waves;
-  const Choice choice = choose_loop(traces, flow, schedule.costs);
+  const std::vector<WaveTrace>& traces = trace.waves;
+  const Choice choice = choose_loop(trace, flow, schedule.costs);
   if (!choice.loop) return std::nullopt;
 
   // The oldest workgroup finishes first, so the compute unit is full for all of its loop.
@@ -174,7 +179,7 @@ std::optional<SteadyLoop> measure_main_loop(const emu::LaunchTrace& trace,
                       stall_start(reference, choice.iterations.back())};
   const double length = window.overlap(window.start, window.end);
   SteadyLoop result{.head = choice.loop->head,
-                    .iterations = static_cast<int>(count),
+                    .iterations = choice.all_iterations,
                     .iterations_measured = static_cast<int>(count - 1 - first)};
 
   double iterations = 0, waves = 0;
@@ -182,8 +187,7 @@ std::optional<SteadyLoop> measure_main_loop(const emu::LaunchTrace& trace,
     const std::vector<size_t> starts = find_iterations(traces[wave.wave], *choice.loop, flow);
     if (starts.size() < 2) continue;
     ++waves;
-    iterations +=
-        add_iterations(result, window, starts, traces[wave.wave], wave, schedule.banks[wave.wave]);
+    iterations += add_iterations(result, window, starts, traces[wave.wave], wave);
   }
   result.cycles = length * waves / iterations;
   for (auto& [op, line] : result.instructions) {
@@ -208,7 +212,7 @@ Json describe_stalls(const Stalls& stalls) {
 }
 
 Json describe_loop(const Profile& profile) {
-  const auto loop = measure_main_loop(profile.trace, profile.model.schedule);
+  const auto loop = measure_main_loop(profile.trace, profile.schedule);
   if (!loop) return nullptr;
   const std::vector<emu::Op>& ops = profile.trace.program->ops;
   LoopInstruction total;
@@ -242,21 +246,25 @@ Json describe_loop(const Profile& profile) {
 }  // namespace
 
 std::vector<Profile> profile_launches(const std::function<void()>& work, bool partial) {
-  emu::TraceOptions options = emu::kTraceForModel;
-  options.only_those = partial;
-  emu::Recording recording(options);
+  emu::Recording recording(partial);
   work();
   std::vector<Profile> profiles;
   for (emu::LaunchTrace& trace : recording.launches) {
-    emu::LaunchModel model = emu::model_launch(trace);
-    profiles.push_back({std::move(trace), std::move(model)});
+    emu::Workload workload = emu::find_workload(trace);
+    const emu::Prediction prediction = emu::predict(workload, trace.gpu);
+    emu::UnitSchedule schedule =
+        emu::schedule_workgroups(trace, trace.resident, prediction.latency);
+    profiles.push_back({std::move(trace), std::move(workload), prediction, std::move(schedule)});
   }
   return profiles;
 }
 
 std::string to_report(const Profile& profile) {
-  const auto& [trace, model] = profile;
-  const auto or_null = [](std::optional<double> value) { return value ? Json(*value) : Json(); };
+  const auto& [trace, workload, prediction, schedule] = profile;
+  const auto& [read, written, atomic_bytes] = workload.traffic;
+  Json use = Json::object();
+  for (size_t i = 0; i < emu::kResourceCount; ++i)
+    use[std::string(name(static_cast<emu::Resource>(i)))] = prediction.use[i];
   return to_text({{"kernel", trace.kernel.name},
                   {"arch", trace.program->arch.name},
                   {"grid", {trace.grid.x, trace.grid.y, trace.grid.z}},
@@ -264,11 +272,22 @@ std::string to_report(const Profile& profile) {
                   {"vgprs", trace.kernel.vgprs},
                   {"spills", uint64_t{trace.kernel.vgpr_spills} + trace.kernel.sgpr_spills},
                   {"lds_bytes", trace.lds_bytes},
-                  {"occupancy", to_json(model.occupancy)},
-                  {"resident", model.resident},
-                  {"gigahertz", trace.program->arch.cycles->gigahertz},
-                  {"cycles", or_null(model.cycles)},
-                  {"seconds", or_null(model.seconds)},
+                  {"occupancy", to_json(trace.occupancy)},
+                  {"resident", trace.resident},
+                  {"card", trace.gpu.card.name},
+                  {"compute_units", trace.gpu.compute_units},
+                  {"evidence", trace.gpu.evidence()},
+{"calibrated", trace.gpu.calibrated()},
+                  {"seconds", prediction.seconds},
+                  {"launch_seconds", prediction.launch_seconds},
+                  {"lower_bound", !trace.complete},
+                  {"gigahertz", prediction.gigahertz},
+                  {"cycles", prediction.cycles()},
+                  {"bound", prediction.bound()},
+                  {"use", use},
+                  {"latency", prediction.latency},
+                  {"l2_bytes", read.l2 + written.l2},
+                  {"hbm_bytes", read.memory + written.memory},
                   {"loop", describe_loop(profile)}});
 }
 

@@ -1,4 +1,4 @@
-// The cycle model's account of the launches that some work makes on the emulator.
+// The time model's account of the launches that some work makes on the emulator.
 #pragma once
 
 #include <functional>
@@ -6,17 +6,19 @@
 #include <string>
 #include <vector>
 
-#include "emulator/cycle/launch_model.h"
+#include "emulator/timing/launch_model.h"
 
 namespace rocke::analysis {
 
 struct Profile {
   emu::LaunchTrace trace;
-  emu::LaunchModel model;
+  emu::Workload workload;
+  emu::Prediction prediction;
+  emu::UnitSchedule schedule;  // of a full compute unit, at the predicted latency
 };
 
-// One for each launch from this thread. With `partial`, a launch runs only the workgroup that the
-// model reads, and so leaves its outputs unfinished.
+// One for each launch from this thread. With `partial`, launches are modelled and not run, so their
+// outputs are unfinished.
 std::vector<Profile> profile_launches(const std::function<void()>& work, bool partial);
 
 // JSON, with the fields of rocke.profiling.Profile.

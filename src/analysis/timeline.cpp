@@ -53,8 +53,8 @@ Cycle find_cut(const emu::UnitSchedule& schedule, size_t most) {
 
 void write_wave(Writer& writer, int process, int track, const Profile& profile,
                 const emu::WaveSchedule& wave, Cycle cut) {
-  const emu::UnitSchedule& schedule = profile.model.schedule;
-  const emu::WaveTrace& trace = profile.trace.workgroups.front().waves[wave.wave];
+  const emu::UnitSchedule& schedule = profile.schedule;
+  const emu::WaveTrace& trace = profile.trace.waves[wave.wave];
   const std::string who = format("workgroup {}, wave {}", wave.workgroup, wave.wave);
   writer.name_track(process, track, who);
   const std::string user = format(R"("cat":"matrix","name":"{}")", who);
@@ -69,9 +69,9 @@ void write_wave(Writer& writer, int process, int track, const Profile& profile,
                    format(R"("cat":"stall","name":"stall: {}")", name(slot.stall)));
     free_since = slot.end();
 
-    const uint32_t op = trace.steps[i].op;
+    const uint32_t op = trace[i].op;
     const isa::Instruction& instruction = profile.trace.program->ops[op].instruction;
-    const int conflicts = schedule.banks[wave.wave][i].conflicts;
+    const int conflicts = trace[i].banks.conflicts;
     writer.slice(
         process, track, slot.start, slot.end(),
         format(R"("cat":"issue","name":{},"args":{{"text":{}{}}})", to_text(instruction.mnemonic),
@@ -88,7 +88,7 @@ std::string to_timeline(std::span<const Profile* const> profiles) {
   Writer writer;
   int process = 0;
   for (const Profile* profile : profiles) {
-    const emu::UnitSchedule& schedule = profile->model.schedule;
+    const emu::UnitSchedule& schedule = profile->schedule;
     const Cycle cut = find_cut(schedule, kMostInstructions / profiles.size());
     for (int simd = 0; simd < emu::kSimds; ++simd) {
       writer.name_process(++process,

@@ -10,13 +10,16 @@ namespace rocke::emu {
 
 inline bool is_return(const Op& op) { return op.instruction.mnemonic == "s_setpc_b64"; }
 
+inline bool falls_through(const Op& op) {
+  const std::string& name = op.instruction.mnemonic;
+  return op.kind != InstructionClass::End && !name.empty() && name != "s_trap" &&
+         name != "s_code_end" && name != "s_branch" && !is_return(op);
+}
+
 // Where a wave may go after an instruction, other than by a jump to a computed address.
 template <class Visit>
 void for_each_successor(const Program& program, const Op& op, Visit visit) {
-  const std::string& name = op.instruction.mnemonic;
-  const bool ends = op.kind == InstructionClass::End || name.empty() || name == "s_trap" ||
-                    name == "s_code_end" || name == "s_branch" || is_return(op);
-  if (!ends) visit(op.index + 1);
+  if (falls_through(op)) visit(op.index + 1);
   if (const auto target = op.target ? program.index_of(*op.target) : std::nullopt) visit(*target);
 }
 

@@ -3,13 +3,13 @@
 #include <atomic>
 #include <cstdio>
 #include <cstring>
-#include <limits>
 #include <map>
 #include <mutex>
 
-#include "emulator/cycle/launch_model.h"
 #include "emulator/dispatch.h"
 #include "emulator/emulator.h"
+#include "emulator/timing/launch_model.h"
+#include "emulator/timing/survey.h"
 #include "emulator/wave.h"
 #include "support/system.h"
 #include "support/text.h"
@@ -95,15 +95,15 @@ class Emulator : public Device, public std::enable_shared_from_this<Emulator> {
 
   void synchronize(Stream) override {}
 
-  // The seconds that a GPU would take: NaN if unknown.
+  // The seconds that a GPU would take.
   double time(Stream, const std::function<void()>& work) override {
     // A profile that is being taken gets these launches too.
     Recording* outer = Recording::innermost;
-    Recording recording(outer ? outer->options : kTraceForModel);
+    Recording recording(outer && outer->partial);
     work();
     double seconds = 0;
     for (LaunchTrace& trace : recording.launches) {
-      seconds += model_launch(trace).seconds.value_or(std::numeric_limits<double>::quiet_NaN());
+      seconds += predict(find_workload(trace), trace.gpu).seconds;
       if (outer) outer->launches.push_back(std::move(trace));
     }
     return seconds;
@@ -226,7 +226,6 @@ class EmulatedFunction : public Function {
                       .grid = plan.grid,
                       .block = plan.block,
                       .workgroups = count_workgroups(plan.grid),
-                      .compute_units = device.info().compute_units,
                       .lds_bytes = lds_bytes(plan),
                       .scratch_bytes = scratch_bytes(),
                       .arguments = arguments.bytes()};
@@ -247,14 +246,20 @@ class EmulatedFunction : public Function {
       if (std::ranges::none_of(launch.host_memory, is_part)) memory.add(whole);
     }
 
+    const auto run = [&, &options = device.options] {
+      return run_dispatch(
+          dispatch, options.progress ? options.progress : ProgressCallback(default_progress.load()),
+          options.on_warnings ? options.on_warnings : WarningCallback(default_warnings.load()));
+    };
     Recording* recording = Recording::innermost;
-    LaunchTrace trace;
-    if (recording) prepare_trace(dispatch, recording->options, trace);
-    const EmulatorOptions& options = device.options;
-    run_dispatch(
-        dispatch, options.progress ? options.progress : ProgressCallback(default_progress.load()),
-        options.on_warnings ? options.on_warnings : WarningCallback(default_warnings.load()));
-    if (recording) recording->launches.push_back(std::move(trace));
+    if (!recording) {
+      run();
+      return;
+    }
+    const Gpu gpu = find_gpu(program_->arch, device.info().compute_units);
+    LaunchTrace trace = survey_launch(dispatch, {kernel_, program_, gpu}, recording->partial);
+    if (!recording->partial) trace.make_up_for_unseen(run());
+    recording->launches.push_back(std::move(trace));
   }
 
  private:
@@ -293,19 +298,6 @@ class EmulatedFunction : public Function {
             .lds_bytes = dispatch.lds_bytes,
             .descriptor = dispatch.image_address + kernel_.descriptor_address,
             .arguments = reinterpret_cast<uint64_t>(dispatch.arguments.data())};
-  }
-
-  void prepare_trace(Dispatch& dispatch, const TraceOptions& options, LaunchTrace& trace) const {
-    dispatch.max_trace_steps = options.max_steps;
-    const auto [number, copies] = find_representative(dispatch);
-    trace = {kernel_, program_, dispatch.grid, dispatch.block, dispatch.lds_bytes, {}, copies};
-    trace.workgroups.resize(std::min<uint64_t>(options.workgroups, dispatch.workgroups - number));
-    dispatch.first_traced = number;
-    if (options.only_those) {
-      dispatch.first = number;
-      dispatch.workgroups = trace.workgroups.size();
-    }
-    dispatch.trace = &trace;
   }
 
   std::shared_ptr<EmulatedModule> module_;

@@ -2,11 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
-#include <numbers>
 #include <numeric>
 #include <set>
 #include <thread>
@@ -25,21 +23,6 @@ constexpr uint64_t kSlice = 20'000;
 constexpr uint64_t kStateBytes = 384 << 20;
 // Slices of polling, with no workgroup ending, that a launch is given once one has been cut short.
 constexpr uint64_t kLongestPoll = 5'000;
-
-// The host program may have set the CPU to flush subnormals or to round another way.
-class DefaultFloatEnvironment {
- public:
-  DefaultFloatEnvironment() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
-  DefaultFloatEnvironment(const DefaultFloatEnvironment&) = delete;
-  DefaultFloatEnvironment& operator=(const DefaultFloatEnvironment&) = delete;
-
- private:
-  std::fenv_t saved_{};
-};
 
 class Scheduler {
  public:
@@ -84,6 +67,8 @@ class Scheduler {
     if (error_) std::rethrow_exception(error_);
   }
 
+  uint64_t instructions() const { return instructions_; }
+
  private:
   // The first error stops every thread.
   void guarded(const std::function<void()>& action) {
@@ -112,7 +97,7 @@ class Scheduler {
     const uint64_t turn = started_++;
     if (turn >= dispatch_.workgroups) return false;
     const auto shuffled = static_cast<__uint128_t>(turn) * stride_ + start_;
-    group.start(dispatch_.first + static_cast<uint64_t>(shuffled % dispatch_.workgroups));
+    group.start(static_cast<uint64_t>(shuffled % dispatch_.workgroups));
     return true;
   }
 
@@ -191,47 +176,13 @@ class Scheduler {
 
 }  // namespace
 
-void run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress,
-                  const WarningCallback& on_warnings) {
+uint64_t run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress,
+                      const WarningCallback& on_warnings) {
   const AllowFork allow;  // a launch may be long, so a fork waits only for the slices under way
-  if (dispatch.workgroups > 0) Scheduler(dispatch, progress).run(on_warnings);
-}
-
-Representative find_representative(const Dispatch& dispatch) {
-  // A sample ends when it has both the workgroups and the instructions.
-  struct Size {
-    uint64_t workgroups, instructions;
-  };
-  constexpr Size kSmall{4, 1 << 17}, kLarge{16, 1 << 21};
-  constexpr uint64_t kCostOfAWave = 100;
-  const DefaultFloatEnvironment environment;
-  const uint64_t total = dispatch.workgroups;
-  // Steps of the golden ratio spread any number of samples evenly.
-  auto stride = static_cast<uint64_t>(static_cast<double>(total) / std::numbers::phi);
-  while (total > 0 && std::gcd(stride, total) != 1) ++stride;
-
-  Workgroup group(dispatch, nullptr);
-  Representative longest{0, total};
-  uint64_t tried = 0, sum = 0, least = UINT64_MAX, most = 0;
-  const auto differ = [&] { return most > 0 && 4 * most > 5 * least; };
-  const auto enough = [&](Size size) {
-    return tried >= size.workgroups &&
-           sum + tried * kCostOfAWave * dispatch.waves() >= size.instructions;
-  };
-  for (uint64_t number = 0; tried < total && !enough(differ() ? kLarge : kSmall); ++tried) {
-    group.start(number);
-    const uint64_t length =
-        group.run_to_first_write(uint64_t{dispatch.max_trace_steps} * dispatch.waves());
-    if (length > most) longest.number = number;
-    sum += length;
-    least = std::min(least, length);
-    most = std::max(most, length);
-    number = (number + stride) % total;
-  }
-  if (!differ()) return {0, total};
-  const __uint128_t work = __uint128_t{sum} * total / tried;
-  longest.copies = static_cast<uint64_t>((work + most - 1) / most);
-  return longest;
+  if (dispatch.workgroups == 0) return 0;
+  Scheduler scheduler(dispatch, progress);
+  scheduler.run(on_warnings);
+  return scheduler.instructions();
 }
 
 }  // namespace rocke::emu

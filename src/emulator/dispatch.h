@@ -1,6 +1,7 @@
 // One launch: what all its workgroups share, and the threads that run them.
 #pragma once
 
+#include <cfenv>
 #include <span>
 #include <string>
 #include <vector>
@@ -11,27 +12,25 @@
 
 namespace rocke::emu {
 
-struct LaunchTrace;
-
 struct Dispatch {
   const Program& program;
-  const EmulatorOptions& options;
+  EmulatorOptions options;
   std::string kernel_name;
   std::span<const uint8_t> file;  // the code object, for source lines
   uint64_t image_address = 0;     // where it is loaded
   Dim3 grid, block;
-  uint64_t workgroups = 0;  // to run
-  int compute_units = 0;    // of the device
+  uint64_t workgroups = 0;
   uint32_t lds_bytes = 0, scratch_bytes = 0;
   std::span<const uint8_t> arguments;
   uint64_t packet_address = 0;
   AddressSpace memory;
-  LaunchTrace* trace = nullptr;
-  uint32_t max_trace_steps = 0;
-  uint64_t first = 0, first_traced = 0;  // workgroups, by number
 
   uint32_t threads() const { return block.x * block.y * block.z; }
   uint32_t waves() const { return (threads() - 1) / program.descriptor.wave_size + 1; }
+  bool is_argument(uint64_t address) const {
+    return address - reinterpret_cast<uint64_t>(arguments.data()) < arguments.size() ||
+           address - packet_address < 64;
+  }
   // Workgroups are numbered with x fastest.
   Dim3 workgroup_id(uint64_t number) const {
     return {static_cast<uint32_t>(number % grid.x), static_cast<uint32_t>(number / grid.x % grid.y),
@@ -39,17 +38,24 @@ struct Dispatch {
   }
 };
 
-// Runs every workgroup. A finding is a KernelFault, unless the options make it a warning.
-void run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress,
-                  const WarningCallback& on_warnings);
+// The host program may have set the CPU to flush subnormals or to round another way.
+class DefaultFloatEnvironment {
+ public:
+  DefaultFloatEnvironment() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
+  DefaultFloatEnvironment(const DefaultFloatEnvironment&) = delete;
+  DefaultFloatEnvironment& operator=(const DefaultFloatEnvironment&) = delete;
 
-// The workgroup that the cycle model copies, and how many like it would do the launch's work.
-struct Representative {
-  uint64_t number = 0, copies = 0;
+ private:
+  std::fenv_t saved_{};
 };
 
-// The first, unless a sample shows that the work differs much from one to another; then the
-// longest of a larger sample. Changes no memory.
-Representative find_representative(const Dispatch& dispatch);
+// Runs every workgroup. A finding is a KernelFault, unless the options make it a warning.
+// Returns how many instructions the waves executed.
+uint64_t run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress,
+                      const WarningCallback& on_warnings);
 
 }  // namespace rocke::emu

@@ -69,6 +69,8 @@ struct MatrixShape {
   uint16_t m = 0, n = 0, k = 0, blocks = 0;
   uint8_t passes = 0;  // of an MFMA; a pass is four cycles. Zero for WMMA.
   Unit unit = Unit::Narrow;
+  bool integer = false;
+  uint8_t factor_bits = 0;  // of the wider of A and B
 };
 
 // Which lanes of its vector registers an instruction touches.
@@ -76,6 +78,14 @@ enum class Reach : uint8_t {
   OwnLane,
   AnyLane,    // reads any lane, writes the active ones
   WholeWave,  // ignores EXEC
+};
+
+// Where the lanes of an access point, lowest first, without those that are off or out of bounds.
+// An instruction with two addresses a lane lists all first addresses, then all second ones.
+struct Addresses {
+  std::array<uint64_t, 64> global;
+  std::array<uint32_t, 128> lds;
+  uint32_t global_count = 0, lds_count = 0, scratch_count = 0;
 };
 
 struct Op {
@@ -94,6 +104,9 @@ struct Op {
   MemoryEffect memory = MemoryEffect::None;
   uint8_t bytes = 0;      // a lane moves, at each of its addresses; all of a scalar load
   uint8_t addresses = 1;  // of a lane: two for ds_read2 and ds_write2
+  // Finds them, from the first `address_reads` of `reads`, and moves no data.
+  std::function<void(Wave&, Addresses&)> locate;
+  uint8_t address_reads = 0;
   MatrixShape matrix;
   uint8_t wait_states = 1;  // more for s_nop
   uint8_t priority = 0;     // what s_setprio sets

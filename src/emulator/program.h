@@ -41,6 +41,11 @@ struct Refusal {
 struct Program {
   Program(const CodeObject& object, const KernelMetadata& kernel, const Arch& arch, LdsMap lds_map);
 
+  bool may_use_stack(const Op& op) const {
+    const std::string& name = op.instruction.mnemonic;
+    return op.flat || name.starts_with("scratch_") ||
+           (name.starts_with("buffer_") && arch.has(Trait::ScratchInBuffer));
+  }
   // The instruction that starts at `address`.
   std::optional<uint32_t> index_of(uint64_t address) const;
   // What a `relative` or `skippable` instruction is for this wave now: the same with the registers

@@ -1,59 +1,82 @@
-// A record of what a few workgroups of a launch executed, for the cycle model.
+// What the time model learns of a launch before it runs.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <utility>
 #include <vector>
 
+#include "emulator/cycle/occupancy.h"
 #include "emulator/program.h"
+#include "emulator/timing/cards.h"
+#include "emulator/timing/path.h"
+#include "emulator/timing/workload.h"
 #include "support/launch.h"
 
 namespace rocke::emu {
 
+struct BankUse {
+  uint16_t cycles = 0;
+  uint16_t conflicts = 0;  // the cycles beyond one a phase
+};
+
 struct TraceStep {
   uint32_t op = 0;  // in Program::ops
-  // Its part of WaveTrace::lds_addresses: the byte address of each active lane, lowest lane first.
-  // An instruction with two addresses a lane lists all first addresses, then all second ones.
-  uint32_t first_address = 0, address_count = 0;
-  uint64_t exec = 0;  // before the instruction
+  BankUse banks;
+  uint16_t l2_bytes = 0;  // that it moves between the nearest cache and L2
+  uint8_t active_lanes = 0;
+  bool jumps = false;
 };
 
-struct WaveTrace {
-  std::vector<TraceStep> steps;
-  std::vector<uint32_t> lds_addresses;
-  bool truncated = false;  // it ran on past TraceOptions::max_steps
-};
+// A wave's steps in order. A long loop is there with its first iterations only.
+using WaveTrace = std::vector<TraceStep>;
 
-struct WorkgroupTrace {
-  std::vector<WaveTrace> waves;
+struct SampledWorkgroup {
+  uint64_t number = 0;
+  Path path;  // of its longest wave
 };
 
 struct LaunchTrace {
   KernelMetadata kernel;
   std::shared_ptr<const Program> program;
+  Gpu gpu;
   Dim3 grid, block;
-  uint32_t lds_bytes = 0;                  // static and dynamic
-  std::vector<WorkgroupTrace> workgroups;  // from the representative on, x fastest
-  uint64_t copies = 0;                     // of it that would do the work of the grid
-};
+  uint64_t workgroups = 0;
+  uint32_t lds_bytes = 0;  // static and dynamic
+  Occupancy occupancy;
+  int resident = 0;  // workgroups side by side: fewer than would fit if the grid is small
 
-struct TraceOptions {
-  uint32_t workgroups = 1;
-  bool only_those = false;        // runs no other workgroup, so the launch's results are partial
-  uint32_t max_steps = 1U << 20;  // recorded for one wave
+  std::vector<SampledWorkgroup> samples;  // all of a grid that is small enough
+  std::vector<double> executed;           // how often each op is, over the launch
+  Traffic traffic;
+  bool complete = true;  // false if a wave ran on past what the model follows
+  double unseen = 1;     // how many times as long as that the launch is
+
+  // Of the longest of the samples.
+  std::vector<WaveTrace> waves;
+  std::vector<Path> paths;
+
+  // The launch has been run, and took this many.
+  void make_up_for_unseen(uint64_t instructions) {
+    if (std::exchange(complete, true)) return;
+    const double seen = std::reduce(executed.begin(), executed.end());
+    unseen = std::max(static_cast<double>(instructions) / seen, 1.0);
+  }
 };
 
 // While it is its thread's innermost, it gets a trace of each launch from there on an emulator.
 struct Recording {
-  explicit Recording(TraceOptions options) : options(options) {}
+  // With `partial`, launches are not run, apart from small ones with no matrix instruction.
+  explicit Recording(bool partial) : partial(partial) {}
   ~Recording() { innermost = outer; }
   Recording(const Recording&) = delete;
   Recording& operator=(const Recording&) = delete;
 
   static inline thread_local Recording* innermost = nullptr;
   Recording* const outer = std::exchange(innermost, this);
-  const TraceOptions options;
+  const bool partial;
   std::vector<LaunchTrace> launches;
 };
 

@@ -14,7 +14,6 @@
 namespace rocke::emu {
 
 class Workgroup;
-struct WaveTrace;
 
 // A vector register takes this many words whatever the wave size, so lane l of the next register
 // is always kRow words further on.
@@ -106,7 +105,6 @@ struct Wave {
 
   WaitCounters counters;
   HazardTracker hazards;
-  WaveTrace* trace = nullptr;
 };
 
 }  // namespace rocke::emu

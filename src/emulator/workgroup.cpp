@@ -4,30 +4,12 @@
 
 #include "emulator/sanitizer/shipped_hazards.h"
 #include "emulator/sanitizer/undefined.h"
-#include "emulator/trace.h"
 #include "support/text.h"
 
 namespace rocke::emu {
 namespace {
 
 using State = Wave::State;
-
-void record_step(Wave& wave, uint32_t max_steps) {
-  WaveTrace& trace = *wave.trace;
-  if (trace.steps.size() >= max_steps) {
-    trace.truncated = true;
-    wave.trace = nullptr;
-    return;
-  }
-  const auto addresses = static_cast<uint32_t>(trace.lds_addresses.size());
-  trace.steps.push_back({wave.op->index, addresses, 0, wave.exec()});
-}
-
-bool writes_global_memory(const Op& op, const Wave& wave) {
-  if (op.memory != MemoryEffect::Store && op.memory != MemoryEffect::Atomic) return false;
-  if (op.kind != InstructionClass::VectorMemory) return op.kind != InstructionClass::Lds;
-  return wave.exec() != 0 && !op.instruction.text.starts_with("scratch_");
-}
 
 }  // namespace
 
@@ -55,14 +37,10 @@ void Workgroup::start(uint64_t number) {
   if (sanitize) races.reset(dispatch.lds_bytes, waves_.size());
   if (global_races) global_races->start(number, waves_.size());
 
-  const uint64_t place = number - dispatch.first_traced;
-  const bool traced = dispatch.trace && place < dispatch.trace->workgroups.size();
-  if (traced) dispatch.trace->workgroups[place].waves.resize(waves_.size());
   for (size_t i = 0; i < waves_.size(); ++i) {
     Wave& wave = waves_[i];
     wave.group = this;
     wave.index = static_cast<int>(i);
-    wave.trace = traced ? &dispatch.trace->workgroups[place].waves[i] : nullptr;
     initialize_wave(wave, dispatch, dispatch.workgroup_id(number));
   }
 }
@@ -123,21 +101,6 @@ Workgroup::Slice Workgroup::run(uint64_t limit) {
   return slice;
 }
 
-uint64_t Workgroup::run_to_first_write(uint64_t limit) {
-  uint64_t executed = 0;
-  try {
-    while (Wave* wave = pick_wave()) {
-      if (++executed >= limit || writes_global_memory(dispatch.program.ops[wave->next], *wave))
-        return executed;
-      step(*wave);
-    }
-  } catch (const Finding&) {
-    return executed;  // the launch itself reports it
-  }
-  const auto ended = [](const Wave& wave) { return wave.state == State::Ended; };
-  return std::ranges::all_of(waves_, ended) ? 0 : executed;
-}
-
 void Workgroup::step(Wave& wave) {
   wave.op = &dispatch.program.ops[wave.next++];
   reported_ = 0;
@@ -147,7 +110,6 @@ void Workgroup::step(Wave& wave) {
     wave.op = resolved;
   }
   const Op& op = *wave.op;
-  if (wave.trace) record_step(wave, dispatch.max_trace_steps);
   if (!sanitize) return op.run(wave);
 
   wave.counters.check(wave);

@@ -46,9 +46,6 @@ class Workgroup {
   void start(uint64_t number);
   // Executes up to `limit` instructions. A finding that is no warning is a KernelFault.
   Slice run(uint64_t limit);
-  // Runs up to `limit` instructions, and stops before any write to global memory, so it can be run
-  // again. Gives how many it took, or zero if it ended with no such write.
-  uint64_t run_to_first_write(uint64_t limit);
   // Ends it with a deadlock at the instruction that ran last. A warning says that `whole` ends.
   void give_up(std::string what, const char* whole);
 

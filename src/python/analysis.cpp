@@ -1,4 +1,5 @@
 
+#include "analysis/calibration.h"
 #include "analysis/inspect.h"
 #include "analysis/profile.h"
 #include "python/bindings.h"
@@ -25,7 +26,19 @@ void bind_analysis_part(nb::module_& m) {
         return analysis::inspect_code_object(file, {block, shared_bytes});
       },
       "file"_a, "block"_a.none(), "shared_bytes"_a, WithoutGil());
-  nb::class_<Profile>(m, "ModelledLaunch").def("report", analysis::to_report, WithoutGil());
+  nb::class_<Profile>(m, "ModelledLaunch")
+      .def("report", analysis::to_report, WithoutGil())
+      .def("workload", analysis::to_workload);
+  nb::class_<analysis::Workloads>(m, "Workloads")
+      .def(nb::init<const std::vector<std::string>&>(), "texts"_a)
+      .def("seconds", &analysis::Workloads::seconds, "constants"_a, WithoutGil());
+  m.def("fitted_constants", analysis::fitted_constants);
+  m.def(
+      "time_evidence",
+      [](std::string_view arch, int compute_units) {
+        return find_gpu(emu::find_emulated_arch(arch), compute_units).evidence();
+      },
+      "arch"_a, "compute_units"_a);
   m.def("profile_launches", profile, "work"_a, "partial"_a);
   m.def(
       "timeline",

@@ -12,6 +12,7 @@ from rocke._invoke import Invocation, invoke, operation
 from rocke._native import Device
 from rocke.benchmark import _peers
 from rocke.catalogue import Problem
+from rocke.profiling import evidence
 from rocke.tuning._problems import host_arrays
 
 _WARM_UP_ROUNDS = 3
@@ -85,8 +86,7 @@ def bench(
     shares, flops = problem.shares_used(host), problem.flops_on(host)
     size = sum(array.nbytes * shares.get(name, 1) for name, array in host.items())
     times = {name: _summary(each, flops, size) for name, each in samples.items()}
-    evidence = f"modelled for {device.arch}" if device.emulated else f"measured on {device.product}"
-    return Report(problem.op, str(problem), evidence, config, times, notes)
+    return Report(problem.op, str(problem), evidence(device), config, times, notes)
 
 
 def _summary(samples: list[float], flops: float, size: float) -> Measurement:

@@ -57,12 +57,10 @@ def run(options: argparse.Namespace) -> int:
     else:
         options.usage_error(f"--profile needs the emulator, not {device.name}; add --device emu")
     if device.emulated:
-        seconds, evidence = result.modelled_seconds, "modelled"
+        seconds = result.modelled_seconds
     else:
-        seconds, evidence = (
-            _measure(problem, result.arrays, device, options.codegen),
-            f"measured on {device.product}",
-        )
+        seconds = _measure(problem, result.arrays, device, options.codegen)
+    evidence = profiling.evidence(device)
     launches = result.plan.specs if options.explain else []
     why = result.plan.explanation
     timed = seconds > 0  # false for NaN

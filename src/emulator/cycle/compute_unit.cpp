@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <limits>
 
 #include "emulator/cycle/pipes.h"
@@ -26,32 +25,6 @@ Cost matrix_cost(const Op& op, const Arch& arch, const CycleConstants::Issue& is
   const bool f64 = op.matrix.unit == MatrixShape::Unit::Double;
   const int vector = f64 ? cycles : std::min(issue.matrix_read, cycles / 2);
   return {Port::Vector, issue.period, vector, cycles, cycles};
-}
-
-Cost cost_of(const Op& op, const Arch& arch, int wave_size) {
-  const CycleConstants::Issue& issue = arch.cycles->issue;
-  const int halves = wave_size / arch.cycles->capacity.lanes;
-  const auto vector = [&](int cycles, int latency) {
-    return Cost{Port::Vector, issue.period, cycles * halves, 0, latency + cycles * (halves - 1)};
-  };
-  switch (op.kind) {
-    case Class::Matrix: return matrix_cost(op, arch, issue);
-    case Class::Transcendental: return vector(issue.transcendental, issue.transcendental_latency);
-    case Class::Vector: {
-      if (op.mentions("_f64")) return vector(issue.f64, issue.f64_latency);
-      Cost cost = vector(issue.period, issue.vector_latency);
-      cost.avoids_matrix =
-          issue.packed_after_matrix >= 0 && op.mentions("v_pk_") && op.mentions("_f32");
-      return cost;
-    }
-    case Class::Scalar:
-      return {.port = Port::Scalar, .issue = issue.period, .latency = issue.scalar_latency};
-    case Class::ScalarMemory: return {Port::Scalar, issue.period};
-    case Class::Lds: return {Port::Lds, issue.period};
-    case Class::VectorMemory: return {Port::Memory, issue.period};
-    case Class::Branch: return {Port::Branch, issue.period};
-    default: return {Port::None, issue.period * op.wait_states};
-  }
 }
 
 // The earliest time at which an instruction could issue, and what sets it.
@@ -78,7 +51,8 @@ struct Resident {
   std::array<std::vector<Cycle>, kQueueCount> completions;
   std::array<Cycle, kRegisterCount> written{};
 
-  bool ended() const { return next == trace->steps.size(); }
+  const TraceStep& step() const { return (*trace)[next]; }
+  bool ended() const { return next == trace->size(); }
 };
 
 struct Simd {
@@ -89,19 +63,18 @@ struct Simd {
 
 class ComputeUnit {
  public:
-  ComputeUnit(const LaunchTrace& trace, int copies, UnitSchedule& result)
+  ComputeUnit(const LaunchTrace& trace, int copies, int latency, UnitSchedule& result)
       : program_(*trace.program),
         constants_(*program_.arch.cycles),
         lanes_(program_.descriptor.wave_size),
-        group_size_(trace.workgroups.front().waves.size()),
+        group_size_(trace.waves.size()),
+        latency_(latency),
         result_(result),
         waves_(copies * group_size_),
         barriers_completed_(copies),
         lds_(constants_.capacity.compute_units, LdsPipe(constants_.lds)),
-        memory_(constants_.capacity.compute_units, MemoryPipe(constants_.memory)) {
-    for (const Op& op : program_.ops) result.costs.push_back(cost_of(op, program_.arch, lanes_));
-    const std::vector<WaveTrace>& traced = trace.workgroups.front().waves;
-    for (const WaveTrace& wave : traced) result.banks.push_back(count_banks(wave));
+        memory_(constants_.capacity.compute_units, MemoryPipe(constants_.memory, latency)) {
+    for (const Op& op : program_.ops) result.costs.push_back(cost_of(op, program_));
 
     // [gluon gfx942 inter_wave] Waves go to the SIMDs in turn, so wave 4 joins wave 0.
     result.waves.resize(waves_.size());
@@ -111,9 +84,9 @@ class ComputeUnit {
                   static_cast<int>(i % group_size_),
                   static_cast<int>(i % kSimds),
                   {}};
-      waves_[i].trace = &traced[schedule.wave];
+      waves_[i].trace = &trace.waves[schedule.wave];
       waves_[i].schedule = &schedule;
-      schedule.slots.reserve(waves_[i].trace->steps.size());
+      schedule.slots.reserve(waves_[i].trace->size());
       simds_[schedule.simd].index = schedule.simd;
       simds_[schedule.simd].waves.push_back(&waves_[i]);
     }
@@ -139,19 +112,6 @@ class ComputeUnit {
   }
 
  private:
-  std::vector<BankUse> count_banks(const WaveTrace& wave) const {
-    std::vector<BankUse> banks(wave.steps.size());
-    for (size_t i = 0; i < banks.size(); ++i) {
-      const TraceStep& step = wave.steps[i];
-      const Op& op = program_.ops[step.op];
-      if (op.kind != Class::Lds) continue;
-      banks[i] = count_bank_cycles(
-          program_.arch, lanes_, op, step.exec,
-          std::span(wave.lds_addresses).subspan(step.first_address, step.address_count));
-    }
-    return banks;
-  }
-
   // Returns whether an instruction went to LDS or to memory.
   bool issue_on(Simd& simd) {
     const auto bit = [](Port port) { return 1U << static_cast<int>(port); };
@@ -159,7 +119,7 @@ class ComputeUnit {
     bool reorder = false;
     for (Resident* wave : simd.waves) {
       if (wave->ended() || wave->awake > now_) continue;
-      const uint32_t index = wave->trace->steps[wave->next].op;
+      const uint32_t index = wave->step().op;
       const Op& op = program_.ops[index];
       const Cost& cost = result_.costs[index];
       wave->stalled[static_cast<size_t>(wave->stall)] += now_ - wave->stalled_since;
@@ -214,7 +174,7 @@ class ComputeUnit {
   }
 
   void issue(Resident& wave, Simd& simd, const Op& op, const Cost& cost) {
-    const TraceStep& step = wave.trace->steps[wave.next];
+    const TraceStep& step = wave.step();
     const auto longest = std::ranges::max_element(wave.stalled) - wave.stalled.begin();
     Slot slot{now_, static_cast<uint16_t>(cost.issue), static_cast<Stall>(longest), wave.stall};
 
@@ -223,9 +183,11 @@ class ComputeUnit {
     for (const RegisterRange& range : op.writes)
       std::fill_n(&wave.written[range.first], range.count, now_ + cost.latency);
     if (op.queue) {
-      const Cycle complete = cost.port == Port::Lds      ? access_lds(wave, simd, op, slot)
-                             : cost.port == Port::Memory ? access_memory(simd, op, step.exec)
-                                                         : now_ + constants_.memory.scalar_latency;
+      const Cycle complete =
+          cost.port == Port::Lds ? access_lds(wave, simd, op, slot)
+          : cost.port == Port::Memory
+              ? access_memory(simd, op, step)
+              : now_ + (step.l2_bytes > 0 ? latency_ : constants_.memory.scalar_latency);
       std::vector<Cycle>& completions = wave.completions[static_cast<size_t>(*op.queue)];
       completions.push_back(std::max(complete, completions.empty() ? 0 : completions.back()));
       result_.cycles = std::max(result_.cycles, complete);
@@ -234,8 +196,7 @@ class ComputeUnit {
     if (op.kind == Class::BarrierSignal) signal(wave);
 
     ++wave.next;
-    if (op.kind == Class::Branch && !wave.ended() && wave.trace->steps[wave.next].op != step.op + 1)
-      slot.cycles = static_cast<uint16_t>(constants_.issue.taken_branch);
+    if (step.jumps) slot.cycles = static_cast<uint16_t>(constants_.issue.taken_branch);
     wave.schedule->slots.push_back(slot);
     wave.awake = wave.stalled_since = slot.end();
     wave.stalled = {};
@@ -247,11 +208,10 @@ class ComputeUnit {
 
   Cycle access_lds(const Resident& wave, const Simd& simd, const Op& op, Slot& slot) {
     const int bytes = lanes_ * std::max<int>(op.bytes, 4) * op.addresses;
-    const LdsPipe::Request request{
-        .address_bytes = 4 * lanes_,
-        .bytes_in = op.memory == MemoryEffect::Load ? 0 : bytes,
-        .bank_cycles = result_.banks[wave.schedule->wave][wave.next].cycles,
-        .bytes_out = op.writes.empty() ? 0 : bytes};
+    const LdsPipe::Request request{.address_bytes = 4 * lanes_,
+                                   .bytes_in = op.memory == MemoryEffect::Load ? 0 : bytes,
+                                   .bank_cycles = wave.step().banks.cycles,
+                                   .bytes_out = op.writes.empty() ? 0 : bytes};
     const LdsPipe::Timing timing = lds_of(simd).issue(now_, simd.index / 2, request);
     // [gluon gfx942 intra_wave] A write holds its wave until its data has left the registers.
     if (request.bytes_in > 0) {
@@ -261,9 +221,9 @@ class ComputeUnit {
     return timing.complete;
   }
 
-  Cycle access_memory(const Simd& simd, const Op& op, uint64_t exec) {
-    const int active = std::popcount(exec);
-    const Cycle complete = memory_of(simd).issue(now_, lanes_, active, op.bytes);
+  Cycle access_memory(const Simd& simd, const Op& op, const TraceStep& step) {
+    const int active = step.active_lanes;
+    const Cycle complete = memory_of(simd).issue(now_, lanes_, op.bytes, step.l2_bytes);
     if (op.memory == MemoryEffect::LoadToLds) lds_of(simd).fill(now_, complete, active * op.bytes);
     return complete;
   }
@@ -286,7 +246,7 @@ class ComputeUnit {
     for (Resident& wave : group) {
       if (wave.ended() || wave.awake != kNever) continue;
       wave.stalled[static_cast<size_t>(Stall::Barrier)] += now_ - wave.stalled_since;
-      const uint32_t index = wave.trace->steps[wave.next].op;
+      const uint32_t index = wave.step().op;
       issue(wave, simds_[wave.schedule->simd], program_.ops[index], result_.costs[index]);
     }
   }
@@ -299,6 +259,7 @@ class ComputeUnit {
   const CycleConstants constants_;
   const int lanes_;
   const size_t group_size_;
+  const int latency_;
   UnitSchedule& result_;
   std::vector<Resident> waves_;
   std::array<Simd, kSimds> simds_;
@@ -310,6 +271,33 @@ class ComputeUnit {
 
 }  // namespace
 
+Cost cost_of(const Op& op, const Program& program) {
+  const Arch& arch = program.arch;
+  const CycleConstants::Issue& issue = arch.cycles->issue;
+  const int halves = program.descriptor.wave_size / arch.cycles->capacity.lanes;
+  const auto vector = [&](int cycles, int latency) {
+    return Cost{Port::Vector, issue.period, cycles * halves, 0, latency + cycles * (halves - 1)};
+  };
+  switch (op.kind) {
+    case Class::Matrix: return matrix_cost(op, arch, issue);
+    case Class::Transcendental: return vector(issue.transcendental, issue.transcendental_latency);
+    case Class::Vector: {
+      if (op.mentions("_f64")) return vector(issue.f64, issue.f64_latency);
+      Cost cost = vector(issue.period, issue.vector_latency);
+      cost.avoids_matrix =
+          issue.packed_after_matrix >= 0 && op.mentions("v_pk_") && op.mentions("_f32");
+      return cost;
+    }
+    case Class::Scalar:
+      return {.port = Port::Scalar, .issue = issue.period, .latency = issue.scalar_latency};
+    case Class::ScalarMemory: return {Port::Scalar, issue.period};
+    case Class::Lds: return {Port::Lds, issue.period};
+    case Class::VectorMemory: return {Port::Memory, issue.period};
+    case Class::Branch: return {Port::Branch, issue.period};
+    default: return {Port::None, issue.period * op.wait_states};
+  }
+}
+
 std::string_view name(Stall stall) {
   static constexpr std::array<std::string_view, kStallCount> kNames = {
       "none",      "matrix_unit", "vector_alu",   "dependency",  "other_wave", "lds_wait",
@@ -317,9 +305,9 @@ std::string_view name(Stall stall) {
   return kNames[static_cast<size_t>(stall)];
 }
 
-UnitSchedule schedule_workgroups(const LaunchTrace& trace, int copies) {
+UnitSchedule schedule_workgroups(const LaunchTrace& trace, int copies, int latency) {
   UnitSchedule result;
-  if (!trace.workgroups.empty()) ComputeUnit(trace, copies, result).run();
+  if (!trace.waves.empty()) ComputeUnit(trace, copies, latency, result).run();
   return result;
 }
 

@@ -2,6 +2,7 @@
 // as many copies of it side by side as the launch puts there.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -16,12 +17,8 @@ namespace rocke::emu {
 
 // LDS bank conflicts. The banks serve a wave in phases, each a fixed group of lanes that depends on
 // the instruction. A phase takes one cycle for each distinct word that its busiest bank must give.
-struct BankUse {
-  uint16_t cycles = 0;
-  uint16_t conflicts = 0;  // the cycles beyond one a phase
-};
-
-// `addresses` is laid out as a TraceStep's, and is empty for a permute, which touches no bank.
+//
+// `addresses` is laid out as in Addresses, and is empty for a permute, which touches no bank.
 BankUse count_bank_cycles(const Arch& arch, int wave_size, const Op& op, uint64_t exec,
                           std::span<const uint32_t> addresses);
 
@@ -37,7 +34,11 @@ struct Cost {
   int matrix = 0;              // the matrix unit is taken
   int latency = 0;             // until an ALU's result may be read
   bool avoids_matrix = false;  // cannot run beside a matrix instruction
+
+  int least() const { return std::max({issue, vector, matrix}); }
 };
+
+Cost cost_of(const Op& op, const Program& program);
 
 // Why a wave could not issue its next instruction.
 enum class Stall : uint8_t {
@@ -74,12 +75,12 @@ struct WaveSchedule {
 };
 
 struct UnitSchedule {
-  std::vector<Cost> costs;                  // of each op
-  std::vector<std::vector<BankUse>> banks;  // of each step of each traced wave
-  std::vector<WaveSchedule> waves;          // oldest first
-  Cycle cycles = 0;                         // until the last store is complete
+  std::vector<Cost> costs;          // of each op
+  std::vector<WaveSchedule> waves;  // oldest first
+  Cycle cycles = 0;                 // until the last store is complete
 };
 
-UnitSchedule schedule_workgroups(const LaunchTrace& trace, int copies);
+// An access that misses the nearest cache takes `latency` cycles once it has left the queue.
+UnitSchedule schedule_workgroups(const LaunchTrace& trace, int copies, int latency);
 
 }  // namespace rocke::emu

@@ -19,8 +19,8 @@ constexpr CycleConstants kCdna3Cycles = {
               .f64 = 4,                      // [schedule] WriteDouble
               .f64_latency = 4,              // likewise
               .taken_branch = 32,            // [schedule] WriteBranch
-              .matrix_read = 8,              // [gluon MFMA co-issue], stated for gfx950
-              .packed_after_matrix = 12},    // likewise
+              .matrix_read = 4,              // [pyhip] Three vector instructions hide in 16 cycles,
+              .packed_after_matrix = 8},     // and one packed one adds 12.
     .lds = {.port_bytes = 64,                // [profiler]
             .write_bytes = 128,              // [profiler]
             .queue = 8,                      // [gluon LDS throughput]
@@ -30,12 +30,8 @@ constexpr CycleConstants kCdna3Cycles = {
     .memory = {.queue = 12,               // [gluon v8_sliceMN]
                .bytes_per_cycle = 64,     // likewise
                .bytes_in_flight = 32768,  // likewise: the size of the L1 cache
-               // [gluon TCP-bound tiles] With a GEMM's operands mostly in L2, a load takes 1000
-               // cycles while cache and queue hold 32 + 12 KiB. By Little's law, 32/44 of that is
-               // spent past the queue. [pyhip] has 500 to 800 for a lone load.
-               .latency = 727,
-               .scalar_latency = 20},  // [schedule] WriteSMEM
-    .gigahertz = 2.1,                  // [gluon gfx942 notes]: the MI300X's peak
+               .latency = 116,            // [mt4g]
+               .scalar_latency = 48},     // likewise
 };
 
 constexpr CycleConstants kRdna3Cycles = {
@@ -66,25 +62,24 @@ constexpr CycleConstants kRdna3Cycles = {
     .memory = {.queue = 12,               // not published: CDNA's
                .bytes_per_cycle = 64,     // not published: CDNA's
                .bytes_in_flight = 32768,  // [specs]: the size of the L0 cache
-               .latency = 320,            // [schedule] WriteVMEM
+               .latency = 116,            // not published: CDNA's
                .scalar_latency = 20},     // [schedule] WriteSMEM
-    .gigahertz = 2.5,                     // the Radeon RX 7900 XTX's boost clock
 };
 
 constexpr CycleConstants kCdna2Cycles = [] {
   CycleConstants constants = kCdna3Cycles;
   constants.memory.bytes_in_flight = 16384;  // [specs]
-  constants.gigahertz = 1.7;                 // the MI250X's peak
   return constants;
 }();
 
 constexpr CycleConstants kCdna4Cycles = [] {
   CycleConstants constants = kCdna3Cycles;
-  constants.capacity.lds_bytes = 163840;  // [shark]
-  constants.capacity.lds_granule = 1280;  // the CDNA 4 instruction set guide
-  constants.lds.port_bytes = 128;         // [gluon LDS throughput]
-  constants.lds.read_banks = 64;          // [shark]: only reads got wider banks
-  constants.gigahertz = 2.4;              // [gluon TCP-bound tiles]: the MI355X's peak
+  constants.capacity.lds_bytes = 163840;     // [shark]
+  constants.capacity.lds_granule = 1280;     // the CDNA 4 instruction set guide
+  constants.issue.matrix_read = 8;           // [gluon MFMA co-issue]
+  constants.issue.packed_after_matrix = 12;  // likewise
+  constants.lds.port_bytes = 128;            // [gluon LDS throughput]
+  constants.lds.read_banks = 64;             // [shark]: only reads got wider banks
   return constants;
 }();
 
@@ -94,7 +89,6 @@ constexpr CycleConstants kRdna4Cycles = [] {
   constants.issue.wmma_16 = 16;                         // [calculator]
   constants.issue.wmma_8 = constants.issue.wmma_4 = 8;  // likewise
   constants.lds.scatters_wide_reads = false;
-  constants.gigahertz = 2.97;  // the Radeon RX 9070 XT's boost clock
   return constants;
 }();
 

@@ -6,10 +6,11 @@
 //   [specs]      ROCm/ROCm, docs/reference/gpu-arch-specs.rst
 //   [calculator] ROCm/amd_matrix_instruction_calculator
 //   [gluon X]    ROCm/gfx950-gluon-tutorials, the page on X
-//   [pyhip]      tingqli/pyhip, docs/mem_latency.md: measured on an MI308X
+//   [pyhip]      tingqli/pyhip, docs/mem_latency.md and mfma-valu-coissue.md: measured on an MI308X
 //   [shark]      nod-ai/amd-shark-ai, docs/amdgpu_kernel_optimization_guide.md and
 //                docs/empirical-lds/lds_summary.md: measured on MI300X, MI350X, W7900 and RX 9070
 //                XT
+//   [mt4g]       caps-tum/mt4g, sample_results: measured on an MI300X
 //   [kittens]    The HipKittens paper, table 5: measured on CDNA 4
 //
 // No constant is fitted to rocke's own kernels. Changing one takes evidence from outside.
@@ -59,14 +60,13 @@ struct CycleConstants {
     int queue;  // instructions
     int bytes_per_cycle;
     int bytes_in_flight;
-    int latency, scalar_latency;
+    int latency, scalar_latency;  // of a hit in the nearest cache
   };
 
   Capacity capacity;
   Issue issue;
   Lds lds;
   Memory memory;
-  double gigahertz;
 };
 
 extern const CycleConstants kCdna2Cycles, kCdna3Cycles, kCdna4Cycles, kRdna3Cycles, kRdna4Cycles;

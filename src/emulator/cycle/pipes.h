@@ -109,13 +109,12 @@ class LdsPipe {
 // cache has room for its data, and keeps that room until the data is back.
 class MemoryPipe {
  public:
-  explicit MemoryPipe(const CycleConstants::Memory& memory)
-      : memory_(memory), queue_(memory.queue) {}
+  MemoryPipe(const CycleConstants::Memory& memory, int latency)
+      : memory_(memory), latency_(latency), queue_(memory.queue) {}
   Cycle accepts_at() const { return queue_.has_room_at(); }
 
-  // Returns when it is complete.
-  Cycle issue(Cycle now, int lanes, int active_lanes, int bytes_a_lane) {
-    const int bytes = active_lanes * bytes_a_lane;
+  // Returns when it is complete. `bytes` pass between the cache and L2, in whole lines.
+  Cycle issue(Cycle now, int lanes, int bytes_a_lane, int bytes) {
     Cycle start = std::max(now, free_);
     while (!flights_.empty() &&
            (flights_.front().ends <= start || bytes_in_flight_ + bytes > memory_.bytes_in_flight)) {
@@ -125,8 +124,13 @@ class MemoryPipe {
     }
     // [gluon v8_sliceMN] Eight bytes a lane take as long as sixteen.
     free_ = start + cycles_for(lanes * (bytes_a_lane > 4 ? 16 : 4), memory_.bytes_per_cycle);
+    // A scattered access takes whole lines over the link to L2, which is as wide.
+    link_free_ = std::max(link_free_, start) + cycles_for(bytes, memory_.bytes_per_cycle);
     queue_.enter(start);
-    flights_.push_back({start + memory_.latency, bytes});
+    // Data comes back in order, so a hit waits behind the misses before it.
+    const Cycle back = start + (bytes > 0 ? latency_ : memory_.latency);
+    flights_.push_back(
+        {std::max({back, link_free_, flights_.empty() ? 0 : flights_.back().ends}), bytes});
     bytes_in_flight_ += bytes;
     return flights_.back().ends;
   }
@@ -138,10 +142,11 @@ class MemoryPipe {
   };
 
   CycleConstants::Memory memory_;
+  int latency_;
   Fifo queue_;
   std::deque<Flight> flights_;
   int bytes_in_flight_ = 0;
-  Cycle free_ = 0;
+  Cycle free_ = 0, link_free_ = 0;
 };
 
 }  // namespace rocke::emu

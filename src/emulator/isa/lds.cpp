@@ -31,9 +31,19 @@ LdsAddress bind_address(Binder& b, std::optional<size_t> operand, uint32_t strid
   const auto offset = [&](const char* name) { return static_cast<uint32_t>(b.value(name)); };
   if (!operand) b.reads(isa::kM0);
   const uint16_t reg = operand ? b.vector_source(*operand) : 0;
-  if (stride == 0) return {reg, {offset("offset")}};
-  b.op.addresses = 2;
-  return {reg, {offset("offset0") * stride, offset("offset1") * stride}, 2};
+  const LdsAddress address =
+      stride == 0 ? LdsAddress{reg, {offset("offset")}}
+                  : LdsAddress{reg, {offset("offset0") * stride, offset("offset1") * stride}, 2};
+  b.op.addresses = static_cast<uint8_t>(address.count);
+  b.op.address_reads = static_cast<uint8_t>(b.op.reads.size());
+  b.op.locate = [address](Wave& wave, Addresses& addresses) {
+    std::array<Row, 2> rows;
+    address.compute(wave, rows);
+    for (int i = 0; i < address.count; ++i)
+      for (const int lane : EachLane{wave.exec()})
+        addresses.lds[addresses.lds_count++] = rows[i][lane];
+  };
+  return address;
 }
 
 void bind_read(Binder& b, const DataFormat& format, const LdsAddress& address) {

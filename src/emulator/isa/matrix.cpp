@@ -530,6 +530,8 @@ bool bind_matrix(Binder& b) {
   const int results = b.operand(0).count * 64 / (kind == Kind::F64 ? 2 : 1);
   shape.blocks = static_cast<uint16_t>(mfma ? results / (shape.m * shape.n) : 1);
   if (shape.blocks == 0 || shape.m * shape.blocks > 64) wrong_operands();
+  shape.integer = kind == Kind::Integer;
+  shape.factor_bits = static_cast<uint8_t>(std::max(op.a.element.bits, op.b.element.bits));
   shape.unit = kind == Kind::F64   ? MatrixShape::Unit::Double
                : kind == Kind::F32 ? MatrixShape::Unit::Single
                                    : MatrixShape::Unit::Narrow;

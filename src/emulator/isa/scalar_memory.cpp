@@ -60,6 +60,11 @@ struct ScalarAddress {
     b.op.queue = Queue::Scalar;
     b.op.memory = effect;
     b.op.bytes = static_cast<uint8_t>(bytes);
+    b.op.address_reads = static_cast<uint8_t>(b.op.reads.size());
+    b.op.locate = [at = *this](Wave& wave, Addresses& addresses) {
+      if (const Place place = at.locate(wave); place.bytes > 0)
+        addresses.global[addresses.global_count++] = place.address;
+    };
   }
 
   Place locate(const Wave& wave) const {

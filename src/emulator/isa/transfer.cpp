@@ -7,7 +7,6 @@
 #endif
 
 #include "emulator/sanitizer/undefined.h"
-#include "emulator/trace.h"
 #include "emulator/workgroup.h"
 
 namespace rocke::emu {
@@ -185,10 +184,6 @@ Places locate_in_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t 
     places.dropped |= 1ULL << lane;
   }
   places.lanes &= ~places.dropped;
-  if (wave.trace) {
-    for (const int lane : EachLane{lanes}) wave.trace->lds_addresses.push_back(addresses[lane]);
-    wave.trace->steps.back().address_count += std::popcount(lanes);
-  }
   return places;
 }
 

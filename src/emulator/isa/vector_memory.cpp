@@ -171,6 +171,17 @@ Addressing bind_access(Binder& b, MemoryEffect effect, uint32_t bytes, Space spa
   } else if (space != Space::Flat) {
     a.scalar = b.scalar_source(scalar);
   }
+  b.op.address_reads = static_cast<uint8_t>(b.op.reads.size());
+  b.op.locate = [a](Wave& wave, Addresses& addresses) {
+    Targets targets;
+    a.locate(wave, targets);
+    for (const int lane : EachLane{targets.clipped.lanes})
+      if (targets.present[lane] != 0) targets.global.add(lane, targets.clipped.at[lane]);
+    for (const int lane : EachLane{targets.global.lanes})
+      addresses.global[addresses.global_count++] =
+          reinterpret_cast<uint64_t>(targets.global.at[lane]);
+    addresses.scratch_count = std::popcount(targets.scratch.lanes);
+  };
   return a;
 }
 

@@ -76,21 +76,15 @@ class GuessSearch {
     for (int reg = range.first; reg < range.end(); ++reg) need(index, reg);
   }
 
-  bool may_use_stack(const Op& op) const {
-    const std::string& name = op.instruction.mnemonic;
-    return op.flat || name.starts_with("scratch_") ||
-           (name.starts_with("buffer_") && program_.arch.has(Trait::ScratchInBuffer));
-  }
-
   void step_back(const Op& op, int reg, std::vector<uint32_t>& loads) {
-    if (reg == kStack && op.memory == MemoryEffect::Store && may_use_stack(op))
+    if (reg == kStack && op.memory == MemoryEffect::Store && program_.may_use_stack(op))
       need_all(op.index, op.reads.back());
     if (!any_contains(op.writes, reg)) return need(op.index, reg);
     if (op.pure)
       for (const RegisterRange& range : op.reads) need_all(op.index, range);
     if (op.memory != MemoryEffect::Load) return;
     if (op.coherence.reads) loads.push_back(op.index);
-    if (may_use_stack(op)) need(op.index, kStack);
+    if (program_.may_use_stack(op)) need(op.index, kStack);
   }
 
   const Program& program_;

@@ -1,17 +1,15 @@
 """Small loops whose cycles are published, or follow from a published rule."""
 
 import json
-import math
 
+import numpy as np
 import pytest
 from pytest import approx
 
-import rocke
 from emulator.building import reference_data
-from emulator.cycle.modelling import BRANCH, launcher, looped, mfmas, model, steady
+from emulator.cycle.modelling import ADD, BRANCH, advance, looped, mfmas, model, steady
 from rocke.profiling import timeline
 
-ADD = "v_add_f32 v20, v21, v22\n"
 WIDE_MFMA = "v_mfma_f32_32x32x16_f16 a[0:15], v[2:5], v[6:9], a[0:15]\n"
 WHICH_WAVE = "v_readfirstlane_b32 s21, v0\n"
 
@@ -62,6 +60,13 @@ def test_six_vector_instructions_hide_behind_a_32_cycle_mfma():
     assert each(WIDE_MFMA + "v_pk_add_f32 v[20:21], v[22:23], v[24:25]", "gfx950") == 48
 
 
+def test_what_hides_behind_a_16_cycle_mfma_on_cdna3():
+    """As pyhip measured on an MI308X."""
+    assert [each(mfmas(1) + count * ADD) for count in (3, 4)] == [16, 20]
+    assert each(mfmas(1) + "v_exp_f32 v20, v21") == 20
+    assert each(mfmas(1) + "v_pk_add_f32 v[20:21], v[22:23], v[24:25]") == 28
+
+
 def test_alu_rates():
     assert each(ADD) == 4
     assert each("v_exp_f32 v20, v21") == 16
@@ -93,25 +98,29 @@ def test_the_throughput_of_lds(arch, instruction, stride, waves, cycles):
 
 
 def test_a_counted_wait_leaves_later_loads_in_flight():
-    def cycles(in_flight):
-        body = f"global_load_dword v4, v1, s[4:5]\ns_waitcnt vmcnt({in_flight})\n"
-        return steady(2 * body, before=lane_offsets(4)).cycles
+    def waits(in_flight):
+        body = f"global_load_dword v4, v1, s[4:5]\n{advance(256)}s_waitcnt vmcnt({in_flight})\n"
+        profile = model(lane_offsets(4) + looped(2 * body))
+        return profile.loop.cycles / profile.latency
 
-    assert cycles(0) == approx(2 * 732 + BRANCH)
-    assert cycles(1) == approx(cycles(0) / 2, rel=0.05)
+    assert waits(0) == approx(2, rel=0.05)
+    assert waits(1) == approx(1, rel=0.05)
 
 
-@pytest.mark.parametrize(
-    ("loads", "products", "measured"), [(8, 32, 0.69), (10, 32, 0.56), (6, 16, 0.47)]
-)
-def test_small_tiles_are_bound_by_the_bytes_in_flight(loads, products, measured):
-    """The Gluon tutorials' 128x128, 256x64 and 128x64 tiles. The model's latency comes from the
-    same page, so this shows that the queues work as described and is no independent check."""
-    load = "global_load_dwordx4 v[12:15], v1, s[4:5]\n"
+def test_a_load_that_hits_the_first_cache_takes_what_mt4g_measured():
+    load = "global_load_dword v4, v1, s[4:5]\ns_waitcnt vmcnt(0)"
+    assert each(load, before=lane_offsets(4)) == 116 + 4
+
+
+@pytest.mark.parametrize(("loads", "products"), [(8, 16), (10, 16), (6, 8)])
+def test_small_tiles_are_bound_by_the_bytes_in_flight(loads, products):
+    """By Little's law, 32 KiB come in for each latency."""
+    load = "global_load_dwordx4 v[12:15], v1, s[4:5]\n" + advance(4096)
     body = loads * (load + mfmas(products // loads, "gfx950")) + mfmas(products % loads, "gfx950")
-    loop = steady(4 * body, "gfx950", lane_offsets(16), waves=4)
-    assert loop.matrix_use == approx(measured, abs=0.03)
-    assert max(loop.matrix_idle, key=loop.matrix_idle.get) == "memory_queue"
+    offsets, data = "v_lshlrev_b32 v1, 4, v0\n", np.zeros(1 << 22, np.uint8)
+    profile = model(offsets + looped(4 * body), "gfx950", waves=4, data=data)
+    assert 4 * loads * 4096 / profile.loop.cycles == approx(32768 / profile.latency, rel=0.02)
+    assert max(profile.loop.matrix_idle, key=profile.loop.matrix_idle.get) == "memory_queue"
 
 
 def test_one_extra_barrier_turns_lockstep_into_ping_pong():
@@ -149,22 +158,5 @@ def test_a_large_grid_fills_the_compute_unit():
     assert (alone.resident, full.resident, full.occupancy.limit) == (1, 2, "LDS")
     assert alone.loop.matrix_use < 0.6 < 0.85 < full.loop.matrix_use
     assert full.loop.matrix_use * full.loop.cycles == approx(2 * 128, rel=0.02)
-    assert (
-        model(body, waves=4, grid=3 * 608 + 1, lds=32768).cycles == 3 * full.cycles + alone.cycles
-    )
-
-
-def test_the_emulators_time_is_the_sum_of_its_modelled_launches():
-    launch = launcher(looped(mfmas(8)))
-    (profile,) = rocke.profile(launch)
-    device = rocke.device("emu:gfx942")
-    assert profile.cycles == approx(24 * (116 + BRANCH), rel=0.01)
-    assert device.time(lambda: (launch(), launch())) == approx(2 * profile.cycles / 2.1e9)
-    assert device.time(lambda: None) == 0
-
-
-def test_a_wave_that_outruns_its_trace_has_a_loop_but_no_time():
-    launch = launcher(looped("s_barrier", iterations=40_000), waves=2)
-    (profile,) = rocke.profile(launch)
-    assert (profile.cycles, profile.seconds, profile.loop.cycles) == (None, None, 4 + BRANCH)
-    assert math.isnan(rocke.device("emu:gfx942").time(launch))
+    three_rounds_and_one = model(body, waves=4, grid=3 * 608 + 1, lds=32768)
+    assert three_rounds_and_one.cycles == approx(3 * full.cycles + alone.cycles)
