@@ -1,6 +1,7 @@
 """The time model's account of launches on the emulator. Every figure here is modelled."""
 
 import json
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
@@ -83,6 +84,12 @@ class Profile:
     loop: LoopProfile | None  # None if no loop ran twice
     _launch: _native.ModelledLaunch = field(repr=False, compare=False)
 
+    def loop_at(self, latency: int) -> LoopProfile | None:
+        """`loop`, had a load that misses L1 taken this many cycles."""
+        if not 1 <= operator.index(latency) <= 1_000_000:
+            raise ValueError(f"latency takes 1 to 1000000 cycles, but was given {latency}.")
+        return _loop(json.loads(self._launch.loop_report(latency)))
+
     def as_dict(self) -> dict[str, Any]:
         report = {item.name: getattr(self, item.name) for item in fields(self) if item.compare}
         loop = self.loop and asdict(self.loop)
@@ -159,12 +166,17 @@ def timeline(profiles: Iterable[Profile]) -> str:
 
 def _profile(launch: _native.ModelledLaunch) -> Profile:
     report = json.loads(launch.report())
-    if loop := report["loop"]:
-        loop["instructions"] = tuple(LoopInstruction(**line) for line in loop["instructions"])
-        report["loop"] = LoopProfile(**loop)
+    report["loop"] = _loop(report["loop"])
     report["occupancy"] = Occupancy(**report["occupancy"])
     report["grid"], report["block"] = tuple(report["grid"]), tuple(report["block"])
     return Profile(**report, _launch=launch)
+
+
+def _loop(report: dict[str, Any] | None) -> LoopProfile | None:
+    if report is None:
+        return None
+    report["instructions"] = tuple(LoopInstruction(**line) for line in report["instructions"])
+    return LoopProfile(**report)
 
 
 def _ranked(cycles: Mapping[str, float]) -> str:

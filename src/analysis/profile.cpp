@@ -211,10 +211,10 @@ Json describe_stalls(const Stalls& stalls) {
   return causes;
 }
 
-Json describe_loop(const Profile& profile) {
-  const auto loop = measure_main_loop(profile.trace, profile.schedule);
+Json describe_loop(const emu::LaunchTrace& trace, const emu::UnitSchedule& schedule) {
+  const auto loop = measure_main_loop(trace, schedule);
   if (!loop) return nullptr;
-  const std::vector<emu::Op>& ops = profile.trace.program->ops;
+  const std::vector<emu::Op>& ops = trace.program->ops;
   LoopInstruction total;
   Json lines = Json::array();
   for (const auto& [op, line] : loop->instructions) {
@@ -277,7 +277,7 @@ std::string to_report(const Profile& profile) {
                   {"card", trace.gpu.card.name},
                   {"compute_units", trace.gpu.compute_units},
                   {"evidence", trace.gpu.evidence()},
-{"calibrated", trace.gpu.calibrated()},
+                  {"calibrated", trace.gpu.calibrated()},
                   {"seconds", prediction.seconds},
                   {"launch_seconds", prediction.launch_seconds},
                   {"lower_bound", !trace.complete},
@@ -288,7 +288,12 @@ std::string to_report(const Profile& profile) {
                   {"latency", prediction.latency},
                   {"l2_bytes", read.l2 + written.l2},
                   {"hbm_bytes", read.memory + written.memory},
-                  {"loop", describe_loop(profile)}});
+                  {"loop", describe_loop(trace, schedule)}});
+}
+
+std::string to_loop_report(const Profile& profile, int latency) {
+  const emu::LaunchTrace& trace = profile.trace;
+  return to_text(describe_loop(trace, emu::schedule_workgroups(trace, trace.resident, latency)));
 }
 
 }  // namespace rocke::analysis

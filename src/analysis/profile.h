@@ -24,6 +24,9 @@ std::vector<Profile> profile_launches(const std::function<void()>& work, bool pa
 // JSON, with the fields of rocke.profiling.Profile.
 std::string to_report(const Profile& profile);
 
+// The field `loop` of that, had memory this latency in cycles.
+std::string to_loop_report(const Profile& profile, int latency);
+
 // A timeline in the Trace Event JSON format that Perfetto opens. Each SIMD of each launch is a
 // process, with a track for its matrix unit and one for each wave. A cycle is shown as a
 // microsecond. A long launch is cut short, and a mark says where.

@@ -28,6 +28,7 @@ void bind_analysis_part(nb::module_& m) {
       "file"_a, "block"_a.none(), "shared_bytes"_a, WithoutGil());
   nb::class_<Profile>(m, "ModelledLaunch")
       .def("report", analysis::to_report, WithoutGil())
+      .def("loop_report", analysis::to_loop_report, "latency"_a, WithoutGil())
       .def("workload", analysis::to_workload);
   nb::class_<analysis::Workloads>(m, "Workloads")
       .def(nb::init<const std::vector<std::string>&>(), "texts"_a)

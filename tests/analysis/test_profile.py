@@ -32,6 +32,13 @@ def test_a_loop_that_ran_once_is_no_main_loop():
     assert "none that ran twice" in str(profile)
 
 
+def test_a_loop_can_be_shown_at_another_latency():
+    profile = model(looped(ADD))
+    assert profile.loop_at(profile.latency) == profile.loop
+    with pytest.raises(ValueError, match="latency takes 1 to"):
+        profile.loop_at(0)
+
+
 def test_each_launch_has_a_profile_even_inside_a_timing():
     short, long = launcher(looped(ADD, 4)), launcher(looped(ADD, 8), "gfx1201")
     profiles = rocke.profile(lambda: (short(), rocke.device("emu:gfx1201").time(long)))

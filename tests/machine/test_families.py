@@ -11,6 +11,8 @@ from rocke import catalogue
 from rocke.catalogue.gemm import Gemm
 from rocke.cli import main
 
+# Of a GEMM whose operands are mostly in L2, in the Gluon tutorials.
+LATENCY = 727
 FOUR_WAVES = {
     "gfx942": "tile=256x256x64 waves=2x2 atom=32x32x8 schedule=single stages=1 store=direct",
     "gfx950": "tile=256x256x64 waves=2x2 atom=16x16x32 copy=direct store=direct",
@@ -37,7 +39,7 @@ def test_four_waves_keep_their_sums_in_agprs_and_the_matrix_unit_busy(arch):
     products = [line.text for line in profile.loop.instructions if "v_mfma" in line.text]
     assert products and all(text.split()[1].startswith("a[") for text in products)
     assert not any("v_accvgpr" in line.text for line in profile.loop.instructions)
-    assert profile.spills == 0 and profile.loop.matrix_use >= 0.97
+    assert profile.spills == 0 and profile.loop_at(LATENCY).matrix_use >= 0.97
 
 
 def test_a_tile_that_is_bound_by_its_loads_takes_no_more_modelled_cycles_than_llvms():
@@ -47,7 +49,7 @@ def test_a_tile_that_is_bound_by_its_loads_takes_no_more_modelled_cycles_than_ll
     (llvm,), (direct,) = (
         rocke.profile(partial(run, codegen=codegen), partial=True) for codegen in ("llvm", "direct")
     )
-    assert direct.cycles <= llvm.cycles
+    assert direct.loop_at(LATENCY).cycles <= llvm.loop_at(LATENCY).cycles
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_the_command_writes_json_and_a_plot(tmp_path, capsys):
     first, _ = json.loads(capsys.readouterr().out)["problems"]
     assert first["times"]["rocke"]["seconds"] > 0
     assert first["notes"] == ["peers need a GPU"]
-    assert "TB/s, modelled for gfx942" in (tmp_path / "p.svg").read_text()
+    assert "TB/s, modelled for the MI300X" in (tmp_path / "p.svg").read_text()
     assert main(words) == 0
     assert "no time" in capsys.readouterr().out
 

@@ -71,7 +71,8 @@ def fit(runs: Sequence[SurveyedRun], start: Constants) -> dict[str, float]:
         return {name: start[name] * float(np.exp(by)) for name, by in zip(start, shifts)}
 
     def errors(shifts: Seconds) -> Seconds:
-        return np.log(model.seconds(constants(shifts)) / measured)
+        ratios: Seconds = model.seconds(constants(shifts)) / measured
+        return np.log(ratios)
 
     # The solver's own steps would be lost in the model's rounding.
     def slopes(shifts: Seconds, step: float = 1e-3) -> Seconds:

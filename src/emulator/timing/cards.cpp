@@ -31,7 +31,7 @@ std::vector<Card> list_cards(const Calibration& c) {
     {"MI300X",       "gfx942",  304, 8, 2.1,  4 * kMiB, 2048, 256 * kMiB, 5300e9, true,
      c.mi300x_atomics, power(c.mi300x_flops_16, c.mi300x_flops_8, c.mi300x_flops_8)},
     {"MI308X",       "gfx942",   80, 4, 1.85, 4 * kMiB, 2048, 256 * kMiB, 5300e9, true,
-     c.mi300x_atomics, {{c.mi308x_flops_8 / 2, c.mi308x_flops_8, c.mi308x_integer_ops}}},
+     c.mi300x_atomics, {{c.mi308x_flops_8 / 2, c.mi308x_flops_8, c.mi308x_integer_ops}, 0, c.power_exponent}},
     {"MI355X",       "gfx950",  256, 8, 2.4,  4 * kMiB, 2048, 256 * kMiB, 8000e9, true,
      c.mi355x_atomics, power(c.mi355x_flops_16, c.mi355x_flops_8, c.mi355x_flops_4)},
     {"RX 7900 XTX",  "gfx1100",  96, 1, 2.5,  6 * kMiB, 3072,  96 * kMiB,  960e9},

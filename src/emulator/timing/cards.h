@@ -25,7 +25,7 @@ struct Calibration {
   double mi355x_flops_16, mi355x_flops_8, mi355x_flops_4;
   // In bytes a second. With several dies, atomics are done on the memory's side.
   double mi300x_atomics, mi355x_atomics;
-  // The MI308X instead lowers its clock to keep its products under a fixed rate.
+  // The MI308X lowers its clock by the rate of its products alone.
   double mi308x_flops_8, mi308x_integer_ops;
 };
 

@@ -22,7 +22,7 @@ double cycles_at(const Phase& phase, double latency) {
 }
 
 // The least value from `low` up for which `holds`, which stays true above it. The search ends far
-// above any latency or slowdown.
+// above any latency.
 template <class Test>
 double least_for(double low, const Test& holds) {
   double high = low;
@@ -97,6 +97,27 @@ double energy_of(const Workload& workload, const Card& card) {
   return energy;
 }
 
+// The load is energy over time, and the energy of the same work falls with the voltage. In
+// logarithms it is nearly a line, so a few secants find the clock at which it is 1.
+double find_clock(const Workload& workload, const Gpu& gpu, const Calibration& calibration) {
+  const double peak = gpu.card.gigahertz * 1e9, exponent = gpu.card.limit.exponent;
+  const double energy = energy_of(workload, gpu.card);
+  if (energy == 0) return peak;
+  const auto log_load = [&](double slower) {
+    const double seconds = Timing(workload, gpu, calibration, peak * std::exp(-slower)).seconds;
+    return std::log(energy / seconds) + (1 - exponent) * slower;
+  };
+  double slower = 0, excess = log_load(0), slope = -exponent;
+  if (excess <= 0) return peak;
+  for (int i = 0; i < 12 && std::abs(excess) > 1e-6; ++i) {
+    const double step = -excess / slope, before = excess;
+    slower += step;
+    excess = log_load(slower);
+    slope = std::clamp((excess - before) / step, -exponent, -exponent / 4);
+  }
+  return peak * std::exp(-slower);
+}
+
 }  // namespace
 
 std::string_view name(Resource resource) {
@@ -113,17 +134,9 @@ std::string_view Prediction::bound() const {
 }
 
 Prediction predict(const Workload& workload, const Gpu& gpu, const Calibration& calibration) {
-  const double peak = gpu.card.gigahertz * 1e9;
   if (workload.phases.empty()) return {.gigahertz = gpu.card.gigahertz};
 
-  // Power is energy over time, and the energy of the same work falls with the voltage.
-  const double energy = energy_of(workload, gpu.card);
-  const auto within_limit = [&](double slower) {
-    return energy * std::pow(slower, 1 - gpu.card.limit.exponent) <=
-           Timing(workload, gpu, calibration, peak / slower).seconds;
-  };
-  const double hertz = peak / least_for(1, within_limit);
-
+  const double hertz = find_clock(workload, gpu, calibration);
   const Timing timing(workload, gpu, calibration, hertz);
   const double launch =
       calibration.launch_seconds + workload.code_bytes / calibration.code_bytes_a_second;

@@ -112,15 +112,18 @@ def test_a_load_that_hits_the_first_cache_takes_what_mt4g_measured():
     assert each(load, before=lane_offsets(4)) == 116 + 4
 
 
-@pytest.mark.parametrize(("loads", "products"), [(8, 16), (10, 16), (6, 8)])
-def test_small_tiles_are_bound_by_the_bytes_in_flight(loads, products):
-    """By Little's law, 32 KiB come in for each latency."""
+@pytest.mark.parametrize(
+    ("loads", "products", "measured"), [(8, 32, 0.69), (10, 32, 0.56), (6, 16, 0.47)]
+)
+def test_small_tiles_are_bound_by_the_bytes_in_flight(loads, products, measured):
+    """The Gluon tutorials' 128x128, 256x64 and 128x64 tiles. The latency comes from the same page,
+    so this shows that the queues work as described and is no independent check."""
     load = "global_load_dwordx4 v[12:15], v1, s[4:5]\n" + advance(4096)
     body = loads * (load + mfmas(products // loads, "gfx950")) + mfmas(products % loads, "gfx950")
     offsets, data = "v_lshlrev_b32 v1, 4, v0\n", np.zeros(1 << 22, np.uint8)
-    profile = model(offsets + looped(4 * body), "gfx950", waves=4, data=data)
-    assert 4 * loads * 4096 / profile.loop.cycles == approx(32768 / profile.latency, rel=0.02)
-    assert max(profile.loop.matrix_idle, key=profile.loop.matrix_idle.get) == "memory_queue"
+    loop = model(offsets + looped(4 * body), "gfx950", waves=4, data=data).loop_at(727)
+    assert loop.matrix_use == approx(measured, abs=0.03)
+    assert max(loop.matrix_idle, key=loop.matrix_idle.get) == "memory_queue"
 
 
 def test_one_extra_barrier_turns_lockstep_into_ping_pong():
