@@ -42,14 +42,14 @@ def test_four_waves_keep_their_sums_in_agprs_and_the_matrix_unit_busy(arch):
     assert profile.spills == 0 and profile.loop_at(LATENCY).matrix_use >= 0.97
 
 
-def test_a_tile_that_is_bound_by_its_loads_takes_no_more_modelled_cycles_than_llvms():
+def test_a_tile_that_is_bound_by_its_loads_issues_them_all_before_it_waits():
     config = next(each for each in rocke.ops.gemm_configs("gfx950") if "32x64x128" in each)
     a = np.zeros((4096, 2048), np.float16)
     run = partial(rocke.ops.gemm, a, a.T, config=config, split_k=1, device="emu:gfx950")
-    (llvm,), (direct,) = (
-        rocke.profile(partial(run, codegen=codegen), partial=True) for codegen in ("llvm", "direct")
-    )
-    assert direct.loop_at(LATENCY).cycles <= llvm.loop_at(LATENCY).cycles
+    (direct,) = rocke.profile(partial(run, codegen="direct"), partial=True)
+    names = [line.text.split()[0] for line in direct.loop.instructions]
+    before_a_wait = names[: names.index("s_waitcnt")]
+    assert before_a_wait.count("buffer_load_dwordx4") == names.count("buffer_load_dwordx4") == 6
 
 
 @pytest.mark.parametrize(
