@@ -120,7 +120,7 @@ class KernelAnalysis:
     resources: ResourceInfo
     block: int  # the launch that `occupancy` assumes
     shared_bytes: int
-    occupancy: Occupancy | None  # None for a GPU that the cycle model lacks
+    occupancy: Occupancy | None  # None for a GPU that the emulator lacks
     isa: IsaStats
     main_loop: MainLoop | None
     unsupported: tuple[UnsupportedInstruction, ...] | None  # None for a GPU that is not emulated

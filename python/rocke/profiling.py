@@ -74,11 +74,13 @@ class Profile:
     seconds: float
     launch_seconds: float  # the part of them that goes to starting it and fetching its code
     lower_bound: bool  # a wave ran longer than the model follows, so the card needs more
+    unfinished_inputs: bool  # its work depends on results that `partial` left out
     gigahertz: float  # that the power limit leaves
     cycles: float  # of that clock, after the launch
     bound: str  # "launch", "latency", or a key of `use`
     use: Mapping[str, float]  # from 0 to 1: products, vector, LDS, L2, HBM and atomics
     latency: int  # of memory under this load, in cycles
+    instructions: float  # that all its waves execute
     l2_bytes: float
     hbm_bytes: float
     loop: LoopProfile | None  # None if no loop ran twice
@@ -116,6 +118,8 @@ class Profile:
             ("bound by", f"{self.bound}; busy: {', '.join(busy) or 'nothing'}"),
             ("memory", f"{moved}, {self.latency} cycles of latency"),
         ]
+        if self.unfinished_inputs:
+            rows.append(("caution", "its work depends on results that this profile left out"))
         loop = self.loop
         if loop is None:
             return [*rows, ("main loop", "none that ran twice")]

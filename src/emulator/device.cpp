@@ -257,7 +257,7 @@ class EmulatedFunction : public Function {
       return;
     }
     const Gpu gpu = find_gpu(program_->arch, device.info().compute_units);
-    LaunchTrace trace = survey_launch(dispatch, {kernel_, program_, gpu}, recording->partial);
+    LaunchTrace trace = survey_launch(dispatch, {kernel_, program_, gpu}, *recording);
     if (!recording->partial) trace.make_up_for_unseen(run());
     recording->launches.push_back(std::move(trace));
   }

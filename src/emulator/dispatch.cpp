@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <cstring>
 #include <mutex>
 #include <numeric>
 #include <set>
@@ -175,6 +176,18 @@ class Scheduler {
 };
 
 }  // namespace
+
+uint64_t Dispatch::array_start(uint64_t address) const {
+  const auto found = memory.try_find(address, 1, false);
+  if (!found) return 0;
+  uint64_t start = found->owner->range.address;
+  for (size_t at = 0; at + sizeof start <= arguments.size(); at += sizeof start) {
+    uint64_t pointer = 0;
+    std::memcpy(&pointer, &arguments[at], sizeof pointer);
+    if (start < pointer && pointer <= address) start = pointer;
+  }
+  return start;
+}
 
 uint64_t run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress,
                       const WarningCallback& on_warnings) {

@@ -31,6 +31,9 @@ struct Dispatch {
     return address - reinterpret_cast<uint64_t>(arguments.data()) < arguments.size() ||
            address - packet_address < 64;
   }
+  // The last pointer argument that is at or before `address` in the same range, else the start of
+  // that range, or 0 if there is none. It tells apart the arrays that share one workspace.
+  uint64_t array_start(uint64_t address) const;
   // Workgroups are numbered with x fastest.
   Dim3 workgroup_id(uint64_t number) const {
     return {static_cast<uint32_t>(number % grid.x), static_cast<uint32_t>(number / grid.x % grid.y),

@@ -1,5 +1,5 @@
 // One instruction: the code that carries it out, and what it reads, writes and waits for, which is
-// all that the sanitizer and the cycle model need.
+// all that the sanitizer and the time model need.
 #pragma once
 
 #include <array>

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <numeric>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -51,8 +52,9 @@ struct LaunchTrace {
   std::vector<SampledWorkgroup> samples;  // all of a grid that is small enough
   std::vector<double> executed;           // how often each op is, over the launch
   Traffic traffic;
-  bool complete = true;  // false if a wave ran on past what the model follows
-  double unseen = 1;     // how many times as long as that the launch is
+  bool complete = true;            // false if a wave ran on past what the model follows
+  double unseen = 1;               // how many times as long as that the launch is
+  bool unfinished_inputs = false;  // a path depends on the results of a launch that was not run
 
   // Of the longest of the samples.
   std::vector<WaveTrace> waves;
@@ -66,6 +68,9 @@ struct LaunchTrace {
   }
 };
 
+// Arrays, each by its Dispatch::array_start.
+using ArraySet = std::set<uint64_t>;
+
 // While it is its thread's innermost, it gets a trace of each launch from there on an emulator.
 struct Recording {
   // With `partial`, launches are not run, apart from small ones with no matrix instruction.
@@ -78,6 +83,9 @@ struct Recording {
   Recording* const outer = std::exchange(innermost, this);
   const bool partial;
   std::vector<LaunchTrace> launches;
+  // What the launches that were not run would have stored to. Nested recordings share it.
+  const std::shared_ptr<ArraySet> unwritten =
+      outer ? outer->unwritten : std::make_shared<ArraySet>();
 };
 
 }  // namespace rocke::emu

@@ -73,7 +73,6 @@ class Checked:
     arrays: Arrays
     plan: Plan
     error: float  # as a fraction of what rounding allows
-    modelled_seconds: float  # NaN on a GPU, and where the emulator has no model
 
     @property
     def kernel(self) -> str:
@@ -174,10 +173,8 @@ class Problem:
         """Runs it on random data, and compares the result with float64."""
         arrays = self.arrays(np.random.default_rng(seed))
         plan = self._invocation(dict(arrays), device).plan()
-        seconds = device.time(lambda: self.run(arrays, device, codegen))
-        # A GPU's clock has also counted compiling and copying.
-        modelled = seconds if device.emulated else math.nan
-        return Checked(arrays, plan, float(self.error_on(arrays, device.arch)), modelled)
+        self.run(arrays, device, codegen)
+        return Checked(arrays, plan, float(self.error_on(arrays, device.arch)))
 
     def _invocation(self, arrays: dict[str, Any], device: Device | None) -> Invocation:
         return Invocation(operation(self.op), arrays, self.options(), device, self.config, "llvm")

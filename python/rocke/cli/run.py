@@ -4,7 +4,6 @@ import argparse
 import math
 import statistics
 import sys
-from functools import partial
 from pathlib import Path
 
 from rocke import devices, profiling
@@ -30,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         op.add_argument(
             "--profile",
             action="store_true",
-            help="on the emulator, add the cycle model's figures and write a timeline",
+            help="on the emulator, add the time model's figures and write a timeline",
         )
         op.add_argument(
             "--timeline",
@@ -46,19 +45,23 @@ def run(options: argparse.Namespace) -> int:
     device = devices.device(options.device)
     timeline = options.timeline or (_TIMELINE if options.profile else None)
     profiles: list[profiling.Profile] = []
-    check = partial(problem.check, device, options.seed, options.codegen)
+    results: list[Checked] = []
+
+    def check() -> float:
+        return device.time(
+            lambda: results.append(problem.check(device, options.seed, options.codegen))
+        )
+
     if timeline is None:
-        result = check()
+        seconds = check()
     elif device.emulated:
-        results: list[Checked] = []
-        profiles = profiling.profile(lambda: results.append(check()))
-        result = results[0]
+        profiles = profiling.profile(check)
+        seconds = sum(profile.seconds for profile in profiles)
         output.write_file(timeline, profiling.timeline(profiles).encode())
     else:
         options.usage_error(f"--profile needs the emulator, not {device.name}; add --device emu")
-    if device.emulated:
-        seconds = result.modelled_seconds
-    else:
+    (result,) = results
+    if not device.emulated:  # that time also counted compiling and copying
         seconds = _measure(problem, result.arrays, device, options.codegen)
     evidence = profiling.evidence(device)
     launches = result.plan.specs if options.explain else []

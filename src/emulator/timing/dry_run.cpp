@@ -21,6 +21,15 @@ uint64_t mix(uint64_t hash, const void* data, size_t bytes) {
   return hash * 31 + std::hash<std::string_view>{}({static_cast<const char*>(data), bytes});
 }
 
+void replace_zeros(Wave& wave, const Op& load) {
+  constexpr uint32_t kOrdinary = 0x3c3c3c3c;  // between 0.01 and 2 in every type of float
+  for (const RegisterRange& range : load.writes)
+    for (int reg = range.first; reg < range.end(); ++reg)
+      for (const int lane : EachLane{wave.exec()})
+        if (uint32_t& word = wave.v(reg)[lane]; word == 0)
+          word = kOrdinary & static_cast<uint32_t>(low_bits(8 * std::min<int>(load.bytes, 4)));
+}
+
 }  // namespace
 
 struct DryRun::Walker {
@@ -73,10 +82,11 @@ struct DryRun::Walker {
   std::map<uint64_t, uint64_t> tickets;    // how many it has taken, by address
 };
 
-DryRun::DryRun(const Dispatch& dispatch, uint64_t slots)
+DryRun::DryRun(const Dispatch& dispatch, uint64_t slots, const ArraySet& unwritten)
     : dispatch_(dispatch),
       program_(dispatch.program),
       slots_(slots),
+      unwritten_(unwritten),
       group_(dispatch, nullptr),
       walkers_(dispatch.waves()),
       run_ends_(program_.ops.size()),
@@ -256,7 +266,11 @@ void DryRun::execute(Walker& walker, const Op& op) {
   if (op.coherence.reads_atomically() && !op.coherence.updates)
     walker.polls = address == std::exchange(walker.polled_address, address) ? walker.polls + 1 : 0;
   if (op.memory == MemoryEffect::Atomic) return take_ticket(walker, op, address);
-  if (op.memory != MemoryEffect::Store) op.run(wave);
+  if (op.memory == MemoryEffect::Store) return;
+  op.run(wave);
+  if (unwritten_.empty() || !unwritten_.contains(dispatch_.array_start(address))) return;
+  reads_unwritten_ = true;
+  if (op.kind == InstructionClass::VectorMemory) replace_zeros(wave, op);
 }
 
 void DryRun::take_ticket(Walker& walker, const Op& op, uint64_t address) {

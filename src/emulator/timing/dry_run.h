@@ -13,14 +13,16 @@
 
 #include "emulator/timing/path.h"
 #include "emulator/timing/slice.h"
+#include "emulator/trace.h"
 #include "emulator/workgroup.h"
 
 namespace rocke::emu {
 
 class DryRun {
  public:
-  // `dispatch` has no sanitizer. `slots` workgroups run at once.
-  DryRun(const Dispatch& dispatch, uint64_t slots);
+  // `dispatch` has no sanitizer. `slots` workgroups run at once. Zeros in `unwritten`
+  // read as ordinary numbers, since a kernel may take a slow path for tiny ones.
+  DryRun(const Dispatch& dispatch, uint64_t slots, const ArraySet& unwritten);
   ~DryRun();
 
   struct Paths {
@@ -49,6 +51,7 @@ class DryRun {
   uint64_t effort() const { return effort_; }
   // Whether a path has depended on memory other than the kernel's arguments.
   bool reads_data() const { return reads_data_; }
+  bool reads_unwritten() const { return reads_unwritten_; }
   // The first instruction met that the emulator cannot run.
   const std::optional<KernelFault>& fault() const { return fault_; }
 
@@ -70,6 +73,7 @@ class DryRun {
   const Dispatch& dispatch_;
   const Program& program_;
   const uint64_t slots_;
+  const ArraySet& unwritten_;
   Workgroup group_;  // for its LDS
   std::vector<Walker> walkers_;
   std::vector<uint32_t> run_ends_;  // for each op, the first from there on that ends a run
@@ -81,7 +85,7 @@ class DryRun {
   const Watch* watch_ = nullptr;
   uint64_t workgroup_ = 0, effort_ = 0;
   std::map<uint64_t, std::map<uint64_t, uint64_t>> arrivals_;  // by address and workgroup
-  bool reads_data_ = false;
+  bool reads_data_ = false, reads_unwritten_ = false;
   std::optional<KernelFault> fault_;
 };
 

@@ -44,12 +44,12 @@ PathCosts issue_costs(const Program& program) {
 
 class Survey {
  public:
-  Survey(const Dispatch& dispatch, LaunchTrace& trace)
+  Survey(const Dispatch& dispatch, LaunchTrace& trace, const ArraySet& unwritten)
       : dispatch_(dispatch),
         program_(dispatch.program),
         trace_(trace),
         slots_(std::min<uint64_t>(dispatch.workgroups, trace.gpu.units * trace.resident)),
-        run_(dispatch, slots_),
+        run_(dispatch, slots_, unwritten),
         arrays_(dispatch),
         issue_(issue_costs(program_)),
         by_a_wave_(program_.ops.size()) {}
@@ -59,8 +59,13 @@ class Survey {
     auto fault = run_.fault();
     record_longest();
     watch_traffic();
+    trace_.unfinished_inputs = run_.reads_unwritten();
     return fault;
   }
+
+  bool reads_data() const { return run_.reads_data(); }
+  // What the longest workgroup writes to.
+  const ArraySet& outputs() const { return outputs_; }
 
  private:
   // Steps of the golden ratio spread any number of samples evenly, also over the dies.
@@ -118,6 +123,12 @@ class Survey {
                              std::span(addresses.lds).first(addresses.lds_count));
   }
 
+  void note_output(Wave& wave, const Op& op) {
+    Addresses addresses;
+    op.locate(wave, addresses);
+    if (addresses.global_count > 0) outputs_.insert(dispatch_.array_start(addresses.global[0]));
+  }
+
   void record_longest() {
     FirstCache cache;
     FirstCache::Requests requests;
@@ -130,6 +141,8 @@ class Survey {
       } else if (op.locate && has_addresses) {
         cache.access(wave, op, arrays_, requests);
         step.l2_bytes = static_cast<uint16_t>(requests.bytes);
+        if (op.memory == MemoryEffect::Store || op.memory == MemoryEffect::Atomic)
+          note_output(wave, op);
       } else if (op.kind == InstructionClass::VectorMemory) {
         step.l2_bytes = static_cast<uint16_t>(step.active_lanes * op.bytes);
       }
@@ -198,22 +211,26 @@ class Survey {
   const PathCosts issue_;
   std::vector<double> by_a_wave_;  // the most that a wave of the longest executes each op
   uint64_t longest_ = 0;
+  ArraySet outputs_;
 };
 
-// Its inputs may be unfinished, so it may stray or wait for ever, and that is no finding.
-void run_if_small(Dispatch& dispatch, std::span<const double> executed) {
-  constexpr uint64_t kMostInstructions = 2'000'000;
+// Returns whether it ran. A launch whose path depends on its data, as a sort's does, is the
+// likelier to plan the work of the next. Its inputs may be unfinished, so it may stray or wait for
+// ever, and that is no finding.
+bool run_if_small(Dispatch& dispatch, std::span<const double> executed, bool reads_data) {
   for (const Op& op : dispatch.program.ops)
-    if (op.kind == InstructionClass::Matrix && executed[op.index] > 0) return;
-  if (std::reduce(executed.begin(), executed.end()) > kMostInstructions) return;
+    if (op.kind == InstructionClass::Matrix && executed[op.index] > 0) return false;
+  const uint64_t most = reads_data ? 32'000'000 : 2'000'000;
+  if (std::reduce(executed.begin(), executed.end()) > static_cast<double>(most)) return false;
   dispatch.options.warn = fault_kinds("all");
-  dispatch.options.max_instructions = 2 * kMostInstructions;
+  dispatch.options.max_instructions = 2 * most;
   run_dispatch(dispatch, {}, [](std::span<const KernelWarning>) {});
+  return true;
 }
 
 }  // namespace
 
-LaunchTrace survey_launch(Dispatch dispatch, LaunchTrace trace, bool instead_of_launch) {
+LaunchTrace survey_launch(Dispatch dispatch, LaunchTrace trace, Recording& recording) {
   dispatch.options.sanitize = false;
   trace.grid = dispatch.grid;
   trace.block = dispatch.block;
@@ -226,9 +243,19 @@ LaunchTrace survey_launch(Dispatch dispatch, LaunchTrace trace, bool instead_of_
       std::max<uint64_t>(std::min<uint64_t>(trace.occupancy.workgroups, share), 1));
   if (dispatch.workgroups == 0) return trace;
   const DefaultFloatEnvironment environment;
-  const std::optional<KernelFault> fault = Survey(dispatch, trace).run();
-  if (instead_of_launch && fault) throw KernelFault(*fault);
-  if (instead_of_launch) run_if_small(dispatch, trace.executed);
+  ArraySet& unwritten = *recording.unwritten;
+  Survey survey(dispatch, trace, unwritten);
+  const std::optional<KernelFault> fault = survey.run();
+  if (recording.partial && fault) throw KernelFault(*fault);
+  const bool runs =
+      !recording.partial || run_if_small(dispatch, trace.executed, survey.reads_data());
+  for (const uint64_t array : survey.outputs()) {
+    if (runs && !trace.unfinished_inputs) {
+      unwritten.erase(array);
+    } else if (array != 0) {
+      unwritten.insert(array);
+    }
+  }
   return trace;
 }
 

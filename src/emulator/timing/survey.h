@@ -7,9 +7,9 @@
 
 namespace rocke::emu {
 
-// Completes `trace`, whose kernel, program and GPU are given. With `instead_of_launch`, what the
+// Completes `trace`, whose kernel, program and GPU are given. If the recording is partial, what the
 // emulator cannot run is a KernelFault here, and a small launch with no matrix instruction is run
 // unchecked, since it may be one that plans the work of the next.
-LaunchTrace survey_launch(Dispatch dispatch, LaunchTrace trace, bool instead_of_launch);
+LaunchTrace survey_launch(Dispatch dispatch, LaunchTrace trace, Recording& recording);
 
 }  // namespace rocke::emu

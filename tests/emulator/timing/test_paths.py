@@ -1,6 +1,7 @@
 """The time model follows a wave's path without running it: at any length, and past its waits."""
 
 import json
+from random import Random
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from pytest import approx
 import rocke
 from emulator.cycle.modelling import ADD, BRANCH, advance, launcher, looped, mfmas, model
 from rocke import ops
+from rocke.catalogue import families
+from rocke.catalogue.moe import FusedMoe
 
 FLOPS = 2 * 16**3  # of one of `mfmas`
 
@@ -194,3 +197,55 @@ def test_causal_attention_is_counted_by_each_workgroups_own_length():
     assert flops(full) == approx(4 * 2 * 16 * 8192**2 * 128, rel=0.01)
     assert flops(causal) / flops(full) == approx(0.515, abs=0.02)
     assert 0.5 < causal.seconds / full.seconds < 0.62
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
+@pytest.mark.parametrize("family", families())
+def test_the_model_counts_the_instructions_that_a_launch_executes(family, arch):
+    """A budget shows the true count. A partial profile gives the time of a whole one."""
+    device = rocke.open_emulator(arch, sanitize=False)
+    problems = list(families()[family].selftest_problems(device))
+    for problem in Random(0).sample(problems, min(len(problems), 2)):
+
+        def run(on=device, problem=problem):
+            problem.run(problem.arrays(np.random.default_rng(0)), on)
+
+        whole, partial = rocke.profile(run), rocke.profile(run, partial=True)
+        assert [p.seconds for p in partial] == approx([p.seconds for p in whole], rel=0.02)
+        most = max(profile.instructions for profile in whole)
+        run(rocke.open_emulator(arch, sanitize=False, max_instructions=int(1.05 * most)))
+        with pytest.raises(rocke.KernelFault, match="budget"):
+            run(rocke.open_emulator(arch, sanitize=False, max_instructions=int(0.95 * most)))
+
+
+def profiles_of(problem, **options):
+    device = rocke.open_emulator("gfx942", sanitize=False)
+    arrays = problem.arrays(np.random.default_rng(0))
+    return rocke.profile(lambda: problem.run(arrays, device), **options)
+
+
+def test_results_that_a_partial_profile_left_out_do_not_look_tiny_and_it_says_so():
+    """A float16 layer of experts computes a token again if its results are tiny."""
+    problem = FusedMoe(tokens=20, experts=3, hidden=72, inner=40, dtype="f16")
+    (*before, partial), whole = profiles_of(problem, partial=True), profiles_of(problem)[-1]
+    assert partial.seconds == approx(whole.seconds, rel=1e-3)
+    assert partial.unfinished_inputs and "left out" in str(partial)
+    assert not any(profile.unfinished_inputs for profile in (*before, whole))
+
+
+def test_an_expert_with_no_tokens_stays_empty_in_a_workspace_with_unfinished_results():
+    problem = FusedMoe(tokens=4, experts=32, hidden=128, inner=64)
+    partial, whole = profiles_of(problem, partial=True), profiles_of(problem)
+    assert [p.instructions for p in partial] == [p.instructions for p in whole]
+    assert not any(profile.unfinished_inputs for profile in partial)
+
+
+@pytest.mark.parametrize(("adds", "finished"), [(10, True), (5_000_000, False)])
+def test_a_launch_says_if_the_one_that_planned_its_work_was_too_long_to_run(adds, finished):
+    data = np.zeros(4096, np.uint32)
+    store = "v_mov_b32 v1, 0\nv_mov_b32 v2, 100\nglobal_store_dword v1, v2, s[4:5]"
+    plan = launcher(looped(ADD, adds) + store, data=data)
+    count = "s_load_dword s22, s[4:5], 0\ns_waitcnt lgkmcnt(0)\ns_add_u32 s22, s22, 1"
+    work = launcher(count + looped(ADD, "s22"), data=data)
+    _, second = rocke.profile(lambda: (plan(), work()), partial=True)
+    assert (second.instructions > 400, second.unfinished_inputs) == (finished, not finished)
