@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 
 from rocke import _native
+from rocke.benchmark import _model_check, bench
+from rocke.catalogue import families, problem
+from rocke.emulator import emulated_arches
 
 
 @pytest.fixture
@@ -20,8 +23,8 @@ def command():
     environment = {k: v for k, v in os.environ.items() if k != "ROCKE_DEVICE"}
     environment["ROCKE_HIP_LIBRARY"] = str(library)
 
-    def run(*words):
-        words = [sys.executable, "-m", "rocke", *words]
+    def run(*words, program=("-m", "rocke")):
+        words = [sys.executable, *program, *words]
         return subprocess.run(words, env=environment, capture_output=True, text=True)
 
     return run
@@ -51,3 +54,42 @@ def test_a_gpu_without_kernels_is_named(command):
     result = command("run", "gemm", "--device", "hip:3")
     assert result.returncode == 1
     assert "gfx908" in result.stderr
+
+
+# The stand-in runs what it is given, so these are small. The second has too large a tile.
+SMALL_SELFTEST = """
+import sys
+from rocke import cli, timing
+from rocke.benchmark import _model_check
+from rocke.catalogue import gemm
+gemm.selftest_problems = lambda device: [gemm.Gemm(8, 8, 8)]
+timing._FLUSH_SHAPE = (2, 64)
+sizes = {"m": 64, "n": 64, "k": 256}
+_model_check.PROBLEMS = {"gemm": [("gemm", sizes), ("gemm", sizes | {"config": "tile=7x7x7"})]}
+sys.exit(cli.main(sys.argv[1:]))"""
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "model"),
+    [("hip:0", "gfx942", "MI300X"), ("hip:1", "gfx1201", "RX 9070 XT, uncalibrated")],
+)
+def test_selftest_gives_measured_beside_predicted_times(command, tmp_path, name, arch, model):
+    file = tmp_path / "report.json"
+    words = "selftest", "--device", name, "--only", "gemm", "-o", file
+    result = command(*words, program=("-c", SMALL_SELFTEST))
+    assert (result.returncode, result.stderr) == (0, "")
+    times = json.loads(file.read_text())["times"]
+    assert times["predicted"] == f"modelled for the {model}" and times["predicted"] in result.stdout
+    timed, refused = times["rows"]
+    expected = bench(problem("gemm", m=64, n=64, k=256), device=f"emu:{arch}").times["rocke"]
+    assert timed["predicted_seconds"] == pytest.approx(expected.seconds)
+    assert timed["measured_seconds"] == pytest.approx(1e-3)
+    assert f"1000.0 {expected.seconds * 1e6:10.1f}" in result.stdout
+    assert refused["failure"].startswith("ValueError") and "not timed" in result.stdout
+
+
+@pytest.mark.parametrize("arch", emulated_arches())
+def test_every_amd_target_can_plan_the_problems_that_selftest_times(arch):
+    problems = [each for family in families() for each in _model_check.problems_of(family)]
+    assert len(problems) == sum(map(len, _model_check.PROBLEMS.values()))
+    assert all(each.plan(arch).specs for each in problems)
