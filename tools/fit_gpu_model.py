@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from aiter_kernels import attention, attention_backward, gemm, timing
+from aiter_kernels import timing
 from aiter_kernels.timing import Constants, Seconds, SurveyedRun
+from check_aiter import measured_runs
 from rocke._workers import Workers
 
 ROOT = Path(__file__).parent.parent
@@ -60,7 +61,6 @@ def plot(runs: Sequence[SurveyedRun], predicted: Seconds) -> Figure:
 def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, help="a checkout of ROCm/aiter")
-    parser.add_argument("data", type=Path)
     parser.add_argument("-j", "--workers", type=int, default=2)
     parser.add_argument("--write", action="store_true", help="update the source and the plot")
     parser.add_argument(
@@ -74,20 +74,16 @@ def main(words: Sequence[str] | None = None) -> None:
     if options.surveys and options.surveys.exists():
         runs = pickle.loads(options.surveys.read_bytes())
     else:
-        measured = [
-            r
-            for m in (gemm, attention, attention_backward)
-            for r in m.measured_runs(options.checkout, options.data)
-        ]
         with Workers(options.workers) as workers:
-            runs = timing.survey_all(measured, workers)
+            runs = timing.survey_all(measured_runs(options.checkout), workers)
         if options.surveys:
             options.surveys.write_bytes(pickle.dumps(runs))
 
     constants = timing.fit(runs, timing.shipped_constants())
     print(*(f"{name} = {value:.4g}" for name, value in constants.items()), sep="\n")
     predicted = timing.cross_validate(runs, constants)
-    print(f"\nModelled, in {timing.FOLDS} folds.\n\n{timing.error_table(runs, predicted)}")
+    table = timing.error_table(timing.errors_of(runs, predicted))
+    print(f"\nModelled, in {timing.FOLDS} folds.\n\n{table}")
     if options.write:
         SOURCE.write_text(source_of(constants))
         PLOT.parent.mkdir(exist_ok=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 import rocke
 from aiter_kernels.arrays import read_only, unwritten
-from aiter_kernels.case import Case, Suite
+from aiter_kernels.case import Case, MeasuredRun, Suite
 from aiter_kernels.launch import in_slots, launch
 from rocke.catalogue._accuracy import worst_error
 
@@ -90,5 +90,17 @@ def _fatal_cases(checkout):
     yield right
 
 
-SUITE = Suite({"Scale": ("scale/*",)}, _cases)
+def _launch_on_zeros(file, grid, device):
+    x = np.zeros(64, np.float32)
+    launch(device, file, grid, 64, in_slots(x.copy(), x, 1.0))
+
+
+def _measured_runs(checkout):
+    """Their times follow no law that the model could fit."""
+    for grid, seconds in enumerate((1e-6, 1e-5, 1e-4, 1e-3, 1e-2), 1):
+        run = partial(_launch_on_zeros, checkout / "hsa/gfx942/scale/right.co", grid)
+        yield MeasuredRun("Scale", "gfx942", 304, f"grid {grid}", str(grid), seconds, run)
+
+
+SUITE = Suite({"Scale": ("scale/*",)}, _cases, _measured_runs)
 FATAL_SUITE = Suite(SUITE.objects, _fatal_cases)

@@ -84,6 +84,19 @@ def test_right_answers_pass_with_shipped_hazards_and_listed_findings(checkout):
     assert printed.count("by 3.0: 0.00 of the bound") == 3 and "by 0.5" not in printed
 
 
+def test_the_second_table_has_the_cross_validated_times_and_fails_past_the_limits(report):
+    assert "Modelled in 5 folds" in report
+    assert "| gfx942, 304 units | all | 5 |" in report
+    assert "| gfx942, 304 units | under 20 µs | 2 |" in report
+    assert "304 units, all: the median error is over 7%." in report.partition("Failures:")[2]
+
+
+def test_a_few_runs_are_timed_with_the_shipped_constants_and_not_judged(checkout):
+    status, printed = run(checkout, "--verbose", "--table", "times", "--only", "grid 2")
+    assert status == 0 and "with the shipped constants" in printed
+    assert "grid 2: 10.0 us measured" in printed and "Match NumPy" not in printed
+
+
 def test_a_case_that_ends_its_worker_fails_alone(checkout):
     status, printed = run(
         checkout, "--verbose", "--only", "right", suite=aiter_checkout.FATAL_SUITE
@@ -97,7 +110,8 @@ def test_a_case_that_ends_its_worker_fails_alone(checkout):
     "words, message",
     [
         (["--only", "("], "--only takes a regular expression"),
-        (["--only", "nothing"], "no case or code object"),
+        (["--only", "nothing"], "no case, timed run or code object"),
+        (["--table", "times", "--no-sanitize"], "has no effect"),
         (["--workers", "0"], "--workers takes 1 or more"),
     ],
 )

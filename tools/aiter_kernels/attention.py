@@ -10,9 +10,10 @@ import numpy as np
 
 from aiter_kernels.arrays import BF16, Array, fp8_of, read_only, unwritten, zeros
 from aiter_kernels.attention_findings import findings_of
-from aiter_kernels.attention_problem import Attention, Mask, Strides, measured_rows
+from aiter_kernels.attention_problem import Attention, Mask, Strides
 from aiter_kernels.case import ARCHES, Case, MeasuredRun, read_table
 from aiter_kernels.launch import Argument, in_slots, launch
+from aiter_kernels.published import attention_times
 from rocke.catalogue._accuracy import Real, real, worst_error
 from rocke.catalogue.attention import _sequences
 from rocke.devices import Device
@@ -161,15 +162,9 @@ def _launch_unfilled(file: Path, p: Attention, device: Device) -> None:
     launch_forward(device, file, p, [read_only(x) for x in inputs], out, lse)
 
 
-def measured_runs(checkout: Path, data: Path) -> Iterator[MeasuredRun]:
+def measured_runs(checkout: Path) -> Iterator[MeasuredRun]:
     """AITER's benchmark times one launch, which also writes the log-sum-exp."""
-    for row, p in measured_rows(data):
-        yield MeasuredRun(
-            "attention forward, causal" if p.mask else "attention forward",
-            row["gfx"],
-            int(row["cus"]),
-            str(p),
-            row["seqlen"],
-            float(row["forward_us"]) * 1e-6,
-            partial(_launch_unfilled, _timed_file(checkout, row["gfx"], p.mask), p),
-        )
+    for arch, units, p, seconds in attention_times(checkout, "forward"):
+        family = "attention forward, causal" if p.mask else "attention forward"
+        run = partial(_launch_unfilled, _timed_file(checkout, arch, p.mask), p)
+        yield MeasuredRun(family, arch, units, str(p), str(p.queries[0]), seconds, run)

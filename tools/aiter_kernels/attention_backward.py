@@ -20,9 +20,10 @@ import rocke
 from aiter_kernels.arrays import BF16, Array, read_only, unwritten, zeros
 from aiter_kernels.attention import TOWARD_ZERO
 from aiter_kernels.attention_findings import findings_of
-from aiter_kernels.attention_problem import WINDOW, Attention, Mask, Strides, measured_rows
+from aiter_kernels.attention_problem import WINDOW, Attention, Mask, Strides
 from aiter_kernels.case import ARCHES, Case, MeasuredRun, read_table
 from aiter_kernels.launch import Argument, in_slots, launch
+from aiter_kernels.published import attention_times
 from rocke.catalogue._accuracy import ULP, Real, real, worst_error
 from rocke.catalogue.attention import _sequences, attention
 from rocke.devices import Device
@@ -266,16 +267,11 @@ def _launch_unfilled(kernels: Kernels, p: Attention, device: Device) -> None:
     _launch_backward(lambda _: device, kernels, p, inputs, gradients)
 
 
-def measured_runs(checkout: Path, data: Path) -> Iterator[MeasuredRun]:
+def measured_runs(checkout: Path) -> Iterator[MeasuredRun]:
     """AITER's benchmark times neither the clearing of dq nor the sum of dk and dv over heads."""
-    for row, p in measured_rows(data):
-        for bits in (16, 32):
-            yield MeasuredRun(
-                "attention backward, causal" if p.mask else "attention backward",
-                row["gfx"],
-                int(row["cus"]),
-                f"{p}, {bits}-bit atomics",
-                row["seqlen"],
-                float(row[f"backward_atomic{bits}_us"]) * 1e-6,
-                partial(_launch_unfilled, _timed_kernels(checkout, row["gfx"], p.mask, bits), p),
-            )
+    for bits in (16, 32):
+        for arch, units, p, seconds in attention_times(checkout, f"backward, {bits}"):
+            family = "attention backward, causal" if p.mask else "attention backward"
+            run = partial(_launch_unfilled, _timed_kernels(checkout, arch, p.mask, bits), p)
+            problem = f"{p}, {bits}-bit atomics"
+            yield MeasuredRun(family, arch, units, problem, str(p.queries[0]), seconds, run)

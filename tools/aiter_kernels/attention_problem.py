@@ -1,16 +1,13 @@
 """What the forward and backward attention kernels share: problems, their arrays, and strides."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from aiter_kernels.arrays import Array, read_only
-from aiter_kernels.case import read_table
 
 # A window lets a query see this many keys before and after its own position.
 WINDOW = (70, 20)
@@ -99,12 +96,3 @@ class Strides(NamedTuple):
     def of(array: Array) -> "Strides":
         *batch, token, head, _ = array.strides
         return Strides(head, batch[0] if batch else 0, token)
-
-
-def measured_rows(data: Path) -> Iterator[tuple[dict[str, str], Attention]]:
-    """Each row of the table of times, with its problem."""
-    for row in read_table(data / "attention_bf16.csv"):
-        lengths = (int(row["seqlen"]),) * int(row["batch"])
-        heads, kv_heads, dim = (int(row[name]) for name in ("heads", "kv_heads", "dim"))
-        mask = Mask.TOP_LEFT if int(row["causal"]) else Mask.NONE
-        yield row, Attention(lengths, lengths, heads, kv_heads, dim, dim, mask)

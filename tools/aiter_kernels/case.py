@@ -27,16 +27,6 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Suite:
-    """What a module checks."""
-
-    # The files of each family, as patterns under hsa/ARCH in which * also matches a slash.
-    objects: Mapping[str, tuple[str, ...]]
-    # Every worker process lists the cases again, so arrays are made only when one is checked.
-    cases: Callable[[Path], Iterator[Case]]
-
-
-@dataclass(frozen=True)
 class MeasuredRun:
     """A time that AMD published, and the launches that it is the sum of."""
 
@@ -47,6 +37,17 @@ class MeasuredRun:
     group: str  # runs of one group are held out together: a weight's shape, or a length
     seconds: float
     launch: Callable[[Device], None]  # on arrays that are not filled
+
+
+@dataclass(frozen=True)
+class Suite:
+    """What a module checks."""
+
+    # The files of each family, as patterns under hsa/ARCH in which * also matches a slash.
+    objects: Mapping[str, tuple[str, ...]]
+    # Every worker process lists the cases again, so arrays are made only when one is checked.
+    cases: Callable[[Path], Iterator[Case]]
+    measured_runs: Callable[[Path], Iterator[MeasuredRun]] | None = None
 
 
 def read_table(path: Path) -> list[dict[str, str]]:

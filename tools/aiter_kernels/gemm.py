@@ -13,6 +13,7 @@ from aiter_kernels import gemm_launches as launches
 from aiter_kernels.arrays import Array, read_only, unwritten, zeros
 from aiter_kernels.case import ARCHES, Case, MeasuredRun, read_table
 from aiter_kernels.gemm_launches import BLOCK, MICRO_BLOCK, Kernel, Launcher, Product
+from aiter_kernels.published import tuned_gemms
 from rocke import quantize
 from rocke.catalogue._accuracy import ULP, Real, real, worst_error
 from rocke.devices import Device
@@ -38,13 +39,13 @@ _OLDER_INT8 = _Interface(_INT8.family, launches.launch_older_int8, 128)
 _OLDER_FP8 = _Interface(_FP8.family, launches.launch_older_block_fp8, 128)
 _FLATMM = _Interface(_FP8.family, launches.launch_flatmm, 128)
 
-# The tables under hsa/ARCH, by the name of their type among the measured runs.
-_TABLES = {
-    "bf16": (_BF16, "bf16gemm/bf16gemm_fp32bf16.csv"),
-    "int8_row": (_INT8, "i8gemm/i8gemm_bf16_perTokenI8.csv"),
-    "fp8_block": (_FP8, "fp8gemm_blockscale/fp8gemm_bf16_blockscale.csv"),
-    "mxfp4": (_MXFP4, "f4gemm/f4gemm_bf16_per1x32Fp4.csv"),
-}
+# The tables of kernels under hsa/ARCH.
+_TABLES = (
+    (_BF16, "bf16gemm/bf16gemm_fp32bf16.csv"),
+    (_INT8, "i8gemm/i8gemm_bf16_perTokenI8.csv"),
+    (_FP8, "fp8gemm_blockscale/fp8gemm_bf16_blockscale.csv"),
+    (_MXFP4, "f4gemm/f4gemm_bf16_per1x32Fp4.csv"),
+)
 
 OBJECTS = {
     _BF16.family: ("bf16gemm/*",),
@@ -63,18 +64,28 @@ def cases(checkout: Path) -> Iterator[Case]:
                 yield Case(interface.family, arch, kernel.file, str(p), check, findings, spoiled)
 
 
-def measured_runs(checkout: Path, data: Path) -> Iterator[MeasuredRun]:
-    """Each row of asm_gemm_runs.csv in the folder `data`, as AITER's tuners launched it."""
-    for row in read_table(data / "asm_gemm_runs.csv"):
-        interface, table = _TABLES[row["type"]]
-        kernel = _listed(checkout / "hsa" / row["gfx"] / table)[row["kernel"]]
-        m, n, k, split = (int(row[column]) for column in ("M", "N", "K", "split"))
+def measured_runs(checkout: Path) -> Iterator[MeasuredRun]:
+    """Each row of the tuner's tables that one of these kernels won, as the tuner launched it."""
+    kernels = {
+        (arch, symbol): (interface, kernel)
+        for arch in ARCHES
+        for interface, table in _TABLES
+        for symbol, kernel in _listed(checkout / "hsa" / arch / table).items()
+    }
+    for row in tuned_gemms(checkout):
+        if (found := kernels.get((row.get("gfx", ""), row["kernelName"]))) is None:
+            continue
+        interface, kernel = found
+        m, n, k, split = (int(row[column]) for column in ("M", "N", "K", "splitK"))
         split = 2**split if interface is _MXFP4 else split
         p = Product(kernel, m, n, k, split, a_padding=interface.a_padding)
+        p = replace(
+            p, bias=row.get("bias") == "True", f32_out=row.get("outdtype") == "torch.float32"
+        )
         yield MeasuredRun(
             family=interface.family,
             arch=row["gfx"],
-            compute_units=int(row["cus"]),
+            compute_units=int(row["cu_num"]),
             problem=f"{p}, {kernel.file.stem}",
             group=f"{n}x{k}",
             seconds=float(row["us"]) * 1e-6,
@@ -84,7 +95,7 @@ def measured_runs(checkout: Path, data: Path) -> Iterator[MeasuredRun]:
 
 def _kernels(folder: Path) -> Iterator[tuple[_Interface, Kernel]]:
     """Those of the tables, then those at the top of the folder, which no table lists."""
-    for interface, table in _TABLES.values():
+    for interface, table in _TABLES:
         yield from ((interface, kernel) for kernel in _listed(folder / table).values())
     # One of these can split K. But each part then clears a share of the tile and waits for no
     # other part, so the answer is right only while all of them run at once.

@@ -1,7 +1,8 @@
 """Fits the time model to the times that AMD measured, and tests it on runs that it has not seen."""
 
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from rocke import _native
 
 FOLDS = 5
 SHORT = 20e-6
+_ALL, _UNDER_SHORT = "all", f"under {SHORT * 1e6:.0f} µs"
 # A run that is further off than this counts by its distance and not by its square, since some of
 # the measurements are noise.
 _USUAL_ERROR = 0.05
@@ -42,6 +44,10 @@ def survey(run: MeasuredRun) -> SurveyedRun:
     workloads = [profile._launch.workload() for profile in profiles]
     card = f"{run.arch}, {run.compute_units} units"
     return SurveyedRun(run.family, card, run.problem, run.group, run.seconds, workloads)
+
+
+def label_of(run: MeasuredRun) -> str:
+    return f"{run.family}: {run.arch}, {run.problem}"
 
 
 def survey_all(runs: Sequence[MeasuredRun], workers: Executor) -> list[SurveyedRun]:
@@ -96,19 +102,43 @@ def cross_validate(runs: Sequence[SurveyedRun], start: Constants) -> Seconds:
     return seconds
 
 
-def error_table(runs: Sequence[SurveyedRun], predicted: Seconds) -> str:
-    """Markdown. An error is the distance from the measured time, as a part of that time."""
+@dataclass(frozen=True)
+class Errors:
+    """Of some runs on one GPU. An error is the distance from the measured time, as a part of it."""
+
+    card: str
+    runs: str
+    count: int
+    median: float
+    ninetieth: float
+    bias: float
+
+    def misses(self) -> Iterator[str]:
+        limits = {_ALL: 0.07, _UNDER_SHORT: 0.12}
+        most = 0.10 if self.runs.startswith("attention") else limits.get(self.runs, math.inf)
+        if not self.median <= most:
+            yield f"{self.card}, {self.runs}: the median error is over {most:.0%}."
+        if self.runs == _ALL and not self.ninetieth <= 0.20:
+            yield f"{self.card}: the 90th percentile of the errors is over 20%."
+
+
+def errors_of(runs: Sequence[SurveyedRun], predicted: Seconds) -> Iterator[Errors]:
     measured = np.array([run.seconds for run in runs])
     errors = predicted / measured - 1
     cards, families = np.array([(run.card, run.family) for run in runs]).T
-    rows = []
     for card in dict.fromkeys(sorted(cards, reverse=True)):
-        parts = {"all": measured > 0, f"under {SHORT * 1e6:.0f} µs": measured < SHORT}
-        parts |= {family: families == family for family in dict.fromkeys(families)}
+        parts = {_ALL: measured > 0, _UNDER_SHORT: measured < SHORT}
+        parts |= {family: families == family for family in sorted(set(families))}
         for name, chosen in parts.items():
             if (own := errors[chosen & (cards == card)]).size:
                 median, ninetieth = np.quantile(abs(own), [0.5, 0.9])
-                figures = f"{median:.1%}", f"{ninetieth:.1%}", f"{np.median(own):+.1%}"
-                rows.append([card, name, own.size, *figures])
+                yield Errors(card, name, own.size, median, ninetieth, np.median(own))
+
+
+def error_table(errors: Iterable[Errors]) -> str:
     head = ["GPU", "Runs", "Count", "Median error", "90th percentile", "Bias"]
+    rows = [
+        [e.card, e.runs, e.count, f"{e.median:.1%}", f"{e.ninetieth:.1%}", f"{e.bias:+.1%}"]
+        for e in errors
+    ]
     return markdown_table(head, rows, labels=2)
