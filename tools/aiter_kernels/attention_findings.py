@@ -23,7 +23,7 @@ _FINDINGS = (
     (
         r"gfx950/fmha_v3_fwd/fwd_hd\d+_fp8|fwd_hd128_(mxfp6|f6f4)",
         "missing-wait",
-        f"A product takes values from LDS after a wait that leaves them pending. {_READ_IN_FLIGHT}",
+        f"It uses registers after a wait that leaves their reads of LDS pending. {_READ_IN_FLIGHT}",
     ),
     (
         r"fwd_hd128_f4f4",
@@ -47,6 +47,11 @@ _FINDINGS = (
         "missing-wait",
         _READ_IN_FLIGHT,
     ),
+    (
+        r"gfx942/.*bwd_hd128_bf16_a16_rt[a-z]+_pddv",
+        "missing-wait",
+        f"{_READ_IN_FLIGHT} It also loads two arguments twice, with no wait between the loads.",
+    ),
     (r"gfx942/.*dq_convert", "missing-wait", "It stores what it read from LDS with no wait."),
     (r"_swa_", "out-of-bounds", "It reads past the ends of the log-sum-exp and the row sums."),
     (r"gfx950/.*bwd_hd128_.*causal", "race", _CLEARS_EARLY),
@@ -63,7 +68,7 @@ _FINDINGS = (
     (
         r"fmha_v4_fwd/fwd_hd128_(mx|f[46]f4)",
         "out-of-bounds",
-        "It reads the scales of a whole last tile, even where the tokens end sooner.",
+        "It reads scales past the last token, for the rest of its tile or for tiles after it.",
     ),
 )
 

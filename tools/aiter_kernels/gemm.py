@@ -146,7 +146,8 @@ def _findings(interface: _Interface, p: Product) -> Iterator[tuple[str, str]]:
     if interface is _MXFP4 and tile in ((160, 256), (192, 256), (224, 256)):
         yield "missing-wait", "It refills LDS after a barrier with its last reads still in flight."
     if interface is _MXFP4 and not p.kernel.shuffled:
-        yield "out-of-bounds", "It writes whole tiles of 256 rows, where AITER allocates by 32."
+        rows = "It writes whole tiles of 256 rows, where AITER allocates by 32."
+        yield "out-of-bounds", f"{rows} If its tile does not divide N, it also reads past b."
     if _spills_into_next_row(interface, p):
         yield "race", "If its tile does not divide N, it writes into the next row of the result."
     if interface in (_OLDER_INT8, _FLATMM):

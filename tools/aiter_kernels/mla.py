@@ -50,18 +50,19 @@ _LEFT_OUT = "mla_a8w8_qh32_qseqlen4_gqaratio32_msk0.co"
 _SPOILED = "950/mla_a8w8_(qh16_qseqlen4.*v3_ps|qh64_qseqlen4)"
 _FINDINGS = {
     "a8w8_(?!qh128|.*_(v1|nm)$)|a16w16_qh(16_qseqlen4|32|64|8_qseqlen2)|16mx4|vh128": {
-        "race": "A wave overwrites LDS that another reads, with no barrier between them."
+        "race": "A wave writes LDS that another reads or writes, with no barrier between them."
     },
     "(?<!_v1)$": {
-        "missing-wait": "It uses a loaded register, or passes a barrier that guards LDS, before "
-        "its waits cover the earlier access."
+        "missing-wait": "It uses a register or LDS that it loads, or passes a barrier that guards "
+        "LDS, before its waits cover the earlier access."
     },
     "a16w16_(qh16_m|.*subQ128|causal)|mx1_": {
         "missing-wait": "It loads its page table a step ahead, and no wait covers that load."
     },
     _SPOILED: {
         "missing-wait": "A product needs the old value of registers that it has just begun to "
-        "load from LDS. The emulator loads at once, so 64 columns of the output are wrong."
+        "load from LDS. The emulator loads at once, so 64 columns of the output are wrong. "
+        "It also uses its page table before a wait covers that load."
     },
     "950/.*qh16_qseqlen1_gqaratio16(_msk0)?$": {
         "race": "A wave overwrites LDS that another reads, and all waves store the log-sum-exp, "

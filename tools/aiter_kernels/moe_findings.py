@@ -22,7 +22,7 @@ _FUSED = (
     (
         f"{_LOST_OUTPUT}|{_SORTED_MXFP4}|pertokenFp8_g1u1_vs_(silu|gelu)_1tg_32x(?!128)"
         "|pertokenFp8_g1u1_silu_vs|atm_opt|(?i:int8).*smf|int8_g1u0$|blockscaleBf16_g1u1_ps"
-        "|blockscale.*(32x|subGU_)(256|384)",
+        "|blockscale.*(32x|subGU_)(256|384)|a16.*1tg_16x128_pf3",
         "missing-wait",
         "It reads results from LDS and adds them to the output without waiting for the reads.",
     ),
