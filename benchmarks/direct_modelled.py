@@ -1,6 +1,6 @@
-"""The direct code generator beside LLVM's, in the cycle model. No GPU is needed.
+"""The direct code generator beside LLVM's, in the time model. No GPU is needed.
 
-The status is 1 if direct code takes more cycles for any launch, or if a 16-bit 256x256 GEMM keeps
+The status is 1 if direct code takes longer for any launch, or if a 16-bit 256x256 GEMM keeps
 the matrix unit busy less than 97% of the time.
 """
 
@@ -55,12 +55,9 @@ def fp8(arch: str) -> Cases:
 
 
 def attention(arch: str) -> Cases:
-    random = np.random.default_rng(0)
     for name, dtype in (("f16", np.float16), ("bf16", ml_dtypes.bfloat16)):
         for dim in (64, 128):
             q, k, v, out = (np.zeros((64, n, 1, dim), dtype) for n in (4096, 1024, 1024, 4096))
-            for x in (q, k, v):  # how often the sums are rescaled depends on the data
-                x[0] = random.standard_normal(x.shape[1:], np.float32)
             run = partial(rocke.ops.attention, q, k, v, out=out, device=f"emu:{arch}")
             for config in best_configs(run, 1):
                 yield f"attention {name} D={dim} {config.split()[0]}", partial(run, config=config)
@@ -80,7 +77,8 @@ def main() -> int:
     parser.add_argument("--only", choices=KINDS, action="append")
     options = parser.parse_args()
 
-    print("modelled: cycles of the launch, matrix-unit use in the main loop, VGPRs, spills")
+    print("modelled: us of the launch, matrix-unit use in the main loop, VGPRs, spills")
+    print("The times of gfx1151 and gfx1201 are uncalibrated.")
     print(f"{'':47}{'LLVM':^30}{'direct':^30}")
     met = True
     for kind in options.only or KINDS:
@@ -88,9 +86,9 @@ def main() -> int:
         for arch in options.arch or ARCHES:
             for label, run in KINDS[kind](arch):
                 llvm, direct = model(run, "llvm"), model(run, "direct")
-                ratios.append(direct.cycles / llvm.cycles)
+                ratios.append(direct.seconds / llvm.seconds)
                 cells = " ".join(
-                    f"{p.cycles:11.0f} {p.loop.matrix_use:7.1%} {p.vgprs:4} {p.spills:4}"
+                    f"{p.seconds * 1e6:11.1f} {p.loop.matrix_use:7.1%} {p.vgprs:4} {p.spills:4}"
                     for p in (llvm, direct)
                 )
                 print(f"{arch:8}{label:39}{cells}  {ratios[-1]:.3f}", flush=True)

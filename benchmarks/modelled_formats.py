@@ -1,4 +1,4 @@
-"""The dispatcher's kernels for narrow formats at 8192x8192x4096, in the cycle model.
+"""The dispatcher's kernels for narrow formats at 8192x8192x4096, in the time model.
 
 No GPU is needed. The status is 1 if one spills, or uses the matrix unit less than 90% of the time.
 """
@@ -8,6 +8,7 @@ import sys
 
 import ml_dtypes
 import numpy as np
+from modelled_rows import HEADING, row
 
 import rocke
 
@@ -17,7 +18,7 @@ CASES = ("gfx942:fp8", "gfx950:fp8", "gfx950:mxfp4")
 
 
 def model(arch, kind, config=None):
-    """The model does not depend on the values, and only one workgroup runs."""
+    """The model does not depend on the values."""
     fp8 = ml_dtypes.float8_e4m3fnuz if arch == "gfx942" else ml_dtypes.float8_e4m3fn
     dtype, depth = (np.uint8, K // 2) if kind == "mxfp4" else (fp8, K)
     a, b = np.zeros((M, depth), dtype), np.zeros((N, depth), dtype).T
@@ -35,13 +36,11 @@ def main():
     parser.add_argument("--config", help="in place of the dispatcher's")
     options = parser.parse_args()
     met = True
-    print("modelled         use  cycles conflicts VGPRs spills")
+    print(f"modelled      {HEADING}")
     for case in options.cases:
         profile, config = model(*case.split(":"), options.config)
-        loop = profile.loop
-        figures = f"{loop.matrix_use:6.1%} {loop.cycles:7.0f} {loop.bank_conflicts:9.0f}"
-        print(f"{case:13} {figures} {profile.vgprs:5} {profile.spills:6}  {config}", flush=True)
-        met = met and loop.matrix_use >= TARGET_USE and profile.spills == 0
+        print(f"{case:13} {row(profile, 2 * M * N * K)}  {config}", flush=True)
+        met = met and profile.loop.matrix_use >= TARGET_USE and profile.spills == 0
     return 0 if met else 1
 
 

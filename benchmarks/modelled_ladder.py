@@ -1,4 +1,4 @@
-"""Checks the cycle model against what others measured on AMD GPUs. No GPU is needed.
+"""Checks the time model against what others measured on AMD GPUs. No GPU is needed.
 
 On gfx950 it must rank five ways to build a GEMM as the published ladders do. On gfx942 it must put
 an unscheduled loop of four waves within 10 points of the published 70% matrix-unit use. The status
@@ -10,7 +10,9 @@ import sys
 from itertools import pairwise
 
 import numpy as np
-from modelled_gemm import K, M, N, model_rocke, model_triton, operands
+from modelled_gemm import FLOPS, ORDERS, K, M, N, model_rocke, operands
+from modelled_rows import HEADING, row
+from triton_modelled import model_matmul
 
 import rocke
 
@@ -32,7 +34,7 @@ LADDER = [
 UNSCHEDULED = """B R4 M1 R4 M3 B M1 R3 M1 V3 W1 V1 W2 V0 W1 G2 M1 G2 W4 M1 G4 M23 R1 M1 R1 M46
                  R1 M1 R1 M1 R1 B W4 G3 W4 G5 M72 R3 M7 R3 M65 R3 M12 R3 M10 R3 M2 R1 M8"""
 PUBLISHED_USE = 0.70
-HEADING = "   use  cycles conflicts spills  published"
+LOOP_FLOPS = 304 * 32 * 2 * 256 * 256 * 64  # of its workgroups and steps below
 
 INSTRUCTIONS = {
     "M": "v_mfma_f32_16x16x16_f16 a[0:3], v[2:3], v[4:5], a[0:3]\n",
@@ -107,20 +109,18 @@ def model_published_loop():
     return model_assembly(KERNEL.replace("BODY", body), "gfx942", "loop", **launch)
 
 
-def show(label, profile, published):
-    loop = profile.loop
-    figures = f"{loop.matrix_use:6.1%} {loop.cycles:7.0f} {loop.bank_conflicts:9.0f}"
-    print(f"  {label:<32}{figures} {profile.spills:6}  {published}", flush=True)
-    return loop.matrix_use
+def show(label, profile, published, flops=FLOPS):
+    print(f"  {label:<32}{row(profile, flops)}  {published}", flush=True)
+    return profile
 
 
 def climb_ladder(title, common):
-    print(f"{title:<34}{HEADING} TFLOP/s")
-    uses = [show("naive", model_naive(f"{common} {PLAINEST}"), "525, 590")]
+    print(f"{title:<34}{HEADING}  published TFLOP/s")
+    steps = [show("naive", model_naive(f"{common} {PLAINEST}"), "525, 590")]
     for label, config, published in LADDER:
-        uses.append(show(label, model_rocke("gfx950", f"{common} {config}"), published))
+        steps.append(show(label, model_rocke("gfx950", f"{common} {config}"), published))
     show("(naive, loading a step ahead)", model_rocke("gfx950", f"{common} {PLAINEST}"), "none")
-    ordered = all(lower < higher for lower, higher in pairwise(uses))
+    ordered = all(lower.seconds > higher.seconds for lower, higher in pairwise(steps))
     print(f"  the order is {'' if ordered else 'NOT '}the published one\n")
     return ordered
 
@@ -132,14 +132,15 @@ def main():
     ordered = climb_ladder("gfx950, reads in one order", f"{TILE} interleave=yes")
     climb_ladder("gfx950, reads in LLVM's order", TILE)
 
-    print(f"{'gfx942':<34}{HEADING} use")
+    print(f"{'gfx942':<34}{HEADING}  published use")
     # The published kernel is in Triton's Gluon dialect. These options give Triton's own its shape.
     options = {"num_warps": 4, "num_stages": 2, "matrix_instr_nonkdim": 16, "kpack": 2}
-    uses = [
-        show("the published unscheduled loop", model_published_loop(), "69.7%"),
-        show("Triton's four waves", model_triton("gfx942", (256, 256, 64), **options), "69.7%"),
+    triton = model_matmul("gfx942", ((256, 256, 64), options), operands(), ORDERS[0])
+    loops = [
+        show("the published unscheduled loop", model_published_loop(), "69.7%", LOOP_FLOPS).loop,
+        show("Triton's four waves", triton, "69.7%").loop,
     ]
-    close = all(abs(use - PUBLISHED_USE) <= 0.10 for use in uses)
+    close = all(abs(loop.matrix_use - PUBLISHED_USE) <= 0.10 for loop in loops)
     print(f"  they are {'' if close else 'NOT '}both within 10 points")
     four_waves = "tile=256x256x64 waves=2x2 atom=16x16x16 store=direct schedule=single stages=1"
     show("(rocke's four waves)", model_rocke("gfx942", four_waves), "none")
