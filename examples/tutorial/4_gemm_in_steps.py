@@ -1,4 +1,4 @@
-"""A GEMM from naive to fast, with the cycle model's profile after each step."""
+"""A GEMM from naive to fast, with the time model's profile after each step."""
 
 from functools import partial
 
