@@ -1,8 +1,8 @@
 """rocke's GEMM beside Triton's best, in the time model. No GPU is needed.
 
 Triton is cross-compiled over a grid of configurations, and its best is the quickest. The status is
-1 if rocke's 256x256 tile has a bank conflict in its main loop or uses the matrix unit less than 95% of
-the time.
+1 if rocke's 256x256 tile has a bank conflict in its main loop or uses the matrix unit less than
+95% of the time.
 """
 
 import argparse

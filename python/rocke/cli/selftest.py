@@ -95,7 +95,7 @@ def _time(
     save: Callable[[], None],
     progress: TextIO,
 ) -> None:
-    """Adds times to the report. They check the model and not the card, so they never fail the test."""
+    """Adds times to the report. They check the model, so they never fail the test."""
     from rocke.benchmark import _model_check  # it is slow to import
 
     rows: list[dict[str, Any]] = []
