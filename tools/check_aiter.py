@@ -10,7 +10,6 @@ answer, and then a right answer is the failure.
 """
 
 import argparse
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -23,6 +22,7 @@ from aiter_kernels import (
     attention_backward,
     attention_mixed,
     checking,
+    command_line,
     gemm,
     mla,
     moe,
@@ -62,8 +62,7 @@ def label_of(case: Case, checkout: Path) -> str:
 
 
 def parse(words: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkout", type=Path, help="a checkout of ROCm/aiter")
+    parser = command_line.parser_for(__doc__)
     parser.add_argument(
         "--only",
         default="",
@@ -72,29 +71,30 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
         "timed run's 'FAMILY: ARCH, PROBLEM'. Those runs are timed with the shipped constants.",
     )
     parser.add_argument("--table", choices=("answers", "times"), help="by default, both")
-    cores = len(os.sched_getaffinity(0))
-    parser.add_argument("-j", "--workers", type=int, default=cores, help="by default, one a core")
     parser.add_argument(
         "-v", "--verbose", action="store_true", help="print a line for each case and each run"
     )
     parser.add_argument("--no-sanitize", action="store_true", help="check only the answers")
-    options = parser.parse_args(words)
-    for arch in ARCHES:
-        if not (options.checkout / "hsa" / arch).is_dir():
-            parser.error(f"{options.checkout} is no checkout of ROCm/aiter: it has no hsa/{arch}.")
+    options = command_line.parse(parser, words)
     if options.no_sanitize and options.table == "times":
         parser.error("--no-sanitize has no effect with --table times.")
-    if options.workers < 1:
-        parser.error(f"--workers takes 1 or more, but was given {options.workers}.")
     try:
-        options.only = re.compile(options.only)
+        options.only = re.compile(options.only, re.IGNORECASE)
     except re.error as error:
         parser.error(f"--only takes a regular expression, but {options.only!r} has: {error}.")
     return options
 
 
 def measured_runs(checkout: Path, suites: Sequence[Suite] = SUITES) -> list[MeasuredRun]:
-    return [run for each in suites if each.measured_runs for run in each.measured_runs(checkout)]
+    """A table that has gone or changed must not leave the model judged by the others alone."""
+    runs = []
+    for suite in suites:
+        if suite.measured_runs is None:
+            continue
+        if not (own := list(suite.measured_runs(checkout))):
+            sys.exit(f"{checkout} has no measured time of {' or '.join(suite.objects)}.")
+        runs += own
+    return runs
 
 
 def check_answers(
@@ -170,7 +170,7 @@ def check_times(
 def main(words: Sequence[str] | None = None, suites: Sequence[Suite] = SUITES) -> int:
     options = parse(words)
     tables = {"answers": check_answers, "times": check_times}
-    with Workers(options.workers) as workers:
+    with command_line.whole_checkout(), Workers(options.workers) as workers:
         found = [
             check(options, suites, workers)
             for name, check in tables.items()

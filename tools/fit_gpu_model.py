@@ -4,7 +4,6 @@ It prints the constants and their cross-validated error. With --write it also pu
 source, and draws the manual's plot.
 """
 
-import argparse
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from aiter_kernels import timing
+from aiter_kernels import command_line, timing
 from aiter_kernels.timing import Constants, Seconds, SurveyedRun
 from check_aiter import measured_runs
 from rocke._workers import Workers
@@ -59,9 +58,7 @@ def plot(runs: Sequence[SurveyedRun], predicted: Seconds) -> Figure:
 
 
 def main(words: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkout", type=Path, help="a checkout of ROCm/aiter")
-    parser.add_argument("-j", "--workers", type=int, default=2)
+    parser = command_line.parser_for(__doc__)
     parser.add_argument("--write", action="store_true", help="update the source and the plot")
     parser.add_argument(
         "--surveys",
@@ -69,12 +66,12 @@ def main(words: Sequence[str] | None = None) -> None:
         metavar="FILE",
         help="keeps what was learned of the launches, for as long as only prediction.cpp changes",
     )
-    options = parser.parse_args(words)
+    options = command_line.parse(parser, words)
 
     if options.surveys and options.surveys.exists():
         runs = pickle.loads(options.surveys.read_bytes())
     else:
-        with Workers(options.workers) as workers:
+        with command_line.whole_checkout(), Workers(options.workers) as workers:
             runs = timing.survey_all(measured_runs(options.checkout), workers)
         if options.surveys:
             options.surveys.write_bytes(pickle.dumps(runs))

@@ -50,8 +50,14 @@ STEPS = {
 if __name__ == "__main__":
     random = np.random.default_rng(0)
     a, b = (random.standard_normal((256, 1024), np.float32).astype(np.float16) for _ in range(2))
+    large = np.zeros((4096, 4096), np.float16)
     for title, (kernel, constants) in STEPS.items():
         c = np.full((256, 256), np.nan, np.float16)
-        (profile,) = rocke.profile(partial(kernel, a, b.T, c, **constants, device="emu:gfx950"))
+        launch = partial(kernel, **constants, device="emu:gfx950")
+        launch(a, b.T, c)
         assert rocke.reference.gemm_error(c, a, b.T) <= 1
+        # A problem that fills the GPU is modelled without being run.
+        (profile,) = rocke.profile(
+            partial(launch, large, large.copy().T, large.copy()), partial=True
+        )
         print(f"\n== {title}\n{profile}")

@@ -67,7 +67,7 @@ def open_emulator(
     strict: make faults even of the hazards that AMD's own kernels have. By default they are
         warnings, unless ROCKE_STRICT is 1.
     warn: kinds of finding, or "all", that give a KernelWarning and let the launch go on.
-    compute_units: from 1 to 4096; by default as many as the GPU's largest product has.
+    compute_units: from 1 to 4096; by default as many as the card has, or the GPU's largest.
     """
     if isinstance(warn, str):
         warn = [warn]
@@ -76,15 +76,15 @@ def open_emulator(
     units = _native.MOST_COMPUTE_UNITS
     return _native.open_emulator(
         _text("arch", arch),
-        bool(sanitize),
+        _flag("sanitize", sanitize),
         None if seed is None else _count("seed", seed, 0, 2**64 - 1),
-        bool(exact),
+        _flag("exact", exact),
         0
         if max_instructions is None
         else _count("max_instructions", max_instructions, 1, 2**64 - 1),
         0 if threads is None else _count("threads", threads, 1, 4095),
-        None if check_scalar_offset is None else bool(check_scalar_offset),
-        None if strict is None else bool(strict),
+        None if check_scalar_offset is None else _flag("check_scalar_offset", check_scalar_offset),
+        None if strict is None else _flag("strict", strict),
         [_text("a kind in warn", kind) for kind in warn],
         0 if compute_units is None else _count("compute_units", compute_units, 1, units),
     )
@@ -101,6 +101,12 @@ def assemble(text: str, arch: str, *, passes: Iterable[str] | None = None) -> by
     if passes is not None and list(passes):
         raise ValueError("passes run only on machine IR, which starts with `kernel NAME`.")
     return _native.assemble(text, _text("arch", arch))
+
+
+def _flag(name: str, value: object) -> bool:
+    if value not in (False, True):
+        raise TypeError(f"{name} is True or False, not {value!r}.")
+    return bool(value)
 
 
 def _text(name: str, value: object) -> str:

@@ -86,6 +86,13 @@ class Profile:
     loop: LoopProfile | None  # None if no loop ran twice
     _launch: _native.ModelledLaunch = field(repr=False, compare=False)
 
+    @property
+    def doubt(self) -> str | None:
+        """Why this partial profile may be far off."""
+        if self.lower_bound:
+            return "it runs longer than the model follows"
+        return "its work depends on results that were left out" if self.unfinished_inputs else None
+
     def loop_at(self, latency: int) -> LoopProfile | None:
         """`loop`, had a load that misses L1 taken this many cycles."""
         if not 1 <= operator.index(latency) <= 1_000_000:
@@ -118,8 +125,8 @@ class Profile:
             ("bound by", f"{self.bound}; busy: {', '.join(busy) or 'nothing'}"),
             ("memory", f"{moved}, {self.latency} cycles of latency"),
         ]
-        if self.unfinished_inputs:
-            rows.append(("caution", "its work depends on results that this profile left out"))
+        if self.doubt:
+            rows.append(("caution", self.doubt))
         loop = self.loop
         if loop is None:
             return [*rows, ("main loop", "none that ran twice")]
@@ -142,11 +149,14 @@ class Profile:
 def profile(work: Callable[[], object], *, partial: bool = False) -> list[Profile]:
     """Calls work(), and models each launch that it makes on an emulator from this thread.
 
-    With `partial`, launches are modelled and not run. That takes about a second at any size, and
-    leaves the outputs unfinished.
+    With `partial`, launches are modelled and not run, apart from small ones with no matrix
+    instruction, which run unchecked. That takes about a second at any size, and leaves the outputs
+    unfinished.
     """
     if not callable(work):
         raise TypeError(f"profile takes a function that launches kernels, not {type(work)}.")
+    if not isinstance(partial, bool):
+        raise TypeError(f"partial is True or False, not {partial!r}.")
     launches = _native.profile_launches(work, partial)
     if not launches:
         raise ValueError(

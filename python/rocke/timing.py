@@ -26,9 +26,8 @@ def _flusher(device: Device) -> Call:
 
 def seconds(device: Device, call: Call, flush: bool = True) -> float:
     """One call's time on a GPU, without the host's. With `flush`, the caches hold nothing of it."""
-    if (
-        device.emulated
-    ):  # its model starts each launch cold, and _flusher would keep the device for ever
+    # The model starts each launch cold, and _flusher would keep an emulator for ever.
+    if device.emulated:
         return device.time(call)
     _flusher(device)()
     if not flush:

@@ -7,6 +7,7 @@
 
 #include "analysis/json.h"
 #include "analysis/loops.h"
+#include "emulator/timing/recording.h"
 
 namespace rocke::analysis {
 namespace {

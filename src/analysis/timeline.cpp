@@ -91,8 +91,8 @@ std::string to_timeline(std::span<const Profile* const> profiles) {
     const emu::UnitSchedule& schedule = profile->schedule;
     const Cycle cut = find_cut(schedule, kMostInstructions / profiles.size());
     for (int simd = 0; simd < emu::kSimds; ++simd) {
-      writer.name_process(++process,
-                          format("SIMD {}, modelled: {}", simd, profile->trace.kernel.name));
+      writer.name_process(++process, format("SIMD {}, {}: {}", simd, profile->trace.gpu.evidence(),
+                                            profile->trace.kernel.name));
       writer.name_track(process, kMatrixTrack, "matrix unit");
       int track = kFirstWaveTrack;
       for (const emu::WaveSchedule& wave : schedule.waves)

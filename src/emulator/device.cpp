@@ -9,7 +9,7 @@
 #include "emulator/dispatch.h"
 #include "emulator/emulator.h"
 #include "emulator/timing/launch_model.h"
-#include "emulator/timing/survey.h"
+#include "emulator/timing/recording.h"
 #include "emulator/wave.h"
 #include "support/system.h"
 #include "support/text.h"
@@ -61,11 +61,11 @@ class Block {
 
 class Emulator : public Device, public std::enable_shared_from_this<Emulator> {
  public:
-  Emulator(const Arch& arch, EmulatorOptions options)
+  Emulator(const Arch& arch, std::string_view name, EmulatorOptions options)
       : arch(arch),
         options(std::move(options)),
         info_{.kind = DeviceKind::Emulator,
-              .name = format("emu:{}", arch.name),
+              .name = format("emu:{}", name),
               .arch = std::string(arch.name),
               .product = format("emulated {}", arch.name),
               .compute_units = this->options.compute_units} {}
@@ -246,20 +246,16 @@ class EmulatedFunction : public Function {
       if (std::ranges::none_of(launch.host_memory, is_part)) memory.add(whole);
     }
 
-    const auto run = [&, &options = device.options] {
-      return run_dispatch(
-          dispatch, options.progress ? options.progress : ProgressCallback(default_progress.load()),
-          options.on_warnings ? options.on_warnings : WarningCallback(default_warnings.load()));
-    };
-    Recording* recording = Recording::innermost;
-    if (!recording) {
-      run();
-      return;
+    EmulatorOptions& options = dispatch.options;
+    if (!options.progress) options.progress = default_progress.load();
+    if (!options.on_warnings) options.on_warnings = default_warnings.load();
+    if (Recording* recording = Recording::innermost) {
+      const Gpu gpu = find_gpu(program_->arch, device.info().compute_units);
+      record_launch(dispatch, {kernel_, program_, gpu}, *recording);
+    } else {
+      InstructionCounts counts;
+      run_dispatch(dispatch, counts);
     }
-    const Gpu gpu = find_gpu(program_->arch, device.info().compute_units);
-    LaunchTrace trace = survey_launch(dispatch, {kernel_, program_, gpu}, *recording);
-    if (!recording->partial) trace.make_up_for_unseen(run());
-    recording->launches.push_back(std::move(trace));
   }
 
  private:
@@ -337,6 +333,13 @@ std::set<FaultKind> fault_kinds(std::string_view spelling) {
   return kinds;
 }
 
+std::string emulator_name(std::string_view spelling) {
+  const emu::Arch& arch = emu::find_emulated_arch(spelling);
+  const bool usual =
+      emu::units_of_card(spelling).value_or(arch.compute_units) == arch.compute_units;
+  return usual ? std::string(arch.name) : normalized(spelling);
+}
+
 std::shared_ptr<Device> open_emulator(std::string_view arch, const EmulatorOptions& options) {
   const emu::Arch& found = emu::find_emulated_arch(arch);
   if (options.exact && !found.has(emu::Trait::KnownRounding))
@@ -348,9 +351,10 @@ std::shared_ptr<Device> open_emulator(std::string_view arch, const EmulatorOptio
     fail("compute_units takes 1 to {}, but was given {}.", kMostComputeUnits,
          options.compute_units);
   EmulatorOptions settled = options;
-  if (settled.compute_units == 0) settled.compute_units = found.compute_units;
+  if (settled.compute_units == 0)
+    settled.compute_units = emu::units_of_card(arch).value_or(found.compute_units);
   if (!settled.strict) settled.strict = emu::strict_by_default();
-  return std::make_shared<emu::Emulator>(found, std::move(settled));
+  return std::make_shared<emu::Emulator>(found, emulator_name(arch), std::move(settled));
 }
 
 std::vector<std::string> emulated_arches() {

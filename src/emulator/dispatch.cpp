@@ -4,7 +4,6 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <cstring>
 #include <mutex>
 #include <numeric>
 #include <set>
@@ -27,8 +26,8 @@ constexpr uint64_t kLongestPoll = 5'000;
 
 class Scheduler {
  public:
-  Scheduler(const Dispatch& dispatch, const ProgressCallback& progress)
-      : dispatch_(dispatch), progress_(progress) {
+  Scheduler(const Dispatch& dispatch, InstructionCounts& counts)
+      : dispatch_(dispatch), counts_(counts) {
     const EmulatorOptions& options = dispatch.options;
     const uint64_t room = std::max<uint64_t>(kStateBytes / Workgroup::state_bytes(dispatch), 1);
     const uint64_t cores = options.seed ? 1 : std::max(std::thread::hardware_concurrency(), 1U);
@@ -44,7 +43,7 @@ class Scheduler {
     }
   }
 
-  void run(const WarningCallback& on_warnings) {
+  void run() {
     {
       std::vector<std::jthread> helpers;
       try {
@@ -63,12 +62,13 @@ class Scheduler {
     if (reported_) guarded([&] { report(true); });
     guarded([&] {
       const std::vector<KernelWarning> warnings = log_.warnings(dispatch_);
-      if (!warnings.empty()) on_warnings(warnings);
+      if (!warnings.empty()) dispatch_.options.on_warnings(warnings);
     });
     if (error_) std::rethrow_exception(error_);
+    counts_.total = instructions_;
+    counts_.polled = polled_;
+    counts_.cut_short = cut_short_ || stop_;
   }
-
-  uint64_t instructions() const { return instructions_; }
 
  private:
   // The first error stops every thread.
@@ -134,6 +134,8 @@ class Scheduler {
     const uint64_t budget = dispatch_.options.max_instructions;
     Workgroup::Slice slice = group.run(budget > 0 ? std::min(kSlice, budget) : kSlice);
     const uint64_t total = instructions_ += slice.instructions;
+    if (!counts_.by_workgroup.empty()) counts_.by_workgroup[group.number()] += slice.instructions;
+    if (slice.polling && !slice.ended) polled_ = true;
     if (budget > 0 && total > budget) {
       group.give_up(format("the launch did not end within its budget of {} instructions", budget),
                     "launch");
@@ -151,20 +153,21 @@ class Scheduler {
 
   void report(bool finished) {
     next_report_ = Clock::now() + kReportInterval;
-    if (!progress_) return;
+    const ProgressCallback& progress = dispatch_.options.progress;
+    if (!progress) return;
     reported_ = true;
     const std::chrono::duration<double> elapsed = Clock::now() - began_;
-    progress_({dispatch_.kernel_name, done_, dispatch_.workgroups, instructions_, elapsed.count(),
-               finished});
+    progress({dispatch_.kernel_name, done_, dispatch_.workgroups, instructions_, elapsed.count(),
+              finished});
   }
 
   const Dispatch& dispatch_;
-  const ProgressCallback& progress_;
+  InstructionCounts& counts_;
   uint64_t threads_ = 1, resident_limit_ = 1;
   std::unique_ptr<GlobalShadow> shadow_;
   uint64_t start_ = 0, stride_ = 1;  // turn t runs workgroup start + t * stride, modulo their count
   std::atomic<uint64_t> started_ = 0, done_ = 0, instructions_ = 0, polls_ = 0;
-  std::atomic<bool> stop_ = false, cut_short_ = false;
+  std::atomic<bool> stop_ = false, cut_short_ = false, polled_ = false;
   Clock::time_point began_ = Clock::now(), next_report_ = began_ + kReportInterval;
   bool reported_ = false;
 
@@ -181,21 +184,14 @@ uint64_t Dispatch::array_start(uint64_t address) const {
   const auto found = memory.try_find(address, 1, false);
   if (!found) return 0;
   uint64_t start = found->owner->range.address;
-  for (size_t at = 0; at + sizeof start <= arguments.size(); at += sizeof start) {
-    uint64_t pointer = 0;
-    std::memcpy(&pointer, &arguments[at], sizeof pointer);
+  for (const uint64_t pointer : argument_words())
     if (start < pointer && pointer <= address) start = pointer;
-  }
   return start;
 }
 
-uint64_t run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress,
-                      const WarningCallback& on_warnings) {
+void run_dispatch(const Dispatch& dispatch, InstructionCounts& counts) {
   const AllowFork allow;  // a launch may be long, so a fork waits only for the slices under way
-  if (dispatch.workgroups == 0) return 0;
-  Scheduler scheduler(dispatch, progress);
-  scheduler.run(on_warnings);
-  return scheduler.instructions();
+  if (dispatch.workgroups > 0) Scheduler(dispatch, counts).run();
 }
 
 }  // namespace rocke::emu

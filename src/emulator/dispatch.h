@@ -31,6 +31,10 @@ struct Dispatch {
     return address - reinterpret_cast<uint64_t>(arguments.data()) < arguments.size() ||
            address - packet_address < 64;
   }
+  // The arguments as 64-bit words, among which are all its pointers. Their block is aligned.
+  std::span<const uint64_t> argument_words() const {
+    return {reinterpret_cast<const uint64_t*>(arguments.data()), arguments.size() / 8};
+  }
   // The last pointer argument that is at or before `address` in the same range, else the start of
   // that range, or 0 if there is none. It tells apart the arrays that share one workspace.
   uint64_t array_start(uint64_t address) const;
@@ -56,9 +60,15 @@ class DefaultFloatEnvironment {
   std::fenv_t saved_{};
 };
 
+// The instructions that the waves of a launch executed.
+struct InstructionCounts {
+  uint64_t total = 0;
+  std::vector<uint64_t> by_workgroup;  // filled if it has a place for each
+  bool polled = false;                 // so they depend on the host's threads
+  bool cut_short = false;              // a warning ended a workgroup
+};
+
 // Runs every workgroup. A finding is a KernelFault, unless the options make it a warning.
-// Returns how many instructions the waves executed.
-uint64_t run_dispatch(const Dispatch& dispatch, const ProgressCallback& progress,
-                      const WarningCallback& on_warnings);
+void run_dispatch(const Dispatch& dispatch, InstructionCounts& counts);
 
 }  // namespace rocke::emu

@@ -93,6 +93,8 @@ constexpr int kMostComputeUnits = 4096;
 std::shared_ptr<Device> open_emulator(std::string_view arch, const EmulatorOptions& options = {});
 
 std::vector<std::string> emulated_arches();
+// What follows "emu:" in the device's name: the target, or a card with its own count of units.
+std::string emulator_name(std::string_view spelling);
 
 // These serve every emulator whose options have no callback. Python handles Ctrl-C through the
 // first.

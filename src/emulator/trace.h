@@ -1,12 +1,9 @@
-// What the time model learns of a launch before it runs.
+// What the time model learns of a launch.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
+#include <map>
 #include <memory>
-#include <numeric>
-#include <set>
-#include <utility>
 #include <vector>
 
 #include "emulator/cycle/occupancy.h"
@@ -36,7 +33,15 @@ using WaveTrace = std::vector<TraceStep>;
 
 struct SampledWorkgroup {
   uint64_t number = 0;
-  Path path;  // of its longest wave
+  Path path;                // of its longest wave
+  double instructions = 0;  // of all its waves
+  bool typical = true;      // false if it was picked for being likely to differ from the others
+};
+
+// A workgroup that is so many times as long as one of the samples.
+struct Likeness {
+  uint32_t sample = 0;
+  float times = 1;
 };
 
 struct LaunchTrace {
@@ -50,42 +55,19 @@ struct LaunchTrace {
   int resident = 0;  // workgroups side by side: fewer than would fit if the grid is small
 
   std::vector<SampledWorkgroup> samples;  // all of a grid that is small enough
+  std::vector<Likeness> workgroups_like;  // for each, or empty if each is like its nearest sample
   std::vector<double> executed;           // how often each op is, over the launch
   Traffic traffic;
   bool complete = true;            // false if a wave ran on past what the model follows
-  double unseen = 1;               // how many times as long as that the launch is
+  double unseen = 1;               // how many times as long as all that the launch is
   bool unfinished_inputs = false;  // a path depends on the results of a launch that was not run
 
   // Of the longest of the samples.
   std::vector<WaveTrace> waves;
   std::vector<Path> paths;
-
-  // The launch has been run, and took this many.
-  void make_up_for_unseen(uint64_t instructions) {
-    if (std::exchange(complete, true)) return;
-    const double seen = std::reduce(executed.begin(), executed.end());
-    unseen = std::max(static_cast<double>(instructions) / seen, 1.0);
-  }
 };
 
-// Arrays, each by its Dispatch::array_start.
-using ArraySet = std::set<uint64_t>;
-
-// While it is its thread's innermost, it gets a trace of each launch from there on an emulator.
-struct Recording {
-  // With `partial`, launches are not run, apart from small ones with no matrix instruction.
-  explicit Recording(bool partial) : partial(partial) {}
-  ~Recording() { innermost = outer; }
-  Recording(const Recording&) = delete;
-  Recording& operator=(const Recording&) = delete;
-
-  static inline thread_local Recording* innermost = nullptr;
-  Recording* const outer = std::exchange(innermost, this);
-  const bool partial;
-  std::vector<LaunchTrace> launches;
-  // What the launches that were not run would have stored to. Nested recordings share it.
-  const std::shared_ptr<ArraySet> unwritten =
-      outer ? outer->unwritten : std::make_shared<ArraySet>();
-};
+// Arrays that hold no result yet, by their Dispatch::array_start. Each says if it awaits products.
+using UnwrittenArrays = std::map<uint64_t, bool>;
 
 }  // namespace rocke::emu

@@ -39,7 +39,6 @@ void clear_state(Wave& wave, const Dispatch& dispatch) {
     wave.undefined[kScc] = 1;
     std::fill_n(wave.undefined.begin() + kFirstVector, wave.vector.size(), wave.all_lanes);
   }
-  wave.scratch.reset(size_t{dispatch.scratch_bytes} * wave.lanes, sanitize);
 }
 
 void load_user_sgprs(Wave& wave, const Dispatch& dispatch) {
@@ -110,8 +109,11 @@ void load_thread_ids(Wave& wave, const Dispatch& dispatch) {
 
 }  // namespace
 
-void initialize_wave(Wave& wave, const Dispatch& dispatch, Dim3 workgroup) {
+void initialize_wave(Wave& wave, const Dispatch& dispatch, Dim3 workgroup, bool fresh_scratch) {
   clear_state(wave, dispatch);
+  const size_t scratch_bytes = size_t{dispatch.scratch_bytes} * wave.lanes;
+  if (fresh_scratch || wave.scratch.size() != scratch_bytes)
+    wave.scratch.reset(scratch_bytes, dispatch.options.sanitize);
   load_user_sgprs(wave, dispatch);
   load_system_sgprs(wave, dispatch, workgroup);
   load_thread_ids(wave, dispatch);

@@ -103,7 +103,7 @@ Workgroup::Slice Workgroup::run(uint64_t limit) {
 
 void Workgroup::step(Wave& wave) {
   wave.op = &dispatch.program.ops[wave.next++];
-  reported_ = 0;
+  reported_ = excused_ = 0;
   if (wave.op->relative || wave.op->skippable) [[unlikely]] {
     const Op* resolved = dispatch.program.resolve(*wave.op, wave);
     if (!resolved) return;

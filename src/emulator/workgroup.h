@@ -53,12 +53,14 @@ class Workgroup {
   // `make` gives the Finding, and is not called for one that is only counted.
   template <class Make>
   void report(const Wave& wave, FaultKind kind, const Make& make) {
-    if (!log_ || !is_new(bit_of(kind))) return;
+    if (!log_ || (kind == FaultKind::OutOfBounds && is_excused(make))) return;
+    if (!is_new(bit_of(kind))) return;
     if (!warns_of(kind)) throw make();
     count(log_->at(kind, wave.op->index), wave, make);
-    // An undefined address is no other finding for being outside the arrays.
-    if (kind == FaultKind::Uninitialized) reported_ |= bit_of(FaultKind::OutOfBounds);
   }
+  // An undefined address of the present instruction is no other finding for being out of bounds.
+  void excuse_addresses(uint64_t lanes) { excused_ |= lanes; }
+  uint64_t number() const { return number_; }
 
   // Returns whether the wave is the first to arrive.
   bool signal_barrier(Wave& wave);
@@ -75,6 +77,10 @@ class Workgroup {
   static uint64_t bit_of(FaultKind kind) { return uint64_t{1} << static_cast<int>(kind); }
   bool warns_of(FaultKind kind) const { return (warned_ & bit_of(kind)) != 0; }
   bool is_new(uint64_t bit) { return (std::exchange(reported_, reported_ | bit) & bit) == 0; }
+  template <class Make>
+  bool is_excused(const Make& make) const {
+    return excused_ != 0 && (excused_ >> std::max(make().lane, 0) & 1) != 0;
+  }
   template <class Make>
   void count(WarningLog::Entry& entry, const Wave& wave, const Make& make) {
     if (entry.count == 0) entry = {site_of(wave), make()};
@@ -98,6 +104,7 @@ class Workgroup {
   uint64_t warned_ = 0;  // a bit for each kind
   // What the present instruction has reported: those bits, and from 32 on the shipped hazards.
   uint64_t reported_ = 0;
+  uint64_t excused_ = 0;  // lanes
   bool cut_short_ = false;
   size_t current_ = 0;
   uint32_t barriers_completed_ = 0;
@@ -107,6 +114,8 @@ class Workgroup {
 };
 
 // Gives a wave the registers that the kernel's descriptor asks for; all others are undefined.
-void initialize_wave(Wave& wave, const Dispatch& dispatch, Dim3 workgroup);
+// Without `fresh_scratch`, scratch that it has already keeps its contents.
+void initialize_wave(Wave& wave, const Dispatch& dispatch, Dim3 workgroup,
+                     bool fresh_scratch = true);
 
 }  // namespace rocke::emu

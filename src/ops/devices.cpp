@@ -17,10 +17,11 @@ constexpr std::string_view kDefaultEmulated = "gfx950";
 std::shared_ptr<Device> shared_emulator(std::string_view spelling) {
   static std::mutex mutex;
   static std::map<std::string, std::shared_ptr<Device>> opened;
-  const std::string arch = canonical_arch(spelling);
+  canonical_arch(spelling);  // for its error, which suggests a spelling
+  const std::string name = emulator_name(spelling);
   const std::scoped_lock lock(mutex);
-  std::shared_ptr<Device>& device = opened[arch];
-  if (!device) device = open_emulator(arch);
+  std::shared_ptr<Device>& device = opened[name];
+  if (!device) device = open_emulator(name);
   return device;
 }
 

@@ -52,9 +52,26 @@ Dim3 to_dim3(nb::handle value, std::string_view what) {
   return {axis(0), axis(1), axis(2)};
 }
 
+KernelMetadata metadata_of(const PyKernel& kernel) {
+  if (kernel.device->info().kind == DeviceKind::Cuda)
+    fail<TypeError>("arguments by byte offset are for AMD code objects. Pass a list.");
+  return read_code_object(*kernel.binary).kernel(kernel.function->name());
+}
+
+// The first byte and the end of each argument, as far as HIP gives it to the kernel.
+std::vector<std::pair<uint32_t, uint32_t>> argument_ranges(const KernelMetadata& metadata) {
+  std::vector<std::pair<uint32_t, uint32_t>> ranges;
+  for (const KernelParameter& each : metadata.parameters)
+    if (!each.hidden() && each.offset < metadata.delivered_bytes)
+      ranges.emplace_back(each.offset, std::min(each.offset + each.size, metadata.delivered_bytes));
+  return ranges;
+}
+
 // One buffer with each argument at its byte offset, and zeros between them.
 std::vector<uint8_t> pack_at(const std::vector<uint32_t>& offsets,
-                             const std::vector<Argument>& arguments, size_t bytes) {
+                             const std::vector<Argument>& arguments,
+                             const KernelMetadata& metadata) {
+  const size_t bytes = metadata.kernarg_bytes;
   std::vector<uint8_t> buffer(bytes);
   std::map<uint64_t, uint64_t> ends;
   for (size_t i = 0; i < offsets.size(); ++i) {
@@ -68,6 +85,16 @@ std::vector<uint8_t> pack_at(const std::vector<uint32_t>& offsets,
       ends, [](const auto& one, const auto& next) { return one.second > next.first; });
   if (overlap != ends.end())
     fail("the arguments at bytes {} and {} overlap.", overlap->first, std::next(overlap)->first);
+  const auto ranges = argument_ranges(metadata);
+  for (const auto& given : ends) {
+    const auto meets = [&](const auto& range) {
+      return range.first < given.second && given.first < range.second;
+    };
+    if (std::ranges::none_of(ranges, meets))
+      fail("kernel {} takes no argument at byte {}. Its arguments start at bytes [{}].",
+           in_quotes(metadata.name), given.first,
+           join(ranges, ", ", [](const auto& range) { return std::to_string(range.first); }));
+  }
   return buffer;
 }
 
@@ -80,9 +107,9 @@ void launch(const PyKernel& kernel, nb::handle grid, nb::handle block, nb::handl
   const nb::object values = arrays("kernel_arguments")(args);  // keeps the arrays alive
   const bool packed = nb::isinstance<nb::dict>(args);
   std::vector<uint32_t> offsets;
+  KernelMetadata metadata;
   if (packed) {
-    if (kernel.device->info().kind == DeviceKind::Cuda)
-      fail<TypeError>("arguments by byte offset are for AMD code objects. Pass a list.");
+    metadata = metadata_of(kernel);
     for (const nb::handle key : args) offsets.push_back(to_count(key, "a byte offset in args"));
   }
 
@@ -122,12 +149,8 @@ void launch(const PyKernel& kernel, nb::handle grid, nb::handle block, nb::handl
         packed ? format("the argument at byte {}", offsets[index]) : format("argument {}", index);
     plan.arguments[index] = Pointer{bind(*tensor, name).address};
   }
-  if (packed) {
-    const CodeObject object = read_code_object(*kernel.binary);
-    const KernelMetadata& metadata = object.kernel(kernel.function->name());
-    plan.arguments =
-        unpack_arguments(metadata, pack_at(offsets, plan.arguments, metadata.kernarg_bytes));
-  }
+  if (packed)
+    plan.arguments = unpack_arguments(metadata, pack_at(offsets, plan.arguments, metadata));
   context.launch(*kernel.function, std::move(plan));
   context.finish();
 }
@@ -188,7 +211,7 @@ void bind_device(nb::module_& m) {
           },
           "work"_a, "stream"_a = nb::none(),
           "Seconds that the device takes for what work() enqueues. A GPU measures them. The "
-          "emulator models them, or gives NaN.")
+          "emulator models them.")
       .def("__str__", [](const Device& self) { return self.info().name; })
       .def("__repr__",
            [](const Device& self) { return format("rocke.device('{}')", self.info().name); });
@@ -197,6 +220,11 @@ void bind_device(nb::module_& m) {
 void bind_module(nb::module_& m) {
   nb::class_<PyKernel>(m, "Kernel", "A kernel of a loaded module.")
       .def_prop_ro("name", [](const PyKernel& self) { return self.function->name(); })
+      .def_prop_ro(
+          "argument_ranges",
+          [](const PyKernel& self) { return argument_ranges(metadata_of(self)); },
+          "The first byte and the end of each argument that an AMD kernel gets from a packed "
+          "buffer.")
       .def(
           "launch", launch, "grid"_a, "block"_a, "args"_a = nb::tuple(), "shared_bytes"_a = 0,
           "cluster"_a = 1, "stream"_a = nb::none(), "indirect"_a = nb::tuple(),

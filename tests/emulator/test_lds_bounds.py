@@ -392,7 +392,12 @@ class RandomAccesses:
             return total
         if kind == "atomic" and self.dtype.bits >= 32:
             return total + b.convert(b.atomic_add(at, b.convert(total, self.dtype)), I32)
-        if kind == "copy" and b.arch.startswith("gfx9") and count * self.dtype.bits >= 32:
+        if (
+            kind == "copy"
+            and b.arch.startswith("gfx9")
+            and count * self.dtype.bits >= 32
+            and align >= 4
+        ):
             with b.scf_if(self.t < 1):
                 b.async_buffer_load_lds(b.buffer_rsrc(self.out, 128), at, 0, 0, 1)
         if kind == "pointer":

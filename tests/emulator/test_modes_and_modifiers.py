@@ -68,12 +68,17 @@ def test_products_of_f32_flush_their_factors(mode, expected):
 
 
 @pytest.mark.parametrize(("mode", "expected"), [(3, 64), (0, 0)])
-def test_lds_atomics_flush_subnormals(mode, expected):
-    body = """
+@pytest.mark.parametrize("atomic", ["ds_add_f32 v1, v2", "flat_atomic_add_f32 v[4:5], v2"])
+def test_lds_atomics_flush_subnormals(mode, expected, atomic):
+    body = f"""
+        s_mov_b64 s[10:11], src_shared_base
+        v_mov_b32 v4, 0
+        v_mov_b32 v5, s11
         v_mov_b32 v1, 0
         v_mov_b32 v2, 1
         ds_write_b32 v1, v1
-        ds_add_f32 v1, v2
+        {atomic}
+        s_waitcnt vmcnt(0) lgkmcnt(0)
         ds_read_b32 v2, v1
         s_waitcnt lgkmcnt(0)
         global_store_dword v1, v2, s[4:5]"""

@@ -25,7 +25,7 @@ def kernel(declared_bytes=28, pointer_kind="global_buffer"):
 @pytest.mark.parametrize("pointer_kind", ["global_buffer", "by_value"])
 def test_a_kernel_gets_the_bytes_that_it_declares(pointer_kind):
     out = np.full(3, -1, np.int32)
-    args = {16: np.int32([1, 2, 3]).tobytes(), 0: out, 64: np.int32(9)}
+    args = {16: np.int32([1, 2, 3]).tobytes(), 0: out}
     kernel(pointer_kind=pointer_kind).launch(1, 64, args)
     assert list(out) == [1, 0, 3]
 
@@ -36,10 +36,11 @@ def test_arrays_keep_their_bounds():
     assert fault.value.kind == "out-of-bounds"
 
 
-def test_an_argument_past_the_declared_size_is_not_delivered():
+def test_an_argument_past_the_declared_size_is_refused():
     out = np.full(3, -1, np.int32)
-    kernel(24).launch(1, 64, {0: out, 16: np.int32(1), 24: np.int32(3)})
-    assert list(out) == [1, 0, 0]
+    assert kernel(24).argument_ranges == [(0, 8), (16, 20)]
+    with pytest.raises(ValueError, match=r"no argument at byte 24.*start at bytes \[0, 16\]"):
+        kernel(24).launch(1, 64, {0: out, 16: np.int32(1), 24: np.int32(3)})
     with pytest.raises(ValueError, match="argument 2 lies past the 24 bytes"):
         kernel(24).launch(1, 64, [out, np.int32(1), np.int32(3)])
 
@@ -48,6 +49,8 @@ def test_an_argument_past_the_declared_size_is_not_delivered():
     ("args", "error", "message"),
     [
         ({0: None, 4: np.int32(1)}, ValueError, "bytes 0 and 4 overlap"),
+        ({0: None, 12: np.int32(1)}, ValueError, "no argument at byte 12"),
+        ({4096: None}, ValueError, "no argument at byte 4096"),
         ({-4: None}, ValueError, "byte offset"),
         ({"out": None}, TypeError, "byte offset"),
         ({16: 1}, TypeError, "the argument at byte 16 is a Python number"),

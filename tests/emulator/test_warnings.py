@@ -126,6 +126,12 @@ def test_an_undefined_address_or_exec_is_one_finding(body):
     assert counts(warnings_of(body, zeros(), warn="uninitialized")) == [("uninitialized", 1)]
 
 
+def test_an_undefined_address_in_one_lane_does_not_excuse_the_others():
+    body = "s_mov_b64 exec, 1\nv_and_b32 v1, 4, v50\ns_mov_b64 exec, -1\n"
+    found = warnings_of(body + "global_store_dword v1, v0, s[4:5]", zeros(8))
+    assert sorted(counts(found)) == [("out-of-bounds", 1), ("uninitialized", 1)]
+
+
 def test_a_race_in_global_memory_hides_no_other():
     store = "v_mov_b32 v2, s2\nglobal_store_dword v1, v2, s[4:5]\n"
     found = warnings_of(store + store.replace("4:5", "6:7"), zeros(), zeros(), grid=4, threads=1)

@@ -127,6 +127,18 @@ def test_a_folder_that_is_no_checkout_is_refused(tmp_path, capsys):
     assert "is no checkout of ROCm/aiter: it has no hsa/gfx942" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "runs, message",
+    [
+        (lambda _: [], "has no measured time of Scale"),
+        (lambda at: (at / "x.csv").read_text(), "is missing"),
+    ],
+)
+def test_a_checkout_that_lacks_a_table_is_refused(checkout, runs, message):
+    with pytest.raises(SystemExit, match=message):
+        run(checkout, "--table", "times", suite=replace(aiter_checkout.SUITE, measured_runs=runs))
+
+
 def test_a_struct_aligns_each_argument_to_its_size():
     assert list(in_struct(1, None, np.int16(2), 3.0, np.zeros(1))) == [0, 8, 16, 20, 24]
 

@@ -44,11 +44,14 @@ def launch(
     """
     module = device.load(file.read_bytes())
     (name,) = module.kernel_names
+    kernel = module[name]
+    ranges = kernel.argument_ranges
     values = {
         offset: each if isinstance(each, np.ndarray) else _bytes_of(each)
         for offset, each in arguments.items()
+        if any(first < offset + len(_bytes_of(each)) and offset < end for first, end in ranges)
     }
-    module[name].launch(grid, block, values, shared_bytes, indirect=indirect)
+    kernel.launch(grid, block, values, shared_bytes, indirect=indirect)
 
 
 def _bytes_of(argument: Argument) -> bytes:

@@ -12,11 +12,12 @@ from rocke._invoke import Invocation, invoke, operation
 from rocke._native import Device
 from rocke.benchmark import _peers
 from rocke.catalogue import Problem
-from rocke.profiling import evidence
+from rocke.profiling import evidence, profile
 from rocke.tuning._problems import host_arrays
 
 _WARM_UP_ROUNDS = 3
 ROUNDS = 25
+_MOST_EMULATED = 20_000_000  # instructions, which take a few seconds
 
 Peer = Callable[[dict[str, Any], dict[str, Any]], timing.Call]
 
@@ -37,7 +38,7 @@ class Report:
     evidence: str
     config: str
     times: dict[str, Measurement]  # "rocke", then the peers
-    notes: list[str]  # why a peer is missing
+    notes: list[str]  # why a peer is missing, or a modelled time is in doubt
 
 
 def bench(
@@ -67,13 +68,13 @@ def bench(
         name: _peers.to_torch(array, device) if compared else device.upload(array)
         for name, array in host.items()
     }
-    config = Invocation(op, tensors, options, device, problem.config, codegen).plan().config
+    plan = Invocation(op, tensors, options, device, problem.config, codegen).plan()
 
     def ours() -> None:
         invoke(op, tensors | options, device, problem.config, codegen)
 
     if device.emulated:
-        samples = {"rocke": [device.time(ours)]}
+        samples = {"rocke": [_modelled(device, ours, notes) if plan.specs else 0.0]}
     else:
         ours()
         rivals: dict[str, timing.Call] = {"rocke": ours}
@@ -86,7 +87,18 @@ def bench(
     shares, flops = problem.shares_used(host), problem.flops_on(host)
     size = sum(array.nbytes * shares.get(name, 1) for name, array in host.items())
     times = {name: _summary(each, flops, size) for name, each in samples.items()}
-    return Report(problem.op, str(problem), evidence(device), config, times, notes)
+    return Report(problem.op, str(problem), evidence(device), plan.config, times, notes)
+
+
+def _modelled(device: Device, call: Callable[[], None], notes: list[str]) -> float:
+    """A small problem is run too, which corrects what the model's sample of it missed."""
+    launches = profile(call, partial=True)
+    if sum(launch.instructions for launch in launches) <= _MOST_EMULATED:
+        return device.time(call)
+    notes += [
+        f"the time of {each.kernel} is in doubt: {each.doubt}" for each in launches if each.doubt
+    ]
+    return sum(launch.seconds for launch in launches)
 
 
 def _summary(samples: list[float], flops: float, size: float) -> Measurement:

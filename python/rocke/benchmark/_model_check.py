@@ -54,4 +54,5 @@ def compare(each: Problem, device: Device) -> dict[str, Any]:
         "measured_seconds": report.times["rocke"].seconds,
         "predicted_seconds": sum(launch.seconds for launch in launches),
         "bound": max(launches, key=lambda launch: launch.seconds).bound,
+        "doubt": next((launch.doubt for launch in launches if launch.doubt), None),
     }

@@ -38,7 +38,9 @@ def run(options: argparse.Namespace) -> int:
     settings |= {} if options.rounds is None else {"rounds": options.rounds}
     device = devices.device(options.device)
     if options.warm and device.emulated:
-        options.usage_error(f"--warm needs a GPU: the model of {device.name} has no caches")
+        options.usage_error(
+            f"--warm needs a GPU: the model of {device.name} starts each launch cold"
+        )
     work = problems.from_table_or_flags(options, device.arch)
     for problem in work:  # a bad row is found before any time is spent
         try:

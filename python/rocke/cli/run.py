@@ -47,13 +47,11 @@ def run(options: argparse.Namespace) -> int:
     profiles: list[profiling.Profile] = []
     results: list[Checked] = []
 
-    def check() -> float:
-        return device.time(
-            lambda: results.append(problem.check(device, options.seed, options.codegen))
-        )
+    def check() -> None:
+        results.append(problem.check(device, options.seed, options.codegen))
 
     if timeline is None:
-        seconds = check()
+        seconds = device.time(check)
     elif device.emulated:
         profiles = profiling.profile(check)
         seconds = sum(profile.seconds for profile in profiles)
@@ -66,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
     evidence = profiling.evidence(device)
     launches = result.plan.specs if options.explain else []
     why = result.plan.explanation
-    timed = seconds > 0  # false for NaN
+    timed = seconds > 0  # an empty problem launches nothing
     tflops = problem.flops_on(result.arrays) / seconds / 1e12 if timed else math.nan
 
     if options.json:

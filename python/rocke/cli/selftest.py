@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     device = devices.device(options.device)
     if device.emulated:
-        device = open_emulator(device.arch, strict=True)
+        device = open_emulator(device.name.removeprefix("emu:"), strict=True)
     cases: list[dict[str, Any]] = []
     report = {
         "device": device.name,
@@ -95,7 +95,7 @@ def _time(
     save: Callable[[], None],
     progress: TextIO,
 ) -> None:
-    """Adds times to the report. They check the model, so they never fail the test."""
+    """Adds times to the report. They check the model, so no ratio fails the test."""
     from rocke.benchmark import _model_check  # it is slow to import
 
     rows: list[dict[str, Any]] = []
@@ -124,7 +124,8 @@ def _time(
         except Exception as error:  # such as too little memory for this problem
             row["failure"] = f"{type(error).__name__}: {error}"
             figures = f"not timed ({row['failure']})"
-        print(f"{figures}  {problem.op} {problem}", file=progress, flush=True)
+        doubt = f" (in doubt: {row['doubt']})" if row.get("doubt") else ""
+        print(f"{figures}  {problem.op} {problem}{doubt}", file=progress, flush=True)
     save()
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rocke import _native, devices
+from rocke import devices
 from rocke._files import shown
 from rocke._workers import Workers
 from rocke.cli import flags, output, problems
@@ -97,9 +97,7 @@ def _rows(outcome: "Outcome") -> list[tuple[str, str]]:
     if (result := outcome.result) is None:
         return [*rows, ("failed", str(outcome.error))]
     best = result.timings[0]
-    evidence = f"measured on {result.device}"
-    if not result.measured:
-        evidence = _native.time_evidence(result.arch, result.compute_units)
+    evidence = f"{'measured' if result.measured else 'modelled'} on {result.device}"
     source = "from the store" if outcome.resumed else f"the best of {len(result.timings)}"
     rows += [
         ("config", best.config),

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import rocke
-from rocke import _native, devices, timing
+from rocke import _native, devices, profiling, timing
 from rocke._arrays import Call, as_tensor
 from rocke._files import locked
 from rocke._invoke import invoke, operation
@@ -31,10 +31,13 @@ _REFUSALS = (ValueError, TypeError, rocke.CompileError, rocke.KernelFault)
 
 def describe(name: str | Device | None) -> dict[str, Any]:
     device = devices.device(name)
+    label = device.name if device.emulated else device.product
+    if device.emulated and profiling.evidence(device).endswith("uncalibrated"):
+        label += " (uncalibrated)"
     return {
         "arch": device.arch,
         "compute_units": device.compute_units,
-        "device": device.name if device.emulated else device.product,
+        "device": label,
         "evidence": "modelled" if device.emulated else "measured",
     }
 
@@ -58,8 +61,9 @@ def trial(
             failures[config] = failures[config] or bench.check(config)
         times = bench.time([config for config in configs if not failures[config]])
     if not times:
-        reasons = [failure for failure in failures.values() if failure]
-        raise ValueError(f"no candidate has a time: {(*reasons, 'it is too long to model')[0]}")
+        raise ValueError(
+            f"no candidate has a time: {next(iter(failures.values()), 'none can run')}"
+        )
     results: list[tuple[str, Any]] = sorted(times.items(), key=lambda item: item[1])
     results += [item for item in failures.items() if item[1]]
     return describe(name) | {"call": bench.plan.call, "results": results}
@@ -128,8 +132,7 @@ class _Bench:
 
     def time(self, configs: list[str]) -> dict[str, float]:
         if self._device.emulated:
-            times = {config: self._modelled[config] for config in configs}
-            return {config: _rounded(each) for config, each in times.items() if each > 0}
+            return {config: _rounded(self._modelled[config]) for config in configs}
         samples: dict[str, list[float]] = {config: [] for config in configs}
         times = {}
         for rounds, margin in _STAGES:

@@ -134,8 +134,7 @@ void Atomic::run(Wave& wave, const Places& places) const {
     require_defined(wave, data, registers(), places.lanes, "memory");
     if (has_second) require_defined(wave, second, registers(), places.lanes, "memory");
   }
-  // LDS follows MODE, and global memory keeps subnormals.
-  const Word keeps = wave.op->kind == InstructionClass::Lds ? wave.mode >> 4 & 3 : 3;
+  ShadowedMemory& lds = wave.group->lds;
   uint64_t dropped = places.dropped;
   for (const int lane : EachLane{places.lanes}) {
     uint8_t* place = places.at[lane];
@@ -143,6 +142,10 @@ void Atomic::run(Wave& wave, const Places& places) const {
       dropped |= 1ULL << lane;
       continue;
     }
+    // LDS follows MODE, and global memory keeps subnormals.
+    const auto offset =
+        reinterpret_cast<uintptr_t>(place) - reinterpret_cast<uintptr_t>(lds.data());
+    const Word keeps = offset < lds.size() ? wave.mode >> 4 & 3 : 3;
     const Word x = read_lane(wave.v(data) + lane, bytes);
     const Word y = has_second ? read_lane(wave.v(second) + lane, bytes) : keeps;
     const Word old = apply(place, x, y);

@@ -15,7 +15,7 @@ struct LdsAddress {
 
   // All are computed first, because a load may overwrite `reg`.
   void compute(Wave& wave, std::array<Row, 2>& addresses) const {
-    require_defined(wave, reg != 0 ? reg : isa::kM0, 1, wave.exec(), "an address");
+    require_defined(wave, reg != 0 ? reg : isa::kM0, 1, wave.exec(), kAsAddress);
     for (int i = 0; i < count; ++i) {
       if (reg != 0) std::memcpy(&addresses[i], wave.v(reg), sizeof(Row));
       for (uint32_t lane = 0; reg == 0 && lane < kRow; ++lane)

@@ -68,8 +68,8 @@ struct ScalarAddress {
   }
 
   Place locate(const Wave& wave) const {
-    base.require_defined(wave, 1, "an address");
-    offset.require_defined(wave, 1, "an address");
+    base.require_defined(wave, 1, kAsAddress);
+    offset.require_defined(wave, 1, kAsAddress);
     const uint64_t start = offset.scalar(wave) + fixed;
     // The hardware ignores the address bits below the element's size.
     const uint64_t aligned = ~uint64_t{std::min(bytes, 4U) - 1};

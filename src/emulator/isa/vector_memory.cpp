@@ -126,7 +126,7 @@ void Addressing::locate_in_buffer(Wave& wave, Targets& targets) const {
 void Addressing::locate(Wave& wave, Targets& targets) const {
   const uint64_t exec = wave.exec();
   for (const Source& part : {vector, scalar, descriptor})
-    part.require_defined(wave, exec, "an address");
+    part.require_defined(wave, exec, kAsAddress);
   if (space == Space::Buffer) return locate_in_buffer(wave, targets);
 
   const uint64_t uniform = scalar.scalar(wave) + offset;
@@ -249,7 +249,7 @@ void bind_load_to_lds(Binder& b, Space space, const DataFormat& format) {
   b.reads(isa::kM0);
   b.op.run = [=](Wave& wave) {
     const uint64_t exec = wave.exec();
-    Source{Source::Kind::Scalar, 1, isa::kM0}.require_defined(wave, exec, "an address");
+    Source{Source::Kind::Scalar, 1, isa::kM0}.require_defined(wave, exec, kAsAddress);
     if (exec != 0 && wave.undefined[isa::kM0] == 0 && wave.s[isa::kM0] % 4 != 0)
       unsupported("a direct-to-LDS load needs a multiple of 4 in M0");
     Targets targets;

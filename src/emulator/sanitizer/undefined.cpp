@@ -121,11 +121,12 @@ void run_tracking_undefined(Wave& wave, const Op& op) {
 
 void require_defined(const Wave& wave, int first, int count, uint64_t lanes, const char* use) {
   for (int reg = first; reg < first + count; ++reg) {
-    if (reg < kFirstVector) {
-      if (wave.undefined[reg] != 0 && lanes != 0) report_undefined(wave, -1, use);
-    } else if (const uint64_t found = wave.undefined[reg] & lanes) {
-      report_undefined(wave, std::countr_zero(found), use);
-    }
+    const bool scalar = reg < kFirstVector;
+    const uint64_t found =
+        scalar ? (wave.undefined[reg] != 0 ? lanes : 0) : wave.undefined[reg] & lanes;
+    if (found == 0) continue;
+    report_undefined(wave, scalar ? -1 : std::countr_zero(found), use);
+    if (std::string_view(use) == kAsAddress) wave.group->excuse_addresses(scalar ? ~0ULL : found);
   }
 }
 

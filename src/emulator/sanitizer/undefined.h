@@ -16,6 +16,8 @@ struct Wave;
 // Runs a pure instruction.
 void run_tracking_undefined(Wave& wave, const Op& op);
 
+inline constexpr const char* kAsAddress = "an address";
+
 // Reports it unless `count` registers from `first` are defined, in `lanes` if they are vectors.
 // `use` completes "an undefined value reaches ...".
 void require_defined(const Wave& wave, int first, int count, uint64_t lanes, const char* use);

@@ -6,6 +6,7 @@
 #include "emulator/cycle/constants.h"
 #include "support/error.h"
 #include "support/format.h"
+#include "support/text.h"
 
 namespace rocke::emu {
 namespace {
@@ -45,9 +46,16 @@ std::vector<Card> list_cards(const Calibration& c) {
 }  // namespace
 
 std::string Gpu::evidence() const {
+  const std::string units = format(" with {} unit{}", compute_units, compute_units > 1 ? "s" : "");
   return format("modelled for the {}{}{}", card.name,
-                compute_units == card.compute_units ? "" : format(" with {} units", compute_units),
+                compute_units == card.compute_units ? "" : units,
                 calibrated() ? "" : ", uncalibrated");
+}
+
+std::optional<int> units_of_card(std::string_view name) {
+  for (const Card& card : list_cards(kFitted))
+    if (normalized(card.name) == normalized(name)) return card.compute_units;
+  return std::nullopt;
 }
 
 Gpu find_gpu(const Arch& arch, int compute_units, const Calibration& calibration) {

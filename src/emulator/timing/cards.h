@@ -3,6 +3,7 @@
 // kernels, and never to rocke's.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -62,6 +63,9 @@ struct Gpu {
   // "modelled for the MI300X", and whether that is uncalibrated.
   std::string evidence() const;
 };
+
+// For a name such as "mi308x", in any case.
+std::optional<int> units_of_card(std::string_view name);
 
 Gpu find_gpu(const Arch& arch, int compute_units, const Calibration& calibration = kFitted);
 

@@ -23,17 +23,22 @@ template <class T>
 using EarliestFirst = std::priority_queue<T, std::vector<T>, std::greater<>>;
 
 double nearest(std::span<const WorkgroupLength> lengths, uint64_t number) {
-  auto found = std::ranges::lower_bound(lengths, number, {}, &WorkgroupLength::number);
-  if (found == lengths.end() ||
-      (found != lengths.begin() && number - found[-1].number < found->number - number))
-    --found;
-  return found->cycles;
+  auto after = std::ranges::lower_bound(lengths, number, {}, &WorkgroupLength::number);
+  if (after != lengths.end() && after->number == number) return after->cycles;
+  const auto is_typical = &WorkgroupLength::typical;
+  const auto before =
+      std::ranges::find_if(std::reverse_iterator(after), lengths.rend(), is_typical);
+  after = std::ranges::find_if(after, lengths.end(), is_typical);
+  const bool earlier = after == lengths.end() || (before != lengths.rend() &&
+                                                  number - before->number < after->number - number);
+  return earlier ? before->cycles : after->cycles;
 }
 
 double mean_before(std::span<const WorkgroupLength> lengths, uint64_t number) {
   double sum = 0, count = 0;
   for (const WorkgroupLength& length : lengths) {
     if (count > 0 && length.number >= number) break;
+    if (!length.typical) continue;
     sum += length.cycles;
     ++count;
   }
@@ -50,8 +55,9 @@ void deal_to_die(const Gpu& gpu, int die, uint64_t workgroups,
   const uint64_t rounds = std::clamp<uint64_t>(kMostDealt / gpu.dies / places, 2, kRoundsDealt);
   const uint64_t early_rounds = std::max(count / places, rounds) - rounds;
   uint64_t next = early_rounds * places;
-  const double start =
-      static_cast<double>(early_rounds) * slowdown.back() * mean_before(lengths, next * gpu.dies);
+  const uint64_t first_dealt = next * gpu.dies;
+  const double round = slowdown.back() * mean_before(lengths, first_dealt);
+  const double start = static_cast<double>(early_rounds) * round;
   changes.push_back({0, 0, most, units});
   changes.push_back({start, most, 0, units});
 
@@ -74,8 +80,10 @@ void deal_to_die(const Gpu& gpu, int die, uint64_t workgroups,
   };
   for (uint64_t place = 0; place < places; ++place) take(all[place % units]);
   for (int index = 0; index < units; ++index) go_on(index, start, 0);
+  double end = start;
   while (!finishes.empty()) {
     const auto [now, index] = finishes.top();
+    end = now;
     finishes.pop();
     Unit& unit = all[index];
     const auto had = static_cast<int>(unit.ends.size());
@@ -84,6 +92,16 @@ void deal_to_die(const Gpu& gpu, int die, uint64_t workgroups,
     take(unit);
     go_on(index, now, had);
   }
+
+  // One of the early rounds may outlast all the others.
+  double last = end;
+  for (const WorkgroupLength& length : lengths) {
+    if (length.number >= first_dealt || std::cmp_not_equal(length.number % gpu.dies, die)) continue;
+    const uint64_t rounds_before = length.number / gpu.dies / places;
+    last = std::max(last, static_cast<double>(rounds_before) * round + length.cycles);
+  }
+  changes.push_back({end, 0, 1, 1});
+  changes.push_back({last, 1, 0, 1});
 }
 
 }  // namespace
@@ -98,7 +116,9 @@ std::vector<Stretch> deal_workgroups(const Gpu& gpu, uint64_t workgroups,
       if (length.number % gpu.dies == static_cast<uint64_t>(die)) own.push_back(length);
     // A handful would make one die seem far busier than the others by chance.
     constexpr size_t kEnough = 8;
-    const bool known = own.size() >= kEnough || lengths.size() == workgroups;
+    const bool known =
+        own.size() >= kEnough ||
+        (lengths.size() == workgroups && std::ranges::any_of(own, &WorkgroupLength::typical));
     deal_to_die(gpu, die, workgroups, known ? own : lengths, slowdown, changes);
   }
   std::ranges::stable_sort(changes, {}, &Change::time);

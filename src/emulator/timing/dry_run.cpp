@@ -14,6 +14,7 @@ namespace {
 constexpr uint64_t kVectorEffort = 12, kMemoryEffort = 30, kRunEffort = 2, kWaveEffort = 1000;
 // A slice that is out of date may never end, so it is looked at this often.
 constexpr uint64_t kEffortBetweenLooks = 1 << 18;
+constexpr uint64_t kEffortOfTurn = 1 << 19;
 constexpr uint64_t kIterationsBeforeSkip = 4, kEffortBeforeSkip = 4000;
 constexpr size_t kLongestWait = 256;  // in runs
 
@@ -36,12 +37,13 @@ struct DryRun::Walker {
   enum class State : uint8_t { Absent, Running, Polling, AtBarrier, Ended };
   // What a wave had when it last took a branch backwards.
   struct Lap {
-    uint64_t loads = 0, registers = 0, memory = 0;
+    uint64_t loads = 0, instructions = 0, registers = 0, memory = 0;
     int repeats = 0;
     uint64_t taken = 0, next_skip = kIterationsBeforeSkip, next_effort = kEffortBeforeSkip;
   };
 
   void count(const Run& run, int64_t times) {
+    instructions += times * (run.last - run.first + 1);
     for (const auto& [op, by] : {std::pair(run.first, times), std::pair(run.last + 1, -times)}) {
       if (changes[op] == 0) touched.push_back(op);
       changes[op] += by;
@@ -64,7 +66,7 @@ struct DryRun::Walker {
     visited.clear();
     laps.clear();
     tickets.clear();
-    runs = loads = effort = polled_address = polls = 0;
+    runs = loads = instructions = effort = polled_address = polls = 0;
   }
 
   const Run& recent(uint64_t back) const { return history[(runs - 1 - back) % history.size()]; }
@@ -76,13 +78,13 @@ struct DryRun::Walker {
   std::vector<uint32_t> visits;  // of the run that starts at each op
   std::vector<uint32_t> touched, visited;
   std::array<Run, kLongestWait> history{};
-  uint64_t runs = 0, loads = 0, effort = 0;
+  uint64_t runs = 0, loads = 0, instructions = 0, effort = 0;
   uint64_t polled_address = 0, polls = 0;  // of its last atomic reads
   std::map<uint32_t, Lap> laps;            // by branch
   std::map<uint64_t, uint64_t> tickets;    // how many it has taken, by address
 };
 
-DryRun::DryRun(const Dispatch& dispatch, uint64_t slots, const ArraySet& unwritten)
+DryRun::DryRun(const Dispatch& dispatch, uint64_t slots, const UnwrittenArrays& unwritten)
     : dispatch_(dispatch),
       program_(dispatch.program),
       slots_(slots),
@@ -94,6 +96,7 @@ DryRun::DryRun(const Dispatch& dispatch, uint64_t slots, const ArraySet& unwritt
       path_slice_(find_slice(program_, Goal::Path, masked_)) {
   for (auto i = static_cast<uint32_t>(run_ends_.size()); i-- > 0;)
     run_ends_[i] = ends_run(program_.ops[i]) ? i : run_ends_[i + 1];
+  group_.lds.reset(dispatch_.lds_bytes, false);
   for (Walker& walker : walkers_) {
     walker.changes.resize(program_.ops.size() + 1);
     walker.visits.resize(program_.ops.size());
@@ -112,6 +115,7 @@ DryRun::Paths DryRun::count(uint64_t workgroup, uint64_t effort, bool every_wave
     do {
       paths.complete = run(std::min(limit, effort_ + kEffortBetweenLooks));
       stale = refresh_slices();
+      stale = std::exchange(more_takers_, false) || stale;
     } while (!stale && !paths.complete && effort_ < limit);
     if (stale) fault_.reset();
   }
@@ -141,6 +145,7 @@ bool DryRun::refresh_slices() {
 
 void DryRun::start(uint64_t workgroup, bool every_wave) {
   workgroup_ = workgroup;
+  turn_end_ = kEffortOfTurn;
   if (slice_->uses_lds) group_.lds.reset(dispatch_.lds_bytes, false);
   for (size_t i = 0; i < walkers_.size(); ++i) {
     Walker& walker = walkers_[i];
@@ -150,7 +155,9 @@ void DryRun::start(uint64_t workgroup, bool every_wave) {
     walker.state = Walker::State::Running;
     walker.wave.group = &group_;
     walker.wave.index = static_cast<int>(i);
-    initialize_wave(walker.wave, dispatch_, dispatch_.workgroup_id(workgroup));
+    initialize_wave(walker.wave, dispatch_, dispatch_.workgroup_id(workgroup),
+                    slice_->uses_scratch);
+    if (slice_->uses_scratch) effort_ += walker.wave.scratch.size() / 32;
     walker.first_exec = walker.wave.exec();
     effort_ += kWaveEffort * program_.descriptor.vgprs / 512 + kWaveEffort / 10;
   }
@@ -167,10 +174,15 @@ bool DryRun::run(uint64_t until) {
     }
     return any;
   };
+  const auto next_turn = [&] {
+    if (!change(Running)) return false;
+    turn_end_ += kEffortOfTurn;
+    return true;
+  };
   do {
     for (Walker& walker : walkers_) {
       try {
-        while (walker.state == Running && effort_ < until) {
+        while (walker.state == Running && effort_ < until && walker.effort < turn_end_) {
           const uint64_t before = effort_;
           take_run(walker);
           walker.effort += effort_ - before;
@@ -180,9 +192,9 @@ bool DryRun::run(uint64_t until) {
         if (!fault_) fault_.emplace(finding.kind, describe(dispatch_, site, finding));
         walker.state = Ended;
       }
-      if (walker.state == Running) return false;
+      if (walker.state == Running && effort_ >= until) return false;
     }
-  } while (change(Polling) || change(AtBarrier));
+  } while (next_turn() || change(Polling) || change(AtBarrier));
   return true;
 }
 
@@ -262,35 +274,49 @@ void DryRun::execute(Walker& walker, const Op& op) {
   op.locate(wave, addresses);
   if (addresses.global_count == 0) return op.run(wave);
   const uint64_t address = addresses.global[0];
-  reads_data_ = reads_data_ || !dispatch_.is_argument(address);
-  if (op.coherence.reads_atomically() && !op.coherence.updates)
+  if (op.memory == MemoryEffect::Store) return;
+  const bool polls = op.coherence.reads_atomically() && !op.coherence.updates;
+  if (polls)
     walker.polls = address == std::exchange(walker.polled_address, address) ? walker.polls + 1 : 0;
   if (op.memory == MemoryEffect::Atomic) return take_ticket(walker, op, address);
-  if (op.memory == MemoryEffect::Store) return;
   op.run(wave);
-  if (unwritten_.empty() || !unwritten_.contains(dispatch_.array_start(address))) return;
-  reads_unwritten_ = true;
-  if (op.kind == InstructionClass::VectorMemory) replace_zeros(wave, op);
+  if (dispatch_.is_argument(address) || (watch_ && unwritten_.empty())) return;
+  const uint64_t array = dispatch_.array_start(address);
+  if (!watch_ && !polls) inputs_.insert(array);
+  if (const auto found = unwritten_.find(array); found != unwritten_.end()) {
+    reads_unwritten_ = true;
+    if (found->second && op.kind == InstructionClass::VectorMemory) replace_zeros(wave, op);
+  }
 }
 
 void DryRun::take_ticket(Walker& walker, const Op& op, uint64_t address) {
   if (op.writes.empty()) return;
+  Wave& wave = walker.wave;
+  took_tickets_ = took_tickets_ || !watch_;
+  walker.polls = 0;  // it was a first guess for this
   uint64_t value = 0;
   if (dispatch_.memory.try_find(address, op.bytes, false))
     std::memcpy(&value, host_pointer(address), op.bytes);
-  const bool adds = op.mentions("atomic_add") && !op.mentions("_f");
-  if (adds || op.mentions("atomic_inc")) {
-    Wave& wave = walker.wave;
+  const int sign = op.mentions("atomic_sub") || op.mentions("atomic_dec") ? -1 : 1;
+  const bool by_data =
+      (op.mentions("atomic_add") && !op.mentions("_f")) || op.mentions("atomic_sub");
+  if (by_data || op.mentions("atomic_inc") || op.mentions("atomic_dec")) {
     const RegisterRange data = op.reads.back();
-    const int64_t step = !adds ? 1
+    const int64_t step = !by_data ? 1
                          : data.vector()
                              ? int32_t(wave.v(data.first)[std::countr_zero(wave.exec())])
                              : int32_t(wave.s[data.first]);
-    auto& arrivals = arrivals_[address];
+    auto& [arrivals, takers] = counters_[address];
     const uint64_t rank = arrivals.try_emplace(workgroup_, arrivals.size()).first->second;
-    value += step * (rank + slots_ * walker.tickets[address]++);
+    const auto [taker, is_new] = takers.try_emplace(wave.index, takers.size());
+    // A wave that has had a second ticket did not reckon with this one.
+    for (const Walker& other : is_new && !watch_ ? std::span(walkers_) : std::span<Walker>())
+      if (const auto had = other.tickets.find(address); had != other.tickets.end())
+        more_takers_ = more_takers_ || had->second > 1;
+    const uint64_t round = rank + slots_ * walker.tickets[address]++;
+    value += sign * step * (round * takers.size() + taker->second);
   }
-  set_result(walker.wave, op, value);
+  set_result(wave, op, value);
 }
 
 void DryRun::skip_if_long(Walker& walker, const Op& branch) {
@@ -313,12 +339,25 @@ uint64_t DryRun::hash_registers(Wave& wave) {
   return hash;
 }
 
+// How much of the program a wave may yet reach.
+size_t DryRun::work_after(uint32_t op) {
+  const auto [found, is_new] = work_after_.try_emplace(op);
+  if (is_new)
+    found->second =
+        std::ranges::count(reachable(program_, {op}, [](const Op&) { return false; }), true);
+  return found->second;
+}
+
 // A wave waits if it comes round a loop with a load and nothing has changed. One that counts its
-// tries shows itself by reading one flag again and again.
+// tries shows itself by reading one flag again and again, and doing little else. Of several ways
+// out, it takes the one with the most work after it, since another is for giving up.
 void DryRun::leave_if_waiting(Walker& walker, const Op& branch) {
-  constexpr uint64_t kMostPolls = 16;
+  constexpr uint64_t kMostPolls = 16, kLongestPoll = 48;
   Wave& wave = walker.wave;
   Walker::Lap& lap = walker.laps[branch.index];
+  const uint64_t length_of_lap =
+      walker.instructions - std::exchange(lap.instructions, walker.instructions);
+  if (length_of_lap > kLongestPoll) walker.polls = 0;
   const uint64_t registers = hash_registers(wave);
   lap.repeats = std::exchange(lap.registers, registers) == registers ? lap.repeats + 1 : 0;
   if (lap.repeats == 0 && walker.polls < kMostPolls) return;
@@ -346,13 +385,16 @@ void DryRun::leave_if_waiting(Walker& walker, const Op& branch) {
     const Run& run = walker.recent(i);
     walker.count(run, -needless);
     const Op& op = program_.ops[run.last];
-    if (walker.state != Walker::State::Ended || !op.target || !falls_through(op)) continue;
+    if (!op.target || !falls_through(op)) continue;
     const auto other = run.next == run.last + 1 ? program_.index_of(*op.target) : run.last + 1;
     if (!other || in_loop(*other)) continue;
+    if (walker.state == Walker::State::Running && work_after(*other) <= work_after(wave.next))
+      continue;
     wave.next = *other;
     walker.state = Walker::State::Running;
   }
-  lap = {.loads = walker.loads};
+  waited_ = true;
+  lap = {.loads = walker.loads, .instructions = walker.instructions};
   walker.polls = 0;
 }
 

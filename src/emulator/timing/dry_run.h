@@ -3,12 +3,13 @@
 // Nothing that another workgroup would write is ever seen, so two things stand in for the others.
 // A wave that polls memory leaves its loop as if the first look had succeeded. An atomic add gives
 // tickets in the order in which workgroups are followed, and a wave that comes back for another
-// finds that every resident workgroup has taken one meanwhile.
+// finds that every other resident one has taken one meanwhile.
 #pragma once
 
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "emulator/timing/path.h"
@@ -20,9 +21,9 @@ namespace rocke::emu {
 
 class DryRun {
  public:
-  // `dispatch` has no sanitizer. `slots` workgroups run at once. Zeros in `unwritten`
-  // read as ordinary numbers, since a kernel may take a slow path for tiny ones.
-  DryRun(const Dispatch& dispatch, uint64_t slots, const ArraySet& unwritten);
+  // `dispatch` has no sanitizer. `slots` workgroups run at once. Zeros in an array that awaits
+  // products read as ordinary numbers, since a kernel may take a slow path for tiny ones.
+  DryRun(const Dispatch& dispatch, uint64_t slots, const UnwrittenArrays& unwritten);
   ~DryRun();
 
   struct Paths {
@@ -49,9 +50,13 @@ class DryRun {
 
   // So far, in units of about one scalar instruction. It stands for time, and repeats exactly.
   uint64_t effort() const { return effort_; }
-  // Whether a path has depended on memory other than the kernel's arguments.
-  bool reads_data() const { return reads_data_; }
+  // The arrays that a path has depended on, by Dispatch::array_start. Flags and counters that are
+  // read atomically are not among them.
+  const std::set<uint64_t>& inputs() const { return inputs_; }
   bool reads_unwritten() const { return reads_unwritten_; }
+  // Whether either of the two stand-ins above was used.
+  bool waited() const { return waited_; }
+  bool took_tickets() const { return took_tickets_; }
   // The first instruction met that the emulator cannot run.
   const std::optional<KernelFault>& fault() const { return fault_; }
 
@@ -66,6 +71,7 @@ class DryRun {
   void take_ticket(Walker& walker, const Op& op, uint64_t address);
   void mark_masked(uint32_t first, uint32_t last);
   void leave_if_waiting(Walker& walker, const Op& branch);
+  size_t work_after(uint32_t op);
   void skip_if_long(Walker& walker, const Op& branch);
   uint64_t hash_registers(Wave& wave);
   bool refresh_slices();
@@ -73,10 +79,11 @@ class DryRun {
   const Dispatch& dispatch_;
   const Program& program_;
   const uint64_t slots_;
-  const ArraySet& unwritten_;
+  const UnwrittenArrays& unwritten_;
   Workgroup group_;  // for its LDS
   std::vector<Walker> walkers_;
   std::vector<uint32_t> run_ends_;  // for each op, the first from there on that ends a run
+  std::map<uint32_t, size_t> work_after_;
   std::vector<bool> masked_;
   bool newly_masked_ = false;
   ProgramSlice path_slice_;
@@ -84,8 +91,15 @@ class DryRun {
   const ProgramSlice* slice_ = nullptr;
   const Watch* watch_ = nullptr;
   uint64_t workgroup_ = 0, effort_ = 0;
-  std::map<uint64_t, std::map<uint64_t, uint64_t>> arrivals_;  // by address and workgroup
-  bool reads_data_ = false, reads_unwritten_ = false;
+  uint64_t turn_end_ = 0;  // the effort up to which each wave may go before the others catch up
+  struct Counter {
+    std::map<uint64_t, uint64_t> arrivals;  // by workgroup
+    std::map<int, uint64_t> takers;         // likewise, by the index of a wave
+  };
+  std::map<uint64_t, Counter> counters_;  // by address
+  bool more_takers_ = false;
+  std::set<uint64_t> inputs_;
+  bool reads_unwritten_ = false, waited_ = false, took_tickets_ = false;
   std::optional<KernelFault> fault_;
 };
 

@@ -115,9 +115,10 @@ std::vector<Phase> find_phases(const LaunchTrace& trace) {
   for (size_t i = 0; i < kLatencies.size(); ++i) {
     const LengthAlone length(trace, kLatencies[i]);
     double sum = 0, traced = 0;
-    for (const auto& [number, path] : trace.samples) {
-      sum += length(path);
-      if (i == kUsualLatency) lengths.push_back({number, length(path)});
+    for (const SampledWorkgroup& sample : trace.samples) {
+      sum += length(sample.path);
+      if (i == kUsualLatency)
+        lengths.push_back({sample.number, length(sample.path), sample.typical});
     }
     for (const Path& path : trace.paths) traced = std::max(traced, length(path));
     const double mean = sum / static_cast<double>(trace.samples.size());
@@ -134,6 +135,11 @@ std::vector<Phase> find_phases(const LaunchTrace& trace) {
   for (int resident = 1; resident <= trace.resident; ++resident)
     slowdown.push_back(between(kUsualLatency, resident) / alone[kUsualLatency]);
 
+  if (!trace.workgroups_like.empty()) {
+    const std::vector<WorkgroupLength> sampled = std::exchange(lengths, {});
+    for (const auto& [sample, times] : trace.workgroups_like)
+      lengths.push_back({lengths.size(), times * sampled[sample].cycles, true});
+  }
   const auto stretches = deal_workgroups(trace.gpu, trace.workgroups, lengths, slowdown);
   double work = 0;
   for (const Stretch& stretch : stretches) work += stretch.work;
@@ -158,6 +164,16 @@ void add_flops(Workload& workload, const MatrixShape& shape, double count) {
   const double wider = std::max(bits / 16, 1);
   workload.flops[static_cast<size_t>(type)] +=
       2 * count * shape.m * shape.n * shape.k * shape.blocks * wider * wider;
+}
+
+// Lengths are extrapolated from one workgroup's first iterations, which can make them too short.
+void keep_within_peak(Workload& workload) {
+  const double busiest = std::max({workload.matrix, workload.vector, workload.lds});
+  for (size_t i = 0; i < kLatencies.size(); ++i) {
+    double cycles = 0;
+    for (const Phase& phase : workload.phases) cycles += phase.cycles[i] * phase.units;
+    for (Phase& phase : workload.phases) phase.cycles[i] *= std::max(busiest / cycles, 1.0);
+  }
 }
 
 }  // namespace
@@ -191,6 +207,7 @@ Workload find_workload(const LaunchTrace& trace) {
     workload.lds += count * bank_cycles[op.index] / steps[op.index] / halves;
     workload.code_bytes += op.instruction.size;
   }
+  keep_within_peak(workload);
   return workload;
 }
 

@@ -42,77 +42,120 @@ PathCosts issue_costs(const Program& program) {
   return PathCosts(cycles);
 }
 
-class Survey {
+class Surveyor {
  public:
-  Survey(const Dispatch& dispatch, LaunchTrace& trace, const ArraySet& unwritten)
+  Surveyor(const Dispatch& dispatch, Survey& survey, const UnwrittenArrays& unwritten)
       : dispatch_(dispatch),
         program_(dispatch.program),
-        trace_(trace),
-        slots_(std::min<uint64_t>(dispatch.workgroups, trace.gpu.units * trace.resident)),
+        survey_(survey),
+        trace_(survey.trace),
+        slots_(std::min<uint64_t>(dispatch.workgroups, trace_.gpu.units * trace_.resident)),
         run_(dispatch, slots_, unwritten),
         arrays_(dispatch),
         issue_(issue_costs(program_)),
+        count_(std::vector<double>(program_.ops.size(), 1)),
         by_a_wave_(program_.ops.size()) {}
 
-  std::optional<KernelFault> run() {
-    measure_lengths();
-    auto fault = run_.fault();
+  void run(std::span<const uint64_t> instructions) {
+    trace_.executed.assign(program_.ops.size(), 0);
+    if (instructions.empty()) {
+      sample_evenly();
+    } else {
+      sample_by_length(instructions);
+    }
+    survey_.fault = run_.fault();
+    survey_.inputs = run_.inputs();
     record_longest();
     watch_traffic();
     trace_.unfinished_inputs = run_.reads_unwritten();
-    return fault;
+    survey_.waited = run_.waited();
+    survey_.took_tickets = run_.took_tickets();
   }
 
-  bool reads_data() const { return run_.reads_data(); }
-  // What the longest workgroup writes to.
-  const ArraySet& outputs() const { return outputs_; }
-
  private:
+  // Adds a sample, and gives the paths of the waves that were followed.
+  std::vector<Path> measure(uint64_t number, bool every_wave, bool typical) {
+    DryRun::Paths paths = run_.count(number, kEffortForOne, every_wave);
+    trace_.complete = trace_.complete && paths.complete;
+    double sum = 0;
+    for (const Path& path : paths.waves) sum += count_(path);
+    const Path& path = *std::ranges::max_element(paths.waves, {}, std::cref(issue_));
+    const double instructions = sum * dispatch_.waves() / static_cast<double>(paths.waves.size());
+    trace_.samples.push_back({number, path, instructions, typical});
+    if (issue_(path) > longest_cost_) {
+      longest_cost_ = issue_(path);
+      longest_ = number;
+      trace_.paths = paths.waves;
+    }
+    return std::move(paths.waves);
+  }
+
+  void add_workgroups(std::span<const Path> waves, double count, std::span<double> executed) const {
+    for (const Path& path : waves)
+      path.add_to(executed, count * dispatch_.waves() / static_cast<double>(waves.size()));
+  }
+
   // Steps of the golden ratio spread any number of samples evenly, also over the dies.
-  void measure_lengths() {
+  void sample_evenly() {
     constexpr uint64_t kEnoughAlike = 64, kFew = 256, kWanted = 2048, kMost = 16384;
     const uint64_t total = dispatch_.workgroups;
     auto stride = static_cast<uint64_t>(static_cast<double>(total) / std::numbers::phi);
     while (std::gcd(stride, total) != 1) ++stride;
-
-    trace_.executed.assign(program_.ops.size(), 0);
-    bool alike = true, every_wave = true;
-    double most = -1;
-    const auto measure = [&](uint64_t number) {
-      DryRun::Paths paths = run_.count(number, kEffortForOne, every_wave);
-      trace_.complete = trace_.complete && paths.complete;
-      for (const Path& path : paths.waves)
-        path.add_to(trace_.executed,
-                    1.0 * dispatch_.waves() / static_cast<double>(paths.waves.size()));
-      const Path& path = *std::ranges::max_element(paths.waves, {}, std::cref(issue_));
-      trace_.samples.push_back({number, path});
-      alike = alike && path == trace_.samples.front().path;
-      if (issue_(path) <= most) return;
-      most = issue_(path);
-      longest_ = number;
-      trace_.paths = std::move(paths.waves);
-    };
+    std::vector<SampledWorkgroup>& samples = trace_.samples;
 
     // The first workgroup and the last are the likeliest to differ from the rest.
-    measure(0);
-    every_wave = run_.effort() * std::min(total, kWanted) <= kEffortForLengths;
-    if (total > 1 && run_.effort() < kEffortForOne) measure(total - 1);
-    for (uint64_t number = stride % total; number != 0; number = (number + stride) % total) {
-      const size_t taken = trace_.samples.size();
-      if (run_.effort() > kEffortForLengths * (taken < kFew ? 3 : 1) || taken >= kMost) break;
-      if (alike && taken >= kEnoughAlike && !run_.reads_data()) break;
-      if (number != total - 1) measure(number);
-    }
-    for (double& count : trace_.executed)
-      count *= static_cast<double>(total) / static_cast<double>(trace_.samples.size());
-    std::ranges::sort(trace_.samples, {}, &SampledWorkgroup::number);
+    add_workgroups(measure(0, true, false), 1, trace_.executed);
+    const bool every_wave = run_.effort() * std::min(total, kWanted) <= kEffortForLengths;
+    if (total > 1 && run_.effort() < kEffortForOne)
+      add_workgroups(measure(total - 1, every_wave, false), 1, trace_.executed);
 
-    if (trace_.paths.size() != dispatch_.waves())
-      trace_.paths = run_.count(longest_, kEffortForOne, true).waves;
-    for (const Path& path : trace_.paths) {
-      std::vector<double> counts(by_a_wave_.size());
-      path.add_to(counts, 1);
-      std::ranges::transform(by_a_wave_, counts, by_a_wave_.begin(), std::ranges::max);
+    const size_t ends = samples.size();
+    std::vector<double> typical(trace_.executed.size());
+    bool alike = samples.front().path == samples.back().path;
+    for (uint64_t number = stride % total; number != 0; number = (number + stride) % total) {
+      // Data can make any one workgroup long.
+      const bool reads_data = !run_.inputs().empty() || run_.took_tickets();
+      const uint64_t more = reads_data ? 4 : 1;
+      const uint64_t effort =
+          kEffortForLengths * std::max<uint64_t>(samples.size() < kFew ? 3 : 1, more);
+      if (run_.effort() > effort || samples.size() >= kMost * more) break;
+      if (alike && samples.size() >= kEnoughAlike && !reads_data) break;
+      if (number == total - 1) continue;
+      add_workgroups(measure(number, every_wave, true), 1, typical);
+      alike = alike && samples.back().path == samples.front().path;
+    }
+
+    const size_t others = samples.size() - ends;
+    if (others == 0) {
+      typical = trace_.executed;
+      for (SampledWorkgroup& sample : samples) sample.typical = true;
+    }
+    const double weight =
+        static_cast<double>(total - ends) / static_cast<double>(others > 0 ? others : ends);
+    for (size_t op = 0; op < typical.size(); ++op) trace_.executed[op] += weight * typical[op];
+    std::ranges::sort(samples, {}, &SampledWorkgroup::number);
+  }
+
+  // One workgroup stands for all that are within a few percent of it, or for all shorter ones once
+  // the effort is spent.
+  void sample_by_length(std::span<const uint64_t> instructions) {
+    std::vector<uint32_t> order(instructions.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater{}, [&](uint32_t i) { return instructions[i]; });
+    trace_.workgroups_like.resize(order.size());
+    for (size_t i = 0; i < order.size();) {
+      const std::vector<Path> waves = measure(order[i], true, true);
+      const auto sample = static_cast<uint32_t>(trace_.samples.size() - 1);
+      const uint64_t least =
+          run_.effort() > 2 * kEffortForOne ? 0 : instructions[order[i]] * 19 / 20;
+      double sum = 0;
+      for (; i < order.size() && instructions[order[i]] >= least; ++i) {
+        const double times = static_cast<double>(instructions[order[i]]) /
+                             std::max(trace_.samples.back().instructions, 1.0);
+        trace_.workgroups_like[order[i]] = {sample, static_cast<float>(times)};
+        sum += times;
+      }
+      add_workgroups(waves, sum, trace_.executed);
     }
   }
 
@@ -126,25 +169,44 @@ class Survey {
   void note_output(Wave& wave, const Op& op) {
     Addresses addresses;
     op.locate(wave, addresses);
-    if (addresses.global_count > 0) outputs_.insert(dispatch_.array_start(addresses.global[0]));
+    if (addresses.global_count == 0) return;
+    if (const uint64_t array = dispatch_.array_start(addresses.global[0]))
+      survey_.outputs.insert(array);
+  }
+
+  // For stores that lie beyond the effort.
+  void note_possible_outputs() {
+    for (const uint64_t pointer : dispatch_.argument_words())
+      if (dispatch_.memory.try_find(pointer, 1, true) && !survey_.inputs.contains(pointer))
+        survey_.outputs.insert(pointer);
   }
 
   void record_longest() {
+    if (trace_.paths.size() != dispatch_.waves())
+      trace_.paths = run_.count(longest_, kEffortForOne, true).waves;
+    for (const Path& path : trace_.paths) {
+      std::vector<double> counts(by_a_wave_.size());
+      path.add_to(counts, 1);
+      std::ranges::transform(by_a_wave_, counts, by_a_wave_.begin(), std::ranges::max);
+    }
+
+    bool saw_all_stores = trace_.complete;
     FirstCache cache;
     FirstCache::Requests requests;
     const auto record = [&](const DryRun::Step& seen) {
       const auto& [wave, op, visit, has_addresses] = seen;
       TraceStep step{.op = op.index,
                      .active_lanes = static_cast<uint8_t>(std::popcount(wave.exec()))};
+      const bool writes = op.memory == MemoryEffect::Store || op.memory == MemoryEffect::Atomic;
       if (op.kind == InstructionClass::Lds) {
         step.banks = use_of_banks(wave, op, has_addresses);
       } else if (op.locate && has_addresses) {
         cache.access(wave, op, arrays_, requests);
         step.l2_bytes = static_cast<uint16_t>(requests.bytes);
-        if (op.memory == MemoryEffect::Store || op.memory == MemoryEffect::Atomic)
-          note_output(wave, op);
+        if (writes) note_output(wave, op);
       } else if (op.kind == InstructionClass::VectorMemory) {
         step.l2_bytes = static_cast<uint16_t>(step.active_lanes * op.bytes);
+        saw_all_stores = saw_all_stores && !writes;
       }
       trace_.waves[wave.index].push_back(step);
     };
@@ -152,6 +214,7 @@ class Survey {
     const double steps = kTracedSteps / dispatch_.waves() / trace_.resident;
     run_.observe(longest_, {visits_within(by_a_wave_, steps, 6), kEffortForTrace, kEffortForOne,
                             record, [&](int wave) { trace_.waves[wave].back().jumps = true; }});
+    if (!saw_all_stores) note_possible_outputs();
   }
 
   // Watches the round of workgroups that the longest is in, and more while L2 would hold them.
@@ -204,33 +267,21 @@ class Survey {
 
   const Dispatch& dispatch_;
   const Program& program_;
+  Survey& survey_;
   LaunchTrace& trace_;
   const uint64_t slots_;  // workgroups that run at once
   DryRun run_;
   ArrayMap arrays_;
-  const PathCosts issue_;
+  const PathCosts issue_, count_;
   std::vector<double> by_a_wave_;  // the most that a wave of the longest executes each op
   uint64_t longest_ = 0;
-  ArraySet outputs_;
+  double longest_cost_ = -1;
 };
-
-// Returns whether it ran. A launch whose path depends on its data, as a sort's does, is the
-// likelier to plan the work of the next. Its inputs may be unfinished, so it may stray or wait for
-// ever, and that is no finding.
-bool run_if_small(Dispatch& dispatch, std::span<const double> executed, bool reads_data) {
-  for (const Op& op : dispatch.program.ops)
-    if (op.kind == InstructionClass::Matrix && executed[op.index] > 0) return false;
-  const uint64_t most = reads_data ? 32'000'000 : 2'000'000;
-  if (std::reduce(executed.begin(), executed.end()) > static_cast<double>(most)) return false;
-  dispatch.options.warn = fault_kinds("all");
-  dispatch.options.max_instructions = 2 * most;
-  run_dispatch(dispatch, {}, [](std::span<const KernelWarning>) {});
-  return true;
-}
 
 }  // namespace
 
-LaunchTrace survey_launch(Dispatch dispatch, LaunchTrace trace, Recording& recording) {
+Survey survey_launch(Dispatch dispatch, LaunchTrace trace, const UnwrittenArrays& unwritten,
+                     std::span<const uint64_t> instructions) {
   dispatch.options.sanitize = false;
   trace.grid = dispatch.grid;
   trace.block = dispatch.block;
@@ -241,22 +292,10 @@ LaunchTrace survey_launch(Dispatch dispatch, LaunchTrace trace, Recording& recor
   const uint64_t share = (dispatch.workgroups + trace.gpu.units - 1) / trace.gpu.units;
   trace.resident = static_cast<int>(
       std::max<uint64_t>(std::min<uint64_t>(trace.occupancy.workgroups, share), 1));
-  if (dispatch.workgroups == 0) return trace;
+  Survey survey{std::move(trace)};
   const DefaultFloatEnvironment environment;
-  ArraySet& unwritten = *recording.unwritten;
-  Survey survey(dispatch, trace, unwritten);
-  const std::optional<KernelFault> fault = survey.run();
-  if (recording.partial && fault) throw KernelFault(*fault);
-  const bool runs =
-      !recording.partial || run_if_small(dispatch, trace.executed, survey.reads_data());
-  for (const uint64_t array : survey.outputs()) {
-    if (runs && !trace.unfinished_inputs) {
-      unwritten.erase(array);
-    } else if (array != 0) {
-      unwritten.insert(array);
-    }
-  }
-  return trace;
+  if (dispatch.workgroups > 0) Surveyor(dispatch, survey, unwritten).run(instructions);
+  return survey;
 }
 
 }  // namespace rocke::emu

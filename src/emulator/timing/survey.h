@@ -2,14 +2,24 @@
 // are, what the longest one executes, and which lines they share.
 #pragma once
 
+#include <set>
+
 #include "emulator/dispatch.h"
 #include "emulator/trace.h"
 
 namespace rocke::emu {
 
-// Completes `trace`, whose kernel, program and GPU are given. If the recording is partial, what the
-// emulator cannot run is a KernelFault here, and a small launch with no matrix instruction is run
-// unchecked, since it may be one that plans the work of the next.
-LaunchTrace survey_launch(Dispatch dispatch, LaunchTrace trace, Recording& recording);
+struct Survey {
+  LaunchTrace trace;
+  // By Dispatch::array_start: what its paths depend on, and what it writes.
+  std::set<uint64_t> inputs, outputs;
+  bool waited = false, took_tickets = false;  // as in DryRun
+  std::optional<KernelFault> fault;           // at an instruction that the emulator cannot run
+};
+
+// Completes `trace`, whose kernel, program and GPU are given. It writes no memory. After a run,
+// `instructions` has each workgroup's count, which chooses the samples and scales them.
+Survey survey_launch(Dispatch dispatch, LaunchTrace trace, const UnwrittenArrays& unwritten,
+                     std::span<const uint64_t> instructions = {});
 
 }  // namespace rocke::emu

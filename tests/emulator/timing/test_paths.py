@@ -8,6 +8,7 @@ import pytest
 from pytest import approx
 
 import rocke
+from emulator.building import kernel_text
 from emulator.cycle.modelling import ADD, BRANCH, advance, launcher, looped, mfmas, model
 from rocke import ops
 from rocke.catalogue import families
@@ -91,17 +92,22 @@ v_readfirstlane_b32 s22, v3
     assert products(body + looped(mfmas(1), "s22"), waves=3, lds=4, data=np.uint32([17])) == 3 * 17
 
 
-def test_past_what_the_model_follows_a_time_says_so_or_comes_from_the_run():
+@pytest.mark.parametrize("waves", [1, 4])
+def test_past_what_the_model_follows_a_time_says_so_or_comes_from_the_run(waves):
     """This loop's counter is no line, so each iteration has to be followed."""
     scramble = "v_mul_lo_u32 v1, v1, v1\n" * 50 + "v_readfirstlane_b32 s21, v1\n"
     body = f"v_add_u32 v1, v1, v0\nv_add_u32 v1, s20, v1\n{scramble}"
     body += "s_cmp_eq_u32 s21, 3\ns_cbranch_scc1 next\nnext:\n"
-    n = 100_000
-    launch = launcher(looped(body, n))
+    n = 100_000 // waves
+    launch = launcher(looped(body, n), waves=waves)
     (partial,), (whole,) = rocke.profile(launch, partial=True), rocke.profile(launch)
     assert partial.lower_bound and "at least" in str(partial)
     assert not whole.lower_bound
-    assert partial.cycles < whole.cycles == approx(n * whole.loop.cycles, rel=0.01)
+    assert (
+        partial.cycles
+        < whole.cycles
+        == approx(n * whole.loop.cycles, rel=0.02 if waves > 1 else 0.01)
+    )
 
 
 POLLS = {
@@ -160,6 +166,102 @@ def test_a_queue_of_work_is_shared_by_the_resident_workgroups():
     few, many = (model(body, grid=grid) for grid in (10, 100))
     assert flops(few) == flops(many) == 1000 * 800 * FLOPS
     assert few.cycles / many.cycles == approx(10, rel=0.05)
+
+
+@pytest.mark.parametrize("waves", [1, 4])
+@pytest.mark.parametrize(
+    ("atomic", "test"), [("add", "lt_i32 s21, 1024"), ("sub", "gt_i32 s21, -1024")]
+)
+def test_a_queue_may_be_shared_by_waves_and_may_count_down(waves, atomic, test):
+    body = f"take:\n{TICKET.replace('add', atomic)}s_cmp_{test}\ns_cbranch_scc0 done\n"
+    body += f"{looped(mfmas(8), 10)}s_branch take\ndone:"
+    assert products(body, grid=4, waves=waves) == 1024 * 80
+
+
+FLAG = "global_load_dword v1, v2, s[4:5] sc1\ns_waitcnt vmcnt(0)\nv_cmp_ne_u32 vcc, 0, v1\n"
+
+
+def test_a_loop_that_works_and_looks_at_a_flag_is_no_wait():
+    step = f"{FLAG}s_cbranch_vccnz done\n{mfmas(64)}"
+    assert products(f"v_mov_b32 v2, 0\n{looped(step, 500)}done:") == 500 * 64
+
+
+def test_a_loop_of_compare_and_swap_is_no_wait():
+    swap = "global_atomic_cmpswap v1, v2, v[10:11], s[4:5] sc0\ns_waitcnt vmcnt(0)\n"
+    step = f"{FLAG}s_cbranch_vccnz done\n{swap}v_cmp_ne_u32 vcc, 0, v1\ns_cbranch_vccnz done\n"
+    assert products(f"v_mov_b32 v2, 0\n{looped(step + mfmas(1), 500)}done:") == 500
+
+
+def test_a_wait_with_a_watchdog_ends_in_its_work_and_not_in_the_trap():
+    body = f"v_mov_b32 v2, 0\ns_mov_b32 s22, 0\npoll:\n{FLAG}s_cbranch_vccnz done\n"
+    body += "s_add_u32 s22, s22, 1\ns_cmp_lt_u32 s22, -1\ns_cbranch_scc1 poll\ns_trap 2\n"
+    assert products(f"{body}done:\n{looped(mfmas(1), 100)}") == 100
+
+
+READ_BACK = """
+v_mov_b32 v2, 0
+v_mov_b32 v1, 700
+global_store_dword v2, v1, s[4:5]
+s_waitcnt vmcnt(0)
+global_load_dword v1, v2, s[4:5]
+s_waitcnt vmcnt(0)
+v_readfirstlane_b32 s22, v1
+s_cmp_eq_u32 s22, 0
+s_cbranch_scc0 sound
+s_trap 2
+sound:
+"""
+
+
+def test_a_count_that_a_kernel_stores_and_reads_back_comes_from_the_run_or_is_in_doubt():
+    launch = launcher(READ_BACK + looped(mfmas(1), "s22"), data=np.zeros(1, np.uint32))
+    (whole,) = rocke.profile(launch)
+    assert flops(whole) == 700 * FLOPS and whole.doubt is None
+    assert model(mfmas(1) + READ_BACK).unfinished_inputs
+
+
+@pytest.mark.parametrize("grid", [1000, 200_000, 1 << 24])
+def test_one_long_workgroup_at_the_start_of_any_grid_counts_once(grid):
+    body = f"s_cmp_eq_u32 s2, 0\ns_cbranch_scc0 done\n{looped(mfmas(1), 1_000_000)}done:"
+    profile = model(body, grid=grid)
+    assert flops(profile) == 1_000_000 * FLOPS
+    assert profile.cycles == approx(model(body).cycles, rel=0.02)
+
+
+def test_a_run_shows_the_long_workgroup_that_the_sample_missed():
+    body = f"s_cmp_eq_u32 s2, 3001\ns_cbranch_scc0 done\n{looped(mfmas(1), 10_000)}done:"
+    launch = launcher(body, grid=5000, data=np.zeros(1, np.uint32))
+    (whole,) = rocke.profile(launch)
+    assert flops(whole) == approx(10_000 * FLOPS)
+    assert whole.cycles > 10_000 * BRANCH
+
+
+def test_a_flat_store_to_dynamic_lds_is_followed_beside_scratch():
+    body = """
+v_mov_b32 v1, 0
+v_mov_b32 v2, 0
+s_mov_b64 s[10:11], src_shared_base
+v_mov_b32 v3, s11
+flat_store_dword v[2:3], v1
+scratch_store_dword v1, v1, off
+scratch_load_dword v4, v1, off
+s_waitcnt vmcnt(0) lgkmcnt(0)
+v_cmp_eq_u32 vcc, 1, v4
+s_cbranch_vccz done
+done:"""
+    device = rocke.open_emulator("gfx942")
+    kernel = device.load(rocke.assemble(kernel_text(body, "gfx942", scratch=16), "gfx942"))["k"]
+    assert device.time(lambda: kernel.launch(1, 64, [None], shared_bytes=64)) > 0
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx1100"])
+def test_no_launch_outruns_the_matrix_units(arch):
+    a, b = np.zeros((1 << 18, 4096), np.float16), np.zeros((64, 1024, 4096), np.float16)
+    sizes = np.full(64, 4096, np.int32)
+    (profile,) = rocke.profile(
+        lambda: ops.grouped_gemm(a, b.transpose(0, 2, 1), sizes, device=f"emu:{arch}"), partial=True
+    )
+    assert 0.8 < profile.use["products"] <= 1 + 1e-9
 
 
 def test_a_partial_profile_runs_the_small_launch_that_plans_the_next():

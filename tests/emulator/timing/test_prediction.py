@@ -9,7 +9,9 @@ from pytest import approx
 import rocke
 from emulator.cycle.modelling import ADD, BRANCH, advance, launcher, looped, mfmas, model
 from rocke import _native
-from rocke.profiling import evidence
+from rocke.benchmark import bench
+from rocke.catalogue import problem
+from rocke.profiling import evidence, timeline
 
 LOAD = "global_load_dwordx4 v[12:15], v1, s[4:5]\n"
 STORE = "global_store_dwordx4 v1, v[12:15], s[4:5]\n"
@@ -171,6 +173,28 @@ def test_a_time_says_whether_it_is_calibrated(arch, units, words):
     assert profile.evidence == evidence(rocke.open_emulator(arch, compute_units=units)) == words
     assert profile.calibrated == ("uncalibrated" not in words)
     assert words in str(profile)
+
+
+def test_a_card_by_name_has_its_own_count_of_units():
+    assert evidence(rocke.device("emu:MI308X")) == "modelled for the MI308X"
+    assert rocke.device(rocke.device("emu:MI308X").name).compute_units == 80
+    assert rocke.device("emu:MI300X").name == "emu:gfx942"
+    assert rocke.open_emulator("mi308x", compute_units=20).compute_units == 20
+
+
+def test_a_timeline_and_a_tuned_time_say_that_they_are_uncalibrated(tmp_path):
+    assert "uncalibrated" in timeline([model(ADD, "gfx1201")])
+    small = problem("rms_norm", m=2, n=64)
+    for arch, words in (("gfx1201", "emu:gfx1201 (uncalibrated)"), ("gfx942", "emu:gfx942")):
+        (outcome,) = rocke.tune(small, device=f"emu:{arch}", store=tmp_path / "tuned.jsonl")
+        assert outcome.result.device == words
+
+
+def test_a_large_benchmark_is_modelled_without_being_run():
+    """Running it would spend the budget."""
+    device = rocke.open_emulator("gfx942", max_instructions=1000)
+    report = bench(problem("gemm", m=4096, n=4096, k=4096), device=device)
+    assert 400 < report.times["rocke"].tflops < 713  # the published record
 
 
 @pytest.mark.parametrize("arch", rocke.emulator.emulated_arches())
