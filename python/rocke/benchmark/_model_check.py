@@ -12,8 +12,7 @@ from rocke.tuning._problems import host_arrays
 
 _ROUNDS = 9
 
-# By family. Between them they are bound by products, HBM, latency and the launch, and none takes
-# over 300 MB.
+# By family. Between them they are bound by products, HBM and latency. None takes over 300 MB.
 PROBLEMS: Mapping[str, Sequence[tuple[str, Mapping[str, Any]]]] = {
     "gemm": [
         ("gemm", {"m": 4096, "n": 4096, "k": 4096, "dtype": "bf16"}),
