@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <random>
 
 #include "emulator/emulator.h"
@@ -109,6 +110,28 @@ void run_random_instructions(bool warns) {
 
 TEST(Emulator, RunsOrRefusesRandomInstructions) { run_random_instructions(false); }
 TEST(Emulator, StaysInsideItsArraysWhenEveryFindingIsAWarning) { run_random_instructions(true); }
+
+TEST(Emulator, TimesRandomInstructions) {
+  std::mt19937 random(std::stoul(environment("ROCKE_TEST_SEED").value_or("0")));
+  for (const std::string& arch : emulated_arches()) {
+    const auto binary = assemble(kernel_text(arch, random_table(random)), arch);
+    const auto device = open_emulator(
+        arch, {.max_instructions = 2000, .warn = fault_kinds("all"), .on_warnings = [](auto) {}});
+    const auto kernel = device->load(binary)->function("k");
+    std::vector<uint8_t> memory(4096, 1);
+    const auto address = reinterpret_cast<uint64_t>(memory.data());
+    for (uint32_t slot = 0; slot < kSlots; slot += 47) {
+      const LaunchPlan plan{
+          .grid = {1 + slot % 3},
+          .block = {slot % 2 != 0 ? 128U : 37U},
+          .arguments = {Pointer{address}, Scalar::of(12 + 4 * kSlotWords * slot)}};
+      const double seconds = device->time({}, [&] {
+        kernel->launch({.plan = plan, .host_memory = {{address, 4096, true, "memory"}}});
+      });
+      EXPECT_TRUE(std::isfinite(seconds) && seconds > 0) << arch << ", slot " << slot;
+    }
+  }
+}
 
 TEST(Emulator, PrintsWarningsThatNoCallbackTakes) {
   const auto binary = assemble(kernel_text("gfx942", "s_trap 2"), "gfx942");
