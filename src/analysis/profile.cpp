@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <numeric>
 
 #include "analysis/json.h"
 #include "analysis/loops.h"
@@ -267,33 +266,32 @@ std::string to_report(const Profile& profile) {
   Json use = Json::object();
   for (size_t i = 0; i < emu::kResourceCount; ++i)
     use[std::string(name(static_cast<emu::Resource>(i)))] = prediction.use[i];
-  return to_text(
-      {{"kernel", trace.kernel.name},
-       {"arch", trace.program->arch.name},
-       {"grid", {trace.grid.x, trace.grid.y, trace.grid.z}},
-       {"block", {trace.block.x, trace.block.y, trace.block.z}},
-       {"vgprs", trace.kernel.vgprs},
-       {"spills", uint64_t{trace.kernel.vgpr_spills} + trace.kernel.sgpr_spills},
-       {"lds_bytes", trace.lds_bytes},
-       {"occupancy", to_json(trace.occupancy)},
-       {"resident", trace.resident},
-       {"card", trace.gpu.card.name},
-       {"compute_units", trace.gpu.compute_units},
-       {"evidence", trace.gpu.evidence()},
-       {"calibrated", trace.gpu.calibrated()},
-       {"seconds", prediction.seconds},
-       {"launch_seconds", prediction.launch_seconds},
-       {"lower_bound", !trace.complete},
-       {"unfinished_inputs", trace.unfinished_inputs},
-       {"gigahertz", prediction.gigahertz},
-       {"cycles", prediction.cycles()},
-       {"bound", prediction.bound()},
-       {"use", use},
-       {"latency", prediction.latency},
-       {"instructions", trace.unseen * std::reduce(trace.executed.begin(), trace.executed.end())},
-       {"l2_bytes", read.l2 + written.l2},
-       {"hbm_bytes", read.memory + written.memory},
-       {"loop", describe_loop(trace, schedule)}});
+  return to_text({{"kernel", trace.kernel.name},
+                  {"arch", trace.program->arch.name},
+                  {"grid", {trace.grid.x, trace.grid.y, trace.grid.z}},
+                  {"block", {trace.block.x, trace.block.y, trace.block.z}},
+                  {"vgprs", trace.kernel.vgprs},
+                  {"spills", uint64_t{trace.kernel.vgpr_spills} + trace.kernel.sgpr_spills},
+                  {"lds_bytes", trace.lds_bytes},
+                  {"occupancy", to_json(trace.occupancy)},
+                  {"resident", trace.resident},
+                  {"card", trace.gpu.card.name},
+                  {"compute_units", trace.gpu.compute_units},
+                  {"evidence", trace.gpu.evidence()},
+                  {"calibrated", trace.gpu.calibrated()},
+                  {"seconds", prediction.seconds},
+                  {"launch_seconds", prediction.launch_seconds},
+                  {"lower_bound", !trace.complete},
+                  {"unfinished_inputs", trace.unfinished_inputs},
+                  {"gigahertz", prediction.gigahertz},
+                  {"cycles", prediction.cycles()},
+                  {"bound", prediction.bound()},
+                  {"use", use},
+                  {"latency", prediction.latency},
+                  {"instructions", trace.instructions()},
+                  {"l2_bytes", read.l2 + written.l2},
+                  {"hbm_bytes", read.memory + written.memory},
+                  {"loop", describe_loop(trace, schedule)}});
 }
 
 std::string to_loop_report(const Profile& profile, int latency) {

@@ -64,6 +64,10 @@ constexpr uint8_t kNoWait = 0xff;
 
 enum class MemoryEffect : uint8_t { None, Load, Store, Atomic, LoadToLds };
 
+constexpr bool is_write(MemoryEffect effect) {
+  return effect == MemoryEffect::Store || effect == MemoryEffect::Atomic;
+}
+
 struct MatrixShape {
   enum class Unit : uint8_t { Narrow, Single, Double };  // by the width of A and B
   uint16_t m = 0, n = 0, k = 0, blocks = 0;

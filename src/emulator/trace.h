@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "emulator/cycle/occupancy.h"
@@ -65,6 +66,8 @@ struct LaunchTrace {
   // Of the longest of the samples.
   std::vector<WaveTrace> waves;
   std::vector<Path> paths;
+
+  double instructions() const { return unseen * std::reduce(executed.begin(), executed.end()); }
 };
 
 // Arrays that hold no result yet, by their Dispatch::array_start. Each says if it awaits products.

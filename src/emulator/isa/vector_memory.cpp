@@ -157,7 +157,7 @@ Addressing bind_access(Binder& b, MemoryEffect effect, uint32_t bytes, Space spa
                        size_t scalar) {
   b.op.memory = effect;
   b.op.bytes = static_cast<uint8_t>(bytes);
-  const bool writes = effect == MemoryEffect::Store || effect == MemoryEffect::Atomic;
+  const bool writes = is_write(effect);
   Addressing a{.space = space, .offset = b.value("offset"), .bytes = bytes, .writes = writes};
   if (!b.is_off(first)) a.vector = b.source(first);
   if (!b.is_off(first) && a.vector.kind != Source::Kind::Vector) wrong_operands();

@@ -310,9 +310,11 @@ void DryRun::take_ticket(Walker& walker, const Op& op, uint64_t address) {
     const uint64_t rank = arrivals.try_emplace(workgroup_, arrivals.size()).first->second;
     const auto [taker, is_new] = takers.try_emplace(wave.index, takers.size());
     // A wave that has had a second ticket did not reckon with this one.
-    for (const Walker& other : is_new && !watch_ ? std::span(walkers_) : std::span<Walker>())
-      if (const auto had = other.tickets.find(address); had != other.tickets.end())
-        more_takers_ = more_takers_ || had->second > 1;
+    const auto came_back = [&](const Walker& other) {
+      const auto had = other.tickets.find(address);
+      return had != other.tickets.end() && had->second > 1;
+    };
+    if (is_new && !watch_ && std::ranges::any_of(walkers_, came_back)) more_takers_ = true;
     const uint64_t round = rank + slots_ * walker.tickets[address]++;
     value += sign * step * (round * takers.size() + taker->second);
   }

@@ -116,9 +116,9 @@ std::vector<Phase> find_phases(const LaunchTrace& trace) {
     const LengthAlone length(trace, kLatencies[i]);
     double sum = 0, traced = 0;
     for (const SampledWorkgroup& sample : trace.samples) {
-      sum += length(sample.path);
-      if (i == kUsualLatency)
-        lengths.push_back({sample.number, length(sample.path), sample.typical});
+      const double cycles = length(sample.path);
+      sum += cycles;
+      if (i == kUsualLatency) lengths.push_back({sample.number, cycles, sample.typical});
     }
     for (const Path& path : trace.paths) traced = std::max(traced, length(path));
     const double mean = sum / static_cast<double>(trace.samples.size());

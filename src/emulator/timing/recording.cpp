@@ -1,17 +1,11 @@
 #include "emulator/timing/recording.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
 
 #include "emulator/timing/survey.h"
 
 namespace rocke::emu {
 namespace {
-
-double instructions_of(const LaunchTrace& trace) {
-  return std::reduce(trace.executed.begin(), trace.executed.end());
-}
 
 bool has_products(const LaunchTrace& trace) {
   return std::ranges::any_of(trace.program->ops, [&](const Op& op) {
@@ -24,7 +18,7 @@ bool has_products(const LaunchTrace& trace) {
 // wait for ever, and that is no finding.
 bool prepare_if_small(Dispatch& dispatch, const Survey& survey, const UnwrittenArrays& unwritten) {
   const LaunchTrace& trace = survey.trace;
-  const double seen = instructions_of(trace);
+  const double seen = trace.instructions();
   const auto is_unwritten = [&](uint64_t pointer) { return unwritten.contains(pointer); };
   const bool plans = !survey.inputs.empty() && trace.traffic.written.l2 < 8 * seen &&
                      std::ranges::none_of(dispatch.argument_words(), is_unwritten);
@@ -44,7 +38,7 @@ bool prepare_if_small(Dispatch& dispatch, const Survey& survey, const UnwrittenA
 void correct(Survey& survey, const InstructionCounts& counts, const Dispatch& dispatch,
              const LaunchTrace& blank, const UnwrittenArrays& unwritten) {
   LaunchTrace& trace = survey.trace;
-  const double ratio = static_cast<double>(counts.total) / std::max(instructions_of(trace), 1.0);
+  const double ratio = static_cast<double>(counts.total) / std::max(trace.instructions(), 1.0);
   const auto differs = [&](double by) {
     return !trace.complete || std::max(ratio, 1 / ratio) > by;
   };

@@ -197,16 +197,15 @@ class Surveyor {
       const auto& [wave, op, visit, has_addresses] = seen;
       TraceStep step{.op = op.index,
                      .active_lanes = static_cast<uint8_t>(std::popcount(wave.exec()))};
-      const bool writes = op.memory == MemoryEffect::Store || op.memory == MemoryEffect::Atomic;
       if (op.kind == InstructionClass::Lds) {
         step.banks = use_of_banks(wave, op, has_addresses);
       } else if (op.locate && has_addresses) {
         cache.access(wave, op, arrays_, requests);
         step.l2_bytes = static_cast<uint16_t>(requests.bytes);
-        if (writes) note_output(wave, op);
+        if (is_write(op.memory)) note_output(wave, op);
       } else if (op.kind == InstructionClass::VectorMemory) {
         step.l2_bytes = static_cast<uint16_t>(step.active_lanes * op.bytes);
-        saw_all_stores = saw_all_stores && !writes;
+        saw_all_stores = saw_all_stores && !is_write(op.memory);
       }
       trace_.waves[wave.index].push_back(step);
     };

@@ -7,11 +7,9 @@
 namespace rocke::emu {
 namespace {
 
-bool is_write(const Op& op) {
-  return op.memory == MemoryEffect::Store || op.memory == MemoryEffect::Atomic;
+uint64_t unit_of(const Op& op) {
+  return is_write(op.memory) ? FirstCache::kTransfer : FirstCache::kLine;
 }
-
-uint64_t unit_of(const Op& op) { return is_write(op) ? FirstCache::kTransfer : FirstCache::kLine; }
 
 uint64_t scramble(uint64_t place) {
   place *= 0x9e3779b97f4a7c15;
@@ -54,7 +52,7 @@ void FirstCache::access(Wave& wave, const Op& op, ArrayMap& arrays, Requests& re
   requests.array = addresses.global_count > 0 ? arrays.find(addresses.global[0]) : nullptr;
   if (!requests.array) return;
 
-  const bool cached = !is_write(op) && !op.coherence.looks_atomic();
+  const bool cached = !is_write(op.memory) && !op.coherence.looks_atomic();
   const int shift = std::countr_zero(unit_of(op));
   uint64_t before = 0;
   const auto request = [&](uint64_t place) {
@@ -80,7 +78,7 @@ void TrafficSample::add(int die, const Op& op, uint32_t visit,
   Traffic::Bytes bytes{.l2 = static_cast<double>(requests.bytes)};
   for (const uint64_t place : std::span(requests.places).first(requests.count)) {
     if (scramble(~place) % sparseness_ != 0) continue;
-    uint64_t& dies = dies_[is_write(op)][place];
+    uint64_t& dies = dies_[is_write(op.memory)][place];
     if (dies == 0) bytes.memory += weight;
     if ((dies >> die & 1) == 0) bytes.fabric += weight;
     dies |= uint64_t{1} << die;
@@ -113,7 +111,7 @@ Traffic TrafficSample::total(const Program& program, const Gpu& gpu,
     add_bytes(bytes, all.bytes, executed[op.index] * (1 - unseen) / all.accesses);
     if (unseen > 0) add_bytes(bytes, late.bytes, executed[op.index] * unseen / late.accesses);
     if (op.memory == MemoryEffect::Atomic) traffic.atomic_bytes += bytes.l2;
-    Use& use = uses[{array ? array->number : 0, is_write(op)}];
+    Use& use = uses[{array ? array->number : 0, is_write(op.memory)}];
     use.array_bytes = array ? static_cast<double>(array->bytes) : 1;
     add_bytes(use.bytes, bytes, 1);
   }
@@ -127,7 +125,7 @@ Traffic TrafficSample::total(const Program& program, const Gpu& gpu,
 }
 
 void add_unshared(Traffic& traffic, const Op& op, double bytes) {
-  add_bytes(is_write(op) ? traffic.written : traffic.read, {1, 1, 1}, bytes);
+  add_bytes(is_write(op.memory) ? traffic.written : traffic.read, {1, 1, 1}, bytes);
   if (op.memory == MemoryEffect::Atomic) traffic.atomic_bytes += bytes;
 }
 
