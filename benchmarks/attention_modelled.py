@@ -24,9 +24,7 @@ ORDERS = [(8,), (1,)]  # the dies that Triton's workgroups are regrouped for
 
 
 def model_triton(arch: str, arrays: list[np.ndarray]) -> list[tuple[str, Profile]]:
-    def model(settings: triton_modelled.Settings, order: triton_modelled.Order) -> Profile | None:
-        return triton_modelled.model_flash(arch, settings, arrays, order)
-
+    model = partial(triton_modelled.model_flash, arch, arrays)
     return triton_modelled.ranked(model, triton_modelled.flash_settings(arch), ORDERS)
 
 

@@ -8,6 +8,7 @@ Triton is cross-compiled over a grid of configurations, and its best is the quic
 import argparse
 import sys
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -41,9 +42,7 @@ def model_rocke(arch: str, config: str | None = None) -> Profile:
 
 
 def model_triton(arch: str) -> list[tuple[str, Profile]]:
-    def model(settings: triton_modelled.Settings, order: triton_modelled.Order) -> Profile | None:
-        return triton_modelled.model_matmul(arch, settings, operands(), order)
-
+    model = partial(triton_modelled.model_matmul, arch, operands())
     return triton_modelled.ranked(model, triton_modelled.matmul_settings(arch), ORDERS)
 
 

@@ -135,7 +135,7 @@ def main():
     print(f"{'gfx942':<34}{HEADING}  published use")
     # The published kernel is in Triton's Gluon dialect. These options give Triton's own its shape.
     options = {"num_warps": 4, "num_stages": 2, "matrix_instr_nonkdim": 16, "kpack": 2}
-    triton = model_matmul("gfx942", ((256, 256, 64), options), operands(), ORDERS[0])
+    triton = model_matmul("gfx942", operands(), ((256, 256, 64), options), ORDERS[0])
     loops = [
         show("the published unscheduled loop", model_published_loop(), "69.7%", LOOP_FLOPS).loop,
         show("Triton's four waves", triton, "69.7%").loop,

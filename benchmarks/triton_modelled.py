@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
+from triton_peer import cross_compile
 
 import rocke
 from rocke.profiling import Profile
@@ -90,66 +90,52 @@ def flash_settings(arch: str) -> Iterator[Settings]:
         yield (*tile, 128), options | {"waves_per_eu": 2, "kpack": 2 if arch == "gfx942" else 1}
 
 
-def build(function: Any, kinds: Sequence[str], arch: str, settings: Settings) -> Any:
-    """Pointers and sizes are taken to be aligned."""
+def model(
+    function: Any, kinds: Sequence[str], arch: str, settings: Settings, grid: int, args: list[Any]
+) -> Profile | None:
+    """Nothing if the kernel needs more LDS than the GPU has."""
     tile, options = settings
-    names = function.arg_names
-    hints = {
-        (i,): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * kind.startswith("*")
-        for i, kind in enumerate(kinds)
-        if names[i] not in ("dies", "band", "scale")
-    }
-    signature = dict(zip(names, [*kinds, *["constexpr"] * len(tile)]))
-    constants = dict(zip(names[len(kinds) :], tile))
-    source = triton.compiler.ASTSource(function, signature, constants, hints)
+    constants = dict(zip(function.arg_names[len(kinds) :], tile))
     options = options | {"enable_fp_fusion": True}
-    return triton.compile(source, target=GPUTarget("hip", arch, 64), options=options)
-
-
-def load(compiled: Any, arch: str) -> Callable[[int, list[Any]], Profile] | None:
-    """A function of a grid and arguments. Nothing if the kernel needs more LDS than the GPU has."""
+    compiled = cross_compile(function, kinds, constants, arch, options, ("dies", "band", "scale"))
     binary, shared = compiled.asm["hsaco"], compiled.metadata.shared
     if rocke.analyze_hsaco(binary, shared_bytes=shared).kernel().occupancy.workgroups == 0:
         return None
     kernel = rocke.open_emulator(arch, sanitize=False).load(binary)[compiled.name]
-
-    def model(grid: int, args: list[Any]) -> Profile:
-        args = [*args, None, None]  # Triton appends two scratch pointers
-        launch = partial(kernel.launch, grid, 64 * compiled.metadata.num_warps, args, shared)
-        (profile,) = rocke.profile(launch, partial=True)
-        return profile
-
-    return model
+    args = [*args, None, None]  # Triton appends two scratch pointers
+    launch = partial(kernel.launch, grid, 64 * compiled.metadata.num_warps, args, shared)
+    (profile,) = rocke.profile(launch, partial=True)
+    return profile
 
 
-def model_matmul(arch: str, settings: Settings, arrays: Arrays, order: Order) -> Profile | None:
+def model_matmul(arch: str, arrays: Arrays, settings: Settings, order: Order) -> Profile | None:
     """a @ b.T into c."""
     (m, k), n = arrays[0].shape, len(arrays[1])
-    model = load(build(matmul, ["*fp16"] * 3 + ["i32"] * 4, arch, settings), arch)
     rows, columns, _ = settings[0]
-    return model and model(m // rows * (n // columns), [*arrays, *np.int32([n, k, *order])])
+    grid, args = m // rows * (n // columns), [*arrays, *np.int32([n, k, *order])]
+    return model(matmul, ["*fp16"] * 3 + ["i32"] * 4, arch, settings, grid, args)
 
 
-def model_flash(arch: str, settings: Settings, arrays: Arrays, order: Order) -> Profile | None:
+def model_flash(arch: str, arrays: Arrays, settings: Settings, order: Order) -> Profile | None:
     """q, k, v and the output are [batch, length, 1, 128]."""
     batch, length = arrays[0].shape[:2]
     pointer = "*fp16" if arrays[0].dtype == np.float16 else "*bf16"
-    model = load(build(flash, [pointer] * 4 + ["i32", "fp32", "i32"], arch, settings), arch)
+    grid = batch * length // settings[0][0]
     args = [*arrays, np.int32(length), np.float32(0.1275), *np.int32(order)]
-    return model and model(batch * length // settings[0][0], args)
+    return model(flash, [pointer] * 4 + ["i32", "fp32", "i32"], arch, settings, grid, args)
 
 
 def ranked(
-    model: Callable[[Settings, Order], Profile | None],
+    profile_of: Callable[[Settings, Order], Profile | None],
     settings: Iterable[Settings],
     orders: Sequence[Order],
 ) -> list[tuple[str, Profile]]:
     """Each that fits in LDS, quickest first. The three quickest get the best of all the orders."""
-    found = [(each, profile) for each in settings if (profile := model(each, orders[0]))]
+    found = [(each, profile) for each in settings if (profile := profile_of(each, orders[0]))]
     found.sort(key=lambda entry: entry[1].seconds)
     result = []
     for rank, (each, first) in enumerate(found):
-        others = [model(each, order) for order in orders[1:]] if rank < 3 else []
+        others = [profile_of(each, order) for order in orders[1:]] if rank < 3 else []
         words = ["x".join(map(str, each[0])), *(f"{k}={v}" for k, v in each[1].items())]
         best = min([first, *others], key=lambda profile: profile.seconds)
         result.append((f"Triton {' '.join(words)}", best))

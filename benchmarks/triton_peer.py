@@ -1,5 +1,6 @@
 """Triton's side of the GEMM comparisons. It cross-compiles, so it needs no GPU."""
 
+from collections.abc import Container, Sequence
 from typing import Any
 
 import triton
@@ -67,6 +68,27 @@ def shared_configs(arch: str) -> list[str]:
     return [each for each in configs if all(side.bit_count() == 1 for side in sides(each))]
 
 
+def cross_compile(
+    function: Any,
+    kinds: Sequence[str],
+    constants: dict[str, Any],
+    arch: str,
+    options: dict[str, Any],
+    unaligned: Container[str] = (),
+) -> Any:
+    """`kinds` are the types of the arguments before the constants. Most are taken to be aligned."""
+    signature = dict(zip(function.arg_names, kinds))
+    hints = {
+        (i,): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * kind.startswith("*")
+        for i, (name, kind) in enumerate(signature.items())
+        if name not in unaligned
+    }
+    signature |= dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(function, signature, constants, hints)
+    target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    return triton.compile(source, target=target, options=options)
+
+
 def compile_like(config: str, arch: str, dtype: str = "fp16", layout: str = "rc") -> Any:
     """Triton's kernel with the tile, waves and atom of a rocke configuration, for aligned data."""
     settings = dict(word.split("=") for word in config.split())
@@ -74,13 +96,6 @@ def compile_like(config: str, arch: str, dtype: str = "fp16", layout: str = "rc"
         [int(x) for x in settings[key].split("x")] for key in ("tile", "waves", "atom")
     )
     constants = dict(zip(("TM", "TN", "TK"), tile), LAYOUT=layout)
-    kinds = [f"*{dtype}"] * 3 + ["i32"] * 6 + ["constexpr"] * 4
-    hints = {
-        (i,): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * (i < 3) for i in range(9)
-    }
     cdna = arch.startswith("gfx9")
-    return triton.compile(
-        triton.compiler.ASTSource(matmul, dict(zip(matmul.arg_names, kinds)), constants, hints),
-        target=GPUTarget("hip", arch, 64 if cdna else 32),
-        options={"num_warps": waves[0] * waves[1], "matrix_instr_nonkdim": atom[0] * cdna},
-    )
+    options = {"num_warps": waves[0] * waves[1], "matrix_instr_nonkdim": atom[0] * cdna}
+    return cross_compile(matmul, [f"*{dtype}"] * 3 + ["i32"] * 6, constants, arch, options)

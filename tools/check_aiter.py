@@ -159,9 +159,10 @@ def check_times(
         how = f"in {timing.FOLDS} folds, each with constants that are fitted to the others"
     else:
         predicted, how = timing.Model(runs).seconds(constants), "with the shipped constants"
-    for run, seconds in zip(chosen, predicted) if options.verbose else ():
-        times = f"{run.seconds * 1e6:.1f} us measured, {seconds * 1e6:.1f} modelled"
-        print(f"{timing.label_of(run)}: {times}")
+    if options.verbose:
+        for run, seconds in zip(chosen, predicted):
+            times = f"{run.seconds * 1e6:.1f} us measured, {seconds * 1e6:.1f} modelled"
+            print(f"{timing.label_of(run)}: {times}")
     errors = list(timing.errors_of(runs, predicted))
     print(f"\nModelled {how}, against AMD's measurements.\n\n{timing.error_table(errors)}")
     return [miss for row in errors for miss in row.misses()] if whole else []

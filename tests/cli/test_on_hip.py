@@ -56,7 +56,7 @@ def test_a_gpu_without_kernels_is_named(command):
     assert "gfx908" in result.stderr
 
 
-# The stand-in runs what it is given, so these are small. The second has too large a tile.
+# The stand-in runs what it is given, so these are small. The second has a tile that is refused.
 SMALL_SELFTEST = """
 import sys
 from rocke import cli, timing
