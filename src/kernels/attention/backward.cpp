@@ -24,7 +24,7 @@
 #include <numbers>
 
 #include "ir/math.h"
-#include "kernels/attention/families.h"
+#include "kernels/attention/backward.h"
 #include "kernels/attention/loaders.h"
 #include "kernels/attention/masks.h"
 #include "kernels/attention/softmax.h"

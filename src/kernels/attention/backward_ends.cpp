@@ -13,7 +13,7 @@
 #include <numbers>
 
 #include "ir/math.h"
-#include "kernels/attention/families.h"
+#include "kernels/attention/backward.h"
 #include "kernels/attention/loaders.h"
 #include "kernels/attention/statistics.h"
 #include "support/error.h"

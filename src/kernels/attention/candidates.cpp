@@ -68,32 +68,6 @@ std::vector<Row> forward_rows(const Target& target, int widest) {
   return rows;
 }
 
-std::vector<Row> backward_rows(const Target& target, int widest) {
-  std::vector<Row> rows;
-  if (target.has(Feature::Wgmma))
-    rows = {{0.74, {.tile = {128, 128}, .atom = 64, .pipeline = kSpecialized, .fused = true}},
-            {0.70, {.tile = {128, 64}, .atom = 64, .pipeline = kSpecialized, .fused = true}},
-            {0.80, {{128, 64}, 64, kSpecialized}},
-            {0.60, {{128, 32}, 64, kSpecialized}},
-            {0.47, {{64, 32}, 64, kSpecialized}}};
-  if (target.has(Feature::DirectToLds16))
-    rows = {{0.60,
-             {.tile = {128, 32},
-              .atom = 32,
-              .pipeline = {Schedule::Lockstep, CopyEngine::Direct},
-              .min_waves = 2}},
-            {0.54, {.tile = {128, 32}, .pipeline = {Schedule::Lockstep, CopyEngine::Direct}}}};
-  if (target.has(Feature::Mfma))
-    rows.push_back({widest > 128 ? 0.12 : 0.45,  // it spills at the larger head sizes
-                    {{128, 32}, 32, kSingle}});
-  if (target.has(Feature::Amdgpu)) rows.push_back({0.26, {.tile = {128, 16}, .pipeline = kSingle}});
-  rows.insert(rows.end(), {{0.30, {.tile = {64, 32}, .pipeline = kSingle}},
-                           {0.20, {.tile = {64, 16}, .pipeline = kSingle}},
-                           {0.15, {.tile = {64, 16}, .pipeline = kSingle, .in_lds = true}},
-                           {0.10, {.tile = {32, 16}, .pipeline = kSingle, .in_lds = true}}});
-  return rows;
-}
-
 // What a spec takes, without the cost of planning it. Tiles are counted in elements.
 class Demand {
  public:
@@ -358,17 +332,6 @@ std::vector<Candidate> append_candidates(const Problem& problem) {
                      .steps = steps,
                      .step = {.operations = 60.0 * kRowThreads},
                      .round_trips = 3}}}};
-}
-
-std::vector<Candidate> backward_candidates(const Problem& problem, const Machine& machine,
-                                           bool deterministic) {
-  std::vector<Candidate> all;
-  const int widest = std::ranges::max(problem.spec({}).dims);
-  for (const Row& row : backward_rows(machine.target, widest)) {
-    add_candidate(all, problem, machine, row.config, row.efficiency);
-    if (row.config.fused && deterministic) all.back().obstacle = "it sums dq in no fixed order";
-  }
-  return all;
 }
 
 }  // namespace rocke::attention

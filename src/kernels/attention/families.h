@@ -18,7 +18,6 @@ struct Pass {
 
 // A spec that cannot work is a ValueError.
 Pass forward_pass(const Spec& spec, const Target& target);
-Pass backward_pass(const Spec& spec, const Target& target);
 
 // The forward pass. Lists and seen come before it, for a block mask and for a cache with a bias.
 // The merge follows it if the keys are split.
@@ -27,20 +26,6 @@ ir::KernelDef build_lists(const Spec& spec, const Target& target);
 ir::KernelDef build_seen(const Spec& spec, const Target& target);
 ir::KernelDef build_merge(const Spec& spec, const Target& target);
 
-// The backward pass: Stats, then dq, then dk and dv. The fused pass gives those two, and sums that
-// build_dq's kernel finishes. The backward kernel gives dk and dv if its spec has those tensors.
-ir::KernelDef build_stats(const Spec& spec, const Target& target);
-ir::KernelDef build_backward(const Spec& spec, const Target& target);
-ir::KernelDef build_dq(const Spec& spec, const Target& target);
-
 ir::KernelDef build_append(const Spec& spec, const Target& target);
-
-// The fused pass's product for dq. Its `c` also gives the order of the elements of DqSums.
-tile::MmaLayouts dq_product(const Spec& spec, const Target& target);
-
-// Where this thread's first four elements of a tile's sums are. The next four are a team further
-// on.
-Value dq_sums(const Arguments& arguments, const tile::Team& team, Value batch, Value tile,
-              Value head);
 
 }  // namespace rocke::attention

@@ -1,7 +1,7 @@
 // The ops: attention, paged_attention, attention_backward and append_kv.
 #include "kernels/attention/op.h"
+#include "kernels/attention/backward.h"
 #include "kernels/attention/families.h"
-#include "kernels/attention/statistics.h"
 #include "kernels/common/memo.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -23,9 +23,6 @@ struct Kernels {
   Family lists = family_of("attention_lists", build_lists);
   Family seen = family_of("attention_seen", build_seen);
   Family merge = family_of("attention_merge", build_merge);
-  Family stats = family_of("attention_stats", build_stats);
-  Family backward = family_of("attention_backward", build_backward);
-  Family dq = family_of("attention_dq", build_dq);
   Family append = family_of("attention_append", build_append);
 };
 
@@ -45,21 +42,17 @@ void add_auxiliary(Planner& planner, const Family& family, const Problem& proble
 }
 
 // Leaves its counts of tiles and splits in the problem.
-void add_pass(Planner& planner, Problem& problem, const Config& config, bool redo = false) {
+void add_pass(Planner& planner, Problem& problem, const Config& config) {
   static Memo<Pass> passes;
   const Target& target = planner.machine.target;
-  const bool backward = problem.has(Dout);
-  Spec spec = problem.spec(config);
-  spec.redo = redo;
+  const Spec spec = problem.spec(config);
   const Settings settings = Settings::of(spec);
-  const auto pass = passes.get(settings.text(), target, [&] {
-    return backward ? backward_pass(spec, target) : forward_pass(spec, target);
-  });
+  const auto pass = passes.get(settings.text(), target, [&] { return forward_pass(spec, target); });
   if (const double workgroups = count_jobs(problem, config, pass->side, pass->parts);
       workgroups > 0)
-    planner.add({backward ? &kernels().backward : &kernels().forward, settings,
+    planner.add({&kernels().forward, settings,
                  plan_launch(problem, spec, workgroups, pass->block_size, pass->maps),
-                 config.persistent, redo});
+                 config.persistent});
 }
 
 void plan_forward(Problem problem, const Config& config, Planner& planner) {
@@ -99,62 +92,6 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
                   static_cast<double>(batch * problem.length_q * problem.heads), kMergeThreads);
 }
 
-void plan_backward(Problem problem, const Config& config, Planner& planner) {
-  const Target& target = planner.machine.target;
-  check_spec({.config = config, .dims = problem.dims}, target, {});
-  if (config.splits != 1) fail("the backward pass does not split. Use splits=1.");
-  if (problem.tiles_of(problem.length_q, config.tile[1]) * problem.group > INT32_MAX / 2)
-    fail("a KV head has too many queries. Split the batch.");
-  const int64_t batch = problem[Q].size(0);
-  // TMA needs rows on 16 bytes, and reads what is past the last token as zero.
-  const TensorArg pairs =
-      planner.workspace(DType::F32, {kStatisticPairs, batch, 2 * problem.heads,
-                                     round_up<int64_t>(problem.length_q + kNotices, 4)});
-  problem.tensors[Stats] = narrowed(permuted(pairs, {1, 2, 0, 3}), 3, 0, problem.length_q);
-  Problem keys = problem;
-  Problem queries = problem;
-  for (const Role role : {Out, Lse, Sinks, Dq}) keys.tensors[role].reset();
-  for (const Role role : {Out, Lse, Dk, Dv}) queries.tensors[role].reset();
-  const auto add_stats = [&] {
-    Problem rows = problem.only({Q, Out, Dout, Lse, Stats});
-    rows.batch = batch;
-    const Config by_rows{.tile = {kStatsRows, kStatsRows}, .band = 32};
-    const double workgroups = count_jobs(rows, by_rows, Side::Queries, 1);
-    add_auxiliary(planner, kernels().stats, rows, by_rows, workgroups, kRowThreads);
-  };
-  if (!config.fused) {
-    add_stats();
-    add_pass(planner, queries, config);
-    return add_pass(planner, keys, config);
-  }
-
-  const tile::Layout layout = dq_product(problem.spec(config), target).c();
-  const auto [height, dim] = layout.shape();
-  Problem fused = keys;
-  const TensorArg sums = planner.workspace(
-      DType::F32,
-      {batch, problem.tiles_of(problem.length_q, height), problem.heads, int64_t{height} * dim});
-  problem.tensors[DqSums] = fused.tensors[DqSums] = by_heads(sums);
-  // One launch clears the sums and the notices, which are in the last pair, just before them.
-  // It clears whole multiples of the workspace's 256 bytes.
-  const int64_t skipped = pairs.stride(0) * (kStatisticPairs - 1) * 4 / 256 * 256;
-  const uint64_t first = pairs.address + skipped;
-  planner.zero(TensorArg::dense(
-      DType::F32, {static_cast<int64_t>(sums.address - first) / 4 + sums.elements()}, first));
-  add_stats();
-  add_pass(planner, fused, config);
-  Problem last = problem.only({Q, Dq, DqSums, StartsQ, StartsK});
-  const double workgroups = count_jobs(last, {.tile = layout.shape()}, Side::Queries, 1);
-  add_auxiliary(planner, kernels().dq, last, config, workgroups, layout.thread_count());
-  // These are persistent so that few workgroups start, only to find that there is nothing to do.
-  Config again = config;
-  again.tile[1] = 64;
-  again.fused = false;
-  again.persistent = true;
-  add_pass(planner, queries, again, true);
-  add_pass(planner, keys, again, true);
-}
-
 void plan_append(const Problem& problem, Planner& planner) {
   const Spec spec = problem.spec({});
   if (problem.length_q > 0)
@@ -164,7 +101,7 @@ void plan_append(const Problem& problem, Planner& planner) {
 
 std::vector<const Family*> families_of(Kind kind) {
   if (kind == Kind::Append) return {&kernels().append};
-  if (kind == Kind::Backward) return {&kernels().stats, &kernels().backward, &kernels().dq};
+  if (kind == Kind::Backward) return backward_families();
   return {&kernels().forward, &kernels().lists, &kernels().seen, &kernels().merge};
 }
 
@@ -196,9 +133,7 @@ Operation make_operation(std::string name, Kind kind, std::vector<Port> ports,
             if (kind == Kind::Append) return plan_append(problem(call), planner);
             const auto config = settings.as<Config>();
             if (kind != Kind::Backward) return plan_forward(problem(call), config, planner);
-            if (config.fused && call.get<bool>("deterministic"))
-              fail("the fused pass is not deterministic. Use fused=no.");
-            plan_backward(problem(call), config, planner);
+            plan_backward(problem(call), config, call.get<bool>("deterministic"), planner);
           },
       .flops =
           [=](const Call& call) {

@@ -16,8 +16,6 @@ Problem read_call(Call& call, Kind kind);
 
 std::vector<Candidate> forward_candidates(const Problem& problem, const Machine& machine);
 std::vector<Candidate> append_candidates(const Problem& problem);
-std::vector<Candidate> backward_candidates(const Problem& problem, const Machine& machine,
-                                           bool deterministic);
 
 // The pairs of a query and a key that the band leaves, in all heads. The host cannot read ragged
 // lengths, so it takes them as equal, and a block table as full.

@@ -1,0 +1,255 @@
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "kernels/attention/backward.h"
+#include "kernels/attention/op.h"
+#include "kernels/common/alignment.h"
+#include "support/format.h"
+#include "support/numbers.h"
+
+namespace rocke::attention {
+namespace {
+namespace backward {
+
+using tile::CopyEngine;
+using tile::Schedule;
+
+constexpr tile::PipelineOptions kSingle{.stages = 1}, kSpecialized{Schedule::Specialized};
+
+struct Row {
+  double efficiency;  // as in Work
+  Config config;
+  bool unmasked = false;  // its tile suits only dense problems in which all keys are seen
+};
+
+std::vector<Row> backward_rows(const Target& target, int widest) {
+  std::vector<Row> rows;
+  if (target.has(Feature::Wgmma))
+    rows = {{0.74, {.tile = {128, 128}, .atom = 64, .pipeline = kSpecialized, .fused = true}},
+            {0.70, {.tile = {128, 64}, .atom = 64, .pipeline = kSpecialized, .fused = true}},
+            {0.80, {{128, 64}, 64, kSpecialized}},
+            {0.60, {{128, 32}, 64, kSpecialized}},
+            {0.47, {{64, 32}, 64, kSpecialized}}};
+  if (target.has(Feature::DirectToLds16))
+    rows = {{0.60,
+             {.tile = {128, 32},
+              .atom = 32,
+              .pipeline = {Schedule::Lockstep, CopyEngine::Direct},
+              .min_waves = 2}},
+            {0.54, {.tile = {128, 32}, .pipeline = {Schedule::Lockstep, CopyEngine::Direct}}}};
+  if (target.has(Feature::Mfma))
+    rows.push_back({widest > 128 ? 0.12 : 0.45,  // it spills at the larger head sizes
+                    {{128, 32}, 32, kSingle}});
+  if (target.has(Feature::Amdgpu)) rows.push_back({0.26, {.tile = {128, 16}, .pipeline = kSingle}});
+  rows.insert(rows.end(), {{0.30, {.tile = {64, 32}, .pipeline = kSingle}},
+                           {0.20, {.tile = {64, 16}, .pipeline = kSingle}},
+                           {0.15, {.tile = {64, 16}, .pipeline = kSingle, .in_lds = true}},
+                           {0.10, {.tile = {32, 16}, .pipeline = kSingle, .in_lds = true}}});
+  return rows;
+}
+
+// What a spec takes, without the cost of planning it. Tiles are counted in elements.
+class Demand {
+ public:
+  Demand(const Spec& spec, const Target& target, bool back)
+      : target_(target), threads_(spec.threads(target)) {
+    const Config& config = spec.config;
+    const auto [height, width] = config.tile;
+    const int depth = spec.padded(spec.dims[0]) + (back ? spec.padded(spec.dims[1]) : 0);
+    const int columns = spec.part(spec.dims[1]) + (back ? spec.part(spec.dims[0]) : 0);
+    parts = std::max(spec.parts(spec.dims[1]), back ? spec.parts(spec.dims[0]) : 1);
+    const int passing = width * (depth + (back && spec.specialized() && parts == 1 ? 0 : columns));
+    const bool in_lds = config.in_lds || spec.specialized();
+    step_bytes = passing * bytes(spec.tensors[Role::K].dtype);
+    products = static_cast<double>(height) * width * (depth + columns);
+    lds = 2 * (passing * config.pipeline.stages + (in_lds ? height * depth : 0) +
+               (config.fused ? 2 * height * width : 0)) +
+          (back ? 8 * width * config.pipeline.stages : 0) + (spec.specialized() ? 5 * 1024 : 0);
+
+    const int repeats = target.has(Feature::WmmaRepeated) ? 2 : 1;
+    const bool elaborate = spec.has(Role::Bias) || spec.has(Role::Blocks) || (back && spec.softcap);
+    const int narrowest =
+        std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width);
+    const bool two_copies = spec.has(Role::Table) &&
+                            (!target.has(Feature::Wmma) || is_fp8(spec.tensors[Role::K].dtype));
+    const int copies = narrowest == 1 ? 3 : two_copies ? 2 : 1;
+    const bool through_team =
+        config.pipeline.engine == CopyEngine::Registers && !spec.specialized();
+    const int staged = through_team ? passing * copies / 2 : 0;
+    const int scores = height * width * ((back ? 3 : 2) + repeats + (elaborate ? 3 : 0)) / 2;
+    const bool few_reads = back && width == 16 && !in_lds && target.has(Feature::Amdgpu);
+    const int addresses = spec.has(Role::Table) && !spec.specialized() ? 48 : few_reads ? 16 : 32;
+    registers = (height * columns + scores + (in_lds ? 0 : height * depth * repeats / 2) + staged) /
+                    threads_ +
+                addresses + (spec.specialized() ? 0 : 16 * repeats);
+    const int waves =
+        std::max(config.min_waves, ceil_div(threads_ / target.wave_size, target.simds));
+    allowed = std::min(target.max_registers, target.registers / waves);
+    if (!spec.specialized()) return;
+    const tile::RegisterShares shares = tile::register_shares(threads_, config.pipeline.engine);
+    const bool alone = threads_ == 128 && config.min_waves == 0;
+    allowed = alone ? target.max_registers : shares.team;
+    // A producer holds a step's bytes, and the addresses of its rows.
+    if (config.pipeline.engine == CopyEngine::Registers)
+      overflow = std::max(0, step_bytes / 4 / 128 + 24 - (alone ? allowed : shares.producer));
+  }
+
+  // Workgroups that share a compute unit.
+  int resident() const {
+    const int by_registers =
+        target_.registers / registers * target_.simds * target_.wave_size / threads_;
+    return std::clamp(std::min(by_registers, target_.lds_bytes / lds), 1, 16);
+  }
+  double busy_simds(double workgroups) const {
+    return std::min(1.0, workgroups * threads_ / target_.wave_size / target_.simds);
+  }
+
+  int parts, lds, registers, allowed;
+  int overflow = 0;  // registers that a producer lacks
+  int step_bytes;    // from memory
+  double products;   // multiply-adds of one step
+
+ private:
+  const Target& target_;
+  int threads_;
+};
+
+// The most columns that fit, or else the fewest.
+Spec with_part(Spec spec, const Target& target, bool back) {
+  for (const int part : {0, 256, 128, 64}) {
+    spec.config.part = part;
+    const Demand demand(spec, target, back);
+    const bool fits = demand.lds <= target.lds_bytes && demand.registers <= demand.allowed &&
+                      spec.part(spec.dims[1]) <= 256;
+    if (fits || spec.config.fused) break;
+  }
+  return spec;
+}
+
+std::string obstacle(const Spec& spec, const Target& target, const Demand& demand) {
+  const Config& config = spec.config;
+  if (demand.lds > target.lds_bytes) return format("it needs {} bytes of LDS", demand.lds);
+  for (const Role role : {Role::Q, Role::K, Role::V, Role::Dout}) {
+    const RoleForm& form = spec.tensors[role];
+    const bool staged = config.pipeline.engine == CopyEngine::Registers;
+    if (!form.present || (staged && !spec.specialized())) continue;
+    if (form.memory.width < 8) return "it needs rows in aligned pieces of 8 elements";
+    if (is_fp8(form.dtype) && !staged) return "it cannot widen an 8-bit cache";
+  }
+  if (config.pipeline.engine == CopyEngine::Direct &&
+      (spec.has(Role::Table) || std::ranges::max(spec.dims) > tile::kMaxTileExtent))
+    return "loads into LDS cannot gather these rows";
+  if (config.fused && spec.padded(spec.dims[0]) * config.tile[1] != 64 * 128)
+    return "its tile does not suit the head size";
+  return "";
+}
+
+int64_t sequences(const Problem& problem) {
+  return problem.has(Role::StartsQ) ? std::max<int64_t>(problem.batch, 1) : 1;
+}
+
+double mean_queries(const Problem& problem) {
+  return static_cast<double>(problem.length_q) / static_cast<double>(backward::sequences(problem));
+}
+
+// The bytes of those of these tensors that the problem has.
+double bytes_of(const Problem& problem, std::initializer_list<Role> roles) {
+  double size = 0;
+  for (const Role role : roles) size += problem.has(role) ? problem[role].size_in_bytes() : 0;
+  return size;
+}
+
+std::vector<Work> work_of(const Problem& problem, const Spec& spec, const Demand& demand,
+                          double efficiency, const Machine& machine) {
+  using enum Role;
+  const Config& config = spec.config;
+  const auto [height, width] = config.tile;
+  const double packed = config.pack ? static_cast<double>(problem.group) : 1;
+  const double lines =
+      static_cast<double>(problem.batch) * static_cast<double>(problem.heads) / packed;
+  const double queries = std::max(backward::mean_queries(problem), 1.0);
+  const double keys = visible_pairs(problem) / std::max(lines * packed * queries, 1.0) +
+                      std::min(height / packed, queries) / 2;
+  const double jobs =
+      std::max(lines * std::ceil(queries * packed / height) * demand.parts * config.splits, 1.0);
+  const bool staged = config.pipeline.engine == CopyEngine::Registers;
+  // The waves that only copy then widen an 8-bit cache, and take all the registers they are
+  // allowed.
+  const double widened = staged && spec.specialized() ? demand.step_bytes : 0;
+  const double together =
+      std::min<double>(std::ceil(jobs / machine.compute_units),
+                       widened > 0 && config.min_waves == 0 ? 1 : demand.resident());
+  const double spills =
+      1 + (std::max(0, demand.registers - demand.allowed) + demand.overflow) / 16.0;
+  // Tiles of one head are taken to meet in the cache, and heads that are not packed half the time.
+  // So are the parts of a kernel on WMMA, each of which reads all of k.
+  const double key_reads = machine.target.has(Feature::Wmma) ? (1 + demand.parts) / 2.0 : 1;
+  const double row_bytes = (spec.dims[0] * key_reads + spec.dims[1]) * bytes(spec.tensors[K].dtype);
+  const double readers = config.pack ? 1 : (1 + static_cast<double>(problem.group)) / 2;
+  // The rows of a page are found through its table, and are loaded only then.
+  const double trips = (problem.has(Table) ? 3.3 : 1) * std::max(1.0, std::sqrt(widened / 16384));
+  const double heads = static_cast<double>(problem.batch * problem.kv_heads) * readers;
+  Work pass{.bytes = heads * keys * row_bytes + backward::bytes_of(problem, {Q, Out}),
+            .workgroups = jobs,
+            .occupancy = together,
+            .steps = (std::ceil(keys / width / config.splits) + 1) * spills,
+            .step = {demand.products, 13 * widened, 1.0 * demand.step_bytes},
+            .efficiency = efficiency * demand.busy_simds(together),
+            .stages = (staged ? 1 : config.pipeline.stages) / trips,
+            .round_trips = problem.has(Dout) ? 9.0 : 6.0};
+  if (!problem.has(Dout)) {
+    if (config.splits == 1) return {pass};
+    return {pass, streaming(lines * packed * queries * config.splits * spec.dims[1] * 16)};
+  }
+  const Work statistics = streaming(backward::bytes_of(problem, {Out, Dout}));
+  // Demand counts four products in a step. The fused pass has five, and the two others seven.
+  pass.step.products *= config.fused ? 5.0 / 4 : 7.0 / 8;
+  if (!config.fused) {
+    pass.launches = 2;
+    return {statistics, pass};
+  }
+  // The sums of dq are cleared, and then narrowed. Two more launches find nothing to redo.
+  return {statistics, pass, streaming(8 * backward::bytes_of(problem, {Dq}), 4)};
+}
+
+void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Machine& machine,
+                   Config config, double efficiency) {
+  const bool back = problem.has(Role::Dout);
+  if (config.pipeline.schedule == Schedule::Specialized) {
+    const bool mapped =
+        !problem.has(Role::StartsQ) && !config.pack &&
+        std::ranges::all_of(std::array{Role::Q, Role::K, Role::V, Role::Dout}, [&](Role role) {
+          return !problem.has(role) || fits_tma(problem[role], -1);
+        });
+    const bool widens = is_fp8(problem[Role::K].dtype) || is_fp8(problem[Role::V].dtype);
+    config.pipeline.engine = mapped   ? CopyEngine::Tma
+                             : widens ? CopyEngine::Registers
+                                      : CopyEngine::Async;
+    // Jobs whose lengths only the device knows are left to the hardware to deal out.
+    config.persistent = mapped && !problem.has(Role::Blocks) && (!back || config.fused);
+    if (!mapped) efficiency *= 0.9;
+  }
+  if (config.persistent || back) config.band = machine.target.dies;
+  Spec spec = with_part(problem.spec(config), machine.target, back);
+  spec.config.splits = config.splits;
+  const Demand demand(spec, machine.target, back);
+  all.push_back({Settings::of(spec.config, 1), work_of(problem, spec, demand, efficiency, machine),
+                 obstacle(spec, machine.target, demand)});
+}
+
+}  // namespace backward
+}  // namespace
+
+std::vector<Candidate> backward_candidates(const Problem& problem, const Machine& machine,
+                                           bool deterministic) {
+  std::vector<Candidate> all;
+  const int widest = std::ranges::max(problem.spec({}).dims);
+  for (const backward::Row& row : backward::backward_rows(machine.target, widest)) {
+    backward::add_candidate(all, problem, machine, row.config, row.efficiency);
+    if (row.config.fused && deterministic) all.back().obstacle = "it sums dq in no fixed order";
+  }
+  return all;
+}
+
+}  // namespace rocke::attention
