@@ -1,6 +1,6 @@
 """Attention forward: the kernels of hsa/ARCH/fmha_v3_fwd."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -162,9 +162,13 @@ def _launch_unfilled(file: Path, p: Attention, device: Device) -> None:
     launch_forward(device, file, p, [read_only(x) for x in inputs], out, lse)
 
 
+def timed_launch(checkout: Path, arch: str, p: Attention) -> Callable[[Device], None]:
+    return partial(_launch_unfilled, _timed_file(checkout, arch, p.mask), p)
+
+
 def measured_runs(checkout: Path) -> Iterator[MeasuredRun]:
     """AITER's benchmark times one launch, which also writes the log-sum-exp."""
     for arch, units, p, seconds in attention_times(checkout, "forward"):
         family = "attention forward, causal" if p.mask else "attention forward"
-        run = partial(_launch_unfilled, _timed_file(checkout, arch, p.mask), p)
+        run = timed_launch(checkout, arch, p)
         yield MeasuredRun(family, arch, units, str(p), str(p.queries[0]), seconds, run)

@@ -267,11 +267,18 @@ def _launch_unfilled(kernels: Kernels, p: Attention, device: Device) -> None:
     _launch_backward(lambda _: device, kernels, p, inputs, gradients)
 
 
+def timed_launch(
+    checkout: Path, arch: str, p: Attention, bits: int = 32
+) -> Callable[[Device], None]:
+    """`bits` is the width of the atomics that sum dq."""
+    return partial(_launch_unfilled, _timed_kernels(checkout, arch, p.mask, bits), p)
+
+
 def measured_runs(checkout: Path) -> Iterator[MeasuredRun]:
     """AITER's benchmark times neither the clearing of dq nor the sum of dk and dv over heads."""
     for bits in (16, 32):
         for arch, units, p, seconds in attention_times(checkout, f"backward, {bits}"):
             family = "attention backward, causal" if p.mask else "attention backward"
-            run = partial(_launch_unfilled, _timed_kernels(checkout, arch, p.mask, bits), p)
+            run = timed_launch(checkout, arch, p, bits)
             problem = f"{p}, {bits}-bit atomics"
             yield MeasuredRun(family, arch, units, problem, str(p.queries[0]), seconds, run)
