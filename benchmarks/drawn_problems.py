@@ -1,43 +1,20 @@
-"""Problems of every family, drawn from a seed, and tensors for them on a GPU."""
+"""Problems of every family, drawn from a seed."""
 
 import math
-import random
-import re
-from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
-import torch
+from drawn.sizes import Sizes
+from drawn.tensors import MOST_ELEMENTS, tensors_in
 
-import rocke
 from rocke import tuning
 
-MOST_FLOPS, MOST_ELEMENTS = 2**40, 2**29
-TYPES = {
-    "bf16": torch.bfloat16,
-    "f16": torch.float16,
-    "f32": torch.float32,
-    "fp8e4m3": torch.float8_e4m3fn,
-    "i8": torch.int8,
-    "u8": torch.uint8,
-    "i32": torch.int32,
-    "i64": torch.int64,
-}
+MOST_FLOPS = 2**40
 Fields = dict[str, Any]
 Drawn = tuple[str, Fields]
 
 
-class Draws:
-    """Each method gives an op and its fields. Sizes are uniform in their logarithm."""
-
-    def __init__(self, seed: int) -> None:
-        self.random = random.Random(seed)
-
-    def pick(self, *choices: Any) -> Any:
-        return self.random.choice(choices)
-
-    def size(self, low: int, high: int, multiple: int = 1) -> int:
-        return max(round(low * math.pow(high / low, self.random.random()) / multiple), 1) * multiple
+class Draws(Sizes):
+    """Each method gives an op and its fields."""
 
     def gemm(self) -> Drawn:
         kind = self.pick(
@@ -171,54 +148,8 @@ def draw(seed: int, count: int, arch: str) -> list[Any]:
             op, fields = kind(draws)
             problem = tuning.problem(op, **fields)
             plan = problem.plan(arch)
-            elements = sum(math.prod(shape) for _, _, shape, _ in _tensors_in(plan.call))
+            elements = sum(math.prod(shape) for _, _, shape, _ in tensors_in(plan.call))
             if plan.flops < MOST_FLOPS and elements < MOST_ELEMENTS:
                 break
         problems.append(problem)
     return problems
-
-
-def _tensors_in(call: str) -> Iterator[tuple[str, torch.dtype, list[int], list[int]]]:
-    for name, dtype, *lists in re.findall(r"(\w+)=(\w+)\[([\d,]*)\](?:/\[([\d,]*)\])?", call):
-        shape, strides = ([int(each) for each in text.split(",") if each] for text in lists)
-        yield name, TYPES[dtype], shape, strides
-
-
-@cache
-def _noise(dtype: torch.dtype) -> torch.Tensor:
-    if dtype in (torch.int8, torch.uint8):
-        return torch.randint(256, (MOST_ELEMENTS,), dtype=torch.uint8, device="cuda").view(dtype)
-    return (torch.randn(MOST_ELEMENTS, device="cuda") / (10 if dtype.itemsize > 1 else 1)).to(dtype)
-
-
-def _values(problem: Any, name: str, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
-    """Flat. Indices are valid and evenly spread, and gates and scales are of a usual size."""
-    count = math.prod(shape)
-    if name == "block_table":
-        return torch.randperm(count)
-    if name == "cu_seqlens_q":
-        return torch.arange(count) * problem.queries
-    if name == "seqlens_k":
-        return torch.full((count,), problem.seqlen)
-    if name == "topk_ids":
-        return torch.rand(shape[0], problem.experts).topk(shape[1]).indices.flatten()
-    if name == "group_sizes":
-        return torch.randint(count, (problem.m,)).bincount(minlength=count)
-    if dtype in (torch.int32, torch.int64):
-        return torch.arange(count, device="cuda")
-    if "scale" in name or name in ("g", "beta", "topk_weights", "smooth"):
-        return (torch.rand(count, device="cuda") / 2 + 0.25) * (-0.1 if name == "g" else 1)
-    return torch.full((count,), 8) if name == "zero_b" else _noise(dtype)[:count].clone()
-
-
-def tensors_for(problem: Any, arch: str) -> dict[str, torch.Tensor]:
-    """All of a problem's, made on the GPU, since the host would take longer than the timing."""
-    made = {}
-    for name, dtype, shape, strides in _tensors_in(problem.plan(arch).call):
-        flat = _values(problem, name, dtype, shape).to("cuda", dtype)
-        made[name] = flat.as_strided(shape, strides) if strides else flat.view(shape)
-    if problem.op == "attention_backward":
-        made["out"], made["lse"] = rocke.ops.attention(
-            *(made[name] for name in "qkv"), causal=problem.causal, return_lse=True
-        )
-    return made

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from drawn_problems import draw, tensors_for
+from drawn.tensors import tensors_for
+from drawn_problems import draw
 
 import rocke
 from rocke import timing

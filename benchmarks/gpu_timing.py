@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Mapping
+from functools import cache
 
 import torch
 
@@ -9,22 +10,42 @@ ROUNDS = 9
 ROUND_SECONDS = 0.02
 
 
-def seconds_each(rivals: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """The median time of one call. Calls are replayed from a graph, so the host is not timed."""
+def seconds_each(
+    rivals: Mapping[str, Callable[[], object]],
+    rounds: int = ROUNDS,
+    round_seconds: float = ROUND_SECONDS,
+    multiple: int = 1,
+) -> dict[str, float]:
+    """The median time of one call. Calls are replayed from a graph, so the host is not timed.
+
+    A graph holds a `multiple` of calls, for rivals that use that many tensors in rotation.
+    """
     for call in rivals.values():
         call()
-    first = next(iter(rivals.values()))
-    calls = max(2, min(200, round(ROUND_SECONDS / (_replay(_capture(first, 2)) / 2))))
+    trial = _capture(next(iter(rivals.values())), 2)
+    calls = max(2, min(100, round(round_seconds / (min(_replay(trial), _replay(trial)) / 2))))
+    calls = -(-calls // multiple) * multiple
     graphs = {name: _capture(call, calls) for name, call in rivals.items()}
-    rounds = [[_replay(graph) / calls for graph in graphs.values()] for _ in range(ROUNDS + 1)]
-    return dict(zip(graphs, map(statistics.median, zip(*rounds[1:]))))
+    times = [[_replay(graph) / calls for graph in graphs.values()] for _ in range(rounds + 1)]
+    return dict(zip(graphs, map(statistics.median, zip(*times[1:]))))
+
+
+@cache
+def _stream_and_pool() -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
+    return torch.cuda.Stream(), torch.cuda.MemPool()
 
 
 def _capture(call: Callable[[], object], times: int) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(times):
-            call()
+    # torch.cuda.graph would empty the allocator's cache, which takes longer than the timing.
+    graph, (stream, pool) = torch.cuda.CUDAGraph(), _stream_and_pool()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(pool.id)
+        try:
+            for _ in range(times):
+                call()
+        finally:
+            graph.capture_end()
     return graph
 
 
