@@ -6,16 +6,16 @@ a geometric mean of our speed over AITER's is under 1, or if one of our kernels 
 """
 
 import random
-import statistics
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, product
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+from drawn.report import Goal, Result, report
 
 import rocke
 from rocke.devices import Device
@@ -45,7 +45,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Result:
+class Times:
     row: Row
     ours: float
     theirs: float
@@ -63,7 +63,7 @@ def our_call(row: Row, config: str | None, device: Device) -> Callable[[], objec
     return partial(rocke.ops.attention_backward, dout, q, k, v, out, lse, **options)
 
 
-def compare(checkout: Path, config: str | None, row: Row) -> Result:
+def compare(checkout: Path, config: str | None, row: Row) -> Times:
     device = rocke.open_emulator(row.arch, compute_units=row.units, threads=1)
     call = our_call(row, config, device)
     ours = rocke.profile(call, partial=True)
@@ -71,7 +71,7 @@ def compare(checkout: Path, config: str | None, row: Row) -> Result:
     launch = family.timed_launch(checkout, row.arch, row.problem)
     theirs = rocke.profile(lambda: launch(device), partial=True)
     seconds = (sum(p.seconds for p in profiles) for profiles in (ours, theirs))
-    return Result(row, *seconds, sum(p.spills for p in ours), rocke.ops.explain(call).config)
+    return Times(row, *seconds, sum(p.spills for p in ours), rocke.ops.explain(call).config)
 
 
 def draw(checkout: Path, seed: int, count: int, arches: list[str], passes: list[str]) -> list[Row]:
@@ -91,6 +91,7 @@ def main() -> int:
     parser.add_argument("--arch", choices=ARCHES, action="append")
     parser.add_argument("--only", choices=PASSES, action="append")
     parser.add_argument("--config", help="rocke's, in place of the dispatcher's")
+    parser.add_argument("--plot", type=Path, help="an SVG, PNG or PDF file")
     options = command_line.parse(parser, None)
     arches, passes = options.arch or list(ARCHES), options.only or list(PASSES)
 
@@ -104,14 +105,14 @@ def main() -> int:
             print(f"{r.row.group:24}{r.row.problem!s:38}{times}  {r.config}{spills}", flush=True)
             results.append(r)
 
-    met = not any(r.spills for r in results)
-    print(f"\n{'Our speed over AITER':24}{'measured':>10}{'modelled':>10}")
-    for group, members in groupby(results, lambda r: r.row.group):
-        ratios = [(r.row.measured / r.ours, r.theirs / r.ours) for r in members]
-        means = [statistics.geometric_mean(column) for column in zip(*ratios)]
-        print(f"{group:24}{means[0]:10.3f}{means[1]:10.3f}")
-        met = met and min(means) >= 1
-    return 0 if met else 1
+    ratios = [
+        Result(f"{r.row.group}, {way}", str(r.row.problem), r.ours, theirs)
+        for r in results
+        for way, theirs in (("AITER measured", r.row.measured), ("AITER modelled", r.theirs))
+    ]
+    goals = {each.group: Goal(1) for each in ratios}
+    met = report(ratios, goals, f"modelled, seed {options.seed}", options.plot)
+    return 0 if met and not any(r.spills for r in results) else 1
 
 
 if __name__ == "__main__":
