@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 
 #include "support/error.h"
 #include "support/numbers.h"
@@ -137,13 +138,15 @@ void copy_by_tma(const Copiers& by, const Channel& channel, const Window& from,
     std::array<Value, 4> at = from.map_origin;
     at[0] = at[0] + panel * columns;
     at[1] = at[1] + row;
+    Value tap = from.map_tap;
+    if (!from.map_panels.empty()) std::tie(at[0], tap) = std::tuple_cat(from.map_panels.at(panel));
     std::vector<Value> operands = {from.map, ir::pack(at),
                                    ir::advance(start, to.offset + panel * to.layout.panel_bytes()),
                                    by.barrier};
-    if (from.map_tap) {
+    if (tap) {
       ensure(!common, "the patches of a convolution are not shared by a cluster");
-      operands.push_back(convert(slice(from.map_tap, 0), DType::I16));
-      operands.push_back(convert(slice(from.map_tap, 1), DType::I16));
+      operands.push_back(convert(slice(tap, 0), DType::I16));
+      operands.push_back(convert(slice(tap, 1), DType::I16));
       b.op(ir::opcode("tma_load_patches"), operands);
       continue;
     }

@@ -27,6 +27,8 @@ struct Window {
   std::array<Value, 4> map_origin;
   // For an im2col map: the origin is the first window's corner, and this i32x2 the tap within each.
   Value map_tap = {};
+  // If its panels in LDS are not side by side in the tensor: the first channel and the tap of each.
+  std::vector<std::array<Value, 2>> map_panels = {};
 };
 
 Tile load(const Team& team, const Window& from, const Layout& layout);

@@ -56,13 +56,18 @@ Writer::Writer(const Team& team, WriterPlan plan) : team_(team), plan_(std::move
 
 void Writer::write(const TensorView& to, const Point& origin, const Tile& tile,
                    const Epilogue& epilogue) const {
+  write([&](const Point& at, Shape shape) { return to.window(at, shape); }, origin, tile, epilogue);
+}
+
+void Writer::write(const Destination& to, const Point& origin, const Tile& tile,
+                   const Epilogue& epilogue) const {
   const SharedTile staging{lds_, 0, plan_.staging};
   int index = 0;
   for (int row = 0; row < tile.shape()[0]; row += plan_.piece[0]) {
     for (int column = 0; column < tile.shape()[1]; column += plan_.piece[1], ++index) {
       const Point at = origin + Coord{row, column};
       const Tile piece = epilogue(tile.slice({row, column}, plan_.piece), at);
-      const Window window = to.window(at, plan_.piece);
+      const Window window = to(at, plan_.piece);
       if (plan_.path == StorePath::Direct) {
         store(team_, window, piece);
       } else if (plan_.path == StorePath::Tma) {

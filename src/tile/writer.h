@@ -29,10 +29,15 @@ class Writer {
   // Turns a piece that starts at `origin` into what is stored.
   using Epilogue = std::function<Tile(const Tile& piece, const Point& origin)>;
 
+  // Where such a piece goes.
+  using Destination = std::function<Window(const Point& origin, Shape shape)>;
+
   // Allocates the LDS.
   Writer(const Team& team, WriterPlan plan);
 
   void write(const TensorView& to, const Point& origin, const Tile& tile,
+             const Epilogue& epilogue) const;
+  void write(const Destination& to, const Point& origin, const Tile& tile,
              const Epilogue& epilogue) const;
   // Once, before the team leaves the kernel.
   void finish() const;
