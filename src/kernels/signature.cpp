@@ -96,6 +96,16 @@ Argument packed(const Signature::Parameter& p, const NamedArguments::Given& give
   return int32_of(p, as<int64_t>(given));
 }
 
+// The kernel is launched while the one before it drains, and fetches its tensor maps meanwhile.
+void start_early(ir::Builder& b, const std::vector<ir::Value>& maps) {
+  if (!b.target() || !b.target()->has(Feature::Clusters)) return;
+  if (!maps.empty())
+    b.when(equal(b.op(ir::Opcode::ThreadIdX), 0), [&] {
+      for (const ir::Value map : maps) b.op(ir::Opcode::TmaPrefetch, {map});
+    });
+  b.op(ir::opcode("wait_for_earlier_kernels"));
+}
+
 }  // namespace
 
 DType storage_type(DType dtype) {
@@ -172,6 +182,7 @@ Signature& Signature::map(std::string_view name, MapForm form, std::string label
 
 Parameters Signature::declare(ir::Builder& builder) const {
   Parameters all;
+  std::vector<ir::Value> maps;
   for (const Parameter& p : parameters_) {
     const ir::Value value = declared(builder, p);
     const bool alone = p.part == Part::Factor || p.part == Part::Shift || !p.label.empty();
@@ -182,12 +193,13 @@ Parameters Signature::declare(ir::Builder& builder) const {
     } else if (p.part == Part::Extent) {
       view.extents.at(p.axis) = value;
     } else if (p.part == Part::Map) {
-      view.map = value;
+      view.map = maps.emplace_back(value);
     } else {
       view.base = value;
       view.form = p.form;
     }
   }
+  start_early(builder, maps);
   return all;
 }
 

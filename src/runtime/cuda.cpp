@@ -189,6 +189,10 @@ class CudaFunction final : public Function {
                    device_attribute(device.info().index, cuda::kDeviceSharedBytesOptIn)),
                .grid = kMaxGrid,
                .cluster_size = kPortableClusterSize};
+    // Graphs record such launches from CUDA 12.3.
+    int driver = 0;
+    starts_early_ =
+        entry_.starts_early && api().version_number(&driver) == kDriverSuccess && driver >= 12030;
   }
 
   const std::string& name() const override { return entry_.name; }
@@ -216,8 +220,9 @@ class CudaFunction final : public Function {
         values.push_back(&maps.back());
       }
     }
-    cuda::LaunchAttribute cluster;
-    const cuda::LaunchConfig config = configure(plan, launch.stream, cluster);
+    Attributes attributes;
+    cuda::LaunchConfig config = configure(plan, launch.stream, attributes);
+    if (starts_early_) attributes.at(config.attribute_count++) = {cuda::kLaunchStartsEarly, {1}};
     device_.check_launch(api().launch(&config, handle_, const_cast<void**>(values.data()), nullptr),
                          name());
   }
@@ -231,8 +236,8 @@ class CudaFunction final : public Function {
     const LaunchPlan shape{plan.cluster, plan.block, plan.cluster, plan.shared_bytes};
     const GpuDevice::Setup setup(device_);
     admit(shape);
-    cuda::LaunchAttribute cluster;
-    const cuda::LaunchConfig config = configure(shape, {}, cluster);
+    Attributes attributes;
+    const cuda::LaunchConfig config = configure(shape, {}, attributes);
     const bool single = shape.cluster == Dim3{};
     const auto threads = static_cast<int>(shape.block.x * shape.block.y * shape.block.z);
     int count = 0;
@@ -244,18 +249,20 @@ class CudaFunction final : public Function {
   }
 
  private:
+  using Attributes = std::array<cuda::LaunchAttribute, 2>;
+
   uint32_t attribute(int which) const {
     int value = 0;
     device_.check(api().function_attribute(&value, which, handle_), "read a kernel's attributes");
     return static_cast<uint32_t>(value);
   }
 
-  // `cluster` must outlive the result.
+  // `attributes` must outlive the result.
   cuda::LaunchConfig configure(const LaunchPlan& plan, Stream stream,
-                               cuda::LaunchAttribute& cluster) const {
-    cluster.cluster = plan.cluster;
-    return {plan.grid,     plan.block, entry_.lds_bytes + plan.shared_bytes,
-            stream.handle, &cluster,   plan.cluster == Dim3{} ? 0U : 1U};
+                               Attributes& attributes) const {
+    attributes[0] = {cuda::kLaunchClusterDimension, plan.cluster};
+    return {plan.grid,     plan.block,        entry_.lds_bytes + plan.shared_bytes,
+            stream.handle, attributes.data(), plan.cluster == Dim3{} ? 0U : 1U};
   }
 
   // Checks the plan's geometry, and opts in to the shared memory that it needs.
@@ -276,6 +283,7 @@ class CudaFunction final : public Function {
   void* handle_ = device_.find_function(module_.get(), entry_.name);
   uint32_t static_bytes_ = 0;  // of shared memory. The limits count the entry's own with it.
   LaunchLimits limits_;
+  bool starts_early_ = false;
   std::atomic<bool> opted_in_ = false;
   std::mutex mutex_;
   std::map<std::array<uint32_t, 7>, int> resident_;  // the answers so far, since each plan asks

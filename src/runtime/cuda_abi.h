@@ -22,7 +22,7 @@ inline constexpr int kFunctionMaxDynamicSharedBytes = 8;
 
 inline constexpr int kJitErrorLog = 5, kJitErrorLogBytes = 6;
 
-inline constexpr int kLaunchClusterDimension = 4;
+inline constexpr int kLaunchClusterDimension = 4, kLaunchStartsEarly = 6;
 
 inline constexpr int kMapUint8 = 0, kMapUint16 = 1, kMapUint32 = 2, kMapUint64 = 4;
 inline constexpr int kMapSwizzleNone = 0, kMapSwizzle32 = 1, kMapSwizzle64 = 2, kMapSwizzle128 = 3;
@@ -30,10 +30,10 @@ inline constexpr int kMapInterleaveNone = 0;
 inline constexpr int kMapPromote128 = 2;
 inline constexpr int kMapFillZero = 0;
 
-// CUlaunchAttribute, holding a cluster's size.
+// CUlaunchAttribute. A cluster's size takes all of `value`, and a flag its first word.
 struct LaunchAttribute {
-  int id = kLaunchClusterDimension;
-  alignas(8) Dim3 cluster;
+  int id = 0;
+  alignas(8) Dim3 value;
   std::array<std::byte, 52> unused{};
 };
 

@@ -77,6 +77,7 @@ PtxEntry read_entry(Tokens& tokens) {
     depth += static_cast<int>(token == "{") - static_cast<int>(token == "}");
     if (const int bytes = number_after<int>("rocke$lds$", token); bytes > 0)
       entry.lds_bytes = bytes;
+    entry.starts_early |= token == "rocke_starts_early";
   }
   return entry;
 }

@@ -16,6 +16,8 @@ struct PtxEntry {
   // The dynamic shared memory that every launch must give it. rocke's compiler puts this in the
   // name of the array that the kernel uses: `.extern .shared .b8 rocke$lds$1024[]`.
   uint32_t lds_bytes = 0;
+  // It waits for the kernel before it by itself, with the IR's wait_for_earlier_kernels.
+  bool starts_early = false;
 };
 
 struct PtxModule {

@@ -37,8 +37,8 @@ class GemmKernel {
         plan_(plan.loop),
         config_(plan.spec.config),
         form_(plan.spec.form),
+        loop_(b, plan.loop),
         p_(gemm_signature(plan.spec, &plan.loop).declare(b), form_),
-        loop_(with_maps_fetched(b), plan.loop),
         team_(loop_.team()),
         epilogue_(team_, form_, p_) {}
 
@@ -51,14 +51,6 @@ class GemmKernel {
   }
 
  private:
-  // They arrive while the barriers are set up.
-  Builder& with_maps_fetched(Builder& b) const {
-    for (const TensorView* view : {&p_.b, &p_.a, &p_.c})
-      if (const Value map = view->map)
-        b.when(equal(b.op(Opcode::ThreadIdX), 32), [&] { b.op(Opcode::TmaPrefetch, {map}); });
-    return b;
-  }
-
   Value all_steps() const { return ir::ceil_div(p_.k, config_.tile[2]); }
 
   Value tiles() const {
@@ -189,8 +181,8 @@ class GemmKernel {
   const MainLoopPlan& plan_;
   const GemmConfig& config_;
   const GemmForm& form_;
+  MainLoop loop_;  // first, so that it sets up its barriers while the last kernel still runs
   GemmParameters p_;
-  MainLoop loop_;
   const Team& team_;
   GemmEpilogue epilogue_;
 };

@@ -35,7 +35,8 @@ static_assert(ours::kMapFillZero == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 static_assert(sizeof(ours::EncodedTensorMap) == sizeof(CUtensorMap));
 static_assert(alignof(ours::EncodedTensorMap) >= alignof(CUtensorMap));
 static_assert(sizeof(ours::LaunchAttribute) == sizeof(CUlaunchAttribute));
-static_assert(offsetof(ours::LaunchAttribute, cluster) == offsetof(CUlaunchAttribute, value));
+static_assert(offsetof(ours::LaunchAttribute, value) == offsetof(CUlaunchAttribute, value));
+static_assert(ours::kLaunchStartsEarly == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
 static_assert(sizeof(ours::LaunchConfig) == sizeof(CUlaunchConfig));
 // The other constants and fields are read below through cuda.h's own names.
 
