@@ -31,16 +31,20 @@ def seconds_each(
 
 
 @cache
-def _stream_and_pool() -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
-    return torch.cuda.Stream(), torch.cuda.MemPool()
+def _stream_and_pool() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """All graphs share the memory of one that is never freed."""
+    stream, keeper = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(keeper, stream=stream):
+        torch.zeros(1, device="cuda")
+    return stream, keeper
 
 
 def _capture(call: Callable[[], object], times: int) -> torch.cuda.CUDAGraph:
     # torch.cuda.graph would empty the allocator's cache, which takes longer than the timing.
-    graph, (stream, pool) = torch.cuda.CUDAGraph(), _stream_and_pool()
+    graph, (stream, keeper) = torch.cuda.CUDAGraph(), _stream_and_pool()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        graph.capture_begin(pool.id)
+        graph.capture_begin(keeper.pool())
         try:
             for _ in range(times):
                 call()
