@@ -122,6 +122,10 @@ PipelinePlan::PipelinePlan(const Target& target, const Consumer& consumer,
 
   for (Ring& ring : rings) {
     if (!ring.once()) ring.buffers = buffers;
+    if (const int own = channels[ring.streams[0]].stream.buffers; own > 0) {
+      ensure(specialized() && rings.size() > 1 && own <= buffers, "a ring has its own barriers");
+      ring.buffers = own;
+    }
     barriers = lay_out(*this, ring, barriers);
   }
   const int rows = specialized()                       ? 2 * static_cast<int>(rings.size())

@@ -84,6 +84,7 @@ struct Stream {
   int phase = 0;
   bool common = false;  // the same for all workgroups of a cluster
   bool vector = false;  // one row, which each lane reads in its own way
+  int buffers = 0;      // of its ring, if not the usual number; for a specialized, spaced consumer
 };
 
 // What a pipeline must know of the kernel that reads its tiles.

@@ -41,7 +41,8 @@ Spec checked(const Spec& spec, const Target& target) {
       (spec.config.pack || spec.has(Role::Parts) || spec.has(Role::StartsQ)))
     fail("a block mask needs a dense batch, pack=no and splits=1.");
   if (spec.has(Role::Seen) && !spec.has(Role::Table)) fail("seen goes with block_table.");
-  if (spec.config.fused) fail("fused is a setting of the backward pass.");
+  if (spec.config.fused || spec.config.separate || spec.config.together || spec.config.woven)
+    fail("fused, separate, together and woven are settings of the backward pass.");
   return spec;
 }
 

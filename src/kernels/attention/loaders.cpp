@@ -14,7 +14,7 @@ using namespace tile;
 constexpr int kStagedColumns = 64;
 
 bool holds_keys(Role role) {
-  return role == Role::K || role == Role::V || role == Role::Dk || role == Role::Dv;
+  return role == Role::K || role == Role::V || (role >= Role::Dk && role <= Role::DvParts);
 }
 
 Value first_token(const Sequence& sequence, Role role) {

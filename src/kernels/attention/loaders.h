@@ -31,6 +31,8 @@ class RowWriter {
  public:
   // Allocates the LDS, if the target has that much left.
   RowWriter(const tile::Team& team, const Spec& spec);
+  // In LDS that is done with: a kept tile, whose rows each wave has to itself.
+  RowWriter(const tile::Team& team, Value lds) : team_(team), lds_(lds) {}
 
   void write(const Arguments& arguments, const Sequence& sequence, const RowRange& rows,
              const tile::Tile& tile) const;

@@ -15,13 +15,13 @@ using namespace tile;
 constexpr int kWgmmaRows = 64;
 
 // In the order of Role.
+// clang-format off
 constexpr std::array<std::string_view, kRoles> kRoleNames = {
-    "q",         "k",           "v",       "out",          "dout",
-    "dq",        "dk",          "dv",      "k_cache",      "v_cache",
-    "lse",       "stats",       "bias",    "block_mask",   "alibi_slopes",
-    "sinks",     "k_scale",     "v_scale", "cu_seqlens_q", "cu_seqlens_k",
-    "seqlens_k", "block_table", "lists",   "seen",         "parts",
-    "part_lse",  "dq_sums",     "cos",     "sin"};
+    "q", "k", "v", "out", "dout", "dq", "dk", "dv", "dk_parts", "dv_parts", "k_cache", "v_cache",
+    "lse", "stats", "bias", "block_mask", "alibi_slopes", "sinks", "k_scale", "v_scale",
+    "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "block_table", "lists", "seen", "parts",
+    "part_lse", "dq_sums", "cos", "sin"};
+// clang-format on
 
 // "bf16:r8", or "none".
 Setting tensor_setting(std::string_view key, RoleForm& form) {
@@ -146,7 +146,10 @@ std::vector<Setting> settings_of(Config& c) {
                         {"min_waves", c.min_waves},
                         {"pack", c.pack},
                         {"splits", c.splits},
-                        {"fused", c.fused}});
+                        {"fused", c.fused},
+                        {"separate", c.separate},
+                        {"together", c.together},
+                        {"woven", c.woven}});
 }
 
 std::vector<Setting> settings_of(Spec& spec) {

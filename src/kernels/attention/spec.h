@@ -20,6 +20,8 @@ enum class Role : uint8_t {
   Dq,
   Dk,
   Dv,
+  DkParts,  // in f32, with a head for each split of each KV head
+  DvParts,
   KCache,
   VCache,
   Lse,     // [batch, head, token, 1]
@@ -72,6 +74,10 @@ struct Config {
   bool pack = false;   // whether the query heads of one KV head share a tile
   int splits = 1;      // of the keys; a run-time argument, so a spec always has 1
   bool fused = false;  // whether the backward pass over keys also sums dq
+  // The backward pass alone takes these too.
+  bool separate = false;  // dk and dv have workgroups of their own
+  bool together = false;  // the passes over keys and queries share a launch
+  bool woven = false;     // one wave's vector work is placed between its products
 };
 
 struct Spec {
