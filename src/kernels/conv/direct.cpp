@@ -14,7 +14,7 @@
 #include <numeric>
 
 #include "kernels/common/views.h"
-#include "kernels/conv/problem.h"
+#include "kernels/conv/phases.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -37,20 +37,14 @@ struct DirectSpec {
 };
 
 std::vector<Setting> settings_of(DirectSpec& spec) {
-  return {{"pixels", spec.pixels},
-          {"dtype", spec.patches.dtype},
-          {"rank", spec.patches.rank},
-          {"far", spec.patches.far},
-          {"gradient", spec.gradient},
-          {"depthwise", spec.depthwise},
-          {"width", spec.width},
-          {"depth", spec.depth},
-          {"bias", spec.epilogue.bias},
-          {"residual", spec.epilogue.residual},
-          {"result_dtype", spec.epilogue.result_dtype},
-          {"bias_dtype", spec.epilogue.bias_dtype},
-          {"residual_dtype", spec.epilogue.residual_dtype},
-          {"activation", spec.epilogue.activation}};
+  return spec.epilogue.after({{"pixels", spec.pixels},
+                              {"dtype", spec.patches.dtype},
+                              {"rank", spec.patches.rank},
+                              {"far", spec.patches.far},
+                              {"gradient", spec.gradient},
+                              {"depthwise", spec.depthwise},
+                              {"width", spec.width},
+                              {"depth", spec.depth}});
 }
 
 Signature direct_signature(const DirectSpec& spec) {
@@ -160,7 +154,7 @@ ir::KernelDef build_direct(const Settings& settings, const Target& target) {
   check_form("a run of channels", {1, spec.depth}, spec.patches.dtype);
   if (spec.depth > 1 && (spec.depthwise || spec.gradient))
     fail("depth is for the forward pass of groups of several channels.");
-  Builder b(format("conv_{}{}_{}", spec.depthwise ? "depthwise" : "direct",
+  Builder b(format("conv_direct{}{}_{}", spec.depthwise ? "_depthwise" : "",
                    spec.gradient ? "_weight_grad" : "", name(spec.patches.dtype)),
             &target);
   b.definition().block_size = kThreads;
@@ -173,7 +167,7 @@ DirectSpec spec_of(const ConvProblem& problem) {
   const int most = 16 / bytes(x.dtype);
   const int run = run_width(x, most);
   DirectSpec spec{.patches = problem.patches.form(),
-                  .gradient = problem.gradient,
+                  .gradient = problem.of_weights(),
                   .depthwise = problem.channels() == 1 && problem.filters() == 1};
   spec.width = spec.depthwise ? run : static_cast<int>(std::gcd<int64_t>(most, problem.filters()));
   if (!spec.depthwise && !spec.gradient)
@@ -189,11 +183,17 @@ const Family& conv_direct_family() {
 }
 
 std::vector<Candidate> direct_candidates(const ConvProblem& problem, const Machine& machine) {
+  if (problem.pass == ConvPass::Data) {
+    const std::vector<ConvProblem> phases = phases_of(problem);
+    if (phases.empty()) return {{Settings::of(ConvConfig{.pixels = 1})}};
+    return over_phases(phases,
+                       [&](const ConvProblem& phase) { return direct_candidates(phase, machine); });
+  }
   const DirectSpec spec = spec_of(problem);
   std::vector<Candidate> all;
-  for (int pixels = 1; pixels <= (problem.gradient ? 1 : 4); pixels *= 2) {
+  for (int pixels = 1; pixels <= (problem.of_weights() ? 1 : 4); pixels *= 2) {
     // The threads of a gradient share out its pixels until they fill the GPU.
-    const double threads = problem.gradient
+    const double threads = problem.of_weights()
                                ? 2048.0 * machine.compute_units
                                : static_cast<double>(problem.y.elements()) / spec.width / pixels;
     const double workgroups = std::ceil((threads + 1) / kThreads);
@@ -209,12 +209,18 @@ std::vector<Candidate> direct_candidates(const ConvProblem& problem, const Machi
                      .steps = std::ceil(problem.multiply_adds() / workgroups / products),
                      .step = {.operations = products * instructions * 1.5},
                      .stages = 4},
-                    streaming(problem.gradient ? threads * spec.width * 8 : 0)}});
+                    streaming(problem.of_weights() ? threads * spec.width * 8 : 0)}});
   }
   return all;
 }
 
-void add_direct(Planner& planner, ConvProblem problem, int pixels_each) {
+void add_direct(Planner& planner, const ConvProblem& given, int pixels_each) {
+  if (given.pass == ConvPass::Data) {
+    for (const ConvProblem& phase : prepared_phases(planner, given))
+      add_direct(planner, phase, pixels_each);
+    return;
+  }
+  ConvProblem problem = given;
   problem.patches.x = with_contiguous_channels(planner, problem.patches.x);
   DirectSpec spec = spec_of(problem);
   spec.pixels = pixels_each;
@@ -224,33 +230,32 @@ void add_direct(Planner& planner, ConvProblem problem, int pixels_each) {
   const int64_t pixels = problem.patches.pixels();
   const int64_t each_part = w.elements() / spec.width;
   const int64_t parts =
-      problem.gradient
+      problem.of_weights()
           ? std::clamp<int64_t>(int64_t{2048} * planner.machine.compute_units / each_part, 1,
                                 ceil_div<int64_t>(pixels, 16))
           : 1;
   const int64_t threads =
-      problem.gradient ? parts * each_part : ceil_div<int64_t>(pixels, spec.pixels) * runs;
+      problem.of_weights() ? parts * each_part : ceil_div<int64_t>(pixels, spec.pixels) * runs;
   if (threads > kMaxExtent)
     fail("it would take {} threads; the limit is {}. Split the batch.", threads, kMaxExtent);
 
   Extents part_shape = w.shape;
   part_shape.insert(part_shape.begin(), parts);
   DenseResults results(planner);
-  const TensorArg result =
-      problem.gradient ? planner.workspace(DType::F32, part_shape) : results.place_of(problem.y);
+  const TensorArg result = problem.of_weights() ? planner.workspace(DType::F32, part_shape)
+                                                : results.place_of(problem.y);
   spec.epilogue = ConvEpilogue::of(problem, result);
   NamedArguments arguments = problem.patches.arguments();
   arguments.set("runs", runs)
       .set("group_filters", problem.filters())
       .set("channels", problem.channels());
   arguments.set("threads", threads).set("parts", parts).set("result", result);
-  arguments.set("other", densified(planner, problem.gradient ? problem.y : w));
-  if (problem.bias) arguments.set("bias", densified(planner, *problem.bias));
-  if (problem.residual) arguments.set("residual", densified(planner, *problem.residual));
+  arguments.set("other", densified(planner, problem.of_weights() ? problem.y : w));
+  pass_addends(planner, problem, arguments);
   LaunchPlan launch{linear_grid(ceil_div<int64_t>(threads, kThreads)), {kThreads}};
   launch.arguments = direct_signature(spec).pack(arguments);
   planner.add({&conv_direct_family(), Settings::of(spec), std::move(launch)});
-  problem.gradient ? add_sum_of_parts(planner, result, w) : results.deliver();
+  problem.of_weights() ? add_sum_of_parts(planner, result, w) : results.deliver();
 }
 
 }  // namespace rocke

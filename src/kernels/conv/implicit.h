@@ -9,15 +9,20 @@
 
 namespace rocke {
 
+// The channels of one copy by TMA.
+inline constexpr int kPanelChannels = 64;
+
 struct ImplicitSpec {
   GemmConfig config;
   PatchForm patches;
   bool gradient = false;
   bool plain = false;                 // the patches are a strided matrix
+  bool phased = false;                // a data gradient: see phases_together
+  bool scatters = false;              // it has a stride, so a tile's rows lie apart in the result
   tile::MemoryForm x, other, result;  // `other` is w, or for the gradient y
   ConvEpilogue epilogue;
 
-  // TMA takes one tap at a time, so a tile or step does not run on from one tap into the next.
+  // TMA takes one tap at a time, so each tap's channels are rounded up to whole steps or panels.
   bool by_tma() const { return config.pipeline.engine == tile::CopyEngine::Tma; }
   bool stores_by_tma() const { return config.store == tile::StorePath::Tma; }
   auto operator<=>(const ImplicitSpec&) const = default;

@@ -11,8 +11,10 @@
 // A workgroup takes a tile of one group. In each step every thread turns its rows into pixels and
 // its columns into taps and channels, and loads zeros for the padding. Under TMA an im2col map does
 // that for one tap at a time. Forward, the sums then take the bias, the residual and the
-// activation. The gradient cuts the pixels into parts, which another kernel adds if there are
-// several.
+// activation. If k is split, each part leaves its sums in f32 for finish.cpp.
+//
+// The data gradient is the forward pass over dy, once for each phase of the stride (see phases.h).
+// All phases are in one launch, those with the most taps first. A phase with no taps stores zeros.
 #include "kernels/common/checks.h"
 #include "kernels/conv/implicit.h"
 #include "support/error.h"
@@ -22,10 +24,75 @@ namespace {
 
 using namespace tile;
 
+// One phase of a data gradient.
+class Phase {
+ public:
+  Phase(const Parameters& p, const PatchReader& patches, int rank, Value index)
+      : taps(index.builder->integer(1)), p_(p), patches_(patches), axes_(rank) {
+    for (int i = rank; i-- > 0;) {
+      const Divisor stride = p.divisor(of_axis("period", i));
+      const auto [rest, phase] = stride.divide(index);
+      index = rest;
+      const Value pad = p[of_axis("shift", i)];
+      const Value reach = stride.quotient(pad - phase + stride.value - 1);
+      const Divisor more = p.divisor(of_axis("taps", i)), fewer = p.divisor(of_axis("fewer", i));
+      const Value full = phase + fewer.value * stride.value < p[of_axis("window", i)];
+      axes_[i] = {
+          phase, reach + p[of_axis("pad", i)], reach * stride.value + phase - pad,
+          Divisor{select(full, more.value, fewer.value), select(full, more.factor, fewer.factor),
+                  select(full, more.shift, fewer.shift)}};
+      taps = taps * axes_[i].taps.value;
+    }
+  }
+
+  // Where its tap of that index reads dy, and which tap of w it is.
+  std::pair<PatchReader::Position, Value> tap(Value index) const {
+    const Value exists = index < taps;
+    std::vector<Value> at(axes_.size());
+    Value of_w = index.builder->integer(0), later = index.builder->integer(1);
+    for (int i = static_cast<int>(axes_.size()); i-- > 0;) {
+      const auto [rest, own] = i > 0 ? axes_[i].taps.divide(index) : Point{index, index};
+      index = rest;
+      at[i] = axes_[i].reach - own * p_[of_axis("dilation", i)];
+      of_w = of_w + (axes_[i].first_tap + own * p_[of_axis("period", i)]) * later;
+      later = later * p_[of_axis("window", i)];
+    }
+    return {patches_.tap_at(std::move(at), exists), of_w};
+  }
+
+  // Its pixel of that index in dx: the offset in elements, and whether it exists.
+  Point pixel(Value index) const {
+    const PatchReader::Position own = patches_.pixel(index);
+    Point found = {wide(own.image) * p_["y_pitch"], own.exists};
+    for (int i = 0; i < std::ssize(axes_); ++i) {
+      const Value at =
+          (own.at[i] + p_[of_axis("pad", i)]) * p_[of_axis("period", i)] + axes_[i].first_pixel;
+      found = {found[0] + wide(at) * p_[of_axis("y_stride", i)],
+               found[1] & (at < p_[of_axis("y_extent", i)])};
+    }
+    return found;
+  }
+
+  Value taps;
+
+ private:
+  struct Axis {
+    Value first_tap, reach, first_pixel;  // reach: where that tap is in the common window
+    Divisor taps;
+  };
+
+  const Parameters& p_;
+  const PatchReader& patches_;
+  std::vector<Axis> axes_;
+};
+
 class ImplicitKernel {
  public:
   ImplicitKernel(Builder& b, const ImplicitSpec& spec, const MainLoopPlan& plan)
-      : b_(b), spec_(spec), p_(implicit_signature(spec, plan).declare(b)), loop_(b, plan) {}
+      : b_(b),
+        spec_(spec),
+        p_(implicit_signature(spec, plan).declare(b)),
+        loop_(with_maps_fetched(b), plan) {}
 
   void build() {
     const Point counts = loop_.counts(spec_.gradient ? filters_ : patches_.pixels,
@@ -41,8 +108,16 @@ class ImplicitKernel {
   }
 
  private:
+  // They arrive while the barriers are set up.
+  Builder& with_maps_fetched(Builder& b) const {
+    for (const std::string_view name : {"patches", "other", "result"})
+      if (const Value map = p_.tensor(name).map)
+        b.when(equal(b.op(Opcode::ThreadIdX), 32), [&] { b.op(Opcode::TmaPrefetch, {map}); });
+    return b;
+  }
+
   Value columns() const {
-    return spec_.by_tma() ? channels_.value : channels_.value * patches_.taps;
+    return (spec_.by_tma() ? blocks_.value * kPanelChannels : channels_.value) * patches_.taps;
   }
 
   // Part of a row-major matrix, which TMA finds at `batch`. A form along axis 0 transposes it.
@@ -54,8 +129,26 @@ class ImplicitKernel {
     return form.inner == 1 ? rows : rows.transposed();
   }
 
+  // A tensor that is gathered from, and the place of one access.
+  Value memory_of(Value base, Value size, const MemoryForm& form) const {
+    const bool described = !form.far && b_.target()->has(Feature::BufferLoads);
+    return described ? b_.op(Opcode::Buffer, {base, size}) : Value();
+  }
+  static Place place_in(Value buffer, Value base, Value offset, Value inside) {
+    return buffer ? Place{buffer, select(inside, offset, INT32_MIN)} : Place{base, offset, inside};
+  }
+
+  // Where a tap reads x, and which tap of w it is.
+  std::pair<PatchReader::Position, Value> tap_of(const Phase* phase, Value index) const {
+    return phase ? phase->tap(index) : std::pair(patches_.tap(index), index);
+  }
+  static Value map_tap(const PatchReader::Position& tap) {
+    return ir::pack(std::array{tap.at[1], tap.at[0]});
+  }
+
   // The patches from a pixel and a column of one group. Under TMA the column is within `tap`.
-  Window patch_window(Value group, Value pixel, Value tap, Value column, Shape shape) const {
+  Window patch_window(const Phase* phase, Value group, Value pixel, Value tap, Value column,
+                      Shape shape) const {
     const int inner = spec_.x.inner;
     const Value first_channel = group * channels_.value;
     if (spec_.plain) {
@@ -67,26 +160,56 @@ class ImplicitKernel {
     Window window{spec_.patches.dtype, shape, spec_.x};
     if (spec_.by_tma()) {
       const PatchReader::Position corner = patches_.pixel(pixel);
-      const PatchReader::Position shift = patches_.tap(tap);
       window.map = p_.tensor("patches").map;
       window.map_origin = {first_channel + column, corner.at[1], corner.at[0], corner.image};
-      window.map_tap = ir::pack(std::array{shift.at[1], shift.at[0]});
+      window.map_tap = map_tap(tap_of(phase, tap).first);
       return window;
     }
-    const bool described = !spec_.x.far && b_.target()->has(Feature::BufferLoads);
-    const Value memory =
-        described ? b_.op(Opcode::Buffer, {patches_.x.base, patches_.span_bytes}) : patches_.x.base;
+    const Value buffer = memory_of(patches_.x.base, patches_.span_bytes, spec_.x);
     window.locate = [=, this](const Point& thread, Coord slot) {
       const auto [own_tap, channel] = channels_.divide(column + (thread[inner] + slot[inner]));
       const PatchReader::Position corner =
           patches_.pixel(pixel + (thread[1 - inner] + slot[1 - inner]));
-      const PatchReader::Position shift = patches_.tap(own_tap);
-      const Value inside = patches_.inside(corner, shift);
-      const Value offset = patches_.offset(corner, shift, first_channel + channel);
-      return described ? Place{memory, select(inside, offset, INT32_MIN)}
-                       : Place{memory, offset, inside};
+      const PatchReader::Position shift = tap_of(phase, own_tap).first;
+      return place_in(buffer, patches_.x.base,
+                      patches_.offset(corner, shift, first_channel + channel),
+                      patches_.inside(corner, shift));
     };
     return window;
+  }
+
+  // The same for w, from one of its rows.
+  Window weight_window(const Phase* phase, Value group, Value row, Value tap, Value column,
+                       Shape shape) const {
+    const Value length = channels_.value * p_["w_taps"];
+    if (spec_.by_tma() || !phase) {
+      const Point extents =
+          spec_.other.inner == 1 ? Point{filters_, length} : Point{channels_.value, filters_};
+      return view(other_.base, wide(group * filters_) * wide(length), spec_.other, extents, length,
+                  other_.map, {group, tap_of(phase, tap).second})
+          .window({row, column}, shape);
+    }
+    const int size = bytes(spec_.patches.dtype);
+    const Value buffer =
+        memory_of(other_.base, groups_.value * filters_ * length * size, spec_.other);
+    return {spec_.patches.dtype, shape, spec_.other, [=, this](const Point& thread, Coord slot) {
+              const auto [index, channel] = channels_.divide(column + (thread[1] + slot[1]));
+              const auto [shift, own_tap] = phase->tap(index);
+              const Value filter = row + (thread[0] + slot[0]);
+              const Value offset = (group * filters_ + filter) * length * size +
+                                   (own_tap * channels_.value + channel) * size;
+              return place_in(buffer, other_.base, offset, shift.exists & (filter < filters_));
+            }};
+  }
+
+  Window scattered(const Phase& phase, Value start, const Point& origin, Shape shape) const {
+    const DType dtype = spec_.epilogue.result_dtype;
+    return {dtype, shape, spec_.result, [=, this, &phase](const Point& thread, Coord slot) {
+              const auto [offset, exists] = phase.pixel(origin[0] + (thread[0] + slot[0]));
+              const Value column = origin[1] + (thread[1] + slot[1]);
+              return Place{offset_by(result_.base, start + offset), column * bytes(dtype),
+                           exists & (column < filters_)};
+            }};
   }
 
   Tile epilogue(Value first_filter, Tile sums, const Point& at) const {
@@ -99,63 +222,91 @@ class ImplicitKernel {
       sums = tile::map(sums, convert(load(loop_.team(), from, layout), DType::F32), std::plus());
     };
     if (bias_) add(bias_, filters_, sums.layout().collapsed(0), {zero_, at[1]}, b_.integer(1));
-    if (residual_) add(residual_, filters_ * groups_, sums.layout(), at, patches_.pixels);
+    if (residual_) add(residual_, filters_ * groups_.value, sums.layout(), at, patches_.pixels);
     return convert(tile::map(sums, [&](Value x) { return activate(spec_.epilogue.activation, x); }),
                    spec_.epilogue.result_dtype);
   }
 
-  void forward(Value group, const Point& at) {
-    const int depth = spec_.config.tile[2];
-    const Value first_filter = group * filters_;
-    const Value length = channels_.value * patches_.taps;
-    const auto tap_and_column = [&](Value step) {
-      const auto [tap, block] = spec_.by_tma() ? blocks_.divide(step) : Point{zero_, step};
-      return Point{tap, block * depth};
-    };
-    const auto a = [&](int row, Value step, Shape shape) {
-      const auto [tap, column] = tap_and_column(step);
-      return patch_window(group, at[0] + row, tap, column, shape);
-    };
-    const auto w = [&](int row, Value step, Shape shape) {
-      const auto [tap, column] = tap_and_column(step);
-      return view(other_.base, wide(first_filter) * wide(length), spec_.other, {filters_, length},
-                  length, other_.map, {group, tap})
-          .window({at[1] + row, column}, shape);
-    };
-    const Value steps =
-        spec_.by_tma() ? blocks_.value * patches_.taps : ir::ceil_div(length, depth);
-    const TensorView y = view(result_.base, first_filter, spec_.result, {patches_.pixels, filters_},
-                              p_["y_pitch"], result_.map, {group, zero_});
-    loop_.compute({steps, a, w}, [&](int row, const Tile& sums) {
-      loop_.writer().write(y, at + Coord{row, 0}, sums,
-                           [&](const Tile& piece, const Point& origin) {
-                             return epilogue(first_filter, piece, origin);
-                           });
-    });
+  // The first of a part's steps, and how many it has.
+  Point share_of(Value part, Value steps) const {
+    const Value share = parts_.quotient(steps + parts_.value - 1);
+    return {part * share, max(min(share, steps - part * share), 0)};
   }
 
-  // The pixels are cut into parts of `blocks` steps, each with a result of its own.
+  void forward(Value batch, const Point& at) {
+    const int depth = spec_.config.tile[2];
+    const Point rest_and_group = groups_.divide(batch);
+    const Value group = rest_and_group[1];
+    const auto [index, part] = parts_.divide(rest_and_group[0]);
+    std::optional<Phase> own;
+    if (spec_.phased) own.emplace(p_, patches_, spec_.patches.rank, index);
+    const Phase* phase = own ? &*own : nullptr;
+    const Value taps = own ? own->taps : patches_.taps;
+    const Point steps = share_of(
+        part, spec_.by_tma() ? blocks_.value * taps : ir::ceil_div(channels_.value * taps, depth));
+    const auto source = [&](auto window, Value first) {
+      return [=, this](int row, Value step, Shape shape) {
+        step = steps[0] + step;
+        const auto [tap, block] = spec_.by_tma() ? blocks_.divide(step) : Point{zero_, step};
+        return (this->*window)(phase, group, first + row, tap, block * depth, shape);
+      };
+    };
+    const Value start = wide(part) * p_["part_pitch"] + wide(group * filters_);
+    const TensorView y = view(result_.base, start, spec_.result, {patches_.pixels, filters_},
+                              p_["y_pitch"], result_.map, {group, part});
+    const auto destination = [&](const Point& origin, Shape shape) {
+      return own && spec_.scatters ? scattered(*own, start, origin, shape)
+                                   : y.window(origin, shape);
+    };
+    loop_.compute({steps[1], source(&ImplicitKernel::patch_window, at[0]),
+                   source(&ImplicitKernel::weight_window, at[1])},
+                  [&](int row, const Tile& sums) {
+                    loop_.writer().write(destination, at + Coord{row, 0}, sums,
+                                         [&](const Tile& piece, const Point& origin) {
+                                           return epilogue(group * filters_, piece, origin);
+                                         });
+                  });
+  }
+
+  // The tap and the channel of one of the gradient's columns.
+  Point column_of(Value column) const {
+    if (!spec_.by_tma()) return {zero_, column};
+    const auto [tap, panel] = blocks_.divide(column / kPanelChannels);
+    return {tap, panel * kPanelChannels + column % kPanelChannels};
+  }
+
   void gradient(Value batch, const Point& at) {
     const int depth = spec_.config.tile[2];
-    const Point rest = spec_.by_tma() ? divide(batch, patches_.taps) : Point{batch, zero_};
-    const Value tap = rest[1];
-    const Point part_and_group = divide(rest[0], groups_);
+    const Point part_and_group = groups_.divide(batch);
     const Value group = part_and_group[1];
-    const Value first_step = part_and_group[0] * blocks_.value;
-    const Value steps = min(blocks_.value, ir::ceil_div(patches_.pixels, depth) - first_step);
+    const Point steps = share_of(part_and_group[0], ir::ceil_div(patches_.pixels, depth));
     const Value length = channels_.value * patches_.taps;
     const TensorView y =
         view(other_.base, group * filters_, spec_.other, {patches_.pixels, filters_}, p_["y_pitch"],
              other_.map, {group, zero_});
     const auto x = [&](int row, Value step, Shape shape) {
-      return patch_window(group, (first_step + step) * depth, tap, at[1] + row, shape);
+      Window window =
+          patch_window(nullptr, group, (steps[0] + step) * depth, zero_, at[1] + row, shape);
+      for (int i = 0; window.map_tap && i < shape[0]; i += kPanelChannels) {
+        const auto [tap, channel] = column_of(min(at[1] + (row + i), columns() - kPanelChannels));
+        window.map_panels.push_back(
+            {group * channels_.value + channel, map_tap(patches_.tap(tap))});
+      }
+      return window;
     };
-    const Value start = wide(rest[0]) * wide(filters_) * wide(length) + wide(tap * channels_.value);
-    const TensorView parts = view(result_.base, start, spec_.result, {filters_, columns()}, length);
-    loop_.compute({steps, rows_of(y, at[0], first_step), x}, [&](int row, const Tile& sums) {
-      loop_.writer().write(parts, at + Coord{row, 0}, sums, [&](const Tile& piece, const Point&) {
-        return convert(piece, spec_.epilogue.result_dtype);
-      });
+    const auto destination = [&](const Point& origin, Shape shape) {
+      const auto [tap, column] = column_of(origin[1]);
+      const Value start = wide(batch) * wide(filters_) * wide(length) + wide(tap * channels_.value);
+      const Value width = spec_.by_tma() ? select(tap < patches_.taps, channels_.value, 0) : length;
+      return view(result_.base, start, spec_.result, {filters_, width}, length, result_.map,
+                  {batch, tap})
+          .window({origin[0], column}, shape);
+    };
+    loop_.compute({steps[1], rows_of(y, at[0], steps[0]), x}, [&](int row, const Tile& sums) {
+      loop_.writer().write(destination, at + Coord{row, 0}, sums,
+                           [&](const Tile& piece, const Point&) {
+                             return convert(piece, spec_.epilogue.result_dtype);
+                           });
     });
   }
 
@@ -164,8 +315,9 @@ class ImplicitKernel {
   Parameters p_;
   PatchReader patches_{p_, spec_.patches};
   Divisor channels_ = p_.divisor("channels");  // of a group
-  Divisor blocks_ = p_.divisor("blocks");  // steps of a tap under TMA, or of a part of the gradient
-  Value filters_ = p_["filters"], groups_ = p_["groups"];
+  Divisor blocks_ = p_.divisor("blocks");      // under TMA, the steps or panels of a tap
+  Divisor groups_ = p_.divisor("groups"), parts_ = p_.divisor("parts");
+  Value filters_ = p_["filters"];
   Value bias_ = p_["bias"], residual_ = p_["residual"];
   TensorView other_ = p_.tensor("other"), result_ = p_.tensor("result");
   Value zero_ = b_.integer(0);
@@ -175,8 +327,11 @@ class ImplicitKernel {
 ir::KernelDef build_implicit(const Settings& settings, const Target& target) {
   const auto spec = settings.as<ImplicitSpec>();
   const MainLoopPlan plan = plan_implicit(spec, target);
-  Builder b(format("conv{}_{}_{}", spec.gradient ? "_weight_grad" : "", name(spec.patches.dtype),
-                   join(spec.config.tile, "x")),
+  Builder b(format("conv{}_{}_{}",
+                   spec.gradient ? "_weight_grad"
+                   : spec.phased ? "_data_grad"
+                                 : "",
+                   name(spec.patches.dtype), join(spec.config.tile, "x")),
             &target);
   ImplicitKernel(b, spec, plan).build();
   return std::move(b).finish();
@@ -191,16 +346,12 @@ std::vector<Setting> settings_of(ImplicitSpec& spec) {
                          {"far", spec.patches.far},
                          {"gradient", spec.gradient},
                          {"plain", spec.plain},
+                         {"phased", spec.phased},
+                         {"scatters", spec.scatters},
                          {"x", spec.x},
                          {"other", spec.other},
-                         {"result", spec.result},
-                         {"result_dtype", spec.epilogue.result_dtype},
-                         {"bias", spec.epilogue.bias},
-                         {"bias_dtype", spec.epilogue.bias_dtype},
-                         {"residual", spec.epilogue.residual},
-                         {"residual_dtype", spec.epilogue.residual_dtype},
-                         {"activation", spec.epilogue.activation}});
-  return all;
+                         {"result", spec.result}});
+  return spec.epilogue.after(std::move(all));
 }
 
 MainLoopPlan plan_implicit(const ImplicitSpec& spec, const Target& target) {
@@ -208,25 +359,39 @@ MainLoopPlan plan_implicit(const ImplicitSpec& spec, const Target& target) {
   require_type("the input of a convolution on the matrix units", dtype, {DType::F16, DType::BF16});
   require_float("a type of the result", spec.epilogue.result_dtype);
   const int inner = spec.gradient ? 0 : 1;
-  if (spec.x.inner != inner || spec.other.inner != inner || spec.result.inner != 1)
+  if (spec.x.inner != inner || spec.result.inner != 1 ||
+      (spec.other.inner != inner && !(spec.phased && spec.by_tma())))
     fail("its tensors must be channels-last.");
+  if ((spec.phased && spec.gradient) || (spec.scatters && (!spec.phased || spec.stores_by_tma())))
+    fail("only a data gradient has phases, and TMA cannot scatter them.");
   if (spec.by_tma() && !spec.plain && spec.patches.rank != 2)
     fail("TMA gathers windows of two axes.");
-  if (spec.gradient && (spec.config.pipeline.cluster != 1 || spec.stores_by_tma()))
-    fail("the weight gradient takes neither clusters nor store=tma.");
+  if (spec.gradient && spec.config.pipeline.cluster != 1)
+    fail("the weight gradient takes no clusters.");
   MainLoopForm form{
       {dtype, spec.x}, {dtype, spec.other}, {spec.epilogue.result_dtype, spec.result}, dtype};
   if (spec.gradient) std::swap(form.a, form.b);
-  return plan_main_loop(spec.config, form, target);
+  MainLoopPlan plan = plan_main_loop(spec.config, form, target);
+  if (spec.gradient && spec.by_tma() && kPanelChannels % plan.writer.piece[1] != 0)
+    fail("under TMA the weight gradient is stored {} channels at a time, not {}. Use store=tma.",
+         kPanelChannels, plan.writer.piece[1]);
+  return plan;
 }
 
 Signature implicit_signature(const ImplicitSpec& spec, const MainLoopPlan& plan) {
   Signature signature = spec.patches.signature();
   signature.divisor("channels")
       .divisor("blocks")
-      .integers({"filters", "groups", "batches"})
-      .integers({"x_pitch", "y_pitch"}, DType::I64)
+      .divisor("groups")
+      .divisor("parts")
+      .integers({"filters", "batches", "w_taps"})
+      .integers({"x_pitch", "y_pitch", "part_pitch"}, DType::I64)
       .tensor("other", spec.patches.dtype);
+  for (int i = 0; spec.phased && i < spec.patches.rank; ++i)
+    signature.divisor(of_axis("period", i))
+        .divisor(of_axis("fewer", i))
+        .integers({of_axis("window", i), of_axis("shift", i), of_axis("y_extent", i)})
+        .integers({of_axis("y_stride", i)}, DType::I64);
   spec.epilogue.add_to(signature);
   if (spec.by_tma()) {
     const int of_x = spec.gradient ? 1 : 0;

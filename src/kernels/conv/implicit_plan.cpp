@@ -6,6 +6,7 @@
 #include "kernels/common/memo.h"
 #include "kernels/common/views.h"
 #include "kernels/conv/implicit.h"
+#include "kernels/conv/phases.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -21,56 +22,71 @@ struct Row {
   double efficiency;  // the share of the matrix units' peak that its loop is taken to reach
   int overlap;        // workgroups that fit on a compute unit, and hide each other's ends
   bool needs_runs;    // it has no registers for narrow or far accesses
-  int stages = 2;
 };
 
 struct Table {
   GemmConfig common;
   std::vector<Row> rows;
+
+  bool by_tma() const { return common.pipeline.engine == CopyEngine::Tma; }
 };
 
 std::vector<Table> tables_of(const Target& target) {
-  const std::vector<Row> four_waves = {{{128, 128, 32}, {2, 2}, 0.45, 2, true},
-                                       {{128, 64, 32}, {2, 2}, 0.35, 2, true},
-                                       {{64, 64, 32}, {2, 2}, 0.25, 2, false}};
+  const auto with_small = [](std::vector<Row> rows) {
+    rows.insert(rows.end(), {{{64, 64, 32}, {2, 2}, 0.25, 2, false},
+                             {{128, 32, 32}, {4, 1}, 0.20, 2, false},
+                             {{32, 32, 64}, {2, 2}, 0.12, 4, false}});
+    return rows;
+  };
+  const Row oblong = {{128, 64, 32}, {2, 2}, 0.35, 2, true};
+  const std::vector<Row> four_waves = with_small({{{128, 128, 32}, {2, 2}, 0.45, 2, true}, oblong});
   if (target.has(Feature::MfmaDoubleDepth) && target.has(Feature::DirectToLds16))
     return {{{.atom = {16, 16, 32},
               .pipeline = {.engine = CopyEngine::Direct},
               .store = StorePath::Direct,
               .min_waves = 2},
-             {{{128, 128, 64}, {2, 2}, 0.6, 2, true},
-              {{128, 64, 64}, {2, 2}, 0.45, 2, true},
-              four_waves[2]}}};
+             with_small({{{128, 128, 64}, {2, 2}, 0.6, 2, true},
+                         {{128, 64, 64}, {2, 2}, 0.45, 2, true}})}};
   if (target.has(Feature::Mfma))
     return {{{.atom = {16, 16, 16}, .store = StorePath::Direct, .min_waves = 2}, four_waves}};
   if (target.has(Feature::WmmaRepeated))
-    return {{{.atom = {16, 16, 16}},
-             {{{128, 128, 32}, {4, 2}, 0.45, 2, true}, four_waves[1], four_waves[2]}}};
+    return {
+        {{.atom = {16, 16, 16}}, with_small({{{128, 128, 32}, {4, 2}, 0.45, 2, true}, oblong})}};
   if (target.has(Feature::WmmaHalved))
     return {{{.atom = {16, 16, 16}, .store = StorePath::Direct}, four_waves}};
   if (!target.has(Feature::Wgmma)) return {};
-  return {{{.pipeline = {Schedule::Specialized, CopyEngine::Tma},
-            .store = StorePath::Tma,
-            .persistent = true},
-           {{{128, 256, 64}, {2, 1}, 0.90, 1, true, 4},
-            {{256, 128, 64}, {2, 1}, 0.84, 1, true, 3},
-            {{128, 128, 64}, {2, 1}, 0.75, 1, true, 6},
-            {{256, 64, 64}, {2, 1}, 0.60, 1, true, 4},
-            {{128, 64, 64}, {1, 1}, 0.51, 2, true, 3},
-            {{64, 128, 64}, {1, 1}, 0.54, 2, true, 4},
-            {{64, 64, 64}, {1, 1}, 0.36, 2, true, 5}}},
+  return {{{.pipeline = {Schedule::Specialized, CopyEngine::Tma}, .persistent = true},
+           {{{128, 256, 64}, {2, 1}, 0.92, 1, true},
+            {{256, 128, 64}, {2, 1}, 0.86, 1, true},
+            {{192, 192, 64}, {3, 1}, 0.88, 1, true},
+            {{128, 192, 64}, {2, 1}, 0.88, 1, true},
+            {{192, 128, 64}, {3, 1}, 0.84, 1, true},
+            {{128, 160, 64}, {2, 1}, 0.85, 1, true},
+            {{128, 128, 64}, {2, 1}, 0.80, 1, true},
+            {{64, 256, 64}, {1, 1}, 0.72, 1, true},
+            {{64, 192, 64}, {1, 1}, 0.68, 1, true},
+            {{64, 160, 64}, {1, 1}, 0.64, 1, true},
+            {{256, 64, 64}, {2, 1}, 0.60, 1, true},
+            {{128, 64, 64}, {1, 1}, 0.51, 2, true},
+            {{64, 128, 64}, {1, 1}, 0.54, 2, true},
+            {{64, 64, 64}, {1, 1}, 0.36, 2, true},
+            {{128, 32, 64}, {1, 1}, 0.28, 2, true}}},
           {{.atom = {16, 8, 16}}, four_waves}};
 }
 
-// The distance between pixels, if it is the same everywhere and the channels are contiguous.
-std::optional<int64_t> pixel_pitch(const TensorArg& tensor) {
-  std::vector<JointAxis> axes;
-  for (int axis = 0; axis + 1 < tensor.rank(); ++axis)
-    axes.push_back({tensor.size(axis), {tensor.stride(axis)}});
-  axes = folded(std::move(axes));
-  if (axes.size() > 1 || (tensor.size(-1) > 1 && tensor.stride(-1) != 1)) return std::nullopt;
-  const int64_t pitch = axes.empty() ? tensor.size(-1) : axes[0].strides[0];
-  return pitch >= tensor.size(-1) ? std::optional(pitch) : std::nullopt;
+GemmConfig config_of(const Table& table, const Row& row, const Target& target) {
+  GemmConfig config = table.common;
+  config.tile = row.tile;
+  config.waves = row.waves;
+  config.order.dies = target.dies;
+  if (!table.by_tma()) return config;
+  // As many stages as fit beside the buffers that the result leaves through.
+  const auto [m, n, k] = row.tile;
+  const int spare = target.lds_bytes / row.overlap - 1024 - 2 * m * 128;
+  config.atom = {64, n, 16};
+  config.pipeline.stages = std::min(spare / ((m + n) * k * 2), 8);
+  config.store = n % kPanelChannels == 0 ? StorePath::Tma : StorePath::Shuffle;
+  return config;
 }
 
 int width_of(const TensorArg& tensor, int64_t group) {
@@ -81,34 +97,89 @@ int width_of(const TensorArg& tensor, int64_t group) {
 // Whether a row of the window is better taken as one tap with many channels.
 bool folds_taps(const ConvProblem& problem) {
   const PatchAxis& last = problem.patches.axes.back();
-  return !problem.gradient && problem.groups() == 1 && problem.channels() < 8 && last.taps > 1 &&
-         last.dilation == 1;
+  return problem.phased.empty() && problem.groups() == 1 && problem.channels() < 8 &&
+         last.taps > 1 && last.dilation == 1;
 }
 
+// A problem whose tensors the kernel can take.
+struct Staged : ConvProblem {
+  bool folded = false;
+  bool w_by_columns = false;  // a data gradient reads w where it is, contiguous along n
+  std::optional<std::array<TensorArg, 2>> last_copy = {};
+};
+
 // Copies x and w with zeros around them, so that a row of a window is whole runs of 16 bytes.
-void fold_taps(Planner& planner, ConvProblem& problem) {
+void fold_taps(Planner& planner, Staged& problem) {
   TensorArg& x = problem.patches.x;
   PatchAxis& last = problem.patches.axes.back();
   const int64_t channels =
       round_up<int64_t>(problem.channels(), 8 / std::gcd<int64_t>(last.stride, 8));
-  // Elements past the row are left out by both sides, lest a NaN there meet a zero.
-  const int64_t taps = last.taps;
+  // Elements past the row are left out by both sides, lest a NaN there meet a zero. In the gradient
+  // they only make columns that are thrown away.
+  const int64_t taps =
+      problem.of_weights() ? round_up(last.taps, 8 / std::gcd<int64_t>(channels, 8)) : last.taps;
   const auto padded = [&](const TensorArg& tensor, int64_t length, int64_t first) {
     Extents shape = tensor.shape;
     shape.back() = channels;
-    shape.end()[-2] = round_up<int64_t>(length, 8);
+    shape.end()[-2] = length;
     TensorArg made = planner.workspace(tensor.dtype, shape);
-    planner.zero(made);
     const int64_t count = std::clamp<int64_t>(length - first, 0, tensor.size(-2));
-    add_copy(planner, narrowed(tensor, -2, 0, count),
-             narrowed(narrowed(made, -2, first, count), -1, 0, tensor.size(-1)));
+    const TensorArg inside = narrowed(narrowed(made, -2, first, count), -1, 0, tensor.size(-1));
+    if (problem.of_weights() && &tensor == &problem.w) {
+      problem.last_copy = {inside, tensor};
+    } else {
+      planner.zero(made);
+      add_copy(planner, narrowed(tensor, -2, 0, count), inside);
+    }
     made.shape.back() = taps * channels;
     return made;
   };
-  x = narrowed(padded(x, (last.out - 1) * last.stride + taps, last.pad), -2, 0, last.out,
-               last.stride);
-  problem.w = narrowed(padded(problem.w, taps, 0), -2, 0, 1);
+  x = narrowed(padded(x, round_up<int64_t>((last.out - 1) * last.stride + taps, 8), last.pad), -2,
+               0, last.out, last.stride);
+  problem.w = narrowed(
+      padded(problem.w, problem.of_weights() ? taps : round_up<int64_t>(taps, 8), 0), -2, 0, 1);
   last = {last.out};
+  problem.folded = true;
+}
+
+// A copy whose pixels start on 16 bytes.
+TensorArg with_aligned_pixels(Planner& planner, const TensorArg& y) {
+  Extents shape = y.shape;
+  shape.back() = round_up<int64_t>(shape.back(), 8);
+  const TensorArg copy = narrowed(planner.workspace(y.dtype, shape), -1, 0, y.size(-1));
+  add_copy(planner, y, copy);
+  return copy;
+}
+
+// Makes the copies that the kernel needs. `whole_panels` says that its tile is such along n.
+Staged staged(Planner& planner, const ConvProblem& given, bool by_tma, bool whole_panels) {
+  Staged problem{given};
+  if (by_tma && whole_panels && !problem.phased.empty() && problem.filters() % 8 == 0) {
+    TensorArg stored = problem.w;
+    std::swap(stored.shape[1], stored.shape.back());
+    std::swap(stored.strides[1], stored.strides.back());
+    problem.w_by_columns = is_dense(stored);
+  }
+  if (by_tma && folds_taps(problem))
+    fold_taps(planner, problem);
+  else if (!problem.of_weights() && !problem.w_by_columns)
+    problem.w = densified(planner, problem.w);
+  problem.patches.x = with_contiguous_channels(planner, problem.patches.x);
+  if (problem.patches.axes.size() == 1)  // TMA wants a second
+    static_cast<ConvProblem&>(problem) = problem.with_unit_axis(0);
+  if (!problem.of_weights()) return problem;
+  if (by_tma && problem.groups() == 1 && !fits_tma(problem.y, -1))
+    problem.y = with_aligned_pixels(planner, problem.y);
+  if (!pixel_pitch(problem.y)) problem.y = densified(planner, problem.y);
+  return problem;
+}
+
+// A data gradient as the one problem that this kernel runs, if it is better as that.
+std::optional<ConvProblem> in_one_launch(const ConvProblem& gradient, bool by_tma) {
+  std::optional<ConvProblem> all = phases_together(gradient);
+  // A single phase gains only by reading w where it is, and loses the folding of its taps.
+  if (all && all->phases() == 1 && (!by_tma || all->channels() < 8)) return std::nullopt;
+  return all;
 }
 
 // The corners of the box in which windows start, measured from those of the image.
@@ -117,27 +188,30 @@ std::array<int64_t, 2> corners(const PatchAxis& axis, int64_t in) {
 }
 
 bool is_plain(const ConvProblem& problem) {
+  // Phases of one tap each need not all read the same pixel.
+  for (const PatchAxis& axis : problem.phased)
+    if (axis.pad != 0) return false;
   return problem.patches.is_plain() && pixel_pitch(problem.patches.x);
 }
 
-// `folded` says that fold_taps has padded the channels.
-std::string_view tma_obstacle(const ConvProblem& problem, bool folded) {
+std::string_view tma_obstacle(const Staged& problem) {
   const Patches& patches = problem.patches;
   if (!fits_tma(patches.x, -1) ||
-      (problem.channels() % 8 != 0 && (!folded || patches.pixels() == 1)) ||
-      (problem.gradient &&
-       (width_of(problem.y, problem.filters()) != 8 || !fits_tma(problem.y, -1))))
+      (problem.channels() % 8 != 0 && (!problem.folded || patches.pixels() == 1)) ||
+      (problem.of_weights() &&
+       ((problem.groups() > 1 && problem.filters() % 8 != 0) || !fits_tma(problem.y, -1) ||
+        pixel_pitch(problem.y).value_or(1) % 8 != 0)))
     return "TMA needs channels in whole runs of 16 bytes";
   if (is_plain(problem)) return "";
   // Some drivers encode the im2col map of a smaller tensor so that copies may fault.
   if (patches.x.elements() < 65536) return "x is too small for TMA to gather from";
   if (patches.axes.size() > 2) return "TMA gathers windows of one or two axes";
-  if (problem.groups() > 1 && problem.channels() % 64 != 0)
+  if (problem.groups() > 1 && problem.channels() % kPanelChannels != 0 && !problem.of_weights())
     return "TMA would read into the next group";
   for (size_t i = 0; i < patches.axes.size(); ++i) {
     const PatchAxis& axis = patches.axes[i];
     const auto [low, high] = corners(axis, patches.x.shape[i + 1]);
-    if (axis.stride > 8 || (axis.taps - 1) * axis.dilation > 255 ||
+    if (axis.stride > 8 || (axis.taps - 1) * axis.dilation > (problem.phases() > 1 ? 254 : 255) ||
         std::max(std::abs(low), std::abs(high)) > 127)
       return "the stride, padding or window is too large for TMA";
   }
@@ -154,194 +228,254 @@ WindowedTensor with_windows(const Patches& patches) {
   return x;
 }
 
-// How a configuration covers a problem.
+int64_t taps_of_w(const ConvProblem& problem) {
+  return problem.w.elements() / (problem.groups() * problem.filters() * problem.channels());
+}
+
+// How a configuration covers a problem, before any split.
 struct Cover {
-  Cover(const ConvProblem& problem, const GemmConfig& config, int compute_units) {
+  Cover(const ConvProblem& problem, const GemmConfig& config) {
     const auto [m, n, k] = config.tile;
-    const int64_t apart = config.pipeline.engine == CopyEngine::Tma ? problem.patches.taps() : 1;
-    const int64_t columns = problem.channels() * problem.patches.taps() / apart;
+    const bool by_tma = config.pipeline.engine == CopyEngine::Tma;
     const int64_t pixels = problem.patches.pixels();
-    batches = problem.groups();
-    if (!problem.gradient) {
+    const int64_t unit = !by_tma ? 1 : problem.of_weights() ? kPanelChannels : k;
+    blocks = ceil_div(problem.channels(), unit);
+    const int64_t columns = blocks * unit * taps_of_w(problem);
+    batches = problem.groups() * problem.phases();
+    if (problem.of_weights()) {
+      tiles = ceil_div<int64_t>(problem.filters(), m) * ceil_div<int64_t>(columns, n);
+      steps = ceil_div<int64_t>(pixels, k);
+    } else {
       tiles = round_up<int64_t>(ceil_div<int64_t>(pixels, m), config.pipeline.cluster) *
               ceil_div<int64_t>(problem.filters(), n);
-      blocks = ceil_div<int64_t>(columns, k);
-      steps = blocks * apart;
-      return;
+      steps = ceil_div(columns, k * problem.phases());
     }
-    tiles = ceil_div<int64_t>(problem.filters(), m) * ceil_div<int64_t>(columns, n);
-    batches *= apart;
-    const int64_t all_steps = ceil_div<int64_t>(pixels, k);
-    steps = blocks = std::max<int64_t>(
-        ceil_div(all_steps, std::max<int64_t>(int64_t{2} * compute_units / (tiles * batches), 1)),
-        8);
-    parts = ceil_div(all_steps, blocks);
-    batches *= parts;
   }
 
-  int64_t tiles, batches, blocks, steps, parts = 1;
+  // The most parts that take no more than these workgroups, and leave none of them idle.
+  int64_t parts_within(int64_t workgroups) const {
+    constexpr int64_t kFewestSteps = 4;
+    const int64_t most = std::max<int64_t>(workgroups / (tiles * batches), 1);
+    return ceil_div(steps, std::max(ceil_div(steps, most), kFewestSteps));
+  }
+
+  int64_t tiles, batches, blocks, steps;  // steps: of an average phase
 };
 
 // `runs` says that it moves whole runs of 16 bytes.
 std::vector<Work> work_of(const ConvProblem& problem, const GemmConfig& config, const Row& row,
-                          bool runs, int compute_units) {
+                          const Cover& cover, int64_t parts, bool runs) {
   const auto [m, n, k] = config.tile;
-  const Cover cover(problem, config, compute_units);
   const bool tma = config.pipeline.engine == CopyEngine::Tma;
+  const TensorArg& result = problem.of_weights() ? problem.w : problem.y;
+  const bool overlaps = config.store == StorePath::Tma && problem.phases() == 1;
+  const double size = parts > 1 ? 4 : bytes(result.dtype);
   std::vector<Work> all = {{.bytes = problem.size_in_bytes(),
-                            .workgroups = static_cast<double>(cover.tiles * cover.batches),
+                            .workgroups = static_cast<double>(cover.tiles * cover.batches * parts),
                             .occupancy = 1.0 * row.overlap,
-                            .steps = static_cast<double>(cover.steps),
+                            .steps = static_cast<double>(ceil_div(cover.steps, parts)),
                             .step = {.products = 1.0 * m * n * k, .bytes = 2.0 * (m + n) * k},
                             .efficiency = row.efficiency / (runs || tma ? 1 : 3),
                             .stages = tma ? config.pipeline.stages : 1.0,
                             .round_trips = 1.4,
-                            .stored = 4.0 * m * n / row.overlap}};
-  if (cover.parts > 1)
-    all.push_back(streaming(2 * static_cast<double>(cover.parts) * problem.w.size_in_bytes()));
+                            .stored = size * m * n * (overlaps ? 1.5 : 2.5) / row.overlap}};
+  if (parts > 1) all.push_back(finish_work(static_cast<double>(parts), result));
   return all;
 }
 
-// Makes the copies that the kernel needs of what it reads.
-void prepare(Planner& planner, ConvProblem& problem, bool by_tma) {
-  if (by_tma && folds_taps(problem))
-    fold_taps(planner, problem);
-  else if (!problem.gradient)
-    problem.w = densified(planner, problem.w);
-  problem.patches.x = with_contiguous_channels(planner, problem.patches.x);
-  if (problem.patches.axes.size() == 1) {  // TMA wants a second
-    problem.patches.x = with_axis(problem.patches.x, 1);
-    problem.patches.axes.insert(problem.patches.axes.begin(), PatchAxis());
+// With `splits`, also those that cut k into parts to fill the GPU once, twice or three times.
+std::vector<Candidate> table_candidates(const ConvProblem& given, const Table& table,
+                                        const Machine& machine, bool splits) {
+  struct Variant {
+    Staged problem;
+    Work copies;
+    std::string_view obstacle;
+    bool runs;
+  };
+  std::array<std::optional<Variant>, 2> variants;
+  std::vector<Candidate> all;
+  for (const Row& row : table.rows) {
+    const bool ragged = table.by_tma() && row.tile[1] % kPanelChannels != 0;
+    if (ragged && given.of_weights()) continue;
+    std::optional<Variant>& seen = variants[ragged && !given.phased.empty() ? 1 : 0];
+    if (!seen) {
+      Planner scratch(machine, 0);
+      const Staged problem = staged(scratch, given, table.by_tma(), !ragged);
+      if (problem.last_copy) add_copy(scratch, (*problem.last_copy)[0], (*problem.last_copy)[1]);
+      seen = {problem, scratch.work_of_copies(), table.by_tma() ? tma_obstacle(problem) : "",
+              width_of(problem.patches.x, problem.channels()) == 8 && !problem.patches.form().far &&
+                  (!problem.of_weights() || width_of(problem.y, problem.filters()) == 8)};
+    }
+    const std::string_view obstacle = !table.by_tma() && row.needs_runs && !seen->runs
+                                          ? "it needs near channels in runs of 16 bytes"
+                                          : seen->obstacle;
+    const GemmConfig config = config_of(table, row, machine.target);
+    const Cover cover(seen->problem, config);
+    int64_t last = 0;
+    for (int rounds = 0; rounds <= (splits && obstacle.empty() ? 3 : 0); ++rounds) {
+      const int64_t parts =
+          cover.parts_within(int64_t{rounds} * machine.compute_units * row.overlap);
+      if (parts == std::exchange(last, parts)) continue;
+      // A weight gradient that names no split gets one.
+      const int named = parts > 1 || given.of_weights() ? static_cast<int>(parts) : 0;
+      all.push_back({Settings::of(ConvConfig{config, named}, 4),
+                     work_of(seen->problem, config, row, cover, parts, seen->runs),
+                     std::string(obstacle)});
+      all.back().work.push_back(seen->copies);
+    }
   }
-  if (problem.gradient && !pixel_pitch(problem.y)) problem.y = densified(planner, problem.y);
-  if (problem.bias) problem.bias = densified(planner, *problem.bias);
-  if (problem.residual) problem.residual = densified(planner, *problem.residual);
+  return all;
 }
 
 MemoryForm pitched_form(int inner, int width, int64_t pitch, DType dtype) {
   return {inner, width, pitch * bytes(dtype) >= kNearStrideBytes};
 }
 
-ImplicitSpec spec_of(const ConvProblem& problem, const GemmConfig& config,
-                     const TensorArg& result) {
+// `result` has the parts as its first axis.
+ImplicitSpec spec_of(const Staged& problem, const GemmConfig& config, const TensorArg& result) {
   const TensorArg& x = problem.patches.x;
-  const int inner = problem.gradient ? 0 : 1;
-  const int64_t length = problem.channels() * problem.patches.taps();
-  ImplicitSpec spec{config, problem.patches.form(), problem.gradient, is_plain(problem)};
+  const bool gradient = problem.of_weights();
+  const int inner = gradient ? 0 : 1;
+  const int64_t length = problem.channels() * taps_of_w(problem);
+  ImplicitSpec spec{config,
+                    problem.patches.form(),
+                    gradient,
+                    is_plain(problem),
+                    !problem.phased.empty(),
+                    problem.phases() > 1};
   spec.x =
       pitched_form(inner, width_of(x, problem.channels()), pixel_pitch(x).value_or(0), x.dtype);
   if (!spec.plain) spec.x.far = spec.patches.far;
-  const TensorArg& y = problem.gradient ? problem.y : result;
+  const TensorArg& y = gradient ? problem.y : result;
   const MemoryForm of_y =
       pitched_form(inner, width_of(y, problem.filters()), pixel_pitch(y).value_or(0), DType::F32);
-  const int64_t columns = spec.by_tma() ? problem.channels() : length;
-  const DType w_dtype = problem.gradient ? result.dtype : x.dtype;
-  const MemoryForm of_w =
-      pitched_form(1, static_cast<int>(std::gcd<int64_t>(columns, kChunkBytes / bytes(w_dtype))),
-                   length, w_dtype);
-  spec.other = problem.gradient ? of_y : of_w;
-  spec.result = problem.gradient ? of_w : of_y;
-  spec.epilogue = ConvEpilogue::of(problem, result);
-  if (spec.stores_by_tma() && (problem.gradient || spec.result.width != 8))
-    spec.config.store = StorePath::Direct;
+  const int64_t columns = spec.by_tma() || spec.phased ? problem.channels() : length;
+  const DType w_dtype = gradient ? result.dtype : x.dtype;
+  const MemoryForm of_w = pitched_form(
+      problem.w_by_columns ? 0 : 1,
+      static_cast<int>(std::gcd<int64_t>(columns, kChunkBytes / bytes(w_dtype))), length, w_dtype);
+  spec.other = gradient ? of_y : of_w;
+  spec.result = gradient ? of_w : of_y;
+  spec.epilogue = result.size(0) > 1 ? ConvEpilogue{DType::F32} : ConvEpilogue::of(problem, result);
+  if (spec.stores_by_tma() && (spec.scatters || (gradient && !spec.by_tma()) ||
+                               spec.result.width * bytes(result.dtype) != kChunkBytes))
+    spec.config.store = spec.scatters ? StorePath::Shuffle : StorePath::Direct;
   return spec;
 }
 
 // The tensors that the loop moves are passed with the axes of gemm/formats.h, for their maps. The
-// groups are the outer batch, and the taps of w the inner one.
-NamedArguments arguments_of(const ConvProblem& problem, const ImplicitSpec& spec,
-                            const Cover& cover, const TensorArg& result) {
+// groups are the outer batch, and the taps of w or the parts of y the inner one.
+NamedArguments arguments_of(const Staged& problem, const ImplicitSpec& spec, const Cover& cover,
+                            const TensorArg& result) {
   const Patches& patches = problem.patches;
   const TensorArg& w = problem.w;
-  const TensorArg& y = problem.gradient ? problem.y : result;
-  const auto by_pixels = [&](const TensorArg& tensor, int64_t columns) {
+  const TensorArg y = spec.gradient ? problem.y : without_axis(narrowed(result, 0, 0, 1), 0);
+  const int64_t parts = result.size(0), taps = taps_of_w(problem);
+  const int64_t filters = problem.filters(), channels = problem.channels();
+  const auto by_pixels = [&](const TensorArg& tensor, int64_t columns, int64_t copies) {
     const TensorArg matrix{tensor.address,
                            tensor.dtype,
-                           {patches.pixels(), columns, problem.groups(), 1},
-                           {pixel_pitch(tensor).value_or(0), 1, columns, 0}};
-    return problem.gradient ? transposed(matrix) : matrix;
+                           {patches.pixels(), columns, problem.groups(), copies},
+                           {pixel_pitch(tensor).value_or(0), 1, columns, tensor.elements()}};
+    return spec.gradient ? transposed(matrix) : matrix;
   };
-  const TensorArg filters{w.address,
-                          w.dtype,
-                          {problem.filters(), problem.channels(), problem.groups(), patches.taps()},
-                          {w.stride(1), 1, w.stride(0), w.stride(1) / patches.taps()}};
+  const auto by_filters = [&](const TensorArg& tensor, int64_t groups, int64_t pitch) {
+    return TensorArg{tensor.address,
+                     tensor.dtype,
+                     {filters, channels, groups, taps},
+                     {pitch, 1, filters * pitch, pitch / taps}};
+  };
   NamedArguments all = patches.arguments();
-  all.set("channels", problem.channels()).set("filters", problem.filters());
-  all.set("groups", problem.groups()).set("blocks", cover.blocks).set("batches", cover.batches);
-  all.set("x_pitch", pixel_pitch(patches.x).value_or(0)).set("y_pitch", pixel_pitch(y).value_or(0));
-  all.set("other", problem.gradient ? by_pixels(y, problem.filters()) : filters);
-  all.set("result", problem.gradient ? result : by_pixels(y, problem.filters()));
+  all.set("channels", channels).set("filters", filters).set("w_taps", taps);
+  all.set("groups", problem.groups()).set("blocks", cover.blocks).set("parts", parts);
+  all.set("batches", cover.batches * parts).set("part_pitch", y.elements());
+  all.set("x_pitch", pixel_pitch(patches.x).value_or(0));
+  all.set("y_pitch", spec.scatters ? y.stride(0) : pixel_pitch(y).value_or(0));
+  for (int i = 0; i < std::ssize(problem.phased); ++i)
+    all.set(of_axis("period", i), problem.phased[i].stride)
+        .set(of_axis("fewer", i), patches.axes[i].taps - 1)
+        .set(of_axis("window", i), problem.phased[i].taps)
+        .set(of_axis("shift", i), problem.phased[i].pad)
+        .set(of_axis("y_extent", i), y.size(i + 1))
+        .set(of_axis("y_stride", i), y.stride(i + 1));
+  if (spec.gradient) {
+    all.set("other", by_pixels(y, filters, 1));
+    all.set("result", by_filters(result, parts * problem.groups(), channels * taps));
+  } else {
+    TensorArg rows = by_filters(w, problem.groups(), w.stride(1));
+    if (problem.w_by_columns)
+      rows.strides = {1, filters * taps, channels * filters * taps, filters};
+    all.set("other", rows).set("result", by_pixels(y, filters, parts));
+  }
   if (spec.plain)
-    all.set("patches", by_pixels(patches.x, problem.channels()));
+    all.set("patches", by_pixels(patches.x, channels, 1));
   else if (spec.by_tma())
     all.set("patches", with_windows(patches));
-  if (problem.bias) all.set("bias", *problem.bias);
-  if (problem.residual) all.set("residual", *problem.residual);
   return all;
+}
+
+void add_product(Planner& planner, const ConvProblem& given, const ConvConfig& choice) {
+  static Memo<MainLoopPlan, ImplicitSpec> plans;
+  const Target& target = planner.machine.target;
+  const GemmConfig& config = choice.loop;
+  const bool by_tma = config.pipeline.engine == CopyEngine::Tma;
+  if (given.patches.x.elements() == 0) fail("x is empty, which only the direct kernel takes.");
+  const Staged problem = staged(planner, given, by_tma, config.tile[1] % kPanelChannels == 0);
+  if (const std::string_view why = tma_obstacle(problem); by_tma && !why.empty()) fail("{}.", why);
+
+  const Cover cover(problem, config);
+  const int64_t parts = choice.split_k > 0 ? choice.split_k
+                        : problem.of_weights()
+                            ? cover.parts_within(int64_t{2} * planner.machine.compute_units)
+                            : 1;
+  const TensorArg& wanted = problem.of_weights() ? problem.w : problem.y;
+  const bool in_place = parts == 1 && (problem.of_weights()   ? is_dense(wanted)
+                                       : problem.phases() > 1 ? wanted.stride(-1) == 1
+                                                              : pixel_pitch(wanted).has_value());
+  TensorArg result = with_axis(wanted, 0);
+  result.shape[0] = parts;
+  if (!in_place) result = planner.workspace(parts > 1 ? DType::F32 : wanted.dtype, result.shape);
+  const ImplicitSpec spec = spec_of(problem, config, result);
+  const auto plan = plans.get(spec, target, [&] { return plan_implicit(spec, target); });
+
+  NamedArguments arguments = arguments_of(problem, spec, cover, result);
+  if (parts == 1) pass_addends(planner, problem, arguments);
+  LaunchPlan launch = plan->launch(cover.tiles * cover.batches * parts);
+  launch.arguments = implicit_signature(spec, *plan).pack(arguments);
+  planner.add({&conv_implicit_family(), Settings::of(spec), std::move(launch), config.persistent});
+  if (parts > 1)
+    add_finish(planner, problem, result, wanted);
+  else if (!in_place)
+    add_copy(planner, without_axis(result, 0), wanted);
+  if (problem.last_copy) add_copy(planner, (*problem.last_copy)[0], (*problem.last_copy)[1]);
 }
 
 }  // namespace
 
 std::vector<Candidate> implicit_candidates(const ConvProblem& problem, const Machine& machine) {
-  if (problem.patches.x.dtype == DType::F32 || problem.patches.x.elements() == 0) return {};
+  const bool of_data = problem.pass == ConvPass::Data;
+  if (problem.input().dtype == DType::F32 || problem.input().elements() == 0) return {};
   std::vector<Candidate> all;
   for (const Table& table : tables_of(machine.target)) {
-    const bool by_tma = table.common.pipeline.engine == CopyEngine::Tma;
-    ConvProblem seen = problem;
-    Planner scratch(machine, 0);
-    prepare(scratch, seen, by_tma);
-    const bool runs = width_of(seen.patches.x, seen.channels()) == 8 && !seen.patches.form().far &&
-                      (!seen.gradient || width_of(seen.y, seen.filters()) == 8);
-    for (const Row& row : table.rows) {
-      GemmConfig config = table.common;
-      config.tile = row.tile;
-      config.waves = row.waves;
-      config.pipeline.stages = row.stages;
-      config.order.dies = machine.target.dies;
-      if (by_tma) config.atom = {64, row.tile[1], 16};
-      const std::string_view obstacle = by_tma ? tma_obstacle(seen, folds_taps(problem))
-                                        : row.needs_runs && !runs
-                                            ? "it needs near channels in runs of 16 bytes"
-                                            : "";
-      all.push_back({Settings::of(ConvConfig{config}, 4),
-                     work_of(seen, config, row, runs, machine.compute_units),
-                     std::string(obstacle)});
-      all.back().work.push_back(scratch.work_of_copies());
-    }
+    const std::optional<ConvProblem> one =
+        of_data ? in_one_launch(problem, table.by_tma()) : problem;
+    const std::vector<ConvProblem> phases = one ? std::vector{*one} : phases_of(problem);
+    for (Candidate& each : over_phases(phases, [&](const ConvProblem& phase) {
+           return table_candidates(phase, table, machine, phases.size() == 1);
+         }))
+      all.push_back(std::move(each));
   }
   return all;
 }
 
-void add_implicit(Planner& planner, ConvProblem problem, const GemmConfig& config) {
-  static Memo<MainLoopPlan, ImplicitSpec> plans;
-  const Target& target = planner.machine.target;
-  const bool by_tma = config.pipeline.engine == CopyEngine::Tma;
-  check_ranges(config);
-  if (problem.patches.x.elements() == 0) fail("x is empty, which only the direct kernel takes.");
-  const bool folds = folds_taps(problem);
-  prepare(planner, problem, by_tma);
-  if (const std::string_view why = tma_obstacle(problem, folds); by_tma && !why.empty())
-    fail("{}.", why);
-
-  const Cover cover(problem, config, planner.machine.compute_units);
-  const TensorArg& wanted = problem.gradient ? problem.w : problem.y;
-  const bool in_place =
-      problem.gradient ? cover.parts == 1 && is_dense(wanted) : pixel_pitch(wanted).has_value();
-  Extents parts = wanted.shape;
-  parts.insert(parts.begin(), cover.parts);
-  const TensorArg result = in_place           ? wanted
-                           : problem.gradient ? planner.workspace(DType::F32, parts)
-                                              : planner.workspace(wanted.dtype, wanted.shape);
-  const ImplicitSpec spec = spec_of(problem, config, result);
-  const auto plan = plans.get(spec, target, [&] { return plan_implicit(spec, target); });
-
-  LaunchPlan launch = plan->launch(cover.tiles * cover.batches);
-  launch.arguments =
-      implicit_signature(spec, *plan).pack(arguments_of(problem, spec, cover, result));
-  planner.add({&conv_implicit_family(), Settings::of(spec), std::move(launch), config.persistent});
-  if (!in_place)
-    problem.gradient ? add_sum_of_parts(planner, result, wanted)
-                     : add_copy(planner, result, wanted);
+void add_implicit(Planner& planner, const ConvProblem& problem, const ConvConfig& config) {
+  check_ranges(config.loop);
+  check_range("split_k", config.split_k, 0, 1 << 16);
+  if (problem.pass != ConvPass::Data) return add_product(planner, problem, config);
+  if (const auto all = in_one_launch(problem, config.loop.pipeline.engine == CopyEngine::Tma))
+    return add_product(planner, *all, config);
+  for (const ConvProblem& phase : prepared_phases(planner, problem))
+    add_product(planner, phase, config);
 }
 
 }  // namespace rocke

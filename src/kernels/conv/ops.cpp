@@ -1,33 +1,79 @@
 // Convolution and its two gradients. x is [batch, input..., channels], and w is
 // [filters, taps..., channels of a group].
-#include <algorithm>
-#include <numeric>
-
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/conv/problem.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
-#include "support/numbers.h"
 
 namespace rocke {
 namespace {
 
 using enum OptionKind;
 
+// A gradient that is a sum of nothing.
+bool is_zero(const ConvProblem& problem) {
+  return problem.pass != ConvPass::Forward && problem.y.elements() == 0;
+}
+
+// The same work as a call of gemm, if each window is one pixel.
+std::optional<Call> as_gemm(const ConvProblem& problem) {
+  const TensorArg& x = problem.patches.x;
+  const auto x_pitch = pixel_pitch(x), y_pitch = pixel_pitch(problem.y);
+  // The activation of gemm comes before its residual.
+  if (!problem.patches.is_plain() || problem.groups() != 1 || !x_pitch || !y_pitch ||
+      problem.residual || x.elements() == 0)
+    return std::nullopt;
+  const int64_t pixels = problem.patches.pixels();
+  if (pixels > tile::kMaxExtent) return std::nullopt;
+  const auto matrix = [](const TensorArg& tensor, int64_t rows, int64_t pitch) {
+    return TensorArg{
+        tensor.address, tensor.dtype, {rows, tensor.size(-1)}, {pitch, tensor.stride(-1)}};
+  };
+  const auto turned = [](const TensorArg& tensor) { return permuted(tensor, {1, 0}); };
+  const TensorArg xs = matrix(x, pixels, *x_pitch), ys = matrix(problem.y, pixels, *y_pitch);
+  const TensorArg ws = matrix(problem.w, problem.filters(), problem.w.stride(1));
+  const auto [a, b, out] = problem.pass == ConvPass::Forward ? std::array{xs, turned(ws), ys}
+                           : problem.of_weights()            ? std::array{turned(ys), xs, ws}
+                                                             : std::array{ys, ws, xs};
+  Call call(operation("gemm"));
+  call.set("a", a);
+  call.set("b", b);
+  call.set("out", out);
+  if (problem.bias) call.set("bias", *problem.bias);
+  if (problem.activation != tile::Activation::None)
+    call.set_option("activation", std::string(name(problem.activation)));
+  check_call(call);
+  return call;
+}
+
 std::vector<Candidate> candidates_of(const ConvProblem& problem, const Machine& machine) {
-  std::vector<Candidate> all = implicit_candidates(problem, machine);
-  for (Candidate& each : direct_candidates(problem, machine)) all.push_back(std::move(each));
+  if (is_zero(problem)) return {{Settings::of(ConvConfig{.pixels = 1})}};
+  std::vector<Candidate> all;
+  if (const std::optional<Call> product = as_gemm(problem))
+    all.push_back({Settings::of(ConvConfig{.kernel = ConvConfig::Kernel::Gemm}),
+                   ranked_candidates(*product, machine)[0].work});
+  for (const auto list :
+       {depthwise_candidates, grouped_candidates, implicit_candidates, direct_candidates})
+    for (Candidate& each : list(problem, machine)) all.push_back(std::move(each));
   return all;
 }
 
 void add_conv(Planner& planner, const ConvProblem& problem, const ConvConfig& config) {
-  if (!config.pixels) return add_implicit(planner, problem, config.loop);
-  if (config.names_loop)
+  using enum ConvConfig::Kernel;
+  config.check();
+  if (is_zero(problem))
+    return add_clear(planner, problem.of_weights() ? problem.w : problem.patches.x);
+  if (config.pixels) return add_direct(planner, problem, *config.pixels);
+  if (config.kernel == Implicit) return add_implicit(planner, problem, config);
+  if (config.kernel == Depthwise) return add_depthwise(planner, problem, config);
+  if (config.kernel == Grouped) return add_grouped(planner, problem, config);
+  const std::optional<Call> product = as_gemm(problem);
+  if (!product)
     fail(
-        "pixels chooses the direct kernel, which has no other setting. Give it alone, or leave it "
-        "out.");
-  add_direct(planner, problem, *config.pixels);
+        "kernel=gemm needs one tap, one group and evenly spaced pixels, with no stride, padding or "
+        "residual.");
+  planner.run(*product);
 }
 
 int64_t groups_of(const Call& call, int64_t channels, int64_t filters) {
@@ -80,15 +126,13 @@ Operation with_problem(Operation op, ConvProblem (*problem)(const Call&)) {
   op.options = with_window_options(std::move(op.options));
   op.options.insert(op.options.end(), {{"groups", Integer}, {"out_dtype", Type}});
   op.flops = [problem](const Call& call) { return 2 * problem(call).multiply_adds(); };
-  op.families = {&conv_implicit_family(), &conv_direct_family()};
-  if (op.plan) return op;
+  op.families = {&conv_implicit_family(), &conv_depthwise_family(), &conv_grouped_family(),
+                 &conv_direct_family(), &conv_finish_family()};
   op.candidates = [problem](const Call& call, const Machine& machine) {
     return candidates_of(problem(call), machine);
   };
   op.plan = [problem](const Call& call, const Settings& config, Planner& planner) {
-    const ConvProblem made = problem(call);
-    made.gradient&& made.patches.pixels() == 0 ? add_clear(planner, made.w)
-                                               : add_conv(planner, made, config.as<ConvConfig>());
+    add_conv(planner, problem(call), config.as<ConvConfig>());
   };
   return op;
 }
@@ -119,21 +163,21 @@ Operation forward_operation(int rank, std::vector<std::string> samples) {
 }
 
 // The convolution that a gradient belongs to.
-ConvProblem gradient_problem(const Call& call, const TensorArg& x, const TensorArg& w) {
+ConvProblem gradient_problem(const Call& call, ConvPass pass, const TensorArg& x,
+                             const TensorArg& w) {
   ConvProblem problem = checked_problem(call, x, w);
   require_shape(call, "dy", problem.patches.result_shape(w.size(0)));
   problem.y = call["dy"];
+  problem.pass = pass;
   return problem;
 }
 
 ConvProblem weight_problem(const Call& call) {
-  ConvProblem problem = gradient_problem(call, call["x"], call["out"]);
-  problem.gradient = true;
-  return problem;
+  return gradient_problem(call, ConvPass::Weights, call["x"], call["out"]);
 }
 
 ConvProblem data_problem(const Call& call) {
-  return gradient_problem(call, call["out"], call["w"]);
+  return gradient_problem(call, ConvPass::Data, call["out"], call["w"]);
 }
 
 // The shape [first, option..., last], or that of out.
@@ -150,99 +194,7 @@ Extents gradient_shape(const Call& call, std::string_view option, int64_t first,
   return shape;
 }
 
-// Inputs a stride apart are reached by the same taps, so each such phase of the data gradient is a
-// convolution of dy, with stride 1 and those taps reversed. No product meets an inserted zero.
-std::vector<ConvProblem> phases_of(const ConvProblem& forward) {
-  constexpr size_t kMostPhases = 4096;
-  const int last = forward.w.rank() - 1;
-  std::vector<int> order(last + 1);
-  std::iota(order.begin(), order.end(), 0);
-  std::swap(order[1], order[last]);
-  std::vector<ConvProblem> phases = {
-      {{forward.y, {}}, permuted(forward.w, order), forward.patches.x}};
-  for (int i = 0; i < std::ssize(forward.patches.axes); ++i) {
-    const PatchAxis& axis = forward.patches.axes[i];
-    const int64_t in = forward.patches.x.size(i + 1);
-    const int64_t period = axis.stride / std::gcd(axis.stride, axis.dilation);
-    const int64_t dilation = period * axis.dilation / axis.stride;
-    std::vector<ConvProblem> finer;
-    for (int64_t tap = 0; tap < std::min(period, axis.taps); ++tap) {
-      const int64_t taps = ceil_div(axis.taps - tap, period);
-      const int64_t reach = (tap + (taps - 1) * period) * axis.dilation - axis.pad;
-      const int64_t first = (reach % axis.stride + axis.stride) % axis.stride;
-      if (first >= in) continue;
-      for (ConvProblem phase : phases) {
-        phase.y = narrowed(phase.y, i + 1, first, ceil_div(in - first, axis.stride), axis.stride);
-        phase.w = narrowed(phase.w, i + 2, tap + (taps - 1) * period, taps, -period);
-        phase.patches.axes.push_back(
-            {phase.y.size(i + 1), taps, 1, dilation, (reach - first) / axis.stride});
-        finer.push_back(std::move(phase));
-      }
-      if (finer.size() > kMostPhases)
-        fail("its strides and window make more than {} phases.", kMostPhases);
-    }
-    phases = std::move(finer);
-  }
-  return phases;
-}
-
-void plan_data_gradient(const Call& call, const Settings& config, Planner& planner) {
-  ConvProblem forward = data_problem(call);
-  if (forward.y.elements() == 0) return add_clear(planner, call["out"]);
-  forward.y = with_contiguous_channels(planner, forward.y);
-  const std::vector<ConvProblem> phases = phases_of(forward);
-  int64_t reached = 0;
-  for (const ConvProblem& phase : phases) reached += phase.y.elements();
-  if (reached < call["out"].elements()) add_clear(planner, call["out"]);
-  for (const ConvProblem& phase : phases) add_conv(planner, phase, config.as<ConvConfig>());
-}
-
-// Those that run every phase, with the work of all.
-std::vector<Candidate> data_gradient_candidates(const Call& call, const Machine& machine) {
-  const std::vector<ConvProblem> phases = phases_of(data_problem(call));
-  if (phases.empty() || call["dy"].elements() == 0)
-    return {{Settings::of(ConvConfig{.pixels = 1})}};
-  std::vector<Candidate> all = candidates_of(phases[0], machine);
-  for (const ConvProblem& phase : std::span(phases).subspan(1)) {
-    const std::vector<Candidate> own = candidates_of(phase, machine);
-    for (size_t i = 0; i < all.size(); ++i) {
-      all[i].work.insert(all[i].work.end(), own.at(i).work.begin(), own[i].work.end());
-      if (all[i].obstacle.empty()) all[i].obstacle = own[i].obstacle;
-    }
-  }
-  return all;
-}
-
 }  // namespace
-
-std::vector<Setting> settings_of(ConvConfig& config) {
-  std::vector<Setting> all = settings_of(config.loop);
-  for (Setting& each : all)
-    each.read = [&config, read = each.read](std::string_view text) {
-      config.names_loop = true;
-      read(text);
-    };
-  all.emplace_back(
-      "pixels", [&config] { return config.pixels ? format("{}", *config.pixels) : ""; },
-      [&config](std::string_view text) { Setting("pixels", config.pixels.emplace()).read(text); });
-  return all;
-}
-
-ConvEpilogue ConvEpilogue::of(const ConvProblem& problem, const TensorArg& result) {
-  ConvEpilogue made{result.dtype, problem.bias.has_value(), problem.residual.has_value()};
-  if (problem.bias) made.bias_dtype = problem.bias->dtype;
-  if (problem.residual) made.residual_dtype = problem.residual->dtype;
-  made.activation = problem.activation;
-  return made;
-}
-
-void ConvEpilogue::add_to(Signature& signature) const {
-  for (const DType type : {result_dtype, bias_dtype, residual_dtype})
-    require_float("a type of the result", type);
-  signature.tensor("result", result_dtype);
-  if (bias) signature.tensor("bias", bias_dtype);
-  if (residual) signature.tensor("residual", residual_dtype);
-}
 
 Operation conv1d_operation() {
   return forward_operation(1, {"x=bf16[8,4096,512] w=bf16[512,4,1] bias=bf16[512] groups=512 "
@@ -252,7 +204,10 @@ Operation conv1d_operation() {
 Operation conv2d_operation() {
   return forward_operation(
       2, {"x=bf16[64,28,28,128] w=bf16[128,3,3,128] bias=f32[128] padding=1 activation=relu",
-          "x=f16[64,224,224,3] w=f16[64,7,7,3] stride=2 padding=3"});
+          "x=f16[64,224,224,3] w=f16[64,7,7,3] stride=2 padding=3",
+          "x=bf16[64,56,56,96] w=bf16[96,7,7,1] bias=bf16[96] padding=3 groups=96",
+          "x=bf16[64,28,28,256] w=bf16[256,3,3,8] padding=1 groups=32",
+          "x=f32[8,28,28,64] w=f32[64,3,3,64] padding=1"});
 }
 
 Operation conv3d_operation() {
@@ -277,9 +232,8 @@ Operation conv_data_grad_operation() {
                                          call["w"].size(-1) * groups));
              data_problem(call);
            },
-       .candidates = data_gradient_candidates,
-       .plan = plan_data_gradient,
-       .samples = {"dy=bf16[64,28,28,128] w=bf16[128,3,3,128] input_size=28 padding=1"}},
+       .samples = {"dy=bf16[64,28,28,128] w=bf16[128,3,3,128] input_size=28 padding=1",
+                   "dy=bf16[64,28,28,128] w=bf16[128,3,3,128] input_size=56 stride=2 padding=1"}},
       data_problem);
 }
 
@@ -300,7 +254,8 @@ Operation conv_weight_grad_operation() {
                                          channels / groups_of(call, channels, filters)));
              weight_problem(call);
            },
-       .samples = {"x=bf16[64,28,28,128] dy=bf16[64,28,28,128] kernel_size=3 padding=1"}},
+       .samples = {"x=bf16[64,28,28,128] dy=bf16[64,28,28,128] kernel_size=3 padding=1",
+                   "x=bf16[64,14,14,512] dy=bf16[64,14,14,512] kernel_size=3 padding=1 groups=32"}},
       weight_problem);
 }
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "kernels/common/checks.h"
+#include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
 
@@ -14,12 +15,6 @@ using namespace ir;
 
 // So that a coordinate, with its padding and taps, stays within 31 bits.
 constexpr int64_t kLongest = int64_t{1} << 28;
-
-int64_t span_of(const TensorArg& x) {
-  int64_t last = 0;
-  for (int axis = 0; axis < x.rank(); ++axis) last += (x.size(axis) - 1) * x.stride(axis);
-  return x.elements() == 0 ? 0 : (last + 1) * bytes(x.dtype);
-}
 
 }  // namespace
 
@@ -103,6 +98,25 @@ TensorArg with_contiguous_channels(Planner& planner, const TensorArg& x) {
   return same;
 }
 
+std::optional<int64_t> pixel_pitch(const TensorArg& tensor) {
+  std::vector<JointAxis> axes;
+  for (int axis = 0; axis + 1 < tensor.rank(); ++axis)
+    axes.push_back({tensor.size(axis), {tensor.stride(axis)}});
+  axes = folded(std::move(axes));
+  if (axes.size() > 1 || (tensor.size(-1) > 1 && tensor.stride(-1) != 1)) return std::nullopt;
+  const int64_t pitch = axes.empty() ? tensor.size(-1) : axes[0].strides[0];
+  return pitch >= tensor.size(-1) ? std::optional(pitch) : std::nullopt;
+}
+
+std::optional<int64_t> near_span(const TensorArg& tensor) {
+  int64_t last = 0;
+  for (int axis = 0; axis < tensor.rank(); ++axis)
+    last += (tensor.size(axis) - 1) * tensor.stride(axis);
+  const int64_t span = tensor.elements() == 0 ? 0 : (last + 1) * bytes(tensor.dtype);
+  if (span > INT32_MAX || std::ranges::min(tensor.strides) < 0) return std::nullopt;
+  return span;
+}
+
 std::string of_axis(std::string_view name, int axis) { return format("{}{}", name, axis); }
 
 int64_t Patches::pixels() const { return TensorArg::dense(x.dtype, result_shape(1)).elements(); }
@@ -128,10 +142,7 @@ bool Patches::is_plain() const {
   return true;
 }
 
-PatchForm Patches::form() const {
-  const bool far = span_of(x) > INT32_MAX || std::ranges::min(x.strides) < 0;
-  return {x.dtype, static_cast<int>(axes.size()), far};
-}
+PatchForm Patches::form() const { return {x.dtype, static_cast<int>(axes.size()), !near_span(x)}; }
 
 Signature PatchForm::signature() const {
   check_range("rank", rank, 1, 3);
@@ -155,7 +166,7 @@ NamedArguments Patches::arguments() const {
   TensorArg in_bytes = x;
   for (int64_t& stride : in_bytes.strides) stride *= bytes(x.dtype);
   NamedArguments all = {{"x", in_bytes},
-                        {"x_bytes", form().far ? 0 : span_of(x)},
+                        {"x_bytes", near_span(x).value_or(0)},
                         {"pixels", pixels()},
                         {"taps", taps()}};
   for (int i = 0; i < std::ssize(axes); ++i)
@@ -194,14 +205,20 @@ PatchReader::Position PatchReader::pixel(Value index) const {
 }
 
 PatchReader::Position PatchReader::tap(Value index) const {
-  Position made{std::vector<Value>(rank_), index.builder->zero(index_), index < taps};
+  const Value exists = index < taps;
+  std::vector<Value> at(rank_);
   for (int i = rank_; i-- > 0;) {
     const auto [rest, own] =
         i > 0 ? p_.divisor(of_axis("taps", i)).divide(index) : std::array{index, index};
     index = rest;
-    made.at[i] = own * p_[of_axis("dilation", i)];
-    made.offset = made.offset + along(i + 1, made.at[i]);
+    at[i] = own * p_[of_axis("dilation", i)];
   }
+  return tap_at(std::move(at), exists);
+}
+
+PatchReader::Position PatchReader::tap_at(std::vector<Value> at, Value exists) const {
+  Position made{std::move(at), exists.builder->zero(index_), exists};
+  for (int i = rank_; i-- > 0;) made.offset = made.offset + along(i + 1, made.at[i]);
   return made;
 }
 

@@ -57,6 +57,11 @@ std::vector<PatchAxis> window_axes(const Call& call, const Extents& input, const
 // `x`, or a copy if its channels are not contiguous.
 TensorArg with_contiguous_channels(Planner& planner, const TensorArg& x);
 
+// The distance between pixels, if it is the same everywhere and the channels are contiguous.
+std::optional<int64_t> pixel_pitch(const TensorArg& tensor);
+// The bytes from its first element to the end of its last, if 31 bits can count them forward.
+std::optional<int64_t> near_span(const TensorArg& tensor);
+
 // The name of a parameter that each axis of the window has.
 std::string of_axis(std::string_view name, int axis);
 
@@ -75,6 +80,8 @@ class PatchReader {
 
   Position pixel(ir::Value index) const;
   Position tap(ir::Value index) const;
+  // The tap that is `at` from a window's first.
+  Position tap_at(std::vector<ir::Value> at, ir::Value exists) const;
   // Whether that tap of that pixel is an element of x, and not padding.
   ir::Value inside(const Position& pixel, const Position& tap) const;
   ir::Value offset(const Position& pixel, const Position& tap, ir::Value channel) const;

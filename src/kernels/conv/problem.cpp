@@ -1,0 +1,113 @@
+#include "kernels/conv/problem.h"
+
+#include <algorithm>
+
+#include "kernels/common/checks.h"
+#include "kernels/common/views.h"
+#include "kernels/elementwise/copy.h"
+#include "support/error.h"
+
+namespace rocke {
+namespace {
+
+const std::vector<std::string_view> kKernelNames = {"implicit", "depthwise", "grouped", "gemm"};
+
+ConvConfig::Kernel kernel_with(std::string_view setting) {
+  using enum ConvConfig::Kernel;
+  if (setting == "halo" || setting == "occupancy") return Grouped;
+  for (const std::string_view key : {"width", "columns", "strips", "ahead"})
+    if (setting == key) return Depthwise;
+  return Implicit;
+}
+
+}  // namespace
+
+int64_t ConvProblem::phases() const {
+  int64_t product = 1;
+  for (const PatchAxis& axis : phased) product *= axis.stride;
+  return product;
+}
+
+ConvProblem ConvProblem::with_unit_axis(int axis) const {
+  ConvProblem made = *this;
+  made.patches.x = with_axis(patches.x, axis + 1);
+  made.patches.axes.emplace(made.patches.axes.begin() + axis);
+  made.w = with_axis(w, axis + 2);
+  made.y = with_axis(y, axis + 1);
+  if (residual) made.residual = with_axis(*residual, axis + 1);
+  if (!phased.empty()) made.phased.emplace(made.phased.begin() + axis);
+  return made;
+}
+
+void ConvConfig::check() const {
+  for (const std::string_view key : named) {
+    if (pixels && key != "pixels")
+      fail(
+          "pixels chooses the direct kernel, which has no other setting. Give it alone, or leave "
+          "it out.");
+    if (key != "kernel" && kernel_with(key) != kernel)
+      fail("{} is a setting of kernel={}, not of kernel={}.", key,
+           kKernelNames[static_cast<size_t>(kernel_with(key))],
+           kKernelNames[static_cast<size_t>(kernel)]);
+  }
+}
+
+std::vector<Setting> settings_of(ConvConfig& config) {
+  std::vector<Setting> all = settings_of(config.loop);
+  all.emplace_back(
+      "pixels", [&config] { return config.pixels ? format("{}", *config.pixels) : ""; },
+      [&config](std::string_view text) { Setting("pixels", config.pixels.emplace()).read(text); });
+  all.insert(all.end(), {{"split_k", config.split_k},
+                         {"kernel", config.kernel, kKernelNames},
+                         {"width", config.width},
+                         {"columns", config.columns},
+                         {"strips", config.strips},
+                         {"ahead", config.ahead},
+                         {"halo", config.halo},
+                         {"occupancy", config.occupancy}});
+  for (Setting& each : all)
+    each.read = [&config, key = each.key, read = each.read](std::string_view text) {
+      config.named.push_back(key);
+      read(text);
+    };
+  return all;
+}
+
+Setting pass_setting(ConvPass& pass) { return {"pass", pass, {"forward", "data", "weights"}}; }
+
+std::string_view suffix_of(ConvPass pass) {
+  return std::array{"", "_data_grad", "_weight_grad"}.at(static_cast<size_t>(pass));
+}
+
+ConvEpilogue ConvEpilogue::of(const ConvProblem& problem, const TensorArg& result) {
+  ConvEpilogue made{result.dtype, problem.bias.has_value(), problem.residual.has_value()};
+  if (problem.bias) made.bias_dtype = problem.bias->dtype;
+  if (problem.residual) made.residual_dtype = problem.residual->dtype;
+  made.activation = problem.activation;
+  return made;
+}
+
+void ConvEpilogue::add_to(Signature& signature) const {
+  for (const DType type : {result_dtype, bias_dtype, residual_dtype})
+    require_float("a type of the result", type);
+  signature.tensor("result", result_dtype);
+  if (bias) signature.tensor("bias", bias_dtype);
+  if (residual) signature.tensor("residual", residual_dtype);
+}
+
+std::vector<Setting> ConvEpilogue::after(std::vector<Setting> others) {
+  others.insert(others.end(), {{"result_dtype", result_dtype},
+                               {"bias", bias},
+                               {"bias_dtype", bias_dtype},
+                               {"residual", residual},
+                               {"residual_dtype", residual_dtype},
+                               {"activation", activation}});
+  return others;
+}
+
+void pass_addends(Planner& planner, const ConvProblem& problem, NamedArguments& arguments) {
+  if (problem.bias) arguments.set("bias", densified(planner, *problem.bias));
+  if (problem.residual) arguments.set("residual", densified(planner, *problem.residual));
+}
+
+}  // namespace rocke
