@@ -158,7 +158,7 @@ class Specialized : public Pipeline {
   std::optional<RegisterShares> handover() const {
     const int threads = team_.threads();
     const int waves = b_.definition().min_waves;
-    const bool known = groups() == 1 ? waves == 4 : groups() <= 3 && waves <= groups() + 1;
+    const bool known = groups() == 1 ? waves == 4 : groups() <= 4 && waves <= groups() + 1;
     if (threads % kProducerThreads != 0 || !known) return std::nullopt;
     if (plan_.consumer.spaced) return register_shares(threads, plan_.options.engine);
     if (groups() != 2) return std::nullopt;
@@ -289,6 +289,7 @@ RegisterShares register_shares(int threads, CopyEngine engine) {
   if (threads == kProducerThreads)
     return staging ? RegisterShares{96, 160} : RegisterShares{64, 192};
   if (threads == 3 * kProducerThreads) return {32, 160};
+  if (threads == 4 * kProducerThreads) return {32, 112};
   if (staging) return {88, 208};
   return engine == CopyEngine::Tma ? RegisterShares{24, 240} : RegisterShares{40, 232};
 }

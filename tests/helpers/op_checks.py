@@ -167,6 +167,7 @@ def across_lanes(k):
     k.expect("read_lane", b.read_lane(x, k.load(I32, lane * 0 + 29)), a[29])
     k.expect("ballot", b.ballot(x < 0), np.uint64(sum(1 << int(i) for i in lane[a < 0])))
     k.expect("opaque", b.opaque(x), a)
+    k.expect("seldom", b.select(b.seldom(x < 0), x, x + 1), np.where(a < 0, a, a + 1))
     for mask in (1, 7, 16, 31):
         k.expect("butterfly", b.butterfly(x, mask), a[lane ^ mask])
     if k.has("amdgpu"):

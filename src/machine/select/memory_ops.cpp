@@ -245,7 +245,9 @@ bool Selector::select_ordering(const Op& op) {
       result(op) = {{e_.fresh(File::Vgpr)}};
       e_.copy(result(op)[0].word, words(op.operands[0]));
       break;
-    default: return false;
+    default:
+      if (ir::info(op.code).name != "seldom") return false;
+      result(op) = pieces(op.operands[0]);
   }
   return true;
 }
