@@ -15,7 +15,7 @@ PTXAS = shutil.which("ptxas") or next(Path("/usr/local").glob("cuda/bin/ptxas"),
 LONG = {"batch": 4, "heads": 16, "seqlen": 4096, "dtype": "bf16"}
 
 
-@pytest.mark.parametrize(("arch", "use"), [("gfx942", 0.85), ("gfx950", 0.7)])
+@pytest.mark.parametrize(("arch", "use"), [("gfx942", 0.85), ("gfx950", 0.77)])
 def test_the_cdna_loop_has_no_spill_or_bank_conflict_and_keeps_the_matrix_units_busy(arch, use):
     q, k, v = (np.zeros((64, n, 1, 128), BF16) for n in (2048, 1024, 1024))
     random = np.random.default_rng(0)
@@ -48,12 +48,21 @@ def test_a_default_that_is_short_of_registers_neither_spills_nor_repeats_the_sco
         assert used.scratch_bytes == 0, kernel.name
 
 
+@pytest.mark.parametrize("dim", [72, 160, 192, 224, 256])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1151", "gfx1201"])
+def test_the_forward_pass_does_not_spill_on_amd(arch, dim):
+    kernel = Attention(**LONG, head_dim=dim).kernel(arch)
+    used = rocke.analyze_hsaco(rocke.compile_kernel(kernel, arch=arch).hsaco).resources
+    assert used.scratch_bytes == 0
+
+
 @pytest.mark.skipif(PTXAS is None, reason="needs ptxas")
 @pytest.mark.parametrize(
     "problem",
     [
         Attention(**LONG),
         Attention(**LONG, head_dim=64),
+        Attention(**LONG, head_dim=80, causal=True),
         Attention(**LONG, head_dim=256),
         AttentionBackward(**LONG),
         AttentionBackward(**LONG, deterministic=True),

@@ -1,10 +1,12 @@
 """The forward pass."""
 
+import re
+
 import numpy as np
 import pytest
 
 import rocke
-from helpers.arrays import BF16, F16, normal, only_wrote_inside, sparse, strided
+from helpers.arrays import BF16, F16, nans, normal, only_wrote_inside, sparse, strided
 from helpers.attention import checked_forward, column, pick, ramp, random_problem, seeded
 from helpers.extremes import candidates
 from rocke import ops, reference
@@ -27,18 +29,35 @@ def test_each_schedule_matches_float64(device):
     q, k, v = (normal(random, (1, n, h, 64), BF16) for n, h in ((290, 2), (400, 1), (400, 1)))
     k[0, 200::50] *= 8  # so that maxima rise far, and late
     listed = candidates(ops.attention, q, k, v, causal=True, device=device)
-    for config in {each.split(" pack=")[0].split(" splits=")[0] for each in listed}:
+    for config in {re.sub(r" (pack|splits)=\w+", "", each) for each in listed}:
         checked_forward(device, q, k, v, config, causal=True)
 
 
-def test_the_wide_tiles_of_unmasked_problems_match_float64(device):
+@pytest.mark.parametrize("dims", [(40, 40), (72, 96), (160, 144)])
+def test_wgmma_multiplies_only_as_much_of_a_panel_as_the_head_fills(device, dims):
     if not device.startswith("cuda"):
-        pytest.skip("only Hopper has them")
-    random = seeded("unmasked")
-    q, k, v = (normal(random, (2, n, 2, 64), BF16) for n in (450, 500, 500))
-    for tile in ("192x128", "128x160"):
-        config = next(c for c in candidates(ops.attention, q, k, v, device=device) if tile in c)
-        checked_forward(device, q, k, v, config)
+        pytest.skip("only Hopper has wgmma")
+    random = seeded("panels", dims)
+    q, k = (normal(random, (2, n, 2, dims[0]), BF16) for n in (450, 500))
+    v = normal(random, (2, 500, 2, dims[1]), BF16)
+    for config in candidates(ops.attention, q, k, v, device=device)[::3]:
+        out, _ = checked_forward(device, q, k, v, config, window=(300, 20))
+        assert only_wrote_inside(out)
+
+
+@pytest.mark.parametrize(("heads", "tiles"), [(11, 3), (3, 2), (150, 5), (97, 4), (300, 1)])
+def test_each_tile_of_each_head_is_some_workgroups_job(device, heads, tiles):
+    """The counts leave a short last band, and on Hopper rounds that are folded and unfolded."""
+    hopper = device.startswith("cuda")
+    if heads > 20 and not hopper:
+        pytest.skip("only Hopper has persistent workgroups")
+    length = 64 * tiles - 5
+    q, k, v = (np.broadcast_to(x, (1, length, heads, 32)).copy() for x in ramp(length, length))
+    persistent = "atom=64 schedule=specialized copy=tma persistent=yes" if hopper else ""
+    for band in (1, 4):
+        out, config = nans(q.shape, F16), f"tile=64x32 band={band} {persistent}"
+        ops.attention(q, k, v, out=out, causal=True, config=config, device=device)
+        assert column(out) == np.repeat(np.arange(length) / 2 + 1, heads).tolist()
 
 
 def test_causal_is_aligned_to_the_last_key(device):
@@ -87,18 +106,21 @@ def test_scores_may_pass_the_range_of_float16(device, size):
     assert column(ops.attention(q, k, v, device=device)) == [36.5, 36.5]
 
 
-def test_maxima_may_creep_up_or_leap_from_step_to_step(device):
-    q, k, v = ramp(40, 400)
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize("config", ["tile=64x32", "tile=64x32 speculate=yes"])
+def test_maxima_may_creep_up_or_leap_from_step_to_step(device, config, dtype):
+    q, k, v = (x.astype(dtype) for x in ramp(40, 400))
     q[0, :, 0, 0] = np.geomspace(1e-2, 1e4, 40) * (-1) ** np.arange(40)
     k[0, :, 0, 0] = np.arange(400)
-    checked_forward(device, q[:, :16], k, v)
-    checked_forward(device, q, k, v)
+    checked_forward(device, q[:, :16], k, v, config)
+    checked_forward(device, q, k, v, config)
 
 
-def test_a_nan_that_a_row_sees_reaches_that_row_alone(device):
+@pytest.mark.parametrize("config", [None, "tile=64x32 speculate=yes"])
+def test_a_nan_that_a_row_sees_reaches_that_row_alone(device, config):
     q, k, v = ramp(2, 200)
     k[0, 199] = np.nan
-    out = ops.attention(q, k, v, causal=True, device=device)
+    out = ops.attention(q, k, v, causal=True, config=config, device=device)
     assert column(out[:, :1]) == [100]
     assert np.isnan(out[:, 1]).all()
 
@@ -251,6 +273,7 @@ _STARTS = np.int32([0, 5])
         ({"sinks": np.zeros(3, F16)}, "sinks has shape"),
         (dict.fromkeys("qkv", _X[0]) | {"cu_seqlens_q": _STARTS}, "go together"),
         ({"out": _X}, "shares memory"),
+        ({"config": "tile=64x32 hold=yes"}, "hold needs the specialized schedule"),
         ({"config": "tile=0x64"}, "tile's height"),
         ({"config": "tile=64x32 splits=100000"}, "splits is 100000"),
         ({"config": "tile=256x256 stages=8"}, "bytes of LDS"),

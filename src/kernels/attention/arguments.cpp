@@ -17,14 +17,20 @@ MemoryForm form_for(Role role, const TensorArg& tensor) {
   return role <= Role::VCache || role == Role::Parts ? form_of(tensor, 2, 3) : kAnyStrides;
 }
 
+// That share the axis of tokens.
+double sequences_on_axis(const Problem& problem) {
+  return problem.has(Role::StartsQ) ? std::max(static_cast<double>(problem.batch), 1.0) : 1;
+}
+
 std::string map_label(size_t ring) { return format("map{}", ring); }
 
 Signature signature_of(const Spec& spec, const std::vector<Mapped>& maps) {
   Signature signature;
   signature.integers({"batch", "heads", "kv_heads", "length_q", "length_k", "left", "right",
                       "tiles", "splits", "fold", "pages", "bias_rows", "bias_columns", "positions",
-                      "pairs"});
-  for (const char* name : {"group", "page_size", "block_rows", "block_columns"})
+                      "pairs", "unfolded"});
+  for (const char* name : {"band", "band_units", "last_band", "job_heads", "job_splits", "group",
+                           "page_size", "block_rows", "block_columns"})
     signature.divisor(name);
   for (const char* name : {"scale", "softcap", "k_factor", "v_factor"}) signature.real(name);
   for (size_t i = 0; i < kRoles; ++i) {
@@ -50,6 +56,12 @@ NamedArguments arguments_of(const Problem& p) {
                         {"tiles", p.tiles},
                         {"splits", p.splits},
                         {"fold", p.fold},
+                        {"unfolded", p.unfolded},
+                        {"band", p.band},
+                        {"band_units", p.band_units},
+                        {"last_band", p.last_band},
+                        {"job_heads", p.job_heads},
+                        {"job_splits", p.splits},
                         {"pages", p.pages},
                         {"bias_rows", p.bias_rows},
                         {"bias_columns", p.bias_columns},
@@ -70,6 +82,14 @@ NamedArguments arguments_of(const Problem& p) {
 }
 
 }  // namespace
+
+double Problem::mean_queries() const {
+  return static_cast<double>(length_q) / sequences_on_axis(*this);
+}
+
+double Problem::mean_keys() const {
+  return static_cast<double>(length_k) / (has(Role::Table) ? 1 : sequences_on_axis(*this));
+}
 
 int64_t Problem::tiles_of(int64_t rows, int height) const {
   // Each ragged sequence may end in a partial tile, as may the tokens before and after them all.

@@ -22,6 +22,8 @@ struct Problem {
   int64_t tiles = 0;            // of a dense sequence, or of all ragged ones
   int64_t splits = 0;
   int64_t fold = 0;  // 2 if a persistent workgroup takes a short tile with each long one, else 1
+  // The order of the jobs; see jobs.cpp.
+  int64_t band = 0, band_units = 0, last_band = 0, job_heads = 0, unfolded = 0;
   int64_t pages = 0;
   int64_t bias_rows = 0, bias_columns = 0;
   int64_t positions = 0, pairs = 0;  // of the rotary tables
@@ -33,6 +35,9 @@ struct Problem {
 
   bool has(Role role) const { return tensors[role].has_value(); }
   const TensorArg& operator[](Role role) const { return tensors[role].value(); }
+  // Of a sequence. The host cannot read ragged lengths, and takes a block table as full.
+  double mean_queries() const;
+  double mean_keys() const;
   // Tiles of `height` that cover `rows` rows of each dense sequence, or of all ragged ones.
   int64_t tiles_of(int64_t rows, int height) const;
   Spec spec(const Config& config) const;
@@ -73,6 +78,10 @@ class Arguments {
   Value length_q = p_["length_q"], length_k = p_["length_k"];
   Value left = p_["left"], right = p_["right"];
   Value tiles = p_["tiles"], splits = p_["splits"], fold = p_["fold"], pages = p_["pages"];
+  Value unfolded = p_["unfolded"];
+  Divisor band = p_.divisor("band"), band_units = p_.divisor("band_units");
+  Divisor last_band = p_.divisor("last_band"), job_heads = p_.divisor("job_heads");
+  Divisor job_splits = p_.divisor("job_splits");
   Value bias_rows = p_["bias_rows"], bias_columns = p_["bias_columns"];
   Value positions = p_["positions"], pairs = p_["pairs"];
   Divisor group = p_.divisor("group"), page_size = p_.divisor("page_size");
@@ -80,6 +89,11 @@ class Arguments {
   Value scale = p_["scale"], softcap = p_["softcap"];
   Value k_factor = p_["k_factor"], v_factor = p_["v_factor"];
 };
+
+// The condition of a branch that most steps of a loop pass by.
+inline Value seldom(Value condition) {
+  return condition.builder->op(ir::opcode("seldom"), {condition});
+}
 
 // Marks a value that is the same in all lanes, so that AMD keeps what follows from it in SGPRs.
 inline Value scalarized(Value value) {

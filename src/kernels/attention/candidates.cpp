@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "kernels/attention/families.h"
@@ -20,7 +21,6 @@ constexpr tile::PipelineOptions kSingle{.stages = 1}, kSpecialized{Schedule::Spe
 struct Row {
   double efficiency;  // as in Work
   Config config;
-  bool unmasked = false;  // its tile suits only dense problems in which all keys are seen
 };
 
 // Every wave reads all of k and v from LDS, so a short tile is nearly as good as a tall one.
@@ -42,9 +42,7 @@ std::vector<Row> forward_rows(const Target& target, int widest) {
   if (target.has(Feature::Wmma)) return wmma_forward_rows(target);
   std::vector<Row> rows;
   if (target.has(Feature::Wgmma))
-    rows = {{0.95, {{192, 128}, 64, kAlternating}, true},
-            {0.89, {{128, 160}, 64, kAlternating}, true},
-            {0.86, {{128, 128}, 64, kAlternating}},
+    rows = {{0.86, {{128, 128}, 64, kAlternating}},
             {0.76, {{128, 64}, 64, kAlternating}},
             {0.62, {.tile = {64, 64}, .atom = 64, .pipeline = kSpecialized, .min_waves = 4}},
             {0.56, {{64, 64}, 64, {Schedule::Specialized, CopyEngine::Registers, 4}}},
@@ -71,42 +69,47 @@ std::vector<Row> forward_rows(const Target& target, int widest) {
 // What a spec takes, without the cost of planning it. Tiles are counted in elements.
 class Demand {
  public:
-  Demand(const Spec& spec, const Target& target, bool backward)
-      : target_(target), threads_(spec.threads(target)) {
+  Demand(const Spec& spec, const Target& target) : target_(target), threads_(spec.threads(target)) {
     const Config& config = spec.config;
     const auto [height, width] = config.tile;
-    const int depth = spec.padded(spec.dims[0]) + (backward ? spec.padded(spec.dims[1]) : 0);
-    const int columns = spec.part(spec.dims[1]) + (backward ? spec.part(spec.dims[0]) : 0);
-    parts = std::max(spec.parts(spec.dims[1]), backward ? spec.parts(spec.dims[0]) : 1);
-    const int passing =
-        width * (depth + (backward && spec.specialized() && parts == 1 ? 0 : columns));
+    const int depth = spec.padded(spec.dims[0]), columns = spec.part(spec.dims[1]);
+    parts = spec.parts(spec.dims[1]);
+    const int passing = width * (depth + columns);
     const bool in_lds = config.in_lds || spec.specialized();
     step_bytes = passing * bytes(spec.tensors[Role::K].dtype);
     products = static_cast<double>(height) * width * (depth + columns);
-    lds = 2 * (passing * config.pipeline.stages + (in_lds ? height * depth : 0) +
-               (config.fused ? 2 * height * width : 0)) +
-          (backward ? 8 * width * config.pipeline.stages : 0) + (spec.specialized() ? 5 * 1024 : 0);
+    lds = 2 * (passing * config.pipeline.stages + (in_lds ? height * depth : 0)) +
+          (spec.specialized() ? 5 * 1024 : 0);
 
     const int repeats = target.has(Feature::WmmaRepeated) ? 2 : 1;
-    const bool elaborate =
-        spec.has(Role::Bias) || spec.has(Role::Blocks) || (backward && spec.softcap);
+    const bool elaborate = spec.has(Role::Bias) || spec.has(Role::Blocks);
     const int narrowest =
         std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width);
     const bool two_copies = spec.has(Role::Table) &&
                             (!target.has(Feature::Wmma) || is_fp8(spec.tensors[Role::K].dtype));
     const int copies = narrowest == 1 ? 3 : two_copies ? 2 : 1;
+    // Where a tile's pieces of 8 do not divide among the threads, several hold the same.
+    const auto copied = [&, rows = width](int row) {
+      const int along = std::gcd(row / 8, threads_);
+      return rows * row / along / std::gcd(rows, threads_ / along) * threads_;
+    };
+    // Loads into LDS take only rows that divide among the threads.
+    const bool odd_rows = !is_power_of_two(depth) || !is_power_of_two(columns);
     const bool through_team =
-        config.pipeline.engine == CopyEngine::Registers && !spec.specialized();
-    const int staged = through_team ? passing * copies / 2 : 0;
-    const int scores = height * width * ((backward ? 3 : 2) + repeats + (elaborate ? 3 : 0)) / 2;
-    const bool few_reads = backward && width == 16 && !in_lds && target.has(Feature::Amdgpu);
-    const int addresses = spec.has(Role::Table) && !spec.specialized() ? 48 : few_reads ? 16 : 32;
+        !spec.specialized() && (config.pipeline.engine == CopyEngine::Registers || odd_rows);
+    const int staged = through_team ? (copied(depth) + copied(columns)) * copies / 2 : 0;
+    const int scores = height * width * (2 + repeats + (elaborate ? 3 : 0)) / 2;
+    const int addresses =
+        spec.specialized() ? 32
+                           : (spec.has(Role::Table) ? 44 + 4 * repeats : 32) + (odd_rows ? 28 : 0);
     registers = (height * columns + scores + (in_lds ? 0 : height * depth * repeats / 2) + staged) /
                     threads_ +
                 addresses + (spec.specialized() ? 0 : 16 * repeats);
     const int waves =
         std::max(config.min_waves, ceil_div(threads_ / target.wave_size, target.simds));
     allowed = std::min(target.max_registers, target.registers / waves);
+    // Only the sums can be in AGPRs.
+    if (target.has(Feature::Agprs)) allowed = std::min(allowed, 216 + height * columns / threads_);
     if (!spec.specialized()) return;
     const tile::RegisterShares shares = tile::register_shares(threads_, config.pipeline.engine);
     const bool alone = threads_ == 128 && config.min_waves == 0;
@@ -137,13 +140,13 @@ class Demand {
 };
 
 // The most columns that fit, or else the fewest.
-Spec with_part(Spec spec, const Target& target, bool backward) {
+Spec with_part(Spec spec, const Target& target) {
   for (const int part : {0, 256, 128, 64}) {
     spec.config.part = part;
-    const Demand demand(spec, target, backward);
+    const Demand demand(spec, target);
     const bool fits = demand.lds <= target.lds_bytes && demand.registers <= demand.allowed &&
                       spec.part(spec.dims[1]) <= 256;
-    if (fits || spec.config.fused) break;
+    if (fits) break;
   }
   return spec;
 }
@@ -151,7 +154,7 @@ Spec with_part(Spec spec, const Target& target, bool backward) {
 std::string obstacle(const Spec& spec, const Target& target, const Demand& demand) {
   const Config& config = spec.config;
   if (demand.lds > target.lds_bytes) return format("it needs {} bytes of LDS", demand.lds);
-  for (const Role role : {Role::Q, Role::K, Role::V, Role::Dout}) {
+  for (const Role role : {Role::Q, Role::K, Role::V}) {
     const RoleForm& form = spec.tensors[role];
     const bool staged = config.pipeline.engine == CopyEngine::Registers;
     if (!form.present || (staged && !spec.specialized())) continue;
@@ -161,23 +164,7 @@ std::string obstacle(const Spec& spec, const Target& target, const Demand& deman
   if (config.pipeline.engine == CopyEngine::Direct &&
       (spec.has(Role::Table) || std::ranges::max(spec.dims) > tile::kMaxTileExtent))
     return "loads into LDS cannot gather these rows";
-  if (config.fused && spec.padded(spec.dims[0]) * config.tile[1] != 64 * 128)
-    return "its tile does not suit the head size";
   return "";
-}
-
-int64_t sequences(const Problem& problem) {
-  return problem.has(Role::StartsQ) ? std::max<int64_t>(problem.batch, 1) : 1;
-}
-
-// The keys of a sequence.
-double mean_keys(const Problem& problem) {
-  return static_cast<double>(problem.length_k) /
-         static_cast<double>(problem.has(Role::Table) ? 1 : sequences(problem));
-}
-
-double mean_queries(const Problem& problem) {
-  return static_cast<double>(problem.length_q) / static_cast<double>(sequences(problem));
 }
 
 // The bytes of those of these tensors that the problem has.
@@ -195,7 +182,7 @@ std::vector<Work> work_of(const Problem& problem, const Spec& spec, const Demand
   const double packed = config.pack ? static_cast<double>(problem.group) : 1;
   const double lines =
       static_cast<double>(problem.batch) * static_cast<double>(problem.heads) / packed;
-  const double queries = std::max(mean_queries(problem), 1.0);
+  const double queries = std::max(problem.mean_queries(), 1.0);
   const double keys = visible_pairs(problem) / std::max(lines * packed * queries, 1.0) +
                       std::min(height / packed, queries) / 2;
   const double jobs =
@@ -207,8 +194,10 @@ std::vector<Work> work_of(const Problem& problem, const Spec& spec, const Demand
   const double together =
       std::min<double>(std::ceil(jobs / machine.compute_units),
                        widened > 0 && config.min_waves == 0 ? 1 : demand.resident());
+  const int lacking = std::max(0, demand.registers - demand.allowed) + demand.overflow;
+  // AMD's scratch waits in line with the loads of the next tiles.
   const double spills =
-      1 + (std::max(0, demand.registers - demand.allowed) + demand.overflow) / 16.0;
+      1 + lacking / 16.0 + (lacking > 0 && machine.target.has(Feature::Amdgpu) ? 3 : 0);
   // Tiles of one head are taken to meet in the cache, and heads that are not packed half the time.
   // So are the parts of a kernel on WMMA, each of which reads all of k.
   const double key_reads = machine.target.has(Feature::Wmma) ? (1 + demand.parts) / 2.0 : 1;
@@ -224,43 +213,33 @@ std::vector<Work> work_of(const Problem& problem, const Spec& spec, const Demand
             .step = {demand.products, 13 * widened, 1.0 * demand.step_bytes},
             .efficiency = efficiency * demand.busy_simds(together),
             .stages = (staged ? 1 : config.pipeline.stages) / trips,
-            .round_trips = problem.has(Dout) ? 9.0 : 6.0};
-  if (!problem.has(Dout)) {
-    if (config.splits == 1) return {pass};
-    return {pass, streaming(lines * packed * queries * config.splits * spec.dims[1] * 16)};
-  }
-  const Work statistics = streaming(bytes_of(problem, {Out, Dout}));
-  // Demand counts four products in a step. The fused pass has five, and the two others seven.
-  pass.step.products *= config.fused ? 5.0 / 4 : 7.0 / 8;
-  if (!config.fused) {
-    pass.launches = 2;
-    return {statistics, pass};
-  }
-  // The sums of dq are cleared, and then narrowed. Two more launches find nothing to redo.
-  return {statistics, pass, streaming(8 * bytes_of(problem, {Dq}), 4)};
+            .round_trips = 6};
+  if (config.splits == 1) return {pass};
+  return {pass, streaming(lines * packed * queries * config.splits * spec.dims[1] * 16)};
 }
 
 void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Machine& machine,
                    Config config, double efficiency) {
-  const bool backward = problem.has(Role::Dout);
   if (config.pipeline.schedule == Schedule::Specialized) {
-    const bool mapped =
-        !problem.has(Role::StartsQ) && !config.pack &&
-        std::ranges::all_of(std::array{Role::Q, Role::K, Role::V, Role::Dout}, [&](Role role) {
-          return !problem.has(role) || fits_tma(problem[role], -1);
-        });
+    const bool mapped = !problem.has(Role::StartsQ) && !config.pack &&
+                        std::ranges::all_of(std::array{Role::Q, Role::K, Role::V},
+                                            [&](Role role) { return fits_tma(problem[role], -1); });
     const bool widens = is_fp8(problem[Role::K].dtype) || is_fp8(problem[Role::V].dtype);
     config.pipeline.engine = mapped   ? CopyEngine::Tma
                              : widens ? CopyEngine::Registers
                                       : CopyEngine::Async;
     // Jobs whose lengths only the device knows are left to the hardware to deal out.
-    config.persistent = mapped && !problem.has(Role::Blocks) && (!backward || config.fused);
+    config.persistent = mapped && !problem.has(Role::Blocks);
     if (!mapped) efficiency *= 0.9;
   }
-  if (config.persistent || backward) config.band = machine.target.dies;
-  Spec spec = with_part(problem.spec(config), machine.target, backward);
+  if (config.persistent) config.band = machine.target.dies;
+  Spec spec = with_part(problem.spec(config), machine.target);
   spec.config.splits = config.splits;
-  const Demand demand(spec, machine.target, backward);
+  const Demand demand(spec, machine.target);
+  // A wave's scores and weights together take fewer registers than its products' operands.
+  spec.config.speculate = machine.target.has(Feature::Mfma) && config.atom == 32 &&
+                          demand.registers <= demand.allowed && !problem.has(Role::Table) &&
+                          !problem.has(Role::Bias) && !problem.has(Role::Blocks);
   all.push_back({Settings::of(spec.config, 1), work_of(problem, spec, demand, efficiency, machine),
                  obstacle(spec, machine.target, demand)});
 }
@@ -268,8 +247,8 @@ void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Ma
 }  // namespace
 
 double visible_pairs(const Problem& problem) {
-  const double queries = mean_queries(problem);
-  const double keys = mean_keys(problem);
+  const double queries = problem.mean_queries();
+  const double keys = problem.mean_keys();
   // The pairs whose key is more than `reach` past the diagonal that starts at the corner.
   const auto beyond = [&](double reach) {
     const auto triangle = [](double side) { return side > 0 ? side * (side + 1) / 2 : 0; };
@@ -288,24 +267,22 @@ std::vector<Candidate> forward_candidates(const Problem& problem, const Machine&
   const bool sparse = problem.has(Role::Blocks);
   const bool packable =
       problem.group > 1 && !sparse && problem.length_q * problem.group <= kMaxLength;
-  const bool unmasked =
-      !sparse && !problem.has(Role::StartsQ) && std::min(problem.left, problem.right) == kUnlimited;
-  std::vector<Candidate> all;
+  std::vector<Candidate> all = prefill_candidates(problem, machine);
+  if (!all.empty()) return all;
   for (const Row& row : forward_rows(machine.target, std::ranges::max(problem.dims))) {
-    if (row.unmasked && !unmasked) continue;
     Config config = row.config;
     for (const bool pack : {false, true}) {
       config.pack = pack;
-      if (pack && (!packable || row.unmasked)) continue;
+      if (pack && !packable) continue;
       const double jobs =
           static_cast<double>(problem.batch * (pack ? problem.kv_heads : problem.heads)) *
-          std::ceil(mean_queries(problem) * static_cast<double>(pack ? problem.group : 1) /
+          std::ceil(problem.mean_queries() * static_cast<double>(pack ? problem.group : 1) /
                     config.tile[0]);
       // Beside one split, those that give each compute unit about 1, 2, 4 and 8 jobs.
       config.splits = 0;
       for (const int each : {0, 1, 2, 4, 8}) {
         const double wanted = std::min(each * machine.compute_units / std::max(jobs, 1.0),
-                                       mean_keys(problem) / kFewestKeys);
+                                       problem.mean_keys() / kFewestKeys);
         const int splits = sparse ? 1 : static_cast<int>(std::clamp<double>(wanted, 1, kMaxSplits));
         // Decode in one round is 1% faster with the heads of a page apart. That was measured only
         // on the target that has TMA, though decode itself copies by cp.async.

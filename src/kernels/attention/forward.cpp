@@ -14,6 +14,7 @@
 // waves' turns:
 //
 //   q k0'  softmax 0  |  q k1', p0 v0  softmax 1  |  q k2', p1 v1  softmax 2  |  p2 v2  write
+#include <algorithm>
 #include <limits>
 #include <map>
 
@@ -46,15 +47,30 @@ Spec checked(const Spec& spec, const Target& target) {
   return spec;
 }
 
+// A persistent workgroup loads the next job's queries during this one. If they stay in LDS and
+// there is room for a second tile, they start a whole job ahead, and else after the last scores.
+Stream query_stream(const Spec& spec, const Target& target, const MmaLayouts& scores) {
+  const Config& config = spec.config;
+  Stream stream = kept_stream(spec, Role::Q, scores, spec.dims[0]);
+  const int stages = config.pipeline.stages;
+  const int lds = 2 * 64 * (3 * config.tile[0] + 2 * stages * config.tile[1]) + 2048;
+  const bool small = std::ranges::max(spec.dims) <= 64;
+  if (config.persistent && !config.hold && small && stages > 1 &&
+      lds <= target.lds_bytes / resident_workgroups(config))
+    stream.buffers = 2;
+  return stream;
+}
+
 // Everything about the kernel that needs no builder.
 struct ForwardPlan {
   ForwardPlan(const Spec& given, const Target& target)
       : spec(checked(given, target)),
         scores(score_product(spec, target, spec.dims[0])),
-        output(weighted_product(spec, target, scores.c(), spec.part(spec.dims[1]))),
+        output(weighted_product(spec, target, scores.c(),
+                                std::min(spec.part(spec.dims[1]), spec.multiplied(spec.dims[1])))),
         pipeline(plan_pipeline(spec, target,
                                {passing_stream(spec, Role::K, scores, spec.dims[0]),
-                                kept_stream(spec, Role::Q, scores, spec.dims[0]),
+                                query_stream(spec, target, scores),
                                 weighted_stream(spec, Role::V, output, Supply::Late)})),
         pass{Side::Queries, spec.parts(spec.dims[1]), pipeline.block_size,
              mapped_tensors(pipeline, {Role::K, Role::Q, Role::V})} {
@@ -81,12 +97,12 @@ class ForwardKernel {
       : b_(b),
         spec_(plan.spec),
         config_(plan.spec.config),
-        a_(b, spec_, plan.pass.maps),
         team_(b, plan.scores.threads()),
         scores_(team_, plan.scores),
         output_(team_, plan.output),
         pipe_(Pipeline::make(team_, plan.pipeline)),
-        writer_(team_, spec_) {}
+        writer_(team_, spec_),
+        a_(b, spec_, plan.pass.maps) {}
 
   void build() {
     pipe_->run([&] {
@@ -193,50 +209,64 @@ class ForwardKernel {
     std::optional<MissingPages> missing;
     if (a_[Role::Table])
       missing.emplace(a_, work.job.sequence, work.steps.at(b_.integer(0)).first, work.steps.end);
-    OnlineSoftmax softmax(team_, scores_.c(), logits.unit(), spec_.dtype());
+    OnlineSoftmax softmax(team_, scores_.c(), logits.unit(), spec_.dtype(), config_.speculate);
     Operand queries = pipe.acquire(kQueries)[0];
     if (logits.query_factor()) multiply(queries, logits.query_factor());
+    if (config_.hold) {
+      queries = load(team_, std::get<SharedTile>(queries), scores_.a_in_registers());
+      pipe.release(kQueries);
+    }
+    const bool early =
+        config_.persistent && !config_.hold && pipe.plan().rings[kQueries].buffers == 1;
+    const bool asynchronous = scores_.atom().asynchronous;
     Tile out = output_.zeros();
     Tile weights;
 
-    const auto score = [&] { return scores_(queries, pipe.acquire(kKeys)[0]); };
+    // The wait for the keys is kept out of the turn, which other waves wait for.
+    const auto begin_with_scores = [&] {
+      const Operand keys = pipe.acquire(kKeys)[0];
+      pipe.begin_turn();
+      return scores_(queries, keys);
+    };
     const auto add_values = [&] {
       out = output_(weights, transposed(std::get<SharedTile>(pipe.acquire(kValues)[0])), out);
     };
-    const auto weigh = [&](const Tile& scores, Value step) {
+    const auto weigh = [&](const Tile& scores, Value step, Tile* sums) {
       pipe.release(kKeys);
-      return softmax.add(masked(work, logits, missing, scores, step));
+      if (early)
+        b_.branch(equal(step, work.steps.count - 1), pipe.carried(),
+                  [&] { pipe.release(kQueries); });
+      return softmax.add(masked(work, logits, missing, scores, step), sums);
     };
     const auto narrow = [&](const Tile& wide) {
       weights = as_operand(team_, wide, spec_.dtype(), output_.a_in_registers());
     };
 
-    pipe.begin_turn();
-    const Tile first_scores = score();
+    const Tile first_scores = begin_with_scores();
     pipe.end_turn();
-    narrow(weigh(scores_.result(first_scores), b_.integer(0)));
+    narrow(weigh(scores_.result(first_scores), b_.integer(0), nullptr));
 
     const Carried carried = pipe.carried() + softmax.carried() + out.carried() + weights.carried();
     b_.loop(b_.integer(1), work.steps.count, b_.integer(1), carried, [&](Value step) {
-      pipe.begin_turn();
-      const Tile scores = score();
+      const Tile scores = begin_with_scores();
       add_values();
       pipe.spread_reads({{&scores_, kKeys, kQueries}, {&output_, kValues}});
       pipe.end_turn();
-      const Tile wide = weigh(scores_.result(scores, 1), step);
+      const Tile wide = weigh(scores_.result(scores, 1), step, asynchronous ? nullptr : &out);
       out = output_.result(out);
       pipe.release(kValues);
-      softmax.rescale(out);
+      if (asynchronous) softmax.rescale(out);
       narrow(wide);
     });
-    pipe.release(kQueries);
+    if (!config_.hold && !early) pipe.release(kQueries);
 
     pipe.begin_turn();
     add_values();
     pipe.end_turn();
+    const OnlineSoftmax::Totals totals = totals_of(work, softmax);
     out = output_.result(out);
     pipe.release(kValues);
-    write(work, softmax, out);
+    write(work, totals, out);
   }
 
   // The token and head of one of this thread's rows. Those past the end repeat the last.
@@ -260,7 +290,7 @@ class ForwardKernel {
     Tile result = logits.apply(scores, elements);
     const Value first = first_key;
     const Value cut = work.band.cuts(work.first_token, work.last_token, first, config_.tile[1]);
-    b_.branch(missing ? cut | missing->any() : cut, result.carried(), [&] {
+    b_.branch(seldom(missing ? cut | missing->any() : cut), result.carried(), [&] {
       result = work.band.apply(result, [&](int row) { return rows.at(row)[0]; }, column);
       if (missing)
         b_.branch(missing->any(), result.carried(),
@@ -272,23 +302,34 @@ class ForwardKernel {
     return result;
   }
 
-  // A split writes its own normalised output and log-sum-exp, and the first takes the sinks.
-  void write(const Assignment& work, const OnlineSoftmax& softmax, const Tile& sums) const {
+  // The first split takes the sinks.
+  OnlineSoftmax::Totals totals_of(const Assignment& work, const OnlineSoftmax& softmax) const {
     const Job& job = work.job;
-    const bool split = static_cast<bool>(a_[Role::Parts]);
     Tile sinks;
     if (a_[Role::Sinks])
       sinks = each_element(indices(team_, scores_.c().collapsed(1), 0), [&](Value, Coord at) {
         const Value sink = a_.real(Role::Sinks, {own_row(work, at[0])[1]});
         return select(equal(job.split, 0), sink, -std::numeric_limits<double>::infinity());
       });
-    const OnlineSoftmax::Totals totals = softmax.finish(a_[Role::Sinks] ? &sinks : nullptr, split);
+    return softmax.finish(a_[Role::Sinks] ? &sinks : nullptr, spec_.has(Role::Parts));
+  }
 
+  // A split writes its own normalised output and log-sum-exp.
+  void write(const Assignment& work, const OnlineSoftmax::Totals& totals, const Tile& sums) const {
+    const Job& job = work.job;
+    const bool split = spec_.has(Role::Parts);
     Value v_scale = a_.v_factor;
     if (a_[Role::VScale]) v_scale = v_scale * a_.real(Role::VScale, {job.kv_head});
-    const Tile out = map(sums.rearranged(sums.layout(), 1), totals.factor, [&](Value x, Value by) {
+    Tile out = map(sums.rearranged(sums.layout(), 1), totals.factor, [&](Value x, Value by) {
       // The product of the two factors could underflow. Only a cache has a scale other than 1.
-      return select(equal(by, 0.0), 0.0, a_[Role::Table] ? x * by * v_scale : x * (by * v_scale));
+      return a_[Role::Table] ? x * by * v_scale : x * (by * v_scale);
+    });
+    // A row that saw nothing is zero, whatever the values hold.
+    const auto empty = [](Value by) { return equal(by, 0.0); };
+    b_.branch(seldom(any_lane(any_slot(totals.factor, empty))), out.carried(), [&] {
+      // Opaque keeps these in the branch.
+      const Tile factor = map(totals.factor, [&](Value by) { return b_.op(Opcode::Opaque, {by}); });
+      out = map(out, factor, [&](Value x, Value by) { return select(empty(by), 0.0, x); });
     });
     RowRange rows = work.queries;
     rows.role = split ? Role::Parts : Role::Out;
@@ -319,11 +360,11 @@ class ForwardKernel {
   Builder& b_;
   const Spec& spec_;
   const Config& config_;
-  Arguments a_;
   Team team_;
   Mma scores_, output_;
   std::unique_ptr<Pipeline> pipe_;
   RowWriter writer_;
+  Arguments a_;  // last, so that the barriers are set up while the kernel before this one runs
 };
 
 }  // namespace

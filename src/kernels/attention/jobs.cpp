@@ -1,7 +1,19 @@
+// A lane is one head of one sequence, or a split or a part of that. Jobs are numbered through a
+// band of lanes, from the longest tiles to the shortest, and then through the next band.
+//
+// Persistent workgroups take the numbers in turn. Under a causal mask they fold a lane: a unit is a
+// long tile and the short one that makes it up to a common length. Whole units would leave much of
+// the GPU idle in the last round, so those of the last two rounds are unfolded again. Their tiles
+// are dealt out by length, forwards and backwards in turn:
+//
+//   workgroup 0   | 8 | 1 | 8 | 1 |   | 8 | 3 | 2 |
+//   workgroup 1   | 7 | 2 | 7 | 2 |   | 7 | 4 | 1 |
+//   workgroup 2   | 6 | 3 | 6 | 3 |   | 6 | 5 |
 #include "kernels/attention/jobs.h"
 
+#include <algorithm>
+
 #include "support/numbers.h"
-#include "tile/tile_order.h"
 
 namespace rocke::attention {
 namespace {
@@ -101,16 +113,22 @@ void for_each_job(const Arguments& a, const Config& config, Side side, int parts
   const int height = config.tile[0];
   const Value zero = b.integer(0);
   const Value packed = config.pack ? a.group.value : b.integer(1);
-  const Value heads = by_kv_heads ? a.kv_heads : a.heads;
-  const Value lanes = heads * parts * a.splits * (ragged ? b.integer(1) : a.batch);
-  const Value units = config.persistent ? (a.tiles + a.fold - 1) / a.fold : a.tiles;
+  const Value lanes = a.job_heads.value * parts * a.splits * (ragged ? b.integer(1) : a.batch);
+  const Value units = config.persistent ? (a.tiles + a.fold - 1) >> (a.fold - 1) : a.tiles;
+  const Value early_lanes = lanes - a.last_band.value;
 
   // Under a causal mask the last queries and the first keys take longest, so they go first.
   const auto take = [&](Value index, Value second) {
-    const auto [lane, unit] = tile_at(index, {lanes, units}, {.band = config.band});
-    const Value rank = second ? select(second, a.tiles - 1 - unit, unit) : unit;
-    const auto [outer, head] = divide(lane / parts, heads);
-    const auto [batch, split] = divide(outer, a.splits);
+    const auto [band, within] = a.band_units.divide(index);
+    const auto [early_unit, early_lane] = a.band.divide(within);
+    const auto [late_unit, late_lane] = a.last_band.divide(index - early_lanes * units);
+    const Value early = index < early_lanes * units;
+    const Value lane = select(early, band * a.band.value + early_lane, early_lanes + late_lane);
+    const Value unit = select(early, early_unit, late_unit);
+    // Of an odd number of tiles, the longest is a unit by itself.
+    const Value rank = second ? select(second, ((a.tiles - 1) | 1) - unit, unit) : unit;
+    const auto [outer, head] = a.job_heads.divide(lane / parts);
+    const auto [batch, split] = a.job_splits.divide(outer);
     Job job{.sequence = {batch, batch, {zero, a.length_q}, {zero, a.length_k}},
             .head = by_kv_heads ? head * a.group.value : head,
             .kv_head = by_kv_heads ? head : a.group.quotient(head),
@@ -127,31 +145,52 @@ void for_each_job(const Arguments& a, const Config& config, Side side, int parts
     job.first_row = job.tile * height;
     job.rows = (side == Side::Queries ? job.sequence.queries : job.sequence.keys).length * packed;
     if (!ragged && !second) return work(job);
-    Value exists = (job.tile >= 0) & (job.tile < ir::ceil_div(job.rows, height));
-    if (second) exists = exists & select(second, rank > unit, exists);
+    const Value exists = (job.tile >= 0) & (job.tile < ir::ceil_div(job.rows, height));
     b.branch(exists, carried, [&] { work(job); });
   };
 
   const Value own = b.op(Opcode::BlockIdX);
   if (!config.persistent) return take(own, {});
   const Value grid = b.op(Opcode::GridDimX);
-  const Value rounds = (lanes * units - own + grid - 1) / grid;
-  b.loop(zero, rounds * a.fold, b.integer(1), carried,
-         [&](Value i) { take(own + (i >> (a.fold - 1)) * grid, (i & (a.fold - 1)) > 0); });
+  const Value folded = lanes * units - a.unfolded;
+  const Value turns = (folded - own + grid - 1) / grid * a.fold;
+  const Value singles = a.unfolded * 2;
+  const auto place = [&](Value round) {
+    return round * grid + select((round & 1) > 0, grid - 1 - own, own);
+  };
+  const Value rounds = singles / grid;
+  const Value end = turns + rounds + convert(place(rounds) < singles, DType::I32);
+  b.loop(zero, end, b.integer(1), carried, [&](Value i) {
+    const Value single = place(i - turns);
+    take(select(i < turns, own + (i >> (a.fold - 1)) * grid,
+                folded + min(single, singles - 1 - single)),
+         select(i < turns, i & (a.fold - 1), convert(single >= a.unfolded, DType::I32)) > 0);
+  });
 }
 
-double count_jobs(Problem& problem, const Config& config, Side side, int parts) {
+double count_jobs(Problem& problem, const Config& config, Side side, int parts, int resident) {
   const bool ragged = problem.has(Role::StartsQ);
   const int64_t length = side == Side::Queries ? problem.length_q : problem.length_k;
   problem.tiles = problem.tiles_of(length * (config.pack ? problem.group : 1), config.tile[0]);
-  problem.fold =
-      config.persistent && !ragged && (problem.left < kUnlimited) != (problem.right < kUnlimited)
-          ? 2
-          : 1;
+  const bool sloped = (problem.left < kUnlimited) != (problem.right < kUnlimited);
+  problem.fold = config.persistent && !ragged && sloped && problem.tiles > 1 ? 2 : 1;
   problem.splits = config.splits;
-  const int64_t heads = config.pack || side == Side::Keys ? problem.kv_heads : problem.heads;
-  return static_cast<double>(ceil_div(problem.tiles, problem.fold) * heads) * parts *
-         config.splits * static_cast<double>(ragged ? 1 : problem.batch);
+  problem.job_heads = config.pack || side == Side::Keys ? problem.kv_heads : problem.heads;
+  const int64_t units = ceil_div(problem.tiles, problem.fold);
+  const double jobs = static_cast<double>(units * problem.job_heads) * parts * config.splits *
+                      static_cast<double>(ragged ? 1 : problem.batch);
+  if (jobs == 0 || jobs > INT32_MAX) return jobs;
+
+  const auto all = static_cast<int64_t>(jobs);
+  const bool evens = problem.fold == 2 && resident > 0 && all % resident != 0;
+  problem.unfolded = evens ? std::min(all, resident + all % resident) : 0;
+  // The last band holds all that are unfolded, so that they are in order of length.
+  const int64_t lanes = all / units;
+  const int64_t fewest = std::max<int64_t>(ceil_div(problem.unfolded, units), 1);
+  problem.band = std::min<int64_t>(config.band, lanes);
+  problem.band_units = problem.band * units;
+  problem.last_band = fewest + (lanes - fewest) % problem.band;
+  return jobs + static_cast<double>(problem.unfolded);
 }
 
 }  // namespace rocke::attention

@@ -57,7 +57,11 @@ std::pair<Sequence, Value> find_sequence(const Arguments& arguments, Side side, 
 void for_each_job(const Arguments& arguments, const Config& config, Side side, int parts,
                   const ir::Carried& carried, const std::function<void(const Job&)>& work);
 
-// Sets the problem's tiles and fold to match, and gives the number of workgroups.
-double count_jobs(Problem& problem, const Config& config, Side side, int parts);
+// Persistent workgroups that share a compute unit.
+inline int resident_workgroups(const Config& config) { return config.min_waves == 4 ? 2 : 1; }
+
+// Sets the problem's tiles and their order to match, and gives the number of workgroups. Told how
+// many persistent ones the GPU holds, it evens out their last rounds.
+double count_jobs(Problem& problem, const Config& config, Side side, int parts, int resident = 0);
 
 }  // namespace rocke::attention

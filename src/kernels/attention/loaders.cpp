@@ -11,8 +11,6 @@ namespace {
 
 using namespace tile;
 
-constexpr int kStagedColumns = 64;
-
 bool holds_keys(Role role) {
   return role == Role::K || role == Role::V || (role >= Role::Dk && role <= Role::DvParts);
 }
@@ -149,11 +147,15 @@ void RowWriter::write(const Arguments& a, const Sequence& sequence, const RowRan
   std::vector<Tile> pieces;
   for (int column = 0; column < tile.shape()[1]; column += piece[1]) {
     b.op(ir::opcode("sync_wave"));
-    store(team_, staging, tile.slice({0, column}, piece));
+    // The columns that a last piece lacks are past the head size, and are not written.
+    const int left = tile.shape()[1] - column;
+    const int width = tile.shape()[1] % piece[1] == 0 ? piece[1] : 16;
+    for (int first = 0; first < std::min(left, piece[1]); first += width)
+      store(team_, staging, tile.slice({0, column + first}, {piece[0], width}), {0, first});
     b.op(ir::opcode("sync_wave"));
     pieces.push_back(load(team_, staging, lines));
   }
-  const Tile moved = joined(pieces, tile.shape());
+  const Tile moved = joined(pieces, {tile.shape()[0], round_up(tile.shape()[1], piece[1])});
   store(team_, window_of(a, sequence, rows, team_, moved.layout()), moved);
 }
 

@@ -25,6 +25,8 @@ tile::Window window_of(const Arguments& arguments, const Sequence& sequence, con
 
 std::array<Value, 2> token_and_head(const Arguments& arguments, const RowRange& rows, Value row);
 
+inline constexpr int kStagedColumns = 64;
+
 // Stores results. wgmma leaves a lane only two neighbours, so there each wave passes its own rows
 // through LDS and stores 16 bytes a lane.
 class RowWriter {

@@ -13,6 +13,14 @@ using namespace tile;
 
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
+// Whether a thread has two neighbours out of every eight columns, as NVIDIA's atoms leave them.
+bool in_pairs(const Layout& layout) {
+  const Layout row = layout.collapsed(0);
+  for (int slot = 0; slot < row.slot_count(); ++slot)
+    if (row.at(0, slot)[1] != slot / 2 * 8 + slot % 2) return false;
+  return true;
+}
+
 }  // namespace
 
 Tile each_element(const Tile& tile, const std::function<Value(Value, Coord)>& f) {
@@ -35,6 +43,26 @@ Value Band::cuts(Value low, Value high, Value position, int count) const {
 }
 
 Tile Band::apply(const Tile& scores, const std::function<Value(int)>& token, Value column) const {
+  Builder& b = *column.builder;
+  if (b.target()->has(Feature::Ptx) && in_pairs(scores.layout())) {
+    // The slots of a row that are seen become bits, which NVIDIA moves to seven predicates at once.
+    constexpr int kBits = 16;
+    const auto below = [&](Value position, int word) {
+      const Value ahead = max(position - column, 0);
+      const Value slots = (ahead >> 3) * 2 + min(ahead & 7, 2);
+      return (b.integer(1) << max(min(slots - word * kBits, kBits), 0)) - 1;
+    };
+    std::map<std::pair<int, int>, Value> words;
+    return each_element(scores, [&](Value x, Coord at) {
+      const int slot = at[1] / 8 * 2 + at[1] % 8;
+      const int word = slot / kBits;
+      const Value own = token(at[0]);
+      Value& seen = words[{at[0], word}];
+      if (!seen) seen = below(end(own), word) & (below(first(own), word) ^ -1);
+      // LLVM would turn the test of a bit into a shift.
+      return select(equal(b.op(Opcode::Opaque, {seen & 1 << slot % kBits}), 0), kHidden, x);
+    });
+  }
   return each_element(scores, [&](Value x, Coord at) {
     const Value own = token(at[0]);
     // One unsigned comparison tests both ends.

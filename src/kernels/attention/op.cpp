@@ -48,7 +48,8 @@ void add_pass(Planner& planner, Problem& problem, const Config& config) {
   const Spec spec = problem.spec(config);
   const Settings settings = Settings::of(spec);
   const auto pass = passes.get(settings.text(), target, [&] { return forward_pass(spec, target); });
-  if (const double workgroups = count_jobs(problem, config, pass->side, pass->parts);
+  const int resident = planner.machine.compute_units * resident_workgroups(config);
+  if (const double workgroups = count_jobs(problem, config, pass->side, pass->parts, resident);
       workgroups > 0)
     planner.add({&kernels().forward, settings,
                  plan_launch(problem, spec, workgroups, pass->block_size, pass->maps),

@@ -15,6 +15,8 @@ inline TensorArg by_heads(const TensorArg& tensor) { return permuted(tensor, {0,
 Problem read_call(Call& call, Kind kind);
 
 std::vector<Candidate> forward_candidates(const Problem& problem, const Machine& machine);
+// Those for wgmma, if the target has it and the problem has many queries and no tensor of masks.
+std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine& machine);
 std::vector<Candidate> append_candidates(const Problem& problem);
 
 // The pairs of a query and a key that the band leaves, in all heads. The host cannot read ragged

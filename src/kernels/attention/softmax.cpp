@@ -3,9 +3,11 @@
 #include <cfloat>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numbers>
 
 #include "ir/math.h"
+#include "kernels/attention/arguments.h"
 #include "tile/arithmetic.h"
 #include "tile/exchange.h"
 #include "tile/reduce.h"
@@ -49,6 +51,27 @@ Tile own_maxima(const Team& team, const Tile& scores) {
   return {rows, std::move(tops)};
 }
 
+Tile as_row(std::span<const Value> values) {
+  return {Layout({}, {{static_cast<int>(values.size()), 1, 1}}), {values.begin(), values.end()}};
+}
+
+// The subtrees of reduce_slots' tree that have at most eight terms, so they cost nothing more.
+void add_subtrees(std::span<const Value> terms, std::vector<Value>& sums) {
+  if (terms.size() <= 8)
+    return sums.push_back(reduce_slots(as_row(terms), 1, std::plus()).slots(0, 1));
+  add_subtrees(terms.first(terms.size() / 2), sums);
+  add_subtrees(terms.subspan(terms.size() / 2), sums);
+}
+
+Tile sums_of_eight(const Tile& weights) {
+  std::map<int, std::vector<Value>> rows;
+  for (int slot = 0; slot < weights.layout().slot_count(); ++slot)
+    rows[weights.layout().at(0, slot)[0]].push_back(weights.slots(slot, 1));
+  std::vector<Value> sums;
+  for (const auto& [row, terms] : rows) add_subtrees(terms, sums);
+  return as_row(sums);
+}
+
 // The same sums, by way of a product of zeros. LLVM would else move the accumulators out of
 // their AGPRs in every step, for the sake of the rare one that multiplies them.
 Tile through(const Mma& product, const Tile& sums) {
@@ -67,8 +90,10 @@ Tile through(const Mma& product, const Tile& sums) {
 }  // namespace
 
 // The maximum starts finite, so a row that sees nothing never computes inf - inf.
-OnlineSoftmax::OnlineSoftmax(const Team& team, const Layout& scores, Value unit, DType dtype)
+OnlineSoftmax::OnlineSoftmax(const Team& team, const Layout& scores, Value unit, DType dtype,
+                             bool speculate)
     : team_(team),
+      speculate_(speculate),
       layout_(scores),
       unit_(unit),
       exponent_(unit * std::numbers::log2e),
@@ -83,14 +108,15 @@ Tile OnlineSoftmax::rows_of(double value) const {
 
 Carried OnlineSoftmax::carried() { return top_.carried() + offset_.carried() + sum_.carried(); }
 
-Tile OnlineSoftmax::add(Tile scores) {
+Tile OnlineSoftmax::add(Tile scores, Tile* output) {
   Builder& b = team_.builder();
-  const Tile own = own_maxima(team_, scores);
   const auto power = [&](Value x, Value by) { return fma(x, exponent_, by); };
+  Tile own, weights, sums;
   Tile offset = offset_;
   correction_ = rows_of(1);
   const auto raise = [&] {
     const Tile before = top_;
+    if (own.chunks().empty()) own = own_maxima(team_, scores);
     top_ = map(before, reduce_threads(team_, own, layout_, 1, larger_score), maximum);
     correction_ =
         map(before, top_, [&](Value old, Value top) { return exp2_ftz((old - top) * exponent_); });
@@ -99,26 +125,50 @@ Tile OnlineSoftmax::add(Tile scores) {
       const Value product = top * exponent_;
       return select(ir::magnitude(product) > kLargeExponent, kNan, lift_ - product);
     });
+    if (output) *output = *output * correction_;
+  };
+  const auto subtract = [&] {
     scores = scores - top_;
     offset = rows_of(lift_);
   };
+  const auto weigh = [&] {
+    weights = map(map(scores, offset, power), exp2_ftz);
+    sums = reduce_slots(weights, 1, std::plus());
+  };
+  const auto passes = [&](const Tile& tile, double limit) {
+    return any_lane(any_slot(tile, [&](Value x) { return (x <= limit) ^ 1; }));
+  };
+  const Carried changed = carried() + (output ? output->carried() : correction_.carried());
   if (offset_.chunks().empty()) {
     raise();
+    offset = offset_;
+    b.branch(seldom(passes(offset_, FLT_MAX)), scores.carried() + offset.carried(), subtract);
+    weigh();
+  } else if (speculate_) {
+    weigh();
+    // In f16 a whole row of ordinary weights would pass the limit.
+    raised_ = passes(lift_ > 0 ? sums_of_eight(weights) : sums, std::exp2(limit_));
+    b.branch(seldom(raised_), changed + weights.carried() + sums.carried(), [&] {
+      raise();
+      subtract();
+      weigh();
+    });
   } else {
-    raised_ =
-        any_lane(any_slot(map(own, offset_, power), [&](Value x) { return (x <= limit_) ^ 1; }));
-    b.branch(raised_, carried() + correction_.carried() + scores.carried() + offset.carried(),
-             raise);
+    own = own_maxima(team_, scores);
+    raised_ = passes(map(own, offset_, power), limit_);
+    b.branch(seldom(raised_), changed + scores.carried() + offset.carried(), [&] {
+      raise();
+      subtract();
+    });
+    weigh();
   }
-  const Tile weights = map(map(scores, offset, power), exp2_ftz);
   // Opaque keeps the exponentials ahead of any wait for a product that is still running.
-  sum_ = map(sum_, reduce_slots(weights, 1, std::plus()),
-             [&](Value x, Value y) { return b.op(Opcode::Opaque, {x + y}); });
+  sum_ = map(sum_, sums, [&](Value x, Value y) { return b.op(Opcode::Opaque, {x + y}); });
   return weights;
 }
 
 void OnlineSoftmax::rescale(Tile& output) const {
-  team_.builder().branch(raised_, output.carried(), [&] { output = output * correction_; });
+  team_.builder().branch(seldom(raised_), output.carried(), [&] { output = output * correction_; });
 }
 
 OnlineSoftmax::Totals OnlineSoftmax::finish(const Tile* sinks, bool exact) const {

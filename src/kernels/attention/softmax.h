@@ -3,6 +3,10 @@
 // The maxima are left alone until a weight of the wave would pass 256 times that of its maximum, or
 // 16 times in f16. So most steps exchange nothing between lanes and rescale nothing.
 //
+// A softmax that speculates does not even look for a step's maxima. It computes the weights at
+// once, and their sums show whether any is too large. It then starts again from the scores, which
+// it has to keep in registers for that.
+//
 // In f16 the maximum weighs 2^12, which leaves the few exponents to small weights. In bf16 it
 // weighs 2^-10, which shares out f32's spare range: the weighted sum holds a thousand values from
 // the top of bf16's, and still has 6 bits below its least subnormal.
@@ -15,14 +19,15 @@ namespace rocke::attention {
 class OnlineSoftmax {
  public:
   // Logits are scores times `unit`, which is positive. The weights will be rounded to `dtype`.
-  OnlineSoftmax(const tile::Team& team, const tile::Layout& scores, ir::Value unit, DType dtype);
+  OnlineSoftmax(const tile::Team& team, const tile::Layout& scores, ir::Value unit, DType dtype,
+                bool speculate);
 
   // The first add() comes before any loop.
   ir::Carried carried();
 
-  // The weights of these scores.
-  tile::Tile add(tile::Tile scores);
-  // Brings what was summed with the earlier weights to the scale of the last add().
+  // The weights of these scores. What was summed with the earlier ones must be brought to their
+  // scale: here if it is given as `output`, and else by rescale().
+  tile::Tile add(tile::Tile scores, tile::Tile* output = nullptr);
   void rescale(tile::Tile& output) const;
 
   struct Totals {
@@ -37,6 +42,7 @@ class OnlineSoftmax {
   tile::Tile rows_of(double value) const;
 
   const tile::Team& team_;
+  bool speculate_;
   tile::Layout layout_;
   ir::Value unit_, exponent_;
   double lift_, limit_;  // in powers of two: the weight of a row's maximum, and the most of any

@@ -123,6 +123,7 @@ int rank(Role role) {
 }
 
 int Spec::padded(int dim) const { return round_up(dim, specialized() || dim > 256 ? 64 : 32); }
+int Spec::multiplied(int dim) const { return specialized() ? round_up(dim, 16) : padded(dim); }
 int Spec::part(int dim) const {
   return config.part == 0 ? padded(dim) : std::min(config.part, padded(dim));
 }
@@ -146,6 +147,8 @@ std::vector<Setting> settings_of(Config& c) {
                         {"min_waves", c.min_waves},
                         {"pack", c.pack},
                         {"splits", c.splits},
+                        {"speculate", c.speculate},
+                        {"hold", c.hold},
                         {"fused", c.fused},
                         {"separate", c.separate},
                         {"together", c.together},
@@ -185,7 +188,7 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
     fail("atom is {}, but must be 16, 32 or 64.", config.atom);
   if (spec.specialized() != (config.atom == kWgmmaRows))
     fail("atom=64 and the specialized schedule work only with each other.");
-  check_range("the tile's height", config.tile[0], config.atom, spec.specialized() ? 192 : 256);
+  check_range("the tile's height", config.tile[0], config.atom, 256);
   check_range("the tile's width", config.tile[1], 16, 256);
   if (config.tile[0] % config.atom != 0 || config.tile[1] % 16 != 0)
     fail("a {}x{} tile is no multiple of {}x16.", config.tile[0], config.tile[1], config.atom);
@@ -203,6 +206,10 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
     fail("min_waves is 3, but this workgroup has two waves on a SIMD.");
   check_range("splits", config.splits, 1, kMaxSplits);
   check_range("the number of threads", spec.threads(target), 1, kMaxBlockSize);
+  if ((config.speculate || config.hold) && spec.has(Role::Dout))
+    fail("speculate and hold are settings of the forward pass.");
+  if (config.hold && !spec.specialized())
+    fail("hold needs the specialized schedule. The others hold the queries unless in_lds=yes.");
   if (config.persistent && !spec.specialized())
     fail("only the specialized schedule can be persistent.");
   const CopyEngine engine = config.pipeline.engine;
@@ -228,7 +235,7 @@ void check_lds(int bytes, const Target& target) {
 
 MmaLayouts score_product(const Spec& spec, const Target& target, int dim) {
   const Config& config = spec.config;
-  const int depth = spec.padded(dim);
+  const int depth = spec.multiplied(dim);
   const MmaLayouts plain(atom_for(spec, target, config.tile[1], depth), config.tile, depth,
                          {config.tile[0] / config.atom, 1});
   return config.atom == 32 ? MmaLayouts(LongRuns(plain)) : plain;
@@ -270,7 +277,10 @@ Stream kept_stream(const Spec& spec, Role role, const MmaLayouts& scores, int di
 Stream weighted_stream(const Spec& spec, Role role, const MmaLayouts& product, Supply supply) {
   std::optional<Layout> reader = product.b();
   if (reader) reader = reader->transposed();
-  return stream_of(spec, role, {spec.config.tile[1], product.c().shape()[1]}, reader, supply);
+  return stream_of(
+      spec, role,
+      {spec.config.tile[1], reader ? product.c().shape()[1] : spec.padded(product.c().shape()[1])},
+      reader, supply);
 }
 
 PipelinePlan plan_pipeline(const Spec& spec, const Target& target, std::vector<Stream> streams) {

@@ -71,9 +71,12 @@ struct Config {
   bool persistent = false;
   int band = 8;  // heads whose tiles are taken together
   int min_waves = 0;
-  bool pack = false;   // whether the query heads of one KV head share a tile
-  int splits = 1;      // of the keys; a run-time argument, so a spec always has 1
-  bool fused = false;  // whether the backward pass over keys also sums dq
+  bool pack = false;  // whether the query heads of one KV head share a tile
+  int splits = 1;     // of the keys; a run-time argument, so a spec always has 1
+  // The forward pass alone takes these two.
+  bool speculate = false;  // weights come first, and maxima only if those turn out too large
+  bool hold = false;       // the specialized schedule's queries go on from LDS to registers
+  bool fused = false;      // whether the backward pass over keys also sums dq
   // The backward pass alone takes these too.
   bool separate = false;  // dk and dv have workgroups of their own
   bool together = false;  // the passes over keys and queries share a launch
@@ -94,6 +97,8 @@ struct Spec {
   bool specialized() const { return config.pipeline.schedule == tile::Schedule::Specialized; }
   // A head size as tiles hold it.
   int padded(int dim) const;
+  // As much of that as a product covers.
+  int multiplied(int dim) const;
   // The columns of a result that one workgroup computes, and the workgroups that it takes.
   int part(int dim) const;
   int parts(int dim) const;
