@@ -23,6 +23,7 @@
 #include "kernels/attention/masks.h"
 #include "kernels/attention/softmax.h"
 #include "support/error.h"
+#include "support/numbers.h"
 #include "tile/reduce.h"
 
 namespace rocke::attention {
@@ -31,7 +32,7 @@ namespace {
 using namespace tile;
 
 // The rings, in the order in which they are first filled.
-enum : uint8_t { kKeys, kQueries, kValues };
+enum : uint8_t { kKeys, kQueries, kValues, kRings };
 
 Spec checked(const Spec& spec, const Target& target) {
   check_spec(spec, target, {Role::Q, Role::K, Role::V, Role::Out});
@@ -44,7 +45,18 @@ Spec checked(const Spec& spec, const Target& target) {
   if (spec.has(Role::Seen) && !spec.has(Role::Table)) fail("seen goes with block_table.");
   if (spec.config.fused || spec.config.separate || spec.config.together || spec.config.woven)
     fail("fused, separate, together and woven are settings of the backward pass.");
+  if (spec.config.tma_store &&
+      (!spec.specialized() || spec.config.pipeline.engine != CopyEngine::Tma ||
+       spec.has(Role::Parts) || spec.tensors[Role::Out].memory.width < 8))
+    fail(
+        "tma_store needs the specialized schedule, copy=tma, splits=1, and the rows of out in "
+        "aligned pieces of 8 elements.");
   return spec;
+}
+
+// That a workgroup may take. NVIDIA keeps 1 KiB for each one more on a compute unit.
+int lds_share(const Config& config, const Target& target) {
+  return (target.lds_bytes + 1024) / resident_workgroups(config) - 1024;
 }
 
 // A persistent workgroup loads the next job's queries during this one. If they stay in LDS and
@@ -53,10 +65,11 @@ Stream query_stream(const Spec& spec, const Target& target, const MmaLayouts& sc
   const Config& config = spec.config;
   Stream stream = kept_stream(spec, Role::Q, scores, spec.dims[0]);
   const int stages = config.pipeline.stages;
-  const int lds = 2 * 64 * (3 * config.tile[0] + 2 * stages * config.tile[1]) + 2048;
-  const bool small = std::ranges::max(spec.dims) <= 64;
-  if (config.persistent && !config.hold && small && stages > 1 &&
-      lds <= target.lds_bytes / resident_workgroups(config))
+  const int depth = spec.padded(spec.dims[0]), columns = spec.part(spec.dims[1]);
+  const int elements =
+      config.tile[0] * (2 * depth + columns) + stages * config.tile[1] * (depth + columns);
+  if (config.persistent && !config.hold && stages > 1 &&
+      2 * elements + 1024 <= lds_share(config, target))
     stream.buffers = 2;
   return stream;
 }
@@ -75,12 +88,20 @@ struct ForwardPlan {
         pass{Side::Queries, spec.parts(spec.dims[1]), pipeline.block_size,
              mapped_tensors(pipeline, {Role::K, Role::Q, Role::V})} {
     check_lds(pipeline.lds_bytes, target);
+    if (!spec.config.tma_store) return;
+    const int taken = round_up(pipeline.lds_bytes, 1024);
+    const int panel = spec.config.tile[0] * kStagedColumns * bytes(spec.dtype());
+    check_lds(taken + panel, target);
+    staged_panels = std::clamp((lds_share(spec.config, target) - taken) / panel, 1,
+                               spec.part(spec.dims[1]) / kStagedColumns);
+    pass.maps.push_back({Role::Out, MappedWriter::kBox});
   }
 
   Spec spec;
   MmaLayouts scores, output;
   PipelinePlan pipeline;
   Pass pass;
+  int staged_panels = 0;  // of the output, for TMA to store
 };
 
 // The keys that one job visits.
@@ -101,17 +122,28 @@ class ForwardKernel {
         scores_(team_, plan.scores),
         output_(team_, plan.output),
         pipe_(Pipeline::make(team_, plan.pipeline)),
-        writer_(team_, spec_),
+        writer_(writer_for(plan)),
         a_(b, spec_, plan.pass.maps) {}
 
   void build() {
-    pipe_->run([&] {
-      for_each_job(a_, config_, Side::Queries, spec_.parts(spec_.dims[1]), pipe_->carried(),
-                   [&](const Job& job) { run(job); });
-    });
+    pipe_->run(
+        [&] {
+          for_each_job(a_, config_, Side::Queries, spec_.parts(spec_.dims[1]), pipe_->carried(),
+                       [&](const Job& job) { run(job); });
+        },
+        [&] {
+          if (config_.tma_store) std::get<MappedWriter>(writer_).drain();
+        });
   }
 
  private:
+  using Writers = std::variant<RowWriter, MappedWriter>;
+
+  Writers writer_for(const ForwardPlan& plan) const {
+    if (config_.tma_store) return MappedWriter(team_, spec_, plan.staged_panels);
+    return RowWriter(team_, spec_);
+  }
+
   // What the parts of one job share.
   struct Assignment {
     const Job& job;
@@ -119,6 +151,11 @@ class ForwardKernel {
     Band band;
     Value first_token, last_token;
     Steps steps;
+  };
+
+  struct Result {
+    Tile out;  // in the type that is stored
+    OnlineSoftmax::Totals totals;
   };
 
   void run(const Job& job) {
@@ -146,8 +183,13 @@ class ForwardKernel {
         return window_of(a_, job.sequence, rows, team, layout);
       };
     };
+    // Under ping-pong, stores within the feed would keep the late half at its last barrier.
+    std::optional<Result> result;
     pipe_->feed(work.steps.count, {source(kKeys), source(kQueries), source(kValues)},
-                [&] { attend(work); });
+                [&] { result = attend(work); });
+    if (!result) return;  // these waves only copy
+    write_output(work, result->out);
+    write_lse(work, result->totals);
   }
 
   // The steps start at the very first key that a row sees, so slots before it are never read.
@@ -203,7 +245,7 @@ class ForwardKernel {
     });
   }
 
-  void attend(const Assignment& work) {
+  Result attend(const Assignment& work) {
     Pipeline& pipe = *pipe_;
     const Logits logits(spec_, a_, work.job);
     std::optional<MissingPages> missing;
@@ -266,7 +308,7 @@ class ForwardKernel {
     const OnlineSoftmax::Totals totals = totals_of(work, softmax);
     out = output_.result(out);
     pipe.release(kValues);
-    write(work, totals, out);
+    return {normalized(work, totals, out), totals};
   }
 
   // The token and head of one of this thread's rows. Those past the end repeat the last.
@@ -314,12 +356,10 @@ class ForwardKernel {
     return softmax.finish(a_[Role::Sinks] ? &sinks : nullptr, spec_.has(Role::Parts));
   }
 
-  // A split writes its own normalised output and log-sum-exp.
-  void write(const Assignment& work, const OnlineSoftmax::Totals& totals, const Tile& sums) const {
-    const Job& job = work.job;
-    const bool split = spec_.has(Role::Parts);
+  Tile normalized(const Assignment& work, const OnlineSoftmax::Totals& totals,
+                  const Tile& sums) const {
     Value v_scale = a_.v_factor;
-    if (a_[Role::VScale]) v_scale = v_scale * a_.real(Role::VScale, {job.kv_head});
+    if (a_[Role::VScale]) v_scale = v_scale * a_.real(Role::VScale, {work.job.kv_head});
     Tile out = map(sums.rearranged(sums.layout(), 1), totals.factor, [&](Value x, Value by) {
       // The product of the two factors could underflow. Only a cache has a scale other than 1.
       return a_[Role::Table] ? x * by * v_scale : x * (by * v_scale);
@@ -331,14 +371,34 @@ class ForwardKernel {
       const Tile factor = map(totals.factor, [&](Value by) { return b_.op(Opcode::Opaque, {by}); });
       out = map(out, factor, [&](Value x, Value by) { return select(empty(by), 0.0, x); });
     });
+    return convert(out.rearranged(out.layout(), 2), a_[output_role()].dtype());
+  }
+
+  // A split writes its own normalised output and log-sum-exp.
+  Role output_role() const { return spec_.has(Role::Parts) ? Role::Parts : Role::Out; }
+
+  void write_output(const Assignment& work, const Tile& out) const {
+    const Job& job = work.job;
     RowRange rows = work.queries;
-    rows.role = split ? Role::Parts : Role::Out;
+    rows.role = output_role();
     rows.dim = spec_.dims[1];
     rows.column = first_column(job);
-    if (split) rows.shift = job.split * rows.dim;
-    writer_.write(a_, job.sequence, rows,
-                  convert(out.rearranged(out.layout(), 2), a_[rows.role].dtype()));
+    if (rows.role == Role::Parts) rows.shift = job.split * rows.dim;
+    if (config_.tma_store) {
+      rows.map = a_.map(kRings);
+      return std::get<MappedWriter>(writer_).write(job.sequence, rows, out);
+    }
+    if (config_.atom != 32 || rows.role == Role::Parts)
+      return std::get<RowWriter>(writer_).write(a_, job.sequence, rows, out);
+    // The workgroup has no other job, so the pipeline's LDS is free once all copies have ended.
+    team_.sync();
+    b_.release_lds(0);
+    write_in_lines(team_, a_, job.sequence, rows, out);
+  }
 
+  void write_lse(const Assignment& work, const OnlineSoftmax::Totals& totals) const {
+    const Job& job = work.job;
+    const bool split = spec_.has(Role::Parts);
     const TensorView& lse = a_[split ? Role::PartLse : Role::Lse];
     if (!lse) return;
     const Point own = team_.origin(scores_.c());
@@ -363,7 +423,7 @@ class ForwardKernel {
   Team team_;
   Mma scores_, output_;
   std::unique_ptr<Pipeline> pipe_;
-  RowWriter writer_;
+  Writers writer_;
   Arguments a_;  // last, so that the barriers are set up while the kernel before this one runs
 };
 

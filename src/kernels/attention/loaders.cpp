@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "support/numbers.h"
+#include "tile/exchange.h"
 
 namespace rocke::attention {
 namespace {
@@ -157,6 +158,51 @@ void RowWriter::write(const Arguments& a, const Sequence& sequence, const RowRan
   }
   const Tile moved = joined(pieces, {tile.shape()[0], round_up(tile.shape()[1], piece[1])});
   store(team_, window_of(a, sequence, rows, team_, moved.layout()), moved);
+}
+
+MappedWriter::MappedWriter(const Team& team, const Spec& spec, int panels)
+    : team_(team), panels_(panels) {
+  staging_.layout =
+      SharedLayout::for_tma({spec.config.tile[0], panels * kStagedColumns}, 1, spec.dtype());
+  staging_.base = team.builder().allocate_lds(staging_.layout.size_bytes(), 1024);
+}
+
+void MappedWriter::write(const Sequence& sequence, const RowRange& rows, const Tile& tile) const {
+  Builder& b = team_.builder();
+  const int lanes = team_.target().wave_size;
+  const Value row = team_.thread() / lanes * kBox[1];
+  const Value own = ir::advance(staging_.base, row * staging_.layout.pitch());
+  const auto [height, columns] = tile.shape();
+  for (int first = 0; first < columns; first += panels_ * kStagedColumns) {
+    const int end = std::min(first + panels_ * kStagedColumns, columns);
+    drain();
+    b.op(ir::opcode("sync_wave"));
+    for (int column = first; column < end; column += 16)
+      store(team_, staging_, tile.slice({0, column}, {height, 16}), {0, column - first});
+    b.op(Opcode::FenceAsync);
+    b.op(ir::opcode("sync_wave"));
+    b.when(equal(team_.thread() % lanes, 0), [&] {
+      for (int column = first; column < end; column += kStagedColumns) {
+        const std::array at = {rows.column ? rows.column + column : b.integer(column),
+                               rows.first + row, rows.head, sequence.batch};
+        b.op(Opcode::TmaStore, {rows.map, ir::pack(at),
+                                ir::advance(own, staging_.layout.offset({0, column - first}))});
+      }
+    });
+  }
+}
+
+void MappedWriter::drain() const { team_.builder().op(Opcode::TmaStoreWait, {}, {0}); }
+
+void write_in_lines(const Team& team, const Arguments& a, const Sequence& sequence,
+                    const RowRange& rows, const Tile& tile) {
+  const Shape piece = {tile.shape()[0], std::gcd(tile.shape()[1], kStagedColumns)};
+  const Layout lines = Layout::spread(piece, 1, 8, team.threads());
+  std::vector<Tile> pieces;
+  for (int column = 0; column < tile.shape()[1]; column += piece[1])
+    pieces.push_back(relayout(team, tile.slice({0, column}, piece), lines));
+  const Tile moved = joined(pieces, tile.shape());
+  store(team, window_of(a, sequence, rows, team, moved.layout()), moved);
 }
 
 }  // namespace rocke::attention

@@ -44,4 +44,27 @@ class RowWriter {
   Value lds_;
 };
 
+// Stores results by TMA. Each wave puts its 16 rows in LDS, and does not wait for them to leave.
+class MappedWriter {
+ public:
+  static constexpr std::array<int, 2> kBox = {kStagedColumns, 16};
+
+  // Allocates LDS for that many panels of kStagedColumns.
+  MappedWriter(const tile::Team& team, const Spec& spec, int panels);
+
+  void write(const Sequence& sequence, const RowRange& rows, const tile::Tile& tile) const;
+  // Waits until the LDS has been read.
+  void drain() const;
+
+ private:
+  const tile::Team& team_;
+  int panels_;
+  tile::SharedTile staging_;
+};
+
+// Stores results in whole lines of the cache, where an atom leaves a lane only a few neighbours.
+// It passes them through free LDS, and the whole team must call it.
+void write_in_lines(const tile::Team& team, const Arguments& arguments, const Sequence& sequence,
+                    const RowRange& rows, const tile::Tile& tile);
+
 }  // namespace rocke::attention

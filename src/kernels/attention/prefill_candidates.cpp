@@ -203,6 +203,7 @@ std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine&
                                       problem.mean_keys() / kFewestKeys);
       for (const int splits : {1, static_cast<int>(std::min<double>(filling, kMaxSplits))}) {
         spec.config.splits = splits;
+        spec.config.tma_store = mapped && splits == 1 && aligned(Out) && fits_tma(problem[Out], -1);
         all.push_back(
             {Settings::of(spec.config, 1),
              prefill_work(problem, spec, tiling, heads * splits, jobs * splits, machine)});

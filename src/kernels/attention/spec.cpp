@@ -149,6 +149,7 @@ std::vector<Setting> settings_of(Config& c) {
                         {"splits", c.splits},
                         {"speculate", c.speculate},
                         {"hold", c.hold},
+                        {"tma_store", c.tma_store},
                         {"fused", c.fused},
                         {"separate", c.separate},
                         {"together", c.together},
@@ -206,8 +207,8 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
     fail("min_waves is 3, but this workgroup has two waves on a SIMD.");
   check_range("splits", config.splits, 1, kMaxSplits);
   check_range("the number of threads", spec.threads(target), 1, kMaxBlockSize);
-  if ((config.speculate || config.hold) && spec.has(Role::Dout))
-    fail("speculate and hold are settings of the forward pass.");
+  if ((config.speculate || config.hold || config.tma_store) && spec.has(Role::Dout))
+    fail("speculate, hold and tma_store are settings of the forward pass.");
   if (config.hold && !spec.specialized())
     fail("hold needs the specialized schedule. The others hold the queries unless in_lds=yes.");
   if (config.persistent && !spec.specialized())

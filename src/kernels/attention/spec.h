@@ -73,8 +73,9 @@ struct Config {
   int min_waves = 0;
   bool pack = false;  // whether the query heads of one KV head share a tile
   int splits = 1;     // of the keys; a run-time argument, so a spec always has 1
-  // The forward pass alone takes these two.
+  // The forward pass alone takes these three.
   bool speculate = false;  // weights come first, and maxima only if those turn out too large
+  bool tma_store = false;  // TMA writes the output, while the waves go on to their next job
   bool hold = false;       // the specialized schedule's queries go on from LDS to registers
   bool fused = false;      // whether the backward pass over keys also sums dq
   // The backward pass alone takes these too.
