@@ -52,5 +52,6 @@ def test_nothing_spills_and_streams_move_16_bytes_at_a_time(arch):
         assert used.sgpr_spills == 0 or family == "gemm", spec
         if family in STREAMING | GATHERING and "function=clear" not in spec:
             assert wide_accesses(report.isa, "load"), spec
-        if family in STREAMING | {"transpose"}:
+        # The first stage of a split row writes only its summary.
+        if family in STREAMING | {"transpose"} and "stage=1" not in spec.split():
             assert wide_accesses(report.isa, "store"), spec

@@ -40,6 +40,7 @@ TestGemmWork = borrowed("test_gemm_work")
 TestAttention = borrowed("test_attention")
 TestPagedAttention = borrowed("test_paged_attention")
 TestRows = borrowed("test_rows")
+TestRowAccesses = borrowed("test_rows_accesses")
 TestElementwise = borrowed("test_elementwise")
 
 

@@ -7,7 +7,7 @@
 //   out                       index                      the same kernel again, on the partials
 //
 // 1. In one pass, each thread keeps the best of its own elements, and that one's column. It meets
-//    them in order, so only a strictly better one takes the place.
+//    them in order, so only a strictly better one takes the place, or an earlier equal at an edge.
 // 2. The threads of a row find the best of all.
 // 3. Those that hold its equal find the least of their indices.
 //
@@ -55,6 +55,7 @@ void argmax(RowKernel& rows) {
   const Tile start = rows.each_row(least_key(b, key_type(element)));
   std::vector<Value> keys = start.chunks();
   std::vector<Value> places(keys.size(), b.integer(0, of_partials ? DType::I64 : DType::I32));
+  rows.fetch({"x", "indices"});
   rows.sweep(
       [&] {
         const Tile x = map(rows.read_raw("x"), [&](Value run) { return as_key(run, element); });
@@ -62,7 +63,10 @@ void argmax(RowKernel& rows) {
         for (int slot = 0; slot < x.layout().slot_count(); ++slot) {
           const int row = place(x.layout().slots(), slot)[0];
           const Value key = x.slots(slot, 1);
-          const Value better = rows.inside(slot / x.width()) & beats(key, keys[row]);
+          Value better = beats(key, keys[row]);
+          if (rows.at_edges())
+            better = better | ((beats(keys[row], key) ^ 1) & (at.slots(slot, 1) < places[row]));
+          better = better & rows.inside(slot / x.width());
           keys[row] = select(better, key, keys[row]);
           places[row] = select(better, at.slots(slot, 1), places[row]);
         }

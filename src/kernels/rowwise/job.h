@@ -9,7 +9,7 @@ namespace rocke {
 struct RowJob {
   enum class Kind : uint8_t {
     Elements,   // no element needs another, so rows may be cut anywhere
-    Whole,      // a workgroup needs all of a row
+    Whole,      // each element needs all of its row
     Reduction,  // under `split`, each span gives a result of its own
   };
   struct Tensor {
@@ -17,13 +17,16 @@ struct RowJob {
     TensorArg view;
     bool full;          // it has an element for each column
     int64_t pitch = 0;  // between the rows of a table
+    bool table = false;
+    bool shared = false;  // by all rows, as a norm's weights are
   };
 
   const Family* family;
   Kind kind;
   Extents shape;  // the last axis runs along a row
   std::string function;
-  int passes = 1;  // over a row
+  int passes = 1;     // over a row
+  int summaries = 0;  // passes before the last where its rows stream, if they may be split
   bool auxiliary = false;
   double effort = 1;            // its arithmetic in a pass, as a multiple of a norm's
   std::vector<Tensor> tensors;  // the first decides the order of work

@@ -3,7 +3,8 @@
 //   out = (x + residual - mean) / sqrt(variance + eps) * weight + bias   or   out = x * smooth
 //
 // The passes are the mean (layer norm only), the variance, the largest magnitude (if the result is
-// quantised) and the result. A row whose variance leaves f32's range takes them again, rescaled.
+// quantised) and the result. Where rows stream, the first two are one. A row whose variance leaves
+// f32's range takes them again, rescaled.
 #include <cfloat>
 
 #include "ir/math.h"
@@ -23,17 +24,24 @@ enum class Norm : uint8_t { Rms, Layer, None };
 // The passes that find each row's mean and variance. RMS norm takes the mean for zero.
 class Moments {
  public:
-  Moments(RowKernel& rows, Norm kind, RowKernel::Piece input) : input_(std::move(input)) {
-    const auto mean_of = [&](const RowKernel::Piece& piece) {
-      return map(rows.sum(piece), [&](Value sum) { return sum / rows.number("count"); });
-    };
-    // The variance is taken about the mean, in a pass of its own: a sum of squares would cancel.
-    // Beside the spacing of f32 elements the mean's own rounding counts, so that is taken out too.
+  // The variance is taken about the mean: a sum of squares would cancel. Beside the spacing of f32
+  // elements the mean's own rounding counts, so for those it is the sum of two terms.
+  Moments(RowKernel& rows, Norm kind, RowKernel::Piece input, bool in_one_pass)
+      : input_(std::move(input)) {
     const bool refined = rows.dtype("x") == DType::F32 ||
                          (rows.has("residual") && rows.dtype("residual") == DType::F32);
-    for (int i = 0; kind == Norm::Layer && i < (refined ? 2 : 1); ++i)
-      means_.push_back(mean_of([&] { return centred(); }));
-    variance_ = mean_of([&] { return map(centred(), [](Value x) { return x * x; }); });
+    const Value count = rows.number("count");
+    Tile squares;
+    if (kind == Norm::Layer && in_one_pass) {
+      const RowKernel::Summary all = summarize(rows, refined);
+      means_.assign(all.begin() + kMean, all.begin() + (refined ? kSquares : kRest));
+      squares = all[kSquares];
+    } else {
+      for (int i = 0; kind == Norm::Layer && i < (refined ? 2 : 1); ++i)
+        means_.push_back(mean_of(rows.sum([&] { return centred(); }), rows.each_row(count)));
+      squares = rows.sum([&] { return map(centred(), [](Value x) { return x * x; }); });
+    }
+    variance_ = squares * rows.each_row(ir::each(Opcode::Rcp, count));
   }
 
   Tile centred() const {
@@ -44,6 +52,52 @@ class Moments {
   const Tile& variance() const { return variance_; }
 
  private:
+  // Of some elements: how many they are, their mean as two terms, and the squares about it.
+  enum Field : uint8_t { kCount, kMean, kRest, kSquares };
+
+  // A third of a division's instructions, and still exact for a constant row.
+  static Tile mean_of(const Tile& sum, const Tile& count) {
+    return map(sum, count, [](Value x, Value n) {
+      const Value inverse = ir::each(Opcode::Rcp, max(n, 1.0));
+      const Value near = x * inverse;
+      return fma(fma(near, n * -1.0, x), inverse, near);
+    });
+  }
+
+  // Chan's rule joins two sets: their squares grow by the distance between their means.
+  RowKernel::Summary summarize(RowKernel& rows, bool refined) const {
+    using Summary = RowKernel::Summary;
+    const Value zero = rows.builder().real(0);
+    const auto add = [&](Summary& own) {
+      const auto sum = [&](const Tile& x) { return rows.reduce_piece(zero, std::plus(), x); };
+      const Tile count = rows.piece_length();
+      Tile x = input_();
+      const Tile mean = mean_of(sum(x), count);
+      x = x - mean;
+      const Tile rest = refined ? mean_of(sum(x), count) : rows.each_row(zero);
+      if (refined) x = x - rest;
+      // The first piece's mean stays the first term.
+      const Tile is_first =
+          map(own[kCount], [](Value n) { return convert(equal(n, 0.0), DType::F32); });
+      own[kMean] = own[kMean] + mean * is_first;
+      const Tile distance = (mean - own[kMean]) + (rest - own[kRest]);
+      const Tile step = distance * mean_of(count, own[kCount] + count);
+      own[kSquares] = own[kSquares] + (sum(x * x) + step * own[kCount] * distance);
+      own[kRest] = own[kRest] + step;
+      own[kCount] = own[kCount] + count;
+    };
+    const auto merge = [&](const Summary& own, Value columns) {
+      const auto sum = [&](const Tile& x) { return rows.combine_threads(x, std::plus()); };
+      const Tile count = rows.each_row(columns);
+      const Tile mean = mean_of(sum(own[kCount] * (own[kMean] + own[kRest])), count);
+      Tile distance = (own[kMean] - mean) + own[kRest];
+      const Tile rest = refined ? mean_of(sum(own[kCount] * distance), count) : rows.each_row(zero);
+      distance = distance - rest;
+      return Summary{count, mean, rest, sum(own[kSquares] + own[kCount] * distance * distance)};
+    };
+    return rows.summarize({zero, zero, zero, zero}, add, merge);
+  }
+
   RowKernel::Piece input_;
   std::vector<Tile> means_;
   Tile variance_;
@@ -81,7 +135,7 @@ void write_rescaled(RowKernel& rows, Norm kind) {
   const Value root = rows.builder().op(Opcode::Sqrt, {eps});
   const Tile power = map(rows.largest([&] { return map(read_input(rows), ir::magnitude); }),
                          [&](Value x) { return ir::inverse_power_of_two(max(x, root)); });
-  const Moments moments(rows, kind, [&] { return read_input(rows) * power; });
+  const Moments moments(rows, kind, [&] { return read_input(rows) * power; }, false);
   write_normalized(rows, moments, map(moments.variance(), power, [&](Value x, Value by) {
                      // eps must not vanish, or a constant row would be 0 / 0.
                      return ir::rsqrt(x + max(eps * by * by, min(eps, double{FLT_TRUE_MIN})));
@@ -94,8 +148,10 @@ void norm(RowKernel& rows) {
   const auto kind =
       static_cast<Norm>(rows.function_among({"rms_norm", "layer_norm", "smooth_quant"}));
   const auto input = [&] { return read_input(rows); };
+  if (!rows.resumes()) rows.fetch({"x", "residual"});
+  rows.fetch_early({"weight", "bias", "smooth"});
   if (kind == Norm::None) return write_results(rows, input);
-  const Moments moments(rows, kind, input);
+  const Moments moments(rows, kind, input, rows.streams());
   const Tile total = map(moments.variance(), [&](Value x) { return x + rows.number("eps"); });
   if (rows.dtype("x") == DType::F16 &&
       (!rows.has("residual") || rows.dtype("residual") == DType::F16))
@@ -147,6 +203,7 @@ RowJob norm_job(const Call& call) {
   const bool layer = name == "layer_norm";
   RowJob job{&norm_family(), RowJob::Kind::Whole, call["x"].shape, name,
              2 + layer + call.has("scale")};
+  job.summaries = 1 + call.has("scale");
   job.add_ports(call, {"x", "residual", "weight", "bias", "out", "residual_out"});
   if (call.has("scale")) job.add_beside("scale", with_axis(call["scale"], -1));
   job.add_real("count", static_cast<double>(job.shape.back()));
@@ -193,6 +250,7 @@ RowJob quant_job(const Call& call) {
     return call.has("group") ? split_axis(full, -1, call.get<int64_t>("group")) : full;
   };
   RowJob job{&norm_family(), RowJob::Kind::Whole, grouped(call["x"]).shape, "smooth_quant", 2};
+  job.summaries = 1;
   for (const char* name : {"x", "smooth", "out"})
     if (call.has(name)) job.add(name, grouped(call[name]));
   job.add_beside("scale", with_axis(call["scale"], -1));

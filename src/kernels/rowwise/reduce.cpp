@@ -20,6 +20,7 @@ const std::vector<std::string_view> kNames = {"sum", "mean", "max", "min"};
 
 void reduce_rows(RowKernel& rows) {
   const auto x = [&] { return rows.read("x"); };
+  rows.fetch({"x"});
   switch (static_cast<Reduction>(rows.function_among(kNames))) {
     case Reduction::Sum: return rows.write_one("out", rows.sum(x));
     case Reduction::Mean:

@@ -8,6 +8,8 @@
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "support/error.h"
+#include "support/numbers.h"
+#include "tile/exchange.h"
 #include "tile/tile_order.h"
 
 namespace rocke {
@@ -24,9 +26,15 @@ Layout layout_of(const RowSpec& spec) {
           {{spec.width, 1, 1}, {config.chunks, 1, config.lanes * spec.width}}};
 }
 
-Value stored_as(Value values, DType dtype) {
-  if (values.type().element == storage_type(dtype)) return values;
-  return is_quantized(dtype) ? ir::saturate(values, dtype) : convert(values, storage_type(dtype));
+// The upper bf16 of a word needs only a mask, where ptxas would move it down and up again.
+Value as_f32(Value run) {
+  const int count = run.type().count;
+  if (run.type().element != DType::BF16 || count == 1) return convert(run, DType::F32);
+  const Value words = bitcast(run, ir::Type::vector(DType::I32, count / 2));
+  std::vector<Value> all;
+  for (int i = 0; i < count / 2; ++i)
+    all.insert(all.end(), {slice(words, i) << 16, slice(words, i) & -65536});
+  return bitcast(ir::pack(all), run.type().with_element(DType::F32));
 }
 
 }  // namespace
@@ -35,6 +43,9 @@ RowKernel::RowKernel(Builder& b, const RowSpec& spec)
     : spec_(spec), team_(b, spec.config.lanes * spec.config.rows), layout_(layout_of(spec)) {
   const Parameters p = signature_of(spec).declare(b);
   Value group = linear_workgroup(b);
+  rows_ = p["rows"];
+  columns_ = p["columns"];
+  spans_ = p["spans"];
   span_ = b.integer(0);
   span_start_ = b.integer(0, DType::I64);
   length_ = convert(p["columns"], DType::I32);
@@ -47,17 +58,57 @@ RowKernel::RowKernel(Builder& b, const RowSpec& spec)
     length_ = convert(min(max(p["columns"] - span_start_, 0), longest), DType::I32);
   }
   const Point origin = team_.origin(layout_);
-  row_ = group * spec.piece_rows() + origin[0];
-  live_ = b.op(Opcode::CmpUlt, {row_, p["rows"]});
+  first_row_ = group * spec.piece_rows();
+  row_ = first_row_ + origin[0];
+  live_ = b.op(Opcode::CmpUlt, {row_, rows_});
   column_ = origin[1];
+  lane_ = spec.down ? column_ : column_ / spec.width;
+  end_ = length_;
 
   for (int axis = 0; axis < spec.axes; ++axis) sizes_.push_back(p[format("size{}", axis)]);
   for (const RowOperand& each : spec.operands) {
     Operand& made = operands_[each.name] = {each.dtype, each.reach, p.tensor(each.name)};
-    if (!spec.down && (each.reach == Reach::Run || each.reach == Reach::Same))
-      made.all.strides.back() = b.integer(each.reach == Reach::Run ? 1 : 0, DType::I64);
+    if (!spec.down && each.reach != Reach::Apart && each.reach != Reach::Number)
+      made.all.strides.back() = b.integer(each.reach == Reach::Same ? 0 : 1, DType::I64);
   }
   find_rows();
+  if (spec.peeled()) peel();
+}
+
+// The host knows only the low four bits of a tensor's address, so the others must not count.
+void RowKernel::peel() {
+  const Operand& anchor = tensor(spec_.anchor().name);
+  const auto low_bits = [&](Value pointer) {
+    return convert(builder().op(Opcode::Address, {pointer}, {}, DType::I64), DType::I32);
+  };
+  const Value phase =
+      (low_bits(anchor.row.base) - (low_bits(anchor.all.base) & -16)) / bytes(anchor.dtype);
+  head_ = min(((0 - phase) & (spec_.width - 1)) + spec_.margin(), length_);
+  body_ = max(length_ - head_ - spec_.margin(), 0) & -spec_.width;
+  column_ = column_ + head_;
+  end_ = head_ + body_;
+}
+
+void RowKernel::on_edges(const std::function<void()>& body) {
+  if (!spec_.peeled() || at_edges_) return;
+  RowSpec spec = spec_;
+  spec.config.chunks = spec_.edge_chunks();
+  spec.config.loop = false;
+  spec.width = 1;
+  spec.filled = 0;
+  Layout layout = layout_of(spec);
+  Value column = lane_, end = length_ - body_;
+  const auto turn = [&] {
+    std::swap(spec_, spec);
+    std::swap(layout_, layout);
+    std::swap(column_, column);
+    std::swap(end_, end);
+    std::swap(held_, held_edges_);
+    at_edges_ = !at_edges_;
+  };
+  turn();
+  body();
+  turn();
 }
 
 void RowKernel::find_rows() {
@@ -109,56 +160,62 @@ int RowKernel::chunk_column(int chunk) const {
   return place(layout_.slots(), chunk * spec_.width)[1];
 }
 
+Value RowKernel::within_row(int chunk) const {
+  return chunk < spec_.filled ? Value() : column_ < end_ - chunk_column(chunk);
+}
+
 Value RowKernel::inside(int chunk) const {
-  return live_ & (column_ < length_ - chunk_column(chunk));
+  const Value within = within_row(chunk);
+  return within ? live_ & within : live_;
 }
 
-Value RowKernel::address(const Operand& of, Value moved, int chunk) const {
-  const Value first = of.row.at(0, span_start_ + wide(column_)).base;
-  return offset_by(moved ? offset_by(first, moved) : first,
-                   of.row.strides[0] * chunk_column(chunk));
-}
-
-Value RowKernel::element_of_run(const Operand& of, Value run, int index) const {
-  return offset_by(run, of.all.strides[spec_.axes - (spec_.down ? 1 : 0)] * index);
-}
-
-Value RowKernel::read_run(const Operand& from, Value at, Value wanted, int count) const {
-  if (from.reach == Reach::Run) return read_if(wanted, at, count);
-  if (from.reach == Reach::Same) return splat(read_if(wanted, at), count);
-  std::vector<Value> elements;
-  for (int i = 0; i < count; ++i) elements.push_back(read_if(wanted, element_of_run(from, at, i)));
-  return ir::pack(elements);
-}
-
-void RowKernel::write_run(const Operand& to, Value at, Value wanted, Value values) const {
-  if (written_) wanted = wanted & written_;
-  values = stored_as(values, to.dtype);
-  if (to.reach == Reach::Run) return write_if(wanted, at, values);
-  for (int i = 0; i < values.type().count; ++i)
-    write_if(wanted, element_of_run(to, at, i), slice(values, i));
-}
-
-Tile RowKernel::read_piece(const Operand& from, Value moved, Value wanted) const {
-  std::vector<Value> chunks;
-  for (int chunk = 0; chunk < spec_.config.chunks; ++chunk)
-    chunks.push_back(read_run(from, address(from, moved, chunk),
-                              wanted ? wanted & inside(chunk) : inside(chunk), spec_.width));
-  return {layout_, std::move(chunks)};
+Value RowKernel::column_of(int chunk) const {
+  const Value column = column_ + chunk_column(chunk);
+  return at_edges_ ? select(column < head_, column, column + body_) : column;
 }
 
 Tile RowKernel::read_raw(std::string_view name) {
   if (operand(name).reach == Reach::Number) return Tile::filled(layout_, number(name), spec_.width);
-  if (!held_.contains(name)) held_.emplace(name, read_piece(tensor(name), {}, tensor(name).valid));
+  hold({name});
+  if (!held_.contains(name)) held_.emplace(name, read_again(tensor(name)));
   return held_.find(name)->second;
 }
 
 void RowKernel::fetch(std::initializer_list<std::string_view> names) {
-  for (const std::string_view name : names)
-    if (!spec_.config.loop) read_raw(name);
+  const int64_t kept = int64_t{spec_.config.kept} * team_.threads() * layout_.slot_count();
+  for (auto& [name, each] : operands_)
+    if (kept > 0 && std::ranges::count(names, name) > 0)
+      each.kept = builder().allocate_lds(kept * bytes(each.dtype), kChunkBytes,
+                                         each.all.base.type().element);
+  hold(names);
 }
 
-Tile RowKernel::read(std::string_view name) { return convert(read_raw(name), DType::F32); }
+void RowKernel::hold(std::initializer_list<std::string_view> names) {
+  stage(names);
+  const auto load = [&] {
+    for (const std::string_view name : names)
+      if (has(name) && operand(name).reach != Reach::Number && !held_.contains(name))
+        held_.emplace(name, read_piece(tensor(name), {}, tensor(name).valid));
+  };
+  if (!spec_.config.loop) load();
+  if (!first_) on_edges(load);
+}
+
+void RowKernel::fetch_early(std::initializer_list<std::string_view> names) {
+  if (!spec_.config.early) return;
+  hold(names);
+  if (!team_.target().has(Feature::Ptx)) return;
+  // ptxas moves a load down past any barrier, so the first exchange is made to depend on them all.
+  awaited_ = rows_ >> 31;
+  for (const std::string_view name : names)
+    for (const auto* held : {&held_, &held_edges_})
+      if (const auto found = held->find(name); found != held->end())
+        for (const Value run : found->second.chunks())
+          awaited_ =
+              awaited_ & convert(bitcast(slice(run, 0), bits_type(run.type().element)), DType::I32);
+}
+
+Tile RowKernel::read(std::string_view name) { return map(read_raw(name), as_f32); }
 
 Tile RowKernel::look_up(std::string_view name, Value index, Value valid) const {
   if (spec_.down) fail("a kernel that looks rows up cannot have down=yes.");
@@ -172,60 +229,153 @@ void RowKernel::redirect(std::string_view name, Value index, Value valid) {
   operands_.find(name)->second = moved;
 }
 
-void RowKernel::write(std::string_view name, const Tile& piece) const {
-  const Operand& to = tensor(name);
-  const Tile runs = piece.rearranged(layout_, spec_.width);
-  for (int chunk = 0; chunk < spec_.config.chunks; ++chunk)
-    write_run(to, address(to, {}, chunk), to.valid ? to.valid & inside(chunk) : inside(chunk),
-              runs.chunks()[chunk]);
-}
-
 Tile RowKernel::columns() const {
   std::vector<Value> all;
   for (int slot = 0; slot < layout_.slot_count(); ++slot)
-    all.push_back(column_ + place(layout_.slots(), slot)[1]);
+    all.push_back(at_edges_ ? column_of(slot) : column_ + place(layout_.slots(), slot)[1]);
   return {layout_, std::move(all)};
 }
 
 void RowKernel::sweep(const std::function<void()>& body, const Carried& carried) {
-  if (!spec_.config.loop) return body();
-  Builder& b = builder();
-  const Value own = column_;
-  b.loop(b.integer(0), length_, b.integer(spec_.piece_columns()), carried, [&](Value first) {
-    column_ = own + first;
+  if (ended_) return;
+  if (spec_.config.loop) {
+    Builder& b = builder();
+    const Value own = column_;
+    const int step = spec_.piece_columns();
+    // After a pass, the end of a row is what the cache is most likely to hold.
+    const Value last = passes_ > 0 && carried.empty() ? (length_ - 1) / step * step : Value();
+    b.loop(b.integer(0), length_, b.integer(step), carried, [&](Value first) {
+      first_ = last ? last - first : first;
+      column_ = own + first_;
+      body();
+      if (loops_ == 0) keep_piece();
+    });
+    first_ = {};
+    ++loops_;
+    column_ = own;
+    held_.clear();
+  } else if (spec_.config.parts > 1 && passes_ > 0 && carried.empty()) {
+    in_parts(body);
+  } else {
     body();
-  });
-  column_ = own;
-  held_.clear();
+  }
+  on_edges(body);
 }
 
-// Of this thread's elements alone.
-std::vector<Tile> RowKernel::reduce_own(Value identity, const Combine& combine,
-                                        const std::vector<Piece>& pieces) {
-  std::vector<Tile> partials(pieces.size(), each_row(identity));
+// What a part loads, such as a norm's weights, then takes registers only while that part lasts.
+void RowKernel::in_parts(const std::function<void()>& body) {
+  const RowSpec whole = spec_;
+  const auto held = held_;
+  const Value own = column_;
+  const int each = ceil_div(whole.config.chunks, whole.config.parts);
+  for (int first = 0; first < whole.config.chunks; first += each) {
+    spec_.config.chunks = std::min(each, whole.config.chunks - first);
+    spec_.filled = std::max(whole.filled - first, 0);
+    layout_ = layout_of(spec_);
+    column_ = own + first * (whole.piece_columns() / whole.config.chunks);
+    held_.clear();
+    for (const auto& [name, tile] : held) {
+      const auto start = tile.chunks().begin() + first;
+      held_.emplace(name, Tile(layout_, {start, start + spec_.config.chunks}));
+    }
+    body();
+  }
+  spec_ = whole;
+  layout_ = layout_of(spec_);
+  column_ = own;
+  held_ = held;
+}
+
+Tile RowKernel::reduce_piece(Value identity, const Combine& combine, const Tile& piece) const {
+  const Tile runs = piece.rearranged(layout_, spec_.width);
+  std::vector<Value> parts;
+  for (int chunk = 0; chunk < spec_.config.chunks; ++chunk) {
+    Value part = runs.chunks()[chunk];
+    if (!spec_.down) {
+      const Tile run(Layout(layout_.threads(), {{spec_.width, 1, 1}}), {part});
+      part = reduce_slots(run, 1, combine).slots(0, 1);
+    }
+    const Value within = within_row(chunk);
+    parts.push_back(within ? select(within, part, splat(identity, part.type().count)) : part);
+  }
+  if (spec_.down) return reduce_slots({layout_, std::move(parts)}, 1, combine);
+  const Layout by_chunk(layout_.collapsed(1).threads(), {{spec_.config.chunks, 1, 1}});
+  return reduce_slots({by_chunk, std::move(parts)}, 1, combine);
+}
+
+Tile RowKernel::piece_length() const {
+  Builder& b = builder();
+  return reduce_piece(b.real(0), std::plus(), Tile::filled(layout_, b.real(1), spec_.width));
+}
+
+// Past a few waves, it is quicker for each lane to take one wave's part than for each to take all.
+Tile RowKernel::combine_threads(const Tile& parts, const Combine& combine) const {
+  const int lanes = team_.target().wave_size;
+  const int waves = spec_.config.lanes / lanes;
+  if (spec_.down || waves < 16) return reduce_threads(team_, parts, layout_, 1, combine);
+  const Digit rows = {spec_.config.rows, 0, 1};
+  const auto along = [&](const Layout& source, const Tile& values) {
+    return reduce_threads(team_, {source.collapsed(1), values.chunks()}, source, 1, combine);
+  };
+  const Tile by_wave = along({{{lanes, 1, 1}, {waves * rows.size, 0, 1}}, {}}, parts);
+  const Layout apart({{lanes, 0, 0}, {waves, 1, 1}, rows}, {});
+  const Layout by_lane({{waves, 1, 1}, {lanes, 0, 0}, rows}, {});
+  return {parts.layout(),
+          along(by_lane, relayout(team_, {apart, by_wave.chunks()}, by_lane)).chunks()};
+}
+
+RowKernel::Summary RowKernel::summarize(
+    const std::vector<Value>& start, const std::function<void(Summary&)>& add,
+    const std::function<Summary(const Summary&, Value)>& merge) {
+  Summary own;
+  for (const Value each : start) own.push_back(each_row(each));
+  if (ended_) return own;
+  const int first_field = passes_++ * kSummaryFields;
+  const auto column = [&](size_t field, Value span) {
+    return spans_ * (first_field + static_cast<int>(field)) + span;
+  };
+  if (passes_ < spec_.stage) {
+    const Value exists = lane_ < spans_;
+    for (size_t i = 0; i < own.size(); ++i)
+      own[i] = map(own[i], read_column(tensor("partials"), column(i, lane_), live_ & exists),
+                   [&](Value none, Value read) { return select(exists, read, none); });
+    return merge(own, convert(columns_, DType::F32));
+  }
   Carried carried;
-  for (Tile& each : partials) carried = carried + each.carried();
-  sweep(
-      [&] {
-        for (size_t i = 0; i < pieces.size(); ++i) {
-          int chunk = 0;
-          const Tile masked = map(pieces[i]().rearranged(layout_, spec_.width), [&](Value run) {
-            return select(inside(chunk++), run, splat(identity, spec_.width));
-          });
-          const Tile own = reduce_slots(masked, 1, combine);
-          partials[i] = spec_.config.loop ? map(partials[i], own, combine) : own;
-        }
-      },
-      carried);
-  return partials;
+  for (Tile& each : own) carried = carried + each.carried();
+  sweep([&] { add(own); }, carried);
+  if (const Value zero = std::exchange(awaited_, {}))
+    own[0] = map(own[0], [&](Value x) { return bitcast(bitcast(x, DType::I32) | zero, x.type()); });
+  own = merge(own, convert(length_, DType::F32));
+  ended_ = spec_.stage > 0;
+  for (size_t i = 0; ended_ && i < own.size(); ++i)
+    write_column(tensor("partials"), column(i, span_), live_, own[i]);
+  return own;
 }
 
 Tile RowKernel::reduce(Value identity, const Combine& combine, const Piece& piece) {
-  return combine_threads(reduce_own(identity, combine, {piece})[0], combine);
+  return summarize(
+      {identity}, [&](Summary& own) { take_in(own[0], identity, combine, piece()); },
+      [&](const Summary& own, Value) { return Summary{combine_threads(own[0], combine)}; })[0];
+}
+
+void RowKernel::take_in(Tile& total, Value identity, const Combine& combine,
+                        const Tile& piece) const {
+  const Tile part = reduce_piece(identity, combine, piece);
+  total = spec_.config.loop || at_edges_ ? map(total, part, combine) : part;
 }
 
 std::vector<Tile> RowKernel::sums(const std::vector<Piece>& pieces, bool repeated) {
-  std::vector<Tile> results = reduce_own(builder().real(0), std::plus(), pieces);
+  const Value zero = builder().real(0);
+  return summarize(
+      std::vector(pieces.size(), zero),
+      [&](Summary& own) {
+        for (size_t i = 0; i < own.size(); ++i) take_in(own[i], zero, std::plus(), pieces[i]());
+      },
+      [&](const Summary& own, Value) { return add_threads(own, repeated); });
+}
+
+RowKernel::Summary RowKernel::add_threads(Summary results, bool repeated) const {
   const int rows = repeated ? 1 : results[0].layout().slot_count();
   std::vector<Value> all;
   for (const Tile& each : results)
@@ -252,13 +402,31 @@ Tile RowKernel::largest(const Piece& piece) {
 void RowKernel::finish_either(const Tile& values, const std::function<Value(Value)>& test,
                               const std::function<void()>& rare,
                               const std::function<void()>& usual) {
-  const Value left = live_ & any_slot(values, test);
+  Value left = live_ & any_slot(values, test);
   written_ = left ^ 1;
+  // Another workgroup may be overwriting a rare row, so that is not even read.
+  if (resumes()) live_ = live_ & written_;
   usual();
   written_ = {};
+  if (ended_) return;
   live_ = left;
   held_.clear();
   RowConfig& config = spec_.config;
+  // A block is written whole, so its rare rows are written again, and that must come second.
+  if (config.access == RowAccess::Staged) builder().op(Opcode::Sync);
+  if (spec_.peeled()) {
+    spec_.width = 1;
+    column_ = lane_;
+  }
+  // The first workgroup of a split row takes all of it.
+  if (spec_.stage > 0) {
+    live_ = left = left & equal(span_, 0);
+    length_ = convert(columns_, DType::I32);
+  }
+  end_ = length_;
+  spec_.stage = spec_.filled = 0;
+  for (auto& [name, each] : operands_) each.kept = {};
+  config.access = RowAccess::Plain;
   config.chunks = 1;
   config.loop = true;
   layout_ = layout_of(spec_);
@@ -272,19 +440,6 @@ void RowKernel::finish_either(const Tile& values, const std::function<Value(Valu
   });
 }
 
-Tile RowKernel::read_one(std::string_view name, Value column) const {
-  const Operand& from = tensor(name);
-  const Value at = from.row.at(0, column ? column : span_).base;
-  return {layout_.collapsed(1), {read_run(from, at, live_, spec_.down ? spec_.width : 1)}};
-}
-
-void RowKernel::write_one(std::string_view name, const Tile& values, Value column) const {
-  const Operand& to = tensor(name);
-  const Value at = to.row.at(0, column ? column : span_).base;
-  write_run(to, at, live_ & equal(team_.origin(layout_)[1], 0),
-            values.slots(0, values.layout().slot_count()));
-}
-
 Family row_family(const std::string& name, void (*program)(RowKernel&)) {
   return {name, [name, program](const Settings& settings, const Target& target) {
             const auto spec = settings.as<RowSpec>();
@@ -295,6 +450,9 @@ Family row_family(const std::string& name, void (*program)(RowKernel&)) {
                              spec.width, config.loop ? "_loop" : ""),
                       &target);
             b.definition().block_size = config.lanes * config.rows;
+            // Past 128 registers, a unit would hold a single workgroup of 256 threads.
+            if (config.kept > 0 && spec.margin() == 0 && target.has(Feature::Ptx))
+              b.definition().min_waves = 4;
             RowKernel rows(b, spec);
             program(rows);
             return std::move(b).finish();
@@ -303,9 +461,34 @@ Family row_family(const std::string& name, void (*program)(RowKernel&)) {
 
 // A NaN need not win the maximum, since it reaches the sum.
 SoftmaxSums::SoftmaxSums(RowKernel& rows, const RowKernel::Piece& logits, Exponential exponential)
-    : exponential(exponential),
-      largest(rows.reduce(rows.builder().real(-HUGE_VAL), maximum, logits)),
-      sum(rows.sum([&] { return powers(logits()); })) {}
+    : exponential(exponential) {
+  using Summary = RowKernel::Summary;
+  Builder& b = rows.builder();
+  if (!rows.streams()) {
+    largest = rows.reduce(b.real(-HUGE_VAL), maximum, logits);
+    sum = rows.sum([&] { return powers(logits()); });
+    return;
+  }
+  // Each thread sums under its own largest so far. That is never -inf, which would give NaN.
+  const Value least = b.real(-FLT_MAX);
+  const auto rescaled = [&](const Summary& own) {
+    return own[1] * map(own[0] - largest, ir::exp_ftz);
+  };
+  const Summary all = rows.summarize(
+      {least, b.real(0)},
+      [&](Summary& own) {
+        const Tile x = logits();
+        largest = map(own[0], rows.reduce_piece(least, maximum, x), maximum);
+        own[1] = rescaled(own) + rows.reduce_piece(b.real(0), std::plus(), powers(x));
+        own[0] = largest;
+      },
+      [&](const Summary& own, Value) {
+        largest = rows.combine_threads(own[0], maximum);
+        return Summary{largest, rows.combine_threads(rescaled(own), std::plus())};
+      });
+  largest = all[0];
+  sum = all[1];
+}
 
 Tile SoftmaxSums::powers(const Tile& logits) const {
   return map(logits, largest, [&](Value x, Value top) { return exponential(x - top); });

@@ -1,5 +1,5 @@
-// Softmax and its logarithm, along any axis: out = exp(x - largest) / sum. Three passes find the
-// row's largest, the sum of the exponentials, and the result.
+// Softmax and its logarithm, along any axis: out = exp(x - largest) / sum. Passes find the row's
+// largest, the sum of the exponentials, and the result. Where rows stream, the first two are one.
 #include <numbers>
 
 #include "kernels/common/checks.h"
@@ -18,6 +18,8 @@ Value lifted_exp(Value x) { return ir::each(Opcode::Exp2, fma(x, std::numbers::l
 
 void softmax(RowKernel& rows) {
   const bool log = rows.function_among({"softmax", "log_softmax"}) == 1;
+  rows.fetch({"x"});
+  if (rows.streams()) rows.fit_waves(8);
   const SoftmaxSums sums(
       rows, [&] { return rows.read("x"); },
       log                             ? ir::exp_ftz
@@ -57,6 +59,7 @@ Operation softmax_operation() {
                          const TensorArg x = with_axis_last(call["x"], axis_of(call));
                          RowJob job{&family, RowJob::Kind::Whole, x.shape,
                                     call.get<bool>("log") ? "log_softmax" : "softmax", 3};
+                         job.summaries = 1;
                          job.add("x", x);
                          job.add("out", with_axis_last(call["out"], axis_of(call)));
                          return job;

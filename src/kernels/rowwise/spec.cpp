@@ -11,7 +11,7 @@ namespace rocke {
 namespace {
 
 Setting reach_setting(Reach& reach) {
-  return {"an operand's reach", reach, {"run", "same", "apart", "number"}};
+  return {"an operand's reach", reach, {"run", "same", "apart", "number", "shifted", "block"}};
 }
 
 std::string show_operands(const std::vector<RowOperand>& operands) {
@@ -38,12 +38,26 @@ void check_power(std::string_view what, int value, int most) {
 
 }  // namespace
 
+const RowOperand& RowSpec::anchor() const {
+  const auto found = std::ranges::find(operands, Reach::Run, &RowOperand::reach);
+  if (found == operands.end()) fail("access=peeled needs a tensor whose rows are contiguous.");
+  return *std::ranges::min_element(found, operands.end(), {}, [](const RowOperand& each) {
+    return each.reach == Reach::Run ? bytes(each.dtype) : 16;
+  });
+}
+
+int RowSpec::margin() const {
+  return std::ranges::count(operands, Reach::Shifted, &RowOperand::reach) > 0 ? width : 0;
+}
+
+int RowSpec::edge_chunks() const { return ceil_div(2 * (width + margin()), config.lanes); }
+
 std::vector<Setting> settings_of(RowConfig& config) {
-  return {{"lanes", config.lanes},
-          {"rows", config.rows},
-          {"chunks", config.chunks},
-          {"loop", config.loop},
-          {"split", config.split}};
+  return {{"lanes", config.lanes},   {"rows", config.rows},
+          {"chunks", config.chunks}, {"loop", config.loop},
+          {"split", config.split},   {"access", config.access, {"plain", "peeled", "staged"}},
+          {"early", config.early},   {"parts", config.parts},
+          {"kept", config.kept}};
 }
 
 std::vector<Setting> settings_of(RowSpec& spec) {
@@ -55,7 +69,9 @@ std::vector<Setting> settings_of(RowSpec& spec) {
       {"width", spec.width},
       {"down", spec.down},
       {"axes", spec.axes},
-      {"spans", spec.spans}};
+      {"spans", spec.spans},
+      {"filled", spec.filled},
+      {"stage", spec.stage}};
   for (Setting& each : settings_of(spec.config))
     if (each.key != "split") all.push_back(std::move(each));
   return all;
@@ -70,8 +86,24 @@ void check_row_spec(const RowSpec& spec, const Target& target) {
   check_power("rows", config.rows, kMaxBlockSize);
   check_range("lanes times rows", int64_t{config.lanes} * config.rows, target.wave_size,
               kMaxBlockSize);
-  check_range("chunks", config.chunks, 1, std::min(16, 64 / spec.width));
+  check_range("chunks", config.chunks, 1, std::min(32, 64 / spec.width));
   check_range("split", config.split, 1, kMostSpans);
+  check_range("parts", config.parts, 1, config.loop ? 1 : config.chunks);
+  check_range("kept", config.kept, 0, config.loop && config.split == 1 ? 64 : 0);
+  check_range("filled", spec.filled, 0, config.loop ? 0 : config.chunks);
+  check_range("stage", spec.stage, 0, spec.spans ? 3 : 0);
+  if (config.access != RowAccess::Plain && spec.down)
+    fail("rows that lie across the lines of memory take only access=plain.");
+  const bool staged = config.access == RowAccess::Staged;
+  if (staged && (config.loop || config.split > 1 || spec.spans || config.parts > 1))
+    fail("access=staged holds whole rows, so it takes no loop, split or parts.");
+  for (const RowOperand& each : spec.operands) {
+    if ((each.reach == Reach::Shifted && !spec.peeled()) || (each.reach == Reach::Block && !staged))
+      fail("the reach of {} does not go with this access.", each.name);
+    if (each.reach == Reach::Block && config.rows * bytes(each.dtype) < 16)
+      fail("access=staged needs rows={} or more, so that each block is aligned.",
+           16 / bytes(each.dtype));
+  }
 }
 
 Signature signature_of(const RowSpec& spec) {

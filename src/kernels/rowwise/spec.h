@@ -12,21 +12,36 @@ namespace rocke {
 inline constexpr int kMostRowAxes = 8;
 inline constexpr int kMostSpans = 65536;  // of a reduction
 
+inline constexpr int kSummaryFields = 4;  // the most that a span hands to the next launch
+
+// How rows are moved. rows.h draws the last two, which suit rows that are not aligned.
+enum class RowAccess : uint8_t {
+  Plain,   // in the widest runs that every row allows
+  Peeled,  // in runs of 16 bytes, but for a few elements at each end of a row
+  Staged,  // a workgroup's rows as one block, through LDS
+};
+
 // The part that is a matter of speed alone.
 struct RowConfig {
   int lanes = 64;     // threads that share a row
   int rows = 4;       // such groups in a workgroup
   int chunks = 1;     // runs that a thread holds at once
   bool loop = false;  // a row is read again for each pass, a piece at a time
-  int split = 1;      // workgroups that share a row of a reduction
+  int split = 1;      // workgroups that share a row
+  RowAccess access = RowAccess::Plain;
+  bool early = false;  // what only the last pass needs is loaded before the first
+  int parts = 1;       // the last pass goes through a thread's chunks in so many parts
+  int kept = 0;        // in a loop, the first pieces of a row wait in LDS for the later passes
 };
 
 // How the elements of one thread's run lie in memory.
 enum class Reach : uint8_t {
-  Run,     // side by side, and aligned
-  Same,    // all are one element
-  Apart,   // at any stride
-  Number,  // no tensor, but a parameter
+  Run,      // side by side, and aligned
+  Same,     // all are one element
+  Apart,    // at any stride
+  Number,   // no tensor, but a parameter
+  Shifted,  // side by side but not aligned, in a tensor that is only read
+  Block,    // as Run, in dense rows that are staged
 };
 
 struct RowOperand {
@@ -43,6 +58,16 @@ struct RowSpec {
   int axes = 1;        // that number the rows
   bool spans = false;  // a row is cut into spans, each with a workgroup of its own
   RowConfig config;
+  int filled = 0;  // the first chunks, which lie wholly inside every row
+  int stage = 0;   // of a split op with passes, which launch this is, from 1
+
+  bool peeled() const { return config.access == RowAccess::Peeled; }
+  // The operand whose runs decide where a peeled row's body starts.
+  const RowOperand& anchor() const;
+  // Elements that are peeled at each end beyond need, so that a shifted read stays in its row.
+  int margin() const;
+  // The most elements that are peeled from a row, over the lanes that share them.
+  int edge_chunks() const;
 
   // The columns and rows that a workgroup holds at once.
   int piece_columns() const { return config.lanes * config.chunks * (down ? 1 : width); }
