@@ -5,6 +5,7 @@ import pytest
 
 import rocke
 from helpers.arrays import BF16, F16, nans, normal, only_wrote_inside, scattered, sparse, strided
+from helpers.extremes import each_candidate
 from helpers.products import one_in_turn, seeded
 from rocke import ops, reference
 
@@ -98,6 +99,27 @@ def test_sums_are_split_in_all_three_passes(device, turn):
     one_in_turn(device, turn)
     x_shape, w_shape, window = PHASED[turn]
     check(device, SPLIT, *tensors(x_shape, w_shape, BF16, window), **window)
+
+
+# Large enough for TMA to gather from, at ten times the batch.
+WIDENED = [
+    ((2, 24, 20, 72), (40, 3, 2, 72), {"stride": 2, "padding": (1, 0, 2, 1)}),
+    ((2, 12, 13, 160), (96, 3, 3, 160), {"padding": 1}),
+    ((2, 9, 10, 24), (72, 1, 1, 24), {}),
+    ((2, 24, 28, 3), (96, 4, 4, 3), {"stride": 4}),
+    ((2, 23, 29, 40), (3, 3, 2, 40), {"padding": (1, 1, 0, 3)}),
+]
+
+
+@pytest.mark.parametrize("turn", range(len(WIDENED)))
+def test_the_implicit_kernels_tiles_in_all_three_passes(device, turn):
+    one_in_turn(device, turn)
+    (batch, *rest), w_shape, window = WIDENED[turn]
+    emulated = device.startswith("emu")
+    made = tensors((batch if emulated else 10 * batch, *rest), w_shape, F16, window)
+    for op, exact, a, b, more in passes(*made):
+        for config, out in each_candidate(op, a, b, count=2, device=device, **window, **more):
+            assert reference.conv_error(out, exact, a, b, **window, **more) <= 1, config
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])

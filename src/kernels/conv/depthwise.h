@@ -24,8 +24,8 @@ struct DepthwiseSpec {
   ConvPass pass = ConvPass::Forward;
   DType dtype = DType::F16;
   std::array<int, 2> taps{3, 3}, stride{1, 1};
-  int phase = 0;        // of the data gradient: the columns' padding, modulo their stride
-  bool ragged = false;  // of the weight gradient: some threads have columns past the end
+  int phase = 0;     // of the data gradient: the columns' padding, modulo their stride
+  int overhang = 0;  // of the weight gradient: the last threads' columns that are past the end
   int width = 2, columns = 1;
   int ahead = 1;  // steps whose loads are in flight
   ConvEpilogue epilogue;

@@ -31,12 +31,13 @@ class DepthwiseKernel {
     const int reach = spec.of_data() ? spec.warm_up() : spec.taps[0] - spec.stride[0];
     top_ = max(loaded_row(first_) - reach, 0);
     bottom_ = min(loaded_row(end_), input_.extents[1]);
+    begin_ = min(step_of(top_), first_);
+    stop_ = min(step_of(bottom_ + (spec.rows_loaded() - 1)), end_);
   }
 
-  // Steps whose rows are all padding are left out at the top, and at the bottom only store.
   void convolve() {
-    Value next = min(step_of(top_), first_);
-    std::vector<Value> loads = first_loads(next);
+    Value next = begin_;
+    std::vector<Value> loads = first_loads();
     const Value start =
         p_["bias"]
             ? convert(read_if(active_, offset_by(p_["bias"], channel_), spec_.width), DType::F32)
@@ -52,8 +53,8 @@ class DepthwiseKernel {
       });
       sums.erase(sums.begin(), sums.begin() + leaving);
     };
-    const Value stop = min(step_of(bottom_ + (spec_.rows_loaded() - 1)), end_);
-    slide(next, stop, loads, {&sums, &next}, [&](Value step, const std::vector<Value>& loaded) {
+
+    slide(loads, {&sums, &next}, [&](Value step, const std::vector<Value>& loaded) {
       sums.resize(sums.size() + leaving, start);
       for (int row = 0; row < spec_.rows_held(); ++row)
         for (int column = 0; column < spec_.columns; ++column)
@@ -72,27 +73,27 @@ class DepthwiseKernel {
 
   // Only pixels of dy that exist are multiplied, lest their zeros meet an infinity in x.
   void weight_gradient() {
-    const Value begin = first_ - spec_.warm_up();
-    std::vector<Value> loads = first_loads(begin);
+    std::vector<Value> loads = first_loads();
     std::vector<Value> sums(spec_.window(), zeros());
-    std::vector<Value> dy(static_cast<size_t>(spec_.warm_up()) * spec_.columns, zeros());
-    slide(begin, end_, loads, {&sums, &dy}, [&](Value step, const std::vector<Value>& loaded) {
+    std::vector<Value> dy;
+    for (int row = 0; row < spec_.warm_up(); ++row) fetch_dy(dy, begin_ + row);
+    for (Value& each : dy) each = floats_in(each, spec_.dtype);
+    slide(loads, {&sums, &dy}, [&](Value step, const std::vector<Value>& loaded) {
       dy.insert(dy.end(), loaded.end() - spec_.columns, loaded.end());
-      for (int row = 0; row < spec_.rows_held(); ++row) {
-        const auto add = [&](int column) {
-          each_tap(row, column, [&](int at, int tap) {
-            sums[tap] = fma(loaded[at], dy[row * spec_.columns + column], sums[tap]);
+      const auto add = [&](int first, int end) {
+        for (int row = 0; row < spec_.rows_held(); ++row)
+          b_.branch(in_strip(step + row), {&sums}, [&] {
+            for (int column = first; column < end; ++column)
+              each_tap(row, column, [&](int at, int tap) {
+                sums[tap] = fma(loaded[at], dy[row * spec_.columns + column], sums[tap]);
+              });
           });
-        };
-        Value due = in_strip(step + row);
-        if (spec_.rows_loaded() == 1) due = due & is_loaded(loaded_row(step));
-        b_.branch(due, {&sums}, [&] {
-          for (int column = 0; column < spec_.columns; ++column)
-            spec_.ragged&& column > 0
-                ? b_.branch(held_.has(2, held_column_ + column), {&sums}, [&] { add(column); })
-                : add(column);
-        });
-      }
+      };
+      const int always = spec_.columns - spec_.overhang;
+      add(0, always);
+      if (spec_.overhang > 0)
+        b_.branch(held_.has(2, held_column_ + always), {&sums},
+                  [&] { add(always, spec_.columns); });
       dy.erase(dy.begin(), dy.begin() + spec_.columns);
     });
     write_part(sums);
@@ -106,7 +107,6 @@ class DepthwiseKernel {
     return max(row - loaded_row(first_ - spec_.warm_up()), 0) / spec_.rows_loaded() +
            (first_ - spec_.warm_up());
   }
-  Value is_loaded(Value row) const { return (row >= top_) & (row < bottom_); }
   Value in_strip(Value step) const { return (step >= first_) & (step < end_); }
 
   // The products of one held element: which loaded element, and which tap.
@@ -118,40 +118,46 @@ class DepthwiseKernel {
           take(i * spec_.columns_loaded() + j, down * spec_.taps[1] + along);
   }
 
+  void fetch_row(std::vector<Value>& all, const Images& from, Value row, Value wanted, Value column,
+                 int count) const {
+    const Value start = from.offset(image_, row, column) + channel_;
+    for (int j = 0; j < count; ++j)
+      all.push_back(from.words({start, from.strides[2] * j},
+                               wanted & (active_ & from.has(2, column + j)), spec_.width));
+  }
+  void fetch_dy(std::vector<Value>& all, Value row) const {
+    fetch_row(all, held_, row, in_strip(row), held_column_, spec_.columns);
+  }
   // A step's rows as they are in memory. In the weight gradient a row of dy follows.
-  std::vector<Value> fetch(Value step) const {
-    std::vector<Value> all;
-    const auto add_row = [&](const Images& from, Value row, Value wanted, Value column, int count) {
-      const Value start = from.offset(image_, row, column) + channel_;
-      for (int j = 0; j < count; ++j)
-        all.push_back(from.words(start + from.strides[2] * j,
-                                 wanted & (active_ & from.has(2, column + j)), spec_.width));
-    };
+  void fetch(std::vector<Value>& all, Value step) const {
     for (int i = 0; i < spec_.rows_loaded(); ++i) {
       const Value row = loaded_row(step) + i;
-      add_row(input_, row, is_loaded(row), loaded_column_, spec_.columns_loaded());
+      fetch_row(all, input_, row, (row >= top_) & (row < bottom_), loaded_column_,
+                spec_.columns_loaded());
     }
-    if (const Value row = step + spec_.warm_up(); spec_.pass == ConvPass::Weights)
-      add_row(held_, row, in_strip(row), held_column_, spec_.columns);
-    return all;
+    if (spec_.pass == ConvPass::Weights) fetch_dy(all, step + spec_.warm_up());
   }
 
-  std::vector<Value> first_loads(Value begin) const {
+  std::vector<Value> first_loads() const {
     std::vector<Value> all;
-    for (int i = 0; i < spec_.ahead; ++i)
-      for (const Value words : fetch(begin + i)) all.push_back(words);
+    for (int i = 0; i < spec_.ahead; ++i) fetch(all, begin_ + i);
     return all;
   }
 
-  // A round of `ahead` steps leaves each load in the registers that it was started in.
-  void slide(Value begin, Value end, std::vector<Value>& loads, const Carried& carried,
+  // A round of `ahead` steps leaves each load in the registers that it was started in. ptxas waits
+  // for all of a loop's loads at once, so there they all start together.
+  void slide(std::vector<Value>& loads, const Carried& carried,
              const std::function<void(Value step, const std::vector<Value>& loaded)>& body) const {
-    b_.loop(begin, end, b_.integer(spec_.ahead), carried + Carried{&loads}, [&](Value start) {
-      auto own = loads.begin();
+    const int together = b_.target()->has(Feature::Ptx) ? spec_.ahead : 1;
+    b_.loop(begin_, stop_, b_.integer(spec_.ahead), carried + Carried{&loads}, [&](Value start) {
+      const std::vector<Value> arrived = std::exchange(loads, {});
+      const size_t each = arrived.size() / spec_.ahead;
       for (int i = 0; i < spec_.ahead; ++i) {
         std::vector<Value> loaded;
-        for (const Value next : fetch(start + (i + spec_.ahead)))
-          loaded.push_back(floats_in(std::exchange(*own++, next), spec_.dtype));
+        for (size_t j = 0; j < each; ++j)
+          loaded.push_back(floats_in(arrived[i * each + j], spec_.dtype));
+        for (int j = i; i % together == 0 && j < i + together; ++j)
+          fetch(loads, start + (j + spec_.ahead));
         body(start + i, loaded);
       }
     });
@@ -190,8 +196,8 @@ class DepthwiseKernel {
   }
 
   void finish(Value row, int column, Value sum) const {
-    const Value offset =
-        held_.offset(image_, row, held_column_) + channel_ + held_.strides[2] * column;
+    const Images::Offset offset = {held_.offset(image_, row, held_column_) + channel_,
+                                   held_.strides[2] * column};
     Value inside = active_ & held_.has(2, held_column_ + column);
     if (spec_.rows_finished() > 1) inside = inside & held_.has(1, row);
     if (residual_) sum = sum + residual_->read(offset, inside, spec_.width);
@@ -213,15 +219,18 @@ class DepthwiseKernel {
         b_.op(Opcode::Store, {advance(lds, thread_ * (window * 4)), slice(sums[tap], channel)},
               {int64_t{tap} * 4, 4});
       b_.op(Opcode::SyncLds);
-      b_.loop(thread_, count * window, b_.integer(kDepthwiseThreads), {}, [&](Value index) {
-        Value total = b_.real(0);
-        b_.loop(b_.integer(0), p_["slots"], b_.integer(1), {&total}, [&](Value slot) {
-          total = total + b_.op(Opcode::Load, {advance(lds, slot * slot_size + index * 4)}, {0, 4},
-                                DType::F32);
-        });
-        const Value at = index + (index / window * (spec_.width - 1) + channel) * window;
-        b_.op(Opcode::Store, {offset_by(start, at), total}, {0, 4});
+      std::vector<Value> totals(ceil_div(kMostLanes * window, kDepthwiseThreads), b_.real(0));
+      const auto index = [&](int i) { return thread_ + i * kDepthwiseThreads; };
+      b_.loop(b_.integer(0), p_["slots"], b_.integer(1), {&totals}, [&](Value slot) {
+        for (int i = 0; i < std::ssize(totals); ++i) {
+          const Value at = slot * slot_size + min(index(i) * 4, slot_size - 4);
+          totals[i] = totals[i] + b_.op(Opcode::Load, {advance(lds, at)}, {0, 4}, DType::F32);
+        }
       });
+      for (int i = 0; i < std::ssize(totals); ++i) {
+        const Value at = index(i) + (index(i) / window * (spec_.width - 1) + channel) * window;
+        write_if(index(i) < count * window, offset_by(start, at), totals[i]);
+      }
     }
   }
 
@@ -237,7 +246,9 @@ class DepthwiseKernel {
   Value part_, lane_, first_run_, image_, channel_, active_;
   Value loaded_column_, held_column_;  // the first of each
   Value first_, end_;                  // the steps that finish the strip's rows
-  Value top_, bottom_;                 // the rows of the input that they need
+
+  Value top_, bottom_;  // the rows of the input that they need
+  Value begin_, stop_;  // the steps, with their warm-up, that load more than padding
 };
 
 ir::KernelDef build_depthwise(const Settings& settings, const Target& target) {
@@ -275,7 +286,7 @@ int DepthwiseSpec::registers() const {
   const int loaded = rows_loaded() * columns_loaded();
   const int fetched = loaded + (pass == ConvPass::Weights ? columns : 0);
   return width * (window() + rows_held() * columns + loaded) +
-         ahead * fetched * width * bytes(dtype) / 4 + 2 * (loaded + columns) + 20;
+         (2 * ahead - 1) * fetched * width * bytes(dtype) / 4 + 2 * (loaded + columns) + 20;
 }
 
 int DepthwiseSpec::waves(const Target& target) const {
@@ -288,7 +299,7 @@ std::vector<Setting> settings_of(DepthwiseSpec& spec) {
                               {"taps", spec.taps},
                               {"stride", spec.stride},
                               {"phase", spec.phase},
-                              {"ragged", spec.ragged},
+                              {"overhang", spec.overhang},
                               {"width", spec.width},
                               {"columns", spec.columns},
                               {"ahead", spec.ahead}});
@@ -302,6 +313,7 @@ void check_depthwise(const DepthwiseSpec& spec) {
   check_range("width", spec.width, 2, 8);
   check_form("a run of channels", {1, spec.width}, spec.dtype);
   check_range("columns", spec.columns, 1, 16);
+  check_range("overhang", spec.overhang, 0, spec.columns - 1);
   check_range("ahead", spec.ahead, 1, 8);
   if (spec.of_data() && spec.columns % spec.stride[1] != 0)
     fail("columns is {}, but in the data gradient must be a multiple of the stride, {}.",

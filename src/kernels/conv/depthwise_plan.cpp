@@ -27,7 +27,9 @@ DepthwiseSpec depthwise_spec(const ConvProblem& problem, int width, int columns,
           {static_cast<int>(down.taps), static_cast<int>(along.taps)},
           {static_cast<int>(down.stride), static_cast<int>(along.stride)},
           of_data ? static_cast<int>(along.pad % along.stride) : 0,
-          problem.of_weights() && held.size(2) % columns != 0,
+          problem.of_weights() && columns > 0
+              ? static_cast<int>(round_up<int64_t>(held.size(2), columns) - held.size(2))
+              : 0,
           width,
           columns,
           ahead,

@@ -210,6 +210,8 @@ std::vector<Candidate> direct_candidates(const ConvProblem& problem, const Machi
                      .step = {.operations = products * instructions * 1.5},
                      .stages = 4},
                     streaming(problem.of_weights() ? threads * spec.width * 8 : 0)}});
+    if (!problem.of_weights() && !is_dense(problem.y))
+      all.back().work.push_back(streaming(6 * problem.y.size_in_bytes()));
   }
   return all;
 }

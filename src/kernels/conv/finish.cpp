@@ -90,9 +90,8 @@ const Family& conv_finish_family() {
   return family;
 }
 
-// The parts were just written, so most of them come from L2.
 Work finish_work(double parts, const TensorArg& result) {
-  return streaming(parts * static_cast<double>(result.elements()) * 2);
+  return streaming(parts * static_cast<double>(result.elements()) * 4);
 }
 
 void add_finish(Planner& planner, const ConvProblem& problem, const TensorArg& parts,

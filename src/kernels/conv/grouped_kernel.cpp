@@ -13,6 +13,7 @@ namespace {
 using namespace tile;
 
 constexpr int kSide = 16;  // of the block that a wave multiplies at once
+constexpr int kBankBytes = 128;
 constexpr int kWidestPitch = kGroupedChannels * 2 + kChunkBytes;
 // LDS starts with one pixel of zeros. An address with this added is cut to zero, and reads those.
 constexpr int kAbsent = -(1 << 24);
@@ -26,17 +27,32 @@ int filter_pitch(const GroupedSpec& spec) {
 // A tile's first image, row and column.
 using Corner = std::array<Value, 3>;
 
+// Where a box of pixels is in LDS, in bytes.
+struct BoxLayout {
+  int start, pitch;
+  Value row_pitch = {}, image_pitch = {};  // none if the pixels just follow each other
+  int last = 0;                            // the place for pixels past the box
+
+  Value at(const Corner& pixel) const {
+    return pixel[0] * image_pitch + pixel[1] * row_pitch + pixel[2] * pitch + start;
+  }
+};
+
 // Copies a box of pixels from a tensor to LDS through registers, with zeros outside the tensor.
 class BoxCopy {
  public:
   // The box has `images` x `rows` x `columns` pixels, and LDS has room for `most`.
   BoxCopy(const Images& from, Value images, const Divisor& rows, const Divisor& columns, int most,
-          Value first_channel, Value channels)
-      : b_(*images.builder), from_(from), images_(images) {
+          Value first_channel, Value channels, const BoxLayout& to)
+      : b_(*images.builder), from_(from), images_(images), to_(to) {
     const Value channel = first_channel + thread_ % 8 * 8;
     for (int first = 0; first < most; first += kPixelsAtOnce) {
       const auto [line, column] = columns.divide(thread_ / 8 + first);
       const auto [image, row] = rows.divide(line);
+      const Value place = to.row_pitch
+                              ? select(image < images, to.at({image, row, column}), to.last)
+                              : (thread_ / 8 + first) * to.pitch + to.start;
+      places_.push_back(place + thread_ % 8 * kChunkBytes);
       offsets_.push_back(from.offset(image, row, column) + channel);
       indices_.push_back(select(channel < channels, image, kLargest) << 2 * kBits | row << kBits |
                          column);
@@ -59,17 +75,16 @@ class BoxCopy {
     held.clear();
     for (size_t i = 0; i < offsets_.size(); ++i) {
       const Value inside = equal((indices_[i] + lower) & (upper - indices_[i]) & tops, tops);
-      held.push_back(from_.words(start + offsets_[i], inside, 8));
+      held.push_back(from_.words({start, offsets_[i]}, inside, 8));
     }
   }
 
-  void store(Value lds, int pitch) const {
-    const Value own = advance(lds, thread_ / 8 * pitch + thread_ % 8 * kChunkBytes);
-    const int each = pitch % kChunkBytes == 0 ? kChunkBytes : 8;
-    for (int i = 0; i < std::ssize(held); ++i)
+  void store(Value lds) const {
+    const int each = to_.pitch % kChunkBytes == 0 ? kChunkBytes : 8;
+    for (size_t i = 0; i < held.size(); ++i)
       for (int at = 0; at < kChunkBytes; at += each)
-        b_.op(Opcode::Store, {own, slice(held[i], at / 4, each / 4)},
-              {int64_t{i} * kPixelsAtOnce * pitch + at, each});
+        b_.op(Opcode::Store, {advance(lds, places_[i]), slice(held[i], at / 4, each / 4)},
+              {at, each});
   }
 
   std::vector<Value> held;
@@ -80,8 +95,9 @@ class BoxCopy {
   Builder& b_;
   const Images& from_;
   Value images_;
+  BoxLayout to_;
   Value thread_ = b_.op(Opcode::ThreadIdX);
-  std::vector<Value> offsets_, indices_;
+  std::vector<Value> offsets_, indices_, places_;
 };
 
 // `input` is x, or in the data gradient dy. `other` is w, or in the weight gradient dy.
@@ -109,7 +125,7 @@ class GroupedKernel {
     each_tile(
         {&copy.held},
         [&](Value next) {
-          copy.store(advance(lds_, tile_start_), pitch_);
+          copy.store(lds_);
           copy.fetch(loaded_corner(next));
         },
         [&] {
@@ -125,15 +141,16 @@ class GroupedKernel {
 
   // The waves that have the same filters share out the taps, and the channels of a wide group.
   void weight_gradient() {
+    const int dy_start = halo_.last + pitch_;
     BoxCopy x = copy_of_input();
     BoxCopy dy(held_, p_["tile_images"], p_.divisor("tile_rows"), p_.divisor("tile_columns"),
-               spec_.pixels, first_channel_, channels_);
+               spec_.pixels, first_channel_, channels_, {dy_start, pitch_});
     const auto fetch = [&](Value tile) {
       x.fetch(loaded_corner(tile));
       dy.fetch(corner_of(tile));
     };
     fetch(worker_);
-    const int dy_start = tile_start_ + spec_.halo * pitch_;
+
     const int blocks = std::max(spec_.group / kSide, 1), units = spec_.window() * blocks;
     std::vector<Tile> sums(ceil_div(units, turns_), block_.zeros());
     Carried carried;
@@ -145,8 +162,8 @@ class GroupedKernel {
     each_tile(
         carried + Carried{&x.held, &dy.held},
         [&](Value next) {
-          x.store(advance(lds_, tile_start_), pitch_);
-          dy.store(advance(lds_, dy_start), pitch_);
+          x.store(lds_);
+          dy.store(lds_);
           fetch(next);
         },
         [&] {
@@ -230,6 +247,17 @@ class GroupedKernel {
     return access.addresses.run_length(inner, 8) == 8 ? kWidestPitch : kWidestPitch - 8;
   }
 
+  // Rows and images are padded so that the tile's pixels go on through the banks where they wrap.
+  BoxLayout halo_layout() const {
+    const auto padded = [&](Value size, Value pixels) {
+      return spec_.lines == 0 ? size : size + ((pixels * pitch_ - size) & (kBankBytes - 1));
+    };
+    const Value row = padded(p_["halo_columns"] * pitch_, p_["tile_columns"]);
+    return {tile_start_, pitch_, row,
+            padded(p_["halo_rows"] * row, p_["tile_rows"] * p_["tile_columns"]),
+            tile_start_ + spec_.halo * pitch_ + spec_.lines * kBankBytes};
+  }
+
   Corner corner_of(Value tile) const {
     const auto [line, across] = p_.divisor("across").divide(tile);
     const auto [images, down] = p_.divisor("down").divide(line);
@@ -247,10 +275,11 @@ class GroupedKernel {
             p_.divisor("halo_columns"),
             spec_.halo,
             first_channel_,
-            channels_};
+            channels_,
+            halo_};
   }
   Value shift_of(ir::Term rows, ir::Term columns) const {
-    return (p_["halo_columns"] * rows + columns) * pitch_;
+    return halo_.row_pitch * rows + b_.integer(pitch_) * columns;
   }
 
   // A table in LDS has a column for each pixel of the tile. Row 0 says where its window starts in
@@ -269,11 +298,9 @@ class GroupedKernel {
                          (corner[2] + own[2]) * reach_[1].out_step() + along};
       const Value exists = (thread_ < tile_pixels_) & held_.has(0, at[0]) & held_.has(1, at[1]) &
                            held_.has(2, at[2]);
-      const Value value = of_window
-                              ? shift_of(own[0] * p_["halo_rows"] + own[1] * reach_[0].in_step,
-                                         own[2] * reach_[1].in_step) +
-                                    tile_start_
-                              : held_.offset(at[0], at[1], at[2]);
+      const Value value =
+          of_window ? halo_.at({own[0], own[1] * reach_[0].in_step, own[2] * reach_[1].in_step})
+                    : held_.offset(at[0], at[1], at[2]);
       b_.op(Opcode::Store, {advance(lds_, thread_ * 4), select(exists, value, kAbsent)},
             {table_row(index), 4});
     };
@@ -404,7 +431,7 @@ class GroupedKernel {
       return Window{images.dtype(), sums.shape(), form, [&](const Point& lane, Coord slot) {
                       const Value start = entry(1 + phase, first_pixel, lane[0] + slot[0]);
                       const Value filter = first_channel_ + first_filter_ + lane[1] + slot[1];
-                      return images.place(start + filter, (start >= 0) & (filter < channels_));
+                      return images.place({filter, start}, (start >= 0) & (filter < channels_));
                     }};
     };
     if (spec_.epilogue.residual) {
@@ -457,6 +484,7 @@ class GroupedKernel {
   int tile_start_ = table_row(1 + spec_.phases());
   int turns_ = kGroupedThreads / wave_.threads() / (kGroupedChannels / kSide);  // waves to a filter
 
+  BoxLayout halo_ = halo_layout();
   Value thread_ = wave_.thread();
   Value lds_ = with_zeros(b_.allocate_lds(spec_.lds_bytes()));
   Value channels_ = p_["channels"], tile_pixels_ = p_["tile_pixels"];
@@ -501,9 +529,10 @@ TileReach GroupedSpec::reach(int axis) const {
 }
 
 int GroupedSpec::lds_bytes() const {
+  const int loaded = (halo + 1) * kWidestPitch + lines * kBankBytes;
   const int tiles = pass == ConvPass::Weights
-                        ? (halo + pixels) * kWidestPitch
-                        : std::max(halo * kWidestPitch, kGroupedChannels * filter_pitch(*this));
+                        ? loaded + pixels * kWidestPitch
+                        : std::max(loaded, kGroupedChannels * filter_pitch(*this));
   return kWidestPitch + (1 + phases()) * pixels * 4 + tiles;
 }
 
@@ -513,7 +542,7 @@ int GroupedSpec::registers(const Target& target) const {
   const int held = of_weights
                        ? window() * std::max(group, kSide) * kGroupedChannels / kGroupedThreads
                        : round_up(window() * group, kSide) * kSide / 2 / target.wave_size * copies;
-  return held + 6 * (halo + (of_weights ? pixels : 0)) / kPixelsAtOnce + 48;
+  return held + (7 * halo + (of_weights ? 6 * pixels : 0)) / kPixelsAtOnce + 48;
 }
 
 std::vector<Setting> settings_of(GroupedSpec& spec) {
@@ -526,6 +555,7 @@ std::vector<Setting> settings_of(GroupedSpec& spec) {
                               {"phase", spec.phase},
                               {"halo", spec.halo},
                               {"pixels", spec.pixels},
+                              {"lines", spec.lines},
                               {"occupancy", spec.occupancy}});
 }
 
@@ -540,6 +570,7 @@ void check_grouped(const GroupedSpec& spec, const Target& target) {
     check_range("a phase", spec.phase[axis], 0, spec.stride[axis] - 1);
   }
   check_range("occupancy", spec.occupancy, 1, 4);
+  check_range("lines", spec.lines, 0, 1024);
   check_range("halo", spec.halo, kPixelsAtOnce, 448);
   check_range("pixels", spec.pixels, kPixelsAtOnce, kGroupedThreads);
   if (spec.halo % kPixelsAtOnce != 0 || spec.pixels % kPixelsAtOnce != 0)

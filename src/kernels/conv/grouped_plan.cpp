@@ -76,6 +76,8 @@ struct Tiling {
     spec.pixels = problem.of_weights()
                       ? static_cast<int>(round_up<int64_t>(pixels(), kPixelsAtOnce))
                       : std::min(spec.halo, kGroupedThreads);
+    if (reach[0].in_step == 1 && reach[1].in_step == 1)
+      spec.lines = static_cast<int>(round_up<int64_t>(tile[0] * (loaded[0] + 1), 8));
     chunks = ceil_div<int64_t>(tiled.size(-1), kGroupedChannels);
   }
 
@@ -99,15 +101,18 @@ std::vector<Work> grouped_work(const ConvProblem& problem, const Tiling& tiling,
   const auto pixels = static_cast<double>(round_up<int64_t>(tiling.pixels(), 16));
   const double moved = (spec.halo + pixels * spec.phases()) * kGroupedChannels;
   const double products = pixels * kGroupedChannels * spec.window() * std::max(spec.group, 16);
-  std::vector<Work> all = {{.bytes = problem.size_in_bytes(),
-                            .workgroups = static_cast<double>(workers * tiling.chunks),
-                            .occupancy = 1.0 * occupancy,
-                            .steps = static_cast<double>(ceil_div(tiling.tiles(), workers)),
-                            // The products, their reads of LDS and the copies take turns.
-                            .step = {.operations = products / 14 + moved * 3, .bytes = moved * 2},
-                            .round_trips = 4,
-                            .stored = kGroupedChannels * spec.window() * spec.group *
-                                      (problem.of_weights() ? 8.0 : 4.0)}};
+  std::vector<Work> all = {
+      {.bytes = problem.size_in_bytes(),
+       .workgroups = static_cast<double>(workers * tiling.chunks),
+       .occupancy = 1.0 * occupancy,
+       .steps = static_cast<double>(ceil_div(tiling.tiles(), workers)),
+       // The products, their reads of LDS and the copies take turns, which a second workgroup
+       // partly hides.
+       .step = {.operations = (products / 14 + moved * 3) * (1.05 + 0.35 / occupancy),
+                .bytes = moved * 2},
+       .round_trips = 3,
+       .stored =
+           kGroupedChannels * spec.window() * spec.group * (problem.of_weights() ? 8.0 : 4.0)}};
   if (problem.of_weights()) all.push_back(finish_work(static_cast<double>(workers), problem.w));
   return all;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/math.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
 
@@ -24,37 +25,40 @@ Value Images::has(int axis, Value index) const {
   return base_.builder->op(Opcode::CmpUlt, {index, extents[axis]});
 }
 
-Place Images::place(Value offset, Value inside) const {
-  if (!buffer_) return {base_, wide(offset) * bytes(dtype()), inside};
-  return {buffer_, select(inside, offset * bytes(dtype()), INT32_MIN)};
+Place Images::place(Offset offset, Value inside) const {
+  if (!buffer_)
+    return {offset_by(base_, offset.start), wide(offset.further) * bytes(dtype()), inside};
+  return {buffer_, select(inside, (offset.start + offset.further) * bytes(dtype()), INT32_MIN)};
 }
 
-Value Images::words(Value offset, Value inside, int count) const {
+Value Images::words(Offset offset, Value inside, int count) const {
+  const Place from = place(offset, inside);
   const int size = count * bytes(dtype());
   const int each = std::min(size, kChunkBytes);
   if (!buffer_)
-    return bitcast(read_if(inside, offset_by(base_, offset), count),
+    return bitcast(read_if(inside, advance(from.memory, from.offset), count),
                    ir::Type::vector(DType::I32, size / 4));
-  const Value start = place(offset, inside).offset;
   std::vector<Value> parts;
   for (int at = 0; at < size; at += each)
-    parts.push_back(base_.builder->op(Opcode::BufferLoad, {buffer_, start + at}, {},
+    parts.push_back(base_.builder->op(Opcode::BufferLoad, {buffer_, from.offset + at}, {},
                                       ir::Type::vector(DType::I32, each / 4)));
   return ir::pack(parts);
 }
 
-Value Images::read(Value offset, Value inside, int count) const {
+Value Images::read(Offset offset, Value inside, int count) const {
   return floats_in(words(offset, inside, count), dtype());
 }
 
-void Images::write(Value offset, Value inside, Value values) const {
+void Images::write(Offset offset, Value inside, Value values) const {
+  const Place to = place(offset, inside);
+  // Or the sums would be finished inside the store's branch, one store's at a time.
+  if (!buffer_) values = ir::each(Opcode::Opaque, values);
   values = convert(values, dtype());
-  if (!buffer_) return write_if(inside, offset_by(base_, offset), values);
+  if (!buffer_) return write_if(inside, advance(to.memory, to.offset), values);
   const int each = std::min<int>(values.type().count, kChunkBytes / bytes(dtype()));
-  const Value start = place(offset, inside).offset;
   for (int first = 0; first < values.type().count; first += each)
     base_.builder->op(Opcode::BufferStore,
-                      {buffer_, start + first * bytes(dtype()), slice(values, first, each)});
+                      {buffer_, to.offset + first * bytes(dtype()), slice(values, first, each)});
 }
 
 Value floats_in(Value words, DType dtype) {

@@ -9,6 +9,11 @@ namespace rocke {
 // One of them inside a kernel. Offsets count elements.
 class Images {
  public:
+  // The sum of two parts. Accesses that share the first also share a pointer in registers.
+  struct Offset {
+    ir::Value start, further;
+  };
+
   // With `like`, it has the shape and strides of that tensor.
   Images(const Parameters& p, const std::string& name, const std::string& like = {});
 
@@ -19,12 +24,12 @@ class Images {
   // Whether an index, which may be negative, is within an axis.
   ir::Value has(int axis, ir::Value index) const;
 
-  tile::Place place(ir::Value offset, ir::Value inside) const;
+  tile::Place place(Offset offset, ir::Value inside) const;
   // The bits of `count` elements as i32 words, or zeros.
-  ir::Value words(ir::Value offset, ir::Value inside, int count) const;
+  ir::Value words(Offset offset, ir::Value inside, int count) const;
   // The elements themselves, as f32.
-  ir::Value read(ir::Value offset, ir::Value inside, int count) const;
-  void write(ir::Value offset, ir::Value inside, ir::Value values) const;
+  ir::Value read(Offset offset, ir::Value inside, int count) const;
+  void write(Offset offset, ir::Value inside, ir::Value values) const;
 
   std::array<ir::Value, 3> extents, strides;
 

@@ -182,11 +182,11 @@ class ImplicitKernel {
   Window weight_window(const Phase* phase, Value group, Value row, Value tap, Value column,
                        Shape shape) const {
     const Value length = channels_.value * p_["w_taps"];
-    if (spec_.by_tma() || !phase) {
+    if (spec_.by_tma() || !phase || spec_.other.inner == 0) {
       const Point extents =
           spec_.other.inner == 1 ? Point{filters_, length} : Point{channels_.value, filters_};
-      return view(other_.base, wide(group * filters_) * wide(length), spec_.other, extents, length,
-                  other_.map, {group, tap_of(phase, tap).second})
+      return view(other_.base, wide(group * filters_) * wide(length), spec_.other, extents,
+                  extents[1], other_.map, {group, tap_of(phase, tap).second})
           .window({row, column}, shape);
     }
     const int size = bytes(spec_.patches.dtype);
@@ -360,7 +360,7 @@ MainLoopPlan plan_implicit(const ImplicitSpec& spec, const Target& target) {
   require_float("a type of the result", spec.epilogue.result_dtype);
   const int inner = spec.gradient ? 0 : 1;
   if (spec.x.inner != inner || spec.result.inner != 1 ||
-      (spec.other.inner != inner && !(spec.phased && spec.by_tma())))
+      (spec.other.inner != inner && !(spec.phased && (spec.by_tma() || !spec.scatters))))
     fail("its tensors must be channels-last.");
   if ((spec.phased && spec.gradient) || (spec.scatters && (!spec.phased || spec.stores_by_tma())))
     fail("only a data gradient has phases, and TMA cannot scatter them.");

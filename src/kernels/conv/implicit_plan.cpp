@@ -33,7 +33,9 @@ struct Table {
 
 std::vector<Table> tables_of(const Target& target) {
   const auto with_small = [](std::vector<Row> rows) {
-    rows.insert(rows.end(), {{{64, 64, 32}, {2, 2}, 0.25, 2, false},
+    rows.insert(rows.end(), {{{64, 160, 32}, {2, 2}, 0.34, 2, true},
+                             {{64, 96, 32}, {2, 2}, 0.30, 2, true},
+                             {{64, 64, 32}, {2, 2}, 0.25, 2, false},
                              {{128, 32, 32}, {4, 1}, 0.20, 2, false},
                              {{32, 32, 64}, {2, 2}, 0.12, 4, false}});
     return rows;
@@ -56,21 +58,23 @@ std::vector<Table> tables_of(const Target& target) {
     return {{{.atom = {16, 16, 16}, .store = StorePath::Direct}, four_waves}};
   if (!target.has(Feature::Wgmma)) return {};
   return {{{.pipeline = {Schedule::Specialized, CopyEngine::Tma}, .persistent = true},
-           {{{128, 256, 64}, {2, 1}, 0.92, 1, true},
-            {{256, 128, 64}, {2, 1}, 0.86, 1, true},
-            {{192, 192, 64}, {3, 1}, 0.88, 1, true},
-            {{128, 192, 64}, {2, 1}, 0.88, 1, true},
-            {{192, 128, 64}, {3, 1}, 0.84, 1, true},
-            {{128, 160, 64}, {2, 1}, 0.85, 1, true},
-            {{128, 128, 64}, {2, 1}, 0.80, 1, true},
-            {{64, 256, 64}, {1, 1}, 0.72, 1, true},
-            {{64, 192, 64}, {1, 1}, 0.68, 1, true},
-            {{64, 160, 64}, {1, 1}, 0.64, 1, true},
-            {{256, 64, 64}, {2, 1}, 0.60, 1, true},
-            {{128, 64, 64}, {1, 1}, 0.51, 2, true},
-            {{64, 128, 64}, {1, 1}, 0.54, 2, true},
-            {{64, 64, 64}, {1, 1}, 0.36, 2, true},
-            {{128, 32, 64}, {1, 1}, 0.28, 2, true}}},
+           {{{128, 256, 64}, {2, 1}, 0.99, 1, true},
+            {{256, 128, 64}, {2, 1}, 0.97, 1, true},
+            {{192, 192, 64}, {3, 1}, 0.99, 1, true},
+            {{128, 192, 64}, {2, 1}, 0.98, 1, true},
+            {{192, 128, 64}, {3, 1}, 0.99, 1, true},
+            {{128, 160, 64}, {2, 1}, 0.98, 1, true},
+            {{128, 128, 64}, {2, 1}, 0.96, 1, true},
+            {{64, 256, 64}, {1, 1}, 0.93, 1, true},
+            {{64, 192, 64}, {1, 1}, 0.93, 1, true},
+            {{64, 160, 64}, {1, 1}, 0.89, 1, true},
+            {{256, 64, 64}, {2, 1}, 0.76, 1, true},
+            {{128, 64, 64}, {1, 1}, 0.64, 2, true},
+            {{64, 128, 64}, {1, 1}, 0.74, 2, true},
+            {{64, 64, 64}, {1, 1}, 0.56, 2, true},
+            {{128, 32, 64}, {1, 1}, 0.38, 2, true},
+            {{128, 16, 64}, {1, 1}, 0.20, 2, true},
+            {{128, 8, 64}, {1, 1}, 0.10, 2, true}}},
           {{.atom = {16, 8, 16}}, four_waves}};
 }
 
@@ -85,7 +89,7 @@ GemmConfig config_of(const Table& table, const Row& row, const Target& target) {
   const int spare = target.lds_bytes / row.overlap - 1024 - 2 * m * 128;
   config.atom = {64, n, 16};
   config.pipeline.stages = std::min(spare / ((m + n) * k * 2), 8);
-  config.store = n % kPanelChannels == 0 ? StorePath::Tma : StorePath::Shuffle;
+  config.store = n % kPanelChannels == 0 ? StorePath::Tma : StorePath::Direct;
   return config;
 }
 
@@ -98,7 +102,7 @@ int width_of(const TensorArg& tensor, int64_t group) {
 bool folds_taps(const ConvProblem& problem) {
   const PatchAxis& last = problem.patches.axes.back();
   return problem.phased.empty() && problem.groups() == 1 && problem.channels() < 8 &&
-         last.taps > 1 && last.dilation == 1;
+         last.taps > 1 && last.dilation == 1 && last.pad >= 0;
 }
 
 // A problem whose tensors the kernel can take.
@@ -154,7 +158,8 @@ TensorArg with_aligned_pixels(Planner& planner, const TensorArg& y) {
 // Makes the copies that the kernel needs. `whole_panels` says that its tile is such along n.
 Staged staged(Planner& planner, const ConvProblem& given, bool by_tma, bool whole_panels) {
   Staged problem{given};
-  if (by_tma && whole_panels && !problem.phased.empty() && problem.filters() % 8 == 0) {
+  if (!problem.phased.empty() && (by_tma ? whole_panels && problem.filters() % 16 == 0
+                                         : problem.phases() == 1 && problem.filters() % 8 == 0)) {
     TensorArg stored = problem.w;
     std::swap(stored.shape[1], stored.shape.back());
     std::swap(stored.strides[1], stored.strides.back());
@@ -175,11 +180,14 @@ Staged staged(Planner& planner, const ConvProblem& given, bool by_tma, bool whol
 }
 
 // A data gradient as the one problem that this kernel runs, if it is better as that.
-std::optional<ConvProblem> in_one_launch(const ConvProblem& gradient, bool by_tma) {
+std::optional<ConvProblem> in_one_launch(const ConvProblem& gradient, bool by_tma,
+                                         const Target& target) {
   std::optional<ConvProblem> all = phases_together(gradient);
+  if (!all || all->phases() > 1) return all;
   // A single phase gains only by reading w where it is, and loses the folding of its taps.
-  if (all && all->phases() == 1 && (!by_tma || all->channels() < 8)) return std::nullopt;
-  return all;
+  const bool gains =
+      by_tma ? all->channels() >= 8 : all->patches.taps() == 1 && target.has(Feature::LdsMatrices);
+  return gains ? all : std::nullopt;
 }
 
 // The corners of the box in which windows start, measured from those of the image.
@@ -242,14 +250,11 @@ struct Cover {
     blocks = ceil_div(problem.channels(), unit);
     const int64_t columns = blocks * unit * taps_of_w(problem);
     batches = problem.groups() * problem.phases();
-    if (problem.of_weights()) {
-      tiles = ceil_div<int64_t>(problem.filters(), m) * ceil_div<int64_t>(columns, n);
-      steps = ceil_div<int64_t>(pixels, k);
-    } else {
-      tiles = round_up<int64_t>(ceil_div<int64_t>(pixels, m), config.pipeline.cluster) *
-              ceil_div<int64_t>(problem.filters(), n);
-      steps = ceil_div(columns, k * problem.phases());
-    }
+    extents = problem.of_weights() ? std::array{problem.filters(), columns}
+                                   : std::array{pixels, problem.filters()};
+    tiles = round_up<int64_t>(ceil_div<int64_t>(extents[0], m), config.pipeline.cluster) *
+            ceil_div<int64_t>(extents[1], n);
+    steps = ceil_div(problem.of_weights() ? pixels : columns, k * problem.phases());
   }
 
   // The most parts that take no more than these workgroups, and leave none of them idle.
@@ -259,26 +264,57 @@ struct Cover {
     return ceil_div(steps, std::max(ceil_div(steps, most), kFewestSteps));
   }
 
+  std::array<int64_t, 2> extents{};
   int64_t tiles, batches, blocks, steps;  // steps: of an average phase
 };
 
+// What a step's copies by TMA take, in bytes at the rate of L2. The factors are measured on an
+// H200.
+double tma_bytes(const Staged& problem, const GemmConfig& config, const Cover& cover) {
+  constexpr double kRow = 128, kOutside = 3.5 * kRow, kFolded = 3.5 * kRow, kOffSector = 12 * kRow;
+  double total = 0;
+  for (const int side : {0, 1}) {
+    const double size = config.tile[side];
+    const auto extent = static_cast<double>(cover.extents[side]);
+    const double inside = extent / std::ceil(extent / size);
+    // Workgroups that ask for the same rows at once share some of the cost.
+    const double sharers =
+        std::ceil(static_cast<double>(cover.extents[1 - side]) / config.tile[1 - side]);
+    total += size * kRow * (0.82 + 0.55 / sharers) + (size - inside) * kOutside;
+    const bool of_y = problem.of_weights() && side == 0;
+    const int64_t channels = of_y ? problem.filters() : problem.channels();
+    const double ends = problem.of_weights() ? size : inside;  // of rows, were each in one copy
+    if (problem.folded && !of_y)
+      total += ends * kFolded;
+    else if (channels % 16 != 0)
+      total += ends * kOffSector / static_cast<double>(ceil_div<int64_t>(channels, kPanelChannels));
+  }
+  return total;
+}
+
 // `runs` says that it moves whole runs of 16 bytes.
-std::vector<Work> work_of(const ConvProblem& problem, const GemmConfig& config, const Row& row,
+std::vector<Work> work_of(const Staged& problem, const GemmConfig& config, const Row& row,
                           const Cover& cover, int64_t parts, bool runs) {
   const auto [m, n, k] = config.tile;
   const bool tma = config.pipeline.engine == CopyEngine::Tma;
   const TensorArg& result = problem.of_weights() ? problem.w : problem.y;
   const bool overlaps = config.store == StorePath::Tma && problem.phases() == 1;
   const double size = parts > 1 ? 4 : bytes(result.dtype);
-  std::vector<Work> all = {{.bytes = problem.size_in_bytes(),
-                            .workgroups = static_cast<double>(cover.tiles * cover.batches * parts),
-                            .occupancy = 1.0 * row.overlap,
-                            .steps = static_cast<double>(ceil_div(cover.steps, parts)),
-                            .step = {.products = 1.0 * m * n * k, .bytes = 2.0 * (m + n) * k},
-                            .efficiency = row.efficiency / (runs || tma ? 1 : 3),
-                            .stages = tma ? config.pipeline.stages : 1.0,
-                            .round_trips = 1.4,
-                            .stored = size * m * n * (overlaps ? 1.5 : 2.5) / row.overlap}};
+  std::vector<Work> all = {
+      {.bytes = problem.size_in_bytes(),
+       .workgroups = static_cast<double>(cover.tiles * cover.batches * parts),
+       .occupancy = 1.0 * row.overlap,
+       .steps = static_cast<double>(ceil_div(cover.steps, parts)),
+       .step = {.products = 1.0 * m * n * k,
+                .bytes = tma ? tma_bytes(problem, config, cover) : 2.0 * (m + n) * k},
+       .efficiency = row.efficiency / (runs || tma ? 1 : 3),
+       .stages = tma ? config.pipeline.stages : 1.0,
+       .round_trips = tma ? 0.2 : 1.4,
+       .stored = size * m * n *
+                 (!tma       ? 2
+                  : overlaps ? 2.65
+                             : 4.3) /
+                 row.overlap}};
   if (parts > 1) all.push_back(finish_work(static_cast<double>(parts), result));
   return all;
 }
@@ -295,9 +331,11 @@ std::vector<Candidate> table_candidates(const ConvProblem& given, const Table& t
   std::array<std::optional<Variant>, 2> variants;
   std::vector<Candidate> all;
   for (const Row& row : table.rows) {
-    const bool ragged = table.by_tma() && row.tile[1] % kPanelChannels != 0;
-    if (ragged && given.of_weights()) continue;
-    std::optional<Variant>& seen = variants[ragged && !given.phased.empty() ? 1 : 0];
+    const bool ragged = row.tile[1] % kPanelChannels != 0;
+    // Rows that run along n divide evenly among threads, or panels, only by 64.
+    if (ragged && given.of_weights() && (table.by_tma() || row.tile[1] > kPanelChannels)) continue;
+    std::optional<Variant>& seen =
+        variants[ragged && table.by_tma() && !given.phased.empty() ? 1 : 0];
     if (!seen) {
       Planner scratch(machine, 0);
       const Staged problem = staged(scratch, given, table.by_tma(), !ragged);
@@ -349,7 +387,9 @@ ImplicitSpec spec_of(const Staged& problem, const GemmConfig& config, const Tens
   const TensorArg& y = gradient ? problem.y : result;
   const MemoryForm of_y =
       pitched_form(inner, width_of(y, problem.filters()), pixel_pitch(y).value_or(0), DType::F32);
-  const int64_t columns = spec.by_tma() || spec.phased ? problem.channels() : length;
+  const int64_t columns = problem.w_by_columns           ? problem.filters()
+                          : spec.by_tma() || spec.phased ? problem.channels()
+                                                         : length;
   const DType w_dtype = gradient ? result.dtype : x.dtype;
   const MemoryForm of_w = pitched_form(
       problem.w_by_columns ? 0 : 1,
@@ -452,13 +492,14 @@ void add_product(Planner& planner, const ConvProblem& given, const ConvConfig& c
 
 }  // namespace
 
-std::vector<Candidate> implicit_candidates(const ConvProblem& problem, const Machine& machine) {
+std::vector<Candidate> implicit_candidates(const ConvProblem& given, const Machine& machine) {
+  const ConvProblem problem = with_wider_tiles(given);
   const bool of_data = problem.pass == ConvPass::Data;
   if (problem.input().dtype == DType::F32 || problem.input().elements() == 0) return {};
   std::vector<Candidate> all;
   for (const Table& table : tables_of(machine.target)) {
     const std::optional<ConvProblem> one =
-        of_data ? in_one_launch(problem, table.by_tma()) : problem;
+        of_data ? in_one_launch(problem, table.by_tma(), machine.target) : problem;
     const std::vector<ConvProblem> phases = one ? std::vector{*one} : phases_of(problem);
     for (Candidate& each : over_phases(phases, [&](const ConvProblem& phase) {
            return table_candidates(phase, table, machine, phases.size() == 1);
@@ -468,11 +509,13 @@ std::vector<Candidate> implicit_candidates(const ConvProblem& problem, const Mac
   return all;
 }
 
-void add_implicit(Planner& planner, const ConvProblem& problem, const ConvConfig& config) {
+void add_implicit(Planner& planner, const ConvProblem& given, const ConvConfig& config) {
+  const ConvProblem problem = with_wider_tiles(given);
   check_ranges(config.loop);
   check_range("split_k", config.split_k, 0, 1 << 16);
   if (problem.pass != ConvPass::Data) return add_product(planner, problem, config);
-  if (const auto all = in_one_launch(problem, config.loop.pipeline.engine == CopyEngine::Tma))
+  if (const auto all = in_one_launch(problem, config.loop.pipeline.engine == CopyEngine::Tma,
+                                     planner.machine.target))
     return add_product(planner, *all, config);
   for (const ConvProblem& phase : prepared_phases(planner, problem))
     add_product(planner, phase, config);

@@ -78,6 +78,39 @@ std::optional<ConvProblem> phases_together(const ConvProblem& gradient) {
   return all;
 }
 
+ConvProblem with_wider_tiles(const ConvProblem& problem) {
+  if (problem.pass == ConvPass::Forward || problem.groups() != 1) return problem;
+  const std::vector<PatchAxis>& axes = problem.patches.axes;
+  if (problem.pass == ConvPass::Data) {
+    // Where windows lie side by side, a row of one is a single pixel with more channels.
+    const PatchAxis& last = axes.back();
+    ConvProblem joined = problem;
+    for (TensorArg* tensor : {&joined.patches.x, &joined.w}) {
+      if (problem.channels() >= 64 || last.taps != last.stride || last.dilation != 1 ||
+          last.pad != 0 || problem.patches.x.size(-2) != last.out * last.stride ||
+          tensor->stride(-1) != 1 || tensor->stride(-2) != problem.channels())
+        return problem;
+      *tensor = narrowed(*tensor, -2, 0, tensor->size(-2) / last.taps, last.taps);
+      tensor->shape.back() *= last.taps;
+    }
+    joined.patches.axes.back() = {last.out};
+    return joined;
+  }
+  // With few filters, the windows are better taken from dy, so that x is read once.
+  if (problem.filters() >= 8 || problem.channels() < 32 ||
+      std::ranges::any_of(axes, [](const PatchAxis& axis) { return axis.stride > 1; }))
+    return problem;
+  ConvProblem turned = exchanged(problem);
+  turned.pass = ConvPass::Weights;
+  for (int i = 0; i < std::ssize(axes); ++i) {
+    const PatchAxis& axis = axes[i];
+    turned.w = narrowed(turned.w, i + 2, axis.taps - 1, axis.taps, -1);
+    turned.patches.axes.push_back({turned.y.size(i + 1), axis.taps, 1, axis.dilation,
+                                   (axis.taps - 1) * axis.dilation - axis.pad});
+  }
+  return turned;
+}
+
 std::vector<Candidate> over_phases(
     std::span<const ConvProblem> phases,
     const std::function<std::vector<Candidate>(const ConvProblem&)>& of) {

@@ -21,6 +21,9 @@ std::vector<ConvProblem> prepared_phases(Planner& planner, ConvProblem gradient)
 // and its y is all of dx. There is none if an axis has both a stride and a dilation.
 std::optional<ConvProblem> phases_together(const ConvProblem& gradient);
 
+// A gradient whose tiles would be nearly empty along one side, as an equal problem that fills them.
+ConvProblem with_wider_tiles(const ConvProblem& problem);
+
 // Those candidates that run every phase, with the work of all. `of` lists the same configurations
 // for each.
 std::vector<Candidate> over_phases(
