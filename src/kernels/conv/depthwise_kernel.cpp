@@ -286,7 +286,8 @@ int DepthwiseSpec::registers() const {
   const int loaded = rows_loaded() * columns_loaded();
   const int fetched = loaded + (pass == ConvPass::Weights ? columns : 0);
   return width * (window() + rows_held() * columns + loaded) +
-         (2 * ahead - 1) * fetched * width * bytes(dtype) / 4 + 2 * (loaded + columns) + 20;
+         (ahead * fetched + (ahead - 1) * loaded) * width * bytes(dtype) / 4 +
+         2 * (loaded + columns) + 20;
 }
 
 int DepthwiseSpec::waves(const Target& target) const {

@@ -542,7 +542,8 @@ int GroupedSpec::registers(const Target& target) const {
   const int held = of_weights
                        ? window() * std::max(group, kSide) * kGroupedChannels / kGroupedThreads
                        : round_up(window() * group, kSide) * kSide / 2 / target.wave_size * copies;
-  return held + (7 * halo + (of_weights ? 6 * pixels : 0)) / kPixelsAtOnce + 48;
+  return held + (7 * halo + (of_weights ? 6 * pixels : 0)) / kPixelsAtOnce +
+         (group < 8 && !of_weights ? 64 : 48);
 }
 
 std::vector<Setting> settings_of(GroupedSpec& spec) {
