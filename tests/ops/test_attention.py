@@ -274,6 +274,7 @@ _STARTS = np.int32([0, 5])
         (dict.fromkeys("qkv", _X[0]) | {"cu_seqlens_q": _STARTS}, "go together"),
         ({"out": _X}, "shares memory"),
         ({"config": "tile=64x32 hold=yes"}, "hold needs the specialized schedule"),
+        ({"config": "tile=64x32 tma_store=yes"}, "tma_store needs the specialized schedule"),
         ({"config": "tile=0x64"}, "tile's height"),
         ({"config": "tile=64x32 splits=100000"}, "splits is 100000"),
         ({"config": "tile=256x256 stages=8"}, "bytes of LDS"),

@@ -14,6 +14,9 @@
 // waves' turns:
 //
 //   q k0'  softmax 0  |  q k1', p0 v0  softmax 1  |  q k2', p1 v1  softmax 2  |  p2 v2  write
+//
+// A short job spends much of its time at its two ends. So a persistent workgroup's next q is on its
+// way before the last softmax, and TMA writes the output while the next job begins.
 #include <algorithm>
 #include <limits>
 #include <map>

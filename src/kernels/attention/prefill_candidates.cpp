@@ -23,20 +23,13 @@ struct Tiling {
   int resident = 1;  // workgroups on a compute unit
 };
 
-constexpr std::array<Tiling, 14> kTilings = {{{256, 64},
-                                              {192, 128},
-                                              {192, 96},
-                                              {192, 80},
-                                              {192, 64},
-                                              {128, 128},
-                                              {128, 112},
-                                              {128, 96},
-                                              {128, 80},
-                                              {128, 64},
-                                              {64, 128},
-                                              {64, 64},
-                                              {64, 128, 2},
-                                              {64, 64, 2}}};
+// clang-format off
+constexpr auto kTilings = std::to_array<Tiling>({
+    {256, 64},
+    {192, 128}, {192, 96}, {192, 80}, {192, 64},
+    {128, 128}, {128, 112}, {128, 96}, {128, 80}, {128, 64},
+    {64, 128}, {64, 64}, {64, 128, 2}, {64, 64, 2}});
+// clang-format on
 
 // Gives the tiling as many of the faster settings as there is room for. False if it does not fit.
 bool furnish(Spec& spec, const Tiling& tiling, const Target& target) {
@@ -52,6 +45,9 @@ bool furnish(Spec& spec, const Tiling& tiling, const Target& target) {
   int registers = columns / 2 + tiling.width * 3 / 4;
   if (registers + kAddresses + (plain ? 0 : tiling.width / 4) > allowed) return false;
   config.speculate = plain && registers + tiling.width / 2 + columns / 4 + 8 <= allowed;
+  // With nothing to overlap, one group gains more by speculating than by a wider step.
+  if (plain && !config.speculate && tiling.height * tiling.resident == 64 && tiling.width > 64)
+    return false;
   if (config.speculate) registers += tiling.width / 2;
   // A narrow product would spend as long on reading q from LDS as on k.
   config.hold = config.persistent && tiling.width <= 96 && depth <= 128 &&
@@ -126,13 +122,16 @@ std::vector<Work> prefill_work(const Problem& problem, const Spec& spec, const T
   const double products = scores * (depth + columns);
   const double terms = (spec.softcap ? 10 : 0) + (spec.has(Role::Slopes) ? 6 : 0);
   const double operations =
-      scores * (terms + (config.speculate ? 10.7 : 11.4)) + 150 * tiling.height;
+      scores * (terms + (config.speculate ? (groups < 3 ? 10.7 : 11.1) : 11.4)) +
+      150 * tiling.height;
   // A step takes a norm of the times of its products and its vector work: their sum for one group.
   const double power = groups < 2 ? 1 : groups < 3 ? 1.9 : 3.6;
-  const double step =
-      (config.persistent ? 1 : 1.1) * std::pow(std::pow(0.95 * products / rates.products, power) +
-                                                   std::pow(operations / rates.operations, power),
-                                               1 / power);
+  // Two workgroups on a unit each copy k and v for themselves.
+  const double copies = 1 + 0.2 * (together - 1) * depth * columns / (128 * 128);
+  const double step = (config.persistent ? 1 : 1.1) * copies *
+                      std::pow(std::pow(0.95 * products / rates.products, power) +
+                                   std::pow(operations / rates.operations, power),
+                               1 / power);
   // TMA takes as long for a part of a panel as for all of it, and longer for a part of a sector.
   double row_bytes = 0;
   for (const int dim : spec.dims)

@@ -189,7 +189,8 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
     fail("atom is {}, but must be 16, 32 or 64.", config.atom);
   if (spec.specialized() != (config.atom == kWgmmaRows))
     fail("atom=64 and the specialized schedule work only with each other.");
-  check_range("the tile's height", config.tile[0], config.atom, 256);
+  check_range("the tile's height", config.tile[0], config.atom,
+              spec.specialized() && spec.has(Role::Dout) ? 192 : 256);
   check_range("the tile's width", config.tile[1], 16, 256);
   if (config.tile[0] % config.atom != 0 || config.tile[1] % 16 != 0)
     fail("a {}x{} tile is no multiple of {}x16.", config.tile[0], config.tile[1], config.atom);
