@@ -77,32 +77,38 @@ int depthwise_occupancy(const DepthwiseSpec& spec, const Target& target) {
          target.compute_units_of_processor;
 }
 
+// The counts of instructions beside the products are fitted to times on an H200.
 std::vector<Work> depthwise_work(const ConvProblem& problem, const DepthwiseSpec& spec,
-                                 const Shares& shares, int64_t strips, const Target& target) {
-  const double loads = spec.rows_loaded() * spec.columns_loaded();
-  const double accesses = loads + spec.rows_finished() * spec.columns;
+                                 const Shares& shares, int64_t strips, const Machine& machine) {
+  const Target& target = machine.target;
+  const bool gradient = problem.of_weights();
+  const double accesses =
+      spec.rows_loaded() * spec.columns_loaded() + spec.rows_finished() * spec.columns;
   const double products =
       1.0 * spec.window() * spec.width * spec.columns / (spec.of_data() ? spec.stride[1] : 1);
-  const double moves = problem.of_weights() ? spec.warm_up() * spec.columns * spec.width : 0;
-  const auto strip = static_cast<double>(shares.strip(strips));
-  const double steps = strip + spec.warm_up();
-  // The weight gradient has no products to spare, and the others skip those of the padding.
-  const double multiplied =
-      problem.of_weights()
-          ? strip
-          : steps - (spec.warm_up() >= 3 ? 1.0 * spec.warm_up() / static_cast<double>(strips) : 0);
-  const double ends = 150 + spec.window() * spec.width * (problem.of_weights() ? 8 : 2);
+  const int64_t strip = shares.strip(strips);
+  const int64_t most = ceil_div<int64_t>(problem.input().size(1), spec.rows_loaded());
+  const auto steps =
+      static_cast<double>(round_up<int64_t>(std::min(strip + spec.warm_up(), most), spec.ahead));
+  const double once = spec.window() * spec.width * (gradient ? 14 : 1.4);
   const double instructions =
-      (products * multiplied + ends) / steps + moves + accesses * (spec.width + 5) + 24;
+      (products * (gradient ? static_cast<double>(strip) : steps) + once) / steps +
+      (gradient ? spec.warm_up() * spec.columns * spec.width : 0) +
+      accesses * (2 * spec.width + 4) + 44;
+  const auto workgroups = static_cast<double>(shares.chunks() * shares.blocks * strips);
+  const double occupancy = depthwise_occupancy(spec, target);
+  // A wave that has its SIMD to itself issues about half the time.
+  const double waves = std::min(std::ceil(workgroups / machine.compute_units), occupancy) /
+                       occupancy * spec.waves(target);
   std::vector<Work> all = {
-      {.bytes = problem.size_in_bytes(),
-       .workgroups = static_cast<double>(shares.chunks() * shares.blocks * strips),
-       .occupancy = 1.0 * depthwise_occupancy(spec, target),
+      {.bytes = 1.2 * problem.size_in_bytes(),
+       .workgroups = workgroups,
+       .occupancy = occupancy,
        .steps = steps,
-       .step = {.operations = instructions * kDepthwiseThreads * 1.15,
+       .step = {.operations = instructions * kDepthwiseThreads * (1.07 + 0.92 / waves),
                 .bytes = accesses * kDepthwiseThreads * spec.width * bytes(spec.dtype)},
-       .stages = 1.0 * spec.ahead,
-       .round_trips = 2}};
+       .stages = 1.6 * spec.ahead,
+       .round_trips = 0.3}};
   if (problem.of_weights())
     all.push_back(finish_work(static_cast<double>(shares.blocks * strips), problem.w));
   return all;
@@ -132,7 +138,7 @@ std::vector<Candidate> depthwise_candidates(const ConvProblem& given, const Mach
         const int64_t resident =
             int64_t{machine.compute_units} * depthwise_occupancy(spec, machine.target);
         int64_t last = 0;
-        for (const int64_t halves : {0, 1, 2, 4}) {  // of the workgroups that the GPU holds
+        for (const int64_t halves : {0, 1, 2, 4, 6}) {  // of the workgroups that the GPU holds
           const int64_t strips =
               shares.strips_within(halves * resident / 2 / (shares.chunks() * shares.blocks));
           if (strips == std::exchange(last, strips)) continue;
@@ -141,7 +147,7 @@ std::vector<Candidate> depthwise_candidates(const ConvProblem& given, const Mach
                                                  .columns = spec.columns,
                                                  .strips = static_cast<int>(strips),
                                                  .ahead = spec.ahead}),
-                         depthwise_work(problem, spec, shares, strips, machine.target)});
+                         depthwise_work(problem, spec, shares, strips, machine)});
         }
       }
     }

@@ -43,8 +43,8 @@ struct GroupedSpec {
   std::array<int, 2> phase{};  // of the data gradient: the padding, modulo the stride
   int halo = 128;              // the most pixels that a tile loads
   int pixels = 128;            // and of which it has results
-  int lines = 0;               // the most rows and images that it loads, if they are padded in LDS
-  int occupancy = 1;           // workgroups on a compute unit, which bounds its registers
+  int lines = 8;      // the most rows and images that it loads, each of which is padded in LDS
+  int occupancy = 1;  // workgroups on a compute unit, which bounds its registers
   ConvEpilogue epilogue;
 
   int window() const { return taps[0] * taps[1]; }

@@ -27,14 +27,23 @@ int filter_pitch(const GroupedSpec& spec) {
 // A tile's first image, row and column.
 using Corner = std::array<Value, 3>;
 
-// Where a box of pixels is in LDS, in bytes.
+// Where a box of pixels is in LDS, in bytes. Under a stride of 2, the even rows and columns come
+// before the odd ones, so that one tap's pixels are still neighbours.
 struct BoxLayout {
   int start, pitch;
   Value row_pitch = {}, image_pitch = {};  // none if the pixels just follow each other
   int last = 0;                            // the place for pixels past the box
+  std::array<int, 2> strides{};
+  Point evens = {};  // how many rows and columns are even
 
+  Value shift(Value row, Value column) const {
+    const auto sorted = [&](int axis, Value index) {
+      return index / strides[axis] + index % strides[axis] * evens[axis];
+    };
+    return sorted(0, row) * row_pitch + sorted(1, column) * pitch;
+  }
   Value at(const Corner& pixel) const {
-    return pixel[0] * image_pitch + pixel[1] * row_pitch + pixel[2] * pitch + start;
+    return pixel[0] * image_pitch + shift(pixel[1], pixel[2]) + start;
   }
 };
 
@@ -173,8 +182,8 @@ class GroupedKernel {
             });
             for (int i = 0; i < std::ssize(sums); ++i) {
               const Value tap = min(unit(i) / blocks, spec_.window() - 1);
-              const Value shift = shift_of(tap / spec_.taps[1] * spec_.dilation[0],
-                                           tap % spec_.taps[1] * spec_.dilation[1]);
+              const Value shift = halo_.shift(tap / spec_.taps[1] * spec_.dilation[0],
+                                              tap % spec_.taps[1] * spec_.dilation[1]);
               const Tile channels = gather(b_layout_, 0, kSide, [&](const Point& at) {
                 return max(entry(0, first, at[1]) + (shift + (first_column(i) + at[0]) * 2), 0);
               });
@@ -250,12 +259,16 @@ class GroupedKernel {
   // Rows and images are padded so that the tile's pixels go on through the banks where they wrap.
   BoxLayout halo_layout() const {
     const auto padded = [&](Value size, Value pixels) {
-      return spec_.lines == 0 ? size : size + ((pixels * pitch_ - size) & (kBankBytes - 1));
+      return size + ((pixels * pitch_ - size) & (kBankBytes - 1));
     };
     const Value row = padded(p_["halo_columns"] * pitch_, p_["tile_columns"]);
-    return {tile_start_, pitch_, row,
+    return {tile_start_,
+            pitch_,
+            row,
             padded(p_["halo_rows"] * row, p_["tile_rows"] * p_["tile_columns"]),
-            tile_start_ + spec_.halo * pitch_ + spec_.lines * kBankBytes};
+            tile_start_ + spec_.halo * pitch_ + spec_.lines * kBankBytes,
+            {reach_[0].in_step, reach_[1].in_step},
+            {ir::ceil_div(p_["halo_rows"], 2), ir::ceil_div(p_["halo_columns"], 2)}};
   }
 
   Corner corner_of(Value tile) const {
@@ -277,9 +290,6 @@ class GroupedKernel {
             first_channel_,
             channels_,
             halo_};
-  }
-  Value shift_of(ir::Term rows, ir::Term columns) const {
-    return halo_.row_pitch * rows + b_.integer(pitch_) * columns;
   }
 
   // A table in LDS has a column for each pixel of the tile. Row 0 says where its window starts in
@@ -368,7 +378,7 @@ class GroupedKernel {
     std::vector<Value> starts;
     for (const TileReach::Tap& row : down) {
       for (const TileReach::Tap& column : along) {
-        made.shifts.push_back(shift_of(row.at, column.at));
+        made.shifts.push_back(halo_.shift(b_.integer(row.at), b_.integer(column.at)));
         starts.push_back(
             b_.integer(tile_start_ + (row.of_w * spec_.taps[1] + column.of_w) * group * 2));
       }
@@ -571,7 +581,7 @@ void check_grouped(const GroupedSpec& spec, const Target& target) {
     check_range("a phase", spec.phase[axis], 0, spec.stride[axis] - 1);
   }
   check_range("occupancy", spec.occupancy, 1, 4);
-  check_range("lines", spec.lines, 0, 1024);
+  check_range("lines", spec.lines, 2, 1024);
   check_range("halo", spec.halo, kPixelsAtOnce, 448);
   check_range("pixels", spec.pixels, kPixelsAtOnce, kGroupedThreads);
   if (spec.halo % kPixelsAtOnce != 0 || spec.pixels % kPixelsAtOnce != 0)

@@ -76,8 +76,8 @@ struct Tiling {
     spec.pixels = problem.of_weights()
                       ? static_cast<int>(round_up<int64_t>(pixels(), kPixelsAtOnce))
                       : std::min(spec.halo, kGroupedThreads);
-    if (reach[0].in_step == 1 && reach[1].in_step == 1)
-      spec.lines = static_cast<int>(round_up<int64_t>(tile[0] * (loaded[0] + 1), 8));
+
+    spec.lines = static_cast<int>(round_up<int64_t>(tile[0] * (loaded[0] + 1), 8));
     chunks = ceil_div<int64_t>(tiled.size(-1), kGroupedChannels);
   }
 

@@ -29,6 +29,7 @@ struct Table {
   std::vector<Row> rows;
 
   bool by_tma() const { return common.pipeline.engine == CopyEngine::Tma; }
+  bool by_wgmma() const { return common.pipeline.schedule == Schedule::Specialized; }
 };
 
 std::vector<Table> tables_of(const Target& target) {
@@ -63,11 +64,11 @@ std::vector<Table> tables_of(const Target& target) {
             {{192, 192, 64}, {3, 1}, 0.99, 1, true},
             {{128, 192, 64}, {2, 1}, 0.98, 1, true},
             {{192, 128, 64}, {3, 1}, 0.99, 1, true},
-            {{128, 160, 64}, {2, 1}, 0.98, 1, true},
+            {{128, 160, 64}, {2, 1}, 0.96, 1, true},
             {{128, 128, 64}, {2, 1}, 0.96, 1, true},
             {{64, 256, 64}, {1, 1}, 0.93, 1, true},
             {{64, 192, 64}, {1, 1}, 0.93, 1, true},
-            {{64, 160, 64}, {1, 1}, 0.89, 1, true},
+            {{64, 160, 64}, {1, 1}, 0.82, 1, true},
             {{256, 64, 64}, {2, 1}, 0.76, 1, true},
             {{128, 64, 64}, {1, 1}, 0.64, 2, true},
             {{64, 128, 64}, {1, 1}, 0.74, 2, true},
@@ -75,6 +76,15 @@ std::vector<Table> tables_of(const Target& target) {
             {{128, 32, 64}, {1, 1}, 0.38, 2, true},
             {{128, 16, 64}, {1, 1}, 0.20, 2, true},
             {{128, 8, 64}, {1, 1}, 0.10, 2, true}}},
+          // For the matrices of single taps whose rows do not fill TMA's.
+          {{.pipeline = {Schedule::Specialized, CopyEngine::Async}, .persistent = true},
+           {{{128, 256, 64}, {2, 1}, 0.85, 1, true},
+            {{128, 192, 64}, {2, 1}, 0.83, 1, true},
+            {{128, 128, 64}, {2, 1}, 0.80, 1, true},
+            {{64, 192, 64}, {1, 1}, 0.70, 2, true},
+            {{128, 64, 64}, {1, 1}, 0.58, 2, true},
+            {{64, 128, 64}, {1, 1}, 0.66, 2, true},
+            {{64, 64, 64}, {1, 1}, 0.52, 2, true}}},
           {{.atom = {16, 8, 16}}, four_waves}};
 }
 
@@ -83,12 +93,14 @@ GemmConfig config_of(const Table& table, const Row& row, const Target& target) {
   config.tile = row.tile;
   config.waves = row.waves;
   config.order.dies = target.dies;
-  if (!table.by_tma()) return config;
+  if (!table.by_wgmma()) return config;
   // As many stages as fit beside the buffers that the result leaves through.
   const auto [m, n, k] = row.tile;
   const int spare = target.lds_bytes / row.overlap - 1024 - 2 * m * 128;
   config.atom = {64, n, 16};
   config.pipeline.stages = std::min(spare / ((m + n) * k * 2), 8);
+  // Their registers must be shared too.
+  if (!table.by_tma() && row.overlap > 1) config.min_waves = 2 * row.overlap;
   config.store = n % kPanelChannels == 0 ? StorePath::Tma : StorePath::Direct;
   return config;
 }
@@ -110,6 +122,11 @@ struct Staged : ConvProblem {
   bool folded = false;
   bool w_by_columns = false;  // a data gradient reads w where it is, contiguous along n
   std::optional<std::array<TensorArg, 2>> last_copy = {};
+  std::array<int, 2> widths{};  // of an access to x, and to the other operand
+
+  bool moves_runs() const {
+    return widths[0] == 8 && !patches.form().far && (!of_weights() || widths[1] == 8);
+  }
 };
 
 // Copies x and w with zeros around them, so that a row of a window is whole runs of 16 bytes.
@@ -172,10 +189,13 @@ Staged staged(Planner& planner, const ConvProblem& given, bool by_tma, bool whol
   problem.patches.x = with_contiguous_channels(planner, problem.patches.x);
   if (problem.patches.axes.size() == 1)  // TMA wants a second
     static_cast<ConvProblem&>(problem) = problem.with_unit_axis(0);
-  if (!problem.of_weights()) return problem;
-  if (by_tma && problem.groups() == 1 && !fits_tma(problem.y, -1))
+  if (problem.of_weights() && by_tma && problem.groups() == 1 && !fits_tma(problem.y, -1))
     problem.y = with_aligned_pixels(planner, problem.y);
-  if (!pixel_pitch(problem.y)) problem.y = densified(planner, problem.y);
+  if (problem.of_weights() && !pixel_pitch(problem.y)) problem.y = densified(planner, problem.y);
+  problem.widths = {width_of(problem.patches.x, problem.channels()),
+                    problem.of_weights() ? width_of(problem.y, problem.filters())
+                                         : static_cast<int>(std::gcd<int64_t>(
+                                               problem.channels() * problem.patches.taps(), 8))};
   return problem;
 }
 
@@ -200,6 +220,12 @@ bool is_plain(const ConvProblem& problem) {
   for (const PatchAxis& axis : problem.phased)
     if (axis.pad != 0) return false;
   return problem.patches.is_plain() && pixel_pitch(problem.patches.x);
+}
+
+// Whether it is a product of plain matrices, one of which has rows that end within a copy by TMA.
+bool is_narrow_product(const ConvProblem& problem) {
+  const int64_t sizes = problem.channels() | problem.filters();
+  return is_plain(problem) && sizes % kPanelChannels != 0 && sizes % 8 == 0;
 }
 
 std::string_view tma_obstacle(const Staged& problem) {
@@ -271,7 +297,8 @@ struct Cover {
 // What a step's copies by TMA take, in bytes at the rate of L2. The factors are measured on an
 // H200.
 double tma_bytes(const Staged& problem, const GemmConfig& config, const Cover& cover) {
-  constexpr double kRow = 128, kOutside = 3.5 * kRow, kFolded = 3.5 * kRow, kOffSector = 12 * kRow;
+  constexpr double kRow = 128, kOutside = 3.5 * kRow, kFolded = 1.5 * kRow, kShort = 3.5 * kRow,
+                   kOffSector = 8 * kRow;
   double total = 0;
   for (const int side : {0, 1}) {
     const double size = config.tile[side];
@@ -280,43 +307,54 @@ double tma_bytes(const Staged& problem, const GemmConfig& config, const Cover& c
     // Workgroups that ask for the same rows at once share some of the cost.
     const double sharers =
         std::ceil(static_cast<double>(cover.extents[1 - side]) / config.tile[1 - side]);
-    total += size * kRow * (0.82 + 0.55 / sharers) + (size - inside) * kOutside;
+    total += size * kRow * (0.84 + 0.4 / sharers) + (size - inside) * kOutside;
     const bool of_y = problem.of_weights() && side == 0;
     const int64_t channels = of_y ? problem.filters() : problem.channels();
     const double ends = problem.of_weights() ? size : inside;  // of rows, were each in one copy
     if (problem.folded && !of_y)
       total += ends * kFolded;
-    else if (channels % 16 != 0)
-      total += ends * kOffSector / static_cast<double>(ceil_div<int64_t>(channels, kPanelChannels));
+    else if (channels % kPanelChannels != 0)
+      total += ends * (channels % 16 == 0 ? kShort : kOffSector) /
+               static_cast<double>(ceil_div<int64_t>(channels, kPanelChannels));
   }
   return total;
 }
 
-// `runs` says that it moves whole runs of 16 bytes.
 std::vector<Work> work_of(const Staged& problem, const GemmConfig& config, const Row& row,
-                          const Cover& cover, int64_t parts, bool runs) {
+                          const Cover& cover, int64_t parts, const Target& target) {
   const auto [m, n, k] = config.tile;
-  const bool tma = config.pipeline.engine == CopyEngine::Tma;
   const TensorArg& result = problem.of_weights() ? problem.w : problem.y;
-  const bool overlaps = config.store == StorePath::Tma && problem.phases() == 1;
-  const double size = parts > 1 ? 4 : bytes(result.dtype);
-  std::vector<Work> all = {
-      {.bytes = problem.size_in_bytes(),
-       .workgroups = static_cast<double>(cover.tiles * cover.batches * parts),
-       .occupancy = 1.0 * row.overlap,
-       .steps = static_cast<double>(ceil_div(cover.steps, parts)),
-       .step = {.products = 1.0 * m * n * k,
-                .bytes = tma ? tma_bytes(problem, config, cover) : 2.0 * (m + n) * k},
-       .efficiency = row.efficiency / (runs || tma ? 1 : 3),
-       .stages = tma ? config.pipeline.stages : 1.0,
-       .round_trips = tma ? 0.2 : 1.4,
-       .stored = size * m * n *
-                 (!tma       ? 2
-                  : overlaps ? 2.65
-                             : 4.3) /
-                 row.overlap}};
-  if (parts > 1) all.push_back(finish_work(static_cast<double>(parts), result));
-  return all;
+  const double stored = 1.0 * m * n * (parts > 1 ? 4 : bytes(result.dtype));
+  Work work{.bytes = problem.size_in_bytes(),
+            .workgroups = static_cast<double>(cover.tiles * cover.batches * parts),
+            .occupancy = 1.0 * row.overlap,
+            .steps = static_cast<double>(ceil_div(cover.steps, parts)),
+            .step = {.products = 1.0 * m * n * k, .bytes = 2.0 * (m + n) * k},
+            .efficiency = row.efficiency,
+            .round_trips = 1.4,
+            .stored = 2 * stored / row.overlap};
+  if (config.pipeline.schedule == Schedule::Specialized) {
+    const bool tma = config.pipeline.engine == CopyEngine::Tma;
+    const bool overlaps =
+        config.store == StorePath::Tma && problem.phases() == 1 && (tma || !problem.of_weights());
+    work.step.bytes = tma ? tma_bytes(problem, config, cover) : 1.4 * work.step.bytes;
+    work.stages = config.pipeline.stages;
+    work.round_trips = 0.3;
+    work.stored *= overlaps ? 1.2 : problem.phases() > 1 ? 1.9 : 2.5;
+  } else if (target.has(Feature::Ptx)) {
+    // Under mma.sync, the products and the instructions that find and copy the operands take turns.
+    const int of_x = problem.of_weights() ? n : m;
+    const double accesses =
+        1.0 * of_x * k / problem.widths[0] + 1.0 * (m + n - of_x) * k / problem.widths[1];
+    work.step = {.operations = 44 * accesses + 1.5 * (m + n) * k + 0.115 * m * n * k};
+    work.occupancy = m * n > 8192 ? 2 : m * n > 4096 ? 3 : 4;
+    work.stages = 2;
+    work.stored = 2 * stored;
+  } else if (!problem.moves_runs()) {
+    work.efficiency /= 3;
+  }
+  if (parts == 1) return {work};
+  return {work, finish_work(static_cast<double>(parts), result)};
 }
 
 // With `splits`, also those that cut k into parts to fill the GPU once, twice or three times.
@@ -326,7 +364,6 @@ std::vector<Candidate> table_candidates(const ConvProblem& given, const Table& t
     Staged problem;
     Work copies;
     std::string_view obstacle;
-    bool runs;
   };
   std::array<std::optional<Variant>, 2> variants;
   std::vector<Candidate> all;
@@ -340,13 +377,12 @@ std::vector<Candidate> table_candidates(const ConvProblem& given, const Table& t
       Planner scratch(machine, 0);
       const Staged problem = staged(scratch, given, table.by_tma(), !ragged);
       if (problem.last_copy) add_copy(scratch, (*problem.last_copy)[0], (*problem.last_copy)[1]);
-      seen = {problem, scratch.work_of_copies(), table.by_tma() ? tma_obstacle(problem) : "",
-              width_of(problem.patches.x, problem.channels()) == 8 && !problem.patches.form().far &&
-                  (!problem.of_weights() || width_of(problem.y, problem.filters()) == 8)};
+      seen = {problem, scratch.work_of_copies(), table.by_tma() ? tma_obstacle(problem) : ""};
     }
-    const std::string_view obstacle = !table.by_tma() && row.needs_runs && !seen->runs
-                                          ? "it needs near channels in runs of 16 bytes"
-                                          : seen->obstacle;
+    const std::string_view obstacle =
+        !table.by_tma() && row.needs_runs && !seen->problem.moves_runs()
+            ? "it needs near channels in runs of 16 bytes"
+            : seen->obstacle;
     const GemmConfig config = config_of(table, row, machine.target);
     const Cover cover(seen->problem, config);
     int64_t last = 0;
@@ -357,7 +393,7 @@ std::vector<Candidate> table_candidates(const ConvProblem& given, const Table& t
       // A weight gradient that names no split gets one.
       const int named = parts > 1 || given.of_weights() ? static_cast<int>(parts) : 0;
       all.push_back({Settings::of(ConvConfig{config, named}, 4),
-                     work_of(seen->problem, config, row, cover, parts, seen->runs),
+                     work_of(seen->problem, config, row, cover, parts, machine.target),
                      std::string(obstacle)});
       all.back().work.push_back(seen->copies);
     }
@@ -498,6 +534,7 @@ std::vector<Candidate> implicit_candidates(const ConvProblem& given, const Machi
   if (problem.input().dtype == DType::F32 || problem.input().elements() == 0) return {};
   std::vector<Candidate> all;
   for (const Table& table : tables_of(machine.target)) {
+    if (table.by_wgmma() && !table.by_tma() && !is_narrow_product(problem)) continue;
     const std::optional<ConvProblem> one =
         of_data ? in_one_launch(problem, table.by_tma(), machine.target) : problem;
     const std::vector<ConvProblem> phases = one ? std::vector{*one} : phases_of(problem);

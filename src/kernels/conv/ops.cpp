@@ -50,9 +50,10 @@ std::optional<Call> as_gemm(const ConvProblem& problem) {
 std::vector<Candidate> candidates_of(const ConvProblem& problem, const Machine& machine) {
   if (is_zero(problem)) return {{Settings::of(ConvConfig{.pixels = 1})}};
   std::vector<Candidate> all;
-  // Its estimate does not know how slow TMA is on rows that end within a sector.
-  const bool slow =
-      machine.target.has(Feature::Tma) && (problem.channels() | problem.filters()) % 16 != 0;
+  // Its estimate does not know how slow TMA is on short rows.
+  const bool slow = machine.target.has(Feature::Tma) &&
+                    (problem.channels() | problem.filters()) % 64 != 0 &&
+                    std::min(problem.channels(), problem.filters()) < 128;
   if (const std::optional<Call> product = slow ? std::nullopt : as_gemm(problem))
     all.push_back({Settings::of(ConvConfig{.kernel = ConvConfig::Kernel::Gemm}),
                    ranked_candidates(*product, machine)[0].work});
