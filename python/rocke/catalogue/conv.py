@@ -262,6 +262,7 @@ def selftest_problems(device: Device) -> Iterator[Problem]:
     for kind in (Conv2d, DataGrad, WeightGrad):
         problem = kind(size=11, stride=2)
         yield from (problem, problem.replace(groups=64), problem.replace(channels=3, dtype="f16"))
+        yield problem.replace(groups=8)
         if not device.emulated:
             yield kind(batch=8, size=28, channels=128, filters=256)
     yield Conv1d(size=100, dilation=3, groups=2, bias=True, activation="silu")

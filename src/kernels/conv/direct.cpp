@@ -208,7 +208,7 @@ std::vector<Candidate> direct_candidates(const ConvProblem& problem, const Machi
                      .occupancy = 4,
                      .steps = std::ceil(problem.multiply_adds() / workgroups / products),
                      .step = {.operations = products * instructions * 1.5},
-                     .stages = 4},
+                     .stages = 1},
                     streaming(problem.of_weights() ? threads * spec.width * 8 : 0)}});
     if (!problem.of_weights() && !is_dense(problem.y))
       all.back().work.push_back(streaming(6 * problem.y.size_in_bytes()));

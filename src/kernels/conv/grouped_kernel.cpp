@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "kernels/common/checks.h"
-#include "kernels/conv/grouped.h"
+#include "kernels/conv/boxes.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/exchange.h"
@@ -23,91 +23,6 @@ int filter_pitch(const GroupedSpec& spec) {
   const int size = spec.window() * spec.group * 2;
   return size % (2 * kChunkBytes) == 0 ? size + kChunkBytes : size;
 }
-
-// A tile's first image, row and column.
-using Corner = std::array<Value, 3>;
-
-// Where a box of pixels is in LDS, in bytes. Under a stride of 2, the even rows and columns come
-// before the odd ones, so that one tap's pixels are still neighbours.
-struct BoxLayout {
-  int start, pitch;
-  Value row_pitch = {}, image_pitch = {};  // none if the pixels just follow each other
-  int last = 0;                            // the place for pixels past the box
-  std::array<int, 2> strides{};
-  Point evens = {};  // how many rows and columns are even
-
-  Value shift(Value row, Value column) const {
-    const auto sorted = [&](int axis, Value index) {
-      return index / strides[axis] + index % strides[axis] * evens[axis];
-    };
-    return sorted(0, row) * row_pitch + sorted(1, column) * pitch;
-  }
-  Value at(const Corner& pixel) const {
-    return pixel[0] * image_pitch + shift(pixel[1], pixel[2]) + start;
-  }
-};
-
-// Copies a box of pixels from a tensor to LDS through registers, with zeros outside the tensor.
-class BoxCopy {
- public:
-  // The box has `images` x `rows` x `columns` pixels, and LDS has room for `most`.
-  BoxCopy(const Images& from, Value images, const Divisor& rows, const Divisor& columns, int most,
-          Value first_channel, Value channels, const BoxLayout& to)
-      : b_(*images.builder), from_(from), images_(images), to_(to) {
-    const Value channel = first_channel + thread_ % 8 * 8;
-    for (int first = 0; first < most; first += kPixelsAtOnce) {
-      const auto [line, column] = columns.divide(thread_ / 8 + first);
-      const auto [image, row] = rows.divide(line);
-      const Value place = to.row_pitch
-                              ? select(image < images, to.at({image, row, column}), to.last)
-                              : (thread_ / 8 + first) * to.pitch + to.start;
-      places_.push_back(place + thread_ % 8 * kChunkBytes);
-      offsets_.push_back(from.offset(image, row, column) + channel);
-      indices_.push_back(select(channel < channels, image, kLargest) << 2 * kBits | row << kBits |
-                         column);
-    }
-  }
-
-  // An index has a field for each axis, so that two sums test all six bounds. The top bit of each
-  // field is left set if the index is within that bound.
-  void fetch(const Corner& corner) {
-    Value lower = b_.integer(0), upper = lower;
-    int tops = 0;
-    for (int axis = 0; axis < 3; ++axis) {
-      const Value left =
-          min(from_.extents[axis] - corner[axis], axis == 0 ? ir::Term(images_) : kLargest);
-      lower = lower << kBits | (max(min(corner[axis], 0), -kLargest) + (kLargest + 1));
-      upper = upper << kBits | (max(left, 0) + kLargest);
-      tops = tops << kBits | (kLargest + 1);
-    }
-    const Value start = from_.offset(corner[0], corner[1], corner[2]);
-    held.clear();
-    for (size_t i = 0; i < offsets_.size(); ++i) {
-      const Value inside = equal((indices_[i] + lower) & (upper - indices_[i]) & tops, tops);
-      held.push_back(from_.words({start, offsets_[i]}, inside, 8));
-    }
-  }
-
-  void store(Value lds) const {
-    const int each = to_.pitch % kChunkBytes == 0 ? kChunkBytes : 8;
-    for (size_t i = 0; i < held.size(); ++i)
-      for (int at = 0; at < kChunkBytes; at += each)
-        b_.op(Opcode::Store, {advance(lds, places_[i]), slice(held[i], at / 4, each / 4)},
-              {at, each});
-  }
-
-  std::vector<Value> held;
-
- private:
-  static constexpr int kBits = 10, kLargest = (1 << (kBits - 1)) - 1;
-
-  Builder& b_;
-  const Images& from_;
-  Value images_;
-  BoxLayout to_;
-  Value thread_ = b_.op(Opcode::ThreadIdX);
-  std::vector<Value> offsets_, indices_, places_;
-};
 
 // `input` is x, or in the data gradient dy. `other` is w, or in the weight gradient dy.
 class GroupedKernel {
