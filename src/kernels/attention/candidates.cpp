@@ -215,7 +215,7 @@ std::vector<Work> work_of(const Problem& problem, const Spec& spec, const Demand
             .stages = (staged ? 1 : config.pipeline.stages) / trips,
             .round_trips = 6};
   if (config.splits == 1) return {pass};
-  return {pass, streaming(lines * packed * queries * config.splits * spec.dims[1] * 16)};
+  return {pass, merge_work(problem, config.splits)};
 }
 
 void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Machine& machine,
@@ -245,6 +245,18 @@ void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Ma
 }
 
 }  // namespace
+
+// A workgroup takes one row, so many rows are bound by their instructions and not by their bytes.
+Work merge_work(const Problem& problem, int splits) {
+  const double rows = static_cast<double>(problem.batch * problem.heads) * problem.mean_queries();
+  return {.bytes = rows * splits * problem.dims[1] * 16,
+          .workgroups = rows,
+          .occupancy = 16,
+          .steps = 1,
+          .step = {.operations = 330.0 * kMergeThreads},
+          .stages = 8,
+          .round_trips = 0};
+}
 
 double visible_pairs(const Problem& problem) {
   const double queries = problem.mean_queries();

@@ -19,6 +19,9 @@ std::vector<Candidate> forward_candidates(const Problem& problem, const Machine&
 std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine& machine);
 std::vector<Candidate> append_candidates(const Problem& problem);
 
+// Of the kernel that merges the splits of the keys.
+Work merge_work(const Problem& problem, int splits);
+
 // The pairs of a query and a key that the band leaves, in all heads. The host cannot read ragged
 // lengths, so it takes them as equal, and a block table as full.
 double visible_pairs(const Problem& problem);

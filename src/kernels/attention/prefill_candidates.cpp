@@ -156,7 +156,7 @@ std::vector<Work> prefill_work(const Problem& problem, const Spec& spec, const T
                   .stages = 1.0 * config.pipeline.stages,
                   .round_trips = share.jobs * trips};
   if (config.splits == 1) return {pass};
-  return {pass, streaming(4 * parts)};
+  return {pass, merge_work(problem, config.splits)};
 }
 
 }  // namespace
