@@ -48,6 +48,8 @@ DEPTHWISE = [
     ((2, 12, 9, 70), (5, 4), BF16, {"padding": (2, 6, 0, 3), "stride": 2}, "columns=4 ahead=2"),
     ((1, 11, 13, 4), (2, 1), F32, {"padding": 2, "stride": (3, 2)}, "width=4 strips=4"),
     ((2, 37, 16), (4,), BF16, {"padding": (3, 0)}, "width=8 strips=3 ahead=4"),
+    # With plain offsets, LLVM 22 gave all lanes the addresses of the first in this one.
+    ((2, 8, 5, 2), (2, 3), F16, {"padding": (3, 0, 4, 0), "stride": (2, 3)}, "ahead=2"),
 ]
 GROUPED = [
     ((2, 9, 11, 72), (3, 3, 4), BF16, {"padding": 1}, "halo=64"),
@@ -61,7 +63,8 @@ GROUPED = [
 
 @pytest.mark.parametrize("turn", range(len(DEPTHWISE)))
 def test_the_depthwise_kernel_in_all_three_passes(device, turn):
-    one_in_turn(device, turn)
+    if turn < len(DEPTHWISE) - 1:
+        one_in_turn(device, turn)
     shape, taps, dtype, window, config = DEPTHWISE[turn]
     window = window | {"groups": shape[-1]}
     made = tensors(shape, (shape[-1], *taps, 1), dtype, window)

@@ -46,7 +46,7 @@ void BoxCopy::fetch(const Corner& corner) {
     upper = upper << kFieldBits | (max(left, 0) + kLargestIndex);
     tops = tops << kFieldBits | (kLargestIndex + 1);
   }
-  const Value start = from_.offset(corner[0], corner[1], corner[2]);
+  const Value start = from_.anchor(from_.offset(corner[0], corner[1], corner[2]));
   held.clear();
   for (size_t i = 0; i < offsets_.size(); ++i) {
     const Value inside = equal((indices_[i] + lower) & (upper - indices_[i]) & tops, tops);

@@ -19,7 +19,7 @@ class DepthwiseKernel {
     part_ = part;
     lane_ = lane;
     first_run_ = chunk * lanes_.value;
-    image_ = image;
+
     channel_ = (first_run_ + lane) * spec.width;
     active_ = (slot < p_["slots"]) & input_.has(0, image) & (first_run_ + lane < p_["runs"]);
     held_column_ = across * spec.columns;
@@ -31,6 +31,8 @@ class DepthwiseKernel {
     const int reach = spec.of_data() ? spec.warm_up() : spec.taps[0] - spec.stride[0];
     top_ = max(loaded_row(first_) - reach, 0);
     bottom_ = min(loaded_row(end_), input_.extents[1]);
+    loaded_start_ = hidden(input_.offset(image, b.integer(0), loaded_column_) + channel_);
+    held_start_ = hidden(held_.offset(image, b.integer(0), held_column_) + channel_);
     begin_ = min(step_of(top_), first_);
     stop_ = min(step_of(bottom_ + (spec.rows_loaded() - 1)), end_);
   }
@@ -47,9 +49,9 @@ class DepthwiseKernel {
     std::vector<Value> sums(spec_.rows_held() * spec_.columns - leaving, start);
     const auto retire = [&](Value step) {
       b_.when(in_strip(step), [&] {
-        for (int i = 0; i < leaving; ++i)
-          finish(step * spec_.rows_finished() + i / spec_.columns - p_["row_shift"],
-                 i % spec_.columns, sums[i]);
+        for (int i = 0; i < spec_.rows_finished(); ++i)
+          finish(step * spec_.rows_finished() + i - p_["row_shift"],
+                 std::span(sums).subspan(i * spec_.columns));
       });
       sums.erase(sums.begin(), sums.begin() + leaving);
     };
@@ -101,6 +103,14 @@ class DepthwiseKernel {
 
  private:
   Value zeros() const { return b_.zero(ir::Type::vector(DType::F32, spec_.width)); }
+  // LLVM 22 would spread a loop's offsets into chains of (a << n) + b, and may compute such a chain
+  // on AMD's scalar unit, from the values of the first lane alone.
+  Value hidden(Value offset) const {
+    return b_.target()->has(Feature::Amdgpu) ? b_.op(Opcode::Opaque, {offset}) : offset;
+  }
+  Value anchor(const Images& images, Value start, Value row) const {
+    return hidden(images.anchor(start + row * images.strides[1]));
+  }
   Value loaded_row(Value step) const { return step * spec_.rows_loaded() + p_["row_origin"]; }
   // The step that loads a row, but none before the warm-up.
   Value step_of(Value row) const {
@@ -118,22 +128,22 @@ class DepthwiseKernel {
           take(i * spec_.columns_loaded() + j, down * spec_.taps[1] + along);
   }
 
-  void fetch_row(std::vector<Value>& all, const Images& from, Value row, Value wanted, Value column,
-                 int count) const {
-    const Value start = from.offset(image_, row, column) + channel_;
+  void fetch_row(std::vector<Value>& all, const Images& from, Value start, Value wanted,
+                 Value column, int count) const {
     for (int j = 0; j < count; ++j)
       all.push_back(from.words({start, from.strides[2] * j},
                                wanted & (active_ & from.has(2, column + j)), spec_.width));
   }
   void fetch_dy(std::vector<Value>& all, Value row) const {
-    fetch_row(all, held_, row, in_strip(row), held_column_, spec_.columns);
+    fetch_row(all, held_, anchor(held_, held_start_, row), in_strip(row), held_column_,
+              spec_.columns);
   }
   // A step's rows as they are in memory. In the weight gradient a row of dy follows.
   void fetch(std::vector<Value>& all, Value step) const {
     for (int i = 0; i < spec_.rows_loaded(); ++i) {
       const Value row = loaded_row(step) + i;
-      fetch_row(all, input_, row, (row >= top_) & (row < bottom_), loaded_column_,
-                spec_.columns_loaded());
+      fetch_row(all, input_, anchor(input_, loaded_start_, row), (row >= top_) & (row < bottom_),
+                loaded_column_, spec_.columns_loaded());
     }
     if (spec_.pass == ConvPass::Weights) fetch_dy(all, step + spec_.warm_up());
   }
@@ -195,13 +205,16 @@ class DepthwiseKernel {
     return all;
   }
 
-  void finish(Value row, int column, Value sum) const {
-    const Images::Offset offset = {held_.offset(image_, row, held_column_) + channel_,
-                                   held_.strides[2] * column};
-    Value inside = active_ & held_.has(2, held_column_ + column);
-    if (spec_.rows_finished() > 1) inside = inside & held_.has(1, row);
-    if (residual_) sum = sum + residual_->read(offset, inside, spec_.width);
-    held_.write(offset, inside, activate(spec_.epilogue.activation, sum));
+  void finish(Value row, std::span<const Value> sums) const {
+    const Value result = anchor(held_, held_start_, row);
+    const Value residual = residual_ ? anchor(*residual_, held_start_, row) : Value();
+    for (int column = 0; column < spec_.columns; ++column) {
+      const Value further = held_.strides[2] * column;
+      Value inside = active_ & held_.has(2, held_column_ + column), sum = sums[column];
+      if (spec_.rows_finished() > 1) inside = inside & held_.has(1, row);
+      if (residual_) sum = sum + residual_->read({residual, further}, inside, spec_.width);
+      held_.write({result, further}, inside, activate(spec_.epilogue.activation, sum));
+    }
   }
 
   // Adds the sums of the threads that share a channel, for one channel of each run at a time.
@@ -243,8 +256,9 @@ class DepthwiseKernel {
       spec_.epilogue.residual ? std::optional(Images(p_, "residual", "result")) : std::nullopt;
   Divisor lanes_ = p_.divisor("lanes");
   Value thread_ = b_.op(Opcode::ThreadIdX);
-  Value part_, lane_, first_run_, image_, channel_, active_;
+  Value part_, lane_, first_run_, channel_, active_;
   Value loaded_column_, held_column_;  // the first of each
+  Value loaded_start_, held_start_;    // their offsets in row 0
   Value first_, end_;                  // the steps that finish the strip's rows
 
   Value top_, bottom_;  // the rows of the input that they need

@@ -356,7 +356,8 @@ class GroupedKernel {
       return Window{images.dtype(), sums.shape(), form, [&](const Point& lane, Coord slot) {
                       const Value start = entry(1 + phase, first_pixel, lane[0] + slot[0]);
                       const Value filter = first_channel_ + first_filter_ + lane[1] + slot[1];
-                      return images.place({filter, start}, (start >= 0) & (filter < channels_));
+                      return images.place({images.anchor(filter), start},
+                                          (start >= 0) & (filter < channels_));
                     }};
     };
     if (spec_.epilogue.residual) {

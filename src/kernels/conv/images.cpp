@@ -25,10 +25,13 @@ Value Images::has(int axis, Value index) const {
   return base_.builder->op(Opcode::CmpUlt, {index, extents[axis]});
 }
 
+Value Images::anchor(Value offset) const {
+  return buffer_ ? offset * bytes(dtype()) : offset_by(base_, offset);
+}
+
 Place Images::place(Offset offset, Value inside) const {
-  if (!buffer_)
-    return {offset_by(base_, offset.start), wide(offset.further) * bytes(dtype()), inside};
-  return {buffer_, select(inside, (offset.start + offset.further) * bytes(dtype()), INT32_MIN)};
+  if (!buffer_) return {offset.anchor, wide(offset.further) * bytes(dtype()), inside};
+  return {buffer_, select(inside, offset.anchor + offset.further * bytes(dtype()), INT32_MIN)};
 }
 
 Value Images::words(Offset offset, Value inside, int count) const {

@@ -9,9 +9,9 @@ namespace rocke {
 // One of them inside a kernel. Offsets count elements.
 class Images {
  public:
-  // The sum of two parts. Accesses that share the first also share a pointer in registers.
+  // An offset from what anchor() gave, which accesses share.
   struct Offset {
-    ir::Value start, further;
+    ir::Value anchor, further;
   };
 
   // With `like`, it has the shape and strides of that tensor.
@@ -24,6 +24,7 @@ class Images {
   // Whether an index, which may be negative, is within an axis.
   ir::Value has(int axis, ir::Value index) const;
 
+  ir::Value anchor(ir::Value offset) const;
   tile::Place place(Offset offset, ir::Value inside) const;
   // The bits of `count` elements as i32 words, or zeros.
   ir::Value words(Offset offset, ir::Value inside, int count) const;

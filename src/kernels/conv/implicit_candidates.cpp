@@ -30,8 +30,7 @@ struct Table {
 
 std::vector<Table> tables_of(const Target& target) {
   const auto with_small = [](std::vector<Row> rows) {
-    rows.insert(rows.end(), {{{64, 160, 32}, {2, 2}, 0.34, 2, true},
-                             {{64, 96, 32}, {2, 2}, 0.30, 2, true},
+    rows.insert(rows.end(), {{{64, 96, 32}, {2, 2}, 0.30, 2, true},
                              {{64, 64, 32}, {2, 2}, 0.25, 2, false},
                              {{128, 32, 32}, {4, 1}, 0.20, 2, false},
                              {{32, 32, 64}, {2, 2}, 0.12, 4, false}});
@@ -85,13 +84,14 @@ std::vector<Table> tables_of(const Target& target) {
             {{128, 8, 64}, {1, 1}, 0.10, 2, true}}},
           // For the matrices of single taps whose rows do not fill TMA's.
           {{.pipeline = {Schedule::Specialized, CopyEngine::Async}, .persistent = true},
-           {{{128, 256, 64}, {2, 1}, 0.85, 1, true},
-            {{128, 192, 64}, {2, 1}, 0.83, 1, true},
-            {{128, 128, 64}, {2, 1}, 0.80, 1, true},
-            {{64, 192, 64}, {1, 1}, 0.70, 2, true},
-            {{128, 64, 64}, {1, 1}, 0.58, 2, true},
-            {{64, 128, 64}, {1, 1}, 0.66, 2, true},
-            {{64, 64, 64}, {1, 1}, 0.52, 2, true}}},
+           {{{128, 256, 64}, {2, 1}, 0.95, 1, true},
+            {{256, 128, 64}, {2, 1}, 0.95, 1, true},
+            {{128, 192, 64}, {2, 1}, 0.95, 1, true},
+            {{128, 128, 64}, {2, 1}, 0.93, 1, true},
+            {{256, 64, 64}, {2, 1}, 0.76, 1, true},
+            {{128, 64, 64}, {1, 1}, 0.64, 2, true},
+            {{64, 128, 64}, {1, 1}, 0.74, 2, true},
+            {{64, 64, 64}, {1, 1}, 0.56, 2, true}}},
           {{.atom = {16, 8, 16}}, four_waves}};
 }
 
@@ -118,11 +118,11 @@ bool is_narrow_product(const ConvProblem& problem) {
   return is_plain(problem) && sizes % kPanelChannels != 0 && sizes % 8 == 0;
 }
 
-// What a step's copies by TMA take, in bytes at the rate of L2. The factors are measured on an
-// H200.
+// The factors from here on are fitted to times on an H200. They count bytes at the rate of L2.
+
+// A step's copies by TMA.
 double tma_bytes(const Staged& problem, const GemmConfig& config, const Cover& cover) {
-  constexpr double kRow = 128, kOutside = 3.5 * kRow, kFolded = 1.5 * kRow, kShort = 3.5 * kRow,
-                   kOffSector = 8 * kRow;
+  constexpr double kRow = 128, kOutside = 3.5 * kRow, kFolded = 1.5 * kRow;
   double total = 0;
   for (const int side : {0, 1}) {
     const double size = config.tile[side];
@@ -131,28 +131,61 @@ double tma_bytes(const Staged& problem, const GemmConfig& config, const Cover& c
     // Workgroups that ask for the same rows at once share some of the cost.
     const double sharers =
         std::ceil(static_cast<double>(cover.extents[1 - side]) / config.tile[1 - side]);
-    total += size * kRow * (0.84 + 0.4 / sharers) + (size - inside) * kOutside;
+    total += size * kRow * (0.84 + 0.4 / sharers) +
+             (size - inside) * (problem.of_weights() ? kRow : kOutside);
     const bool of_y = problem.of_weights() && side == 0;
-    const int64_t channels = of_y ? problem.filters() : problem.channels();
-    const double ends = problem.of_weights() ? size : inside;  // of rows, were each in one copy
     if (problem.folded && !of_y)
-      total += ends * kFolded;
-    else if (channels % kPanelChannels != 0)
-      total += ends * (channels % 16 == 0 ? kShort : kOffSector) /
-               static_cast<double>(ceil_div<int64_t>(channels, kPanelChannels));
+      total += inside * kFolded;
+    else if ((of_y ? problem.filters() : problem.channels()) % 16 != 0)
+      total += inside * kRow;
   }
   return total;
 }
 
+// Where rows of w are parts of lines, the requests of all compute units queue at each line. This is
+// a step's share of the wait.
+double queued_bytes(const Staged& problem, const GemmConfig& config, const Cover& cover,
+                    int compute_units) {
+  const int64_t row = problem.w_by_columns ? problem.filters() : problem.channels();
+  if (problem.of_weights() || problem.folded || row % kPanelChannels == 0) return 0;
+  const double each = row % 16 == 0 ? 6000.0 / static_cast<double>(row) : 3600 / std::sqrt(row);
+  const int64_t across = ceil_div<int64_t>(problem.filters(), config.tile[1]);
+  return (config.pipeline.engine == CopyEngine::Tma ? 2.6 : 0.7) * each * compute_units /
+         static_cast<double>(across * cover.steps);
+}
+
+// The steps of the compute unit that has the most. Phases with more taps are dealt out first.
+double busiest_steps(const ConvProblem& problem, const Cover& cover, int64_t parts,
+                     int compute_units) {
+  const int64_t each = cover.tiles * problem.groups() * parts, phases = problem.phases();
+  if (phases == 1)
+    return static_cast<double>(ceil_div(each, int64_t{compute_units}) *
+                               ceil_div(cover.steps, parts));
+  double taps = 0;
+  for (int64_t phase = 0; phase < phases; ++phase) {
+    int64_t own = ceil_div<int64_t>((phase + 1) * each, compute_units) -
+                  ceil_div<int64_t>(phase * each, compute_units);
+    int64_t rest = phase;
+    for (auto axis = problem.phased.rbegin(); axis != problem.phased.rend(); rest /= axis++->stride)
+      own *= ceil_div(axis->taps - rest % axis->stride, axis->stride);
+    taps += static_cast<double>(own);
+  }
+  return taps * static_cast<double>(cover.steps * phases) /
+         static_cast<double>(taps_of_w(problem) * parts);
+}
+
 std::vector<Work> work_of(const Staged& problem, const GemmConfig& config, const Row& row,
-                          const Cover& cover, int64_t parts, const Target& target) {
+                          const Cover& cover, int64_t parts, const Machine& machine) {
+  const Target& target = machine.target;
+  const int64_t workgroups = cover.tiles * cover.batches * parts;
   const auto [m, n, k] = config.tile;
   const TensorArg& result = problem.of_weights() ? problem.w : problem.y;
   const double stored = 1.0 * m * n * (parts > 1 ? 4 : bytes(result.dtype));
   Work work{.bytes = problem.size_in_bytes(),
-            .workgroups = static_cast<double>(cover.tiles * cover.batches * parts),
+            .workgroups = static_cast<double>(workgroups),
             .occupancy = 1.0 * row.overlap,
-            .steps = static_cast<double>(ceil_div(cover.steps, parts)),
+            .steps = busiest_steps(problem, cover, parts, machine.compute_units) /
+                     static_cast<double>(ceil_div<int64_t>(workgroups, machine.compute_units)),
             .step = {.products = 1.0 * m * n * k, .bytes = 2.0 * (m + n) * k},
             .efficiency = row.efficiency,
             .stages = config.pipeline.schedule == Schedule::PingPong ? 2.0 : 1.0,
@@ -162,18 +195,21 @@ std::vector<Work> work_of(const Staged& problem, const GemmConfig& config, const
     const bool tma = config.pipeline.engine == CopyEngine::Tma;
     const bool overlaps =
         config.store == StorePath::Tma && problem.phases() == 1 && (tma || !problem.of_weights());
-    work.step.bytes = tma ? tma_bytes(problem, config, cover) : 1.4 * work.step.bytes;
+    work.step.bytes = (tma ? tma_bytes(problem, config, cover) : 1.25 * work.step.bytes) +
+                      queued_bytes(problem, config, cover, machine.compute_units);
     work.stages = config.pipeline.stages;
-    work.round_trips = 0.3;
-    work.stored *= overlaps ? 1.2 : problem.phases() > 1 ? 1.9 : 2.5;
+    work.round_trips = 0.6;
+    work.stored *= overlaps ? 1.2 : problem.phases() > 1 ? 1.9 : 2;
   } else if (target.has(Feature::Ptx)) {
     // Under mma.sync, the products and the instructions that find and copy the operands take turns.
     const int of_x = problem.of_weights() ? n : m;
     const double accesses =
         1.0 * of_x * k / problem.widths[0] + 1.0 * (m + n - of_x) * k / problem.widths[1];
-    work.step = {.operations = 44 * accesses + 1.5 * (m + n) * k + 0.115 * m * n * k};
+    work.step = {.operations = (problem.patches.taps() == 1 ? 32 : 44) * accesses +
+                               1.5 * (m + n) * k + 0.115 * m * n * k};
     work.occupancy = m * n > 8192 ? 2 : m * n > 4096 ? 3 : 4;
     work.stages = 2;
+    work.bytes *= 1.25;
     work.stored = 2 * stored;
   } else if (!problem.moves_runs()) {
     work.efficiency /= 3;
@@ -220,7 +256,7 @@ std::vector<Candidate> table_candidates(const ConvProblem& given, const Table& t
       // A weight gradient that names no split gets one.
       const int named = parts > 1 || given.of_weights() ? static_cast<int>(parts) : 0;
       all.push_back({Settings::of(ConvConfig{config, named}, 4),
-                     work_of(seen->problem, config, row, cover, parts, machine.target),
+                     work_of(seen->problem, config, row, cover, parts, machine),
                      std::string(obstacle)});
       all.back().work.push_back(seen->copies);
     }

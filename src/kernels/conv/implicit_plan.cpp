@@ -44,6 +44,12 @@ ImplicitSpec spec_of(const Staged& problem, const GemmConfig& config, const Tens
                    static_cast<int>(std::gcd<int64_t>(columns, kChunkBytes / bytes(w_dtype))),
                    problem.w_by_columns ? problem.filters() * taps_of_w(problem) : length, w_dtype);
   spec.other = gradient ? of_y : of_w;
+  // All compute units would queue at the few lines of a small w. Copies under 16 bytes go through
+  // L1.
+  constexpr double kFitsInL1 = 24 << 10;
+  if (config.pipeline.engine == CopyEngine::Async && !gradient && columns % kPanelChannels != 0 &&
+      problem.w.size_in_bytes() <= kFitsInL1)
+    spec.other.width = std::min(spec.other.width, 4);
   spec.result = gradient ? of_w : of_y;
   spec.epilogue = result.size(0) > 1 ? ConvEpilogue{DType::F32} : ConvEpilogue::of(problem, result);
   if (spec.stores_by_tma() && (spec.scatters || (gradient && !spec.by_tma()) ||

@@ -52,8 +52,9 @@ std::vector<Candidate> candidates_of(const ConvProblem& problem, const Machine& 
   std::vector<Candidate> all;
   // Its estimate does not know how slow TMA is on short rows.
   const bool slow = machine.target.has(Feature::Tma) &&
-                    (problem.channels() | problem.filters()) % 64 != 0 &&
-                    std::min(problem.channels(), problem.filters()) < 128;
+                    (problem.channels() | problem.filters()) %
+                            (std::min(problem.channels(), problem.filters()) < 64 ? 64 : 16) !=
+                        0;
   if (const std::optional<Call> product = slow ? std::nullopt : as_gemm(problem))
     all.push_back({Settings::of(ConvConfig{.kernel = ConvConfig::Kernel::Gemm}),
                    ranked_candidates(*product, machine)[0].work});
