@@ -1,5 +1,7 @@
 #include "ir/narrow.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "ir/math.h"
@@ -24,15 +26,75 @@ bool converts_in_hardware(const Builder& b, DType type) {
   return target->has(Feature::OcpFp8) || target->has(Feature::Ptx);
 }
 
-Value in_pairs(Opcode op, Value from, DType to) {
+// `convert` takes two elements and gives two.
+Value in_pairs(Value from, const std::function<Value(Value)>& convert) {
   const int count = from.type().count;
   const int width = count % 2 == 0 ? 2 : 1;
   std::vector<Value> parts;
   for (int i = 0; i < count; i += width) {
     const Value pair = splat(slice(from, i, width), 2 / width);
-    parts.push_back(slice(from.builder->op(op, {pair}, {}, Type::vector(to, 2)), 0, width));
+    parts.push_back(slice(convert(pair), 0, width));
   }
   return pack(parts);
+}
+
+Value by_hardware(Opcode op, Value from, DType to) {
+  return in_pairs(
+      from, [&](Value pair) { return from.builder->op(op, {pair}, {}, Type::vector(to, 2)); });
+}
+
+// Bytes 1 and 3 of a word as f32, for OCP's formats. An e5m2 is the upper byte of an f16. An e4m3
+// that is moved down a bit from there is an f16 256 times too small, also where it is subnormal:
+//
+//   s eeee mmm ........   ->   s 0 eeee mmm 0000000
+Value through_f16(Value both, DType type) {
+  const auto as_f32 = [](Value word) {
+    return convert(bitcast(word, Type::vector(DType::F16, 2)), DType::F32);
+  };
+  if (type == DType::BF8E5M2) return as_f32(both & int64_t{0xFF00FF00});
+  const Value halves = bitcast(both, Type::vector(DType::I16, 2));
+  const Value moved =
+      bitcast(both.builder->op(Opcode::Ashr, {halves, Term(1).like(halves)}), DType::I32) &
+      int64_t{0xBF80BF80};
+  // Only NaN, which is all ones, carries into the free bit, and that makes it an f16's NaN.
+  return fma(as_f32(((moved + 0x00800080) & 0x40004000) | moved), 256.0, -0.0);
+}
+
+Value widen_pair(Value pair) {
+  const DType type = pair.type().element;
+  if (converts_in_hardware(*pair.builder, type))
+    return by_hardware(Opcode::Fp8ToF32, pair, DType::F32);
+  const Value low = slice(as(pair, DType::I8), 0), high = slice(as(pair, DType::I8), 1);
+  return through_f16(bitcast(pack(std::array{low, low, high, high}), DType::I32), type);
+}
+
+// Four at once, since LLVM gives each element of a vector of bytes a register.
+std::array<Value, 4> widen_word(Value word, DType type) {
+  if (converts_in_hardware(*word.builder, type)) {
+    const auto half = [&](Value bits) {
+      return widen_pair(bitcast(convert(bits, DType::I16), Type::vector(type, 2)));
+    };
+    const Value low = half(word), high = half(word >> 16);
+    return {slice(low, 0), slice(low, 1), slice(high, 0), slice(high, 1)};
+  }
+  const Value even = through_f16(word << 8, type), odd = through_f16(word, type);
+  return {slice(even, 0), slice(odd, 0), slice(even, 1), slice(odd, 1)};
+}
+
+// Two f32 as e4m3. The hardware rounds only what is in range, and NaN is one code past its end.
+Value e4m3_by_hardware(Value pair) {
+  Builder& b = *pair.builder;
+  const Value size = magnitude(pair), fits = size <= 464.0;
+  const Value clamped = b.op(Opcode::Copysign, {min(size, 448.0), pair});
+  const Value codes = by_hardware(Opcode::F32ToFp8, clamped, DType::FP8E4M3);
+  const Value beyond =
+      select(slice(fits, 0), b.integer(0), 1) | select(slice(fits, 1), b.integer(0), 256);
+  return bitcast(bitcast(codes, DType::I16) | convert(beyond, DType::I16), codes.type());
+}
+
+// The f32 that a code would stand for if the format had no specials, as its bits.
+int bits_of_code(const Minifloat& format, int code) {
+  return (code + ((127 - format.bias) << format.fraction_bits)) << (23 - format.fraction_bits);
 }
 
 }  // namespace
@@ -73,37 +135,50 @@ Value decode(Value codes, const Minifloat& format) {
   return as(bits, DType::F32) * std::ldexp(1.0, 127 - format.bias);
 }
 
-Value encode(Value x, const Minifloat& format) {
-  const int sign_bit = format.exponent_bits + format.fraction_bits;
-  const int dropped = 23 - format.fraction_bits;
+Value encode(Value x, const Minifloat& format, bool saturates) {
+  const int fraction = format.fraction_bits, sign_bit = format.exponent_bits + fraction;
+  const int past = format.largest_code() + (format.specials == Specials::None ? 0 : 1);
+  const int most = saturates ? format.largest_code() : past;
+  const int nan = format.specials == Specials::Ieee ? past | 1 << (fraction - 1) : past;
   const Value bits = as(x, DType::I32);
-  const Value magnitude = bits & INT32_MAX;
-  const Value normal = rounded(magnitude, dropped) - ((127 - format.bias) << format.fraction_bits);
-  // Added to a float whose last place is the smallest subnormal, a number is rounded for us.
-  const int exponent = 1 - format.bias + dropped;
-  const Value sum = as(magnitude, DType::F32) + std::ldexp(1.0, exponent);
-  const Value subnormal = as(sum, DType::I32) - ((127 + exponent) << 23);
-  Value code = select(magnitude < ((128 - format.bias) << 23), subnormal, normal);
-  code = min(code, format.largest_code() + (format.specials == Specials::None ? 0 : 1));
-  if (format.specials == Specials::Ieee)
-    code = select(is_nan(x), code | 1 << (format.fraction_bits - 1), code);
-  const Value with_sign = code | bits >> 31 << sign_bit;
-  return format.specials == Specials::NegativeZero ? select(equal(code, 0), 0, with_sign)
-                                                   : with_sign;
+  Value size = min(bits & INT32_MAX, bits_of_code(format, most));
+  if (nan != most) size = select(is_nan(x), bits_of_code(format, nan), size);
+  // Added to a float whose last place is the format's there, a number is rounded for us. That
+  // float's low bits count the codes of the smaller exponents, so those of the sum are the code.
+  const int least = 128 - format.bias;
+  const Value exponent = max(size >> 23, least);
+  const Value rounder =
+      (exponent << fraction) + ((exponent << 23) + (((23 - fraction) << 23) - (least << fraction)));
+  const Value code = as(as(size, DType::F32) + as(rounder, DType::F32), DType::I32);
+  const Value with_sign = (bits >> (31 - sign_bit) & 1 << sign_bit) | code;
+  return convert(format.specials == Specials::NegativeZero
+                     ? select(equal(code & 255, 0), 0, with_sign)
+                     : with_sign,
+                 DType::I8);
 }
 
 Value widen(Value narrow) {
   Builder& b = *narrow.builder;
   const Type type = narrow.type();
   if (type.element == DType::TF32) return as(as(narrow, DType::I32) & -8192, DType::F32);
-  if (converts_in_hardware(b, type.element)) return in_pairs(Opcode::Fp8ToF32, narrow, DType::F32);
+  if (converts_in_hardware(b, type.element) || type.element == DType::FP8E4M3 ||
+      type.element == DType::BF8E5M2) {
+    if (type.count % 4 != 0) return in_pairs(narrow, widen_pair);
+    const Value words = bitcast(narrow, Type::vector(DType::I32, type.count / 4));
+    std::vector<Value> all;
+    for (int i = 0; i < type.count / 4; ++i)
+      std::ranges::copy(widen_word(slice(words, i), type.element), std::back_inserter(all));
+    return pack(all);
+  }
   const Value codes =
       b.op(Opcode::Zext, {as(narrow, DType::I8)}, {}, type.with_element(DType::I32));
   return decode(codes, minifloat(type.element));
 }
 
 Value narrow(Value x, DType to) {
-  if (to != DType::TF32) return as(convert(encode(x, minifloat(to)), DType::I8), to);
+  if (to == DType::FP8E4M3 && converts_in_hardware(*x.builder, to))
+    return in_pairs(x, e4m3_by_hardware);
+  if (to != DType::TF32) return as(encode(x, minifloat(to)), to);
   return as(select(is_nan(x), 0x7FC00000, rounded(as(x, DType::I32), 13) << 13), to);
 }
 
@@ -117,12 +192,13 @@ Value saturate(Value x, DType to) {
     return select(whole < end, convert(whole, to), INT64_MAX >> (64 - bits(to)));
   }
   if (bits(to) > 16) return convert(x, to);
+  if (bits(to) == 8 && !converts_in_hardware(*x.builder, to))
+    return as(encode(x, minifloat(to), true), to);
   const double largest = bits(to) == 8      ? minifloat(to).largest()
                          : to == DType::F16 ? 65504
                                             : std::ldexp(255.0, 120);
   const Value clamped = select(is_nan(x), x, min(max(x, -largest), largest));
-  if (converts_in_hardware(*x.builder, to)) return in_pairs(Opcode::F32ToFp8, clamped, to);
-  return convert(clamped, to);
+  return bits(to) == 8 ? by_hardware(Opcode::F32ToFp8, clamped, to) : convert(clamped, to);
 }
 
 }  // namespace rocke::ir

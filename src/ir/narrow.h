@@ -25,8 +25,9 @@ Minifloat minifloat(DType type);
 
 // f32 from codes in the low bits of i32s, exactly.
 Value decode(Value codes, const Minifloat& format);
-// The reverse, to nearest even. What is too large becomes infinity, else NaN, else the largest.
-Value encode(Value x, const Minifloat& format);
+// The reverse, to nearest even, as i8. What is too large becomes infinity, else NaN, else the
+// largest; or if it `saturates`, always the largest.
+Value encode(Value x, const Minifloat& format, bool saturates = false);
 
 // TF32 or an 8-bit float as f32, and the reverse. convert() calls these.
 Value widen(Value narrow);

@@ -150,6 +150,20 @@ Operand Selector::compute(const Op& op, size_t element) {
     }
     fusable_.insert(&op);
   }
+  // A mixed FMA widens half of a register as it reads it. It cannot be paired, so a value
+  // with other uses is widened once.
+  if (const Op* widening = made_only_for(op, op.operands[0], Fpext);
+      op.code == Fma && !wide && widening != nullptr &&
+      type_of(widening->operands[0]).element == DType::F16) {
+    const Piece half = pieces(widening->operands[0])[element];
+    const auto in_register = [&](size_t operand) {
+      const Operand x = real(op.operands[operand], element);
+      return x.is_integer() ? e_.in_sgpr(x) : x;
+    };
+    if (half.word.in(File::Vgpr) && half.shift % 16 == 0)
+      return e_.vector("v_fma_mix_f32", {half.word, in_register(1), in_register(2)}, 1,
+                       half.shift == 0 ? "op_sel_hi:[1,0,0]" : "op_sel:[1,0,0] op_sel_hi:[1,0,0]");
+  }
   Operands x;
   for (const ValueId operand : op.operands)
     x.push_back(real(operand, element, op.code != Fdiv && op.code != Sqrt));

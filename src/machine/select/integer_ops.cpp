@@ -54,6 +54,12 @@ void Selector::select_binary(const Op& op, ir::Opcode binary) {
     result(op) = unpack(left, type);
     return;
   }
+  // A small constant is in the low half of a packed source, so both halves read that.
+  if (binary == Ashr && type == ir::Type::vector(DType::I16, 2) && made_by(b, Const) != nullptr) {
+    const Operand both = e_.in_vgpr(words(a)[0]), by = number(low(b, 0).value & 15);
+    result(op) = unpack(e_.vector("v_pk_ashrrev_i16", {by, both}, 1, "op_sel_hi:[0,1]"), type);
+    return;
+  }
   for (size_t i = 0; i < type.count; ++i) {
     if (bitwise) {
       result(op).push_back({i_.combine(binary, pieces(a)[i].word, pieces(b)[i].word)});
@@ -80,25 +86,30 @@ bool Selector::select_fused_integer(const Op& op) {
                                                           {Or, Shl, "v_lshl_or_b32"},
                                                           {Or, And, "v_and_or_b32"},
                                                           {Or, Or, "v_or3_b32"}});
+  const ir::Type type = type_of(op.results[0]);
+  if (is_wide(type)) return false;
+  // A move for a second scalar or a literal would leave no gain.
+  const auto on_bus = [](const Operand& x) {
+    return x.in(File::Sgpr) + 2 * (x.is_integer() && !is_small_integer(x));
+  };
   for (const Fusion& fusion : kFusions) {
-    if (fusion.outer != (op.code == Advance ? Add : op.code) ||
-        piece_count(type_of(op.results[0])) != 1)
-      continue;
+    if (fusion.outer != (op.code == Advance ? Add : op.code)) continue;
     for (size_t side = 0; side < 2; ++side) {
       const Op* inner = made_only_for(op, op.operands[side], fusion.inner);
-      if (inner == nullptr || type_of(op.operands[side]) != DType::I32 ||
-          is_scalar(low(op.operands[side])))
+      if (inner == nullptr ||
+          type_of(op.operands[side]) != ir::Type::vector(DType::I32, type.count))
         continue;
-      const Operands sources = {low(inner->operands[0]), low(inner->operands[1]),
-                                low(op.operands[1 - side])};
-      // A move for a second scalar or a literal would leave no gain.
-      const auto on_bus = [](const Operand& x) {
-        return x.in(File::Sgpr) + 2 * (x.is_integer() && !is_small_integer(x));
-      };
-      if (on_bus(sources[0]) + on_bus(sources[1]) + on_bus(sources[2]) >
-          (e_.kernel.rules().one_scalar_source ? 1 : 3))
-        continue;
-      result(op) = {{e_.vector(fusion.mnemonic, {sources[0], sources[1], sources[2]})}};
+      std::vector<std::array<Operand, 3>> all;
+      for (size_t i = 0; i < type.count && !is_scalar(low(op.operands[side], i)); ++i) {
+        const std::array x = {low(inner->operands[0], i), low(inner->operands[1], i),
+                              low(op.operands[1 - side], i)};
+        if (on_bus(x[0]) + on_bus(x[1]) + on_bus(x[2]) <=
+            (e_.kernel.rules().one_scalar_source ? 1 : 3))
+          all.push_back(x);
+      }
+      if (all.size() < type.count) continue;
+      for (const auto& [a, b, c] : all)
+        result(op).push_back({e_.vector(fusion.mnemonic, {a, b, c})});
       return true;
     }
   }
@@ -139,7 +150,17 @@ bool Selector::select_integer(const Op& op) {
                                 : Pair{i_.divide(x.low, y.low, is_signed)[part]});
         break;
       }
-      case Trunc: append_integer(op, wide ? pair(a, i) : Pair{low(a, i)}); break;
+      case Trunc: {
+        // A field that is shifted down only to be cut out can stay where it is.
+        const Op* shift = type_of(a).element == DType::I32 ? made_by(a, Lshr) : nullptr;
+        const Operand by = shift != nullptr ? low(shift->operands[1], i) : Operand();
+        const int kept = piece_bits(type_of(op.results[0]));
+        if (by.is_integer() && kept >= 8 && by.value > 0 && by.value < 32 && by.value % kept == 0)
+          result(op).push_back({low(shift->operands[0], i), static_cast<int>(by.value)});
+        else
+          append_integer(op, wide ? pair(a, i) : Pair{low(a, i)});
+        break;
+      }
       case Zext:
       case Sext:
       case ir::Opcode::Address: append_integer(op, widened(a, i, is_signed)); break;

@@ -146,6 +146,23 @@ Operands Selector::pack(std::span<const Piece> pieces, int bits) {
       packed.push_back(bits == 1 ? i_.select(piece.word, number(1), number(0)) : piece.word);
     return packed;
   }
+  // One permutation makes a word of bytes from two VGPRs.
+  if (bits == 8 && pieces.size() > 4) {
+    for (size_t i = 0; i < pieces.size(); i += 4)
+      packed.push_back(pack(pieces.subspan(i, std::min<size_t>(4, pieces.size() - i)), 8)[0]);
+    return packed;
+  }
+  if (bits == 8 && pieces.size() == 4) {
+    const Operand low = pieces[0].word, high = pieces[3].word;
+    int64_t selector = 0;
+    bool from_two = low.in(File::Vgpr) && high.in(File::Vgpr);
+    for (const int i : {0, 1, 2, 3}) {
+      from_two = from_two && (pieces[i].word == low || pieces[i].word == high);
+      selector |= int64_t{pieces[i].shift / 8 + (pieces[i].word == low ? 0 : 4)} << 8 * i;
+    }
+    if (from_two && selector == 0x03020100) return {low};
+    if (from_two) return {e_.vector("v_perm_b32", {high, low, number(selector)})};
+  }
   // Neighbours join into pieces of twice the width.
   Pieces wider;
   for (size_t i = 0; i < pieces.size(); i += 2) {
