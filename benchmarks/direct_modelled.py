@@ -63,7 +63,27 @@ def attention(arch: str) -> Cases:
                 yield f"attention {name} D={dim} {config.split()[0]}", partial(run, config=config)
 
 
-KINDS = {"gemm": gemm, "fp8": fp8, "attention": attention}
+def vector(arch: str) -> Cases:
+    """Work for the vector ALU, on the GPUs that can issue two of its instructions at once."""
+    if not arch.startswith("gfx1"):
+        return
+    ops, device = rocke.ops, f"emu:{arch}"
+    a, q = np.zeros((1024, 512), np.float32), np.zeros((8, 2048, 1, 64), np.float16)
+    x, w = np.zeros((8, 56, 56, 96), np.float16), np.zeros((96, 7, 7, 1), np.float16)
+    yield "gemm f32", partial(ops.gemm, a, a.T, split_k=1, device=device)
+    yield "depthwise 7x7", partial(ops.conv2d, x, w, padding=3, groups=96, device=device)
+    yield "attention with a soft cap", partial(ops.attention, q, q, q, softcap=30, device=device)
+
+
+KINDS = {"gemm": gemm, "fp8": fp8, "attention": attention, "vector": vector}
+
+
+def paired(run: Run, arch: str, codegen: str) -> float:
+    """The share of the code's vector instructions that are halves of a pair."""
+    code = rocke.compile_kernel(rocke.ops.explain(run).kernel, arch=arch, codegen=codegen)
+    isa = rocke.analyze_hsaco(code.hsaco).isa
+    pairs = sum(count for name, count in isa.mnemonics.items() if name.startswith("v_dual_"))
+    return 2 * pairs / (isa.valu + pairs)
 
 
 def model(run: Run, codegen: str) -> Profile:
@@ -77,9 +97,9 @@ def main() -> int:
     parser.add_argument("--only", choices=KINDS, action="append")
     options = parser.parse_args()
 
-    print("modelled: us of the launch, matrix-unit use in the main loop, VGPRs, spills")
+    print("modelled: us of the launch, matrix-unit use in the main loop, VGPRs, spills, paired")
     print("The times of gfx1151 and gfx1201 are uncalibrated.")
-    print(f"{'':47}{'LLVM':^30}{'direct':^30}")
+    print(f"{'':47}{'LLVM':^35}{'direct':^35}")
     met = True
     for kind in options.only or KINDS:
         ratios = []
@@ -89,7 +109,8 @@ def main() -> int:
                 ratios.append(direct.seconds / llvm.seconds)
                 cells = " ".join(
                     f"{p.seconds * 1e6:11.1f} {p.loop.matrix_use:7.1%} {p.vgprs:4} {p.spills:4}"
-                    for p in (llvm, direct)
+                    f" {paired(run, arch, codegen):4.0%}"
+                    for p, codegen in ((llvm, "llvm"), (direct, "direct"))
                 )
                 print(f"{arch:8}{label:39}{cells}  {ratios[-1]:.3f}", flush=True)
                 busy = direct.loop.matrix_use >= TARGET_USE or "f16 tile=256x256" not in label

@@ -10,11 +10,15 @@ namespace {
 
 constexpr auto kNames = std::to_array<std::string_view>({"pipeline", "lds", "dead_code", "coalesce",
                                                          "rotate", "schedule", "allocate", "spill",
-                                                         "layout", "waits", "hazards"});
+                                                         "layout", "pair", "waits", "hazards"});
+
+bool pairs(const Kernel& kernel, const Passes& passes) {
+  return passes.has("pair") && kernel.rules().dual_banks > 0;
+}
 
 // Another workgroup hides more latency than reading ahead does. So this tries to fit the kernel
 // into the registers that it needs at the very least.
-bool fit_another_workgroup(Kernel& kernel) {
+bool fit_another_workgroup(Kernel& kernel, const Passes& passes) {
   constexpr int kMostGain = 32;
   const int pressure = vector_pressure(kernel), now = kernel.workgroups_with(pressure + 2);
   if (kernel.workgroups_with(pressure - kMostGain) == now) return false;
@@ -26,7 +30,7 @@ bool fit_another_workgroup(Kernel& kernel) {
   // Here each register counts, so the scheduler first gives up its usual margin.
   for (const int spare : {-4, -2, 0}) {
     Kernel attempt = lean;
-    schedule(attempt, spare);
+    schedule(attempt, spare, pairs(kernel, passes));
     if (!try_to_allocate(attempt, true, false)) continue;
     kernel = std::move(attempt);
     return true;
@@ -40,11 +44,14 @@ void schedule_and_allocate(Kernel& kernel, const Passes& passes) {
   const bool spill = passes.has("spill");
   const bool thrifty = spill && passes.has("schedule") && passes.has("allocate");
   for (const int spare : {-1, 0, 12, 32}) {
-    if (thrifty && spare == 0 && fit_another_workgroup(kernel)) return;
-    if (thrifty && spare == 12) delay_reads(kernel);
+    if (thrifty && spare == 0 && fit_another_workgroup(kernel, passes)) return;
+    if (thrifty && spare == 12) {
+      hasten_updates(kernel);
+      delay_reads(kernel);
+    }
     Kernel attempt = kernel;
     if (spare < 0 && !(passes.has("rotate") && rotate_loops(attempt))) continue;
-    if (passes.has("schedule")) schedule(attempt, std::max(spare, 0));
+    if (passes.has("schedule")) schedule(attempt, std::max(spare, 0), pairs(kernel, passes));
     if (!passes.has("allocate") || try_to_allocate(attempt, spill, spill && spare == 32)) {
       kernel = std::move(attempt);
       return;
@@ -63,14 +70,16 @@ void run(Kernel& kernel, const Passes& passes, bool whole) {
   lower_control(kernel);
   if (whole || passes.has("lds")) place_lds(kernel, passes.has("lds"));
   if (passes.has("dead_code")) remove_dead_code(kernel);
-  if (passes.has("coalesce")) coalesce(kernel);
+  if (passes.has("coalesce")) coalesce(kernel, pairs(kernel, passes));
   schedule_and_allocate(kernel, passes);
   if (!from("layout")) return;
   lower_copies(kernel);
   if (passes.has("layout")) move_rare_code(kernel);
+  if (pairs(kernel, passes)) pair_instructions(kernel);
   if (!from("waits")) return;
   insert_waits(kernel, passes.has("waits"));
   if (passes.has("hazards")) resolve_hazards(kernel);
+  if (pairs(kernel, passes)) close_pairs(kernel);
 }
 
 }  // namespace
@@ -78,7 +87,7 @@ void run(Kernel& kernel, const Passes& passes, bool whole) {
 Passes Passes::usual() {
   std::vector<std::string> chosen(kNames.begin(), kNames.end());
   std::erase_if(chosen, [](const std::string& name) {
-    return name == "rotate" || name == "spill" || name == "layout";
+    return name == "rotate" || name == "spill" || name == "layout" || name == "pair";
   });
   return Passes(chosen);
 }

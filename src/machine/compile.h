@@ -10,8 +10,8 @@ namespace rocke::machine {
 // The passes to run, by name. With none, the instructions come out exactly as they were written.
 class Passes {
  public:
-  // All but `rotate`, `spill` and `layout`, which change more than an author of assembly may
-  // expect.
+  // All but `rotate`, `spill`, `layout` and `pair`, which change more than an author of assembly
+  // may expect.
   static Passes usual();
   // In the order in which they run.
   static std::span<const std::string_view> names();

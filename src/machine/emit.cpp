@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "machine/compile.h"
+#include "machine/dual_issue.h"
 #include "support/numbers.h"
 #include "support/text.h"
 #include "toolchain/assembler.h"
@@ -146,7 +147,12 @@ std::string encode(const Kernel& kernel) {
   std::string bytes;
   std::vector<size_t> addresses(kernel.labels.size());
   std::vector<std::pair<size_t, const Instruction*>> branches;
-  for (const Instruction& instruction : kernel.code) {
+  for (size_t i = 0; i < kernel.code.size(); ++i) {
+    const Instruction& instruction = kernel.code[i];
+    if (instruction.paired) {
+      encode_pair(kernel, instruction, kernel.code[++i], bytes);
+      continue;
+    }
     if (instruction.form == nullptr) {
       addresses[instruction.slots[0].id] = bytes.size();
       continue;
@@ -196,8 +202,16 @@ std::string emit_assembly(const Kernel& kernel) {
                      operand.kind == Operand::Kind::Label ? format(".L{}", operand.id) : "");
   };
   std::string code;
-  for (const Instruction& instruction : kernel.code) {
+  const auto half = [&](const Instruction& each) {
+    return mc::spell(dual_mnemonic(*each.form), join(each.operands(), ", ", show));
+  };
+  for (size_t i = 0; i < kernel.code.size(); ++i) {
+    const Instruction& instruction = kernel.code[i];
     const Form* form = instruction.form;
+    if (instruction.paired) {
+      code += format("  {} :: {}\n", half(instruction), half(kernel.code[++i]));
+      continue;
+    }
     if (form == nullptr) {
       code += show(instruction.slots[0]) + ":\n";
       continue;

@@ -33,6 +33,14 @@ inline bool is_small_integer(const Operand& operand) {
   return operand.is_integer() && operand.value >= -16 && operand.value <= 64;
 }
 
+// These need none as an operand of 32 bits.
+inline bool is_inline(const Operand& constant) {
+  // 0.5, 1, 2 and 4 as f32, of either sign.
+  const auto magnitude = static_cast<uint32_t>(constant.value) & 0x7fffffff;
+  return is_small_integer(constant) ||
+         (magnitude >= 0x3f000000 && magnitude <= 0x40800000 && magnitude % 0x800000 == 0);
+}
+
 // Whether two physical ranges share a register.
 inline bool overlap(const Operand& a, const Operand& b) {
   return a.is_register() && b.in(a.file) && a.value < b.value + b.count &&
@@ -60,6 +68,7 @@ struct Instruction {
   uint8_t size = 0;               // of operands
   uint8_t stage = 0;              // in a pipelined loop
   bool offset_in_buffer = false;  // the offset counts from the start of `buffer`
+  bool paired = false;            // it is issued with the next: see dual_issue.h
   int16_t buffer = kAnyBuffer;    // the only LDS that it touches
   int16_t array = -1;             // the one of Kernel::arrays that it must stay inside
   int32_t offset = 0;
@@ -110,6 +119,10 @@ struct Register {
   int pin = -1;             // its first physical register, if the author chose it
   bool whole_wave = false;  // written whatever EXEC says, so it never shares a register
   bool reloaded = false;    // made by spilling, and never spilled itself
+  // For dual issue, those of a group start at one parity, or if `odd` at the other. Group 0 is
+  // even.
+  int parity_group = -1;
+  bool odd = false;
 };
 
 struct Parameter {

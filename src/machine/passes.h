@@ -25,8 +25,8 @@ void place_lds(Kernel& kernel, bool share);
 void remove_dead_code(Kernel& kernel);
 
 // Gives the two sides of a copy, or a matrix product and the sum that it adds to, one register
-// wherever their lives do not overlap.
-void coalesce(Kernel& kernel);
+// wherever their lives do not overlap. With `pairs`, so does an FMA, which dual issue needs.
+void coalesce(Kernel& kernel, bool pairs);
 
 // Lets the last products of a loop that ends at a barrier run in the next iteration, where they
 // hide that iteration's first LDS reads. It says whether it found such a loop.
@@ -35,12 +35,17 @@ bool rotate_loops(Kernel& kernel);
 // Moves each LDS read down to its first use, where it holds its registers for the least time.
 void delay_reads(Kernel& kernel);
 
+// Moves each FMA that adds to its own register up to where its sources are ready,
+// also past a barrier. That takes no register, and may free those of the sources sooner.
+void hasten_updates(Kernel& kernel);
+
 // The most VGPRs and AGPRs that are live at once, as the code stands.
 int vector_pressure(const Kernel& kernel);
 
 // Reorders each block to hide latency and to keep the matrix unit busy. It never needs more
-// registers than the budget less `spare`, unless the order as written did.
-void schedule(Kernel& kernel, int spare = 0);
+// registers than the budget less `spare`, unless the order as written did. With `pairs`
+// it also plans for dual issue.
+void schedule(Kernel& kernel, int spare, bool pairs);
 
 // Replaces virtual registers with physical ones. If they do not fit, the error lists what is live
 // at the peak; with `spill`, values move out to other registers and to scratch memory instead.
@@ -55,6 +60,12 @@ void lower_copies(Kernel& kernel);
 // Moves arithmetic that a loop may skip to the end of the kernel, so that skipping it takes no
 // branch. Copies must have been lowered.
 void move_rare_code(Kernel& kernel);
+
+// Makes pairs of the vector instructions that RDNA can issue together. Registers must be physical.
+void pair_instructions(Kernel& kernel);
+
+// Moves the waits that the two passes below put inside a pair to before it.
+void close_pairs(Kernel& kernel);
 
 // Waits for each load just before its result is needed, with the largest counts that are safe on
 // every path. Without `infer`, only a `drain` gets a wait, and for everything.

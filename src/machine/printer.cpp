@@ -81,6 +81,7 @@ std::string print(const Kernel& kernel, const Instruction& instruction) {
   if (instruction.kind >= Kind::For && instruction.kind <= Kind::Else) return text + " {";
   if (instruction.stage > 0 && instruction.kind != Kind::End)
     text += format(" stage:{}", instruction.stage);
+  if (instruction.paired) text += "  ; issued with the next";
   return text;
 }
 

@@ -26,6 +26,8 @@ std::vector<InstructionSet> make_instruction_sets() {
   const CodeRules gfx11 = {
       .sgprs = 106, .hidden_sgprs = 2, .lds_counter = 62,
       .padding = 0xbf9f0000, .padding_words = 96,
+      // There are four, but two sources of one parity may lose an interlock (llvm-project#220348).
+      .dual_banks = 2,
       .add_carry = "v_add_co_ci_u32", .subtract_borrow = "v_sub_co_ci_u32",
       .load_once = "slc dlc", .store_once = "glc slc dlc", .load_coherent = "glc",
       .atomic_returning = "glc",
@@ -35,6 +37,7 @@ std::vector<InstructionSet> make_instruction_sets() {
   const CodeRules gfx12 = {
       .sgprs = 106, .hidden_sgprs = 2, .lds_counter = 62,
       .padding = 0xbf9f0000, .padding_words = 96, .null_offset = true, .split_barrier = true,
+      .dual_banks = 4,
       .add_carry = "v_add_co_ci_u32", .subtract_borrow = "v_sub_co_ci_u32",
       .load_once = "th:TH_LOAD_NT", .store_once = "th:TH_STORE_NT",
       .load_coherent = "scope:SCOPE_DEV", .store_coherent = "scope:SCOPE_DEV",

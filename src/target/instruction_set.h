@@ -42,6 +42,8 @@ struct CodeRules {
   bool expected_first = false;      // among the operands of ds_cmpst; ds_cmpstore has it last
   bool null_offset = false;         // a buffer's scalar offset is a register, never a number
   bool split_barrier = false;       // a signal and a wait
+  // Dual issue needs its halves' sources to differ modulo this. It is 0 where there is none.
+  int dual_banks = 0;
   std::string_view add_carry, subtract_borrow;
   std::string_view load_once, store_once, load_coherent, store_coherent, atomic, atomic_returning;
   // These make a wave's writes visible to the device, and others' writes visible to the wave.

@@ -56,7 +56,7 @@ def _implied(opcode, text, operands):
 
 def _results(opcode):
     """How many of the first operands it writes."""
-    if re.search(r"V_\w+_CO_\w+e64|DIV_SCALE|_SWAP_B32|MAD_[UI]64", opcode):
+    if re.search(r"V_\w+_CO_\w+e64|DIV_SCALE|_SWAP_B32|MAD_[UI]64|V_DUAL", opcode):
         return 2
     if re.search("_RTN", opcode):
         return 1
@@ -73,10 +73,22 @@ def _operand(kind, value):
     return value
 
 
+def _without_shared_sources(line):
+    """RDNA 4's halves may read one VGPR, which LLVM 22 refuses. No hazard there involves a VGPR."""
+    if " :: " not in line:
+        return line
+    x, y = (half.split(", ") for half in line.split(" :: "))
+    for i, source in enumerate(x[1:3], 1):
+        if source.startswith("v") and y[i : i + 1] == [source]:
+            y[i] = f"v{int(source[1:]) ^ 1}"
+    return f"{', '.join(x)} :: {', '.join(y)}"
+
+
 def _translate(lines, arch):
     """The MIR of each distinct instruction. A branch's still names its label."""
     command = [LLVM_MC, "-triple=amdgcn-amd-amdhsa", f"-mcpu={arch}", "-mattr=-real-true16"]
-    shown = _run([*command, "-show-inst"], "\n".join(lines)).split("<MCInst #")[1:]
+    taken = map(_without_shared_sources, lines) if arch.startswith("gfx12") else lines
+    shown = _run([*command, "-show-inst"], "\n".join(taken)).split("<MCInst #")[1:]
     translated = {}
     for text, dump in zip(lines, shown, strict=True):
         opcode = _shared(re.match(r"\d+ (\w+)", dump)[1])

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--passes",
         type=_passes,
         help=f"with commas between: {', '.join(machine.PASSES)} "
-        "(default: all but rotate, spill and layout)",
+        "(default: all but rotate, spill, layout and pair)",
     )
     chosen.add_argument(
         "--verbatim",

@@ -1,6 +1,7 @@
 // Each physical register has a bit for every moment of the kernel. A virtual one takes the first
 // aligned range in which each of its dwords finds its own moments free.
 #include <algorithm>
+#include <map>
 #include <optional>
 
 #include "machine/passes.h"
@@ -132,9 +133,10 @@ class Allocator {
     return apart;
   }
 
-  // How many registers that takes, or more than the budget.
+  // How many registers that takes, or more than the budget. The parities that dual issue asks for
+  // are kept within the first `for_pairs` registers.
   int first_fit(File file, const std::vector<Item>& items, const std::vector<bool>& apart,
-                std::vector<int>& places) {
+                int for_pairs, std::vector<int>& places) {
     const int most = budget(file);
     std::vector<Bits> taken(Cells::kPerFile, Bits(2 * kernel_.code.size() + 1));
     int used = 0;
@@ -144,6 +146,7 @@ class Allocator {
     };
     for (int reg = 0; reg < std::ssize(taken); ++reg)
       take(reg, ranges_[Cells::physical(file) + reg]);
+    std::map<int, bool> odd_groups = {{0, false}};
     for (const Item& item : items) {
       const Range* ranges = ranges_of(item.id);
       const auto fits = [&](int first) {
@@ -158,8 +161,15 @@ class Allocator {
         while (first + item.count <= most && !fits(first)) first += alignments_[item.id].step;
         return first;
       };
-      const int first = search(apart[item.id] ? most / 8 * 4 : 0);
+      int first = search(apart[item.id] ? most / 8 * 4 : 0);
       if (first + item.count > most) return most + 1;
+      if (const Register& reg = kernel_.registers[item.id];
+          for_pairs > 0 && reg.parity_group >= 0) {
+        const auto group = odd_groups.emplace(reg.parity_group, (first % 2 != 0) != reg.odd).first;
+        int other = first + ((first % 2 != 0) != (group->second != reg.odd) ? 1 : 0);
+        while (other != first && other + item.count <= for_pairs && !fits(other)) other += 2;
+        if (other + item.count <= for_pairs) first = other;
+      }
       for (int i = 0; i < item.count; ++i) take(first + i, ranges[i]);
       places[item.id] = first;
     }
@@ -178,10 +188,13 @@ class Allocator {
     std::vector<Item> items = items_of(file);
     std::vector<int> places = places_;
     int best = budget(file) + 1;
-    for (int order = 0; order < 4 && best > enough; ++order) {
+    const bool paired = std::ranges::any_of(
+        items, [&](const Item& item) { return kernel_.registers[item.id].parity_group >= 0; });
+    for (int order = paired ? -1 : 0; order < 4 && best > enough; ++order) {
       std::ranges::sort(items, {}, [&](const Item& item) {
         const int64_t length = item.length, begin = item.begin;
         switch (order) {
+          case -1:
           case 0: return std::tuple(int64_t{-item.is_long}, -item.count, begin, item.id);
           case 1: return std::tuple(int64_t{0}, -item.count, begin, item.id);
           case 2: return std::tuple(-length / item.count, -item.count, begin, item.id);
@@ -190,7 +203,8 @@ class Allocator {
       });
       const std::vector<bool> apart =
           order == 0 ? kept_apart(file) : std::vector<bool>(places.size());
-      if (const int used = first_fit(file, items, apart, places); used < best) {
+      if (const int used = first_fit(file, items, apart, order < 0 ? enough : 0, places);
+          used < best) {
         best = used;
         places_ = places;
       }

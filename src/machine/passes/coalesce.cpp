@@ -23,14 +23,18 @@ class Coalescer {
         alignments_(alignments(kernel)),
         homes_(kernel.registers.size()) {}
 
-  void run() {
-    // Inner loops choose first, and within them the products. What a loop may skip comes last.
+  void run(bool pairs) {
+    // Inner loops choose first, and within them the products. What a loop may skip comes next,
+    // and FMAs last, since those spare no copy.
     std::vector<std::pair<int, const Instruction*>> wishes;
     for (const Block& block : liveness_.blocks) {
       const bool skipped = block.begin > 0 && kernel_.code[block.begin - 1].is("s_cbranch_scc0") &&
                            kernel_.code[block.begin].kind != Instruction::Kind::Label;
       for (size_t i = block.begin; i < block.end; ++i) {
         const Instruction& instruction = kernel_.code[i];
+        if (pairs && instruction.is("v_fma_f32") && instruction.slots[3].flags == 0 &&
+            !instruction.slots[1].is_integer() && !instruction.slots[2].is_integer())
+          wishes.emplace_back(1, &instruction);
         if (instruction.on(Unit::Matrix) || instruction.kind == Instruction::Kind::Copy)
           wishes.emplace_back(-3 * block.depth + (instruction.on(Unit::Matrix) ? -1 : skipped),
                               &instruction);
@@ -120,8 +124,8 @@ void drop_empty_jumps(Code& code) {
 
 }  // namespace
 
-void coalesce(Kernel& kernel) {
-  Coalescer(kernel).run();
+void coalesce(Kernel& kernel, bool pairs) {
+  Coalescer(kernel).run(pairs);
   drop_empty_jumps(kernel.code);
   kernel.drop_unused_registers();
 }

@@ -25,7 +25,7 @@ bool reads_too_soon(const Code& code, const std::vector<Block>& blocks,
     const bool slow = earlier.on(Unit::Transcendental);
     found = found || (slow && reader.touches(reader.reads(), earlier.slots[0]));
     transcendentals += slow ? 1 : 0;
-    vectors += earlier.is_valu() ? 1 : 0;
+    vectors += earlier.is_valu() && !earlier.paired ? 1 : 0;
     return !found && !guarded[i] && !drains_alu(earlier) && vectors < kVectorDistance &&
            transcendentals < kTranscendentalDistance;
   });

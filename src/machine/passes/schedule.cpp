@@ -1,7 +1,9 @@
 // A list scheduler that follows one wave's clock. A product issues as soon as the matrix unit is
 // free, and everything else fills the slots in between, the longest chain first.
 #include <algorithm>
+#include <numeric>
 
+#include "machine/dual_issue.h"
 #include "machine/passes.h"
 #include "machine/passes/dependences.h"
 
@@ -13,6 +15,7 @@ using Counts = std::array<int, 3>;  // by File
 constexpr size_t kUnits = static_cast<size_t>(Unit::Control) + 1;
 constexpr size_t kFlights = 11;  // wide accesses of one wave that the cache and its queue hold
 constexpr int kCandidates = 6;   // of each unit, at each step
+constexpr int kPartners = 24;    // that are looked at for the other half of a pair
 
 size_t index_of(auto value) { return static_cast<size_t>(value); }
 
@@ -86,12 +89,13 @@ class Pressure {
 class Scheduler {
  public:
   Scheduler(const Kernel& kernel, std::span<const Instruction> code, Dependences& graph,
-            Pressure& pressure, std::span<const Operand> pattern)
+            Pressure& pressure, std::span<const Operand> pattern, Parities* parities)
       : code_(code),
         graph_(graph),
         nodes_(graph.nodes),
         pressure_(pressure),
         pattern_(pattern),
+        parities_(parities),
         slot_(slot_cycles(kernel)),
         earliest_(code.size()),
         position_(code.size(), -1),
@@ -108,8 +112,9 @@ class Scheduler {
   Code run() {
     order_.reserve(code_.size());
     while (order_.size() < code_.size()) {
-      while (position_[first_] >= 0) ++first_;
-      place(pattern_.empty() ? choose() : follow_pattern());
+      const int node = pattern_.empty() ? choose() : follow_pattern();
+      const int start = place(node);
+      if (parities_ != nullptr && pattern_.empty()) add_partner(node, start);
     }
     return std::move(order_);
   }
@@ -215,7 +220,30 @@ class Scheduler {
     return choose();
   }
 
-  void place(int node) {
+  // Gives the instruction just placed a second half, from those that could have taken its turn.
+  void add_partner(int node, int start) {
+    const Halves own(code_[node]);
+    const auto& queue = ready_[index_of(Unit::Vector)];
+    for (size_t i = 0; own && i < std::min<size_t>(queue.size(), kPartners); ++i) {
+      const int other = queue[i].second;
+      if (earliest_[other] > start || needs_wait(other)) continue;
+      const Halves theirs(code_[other]);
+      if (!theirs) continue;
+      // X comes first, so that the allocator gives no source of Y to X's result.
+      const bool swapped = !own.ways[0].may_be_x();
+      if (swapped && std::ranges::count(nodes_[node].successors, other, &Dependences::Edge::to) > 0)
+        continue;
+      if (!pressure_.allows(other, first_) || !parities_->pair(own, theirs)) continue;
+      now_ = vector_free_ = start;
+      place(other);
+      if (swapped) std::swap(order_.end()[-2], order_.back());
+      order_.end()[-2].paired = true;
+      return;
+    }
+  }
+
+  // Gives the cycle at which it issues.
+  int place(int node) {
     const Dependences::Node& about = nodes_[node];
     if (needs_wait(node)) now_ += slot_;
     for (const int value : about.reads)
@@ -241,6 +269,8 @@ class Scheduler {
       earliest_[to] = std::max(earliest_[to], start + latency);
       if (--nodes_[to].predecessors == 0) make_ready(to);
     }
+    while (first_ < std::ssize(code_) && position_[first_] >= 0) ++first_;
+    return start;
   }
 
   std::span<const Instruction> code_;
@@ -250,6 +280,7 @@ class Scheduler {
   std::span<const Operand> pattern_;
   size_t group_ = 0;
   int taken_ = 0;
+  Parities* parities_;  // if it plans pairs
   const int slot_;
   int now_ = 0, vector_free_ = 0, after_product_ = -1;
   int horizon_ = 0;           // the height of the next product
@@ -306,7 +337,7 @@ int vector_pressure(const Kernel& kernel) {
   return peak[index_of(File::Vgpr)] + peak[index_of(File::Agpr)];
 }
 
-void schedule(Kernel& kernel, int spare) {
+void schedule(Kernel& kernel, int spare, bool pairs) {
   const Liveness liveness(kernel);
   const Cells& cells = liveness.cells;
   Code& code = kernel.code;
@@ -314,7 +345,13 @@ void schedule(Kernel& kernel, int spare) {
   const Counts limits = limits_for(kernel, written, spare);
 
   std::vector<int> current(cells.size(), -1);
-  for (size_t at = 0; at < liveness.blocks.size(); ++at) {
+  std::optional<Parities> parities;
+  if (pairs) parities.emplace(kernel);
+  // Inner loops have the first say in the parities.
+  std::vector<size_t> order(liveness.blocks.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](size_t at) { return -liveness.blocks[at].depth; });
+  for (const size_t at : order) {
     const Block& block = liveness.blocks[at];
     Bits live = liveness.out[at];
     for (size_t end = block.end; end > block.begin;) {
@@ -328,13 +365,16 @@ void schedule(Kernel& kernel, int spare) {
         Pressure pressure(graph, std::span(written).subspan(begin, end - begin), limits);
         const std::span<const Operand> pattern =
             manual ? code[begin - 1].operands() : std::span<Operand>();
-        std::ranges::copy(Scheduler(kernel, region, graph, pressure, pattern).run(),
-                          region.begin());
+        std::ranges::copy(
+            Scheduler(kernel, region, graph, pressure, pattern, parities ? &*parities : nullptr)
+                .run(),
+            region.begin());
       }
       if (begin > block.begin) --begin;
       while (end > begin) cells.step_back(code[--end], live);
     }
   }
+  if (parities) parities->store(kernel);
 }
 
 }  // namespace rocke::machine

@@ -7,13 +7,6 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-bool is_inline(const Operand& constant) {
-  // 0.5, 1, 2 and 4 as f32, of either sign.
-  const auto magnitude = static_cast<uint32_t>(constant.value) & 0x7fffffff;
-  return is_small_integer(constant) ||
-         (magnitude >= 0x3f000000 && magnitude <= 0x40800000 && magnitude % 0x800000 == 0);
-}
-
 // Stands for a result until it is known to be new.
 Operand placeholder(File file, int count) {
   return {Operand::Kind::Virtual, file, 0, static_cast<uint8_t>(count), -1};
