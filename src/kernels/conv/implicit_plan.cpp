@@ -149,6 +149,8 @@ void add_product(Planner& planner, const ConvProblem& given, const ConvConfig& c
 
 void add_implicit(Planner& planner, const ConvProblem& given, const ConvConfig& config) {
   const ConvProblem problem = with_wider_tiles(given);
+  if (!is_half(problem.input().dtype))
+    fail("the implicit kernel takes float16 and bfloat16. Use the direct kernel, with pixels=.");
   check_ranges(config.loop);
   check_range("split_k", config.split_k, 0, 1 << 16);
   if (problem.pass != ConvPass::Data) return add_product(planner, problem, config);
