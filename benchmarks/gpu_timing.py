@@ -1,5 +1,6 @@
 """Times rivals on one GPU, in turns, so that clocks and heat treat them alike."""
 
+import random
 import statistics
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -26,8 +27,12 @@ def seconds_each(
     calls = max(2, min(100, round(round_seconds / (min(_replay(trial), _replay(trial)) / 2))))
     calls = -(-calls // multiple) * multiple
     graphs = {name: _capture(call, calls) for name, call in rivals.items()}
-    times = [[_replay(graph) / calls for graph in graphs.values()] for _ in range(rounds + 1)]
-    return dict(zip(graphs, map(statistics.median, zip(*times[1:]))))
+    order = random.Random(0)
+    times: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(rounds + 1):
+        for name in order.sample(list(graphs), len(graphs)):
+            times[name].append(_replay(graphs[name]) / calls)
+    return {name: statistics.median(own[1:]) for name, own in times.items()}
 
 
 @cache

@@ -8,6 +8,7 @@ import torch
 from drawn.contest import Call, Case, Tensors
 from drawn.report import Goal
 from drawn.sizes import Sizes
+from drawn.tensors import MOST_ELEMENTS
 from rocke import tuning
 
 PLAIN, BLOCKS, OTHERS = "GEMM", "GEMM, block-scaled fp8", "GEMM, other types"
@@ -22,7 +23,7 @@ def draw(seed: int) -> list[Case]:
         while True:
             m = sizes.size(1, 16384, rows)
             n, k = (sizes.size(512, top, multiple) for top in (32768, 24576))
-            if m * n * k <= MOST_PRODUCTS:
+            if m * n * k <= MOST_PRODUCTS and max(m * k, n * k, m * n) <= MOST_ELEMENTS:
                 return case(tuning.problem("gemm", m=m, n=n, k=k, **fields))
 
     cases = []

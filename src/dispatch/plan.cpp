@@ -55,7 +55,7 @@ void apply_results(Plan& plan, const TunedProblem& problem, const Machine& machi
 }
 
 // A tuned configuration comes first, else a learned ranker's, else the estimator's. The user's
-// store comes before rocke's own.
+// ranker comes before rocke's own.
 void rank_configs(Plan& plan, const Machine& machine) {
   const Call& call = plan.call;
   plan.ranking = ranked_candidates(call, machine);
@@ -65,15 +65,11 @@ void rank_configs(Plan& plan, const Machine& machine) {
   if (std::ranges::count(operations(), &call.operation()) == 0) return;
 
   const std::shared_ptr<const TuningStore> users = users_tuning();
-  const TuningStore& shipped = shipped_tuning(machine.target);
-  for (const TuningStore* store : {users.get(), &shipped}) {
-    if (const TunedProblem* problem = store->find(call, machine))
-      apply_results(plan, *problem, machine);
-    if (plan.tuned > 0) break;
-  }
+  if (const TunedProblem* problem = users->find(call, machine))
+    apply_results(plan, *problem, machine);
   if (plan.tuned == 0) {
     const Ranker* ranker = users->ranker_for(call, machine.target);
-    if (!ranker) ranker = shipped.ranker_for(call, machine.target);
+    if (!ranker) ranker = shipped_ranker(call, machine.target);
     if (ranker) {
       ranker->reorder(call, machine, plan.ranking);
       plan.reason = format("first by a ranker that learned from {} times on {}",

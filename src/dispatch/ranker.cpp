@@ -1,6 +1,7 @@
 #include "dispatch/ranker.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "support/error.h"
 
@@ -19,6 +20,7 @@ void Ranker::check() const {
 }
 
 bool Ranker::knows(const Call& call) const {
+  if (general) return true;
   if (std::ranges::count(kinds, call_kind(call)) == 0) return false;
   return std::ranges::all_of(call_features(call), [&](const auto& size) {
     const auto range = ranges.find(size.first);
@@ -33,7 +35,8 @@ double Ranker::score(const Features& candidate) const {
     const auto found = candidate.find(feature);
     values.push_back(found == candidate.end() ? 0 : found->second);
   }
-  double total = 0;
+  const auto cost = candidate.find("cost_over_least");
+  double total = corrects && cost != candidate.end() ? -std::log(cost->second) : 0;
   for (const Tree& tree : trees) {
     size_t at = 0;
     while (tree[at].feature >= 0)
@@ -46,8 +49,8 @@ double Ranker::score(const Features& candidate) const {
 void Ranker::reorder(const Call& call, const Machine& machine,
                      std::vector<Candidate>& ranking) const {
   std::vector<std::pair<double, Candidate>> scored;
-  for (const Features& each : candidate_features(call, machine, ranking, depth))
-    scored.emplace_back(-score(each), ranking[scored.size()]);
+  for (const Features& each : candidate_features(call, machine, ranking, depth, !corrects))
+    scored.emplace_back(-score(each), std::move(ranking[scored.size()]));
   std::ranges::stable_sort(scored, {}, &std::pair<double, Candidate>::first);
   for (size_t i = 0; i < scored.size(); ++i) ranking[i] = std::move(scored[i].second);
 }

@@ -24,10 +24,12 @@ using Features = std::map<std::string, double, std::less<>>;
 // The last sizes of the essential tensors.
 Features call_features(const Call& call);
 
-// For each of the first `most` runnable candidates of a ranking: the call's features, the modelled
-// cost, the words of the configuration, and how its launches fill the machine.
+// For each of the first `most` runnable candidates of a ranking: the call's features, the form of
+// its tensors, the modelled cost, the words of the configuration, and the work that it states. With
+// `planned`, also its launches as they are planned, which takes a hundred times as long.
 std::vector<Features> candidate_features(const Call& call, const Machine& machine,
-                                         const std::vector<Candidate>& ranking, size_t most);
+                                         const std::vector<Candidate>& ranking, size_t most,
+                                         bool planned = false);
 
 struct Ranker {
   // A leaf has no feature, and its value is a score. A branch goes to the next node if its feature
@@ -46,6 +48,9 @@ struct Ranker {
   std::map<std::string, std::pair<double, double>> ranges;  // of the sizes that it has seen
   std::vector<std::string> features;
   std::vector<Tree> trees;
+  // The trees give the logarithm of the estimate over the true time, and not a whole score.
+  bool corrects = false;
+  bool general = false;  // it judges calls of any kind and size
 
   // A ValueError if a tree points outside itself or the features.
   void check() const;

@@ -74,6 +74,8 @@ Ranker read_ranker(const Json& record) {
   record.at("kinds").get_to(ranker.kinds);
   record.at("ranges").get_to(ranker.ranges);
   record.at("features").get_to(ranker.features);
+  ranker.corrects = record.value("corrects", false);
+  ranker.general = record.value("general", false);
   for (const Json& nodes : list_at(record, "trees")) {
     Ranker::Tree& tree = ranker.trees.emplace_back();
     for (const Json& node : nodes) {
@@ -200,15 +202,22 @@ void forget_users_tuning() {
   slot.store = nullptr;
 }
 
-const TuningStore& shipped_tuning(const Target& target) {
+const Ranker* shipped_ranker(const Call& call, const Target& target) {
   static const std::string_view text =
-#include "hopper_tuning.inc"
+#include "rankers.inc"
       ;
-  static const auto* none = new TuningStore;
-  // All its records are of one target, and the others need not wait for it to be parsed.
-  if (text.substr(0, text.find('\n')).find(in_quotes(target.name)) == text.npos) return *none;
-  static const auto* shipped = new TuningStore(text);
-  return *shipped;
+  // Each is parsed when it is first needed. They are never destroyed; see users_slot.
+  static std::mutex mutex;
+  static auto& stores = *new std::map<std::string, TuningStore>;
+  const std::string key =
+      format(R"("ranker":"{}","arch":"{}")", call.operation().name, target.name);
+  const std::scoped_lock lock(mutex);
+  const auto [found, is_new] = stores.try_emplace(key);
+  if (const size_t at = is_new ? text.find(key) : text.npos; at != text.npos) {
+    const size_t start = text.rfind('\n', at) + 1;
+    found->second = TuningStore(text.substr(start, text.find('\n', at) - start));
+  }
+  return found->second.ranker_for(call, target);
 }
 
 }  // namespace rocke

@@ -49,7 +49,7 @@ std::string tuning_store_path();
 std::shared_ptr<const TuningStore> users_tuning();
 void forget_users_tuning();
 
-// What rocke ships for a target.
-const TuningStore& shipped_tuning(const Target& target);
+// The one that rocke ships for the call's op on a target, if any.
+const Ranker* shipped_ranker(const Call& call, const Target& target);
 
 }  // namespace rocke

@@ -22,10 +22,10 @@ struct TypeClass {
   bool (*test)(Type);
 };
 
-// A thread's share of 64xN sums, for the N that every kind of wgmma has.
+// A thread's share of 64xN sums, for the N that wgmma has. Integers have fewer.
 bool is_wgmma_sums(Type type, DType element) {
   return type.element == element && type.count <= 128 &&
-         type.count % (type.count < 16 ? 4 : 8) == 0;
+         type.count % (type.count < 16 || element == DType::F32 ? 4 : 8) == 0;
 }
 
 constexpr auto kTypeClasses = std::to_array<TypeClass>({

@@ -10,7 +10,7 @@ namespace rocke {
 // NAME_operation() is defined in the op's own source, and names its families.
 // clang-format off
 #define ROCKE_OPERATIONS(OP) \
-  OP(gemm) OP(grouped_gemm) OP(contract) OP(tf32_probe) \
+  OP(gemm) OP(grouped_gemm) OP(contract) OP(tf32_probe) OP(pack_weight) \
   OP(attention) OP(paged_attention) OP(attention_backward) OP(append_kv) \
   OP(conv1d) OP(conv2d) OP(conv3d) OP(conv_data_grad) OP(conv_weight_grad) \
   OP(max_pool) OP(avg_pool) OP(im2col) \

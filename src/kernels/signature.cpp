@@ -74,7 +74,7 @@ TensorMap tensor_map(const Signature::Parameter& p, const NamedArguments::Given&
     if (i > 0) map.stride_bytes.push_back(extent == 1 ? tile::kChunkBytes : stride * size);
     if (i < 2 || !windowed) map.box.push_back(i < 2 ? form.box.at(i) : 1);
   }
-  map.swizzle_bytes = form.swizzled ? map.box[0] * size : 0;
+  map.swizzle_bytes = form.swizzled && map.box[0] * size > 16 ? map.box[0] * size : 0;
   if (windowed) map.windows = windowed->windows;
   return map;
 }
@@ -94,16 +94,6 @@ Argument packed(const Signature::Parameter& p, const NamedArguments::Given& give
   if (p.dtype == DType::I64) return Scalar::of(as<int64_t>(given));
   ensure(p.dtype == DType::I32, "a kernel's number has 32 or 64 bits");
   return int32_of(p, as<int64_t>(given));
-}
-
-// The kernel is launched while the one before it drains, and fetches its tensor maps meanwhile.
-void start_early(ir::Builder& b, const std::vector<ir::Value>& maps) {
-  if (!b.target() || !b.target()->has(Feature::Clusters)) return;
-  if (!maps.empty())
-    b.when(equal(b.op(ir::Opcode::ThreadIdX), 0), [&] {
-      for (const ir::Value map : maps) b.op(ir::Opcode::TmaPrefetch, {map});
-    });
-  b.op(ir::opcode("wait_for_earlier_kernels"));
 }
 
 }  // namespace
@@ -180,7 +170,7 @@ Signature& Signature::map(std::string_view name, MapForm form, std::string label
   return *this;
 }
 
-Parameters Signature::declare(ir::Builder& builder) const {
+Parameters Signature::declare(ir::Builder& builder, bool waits) const {
   Parameters all;
   std::vector<ir::Value> maps;
   for (const Parameter& p : parameters_) {
@@ -199,8 +189,16 @@ Parameters Signature::declare(ir::Builder& builder) const {
       view.form = p.form;
     }
   }
-  start_early(builder, maps);
+  for (const ir::Value map : maps)
+    builder.when(equal(builder.op(ir::Opcode::ThreadIdX), 32),
+                 [&] { builder.op(ir::Opcode::TmaPrefetch, {map}); });
+  if (waits) wait_for_earlier_kernels(builder);
   return all;
+}
+
+void wait_for_earlier_kernels(ir::Builder& builder) {
+  if (builder.target() && builder.target()->has(Feature::Clusters))
+    builder.op(ir::opcode("wait_for_earlier_kernels"));
 }
 
 ir::Value Signature::declare(ir::Builder& builder, Parameter parameter) {

@@ -102,7 +102,10 @@ class Signature {
   // a view of its own under that label, so that one tensor can have several maps.
   Signature& map(std::string_view name, MapForm form, std::string label = {});
 
-  Parameters declare(ir::Builder& builder) const;
+  // Where a kernel can start while the one before it still runs, this also fetches the tensor maps
+  // and then waits for that one. A kernel with more to set up leaves the wait out, and calls
+  // wait_for_earlier_kernels before it touches global memory.
+  Parameters declare(ir::Builder& builder, bool waits = true) const;
   // Adds one more and declares it, for a builder that finds its parameters as it goes.
   ir::Value declare(ir::Builder& builder, Parameter parameter);
 
@@ -113,6 +116,8 @@ class Signature {
  private:
   std::vector<Parameter> parameters_;
 };
+
+void wait_for_earlier_kernels(ir::Builder& builder);
 
 // How the IR holds a tensor's element: a format that it lacks as a byte, and integers with no sign.
 DType storage_type(DType dtype);

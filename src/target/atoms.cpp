@@ -109,7 +109,8 @@ const std::vector<Atom>& all_atoms() {
       atoms.push_back(wmma(WmmaHalved, input));
     for (const DType input : {F16, BF16, TF32, FP8E4M3, BF8E5M2, I8}) {
       atoms.push_back(mma_sync(input));
-      for (int n = 8; n <= 256; n += n < 32 ? 8 : 16) atoms.push_back(wgmma(n, input));
+      for (int n = 8; n <= 256; n += n < 32 || input != I8 ? 8 : 16)
+        atoms.push_back(wgmma(n, input));
     }
     return atoms;
   }();

@@ -30,7 +30,8 @@ class Cooperative : public Pipeline {
     steps_ = steps;
     loaders_ = std::move(loaders);
     for (int n = 0; n < plan_.register_sets * plan_.phases; ++n)
-      fetch(n % plan_.phases, b_.integer(n / plan_.phases));
+      for (const bool read : {false, true})
+        fetch(n % plan_.phases, b_.integer(n / plan_.phases), read);
     for (size_t i = 0; i < staged_.size(); ++i) {
       if (!ring_of(i).once() || by_tma()) continue;
       staged_[i][0] = load(team_, window(i, b_.integer(0)), channel(i).copy);
@@ -78,6 +79,7 @@ class Cooperative : public Pipeline {
     const bool fenced = spaced() || ping_pong();
     if (atom_reads()) b_.op(Opcode::WgmmaWait, {}, {0});
     if (fills_in_turn()) fill(0, step_ + lead_);
+    fetch(0, step_ + plan_.register_sets, /*read=*/true);
     if (fenced) team_.fence_schedule();
     if (ping_pong()) b_.op(Opcode::SetPriority, {}, {0});
     if (!waits_first()) wait(in_flight());
@@ -94,7 +96,7 @@ class Cooperative : public Pipeline {
     std::vector<Operand> tiles;
     for (const size_t i : plan_.rings[ring].streams) {
       if (channel(i).stream.phase != phase_) continue;
-      if (ring_of(i).supply == Supply::OnceInRegisters)
+      if (ring_of(i).supply == Supply::OnceInRegisters || channel(i).stream.in_registers)
         tiles.emplace_back(staged_[i][0]);
       else
         tiles.push_back(reads_ahead() ? Operand(read_[i]) : buffer_at(i, step_));
@@ -203,11 +205,14 @@ class Cooperative : public Pipeline {
     return streams;
   }
 
-  void fetch(int phase, Value step) {
+  // `read` chooses the streams that go straight to their reader, whose registers a turn frees.
+  void fetch(int phase, Value step, bool read = false) {
     // All windows come first, since making one may wait for a load.
     std::vector<std::pair<size_t, Window>> windows;
     for (const size_t i : due(phase, step))
-      if (is_staged(i)) windows.emplace_back(i, window(i, step));
+      if (is_staged(i) && channel(i).stream.in_registers == read)
+        windows.emplace_back(i, window(i, step));
+    if (read && !windows.empty()) team_.fence_schedule();
     for (const auto& [i, from] : windows) {
       std::ranges::rotate(staged_[i], staged_[i].begin() + 1);
       staged_[i].back() = load(team_, from, channel(i).copy);
@@ -217,6 +222,7 @@ class Cooperative : public Pipeline {
   // Puts a turn's tiles in their buffers, or starts to. The registers that this frees fetch again.
   void fill(int phase, Value step) {
     std::vector<size_t> streams = due(phase, step);
+    std::erase_if(streams, [&](size_t i) { return channel(i).stream.in_registers; });
     // LLVM makes a store wait for all loads into LDS, which would hold up the vector work.
     if (spaced()) std::ranges::stable_partition(streams, [&](size_t i) { return is_staged(i); });
     const Copiers by{team_, wave_, by_tma() ? barrier(0, step % plan_.buffers) : Value()};

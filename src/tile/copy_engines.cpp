@@ -55,10 +55,11 @@ std::optional<Layout> direct_copy(const Target& target, const Stream& stream, in
 Layout panel_copy(const SharedLayout& layout, int threads) {
   const int inner = layout.inner;
   const int width = kChunkBytes / bytes(layout.dtype);
-  const int across = std::gcd(layout.rows(), threads / 8);
-  return {{{8, inner, width}, {across, 1 - inner, 1}, {threads / 8 / across, 0, 0}},
+  const int along = layout.row_bytes / kChunkBytes;
+  const int across = std::gcd(layout.rows(), threads / along);
+  return {{{along, inner, width}, {across, 1 - inner, 1}, {threads / along / across, 0, 0}},
           {{width, inner, 1},
-           {layout.panels(), inner, 8 * width},
+           {layout.panels(), inner, along * width},
            {layout.rows() / across, 1 - inner, across}}};
 }
 
@@ -66,6 +67,7 @@ CopyEngine engine_for(const Target& target, int threads, const PipelineOptions& 
                       const Stream& stream) {
   using enum CopyEngine;
   CopyEngine engine = options.engine;
+  if (stream.words && engine == Tma) return Async;
   // Producers have no registers to spare for a tile that comes once, and the team has.
   if (stream.supply >= Supply::Once && engine != Tma)
     engine = options.schedule == Schedule::Specialized ? Async : Registers;
@@ -166,24 +168,28 @@ Channel plan_channel(const Target& target, int threads, const PipelineOptions& o
       fail("TMA and the specialized schedule keep every tile in LDS.");
     return {stream, engine, {}, stream.reader.value_or(Layout())};
   }
+  if (stream.in_registers) return {stream, engine, {}, stream.reader.value_or(Layout())};
   if (stream.vector)
     return {stream, engine, SharedLayout::plain(stream.shape, 1, stream.dtype),
             Layout::spread(stream.shape, 1, 1, threads)};
   if (engine == CopyEngine::Tma || !stream.reader) {
     if (!options.swizzle || options.pad != 0)
       fail("TMA, and an atom that reads LDS itself, need swizzle=yes and pad=0.");
-    const SharedLayout layout = SharedLayout::for_tma(stream.shape, inner, stream.dtype);
+    const int row_bytes = std::gcd(stream.shape[inner] * bytes(stream.dtype), 128);
+    const bool narrow = stream.narrow_panels && (stream.reader || row_bytes > kChunkBytes);
+    const SharedLayout layout =
+        SharedLayout::for_tma(stream.shape, inner, stream.dtype, narrow ? row_bytes : 128);
     return {stream, engine, layout, panel_copy(layout, threads)};
   }
 
   const auto reading = [&](int axis) {
     return plan_access(target, *stream.reader, axis, stream.dtype, Direction::Load);
   };
-  const int width = kChunkBytes / bytes(stream.dtype);
+  const int width = (stream.words ? 4 : kChunkBytes) / bytes(stream.dtype);
   Layout copy = Layout::spread(stream.shape, inner, width, threads);
   if (engine == CopyEngine::Direct) copy = direct_copy(target, stream, threads).value_or(Layout());
   // Where the target has no transposing read, registers can transpose on the way in.
-  if (engine == CopyEngine::Registers && reading(inner).width == 1 &&
+  if (engine == CopyEngine::Registers && !stream.words && reading(inner).width == 1 &&
       reading(1 - inner).width > 1) {
     copy = transposing_copy(stream.shape, inner, width, threads);
     inner = 1 - inner;
@@ -192,7 +198,8 @@ Channel plan_channel(const Target& target, int threads, const PipelineOptions& o
   if (engine == CopyEngine::Registers || engine == CopyEngine::Async)
     accesses.push_back(plan_access(target, copy, inner, stream.dtype, Direction::Store));
   const SharedLayout plain = SharedLayout::plain(stream.shape, inner, stream.dtype, options.pad);
-  return {stream, engine, options.swizzle ? swizzled_for(target, plain, accesses) : plain, copy};
+  const bool swizzles = options.swizzle && !(stream.words && bytes(stream.dtype) == 4);
+  return {stream, engine, swizzles ? swizzled_for(target, plain, accesses) : plain, copy};
 }
 
 std::array<int, 2> tma_box(const Channel& channel, int cluster) {

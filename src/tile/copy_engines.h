@@ -12,7 +12,7 @@ Channel plan_channel(const Target& target, int threads, const PipelineOptions& o
 
 // Too short for one wide access, as rows of scales are.
 inline bool has_short_rows(const Stream& stream) {
-  return stream.shape[stream.form.inner] * bytes(stream.dtype) < kChunkBytes;
+  return stream.words || stream.shape[stream.form.inner] * bytes(stream.dtype) < kChunkBytes;
 }
 
 // Who copies.

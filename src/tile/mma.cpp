@@ -1,14 +1,17 @@
 #include "tile/mma.h"
 
 #include <algorithm>
+#include <numeric>
 #include <tuple>
 
 #include "support/error.h"
+#include "tile/interleave.h"
 
 namespace rocke::tile {
 namespace {
 
-constexpr int kK = 1;  // the axis of a and b that is summed over
+constexpr int kK = 1;      // the axis of a and b that is summed over
+constexpr int kOne = 127;  // as a scale in E8M0
 
 int count_along_k(const Digits& digits) {
   int product = 1;
@@ -101,16 +104,31 @@ MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid, int k_r
   }
 }
 
+MmaLayouts MmaLayouts::with_paired_columns() const {
+  if (!exchanged_ || atom_->n != 16 || atom_->threads != 64 || repeats_[1] % 2 != 0) return *this;
+  MmaLayouts result = *this;
+  result.paired_ = true;
+  result.c_ = paired(c_, 1);
+  result.operands_[1] = paired(operands_[1].value_or(Layout()), 0);
+  return result;
+}
+
+Layout MmaLayouts::paired(const Layout& layout, int axis) const {
+  const int apart = grid_[1] * atom_->n;
+  return interleaved(layout, axis, 4, apart, 2 * apart);
+}
+
 Layout MmaLayouts::in_runs(int side, int run, int length) const {
   const int rows = atom_->m;
   const int lanes = atom_->threads / rows;
-  return {{{rows, 0, 1},
-           {lanes, kK, run},
-           {grid_[1], 0, side * rows},
-           {grid_[0], 0, (1 - side) * rows}},
-          {{run, kK, 1},
-           {length / (run * lanes), kK, run * lanes},
-           {repeats_[side], 0, grid_[side] * rows}}};
+  const Layout layout = {{{rows, 0, 1},
+                          {lanes, kK, run},
+                          {grid_[1], 0, side * rows},
+                          {grid_[0], 0, (1 - side) * rows}},
+                         {{run, kK, 1},
+                          {length / (run * lanes), kK, run * lanes},
+                          {repeats_[side], 0, grid_[side] * rows}}};
+  return paired_ && side == 1 ? paired(layout, 0) : layout;
 }
 
 Layout MmaLayouts::bytes_of(int side, DType format) const {
@@ -179,7 +197,7 @@ void Mma::multiply(const Operand& a, const Operand& b, std::vector<Value>& sums)
 }
 
 // wgmma's descriptor of an operand, in units of 16 bytes: its address, the distance between
-// panels, the distance between groups of eight rows, and the 128-byte swizzle.
+// panels, the distance between groups of eight rows, and the width of the swizzle.
 Value Mma::describe(int side, const SharedTile& tile, Coord origin) const {
   const SharedLayout& layout = tile.layout;
   const Value index = side == 0 ? group_ / grid_[1] : group_ % grid_[1];
@@ -189,7 +207,8 @@ Value Mma::describe(int side, const SharedTile& tile, Coord origin) const {
   const Value own = ((address & 0x3FFFF) + index * group_bytes) >> 4;
   const int panels = layout.inner == kK ? 1 : layout.panel_bytes() >> 4;
   const Value low = own + (((tile.offset + layout.offset(origin)) >> 4) + (panels << 16));
-  const Value high = team_.builder().integer((8 * layout.pitch() >> 4) | 1 << 30);
+  const int64_t swizzle = layout.row_bytes == 128 ? 1 : layout.row_bytes == 64 ? 2 : 3;
+  const Value high = team_.builder().integer((8 * layout.pitch() >> 4) | swizzle << 30);
   return ir::bitcast(ir::pack(std::array{low, high}), DType::I64);
 }
 
@@ -231,11 +250,42 @@ void Mma::start(const Operand& a, const Operand& b, std::vector<Value>& sums, bo
   builder.op(Opcode::WgmmaCommit);
 }
 
-Tile Mma::scaled(const ScaledOperand& a, const ScaledOperand& b, const Tile& c) const {
-  constexpr int kOne = 127;
+void Mma::by_chunks(const Operand& a, const Operand& b, const Progress& next) const {
   Builder& builder = team_.builder();
   const int depth = k_ / atom_->k;
-  const int together = k_slice_ / atom_->k;  // scales in one register
+  std::array<std::vector<Value>, 2> fragments;
+  std::array<int64_t, 2> formats{};
+  for (const int side : {0, 1}) {
+    const Operand& operand = side == 0 ? a : b;
+    const Layout layout =
+        atom_->scaled ? bytes_of(side, atom_->input) : operands_[side].value_or(Layout());
+    const auto* shared = std::get_if<SharedTile>(&operand);
+    const Tile tile = shared ? load(team_, *shared, layout) : std::get<Tile>(operand);
+    fragments[side] =
+        tile.rearranged(layout, layout.slot_count() / (repeats_[side] * depth)).chunks();
+    if (!atom_->scaled) continue;
+    formats[side] = format_number(tile.dtype());
+    for (Value& each : fragments[side]) each = bitcast(each, ir::Type::vector(DType::I32, 8));
+  }
+  const Value one = builder.integer(kOne);
+  for (int chunk = 0; chunk < repeats_[0] * repeats_[1]; ++chunk) {
+    Value sum = builder.zero(ir::Type::vector(atom_->accumulator, count(atom_->c.slots)));
+    for (int step = 0; step < depth; ++step) {
+      Value left = fragments[0][chunk / repeats_[1] * depth + step];
+      Value right = fragments[1][chunk % repeats_[1] * depth + step];
+      if (exchanged_) std::swap(left, right);
+      sum = atom_->scaled
+                ? builder.op(op_, {left, right, sum, one, one}, {formats[1], formats[0], 0, 0})
+                : builder.op(op_, {left, right, sum});
+      next(chunk, sum, depth - 1 - step);
+    }
+  }
+}
+
+Tile Mma::scaled(const ScaledOperand& a, const ScaledOperand& b, const Tile& c) const {
+  Builder& builder = team_.builder();
+  const int depth = k_ / atom_->k;
+  std::array<int, 2> together{};  // scales in one register, as they were read
   std::array<std::vector<Value>, 2> words, scales;
   for (const int side : {0, 1}) {
     const ScaledOperand& own = side == 0 ? a : b;
@@ -243,11 +293,12 @@ Tile Mma::scaled(const ScaledOperand& a, const ScaledOperand& b, const Tile& c) 
     const Tile fragments = own.bytes.rearranged(bytes_of(side, own.format), 4 * count);
     for (const Value fragment : fragments.chunks())
       words[side].push_back(bitcast(fragment, ir::Type::vector(DType::I32, count)));
-    scales[side].resize(words[side].size(), builder.integer(kOne * (together > 1 ? 0x101 : 1)));
+    const int each = together[side] = own.scales ? std::gcd(own.scales->width(), 4) : 1;
+    scales[side].resize(words[side].size(), builder.integer(kOne));
     for (int i = 0; own.scales && i < std::ssize(words[side]); ++i) {
-      Value held = own.scales->slots(i - i % together, together);
-      if (together > 1) held = bitcast(held, DType::I16);
-      scales[side][i] = builder.op(Opcode::Zext, {held}, {}, DType::I32);
+      Value held = own.scales->slots(i - i % each, each);
+      if (each > 1) held = bitcast(held, each == 2 ? DType::I16 : DType::I32);
+      scales[side][i] = each == 4 ? held : builder.op(Opcode::Zext, {held}, {}, DType::I32);
     }
   }
   std::vector<Value> sums = c.rearranged(c_, count(atom_->c.slots)).chunks();
@@ -258,7 +309,8 @@ Tile Mma::scaled(const ScaledOperand& a, const ScaledOperand& b, const Tile& c) 
       // These atoms are AMD's, so a and b are exchanged.
       sums[i] = builder.op(
           op_, {words[1][column], words[0][row], sums[i], scales[1][column], scales[0][row]},
-          {format_number(b.format), format_number(a.format), step % together, step % together});
+          {format_number(b.format), format_number(a.format), column % together[1],
+           row % together[0]});
     }
   }
   return {c_, std::move(sums)};

@@ -26,6 +26,10 @@ class MmaLayouts {
   // With an earlier product's c().run_length(1, 16), that c can be a with no traffic between lanes.
   MmaLayouts(const Atom& atom, Shape block, int k, Shape grid, int k_run = 0);
 
+  // Where a lane gets four neighbouring columns from an atom, this deals the rows of b to pairs of
+  // atoms so that it gets eight, which it stores at once. Otherwise it changes nothing.
+  MmaLayouts with_paired_columns() const;
+
   const Atom& atom() const { return *atom_; }
   Shape grid() const { return grid_; }
   int threads() const { return c_.thread_count(); }
@@ -41,6 +45,7 @@ class MmaLayouts {
 
  protected:
   Layout in_runs(int side, int run, int length) const;
+  Layout paired(const Layout& layout, int axis) const;
 
   const Atom* atom_;
   int k_;
@@ -50,6 +55,7 @@ class MmaLayouts {
   // AMD's atoms give a lane consecutive rows of c. With a and b exchanged they give it consecutive
   // columns, which it can store at once.
   bool exchanged_;
+  bool paired_ = false;
   std::array<std::optional<Layout>, 2> operands_;
   Layout c_;
 };
@@ -68,6 +74,11 @@ class Mma : public MmaLayouts {
   // The same, in the registers of an earlier result that is done with. Left to itself, ptxas may
   // place an asynchronous atom's two results so that they overlap in part, and spill.
   Tile in_place_of(const Tile& spent, const Operand& a, const Operand& b) const;
+  // The product alone, one chunk of c after another, on an atom that is not asynchronous. After
+  // each instruction `next` is told the chunk, its sum so far, and how many instructions it still
+  // takes.
+  using Progress = std::function<void(int chunk, Value sum, int left)>;
+  void by_chunks(const Operand& a, const Operand& b, const Progress& next) const;
   Tile scaled(const ScaledOperand& a, const ScaledOperand& b, const Tile& c) const;
   // Waits for all products that were started but the last `running`.
   Tile result(const Tile& c, int running = 0) const;

@@ -56,6 +56,11 @@ void check_channels(const Target& target, const PipelinePlan& plan) {
   for (const Channel& channel : plan.channels) {
     registers += plan.register_sets * channel.copy.slot_count() * bytes(channel.stream.dtype) / 4;
     common |= channel.stream.common;
+    if (channel.stream.in_registers &&
+        (plan.register_sets < 2 || plan.options.schedule != Schedule::Lockstep))
+      fail(
+          "an operand goes straight to registers only in lockstep, with copy=registers and 3 "
+          "stages or more.");
     if (channel.engine != CopyEngine::Tma || channel.stream.vector) continue;
     if (const int rows = tma_box(channel, plan.options.cluster)[1]; rows > 256 || rows % 8 != 0)
       fail("one TMA copy moves a multiple of 8 rows up to 256, not {}.", rows);
@@ -73,14 +78,18 @@ int lay_out(PipelinePlan& plan, Ring& ring, int start) {
   // TMA writes at multiples of 128 bytes, and its swizzle repeats after 1024.
   const bool by_tma = plan.options.engine == CopyEngine::Tma;
   // Short rows take the most reads, so they come first, where an instruction's offset reaches.
+  bool words = false;
   for (const bool first : {true, false}) {
     for (const size_t stream : ring.streams) {
       Channel& channel = plan.channels[stream];
-      if (has_short_rows(channel.stream) != first) continue;
+      if (channel.stream.in_registers || (!by_tma && has_short_rows(channel.stream)) != first)
+        continue;
+      words |= channel.stream.words;
       channel.offset = start + ring.buffer_bytes;
       ring.buffer_bytes += round_up(channel.layout.size_bytes(), by_tma ? 128 : kChunkBytes);
     }
   }
+  if (by_tma && words) ring.buffer_bytes = round_up(ring.buffer_bytes, 1024);
   return round_up(start + ring.buffers * ring.buffer_bytes,
                   by_tma || plan.specialized() ? 1024 : kChunkBytes);
 }
@@ -164,9 +173,15 @@ Value Pipeline::barrier(size_t row, Value stage) const {
       lds_, (stage + static_cast<int>(row) * plan_.buffers) * kMbarrierBytes + plan_.barriers);
 }
 
+bool Pipeline::has_words(size_t ring) const {
+  return std::ranges::any_of(plan_.rings[ring].streams,
+                             [&](size_t i) { return channel(i).stream.words; });
+}
+
 void Pipeline::expect(Value barrier, const std::vector<size_t>& streams) const {
   int size = 0;
-  for (const size_t stream : streams) size += channel(stream).layout.size_bytes();
+  for (const size_t stream : streams)
+    if (channel(stream).engine == CopyEngine::Tma) size += channel(stream).layout.size_bytes();
   b_.op(Opcode::MbarrierExpect, {barrier, b_.integer(size)});
 }
 

@@ -85,6 +85,11 @@ struct Stream {
   bool common = false;  // the same for all workgroups of a cluster
   bool vector = false;  // one row, which each lane reads in its own way
   int buffers = 0;      // of its ring, if not the usual number; for a specialized, spaced consumer
+  bool narrow_panels = false;  // TMA may move rows of under 128 bytes, where those do not fit
+  // It is small, as a tile of scales is, and threads copy it four bytes at a time, also beside TMA.
+  bool words = false;
+  // Each lane loads what it reads, past LDS. For lockstep through registers, with 3 stages or more.
+  bool in_registers = false;
 };
 
 // What a pipeline must know of the kernel that reads its tiles.
@@ -204,6 +209,7 @@ class Pipeline {
   SharedTile buffer(size_t stream, Value index) const;
   // Each row has a barrier for each stage.
   Value barrier(size_t row, Value stage) const;
+  bool has_words(size_t ring) const;
   bool by_tma() const { return plan_.options.engine == CopyEngine::Tma; }
   // Arrives at a barrier, which then also waits for the bytes of a tile of each stream.
   void expect(Value barrier, const std::vector<size_t>& streams) const;

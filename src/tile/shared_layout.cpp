@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "support/error.h"
+#include "support/numbers.h"
 
 namespace rocke::tile {
 namespace {
@@ -27,8 +28,7 @@ std::optional<SharedAccess> by_matrices(const Layout& layout, int inner, Directi
   if (layout.slot_count() % 8 != 0) return std::nullopt;
   const int axis = layout.slots()[0].axis;
   if (!begins_with(layout.slots(), {{2, axis, 1}}) ||
-      !begins_with(layout.threads(), {{4, axis, 2}, {8, 1 - axis, 1}}) ||
-      (direction == Direction::Store && axis != inner))
+      !begins_with(layout.threads(), {{4, axis, 2}, {8, 1 - axis, 1}}))
     return std::nullopt;
   int before = 1;
   for (const Digit& digit : layout.slots()) {
@@ -38,9 +38,10 @@ std::optional<SharedAccess> by_matrices(const Layout& layout, int inner, Directi
   }
   const auto [matrices, rest] = split_digits(split_digits(layout.slots(), 2).second, 4);
   const Digits waves = split_digits(layout.threads(), 32).second;
-  const Opcode op = direction == Direction::Store ? Opcode::Stmatrix
-                    : axis == inner               ? Opcode::Ldmatrix
-                                                  : Opcode::LdmatrixTransposed;
+  const bool stores = direction == Direction::Store;
+  const Opcode op = axis == inner ? (stores ? Opcode::Stmatrix : Opcode::Ldmatrix)
+                    : stores      ? Opcode::StmatrixTransposed
+                                  : Opcode::LdmatrixTransposed;
   return SharedAccess{
       op, direction, 8, layout,
       Layout(Digits{{8, 1 - inner, 1}} + matrices + waves, Digits{{8, inner, 1}} + rest)};
@@ -59,20 +60,35 @@ std::optional<SharedAccess> by_transposing(const Layout& layout, int inner) {
                       Layout(threads, slots)};
 }
 
+// Likewise of eight rows of bytes. Each row has its own address, so they are any eight of its
+// slots.
+std::optional<SharedAccess> by_transposing_bytes(const Layout& layout, int inner) {
+  if (!begins_with(layout.threads(), {{16, inner, 1}}) || !is_power_of_two(layout.slot_count()) ||
+      layout.slot_count() < 8)
+    return std::nullopt;
+  const auto [rows, rest] = split_digits(layout.slots(), 8);
+  const Digits threads = Digits{{2, inner, 8}} + rows + split_digits(layout.threads(), 16).second;
+  return SharedAccess{Opcode::LdsLoadTransposed, Direction::Load, 8, layout,
+                      Layout(threads, Digits{{8, inner, 1}} + rest)};
+}
+
 }  // namespace
 
 SharedLayout SharedLayout::plain(Shape shape, int inner, DType dtype, int pad_elements) {
   return {shape, inner, dtype, shape[inner] * bytes(dtype), pad_elements * bytes(dtype)};
 }
 
-SharedLayout SharedLayout::for_tma(Shape shape, int inner, DType dtype) {
-  constexpr int kRowBytes = 128;
-  if (shape[inner] * bytes(dtype) % kRowBytes != 0 || shape[1 - inner] % 8 != 0)
+SharedLayout SharedLayout::for_tma(Shape shape, int inner, DType dtype, int row_bytes) {
+  if (row_bytes < kChunkBytes || shape[inner] * bytes(dtype) % row_bytes != 0 ||
+      shape[1 - inner] % 8 != 0)
     fail(
         "TMA moves rows of {} bytes, eight at a time, so it cannot move a {}x{} tile of {} that "
         "is contiguous along axis {}.",
-        kRowBytes, shape[0], shape[1], name(dtype), inner);
-  return {shape, inner, dtype, kRowBytes, 0, {16, 32, 64}};
+        std::max(row_bytes, kChunkBytes), shape[0], shape[1], name(dtype), inner);
+  // The bits of an address from the eighth on flip those from the fifth on, within the row.
+  SharedLayout layout{shape, inner, dtype, row_bytes};
+  for (int bit = 0; bit < 3; ++bit) layout.flips[bit] = (row_bytes << bit) / 128 * kChunkBytes;
+  return layout;
 }
 
 int SharedLayout::swizzle(int row) const {
@@ -94,6 +110,8 @@ SharedAccess plan_access(const Target& target, const Layout& layout, int inner, 
     special = by_matrices(layout, inner, direction);
   if (bits(dtype) == 16 && target.has(Feature::LdsTranspose) && direction == Direction::Load)
     special = by_transposing(layout, inner);
+  if (dtype == DType::I8 && target.has(Feature::LdsTranspose) && direction == Direction::Load)
+    special = by_transposing_bytes(layout, inner);
   if (special) return *special;
   const int width = layout.run_length(inner, kChunkBytes / bytes(dtype));
   const Layout data = layout.with_runs_first(inner, width);

@@ -25,8 +25,9 @@ struct SharedLayout {
   std::array<int, 6> flips{};
 
   static SharedLayout plain(Shape shape, int inner, DType dtype, int pad_elements = 0);
-  // Panels of 128 bytes in the pattern that TMA writes and wgmma reads. It starts on 1024 bytes.
-  static SharedLayout for_tma(Shape shape, int inner, DType dtype);
+  // Panels in the pattern that TMA writes and wgmma reads. It starts on 1024 bytes. Rows of 64, 32
+  // and 16 bytes move more slowly, and wgmma does not read the last.
+  static SharedLayout for_tma(Shape shape, int inner, DType dtype, int row_bytes = 128);
 
   int rows() const { return shape[1 - inner]; }
   int pitch() const { return row_bytes + pad_bytes; }

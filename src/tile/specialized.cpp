@@ -36,8 +36,8 @@ class Specialized : public Pipeline {
     b_.when(team.thread() < plan.buffers, [&] {
       for (size_t i = 0; i < plan.rings.size(); ++i) {
         const int readers = team.threads() / (plan.rings[i].atom_reads ? wave_size() : 1);
-        const int writers =
-            by_tma() ? 1 : kProducerThreads * (starts_async(i) && stores(i) ? 2 : 1);
+        const int writers = by_tma() ? 1 + (starts_async(i) ? kProducerThreads : 0)
+                                     : kProducerThreads * (starts_async(i) && stores(i) ? 2 : 1);
         b_.op(Opcode::MbarrierInit, {full(i, team.thread())}, {writers});
         b_.op(Opcode::MbarrierInit, {empty(i, team.thread())}, {int64_t{readers} * cluster()});
       }
@@ -66,7 +66,7 @@ class Specialized : public Pipeline {
         },
         [&] {
           if (shares) b_.op(Opcode::RegistersRelease, {}, {shares->producer});
-          if (by_tma()) return b_.when(equal(team_.thread(), team_.threads()), [&] { as(true); });
+          if (one_producer()) return b_.when(first_producer(), [&] { as(true); });
           as(true);
           b_.op(Opcode::CopyAsyncCommit);
           b_.op(Opcode::CopyAsyncWait, {}, {0});
@@ -131,6 +131,8 @@ class Specialized : public Pipeline {
   int group_size() const { return std::gcd(team_.threads(), kProducerThreads); }
   void find_group() { group_ = team_.group(group_size()); }
   bool alternates() const { return plan_.options.alternate && groups() > 1; }
+  bool one_producer() const { return by_tma() && !has_words(0); }
+  Value first_producer() const { return equal(team_.thread(), team_.threads()); }
   Value always() const { return b_.integer(1, DType::I1); }
 
   // A producer arrives once when its cp.async copies have landed, and once after its own stores.
@@ -161,7 +163,8 @@ class Specialized : public Pipeline {
     const bool known = groups() == 1 ? waves == 4 : groups() <= 4 && waves <= groups() + 1;
     if (threads % kProducerThreads != 0 || !known) return std::nullopt;
     if (plan_.consumer.spaced) return register_shares(threads, plan_.options.engine);
-    if (groups() != 2) return std::nullopt;
+    if (groups() == 1) return std::nullopt;
+    if (groups() == 3) return by_tma() ? std::optional(RegisterShares{40, 152}) : std::nullopt;
     // Its producers find their own way through the tiles, which takes as many as cp.async does.
     return register_shares(threads, by_tma() ? CopyEngine::Async : plan_.options.engine);
   }
@@ -210,7 +213,8 @@ class Specialized : public Pipeline {
       for (int rank = 0; rank < cluster(); ++rank) tell(b_.integer(rank));
       return;
     }
-    if (channel(plan_.rings[ring].streams[0]).stream.vector) b_.op(ir::opcode("sync_wave"));
+    if (channel(plan_.rings[ring].streams[0]).stream.vector || has_words(ring))
+      b_.op(ir::opcode("sync_wave"));
     b_.when(exists & (one_ring() ? lane < cluster() : equal(lane, 0)), [&] { tell(lane); });
   }
 
@@ -264,14 +268,19 @@ class Specialized : public Pipeline {
     // A new barrier counts as past the phase before its first, so the first round does not wait.
     b_.op(Opcode::MbarrierWait, {empty(ring, stage(ring)), parity(ring) ^ 1});
     const Value filled = full(ring, stage(ring));
-    if (by_tma()) expect(filled, plan_.rings[ring].streams);
-    for (const size_t i : plan_.rings[ring].streams) {
-      const SharedTile to = buffer(i, stage(ring));
-      if (channel(i).engine == CopyEngine::Registers)
-        store(producers, to, staged[i]);
-      else
-        start_copy({producers, {}, filled, cluster()}, channel(i), windows[i], to);
-    }
+    const auto copy = [&](bool tma) {
+      if (tma) expect(filled, plan_.rings[ring].streams);
+      for (const size_t i : plan_.rings[ring].streams) {
+        if ((channel(i).engine == CopyEngine::Tma) != tma) continue;
+        const SharedTile to = buffer(i, stage(ring));
+        if (channel(i).engine == CopyEngine::Registers)
+          store(producers, to, staged[i]);
+        else
+          start_copy({producers, {}, filled, cluster()}, channel(i), windows[i], to);
+      }
+    };
+    if (by_tma()) b_.when(one_producer() ? always() : first_producer(), [&] { copy(true); });
+    copy(false);
     if (starts_async(ring)) b_.op(Opcode::CopyAsyncArrive, {filled});
     if (stores(ring)) b_.op(Opcode::MbarrierArrive, {filled});
   }

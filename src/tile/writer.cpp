@@ -1,5 +1,7 @@
 #include "tile/writer.h"
 
+#include <numeric>
+
 #include "support/error.h"
 
 namespace rocke::tile {
@@ -31,13 +33,25 @@ WriterPlan::WriterPlan(const Target& target, StorePath path, const Layout& layou
   }
   if (path == StorePath::Tma) {
     if (!target.has(Feature::Tma)) fail("{} has no TMA.", target.name);
-    staging = SharedLayout::for_tma(piece, inner, dtype);
-    piece[inner] = staging.row_bytes / bytes(dtype);
+    // Two pieces are staged. Within a budget, one is a single narrow panel if need be.
+    int row_bytes = lds_budget > 0 ? std::gcd(piece[inner] * bytes(dtype), 128) : 128;
+    if (inner == 0) {
+      const int fitting = lds_budget / 2 / bytes(dtype);
+      piece = piece_within(layout, inner, std::min(most, fitting));
+    } else {
+      while (lds_budget > 0 && row_bytes > 32 &&
+             piece[0] * std::min(2 * row_bytes, piece[1] * bytes(dtype)) > lds_budget)
+        row_bytes /= 2;
+    }
+    staging = SharedLayout::for_tma(piece, inner, dtype, row_bytes);
+    if (inner == 1) piece[1] = row_bytes / bytes(dtype);
     staging.shape = piece;
     if (!layout.divides_into(piece) || staging.rows() > 256)
       fail("TMA cannot store the layout {} in {}x{} pieces.", to_string(layout), piece[0],
            piece[1]);
-    lds_bytes = 2 * staging.size_bytes();
+    const int whole = layout.shape()[0] * layout.shape()[1] * bytes(dtype);
+    staged_whole = whole <= lds_budget;
+    lds_bytes = staged_whole ? whole : 2 * staging.size_bytes();
     return;
   }
   const int fitting = lds_budget / bytes(dtype);
@@ -62,6 +76,10 @@ void Writer::write(const TensorView& to, const Point& origin, const Tile& tile,
 void Writer::write(const Destination& to, const Point& origin, const Tile& tile,
                    const Epilogue& epilogue) const {
   const SharedTile staging{lds_, 0, plan_.staging};
+  if (plan_.staged_whole) {
+    wait_for_tma();
+    team_.sync();
+  }
   int index = 0;
   for (int row = 0; row < tile.shape()[0]; row += plan_.piece[0]) {
     for (int column = 0; column < tile.shape()[1]; column += plan_.piece[1], ++index) {
@@ -84,23 +102,28 @@ void Writer::write(const Destination& to, const Point& origin, const Tile& tile,
     }
   }
   // The next write starts in the first buffer, so that must not be the one still being read.
-  if (plan_.path == StorePath::Tma && index % 2 == 1) {
+  if (plan_.path == StorePath::Tma && !plan_.staged_whole && index % 2 == 1) {
     wait_for_tma();
     team_.sync();
   }
 }
 
-// Two buffers take turns. The barrier says both that this one is written and that the copy out of
-// the other is done.
+// Where two buffers take turns, the barrier says both that this one is written and that the copy
+// out of the other is done.
 void Writer::write_by_tma(const Window& to, const Tile& piece, int index) const {
   Builder& b = team_.builder();
-  const SharedTile staging{lds_, index % 2 * plan_.staging.size_bytes(), plan_.staging};
+  if (!plan_.staged_whole) index %= 2;
+  const SharedTile staging{lds_, index * plan_.staging.size_bytes(), plan_.staging};
   store(team_, staging, piece);
   b.op(Opcode::FenceAsync);
-  wait_for_tma();
+  if (!plan_.staged_whole) wait_for_tma();
   team_.sync();
-  b.when(equal(team_.thread(), 0),
-         [&] { b.op(Opcode::TmaStore, {to.map, ir::pack(to.map_origin), staging.start()}); });
+  b.when(equal(team_.thread(), 0), [&] {
+    std::array<Value, 4> at = to.map_origin;
+    for (int panel = 0; panel < staging.layout.panels(); ++panel, at[0] = at[0] + plan_.box()[0])
+      b.op(Opcode::TmaStore, {to.map, ir::pack(at),
+                              ir::advance(staging.start(), panel * staging.layout.panel_bytes())});
+  });
 }
 
 void Writer::wait_for_tma() const { team_.builder().op(Opcode::TmaStoreWait, {}, {0}); }

@@ -17,11 +17,17 @@ struct WriterPlan {
   WriterPlan(const Target& target, StorePath path, const Layout& layout, DType dtype, int inner,
              int lds_budget);
 
+  // Of the tensor map for TMA, innermost first.
+  std::array<int, 2> box() const {
+    return {staging.row_bytes / bytes(staging.dtype), staging.rows()};
+  }
+
   StorePath path;
   Shape piece;
   SharedLayout staging;
   Layout rows;  // how a shuffled piece is read back
   int lds_bytes = 0;
+  bool staged_whole = false;  // for TMA: each piece has a buffer, so none waits for a copy
 };
 
 class Writer {

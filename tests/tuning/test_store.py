@@ -168,6 +168,3 @@ def test_an_explanation_gives_the_estimate_and_its_bound():
     assert plan.explanation.splitlines()[1].endswith(shown)
     chosen = _native.plan_text(plan.call, "gfx942", best.config).explanation
     assert chosen == "the caller's configuration" + shown.removeprefix(best.config)
-    tuned = dispatch("gemm a=bf16[128,4096] b=bf16[4096,4096]/[1,4096]", "sm_90a").explanation
-    assert tuned.startswith("the fastest in tuning")
-    assert tuned.splitlines()[-1].startswith("  the first is estimated ")

@@ -209,6 +209,7 @@ def test_a_ranker_learns_what_the_cost_model_does_not_know(store):
         # The engine's scores fall as LightGBM's do.
         order = [dict(ranked)[each.config] for each in plan.candidates[: len(ranked)]]
         scores = model.predict([[seen.get(n, 0) for n in record["features"]] for seen in order])
+        scores -= np.log([seen["cost"] for seen in order])
         assert np.diff(scores).max() < 2e-3 < np.ptp(scores)
     for unlike in (candidates(20000)[0], candidates(333)[0].replace("f16", "f32")):
         assert "ranker" not in rocke.dispatch.dispatch(unlike, "gfx942").explanation

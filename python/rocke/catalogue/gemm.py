@@ -146,6 +146,12 @@ def gemm(a: Any, b: Any, **keywords: Any) -> Real:
         return _Product(**keywords).bounded(a, b)[0]
 
 
+def pack_weight(b: Any) -> Any:
+    """The rows that `ops.pack_weight` stores for a weight of 8 bits or more."""
+    rows = np.swapaxes(b, -1, -2)
+    return np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -rows.shape[-1] % (128 // b.itemsize))])
+
+
 def gemm_error(result: Any, a: Any, b: Any, **keywords: Any) -> float:
     """The worst error of `result`, as a fraction of what rounding allows. Up to 1 is right."""
     with np.errstate(invalid="ignore"):
@@ -213,7 +219,9 @@ class _Summed(Problem):
     def meaning(self, arrays: Arrays, arch: str | None) -> dict[str, Any]:
         """The reference's arguments."""
         allowed = product_error(arch, arrays["a"], arrays["b"], self.options()["fast_sums"])
-        return self.arguments(arrays, "fast_sums", "split_k") | {"product_error": allowed}
+        return self.arguments(arrays, "fast_sums", "split_k", "prepacked") | {
+            "product_error": allowed
+        }
 
 
 class _Matrices(_Summed):
@@ -234,6 +242,7 @@ class _Matrices(_Summed):
     bias: bool = flag(False, "add a row of biases")
     activation: str | None = flag(None, choices=(*ACTIVATIONS, *GATES))
     residual: bool = flag(False, "add a matrix after the activation")
+    prepacked: bool = flag(False, "b and its scales are as pack_weight leaves them")
 
     @classmethod
     def from_fields(cls, given: Mapping[str, Any]) -> Problem:
@@ -268,6 +277,8 @@ class _Matrices(_Summed):
         arrays = {}
         for (port, dtype), order in zip(self.types.items(), self.layout):
             shape = (self.m, self.k) if port == "a" else (self.k, self.n)
+            prepacked = port == "b" and self.prepacked
+            order = "c" if prepacked else order
             if dtype not in _PACKED:
                 arrays[port] = _operand(data, (*leading[port], *shape), dtype, order == "c")
             elif self.k % 2:
@@ -279,6 +290,7 @@ class _Matrices(_Summed):
                 counts = (-(-n // side) if side else 1 for n, side in zip(shape, block))
                 table = (*leading[port], *counts)
                 kind, along_k = ("e8m0", port == "b") if self.scales == "mx" else ("f32", False)
+                along_k &= not prepacked
                 arrays[f"scale_{port}"] = data.uniform(table, kind, 0.1, 1, along_k)
                 if port == "b" and dtype == "u4":
                     arrays["zero_b"] = data.uniform(table, "u8", 0, 16, False)
@@ -307,6 +319,22 @@ class Gemm(_Matrices):
 
     def inputs(self, data: Data) -> dict[str, Any]:
         return self.matrices(data, a=(self.batch,), b=(self.batch,), bias=())
+
+
+class PackWeight(Problem):
+    """The copy of a [K, N] weight that gemm reads best."""
+
+    op = "pack_weight"
+    b_format = None
+    n: int = 512
+    k: int = 512
+    dtype: str = flag("fp8e4m3", type=dtype_among(*FLOATS, *FP8, "i8"))
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        return {"b": _operand(data, (self.k, self.n), self.dtype)}
+
+    def error(self, arrays: Arrays) -> float:
+        return mismatch(arrays["out"], pack_weight(arrays["b"]))
 
 
 class GroupedGemm(_Matrices):

@@ -12,7 +12,8 @@ from rocke.core.types import I1, Type, VectorType, find_type
 
 def _is_wgmma_sums(given: Type, element: str) -> bool:
     count = given.count
-    return given.elem.name == element and count <= 128 and count % (4 if count < 16 else 8) == 0
+    step = 4 if count < 16 or element == "f32" else 8
+    return given.elem.name == element and count <= 128 and count % step == 0
 
 
 _CLASSES: dict[str, Callable[[Type], bool]] = {

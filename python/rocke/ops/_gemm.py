@@ -5,7 +5,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from rocke._arrays import Array
+from rocke._arrays import Array, dtype_name
 from rocke.ops._common import LAUNCH, Launch, is_number, run
 
 _OPERANDS = ("operand0", "operand1", "operand2", "operand3")
@@ -26,6 +26,7 @@ class _Keywords(Launch, total=False):
     b_format: Any
     tf32: bool
     fast_sums: bool
+    prepacked: bool
 
 
 _KEYWORDS = _Keywords.__optional_keys__
@@ -71,6 +72,7 @@ def gemm(
             first in the low bits. `b_format` is the same for `b`.
         tf32: multiply float32 with ten bits of fraction, on targets that can.
         fast_sums: let Hopper sum 8-bit floats with about 14 bits throughout.
+        prepacked: never copy `b` or its scales. `pack_weight` gives it.
         split_k: how many workgroups share each sum; by default the dispatcher chooses.
         config: a tile and pipeline in place of the dispatcher's; see `gemm_configs`.
     """
@@ -102,6 +104,37 @@ def grouped_gemm(
         scale_b, zero_b: may have a first axis of groups.
     """
     return run("grouped_gemm", _translated(locals()), _KEYWORDS)
+
+
+def pack_weight(
+    b: Array,
+    *,
+    scale_b: Array | float | None = None,
+    zero_b: Array | None = None,
+    block_b: tuple[int, int] | None = None,
+    b_format: Any = None,
+    **how: Unpack[Launch],
+) -> dict[str, Any]:
+    """A weight in the form that kernels read best, as keywords: `gemm(a, **packed)` never copies it.
+
+    The arguments are those of `gemm`, whose results stay the same but for rounding. `b` and its
+    scales are copied, into arrays of the same kind that `grouped_gemm` takes too.
+    """
+    table: Any = scale_b if getattr(scale_b, "ndim", 0) >= 2 else None
+    made = run("pack_weight", {"b": b, "scale_b": table, "b_format": b_format, "how": how})
+    rows, scales = (made, None) if table is None else made
+    k = b.shape[-2]
+    if b_format is None and dtype_name(rows.dtype) == "uint8":
+        k, b_format = k // 2, dtype_name(b.dtype)
+    keywords = {
+        "b": rows[..., :k].swapaxes(-1, -2),
+        "scale_b": scale_b if scales is None else scales[..., : table.shape[-1]],
+        "zero_b": zero_b,
+        "block_b": block_b,
+        "b_format": b_format,
+        "prepacked": True,
+    }
+    return {name: value for name, value in keywords.items() if value is not None}
 
 
 def contract(

@@ -12,12 +12,10 @@ from rocke.tuning._store import Place, Store
 from rocke.tuning._tune import CANDIDATES
 
 _FEWEST_PROBLEMS = 8
-_GRADES = 30
-_TREES = 200
+_TREES = 150
+_OUTLIER = 0.15  # in the logarithm of a time
 _SETTINGS = {
-    "objective": "lambdarank",
-    "label_gain": list(range(_GRADES + 1)),
-    "learning_rate": 0.05,
+    "learning_rate": 0.1,
     "num_leaves": 12,
     "min_data_in_leaf": 10,
     "use_missing": False,
@@ -43,25 +41,41 @@ def train(op: str, arch: str, store: Place = None) -> int:
     return len(problems)
 
 
-def fit(problems: Sequence[TunedProblem], op: str, arch: str) -> tuple[dict[str, Any], Any]:
-    """The store's record of a ranker, and LightGBM's own model."""
+def fit(
+    problems: Sequence[TunedProblem], op: str, arch: str, trees: int = _TREES
+) -> tuple[dict[str, Any], Any]:
+    """The store's record of a ranker, and LightGBM's own model.
+
+    The trees learn how the estimator is wrong. Only the order within a problem matters, so what all
+    of its candidates have in common is left out of each error.
+    """
     try:
         lightgbm = load("lightgbm")
     except ImportError:
         raise ValueError("training needs LightGBM: pip install lightgbm") from None
-    groups = [group for group in map(_graded, problems) if len(group) > 1]
+    groups = [group for group in map(_timed, problems) if len(group) > 1]
     if len(groups) < _FEWEST_PROBLEMS:
         raise ValueError(
             f"training needs {_FEWEST_PROBLEMS} tuned {op} problems with several candidates on "
             f"{arch}, but the store has {len(groups)}. Tune more."
         )
-    rows, grades = zip(*(row for group in groups for row in group))
+    rows, times = zip(*(row for group in groups for row in group))
     names = sorted({name for row in rows for name in row})
     table = np.array([[row.get(name, 0) for name in names] for row in rows])
-    # All else equal, a higher modelled cost never ranks higher.
-    settings = _SETTINGS | {"monotone_constraints": [-(n == "cost_over_least") for n in names]}
-    data = lightgbm.Dataset(table, list(grades), group=[len(group) for group in groups])
-    model = lightgbm.train(settings, data, _TREES)
+    errors = np.log(np.array([row["cost"] for row in rows]) / times)
+    problem = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+    # The slow candidates of a problem hardly matter.
+    least = np.array([min(seconds for _, seconds in group) for group in groups])
+    weights = (least[problem] / times) ** 2
+
+    def slopes(predicted: Any, _: Any) -> tuple[Any, Any]:
+        off = predicted - errors
+        off -= (np.bincount(problem, off * weights) / np.bincount(problem, weights))[problem]
+        return np.clip(off, -_OUTLIER, _OUTLIER) * weights, weights
+
+    model = lightgbm.train(
+        _SETTINGS | {"objective": slopes}, lightgbm.Dataset(table, errors), trees
+    )
 
     sizes = [_native.call_features(each.call) for each in problems]
     seen = {key: [each[key] for each in sizes if key in each] for row in sizes for key in row}
@@ -72,28 +86,26 @@ def fit(problems: Sequence[TunedProblem], op: str, arch: str) -> tuple[dict[str,
         "depth": min(max(map(len, groups)), CANDIDATES),
         "kinds": sorted({_native.call_kind(each.call) for each in problems}),
         "ranges": {key: [min(values), max(values)] for key, values in seen.items()},
+        "corrects": True,
         "features": names,
         "trees": [_nodes(tree["tree_structure"], []) for tree in model.dump_model()["tree_info"]],
     }
     return record, model
 
 
-def _graded(problem: TunedProblem) -> list[tuple[Features, int]]:
-    """The fastest gets the top grade, and one that takes 20% longer about half of it."""
+def _timed(problem: TunedProblem) -> list[tuple[Features, float]]:
     times = {each.config: each.seconds for each in problem.timings if not each.failure}
     ranked = _native.candidate_features(
-        problem.call, problem.arch, problem.compute_units, CANDIDATES
+        problem.call, problem.arch, problem.compute_units, 2 * CANDIDATES
     )
-    timed = [(features, times[config]) for config, features in ranked if config in times]
-    least = min((seconds for _, seconds in timed), default=0)
-    return [(features, round(_GRADES * (least / seconds) ** 4)) for features, seconds in timed]
+    return [(features, times[config]) for config, features in ranked if config in times]
 
 
 def _nodes(node: dict[str, Any], flat: list[Any]) -> list[Any]:
     if "leaf_value" in node:
-        flat.append(round(node["leaf_value"], 5))
+        flat.append(round(node["leaf_value"], 4))
         return flat
-    branch = [node["split_feature"], node["threshold"]]
+    branch = [node["split_feature"], float(f"{node['threshold']:.5g}")]
     flat.append(branch)
     _nodes(node["left_child"], flat)
     branch.append(len(flat))

@@ -72,6 +72,10 @@ void check_blocks(const BlockForm& form, BlockIndex kind) {
         what, form.block[1], kBlockGrain);
 }
 
+Value BlockView::offset(Value row, Value k) const {
+  return block_offset(*this, 0, row, true) + block_offset(*this, 1, k, true);
+}
+
 Layout BlockView::layout_for(const Layout& layout, int axis) const {
   const Layout held = layout.collapsed(1 - axis);
   return form.uniform ? held.collapsed(axis) : held;

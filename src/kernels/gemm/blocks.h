@@ -47,6 +47,8 @@ struct BlockView {
   BlockForm form;
   tile::TensorView table;
 
+  // In bytes, from the table's start. Past the table's end its last entries repeat.
+  ir::Value offset(ir::Value row, ir::Value k) const;
   // Who holds which of them, where `layout` has the rows along `axis`.
   tile::Layout layout_for(const tile::Layout& layout, int axis) const;
   // As stored, so that nothing waits for them yet: those at `k` for the rows from `first_row`,

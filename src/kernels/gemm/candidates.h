@@ -27,12 +27,15 @@ struct GemmRow {
   // It has no registers to spare for narrow or far accesses, or for sums that are scaled.
   bool tight;
   bool converts;  // narrow operands, on their way from LDS
+  // One of the many sizes that are there to fill the GPU evenly. Only aligned operands get them,
+  // and only the best few are listed for a problem.
+  bool fitted = false;
 };
 
-// Largest tile first.
+// The usual rows, largest tile first, and then the fitted ones.
 std::shared_ptr<const std::vector<GemmRow>> gemm_rows(const GemmKind& kind, const Target& target);
 
-// The configurations that ship for 16-bit operands on a target, largest tile first.
+// The usual configurations for 16-bit operands on a target, largest tile first.
 std::vector<std::string> gemm_configs(const Target& target);
 
 // For a normalized problem. `split_k` is the caller's, or 0 for any.

@@ -12,7 +12,8 @@ std::vector<Setting> settings_of(GemmConfig& c) {
                         {"dies", c.order.dies},
                         {"chunk", c.order.chunk},
                         {"persistent", c.persistent},
-                        {"min_waves", c.min_waves}});
+                        {"min_waves", c.min_waves},
+                        {"b_in_registers", c.b_in_registers}});
 }
 
 void check_ranges(const GemmConfig& config) {

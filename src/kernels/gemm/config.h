@@ -20,8 +20,9 @@ struct GemmConfig {
   bool interleave = false;  // see tile::Mma
   tile::StorePath store = tile::StorePath::Shuffle;
   tile::TileOrder order;
-  bool persistent = false;  // a workgroup takes one tile after another
-  int min_waves = 0;        // see ir::KernelDef
+  bool persistent = false;      // a workgroup takes one tile after another
+  bool b_in_registers = false;  // it does not pass through LDS
+  int min_waves = 0;            // see ir::KernelDef
 
   auto operator<=>(const GemmConfig&) const = default;
 };

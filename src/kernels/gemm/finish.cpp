@@ -16,6 +16,7 @@
 #include "kernels/gemm/epilogue.h"
 #include "kernels/gemm/problem.h"
 #include "support/error.h"
+#include "tile/interleave.h"
 
 namespace rocke {
 
@@ -32,8 +33,9 @@ void check(const GemmSpec& spec) {
       form.compute != form.sum_type() || spec.config.store == StorePath::Tma)
     fail("gemm_finish needs work=finish, dtype=f32 or i32, strided arguments and no TMA.");
   check_ranges(spec.config);
-  if (spec.config.tile[1] % (kRun * form.halves()) != 0)
-    fail("the tile must be a multiple of {} wide.", kRun * form.halves());
+  if (const int grain = (form.paired_slots ? 32 : kRun) * form.halves();
+      spec.config.tile[1] % grain != 0)
+    fail("the tile must be a multiple of {} wide.", grain);
   check_epilogue(form);
 }
 
@@ -73,8 +75,9 @@ ir::KernelDef build_finish(const Settings& settings, const Target& target) {
     std::vector<Tile> sums(form.halves(), Tile::filled(layout, b.zero(form.compute), kRun));
     Carried carried;
     for (Tile& half : sums) carried = carried + half.carried();
-    const Value end = ((index + 1) * p["padded"] - 1) / p["share"] + 1;
-    b.loop(index * p["padded"] / p["share"], end, b.integer(kSlotsAtOnce), carried, [&](Value run) {
+    const std::array<Value, 2> runs = p.runs_in(index);
+    const Value end = runs[1];
+    b.loop(runs[0], end, b.integer(kSlotsAtOnce), carried, [&](Value run) {
       std::vector<Tile> loaded;
       for (int i = 0; i < kSlotsAtOnce; ++i) {
         const TensorView slot =
@@ -86,6 +89,8 @@ ir::KernelDef build_finish(const Settings& settings, const Target& target) {
       for (size_t i = 0; i < loaded.size(); ++i)
         sums[i % sums.size()] = map(sums[i % sums.size()], loaded[i], std::plus());
     });
+    for (Tile& half : sums)
+      if (form.paired_slots) half = {interleaved(layout, 1, 4, 16, 32), half.chunks()};
     const GemmEpilogue epilogue(team, form, p);
     const Tile whole = joined(sums, {piece[0], piece[1] * form.halves()});
     const Tile x = epilogue.activated(job, epilogue.scaled(job, whole, at), at);

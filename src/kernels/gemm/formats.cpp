@@ -62,6 +62,27 @@ Value integer_pair(Value byte, Value pattern, DType format, DType to, Value zero
 
 }  // namespace
 
+GemmMatrix format_of(const Call& call, int side) {
+  const std::string port = side == 0 ? "a" : "b";
+  const DType held = call[port].dtype;
+  const bool pairs = held == DType::FP4E2M1X2;
+  if (!call.has(port + "_format")) {
+    if (held == DType::U8)
+      fail<TypeError>("{0} holds uint8. If those are pairs of 4-bit elements, give {0}_format.",
+                      port);
+    return {pairs ? DType::FP4E2M1 : held, {}, pairs};
+  }
+  auto named = call.get<DType>(port + "_format");
+  if (named == DType::FP4E2M1X2) named = DType::FP4E2M1;  // PyTorch has no other name for it
+  if (bits(named) != 4 ||
+      (pairs ? named != DType::FP4E2M1 : held != DType::U8 && held != DType::I8))
+    fail<TypeError>(
+        "{0}_format is int4, uint4 or float4_e2m1fn, and says that {0} holds bytes with two such; "
+        "here it is {1}, and {0} holds {2}.",
+        port, numpy_name(named), numpy_name(held));
+  return {named, {}, true};
+}
+
 TensorArg transposed(const TensorArg& matrix) {
   return permuted(matrix, {1, 0, kOuterBatch, kInnerBatch});
 }

@@ -40,6 +40,9 @@ struct GemmMatrix {
 // Refuses a width or a packing that its type cannot have. `what` names it.
 void check_matrix(std::string_view what, const GemmMatrix& matrix);
 
+// The format of a call's a (0) or b (1), with no memory form.
+GemmMatrix format_of(const Call& call, int side);
+
 inline bool is_int4(DType type) { return type == DType::I4 || type == DType::U4; }
 // Whether its exponents are float32's, so that a product with it can leave that range.
 inline bool has_full_range(DType type) { return type == DType::BF16 || type == DType::F32; }

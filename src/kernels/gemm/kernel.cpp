@@ -1,5 +1,5 @@
 // The library's GEMM kernel, for every target and schedule. main_loop.h draws one tile and its
-// waves. This file deals the tiles of c to workgroups, in one of four ways (GemmWork):
+// waves. This file deals the tiles of c to workgroups, in one of five ways:
 //
 //   tiles      | 0 | 1 | 2 | 3 |           workgroup i takes tile i, or if it is persistent
 //              | 4 | 5 | 6 | 7 |           every gridDim-th tile from there
@@ -9,14 +9,20 @@
 //
 //   split_k    |-run 0-|-run 1-|           each tile's steps along k are cut into runs
 //
+//   split_last                             the same, after as many rounds of whole tiles as fill
+//   the GPU
+//
 //   stream_k   |-run 0---|-run 1---|-run 2---|     whole tiles while all workgroups get one, then
 //              |----tile 8----|----tile 9----|     equal runs across the tiles that are left
 //
 // For each tile a workgroup runs the main loop, and then the epilogue: scales, bias and activation,
-// residual, conversion. A run leaves its sums in a slot of the workspace instead, for finish.cpp.
+// residual, conversion. A run leaves its sums in a slot of the workspace instead. Either the last
+// run to do so adds them up and goes on to the epilogue, or finish.cpp does in a second launch.
 #include "kernels/gemm/epilogue.h"
 #include "kernels/gemm/universal.h"
 #include "kernels/operation.h"
+#include "tile/interleave.h"
+#include "tile/shared_sum.h"
 
 namespace rocke {
 namespace {
@@ -26,7 +32,7 @@ using namespace tile;
 // A tile, and the part of its sum that one workgroup takes.
 struct Job : GemmTile {
   Value first_step, steps;  // all of them if not given
-  Value slot;               // for partial sums
+  Value run, tile;          // for partial sums; see GemmParameters::slot
   Value partial;            // if given: whether they are partial
 };
 
@@ -37,12 +43,14 @@ class GemmKernel {
         plan_(plan.loop),
         config_(plan.spec.config),
         form_(plan.spec.form),
+        p_(gemm_signature(plan.spec, &plan.loop).declare(b, /*waits=*/false), form_),
         loop_(b, plan.loop),
-        p_(gemm_signature(plan.spec, &plan.loop).declare(b), form_),
         team_(loop_.team()),
-        epilogue_(team_, form_, p_) {}
+        epilogue_(team_, form_, p_),
+        ticket_(form_.finishes ? SharedSum::allocate(b) : Value()) {}
 
   void build() {
+    wait_for_earlier_kernels(b_);
     loop_.run([&] {
       if (form_.work == GemmWork::Groups) return take_groups();
       if (form_.has_partials()) return take_runs();
@@ -79,7 +87,7 @@ class GemmKernel {
       const Value index =
           select(partial, p_["whole"] + tile, undo_round_robin(unit, p_["whole"], config_.order));
       b_.branch((steps > 0) & (index < tiles()), loop_.carried(), [&] {
-        compute({tile_of(index), first, steps, run + tile,
+        compute({tile_of(index), first, steps, run, tile,
                  form_.work == GemmWork::StreamK ? partial : Value()});
       });
     });
@@ -121,8 +129,13 @@ class GemmKernel {
   }
 
   MainLoopJob operands(const Job& job) const {
-    const TensorView a = job.of(p_.a);
-    const TensorView b = matrix_at(p_.b, job.batch);
+    TensorView a = job.of(p_.a);
+    TensorView b = matrix_at(p_.b, job.batch);
+    // A pipeline copies past the last step. Past the end of a run it then reads nothing.
+    if (job.first_step)
+      for (const auto& [view, matrix] : {std::pair(&a, &form_.a), {&b, &form_.b}})
+        view->extents[1] = min(view->extents[1], (job.first_step + job.steps) *
+                                                     (config_.tile[2] / matrix->per_unit()));
     MainLoopJob work{job.steps ? job.steps : all_steps()};
     work.first_step = job.first_step;
     work.a_row = job.origin[0];
@@ -139,14 +152,39 @@ class GemmKernel {
     return work;
   }
 
+  void compute_and_finish(const Job& job) {
+    // A whole tile has no counter, but reads the first.
+    const Value tile = job.partial ? select(job.partial, job.tile, 0) : job.tile;
+    const std::array<Value, 2> runs = p_.runs_in(tile);
+    const SharedSum sum(team_, ticket_, advance(p_["arrivals"], tile * 8), runs[1] - runs[0]);
+    std::vector<Tile> parts;
+    loop_.compute(operands(job), [&](int, const Tile& sums) {
+      parts.push_back(sums);
+      if (std::ssize(parts) < plan_.parts) return;
+      Value whole = b_.integer(1, DType::I1);
+      Carried carried = {&whole};
+      for (Tile& part : parts) carried = carried + part.carried();
+      b_.branch(job.partial ? job.partial : whole, carried, [&] {
+        whole = sum.add(p_.slot(runs[0] + tile, p_.m, config_).base, job.run - runs[0], parts);
+        // The next tile's copies would overwrite the ticket.
+        if (config_.persistent && plan_.pipeline.lends_lds()) team_.sync();
+      });
+      b_.when(whole, [&] {
+        for (int part = 0; part < plan_.parts; ++part)
+          write(job, job.origin + Coord{part * plan_.rows(0), 0}, parts[part]);
+      });
+    });
+  }
+
   void compute(const Job& job) {
+    if (form_.finishes) return compute_and_finish(job);
     loop_.compute(operands(job), [&](int row, const Tile& sums) {
       const Point origin = job.origin + Coord{row, 0};
       if (job.partial)
         b_.branch(
             job.partial, {}, [&] { write_partial(job, row, sums); },
             [&] { write(job, origin, sums); });
-      else if (job.slot)
+      else if (job.run)
         write_partial(job, row, sums);
       else
         write(job, origin, sums);
@@ -154,8 +192,11 @@ class GemmKernel {
   }
 
   void write_partial(const Job& job, int row, const Tile& sums) const {
-    const TensorView slot = p_.slot(job.slot, p_.m - job.origin[0], config_);
-    store(team_, slot.window({b_.integer(row), b_.integer(0)}, sums.shape()), sums);
+    const TensorView slot = p_.slot(job.run + job.tile, p_.m - job.origin[0], config_);
+    const Layout order =
+        plan_.has_paired_columns() ? interleaved(sums.layout(), 1, 4, 8, 32) : sums.layout();
+    store(team_, slot.window({b_.integer(row), b_.integer(0)}, sums.shape()),
+          {order, sums.chunks()});
   }
 
   void write(const Job& job, const Point& origin, Tile sums) const {
@@ -181,10 +222,11 @@ class GemmKernel {
   const MainLoopPlan& plan_;
   const GemmConfig& config_;
   const GemmForm& form_;
-  MainLoop loop_;  // first, so that it sets up its barriers while the last kernel still runs
   GemmParameters p_;
+  MainLoop loop_;
   const Team& team_;
   GemmEpilogue epilogue_;
+  Value ticket_;
 };
 
 ir::KernelDef build_gemm(const Settings& spec, const Target& target) {

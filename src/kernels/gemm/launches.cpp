@@ -7,6 +7,7 @@
 #include "kernels/gemm/parameters.h"
 #include "kernels/gemm/problem.h"
 #include "support/error.h"
+#include "tile/shared_sum.h"
 
 namespace rocke {
 
@@ -57,19 +58,23 @@ void add_rescue(GemmForm& form, const GemmProblem& given, const Target& target) 
 GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig config,
                       const WorkSplit& split) {
   form.work = split.work;
+  form.finishes &= form.has_partials();
   const int columns = config.tile[1] / form.halves();
   if (config.pipeline.engine == CopyEngine::Tma) {
     if (problem.k == 0) fail("TMA cannot address an empty a and b. Use another configuration.");
     // TMA assumes no more than the order of the axes, so one kernel serves all strides.
     for (MemoryForm* memory : {&form.a.memory, &form.b.memory}) *memory = {memory->inner};
   }
-  if (config.store == StorePath::Tma && (!matrix_fits_tma(problem.c) || form.c.memory.inner != 1 ||
-                                         columns * bytes(form.c.dtype) % 128 != 0))
+  if (config.store == StorePath::Tma &&
+      (!matrix_fits_tma(problem.c) ||
+       (form.c.memory.inner == 1 && columns * bytes(form.c.dtype) % 32 != 0)))
     config.store = StorePath::Direct;
   for (const BlockIndex kind : {kScaleB, kZeroB})
     if (auto& blocks = form.blocks[kind]; blocks && columns > 0)
       blocks->uniform = blocks->block[0] % columns == 0 &&
                         (!form.gated || blocks->block[0] == 0 || problem.c.shape[1] % columns == 0);
+  if (auto& blocks = form.blocks[kScaleA]; blocks && !problem.group_sizes)
+    blocks->uniform = blocks->block[0] % config.tile[0] == 0;
   // HIP cannot launch 2^32 threads along an axis.
   config.persistent |= split.units() >= (int64_t{1} << 32) / kMaxBlockSize ||
                        form.work == GemmWork::Groups || form.work == GemmWork::StreamK;
@@ -102,16 +107,27 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   const Target& target = planner.machine.target;
   const DType compute = compute_type(problem, target);
   note_type(planner, problem, compute);
+  if (choice.swap && !problem.is_symmetric())
+    fail("swap is not for groups, gates, zero points or an epilogue function.");
+  if (choice.swap) problem = problem.swapped();
   const GemmProblem given = problem;
   const std::array repackings = {repacking_for(problem, 0, choice, target),
                                  repacking_for(problem, 1, choice, target)};
   for (const int side : {0, 1})
+    if (problem.prepacked[side] &&
+        (repackings[side] || (choice.repack_scales && scale_repacking_for(problem, side))))
+      fail("this configuration would copy the prepacked b. Leave out config= or prepacked=.");
+  for (const int side : {0, 1})
     if (const std::optional<Repacking>& job = repackings[side])
       use_repacked(problem, side, *job,
                    problem.k == 0 ? job->result() : add_repacking(planner, *job));
+  for (int side = 0; choice.repack_scales && side < 2; ++side)
+    if (const std::optional<Repacking> job = scale_repacking_for(problem, side))
+      use_repacked_scales(problem, side, add_repacking(planner, *job));
 
   const WorkSplit split = split_work(problem, choice, planner.machine.compute_units);
   GemmForm form = problem.form(compute);
+  form.finishes = choice.one_launch && split.padded / split.share < kMostSharedTerms - 1;
   if (choice.rescue) add_rescue(form, given, target);
   const GemmSpec spec = product_spec(problem, form, choice.loop, split);
   const auto plan = plans.get(spec, target, [&] { return plan_gemm(spec, target); });
@@ -121,13 +137,17 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
     arguments.set("slots",
                   planner.workspace(form.sum_type(),
                                     {split.runs + rest, spec.config.tile[0], spec.config.tile[1]}));
+  if (spec.form.finishes) arguments.set("arrivals", planner.workspace(DType::I64, {rest}));
 
   LaunchPlan launch = plan->loop.launch(split.units());
   // Only then does the workgroup that starts a run also end it.
-  if (split.work == GemmWork::StreamK) launch.grid.x = static_cast<uint32_t>(split.runs);
+  if (split.work == GemmWork::StreamK)
+    launch.grid.x = static_cast<uint32_t>(planner.machine.compute_units);
   launch.arguments = gemm_signature(spec, &plan->loop).pack(arguments);
   planner.add({&gemm_family(), Settings::of(spec), std::move(launch), spec.config.persistent});
-  if (rest > 0) add_gemm_finish(planner, form, spec.config, rest, arguments);
+  form.finishes = false;
+  form.paired_slots = plan->loop.has_paired_columns();
+  if (rest > 0 && !spec.form.finishes) add_gemm_finish(planner, form, spec.config, rest, arguments);
 }
 
 }  // namespace rocke

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <deque>
 
 #include "ir/math.h"
+#include "support/numbers.h"
 
 namespace rocke {
 
@@ -38,19 +40,20 @@ class Sums {
     if (plan.promotes)
       zeros = map(zeros,
                   [&](Value x) { return team.builder().zero(x.type().with_element(DType::F32)); });
+    if (staggers()) zeros = zeros.rearranged(zeros.layout(), 1);
     sums_.resize(static_cast<size_t>(plan.parts) * plan.products, zeros);
   }
 
   // Runs the pipeline's loop.
   void add(Pipeline& pipe, const MainLoopJob& job) {
-    // Scales come straight from global memory, a step ahead of their use. Behind a ring of TMA
-    // copies a load takes several steps, so there lanes that need the same scale each fetch that of
-    // another.
+    // Blocks that are not staged come straight from global memory, a step ahead of their use.
+    // Behind a ring of TMA copies a load takes several steps, so there lanes that need the same
+    // scale each fetch that of another.
     Builder& b = team_.builder();
     const bool deep = plan_.config.pipeline.engine == CopyEngine::Tma;
     batch_ = deep ? kBatchSteps : 1;
     for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB})
-      if (deep && job.blocks[kind] && lanes_apart(job, kind) == 0) batch_ = 1;
+      if (deep && fetches(job, kind) && lanes_apart(job, kind) == 0) batch_ = 1;
     Blocks ahead = fetch(job, b.integer(0));
     Blocks batch = batch_ > 1 ? ahead : Blocks();
     Carried of_blocks;
@@ -84,6 +87,7 @@ class Sums {
         for (int part = phase; part < plan_.parts; part += phases)
           plan_.micro ? multiply_micro(part) : multiply(job, blocks, part);
         pipe.end_turn();
+        add_waiting(0, waiting_.size());
       }
       pipe.release(0);
     });
@@ -94,13 +98,23 @@ class Sums {
     std::vector<Tile> pieces;
     for (int product = 0; product < plan_.products; ++product) {
       const Tile& sums = sums_[part * plan_.products + product];
-      pieces.push_back(plan_.promotes ? sums : mma_.result(sums));
+      pieces.push_back(plan_.promotes ? sums.rearranged(sums.layout(), count(mma_.atom().c.slots))
+                                      : mma_.result(sums));
     }
     return joined(pieces, {rows(0), plan_.config.tile[1]});
   }
 
  private:
-  int rows(int side) const { return plan_.streams[side].shape[0]; }
+  int rows(int side) const { return plan_.rows(side); }
+  bool fetches(const MainLoopJob& job, BlockIndex kind) const {
+    return job.blocks[kind] && !plan_.micro && (kind == kZeroB || !plan_.staged[kind]);
+  }
+  // Where vector instructions run beside a product of the same wave, but only in the order written.
+  bool staggers() const {
+    const DType input = mma_.atom().input;
+    return plan_.promotes && team_.target().has(Feature::Mfma) &&
+           are_akin(plan_.form.a.dtype, input) && are_akin(plan_.form.b.dtype, input);
+  }
   int pieces(BlockIndex kind) const { return kind == kScaleA ? plan_.parts : plan_.form.halves(); }
   Layout half_layout() const { return mma_.c().piece({rows(0), rows(1)}); }
 
@@ -128,7 +142,7 @@ class Sums {
     Blocks blocks;
     for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB}) {
       const std::optional<BlockView>& view = job.blocks[kind];
-      if (!view || plan_.micro) continue;
+      if (!view || !fetches(job, kind)) continue;
       Value own = job.first_step ? job.first_step + step : step;
       if (batch_ > 1) own = own + team_.thread() / lanes_apart(job, kind) % batch_;
       for (int k = 0; k < depth; k += plan_.span) {
@@ -158,7 +172,7 @@ class Sums {
     const Value lane = team_.thread() % team_.target().wave_size;
     for (const BlockIndex kind : {kScaleA, kScaleB, kZeroB}) {
       const std::optional<BlockView>& view = job.blocks[kind];
-      if (!view) continue;
+      if (!view || !fetches(job, kind)) continue;
       const int apart = lanes_apart(job, kind);
       const Value holder = (lane & ~((batch_ - 1) * apart)) | step % batch_ * apart;
       const DType type = view->table.dtype();
@@ -173,8 +187,13 @@ class Sums {
 
   Tile block_at(const MainLoopJob& job, const Blocks& blocks, BlockIndex kind, int span,
                 int index) const {
-    const Tile values =
-        job.blocks[kind].value_or(BlockView()).values(blocks[kind][span * pieces(kind) + index]);
+    Tile values;
+    if (kind != kZeroB && plan_.staged[kind]) {
+      values = staged(kind, index, span);
+    } else {
+      values =
+          job.blocks[kind].value_or(BlockView()).values(blocks[kind][span * pieces(kind) + index]);
+    }
     // The lift goes on the side of which a thread holds fewer scales.
     const BlockIndex lifted =
         job.blocks[kScaleB].value_or(BlockView()).form.uniform ? kScaleB : kScaleA;
@@ -182,9 +201,21 @@ class Sums {
     return map(values, [](Value scale) { return scale * std::ldexp(1.0, kLift); });
   }
 
-  const Operand& held(int side, int index, bool micro = false) const {
+  Tile staged(int side, int index, int span) const {
+    const StagedScales& scales = plan_.staged[side].value();
+    const Tile own = scales.of_span(
+        in_registers(held(side, index, true), scales.stream().reader.value_or(Layout())), span);
+    return side == 0 ? own : own.transposed();
+  }
+
+  Tile in_registers(const Operand& operand, const Layout& layout) const {
+    const auto* shared = std::get_if<SharedTile>(&operand);
+    return shared ? load(team_, *shared, layout) : std::get<Tile>(operand);
+  }
+
+  const Operand& held(int side, int index, bool scales = false) const {
     const auto found = std::ranges::find_if(plan_.sources, [&](const MainLoopPlan::Source& source) {
-      return source.side == side && source.row == index * rows(side) && source.micro == micro;
+      return source.side == side && source.row == index * rows(side) && source.scales == scales;
     });
     return held_.at(found - plan_.sources.begin());
   }
@@ -231,6 +262,10 @@ class Sums {
         std::vector<Tile> scales;
         if (job.blocks[kScaleA]) scales.push_back(block_at(job, blocks, kScaleA, span, part));
         if (job.blocks[kScaleB]) scales.push_back(column_scales(job, blocks, span, product));
+        if (staggers()) {
+          stagger(a, b, sums, scales);
+          continue;
+        }
         product_ = mma_.result(product_ ? mma_.in_place_of(*product_, a, b) : mma_(a, b));
         promote(sums, *product_, scales);
       }
@@ -272,11 +307,37 @@ class Sums {
       sums = map(sums, [&](Value x) { return team_.builder().op(Opcode::WgmmaResult, {x}); });
   }
 
+  // Each chunk of the product is added while the matrix unit works on a later one, so that nothing
+  // waits for it and only a few are held. The last are added after the turn.
+  void stagger(const Operand& a, const Operand& b, Tile& sums, std::vector<Tile> scales) {
+    for (Tile& each : scales) each = each.rearranged(sums.layout(), 1);
+    const int width = count(mma_.atom().c.slots);
+    const int depth = plan_.span / mma_.atom().k;
+    mma_.by_chunks(a, b, [&](int chunk, Value product, int left) {
+      team_.fence_schedule();
+      for (int i = 0; left == 0 && i < width; ++i) {
+        Term& term = waiting_.emplace_back(Term{&sums, chunk * width + i, slice(product, i)});
+        for (const Tile& each : scales) term.scales.push_back(each.chunks()[term.slot]);
+      }
+      add_waiting(depth == 1 ? 3 * width : width, ceil_div(width, depth));
+      team_.fence_schedule();
+    });
+  }
+
+  // Adds up to `most` of the oldest terms, but leaves `kept`.
+  void add_waiting(size_t kept, size_t most) {
+    for (; most > 0 && waiting_.size() > kept; --most, waiting_.pop_front()) {
+      const auto& [sums, slot, product, scales] = waiting_.front();
+      std::vector<Value> slots = sums->chunks();
+      const Value term = convert(product, DType::F32);
+      const Value factor = scales.size() > 1 ? product_of_scales(scales[0], scales[1]) : scales[0];
+      // Pinned, or it would sink to the end of the step.
+      slots[slot] = team_.builder().op(Opcode::Opaque, {fma(term, factor, slots[slot])});
+      *sums = {sums->layout(), std::move(slots)};
+    }
+  }
+
   void multiply_micro(int part) {
-    const auto in_registers = [&](const Operand& operand, const Layout& layout) {
-      const auto* shared = std::get_if<SharedTile>(&operand);
-      return shared ? load(team_, *shared, layout) : std::get<Tile>(operand);
-    };
     const auto scaled = [&](int side, int index) {
       const DType format = (side == 0 ? plan_.form.a : plan_.form.b).dtype;
       return ScaledOperand{in_registers(held(side, index), mma_.bytes_of(side, format)), format,
@@ -289,13 +350,22 @@ class Sums {
     }
   }
 
+  // An element of a product that has yet to be added.
+  struct Term {
+    Tile* sums;
+    int slot;
+    Value product;
+    std::vector<Value> scales;
+  };
+
   const Team& team_;
   const Mma& mma_;
   const MainLoopPlan& plan_;
   std::vector<Tile> sums_;       // by part, then by product
   std::vector<Operand> held_;    // this step's tiles, by stream
   std::optional<Tile> product_;  // this step's latest, if the sums are promoted
-  int batch_ = 1;                // the steps whose blocks are fetched at once
+  std::deque<Term> waiting_;
+  int batch_ = 1;  // the steps whose blocks are fetched at once
 };
 
 }  // namespace
@@ -370,7 +440,10 @@ void MainLoop::compute(const MainLoopJob& job, const Finish& finish,
       b_.release_lds(0);
       const PipelineOptions options{.engine = CopyEngine::Elements, .stages = 1, .swizzle = false};
       std::vector<Stream> streams = plan_.streams;
-      for (Stream& stream : streams) stream.phase = 0;
+      for (Stream& stream : streams) {
+        stream.phase = 0;
+        stream.in_registers = false;
+      }
       const auto slow =
           Pipeline::make(team_, {team_.target(), {team_.threads()}, options, streams});
       const MainLoopJob more = rescue();
@@ -384,15 +457,24 @@ void MainLoop::compute(const MainLoopJob& job, const Finish& finish,
 std::vector<Loader> MainLoop::loaders(const MainLoopJob& job) const {
   std::vector<Loader> all;
   for (size_t i = 0; i < plan_.streams.size(); ++i) {
-    const Shape shape = plan_.streams[i].shape;
     const MainLoopPlan::Source from = plan_.sources[i];
+    const Shape padded = plan_.streams[i].shape;
+    const Shape shape = {plan_.rows(from.side), padded[1]};
     TileSource source = from.side == 0 ? job.a : job.b;
-    if (const auto& scales = job.blocks[from.side]; from.micro && scales) {
+    if (const auto& scales = job.blocks[from.side]; from.scales && scales) {
       const Value first = from.side == 0 ? job.a_row : job.b_rows[from.row / shape[0]] - from.row;
       source = sliding_rows_of(scales->table, first, job.first_step);
+      if (const std::optional<StagedScales>& staged = plan_.staged[from.side])
+        source = [=, this](int row, Value step, Shape) {
+          const Value k = (job.first_step ? job.first_step + step : step) * plan_.config.tile[2];
+          return staged->window(*scales, first + row, k, plan_.span);
+        };
     }
-    all.emplace_back(
-        [=](Value step, const Team&, const Layout&) { return source(from.row, step, shape); });
+    all.emplace_back([=](Value step, const Team&, const Layout&) {
+      Window window = source(from.row, step, shape);
+      window.shape = padded;
+      return window;
+    });
   }
   return all;
 }

@@ -14,7 +14,7 @@
 //          +------+   +-----------------+
 //
 // a and b share one ring of the pipeline, which decides whether these waves or extra ones copy. A
-// step fetches the next step's scales, takes its tiles from the ring, multiplies each part, and
+// step takes its tiles and scales from the ring, multiplies each part, and
 // releases the tiles. Under ping-pong each of two parts is a turn of its own. After the last step
 // the sums go through the family's epilogue and the writer.
 //
@@ -36,6 +36,7 @@
 
 #include "kernels/gemm/blocks.h"
 #include "kernels/gemm/config.h"
+#include "kernels/gemm/staged_scales.h"
 #include "support/launch.h"
 
 namespace rocke {
@@ -58,6 +59,8 @@ struct MainLoopForm {
   // The sums are 2^kLift times too large, so that no product of the two scales underflows unless
   // its terms do too. What then overflows is not finite, which a rescue can see.
   bool lifted = false;
+  // The windows of a and b end with their last row, so a tile may have more rows in LDS.
+  bool bounded = false;
 
   int halves() const { return gated ? 2 : 1; }
   auto operator<=>(const MainLoopForm&) const = default;
@@ -67,9 +70,9 @@ struct MainLoopForm {
 struct MainLoopPlan {
   // Where a stream's tiles come from.
   struct Source {
-    int side;    // a or b
-    int row;     // within the tile
-    bool micro;  // scales for the atom
+    int side;     // a or b
+    int row;      // within the tile
+    bool scales;  // of that side
   };
 
   GemmConfig config;
@@ -82,9 +85,15 @@ struct MainLoopPlan {
   tile::MmaLayouts mma;
   std::vector<tile::Stream> streams;  // the first part of a, the first half of b, then the rest
   std::vector<Source> sources;        // of each
+  std::array<std::optional<StagedScales>, 2> staged;  // by side
   tile::PipelinePlan pipeline;
   tile::WriterPlan writer;
 
+  // Of a part of a (0), or of a half of b (1).
+  int rows(int side) const { return config.tile[side] / (side == 0 ? parts : form.halves()); }
+  bool has_paired_columns() const {
+    return mma.c().run_length(1, 8) == 8 && mma.atom().threads == 64;
+  }
   // With no arguments yet. `workgroups` is a multiple of the cluster.
   LaunchPlan launch(int64_t workgroups) const;
   // How TMA sees a (0), b (1) or c (2), each with the axes of formats.h.

@@ -1,10 +1,12 @@
 // What the main loop needs of a target, and whether it has it.
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "kernels/gemm/main_loop.h"
 #include "support/error.h"
 #include "support/numbers.h"
+#include "tile/copy_engines.h"
 
 namespace rocke {
 
@@ -43,9 +45,52 @@ void check_operand(const Atom& atom, const GemmMatrix& matrix, bool micro) {
 int k_run(const Atom& atom, const MainLoopForm& form, int span) {
   const int size = std::min(bytes(form.a.dtype), bytes(form.b.dtype));
   if (atom.asynchronous || size == 2) return 0;
-  if (atom.scaled) return form.a.packed && form.b.packed ? 2 * kMicroBlock : 0;
+  const auto in_pairs = [&](int side) {
+    return (side == 0 ? form.a : form.b).packed &&
+           form.blocks[side].value_or(BlockForm()).matrix.memory.inner == 1;
+  };
+  if (atom.scaled) return in_pairs(0) && in_pairs(1) ? 2 * kMicroBlock : 0;
   const int lanes = atom.k / count(atom.b.slots);
   return std::gcd(kChunkBytes / size, span / lanes);
+}
+
+using Staged = std::array<std::optional<StagedScales>, 2>;
+
+// Scales of other types, and those beside zero points, are fetched into registers instead.
+Staged stage_scales(const GemmConfig& config, const MainLoopForm& form, const MmaLayouts& mma,
+                    Shape piece, int span, const Target& target) {
+  const PipelineOptions& options = config.pipeline;
+  Staged staged;
+  if (form.blocks[kZeroB] || options.pad != 0 ||
+      (options.engine == CopyEngine::Tma && options.schedule != Schedule::Specialized))
+    return staged;
+  for (const int side : {0, 1}) {
+    const std::optional<BlockForm>& scale = form.blocks[side];
+    if (!scale) continue;
+    if (scale->matrix.dtype != DType::F32 || scale->matrix.memory.far) return {};
+    const Layout held = mma.c().piece(piece).collapsed(1 - side);
+    // The rows of a group, and the second half of a gated b, start anywhere.
+    const int alike = scale->uniform            ? piece[side]
+                      : side == 0 || form.gated ? 1
+                                                : std::gcd(scale->block[0], piece[side]);
+    staged[side].emplace(side == 0 ? held : held.transposed(), alike, config.tile[2] / span,
+                         target);
+  }
+  return staged;
+}
+
+// Rows past those of the tile make each of its copies a whole round of all threads, or a power of
+// two of whole waves. Nothing is read for them.
+void pad_rows(Stream& stream, int threads, const Target& target) {
+  const int row_bytes = stream.shape[1] * bytes(stream.dtype);
+  if (stream.form.far || !target.has(Feature::BufferLoads) || stream.in_registers) return;
+  const int round = threads * (has_short_rows(stream) ? 4 : kChunkBytes);
+  if (stream.form.inner == 0 || round % row_bytes != 0) return;
+  const int rows = round_up(stream.shape[0], round / row_bytes);
+  const auto fewer = static_cast<int>(std::bit_ceil(static_cast<unsigned>(stream.shape[0])));
+  stream.shape[0] = has_short_rows(stream)
+                        ? std::min(rows, std::max(fewer, 4 * target.wave_size / row_bytes))
+                        : rows;
 }
 
 struct Streams {
@@ -54,21 +99,28 @@ struct Streams {
 };
 
 Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const MmaLayouts& mma,
-                     int parts, int span, bool micro) {
+                     int parts, int span, bool micro, const Staged& staged, const Target& target) {
   const int k = config.tile[2];
   Streams all;
   const auto add = [&](int side, int index, bool scales) {
+    if (scales && !micro && !staged[side]) return;
     const GemmMatrix& matrix = side == 0 ? form.a : form.b;
     const int rows = config.tile[side] / (side == 0 ? parts : form.halves());
-    Stream stream{{rows, k / matrix.per_unit()},
-                  storage_type(matrix.dtype),
-                  matrix.memory,
-                  side == 0 ? mma.a() : mma.b()};
-    if (scales) {
-      stream = {{rows, k / kMicroBlock},
-                DType::I8,
-                form.blocks[side].value_or(BlockForm()).matrix.memory,
-                mma.scales_of(side)};
+    Stream stream{.shape = {rows, k / matrix.per_unit()},
+                  .dtype = storage_type(matrix.dtype),
+                  .form = matrix.memory,
+                  .reader = side == 0 ? mma.a() : mma.b(),
+                  .narrow_panels = matrix.memory.inner == 0,
+                  .in_registers = side == 1 && config.b_in_registers};
+    if (const std::optional<StagedScales>& own = staged[side]; scales && own) {
+      stream = own->stream();
+    } else if (scales) {
+      const MemoryForm memory = form.blocks[side].value_or(BlockForm()).matrix.memory;
+      stream = {{rows, k / kMicroBlock}, DType::I8, memory, mma.scales_of(side)};
+      stream.words = memory.inner == 0;
+      if (stream.words && form.bounded)
+        stream.shape[0] = std::max(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))),
+                                   4 * target.wave_size / stream.shape[1]);
     } else if (micro) {
       stream.reader = mma.bytes_of(side, matrix.dtype);
     } else if (stream.reader) {
@@ -76,15 +128,16 @@ Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const M
                          stream.reader->slots() + Digits{{k / span, 1, span}});
       stream.reader = matrix.packed ? packed_layout(whole) : whole;
     }
+    if (form.bounded && !stream.words) pad_rows(stream, mma.threads(), target);
     stream.phase = side == 0 && config.pipeline.schedule == Schedule::PingPong ? index : 0;
     stream.common = side == 1;
     all.streams.push_back(stream);
     all.sources.push_back({side, index * rows, scales});
   };
-  for (int scales = 0; scales < (micro ? 2 : 1); ++scales) {
-    add(0, 0, scales == 1);
-    for (int half = 0; half < form.halves(); ++half) add(1, half, scales == 1);
-    for (int part = 1; part < parts; ++part) add(0, part, scales == 1);
+  for (const bool scales : {false, true}) {
+    add(0, 0, scales);
+    for (int half = 0; half < form.halves(); ++half) add(1, half, scales);
+    for (int part = 1; part < parts; ++part) add(0, part, scales);
   }
   return all;
 }
@@ -136,12 +189,16 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
   if (promotes && atom.asynchronous) parts = m / (config.waves[0] * atom.m);
   const int products = atom.asynchronous && atom.n == n ? 1 : form.halves();
   if (products < form.halves()) check_halves_join(config, form);
-  const MmaLayouts mma(atom, {m / parts, n / products}, span, config.waves,
-                       k_run(atom, form, span));
+  MmaLayouts mma(atom, {m / parts, n / products}, span, config.waves, k_run(atom, form, span));
+  // A transposing read of b needs its rows in order.
+  if (config.store == StorePath::Direct && form.b.memory.inner == 1 && bytes(form.c.dtype) <= 2)
+    mma = mma.with_paired_columns();
   check_threads(whole, mma.threads(), target);
-  auto [streams, sources] = plan_streams(config, form, mma, parts, span, micro);
+  const Staged staged =
+      stage_scales(config, form, mma, {m / parts, n / form.halves()}, span, target);
+  auto [streams, sources] = plan_streams(config, form, mma, parts, span, micro, staged, target);
   for (const Stream& stream : streams)
-    if (atom.asynchronous && stream.form.inner != 1 && bytes(stream.dtype) != 2)
+    if (!stream.reader && stream.form.inner != 1 && bytes(stream.dtype) != 2)
       fail("{} needs a and b contiguous along k.", atom.op);
   PipelinePlan pipeline(target,
                         {.threads = mma.threads(), .unrolls = true, .waits_for_products = promotes},
@@ -154,9 +211,13 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
         target.name, target.lds_bytes, config.pipeline.stages == 1 ? "" : "fewer stages or ");
 
   const int taken = pipeline.lends_lds() ? 0 : round_up(pipeline.lds_bytes, 1024);
+  // It leaves room for the other workgroups of a compute unit, and a word for a SharedSum.
+  const int sharing =
+      std::max(config.min_waves * target.simds * target.wave_size / pipeline.block_size, 1);
+  const int spare = std::max((target.lds_bytes + 1024) / sharing - 1024 - taken - 16, 1);
   WriterPlan writer(target, config.store, mma.c().piece({m / parts, n / form.halves()}),
                     form.c.dtype, form.c.memory.inner,
-                    pipeline.lends_lds() ? pipeline.lds_bytes : target.lds_bytes - taken);
+                    pipeline.lends_lds() ? pipeline.lds_bytes : spare);
   if (config.store == StorePath::Tma && pipeline.lends_lds())
     fail("a store by TMA needs the specialized schedule.");
   if (taken + writer.lds_bytes > target.lds_bytes)
@@ -174,6 +235,7 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
           mma,
           std::move(streams),
           std::move(sources),
+          staged,
           std::move(pipeline),
           std::move(writer)};
 }
@@ -189,10 +251,10 @@ LaunchPlan MainLoopPlan::launch(int64_t workgroups) const {
 
 MapForm MainLoopPlan::map_form(int which) const {
   const int inner = std::array{form.a, form.b, form.c}[which].memory.inner;
-  return {.axes = {inner, 1 - inner, kInnerBatch, kOuterBatch},
-          .box = which == 2 ? std::array{writer.piece[1], writer.piece[0]}
-                            : tma_box(pipeline.channels[which], config.pipeline.cluster),
-          .broadcasts = true};
+  return {
+      .axes = {inner, 1 - inner, kInnerBatch, kOuterBatch},
+      .box = which == 2 ? writer.box() : tma_box(pipeline.channels[which], config.pipeline.cluster),
+      .broadcasts = true};
 }
 
 }  // namespace rocke

@@ -33,27 +33,6 @@ std::pair<Activation, bool> activation_of(const Call& call) {
   }
 }
 
-GemmMatrix format_of(const Call& call, int side) {
-  const std::string port = side == 0 ? "a" : "b";
-  const DType held = call[port].dtype;
-  const bool pairs = held == DType::FP4E2M1X2;
-  if (!call.has(port + "_format")) {
-    if (held == DType::U8)
-      fail<TypeError>("{0} holds uint8. If those are pairs of 4-bit elements, give {0}_format.",
-                      port);
-    return {pairs ? DType::FP4E2M1 : held, {}, pairs};
-  }
-  auto named = call.get<DType>(port + "_format");
-  if (named == DType::FP4E2M1X2) named = DType::FP4E2M1;  // PyTorch has no other name for it
-  if (bits(named) != 4 ||
-      (pairs ? named != DType::FP4E2M1 : held != DType::U8 && held != DType::I8))
-    fail<TypeError>(
-        "{0}_format is int4, uint4 or float4_e2m1fn, and says that {0} holds bytes with two such; "
-        "here it is {1}, and {0} holds {2}.",
-        port, numpy_name(named), numpy_name(held));
-  return {named, {}, true};
-}
-
 void check_types(const Call& call, DType a, DType b) {
   const auto widens = [](DType x, DType y) { return is_narrow(x) && (is_narrow(y) || is_half(y)); };
   if (!(a == b && (is_half(a) || a == DType::F32)) && !widens(a, b) && !widens(b, a))
@@ -259,6 +238,7 @@ GemmRequest read_gemm_call(const Call& call) {
   problem.function = call.get<std::string>("epilogue");
   problem.tf32 = call.get<bool>("tf32");
   problem.fast_sums = call.get<bool>("fast_sums");
+  problem.prepacked[1] = call.get<bool>("prepacked");
   if (const TensorArg* groups = groups_of(call)) problem.group_sizes = *groups;
 
   axes = folded(std::move(axes));
@@ -374,7 +354,8 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
                   {"block_a", Integers},
                   {"block_b", Integers},
                   {"tf32", Flag},
-                  {"fast_sums", Flag}},
+                  {"fast_sums", Flag},
+                  {"prepacked", Flag}},
       .check = check_gemm_call,
       .candidates = candidates,
       .plan = plan,

@@ -40,6 +40,7 @@ Signature gemm_signature(const GemmSpec& spec, const MainLoopPlan* loop) {
   if (form.has_partials())
     signature.integers({"whole", "padded", "share", "runs", "units"})
         .tensor("slots", form.sum_type());
+  if (form.finishes) signature.tensor("arrivals", DType::I64);
   return signature;
 }
 
@@ -73,6 +74,11 @@ tile::TensorView GemmParameters::slot(Value index, Value rows, const GemmConfig&
           {1, 4},
           {rows, builder.integer(columns)},
           {builder.integer(columns, DType::I64), builder.integer(1, DType::I64)}};
+}
+
+std::array<Value, 2> GemmParameters::runs_in(Value tile) const {
+  const Parameters& p = *this;
+  return {tile * p["padded"] / p["share"], ((tile + 1) * p["padded"] - 1) / p["share"] + 1};
 }
 
 std::pair<Batch, Value> locate_tile(const Parameters& p, Value index, Value per_matrix) {

@@ -22,6 +22,8 @@ struct GemmParameters : Parameters {
   // `runs` of `share`. A run meets at most two tiles. What run r sums of tile t is in slot r + t.
   // Each slot is one tile, row by row. This gives one up to `rows`.
   tile::TensorView slot(ir::Value index, ir::Value rows, const GemmConfig& config) const;
+  // The first run that meets such a tile, and the one after the last.
+  std::array<ir::Value, 2> runs_in(ir::Value tile) const;
 
   ir::Value m, n, k;  // n counts the columns of c
   tile::TensorView a, b, c;

@@ -40,19 +40,27 @@ std::vector<TensorArg*> GemmProblem::matrices() {
   return all;
 }
 
+bool GemmProblem::is_symmetric() const {
+  return !gated && !group_sizes && function.empty() && !blocks[kZeroB];
+}
+
+GemmProblem GemmProblem::swapped() const {
+  GemmProblem other = *this;
+  std::swap(other.a, other.b);
+  std::swap(other.packed[0], other.packed[1]);
+  std::swap(other.prepacked[0], other.prepacked[1]);
+  std::swap(other.blocks[kScaleA], other.blocks[kScaleB]);
+  other.c = transposed(c);
+  for (std::optional<TensorArg>& each : other.inputs)
+    if (each) each = transposed(*each);
+  return other;
+}
+
 GemmProblem GemmProblem::normalized() const {
   if (std::max({m(), n(), k}) > kMaxExtent)
     fail("M, N and K are {}, {} and {}; each may be at most {}.", m(), n(), k, kMaxExtent);
-  GemmProblem tidy = *this;
-  const bool symmetric = !gated && !group_sizes && function.empty() && !blocks[kZeroB];
-  if (symmetric && m() > 1 && n() > 1 && matrix_form(c).inner == 0) {
-    std::swap(tidy.a, tidy.b);
-    std::swap(tidy.packed[0], tidy.packed[1]);
-    std::swap(tidy.blocks[kScaleA], tidy.blocks[kScaleB]);
-    tidy.c = transposed(c);
-    for (std::optional<TensorArg>& each : tidy.inputs)
-      if (each) each = transposed(*each);
-  }
+  const bool by_columns = m() > 1 && n() > 1 && matrix_form(c).inner == 0;
+  GemmProblem tidy = is_symmetric() && by_columns ? swapped() : *this;
   if (k == 0) tidy.blocks = {};
   for (TensorArg* matrix : tidy.matrices()) normalize_strides(*matrix);
   return tidy;
@@ -122,7 +130,11 @@ std::vector<Setting> settings_of(GemmChoice& choice) {
   settings.insert(settings.end(), {{"split_k", choice.split_k},
                                    {"stream_k", choice.stream_k},
                                    {"repack", choice.repack},
-                                   {"rescue", choice.rescue}});
+                                   {"rescue", choice.rescue},
+                                   {"split_last", choice.split_last},
+                                   {"one_launch", choice.one_launch},
+                                   {"swap", choice.swap},
+                                   {"repack_scales", choice.repack_scales}});
   return settings;
 }
 
@@ -151,11 +163,11 @@ std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
                                         : 0;
   const bool starts_aligned = form.inner == 1 || start * size % kChunkBytes == 0;
   bool readable = form.inner == 1 || size == 2 || (size == 4 && !tma);
-  // TMA moves a tile in rows of 128 bytes.
+  // wgmma reads rows of 32 bytes or more.
   const int rows = choice.loop.tile[side] / (side == 1 && problem.gated ? 2 : 1);
   if (tma)
-    readable &=
-        matrix_fits_tma(from) && starts_aligned && (form.inner == 1 || rows * size % 128 == 0);
+    readable &= matrix_fits_tma(from) && starts_aligned &&
+                (form.inner == 1 || rows * size % (reads_lds ? 32 : 16) == 0);
   else if (choice.repack)
     readable &= !form.far && form.width * size == kChunkBytes && starts_aligned;
   if (readable && job.dtype == from.dtype && job.packed == job.from_packed) return std::nullopt;
@@ -169,6 +181,20 @@ void use_repacked(GemmProblem& problem, int side, const Repacking& repacking,
   problem.packed[side] = repacking.packed;
   if (repacking.scale) problem.blocks[side].reset();
   if (repacking.zero) problem.blocks[kZeroB].reset();
+}
+
+std::optional<Repacking> scale_repacking_for(const GemmProblem& problem, int side) {
+  const std::optional<BlockArgument>& scale = problem.blocks[side];
+  if (!scale || scale->block[0] != 1 || scale->matrix.shape[0] < 2 || scale->matrix.shape[1] < 2)
+    return std::nullopt;
+  const TensorArg& table = scale->matrix;
+  const MemoryForm form = matrix_form(table);
+  if (form.inner == 0 && !form.far && form.width * bytes(table.dtype) >= 4) return std::nullopt;
+  return Repacking{transposed(table), false, table.shape[0], table.dtype};
+}
+
+void use_repacked_scales(GemmProblem& problem, int side, const TensorArg& copy) {
+  problem.blocks[side].value().matrix = transposed(copy);
 }
 
 bool needs_rescue(const GemmProblem& problem, const Target& target) {
@@ -203,18 +229,26 @@ int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config) {
 
 WorkSplit split_work(const GemmProblem& problem, const GemmChoice& choice, int compute_units) {
   check_range("split_k", choice.split_k, 1, kMaxSplitK);
-  if (choice.split_k > 1 && choice.stream_k) fail("choose one of split_k and stream_k.");
-  if ((choice.split_k > 1 || choice.stream_k) && problem.group_sizes)
-    fail("groups take neither split_k nor stream_k.");
+  check_range("split_last", choice.split_last, 1, kMaxSplitK);
+  const int ways = (choice.split_k > 1) + choice.stream_k + (choice.split_last > 1);
+  if (ways > 1) fail("choose one of split_k and stream_k, or split_last.");
+  if (ways > 0 && problem.group_sizes)
+    fail("groups take neither split_k nor stream_k, nor split_last.");
   const int64_t tiles = gemm_workgroups(problem, choice.loop);
   const int64_t steps = ceil_div<int64_t>(problem.k, choice.loop.tile[2]);
   WorkSplit split{problem.group_sizes ? GemmWork::Groups : GemmWork::Tiles, tiles, tiles};
   if (steps < 2 || tiles > INT32_MAX) return split;
-  if (choice.split_k > 1) {
-    const int64_t share = ceil_div<int64_t>(steps, choice.split_k);
+  const int64_t rest = choice.split_k > 1 ? tiles : tiles % compute_units;
+  if (const int wanted = std::max(choice.split_k, choice.split_last); wanted > 1 && rest > 0) {
+    const int64_t share = ceil_div<int64_t>(steps, wanted);
     const int64_t slices = ceil_div(steps, share);
-    split = {GemmWork::SplitK, tiles, 0, share * slices, share, tiles * slices};
-  } else if (const int64_t rest = tiles % compute_units; choice.stream_k && rest > 0) {
+    split = {rest == tiles ? GemmWork::SplitK : GemmWork::StreamK,
+             tiles,
+             tiles - rest,
+             share * slices,
+             share,
+             rest * slices};
+  } else if (choice.stream_k && rest > 0) {
     split = {GemmWork::StreamK,
              tiles,
              tiles - rest,

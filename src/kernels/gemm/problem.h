@@ -24,6 +24,7 @@ struct GemmProblem {
   std::string function;
   bool tf32 = false;
   bool fast_sums = false;
+  std::array<bool, 2> prepacked{};  // neither that operand nor its scales may be copied
 
   int64_t m() const { return c.shape[0]; }
   int64_t n() const { return b.shape[0]; }
@@ -35,6 +36,9 @@ struct GemmProblem {
   // The same work in the form that kernels do best: tidy strides, and rows of c contiguous. Sizes
   // past the limits are a ValueError.
   GemmProblem normalized() const;
+  // Whether a and b can change places, which gives the transposed result.
+  bool is_symmetric() const;
+  GemmProblem swapped() const;
   // What a kernel may assume of it, whatever its tile.
   GemmForm form(DType compute) const;
 };
@@ -50,11 +54,18 @@ struct GemmChoice {
   GemmConfig loop;
   int split_k = 1;
   bool stream_k = false;
+  int split_last = 1;  // as split_k, for only the tiles that do not fill a round of the GPU
   // Operands that are narrower than the atom's, or not aligned, are first copied to the workspace.
   // Those that the loop cannot read always are.
   bool repack = false;
   // Without it the main loop's sums stand, also where a scale took them out of float32's range.
   bool rescue = true;
+  // A split sum is added up by the last workgroup to arrive, and not by a second launch.
+  bool one_launch = false;
+  // It computes the transposed result, so the tile's first axis is along N and its second along M.
+  bool swap = false;
+  // Tables of scales that vary along both axes are first copied so that a step's are side by side.
+  bool repack_scales = false;
 };
 
 std::vector<Setting> settings_of(GemmChoice& choice);
@@ -66,9 +77,12 @@ inline constexpr int kMaxSplitK = 1024;
 // How an operand is copied before the main loop reads it, if it is.
 std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
                                        const GemmChoice& choice, const Target& target);
+// Likewise for its scales, of which it copies the transpose.
+std::optional<Repacking> scale_repacking_for(const GemmProblem& problem, int side);
 // The problem once that is done.
 void use_repacked(GemmProblem& problem, int side, const Repacking& repacking,
                   const TensorArg& copy);
+void use_repacked_scales(GemmProblem& problem, int side, const TensorArg& copy);
 
 // Whether a sum that the main loop holds can leave float32's range while the result does not.
 bool needs_rescue(const GemmProblem& problem, const Target& target);
@@ -81,7 +95,9 @@ struct WorkSplit {
   GemmWork work = GemmWork::Tiles;
   int64_t tiles = 0, whole = 0, padded = 1, share = 1, runs = 0;
 
-  int64_t units() const { return whole + runs * (work == GemmWork::StreamK ? 2 : 1); }
+  // Whether a run can end in the tile after that of its start.
+  bool crosses() const { return padded % share != 0; }
+  int64_t units() const { return whole + runs * (crosses() ? 2 : 1); }
 };
 
 WorkSplit split_work(const GemmProblem& problem, const GemmChoice& choice, int compute_units);

@@ -195,6 +195,13 @@ TensorArg add_repacking(Planner& planner, const Repacking& job) {
   TensorArg to = job.result();
   const auto [outer, inner] = job.distinct_batches();
   to.address = planner.workspace(to.dtype, {outer, inner, to.shape[0], to.strides[0]}).address;
+  add_repacking(planner, job, to);
+  return to;
+}
+
+void add_repacking(Planner& planner, const Repacking& job, const TensorArg& to) {
+  const auto distinct = [&](int axis) { return to.strides[axis] == 0 ? 1 : to.shape[axis]; };
+  const int64_t outer = distinct(kOuterBatch), inner = distinct(kInnerBatch);
   RepackSpec spec{{job.from.dtype, matrix_form(job.from), job.from_packed},
                   {to.dtype, matrix_form(to), job.packed}};
   if (job.scale) spec.scale = job.scale->form();
@@ -218,7 +225,6 @@ TensorArg add_repacking(Planner& planner, const Repacking& job) {
                .spec = Settings::of(spec),
                .launch = std::move(launch),
                .auxiliary = true});
-  return to;
 }
 
 }  // namespace rocke

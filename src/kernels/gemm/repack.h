@@ -29,5 +29,7 @@ struct Repacking {
 const Family& gemm_repack_family();
 // Adds the step, and gives the copy.
 TensorArg add_repacking(Planner& planner, const Repacking& repacking);
+// The same into the caller's own rows, which it fills to their end.
+void add_repacking(Planner& planner, const Repacking& repacking, const TensorArg& to);
 
 }  // namespace rocke

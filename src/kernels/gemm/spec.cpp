@@ -20,6 +20,7 @@ void check_fields(const GemmSpec& spec) {
   check_epilogue(form);
   if (!form.multiplies()) fail("work=finish belongs to the family gemm_finish.");
   if (form.work == GemmWork::Groups && !form.batched) fail("groups need batched=yes.");
+  if (form.finishes && !form.has_partials()) fail("finishes is for split_k and stream_k.");
   if (form.has_partials() && spec.config.pipeline.cluster != 1)
     fail("split_k and stream_k need cluster=1.");
   if (spec.arguments != GemmArguments::Strided) check_universal_spec(spec);
@@ -172,7 +173,10 @@ std::vector<Setting> settings_of(GemmSpec& spec) {
     settings.push_back(matrix_setting(kGivenNames[side], form.given[side]));
   for (size_t i = 0; i < kBlockKinds; ++i)
     settings.push_back(block_setting(kGivenBlockNames[i], form.given_blocks[i]));
-  settings.insert(settings.end(), {{"lifted", form.lifted}, {"wide_numbers", form.wide_numbers}});
+  settings.insert(settings.end(), {{"lifted", form.lifted},
+                                   {"wide_numbers", form.wide_numbers},
+                                   {"finishes", form.finishes},
+                                   {"paired_slots", form.paired_slots}});
   settings.push_back(hex_setting("epilogue", form.function));
   return settings;
 }
@@ -199,7 +203,9 @@ GemmPlan plan_gemm(const GemmSpec& spec, const Target& target) {
   };
   try {
     check_fields(spec);
-    return {spec, &target, plan_main_loop(spec.config, spec.form.main_loop(), target)};
+    MainLoopForm form = spec.form.main_loop();
+    form.bounded = spec.arguments == GemmArguments::Strided;
+    return {spec, &target, plan_main_loop(spec.config, form, target)};
   } catch (const ValueError& error) {
     throw ValueError(refuse(error));
   } catch (const TypeError& error) {

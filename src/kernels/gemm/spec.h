@@ -68,11 +68,15 @@ struct GemmForm : MainLoopForm {
   bool wide_numbers = false;  // alpha, beta and the divisor are f64
   bool batched = false;
   GemmWork work = GemmWork::Tiles;
+  bool finishes = false;  // the last workgroup to leave a partial sum of a tile adds them all
+  // For Finish: a thread of the product had eight neighbouring columns, and stored them as two runs
+  // 16 apart, so that each of its stores was of whole lines.
+  bool paired_slots = false;
 
   int operands() const;
   bool rescues() const { return given[0].has_value(); }
   bool multiplies() const { return work != GemmWork::Finish; }
-  bool writes_c() const { return work != GemmWork::SplitK; }
+  bool writes_c() const { return work != GemmWork::SplitK || finishes; }
   bool has_partials() const { return work >= GemmWork::SplitK; }
   // Whether the main loop applies these blocks. If not, the epilogue does.
   bool in_loop(int kind) const {

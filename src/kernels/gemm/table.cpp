@@ -1,9 +1,11 @@
 #include "kernels/gemm/candidates.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/common/memo.h"
 #include "kernels/gemm/formats.h"
+#include "support/numbers.h"
 
 namespace rocke {
 namespace {
@@ -45,7 +47,8 @@ class Table {
     config.tile = {m, n, row_bytes * 8 / size};
     config.waves = waves;
     config.order = {.band = 8, .dies = target_.dies};
-    return rows.emplace_back(GemmRow{config, efficiency, tight, converting_}).config;
+    return rows.emplace_back(GemmRow{config, efficiency, tight || fitting_, converting_, fitting_})
+        .config;
   }
 
   bool needs_conversion() const { return kind_.operand_bits > 0 && !kind_.micro; }
@@ -54,6 +57,7 @@ class Table {
   void amd_converting() {
     if (!needs_conversion()) return;
     converting_ = true;
+    add(0.4, 128, 64, 128, {1, 4});
     add(0.25, 64, 64, 256, {1, 4});
     add(0.14, 32, 64, 256, {1, 4});
     add(0.08, 16, 64, kind_.operand_bits == 4 ? 512 : 256, {1, 4});
@@ -80,6 +84,70 @@ class Table {
     add(0.16, 16, 64, 256, {1, 4});
     common_.min_waves = 0;
     amd_converting();
+
+    start_fitting();
+    for (const int m : {96, 128, 160, 192, 224, 256})
+      for (const int n : {128, 160, 192, 224, 256}) fitted_ping_pong(m, n, engine);
+    for (const int m : {16, 32, 48, 64, 80, 96, 128, 160, 192, 256})
+      for (const int n : {16, 32, 48, 64, 96, 128, 192, 256}) fitted_lockstep(m, n, engine);
+  }
+
+  void start_fitting() {
+    fitting_ = true;
+    converting_ = false;
+  }
+
+  // The grid of these many waves over a tile that reads the least from LDS, if any divides it.
+  static std::optional<std::array<int, 2>> grid_for(int m, int n, int waves) {
+    std::optional<std::array<int, 2>> best;
+    for (int down = 1; down <= waves; down *= 2) {
+      const int across = waves / down;
+      if (m % (16 * down) != 0 || n % (16 * across) != 0) continue;
+      if (!best || m / down + n / across < m / (*best)[0] + n / (*best)[1]) best = {down, across};
+    }
+    return best;
+  }
+
+  void fitted_ping_pong(int m, int n, CopyEngine engine) {
+    const auto waves = grid_for(m / 2, n, 8);
+    // Scaled sums have no registers to spare for the tiles on their way to LDS.
+    const bool crowded = kind_.promotes && engine == CopyEngine::Registers && m * n > 256 * 192;
+    if (!waves || m * n < 128 * 192 || crowded || has(m, n, Schedule::PingPong)) return;
+    common_.pipeline = {Schedule::PingPong, engine, engine == CopyEngine::Direct ? 2 : 1};
+    common_.min_waves = 0;
+    add(0.95 * std::pow(m * n / 65536.0, 0.15), m, n, 128, *waves);
+  }
+
+  bool has(int m, int n, Schedule schedule) const {
+    return std::ranges::any_of(rows, [&](const GemmRow& row) {
+      const GemmConfig& config = row.config;
+      return config.tile[0] == m && config.tile[1] == n && config.pipeline.schedule == schedule;
+    });
+  }
+
+  // Such a tile waits for memory, and a compute unit can have 32 KiB on its way. So it has stages
+  // for that much beside the one that it reads, and steps of about half of that.
+  void fitted_lockstep(int m, int n, CopyEngine engine) {
+    constexpr int kInFlight = 32 << 10;
+    const bool direct = engine == CopyEngine::Direct;
+    const int atoms = m * n / 256;
+    int count = atoms >= 24 && target_.has(Feature::Wave64) ? 8 : 4;
+    while (count > 1 && !grid_for(m, n, count)) count /= 2;
+    if (atoms > count * count * (count == 8 ? 2 : 3)) return;
+    // Waves that each have their own rows of b take them straight to registers.
+    const bool straight = !direct && m <= 64 && n % (16 * count) == 0;
+    const int row_bytes = m + n <= (direct ? 160 : 96) ? 256 : 128;
+    const int step = (m + n) * row_bytes;
+    const int stages = direct                  ? std::min(2 + ceil_div(kInFlight * 3 / 4, step), 5)
+                       : step >= kInFlight / 2 ? 3
+                                               : 4;
+    if (!direct && step * (stages - 1) > 96 * 256 * count) return;  // in registers
+    common_.pipeline = {.engine = engine, .stages = stages};
+    common_.min_waves = 2;
+    const std::array waves = straight ? std::array{1, count} : grid_for(m, n, count).value();
+    const double per_wave = 1.0 * atoms / count;
+    add(0.8 * std::min(count, 4) / 4 * per_wave / (per_wave + 2), m, n, row_bytes, waves)
+        .b_in_registers = straight;
   }
 
   void wmma_rows() {
@@ -92,6 +160,10 @@ class Table {
     add(0.28, 16, 128, 128, {1, 4});
     add(0.24, 16, 64, 256, {1, 4});
     amd_converting();
+
+    start_fitting();
+    for (const int m : {16, 32})
+      for (const int n : {32, 64}) fitted_lockstep(m, n, CopyEngine::Registers);
   }
 
   void plain_floats() {
@@ -101,17 +173,27 @@ class Table {
     add(0.25, 16, 64, 128, {1, 4});
   }
 
-  // As many stages as fit beside the two buffers that the result leaves through.
-  void wgmma(double efficiency, int m, int n, int cluster = 1, int row_bytes = 128) {
-    const bool by_tma = n % 64 == 0;
+  // As many stages as fit beside the whole result, which then leaves while the next tile starts. If
+  // that is fewer than `fewest`, the result goes through two buffers instead, as narrow as need be.
+  void wgmma(int m, int n, int cluster = 1, int row_bytes = 128, int fewest = 4) {
     const int groups = m == 192 ? 3 : std::min(m / 64, 2);
-    const int leaving = kind_.promotes ? std::min(m, 128) : m;  // rows at a time
-    const int spare = target_.lds_bytes - 1024 - (by_tma ? 2 * leaving * 128 : 0);
+    const int leaving = kind_.promotes ? 64 * groups : m;  // rows at a time
+    const int scales = kind_.promotes ? (m + n > 256 ? 2048 : 1024) * row_bytes / 128 : 0;
+    const auto stages = [&](int leaving_bytes) {
+      return (target_.lds_bytes - 1040 - leaving * leaving_bytes) / ((m + n) * row_bytes + scales);
+    };
+    // Each instruction reads its operands from LDS again, and one group leaves gaps between them.
+    const double efficiency = (groups > 1 ? 1.03 : 0.9) * n / (n + 22.0) * (fewest < 4 ? 0.98 : 1) *
+                              (kind_.promotes ? 0.96 : 1);
+    if (fewest < 4 && stages(2 * n) != fewest) return;
     GemmConfig& config = add(efficiency, m, n, row_bytes, {groups, 1});
     config.atom = atom(64, n);
-    config.pipeline.stages = std::min(spare / ((m + n) * row_bytes), 16);
+    config.pipeline.stages = std::min(std::max(stages(2 * n), std::min(stages(64), fewest)), 16);
     config.pipeline.cluster = cluster;
-    if (by_tma) config.store = StorePath::Tma;
+    config.store = StorePath::Tma;
+    // The tiles that run at once are then about a square, which takes the least from memory.
+    const double band = std::sqrt(1.0 * target_.compute_units * n / m) / cluster;
+    config.order.band = band > 11 ? 16 : 8;
   }
 
   // For few rows. TMA is slow to fill wgmma's 64 with zeros, and memory is fastest with about
@@ -141,16 +223,24 @@ class Table {
     }
   }
 
-  // Language models' layers come in many sizes, and one of these fills the GPU more evenly.
-  void more_widths() {
-    for (const int n : {176, 144}) wgmma(0.77 + n / 1450.0, 128, n);
-    for (const int n : {224, 192}) wgmma(0.76 + n / 1450.0, 128, n, 2);
-    wgmma(0.70, 128, 80);
-    wgmma(0.76, 128, 96, 1, 256);
-    for (const int n : {192, 128}) wgmma(0.72 + n / 900.0, 192, n);
-    for (const int n : {96, 48, 32}) wgmma(0.42 + n / 400.0, 64, n, 1, 256);
+  void fitted_wgmma() {
+    start_fitting();
+    for (const int m : {64, 128, 192, 256}) {
+      // The sums, and a product beside them if that is scaled, must fit in registers.
+      const int widest = m == 256   ? (kind_.promotes ? 128 : 168)
+                         : m == 192 ? (kind_.promotes ? 112 : 192)
+                                    : (kind_.promotes ? 192 : 256);
+      for (int n = m > 128 ? 32 : 8; n <= widest;
+           n += n < 32 || kind_.compute != DType::I8 ? 8 : 16) {
+        if (!has(m, n, Schedule::Specialized)) wgmma(m, n, 1, m + n <= 160 ? 256 : 128);
+        if (m < 128 || m * n < 128 * 160) continue;
+        wgmma(m, n, 2);
+        for (const int cluster : {1, 2}) wgmma(m, n, cluster, 128, 3);
+      }
+    }
     for (const auto& [m, efficiency] : {std::pair(32, 0.3), {16, 0.2}, {8, 0.12}})
-      for (const int n : {96, 80, 48}) skinny(efficiency, m, n);
+      for (const int n : {96, 80, 48, 16})
+        if (m > 8 || is_half(kind_.compute)) skinny(efficiency, m, n);
   }
 
   void wgmma_rows() {
@@ -159,25 +249,18 @@ class Table {
                                  .store = StorePath::Direct,
                                  .persistent = true};
     common_ = specialized;
-    if (kind_.promotes) {  // a product needs registers beside the sums
-      wgmma(0.86, 256, 128);
-    } else {
-      wgmma(0.95, 128, 256);
-      wgmma(0.94, 128, 256, 2);
-      wgmma(0.92, 128, 224);
-    }
-    wgmma(0.90, 128, 192);
-    wgmma(0.87, 128, 160);
-    wgmma(kind_.promotes ? 0.82 : 0.85, 128, 128);
-    if (!kind_.promotes) wgmma(0.84, 128, 128, 2);
-    for (const int n : {112, 96, 64}) wgmma(0.5 + n / 400.0, 128, n);
-    if (!kind_.promotes) wgmma(0.80, 64, 256);
-    for (const int n : {192, 128, 112, 96, 64, 48, 32}) wgmma(0.3 + n / 400.0, 64, n);
-    if (!kind_.promotes) wgmma(0.60, 64, 64, 1, 256);
+    if (kind_.promotes)  // a product needs registers beside the sums
+      wgmma(256, 128);
+    else
+      wgmma(128, 256);
+    for (const int n : {192, 128, 64}) wgmma(128, n);
+    if (!kind_.promotes) wgmma(128, 128, 2);
+    if (!kind_.promotes) wgmma(64, 256);
+    for (const int n : {192, 128}) wgmma(64, n);
+    for (const int n : {64, 32}) wgmma(64, n, 1, 256);
     for (const auto& [m, efficiency] : {std::pair(32, 0.3), {16, 0.2}, {8, 0.12}})
       for (const int n : {128, 112, 64, 32})
         if (m > 8 || is_half(kind_.compute)) skinny(efficiency, m, n);
-    if (is_half(kind_.compute) && !kind_.promotes) more_widths();
 
     common_ = {.atom = atom(16, 8)};
     add(0.35, 128, 128, 64, {2, 2}, true);
@@ -187,12 +270,13 @@ class Table {
     add(0.25, 64, 64, 64, {2, 2}, true);
     common_ = specialized;
     if (needs_conversion()) mma_converting();
+    fitted_wgmma();
   }
 
   const GemmKind& kind_;
   const Target& target_;
   GemmConfig common_;
-  bool converting_ = false;
+  bool converting_ = false, fitting_ = false;
 };
 
 }  // namespace

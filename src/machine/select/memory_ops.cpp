@@ -214,7 +214,10 @@ bool Selector::select_memory(const Op& op) {
     case LdsLoadTransposed: {
       const Location address = address_of(op.operands[0], op.attributes[0], 8);
       const Operand data = e_.fresh(File::Vgpr, 2);
-      e_.op("ds_read_b64_tr_b16", {data, address.lanes}, {}, address.offset).buffer = lds_;
+      const bool bytes = type_of(op.results[0]).count == 8;
+      e_.op(bytes ? "ds_read_b64_tr_b8" : "ds_read_b64_tr_b16", {data, address.lanes}, {},
+            address.offset)
+          .buffer = lds_;
       result(op) = unpack(data, type_of(op.results[0]));
       break;
     }

@@ -1,0 +1,280 @@
+#include "kernels/gemm/trial.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "support/numbers.h"
+
+namespace rocke {
+
+using namespace tile;
+
+namespace {
+
+bool is_aligned(const GemmMatrix& matrix) {
+  return !matrix.memory.far && matrix.memory.width * bytes(matrix.dtype) == kChunkBytes;
+}
+
+bool has_staged_scales(const GemmForm& form) {
+  return !form.blocks[kZeroB] && std::ranges::all_of(std::array{kScaleA, kScaleB}, [&](int side) {
+    const std::optional<BlockForm>& scale = form.blocks[side];
+    return !scale || !scale->varies_along_k() ||
+           (scale->matrix.dtype == DType::F32 && !scale->matrix.memory.far);
+  });
+}
+
+}  // namespace
+
+GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target) {
+  GemmKind kind{.compute = compute, .micro = uses_micro_scales(problem, target)};
+  if (kind.micro) {
+    kind.operand_bits = bits(problem.a.dtype) == 4 && bits(problem.b.dtype) == 4 ? 4 : 0;
+    return kind;
+  }
+  kind.promotes = is_fp8(compute) && target.has(Feature::ShortFp8Sums) && !problem.fast_sums;
+  for (const std::optional<BlockArgument>& blocks : problem.blocks) {
+    if (!blocks || blocks->block[1] == 0) continue;
+    kind.grain = std::gcd(kind.grain, blocks->block[1]);
+    kind.promotes = true;
+  }
+  if (is_half(compute) && (is_narrow(problem.a.dtype) || is_narrow(problem.b.dtype)))
+    kind.operand_bits = problem.packed[0] || problem.packed[1] ? 4 : 8;
+  return kind;
+}
+
+PreparedGemm::PreparedGemm(const GemmProblem& given, const GemmChoice& choice, const Target& target)
+    : problem(choice.swap ? given.swapped() : given) {
+  const DType compute = compute_type(problem, target);
+  const auto add = [&](const Repacking& job) {
+    // A copy that transposes or widens reaches about 70% of the memory's rate.
+    copies.push_back(streaming((job.from.size_in_bytes() + job.result().size_in_bytes()) / 0.7));
+    return job.result();
+  };
+  const std::array jobs = {repacking_for(problem, 0, choice, target),
+                           repacking_for(problem, 1, choice, target)};
+  for (const int side : {0, 1}) {
+    if (const std::optional<Repacking>& job = jobs[side]) {
+      use_repacked(problem, side, *job, add(*job));
+      copies_prepacked |= problem.prepacked[side];
+    }
+    if (const auto job = choice.repack_scales ? scale_repacking_for(problem, side) : std::nullopt) {
+      use_repacked_scales(problem, side, add(*job));
+      copies_prepacked |= problem.prepacked[side];
+    }
+  }
+  kind = kind_of(problem, compute, target);
+  form = problem.form(compute);
+  bytes = problem.a.size_in_bytes() + problem.c.size_in_bytes();
+  c_fits_tma = matrix_fits_tma(problem.c);
+}
+
+double GemmTrial::row_bytes(int side) const {
+  const GemmMatrix& matrix = side == 0 ? on_.form.a : on_.form.b;
+  return 1.0 * config_.tile[2] * bytes(matrix.dtype) / matrix.per_unit();
+}
+
+// At most: see pad_rows and StagedScales.
+double GemmTrial::staged_bytes() const {
+  const PipelineOptions& pipeline = config_.pipeline;
+  const int wave = machine_.target.wave_size;
+  const int threads = config_.waves[0] * config_.waves[1] * wave;
+  const bool pads = machine_.target.has(Feature::BufferLoads);
+  double sum = 0;
+  for (const int side : {0, 1}) {
+    const int pieces =
+        side == 1 ? on_.form.halves() : 1 + (pipeline.schedule == Schedule::PingPong);
+    const int rows = config_.tile[side] / pieces;
+    const auto size = static_cast<int>(rows * row_bytes(side));
+    if (side == 0 || !config_.b_in_registers)
+      sum += pieces * (pads ? round_up(size, threads * kChunkBytes) : size);
+    if (!on_.form.in_loop(side) || !(on_.kind.micro || has_staged_scales(on_.form))) continue;
+    const int block = on_.form.blocks[side].value_or(BlockForm()).block[0];
+    const int entries = side == 1 && !on_.form.gated && block % 32 == 0 ? rows / 16 : rows;
+    const int each = on_.kind.micro ? config_.tile[2] / kMicroBlock
+                                    : 4 * ceil_div(config_.tile[2], on_.kind.grain);
+    sum +=
+        pieces * std::max<double>(std::bit_ceil(static_cast<unsigned>(entries)) * each, 4 * wave);
+  }
+  const bool in_registers = pipeline.engine == CopyEngine::Registers;
+  return (by_tma() ? std::ceil(sum / 1024) * 1024 : sum) *
+         (in_registers ? std::min(pipeline.stages, 2) : pipeline.stages);
+}
+
+std::string_view GemmTrial::obstacle(const GemmChoice& choice) const {
+  const int columns = config_.tile[1] / on_.form.halves();
+  const bool wide_atom = config_.atom[1] == config_.tile[1] && config_.atom[0] == 64;
+  if (wide_atom ? columns % 8 != 0 : columns % (config_.waves[1] * config_.atom[1]) != 0)
+    return "half its tile does not divide among its waves";
+  if (choice.split_k > 1 && config_.pipeline.cluster > 1) return "split_k needs cluster=1";
+  if (on_.copies_prepacked) return "it would copy b, which is to be as pack_weight leaves it";
+  // The barriers, and the narrowest buffers for a result.
+  const int besides =
+      !by_tma() ? 0 : 1040 + (config_.store == StorePath::Tma ? 64 * config_.tile[0] : 0);
+  if (staged_bytes() + besides > machine_.target.lds_bytes) return "its stages do not fit in LDS";
+  if (by_tma()) return obstacle_to_tma(columns);
+  return row_.tight ? obstacle_to_tight() : "";
+}
+
+std::string_view GemmTrial::obstacle_to_tight() const {
+  const GemmForm& form = on_.form;
+  const bool hidden = machine_.target.has(Feature::Mfma) && has_staged_scales(form) &&
+                      on_.kind.grain >= 128 && bytes(form.a.dtype) + bytes(form.b.dtype) == 2;
+  const bool by_column =
+      form.in_loop(kScaleB) &&
+      (form.gated || form.blocks[kScaleB].value_or(BlockForm()).block[0] % 32 != 0);
+  const bool large = config_.tile[0] * config_.tile[1] > 128 * 64;
+  if (on_.kind.promotes && (large || !row_.fitted) && (!hidden || by_column))
+    return "it has no registers for scaling its sums";
+  const auto whole_words = [&](const std::optional<BlockForm>& scale) {
+    return !on_.kind.micro ||
+           (scale && !scale->matrix.memory.far && scale->matrix.memory.width >= 4);
+  };
+  const bool fits = is_aligned(form.a) && is_aligned(form.b) && !form.c.memory.far &&
+                    whole_words(form.blocks[kScaleA]) && whole_words(form.blocks[kScaleB]);
+  if (!fits) return "it needs near rows in 16-byte pieces";
+  for (const int side : {0, 1})
+    if (row_.fitted && (side == 0 ? form.a : form.b).memory.inner == 0 &&
+        (!is_power_of_two(config_.tile[side]) || (side == 1 && config_.b_in_registers)))
+      return "it needs operands that are contiguous along K";
+  return "";
+}
+
+std::string_view GemmTrial::obstacle_to_tma(int columns) const {
+  const GemmForm& form = on_.form;
+  if (on_.problem.k == 0) return "TMA cannot address an empty a and b";
+  if (form.gated && config_.atom[0] == 64 &&
+      (row_bytes(1) != 128 || (form.b.memory.inner == 0 && columns % 64 != 0)))
+    return "a gate needs a tile 128 bytes deep";
+  if (!form.in_loop(kScaleB) || config_.atom[0] != 64) return "";
+  const int block = form.blocks[kScaleB].value_or(BlockForm()).block[0];
+  const bool staged = has_staged_scales(form);
+  const bool uniform =
+      block % columns == 0 && (!form.gated || on_.problem.c.shape[1] % columns == 0);
+  if (uniform || (staged && !form.gated && block % 16 == 0)) return "";
+  const int spans = std::max(config_.tile[2] / on_.kind.grain, 1);
+  const int most = staged && config_.tile[0] <= 128 ? 128 : 64;
+  return config_.tile[1] * spans > most ? "it has no registers for a scale in each column" : "";
+}
+
+// A table that is stored by rows costs a line of each row in each step, unless the first cache
+// still has it from the step before.
+double GemmTrial::scale_bytes(int side, double rows) const {
+  const std::optional<BlockForm>& scale = on_.form.blocks[side];
+  if (!scale || !scale->varies_along_k() || scale->block[0] != 1) return 0;
+  if (scale->matrix.memory.inner == 0)
+    return rows * bytes(scale->matrix.dtype) * config_.tile[2] / scale->block[1];
+  if (by_tma()) return rows * 8;
+  const double step = config_.tile[0] * row_bytes(0) + config_.tile[1] * row_bytes(1);
+  return rows * 128 * std::min(step / (40 << 10), 1.0);
+}
+
+// The sizes of groups are not known here. They are taken to be about equal.
+GemmTrial::Load GemmTrial::load_of(const WorkSplit& split) const {
+  const GemmProblem& problem = on_.problem;
+  const auto m = static_cast<double>(problem.m());
+  const double tile_rows = config_.tile[0];
+  double b_bytes = problem.b.size_in_bytes();
+  Load load{static_cast<double>(split.whole), std::min(m, tile_rows),
+            static_cast<double>(std::min<int64_t>(problem.n(), config_.tile[1]))};
+  if (problem.group_sizes) {
+    const auto groups = static_cast<double>(problem.batches()[1]);
+    const double used = std::min(groups, m);
+    const double each = m / used;
+    const double cluster = config_.pipeline.cluster;
+    const double tiles =
+        std::max(1.0, (each + std::min(2 * std::sqrt(each - 1), tile_rows * cluster / 2)) /
+                              (tile_rows * cluster) +
+                          (each > tile_rows ? 0 : 0.1));
+    load.whole_tiles = used * std::max(tiles, std::ceil(each / tile_rows / cluster)) * cluster *
+                       static_cast<double>(ceil_div<int64_t>(problem.n(), config_.tile[1]));
+    load.rows = by_tma() ? load.rows : std::min(each, tile_rows);
+    b_bytes *= used / groups;
+  }
+  load.bytes = on_.bytes + b_bytes;
+  return load;
+}
+
+double GemmTrial::efficiency() const {
+  const auto [m, n, k] = config_.tile;
+  const GemmForm& form = on_.form;
+  double share = row_.efficiency;
+  if (!by_tma() && (!is_aligned(form.a) || !is_aligned(form.b))) share /= 2;
+  // Columns of b that are transposed on the way to LDS divide evenly among threads only by 64.
+  if (!by_tma() && form.b.memory.inner == 0 && n % 64 != 0) share *= 0.77;
+  if (on_.kind.promotes && !row_.converts) share /= 1 + 16.0 / std::min(on_.kind.grain, k);
+  return share;
+}
+
+void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) const {
+  const auto [m, n, k] = config_.tile;
+  const double units = machine_.compute_units;
+  const WorkSplit split = split_work(on_.problem, choice, machine_.compute_units);
+  const Load load = load_of(split);
+  const auto runs = static_cast<double>(split.runs);
+  // Whole tiles and runs of steps take their rounds one after the other.
+  const double whole_rounds = std::ceil(load.whole_tiles / units);
+  const double run_rounds = std::ceil(runs / units);
+  const double rounds = std::max(whole_rounds + run_rounds, 1.0);
+  const auto steps = static_cast<double>(ceil_div<int64_t>(on_.problem.k, k));
+  const double depth = whole_rounds * steps + run_rounds * static_cast<double>(split.share);
+  const auto step_bytes = [&](int side, double rows) {
+    const GemmMatrix& matrix = side == 0 ? on_.form.a : on_.form.b;
+    const int whole = config_.tile[side];
+    // TMA takes as long over a short row as over one of 128 bytes, and three times as long over one
+    // outside the matrix.
+    if (by_tma() && matrix.memory.inner == 0)
+      return whole * row_bytes(side) * 128 / std::gcd(whole * bytes(matrix.dtype), 128) *
+             (rows < whole ? 1.5 : 1);
+    return (rows + (by_tma() ? 3 * (whole - rows) : 0)) * row_bytes(side) + scale_bytes(side, rows);
+  };
+  const int size = bytes(on_.form.c.dtype);
+  const bool overlaps = config_.store == StorePath::Tma && on_.c_fits_tma;
+  const bool hidden = staged_bytes() + m * n * size + 1040 <= machine_.target.lds_bytes;
+  const int row = on_.form.c.memory.inner == 1 ? std::gcd(n * size, 128) : 128;
+  const double result =
+      load.rows * load.columns * size *
+      (!overlaps ? (by_tma() ? 3 : 1.5) : (hidden ? 1 : 2.5) * std::sqrt(128.0 / row));
+  const double each_step = step_bytes(0, load.rows) + step_bytes(1, load.columns);
+  double from_memory = load.bytes;
+  // Runs of stream-K are at different places along K, so they share little in L2.
+  if (split.crosses()) from_memory += 0.6 * runs * static_cast<double>(split.share) * each_step;
+  // A kernel that starts early takes the idle compute units first, which are not evenly spread.
+  if (by_tma())
+    from_memory /= std::pow(std::min((load.whole_tiles + runs) / units / 0.92, 1.0), 0.7);
+  const double fitting = std::floor(machine_.target.lds_bytes / staged_bytes());
+  // In lockstep one buffer is being read, and the next is asked for only after a barrier.
+  const Schedule schedule = config_.pipeline.schedule;
+  const double waiting_stages = schedule == Schedule::Lockstep ? 1.4 : 0;
+  const int stages = config_.pipeline.stages;
+  Work work{
+      .bytes = from_memory,
+      .workgroups = whole_rounds * run_rounds > 0 ? rounds * units : load.whole_tiles + runs,
+      .occupancy = by_tma() ? 1 : std::min(fitting, 8.0),
+      .steps = depth / rounds,
+      .step = {.products = 1.0 * m * n * k, .bytes = each_step},
+      .operands = on_.kind.micro && on_.kind.operand_bits == 4 ? DType::FP4E2M1 : on_.kind.compute,
+      .efficiency = efficiency(),
+      .stages = std::max(stages - waiting_stages, 0.6),
+      // A tile of a group must first find its rows.
+      .round_trips = on_.problem.group_sizes ? 4.2 : 2,
+      .stored = result};
+  all.assign(on_.copies.begin(), on_.copies.end());
+  if (split.runs == 0) return all.push_back(work);
+
+  // Partial sums are written and read again. A run of stream-K leaves up to two.
+  const bool streams = split.crosses();
+  const double terms = runs / static_cast<double>(split.tiles - split.whole) + streams;
+  const double slot = 4.0 * n * (choice.one_launch ? m : load.rows);
+  const double share = run_rounds / rounds;
+  work.stored += share * slot * (1 + streams);
+  if (choice.one_launch) {
+    work.stored += slot * terms / rounds;
+    work.round_trips += share * (2.5 + terms / 4);
+  }
+  all.push_back(work);
+  if (!choice.one_launch)
+    all.push_back(streaming(slot * terms * static_cast<double>(split.tiles - split.whole)));
+}
+
+}  // namespace rocke
