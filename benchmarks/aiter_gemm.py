@@ -1,23 +1,32 @@
 """rocke's GEMMs in the time model, beside AITER's, on rows drawn from AITER's tables.
 
-Each row is compared twice: with the best time that AMD measured for it, and, where one of AITER's
-assembly kernels won it, with that kernel in the same model. ROCKE_REFERENCE_DATA names the folder
-of the tables. No GPU is needed. The status is 1 if a band is behind in either way.
+Rows are compared with the best time that AMD measured. A second draw, from the rows that one of
+AITER's assembly kernels won, is compared with that kernel in the same model. ROCKE_REFERENCE_DATA
+names the folder of the tables. No GPU is needed. The status is 1 if a band is behind in either way.
 """
 
 import csv
+import os
 import random
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+
+from drawn.report import Goal, Result, report
+from modelled_time import modelled_seconds
 
 import rocke
 from rocke import tuning
 
-sys.path.append(str(Path(__file__).parent.parent / "tools"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tools"))
+
+from aiter_kernels import command_line, gemm
+from aiter_kernels.case import MeasuredRun
 
 # By the name of each table.
 KINDS: dict[str, dict[str, Any]] = {
@@ -26,6 +35,7 @@ KINDS: dict[str, dict[str, Any]] = {
     "fp8_row": {"dtype": "fp8", "scales": "row"},
     "mxfp4": {"dtype": "mxfp4"},
 }
+FAMILIES = {"bf16": "GEMM, bf16", "fp8_block": "GEMM, block-scaled fp8", "mxfp4": "GEMM, MXFP4"}
 UNITS = {"gfx942": 304, "gfx950": 256}
 BANDS = {"M ≤ 64": 64, "M ≤ 1024": 1024, "larger": sys.maxsize}
 
@@ -42,6 +52,9 @@ class Row:
     def group(self) -> str:
         band = next(name for name, most in BANDS.items() if self.sizes[0] <= most)
         return f"{self.kind}, {self.arch}, {band}"
+
+    def is_tuned(self) -> bool:
+        return bool(self.problem().plan(self.arch).explanation.startswith("the fastest in tuning"))
 
     def problem(self) -> Any:
         fields = KINDS[self.kind] | dict(zip("mnk", self.sizes)) | {"out_dtype": "bf16"}
@@ -65,7 +78,9 @@ def draw(rows: list[Row], seed: int, count: int) -> list[Row]:
     for row in rows:
         groups[row.group].append(row)
     draws = random.Random(seed)
-    return [row for _, own in sorted(groups.items()) for row in draws.sample(own, count)]
+    return [
+        row for _, own in sorted(groups.items()) for row in draws.sample(own, min(count, len(own)))
+    ]
 
 
 @cache

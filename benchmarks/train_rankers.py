@@ -17,11 +17,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from drawn.sizes import Sizes
 from modelled_time import modelled_seconds
 
 from rocke import _native, tuning
-from rocke.tuning._ranker import fit
+from rocke.tuning._ranker import fit, timed_features
 
 SHIPPED = Path(__file__).resolve().parent.parent / "src" / "dispatch" / "rankers.jsonl"
 UNITS = {"gfx942": 304, "gfx950": 256}
@@ -67,19 +68,20 @@ def model(options: argparse.Namespace) -> None:
         )
 
 
-def line_of(problems: Sequence[Any], op: str, arch: str) -> str:
-    record = fit(problems, op, arch, trees=min(40 + len(problems), 200))[0]
-    whole = {"rocke_tuning": _native.TUNING_FORMAT} | record
-    return json.dumps(whole | {"general": True, "kinds": [], "ranges": {}}, separators=(",", ":"))
+def trained(problems: Sequence[Any], op: str, arch: str) -> tuple[dict[str, Any], Any]:
+    return fit(problems, op, arch, trees=min(40 + len(problems), 200))
 
 
-def shares_of_best(problems: Sequence[Any], ranker: str) -> list[float]:
-    """A choice that was not timed counts as the slowest that was."""
-    store, shares = _native.TuningStore(ranker), []
-    for each in problems:
-        times = {timing.config: timing.seconds for timing in each.timings if not timing.failure}
-        choice = store.untuned_choice(each.call, each.arch, each.compute_units)
-        shares.append(min(times.values()) / times.get(choice, max(times.values())))
+def shares_of_best(problems: Sequence[Any], ranker: Any = None) -> list[float]:
+    """The speed of the choice among the candidates that were timed, over the best of them."""
+    shares = []
+    for timed in filter(None, map(timed_features, problems)):
+        rows, times = zip(*timed)
+        scores = -np.log([row["cost"] for row in rows])
+        if ranker:
+            record, trees = ranker
+            scores += trees.predict([[row.get(n, 0) for n in record["features"]] for row in rows])
+        shares.append(min(times) / times[scores.argmax()])
     return shares
 
 
@@ -94,16 +96,19 @@ def ship(options: argparse.Namespace) -> None:
     for (arch, op), own in sorted(groups.items()):
         if len(own) < 2 * FOLDS + 2:
             continue
-        alone, ranked = shares_of_best(own, ""), []
+        alone, ranked = shares_of_best(own), []
         for fold in range(FOLDS):
             others = [each for index, each in enumerate(own) if index % FOLDS != fold]
-            ranked += shares_of_best(own[fold::FOLDS], line_of(others, op, arch))
+            ranked += shares_of_best(own[fold::FOLDS], trained(others, op, arch))
         before, after = map(statistics.geometric_mean, (alone, ranked))
         print(
             f"{arch:7} {op:20} {len(own):4} problems  {before:6.1%} {min(alone):6.1%}  "
             f"{after:6.1%} {min(ranked):6.1%}{'' if after > before else '  left out'}"
         )
-        lines += [line_of(own, op, arch) + "\n"] * (after > before)
+        if after > before:
+            record = {"rocke_tuning": _native.TUNING_FORMAT} | trained(own, op, arch)[0]
+            record |= {"general": True, "kinds": [], "ranges": {}}
+            lines.append(json.dumps(record, separators=(",", ":")) + "\n")
     SHIPPED.write_text("".join(lines), encoding="utf-8")
 
 

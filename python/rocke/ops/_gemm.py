@@ -115,7 +115,7 @@ def pack_weight(
     b_format: Any = None,
     **how: Unpack[Launch],
 ) -> dict[str, Any]:
-    """A weight in the form that kernels read best, as keywords: `gemm(a, **packed)` never copies it.
+    """A weight as kernels read it best, as keywords: `gemm(a, **packed)` never copies it.
 
     The arguments are those of `gemm`, whose results stay the same but for rounding. `b` and its
     scales are copied, into arrays of the same kind that `grouped_gemm` takes too.

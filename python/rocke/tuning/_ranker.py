@@ -53,7 +53,7 @@ def fit(
         lightgbm = load("lightgbm")
     except ImportError:
         raise ValueError("training needs LightGBM: pip install lightgbm") from None
-    groups = [group for group in map(_timed, problems) if len(group) > 1]
+    groups = [group for group in map(timed_features, problems) if len(group) > 1]
     if len(groups) < _FEWEST_PROBLEMS:
         raise ValueError(
             f"training needs {_FEWEST_PROBLEMS} tuned {op} problems with several candidates on "
@@ -93,7 +93,7 @@ def fit(
     return record, model
 
 
-def _timed(problem: TunedProblem) -> list[tuple[Features, float]]:
+def timed_features(problem: TunedProblem) -> list[tuple[Features, float]]:
     times = {each.config: each.seconds for each in problem.timings if not each.failure}
     ranked = _native.candidate_features(
         problem.call, problem.arch, problem.compute_units, 2 * CANDIDATES
