@@ -143,8 +143,9 @@ class Emitter {
     std::string text = format(
         R"( "amdgpu-flat-work-group-size"="1,{}" "uniform-work-group-size"="true")", block_size());
     if (kernel_.min_waves > 0) text += format(R"( "amdgpu-waves-per-eu"="{}")", kernel_.min_waves);
-    // With two waves on a SIMD each has 256 registers, so AGPRs would add none.
-    if (target_.has(Feature::Agprs) && std::max(kernel_.min_waves, waves_of_block()) >= 2)
+    // With two waves on a SIMD each has 256 registers, so AGPRs would add none. A kernel that asks
+    // for one wave has its products write VGPRs too, and LLVM 22 keeps other values in AGPRs.
+    if (target_.has(Feature::Agprs) && (kernel_.min_waves > 0 || waves_of_block() >= 2))
       text += format(" {}", flavor_.no_agprs);
     for (const std::string_view input : kAmdInputs)
       if (!out_.inputs.contains(std::string(input))) text += format(" \"amdgpu-no-{}\"", input);

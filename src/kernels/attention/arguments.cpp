@@ -32,6 +32,7 @@ Signature signature_of(const Spec& spec, const std::vector<Mapped>& maps) {
   for (const char* name : {"band", "band_units", "last_band", "job_heads", "job_splits", "group",
                            "page_size", "block_rows", "block_columns"})
     signature.divisor(name);
+  if (spec.has(Role::DkParts)) signature.integers({"key_parts"});
   for (const char* name : {"scale", "softcap", "k_factor", "v_factor"}) signature.real(name);
   for (size_t i = 0; i < kRoles; ++i) {
     const auto role = static_cast<Role>(i);
@@ -71,6 +72,7 @@ NamedArguments arguments_of(const Problem& p) {
                         {"page_size", p.page_size},
                         {"block_rows", p.block_rows},
                         {"block_columns", p.block_columns},
+                        {"key_parts", p.key_parts},
                         {"scale", p.scale},
                         {"softcap", p.softcap},
                         {"k_factor", p.k_factor},

@@ -27,6 +27,7 @@ struct Problem {
   int64_t pages = 0;
   int64_t bias_rows = 0, bias_columns = 0;
   int64_t positions = 0, pairs = 0;  // of the rotary tables
+  int64_t key_parts = 0;             // the splits of dk and dv that are to be added up
   int64_t group = 0, page_size = 0, block_rows = 0, block_columns = 0;
   double scale = 0, softcap = 0, k_factor = 0, v_factor = 0;
   ByRole<std::optional<TensorArg>> tensors{};
@@ -86,6 +87,7 @@ class Arguments {
   Value positions = p_["positions"], pairs = p_["pairs"];
   Divisor group = p_.divisor("group"), page_size = p_.divisor("page_size");
   Divisor block_rows = p_.divisor("block_rows"), block_columns = p_.divisor("block_columns");
+  Value key_parts = p_["key_parts"];
   Value scale = p_["scale"], softcap = p_["softcap"];
   Value k_factor = p_["k_factor"], v_factor = p_["v_factor"];
 };

@@ -1,10 +1,4 @@
-// With p = exp(logits - lse) and ds = p (dout v' - sum(out dout)):
-//
-//   dq = scale ds k        dk = scale ds' q        dv = p' dout
-//
-// A workgroup keeps a tile of one side, and the other side passes by. Each side's pass recomputes
-// the scores, and sums in a fixed order. The fused pass over keys also adds its share of dq to sums
-// in memory, which saves the other pass but makes the order of those additions vary.
+// The backward kernel for any target and any logits.
 //
 //   the pass over queries keeps q and dout       the pass over keys keeps k and v
 //
@@ -16,522 +10,408 @@
 //
 // Each wave, or each four under wgmma, has whole rows. Every tensor has a ring of the pipeline,
 // which decides whether these waves or extra ones copy. A step is one turn: the two products for
-// the scores and dout v', then p and ds, then the gradients' products. The fused pass also turns ds
-// in LDS, for its product with the kept k.
+// the scores and dout v', then p and ds, then the gradients' products.
 //
-// statistics.h tells how rows with a large lse are weighed, and what the fused pass leaves to
-// others.
+// A launch may hold several sweeps. Each then has a pipeline of its own, in the same LDS.
 #include <numbers>
 
 #include "ir/math.h"
-#include "kernels/attention/backward.h"
-#include "kernels/attention/loaders.h"
-#include "kernels/attention/masks.h"
+#include "kernels/attention/backward_fused.h"
 #include "kernels/attention/softmax.h"
-#include "kernels/attention/statistics.h"
 #include "support/error.h"
+#include "support/numbers.h"
 #include "tile/arithmetic.h"
 #include "tile/reduce.h"
-#include "tile/tile_order.h"
 
 namespace rocke::attention {
 namespace {
 
 using namespace tile;
 
-constexpr std::array kQuerySide = {Role::Q, Role::Dout};
-constexpr std::array kKeySide = {Role::K, Role::V};
+// Everything about a sweep that needs no builder.
+struct SweepPlan {
+  SweepPlan(const Spec& spec, const Target& target, const Sweep& sweep);
 
-// ds of a step, on its way to the product for dq.
-SharedLayout exchange_layout(const Spec& spec) {
-  return SharedLayout::for_tma(spec.config.tile, 1, spec.dtype());
-}
+  using Rings = std::array<std::optional<size_t>, 2>;
 
-// Everything about the kernel that needs no builder.
-struct BackwardPlan {
-  BackwardPlan(const Spec& spec, const Target& target);
-
-  // The rings. Index 0 of a pair is q or k, and index 1 is dout or v.
-  struct Indices {
-    std::array<size_t, 2> passing{}, kept{}, stats{};
-    // The passing tiles as the `b` of the gradients' products. wgmma reads the same buffers.
-    std::array<size_t, 2> weighted{};
-  };
-
-  Spec spec;
-  Side side;
-  int parts = 1;
-  std::vector<MmaLayouts> scores;     // q k' and dout v', or their transposes
-  std::vector<MmaLayouts> gradients;  // dq; or dk and dv
-  Indices indices;
+  Sweep sweep;
+  std::array<std::optional<MmaLayouts>, 2> scores, gradients;
+  Rings passing, kept, stats;
+  // The passing tiles as the `b` of the gradients' products. wgmma reads the same buffers.
+  Rings weighted;
   std::vector<Role> roles;  // by ring
   std::optional<PipelinePlan> pipeline;
 };
 
-class BackwardKernel {
+class SweepKernel {
  public:
-  BackwardKernel(Builder& b, const BackwardPlan& plan, const PipelinePlan& pipeline)
-      : b_(b),
+  // `first_map` counts the tensor maps of the sweeps before this one.
+  SweepKernel(const Arguments& a, const Spec& spec, const SweepPlan& plan, size_t first_map)
+      : b_(*a.batch.builder),
+        a_(a),
+        spec_(spec),
         plan_(plan),
-        spec_(plan.spec),
-        config_(plan.spec.config),
-        index_(plan.indices),
-        keys_(plan.side == Side::Keys),
-        a_(b, spec_, mapped_tensors(pipeline, plan.roles)),
-        team_(b, plan.scores[0].threads()),
-        pipe_(Pipeline::make(team_, pipeline)),
-        exchange_(config_.fused
-                      ? b.allocate_lds(int64_t{2} * exchange_layout(spec_).size_bytes(), 1024)
-                      : Value()),
-        writer_(team_, spec_) {
-    for (const MmaLayouts& layouts : plan.scores) scores_.emplace_back(team_, layouts, true);
-    for (const MmaLayouts& layouts : plan.gradients) gradients_.emplace_back(team_, layouts, true);
-    if (config_.fused) dq_.emplace(team_, dq_product(spec_, team_.target()));
+        first_map_(first_map),
+        keys_(plan.sweep.side == Side::Keys),
+        team_(b_, spec.threads(*b_.target())),
+        pipe_(Pipeline::make(team_, plan.pipeline.value())) {
+    for (const int i : {0, 1}) {
+      if (plan.scores[i]) scores_[i].emplace(team_, plan.scores[i].value(), true);
+      if (plan.gradients[i]) gradients_[i].emplace(team_, plan.gradients[i].value(), true);
+    }
+    if (spec.config.fused) dq_.emplace(team_, spec, a);
+    if (!stages_in_kept_tile()) writer_.emplace(team_, spec);
   }
 
-  void build() {
-    const auto all = [&] {
-      pipe_->run([&] {
-        for_each_job(a_, config_, plan_.side, plan_.parts, pipe_->carried(),
-                     [&](const Job& job) { run(job); });
-      });
-    };
-    spec_.redo ? b_.when(needs_redoing(a_, spec_.dtype()), all) : all();
+  void take(const Job& job) {
+    pipe_->run([&] { run(job); });
+  }
+
+  void take_own_jobs() {
+    pipe_->run([&] {
+      if (dq_) dq_->reset();
+      for_each_job(a_, spec_.config, plan_.sweep.side, plan_.sweep.parts(spec_), carried(),
+                   [&](const Job& job) { run(job); });
+    });
   }
 
  private:
-  struct Assignment {
-    const Job& job;
-    Band band;
-    Value last_row;
-    Value first, end;  // of the passing side
-    Value tiles;       // between them; a pass over keys goes through them for each query head
-    // The steps before the gradients'. A pass over queries that has coarse rows takes the keys
-    // twice.
-    Value rehearsal;
-  };
-
-  // The first passing row of a step, and the head of its queries.
-  std::array<Value, 2> step_at(const Assignment& work, Value step) const {
-    if (!keys_) return {work.first + step * config_.tile[1], work.job.head};
-    const auto [head, tile] = divide(step, work.tiles);
-    return {work.first + tile * config_.tile[1], work.job.head + min(head, a_.group.value - 1)};
-  }
+  // A workgroup with one job has no more use for it.
+  bool stages_in_kept_tile() const { return spec_.specialized() && !spec_.config.persistent; }
+  Carried carried() { return dq_ ? pipe_->carried() + dq_->carried() : pipe_->carried(); }
 
   void run(const Job& job) {
-    const int width = config_.tile[1];
-    Assignment work{job, Band(a_, job.sequence, plan_.side),
-                    min(job.first_row + config_.tile[0], job.rows) - 1};
-    work.first = scalarized(work.band.first(job.first_row));
-    if (keys_) work.first = work.first / width * width;
-    work.end = scalarized(max(work.band.end(work.last_row), work.first));
-    work.tiles = max(ir::ceil_div(work.end - work.first, width), 1);
-    if (!keys_)
-      work.rehearsal = scalarized(
-          select(has_coarse_row(a_, job, work.last_row, config_.tile[0]), work.tiles, 0));
+    const BackwardJob work(team_, spec_, a_, plan_.sweep, job);
     std::vector<Loader> sources;
     for (size_t ring = 0; ring < plan_.roles.size(); ++ring)
       sources.emplace_back([&, ring](Value step, const Team& team, const Layout& layout) {
-        if (!keys_) step = select(step < work.rehearsal, step, step - work.rehearsal);
-        return window(work, ring, step, team, layout);
+        return window(work, ring, work.at(step), team, layout);
       });
-    const Value steps = keys_ ? work.tiles * a_.group.value : work.tiles;
-    pipe_->feed(keys_ ? steps : work.rehearsal + steps, sources,
-                [&] { differentiate(work, steps); });
+    pipe_->feed(work.steps, sources, [&] { differentiate(work); });
   }
 
-  Value first_column(const Job& job, int which) const {
-    return plan_.parts == 1 ? Value() : job.part * spec_.part(spec_.dims[which]);
-  }
-
-  Window window(const Assignment& work, size_t ring, Value step, const Team& team,
+  Window window(const BackwardJob& work, size_t ring, const Passing& at, const Team& team,
                 const Layout& layout) const {
-    const Job& job = work.job;
-    const Role role = plan_.roles[ring];
-    const auto [position, head] = step_at(work, step);
-    const Value map = a_.map(ring);
-    if (role == Role::Stats)
-      return stats(job, ring == index_.stats[0] ? 0 : 1, head, map)
-          .window({b_.integer(0), position}, layout.shape());
-    const int which = role == Role::Q || role == Role::K ? 0 : 1;
-    RowRange rows{role, role == kKeySide[which] ? job.kv_head : head, position, work.end,
-                  spec_.dims[which]};
-    rows.map = map;
-    if (ring == index_.kept[which]) {
-      rows.first = job.first_row;
-      rows.end = job.rows;
-    } else if (ring != index_.passing[which]) {
-      rows.column = first_column(job, which);
-    }
-    return window_of(a_, job.sequence, rows, team, layout);
-  }
-
-  // A row of the offsets or of the deltas. A tensor map has both as one axis with the heads.
-  TensorView stats(const Job& job, int which, Value head, Value map = {}) const {
-    const TensorView& view = a_[Role::Stats];
-    const Span& queries = job.sequence.queries;
-    return {view.pointer({job.sequence.batch, head * 2 + which, {}, queries.start}),
-            view.form,
-            {b_.integer(1), queries.length},
-            {convert(queries.length, DType::I64), view.strides[3]},
-            map,
-            {job.sequence.batch, head * 2 + which}};
-  }
-
-  Value statistic_of(const Assignment& work, Statistic statistic, Value query, Value head) const {
     const Sequence& sequence = work.job.sequence;
-    const Value token = sequence.queries.start + min(query, sequence.queries.length - 1);
-    return a_[Role::Stats].load(place_of(statistic, sequence.batch, head, token));
-  }
-
-  // Of the queries that the workgroup keeps.
-  Tile of_rows(const Assignment& work, Statistic statistic) const {
-    return map(indices(team_, scores_[0].c().collapsed(1), 0), [&](Value row) {
-      return statistic_of(work, statistic, work.job.first_row + row, work.job.head);
-    });
-  }
-
-  // Shifts the scores of a step's queries. Each lane reads for one of 32 and tells the others,
-  // which takes few registers. No thread's first column is past 32, nor adds a carry to it.
-  Tile shift_columns(const Assignment& work, Value step, Tile scores) const {
-    const std::array<Value, 2> at = step_at(work, step);
-    const Value lane = b_.op(Opcode::Opaque, {team_.thread()}) % 32;
-    const Value own = team_.origin(scores.layout())[1];
-    for (const Statistic statistic : {Statistic::Top, Statistic::Rest}) {
-      std::vector<Value> held;
-      for (int column = 0; column < config_.tile[1]; column += 32)
-        held.push_back(
-            bitcast(statistic_of(work, statistic, at[0] + column + lane, at[1]), DType::I32));
-      scores = each_element(scores, [&](Value x, Coord slot) {
-        const Value from = b_.op(Opcode::Opaque, {own}) + slot[1] % 32;
-        const Value shift = b_.op(Opcode::Shuffle, {held[slot[1] / 32], from});
-        x = b_.op(Opcode::Opaque, {x - bitcast(shift, DType::F32)});
-        team_.fence_schedule();
-        return x;
-      });
+    const Role role = plan_.roles[ring];
+    const Value map = a_.map(first_map_ + ring);
+    if (role == Role::Stats) {
+      // A tensor map has the offsets and the deltas as one axis with the heads.
+      const TensorView& view = a_[Role::Stats];
+      const Value line = at.head * 2 + (ring == plan_.stats[0] ? 0 : 1);
+      const TensorView row{view.pointer({sequence.batch, line, {}, sequence.queries.start}),
+                           view.form,
+                           {b_.integer(1), sequence.queries.length},
+                           {convert(sequence.queries.length, DType::I64), view.strides[3]},
+                           map,
+                           {sequence.batch, line}};
+      return row.window({b_.integer(0), at.position}, layout.shape());
     }
-    return scores;
+    const int i = role == Role::Q || role == Role::K ? 0 : 1;
+    RowRange rows = ring == plan_.kept[i] ? work.kept_rows(i) : work.passing_rows(i, at);
+    rows.map = map;
+    if (ring != plan_.kept[i] && ring != plan_.passing[i]) rows.column = work.first_column(i);
+    return window_of(a_, sequence, rows, team, layout);
   }
 
-  bool is_kept(size_t ring) const { return ring == index_.kept[0] || ring == index_.kept[1]; }
-
-  void end_step() {
-    pipe_->end_turn();
-    for (size_t ring = 0; ring < plan_.roles.size(); ++ring)
-      if (!is_kept(ring)) pipe_->release(ring);
+  SharedTile acquire(std::optional<size_t> ring) {
+    return std::get<SharedTile>(pipe_->acquire(ring.value())[0]);
+  }
+  void release(std::optional<size_t> ring) {
+    if (ring) pipe_->release(*ring);
   }
 
-  // The steps of the rehearsal, if there are any. The pass over keys finds the shifts in Stats.
-  Shifts rehearse(const Assignment& work, const Logits& logits, const Operand& queries) {
-    const Job& job = work.job;
-    RowTotals totals(team_, scores_[0].c(), logits.unit());
-    b_.loop(b_.integer(0), work.rehearsal, b_.integer(1), pipe_->carried() + totals.carried(),
-            [&](Value step) {
-              pipe_->begin_turn();
-              Tile products;
-              for (size_t ring = 0; ring < plan_.roles.size(); ++ring) {
-                if (is_kept(ring)) continue;
-                const Operand passing = pipe_->acquire(ring)[0];
-                if (ring == index_.passing[0])
-                  products = scores_[0].result(scores_[0](queries, passing));
-              }
-              totals.add(products, masked(work, logits, products, step));
-              end_step();
-            });
-    const Tile zeros = Tile::filled(scores_[0].c().collapsed(1), b_.real(0), 1);
-    Shifts shifts{zeros, zeros};
-    b_.branch(work.rehearsal > 0, shifts.top.carried() + shifts.rest.carried(), [&] {
-      shifts =
-          totals.finish(of_rows(work, Statistic::Lse),
-                        a_[Role::Sinks] ? a_.real(Role::Sinks, {job.head}) : Value(), a_.scale);
-      const Point own = team_.origin(scores_[0].c());
-      for (int slot = 0; slot < zeros.layout().slot_count(); ++slot) {
-        const Value row = job.first_row + own[0] + zeros.layout().at(0, slot)[0];
-        const auto put = [&](Statistic statistic, const Tile& values) {
-          a_[Role::Stats].store(
-              place_of(statistic, job.sequence.batch, job.head, job.sequence.queries.start + row),
-              values.slots(slot, 1));
-        };
-        b_.when(equal(own[1] | job.part, 0) & (row < job.rows), [&] {
-          put(Statistic::Top, shifts.top);
-          put(Statistic::Rest, shifts.rest);
-        });
-      }
-    });
-    return shifts;
+  // The same tile, by an address that seems to change with the step. Or wgmma's descriptors of it
+  // would each hold two registers through the loop.
+  Operand anew(Operand kept, Value step) const {
+    if (!spec_.specialized()) return kept;
+    Value& base = std::get<SharedTile>(kept).base;
+    base = ir::advance(base, (b_.op(Opcode::Opaque, {step}) >> 31) * 1024);
+    return kept;
   }
 
-  void differentiate(const Assignment& work, Value steps) {
-    Pipeline& pipe = *pipe_;
-    const Job& job = work.job;
-    const Logits logits(spec_, a_, job);
-    const Value exponent = logits.unit() * std::numbers::log2e;
+  // What lasts through a job's steps.
+  struct State {
+    Logits logits;
+    Value coarse;
+    std::array<Operand, 2> kept = {};
+    std::array<Tile, 2> stats = {};  // of kept queries
+    std::array<Tile, 2> sums = {};
+    std::optional<RowScales> scales = {};
+    Value bits = {};  // that any pair of ds had set
+  };
+
+  void differentiate(const BackwardJob& work) {
+    const Layout& layout = scores_[0]->c();
     // These reads start before anything waits for one.
     std::array<Tile, 2> own_stats;
-    if (!keys_) own_stats = {of_rows(work, Statistic::Offset), of_rows(work, Statistic::Delta)};
-    Value coarse;
-    if (!dq_) coarse = keys_ ? meets_coarse_row(a_, job, work.first, work.end) : work.rehearsal > 0;
-    const std::array kept = {pipe.acquire(index_.kept[0])[0], pipe.acquire(index_.kept[1])[0]};
-    const Layout& layout = scores_[0].c();
-    const auto shared = [&](size_t ring) { return std::get<SharedTile>(pipe.acquire(ring)[0]); };
-    const Shifts own_shifts = keys_ ? Shifts() : rehearse(work, logits, kept[0]);
+    if (!keys_)
+      own_stats = {work.of_rows(Statistic::Offset, layout), work.of_rows(Statistic::Delta, layout)};
+    State s{.logits = Logits(spec_, a_, work.job),
+            .coarse = work.has_coarse_row(),
+            .stats = own_stats,
+            .bits = b_.integer(0)};
+    Carried changed = carried();
+    for (const int i : {0, 1}) {
+      if (plan_.kept[i]) s.kept[i] = pipe_->acquire(*plan_.kept[i])[0];
+      if (gradients_[i]) changed = changed + (s.sums[i] = gradients_[i]->zeros()).carried();
+    }
+    if (half() && dq_) changed.emplace_back(&s.bits);
+    if (half() && !dq_ && gradients_[0])
+      changed = changed + s.scales.emplace(team_, layout).carried();
+
+    b_.loop(b_.integer(0), work.steps, b_.integer(1), changed,
+            [&](Value step) { take_step(work, step, s); });
+    release(plan_.kept[1]);
+    if (dq_) {
+      const Passing last = work.at(work.steps - 1);
+      dq_->meet();
+      b_.when(dq_->is_due(work, last), [&] { dq_->add(work, last, start_dq(s, work.steps), 0); });
+    }
+    release(plan_.kept[0]);
+    if (s.scales) s.sums[0] = s.scales->undo(s.sums[0]);
+    if (half() && dq_) give_notices(work, s.sums[0], s.bits);
+    // The other group's dq may still read k.
+    if (stages_in_kept_tile())
+      writer_.emplace(team_, std::get<SharedTile>(s.kept[plan_.kept[1] ? 1 : 0]).start());
+    for (const int i : {0, 1})
+      if (gradients_[i]) work.write(*writer_, i, s.sums[i]);
+  }
+
+  Tile start_dq(const State& s, Value step) const {
+    return dq_->start(std::get<SharedTile>(anew(s.kept[0], step)));
+  }
+
+  void take_step(const BackwardJob& work, Value step, State& s) {
+    const Passing at = work.at(step);
+    const Layout& layout = scores_[0]->c();
     const auto statistic = [&](int i) {
-      return keys_ ? load(team_, shared(index_.stats[i]), layout.collapsed(0)) : own_stats[i];
+      return keys_ ? load(team_, acquire(plan_.stats[i]), layout.collapsed(0)) : s.stats[i];
     };
-
-    std::vector<Tile> sums;
-    Carried carried = pipe.carried();
-    for (const Mma& mma : gradients_) sums.push_back(mma.zeros());
-    for (Tile& sum : sums) carried = carried + sum.carried();
-    // The fused pass sums ds along both axes, so it can give no row a scale of its own.
-    const bool half = spec_.dtype() == DType::F16;
-    std::optional<RowScales> scales;
-    Value bits = b_.integer(0);  // that any pair of ds had set
-    if (half && dq_) carried.emplace_back(&bits);
-    if (half && !dq_) carried = carried + scales.emplace(team_, layout).carried();
-
-    b_.loop(b_.integer(0), steps, b_.integer(1), carried, [&](Value step) {
-      pipe.begin_turn();
-      std::array<SharedTile, 2> passing;
-      std::array<Tile, 2> products;
-      for (const int i : {0, 1}) {
-        passing[i] = shared(index_.passing[i]);
-        products[i] = scores_[i](kept[i], passing[i]);
-      }
-      // wgmma hides this read. Other targets are shorter of registers.
-      const Tile early = spec_.specialized() ? statistic(0) : Tile();
-      const auto shift = [&](const Tile& scores) {
-        return keys_ ? shift_columns(work, step, scores)
-                     : scores - own_shifts.top - own_shifts.rest;
-      };
-      Tile slopes;
-      const Tile scores =
-          masked(work, logits, scores_[0].result(products[0], 1), step, &slopes, coarse, shift);
-      const Tile p =
-          map(scores, spec_.specialized() ? early : statistic(0), [&](Value x, Value by) {
-            return b_.op(Opcode::Opaque, {ir::each(Opcode::Exp2, fma(x, exponent, by))});
-          });
-      const Tile delta = statistic(1);
-      const Tile dp = scores_[1].result(products[1]).rearranged(layout, 1);
-      const auto gap = [&](Value x, Value y) {
-        return half ? fma(x, units_.gap, b_.op(Opcode::Fneg, {y})) : x - y;
-      };
-      Tile ds = p * map(dp, delta, gap);
+    pipe_->begin_turn();
+    std::array<SharedTile, 2> passing;
+    std::array<Tile, 2> products;
+    // Under wgmma dout v' starts from the deltas, which then take no registers of their own. They
+    // come first, since no register of a product may be written while another runs.
+    const bool preset = gradients_[0] && spec_.specialized();
+    if (preset)
+      products[1] = map(statistic(1).rearranged(layout, 1),
+                        [&](Value x) { return b_.op(Opcode::Opaque, {x}); });
+    for (int i = 0; i < plan_.sweep.score_products(); ++i) {
+      passing[i] = acquire(plan_.passing[i]);
+      const Operand kept = anew(s.kept[i], step);
+      products[i] = i == 1 && preset ? (*scores_[1])(kept, passing[1], products[1])
+                                     : (*scores_[i])(kept, passing[i]);
+    }
+    const auto result = [&](int i) {
+      const Tile product = scores_[i]->result(products[i], plan_.sweep.score_products() - 1 - i);
+      if (plan_.passing[i] != plan_.weighted[i]) release(plan_.passing[i]);
+      return product;
+    };
+    Tile slopes;
+    const Tile scores = masked(work, at, s, result(0), slopes);
+    const Value exponent = s.logits.unit() * std::numbers::log2e;
+    std::array<Tile, 2> weights;
+    weights[1] = map(scores, statistic(0), [&](Value x, Value by) {
+      return b_.op(Opcode::Opaque, {ir::each(Opcode::Exp2, fma(x, exponent, by))});
+    });
+    if (gradients_[0]) {
+      Tile& ds = weights[0];
+      ds = result(1).rearranged(layout, 1);
+      ds = weights[1] * (preset ? ds : ds + statistic(1));
+      if (const double gap = Units(spec_).gap; gap != 1)
+        ds = map(ds, [&](Value x) { return x * gap; });
       if (spec_.softcap) ds = ds * slopes;
-      if (scales) ds = scales->apply(ds, gradients_[0], sums[0]);
+      if (s.scales) ds = s.scales->apply(ds, *gradients_[0], s.sums[0]);
+    }
+    for (const int i : {0, 1})
+      if (gradients_[i])
+        weights[i] = as_operand(team_, weights[i], spec_.dtype(), gradients_[i]->a_in_registers());
 
-      std::vector<Tile> weights;
-      for (size_t i = 0; i < sums.size(); ++i)
-        weights.push_back(
-            as_operand(team_, i == 0 ? ds : p, spec_.dtype(), gradients_[i].a_in_registers()));
-      const auto accumulate = [&](size_t i) {
+    for (int slot = 0; half() && dq_ && slot < layout.slot_count(); slot += 2)
+      s.bits = s.bits | bitcast(weights[0].slots(slot, 2), DType::I32);
+    const auto accumulate = [&](const std::function<void()>& meanwhile) {
+      for (const int i : {1, 0}) {
+        if (!gradients_[i]) continue;
+        if (i == 0 && dq_) dq_->hand_over(weights[0]);
         const SharedTile b =
-            index_.weighted[i] == index_.passing[i] ? passing[i] : shared(index_.weighted[i]);
-        sums[i] = gradients_[i](weights[i], transposed(b), sums[i]);
-      };
-      if (dq_) {
-        const SharedTile exchanged{
-            ir::advance(exchange_, (step & 1) * exchange_layout(spec_).size_bytes()), 0,
-            exchange_layout(spec_)};
-        store(team_, exchanged, weights[0]);
-        b_.op(Opcode::FenceAsync);
-        accumulate(1);
-        // The two buffers take turns, so this one barrier also frees the other.
-        team_.sync();
-        const Tile dq = (*dq_)(transposed(exchanged), transposed(std::get<SharedTile>(kept[0])));
-        for (int slot = 0; half && slot < weights[0].layout().slot_count(); slot += 2)
-          bits = bits | bitcast(weights[0].slots(slot, 2), DType::I32);
-        sums[1] = gradients_[1].result(sums[1], 1);
-        accumulate(0);
-        add_to_dq(work, step, dq_->result(dq, 1));
-        sums[0] = gradients_[0].result(sums[0]);
-      } else {
-        for (size_t i = 0; i < sums.size(); ++i) accumulate(i);
-        for (size_t i = 0; i < sums.size(); ++i) sums[i] = gradients_[i].result(sums[i]);
+            plan_.weighted[i] == plan_.passing[i] ? passing[i] : acquire(plan_.weighted[i]);
+        s.sums[i] = (*gradients_[i])(weights[i], transposed(b), s.sums[i]);
       }
-      end_step();
-    });
-    if (dq_) team_.sync();  // the next job may start in the buffer that this one ended in
-    for (const size_t ring : index_.kept) pipe.release(ring);
-    if (scales) sums[0] = scales->undo(sums[0]);
-    if (half && dq_) give_notices(work, sums[0], bits);
-    for (size_t i = 0; i < sums.size(); ++i) write(work, static_cast<int>(i), sums[i]);
-  }
-
-  // A ds that overflowed has reached dk. `bits` tells whether any was 2^-11 or more.
-  void give_notices(const Assignment& work, const Tile& dk, Value bits) const {
-    constexpr int kHighExponents = 0x70007000;
-    const Value unsound = any_lane(any_slot(dk, ir::is_not_finite) & (work.end > work.first));
-    const Value normal = any_lane((bits & kHighExponents) > 0);
-    b_.when(equal(b_.op(Opcode::LaneId), 0), [&] {
-      b_.when(unsound, [&] { give_notice(a_, Notice::Unsound); });
-      b_.when(normal, [&] { give_notice(a_, Notice::Normal); });
-    });
-  }
-
-  // `shift` is applied if `coarse` is given and holds, in the branch that most steps skip.
-  Tile masked(const Assignment& work, const Logits& logits, const Tile& scores, Value step,
-              Tile* slopes = nullptr, Value coarse = {},
-              const std::function<Tile(const Tile&)>& shift = {}) const {
-    const Job& job = work.job;
-    const std::array<Value, 2> at = step_at(work, step);
-    const Point own = team_.origin(scores.layout());
-    const Value row = job.first_row + own[0];
-    const Value column = at[0] + own[1];
-    const Elements elements = [&](Coord slot) {
-      return keys_ ? Element{column + slot[1], at[1], row + slot[0]}
-                   : Element{row + slot[0], at[1], column + slot[1]};
+      if (meanwhile) meanwhile();
+      for (const int i : {0, 1})
+        if (gradients_[i]) s.sums[i] = gradients_[i]->result(s.sums[i]);
     };
-    Tile result = logits.hide_blocks(logits.apply(scores, elements, slopes), elements);
-    const Value ragged = job.first_row + config_.tile[0] > job.rows;
-    const Value cut = ragged | work.band.cuts(job.first_row, work.last_row, at[0], config_.tile[1]);
-    b_.branch(coarse ? cut | coarse : cut, result.carried(), [&] {
-      if (coarse) b_.branch(coarse, result.carried(), [&] { result = shift(result); });
-      // A row past the end takes a token so far before the start that it sees nothing.
-      result = work.band.apply(
-          result,
-          [&](int offset) {
-            return select(row + offset < job.rows, row + offset, -kUnlimited - kMaxLength);
-          },
-          column);
+    if (dq_) {
+      const Passing last = work.at(max(step - 1, 0));
+      b_.when(step > 0, [&] { dq_->meet(); });
+      b_.branch((step > 0) & dq_->is_due(work, last), s.sums[0].carried() + s.sums[1].carried(),
+                [&] {
+                  const Tile dq = start_dq(s, step);
+                  accumulate([&] { dq_->add(work, last, dq, 2); });
+                },
+                [&] { accumulate({}); });
+      dq_->end_step();
+    } else {
+      accumulate({});
+    }
+    pipe_->end_turn();
+    for (const int i : {0, 1}) {
+      release(plan_.weighted[i]);
+      release(plan_.stats[i]);
+    }
+  }
+
+  Tile masked(const BackwardJob& work, const Passing& at, const State& s, const Tile& scores,
+              Tile& slopes) const {
+    const Elements elements = work.elements(scores.layout(), at);
+    Tile result = s.logits.hide_blocks(s.logits.apply(scores, elements, &slopes), elements);
+    b_.branch(seldom(work.is_cut(at) | s.coarse), result.carried(), [&] {
+      b_.branch(seldom(s.coarse), result.carried(), [&] { result = work.shifted(result, at); });
+      result = work.cut(result, at);
     });
     return result;
   }
 
-  void add_to_dq(const Assignment& work, Value step, const Tile& dq) const {
-    const Sequence& sequence = work.job.sequence;
-    const std::array<Value, 2> at = step_at(work, step);
-    Value tile = at[0] / config_.tile[1];
-    if (a_[Role::StartsQ])
-      tile = tile + sequence.queries.start / config_.tile[1] + sequence.index + 1;
-    const Value sums = dq_sums(a_, team_, sequence.batch, tile, at[1]);
-    b_.when(at[0] < min(work.end, sequence.queries.length), [&] {
-      for (int slot = 0; slot < dq.layout().slot_count(); slot += 4)
-        b_.op(ir::opcode("global_add"), {sums, dq.slots(slot, 4)},
-              {int64_t{slot} * team_.threads() * bytes(DType::F32)});
+  // A ds that overflowed has reached dk. `bits` tells whether any was 2^-11 or more.
+  void give_notices(const BackwardJob& work, const Tile& dk, Value bits) const {
+    constexpr int kHighExponents = 0x70007000;
+    const Value unsound = any_lane(any_slot(dk, ir::is_not_finite) & (work.end > work.first));
+    const Value normal = any_lane((bits & kHighExponents) > 0);
+    b_.when(equal(b_.op(Opcode::LaneId), 0), [&] {
+      b_.when(unsound, [&] { set_notice(a_, Notice::Unsound, true); });
+      b_.when(normal, [&] { set_notice(a_, Notice::Normal, true); });
     });
   }
 
-  void write(const Assignment& work, int which, const Tile& sums) const {
-    const Job& job = work.job;
-    const Value head = keys_ ? job.kv_head : job.head;
-    const Role role = !keys_ ? Role::Dq : which == 0 ? Role::Dk : Role::Dv;
-    const RowRange rows{
-        role, head, job.first_row, job.rows, spec_.dims[which], first_column(job, which)};
-    Tile result = sums.rearranged(sums.layout(), 2);
-    if (spec_.dtype() == DType::F16)
-      result = map(
-          result, [&](Value x) { return x * (1 / units_.weight / (which == 0 ? units_.gap : 1)); });
-    if (which == 0) result = map(result, [&](Value x) { return x * splat(a_.scale, 2); });
-    // Tokens of no sequence may hold NaN, which a weight of zero does not remove.
-    if (which == 0 && a_[Role::StartsQ])
-      result =
-          map(result, [&](Value x) { return select(work.end > work.first, x, b_.zero(x.type())); });
-    writer_.write(a_, job.sequence, rows, convert(result, spec_.dtype()));
-  }
+  bool half() const { return spec_.dtype() == DType::F16; }
 
   Builder& b_;
-  const BackwardPlan& plan_;
+  const Arguments& a_;
   const Spec& spec_;
-  const Config& config_;
-  const BackwardPlan::Indices& index_;
+  const SweepPlan& plan_;
+  size_t first_map_;
   bool keys_;
-  Units units_{spec_.dtype()};
-  Arguments a_;
   Team team_;
   std::unique_ptr<Pipeline> pipe_;
-  Value exchange_;
-  RowWriter writer_;
-  std::vector<Mma> scores_, gradients_;
-  std::optional<Mma> dq_;
+  std::array<std::optional<Mma>, 2> scores_, gradients_;
+  std::optional<DqAdder> dq_;
+  std::optional<RowWriter> writer_;
 };
 
-// Fills in the plan's products, indices and roles, and gives its streams.
-std::vector<Stream> lay_out(BackwardPlan& plan, const Target& target) {
-  const Spec& spec = plan.spec;
-  const bool keys = plan.side == Side::Keys;
-  const int width = spec.config.tile[1];
+SweepPlan::SweepPlan(const Spec& spec, const Target& target, const Sweep& sweep) : sweep(sweep) {
+  const Config& config = spec.config;
   std::vector<Stream> streams;
   const auto add = [&](Role role, Stream stream) {
-    plan.roles.push_back(role);
+    roles.push_back(role);
     streams.push_back(std::move(stream));
     return streams.size() - 1;
   };
-  for (int i = 0; i < (keys ? 2 : 1); ++i)
-    plan.parts = std::max(plan.parts, spec.parts(spec.dims[i]));
   for (const int i : {0, 1}) {
     const int dim = spec.dims[i];
-    const Role kept = (keys ? kKeySide : kQuerySide)[i];
-    const Role passing = (keys ? kQuerySide : kKeySide)[i];
-    const MmaLayouts& scores = plan.scores.emplace_back(score_product(spec, target, dim));
-    plan.indices.passing[i] = add(passing, passing_stream(spec, passing, scores, dim));
-    plan.indices.kept[i] = add(kept, kept_stream(spec, kept, scores, dim));
-    if (keys)
-      plan.indices.stats[i] =
-          add(Role::Stats, stream_of(spec, Role::Stats, {1, width}, {}, Supply::EachStep));
-    if (i == 1 && !keys) break;
-    const MmaLayouts& product =
-        plan.gradients.emplace_back(weighted_product(spec, target, scores.c(), spec.part(dim)));
-    plan.indices.weighted[i] =
-        spec.specialized() && plan.parts == 1
-            ? plan.indices.passing[i]
-            : add(passing, weighted_stream(spec, passing, product, Supply::EachStep));
+    const Role role = sweep.passing(i);
+    if (i < sweep.score_products()) {
+      const MmaLayouts& product = scores[i].emplace(score_product(spec, target, dim));
+      passing[i] = add(role, passing_stream(spec, role, product, dim));
+      if (sweep.side == Side::Keys)
+        stats[i] = add(Role::Stats,
+                       stream_of(spec, Role::Stats, {1, config.tile[1]}, {}, Supply::EachStep));
+      kept[i] = add(sweep.kept(i), kept_stream(spec, sweep.kept(i), product, dim));
+    }
+    if (!sweep.sums[i]) continue;
+    const MmaLayouts& product = gradients[i].emplace(weighted_product(
+        spec, target, scores[0]->c(), std::min(spec.part(dim), spec.multiplied(dim))));
+    weighted[i] = passing[i] && spec.specialized() && sweep.parts(spec) == 1
+                      ? passing[i]
+                      : add(role, weighted_stream(spec, role, product, Supply::EachStep));
   }
-  return streams;
+
+  const int exchange = config.fused ? DqAdder::lds_bytes(spec) : 0;
+  const auto lds = [&] {
+    pipeline.emplace(plan_pipeline(spec, target, streams));
+    return exchange > 0 ? round_up(pipeline->lds_bytes, 1024) + exchange : pipeline->lds_bytes;
+  };
+  // A tile that only dout v' reads is released early, so one buffer nearly does for it.
+  if (lds() > target.lds_bytes && spec.specialized() && passing[1] && passing[1] != weighted[1])
+    streams[*passing[1]].buffers = 1;
+  // With a second buffer, the next job's kept tiles arrive during this one's last steps.
+  const int staging = config.tile[0] * kStagedColumns * bytes(spec.dtype());
+  for (const std::optional<size_t> ring : kept) {
+    if (!config.persistent || !ring || config.pipeline.stages < 2) continue;
+    streams[*ring].buffers = 2;
+    if (round_up(lds(), 1024) + staging > target.lds_bytes / resident_workgroups(config))
+      streams[*ring].buffers = 0;
+  }
+  check_lds(lds(), target);
 }
 
-BackwardPlan::BackwardPlan(const Spec& given, const Target& target)
-    : spec(given), side(given.has(Role::Dk) ? Side::Keys : Side::Queries) {
+std::vector<SweepPlan> plan_sweeps(const Spec& spec, const Target& target) {
   using enum Role;
   const Config& config = spec.config;
-  check_spec(spec, target, {Q, K, V, Dout, Stats, side == Side::Keys ? Dv : Dq});
+  check_spec(spec, target, {Q, K, V, Dout, Stats});
   for (const int dim : spec.dims) check_range("a head size", dim, 1, kMaxBackwardDim);
   if (config.pack || config.pipeline.alternate || config.pipeline.schedule == Schedule::PingPong)
     fail("the backward pass takes none of pack, alternate and the ping-pong schedule.");
   if (spec.has(Table) || is_fp8(spec.tensors[K].dtype) || is_fp8(spec.tensors[V].dtype))
     fail("the backward pass takes no cache.");
-  const PipelinePlan& planned =
-      pipeline.emplace(plan_pipeline(spec, target, lay_out(*this, target)));
-  if (config.fused) {
-    if (side != Side::Keys || !spec.has(DqSums) || parts != 1)
-      fail("the fused pass needs dk, dq_sums and part=0.");
-    dq_product(spec, target);
+  const std::vector<Sweep> sweeps = sweeps_of(spec);
+  if (sweeps.empty()) fail("this kernel needs one of the tensors dq, dk and dv.");
+  if (config.together != (sweeps.size() > 1))
+    fail("together goes with the tensors of more than one pass, and they with it.");
+  if (config.together && (config.persistent || config.woven || spec.has(StartsQ)))
+    fail("together needs a dense batch, persistent=no and woven=no.");
+  if (config.fused && (config.together || config.woven || !sweeps[0].sums[0] ||
+                       !sweeps[0].sums[1] || !spec.has(DqSums) || sweeps[0].parts(spec) != 1))
+    fail("the fused pass needs dk, dv, dq_sums and part=0, and is neither separate nor woven.");
+  std::vector<SweepPlan> plans;
+  if (config.woven) {
+    check_woven(spec, target);
+    return plans;
   }
-  check_lds(planned.lds_bytes + (config.fused ? 1024 + 2 * exchange_layout(spec).size_bytes() : 0),
-            target);
+  for (const Sweep& sweep : sweeps) plans.emplace_back(spec, target, sweep);
+  return plans;
+}
+
+Pass pass_of(const Spec& spec, const Target& target, const std::vector<SweepPlan>& plans) {
+  const Sweep first = sweeps_of(spec)[0];
+  Pass pass{first.side, first.parts(spec), spec.threads(target), {}};
+  for (const SweepPlan& plan : plans) {
+    pass.block_size = plan.pipeline->block_size;
+    for (const Mapped& map : mapped_tensors(*plan.pipeline, plan.roles)) pass.maps.push_back(map);
+  }
+  return pass;
 }
 
 }  // namespace
 
 Pass backward_pass(const Spec& spec, const Target& target) {
-  const BackwardPlan plan(spec, target);
-  const PipelinePlan& pipeline = plan.pipeline.value();
-  return {plan.side, plan.parts, pipeline.block_size, mapped_tensors(pipeline, plan.roles)};
-}
-
-MmaLayouts dq_product(const Spec& spec, const Target& target) {
-  const auto [keys, queries] = spec.config.tile;
-  const int dim = spec.padded(spec.dims[0]);
-  if (!spec.specialized() || keys != 128 || (dim != 64 && dim != 128) || queries * dim != 64 * 128)
-    fail(
-        "the fused pass needs the specialized schedule, and tile=128x128 for heads up to 64 or "
-        "tile=128x64 for heads up to 128.");
-  return {
-      find_atom(target, spec.dtype(), 64, 64, 16), {queries, dim}, keys, {queries / 64, dim / 64}};
-}
-
-Value dq_sums(const Arguments& a, const Team& team, Value batch, Value tile, Value head) {
-  return ir::advance(a[Role::DqSums].pointer({batch, head, tile}), team.thread() * kChunkBytes);
+  return pass_of(spec, target, plan_sweeps(spec, target));
 }
 
 ir::KernelDef build_backward(const Spec& spec, const Target& target) {
-  const BackwardPlan plan(spec, target);
-  const PipelinePlan& pipeline = plan.pipeline.value();
-  Builder b(kernel_name(plan.side == Side::Keys ? "attention_dkdv" : "attention_dq", spec),
-            &target);
-  b.definition().block_size = pipeline.block_size;
+  const std::vector<SweepPlan> plans = plan_sweeps(spec, target);
+  const Pass pass = pass_of(spec, target, plans);
+  std::string stem = "attention_";
+  for (const Sweep& sweep : sweeps_of(spec)) {
+    if (sweep.sums[0]) stem += sweep.side == Side::Keys ? "dk" : "dq";
+    if (sweep.sums[1]) stem += "dv";
+  }
+  Builder b(kernel_name(stem, spec), &target);
+  b.definition().block_size = pass.block_size;
   b.definition().min_waves = spec.config.min_waves;
-  BackwardKernel(b, plan, pipeline).build();
+  const Arguments a(b, spec, pass.maps);
+  const auto build = [&] {
+    if (spec.config.woven) return build_woven(a, spec);
+    if (plans.size() == 1) return SweepKernel(a, spec, plans[0], 0).take_own_jobs();
+    size_t first_map = 0;
+    for_each_sweep(a, spec, [&](size_t index, const Job& job) {
+      const int mark = b.lds_mark();
+      SweepKernel(a, spec, plans[index], first_map).take(job);
+      b.release_lds(mark);
+      first_map += plans[index].roles.size();
+    });
+  };
+  spec.redo ? b.when(needs_redoing(a), build) : build();
   return std::move(b).finish();
 }
 

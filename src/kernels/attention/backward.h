@@ -1,4 +1,15 @@
 // The backward pass: its candidates, its launches and its kernels.
+//
+// With p = exp(logits - lse) and ds = p (dout v' - sum(out dout)):
+//
+//   dq = scale ds k        dk = scale ds' q        dv = p' dout
+//
+// A workgroup keeps a tile of one side, and the other side passes by. Each side's pass recomputes
+// the scores, and sums in a fixed order. The fused pass over keys also adds its share of dq to sums
+// in memory, which saves the other pass but makes the order of those additions vary.
+//
+//   stats  ->  keys, queries  ->  sums, if the pass over keys was split
+//   stats  ->  fused          ->  sums
 #pragma once
 
 #include "kernels/attention/families.h"
@@ -10,21 +21,37 @@ std::vector<Candidate> backward_candidates(const Problem& problem, const Machine
 void plan_backward(Problem problem, const Config& config, bool deterministic, Planner& planner);
 std::vector<const Family*> backward_families();
 
-// A spec that cannot work is a ValueError.
-Pass backward_pass(const Spec& spec, const Target& target);
+// What one kind of workgroup sums.
+struct Sweep {
+  Side side;
+  // Index 0 is dq or dk, whose weights are ds, and index 1 is dv. In the same way, index 0 of any
+  // pair of this pass belongs to q and k, and index 1 to dout and v.
+  std::array<bool, 2> sums;
 
-// The backward pass: Stats, then dq, then dk and dv. The fused pass gives those two, and sums that
-// build_dq's kernel finishes. The backward kernel gives dk and dv if its spec has those tensors.
+  Role passing(int i) const;
+  Role kept(int i) const;
+  // Of q k' and dout v'. dv alone needs only the first.
+  int score_products() const { return sums[0] ? 2 : 1; }
+  // The workgroups that share the columns of its results.
+  int parts(const Spec& spec) const;
+};
+
+// Those that give the gradients which the spec has tensors for, the keys' first.
+std::vector<Sweep> sweeps_of(const Spec& spec);
+
+// A spec that cannot work is a ValueError. Of several sweeps, this has the first one's side and
+// parts.
+Pass backward_pass(const Spec& spec, const Target& target);
+// The workgroups of a launch with several sweeps.
+double count_jobs_together(const Problem& problem, const Spec& spec);
+
+// A kernel's spec has the tensors that it writes. The stats kernel's has the atom of the passes.
 ir::KernelDef build_stats(const Spec& spec, const Target& target);
 ir::KernelDef build_backward(const Spec& spec, const Target& target);
-ir::KernelDef build_dq(const Spec& spec, const Target& target);
+ir::KernelDef build_sums(const Spec& spec, const Target& target);
 
-// The fused pass's product for dq. Its `c` also gives the order of the elements of DqSums.
-tile::MmaLayouts dq_product(const Spec& spec, const Target& target);
-
-// Where this thread's first four elements of a tile's sums are. The next four are a team further
-// on.
-Value dq_sums(const Arguments& arguments, const tile::Team& team, Value batch, Value tile,
-              Value head);
+// A workgroup of the sums kernel takes a tile of dq, or this much of a head of dk or dv.
+inline constexpr int kSumsThreads = 128;
+inline constexpr tile::Shape kPartsTile{16, 64};
 
 }  // namespace rocke::attention

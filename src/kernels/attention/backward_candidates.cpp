@@ -1,6 +1,7 @@
+// The configurations of the backward pass, and the work of their launches.
 #include <algorithm>
 #include <cmath>
-#include <utility>
+#include <numeric>
 
 #include "kernels/attention/backward.h"
 #include "kernels/attention/op.h"
@@ -10,244 +11,341 @@
 
 namespace rocke::attention {
 namespace {
-namespace backward {
 
 using tile::CopyEngine;
 using tile::Schedule;
 
-constexpr tile::PipelineOptions kSingle{.stages = 1}, kSpecialized{Schedule::Specialized};
-
-struct Row {
-  double efficiency;  // as in Work
+struct BackwardRow {
+  double efficiency;  // as in Work, at best
   Config config;
-  bool unmasked = false;  // its tile suits only dense problems in which all keys are seen
 };
 
-std::vector<Row> backward_rows(const Target& target, int widest) {
-  std::vector<Row> rows;
-  if (target.has(Feature::Wgmma))
-    rows = {{0.74, {.tile = {128, 128}, .atom = 64, .pipeline = kSpecialized, .fused = true}},
-            {0.70, {.tile = {128, 64}, .atom = 64, .pipeline = kSpecialized, .fused = true}},
-            {0.80, {{128, 64}, 64, kSpecialized}},
-            {0.60, {{128, 32}, 64, kSpecialized}},
-            {0.47, {{64, 32}, 64, kSpecialized}}};
-  if (target.has(Feature::DirectToLds16))
-    rows = {{0.60,
-             {.tile = {128, 32},
-              .atom = 32,
-              .pipeline = {Schedule::Lockstep, CopyEngine::Direct},
-              .min_waves = 2}},
-            {0.54, {.tile = {128, 32}, .pipeline = {Schedule::Lockstep, CopyEngine::Direct}}}};
+std::vector<BackwardRow> backward_rows(const Target& target, int widest) {
+  constexpr tile::PipelineOptions kOne{.stages = 1}, kRoles{Schedule::Specialized},
+      kDirect{Schedule::Lockstep, CopyEngine::Direct};
+  std::vector<BackwardRow> rows;
+  if (target.has(Feature::Wgmma)) {
+    rows = {{0.88, {.tile = {128, 64}, .atom = 64, .pipeline = kRoles, .fused = true}},
+            {0.88, {{128, 64}, 64, kRoles}},
+            {0.63, {{128, 32}, 64, kRoles}},
+            {0.88, {{64, 64}, 64, kRoles}}};
+    if (widest <= 64)
+      rows.insert(rows.end(),
+                  {{0.88, {{128, 128}, 64, kRoles}},
+                   {0.88, {.tile = {64, 64}, .atom = 64, .pipeline = kRoles, .min_waves = 4}}});
+  }
   if (target.has(Feature::Mfma))
-    rows.push_back({widest > 128 ? 0.12 : 0.45,  // it spills at the larger head sizes
-                    {{128, 32}, 32, kSingle}});
-  if (target.has(Feature::Amdgpu)) rows.push_back({0.26, {.tile = {128, 16}, .pipeline = kSingle}});
-  rows.insert(rows.end(), {{0.30, {.tile = {64, 32}, .pipeline = kSingle}},
-                           {0.20, {.tile = {64, 16}, .pipeline = kSingle}},
-                           {0.15, {.tile = {64, 16}, .pipeline = kSingle, .in_lds = true}},
-                           {0.10, {.tile = {32, 16}, .pipeline = kSingle, .in_lds = true}}});
+    rows = {{target.has(Feature::MfmaDoubleDepth) ? 0.6 : 0.9,
+             {.tile = {128, 32}, .atom = 32, .woven = true}},
+            {0.45, {{128, 32}, 32, kOne}}};
+  if (target.has(Feature::DirectToLds16))
+    rows.insert(rows.end(),
+                {{0.42, {.tile = {128, 32}, .atom = 32, .pipeline = kDirect, .min_waves = 2}},
+                 {0.38, {.tile = {128, 32}, .pipeline = kDirect}}});
+  if (target.has(Feature::Amdgpu)) rows.push_back({0.26, {.tile = {128, 16}, .pipeline = kOne}});
+  rows.insert(rows.end(),
+              {{target.has(Feature::Wmma) ? 0.27 : 0.30, {.tile = {64, 32}, .pipeline = kOne}},
+               {0.20, {.tile = {64, 16}, .pipeline = kOne}},
+               {0.15, {.tile = {64, 16}, .pipeline = kOne, .in_lds = true}},
+               {0.10, {.tile = {32, 16}, .pipeline = kOne, .in_lds = true}}});
   return rows;
 }
 
-// What a spec takes, without the cost of planning it. Tiles are counted in elements.
-class Demand {
- public:
-  Demand(const Spec& spec, const Target& target, bool back)
-      : target_(target), threads_(spec.threads(target)) {
+// What a sweep takes, without the cost of planning it. Tiles are counted in elements.
+struct SweepDemand {
+  SweepDemand(const Spec& spec, const Target& target, const Sweep& sweep) {
     const Config& config = spec.config;
     const auto [height, width] = config.tile;
-    const int depth = spec.padded(spec.dims[0]) + (back ? spec.padded(spec.dims[1]) : 0);
-    const int columns = spec.part(spec.dims[1]) + (back ? spec.part(spec.dims[0]) : 0);
-    parts = std::max(spec.parts(spec.dims[1]), back ? spec.parts(spec.dims[0]) : 1);
-    const int passing = width * (depth + (back && spec.specialized() && parts == 1 ? 0 : columns));
+    const int threads = spec.threads(target);
+    // Threads that the rows of a tile do not divide among hold copies.
+    int held = 0;
+    const auto stage = [&](int row) {
+      const int along = std::gcd(row / 8, threads);
+      held += width * row / 2 / (along * std::gcd(width, threads / along));
+      return width * row;
+    };
+    int depth = 0, passing = 0, early = 0, multiplied = 0;
+    for (const int i : {0, 1}) {
+      const int dim = spec.dims.at(i);
+      const bool scored = i < sweep.score_products(), summed = sweep.sums.at(i);
+      const int own = summed ? std::min(spec.part(dim), spec.multiplied(dim)) : 0;
+      const bool shared = scored && spec.specialized() && sweep.parts(spec) == 1;
+      depth += scored ? spec.padded(dim) : 0;
+      columns += own;
+      multiplied += own + (scored ? spec.multiplied(dim) : 0);
+      if (scored) passing += stage(spec.padded(dim));
+      if (summed && !shared) passing += stage(spec.part(dim));
+      if (i == 1 && scored && spec.specialized() && !(summed && shared))
+        early = width * spec.padded(dim);
+    }
+    if (config.fused) multiplied += spec.multiplied(spec.dims[0]);
+    products = static_cast<double>(height) * width * multiplied;
+    step_bytes = 2 * passing;
     const bool in_lds = config.in_lds || spec.specialized();
-    step_bytes = passing * bytes(spec.tensors[Role::K].dtype);
-    products = static_cast<double>(height) * width * (depth + columns);
-    lds = 2 * (passing * config.pipeline.stages + (in_lds ? height * depth : 0) +
-               (config.fused ? 2 * height * width : 0)) +
-          (back ? 8 * width * config.pipeline.stages : 0) + (spec.specialized() ? 5 * 1024 : 0);
+    const int buffers = config.woven ? 1 : config.pipeline.stages;
+    lds = 2 * (passing * buffers + (in_lds ? height * depth : 0) +
+               (config.fused ? 3 * height * width : 0)) +
+          (spec.specialized() ? 2560 : 8 * width * buffers);
+    if (lds > target.lds_bytes) lds -= 2 * early * (buffers - 1);
 
     const int repeats = target.has(Feature::WmmaRepeated) ? 2 : 1;
-    const bool elaborate = spec.has(Role::Bias) || spec.has(Role::Blocks) || (back && spec.softcap);
+    const bool elaborate = spec.has(Role::Bias) || spec.has(Role::Blocks) || spec.softcap;
     const int narrowest =
         std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width);
-    const bool two_copies = spec.has(Role::Table) &&
-                            (!target.has(Feature::Wmma) || is_fp8(spec.tensors[Role::K].dtype));
-    const int copies = narrowest == 1 ? 3 : two_copies ? 2 : 1;
     const bool through_team =
         config.pipeline.engine == CopyEngine::Registers && !spec.specialized();
-    const int staged = through_team ? passing * copies / 2 : 0;
-    const int scores = height * width * ((back ? 3 : 2) + repeats + (elaborate ? 3 : 0)) / 2;
-    const bool few_reads = back && width == 16 && !in_lds && target.has(Feature::Amdgpu);
-    const int addresses = spec.has(Role::Table) && !spec.specialized() ? 48 : few_reads ? 16 : 32;
+    const int staged = through_team ? held * threads * (narrowest == 1 ? 3 : 1) : 0;
+    const int scores =
+        height * width * (1 + sweep.score_products() + repeats + (elaborate ? 3 : 0)) / 2;
+    const bool few_reads = width == 16 && !in_lds && target.has(Feature::Amdgpu);
     registers = (height * columns + scores + (in_lds ? 0 : height * depth * repeats / 2) + staged) /
-                    threads_ +
-                addresses + (spec.specialized() ? 0 : 16 * repeats);
+                    threads +
+                (few_reads ? 16 : 32) +
+                (in_lds && target.has(Feature::Wmma) ? std::max(depth - 320, 0) / 4 : 0) +
+                (spec.specialized() ? 0 : 16 * repeats) + (config.woven ? 80 : 0);
+    // The widest rows take more if they do not divide evenly among the threads.
+    if (target.has(Feature::Wmma) && depth > 384 && depth % 128 != 0) registers += in_lds ? 16 : 64;
     const int waves =
-        std::max(config.min_waves, ceil_div(threads_ / target.wave_size, target.simds));
+        std::max(config.min_waves, ceil_div(threads / target.wave_size, target.simds));
     allowed = std::min(target.max_registers, target.registers / waves);
+    const int fit = target.registers / registers * target.simds * target.wave_size / threads;
+    resident = std::clamp(std::min(fit, target.lds_bytes / lds), 1, 16);
     if (!spec.specialized()) return;
-    const tile::RegisterShares shares = tile::register_shares(threads_, config.pipeline.engine);
-    const bool alone = threads_ == 128 && config.min_waves == 0;
-    allowed = alone ? target.max_registers : shares.team;
-    // A producer holds a step's bytes, and the addresses of its rows.
-    if (config.pipeline.engine == CopyEngine::Registers)
-      overflow = std::max(0, step_bytes / 4 / 128 + 24 - (alone ? allowed : shares.producer));
+    const bool alone = threads == 128 && config.min_waves == 0;
+    allowed =
+        alone ? target.max_registers : tile::register_shares(threads, config.pipeline.engine).team;
+    resident = config.min_waves == 4 ? std::min(resident, 2) : 1;
   }
 
-  // Workgroups that share a compute unit.
-  int resident() const {
-    const int by_registers =
-        target_.registers / registers * target_.simds * target_.wave_size / threads_;
-    return std::clamp(std::min(by_registers, target_.lds_bytes / lds), 1, 16);
-  }
-  double busy_simds(double workgroups) const {
-    return std::min(1.0, workgroups * threads_ / target_.wave_size / target_.simds);
-  }
-
-  int parts, lds, registers, allowed;
-  int overflow = 0;  // registers that a producer lacks
-  int step_bytes;    // from memory
-  double products;   // multiply-adds of one step
-
- private:
-  const Target& target_;
-  int threads_;
+  int columns = 0;  // of its results
+  int lds, registers, allowed;
+  int resident;     // workgroups that share a compute unit
+  int step_bytes;   // from memory
+  double products;  // multiply-adds of one step
 };
 
-// The most columns that fit, or else the fewest.
-Spec with_part(Spec spec, const Target& target, bool back) {
-  for (const int part : {0, 256, 128, 64}) {
-    spec.config.part = part;
-    const Demand demand(spec, target, back);
-    const bool fits = demand.lds <= target.lds_bytes && demand.registers <= demand.allowed &&
-                      spec.part(spec.dims[1]) <= 256;
-    if (fits || spec.config.fused) break;
+// One row on one problem.
+class BackwardChoice {
+ public:
+  BackwardChoice(const Problem& problem, const Machine& machine, Spec spec, double efficiency)
+      : p_(problem), machine_(machine), spec_(spec), efficiency_(efficiency) {
+    // Whole gradients that fit, or else dk apart from dv, or else the most columns.
+    for (const auto& [separate, part] : {std::pair{false, 0}, {true, 0}, {true, 128}, {true, 64}}) {
+      spec_.config.separate = separate;
+      spec_.config.part = part;
+      sweeps_ = sweeps_of(spec_);
+      if (spec_.config.fused) sweeps_.pop_back();
+      demands_.clear();
+      for (const Sweep& sweep : sweeps_) demands_.emplace_back(spec_, machine.target, sweep);
+      const bool fits = std::ranges::all_of(demands_, [&](const SweepDemand& demand) {
+        return demand.lds <= machine.target.lds_bytes && demand.registers <= demand.allowed;
+      });
+      if (fits || spec_.config.fused || (separate && (spec_.config.woven || spec_.specialized())))
+        break;
+    }
   }
-  return spec;
-}
 
-std::string obstacle(const Spec& spec, const Target& target, const Demand& demand) {
-  const Config& config = spec.config;
-  if (demand.lds > target.lds_bytes) return format("it needs {} bytes of LDS", demand.lds);
-  for (const Role role : {Role::Q, Role::K, Role::V, Role::Dout}) {
-    const RoleForm& form = spec.tensors[role];
-    const bool staged = config.pipeline.engine == CopyEngine::Registers;
-    if (!form.present || (staged && !spec.specialized())) continue;
-    if (form.memory.width < 8) return "it needs rows in aligned pieces of 8 elements";
-    if (is_fp8(form.dtype) && !staged) return "it cannot widen an 8-bit cache";
+  // Unsplit, and with the two best numbers of splits if the keys alone leave the GPU short of work.
+  void add_to(std::vector<Candidate>& all, bool deterministic) const {
+    const std::string why = obstacle(deterministic);
+    std::vector<std::pair<double, int>> splits;
+    const Jobs keys = jobs_of(0, 1);
+    // A workgroup that has its unit alone also gains from splits that even out the last round.
+    const double rounds = spec_.config.woven || spec_.specialized() ? 16 : 2;
+    for (const int count : {2, 3, 4, 5, 6, 7, 8, 9, 12, 16})
+      if (why.empty() && keys.count * count <= rounds * machine_.compute_units &&
+          2 * count <= keys.longest)
+        splits.emplace_back(estimate(work(count), machine_).seconds, count);
+    std::ranges::sort(splits);
+    splits.resize(std::min<size_t>(splits.size(), spec_.config.atom > 16 ? 2 : 1));
+    splits.insert(splits.begin(), {0, 1});
+    for (const auto& [seconds, count] : splits) {
+      Config config = spec_.config;
+      config.splits = count;
+      all.push_back({Settings::of(config, 1), work(count), why});
+    }
   }
-  if (config.pipeline.engine == CopyEngine::Direct &&
-      (spec.has(Role::Table) || std::ranges::max(spec.dims) > tile::kMaxTileExtent))
-    return "loads into LDS cannot gather these rows";
-  if (config.fused && spec.padded(spec.dims[0]) * config.tile[1] != 64 * 128)
-    return "its tile does not suit the head size";
-  return "";
-}
 
-int64_t sequences(const Problem& problem) {
-  return problem.has(Role::StartsQ) ? std::max<int64_t>(problem.batch, 1) : 1;
-}
-
-double mean_queries(const Problem& problem) {
-  return static_cast<double>(problem.length_q) / static_cast<double>(backward::sequences(problem));
-}
-
-// The bytes of those of these tensors that the problem has.
-double bytes_of(const Problem& problem, std::initializer_list<Role> roles) {
-  double size = 0;
-  for (const Role role : roles) size += problem.has(role) ? problem[role].size_in_bytes() : 0;
-  return size;
-}
-
-std::vector<Work> work_of(const Problem& problem, const Spec& spec, const Demand& demand,
-                          double efficiency, const Machine& machine) {
-  using enum Role;
-  const Config& config = spec.config;
-  const auto [height, width] = config.tile;
-  const double packed = config.pack ? static_cast<double>(problem.group) : 1;
-  const double lines =
-      static_cast<double>(problem.batch) * static_cast<double>(problem.heads) / packed;
-  const double queries = std::max(backward::mean_queries(problem), 1.0);
-  const double keys = visible_pairs(problem) / std::max(lines * packed * queries, 1.0) +
-                      std::min(height / packed, queries) / 2;
-  const double jobs =
-      std::max(lines * std::ceil(queries * packed / height) * demand.parts * config.splits, 1.0);
-  const bool staged = config.pipeline.engine == CopyEngine::Registers;
-  // The waves that only copy then widen an 8-bit cache, and take all the registers they are
-  // allowed.
-  const double widened = staged && spec.specialized() ? demand.step_bytes : 0;
-  const double together =
-      std::min<double>(std::ceil(jobs / machine.compute_units),
-                       widened > 0 && config.min_waves == 0 ? 1 : demand.resident());
-  const double spills =
-      1 + (std::max(0, demand.registers - demand.allowed) + demand.overflow) / 16.0;
-  // Tiles of one head are taken to meet in the cache, and heads that are not packed half the time.
-  // So are the parts of a kernel on WMMA, each of which reads all of k.
-  const double key_reads = machine.target.has(Feature::Wmma) ? (1 + demand.parts) / 2.0 : 1;
-  const double row_bytes = (spec.dims[0] * key_reads + spec.dims[1]) * bytes(spec.tensors[K].dtype);
-  const double readers = config.pack ? 1 : (1 + static_cast<double>(problem.group)) / 2;
-  // The rows of a page are found through its table, and are loaded only then.
-  const double trips = (problem.has(Table) ? 3.3 : 1) * std::max(1.0, std::sqrt(widened / 16384));
-  const double heads = static_cast<double>(problem.batch * problem.kv_heads) * readers;
-  Work pass{.bytes = heads * keys * row_bytes + backward::bytes_of(problem, {Q, Out}),
-            .workgroups = jobs,
-            .occupancy = together,
-            .steps = (std::ceil(keys / width / config.splits) + 1) * spills,
-            .step = {demand.products, 13 * widened, 1.0 * demand.step_bytes},
-            .efficiency = efficiency * demand.busy_simds(together),
-            .stages = (staged ? 1 : config.pipeline.stages) / trips,
-            .round_trips = problem.has(Dout) ? 9.0 : 6.0};
-  if (!problem.has(Dout)) {
-    if (config.splits == 1) return {pass};
-    return {pass, streaming(lines * packed * queries * config.splits * spec.dims[1] * 16)};
+ private:
+  std::string obstacle(bool deterministic) const {
+    using enum Role;
+    const Config& config = spec_.config;
+    if (config.fused && deterministic) return "it sums dq in no fixed order";
+    if (config.fused && (spec_.padded(std::ranges::max(spec_.dims)) > 128 ||
+                         spec_.padded(spec_.dims[0]) * config.tile[1] > 64 * 128))
+      return "its tile does not suit the head size";
+    for (const SweepDemand& demand : demands_)
+      if (demand.lds > machine_.target.lds_bytes)
+        return format("it needs {} bytes of LDS", demand.lds);
+    const bool any_rows = config.pipeline.engine == CopyEngine::Registers && !config.woven;
+    for (const Role role : {Q, K, V, Dout}) {
+      const tile::MemoryForm& form = spec_.tensors[role].memory;
+      if (!any_rows && (form.width < 8 || (form.far && config.woven)))
+        return "it needs rows in aligned pieces of 8 elements";
+    }
+    if (config.woven &&
+        (spec_.softcap || spec_.any_scale || p_.has(Bias) || p_.has(Slopes) || p_.has(Blocks)))
+      return "its logits are plain scores";
+    if (config.woven && spec_.dims[0] <= 32) return "its heads are wider than 32";
+    return "";
   }
-  const Work statistics = streaming(backward::bytes_of(problem, {Out, Dout}));
-  // Demand counts four products in a step. The fused pass has five, and the two others seven.
-  pass.step.products *= config.fused ? 5.0 / 4 : 7.0 / 8;
-  if (!config.fused) {
-    pass.launches = 2;
-    return {statistics, pass};
-  }
-  // The sums of dq are cleared, and then narrowed. Two more launches find nothing to redo.
-  return {statistics, pass, streaming(8 * backward::bytes_of(problem, {Dq}), 4)};
-}
 
-void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Machine& machine,
-                   Config config, double efficiency) {
-  const bool back = problem.has(Role::Dout);
-  if (config.pipeline.schedule == Schedule::Specialized) {
-    const bool mapped =
-        !problem.has(Role::StartsQ) && !config.pack &&
-        std::ranges::all_of(std::array{Role::Q, Role::K, Role::V, Role::Dout}, [&](Role role) {
-          return !problem.has(role) || fits_tma(problem[role], -1);
-        });
-    const bool widens = is_fp8(problem[Role::K].dtype) || is_fp8(problem[Role::V].dtype);
-    config.pipeline.engine = mapped   ? CopyEngine::Tma
-                             : widens ? CopyEngine::Registers
-                                      : CopyEngine::Async;
-    // Jobs whose lengths only the device knows are left to the hardware to deal out.
-    config.persistent = mapped && !problem.has(Role::Blocks) && (!back || config.fused);
-    if (!mapped) efficiency *= 0.9;
-  }
-  if (config.persistent || back) config.band = machine.target.dies;
-  Spec spec = with_part(problem.spec(config), machine.target, back);
-  spec.config.splits = config.splits;
-  const Demand demand(spec, machine.target, back);
-  all.push_back({Settings::of(spec.config, 1), work_of(problem, spec, demand, efficiency, machine),
-                 obstacle(spec, machine.target, demand)});
-}
+  // The jobs of a sweep, and their steps.
+  struct Jobs {
+    double count, mean, longest;
+  };
 
-}  // namespace backward
+  Jobs jobs_of(size_t sweep, int splits) const {
+    const bool keys = sweeps_[sweep].side == Side::Keys;
+    const double height = spec_.config.tile[0], width = spec_.config.tile[1];
+    const auto sequences = static_cast<double>(std::max<int64_t>(p_.batch, 1));
+    const auto length = [&](bool of_keys) {
+      const auto tokens = static_cast<double>(of_keys ? p_.length_k : p_.length_q);
+      return std::max(p_.has(Role::StartsQ) ? tokens / sequences : tokens, 1.0);
+    };
+    const double own = length(keys), other = length(!keys);
+    const double lines = sequences * static_cast<double>(std::max<int64_t>(p_.heads, 1));
+    const double met = visible_pairs(p_) / lines / own;  // by a row
+    const double all = std::ceil(other / width);
+    const double mean = std::clamp((met + std::min(height, own) / 2) / width + 0.4, 1.0, all);
+    const double longest =
+        std::min(p_.left, p_.right) < kUnlimited && std::max(p_.left, p_.right) == kUnlimited
+            ? std::min(all, 2 * mean)
+            : mean;
+    const double share = keys ? static_cast<double>(p_.group) / splits : 1;
+    return {lines / share * std::ceil(own / height) * sweeps_[sweep].parts(spec_),
+            std::max(mean * share, 1.0), std::ceil(longest * share)};
+  }
+
+  double size_of(std::initializer_list<Role> roles) const {
+    double size = 0;
+    for (const Role role : roles) size += p_[role].size_in_bytes();
+    return size;
+  }
+
+  // A step's time, and that of a job's start and end, as the multiply-adds that would fill them.
+  // Those for wgmma were measured on an H200, and the others modelled.
+  std::array<double, 2> costs(const SweepDemand& demand, double sharers) const {
+    const Config& config = spec_.config;
+    const double height = config.tile[0], width = config.tile[1];
+    if (!spec_.specialized()) {
+      const int waves = spec_.threads(machine_.target) / machine_.target.wave_size;
+      const double busy = std::min(1.0, sharers * waves / machine_.target.simds);
+      return {demand.products / efficiency_ / busy,
+              machine_.target.rates.products * 4.5e-6 / sharers + 60 * height * demand.columns};
+    }
+    // A group of waves waits for its products and then does its vector work. Another group hides
+    // only a part of that.
+    const double groups = height / 64 * sharers;
+    const double chain = groups > 1 ? 0.7e6 + 13e3 * width + 0.77 * sharers * demand.products
+                                    : 0.5e6 + 12e3 * width + demand.products;
+    const double atomics = config.fused ? 12e3 * width : 0;
+    const double start = config.persistent ? 3.0e6 : config.fused ? 7e6 : 5.4e6;
+    return {
+        std::max(chain / sharers, demand.products / efficiency_) * (config.persistent ? 1.04 : 1) +
+            atomics,
+        start / sharers + 300 * height * demand.columns};
+  }
+
+  // Of sweeps [first, end). It is stated as one workgroup for each place on the GPU, which takes as
+  // many steps of the first sweep as the busiest place would.
+  Work launch(size_t first, size_t end, int splits) const {
+    using enum Role;
+    const Config& config = spec_.config;
+    const SweepDemand& lead = demands_[first];
+    double count = 0, bytes = size_of({Q, K, V, Dout}) + (config.fused ? 4 * size_of({Dq}) : 0);
+    int resident = lead.resident, spills = 0;
+    for (size_t i = first; i < end; ++i) {
+      const Sweep& sweep = sweeps_[i];
+      count += jobs_of(i, splits).count;
+      resident = std::min(resident, demands_[i].resident);
+      spills = std::max(spills, demands_[i].registers - demands_[i].allowed);
+      if (sweep.side == Side::Queries)
+        bytes += size_of({Dq});
+      else
+        bytes += (sweep.sums[0] * size_of({Dk}) + sweep.sums[1] * size_of({Dv})) *
+                 (splits > 1 ? 2 * splits : 1);
+    }
+    const double sharers = std::min<double>(std::ceil(count / machine_.compute_units), resident);
+    const double places = std::min(count, sharers * machine_.compute_units);
+    double total = 0, longest = 0, last = 0;
+    for (size_t i = first; i < end; ++i) {
+      const Jobs jobs = jobs_of(i, splits);
+      const auto [step, ends] = costs(demands_[i], sharers);
+      total += jobs.count * (last = jobs.mean * step + ends);
+      longest = std::max(longest, jobs.longest * step + ends);
+    }
+    // Equal jobs end in whole rounds. Of unequal ones, the last are short.
+    const bool equal = longest < 1.1 * total / count;
+    const double busiest = std::max(
+        longest, equal ? std::ceil(count / machine_.compute_units) / sharers * total / count
+                       : total / places + (count > places ? last / 3 : 0));
+    // At its power limit a GPU with idle units runs the others faster.
+    const double idle = 1 - total / (busiest * sharers * machine_.compute_units);
+    const double clock = config.woven ? 1 + 0.4 * std::min(idle, 0.5) : 1;
+    const double step = costs(lead, sharers)[0];
+    const bool staged = config.pipeline.engine == CopyEngine::Registers && !config.woven;
+    return {.bytes = bytes,
+            .workgroups = places,
+            .occupancy = sharers,
+            .steps = busiest / step * (1 + spills / 16.0),
+            .step = {.products = lead.products, .bytes = 1.0 * lead.step_bytes},
+            .efficiency = lead.products / step * clock,
+            .stages = staged ? 1.0 : 2.0};
+  }
+
+  std::vector<Work> work(int splits) const {
+    using enum Role;
+    const Config& config = spec_.config;
+    const double sums = config.fused ? 2 * size_of({Dq}) : 0;
+    std::vector<Work> all = {streaming(size_of({Out, Dout}) + sums)};
+    if (config.together) all.push_back(launch(0, sweeps_.size(), splits));
+    for (size_t i = 0; !config.together && i < sweeps_.size(); ++i)
+      all.push_back(launch(i, i + 1, splits));
+    const double parts = splits > 1 ? (2 * splits + 1) * size_of({Dk, Dv}) : 0;
+    if (config.fused || splits > 1) all.push_back(streaming(1.5 * sums + parts));
+    // Two more launches find nothing to redo.
+    if (config.fused && spec_.dtype() == DType::F16) all.push_back(streaming(0, 2));
+    return all;
+  }
+
+  const Problem& p_;
+  const Machine& machine_;
+  Spec spec_;
+  double efficiency_;
+  std::vector<Sweep> sweeps_;
+  std::vector<SweepDemand> demands_;
+};
+
 }  // namespace
 
 std::vector<Candidate> backward_candidates(const Problem& problem, const Machine& machine,
                                            bool deterministic) {
+  using enum Role;
+  const bool dense = !problem.has(StartsQ);
+  const bool mapped = dense && std::ranges::all_of(std::array{Q, K, V, Dout}, [&](Role role) {
+                        return fits_tma(problem[role], -1);
+                      });
+  Spec spec = problem.spec({});
   std::vector<Candidate> all;
-  const int widest = std::ranges::max(problem.spec({}).dims);
-  for (const backward::Row& row : backward::backward_rows(machine.target, widest)) {
-    backward::add_candidate(all, problem, machine, row.config, row.efficiency);
-    if (row.config.fused && deterministic) all.back().obstacle = "it sums dq in no fixed order";
+  for (const auto& [efficiency, config] :
+       backward_rows(machine.target, std::ranges::max(spec.dims))) {
+    spec.config = config;
+    spec.config.band = machine.target.dies;
+    const auto add = [&, own = efficiency](bool persistent, bool together) {
+      spec.config.persistent = persistent;
+      spec.config.together = together;
+      BackwardChoice(problem, machine, spec, own).add_to(all, deterministic);
+    };
+    if (!spec.specialized()) {
+      add(false, false);
+      continue;
+    }
+    spec.config.pipeline.engine = mapped ? CopyEngine::Tma : CopyEngine::Async;
+    // Jobs whose lengths only the device knows are left to the hardware to deal out.
+    // The fused pass is faster so too, by up to a third.
+    add(mapped && !problem.has(Blocks) && !config.fused, false);
+    if (dense && !config.fused) add(false, true);
   }
   return all;
 }

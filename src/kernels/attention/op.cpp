@@ -190,7 +190,9 @@ Operation attention_backward_operation() {
       {"bias", "block_mask", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "sinks"},
       {{"deterministic", OptionKind::Flag}, {"block_size", OptionKind::Integers}},
       {"dout=f16[4,2048,8,64] q=f16[4,2048,8,64] k=f16[4,2048,8,64] v=f16[4,2048,8,64] "
-       "out=f16[4,2048,8,64] lse=f32[4,8,2048]"});
+       "out=f16[4,2048,8,64] lse=f32[4,8,2048]",
+       "dout=bf16[1,512,8,64] q=bf16[1,512,8,64] k=bf16[1,64,1,64] v=bf16[1,64,1,64] "
+       "out=bf16[1,512,8,64] lse=f32[1,8,512]"});
 }
 
 Operation append_kv_operation() {

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "ir/math.h"
-#include "support/numbers.h"
 #include "tile/arithmetic.h"
 #include "tile/reduce.h"
 
@@ -13,11 +12,10 @@ namespace {
 
 using namespace tile;
 
-// After the last token of the first head's flags.
 Value notice_address(const Arguments& a, Notice notice) {
-  const Value zero = a.batch.builder->integer(0);
-  return a[Role::Stats].pointer(
-      place_of(Statistic::Flags, zero, zero, a.length_q + static_cast<int>(notice)));
+  Builder& b = *a.batch.builder;
+  return a[Role::Stats].pointer(place_of(Statistic::Notices, b.integer(0), b.integer(0),
+                                         b.integer(static_cast<int>(notice))));
 }
 
 }  // namespace
@@ -28,55 +26,50 @@ Index place_of(Statistic statistic, Value batch, Value head, Value token) {
   return {batch, head * 2 + number % 2, pair, token};
 }
 
-Units::Units(DType dtype)
-    : lift(dtype == DType::F16 ? 14 : 0),
-      weight(std::exp2(lift)),
-      gap(dtype == DType::F16 ? 0x1p-10 : 1) {}
-
-void give_notice(const Arguments& a, Notice notice) {
-  Builder& b = *a.batch.builder;
-  b.op(Opcode::AtomicStore, {notice_address(a, notice), b.integer(1)});
+Value stats_tile(const Arguments& a, const Sequence& sequence, Value query) {
+  const Value tile = query / kStatsRows;
+  return a[Role::StartsQ] ? tile + sequence.queries.start / kStatsRows + sequence.index + 1 : tile;
 }
 
-Value needs_redoing(const Arguments& a, DType dtype) {
+Units::Units(const Spec& spec)
+    : lift(spec.dtype() == DType::F16 ? 14 : 0),
+      weight(std::exp2(lift)),
+      gap(spec.dtype() == DType::F16 && spec.has(Role::DqSums) ? 0x1p-10 : 1) {}
+
+void set_notice(const Arguments& a, Notice notice, bool given) {
+  Builder& b = *a.batch.builder;
+  b.op(Opcode::AtomicStore, {notice_address(a, notice), b.integer(given ? 1 : 0)});
+}
+
+Value needs_redoing(const Arguments& a) {
   const auto given = [&](Notice notice) {
     return a.batch.builder->op(Opcode::Load, {notice_address(a, notice)}, {0, 4}, DType::I32) > 0;
   };
-  const Value unsound = given(Notice::Unsound);
-  return dtype == DType::F16 ? unsound | (given(Notice::Normal) ^ 1) : unsound;
+  return given(Notice::Unsound) | (given(Notice::Normal) ^ 1);
 }
 
-Value has_coarse_row(const Arguments& a, const Job& job, Value last, int height) {
-  const Value start = job.sequence.queries.start;
-  Value sum = last.builder->real(0);
-  // Only a ragged sequence's tiles can straddle those of the stats kernel.
-  const int tiles = ceil_div(height, kStatsRows) + (a[Role::StartsQ] || height % kStatsRows != 0);
-  for (int i = 0; i < tiles; ++i) {
-    const Value token = start + min(job.first_row + i * kStatsRows, last);
-    sum = sum + a[Role::Stats].load(
-                    place_of(Statistic::Flags, job.sequence.batch, job.head, token / kStatsRows));
-  }
-  return sum > 0.0;
-}
-
-Value meets_coarse_row(const Arguments& a, const Job& job, Value first, Value end) {
+Value meets_coarse_row(const Arguments& a, const Job& job, Side side, Value first, Value end) {
   Builder& b = *first.builder;
-  const Value start = job.sequence.queries.start;
-  const Value lowest = (start + first) / kStatsRows;
-  const Value tiles = select(first < end, ir::ceil_div(start + end, kStatsRows) - lowest, 0);
-  const Value count = tiles * a.group.value;
+  const bool group = side == Side::Keys;
+  const Value tiles = select(first < end, ir::ceil_div(end, kStatsRows) - first / kStatsRows, 0);
+  const Value count = group ? tiles * a.group.value : tiles;
+  const Value lowest = select(first < end, stats_tile(a, job.sequence, first), 0);
   Value sum = b.real(0);
   const int lanes = b.target()->wave_size;
-  constexpr int kInFlight = 4;
-  b.loop(b.integer(0), count, b.integer(kInFlight * lanes), {&sum}, [&](Value from) {
-    for (int i = 0; i < kInFlight; ++i) {
-      const Value index = min(from + i * lanes + b.op(Opcode::LaneId), count - 1);
+  const int in_flight = group ? 2 : 1;
+  const auto add = [&](Value from) {
+    for (int i = 0; i < in_flight; ++i) {
+      const Value index = max(min(from + i * lanes + b.op(Opcode::LaneId), count - 1), 0);
+      const auto [tile, member] = group ? a.group.divide(index) : std::array{index, b.integer(0)};
       sum = sum + a[Role::Stats].load(place_of(Statistic::Flags, job.sequence.batch,
-                                               job.head + a.group.divide(index)[1],
-                                               lowest + a.group.quotient(index)));
+                                               job.head + member, lowest + tile));
     }
-  });
-  return any_lane(sum > 0.0);
+  };
+  // The first are outside the loop, so that they are in flight with the job's other first loads.
+  add(b.integer(0));
+  const Value each = b.integer(int64_t{in_flight} * lanes);
+  b.loop(each, count, each, {&sum}, add);
+  return any_lane((sum > 0.0) & (count > 0));
 }
 
 RowTotals::RowTotals(const Team& team, const Layout& scores, Value unit)
@@ -101,7 +94,7 @@ void RowTotals::add(const Tile& products, const Tile& scores) {
   reach_ = map(reach_, reduce(team_, sizes, 1, maximum), maximum);
 }
 
-Shifts RowTotals::finish(const Tile& lse, Value sink, Value scale) const {
+std::array<Tile, 2> RowTotals::finish(const Tile& lse, Value sink, Value scale) const {
   // How far the forward pass, which may sum products in another order, can be from this one.
   constexpr double kRounding = 0x1p-18;
   std::vector<Value> tops, rests;
@@ -123,7 +116,7 @@ Shifts RowTotals::finish(const Tile& lse, Value sink, Value scale) const {
     tops.push_back(select(equal(given, 0.0), 0.0, top));
     rests.push_back(select(equal(given, 0.0), 0.0, rest / unit_));
   }
-  return {{lse.layout(), std::move(tops)}, {lse.layout(), std::move(rests)}};
+  return {Tile(lse.layout(), std::move(tops)), Tile(lse.layout(), std::move(rests))};
 }
 
 }  // namespace rocke::attention

@@ -159,7 +159,7 @@ def _attributes(
     yield f'"amdgpu-flat-work-group-size"="1,{threads}" "uniform-work-group-size"="true"'
     if kernel.waves:
         yield f'"amdgpu-waves-per-eu"="{kernel.waves}"'
-    if "agprs" in target.features and (kernel.waves > 1 or waves_on_simd > 1):
+    if "agprs" in target.features and (kernel.waves > 0 or waves_on_simd > 1):
         yield flavor["no_agprs"]
     yield from (f'"amdgpu-no-{name}"' for name in _AMD_INPUTS if name not in body.inputs)
 

@@ -1,0 +1,71 @@
+// What the backward kernels share: the steps of a job, its masks, and the way of its results.
+#pragma once
+
+#include "kernels/attention/backward.h"
+#include "kernels/attention/loaders.h"
+#include "kernels/attention/masks.h"
+#include "kernels/attention/statistics.h"
+
+namespace rocke::attention {
+
+// The tile that passes in a step: its first row, and the head of its queries.
+struct Passing {
+  Value position, head = {};
+};
+
+// A tile of one side, and the tiles of the other that it meets. A job on keys takes each of those
+// from every query head of its group, and a split of it takes an equal share of these steps.
+class BackwardJob {
+ public:
+  BackwardJob(const tile::Team& team, const Spec& spec, const Arguments& arguments,
+              const Sweep& sweep, const Job& job);
+
+  Passing at(Value step) const;
+  // Of the kept tile, and of one that passes.
+  RowRange kept_rows(int i) const;
+  RowRange passing_rows(int i, const Passing& at) const;
+  // Where this workgroup's columns of a result start. Left out for 0.
+  Value first_column(int i) const;
+
+  // Whole waves must ask.
+  Value has_coarse_row() const;
+  // Of the kept queries, in a column that fits `scores`.
+  tile::Tile of_rows(Statistic statistic, const tile::Layout& scores) const;
+  // Scores less the Top and the Rest of their queries.
+  tile::Tile shifted(tile::Tile scores, const Passing& at) const;
+
+  // Whether the band or a sequence's end hides any score of a step, and -inf in their places.
+  Value is_cut(const Passing& at) const;
+  tile::Tile cut(const tile::Tile& scores, const Passing& at) const;
+  Elements elements(const tile::Layout& scores, const Passing& at) const;
+
+  // Scales a gradient, and stores it or this split's part of it.
+  void write(const RowWriter& writer, int i, const tile::Tile& sums) const;
+
+  const Job& job;
+  Value first, end;  // of the passing side
+  Value steps;       // at least 1
+
+ private:
+  Value varying_zero(const Passing& at) const;
+
+  const tile::Team& team_;
+  const Spec& spec_;
+  const Arguments& a_;
+  Sweep sweep_;
+  bool keys_;
+  Band band_;
+  Value last_row_;
+  Value first_step_;  // of a split
+};
+
+// For a launch with several sweeps: builds `work` once for each, under a test for whether this
+// workgroup's job is of that sweep.
+void for_each_sweep(const Arguments& arguments, const Spec& spec,
+                    const std::function<void(size_t index, const Job& job)>& work);
+
+// The kernel of backward_woven.cpp. A spec that it cannot run is a ValueError.
+void check_woven(const Spec& spec, const Target& target);
+void build_woven(const Arguments& arguments, const Spec& spec);
+
+}  // namespace rocke::attention
