@@ -103,7 +103,7 @@ GemmConfig config_of(const Table& table, const Row& row, const Target& target) {
   if (!table.by_wgmma()) return config;
   // As many stages as fit beside the buffers that the result leaves through.
   const auto [m, n, k] = row.tile;
-  const int spare = target.lds_bytes / row.overlap - 1024 - 2 * m * 128;
+  const int spare = target.lds_bytes / row.overlap - (table.by_tma() ? 1024 : 2048) - 2 * m * 128;
   config.atom = {64, n, 16};
   config.pipeline.stages = std::min(spare / ((m + n) * k * 2), 8);
   // Their registers must be shared too.
@@ -198,7 +198,7 @@ std::vector<Work> work_of(const Staged& problem, const GemmConfig& config, const
     work.step.bytes = (tma ? tma_bytes(problem, config, cover) : 1.25 * work.step.bytes) +
                       queued_bytes(problem, config, cover, machine.compute_units);
     work.stages = config.pipeline.stages;
-    work.round_trips = 0.6;
+    work.round_trips = 0.6 * (tma ? 1 : row.overlap);
     work.stored *= overlaps ? 1.2 : problem.phases() > 1 ? 1.9 : 2;
   } else if (target.has(Feature::Ptx)) {
     // Under mma.sync, the products and the instructions that find and copy the operands take turns.

@@ -368,6 +368,9 @@ MainLoopPlan plan_implicit(const ImplicitSpec& spec, const Target& target) {
     fail("TMA gathers windows of two axes.");
   if (spec.gradient && spec.config.pipeline.cluster != 1)
     fail("the weight gradient takes no clusters.");
+  if (spec.gradient && spec.by_tma() && spec.config.tile[1] % kPanelChannels != 0)
+    fail("under TMA the weight gradient's tile is a multiple of {} wide, not {}.", kPanelChannels,
+         spec.config.tile[1]);
   MainLoopForm form{
       {dtype, spec.x}, {dtype, spec.other}, {spec.epilogue.result_dtype, spec.result}, dtype};
   if (spec.gradient) std::swap(form.a, form.b);
