@@ -4,6 +4,10 @@
 // the turn that is `ahead() + 1` later. If turns are back to back that happens as the next one
 // begins, and if they are spaced it happens at once, ahead of the vector work.
 //
+// A wave stalls while the queue of loads is full, and the queue runs empty while all waves
+// multiply. So with `alternate`, half the waves start their copies after their turn and not before
+// it.
+//
 // Under ping-pong a barrier also begins each turn, and half the waves take one more at the start,
 // so on each SIMD one wave multiplies while the other does everything else. Back to back, that
 // includes reading the next turn's tiles into registers. Spaced turns read LDS themselves, so the
@@ -63,7 +67,9 @@ class Cooperative : public Pipeline {
           read_[i] = load(team_, buffer_at(i, step_), channel(i).stream.reader.value_or(Layout()));
       team_.fence_schedule();
     }
-    if (!spaced())
+    if (alternates())
+      b_.when(equal(late_, 0), [&] { fill(0, step_ + ahead()); });
+    else if (!spaced())
       fill((phase_ + ahead()) % plan_.phases, step_ + (phase_ + ahead()) / plan_.phases);
     // Left alone, the scheduler saves registers by delaying the loads to the end of the step.
     team_.fence_schedule();
@@ -80,6 +86,7 @@ class Cooperative : public Pipeline {
     if (atom_reads()) b_.op(Opcode::WgmmaWait, {}, {0});
     if (fills_in_turn()) fill(0, step_ + lead_);
     fetch(0, step_ + plan_.register_sets, /*read=*/true);
+    if (alternates()) b_.when(late_ > 0, [&] { fill(0, step_ + ahead()); });
     if (fenced) team_.fence_schedule();
     if (ping_pong()) b_.op(Opcode::SetPriority, {}, {0});
     if (!waits_first()) wait(in_flight());
@@ -109,6 +116,12 @@ class Cooperative : public Pipeline {
  private:
   bool spaced() const { return plan_.consumer.spaced; }
   bool ping_pong() const { return plan_.options.schedule == Schedule::PingPong; }
+  // Tiles that pass through registers are copied by all waves at once.
+  bool alternates() const {
+    return plan_.options.alternate && std::ranges::all_of(plan_.channels, [](const Channel& c) {
+             return c.engine == CopyEngine::Direct;
+           });
+  }
   bool reads_ahead() const { return ping_pong() && !spaced(); }
   bool fills_in_turn() const {
     return ping_pong() && spaced() && plan_.options.engine == CopyEngine::Direct;
@@ -245,6 +258,7 @@ class Cooperative : public Pipeline {
   }
 
   Value wave_ = team_.wave();
+  Value late_ = alternates() ? team_.group(team_.threads() / 2) : Value();
   Value steps_, step_;
   int phase_ = 0;
   Value lead_;  // of a spaced turn: how many steps ahead this wave fills

@@ -30,8 +30,12 @@ void check_schedule(const Target& target, const PipelinePlan& plan) {
   const int threads = plan.consumer.threads;
   if (plan.specialized() && !target.has(Feature::Mbarriers))
     fail("{} has no barriers in LDS, which the specialized schedule needs.", target.name);
-  if (options.alternate && (!plan.specialized() || threads % kProducerThreads != 0))
-    fail("alternate needs the specialized schedule, and a multiple of 4 waves.");
+  const bool staggers = options.schedule == Schedule::Lockstep && !plan.consumer.spaced &&
+                        options.engine == CopyEngine::Direct && options.stages > 2;
+  if (options.alternate && (!(plan.specialized() || staggers) || threads % kProducerThreads != 0))
+    fail(
+        "alternate needs the specialized schedule, and a multiple of 4 waves; or lockstep with "
+        "copy=direct and 3 stages or more.");
   if (options.cluster != 1 &&
       (options.cluster != 2 || !plan.specialized() || options.engine != CopyEngine::Tma))
     fail("a cluster has 1 workgroup, or 2 under the specialized schedule with TMA; not {}.",

@@ -43,16 +43,13 @@ Value SharedSum::take_ticket() const {
     const Value before = b.op(Opcode::AtomicAdd, {counter_, b.integer(1, DType::I64)});
     const Value ticket = convert(before, DType::I32) & (kMostSharedTerms - 1);
     b.op(Opcode::Store, {lds_, ticket}, {0, 4});
-    b.when(equal(ticket, terms_ - 1), [&] {
-      b.op(Opcode::Fence);
-      b.op(Opcode::AtomicStore, {counter_, b.integer(0, DType::I64)});
-    });
+    b.when(equal(ticket, terms_ - 1), [&] { b.op(Opcode::Fence); });
   });
   barrier();
   return ir::uniform(b.op(Opcode::Load, {lds_}, {0, 4}, DType::I32));
 }
 
-Value SharedSum::add(Value slots, Value own, std::vector<Tile>& tiles) const {
+Value SharedSum::add(Value slots, Value own, std::vector<Tile>& tiles, int most_at_once) const {
   Builder& b = team_.builder();
   // A slot is in the order of the registers, so every access is whole lines.
   std::vector<Value> runs;
@@ -72,10 +69,12 @@ Value SharedSum::add(Value slots, Value own, std::vector<Tile>& tiles) const {
     b.op(Opcode::Store, {slot_of(own), runs[i]}, {int64_t{i} * pitch, kRun * 4});
 
   const Value last = equal(take_ticket(), terms_ - 1);
+  b.when(last & equal(team_.thread(), 0),
+         [&] { b.op(Opcode::AtomicStore, {counter_, b.integer(0, DType::I64)}); });
   const ir::Type type = runs[0].type();
   // Nothing of the term is kept, which frees its registers for the loads.
   std::ranges::fill(runs, b.zero(type));
-  const int at_once = std::clamp(16 / count, 1, 4);
+  const int at_once = std::clamp(16 / count, 1, most_at_once);
   b.loop(b.integer(0), select(last, terms_, 0), b.integer(at_once), {&runs}, [&](Value first) {
     std::vector<Value> loaded;
     for (int term = 0; term < at_once; ++term)

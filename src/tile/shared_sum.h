@@ -25,8 +25,9 @@ class SharedSum {
   SharedSum(const Team& team, Value lds, Value counter, Value terms);
 
   // `slots` has room for all terms, and this workgroup's is number `own`. If the result is true,
-  // `tiles` have become the sum. The whole team calls it.
-  Value add(Value slots, Value own, std::vector<Tile>& tiles) const;
+  // `tiles` have become the sum. The whole team calls it. The last loads up to `most_at_once` terms
+  // before it adds any.
+  Value add(Value slots, Value own, std::vector<Tile>& tiles, int most_at_once) const;
 
  private:
   Value take_ticket() const;

@@ -10,7 +10,7 @@
 //   |      |    |      |                   |      |
 //   +------+    +------+                   +------+
 //
-// It finds the runs that met its tile, loads their slots four at a time, and adds them in order.
+// It finds the runs that met its tile, loads their slots several at a time, and adds them in order.
 #include <numeric>
 
 #include "kernels/gemm/epilogue.h"
@@ -25,7 +25,6 @@ using namespace tile;
 namespace {
 
 constexpr int kRun = 4;
-constexpr int kSlotsAtOnce = 4;
 
 void check(const GemmSpec& spec) {
   const GemmForm& form = spec.form;
@@ -77,9 +76,9 @@ ir::KernelDef build_finish(const Settings& settings, const Target& target) {
     for (Tile& half : sums) carried = carried + half.carried();
     const std::array<Value, 2> runs = p.runs_in(index);
     const Value end = runs[1];
-    b.loop(runs[0], end, b.integer(kSlotsAtOnce), carried, [&](Value run) {
+    b.loop(runs[0], end, b.integer(form.slots_at_once), carried, [&](Value run) {
       std::vector<Tile> loaded;
-      for (int i = 0; i < kSlotsAtOnce; ++i) {
+      for (int i = 0; i < form.slots_at_once; ++i) {
         const TensorView slot =
             p.slot(run + index + i, select(run + i < end, p.m - place[0] * size[0], 0), config);
         for (int half = 0; half < form.halves(); ++half)

@@ -165,7 +165,8 @@ class GemmKernel {
       Carried carried = {&whole};
       for (Tile& part : parts) carried = carried + part.carried();
       b_.branch(job.partial ? job.partial : whole, carried, [&] {
-        whole = sum.add(p_.slot(runs[0] + tile, p_.m, config_).base, job.run - runs[0], parts);
+        whole = sum.add(p_.slot(runs[0] + tile, p_.m, config_).base, job.run - runs[0], parts,
+                        form_.slots_at_once);
         // The next tile's copies would overwrite the ticket.
         if (config_.persistent && plan_.pipeline.lends_lds()) team_.sync();
       });

@@ -78,6 +78,7 @@ GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig conf
   // HIP cannot launch 2^32 threads along an axis.
   config.persistent |= split.units() >= (int64_t{1} << 32) / kMaxBlockSize ||
                        form.work == GemmWork::Groups || form.work == GemmWork::StreamK;
+  if (!form.finishes) form.slots_at_once = GemmForm().slots_at_once;
   if (form.writes_c()) return {"", config, form};
 
   GemmForm partial{form.main_loop()};
@@ -127,6 +128,7 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
 
   const WorkSplit split = split_work(problem, choice, planner.machine.compute_units);
   GemmForm form = problem.form(compute);
+  form.slots_at_once = split.slots_at_once();
   form.finishes = choice.one_launch && split.padded / split.share < kMostSharedTerms - 1;
   if (choice.rescue) add_rescue(form, given, target);
   const GemmSpec spec = product_spec(problem, form, choice.loop, split);

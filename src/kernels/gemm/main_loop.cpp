@@ -27,6 +27,22 @@ Value in_word(Value x) {
   return x.type().bits() == 32 ? x : x.builder->op(Opcode::Zext, {x}, {}, DType::I32);
 }
 
+// As sliding_rows_of, for a table of bytes that is stored by columns. One descriptor holds it all.
+TileSource sliding_columns_of(const TensorView& table, Value first_row, Value first_step) {
+  return [=](int row, Value step, Shape shape) {
+    const Value pitch = convert(table.strides[1], DType::I32);
+    const Value memory = step.builder->op(Opcode::Buffer, {table.base, table.extents[1] * pitch});
+    const Value start = (first_step ? first_step + step : step) * shape[1] * pitch;
+    return Window{table.dtype(), shape, table.form, [=](const Point& thread, Coord slot) {
+                    const Value own = thread[0] + (row + slot[0]);
+                    const Value inside =
+                        (own < table.extents[0] - first_row) & (own < row + shape[0]);
+                    const Value offset = first_row + own + (thread[1] + slot[1]) * pitch;
+                    return Place{memory, select(inside, offset, int64_t{1} << 31) + start};
+                  }};
+  };
+}
+
 // A step's blocks, by kind, then by span, then by part of a or half of b.
 using Blocks = std::array<std::vector<Tile>, kBlockKinds>;
 
@@ -463,7 +479,9 @@ std::vector<Loader> MainLoop::loaders(const MainLoopJob& job) const {
     TileSource source = from.side == 0 ? job.a : job.b;
     if (const auto& scales = job.blocks[from.side]; from.scales && scales) {
       const Value first = from.side == 0 ? job.a_row : job.b_rows[from.row / shape[0]] - from.row;
-      source = sliding_rows_of(scales->table, first, job.first_step);
+      source = scales->table.form.inner == 0 && !scales->table.form.far
+                   ? sliding_columns_of(scales->table, first, job.first_step)
+                   : sliding_rows_of(scales->table, first, job.first_step);
       if (const std::optional<StagedScales>& staged = plan_.staged[from.side])
         source = [=, this](int row, Value step, Shape) {
           const Value k = (job.first_step ? job.first_step + step : step) * plan_.config.tile[2];

@@ -95,6 +95,7 @@ struct WorkSplit {
   GemmWork work = GemmWork::Tiles;
   int64_t tiles = 0, whole = 0, padded = 1, share = 1, runs = 0;
 
+  int slots_at_once() const { return padded > 8 * share ? 16 : padded > 4 * share ? 8 : 4; }
   // Whether a run can end in the tile after that of its start.
   bool crosses() const { return padded % share != 0; }
   int64_t units() const { return whole + runs * (crosses() ? 2 : 1); }

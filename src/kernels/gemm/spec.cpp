@@ -104,6 +104,7 @@ void check_epilogue(const GemmForm& form) {
         numpy_name(out));
   check_form("c", form.c.memory, out);
   check_given(form);
+  check_range("slots_at_once", form.slots_at_once, 1, 16);
   bool exact = form.sum_type() == DType::I32 && !form.rescues() && !form.lifted && !form.alpha &&
                !form.beta && !form.divisor && !form.gated && form.function.empty() &&
                form.activation <= Activation::Relu;
@@ -176,6 +177,7 @@ std::vector<Setting> settings_of(GemmSpec& spec) {
   settings.insert(settings.end(), {{"lifted", form.lifted},
                                    {"wide_numbers", form.wide_numbers},
                                    {"finishes", form.finishes},
+                                   {"slots_at_once", form.slots_at_once},
                                    {"paired_slots", form.paired_slots}});
   settings.push_back(hex_setting("epilogue", form.function));
   return settings;

@@ -69,6 +69,7 @@ struct GemmForm : MainLoopForm {
   bool batched = false;
   GemmWork work = GemmWork::Tiles;
   bool finishes = false;  // the last workgroup to leave a partial sum of a tile adds them all
+  int slots_at_once = 4;  // that are loaded before any is added, where registers allow
   // For Finish: a thread of the product had eight neighbouring columns, and stored them as two runs
   // 16 apart, so that each of its stores was of whole lines.
   bool paired_slots = false;

@@ -133,16 +133,18 @@ class Table {
     const int atoms = m * n / 256;
     int count = atoms >= 24 && target_.has(Feature::Wave64) ? 8 : 4;
     while (count > 1 && !grid_for(m, n, count)) count /= 2;
-    if (atoms > count * count * (count == 8 ? 2 : 3)) return;
+    if (atoms > (count < 8 ? count * count * 3 : direct ? 160 : 128)) return;
     // Waves that each have their own rows of b take them straight to registers.
     const bool straight = !direct && m <= 64 && n % (16 * count) == 0;
     const int row_bytes = m + n <= (direct ? 160 : 96) ? 256 : 128;
     const int step = (m + n) * row_bytes;
-    const int stages = direct                  ? std::min(2 + ceil_div(kInFlight * 3 / 4, step), 5)
-                       : step >= kInFlight / 2 ? 3
-                                               : 4;
+    const int stages =
+        direct ? std::min(2 + ceil_div(count == 8 ? kInFlight : kInFlight * 3 / 4, step), 5)
+        : step >= kInFlight / 2 ? 3
+                                : 4;
     if (!direct && step * (stages - 1) > 96 * 256 * count) return;  // in registers
-    common_.pipeline = {.engine = engine, .stages = stages};
+    common_.pipeline = {
+        .engine = engine, .stages = stages, .alternate = direct && count >= 4 && atoms >= 16};
     common_.min_waves = 2;
     const std::array waves = straight ? std::array{1, count} : grid_for(m, n, count).value();
     const double per_wave = 1.0 * atoms / count;

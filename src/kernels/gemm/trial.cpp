@@ -266,15 +266,22 @@ void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) cons
   const bool streams = split.crosses();
   const double terms = runs / static_cast<double>(split.tiles - split.whole) + streams;
   const double slot = 4.0 * n * (choice.one_launch ? m : load.rows);
+  const double trips = std::ceil(terms / split.slots_at_once());
   const double share = run_rounds / rounds;
   work.stored += share * slot * (1 + streams);
   if (choice.one_launch) {
     work.stored += slot * terms / rounds;
-    work.round_trips += share * (2.5 + terms / 4);
+    work.round_trips += share * (2.2 + trips);
   }
   all.push_back(work);
-  if (!choice.one_launch)
-    all.push_back(streaming(slot * terms * static_cast<double>(split.tiles - split.whole)));
+  if (choice.one_launch) return;
+  const double partials = slot * terms * static_cast<double>(split.tiles - split.whole);
+  const double pieces = std::ceil(partials / terms / 4096);
+  all.push_back({.bytes = partials,
+                 .workgroups = pieces,
+                 .occupancy = 8,
+                 .round_trips = trips,
+                 .stored = partials / pieces});
 }
 
 }  // namespace rocke
