@@ -91,6 +91,19 @@ def test_the_woven_kernel_matches_float64(cdna, dtype, dims, more, shape):
     checked(cdna, f"{WOVEN} {more}", *problem("woven", dtype, dims, **shape))
 
 
+@pytest.mark.parametrize("row", [0, 199])
+def test_each_split_finds_the_one_row_of_large_logits_among_its_own(cdna, row):
+    (dout, q, k, v, _, _), _ = problem("large", BF16, (64, 64), (200,), (40,), (4, 2))
+    # Whole multiples of 2^20, so float32 holds this row's scores and their ties exactly.
+    k[..., 0], q[0, row, 3] = np.arange(40)[:, None] % 3, 0
+    q[0, row, 3, 0] = 2**23
+    out, lse = ops.attention(q, k, v, return_lse=True, device=cdna)
+    args = dout, q, k, v, out, lse
+    dv = ops.attention_backward(*args, config=f"{WOVEN} splits=3", device=cdna)[2]
+    exact = reference.attention_backward(*args[:4])[2]
+    assert np.linalg.norm(dv.astype(np.float64) - exact) <= 2**-7 * np.linalg.norm(exact)
+
+
 def test_the_fused_pass_takes_splits_and_any_head_size(device):
     if arch_of(device) != "sm_90a":
         pytest.skip("needs wgmma")

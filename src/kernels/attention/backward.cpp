@@ -266,7 +266,7 @@ class SweepKernel {
               Tile& slopes) const {
     const Elements elements = work.elements(scores.layout(), at);
     Tile result = s.logits.hide_blocks(s.logits.apply(scores, elements, &slopes), elements);
-    b_.branch(seldom(work.is_cut(at) | s.coarse), result.carried(), [&] {
+    b_.branch(seldom(work.is_cut(at, s.coarse)), result.carried(), [&] {
       b_.branch(seldom(s.coarse), result.carried(), [&] { result = work.shifted(result, at); });
       result = work.cut(result, at);
     });

@@ -148,7 +148,7 @@ void find_statistics(const Team& team, const Spec& spec, const Arguments& a, con
   put_pair(team, a, job, layout, Statistic::Offset, {offsets, deltas});
   const Value any = any_thread(team, coarse);
   b.when(equal(team.thread(), 0), [&] {
-    a[Role::Stats].store(place_of(Statistic::Flags, job.sequence.batch, job.head, tile), any);
+    b.op(Opcode::Store, {flag_address(a, job, tile, job.head), convert(any, DType::F32)}, {0, 4});
   });
   b.branch(
       seldom(any), {}, [&] { find_shifts(team, spec, a, job); },

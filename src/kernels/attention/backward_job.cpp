@@ -12,6 +12,9 @@ namespace {
 
 using namespace tile;
 
+// So far before the start that it sees nothing. Rows past the end take it.
+constexpr int kBlindToken = -kUnlimited - kMaxLength;
+
 // A pair, to nearest even. A NaN among sums of 16-bit products has no low bits that could carry, so
 // this needs no test for one.
 Value rounded_sums(Value pair, DType dtype) {
@@ -65,6 +68,7 @@ BackwardJob::BackwardJob(const Team& team, const Spec& spec, const Arguments& a,
   if (keys_) first = first / width * width;
   end = scalarized(max(band_.end(last_row_), first));
   const Value tiles = max(ir::ceil_div(end - first, width), 1);
+  start_ = descends() ? first + (tiles - 1) * width : first;
   steps = keys_ ? tiles * a.group.value : tiles;
   if (!keys_ || !(spec.has(Role::DkParts) || spec.has(Role::DvParts))) return;
   const auto [each, more] = divide(steps, a.splits);
@@ -72,6 +76,7 @@ BackwardJob::BackwardJob(const Team& team, const Spec& spec, const Arguments& a,
   first_step_ = scalarized(select(steps > 0, job.split * each + min(job.split, more), 0));
   // A split that is left no step takes one past the end, where all is hidden.
   const Value past = ir::ceil_div(job.sequence.queries.length, width) * width;
+  start_ = select(steps > 0, start_, past);
   first = select(steps > 0, first, past);
   end = select(steps > 0, end, past);
   steps = max(steps, 1);
@@ -81,7 +86,7 @@ Passing BackwardJob::at(Value step) const {
   const int width = spec_.config.tile[1];
   if (!keys_) return {first + step * width, job.head};
   const auto [tile, member] = a_.group.divide(first_step_ ? first_step_ + step : step);
-  return {first + tile * width, job.head + member};
+  return {start_ + tile * (descends() ? -width : width), job.head + member};
 }
 
 RowRange BackwardJob::kept_rows(int i) const {
@@ -97,7 +102,12 @@ Value BackwardJob::first_column(int i) const {
 }
 
 Value BackwardJob::has_coarse_row() const {
-  if (keys_) return meets_coarse_row(a_, job, Side::Keys, first, end);
+  if (keys_ && !first_step_) return meets_coarse_row(a_, job, Side::Keys, first, end);
+  if (keys_) {
+    const Value one = at(team_.builder().integer(0)).position, other = at(steps - 1).position;
+    return meets_coarse_row(a_, job, Side::Keys, min(one, other),
+                            min(max(one, other) + spec_.config.tile[1], end));
+  }
   return meets_coarse_row(a_, job, Side::Queries, job.first_row,
                           select(end > first, last_row_ + 1, 0));
 }
@@ -150,18 +160,19 @@ Tile BackwardJob::shifted(Tile scores, const Passing& at) const {
   return scores;
 }
 
-Value BackwardJob::is_cut(const Passing& at) const {
+// A first row that sees nothing cuts every step, which leaves each step one comparison.
+Value BackwardJob::is_cut(const Passing& at, Value always) const {
   const auto [height, width] = spec_.config.tile;
-  return (job.first_row + height > job.rows) |
-         band_.cuts(job.first_row, last_row_, at.position, width);
+  const Value low =
+      select(always | (job.first_row + height > job.rows), kBlindToken, job.first_row);
+  return band_.cuts(low, last_row_, at.position, width);
 }
 
 Tile BackwardJob::cut(const Tile& scores, const Passing& at) const {
   const Point own = place(scores.layout().threads(), team_.thread() + varying_zero(at));
-  // A row past the end takes a token so far before the start that it sees nothing.
   const auto token = [&](int offset) {
     const Value row = job.first_row + own[0] + offset;
-    return select(row < job.rows, row, -kUnlimited - kMaxLength);
+    return select(row < job.rows, row, kBlindToken);
   };
   return band_.apply(scores, token, at.position + own[1]);
 }

@@ -21,6 +21,9 @@ class BackwardJob {
               const Sweep& sweep, const Job& job);
 
   Passing at(Value step) const;
+  // Whether the last queries come first. Under a causal mask, jobs that run side by side then read
+  // the same ones, and meet in a die's small L2.
+  bool descends() const { return keys_ && spec_.config.woven; }
   // Of the kept tile, and of one that passes.
   RowRange kept_rows(int i) const;
   RowRange passing_rows(int i, const Passing& at) const;
@@ -34,8 +37,9 @@ class BackwardJob {
   // Scores less the Top and the Rest of their queries.
   tile::Tile shifted(tile::Tile scores, const Passing& at) const;
 
-  // Whether the band or a sequence's end hides any score of a step, and -inf in their places.
-  Value is_cut(const Passing& at) const;
+  // Whether the band or a sequence's end hides any score of a step, or `always` holds; and -inf in
+  // the places of those scores.
+  Value is_cut(const Passing& at, Value always) const;
   tile::Tile cut(const tile::Tile& scores, const Passing& at) const;
   Elements elements(const tile::Layout& scores, const Passing& at) const;
 
@@ -56,6 +60,7 @@ class BackwardJob {
   bool keys_;
   Band band_;
   Value last_row_;
+  Value start_;       // the position of step 0, unsplit
   Value first_step_;  // of a split
 };
 

@@ -65,7 +65,8 @@ class BackwardPlanner {
   void allocate() {
     using enum Role;
     const int64_t tiles = p_.tiles_of(p_.length_q, kStatsRows);
-    // TMA needs rows on 16 bytes, and reads what is past the last token as zero.
+    // TMA needs rows on 16 bytes, and reads what is past the last token as zero. Two rows hold the
+    // notices and a head's flags.
     const int64_t row = round_up<int64_t>(std::max<int64_t>({p_.length_q, tiles, 1}), 4);
     const TensorArg pairs =
         planner_.workspace(DType::F32, {kStatisticPairs, batch_, 2 * p_.heads, row});
@@ -170,7 +171,8 @@ void plan_backward(Problem problem, const Config& config, bool deterministic, Pl
   check_spec({.config = config, .dims = problem.dims}, planner.machine.target, {});
   if (config.fused && (config.separate || config.together))
     fail("the fused pass is the only one, so it takes neither separate nor together.");
-  if (problem.tiles_of(problem.length_q, config.tile[1]) * problem.group > INT32_MAX / 2)
+  if (problem.tiles_of(problem.length_q, std::min(config.tile[1], kStatsRows)) * problem.group >
+      INT32_MAX / 2)
     fail("a KV head has too many queries. Split the batch.");
   BackwardPlanner(std::move(problem), config, planner).plan();
 }

@@ -69,7 +69,7 @@ PassingTiles::PassingTiles(const Team& team, const Spec& spec, const Arguments& 
     const TensorView& view = a[sweep.passing(i)];
     const Span& span = keys_ ? job.sequence.queries : job.sequence.keys;
     const int start = i * plans[0].lds_bytes();
-    const Value stride = view.step(2) * kWovenRows;
+    const Value stride = view.step(2) * (work.descends() ? -kWovenRows : kWovenRows);
     tensors_.push_back(
         {plans[i],
          {lds, start, plans[i].first},
@@ -168,7 +168,8 @@ void PassingTiles::move_on(Weave::Strand& strand, int due) {
     position_ = ahead_;
     wraps_ = keys_ ? member_ + 1 >= a_.group.value : b_.integer(1, DType::I1);
     member_ = select(wraps_, 0, member_ + 1);
-    ahead_ = uniform_here(select(wraps_, ahead_ + kWovenRows, ahead_));
+    ahead_ = uniform_here(
+        select(wraps_, ahead_ + (work_.descends() ? -kWovenRows : kWovenRows), ahead_));
   });
   for (const int i : {0, 1})
     add(keys_ ? 5 : 2, [this, i] {
@@ -178,15 +179,16 @@ void PassingTiles::move_on(Weave::Strand& strand, int due) {
     });
 }
 
-// Past the end there are no rows to load, and the last query's statistics are read again.
+// Past either end there are no rows to load, and the last query's statistics are read again.
 void PassingTiles::aim(Weave::Strand& strand, int due) {
   const auto add = [&](int slots, std::function<void()> build) {
     strand.push_back({0, due, slots, std::move(build), 0});
   };
   add(3, [this] {
+    const Value left = work_.descends() ? select(ahead_ < work_.first, 0, work_.end - ahead_)
+                                        : max(work_.end, ahead_) - ahead_;
     // Unsigned, or LLVM would make the clamp a v_med3, and keep the descriptor in VGPRs.
-    rows_ = uniform_here(
-        b_.op(Opcode::Umin, {max(work_.end, ahead_) - ahead_, b_.integer(kWovenRows)}));
+    rows_ = uniform_here(b_.op(Opcode::Umin, {left, b_.integer(kWovenRows)}));
   });
   if (!keys_) return;
   add(7, [this] {
@@ -220,7 +222,8 @@ void PassingTiles::fetch(Weave::Strand& strand, int ready, int due) {
     const TensorView& view = a_[Role::Stats];
     const Span& queries = work_.job.sequence.queries;
     const Value lane = team_.thread() % (2 * kWovenRows);
-    const Value token = min(ahead_ + lane % kWovenRows, max(queries.length - 1, 0));
+    const Value token =
+        b_.op(Opcode::Umin, {ahead_ + lane % kWovenRows, max(queries.length - 1, 0)});
     const Value own = (lane / kWovenRows * convert(view.strides[1], DType::I32) + token) * 4;
     fetched_stats_ = ir::element_at(ir::advance(ir::advance(view.base, head_stats_),
                                                 b_.op(Opcode::Zext, {own}, {}, DType::I64)));

@@ -262,7 +262,7 @@ class WovenKernel {
       add(std::max(t.scored[0], t.offsets[slot / 4]), 2, 5,
           [=, &t] { t.p.push_back(here(weight(slice(t.scores[0], slot), slot))); });
     add(t.scored[0], 7, 7, [=, this, &t] {
-      b_.branch(seldom(work_.is_cut({t.position}) | coarse_), {&t.p}, [&] {
+      b_.branch(seldom(work_.is_cut({t.position}, coarse_)), {&t.p}, [&] {
         b_.branch(seldom(coarse_), {&t.p}, [&] {
           const Tile scores = Tile(layout_, {t.scores[0]}).rearranged(layout_, 1);
           const Tile shifted = work_.shifted(scores, work_.at(t.step));

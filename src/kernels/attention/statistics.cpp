@@ -12,10 +12,13 @@ namespace {
 
 using namespace tile;
 
+// The first numbers of the last pair are the notices.
+constexpr int kNoticePlaces = 4;
+
 Value notice_address(const Arguments& a, Notice notice) {
   Builder& b = *a.batch.builder;
-  return a[Role::Stats].pointer(place_of(Statistic::Notices, b.integer(0), b.integer(0),
-                                         b.integer(static_cast<int>(notice))));
+  return a[Role::Stats].pointer(
+      {{}, {}, b.integer(kStatisticPairs - 1), b.integer(static_cast<int>(notice))});
 }
 
 }  // namespace
@@ -48,21 +51,29 @@ Value needs_redoing(const Arguments& a) {
   return given(Notice::Unsound) | (given(Notice::Normal) ^ 1);
 }
 
+Value flag_address(const Arguments& a, const Job& job, Value tile, Value head) {
+  const Value first = job.kv_head * a.group.value;
+  return a[Role::Stats].pointer({job.sequence.batch, first * 2,
+                                 tile.builder->integer(kStatisticPairs - 1),
+                                 tile * a.group.value + (head - first) + kNoticePlaces});
+}
+
 Value meets_coarse_row(const Arguments& a, const Job& job, Side side, Value first, Value end) {
   Builder& b = *first.builder;
   const bool group = side == Side::Keys;
   const Value tiles = select(first < end, ir::ceil_div(end, kStatsRows) - first / kStatsRows, 0);
   const Value count = group ? tiles * a.group.value : tiles;
-  const Value lowest = select(first < end, stats_tile(a, job.sequence, first), 0);
+  const Value flags =
+      flag_address(a, job, select(first < end, stats_tile(a, job.sequence, first), 0), job.head);
   Value sum = b.real(0);
   const int lanes = b.target()->wave_size;
-  const int in_flight = group ? 2 : 1;
+  const int in_flight = group ? 4 : 1;
   const auto add = [&](Value from) {
     for (int i = 0; i < in_flight; ++i) {
-      const Value index = max(min(from + i * lanes + b.op(Opcode::LaneId), count - 1), 0);
-      const auto [tile, member] = group ? a.group.divide(index) : std::array{index, b.integer(0)};
-      sum = sum + a[Role::Stats].load(place_of(Statistic::Flags, job.sequence.batch,
-                                               job.head + member, lowest + tile));
+      const Value index = min(from + i * lanes + b.op(Opcode::LaneId), max(count - 1, 0));
+      const Value place =
+          b.op(Opcode::Zext, {group ? index : index * a.group.value}, {}, DType::I64);
+      sum = sum + ir::element_at(ir::advance(flags, place * 4));
     }
   };
   // The first are outside the loop, so that they are in flight with the job's other first loads.

@@ -10,15 +10,13 @@
 
 namespace rocke::attention {
 
-// The first four have a number for every query of every head. They are in pairs, which are the
-// third axis.
+// Each has a number for every query of every head. They are in pairs, which are the third axis. One
+// more pair holds the flags and the notices.
 enum class Statistic : uint8_t {
   Offset,  // of a coarse row, that of an lse of 0
   Delta,   // minus the sum of out * dout
   Top,     // these two are in the units of scores, and 0 unless the row is coarse
   Rest,
-  Flags,    // by tiles of kStatsRows queries: 1 if any is coarse
-  Notices,  // of the whole call, in the first head
 };
 inline constexpr int kStatisticPairs = 3;
 
@@ -48,6 +46,9 @@ enum class Notice : uint8_t {
 void set_notice(const Arguments& arguments, Notice notice, bool given);
 Value needs_redoing(const Arguments& arguments);
 
+// A tile of kStatsRows queries of one of a job's heads has a flag: 1 if any row is coarse. Those of
+// a KV head lie together, by tile and then by query head, as a job on keys meets them.
+Value flag_address(const Arguments& arguments, const Job& job, Value tile, Value head);
 // Whether queries [first, end) of a job's heads have a coarse row. `side` is that of the job's own
 // rows. Whole waves must ask.
 Value meets_coarse_row(const Arguments& arguments, const Job& job, Side side, Value first,
