@@ -63,6 +63,11 @@ foreach(part runtime lean full)
   rocke_layer(capi/${part} ${core} ${upper} ${door})
 endforeach()
 
+# The families are most of librocke_runtime.so, and spend their time in the layers below them.
+if(NOT ROCKE_SANITIZE)
+  target_compile_options(rocke_kernels PRIVATE $<$<CONFIG:Release>:-Os>)
+endif()
+
 # librocke.so holds everything, with LLVM linked in once and hidden.
 list(TRANSFORM upper PREPEND rocke_ OUTPUT_VARIABLE upper_objects)
 rocke_shared_library(rocke rocke exports.map)

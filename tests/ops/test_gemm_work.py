@@ -173,3 +173,41 @@ def test_stream_k_shortens_the_last_round_on_a_gpu_of_several_dies():
         for config in (tiles, f"{tiles} stream_k=yes")
     )
     assert streamed < 0.95 * whole
+
+
+FITTED = [
+    {"dtype": "bf16"},
+    {"dtype": "f16", "layout": "cr", "bias": True},
+    {"dtype": "bf16", "layout": "rr", "activation": "swiglu"},
+    {"dtype": "fp8", "scales": "block"},
+    {"dtype": "fp8", "scales": "row", "residual": True},
+    {"dtype": "mxfp4", "prepacked": True},
+    {"dtype": "mxfp8"},
+    {"dtype": "i8"},
+]
+
+
+@pytest.mark.parametrize("kind", range(len(FITTED)))
+def test_the_tiles_that_large_problems_get_are_right_at_the_edges(device, kind):
+    """The dispatcher chooses for real sizes, and each choice then runs on a ragged small problem."""
+    random, on = seeded(kind, device), rocke.device(device)
+    fields = FITTED[kind]
+    if fields["dtype"] == "fp8":
+        fields = fields | {"dtype": np.dtype(native_fp8(device)).name}
+    for _ in range(1 if on.emulated else 8):
+        m, n, k = (int(2 ** random.uniform(*each)) for each in ((0, 10), (4, 8), (2, 6)))
+        plan = rocke.tuning.problem("gemm", m=8 * m, n=64 * n, k=256 * k, **fields).plan(on.arch)
+        config = random.choice([each.config for each in plan.candidates[:8] if not each.obstacle])
+        rows, columns, depth = tile_of(config)
+        if "swap=yes" in config:
+            rows, columns = columns, rows
+        sizes = {"m": rows + 8, "n": columns // 16 * 16 + 48, "k": 4 * depth + 128}
+        assert rocke.tuning.problem("gemm", config=str(config), **sizes, **fields).check(on).passed
+
+
+def test_block_scales_are_applied_between_the_products_of_a_large_tile():
+    a = np.zeros((4096, 2048), E4M3)
+    keywords = {"scale_a": np.ones((16, 4096), F32).T, "scale_b": np.ones((16, 32), F32)}
+    (launch,) = rocke.profile(lambda: gemm(a, a.T, **keywords, device="emu:gfx950"), partial=True)
+    assert "256x256" in launch.kernel
+    assert launch.spills == 0 and launch.loop.matrix_use > 0.75

@@ -242,7 +242,7 @@ class _Matrices(_Summed):
     bias: bool = flag(False, "add a row of biases")
     activation: str | None = flag(None, choices=(*ACTIVATIONS, *GATES))
     residual: bool = flag(False, "add a matrix after the activation")
-    prepacked: bool = flag(False, "b and its scales are as pack_weight leaves them")
+    prepacked: bool = flag(False, "b and its scales are as prepack leaves them")
 
     @classmethod
     def from_fields(cls, given: Mapping[str, Any]) -> Problem:

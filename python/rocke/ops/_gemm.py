@@ -72,7 +72,7 @@ def gemm(
             first in the low bits. `b_format` is the same for `b`.
         tf32: multiply float32 with ten bits of fraction, on targets that can.
         fast_sums: let Hopper sum 8-bit floats with about 14 bits throughout.
-        prepacked: never copy `b` or its scales. `pack_weight` gives it.
+        prepacked: never copy `b` or its scales. `prepack` gives it.
         split_k: how many workgroups share each sum; by default the dispatcher chooses.
         config: a tile and pipeline in place of the dispatcher's; see `gemm_configs`.
     """
@@ -109,22 +109,39 @@ def grouped_gemm(
 def pack_weight(
     b: Array,
     *,
+    scale_b: Array | None = None,
+    b_format: Any = None,
+    out: Array | None = None,
+    scale_out: Array | None = None,
+    **how: Unpack[Launch],
+) -> Any:
+    """The copies behind `prepack`: b[..., K, N] as [..., N, K], and with `scale_b` also that table.
+
+    The rows of both are padded with zeros to a multiple of 128 bytes. 4-bit elements come out in
+    pairs, as uint8. 6-bit floats, and 4-bit ones if K is odd, become float8_e4m3fn.
+    """
+    return run("pack_weight", locals())
+
+
+def prepack(
+    b: Array,
+    *,
     scale_b: Array | float | None = None,
     zero_b: Array | None = None,
     block_b: tuple[int, int] | None = None,
     b_format: Any = None,
     **how: Unpack[Launch],
 ) -> dict[str, Any]:
-    """A weight as kernels read it best, as keywords: `gemm(a, **packed)` never copies it.
+    """A weight as kernels read it best, as keywords: `gemm(a, **prepack(b))` never copies it.
 
-    The arguments are those of `gemm`, whose results stay the same but for rounding. `b` and its
-    scales are copied, into arrays of the same kind that `grouped_gemm` takes too.
+    The arguments are those of `gemm`. `b` and its scales are copied once, with the same values, to
+    arrays of the same kind. `grouped_gemm` takes the keywords too.
     """
     table: Any = scale_b if getattr(scale_b, "ndim", 0) >= 2 else None
-    made = run("pack_weight", {"b": b, "scale_b": table, "b_format": b_format, "how": how})
+    made = pack_weight(b, scale_b=table, b_format=b_format, **how)
     rows, scales = (made, None) if table is None else made
     k = b.shape[-2]
-    if b_format is None and dtype_name(rows.dtype) == "uint8":
+    if b_format is None and dtype_name(rows.dtype) == "u8":
         k, b_format = k // 2, dtype_name(b.dtype)
     keywords = {
         "b": rows[..., :k].swapaxes(-1, -2),

@@ -117,8 +117,8 @@ Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const M
     } else if (scales) {
       const MemoryForm memory = form.blocks[side].value_or(BlockForm()).matrix.memory;
       stream = {{rows, k / kMicroBlock}, DType::I8, memory, mma.scales_of(side)};
-      stream.words = memory.inner == 0;
-      if (stream.words && form.bounded)
+      stream.words = true;
+      if (memory.inner == 0)
         stream.shape[0] = std::max(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))),
                                    4 * target.wave_size / stream.shape[1]);
     } else if (micro) {
@@ -128,7 +128,7 @@ Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const M
                          stream.reader->slots() + Digits{{k / span, 1, span}});
       stream.reader = matrix.packed ? packed_layout(whole) : whole;
     }
-    if (form.bounded && !stream.words) pad_rows(stream, mma.threads(), target);
+    if (form.bounded) pad_rows(stream, mma.threads(), target);
     stream.phase = side == 0 && config.pipeline.schedule == Schedule::PingPong ? index : 0;
     stream.common = side == 1;
     all.streams.push_back(stream);

@@ -57,7 +57,7 @@ class Table {
   void amd_converting() {
     if (!needs_conversion()) return;
     converting_ = true;
-    add(0.4, 128, 64, 128, {1, 4});
+    add(0.27, 64, 128, 128, {1, 4});  // a gate needs this width
     add(0.25, 64, 64, 256, {1, 4});
     add(0.14, 32, 64, 256, {1, 4});
     add(0.08, 16, 64, kind_.operand_bits == 4 ? 512 : 256, {1, 4});
@@ -236,8 +236,9 @@ class Table {
            n += n < 32 || kind_.compute != DType::I8 ? 8 : 16) {
         if (!has(m, n, Schedule::Specialized)) wgmma(m, n, 1, m + n <= 160 ? 256 : 128);
         if (m < 128 || m * n < 128 * 160) continue;
-        wgmma(m, n, 2);
-        for (const int cluster : {1, 2}) wgmma(m, n, cluster, 128, 3);
+        wgmma(m, n, 1, 128, 3);
+        if (n % 16 != 0) continue;  // each of a cluster copies half of b, eight rows at a time
+        for (const int fewest : {3, 4}) wgmma(m, n, 2, 128, fewest);
       }
     }
     for (const auto& [m, efficiency] : {std::pair(32, 0.3), {16, 0.2}, {8, 0.12}})

@@ -107,7 +107,10 @@ std::string_view GemmTrial::obstacle(const GemmChoice& choice) const {
   if (wide_atom ? columns % 8 != 0 : columns % (config_.waves[1] * config_.atom[1]) != 0)
     return "half its tile does not divide among its waves";
   if (choice.split_k > 1 && config_.pipeline.cluster > 1) return "split_k needs cluster=1";
-  if (on_.copies_prepacked) return "it would copy b, which is to be as pack_weight leaves it";
+  if (columns % (8 * config_.pipeline.cluster) != 0)
+    return "its cluster cannot share the copies of half a tile";
+  if (on_.copies_prepacked)
+    return "it would copy b, which prepacked forbids. Use the arrays that prepack gives";
   // The barriers, and the narrowest buffers for a result.
   const int besides =
       !by_tma() ? 0 : 1040 + (config_.store == StorePath::Tma ? 64 * config_.tile[0] : 0);

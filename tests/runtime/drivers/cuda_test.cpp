@@ -65,6 +65,19 @@ TEST_F(CudaDevice, DescribesItself) {
   EXPECT_TRUE(fails_with<DeviceError>("last such device is cuda:2", [] { open_device("cuda:3"); }));
 }
 
+TEST_F(CudaDevice, StartsEarlyOnlyAKernelThatWaitsByItself) {
+  const auto starts_early = [&](std::string_view body, int driver) {
+    fake_cuda().version = driver;
+    const std::string ptx = ".version 8.0\n.entry k()\n{\n" + std::string(body) + "\n}\n";
+    device->load(as_bytes(ptx))->function("k")->launch({.plan = {.cluster = {1}}});
+    return fake_cuda().launches.back().starts_early;
+  };
+  constexpr std::string_view kWaits = "{ .reg .pred rocke_starts_early; griddepcontrol.wait; }";
+  EXPECT_FALSE(starts_early(kWaits, 12020));
+  EXPECT_FALSE(starts_early("griddepcontrol.wait;", 12080));
+  EXPECT_TRUE(starts_early(kWaits, 12080));
+}
+
 TEST_F(CudaDevice, LaunchesOnItsOwnDeviceAndLeavesTheCurrentOne) {
   fake_cuda().contexts = {0};
   launch.plan.cluster = {2};

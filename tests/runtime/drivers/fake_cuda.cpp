@@ -151,6 +151,13 @@ rocke::Dim3 cluster_of(const CUlaunchConfig& config) {
   return {size.x, size.y, size.z};
 }
 
+bool starts_early(const CUlaunchConfig& config) {
+  for (unsigned i = 0; i < config.numAttrs; ++i)
+    if (config.attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+      return config.attrs[i].value.programmaticStreamSerializationAllowed != 0;
+  return false;
+}
+
 unsigned threads_of(const CUlaunchConfig& config) {
   return config.blockDimX * config.blockDimY * config.blockDimZ;
 }
@@ -344,7 +351,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
                               {config->gridDimX, config->gridDimY, config->gridDimZ},
                               {config->blockDimX, config->blockDimY, config->blockDimZ},
                               cluster_of(*config),
-                              config->sharedMemBytes};
+                              config->sharedMemBytes,
+                              starts_early(*config)};
   for (const size_t size : function->parameter_bytes) {
     const auto* value = static_cast<const uint8_t*>(*values++);
     launched.values.emplace_back(value, value + size);

@@ -16,6 +16,7 @@ struct FakeCuda {
     void* stream;
     Dim3 grid, block, cluster;
     unsigned shared_bytes;
+    bool starts_early;
     std::vector<std::vector<uint8_t>> values;
   };
   // What the stand-in writes into a CUtensorMap.
