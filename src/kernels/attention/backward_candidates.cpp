@@ -102,7 +102,7 @@ struct SweepDemand {
                     threads +
                 (few_reads ? 16 : 32) +
                 (in_lds && target.has(Feature::Wmma) ? std::max(depth - 320, 0) / 4 : 0) +
-                (spec.specialized() ? 0 : 16 * repeats) + (config.woven ? 80 : 0);
+                (spec.specialized() ? 0 : 16 * repeats) + (config.woven ? 104 : 0);
     // The widest rows take more if they do not divide evenly among the threads.
     if (target.has(Feature::Wmma) && depth > 384 && depth % 128 != 0) registers += in_lds ? 16 : 64;
     const int waves =
