@@ -80,6 +80,9 @@ class Comgr {
     std::string bytes = run(numbers_.to_relocatable, numbers_.llvm_ir, target.name, options,
                             bitcode, Kind::Relocatable);
     watch.lap("codegen");
+    // Only a step inside the code generator can prevent this fault, and comgr takes none.
+    if (llvm_major_ >= 22 && may_shift_one_lane(bytes, target))
+      return compile_llvm(text, target, timings);
     if (may_meet_errata(bytes, target)) {
       const AssemblyWriter write = [&](const std::string& feature) {
         std::vector<const char*> all = options;

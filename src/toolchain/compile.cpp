@@ -4,7 +4,6 @@
 #include <llvm/IR/DiagnosticInfo.h>
 #include <llvm/IR/DiagnosticPrinter.h>
 #include <llvm/IR/LLVMContext.h>
-#include <llvm/IR/LegacyPassManager.h>
 #include <llvm/IR/Module.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
@@ -19,6 +18,7 @@
 #include "toolchain/errata.h"
 #include "toolchain/lds_tracking.h"
 #include "toolchain/llvm_setup.h"
+#include "toolchain/machine_passes.h"
 #include "toolchain/stopwatch.h"
 
 namespace rocke {
@@ -76,10 +76,13 @@ llvm::SmallVector<char, 0> generate(const std::string& text, const Target& targe
   module->setDataLayout(machine->createDataLayout());
   llvm::SmallVector<char, 0> output;
   llvm::raw_svector_ostream stream(output);
-  const auto passes =
-      with_map ? track_lds_arrays(*module) : std::make_unique<llvm::legacy::PassManager>();
-  ensure(!machine->addPassesToEmitFile(*passes, stream, nullptr, type), "no code generator");
-  passes->run(*module);
+  MachinePasses passes;
+  if (with_map) track_lds_arrays(*module, passes);
+  if (target.has(Feature::Amdgpu)) keep_divergent_values_in_vgprs(passes);
+  if (pairs_lose_interlock(target)) pair_only_across_parities(passes);
+  ensure(!machine->addPassesToEmitFile(passes, stream, nullptr, type), "no code generator");
+  passes.check_all_placed();
+  passes.run(*module);
   if (!errors.empty()) fail<CompileError>("LLVM cannot compile for {}: {}", target.name, errors);
   watch.lap("codegen");
   return output;
@@ -104,7 +107,7 @@ std::vector<uint8_t> compile_llvm(const std::string& text, const Target& target,
   }
   const auto object = generate(text, target, llvm::CodeGenFileType::ObjectFile, watch, true);
   std::optional<std::string> mended;
-  // Where the hardware interlocks, the one erratum is of releases before LLVM 22.
+  // Where the hardware interlocks, the built-in compiler leaves nothing to mend.
   if (target.isa->wait_states && may_meet_errata({object.data(), object.size()}, target)) {
     const AssemblyWriter write = assembly_writer(text, target, true);
     mended = mend_errata(write(""), target, write);

@@ -37,7 +37,7 @@ std::vector<uint8_t> compile_cached(const std::string& text, const Target& targe
                                     const Compiler& compiler, Timings* timings) {
   Stopwatch watch(timings);
   const KernelCache cache = KernelCache::from_environment();
-  constexpr int kRevision = 3;  // raise it when a compiler makes other code of the same text
+  constexpr int kRevision = 4;  // raise it when a compiler makes other code of the same text
   const std::string key =
       format("rocke {} {}\n{}\n{}\n{}", version(), kRevision, compiler.identity, target.name, text);
   if (auto binary = cache.find(key)) {

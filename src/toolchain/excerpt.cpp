@@ -144,6 +144,12 @@ class JoinFinder {
 
 }  // namespace
 
+std::vector<isa::Instruction> decode_object(std::span<const char> object, const Target& target) {
+  const Words words = words_of_code(object);
+  return isa::decode({reinterpret_cast<const uint8_t*>(words.data()), 4 * words.size()}, 0,
+                     target.name, target.wave_size);
+}
+
 Excerpt excerpt_for_errata(std::span<const char> object, const Target& target) {
   const InstructionSet& set = *target.isa;
   const Words words = words_of_code(object);

@@ -2,7 +2,6 @@
 
 #include <llvm/Analysis/MemoryLocation.h>
 #include <llvm/CodeGen/MachineFunction.h>
-#include <llvm/CodeGen/MachineFunctionPass.h>
 #include <llvm/CodeGen/TargetInstrInfo.h>
 #include <llvm/CodeGen/TargetSubtargetInfo.h>
 #include <llvm/IR/Constants.h>
@@ -22,17 +21,12 @@ constexpr unsigned kLdsSpace = 3;
 // The index of each array, by its alias scope.
 using ArrayScopes = llvm::DenseMap<const llvm::Metadata*, int>;
 
-class WriteLdsMap : public llvm::MachineFunctionPass {
+class WriteLdsMap {
  public:
   WriteLdsMap(std::vector<LdsArray> arrays, ArrayScopes scopes)
-      : MachineFunctionPass(id), map_{std::move(arrays)}, scopes_(std::move(scopes)) {}
+      : map_{std::move(arrays)}, scopes_(std::move(scopes)) {}
 
-  void getAnalysisUsage(llvm::AnalysisUsage& usage) const override {
-    usage.setPreservesAll();
-    MachineFunctionPass::getAnalysisUsage(usage);
-  }
-
-  bool runOnMachineFunction(llvm::MachineFunction& function) override {
+  void operator()(llvm::MachineFunction& function) {
     for (const llvm::Instruction& access : llvm::instructions(function.getFunction())) note(access);
     const llvm::TargetInstrInfo& table = *function.getSubtarget().getInstrInfo();
     for (llvm::MachineBasicBlock& block : function)
@@ -46,7 +40,6 @@ class WriteLdsMap : public llvm::MachineFunctionPass {
     llvm::LLVMContext& context = module.getContext();
     module.getOrInsertNamedMetadata("llvm.ident")
         ->addOperand(llvm::MDNode::get(context, llvm::MDString::get(context, to_comment(map_))));
-    return true;
   }
 
  private:
@@ -124,22 +117,9 @@ class WriteLdsMap : public llvm::MachineFunctionPass {
     return memory.getSize().hasValue() ? memory.getSize().getValue().getFixedValue() : 0;
   }
 
-  static inline char id = 0;
   LdsMap map_;
   ArrayScopes scopes_;
   std::array<llvm::DenseMap<const llvm::Value*, Common>, 2> by_pointer_;  // of reads, of writes
-};
-
-class TrackingPasses : public llvm::legacy::PassManager {
- public:
-  // From the pass that places waits on, memory instructions keep their number and order.
-  void add(llvm::Pass* pass) override {
-    if (writer && pass->getPassName() == "SI insert wait instructions")
-      PassManager::add(writer.release());
-    PassManager::add(pass);
-  }
-
-  std::unique_ptr<WriteLdsMap> writer;
 };
 
 // From !{!"name", i32 start, i32 bytes}.
@@ -157,7 +137,7 @@ LdsArray array_described_by(const llvm::MDNode& node) {
 
 }  // namespace
 
-std::unique_ptr<llvm::legacy::PassManager> track_lds_arrays(llvm::Module& module) {
+void track_lds_arrays(llvm::Module& module, MachinePasses& passes) {
   llvm::LLVMContext& context = module.getContext();
   const unsigned kind = context.getMDKindID("rocke.array");
   llvm::MDNode* domain = llvm::MDNode::get(context, llvm::MDString::get(context, "rocke.array"));
@@ -179,10 +159,9 @@ std::unique_ptr<llvm::legacy::PassManager> track_lds_arrays(llvm::Module& module
       constexpr unsigned kNoAlias = llvm::LLVMContext::MD_noalias;
       access.setMetadata(kNoAlias, llvm::MDNode::concatenate(access.getMetadata(kNoAlias), mark));
     }
-  auto passes = std::make_unique<TrackingPasses>();
+  // From the pass that places waits on, memory instructions keep their number and order.
   if (!arrays.empty())
-    passes->writer = std::make_unique<WriteLdsMap>(std::move(arrays), std::move(scopes));
-  return passes;
+    passes.around("SI insert wait instructions", WriteLdsMap(std::move(arrays), std::move(scopes)));
 }
 
 }  // namespace rocke

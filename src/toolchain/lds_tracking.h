@@ -6,19 +6,17 @@
 // the mark only if it holds for every part.
 #pragma once
 
-#include <llvm/IR/LegacyPassManager.h>
 #include <llvm/IR/Module.h>
 
-#include <memory>
+#include "toolchain/machine_passes.h"
 
 // The library exports nothing that names a type of LLVM's.
 #pragma GCC visibility push(hidden)
 
 namespace rocke {
 
-// An empty pass manager for compiling `module`, which also adds the map of the accesses that have
-// !rocke.array.
-std::unique_ptr<llvm::legacy::PassManager> track_lds_arrays(llvm::Module& module);
+// Has `passes` add to `module` the map of the accesses that have !rocke.array.
+void track_lds_arrays(llvm::Module& module, MachinePasses& passes);
 
 }  // namespace rocke
 

@@ -139,5 +139,34 @@ TEST(Errata, TheScanKeepsInStepPastEveryLongEncoding) {
   }
 }
 
+bool found_by(decltype(may_meet_errata) scan, std::string_view arch, const Lines& lines) {
+  const std::vector<uint8_t> binary = assemble(as_listing(lines), arch);
+  return scan({reinterpret_cast<const char*>(binary.data()), binary.size()}, target(arch));
+}
+
+TEST(Errata, APairWithSourcesOfOneParityIsSplitWithItsReaderFirst) {
+  const std::vector<std::pair<std::string_view, Lines>> cases = {
+      {"v_dual_mov_b32 v0, v4 :: v_dual_mov_b32 v1, v6", {"v_mov_b32 v0, v4", "v_mov_b32 v1, v6"}},
+      {"v_dual_mul_f32 v0, s0, v2 :: v_dual_cndmask_b32 v1, v5, v0",
+       {"v_cndmask_b32 v1, v5, v0, vcc_lo", "v_mul_f32 v0, s0, v2"}}};
+  for (const auto& [pair, apart] : cases) {
+    for (const std::string_view arch : {"gfx1100", "gfx1151"}) {
+      EXPECT_TRUE(found_by(may_meet_errata, arch, {pair}));
+      EXPECT_EQ(mend_errata(as_listing({pair}), target(arch), nullptr), as_listing(apart));
+      EXPECT_FALSE(found_by(may_meet_errata, arch, apart));
+    }
+    EXPECT_FALSE(found_by(may_meet_errata, "gfx1201", {pair}));
+  }
+  EXPECT_FALSE(
+      found_by(may_meet_errata, "gfx1151", {"v_dual_mov_b32 v0, v4 :: v_dual_mov_b32 v1, v7"}));
+}
+
+TEST(Errata, AShiftAndAddOfOneLanesValueIsFoundThroughMoves) {
+  constexpr std::string_view kLane = "v_readfirstlane_b32 s1, v0";
+  constexpr std::string_view kShift = "s_lshl2_add_u32 s6, s5, s4";
+  EXPECT_TRUE(found_by(may_shift_one_lane, "gfx942", {kShift, "s_mov_b64 s[4:5], s[0:1]", kLane}));
+  EXPECT_FALSE(found_by(may_shift_one_lane, "gfx942", {kLane, kShift}));
+}
+
 }  // namespace
 }  // namespace rocke

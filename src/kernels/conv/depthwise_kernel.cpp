@@ -31,8 +31,8 @@ class DepthwiseKernel {
     const int reach = spec.of_data() ? spec.warm_up() : spec.taps[0] - spec.stride[0];
     top_ = max(loaded_row(first_) - reach, 0);
     bottom_ = min(loaded_row(end_), input_.extents[1]);
-    loaded_start_ = hidden(input_.offset(image, b.integer(0), loaded_column_) + channel_);
-    held_start_ = hidden(held_.offset(image, b.integer(0), held_column_) + channel_);
+    loaded_start_ = input_.offset(image, b.integer(0), loaded_column_) + channel_;
+    held_start_ = held_.offset(image, b.integer(0), held_column_) + channel_;
     begin_ = min(step_of(top_), first_);
     stop_ = min(step_of(bottom_ + (spec.rows_loaded() - 1)), end_);
   }
@@ -103,13 +103,10 @@ class DepthwiseKernel {
 
  private:
   Value zeros() const { return b_.zero(ir::Type::vector(DType::F32, spec_.width)); }
-  // LLVM 22 would spread a loop's offsets into chains of (a << n) + b, and may compute such a chain
-  // on AMD's scalar unit, from the values of the first lane alone.
-  Value hidden(Value offset) const {
-    return b_.target()->has(Feature::Amdgpu) ? b_.op(Opcode::Opaque, {offset}) : offset;
-  }
+  // If it saw into this, LLVM would keep an offset for each column in a register of its own.
   Value anchor(const Images& images, Value start, Value row) const {
-    return hidden(images.anchor(start + row * images.strides[1]));
+    const Value offset = images.anchor(start + row * images.strides[1]);
+    return b_.target()->has(Feature::Amdgpu) ? b_.op(Opcode::Opaque, {offset}) : offset;
   }
   Value loaded_row(Value step) const { return step * spec_.rows_loaded() + p_["row_origin"]; }
   // The step that loads a row, but none before the warm-up.
