@@ -103,6 +103,9 @@ struct SweepDemand {
                 (few_reads ? 16 : 32) +
                 (in_lds && target.has(Feature::Wmma) ? std::max(depth - 320, 0) / 4 : 0) +
                 (spec.specialized() ? 0 : 16 * repeats) + (config.woven ? 104 : 0);
+    // Each piece of a row that is not aligned has an address of its own.
+    if (narrowest < 8)
+      registers += narrowest == 1 && target.has(Feature::Mfma) ? columns * 5 / 8 : 8;
     // The widest rows take more if they do not divide evenly among the threads.
     if (target.has(Feature::Wmma) && depth > 384 && depth % 128 != 0) registers += in_lds ? 16 : 64;
     const int waves =
@@ -177,11 +180,13 @@ class BackwardChoice {
     for (const SweepDemand& demand : demands_)
       if (demand.lds > machine_.target.lds_bytes)
         return format("it needs {} bytes of LDS", demand.lds);
-    const bool any_rows = config.pipeline.engine == CopyEngine::Registers && !config.woven;
+    // Wide tiles of single elements would spill.
+    const bool wide = config.tile[1] > 16 && machine_.target.has(Feature::Mfma);
+    const int piece = config.pipeline.engine != CopyEngine::Registers ? 8 : wide ? 2 : 1;
     for (const Role role : {Q, K, V, Dout}) {
       const tile::MemoryForm& form = spec_.tensors[role].memory;
-      if (!any_rows && (form.width < 8 || (form.far && config.woven)))
-        return "it needs rows in aligned pieces of 8 elements";
+      if (form.width < piece || (form.far && config.woven))
+        return format("it needs rows in aligned pieces of {} elements", piece);
     }
     if (config.woven &&
         (spec_.softcap || spec_.any_scale || p_.has(Bias) || p_.has(Slopes) || p_.has(Blocks)))
