@@ -16,7 +16,8 @@ _TREES = 150
 _OUTLIER = 0.15  # in the logarithm of a time
 _SETTINGS = {
     "learning_rate": 0.1,
-    "num_leaves": 12,
+    "num_leaves": 20,
+    "feature_fraction": 0.5,
     "min_data_in_leaf": 10,
     "use_missing": False,
     "deterministic": True,

@@ -209,6 +209,38 @@ double GemmTrial::efficiency() const {
   return share;
 }
 
+// What a step loads of one operand, of which a tile has `rows`. In a single round the last tile
+// along that axis sets the time, and otherwise it counts as one of many.
+double GemmTrial::step_bytes(int side, double rows, bool one_round) const {
+  const double plain = rows * row_bytes(side) + scale_bytes(side, rows);
+  if (!by_tma()) return plain;
+  const TensorArg& matrix = on_.problem.side(side);
+  const int whole = config_.tile[side], size = bytes(matrix.dtype);
+  const int64_t tiles = std::max<int64_t>(ceil_div<int64_t>(matrix.shape[0], whole), 1);
+  const double outside = static_cast<double>(tiles * whole - matrix.shape[0]) /
+                         static_cast<double>(one_round ? 1 : tiles);
+  // TMA takes three or four times as long over a row outside the matrix as over one inside.
+  if ((side == 0 ? on_.form.a : on_.form.b).memory.inner == 1)
+    return plain + (whole - rows + 2.5 * outside) * row_bytes(side);
+  // It takes as long over a short row as over one of 128 bytes, and longer if that is in two lines.
+  const double straddles = matrix.strides[1] * size % 128 != 0 ? 1.4 : 1;
+  return (whole + 1.5 * outside) * row_bytes(side) * straddles * 128 / std::gcd(whole * size, 128);
+}
+
+// How much longer a byte of the result takes than one that is loaded.
+double GemmTrial::store_cost() const {
+  const auto [m, n, k] = config_.tile;
+  const int size = bytes(on_.form.c.dtype);
+  const bool by_rows = on_.form.c.memory.inner == 1;
+  if (!by_tma()) return 1.5;
+  if (config_.store != StorePath::Tma || !on_.c_fits_tma || (by_rows && n * size % 32 != 0))
+    return config_.atom[0] == 64 ? 5 : 3;
+  // It leaves in pieces of a power of two, which are small if the tile is no multiple of 64.
+  const double pieces = std::pow(64.0 / std::gcd(n, 64), by_rows ? 0.5 : 0.4);
+  const bool hidden = staged_bytes() + m * n * size + 1040 <= machine_.target.lds_bytes;
+  return (hidden ? 1 : 2) * pieces;
+}
+
 void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) const {
   const auto [m, n, k] = config_.tile;
   const double units = machine_.compute_units;
@@ -221,24 +253,9 @@ void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) cons
   const double rounds = std::max(whole_rounds + run_rounds, 1.0);
   const auto steps = static_cast<double>(ceil_div<int64_t>(on_.problem.k, k));
   const double depth = whole_rounds * steps + run_rounds * static_cast<double>(split.share);
-  const auto step_bytes = [&](int side, double rows) {
-    const GemmMatrix& matrix = side == 0 ? on_.form.a : on_.form.b;
-    const int whole = config_.tile[side];
-    // TMA takes as long over a short row as over one of 128 bytes, and three times as long over one
-    // outside the matrix.
-    if (by_tma() && matrix.memory.inner == 0)
-      return whole * row_bytes(side) * 128 / std::gcd(whole * bytes(matrix.dtype), 128) *
-             (rows < whole ? 1.5 : 1);
-    return (rows + (by_tma() ? 3 * (whole - rows) : 0)) * row_bytes(side) + scale_bytes(side, rows);
-  };
-  const int size = bytes(on_.form.c.dtype);
-  const bool overlaps = config_.store == StorePath::Tma && on_.c_fits_tma;
-  const bool hidden = staged_bytes() + m * n * size + 1040 <= machine_.target.lds_bytes;
-  const int row = on_.form.c.memory.inner == 1 ? std::gcd(n * size, 128) : 128;
-  const double result =
-      load.rows * load.columns * size *
-      (!overlaps ? (by_tma() ? 3 : 1.5) : (hidden ? 1 : 2.5) * std::sqrt(128.0 / row));
-  const double each_step = step_bytes(0, load.rows) + step_bytes(1, load.columns);
+  const bool one_round = load.whole_tiles + runs <= units;
+  const double each_step =
+      step_bytes(0, load.rows, one_round) + step_bytes(1, load.columns, one_round);
   double from_memory = load.bytes;
   // Runs of stream-K are at different places along K, so they share little in L2.
   if (split.crosses()) from_memory += 0.6 * runs * static_cast<double>(split.share) * each_step;
@@ -261,7 +278,7 @@ void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) cons
       .stages = std::max(stages - waiting_stages, 0.6),
       // A tile of a group must first find its rows.
       .round_trips = on_.problem.group_sizes ? 4.2 : 2,
-      .stored = result};
+      .stored = load.rows * load.columns * bytes(on_.form.c.dtype) * store_cost()};
   all.assign(on_.copies.begin(), on_.copies.end());
   if (split.runs == 0) return all.push_back(work);
 

@@ -43,6 +43,8 @@ class GemmTrial {
   std::string_view obstacle_to_tight() const;
   Load load_of(const WorkSplit& split) const;
   double efficiency() const;
+  double step_bytes(int side, double rows, bool one_round) const;
+  double store_cost() const;
 
   const PreparedGemm& on_;
   const GemmRow& row_;
