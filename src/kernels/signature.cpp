@@ -197,7 +197,7 @@ Parameters Signature::declare(ir::Builder& builder, bool waits) const {
 }
 
 void wait_for_earlier_kernels(ir::Builder& builder) {
-  if (builder.target() && builder.target()->has(Feature::Clusters))
+  if (builder.target() && builder.target()->has(Feature::EarlyLaunch))
     builder.op(ir::opcode("wait_for_earlier_kernels"));
 }
 

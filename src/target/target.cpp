@@ -20,7 +20,8 @@ constexpr auto kFeatureNames = std::to_array<std::string_view>({
     "ocp_fp8", "packed_conversions", "packed_bf16", "vector_atomics", "wave64", "agprs",
     "register_transfer", "swap_rows", "swap_lanes", "buffer_loads", "direct_to_lds",
     "direct_to_lds16", "lds_transpose", "lds_matrices", "tma", "combined_counter", "store_counter",
-    "split_counters", "mbarriers", "clusters", "flushes_subnormal_factors", "short_fp8_sums"});
+    "split_counters", "mbarriers", "clusters", "early_launch", "flushes_subnormal_factors",
+    "short_fp8_sums"});
 // clang-format on
 
 // "gfx942:sramecc+:xnack-" without its feature settings. Code objects leave both features unset,
@@ -91,7 +92,7 @@ std::vector<Target> make_targets() {
          32, 227 * kKiB, 32,  512, 255,  8,   0, 16, 4, 1, 132, 1, 0, {},
          {3.2e12, 0.075, 1.8, 2.2e11, 106e9, 30.5e9, 0.53e-6, 3.9e-6, 3.3e-6, {{"h100", 21.5e9}}},
          {Ptx, Wgmma, PackedConversions, PackedBf16, VectorAtomics, RegisterTransfer, LdsMatrices,
-          Tma, Mbarriers, Clusters, ShortFp8Sums}},
+          Tma, Mbarriers, Clusters, EarlyLaunch, ShortFp8Sums}},
   };
   // clang-format on
   for (Target& row : table)

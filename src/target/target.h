@@ -55,6 +55,7 @@ enum class Feature : uint8_t {
   SplitCounters,    // each of the four has a counter and an instruction of its own
   Mbarriers,        // barriers in LDS that count arrivals and bytes
   Clusters,         // workgroups that run together and reach each other's LDS
+  EarlyLaunch,      // a kernel starts while the one before it runs, and waits for that itself
 
   // Errata that change results. Those that only a compiler meets are in instruction_set.h.
   FlushesSubnormalFactors,  // 16-bit atoms read a subnormal operand as zero
