@@ -211,3 +211,9 @@ def test_block_scales_are_applied_between_the_products_of_a_large_tile():
     (launch,) = rocke.profile(lambda: gemm(a, a.T, **keywords, device="emu:gfx950"), partial=True)
     assert "256x256" in launch.kernel
     assert launch.spills == 0 and launch.loop.matrix_use > 0.75
+
+
+def test_tiles_that_fill_lds_leave_their_scales_in_registers():
+    fields = {"dtype": "fp8e4m3fnuz", "scales": "block", "m": 130, "n": 136, "k": 300}
+    problem = rocke.tuning.problem("gemm", config="tile=128x128x128 atom=16x16x32", **fields)
+    assert problem.check(rocke.device("emu:gfx942")).passed

@@ -7,7 +7,6 @@
 #include "kernels/gemm/parameters.h"
 #include "kernels/gemm/problem.h"
 #include "support/error.h"
-#include "tile/shared_sum.h"
 
 namespace rocke {
 
@@ -129,7 +128,7 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   const WorkSplit split = split_work(problem, choice, planner.machine.compute_units);
   GemmForm form = problem.form(compute);
   form.slots_at_once = split.slots_at_once();
-  form.finishes = choice.one_launch && split.padded / split.share < kMostSharedTerms - 1;
+  form.finishes = choice.one_launch;
   if (choice.rescue) add_rescue(form, given, target);
   const GemmSpec spec = product_spec(problem, form, choice.loop, split);
   const auto plan = plans.get(spec, target, [&] { return plan_gemm(spec, target); });

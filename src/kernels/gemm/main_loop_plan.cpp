@@ -151,10 +151,10 @@ void check_halves_join(const GemmConfig& config, const MainLoopForm& form) {
         "16 wide.");
 }
 
-}  // namespace
-
-MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
-                            const Target& target) {
+// With `roomy` it spends LDS on staged scales, and on the padding of a bounded form.
+MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target& target,
+                       bool roomy) {
+  form.bounded &= roomy;
   check_ranges(config);
   check_matrix("a", form.a);
   check_matrix("b", form.b);
@@ -195,7 +195,8 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
     mma = mma.with_paired_columns();
   check_threads(whole, mma.threads(), target);
   const Staged staged =
-      stage_scales(config, form, mma, {m / parts, n / form.halves()}, span, target);
+      roomy ? stage_scales(config, form, mma, {m / parts, n / form.halves()}, span, target)
+            : Staged();
   auto [streams, sources] = plan_streams(config, form, mma, parts, span, micro, staged, target);
   for (const Stream& stream : streams)
     if (!stream.reader && stream.form.inner != 1 && bytes(stream.dtype) != 2)
@@ -238,6 +239,17 @@ MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
           staged,
           std::move(pipeline),
           std::move(writer)};
+}
+
+}  // namespace
+
+MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
+                            const Target& target) {
+  try {
+    return plan_loop(config, form, target, true);
+  } catch (const ValueError&) {
+    return plan_loop(config, form, target, false);  // its tiles alone may fill LDS
+  }
 }
 
 LaunchPlan MainLoopPlan::launch(int64_t workgroups) const {
