@@ -53,7 +53,7 @@ def _fit_a_graph(values: Iterable[Any]) -> bool:
 
 
 def _hide_none(value: Any) -> Any:
-    """nonstrict_trace neither takes nor gives None. An empty dict stands in, as no op has dicts."""
+    """nonstrict_trace neither takes nor gives None. An empty dict stands in, which no op has."""
     return _replaced(value, NoneType, {})
 
 
@@ -63,7 +63,7 @@ def _restore_none(value: Any) -> Any:
 
 def _replaced(value: Any, kind: type, by: Any) -> Any:
     if not isinstance(value, (tuple, list)):
-        return by if isinstance(value, kind) else value
+        return by if isinstance(value, kind) and not value else value
     items = [_replaced(each, kind, by) for each in value]
     return items if isinstance(value, list) else tuple(items)
 

@@ -76,7 +76,7 @@ def test_no_candidate_copies_a_packed_weight(kind):
 
 def test_a_copy_of_a_prepacked_weight_is_refused():
     a, b = np.zeros((64, 256), E4M3), np.zeros((256, 128), E4M3)
-    with pytest.raises(ValueError, match="Use the arrays that prepack gives"):
+    with pytest.raises(ValueError, match="as prepack does, contiguous along K"):
         explain(gemm, a, b, prepacked=True, arch="gfx950")
     config = explain(gemm, a, b, arch="gfx950").config
     with pytest.raises(ValueError, match="would copy the prepacked b"):
@@ -92,3 +92,13 @@ def test_groups_of_quantised_weights_and_scattered_batches(device):
     b = scattered(random, values(random, (2, 3, 2, 9, 5), F16))
     for each in (b, np.broadcast_to(b[:1], b.shape), b[:, :, :, :0]):
         np.testing.assert_array_equal(prepack(each, device=device)["b"], each)
+
+
+def test_a_weight_can_be_packed_in_compiled_code():
+    torch = pytest.importorskip("torch")
+    x, w = torch.randn(5, 70).half(), torch.randn(70, 24).half()
+    where = {"device": "emu:gfx942"}
+    product = torch.compile(
+        lambda x, w: gemm(x, **prepack(w, **where), **where), backend="aot_eager"
+    )
+    torch.testing.assert_close(product(x, w), x @ w, atol=0.02, rtol=0.01)

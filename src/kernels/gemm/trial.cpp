@@ -110,7 +110,7 @@ std::string_view GemmTrial::obstacle(const GemmChoice& choice) const {
   if (columns % (8 * config_.pipeline.cluster) != 0)
     return "its cluster cannot share the copies of half a tile";
   if (on_.copies_prepacked)
-    return "it would copy b, which prepacked forbids. Use the arrays that prepack gives";
+    return "it would copy b, which prepacked forbids. Give b as prepack does, contiguous along K";
   // The barriers, and the narrowest buffers for a result.
   const int besides =
       !by_tma() ? 0 : 1040 + (config_.store == StorePath::Tma ? 64 * config_.tile[0] : 0);
