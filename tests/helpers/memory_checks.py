@@ -128,6 +128,9 @@ def lds_exchanges(k):
         b.sync()
         wanted = a[(lane & ~15) + (lane >> 2 & 3) + 4 * slot, lane & 3]
         k.expect("lds_load_transposed", b.lds_load_transposed(at, 0, kind), wanted)
+        octets, slot = a.view(np.int8), np.arange(8)
+        wanted = octets[(lane & ~15) + (lane >> 3 & 1) + 2 * slot, lane & 7]
+        k.expect("of bytes", b.lds_load_transposed(at, 0, VectorType(I8, 8)), wanted)
         return None
     b.copy_async(at, k.own(k.place(a)[0], kind)[0], 16, 16)
     b.copy_async_commit()

@@ -57,7 +57,7 @@ def test_every_family_can_be_tuned(store, op, flags):
 
 @pytest.mark.parametrize(("spoiled", "message"), [(0, "against float64"), (1, "out was off by")])
 def test_a_wrong_candidate_is_never_chosen(store, monkeypatch, spoiled, message):
-    wrong = SMALL[0].plan("gfx942").candidates[spoiled].config
+    wrong = _native.candidate_features(SMALL[0].plan("gfx942").call, "gfx942", 304, 2)[spoiled][0]
     invoke = _trial.invoke
 
     def faulty(op, arguments, device, config):

@@ -328,7 +328,7 @@ class PackWeight(Problem):
     b_format = None
     n: int = 512
     k: int = 512
-    dtype: str = flag("fp8e4m3", type=dtype_among(*FLOATS, *FP8, "i8"))
+    dtype: str = flag("bf16", type=dtype_among(*FLOATS, *FP8, "i8"))
 
     def inputs(self, data: Data) -> dict[str, Any]:
         return {"b": _operand(data, (self.k, self.n), self.dtype)}
@@ -426,6 +426,7 @@ def selftest_problems(device: Device) -> Iterator[Problem]:
         yield ragged.replace(
             dtype=dtype, scales=scales, out_dtype=dtype if scales == "row" else None
         )
+    yield PackWeight(70, 133)
     yield GroupedGemm(200, 72, 96, "bf16", bias=True, groups=5)
     yield Contract("akbl,lck->cab", (5, 8, 7, 6), (6, 24, 8))
     has_tf32 = any(atom.input == "tf32" for atom in ArchTarget.from_gfx(device.arch).atoms)

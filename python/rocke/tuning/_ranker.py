@@ -106,7 +106,7 @@ def _nodes(node: dict[str, Any], flat: list[Any]) -> list[Any]:
     if "leaf_value" in node:
         flat.append(round(node["leaf_value"], 4))
         return flat
-    branch = [node["split_feature"], float(f"{node['threshold']:.5g}")]
+    branch = [node["split_feature"], float(f"{node['threshold']:.9g}")]
     flat.append(branch)
     _nodes(node["left_child"], flat)
     branch.append(len(flat))

@@ -229,7 +229,7 @@ class BackwardChoice {
   }
 
   // A step's time, and that of a job's start and end, as the multiply-adds that would fill them.
-  // Those for wgmma were measured on an H200, and the others modelled.
+  // Those for wgmma were measured, and the others modelled.
   std::array<double, 2> costs(const SweepDemand& demand, double sharers) const {
     const Config& config = spec_.config;
     const double height = config.tile[0], width = config.tile[1];

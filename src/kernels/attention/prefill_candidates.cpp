@@ -6,7 +6,7 @@
 //                          | q k' | softmax | q k' |       they overlap in part
 //
 // Three or four groups overlap better still, but have registers only for small heads. The constants
-// here were fitted to 710 times on an H200, of head sizes from 40 to 256.
+// here were fitted to 710 measured times, of head sizes from 40 to 256.
 #include <algorithm>
 #include <cmath>
 

@@ -77,7 +77,7 @@ int depthwise_occupancy(const DepthwiseSpec& spec, const Target& target) {
          target.compute_units_of_processor;
 }
 
-// The counts of instructions beside the products are fitted to times on an H200.
+// The counts of instructions beside the products are fitted to measured times.
 std::vector<Work> depthwise_work(const ConvProblem& problem, const DepthwiseSpec& spec,
                                  const Shares& shares, int64_t strips, const Machine& machine) {
   const Target& target = machine.target;

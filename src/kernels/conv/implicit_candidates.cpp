@@ -118,7 +118,7 @@ bool is_narrow_product(const ConvProblem& problem) {
   return is_plain(problem) && sizes % kPanelChannels != 0 && sizes % 8 == 0;
 }
 
-// The factors from here on are fitted to times on an H200. They count bytes at the rate of L2.
+// The factors from here on are fitted to measured times. They count bytes at the rate of L2.
 
 // A step's copies by TMA.
 double tma_bytes(const Staged& problem, const GemmConfig& config, const Cover& cover) {

@@ -134,8 +134,10 @@ class Table {
     int count = atoms >= 24 && target_.has(Feature::Wave64) ? 8 : 4;
     while (count > 1 && !grid_for(m, n, count)) count /= 2;
     if (atoms > (count < 8 ? count * count * 3 : direct ? 160 : 128)) return;
-    // Waves that each have their own rows of b take them straight to registers.
-    const bool straight = !direct && m <= 64 && n % (16 * count) == 0;
+    // Waves that each have their own rows of b take them straight to registers, unless the
+    // atom needs every row in two lanes.
+    const bool straight =
+        !direct && !target_.has(Feature::WmmaRepeated) && m <= 64 && n % (16 * count) == 0;
     const int row_bytes = m + n <= (direct ? 160 : 96) ? 256 : 128;
     const int step = (m + n) * row_bytes;
     const int stages =

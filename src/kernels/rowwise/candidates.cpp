@@ -1,5 +1,5 @@
 // The configurations that are worth trying for a row job, and the work that each states. The
-// constants of that work were fitted to times measured on an H200.
+// constants of that work were fitted to measured times.
 #include <algorithm>
 #include <cmath>
 
