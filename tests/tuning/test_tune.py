@@ -212,7 +212,9 @@ def test_a_ranker_learns_what_the_cost_model_does_not_know(store):
         scores -= np.log([seen["cost"] for seen in order])
         assert np.diff(scores).max() < 2e-3 < np.ptp(scores)
     for unlike in (candidates(20000)[0], candidates(333)[0].replace("f16", "f32")):
-        assert "ranker" not in rocke.dispatch.dispatch(unlike, "gfx942").explanation
+        assert store.read().untuned_choice(unlike, "gfx942", 304) == _native.TuningStore(
+            ""
+        ).untuned_choice(unlike, "gfx942", 304)
 
 
 def test_a_narrower_search_keeps_a_faster_stored_result(store):
@@ -221,3 +223,12 @@ def test_a_narrower_search_keeps_a_faster_stored_result(store):
     (second,) = rocke.tune(each, candidates=1, configs=["tile=128x128x32"], **where)
     assert not second.resumed
     assert second.result.timings[0].config == first.result.timings[0].config
+
+
+@pytest.mark.parametrize(
+    ("arch", "evidence"), [("sm_90a", "measured"), ("gfx942", "modelled"), ("gfx950", "modelled")]
+)
+def test_shipped_rankers_say_what_they_learned_from(arch, evidence):
+    for fields in ({"dtype": "bf16", "layout": "cr"}, {"dtype": "i8"}, {"dtype": "w4a16"}):
+        plan = tuning.problem("gemm", m=776, n=2304, k=1280, **fields).plan(arch)
+        assert f"ranker that learned from {evidence} times on {arch}" in plan.explanation
