@@ -26,7 +26,7 @@ from rocke.tuning._ranker import fit, timed_features
 
 SHIPPED = Path(__file__).resolve().parent.parent / "src" / "dispatch" / "rankers.jsonl"
 UNITS = {"gfx942": 304, "gfx950": 256}
-FOLDS = 5
+FOLDS, DEPTH = 5, 20
 
 
 def amd_gemms(arch: str, seed: int) -> Iterator[Any]:
@@ -81,6 +81,7 @@ def shares_of_best(problems: Sequence[Any], ranker: Any = None) -> list[float]:
         if ranker:
             record, trees = ranker
             scores += trees.predict([[row.get(n, 0) for n in record["features"]] for row in rows])
+        scores[[row["cost_over_least"] > 1.4 for row in rows]] -= 100  # as in the dispatcher
         shares.append(min(times) / times[scores.argmax()])
     return shares
 
@@ -107,7 +108,7 @@ def ship(options: argparse.Namespace) -> None:
         )
         if after > before:
             record = {"rocke_tuning": _native.TUNING_FORMAT} | trained(own, op, arch)[0]
-            record |= {"general": True, "kinds": [], "ranges": {}}
+            record |= {"general": True, "kinds": [], "ranges": {}, "depth": DEPTH}
             lines.append(json.dumps(record, separators=(",", ":")) + "\n")
     SHIPPED.write_text("".join(lines), encoding="utf-8")
 

@@ -48,8 +48,15 @@ double Ranker::score(const Features& candidate) const {
 
 void Ranker::reorder(const Call& call, const Machine& machine,
                      std::vector<Candidate>& ranking) const {
+  // One that judges any call is not trusted to overrule a large difference.
+  constexpr double kMostOverLeast = 1.4;
+  const auto is_far = [&](const Candidate& each) {
+    return general && each.estimate.seconds > kMostOverLeast * ranking[0].estimate.seconds;
+  };
+  const auto near = static_cast<size_t>(std::ranges::find_if(ranking, is_far) - ranking.begin());
   std::vector<std::pair<double, Candidate>> scored;
-  for (const Features& each : candidate_features(call, machine, ranking, depth, !corrects))
+  for (const Features& each :
+       candidate_features(call, machine, ranking, std::min(depth, near), !corrects))
     scored.emplace_back(-score(each), std::move(ranking[scored.size()]));
   std::ranges::stable_sort(scored, {}, &std::pair<double, Candidate>::first);
   for (size_t i = 0; i < scored.size(); ++i) ranking[i] = std::move(scored[i].second);
