@@ -189,7 +189,7 @@ FITTED = [
 
 @pytest.mark.parametrize("kind", range(len(FITTED)))
 def test_the_tiles_that_large_problems_get_are_right_at_the_edges(device, kind):
-    """The dispatcher chooses for real sizes, and each choice then runs on a ragged small problem."""
+    """The dispatcher chooses for real sizes, and each choice then runs on a small ragged one."""
     random, on = seeded(kind, device), rocke.device(device)
     fields = FITTED[kind]
     if fields["dtype"] == "fp8":
