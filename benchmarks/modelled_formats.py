@@ -8,7 +8,7 @@ import sys
 
 import ml_dtypes
 import numpy as np
-from modelled_rows import HEADING, row
+from modelled_rows import HEADING, main_launch, row
 
 import rocke
 
@@ -26,7 +26,7 @@ def model(arch, kind, config=None):
     blocks, scale = (1, np.float32) if kind == "fp8" else (K // 32, ml_dtypes.float8_e8m0fnu)
     keywords |= {"scale_a": np.ones((M, blocks), scale), "scale_b": np.ones((N, blocks), scale).T}
     keywords |= {"config": config, "device": f"emu:{arch}"}
-    profile = rocke.profile(lambda: rocke.ops.gemm(a, b, **keywords), partial=True)[0]
+    profile = main_launch(rocke.profile(lambda: rocke.ops.gemm(a, b, **keywords), partial=True))
     return profile, rocke.ops.explain(rocke.ops.gemm, a, b, **keywords).config
 
 

@@ -7,14 +7,13 @@ Triton is cross-compiled over a grid of configurations, and its best is the quic
 
 import argparse
 import sys
-from dataclasses import replace
 from functools import partial
 from itertools import product
 
 import numpy as np
 import triton
 import triton_modelled
-from modelled_rows import HEADING, row
+from modelled_rows import HEADING, main_launch, row
 
 import rocke
 from rocke.profiling import Profile
@@ -32,13 +31,11 @@ def operands() -> list[np.ndarray]:
 
 
 def model_rocke(arch: str, config: str | None = None) -> Profile:
-    """Its main launch, with the time of all its launches."""
     a, b, c = operands()
     launches = rocke.profile(
         lambda: rocke.ops.gemm(a, b.T, out=c, config=config, device=f"emu:{arch}"), partial=True
     )
-    main = max(launches, key=lambda launch: launch.seconds)
-    return replace(main, seconds=sum(launch.seconds for launch in launches))
+    return main_launch(launches)
 
 
 def model_triton(arch: str) -> list[tuple[str, Profile]]:

@@ -1,8 +1,16 @@
 """How the modelled benchmarks show a launch."""
 
+from dataclasses import replace
+
 from rocke.profiling import Profile
 
 HEADING = "TFLOP/s   GHz  bound by     use  cycles conflicts VGPRs spills"
+
+
+def main_launch(launches: list[Profile]) -> Profile:
+    """The longest, with the time of them all."""
+    longest = max(launches, key=lambda launch: launch.seconds)
+    return replace(longest, seconds=sum(launch.seconds for launch in launches))
 
 
 def row(profile: Profile, flops: float) -> str:
