@@ -178,7 +178,7 @@ def across_lanes(k):
         )
         k.expect("rotate_rows", b.rotate_rows(x, 3), a[lane & ~15 | lane - 3 & 15])
         b.keep(x)
-        b.keep_uniform(b.uniform(x))
+        k.expect("opaque_uniform", b.opaque_uniform(b.uniform(x)), a[0])
         b.set_priority(2)
         b.sched_barrier(0)
         b.sched_group_barrier(2, 1, 0)

@@ -20,7 +20,15 @@ struct BackwardRow {
   Config config;
 };
 
-std::vector<BackwardRow> backward_rows(const Target& target, int widest) {
+// Whether the woven pass over queries just fits twice on a SIMD. Narrower heads do so anyway.
+bool can_pair(const Spec& spec, const Target& target) {
+  return spec.padded(std::ranges::max(spec.dims)) == 128 &&
+         std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width) == 8 &&
+         (spec.dtype() == DType::BF16 || target.has(Feature::PackedConversions));
+}
+
+std::vector<BackwardRow> backward_rows(const Target& target, const Spec& spec) {
+  const int widest = std::ranges::max(spec.dims);
   constexpr tile::PipelineOptions kOne{.stages = 1}, kRoles{Schedule::Specialized},
       kDirect{Schedule::Lockstep, CopyEngine::Direct};
   std::vector<BackwardRow> rows;
@@ -38,6 +46,9 @@ std::vector<BackwardRow> backward_rows(const Target& target, int widest) {
     rows = {{target.has(Feature::MfmaDoubleDepth) ? 0.6 : 0.9,
              {.tile = {128, 32}, .atom = 32, .woven = true}},
             {0.45, {{128, 32}, 32, kOne}}};
+  if (target.has(Feature::Mfma) && can_pair(spec, target))
+    rows.push_back(
+        {rows[0].efficiency, {.tile = {128, 32}, .atom = 32, .min_waves = 2, .woven = true}});
   if (target.has(Feature::DirectToLds16))
     rows.insert(rows.end(),
                 {{0.42, {.tile = {128, 32}, .atom = 32, .pipeline = kDirect, .min_waves = 2}},
@@ -108,9 +119,10 @@ struct SweepDemand {
       registers += narrowest == 1 && target.has(Feature::Mfma) ? columns * 5 / 8 : 8;
     // The widest rows take more if they do not divide evenly among the threads.
     if (target.has(Feature::Wmma) && depth > 384 && depth % 128 != 0) registers += in_lds ? 16 : 64;
-    const int waves =
-        std::max(config.min_waves, ceil_div(threads / target.wave_size, target.simds));
+    const int least = config.woven && sweep.side == Side::Keys ? 0 : config.min_waves;
+    const int waves = std::max(least, ceil_div(threads / target.wave_size, target.simds));
     allowed = std::min(target.max_registers, target.registers / waves);
+    if (config.woven && least > 1) registers = std::min(registers, allowed);
     const int fit = target.registers / registers * target.simds * target.wave_size / threads;
     resident = std::clamp(std::min(fit, target.lds_bytes / lds), 1, 16);
     if (!spec.specialized()) return;
@@ -236,7 +248,10 @@ class BackwardChoice {
     if (!spec_.specialized()) {
       const int waves = spec_.threads(machine_.target) / machine_.target.wave_size;
       const double busy = std::min(1.0, sharers * waves / machine_.target.simds);
-      return {demand.products / efficiency_ / busy,
+      // A second wave hides vector work where that takes longer than the products.
+      const bool by_vector = config.woven && machine_.target.has(Feature::MfmaDoubleDepth);
+      const double hidden = by_vector && sharers > 1 ? 1.12 : 1;
+      return {demand.products / efficiency_ / busy / hidden,
               machine_.target.rates.products * 4.5e-6 / sharers + 60 * height * demand.columns};
     }
     // A group of waves waits for its products and then does its vector work. Another group hides
@@ -282,9 +297,10 @@ class BackwardChoice {
     }
     // Equal jobs end in whole rounds. Of unequal ones, the last are short.
     const bool equal = longest < 1.1 * total / count;
+    const double rounds = config.woven ? std::ceil(count / places)
+                                       : std::ceil(count / machine_.compute_units) / sharers;
     const double busiest = std::max(
-        longest, equal ? std::ceil(count / machine_.compute_units) / sharers * total / count
-                       : total / places + (count > places ? last / 3 : 0));
+        longest, equal ? rounds * total / count : total / places + (count > places ? last / 3 : 0));
     // At its power limit a GPU with idle units runs the others faster.
     const double idle = 1 - total / (busiest * sharers * machine_.compute_units);
     const double clock = config.woven ? 1 + 0.4 * std::min(idle, 0.5) : 1;
@@ -333,8 +349,7 @@ std::vector<Candidate> backward_candidates(const Problem& problem, const Machine
                       });
   Spec spec = problem.spec({});
   std::vector<Candidate> all;
-  for (const auto& [efficiency, config] :
-       backward_rows(machine.target, std::ranges::max(spec.dims))) {
+  for (const auto& [efficiency, config] : backward_rows(machine.target, spec)) {
     spec.config = config;
     spec.config.band = machine.target.dies;
     const auto add = [&, own = efficiency](bool persistent, bool together) {

@@ -124,6 +124,8 @@ class BackwardPlanner {
   void add_one_by_one(const Problem& all, Config config, bool redo) {
     using enum Role;
     const Problem keys = without(all, {Dq});
+    const int waves = config.min_waves;
+    if (config.woven) config.min_waves = 0;
     if (std::exchange(config.separate, false)) {
       add_pass(without(keys, {Dv, DvParts}), config, redo);
       add_pass(without(keys, {Dk, DkParts}), config, redo);
@@ -131,6 +133,7 @@ class BackwardPlanner {
       add_pass(keys, config, redo);
     }
     config.splits = 1;
+    config.min_waves = waves;
     add_pass(without(all, {Dk, Dv, DkParts, DvParts}), config, redo);
   }
 

@@ -24,6 +24,9 @@ PassingPlan::PassingPlan(const Spec& spec, const Target& target, const Sweep& sw
   const auto access = [&](const Layout& layout, int inner, Direction direction) {
     return plan_access(target, layout, inner, spec.dtype(), direction);
   };
+  // Padded rows need fewer addresses than swizzled ones, and a swizzle cannot part rows that are
+  // narrower than the banks. Wider heads leave no room for it.
+  const int pad = std::ranges::max(spec.dims) <= 128 ? 8 : 0;
   const MmaLayouts product = score_product(spec, target, spec.dims[index]);
   fetched = Layout::spread(shape, 1, 8, threads);
   std::vector accesses = {access(fetched, 1, Direction::Store)};
@@ -41,10 +44,11 @@ PassingPlan::PassingPlan(const Spec& spec, const Target& target, const Sweep& sw
     turned = inner == 1 ? fetched : turning_layout(shape[1], threads);
     accesses.push_back(access(turned, 1, Direction::Load));
     second = swizzled_for(
-        target, SharedLayout::plain(shape, inner, spec.dtype()),
+        target, SharedLayout::plain(shape, inner, spec.dtype(), inner == 0 ? pad : 0),
         {access(reader, inner, Direction::Load), access(turned, inner, Direction::Store)});
   }
-  first = swizzled_for(target, SharedLayout::plain(shape, 1, spec.dtype()), accesses);
+  first = swizzled_for(target, SharedLayout::plain(shape, 1, spec.dtype(), gradient ? 0 : pad),
+                       accesses);
 }
 
 PassingTiles::PassingTiles(const Team& team, const Spec& spec, const Arguments& a,
@@ -125,9 +129,13 @@ void PassingTiles::store(Weave::Strand& strand, int ready, int due, const Shared
 }
 
 void PassingTiles::write_second(Weave::Strand& strand, int due) const {
+  const size_t before = strand.size();
   for (const Tensor& tensor : tensors_)
     if (tensor.plan.gradient)
       store(strand, 0, due, tensor.second, {tensor.plan.turned, tensor.turned});
+  // They are spread out, or they would fill the queue of the LDS.
+  const int writes = static_cast<int>(strand.size() - before);
+  for (int i = 0; i < writes; ++i) strand[before + i].ready = std::min(2 * i, due * i / writes);
 }
 
 void PassingTiles::read_first(Weave::Strand& strand, int ready, int due) {
@@ -164,8 +172,8 @@ void PassingTiles::move_on(Weave::Strand& strand, int due) {
   const auto add = [&](int slots, std::function<void()> build) {
     strand.push_back({0, due, slots, std::move(build), 0});
   };
-  add(keys_ ? 6 : 2, [this] {
-    position_ = ahead_;
+  add(keys_ ? 7 : 2, [this] {
+    position_ = uniform_here(ahead_);
     wraps_ = keys_ ? member_ + 1 >= a_.group.value : b_.integer(1, DType::I1);
     member_ = select(wraps_, 0, member_ + 1);
     ahead_ = uniform_here(
@@ -188,7 +196,7 @@ void PassingTiles::aim(Weave::Strand& strand, int due) {
     const Value left = work_.descends() ? select(ahead_ < work_.first, 0, work_.end - ahead_)
                                         : max(work_.end, ahead_) - ahead_;
     // Unsigned, or LLVM would make the clamp a v_med3, and keep the descriptor in VGPRs.
-    rows_ = uniform_here(b_.op(Opcode::Umin, {left, b_.integer(kWovenRows)}));
+    rows_ = b_.op(Opcode::Umin, {uniform_here(left), b_.integer(kWovenRows)});
   });
   if (!keys_) return;
   add(7, [this] {

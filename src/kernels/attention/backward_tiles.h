@@ -22,7 +22,7 @@ struct PassingPlan {
   tile::Layout turned;                               // and which moves what to the second copy
   tile::SharedLayout first, second;
 
-  int lds_bytes() const { return first.size_bytes() * (gradient ? 2 : 1); }
+  int lds_bytes() const { return first.size_bytes() + (gradient ? second.size_bytes() : 0); }
 };
 
 // The offsets and the deltas of a step's queries.

@@ -1,7 +1,7 @@
-// The backward kernel for CDNA, where the logits are plain scores. The sums and the kept tiles
-// leave registers for only one wave on a SIMD, so no other wave can hide this one's vector work or
-// its waits. They are woven between its own products instead. The gradients lag a step behind, so
-// that the products of a turn need none of its vector work:
+// The backward kernel for MFMA, where the logits are plain scores. The sums and the kept tiles
+// seldom leave registers for a second wave on a SIMD, to hide this one's vector work and its waits.
+// They are woven between its own products instead. The gradients lag a step behind, so that the
+// products of a turn need none of its vector work:
 //
 //   products    |    s(t)     |    dp(t)    |   dv(t-1)    |   dk(t-1)    |
 //   vector      | round t-1   |  p(t)                   | mask |  ds(t)   |
@@ -36,12 +36,14 @@ class WovenKernel {
         spec_(spec),
         sweep_(sweeps_of(spec)[0]),
         keys_(sweep_.side == Side::Keys),
+        paired_(!keys_ && spec.config.min_waves > 1),
+        reads_ahead_(kReadsAhead - paired_),
         lds_mark_(b_.lds_mark()),
         work_(team, spec, a, sweep_, job),
         tiles_(team, spec, a, sweep_, work_),
         layout_(product(0, false).c()),
         depth_(kPiece[1] / product(0, false).atom().k),
-        exponent_(Logits(spec, a, job).unit() * std::numbers::log2e) {
+        exponent_(uniform_here(Logits(spec, a, job).unit() * std::numbers::log2e)) {
     for (int i = 0; i < sweep_.score_products(); ++i) {
       const Layout layout = product(i, false).a_in_registers();
       kept_[i] = load(team, window_of(a, job.sequence, work_.kept_rows(i), team, layout), layout);
@@ -56,7 +58,7 @@ class WovenKernel {
     first.build({});
     coarse_ = work_.has_coarse_row();
     team_.sync();
-    for (int i = 0; i < kReadsAhead; ++i) ahead_.push_back(read(units(false).at(i)));
+    for (int i = 0; i < reads_ahead_; ++i) ahead_.push_back(read(units(false).at(i)));
     for (const int i : {0, 1})
       if (sweep_.sums[i]) sums_[i] = Mma(team_, product(i, true)).zeros().chunks();
 
@@ -139,7 +141,7 @@ class WovenKernel {
     t.middle = t.of_scores * depth_;
     t.end = static_cast<int>(t.units.size()) * depth_;
     if (step) t.scored = {spec_.padded(spec_.dims[0]) / kPiece[1] * depth_, t.middle};
-    const int lead = gradients ? kReadsAhead * depth_ : 0;
+    const int lead = gradients ? reads_ahead_ * depth_ : 0;
     const int full = std::max(t.middle - lead, 0);
     const bool long_half = step && t.end - t.middle >= 24;
     t.barriers = {full, long_half ? full + (t.end - t.middle) * 9 / 16 : full, t.end - lead};
@@ -160,7 +162,7 @@ class WovenKernel {
     std::vector<std::function<void()>> products;
     for (int n = 0; n < t.end; ++n) products.emplace_back([&, n] { multiply(t, n); });
     weave.build(products);
-    if (step) ahead_.assign(t.pieces.end() - kReadsAhead, t.pieces.end());
+    if (step) ahead_.assign(t.pieces.end() - reads_ahead_, t.pieces.end());
   }
 
   void multiply(Turn& t, int n) {
@@ -171,9 +173,10 @@ class WovenKernel {
     const Value a = gradient ? ir::pack(std::span(t.rounded[i]).subspan(first / 2, width / 2))
                              : kept_[i].slots(first, width);
     Value& sum = gradient ? sums_[i][block] : t.scores[i];
-    // dp starts from the deltas.
+    // dp starts from the deltas, unless they are one value that would fill a whole tile.
     if (!sum)
-      sum = i == 1 ? ir::pack(t.stats[1]) : Mma(team_, product(i, false)).zeros().chunks()[0];
+      sum = i == 1 && !paired_ ? ir::pack(t.stats[1])
+                               : Mma(team_, product(i, false)).zeros().chunks()[0];
     sum = b_.op(ir::opcode(product(i, gradient).atom().op),
                 {slice(piece, n % depth_ * width, width), a, sum});
   }
@@ -187,7 +190,7 @@ class WovenKernel {
       for (int i = from; i < to; ++i) {
         const Unit unit = i < count ? t.units[i] : t.units[i - count];
         const int gap =
-            std::max(std::min((i - kReadsAhead) * depth_, latest - (to - 1 - i)), earliest);
+            std::max(std::min((i - reads_ahead_) * depth_, latest - (to - 1 - i)), earliest);
         const int slots = unit.gradient && depth_ == 1 ? 3 : 2;  // with the wait for an earlier one
         reads.push_back({gap, gap, slots, [&t, this, unit] { t.pieces.push_back(read(unit)); }, 0});
       }
@@ -203,7 +206,7 @@ class WovenKernel {
     if (!t.step) return;
     if (!gradients) tiles_.refill(reads, t.end, t.end);
     barrier(reads, 2);
-    half(count, count + kReadsAhead, t.barriers[2], t.end + kReadsAhead);
+    half(count, count + reads_ahead_, t.barriers[2], t.end + reads_ahead_);
   }
 
   // These reads are far apart, or they would fill the queue of the LDS.
@@ -265,7 +268,7 @@ class WovenKernel {
       b_.branch(seldom(work_.is_cut({t.position}, coarse_)), {&t.p}, [&] {
         b_.branch(seldom(coarse_), {&t.p}, [&] {
           const Tile scores = Tile(layout_, {t.scores[0]}).rearranged(layout_, 1);
-          const Tile shifted = work_.shifted(scores, work_.at(t.step));
+          const Tile shifted = work_.shifted(scores, work_.at(uniform_here(t.step)));
           for (int slot = 0; slot < slots; ++slot) t.p[slot] = weight(shifted.slots(slot, 1), slot);
         });
         // What is hidden becomes -inf, and no weight is below 0.
@@ -275,8 +278,10 @@ class WovenKernel {
       weights_ = {t.p, t.p};
     });
     for (int slot = 0; sweep_.sums[0] && slot < slots; ++slot)
-      add(t.scored[1], 1, 1,
-          [=, this, &t] { weights_[0][slot] = here(t.p[slot] * slice(t.scores[1], slot)); });
+      add(t.scored[1], paired_ ? 2 : 1, paired_ ? 2 : 1, [=, this, &t] {
+        const Value dp = slice(t.scores[1], slot);
+        weights_[0][slot] = here(t.p[slot] * (paired_ ? dp + t.stats[1][slot] : dp));
+      });
   }
 
   Builder& b_;
@@ -284,6 +289,8 @@ class WovenKernel {
   const Spec& spec_;
   Sweep sweep_;
   bool keys_;
+  bool paired_;  // It saves registers, to share its SIMD with another wave.
+  int reads_ahead_;
   int lds_mark_;
   BackwardJob work_;
   PassingTiles tiles_;

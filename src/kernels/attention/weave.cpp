@@ -50,8 +50,10 @@ ir::Value here(ir::Value word) {
 ir::Value uniform_here(ir::Value words) {
   const int count = words.type().bits() / 32;
   const ir::Value all = bitcast(words, ir::Type::vector(DType::I32, count));
-  for (int i = 0; i < count; ++i) words.builder->op(ir::opcode("keep_uniform"), {slice(all, i)});
-  return words;
+  std::vector<ir::Value> kept;
+  for (int i = 0; i < count; ++i)
+    kept.push_back(words.builder->op(ir::opcode("opaque_uniform"), {slice(all, i)}));
+  return bitcast(ir::pack(kept), words.type());
 }
 
 }  // namespace rocke::attention

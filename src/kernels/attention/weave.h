@@ -42,7 +42,7 @@ class Weave {
 };
 
 // Has a value of whole words computed by this point, and not where it is first used. The second is
-// for one that is the same in all lanes.
+// for one that is the same in all lanes, and keeps LLVM from deriving loop counters from it.
 ir::Value here(ir::Value word);
 ir::Value uniform_here(ir::Value words);
 

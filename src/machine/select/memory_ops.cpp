@@ -227,7 +227,10 @@ bool Selector::select_memory(const Op& op) {
 }
 
 bool Selector::select_ordering(const Op& op) {
-  if (ir::info(op.code).name == "keep_uniform") return true;  // as Keep
+  if (ir::info(op.code).name == "opaque_uniform") {
+    result(op) = values_[op.operands[0]];
+    return true;
+  }
   switch (op.code) {
     case Sync: e_.build([](Builder& b) { b.barrier(); }); break;
     case SyncLds: e_.build([&](Builder& b) { b.barrier(lds_); }); break;
