@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "kernels/gemm/sliced.h"
 #include "kernels/gemm/trial.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -185,7 +186,9 @@ std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine
                        !search.obstacle(row, {row.config}).empty();
     if (narrow || helps) search.add(row, true);
   }
-  return search.candidates();
+  std::vector<Candidate> all = search.candidates();
+  if (split_k <= 1) std::ranges::move(sliced_candidates(problem, machine), std::back_inserter(all));
+  return all;
 }
 
 std::pair<UniversalGemm, std::string> dispatch_universal_gemm(std::array<int64_t, 3> mnk,

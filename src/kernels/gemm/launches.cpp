@@ -6,6 +6,7 @@
 #include "kernels/gemm/exact_dot.h"
 #include "kernels/gemm/parameters.h"
 #include "kernels/gemm/problem.h"
+#include "kernels/gemm/sliced.h"
 #include "support/error.h"
 
 namespace rocke {
@@ -130,6 +131,10 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   form.slots_at_once = split.slots_at_once();
   form.finishes = choice.one_launch;
   if (choice.rescue) add_rescue(form, given, target);
+  if (choice.sliced) {
+    form.work = split.work;
+    return add_gemm_sliced(planner, problem, choice, form, arguments_of(problem, given, split));
+  }
   const GemmSpec spec = product_spec(problem, form, choice.loop, split);
   const auto plan = plans.get(spec, target, [&] { return plan_gemm(spec, target); });
   const int64_t rest = split.tiles - split.whole;

@@ -4,6 +4,7 @@
 
 #include "kernels/common/views.h"
 #include "kernels/gemm/candidates.h"
+#include "kernels/gemm/sliced.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "support/text.h"
@@ -360,7 +361,8 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
       .candidates = candidates,
       .plan = plan,
       .flops = flops,
-      .families = {&gemm_family(), &gemm_finish_family(), &gemm_repack_family()},
+      .families = {&gemm_family(), &gemm_finish_family(), &gemm_repack_family(),
+                   &gemm_sliced_family()},
       .samples = std::move(samples),
   };
   if (grouped)
@@ -380,6 +382,7 @@ Operation gemm_operation() {
   return make_operation(
       false, {"a=f16[4096,4096] b=f16[4096,4096]/[1,4096]",
               "a=bf16[3,67,33] b=bf16[3,33,129] bias=f32[129] alpha=2 activation=gelu",
+              "a=bf16[4,2048] b=bf16[2048,128]/[1,2048] bias=f32[128]",
               "a=bf16[16,1024] b=u8[512,256] b_format=u4 scale_b=bf16[8,256] split_k=2"});
 }
 

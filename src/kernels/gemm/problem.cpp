@@ -134,7 +134,8 @@ std::vector<Setting> settings_of(GemmChoice& choice) {
                                    {"split_last", choice.split_last},
                                    {"one_launch", choice.one_launch},
                                    {"swap", choice.swap},
-                                   {"repack_scales", choice.repack_scales}});
+                                   {"repack_scales", choice.repack_scales},
+                                   {"sliced", choice.sliced}});
   return settings;
 }
 

@@ -66,6 +66,7 @@ struct GemmChoice {
   bool swap = false;
   // Tables of scales that vary along both axes are first copied so that a step's are side by side.
   bool repack_scales = false;
+  bool sliced = false;  // the kernel of sliced.h runs it, and has no main loop
 };
 
 std::vector<Setting> settings_of(GemmChoice& choice);

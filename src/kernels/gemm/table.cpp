@@ -57,7 +57,9 @@ class Table {
   void amd_converting() {
     if (!needs_conversion()) return;
     converting_ = true;
-    add(0.27, 64, 128, 128, {1, 4});  // a gate needs this width
+    // A gate needs this width. Scaled sums of 64 rows do not fit beside operands in two lanes each.
+    const bool crowded = kind_.promotes && target_.has(Feature::WmmaRepeated);
+    add(0.27, crowded ? 32 : 64, 128, 128, {1, 4});
     add(0.25, 64, 64, 256, {1, 4});
     add(0.14, 32, 64, 256, {1, 4});
     add(0.08, 16, 64, kind_.operand_bits == 4 ? 512 : 256, {1, 4});
