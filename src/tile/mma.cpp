@@ -118,6 +118,18 @@ Layout MmaLayouts::paired(const Layout& layout, int axis) const {
   return interleaved(layout, axis, 4, apart, 2 * apart);
 }
 
+Value MmaLayouts::paired_row(Value row) const {
+  if (!paired_) return row;
+  const int apart = grid_[1] * atom_->n;
+  return row / (2 * apart) * (2 * apart) + row % apart / 4 * 8 + row / apart % 2 * 4 + row % 4;
+}
+
+Layout MmaLayouts::dealt_scales_of(int side) const {
+  MmaLayouts plain = *this;
+  plain.paired_ = false;
+  return plain.scales_of(side);
+}
+
 Layout MmaLayouts::in_runs(int side, int run, int length) const {
   const int rows = atom_->m;
   const int lanes = atom_->threads / rows;

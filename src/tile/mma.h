@@ -29,6 +29,8 @@ class MmaLayouts {
   // Where a lane gets four neighbouring columns from an atom, this deals the rows of b to pairs of
   // atoms so that it gets eight, which it stores at once. Otherwise it changes nothing.
   MmaLayouts with_paired_columns() const;
+  // The row of b that such dealing puts where this one would have been.
+  Value paired_row(Value row) const;
 
   const Atom& atom() const { return *atom_; }
   Shape grid() const { return grid_; }
@@ -42,6 +44,8 @@ class MmaLayouts {
   // For a scaled atom: the bytes of a (0) or b (1), and their scales.
   Layout bytes_of(int side, DType format) const;
   Layout scales_of(int side) const;
+  // The same slots, from a table whose rows are already in the order of paired_row.
+  Layout dealt_scales_of(int side) const;
 
  protected:
   Layout in_runs(int side, int run, int length) const;

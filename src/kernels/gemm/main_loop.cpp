@@ -229,11 +229,15 @@ class Sums {
     return shared ? load(team_, *shared, layout) : std::get<Tile>(operand);
   }
 
-  const Operand& held(int side, int index, bool scales = false) const {
+  size_t stream_of(int side, int index, bool scales) const {
     const auto found = std::ranges::find_if(plan_.sources, [&](const MainLoopPlan::Source& source) {
       return source.side == side && source.row == index * rows(side) && source.scales == scales;
     });
-    return held_.at(found - plan_.sources.begin());
+    return found - plan_.sources.begin();
+  }
+
+  const Operand& held(int side, int index, bool scales = false) const {
+    return held_.at(stream_of(side, index, scales));
   }
 
   Operand operand(int side, int index, int span, const Tile* zeros) const {
@@ -356,8 +360,12 @@ class Sums {
   void multiply_micro(int part) {
     const auto scaled = [&](int side, int index) {
       const DType format = (side == 0 ? plan_.form.a : plan_.form.b).dtype;
-      return ScaledOperand{in_registers(held(side, index), mma_.bytes_of(side, format)), format,
-                           in_registers(held(side, index, true), mma_.scales_of(side))};
+      const Layout scales = mma_.scales_of(side);
+      const bool dealt = plan_.sources[stream_of(side, index, true)].dealt;
+      const Tile bytes = in_registers(held(side, index), mma_.bytes_of(side, format));
+      const Tile read =
+          in_registers(held(side, index, true), dealt ? mma_.dealt_scales_of(side) : scales);
+      return ScaledOperand{bytes, format, Tile(scales, read.chunks())};
     };
     const ScaledOperand a = scaled(0, part);
     for (int product = 0; product < plan_.products; ++product) {
@@ -488,9 +496,14 @@ std::vector<Loader> MainLoop::loaders(const MainLoopJob& job) const {
           return staged->window(*scales, first + row, k, plan_.span);
         };
     }
-    all.emplace_back([=](Value step, const Team&, const Layout&) {
+    all.emplace_back([=, this](Value step, const Team&, const Layout&) {
       Window window = source(from.row, step, shape);
       window.shape = padded;
+      if (!from.dealt) return window;
+      window.form.width = std::min(window.form.width, 4);
+      window.locate = [this, locate = window.locate](const Point& thread, Coord slot) {
+        return locate({mma_.paired_row(thread[0] + slot[0]), thread[1]}, {0, slot[1]});
+      };
       return window;
     });
   }

@@ -73,6 +73,8 @@ struct MainLoopPlan {
     int side;     // a or b
     int row;      // within the tile
     bool scales;  // of that side
+    // Its rows reach LDS in the order of MmaLayouts::paired_row, which a transposing read needs.
+    bool dealt;
   };
 
   GemmConfig config;

@@ -112,12 +112,18 @@ Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const M
                   .reader = side == 0 ? mma.a() : mma.b(),
                   .narrow_panels = matrix.memory.inner == 0,
                   .in_registers = side == 1 && config.b_in_registers};
+    bool dealt = false;
     if (const std::optional<StagedScales>& own = staged[side]; scales && own) {
       stream = own->stream();
     } else if (scales) {
       const MemoryForm memory = form.blocks[side].value_or(BlockForm()).matrix.memory;
       stream = {{rows, k / kMicroBlock}, DType::I8, memory, mma.scales_of(side)};
       stream.words = true;
+      dealt = side == 1 && memory.inner == 0 && !memory.far;
+      if (dealt) {
+        stream.reader = mma.dealt_scales_of(side);
+        stream.form.width = std::min(memory.width, 4);
+      }
       if (memory.inner == 0)
         stream.shape[0] = std::max(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))),
                                    4 * target.wave_size / stream.shape[1]);
@@ -132,7 +138,7 @@ Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const M
     stream.phase = side == 0 && config.pipeline.schedule == Schedule::PingPong ? index : 0;
     stream.common = side == 1;
     all.streams.push_back(stream);
-    all.sources.push_back({side, index * rows, scales});
+    all.sources.push_back({side, index * rows, scales, dealt});
   };
   for (const bool scales : {false, true}) {
     add(0, 0, scales);
