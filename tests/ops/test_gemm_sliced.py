@@ -101,3 +101,29 @@ def test_what_it_cannot_do_is_refused(more, keywords, message):
     config = f"tile=4x4x64 waves=1x8 atom=16x16x32 sliced=yes {more}"
     with pytest.raises(ValueError, match=message):
         gemm(a, b, config=config, **{"device": "emu:gfx950"} | keywords)
+
+
+@pytest.mark.parametrize("device", CDNA)
+def test_a_later_matrix_of_a_batch_may_be_misaligned(device):
+    random = seeded(device)
+    a = values(random, (2, 3 * 4 * 512 + 1), np.float16)[:, :-1].reshape(2, 3, 1, 4, 512)
+    b = values(random, (2, 1, 3, 8, 512), np.float16).swapaxes(-1, -2)
+    assert "sliced=yes" in explain(gemm, a, b, device=device).config
+    check(a, b, device)
+
+
+def test_an_operand_that_is_not_contiguous_along_k_is_copied():
+    random = seeded()
+    a, b = values(random, (8, 512), BF16, True), values(random, (512, 24), BF16)
+    check(a, b, "emu:gfx950", config="tile=4x4x64 waves=1x8 atom=16x16x32 sliced=yes")
+
+
+@pytest.mark.parametrize("shape", [(65540, 8), (2, 32771, 8)])
+def test_more_tiles_than_one_axis_of_a_grid_holds(shape):
+    a = seeded().integers(-4, 5, shape).astype(np.float16)
+    b = seeded().integers(1, 5, (*shape[:-2], 8, 1)).astype(np.float16)
+    out = np.ones((*shape[:-1], 1), F32)
+    config = "tile=1x1x32 waves=1x4 atom=16x16x32 sliced=yes"
+    device = rocke.open_emulator("gfx950", sanitize=False)
+    gemm(a, b, out=out, beta=1, config=config, device=device)
+    np.testing.assert_array_equal(out, a.astype(F32) @ b + 1)

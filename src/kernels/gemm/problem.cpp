@@ -169,8 +169,9 @@ std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
   if (tma)
     readable &= matrix_fits_tma(from) && starts_aligned &&
                 (form.inner == 1 || rows * size % (reads_lds ? 32 : 16) == 0);
-  else if (choice.repack)
+  else if (choice.repack || choice.sliced)
     readable &= !form.far && form.width * size == kChunkBytes && starts_aligned;
+  if (choice.sliced) readable &= form.inner == 1;
   if (readable && job.dtype == from.dtype && job.packed == job.from_packed) return std::nullopt;
   job.from = from;
   return job;

@@ -26,7 +26,7 @@ using namespace tile;
 constexpr int kSide = 16;          // of the atom
 constexpr int kLanesAlongK = 4;    // that share a row of it
 constexpr int kMostLoads = 8;      // of a lane, from each operand in a step
-constexpr int kMostTiles = 65535;  // down all the matrices, which is the grid's second axis
+constexpr int kMostTiles = 65535;  // along the grid's second axis. The third counts such runs.
 
 struct Slicing {
   Slicing(const GemmConfig& config, DType dtype)
@@ -67,11 +67,12 @@ std::string_view obstacle(const GemmForm& form, const Target& target) {
   for (const GemmMatrix& matrix : {form.a, form.b})
     if (matrix.dtype != form.compute || matrix.packed || matrix.memory.inner != 1 ||
         matrix.memory.far || matrix.memory.width * bytes(matrix.dtype) != kChunkBytes)
-      return "it needs a and b of one type, contiguous along K in aligned pieces of 16 bytes";
-  if (form.work != GemmWork::Tiles || form.gated || form.rescues() || form.lifted ||
+      return "it needs a and b of one type, and a K that fills whole pieces of 16 bytes";
+  if (form.work != GemmWork::Tiles || form.gated || form.lifted ||
       std::ranges::any_of(std::array{kScaleA, kScaleB, kZeroB},
                           [&](int kind) { return form.in_loop(kind); }))
     return "it takes no groups, gate, or scales that change along K";
+  if (form.rescues()) return "it cannot compute again the sums that leave the range (rescue=no)";
   return "";
 }
 
@@ -130,7 +131,10 @@ ir::KernelDef build_sliced(const Settings& settings, const Target& target) {
   const GemmParameters p(gemm_signature(spec).declare(b), form);
   const Team team(b, s.waves * target.wave_size);
 
-  const auto [batch, down] = locate_tile(p, b.op(Opcode::BlockIdY), ir::ceil_div(p.m, shape[0]));
+  const Value per_matrix = ir::ceil_div(p.m, shape[0]);
+  const Value count = p["batches"] ? per_matrix * p["batches"] : per_matrix;
+  const Value index = b.op(Opcode::BlockIdZ) * kMostTiles + b.op(Opcode::BlockIdY);
+  const auto [batch, down] = locate_tile(p, min(index, count - 1), per_matrix);
   const GemmTile job{{down * shape[0], b.op(Opcode::BlockIdX) * shape[1]}, batch, p.m};
   const Tile products = multiply(team, spec, p, job);
   const auto layout = SharedLayout::plain(products.shape(), 1, products.dtype(), 4);
@@ -141,7 +145,7 @@ ir::KernelDef build_sliced(const Settings& settings, const Target& target) {
   // A lane adds one slice of one element from all waves, and then the sums of its neighbours.
   const int used = s.slices * shape[0] * shape[1];
   const Team few(b, std::max(used, target.wave_size));
-  b.when(few.wave() < few.threads() / target.wave_size, [&] {
+  b.when((few.wave() < few.threads() / target.wave_size) & (index < count), [&] {
     const Layout result(
         {{s.slices, 0, 0}, {shape[1], 1, 1}, {shape[0], 0, 1}, {few.threads() / used, 0, 0}}, {});
     const Point own = few.origin(result);
@@ -162,7 +166,7 @@ ir::KernelDef build_sliced(const Settings& settings, const Target& target) {
   return std::move(b).finish();
 }
 
-// The tiles along the two axes of the grid.
+// The tiles across a matrix, and down all the matrices.
 std::array<int64_t, 2> grid_of(const GemmProblem& problem, const GemmConfig& config) {
   const int64_t across = ceil_div<int64_t>(problem.n(), config.tile[1]);
   return {across, gemm_workgroups(problem, config) / std::max<int64_t>(across, 1)};
@@ -231,10 +235,13 @@ void add_gemm_sliced(Planner& planner, const GemmProblem& problem, const GemmCho
   check(spec, target);
   const auto [across, down] = grid_of(problem, spec.config);
   const int threads = spec.config.waves[1] * target.wave_size;
-  if (down > kMostTiles || across > UINT32_MAX / threads)
-    fail("the result is too large for sliced. Leave out config=.");
-  LaunchPlan launch{{static_cast<uint32_t>(across), static_cast<uint32_t>(down)},
-                    {static_cast<uint32_t>(threads)}};
+  if (down > INT32_MAX - kMostTiles || across > UINT32_MAX / threads)
+    fail("the result has too many tiles of {}x{} for one launch.", spec.config.tile[0],
+         spec.config.tile[1]);
+  LaunchPlan launch{
+      {static_cast<uint32_t>(across), static_cast<uint32_t>(std::min<int64_t>(down, kMostTiles)),
+       static_cast<uint32_t>(ceil_div<int64_t>(down, kMostTiles))},
+      {static_cast<uint32_t>(threads)}};
   launch.arguments = gemm_signature(spec).pack(arguments);
   planner.add({&gemm_sliced_family(), Settings::of(spec), std::move(launch)});
 }
