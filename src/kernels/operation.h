@@ -117,6 +117,9 @@ bool writes_nothing(const Call& call);
 // With their estimates: the quickest first, and those with an obstacle last. The first has none.
 std::vector<Candidate> ranked(std::vector<Candidate> candidates, const Machine& machine);
 std::vector<Candidate> ranked_candidates(const Call& call, const Machine& machine);
+// The first of those. It is remembered, as an op that calls a library op asks to estimate and to
+// plan.
+Candidate best_candidate(const Call& call, const Machine& machine);
 
 // That of Planner::zero, which is no op's own.
 const Family& zero_family();

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <tuple>
 
+#include "kernels/common/memo.h"
 #include "kernels/operation.h"
 #include "kernels/signature.h"
 #include "support/error.h"
@@ -71,7 +73,7 @@ Call Planner::run(Call call, const Settings& config) {
     if (std::optional<TensorArg>& made = call.tensors[i]; made && !given.tensors[i])
       made = workspace(made->dtype, made->shape);
   if (writes_nothing(call)) return call;
-  call.operation().plan(call, config.empty() ? ranked_candidates(call, machine)[0].config : config,
+  call.operation().plan(call, config.empty() ? best_candidate(call, machine).config : config,
                         *this);
   return call;
 }
@@ -95,6 +97,12 @@ bool writes_nothing(const Call& call) {
 
 std::vector<Candidate> ranked_candidates(const Call& call, const Machine& machine) {
   return ranked(call.operation().candidates(call, machine), machine);
+}
+
+Candidate best_candidate(const Call& call, const Machine& machine) {
+  static Memo<Candidate, std::tuple<std::string, int, double>> best;
+  return *best.get({to_string(call), machine.compute_units, machine.memory_rate}, machine.target,
+                   [&] { return ranked_candidates(call, machine)[0]; });
 }
 
 std::vector<Candidate> ranked(std::vector<Candidate> all, const Machine& machine) {

@@ -57,7 +57,7 @@ std::vector<Candidate> candidates_of(const ConvProblem& problem, const Machine& 
                         0;
   if (const std::optional<Call> product = slow ? std::nullopt : as_gemm(problem))
     all.push_back({Settings::of(ConvConfig{.kernel = ConvConfig::Kernel::Gemm}),
-                   ranked_candidates(*product, machine)[0].work});
+                   best_candidate(*product, machine).work});
   for (const auto list :
        {depthwise_candidates, grouped_candidates, implicit_candidates, direct_candidates})
     for (Candidate& each : list(problem, machine)) all.push_back(std::move(each));
