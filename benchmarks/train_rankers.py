@@ -43,7 +43,7 @@ def amd_gemms(arch: str, seed: int) -> Iterator[Any]:
         kind = sizes.pick(*kinds)
         m = sizes.size(*sizes.pick((1, 64), (64, 1024), (64, 1024), (1024, 16384)))
         m = -(-m // 8) * 8 if kind.get("layout", "r")[0] == "c" else m
-        n, k = sizes.size(128, 65536, 64), sizes.size(512, 32768, 256)
+        n, k = sizes.size(32, 65536, 32), sizes.size(512, 32768, 256)
         if n * k < 2**29 and m * n * k < 2**41:
             yield tuning.problem("gemm", m=m, n=n, k=k, **kind)
 
