@@ -49,12 +49,15 @@ def test_ptxas_takes_the_ptx_with_no_spill_or_serialised_wgmma(problem, tmp_path
     ],
 )
 def test_the_largest_tiles_do_not_spill_or_drain_their_loads(arch, dtype, scales):
-    built = rocke.compile_kernel(Gemm(8192, 8192, 8192, dtype, scales=scales).kernel(arch))
-    assert "_256x256x" in built.kernel_name
-    used = rocke.analyze_hsaco(built.hsaco).kernel().resources
-    assert used.vgpr_spills == 0
-    products = built.assembly.partition("v_mfma")[2].rpartition("v_mfma")[0]
-    assert arch == "gfx942" or "vmcnt(0)" not in products
+    problem = Gemm(8192, 8192, 8192, dtype, scales=scales)
+    ranked = [each.config for each in problem.plan(arch).candidates]
+    # On gfx942's 304 units, a shorter tile may fill the last round better.
+    assert ranked[0].startswith(("tile=256x256x", "tile=224x256x"))
+    for config in {ranked[0], next(each for each in ranked if "tile=256x256x" in each)}:
+        built = rocke.compile_kernel(problem.replace(config=config).kernel(arch))
+        assert rocke.analyze_hsaco(built.hsaco).kernel().resources.vgpr_spills == 0
+        products = built.assembly.partition("v_mfma")[2].rpartition("v_mfma")[0]
+        assert arch == "gfx942" or "vmcnt(0)" not in products
 
 
 @pytest.mark.parametrize("arch", rocke._native.known_arches())
