@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from drawn.report import Goal, Result, report
+from drawn.sizes import is_tuned
 from modelled_time import modelled_seconds
 
 import rocke
@@ -27,6 +28,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tools"))
 
 from aiter_kernels import command_line, gemm
 from aiter_kernels.case import MeasuredRun
+from aiter_kernels.published import UNITS
 
 # By the name of each table.
 KINDS: dict[str, dict[str, Any]] = {
@@ -36,7 +38,6 @@ KINDS: dict[str, dict[str, Any]] = {
     "mxfp4": {"dtype": "mxfp4"},
 }
 FAMILIES = {"bf16": "GEMM, bf16", "fp8_block": "GEMM, block-scaled fp8", "mxfp4": "GEMM, MXFP4"}
-UNITS = {"gfx942": 304, "gfx950": 256}
 BANDS = {"M ≤ 64": 64, "M ≤ 1024": 1024, "larger": sys.maxsize}
 
 
@@ -52,9 +53,6 @@ class Row:
     def group(self) -> str:
         band = next(name for name, most in BANDS.items() if self.sizes[0] <= most)
         return f"{self.kind}, {self.arch}, {band}"
-
-    def is_tuned(self) -> bool:
-        return bool(self.problem().plan(self.arch).explanation.startswith("the fastest in tuning"))
 
     def problem(self) -> Any:
         fields = KINDS[self.kind] | dict(zip("mnk", self.sizes)) | {"out_dtype": "bf16"}
@@ -122,7 +120,11 @@ def main() -> int:
     with command_line.whole_checkout(), ProcessPoolExecutor(options.workers) as workers:
         won = [row for row in rows if assembly_for(options.checkout, row)]
         for own, in_model in ((rows, False), (won, True)):
-            drawn = [row for row in draw(own, options.seed, options.count) if not row.is_tuned()]
+            drawn = [
+                row
+                for row in draw(own, options.seed, options.count)
+                if not is_tuned(row.problem(), row.arch)
+            ]
             for each in workers.map(partial(compare, options.checkout, in_model=in_model), drawn):
                 print(each, flush=True)
                 results.append(each)

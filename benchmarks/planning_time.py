@@ -27,9 +27,8 @@ def main() -> int:
             [case.problem.plan("gfx90a").call for case in draw(each)] for each in (seed + 1, seed)
         )
         for arch in ("sm_90a", "gfx942", "gfx950"):
-            for call in earlier[
-                ::5
-            ]:  # the first of a kind also builds its table and reads a ranker
+            # The first of a kind also builds its table and reads a ranker.
+            for call in earlier[::5]:
                 _native.plan_text(call, arch)
             times = []
             for call in calls:

@@ -22,10 +22,10 @@ from drawn.sizes import Sizes
 from modelled_time import modelled_seconds
 
 from rocke import _native, tuning
+from rocke.core.arch import ArchTarget
 from rocke.tuning._ranker import fit, timed_features
 
 SHIPPED = Path(__file__).resolve().parent.parent / "src" / "dispatch" / "rankers.jsonl"
-UNITS = {"gfx942": 304, "gfx950": 256}
 FOLDS, DEPTH = 5, 20
 
 
@@ -49,7 +49,7 @@ def amd_gemms(arch: str, seed: int) -> Iterator[Any]:
 
 
 def model(options: argparse.Namespace) -> None:
-    arch, units = options.arch, UNITS[options.arch]
+    arch, units = options.arch, ArchTarget.from_gfx(options.arch).compute_units
     if options.family == "gemm":
         problems = amd_gemms(arch, options.seed)
     else:
@@ -119,7 +119,7 @@ if __name__ == "__main__":
     )
     steps = parser.add_subparsers(required=True)
     modelling, shipping = steps.add_parser("model"), steps.add_parser("ship")
-    modelling.add_argument("arch", choices=UNITS)
+    modelling.add_argument("arch", choices=("gfx942", "gfx950"))
     modelling.add_argument("family", choices=("gemm", "attention", "convolution"))
     modelling.add_argument("store", type=Path)
     for name, default in (("seed", 1), ("count", 150), ("candidates", 16)):

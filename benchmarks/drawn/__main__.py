@@ -13,6 +13,7 @@ import rocke
 from drawn import contest
 from drawn.compiling import ARCH, DEVICE, compiling
 from drawn.report import report
+from drawn.sizes import is_tuned
 from rocke import tuning
 
 FAMILIES = ("gemm", "attention", "convolution", "rows")
@@ -64,9 +65,7 @@ def main() -> int:
     for family in families:
         given = [family.case(problem_from(text)) for text in options.problem]
         drawn[family] = given or [
-            case
-            for case in family.draw(options.seed)
-            if not case.problem.plan(ARCH).explanation.startswith("the fastest in tuning")
+            case for case in family.draw(options.seed) if not is_tuned(case.problem, ARCH)
         ]
     cases = [(case, configs_of(case.problem, options)) for own in drawn.values() for case in own]
     calls = [(case.problem.plan(ARCH).call, each) for case, own in cases for each in ["", *own]]

@@ -16,3 +16,8 @@ class Sizes:
 
     def size(self, low: int, high: int, multiple: int = 1) -> int:
         return max(round(low * math.pow(high / low, self.random.random()) / multiple), 1) * multiple
+
+
+def is_tuned(problem: Any, arch: str) -> bool:
+    """Whether a tuning store holds it, so that a draw leaves it out."""
+    return bool(problem.plan(arch).explanation.startswith("the fastest in tuning"))

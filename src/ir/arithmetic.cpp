@@ -99,6 +99,14 @@ Value element_at(Value pointer) {
 
 Value uniform(Value value) { return value.builder->op(Uniform, {value}); }
 
+Value pinned(Value value, Opcode pin) {
+  const Value words = bitcast(value, Type::vector(DType::I32, value.type().bits() / 32));
+  std::vector<Value> kept;
+  for (int i = 0; i < words.type().count; ++i)
+    kept.push_back(value.builder->op(pin, {slice(words, i)}));
+  return bitcast(pack(kept), value.type());
+}
+
 Value slice(Value vector, int first, int count) {
   const Type type = vector.type();
   if (first == 0 && count == type.count) return vector;

@@ -57,6 +57,8 @@ Value advance(Value pointer, Term bytes);
 Value element_at(Value pointer);
 // A value that is the same in every lane, marked so for the code generator.
 Value uniform(Value value);
+// A value of whole words, computed here and not where it is first used. Each passes through `pin`.
+Value pinned(Value value, Opcode pin = Opcode::Opaque);
 
 // Elements [first, first + count) of a vector. One element is a scalar.
 Value slice(Value vector, int first, int count = 1);

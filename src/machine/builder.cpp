@@ -109,7 +109,7 @@ int Builder::parameter(std::string name, int64_t bytes) {
     refuse(0, "parameter {} has {} bytes, but all together may have {}.", in_quotes(name), bytes,
            kMaxParameterBytes);
   const int size = pointer ? 8 : static_cast<int>(bytes);
-  const int alignment = static_cast<int>(std::bit_ceil(static_cast<unsigned>(size)));
+  const int alignment = power_of_two_from(size);
   kernel_.parameters.push_back(
       {std::move(name), pointer, size, round_up(end, std::min(alignment, 16))});
   return static_cast<int>(all.size() - 1);

@@ -1,6 +1,7 @@
 // Integer helpers and the 16-bit floating-point formats.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "support/dtype.h"
@@ -18,6 +19,11 @@ constexpr Int round_up(Int a, Int multiple) {
 }
 
 constexpr bool is_power_of_two(int64_t n) { return n > 0 && (n & (n - 1)) == 0; }
+
+// The first power of two that is at least `least`.
+constexpr int power_of_two_from(int least) {
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(least)));
+}
 
 // The low `bits` bits of `value`, sign-extended.
 constexpr int64_t sign_extend(uint64_t value, int bits) {

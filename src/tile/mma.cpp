@@ -49,16 +49,12 @@ int64_t format_number(DType format) {
   return format == DType::FP4E2M1 ? 4 : format == DType::BF8E5M2 ? 1 : 0;
 }
 
-// Computed here, and not where it is first used.
-Value pinned(Value fragment) {
-  const Value words = bitcast(fragment, ir::Type::vector(DType::I32, fragment.type().bits() / 32));
-  std::vector<Value> kept;
-  for (int i = 0; i < words.type().count; ++i)
-    kept.push_back(fragment.builder->op(Opcode::Opaque, {ir::slice(words, i)}));
-  return bitcast(ir::pack(kept), fragment.type());
-}
-
 }  // namespace
+
+Tile in_registers(const Team& team, const Operand& operand, const Layout& layout) {
+  const auto* shared = std::get_if<SharedTile>(&operand);
+  return shared ? load(team, *shared, layout) : std::get<Tile>(operand);
+}
 
 MmaLayouts::MmaLayouts(const Atom& atom, Shape block, int k, Shape grid, int k_run)
     : atom_(&atom),
@@ -240,7 +236,7 @@ void Mma::start(const Operand& a, const Operand& b, std::vector<Value>& sums, bo
   std::vector<Value> fragments;
   for (int k = 0; !shared_a && k < k_; k += atom_->k) {
     const Tile part = slice(0, a, k);
-    for (const Value fragment : part.chunks()) fragments.push_back(pinned(fragment));
+    for (const Value fragment : part.chunks()) fragments.push_back(ir::pinned(fragment));
   }
   Opcode op = shared_a ? op_ : ir::opcode(atom_->op + "_registers");
   if (shared_a && shared_a->layout.dtype != shared_b->layout.dtype)
@@ -271,8 +267,7 @@ void Mma::by_chunks(const Operand& a, const Operand& b, const Progress& next) co
     const Operand& operand = side == 0 ? a : b;
     const Layout layout =
         atom_->scaled ? bytes_of(side, atom_->input) : operands_[side].value_or(Layout());
-    const auto* shared = std::get_if<SharedTile>(&operand);
-    const Tile tile = shared ? load(team_, *shared, layout) : std::get<Tile>(operand);
+    const Tile tile = in_registers(team_, operand, layout);
     fragments[side] =
         tile.rearranged(layout, layout.slot_count() / (repeats_[side] * depth)).chunks();
     if (!atom_->scaled) continue;
@@ -331,9 +326,7 @@ Tile Mma::scaled(const ScaledOperand& a, const ScaledOperand& b, const Tile& c) 
 Tile Mma::operator()(const Operand& a, const Operand& b, const Tile& c) const {
   if (atom_->scaled) {
     const auto unscaled = [&](int side, const Operand& operand) {
-      const auto* shared = std::get_if<SharedTile>(&operand);
-      const Tile tile =
-          shared ? load(team_, *shared, bytes_of(side, atom_->input)) : std::get<Tile>(operand);
+      const Tile tile = in_registers(team_, operand, bytes_of(side, atom_->input));
       return ScaledOperand{tile, tile.dtype()};
     };
     const ScaledOperand left = unscaled(0, a);

@@ -10,6 +10,9 @@ namespace rocke::tile {
 
 using Operand = std::variant<SharedTile, Tile>;
 
+// Read as `layout` if it is in LDS, and otherwise as it is.
+Tile in_registers(const Team& team, const Operand& operand, const Layout& layout);
+
 // An operand of a scaled atom.
 struct ScaledOperand {
   Tile bytes;                  // in the layout bytes_of()

@@ -7,7 +7,7 @@ from pathlib import Path
 from aiter_kernels.attention_problem import Attention, Mask
 from aiter_kernels.case import read_table
 
-_CARDS = (("gfx942", 304), ("gfx950", 256))  # the MI300X and the MI355X
+UNITS = {"gfx942": 304, "gfx950": 256}  # the MI300X and the MI355X
 _PASSES = ("forward", "backward, 16", "backward, 32")
 
 
@@ -34,6 +34,6 @@ def attention_times(checkout: Path, which: str) -> Iterator[tuple[str, int, Atte
         p = Attention((queries,) * batch, (keys,) * batch, heads, kv_heads, dim, dim, mask)
         products = 2 if which == "forward" else 5
         flops = products * 2 * batch * heads * queries * keys * dim / (1 + causal)
-        for (name, card), rate in zip(product(_PASSES, _CARDS), cells[7:]):
+        for (name, card), rate in zip(product(_PASSES, UNITS.items()), cells[7:]):
             if name == which:
                 yield *card, p, flops / float(rate) / 1e12

@@ -234,12 +234,6 @@ class BackwardChoice {
             std::max(mean * share, 1.0), std::ceil(longest * share)};
   }
 
-  double size_of(std::initializer_list<Role> roles) const {
-    double size = 0;
-    for (const Role role : roles) size += p_[role].size_in_bytes();
-    return size;
-  }
-
   // A step's time, and that of a job's start and end, as the multiply-adds that would fill them.
   // Those for wgmma were measured, and the others modelled.
   std::array<double, 2> costs(const SweepDemand& demand, double sharers) const {
@@ -273,7 +267,8 @@ class BackwardChoice {
     using enum Role;
     const Config& config = spec_.config;
     const SweepDemand& lead = demands_[first];
-    double count = 0, bytes = size_of({Q, K, V, Dout}) + (config.fused ? 4 * size_of({Dq}) : 0);
+    double count = 0,
+           bytes = bytes_of(p_, {Q, K, V, Dout}) + (config.fused ? 4 * bytes_of(p_, {Dq}) : 0);
     int resident = lead.resident, spills = 0;
     for (size_t i = first; i < end; ++i) {
       const Sweep& sweep = sweeps_[i];
@@ -281,9 +276,9 @@ class BackwardChoice {
       resident = std::min(resident, demands_[i].resident);
       spills = std::max(spills, demands_[i].registers - demands_[i].allowed);
       if (sweep.side == Side::Queries)
-        bytes += size_of({Dq});
+        bytes += bytes_of(p_, {Dq});
       else
-        bytes += (sweep.sums[0] * size_of({Dk}) + sweep.sums[1] * size_of({Dv})) *
+        bytes += (sweep.sums[0] * bytes_of(p_, {Dk}) + sweep.sums[1] * bytes_of(p_, {Dv})) *
                  (splits > 1 ? 2 * splits : 1);
     }
     const double sharers = std::min<double>(std::ceil(count / machine_.compute_units), resident);
@@ -318,12 +313,12 @@ class BackwardChoice {
   std::vector<Work> work(int splits) const {
     using enum Role;
     const Config& config = spec_.config;
-    const double sums = config.fused ? 2 * size_of({Dq}) : 0;
-    std::vector<Work> all = {streaming(size_of({Out, Dout}) + sums)};
+    const double sums = config.fused ? 2 * bytes_of(p_, {Dq}) : 0;
+    std::vector<Work> all = {streaming(bytes_of(p_, {Out, Dout}) + sums)};
     if (config.together) all.push_back(launch(0, sweeps_.size(), splits));
     for (size_t i = 0; !config.together && i < sweeps_.size(); ++i)
       all.push_back(launch(i, i + 1, splits));
-    const double parts = splits > 1 ? (2 * splits + 1) * size_of({Dk, Dv}) : 0;
+    const double parts = splits > 1 ? (2 * splits + 1) * bytes_of(p_, {Dk, Dv}) : 0;
     if (config.fused || splits > 1) all.push_back(streaming(1.5 * sums + parts));
     // Two more launches find nothing to redo.
     if (config.fused && spec_.dtype() == DType::F16) all.push_back(streaming(0, 2));

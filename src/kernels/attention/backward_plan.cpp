@@ -10,15 +10,9 @@ namespace rocke::attention {
 namespace {
 
 struct BackwardKernels {
-  static Family named(std::string name, ir::KernelDef (*build)(const Spec&, const Target&)) {
-    return {std::move(name), [build](const Settings& spec, const Target& target) {
-              return build(spec.as<Spec>(), target);
-            }};
-  }
-
-  Family stats = named("attention_stats", build_stats);
-  Family pass = named("attention_backward", build_backward);
-  Family sums = named("attention_sums", build_sums);
+  Family stats = family_of("attention_stats", build_stats);
+  Family pass = family_of("attention_backward", build_backward);
+  Family sums = family_of("attention_sums", build_sums);
 };
 
 const BackwardKernels& backward_kernels() {
@@ -87,22 +81,13 @@ class BackwardPlanner {
     return small;
   }
 
-  void add_small(const Family& family, const Problem& problem, const Spec& spec, double workgroups,
-                 int threads) {
-    if (workgroups > 0)
-      planner_.add({.family = &family,
-                    .spec = Settings::of(spec),
-                    .launch = plan_launch(problem, spec, workgroups, threads),
-                    .auxiliary = true});
-  }
-
   void add_stats() {
     using enum Role;
     Problem rows = without(p_, {V, Dq, Dk, Dv, DkParts, DvParts});
     const Spec spec = rows.spec(small_config(true));
     const double workgroups = count_jobs(rows, spec.config, Side::Queries, 1);
-    add_small(backward_kernels().stats, rows, spec, workgroups,
-              spec.threads(planner_.machine.target));
+    add_auxiliary(planner_, backward_kernels().stats, rows, spec, workgroups,
+                  spec.threads(planner_.machine.target));
   }
 
   void add_sums() {
@@ -118,7 +103,7 @@ class BackwardPlanner {
       workgroups += static_cast<double>(batch_ * p_.kv_heads) *
                     static_cast<double>(ceil_div<int64_t>(p_.length_k, kPartsTile[0])) *
                     (ceil_div(p_.dims[0], kPartsTile[1]) + ceil_div(p_.dims[1], kPartsTile[1]));
-    add_small(backward_kernels().sums, sums, spec, workgroups, kSumsThreads);
+    add_auxiliary(planner_, backward_kernels().sums, sums, spec, workgroups, kSumsThreads);
   }
 
   void add_one_by_one(const Problem& all, Config config, bool redo) {

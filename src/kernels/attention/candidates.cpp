@@ -167,13 +167,6 @@ std::string obstacle(const Spec& spec, const Target& target, const Demand& deman
   return "";
 }
 
-// The bytes of those of these tensors that the problem has.
-double bytes_of(const Problem& problem, std::initializer_list<Role> roles) {
-  double size = 0;
-  for (const Role role : roles) size += problem.has(role) ? problem[role].size_in_bytes() : 0;
-  return size;
-}
-
 std::vector<Work> work_of(const Problem& problem, const Spec& spec, const Demand& demand,
                           double efficiency, const Machine& machine) {
   using enum Role;
@@ -245,6 +238,12 @@ void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Ma
 }
 
 }  // namespace
+
+double bytes_of(const Problem& problem, std::initializer_list<Role> roles) {
+  double size = 0;
+  for (const Role role : roles) size += problem.has(role) ? problem[role].size_in_bytes() : 0;
+  return size;
+}
 
 // A workgroup takes one row, so many rows are bound by their instructions and not by their bytes.
 Work merge_work(const Problem& problem, int splits) {

@@ -6,7 +6,7 @@
 namespace rocke::attention {
 
 inline constexpr int kMergeThreads = 128;
-inline constexpr int kRowThreads = 256;  // of the append, seen and stats kernels
+inline constexpr int kRowThreads = 256;  // of the append and seen kernels
 
 // What a launch needs to know of the forward or the backward kernel.
 struct Pass {

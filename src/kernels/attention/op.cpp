@@ -7,16 +7,26 @@
 #include "support/numbers.h"
 
 namespace rocke {
-namespace {
 
-using namespace attention;
-using enum Role;
-
-Family family_of(std::string name, ir::KernelDef (*build)(const Spec&, const Target&)) {
+Family attention::family_of(std::string name, ir::KernelDef (*build)(const Spec&, const Target&)) {
   return {std::move(name), [build](const Settings& spec, const Target& target) {
             return build(spec.as<Spec>(), target);
           }};
 }
+
+void attention::add_auxiliary(Planner& planner, const Family& family, const Problem& problem,
+                              const Spec& spec, double workgroups, int threads) {
+  if (workgroups == 0) return;
+  planner.add({.family = &family,
+               .spec = Settings::of(spec),
+               .launch = plan_launch(problem, spec, workgroups, threads),
+               .auxiliary = true});
+}
+
+namespace {
+
+using namespace attention;
+using enum Role;
 
 struct Kernels {
   Family forward = family_of("attention", build_forward);
@@ -29,16 +39,6 @@ struct Kernels {
 const Kernels& kernels() {
   static const Kernels all;
   return all;
-}
-
-void add_auxiliary(Planner& planner, const Family& family, const Problem& problem,
-                   const Config& config, double workgroups, int threads) {
-  if (workgroups == 0) return;
-  const Spec spec = problem.spec(config);
-  planner.add({.family = &family,
-               .spec = Settings::of(spec),
-               .launch = plan_launch(problem, spec, workgroups, threads),
-               .auxiliary = true});
 }
 
 // Leaves its counts of tiles and splits in the problem.
@@ -77,20 +77,24 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
     problem.tensors[Lists] = lists.tensors[Lists] =
         planner.workspace(DType::I32, {batch, problem.heads, lists.tiles,
                                        1 + ceil_div<int64_t>(problem.length_k, config.tile[1])});
-    add_auxiliary(planner, kernels().lists, lists, listing, workgroups, target.wave_size);
+    add_auxiliary(planner, kernels().lists, lists, lists.spec(listing), workgroups,
+                  target.wave_size);
   }
   if (problem.has(Table) && problem.has(Bias)) {
     problem.tensors[Seen] =
         planner.workspace(DType::I1, {problem.batch, problem.kv_heads, problem.length_k});
-    add_auxiliary(planner, kernels().seen, problem.only({StartsQ, Lengths, Table, Bias, Seen}), {},
+    const Problem seen = problem.only({StartsQ, Lengths, Table, Bias, Seen});
+    add_auxiliary(planner, kernels().seen, seen, seen.spec({}),
                   static_cast<double>(problem.batch * problem.kv_heads) *
                       static_cast<double>(ceil_div<int64_t>(problem.length_k, kRowThreads)),
                   kRowThreads);
   }
   add_pass(planner, problem, config);
-  if (config.splits > 1)
-    add_auxiliary(planner, kernels().merge, problem.only({Q, Out, Lse, Parts, PartLse}), {},
+  if (config.splits > 1) {
+    const Problem parts = problem.only({Q, Out, Lse, Parts, PartLse});
+    add_auxiliary(planner, kernels().merge, parts, parts.spec({}),
                   static_cast<double>(batch * problem.length_q * problem.heads), kMergeThreads);
+  }
 }
 
 void plan_append(const Problem& problem, Planner& planner) {

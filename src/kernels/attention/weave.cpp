@@ -47,13 +47,6 @@ ir::Value here(ir::Value word) {
   return word;
 }
 
-ir::Value uniform_here(ir::Value words) {
-  const int count = words.type().bits() / 32;
-  const ir::Value all = bitcast(words, ir::Type::vector(DType::I32, count));
-  std::vector<ir::Value> kept;
-  for (int i = 0; i < count; ++i)
-    kept.push_back(words.builder->op(ir::opcode("opaque_uniform"), {slice(all, i)}));
-  return bitcast(ir::pack(kept), words.type());
-}
+ir::Value uniform_here(ir::Value words) { return ir::pinned(words, ir::opcode("opaque_uniform")); }
 
 }  // namespace rocke::attention

@@ -34,6 +34,10 @@ struct GemmMatrix {
   bool packed = false;      // two 4-bit neighbours along k share a byte, the first in its low bits
 
   int per_unit() const { return packed ? 2 : 1; }
+  // Its rows are near, and in pieces of the widest access.
+  bool is_aligned() const {
+    return !memory.far && memory.width * bytes(dtype) == tile::kChunkBytes;
+  }
   auto operator<=>(const GemmMatrix&) const = default;
 };
 

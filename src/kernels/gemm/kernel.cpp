@@ -9,8 +9,7 @@
 //
 //   split_k    |-run 0-|-run 1-|           each tile's steps along k are cut into runs
 //
-//   split_last                             the same, after as many rounds of whole tiles as fill
-//   the GPU
+//   split_last                             the same, for only the tiles of the last round
 //
 //   stream_k   |-run 0---|-run 1---|-run 2---|     whole tiles while all workgroups get one, then
 //              |----tile 8----|----tile 9----|     equal runs across the tiles that are left

@@ -220,13 +220,9 @@ class Sums {
   Tile staged(int side, int index, int span) const {
     const StagedScales& scales = plan_.staged[side].value();
     const Tile own = scales.of_span(
-        in_registers(held(side, index, true), scales.stream().reader.value_or(Layout())), span);
+        in_registers(team_, held(side, index, true), scales.stream().reader.value_or(Layout())),
+        span);
     return side == 0 ? own : own.transposed();
-  }
-
-  Tile in_registers(const Operand& operand, const Layout& layout) const {
-    const auto* shared = std::get_if<SharedTile>(&operand);
-    return shared ? load(team_, *shared, layout) : std::get<Tile>(operand);
   }
 
   size_t stream_of(int side, int index, bool scales) const {
@@ -362,9 +358,9 @@ class Sums {
       const DType format = (side == 0 ? plan_.form.a : plan_.form.b).dtype;
       const Layout scales = mma_.scales_of(side);
       const bool dealt = plan_.sources[stream_of(side, index, true)].dealt;
-      const Tile bytes = in_registers(held(side, index), mma_.bytes_of(side, format));
+      const Tile bytes = in_registers(team_, held(side, index), mma_.bytes_of(side, format));
       const Tile read =
-          in_registers(held(side, index, true), dealt ? mma_.dealt_scales_of(side) : scales);
+          in_registers(team_, held(side, index, true), dealt ? mma_.dealt_scales_of(side) : scales);
       return ScaledOperand{bytes, format, Tile(scales, read.chunks())};
     };
     const ScaledOperand a = scaled(0, part);

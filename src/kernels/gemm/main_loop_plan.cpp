@@ -1,6 +1,5 @@
 // What the main loop needs of a target, and whether it has it.
 #include <algorithm>
-#include <bit>
 #include <numeric>
 
 #include "kernels/gemm/main_loop.h"
@@ -87,7 +86,7 @@ void pad_rows(Stream& stream, int threads, const Target& target) {
   const int round = threads * (has_short_rows(stream) ? 4 : kChunkBytes);
   if (stream.form.inner == 0 || round % row_bytes != 0) return;
   const int rows = round_up(stream.shape[0], round / row_bytes);
-  const auto fewer = static_cast<int>(std::bit_ceil(static_cast<unsigned>(stream.shape[0])));
+  const int fewer = power_of_two_from(stream.shape[0]);
   stream.shape[0] = has_short_rows(stream)
                         ? std::min(rows, std::max(fewer, 4 * target.wave_size / row_bytes))
                         : rows;
@@ -125,8 +124,7 @@ Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const M
         stream.form.width = std::min(memory.width, 4);
       }
       if (memory.inner == 0)
-        stream.shape[0] = std::max(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))),
-                                   4 * target.wave_size / stream.shape[1]);
+        stream.shape[0] = std::max(power_of_two_from(rows), 4 * target.wave_size / stream.shape[1]);
     } else if (micro) {
       stream.reader = mma.bytes_of(side, matrix.dtype);
     } else if (stream.reader) {

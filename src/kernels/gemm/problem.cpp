@@ -170,7 +170,7 @@ std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
     readable &= matrix_fits_tma(from) && starts_aligned &&
                 (form.inner == 1 || rows * size % (reads_lds ? 32 : 16) == 0);
   else if (choice.repack || choice.sliced)
-    readable &= !form.far && form.width * size == kChunkBytes && starts_aligned;
+    readable &= GemmMatrix{from.dtype, form}.is_aligned() && starts_aligned;
   if (choice.sliced) readable &= form.inner == 1;
   if (readable && job.dtype == from.dtype && job.packed == job.from_packed) return std::nullopt;
   job.from = from;

@@ -66,7 +66,7 @@ std::string_view obstacle(const GemmForm& form, const Target& target) {
     return "it needs MFMA for the type of the product";
   for (const GemmMatrix& matrix : {form.a, form.b})
     if (matrix.dtype != form.compute || matrix.packed || matrix.memory.inner != 1 ||
-        matrix.memory.far || matrix.memory.width * bytes(matrix.dtype) != kChunkBytes)
+        !matrix.is_aligned())
       return "it needs a and b of one type, and a K that fills whole pieces of 16 bytes";
   if (form.work != GemmWork::Tiles || form.gated || form.lifted ||
       std::ranges::any_of(std::array{kScaleA, kScaleB, kZeroB},

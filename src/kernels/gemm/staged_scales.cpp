@@ -1,7 +1,8 @@
 #include "kernels/gemm/staged_scales.h"
 
 #include <algorithm>
-#include <bit>
+
+#include "support/numbers.h"
 
 namespace rocke {
 
@@ -26,10 +27,6 @@ Digits in_runs_of(const Digits& digits, int grain, bool threads) {
     coarse.push_back({digit.size / within, 0, digit.step * within / grain});
   }
   return coarse;
-}
-
-int power_of_two_from(int least) {
-  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(least)));
 }
 
 }  // namespace

@@ -12,10 +12,6 @@ using namespace tile;
 
 namespace {
 
-bool is_aligned(const GemmMatrix& matrix) {
-  return !matrix.memory.far && matrix.memory.width * bytes(matrix.dtype) == kChunkBytes;
-}
-
 bool has_staged_scales(const GemmForm& form) {
   return !form.blocks[kZeroB] && std::ranges::all_of(std::array{kScaleA, kScaleB}, [&](int side) {
     const std::optional<BlockForm>& scale = form.blocks[side];
@@ -75,7 +71,7 @@ double GemmTrial::row_bytes(int side) const {
 }
 
 // At most: see pad_rows and StagedScales.
-double GemmTrial::staged_bytes() const {
+double GemmTrial::count_staged_bytes() const {
   const PipelineOptions& pipeline = config_.pipeline;
   const int wave = machine_.target.wave_size;
   const int threads = config_.waves[0] * config_.waves[1] * wave;
@@ -93,8 +89,7 @@ double GemmTrial::staged_bytes() const {
     const int entries = side == 1 && !on_.form.gated && block % 32 == 0 ? rows / 16 : rows;
     const int each = on_.kind.micro ? config_.tile[2] / kMicroBlock
                                     : 4 * ceil_div(config_.tile[2], on_.kind.grain);
-    sum +=
-        pieces * std::max<double>(std::bit_ceil(static_cast<unsigned>(entries)) * each, 4 * wave);
+    sum += pieces * std::max<double>(power_of_two_from(entries) * each, 4 * wave);
   }
   const bool in_registers = pipeline.engine == CopyEngine::Registers;
   return (by_tma() ? std::ceil(sum / 1024) * 1024 : sum) *
@@ -114,7 +109,7 @@ std::string_view GemmTrial::obstacle(const GemmChoice& choice) const {
   // The barriers, and the narrowest buffers for a result.
   const int besides =
       !by_tma() ? 0 : 1040 + (config_.store == StorePath::Tma ? 64 * config_.tile[0] : 0);
-  if (staged_bytes() + besides > machine_.target.lds_bytes) return "its stages do not fit in LDS";
+  if (staged_bytes_ + besides > machine_.target.lds_bytes) return "its stages do not fit in LDS";
   if (by_tma()) return obstacle_to_tma(columns);
   return row_.tight ? obstacle_to_tight() : "";
 }
@@ -133,7 +128,7 @@ std::string_view GemmTrial::obstacle_to_tight() const {
     return !on_.kind.micro ||
            (scale && !scale->matrix.memory.far && scale->matrix.memory.width >= 4);
   };
-  const bool fits = is_aligned(form.a) && is_aligned(form.b) && !form.c.memory.far &&
+  const bool fits = form.a.is_aligned() && form.b.is_aligned() && !form.c.memory.far &&
                     whole_words(form.blocks[kScaleA]) && whole_words(form.blocks[kScaleB]);
   if (!fits) return "it needs near rows in 16-byte pieces";
   for (const int side : {0, 1})
@@ -202,7 +197,7 @@ double GemmTrial::efficiency() const {
   const auto [m, n, k] = config_.tile;
   const GemmForm& form = on_.form;
   double share = row_.efficiency;
-  if (!by_tma() && (!is_aligned(form.a) || !is_aligned(form.b))) share /= 2;
+  if (!by_tma() && (!form.a.is_aligned() || !form.b.is_aligned())) share /= 2;
   // Columns of b that are transposed on the way to LDS divide evenly among threads only by 64.
   if (!by_tma() && form.b.memory.inner == 0 && n % 64 != 0) share *= 0.77;
   if (on_.kind.promotes && !row_.converts) share /= 1 + 16.0 / std::min(on_.kind.grain, k);
@@ -237,7 +232,7 @@ double GemmTrial::store_cost() const {
     return config_.atom[0] == 64 ? 5 : 3;
   // It leaves in pieces of a power of two, which are small if the tile is no multiple of 64.
   const double pieces = std::pow(64.0 / std::gcd(n, 64), by_rows ? 0.5 : 0.4);
-  const bool hidden = staged_bytes() + m * n * size + 1040 <= machine_.target.lds_bytes;
+  const bool hidden = staged_bytes_ + m * n * size + 1040 <= machine_.target.lds_bytes;
   return (hidden ? 1 : 2) * pieces;
 }
 
@@ -262,7 +257,7 @@ void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) cons
   // A kernel that starts early takes the idle compute units first, which are not evenly spread.
   if (by_tma())
     from_memory /= std::pow(std::min((load.whole_tiles + runs) / units / 0.92, 1.0), 0.7);
-  const double fitting = std::floor(machine_.target.lds_bytes / staged_bytes());
+  const double fitting = std::floor(machine_.target.lds_bytes / staged_bytes_);
   // In lockstep one buffer is being read, and the next is asked for only after a barrier.
   const Schedule schedule = config_.pipeline.schedule;
   const double waiting_stages = schedule == Schedule::Lockstep ? 1.4 : 0;

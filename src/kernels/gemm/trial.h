@@ -37,7 +37,7 @@ class GemmTrial {
 
   bool by_tma() const { return config_.pipeline.engine == tile::CopyEngine::Tma; }
   double row_bytes(int side) const;
-  double staged_bytes() const;
+  double count_staged_bytes() const;
   double scale_bytes(int side, double rows) const;
   std::string_view obstacle_to_tma(int columns) const;
   std::string_view obstacle_to_tight() const;
@@ -50,6 +50,7 @@ class GemmTrial {
   const GemmRow& row_;
   const GemmConfig& config_;
   const Machine& machine_;
+  const double staged_bytes_ = count_staged_bytes();
 };
 
 }  // namespace rocke
