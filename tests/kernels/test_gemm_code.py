@@ -51,8 +51,8 @@ def test_ptxas_takes_the_ptx_with_no_spill_or_serialised_wgmma(problem, tmp_path
 def test_the_largest_tiles_do_not_spill_or_drain_their_loads(arch, dtype, scales):
     problem = Gemm(8192, 8192, 8192, dtype, scales=scales)
     ranked = [each.config for each in problem.plan(arch).candidates]
-    # On gfx942's 304 units, a shorter tile may fill the last round better.
-    assert ranked[0].startswith(("tile=256x256x", "tile=224x256x"))
+    # For fp8 on gfx942's 304 units, a shorter tile fills the last round better.
+    assert ranked[0].startswith("tile=224x256x" if dtype == "fp8e4m3fnuz" else "tile=256x256x")
     for config in {ranked[0], next(each for each in ranked if "tile=256x256x" in each)}:
         built = rocke.compile_kernel(problem.replace(config=config).kernel(arch))
         assert rocke.analyze_hsaco(built.hsaco).kernel().resources.vgpr_spills == 0

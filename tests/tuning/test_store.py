@@ -168,3 +168,10 @@ def test_an_explanation_gives_the_estimate_and_its_bound():
     assert plan.explanation.splitlines()[1].endswith(shown)
     chosen = _native.plan_text(plan.call, "gfx942", best.config).explanation
     assert chosen == "the caller's configuration" + shown.removeprefix(best.config)
+
+
+def test_the_explanation_of_a_tuned_call_ends_with_its_estimate(store):
+    store.append(record([[configs()[1], 1e-6]]))
+    tuned = dispatch(CALL, "gfx942").explanation
+    assert tuned.startswith("the fastest in tuning")
+    assert tuned.splitlines()[-1].startswith("  the first is estimated ")
