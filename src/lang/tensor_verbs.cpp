@@ -129,10 +129,11 @@ Object load(Context& context, const Objects& a) {
 // The team goes on while the copy runs, so it is only for a tensor that nothing else touches.
 bool stored_by_tma(Context& context, const Piece& piece, const Tile& tile) {
   Inferences& inferences = context.inferences;
+  const int run = std::min(piece.view.memory.form.width, piece.origin[1].multiple);
   if (!context.specialized || context.writer_met || context.stage ||
       !fits_tma(context, piece.view) || kind_of(context, piece.view, 1) != 'u' ||
       !piece.origin[0].natural || !piece.origin[1].natural ||
-      piece.origin[1].multiple * bytes(tile.dtype()) < tile::kChunkBytes ||
+      run * bytes(tile.dtype()) < tile::kChunkBytes ||
       inferences.no_tma_store.contains(piece.view.tensor))
     return false;
   std::optional<tile::WriterPlan> plan;

@@ -6,9 +6,11 @@
 namespace rocke::tile {
 
 enum class StorePath : uint8_t {
-  Direct,    // from the registers that hold it
-  Shuffle,   // through LDS, so that each thread stores 16 consecutive bytes
-  Tma,       // through LDS; the team goes on while the copy runs
+  Direct,   // from the registers that hold it
+  Shuffle,  // through LDS, so that each thread stores 16 consecutive bytes
+  // Through LDS; the team goes on while the copy runs. TMA writes whole pieces of 16 bytes, also
+  // where a row ends within one, so rows and tiles must start and end on such pieces.
+  Tma,
   Elements,  // through LDS, then a loop of single elements: the least code, and slow
 };
 

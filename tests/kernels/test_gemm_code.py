@@ -4,11 +4,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import rocke
+from helpers.arrays import F16, nans
 from rocke.catalogue.gemm import Gemm
-from rocke.ops import gemm_configs
+from rocke.ops import explain, gemm, gemm_configs, grouped_gemm
 
 PTXAS = shutil.which("ptxas") or next(Path("/usr/local").glob("cuda/bin/ptxas"), None)
 LAYOUTS = ["rc", "rr", "cr", "cc"]
@@ -37,6 +39,42 @@ def test_ptxas_takes_the_ptx_with_no_spill_or_serialised_wgmma(problem, tmp_path
     command = [PTXAS, "-arch=sm_90a", "--warn-on-spills", "k.ptx", "-o", "k.cubin"]
     done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True, check=True)
     assert done.stdout + done.stderr == ""
+
+
+BY_TMA = "tile=128x128x64 waves=2x1 atom=64x128x16 schedule=specialized copy=tma store=tma"
+
+
+def stores_by_tma(op, *tensors, out):
+    plan = explain(op, *tensors, out=out, config=BY_TMA, arch="sm_90a")
+    return "tma_store " in str(plan.kernel)
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "expected"),
+    [
+        ((99, 200), (256, 1), True),
+        ((200, 99), (1, 256), True),
+        ((1, 200), None, True),
+        ((200, 1), None, True),
+        ((200, 204), (256, 1), False),
+        ((204, 200), (1, 256), False),
+        ((1, 201), None, False),
+        ((201, 1), None, False),
+        ((200, 1), (8, 1), False),
+    ],
+)
+def test_tma_stores_only_rows_that_end_on_16_bytes(shape, strides, expected):
+    a, b = nans((shape[0], 64), F16), nans((shape[1], 64), F16).T
+    assert stores_by_tma(gemm, a, b, out=nans(shape, F16, strides)) == expected
+
+
+@pytest.mark.parametrize(
+    ("columns", "strides", "expected"), [(64, None, True), (64, (1, 200), False), (1, None, False)]
+)
+def test_tma_stores_no_group_that_can_start_within_16_bytes(columns, strides, expected):
+    a, b = nans((200, 64), F16), nans((2, columns, 64), F16).transpose(0, 2, 1)
+    out = nans((200, columns), F16, strides)
+    assert stores_by_tma(grouped_gemm, a, b, np.int32([51, 149]), out=out) == expected
 
 
 @pytest.mark.parametrize(

@@ -386,6 +386,13 @@ def product_then_more(a, b, c, THEN: rk.Const[str]):
         c[0, 0] = c[63, 63]
 
 
+@pytest.mark.parametrize("width", [1, 2, 4])
+def test_tma_stores_only_rows_that_end_on_16_bytes(width):
+    forms = {"a": "f16:nu:8:tma", "b": "f16:nu:8:tma", "c": f"f32:nu:{width}:tma"}
+    text = str(product_then_more.build("sm_90a", THEN="nothing", **forms))
+    assert ("tma_store " in text) == (width == 4)
+
+
 @pytest.mark.parametrize("then", ["nothing", "overlap", "element"])
 def test_a_store_by_tma_meets_no_other_access(device, then):
     forms = {"a": "f16:nu:8:tma", "b": "f16:nu:8:tma", "c": "f32:nu:4:tma"}

@@ -24,7 +24,7 @@ class Search {
   const PreparedGemm& prepared(const GemmChoice& choice) {
     const GemmConfig& config = choice.loop;
     const bool tma = config.pipeline.engine == CopyEngine::Tma;
-    // All that repacking_for looks at in a choice that has a main loop.
+    // All that repack_operands looks at in a choice that has a main loop.
     const std::array key = {choice.swap,
                             choice.repack,
                             choice.repack_scales,

@@ -66,7 +66,7 @@ GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig conf
     for (MemoryForm* memory : {&form.a.memory, &form.b.memory}) *memory = {memory->inner};
   }
   if (config.store == StorePath::Tma &&
-      (!matrix_fits_tma(problem.c) ||
+      (!problem.c_fits_tma() ||
        (form.c.memory.inner == 1 && columns * bytes(form.c.dtype) % 32 != 0)))
     config.store = StorePath::Direct;
   for (const BlockIndex kind : {kScaleB, kZeroB})
@@ -112,19 +112,11 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
     fail("swap is not for groups, gates, zero points or an epilogue function.");
   if (choice.swap) problem = problem.swapped();
   const GemmProblem given = problem;
-  const std::array repackings = {repacking_for(problem, 0, choice, target),
-                                 repacking_for(problem, 1, choice, target)};
-  for (const int side : {0, 1})
-    if (problem.prepacked[side] &&
-        (repackings[side] || (choice.repack_scales && scale_repacking_for(problem, side))))
-      fail("this configuration would copy the prepacked b. Leave out config= or prepacked=.");
-  for (const int side : {0, 1})
-    if (const std::optional<Repacking>& job = repackings[side])
-      use_repacked(problem, side, *job,
-                   problem.k == 0 ? job->result() : add_repacking(planner, *job));
-  for (int side = 0; choice.repack_scales && side < 2; ++side)
-    if (const std::optional<Repacking> job = scale_repacking_for(problem, side))
-      use_repacked_scales(problem, side, add_repacking(planner, *job));
+  const auto copy = [&](const Repacking& job) {
+    return given.k == 0 ? job.result() : add_repacking(planner, job);
+  };
+  if (repack_operands(problem, choice, target, copy))
+    fail("this configuration would copy the prepacked b. Leave out config= or prepacked=.");
 
   const WorkSplit split = split_work(problem, choice, planner.machine.compute_units);
   GemmForm form = problem.form(compute);

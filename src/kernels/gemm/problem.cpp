@@ -29,6 +29,45 @@ bool folds(const std::optional<BlockArgument>& scale, DType from, DType to) {
          (is_int4(from) || (scale->matrix.dtype == DType::E8M0 && to == DType::BF16));
 }
 
+// How an operand is copied before the main loop reads it, if it is.
+std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
+                                       const GemmChoice& choice, const Target& target) {
+  const TensorArg& from = problem.side(side);
+  const DType compute = compute_type(problem, target);
+  const bool tma = choice.loop.pipeline.engine == CopyEngine::Tma;
+  const bool reads_lds = choice.loop.atom[0] == 64;
+  Repacking job{{}, problem.packed[side], problem.k, from.dtype, problem.packed[side]};
+  if (uses_micro_scales(problem, target)) {
+    if (bits(from.dtype) == 6) job.dtype = DType::FP8E4M3;
+    job.packed = bits(from.dtype) == 4;
+  } else if (is_narrow(from.dtype) && is_half(compute) && (choice.repack || reads_lds)) {
+    job.dtype = compute;
+    job.packed = false;
+    if (folds(problem.blocks[side], from.dtype, compute)) job.scale = problem.blocks[side];
+    job.marks_underflow = job.scale && choice.rescue;
+    if (side == 1) job.zero = problem.blocks[kZeroB];
+  }
+
+  const MemoryForm form = matrix_form(from);
+  const int size = bytes(from.dtype);
+  const int64_t start = side == 0       ? (problem.group_sizes ? 1 : 0)
+                        : problem.gated ? problem.c.shape[1]
+                                        : 0;
+  const bool starts_aligned = form.inner == 1 || start * size % kChunkBytes == 0;
+  bool readable = form.inner == 1 || size == 2 || (size == 4 && !tma);
+  // wgmma reads rows of 32 bytes or more.
+  const int rows = choice.loop.tile[side] / (side == 1 && problem.gated ? 2 : 1);
+  if (tma)
+    readable &= matrix_fits_tma(from) && starts_aligned &&
+                (form.inner == 1 || rows * size % (reads_lds ? 32 : 16) == 0);
+  else if (choice.repack || choice.sliced)
+    readable &= GemmMatrix{from.dtype, form}.is_aligned() && starts_aligned;
+  if (choice.sliced) readable &= form.inner == 1;
+  if (readable && job.dtype == from.dtype && job.packed == job.from_packed) return std::nullopt;
+  job.from = from;
+  return job;
+}
+
 }  // namespace
 
 std::vector<TensorArg*> GemmProblem::matrices() {
@@ -101,6 +140,12 @@ GemmForm GemmProblem::form(DType compute) const {
   return form;
 }
 
+bool GemmProblem::c_fits_tma() const {
+  MemoryForm memory = matrix_form(c);
+  if (group_sizes) allow_start(memory, 0, 1);
+  return matrix_fits_tma(c) && memory.width * bytes(c.dtype) == kChunkBytes;
+}
+
 bool uses_micro_scales(const GemmProblem& problem, const Target& target) {
   const auto fits = [&](int side) {
     const DType type = problem.side(side).dtype;
@@ -139,52 +184,6 @@ std::vector<Setting> settings_of(GemmChoice& choice) {
   return settings;
 }
 
-std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
-                                       const GemmChoice& choice, const Target& target) {
-  const TensorArg& from = problem.side(side);
-  const DType compute = compute_type(problem, target);
-  const bool tma = choice.loop.pipeline.engine == CopyEngine::Tma;
-  const bool reads_lds = choice.loop.atom[0] == 64;
-  Repacking job{{}, problem.packed[side], problem.k, from.dtype, problem.packed[side]};
-  if (uses_micro_scales(problem, target)) {
-    if (bits(from.dtype) == 6) job.dtype = DType::FP8E4M3;
-    job.packed = bits(from.dtype) == 4;
-  } else if (is_narrow(from.dtype) && is_half(compute) && (choice.repack || reads_lds)) {
-    job.dtype = compute;
-    job.packed = false;
-    if (folds(problem.blocks[side], from.dtype, compute)) job.scale = problem.blocks[side];
-    job.marks_underflow = job.scale && choice.rescue;
-    if (side == 1) job.zero = problem.blocks[kZeroB];
-  }
-
-  const MemoryForm form = matrix_form(from);
-  const int size = bytes(from.dtype);
-  const int64_t start = side == 0       ? (problem.group_sizes ? 1 : 0)
-                        : problem.gated ? problem.c.shape[1]
-                                        : 0;
-  const bool starts_aligned = form.inner == 1 || start * size % kChunkBytes == 0;
-  bool readable = form.inner == 1 || size == 2 || (size == 4 && !tma);
-  // wgmma reads rows of 32 bytes or more.
-  const int rows = choice.loop.tile[side] / (side == 1 && problem.gated ? 2 : 1);
-  if (tma)
-    readable &= matrix_fits_tma(from) && starts_aligned &&
-                (form.inner == 1 || rows * size % (reads_lds ? 32 : 16) == 0);
-  else if (choice.repack || choice.sliced)
-    readable &= GemmMatrix{from.dtype, form}.is_aligned() && starts_aligned;
-  if (choice.sliced) readable &= form.inner == 1;
-  if (readable && job.dtype == from.dtype && job.packed == job.from_packed) return std::nullopt;
-  job.from = from;
-  return job;
-}
-
-void use_repacked(GemmProblem& problem, int side, const Repacking& repacking,
-                  const TensorArg& copy) {
-  (side == 0 ? problem.a : problem.b) = copy;
-  problem.packed[side] = repacking.packed;
-  if (repacking.scale) problem.blocks[side].reset();
-  if (repacking.zero) problem.blocks[kZeroB].reset();
-}
-
 std::optional<Repacking> scale_repacking_for(const GemmProblem& problem, int side) {
   const std::optional<BlockArgument>& scale = problem.blocks[side];
   if (!scale || scale->block[0] != 1 || scale->matrix.shape[0] < 2 || scale->matrix.shape[1] < 2)
@@ -195,8 +194,28 @@ std::optional<Repacking> scale_repacking_for(const GemmProblem& problem, int sid
   return Repacking{transposed(table), false, table.shape[0], table.dtype};
 }
 
-void use_repacked_scales(GemmProblem& problem, int side, const TensorArg& copy) {
-  problem.blocks[side].value().matrix = transposed(copy);
+bool repack_operands(GemmProblem& problem, const GemmChoice& choice, const Target& target,
+                     const std::function<TensorArg(const Repacking&)>& copy) {
+  bool prepacked = false;
+  // A copy can change the type that is multiplied, so both are decided first.
+  const std::array jobs = {repacking_for(problem, 0, choice, target),
+                           repacking_for(problem, 1, choice, target)};
+  for (const int side : {0, 1}) {
+    const std::optional<Repacking>& job = jobs[side];
+    if (!job) continue;
+    (side == 0 ? problem.a : problem.b) = copy(*job);
+    problem.packed[side] = job->packed;
+    if (job->scale) problem.blocks[side].reset();
+    if (job->zero) problem.blocks[kZeroB].reset();
+    prepacked |= problem.prepacked[side];
+  }
+  for (int side = 0; choice.repack_scales && side < 2; ++side) {
+    const std::optional<Repacking> job = scale_repacking_for(problem, side);
+    if (!job) continue;
+    problem.blocks[side].value().matrix = transposed(copy(*job));
+    prepacked |= problem.prepacked[side];
+  }
+  return prepacked;
 }
 
 bool needs_rescue(const GemmProblem& problem, const Target& target) {

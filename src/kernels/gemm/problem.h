@@ -1,6 +1,8 @@
 // A GEMM on particular matrices, and its launches.
 #pragma once
 
+#include <functional>
+
 #include "kernels/gemm/repack.h"
 #include "kernels/gemm/spec.h"
 
@@ -41,6 +43,8 @@ struct GemmProblem {
   GemmProblem swapped() const;
   // What a kernel may assume of it, whatever its tile.
   GemmForm form(DType compute) const;
+  // Whether TMA can write c, and nothing beside it. See tile::StorePath::Tma.
+  bool c_fits_tma() const;
 };
 
 // The type that a target multiplies a problem in. Both operands' values are exact in it, but for
@@ -75,15 +79,12 @@ inline constexpr int kMaxSplitK = 1024;
 
 // The rest is for normalized problems.
 
-// How an operand is copied before the main loop reads it, if it is.
-std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
-                                       const GemmChoice& choice, const Target& target);
-// Likewise for its scales, of which it copies the transpose.
+// How `repack_scales` copies an operand's scales, if it does. It copies their transpose.
 std::optional<Repacking> scale_repacking_for(const GemmProblem& problem, int side);
-// The problem once that is done.
-void use_repacked(GemmProblem& problem, int side, const Repacking& repacking,
-                  const TensorArg& copy);
-void use_repacked_scales(GemmProblem& problem, int side, const TensorArg& copy);
+// Replaces each operand, and then each table of scales, that is copied before the main loop by what
+// `copy` makes of it. Returns whether one of them was prepacked.
+bool repack_operands(GemmProblem& problem, const GemmChoice& choice, const Target& target,
+                     const std::function<TensorArg(const Repacking&)>& copy);
 
 // Whether a sum that the main loop holds can leave float32's range while the result does not.
 bool needs_rescue(const GemmProblem& problem, const Target& target);

@@ -42,27 +42,15 @@ GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target
 PreparedGemm::PreparedGemm(const GemmProblem& given, const GemmChoice& choice, const Target& target)
     : problem(choice.swap ? given.swapped() : given) {
   const DType compute = compute_type(problem, target);
-  const auto add = [&](const Repacking& job) {
+  copies_prepacked = repack_operands(problem, choice, target, [&](const Repacking& job) {
     // A copy that transposes or widens reaches about 70% of the memory's rate.
     copies.push_back(streaming((job.from.size_in_bytes() + job.result().size_in_bytes()) / 0.7));
     return job.result();
-  };
-  const std::array jobs = {repacking_for(problem, 0, choice, target),
-                           repacking_for(problem, 1, choice, target)};
-  for (const int side : {0, 1}) {
-    if (const std::optional<Repacking>& job = jobs[side]) {
-      use_repacked(problem, side, *job, add(*job));
-      copies_prepacked |= problem.prepacked[side];
-    }
-    if (const auto job = choice.repack_scales ? scale_repacking_for(problem, side) : std::nullopt) {
-      use_repacked_scales(problem, side, add(*job));
-      copies_prepacked |= problem.prepacked[side];
-    }
-  }
+  });
   kind = kind_of(problem, compute, target);
   form = problem.form(compute);
   bytes = problem.a.size_in_bytes() + problem.c.size_in_bytes();
-  c_fits_tma = matrix_fits_tma(problem.c);
+  c_fits_tma = problem.c_fits_tma();
 }
 
 double GemmTrial::row_bytes(int side) const {
