@@ -121,6 +121,8 @@ PACKED = {"a": ones(8, 256, dtype=F16), "b": ones(128, 24, dtype=np.uint8), "b_f
         ({"tf32": True}, TypeError, "a way to multiply float32"),
         ({"out_dtype": np.int32}, TypeError, "exact sum of int8"),
         ({"split_k": 0}, ValueError, "split_k"),
+        ({"split_k": 4, "config": "split_k=2"}, ValueError, "split_k is 4, but 2 in config="),
+        ({"split_k": 4, "config": "split_k=1"}, ValueError, "split_k is 4, but 1 in config="),
         ({"b": ones(256, 23, dtype=E4M3), "activation": "swiglu"}, ValueError, "there are 23"),
         ({"residual": ones(8, 23)}, ValueError, "residual has shape"),
         ({"operands": [ones(8, 24)]}, ValueError, "arguments of an epilogue"),
@@ -135,6 +137,17 @@ def test_scales_and_formats_that_do_not_fit_are_named(arguments, kind, message):
     fp8 = {"a": ones(8, 256, dtype=E4M3), "b": ones(256, 24, dtype=E4M3), "device": "emu:gfx942"}
     with pytest.raises(kind, match=message):
         gemm(**fp8 | arguments)
+
+
+def test_split_k_completes_a_config_that_has_none():
+    def plan(config, **keywords):
+        a, b = np.zeros((16, 1024), np.float16), np.zeros((1024, 128), np.float16)
+        return explain(gemm, a, b, config=config, arch="gfx950", **keywords)
+
+    whole = plan("tile=64x64x32 split_k=4").workspace_bytes
+    assert plan("tile=64x64x32", split_k=4).workspace_bytes == whole
+    assert plan("tile=64x64x32 split_k=4", split_k=4).workspace_bytes == whole
+    assert plan("tile=64x64x32").workspace_bytes < whole
 
 
 def test_an_int8_sum_that_could_overflow_is_refused():

@@ -83,6 +83,20 @@ def test_a_copy_of_a_prepacked_weight_is_refused():
         explain(gemm, a, b, prepacked=True, config=config, arch="gfx950")
 
 
+@pytest.mark.parametrize("n", [64, 67])
+def test_only_the_scales_of_a_are_copied_beside_packed_ones_of_any_length(n):
+    random, where = seeded(), {"device": "emu:gfx950"}
+    a, scale_a = quantize.microscaled(random.standard_normal((24, 512)), E2M1, -1)
+    b, scale_b = quantize.microscaled(random.standard_normal((512, n)), E2M1, -2)
+    given = prepack(b, scale_b=scale_b, **where) | {"scale_a": scale_a} | where
+    config = explain(gemm, a, **given).config.replace("repack_scales=yes", "")
+    plain = explain(gemm, a, **given, config=config)
+    config += " repack_scales=yes"
+    assert len(explain(gemm, a, **given, config=config).kernels) == len(plain.kernels) + 1
+    out = gemm(a, **given, config=config)
+    assert gemm_error(out, a, b, scale_a=scale_a, scale_b=scale_b) <= 1
+
+
 def test_groups_of_quantised_weights_and_scattered_batches(device):
     random = seeded()
     a, sizes = values(random, (30, 128), F16), np.int32([3, 0, 27])

@@ -244,7 +244,7 @@ std::vector<Candidate> table_candidates(const ConvProblem& given, const Table& t
     }
     const std::string_view obstacle =
         !table.by_tma() && row.needs_runs && !seen->problem.moves_runs()
-            ? "it needs near channels in runs of 16 bytes"
+            ? "it needs channels in aligned 16-byte pieces, and pixels not far apart"
             : seen->obstacle;
     const GemmConfig config = config_of(table, row, machine.target);
     const Cover cover(seen->problem, config);

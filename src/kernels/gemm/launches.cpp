@@ -116,7 +116,9 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
     return given.k == 0 ? job.result() : add_repacking(planner, job);
   };
   if (repack_operands(problem, choice, target, copy))
-    fail("this configuration would copy the prepacked b. Leave out config= or prepacked=.");
+    fail(
+        "this configuration would copy the prepacked b or its scales. Leave out config= or "
+        "prepacked=.");
 
   const WorkSplit split = split_work(problem, choice, planner.machine.compute_units);
   GemmForm form = problem.form(compute);

@@ -324,8 +324,10 @@ void plan(const Call& call, const Settings& config, Planner& planner) {
         "its batch axes are so scattered that it would take {} launches; the limit is {}. Pass "
         "dense copies.",
         launches, kMostLaunches);
-  auto choice = config.as<GemmChoice>();
-  if (split_of(call) > 0) choice.split_k = split_of(call);
+  const int split_k = split_of(call);
+  const GemmChoice choice = config.as(GemmChoice{.split_k = std::max(split_k, 1)});
+  if (split_k > 0 && choice.split_k != split_k)
+    fail("split_k is {}, but {} in config=. Leave one of them out.", split_k, choice.split_k);
   add_launches(planner, choice, problem, axes);
 }
 

@@ -190,7 +190,9 @@ std::optional<Repacking> scale_repacking_for(const GemmProblem& problem, int sid
     return std::nullopt;
   const TensorArg& table = scale->matrix;
   const MemoryForm form = matrix_form(table);
-  if (form.inner == 0 && !form.far && form.width * bytes(table.dtype) >= 4) return std::nullopt;
+  // A packed table of any length stays, so that the other operand's can still be copied.
+  const bool in_words = form.width * bytes(table.dtype) >= 4;
+  if (form.inner == 0 && !form.far && (in_words || problem.prepacked[side])) return std::nullopt;
   return Repacking{transposed(table), false, table.shape[0], table.dtype};
 }
 

@@ -118,7 +118,7 @@ std::string_view GemmTrial::obstacle_to_tight() const {
   };
   const bool fits = form.a.is_aligned() && form.b.is_aligned() && !form.c.memory.far &&
                     whole_words(form.blocks[kScaleA]) && whole_words(form.blocks[kScaleB]);
-  if (!fits) return "it needs near rows in 16-byte pieces";
+  if (!fits) return "it needs rows in aligned 16-byte pieces, and not far apart";
   for (const int side : {0, 1})
     if (row_.fitted && (side == 0 ? form.a : form.b).memory.inner == 0 &&
         (!is_power_of_two(config_.tile[side]) || (side == 1 && config_.b_in_registers)))
