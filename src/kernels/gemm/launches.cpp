@@ -66,7 +66,7 @@ GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig conf
     for (MemoryForm* memory : {&form.a.memory, &form.b.memory}) *memory = {memory->inner};
   }
   if (config.store == StorePath::Tma &&
-      (!problem.c_fits_tma() ||
+      (!problem.c_fits_tma(form) ||
        (form.c.memory.inner == 1 && columns * bytes(form.c.dtype) % 32 != 0)))
     config.store = StorePath::Direct;
   for (const BlockIndex kind : {kScaleB, kZeroB})

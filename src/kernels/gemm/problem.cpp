@@ -140,10 +140,8 @@ GemmForm GemmProblem::form(DType compute) const {
   return form;
 }
 
-bool GemmProblem::c_fits_tma() const {
-  MemoryForm memory = matrix_form(c);
-  if (group_sizes) allow_start(memory, 0, 1);
-  return matrix_fits_tma(c) && memory.width * bytes(c.dtype) == kChunkBytes;
+bool GemmProblem::c_fits_tma(const GemmForm& form) const {
+  return matrix_fits_tma(c) && form.c.memory.width * bytes(c.dtype) == kChunkBytes;
 }
 
 bool uses_micro_scales(const GemmProblem& problem, const Target& target) {

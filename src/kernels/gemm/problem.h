@@ -43,8 +43,8 @@ struct GemmProblem {
   GemmProblem swapped() const;
   // What a kernel may assume of it, whatever its tile.
   GemmForm form(DType compute) const;
-  // Whether TMA can write c, and nothing beside it. See tile::StorePath::Tma.
-  bool c_fits_tma() const;
+  // Given that form, whether TMA can write c and nothing beside it. See tile::StorePath::Tma.
+  bool c_fits_tma(const GemmForm& form) const;
 };
 
 // The type that a target multiplies a problem in. Both operands' values are exact in it, but for

@@ -50,7 +50,7 @@ PreparedGemm::PreparedGemm(const GemmProblem& given, const GemmChoice& choice, c
   kind = kind_of(problem, compute, target);
   form = problem.form(compute);
   bytes = problem.a.size_in_bytes() + problem.c.size_in_bytes();
-  c_fits_tma = problem.c_fits_tma();
+  c_fits_tma = problem.c_fits_tma(form);
 }
 
 double GemmTrial::row_bytes(int side) const {
