@@ -103,6 +103,8 @@ struct Block {
   // Of a pipeline's stream: where it is, or under ping-pong, which stream it is.
   std::optional<tile::SharedTile> staged;
   int phased = -1;
+  // Of a row or column of integers that count up by one: the first of them.
+  std::optional<Dynamic> first;
 };
 
 // A tensor, or part of one, with where it lies in the whole for the checks of order.

@@ -259,6 +259,18 @@ Dynamic with_facts(Value value, std::string_view op, const Dynamic& a, const Dyn
   return result;
 }
 
+// A number moves a tile that counts up by one, such as `start + arange(n)`, and it still does.
+Object with_first(Context& context, std::string_view op, const Object& result, const Object& a,
+                  const Object& b) {
+  const bool turned = op == "+" && b.as<Block>();
+  const auto* counting = (turned ? b : a).as<Block>();
+  const Object& by = turned ? a : b;
+  if (!counting || !counting->first || by.as<Block>()) return result;
+  Block moved = *result.as<Block>();
+  moved.first = *binary(context, op, *counting->first, by).as<Dynamic>();
+  return moved;
+}
+
 Object arithmetic(Context& context, const Operator& row, const Object& a, const Object& b) {
   const std::string_view op = row.symbol;
   DType dtype = common_dtype({a, b}, op);
@@ -297,6 +309,8 @@ Object arithmetic(Context& context, const Operator& row, const Object& a, const 
                ? builder.op(Opcode::Ashr, {x[0], builder.integer(shift, x[0].type())})
                : x[0] & (x[1] - 1);
   });
+  if (!scalars && is_integer(dtype) && (op == "+" || op == "-"))
+    return with_first(context, op, result, a, b);
   if (!scalars || dtype_of(result, op) != dtype || is_float(dtype) || dtype == DType::I1)
     return result;
   if (divides)

@@ -34,10 +34,10 @@ Object full(Context& context, const Objects& a) {
 
 Object arange(Context& context, const Objects& a) {
   const tile::Team& team = context.team();
-  return Block{
-      to_shape(to_integer(a[0], "n")).first, 1, DType::I32, {}, [&team](const Layout& layout) {
-        return indices(team, layout, 1);
-      }};
+  const auto make = [&team](const Layout& layout) { return indices(team, layout, 1); };
+  Block block{to_shape(to_integer(a[0], "n")).first, 1, DType::I32, {}, make};
+  block.first = {context.builder.integer(0), kMostMultiple, true};
+  return block;
 }
 
 Object broadcast_to(Context& context, const Objects& a) {

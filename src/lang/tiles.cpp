@@ -22,13 +22,6 @@ const Layout& held_in_registers(const Layout& layout) {
   return layout;
 }
 
-// The part of `layout` for a tile that is repeated to fill it.
-Layout narrowed(Layout layout, Shape shape) {
-  for (const int axis : {0, 1})
-    if (shape[axis] == 1) layout = layout.collapsed(axis);
-  return layout;
-}
-
 Tile finished(Context& context, const Block& block) {
   if (!block.running) return block.held;
   context.builder.op(Opcode::WgmmaWait, {}, {0});
@@ -107,37 +100,6 @@ const Layout& to_layout(Context& context, const Object& object, std::optional<Sh
     fail("the layout {} is for {} threads, but the kernel has {}. Set that with waves().",
          to_string(*layout), layout->thread_count(), context.team().threads());
   return held_in_registers(*layout);
-}
-
-size_t open_site(Context& context, const Key& key, const Layout& usual) {
-  const auto inferred = context.inferences.layouts.find(key);
-  const bool fits =
-      inferred != context.inferences.layouts.end() && inferred->second.shape() == usual.shape();
-  context.sites.push_back({key, fits ? inferred->second : usual});
-  return context.sites.size() - 1;
-}
-
-void ask_for(Context& context, const std::vector<SiteUse>& sites, const Layout& layout,
-             LayoutPriority by) {
-  for (const SiteUse& use : sites) {
-    Context::Site& site = context.sites[use.index];
-    if (site.wanted && site.by >= by) continue;
-    const Layout wanted =
-        narrowed(use.transposed ? layout.transposed() : layout, site.used.shape());
-    if (wanted.shape() != site.used.shape()) continue;
-    site.wanted = wanted;
-    site.by = by;
-  }
-}
-
-bool infer_layouts(Context& context) {
-  bool any = false;
-  for (const Context::Site& site : context.sites) {
-    if (!site.wanted || *site.wanted == site.used) continue;
-    context.inferences.layouts[site.key] = *site.wanted;
-    any = true;
-  }
-  return any;
 }
 
 Block fixed(Tile tile, int rank) { return {tile.shape(), rank, tile.dtype(), std::move(tile)}; }

@@ -8,7 +8,7 @@
 
 #include <span>
 
-#include "lang/context.h"
+#include "lang/layout_inference.h"
 
 namespace rocke::lang {
 
@@ -16,13 +16,6 @@ namespace rocke::lang {
 Layout usual_layout(Context& context, Shape shape, DType dtype, int inner = 1);
 // Refuses a layout that is not for this shape and team, or that no registers could hold.
 const Layout& to_layout(Context& context, const Object& object, std::optional<Shape> shape = {});
-
-// Opens a site, and gives its index in Context::sites.
-size_t open_site(Context& context, const Key& key, const Layout& usual);
-void ask_for(Context& context, const std::vector<SiteUse>& sites, const Layout& layout,
-             LayoutPriority by);
-// Stores what the sites were asked for in the inferences. Whether that is anything new.
-bool infer_layouts(Context& context);
 
 Block fixed(Tile tile, int rank);
 Block at_site(Context& context, const Layout& usual, int rank, LayoutPriority priority,

@@ -89,8 +89,9 @@ const std::map<std::string, Verb, std::less<>>& all_verbs() {
   static const auto table = [] {
     std::map<std::string, Verb, std::less<>> verbs;
     for (const auto group :
-         {python_verbs, math_verbs, launch_verbs, tile_verbs, tensor_verbs, atomic_verbs,
-          shared_verbs, product_verbs, pipeline_verbs, print_verbs})
+         {python_verbs, math_verbs, launch_verbs, tile_verbs, shape_verbs, axis_verbs, number_verbs,
+          scaled_product_verbs, tensor_verbs, atomic_verbs, shared_verbs, product_verbs,
+          pipeline_verbs, print_verbs})
       for (const Verb& verb : group())
         verbs.emplace(verb.signature.substr(0, verb.signature.find('(')), verb);
     return verbs;

@@ -10,6 +10,7 @@
 #include "runtime/code_object.h"
 #include "runtime/drivers.h"
 #include "support/error.h"
+#include "support/text.h"
 
 namespace rocke::python {
 namespace {

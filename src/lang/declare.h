@@ -1,0 +1,12 @@
+// The parameters of the author's function, as the kernel's and as the objects that it is called
+// with.
+#pragma once
+
+#include "lang/context.h"
+
+namespace rocke::lang {
+
+Object to_object(const Constant& constant);
+Objects declare(Context& context, const Arguments& arguments);
+
+}  // namespace rocke::lang
