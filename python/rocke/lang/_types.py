@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 __all__ = [
     "Const", "DType", "Shared", "Tensor", "Tile", "Value", "op", "target",
     "bf16", "e4m3", "e4m3fnuz", "e5m2", "e5m2fnuz", "f16", "f32", "f64",
-    "i1", "i8", "i16", "i32", "i64", "tf32",
+    "i1", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "tf32",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -39,6 +39,7 @@ class DType:
 
 
 i1, i8, i16, i32, i64 = map(DType, ("i1", "i8", "i16", "i32", "i64"))
+u8, u16, u32, u64 = map(DType, ("u8", "u16", "u32", "u64"))
 f16, bf16, f32, f64, tf32 = map(DType, ("f16", "bf16", "f32", "f64", "tf32"))
 e4m3, e5m2 = DType("fp8e4m3"), DType("bf8e5m2")
 e4m3fnuz, e5m2fnuz = DType("fp8e4m3fnuz"), DType("bf8e5m2fnuz")
@@ -93,6 +94,36 @@ class Tile(Value):
         """`function` must be associative and commutative."""
         outside()
 
+    def reshape(self, shape: Any) -> Any:
+        outside()
+
+    def transpose(self, axes: Any = None) -> Any:
+        outside()
+
+    def repeat(self, repeats: int, axis: int) -> Any:
+        outside()
+
+    def cumsum(self, axis: int | None = None, reverse: bool = False) -> Any:
+        outside()
+
+    def scan(self, function: Any, axis: int | None = None, reverse: bool = False) -> Any:
+        outside()
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Any:
+        outside()
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Any:
+        outside()
+
+    def mean(self, axis: int | None = None, keepdims: bool = False) -> Any:
+        outside()
+
+    def sort(self, axis: int | None = None, descending: bool = False) -> Any:
+        outside()
+
+    def argsort(self, axis: int | None = None, descending: bool = False) -> Any:
+        outside()
+
     def broadcast_to(self, shape: Any) -> "Tile":
         outside()
 
@@ -111,7 +142,103 @@ class TensorType:
     rank: int | None = None
 
 
-class Tensor(_Operators):  # type: ignore[misc]
+class _Atomics:
+    def atomic_add(
+        self,
+        index: Any,
+        value: Any,
+        mask: Any = None,
+        order: str = "relaxed",
+        scope: str | None = None,
+    ) -> Any:
+        outside()
+
+    def atomic_min(
+        self,
+        index: Any,
+        value: Any,
+        mask: Any = None,
+        order: str = "relaxed",
+        scope: str | None = None,
+    ) -> Any:
+        outside()
+
+    def atomic_max(
+        self,
+        index: Any,
+        value: Any,
+        mask: Any = None,
+        order: str = "relaxed",
+        scope: str | None = None,
+    ) -> Any:
+        outside()
+
+    def atomic_and(
+        self,
+        index: Any,
+        value: Any,
+        mask: Any = None,
+        order: str = "relaxed",
+        scope: str | None = None,
+    ) -> Any:
+        outside()
+
+    def atomic_or(
+        self,
+        index: Any,
+        value: Any,
+        mask: Any = None,
+        order: str = "relaxed",
+        scope: str | None = None,
+    ) -> Any:
+        outside()
+
+    def atomic_xor(
+        self,
+        index: Any,
+        value: Any,
+        mask: Any = None,
+        order: str = "relaxed",
+        scope: str | None = None,
+    ) -> Any:
+        outside()
+
+    def atomic_exchange(
+        self,
+        index: Any,
+        value: Any,
+        mask: Any = None,
+        order: str = "relaxed",
+        scope: str | None = None,
+    ) -> Any:
+        outside()
+
+    def atomic_store(
+        self,
+        index: Any,
+        value: Any,
+        mask: Any = None,
+        order: str = "relaxed",
+        scope: str | None = None,
+    ) -> Any:
+        outside()
+
+    def atomic_cas(
+        self,
+        index: Any,
+        expected: Any,
+        value: Any,
+        mask: Any = None,
+        order: str = "relaxed",
+        scope: str | None = None,
+    ) -> Any:
+        outside()
+
+    def atomic_load(self, index: Any, order: str = "relaxed", scope: str | None = None) -> Any:
+        outside()
+
+
+class Tensor(_Atomics, _Operators):  # type: ignore[misc]
     """An array in global memory, with any strides. Tensor[f16, 2] also fixes its type and rank.
 
     Integers index elements, tiles of integers gather and scatter, and fewer indices or slices give
@@ -133,11 +260,13 @@ class Tensor(_Operators):  # type: ignore[misc]
             raise TypeError("write Tensor[dtype], Tensor[rank] or Tensor[dtype, rank].")
         return TensorType(next(iter(dtypes), None), next(iter(ranks), None))
 
-    def load(self, at: Any, shape: Any, fill: Any = None, layout: Any = None) -> Tile:
+    def load(
+        self, at: Any, shape: Any, fill: Any = None, layout: Any = None, cache: str | None = None
+    ) -> Tile:
         """The tile whose first element is at `at`. What is outside is `fill`, by default zero."""
         outside()
 
-    def store(self, at: Any, tile: Tile) -> None:
+    def store(self, at: Any, tile: Tile, mask: Any = None, cache: str | None = None) -> None:
         """Converts the tile to this tensor's type, and writes the part that is inside."""
         outside()
 
@@ -145,24 +274,8 @@ class Tensor(_Operators):  # type: ignore[misc]
         """What `load` would read, for a pipeline to bring to LDS."""
         outside()
 
-    def atomic_add(self, index: Any, value: Any) -> Any:
-        """Once for each element of a tile; or else by each thread, which gets the old value.
 
-        The index names an element for each value, as in NumPy's add.at. It is not a tile's origin.
-        """
-        outside()
-
-    def atomic_min(self, index: Any, value: Any) -> Any:
-        outside()
-
-    def atomic_max(self, index: Any, value: Any) -> Any:
-        outside()
-
-    def atomic_exchange(self, index: Any, value: Any) -> Any:
-        outside()
-
-
-class Shared(_Operators):  # type: ignore[misc]
+class Shared(_Atomics, _Operators):  # type: ignore[misc]
     """A buffer in LDS. Barriers are placed around its tiles; between its elements, call sync()."""
 
     pointer: Value

@@ -12,6 +12,8 @@ __all__ = [
     "where", "minimum", "maximum", "fma", "cdiv", "multiple_of", "pack", "vector",
     "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "floor", "ceil", "rint",
     "sin", "cos", "tanh", "erf", "sigmoid", "relu", "gelu", "gelu_tanh", "silu",
+    "stages", "concatenate", "stack", "scan", "reduce", "scaled_mma",
+    "random", "random_bits", "clamp", "log1p", "expm1",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -266,4 +268,56 @@ def gelu_tanh(x: Any) -> Any:
 
 def silu(x: Any) -> Any:
     """x * sigmoid(x)."""
+    outside()
+
+
+def stages(n: int) -> Any:
+    outside()
+
+
+def concatenate(tiles: Any, axis: int = 0) -> Any:
+    outside()
+
+
+def stack(tiles: Any, axis: int = 0) -> Any:
+    outside()
+
+
+def scan(tiles: Any, function: Any, axis: int | None = None, reverse: bool = False) -> Any:
+    outside()
+
+
+def reduce(tiles: Any, function: Any, axis: int | None = None, keepdims: bool = False) -> Any:
+    outside()
+
+
+def scaled_mma(
+    a: Any,
+    a_scales: Any,
+    b: Any,
+    b_scales: Any,
+    c: Any = None,
+    a_format: str | None = None,
+    b_format: str | None = None,
+) -> Any:
+    outside()
+
+
+def random(seed: Any, offsets: Any) -> Any:
+    outside()
+
+
+def random_bits(seed: Any, offsets: Any) -> Any:
+    outside()
+
+
+def clamp(x: Any, low: Any, high: Any) -> Any:
+    outside()
+
+
+def log1p(x: Any) -> Any:
+    outside()
+
+
+def expm1(x: Any) -> Any:
     outside()
