@@ -35,10 +35,12 @@ struct MemoryAccess {
   std::array<int, 2> tile_axes{-1, -1};  // whose rows and columns lie along these axes
   bool by_any_thread = false;            // threads move other elements than the layout gives them
   Timing timing = Timing::InOrder;
-  Opcode atomic = Opcode::AtomicAdd;
+  Opcode atomic = Opcode::AtomicAdd;  // or of a Read or Write, AtomicLoad or AtomicStore if it is
   std::vector<ir::ValueId> results;
-  std::optional<Key> key;  // of the read of a single element
+  // Of the read of a single element, or of an atomic that was built to give no old values.
+  std::optional<Key> key;
   std::optional<ir::ValueId> guard;
+  bool of_tile = false;  // its points come of tiles of indices
 
   bool is_global() const { return object < kFirstBuffer; }
   bool writes() const { return kind == AccessKind::Write || kind == AccessKind::Atomic; }
