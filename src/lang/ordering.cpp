@@ -31,6 +31,26 @@ const AccessSite* overtaken_write(Accesses& accesses, const AccessSite& site) {
   return nullptr;
 }
 
+// Finds the atomics whose old values are used, and the atomic loads that threads do not make alike.
+bool infer_atomics(const Accesses& accesses, Inferences& inferences) {
+  const auto varies = [&](ir::ValueId each) {
+    return accesses.uniformity().of(each) != Varies::Never;
+  };
+  const auto is_used = [&](ir::ValueId each) { return accesses.is_used(each); };
+  bool any = false;
+  for (const AccessSite& site : accesses.all()) {
+    const MemoryAccess& access = site.access;
+    if (!access.key) continue;
+    if (access.kind == AccessKind::Atomic && std::ranges::any_of(access.results, is_used))
+      any |= inferences.used_old_values.insert(*access.key).second;
+    if (access.atomic == Opcode::AtomicLoad &&
+        (site.divergent || std::ranges::any_of(access.points[0], varies) ||
+         (access.guard && varies(*access.guard))))
+      any |= inferences.own_reads.insert(*access.key).second;
+  }
+  return any;
+}
+
 class BarrierPlanner {
  public:
   BarrierPlanner(Accesses& accesses, const Context& context)
@@ -78,13 +98,14 @@ class BarrierPlanner {
     const auto is_common = [&](ir::ValueId index) {
       return accesses_.uniformity().of(index) == Varies::Never;
     };
-    return !access.is_global() && !access.layout &&
+    return !access.is_global() && !access.layout && !access.of_tile && !is_atomic(access) &&
            !(access.writes() && !site.divergent &&
              std::ranges::all_of(access.points[0], is_common));
   }
 
   bool is_atomic(const MemoryAccess& access) const {
-    return access.kind == AccessKind::Atomic || context_.is_polled(access.object);
+    return access.kind == AccessKind::Atomic || access.atomic == Opcode::AtomicLoad ||
+           access.atomic == Opcode::AtomicStore || context_.is_polled(access.object);
   }
 
   bool order_matters(const AccessSite& earlier, const AccessSite& later, const Scope& scope) const {
@@ -92,7 +113,8 @@ class BarrierPlanner {
     // A fence stands for the whole workgroup's accesses. A poll has one of its own.
     if (a.kind == AccessKind::Fence || b.kind == AccessKind::Fence) {
       const MemoryAccess& other = a.kind == AccessKind::Fence ? b : a;
-      const bool polls = other.kind == AccessKind::Read && is_atomic(other);
+      const bool polls =
+          other.kind == AccessKind::Read && other.atomic != Opcode::AtomicLoad && is_atomic(other);
       return a.kind != b.kind && !polls && !scope.by_hand && !scope.staggered;
     }
     if (is_stored() && (scope.by_hand || scope.staggered)) return false;
@@ -103,12 +125,13 @@ class BarrierPlanner {
     if (a.kind != AccessKind::Atomic || b.kind != a.kind || a.atomic != b.atomic ||
         a.atomic == Opcode::AtomicExchange)
       return true;
-    // Their order shows only in the old values. Threads that draw tickets in a loop of their own do
-    // not wait for each other.
+    // Their order shows only in the old values, or in which swap succeeds. Threads that draw
+    // tickets in a loop of their own do not wait for each other.
     const auto gives = [&](const MemoryAccess& access) {
       return std::ranges::any_of(access.results, [&](auto v) { return accesses_.is_used(v); });
     };
-    return (gives(a) || gives(b)) && (&a != &b || !scope.divergent);
+    return (gives(a) || gives(b) || a.atomic == Opcode::AtomicCas) &&
+           (&a != &b || !scope.divergent);
   }
 
   static void clear(Sites& pending, bool global) {
@@ -264,7 +287,7 @@ bool infer_from_accesses(Accesses& accesses, Context& context) {
   for (const auto& [side, condition] : context.collective_guards)
     any |= accesses.uniformity().of(condition) != Varies::Never &&
            inferences.unguarded.insert(side).second;
-  if (any) return true;
+  if (any || infer_atomics(accesses, inferences)) return true;
   any = infer_polls(accesses, context);
   for (const size_t tensor : context.prefetched)
     any |= context.is_written(tensor) && inferences.overwritten.insert(tensor).second;

@@ -1,4 +1,5 @@
 // The author's own buffers in LDS. The author places the barriers between single elements.
+#include "lang/elements.h"
 #include "lang/operators.h"
 #include "lang/tensors.h"
 #include "lang/verbs.h"
@@ -99,6 +100,7 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
                    const Object* value) {
   if (std::ssize(indices) != buffer.rank)
     fail("the buffer has {} axes, but was given {} indices.", buffer.rank, indices.size());
+  if (any_tile(indices)) return buffer_elements(context, buffer, indices, value);
   const tile::SharedTile tile = context.buffers[buffer.index].tile;
   const DType dtype = tile.layout.dtype;
   ir::Builder& b = context.builder;
