@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/common/access.h"
 #include "lang/tensor_form.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -61,12 +62,14 @@ std::optional<std::string> constant_text(const Object& object) {
 }
 
 std::string describe(const Object& object) {
-  if (const auto* value = object.as<Dynamic>())
-    return "a run-time " + to_string(value->value.type());
+  if (const auto* value = object.as<Dynamic>()) {
+    const std::string type = to_string(value->value.type());
+    return "a run-time " + (value->is_unsigned ? "u" + type.substr(1) : type);
+  }
   if (const auto* tile = object.as<Block>())
     return tile->rank == 1
                ? format("a tile of {} {}", tile->shape[1], name(tile->dtype))
-               : format("a {}x{} tile of {}", tile->shape[0], tile->shape[1], name(tile->dtype));
+               : format("a {} tile of {}", join(lengths_of(*tile), "x"), name(tile->dtype));
   if (const auto* view = object.as<View>())
     return format("a tensor with {} ax{}s", view->axes.size(), view->axes.size() == 1 ? "i" : "e");
   if (const auto* tuple = object.as<Tuple>())
@@ -156,16 +159,53 @@ Objects to_list(const Object& object) {
 }
 
 std::pair<Shape, int> to_shape(const Object& object) {
-  constexpr int kLongest = 1 << 16;
-  const Objects extents = to_list(object);
-  if (extents.empty() || extents.size() > 2)
-    fail("a tile has one or two axes, not {}.", extents.size());
-  const int columns = to_count(extents.back(), "a tile's extent", 1, kLongest);
-  if (extents.size() == 1) return {{1, columns}, 1};
-  const int rows = to_count(extents[0], "a tile's extent", 1, kLongest);
-  if (int64_t{rows} * columns > 1 << 18)
-    fail("a {}x{} tile is more than any workgroup holds.", rows, columns);
-  return {{rows, columns}, 2};
+  if (const size_t axes = to_list(object).size(); axes == 0 || axes > 2)
+    fail("this shape has one or two axes, not {}.", axes);
+  return as_matrix(to_lengths(object));
+}
+
+Lengths to_lengths(const Object& object) {
+  Lengths lengths;
+  for (const Object& extent : to_list(object))
+    lengths.push_back(to_count(extent, "a tile's extent", 1, 1 << 16));
+  as_matrix(lengths);
+  return lengths;
+}
+
+Lengths lengths_of(Shape shape, Rank rank) {
+  const Lengths all = {rank.planes, shape[0] / rank.planes, shape[1]};
+  return {all.end() - rank.axes, all.end()};
+}
+
+std::pair<Shape, Rank> as_matrix(const Lengths& lengths) {
+  const auto axes = static_cast<int>(lengths.size());
+  if (axes == 0 || axes > 3) fail("a tile has one to three axes, not {}.", axes);
+  int64_t elements = 1;
+  for (const int length : lengths)
+    if ((elements *= length) > 1 << 18)
+      fail("a {} tile is more than any workgroup holds.", join(lengths, "x"));
+  return {{static_cast<int>(elements / lengths.back()), lengths.back()},
+          {axes, axes == 3 ? lengths[0] : 1}};
+}
+
+DType signless(DType dtype) { return is_unsigned(dtype) ? bits_type(dtype) : dtype; }
+
+Object with_sign(const Object& object, DType dtype) {
+  if (const auto* block = object.as<Block>(); block && block->dtype != dtype) {
+    Block marked = *block;
+    marked.dtype = dtype;
+    marked.first.reset();
+    return marked;
+  }
+  const auto* value = object.as<Dynamic>();
+  if (!value || value->is_unsigned == is_unsigned(dtype)) return object;
+  return Dynamic{value->value, value->multiple, value->natural, is_unsigned(dtype)};
+}
+
+Object tensor_dtype(DType stored) {
+  Object type = ir::Type(loaded_type(stored));
+  if (loaded_type(stored) != stored) type.stored_as = stored;
+  return type;
 }
 
 }  // namespace rocke::lang

@@ -43,6 +43,9 @@ class Object {
     return copy;
   }
 
+  // Of an unsigned tensor's dtype, which is the wider type that its elements are loaded as.
+  std::optional<DType> stored_as;
+
  private:
   std::shared_ptr<const std::any> held_;
   std::shared_ptr<const Wide> wide_;
@@ -76,7 +79,8 @@ inline constexpr int kMostMultiple = 16;
 struct Dynamic {
   Value value;
   int multiple = 1;      // a power of two that divides it
-  bool natural = false;  // it is not negative
+  bool natural = false;  // it is not negative, even if read as signed
+  bool is_unsigned = false;
 };
 
 // Where two tiles meet, the one with the higher priority keeps its layout.
@@ -89,12 +93,28 @@ struct SiteUse {
   bool operator==(const SiteUse&) const = default;
 };
 
-// A tile as the author sees it. One of rank 1 is a single row.
+// How a tile's rows and columns stand for its axes. A tile of one axis is a single row. One of
+// three has its planes one below the other: 2x3x4 is 6 rows of 4.
+struct Rank {
+  // NOLINTBEGIN(google-explicit-constructor)
+  Rank(int count = 0, int outer = 1) : axes(count), planes(outer) {}
+  operator int() const { return axes; }
+  // NOLINTEND(google-explicit-constructor)
+  bool operator==(const Rank&) const = default;
+  bool operator==(int count) const { return axes == count; }
+
+  int axes, planes;
+};
+
+// A tile's extent along each of the author's axes.
+using Lengths = std::vector<int>;
+
+// A tile as the author sees it.
 struct Block {
   Shape shape;
-  int rank;
-  DType dtype;
-  Tile held;                                // in registers,
+  Rank rank;
+  DType dtype;  // may be unsigned, which the values that hold it cannot say
+  Tile held;    // in registers,
   std::function<Tile(const Layout&)> make;  // or else made afresh in any layout
   int cost = 1;                             // of make, in steps
   LayoutPriority priority = LayoutPriority::Fixed;
@@ -105,7 +125,21 @@ struct Block {
   int phased = -1;
   // Of a row or column of integers that count up by one: the first of them.
   std::optional<Dynamic> first;
+  // Of one that is made of tiles in registers: the layout in which no element changes its thread.
+  std::optional<Layout> cheapest;
 };
+
+Lengths lengths_of(Shape shape, Rank rank);
+inline Lengths lengths_of(const Block& block) { return lengths_of(block.shape, block.rank); }
+// The reverse. It refuses more axes or elements than a tile can have.
+std::pair<Shape, Rank> as_matrix(const Lengths& lengths);
+
+// The type of the IR that holds it.
+DType signless(DType dtype);
+// The bits of a run-time value or tile as `dtype`, from which its type differs at most in sign.
+Object with_sign(const Object& object, DType dtype);
+// The `dtype` of a tensor of these elements.
+Object tensor_dtype(DType stored);
 
 // A tensor, or part of one, with where it lies in the whole for the checks of order.
 struct View {
@@ -209,7 +243,7 @@ int64_t to_integer(const Object& object, std::string_view what);
 int to_count(const Object& object, std::string_view what, int low, int high);
 bool to_flag(const Object& object, std::string_view what);
 const std::string& to_text(const Object& object, std::string_view what);
-// The dtype of an unsigned tensor stands for the wider type that its elements are loaded as.
+// It may be unsigned.
 ir::Type to_type(const Object& object, std::string_view what);
 DType to_dtype(const Object& object, std::string_view what);
 const Block& to_block(const Object& object, std::string_view what);
@@ -217,6 +251,8 @@ const Block& to_block(const Object& object, std::string_view what);
 Objects to_list(const Object& object);
 // One or two extents, as a shape and its rank.
 std::pair<Shape, int> to_shape(const Object& object);
+// One to three.
+Lengths to_lengths(const Object& object);
 
 // Its truth, if that is known while building.
 std::optional<bool> constant_truth(const Object& object);

@@ -41,8 +41,7 @@ Printed gather(Context& context, const Object& argument, int position,
   for (int slot = 0; slot < tile.layout().slot_count(); ++slot)
     elements.push_back({position, rows.chunks()[slot] * block->shape[1] + columns.chunks()[slot],
                         tile.slots(slot, 1)});
-  return {"", std::string(name(block->dtype)),
-          std::vector(block->shape.end() - block->rank, block->shape.end()), true};
+  return {"", std::string(name(block->dtype)), lengths_of(*block), true};
 }
 
 Object print(Context& context, const Objects& arguments) {

@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <numeric>
 
+#include "lang/shapes.h"
 #include "support/error.h"
 #include "tile/exchange.h"
 
 namespace rocke::lang {
 namespace {
 
-constexpr int kMostSlots = 512;
-constexpr int kMostCost = 48;
 constexpr size_t kMostSites = 64;
 
 const Layout& held_in_registers(const Layout& layout) {
@@ -61,24 +60,25 @@ Dynamic on_values(const Objects& operands, const Elementwise& f) {
 // The shape and rank that the operands broadcast to, and the cost of making them all.
 Block broadcast(const Objects& operands) {
   Block all{{1, 1}, 0};
-  const Object* first = nullptr;
+  const Lengths lengths = broadcast_lengths(operands);
+  if (lengths.empty()) return all;
+  std::tie(all.shape, all.rank) = as_matrix(lengths);
   for (const Object& operand : operands) {
     const auto* block = operand.as<Block>();
     if (!block) continue;
-    first = first ? first : &operand;
-    for (const int axis : {0, 1}) {
-      if (block->shape[axis] != 1 && all.shape[axis] != 1 && block->shape[axis] != all.shape[axis])
-        fail("{} and {} do not broadcast. Make a row a column with [:, None].", describe(*first),
-             describe(operand));
-      all.shape[axis] = std::max(all.shape[axis], block->shape[axis]);
-    }
-    all.rank = std::max(all.rank, block->rank);
     all.cost += block->make ? block->cost : kMostCost;
+    if (!all.cheapest && block->shape == all.shape) all.cheapest = block->cheapest;
   }
-  for (const Object& operand : operands)
-    if (const auto* value = operand.as<Dynamic>(); first && value && value->value.type().count != 1)
-      fail<TypeError>("{} cannot be combined with {}.", describe(*first), describe(operand));
   return all;
+}
+
+// Where a tile that could be made in any layout starts.
+Block at_first_site(Context& context, const Block& block, DType dtype,
+                    const std::function<Tile(const Layout&)>& make) {
+  if (block.cheapest)
+    return at_site(context, *block.cheapest, block.rank, LayoutPriority::Loaded, make);
+  return at_site(context, usual_layout(context, block.shape, dtype), block.rank,
+                 LayoutPriority::Any, make);
 }
 
 }  // namespace
@@ -102,9 +102,9 @@ const Layout& to_layout(Context& context, const Object& object, std::optional<Sh
   return held_in_registers(*layout);
 }
 
-Block fixed(Tile tile, int rank) { return {tile.shape(), rank, tile.dtype(), std::move(tile)}; }
+Block fixed(Tile tile, Rank rank) { return {tile.shape(), rank, tile.dtype(), std::move(tile)}; }
 
-Block at_site(Context& context, const Layout& usual, int rank, LayoutPriority priority,
+Block at_site(Context& context, const Layout& usual, Rank rank, LayoutPriority priority,
               const std::function<Tile(const Layout&)>& make) {
   const size_t site = open_site(context, context.next_key(), usual);
   Block block = fixed(make(Layout(context.sites[site].used)), rank);
@@ -113,22 +113,26 @@ Block at_site(Context& context, const Layout& usual, int rank, LayoutPriority pr
   return block;
 }
 
-Block filled(Shape shape, int rank, Value value) {
+Block filled(Shape shape, Rank rank, Value value) {
   return {shape, rank, value.type().element, {}, [value](const Layout& layout) {
             return Tile::filled(layout, value, 1);
           }};
 }
 
-Block withheld(Context& context, Shape shape, int rank, DType dtype) {
-  return filled(shape, rank, context.withheld(dtype));
+Block withheld(Context& context, Shape shape, Rank rank, DType dtype) {
+  Block block = filled(shape, rank, context.withheld(signless(dtype)));
+  block.dtype = dtype;
+  return block;
 }
 
 Block in_registers(Context& context, const Block& block) {
-  if (block.make)
-    return at_site(context, usual_layout(context, block.shape, block.dtype), block.rank,
-                   LayoutPriority::Any, [&](const Layout& layout) {
-                     return in_layout(context, block, layout, LayoutPriority::Any);
-                   });
+  if (block.make) {
+    Block made = at_first_site(context, block, block.dtype, [&](const Layout& layout) {
+      return in_layout(context, block, layout, LayoutPriority::Any);
+    });
+    made.dtype = block.dtype;
+    return made;
+  }
   Block held = block;
   held.held = finished(context, block);
   held.running = false;
@@ -138,7 +142,9 @@ Block in_registers(Context& context, const Block& block) {
 Tile in_layout(Context& context, const Block& block, const Layout& layout, LayoutPriority by) {
   held_in_registers(layout);
   ++context.collectives;
-  if (context.producing) return Tile::filled(layout, context.withheld(block.dtype), 1);
+  if (context.producing) return Tile::filled(layout, context.withheld(signless(block.dtype)), 1);
+  if (const int rows = layout.shape()[0]; block.shape[0] != 1 && block.shape[0] != rows)
+    return in_layout(context, with_rows(context, block, rows), layout, by);
   ask_for(context, block.sites, layout, by);
   const Tile tile =
       block.make ? block.make(narrowed(layout, block.shape)) : finished(context, block);
@@ -154,6 +160,7 @@ Block transposed(const Block& block) {
     };
   else
     turned.held = block.held.transposed();
+  if (block.cheapest) turned.cheapest = block.cheapest->transposed();
   if (++turned.cost > 16 * kMostCost && block.make)
     fail("a tile is transposed too many times before its first use.");
   for (SiteUse& use : turned.sites) use.transposed = !use.transposed;
@@ -164,6 +171,29 @@ Block transposed(const Block& block) {
   return turned;
 }
 
+Lengths broadcast_lengths(const Objects& operands) {
+  Lengths all;
+  const Object* first = nullptr;
+  for (const Object& operand : operands) {
+    const auto* block = operand.as<Block>();
+    if (!block) continue;
+    first = first ? first : &operand;
+    const Lengths own = lengths_of(*block);
+    if (own.size() > all.size()) all.insert(all.begin(), own.size() - all.size(), 1);
+    for (size_t i = 0; i < own.size(); ++i) {
+      int& length = all[all.size() - own.size() + i];
+      if (own[i] != 1 && length != 1 && own[i] != length)
+        fail("{} and {} do not broadcast. Make a row a column with [:, None].", describe(*first),
+             describe(operand));
+      length = std::max(length, own[i]);
+    }
+  }
+  for (const Object& operand : operands)
+    if (const auto* value = operand.as<Dynamic>(); first && value && value->value.type().count != 1)
+      fail<TypeError>("{} cannot be combined with {}.", describe(*first), describe(operand));
+  return all;
+}
+
 Object pointwise(Context& context, const Objects& operands, const Elementwise& f, bool effects) {
   Block result = broadcast(operands);
   if (result.rank == 0) return on_values(operands, f);
@@ -171,8 +201,9 @@ Object pointwise(Context& context, const Objects& operands, const Elementwise& f
     // One element, which nothing uses, shows the type and any mistake.
     std::vector<Value> probes;
     for (const Object& operand : operands)
-      probes.push_back(operand.as<Block>() ? context.builder.zero(operand.as<Block>()->dtype)
-                                           : operand.as<Dynamic>()->value);
+      probes.push_back(operand.as<Block>()
+                           ? context.builder.zero(signless(operand.as<Block>()->dtype))
+                           : operand.as<Dynamic>()->value);
     result.dtype = f(probes).type().element;
     if (context.producing) return withheld(context, result.shape, result.rank, result.dtype);
     if (result.cost <= kMostCost) {
@@ -196,10 +227,9 @@ Object pointwise(Context& context, const Objects& operands, const Elementwise& f
                    result.rank);
     result.priority = leader->priority;
   } else {
-    result = at_site(context, usual_layout(context, result.shape, DType::F32), result.rank,
-                     LayoutPriority::Any, [&](const Layout& layout) {
-                       return applied(context, operands, f, layout, 1, LayoutPriority::Any);
-                     });
+    result = at_first_site(context, result, DType::F32, [&](const Layout& layout) {
+      return applied(context, operands, f, layout, 1, LayoutPriority::Any);
+    });
   }
   for (const Object& operand : operands) {
     const auto* block = operand.as<Block>();

@@ -12,27 +12,35 @@
 
 namespace rocke::lang {
 
+inline constexpr int kMostSlots = 512;
+
 // For tiles that nothing asks more of: 16 bytes a thread along `inner`.
 Layout usual_layout(Context& context, Shape shape, DType dtype, int inner = 1);
 // Refuses a layout that is not for this shape and team, or that no registers could hold.
 const Layout& to_layout(Context& context, const Object& object, std::optional<Shape> shape = {});
 
-Block fixed(Tile tile, int rank);
-Block at_site(Context& context, const Layout& usual, int rank, LayoutPriority priority,
+Block fixed(Tile tile, Rank rank);
+Block at_site(Context& context, const Layout& usual, Rank rank, LayoutPriority priority,
               const std::function<Tile(const Layout&)>& make);
-Block filled(Shape shape, int rank, Value value);
+Block filled(Shape shape, Rank rank, Value value);
 // See Context::withheld.
-Block withheld(Context& context, Shape shape, int rank, DType dtype);
+Block withheld(Context& context, Shape shape, Rank rank, DType dtype);
 
 // In registers, and finished.
 Block in_registers(Context& context, const Block& block);
-// A row or column is repeated to fill the layout.
+// Axes of length 1 are repeated to fill the layout.
 Tile in_layout(Context& context, const Block& block, const Layout& layout, LayoutPriority by);
+// With rows and columns exchanged. It has at most two axes.
 Block transposed(const Block& block);
+
+// The steps that a tile may cost to be made afresh at each use.
+inline constexpr int kMostCost = 48;
+// The extents that the tiles among these broadcast to; none if there is no tile.
+Lengths broadcast_lengths(const Objects& operands);
 
 // Applies `f` across tiles, which broadcast, and run-time values. It is given vectors of one
 // length. With `effects` it is given scalars, is applied once and at once, and may read and write
-// memory.
+// memory. Values have no sign, so the result is signed: see with_sign.
 using Elementwise = std::function<Value(std::span<const Value>)>;
 Object pointwise(Context& context, const Objects& operands, const Elementwise& f,
                  bool effects = false);
