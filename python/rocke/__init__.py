@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from rocke.errors import CompileError as CompileError
     from rocke.errors import DeviceError as DeviceError
     from rocke.errors import Error as Error
+    from rocke.errors import SpillWarning as SpillWarning
     from rocke.layout import Layout as Layout
     from rocke.profiling import profile as profile
 
@@ -41,7 +42,7 @@ _NAMES = {
     "core.lower_llvm": ("lower_kernel_to_llvm",),
     "devices": ("device",),
     "emulator": ("KernelFault", "KernelWarning", "assemble", "open_emulator"),
-    "errors": ("CompileError", "DeviceError", "Error"),
+    "errors": ("CompileError", "DeviceError", "Error", "SpillWarning"),
     "layout": ("Layout",),
     "profiling": ("profile",),
     "tuning": ("tune",),

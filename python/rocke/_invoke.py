@@ -1,5 +1,6 @@
 """The one way from Python into an op, be it the library's or a user's kernel."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -7,10 +8,11 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from rocke import _native
+from rocke import _native, devices
 from rocke._arrays import Array, Call
 from rocke._dynamo import untraced
 from rocke._native import Device, Operation, Plan, run_again
+from rocke.errors import SpillWarning
 
 operation = cache(_native.operation)
 
@@ -81,6 +83,8 @@ def _plan_and_run(
     call = Call(device, **arrays)
     request = op.request(call.tensors, options, config, codegen)
     outputs, workspace_bytes = request.prepare(call.device)
+    if scratch := request.take_scratch():
+        _warn_of_spill(op, request.plan(call.device.arch, call.device), scratch)
     written = {name: arrays[name] for name in request.written if name in arrays}
     made = []
     for name, shape, dtype in outputs:
@@ -91,6 +95,18 @@ def _plan_and_run(
     return arguments
 
 
+def _warn_of_spill(op: Operation, plan: Plan, scratch: int) -> None:
+    function = json.loads(op.program or "")["functions"][0]
+    devices.warn(
+        SpillWarning(
+            f"{function['file']}:{function['code'][1]}: the kernel {op.name} spills registers on "
+            f"{plan.arch}{f' with {plan.config}' if plan.config else ''}: each thread has "
+            f"{scratch} bytes of scratch memory, which is slow. Use smaller tiles, or more waves "
+            "with rk.waves."
+        )
+    )
+
+
 @contextmanager
 def handled_by(handler: Handler | None) -> Iterator[None]:
     token = _handler.set(handler)
@@ -98,6 +114,10 @@ def handled_by(handler: Handler | None) -> Iterator[None]:
         yield
     finally:
         _handler.reset(token)
+
+
+class NoOpError(TypeError):
+    """A function that should have run an op returned."""
 
 
 class _Intercepted(BaseException):
@@ -116,7 +136,7 @@ def intercept(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> 
     except _Intercepted as caught:
         invocation: Invocation = caught.args[0]
         return invocation
-    raise TypeError(f"{function!r} ran no op of rocke's.")
+    raise NoOpError(f"{function!r} ran no op of rocke's.")
 
 
 def explain(

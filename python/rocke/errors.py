@@ -1,4 +1,4 @@
-"""The exceptions that rocke raises besides ValueError and TypeError."""
+"""The exceptions that rocke raises besides ValueError and TypeError, and a warning."""
 
 
 class Error(RuntimeError):
@@ -7,6 +7,10 @@ class Error(RuntimeError):
 
 class DeviceError(Error):
     """A driver or GPU is missing, unusable or reported a failure."""
+
+
+class SpillWarning(RuntimeWarning):
+    """A user's kernel needs more registers than it has, and keeps the rest in scratch memory."""
 
 
 class CompileError(Error, ValueError):

@@ -95,7 +95,8 @@ void add(recipe::BundleWriter& writer, const Entry& entry, const Target& first, 
     const recipe::Recipe saved =
         recipe::with_arguments(recipe::read_document(file), entry.arguments);
     writer.add(entry.key, saved);
-    for (const std::string& problem : entry.problems) writer.add_problem(entry.key, saved, problem);
+    for (const std::string& problem : entry.problems)
+      writer.add_problem(entry.key, saved, problem, candidates);
     return;
   }
   add_calls(writer, without_bom(recipe::as_text(file)), entry.config, candidates);

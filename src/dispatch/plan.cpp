@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "dispatch/store.h"
+#include "ir/verifier.h"
+#include "lang/program.h"
 #include "support/error.h"
 
 namespace rocke {
@@ -21,7 +23,8 @@ bool still_runs(const Call& call, const Machine& machine, const std::string& con
   try {
     Planner planner(machine, 0);
     call.operation().plan(call, config, planner);
-    for (const Step& step : planner.steps) step.family->build(step.spec, machine.target);
+    for (const Step& step : planner.steps)
+      ir::verify(step.family->build(step.spec, machine.target), machine.target);
     return true;
   } catch (const Error&) {
     return false;
@@ -41,6 +44,10 @@ void apply_results(Plan& plan, const TunedProblem& problem, const Machine& machi
     } else if (!timing.failure.empty()) {
       found->obstacle = "in tuning, " + timing.failure;
     } else if (found->obstacle.empty()) {
+      // A user's kernel has not built all of its candidates.
+      if (timed.empty() && lang::program_of(plan.call.operation()) &&
+          !still_runs(plan.call, machine, timing.config))
+        continue;
       timed.emplace_back(*found).tuned_seconds = timing.seconds;
       rest.erase(found);
     }
@@ -61,13 +68,19 @@ void rank_configs(Plan& plan, const Machine& machine) {
   plan.ranking = ranked_candidates(call, machine);
   plan.reason = format("the least modelled time on {} with {} compute units", machine.target.name,
                        machine.compute_units);
-  // A user's kernel may have the name of an op.
-  if (std::ranges::count(operations(), &call.operation()) == 0) return;
+  const lang::Program* program = lang::program_of(call.operation());
+  if (program && program->configs.empty()) {
+    plan.reason = "the kernel has no configs to choose from";
+    return;
+  }
+  if (program)
+    plan.reason = format("the first of its configs that builds on {}", machine.target.name);
 
   const std::shared_ptr<const TuningStore> users = users_tuning();
   if (const TunedProblem* problem = users->find(call, machine))
     apply_results(plan, *problem, machine);
-  if (plan.tuned == 0) {
+  // A user's kernel may have the name of an op.
+  if (plan.tuned == 0 && !program) {
     const Ranker* ranker = users->ranker_for(call, machine.target);
     if (!ranker) ranker = shipped_ranker(call, machine.target);
     if (ranker) {
@@ -151,6 +164,9 @@ std::string explain(const Plan& plan) {
     if (!each.obstacle.empty()) {
       if (hindered++ < kMostOfEachKind)
         text += format("\n  no     {} ({})", each.config.text(), each.obstacle);
+    } else if (plan.tuned == 0 && lang::program_of(plan.call.operation())) {
+      if (!each.config.empty() && runnable++ < most)
+        text += format("\n  {}  {}", runnable == 1 ? "first" : "later", each.config.text());
     } else if (runnable++ < most) {
       const double least = seconds(plan.ranking[0]);
       text += format("\n  {:.2f}x  {}", least > 0 ? seconds(each) / least : 1, each.config.text());

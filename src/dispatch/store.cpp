@@ -6,6 +6,7 @@
 #include <fstream>
 #include <mutex>
 
+#include "lang/configs.h"
 #include "support/error.h"
 #include "support/json.h"
 #include "support/parse.h"
@@ -24,7 +25,16 @@ constexpr size_t kMostNotes = 20;
 constexpr size_t kLongestNote = 200;
 
 std::string problem_key(const Call& call, std::string_view arch, int compute_units) {
-  return format("{} {} {}", arch, compute_units, tuning_key(call));
+  const lang::Program* program = lang::program_of(call.operation());
+  return format("{} {} {}", arch, compute_units,
+                program ? lang::tuning_key(*program, call) : tuning_key(call));
+}
+
+// The call of a user's kernel, which has @ in its first word, is stored as its key.
+std::string problem_key(const TunedProblem& problem) {
+  if (problem.call.find('@') < problem.call.find(' '))
+    return format("{} {} {}", problem.arch, problem.compute_units, problem.call);
+  return problem_key(parse_call(problem.call), problem.arch, problem.compute_units);
 }
 
 bool is_measured(const Json& record) {
@@ -142,8 +152,7 @@ void TuningStore::add(std::string_view line) {
     fail("it has format {}, and this rocke reads format {}", version, kTuningFormat);
   if (record.contains("ranker")) return rankers.push_back(read_ranker(record));
   TunedProblem problem = read_problem(record);
-  TunedProblem& held =
-      problems[problem_key(parse_call(problem.call), problem.arch, problem.compute_units)];
+  TunedProblem& held = problems[problem_key(problem)];
   if (problem.measured || !held.measured) held = std::move(problem);
 }
 

@@ -1,10 +1,14 @@
 #include "lang/declare.h"
 
 #include <algorithm>
+#include <span>
+#include <utility>
 
 #include "lang/operators.h"
+#include "lang/verbs.h"
 #include "lang/wide.h"
 #include "support/error.h"
+#include "support/parse.h"
 #include "support/text.h"
 
 namespace rocke::lang {
@@ -12,26 +16,39 @@ namespace {
 
 using Kind = Declared::Kind;
 
-Constant constant_for(const Parameter& parameter, const Arguments& arguments) {
+Constant constant_for(const Declared& declared, const Parameter& parameter,
+                      const Arguments& arguments) {
   const auto given = arguments.find(parameter.name);
   if (given == arguments.end() && !parameter.usual)
     fail<TypeError>("{} has no default, so it needs a value.", parameter.name);
-  Constant value = given == arguments.end() ? parameter.usual.value_or(0) : given->second;
+  Constant value = canonical_constant(
+      declared, given == arguments.end() ? parameter.usual.value_or(0) : given->second);
   if (std::holds_alternative<std::string>(value) != parameter.is_string)
     fail<TypeError>("{} must be {}.", parameter.name,
                     parameter.is_string ? "a string" : "an integer");
   return value;
 }
 
-View declare_tensor(Context& context, size_t index, const TensorForm& form) {
+// A form counts all tensor parameters, and the context only those that are there.
+size_t place_of_overlapped(const Context& context, size_t port, const Declared& declared) {
+  const std::vector<Declared>& all = context.program.declared;
+  for (size_t i = 0; i < context.tensors.size(); ++i) {
+    const std::span before(all.data(), context.tensors[i].declared);
+    if (std::cmp_equal(std::ranges::count(before, Kind::Tensor, &Declared::kind), port)) return i;
+  }
+  fail("{} can only overlap a tensor that comes before it.", declared.name);
+}
+
+Object declare_tensor(Context& context, size_t index, const std::string& text) {
   const Declared& declared = context.program.declared[index];
+  if (text == kAbsent && declared.optional) return {};
+  TensorForm form = parse_form(text);
   if (declared.dtype.value_or(form.dtype) != form.dtype)
     fail<TypeError>("{} must hold {}, not {}.", declared.name,
                     numpy_name(declared.dtype.value_or(form.dtype)), numpy_name(form.dtype));
   if (declared.rank.value_or(form.rank()) != form.rank())
     fail("{} must have {} axes, not {}.", declared.name, declared.rank.value_or(0), form.rank());
-  if (form.overlap && form.overlap->port >= context.tensors.size())
-    fail("{} can only overlap a tensor that comes before it.", declared.name);
+  if (form.overlap) form.overlap->port = place_of_overlapped(context, form.overlap->port, declared);
   check_element_type(form.dtype);
   View view{context.tensors.size(),
             {context.parameter({Part::Address, declared.name, form.dtype}), {1, form.width}}};
@@ -72,6 +89,21 @@ Object to_object(const Constant& constant) {
   return std::visit([](const auto& held) { return Object(held); }, constant);
 }
 
+Object constant_object(const Program& program, const Declared& declared, const Constant& value) {
+  if (declared.kind != Kind::Real && declared.kind != Kind::Function) return to_object(value);
+  const auto& text = std::get<std::string>(value);
+  if (declared.kind == Kind::Real) return parse_number<double>(text).value_or(0);
+  if (text == kAbsent) return {};
+  if (const auto own = declared.choices.find(text); own != declared.choices.end()) {
+    const Program::Function& function = program.functions[own->second];
+    return Closure{&function.node, &function.file, nullptr};
+  }
+  if (all_verbs().contains(text)) return builtin(text);
+  fail("{} is {}, but must be none or a function of the language{}.", declared.name,
+       in_quotes(text),
+       join(declared.choices, "", [](const auto& each) { return " or " + each.first; }));
+}
+
 Objects declare(Context& context, const Arguments& arguments) {
   const Program& program = context.program;
   const std::vector<Parameter> parameters = parameters_of(program);
@@ -90,12 +122,11 @@ Objects declare(Context& context, const Arguments& arguments) {
         fail<TypeError>("{} is {}, but a scalar parameter is bool, i32, i64, f32 or f64.",
                         declared.name, name(dtype));
       objects.push_back(declare_scalar(context, index, dtype));
-    } else if (const Constant value = constant_for(*parameter++, arguments);
+    } else if (const Constant value = constant_for(declared, *parameter++, arguments);
                declared.kind == Kind::Tensor) {
-      objects.emplace_back(
-          declare_tensor(context, index, parse_form(std::get<std::string>(value))));
+      objects.push_back(declare_tensor(context, index, std::get<std::string>(value)));
     } else {
-      objects.push_back(to_object(value));
+      objects.push_back(constant_object(program, declared, value));
     }
   }
   if (program.prints) {
@@ -111,10 +142,12 @@ std::vector<Parameter> parameters_of(const Program& program) {
   for (const Declared& declared : program.declared) {
     if (declared.kind == Kind::Scalar) continue;
     parameters.push_back({declared.name, declared.kind != Kind::Integer, declared.usual});
+    if (!program.configs.empty() && program.configs[0].contains(declared.name))
+      parameters.back().usual = program.configs[0].at(declared.name);
     if (declared.kind != Kind::Tensor) continue;
     const TensorArg dense = TensorArg::dense(declared.dtype.value_or(DType::F32),
                                              Extents(declared.rank.value_or(2), 16));
-    parameters.back().usual = to_string(form_of(dense, false));
+    parameters.back().usual = declared.optional ? kAbsent : to_string(form_of(dense, false));
   }
   return parameters;
 }

@@ -1,9 +1,12 @@
 // A program as an op: from a call to the kernel's arguments and grid.
 #include <algorithm>
+#include <exception>
 
 #include "ir/text.h"
+#include "ir/verifier.h"
 #include "kernels/common/memo.h"
 #include "lang/built.h"
+#include "lang/configs.h"
 #include "passes/fold.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -65,13 +68,13 @@ class ProgramOp {
     op.orders_overlaps = true;
     for (const Declared& declared : program_->declared) {
       if (declared.kind == Kind::Tensor)
-        op.ports.push_back({declared.name});
+        op.ports.push_back({declared.name, Port::Role::Input, declared.optional});
       else
         op.options.push_back({declared.name, kind_of(declared)});
     }
     if (program_->prints) op.ports.push_back({"print_log", Port::Role::Input, true});
-    op.check = [this](Call& call) { check(call); };
-    op.candidates = [](const Call&, const Machine&) { return std::vector<Candidate>(1); };
+    op.check = Check{this};
+    op.candidates = std::bind_front(&ProgramOp::candidates, this);
     op.plan = [this](const Call& call, const Settings& config, Planner& planner) {
       plan(call, config, planner);
     };
@@ -79,11 +82,19 @@ class ProgramOp {
   ProgramOp(const ProgramOp&) = delete;
   ProgramOp& operator=(const ProgramOp&) = delete;
 
+  // By this type, program_of knows an op of the language.
+  struct Check {
+    const ProgramOp* owner;
+    void operator()(const Call& call) const { owner->check(call); }
+  };
+  const Program& program() const { return *program_; }
+
   Operation op;
 
  private:
   static OptionKind kind_of(const Declared& declared) {
-    if (declared.kind == Kind::String) return OptionKind::Text;
+    // A real option must fit in an f32, and a constant need not.
+    if (declared.is_constant() && declared.kind != Kind::Integer) return OptionKind::Text;
     if (declared.dtype == DType::I1) return OptionKind::Flag;
     return is_float(declared.dtype.value_or(DType::I64)) ? OptionKind::Real : OptionKind::Integer;
   }
@@ -97,7 +108,7 @@ class ProgramOp {
     for (const Declared& declared : program_->declared) {
       if (declared.kind == Kind::Scalar && !call.has(declared.name))
         fail<TypeError>("it needs the argument {}.", declared.name);
-      if (declared.kind != Kind::Tensor) continue;
+      if (declared.kind != Kind::Tensor || !call.has(declared.name)) continue;
       const Extents& shape = call[declared.name].shape;
       if (shape.size() > 8 ||
           std::ranges::any_of(shape, [](int64_t extent) { return extent > tile::kMaxExtent; }))
@@ -119,22 +130,57 @@ class ProgramOp {
     return integer;
   }
 
-  // A configuration gives compile-time parameters that the call leaves out.
+  // The call's own constants come first, then those of `chosen`, then those of the program's
+  // nearest configuration, then the defaults.
+  Arguments arguments_for(const Call& call, const Arguments& chosen, const Target& target) {
+    Arguments arguments = constants_of(*program_, call);
+    arguments.insert(chosen.begin(), chosen.end());
+    arguments.merge(configs_under(*program_, arguments)[0]);
+    for (const Declared& declared : program_->declared) {
+      if (declared.usual) arguments.emplace(declared.name, *declared.usual);
+      if (declared.kind != Kind::Tensor) continue;
+      const TensorArg* tensor = call.find(declared.name);
+      arguments[declared.name] =
+          tensor ? to_string(form_of(*tensor, target.has(Feature::Tma))) : kAbsent;
+    }
+    return without_needless_overlaps(arguments, target);
+  }
+
+  // Those after the first that builds are not tried, so that a first call builds one kernel.
+  std::vector<Candidate> candidates(const Call& call, const Machine& machine) {
+    if (program_->configs.empty()) return std::vector<Candidate>(1);
+    const Target& target = machine.target;
+    const std::vector<Arguments> configs = configs_under(*program_, constants_of(*program_, call));
+    const std::vector<std::string> refusals =
+        refusals_before_first(configs, [&](const Arguments& config) {
+          const Arguments arguments = arguments_for(call, config, target);
+          const std::shared_ptr<const std::exception_ptr> refusal = refusals_.get(
+              to_spec(arguments), target, [&] { return refusal_of(arguments, target); });
+          if (*refusal) std::rethrow_exception(*refusal);
+        });
+    std::vector<Candidate> all(configs.size());
+    for (size_t i = 0; i < all.size(); ++i) {
+      all[i].config = to_spec(configs[i]);
+      if (i < refusals.size()) all[i].obstacle = split(refusals[i], "\n")[0];
+      if (all[i].obstacle.ends_with('.')) all[i].obstacle.pop_back();
+    }
+    return all;
+  }
+
+  // Null if the kernel builds and fits the target.
+  std::exception_ptr refusal_of(const Arguments& arguments, const Target& target) {
+    try {
+      ir::verify(built(arguments, target)->kernel, target);
+      return nullptr;
+    } catch (const Error&) {
+      return std::current_exception();
+    }
+  }
+
   void plan(const Call& call, const Settings& config, Planner& planner) {
     const Target& target = planner.machine.target;
-    Arguments arguments = parse_arguments(*program_, config.text());
-    for (const Declared& declared : program_->declared) {
-      if (declared.kind == Kind::Tensor)
-        arguments[declared.name] =
-            to_string(form_of(call[declared.name], target.has(Feature::Tma)));
-      else if (declared.kind == Kind::Integer && call.has(declared.name))
-        arguments[declared.name] = call.get<int64_t>(declared.name);
-      else if (declared.kind == Kind::String && call.has(declared.name))
-        arguments[declared.name] = call.get<std::string>(declared.name);
-      else if (declared.usual)
-        arguments.emplace(declared.name, *declared.usual);
-    }
-    arguments = without_needless_overlaps(arguments, target);
+    const Arguments arguments =
+        arguments_for(call, parse_arguments(*program_, config.text()), target);
     const std::shared_ptr<const Built> kernel = built(arguments, target);
     Step step{&family_, to_spec(arguments)};
     NamedArguments given;
@@ -142,7 +188,7 @@ class ProgramOp {
     if (program_->prints)
       given.set("print_log", call.has("print_log") ? call["print_log"] : TensorArg{.shape = {0}});
     for (const Declared& declared : program_->declared) {
-      if (declared.kind == Kind::Tensor)
+      if (declared.kind == Kind::Tensor && call.has(declared.name))
         given.set(declared.name, with_pitches(call[declared.name]));
       if (declared.kind == Kind::Scalar) given.set(declared.name, number_of(call, declared));
     }
@@ -164,7 +210,7 @@ class ProgramOp {
   Arguments without_needless_overlaps(const Arguments& arguments, const Target& target) {
     Arguments apart = arguments;
     for (const Declared& declared : program_->declared) {
-      if (declared.kind != Kind::Tensor) continue;
+      if (declared.kind != Kind::Tensor || apart[declared.name] == Constant(kAbsent)) continue;
       TensorForm form = parse_form(std::get<std::string>(apart[declared.name]));
       form.overlap.reset();
       apart[declared.name] = to_string(form);
@@ -194,6 +240,7 @@ class ProgramOp {
   std::shared_ptr<const Program> program_;
   Family family_;
   Memo<Built> builds_;
+  Memo<std::exception_ptr> refusals_;
 };
 
 }  // namespace
@@ -220,8 +267,9 @@ Arguments parse_arguments(const Program& program, std::string_view spec) {
     const auto number = parse_number<int64_t>(text);
     if (!parameter->is_string && !number)
       fail("{} must be an integer, not {}.", parameter->name, in_quotes(text));
-    arguments[parameter->name] =
-        parameter->is_string ? Constant(percent_unescaped(text)) : Constant(*number);
+    arguments[parameter->name] = canonical_constant(
+        *std::ranges::find(program.declared, parameter->name, &Declared::name),
+        parameter->is_string ? Constant(percent_unescaped(text)) : Constant(*number));
   }
   return arguments;
 }
@@ -229,6 +277,11 @@ Arguments parse_arguments(const Program& program, std::string_view spec) {
 std::shared_ptr<const Operation> as_operation(std::shared_ptr<const Program> program) {
   const auto holder = std::make_shared<ProgramOp>(std::move(program));
   return {holder, &holder->op};
+}
+
+const Program* program_of(const Operation& operation) {
+  const auto* check = operation.check.target<ProgramOp::Check>();
+  return check ? &check->owner->program() : nullptr;
 }
 
 }  // namespace rocke::lang

@@ -6,6 +6,7 @@
 
 #include "support/error.h"
 #include "support/json.h"
+#include "support/parse.h"
 #include "support/text.h"
 
 namespace rocke::lang {
@@ -59,9 +60,14 @@ Node read_node(const Json& json, Program& program) {
   return node;
 }
 
+Constant read_constant(const Json& json, const Declared& declared, const std::string& what) {
+  if (declared.kind == Declared::Kind::Integer) return whole_number<int64_t>(json, what);
+  return canonical_constant(declared, json.get<std::string>());
+}
+
 Declared read_declared(const Json& json) {
-  constexpr auto kKinds =
-      std::to_array<std::string_view>({"tensor", "scalar", "integer", "string"});
+  constexpr auto kKinds = std::to_array<std::string_view>(
+      {"tensor", "scalar", "integer", "string", "real", "function"});
   const auto* kind = std::ranges::find(kKinds, json.at("kind").get<std::string>());
   if (kind == kKinds.end()) fail("a parameter has an unknown kind.");
   Declared declared{json.at("name"), static_cast<Declared::Kind>(kind - kKinds.begin())};
@@ -74,11 +80,30 @@ Declared read_declared(const Json& json) {
   declared.python = json.value("python", false);
   if (json.contains("rank"))
     declared.rank = whole_number(json["rank"], "the number of axes of " + declared.name, 0, 8);
-  if (json.contains("default") && declared.kind == Declared::Kind::Integer)
-    declared.usual = whole_number<int64_t>(json["default"], "the default of " + declared.name);
-  if (json.contains("default") && declared.kind == Declared::Kind::String)
-    declared.usual = json["default"].get<std::string>();
+  declared.optional = declared.kind == Declared::Kind::Tensor && json.value("optional", false);
+  if (json.contains("default") && declared.is_constant())
+    declared.usual = read_constant(json["default"], declared, "the default of " + declared.name);
+  const Json choices = json.value("choices", Json::object());
+  for (const auto& [label, index] : choices.items())
+    declared.choices[label] = whole_number<uint32_t>(index, "a function's number");
   return declared;
+}
+
+Arguments read_config(const Json& json, const Program& program) {
+  constexpr size_t kMostConfigs = 1024;
+  if (!json.is_object() || json.empty() || program.configs.size() == kMostConfigs)
+    fail("it has more than {} configs, or one that is no map of constants.", kMostConfigs);
+  Arguments config;
+  for (const auto& [name, value] : json.items()) {
+    const auto declared = std::ranges::find(program.declared, name, &Declared::name);
+    if (declared == program.declared.end() || !declared->is_constant())
+      fail("a config sets {}, which is none of its constants.", in_quotes(name));
+    config[name] = read_constant(value, *declared, "a config's " + name);
+  }
+  const auto same_name = [](const auto& a, const auto& b) { return a.first == b.first; };
+  if (!program.configs.empty() && !std::ranges::equal(config, program.configs[0], same_name))
+    fail("its configs do not all set the same constants.");
+  return config;
 }
 
 void read(Program& program) {
@@ -105,9 +130,23 @@ void read(Program& program) {
       fail("a function's code is no function.");
   }
   if (program.functions.empty()) fail("it has no function.");
+  for (const Declared& declared : program.declared)
+    for (const auto& [label, index] : declared.choices)
+      if (index >= program.functions.size()) fail("it has no function {}.", in_quotes(label));
+  for (const Json& entry : json.value("configs", Json::array()))
+    program.configs.push_back(read_config(entry, program));
 }
 
 }  // namespace
+
+Constant canonical_constant(const Declared& declared, Constant value) {
+  if (declared.kind != Declared::Kind::Real) return value;
+  const auto* text = std::get_if<std::string>(&value);
+  const std::optional<double> real =
+      text ? parse_number<double>(*text) : static_cast<double>(std::get<int64_t>(value));
+  if (!real) fail("{} must be a real number, not {}.", declared.name, in_quotes(*text));
+  return format("{}", *real);
+}
 
 std::shared_ptr<const Program> read_program(std::string_view json) {
   if (json.size() > kMaxProgramBytes)

@@ -63,17 +63,29 @@ struct Node {
 };
 
 using Constant = std::variant<int64_t, std::string>;
+using Arguments = std::map<std::string, Constant>;
+
+// The value of an optional tensor that is left out, and of a function parameter that is None.
+inline constexpr const char* kAbsent = "none";
 
 // A parameter of the author's function.
 struct Declared {
-  enum class Kind : uint8_t { Tensor, Scalar, Integer, String };
+  // The constant of a Real is its text, and that of a Function one of `choices`, a verb or kAbsent.
+  enum class Kind : uint8_t { Tensor, Scalar, Integer, String, Real, Function };
   std::string name;
   Kind kind;
   std::optional<DType> dtype;
   std::optional<int> rank;
-  std::optional<Constant> usual;  // of a compile-time parameter
-  bool python = false;            // a scalar declared as `float`: see wide.h
+  std::optional<Constant> usual;               // of a compile-time parameter
+  bool python = false;                         // a scalar declared as `float`: see wide.h
+  bool optional = false;                       // a tensor that may be None
+  std::map<std::string, size_t> choices = {};  // by name, their places in Program::functions
+
+  bool is_constant() const { return kind != Kind::Tensor && kind != Kind::Scalar; }
 };
+
+// The value in the one spelling that specs have for it. A Real also takes an integer.
+Constant canonical_constant(const Declared& declared, Constant value);
 
 struct Program {
   struct Function {
@@ -88,6 +100,7 @@ struct Program {
   std::vector<Declared> declared;
   std::vector<Function> functions;  // the kernel, then those that it calls
   bool prints = false;
+  std::vector<Arguments> configs;  // see configs.h; all name the same constants
 };
 
 // Anything damaged or past the limits is a ValueError.
@@ -100,8 +113,6 @@ struct Parameter {
   std::optional<Constant> usual;
 };
 std::vector<Parameter> parameters_of(const Program& program);
-
-using Arguments = std::map<std::string, Constant>;
 
 // "BLOCK=128 x=f32:u:4", and back. In a string, a space or percent sign is %20 or %25.
 std::string to_spec(const Arguments& arguments);
@@ -117,5 +128,7 @@ ir::KernelDef build_epilogue(const Program& program, int operands);
 // The program as an op. Its ports are the tensors, and its options all other parameters. One that
 // prints has a last port, "print_log", of i32.
 std::shared_ptr<const Operation> as_operation(std::shared_ptr<const Program> program);
+// Null for an op that as_operation did not make.
+const Program* program_of(const Operation& operation);
 
 }  // namespace rocke::lang

@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "lang/program.h"
 #include "support/fork.h"
 
 namespace rocke {
@@ -93,11 +94,14 @@ std::shared_ptr<const Prepared> Executor::prepare(const Request& request,
   const Machine machine = Machine{target(info.arch), info.compute_units}.on_card(info.product);
   Plan plan = plan_call(to_call(*operation_, request), machine, request.config);
   std::vector<std::shared_ptr<Function>> functions;
+  uint32_t scratch = 0;
+  uint32_t* const wanted = lang::program_of(*operation_) ? &scratch : nullptr;
   for (const Step& step : plan.steps)
-    functions.push_back(kernels_.get(step, request.codegen, *device));
+    functions.push_back(kernels_.get(step, request.codegen, *device, wanted));
   // The functions keep the device alive. A copy of the caller's handle would keep that alive too.
   const std::shared_ptr<Device> unowned(std::shared_ptr<void>(), device.get());
   auto prepared = std::make_shared<const Prepared>(std::move(plan), unowned, std::move(functions));
+  prepared->unreported_scratch = scratch;
   const std::scoped_lock lock(mutex_);
   if (generation_ == generation) plans_[std::move(key)] = {device.get(), prepared};
   return prepared;

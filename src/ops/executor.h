@@ -5,6 +5,7 @@
 //   prepared->run(request.tensors, stream);
 #pragma once
 
+#include <atomic>
 #include <unordered_map>
 
 #include "dispatch/plan.h"
@@ -43,6 +44,8 @@ class Prepared {
            const Tensor* workspace = nullptr) const;
 
   Plan plan;
+  // The scratch bytes of a user's kernel that was compiled for this plan, until they are reported.
+  mutable std::atomic<uint32_t> unreported_scratch = 0;
 
  private:
   void check(std::span<const Tensor* const> tensors) const;

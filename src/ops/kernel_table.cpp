@@ -4,6 +4,7 @@
 
 #include "emit/llvm.h"
 #include "machine/direct.h"
+#include "runtime/scratch.h"
 #include "support/error.h"
 #include "support/text.h"
 #include "toolchain/compiler.h"
@@ -20,7 +21,7 @@ std::vector<uint8_t> compile_kernel(ir::KernelDef kernel, const Target& target,
 }
 
 std::shared_ptr<Function> KernelTable::get(const Step& step, std::string_view codegen,
-                                           Device& device) {
+                                           Device& device, uint32_t* scratch) {
   const Target& gpu = target(device.info().arch);
   std::unique_lock lock(mutex_);
   auto& slot = entries_[{step.family, format("{} {} {}", gpu.name, codegen, step.spec.text())}];
@@ -34,12 +35,14 @@ std::shared_ptr<Function> KernelTable::get(const Step& step, std::string_view co
   if (const auto found = entry->loaded.find(&device); found != entry->loaded.end())
     return found->second;
   lock.unlock();
-  if (entry->binary.empty()) {
+  const bool is_new = entry->binary.empty();
+  if (is_new) {
     ir::KernelDef kernel = step.family->build(step.spec, gpu);
     entry->symbol = ir::symbol_name(kernel.name);
     entry->binary = compile_kernel(std::move(kernel), gpu, codegen);
   }
   std::shared_ptr<Function> function = device.load(entry->binary)->function(entry->symbol);
+  if (scratch && is_new) *scratch = scratch_bytes(*function, entry->binary);
   lock.lock();
   return entry->loaded[&device] = std::move(function);
 }

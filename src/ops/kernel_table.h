@@ -16,8 +16,9 @@ std::vector<uint8_t> compile_kernel(ir::KernelDef kernel, const Target& target,
 
 class KernelTable {
  public:
-  // The family outlives the table.
-  std::shared_ptr<Function> get(const Step& step, std::string_view codegen, Device& device);
+  // The family outlives the table. If the kernel is new, `scratch` is given its scratch bytes.
+  std::shared_ptr<Function> get(const Step& step, std::string_view codegen, Device& device,
+                                uint32_t* scratch = nullptr);
   void forget(const Device& device);
   // Drops the kernels that no GPU has loaded, if there are many, and says whether it did. One that
   // a GPU has loaded stays, since a captured graph may launch it.

@@ -1,6 +1,7 @@
 // The programs of the kernel language.
 #include "ir/text.h"
 #include "lang/built.h"
+#include "lang/configs.h"
 #include "lang/verbs.h"
 #include "ops/executor.h"
 #include "python/bindings.h"
@@ -32,7 +33,7 @@ void bind_lang_part(nb::module_& m) {
       .def(
           "build",
           [](const PyProgram& self, const Target& gpu, const lang::Arguments& arguments) {
-            return lang::build(*self.program, gpu, arguments);
+            return lang::build(*self.program, gpu, lang::configured(*self.program, gpu, arguments));
           },
           "arch"_a, "arguments"_a, WithoutGil())
       .def(

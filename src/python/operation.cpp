@@ -1,6 +1,7 @@
 // Every op, through one door.
 #include <array>
 
+#include "lang/configs.h"
 #include "python/operation.h"
 #include "python/tensor.h"
 #include "support/error.h"
@@ -80,6 +81,32 @@ Forms checked_outputs(const Executor& self, const Forms& tensors, const nb::dict
   return outputs;
 }
 
+std::tuple<nb::dict, nb::dict> read_problem(const Executor& self, std::string_view problem) {
+  const Operation& op = self.operation();
+  const Call call = parse_call(op, problem);
+  nb::dict tensors, options;
+  for (const Port& port : op.ports) {
+    const TensorArg* tensor = call.find(port.name);
+    if (!tensor) continue;
+    if (tensor->overlap && !tensor->overlap->same_view)
+      fail("the text does not say where {} overlaps another tensor. Pass real arrays.", port.name);
+    tensors[port.name.c_str()] = nb::make_tuple(
+        name(tensor->dtype), as_tuple(tensor->shape), as_tuple(tensor->strides), tensor->address,
+        tensor->overlap ? op.ports[tensor->overlap->port].name : port.name);
+  }
+  for (size_t i = 0; i < op.options.size(); ++i)
+    if (const std::optional<Option>& value = call.options[i])
+      options[op.options[i].name.c_str()] = std::visit(
+          [](const auto& each) {
+            if constexpr (std::is_same_v<decltype(each), const DType&>)
+              return nb::cast(name(each));
+            else
+              return nb::cast(each);
+          },
+          *value);
+  return {tensors, options};
+}
+
 Forms outputs_to_make(const Plan& plan) {
   Forms outputs;
   for (const size_t port : plan.made) {
@@ -104,7 +131,7 @@ PyPlan make_plan(std::shared_ptr<Executor> executor, Call call, std::string_view
       device ? Machine{gpu, device->info().compute_units}.on_card(device->info().product)
              : Machine{gpu, gpu.compute_units}.on_card(arch);
   Plan plan = plan_call(std::move(call), machine, config);
-  if (!config.empty() && !plan.steps.empty())
+  if (!config.empty() && !plan.steps.empty() && !lang::program_of(plan.call.operation()))
     for (const Candidate& each : plan.call.operation().candidates(plan.call, machine))
       if (each.config.text() == config)
         plan.reason += format(" ({})", to_string(estimate(each.work, machine)));
@@ -128,6 +155,13 @@ void bind_plan(nb::module_& m) {
       .def_ro("obstacle", &Candidate::obstacle, "Why it cannot run the call; empty if it can.");
   nb::class_<PyPlan>(m, "Plan", "The kernels that a call would run, and why.")
       .def_prop_ro("call", [](const PyPlan& self) { return to_string(self.plan.call); })
+      .def_prop_ro(
+          "tuning_call",
+          [](const PyPlan& self) {
+            const lang::Program* program = lang::program_of(self.executor->operation());
+            return program ? lang::tuning_key(*program, self.plan.call) : to_string(self.plan.call);
+          },
+          "The call as the tuning store has it.")
       .def_prop_ro("arch", [](const PyPlan& self) { return self.target->name; })
       .def_prop_ro("config", [](const PyPlan& self) { return self.plan.config; })
       .def_prop_ro("explanation", [](const PyPlan& self) { return explain(self.plan); })
@@ -199,6 +233,16 @@ void bind_operation_part(nb::module_& m) {
                      if (!self.prepared) fail("prepare comes first, and finds what is written.");
                      return written_ports(self.prepared->plan);
                    })
+      .def_prop_ro("call",
+                   [](const PyRequest& self) {
+                     return to_string(to_call(self.executor->operation(), self.request));
+                   })
+      .def(
+          "take_scratch",
+          [](const PyRequest& self) {
+            return self.prepared ? self.prepared->unreported_scratch.exchange(0) : 0;
+          },
+          "The scratch bytes of a user's kernel that prepare compiled. Later calls give 0.")
       .def("run", run, "made"_a, "workspace"_a.none(), "stream"_a, WithoutGil())
       .def(
           "plan",
@@ -225,6 +269,23 @@ void bind_operation_part(nb::module_& m) {
             return options;
           },
           "The name and kind of each: flag, integer, real, text, integers or type.")
+      .def_prop_ro(
+          "program",
+          [](const Executor& self) {
+            const lang::Program* program = lang::program_of(self.operation());
+            return program ? std::optional(program->json) : std::nullopt;
+          },
+          "The JSON of a user's kernel; None for a library op.")
+      .def(
+          "plan",
+          [](const std::shared_ptr<Executor>& self, std::string_view problem, std::string_view arch,
+             const Device* device, std::string_view config) {
+            return make_plan(self, parse_call(self->operation(), problem), arch, device, config);
+          },
+          "problem"_a, "arch"_a, "device"_a.none(), "config"_a, WithoutGil())
+      .def("read", read_problem, "problem"_a,
+           "The tensors and options in a call's text. A tensor is its type, shape, strides, offset "
+           "and the tensor whose view it is.")
       .def_prop_ro("samples", [](const Executor& self) { return self.operation().samples; })
       .def("split", split, "arguments"_a, "Its tensors and its options. None is left out.")
       .def("check", checked_outputs, "tensors"_a, "options"_a,

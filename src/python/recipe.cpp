@@ -3,6 +3,7 @@
 #include "recipe/bundle_writer.h"
 #include "recipe/document.h"
 #include "serve/compile.h"
+#include "support/text.h"
 
 namespace rocke::python {
 namespace {
@@ -10,13 +11,19 @@ namespace {
 using namespace recipe;
 
 Bytes write_bundle(const std::map<std::string, Recipe>& entries,
-                   const std::vector<std::string>& calls, const std::vector<std::string>& arches) {
+                   const std::vector<std::string>& calls, const std::vector<std::string>& arches,
+                   const std::map<std::string, std::vector<std::string>>& problems) {
   std::vector<const Target*> targets;
   for (const std::string& arch : arches) targets.push_back(&target(arch));
   BundleWriter writer(targets, compile_replayed);
   for (const auto& [key, entry] : entries) {
     check_key(key);
     writer.add(key, entry);
+  }
+  for (const auto& [key, texts] : problems) {
+    if (!entries.contains(key))
+      fail("there are problems for {}, but no such entry.", in_quotes(key));
+    for (const std::string& text : texts) writer.add_problem(key, entries.at(key), text);
   }
   for (const std::string& call : calls) writer.add_call("", call);
   return writer.bytes();
@@ -91,7 +98,8 @@ void bind_recipe_part(nb::module_& m) {
       .def("recipe", &Bundle::recipe, "key"_a, "arch"_a)
       .def("code", &Bundle::code, "key"_a, "arch"_a)
       .def("to_json", &Bundle::to_json);
-  m.def("write_bundle", write_bundle, "entries"_a, "calls"_a, "arches"_a, WithoutGil());
+  m.def("write_bundle", write_bundle, "entries"_a, "calls"_a, "arches"_a, "problems"_a,
+        WithoutGil());
 }
 
 const Part kRecipePart(2, bind_recipe_part);

@@ -41,6 +41,23 @@ std::vector<PyTensor> spans_of(const PyTensor& whole) {
   return spans;
 }
 
+// Another view of the memory in `bytes`. The offset is in bytes, and the strides in elements.
+PyTensor view_into(const PyTensor& bytes, uint64_t offset, std::string_view dtype, Extents shape,
+                   Extents strides) {
+  if (shape.size() != strides.size()) fail("a view has a stride for each axis.");
+  PyTensor view = bytes;
+  view.tensor.address += offset;
+  view.tensor.dtype = parse_dtype(dtype);
+  view.tensor.shape = std::move(shape);
+  view.tensor.strides = std::move(strides);
+  const Footprint whole(bytes.tensor);
+  const Footprint part(view.tensor);
+  if (part.span() > 0 &&
+      (part.start() < whole.start() || part.start() + part.span() > whole.start() + whole.span()))
+    fail("a view must lie inside its memory.");
+  return view;
+}
+
 void copy_span(Device& device, const PyTensor& from, const PyTensor& to, uintptr_t stream) {
   const Footprint source(from.tensor);
   const Footprint goal(to.tensor);
@@ -91,6 +108,14 @@ void bind_store(nb::module_& m) {
           },
           "call"_a, "arch"_a, "compute_units"_a)
       .def(
+          "find_plan",
+          [](const TuningStore& self, const PyPlan& plan, int units) {
+            const TunedProblem* found =
+                self.find(plan.plan.call, {*plan.target, std::max(units, 1)});
+            return found ? std::optional(*found) : std::nullopt;
+          },
+          "plan"_a, "compute_units"_a)
+      .def(
           "untuned_choice",
           [](const TuningStore& self, std::string_view text, std::string_view arch, int units) {
             const Call call = checked_call(text);
@@ -129,6 +154,7 @@ void bind_tuning_part(nb::module_& m) {
       "call"_a, "arch"_a, "compute_units"_a, "most"_a,
       "The estimator's best configurations, with what a ranker sees of each.");
   m.def("spans_of", spans_of, "tensor"_a);
+  m.def("view_into", view_into, "memory"_a, "offset"_a, "dtype"_a, "shape"_a, "strides"_a);
   m.def("copy_span", copy_span, "device"_a, "source"_a, "host"_a, "stream"_a);
 }
 

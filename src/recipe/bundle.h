@@ -27,6 +27,10 @@ inline std::string config(Field op, Field arch, Field config) {
 }
 // A call and its configuration follow, on a line each.
 inline std::string calls(Field arch) { return format("call\n{}\n", arch); }
+// It holds the configuration that tuning chose for a problem of a Python kernel, by its tuning key.
+inline std::string tuned(Field arch, Field key, Field problem) {
+  return format("tuned\n{}\n{}\n{}", arch, key, problem);
+}
 inline std::string binary(Field number) { return format("binary\n{}", number); }
 // It holds the stamp of a step of a library op, or of an entry's own op if `key` is not empty.
 inline std::string code(Field arch, Field key, Field family, Field spec) {

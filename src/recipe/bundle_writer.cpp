@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lang/configs.h"
 #include "recipe/document.h"
 #include "support/system.h"
 #include "support/text.h"
@@ -44,7 +45,7 @@ void BundleWriter::add_step(const std::string& name, const Kernel& kernel, const
 }
 
 void BundleWriter::copy_entries(const Bundle& other) {
-  for (const char* kind : {"entry\n", "config\n", "call\n"})
+  for (const char* kind : {"entry\n", "config\n", "call\n", "tuned\n"})
     for (const std::string& rest : other.archive().names_after(kind))
       append(records_[kind + rest], as_bytes(other.text(kind + rest)));
   for (const auto& [key, arch] : other.entries()) {
@@ -94,8 +95,9 @@ void BundleWriter::add(std::string key, const Recipe& recipe) {
     code_[record::code(target->name, key)] = compiled(kernel, *target);
     // A Python kernel's plan asks for this code when a call's tensors have the default forms.
     if (recipe.program)
-      add_step(record::code(target->name, key, recipe.program->name, spec_of(recipe)), kernel,
-               *target);
+      add_step(record::code(target->name, key, recipe.program->name,
+                            lang::to_spec(arguments_on(recipe, *target))),
+               kernel, *target);
   }
   if (recipe.call.empty()) return;
   const Call call = parse_call(recipe.call);
@@ -103,15 +105,41 @@ void BundleWriter::add(std::string key, const Recipe& recipe) {
     add_plan(plan_on(call, *target, recipe.config), *target, "");
 }
 
-void BundleWriter::add_problem(std::string key, const Recipe& recipe, std::string_view problem) {
+void BundleWriter::add_configs(const Plan& best, const Target& target, const std::string& key,
+                               size_t candidates) {
+  const lang::Program& program = *lang::program_of(best.call.operation());
+  if (best.tuned > 0)
+    records_[record::tuned(target.name, key, lang::tuning_key(program, best.call))] = {
+        best.config.begin(), best.config.end()};
+  for (size_t i = 1, added = 1; i < best.ranking.size() && added < candidates; ++i) {
+    if (!best.ranking[i].obstacle.empty()) break;
+    // Only planning this one alone shows whether it builds.
+    Call call = best.call;
+    for (const auto& [name, value] : lang::parse_arguments(program, best.ranking[i].config.text()))
+      call.set_option(name, std::visit([](const auto& each) { return Option(each); }, value));
+    std::optional<Plan> plan;
+    try {
+      plan = plan_on(call, target, "");
+    } catch (const Error&) {
+      continue;
+    }
+    add_plan(*plan, target, key);
+    ++added;
+  }
+}
+
+void BundleWriter::add_problem(std::string key, const Recipe& recipe, std::string_view problem,
+                               size_t candidates) {
   if (targets_.empty()) fail("a problem adds code, so the bundle needs a target.");
   if (key.empty()) key = recipe.name;
   const Launcher launcher = launcher_of(recipe);
   Call call = parse_call(*launcher.operation, problem);
   launcher.complete(call.options);
-  for (const Target* target : targets_)
-    add_plan(plan_on(call, *target, launcher.config), *target,
-             recipe.kind == Recipe::Kind::Program ? key : "");
+  for (const Target* target : targets_) {
+    const Plan best = plan_on(call, *target, launcher.config);
+    add_plan(best, *target, recipe.program ? key : "");
+    if (recipe.program) add_configs(best, *target, key, candidates);
+  }
 }
 
 void BundleWriter::add_call(std::string key, std::string_view text, std::string_view config,

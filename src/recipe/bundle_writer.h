@@ -18,8 +18,10 @@ class BundleWriter {
 
   // An empty key is the recipe's name. Its code is that of its defaults.
   void add(std::string key, const Recipe& recipe);
-  // Adds the kernels that the launch plan of an added recipe needs for this problem.
-  void add_problem(std::string key, const Recipe& recipe, std::string_view problem);
+  // Adds the kernels that the launch plan of an added recipe needs for this problem. For a Python
+  // kernel with configurations, those are the kernels of the best `candidates` that build.
+  void add_problem(std::string key, const Recipe& recipe, std::string_view problem,
+                   size_t candidates = 1);
 
   // On each target, the kernels of the call's best `candidates`, or those of `config`. The entry is
   // the recipe of the best. An empty key is the call's text.
@@ -38,6 +40,8 @@ class BundleWriter {
 
  private:
   void add_entry(const std::string& key, const Recipe& recipe, std::string_view arch);
+  void add_configs(const Plan& best, const Target& target, const std::string& key,
+                   size_t candidates);
   const Bytes* compiled(const Kernel& kernel, const Target& target);
 
   std::vector<const Target*> targets_;

@@ -143,6 +143,7 @@ Recipe read_fields(Fields fields) {
     recipe.parameters = read_parameters(fields.take("parameters"));
     recipe.kind = Recipe::Kind::Program;
     recipe.program = lang::read_program(fields.take("program").dump());
+    if (fields.has("config")) recipe.config = fields.text("config");
   } else {
     recipe.parameters = read_parameters(fields.take("parameters"));
     recipe.kind = Recipe::Kind::Library;
@@ -179,6 +180,7 @@ std::vector<std::pair<std::string_view, Json>> fields_of(const Recipe& recipe) {
   fields.emplace_back("parameters", std::move(parameters));
   if (recipe.program) {
     fields.emplace_back("program", Json::parse(recipe.program->json));
+    if (!recipe.config.empty()) fields.emplace_back("config", recipe.config);
     return fields;
   }
   fields.insert(fields.end(), {{"family", recipe.family}, {"spec", recipe.spec}});

@@ -5,6 +5,7 @@
 
 #include "emit/llvm.h"
 #include "ir/text.h"
+#include "lang/configs.h"
 #include "support/error.h"
 #include "support/parse.h"
 #include "support/text.h"
@@ -120,6 +121,20 @@ std::vector<std::optional<Option>> scalar_defaults(const lang::Program& program,
   return call.options;
 }
 
+Value canonical_in(const lang::Program& program, const std::string& name, const Value& value) {
+  const auto declared = std::ranges::find(program.declared, name, &lang::Declared::name);
+  return declared == program.declared.end() ? value : lang::canonical_constant(*declared, value);
+}
+
+// A program's defaults, without those that its configurations are free to set.
+Arguments fixed_arguments(const Recipe& recipe) {
+  Arguments arguments = defaults_of(recipe);
+  std::erase_if(arguments, [&](const auto& each) {
+    return lang::is_tuned(*recipe.program, each.first) && !has_key(recipe.config, each.first);
+  });
+  return arguments;
+}
+
 }  // namespace
 
 Recipe from_spec(const Family& family, std::string_view spec, const Target& target) {
@@ -191,6 +206,12 @@ void check(const Recipe& recipe) {
   if (recipe.program &&
       !std::ranges::equal(recipe.parameters, lang::parameters_of(*recipe.program), same))
     fail("the recipe's parameters are not those of its program.");
+  if (recipe.program) {
+    const Arguments defaults = defaults_of(recipe);
+    for (const auto& [name, value] : lang::parse_arguments(*recipe.program, recipe.config))
+      if (!lang::is_tuned(*recipe.program, name) || defaults.at(name) != value)
+        fail("the recipe's config does not agree with its parameter {}.", in_quotes(name));
+  }
   if (recipe.kind != Recipe::Kind::Library) return;
   for (const Parameter& each : recipe.parameters)
     if (recipe.spec.find('{' + each.name + '}') == std::string::npos)
@@ -205,10 +226,13 @@ Recipe with_arguments(Recipe recipe, const Arguments& arguments) {
   for (const auto& [name, value] : arguments) {
     const auto found = std::ranges::find(recipe.parameters, name, &Parameter::name);
     if (found != recipe.parameters.end()) {
-      if (found->value.index() != value.index())
+      const Value before_binding = found->value;
+      found->value = recipe.program ? canonical_in(*recipe.program, name, value) : value;
+      if (found->value.index() != before_binding.index())
         fail<TypeError>("parameter {} is {}, but was given {}.", in_quotes(name),
-                        kind_of(found->value), kind_of(value));
-      found->value = value;
+                        kind_of(before_binding), kind_of(value));
+      if (recipe.program && lang::is_tuned(*recipe.program, name))
+        set_word(recipe.config, lang::to_spec({{name, found->value}}));
     } else if (library && is_identifier(name) && !has_key(recipe.spec, normalized(name))) {
       // The family refuses a setting that it does not have, and lists those that it has.
       recipe.spec += format(" {0}={{{0}}}", name);
@@ -239,6 +263,10 @@ Arguments defaults_of(const Recipe& recipe) {
   return arguments;
 }
 
+Arguments arguments_on(const Recipe& recipe, const Target& target) {
+  return lang::configured(*recipe.program, target, fixed_arguments(recipe));
+}
+
 std::string spec_of(const Recipe& recipe) {
   return recipe.program ? lang::to_spec(defaults_of(recipe))
                         : filled(recipe.spec, recipe.parameters);
@@ -255,7 +283,14 @@ Launcher launcher_of(const Operation& registered) {
 Launcher launcher_of(const Recipe& recipe) {
   if (recipe.program) {
     const std::shared_ptr<const Operation> operation = lang::as_operation(recipe.program);
-    return {operation, spec_of(recipe), scalar_defaults(*recipe.program, *operation)};
+    Call call(*operation);
+    call.options = scalar_defaults(*recipe.program, *operation);
+    if (recipe.program->configs.empty()) return {operation, spec_of(recipe), call.options};
+    // The dispatcher chooses only for a call with no configuration.
+    for (const auto& [name, value] : fixed_arguments(recipe))
+      if (std::ranges::count(operation->options, name, &OptionInfo::name) > 0)
+        call.set_option(name, std::visit([](const auto& each) { return Option(each); }, value));
+    return {operation, "", call.options};
   }
   if (recipe.call.empty())
     fail("{} has no launch plan. Load its kernel, and launch that with a grid of your own.",

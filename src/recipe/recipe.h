@@ -30,7 +30,8 @@ struct Recipe {
   // Library: a spec such as "tile={tile_m}x{tile_n}x32". Its launch plan is that of the op in
   // `call`, under `config`; both are empty if it has none.
   std::string family, spec, call, config;
-  // Program: a kernel of the kernel language.
+  // Program: a kernel of the kernel language. `config` has the tuned constants that were given a
+  // value. The others are its configurations' to set, whatever their defaults.
   std::shared_ptr<const lang::Program> program;
 };
 
@@ -50,7 +51,10 @@ void check(const Recipe& recipe);
 Recipe with_arguments(Recipe recipe, const Arguments& arguments);
 
 Arguments defaults_of(const Recipe& recipe);
-// The spec that they give.
+// What a program is built with on a target: its defaults, under its first configuration that
+// builds.
+Arguments arguments_on(const Recipe& recipe, const Target& target);
+// The spec that the defaults give.
 std::string spec_of(const Recipe& recipe);
 
 // `arch`, else the recipe's own target, else gfx950.

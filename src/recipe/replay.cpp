@@ -28,7 +28,7 @@ Kernel read_finished(const Recipe& recipe) {
 Kernel replay(const Recipe& recipe, const Target& target) {
   if (recipe.kind == Recipe::Kind::Library)
     return {family(recipe.family).build(spec_of(recipe), target)};
-  if (recipe.program) return {lang::build(*recipe.program, target, defaults_of(recipe))};
+  if (recipe.program) return {lang::build(*recipe.program, target, arguments_on(recipe, target))};
   Kernel kernel = read_finished(recipe);
   ir::verify(kernel.definition, target);
   return kernel;

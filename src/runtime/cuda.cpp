@@ -4,10 +4,12 @@
 #include <map>
 #include <mutex>
 
+#include "runtime/code_object.h"
 #include "runtime/cuda_abi.h"
 #include "runtime/gpu_device.h"
 #include "runtime/launch_checks.h"
 #include "runtime/ptx.h"
+#include "runtime/scratch.h"
 #include "support/error.h"
 #include "support/text.h"
 #include "target/names.h"
@@ -227,6 +229,11 @@ class CudaFunction final : public Function {
                          name());
   }
 
+  uint32_t local_bytes() const {
+    const GpuDevice::Setup setup(device_);
+    return attribute(cuda::kFunctionLocalBytes);
+  }
+
   int resident_clusters(const LaunchPlan& plan) override {
     const std::array key = {plan.block.x,   plan.block.y,   plan.block.z,     plan.cluster.x,
                             plan.cluster.y, plan.cluster.z, plan.shared_bytes};
@@ -391,6 +398,12 @@ class CudaDevice final : public GpuDevice {
 };
 
 }  // namespace
+
+uint32_t scratch_bytes(const Function& function, std::span<const uint8_t> binary) {
+  if (const auto* of_cuda = dynamic_cast<const CudaFunction*>(&function))
+    return of_cuda->local_bytes();
+  return read_code_object(binary).kernel(function.name()).scratch_bytes;
+}
 
 DriverStatus cuda_status() {
   return probe(nvidia(), []() -> const Driver& { return api(); });

@@ -18,6 +18,7 @@ inline constexpr int kDeviceSharedBytesOptIn = 97;
 
 inline constexpr int kFunctionMaxThreads = 0;
 inline constexpr int kFunctionStaticSharedBytes = 1;
+inline constexpr int kFunctionLocalBytes = 3;
 inline constexpr int kFunctionMaxDynamicSharedBytes = 8;
 
 inline constexpr int kJitErrorLog = 5, kJitErrorLogBytes = 6;

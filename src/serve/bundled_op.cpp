@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lang/configs.h"
 #include "lang/tensor_form.h"
 #include "support/text.h"
 
@@ -25,6 +26,8 @@ std::optional<NarrowedCall> narrowed(const lang::Program& program, const Call& c
     if (declared.kind != lang::Declared::Kind::Tensor || found == held.end() ||
         found->second == own.at(declared.name))
       continue;
+    if (found->second == lang::Constant(lang::kAbsent) || !call.has(declared.name))
+      return std::nullopt;
     const int width = lang::parse_form(std::get<std::string>(found->second)).width;
     const lang::TensorForm allowed = lang::parse_form(std::get<std::string>(own.at(declared.name)));
     if (width > allowed.width) return std::nullopt;
@@ -145,18 +148,45 @@ std::string BundledOp::kernel_record(const recipe::Bundle& bundle, const Step& s
   return record::kernel(target.name, *stamps_.get(code, target, build));
 }
 
+// The user's own tuning comes first, then the bundle's, then the kernel's order.
+std::vector<std::string> BundledOp::configs_to_try(const recipe::Bundle& bundle, const Plan& best,
+                                                   const Target& target) const {
+  if (best.ranking.empty() || program_->configs.empty()) return {best.config};
+  std::vector<std::string> configs;
+  for (const Candidate& each : best.ranking)
+    if (each.obstacle.empty()) configs.push_back(each.config.text());
+  const std::string tuned =
+      bundle.text(record::tuned(target.name, owner_, lang::tuning_key(*program_, best.call)));
+  if (!tuned.empty()) configs.insert(configs.begin() + static_cast<ptrdiff_t>(best.tuned), tuned);
+  return configs;
+}
+
 Plan BundledOp::choose_forms(const recipe::Bundle& bundle, const Plan& wanted,
                              const Machine& machine) const {
   const Step& step = wanted.steps[0];
   const std::vector<std::string> held = bundle.archive().names_after(
       record::code(machine.target.name, owner_, step.family->name, ""));
-  if (auto plan = plan_narrower(*program_, wanted, machine, held)) return std::move(*plan);
+  for (const std::string& config : configs_to_try(bundle, wanted, machine.target)) {
+    try {
+      Plan plan = config == wanted.config ? wanted : plan_call(wanted.call, machine, config);
+      if (plan.steps.empty() || std::ranges::count(held, plan.steps[0].spec.text()) > 0)
+        return plan;
+      if (auto narrower = plan_narrower(*program_, plan, machine, held))
+        return std::move(*narrower);
+    } catch (const Error&) {
+      continue;  // that configuration cannot run this call
+    }
+  }
 
   // A problem has no configuration, so it must name what this one changed.
   Call call = wanted.call;
   const lang::Arguments usual = lang::parse_arguments(*program_, launcher_.config);
+  const lang::Arguments asked =
+      lang::parse_arguments(*program_, wanted.ranking.empty() ? wanted.config : "");
   for (const auto& [name, value] : lang::parse_arguments(*program_, step.spec.text()))
-    if (!call.has(name) && value != usual.at(name))
+    if (!call.has(name) && asked.contains(name) &&
+        (!usual.contains(name) || value != usual.at(name)) &&
+        std::ranges::count(call.operation().options, name, &OptionInfo::name) > 0)
       call.set_option(name, std::visit([](const auto& each) { return Option(each); }, value));
   const std::string text = to_string(call);
   constexpr size_t kMostShown = 4;
@@ -181,9 +211,9 @@ Plan BundledOp::choose(const recipe::Bundle& bundle, const Call& call, const Mac
     return bundle.archive().contains(kernel_record(bundle, step, gpu));
   };
   Plan best = plan_call(call, machine, config);
+  if (program_ && !best.steps.empty()) return choose_forms(bundle, best, machine);
   const auto missing = std::ranges::find_if_not(best.steps, by_spec);
   if (missing == best.steps.end()) return best;
-  if (program_) return choose_forms(bundle, best, machine);
 
   // The count of compute units decides how work is split, and so which kernels a configuration
   // needs. A bundle has those of the target's usual card, whose plans are right on any other.

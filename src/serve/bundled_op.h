@@ -38,6 +38,8 @@ class BundledOp {
                                                const std::shared_ptr<Device>& device);
   Plan choose(const recipe::Bundle& bundle, const Call& call, const Machine& machine,
               std::string_view config);
+  std::vector<std::string> configs_to_try(const recipe::Bundle& bundle, const Plan& best,
+                                          const Target& target) const;
   Plan choose_forms(const recipe::Bundle& bundle, const Plan& wanted, const Machine& machine) const;
   // The names of the records that hold a step's stamp, and the binary of this release's kernel.
   std::string code_record(const Step& step, const Target& target) const;

@@ -39,8 +39,9 @@ def agreeing(
     options: Named,
     more: Mapping[str, Callable[[Named, Named], Call]],
     notes: list[str],
+    expected: Any = None,
 ) -> dict[str, Call]:
-    """The peers that give the result that is in `tensors`. The others get a note."""
+    """The peers that give `expected`, or else the result in `tensors`. The others get a note."""
     peers = _PEERS[op](tensors, options) if op in _PEERS else {}
     peers |= {name: make(tensors, options) for name, make in more.items()}
     if not peers:
@@ -51,7 +52,7 @@ def agreeing(
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 result: Any = call()
-            ours = tensors["out"].float()
+            ours = (tensors["out"] if expected is None else expected).float()
             difference = float((result.float().reshape(ours.shape) - ours).norm() / ours.norm())
         except (RuntimeError, TypeError, ValueError) as error:
             notes.append(f"{name} cannot run it: {str(error).splitlines()[0]}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rocke import devices
-from rocke.cli import flags, output, problems
+from rocke.cli import flags, kernels, output, problems
 
 if TYPE_CHECKING:
     from rocke.benchmark import Report
@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for op in problems.op_parsers(parser):
         flags.add_device(op)
         flags.add_codegen(op)
-        flags.add_table(op)
+        if not kernels.is_for_kernel(op):
+            flags.add_table(op)
         op.add_argument("--rounds", type=flags.count, metavar="N", help="timed calls of each")
         op.add_argument("--warm", action="store_true", help="leave the caches as a call left them")
         op.add_argument("--no-peers", action="store_true", help="time rocke alone")

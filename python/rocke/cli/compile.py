@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 import rocke
-from rocke.cli import flags, output, problems
+from rocke.cli import flags, kernels, output, problems
 
 # What --emit offers: each takes a KernelDef and the keywords of compile_kernel.
 _FORMS: dict[str, Callable[..., str | bytes]] = {
@@ -41,16 +41,14 @@ def run(options: argparse.Namespace) -> int:
         options.usage_error("a recipe is compiled by LLVM; leave out --codegen direct")
     if options.emit == "machine" and options.codegen == "llvm":
         options.usage_error("machine IR is the direct code generator's; leave out --codegen llvm")
+    if options.op == kernels.NAME:
+        _compile_own(options)
+        return 0
     plan = problems.from_flags(options).plan(options.arch)
     if options.emit == "recipe":
-        recipe = rocke.recipes.Recipe.of(plan)
-        name = options.output.lower()
-        to_read = sys.stdout.isatty() if name == "-" else name.endswith(".json")
-        output.deliver(options, recipe.name, recipe.to_json() if to_read else recipe.to_cbor())
+        _deliver_recipe(options, rocke.recipes.Recipe.of(plan))
         return 0
-    kernel = plan.kernel
-    emitted = _FORMS[options.emit](kernel, arch=options.arch, codegen=options.codegen or "llvm")
-    output.deliver(options, kernel.name, emitted)
+    _deliver_kernel(options, plan.kernel)
     if len(plan.specs) > 1:
         print(
             f"note: this is the main kernel of {len(plan.specs)} launches. For all of them:\n"
@@ -59,3 +57,31 @@ def run(options: argparse.Namespace) -> int:
             file=sys.stderr,
         )
     return 0
+
+
+def _compile_own(options: argparse.Namespace) -> None:
+    """With no problem, its tensors are dense and aligned."""
+    if options.problem and options.emit == "recipe":
+        options.usage_error("a recipe serves every problem; give --problem to rocke-bundle")
+    own = kernels.load(options)
+    if options.problem:
+        (problem,) = kernels.problem_texts(options, several=False)
+        plan = own.operation.plan(problem, options.arch, None, options.config or "")
+        _deliver_kernel(options, plan.kernel)
+        return
+    constants = own.operation.read(options.config or "")[1]
+    if options.emit == "recipe":
+        _deliver_recipe(options, rocke.recipes.Recipe.of(own, **constants))
+    else:
+        _deliver_kernel(options, own.build(options.arch, **constants))
+
+
+def _deliver_recipe(options: argparse.Namespace, recipe: "rocke.recipes.Recipe") -> None:
+    name = options.output.lower()
+    to_read = sys.stdout.isatty() if name == "-" else name.endswith(".json")
+    output.deliver(options, recipe.name, recipe.to_json() if to_read else recipe.to_cbor())
+
+
+def _deliver_kernel(options: argparse.Namespace, kernel: "rocke.KernelDef") -> None:
+    emitted = _FORMS[options.emit](kernel, arch=options.arch, codegen=options.codegen or "llvm")
+    output.deliver(options, kernel.name, emitted)

@@ -1,18 +1,24 @@
 """The ops as subcommands. An op's flags are the fields of its problems."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import Field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rocke.catalogue import Problem, kind_of, kinds
 from rocke.catalogue._problem import read_field
-from rocke.cli import flags
+from rocke.cli import flags, kernels
+
+if TYPE_CHECKING:
+    from rocke.tuning._kernels import KernelCall
 
 
 def op_parsers(parser: argparse.ArgumentParser) -> Iterator[argparse.ArgumentParser]:
-    """A new subcommand of `parser` for each op. `options.op` is the name of the one chosen."""
+    """A new subcommand of `parser` for each op, and one for a user's kernel.
+
+    `options.op` is the name of the one chosen.
+    """
     ops = parser.add_subparsers(title="ops", dest="op", metavar="OP", required=True)
     for name, kind in kinds().items():
         # With abbreviations, another op's flag could pass for one of this op's: --group, --groups.
@@ -21,6 +27,12 @@ def op_parsers(parser: argparse.ArgumentParser) -> Iterator[argparse.ArgumentPar
         for each in kind.fields():
             _add_flag(op, each)
         yield op
+    own = ops.add_parser(
+        kernels.NAME, help=kernels.ABOUT, description=kernels.ABOUT, allow_abbrev=False
+    )
+    own.set_defaults(usage_error=own.error)
+    kernels.add_arguments(own)
+    yield own
 
 
 def _add_flag(parser: argparse.ArgumentParser, field: Field[Any]) -> None:
@@ -47,7 +59,9 @@ def from_flags(options: argparse.Namespace) -> Problem:
         raise
 
 
-def from_table_or_flags(options: argparse.Namespace, arch: str) -> list[Problem]:
+def from_table_or_flags(options: argparse.Namespace, arch: str) -> "Sequence[Problem | KernelCall]":
+    if options.op == kernels.NAME:
+        return kernels.calls(options)
     if options.csv is None:
         return [from_flags(options)]
     from rocke.tuning import read_problems

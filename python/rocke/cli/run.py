@@ -8,8 +8,9 @@ from pathlib import Path
 
 from rocke import devices, profiling
 from rocke._files import shown
+from rocke._invoke import invoke
 from rocke.catalogue._problem import Arrays, Checked, Problem
-from rocke.cli import flags, output, problems
+from rocke.cli import flags, kernels, output, problems
 from rocke.devices import Device
 
 _ROUNDS = 5
@@ -22,10 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for op in problems.op_parsers(parser):
         flags.add_device(op)
         flags.add_codegen(op)
-        op.add_argument("--seed", type=flags.size, default=0, help="of the random data")
+        flags.add_json(op)
         op.add_argument(
             "--explain", action="store_true", help="add the runners-up, and each launch"
         )
+        if kernels.is_for_kernel(op):
+            continue
+        op.add_argument("--seed", type=flags.size, default=0, help="of the random data")
         op.add_argument(
             "--profile",
             action="store_true",
@@ -37,10 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="FILE",
             help=f"where the timeline goes; implies --profile (default: {_TIMELINE})",
         )
-        flags.add_json(op)
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.op == kernels.NAME:
+        return _run_own(options)
     problem = problems.from_flags(options)
     device = devices.device(options.device)
     timeline = options.timeline or (_TIMELINE if options.profile else None)
@@ -109,6 +114,29 @@ def run(options: argparse.Namespace) -> int:
         return 0
     print("rocke: the result is wrong. `rocke selftest` writes a report of it.", file=sys.stderr)
     return output.FAILED
+
+
+def _run_own(options: argparse.Namespace) -> int:
+    """A user's kernel has no reference, so only the sanitizer checks it."""
+    (call,) = kernels.calls(options, several=False)
+    device = devices.device(options.device)
+    plan = call.plan(device.arch, device, call.config)
+    invoke(
+        call.operation, call.tensors(device) | call.options(), device, call.config, options.codegen
+    )
+    device.synchronize()
+    specs = [spec for _, spec in plan.specs] if options.explain else []
+    if options.json:
+        report = {"op": call.op, "problem": str(call), "device": device.name, "arch": device.arch}
+        more = {"config": plan.config, "explanation": plan.explanation}
+        launches = {"launches": [{"family": call.op, "spec": spec} for spec in specs]}
+        print(output.to_json(report | more | (launches if options.explain else {})))
+        return 0
+    why = plan.explanation if options.explain else plan.explanation.partition("\n")[0]
+    rows = [(call.op, str(call)), ("device", output.describe(device))]
+    rows += [("config", f"{plan.config}\n{why}".strip()), *(("launch", spec) for spec in specs)]
+    output.print_rows(rows)
+    return 0
 
 
 def _measure(problem: Problem, arrays: Arrays, device: Device, codegen: str) -> float:

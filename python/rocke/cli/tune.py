@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rocke import devices
 from rocke._files import shown
 from rocke._workers import Workers
-from rocke.cli import flags, output, problems
+from rocke.cli import flags, kernels, output, problems
 
 if TYPE_CHECKING:
     from rocke.tuning import Outcome
@@ -22,14 +22,18 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for op in problems.op_parsers(parser):
         flags.add_device(op)
-        flags.add_table(op)
         op.add_argument("--store", type=Path, metavar="FILE", help="default: the dispatcher's")
         op.add_argument(
-            "--candidates", type=flags.count, metavar="N", help="of the estimator's best to try"
+            "--candidates", type=flags.count, metavar="N", help="of the first candidates to try"
         )
         op.add_argument("--workers", type=flags.count, metavar="N", help="tune in N processes")
         op.add_argument("--again", action="store_true", help="also tune what the store has")
-        op.add_argument("--train", action="store_true", help="then train a ranker on the store")
+        if kernels.is_for_kernel(op):
+            op.add_argument("--no-check", action="store_true", help="let their results differ")
+        else:
+            flags.add_table(op)
+            op.add_argument("--train", action="store_true", help="then train a ranker on the store")
+        op.set_defaults(train=False, no_check=False)
         flags.add_json(op)
 
 
@@ -39,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
     device = devices.device(options.device)
     work = problems.from_table_or_flags(options, device.arch)
     store = tuning.Store(options.store)
-    more = {} if options.candidates is None else {"candidates": options.candidates}
+    more = {"candidates": options.candidates, "check": not options.no_check}
     with _workers(options.workers) if options.workers else nullcontext() as pool:
         outcomes = tuning.tune(
             work, device=device, store=store, executor=pool, again=options.again, **more

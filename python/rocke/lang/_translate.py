@@ -78,6 +78,15 @@ _ADVICE: dict[type, str] = {
 _UNKNOWN = object()
 
 
+def builtin_name(value: Any) -> str | None:
+    """The engine's name for a function that it has."""
+    return _BUILTINS.get(id(value)) if callable(value) else None
+
+
+def is_builtin_name(name: str) -> bool:
+    return name in _BUILTINS.values()
+
+
 def type_name(value: Any) -> str:
     return value.name if isinstance(value, _types.DType) else dtype_name(value)
 

@@ -1,11 +1,22 @@
-"""The kinds of things in a kernel. They serve annotations and editors; the engine has the code."""
+"""The kinds of things in a kernel. They serve annotations and editors; the engine has the code.
 
-from collections.abc import Callable
+To a type checker, a run-time integer such as `x.shape[0]` is an int, and what depends on a tensor's
+rank, such as `x[i]`, is Any.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn, TypeAlias, TypeVar, overload
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+    from rocke.layout import Layout
 
 __all__ = [
-    "Const", "DType", "Shared", "Tensor", "Tile", "Value", "op", "target",
+    "Const", "DType", "Shared", "Tile", "Value", "Window", "op", "target",
     "bf16", "e4m3", "e4m3fnuz", "e5m2", "e5m2fnuz", "f16", "f32", "f64",
     "i1", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "tf32",
 ]  # fmt: skip
@@ -13,8 +24,14 @@ __all__ = [
 T = TypeVar("T")
 COMPILE_TIME = "compile-time"
 
-# Const[int], Const[bool] or Const[str]: the kernel is compiled once for each value.
+# Const[int], Const[float], Const[bool], Const[str] or Const[Callable]: the kernel is compiled once
+# for each value.
 Const = Annotated[T, COMPILE_TIME]
+
+Operand: TypeAlias = "Value | float"
+Shape: TypeAlias = int | Sequence[int]
+Origin: TypeAlias = "int | Value | Sequence[int | Value]"
+Combine: TypeAlias = Callable[[Any, Any], Any]
 
 
 def outside() -> NoReturn:
@@ -27,7 +44,11 @@ class DType:
 
     name: str
 
-    def __call__(self, x: Any) -> Any:
+    @overload
+    def __call__(self, x: Tile) -> Tile: ...
+    @overload
+    def __call__(self, x: Operand) -> Value: ...
+    def __call__(self, x: Operand) -> Value:
         outside()
 
     def __repr__(self) -> str:
@@ -44,90 +65,150 @@ f16, bf16, f32, f64, tf32 = map(DType, ("f16", "bf16", "f32", "f64", "tf32"))
 e4m3, e5m2 = DType("fp8e4m3"), DType("bf8e5m2")
 e4m3fnuz, e5m2fnuz = DType("fp8e4m3fnuz"), DType("bf8e5m2fnuz")
 
-if TYPE_CHECKING:
-    _Operators = Any  # Python's arithmetic, comparisons and indexing
-else:
-    _Operators = object
+# Or a type of NumPy's or PyTorch's, or its name.
+Type: TypeAlias = DType | Any
 
 
-class Value(_Operators):  # type: ignore[misc]
+class Value:
     """A number, or a short vector of them, that each thread has at run time."""
 
     dtype: DType
 
-    def to(self, dtype: Any, saturate: bool = False) -> Any:
+    def to(self, dtype: Type, saturate: bool = False) -> Self:
         """The nearest of another type. With `saturate`, what is too large becomes the largest."""
         outside()
 
-    def bitcast(self, dtype: Any) -> Any:
+    def bitcast(self, dtype: Type) -> Self:
         """The same bits as another type."""
         outside()
 
+    if TYPE_CHECKING:
+
+        def _binary(self, other: Operand, /) -> Value: ...
+        def _unary(self) -> Self: ...
+        def __eq__(self, other: Operand, /) -> Value: ...  # type: ignore[override]
+        def __ne__(self, other: Operand, /) -> Value: ...  # type: ignore[override]
+        def __index__(self) -> int: ...
+        def __float__(self) -> float: ...
+        def __getitem__(self, index: Any, /) -> Self: ...
+
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _binary
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _binary
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __rpow__ = _binary
+        __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = _binary
+        __neg__ = __pos__ = __invert__ = __abs__ = _unary
+
+
+if TYPE_CHECKING:
+
+    class _Reduction:
+        @overload
+        def __call__(self, axis: None = None, keepdims: Literal[False] = False) -> Value: ...
+        @overload
+        def __call__(self, axis: int | None = None, keepdims: bool = False) -> Tile: ...
+        def __call__(self, axis: int | None = None, keepdims: bool = False) -> Value: ...
+
+    def _reduction(method: Callable[..., Value]) -> _Reduction: ...
+else:
+
+    def _reduction(method):
+        """Tells a type checker that the result is a Tile if an axis is named, and else a Value."""
+        return method
+
 
 class Tile(Value):
-    """One or two axes of elements, spread over the registers of the workgroup."""
+    """Up to three axes of elements, spread over the registers of the workgroup."""
 
     shape: tuple[int, ...]
-    layout: Any
-    T: "Tile"
+    layout: Layout
+    T: Tile
 
-    def sum(self, axis: int | None = None, keepdims: bool = False) -> Any:
+    @_reduction
+    def sum(self, axis: int | None = None, keepdims: bool = False) -> Value:
         """Narrow types are summed in 32 bits. With no axis left, the result is a Value."""
         outside()
 
-    def max(self, axis: int | None = None, keepdims: bool = False) -> Any:
-        """A number wins over NaN."""
+    @_reduction
+    def mean(self, axis: int | None = None, keepdims: bool = False) -> Value:
+        """The sum over the count of elements, those that a load filled in included."""
         outside()
 
-    def min(self, axis: int | None = None, keepdims: bool = False) -> Any:
+    @_reduction
+    def max(self, axis: int | None = None, keepdims: bool = False) -> Value:
+        """The largest. A number wins over NaN."""
         outside()
 
-    def any(self, axis: int | None = None, keepdims: bool = False) -> Any:
+    @_reduction
+    def min(self, axis: int | None = None, keepdims: bool = False) -> Value:
+        """The smallest. A number wins over NaN."""
         outside()
 
-    def all(self, axis: int | None = None, keepdims: bool = False) -> Any:
+    @_reduction
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Value:
+        """The index of the largest; of equals, the first."""
         outside()
 
+    @_reduction
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Value:
+        """The index of the smallest; of equals, the first."""
+        outside()
+
+    @_reduction
+    def any(self, axis: int | None = None, keepdims: bool = False) -> Value:
+        """Whether some element is true."""
+        outside()
+
+    @_reduction
+    def all(self, axis: int | None = None, keepdims: bool = False) -> Value:
+        """Whether every element is true."""
+        outside()
+
+    @overload
     def reduce(
-        self, function: Callable[[Any, Any], Any], axis: int | None = None, keepdims: bool = False
-    ) -> Any:
+        self, function: Combine, axis: None = None, keepdims: Literal[False] = False
+    ) -> Value: ...
+    @overload
+    def reduce(
+        self, function: Combine, axis: int | None = None, keepdims: bool = False
+    ) -> Tile: ...
+    def reduce(self, function: Combine, axis: int | None = None, keepdims: bool = False) -> Value:
         """`function` must be associative and commutative."""
         outside()
 
-    def reshape(self, shape: Any) -> Any:
+    def cumsum(self, axis: int | None = None, reverse: bool = False) -> Tile:
+        """Each element plus all before it, or with `reverse`, all after it."""
         outside()
 
-    def transpose(self, axes: Any = None) -> Any:
+    def scan(self, function: Combine, axis: int | None = None, reverse: bool = False) -> Tile:
+        """As cumsum, with function(earlier, later) for the sum. It must be associative."""
         outside()
 
-    def repeat(self, repeats: int, axis: int) -> Any:
+    def sort(self, axis: int = -1, descending: bool = False) -> Tile:
+        """The elements in order along the axis."""
         outside()
 
-    def cumsum(self, axis: int | None = None, reverse: bool = False) -> Any:
+    def argsort(self, axis: int = -1, descending: bool = False) -> Tile:
+        """The indices that put the elements in order along the axis."""
         outside()
 
-    def scan(self, function: Any, axis: int | None = None, reverse: bool = False) -> Any:
+    def reshape(self, shape: Shape) -> Tile:
+        """The same elements in row-major order. One extent may be -1, for whatever is left."""
         outside()
 
-    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Any:
+    def transpose(self, axes: Sequence[int] | None = None) -> Tile:
+        """The axes in this order, by default reversed."""
         outside()
 
-    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Any:
+    def repeat(self, repeats: int, axis: int) -> Tile:
+        """Each element `repeats` times in a row along the axis."""
         outside()
 
-    def mean(self, axis: int | None = None, keepdims: bool = False) -> Any:
+    def broadcast_to(self, shape: Shape) -> Tile:
+        """The tile repeated along its axes of one element, and along new first axes."""
         outside()
 
-    def sort(self, axis: int | None = None, descending: bool = False) -> Any:
-        outside()
-
-    def argsort(self, axis: int | None = None, descending: bool = False) -> Any:
-        outside()
-
-    def broadcast_to(self, shape: Any) -> "Tile":
-        outside()
-
-    def relayout(self, layout: Any) -> "Tile":
+    def relayout(self, layout: Layout) -> Tile:
         """The same elements, held as `layout` says."""
         outside()
 
@@ -135,156 +216,231 @@ class Tile(Value):
         """This thread's elements as a vector, in the order of the layout's slots."""
         outside()
 
+    if TYPE_CHECKING:
+        # Stated again, so that `value + tile` takes the tile's reflected operator.
+        def _binary(self, other: Operand, /) -> Tile: ...
+        def __eq__(self, other: Operand, /) -> Tile: ...  # type: ignore[override]
+        def __ne__(self, other: Operand, /) -> Tile: ...  # type: ignore[override]
+        def __matmul__(self, other: Tile, /) -> Tile: ...
 
-@dataclass(frozen=True)
-class TensorType:
-    dtype: Any = None
-    rank: int | None = None
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _binary
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _binary
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __rpow__ = _binary
+        __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = _binary
+
+
+class Window:
+    """A tile's worth of a tensor, for a pipeline to bring to LDS."""
+
+
+if TYPE_CHECKING:
+    # Indices among which one of the first three is a T.
+    _Having: TypeAlias = (
+        T
+        | tuple[T, Unpack[tuple[Any, ...]]]
+        | tuple[Any, T, Unpack[tuple[Any, ...]]]
+        | tuple[Any, Any, T, Unpack[tuple[Any, ...]]]
+    )
 
 
 class _Atomics:
+    """The atomics of global memory and of LDS.
+
+    The index names an element for each value, as in NumPy's add.at, and is not a tile's origin.
+    With tiles it happens once for each element, and with single values once for each thread. All
+    but atomic_store give the old values. Where `mask` is false, nothing happens.
+
+    order: "relaxed", "acquire", "release" or "acq_rel".
+    scope: who must see it in that order: "workgroup", "device" or "system".
+    """
+
     def atomic_add(
         self,
         index: Any,
-        value: Any,
-        mask: Any = None,
-        order: str = "relaxed",
+        value: Operand,
+        mask: Operand | None = None,
+        order: str | None = None,
         scope: str | None = None,
     ) -> Any:
+        """Adds to the elements."""
         outside()
 
     def atomic_min(
         self,
         index: Any,
-        value: Any,
-        mask: Any = None,
-        order: str = "relaxed",
+        value: Operand,
+        mask: Operand | None = None,
+        order: str | None = None,
         scope: str | None = None,
     ) -> Any:
+        """Keeps the smaller of each element and its value."""
         outside()
 
     def atomic_max(
         self,
         index: Any,
-        value: Any,
-        mask: Any = None,
-        order: str = "relaxed",
+        value: Operand,
+        mask: Operand | None = None,
+        order: str | None = None,
         scope: str | None = None,
     ) -> Any:
-        outside()
-
-    def atomic_and(
-        self,
-        index: Any,
-        value: Any,
-        mask: Any = None,
-        order: str = "relaxed",
-        scope: str | None = None,
-    ) -> Any:
-        outside()
-
-    def atomic_or(
-        self,
-        index: Any,
-        value: Any,
-        mask: Any = None,
-        order: str = "relaxed",
-        scope: str | None = None,
-    ) -> Any:
-        outside()
-
-    def atomic_xor(
-        self,
-        index: Any,
-        value: Any,
-        mask: Any = None,
-        order: str = "relaxed",
-        scope: str | None = None,
-    ) -> Any:
+        """Keeps the larger of each element and its value."""
         outside()
 
     def atomic_exchange(
         self,
         index: Any,
-        value: Any,
-        mask: Any = None,
-        order: str = "relaxed",
+        value: Operand,
+        mask: Operand | None = None,
+        order: str | None = None,
         scope: str | None = None,
     ) -> Any:
+        """Writes the values, and gives what was there."""
         outside()
 
-    def atomic_store(
+    def atomic_and(
         self,
         index: Any,
-        value: Any,
-        mask: Any = None,
-        order: str = "relaxed",
+        value: Operand,
+        mask: Operand | None = None,
+        order: str | None = None,
         scope: str | None = None,
     ) -> Any:
+        """The bitwise and of each element and its value, in place."""
+        outside()
+
+    def atomic_or(
+        self,
+        index: Any,
+        value: Operand,
+        mask: Operand | None = None,
+        order: str | None = None,
+        scope: str | None = None,
+    ) -> Any:
+        """The bitwise or of each element and its value, in place."""
+        outside()
+
+    def atomic_xor(
+        self,
+        index: Any,
+        value: Operand,
+        mask: Operand | None = None,
+        order: str | None = None,
+        scope: str | None = None,
+    ) -> Any:
+        """The bitwise xor of each element and its value, in place."""
         outside()
 
     def atomic_cas(
         self,
         index: Any,
-        expected: Any,
-        value: Any,
-        mask: Any = None,
-        order: str = "relaxed",
+        expected: Operand,
+        value: Operand,
+        mask: Operand | None = None,
+        order: str | None = None,
         scope: str | None = None,
     ) -> Any:
+        """Writes `value` if the element is `expected`, and gives the old one in either case."""
         outside()
 
-    def atomic_load(self, index: Any, order: str = "relaxed", scope: str | None = None) -> Any:
+    def atomic_load(self, index: Any, order: str | None = None, scope: str | None = None) -> Any:
+        """Reads elements that others may be writing."""
+        outside()
+
+    def atomic_store(
+        self,
+        index: Any,
+        value: Operand,
+        mask: Operand | None = None,
+        order: str | None = None,
+        scope: str | None = None,
+    ) -> None:
+        """Writes elements that others may be reading."""
         outside()
 
 
-class Tensor(_Atomics, _Operators):  # type: ignore[misc]
-    """An array in global memory, with any strides. Tensor[f16, 2] also fixes its type and rank.
+class Tensor(_Atomics):
+    """An array in global memory, with any strides.
+
+    As an annotation, Tensor2 or Tensor[2] fixes its rank, and Tensor[f16, 2] its type too.
 
     Integers index elements, tiles of integers gather and scatter, and fewer indices or slices give
     a view. Whatever is outside reads as zero and is not written.
     """
 
-    shape: tuple[Any, ...]
-    strides: tuple[Any, ...]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: DType
-    T: "Tensor"
+    T: Tensor
     fits_tma: bool
     pointer: Value
 
     def __class_getitem__(cls, details: Any) -> Any:
         parts = details if isinstance(details, tuple) else (details,)
         ranks = [part for part in parts if isinstance(part, int)]
-        dtypes = [part for part in parts if not isinstance(part, int)]
-        if len(ranks) > 1 or len(dtypes) > 1:
+        if len(ranks) > 1 or len(parts) - len(ranks) > 1:
             raise TypeError("write Tensor[dtype], Tensor[rank] or Tensor[dtype, rank].")
-        return TensorType(next(iter(dtypes), None), next(iter(ranks), None))
+        return Annotated[(cls, *parts)] if parts else cls
 
     def load(
-        self, at: Any, shape: Any, fill: Any = None, layout: Any = None, cache: str | None = None
+        self,
+        at: Origin,
+        shape: Shape,
+        fill: Operand | None = None,
+        layout: Layout | None = None,
+        cache: str | None = None,
     ) -> Tile:
-        """The tile whose first element is at `at`. What is outside is `fill`, by default zero."""
+        """The tile whose first element is at `at`. What is outside is `fill`, by default zero.
+
+        cache="stream" says that the data will not be used again soon.
+        """
         outside()
 
-    def store(self, at: Any, tile: Tile, mask: Any = None, cache: str | None = None) -> None:
-        """Converts the tile to this tensor's type, and writes the part that is inside."""
+    def store(
+        self, at: Origin, tile: Tile, mask: Operand | None = None, cache: str | None = None
+    ) -> None:
+        """Converts the tile to this tensor's type, and writes the part that is inside.
+
+        Where `mask` is false, nothing is written. `cache` is as for load.
+        """
         outside()
 
-    def window(self, at: Any, shape: Any) -> Any:
+    def window(self, at: Origin, shape: Shape) -> Window:
         """What `load` would read, for a pipeline to bring to LDS."""
         outside()
 
+    if TYPE_CHECKING:
 
-class Shared(_Atomics, _Operators):  # type: ignore[misc]
+        @overload
+        def __getitem__(self, index: _Having[Tile], /) -> Tile: ...
+        @overload
+        def __getitem__(self, index: _Having[slice], /) -> Tensor: ...
+        @overload
+        def __getitem__(self, index: object, /) -> Any: ...
+        def __getitem__(self, index: Any, /) -> Any: ...
+        def __setitem__(self, index: Any, value: Operand, /) -> None: ...
+
+
+class Shared(_Atomics):
     """A buffer in LDS. Barriers are placed around its tiles; between its elements, call sync()."""
 
     pointer: Value
 
-    def load(self, at: Any = None, shape: Any = None, layout: Any = None) -> Tile:
+    def load(
+        self, at: Origin | None = None, shape: Shape | None = None, layout: Layout | None = None
+    ) -> Tile:
+        """The tile whose first element is at `at`; by default the whole buffer."""
         outside()
 
-    def store(self, tile: Tile, at: Any = None) -> None:
+    def store(self, tile: Tile, at: Origin | None = None) -> None:
+        """Writes the tile with its first element at `at`, by default the buffer's first."""
         outside()
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, index: Any, /) -> Any: ...
+        def __setitem__(self, index: Any, value: Operand, /) -> None: ...
 
 
 class Target:
@@ -295,6 +451,7 @@ class Target:
     lds_bytes: int
 
     def has(self, feature: str) -> bool:
+        """Whether it has a feature such as "tma" or "mfma". docs/language.md lists them."""
         outside()
 
 

@@ -72,7 +72,7 @@ class Recipe(_Document):
 
     @staticmethod
     def of(
-        source: "Kernel | _native.Plan", root: PathLike | None = None, /, **defaults: Any
+        source: "Kernel[Any] | _native.Plan", root: PathLike | None = None, /, **defaults: Any
     ) -> "Recipe":
         """Of a kernel-language function, or of the main kernel of what rocke.ops.explain gives.
 
@@ -86,7 +86,8 @@ class Recipe(_Document):
                 "a recipe is made of a kernel-language function or a plan, not a "
                 f"{type(source).__name__}. Save a KernelDef with FinishedKernel.of."
             )
-        program = json.loads(source.program)
+        current, defaults = source._specialized(defaults)
+        program = json.loads(current.program)
         if root is not None:
             folder = as_utf8(os.path.abspath(root))
             for each in program["functions"]:
@@ -119,6 +120,8 @@ class Recipe(_Document):
 
     def bind(self, /, **defaults: Any) -> "Recipe":
         """The recipe with other defaults."""
+        if not all(isinstance(each, (int, str)) for each in defaults.values()):
+            defaults = _converted(json.loads(self.to_json()).get("program"), defaults)
         return Recipe(self._recipe.with_arguments(_arguments(defaults)))
 
     def build(self, /, arch: str | None = None, **parameters: Any) -> "_native.KernelDef":
@@ -146,6 +149,25 @@ def load(source: PathLike | bytes) -> FinishedKernel | Recipe:
 
 def wrap(held: "_native.Recipe") -> FinishedKernel | Recipe:
     return FinishedKernel(held.name, held.arch, held.text) if held.finished else Recipe(held)
+
+
+def _converted(program: dict[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:
+    """Floats, functions and None as the strings that stand for them in a program."""
+    if program is None:
+        return given
+    from rocke.lang._parameters import constant, python_function
+
+    values = dict(given)
+    for declared in program["parameters"]:
+        if (name := declared["name"]) not in given:
+            continue
+        if declared["kind"] == "function" and python_function(given[name]):
+            raise TypeError(
+                f"a recipe cannot take in a Python function. Give {name} to Recipe.of, or name one "
+                f"that the recipe has: {', '.join(declared.get('choices', ())) or 'it has none'}."
+            )
+        values[name] = constant(declared, given[name])
+    return values
 
 
 def _arguments(given: dict[str, Any]) -> dict[str, int | str]:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,13 +21,14 @@ from rocke.torch._library import (
     refuse_tangents,
 )
 
-_TYPES = {"integer": "int", "string": "str", "i1": "bool", "f32": "float", "f64": "float"}
+_CONSTANT_TYPES = {"integer": "int", "string": "str", "real": "float", "function": "str"}
+_TYPES = _CONSTANT_TYPES | {"i1": "bool", "f32": "float", "f64": "float"}
 _REQUIRED = inspect.Parameter.empty
 
 
 def register_kernel(
     name: str,
-    kernel: Kernel,
+    kernel: Kernel[Any],
     *,
     outputs: Mapping[str, Callable[..., Tensor]] | None = None,
     mutates: Sequence[str] = (),
@@ -60,11 +62,20 @@ def register_kernel(
     return define(name, op.arguments, results, op.run, op.shapes, op.backward, op.check)
 
 
+def _default(kernel: Kernel[Any], declared: Mapping[str, Any], own: Any) -> Any:
+    """For the schema. None leaves a constant to the kernel's configs, or to its own default."""
+    if kernel.configs and declared["name"] in kernel.configs[0]:
+        return None
+    if declared["kind"] == "real" and own is not _REQUIRED:
+        return float(own) if math.isfinite(own) else None
+    return declared.get("default", own)
+
+
 class _KernelOp:
     def __init__(
         self,
         name: str,
-        kernel: Kernel,
+        kernel: Kernel[Any],
         outputs: Mapping[str, Callable[..., Tensor]],
         mutates: Sequence[str],
         backward: Callable[..., Any] | None,
@@ -86,11 +97,10 @@ class _KernelOp:
 
         parameters = inspect.signature(kernel).parameters
         inputs = [key for key in declared if key not in outputs]
-        inputs.sort(key=lambda key: parameters[key].default is not _REQUIRED)
-        self._defaults = {
-            key: declared[key].get("default", parameters[key].default) for key in inputs
-        }
-        self._constants = [key for key in inputs if declared[key]["kind"] in ("integer", "string")]
+        defaults = {key: _default(kernel, declared[key], parameters[key].default) for key in inputs}
+        inputs.sort(key=lambda key: defaults[key] is not _REQUIRED)
+        self._defaults = {key: defaults[key] for key in inputs}
+        self._constants = [key for key in inputs if declared[key]["kind"] in _CONSTANT_TYPES]
         self._outputs = {
             key: ByName(f"{name}: the function for {key}", function, inputs)
             for key, function in outputs.items()
@@ -103,9 +113,10 @@ class _KernelOp:
         key, default = parameter["name"], self._defaults[parameter["name"]]
         if parameter["kind"] == "tensor":
             kind = f"Tensor(a{self._mutates.index(key)}!)" if key in self._mutates else "Tensor"
-            kind += "?" if default is None else ""
+            kind += "?" if "optional" in parameter else ""
         else:
             kind = _TYPES.get(parameter.get("dtype", parameter["kind"]), "SymInt")
+            kind += "?" if default is None else ""
         if default is _REQUIRED:
             return f"{kind} {key}"
         return f"{kind} {key}={json.dumps(default) if kind == 'str' else default}"
@@ -130,6 +141,7 @@ class _KernelOp:
         values = self._with_outputs(given)
         tensors = {key: value for key, value in values.items() if isinstance(value, Tensor)}
         device = device_for(next(iter(tensors.values())))
+        chosen = {k: v for k, v in values.items() if v is not None or k not in self._constants}
         variant = (
             self._kernel.program,
             *(values[key] for key in self._constants),
@@ -137,11 +149,11 @@ class _KernelOp:
         )
         if variant not in self._checked:
             # The compiler reorders and drops ops by what their schemas say that they write.
-            for key in explain(self._kernel, **values, device=device).written:
+            for key in explain(self._kernel, **chosen, device=device).written:
                 if key in tensors and key not in self._outputs and key not in self._mutates:
                     raise ValueError(
                         f"{self._name} writes to {key}. Name it in outputs= or mutates=."
                     )
             self._checked.add(variant)
-        self._kernel(**values, device=device)
+        self._kernel(**chosen, device=device)
         return [values[key] for key in self._outputs]

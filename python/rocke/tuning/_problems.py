@@ -1,7 +1,7 @@
 """What can be tuned: a problem of the catalogue, or a copy of the caller's own call."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rocke import _native, devices
 from rocke._arrays import Call, as_tensor, numpy_dtype
-from rocke._invoke import Invocation, intercept, operation
+from rocke._invoke import Invocation, operation
 from rocke._native import Device, Tensor
 from rocke.catalogue._problem import Data, Problem
 
@@ -78,13 +78,8 @@ class Captured:
     config: str | None
 
     @classmethod
-    def of(cls, work: Callable[[], object]) -> "Captured":
-        invocation = intercept(work)
+    def of(cls, invocation: Invocation) -> "Captured":
         name = invocation.operation.name
-        if name not in _native.operation_names() or invocation.operation is not operation(name):
-            raise ValueError(f"{name} is your own kernel, and has no configurations to search.")
-        if invocation.codegen != "llvm":
-            raise ValueError(f"tuning times LLVM's code. Leave out codegen={invocation.codegen!r}.")
         call = Call(invocation.device, **invocation.arrays)
         gpu = next((tensor.gpu for tensor in call.tensors.values()), None)
         holder = devices.device(gpu or "emu:gfx950")

@@ -1,5 +1,6 @@
 """Hands problems to an executor, and stores each result as it comes."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, Future, as_completed
@@ -11,15 +12,17 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 import rocke
-from rocke._native import Device, TunedProblem
+from rocke._invoke import intercept
+from rocke._native import Device, TunedProblem, TuningStore
 from rocke.catalogue import Problem
+from rocke.tuning._kernels import KernelCall
 from rocke.tuning._problems import Captured, Tunable, call_of, name_if_shared
 from rocke.tuning._store import Place, Store
 from rocke.tuning._trial import describe, trial
 
 CANDIDATES = 24
 
-Given = Problem | Callable[[], object]
+Given = Problem | KernelCall | Callable[[], object]
 Task = Callable[[], dict[str, Any]]
 
 
@@ -37,28 +40,33 @@ def tune(
     device: str | Device | None = None,
     store: Place = None,
     executor: Executor | None = None,
-    candidates: int = CANDIDATES,
+    candidates: int | None = None,
     configs: Sequence[str] = (),
     again: bool = False,
+    check: bool = True,
     progress: bool | None = None,
 ) -> list[Outcome]:
     """Finds the fastest configuration for each problem. Later calls like it then use that one.
 
     Args:
-        problems: from `rocke.tuning.problem` or `read_problems`; or functions that call an op,
-            such as `lambda: rocke.ops.gemm(a, b)`. Those are tuned on copies of their tensors.
+        problems: from `rocke.tuning.problem` or `read_problems`; or functions that call an op
+            or a kernel with configs, such as `lambda: rocke.ops.gemm(a, b)`. Those are tuned on
+            copies of their tensors.
         device: by default where a function's tensors are, else the default device. With an
             executor, its workers open it.
         store: a file in place of the one that the dispatcher reads.
         executor: each problem is one task. By default they run here, one after another.
-        candidates: how many of the estimator's best to try.
+        candidates: how many of the estimator's best to try, by default 24. Of a kernel's
+            configs, by default all.
         configs: more to try.
         again: also tune problems that the store has.
+        check: compare the candidates' results. Turn it off for a kernel whose result rightly
+            depends on its config, or on the order of its atomics.
         progress: show a bar; by default on a terminal.
 
     A problem that fails gets an `Outcome.error`, and costs no other its result.
     """
-    if not isinstance(candidates, int) or candidates < 1:
+    if candidates is not None and (not isinstance(candidates, int) or candidates < 1):
         raise ValueError(f"candidates is a positive whole number, not {candidates!r}.")
     if isinstance(configs, str):
         raise TypeError("configs is a list of configurations, not one string.")
@@ -85,7 +93,7 @@ def tune(
         place = places[name]
         extra = [*configs, *filter(None, [each.config])]
         try:
-            found = held.find(call_of(each, place["arch"]), place["arch"], place["compute_units"])
+            found = _stored(held, each, place["arch"], place["compute_units"])
         except (ValueError, TypeError) as error:
             outcomes[index] = Outcome(titles[index], None, str(error))
             continue
@@ -94,7 +102,8 @@ def tune(
         else:
             # The new record outranks the stored one, so that one's best is tried again.
             best = [timing.config for timing in found.timings[:1]] if found else []
-            tasks[index] = partial(trial, each, name, candidates, extra + best)
+            most = candidates or (sys.maxsize if isinstance(each, KernelCall) else CANDIDATES)
+            tasks[index] = partial(trial, each, name, most, extra + best, check)
 
     def keep(index: int, finished: Task) -> None:
         try:
@@ -120,15 +129,32 @@ def _listed(problems: Any) -> list[Any]:
     return list(problems) if several else [problems]
 
 
-def _problem(given: Any) -> Tunable:
-    if isinstance(given, Problem):
-        return given
+def _problem(given: object) -> Tunable | KernelCall:
+    if isinstance(given, rocke.lang.Kernel):
+        raise TypeError("a kernel is tuned for a call. Pass one, as in lambda: kernel(x, out).")
     if callable(given):
-        return Captured.of(given)
-    raise TypeError(
-        f"{given!r} is not a problem. Pass rocke.tuning.problem(...), read_problems(...), or a "
-        "function that calls an op."
-    )
+        call = intercept(given)
+        if call.codegen != "llvm":
+            raise ValueError(f"tuning times LLVM's code. Leave out codegen={call.codegen!r}.")
+        given = KernelCall.of(call) if call.operation.program else Captured.of(call)
+    elif not isinstance(given, (Problem, KernelCall)):
+        raise TypeError(
+            f"{given!r} is not a problem. Pass rocke.tuning.problem(...), read_problems(...), or a "
+            "function that calls an op."
+        )
+    if isinstance(given, KernelCall) and "configs" not in json.loads(given.program):
+        raise ValueError(
+            f"{given.op} has no configurations to search. List some in @rk.kernel(configs=[...])."
+        )
+    return given
+
+
+def _stored(
+    store: TuningStore, problem: Tunable | KernelCall, arch: str, units: int
+) -> TunedProblem | None:
+    if isinstance(problem, KernelCall):
+        return store.find_plan(problem.plan(arch), units)
+    return store.find(call_of(problem, arch), arch, units)
 
 
 def _covers(found: TunedProblem, evidence: str, configs: list[str]) -> bool:

@@ -39,7 +39,7 @@ size_t free_port(const Call& call, const Tensors& tensors, const char* name) {
 // values.
 std::string config_for(const recipe::Launcher& launcher, std::string_view given) {
   if (given.empty()) return launcher.config;
-  if (std::ranges::count(operations(), launcher.operation.get()) > 0) return std::string(given);
+  if (launcher.config.empty() || !lang::program_of(*launcher.operation)) return std::string(given);
   return format("{} {}", launcher.config, given);
 }
 
@@ -47,6 +47,13 @@ Request request_for(const rocke_op& op, const Tensors& tensors, const Call& call
                     std::string_view config) {
   Request request{pointers_to(tensors), call.options, config_for(op.launcher, config)};
   op.launcher.complete(request.options);
+  // A recipe's default gives way to the caller's configuration.
+  const lang::Program* program = config.empty() ? nullptr : lang::program_of(call.operation());
+  if (program) {
+    const lang::Arguments chosen = lang::parse_arguments(*program, config);
+    for (size_t i = 0; i < request.options.size(); ++i)
+      if (chosen.contains(call.operation().options[i].name)) request.options[i] = call.options[i];
+  }
   return request;
 }
 

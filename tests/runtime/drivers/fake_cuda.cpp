@@ -290,6 +290,7 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfuncti
   if (attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
     return give(value, function->max_threads);
   if (attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES) return give(value, function->static_bytes);
+  if (attribute == CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES) return give(value, 0);
   return CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
