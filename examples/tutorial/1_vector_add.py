@@ -6,7 +6,7 @@ import rocke.lang as rk
 
 
 @rk.kernel
-def add(x: rk.Tensor[1], y: rk.Tensor[1], out: rk.Tensor[1], BLOCK: rk.Const[int] = 1024):
+def add(x: rk.Tensor1, y: rk.Tensor1, out: rk.Tensor1, BLOCK: rk.Const[int] = 1024) -> None:
     # tiles() launches a workgroup for each BLOCK elements, and says where this one's begin.
     for at in rk.tiles(out.shape, BLOCK):
         # The last tile hangs over the end. What is outside reads as zero and is not written.

@@ -9,8 +9,8 @@ import rocke.lang as rk
 
 @rk.kernel
 def softmax(
-    x: rk.Tensor[2], out: rk.Tensor[2], ROWS: rk.Const[int] = 4, WIDTH: rk.Const[int] = 512
-):
+    x: rk.Tensor2, out: rk.Tensor2, ROWS: rk.Const[int] = 4, WIDTH: rk.Const[int] = 512
+) -> None:
     row = rk.grid(rk.cdiv(x.shape[0], ROWS)) * ROWS
 
     # One pass keeps each row's maximum so far, and its sum of exponentials under that maximum.

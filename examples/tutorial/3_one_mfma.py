@@ -3,6 +3,8 @@
 `rocke atoms --arch gfx942` draws the layouts that this example has to get right.
 """
 
+from typing import Annotated
+
 import numpy as np
 
 import rocke
@@ -12,9 +14,11 @@ import rocke.lang as rk
 BY_ROWS = rocke.Layout(threads=[(16, 0, 1), (4, 1, 4)], slots=[(4, 1, 1)])
 BY_COLUMNS = rocke.Layout(threads=[(16, 1, 1), (4, 0, 4)], slots=[(4, 0, 1)])
 
+Halves = Annotated[rk.Tensor2, rk.f16]
+
 
 @rk.kernel
-def one_mfma(a: rk.Tensor[rk.f16, 2], b: rk.Tensor[rk.f16, 2], c: rk.Tensor, GUESS: rk.Const[bool]):
+def one_mfma(a: Halves, b: Halves, c: rk.Tensor, GUESS: rk.Const[bool]) -> None:
     rk.waves(1)
     left = a.load((0, 0), (16, 16), layout=BY_ROWS).registers()
     right = b.load((0, 0), (16, 16), layout=BY_COLUMNS).registers()

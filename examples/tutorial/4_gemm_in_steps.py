@@ -1,6 +1,7 @@
 """A GEMM from naive to fast, with the time model's profile after each step."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ TM, TN, TK = 256, 256, 64
 
 
 @rk.kernel
-def naive(a, b, c):
+def naive(a: rk.Tensor2, b: rk.Tensor2, c: rk.Tensor2) -> None:
     """Each wave loads its own operands from global memory."""
     for row, column in rk.tiles(c.shape, (64, 64)):
         sums = rk.zeros((64, 64))
@@ -21,12 +22,14 @@ def naive(a, b, c):
 
 
 @rk.kernel
-def pipelined(a, b, c, SCHEDULE: rk.Const[str], SWIZZLE: rk.Const[bool]):
+def pipelined(
+    a: rk.Tensor2, b: rk.Tensor2, c: rk.Tensor2, SCHEDULE: rk.Const[str], SWIZZLE: rk.Const[bool]
+) -> None:
     """The workgroup copies each tile to LDS once, ahead of its use."""
     rk.waves(2, 4)
     for row, column in rk.tiles(c.shape, (TM, TN)):
 
-        def windows(step):
+        def windows(step: int) -> tuple[rk.Window, rk.Window]:
             return a.window((row, step * TK), (TM, TK)), b.window((step * TK, column), (TK, TN))
 
         sums = rk.zeros((TM, TN))
@@ -36,7 +39,7 @@ def pipelined(a, b, c, SCHEDULE: rk.Const[str], SWIZZLE: rk.Const[bool]):
         c.store((row, column), sums)
 
 
-STEPS = {
+STEPS: dict[str, tuple[rk.Kernel[...], dict[str, Any]]] = {
     "straight from global memory": (naive, {}),
     "a larger tile, through one LDS buffer": (pipelined, {"SCHEDULE": "single", "SWIZZLE": False}),
     "two buffers, so that copies overlap": (pipelined, {"SCHEDULE": "double", "SWIZZLE": False}),

@@ -7,7 +7,7 @@ import rocke.lang as rk
 
 
 @rk.kernel
-def capped_and_gated(x, gate, row, column):
+def capped_and_gated(x: float, gate: float, row: int, column: int) -> float:
     """x is the product's element, gate an operand's, and row and column say where they are."""
     return 30 * rk.tanh(x / 30) * rk.sigmoid(gate) if column <= row else 0.0
 

@@ -7,7 +7,7 @@ import rocke.lang as rk
 
 
 @rk.kernel
-def reverse(x: rk.Tensor[1], out: rk.Tensor[1], BARRIER: rk.Const[bool]):
+def reverse(x: rk.Tensor1, out: rk.Tensor1, BARRIER: rk.Const[bool]) -> None:
     # Tiles get their barriers placed for them. Single elements, as here, do not.
     count, thread = rk.thread_count(), rk.thread_id()
     staged = rk.shared(count, x.dtype)
