@@ -226,7 +226,9 @@ def test_vectors_and_memory_at_every_alignment(device):
     shuffled = p.keep("pack", *pieces, to="i8x16")
     p.keep("slice", p.op("bitcast", shuffled, to="i16x8"), at=[3], to="i16x4")
     p.keep("bitcast", p.op("slice", data, at=[1], to="i8x8"), to="i64")
-    p.keep("load_once", p.source, at=[0, 16], to="i32x4")
+    once = p.keep("load_once", p.source, at=[0, 16], to="i32x4")
+    p.store(once, "i32x4", "store_once")
+    p.lines[-1] = p.lines[-1].replace("store", "store_once")
     buffer = p.op("buffer", "%0", p.const(1000), to="buffer")
     for t in ("i8", "i16", "i32", "i32x2", "i32x3", "i32x4"):
         p.keep(

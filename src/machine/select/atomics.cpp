@@ -41,6 +41,9 @@ Operand Selector::atomic(ir::Opcode code, ir::Type type, const Location& address
     name = packed ? format("ds_pk_add_rtn_{}", rocke::name(type.element))
                   : format("ds_{}{}", swaps && !rules.expected_first ? "cmpstore_rtn_b" : names.lds,
                            type.bits());
+    // Only an exchange has no form that gives nothing.
+    returns |= code == AtomicExchange;
+    if (!returns) name.erase(name.find("_rtn"), 4);
     operands.push_back(e_.range(data, File::Vgpr));
     if (swaps)
       operands.insert(operands.end() - rules.expected_first, e_.range(expected, File::Vgpr));
@@ -53,7 +56,7 @@ Operand Selector::atomic(ir::Opcode code, ir::Type type, const Location& address
     operands.insert(operands.end(), {e_.range(data, File::Vgpr), address.base});
     modifiers = returns ? rules.atomic_returning : rules.atomic;
   }
-  const std::span used = std::span(operands).subspan(returns || lds ? 0 : 1);
+  const std::span used = std::span(operands).subspan(returns ? 0 : 1);
   if (mc::InstructionTable::of(*e_.kernel.target).find({name, used, modifiers}) == nullptr)
     return {};
   e_.push(e_.kernel.make(name, used, modifiers, address.offset)).buffer =
