@@ -61,7 +61,7 @@ MemoryOrder to_memory_order(const AtomicVerb& verb, const Object& given, const O
   return {order.starts_with("acq"), order == "release" || order == "acq_rel", among == "gpu"};
 }
 
-void check_atomic_type(const AtomicVerb& verb, DType dtype, const View* view) {
+void check_atomic_type(const AtomicVerb& verb, DType dtype, const TensorForm* form) {
   const bool on_bits = verb.update == Update::Exchange || verb.update == Update::CompareAndSwap;
   const bool bitwise =
       verb.update == Update::And || verb.update == Update::Or || verb.update == Update::Xor;
@@ -70,7 +70,7 @@ void check_atomic_type(const AtomicVerb& verb, DType dtype, const View* view) {
   if (!on_bits && (dtype > DType::F64 || (dtype == DType::I1 && verb.update == Update::Add)))
     fail<TypeError>("{} does not work on {}, which has no arithmetic.", verb.name,
                     numpy_name(dtype));
-  if (view && verb.updates() && view->memory.form.width * bytes(dtype) < 4)
+  if (form && verb.updates() && form->width * bytes(dtype) < 4)
     fail(
         "{} changes {} within a word of 4 bytes, and here such a word may reach outside the "
         "tensor. It needs a contiguous axis, and its address, other strides and extent along that "
@@ -111,7 +111,7 @@ class AtomicCall {
 
  private:
   Objects values_of(const Objects& a) const {
-    check_atomic_type(verb_, dtype_, view_);
+    check_atomic_type(verb_, dtype_, view_ ? &form_of(context_, *view_) : nullptr);
     if (context_.in_windows)
       fail("a pipeline calls its function for steps ahead, and more than once, so it cannot {}.",
            verb_.loads() ? "use atomics" : "write");

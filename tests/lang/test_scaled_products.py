@@ -90,7 +90,7 @@ def test_a_scaled_product_is_exact_but_for_its_sum(device, formats, scaled, bloc
 
 def test_the_scaled_atom_is_used_where_there_is_one():
     kernel = multiplier(("e2m1", "e2m1"), (True, True), 128)
-    forms = dict(a="u8:nu:16", a_scales="u8:nu:4", b="u8:un:16", b_scales="u8:un:4")
+    forms = {"a": "u8:nu:16", "a_scales": "u8:nu:4", "b": "u8:un:16", "b_scales": "u8:un:4"}
     assert "mfma_scale" in str(kernel.build("gfx950", **forms))
 
 
