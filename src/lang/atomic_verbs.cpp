@@ -1,6 +1,7 @@
 // Atomics on the elements of a tensor or a shared buffer.
 #include <algorithm>
 
+#include "kernels/common/access.h"
 #include "lang/elements.h"
 #include "lang/operators.h"
 #include "lang/tensors.h"
@@ -87,14 +88,14 @@ class AtomicCall {
         view_(a[0].as<View>()),
         dtype_(view_ ? form_of(context, *view_).dtype
                      : context.buffers[a[0].as<Buffer>()->index].tile.layout.dtype),
-        stored_(storage_type(dtype_)),
+        stored_(signless(storage_type(dtype_))),
+        loaded_(view_ ? loaded_type(dtype_) : dtype_),
         order_(to_memory_order(verb, a[a.size() - 2], a.back(), view_ != nullptr)),
         elements_(context, a[0], to_list(a[1]), values_of(a),
                   verb.loads() ? Object() : a[a.size() - 3], verb.name) {}
 
   Object run() {
-    if (context_.producing)
-      return verb_.stores() ? Object() : elements_.withheld_result(loaded_type(dtype_));
+    if (context_.producing) return verb_.stores() ? Object() : elements_.withheld_result(loaded_);
     MemoryAccess access{verb_.updates() ? AccessKind::Atomic
                         : verb_.loads() ? AccessKind::Read
                                         : AccessKind::Write};
@@ -105,8 +106,11 @@ class AtomicCall {
     std::vector<Value> old = elements_.is_tile() ? on_tile(access) : on_element(access);
     elements_.transfer(verb_.stores() ? AccessKind::Write : AccessKind::Atomic);
     if (verb_.stores()) return {};
-    for (Value& value : old) noted_->results.push_back((value = from_memory(value, dtype_)).id);
-    return elements_.result(old);
+    for (Value& value : old) {
+      if (view_) value = from_memory(value, dtype_);
+      noted_->results.push_back(value.id);
+    }
+    return elements_.result(old, loaded_);
   }
 
  private:
@@ -151,7 +155,7 @@ class AtomicCall {
       return b.op(Opcode::AtomicStore, {pointer, bitcast(value, bits_type(stored_))});
     if (count == 4) return b.op(ir::opcode("global_add"), {pointer, value}, {0});
     const tile::Updated updated =
-        update_atomically(verb_.update, pointer, value, dtype_ >= DType::U8 && dtype_ <= DType::U64,
+        update_atomically(verb_.update, pointer, value, is_unsigned(dtype_),
                           compares ? elements_.value(slot, 0) : Value());
     if (!elements_.is_tile())
       for (const Value each : updated.issued) context_.scalar_atomics.insert(each.id);
@@ -192,7 +196,12 @@ class AtomicCall {
     const tile::Team& team = context_.team();
     const int most = widest(gives);
     const int width = runs.width >= most && elements_.shape()[runs.axis] % most == 0 ? most : 1;
-    const Layout spread = Layout::spread(elements_.shape(), runs.axis, width, team.threads());
+    Layout spread = Layout::spread(elements_.shape(), runs.axis, width, team.threads());
+    // Extents that share few factors with the number of threads would leave most of them idle.
+    if (tile::has_copies(spread))
+      if (const Layout usual = usual_layout(context_, elements_.shape(), stored_, runs.axis);
+          usual.slot_count() < spread.slot_count())
+        spread = usual;
     Tile tile = Tile::filled(spread, context_.builder.integer(0), 1);
     if (const Block* leader = elements_.leader()) {
       if (leader->priority == LayoutPriority::Any)
@@ -237,7 +246,7 @@ class AtomicCall {
   Context& context_;
   const AtomicVerb& verb_;
   const View* view_;
-  DType dtype_, stored_;
+  DType dtype_, stored_, loaded_;
   MemoryOrder order_;
   Elements elements_;
   MemoryAccess* noted_ = nullptr;

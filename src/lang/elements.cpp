@@ -11,17 +11,10 @@ namespace {
 
 // A tile of the shape that the operands broadcast to, which costs nothing. Without tiles, None.
 Object shaped_like(Context& context, const Objects& operands) {
-  Objects tiles;
-  for (const Object& operand : operands) {
-    if (!operand.as<Block>()) continue;
-    Block stand_in = *operand.as<Block>();
-    stand_in.make = filled(stand_in.shape, 2, context.builder.integer(0)).make;
-    stand_in.dtype = DType::I32;
-    stand_in.cost = 1;
-    stand_in.sites.clear();
-    tiles.emplace_back(stand_in);
-  }
-  return tiles.empty() ? Object() : pointwise(context, tiles, [](auto x) { return x[0]; });
+  const Lengths lengths = broadcast_lengths(operands);
+  if (lengths.empty()) return {};
+  const auto [shape, rank] = as_matrix(lengths);
+  return filled(shape, rank, context.builder.integer(0));
 }
 
 // With the indices of a tile, all elements of a larger value would go to the same few places.
@@ -282,18 +275,17 @@ std::vector<Value> Elements::read_clamped(DType stored) const {
   return values;
 }
 
-Object Elements::result(const std::vector<Value>& values) const {
-  if (!is_tile()) return Dynamic{values[0]};
+Object Elements::result(const std::vector<Value>& values, DType dtype) const {
+  if (!is_tile()) return with_sign(Dynamic{values[0]}, dtype);
   Block block = *shaped_.as<Block>();
   block.held = {layout(), values};
-  block.dtype = block.held.dtype();
+  block.dtype = dtype;
   return block;
 }
 
 Object Elements::withheld_result(DType dtype) const {
-  const Value value = context_.withheld(dtype);
-  if (!is_tile()) return Dynamic{value};
-  return pointwise(context_, {Dynamic{value}, shaped_}, [](auto x) { return x[0]; });
+  if (!is_tile()) return with_sign(Dynamic{context_.withheld(signless(dtype))}, dtype);
+  return withheld(context_, shape(), shaped_.as<Block>()->rank, dtype);
 }
 
 void Elements::transfer(AccessKind kind) const {
@@ -351,7 +343,7 @@ Object read_elements(Context& context, const View& view, const Objects& indices)
   if (polled && !common) context.fence();
   for (Value& value : values) noted.results.push_back((value = from_memory(value, dtype)).id);
   elements.transfer(AccessKind::Read);
-  return elements.result(values);
+  return elements.result(values, loaded_type(dtype));
 }
 
 namespace {
@@ -401,7 +393,7 @@ Object buffer_elements(Context& context, const Buffer& buffer, const Objects& in
   // It may read other elements than it names.
   elements.note({AccessKind::Read}).points.clear();
   elements.transfer(AccessKind::Read);
-  return elements.result(elements.read_clamped(dtype));
+  return elements.result(elements.read_clamped(signless(dtype)), dtype);
 }
 
 }  // namespace rocke::lang

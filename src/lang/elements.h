@@ -48,7 +48,7 @@ class Elements {
   std::vector<Value> read_clamped(DType stored) const;
 
   // One value for each slot, as a number or a tile.
-  Object result(const std::vector<Value>& values) const;
+  Object result(const std::vector<Value>& values, DType dtype) const;
   // While producing.
   Object withheld_result(DType dtype) const;
   // For check_participation.

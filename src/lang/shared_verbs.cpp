@@ -13,6 +13,12 @@ Context::SharedBuffer& buffer_of(Context& context, const Object& self) {
   return context.buffers[self.as<Buffer>()->index];
 }
 
+// A buffer's layout has the author's type, which may be unsigned.
+tile::SharedTile without_sign(tile::SharedTile tile) {
+  tile.layout.dtype = signless(tile.layout.dtype);
+  return tile;
+}
+
 Object allocate(Context& context, const Objects& a) {
   const auto [shape, rank] = to_shape(a[0]);
   const DType dtype = to_dtype(a[1], "dtype");
@@ -30,8 +36,8 @@ Object allocate(Context& context, const Objects& a) {
          context.target().name, context.target().lds_bytes);
   const Value base = context.producing
                          ? context.builder.op(Opcode::LdsAddress, {}, {0},
-                                              ir::Type::pointer(dtype, ir::Space::Lds))
-                         : context.builder.allocate_array(layout.size_bytes(), dtype);
+                                              ir::Type::pointer(signless(dtype), ir::Space::Lds))
+                         : context.builder.allocate_array(layout.size_bytes(), signless(dtype));
   context.buffers.push_back({key, {base, 0, layout}, swizzled});
   return Buffer{context.buffers.size() - 1, rank};
 }
@@ -46,7 +52,7 @@ tile::Coord access(Context& context, const Object& self, const Object& at, const
                               to_count(parts.back(), "at", 0, 1 << 16)};
   Context::SharedBuffer& buffer = buffer_of(context, self);
   const tile::SharedAccess planned =
-      plan_access(context.target(), layout, 1, buffer.tile.layout.dtype, direction);
+      plan_access(context.target(), layout, 1, signless(buffer.tile.layout.dtype), direction);
   const int run = planned.addresses.run_length(1, planned.width);
   const bool exchanges = planned.op != Opcode::Load && planned.op != Opcode::Store;
   if (origin[1] % run != 0 ||
@@ -72,24 +78,25 @@ Object load_shared(Context& context, const Objects& a) {
       a[2].is_none() ? std::pair(from.layout.shape, a[0].as<Buffer>()->rank) : to_shape(a[2]);
   if (context.producing) return withheld(context, shape, rank, from.layout.dtype);
   const auto make = [&](const Layout& layout) {
-    return tile::load(context.team(), from, layout,
+    return tile::load(context.team(), without_sign(from), layout,
                       access(context, a[0], a[1], layout, tile::Direction::Load));
   };
   Object result = a[3].is_none() ? at_site(context, usual_layout(context, shape, from.layout.dtype),
                                            rank, LayoutPriority::Any, make)
                                  : fixed(make(to_layout(context, a[3], shape)), rank);
   context.transfer(AccessKind::Read, result);
-  return result;
+  return with_sign(result, from.layout.dtype);
 }
 
 Object store_shared(Context& context, const Objects& a) {
   const tile::SharedTile to = buffer_of(context, a[0]).tile;
-  const Object value = assignable(context, to_block(a[1], "what is stored"), to.layout.dtype);
-  ++context.effects;
+  if (to_block(a[1], "what is stored").rank > 2)
+    fail("a shared buffer has at most two axes. Reshape {} first.", describe(a[1]));
+  const Object value = for_buffer(context, *a[0].as<Buffer>(), a[1]);
   if (context.producing) return {};
   const Tile tile = in_registers(context, *value.as<Block>()).held;
   context.transfer(AccessKind::Write, fixed(tile, 2));
-  tile::store(context.team(), to, tile,
+  tile::store(context.team(), without_sign(to), tile,
               access(context, a[0], a[2], tile.layout(), tile::Direction::Store));
   return {};
 }
@@ -102,7 +109,8 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
     fail("the buffer has {} axes, but was given {} indices.", buffer.rank, indices.size());
   if (any_tile(indices)) return buffer_elements(context, buffer, indices, value);
   const tile::SharedTile tile = context.buffers[buffer.index].tile;
-  const DType dtype = tile.layout.dtype;
+  const DType dtype = signless(tile.layout.dtype);
+  const auto typed = [&](Value element) { return with_sign(Dynamic{element}, tile.layout.dtype); };
   ir::Builder& b = context.builder;
   Value inside = b.integer(1, DType::I1);
   const auto index = [&](const Object& given, int axis) {
@@ -128,17 +136,16 @@ Object buffer_item(Context& context, const Buffer& buffer, const Objects& indice
                 MemoryAccess::kFirstBuffer + buffer.index,
                 {{at[0].id, at[1].id}}});
   if (!value) {
-    if (context.producing) return Dynamic{context.withheld(dtype)};
+    if (context.producing) return typed(context.withheld(dtype));
     const auto load = [&] { return b.op(Opcode::Load, {pointer}, {0, bytes(dtype)}, dtype); };
-    if (!context.guard) return Dynamic{load()};
+    if (!context.guard) return typed(load());
     Value element = b.zero(dtype);
     b.branch(context.guard, {&element}, [&] { element = load(); });
-    return Dynamic{element};
+    return typed(element);
   }
-  const Object stored = assignable(context, *value, dtype);
+  const Object stored = for_buffer(context, buffer, *value);
   if (!stored.as<Dynamic>() || stored.as<Dynamic>()->value.type().count != 1)
     wrong_kind("an element", "one number", *value);
-  ++context.effects;
   if (!context.producing)
     b.op(Opcode::Store, {pointer, stored.as<Dynamic>()->value}, {0, bytes(dtype)});
   return {};

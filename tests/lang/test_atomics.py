@@ -9,6 +9,7 @@ import pytest
 import rocke
 import rocke.lang as rk
 from helpers.devices import shuffled, skip_unless_served
+from rocke.recipes import Recipe, load
 
 BF16 = ml_dtypes.bfloat16
 UFUNCS = {
@@ -292,3 +293,47 @@ def test_what_cannot_be_done_is_refused(form, work, message):
 
     with pytest.raises((TypeError, ValueError), match=rf"test_atomics.py:\d+: .*{message}"):
         kernel.build("gfx942", x=form)
+
+
+@rk.kernel
+def three_axes(x, out):
+    planes, rows = rk.arange(3)[:, None, None], rk.arange(4)[:, None]
+    columns = rk.arange(8)
+    old = x.atomic_add((planes, rows, columns), planes * 10 + columns, mask=rows != 1)
+    out[planes, rows, columns] = old + x[planes, 0, columns]
+
+
+def test_indices_of_three_axes_broadcast(device):
+    before = np.arange(96, dtype=np.float32).reshape(3, 4, 8)
+    x, out = before.copy(), np.zeros_like(before)
+    three_axes(x, out, device=shuffled(device))
+    planes, rows, columns = np.ogrid[:3, :4, :8]
+    np.testing.assert_array_equal(x, before + (planes * 10 + columns) * (rows != 1))
+    np.testing.assert_array_equal(out, before * (rows != 1) + x[:, :1])
+
+
+@rk.kernel
+def after_a_pipeline(a, b, c, seen, SCHEDULE: rk.Const[str] = "double"):
+    def windows(step):
+        return a.window((0, step * 64), (128, 64)), b.window((step * 64, 0), (64, 64))
+
+    sums = rk.zeros((128, 64))
+    for _, x, y in rk.pipeline(2, windows, SCHEDULE):
+        sums = rk.mma(x, y, sums)
+    c.atomic_add((rk.arange(128)[:, None], rk.arange(64)), sums)
+    counts = rk.shared(8, rk.i32)
+    counts[rk.arange(8)] = 0
+    counts.atomic_add(rk.arange(64) % 8, 1)
+    old = seen.atomic_exchange(rk.arange(8), counts[7 - rk.arange(8)], order="acq_rel")
+    seen.atomic_add(8 + rk.arange(8), old + seen.atomic_load(0))
+
+
+def test_atomics_follow_a_pipeline_and_replay_from_a_recipe(device):
+    schedule = "specialized" if rocke.device(device).arch == "sm_90a" else "double"
+    a, c, seen = np.ones((128, 128), "f2"), np.ones((128, 64), "f4"), np.ones(16, "i4")
+    after_a_pipeline(a, a[:, :64].copy(), c, seen, schedule, device=device)
+    assert (c == 129).all()
+    assert seen.tolist() == [8] * 8 + [10] * 8
+    forms = {"a": "f16:nu:8:tma", "b": "f16:nu:8:tma", "c": "f32:nu:4", "seen": "i32:u:4"}
+    recipe = load(Recipe.of(after_a_pipeline, **forms).to_cbor())
+    assert "red.global.add.v4" in recipe.lower("sm_90a", SCHEDULE="specialized", **forms)
