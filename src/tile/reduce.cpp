@@ -6,29 +6,41 @@
 namespace rocke::tile {
 namespace {
 
-// A balanced tree, which is shorter than a chain and rounds less.
-Value combined(std::span<const Value> values, const Combine& combine) {
-  if (values.size() == 1) return values[0];
-  const Value first = combined(values.first(values.size() / 2), combine);
-  return combine(first, combined(values.subspan(values.size() / 2), combine));
+CombineParts on_one_part(const Combine& combine) {
+  return [&combine](const ElementParts& a, const ElementParts& b) {
+    return ElementParts{combine(a[0], b[0])};
+  };
+}
+
+Zipped reduce_own_slots(const Zipped& tiles, int axis, const CombineParts& combine) {
+  Zipped result{tiles.layout.collapsed(axis), {}};
+  Digits along = tiles.layout.slots();
+  std::erase_if(along, [&](const Digit& digit) { return digit.axis != axis || digit.step == 0; });
+  const Zipped ordered = reordered(tiles, along + result.layout.slots());
+  const auto length = static_cast<size_t>(count(along));
+  for (size_t first = 0; first < ordered.slots.size(); first += length)
+    result.slots.push_back(combine_all(std::span(ordered.slots).subspan(first, length), combine));
+  return result;
+}
+
+ElementParts combine_lanes(const Team& team, const ElementParts& own, int bit,
+                           const CombineParts& combine) {
+  if (own.size() == 1) {
+    const auto [one, other] = both_lanes(own[0], bit);
+    return combine({one}, {other});
+  }
+  // A function of several parts is seldom symmetric in its rounding or in how it breaks ties. Both
+  // lanes give it the same order, and so get the same answer.
+  const ElementParts other = map_words(own, [&](Value word) { return exchange(word, bit); });
+  const Value lower = equal(team.thread() & bit, 0);
+  const ElementParts first = select_parts(lower, own, other);
+  return combine(first, select_parts(lower, other, own));
 }
 
 }  // namespace
 
-Tile reduce_slots(const Tile& tile, int axis, const Combine& combine) {
-  const Layout kept = tile.layout().collapsed(axis);
-  Digits along = tile.layout().slots();
-  std::erase_if(along, [&](const Digit& digit) { return digit.axis != axis || digit.step == 0; });
-  const Tile ordered = tile.rearranged(Layout(tile.layout().threads(), along + kept.slots()), 1);
-  const auto length = static_cast<size_t>(count(along));
-  std::vector<Value> results;
-  for (size_t first = 0; first < ordered.chunks().size(); first += length)
-    results.push_back(combined(std::span(ordered.chunks()).subspan(first, length), combine));
-  return {kept, std::move(results)};
-}
-
-Tile reduce_threads(const Team& team, Tile partial, const Layout& source, int axis,
-                    const Combine& combine) {
+Zipped reduce_threads(const Team& team, Zipped partial, const Layout& source, int axis,
+                      const CombineParts& combine) {
   Digits threads;  // with the groups that are still apart numbered along the axis
   int groups = 1;
   int weight = 1;
@@ -39,10 +51,8 @@ Tile reduce_threads(const Team& team, Tile partial, const Layout& source, int ax
     } else {
       for (; left % 2 == 0 && is_power_of_two(weight) && weight < team.target().wave_size;
            left /= 2, weight *= 2) {
-        partial = map(partial, [&](Value x) {
-          const auto [one, other] = both_lanes(x, weight);
-          return combine(one, other);
-        });
+        for (ElementParts& parts : partial.slots)
+          parts = combine_lanes(team, parts, weight, combine);
         threads.push_back({2, 0, 0});
       }
       threads.push_back({left, axis, groups});
@@ -51,14 +61,28 @@ Tile reduce_threads(const Team& team, Tile partial, const Layout& source, int ax
     weight *= left;
   }
   if (groups == 1) return partial;
-  const Layout& kept = partial.layout();
-  const Tile apart(Layout(threads, kept.slots()), partial.chunks());
+  const Layout kept = partial.layout;
+  partial.layout = Layout(threads, kept.slots());
   const Layout together(kept.threads(), Digits{{groups, axis, 1}} + kept.slots());
-  return reduce_slots(relayout(team, apart, together), axis, combine);
+  return reduce_own_slots(relayout(team, partial, together), axis, combine);
+}
+
+Tile reduce_slots(const Tile& tile, int axis, const Combine& combine) {
+  return reduce_own_slots(zip({tile}), axis, on_one_part(combine)).part(0);
+}
+
+Tile reduce_threads(const Team& team, Tile partial, const Layout& source, int axis,
+                    const Combine& combine) {
+  return reduce_threads(team, zip({std::move(partial)}), source, axis, on_one_part(combine))
+      .part(0);
+}
+
+Zipped reduce(const Team& team, const Zipped& tiles, int axis, const CombineParts& combine) {
+  return reduce_threads(team, reduce_own_slots(tiles, axis, combine), tiles.layout, axis, combine);
 }
 
 Tile reduce(const Team& team, const Tile& tile, int axis, const Combine& combine) {
-  return reduce_threads(team, reduce_slots(tile, axis, combine), tile.layout(), axis, combine);
+  return reduce(team, zip({tile}), axis, on_one_part(combine)).part(0);
 }
 
 Value any_slot(const Tile& tile, const std::function<Value(Value)>& test) {

@@ -2,7 +2,7 @@
 // that held part of a row holds the row's result, and it combines with the tile as it is.
 #pragma once
 
-#include "tile/tile.h"
+#include "tile/zipped.h"
 
 namespace rocke::tile {
 
@@ -11,12 +11,15 @@ using Combine = std::function<Value(Value, Value)>;
 
 // Every thread of the team must take part. It uses LDS only if a row spans several waves.
 Tile reduce(const Team& team, const Tile& tile, int axis, const Combine& combine);
+Zipped reduce(const Team& team, const Zipped& tiles, int axis, const CombineParts& combine);
 
 // Its two halves, for a loop that exchanges only once, at its end. Between them the threads of a
 // row hold different partial results. `source` is the layout that was reduced.
 Tile reduce_slots(const Tile& tile, int axis, const Combine& combine);
 Tile reduce_threads(const Team& team, Tile partial, const Layout& source, int axis,
                     const Combine& combine);
+Zipped reduce_threads(const Team& team, Zipped partial, const Layout& source, int axis,
+                      const CombineParts& combine);
 
 // Whether `test` holds for any of this thread's elements.
 Value any_slot(const Tile& tile, const std::function<Value(Value)>& test);
