@@ -67,20 +67,44 @@ Object run_verb(Context& context, const Verb& verb, const Objects& arguments) {
 }
 
 // A Python number takes the type that the op's signature or another operand gives it.
-Value to_operand(Context& context, const ir::OpInfo& row, const Objects& operands, size_t i) {
-  if (const auto* value = operands[i].as<Dynamic>()) return value->value;
-  if (operands[i].as<Block>())
-    wrong_kind(row.operands[i].name, "a value; take a tile's .registers()", operands[i]);
+Object to_operand(Context& context, const ir::OpInfo& row, const Objects& operands, size_t i) {
+  if (is_run_time(operands[i])) return operands[i];
   const ir::TypeExpr& wanted = row.operands[i].type;
   ir::Type type = wanted.form == ir::TypeExpr::Form::Fixed
                       ? wanted.fixed
                       : dtype_of(operands[i], row.operands[i].name);
   for (size_t j = 0; wanted.form == ir::TypeExpr::Form::Variable && j < operands.size(); ++j) {
     const ir::TypeExpr& other = row.operands[j].type;
-    if (other.form == wanted.form && other.variable == wanted.variable && operands[j].as<Dynamic>())
-      type = operands[j].as<Dynamic>()->value.type();
+    if (other.form == wanted.form && other.variable == wanted.variable && is_run_time(operands[j]))
+      type = operands[j].as<Block>() ? operands[j].as<Block>()->dtype
+                                     : operands[j].as<Dynamic>()->value.type();
   }
-  return ir::splat(assignable(context, operands[i], type.element).as<Dynamic>()->value, type.count);
+  return Dynamic{
+      ir::splat(assignable(context, operands[i], type.element).as<Dynamic>()->value, type.count)};
+}
+
+Object op_on_tiles(Context& context, Opcode code, const Objects& operands,
+                   const std::vector<int64_t>& attributes, std::optional<ir::Type> result) {
+  const ir::OpInfo& row = ir::info(code);
+  const auto is_pointer = [](const Object& x) {
+    return x.as<Dynamic>() && !x.as<Dynamic>()->value.type().is_data();
+  };
+  const auto refuse = [&name = row.name] {
+    fail<TypeError>("{} is no function of single numbers, so it takes no tile. Pass .registers().",
+                    name);
+  };
+  if (row.effect >= ir::Effect::Lanes || std::ranges::any_of(operands, is_pointer)) refuse();
+  // Some ops take only scalars.
+  return pointwise(context, operands, [=](std::span<const Value> vectors) {
+    std::vector<Value> results;
+    for (int i = 0; i < vectors[0].type().count; ++i) {
+      std::vector<Value> scalars;
+      for (const Value vector : vectors) scalars.push_back(ir::slice(vector, i));
+      results.push_back(vectors[0].builder->op(code, scalars, attributes, result));
+      if (results.back().type().count != 1) refuse();
+    }
+    return ir::pack(results);
+  });
 }
 
 }  // namespace
@@ -163,8 +187,12 @@ Object call_op(Context& context, Opcode code, const Objects& arguments, const Ke
     attributes.push_back(all[i].is_none() && names[i] == "offset" ? 0
                                                                   : to_integer(all[i], names[i]));
   all.resize(count);
+  Objects typed;
+  for (size_t i = 0; i < count; ++i) typed.push_back(to_operand(context, row, all, i));
+  if (std::ranges::any_of(typed, &Object::as<Block>))
+    return op_on_tiles(context, code, typed, attributes, result);
   std::vector<Value> operands;
-  for (size_t i = 0; i < count; ++i) operands.push_back(to_operand(context, row, all, i));
+  for (const Object& operand : typed) operands.push_back(operand.as<Dynamic>()->value);
 
   if (row.effect == ir::Effect::Write || row.effect == ir::Effect::Read) ++context.effects;
   if (context.producing && (row.effect == ir::Effect::Write || row.effect == ir::Effect::Lanes)) {
