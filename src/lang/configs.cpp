@@ -19,7 +19,8 @@ class ProgramDigest {
   }
   void add(const Node& node) {
     add(format("{} {} {}", static_cast<int>(node.kind), node.number, node.children.size()));
-    add(node.text);
+    // The translator names its own variables "=" and their line.
+    add(node.kind == Syntax::Name && node.text.starts_with('=') ? "=" : node.text);
     for (const Node& child : node.children) add(child);
   }
 

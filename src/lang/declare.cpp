@@ -98,7 +98,8 @@ Object constant_object(const Program& program, const Declared& declared, const C
     const Program::Function& function = program.functions[own->second];
     return Closure{&function.node, &function.file, nullptr};
   }
-  if (all_verbs().contains(text)) return builtin(text);
+  // Only a program that names print has a log for it.
+  if (all_verbs().contains(text) && text != "print") return builtin(text);
   fail("{} is {}, but must be none or a function of the language{}.", declared.name,
        in_quotes(text),
        join(declared.choices, "", [](const auto& each) { return " or " + each.first; }));

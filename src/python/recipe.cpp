@@ -12,7 +12,8 @@ using namespace recipe;
 
 Bytes write_bundle(const std::map<std::string, Recipe>& entries,
                    const std::vector<std::string>& calls, const std::vector<std::string>& arches,
-                   const std::map<std::string, std::vector<std::string>>& problems) {
+                   const std::map<std::string, std::vector<std::string>>& problems,
+                   size_t candidates) {
   std::vector<const Target*> targets;
   for (const std::string& arch : arches) targets.push_back(&target(arch));
   BundleWriter writer(targets, compile_replayed);
@@ -23,9 +24,10 @@ Bytes write_bundle(const std::map<std::string, Recipe>& entries,
   for (const auto& [key, texts] : problems) {
     if (!entries.contains(key))
       fail("there are problems for {}, but no such entry.", in_quotes(key));
-    for (const std::string& text : texts) writer.add_problem(key, entries.at(key), text);
+    for (const std::string& text : texts)
+      writer.add_problem(key, entries.at(key), text, candidates);
   }
-  for (const std::string& call : calls) writer.add_call("", call);
+  for (const std::string& call : calls) writer.add_call("", call, "", candidates);
   return writer.bytes();
 }
 
@@ -99,7 +101,7 @@ void bind_recipe_part(nb::module_& m) {
       .def("code", &Bundle::code, "key"_a, "arch"_a)
       .def("to_json", &Bundle::to_json);
   m.def("write_bundle", write_bundle, "entries"_a, "calls"_a, "arches"_a, "problems"_a,
-        WithoutGil());
+        "candidates"_a, WithoutGil());
 }
 
 const Part kRecipePart(2, bind_recipe_part);

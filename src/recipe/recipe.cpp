@@ -153,6 +153,12 @@ Recipe from_spec(const Family& family, std::string_view spec, const Target& targ
 
 Recipe from_plan(const Plan& plan, const Target& target) {
   const Step& step = main_step(plan);
+  if (const lang::Program* program = lang::program_of(plan.call.operation())) {
+    Recipe recipe = from_program(lang::read_program(program->json),
+                                 lang::parse_arguments(*program, step.spec.text()));
+    recipe.arch = target.name;
+    return recipe;
+  }
 
   // A spec leaves out what is at its default. The configuration may name it, and then it can be
   // open too, provided that the family reads it as the same kernel.

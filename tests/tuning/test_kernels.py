@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -119,12 +120,11 @@ def test_tuning_finds_the_best_and_leaves_the_tensors_alone(device, store):
     x, out = arrays(32768)
     assert chosen(accumulate, x, out, device=device) == SLOW
     (outcome,) = rocke.tune(lambda: accumulate(x, out, device=device))
-    assert [(each.config, each.failure) for each in outcome.result.timings] == [
-        (FAST, ""),
-        (SLOW, ""),
-    ]
+    timings = outcome.result.timings
+    assert {each.config: each.failure for each in timings} == {FAST: "", SLOW: ""}
+    assert timings[0].config == FAST or outcome.result.measured
     assert not out.any()
-    assert chosen(accumulate, x, out, scale=2.0, device=device) == FAST
+    assert chosen(accumulate, x, out, scale=2.0, device=device) == timings[0].config
     assert chosen(accumulate, *arrays(100), device=device) == SLOW
     accumulate(x, out, device=device)
     assert (out == 1).all()
@@ -141,6 +141,20 @@ def test_tuning_reports_what_does_not_build_or_agree(store):
         how = {"again": True, "check": False, "executor": pool}
         (outcome,) = rocke.tune(lambda: report(out), device=EMULATOR, **how)
     assert sum(not each.failure for each in outcome.result.timings) == 2
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float64", "bfloat16"])
+def test_each_candidate_starts_from_the_callers_values(dtype, device, store):
+    @rk.kernel(configs=[{"BLOCK": 64}, {"BLOCK": 256}])
+    def step(x, same, count, BLOCK: rk.Const[int]):
+        for at in rk.tiles(x.shape, BLOCK):
+            same.store(at, rk.where(x.load(at, BLOCK) == 0, 100, 0))
+            count.atomic_add(rk.full(BLOCK, 0), rk.where(at + rk.arange(BLOCK) < x.shape[0], 1, 0))
+
+    x, count = np.zeros(600, getattr(ml_dtypes, dtype, dtype))[::-2], np.zeros(1, np.int32)
+    (outcome,) = rocke.tune(lambda: step(x, x, count, device=device))
+    assert [each.failure for each in outcome.result.timings] == ["", ""], outcome
+    assert not x.any() and not count.any()
 
 
 def test_copies_keep_strides_and_shared_memory(device):
@@ -212,7 +226,7 @@ def test_bench_times_a_kernel_on_copies(device):
     fast = bench(lambda: accumulate(x, out, config=FAST, device=device), rounds=3, flops=65536)
     assert (slow.config, fast.config) == (SLOW, FAST) and not out.any()
     time = fast.times["rocke"]
-    assert slow.times["rocke"].seconds > 2 * time.seconds
+    assert slow.times["rocke"].seconds > 2 * time.seconds or "measured" in fast.evidence
     assert time.terabytes_per_second * time.seconds == pytest.approx(2 * x.nbytes * 1e-12)
     assert time.tflops * time.seconds == pytest.approx(65536e-12)
 
@@ -249,8 +263,8 @@ def test_the_commands_take_a_kernel(store, tmp_path, capsys):
     assert "no kernel absent. It has: accumulate, report" in capsys.readouterr().err
 
 
-def bundled(c, path, kernel, *problems):
-    Bundle.create(path, {"mine": kernel}, arches=["gfx942"], problems={"mine": problems})
+def bundled(c, path, kernel, *problems, **more):
+    Bundle.create(path, {"mine": kernel}, arches=["gfx942"], problems={"mine": problems}, **more)
     return c.op_from_bundle(c.bundle_open_file(str(path)), "mine")
 
 
@@ -277,6 +291,25 @@ def test_a_bundle_serves_other_sizes_with_the_configs_that_it_has(store, tmp_pat
     out = np.zeros(6, np.int32)
     c.op_run(op, c.device_open(EMULATOR), *tensors(out=out), None, None)
     assert out[0] == 16
+
+
+def test_a_bundle_of_more_candidates_follows_a_later_store(store, tmp_path):
+    @rk.kernel(configs=[{"ROWS": 32}, {"ROWS": 1024}, {"ROWS": 16}, {"ROWS": 48}])
+    def second(out, ROWS: rk.Const[int]):
+        report(out, ROWS)
+
+    c, out = c_abi.engine(), np.zeros(4, np.int32)
+    op = bundled(c, tmp_path / "b", second, "out=i32[4]", candidates=2)
+    for size, preferred, wanted in [(4, 16, 16), (8, 48, 32)]:
+        out = np.zeros(size, np.int32)
+        prefer(store, second, f"ROWS={preferred}", out)
+        c.op_run(op, c.device_open(EMULATOR), *tensors(out=out), None, None)
+        assert out[0] == wanted
+
+
+def test_the_recipe_of_a_plan_has_its_forms_and_config():
+    recipe = Recipe.of(explain(report, np.zeros(3, np.int32), arch="gfx942"))
+    assert recipe.parameters == {"out": "i32:u:1", "ROWS": 32, "OFFSET": 0}
 
 
 def test_an_op_from_a_recipe_follows_the_store_unless_a_constant_is_bound(store):

@@ -73,7 +73,7 @@ def _unwrapped(annotation: Any) -> tuple[Any, tuple[Any, ...], bool]:
 
 def _tensor_details(details: Sequence[Any]) -> Declared:
     ranks = [each for each in details if isinstance(each, int)]
-    dtypes = [type_name(each) for each in details if not isinstance(each, int)]
+    dtypes = [type_name(each) for each in details if not isinstance(each, int | None)]
     if len(ranks) > 1 or len(dtypes) > 1:
         raise TypeError("a tensor's annotation has at most one type and one rank.")
     return {key: found[0] for key, found in (("dtype", dtypes), ("rank", ranks)) if found}

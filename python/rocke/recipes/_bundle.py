@@ -30,20 +30,24 @@ class Bundle(Mapping[str, FinishedKernel | Recipe]):
         calls: Iterable[str] = (),
         arches: Iterable[str] = (),
         problems: "Mapping[str, Iterable[str | Plan]] | None" = None,
+        candidates: int = 1,
     ) -> "Bundle":
         """Writes one, with code for each of `arches`, as `rocke-bundle create` does.
 
         A call is text such as "gemm a=f16[64,32] b=f16[32,16]", which is also its key.
         `problems` lists, by an entry's key, the calls that it must serve: text such as
         "x=f32[100] out=f32[100]", or what rocke.ops.explain gives. Each gets its tuned config.
+        `candidates` is how many configurations each call and problem gets code for.
         """
+        if not isinstance(candidates, int) or candidates < 1:
+            raise ValueError(f"candidates is a positive whole number, not {candidates!r}.")
         texts = {key: _problem_texts(each) for key, each in (problems or {}).items()}
         arches = _listed(arches)
         held = {
             key: _document(key, entry, texts.get(key, []), arches)._held
             for key, entry in (entries or {}).items()
         }
-        contents = rocke._native.write_bundle(held, _listed(calls), arches, texts)
+        contents = rocke._native.write_bundle(held, _listed(calls), arches, texts, candidates)
         replace_file(path, contents)
         return Bundle(path if Path(path).is_file() else contents)
 
