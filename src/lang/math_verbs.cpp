@@ -48,6 +48,23 @@ Value exp_by_squaring(Value x) {
   return root * root;
 }
 
+// Near zero it is 2 atanh(x / (2 + x)), by that function's series.
+Value log_of_one_plus(Value x) {
+  const Value ratio = x * ir::each(Opcode::Rcp, fma(x, 0.5, 1.0));
+  const Value square = ratio * ratio;
+  Value series = fma(square, 1.0 / (11 * 1024), 1.0 / (9 * 256));
+  for (const double coefficient : {1.0 / (7 * 64), 1.0 / (5 * 16), 1.0 / (3 * 4), 1.0})
+    series = fma(series, square, coefficient);
+  return select(magnitude(x - 0.125) < 0.525, ratio * series,
+                ir::each(Opcode::Log2, x + 1.0) * std::numbers::ln2);
+}
+
+Value exp_less_one(Value x) {
+  Value series = fma(x, 1.0 / 40320, 1.0 / 5040);
+  for (const double factorial : {720, 120, 24, 6, 2, 1}) series = fma(series, x, 1 / factorial);
+  return select(magnitude(x) < 0.5, x * series, exp_ftz(x) - 1.0);
+}
+
 Object absolute(Context& context, const Objects& a) {
   if (const auto* real = a[0].as<double>()) return std::abs(*real);
   if (is_integer(dtype_of(a[0], "x")))
@@ -150,6 +167,8 @@ Verbs math_verbs() {
           "exp2", [](Value x) { return ir::each(Opcode::Exp2, x); },
           [](double x) { return std::exp2(x); }),
       of_floats("log", ir::log, [](double x) { return std::log(x); }),
+      of_floats("log1p", log_of_one_plus, [](double x) { return std::log1p(x); }),
+      of_floats("expm1", exp_less_one, [](double x) { return std::expm1(x); }),
       of_floats("log2", ir::log2, [](double x) { return std::log2(x); }),
       of_floats(
           "sqrt", whole(Opcode::Sqrt), [](double x) { return std::sqrt(x); }, true),
