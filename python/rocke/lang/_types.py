@@ -192,7 +192,7 @@ class Tile(Value):
         """The indices that put the elements in order along the axis."""
         outside()
 
-    def reshape(self, shape: Shape) -> Tile:
+    def reshape(self, *shape: Shape) -> Tile:
         """The same elements in row-major order. One extent may be -1, for whatever is left."""
         outside()
 
@@ -200,8 +200,8 @@ class Tile(Value):
         """The axes in this order, by default reversed."""
         outside()
 
-    def repeat(self, repeats: int, axis: int) -> Tile:
-        """Each element `repeats` times in a row along the axis."""
+    def repeat(self, repeats: int, axis: int | None = None) -> Tile:
+        """Each element `repeats` times in a row along the axis, or of the flattened tile."""
         outside()
 
     def broadcast_to(self, shape: Shape) -> Tile:
@@ -249,10 +249,11 @@ class _Atomics:
 
     The index names an element for each value, as in NumPy's add.at, and is not a tile's origin.
     With tiles it happens once for each element, and with single values once for each thread. All
-    but atomic_store give the old values. Where `mask` is false, nothing happens.
+    but atomic_store give the old values. Where the index is outside or `mask` is false, nothing
+    happens and the old value is zero.
 
-    order: "relaxed", "acquire", "release" or "acq_rel".
-    scope: who must see it in that order: "workgroup", "device" or "system".
+    order: "relaxed" by default, "acquire", "release" or "acq_rel".
+    scope: who sees it in that order: "gpu", a tensor's default, or "workgroup".
     """
 
     def atomic_add(

@@ -66,7 +66,7 @@ def waves(rows: int, columns: int | None = None, occupancy: int | None = None) -
 
 
 def stages(n: int) -> None:
-    """Sets how many steps ahead the compiler stages the loads that feed a product in a loop.
+    """Sets how many stages the compiler gives the loads that feed a product in a loop.
 
     0 stages nothing. Without it, the compiler chooses.
     """
@@ -200,14 +200,18 @@ def mma(
 
 def scaled_mma(
     a: Tile,
-    a_scales: Tile,
+    a_scales: Tile | None,
     b: Tile,
-    b_scales: Tile,
+    b_scales: Tile | None,
     c: Tile | None = None,
     a_format: str | None = None,
     b_format: str | None = None,
 ) -> Tile:
-    """a @ b + c of microscaled (MX) operands, which have a scale for each 32 elements along k."""
+    """a @ b + c of microscaled (MX) operands, in which each 32 elements along K share a scale.
+
+    Scales are [M, K/32] and [K/32, N] E8M0 bytes, or None. An operand of bytes needs its format:
+    "e4m3", "e5m2", or "e2m1" for two elements along K.
+    """
     outside()
 
 
@@ -321,15 +325,15 @@ def maximum(a: Operand, b: Operand) -> Any:
 
 
 @overload
-def clamp(x: Tile, low: Operand, high: Operand) -> Tile: ...
+def clamp(x: Tile, low: Operand | None, high: Operand | None) -> Tile: ...
 @overload
-def clamp(x: Operand, low: Tile, high: Operand) -> Tile: ...
+def clamp(x: Operand, low: Tile, high: Operand | None) -> Tile: ...
 @overload
-def clamp(x: Operand, low: Operand, high: Tile) -> Tile: ...
+def clamp(x: Operand, low: Operand | None, high: Tile) -> Tile: ...
 @overload
-def clamp(x: Operand, low: Operand, high: Operand) -> Any: ...
-def clamp(x: Operand, low: Operand, high: Operand) -> Any:
-    """x, raised to `low` and then lowered to `high`."""
+def clamp(x: Operand, low: Operand | None, high: Operand | None) -> Any: ...
+def clamp(x: Operand, low: Operand | None, high: Operand | None) -> Any:
+    """x, raised to `low` and then lowered to `high`. None is no bound, and a NaN is kept."""
     outside()
 
 
