@@ -317,6 +317,8 @@ class _Translator:
             return ["none", at, None] if value is None else ["bool", at, int(value)]
         if isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**63:
             return ["integer", at, int(value)]
+        if isinstance(value, numbers.Integral) and 0 < int(value) < 2**64:
+            return ["call", at, None, ["type", at, "u64"], ["integer", at, int(value) - 2**64]]
         if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
             return ["real", at, repr(float(value))]
         if isinstance(value, str):
