@@ -128,8 +128,11 @@ class AxisScan {
         !team_.target().has(Feature::Amdgpu))
       return from_rank(level, rank_in(level) - by, item);
     const int lanes = by * level.digits[0].weight;
+    // LLVM 22 would fold the move into a 64-bit integer multiply-add, which has no such form.
+    const bool integers = std::ranges::any_of(item, [](Value x) { return x.type().is_integer(); });
     return map_words(item, [&](Value x) {
-      return x.builder->op(Opcode::RotateRows, {x}, {reverse_ ? kLanesInARow - lanes : lanes});
+      x = x.builder->op(Opcode::RotateRows, {x}, {reverse_ ? kLanesInARow - lanes : lanes});
+      return integers ? ir::pinned(x) : x;
     });
   }
 
