@@ -4,9 +4,10 @@
 #include "lang/built.h"
 #include "lang/declare.h"
 #include "lang/interpreter.h"
+#include "lang/look_ahead.h"
 #include "lang/operators.h"
 #include "lang/ordering.h"
-#include "lang/wide.h"
+#include "lang/survey.h"
 #include "passes/passes.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -86,6 +87,8 @@ void drop_needless_ops(ir::KernelDef& kernel, Accesses& accesses, const Context&
 std::optional<Built> finish_kernel(Context& context) {
   Built built{std::move(context.builder).finish(), context.signature};
   ir::KernelDef& kernel = built.kernel;
+  LookAhead ahead(kernel, context);
+  ahead.fill_placeholders();
   Accesses accesses(kernel, context);
   if (infer_from_accesses(accesses, context)) return std::nullopt;
   check_kernel(accesses, context);
@@ -100,6 +103,7 @@ std::optional<Built> finish_kernel(Context& context) {
         "a shared buffer smaller.",
         context.program.functions[0].file, context.program.functions[0].node.line, kernel.lds_bytes,
         context.target().name, context.target().lds_bytes);
+  if (context.inferences.stages != 0) ahead.prefetch();
   ir::KernelDef live = kernel;
   remove_dead_code(live);
   check_wave_ops(live, context.target());
@@ -118,11 +122,10 @@ std::string located(const Context& context, std::string_view message) {
   return text;
 }
 
-template <class Result>
-Result run_to_fixed_point(const Program& program, const Target* target,
-                          const std::function<void(Context&)>& work,
-                          const std::function<std::optional<Result>(Context&)>& finish) {
-  Inferences inferences;
+// Runs `work` until `finish` takes a run.
+void run_to_fixed_point(const Program& program, const Target* target, Inferences inferences,
+                        const std::function<void(Context&)>& work,
+                        const std::function<bool(Context&, int run)>& finish) {
   for (int run = 1; run <= kMostRuns; ++run) {
     Context context(program, target, inferences);
     context.frame = &context.frames.emplace_back(Frame{{}, nullptr, &program.functions[0].file});
@@ -146,9 +149,7 @@ Result run_to_fixed_point(const Program& program, const Target* target,
       inferences.kept_lists.merge(context.keepable_lists);
       continue;
     }
-    const bool improved = target && run < kMostLayoutRuns && infer_from_run(context);
-    if (improved || context.needs_rerun) continue;
-    if (std::optional<Result> result = finish(context)) return std::move(*result);
+    if (finish(context, run)) return;
   }
   fail(
       "{}:{}: the types of the variables in its loops do not settle. Give each its type before its "
@@ -159,8 +160,34 @@ Result run_to_fixed_point(const Program& program, const Target* target,
 }  // namespace
 
 Built build_all(const Program& program, const Target& target, const Arguments& arguments) {
-  return run_to_fixed_point<Built>(
-      program, &target, [&](Context& context) { run_kernel(context, arguments); }, finish_kernel);
+  std::optional<Built> built;
+  std::vector<Inferences> plans;
+  const auto finish = [&](Context& context, int run) {
+    // A survey needs the types to have settled, but not the layouts.
+    if (context.inferences.effort == Effort::Survey && !context.needs_rerun) {
+      plans = plans_from_survey(context);
+      if (!plans.empty()) return true;
+    }
+    if ((run < kMostLayoutRuns && infer_from_run(context)) || context.needs_rerun) return false;
+    built = finish_kernel(context);
+    return built.has_value();
+  };
+  const auto attempt = [&](Inferences inferences) {
+    run_to_fixed_point(
+        program, &target, std::move(inferences),
+        [&](Context& context) { run_kernel(context, arguments); }, finish);
+  };
+  attempt({});
+  for (; !built; plans.pop_back()) {
+    try {
+      attempt(plans.back());
+    } catch (const ValueError& error) {
+      if (getenv("WHY")) fprintf(stderr, "WHY %s\n", error.what());
+      if (plans.size() == 1) throw;
+    }
+    if (built) break;
+  }
+  return std::move(*built);
 }
 
 ir::KernelDef build(const Program& program, const Target& target, const Arguments& arguments) {
@@ -198,8 +225,12 @@ ir::KernelDef build_epilogue(const Program& program, int operands) {
     b.op(Opcode::Store, {result, converted(context, value, DType::F32).as<Dynamic>()->value},
          {0, 4});
   };
-  return run_to_fixed_point<ir::KernelDef>(
-      program, nullptr, work, [](Context& context) { return std::move(context.builder).finish(); });
+  ir::KernelDef kernel;
+  run_to_fixed_point(program, nullptr, {}, work, [&](Context& context, int) {
+    if (!context.needs_rerun) kernel = std::move(context.builder).finish();
+    return !context.needs_rerun;
+  });
+  return kernel;
 }
 
 }  // namespace rocke::lang

@@ -2,12 +2,16 @@
 
 #include <algorithm>
 
+#include "lang/survey.h"
 #include "support/error.h"
 
 namespace rocke::lang {
 
 Context::Context(const Program& program, const Target* target, Inferences& inferences)
-    : program(program), inferences(inferences), builder(program.name, target) {
+    : program(program),
+      inferences(inferences),
+      builder(program.name, target),
+      names_threads(lang::names_threads(program)) {
   if (!target) return;
   const int threads = thread_count();
   builder.definition().block_size =
@@ -134,6 +138,12 @@ ir::Carried Context::with_ring(const ir::Carried& carried) const {
 
 Value Context::parameter(Signature::Parameter parameter) {
   return parameters.emplace_back(signature.declare(builder, std::move(parameter)));
+}
+
+Value Context::address_of(size_t tensor) const {
+  const std::vector<Signature::Parameter>& all = signature.parameters();
+  return parameters.at(std::ranges::find(all, name_of(tensor), &Signature::Parameter::argument) -
+                       all.begin());
 }
 
 }  // namespace rocke::lang

@@ -9,7 +9,7 @@
 #include <set>
 
 #include "kernels/signature.h"
-#include "lang/access.h"
+#include "lang/loops.h"
 #include "lang/tensor_form.h"
 #include "tile/pipeline.h"
 #include "tile/writer.h"
@@ -36,6 +36,9 @@ struct Form {
 struct Inferences {
   Shape waves{4, 0};  // rows and columns; no columns if the author gave only a count
   int min_waves = 0;
+  int stages = -1;  // that the author asks for
+  Effort effort = Effort::Survey;
+  std::map<Key, Staging> stagings;
   std::map<Key, Layout> layouts;
   std::map<Key, std::variant<Form, Missing>> merges;
   std::map<Key, std::set<std::pair<Key, size_t>>> merged_items;  // of lists, by their keys
@@ -94,6 +97,7 @@ struct Stage {
   int products = 0;           // in phases
   int depth = 0;              // of its body, in run-time loops and branches
   uint32_t product_line = 0;
+  const Staging* staging = nullptr;  // if the pipeline is the compiler's
 };
 
 // Where some waves run behind others, so that only the pipeline's own barriers may stand.
@@ -179,6 +183,7 @@ class Context {
   ir::Carried with_ring(const ir::Carried& carried) const;
 
   Value parameter(Signature::Parameter parameter);
+  Value address_of(size_t tensor) const;
 
   const Program& program;
   Inferences& inferences;
@@ -246,6 +251,13 @@ class Context {
   bool specialized_met = false, writer_met = false, waves_met = false;
   std::optional<size_t> tma_stored;  // the tensor
   Stage* stage = nullptr;
+
+  // For the survey, and for staging.
+  const bool names_threads;  // see survey.h
+  bool stages_met = false, has_pipeline = false;
+  std::deque<Loop> loops;
+  Loop* loop = nullptr;  // the innermost loop, if it is over a range
+  std::vector<LoopProduct> products;
 
   // For the launch.
   Signature signature;

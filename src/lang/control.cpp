@@ -1,9 +1,11 @@
 // Loops and branches.
 #include <algorithm>
+#include <utility>
 
 #include "lang/interpreter.h"
 #include "lang/merge.h"
 #include "lang/operators.h"
+#include "lang/staging.h"
 #include "support/error.h"
 
 namespace rocke::lang {
@@ -71,6 +73,38 @@ Iteration over_range(Context& context, const Range& range) {
   return {run};
 }
 
+// The same loop, counted in rounds from 0. That needs a step whose sign is known.
+bool has_rounds(Context& context, const Range& range) {
+  for (const Object& bound : {range.first, range.end, range.step})
+    if (to_index(context, bound, "a range's bound").value.type() != DType::I32) return false;
+  return range.step.as<int64_t>() || to_index(context, range.step, "its step").natural;
+}
+
+Iteration staged_range(Context& context, const Range& range, Loop& loop) {
+  const auto bound = [&](const Object& given) { return to_index(context, given, "a bound"); };
+  const Dynamic first = bound(range.first), end = bound(range.end), step = bound(range.step);
+  const bool down = range.step.as<int64_t>() && *range.step.as<int64_t>() < 0;
+  const Value low = down ? end.value : first.value, high = down ? first.value : end.value;
+  const Value stride = down ? 0 - step.value : step.value;
+  const Value rounds =
+      select((low < high) & (stride > 0), (high - low - 1) / max(stride, 1) + 1, 0);
+  return staged_rounds(context, loop, rounds, [=, reversed = range.reversed](Value round) {
+    const Value item = first.value + (reversed ? max(rounds - 1 - round, 0) : round) * step.value;
+    return Dynamic{down ? max(item, end.value) : item, std::min(first.multiple, step.multiple),
+                   down ? end.natural : first.natural};
+  });
+}
+
+// Builds the body of a loop. `loop` is its record, if it has one.
+void in_loop(Context& context, Loop* loop, const std::function<void()>& body) {
+  const size_t products = context.products.size();
+  Loop* outer = std::exchange(context.loop, loop);
+  if (loop) loop->anchor = context.builder.integer(0).id;
+  run_time_block(context, body);
+  context.loop = outer;
+  if (outer) outer->has_inner_products |= context.products.size() != products;
+}
+
 }  // namespace
 
 void execute_if(Context& context, const Node& statement) {
@@ -122,8 +156,11 @@ void execute_for(Context& context, const Node& statement) {
   }
   if (!sequence.as<Range>() && !sequence.as<Iteration>())
     wrong_kind("what a loop goes over", "a range, a tuple, tiles() or a pipeline()", sequence);
-  const Iteration iteration =
-      sequence.as<Range>() ? over_range(context, *sequence.as<Range>()) : *sequence.as<Iteration>();
+  const auto* range = sequence.as<Range>();
+  Loop* loop = range && has_rounds(context, *range) ? &open_loop(context) : nullptr;
+  const Iteration iteration = loop && loop->staging ? staged_range(context, *range, *loop)
+                              : range               ? over_range(context, *range)
+                                                    : *sequence.as<Iteration>();
   if (!iteration.repeats) return iteration.run({}, body);
 
   Merge merge(context, statement, iteration.is_pipeline);
@@ -132,7 +169,7 @@ void execute_for(Context& context, const Node& statement) {
   iteration.run({&merge.values}, [&](const Object& item) {
     built = true;
     merge.enter();
-    run_time_block(context, [&] { body(item); });
+    in_loop(context, loop, [&] { body(item); });
     merge.leave();
   });
   merge.finish(!built);
@@ -155,7 +192,7 @@ void execute_while(Context& context, const Node& statement) {
   context.builder.loop_while(context.with_ring({&merge.values, &more}), condition, [&] {
     merge.enter();
     controlled(context, control, [&] {
-      run_time_block(context, [&] {
+      in_loop(context, nullptr, [&] {
         execute(context, statement[1]);
         test = evaluate(context, statement[0]);
       });

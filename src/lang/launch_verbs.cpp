@@ -94,6 +94,15 @@ Object waves(Context& context, const Objects& a) {
   throw Restart();
 }
 
+Object stages(Context& context, const Objects& a) {
+  const int count = to_count(a[0], "the number of stages", 0, 32);
+  if (context.producing) return {};
+  if (std::exchange(context.stages_met, true) || context.run_time_depth > 0)
+    fail("a kernel calls stages() once, outside any run-time loop or branch.");
+  context.inferences.stages = count;
+  return {};
+}
+
 }  // namespace
 
 Verbs launch_verbs() {
@@ -102,6 +111,7 @@ Verbs launch_verbs() {
       {"grid(x, y?, z?)", grid},
       {"tiles(shape, tile, band?, persistent?)", tiles},
       {"waves(rows, columns?, occupancy?)", waves},
+      {"stages(n)", stages},
       {"thread_id()", [](Context& c, A) { return natural(own_thread(c)); }},
       {"lane_id()", [](Context& c, A) { return natural(own_thread(c) % c.target().wave_size); }},
       {"wave_id()",

@@ -1,14 +1,9 @@
-// `for ... in pipeline(...)`, on tile::Pipeline.
-//
-// A plain loop is a GEMM's: its windows share a ring, and each round is a turn. A loop that
-// releases windows itself, has supplies or alternates is attention's: each window has a ring, and
-// the turn ends when the last is released. Either way the loop acquires and releases every tile
-// exactly once, so no kernel can wait for ever.
-
+// The verbs pipeline() and release().
 #include <algorithm>
 #include <utility>
 
 #include "kernels/pipeline_settings.h"
+#include "lang/feed.h"
 #include "lang/operators.h"
 #include "lang/tensors.h"
 #include "lang/verbs.h"
@@ -56,309 +51,42 @@ std::vector<Supply> to_supplies(const Object& given) {
   return supplies;
 }
 
-// The pipeline's own barriers have the line of its call, by which check_barriers knows them.
-void at_call(Context& context, const Stage& stage, const std::function<void()>& work) {
-  const Node& before = *context.node;
-  context.at(*stage.call);
-  work();
-  context.at(before);
+std::vector<Source> to_sources(const Object& windows) {
+  std::vector<Source> sources;
+  for (const Object& item : to_list(windows)) {
+    const auto* piece = item.as<Piece>();
+    if (!item.as<Source>() && (!piece || piece->view.axes.size() != 2))
+      wrong_kind("what a pipeline's function gives", "one or more .window()s of matrices", item);
+    sources.push_back(piece ? Source{*piece} : *item.as<Source>());
+  }
+  return sources;
 }
-
-// The turn ends with the last of its windows, before the wait for its products.
-void release_window(Context& context, Stage& stage, size_t window) {
-  context.sites[stage.sites[window]].released = true;
-  at_call(context, stage, [&] {
-    if (std::erase(stage.held, window) > 0 && stage.held.empty()) stage.pipeline->end_turn();
-    if (stage.schedule == Schedule::Specialized) {
-      context.builder.op(Opcode::WgmmaWait, {}, {0});
-      context.builder.op(ir::opcode("sync_wave"));  // one lane speaks for those that read it
-    }
-    stage.pipeline->release(window);
-  });
-}
-
-class Feed {
- public:
-  Feed(Context& context, const Objects& given)
-      : context_(context),
-        key_(context.next_key()),
-        steps_(convert(to_index(context, given[0], "steps").value, DType::I32)),
-        windows_(given[1]),
-        options_(to_options(context.target(), given)),
-        supplies_(to_supplies(given[8])),
-        spaced_(options_.alternate || !supplies_.empty() ||
-                context.inferences.spaced_pipelines.contains(key_.node)) {
-    // It is called for later steps in the middle of the loop, when variables may have changed.
-    if (const auto* closure = windows_.as<Closure>(); closure && closure->outer)
-      windows_ = Closure{closure->code, closure->file,
-                         &context.frames.emplace_back(*closure->outer), closure->defaults};
-  }
-
-  void run(const ir::Carried& carried, const Iteration::Body& body) {
-    ir::Builder& b = context_.builder;
-    if (context_.producing && !specialized()) return;
-    const std::vector<Piece> sample = pieces_at(b.integer(0), MemoryAccess::Timing::InOrder);
-    stage_ = {.call = key_.node,
-              .schedule = options_.schedule,
-              .spaced = spaced_,
-              .depth = context_.run_time_depth + 1};
-    const tile::PipelinePlan plan = planned(sample);
-    const int mark = b.lds_mark();
-    std::unique_ptr<tile::Pipeline> own;
-    if (specialized())
-      claim_specialized(plan);
-    else
-      own = tile::Pipeline::make(context_.team(), plan);
-    tile::Pipeline& pipeline =
-        *(stage_.pipeline = specialized() ? context_.specialized.get() : own.get());
-
-    std::vector<tile::Loader> loaders;
-    for (size_t i = 0; i < plan.channels.size(); ++i)
-      loaders.emplace_back([&, i](Value step, const tile::Team&, const Layout&) {
-        Piece piece = pieces_at(step, std::nullopt).at(i);
-        // Steps past the last are fetched too, where others may be writing.
-        if (context_.inferences.overwritten.contains(piece.view.tensor))
-          piece = only_if(piece, step < steps_);
-        return window_of(context_, piece,
-                         by_tma() ? std::optional(tma_box(plan.channels[i], 1)) : std::nullopt);
-      });
-    if (spaced_) {
-      feed_spaced(plan, loaders, carried, body);
-    } else {
-      pipeline.feed(steps_, loaders, [&] {
-        pipeline.loop(carried, [&](Value step) { plain_round(plan, step, body); });
-      });
-    }
-    if (!specialized()) b.release_lds(mark);
-  }
-
- private:
-  bool specialized() const { return options_.schedule == Schedule::Specialized; }
-  bool by_tma() const { return options_.engine == CopyEngine::Tma; }
-  // A plain loop under ping-pong takes each step in two phases, within its one product.
-  bool phased() const { return options_.schedule == Schedule::PingPong && !spaced_; }
-
-  void in_round(const tile::PipelinePlan& plan, Value step, const std::function<void()>& work) {
-    Stage* outer = std::exchange(context_.stage, &stage_);
-    // With a lag some rounds are outside the loop, and no round stands for all.
-    if (!context_.inferences.overwritten.empty())
-      pieces_at(step, specialized() || by_tma() || plan.lag > 0 ? MemoryAccess::Timing::Detached
-                                                                : MemoryAccess::Timing::Prefetched);
-    work();
-    context_.stage = outer;
-  }
-
-  void plain_round(const tile::PipelinePlan& plan, Value step, const Iteration::Body& body) {
-    tile::Pipeline& pipeline = *stage_.pipeline;
-    in_round(plan, step, [&] {
-      Objects item = {Dynamic{step, 1, true}};
-      if (phased()) {
-        for (const int side : {0, 1}) item.emplace_back(phased_tile(plan, side));
-        body(Tuple(std::move(item)));
-        if (stage_.products == 0) space_turns(context_, key_.node);
-        context_.staggered[step.id] = {stage_.product_line, 4};
-        return;
-      }
-      pipeline.begin_turn();
-      for (const tile::Operand& operand : pipeline.acquire(0))
-        item.emplace_back(staged_tile(operand, item.size() - 1));
-      body(Tuple(std::move(item)));
-      pipeline.end_turn();
-      if (specialized() && options_.stages == 1) context_.builder.op(ir::opcode("sync_wave"));
-      pipeline.release(0);
-    });
-  }
-
-  void feed_spaced(const tile::PipelinePlan& plan, const std::vector<tile::Loader>& loaders,
-                   const ir::Carried& carried, const Iteration::Body& body) {
-    ir::Builder& b = context_.builder;
-    tile::Pipeline& pipeline = *stage_.pipeline;
-    context_.at(*key_.node);
-    const Value any = steps_ > 0;
-    if (options_.schedule == Schedule::PingPong || options_.alternate) {
-      context_.barrier(true);  // the last for a while
-      // Ping-pong has two in each round that is built, and one for each half around them.
-      context_.staggered[any.id] = {key_.node->line, options_.alternate ? 0U
-                                                     : plan.lag > 0     ? 8U
-                                                                        : 4U};
-    }
-    b.branch(any, tile::operator+(carried, pipeline.carried()), [&] {
-      pipeline.feed(steps_, loaders, [&] {
-        Objects kept(plan.rings.size());
-        for (size_t i = 0; i < kept.size(); ++i)
-          if (plan.rings[i].once()) kept[i] = staged_tile(pipeline.acquire(i)[0], i);
-        const auto round = [&](Value step, std::optional<Supply> absent) {
-          in_round(plan, step, [&] { spaced_round(plan, step, kept, absent, body); });
-        };
-        if (plan.lag > 0) round(b.integer(0), Supply::Late);
-        b.loop(b.integer(plan.lag), steps_, b.integer(1),
-               tile::operator+(carried, pipeline.carried()), [&](Value step) { round(step, {}); });
-        if (plan.lag > 0) round(steps_, Supply::EachStep);
-        for (size_t i = 0; i < kept.size(); ++i)
-          if (plan.rings[i].once()) release_window(context_, stage_, i);
-        context_.at(*key_.node);
-      });
-    });
-    if (!specialized()) context_.barrier(false);  // its LDS is free from here
-  }
-
-  // `tiles` has those that come once. Windows whose supply is `absent` are None.
-  void spaced_round(const tile::PipelinePlan& plan, Value step, Objects tiles,
-                    std::optional<Supply> absent, const Iteration::Body& body) {
-    at_call(context_, stage_, [&] {
-      stage_.pipeline->begin_turn();
-      for (size_t i = 0; i < tiles.size(); ++i) {
-        if (plan.rings[i].once() || plan.rings[i].supply == absent) continue;
-        tiles[i] = staged_tile(stage_.pipeline->acquire(i)[0], i);
-        stage_.held.push_back(i);
-      }
-    });
-    tiles.insert(tiles.begin(), Dynamic{step, 1, true});
-    body(Tuple(std::move(tiles)));
-    while (!stage_.held.empty()) release_window(context_, stage_, stage_.held.front());
-  }
-
-  // With a timing, what the step reads is noted: in order for any step, or else for this one.
-  std::vector<Piece> pieces_at(Value step, std::optional<MemoryAccess::Timing> timing) {
-    if (std::exchange(context_.in_windows, true))
-      fail("a pipeline's function cannot run another pipeline.");
-    context_.noting = timing.has_value();
-    context_.lists_before_windows = context_.lists.size();
-    context_.timing = timing.value_or(MemoryAccess::Timing::InOrder);
-    const std::vector<Piece> pieces = pieces_in(call(context_, windows_, {Dynamic{step, 1, true}}));
-    for (const Piece& piece : pieces) {
-      context_.prefetched.insert(piece.view.tensor);
-      if (!timing) continue;
-      const Layout spread = Layout::spread(piece.shape, 1, 1, context_.thread_count());
-      note_tile(context_, AccessKind::Read, piece, spread);
-      context_.transfer(AccessKind::Read, fixed(Tile::filled(spread, step, 1), 2), place_of(piece));
-    }
-    context_.in_windows = false;
-    context_.noting = true;
-    return pieces;
-  }
-
-  // In phases: the top of the first window, the second, and the bottom of the first.
-  std::vector<Piece> pieces_in(const Object& windows) const {
-    std::vector<Piece> pieces;
-    for (const Object& item : to_list(windows)) {
-      if (!item.as<Piece>() || item.as<Piece>()->view.axes.size() != 2)
-        wrong_kind("what a pipeline's function gives", "one or more .window()s of matrices", item);
-      pieces.push_back(*item.as<Piece>());
-    }
-    if (pieces.empty() || pieces.size() > 8)
-      fail("a pipeline has 1 to 8 windows, not {}.", pieces.size());
-    if (!supplies_.empty() && supplies_.size() != pieces.size())
-      fail("there are {} windows, but {} supplies.", pieces.size(), supplies_.size());
-    if (!phased()) return pieces;
-    if (pieces.size() != 2 || pieces[0].shape[0] % 32 != 0) space_turns(context_, key_.node);
-    pieces[0].shape[0] /= 2;
-    pieces.push_back(pieces[0]);
-    pieces[2].origin[0].value = pieces[0].origin[0].value + pieces[0].shape[0];
-    return pieces;
-  }
-
-  tile::PipelinePlan planned(const std::vector<Piece>& pieces) {
-    std::vector<tile::Stream> streams;
-    for (const Piece& piece : pieces) {
-      TensorParameter& tensor = context_.tensors[piece.view.tensor];
-      const std::string& label = context_.program.declared[tensor.declared].name;
-      const tile::Window window = window_of(context_, piece);
-      if (window.dtype != tensor.form.dtype)
-        fail<TypeError>("a pipeline cannot move {}, which holds {}.", label,
-                        numpy_name(tensor.form.dtype));
-      if (by_tma() && context_.target().has(Feature::Tma) &&
-          (!fits_tma(context_, piece.view) ||
-           piece.origin[window.form.inner].multiple * bytes(window.dtype) < tile::kChunkBytes))
-        fail(
-            "TMA cannot address this window of {0}: its rows must start on 16 bytes. Test "
-            "{0}.fits_tma, and use copy=\"async\" otherwise.",
-            label);
-      ++tensor.tile_accesses;
-      const size_t index = streams.size();
-      Key key = key_;
-      key.part = format("stream {}", index);
-      stage_.sites.push_back(open_site(
-          context_, key, usual_layout(context_, piece.shape, window.dtype, window.form.inner)));
-      streams.push_back({.shape = piece.shape,
-                         .dtype = window.dtype,
-                         .form = window.form,
-                         .supply = supplies_.empty() ? Supply::EachStep : supplies_[index],
-                         .ring = spaced_ ? index : 0,
-                         .phase = phased() && index == 2 ? 1 : 0});
-      if (!specialized()) streams.back().reader = context_.sites[stage_.sites.back()].used;
-    }
-    tile::PipelinePlan plan(context_.target(), {context_.team().threads(), spaced_}, options_,
-                            streams);
-    const int needed = plan.lds_bytes + (specialized() ? 0 : context_.builder.lds_mark());
-    if (needed > context_.target().lds_bytes)
-      fail(
-          "with {} stages of these windows the kernel needs {} bytes of LDS; {} has {}. Use fewer "
-          "stages or smaller windows.",
-          options_.stages, needed, context_.target().name, context_.target().lds_bytes);
-    return plan;
-  }
-
-  void claim_specialized(const tile::PipelinePlan& plan) {
-    if (context_.producing) return;
-    if (std::exchange(context_.specialized_met, true) || context_.stage)
-      fail("a kernel has at most one specialized pipeline, inside no other.");
-    if (context_.team().threads() % 128 != 0 || plan.block_size > kMaxBlockSize)
-      fail("a specialized pipeline needs a multiple of 4 waves, up to 28.");
-    if (context_.specialized) return;
-    context_.inferences.specialized = plan;
-    throw Restart();
-  }
-
-  Block staged_tile(const tile::Operand& operand, size_t window) const {
-    const auto& shared = std::get<tile::SharedTile>(operand);
-    const size_t site = stage_.sites[window];
-    context_.sites[site].released = false;
-    const auto make = [&context = context_, shared, site](const Layout& layout) {
-      check_not_released(context, site);
-      return load(context.team(), shared, layout);
-    };
-    Block block{shared.layout.shape, 2, shared.layout.dtype, {}, make};
-    block.sites = {{site}};
-    block.staged = shared;
-    return block;
-  }
-
-  Block phased_tile(const tile::PipelinePlan& plan, int side) const {
-    const tile::Stream& stream = plan.channels[side].stream;
-    const auto make = [&context = context_, call = key_.node](const Layout&) -> Tile {
-      space_turns(context, call);
-    };
-    Block block{{stream.shape[0] * (2 - side), stream.shape[1]}, 2, stream.dtype, {}, make};
-    block.sites = {{stage_.sites[side]}};
-    block.phased = side;
-    return block;
-  }
-
-  Context& context_;
-  Key key_;
-  Value steps_;
-  Object windows_;
-  tile::PipelineOptions options_;
-  std::vector<Supply> supplies_;  // of each window, if they are given
-  bool spaced_;
-  Stage stage_{};
-};
 
 Object pipeline(Context& context, const Objects& given) {
   for (const Object& argument : std::span(given).first(given.size() - 1))
     if (argument.as<Iteration>() || argument.as<Tuple>())
       wrong_kind("a pipeline's argument", "a number, string or function", argument);
-  return Iteration{
-      [feed = Feed(context, given)](const ir::Carried& carried, const Iteration::Body& body) {
-        Feed(feed).run(carried, body);
-      },
-      true, true};
+  context.has_pipeline = true;
+  // It is called for later steps in the middle of the loop, when variables may have changed.
+  Object windows = given[1];
+  if (const auto* closure = windows.as<Closure>(); closure && closure->outer)
+    windows = Closure{closure->code, closure->file, &context.frames.emplace_back(*closure->outer),
+                      closure->defaults};
+  const FeedRequest request{
+      context.next_key(), convert(to_index(context, given[0], "steps").value, DType::I32),
+      to_options(context.target(), given), to_supplies(given[8]), [&context, windows](Value step) {
+        return to_sources(call(context, windows, {Dynamic{step, 1, true}}));
+      }};
+  return Iteration{[&context, request](const ir::Carried& carried, const Iteration::Body& body) {
+                     feed(context, request, carried, body);
+                   },
+                   true, true};
 }
 
 Object release(Context& context, const Objects& given) {
   Stage* stage = context.stage;
-  if (!stage || context.run_time_depth != stage->depth || context.guard || context.in_windows)
+  if (!stage || stage->staging || context.run_time_depth != stage->depth || context.guard ||
+      context.in_windows)
     fail("release() belongs in a pipeline's loop, outside any run-time loop or branch within it.");
   if (!stage->spaced) space_turns(context, stage->call);
   for (const Object& object : given) {
@@ -374,20 +102,6 @@ Object release(Context& context, const Objects& given) {
 }
 
 }  // namespace
-
-void space_turns(Context& context, const Node* call) {
-  context.inferences.spaced_pipelines.insert(call);
-  context.inferences.specialized.reset();
-  context.inferences.writer.reset();
-  throw Restart();
-}
-
-void check_not_released(const Context& context, size_t site) {
-  if (context.sites[site].released)
-    fail(
-        "this reads a pipeline's tile after its release(), when its buffer may hold another. "
-        "Release it later.");
-}
 
 Verbs pipeline_verbs() {
   return {

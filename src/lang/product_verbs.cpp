@@ -1,8 +1,14 @@
 // Matrix products.
 
+#include "kernels/common/checks.h"
+#include "lang/feed.h"
 #include "lang/operators.h"
+#include "lang/products.h"
+#include "lang/staging.h"
 #include "lang/verbs.h"
 #include "support/error.h"
+#include "support/numbers.h"
+#include "tile/folding.h"
 #include "tile/mma.h"
 
 namespace rocke::lang {
@@ -10,52 +16,6 @@ namespace {
 
 using tile::MmaLayouts;
 using tile::Schedule;
-
-const Atom& to_atom(const Context& context, const Object& sizes, DType input) {
-  const Objects mnk = items_of(sizes);
-  if (mnk.size() != 3) fail("an atom is (m, n, k).");
-  const auto size = [&](size_t i) { return to_count(mnk[i], "an atom's size", 1, 256); };
-  return find_atom(context.target(), input, size(0), size(1), size(2));
-}
-
-// The best way to cover a block: the asynchronous atom if it can run, then the deepest of the small
-// ones, on the squarest grid of waves. If `by_rows`, waves keep whole rows where they can.
-MmaLayouts cover(Context& context, DType input, Shape block, int k, const Object& atom,
-                 bool asynchronous, bool by_rows) {
-  const int threads = context.team().threads();
-  const Shape waves = context.inferences.waves;
-  std::optional<MmaLayouts> best;
-  std::array<int, 4> best_score{};
-  std::string sizes;
-  for (const Atom* each :
-       atom.is_none() ? atoms_of(context.target()) : std::vector{&to_atom(context, atom, input)}) {
-    if (each->input != input || (each->asynchronous && !asynchronous)) continue;
-    if (sizes.empty()) sizes = format("{}x{}x{}", each->m, each->n, each->k);
-    const int groups = threads % each->threads == 0 ? threads / each->threads : 0;
-    for (int rows = 1; rows <= groups; ++rows) {
-      const int columns = groups / rows;
-      if (groups % rows != 0 || (waves[1] != 0 && columns != waves[1]) ||
-          block[0] % (rows * each->m) != 0 || block[1] % (columns * each->n) != 0 ||
-          k % each->k != 0 || (each->asynchronous && columns > 1))
-        continue;
-      const std::array score = {each->asynchronous ? each->n : 0,
-                                by_rows ? rows : -(block[0] / rows + block[1] / columns), -each->m,
-                                each->k};
-      if (best && score <= best_score) continue;
-      best.emplace(*each, block, k, Shape{rows, columns});
-      best_score = score;
-    }
-  }
-  if (best) return *best;
-  if (sizes.empty())
-    fail<TypeError>(
-        "{} has no matrix instruction for {} here. Convert the operands to f16 or bf16.",
-        context.target().name, name(input));
-  fail(
-      "a {}x{}x{} product does not divide among {} waves and atoms of {} on {}. Use a larger tile, "
-      "or other waves().",
-      block[0], block[1], k, threads / context.target().wave_size, sizes, context.target().name);
-}
 
 // The sums so far, which are left running if they are already where the next product needs them.
 Tile sums_in(Context& context, const Object& c, const Layout& layout, DType dtype) {
@@ -77,7 +37,7 @@ Block in_phases(Context& context, const Block& a, const Block& b, const Objects&
   stage->product_line = context.node->line;
   const Shape half = {a.shape[0] / 2, b.shape[0]};
   const tile::Mma mma(context.team(),
-                      cover(context, a.dtype, half, a.shape[1], given[3], false, false));
+                      cover(context, a.dtype, half, a.shape[1], given[3], false, Split::Evenly));
   const bool turned = b.sites[0].transposed;
   const Layout b_layout = mma.b().value_or(Layout());
   const std::array readers = {mma.a_in_registers(), turned ? b_layout.transposed() : b_layout,
@@ -106,60 +66,154 @@ Block in_phases(Context& context, const Block& a, const Block& b, const Objects&
   return fixed(joined(halves, whole), 2);
 }
 
+// An operand where an atom can read it: in a pipeline's buffer, or in the loop's copy of it.
+std::optional<tile::SharedTile> in_place_for_atom(const Context& context, const Block& side) {
+  const Stage* stage = context.stage;
+  const bool swizzled = stage && (stage->staging ? stage->staging->asynchronous
+                                                 : stage->schedule == Schedule::Specialized);
+  const auto tile = side.staged && swizzled ? side.staged : resident_copy(context, side);
+  // Only 16-bit elements can be transposed on the way.
+  if (!tile || (bits(side.dtype) != 16 && tile->layout.inner != 1) ||
+      tile->layout.row_bytes <= tile::kChunkBytes)
+    return std::nullopt;
+  return tile;
+}
+
+// Whether the compiler may put an operand in LDS here, which takes barriers.
+bool may_use_lds(const Context& context) {
+  return context.inferences.effort != Effort::AsWritten &&
+         (context.stage ? context.stage->staging != nullptr : !context.names_threads);
+}
+
+Split split_for(const Context& context, const Block& a, const Block& b) {
+  const Stage* stage = context.stage;
+  // Waves that keep whole rows need no others to reduce them, or to multiply them again.
+  if (!a.staged || (stage && (stage->spaced || (stage->staging && stage->staging->chained))))
+    return Split::Rows;
+  // No two waves should compute the same part of b.
+  return b.staged ? Split::Evenly : stage && stage->staging ? Split::Columns : Split::Rows;
+}
+
+// In a new buffer. `reader` is how lanes read it, if the atom does not.
+tile::SharedTile passed_through_lds(Context& context, const Block& side,
+                                    const std::optional<Layout>& reader) {
+  const Tile tile = in_registers(context, side).held;
+  const int inner = tile.layout().run_length(0, 8) > tile.layout().run_length(1, 8) ? 0 : 1;
+  if (!reader) return stored_for_atoms(context, tile, bits(side.dtype) == 16 ? inner : 1);
+  const auto access = [&](const Layout& layout, tile::Direction direction) {
+    return plan_access(context.target(), layout, inner, side.dtype, direction);
+  };
+  const tile::SharedLayout layout = swizzled_for(
+      context.target(), tile::SharedLayout::plain(side.shape, inner, side.dtype),
+      {access(tile.layout(), tile::Direction::Store), access(*reader, tile::Direction::Load)});
+  const tile::SharedTile buffer{context.builder.allocate_lds(layout.size_bytes()), 0, layout};
+  store(context.team(), buffer, tile);
+  return buffer;
+}
+
+// `whole` is {m, n, k} in whole atoms. Any extent that is less is a power of two.
+Block multiplied(Context& context, const Block& a, const Block& b, std::array<int, 3> whole,
+                 const Objects& given) {
+  const Shape shape = {a.shape[0], b.shape[0]}, block = {whole[0], whole[1]};
+  const int k = whole[2];
+  const bool folds = block != shape;
+  const bool asynchronous_allowed =
+      !folds && (in_place_for_atom(context, b) ||
+                 (may_use_lds(context) &&
+                  can_run_asynchronously(context.target(), {shape, k, a.dtype},
+                                         context.thread_count() / context.target().wave_size)));
+  MmaLayouts layouts =
+      cover(context, a.dtype, block, k, given[3], asynchronous_allowed, split_for(context, a, b));
+  // An earlier product's result is used where it lies.
+  if (!a.make && a.priority == LayoutPriority::Fixed &&
+      layouts.a_in_registers().threads() != a.held.layout().threads()) {
+    const MmaLayouts dealt =
+        MmaLayouts(layouts.atom(), block, k, layouts.grid(), a.held.layout().run_length(1, 16))
+            .with_copies_for(context.thread_count());
+    if (dealt.a_in_registers().threads() == a.held.layout().threads()) layouts = dealt;
+  }
+  if (layouts.c().slot_count() > 512)
+    fail("each thread would hold {} sums. Use a smaller tile or more waves.",
+         layouts.c().slot_count());
+  const bool asynchronous = layouts.atom().asynchronous;
+  ir::Builder& builder = context.builder;
+  const int mark = builder.lds_mark();
+  const auto operand = [&](const Block& side,
+                           const std::optional<Layout>& layout) -> tile::Operand {
+    if (side.staged) check_not_released(context, side.sites[0].index);
+    if (const auto tile = asynchronous ? in_place_for_atom(context, side) : std::nullopt)
+      return *tile;
+    if (layout && layout->shape() != side.shape)
+      return unfolded(in_layout(context, side, folded(*layout, side.shape), LayoutPriority::Fixed),
+                      *layout);
+    if (side.staged && !asynchronous) {
+      ask_for(context, side.sites, layout.value_or(Layout()), LayoutPriority::Fixed);
+      return *side.staged;
+    }
+    // From LDS an operand is read a slice at a time, so it never fills the registers.
+    if (layout && (layout->slot_count() * bytes(side.dtype) <= 512 || !may_use_lds(context)))
+      return in_layout(context, side, *layout, LayoutPriority::Fixed);
+    return passed_through_lds(context, side, layout);
+  };
+  const tile::Mma mma(context.team(), layouts, to_flag(given[4], "interleave"));
+  const tile::Operand left = operand(a, mma.a_in_registers());
+  const tile::Operand right = operand(b, mma.b());
+  const bool in_lds = builder.lds_mark() != mark;
+  if (in_lds) context.team().sync();
+  // These atoms keep too few bits of a long sum, so each product is added in f32.
+  const bool promotes = asynchronous && is_fp8(a.dtype) && !given[2].is_none() &&
+                        context.target().has(Feature::ShortFp8Sums) && may_use_lds(context);
+  Tile sums;
+  if (given[2].is_none() || promotes) {
+    sums = mma(left, right);
+  } else {
+    const Tile before = sums_in(context, given[2], folded(mma.c(), shape), mma.atom().accumulator);
+    sums = mma(left, right, unfolded(before, mma.c()));
+  }
+  Block result = fixed(folded(sums, shape), 2);
+  result.running = asynchronous;
+  // The instruction reads a's registers, and this LDS, until it ends.
+  if (in_lds || std::holds_alternative<Tile>(left)) result = in_registers(context, result);
+  if (in_lds) context.team().sync();
+  builder.release_lds(mark);
+  return promotes ? *binary(context, "+", result, given[2]).as<Block>() : result;
+}
+
 Object product(Context& context, const Objects& given) {
-  const Block& a = to_block(given[0], "a");
-  const Block b = transposed(to_block(given[1], "b"));
-  if (a.rank != 2 || b.rank != 2 || a.shape[1] != b.shape[1])
+  Block a = to_block(given[0], "a"), b = to_block(given[1], "b");
+  if (a.rank != 2 || b.rank != 2 || a.shape[1] != b.shape[0])
     fail("{} cannot be multiplied by {}: a is [M, K] and b is [K, N].", describe(given[0]),
          describe(given[1]));
   if (a.dtype != b.dtype)
     fail<TypeError>("a holds {} and b holds {}. Convert one with .to().", name(a.dtype),
                     name(b.dtype));
-  const Shape shape = {a.shape[0], b.shape[0]};
+  const Shape shape = {a.shape[0], b.shape[1]};
   const DType sums = is_integer(a.dtype) ? DType::I32 : DType::F32;
-  if (!given[2].is_none() &&
-      (to_block(given[2], "c").shape != shape || given[2].as<Block>()->dtype != sums))
+  const Object& c = given[2];
+  if (!c.is_none() && (to_block(c, "c").shape != shape || c.as<Block>()->dtype != sums))
     fail<TypeError>("c must be a {}x{} tile of {}, but is {}.", shape[0], shape[1], name(sums),
-                    describe(given[2]));
+                    describe(c));
   if (context.producing) return withheld(context, shape, 2, sums);
+  const DType factors = given[3].is_none() ? factor_type(context.target(), a.dtype) : a.dtype;
+  a = *converted(context, a, factors).as<Block>();
+  b = transposed(*converted(context, b, factors).as<Block>());
+  note_product(context, a, b, !c.is_none());
+  if (context.inferences.effort == Effort::Survey && !context.stage)
+    return in_registers(context, withheld(context, shape, 2, sums));
   if (a.phased >= 0 || b.phased >= 0) return in_phases(context, a, b, given);
 
-  const auto read_by_atom = [&](const Block& side) {
-    return side.staged && context.stage && context.stage->schedule == Schedule::Specialized &&
-           (bits(side.dtype) == 16 || side.staged->layout.inner == 1);
+  std::array whole = {shape[0], shape[1], a.shape[1]};
+  if (given[3].is_none()) whole = whole_atoms(context, factors, whole);
+  const auto rows = [&](int side) {
+    return is_power_of_two(shape[side]) ? shape[side] : whole[side];
   };
-  // What follows the product is then likely to work on its rows.
-  const bool by_rows = !a.staged || !b.staged || (context.stage && context.stage->spaced);
-  MmaLayouts layouts =
-      cover(context, a.dtype, shape, a.shape[1], given[3], read_by_atom(b), by_rows);
-  // An earlier product's result is used where it lies.
-  if (!a.make && a.priority == LayoutPriority::Fixed &&
-      layouts.a_in_registers().threads() != a.held.layout().threads()) {
-    const MmaLayouts dealt(layouts.atom(), shape, a.shape[1], layouts.grid(),
-                           a.held.layout().run_length(1, 16));
-    if (dealt.a_in_registers().threads() == a.held.layout().threads()) layouts = dealt;
-  }
-  const bool asynchronous = layouts.atom().asynchronous;
-  const auto operand = [&](const Block& side, const Layout& layout) -> tile::Operand {
-    if (!side.staged || (asynchronous && !read_by_atom(side)))
-      return in_layout(context, side, layout, LayoutPriority::Fixed);
-    check_not_released(context, side.sites[0].index);
-    if (!asynchronous) ask_for(context, side.sites, layout, LayoutPriority::Fixed);
-    return *side.staged;
-  };
-  const tile::Mma mma(context.team(), layouts, to_flag(given[4], "interleave"));
-  const tile::Operand left = operand(a, mma.a_in_registers());
-  const tile::Operand right = operand(b, mma.b().value_or(Layout()));
-  if (mma.c().slot_count() > 512)
-    fail("each thread would hold {} sums. Use a smaller tile or more waves.", mma.c().slot_count());
-  Block result =
-      fixed(given[2].is_none() ? mma(left, right)
-                               : mma(left, right, sums_in(context, given[2], mma.c(), sums)),
-            2);
-  result.running = asynchronous;
-  // The instruction reads a's registers until it ends.
-  return asynchronous && std::holds_alternative<Tile>(left) ? in_registers(context, result)
-                                                            : result;
+  a = zero_padded(context, a, {rows(0), whole[2]});
+  b = zero_padded(context, b, {rows(1), whole[2]});
+  if (a.shape[0] == shape[0] && b.shape[0] == shape[1])
+    return multiplied(context, a, b, whole, given);
+  const Block padded = multiplied(context, a, b, whole, {{}, {}, {}, given[3], given[4]});
+  const Object part = tile_item(context, padded, {Slice{0, shape[0]}, Slice{0, shape[1]}});
+  return c.is_none() ? part : binary(context, "+", part, c);
 }
 
 Object atom_layouts(Context& context, const Objects& a) {

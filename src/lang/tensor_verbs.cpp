@@ -3,8 +3,9 @@
 
 #include "kernels/common/access.h"
 #include "lang/operators.h"
-#include "lang/tensors.h"
+#include "lang/staging.h"
 #include "lang/verbs.h"
+#include "lang/windows.h"
 #include "support/error.h"
 #include "tile/exchange.h"
 
@@ -12,9 +13,6 @@ namespace rocke::lang {
 namespace {
 
 const View& self(const Objects& a) { return *a[0].as<View>(); }
-char kind_of(const Context& context, const View& view, size_t axis) {
-  return form_of(context, view).axes[view.axes[axis].index];
-}
 
 Piece to_piece(Context& context, const View& view, const Object& at, Shape shape, int rank) {
   const Objects origin = to_list(at);
@@ -23,54 +21,35 @@ Piece to_piece(Context& context, const View& view, const Object& at, Shape shape
         "a tile with {} ax{}s at {} coordinates does not fit {}. Index the tensor's other axes "
         "first, as in x[b, h].",
         rank, rank == 1 ? "i" : "e", origin.size(), describe(view));
-  const auto coordinate = [&](const Object& given) {
-    Dynamic index = to_index(context, given, "a tile's origin");
-    // Beyond 32 bits it is outside the tensor in any case.
-    if (index.value.type() == DType::I64)
-      index.value = convert(min(max(index.value, -tile::kMaxExtent), tile::kMaxExtent), DType::I32);
-    return index;
-  };
-  return {view, {coordinate(rank == 2 ? origin[0] : 0), coordinate(origin.back())}, shape};
+  return {
+      view,
+      {to_coordinate(context, rank == 2 ? origin[0] : 0), to_coordinate(context, origin.back())},
+      shape};
 }
 
-Value map_of(Context& context, const View& view, const MapForm& form) {
-  const std::string& name = context.name_of(view.tensor);
-  const std::vector<Signature::Parameter>& made = context.signature.parameters();
-  for (size_t i = 0; i < made.size(); ++i)
-    if (made[i].argument == name && made[i].map == form) return context.parameters[i];
-  return context.parameter({.part = Part::Map,
-                            .argument = name,
-                            .map = form,
-                            .label = format("{}.map{}", name, made.size())});
+// A window's rows may be gathered: its first coordinate is then a tile of their indices.
+Object window(Context& context, const Objects& a) {
+  const auto [shape, rank] = to_shape(a[2]);
+  const Objects at = to_list(a[1]);
+  if (rank != 2 || at.size() != 2 || !at[0].as<Block>())
+    return to_piece(context, self(a), a[1], shape, rank);
+  Block rows = *at[0].as<Block>();
+  if (rows.rank == 1) (rows = transposed(rows)).rank = 2;
+  rows.first.reset();
+  const Object columns = binary(context, "+", call(context, builtin("arange"), {shape[1]}), at[1]);
+  const std::optional<Runs> runs = runs_of(context, self(a), {rows, columns});
+  if (!runs || runs->source.piece.shape != shape)
+    fail(
+        "a window of gathered rows needs {} indices of i32 or i64, and a matrix whose rows are "
+        "contiguous.",
+        shape[0]);
+  return runs->source;
 }
 
-// The piece's view as a matrix. One of rank 1 is a single row.
-tile::TensorView matrix_of(Context& context, const Piece& piece,
-                           std::optional<std::array<int, 2>> box) {
-  const View& view = piece.view;
-  ir::Builder& b = context.builder;
-  const bool row = view.axes.size() == 1;
-  const std::array kinds = {row ? 'n' : kind_of(context, view, 0),
-                            kind_of(context, view, view.axes.size() - 1)};
-  const int inner = kinds[0] == 'u' ? 0 : 1;
-  const bool unit = kinds[inner] == 'u';
-  tile::TensorView matrix = view.memory;
-  matrix.form = {inner, unit ? std::min(matrix.form.width, piece.origin[inner].multiple) : 1,
-                 !unit || kinds[1 - inner] != 'n'};
-  if (row) {
-    matrix.extents.insert(matrix.extents.begin(), b.integer(1));
-    matrix.strides.insert(matrix.strides.begin(), b.integer(piece.shape[1], DType::I64));
-  }
-  if (view.exists) matrix.extents[1 - inner] = select(view.exists, matrix.extents[1 - inner], 0);
-  matrix.map_batch = {b.integer(0), b.integer(0)};
-  if (!box) return matrix;
-  std::vector<int> axes = {view.axes[inner].index, view.axes[1 - inner].index};
-  for (const auto& [axis, index] : view.indices) {
-    matrix.map_batch.at(3 - axes.size()) = index;
-    axes.push_back(axis);
-  }
-  matrix.map = map_of(context, view, {std::move(axes), *box});
-  return matrix;
+bool is_streamed(const Object& cache) {
+  if (!cache.is_none() && to_text(cache, "cache") != "stream")
+    fail("cache is None, or \"stream\" for data that is used once; not {}.", describe(cache));
+  return !cache.is_none();
 }
 
 // The piece's elements as tiles of indices.
@@ -83,33 +62,55 @@ Objects indices_of(Context& context, const Piece& piece, const Layout& layout) {
   return all;
 }
 
-Object load(Context& context, const Objects& a) {
-  const auto [shape, rank] = to_shape(a[2]);
-  const Piece piece = to_piece(context, self(a), a[1], shape, rank);
-  const DType dtype = form_of(context, self(a)).dtype;
-  if (context.producing) return withheld(context, shape, rank, loaded_type(dtype));
-  ++context.tensors[piece.view.tensor].tile_accesses;
-  if (context.in_windows) context.prefetched.insert(piece.view.tensor);
-  const tile::Window window =
-      window_of(context, context.guard ? only_if(piece, context.guard) : piece);
-  const auto make = [&](const Layout& layout) {
-    if (context.is_polled(piece.view.tensor))
-      return read_elements(context, piece.view, indices_of(context, piece, layout))
+// Each thread finds its own gathered rows, so only the view's place must be common to them.
+std::vector<ir::ValueId> place_of(const Source& source) {
+  return source.rows.is_none() ? lang::place_of(source.piece) : lang::place_of(source.piece.view);
+}
+
+// `layout` is the author's, or None.
+Object read_tile(Context& context, Source source, int rank, const Object& layout, bool streamed) {
+  const Piece& piece = source.piece;
+  const size_t tensor = piece.view.tensor;
+  const DType dtype = form_of(context, piece.view).dtype;
+  LoopLoad* noted = note_load(context, source, rank == 2 && layout.is_none() && !streamed);
+  if (context.producing) return withheld(context, piece.shape, rank, loaded_type(dtype));
+  if (const Object staged = noted ? staged_load(context, source) : Object(); !staged.is_none())
+    return piece.view.memory.dtype() == dtype
+               ? staged
+               : pointwise(context, {staged}, [dtype](auto x) { return from_memory(x[0], dtype); });
+  ++context.tensors[tensor].tile_accesses;
+  if (context.in_windows) context.prefetched.insert(tensor);
+  if (context.guard) source.piece = only_if(piece, context.guard);
+  const auto make = [&](const Layout& wanted) {
+    if (context.is_polled(tensor))
+      return read_elements(context, piece.view, indices_of(context, piece, wanted))
           .as<Block>()
           ->held;
-    MemoryAccess& access = note_tile(context, AccessKind::Read, piece, layout);
-    const Tile tile = map(tile::load(context.team(), window, layout),
+    const tile::Window from = window_of(context, source, wanted, {}, streamed);
+    MemoryAccess& access = note_tile(context, AccessKind::Read, source, wanted);
+    const Tile tile = map(streamed ? load_once(context.team(), from, wanted)
+                                   : tile::load(context.team(), from, wanted),
                           [&](Value x) { return from_memory(x, dtype); });
     for (const Value chunk : tile.chunks()) access.results.push_back(chunk.id);
     return tile;
   };
-  Object result =
-      a[4].is_none()
-          ? at_site(context, usual_layout(context, shape, window.dtype, window.form.inner), rank,
-                    LayoutPriority::Loaded, make)
-          : fixed(make(to_layout(context, a[4], shape)), rank);
-  context.transfer(AccessKind::Read, result, place_of(piece));
-  if (a[3].is_none()) return result;
+  const Block result = layout.is_none()
+                           ? at_site(context,
+                                     usual_layout(context, piece.shape, piece.view.memory.dtype(),
+                                                  memory_form(context, source).inner),
+                                     rank, LayoutPriority::Loaded, make)
+                           : fixed(make(to_layout(context, layout, piece.shape)), rank);
+  if (noted) noted->result = result.held;
+  context.transfer(AccessKind::Read, result, place_of(source));
+  return result;
+}
+
+Object load(Context& context, const Objects& a) {
+  const auto [shape, rank] = to_shape(a[2]);
+  const Piece piece = to_piece(context, self(a), a[1], shape, rank);
+  const DType dtype = form_of(context, self(a)).dtype;
+  Object result = read_tile(context, {piece}, rank, a[4], is_streamed(a[5]));
+  if (a[3].is_none() || context.producing) return result;
   const tile::TensorView matrix = matrix_of(context, piece, {});
   const Block inside{shape,
                      rank,
@@ -152,43 +153,65 @@ bool stored_by_tma(Context& context, const Piece& piece, const Tile& tile) {
   }
   if (inferences.stores_in_order) return false;
   const tile::TensorView matrix = matrix_of(context, piece, {{plan->piece[1], plan->piece[0]}});
-  note_tile(context, AccessKind::Write, piece, tile.layout()).timing =
+  note_tile(context, AccessKind::Write, {piece}, tile.layout()).timing =
       MemoryAccess::Timing::Detached;
   context.writer->write(matrix, {piece.origin[0].value, piece.origin[1].value}, tile,
                         [](const Tile& part, const tile::Point&) { return part; });
   return true;
 }
 
-Object store(Context& context, const Objects& a) {
-  const Block& given = to_block(a[2], "what is stored");
-  const Piece piece = to_piece(context, self(a), a[1], given.shape, given.rank);
-  const Object value = for_memory(context, self(a), a[2]);
-  if (context.producing) return {};
+// `value` is from for_memory, and has the source's shape.
+void write_tile(Context& context, const Source& source, const Object& value, const Object& mask,
+                bool streamed) {
+  if (context.producing) return;
+  const Piece& piece = source.piece;
   const Block block = in_registers(context, *value.as<Block>());
   ++context.tensors[piece.view.tensor].tile_accesses;
-  context.transfer(AccessKind::Write, block, place_of(piece));
+  context.transfer(AccessKind::Write, block, place_of(source));
   if (context.is_polled(piece.view.tensor)) {
-    write_elements(context, piece.view, indices_of(context, piece, block.held.layout()), block);
-    return {};
+    Objects indices = indices_of(context, piece, block.held.layout());
+    if (!mask.is_none()) indices.back() = choose(context, mask, indices.back(), -1);
+    return write_elements(context, piece.view, indices, block);
   }
-  if (stored_by_tma(context, piece, block.held)) return {};
-  const tile::Window window = window_of(context, piece);
-  const int inner = window.form.inner;
+  if (source.rows.is_none() && mask.is_none() && !streamed &&
+      stored_by_tma(context, piece, block.held))
+    return;
+  const tile::MemoryForm form = memory_form(context, source);
   const auto run_bytes = [&](const Layout& layout) {
-    return layout.run_length(inner, window.form.width) * bytes(block.dtype);
+    return layout.run_length(form.inner, form.width) * bytes(block.dtype);
   };
-  const Layout usual = usual_layout(context, block.shape, block.dtype, inner);
+  const Layout usual = usual_layout(context, block.shape, block.dtype, form.inner);
   // Stores of under 8 bytes a thread are slower than a trip through LDS, where there is room.
   const bool narrow = run_bytes(block.held.layout()) < std::min(8, run_bytes(usual)) &&
-                      !context.specialized && !context.stage &&
+                      !(context.specialized && context.has_pipeline) && !context.stage &&
                       tile::has_room_to_relayout(context.team(), block.held, usual);
   if (block.priority == LayoutPriority::Any)
     ask_for(context, block.sites, usual, LayoutPriority::Any);
   const Tile tile = narrow && block.priority == LayoutPriority::Fixed
                         ? in_layout(context, block, usual, LayoutPriority::Any)
                         : block.held;
-  note_tile(context, AccessKind::Write, piece, tile.layout());
-  tile::store(context.team(), window, tile);
+  std::optional<Tile> kept;
+  if (const auto* given = mask.as<Block>())
+    kept =
+        in_layout(context, *given, narrowed(tile.layout(), given->shape), LayoutPriority::Loaded);
+  const tile::Window to = window_of(context, source, tile.layout(), {}, streamed);
+  note_tile(context, AccessKind::Write, source, tile.layout());
+  store_where(context.team(), to, tile, kept, streamed);
+}
+
+Object store(Context& context, const Objects& a) {
+  const Block& given = to_block(a[2], "what is stored");
+  const Piece piece = to_piece(context, self(a), a[1], given.shape, given.rank);
+  Object mask = a[3];
+  if (!mask.is_none()) {
+    if (dtype_of(mask, "mask") != DType::I1) wrong_kind("mask", "of truth values", mask);
+    if (!mask.as<Block>()) mask = filled({1, 1}, 1, to_condition(context, mask));
+    for (const int axis : {0, 1})
+      if (const int extent = mask.as<Block>()->shape[axis];
+          extent != 1 && extent != given.shape[axis])
+        fail("the mask is {}, which does not broadcast to {}.", describe(mask), describe(given));
+  }
+  write_tile(context, {piece}, for_memory(context, self(a), a[2]), mask, is_streamed(a[4]));
   return {};
 }
 
@@ -234,6 +257,25 @@ void narrow(Context& context, View& view, int axis, const Slice& slice) {
 
 const TensorForm& form_of(const Context& context, const View& view) {
   return context.tensors[view.tensor].form;
+}
+
+char kind_of(const Context& context, const View& view, size_t axis) {
+  return form_of(context, view).axes[view.axes[axis].index];
+}
+
+View transposed(View view) {
+  std::ranges::reverse(view.axes);
+  std::ranges::reverse(view.memory.extents);
+  std::ranges::reverse(view.memory.strides);
+  return view;
+}
+
+Dynamic to_coordinate(Context& context, const Object& given) {
+  Dynamic index = to_index(context, given, "a tile's origin");
+  // Beyond 32 bits it is outside the tensor in any case.
+  if (index.value.type() == DType::I64)
+    index.value = convert(min(max(index.value, -tile::kMaxExtent), tile::kMaxExtent), DType::I32);
+  return index;
 }
 
 bool any_tile(const Objects& objects) {
@@ -284,11 +326,13 @@ Object for_memory(Context& context, const View& view, const Object& value) {
   return converted(context, assignable(context, value, loaded_type(dtype)), storage_type(dtype));
 }
 
-MemoryAccess& note_tile(Context& context, AccessKind kind, const Piece& piece,
+MemoryAccess& note_tile(Context& context, AccessKind kind, const Source& source,
                         const Layout& layout) {
+  const Piece& piece = source.piece;
   const std::vector<View::Axis>& axes = piece.view.axes;
   MemoryAccess access{kind, piece.view.tensor};
-  if (context.in_windows && context.timing == MemoryAccess::Timing::InOrder)
+  if (!source.rows.is_none() ||
+      (context.in_windows && context.timing == MemoryAccess::Timing::InOrder))
     return context.note(access);
   const std::array origin = {piece.origin[0].value, piece.origin[1].value};
   access.points = {point_in(context, piece.view, std::span(origin).last(axes.size()))};
@@ -302,41 +346,18 @@ Piece only_if(Piece piece, Value condition) {
   return piece;
 }
 
-bool fits_tma(const Context& context, const View& view) {
-  return form_of(context, view).tma && !view.sliced && view.axes.size() == 2 &&
-         (kind_of(context, view, 0) == 'u' || kind_of(context, view, 1) == 'u');
-}
-
-tile::Window window_of(Context& context, const Piece& piece,
-                       std::optional<std::array<int, 2>> box) {
-  const tile::TensorView matrix = matrix_of(context, piece, box);
-  const tile::Point origin = {piece.origin[0].value, piece.origin[1].value};
-  const int inner = matrix.form.inner;
-  const bool plain = piece.origin[0].natural && piece.origin[1].natural &&
-                     piece.shape[1 - inner] <= tile::kMaxTileExtent;
-  if (plain || box) return matrix.window(origin, piece.shape);
-  // It may start before the tensor.
-  return {matrix.dtype(),
-          piece.shape,
-          {inner, matrix.form.width, true},
-          [=](const tile::Point& thread, tile::Coord slot) {
-            const tile::Point own = {origin[0] + thread[0], origin[1] + thread[1]};
-            const Value start = matrix.at(0, own[0]).at(0, own[1]).base;
-            return tile::Place{
-                start,
-                (matrix.strides[0] * slot[0] + matrix.strides[1] * slot[1]) * bytes(matrix.dtype()),
-                is_inside(own[0] + slot[0], matrix.extents[0]) &
-                    is_inside(own[1] + slot[1], matrix.extents[1])};
-          }};
-}
-
 Object view_item(Context& context, const View& view, const Objects& indices) {
   if (indices.size() > view.axes.size())
     fail("{} was given {} indices.", describe(view), indices.size());
   const bool slices = std::ranges::any_of(
       indices, [](const Object& index) { return index.as<Slice>() != nullptr; });
   if (!slices && (indices.size() == view.axes.size() || any_tile(indices))) {
-    if (any_tile(indices)) ++context.tensors[view.tensor].tile_accesses;
+    if (!any_tile(indices)) return read_elements(context, view, indices);
+    if (const std::optional<Runs> runs = runs_of(context, view, indices)) {
+      const Object tile = read_tile(context, runs->source, runs->rank, {}, false);
+      return runs->transposed ? transposed(*tile.as<Block>()) : tile;
+    }
+    ++context.tensors[view.tensor].tile_accesses;
     return read_elements(context, view, indices);
   }
   View part = view;
@@ -362,8 +383,17 @@ Object view_item(Context& context, const View& view, const Objects& indices) {
 
 void set_view_item(Context& context, const View& view, const Objects& indices,
                    const Object& value) {
+  const Object stored = for_memory(context, view, value);
+  const auto* tile = stored.as<Block>();
+  if (const auto runs = tile && tile->rank <= 2 && any_tile(indices)
+                            ? runs_of(context, view, indices)
+                            : std::nullopt) {
+    const Block rows = runs->transposed ? transposed(*tile) : *tile;
+    if (rows.shape == runs->source.piece.shape)
+      return write_tile(context, runs->source, rows, {}, false);
+  }
   if (any_tile(indices)) ++context.tensors[view.tensor].tile_accesses;
-  write_elements(context, view, indices, for_memory(context, view, value));
+  write_elements(context, view, indices, stored);
 }
 
 Verbs tensor_verbs() {
@@ -385,21 +415,10 @@ Verbs tensor_verbs() {
          c.tensors[self(a).tensor].exposed = true;
          return Dynamic{self(a).memory.base};
        }},
-      {"Tensor.T",
-       [](Context&, A a) {
-         View turned = self(a);
-         std::ranges::reverse(turned.axes);
-         std::ranges::reverse(turned.memory.extents);
-         std::ranges::reverse(turned.memory.strides);
-         return turned;
-       }},
-      {"Tensor.window(self, at, shape)",
-       [](Context& c, A a) {
-         const auto [shape, rank] = to_shape(a[2]);
-         return to_piece(c, self(a), a[1], shape, rank);
-       }},
-      {"Tensor.load(self, at, shape, fill?, layout?)", load},
-      {"Tensor.store(self, at, tile)", store},
+      {"Tensor.T", [](Context&, A a) { return transposed(self(a)); }},
+      {"Tensor.window(self, at, shape)", window},
+      {"Tensor.load(self, at, shape, fill?, layout?, cache?)", load},
+      {"Tensor.store(self, at, tile, mask?, cache?)", store},
   };
 }
 

@@ -8,6 +8,11 @@
 namespace rocke::lang {
 
 const TensorForm& form_of(const Context& context, const View& view);
+// The letter of TensorForm::axes.
+char kind_of(const Context& context, const View& view, size_t axis);
+View transposed(View view);
+// An origin, as an i32.
+Dynamic to_coordinate(Context& context, const Object& given);
 bool any_tile(const Objects& objects);
 
 // A negative constant counts from the end.
@@ -32,7 +37,7 @@ void write_elements(Context& context, const View& view, const Objects& indices,
 // Where the condition fails, the piece is outside its tensor.
 Piece only_if(Piece piece, Value condition);
 // Notes an access to the piece, of which each thread moves the elements that `layout` gives it.
-MemoryAccess& note_tile(Context& context, AccessKind kind, const Piece& piece,
+MemoryAccess& note_tile(Context& context, AccessKind kind, const Source& source,
                         const Layout& layout);
 
 }  // namespace rocke::lang

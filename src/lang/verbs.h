@@ -56,18 +56,4 @@ void refuse_step(const Slice& slice);
 // A constant index or a slice with constant bounds, as its first position and its length.
 std::pair<int, int> span_in(int size, const Object& index);
 
-// The window that copies use. With a box it has a tensor map for TMA.
-tile::Window window_of(Context& context, const Piece& piece,
-                       std::optional<std::array<int, 2>> box = {});
-bool fits_tma(const Context& context, const View& view);
-
-// What products need of the pipeline whose windows they multiply.
-//
-// The loop of this call of pipeline() does more than multiply, so it must be built again with
-// spaced turns.
-[[noreturn]] void space_turns(Context& context, const Node* call);
-
-// `site` is that of a window's reader.
-void check_not_released(const Context& context, size_t site);
-
 }  // namespace rocke::lang

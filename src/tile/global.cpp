@@ -7,25 +7,24 @@ namespace {
 
 using ir::Type;
 
-Value read(const Place& place, Type type) {
+Value read(const Place& place, Type type, Opcode code = Opcode::Load) {
   Builder& b = *place.memory.builder;
   if (!place.inside) return b.op(Opcode::BufferLoad, {place.memory, place.offset}, {}, type);
   Value value = b.zero(type);
   const Value pointer = advance(place.memory, place.offset);
   b.branch(place.inside, {&value},
-           [&] { value = b.op(Opcode::Load, {pointer}, {0, type.bits() / 8}, type); });
+           [&] { value = b.op(code, {pointer}, {0, type.bits() / 8}, type); });
   return value;
 }
 
-void write(const Place& place, Value value) {
+void write(const Place& place, Value value, Opcode code = Opcode::Store) {
   Builder& b = *place.memory.builder;
   if (!place.inside) {
     b.op(Opcode::BufferStore, {place.memory, place.offset, value});
     return;
   }
   const Value pointer = advance(place.memory, place.offset);
-  b.when(place.inside,
-         [&] { b.op(Opcode::Store, {pointer, value}, {0, value.type().bits() / 8}); });
+  b.when(place.inside, [&] { b.op(code, {pointer, value}, {0, value.type().bits() / 8}); });
 }
 
 void check_shape(const Window& window, Shape shape) {
@@ -47,21 +46,42 @@ void for_each_element(const Team& team, Value first, const Window& window,
          });
 }
 
-}  // namespace
-
-Tile load(const Team& team, const Window& from, const Layout& layout) {
+Tile load_by(Opcode code, const Team& team, const Window& from, const Layout& layout) {
   check_shape(from, layout.shape());
   const int width = layout.run_length(from.form.inner, from.form.width);
   const Layout ordered = layout.with_runs_first(from.form.inner, width);
   const Point thread = team.origin(layout);
   std::vector<Value> chunks;
   for (int slot = 0; slot < layout.slot_count(); slot += width)
-    chunks.push_back(
-        read(from.locate(thread, place(ordered.slots(), slot)), Type::vector(from.dtype, width)));
+    chunks.push_back(read(from.locate(thread, place(ordered.slots(), slot)),
+                          Type::vector(from.dtype, width), code));
   return Tile(ordered, std::move(chunks)).rearranged(layout, width);
 }
 
+}  // namespace
+
+Place only_where(Place place, Value condition) {
+  if (place.inside)
+    place.inside = place.inside & condition;
+  else
+    place.offset = select(condition, place.offset, kNowhere);
+  return place;
+}
+
+Tile load(const Team& team, const Window& from, const Layout& layout) {
+  return load_by(Opcode::Load, team, from, layout);
+}
+
+Tile load_once(const Team& team, const Window& from, const Layout& layout) {
+  return load_by(Opcode::LoadOnce, team, from, layout);
+}
+
 void store(const Team& team, const Window& to, const Tile& tile) {
+  store_where(team, to, tile, std::nullopt);
+}
+
+void store_where(const Team& team, const Window& to, const Tile& tile,
+                 const std::optional<Tile>& mask, bool once) {
   check_shape(to, tile.shape());
   if (tile.dtype() != to.dtype)
     fail<TypeError>("a tile of {} cannot be stored in a tensor of {}. Convert it first.",
@@ -69,10 +89,29 @@ void store(const Team& team, const Window& to, const Tile& tile) {
   const int width = tile.layout().run_length(to.form.inner, to.form.width);
   const Tile ordered = tile.rearranged(tile.layout().with_runs_first(to.form.inner, width), width);
   const Point thread = team.origin(tile.layout());
-  int slot = 0;
-  for (const Value chunk : ordered.chunks()) {
-    write(to.locate(thread, place(ordered.layout().slots(), slot)), chunk);
-    slot += width;
+  const Opcode code = once ? Opcode::StoreOnce : Opcode::Store;
+  const std::vector<Value> kept =
+      mask ? mask->rearranged(ordered.layout(), 1).chunks() : std::vector<Value>();
+  const auto place_of = [&](int slot) {
+    return to.locate(thread, place(ordered.layout().slots(), slot));
+  };
+  for (int slot = 0; slot < tile.layout().slot_count(); slot += width) {
+    const Value run = ordered.slots(slot, width);
+    if (!mask || width == 1 || mask->shape()[to.form.inner] == 1) {
+      write(mask ? only_where(place_of(slot), kept[slot]) : place_of(slot), run, code);
+      continue;
+    }
+    // Only a run that the mask cuts is stored element by element.
+    Value all = kept[slot], any = kept[slot];
+    for (int i = 1; i < width; ++i) {
+      all = all & kept[slot + i];
+      any = any | kept[slot + i];
+    }
+    write(only_where(place_of(slot), all), run, code);
+    team.builder().when(any ^ all, [&] {
+      for (int i = 0; i < width; ++i)
+        write(only_where(place_of(slot + i), kept[slot + i]), slice(run, i), code);
+    });
   }
 }
 

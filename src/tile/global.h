@@ -15,6 +15,12 @@ struct Place {
   Value inside;  // for a pointer
 };
 
+// Past the end of any descriptor, also after a tile's own offsets are added.
+inline constexpr int64_t kNowhere = int64_t{1} << 31;
+
+// Where the condition fails, the place is outside its tensor.
+Place only_where(Place place, Value condition);
+
 // One tile of a tensor. A loader is anything that gives windows: strided, gathered, paged.
 struct Window {
   DType dtype;
@@ -33,6 +39,13 @@ struct Window {
 
 Tile load(const Team& team, const Window& from, const Layout& layout);
 void store(const Team& team, const Window& to, const Tile& tile);
+
+// For data that caches need not keep. The window has pointers, not a descriptor.
+Tile load_once(const Team& team, const Window& from, const Layout& layout);
+// Stores the elements for which `mask` holds, if there is one. It is of i1, is held by the same
+// threads, and may be one row or column. With `once`, as load_once.
+void store_where(const Team& team, const Window& to, const Tile& tile,
+                 const std::optional<Tile>& mask, bool once = false);
 
 // One element a thread at a time, in a loop. Slow, but a few instructions serve any alignment.
 void copy_elements(const Team& team, const Window& from, const SharedTile& to);

@@ -109,6 +109,15 @@ MmaLayouts MmaLayouts::with_paired_columns() const {
   return result;
 }
 
+MmaLayouts MmaLayouts::with_copies_for(int threads) const {
+  const Digits copies = {{threads / this->threads(), 0, 0}};
+  MmaLayouts result = *this;
+  result.c_ = {c_.threads() + copies, c_.slots()};
+  for (std::optional<Layout>& operand : result.operands_)
+    if (operand) operand = Layout(operand->threads() + copies, operand->slots());
+  return result;
+}
+
 Layout MmaLayouts::paired(const Layout& layout, int axis) const {
   const int apart = grid_[1] * atom_->n;
   return interleaved(layout, axis, 4, apart, 2 * apart);
@@ -132,7 +141,8 @@ Layout MmaLayouts::in_runs(int side, int run, int length) const {
   const Layout layout = {{{rows, 0, 1},
                           {lanes, kK, run},
                           {grid_[1], 0, side * rows},
-                          {grid_[0], 0, (1 - side) * rows}},
+                          {grid_[0], 0, (1 - side) * rows},
+                          {threads() / (grid_[0] * grid_[1] * atom_->threads), 0, 0}},
                          {{run, kK, 1},
                           {length / (run * lanes), kK, run * lanes},
                           {repeats_[side], 0, grid_[side] * rows}}};

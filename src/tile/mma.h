@@ -34,6 +34,8 @@ class MmaLayouts {
   MmaLayouts with_paired_columns() const;
   // The row of b that such dealing puts where this one would have been.
   Value paired_row(Value row) const;
+  // For a team with more threads than the grid has. The other waves repeat the same work.
+  MmaLayouts with_copies_for(int threads) const;
 
   const Atom& atom() const { return *atom_; }
   Shape grid() const { return grid_; }

@@ -83,17 +83,22 @@ int lay_out(PipelinePlan& plan, Ring& ring, int start) {
   const bool by_tma = plan.options.engine == CopyEngine::Tma;
   // Short rows take the most reads, so they come first, where an instruction's offset reaches.
   bool words = false;
+  int period = 1;  // of the swizzles that the hardware applies to an address
   for (const bool first : {true, false}) {
     for (const size_t stream : ring.streams) {
       Channel& channel = plan.channels[stream];
       if (channel.stream.in_registers || (!by_tma && has_short_rows(channel.stream)) != first)
         continue;
       words |= channel.stream.words;
+      if ((by_tma || !channel.stream.reader) && !channel.stream.words && !channel.stream.vector) {
+        period = std::max(period, 8 * channel.layout.row_bytes);
+        ring.buffer_bytes = round_up(ring.buffer_bytes, 8 * channel.layout.row_bytes);
+      }
       channel.offset = start + ring.buffer_bytes;
       ring.buffer_bytes += round_up(channel.layout.size_bytes(), by_tma ? 128 : kChunkBytes);
     }
   }
-  if (by_tma && words) ring.buffer_bytes = round_up(ring.buffer_bytes, 1024);
+  ring.buffer_bytes = round_up(ring.buffer_bytes, by_tma && words ? 1024 : period);
   return round_up(start + ring.buffers * ring.buffer_bytes,
                   by_tma || plan.specialized() ? 1024 : kChunkBytes);
 }

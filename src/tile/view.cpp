@@ -5,9 +5,6 @@
 namespace rocke::tile {
 namespace {
 
-// Past the end of any descriptor, also after a tile's own offsets are added.
-constexpr int64_t kNowhere = int64_t{1} << 31;
-
 // The descriptor ends after the tile's last row inside the matrix, so only columns need a test.
 auto through_descriptor(Value start, Value pitch, const Point& left, Shape shape, int inner,
                         int size) {

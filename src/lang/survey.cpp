@@ -1,0 +1,283 @@
+#include "lang/survey.h"
+
+#include <algorithm>
+
+#include "kernels/common/checks.h"
+#include "lang/accesses.h"
+#include "lang/look_ahead.h"
+#include "lang/products.h"
+#include "lang/windows.h"
+#include "support/error.h"
+#include "support/numbers.h"
+
+namespace rocke::lang {
+namespace {
+
+using tile::CopyEngine;
+using tile::Schedule;
+
+constexpr int kAsynchronousRows = 64;  // of four waves
+
+bool mentions(const Node& node, std::span<const std::string_view> names) {
+  return ((node.kind == Syntax::Builtin || node.kind == Syntax::Attribute ||
+           node.kind == Syntax::Keyword) &&
+          std::ranges::count(names, node.text) > 0) ||
+         std::ranges::any_of(node.children, [&](const Node& n) { return mentions(n, names); });
+}
+
+// The most bytes that the threads together carry through one loop.
+int64_t carried_bytes(const ir::KernelDef& kernel, const Context& context) {
+  int64_t most = 0;
+  walk(kernel.body, [&](const ir::Op& op) {
+    int64_t bits = 0;
+    for (const ir::ValueId result : op.results)
+      if (context.carried_tiles.contains(result)) bits += kernel.types[result].bits();
+    most = std::max(most, bits / 8 * context.thread_count());
+  });
+  return most;
+}
+
+// Each of a product's waves keeps its share of the sums, and wants as many registers again for
+// operands. Other tiles are spread thinly, so that many loads are in flight.
+int waves_for(const ir::KernelDef& kernel, const Context& context) {
+  const Target& target = context.target();
+  int64_t largest = 0;
+  int rows = 0;
+  for (const LoopProduct& product : context.products) {
+    largest = std::max(largest, int64_t{product.shape[0]} * product.shape[1]);
+    if (can_run_asynchronously(target, product, 4)) rows = std::gcd(rows, product.shape[0]);
+  }
+  const int64_t sums = std::max(largest, carried_bytes(kernel, context) / 4);
+  if (const int groups = rows / kAsynchronousRows; groups > 0)
+    return 4 * (groups % 2 == 0 ? 2 : groups % 3 == 0 ? 3 : 1);
+  int waves = 4;
+  if (largest > 0) {
+    const int most = target.has(Feature::Wmma) ? 16 : 8;
+    const int64_t each = target.has(Feature::Wmma) ? 129 : 96;
+    while (waves < most && sums >= each * waves * target.wave_size) waves *= 2;
+    return waves;
+  }
+  for (const Context::Site& site : context.sites)
+    largest = std::max(largest, int64_t{site.used.shape()[0]} * site.used.shape()[1]);
+  while (waves * target.wave_size < kMaxBlockSize &&
+         largest > int64_t{32} * waves * target.wave_size)
+    waves *= 2;
+  return waves;
+}
+
+class LoopPlanner {
+ public:
+  LoopPlanner(const Context& context, const Loop& loop, const Inferences& plan)
+      : context_(context),
+        target_(context.target()),
+        loop_(loop),
+        waves_(plan.waves[0] * std::max(plan.waves[1], 1)),
+        asked_(plan.stages),
+        scheduled_(plan.effort == Effort::Scheduled) {
+    for (const LoopProduct& product : loop.products) {
+      staging_.asynchronous |=
+          plan.waves[1] <= 1 && can_run_asynchronously(target_, product, waves_);
+      staging_.chained |= product.operands[0].load < 0;
+    }
+    const LoopProduct& last = loop.products.back();
+    staging_.accumulates = last.accumulates && !staging_.chained && last.operands[1].load >= 0 &&
+                           !(is_fp8(last.dtype) && target_.has(Feature::ShortFp8Sums));
+  }
+
+  // `movable` is by load. `specialized` is the kernel's pipeline of that schedule so far, if any.
+  std::optional<Staging> plan(const std::vector<bool>& movable, bool may_specialize,
+                              const Staging* specialized) && {
+    for (size_t i = 0; i < movable.size(); ++i)
+      if (movable[i] && is_worth_staging(loop_.loads[i]) && staging_.loads.size() < 8)
+        staging_.loads.emplace(i, loop_.loads[i]).first->second.result.reset();
+    if (staging_.loads.empty()) return std::nullopt;
+    int taken = loop_.lds_before + reserve_operands();
+    choose_schedule(may_specialize);
+    tile::PipelineOptions& options = staging_.options;
+    if (specialized && options.schedule == Schedule::Specialized && is_like(*specialized)) {
+      options = specialized->options;
+      staging_.accumulates = specialized->accumulates;
+      return staging_;
+    }
+    if (specialized) {
+      choose_schedule(false);
+      taken += specialized->options.stages * bytes_of(*specialized);
+    }
+    const int room = (target_.lds_bytes - taken) / bytes_of(staging_);
+    if (asked_ > room)
+      fail(
+          "{}: with {} stages of this loop's loads the kernel needs {} bytes of LDS; {} has {}. "
+          "Use "
+          "fewer stages or smaller tiles.",
+          loop_.where, asked_, taken + asked_ * bytes_of(staging_), target_.name,
+          target_.lds_bytes);
+    options.stages = asked_ > 0 ? asked_ : std::min(usual_stages(room), room);
+    return options.stages > 0 ? std::optional(staging_) : std::nullopt;
+  }
+
+ private:
+  int element_bytes(const LoopLoad& load) const {
+    return bytes(context_.tensors[load.piece.view.tensor].form.dtype);
+  }
+
+  int bytes_of(const Staging& staging) const {
+    int total = 0;
+    for (const auto& [index, load] : staging.loads)
+      total += round_up(load.piece.shape[0] * load.piece.shape[1] * element_bytes(load),
+                        staging.asynchronous ? 1024 : 16);
+    return total;
+  }
+
+  // Thinner tiles, such as scales, are fetched ahead into registers instead.
+  bool is_worth_staging(const LoopLoad& load) const {
+    const int row_bytes = load.piece.shape[load.form.inner] * element_bytes(load);
+    const int rows = load.piece.shape[1 - load.form.inner];
+    return load.may_stage && row_bytes % 32 == 0 && rows % 8 == 0 && element_bytes(load) <= 4;
+  }
+
+  // The bytes of LDS that operands need beside the stages.
+  int reserve_operands() {
+    int resident = 0, passing = 0;
+    for (const LoopProduct& product : loop_.products) {
+      for (const size_t side : {0, 1}) {
+        const LoopProduct::Operand& operand = product.operands[side];
+        if (staging_.loads.contains(operand.load) || !staging_.asynchronous ||
+            !can_run_asynchronously(target_, product, waves_))
+          continue;
+        const int size = round_up(product.shape[side] * product.depth * bytes(product.dtype), 1024);
+        if (operand.invariant.empty())
+          passing = std::max(passing, side == 1 ? size : 0);
+        else if (staging_.resident.emplace(operand.invariant, operand.k_first).second)
+          resident += size;
+      }
+    }
+    // Barriers and reductions take a little, and a second attempt leaves room for anything.
+    return resident + passing + (staging_.asynchronous ? 1024 : 0) +
+           (scheduled_ || asked_ > 0 ? 0 : 8192);
+  }
+
+  bool by_tma(const LoopLoad& load) const {
+    return !load.gathered && fits_tma(context_, load.piece.view) &&
+           load.piece.origin[load.form.inner].multiple * element_bytes(load) >= tile::kChunkBytes &&
+           load.piece.shape[1 - load.form.inner] <= 256;
+  }
+
+  // One product of two loads, as ping-pong can take it in halves.
+  bool is_gemm() const {
+    const LoopProduct& product = loop_.products[0];
+    const auto first = staging_.loads.begin(), second = std::next(first);
+    return loop_.products.size() == 1 && product.accumulates && staging_.loads.size() == 2 &&
+           std::cmp_equal(first->first, product.operands[0].load) &&
+           std::cmp_equal(second->first, product.operands[1].load) &&
+           !product.operands[0].k_first && !first->second.gathered && product.shape[0] % 64 == 0;
+  }
+
+  void choose_schedule(bool may_specialize) {
+    const auto all = [&](const auto& test) {
+      return std::ranges::all_of(staging_.loads, [&](const auto& e) { return test(e.second); });
+    };
+    tile::PipelineOptions& options = staging_.options = {};
+    if (target_.has(Feature::Ptx)) options.engine = CopyEngine::Async;
+    if (target_.has(Feature::DirectToLds16)) options.engine = CopyEngine::Direct;
+    if (!scheduled_) return;
+    if (target_.has(Feature::Mfma) && waves_ == 8 && is_gemm())
+      options.schedule = Schedule::PingPong;
+    if (!staging_.asynchronous || !may_specialize || waves_ > 16 ||
+        !all([](const LoopLoad& load) { return !load.gathered; }))
+      return;
+    options.schedule = Schedule::Specialized;
+    if (all([&](const LoopLoad& load) { return by_tma(load); })) options.engine = CopyEngine::Tma;
+  }
+
+  bool is_like(const Staging& other) const {
+    const auto traits = [&](const auto& entry) {
+      const LoopLoad& load = entry.second;
+      return std::tuple(load.piece.shape, load.form,
+                        context_.tensors[load.piece.view.tensor].form.dtype);
+    };
+    return staging_.options.engine == other.options.engine &&
+           std::ranges::equal(staging_.loads, other.loads, {}, traits, traits);
+  }
+
+  // `room` is how many would fit.
+  int usual_stages(int room) const {
+    if (staging_.options.schedule == Schedule::Specialized) return 4;
+    // A second workgroup on the compute unit hides more than a further stage does.
+    if (target_.has(Feature::Ptx)) return waves_ > 4 ? 4 : std::clamp(room / 2, 2, 4);
+    if (staging_.options.engine == CopyEngine::Direct) return 2;
+    if (staging_.options.schedule == Schedule::PingPong) return 1;
+    return waves_ < 8 && room < 4 && !target_.has(Feature::Wmma) ? 1 : 2;
+  }
+
+  const Context& context_;
+  const Target& target_;
+  const Loop& loop_;
+  int waves_, asked_;
+  bool scheduled_;
+  Staging staging_;
+};
+
+// Whether all threads take all of the author's loops and branches alike.
+bool is_convergent(const ir::KernelDef& kernel, const Accesses& accesses, const ir::Op* inner) {
+  bool convergent = true;
+  walk(kernel.body, [&](const ir::Op& op) {
+    if (accesses.is_divergent(op) && holds(op, [&](const ir::Op& each) { return &each == inner; }))
+      convergent = false;
+  });
+  return convergent;
+}
+
+}  // namespace
+
+bool names_threads(const Program& program) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"thread_id", "lane_id", "wave_id", "thread_count", "op", "layout", "relayout", "registers",
+       "from_registers", "atom", "pipeline"});
+  return std::ranges::any_of(program.functions,
+                             [&](const Program::Function& f) { return mentions(f.node, kNames); });
+}
+
+std::vector<Inferences> plans_from_survey(const Context& context) {
+  ir::KernelDef kernel = context.builder.snapshot();
+  Inferences plain = context.inferences;
+  if (!context.waves_met && !context.names_threads)
+    plain.waves[0] = std::max(plain.waves[0], waves_for(kernel, context));
+  if (context.products.empty() && plain.waves == context.inferences.waves) return {};
+  plain.effort = Effort::AsWritten;
+  plain.layouts.clear();
+  plain.widths.clear();
+  std::vector<Inferences> plans = {plain};
+  if (context.products.empty() || plain.stages == 0) return plans;
+
+  const Accesses accesses(kernel, context);
+  LookAhead ahead(kernel, context);
+  std::vector<std::pair<const Loop*, std::vector<bool>>> loops;
+  for (const Loop& loop : context.loops) {
+    if (loop.products.empty() || loop.has_inner_products || loop.in_pipeline ||
+        loop.key.producing || !is_convergent(kernel, accesses, &ahead.op_of(loop)))
+      continue;
+    std::vector<bool> movable = ahead.computable_loads(loop);
+    for (size_t i = 0; i < movable.size(); ++i)
+      for (size_t j = 0; j < loop.loads[i].types.size(); ++j)
+        if (accesses.uniformity().of(loop.loads[i].values[j]) != Varies::Never) movable[i] = false;
+    loops.emplace_back(&loop, std::move(movable));
+  }
+  for (const Effort effort : {Effort::Scheduled, Effort::Lockstep}) {
+    Inferences plan = plain;
+    plan.effort = effort;
+    const Staging* specialized = nullptr;
+    for (const auto& [loop, movable] : loops) {
+      const auto staging =
+          LoopPlanner(context, *loop, plan).plan(movable, !context.has_pipeline, specialized);
+      if (!staging) continue;
+      const Staging& kept = plan.stagings[loop->key] = *staging;
+      if (kept.options.schedule == Schedule::Specialized && !specialized) specialized = &kept;
+    }
+    plans.insert(plans.begin() + 1, std::move(plan));
+  }
+  // An author who asks for stages gets them, or the reason why not.
+  if (plain.stages > 0 && !plans.back().stagings.empty()) plans.erase(plans.begin());
+  return plans;
+}
+
+}  // namespace rocke::lang
