@@ -198,8 +198,11 @@ Object product(Context& context, const Objects& given) {
   a = *converted(context, a, factors).as<Block>();
   b = transposed(*converted(context, b, factors).as<Block>());
   note_product(context, a, b, !c.is_none());
-  if (context.inferences.effort == Effort::Survey && !context.stage)
+  if (context.inferences.effort == Effort::Survey && !context.stage) {
+    int& size = context.builder.definition().lds_bytes;
+    size = std::max(size, 1);  // which a withheld value is read from
     return in_registers(context, withheld(context, shape, 2, sums));
+  }
   if (a.phased >= 0 || b.phased >= 0) return in_phases(context, a, b, given);
 
   std::array whole = {shape[0], shape[1], a.shape[1]};
