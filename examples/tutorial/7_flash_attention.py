@@ -7,47 +7,50 @@ import numpy as np
 import rocke.lang as rk
 
 
-@rk.kernel
+@rk.kernel(
+    configs=[
+        {"QUERIES": 128, "KEYS": 128},
+        {"QUERIES": 192, "KEYS": 64},
+        {"QUERIES": 128, "KEYS": 64},
+    ]
+)
 def attention(
-    q: rk.Tensor[4],  # [batch, queries, heads, DIM]
-    k: rk.Tensor[4],  # [batch, keys, heads or a divisor of them, DIM]
-    v: rk.Tensor[4],
-    out: rk.Tensor[4],
-    scale: float,
+    q: rk.Tensor4,  # [batch, queries, heads, DIM]
+    k: rk.Tensor4,  # [batch, keys, heads or a divisor of them, DIM]
+    v: rk.Tensor4,
+    out: rk.Tensor4,
+    scale: float,  # above 0
     DIM: rk.Const[int] = 64,
     CAUSAL: rk.Const[bool] = False,
-    QUERIES: rk.Const[int] = 64,
+    QUERIES: rk.Const[int] = 128,
     KEYS: rk.Const[int] = 64,
-):
+) -> None:
     batches, queries, heads, _ = q.shape
-    block, head, batch = rk.grid(rk.cdiv(queries, QUERIES), heads, batches)
-    first = block * QUERIES
+    blocks = rk.cdiv(queries, QUERIES)
+    block, head, batch = rk.grid(blocks, heads, batches)
+    first = (blocks - 1 - block) * QUERIES  # under a causal mask, the longest work starts first
     shared_head = head // (heads // k.shape[2])
     keys, values = k[batch, :, shared_head], v[batch, :, shared_head]
 
-    # The last key that each query sees. A causal mask is aligned to the bottom right.
-    last = rk.full((QUERIES, 1), keys.shape[0] - 1)
-    seen = keys.shape[0]
-    if CAUSAL:
-        last = rk.minimum(last, first + rk.arange(QUERIES)[:, None] + seen - queries)
-        seen = min(seen, first + QUERIES + seen - queries)
+    # The first query sees this many keys. A causal mask is aligned to the bottom right.
+    length = keys.shape[0]
+    seen = first + 1 + length - queries if CAUSAL else length
+    ends = rk.minimum(seen + CAUSAL * rk.arange(QUERIES)[:, None], length)
 
-    def windows(step):
-        at = (step * KEYS, 0)
-        return keys.window(at, (KEYS, DIM)), values.window(at, (KEYS, DIM))
-
+    factor = scale * math.log2(math.e)
     query = q[batch, :, head].load((first, 0), (QUERIES, DIM))
     top = rk.full((QUERIES, 1), -1e38)
     total = rk.zeros((QUERIES, 1))
     sums = rk.zeros((QUERIES, DIM))
-    for step, key, value in rk.pipeline(rk.cdiv(seen, KEYS), windows):
-        scores = (query @ key.T) * (scale * math.log2(math.e))
-        scores = rk.where(step * KEYS + rk.arange(KEYS) <= last, scores, -math.inf)
+    for at in range(0, min(seen + QUERIES - 1, length), KEYS):
+        scores = query @ keys.load((at, 0), (KEYS, DIM)).T
+        if at + KEYS > seen:
+            scores = rk.where(at + rk.arange(KEYS) < ends, scores, -math.inf)
         # When a row's maximum rises, what it has summed so far shrinks to match.
-        higher = rk.maximum(top, scores.max(axis=1, keepdims=True))
-        shrink, weights = rk.exp2(top - higher), rk.exp2(scores - higher)
+        higher = rk.maximum(top, scores.max(axis=1, keepdims=True) * factor)
+        shrink, weights = rk.exp2(top - higher), rk.exp2(rk.fma(scores, factor, -higher))
         total = total * shrink + weights.sum(axis=1, keepdims=True)
-        sums = rk.mma(weights.to(v.dtype), value, sums * shrink)
+        sums = rk.mma(weights.to(v.dtype), values.load((at, 0), (KEYS, DIM)), sums * shrink)
         top = higher
     out[batch, :, head].store((first, 0), sums * rk.where(total > 0, 1 / total, 0))
 

@@ -167,6 +167,7 @@ Built build_all(const Program& program, const Target& target, const Arguments& a
     if (context.inferences.effort == Effort::Survey && !context.needs_rerun) {
       plans = plans_from_survey(context);
       if (!plans.empty()) return true;
+      context.inferences.effort = Effort::AsWritten;
     }
     if ((run < kMostLayoutRuns && infer_from_run(context)) || context.needs_rerun) return false;
     built = finish_kernel(context);

@@ -254,7 +254,7 @@ class Context {
 
   // For the survey, and for staging.
   const bool names_threads;  // see survey.h
-  bool stages_met = false, has_pipeline = false;
+  bool stages_met = false, has_pipeline = false, skipped_products = false;
   std::deque<Loop> loops;
   Loop* loop = nullptr;  // the innermost loop, if it is over a range
   std::vector<LoopProduct> products;

@@ -199,6 +199,7 @@ Object product(Context& context, const Objects& given) {
   b = transposed(*converted(context, b, factors).as<Block>());
   note_product(context, a, b, !c.is_none());
   if (context.inferences.effort == Effort::Survey && !context.stage) {
+    context.skipped_products = true;
     int& size = context.builder.definition().lds_bytes;
     size = std::max(size, 1);  // which a withheld value is read from
     return in_registers(context, withheld(context, shape, 2, sums));

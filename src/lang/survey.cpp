@@ -238,6 +238,8 @@ bool names_threads(const Program& program) {
 }
 
 std::vector<Inferences> plans_from_survey(const Context& context) {
+  // All that the author's own pipelines multiply is built already.
+  if (context.has_pipeline && !context.skipped_products) return {};
   ir::KernelDef kernel = context.builder.snapshot();
   Inferences plain = context.inferences;
   if (!context.waves_met && !context.names_threads)
@@ -245,7 +247,6 @@ std::vector<Inferences> plans_from_survey(const Context& context) {
   if (context.products.empty() && plain.waves == context.inferences.waves) return {};
   plain.effort = Effort::AsWritten;
   plain.layouts.clear();
-  plain.widths.clear();
   std::vector<Inferences> plans = {plain};
   if (context.products.empty() || plain.stages == 0) return plans;
 

@@ -163,7 +163,7 @@ std::optional<Runs> runs_of(Context& context, const View& view, const Objects& i
     if (!block) continue;
     if (block->rank > 2 || (block->dtype != DType::I32 && block->dtype != DType::I64))
       return std::nullopt;
-    rank = std::max(rank, block->rank);
+    rank = std::max<int>(rank, block->rank);
     if (block->first && block->shape != Shape{1, 1} && kind_of(context, view, axis) == 'u')
       along = axis;
   }
@@ -176,7 +176,9 @@ std::optional<Runs> runs_of(Context& context, const View& view, const Objects& i
     const auto* block = indices[axis].as<Block>();
     if (!block || axis == *along) continue;
     if (block->shape[turned ? 0 : 1] > 1) return std::nullopt;
-    if (turned) across[axis] = transposed(*block);
+    Block column = turned ? transposed(*block) : *block;
+    column.rank = 2;
+    across[axis] = column;
     tiled.push_back(axis);
   }
   const Dynamic first = to_coordinate(context, run.first.value_or(Dynamic()));

@@ -86,6 +86,9 @@ Window TensorView::window(const Point& origin, Shape shape) const {
   Point left = {extents[0] - origin[0], extents[1] - origin[1]};
   // Not max(left, 0): LLVM would make the clamp a v_med3, and keep the descriptor in VGPRs.
   left[1 - inner] = max(extents[1 - inner], origin[1 - inner]) - origin[1 - inner];
+  // From row 0, that is such a clamp too.
+  if (b.constant_of(origin[1 - inner]) == 0 && !form.far && b.target()->has(Feature::BufferLoads))
+    left[1 - inner] = select(extents[1 - inner] > 0, min(extents[1 - inner], shape[1 - inner]), 0);
   if (!form.far)
     for (Value& step : steps) step = convert(step, DType::I32);
 
