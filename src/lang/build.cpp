@@ -211,7 +211,7 @@ ir::KernelDef build_epilogue(const Program& program, int operands) {
     size_t taken = 0;
     for (const Declared& declared : program.declared) {
       if (declared.usual)
-        arguments.push_back(to_object(*declared.usual));
+        arguments.push_back(constant_object(program, declared, *declared.usual));
       else if (place.contains(declared.name))
         arguments.emplace_back(Dynamic{place.at(declared.name), 1, true});
       else if (taken++ < elements.size())

@@ -22,7 +22,7 @@ struct Form {
   Kind kind = Kind::Constant;
   ir::Type type;
   Shape shape{1, 1};
-  int rank = 0;
+  Rank rank;
   int multiple = 1;
   bool natural = false;
   bool running = false;

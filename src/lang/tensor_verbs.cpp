@@ -3,6 +3,7 @@
 
 #include "kernels/common/access.h"
 #include "lang/operators.h"
+#include "lang/planes.h"
 #include "lang/staging.h"
 #include "lang/verbs.h"
 #include "lang/windows.h"
@@ -106,10 +107,12 @@ Object read_tile(Context& context, Source source, int rank, const Object& layout
 }
 
 Object load(Context& context, const Objects& a) {
+  if (to_list(a[2]).size() == 3) return load_planes(context, a);
   const auto [shape, rank] = to_shape(a[2]);
   const Piece piece = to_piece(context, self(a), a[1], shape, rank);
   const DType dtype = form_of(context, self(a)).dtype;
-  Object result = read_tile(context, {piece}, rank, a[4], is_streamed(a[5]));
+  Object result =
+      with_sign(read_tile(context, {piece}, rank, a[4], is_streamed(a[5])), loaded_type(dtype));
   if (a[3].is_none() || context.producing) return result;
   const tile::TensorView matrix = matrix_of(context, piece, {});
   const Block inside{shape,
@@ -201,6 +204,7 @@ void write_tile(Context& context, const Source& source, const Object& value, con
 
 Object store(Context& context, const Objects& a) {
   const Block& given = to_block(a[2], "what is stored");
+  if (given.rank == 3) return store_planes(context, a);
   const Piece piece = to_piece(context, self(a), a[1], given.shape, given.rank);
   Object mask = a[3];
   if (!mask.is_none()) {
@@ -314,6 +318,7 @@ std::vector<ir::ValueId> place_of(const Piece& piece) {
 }
 
 Value from_memory(Value stored, DType dtype) {
+  if (dtype == DType::U64) return stored;
   return dtype == DType::I1 ? convert(stored, dtype) : unpacked(stored, dtype);
 }
 
@@ -353,9 +358,11 @@ Object view_item(Context& context, const View& view, const Objects& indices) {
       indices, [](const Object& index) { return index.as<Slice>() != nullptr; });
   if (!slices && (indices.size() == view.axes.size() || any_tile(indices))) {
     if (!any_tile(indices)) return read_elements(context, view, indices);
+    if (any_has_planes(indices)) return gather_planes(context, view, indices);
     if (const std::optional<Runs> runs = runs_of(context, view, indices)) {
       const Object tile = read_tile(context, runs->source, runs->rank, {}, false);
-      return runs->transposed ? transposed(*tile.as<Block>()) : tile;
+      return with_sign(runs->transposed ? transposed(*tile.as<Block>()) : tile,
+                       loaded_type(form_of(context, view).dtype));
     }
     ++context.tensors[view.tensor].tile_accesses;
     return read_elements(context, view, indices);
@@ -383,6 +390,7 @@ Object view_item(Context& context, const View& view, const Objects& indices) {
 
 void set_view_item(Context& context, const View& view, const Objects& indices,
                    const Object& value) {
+  if (any_has_planes(indices)) return scatter_planes(context, view, indices, value);
   const Object stored = for_memory(context, view, value);
   const auto* tile = stored.as<Block>();
   if (const auto runs = tile && tile->rank <= 2 && any_tile(indices)
@@ -408,7 +416,7 @@ Verbs tensor_verbs() {
          return each_axis(self(a),
                           [&](size_t axis) { return Dynamic{self(a).memory.strides[axis]}; });
        }},
-      {"Tensor.dtype", [](Context& c, A a) { return ir::Type(form_of(c, self(a)).dtype); }},
+      {"Tensor.dtype", [](Context& c, A a) { return tensor_dtype(form_of(c, self(a)).dtype); }},
       {"Tensor.fits_tma", [](Context& c, A a) { return fits_tma(c, self(a)); }},
       {"Tensor.pointer",
        [](Context& c, A a) {

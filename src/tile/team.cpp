@@ -1,6 +1,7 @@
 #include "tile/team.h"
 
 #include "support/error.h"
+#include "tile/fitted_layout.h"
 
 namespace rocke::tile {
 
@@ -25,7 +26,7 @@ Team::Team(Builder& builder, int threads)
 }
 
 Point Team::origin(const Layout& layout) const {
-  if (layout.thread_count() != threads_)
+  if (!is_for_threads(layout, threads_))
     fail("the layout {} is for {} threads, but {} work on it.", to_string(layout),
          layout.thread_count(), threads_);
   return place(layout.threads(), thread_);
