@@ -146,6 +146,8 @@ def test_what_is_no_function_of_a_kernel_is_refused():
         result(EMULATOR, ACTIVATION=np.tanh)
     with pytest.raises(ValueError, match='ACTIVATION is "rleu", but must be none or a function'):
         result(EMULATOR, ACTIVATION="rleu")
+    with pytest.raises(ValueError, match='ACTIVATION is "print"'):
+        result(EMULATOR, ACTIVATION=print)
 
 
 def test_a_recipe_replays_each_kind_of_parameter():
@@ -170,6 +172,15 @@ def test_a_recipe_that_names_a_missing_function_is_refused():
     file["program"]["parameters"][-1]["choices"]["cube"] = 7
     with pytest.raises(ValueError, match='no function "cube"'):
         load(json.dumps(file).encode())
+
+
+def test_an_epilogue_has_its_constants():
+    @rk.kernel
+    def scaled(x, SCALE: rk.Const[float] = 0.5, THEN: rk.Const[Callable] = cube):
+        return THEN(x * SCALE)
+
+    a = np.ones((16, 16), np.float16)
+    assert (rocke.ops.gemm(a, a, epilogue=scaled, device=EMULATOR) == 512).all()
 
 
 def test_an_annotation_gives_a_scalar_its_type():

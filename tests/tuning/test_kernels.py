@@ -131,6 +131,26 @@ def test_tuning_finds_the_best_and_leaves_the_tensors_alone(device, store):
     assert rocke.tune(lambda: accumulate(x, out, device=device))[0].resumed
 
 
+def test_waves_and_stages_are_tuned_as_constants(device, store):
+    @rk.kernel(configs=[{"WAVES": 4, "STAGES": 0}, {"WAVES": 2, "STAGES": 2}])
+    def product(a, b, c, WAVES: rk.Const[int], STAGES: rk.Const[int]):
+        rk.waves(WAVES)
+        rk.stages(STAGES)
+        sums = c.load((0, 0), (64, 64))
+        for k in range(0, a.shape[1], 32):
+            sums = rk.mma(a.load((0, k), (64, 32)), b.load((k, 0), (32, 64)), sums)
+        c.store((0, 0), sums)
+
+    a, c = np.ones((64, 256), np.float16), np.ones((64, 64), np.float32)
+    b = a.copy().T
+    (outcome,) = rocke.tune(lambda: product(a, b, c, device=device))
+    first, second = outcome.result.timings
+    assert not first.failure and not second.failure
+    assert chosen(product, a, b, c, device=device) == first.config
+    product(a, b, c, device=device)
+    assert (c == 257).all()
+
+
 def test_tuning_reports_what_does_not_build_or_agree(store):
     out = np.zeros(4, np.int32)
     (outcome,) = rocke.tune(lambda: report(out), device=EMULATOR)
