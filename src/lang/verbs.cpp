@@ -231,7 +231,8 @@ size_t position_in(size_t size, const Object& index) {
 }
 
 void refuse_step(const Slice& slice) {
-  if (!slice.step.is_none()) fail("only a slice of a tuple or list can have a step.");
+  if (!slice.step.is_none())
+    fail("only a slice of a tuple or list can have a step, or one of a tile.");
 }
 
 std::pair<int, int> span_in(int size, const Object& index) {
@@ -262,7 +263,8 @@ Object get_item(Context& context, const Object& object, const Object& index) {
   const auto* vector = object.as<Dynamic>();
   if (!vector) fail<TypeError>("{} has no items.", describe(object));
   const auto [first, length] = span_in(vector->value.type().count, index);
-  return Dynamic{ir::slice(vector->value, first, length)};
+  return Dynamic{.value = ir::slice(vector->value, first, length),
+                 .is_unsigned = vector->is_unsigned};
 }
 
 void set_item(Context& context, const Object& object, const Object& index, const Object& value) {

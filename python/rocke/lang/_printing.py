@@ -64,8 +64,10 @@ def _value(part: Printed, position: int, elements: NDArray[Any]) -> str:
     bits = np.zeros(part.shape, np.int64)
     bits.flat[own["index"]] = own["bits"]
     values: NDArray[Any] = bits.astype(bool) if part.dtype == "i1" else bits
-    if not part.dtype.startswith("i"):
+    if part.dtype.startswith("u"):
+        values = bits.view(np.uint64)
+    elif not part.dtype.startswith("i"):
         values = bits.view(np.float64).astype(np.float64 if part.dtype == "f64" else np.float32)
     if not part.shape:
         return str(values[()])
-    return "\n" * (values.ndim == 2) + np.array2string(values, max_line_width=160, precision=4)
+    return "\n" * (values.ndim >= 2) + np.array2string(values, max_line_width=160, precision=4)
