@@ -26,8 +26,9 @@ void print_warnings(std::span<const KernelWarning> warnings) {
 
 std::atomic<void (*)(std::span<const KernelWarning>)> default_warnings = print_warnings;
 
-constexpr std::array<std::string_view, 7> kFaultNames = {
-    "out-of-bounds", "missing-wait", "race", "hazard", "uninitialized", "deadlock", "unsupported"};
+constexpr std::array<std::string_view, 8> kFaultNames = {
+    "out-of-bounds", "missing-wait", "race",        "hazard",
+    "uninitialized", "deadlock",     "unsupported", "assertion"};
 
 bool strict_by_default() {
   const std::string value = environment("ROCKE_STRICT").value_or("0");

@@ -24,6 +24,7 @@ enum class FaultKind : uint8_t {
   Uninitialized,
   Deadlock,
   Unsupported,
+  Assertion,
 };
 
 // "out-of-bounds", "missing-wait", ...

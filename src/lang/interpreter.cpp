@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "lang/assertions.h"
 #include "lang/lists.h"
 #include "lang/operators.h"
 #include "lang/verbs.h"
@@ -136,7 +137,8 @@ Object evaluate_side(Context& context, const Node& side, Value counts) {
   if (context.effects == before) return value;
   context.at(side);
   fail(
-      "this would run whether or not the condition holds, so it may not write, print, change a "
+      "this would run whether or not the condition holds, so it may not write, print, assert, "
+      "change a "
       "list, read by a pointer or have a while loop. Put it under an if statement.");
 }
 
@@ -390,9 +392,7 @@ void execute(Context& context, const Node& statement) {
     case Syntax::If: return execute_if(context, statement);
     case Syntax::For: return execute_for(context, statement);
     case Syntax::While: return execute_while(context, statement);
-    case Syntax::Assert:
-      if (to_flag(evaluate(context, statement[0]), "what is asserted")) return;
-      fail("assertion failed: {}", constant_text(evaluate(context, statement[1])).value_or(""));
+    case Syntax::Assert: return execute_assert(context, statement);
     default: evaluate(context, statement);
   }
 }

@@ -38,7 +38,6 @@ CASES = [
     ("rk.zeros(4, kind=rk.f32) #", "has no parameter kind"),
     ("tile[0] = 1 #", "cannot be assigned"),
     ("if tile > 0: #\n    pass", "a 64x32 tile of i1 is not one truth value"),
-    ("assert n > 0 #", "must be true or false at compile time, but is a run-time i1"),
     ("assert x.dtype == rk.f32, f'not {x.dtype}' #", "assertion failed: not f16"),
     ("for i in range(n):\n    y = i\nout[0] = y #", "y has no value unless the loop on line 6"),
     ("if n > 0:\n    y = 1\nout[0] = y #", "y has no value unless the branch on line 6"),

@@ -8,6 +8,7 @@
 
 #include "emulator/sanitizer/undefined.h"
 #include "emulator/workgroup.h"
+#include "support/failed_assertion.h"
 
 namespace rocke::emu {
 namespace {
@@ -177,9 +178,12 @@ Places locate_in_lds(Wave& wave, const Row& addresses, uint32_t bytes, uint64_t 
       places.at[lane] = base + addresses[lane];
       continue;
     }
-    wave.group->report(wave, FaultKind::OutOfBounds, [&] {
-      return Finding{FaultKind::OutOfBounds,
-                     explain_lds_miss(dispatch, array, addresses[lane], bytes), lane};
+    const FaultKind kind = addresses[lane] == kAddressOfFailedAssertion ? FaultKind::Assertion
+                                                                        : FaultKind::OutOfBounds;
+    wave.group->report(wave, kind, [&] {
+      if (kind == FaultKind::OutOfBounds)
+        return Finding{kind, explain_lds_miss(dispatch, array, addresses[lane], bytes), lane};
+      return Finding{kind, array ? format("failed with {}", array->name) : "failed", lane};
     });
     places.dropped |= 1ULL << lane;
   }

@@ -6,6 +6,7 @@
 
 #include "emulator/isa/buffer.h"
 #include "emulator/isa/transfer.h"
+#include "emulator/sanitizer/undefined.h"
 #include "emulator/workgroup.h"
 
 namespace rocke::emu {

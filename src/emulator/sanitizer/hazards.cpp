@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "emulator/program.h"
+#include "support/format.h"
 #include "support/text.h"
 
 namespace rocke::emu {
