@@ -10,6 +10,14 @@ std::array<Value, 2> low_and_high(Value x) {
   return {convert(x, DType::I32), convert(x >> 32, DType::I32)};
 }
 
+// The low and high words of an unsigned product. AMD's compiler joins the two ops; ptxas does not.
+std::array<Value, 2> full_product(Value x, int64_t factor) {
+  Builder& b = *x.builder;
+  if (b.target() && b.target()->has(Feature::Ptx))
+    return low_and_high(b.op(Opcode::Zext, {x}, {}, DType::I64) * factor);
+  return {x * factor, b.op(Opcode::MulHi, {x, b.integer(factor)})};
+}
+
 Value bit_is_clear(Value offset, int bit) { return equal(convert(offset, DType::I32) & bit, 0); }
 
 Value word_of_block(const PhiloxBlock& block, Value offset) {
@@ -43,12 +51,10 @@ std::vector<Value> words_of_any_group(Value seed, std::span<const Value> offsets
 }  // namespace
 
 PhiloxBlock philox(PhiloxBlock counter, std::array<Value, 2> key) {
-  Builder& b = *key[0].builder;
-  const std::array factors = {b.integer(0xD2511F53), b.integer(0xCD9E8D57)};
   for (int round = 0; round < 10; ++round) {
-    const auto [c0, c1, c2, c3] = counter;
-    counter = {b.op(Opcode::MulHi, {c2, factors[1]}) ^ c1 ^ key[0], c2 * factors[1],
-               b.op(Opcode::MulHi, {c0, factors[0]}) ^ c3 ^ key[1], c0 * factors[0]};
+    const auto [low0, high0] = full_product(counter[0], 0xD2511F53);
+    const auto [low2, high2] = full_product(counter[2], 0xCD9E8D57);
+    counter = {high2 ^ counter[1] ^ key[0], low2, high0 ^ counter[3] ^ key[1], low0};
     key = {key[0] + int64_t{0x9E3779B9}, key[1] + int64_t{0xBB67AE85}};
   }
   return counter;
