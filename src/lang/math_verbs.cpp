@@ -5,6 +5,8 @@
 
 #include "ir/math.h"
 #include "ir/narrow.h"
+#include "kernels/common/access.h"
+#include "lang/element_arithmetic.h"
 #include "lang/operators.h"
 #include "lang/verbs.h"
 #include "lang/wide.h"
@@ -67,6 +69,7 @@ Value exp_less_one(Value x) {
 
 Object absolute(Context& context, const Objects& a) {
   if (const auto* real = a[0].as<double>()) return std::abs(*real);
+  if (is_unsigned(dtype_of(a[0], "x"))) return a[0];
   if (is_integer(dtype_of(a[0], "x")))
     return binary(context, "max", a[0], unary(context, "-", a[0]));
   return pointwise(context, a, Opcode::Fabs);
@@ -80,9 +83,32 @@ Object fused(Context& context, const Objects& a) {
   return pointwise(context, operands, Opcode::Fma);
 }
 
+// Of integers, one of which is unsigned.
+Object saturated_integer(Context& context, Object x, DType from, DType to) {
+  const auto digits = [](DType dtype) {
+    return bits(dtype) - (is_unsigned(dtype) || dtype == DType::I1 ? 0 : 1);
+  };
+  if (!is_unsigned(from)) x = binary(context, "max", x, 0);
+  if (digits(from) > digits(to))
+    x = binary(context, "min", x, int64_t{INT64_MAX} >> (63 - digits(to)));
+  return converted(context, x, to);
+}
+
+Object saturated_unsigned(Context& context, const Object& given, DType to) {
+  const DType from = dtype_of(given, "it") == DType::F64 ? DType::F64 : DType::F32;
+  const auto nearest = [from, to](std::span<const Value> x) {
+    const Value whole = max(x[0].builder->op(Opcode::Rint, {x[0]}), 0.0);
+    return select(whole < std::ldexp(1.0, bits(to)), convert_from(from, whole, to), -1);
+  };
+  return with_sign(pointwise(context, {converted(context, given, from)}, nearest), to);
+}
+
 // ir::saturate goes through f32, which does not hold every wide integer or f64.
 Object saturated(Context& context, const Object& given, DType dtype) {
   const DType from = dtype_of(given, "what is converted");
+  if (is_integer(from) && is_integer(dtype) && (is_unsigned(from) || is_unsigned(dtype)))
+    return saturated_integer(context, given, from, dtype);
+  if (is_unsigned(dtype)) return saturated_unsigned(context, given, dtype);
   const bool wide_integers =
       is_integer(from) && bits(from) >= 32 && is_integer(dtype) && bits(dtype) >= 32;
   if (dtype == DType::F64 || (wide_integers && bits(from) <= bits(dtype)))
@@ -107,22 +133,20 @@ Object saturated(Context& context, const Object& given, DType dtype) {
 Object to(Context& context, const Objects& a) {
   const DType dtype = to_dtype(a[1], "dtype");
   if (!to_flag(a[2], "saturate")) return converted(context, a[0], dtype);
-  Object result = saturated(context, a[0], dtype);
-  const auto* named = a[1].as<ir::Type>();
-  if (!named || named->element == dtype) return result;
-  // It is an unsigned tensor's.
-  return binary(context, "min", binary(context, "max", result, 0),
-                (int64_t{1} << bits(named->element)) - 1);
+  return converted(context, saturated(context, a[0], a[1].stored_as.value_or(dtype)), dtype);
 }
 
 Object reinterpreted(Context& context, const Objects& a) {
   const Object x = converted(context, a[0], dtype_of(a[0], "it"));
+  const ir::Type type = x.as<Block>() ? to_dtype(a[1], "dtype") : to_type(a[1], "dtype");
+  ir::Type held = type;
+  held.element = signless(type.element);
   if (const auto* value = x.as<Dynamic>())
-    return Dynamic{bitcast(value->value, to_type(a[1], "dtype"))};
-  const DType dtype = to_dtype(a[1], "dtype");
-  return pointwise(context, {x}, [dtype](auto values) {
-    return bitcast(values[0], values[0].type().with_element(dtype));
-  });
+    return with_sign(Dynamic{bitcast(value->value, held)}, type.element);
+  const auto cast = [held](auto values) {
+    return bitcast(values[0], values[0].type().with_element(held.element));
+  };
+  return with_sign(pointwise(context, {x}, cast), type.element);
 }
 
 Object packed(Context& context, const Objects& a) {
@@ -134,7 +158,7 @@ Object packed(Context& context, const Objects& a) {
     if (item.as<Block>()) wrong_kind("what is packed", "a value", item);
     parts.push_back(converted(context, item, dtype).as<Dynamic>()->value);
   }
-  return Dynamic{ir::pack(parts)};
+  return with_sign(Dynamic{ir::pack(parts)}, dtype);
 }
 
 Object promised(Context& context, const Objects& a) {
@@ -145,7 +169,8 @@ Object promised(Context& context, const Objects& a) {
 
 Object ceiling_quotient(Context& context, const Objects& a) {
   const auto is_natural = [&](const Object& x) {
-    return x.as<Dynamic>() ? x.as<Dynamic>()->natural : x.as<int64_t>() && *x.as<int64_t>() >= 0;
+    return x.as<Dynamic>() ? x.as<Dynamic>()->natural && !x.as<Dynamic>()->is_unsigned
+                           : x.as<int64_t>() && *x.as<int64_t>() >= 0;
   };
   // Neither form adds to a, which could wrap.
   const bool natural = is_natural(a[0]) && is_natural(a[1]);
@@ -153,7 +178,8 @@ Object ceiling_quotient(Context& context, const Objects& a) {
       natural ? binary(context, "+", binary(context, "//", binary(context, "-", a[0], 1), a[1]), 1)
               : binary(context, "+", binary(context, "//", a[0], a[1]),
                        binary(context, "!=", binary(context, "%", a[0], a[1]), 0));
-  if (const auto* value = quotient.as<Dynamic>()) return Dynamic{value->value, 1, natural};
+  if (const auto* value = quotient.as<Dynamic>())
+    return Dynamic{value->value, 1, natural, value->is_unsigned};
   return quotient;
 }
 

@@ -46,13 +46,16 @@ std::optional<Form> carried_form(const Object& value, bool keeps_running) {
                 .running = keeps_running && block->running,
                 .python = python,
                 .from_parameter = from_parameter};
-  if (const auto* known = value.as<Dynamic>())
+  if (const auto* known = value.as<Dynamic>()) {
+    ir::Type type = known->value.type();
+    if (known->is_unsigned) type.element = dtype_of(value, "it");
     return Form{.kind = Form::Kind::Scalar,
-                .type = known->value.type(),
+                .type = type,
                 .multiple = known->multiple,
                 .natural = known->natural,
                 .python = python,
                 .from_parameter = from_parameter};
+  }
   if (const auto* whole = value.as<int64_t>())
     return Form{.type = dtype_of(value, "it"),
                 .multiple = multiple_of(*whole),
@@ -293,9 +296,7 @@ Tile Merge::flatten_tile(Variable& variable, const Form& form, const Object& val
   if (index == variable.leaves.size()) {
     Key key = variable.key;
     key.part += format(" {}", index);
-    const size_t site =
-        open_site(context_, key,
-                  block.make ? usual_layout(context_, form.shape, dtype) : block.held.layout());
+    const size_t site = open_site(context_, key, first_layout(context_, block));
     variable.leaves.push_back({site, 0, LayoutPriority::Any, {{site}}});
   }
   Leaf& leaf = variable.leaves[index];
@@ -352,7 +353,9 @@ Object Merge::rebuild(const Variable& variable, const Form& whole, size_t& next)
   size_t leaf = 0;
   return assembled(whole, [&](const Form& form) {
     if (form.kind != Form::Kind::Tile)
-      return with_digits(variable, form, Dynamic{values.at(next++), form.multiple, form.natural});
+      return with_digits(
+          variable, form,
+          with_sign(Dynamic{values.at(next++), form.multiple, form.natural}, form.type.element));
     if (context_.producing) return stand_in(form, true);
     const Leaf& own = variable.leaves.at(leaf++);
     const Layout& layout = context_.sites[own.site].used;
@@ -360,6 +363,7 @@ Object Merge::rebuild(const Variable& variable, const Form& whole, size_t& next)
     next += chunks.size();
     for (const Value chunk : chunks) context_.carried_tiles.insert(chunk.id);
     Block block = fixed({layout, {chunks.begin(), chunks.end()}}, form.rank);
+    block.dtype = form.type.element;
     block.priority = own.priority;
     block.sites = own.sites;
     block.running = form.running;
@@ -370,14 +374,16 @@ Object Merge::rebuild(const Variable& variable, const Form& whole, size_t& next)
 Object Merge::stand_in(const Form& whole, bool withhold) const {
   ir::Builder& b = context_.builder;
   return assembled(whole, [&](const Form& form) -> Object {
+    ir::Type type = form.type;
+    type.element = signless(type.element);
     // A parameter can have any type, and no kernel with such a stand-in is kept.
-    const Value value =
-        withhold ? context_.withheld(form.type)
-        : form.type.is_data()
-            ? b.zero(form.type)
-            : b.parameter(format("stand-in {}", b.definition().types.size()), form.type);
-    if (form.kind == Form::Kind::Tile) return filled(form.shape, form.rank, value);
-    return Dynamic{value, form.multiple, form.natural};
+    const Value value = withhold ? context_.withheld(type)
+                        : type.is_data()
+                            ? b.zero(type)
+                            : b.parameter(format("stand-in {}", b.definition().types.size()), type);
+    return with_sign(form.kind == Form::Kind::Tile ? Object(filled(form.shape, form.rank, value))
+                                                   : Dynamic{value, form.multiple, form.natural},
+                     form.type.element);
   });
 }
 

@@ -131,15 +131,12 @@ const std::string& to_text(const Object& object, std::string_view what) {
 }
 
 ir::Type to_type(const Object& object, std::string_view what) {
-  if (const auto* type = object.as<ir::Type>()) {
-    ir::Type held = *type;
-    held.element = loaded_type(held.element);
-    return held;
-  }
+  if (const auto* type = object.as<ir::Type>()) return *type;
   const auto* text = object.as<std::string>();
   if (!text) wrong_kind(what, "a type, such as f32", object);
   if (const auto type = ir::find_type(*text)) return *type;
-  return ir::Type::vector(parse_dtype(*text), 1);
+  const DType dtype = parse_dtype(*text);
+  return is_unsigned(dtype) ? dtype : ir::Type::vector(dtype, 1);
 }
 
 DType to_dtype(const Object& object, std::string_view what) {

@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cfloat>
 #include <cmath>
 
 #include "ir/math.h"
+#include "kernels/common/access.h"
+#include "lang/element_arithmetic.h"
 #include "lang/interpreter.h"
 #include "lang/lists.h"
 #include "lang/verbs.h"
@@ -17,44 +18,11 @@
 namespace rocke::lang {
 namespace {
 
-using ir::Opcode;
-using ir::Value;
-
-Value negated(Value x) { return x.builder->op(Opcode::Fneg, {x}); }
-
-Value have_other_signs(Value rest, Value b) {
-  return ((rest < 0.0) & (b > 0.0)) | ((rest > 0.0) & (b < 0.0));
-}
-
-// a less the nearest multiple of b. It is exact while the type holds the quotient.
-Value nearest_rest(Value a, Value b) {
-  return fma(negated(a.builder->op(Opcode::Rint, {a / b})), b, a);
-}
-
-// A larger quotient is first cut down by multiples of b times a power of two, as in long division.
-// For the usual operands neither loop runs.
-Value exact_rest(Value a, Value b) {
-  constexpr double kDigit = 0x1p16, kLargestQuotient = 0x1p20;
-  ir::Builder& builder = *a.builder;
-  const Value size = magnitude(b);
-  const Value reach =
-      select(is_finite(a) & (size > 0.0), magnitude(a) * (1 / kLargestQuotient), 0.0);
-  Value divisor = size;
-  builder.loop_while(
-      {&divisor}, [&] { return divisor < reach; }, [&] { divisor = divisor * kDigit; });
-  builder.loop_while(
-      {&a, &divisor}, [&] { return divisor > size; },
-      [&] {
-        a = nearest_rest(a, divisor);
-        divisor = divisor * (1 / kDigit);
-      });
-  return nearest_rest(a, b);
-}
-
 struct Operator {
   std::string_view symbol;
   Opcode on_integers;
   std::optional<Opcode> on_floats;
+  std::optional<Opcode> on_unsigned = {};  // where the sign counts
 };
 
 constexpr auto kOperators = std::to_array<Operator>({
@@ -62,21 +30,21 @@ constexpr auto kOperators = std::to_array<Operator>({
     {"-", Opcode::Sub, Opcode::Fsub},
     {"*", Opcode::Mul, Opcode::Fmul},
     {"/", Opcode::Div, Opcode::Fdiv},
-    {"//", Opcode::Div, Opcode::Fdiv},
-    {"%", Opcode::Mod, Opcode::Fdiv},
+    {"//", Opcode::Div, Opcode::Fdiv, Opcode::Udiv},
+    {"%", Opcode::Mod, Opcode::Fdiv, Opcode::Umod},
     {"&", Opcode::And, {}},
     {"|", Opcode::Or, {}},
     {"^", Opcode::Xor, {}},
     {"<<", Opcode::Shl, {}},
-    {">>", Opcode::Ashr, {}},
+    {">>", Opcode::Ashr, {}, Opcode::Lshr},
     {"==", Opcode::CmpEq, Opcode::FcmpEq},
     {"!=", Opcode::CmpNe, Opcode::FcmpNe},
-    {"<", Opcode::CmpLt, Opcode::FcmpLt},
-    {"<=", Opcode::CmpLe, Opcode::FcmpLe},
-    {">", Opcode::CmpGt, Opcode::FcmpGt},
-    {">=", Opcode::CmpGe, Opcode::FcmpGe},
-    {"min", Opcode::Smin, Opcode::Fmin},
-    {"max", Opcode::Smax, Opcode::Fmax},
+    {"<", Opcode::CmpLt, Opcode::FcmpLt, Opcode::CmpUlt},
+    {"<=", Opcode::CmpLe, Opcode::FcmpLe, Opcode::CmpUle},
+    {">", Opcode::CmpGt, Opcode::FcmpGt, Opcode::CmpUlt},
+    {">=", Opcode::CmpGe, Opcode::FcmpGe, Opcode::CmpUle},
+    {"min", Opcode::Smin, Opcode::Fmin, Opcode::Umin},
+    {"max", Opcode::Smax, Opcode::Fmax, Opcode::Umax},
 });
 
 double to_real(const Object& x) {
@@ -147,8 +115,11 @@ bool same_constant(const Object& a, const Object& b) {
   if (is_number(a) && is_number(b)) return to_real(a) == to_real(b);
   if (a.as<Missing>() || b.as<Missing>()) no_operator("==", a, b);
   if (a.is_none() || b.is_none()) return a.is_none() == b.is_none();
-  if ((a.as<ir::Type>() && b.as<std::string>()) || (b.as<ir::Type>() && a.as<std::string>()))
-    return to_type(a, "it") == to_type(b, "it");
+  if (b.as<ir::Type>() && (a.as<std::string>() || (b.stored_as && !a.stored_as)))
+    return same_constant(b, a);
+  // An unsigned tensor's dtype is both the type that it holds and the one that it is loaded as.
+  if (a.as<ir::Type>() && (b.as<std::string>() || b.as<ir::Type>()))
+    return to_type(a, "it") == to_type(b, "it") || a.stored_as == to_type(b, "it");
   const auto left = constant_text(a);
   const auto right = constant_text(b);
   if (!left || !right) no_operator("==", a, b);
@@ -194,7 +165,12 @@ void check_signed(std::string_view op, const Object& operand, DType dtype) {
   const auto* whole = operand.as<int64_t>();
   const bool on_bits = op == "+" || op == "-" || op == "*" || op == "&" || op == "|" || op == "^" ||
                        op == "<<" || op == "==" || op == "!=";
-  if (whole && !on_bits && is_integer(dtype) && sign_extend(*whole, bits(dtype)) != *whole)
+  if (whole && is_unsigned(dtype)) {
+    const bool fits = *whole >= 0 && (dtype == DType::U64 || *whole >> bits(dtype) == 0);
+    if (!fits && (!on_bits || (dtype != DType::U64 && (op == "==" || op == "!="))))
+      fail("{} does not fit in {}, as {} needs. Convert the other side with .to().", *whole,
+           name(dtype), op);
+  } else if (whole && !on_bits && is_integer(dtype) && sign_extend(*whole, bits(dtype)) != *whole)
     fail("{} does not fit in {}, which {} takes as signed. Widen the other side with .to().",
          *whole, name(dtype), op);
 }
@@ -215,7 +191,8 @@ Object power(Context& context, const Object& a, const Object& b) {
   }
   const double base = is_number(a) ? to_real(a) : 0;
   const auto by_squaring = [&context, b, base](DType dtype) {
-    return pointwise(context, {converted(context, b, std::max(dtype_of(b, "**"), DType::I32))},
+    const DType count = std::clamp(dtype_of(b, "**"), DType::I32, DType::I64);
+    return pointwise(context, {converted(context, b, count)},
                      [=](auto x) { return whole_power(base, x[0], dtype); });
   };
   const bool whole = base != 0 && base == std::floor(base) && std::abs(base) < 0x1p62 &&
@@ -271,9 +248,44 @@ Object with_first(Context& context, std::string_view op, const Object& result, c
   return moved;
 }
 
+bool is_binary_power(double x) {
+  int exponent = 0;
+  return std::abs(std::frexp(x, &exponent)) == 0.5;
+}
+
+int elements_of(const Object& object) {
+  const auto* block = object.as<Block>();
+  return block ? block->shape[0] * block->shape[1] : 1;
+}
+
+// The type that holds all of both integer types.
+DType holding_both(DType a, DType b, std::string_view what) {
+  if (bits(a) < bits(b) || (bits(a) == bits(b) && is_unsigned(b))) std::swap(a, b);
+  if (!is_unsigned(a) || is_unsigned(b) || b == DType::I1) return a;
+  if (a == DType::U64)
+    fail<TypeError>("{} has both u64 and {}, and neither holds the other. Convert one with .to().",
+                    what, name(b));
+  return a == DType::U8 ? DType::I16 : a == DType::U16 ? DType::I32 : DType::I64;
+}
+
+DType unsigned_form(DType dtype) {
+  const int size = bits(dtype);
+  return size <= 8 ? DType::U8 : size == 16 ? DType::U16 : size == 32 ? DType::U32 : DType::U64;
+}
+
+// The sign of a shift's count does not change that of what is shifted.
+DType operation_dtype(std::string_view op, const Object& a, const Object& b) {
+  if ((op != "<<" && op != ">>") || !is_run_time(a) || !is_run_time(b))
+    return common_dtype({a, b}, op);
+  const DType left = dtype_of(a, op), right = dtype_of(b, op);
+  if (is_float(left) || is_float(right)) return common_dtype({a, b}, op);
+  const DType wider = std::max(signless(left), signless(right));
+  return is_unsigned(left) ? unsigned_form(wider) : wider;
+}
+
 Object arithmetic(Context& context, const Operator& row, const Object& a, const Object& b) {
   const std::string_view op = row.symbol;
-  DType dtype = common_dtype({a, b}, op);
+  DType dtype = operation_dtype(op, a, b);
   const bool logical = row.on_integers == Opcode::And || row.on_integers == Opcode::Or ||
                        row.on_integers == Opcode::Xor || op == "==" || op == "!=";
   if (op == "/" && is_integer(dtype)) dtype = DType::F32;
@@ -294,21 +306,33 @@ Object arithmetic(Context& context, const Operator& row, const Object& a, const 
                         : -1;
 
   const bool any_count = !constant && (op == "<<" || op == ">>");
+  const bool by_positive = !scalars && constant && *constant > 0;
+  const bool shares_divisor = op == "/" && dtype == DType::F32 && !scalars &&
+                              !(is_number(b) && is_binary_power(to_real(b))) &&
+                              elements_of(left) >= 4 * std::max(elements_of(right), 256);
+  const Opcode code = is_float(dtype)      ? row.on_floats.value_or(Opcode::Fadd)
+                      : is_unsigned(dtype) ? row.on_unsigned.value_or(row.on_integers)
+                                           : row.on_integers;
+  const bool mirrored = is_unsigned(dtype) && (op == ">" || op == ">=");
 
   Object result = pointwise(context, {left, right}, [=](std::span<const Value> x) {
     ir::Builder& builder = *x[0].builder;
-    if (any_count) return shifted(row.on_integers, x[0], x[1]);
-    if (!divides)
-      return builder.op(is_float(dtype) ? row.on_floats.value_or(Opcode::Fadd) : row.on_integers,
-                        x);
+    if (any_count) return shifted(code, x[0], x[1]);
+    if (shares_divisor) return quotient_by_reciprocal(x[0], x[1]);
+    if (!divides) return mirrored ? builder.op(code, {x[1], x[0]}) : builder.op(code, x);
     if (is_float(dtype))
-      return row.on_integers == Opcode::Div ? floored_quotient(x[0], x[1])
-                                            : floored_remainder(x[0], x[1]);
-    if (shift < 0) return rounded_down(row.on_integers, x[0], x[1]);
-    return row.on_integers == Opcode::Div
+      return op == "//" ? floored_quotient(x[0], x[1]) : floored_remainder(x[0], x[1]);
+    if (is_unsigned(dtype))
+      return by_positive ? builder.op(code, x) : rounded_down(code, x[0], x[1]);
+    if (shift < 0)
+      return by_positive ? rounded_down_by_positive(code, x[0], x[1])
+                         : rounded_down(code, x[0], x[1]);
+    return code == Opcode::Div
                ? builder.op(Opcode::Ashr, {x[0], builder.integer(shift, x[0].type())})
                : x[0] & (x[1] - 1);
   });
+  if (is_unsigned(dtype))
+    return dtype_of(result, op) == DType::I1 ? result : with_sign(result, dtype);
   if (!scalars && is_integer(dtype) && (op == "+" || op == "-"))
     return with_first(context, op, result, a, b);
   if (!scalars || dtype_of(result, op) != dtype || is_float(dtype) || dtype == DType::I1)
@@ -322,64 +346,6 @@ Object arithmetic(Context& context, const Operator& row, const Object& a, const 
 
 }  // namespace
 
-// Always signed: a hash of a thread's index is known to be natural, and wraps all the same.
-Value rounded_down(Opcode op, Value a, Value b) {
-  ir::Builder& builder = *a.builder;
-  // The hardware's division is not defined for 0, nor for -1 with the least integer.
-  if (const std::optional<int64_t> known = builder.constant_of(b); !known || *known == -1) {
-    const Value small = builder.op(Opcode::CmpUle, {b + 1, builder.integer(1, b.type())});
-    a = select(small, a * b, a);
-    b = select(small, 1, b);
-  }
-  const Value quotient = builder.op(Opcode::Div, {a, b});
-  const Value rest = a - quotient * b;
-  const Value down =
-      builder.op(Opcode::CmpNe, {rest, builder.zero(rest.type())}) & ((rest ^ b) < 0);
-  return op == Opcode::Div ? select(down, quotient - 1, quotient) : select(down, rest + b, rest);
-}
-
-Value shifted(Opcode op, Value a, Value b) {
-  ir::Builder& builder = *a.builder;
-  const Value last = builder.integer(bits(a.type().element) - 1, b.type());
-  const Value moved = builder.op(op, {a, builder.op(Opcode::Umin, {b, last})});
-  return op == Opcode::Ashr ? moved : select(builder.op(Opcode::CmpUle, {b, last}), moved, 0);
-}
-
-Value floored_quotient(Value a, Value b) {
-  const Value quotient = a.builder->op(Opcode::Floor, {a / b});
-  // The division may have rounded up to a whole number.
-  const Value rest = select(equal(quotient, 0.0), a, fma(negated(quotient), b, a));
-  return select(equal(magnitude(a), HUGE_VAL) & (magnitude(b) > 0.0), std::nan(""),
-                select(have_other_signs(rest, b) & is_finite(quotient), quotient - 1.0, quotient));
-}
-
-Value floored_remainder(Value a, Value b) {
-  const DType dtype = a.type().element;
-  if (bits(dtype) < 32)
-    return convert(floored_remainder(convert(a, DType::F32), convert(b, DType::F32)), dtype);
-  std::vector<Value> rests;
-  for (int i = 0; i < a.type().count; ++i) rests.push_back(exact_rest(slice(a, i), slice(b, i)));
-  const Value rest = select(magnitude(a) < magnitude(b), a, ir::pack(rests));
-  return a.builder->op(Opcode::Copysign, {select(have_other_signs(rest, b), rest + b, rest), b});
-}
-
-Value whole_power(double base, Value exponent, DType dtype) {
-  ir::Builder& builder = *exponent.builder;
-  const Value one = builder.real(1, exponent.type().with_element(dtype));
-  const Value count = max(exponent, 0 - exponent);
-  const double most = dtype == DType::F64 ? DBL_MAX : FLT_MAX;
-  Value product = one;
-  int bit = 0;
-  const int last = std::abs(base) == 1 ? 0 : bits(exponent.type().element) - 1;
-  for (double factor = std::abs(base); bit < last && factor > 0 && factor <= most;
-       factor *= factor, ++bit)
-    product = product * select(equal(count >> bit & 1, 0), one, factor);
-  if (bit > 0)
-    product = select(equal(count >> bit, 0), product, std::abs(base) > 1 ? HUGE_VAL : 0.0);
-  if (base < 0) product = product * select(equal(count & 1, 0), one, -1.0);
-  return select(exponent < 0, one / product, product);
-}
-
 int multiple_of(int64_t constant) {
   return 1 << std::countr_zero(static_cast<uint64_t>(constant) | kMostMultiple);
 }
@@ -387,7 +353,8 @@ int multiple_of(int64_t constant) {
 DType dtype_of(const Object& object, std::string_view what) {
   if (const auto* block = object.as<Block>()) return block->dtype;
   if (const auto* value = object.as<Dynamic>(); value && value->value.type().is_data())
-    return value->value.type().element;
+    return value->is_unsigned ? unsigned_form(value->value.type().element)
+                              : value->value.type().element;
   if (const auto* whole = object.as<int64_t>())
     return *whole == static_cast<int32_t>(*whole) ? DType::I32 : DType::I64;
   if (!is_number(object)) wrong_kind(what, "a number or a tile", object);
@@ -402,7 +369,10 @@ DType common_dtype(const Objects& operands, std::string_view what) {
     if (is_float(own) && is_float(common) && bits(own) == bits(common))
       fail<TypeError>("{} has both {} and {}, and neither holds the other. Convert one with .to().",
                       what, name(common), name(own));
-    if (is_float(own) != is_float(common) ? is_float(own) : bits(own) > bits(common)) common = own;
+    if (is_integer(own) && is_integer(common))
+      common = holding_both(common, own, what);
+    else if (is_float(own) != is_float(common) ? is_float(own) : bits(own) > bits(common))
+      common = own;
   }
   const bool open = common == DType::I1;  // no operand has fixed a width
   for (const Object& operand : operands) {
@@ -416,10 +386,19 @@ DType common_dtype(const Objects& operands, std::string_view what) {
 
 Object converted(Context& context, const Object& object, DType to) {
   if (const Object::Wide* wide = object.wide()) {
-    const bool needs_it = to == (is_python_float(object) ? DType::F64 : DType::I64);
-    return needs_it ? wide->make() : converted(context, object.with(nullptr), to);
+    const bool needs_it = signless(to) == (is_python_float(object) ? DType::F64 : DType::I64);
+    return needs_it ? with_sign(wide->make(), to) : converted(context, object.with(nullptr), to);
   }
   const DType from = dtype_of(object, "what is converted");
+  if (is_run_time(object) && (is_unsigned(from) || is_unsigned(to))) {
+    if (signless(from) == signless(to)) return with_sign(object, to);
+    const Object result = with_sign(
+        pointwise(context, {object}, [from, to](auto x) { return convert_from(from, x[0], to); }),
+        to);
+    const auto* value = result.as<Dynamic>();
+    if (!value || !is_unsigned(from) || is_float(to) || bits(to) < bits(from)) return result;
+    return Dynamic{value->value, object.as<Dynamic>()->multiple, true, value->is_unsigned};
+  }
   if (const auto* value = object.as<Dynamic>();
       value && is_integer(from) && is_integer(to) && bits(to) >= bits(from))
     return Dynamic{convert(value->value, to), value->multiple, value->natural || from == DType::I1};
@@ -434,8 +413,8 @@ Object converted(Context& context, const Object& object, DType to) {
     fail("{} is no integer.", to_real(object));
   const int64_t whole =
       is_float(from) ? static_cast<int64_t>(to_real(object)) : to_integer(object, "it");
-  return Dynamic{context.builder.integer(whole, to), multiple_of(whole),
-                 sign_extend(whole, bits(to)) >= 0};
+  return Dynamic{context.builder.integer(whole, signless(to)), multiple_of(whole),
+                 sign_extend(whole, bits(to)) >= 0, is_unsigned(to)};
 }
 
 Object assignable(Context& context, const Object& object, DType to) {
@@ -450,8 +429,11 @@ Dynamic to_index(Context& context, const Object& object, std::string_view what) 
   if (value ? !value->value.type().is_integer() || value->value.type().count != 1
             : !object.as<int64_t>() && !object.as<bool>())
     wrong_kind(what, "one integer", object);
-  return *converted(context, object, dtype_of(object, what) == DType::I64 ? DType::I64 : DType::I32)
-              .as<Dynamic>();
+  const DType dtype = dtype_of(object, what);
+  if (dtype == DType::U64)
+    return {binary(context, "min", object, int64_t{INT64_MAX}).as<Dynamic>()->value, 1, true};
+  const bool is_wide = dtype == DType::I64 || dtype == DType::U32;
+  return *converted(context, object, is_wide ? DType::I64 : DType::I32).as<Dynamic>();
 }
 
 void refuse_mask(const Object& index) {
@@ -527,6 +509,7 @@ Object choose(Context& context, const Object& condition, const Object& a, const 
   if (dtype == DType::F32)
     return remembering(context, result, {operands[0], a, b},
                        [&context](const Objects& x) { return choose(context, x[0], x[1], x[2]); });
+  if (is_unsigned(dtype)) return with_sign(result, dtype);
   if (!result.as<Dynamic>() || is_float(dtype)) return result;
   return with_facts(result.as<Dynamic>()->value, "min", *operands[1].as<Dynamic>(),
                     *operands[2].as<Dynamic>(), nullptr);

@@ -2,6 +2,7 @@
 //
 // The log is i32. Its first word counts the words asked for; records follow from word 1.
 #include "lang/built.h"
+#include "lang/element_arithmetic.h"
 #include "lang/operators.h"
 #include "lang/verbs.h"
 #include "support/error.h"
@@ -13,12 +14,14 @@ struct Element {
   int argument;
   Value index;  // in the tile or vector
   Value value;
+  DType dtype;
 };
 
 // A float as the bits of an f64, and anything else as an i64.
-Value as_64_bits(Value value) {
+Value as_64_bits(Value value, DType dtype) {
   if (!value.type().is_data()) return value.builder->op(Opcode::Address, {value}, {}, DType::I64);
-  return bitcast(convert(value, value.type().is_integer() ? DType::I64 : DType::F64), DType::I64);
+  return bitcast(convert_from(dtype, value, is_integer(dtype) ? DType::I64 : DType::F64),
+                 DType::I64);
 }
 
 Printed gather(Context& context, const Object& argument, int position,
@@ -27,9 +30,10 @@ Printed gather(Context& context, const Object& argument, int position,
   ir::Builder& b = context.builder;
   if (const auto* dynamic = argument.as<Dynamic>()) {
     const ir::Type type = dynamic->value.type();
+    const DType dtype = type.is_data() ? dtype_of(argument, "it") : DType::I64;
     for (int i = 0; i < type.count; ++i)
-      elements.push_back({position, b.integer(i), ir::slice(dynamic->value, i)});
-    return {"", std::string(name(type.is_data() ? type.element : DType::I64)),
+      elements.push_back({position, b.integer(i), ir::slice(dynamic->value, i), dtype});
+    return {"", std::string(name(dtype)),
             type.count == 1 ? std::vector<int>() : std::vector<int>{type.count}};
   }
   const auto* block = argument.as<Block>();
@@ -40,7 +44,7 @@ Printed gather(Context& context, const Object& argument, int position,
   const Tile columns = indices(context.team(), tile.layout(), 1);
   for (int slot = 0; slot < tile.layout().slot_count(); ++slot)
     elements.push_back({position, rows.chunks()[slot] * block->shape[1] + columns.chunks()[slot],
-                        tile.slots(slot, 1)});
+                        tile.slots(slot, 1), block->dtype});
   return {"", std::string(name(block->dtype)), lengths_of(*block), true};
 }
 
@@ -62,7 +66,8 @@ Object print(Context& context, const Objects& arguments) {
   ensure(words.size() == kRecordHeadWords, "a record's head");
   context.prints.push_back(std::move(parts));
   for (const Element& element : elements) {
-    const Value halves = bitcast(as_64_bits(element.value), ir::Type::vector(DType::I32, 2));
+    const Value halves =
+        bitcast(as_64_bits(element.value, element.dtype), ir::Type::vector(DType::I32, 2));
     words.insert(words.end(), {b.integer(element.argument), element.index, ir::slice(halves, 0),
                                ir::slice(halves, 1)});
   }

@@ -30,10 +30,7 @@ std::optional<Layout> own_layout(const Block& block) {
 
 Tile in_own_layout(Context& context, const Block& block) {
   if (!block.make) return block.held;
-  return in_layout(
-      context, block,
-      block.cheapest ? *block.cheapest : usual_layout(context, block.shape, block.dtype),
-      LayoutPriority::Any);
+  return in_layout(context, block, first_layout(context, block), LayoutPriority::Any);
 }
 
 // The order of slots is no reason to change a site. The priority is one that moves a loaded tile

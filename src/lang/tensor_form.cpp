@@ -73,7 +73,6 @@ TensorForm parse_form(std::string_view text) {
 }
 
 void check_element_type(DType dtype) {
-  if (dtype == DType::U64) fail<TypeError>("a kernel cannot take uint64. Pass it viewed as int64.");
   if (dtype >= DType::E8M0) fail<TypeError>("the IR has no {}: use i8 for its bytes.", name(dtype));
 }
 

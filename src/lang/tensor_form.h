@@ -31,7 +31,7 @@ TensorForm parse_form(std::string_view text);
 
 // A TypeError if a kernel cannot take a tensor of it.
 void check_element_type(DType dtype);
-// How elements are held in a tile. The IR has no unsigned types, so they are widened.
+// How elements are held in a tile. Unsigned ones are widened to a signed type, if there is one.
 DType loaded_type(DType dtype);
 
 }  // namespace rocke::lang

@@ -6,6 +6,7 @@
 #include "lang/shapes.h"
 #include "support/error.h"
 #include "tile/exchange.h"
+#include "tile/fitted_layout.h"
 
 namespace rocke::lang {
 namespace {
@@ -30,6 +31,7 @@ Tile finished(Context& context, const Block& block) {
 
 Tile applied(Context& context, const Objects& operands, const Elementwise& f, const Layout& layout,
              int width, LayoutPriority by) {
+  width = std::gcd(width, layout.slot_count());
   std::vector<Tile> tiles;
   for (const Object& operand : operands) {
     const auto* block = operand.as<Block>();
@@ -88,7 +90,15 @@ Layout usual_layout(Context& context, Shape shape, DType dtype, int inner) {
   // Narrower runs keep every thread busy on a small tile.
   int width = tile::kChunkBytes / bytes(dtype);
   while (width > 1 && int64_t{shape[0]} * shape[1] < int64_t{threads} * width) width /= 2;
-  return held_in_registers(Layout::spread(shape, inner, width, threads));
+  const Layout even = Layout::spread(shape, inner, width, threads);
+  if (even.slot_count() <= 16) return even;
+  const Layout fitted = tile::fitted_layout(shape, inner, width, threads);
+  return held_in_registers(2 * fitted.slot_count() < even.slot_count() ? fitted : even);
+}
+
+Layout first_layout(Context& context, const Block& block) {
+  if (!block.make) return block.held.layout();
+  return block.cheapest ? *block.cheapest : usual_layout(context, block.shape, block.dtype);
 }
 
 const Layout& to_layout(Context& context, const Object& object, std::optional<Shape> shape) {
@@ -96,7 +106,7 @@ const Layout& to_layout(Context& context, const Object& object, std::optional<Sh
   if (!layout) wrong_kind("the layout", "a Layout", object);
   if (shape && layout->shape() != *shape)
     fail("the layout {} does not fit a {}x{} tile.", to_string(*layout), (*shape)[0], (*shape)[1]);
-  if (layout->thread_count() != context.team().threads())
+  if (!is_for_threads(*layout, context.team().threads()))
     fail("the layout {} is for {} threads, but the kernel has {}. Set that with waves().",
          to_string(*layout), layout->thread_count(), context.team().threads());
   return held_in_registers(*layout);
@@ -197,6 +207,7 @@ Lengths broadcast_lengths(const Objects& operands) {
 Object pointwise(Context& context, const Objects& operands, const Elementwise& f, bool effects) {
   Block result = broadcast(operands);
   if (result.rank == 0) return on_values(operands, f);
+  int least = 1;  // of the width: narrow floats are converted and computed two at a time
   if (!effects || context.producing) {
     // One element, which nothing uses, shows the type and any mistake.
     std::vector<Value> probes;
@@ -205,10 +216,14 @@ Object pointwise(Context& context, const Objects& operands, const Elementwise& f
                            ? context.builder.zero(signless(operand.as<Block>()->dtype))
                            : operand.as<Dynamic>()->value);
     result.dtype = f(probes).type().element;
+    const auto is_narrow = [](DType dtype) { return is_float(dtype) && bits(dtype) <= 16; };
+    if (is_narrow(result.dtype) ||
+        std::ranges::any_of(probes, [&](Value x) { return is_narrow(x.type().element); }))
+      least = 2;
     if (context.producing) return withheld(context, result.shape, result.rank, result.dtype);
     if (result.cost <= kMostCost) {
-      result.make = [&context, operands, f](const Layout& layout) {
-        return applied(context, operands, f, layout, 1, LayoutPriority::Loaded);
+      result.make = [&context, operands, f, least](const Layout& layout) {
+        return applied(context, operands, f, layout, least, LayoutPriority::Loaded);
       };
       return result;
     }
@@ -222,13 +237,13 @@ Object pointwise(Context& context, const Objects& operands, const Elementwise& f
       leader = block;
   }
   if (leader) {
-    const int width = effects ? 1 : std::gcd(leader->held.width(), 8);
+    const int width = effects ? 1 : std::max(std::gcd(leader->held.width(), 8), least);
     result = fixed(applied(context, operands, f, leader->held.layout(), width, leader->priority),
                    result.rank);
     result.priority = leader->priority;
   } else {
     result = at_first_site(context, result, DType::F32, [&](const Layout& layout) {
-      return applied(context, operands, f, layout, 1, LayoutPriority::Any);
+      return applied(context, operands, f, layout, least, LayoutPriority::Any);
     });
   }
   for (const Object& operand : operands) {

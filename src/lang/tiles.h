@@ -16,6 +16,8 @@ inline constexpr int kMostSlots = 512;
 
 // For tiles that nothing asks more of: 16 bytes a thread along `inner`.
 Layout usual_layout(Context& context, Shape shape, DType dtype, int inner = 1);
+// The layout that it has, or else the one in which it is made until something asks for another.
+Layout first_layout(Context& context, const Block& block);
 // Refuses a layout that is not for this shape and team, or that no registers could hold.
 const Layout& to_layout(Context& context, const Object& object, std::optional<Shape> shape = {});
 

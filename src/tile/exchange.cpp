@@ -7,6 +7,7 @@
 
 #include "support/error.h"
 #include "support/numbers.h"
+#include "tile/fitted_layout.h"
 #include "tile/shared.h"
 
 namespace rocke::tile {
@@ -99,6 +100,10 @@ std::optional<Tile> within_waves(const Team& team, Tile tile, const Layout& to) 
     tile = {Layout(threads, rest), std::move(kept)};
   }
   return tile;
+}
+
+bool is_in_all_threads(const Layout& layout) {
+  return std::ranges::none_of(layout.threads(), &Digit::step);
 }
 
 int inner_axis_of(const Layout& layout) {
@@ -196,11 +201,13 @@ Tile relayout(const Team& team, const Tile& tile, const Layout& to) {
   if (same_shape.shape() != tile.shape())
     fail("a {}x{} tile does not fit the layout {}.", tile.shape()[0], tile.shape()[1],
          to_string(to));
-  if (to.thread_count() != team.threads())
+  if (!is_for_threads(to, team.threads()))
     fail("the layout {} is for {} threads, but {} work on it.", to_string(to), to.thread_count(),
          team.threads());
   Tile moved = tile;
-  if (same_shape.threads() != tile.layout().threads()) {
+  if (is_in_all_threads(same_shape) && is_in_all_threads(tile.layout())) {
+    moved = {Layout(same_shape.threads(), tile.layout().slots()), tile.chunks()};
+  } else if (same_shape.threads() != tile.layout().threads()) {
     std::optional<Tile> cheaply = within_waves(team, tile, same_shape);
     moved = cheaply ? *cheaply : through_lds(team, tile, same_shape);
   }
