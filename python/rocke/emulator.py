@@ -16,8 +16,8 @@ _QUIET_SECONDS = 2.0
 class KernelFault(Error):
     """An emulated kernel did something wrong.
 
-    `kind` is "out-of-bounds", "missing-wait", "race", "hazard", "uninitialized", "deadlock" or
-    "unsupported".
+    `kind` is "out-of-bounds", "missing-wait", "race", "hazard", "uninitialized", "deadlock",
+    "unsupported" or "assertion".
     """
 
     def __init__(self, message: str, kind: str) -> None:
