@@ -337,3 +337,24 @@ def test_atomics_follow_a_pipeline_and_replay_from_a_recipe(device):
     forms = {"a": "f16:nu:8:tma", "b": "f16:nu:8:tma", "c": "f32:nu:4", "seen": "i32:u:4"}
     recipe = load(Recipe.of(after_a_pipeline, **forms).to_cbor())
     assert "red.global.add.v4" in recipe.lower("sm_90a", SCHEDULE="specialized", **forms)
+
+
+@rk.kernel
+def unsigned(values, out, DTYPE: rk.Const[str]):
+    v = values.load(0, 8).to(DTYPE)
+    largest = rk.shared(4, DTYPE)
+    largest.store(rk.full(4, 1, DTYPE))
+    old = largest.atomic_max(rk.arange(4), v[:4])
+    largest.atomic_max(rk.arange(4), v[4:])
+    halves = largest[rk.arange(4).to(rk.u32)] // 2 + (largest.load() > old) + (largest[0] > 1)
+    out.store(4, out.atomic_max(rk.arange(4), halves * 2) // 2)
+
+
+@pytest.mark.parametrize("dtype", ["u8", "u32", "u64"])
+def test_unsigned_buffers_and_tensors_keep_their_sign(on, dtype):
+    kind = np.dtype(f"u{int(dtype[1:]) // 8}")
+    top = np.iinfo(kind).max
+    values, out = np.array([top - 9, 0, 4, 0, 7, top - 5, 2, 0], kind), np.zeros(8, kind)
+    out[2] = top - 1
+    unsigned(values, out, dtype, **on)
+    assert out.tolist() == [top - 5, top - 1, top - 1, 2, 0, 0, top // 2, 0]
