@@ -2,6 +2,7 @@
 #include "ir/math.h"
 #include "kernels/gemm/formats.h"
 #include "lang/operators.h"
+#include "lang/staging.h"
 #include "lang/verbs.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -100,7 +101,14 @@ std::optional<tile::MmaLayouts> scaled_cover(Context& context, Shape block, int 
 
 Block by_scaled_atom(Context& context, const tile::MmaLayouts& layouts, const ScaledSide& a,
                      const ScaledSide& b, const Object& c) {
+  note_product(context, a.elements, b.elements, !c.is_none());
   const tile::Mma mma(context.team(), layouts);
+  // The survey has yet to choose the waves.
+  if (context.inferences.effort == Effort::Survey && !context.stage) {
+    context.skipped_products = true;
+    return in_registers(context, filled(mma.c().shape(), 2,
+                                        context.builder.op(Opcode::Undefined, {}, {}, DType::F32)));
+  }
   if (mma.c().slot_count() > kMostSlots)
     fail("each thread would hold {} sums. Use a smaller tile or more waves.", mma.c().slot_count());
   const auto operand = [&](int index, const ScaledSide& side) {

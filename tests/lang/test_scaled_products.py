@@ -88,10 +88,12 @@ def test_a_scaled_product_is_exact_but_for_its_sum(device, formats, scaled, bloc
     assert np.nanmax(abs(out - expected) / (abs(x) @ abs(y.T))) < 256 * 2**-24
 
 
-def test_the_scaled_atom_is_used_where_there_is_one():
+def test_the_scaled_atom_is_used_where_there_is_one_and_its_loads_are_staged():
     kernel = multiplier(("e2m1", "e2m1"), (True, True), 128)
     forms = {"a": "u8:nu:16", "a_scales": "u8:nu:4", "b": "u8:un:16", "b_scales": "u8:un:4"}
-    assert "mfma_scale" in str(kernel.build("gfx950", **forms))
+    ops = str(kernel.build("gfx950", **forms))
+    assert "mfma_scale" in ops
+    assert "buffer_to_lds_16" in ops
 
 
 @pytest.mark.parametrize(
