@@ -222,6 +222,7 @@ def in_a_pipeline(
     for step, tile in rk.pipeline(2, lambda k: x.window((k * 64, 0), (64, 64)), SCHEDULE):
         noise = rk.random(step, rk.arange(64))
         low, high = rk.reduce((tile, tile), lambda a, b: (min(a[0], b[0]), max(a[1], b[1])))
+        assert low <= high
         chosen = tile.sort().cumsum(1) + tile.argsort() + tile.argmax() + (high - low)
         out.store((step * 64, 0), chosen + rk.floor(noise))
 
