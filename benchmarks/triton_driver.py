@@ -20,8 +20,23 @@ _HOPPER_UNITS = 132
 _SCALARS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
 
 
+@dataclass(frozen=True)
+class _ElementType:
+    """Triton remembers a type by its hash, and NumPy gives all the 8-bit floats the same one."""
+
+    name: str
+    itemsize: int
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class HostTensor(np.ndarray):
     """An array with the methods that Triton asks of a tensor."""
+
+    @property
+    def dtype(self) -> _ElementType:
+        return _ElementType(super().dtype.name, self.itemsize)
 
     def data_ptr(self) -> int:
         return self.ctypes.data

@@ -47,6 +47,12 @@ def place(tile, down, across, DIES: tl.constexpr):
 
 
 @triton.jit
+def load_inside(at, inside, RAGGED: tl.constexpr):
+    """The mask is left out where the tiles divide the size, which is quicker."""
+    return tl.load(at, inside, 0) if RAGGED else tl.load(at)
+
+
+@triton.jit
 def load_rows(
     x,
     head,
@@ -63,7 +69,7 @@ def load_rows(
     else:
         rows = tl.arange(0, ROWS)[:, None]
         at = x + (head * length + first) * DIM + (rows * DIM + tl.arange(0, DIM))
-        tile = tl.load(at, rows < length - first, 0.0) if RAGGED else tl.load(at)
+        tile = load_inside(at, rows < length - first, RAGGED)
     return tile
 
 

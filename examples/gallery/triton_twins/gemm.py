@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 
 from support import Configs
-from triton_twins.common import described, dies, has_tma, place, units
+from triton_twins.common import described, dies, has_tma, load_inside, place, units
 
 CONFIGS = Configs(
     "TM TN TK num_warps num_stages matrix_instr_nonkdim kpack",
     hopper=[(128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4), (128, 128, 64, 4, 5)],
     cdna=[
-        (256, 256, 64, 8, 2, 16, 2),
+        (128, 256, 64, 8, 2, 16, 2),
         (256, 128, 64, 8, 2, 16, 2),
         (128, 128, 64, 4, 2, 16, 2),
         (256, 256, 32, 8, 2, 16, 1),
@@ -38,6 +38,7 @@ def gemm(
     TK: tl.constexpr,
     UNITS: tl.constexpr,
     DIES: tl.constexpr,
+    RAGGED: tl.constexpr,
     TMA: tl.constexpr,
 ):
     down, across = tl.cdiv(m, TM), tl.cdiv(n, TN)
@@ -63,8 +64,8 @@ def gemm(
         b += columns % n * k + depths[:, None]
         sums = tl.zeros((TM, TN), tl.float32)
         for done in range(0, k, TK):
-            left = tl.load(a + done, depths[None, :] < k - done, 0.0)
-            sums = tl.dot(left, tl.load(b + done, depths[:, None] < k - done, 0.0), sums)
+            left = load_inside(a + done, depths[None, :] < k - done, RAGGED)
+            sums = tl.dot(left, load_inside(b + done, depths[:, None] < k - done, RAGGED), sums)
         tl.store(c + rows * n + columns, sums, (rows < m) & (columns < n))
 
 
@@ -73,4 +74,4 @@ def launch(a, b, c, TM, TN, TK, **options):
     tiles = triton.cdiv(m, TM) * triton.cdiv(n, TN)
     operands = described(a, TM, TK), described(b.T, TN, TK), described(c, TM, TN // 2)
     grid = (min(tiles, units()) if has_tma() else tiles,)
-    gemm[grid](*operands, m, n, k, TM, TN, TK, units(), dies(), has_tma(), **options)
+    gemm[grid](*operands, m, n, k, TM, TN, TK, units(), dies(), k % TK != 0, has_tma(), **options)

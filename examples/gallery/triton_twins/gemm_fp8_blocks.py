@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from support import Configs
-from triton_twins.common import described, dies, has_tma, place
+from triton_twins.common import described, dies, has_tma, load_inside, place
 
 CONFIGS = Configs(
     "TM TN num_warps num_stages matrix_instr_nonkdim kpack",
@@ -33,6 +33,7 @@ def gemm_fp8_blocks(
     TM: tl.constexpr,
     TN: tl.constexpr,
     DIES: tl.constexpr,
+    RAGGED: tl.constexpr,
     TMA: tl.constexpr,
 ):
     i, j = place(tl.program_id(0), tl.cdiv(m, TM), tl.cdiv(n, TN), DIES)
@@ -45,9 +46,9 @@ def gemm_fp8_blocks(
         else:
             depths = tl.arange(0, 128)
             inside = depths < k - step * 128
-            left = tl.load(a + step * 128 + (rows[:, None] % m * k + depths), inside[None, :], 0.0)
-            at = columns % n * k + depths[:, None]
-            right = tl.load(w + step * 128 + at, inside[:, None], 0.0)
+            a_at, w_at = rows[:, None] % m * k + depths, columns % n * k + depths[:, None]
+            left = load_inside(a + step * 128 + a_at, inside[None, :], RAGGED)
+            right = load_inside(w + step * 128 + w_at, inside[:, None], RAGGED)
         scales = tl.load(a_scales + step * m + rows % m)
         scales *= tl.load(w_scales + j * TN // 128 * steps + step)
         sums += tl.dot(left, right) * scales[:, None]
@@ -62,5 +63,5 @@ def launch(a, a_scales, w, w_scales, c, TM, TN, **options):
     a, w, c = described(a, TM, 128), described(w, TN, 128), described(c, TM, TN)
     grid = (triton.cdiv(m, TM) * triton.cdiv(n, TN),)
     gemm_fp8_blocks[grid](
-        a, a_scales, w, w_scales, c, m, n, k, TM, TN, dies(), has_tma(), **options
+        a, a_scales, w, w_scales, c, m, n, k, TM, TN, dies(), k % 128 != 0, has_tma(), **options
     )

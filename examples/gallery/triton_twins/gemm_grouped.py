@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 
 from support import Configs
-from triton_twins.common import described, dies, has_tma, place
+from triton_twins.common import described, dies, has_tma, load_inside, place
 
 CONFIGS = Configs(
     "TM TN TK num_warps num_stages matrix_instr_nonkdim kpack",
     hopper=[(128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4), (128, 128, 64, 4, 3)],
     cdna=[
-        (256, 256, 64, 8, 2, 16, 2),
+        (256, 256, 32, 8, 2, 16, 1),
         (256, 128, 64, 8, 2, 16, 2),
         (128, 128, 64, 4, 2, 16, 2),
         (128, 256, 64, 8, 2, 16, 2),
@@ -39,6 +39,7 @@ def gemm_grouped(
     TN: tl.constexpr,
     TK: tl.constexpr,
     DIES: tl.constexpr,
+    RAGGED: tl.constexpr,
     TMA: tl.constexpr,
 ):
     block, j = place(tl.program_id(0), m // TM + groups, tl.cdiv(n, TN), DIES)
@@ -58,9 +59,9 @@ def gemm_grouped(
         else:
             depths = tl.arange(0, TK)
             inside = depths < k - done
-            left = tl.load(a + done + (rows % m * k + depths), inside[None, :], 0.0)
+            left = load_inside(a + done + (rows % m * k + depths), inside[None, :], RAGGED)
             at = (group * n + columns % n) * k + depths[:, None]
-            right = tl.load(w + done + at, inside[:, None], 0.0)
+            right = load_inside(w + done + at, inside[:, None], RAGGED)
         sums = tl.dot(left, right, sums)
     tl.store(c + rows * n + columns, sums, (rows < end) & (columns < n))
 
@@ -69,4 +70,6 @@ def launch(a, w, offsets, c, TM, TN, TK, **options):
     m, (groups, n, k) = a.shape[0], w.shape
     a, w = described(a, TM, TK), described(w, TN, TK)
     grid = ((m // TM + groups) * triton.cdiv(n, TN),)
-    gemm_grouped[grid](a, w, offsets, c, m, n, k, groups, TM, TN, TK, dies(), has_tma(), **options)
+    gemm_grouped[grid](
+        a, w, offsets, c, m, n, k, groups, TM, TN, TK, dies(), k % TK != 0, has_tma(), **options
+    )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from support import Configs
-from triton_twins.common import described, dies, has_tma, place
+from triton_twins.common import described, dies, has_tma, load_inside, place
 
 CONFIGS = Configs(
     "TM TN TK num_warps num_stages matrix_instr_nonkdim kpack",
@@ -45,6 +45,7 @@ def gemm_moe(
     TN: tl.constexpr,
     TK: tl.constexpr,
     DIES: tl.constexpr,
+    RAGGED: tl.constexpr,
     TMA: tl.constexpr,
 ):
     i, j = place(tl.program_id(0), m // TM, tl.cdiv(n, TN), DIES)
@@ -54,12 +55,12 @@ def gemm_moe(
     x += tl.maximum(own, 0) // picks * k + depths[None, :]
     sums = tl.zeros((TM, TN), tl.float32)
     for done in range(0, k, TK):
-        left = tl.load(x + done, depths[None, :] < k - done, 0.0)
+        left = load_inside(x + done, depths[None, :] < k - done, RAGGED)
         if TMA:
             right = w.load([expert * n + j * TN, done]).T
         else:
             at = (expert * n + columns % n) * k + depths[:, None]
-            right = tl.load(w + done + at, depths[:, None] < k - done, 0.0)
+            right = load_inside(w + done + at, depths[:, None] < k - done, RAGGED)
         sums = tl.dot(left, right, sums)
     tl.store(out + own * n + columns, sums, (own >= 0) & (columns < n))
 
@@ -68,4 +69,4 @@ def launch(x, w, choices, experts, out, picks, TM, TN, TK, **options):
     m, (_, n, k) = choices.shape[0], w.shape
     tensors = x, described(w, TN, TK), choices, experts, out
     grid = (m // TM * triton.cdiv(n, TN),)
-    gemm_moe[grid](*tensors, m, n, k, picks, TM, TN, TK, dies(), has_tma(), **options)
+    gemm_moe[grid](*tensors, m, n, k, picks, TM, TN, TK, dies(), k % TK != 0, has_tma(), **options)

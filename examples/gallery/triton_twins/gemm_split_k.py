@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from support import Configs
-from triton_twins.common import described, has_tma
+from triton_twins.common import described, has_tma, load_inside
 
 CONFIGS = Configs(
     "TM TN TK PARTS num_warps num_stages matrix_instr_nonkdim kpack",
@@ -17,7 +17,7 @@ CONFIGS = Configs(
     cdna=[
         (128, 128, 64, 16, 8, 2, 16, 2),
         (128, 128, 64, 32, 4, 2, 16, 2),
-        (256, 128, 64, 32, 8, 2, 16, 2),
+        (128, 128, 64, 16, 4, 2, 16, 2),
         (128, 64, 128, 8, 4, 2, 16, 2),
     ],
     cdna4=[
@@ -47,6 +47,7 @@ def gemm_split_k(
     TN: tl.constexpr,
     TK: tl.constexpr,
     PARTS: tl.constexpr,
+    RAGGED: tl.constexpr,
     TMA: tl.constexpr,
 ):
     row, column, part = tl.program_id(0) * TM, tl.program_id(1) * TN, tl.program_id(2)
@@ -59,8 +60,9 @@ def gemm_split_k(
         else:
             depths = tl.arange(0, TK)
             inside = depths < k - done
-            left = tl.load(a + done + (rows % m * k + depths), inside[None, :], 0.0)
-            right = tl.load(w + done + (columns % n * k + depths[:, None]), inside[:, None], 0.0)
+            left = load_inside(a + done + (rows % m * k + depths), inside[None, :], RAGGED)
+            at = columns % n * k + depths[:, None]
+            right = load_inside(w + done + at, inside[:, None], RAGGED)
         sums = tl.dot(left, right, sums)
     tl.atomic_add(c + rows * n + columns, sums, (rows < m) & (columns < n), sem="relaxed")
 
@@ -69,4 +71,4 @@ def launch(a, w, c, TM, TN, TK, PARTS, **options):
     (m, k), n = a.shape, w.shape[0]
     a, w = described(a, TM, TK), described(w, TN, TK)
     grid = (triton.cdiv(m, TM), triton.cdiv(n, TN), PARTS)
-    gemm_split_k[grid](a, w, c, m, n, k, TM, TN, TK, PARTS, has_tma(), **options)
+    gemm_split_k[grid](a, w, c, m, n, k, TM, TN, TK, PARTS, k % TK != 0, has_tma(), **options)

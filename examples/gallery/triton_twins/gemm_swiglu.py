@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from support import Configs
-from triton_twins.common import described, dies, has_tma, place, units
+from triton_twins.common import described, dies, has_tma, load_inside, place, units
 
 CONFIGS = Configs(
     "TM TN TK num_warps num_stages matrix_instr_nonkdim kpack",
@@ -39,6 +39,7 @@ def gemm_swiglu(
     TK: tl.constexpr,
     UNITS: tl.constexpr,
     DIES: tl.constexpr,
+    RAGGED: tl.constexpr,
     TMA: tl.constexpr,
 ):
     down, across = tl.cdiv(m, TM), tl.cdiv(n, TN)
@@ -62,9 +63,10 @@ def gemm_swiglu(
         at = columns % n * k + depths[:, None]
         gates, ups = tl.zeros((TM, TN), tl.float32), tl.zeros((TM, TN), tl.float32)
         for done in range(0, k, TK):
-            left = tl.load(x + done, depths[None, :] < k - done, 0.0)
-            gates = tl.dot(left, tl.load(gate + done + at, depths[:, None] < k - done, 0.0), gates)
-            ups = tl.dot(left, tl.load(up + done + at, depths[:, None] < k - done, 0.0), ups)
+            left = load_inside(x + done, depths[None, :] < k - done, RAGGED)
+            inside = depths[:, None] < k - done
+            gates = tl.dot(left, load_inside(gate + done + at, inside, RAGGED), gates)
+            ups = tl.dot(left, load_inside(up + done + at, inside, RAGGED), ups)
         result = gates * tl.sigmoid(gates) * ups
         tl.store(out + rows * n + columns, result, (rows < m) & (columns < n))
 
@@ -73,6 +75,6 @@ def launch(x, gate, up, out, TM, TN, TK, **options):
     (m, k), n = x.shape, gate.shape[0]
     tiles = triton.cdiv(m, TM) * triton.cdiv(n, TN)
     inputs = described(x, TM, TK), described(gate, TN, TK), described(up, TN, TK)
-    gemm_swiglu[(min(tiles, units()) if has_tma() else tiles,)](
-        *inputs, described(out, TM, TN), m, n, k, TM, TN, TK, units(), dies(), has_tma(), **options
-    )
+    constants = TM, TN, TK, units(), dies(), k % TK != 0, has_tma()
+    grid = (min(tiles, units()) if has_tma() else tiles,)
+    gemm_swiglu[grid](*inputs, described(out, TM, TN), m, n, k, *constants, **options)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from support import Configs
-from triton_twins.common import described, dies, has_tma, place
+from triton_twins.common import described, dies, has_tma, load_inside, place
 
 CONFIGS = Configs(
     "TM TN TK num_warps num_stages matrix_instr_nonkdim",
@@ -32,6 +32,7 @@ def gemm_w4a16(
     TN: tl.constexpr,
     TK: tl.constexpr,
     DIES: tl.constexpr,
+    RAGGED: tl.constexpr,
     TMA: tl.constexpr,
 ):
     i, j = place(tl.program_id(0), tl.cdiv(m, TM), tl.cdiv(n, TN), DIES)
@@ -42,9 +43,10 @@ def gemm_w4a16(
             pairs, right = packed.load([j * TN, step * (TK // 2)]), a.load([i * TM, step * TK]).T
         else:
             places = step * (TK // 2) + tl.arange(0, TK // 2)[None, :]
-            pairs = tl.load(packed + columns[:, None] % n * half + places, places < half, 0)
+            at = columns[:, None] % n * half + places
+            pairs = load_inside(packed + at, places < half, RAGGED)
             depths = step * TK + tl.arange(0, TK)[:, None]
-            right = tl.load(a + rows % m * (2 * half) + depths, depths < 2 * half, 0.0)
+            right = load_inside(a + rows % m * (2 * half) + depths, depths < 2 * half, RAGGED)
         codes = tl.interleave(pairs & 15, pairs >> 4)
         scale = tl.load(scales + step * TK // 128 * n + columns % n)
         sums = tl.dot((codes.to(right.dtype) - 8) * scale[:, None], right, sums)
@@ -55,4 +57,5 @@ def launch(a, packed, scales, c, TM, TN, TK, **options):
     m, (n, half) = a.shape[0], packed.shape
     a, packed = described(a, TM, TK), described(packed, TN, TK // 2)
     grid = (triton.cdiv(m, TM) * triton.cdiv(n, TN),)
-    gemm_w4a16[grid](a, packed, scales, c, m, n, half, TM, TN, TK, dies(), has_tma(), **options)
+    constants = TM, TN, TK, dies(), 2 * half % TK != 0, has_tma()
+    gemm_w4a16[grid](a, packed, scales, c, m, n, half, *constants, **options)
