@@ -49,7 +49,7 @@ def place(tile, down, across, DIES: tl.constexpr):
 @triton.jit
 def load_inside(at, inside, RAGGED: tl.constexpr):
     """The mask is left out where the tiles divide the size, which is quicker."""
-    return tl.load(at, inside, 0) if RAGGED else tl.load(at)
+    return tl.load(at, inside, 0.0) if RAGGED else tl.load(at)
 
 
 @triton.jit
