@@ -142,6 +142,9 @@ Value convert_from(DType from, Value x, DType to) {
     return x.builder->op(code, {x}, {}, x.type().with_element(element));
   };
   const DType held = is_unsigned(to) ? bits_type(to) : to;
+  // Through f32, since two are then narrowed at once. NVIDIA's direct conversion is also slower.
+  if (is_integer(from) && from != DType::I1 && to == DType::F16)
+    return convert(convert_from(from, x, DType::F32), to);
   if (is_unsigned(from) && is_float(to))
     return convert(by(Opcode::Uitofp, to > DType::F64 ? DType::F32 : to), to);
   if (is_unsigned(from) && bits(to) > bits(from)) return by(Opcode::Zext, held);

@@ -9,6 +9,9 @@
 namespace rocke::lang {
 namespace {
 
+// What a loop knows of a multiple falls by one run at a time.
+constexpr int kMostCarriedMultiple = 16;
+
 // With each name, whether only its items are assigned.
 void find_targets(const Node& target, bool item, std::map<std::string, bool>& names) {
   if (target.kind == Syntax::Name) names.emplace(target.text, item).first->second &= item;
@@ -51,14 +54,14 @@ std::optional<Form> carried_form(const Object& value, bool keeps_running) {
     if (known->is_unsigned) type.element = dtype_of(value, "it");
     return Form{.kind = Form::Kind::Scalar,
                 .type = type,
-                .multiple = known->multiple,
+                .multiple = std::min(known->multiple, kMostCarriedMultiple),
                 .natural = known->natural,
                 .python = python,
                 .from_parameter = from_parameter};
   }
   if (const auto* whole = value.as<int64_t>())
     return Form{.type = dtype_of(value, "it"),
-                .multiple = multiple_of(*whole),
+                .multiple = std::min(multiple_of(*whole), kMostCarriedMultiple),
                 .natural = *whole >= 0,
                 .python = true};
   if (value.as<double>() || value.as<bool>())

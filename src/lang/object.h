@@ -72,8 +72,8 @@ struct Tuple {
 // Refuses one whose lists have grown past the limits of a tuple, or hold themselves.
 void check_size(const Object& object);
 
-// No more is ever needed to decide the width of an access.
-inline constexpr int kMostMultiple = 16;
+// An access is at most 16 elements wide, but its index may first be divided, as for packed weights.
+inline constexpr int kMostMultiple = 128;
 
 // A value of each thread at run time, and what is known of an integer.
 struct Dynamic {

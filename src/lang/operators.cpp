@@ -223,7 +223,11 @@ Dynamic with_facts(Value value, std::string_view op, const Dynamic& a, const Dyn
   else if (op == "&")
     result.multiple = std::max(a.multiple, b.multiple);
   else if (op == "<<")
-    result.multiple = a.multiple << (constant ? std::min<int64_t>(*constant, 4) : 0);
+    result.multiple = a.multiple << (constant ? std::min<int64_t>(*constant, 8) : 0);
+  else if (op == ">>" && constant)
+    result.multiple = std::max(a.multiple >> std::min<int64_t>(*constant, 16), 1);
+  else if (op == "//" && constant && *constant > 0 && a.multiple % *constant == 0)
+    result.multiple = a.multiple / static_cast<int>(*constant);
   else if (op != "//" && op != ">>")
     result.multiple = std::min(a.multiple, b.multiple);
   result.multiple = std::min(result.multiple, kMostMultiple);
@@ -403,8 +407,9 @@ Object converted(Context& context, const Object& object, DType to) {
       value && is_integer(from) && is_integer(to) && bits(to) >= bits(from))
     return Dynamic{convert(value->value, to), value->multiple, value->natural || from == DType::I1};
   if (is_run_time(object))
-    return from == to ? object
-                      : pointwise(context, {object}, [to](auto x) { return convert(x[0], to); });
+    return from == to ? object : pointwise(context, {object}, [from, to](auto x) {
+      return convert_from(from, x[0], to);
+    });
   if (to == DType::I1) return Dynamic{context.builder.integer(to_flag(object, "it") ? 1 : 0, to)};
   if (is_float(to))
     return Dynamic{

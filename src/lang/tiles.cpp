@@ -260,14 +260,4 @@ Object pointwise(Context& context, const Objects& operands, Opcode code) {
   return pointwise(context, operands, [code](auto x) { return x[0].builder->op(code, x); });
 }
 
-Block first_copies(Context& context, const Block& held) {
-  Value first = context.builder.integer(1, DType::I1);
-  int weight = 1;
-  for (const Digit& digit : held.held.layout().threads()) {
-    if (digit.step == 0) first = first & equal(context.team().thread() / weight % digit.size, 0);
-    weight *= digit.size;
-  }
-  return fixed(Tile::filled(held.held.layout(), first, 1), held.rank);
-}
-
 }  // namespace rocke::lang

@@ -48,7 +48,4 @@ Object pointwise(Context& context, const Objects& operands, const Elementwise& f
                  bool effects = false);
 Object pointwise(Context& context, const Objects& operands, Opcode code);
 
-// A tile of i1 that is set in one of the threads that hold copies of each element.
-Block first_copies(Context& context, const Block& held);
-
 }  // namespace rocke::lang

@@ -6,6 +6,7 @@ import textwrap
 import numpy as np
 import pytest
 
+import rocke
 import rocke.lang as rk
 from helpers.devices import skip_unless_served
 
@@ -223,3 +224,36 @@ def test_odd_extents_are_spread_over_most_threads(device):
 def test_a_shape_that_cannot_be_is_refused_at_its_line(tmp_path, line, message):
     with pytest.raises(ValueError, match=f"py:6: .*{message}"):
         kernel_of(tmp_path, f"x = rk.zeros((4, 8))\n{line}").build("gfx942")
+
+
+@rk.kernel
+def packed_product(a: rk.Tensor[rk.f16, 2], w: rk.Tensor[rk.u8, 2], out: rk.Tensor[2]):
+    sums, tops = rk.zeros((64, 64)), rk.zeros((64, 2, 1), rk.u8)
+    for k in range(0, a.shape[1], 64):
+        pairs = w.load((0, k // 2), (64, 32)).to(rk.u8)
+        codes = rk.stack((pairs & 15, pairs >> 4), axis=2).reshape(64, 64)
+        sums = rk.mma(codes.to(rk.f16), a.load((0, k), (64, 64)).T, sums)
+        tops = rk.maximum(tops, pairs.reshape(64, 2, 16).max(2, keepdims=True))
+    out.store((0, 0), (sums.reshape(64, 2, 32) + tops).reshape(64, 64)[:, ::-1])
+
+
+def test_views_of_a_loops_loads_and_of_its_sums(device):
+    rng = np.random.default_rng(3)
+    a, w = rng.integers(-3, 4, (64, 192)), rng.integers(0, 256, (64, 96), np.uint8)
+    out = np.zeros((64, 64), np.float32)
+    packed_product(a.astype(np.float16), w, out, device=device)
+    codes = np.stack((w & 15, w >> 4), 2).reshape(64, -1)
+    tops = w.reshape(64, 3, 2, 16).max((1, 3))
+    np.testing.assert_array_equal(out, (codes @ a.T + tops.repeat(32, 1))[:, ::-1])
+
+
+def test_an_origin_that_is_halved_keeps_loads_wide():
+    assert "load_ubyte" not in rocke.compile_kernel(packed_product.build("gfx942")).assembly
+    assert "ld.global.b8" not in rocke.compile_kernel(packed_product.build("sm_90a")).assembly
+
+
+def test_python_floats_keep_their_digits_through_views(tmp_path, device):
+    body = "x = rk.stack([rk.arange(2) * 0.1, rk.full(2, 0.3)]).reshape(-1)[::-1].repeat(2)\n"
+    out = np.zeros(8)
+    kernel_of(tmp_path, body + "out.store(0, x)", "out")(out, device=device)
+    assert out.tolist() == [0.3] * 4 + [0.1] * 2 + [0] * 2
