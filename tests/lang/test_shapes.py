@@ -9,6 +9,7 @@ import pytest
 import rocke
 import rocke.lang as rk
 from helpers.devices import skip_unless_served
+from rocke.recipes import Recipe, load
 
 # Each holds the numbers from 0 on, and gets its layout in another way.
 SOURCES = {
@@ -257,3 +258,17 @@ def test_python_floats_keep_their_digits_through_views(tmp_path, device):
     out = np.zeros(8)
     kernel_of(tmp_path, body + "out.store(0, x)", "out")(out, device=device)
     assert out.tolist() == [0.3] * 4 + [0.1] * 2 + [0] * 2
+
+
+def test_views_build_beside_waves_that_only_copy_and_from_a_recipe(tmp_path):
+    body = """\
+for _, a in rk.pipeline(2, lambda k: h.window((k * 64, 0), (64, 64)), "specialized", copy="async"):
+    out.store((0, 0), (a @ a).reshape(2, 32, 64)[1, ::2])
+M, N = 16, 64
+x = source.load((0, 0, 0), (2, 8, N), fill=1).to(rk.u32).reshape(M, N) // 3
+"""
+    body += "".join(f"out[{i}].store(0, ({view}).reshape(-1))\n" for i, view in enumerate(VIEWS))
+    parameters = "source: rk.Tensor[rk.i32, 3], h: rk.Tensor[rk.f16, 2], out: rk.Tensor[2]"
+    kernel = kernel_of(tmp_path, body, parameters)
+    replayed = load(Recipe.of(kernel).to_cbor()).build("sm_90a")
+    assert rocke.print_ir(replayed) == rocke.print_ir(kernel.build("sm_90a"))
