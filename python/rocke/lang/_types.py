@@ -146,12 +146,12 @@ class Tile(Value):
 
     @_reduction
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Value:
-        """The index of the largest; of equals, the first."""
+        """The index of the largest; of equals, the first. As in NumPy, a NaN wins."""
         outside()
 
     @_reduction
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> Value:
-        """The index of the smallest; of equals, the first."""
+        """The index of the smallest; of equals, the first. As in NumPy, a NaN wins."""
         outside()
 
     @_reduction
@@ -177,7 +177,7 @@ class Tile(Value):
         outside()
 
     def cumsum(self, axis: int | None = None, reverse: bool = False) -> Tile:
-        """Each element plus all before it, or with `reverse`, all after it."""
+        """Each element plus all before it, or with `reverse` all after. With no axis it is flat."""
         outside()
 
     def scan(self, function: Combine, axis: int | None = None, reverse: bool = False) -> Tile:
@@ -185,11 +185,11 @@ class Tile(Value):
         outside()
 
     def sort(self, axis: int = -1, descending: bool = False) -> Tile:
-        """The elements in order along the axis."""
+        """The elements in order along the axis. NaN comes last, also when descending."""
         outside()
 
     def argsort(self, axis: int = -1, descending: bool = False) -> Tile:
-        """The indices that put the elements in order along the axis."""
+        """The indices that put the elements in order along the axis. Equals keep their order."""
         outside()
 
     def reshape(self, *shape: Shape) -> Tile:
