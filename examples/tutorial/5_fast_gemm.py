@@ -6,7 +6,7 @@ import rocke
 import rocke.lang as rk
 
 
-def tuning(a, b):
+def tuning(a: rk.Tensor2, b: rk.Tensor2) -> tuple[tuple[int, int, int], tuple[int, int], str, int]:
     """The tile, the grid of waves, the schedule and its stages. This runs at compile time."""
     if rk.target.has("hopper") and a.fits_tma and b.fits_tma:
         return (128, 256, 64), (8, 1), "specialized", 4
@@ -18,12 +18,12 @@ def tuning(a, b):
 
 
 @rk.kernel
-def gemm(a: rk.Tensor[2], b: rk.Tensor[2], c: rk.Tensor[2]):
+def gemm(a: rk.Tensor2, b: rk.Tensor2, c: rk.Tensor2) -> None:
     (TM, TN, TK), waves, schedule, stages = tuning(a, b)
     rk.waves(*waves)
     for row, column in rk.tiles(c.shape, (TM, TN), persistent=schedule == "specialized"):
 
-        def windows(step):
+        def windows(step: int) -> tuple[rk.Window, rk.Window]:
             return a.window((row, step * TK), (TM, TK)), b.window((step * TK, column), (TK, TN))
 
         sums = rk.zeros((TM, TN))

@@ -1,6 +1,7 @@
 """Flash attention: the scores of a block of queries never leave its registers."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -55,7 +56,7 @@ def attention(
     out[batch, :, head].store((first, 0), sums * rk.where(total > 0, 1 / total, 0))
 
 
-def expected(q, k, v, scale, causal):
+def expected(q: Any, k: Any, v: Any, scale: float, causal: bool) -> Any:
     q, k, v = (x.astype(np.float64) for x in (q, k, v))
     k, v = (np.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     weights = np.exp(scale * np.einsum("bqhd,bkhd->bhqk", q, k))

@@ -97,6 +97,7 @@ struct Stage {
   int products = 0;           // in phases
   int depth = 0;              // of its body, in run-time loops and branches
   uint32_t product_line = 0;
+  bool released_early = false;
   const Staging* staging = nullptr;  // if the pipeline is the compiler's
 };
 

@@ -32,7 +32,7 @@ class Feed {
         options_(request.options),
         supplies_(request.supplies),
         staging_(request.staging),
-        spaced_(options_.alternate || !supplies_.empty() ||
+        spaced_((options_.alternate && !staging_) || !supplies_.empty() ||
                 context.inferences.spaced_pipelines.contains(key_.node)) {}
 
   void run(const ir::Carried& carried, const Iteration::Body& body) {
@@ -68,7 +68,10 @@ class Feed {
       feed_spaced(plan, loaders, carried, body);
     } else {
       pipeline.feed(steps_, loaders, [&] {
+        const bool spans_rounds = takes_own_turns() && staging_->products > 1;
+        if (spans_rounds) pipeline.begin_turn();
         pipeline.loop(carried, [&](Value step) { plain_round(plan, step, body); });
+        if (spans_rounds) pipeline.end_turn();
       });
     }
     if (!specialized()) b.release_lds(mark);
@@ -79,6 +82,9 @@ class Feed {
   bool by_tma() const { return options_.engine == CopyEngine::Tma; }
   // A plain loop under ping-pong takes each step in two phases, within its one product.
   bool phased() const { return options_.schedule == Schedule::PingPong && !spaced_; }
+
+  // See before_product.
+  bool takes_own_turns() const { return staging_ && options_.alternate; }
 
   void in_round(const tile::PipelinePlan& plan, Value step, const std::function<void()>& work) {
     Stage* outer = std::exchange(context_.stage, &stage_);
@@ -101,11 +107,13 @@ class Feed {
         context_.staggered[step.id] = {stage_.product_line, 4};
         return;
       }
-      pipeline.begin_turn();
+      if (takes_own_turns()) context_.staggered[step.id] = {key_.node->line, 0};
+      if (!takes_own_turns()) pipeline.begin_turn();
       for (const tile::Operand& operand : pipeline.acquire(0))
         item.emplace_back(staged_tile(operand, item.size() - 1));
       body(Tuple(std::move(item)));
-      pipeline.end_turn();
+      if (!takes_own_turns()) pipeline.end_turn();
+      if (stage_.released_early) return;
       if (plan.consumer.waits_for_products) context_.builder.op(Opcode::WgmmaWait, {}, {0});
       if (specialized() && (options_.stages == 1 || plan.consumer.waits_for_products))
         context_.builder.op(ir::opcode("sync_wave"));  // one lane speaks for those that read it

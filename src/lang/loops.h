@@ -30,6 +30,7 @@ struct LoopProduct {
   int depth;
   DType dtype;
   bool accumulates;
+  bool in_every_round = false;
   // It may be one of the loop's loads as it is, or a variable from before the loop.
   struct Operand {
     int load = -1;
@@ -54,6 +55,7 @@ struct Staging {
   bool asynchronous = false;  // its atoms read their operands from LDS themselves
   bool accumulates = false;   // nothing in a round needs the result of its last product
   bool chained = false;       // one product's a is computed, as attention's weights are
+  size_t products = 0;
   // Variables that stay in LDS during the loop, with whether K is their first axis.
   std::map<std::string, bool> resident;
 };
@@ -80,9 +82,10 @@ struct Loop {
 // How much of the kernel's shape the compiler chooses. A run that fails is repeated with less.
 enum class Effort : uint8_t {
   AsWritten,
-  Lockstep,   // loops are staged, and all waves do the same
-  Scheduled,  // with the target's best schedule
-  Survey,     // the first run, which builds no products and learns what there is
+  Lockstep,     // loops are staged, and all waves do the same
+  Scheduled,    // with the target's best schedule
+  Alternating,  // and groups of waves take turns at the matrix unit, so the loop has no barriers
+  Survey,       // the first run, which builds no products and learns what there is
 };
 
 }  // namespace rocke::lang

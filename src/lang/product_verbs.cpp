@@ -163,17 +163,17 @@ Block multiplied(Context& context, const Block& a, const Block& b, std::array<in
   // These atoms keep too few bits of a long sum, so each product is added in f32.
   const bool promotes = asynchronous && is_fp8(a.dtype) && !given[2].is_none() &&
                         context.target().has(Feature::ShortFp8Sums) && may_use_lds(context);
-  Tile sums;
-  if (given[2].is_none() || promotes) {
-    sums = mma(left, right);
-  } else {
-    const Tile before = sums_in(context, given[2], folded(mma.c(), shape), mma.atom().accumulator);
-    sums = mma(left, right, unfolded(before, mma.c()));
-  }
-  Block result = fixed(folded(sums, shape), 2);
+  std::optional<Tile> before;
+  if (!given[2].is_none() && !promotes)
+    before = unfolded(sums_in(context, given[2], folded(mma.c(), shape), mma.atom().accumulator),
+                      mma.c());
+  before_product(context);
+  Block result = fixed(folded(before ? mma(left, right, *before) : mma(left, right), shape), 2);
   result.running = asynchronous;
   // The instruction reads a's registers, and this LDS, until it ends.
-  if (in_lds || std::holds_alternative<Tile>(left)) result = in_registers(context, result);
+  if (const bool runs_on = after_product(context);
+      in_lds || (std::holds_alternative<Tile>(left) && !runs_on))
+    result = in_registers(context, result);
   if (in_lds) context.team().sync();
   builder.release_lds(mark);
   return promotes ? *binary(context, "+", result, given[2]).as<Block>() : result;

@@ -166,6 +166,7 @@ Object staged_load(Context& context, const Source& source) {
 void note_product(Context& context, const Block& a, const Block& b, bool accumulates) {
   LoopProduct product{{a.shape[0], b.shape[0]}, a.shape[1], a.dtype, accumulates};
   Loop* loop = context.loop;
+  product.in_every_round = loop && loop->depth == context.run_time_depth;
   for (size_t side = 0; loop && side < 2; ++side) {
     const Block& operand = side == 0 ? a : b;
     for (size_t i = 0; i < loop->loads.size(); ++i) {
@@ -179,6 +180,35 @@ void note_product(Context& context, const Block& a, const Block& b, bool accumul
   }
   if (loop) loop->products.push_back(product);
   context.products.push_back(product);
+}
+
+// The groups of waves take turns from a round's last product to the next round's first, so one
+// group's other work runs during the products of another:
+//
+//   first group     q k'  softmax       p v  q k'  softmax       p v
+//   second group          p v  q k'  softmax       p v  q k'  softmax
+void before_product(Context& context) {
+  const Stage* stage = context.stage;
+  if (stage && stage->staging && stage->staging->options.alternate &&
+      context.loop->products.size() == stage->staging->products)
+    stage->pipeline->begin_turn();
+}
+
+bool after_product(Context& context) {
+  Stage* stage = context.stage;
+  if (!stage || !stage->staging || stage->schedule != tile::Schedule::Specialized) return false;
+  const Staging& staging = *stage->staging;
+  const std::vector<LoopProduct>& products = context.loop->products;
+  if (products.size() == 1 && staging.options.alternate) stage->pipeline->end_turn();
+  // Once the first product has ended, so has the round before, and its buffers are free. ptxas would
+  // run all products one at a time if that round's were waited for apart.
+  if (products.size() == 1 && staging.chained && staging.accumulates && staging.products > 1 &&
+      products[0].in_every_round) {
+    context.builder.op(Opcode::WgmmaWait, {}, {0});
+    stage->pipeline->release(0);
+    stage->released_early = true;
+  }
+  return stage->released_early && products.size() == staging.products;
 }
 
 std::optional<tile::SharedTile> resident_copy(const Context& context, const Block& operand) {

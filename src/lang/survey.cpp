@@ -73,15 +73,19 @@ class LoopPlanner {
         loop_(loop),
         waves_(plan.waves[0] * std::max(plan.waves[1], 1)),
         asked_(plan.stages),
-        scheduled_(plan.effort == Effort::Scheduled) {
+        scheduled_(plan.effort >= Effort::Scheduled),
+        alternating_(plan.effort == Effort::Alternating) {
     for (const LoopProduct& product : loop.products) {
       staging_.asynchronous |=
           plan.waves[1] <= 1 && can_run_asynchronously(target_, product, waves_);
       staging_.chained |= product.operands[0].load < 0;
     }
     const LoopProduct& last = loop.products.back();
-    staging_.accumulates = last.accumulates && !staging_.chained && last.operands[1].load >= 0 &&
-                           !(is_fp8(last.dtype) && target_.has(Feature::ShortFp8Sums));
+    staging_.products = loop.products.size();
+    staging_.accumulates =
+        last.accumulates && last.operands[1].load >= 0 &&
+        (last.operands[0].load >= 0 || (staging_.products > 1 && !getenv("RK_NORUN"))) &&
+        !(is_fp8(last.dtype) && target_.has(Feature::ShortFp8Sums));
   }
 
   // `movable` is by load. `specialized` is the kernel's pipeline of that schedule so far, if any.
@@ -112,6 +116,10 @@ class LoopPlanner {
           loop_.where, asked_, taken + asked_ * bytes_of(staging_), target_.name,
           target_.lds_bytes);
     options.stages = asked_ > 0 ? asked_ : std::min(usual_stages(room), room);
+    // A round that does nothing but multiply has nothing for another group's products to hide.
+    options.alternate = alternating_ && options.schedule == Schedule::Specialized && waves_ > 4 &&
+                        options.stages > 1 && (staging_.chained || !staging_.accumulates) &&
+                        can_alternate();
     return options.stages > 0 ? std::optional(staging_) : std::nullopt;
   }
 
@@ -189,6 +197,11 @@ class LoopPlanner {
     if (all([&](const LoopLoad& load) { return by_tma(load); })) options.engine = CopyEngine::Tma;
   }
 
+  bool can_alternate() const {
+    return loop_.products.front().in_every_round && loop_.products.back().in_every_round &&
+           context_.program.revision > 1;
+  }
+
   bool is_like(const Staging& other) const {
     const auto traits = [&](const auto& entry) {
       const LoopLoad& load = entry.second;
@@ -196,6 +209,7 @@ class LoopPlanner {
                         context_.tensors[load.piece.view.tensor].form.dtype);
     };
     return staging_.options.engine == other.options.engine &&
+           (!other.options.alternate || can_alternate()) &&
            std::ranges::equal(staging_.loads, other.loads, {}, traits, traits);
   }
 
@@ -213,7 +227,7 @@ class LoopPlanner {
   const Target& target_;
   const Loop& loop_;
   int waves_, asked_;
-  bool scheduled_;
+  bool scheduled_, alternating_;
   Staging staging_;
 };
 
@@ -263,7 +277,8 @@ std::vector<Inferences> plans_from_survey(const Context& context) {
         if (accesses.uniformity().of(loop.loads[i].values[j]) != Varies::Never) movable[i] = false;
     loops.emplace_back(&loop, std::move(movable));
   }
-  for (const Effort effort : {Effort::Scheduled, Effort::Lockstep}) {
+  for (const Effort effort : {Effort::Alternating, Effort::Scheduled, Effort::Lockstep}) {
+    if (effort == Effort::Alternating && getenv("RK_NOALT")) continue;
     Inferences plan = plain;
     plan.effort = effort;
     const Staging* specialized = nullptr;
@@ -274,7 +289,8 @@ std::vector<Inferences> plans_from_survey(const Context& context) {
       const Staging& kept = plan.stagings[loop->key] = *staging;
       if (kept.options.schedule == Schedule::Specialized && !specialized) specialized = &kept;
     }
-    plans.insert(plans.begin() + 1, std::move(plan));
+    if (effort != Effort::Alternating || (specialized && specialized->options.alternate))
+      plans.insert(plans.begin() + 1, std::move(plan));
   }
   // An author who asks for stages gets them, or the reason why not.
   if (plain.stages > 0 && !plans.back().stagings.empty()) plans.erase(plans.begin());
