@@ -208,8 +208,11 @@ class LoopPlanner {
       return std::tuple(load.piece.shape, load.form,
                         context_.tensors[load.piece.view.tensor].form.dtype);
     };
+    // A group that waited for a buffer in its turn could keep the other from freeing that buffer.
+    const bool same_turns = can_alternate() && staging_.chained == other.chained &&
+                            staging_.accumulates == other.accumulates;
     return staging_.options.engine == other.options.engine &&
-           (!other.options.alternate || can_alternate()) &&
+           (!other.options.alternate || same_turns) &&
            std::ranges::equal(staging_.loads, other.loads, {}, traits, traits);
   }
 
