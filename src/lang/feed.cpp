@@ -114,7 +114,8 @@ class Feed {
       body(Tuple(std::move(item)));
       if (!takes_own_turns()) pipeline.end_turn();
       if (stage_.released_early) return;
-      if (plan.consumer.waits_for_products) context_.builder.op(Opcode::WgmmaWait, {}, {0});
+      if (specialized() && plan.consumer.waits_for_products)
+        context_.builder.op(Opcode::WgmmaWait, {}, {0});
       if (specialized() && (options_.stages == 1 || plan.consumer.waits_for_products))
         context_.builder.op(ir::opcode("sync_wave"));  // one lane speaks for those that read it
       pipeline.release(0);
@@ -240,7 +241,9 @@ class Feed {
       if (!specialized() && !(staging_ && staging_->asynchronous))
         streams.back().reader = context_.sites[stage_.sites.back()].used;
     }
-    const bool waits = specialized() && staging_ && !staging_->accumulates;
+    // Only the specialized schedule lets a product of registers run on: see after_product.
+    const bool waits =
+        staging_ && (!staging_->accumulates || (staging_->chained && !specialized()));
     tile::PipelinePlan plan(context_.target(), {context_.team().threads(), spaced_, false, waits},
                             options_, streams);
     const int needed = plan.lds_bytes + (specialized() ? 0 : context_.builder.lds_mark());

@@ -156,7 +156,7 @@ Block multiplied(Context& context, const Block& a, const Block& b, std::array<in
     return passed_through_lds(context, side, layout);
   };
   const tile::Mma mma(context.team(), layouts, to_flag(given[4], "interleave"));
-  const tile::Operand left = operand(a, mma.a_in_registers());
+  tile::Operand left = operand(a, mma.a_in_registers());
   const tile::Operand right = operand(b, mma.b());
   const bool in_lds = builder.lds_mark() != mark;
   if (in_lds) context.team().sync();
@@ -167,7 +167,8 @@ Block multiplied(Context& context, const Block& a, const Block& b, std::array<in
   if (!given[2].is_none() && !promotes)
     before = unfolded(sums_in(context, given[2], folded(mma.c(), shape), mma.atom().accumulator),
                       mma.c());
-  before_product(context);
+  before_product(context, {std::get_if<Tile>(&left),
+                           before && !given[2].as<Block>()->running ? &*before : nullptr});
   Block result = fixed(folded(before ? mma(left, right, *before) : mma(left, right), shape), 2);
   result.running = asynchronous;
   // The instruction reads a's registers, and this LDS, until it ends.

@@ -187,11 +187,19 @@ void note_product(Context& context, const Block& a, const Block& b, bool accumul
 //
 //   first group     q k'  softmax       p v  q k'  softmax       p v
 //   second group          p v  q k'  softmax       p v  q k'  softmax
-void before_product(Context& context) {
+void before_product(Context& context, std::initializer_list<Tile*> operands) {
   const Stage* stage = context.stage;
-  if (stage && stage->staging && stage->staging->options.alternate &&
-      context.loop->products.size() == stage->staging->products)
-    stage->pipeline->begin_turn();
+  if (!stage || !stage->staging || !stage->staging->options.alternate ||
+      context.loop->products.size() != stage->staging->products)
+    return;
+  // Or LLVM would compute them within the turn.
+  for (Tile* tile : operands) {
+    if (!tile) continue;
+    const int word = std::max(32 / bits(tile->dtype()), 1);
+    *tile = map(tile->rearranged(tile->layout(), std::lcm(tile->width(), word)),
+                [](Value chunk) { return ir::pinned(chunk); });
+  }
+  stage->pipeline->begin_turn();
 }
 
 bool after_product(Context& context) {
@@ -200,8 +208,8 @@ bool after_product(Context& context) {
   const Staging& staging = *stage->staging;
   const std::vector<LoopProduct>& products = context.loop->products;
   if (products.size() == 1 && staging.options.alternate) stage->pipeline->end_turn();
-  // Once the first product has ended, so has the round before, and its buffers are free. ptxas would
-  // run all products one at a time if that round's were waited for apart.
+  // Once the first product has ended, so has the round before, and its buffers are free. ptxas
+  // would run all products one at a time if that round's were waited for apart.
   if (products.size() == 1 && staging.chained && staging.accumulates && staging.products > 1 &&
       products[0].in_every_round) {
     context.builder.op(Opcode::WgmmaWait, {}, {0});

@@ -19,9 +19,9 @@ Object staged_load(Context& context, const Source& source);
 
 // Records a product. `b` is transposed.
 void note_product(Context& context, const Block& a, const Block& b, bool accumulates);
-// These two stand around its instructions. The second says whether the product may read registers
-// until the next round's first product has started.
-void before_product(Context& context);
+// These two stand around its instructions. `operands` are those in registers, or null. The second
+// says whether the product may read registers until the next round's first product has started.
+void before_product(Context& context, std::initializer_list<Tile*> operands);
 bool after_product(Context& context);
 // The operand's copy in LDS, if the present loop keeps one.
 std::optional<tile::SharedTile> resident_copy(const Context& context, const Block& operand);

@@ -115,7 +115,7 @@ class LoopPlanner {
           "fewer stages or smaller tiles.",
           loop_.where, asked_, taken + asked_ * bytes_of(staging_), target_.name,
           target_.lds_bytes);
-    options.stages = asked_ > 0 ? asked_ : std::min(usual_stages(room), room);
+    options.stages = asked_ > 0 ? asked_ : std::min(usual_stages(room, taken), room);
     // A round that does nothing but multiply has nothing for another group's products to hide.
     options.alternate = alternating_ && options.schedule == Schedule::Specialized && waves_ > 4 &&
                         options.stages > 1 && (staging_.chained || !staging_.accumulates) &&
@@ -190,11 +190,13 @@ class LoopPlanner {
     if (!scheduled_) return;
     if (target_.has(Feature::Mfma) && waves_ == 8 && is_gemm())
       options.schedule = Schedule::PingPong;
+    if (staging_.asynchronous && all([&](const LoopLoad& load) { return by_tma(load); }))
+      options.engine = CopyEngine::Tma;
+    if (waves_ == 4 && getenv("RK_LOCK")) return;
     if (!staging_.asynchronous || !may_specialize || waves_ > 16 ||
         !all([](const LoopLoad& load) { return !load.gathered; }))
       return;
     options.schedule = Schedule::Specialized;
-    if (all([&](const LoopLoad& load) { return by_tma(load); })) options.engine = CopyEngine::Tma;
   }
 
   bool can_alternate() const {
@@ -217,10 +219,14 @@ class LoopPlanner {
   }
 
   // `room` is how many would fit.
-  int usual_stages(int room) const {
-    if (staging_.options.schedule == Schedule::Specialized) return 4;
+  int usual_stages(int room, int taken) const {
+    // A workgroup with all the registers has the compute unit to itself, but for a stage's room.
+    if (staging_.options.schedule == Schedule::Specialized && waves_ > 4)
+      return std::clamp(room - 1, 4, 8);
     // A second workgroup on the compute unit hides more than a further stage does.
-    if (target_.has(Feature::Ptx)) return waves_ > 4 ? 4 : std::clamp(room / 2, 2, 4);
+    if (target_.has(Feature::Ptx))
+      return waves_ > 4 ? 4
+                        : std::clamp((target_.lds_bytes / 2 - taken) / bytes_of(staging_), 2, 4);
     if (staging_.options.engine == CopyEngine::Direct) return 2;
     if (staging_.options.schedule == Schedule::PingPong) return 1;
     return waves_ < 8 && room < 4 && !target_.has(Feature::Wmma) ? 1 : 2;

@@ -185,9 +185,12 @@ void write_tile(Context& context, const Source& source, const Object& value, con
   };
   const Layout usual = usual_layout(context, block.shape, block.dtype, form.inner);
   // Stores of under 8 bytes a thread are slower than a trip through LDS, where there is room.
-  const bool narrow = run_bytes(block.held.layout()) < std::min(8, run_bytes(usual)) &&
-                      !(context.specialized && context.has_pipeline) && !context.stage &&
-                      tile::has_room_to_relayout(context.team(), block.held, usual);
+  const bool narrow =
+      run_bytes(block.held.layout()) < std::min(8, run_bytes(usual)) &&
+      !(context.specialized && context.has_pipeline) &&
+      (!context.stage || (context.stage->staging && context.stage->staging->asynchronous &&
+                          !context.stage->staging->options.alternate)) &&
+      tile::has_room_to_relayout(context.team(), block.held, usual);
   if (block.priority == LayoutPriority::Any)
     ask_for(context, block.sites, usual, LayoutPriority::Any);
   const Tile tile = narrow && block.priority == LayoutPriority::Fixed

@@ -83,7 +83,7 @@ class Cooperative : public Pipeline {
 
   void end_turn() override {
     const bool fenced = spaced() || ping_pong();
-    if (atom_reads()) b_.op(Opcode::WgmmaWait, {}, {0});
+    if (atom_reads()) b_.op(Opcode::WgmmaWait, {}, {products_run_on() ? 1 : 0});
     if (fills_in_turn()) fill(0, step_ + lead_);
     fetch(0, step_ + plan_.register_sets, /*read=*/true);
     if (alternates()) b_.when(late_ > 0, [&] { fill(0, step_ + ahead()); });
@@ -131,8 +131,13 @@ class Cooperative : public Pipeline {
         plan_.channels, [](const Channel& c) { return !c.stream.reader && !c.stream.vector; });
   }
 
+  // A turn's products then end during the next turn, and keep their buffers for that long.
+  bool products_run_on() const {
+    return atom_reads() && !spaced() && !plan_.consumer.waits_for_products && plan_.buffers > 3;
+  }
+
   // The turns whose tiles have buffers beside those that are being read.
-  int ahead() const { return plan_.phases * plan_.buffers - 1; }
+  int ahead() const { return plan_.phases * plan_.buffers - (products_run_on() ? 2 : 1); }
   // Whether the barrier that publishes tiles begins a turn, and does not end one.
   bool waits_first() const { return ahead() == 0 || reads_ahead(); }
   // The steps whose copies may then still be under way.
@@ -170,6 +175,7 @@ class Cooperative : public Pipeline {
     turns();
 
     if (ping_pong()) b_.when(equal(late, 0), [&] { team_.sync(); });
+    if (products_run_on()) b_.op(Opcode::WgmmaWait, {}, {0});
     const bool unfinished = !spaced() && (ping_pong() || in_flight() > 0);
     if (spaced() || unfinished) wait(0);
     if (unfinished) team_.sync();

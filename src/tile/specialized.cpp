@@ -92,14 +92,18 @@ class Specialized : public Pipeline {
       step_ = step;
       body(step);
     });
+    acquired_.clear();
     if (!defers_release()) return;
     b_.op(Opcode::WgmmaWait, {}, {0});
     free_previous(0, steps_ > 0);
   }
 
   void begin_turn() override {
-    if (alternates())
-      b_.op(Opcode::SyncNamed, {group_ + kFirstTurnBarrier}, {2 * kProducerThreads});
+    if (!alternates()) return;
+    // ptxas moves a barrier up past arithmetic, which would put that in the turn. It moves none
+    // past a wait, though this one is over at once.
+    if (!plan_.consumer.spaced && !acquired_.empty()) b_.op(Opcode::MbarrierWait, acquired_);
+    b_.op(Opcode::SyncNamed, {group_ + kFirstTurnBarrier}, {2 * kProducerThreads});
   }
 
   void end_turn() override {
@@ -109,7 +113,8 @@ class Specialized : public Pipeline {
   }
 
   std::vector<Operand> acquire(size_t ring) override {
-    b_.op(Opcode::MbarrierWait, {full(ring, stage(ring)), parity(ring)});
+    acquired_ = {full(ring, stage(ring)), parity(ring)};
+    b_.op(Opcode::MbarrierWait, acquired_);
     // A fence in the producers would wait for the loads that they have under way.
     if (!by_tma() && plan_.rings[ring].atom_reads) b_.op(Opcode::FenceAsync);
     std::vector<Operand> tiles;
@@ -288,6 +293,7 @@ class Specialized : public Pipeline {
   bool producing_ = false;
   Value group_;
   std::vector<Value> positions_;
+  std::vector<Value> acquired_;  // the barrier and parity of the last wait for a buffer
   Value steps_, step_;
 };
 
