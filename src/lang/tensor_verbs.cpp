@@ -115,18 +115,22 @@ Object load(Context& context, const Objects& a) {
       with_sign(read_tile(context, {piece}, rank, a[4], is_streamed(a[5])), loaded_type(dtype));
   if (a[3].is_none() || context.producing) return result;
   const tile::TensorView matrix = matrix_of(context, piece, {});
-  const Block inside{shape,
-                     rank,
-                     DType::I1,
-                     {},
-                     [&context, piece, extents = matrix.extents](const Layout& layout) {
-                       const auto along = [&](int axis) {
-                         return map(indices(context.team(), layout, axis), [&](Value i) {
-                           return is_inside(piece.origin[axis].value + i, extents[axis]);
-                         });
-                       };
-                       return map(along(0), along(1), [](Value x, Value y) { return x & y; });
-                     }};
+  const auto is_in_tensor = [&context, piece, matrix](const Layout& layout) {
+    // A run is inside or outside as a whole, so its elements share one test.
+    const int inner = matrix.form.inner, run = layout.run_length(inner, matrix.form.width);
+    const tile::Point own = context.team().origin(layout);
+    std::vector<Value> tests;
+    for (int slot = 0; slot < layout.slot_count(); ++slot) {
+      tile::Coord at = tile::place(layout.slots(), slot);
+      at[inner] -= at[inner] % run;
+      const auto along = [&](int axis) {
+        return is_inside(piece.origin[axis].value + own[axis] + at[axis], matrix.extents[axis]);
+      };
+      tests.push_back(along(0) & along(1));
+    }
+    return Tile(layout, std::move(tests));
+  };
+  const Block inside{shape, rank, DType::I1, {}, is_in_tensor};
   return choose(context, inside, result, assignable(context, a[3], loaded_type(dtype)));
 }
 

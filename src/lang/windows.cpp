@@ -106,7 +106,9 @@ tile::TensorView matrix_of(Context& context, const Piece& piece,
     matrix.extents.insert(matrix.extents.begin(), b.integer(1));
     matrix.strides.insert(matrix.strides.begin(), b.integer(piece.shape[1], DType::I64));
   }
-  if (view.exists) matrix.extents[1 - inner] = select(view.exists, matrix.extents[1 - inner], 0);
+  // Not a single row's count: LLVM would keep a descriptor of 0 or 1 rows in VGPRs.
+  Value& emptied = matrix.extents[view.axes.size() == 1 ? inner : 1 - inner];
+  if (view.exists) emptied = select(view.exists, emptied, 0);
   matrix.map_batch = {b.integer(0), b.integer(0)};
   if (!box) return matrix;
   std::vector<int> axes = {view.axes[inner].index, view.axes[1 - inner].index};
