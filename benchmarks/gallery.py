@@ -88,7 +88,7 @@ def on_gpu(options: argparse.Namespace) -> bool:
             for name, causal in (("tutorial attention", False), ("the same, causal", True)):
                 beside_libraries.append((name, bench.trials(measure_tutorial, causal), "library"))
     if beside_libraries:
-        table = Table("Beside libraries, in the same run", verbose=False)
+        table = Table("Beside libraries, in the same run", options.verbose)
         for row in beside_libraries:
             table.add(*row)
         met &= table.meets(0, LIBRARY)

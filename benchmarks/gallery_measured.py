@@ -111,7 +111,7 @@ def measure(name: str, seed: int) -> list[Trial]:
 
 
 def measure_tutorial(causal: bool) -> list[Trial]:
-    """The tutorial's attention as it is called by default, beside the library's."""
+    """The tutorial's attention in each of its configurations, beside the library's."""
     import torch
 
     kernel = runpy.run_path(str(EXAMPLES / "tutorial" / "7_flash_attention.py"))["attention"]
@@ -127,7 +127,8 @@ def measure_tutorial(causal: bool) -> list[Trial]:
         return "" if off <= tolerance(np.dtype("bfloat16")) else f"out is off by {off:.3g}"
 
     tutorial = partial(kernel, q, k, v, out, 128**-0.5, DIM=128, CAUSAL=causal)
-    return _race([(Trial("library", {}), library), (Trial("rocke", {}), tutorial)], fault)
+    rivals = [(Trial("rocke", config), partial(tutorial, **config)) for config in kernel.configs]
+    return _race([(Trial("library", {}), library), *rivals], fault)
 
 
 def _race(rivals: list[tuple[Trial, Call]], fault: Callable[[Call], str]) -> list[Trial]:

@@ -6,7 +6,7 @@ import rocke.lang as rk
 from support import Configs, check
 
 GROUP = 128
-CONFIGS = Configs("ROWS", usual=[(32,), (16,), (64,), (8,)])
+CONFIGS = Configs("ROWS", usual=[(32,), (16,), (64,), (128,)])
 
 
 @rk.kernel(configs=CONFIGS)

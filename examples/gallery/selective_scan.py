@@ -7,7 +7,7 @@ import numpy as np
 import rocke.lang as rk
 from support import Configs, check
 
-CONFIGS = Configs("CHUNK WAVES", usual=[(128, 4), (256, 4), (64, 1), (128, 2)])
+CONFIGS = Configs("CHUNK WAVES", usual=[(64, 1), (128, 2), (256, 4), (128, 1)])
 
 
 def chain(earlier, later):

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from support import Configs
 
-CONFIGS = Configs("CHUNK num_warps", usual=[(128, 4), (256, 4), (64, 1), (128, 2)])
+CONFIGS = Configs("CHUNK num_warps", usual=[(64, 1), (128, 2), (256, 4), (128, 1)])
 
 
 @triton.jit
