@@ -43,8 +43,8 @@ target_link_libraries(rocke_toolchain PRIVATE rocke_llvm)
 rocke_layer(machine ${core} toolchain)
 
 # The emulator checks the compiler, so it shares no fact about a GPU with it.
-rocke_layer(emulator support/error.h support/fork.h support/format.h support/launch.h
-            support/lds_array.h support/system.h support/text.h target/names.h
+rocke_layer(emulator support/error.h support/failed_assertion.h support/fork.h support/format.h
+            support/launch.h support/lds_array.h support/system.h support/text.h target/names.h
             runtime/code_object.h runtime/device.h toolchain/decoder.h toolchain/lds_map.h
             toolchain/line_table.h)
 

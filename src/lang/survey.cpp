@@ -153,7 +153,7 @@ class LoopPlanner {
             !can_run_asynchronously(target_, product, waves_))
           continue;
         const int size = round_up(product.shape[side] * product.depth * bytes(product.dtype), 1024);
-        if (operand.invariant.empty())
+        if (operand.invariant.empty() || (side == 0 && getenv("RK_QREG")))
           passing = std::max(passing, side == 1 ? size : 0);
         else if (staging_.resident.emplace(operand.invariant, operand.k_first).second)
           resident += size;
@@ -192,8 +192,9 @@ class LoopPlanner {
       options.schedule = Schedule::PingPong;
     if (staging_.asynchronous && all([&](const LoopLoad& load) { return by_tma(load); }))
       options.engine = CopyEngine::Tma;
-    if (waves_ == 4 && getenv("RK_LOCK")) return;
-    if (!staging_.asynchronous || !may_specialize || waves_ > 16 ||
+    // One group of waves hides nothing from itself. It does better beside a second workgroup, for
+    // which waves that only copy would leave no registers.
+    if (!staging_.asynchronous || !may_specialize || waves_ < 8 || waves_ > 16 ||
         !all([](const LoopLoad& load) { return !load.gathered; }))
       return;
     options.schedule = Schedule::Specialized;
@@ -221,7 +222,7 @@ class LoopPlanner {
   // `room` is how many would fit.
   int usual_stages(int room, int taken) const {
     // A workgroup with all the registers has the compute unit to itself, but for a stage's room.
-    if (staging_.options.schedule == Schedule::Specialized && waves_ > 4)
+    if (staging_.options.schedule == Schedule::Specialized)
       return std::clamp(room - 1, 4, 8);
     // A second workgroup on the compute unit hides more than a further stage does.
     if (target_.has(Feature::Ptx))

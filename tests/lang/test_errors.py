@@ -27,7 +27,10 @@ CASES = [
     ("tile + tile.T #", "a 64x32 tile of f16 and a 32x64 tile of f16 do not broadcast"),
     ("tile @ tile #", r"cannot be multiplied by .* a is \[M, K\]"),
     ("rk.mma(tile, tile.T, tile) #", "c must be a 64x64 tile of f32"),
-    ("rk.mma(tile[:8], tile.T[:, :8], atom=(16, 16, 16)) #", "8x8x32 product does not divide among 4 waves"),
+    (
+        "rk.mma(tile[:8], tile.T[:, :8], atom=(16, 16, 16)) #",
+        "8x8x32 product does not divide among 4 waves",
+    ),
     ("out.store(0, tile[0]) #", "a tile of 32 f16 cannot be stored as i32"),
     ("out.store((0, 0), tile) #", "does not fit a tensor with 1 axis"),
     ("x.load((0, 0), (n, 4)) #", "must be an integer known at compile time.* a run-time i32"),
