@@ -99,8 +99,7 @@ Iteration staged_range(Context& context, const Range& range, Loop& loop) {
 void in_loop(Context& context, Loop* loop, const std::function<void()>& body) {
   const size_t products = context.products.size();
   Loop* outer = std::exchange(context.loop, loop);
-  if (loop) loop->anchor = context.builder.integer(0).id;
-  run_time_block(context, body);
+  run_time_block(context, [&] { loop ? build_round(context, *loop, body) : body(); });
   context.loop = outer;
   if (outer) outer->has_inner_products |= context.products.size() != products;
 }
@@ -169,7 +168,7 @@ void execute_for(Context& context, const Node& statement) {
   iteration.run({&merge.values}, [&](const Object& item) {
     built = true;
     merge.enter();
-    in_loop(context, loop, [&] { body(item); });
+    in_loop(context, loop, item.is_none() ? std::function<void()>() : [&] { body(item); });
     merge.leave();
   });
   merge.finish(!built);

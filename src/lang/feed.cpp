@@ -83,7 +83,7 @@ class Feed {
   // A plain loop under ping-pong takes each step in two phases, within its one product.
   bool phased() const { return options_.schedule == Schedule::PingPong && !spaced_; }
 
-  // See before_product.
+  // See turns.h.
   bool takes_own_turns() const { return staging_ && options_.alternate; }
 
   void in_round(const tile::PipelinePlan& plan, Value step, const std::function<void()>& work) {
@@ -141,7 +141,12 @@ class Feed {
         for (size_t i = 0; i < kept.size(); ++i)
           if (plan.rings[i].once()) kept[i] = staged_tile(pipeline.acquire(i)[0], i);
         const auto round = [&](Value step, std::optional<Supply> absent) {
-          in_round(plan, step, [&] { spaced_round(plan, step, kept, absent, body); });
+          in_round(plan, step, [&] {
+            if (staging_ && staging_->late)
+              skewed_round(plan, step, absent, body);
+            else
+              spaced_round(plan, step, kept, absent, body);
+          });
         };
         if (plan.lag > 0) round(b.integer(0), Supply::Late);
         b.loop(b.integer(plan.lag), steps_, b.integer(1),
@@ -169,6 +174,25 @@ class Feed {
     tiles.insert(tiles.begin(), Dynamic{step, 1, true});
     body(Tuple(std::move(tiles)));
     while (!stage_.held.empty()) release_window(context_, stage_, stage_.held.front());
+  }
+
+  // The body takes the turn and acquires the late window itself: see turns.h. Until then that tile
+  // has only a layout.
+  void skewed_round(const tile::PipelinePlan& plan, Value step, std::optional<Supply> absent,
+                    const Iteration::Body& body) {
+    const size_t late = staging_->late.value_or(0);
+    Objects tiles(plan.rings.size());
+    if (absent != Supply::EachStep) {
+      for (size_t i = 0; i < tiles.size(); ++i)
+        if (i != late) tiles[i] = staged_tile(stage_.pipeline->acquire(i)[0], i);
+      const Value any = tiles[late == 0 ? 1 : 0].as<Block>()->staged.value().base;
+      tiles[late] = staged_tile(tile::SharedTile{any, 0, plan.channels[late].layout}, late);
+      context_.sites[stage_.sites[late]].released = true;
+      tiles.insert(tiles.begin(), Dynamic{step, 1, true});
+    }
+    body(absent == Supply::EachStep ? Object() : Tuple(std::move(tiles)));
+    for (size_t i = 0; i < plan.rings.size(); ++i)
+      if (plan.rings[i].supply != absent) release_window(context_, stage_, i);
   }
 
   // With a timing, what the step reads is noted: in order for any step, or else for this one.
@@ -241,9 +265,9 @@ class Feed {
       if (!specialized() && !(staging_ && staging_->asynchronous))
         streams.back().reader = context_.sites[stage_.sites.back()].used;
     }
-    // Only the specialized schedule lets a product of registers run on: see after_product.
+    // Only the specialized schedule lets a product of registers run on: see turns.h.
     const bool waits =
-        staging_ && (!staging_->accumulates || (staging_->chained && !specialized()));
+        staging_ && !spaced_ && (!staging_->accumulates || (staging_->chained && !specialized()));
     tile::PipelinePlan plan(context_.target(), {context_.team().threads(), spaced_, false, waits},
                             options_, streams);
     const int needed = plan.lds_bytes + (specialized() ? 0 : context_.builder.lds_mark());

@@ -20,7 +20,8 @@ struct FeedRequest {
   const Staging* staging = nullptr;  // if the compiler asks for it
 };
 
-// The body gets the tuple (step, tile, tile, ...). The waves that only copy do not run it.
+// The body gets the tuple (step, tile, tile, ...). The waves that only copy do not run it. In the
+// round after the last of a skewed loop it gets None.
 void feed(Context& context, const FeedRequest& request, const ir::Carried& carried,
           const Iteration::Body& body);
 

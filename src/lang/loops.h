@@ -56,8 +56,19 @@ struct Staging {
   bool accumulates = false;   // nothing in a round needs the result of its last product
   bool chained = false;       // one product's a is computed, as attention's weights are
   size_t products = 0;
+  // Of a skewed loop: which of the staged loads its last product reads. See turns.h.
+  std::optional<size_t> late;
   // Variables that stay in LDS during the loop, with whether K is their first axis.
   std::map<std::string, bool> resident;
+};
+
+// The last product of a skewed loop's round, which the next round starts.
+struct Deferred {
+  std::optional<tile::MmaLayouts> layouts;
+  Tile a, sums;
+  tile::SharedLayout b;
+  std::string variable;        // that gets its result
+  std::optional<Tile> result;  // once it has started
 };
 
 struct Loop {
@@ -77,6 +88,7 @@ struct Loop {
   std::map<size_t, Layout> gathered_rows;  // by load: which thread copies which
   std::map<std::string, tile::SharedTile> resident;
   std::vector<Placeholders> placeholders;
+  Deferred deferred;
 };
 
 // How much of the kernel's shape the compiler chooses. A run that fails is repeated with less.
@@ -85,6 +97,7 @@ enum class Effort : uint8_t {
   Lockstep,     // loops are staged, and all waves do the same
   Scheduled,    // with the target's best schedule
   Alternating,  // and groups of waves take turns at the matrix unit, so the loop has no barriers
+  Skewed,       // and a round's last product runs during the next round
   Survey,       // the first run, which builds no products and learns what there is
 };
 

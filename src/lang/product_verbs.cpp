@@ -5,6 +5,7 @@
 #include "lang/operators.h"
 #include "lang/products.h"
 #include "lang/staging.h"
+#include "lang/turns.h"
 #include "lang/verbs.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -156,26 +157,23 @@ Block multiplied(Context& context, const Block& a, const Block& b, std::array<in
     return passed_through_lds(context, side, layout);
   };
   const tile::Mma mma(context.team(), layouts, to_flag(given[4], "interleave"));
-  tile::Operand left = operand(a, mma.a_in_registers());
+  const tile::Operand left = operand(a, mma.a_in_registers());
   const tile::Operand right = operand(b, mma.b());
   const bool in_lds = builder.lds_mark() != mark;
   if (in_lds) context.team().sync();
   // These atoms keep too few bits of a long sum, so each product is added in f32.
   const bool promotes = asynchronous && is_fp8(a.dtype) && !given[2].is_none() &&
                         context.target().has(Feature::ShortFp8Sums) && may_use_lds(context);
-  std::optional<Tile> before;
-  if (!given[2].is_none() && !promotes)
-    before = unfolded(sums_in(context, given[2], folded(mma.c(), shape), mma.atom().accumulator),
-                      mma.c());
-  before_product(context, {std::get_if<Tile>(&left),
-                           before && !given[2].as<Block>()->running ? &*before : nullptr});
-  Block result = fixed(folded(before ? mma(left, right, *before) : mma(left, right), shape), 2);
-  result.running = asynchronous;
-  // The instruction reads a's registers, and this LDS, until it ends.
-  if (const bool runs_on = after_product(context);
-      in_lds || (std::holds_alternative<Tile>(left) && !runs_on))
+  Block result = start_product(context, mma, left, right, [&]() -> std::optional<Tile> {
+    if (given[2].is_none() || promotes) return std::nullopt;
+    return unfolded(sums_in(context, given[2], folded(mma.c(), shape), mma.atom().accumulator),
+                    mma.c());
+  });
+  if (folds) result = fixed(folded(result.held, shape), 2);
+  if (in_lds) {
     result = in_registers(context, result);
-  if (in_lds) context.team().sync();
+    context.team().sync();
+  }
   builder.release_lds(mark);
   return promotes ? *binary(context, "+", result, given[2]).as<Block>() : result;
 }

@@ -5,6 +5,7 @@
 
 #include "lang/feed.h"
 #include "lang/tiles.h"
+#include "lang/turns.h"
 #include "lang/windows.h"
 #include "support/error.h"
 
@@ -43,7 +44,9 @@ std::vector<Value> placeholders(Context& context, Loop& loop, Value round, size_
     const Value other = type.is_data() ? b.zero(type) : context.address_of(tensor);
     group.values.push_back(values.emplace_back(select(any, other, other)).id);
   }
-  loop.placeholders.push_back(std::move(group));
+  // Where other waves copy, the team only needs to know what kind of piece it is.
+  if (context.producing || loop.staging->options.schedule != tile::Schedule::Specialized)
+    loop.placeholders.push_back(std::move(group));
   return values;
 }
 
@@ -111,8 +114,12 @@ Iteration staged_rounds(Context& context, Loop& loop, Value rounds,
     };
     const int mark = b.lds_mark();
     if (!context.producing) store_residents(context, loop);
-    feed(context, {loop.key, rounds, staging.options, {}, sources, &staging}, carried,
-         [&](const Object& given) {
+    std::vector<tile::Supply> supplies;
+    for (size_t i = 0; staging.late && i < staging.loads.size(); ++i)
+      supplies.push_back(i == staging.late ? tile::Supply::Late : tile::Supply::EachStep);
+    feed(context, {loop.key, rounds, staging.options, supplies, sources, &staging},
+         tile::operator+(carried, loop.deferred.a.carried()), [&](const Object& given) {
+           if (given.is_none()) return body({});
            auto next = given.as<Tuple>()->items.begin();
            const Value round = next->as<Dynamic>()->value;
            for (const auto& [index, load] : staging.loads) loop.tiles[index] = *++next;
@@ -125,6 +132,18 @@ Iteration staged_rounds(Context& context, Loop& loop, Value rounds,
     b.release_lds(mark);
   };
   return {run, true, true};
+}
+
+void build_round(Context& context, Loop& loop, const std::function<void()>& body) {
+  if (body) {
+    loop.anchor = context.builder.integer(0).id;
+    loop.loads.clear();
+    loop.products.clear();
+  }
+  if (loop.staging && loop.staging->late && !context.producing)
+    skewed_round(context, loop, body);
+  else
+    body();
 }
 
 LoopLoad* note_load(Context& context, const Source& source, bool may_stage) {
@@ -180,43 +199,10 @@ void note_product(Context& context, const Block& a, const Block& b, bool accumul
   }
   if (loop) loop->products.push_back(product);
   context.products.push_back(product);
-}
-
-// The groups of waves take turns from a round's last product to the next round's first, so one
-// group's other work runs during the products of another:
-//
-//   first group     q k'  softmax       p v  q k'  softmax       p v
-//   second group          p v  q k'  softmax       p v  q k'  softmax
-void before_product(Context& context, std::initializer_list<Tile*> operands) {
-  const Stage* stage = context.stage;
-  if (!stage || !stage->staging || !stage->staging->options.alternate ||
-      context.loop->products.size() != stage->staging->products)
-    return;
-  // Or LLVM would compute them within the turn.
-  for (Tile* tile : operands) {
-    if (!tile) continue;
-    const int word = std::max(32 / bits(tile->dtype()), 1);
-    *tile = map(tile->rearranged(tile->layout(), std::lcm(tile->width(), word)),
-                [](Value chunk) { return ir::pinned(chunk); });
-  }
-  stage->pipeline->begin_turn();
-}
-
-bool after_product(Context& context) {
-  Stage* stage = context.stage;
-  if (!stage || !stage->staging || stage->schedule != tile::Schedule::Specialized) return false;
-  const Staging& staging = *stage->staging;
-  const std::vector<LoopProduct>& products = context.loop->products;
-  if (products.size() == 1 && staging.options.alternate) stage->pipeline->end_turn();
-  // Once the first product has ended, so has the round before, and its buffers are free. ptxas
-  // would run all products one at a time if that round's were waited for apart.
-  if (products.size() == 1 && staging.chained && staging.accumulates && staging.products > 1 &&
-      products[0].in_every_round) {
-    context.builder.op(Opcode::WgmmaWait, {}, {0});
-    stage->pipeline->release(0);
-    stage->released_early = true;
-  }
-  return stage->released_early && products.size() == staging.products;
+  // Nothing but a skewed loop's last product may read the tile that comes late.
+  if (const Staging* staging = loop ? loop->staging : nullptr; staging && staging->late)
+    context.sites[context.stage->sites[*staging->late]].released =
+        loop->products.size() != staging->products;
 }
 
 std::optional<tile::SharedTile> resident_copy(const Context& context, const Block& operand) {

@@ -12,6 +12,10 @@ Loop& open_loop(Context& context);
 Iteration staged_rounds(Context& context, Loop& loop, Value rounds,
                         const std::function<Dynamic(Value round)>& item);
 
+// Builds one round of any loop over a range, whose variables are set. The round after the last of a
+// skewed loop has no body.
+void build_round(Context& context, Loop& loop, const std::function<void()>& body);
+
 // Records a load, if it is one that each round of a loop makes.
 LoopLoad* note_load(Context& context, const Source& source, bool may_stage);
 // The tile of the load that was just recorded, as memory holds it, if it is staged. Or else None.
@@ -19,10 +23,6 @@ Object staged_load(Context& context, const Source& source);
 
 // Records a product. `b` is transposed.
 void note_product(Context& context, const Block& a, const Block& b, bool accumulates);
-// These two stand around its instructions. `operands` are those in registers, or null. The second
-// says whether the product may read registers until the next round's first product has started.
-void before_product(Context& context, std::initializer_list<Tile*> operands);
-bool after_product(Context& context);
 // The operand's copy in LDS, if the present loop keeps one.
 std::optional<tile::SharedTile> resident_copy(const Context& context, const Block& operand);
 

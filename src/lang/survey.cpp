@@ -74,7 +74,8 @@ class LoopPlanner {
         waves_(plan.waves[0] * std::max(plan.waves[1], 1)),
         asked_(plan.stages),
         scheduled_(plan.effort >= Effort::Scheduled),
-        alternating_(plan.effort == Effort::Alternating) {
+        alternating_(plan.effort >= Effort::Alternating && !getenv("RK_NOALT")),
+        skewing_(plan.effort == Effort::Skewed) {
     for (const LoopProduct& product : loop.products) {
       staging_.asynchronous |=
           plan.waves[1] <= 1 && can_run_asynchronously(target_, product, waves_);
@@ -82,10 +83,9 @@ class LoopPlanner {
     }
     const LoopProduct& last = loop.products.back();
     staging_.products = loop.products.size();
-    staging_.accumulates =
-        last.accumulates && last.operands[1].load >= 0 &&
-        (last.operands[0].load >= 0 || (staging_.products > 1 && !getenv("RK_NORUN"))) &&
-        !(is_fp8(last.dtype) && target_.has(Feature::ShortFp8Sums));
+    staging_.accumulates = last.accumulates && last.operands[1].load >= 0 &&
+                           (last.operands[0].load >= 0 || (staging_.products > 1)) &&
+                           !(is_fp8(last.dtype) && target_.has(Feature::ShortFp8Sums));
   }
 
   // `movable` is by load. `specialized` is the kernel's pipeline of that schedule so far, if any.
@@ -98,6 +98,7 @@ class LoopPlanner {
     int taken = loop_.lds_before + reserve_operands();
     choose_schedule(may_specialize);
     tile::PipelineOptions& options = staging_.options;
+    if (skewing_ && options.schedule == Schedule::Specialized) staging_.late = late_load();
     if (specialized && options.schedule == Schedule::Specialized && is_like(*specialized)) {
       options = specialized->options;
       staging_.accumulates = specialized->accumulates;
@@ -105,6 +106,7 @@ class LoopPlanner {
     }
     if (specialized) {
       choose_schedule(false);
+      staging_.late.reset();
       taken += specialized->options.stages * bytes_of(*specialized);
     }
     const int room = (target_.lds_bytes - taken) / bytes_of(staging_);
@@ -205,6 +207,20 @@ class LoopPlanner {
            context_.program.revision > 1;
   }
 
+  // The place among the staged loads of the last product's b, if that product can be put off.
+  std::optional<size_t> late_load() const {
+    const LoopProduct& last = loop_.products.back();
+    const auto found = staging_.loads.find(last.operands[1].load);
+    if (!can_alternate() || !staging_.accumulates || found == staging_.loads.end() ||
+        last.operands[0].load >= 0 || !last.operands[0].invariant.empty() ||
+        staging_.loads.size() < 2)
+      return std::nullopt;
+    for (const LoopProduct& product : loop_.products)
+      for (const LoopProduct::Operand& operand : product.operands)
+        if (&product != &last && operand.load == last.operands[1].load) return std::nullopt;
+    return std::distance(staging_.loads.begin(), found);
+  }
+
   bool is_like(const Staging& other) const {
     const auto traits = [&](const auto& entry) {
       const LoopLoad& load = entry.second;
@@ -214,7 +230,7 @@ class LoopPlanner {
     // A group that waited for a buffer in its turn could keep the other from freeing that buffer.
     const bool same_turns = can_alternate() && staging_.chained == other.chained &&
                             staging_.accumulates == other.accumulates;
-    return staging_.options.engine == other.options.engine &&
+    return staging_.options.engine == other.options.engine && staging_.late == other.late &&
            (!other.options.alternate || same_turns) &&
            std::ranges::equal(staging_.loads, other.loads, {}, traits, traits);
   }
@@ -222,8 +238,7 @@ class LoopPlanner {
   // `room` is how many would fit.
   int usual_stages(int room, int taken) const {
     // A workgroup with all the registers has the compute unit to itself, but for a stage's room.
-    if (staging_.options.schedule == Schedule::Specialized)
-      return std::clamp(room - 1, 4, 8);
+    if (staging_.options.schedule == Schedule::Specialized) return std::clamp(room - 1, 4, 8);
     // A second workgroup on the compute unit hides more than a further stage does.
     if (target_.has(Feature::Ptx))
       return waves_ > 4 ? 4
@@ -237,7 +252,7 @@ class LoopPlanner {
   const Target& target_;
   const Loop& loop_;
   int waves_, asked_;
-  bool scheduled_, alternating_;
+  bool scheduled_, alternating_, skewing_;
   Staging staging_;
 };
 
@@ -287,8 +302,9 @@ std::vector<Inferences> plans_from_survey(const Context& context) {
         if (accesses.uniformity().of(loop.loads[i].values[j]) != Varies::Never) movable[i] = false;
     loops.emplace_back(&loop, std::move(movable));
   }
-  for (const Effort effort : {Effort::Alternating, Effort::Scheduled, Effort::Lockstep}) {
-    if (effort == Effort::Alternating && getenv("RK_NOALT")) continue;
+  for (const Effort effort :
+       {Effort::Skewed, Effort::Alternating, Effort::Scheduled, Effort::Lockstep}) {
+    if (effort == Effort::Skewed && getenv("RK_NOSKEW")) continue;
     Inferences plan = plain;
     plan.effort = effort;
     const Staging* specialized = nullptr;
@@ -299,7 +315,9 @@ std::vector<Inferences> plans_from_survey(const Context& context) {
       const Staging& kept = plan.stagings[loop->key] = *staging;
       if (kept.options.schedule == Schedule::Specialized && !specialized) specialized = &kept;
     }
-    if (effort != Effort::Alternating || (specialized && specialized->options.alternate))
+    if (effort <= Effort::Scheduled ||
+        (specialized && (effort == Effort::Skewed ? specialized->late.has_value()
+                                                  : specialized->options.alternate)))
       plans.insert(plans.begin() + 1, std::move(plan));
   }
   // An author who asks for stages gets them, or the reason why not.
