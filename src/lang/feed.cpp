@@ -129,7 +129,7 @@ class Feed {
     context_.at(*key_.node);
     const Value any = steps_ > 0;
     if (options_.schedule == Schedule::PingPong || options_.alternate) {
-      context_.barrier(true);  // the last for a while
+      if (!staging_) context_.barrier(true);  // the last for a while
       // Ping-pong has two in each round that is built, and one for each half around them.
       context_.staggered[any.id] = {key_.node->line, options_.alternate ? 0U
                                                      : plan.lag > 0     ? 8U

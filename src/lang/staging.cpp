@@ -127,7 +127,8 @@ Iteration staged_rounds(Context& context, Loop& loop, Value rounds,
          });
     // The waves that copy have no use for the body, but for the places that it computes.
     if (context.producing)
-      b.loop(b.integer(0), rounds, b.integer(1), carried, [&](Value round) { body(item(round)); });
+      b.loop(b.integer(0), rounds, b.integer(1), context.with_ring(carried),
+             [&](Value round) { body(item(round)); });
     if (!loop.resident.empty()) context.team().sync();
     b.release_lds(mark);
   };
