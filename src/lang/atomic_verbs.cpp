@@ -203,9 +203,11 @@ class AtomicCall {
           usual.slot_count() < spread.slot_count())
         spread = usual;
     Tile tile = Tile::filled(spread, context_.builder.integer(0), 1);
+    TiedLayout own;
     if (const Block* leader = elements_.leader()) {
+      own = layout_of(*leader);
       if (leader->priority == LayoutPriority::Any)
-        ask_for(context_, leader->sites, spread, LayoutPriority::Any);
+        prefer(context_, leader->tie, spread, kCostOfScatteredStore);
       tile = in_registers(context_, *leader).held;
       // Where some waves hold the whole tile, the others may be elsewhere.
       const bool all_come = context_.run_time_depth == 0 || tile.layout().threads().back().step > 0;
@@ -215,7 +217,8 @@ class AtomicCall {
                      layout_for_atomics(team, tile, runs.axis, width, all_come && !context_.stage));
     }
     const int run = tile.layout().run_length(runs.axis, width) == width ? width : 1;
-    elements_.follow(tile.rearranged(tile.layout().with_runs_first(runs.axis, run), 1));
+    elements_.follow(
+        following(own, tile.rearranged(tile.layout().with_runs_first(runs.axis, run), 1), 2));
     return run;
   }
 

@@ -16,6 +16,8 @@ namespace {
 
 // A scan by the author's function costs more to exchange than a sum does, so it gets longer runs.
 constexpr int kRunOfAuthorsScan = 8;
+// As `prefer` counts: more than a load would lose, and less than a conversion.
+constexpr double kCostOfScanInOtherLayout = 0.5;
 
 // From one value of each tile on either side to one value for each.
 using CombineObjects = std::function<Objects(const Objects& left, const Objects& right)>;
@@ -85,14 +87,15 @@ Block leading_tile(Context& context, Objects& tiles) {
 tile::Zipped zipped_like(Context& context, const Objects& tiles, const Block& leader) {
   std::vector<Tile> all;
   for (const Object& each : tiles)
-    all.push_back(in_layout(context, *each.as<Block>(), leader.held.layout(), leader.priority));
+    all.push_back(in_layout(context, *each.as<Block>(), layout_of(leader)));
   return zip(all);
 }
 
-Objects unzipped(const tile::Zipped& results, const Objects& like) {
+Objects unzipped(const tile::Zipped& results, const Objects& like, const Block& leader) {
   Objects tiles;
   for (size_t i = 0; i < like.size(); ++i)
-    tiles.push_back(with_sign(fixed(results.part(i), 2), like[i].as<Block>()->dtype));
+    tiles.push_back(
+        with_sign(following(layout_of(leader), results.part(i), 2), like[i].as<Block>()->dtype));
   return tiles;
 }
 
@@ -114,15 +117,15 @@ Objects scanned(Context& context, const Objects& given, const Object& axis, cons
   return along_axis(context, given, axis, {}, [&](Objects tiles, int along) {
     if (context.producing) return withheld_like(context, tiles);
     const Block leader = leading_tile(context, tiles);
-    if (leader.priority != LayoutPriority::Fixed) {
-      const Layout best =
-          layout_for_scan(leader.held.layout(), along, run, context.target().wave_size);
-      for (const Object& each : tiles)
-        ask_for(context, each.as<Block>()->sites, best, LayoutPriority::Fixed);
-    }
+    const auto best = [=, lanes = context.target().wave_size](const Layout& like) {
+      return layout_for_scan(like, along, run, lanes);
+    };
+    if (leader.priority != LayoutPriority::Fixed)
+      prefer(context, leader.tie, layout_of(leader).then({best, {}}).value_or(Layout()),
+             kCostOfScanInOtherLayout);
     return unzipped(scan(context.team(), zipped_like(context, tiles, leader), along, backward,
                          on_parts(context, tiles, f)),
-                    tiles);
+                    tiles, leader);
   });
 }
 
@@ -154,7 +157,7 @@ Object reduction_of_several(Context& context, const Objects& a) {
     const Block leader = leading_tile(context, tiles);
     return unzipped(reduce(context.team(), zipped_like(context, tiles, leader), along,
                            on_parts(context, tiles, f)),
-                    tiles);
+                    tiles, leader);
   };
   return Tuple(along_axis(context, broadcast_together(context, a[0]), a[2],
                           to_flag(a[3], "keepdims"), work));
@@ -165,7 +168,8 @@ Object best_index(Context& context, const Objects& a, bool largest) {
     if (context.producing) return withheld_like(context, tiles, along, DType::I32);
     const Block held = in_registers(context, *tiles[0].as<Block>());
     ++context.collectives;
-    return Objects{fixed(
+    return Objects{following(
+        layout_of(held),
         index_of_best(context.team(), held.held, along, {largest, is_unsigned(held.dtype)}), 2)};
   };
   return along_axis(context, {a[0]}, a[1], to_flag(a[2], "keepdims"), work)[0];
@@ -181,8 +185,7 @@ Object sorted(Context& context, const Objects& a, bool give_indices) {
     const tile::Team& team = context.team();
     ++context.collectives;
     const Tile held = is_power_of_two(rows.shape[1])
-                          ? in_layout(context, rows, layout_for_sort(team, rows.shape, given),
-                                      LayoutPriority::Fixed)
+                          ? in_layout(context, rows, layout_for_sort(team, rows.shape, given))
                           : in_registers(context, rows).held;
     return Objects{with_sign(as_rows(fixed(sort_rows(team, held, order, give_indices), 2)), dtype)};
   };

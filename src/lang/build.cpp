@@ -1,9 +1,11 @@
-// Runs a program until a run infers nothing new.
+// Runs a program as often as reruns.h says.
 #include <algorithm>
+#include <utility>
 
 #include "lang/built.h"
 #include "lang/declare.h"
 #include "lang/interpreter.h"
+#include "lang/layout_sites.h"
 #include "lang/look_ahead.h"
 #include "lang/operators.h"
 #include "lang/ordering.h"
@@ -14,10 +16,6 @@
 
 namespace rocke::lang {
 namespace {
-
-constexpr int kMostRuns = 32;
-// Layouts that still change after this many runs are left as they are, and converted.
-constexpr int kMostLayoutRuns = 12;
 
 Object call_kernel(Context& context, const Objects& arguments) {
   const Program::Function& kernel = context.program.functions[0];
@@ -32,34 +30,12 @@ void run_kernel(Context& context, const Arguments& arguments) {
   };
   if (!context.inferences.specialized) return work();
   context.specialized = tile::Pipeline::make(context.team(), *context.inferences.specialized);
-  if (context.inferences.writer) context.writer.emplace(context.team(), *context.inferences.writer);
+  if (const std::optional<TmaStore>& store = context.inferences.layouts.tma_store)
+    context.writer.emplace(context.team(), store->plan);
   context.specialized->run(work, [&] {
     if (context.writer) context.writer->finish();
     context.producing = true;
   });
-}
-
-// What only the whole run shows. Whether it is anything new.
-bool infer_from_run(Context& context) {
-  Inferences& inferences = context.inferences;
-  bool any = infer_layouts(context);
-  for (const Context::SharedBuffer& buffer : context.buffers) {
-    if (!buffer.swizzled || buffer.accesses.empty()) continue;
-    tile::SharedLayout plain = buffer.tile.layout;
-    plain.flips = {};
-    inferences.swizzles[buffer.key] = swizzled_for(context.target(), plain, buffer.accesses).flips;
-    any |= inferences.swizzles[buffer.key] != buffer.tile.layout.flips;
-  }
-  if (!inferences.writer) return any;
-  const bool full = context.builder.definition().lds_bytes > context.target().lds_bytes;
-  const TensorParameter* stored =
-      context.tma_stored ? &context.tensors[*context.tma_stored] : nullptr;
-  if (!stored || full || stored->tile_accesses > 1 || stored->exposed) {
-    if (context.tma_stored) inferences.no_tma_store.insert(*context.tma_stored);
-    inferences.writer.reset();
-    context.request_rerun();
-  }
-  return any;
 }
 
 // Tests of a shared index that always hold, and marks of a common value where lanes are missing.
@@ -122,34 +98,48 @@ std::string located(const Context& context, std::string_view message) {
   return text;
 }
 
-// Runs `work` until `finish` takes a run.
-void run_to_fixed_point(const Program& program, const Target* target, Inferences inferences,
-                        const std::function<void(Context&)>& work,
-                        const std::function<bool(Context&, int run)>& finish) {
+// What the interpreter itself has found that calls for another run.
+std::optional<Rerun> interpret(Context& context, bool is_last,
+                               const std::function<void(Context&)>& work) {
+  const Program::Function& kernel = context.program.functions[0];
+  context.frame = &context.frames.emplace_back(Frame{{}, nullptr, &kernel.file});
+  context.at(kernel.node);
+  const auto needs_rerun = [&] {
+    if (context.mistook_floats && context.asked_for_digits) context.request_rerun(Rerun::Digits);
+    return context.rerun.has_value();
+  };
+  // An error in a run that has inferred something may come of what it did not know.
+  try {
+    work(context);
+  } catch (const Restart& restart) {
+    return restart.reason;
+  } catch (const TypeError& error) {
+    if (!needs_rerun() || is_last) throw TypeError(located(context, error.what()));
+  } catch (const ValueError& error) {
+    if (!needs_rerun() && !context.inferences.layouts.are_final && choose_layouts(context))
+      context.request_rerun(Rerun::Retreat);
+    if (!context.rerun || is_last) throw ValueError(located(context, error.what()));
+  }
+  if (needs_rerun() || context.list_refusal.empty()) return context.rerun;
+  if (context.keepable_lists.empty()) fail("{}", context.list_refusal);
+  context.inferences.kept_lists.merge(context.keepable_lists);
+  return Rerun::Lists;
+}
+
+// Runs `work` until `finish` has no reason to go on, and adds the reasons to `reruns`.
+void run_until_settled(const Program& program, const Target* target, Inferences inferences,
+                       std::vector<Rerun>& reruns, const std::function<void(Context&)>& work,
+                       const std::function<std::optional<Rerun>(Context&)>& finish) {
   for (int run = 1; run <= kMostRuns; ++run) {
     Context context(program, target, inferences);
-    context.frame = &context.frames.emplace_back(Frame{{}, nullptr, &program.functions[0].file});
-    context.at(program.functions[0].node);
-    // An error in a run that has inferred something may come of what it did not know.
-    const auto is_final = [&] { return !context.needs_rerun || run > kMostRuns / 2; };
-    try {
-      work(context);
-    } catch (const Restart&) {
-      continue;
-    } catch (const TypeError& error) {
-      if (is_final()) throw TypeError(located(context, error.what()));
-      continue;
-    } catch (const ValueError& error) {
-      if (is_final() && (run >= kMostLayoutRuns || !infer_layouts(context)))
-        throw ValueError(located(context, error.what()));
-      continue;
-    }
-    if (!context.needs_rerun && !context.list_refusal.empty()) {
-      if (context.keepable_lists.empty()) fail("{}", context.list_refusal);
-      inferences.kept_lists.merge(context.keepable_lists);
-      continue;
-    }
-    if (finish(context, run)) return;
+    std::optional<Rerun> reason = interpret(context, run == kMostRuns, work);
+    // The next run has the layouts that this one points to, which may save the run for those.
+    if (reason && reason == context.rerun && target && !inferences.layouts.are_final &&
+        !context.skipped_products)
+      choose_layouts(context);
+    if (!reason) reason = finish(context);
+    if (!reason) return;
+    reruns.push_back(*reason);
   }
   fail(
       "{}:{}: the types of the variables in its loops do not settle. Give each its type before its "
@@ -162,24 +152,31 @@ void run_to_fixed_point(const Program& program, const Target* target, Inferences
 Built build_all(const Program& program, const Target& target, const Arguments& arguments) {
   std::optional<Built> built;
   std::vector<Inferences> plans;
-  const auto finish = [&](Context& context, int run) {
-    // A survey needs the types to have settled, but not the layouts.
-    if (context.inferences.effort == Effort::Survey && !context.needs_rerun) {
+  std::vector<Rerun> reruns;
+  const auto finish = [&](Context& context) -> std::optional<Rerun> {
+    Inferences& inferences = context.inferences;
+    if (inferences.effort == Effort::Survey) {
       plans = plans_from_survey(context);
-      if (!plans.empty()) return true;
-      context.inferences.effort = Effort::AsWritten;
+      if (!plans.empty()) return std::nullopt;
+      inferences.effort = Effort::AsWritten;
     }
-    if ((run < kMostLayoutRuns && infer_from_run(context)) || context.needs_rerun) return false;
+    if (!std::exchange(inferences.layouts.are_final, true) && choose_layouts(context))
+      return Rerun::Layouts;
+    if (context.writer && context.builder.definition().lds_bytes > target.lds_bytes) {
+      inferences.layouts.tma_store.reset();
+      return Rerun::Retreat;
+    }
     built = finish_kernel(context);
-    return built.has_value();
+    return built ? std::nullopt : std::optional(Rerun::Accesses);
   };
   const auto attempt = [&](Inferences inferences) {
-    run_to_fixed_point(
-        program, &target, std::move(inferences),
+    run_until_settled(
+        program, &target, std::move(inferences), reruns,
         [&](Context& context) { run_kernel(context, arguments); }, finish);
   };
   attempt({});
   for (; !built; plans.pop_back()) {
+    reruns.push_back(Rerun::Plan);
     try {
       attempt(plans.back());
     } catch (const ValueError& error) {
@@ -188,6 +185,7 @@ Built build_all(const Program& program, const Target& target, const Arguments& a
     }
     if (built) break;
   }
+  built->reruns = std::move(reruns);
   return std::move(*built);
 }
 
@@ -227,9 +225,10 @@ ir::KernelDef build_epilogue(const Program& program, int operands) {
          {0, 4});
   };
   ir::KernelDef kernel;
-  run_to_fixed_point(program, nullptr, {}, work, [&](Context& context, int) {
-    if (!context.needs_rerun) kernel = std::move(context.builder).finish();
-    return !context.needs_rerun;
+  std::vector<Rerun> reruns;
+  run_until_settled(program, nullptr, {}, reruns, work, [&](Context& context) {
+    kernel = std::move(context.builder).finish();
+    return std::nullopt;
   });
   return kernel;
 }

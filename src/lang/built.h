@@ -18,6 +18,7 @@ struct Built {
   bool persistent = false;
   std::vector<size_t> written;  // by the number of their declaration
   std::vector<std::vector<Printed>> prints;
+  std::vector<Rerun> reruns;  // that it took
 };
 
 Built build_all(const Program& program, const Target& target, const Arguments& arguments);

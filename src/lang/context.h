@@ -1,15 +1,17 @@
 // One run of a program, which builds one kernel.
 //
 // Much is known only after it is needed: which layout a tile's later users want, which type a loop
-// gives a variable, whether the waves have roles. So a program runs a few times. Each run leaves
-// Inferences for the next, and the first run that adds none gives the kernel.
+// gives a variable, whether the waves have roles. So a program runs a few times, and each run
+// leaves Inferences for the next. reruns.h lists the reasons.
 #pragma once
 
 #include <deque>
 #include <set>
 
 #include "kernels/signature.h"
+#include "lang/layout_inference.h"
 #include "lang/loops.h"
+#include "lang/reruns.h"
 #include "lang/tensor_form.h"
 #include "tile/pipeline.h"
 #include "tile/writer.h"
@@ -25,12 +27,38 @@ struct Form {
   Rank rank;
   int multiple = 1;
   bool natural = false;
-  bool running = false;
   bool python = false;  // a float that has no type of its own: see wide.h
   bool from_parameter = false;
   bool list = false;
   std::vector<Form> parts;
   bool operator==(const Form&) const = default;
+};
+
+// The one tile that a specialized pipeline's kernel stores by TMA.
+struct TmaStore {
+  size_t tensor;
+  tile::WriterPlan plan;
+
+  bool fits(Shape piece, DType dtype) const {
+    return plan.piece == piece && plan.staging.dtype == dtype;
+  }
+};
+
+// How a loop or branch carries a tile, beside its layout.
+struct CarriedChunks {
+  int width = 1;         // the widest that it is given: a matrix instruction takes them whole
+  bool running = false;  // asynchronous products go on writing them
+  bool operator==(const CarriedChunks&) const = default;
+};
+
+// The layouts, and all that follows from them. See layout_sites.h.
+struct LayoutChoices {
+  std::map<Key, Layout> sites;
+  std::map<Key, CarriedChunks> chunks;
+  std::map<Key, std::vector<Layout>> early_copies;  // by the loop, with the tile's name as its part
+  std::map<Key, std::array<int, 6>> swizzles;
+  std::optional<TmaStore> tma_store;
+  bool are_final = false;
 };
 
 struct Inferences {
@@ -39,30 +67,22 @@ struct Inferences {
   int stages = -1;  // that the author asks for
   Effort effort = Effort::Survey;
   std::map<Key, Staging> stagings;
-  std::map<Key, Layout> layouts;
+  LayoutChoices layouts;
   std::map<Key, std::variant<Form, Missing>> merges;
   std::map<Key, std::set<std::pair<Key, size_t>>> merged_items;  // of lists, by their keys
   std::set<Key> kept_lists;   // variables that hold one list on all paths
   std::set<Key> wide_merges;  // variables whose Python floats are carried as f64
   std::set<size_t> wide_parameters;
-  std::set<Key> unguarded;    // sides with collectives whose condition depends on the thread
-  std::map<Key, int> widths;  // of the chunks in which a tile is carried
-  std::map<Key, std::array<int, 6>> swizzles;
-  std::set<const Node*> spaced_pipelines;  // see tile::Consumer
-  // These two are set up before the waves take their roles.
-  std::optional<tile::PipelinePlan> specialized;
-  std::optional<tile::WriterPlan> writer;
-  std::set<size_t> no_tma_store;  // tensors that are also read, or stored twice
-  bool stores_in_order = false;   // what TMA would store meets another access
+  std::set<Key> unguarded;  // sides with collectives whose condition depends on the thread
+  std::set<const Node*> spaced_pipelines;         // see tile::Consumer
+  std::optional<tile::PipelinePlan> specialized;  // it is set up before the waves take their roles
+  bool stores_in_order = false;                   // what TMA would store meets another access
   std::set<size_t> overwritten;   // tensors that a pipeline reads ahead, and the kernel writes
   std::set<size_t> polled;        // by memory_of
   std::set<Key> common_reads;     // of polled elements, which all threads make alike
   std::set<Key> own_reads;        // atomic loads that threads do not make alike
   std::set<Key> used_old_values;  // atomics on tiles whose result the kernel uses
 };
-
-// Thrown where a run has inferred something that it cannot go on without.
-struct Restart {};
 
 struct TensorParameter {
   size_t declared;
@@ -131,6 +151,20 @@ struct ElementUpdate {
   std::string where;
 };
 
+// A run-time loop that is being built, and the tiles in registers that were there before it.
+struct OpenLoop {
+  Key key;
+  std::map<std::string, Tile> tiles;
+  std::multimap<std::string, Tile> copies;  // in other layouts
+};
+
+// A use of one of those.
+struct InvariantUse {
+  Key tile;  // as in LayoutChoices::early_copies
+  TiedLayout has, needs;
+  int element_bytes;
+};
+
 using Part = Signature::Parameter::Part;
 
 class Merge;
@@ -151,7 +185,7 @@ class Context {
   // Each `part` counts by itself.
   Key next_key(std::string_view part = {});
   // The run goes on, but its kernel is of no use.
-  void request_rerun() { needs_rerun = true; }
+  void request_rerun(Rerun reason) { rerun = rerun.value_or(reason); }
 
   int thread_count() const;
   // This wave's index, which may be used anywhere.
@@ -189,7 +223,7 @@ class Context {
   const Program& program;
   Inferences& inferences;
   ir::Builder builder;
-  bool needs_rerun = false;
+  std::optional<Rerun> rerun;
 
   // The interpreter's.
   std::deque<Frame> frames;
@@ -215,21 +249,33 @@ class Context {
   // It stands only if to keep these variables' lists, and not copy them, is nothing new.
   std::string list_refusal;
   std::set<Key> keepable_lists;
+  // A loop has taken a variable for a Python float that is none. That matters only to digits.
+  bool mistook_floats = false, asked_for_digits = false;
 
+  // For choosing layouts.
   struct Site {
     Key key;
     Layout used;
-    std::optional<Layout> wanted;
-    LayoutPriority by = LayoutPriority::Any;
     bool released = false;  // of a pipeline's tile
   };
+  // One that TMA could make.
+  struct AlignedStore {
+    size_t tensor;
+    TiedLayout layout;
+    DType dtype;
+  };
   std::vector<Site> sites;
+  std::vector<LayoutUse> layout_uses;
+  std::vector<InvariantUse> invariant_uses;
+  std::vector<OpenLoop> open_loops;  // outermost first
+  std::vector<AlignedStore> aligned_stores;
+  bool is_sketch = false;  // a tile may have wrong values, since its layout is about to change
 
   struct SharedBuffer {
     Key key;
     tile::SharedTile tile;
     bool swizzled;
-    std::vector<tile::SharedAccess> accesses;
+    std::vector<std::pair<TiedLayout, tile::Direction>> accesses;
   };
   std::vector<TensorParameter> tensors;
   std::vector<SharedBuffer> buffers;
@@ -249,8 +295,7 @@ class Context {
   std::unique_ptr<tile::Pipeline> specialized;
   std::optional<tile::Writer> writer;
   bool producing = false;
-  bool specialized_met = false, writer_met = false, waves_met = false;
-  std::optional<size_t> tma_stored;  // the tensor
+  bool specialized_met = false, waves_met = false;
   Stage* stage = nullptr;
 
   // For the survey, and for staging.

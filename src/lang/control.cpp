@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "lang/interpreter.h"
+#include "lang/layout_sites.h"
 #include "lang/merge.h"
 #include "lang/operators.h"
 #include "lang/staging.h"
@@ -165,12 +166,14 @@ void execute_for(Context& context, const Node& statement) {
   Merge merge(context, statement, iteration.is_pipeline);
   merge.leave();
   bool built = false;
+  std::optional<LayoutLoop> layouts(context);
   iteration.run({&merge.values}, [&](const Object& item) {
     built = true;
     merge.enter();
     in_loop(context, loop, item.is_none() ? std::function<void()>() : [&] { body(item); });
     merge.leave();
   });
+  layouts.reset();
   merge.finish(!built);
 }
 
@@ -188,6 +191,7 @@ void execute_while(Context& context, const Node& statement) {
     control.key = more.id;
     return more;
   };
+  std::optional<LayoutLoop> layouts(context);
   context.builder.loop_while(context.with_ring({&merge.values, &more}), condition, [&] {
     merge.enter();
     controlled(context, control, [&] {
@@ -200,6 +204,7 @@ void execute_while(Context& context, const Node& statement) {
     more = to_condition(context, test);
     merge.leave();
   });
+  layouts.reset();
   merge.finish();
 }
 

@@ -77,7 +77,8 @@ Object declare_scalar(Context& context, size_t index, DType dtype) {
   const Object value = Dynamic{convert(given, dtype)};
   if (!declared.python || dtype != DType::F32) return value;
   const auto make = [&context, index, given] {
-    if (context.inferences.wide_parameters.insert(index).second) context.request_rerun();
+    if (context.inferences.wide_parameters.insert(index).second)
+      context.request_rerun(Rerun::Digits);
     return Dynamic{convert(given, DType::F64)};
   };
   return value.with(std::make_shared<Object::Wide>(Object::Wide{make, 1, true}));

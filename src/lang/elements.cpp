@@ -118,8 +118,9 @@ const Block* Elements::leader() const {
   return best;
 }
 
-void Elements::follow(const Tile& held) {
-  followed_ = fixed(held, shaped_.as<Block>()->rank);
+void Elements::follow(Block held) {
+  held.rank = shaped_.as<Block>()->rank;
+  followed_ = std::move(held);
   if (const Block* before = leader())
     for (Object& operand : operands_)
       if (operand.as<Block>() == before) {

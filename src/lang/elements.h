@@ -26,7 +26,7 @@ class Elements {
   Shape shape() const { return shaped_.as<Block>()->shape; }
   // The operands take the layout of this tile instead. It has the leader's elements, if there is
   // one.
-  void follow(const Tile& held);
+  void follow(Block held);
 
   // Computes each thread's operands. All that is below comes after this, and not while producing.
   void distribute();

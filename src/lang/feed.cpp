@@ -300,7 +300,7 @@ class Feed {
       return load(context.team(), shared, layout);
     };
     Block block{shared.layout.shape, 2, shared.layout.dtype, {}, make};
-    block.sites = {{site}};
+    block.tie = layout_of_site(context_, site).tie;
     block.staged = shared;
     return block;
   }
@@ -311,7 +311,7 @@ class Feed {
       space_turns(context, call);
     };
     Block block{{stream.shape[0] * (2 - side), stream.shape[1]}, 2, stream.dtype, {}, make};
-    block.sites = {{stage_.sites[side]}};
+    block.tie = layout_of_site(context_, stage_.sites[side]).tie;
     block.phased = side;
     return block;
   }
@@ -350,7 +350,7 @@ void release_window(Context& context, Stage& stage, size_t window) {
 void space_turns(Context& context, const Node* call) {
   context.inferences.spaced_pipelines.insert(call);
   context.inferences.specialized.reset();
-  context.inferences.writer.reset();
+  context.inferences.layouts = {};
   throw Restart();
 }
 

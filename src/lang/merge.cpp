@@ -1,6 +1,8 @@
 #include "lang/merge.h"
 
 #include <algorithm>
+#include <numeric>
+#include <utility>
 
 #include "lang/operators.h"
 #include "lang/wide.h"
@@ -27,12 +29,12 @@ void find_assigned(const Node& node, std::map<std::string, bool>& names) {
     for (const Node& inner : node.children) find_assigned(inner, names);
 }
 
-std::optional<Form> carried_form(const Object& value, bool keeps_running) {
+std::optional<Form> carried_form(const Object& value) {
   if (value.is_none()) return Form{Form::Kind::None};
   if (const auto* tuple = value.as<Tuple>()) {
     Form form{.kind = Form::Kind::Tuple, .list = tuple->list != nullptr};
     for (const Object& item : tuple->items) {
-      const std::optional<Form> part = carried_form(item, keeps_running);
+      const std::optional<Form> part = carried_form(item);
       if (!part) return std::nullopt;
       form.parts.push_back(*part);
     }
@@ -46,7 +48,6 @@ std::optional<Form> carried_form(const Object& value, bool keeps_running) {
                 .type = block->dtype,
                 .shape = block->shape,
                 .rank = block->rank,
-                .running = keeps_running && block->running,
                 .python = python,
                 .from_parameter = from_parameter};
   if (const auto* known = value.as<Dynamic>()) {
@@ -90,7 +91,6 @@ std::optional<Form> unify(Form a, Form b) {
     return std::nullopt;
   a.multiple = std::min(a.multiple, b.multiple);
   a.natural &= b.natural;
-  a.running |= b.running;
   a.python &= b.python;
   a.from_parameter |= b.from_parameter;
   return a;
@@ -102,10 +102,13 @@ bool same_types(const Form& a, const Form& b) {
 }
 
 bool same_facts(const Form& a, const Form& b) {
-  return a.multiple == b.multiple && a.natural == b.natural && a.running == b.running &&
-         a.list == b.list &&
-         (a.type != DType::F32 || (a.python == b.python && a.from_parameter == b.from_parameter)) &&
+  return a.multiple == b.multiple && a.natural == b.natural && a.list == b.list &&
          std::ranges::equal(a.parts, b.parts, same_facts);
+}
+
+bool same_python_floats(const Form& a, const Form& b) {
+  return (a.type != DType::F32 || (a.python == b.python && a.from_parameter == b.from_parameter)) &&
+         std::ranges::equal(a.parts, b.parts, same_python_floats);
 }
 
 // An object of that form, whose numbers and tiles come from `make`, in order.
@@ -139,8 +142,9 @@ Merge::Merge(Context& context, const Node& statement, bool keeps_running)
     if (only_items && (context.program.revision > 1 || held == context.frame->variables.end() ||
                        !held->second.as<Tuple>()))
       continue;
-    add(name);
+    add(name).initial = held == context.frame->variables.end() ? Missing{} : held->second;
   }
+  if (statement.kind == Syntax::If) find_assigned(statement[2], assigned_otherwise_);
   std::set<std::pair<size_t, size_t>> items;
   for (const auto& [list, position] : context.inferences.merged_items[key_])
     if (const auto found = context.lists_by_key.find(list);
@@ -180,7 +184,7 @@ void Merge::carry_item(const Object& list, size_t position) {
       }))
     return;
   context_.inferences.merged_items[key_].emplace(list_state(list)->key, position);
-  context_.request_rerun();
+  context_.request_rerun(Rerun::Lists);
   Variable& variable = add_item(list, position);
   variable.carried.reset();
   if (paths_ > 0) variable.found = unified(variable, variable.initial);
@@ -260,7 +264,7 @@ bool Merge::is_wide(const Variable& variable, const Form& form) const {
 Object Merge::with_digits(const Variable& variable, const Form& form, const Object& carried) const {
   if (!form.python || form.type != DType::F32) return carried;
   const auto make = [&context = context_, key = variable.key, carried] {
-    if (context.inferences.wide_merges.insert(key).second) context.request_rerun();
+    if (context.inferences.wide_merges.insert(key).second) context.request_rerun(Rerun::Digits);
     return converted(context, carried, DType::F64);
   };
   return converted(context_, carried, DType::F32)
@@ -277,7 +281,7 @@ std::variant<Form, Missing> Merge::unified(Variable& variable, const Object& val
         format("has no value unless {} gives it one. Give it a value before that.", place)};
   if (variable.first_seen.empty()) variable.first_seen = describe(value);
   check_size(value);
-  std::optional<Form> form = carried_form(value, keeps_running_);
+  std::optional<Form> form = carried_form(value);
   if (!form)
     return Missing{
         format("is {}, which {} cannot choose at run time. Only numbers, tiles and tuples of them "
@@ -290,47 +294,53 @@ std::variant<Form, Missing> Merge::unified(Variable& variable, const Object& val
              variable.first_seen, place, describe(value))};
 }
 
+// What to carry, after the first path, if no run has seen them all. A loop carries what it starts
+// with. A branch's second side leaves a variable as it was, or is taken to give it the same type.
+std::optional<std::variant<Form, Missing>> Merge::guessed(const Variable& variable) const {
+  if (statement_.kind != Syntax::If || assigned_otherwise_.contains(variable.name))
+    return variable.found;
+  Variable copy = variable;
+  return unified(copy, variable.initial);
+}
+
 Tile Merge::flatten_tile(Variable& variable, const Form& form, const Object& value, size_t index) {
   const DType dtype = form.type.element;
   const Block block =
       value.as<Block>()
           ? *value.as<Block>()
           : filled(form.shape, form.rank, converted(context_, value, dtype).as<Dynamic>()->value);
-  if (index == variable.leaves.size()) {
+  LayoutChoices& choices = context_.inferences.layouts;
+  const bool first = index == variable.leaves.size();
+  if (first) {
     Key key = variable.key;
     key.part += format(" {}", index);
-    const size_t site = open_site(context_, key, first_layout(context_, block));
-    variable.leaves.push_back({site, 0, LayoutPriority::Any, {{site}}});
+    const CarriedChunks chunks = choices.chunks[key];
+    variable.leaves.push_back({open_site(context_, key, first_layout(context_, block)), chunks});
   }
   Leaf& leaf = variable.leaves[index];
-  const Layout layout = context_.sites[leaf.site].used;
-  if (!block.make) {
-    if (block.priority > LayoutPriority::Any)
-      ask_for(context_, {{leaf.site}}, block.held.layout(), block.priority);
-    leaf.priority = std::max(leaf.priority, block.priority);
-    for (const SiteUse& use : block.sites)
-      if (leaf.sites.size() < 64 && std::ranges::count(leaf.sites, use) == 0)
-        leaf.sites.push_back(use);
-  }
+  const TiedLayout layout = layout_of_site(context_, leaf.site);
   // Moving a product's registers would stop it.
-  const bool untouched = form.running && block.running && block.held.layout() == layout;
-  const Tile tile =
-      untouched ? block.held : in_layout(context_, block, layout, LayoutPriority::Any);
-  const Key width_key{variable.key.node, variable.key.occurrence, false,
-                      format("{} {} width", variable.name, index)};
-  const auto inferred = context_.inferences.widths.find(width_key);
-  if (leaf.width == 0)
-    leaf.width =
-        inferred != context_.inferences.widths.end() && layout.slot_count() % inferred->second == 0
-            ? inferred->second
-            : tile.width();
-  // The widest chunks are those that a matrix instruction takes whole.
-  if (tile.width() > leaf.width &&
-      (inferred == context_.inferences.widths.end() || inferred->second != tile.width())) {
-    context_.inferences.widths[width_key] = tile.width();
-    context_.request_rerun();
+  const bool untouched = leaf.chunks.running && block.running && block.held.layout() == layout &&
+                         block.held.width() == leaf.chunks.width;
+  if (untouched) ask_for(context_, block, layout);
+  const Tile tile = untouched ? block.held : in_layout(context_, block, layout);
+  if (first)
+    leaf.chunks.width = std::gcd(std::max(leaf.chunks.width, tile.width()), layout.slot_count());
+  leaf.given.width = std::max(leaf.given.width, (block.make ? tile : block.held).width());
+  leaf.given.running |= keeps_running_ && block.running;
+  if (!block.make && block.priority > leaf.priority) {
+    leaf.priority = block.priority;
+    if (block.priority == LayoutPriority::Fixed && block.shape == form.shape)
+      leaf.foreseen = block.held.layout();
   }
-  return tile.rearranged(layout, leaf.width);
+  if (!first && !choices.are_final) {
+    const CarriedChunks wanted = {std::max(leaf.chunks.width, leaf.given.width),
+                                  leaf.given.running};
+    const CarriedChunks before =
+        std::exchange(choices.chunks[context_.sites[leaf.site].key], wanted);
+    context_.is_sketch |= wanted != leaf.chunks && wanted != before;
+  }
+  return tile.rearranged(layout, leaf.chunks.width);
 }
 
 void Merge::flatten(Variable& variable, const Form& form, const Object& value, size_t& leaf) {
@@ -352,6 +362,27 @@ void Merge::flatten(Variable& variable, const Form& form, const Object& value, s
   }
 }
 
+Block Merge::rebuild_tile(const Leaf& leaf, const Form& form, size_t& next) const {
+  const TiedLayout layout = layout_of_site(context_, leaf.site);
+  const auto chunks = std::span(values).subspan(next, layout.slot_count() / leaf.chunks.width);
+  next += chunks.size();
+  for (const Value chunk : chunks) context_.carried_tiles.insert(chunk.id);
+  Block block = following(layout, {layout, {chunks.begin(), chunks.end()}}, form.rank);
+  block.dtype = form.type.element;
+  block.priority = leaf.priority;
+  block.running = leaf.chunks.running;
+  // What follows may choose its instructions by this tile's layout, so it is shown the likely one.
+  const Layout& likely = leaf.foreseen ? *leaf.foreseen : layout;
+  const int width = std::gcd(std::max(leaf.chunks.width, leaf.given.width), likely.slot_count());
+  if (paths_ > 1 && !context_.inferences.layouts.are_final &&
+      (likely != layout || width != leaf.chunks.width)) {
+    block.held = Tile::filled(likely, block.held.slots(0, 1), width);
+    block.running = false;
+    context_.is_sketch = true;
+  }
+  return block;
+}
+
 Object Merge::rebuild(const Variable& variable, const Form& whole, size_t& next) const {
   size_t leaf = 0;
   return assembled(whole, [&](const Form& form) {
@@ -360,17 +391,7 @@ Object Merge::rebuild(const Variable& variable, const Form& whole, size_t& next)
           variable, form,
           with_sign(Dynamic{values.at(next++), form.multiple, form.natural}, form.type.element));
     if (context_.producing) return stand_in(form, true);
-    const Leaf& own = variable.leaves.at(leaf++);
-    const Layout& layout = context_.sites[own.site].used;
-    const auto chunks = std::span(values).subspan(next, layout.slot_count() / own.width);
-    next += chunks.size();
-    for (const Value chunk : chunks) context_.carried_tiles.insert(chunk.id);
-    Block block = fixed({layout, {chunks.begin(), chunks.end()}}, form.rank);
-    block.dtype = form.type.element;
-    block.priority = own.priority;
-    block.sites = own.sites;
-    block.running = form.running;
-    return with_digits(variable, form, block);
+    return with_digits(variable, form, rebuild_tile(variable.leaves.at(leaf++), form, next));
   });
 }
 
@@ -398,8 +419,7 @@ void Merge::leave() {
     const Object value = place_of(variable);
     const bool first = variable.first_seen.empty() && !variable.found;
     variable.found = unified(variable, value);
-    // Until a run has seen the whole loop, it carries what it starts with.
-    if (first && statement_.kind != Syntax::If) variable.carried = variable.found;
+    if (first) variable.carried = guessed(variable);
     const Form* carried = form_in(variable.carried);
     if (!carried) continue;
     const Form* found = form_in(variable.found);
@@ -433,8 +453,20 @@ void Merge::finish(bool withhold) {
     if (same && !is_kept(variable)) context_.keepable_lists.insert(variable.key);
     if (!same && !withhold && is_kept(variable)) {
       context_.inferences.kept_lists.erase(variable.key);
-      throw Restart();
+      throw Restart{Rerun::Lists};
     }
+  }
+  for (Variable& variable : variables_) {
+    const Form *carried = form_in(variable.carried), *found = form_in(variable.found);
+    if (!carried || !found || !same_types(*carried, *found)) continue;
+    // A loop's body has counted on the facts. The sides of a branch have not.
+    const bool repeats = statement_.kind != Syntax::If;
+    const bool wide = context_.inferences.wide_merges.contains(variable.key);
+    const bool same_floats = same_python_floats(*carried, *found);
+    if ((repeats && !same_facts(*carried, *found)) || (wide && !same_floats))
+      context_.request_rerun(Rerun::Types);
+    context_.mistook_floats |= repeats && !same_floats;
+    if (!wide || same_floats) variable.carried = variable.found;
   }
   enter();
   bool retyped = false;
@@ -451,7 +483,7 @@ void Merge::finish(bool withhold) {
     if (found && (withhold || !right))
       held = with_lists(variable, *found, stand_in(*found, withhold));
     retyped |= !right;
-    if (!right || (found && !same_facts(*carried, *found))) context_.request_rerun();
+    if (!right) context_.request_rerun(Rerun::Types);
   }
   // What was inferred inside a loop stood on the wrong types.
   if (retyped && statement_.kind != Syntax::If)

@@ -34,11 +34,12 @@ class Merge {
   std::vector<Value> values;
 
  private:
+  // A tile among a variable's values.
   struct Leaf {
     size_t site = 0;
-    int width = 0;
+    CarriedChunks chunks, given;  // as it is carried, and as the paths have it
     LayoutPriority priority = LayoutPriority::Any;
-    std::vector<SiteUse> sites;
+    std::optional<Layout> foreseen;  // that a product or the like is about to make it take
   };
   struct Variable {
     std::string name;
@@ -49,7 +50,7 @@ class Merge {
     std::vector<Leaf> leaves;
     Object list;  // whose item it is, if it is no name
     size_t position = 0;
-    Object initial;
+    Object initial;                  // at the start
     std::vector<ListState*> held;    // the list that it holds on each path so far, or null
     std::vector<ListState*> copies;  // that the body of a loop starts with
     std::set<size_t> origins;        // of all lists in it
@@ -65,8 +66,10 @@ class Merge {
   Object with_digits(const Variable& variable, const Form& form, const Object& carried) const;
 
   std::variant<Form, Missing> unified(Variable& variable, const Object& value) const;
+  std::optional<std::variant<Form, Missing>> guessed(const Variable& variable) const;
   void flatten(Variable& variable, const Form& form, const Object& value, size_t& leaf);
   Tile flatten_tile(Variable& variable, const Form& form, const Object& value, size_t leaf);
+  Block rebuild_tile(const Leaf& leaf, const Form& form, size_t& next) const;
   Object rebuild(const Variable& variable, const Form& whole, size_t& next) const;
   Object stand_in(const Form& whole, bool withhold) const;
 
@@ -77,7 +80,8 @@ class Merge {
   size_t inner_merges_, lists_before_;
   int64_t first_step_;
   int paths_ = 0;
-  bool lists_apart_ = true;  // no path has had one list in two places
+  std::map<std::string, bool> assigned_otherwise_;  // by the second side of a branch
+  bool lists_apart_ = true;                         // no path has had one list in two places
   std::vector<Variable> variables_;
 };
 

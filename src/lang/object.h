@@ -8,13 +8,13 @@
 #include <memory>
 
 #include "lang/program.h"
+#include "lang/tied_layout.h"
 #include "tile/view.h"
 
 namespace rocke::lang {
 
 using ir::Opcode;
 using ir::Value;
-using tile::Layout;
 using tile::Shape;
 using tile::Tile;
 
@@ -83,15 +83,9 @@ struct Dynamic {
   bool is_unsigned = false;
 };
 
-// Where two tiles meet, the one with the higher priority keeps its layout.
+// Where two tiles meet, the result is tied to the one with the higher priority. A tile that is
+// Fixed comes of a product, a reduction, a scan or the author's layout.
 enum class LayoutPriority : uint8_t { Any, Loaded, Fixed };
-
-// A place where a layout was free to choose. See tiles.h.
-struct SiteUse {
-  size_t index;
-  bool transposed = false;
-  bool operator==(const SiteUse&) const = default;
-};
 
 // How a tile's rows and columns stand for its axes. A tile of one axis is a single row. One of
 // three has its planes one below the other: 2x3x4 is 6 rows of 4.
@@ -115,19 +109,21 @@ struct Block {
   Rank rank;
   DType dtype;  // may be unsigned, which the values that hold it cannot say
   Tile held;    // in registers,
-  std::function<Tile(const Layout&)> make;  // or else made afresh in any layout
-  int cost = 1;                             // of make, in steps
+  std::function<Tile(const TiedLayout&)> make;  // or else made afresh in any layout
+  int cost = 1;                                 // of make, in steps
   LayoutPriority priority = LayoutPriority::Fixed;
-  std::vector<SiteUse> sites;  // that decide its layout
-  bool running = false;        // asynchronous products still write it
+  LayoutTie tie;         // of `held`, or of the reader of a pipeline's window
+  bool running = false;  // asynchronous products still write it
   // Of a pipeline's stream: where it is, or under ping-pong, which stream it is.
   std::optional<tile::SharedTile> staged;
   int phased = -1;
   // Of a row or column of integers that count up by one: the first of them.
   std::optional<Dynamic> first;
   // Of one that is made of tiles in registers: the layout in which no element changes its thread.
-  std::optional<Layout> cheapest;
+  std::optional<TiedLayout> cheapest;
 };
+
+inline TiedLayout layout_of(const Block& held) { return {held.held.layout(), held.tie}; }
 
 Lengths lengths_of(Shape shape, Rank rank);
 inline Lengths lengths_of(const Block& block) { return lengths_of(block.shape, block.rank); }

@@ -391,6 +391,7 @@ DType common_dtype(const Objects& operands, std::string_view what) {
 Object converted(Context& context, const Object& object, DType to) {
   if (const Object::Wide* wide = object.wide()) {
     const bool needs_it = signless(to) == (is_python_float(object) ? DType::F64 : DType::I64);
+    context.asked_for_digits |= needs_it && is_python_float(object);
     return needs_it ? with_sign(wide->make(), to) : converted(context, object.with(nullptr), to);
   }
   const DType from = dtype_of(object, "what is converted");

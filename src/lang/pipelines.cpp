@@ -92,7 +92,7 @@ Object release(Context& context, const Objects& given) {
   for (const Object& object : given) {
     const Block& block = to_block(object, "what is released");
     const auto held = std::ranges::find_if(stage->held, [&](size_t window) {
-      return block.staged && block.sites[0].index == stage->sites[window];
+      return block.staged && std::cmp_equal(block.tie.site, stage->sites[window]);
     });
     if (held == stage->held.end())
       fail("only a tile that this round brought can be released, and only once.");

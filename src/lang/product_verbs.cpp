@@ -22,34 +22,35 @@ using tile::Schedule;
 Tile sums_in(Context& context, const Object& c, const Layout& layout, DType dtype) {
   if (c.is_none()) return Tile::filled(layout, context.builder.zero(dtype), 1);
   const Block& block = *c.as<Block>();
-  ask_for(context, block.sites, layout, LayoutPriority::Fixed);
-  return block.running && block.held.layout() == layout
-             ? block.held
-             : in_layout(context, block, layout, LayoutPriority::Fixed);
+  if (!block.running || block.held.layout() != layout) return in_layout(context, block, layout);
+  ask_for(context, block, layout);
+  return block.held;
 }
 
 // Ping-pong takes each step in two phases, one for each half of a's rows.
 Block in_phases(Context& context, const Block& a, const Block& b, const Objects& given) {
   Stage* stage = context.stage;
   const Block& window = a.phased >= 0 ? a : b;
-  if (a.phased != 0 || b.phased != 1 || a.sites[0].transposed || !stage || stage->products++ > 0 ||
+  if (a.phased != 0 || b.phased != 1 || a.tie.is_transposed() || !stage || stage->products++ > 0 ||
       context.run_time_depth != stage->depth)
-    space_turns(context, context.sites[window.sites[0].index].key.node);
+    space_turns(context, context.sites[window.tie.site].key.node);
   stage->product_line = context.node->line;
   const Shape half = {a.shape[0] / 2, b.shape[0]};
   const tile::Mma mma(context.team(),
                       cover(context, a.dtype, half, a.shape[1], given[3], false, Split::Evenly));
-  const bool turned = b.sites[0].transposed;
+  const bool turned = b.tie.is_transposed();
   const Layout b_layout = mma.b().value_or(Layout());
   const std::array readers = {mma.a_in_registers(), turned ? b_layout.transposed() : b_layout,
                               mma.a_in_registers()};
   bool ready = true;
   for (size_t i = 0; i < readers.size(); ++i) {
-    const Context::Site& site = context.sites[stage->sites[i]];
-    context.inferences.layouts[site.key] = readers[i];
-    ready &= site.used == readers[i];
+    const TiedLayout reader = layout_of_site(context, stage->sites[i]);
+    prefer(context, reader.tie, readers[i], 1);
+    ready &= reader == readers[i];
   }
-  if (!ready) throw Restart();
+  if (!ready && context.inferences.layouts.are_final)
+    fail("this product is not the one that its loop was planned for.");
+  context.is_sketch |= !ready;
   const Shape whole = {a.shape[0], b.shape[0]};
   const Tile sums =
       sums_in(context, given[2], tile::joined({mma.zeros(), mma.zeros()}, whole).layout(),
@@ -61,7 +62,8 @@ Block in_phases(Context& context, const Block& a, const Block& b, const Objects&
     const std::vector<tile::Operand> operands = stage->pipeline->acquire(0);
     if (phase == 0)
       right = turned ? std::get<Tile>(operands[1]).transposed() : std::get<Tile>(operands[1]);
-    halves.push_back(mma(operands[0], right, sums.slice({phase * half[0], 0}, half)));
+    halves.push_back(ready ? mma(operands[0], right, sums.slice({phase * half[0], 0}, half))
+                           : mma.zeros());
     stage->pipeline->end_turn();
   }
   return fixed(joined(halves, whole), 2);
@@ -141,19 +143,18 @@ Block multiplied(Context& context, const Block& a, const Block& b, std::array<in
   const int mark = builder.lds_mark();
   const auto operand = [&](const Block& side,
                            const std::optional<Layout>& layout) -> tile::Operand {
-    if (side.staged) check_not_released(context, side.sites[0].index);
+    if (side.staged) check_not_released(context, side.tie.site);
     if (const auto tile = asynchronous ? in_place_for_atom(context, side) : std::nullopt)
       return *tile;
     if (layout && layout->shape() != side.shape)
-      return unfolded(in_layout(context, side, folded(*layout, side.shape), LayoutPriority::Fixed),
-                      *layout);
+      return unfolded(in_layout(context, side, folded(*layout, side.shape)), *layout);
     if (side.staged && !asynchronous) {
-      ask_for(context, side.sites, layout.value_or(Layout()), LayoutPriority::Fixed);
+      ask_for(context, side, layout.value_or(Layout()));
       return *side.staged;
     }
     // From LDS an operand is read a slice at a time, so it never fills the registers.
     if (layout && (layout->slot_count() * bytes(side.dtype) <= 512 || !may_use_lds(context)))
-      return in_layout(context, side, *layout, LayoutPriority::Fixed);
+      return in_layout(context, side, *layout);
     return passed_through_lds(context, side, layout);
   };
   const tile::Mma mma(context.team(), layouts, to_flag(given[4], "interleave"));

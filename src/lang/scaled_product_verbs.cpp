@@ -113,7 +113,7 @@ Block by_scaled_atom(Context& context, const tile::MmaLayouts& layouts, const Sc
     fail("each thread would hold {} sums. Use a smaller tile or more waves.", mma.c().slot_count());
   const auto operand = [&](int index, const ScaledSide& side) {
     const auto bytes_in = [&](const Block& block, const Layout& layout) {
-      return as_bytes(in_layout(context, block, layout, LayoutPriority::Fixed));
+      return as_bytes(in_layout(context, block, layout));
     };
     tile::ScaledOperand made{bytes_in(side.elements, mma.bytes_of(index, side.format)),
                              side.format};
@@ -121,9 +121,7 @@ Block by_scaled_atom(Context& context, const tile::MmaLayouts& layouts, const Sc
     return made;
   };
   const tile::ScaledOperand left = operand(0, a), right = operand(1, b);
-  const Tile sums = c.is_none()
-                        ? mma.zeros()
-                        : in_layout(context, *c.as<Block>(), mma.c(), LayoutPriority::Fixed);
+  const Tile sums = c.is_none() ? mma.zeros() : in_layout(context, *c.as<Block>(), mma.c());
   return fixed(mma.scaled(left, right, sums), 2);
 }
 
@@ -140,9 +138,8 @@ Block decoded_side(Context& context, const ScaledSide& side, DType to) {
                           : side.is_packed()
                               ? Layout::spread(wanted.shape(), 1, 8, wanted.thread_count())
                               : wanted;
-    const Tile stored = as_bytes(in_layout(context, side.elements,
-                                           side.is_packed() ? packed_layout(layout) : layout,
-                                           LayoutPriority::Fixed));
+    const Tile stored = as_bytes(
+        in_layout(context, side.elements, side.is_packed() ? packed_layout(layout) : layout));
     Tile values =
         side.is_packed()
             ? decoded(stored, {side.format, {}, true}, layout, DType::F32)
@@ -150,7 +147,7 @@ Block decoded_side(Context& context, const ScaledSide& side, DType to) {
                 return convert(bitcast(x, x.type().with_element(side.format)), DType::F32);
               });
     if (side.scales) {
-      const Tile codes = in_layout(context, *scales.as<Block>(), layout, LayoutPriority::Fixed);
+      const Tile codes = in_layout(context, *scales.as<Block>(), layout);
       values = map(values,
                    map(as_bytes(codes.rearranged(layout, 1)),
                        [](Value code) { return value_of(code, DType::E8M0); }),

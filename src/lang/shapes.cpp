@@ -20,41 +20,71 @@ int product_of(std::span<const int> lengths) {
 }
 
 bool has_fixed_layout(const Block& block) {
-  return !block.make && (block.priority == LayoutPriority::Fixed || block.sites.empty());
+  return !block.make && (block.priority == LayoutPriority::Fixed || !block.tie.is_free());
 }
 
 // The layout in which it costs least, if it has any.
-std::optional<Layout> own_layout(const Block& block) {
-  return block.make ? block.cheapest : block.held.layout();
+std::optional<TiedLayout> own_layout(const Block& block) {
+  return block.make ? block.cheapest : layout_of(block);
+}
+
+// From the layout of a view's source to that of its result.
+LayoutRule rule_of_view(const Strided& view, Shape source, Shape result) {
+  return {[=](const Layout& layout) { return result_layout(view, layout, result); },
+          [=](const Layout& layout) { return source_layout(view, layout, source); }};
+}
+
+LayoutRule backwards(LayoutRule rule) {
+  std::swap(rule.forward, rule.backward);
+  return rule;
+}
+
+// The view's layout in which it costs least, if it has any.
+std::optional<TiedLayout> layout_of_view(const Block& source, const Strided& view, Shape shape) {
+  LayoutRule rule = rule_of_view(view, source.shape, shape);
+  // To suit a part of a tile, the whole might have to be held many times over.
+  if (elements_in(shape) != elements_in(source.shape)) rule.backward = {};
+  const std::optional<TiedLayout> own = own_layout(source);
+  return own && !view.repeats() ? own->then(std::move(rule)) : std::nullopt;
 }
 
 Tile in_own_layout(Context& context, const Block& block) {
   if (!block.make) return block.held;
-  return in_layout(context, block, first_layout(context, block), LayoutPriority::Any);
+  return in_layout(context, block, first_layout(context, block));
 }
 
-// The order of slots is no reason to change a site. The priority is one that moves a loaded tile
-// even after it has been used as it is.
-Tile in_threads_of(Context& context, const Block& block, const Layout& layout) {
-  const std::optional<Layout> own = own_layout(block);
-  return in_layout(context, block, own && own->threads() == layout.threads() ? *own : layout,
-                   LayoutPriority::Fixed);
+// The order of slots does not matter.
+Tile in_threads_of(Context& context, const Block& block, const TiedLayout& layout) {
+  const std::optional<TiedLayout> own = own_layout(block);
+  const bool will_do = own && own->threads() == layout.threads();
+  return in_layout(context, block, will_do ? TiedLayout(*own, layout.tie) : layout);
 }
 
 // The source's layout for this one of the result, unless many threads would hold needless copies.
-std::optional<Layout> frugal_source(Context& context, const Block& source, const Strided& view,
-                                    const Layout& result) {
-  const std::optional<Layout> layout = source_layout(view, result, source.shape);
+std::optional<TiedLayout> frugal_source(Context& context, const Block& source, const Strided& view,
+                                        const TiedLayout& result) {
+  LayoutRule rule = backwards(rule_of_view(view, source.shape, result.shape()));
   const int share = (elements_in(source.shape) - 1) / context.team().threads() + 1;
-  const int most = std::min(std::max({2 * share, result.slot_count(), 8}), kMostSlots);
-  return layout && layout->slot_count() <= most ? layout : std::nullopt;
+  rule.forward = [any = rule.forward, share](const Layout& wanted) {
+    const std::optional<Layout> layout = any(wanted);
+    const int most = std::min(std::max({2 * share, wanted.slot_count(), 8}), kMostSlots);
+    return layout && layout->slot_count() <= most ? layout : std::nullopt;
+  };
+  if (view.repeats()) rule.backward = {};
+  return result.then(std::move(rule));
 }
 
-Tile view_in(Context& context, const Block& source, const Strided& view, const Layout& layout) {
-  if (!source.make && has_fixed_layout(source))
+Tile view_in(Context& context, const Block& source, const Strided& view, const TiedLayout& layout) {
+  const bool stays = has_fixed_layout(source);
+  if (stays) {
+    const auto own = layout_of_view(source, view, layout.shape());
+    if (own) note_conversion(context, *own, layout, source.dtype);
     if (const std::optional<Tile> tile = picked(source.held, view, layout)) return *tile;
-  const std::optional<Layout> from = frugal_source(context, source, view, layout);
-  const Tile tile = from ? in_threads_of(context, source, *from) : in_own_layout(context, source);
+  }
+  const std::optional<TiedLayout> from = frugal_source(context, source, view, layout);
+  const Tile tile = !from   ? in_own_layout(context, source)
+                    : stays ? converted_to(context, source, *from)
+                            : in_threads_of(context, source, *from);
   if (const std::optional<Tile> result = picked(tile, view, layout)) return *result;
   if (const auto near = result_layout(view, tile.layout(), layout.shape()); near && !view.repeats())
     if (const std::optional<Tile> result = picked(tile, view, *near))
@@ -64,7 +94,7 @@ Tile view_in(Context& context, const Block& source, const Strided& view, const L
 }
 
 Block made_by(const Lengths& lengths, DType dtype, int cost,
-              std::function<Tile(const Layout&)> make) {
+              std::function<Tile(const TiedLayout&)> make) {
   const auto [shape, rank] = as_matrix(lengths);
   return {shape, rank, dtype, {}, std::move(make), cost};
 }
@@ -74,8 +104,8 @@ Block settled(Context& context, const Block& block, bool is_cheap) {
   return is_cheap && block.cost <= kMostCost ? block : in_registers(context, block);
 }
 
-Block fixed_in(const Block& block, Tile tile) {
-  Block result = fixed(std::move(tile), block.rank);
+Block fixed_in(const Block& block, const TiedLayout& layout) {
+  Block result = following(layout, block.make(layout), block.rank);
   result.dtype = block.dtype;
   return result;
 }
@@ -91,10 +121,10 @@ struct Joint {
   int outer, inner;  // the elements of the axes before and after
 
   // The layout of each part, if each thread holds a like share of every part.
-  std::optional<std::vector<Layout>> layouts_for(const Layout& whole) const {
-    std::vector<Layout> layouts;
+  std::optional<std::vector<TiedLayout>> layouts_for(const TiedLayout& whole) const {
+    std::vector<TiedLayout> layouts;
     for (size_t i = 0; i < parts.size(); ++i) {
-      const std::optional<Layout> layout = result_layout(places[i], whole, parts[i].shape);
+      const auto layout = whole.then(rule_of_view(places[i], whole.shape(), parts[i].shape));
       if (!layout) return std::nullopt;
       layouts.push_back(*layout);
     }
@@ -102,13 +132,14 @@ struct Joint {
   }
 
   // The layout of the whole in which this part has that one.
-  std::optional<Layout> layout_around(size_t part, const Layout& layout, Shape shape) const {
-    const std::optional<Layout> whole = source_layout(places[part], layout, shape);
+  std::optional<TiedLayout> layout_around(size_t part, const TiedLayout& layout,
+                                          Shape shape) const {
+    const auto whole = layout.then(backwards(rule_of_view(places[part], shape, layout.shape())));
     return whole && whole->slot_count() <= kMostSlots && layouts_for(*whole) ? whole : std::nullopt;
   }
 
   // Where the threads decide among parts one element thick, each makes all and keeps one.
-  std::optional<Tile> by_choosing(Context& context, const Layout& layout) const {
+  std::optional<Tile> by_choosing(Context& context, const TiedLayout& layout) const {
     const auto count = static_cast<int>(parts.size());
     const Strided repeated{{{outer, inner}, {count, 0}, {inner, 1}}};
     if (count > 8 || std::ranges::any_of(parts, [&](const Block& part) {
@@ -131,8 +162,9 @@ struct Joint {
     return Tile(layout, std::move(chunks));
   }
 
-  Tile in(Context& context, const Layout& layout, const std::optional<Layout>& otherwise) const {
-    const std::optional<std::vector<Layout>> layouts = layouts_for(layout);
+  Tile in(Context& context, const TiedLayout& layout,
+          const std::optional<TiedLayout>& otherwise) const {
+    const std::optional<std::vector<TiedLayout>> layouts = layouts_for(layout);
     if (!layouts) {
       if (const std::optional<Tile> tile = by_choosing(context, layout)) return *tile;
       if (otherwise) return relayout(context.team(), in(context, *otherwise, {}), layout);
@@ -188,15 +220,13 @@ Block viewed(Context& context, const Block& block, const Strided& view, const Le
   if (context.producing) return withheld(context, shape, rank, block.dtype);
   const Block source = at_rest(context, block);
   Block result = made_by(lengths, source.dtype, source.make ? source.cost + 1 : 2,
-                         [&context, source, view](const Layout& layout) {
+                         [&context, source, view](const TiedLayout& layout) {
                            return view_in(context, source, view, layout);
                          });
   if (view.repeats()) return settled(context, result, true);
-  if (const std::optional<Layout> own = own_layout(source))
-    result.cheapest = result_layout(view, *own, shape);
+  result.cheapest = layout_of_view(source, view, shape);
   if (has_fixed_layout(source))
-    return result.cheapest ? fixed_in(result, result.make(*result.cheapest))
-                           : in_registers(context, result);
+    return result.cheapest ? fixed_in(result, *result.cheapest) : in_registers(context, result);
   return settled(context, result,
                  result.cheapest || frugal_source(context, source, view,
                                                   usual_layout(context, shape, source.dtype)));
@@ -221,9 +251,10 @@ Block with_rows(Context& context, const Block& block, int rows) {
   Strided view = dense_view({own, columns});
   view.axes.insert(view.axes.begin() + (block.rank.planes > 1 ? 1 : 0), {rows / own, 0});
   Block source = at_rest(context, block);
-  return made_by({rows, columns}, block.dtype, 1, [&context, source, view](const Layout& layout) {
-    return view_in(context, source, view, layout);
-  });
+  return made_by({rows, columns}, block.dtype, 1,
+                 [&context, source, view](const TiedLayout& layout) {
+                   return view_in(context, source, view, layout);
+                 });
 }
 
 Block concatenated(Context& context, const std::vector<Block>& parts, size_t axis) {
@@ -252,16 +283,17 @@ Block concatenated(Context& context, const std::vector<Block>& parts, size_t axi
     // Each part makes only its share of the result.
     cost = std::max(cost, part.make ? part.cost + static_cast<int>(parts.size()) : 2);
   }
-  const std::optional<Layout> own = own_layout(parts[leader]);
-  const std::optional<Layout> cheapest = own ? joint.layout_around(leader, *own, shape) : own;
-  std::optional<Layout> otherwise = cheapest;
+  const std::optional<TiedLayout> own = own_layout(parts[leader]);
+  const std::optional<TiedLayout> cheapest = own ? joint.layout_around(leader, *own, shape) : own;
+  std::optional<TiedLayout> otherwise = cheapest;
   if (!otherwise)
     otherwise =
         joint.layout_around(leader, usual_layout(context, parts[leader].shape, dtype), shape);
-  Block result = made_by(lengths, dtype, cost, [&context, joint, otherwise](const Layout& layout) {
-    return joint.in(context, layout, otherwise);
-  });
-  if (cheapest && has_fixed_layout(parts[leader])) return fixed_in(result, result.make(*cheapest));
+  Block result =
+      made_by(lengths, dtype, cost, [&context, joint, otherwise](const TiedLayout& layout) {
+        return joint.in(context, layout, otherwise);
+      });
+  if (cheapest && has_fixed_layout(parts[leader])) return fixed_in(result, *cheapest);
   result.cheapest = own ? otherwise : own;
   return settled(context, result, otherwise.has_value());
 }

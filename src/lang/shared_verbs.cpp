@@ -27,8 +27,8 @@ Object allocate(Context& context, const Objects& a) {
                                           a[2].is_none() ? 0 : to_count(a[2], "pad", 0, 256));
   const Key key = context.next_key();
   const bool swizzled = rank == 2 && (a[3].is_none() ? a[2].is_none() : to_flag(a[3], "swizzle"));
-  if (const auto inferred = context.inferences.swizzles.find(key);
-      swizzled && inferred != context.inferences.swizzles.end())
+  if (const auto inferred = context.inferences.layouts.swizzles.find(key);
+      swizzled && inferred != context.inferences.layouts.swizzles.end())
     layout.flips = inferred->second;
   const int used = context.builder.lds_mark() + layout.size_bytes();
   if (!context.producing && used > context.target().lds_bytes)
@@ -43,7 +43,7 @@ Object allocate(Context& context, const Objects& a) {
 }
 
 // Notes the access, for barriers and for the swizzle, and gives its origin.
-tile::Coord access(Context& context, const Object& self, const Object& at, const Layout& layout,
+tile::Coord access(Context& context, const Object& self, const Object& at, const TiedLayout& layout,
                    tile::Direction direction) {
   const Objects parts = at.is_none() ? Objects(self.as<Buffer>()->rank, 0) : to_list(at);
   if (std::ssize(parts) != self.as<Buffer>()->rank)
@@ -61,7 +61,7 @@ tile::Coord access(Context& context, const Object& self, const Object& at, const
         "this tile is moved {} elements at a time, so its column and the buffer's padded rows must "
         "be multiples of that.",
         run);
-  if (buffer.accesses.size() < 16) buffer.accesses.push_back(planned);
+  if (buffer.accesses.size() < 16) buffer.accesses.emplace_back(layout, direction);
   context
       .note({direction == tile::Direction::Store ? AccessKind::Write : AccessKind::Read,
              MemoryAccess::kFirstBuffer + self.as<Buffer>()->index,
@@ -77,7 +77,7 @@ Object load_shared(Context& context, const Objects& a) {
   const auto [shape, rank] =
       a[2].is_none() ? std::pair(from.layout.shape, a[0].as<Buffer>()->rank) : to_shape(a[2]);
   if (context.producing) return withheld(context, shape, rank, from.layout.dtype);
-  const auto make = [&](const Layout& layout) {
+  const auto make = [&](const TiedLayout& layout) {
     return tile::load(context.team(), without_sign(from), layout,
                       access(context, a[0], a[1], layout, tile::Direction::Load));
   };
@@ -94,10 +94,10 @@ Object store_shared(Context& context, const Objects& a) {
     fail("a shared buffer has at most two axes. Reshape {} first.", describe(a[1]));
   const Object value = for_buffer(context, *a[0].as<Buffer>(), a[1]);
   if (context.producing) return {};
-  const Tile tile = in_registers(context, *value.as<Block>()).held;
-  context.transfer(AccessKind::Write, fixed(tile, 2));
-  tile::store(context.team(), without_sign(to), tile,
-              access(context, a[0], a[2], tile.layout(), tile::Direction::Store));
+  const Block block = in_registers(context, *value.as<Block>());
+  context.transfer(AccessKind::Write, block);
+  tile::store(context.team(), without_sign(to), block.held,
+              access(context, a[0], a[2], layout_of(block), tile::Direction::Store));
   return {};
 }
 

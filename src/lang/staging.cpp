@@ -176,7 +176,7 @@ Object staged_load(Context& context, const Source& source) {
     fail("this load is not the one that its loop was planned for.");
   if (const auto* rows = source.rows.as<Block>()) {
     const Layout& layout = loop.gathered_rows.at(index);
-    const Tile starts = in_layout(context, *rows, layout, LayoutPriority::Fixed);
+    const Tile starts = in_layout(context, *rows, layout);
     for (int slot = 0; slot < layout.slot_count(); ++slot)
       load.values.push_back(starts.slots(slot, 1).id);
   }

@@ -285,7 +285,7 @@ std::vector<Inferences> plans_from_survey(const Context& context) {
     plain.waves[0] = std::max(plain.waves[0], waves_for(kernel, context));
   if (context.products.empty() && plain.waves == context.inferences.waves) return {};
   plain.effort = Effort::AsWritten;
-  plain.layouts.clear();
+  plain.layouts = {};
   std::vector<Inferences> plans = {plain};
   if (context.products.empty() || plain.stages == 0) return plans;
 

@@ -68,6 +68,13 @@ std::vector<ir::ValueId> place_of(const Source& source) {
   return source.rows.is_none() ? lang::place_of(source.piece) : lang::place_of(source.piece.view);
 }
 
+// With its gathered rows in the threads that have them in this layout.
+Source with_rows_for(Context& context, Source source, const TiedLayout& layout) {
+  if (const auto* rows = source.rows.as<Block>())
+    source.rows = fixed(in_layout(context, *rows, layout.collapsed(1)), 2);
+  return source;
+}
+
 // `layout` is the author's, or None.
 Object read_tile(Context& context, Source source, int rank, const Object& layout, bool streamed) {
   const Piece& piece = source.piece;
@@ -82,12 +89,13 @@ Object read_tile(Context& context, Source source, int rank, const Object& layout
   ++context.tensors[tensor].tile_accesses;
   if (context.in_windows) context.prefetched.insert(tensor);
   if (context.guard) source.piece = only_if(piece, context.guard);
-  const auto make = [&](const Layout& wanted) {
+  const auto make = [&](const TiedLayout& wanted) {
     if (context.is_polled(tensor))
       return read_elements(context, piece.view, indices_of(context, piece, wanted))
           .as<Block>()
           ->held;
-    const tile::Window from = window_of(context, source, wanted, {}, streamed);
+    const tile::Window from =
+        window_of(context, with_rows_for(context, source, wanted), wanted, {}, streamed);
     MemoryAccess& access = note_tile(context, AccessKind::Read, source, wanted);
     const Tile tile = map(streamed ? load_once(context.team(), from, wanted)
                                    : tile::load(context.team(), from, wanted),
@@ -134,32 +142,22 @@ Object load(Context& context, const Objects& a) {
   return choose(context, inside, result, assignable(context, a[3], loaded_type(dtype)));
 }
 
-// The team goes on while the copy runs, so it is only for a tensor that nothing else touches.
-bool stored_by_tma(Context& context, const Piece& piece, const Tile& tile) {
-  Inferences& inferences = context.inferences;
+// choose_layouts picks one of the stores that TMA could make.
+bool stored_by_tma(Context& context, const Piece& piece, const Block& block) {
+  const Tile& tile = block.held;
   const int run = std::min(piece.view.memory.form.width, piece.origin[1].multiple);
-  if (!context.specialized || context.writer_met || context.stage ||
-      !fits_tma(context, piece.view) || kind_of(context, piece.view, 1) != 'u' ||
-      !piece.origin[0].natural || !piece.origin[1].natural ||
-      run * bytes(tile.dtype()) < tile::kChunkBytes ||
-      inferences.no_tma_store.contains(piece.view.tensor))
+  if (!context.specialized || context.stage || !fits_tma(context, piece.view) ||
+      kind_of(context, piece.view, 1) != 'u' || !piece.origin[0].natural ||
+      !piece.origin[1].natural || run * bytes(tile.dtype()) < tile::kChunkBytes)
     return false;
-  std::optional<tile::WriterPlan> plan;
-  try {
-    plan.emplace(context.target(), tile::StorePath::Tma, tile.layout(), tile.dtype(), 1, 0);
-  } catch (const ValueError&) {
+  context.aligned_stores.push_back({piece.view.tensor, layout_of(block), tile.dtype()});
+  const std::optional<TmaStore>& chosen = context.inferences.layouts.tma_store;
+  if (!chosen || chosen->tensor != piece.view.tensor || context.inferences.stores_in_order)
     return false;
-  }
-  context.writer_met = true;
-  context.tma_stored = piece.view.tensor;
-  if (!inferences.writer || inferences.writer->piece != plan->piece ||
-      inferences.writer->staging.dtype != tile.dtype()) {
-    inferences.writer = plan;
-    context.request_rerun();
+  const Shape part = chosen->plan.piece;
+  if (!chosen->fits({tile.shape()[0], part[1]}, tile.dtype()) || !tile.layout().divides_into(part))
     return false;
-  }
-  if (inferences.stores_in_order) return false;
-  const tile::TensorView matrix = matrix_of(context, piece, {{plan->piece[1], plan->piece[0]}});
+  const tile::TensorView matrix = matrix_of(context, piece, {{part[1], part[0]}});
   note_tile(context, AccessKind::Write, {piece}, tile.layout()).timing =
       MemoryAccess::Timing::Detached;
   context.writer->write(matrix, {piece.origin[0].value, piece.origin[1].value}, tile,
@@ -180,8 +178,7 @@ void write_tile(Context& context, const Source& source, const Object& value, con
     if (!mask.is_none()) indices.back() = choose(context, mask, indices.back(), -1);
     return write_elements(context, piece.view, indices, block);
   }
-  if (source.rows.is_none() && mask.is_none() && !streamed &&
-      stored_by_tma(context, piece, block.held))
+  if (source.rows.is_none() && mask.is_none() && !streamed && stored_by_tma(context, piece, block))
     return;
   const tile::MemoryForm form = memory_form(context, source);
   const auto run_bytes = [&](const Layout& layout) {
@@ -196,15 +193,15 @@ void write_tile(Context& context, const Source& source, const Object& value, con
                           !context.stage->staging->options.alternate)) &&
       tile::has_room_to_relayout(context.team(), block.held, usual);
   if (block.priority == LayoutPriority::Any)
-    ask_for(context, block.sites, usual, LayoutPriority::Any);
-  const Tile tile = narrow && block.priority == LayoutPriority::Fixed
-                        ? in_layout(context, block, usual, LayoutPriority::Any)
-                        : block.held;
+    prefer(context, block.tie, usual, kCostOfScatteredStore);
+  const bool moves = narrow && block.priority == LayoutPriority::Fixed;
+  const Tile tile = moves ? converted_to(context, block, usual) : block.held;
+  const TiedLayout layout = moves ? TiedLayout(usual) : layout_of(block);
   std::optional<Tile> kept;
   if (const auto* given = mask.as<Block>())
-    kept =
-        in_layout(context, *given, narrowed(tile.layout(), given->shape), LayoutPriority::Loaded);
-  const tile::Window to = window_of(context, source, tile.layout(), {}, streamed);
+    kept = in_layout(context, *given, narrowed(layout, given->shape));
+  const tile::Window to =
+      window_of(context, with_rows_for(context, source, layout), layout, {}, streamed);
   note_tile(context, AccessKind::Write, source, tile.layout());
   store_where(context.team(), to, tile, kept, streamed);
 }

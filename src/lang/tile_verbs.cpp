@@ -37,9 +37,8 @@ Object arange(Context& context, const Objects& a) {
 
 Object relayout(Context& context, const Objects& a) {
   const Layout& layout = to_layout(context, a[1], block_of(a).shape);
-  return with_sign(
-      fixed(in_layout(context, block_of(a), layout, LayoutPriority::Fixed), block_of(a).rank),
-      block_of(a).dtype);
+  return with_sign(fixed(in_layout(context, block_of(a), layout), block_of(a).rank),
+                   block_of(a).dtype);
 }
 
 using Combination = std::function<Object(const Object&, const Object&)>;
@@ -54,9 +53,9 @@ Block reduced_along(Context& context, const Block& block, int axis, const Combin
       wrong_kind("what a reduction's function gives", name(block.dtype), both);
     return both.as<Dynamic>()->value;
   };
-  const Tile tile = in_registers(context, block).held;
+  const Block held = in_registers(context, block);
   ++context.collectives;
-  Block result = fixed(reduce(context.team(), tile, axis, combine), 2);
+  Block result = following(layout_of(held), reduce(context.team(), held.held, axis, combine), 2);
   result.dtype = block.dtype;
   return result;
 }

@@ -11,7 +11,10 @@
 namespace rocke::lang {
 namespace {
 
-constexpr size_t kMostSites = 64;
+// As `prefer` counts. A load gives way to any use, and the load with the longest runs to no other.
+constexpr double kCostForRunOfLoad = 1.0 / 256;
+// Of the bank conflicts in reading a pipeline's window.
+constexpr double kCostOfOtherReader = 1.0 / 64;
 
 const Layout& held_in_registers(const Layout& layout) {
   if (layout.slot_count() > kMostSlots)
@@ -29,13 +32,13 @@ Tile finished(Context& context, const Block& block) {
              [&](Value sums) { return context.builder.op(Opcode::WgmmaResult, {sums}); });
 }
 
-Tile applied(Context& context, const Objects& operands, const Elementwise& f, const Layout& layout,
-             int width, LayoutPriority by) {
+Tile applied(Context& context, const Objects& operands, const Elementwise& f,
+             const TiedLayout& layout, int width) {
   width = std::gcd(width, layout.slot_count());
   std::vector<Tile> tiles;
   for (const Object& operand : operands) {
     const auto* block = operand.as<Block>();
-    tiles.push_back(block ? in_layout(context, *block, layout, by).rearranged(layout, width)
+    tiles.push_back(block ? in_layout(context, *block, layout).rearranged(layout, width)
                           : Tile::filled(layout, operand.as<Dynamic>()->value, width));
   }
   std::vector<Value> results;
@@ -76,7 +79,7 @@ Block broadcast(const Objects& operands) {
 
 // Where a tile that could be made in any layout starts.
 Block at_first_site(Context& context, const Block& block, DType dtype,
-                    const std::function<Tile(const Layout&)>& make) {
+                    const std::function<Tile(const TiedLayout&)>& make) {
   if (block.cheapest)
     return at_site(context, *block.cheapest, block.rank, LayoutPriority::Loaded, make);
   return at_site(context, usual_layout(context, block.shape, dtype), block.rank,
@@ -96,9 +99,10 @@ Layout usual_layout(Context& context, Shape shape, DType dtype, int inner) {
   return held_in_registers(2 * fitted.slot_count() < even.slot_count() ? fitted : even);
 }
 
-Layout first_layout(Context& context, const Block& block) {
-  if (!block.make) return block.held.layout();
-  return block.cheapest ? *block.cheapest : usual_layout(context, block.shape, block.dtype);
+TiedLayout first_layout(Context& context, const Block& block) {
+  if (!block.make) return layout_of(block);
+  if (block.cheapest) return *block.cheapest;
+  return usual_layout(context, block.shape, block.dtype);
 }
 
 const Layout& to_layout(Context& context, const Object& object, std::optional<Shape> shape) {
@@ -114,12 +118,23 @@ const Layout& to_layout(Context& context, const Object& object, std::optional<Sh
 
 Block fixed(Tile tile, Rank rank) { return {tile.shape(), rank, tile.dtype(), std::move(tile)}; }
 
-Block at_site(Context& context, const Layout& usual, Rank rank, LayoutPriority priority,
-              const std::function<Tile(const Layout&)>& make) {
-  const size_t site = open_site(context, context.next_key(), usual);
-  Block block = fixed(make(Layout(context.sites[site].used)), rank);
+Block following(const TiedLayout& source, Tile tile, Rank rank) {
+  Block block = fixed(std::move(tile), rank);
+  if (const TiedLayout own = narrowed(source, block.shape);
+      own.shape() == block.shape && own.threads() == block.held.layout().threads())
+    block.tie = own.tie;
+  return block;
+}
+
+Block at_site(Context& context, const TiedLayout& usual, Rank rank, LayoutPriority priority,
+              const std::function<Tile(const TiedLayout&)>& make) {
+  const TiedLayout layout =
+      layout_of_site(context, open_site(context, context.next_key("site"), usual));
+  if (priority != LayoutPriority::Any)
+    prefer(context, layout.tie, usual,
+           kCostForRunOfLoad * std::max(usual.run_length(0, 16), usual.run_length(1, 16)));
+  Block block = following(layout, make(layout), rank);
   block.priority = priority;
-  block.sites = {{site}};
   return block;
 }
 
@@ -137,8 +152,8 @@ Block withheld(Context& context, Shape shape, Rank rank, DType dtype) {
 
 Block in_registers(Context& context, const Block& block) {
   if (block.make) {
-    Block made = at_first_site(context, block, block.dtype, [&](const Layout& layout) {
-      return in_layout(context, block, layout, LayoutPriority::Any);
+    Block made = at_first_site(context, block, block.dtype, [&](const TiedLayout& layout) {
+      return in_layout(context, block, layout);
     });
     made.dtype = block.dtype;
     return made;
@@ -149,23 +164,35 @@ Block in_registers(Context& context, const Block& block) {
   return held;
 }
 
-Tile in_layout(Context& context, const Block& block, const Layout& layout, LayoutPriority by) {
+void ask_for(Context& context, const Block& block, const TiedLayout& layout) {
+  if (block.make)
+    prefer(context, block.tie, narrowed(layout, block.shape), kCostOfOtherReader);
+  else
+    note_use(context, block, narrowed(layout, block.shape));
+}
+
+Tile in_layout(Context& context, const Block& block, const TiedLayout& layout) {
   held_in_registers(layout);
   ++context.collectives;
   if (context.producing) return Tile::filled(layout, context.withheld(signless(block.dtype)), 1);
   if (const int rows = layout.shape()[0]; block.shape[0] != 1 && block.shape[0] != rows)
-    return in_layout(context, with_rows(context, block, rows), layout, by);
-  ask_for(context, block.sites, layout, by);
-  const Tile tile =
-      block.make ? block.make(narrowed(layout, block.shape)) : finished(context, block);
-  return relayout(context.team(), tile, layout);
+    return in_layout(context, with_rows(context, block, rows), layout);
+  ask_for(context, block, layout);
+  if (!block.make) return converted_to(context, block, layout);
+  return relayout(context.team(), block.make(narrowed(layout, block.shape)), layout);
+}
+
+Tile converted_to(Context& context, const Block& block, const Layout& layout) {
+  ++context.collectives;
+  const std::optional<Tile> copy = early_copy(context, block.held, narrowed(layout, block.shape));
+  return relayout(context.team(), copy ? *copy : finished(context, block), layout);
 }
 
 Block transposed(const Block& block) {
   Block turned = block;
   turned.shape = {block.shape[1], block.shape[0]};
   if (block.make)
-    turned.make = [make = block.make](const Layout& layout) {
+    turned.make = [make = block.make](const TiedLayout& layout) {
       return make(layout.transposed()).transposed();
     };
   else
@@ -173,7 +200,7 @@ Block transposed(const Block& block) {
   if (block.cheapest) turned.cheapest = block.cheapest->transposed();
   if (++turned.cost > 16 * kMostCost && block.make)
     fail("a tile is transposed too many times before its first use.");
-  for (SiteUse& use : turned.sites) use.transposed = !use.transposed;
+  turned.tie = block.tie.transposed();
   if (turned.staged) {
     turned.staged->layout.shape = turned.shape;
     turned.staged->layout.inner ^= 1;
@@ -222,8 +249,8 @@ Object pointwise(Context& context, const Objects& operands, const Elementwise& f
       least = 2;
     if (context.producing) return withheld(context, result.shape, result.rank, result.dtype);
     if (result.cost <= kMostCost) {
-      result.make = [&context, operands, f, least](const Layout& layout) {
-        return applied(context, operands, f, layout, least, LayoutPriority::Loaded);
+      result.make = [&context, operands, f, least](const TiedLayout& layout) {
+        return applied(context, operands, f, layout, least);
       };
       return result;
     }
@@ -236,23 +263,19 @@ Object pointwise(Context& context, const Objects& operands, const Elementwise& f
         (!leader || block->priority > leader->priority))
       leader = block;
   }
-  if (leader) {
-    const int width = effects ? 1 : std::max(std::gcd(leader->held.width(), 8), least);
-    result = fixed(applied(context, operands, f, leader->held.layout(), width, leader->priority),
-                   result.rank);
-    result.priority = leader->priority;
-  } else {
-    result = at_first_site(context, result, DType::F32, [&](const Layout& layout) {
-      return applied(context, operands, f, layout, least, LayoutPriority::Any);
-    });
-  }
-  for (const Object& operand : operands) {
-    const auto* block = operand.as<Block>();
-    if (!block || result.priority == LayoutPriority::Fixed) continue;
-    for (const SiteUse& use : block->sites)
-      if (result.sites.size() < kMostSites && std::ranges::count(result.sites, use) == 0)
-        result.sites.push_back(use);
-  }
+  const int width = !leader   ? least
+                    : effects ? 1
+                              : std::max(std::gcd(leader->held.width(), 8), least);
+  const auto make = [&](const TiedLayout& layout) {
+    return applied(context, operands, f, layout, width);
+  };
+  if (!leader) return at_first_site(context, result, DType::F32, make);
+  const TiedLayout layout = layout_of(*leader);
+  // If the result has to be converted, the leader can be instead, and before the loop.
+  if (!effects && is_invariant(context, leader->held))
+    return at_site(context, layout, result.rank, leader->priority, make);
+  result = following(layout, make(layout), result.rank);
+  result.priority = leader->priority;
   return result;
 }
 

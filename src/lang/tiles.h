@@ -1,29 +1,29 @@
 // How the author's tiles get their layouts.
 //
 // A tile of constants and indices has none: it is made afresh wherever it is used. One that is
-// loaded, or carried through a loop, starts at a site, where any layout would do. Whatever needs it
-// in another layout converts it and tells its sites, so that the next run starts there with that
-// layout and converts nothing.
+// loaded, or carried through a loop, starts at a site, where any layout would do, and what is
+// computed from it is tied to that site. Whatever needs it in some layout notes that use, and
+// converts it if need be. layout_inference.h chooses the sites' layouts from those notes.
 #pragma once
 
 #include <span>
 
-#include "lang/layout_inference.h"
+#include "lang/layout_sites.h"
 
 namespace rocke::lang {
-
-inline constexpr int kMostSlots = 512;
 
 // For tiles that nothing asks more of: 16 bytes a thread along `inner`.
 Layout usual_layout(Context& context, Shape shape, DType dtype, int inner = 1);
 // The layout that it has, or else the one in which it is made until something asks for another.
-Layout first_layout(Context& context, const Block& block);
+TiedLayout first_layout(Context& context, const Block& block);
 // Refuses a layout that is not for this shape and team, or that no registers could hold.
 const Layout& to_layout(Context& context, const Object& object, std::optional<Shape> shape = {});
 
 Block fixed(Tile tile, Rank rank);
-Block at_site(Context& context, const Layout& usual, Rank rank, LayoutPriority priority,
-              const std::function<Tile(const Layout&)>& make);
+// A tile that has the layout of `source`, or what a reduction leaves of it.
+Block following(const TiedLayout& source, Tile tile, Rank rank);
+Block at_site(Context& context, const TiedLayout& usual, Rank rank, LayoutPriority priority,
+              const std::function<Tile(const TiedLayout&)>& make);
 Block filled(Shape shape, Rank rank, Value value);
 // See Context::withheld.
 Block withheld(Context& context, Shape shape, Rank rank, DType dtype);
@@ -31,7 +31,11 @@ Block withheld(Context& context, Shape shape, Rank rank, DType dtype);
 // In registers, and finished.
 Block in_registers(Context& context, const Block& block);
 // Axes of length 1 are repeated to fill the layout.
-Tile in_layout(Context& context, const Block& block, const Layout& layout, LayoutPriority by);
+Tile in_layout(Context& context, const Block& block, const TiedLayout& layout);
+// The same of a tile in registers, with nothing noted.
+Tile converted_to(Context& context, const Block& block, const Layout& layout);
+// All that in_layout notes, for a user that takes the tile as it is: running, or in LDS.
+void ask_for(Context& context, const Block& block, const TiedLayout& layout);
 // With rows and columns exchanged. It has at most two axes.
 Block transposed(const Block& block);
 

@@ -132,7 +132,7 @@ void skewed_round(Context& context, Loop& loop, const std::function<void()>& bod
   if (deferred.layouts) {
     const auto* carried = variables[deferred.variable].as<Block>();
     if (!carried) fail("the loop does not carry the result of its last product.");
-    deferred.sums = in_layout(context, *carried, deferred.layouts->c(), LayoutPriority::Fixed);
+    deferred.sums = in_layout(context, *carried, deferred.layouts->c());
     variables[deferred.variable] = deferred_result(context, loop);
   }
   if (!body) {

@@ -37,7 +37,7 @@ bool may_start_before(const Piece& piece) {
 tile::Window gathered_window(Context& context, const Source& source, const Layout& layout) {
   const View& view = source.piece.view;
   const Layout column = layout.collapsed(1);
-  const Tile starts = in_layout(context, *source.rows.as<Block>(), column, LayoutPriority::Fixed);
+  const Tile starts = in_layout(context, *source.rows.as<Block>(), column);
   const Value first = source.piece.origin[1].value, base = view.memory.base;
   const Value extent =
       view.exists ? select(view.exists, view.memory.extents[0], 0) : view.memory.extents[0];

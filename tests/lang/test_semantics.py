@@ -370,6 +370,7 @@ def test_printing(device, capsys):
 def test_layouts_are_chosen_so_that_nothing_goes_through_lds():
     @rk.kernel
     def chained(q: rk.Tensor[rk.f16], k: rk.Tensor[rk.f16], out):
+        rk.stages(0)
         query, top = q.load((0, 0), (64, 64)) * 2, -math.inf
         for i in range(0, k.shape[0], 64):
             keys = k.load((i, 0), (64, 64))
