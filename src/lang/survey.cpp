@@ -74,7 +74,7 @@ class LoopPlanner {
         waves_(plan.waves[0] * std::max(plan.waves[1], 1)),
         asked_(plan.stages),
         scheduled_(plan.effort >= Effort::Scheduled),
-        alternating_(plan.effort >= Effort::Alternating && !getenv("RK_NOALT")),
+        alternating_(plan.effort >= Effort::Alternating),
         skewing_(plan.effort == Effort::Skewed) {
     for (const LoopProduct& product : loop.products) {
       staging_.asynchronous |=
@@ -145,6 +145,33 @@ class LoopPlanner {
     return load.may_stage && row_bytes % 32 == 0 && rows % 8 == 0 && element_bytes(load) <= 4;
   }
 
+  int registers_for(int elements, DType dtype) const {
+    return elements * bytes(dtype) / (4 * waves_ * target_.wave_size);
+  }
+
+  // What asynchronous products leave of a thread's registers, if all their tiles are live at once.
+  int spare_registers() const {
+    constexpr int kForAddressesAndRows = 32;
+    const int threads = waves_ * target_.wave_size;
+    int spare = (waves_ > 4 ? tile::register_shares(threads, CopyEngine::Tma).team
+                            : target_.max_registers) -
+                kForAddressesAndRows;
+    for (const LoopProduct& product : loop_.products) {
+      spare -= registers_for(product.shape[0] * product.shape[1], DType::F32);
+      if (product.operands[0].load < 0 && product.operands[0].invariant.empty())
+        spare -= registers_for(product.shape[0] * product.depth, product.dtype);
+    }
+    return spare;
+  }
+
+  // An a from before the loop then takes none of LDS's bandwidth, which b nearly fills.
+  bool keeps_in_registers(const LoopProduct& product) {
+    const int needed = registers_for(product.shape[0] * product.depth, product.dtype);
+    if (!staging_.chained || kept_registers_ + needed > spare_registers()) return false;
+    kept_registers_ += needed;
+    return true;
+  }
+
   // The bytes of LDS that operands need beside the stages.
   int reserve_operands() {
     int resident = 0, passing = 0;
@@ -155,7 +182,7 @@ class LoopPlanner {
             !can_run_asynchronously(target_, product, waves_))
           continue;
         const int size = round_up(product.shape[side] * product.depth * bytes(product.dtype), 1024);
-        if (operand.invariant.empty() || (side == 0 && getenv("RK_QREG")))
+        if (operand.invariant.empty() || (side == 0 && keeps_in_registers(product)))
           passing = std::max(passing, side == 1 ? size : 0);
         else if (staging_.resident.emplace(operand.invariant, operand.k_first).second)
           resident += size;
@@ -213,7 +240,7 @@ class LoopPlanner {
     const auto found = staging_.loads.find(last.operands[1].load);
     if (!can_alternate() || !staging_.accumulates || found == staging_.loads.end() ||
         last.operands[0].load >= 0 || !last.operands[0].invariant.empty() ||
-        staging_.loads.size() < 2)
+        staging_.loads.size() < 2 || spare_registers() < 0)
       return std::nullopt;
     for (const LoopProduct& product : loop_.products)
       for (const LoopProduct::Operand& operand : product.operands)
@@ -253,6 +280,7 @@ class LoopPlanner {
   const Loop& loop_;
   int waves_, asked_;
   bool scheduled_, alternating_, skewing_;
+  int kept_registers_ = 0;
   Staging staging_;
 };
 
@@ -304,7 +332,6 @@ std::vector<Inferences> plans_from_survey(const Context& context) {
   }
   for (const Effort effort :
        {Effort::Skewed, Effort::Alternating, Effort::Scheduled, Effort::Lockstep}) {
-    if (effort == Effort::Skewed && getenv("RK_NOSKEW")) continue;
     Inferences plan = plain;
     plan.effort = effort;
     const Staging* specialized = nullptr;
