@@ -12,14 +12,29 @@ CombineParts on_one_part(const Combine& combine) {
   };
 }
 
-Zipped reduce_own_slots(const Zipped& tiles, int axis, const CombineParts& combine) {
+// A chain of an odd length takes its elements two at a time, and so do the chains' results.
+ElementParts combine_in_threes(std::span<const ElementParts> elements,
+                               const CombineParts& combine) {
+  constexpr size_t kChain = 17;
+  std::vector<ElementParts> chains;
+  for (size_t i = 0; i < elements.size(); ++i) {
+    if (i % kChain == 0)
+      chains.push_back(elements[i]);
+    else
+      chains.back() = combine(chains.back(), elements[i]);
+  }
+  return chains.size() == 1 ? chains[0] : combine_in_threes(chains, combine);
+}
+
+Zipped reduce_own_slots(const Zipped& tiles, int axis, const CombineParts& combine,
+                        decltype(&combine_all) order = combine_all) {
   Zipped result{tiles.layout.collapsed(axis), {}};
   Digits along = tiles.layout.slots();
   std::erase_if(along, [&](const Digit& digit) { return digit.axis != axis || digit.step == 0; });
   const Zipped ordered = reordered(tiles, along + result.layout.slots());
   const auto length = static_cast<size_t>(count(along));
   for (size_t first = 0; first < ordered.slots.size(); first += length)
-    result.slots.push_back(combine_all(std::span(ordered.slots).subspan(first, length), combine));
+    result.slots.push_back(order(std::span(ordered.slots).subspan(first, length), combine));
   return result;
 }
 
@@ -83,6 +98,12 @@ Zipped reduce(const Team& team, const Zipped& tiles, int axis, const CombinePart
 
 Tile reduce(const Team& team, const Tile& tile, int axis, const Combine& combine) {
   return reduce(team, zip({tile}), axis, on_one_part(combine)).part(0);
+}
+
+Tile reduce_in_threes(const Team& team, const Tile& tile, int axis, const Combine& combine) {
+  if (!team.target().has(Feature::Amdgpu)) return reduce(team, tile, axis, combine);
+  const Zipped own = reduce_own_slots(zip({tile}), axis, on_one_part(combine), combine_in_threes);
+  return reduce_threads(team, own.part(0), tile.layout(), axis, combine);
 }
 
 Value any_slot(const Tile& tile, const std::function<Value(Value)>& test) {

@@ -13,8 +13,12 @@ using Combine = std::function<Value(Value, Value)>;
 Tile reduce(const Team& team, const Tile& tile, int axis, const Combine& combine);
 Zipped reduce(const Team& team, const Zipped& tiles, int axis, const CombineParts& combine);
 
-// Its two halves, for a loop that exchanges only once, at its end. Between them the threads of a
-// row hold different partial results. `source` is the layout that was reduced.
+// The same in another order, for a maximum or minimum. AMD has one instruction for two of those in
+// a row, which also need not make its operands' NaNs quiet first.
+Tile reduce_in_threes(const Team& team, const Tile& tile, int axis, const Combine& combine);
+
+// The two halves of reduce, for a loop that exchanges only once, at its end. Between them the
+// threads of a row hold different partial results. `source` is the layout that was reduced.
 Tile reduce_slots(const Tile& tile, int axis, const Combine& combine);
 Tile reduce_threads(const Team& team, Tile partial, const Layout& source, int axis,
                     const Combine& combine);
