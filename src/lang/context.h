@@ -58,6 +58,7 @@ struct LayoutChoices {
   std::map<Key, std::vector<Layout>> early_copies;  // by the loop, with the tile's name as its part
   std::map<Key, std::array<int, 6>> swizzles;
   std::optional<TmaStore> tma_store;
+  std::set<size_t> changing;  // the tensors that no formula may read
   bool are_final = false;
 };
 

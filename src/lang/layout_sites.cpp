@@ -196,6 +196,9 @@ bool choose_layouts(Context& context) {
     context.inferences.layouts.sites[context.sites[i].key] = sites[i];
     any |= sites[i] != context.sites[i].used;
   }
+  for (size_t i = 0; i < context.tensors.size(); ++i)
+    if (context.needs_order(i) || context.writes_by_pointer)
+      context.inferences.layouts.changing.insert(i);
   any |= choose_early_copies(context, sites);
   any |= choose_swizzles(context, sites);
   any |= choose_tma_store(context, sites);

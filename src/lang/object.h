@@ -121,6 +121,9 @@ struct Block {
   std::optional<Dynamic> first;
   // Of one that is made of tiles in registers: the layout in which no element changes its thread.
   std::optional<TiedLayout> cheapest;
+  // See formulas.h. A formula's `make` needs no other tile: only numbers, indices and tensors.
+  bool is_formula = false;
+  std::shared_ptr<const Block> formula;
 };
 
 inline TiedLayout layout_of(const Block& held) { return {held.held.layout(), held.tie}; }

@@ -1,6 +1,7 @@
 // Why a program is run again. A run that has none of these reasons gives the kernel.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 namespace rocke::lang {
@@ -26,6 +27,9 @@ enum class Rerun : uint8_t {
   // What only the finished kernel shows, such as polls, and the atomics whose result is used.
   Accesses,
 };
+
+inline constexpr std::array kRerunNames = {"plan",   "setup",   "types",   "lists",
+                                           "digits", "layouts", "retreat", "accesses"};
 
 // For one plan. A reason comes again only where its last answer has shown something new: a type
 // that passes by arithmetic from one of a loop's variables to the next takes a run for each.

@@ -6,6 +6,7 @@
 #include "lang/verbs.h"
 #include "support/error.h"
 #include "tile/exchange.h"
+#include "tile/lines.h"
 
 namespace rocke::lang {
 namespace {
@@ -108,6 +109,25 @@ Block fixed_in(const Block& block, const TiedLayout& layout) {
   Block result = following(layout, block.make(layout), block.rank);
   result.dtype = block.dtype;
   return result;
+}
+
+// The view, if it is one whole row or column and needs no LDS.
+std::optional<Block> line_of(Context& context, const Block& source, const Strided& view,
+                             int elements) {
+  for (const int axis : {1, 0}) {
+    const int columns = source.shape[1], step = axis == 1 ? columns : 1;
+    const int index = axis == 1 ? view.origin : view.origin / columns;
+    bool is_line = elements == source.shape[1 - axis] && index < source.shape[axis];
+    for (int i = 0; is_line && i < elements; ++i)
+      is_line = view.at(i) == (axis == 1 ? index : index * columns) + i * step;
+    const auto tile = is_line ? line_at(context.team(), source.held, axis, index) : std::nullopt;
+    if (!tile) continue;
+    ++context.collectives;
+    Block line = following(layout_of(source), *tile, 2);
+    line.dtype = source.dtype;
+    return line;
+  }
+  return std::nullopt;
 }
 
 Block at_rest(Context& context, const Block& block) {
@@ -225,8 +245,11 @@ Block viewed(Context& context, const Block& block, const Strided& view, const Le
                          });
   if (view.repeats()) return settled(context, result, true);
   result.cheapest = layout_of_view(source, view, shape);
-  if (has_fixed_layout(source))
-    return result.cheapest ? fixed_in(result, *result.cheapest) : in_registers(context, result);
+  if (has_fixed_layout(source)) {
+    if (result.cheapest) return fixed_in(result, *result.cheapest);
+    const std::optional<Block> line = line_of(context, source, view, elements_in(shape));
+    return line ? reshaped(context, *line, lengths) : in_registers(context, result);
+  }
   return settled(context, result,
                  result.cheapest || frugal_source(context, source, view,
                                                   usual_layout(context, shape, source.dtype)));

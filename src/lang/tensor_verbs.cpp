@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/common/access.h"
+#include "lang/formulas.h"
 #include "lang/operators.h"
 #include "lang/planes.h"
 #include "lang/staging.h"
@@ -89,9 +90,9 @@ Object read_tile(Context& context, Source source, int rank, const Object& layout
   ++context.tensors[tensor].tile_accesses;
   if (context.in_windows) context.prefetched.insert(tensor);
   if (context.guard) source.piece = only_if(piece, context.guard);
-  const auto make = [&](const TiedLayout& wanted) {
+  const auto make = [&context, source, tensor, dtype, streamed](const TiedLayout& wanted) {
     if (context.is_polled(tensor))
-      return read_elements(context, piece.view, indices_of(context, piece, wanted))
+      return read_elements(context, source.piece.view, indices_of(context, source.piece, wanted))
           .as<Block>()
           ->held;
     const tile::Window from =
@@ -103,14 +104,31 @@ Object read_tile(Context& context, Source source, int rank, const Object& layout
     for (const Value chunk : tile.chunks()) access.results.push_back(chunk.id);
     return tile;
   };
-  const Block result = layout.is_none()
-                           ? at_site(context,
-                                     usual_layout(context, piece.shape, piece.view.memory.dtype(),
-                                                  memory_form(context, source).inner),
-                                     rank, LayoutPriority::Loaded, make)
-                           : fixed(make(to_layout(context, layout, piece.shape)), rank);
+  Block result = layout.is_none()
+                     ? at_site(context,
+                               usual_layout(context, piece.shape, piece.view.memory.dtype(),
+                                            memory_form(context, source).inner),
+                               rank, LayoutPriority::Loaded, make)
+                     : fixed(make(to_layout(context, layout, piece.shape)), rank);
+  if (source.rows.is_none() && can_read_again(context, tensor)) remember_formula(result, 1, make);
   if (noted) noted->result = result.held;
   context.transfer(AccessKind::Read, result, place_of(source));
+  return result;
+}
+
+Block gathered_elements(Context& context, const View& view, const Objects& indices) {
+  Block result = *read_elements(context, view, indices).as<Block>();
+  const std::optional<Objects> formulas = as_formulas(indices);
+  if (!formulas || result.make || !can_read_again(context, view.tensor)) return result;
+  int cost = 1;
+  for (const Object& index : *formulas) cost += index.as<Block>() ? index.as<Block>()->cost : 0;
+  remember_formula(result, cost, [&context, view, all = *formulas](const TiedLayout& layout) {
+    Objects placed = all;
+    for (Object& index : placed)
+      if (const auto* block = index.as<Block>())
+        index = with_sign(fixed(in_layout(context, *block, layout), 2), block->dtype);
+    return read_elements(context, view, placed).as<Block>()->held;
+  });
   return result;
 }
 
@@ -369,7 +387,7 @@ Object view_item(Context& context, const View& view, const Objects& indices) {
                        loaded_type(form_of(context, view).dtype));
     }
     ++context.tensors[view.tensor].tile_accesses;
-    return read_elements(context, view, indices);
+    return gathered_elements(context, view, indices);
   }
   View part = view;
   int axis = 0;  // of the part

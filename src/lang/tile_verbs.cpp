@@ -31,6 +31,7 @@ Object arange(Context& context, const Objects& a) {
   const tile::Team& team = context.team();
   const auto make = [&team](const Layout& layout) { return indices(team, layout, 1); };
   Block block{to_shape(to_integer(a[0], "n")).first, 1, DType::I32, {}, make};
+  block.is_formula = true;
   block.first = {context.builder.integer(0), kMostMultiple, true};
   return block;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "lang/formulas.h"
 #include "lang/shapes.h"
 #include "support/error.h"
 #include "tile/exchange.h"
@@ -139,9 +140,12 @@ Block at_site(Context& context, const TiedLayout& usual, Rank rank, LayoutPriori
 }
 
 Block filled(Shape shape, Rank rank, Value value) {
-  return {shape, rank, value.type().element, {}, [value](const Layout& layout) {
-            return Tile::filled(layout, value, 1);
-          }};
+  const auto make = [value](const Layout& layout) { return Tile::filled(layout, value, 1); };
+  return {.shape = shape,
+          .rank = rank,
+          .dtype = value.type().element,
+          .make = make,
+          .is_formula = true};
 }
 
 Block withheld(Context& context, Shape shape, Rank rank, DType dtype) {
@@ -184,7 +188,9 @@ Tile in_layout(Context& context, const Block& block, const TiedLayout& layout) {
 
 Tile converted_to(Context& context, const Block& block, const Layout& layout) {
   ++context.collectives;
-  const std::optional<Tile> copy = early_copy(context, block.held, narrowed(layout, block.shape));
+  const Layout own = narrowed(layout, block.shape);
+  std::optional<Tile> copy = early_copy(context, block.held, own);
+  if (!copy) copy = by_formula(context, block, own);
   return relayout(context.team(), copy ? *copy : finished(context, block), layout);
 }
 
@@ -200,6 +206,9 @@ Block transposed(const Block& block) {
   if (block.cheapest) turned.cheapest = block.cheapest->transposed();
   if (++turned.cost > 16 * kMostCost && block.make)
     fail("a tile is transposed too many times before its first use.");
+  turned.formula.reset();
+  if (block.formula && block.formula->cost < kMostCost)
+    turned.formula = std::make_shared<const Block>(transposed(*block.formula));
   turned.tie = block.tie.transposed();
   if (turned.staged) {
     turned.staged->layout.shape = turned.shape;
@@ -252,6 +261,8 @@ Object pointwise(Context& context, const Objects& operands, const Elementwise& f
       result.make = [&context, operands, f, least](const TiedLayout& layout) {
         return applied(context, operands, f, layout, least);
       };
+      result.is_formula = std::ranges::all_of(
+          operands, [](const Object& x) { return !x.as<Block>() || x.as<Block>()->is_formula; });
       return result;
     }
   }
@@ -269,13 +280,21 @@ Object pointwise(Context& context, const Objects& operands, const Elementwise& f
   const auto make = [&](const TiedLayout& layout) {
     return applied(context, operands, f, layout, width);
   };
-  if (!leader) return at_first_site(context, result, DType::F32, make);
-  const TiedLayout layout = layout_of(*leader);
-  // If the result has to be converted, the leader can be instead, and before the loop.
-  if (!effects && is_invariant(context, leader->held))
-    return at_site(context, layout, result.rank, leader->priority, make);
-  result = following(layout, make(layout), result.rank);
-  result.priority = leader->priority;
+  if (!leader) {
+    result = at_first_site(context, result, DType::F32, make);
+  } else if (!effects && is_invariant(context, leader->held)) {
+    // If the result has to be converted, the leader can be instead, and before the loop.
+    result = at_site(context, layout_of(*leader), result.rank, leader->priority, make);
+  } else {
+    result = following(layout_of(*leader), make(layout_of(*leader)), result.rank);
+    result.priority = leader->priority;
+  }
+  if (const auto formulas =
+          effects || !is_integer(result.dtype) ? std::nullopt : as_formulas(operands))
+    remember_formula(result, broadcast(*formulas).cost,
+                     [&context, all = *formulas, f, least](const TiedLayout& layout) {
+                       return applied(context, all, f, layout, least);
+                     });
   return result;
 }
 

@@ -37,6 +37,17 @@ void bind_lang_part(nb::module_& m) {
           },
           "arch"_a, "arguments"_a, WithoutGil())
       .def(
+          "reruns",
+          [](const PyProgram& self, const Target& gpu, const lang::Arguments& arguments) {
+            const lang::Built built = lang::build_all(
+                *self.program, gpu, lang::configured(*self.program, gpu, arguments));
+            std::vector<std::string> reasons;
+            for (const lang::Rerun reason : built.reruns)
+              reasons.emplace_back(lang::kRerunNames.at(static_cast<size_t>(reason)));
+            return reasons;
+          },
+          "arch"_a, "arguments"_a)
+      .def(
           "epilogue",
           [](const PyProgram& self, int operands) {
             return ir::print(lang::build_epilogue(*self.program, operands));
