@@ -89,7 +89,10 @@ Object waves(Context& context, const Objects& a) {
   if (context.producing) return {};
   if (std::exchange(context.waves_met, true) || context.run_time_depth > 0)
     fail("a kernel calls waves() once, outside any run-time loop or branch.");
-  if (given == context.inferences.waves && min_waves == context.inferences.min_waves) return {};
+  // The survey chooses an occupancy that the author leaves open.
+  const bool chosen = min_waves == 0 && context.inferences.effort != Effort::Survey;
+  if (given == context.inferences.waves && (chosen || min_waves == context.inferences.min_waves))
+    return {};
   context.inferences = {given, min_waves};
   throw Restart();
 }

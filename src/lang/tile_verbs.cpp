@@ -42,13 +42,17 @@ Object relayout(Context& context, const Objects& a) {
                    block_of(a).dtype);
 }
 
-using Combination = std::function<Object(const Object&, const Object&)>;
+struct Combination {
+  std::function<Object(const Object&, const Object&)> apply;
+  bool selects = false;  // it gives one of the two
+};
 
 Block reduced_along(Context& context, const Block& block, int axis, const Combination& f) {
   if (context.producing)
     return withheld(context, tile::on_axis(axis, 1, block.shape[1 - axis]), 2, block.dtype);
   const auto combine = [&](Value x, Value y) {
-    const Object both = f(with_sign(Dynamic{x}, block.dtype), with_sign(Dynamic{y}, block.dtype));
+    const Object both =
+        f.apply(with_sign(Dynamic{x}, block.dtype), with_sign(Dynamic{y}, block.dtype));
     if (!both.as<Dynamic>() || both.as<Dynamic>()->value.type() != x.type() ||
         dtype_of(both, "it") != block.dtype)
       wrong_kind("what a reduction's function gives", name(block.dtype), both);
@@ -56,7 +60,9 @@ Block reduced_along(Context& context, const Block& block, int axis, const Combin
   };
   const Block held = in_registers(context, block);
   ++context.collectives;
-  Block result = following(layout_of(held), reduce(context.team(), held.held, axis, combine), 2);
+  const Tile reduced = f.selects ? reduce_in_threes(context.team(), held.held, axis, combine)
+                                 : reduce(context.team(), held.held, axis, combine);
+  Block result = following(layout_of(held), reduced, 2);
   result.dtype = block.dtype;
   return result;
 }
@@ -87,9 +93,10 @@ Verb reduction(const std::string& name, std::string_view op) {
                                is_float(dtype)      ? DType::F32
                                : is_unsigned(dtype) ? DType::U32
                                                     : DType::I32);
-            return reduced(context, a, [&](const Object& x, const Object& y) {
+            const auto f = [&](const Object& x, const Object& y) {
               return binary(context, op, x, y);
-            });
+            };
+            return reduced(context, a, {f, op == "max" || op == "min"});
           },
           true};
 }
@@ -127,7 +134,7 @@ Verbs tile_verbs() {
       {"Tile.reduce(self, function, axis?, keepdims?)",
        [](Context& c, A a) {
          return reduced(c, {a[0], a[2], a[3]},
-                        [&](const Object& x, const Object& y) { return call(c, a[1], {x, y}); });
+                        {[&](const Object& x, const Object& y) { return call(c, a[1], {x, y}); }});
        }},
       reduction("sum", "+"),
       reduction("max", "max"),
