@@ -11,8 +11,9 @@ import rocke.lang as rk
 @rk.kernel(
     configs=[
         {"QUERIES": 128, "KEYS": 128},
-        {"QUERIES": 192, "KEYS": 64},
-        {"QUERIES": 128, "KEYS": 64},
+        {"QUERIES": 128, "KEYS": 160},
+        {"QUERIES": 192, "KEYS": 80},
+        {"QUERIES": 192, "KEYS": 128},
     ]
 )
 def attention(
@@ -28,8 +29,8 @@ def attention(
 ) -> None:
     batches, queries, heads, _ = q.shape
     blocks = rk.cdiv(queries, QUERIES)
-    block, head, batch = rk.grid(blocks, heads, batches)
-    first = (blocks - 1 - block) * QUERIES  # under a causal mask, the longest work starts first
+    head, block, batch = rk.grid(heads, blocks, batches)
+    first = max(blocks - 1 - block, 0) * QUERIES  # under a causal mask, the longest starts first
     shared_head = head // (heads // k.shape[2])
     keys, values = k[batch, :, shared_head], v[batch, :, shared_head]
 
@@ -46,9 +47,11 @@ def attention(
     for at in range(0, min(seen + QUERIES - 1, length), KEYS):
         scores = query @ keys.load((at, 0), (KEYS, DIM)).T
         if at + KEYS > seen:
-            scores = rk.where(at + rk.arange(KEYS) < ends, scores, -math.inf)
-        # When a row's maximum rises, what it has summed so far shrinks to match.
-        higher = rk.maximum(top, scores.max(axis=1, keepdims=True) * factor)
+            scores = rk.where(rk.arange(KEYS) < ends - at, scores, -math.inf)
+        # Weights are relative to a row's top. That rises only when one would pass 2**8, and what
+        # the row has summed so far then shrinks to match.
+        peak = scores.max(axis=1, keepdims=True) * factor
+        higher = rk.where(peak > top + 8, peak, top)
         shrink, weights = rk.exp2(top - higher), rk.exp2(rk.fma(scores, factor, -higher))
         total = total * shrink + weights.sum(axis=1, keepdims=True)
         sums = rk.mma(weights.to(v.dtype), values.load((at, 0), (KEYS, DIM)), sums * shrink)

@@ -10,6 +10,7 @@
 #include "lang/element_arithmetic.h"
 #include "lang/interpreter.h"
 #include "lang/lists.h"
+#include "lang/turns.h"
 #include "lang/verbs.h"
 #include "lang/wide.h"
 #include "support/error.h"
@@ -289,6 +290,8 @@ DType operation_dtype(std::string_view op, const Object& a, const Object& b) {
 
 Object arithmetic(Context& context, const Operator& row, const Object& a, const Object& b) {
   const std::string_view op = row.symbol;
+  if (const std::optional<Block> sums = op == "*" ? rescaled(context, a, b) : std::nullopt)
+    return *sums;
   DType dtype = operation_dtype(op, a, b);
   const bool logical = row.on_integers == Opcode::And || row.on_integers == Opcode::Or ||
                        row.on_integers == Opcode::Xor || op == "==" || op == "!=";

@@ -5,6 +5,7 @@
 #include "lang/tiles.h"
 #include "support/error.h"
 #include "tile/exchange.h"
+#include "tile/reduce.h"
 
 namespace rocke::lang {
 namespace {
@@ -83,16 +84,22 @@ Block skewed_product(Context& context, const tile::Mma& mma, const tile::Operand
   return fixed(mma.result(result.held, follows ? 1 : 0), 2);
 }
 
-// It is made at its use, as all that is computed from it is, so the wait for it comes late.
-Block deferred_result(Context& context, Loop& loop) {
-  const auto make = [&context, &loop](const Layout& layout) {
-    if (!loop.deferred.result) return NotYetMultiplied()(layout);
-    Block block = fixed(loop.deferred.result.value_or(Tile()), 2);
+// What makes the tile of the product that the round before left.
+struct DeferredResult {
+  Context& context;
+  const Deferred& deferred;
+
+  Tile operator()(const Layout& layout) const {
+    if (!deferred.result) return NotYetMultiplied()(layout);
+    Block block = fixed(deferred.result.value_or(Tile()), 2);
     block.running = true;
     return relayout(context.team(), in_registers(context, block).held, layout);
-  };
-  const Tile& sums = loop.deferred.sums;
-  return {sums.shape(), 2, sums.dtype(), {}, make, -16 * kMostCost};
+  }
+};
+
+// It is made at its use, as all that is computed from it is, so the wait for it comes late.
+Block made_late(const Tile& like, decltype(Block::make) make) {
+  return {like.shape(), 2, like.dtype(), {}, std::move(make), -16 * kMostCost};
 }
 
 }  // namespace
@@ -125,6 +132,26 @@ Block start_product(Context& context, const tile::Mma& mma, tile::Operand a, con
   return is_last && stage->released_early ? result : with_registers_free(context, result, a);
 }
 
+std::optional<Block> rescaled(Context& context, const Object& a, const Object& b) {
+  const Block *sums = a.as<Block>(), *factors = b.as<Block>();
+  if (!sums || !factors) return std::nullopt;
+  if (factors->make.target<DeferredResult>()) std::swap(sums, factors);
+  const auto* result = sums->make.target<DeferredResult>();
+  if (!result || sums->dtype != DType::F32 || factors->dtype != DType::F32 || factors->rank != 2 ||
+      factors->shape != Shape{sums->shape[0], 1})
+    return std::nullopt;
+  return made_late(
+      result->deferred.sums, [&context, sums = *result, by = *factors](const Layout& layout) {
+        const Tile column = in_layout(context, by, layout.collapsed(1));
+        const Value needed =
+            tile::any_lane(any_slot(column, [](Value x) { return equal(x, 1.0) ^ 1; }));
+        Tile tile = sums(layout);
+        context.builder.branch(context.builder.op(ir::opcode("seldom"), {needed}), tile.carried(),
+                               [&] { tile = map(tile, column, std::multiplies()); });
+        return tile;
+      });
+}
+
 void skewed_round(Context& context, Loop& loop, const std::function<void()>& body) {
   Deferred& deferred = loop.deferred;
   std::map<std::string, Object>& variables = context.frame->variables;
@@ -133,7 +160,7 @@ void skewed_round(Context& context, Loop& loop, const std::function<void()>& bod
     const auto* carried = variables[deferred.variable].as<Block>();
     if (!carried) fail("the loop does not carry the result of its last product.");
     deferred.sums = in_layout(context, *carried, deferred.layouts->c());
-    variables[deferred.variable] = deferred_result(context, loop);
+    variables[deferred.variable] = made_late(deferred.sums, DeferredResult{context, deferred});
   }
   if (!body) {
     context.stage->pipeline->begin_turn();

@@ -24,6 +24,10 @@ namespace rocke::lang {
 Block start_product(Context& context, const tile::Mma& mma, tile::Operand a, const tile::Operand& b,
                     const std::function<std::optional<Tile>()>& sums);
 
+// a * b, if one is the result of a skewed loop's product and the other a factor for each row. A
+// wave whose factors are all 1, as an online softmax's mostly are, then multiplies nothing.
+std::optional<Block> rescaled(Context& context, const Object& a, const Object& b);
+
 // One round of a skewed loop, whose variables are set. The round after the last has no body.
 void skewed_round(Context& context, Loop& loop, const std::function<void()>& body);
 
