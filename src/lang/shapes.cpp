@@ -113,7 +113,9 @@ Block fixed_in(const Block& block, const TiedLayout& layout) {
 
 // The view, if it is one whole row or column and needs no LDS.
 std::optional<Block> line_of(Context& context, const Block& source, const Strided& view,
-                             int elements) {
+                             Shape shape) {
+  if (shape[0] > 1 && shape[1] > 1) return std::nullopt;
+  const int elements = elements_in(shape);
   for (const int axis : {1, 0}) {
     const int columns = source.shape[1], step = axis == 1 ? columns : 1;
     const int index = axis == 1 ? view.origin : view.origin / columns;
@@ -247,7 +249,7 @@ Block viewed(Context& context, const Block& block, const Strided& view, const Le
   result.cheapest = layout_of_view(source, view, shape);
   if (has_fixed_layout(source)) {
     if (result.cheapest) return fixed_in(result, *result.cheapest);
-    const std::optional<Block> line = line_of(context, source, view, elements_in(shape));
+    const std::optional<Block> line = line_of(context, source, view, shape);
     return line ? reshaped(context, *line, lengths) : in_registers(context, result);
   }
   return settled(context, result,
