@@ -1,4 +1,4 @@
-"""A GEMM from naive to fast, with the time model's profile after each step."""
+"""What the compiler does for a plain GEMM, by hand, with the model's profile after each step."""
 
 from functools import partial
 from typing import Any
@@ -12,12 +12,15 @@ TM, TN, TK = 256, 256, 64
 
 
 @rk.kernel
-def naive(a: rk.Tensor2, b: rk.Tensor2, c: rk.Tensor2) -> None:
-    """Each wave loads its own operands from global memory."""
-    for row, column in rk.tiles(c.shape, (64, 64)):
-        sums = rk.zeros((64, 64))
-        for k in range(0, a.shape[1], 32):
-            sums = rk.mma(a.load((row, k), (64, 32)), b.load((k, column), (32, 64)), sums)
+def plain(
+    a: rk.Tensor2, b: rk.Tensor2, c: rk.Tensor2, SIDE: rk.Const[int], STAGED: rk.Const[bool]
+) -> None:
+    if not STAGED:
+        rk.stages(0)  # each wave loads its own operands from global memory
+    for row, column in rk.tiles(c.shape, (SIDE, SIDE)):
+        sums = rk.zeros((SIDE, SIDE))
+        for k in range(0, a.shape[1], TK):
+            sums = rk.mma(a.load((row, k), (SIDE, TK)), b.load((k, column), (TK, SIDE)), sums)
         c.store((row, column), sums)
 
 
@@ -40,7 +43,7 @@ def pipelined(
 
 
 STEPS: dict[str, tuple[rk.Kernel[...], dict[str, Any]]] = {
-    "straight from global memory": (naive, {}),
+    "straight from global memory": (plain, {"SIDE": 64, "STAGED": False}),
     "a larger tile, through one LDS buffer": (pipelined, {"SCHEDULE": "single", "SWIZZLE": False}),
     "two buffers, so that copies overlap": (pipelined, {"SCHEDULE": "double", "SWIZZLE": False}),
     "swizzled, for no bank conflicts": (pipelined, {"SCHEDULE": "double", "SWIZZLE": True}),
@@ -48,6 +51,7 @@ STEPS: dict[str, tuple[rk.Kernel[...], dict[str, Any]]] = {
         pipelined,
         {"SCHEDULE": "pingpong", "SWIZZLE": True},
     ),
+    "the plain loop, staged by the compiler": (plain, {"SIDE": 256, "STAGED": True}),
 }
 
 if __name__ == "__main__":

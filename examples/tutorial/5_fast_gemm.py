@@ -1,4 +1,4 @@
-"""One GEMM for any shape and every target, at the speed of the library's."""
+"""A GEMM with a pipeline of its own for each target, at the speed of the library's."""
 
 import numpy as np
 

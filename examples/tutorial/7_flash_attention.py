@@ -10,10 +10,10 @@ import rocke.lang as rk
 
 @rk.kernel(
     configs=[
-        {"QUERIES": 128, "KEYS": 128},
-        {"QUERIES": 128, "KEYS": 160},
         {"QUERIES": 192, "KEYS": 80},
         {"QUERIES": 192, "KEYS": 128},
+        {"QUERIES": 128, "KEYS": 64},
+        {"QUERIES": 256, "KEYS": 64},
     ]
 )
 def attention(
@@ -27,6 +27,8 @@ def attention(
     QUERIES: rk.Const[int] = 128,
     KEYS: rk.Const[int] = 64,
 ) -> None:
+    # 192 queries are for three groups of wgmma's waves. A config that does not build is skipped.
+    assert QUERIES != 192 or (rk.target.has("wgmma") and DIM <= 128)
     batches, queries, heads, _ = q.shape
     blocks = rk.cdiv(queries, QUERIES)
     head, block, batch = rk.grid(heads, blocks, batches)

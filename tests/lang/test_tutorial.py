@@ -35,9 +35,10 @@ def test_printing_shows_the_transposed_layout(capsys):
 def test_each_step_of_the_gemm_keeps_the_matrix_unit_busier(capsys):
     example(4, "__main__")
     busy = [float(share) for share in re.findall(r"([\d.]+)% busy", capsys.readouterr().out)]
-    assert len(busy) == 5
-    assert busy == sorted(busy)
-    assert busy[-1] > 95
+    *by_hand, staged = busy
+    assert len(by_hand) == 5
+    assert by_hand == sorted(by_hand)
+    assert min(by_hand[-1], staged) > 95
 
 
 def test_the_race_is_found_at_the_authors_lines(capsys):
