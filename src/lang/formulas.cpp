@@ -3,6 +3,12 @@
 #include "lang/tiles.h"
 
 namespace rocke::lang {
+namespace {
+
+// Each of a thread's elements is a load of its own, so for more of them LDS is the quicker way.
+constexpr int kMostSlotsByFormula = 16;
+
+}  // namespace
 
 const Block* formula_of(const Block& block) {
   return block.is_formula ? &block : block.formula.get();
@@ -41,6 +47,7 @@ bool can_read_again(const Context& context, size_t tensor) {
 
 std::optional<Tile> by_formula(Context& context, const Block& block, const Layout& layout) {
   if (!block.formula || context.open_loops.empty() || context.guard ||
+      layout.slot_count() > kMostSlotsByFormula ||
       block.held.layout().threads() == layout.threads() || is_invariant(context, block.held))
     return std::nullopt;
   // Only a whole run shows which tensors are written.
