@@ -140,6 +140,7 @@ void run_until_settled(const Program& program, const Target* target, Inferences 
     if (!reason) reason = finish(context);
     if (!reason) return;
     reruns.push_back(*reason);
+    if (reason == Rerun::Types) ++inferences.runs_for_types;
   }
   fail(
       "{}:{}: the types of the variables in its loops do not settle. Give each its type before its "

@@ -70,6 +70,7 @@ struct Inferences {
   std::map<Key, Staging> stagings;
   LayoutChoices layouts;
   std::map<Key, std::variant<Form, Missing>> merges;
+  int runs_for_types = 0;
   std::map<Key, std::set<std::pair<Key, size_t>>> merged_items;  // of lists, by their keys
   std::set<Key> kept_lists;   // variables that hold one list on all paths
   std::set<Key> wide_merges;  // variables whose Python floats are carried as f64

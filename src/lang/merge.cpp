@@ -111,6 +111,12 @@ bool same_python_floats(const Form& a, const Form& b) {
          std::ranges::equal(a.parts, b.parts, same_python_floats);
 }
 
+void forget_facts(Form& form) {
+  form.multiple = 1;
+  form.natural = false;
+  for (Form& part : form.parts) forget_facts(part);
+}
+
 // An object of that form, whose numbers and tiles come from `make`, in order.
 Object assembled(const Form& form, const std::function<Object(const Form&)>& make) {
   if (form.kind == Form::Kind::None) return {};
@@ -161,8 +167,12 @@ Merge::Variable& Merge::add(const std::string& name) {
   const Key key{key_.node, key_.occurrence, key_.producing, name};
   Variable& variable = variables_.emplace_back(Variable{name, key});
   if (const auto inferred = context_.inferences.merges.find(key);
-      inferred != context_.inferences.merges.end() && !is_kept(variable))
+      inferred != context_.inferences.merges.end() && !is_kept(variable)) {
+    if (auto* form = std::get_if<Form>(&inferred->second);
+        form && context_.inferences.runs_for_types >= kMostRunsForFacts)
+      forget_facts(*form);
     variable.carried = variable.found = inferred->second;
+  }
   context_.merges_met.push_back(key);
   return variable;
 }

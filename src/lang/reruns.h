@@ -31,8 +31,11 @@ enum class Rerun : uint8_t {
 inline constexpr std::array kRerunNames = {"plan",   "setup",   "types",   "lists",
                                            "digits", "layouts", "retreat", "accesses"};
 
-// For one plan. A reason comes again only where its last answer has shown something new: a type
-// that passes by arithmetic from one of a loop's variables to the next takes a run for each.
+// What passes from one of a loop's variables to the next, as along a delay line, takes a run for
+// each. After so many, loops assume no facts of their integers, which ends any such chain at once.
+inline constexpr int kMostRunsForFacts = 6;
+// For one plan. That leaves room for one run of each other reason, and for types that widen in
+// turn.
 inline constexpr int kMostRuns = 16;
 
 // Thrown where a run has inferred something that it cannot go on without.

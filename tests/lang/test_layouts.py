@@ -57,6 +57,21 @@ def test_a_branch_and_a_sum_of_floats_take_no_second_run():
     assert reruns(summed, "gfx942") == []
 
 
+def test_a_long_delay_line_settles_in_a_few_runs(device):
+    @rk.kernel
+    def delayed(x: rk.Tensor[rk.i32, 1], out: rk.Tensor[rk.i32, 1]):
+        line = (0,) * 40
+        for i in range(x.shape[0]):
+            out[i] = line[-1] // 16
+            line = (x[i], *line[:-1])
+
+    x = np.random.default_rng(0).integers(-99, 99, 50).astype(np.int32)
+    out = np.ones_like(x)
+    delayed(x, out, device=device)
+    np.testing.assert_array_equal(out, np.pad(x, (40, 0))[:50] // 16)
+    assert len(reruns(delayed, "gfx942")) <= 6
+
+
 @rk.kernel
 def relay(x: Halves, w: Halves, out, rounds: int):
     """Each loop's tile is tied to the next loop's, and only the last has a demand."""
