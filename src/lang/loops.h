@@ -1,6 +1,8 @@
 // What the interpreter records of each loop over a range, and what the survey plans from that.
 #pragma once
 
+#include <set>
+
 #include "lang/access.h"
 #include "tile/pipeline.h"
 
@@ -58,6 +60,9 @@ struct Staging {
   size_t products = 0;
   // Of a skewed loop: which of the staged loads its last product reads. See turns.h.
   std::optional<size_t> late;
+  // By staged load, if ping-pong gives each of two products a turn: the first that reads it.
+  std::vector<int> phases;
+  std::set<size_t> read_both_ways;  // the staged loads that products sum along both axes of
   // Variables that stay in LDS during the loop, with whether K is their first axis.
   std::map<std::string, bool> resident;
 };
@@ -86,6 +91,7 @@ struct Loop {
   const Staging* staging = nullptr;
   std::map<size_t, Object> tiles;          // this round's, by load
   std::map<size_t, Layout> gathered_rows;  // by load: which thread copies which
+  std::map<size_t, Tile> read_ahead;       // by staged load, under ping-pong
   std::map<std::string, tile::SharedTile> resident;
   std::vector<Placeholders> placeholders;
   Deferred deferred;
