@@ -6,6 +6,7 @@
 #include "lang/tiles.h"
 #include "lang/windows.h"
 #include "support/error.h"
+#include "tile/copy_engines.h"
 
 namespace rocke::lang {
 namespace {
@@ -80,8 +81,10 @@ class Feed {
  private:
   bool specialized() const { return options_.schedule == Schedule::Specialized; }
   bool by_tma() const { return options_.engine == CopyEngine::Tma; }
-  // A plain loop under ping-pong takes each step in two phases, within its one product.
+  // A plain loop under ping-pong takes each step in phases: its products, or the halves of one.
   bool phased() const { return options_.schedule == Schedule::PingPong && !spaced_; }
+  bool halved() const { return phased() && (!staging_ || staging_->phases.empty()); }
+  bool copies_directly() const { return staging_ && options_.engine == CopyEngine::Direct; }
 
   // See turns.h.
   bool takes_own_turns() const { return staging_ && options_.alternate; }
@@ -101,10 +104,11 @@ class Feed {
     in_round(plan, step, [&] {
       Objects item = {Dynamic{step, 1, true}};
       if (phased()) {
-        for (const int side : {0, 1}) item.emplace_back(phased_tile(plan, side));
+        for (size_t i = 0; i < (halved() ? 2 : shapes_.size()); ++i)
+          item.emplace_back(phased_tile(plan, i));
         body(Tuple(std::move(item)));
-        if (stage_.products == 0) space_turns(context_, key_.node);
-        context_.staggered[step.id] = {stage_.product_line, 4};
+        if (stage_.products != (halved() ? 1 : plan.phases)) space_turns(context_, key_.node);
+        context_.staggered[step.id] = {stage_.product_line, 2 * static_cast<size_t>(plan.phases)};
         return;
       }
       if (takes_own_turns()) context_.staggered[step.id] = {key_.node->line, 0};
@@ -112,6 +116,8 @@ class Feed {
       for (const tile::Operand& operand : pipeline.acquire(0))
         item.emplace_back(staged_tile(operand, item.size() - 1));
       body(Tuple(std::move(item)));
+      // Or the wait for the next tiles would move up, ahead of the products that should hide it.
+      if (copies_directly()) context_.team().fence_schedule();
       if (!takes_own_turns()) pipeline.end_turn();
       if (stage_.released_early) return;
       if (specialized() && plan.consumer.waits_for_products)
@@ -222,12 +228,17 @@ class Feed {
       fail("a pipeline has 1 to 8 windows, not {}.", pieces.size());
     if (!supplies_.empty() && supplies_.size() != pieces.size())
       fail("there are {} windows, but {} supplies.", pieces.size(), supplies_.size());
-    if (!phased()) return pieces;
-    if (pieces.size() != 2 || pieces[0].piece.shape[0] % 32 != 0 || !pieces[0].rows.is_none())
+    if (!halved()) return pieces;
+    if (pieces.size() != 2 || pieces[0].piece.shape[0] % 32 != 0 ||
+        (!pieces[0].rows.is_none() && !staging_))
       space_turns(context_, key_.node);
     const int half = pieces[0].piece.shape[0] /= 2;
     pieces.push_back(pieces[0]);
-    pieces[2].piece.origin[0].value = pieces[0].piece.origin[0].value + half;
+    if (pieces[0].rows.is_none())
+      pieces[2].piece.origin[0].value = pieces[0].piece.origin[0].value + half;
+    else
+      for (const int part : {0, 1})
+        pieces[2 * part].rows = half_of_rows(context_, pieces[2 * part].rows, part);
     return pieces;
   }
 
@@ -255,13 +266,20 @@ class Feed {
       key.part = format("stream {}", index);
       stage_.sites.push_back(
           open_site(context_, key, usual_layout(context_, piece.shape, dtype, form.inner)));
+      shapes_.push_back(piece.shape);
       streams.push_back({.shape = piece.shape,
                          .dtype = dtype,
                          .form = form,
                          .supply = supplies_.empty() ? Supply::EachStep : supplies_[index],
                          .ring = spaced_ ? index : 0,
-                         .phase = phased() && index == 2 ? 1 : 0,
+                         .phase = !phased()  ? 0
+                                  : halved() ? index == 2
+                                             : staging_->phases[index],
                          .narrow_panels = true});
+      if (copies_directly())
+        streams.back().shape =
+            direct_shape(context_.target(), streams.back(), context_.thread_count())
+                .value_or(piece.shape);
       if (!specialized() && !(staging_ && staging_->asynchronous))
         streams.back().reader = context_.sites[stage_.sites.back()].used;
     }
@@ -292,7 +310,8 @@ class Feed {
   }
 
   Block staged_tile(const tile::Operand& operand, size_t window) const {
-    const auto& shared = std::get<tile::SharedTile>(operand);
+    tile::SharedTile shared = std::get<tile::SharedTile>(operand);
+    if (copies_directly()) shared.layout.shape = shapes_[window];
     const size_t site = stage_.sites[window];
     context_.sites[site].released = false;
     const auto make = [&context = context_, shared, site](const Layout& layout) {
@@ -305,14 +324,18 @@ class Feed {
     return block;
   }
 
-  Block phased_tile(const tile::PipelinePlan& plan, int side) const {
+  Block phased_tile(const tile::PipelinePlan& plan, size_t side) const {
     const tile::Stream& stream = plan.channels[side].stream;
     const auto make = [&context = context_, call = key_.node](const Layout&) -> Tile {
       space_turns(context, call);
     };
-    Block block{{stream.shape[0] * (2 - side), stream.shape[1]}, 2, stream.dtype, {}, make};
+    Block block{{shapes_[side][0] * (halved() && side == 0 ? 2 : 1), shapes_[side][1]},
+                2,
+                stream.dtype,
+                {},
+                make};
     block.tie = layout_of_site(context_, stage_.sites[side]).tie;
-    block.phased = side;
+    block.phased = static_cast<int>(side);
     return block;
   }
 
@@ -322,6 +345,7 @@ class Feed {
   std::function<std::vector<Source>(Value)> sources_;
   tile::PipelineOptions options_;
   std::vector<Supply> supplies_;  // of each window, if they are given
+  std::vector<Shape> shapes_;     // of each window; its buffer may have more rows
   const Staging* staging_;
   bool spaced_;
   Stage stage_{};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lang/accesses.h"
 #include "passes/passes.h"
 #include "support/error.h"
 
@@ -45,6 +46,12 @@ class Round {
 
   bool can_compute(ValueId value) const { return uses_of(value) != Uses::State; }
   bool changes(ValueId value) const { return uses_of(value) == Uses::Round; }
+
+  bool uses_variables(const std::vector<ValueId>& values) const {
+    const std::set<ValueId> needed = needs_of(values);
+    return std::ranges::any_of(std::span(body_.arguments).subspan(1),
+                               [&](ValueId v) { return needed.contains(v); });
+  }
 
   // Appends what gives `wanted` at this counter. A variable is then `rounds` increments past its
   // first value, or with no `rounds`, one past its present value.
@@ -182,7 +189,7 @@ Op if_there(ir::KernelDef& kernel, Round& round, const std::vector<ValueId>& wan
 }
 
 // Gives the ops that go before the loop.
-Ops prefetch_in(ir::KernelDef& kernel, Op& loop, std::vector<bool>& reads) {
+Ops prefetch_in(ir::KernelDef& kernel, Op& loop, std::vector<bool>& reads, const Target& target) {
   Round round(kernel, loop, reads, false);
   ir::Region& body = loop.regions[0];
   std::vector<ValueId> wanted;
@@ -211,48 +218,82 @@ Ops prefetch_in(ir::KernelDef& kernel, Op& loop, std::vector<bool>& reads) {
   const ValueId left = append(kernel, ahead, Opcode::Sub, {upper, counter}, index);
   const ValueId goes_on = append(kernel, ahead, Opcode::CmpUlt, {step, left}, DType::I1);
   const ValueId next = append(kernel, ahead, Opcode::Add, {counter, step}, index);
-  ahead.push_back(if_there(kernel, round, wanted, goes_on, next, std::nullopt));
+  // On AMD's GPUs a branch would let LLVM move a pipeline's loads down past it. So the last round
+  // makes its own reads again.
+  const bool fenced = target.has(Feature::Amdgpu);
+  std::vector<ValueId> fetched;
+  if (fenced && !round.uses_variables(wanted)) {
+    const ValueId later = append(kernel, ahead, Opcode::Select, {goes_on, next, counter}, index);
+    fetched = round.compute(wanted, later, std::nullopt, ahead);
+  } else {
+    ahead.push_back(if_there(kernel, round, wanted, goes_on, next, std::nullopt));
+    fetched = ahead.back().results;
+  }
 
   for (size_t i = 0; i < wanted.size(); ++i) {
     loop.operands.push_back(before.back().results[i]);
     loop.results.push_back(kernel.new_value(kernel.types[wanted[i]]));
     body.arguments.push_back(wanted[i]);
-    body.ops.back().operands.push_back(ahead.back().results[i]);
+    body.ops.back().operands.push_back(fetched[i]);
   }
   const auto is_moved = [&](const Op& op) {
     return !op.results.empty() && std::ranges::count(wanted, op.results[0]) > 0;
   };
   const auto first = std::ranges::find_if(body.ops, is_moved);
+  // Or AMD's scheduler would put the reads off, and move up the copies of their results into the
+  // loop's variables, which wait for them.
+  const Op fence{Opcode::SchedBarrier, {}, {0}};
+  if (fenced) ahead.push_back(fence);
   body.ops.insert(first, ahead.begin(), ahead.end());
   std::erase_if(body.ops, is_moved);
+  if (fenced) body.ops.insert(body.ops.end() - 1, fence);
   return before;
 }
 
 void prefetch_within(ir::KernelDef& kernel, ir::Region& region, const std::set<ValueId>& counters,
-                     std::vector<bool>& reads) {
+                     std::vector<bool>& reads, const Target& target) {
   Ops ops;
   for (Op& op : region.ops) {
-    for (ir::Region& inner : op.regions) prefetch_within(kernel, inner, counters, reads);
+    for (ir::Region& inner : op.regions) prefetch_within(kernel, inner, counters, reads, target);
     reads.resize(kernel.types.size());
     if (op.code == Opcode::For && counters.contains(op.regions[0].arguments[0]))
-      std::ranges::move(prefetch_in(kernel, op, reads), std::back_inserter(ops));
+      std::ranges::move(prefetch_in(kernel, op, reads, target), std::back_inserter(ops));
     ops.push_back(std::move(op));
   }
   region.ops = std::move(ops);
 }
 
+// After it, a thread may see what others wrote while the kernel ran.
+bool synchronizes(const Op& op, const Context& context) {
+  const MemoryAccess* access = context.marked_by(op);
+  return op.code == Opcode::Fence ||
+         (access && access->is_global() && context.is_polled(access->object));
+}
+
+// Marks the values that are made before any such op can have run.
+void mark_early(const ir::Region& region, const Context& context, std::vector<bool>& early) {
+  for (const Op& op : region.ops) {
+    const bool is_last = holds(op, [&](const Op& each) { return synchronizes(each, context); });
+    // In a loop, one round's comes before all of the next round.
+    if (!is_last || op.code == Opcode::If)
+      for (const ir::Region& inner : op.regions) mark_early(inner, context, early);
+    if (is_last) return;
+    for (const ValueId result : op.results) early[result] = true;
+  }
+}
+
 }  // namespace
 
-bool stays_constant(const Context& context, size_t tensor) {
-  return !context.needs_order(tensor) && context.inferences.polled.empty() &&
-         !context.writes_by_pointer;
+bool LookAhead::stays_constant(size_t tensor, ValueId place) const {
+  return early_[place] && !context_.is_written(tensor) && !context_.writes_by_pointer;
 }
 
 LookAhead::LookAhead(ir::KernelDef& kernel, const Context& context)
-    : reads_(kernel.types.size()), kernel_(kernel), context_(context) {
+    : reads_(kernel.types.size()), early_(kernel.types.size()), kernel_(kernel), context_(context) {
+  mark_early(kernel.body, context, early_);
   for (const auto& [marker, access] : context.accesses)
     if (access.kind == AccessKind::Read && access.is_global() && !access.results.empty() &&
-        stays_constant(context, access.object))
+        stays_constant(access.object, marker))
       for (ValueId value = marker + 1; value <= std::ranges::max(access.results); ++value)
         reads_[value] = true;
 }
@@ -273,7 +314,7 @@ std::vector<bool> LookAhead::computable_loads(const Loop& loop) {
   std::vector<bool> computable;
   for (const LoopLoad& load : loop.loads)
     computable.push_back(
-        stays_constant(context_, load.piece.view.tensor) &&
+        stays_constant(load.piece.view.tensor, loop.anchor) &&
         std::ranges::all_of(load.values, [&](ValueId v) { return round.can_compute(v); }));
   return computable;
 }
@@ -312,7 +353,7 @@ void LookAhead::prefetch() {
       counters.insert(op_of(loop).regions[0].arguments[0]);
   if (counters.empty()) return;
   remove_dead_code(kernel_);
-  prefetch_within(kernel_, kernel_.body, counters, reads_);
+  prefetch_within(kernel_, kernel_.body, counters, reads_, context_.target());
 }
 
 }  // namespace rocke::lang

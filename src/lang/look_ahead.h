@@ -9,9 +9,6 @@
 
 namespace rocke::lang {
 
-// Whether nothing can change the tensor while the kernel runs, as far as the kernel can tell.
-bool stays_constant(const Context& context, size_t tensor);
-
 class LookAhead {
  public:
   // The kernel is that of the context's run.
@@ -28,7 +25,12 @@ class LookAhead {
   void prefetch();
 
  private:
+  // Whether nothing can have changed the tensor where this value is made, as far as the kernel can
+  // tell.
+  bool stays_constant(size_t tensor, ir::ValueId place) const;
+
   std::vector<bool> reads_;  // by value: whether it is of a read of a constant tensor
+  std::vector<bool> early_;  // by value: whether no fence or poll can come before it
   ir::KernelDef& kernel_;
   const Context& context_;
 };

@@ -27,6 +27,54 @@ Tile sums_in(Context& context, const Object& c, const Layout& layout, DType dtyp
   return block.held;
 }
 
+const Staging* staging_of(const Context& context) {
+  return context.stage ? context.stage->staging : nullptr;
+}
+
+// Asks that the pipeline read one of its streams in this layout, and says whether it does.
+bool is_read_as(Context& context, size_t stream, const Layout& layout) {
+  const TiedLayout reader = layout_of_site(context, context.stage->sites[stream]);
+  prefer(context, reader.tie, layout, 1);
+  if (reader == layout) return true;
+  if (context.inferences.layouts.are_final)
+    fail("this product is not the one that its loop was planned for.");
+  context.is_sketch = true;
+  return false;
+}
+
+// Under ping-pong, a whole product is one of a step's phases.
+Block as_phase(Context& context, const Block& a, const Block& b, const Objects& given) {
+  Stage& stage = *context.stage;
+  const int phase = stage.products++;
+  if (a.phased < 0 || b.phased < 0 || phase >= stage.pipeline->plan().phases ||
+      context.run_time_depth != stage.depth)
+    fail("this product is not one that its loop was planned for.");
+  stage.product_line = stage.call->line;
+  const tile::Mma mma(context.team(), cover(context, a.dtype, {a.shape[0], b.shape[0]}, a.shape[1],
+                                            given[3], false, Split::Evenly));
+  const auto is_ready = [&](const Block& side, const Layout& layout) {
+    return is_read_as(context, side.phased,
+                      side.tie.is_transposed() ? layout.transposed() : layout);
+  };
+  const std::array ready = {is_ready(a, mma.a_in_registers()),
+                            is_ready(b, mma.b().value_or(Layout()))};
+  Tile sums = sums_in(context, given[2], mma.c(), mma.atom().accumulator);
+  const Node& node = *context.node;
+  context.at(*stage.call);  // check_barriers knows the pipeline's barriers by their one line
+  stage.pipeline->begin_turn();
+  const std::vector<tile::Operand> operands = stage.pipeline->acquire(0);
+  std::map<size_t, Tile>& read = context.loop->read_ahead;
+  for (size_t i = 0, taken = 0; i < stage.sites.size(); ++i)
+    if (stage.staging->phases[i] == phase) read[i] = std::get<Tile>(operands[taken++]);
+  const auto operand = [&](const Block& side) {
+    return side.tie.is_transposed() ? read.at(side.phased).transposed() : read.at(side.phased);
+  };
+  if (ready[0] && ready[1]) sums = mma(operand(a), operand(b), sums);
+  stage.pipeline->end_turn();
+  context.at(node);
+  return fixed(sums, 2);
+}
+
 // Ping-pong takes each step in two phases, one for each half of a's rows.
 Block in_phases(Context& context, const Block& a, const Block& b, const Objects& given) {
   Stage* stage = context.stage;
@@ -43,14 +91,7 @@ Block in_phases(Context& context, const Block& a, const Block& b, const Objects&
   const std::array readers = {mma.a_in_registers(), turned ? b_layout.transposed() : b_layout,
                               mma.a_in_registers()};
   bool ready = true;
-  for (size_t i = 0; i < readers.size(); ++i) {
-    const TiedLayout reader = layout_of_site(context, stage->sites[i]);
-    prefer(context, reader.tie, readers[i], 1);
-    ready &= reader == readers[i];
-  }
-  if (!ready && context.inferences.layouts.are_final)
-    fail("this product is not the one that its loop was planned for.");
-  context.is_sketch |= !ready;
+  for (size_t i = 0; i < readers.size(); ++i) ready &= is_read_as(context, i, readers[i]);
   const Shape whole = {a.shape[0], b.shape[0]};
   const Tile sums =
       sums_in(context, given[2], tile::joined({mma.zeros(), mma.zeros()}, whole).layout(),
@@ -114,6 +155,33 @@ tile::SharedTile passed_through_lds(Context& context, const Block& side,
   return buffer;
 }
 
+// The stream of the present pipeline that the tile is of.
+size_t stream_of(const Context& context, const Block& staged) {
+  const std::vector<size_t>& sites = context.stage->sites;
+  return std::ranges::find(sites, static_cast<size_t>(staged.tie.site)) - sites.begin();
+}
+
+// A copy to LDS transposes a tile for its reader, but cannot for one of two.
+bool lies_across_k(const Context& context, const Block& side) {
+  const Staging* staging = staging_of(context);
+  return staging && side.staged && side.staged->layout.inner == 0 &&
+         !context.target().has(Feature::LdsTranspose) &&
+         staging->read_both_ways.contains(stream_of(context, side));
+}
+
+// Left alone, AMD's scheduler reads each operand just before its product, which then waits. Where
+// a round only multiplies and copies through registers, its own order is the better one.
+void spread_reads(const Context& context, const MmaLayouts& layouts, const Block& a,
+                  const Block& b) {
+  const Staging* staging = staging_of(context);
+  if (!staging || !b.staged || staging->read_both_ways.contains(stream_of(context, b)) ||
+      (!staging->chained && staging->options.engine != tile::CopyEngine::Direct))
+    return;
+  context.stage->pipeline->spread_reads(
+      {{&layouts, stream_of(context, b),
+        a.staged ? std::optional(stream_of(context, a)) : std::nullopt}});
+}
+
 // `whole` is {m, n, k} in whole atoms. Any extent that is less is a power of two.
 Block multiplied(Context& context, const Block& a, const Block& b, std::array<int, 3> whole,
                  const Objects& given) {
@@ -125,8 +193,11 @@ Block multiplied(Context& context, const Block& a, const Block& b, std::array<in
                  (may_use_lds(context) &&
                   can_run_asynchronously(context.target(), {shape, k, a.dtype},
                                          context.thread_count() / context.target().wave_size)));
-  MmaLayouts layouts =
-      cover(context, a.dtype, block, k, given[3], asynchronous_allowed, split_for(context, a, b));
+  // Large atoms leave the vector work between two products more turns to issue in.
+  const Staging* staging = staging_of(context);
+  const bool large_atoms = staging && staging->chained && context.target().has(Feature::Mfma);
+  MmaLayouts layouts = cover(context, a.dtype, block, k, given[3], asynchronous_allowed,
+                             split_for(context, a, b), large_atoms);
   // An earlier product's result is used where it lies.
   if (!a.make && a.priority == LayoutPriority::Fixed &&
       layouts.a_in_registers().threads() != a.held.layout().threads()) {
@@ -135,6 +206,8 @@ Block multiplied(Context& context, const Block& a, const Block& b, std::array<in
             .with_copies_for(context.thread_count());
     if (dealt.a_in_registers().threads() == a.held.layout().threads()) layouts = dealt;
   }
+  if (!folds && lies_across_k(context, a)) layouts = layouts.with_neighbouring_rows(0);
+  if (!folds && lies_across_k(context, b)) layouts = layouts.with_neighbouring_rows(1);
   if (layouts.c().slot_count() > 512)
     fail("each thread would hold {} sums. Use a smaller tile or more waves.",
          layouts.c().slot_count());
@@ -170,6 +243,7 @@ Block multiplied(Context& context, const Block& a, const Block& b, std::array<in
     return unfolded(sums_in(context, given[2], folded(mma.c(), shape), mma.atom().accumulator),
                     mma.c());
   });
+  if (!folds) spread_reads(context, layouts, a, b);
   if (folds) result = fixed(folded(result.held, shape), 2);
   if (in_lds) {
     result = in_registers(context, result);
@@ -204,7 +278,10 @@ Object product(Context& context, const Objects& given) {
     size = std::max(size, 1);  // which a withheld value is read from
     return in_registers(context, withheld(context, shape, 2, sums));
   }
-  if (a.phased >= 0 || b.phased >= 0) return in_phases(context, a, b, given);
+  if (a.phased >= 0 || b.phased >= 0) {
+    const Staging* staging = staging_of(context);
+    return (staging && !staging->phases.empty() ? as_phase : in_phases)(context, a, b, given);
+  }
 
   std::array whole = {shape[0], shape[1], a.shape[1]};
   if (given[3].is_none()) whole = whole_atoms(context, factors, whole);

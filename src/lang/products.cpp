@@ -54,7 +54,7 @@ std::array<int, 3> whole_atoms(const Context& context, DType input, std::array<i
 }
 
 tile::MmaLayouts cover(Context& context, DType input, Shape block, int k, const Object& atom,
-                       bool asynchronous, Split split) {
+                       bool asynchronous, Split split, bool large_atoms) {
   const int threads = context.team().threads();
   const Shape waves = context.inferences.waves;
   const std::vector<const Atom*> atoms = atom.is_none()
@@ -77,7 +77,7 @@ tile::MmaLayouts cover(Context& context, DType input, Shape block, int k, const 
                            : split == Split::Columns ? columns
                                                      : -(block[0] / rows + block[1] / columns);
         const std::array score = {each->asynchronous ? each->n : 0, rows * columns, shared,
-                                  -each->m, each->k};
+                                  large_atoms ? each->m : -each->m, each->k};
         if (best && score <= best_score) continue;
         best = each;
         best_grid = {rows, columns};

@@ -9,6 +9,7 @@
 #include "lang/windows.h"
 #include "support/error.h"
 #include "support/numbers.h"
+#include "tile/copy_engines.h"
 
 namespace rocke::lang {
 namespace {
@@ -17,6 +18,9 @@ using tile::CopyEngine;
 using tile::Schedule;
 
 constexpr int kAsynchronousRows = 64;  // of four waves
+// What tiles may take of the 256 registers that a wave has if two share a SIMD of CDNA.
+constexpr int kTileRegisters = 208;
+constexpr int kBytesInFlight = 32 << 10;  // that a compute unit of AMD's can be loading
 
 bool mentions(const Node& node, std::span<const std::string_view> names) {
   return ((node.kind == Syntax::Builtin || node.kind == Syntax::Attribute ||
@@ -37,6 +41,12 @@ int64_t carried_bytes(const ir::KernelDef& kernel, const Context& context) {
   return most;
 }
 
+// Whether it adds the product of two of its loop's loads to its sums, as a GEMM does.
+bool sums_loads(const LoopProduct& product) {
+  return product.accumulates && product.in_every_round && product.operands[0].load >= 0 &&
+         product.operands[1].load >= 0;
+}
+
 // Each of a product's waves keeps its share of the sums, and wants as many registers again for
 // operands. Other tiles are spread thinly, so that many loads are in flight.
 int waves_for(const ir::KernelDef& kernel, const Context& context) {
@@ -53,7 +63,11 @@ int waves_for(const ir::KernelDef& kernel, const Context& context) {
   int waves = 4;
   if (largest > 0) {
     const int most = target.has(Feature::Wmma) ? 16 : 8;
-    const int64_t each = target.has(Feature::Wmma) ? 129 : 96;
+    // Ping-pong needs eight waves, and is worth smaller shares.
+    const int64_t each =
+        target.has(Feature::Wmma)                                                        ? 129
+        : target.has(Feature::Mfma) && std::ranges::all_of(context.products, sums_loads) ? 64
+                                                                                         : 96;
     while (waves < most && sums >= each * waves * target.wave_size) waves *= 2;
     return waves;
   }
@@ -90,12 +104,13 @@ class LoopPlanner {
 
   // `movable` is by load. `specialized` is the kernel's pipeline of that schedule so far, if any.
   std::optional<Staging> plan(const std::vector<bool>& movable, bool may_specialize,
-                              const Staging* specialized) && {
+                              const Staging* specialized) {
     for (size_t i = 0; i < movable.size(); ++i)
       if (movable[i] && is_worth_staging(loop_.loads[i]) && staging_.loads.size() < 8)
         staging_.loads.emplace(i, loop_.loads[i]).first->second.result.reset();
     if (staging_.loads.empty()) return std::nullopt;
     int taken = loop_.lds_before + reserve_operands();
+    find_read_both_ways();
     choose_schedule(may_specialize);
     tile::PipelineOptions& options = staging_.options;
     if (skewing_ && options.schedule == Schedule::Specialized) staging_.late = late_load();
@@ -125,6 +140,13 @@ class LoopPlanner {
     return options.stages > 0 ? std::optional(staging_) : std::nullopt;
   }
 
+  // Whether the plan leaves registers and LDS for a second workgroup beside this one.
+  bool leaves_room() const {
+    return tile_registers() <= kTileRegisters &&
+           2 * (loop_.lds_before + staging_.options.stages * bytes_of(staging_)) <=
+               target_.lds_bytes;
+  }
+
  private:
   int element_bytes(const LoopLoad& load) const {
     return bytes(context_.tensors[load.piece.view.tensor].form.dtype);
@@ -132,10 +154,36 @@ class LoopPlanner {
 
   int bytes_of(const Staging& staging) const {
     int total = 0;
-    for (const auto& [index, load] : staging.loads)
-      total += round_up(load.piece.shape[0] * load.piece.shape[1] * element_bytes(load),
-                        staging.asynchronous ? 1024 : 16);
+    for (const auto& [index, load] : staging.loads) {
+      const bool halved = staging.options.schedule == Schedule::PingPong &&
+                          staging.phases.empty() && index == staging.loads.begin()->first;
+      const int parts = halved ? 2 : 1;
+      Shape shape = {load.piece.shape[0] / parts, load.piece.shape[1]};
+      if (staging.options.engine == CopyEngine::Direct)
+        shape = direct_shape(load, shape).value_or(shape);
+      total += parts * round_up(shape[0] * shape[1] * element_bytes(load),
+                                staging.asynchronous ? 1024 : 16);
+    }
     return total;
+  }
+
+  std::optional<Shape> direct_shape(const LoopLoad& load, Shape shape) const {
+    const DType dtype = storage_type(context_.tensors[load.piece.view.tensor].form.dtype);
+    return tile::direct_shape(target_, {shape, dtype, load.form}, waves_ * target_.wave_size);
+  }
+
+  size_t place_of(int load) const {
+    return std::distance(staging_.loads.begin(), staging_.loads.find(load));
+  }
+
+  void find_read_both_ways() {
+    if (!target_.has(Feature::Amdgpu)) return;
+    std::set<std::pair<int, bool>> seen;
+    for (const LoopProduct& product : loop_.products)
+      for (const LoopProduct::Operand& operand : product.operands)
+        if (staging_.loads.contains(operand.load)) seen.emplace(operand.load, operand.k_first);
+    for (const auto& [load, k_first] : seen)
+      if (k_first && seen.contains({load, false})) staging_.read_both_ways.insert(place_of(load));
   }
 
   // Thinner tiles, such as scales, are fetched ahead into registers instead.
@@ -162,6 +210,20 @@ class LoopPlanner {
         spare -= registers_for(product.shape[0] * product.depth, product.dtype);
     }
     return spare;
+  }
+
+  // Of a thread: the products' results, operands from before the loop, and tiles on their way.
+  int tile_registers() const {
+    int total = staging_.options.engine == CopyEngine::Registers
+                    ? registers_for(bytes_of(staging_), DType::I8)
+                    : 0;
+    for (const LoopProduct& product : loop_.products) {
+      total += registers_for(product.shape[0] * product.shape[1], DType::F32);
+      for (const size_t side : {0, 1})
+        if (!product.operands[side].invariant.empty())
+          total += registers_for(product.shape[side] * product.depth, product.dtype);
+    }
+    return total;
   }
 
   // An a from before the loop then takes none of LDS's bandwidth, which b nearly fills.
@@ -206,7 +268,44 @@ class LoopPlanner {
     return loop_.products.size() == 1 && product.accumulates && staging_.loads.size() == 2 &&
            std::cmp_equal(first->first, product.operands[0].load) &&
            std::cmp_equal(second->first, product.operands[1].load) &&
-           !product.operands[0].k_first && !first->second.gathered && product.shape[0] % 64 == 0;
+           !product.operands[0].k_first && product.shape[0] % 64 == 0;
+  }
+
+  // If each product of the loop can be a turn of ping-pong: the first that reads each load.
+  std::vector<int> phases_of_products() const {
+    const int count = static_cast<int>(loop_.products.size());
+    if (count > 2 || !std::ranges::all_of(loop_.products, sums_loads)) return {};
+    std::vector<int> phases(staging_.loads.size(), -1);
+    for (int phase = count - 1; phase >= 0; --phase) {
+      for (const LoopProduct::Operand& operand : loop_.products[phase].operands) {
+        if (!staging_.loads.contains(operand.load)) return {};
+        phases[place_of(operand.load)] = phase;
+      }
+    }
+    if (std::ranges::min(phases) < 0 || std::ranges::max(phases) + 1 < count) return {};
+    return phases;
+  }
+
+  // A whole step in one turn takes half the barriers, but more registers and LDS. Where a second
+  // workgroup fits beside one that takes halves, that is worth more, unless the steps are short.
+  bool takes_one_turn() const {
+    const LoopProduct& product = loop_.products[0];
+    const int step = bytes_of(staging_), stages = asked_ > 0 ? asked_ : ping_pong_stages();
+    const int sums = registers_for(product.shape[0] * product.shape[1], DType::F32);
+    // On a grid of 2x4 waves, each reads about three eighths of a step.
+    const int operands = 3 * registers_for(step, DType::I8);
+    return stages >= std::min(ping_pong_stages(), 3) &&
+           loop_.lds_before + stages * step <= target_.lds_bytes &&
+           tile_registers() + operands <= kTileRegisters &&
+           (sums > 32 || step < kBytesInFlight || !is_gemm() ||
+            staging_.loads.begin()->second.gathered);
+  }
+
+  void choose_ping_pong() {
+    staging_.phases = phases_of_products();
+    if (loop_.products.size() == 1 && !staging_.phases.empty() && !takes_one_turn())
+      staging_.phases.clear();
+    if (is_gemm() || !staging_.phases.empty()) staging_.options.schedule = Schedule::PingPong;
   }
 
   void choose_schedule(bool may_specialize) {
@@ -215,10 +314,12 @@ class LoopPlanner {
     };
     tile::PipelineOptions& options = staging_.options = {};
     if (target_.has(Feature::Ptx)) options.engine = CopyEngine::Async;
-    if (target_.has(Feature::DirectToLds16)) options.engine = CopyEngine::Direct;
+    // A store to LDS waits for all loads into it, so one load through registers takes all that way.
+    if (target_.has(Feature::DirectToLds16) &&
+        all([&](const LoopLoad& load) { return direct_shape(load, load.piece.shape).has_value(); }))
+      options.engine = CopyEngine::Direct;
     if (!scheduled_) return;
-    if (target_.has(Feature::Mfma) && waves_ == 8 && is_gemm())
-      options.schedule = Schedule::PingPong;
+    if (target_.has(Feature::Mfma) && waves_ == 8) choose_ping_pong();
     if (staging_.asynchronous && all([&](const LoopLoad& load) { return by_tma(load); }))
       options.engine = CopyEngine::Tma;
     // One group of waves hides nothing from itself. It does better beside a second workgroup, for
@@ -262,6 +363,13 @@ class LoopPlanner {
            std::ranges::equal(staging_.loads, other.loads, {}, traits, traits);
   }
 
+  // With one phase, a half of the waves still reads a buffer when the other half fills the next.
+  int ping_pong_stages() const {
+    const bool direct = staging_.options.engine == CopyEngine::Direct;
+    if (staging_.phases.empty() || std::ranges::max(staging_.phases) > 0) return direct ? 2 : 1;
+    return 2 + (direct ? std::min(ceil_div(kBytesInFlight, bytes_of(staging_)), 3) : 0);
+  }
+
   // `room` is how many would fit.
   int usual_stages(int room, int taken) const {
     // A workgroup with all the registers has the compute unit to itself, but for a stage's room.
@@ -270,8 +378,8 @@ class LoopPlanner {
     if (target_.has(Feature::Ptx))
       return waves_ > 4 ? 4
                         : std::clamp((target_.lds_bytes / 2 - taken) / bytes_of(staging_), 2, 4);
+    if (staging_.options.schedule == Schedule::PingPong) return ping_pong_stages();
     if (staging_.options.engine == CopyEngine::Direct) return 2;
-    if (staging_.options.schedule == Schedule::PingPong) return 1;
     return waves_ < 8 && room < 4 && !target_.has(Feature::Wmma) ? 1 : 2;
   }
 
@@ -336,9 +444,12 @@ std::vector<Inferences> plans_from_survey(const Context& context) {
     plan.effort = effort;
     const Staging* specialized = nullptr;
     for (const auto& [loop, movable] : loops) {
-      const auto staging =
-          LoopPlanner(context, *loop, plan).plan(movable, !context.has_pipeline, specialized);
+      LoopPlanner planner(context, *loop, plan);
+      const auto staging = planner.plan(movable, !context.has_pipeline, specialized);
       if (!staging) continue;
+      // With no occupancy, LLVM keeps sums in AGPRs and moves them out for all other work.
+      if (context.target().has(Feature::Agprs) && plain.min_waves == 0 && plan.min_waves != 1)
+        plan.min_waves = planner.leaves_room() ? 2 : 1;
       const Staging& kept = plan.stagings[loop->key] = *staging;
       if (kept.options.schedule == Schedule::Specialized && !specialized) specialized = &kept;
     }

@@ -154,6 +154,15 @@ tile::Window window_of(Context& context, const Source& source, const Layout& lay
           }};
 }
 
+Block half_of_rows(Context& context, const Object& rows, int part) {
+  const int half = rows.as<Block>()->shape[0] / 2;
+  const auto make = [&context, rows, half, part](const Layout& layout) {
+    const Layout whole(layout.threads(), tile::operator+(layout.slots(), {{2, 0, half}}));
+    return in_layout(context, *rows.as<Block>(), whole).rearranged(layout, 1, {part * half, 0});
+  };
+  return {{half, 1}, 2, DType::I64, {}, make};
+}
+
 std::optional<Runs> runs_of(Context& context, const View& view, const Objects& indices) {
   if (indices.size() != view.axes.size() || context.is_polled(view.tensor)) return std::nullopt;
   std::optional<size_t> along;

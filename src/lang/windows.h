@@ -15,6 +15,9 @@ tile::MemoryForm memory_form(const Context& context, const Source& source);
 tile::Window window_of(Context& context, const Source& source, const Layout& layout,
                        std::optional<std::array<int, 2>> box = {}, bool by_pointer = false);
 
+// The upper (0) or lower (1) half of a source's `rows`.
+Block half_of_rows(Context& context, const Object& rows, int part);
+
 // Tiles of indices that name whole runs of a tensor, as `x[rows[:, None], at + arange(64)]` does.
 struct Runs {
   Source source;

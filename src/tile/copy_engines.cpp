@@ -202,6 +202,14 @@ Channel plan_channel(const Target& target, int threads, const PipelineOptions& o
   return {stream, engine, swizzles ? swizzled_for(target, plain, accesses) : plain, copy};
 }
 
+std::optional<Shape> direct_shape(const Target& target, Stream stream, int threads) {
+  const int inner = stream.form.inner;
+  const int rows =
+      threads * direct_bytes(target, stream) / (stream.shape[inner] * bytes(stream.dtype));
+  stream.shape[1 - inner] = round_up(stream.shape[1 - inner], std::max(rows, 1));
+  return direct_copy(target, stream, threads) ? std::optional(stream.shape) : std::nullopt;
+}
+
 std::array<int, 2> tma_box(const Channel& channel, int cluster) {
   return {channel.layout.row_bytes / bytes(channel.layout.dtype),
           channel.layout.rows() / (channel.stream.common ? cluster : 1)};

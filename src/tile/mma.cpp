@@ -109,6 +109,17 @@ MmaLayouts MmaLayouts::with_paired_columns() const {
   return result;
 }
 
+MmaLayouts MmaLayouts::with_neighbouring_rows(int side) const {
+  const int run = std::gcd(repeats_[side], 8 / bytes(atom_->input));
+  const int apart = grid_[side] * (side == 0 ? atom_->m : atom_->n);
+  MmaLayouts result = *this;
+  if (run == 1) return result;
+  result.c_ = interleaved(c_, side, 1, apart, run * apart);
+  result.operands_[side] =
+      interleaved(operands_[side].value_or(Layout()), 0, 1, apart, run * apart);
+  return result;
+}
+
 MmaLayouts MmaLayouts::with_copies_for(int threads) const {
   const Digits copies = {{threads / this->threads(), 0, 0}};
   MmaLayouts result = *this;

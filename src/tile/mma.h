@@ -34,6 +34,9 @@ class MmaLayouts {
   MmaLayouts with_paired_columns() const;
   // The row of b that such dealing puts where this one would have been.
   Value paired_row(Value row) const;
+  // Deals the rows of a (0) or b (1) to a wave's atoms in turn, so that a lane has neighbouring
+  // ones. It can then read them at once from a tile whose k does not run along the rows of LDS.
+  MmaLayouts with_neighbouring_rows(int side) const;
   // For a team with more threads than the grid has. The other waves repeat the same work.
   MmaLayouts with_copies_for(int threads) const;
 
