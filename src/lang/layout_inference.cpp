@@ -29,7 +29,7 @@ class LayoutSearch {
   std::vector<Layout> run() && {
     std::vector<size_t> heaviest_first(uses_.size());
     std::iota(heaviest_first.begin(), heaviest_first.end(), 0);
-    std::ranges::stable_sort(heaviest_first, {}, [&](size_t i) { return -uses_[i].weight; });
+    std::ranges::sort(heaviest_first, {}, [&](size_t i) { return std::pair(-uses_[i].weight, i); });
     for (bool improved = true; improved;) {
       improved = false;
       for (const size_t use : heaviest_first)
