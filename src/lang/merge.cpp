@@ -117,6 +117,16 @@ void forget_facts(Form& form) {
   for (Form& part : form.parts) forget_facts(part);
 }
 
+// Calls `visit` for each of the object's scalars, with the part of the form that stands for it.
+void each_scalar(Form& form, const Object& object,
+                 const std::function<void(Form&, ir::ValueId)>& visit) {
+  if (const auto* scalar = object.as<Dynamic>()) return visit(form, scalar->value.id);
+  const auto* tuple = object.as<Tuple>();
+  for (size_t i = 0; tuple && tuple->items.size() == form.parts.size() && i < form.parts.size();
+       ++i)
+    each_scalar(form.parts[i], tuple->items[i], visit);
+}
+
 // An object of that form, whose numbers and tiles come from `make`, in order.
 Object assembled(const Form& form, const std::function<Object(const Form&)>& make) {
   if (form.kind == Form::Kind::None) return {};
@@ -426,7 +436,7 @@ void Merge::leave() {
   values.clear();
   for (Variable& variable : variables_) {
     if (is_kept(variable)) continue;
-    const Object value = place_of(variable);
+    const Object value = variable.left = place_of(variable);
     const bool first = variable.first_seen.empty() && !variable.found;
     variable.found = unified(variable, value);
     if (first) variable.carried = guessed(variable);
@@ -445,15 +455,39 @@ void Merge::enter() {
   size_t next = 0;
   for (Variable& variable : variables_) {
     variable.copies.clear();
-    if (const Form* form = form_in(variable.carried))
-      place_of(variable) = with_lists(variable, *form, rebuild(variable, *form, next));
-    else if (variable.carried)
+    if (const Form* form = form_in(variable.carried)) {
+      variable.entered = rebuild(variable, *form, next);
+      place_of(variable) = with_lists(variable, *form, variable.entered);
+    } else if (variable.carried) {
       place_of(variable) = std::get<Missing>(*variable.carried);
+    }
+  }
+}
+
+// Where a round only moves one variable to another, as along a delay line, that one will get all
+// that the first has got. This shows it without a run for each.
+void Merge::follow_moves() {
+  std::map<ir::ValueId, const Form*> sources;
+  std::multimap<ir::ValueId, Form*> moves;
+  for (Variable& variable : variables_) {
+    Form* form = variable.found ? std::get_if<Form>(&*variable.found) : nullptr;
+    if (!form) continue;
+    each_scalar(*form, variable.entered, [&](Form& part, ir::ValueId id) { sources[id] = &part; });
+    each_scalar(*form, variable.left,
+                [&](Form& part, ir::ValueId id) { moves.emplace(id, &part); });
+  }
+  for (bool changed = true; std::exchange(changed, false);) {
+    for (const auto& [id, to] : moves) {
+      const auto from = sources.find(id);
+      const auto both = from == sources.end() ? std::nullopt : unify(*to, *from->second);
+      if (both) changed |= std::exchange(*to, *both) != *both;
+    }
   }
 }
 
 void Merge::finish(bool withhold) {
   context_.at(statement_);
+  if (statement_.kind != Syntax::If) follow_moves();
   std::erase(context_.merges, this);
   for (const Variable& variable : variables_) {
     const ListState* start = variable.copies.empty() ? nullptr : variable.copies.back();

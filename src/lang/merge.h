@@ -50,6 +50,7 @@ class Merge {
     std::vector<Leaf> leaves;
     Object list;  // whose item it is, if it is no name
     size_t position = 0;
+    Object entered, left;            // at the start and the end of the last path
     Object initial;                  // at the start
     std::vector<ListState*> held;    // the list that it holds on each path so far, or null
     std::vector<ListState*> copies;  // that the body of a loop starts with
@@ -67,6 +68,7 @@ class Merge {
 
   std::variant<Form, Missing> unified(Variable& variable, const Object& value) const;
   std::optional<std::variant<Form, Missing>> guessed(const Variable& variable) const;
+  void follow_moves();
   void flatten(Variable& variable, const Form& form, const Object& value, size_t& leaf);
   Tile flatten_tile(Variable& variable, const Form& form, const Object& value, size_t leaf);
   Block rebuild_tile(const Leaf& leaf, const Form& form, size_t& next) const;

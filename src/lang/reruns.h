@@ -31,8 +31,8 @@ enum class Rerun : uint8_t {
 inline constexpr std::array kRerunNames = {"plan",   "setup",   "types",   "lists",
                                            "digits", "layouts", "retreat", "accesses"};
 
-// What passes from one of a loop's variables to the next, as along a delay line, takes a run for
-// each. After so many, loops assume no facts of their integers, which ends any such chain at once.
+// What passes by arithmetic from one of a loop's variables to the next takes a run for each. After
+// so many, loops assume no facts of their integers, which ends any such chain of those at once.
 inline constexpr int kMostRunsForFacts = 6;
 // For one plan. That leaves room for one run of each other reason, and for types that widen in
 // turn.

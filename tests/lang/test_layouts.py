@@ -57,18 +57,32 @@ def test_a_branch_and_a_sum_of_floats_take_no_second_run():
     assert reruns(summed, "gfx942") == []
 
 
-def test_a_long_delay_line_settles_in_a_few_runs(device):
+def test_a_line_of_numbers_that_passes_tiles_along_settles_in_one_run(device):
+    @rk.kernel
+    def delayed(x: rk.Tensor[2], out: rk.Tensor[2]):
+        line = [0.0] * 40
+        for i in range(x.shape[0]):
+            line = [x[i].load(0, 64), *line[:-1]]
+            out[i].store(0, line[-1] + rk.zeros(64))
+
+    x, out = whole((50, 64), 0, np.float32), nans((50, 64), np.float32)
+    delayed(x, out, device=device)
+    np.testing.assert_array_equal(out, np.pad(x, ((39, 0), (0, 0)))[:50])
+    assert reruns(delayed, "gfx942").count("types") == 1
+
+
+def test_a_long_chain_of_integers_settles_in_a_few_runs(device):
     @rk.kernel
     def delayed(x: rk.Tensor[rk.i32, 1], out: rk.Tensor[rk.i32, 1]):
         line = (0,) * 40
         for i in range(x.shape[0]):
             out[i] = line[-1] // 16
-            line = (x[i], *line[:-1])
+            line = (x[i], *(each + 16 for each in line[:-1]))
 
     x = np.random.default_rng(0).integers(-99, 99, 50).astype(np.int32)
     out = np.ones_like(x)
     delayed(x, out, device=device)
-    np.testing.assert_array_equal(out, np.pad(x, (40, 0))[:50] // 16)
+    np.testing.assert_array_equal(out, np.pad(x, (40, 0))[:50] // 16 + np.minimum(range(50), 39))
     assert len(reruns(delayed, "gfx942")) <= 6
 
 
