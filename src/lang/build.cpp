@@ -10,6 +10,7 @@
 #include "lang/operators.h"
 #include "lang/ordering.h"
 #include "lang/survey.h"
+#include "lang/windows.h"
 #include "passes/passes.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -80,6 +81,7 @@ std::optional<Built> finish_kernel(Context& context) {
         context.program.functions[0].file, context.program.functions[0].node.line, kernel.lds_bytes,
         context.target().name, context.target().lds_bytes);
   if (context.inferences.stages != 0) ahead.prefetch();
+  keep_descriptors_scalar(kernel);
   ir::KernelDef live = kernel;
   remove_dead_code(live);
   check_wave_ops(live, context.target());

@@ -23,6 +23,24 @@ void at_call(Context& context, const Stage& stage, const std::function<void()>& 
   context.at(before);
 }
 
+// The first rows and columns of a layout with one panel.
+tile::SharedLayout trimmed(tile::SharedLayout layout, Shape shape) {
+  const int unused = (layout.shape[layout.inner] - shape[layout.inner]) * bytes(layout.dtype);
+  layout.shape = shape;
+  layout.row_bytes -= unused;
+  layout.pad_bytes += unused;
+  return layout;
+}
+
+// For a copy with longer rows than the window has. The rest of them reads nothing.
+tile::Window with_padded_rows(tile::Window window) {
+  window.locate = [inner = window.form.inner, shape = window.shape, locate = window.locate](
+                      const tile::Point& thread, tile::Coord slot) {
+    return only_where(locate(thread, slot), thread[inner] < shape[inner] - slot[inner]);
+  };
+  return window;
+}
+
 class Feed {
  public:
   Feed(Context& context, const FeedRequest& request)
@@ -62,6 +80,9 @@ class Feed {
         // Steps past the last are fetched too, where others may be writing.
         if (context_.inferences.overwritten.contains(source.piece.view.tensor))
           source.piece = only_if(source.piece, step < steps_);
+        const int inner = plan.channels[i].stream.form.inner;
+        if (layout.shape()[inner] > source.piece.shape[inner])
+          return with_padded_rows(window_of(context_, source, layout));
         return window_of(context_, source, layout,
                          by_tma() ? std::optional(tma_box(plan.channels[i], 1)) : std::nullopt);
       });
@@ -311,7 +332,7 @@ class Feed {
 
   Block staged_tile(const tile::Operand& operand, size_t window) const {
     tile::SharedTile shared = std::get<tile::SharedTile>(operand);
-    if (copies_directly()) shared.layout.shape = shapes_[window];
+    if (copies_directly()) shared.layout = trimmed(shared.layout, shapes_[window]);
     const size_t site = stage_.sites[window];
     context_.sites[site].released = false;
     const auto make = [&context = context_, shared, site](const Layout& layout) {
@@ -345,7 +366,7 @@ class Feed {
   std::function<std::vector<Source>(Value)> sources_;
   tile::PipelineOptions options_;
   std::vector<Supply> supplies_;  // of each window, if they are given
-  std::vector<Shape> shapes_;     // of each window; its buffer may have more rows
+  std::vector<Shape> shapes_;     // of each window; its buffer may be larger
   const Staging* staging_;
   bool spaced_;
   Stage stage_{};

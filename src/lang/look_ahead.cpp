@@ -32,7 +32,13 @@ ValueId append(ir::KernelDef& kernel, Ops& ops, Opcode code, std::vector<ValueId
 class Round {
  public:
   Round(ir::KernelDef& kernel, const Op& loop, std::vector<bool>& reads, bool reads_anything)
-      : kernel_(kernel), loop_(loop), body_(loop.regions[0]), reads_(reads), any_(reads_anything) {
+      : kernel_(kernel),
+        loop_(loop),
+        body_(loop.regions[0]),
+        reads_(reads),
+        any_(reads_anything),
+        makers_(kernel.types.size()),
+        uses_(kernel.types.size()) {
     for (const Op& op : body_.ops)
       for (const ValueId result : op.results) makers_[result] = &op;
     // In order, so that no chain of ops is followed by recursion.
@@ -84,9 +90,10 @@ class Round {
  private:
   enum class Uses : uint8_t { Nothing, Round, State };
 
-  Uses uses_of(ValueId value) const {
-    const auto found = uses_.find(value);
-    return found == uses_.end() ? Uses::Nothing : found->second;
+  Uses uses_of(ValueId value) const { return value < uses_.size() ? uses_[value] : Uses::Nothing; }
+
+  const Op* maker_of(ValueId value) const {
+    return value < makers_.size() ? makers_[value] : nullptr;
   }
 
   void classify(const Op& whole) {
@@ -105,8 +112,8 @@ class Round {
   }
 
   const Op& update_of(size_t argument) const {
-    const auto found = makers_.find(body_.ops.back().operands[argument - 1]);
-    return found == makers_.end() ? body_.ops.back() : *found->second;
+    const Op* maker = maker_of(body_.ops.back().operands[argument - 1]);
+    return maker ? *maker : body_.ops.back();
   }
 
   // What each round adds to the integer variable, or takes from it, if that is always the same.
@@ -128,9 +135,9 @@ class Round {
     while (!open.empty()) {
       const ValueId value = open.back();
       open.pop_back();
-      const auto maker = makers_.find(value);
-      if (!needed.insert(value).second || maker == makers_.end()) continue;
-      visit_with_inner(*maker->second, [&](const Op& op) {
+      const Op* maker = maker_of(value);
+      if (!needed.insert(value).second || !maker) continue;
+      visit_with_inner(*maker, [&](const Op& op) {
         open.insert(open.end(), op.operands.begin(), op.operands.end());
       });
     }
@@ -155,8 +162,9 @@ class Round {
   const ir::Region& body_;
   std::vector<bool>& reads_;
   bool any_;
-  std::map<ValueId, const Op*> makers_;
-  std::map<ValueId, Uses> uses_;
+  // By value, for those that there were at the start.
+  std::vector<const Op*> makers_;
+  std::vector<Uses> uses_;
 };
 
 // Puts ops before those that give the keys.
@@ -188,8 +196,8 @@ Op if_there(ir::KernelDef& kernel, Round& round, const std::vector<ValueId>& wan
   return branch;
 }
 
-// Gives the ops that go before the loop.
-Ops prefetch_in(ir::KernelDef& kernel, Op& loop, std::vector<bool>& reads, const Target& target) {
+// Gives the ops that go before the loop. A staged loop is `fenced` on AMD's GPUs.
+Ops prefetch_in(ir::KernelDef& kernel, Op& loop, std::vector<bool>& reads, bool fenced) {
   Round round(kernel, loop, reads, false);
   ir::Region& body = loop.regions[0];
   std::vector<ValueId> wanted;
@@ -218,9 +226,8 @@ Ops prefetch_in(ir::KernelDef& kernel, Op& loop, std::vector<bool>& reads, const
   const ValueId left = append(kernel, ahead, Opcode::Sub, {upper, counter}, index);
   const ValueId goes_on = append(kernel, ahead, Opcode::CmpUlt, {step, left}, DType::I1);
   const ValueId next = append(kernel, ahead, Opcode::Add, {counter, step}, index);
-  // On AMD's GPUs a branch would let LLVM move a pipeline's loads down past it. So the last round
-  // makes its own reads again.
-  const bool fenced = target.has(Feature::Amdgpu);
+  // A branch would let LLVM move the pipeline's loads down past it. So the last round makes its
+  // own reads again.
   std::vector<ValueId> fetched;
   if (fenced && !round.uses_variables(wanted)) {
     const ValueId later = append(kernel, ahead, Opcode::Select, {goes_on, next, counter}, index);
@@ -250,14 +257,16 @@ Ops prefetch_in(ir::KernelDef& kernel, Op& loop, std::vector<bool>& reads, const
   return before;
 }
 
-void prefetch_within(ir::KernelDef& kernel, ir::Region& region, const std::set<ValueId>& counters,
-                     std::vector<bool>& reads, const Target& target) {
+// `counters` has those of the loops to change, each with whether it is fenced.
+void prefetch_within(ir::KernelDef& kernel, ir::Region& region,
+                     const std::map<ValueId, bool>& counters, std::vector<bool>& reads) {
   Ops ops;
   for (Op& op : region.ops) {
-    for (ir::Region& inner : op.regions) prefetch_within(kernel, inner, counters, reads, target);
+    for (ir::Region& inner : op.regions) prefetch_within(kernel, inner, counters, reads);
     reads.resize(kernel.types.size());
     if (op.code == Opcode::For && counters.contains(op.regions[0].arguments[0]))
-      std::ranges::move(prefetch_in(kernel, op, reads, target), std::back_inserter(ops));
+      std::ranges::move(prefetch_in(kernel, op, reads, counters.at(op.regions[0].arguments[0])),
+                        std::back_inserter(ops));
     ops.push_back(std::move(op));
   }
   region.ops = std::move(ops);
@@ -347,13 +356,14 @@ void LookAhead::fill_placeholders() {
 }
 
 void LookAhead::prefetch() {
-  std::set<ValueId> counters;
+  std::map<ValueId, bool> counters;
   for (const Loop& loop : context_.loops)
     if (!loop.loads.empty() && !loop.key.producing)
-      counters.insert(op_of(loop).regions[0].arguments[0]);
+      counters[op_of(loop).regions[0].arguments[0]] =
+          loop.staging && context_.target().has(Feature::Amdgpu);
   if (counters.empty()) return;
   remove_dead_code(kernel_);
-  prefetch_within(kernel_, kernel_.body, counters, reads_, context_.target());
+  prefetch_within(kernel_, kernel_.body, counters, reads_);
 }
 
 }  // namespace rocke::lang

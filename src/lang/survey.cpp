@@ -41,6 +41,24 @@ int64_t carried_bytes(const ir::KernelDef& kernel, const Context& context) {
   return most;
 }
 
+// The 32-bit words that a round's products and loads keep in registers, in all threads together.
+int64_t live_words(const Context& context, const Loop& loop) {
+  int64_t total = 0;
+  for (const LoopProduct& product : loop.products) {
+    // One that adds to nothing is taken to be added to sums of its size later.
+    const bool added_later = !product.accumulates && &product == &loop.products.back();
+    total += int64_t{product.shape[0]} * product.shape[1] * (added_later ? 8 : 4);
+    for (const size_t side : {0, 1})
+      if (!product.operands[side].invariant.empty())
+        total += int64_t{product.shape[side]} * product.depth * bytes(product.dtype);
+  }
+  for (const LoopLoad& load : loop.loads)
+    if (!loop.products.empty())
+      total += int64_t{load.piece.shape[0]} * load.piece.shape[1] *
+               bytes(context.tensors[load.piece.view.tensor].form.dtype);
+  return total / 4;
+}
+
 // Whether it adds the product of two of its loop's loads to its sums, as a GEMM does.
 bool sums_loads(const LoopProduct& product) {
   return product.accumulates && product.in_every_round && product.operands[0].load >= 0 &&
@@ -69,6 +87,12 @@ int waves_for(const ir::KernelDef& kernel, const Context& context) {
         : target.has(Feature::Mfma) && std::ranges::all_of(context.products, sums_loads) ? 64
                                                                                          : 96;
     while (waves < most && sums >= each * waves * target.wave_size) waves *= 2;
+    // A wave of RDNA has 256 registers however few waves there are, and no loads into LDS.
+    for (const Loop& loop : context.loops)
+      while (target.has(Feature::Wmma) && waves < most &&
+             live_words(context, loop) >=
+                 int64_t{waves == 4 ? 160 : kTileRegisters} * waves * target.wave_size)
+        waves *= 2;
     return waves;
   }
   for (const Context::Site& site : context.sites)
@@ -110,8 +134,8 @@ class LoopPlanner {
         staging_.loads.emplace(i, loop_.loads[i]).first->second.result.reset();
     if (staging_.loads.empty()) return std::nullopt;
     int taken = loop_.lds_before + reserve_operands();
-    find_read_both_ways();
     choose_schedule(may_specialize);
+    find_read_both_ways();
     tile::PipelineOptions& options = staging_.options;
     if (skewing_ && options.schedule == Schedule::Specialized) staging_.late = late_load();
     if (specialized && options.schedule == Schedule::Specialized && is_like(*specialized)) {
@@ -177,7 +201,9 @@ class LoopPlanner {
   }
 
   void find_read_both_ways() {
-    if (!target_.has(Feature::Amdgpu)) return;
+    // Such reads take more registers than RDNA may have to spare.
+    if (!target_.has(Feature::Amdgpu) || (target_.has(Feature::Wmma) && tile_registers() > 128))
+      return;
     std::set<std::pair<int, bool>> seen;
     for (const LoopProduct& product : loop_.products)
       for (const LoopProduct::Operand& operand : product.operands)
@@ -212,17 +238,17 @@ class LoopPlanner {
     return spare;
   }
 
-  // Of a thread: the products' results, operands from before the loop, and tiles on their way.
+  // Of a thread. Loads into LDS take none.
   int tile_registers() const {
-    int total = staging_.options.engine == CopyEngine::Registers
-                    ? registers_for(bytes_of(staging_), DType::I8)
-                    : 0;
-    for (const LoopProduct& product : loop_.products) {
-      total += registers_for(product.shape[0] * product.shape[1], DType::F32);
-      for (const size_t side : {0, 1})
-        if (!product.operands[side].invariant.empty())
-          total += registers_for(product.shape[side] * product.depth, product.dtype);
-    }
+    const int direct = staging_.options.engine == CopyEngine::Direct ? staged_bytes() : 0;
+    return static_cast<int>(live_words(context_, loop_) - direct / 4) /
+           (waves_ * target_.wave_size);
+  }
+
+  int staged_bytes() const {
+    int total = 0;
+    for (const auto& [index, load] : staging_.loads)
+      total += load.piece.shape[0] * load.piece.shape[1] * element_bytes(load);
     return total;
   }
 
@@ -318,8 +344,17 @@ class LoopPlanner {
     if (target_.has(Feature::DirectToLds16) &&
         all([&](const LoopLoad& load) { return direct_shape(load, load.piece.shape).has_value(); }))
       options.engine = CopyEngine::Direct;
+    if (options.engine == CopyEngine::Direct &&
+        loop_.lds_before + std::max(asked_, 2) * bytes_of(staging_) > target_.lds_bytes)
+      options.engine = CopyEngine::Registers;
     if (!scheduled_) return;
-    if (target_.has(Feature::Mfma) && waves_ == 8) choose_ping_pong();
+    const auto has_whole_atoms = [&](const LoopProduct& product) {
+      const std::array sizes = {product.shape[0], product.shape[1], product.depth};
+      return whole_atoms(context_, product.dtype, sizes) == sizes;
+    };
+    if (target_.has(Feature::Mfma) && waves_ == 8 &&
+        std::ranges::all_of(loop_.products, has_whole_atoms))
+      choose_ping_pong();
     if (staging_.asynchronous && all([&](const LoopLoad& load) { return by_tma(load); }))
       options.engine = CopyEngine::Tma;
     // One group of waves hides nothing from itself. It does better beside a second workgroup, for
@@ -380,7 +415,9 @@ class LoopPlanner {
                         : std::clamp((target_.lds_bytes / 2 - taken) / bytes_of(staging_), 2, 4);
     if (staging_.options.schedule == Schedule::PingPong) return ping_pong_stages();
     if (staging_.options.engine == CopyEngine::Direct) return 2;
-    return waves_ < 8 && room < 4 && !target_.has(Feature::Wmma) ? 1 : 2;
+    // Tiles wait in registers anyway, so a second buffer is not worth a second workgroup's LDS.
+    if (waves_ < 8) return room < 4 ? 1 : 2;
+    return target_.has(Feature::Wmma) && room < 3 ? 1 : 2;
   }
 
   const Context& context_;

@@ -93,7 +93,22 @@ Object row_starts(Context& context, const View& view, size_t along, const Object
   });
 }
 
+void mark_sizes_uniform(ir::KernelDef& kernel, ir::Region& region) {
+  std::vector<ir::Op> ops;
+  for (ir::Op& op : region.ops) {
+    for (ir::Region& inner : op.regions) mark_sizes_uniform(kernel, inner);
+    if (op.code == Opcode::Buffer) {
+      ops.push_back({Opcode::Uniform, {op.operands[1]}, {}, {kernel.new_value(DType::I32)}});
+      op.operands[1] = ops.back().results[0];
+    }
+    ops.push_back(std::move(op));
+  }
+  region.ops = std::move(ops);
+}
+
 }  // namespace
+
+void keep_descriptors_scalar(ir::KernelDef& kernel) { mark_sizes_uniform(kernel, kernel.body); }
 
 tile::TensorView matrix_of(Context& context, const Piece& piece,
                            std::optional<std::array<int, 2>> box) {

@@ -15,6 +15,10 @@ tile::MemoryForm memory_form(const Context& context, const Source& source);
 tile::Window window_of(Context& context, const Source& source, const Layout& layout,
                        std::optional<std::array<int, 2>> box = {}, bool by_pointer = false);
 
+// LLVM computes some clamps in VGPRs. A descriptor whose size comes of one would be there too, and
+// each access through it would be a loop over lanes, around which LLVM 22 may spill wrongly.
+void keep_descriptors_scalar(ir::KernelDef& kernel);
+
 // The upper (0) or lower (1) half of a source's `rows`.
 Block half_of_rows(Context& context, const Object& rows, int part);
 

@@ -1,6 +1,7 @@
 #include "tile/copy_engines.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <tuple>
 
@@ -204,6 +205,7 @@ Channel plan_channel(const Target& target, int threads, const PipelineOptions& o
 
 std::optional<Shape> direct_shape(const Target& target, Stream stream, int threads) {
   const int inner = stream.form.inner;
+  stream.shape[inner] = static_cast<int>(std::bit_ceil(static_cast<unsigned>(stream.shape[inner])));
   const int rows =
       threads * direct_bytes(target, stream) / (stream.shape[inner] * bytes(stream.dtype));
   stream.shape[1 - inner] = round_up(stream.shape[1 - inner], std::max(rows, 1));

@@ -15,8 +15,8 @@ inline bool has_short_rows(const Stream& stream) {
   return stream.words || stream.shape[stream.form.inner] * bytes(stream.dtype) < kChunkBytes;
 }
 
-// The stream's shape with as many more rows as give all threads a part in each load into LDS.
-// Nothing if such loads cannot move it.
+// The stream's shape with as many more rows and columns as give all threads a part in each load
+// into LDS. Nothing if such loads cannot move it.
 std::optional<Shape> direct_shape(const Target& target, Stream stream, int threads);
 
 // Who copies.

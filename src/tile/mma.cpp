@@ -110,7 +110,7 @@ MmaLayouts MmaLayouts::with_paired_columns() const {
 }
 
 MmaLayouts MmaLayouts::with_neighbouring_rows(int side) const {
-  const int run = std::gcd(repeats_[side], 8 / bytes(atom_->input));
+  const int run = std::gcd(repeats_[side], atom_->threads / 8 / bytes(atom_->input));
   const int apart = grid_[side] * (side == 0 ? atom_->m : atom_->n);
   MmaLayouts result = *this;
   if (run == 1) return result;

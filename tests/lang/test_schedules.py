@@ -50,7 +50,7 @@ def gemm(
 
 
 @pytest.mark.parametrize("gathered", [False, True])
-@pytest.mark.parametrize("tile", [(128, 128, 32), (128, 256, 64), (192, 96, 32)], ids=str)
+@pytest.mark.parametrize("tile", [(128, 128, 32), (128, 256, 64), (192, 96, 48)], ids=str)
 def test_ping_pong_takes_whole_steps_halves_and_gathered_rows(device, tile, gathered):
     m, n, _ = tile
     a, b, c = whole((m + 9, 200)), whole((n + 8, 200), 1).T, nans((m, n), np.float32)
@@ -66,8 +66,9 @@ def test_a_step_is_one_turn_where_lds_has_room(arch, turns, rows):
     assert turns_of(gemm, arch, rows=rows, M=128, N=256, K=64, a=HALF, b=HALF) == turns
 
 
-def test_rows_that_do_not_divide_among_the_threads_are_loaded_into_lds():
-    text = ir_of(gemm, "gfx950", M=192, N=224, K=64, a=HALF, b="f16:un:8")
+@pytest.mark.parametrize("b", [HALF, "f16:un:8"])
+def test_tiles_that_do_not_divide_among_the_threads_are_loaded_into_lds(b):
+    text = ir_of(gemm, "gfx950", M=192, N=224, K=64, a=HALF, b=b)
     assert "buffer_to_lds_16" in text and "buffer_load" not in text
 
 
@@ -188,3 +189,24 @@ def test_a_round_does_not_wait_for_the_next_rounds_scales():
     names = names[start:] + names[:start]
     last_product = max(i for i, name in enumerate(names) if name.startswith("v_wmma"))
     assert "s_wait_loadcnt" not in names[:last_product]
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1151", "gfx1201"])
+def test_no_descriptor_is_in_vector_registers(arch):
+    a, b, c = whole((96, 480)), whole((480, 160)), nans((96, 160), np.float32)
+    (profile,) = rocke.profile(lambda: gemm(a, b, None, c, 96, 160, 48, device=f"emu:{arch}"))
+    # A loop over the lanes' descriptors would compare them.
+    assert "buffer_load" in profile.loop.listing() and "v_cmp_eq_u64" not in profile.loop.listing()
+
+
+@pytest.mark.filterwarnings("ignore:.*spills")
+def test_a_loop_from_row_zero_that_spills_is_right(device):
+    a, b, c = whole((201, 200)), whole((232, 200), 1).T, nans((192, 224), np.float32)
+    gemm(a, b, None, c, 192, 224, 64, device=device)
+    np.testing.assert_array_equal(c, product(a[:192], b[:, :224]))
+
+
+def test_waves_are_added_where_operands_and_loads_would_spill():
+    forms = dict.fromkeys("ab", HALF)
+    sizes = [gemm.build("gfx1201", M=128, N=64, K=k, **forms).block_size for k in (32, 128)]
+    assert sizes == [128, 256]
