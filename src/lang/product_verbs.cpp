@@ -222,7 +222,8 @@ Block multiplied(Context& context, const Block& a, const Block& b, std::array<in
     if (layout && layout->shape() != side.shape)
       return unfolded(in_layout(context, side, folded(*layout, side.shape)), *layout);
     if (side.staged && !asynchronous) {
-      ask_for(context, side, layout.value_or(Layout()));
+      // Runs of neighbouring rows have no bank conflicts under the swizzle of the other reader.
+      if (!lies_across_k(context, side)) ask_for(context, side, layout.value_or(Layout()));
       return *side.staged;
     }
     // From LDS an operand is read a slice at a time, so it never fills the registers.
