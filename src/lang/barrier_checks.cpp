@@ -81,9 +81,11 @@ class BarrierCounter {
     if (own == context_.staggered.end()) return;
     // Alternating groups would wait for each other for ever, also at the author's own barrier.
     const bool alternates = own->second.barriers == 0;
+    // Only an author who chose ping-pong can know that a sync() is right there.
+    const bool trusted = !alternates && context_.has_pipeline;
     std::map<uint32_t, std::vector<const Op*>> by_line;
     walk(op.regions[0], [&](const Op& inner) {
-      if (is_team_barrier(inner) && (alternates || !context_.is_by_hand(kernel_, inner)))
+      if (is_team_barrier(inner) && !(trusted && context_.is_by_hand(kernel_, inner)))
         by_line[inner.location.line].push_back(&inner);
     });
     for (const auto& [line, barriers] : by_line)

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ir/verifier.h"
 #include "lang/built.h"
 #include "lang/declare.h"
 #include "lang/interpreter.h"
@@ -66,6 +67,7 @@ std::optional<Built> finish_kernel(Context& context) {
   ir::KernelDef& kernel = built.kernel;
   LookAhead ahead(kernel, context);
   ahead.fill_placeholders();
+  if (!context.inferences.stagings.empty()) verify(kernel, context.target());
   Accesses accesses(kernel, context);
   if (infer_from_accesses(accesses, context)) return std::nullopt;
   check_kernel(accesses, context);
@@ -177,7 +179,8 @@ Built build_all(const Program& program, const Target& target, const Arguments& a
         program, &target, std::move(inferences), reruns,
         [&](Context& context) { run_kernel(context, arguments); }, finish);
   };
-  attempt({});
+  // A stored program of revision 1 may be launched by hand, with the waves that it had.
+  attempt({.effort = program.revision > 1 ? Effort::Survey : Effort::AsWritten});
   for (; !built; plans.pop_back()) {
     reruns.push_back(Rerun::Plan);
     try {

@@ -27,15 +27,22 @@ void controlled(Context& context, Control control, const std::function<void()>& 
   context.controls.pop_back();
 }
 
+// Its first item, end and step, in one type.
+std::array<Dynamic, 3> bounds_of(Context& context, const Range& range) {
+  Objects bounds;
+  for (const Object& bound : {range.first, range.end, range.step})
+    bounds.emplace_back(to_index(context, bound, "a range's bound"));
+  const DType type = common_dtype(bounds, "range");
+  const auto bound = [&](size_t i) { return *converted(context, bounds[i], type).as<Dynamic>(); };
+  return {bound(0), bound(1), bound(2)};
+}
+
 Iteration over_range(Context& context, const Range& range) {
   const auto run = [&context, range, line = context.node->line](const ir::Carried& carried,
                                                                 const Iteration::Body& body) {
-    Objects bounds;
-    for (const Object& bound : {range.first, range.end, range.step})
-      bounds.emplace_back(to_index(context, bound, "a range's bound"));
-    const DType type = common_dtype(bounds, "range");
-    const auto bound = [&](size_t i) { return *converted(context, bounds[i], type).as<Dynamic>(); };
-    const Dynamic first = bound(0), end = bound(1), step = bound(2);
+    const std::array bounds = bounds_of(context, range);
+    const Dynamic first = bounds[0], end = bounds[1], step = bounds[2];
+    const DType type = first.value.type().element;
     const int multiple = std::min(first.multiple, step.multiple);
     const auto* constant = range.step.as<int64_t>();
     const ir::Carried all = context.with_ring(carried);
@@ -76,24 +83,26 @@ Iteration over_range(Context& context, const Range& range) {
 
 // The same loop, counted in rounds from 0. That needs a step whose sign is known.
 bool has_rounds(Context& context, const Range& range) {
-  for (const Object& bound : {range.first, range.end, range.step})
-    if (to_index(context, bound, "a range's bound").value.type() != DType::I32) return false;
-  return range.step.as<int64_t>() || to_index(context, range.step, "its step").natural;
+  return range.step.as<int64_t>() || bounds_of(context, range)[2].natural;
 }
 
 Iteration staged_range(Context& context, const Range& range, Loop& loop) {
-  const auto bound = [&](const Object& given) { return to_index(context, given, "a bound"); };
-  const Dynamic first = bound(range.first), end = bound(range.end), step = bound(range.step);
+  const std::array bounds = bounds_of(context, range);
+  const Dynamic first = bounds[0], end = bounds[1], step = bounds[2];
   const bool down = range.step.as<int64_t>() && *range.step.as<int64_t>() < 0;
   const Value low = down ? end.value : first.value, high = down ? first.value : end.value;
   const Value stride = down ? 0 - step.value : step.value;
   const Value rounds =
       select((low < high) & (stride > 0), (high - low - 1) / max(stride, 1) + 1, 0);
-  return staged_rounds(context, loop, rounds, [=, reversed = range.reversed](Value round) {
-    const Value item = first.value + (reversed ? max(rounds - 1 - round, 0) : round) * step.value;
-    return Dynamic{down ? max(item, end.value) : item, std::min(first.multiple, step.multiple),
-                   down ? end.natural : first.natural};
-  });
+  return staged_rounds(
+      context, loop, convert(min(rounds, INT32_MAX), DType::I32),
+      [=, reversed = range.reversed](Value counted) {
+        const Value round = convert(counted, rounds.type().element);
+        const Value item =
+            first.value + (reversed ? max(rounds - 1 - round, 0) : round) * step.value;
+        return Dynamic{down ? max(item, end.value) : item, std::min(first.multiple, step.multiple),
+                       down ? end.natural : first.natural};
+      });
 }
 
 // Builds the body of a loop. `loop` is its record, if it has one.

@@ -256,6 +256,31 @@ Object operate(Context& context, std::string_view op, const Object& a, const Obj
   return charged(context, binary(context, op, charged(context, a), charged(context, b)));
 }
 
+// The factors of `a @ b` or `mma(a, b)`.
+std::span<const Node> factors_in(const Node& node) {
+  if (node.kind == Syntax::Binary && node.text == "@") return node.children;
+  const bool multiplies = node.kind == Syntax::Call && node[0].kind == Syntax::Builtin &&
+                          node[0].text == "mma" && node.children.size() == 3;
+  if (!multiplies) return {};
+  const auto factors = std::span(node.children).subspan(1);
+  const auto is_special = [](const Node& n) {
+    return n.kind == Syntax::Keyword || n.kind == Syntax::Star;
+  };
+  return std::ranges::any_of(factors, is_special) ? std::span<const Node>() : factors;
+}
+
+// sums + a @ b. The matrix unit does the addition too, if the sums have the product's type and
+// shape.
+Object plus_product(Context& context, const Object& sums, const Node& product) {
+  const Objects factors = evaluate_list(context, factors_in(product), nullptr);
+  context.at(product);
+  const Block *a = factors[0].as<Block>(), *b = factors[1].as<Block>(), *c = sums.as<Block>();
+  if (a && b && c && c->rank == 2 && c->shape == Shape{a->shape[0], b->shape[1]} &&
+      c->dtype == (is_integer(a->dtype) ? DType::I32 : DType::F32))
+    return call(context, builtin("mma"), {factors[0], factors[1], sums});
+  return operate(context, "+", sums, call(context, builtin("mma"), factors));
+}
+
 // `target op= value` computes the target's index once, and changes a list where it is.
 void update(Context& context, const Node& statement) {
   const Node& target = statement[0];
@@ -264,9 +289,11 @@ void update(Context& context, const Node& statement) {
   const Object index = item ? evaluate(context, target[1]) : Object();
   context.at(target);
   const Object old = item ? get_item(context, whole, index) : evaluate(context, target);
-  const Object operand = evaluate(context, statement[1]);
+  const bool multiplies = statement.text == "+" && !factors_in(statement[1]).empty();
+  const Object operand = multiplies ? Object() : evaluate(context, statement[1]);
   context.at(statement);
-  Object value = operate(context, statement.text, old, operand);
+  Object value = multiplies ? plus_product(context, old, statement[1])
+                            : operate(context, statement.text, old, operand);
   if (list_state(old)) set_list_items(context, old, items_of(std::exchange(value, old)));
   if (!item) return assign(context, target, value);
   const size_t noted = context.accesses.size();
@@ -341,6 +368,8 @@ Object evaluate(Context& context, const Node& node) {
     default: return evaluate_leaf(context, node);
   }
   const Object first = evaluate(context, node[0]);
+  if (node.kind == Syntax::Binary && node.text == "+" && !factors_in(node[1]).empty())
+    return plus_product(context, first, node[1]);
   const Object second = node.children.size() > 1 ? evaluate(context, node[1]) : Object();
   context.at(node);
   if (node.kind == Syntax::Unary) return unary(context, node.text, first);

@@ -93,7 +93,8 @@ Object waves(Context& context, const Objects& a) {
   const bool chosen = min_waves == 0 && context.inferences.effort != Effort::Survey;
   if (given == context.inferences.waves && (chosen || min_waves == context.inferences.min_waves))
     return {};
-  context.inferences = {given, min_waves};
+  context.inferences = {
+      .waves = given, .min_waves = min_waves, .effort = context.inferences.effort};
   throw Restart();
 }
 

@@ -216,7 +216,8 @@ Block multiplied(Context& context, const Block& a, const Block& b, std::array<in
   const int mark = builder.lds_mark();
   const auto operand = [&](const Block& side,
                            const std::optional<Layout>& layout) -> tile::Operand {
-    if (side.staged) check_not_released(context, side.tie.site);
+    if (side.staged && !(&side == &b && comes_late(context, b)))
+      check_not_released(context, side.tie.site);
     if (const auto tile = asynchronous ? in_place_for_atom(context, side) : std::nullopt)
       return *tile;
     if (layout && layout->shape() != side.shape)

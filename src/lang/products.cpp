@@ -11,6 +11,9 @@
 namespace rocke::lang {
 namespace {
 
+// Groups of waves divide a b in LDS at its panels, which are this wide if it is stored by rows.
+constexpr int kPanelColumns = 64;
+
 // Where the matrix units take no f32, plain multiply-adds do.
 std::vector<const Atom*> atoms_for(const Target& target, DType input) {
   std::vector<const Atom*> atoms = atoms_of(target);
@@ -25,7 +28,7 @@ bool can_run_asynchronously(const Target& target, const LoopProduct& product, in
   // A row of b in LDS has at least 32 bytes, whichever way it is stored.
   return waves % 4 == 0 && product.shape[1] % 16 == 0 &&
          std::ranges::any_of(atoms_for(target, product.dtype), [&](const Atom* atom) {
-           return atom->asynchronous && product.shape[0] % (waves / 4 * atom->m) == 0 &&
+           return atom->asynchronous && product.shape[0] % atom->m == 0 &&
                   product.depth % atom->k == 0;
          });
 }
@@ -70,13 +73,16 @@ tile::MmaLayouts cover(Context& context, DType input, Shape block, int k, const 
       for (int columns = 1; rows * columns <= groups; ++columns) {
         const bool all = rows * columns == groups;
         if (groups % (rows * columns) != 0 || block[0] % (rows * each->m) != 0 ||
-            block[1] % (columns * each->n) != 0 || (each->asynchronous && (columns > 1 || !all)) ||
+            block[1] % (columns * each->n) != 0 ||
+            (each->asynchronous && columns > 1 &&
+             (waves[1] != 0 || each->n % kPanelColumns != 0)) ||
             (waves[1] != 0 && (columns != waves[1] || !all)))
           continue;
         const int shared = split == Split::Rows      ? rows
                            : split == Split::Columns ? columns
                                                      : -(block[0] / rows + block[1] / columns);
-        const std::array score = {each->asynchronous ? each->n : 0, rows * columns, shared,
+        const std::array score = {each->asynchronous ? 1 : 0, rows * columns,
+                                  each->asynchronous ? rows * 512 + each->n : shared,
                                   large_atoms ? each->m : -each->m, each->k};
         if (best && score <= best_score) continue;
         best = each;

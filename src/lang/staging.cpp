@@ -118,7 +118,8 @@ Iteration staged_rounds(Context& context, Loop& loop, Value rounds,
     for (size_t i = 0; staging.late && i < staging.loads.size(); ++i)
       supplies.push_back(i == staging.late ? tile::Supply::Late : tile::Supply::EachStep);
     feed(context, {loop.key, rounds, staging.options, supplies, sources, &staging},
-         tile::operator+(carried, loop.deferred.a.carried()), [&](const Object& given) {
+         context.producing ? ir::Carried() : tile::operator+(carried, loop.deferred.a.carried()),
+         [&](const Object& given) {
            if (given.is_none()) return body({});
            auto next = given.as<Tuple>()->items.begin();
            const Value round = next->as<Dynamic>()->value;
@@ -126,9 +127,12 @@ Iteration staged_rounds(Context& context, Loop& loop, Value rounds,
            body(item(round));
          });
     // The waves that copy have no use for the body, but for the places that it computes.
-    if (context.producing)
-      b.loop(b.integer(0), rounds, b.integer(1), context.with_ring(carried),
-             [&](Value round) { body(item(round)); });
+    if (context.producing) {
+      Stage stage{.call = loop.key.node, .depth = loop.depth, .staging = &staging};
+      Stage* outer = std::exchange(context.stage, &stage);
+      b.loop(b.integer(0), rounds, b.integer(1), carried, [&](Value round) { body(item(round)); });
+      context.stage = outer;
+    }
     if (!loop.resident.empty()) context.team().sync();
     b.release_lds(mark);
   };
@@ -157,6 +161,14 @@ LoopLoad* note_load(Context& context, const Source& source, bool may_stage) {
     load.values.push_back(value->id);
     load.types.push_back(value->type());
   }
+  if (const size_t index = loop->loads.size() - 1;
+      loop->staging && loop->staging->loads.contains(index)) {
+    const LoopLoad& planned = loop->staging->loads.at(index);
+    if (load.piece.view.tensor != planned.piece.view.tensor ||
+        load.piece.shape != planned.piece.shape || load.form != planned.form ||
+        load.types != planned.types)
+      fail("this load is not the one that its loop was planned for.");
+  }
   const auto* rows = source.rows.as<Block>();
   if (rows && context.inferences.effort == Effort::Survey)
     for (const Tile held = in_registers(context, *rows).held; const Value chunk : held.chunks())
@@ -169,11 +181,6 @@ Object staged_load(Context& context, const Source& source) {
   const size_t index = loop.loads.size() - 1;
   if (!loop.tiles.contains(index)) return {};
   LoopLoad& load = loop.loads.back();
-  const LoopLoad& planned = loop.staging->loads.at(index);
-  if (load.piece.view.tensor != planned.piece.view.tensor ||
-      load.piece.shape != planned.piece.shape || load.form != planned.form ||
-      load.types != planned.types)
-    fail("this load is not the one that its loop was planned for.");
   if (const auto* rows = source.rows.as<Block>()) {
     const Layout& layout = loop.gathered_rows.at(index);
     const Tile starts = in_layout(context, *rows, layout);
@@ -200,10 +207,6 @@ void note_product(Context& context, const Block& a, const Block& b, bool accumul
   }
   if (loop) loop->products.push_back(product);
   context.products.push_back(product);
-  // Nothing but a skewed loop's last product may read the tile that comes late.
-  if (const Staging* staging = loop ? loop->staging : nullptr; staging && staging->late)
-    context.sites[context.stage->sites[*staging->late]].released =
-        loop->products.size() != staging->products;
 }
 
 std::optional<tile::SharedTile> resident_copy(const Context& context, const Block& operand) {

@@ -22,7 +22,15 @@ constexpr int kAsynchronousRows = 64;  // of four waves
 constexpr int kTileRegisters = 208;
 constexpr int kBytesInFlight = 32 << 10;  // that a compute unit of AMD's can be loading
 
+// `thread_id() == 0`, `op.fence` and `op.sleep` mean the same with any number of waves.
+bool suits_any_waves(const Node& node) {
+  if (node.kind == Syntax::Attribute) return node.text == "fence" || node.text == "sleep";
+  return node.kind == Syntax::Binary && node.text == "==" && node[0].kind == Syntax::Call &&
+         node[0][0].text == "thread_id" && node[1].kind == Syntax::Integer && node[1].number == 0;
+}
+
 bool mentions(const Node& node, std::span<const std::string_view> names) {
+  if (suits_any_waves(node)) return false;
   return ((node.kind == Syntax::Builtin || node.kind == Syntax::Attribute ||
            node.kind == Syntax::Keyword) &&
           std::ranges::count(names, node.text) > 0) ||
@@ -76,8 +84,11 @@ int waves_for(const ir::KernelDef& kernel, const Context& context) {
     if (can_run_asynchronously(target, product, 4)) rows = std::gcd(rows, product.shape[0]);
   }
   const int64_t sums = std::max(largest, carried_bytes(kernel, context) / 4);
-  if (const int groups = rows / kAsynchronousRows; groups > 0)
-    return 4 * (groups % 2 == 0 ? 2 : groups % 3 == 0 ? 3 : 1);
+  if (const int groups = rows / kAsynchronousRows; groups > 0) {
+    // Sums that one group cannot hold are divided by their columns.
+    const bool crowded = sums > kTileRegisters * 4 * target.wave_size;
+    return 4 * (groups % 2 == 0 ? 2 : groups % 3 == 0 ? 3 : crowded ? 2 : 1);
+  }
   int waves = 4;
   if (largest > 0) {
     const int most = target.has(Feature::Wmma) ? 16 : 8;
@@ -161,6 +172,8 @@ class LoopPlanner {
     options.alternate = alternating_ && options.schedule == Schedule::Specialized && waves_ > 4 &&
                         options.stages > 1 && (staging_.chained || !staging_.accumulates) &&
                         can_alternate();
+    // With one buffer, no round can run on into the next.
+    staging_.accumulates &= options.stages > 1 || !staging_.chained;
     return options.stages > 0 ? std::optional(staging_) : std::nullopt;
   }
 
@@ -352,7 +365,7 @@ class LoopPlanner {
       const std::array sizes = {product.shape[0], product.shape[1], product.depth};
       return whole_atoms(context_, product.dtype, sizes) == sizes;
     };
-    if (target_.has(Feature::Mfma) && waves_ == 8 &&
+    if (target_.has(Feature::Mfma) && waves_ == 8 && !context_.has_pipeline &&
         std::ranges::all_of(loop_.products, has_whole_atoms))
       choose_ping_pong();
     if (staging_.asynchronous && all([&](const LoopLoad& load) { return by_tma(load); }))
@@ -366,8 +379,7 @@ class LoopPlanner {
   }
 
   bool can_alternate() const {
-    return loop_.products.front().in_every_round && loop_.products.back().in_every_round &&
-           context_.program.revision > 1;
+    return loop_.products.front().in_every_round && loop_.products.back().in_every_round;
   }
 
   // The place among the staged loads of the last product's b, if that product can be put off.

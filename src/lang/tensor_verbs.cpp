@@ -1,5 +1,6 @@
 // Tensors in global memory. Whatever the index, what is outside reads as zero and is not written.
 #include <algorithm>
+#include <bit>
 
 #include "kernels/common/access.h"
 #include "lang/formulas.h"
@@ -139,7 +140,11 @@ Object load(Context& context, const Objects& a) {
   const DType dtype = form_of(context, self(a)).dtype;
   Object result =
       with_sign(read_tile(context, {piece}, rank, a[4], is_streamed(a[5])), loaded_type(dtype));
-  if (a[3].is_none() || context.producing) return result;
+  const bool fills_with_zero =
+      a[3].as<int64_t>()
+          ? *a[3].as<int64_t>() == 0
+          : a[3].as<double>() && is_float(dtype) && std::bit_cast<int64_t>(*a[3].as<double>()) == 0;
+  if (a[3].is_none() || fills_with_zero || context.producing) return result;
   const tile::TensorView matrix = matrix_of(context, piece, {});
   const auto is_in_tensor = [&context, piece, matrix](const Layout& layout) {
     // A run is inside or outside as a whole, so its elements share one test.

@@ -65,7 +65,6 @@ Block deferred_product(Context& context, const tile::Mma& mma, const tile::Opera
   deferred.a = computed(std::get<Tile>(a));
   deferred.b = shared->layout;
   deferred.layouts = mma;
-  context.sites[context.stage->sites[context.loop->staging->late.value_or(0)]].released = true;
   return {mma.c().shape(), 2, mma.atom().accumulator, {}, NotYetMultiplied()};
 }
 
@@ -130,6 +129,13 @@ Block start_product(Context& context, const tile::Mma& mma, tile::Operand a, con
     stage->released_early = true;
   }
   return is_last && stage->released_early ? result : with_registers_free(context, result, a);
+}
+
+bool comes_late(const Context& context, const Block& b) {
+  const Staging* staging = context.stage ? context.stage->staging : nullptr;
+  return staging && staging->late && b.staged &&
+         context.loop->products.size() == staging->products &&
+         std::cmp_equal(b.tie.site, context.stage->sites[*staging->late]);
 }
 
 std::optional<Block> rescaled(Context& context, const Object& a, const Object& b) {

@@ -24,6 +24,9 @@ namespace rocke::lang {
 Block start_product(Context& context, const tile::Mma& mma, tile::Operand a, const tile::Operand& b,
                     const std::function<std::optional<Tile>()>& sums);
 
+// Whether it is the b that a skewed loop's last product will read. Nothing else may read that tile.
+bool comes_late(const Context& context, const Block& b);
+
 // a * b, if one is the result of a skewed loop's product and the other a factor for each row. A
 // wave whose factors are all 1, as an online softmax's mostly are, then multiplies nothing.
 std::optional<Block> rescaled(Context& context, const Object& a, const Object& b);

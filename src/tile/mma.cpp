@@ -229,7 +229,8 @@ void Mma::multiply(const Operand& a, const Operand& b, std::vector<Value>& sums)
 // panels, the distance between groups of eight rows, and the width of the swizzle.
 Value Mma::describe(int side, const SharedTile& tile, Coord origin) const {
   const SharedLayout& layout = tile.layout;
-  const Value index = side == 0 ? group_ / grid_[1] : group_ % grid_[1];
+  Value index = side == 0 ? group_ / grid_[1] : group_ % grid_[1];
+  if (side == 0 && threads() > grid_[0] * grid_[1] * atom_->threads) index = index % grid_[0];
   const int group_bytes =
       grid_[side] == 1 ? 0 : layout.offset({side == 0 ? atom_->m : atom_->n, 0});
   const Value address = team_.builder().op(Opcode::Address, {tile.base}, {}, DType::I32);
