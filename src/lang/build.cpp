@@ -87,6 +87,7 @@ std::optional<Built> finish_kernel(Context& context) {
   ir::KernelDef live = kernel;
   remove_dead_code(live);
   check_wave_ops(live, context.target());
+  built.remarks = context.inferences.remarks;
   built.persistent = context.persistent;
   for (const TensorParameter& tensor : context.tensors)
     if (tensor.written || (tensor.exposed && context.writes_by_pointer))
@@ -181,6 +182,7 @@ Built build_all(const Program& program, const Target& target, const Arguments& a
   };
   // A stored program of revision 1 may be launched by hand, with the waves that it had.
   attempt({.effort = program.revision > 1 ? Effort::Survey : Effort::AsWritten});
+  std::string obstacle;
   for (; !built; plans.pop_back()) {
     reruns.push_back(Rerun::Plan);
     try {
@@ -188,9 +190,11 @@ Built build_all(const Program& program, const Target& target, const Arguments& a
     } catch (const ValueError& error) {
       if (getenv("WHY")) fprintf(stderr, "WHY %s\n", error.what());
       if (plans.size() == 1) throw;
+      obstacle = error.what();
     }
     if (built) break;
   }
+  if (!obstacle.empty()) built->remarks.push_back("a faster plan was given up: " + obstacle);
   built->reruns = std::move(reruns);
   return std::move(*built);
 }

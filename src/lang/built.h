@@ -18,6 +18,8 @@ struct Built {
   bool persistent = false;
   std::vector<size_t> written;  // by the number of their declaration
   std::vector<std::vector<Printed>> prints;
+  // For the author: how each loop with a product was staged, or why it was not.
+  std::vector<std::string> remarks;
   std::vector<Rerun> reruns;  // that it took
 };
 

@@ -68,6 +68,7 @@ struct Inferences {
   int stages = -1;  // that the author asks for
   Effort effort = Effort::Survey;
   std::map<Key, Staging> stagings;
+  std::vector<std::string> remarks;  // see Built
   LayoutChoices layouts;
   std::map<Key, std::variant<Form, Missing>> merges;
   int runs_for_types = 0;

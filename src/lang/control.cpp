@@ -131,6 +131,7 @@ void execute_if(Context& context, const Node& statement) {
   std::vector<Value> start;
   for (const Value* value : ring) start.push_back(*value);
 
+  bool moves = false;
   b.begin(Opcode::If, {&condition, 1});
   for (const size_t side : {1, 2}) {
     b.open_region();
@@ -140,12 +141,16 @@ void execute_if(Context& context, const Node& statement) {
     controlled(context, {condition.id, side == 2, statement.line},
                [&] { run_time_block(context, [&] { execute(context, statement[side]); }); });
     merge.leave();
-    for (const Value* value : ring) merge.values.push_back(*value);
+    for (size_t i = 0; i < ring.size(); ++i) {
+      merge.values.push_back(*ring[i]);
+      moves |= ring[i]->id != start[i].id;
+    }
     b.close_region(merge.values);
   }
   merge.values = b.end();
+  // If it stays, the waves that copy have no need of the branch, whose condition they may not know.
   for (size_t i = 0; i < ring.size(); ++i)
-    *ring[i] = merge.values[merge.values.size() - ring.size() + i];
+    *ring[i] = moves ? merge.values[merge.values.size() - ring.size() + i] : start[i];
   merge.finish();
 }
 

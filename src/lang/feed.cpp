@@ -92,7 +92,7 @@ class Feed {
       pipeline.feed(steps_, loaders, [&] {
         const bool spans_rounds = takes_own_turns() && staging_->products > 1;
         if (spans_rounds) pipeline.begin_turn();
-        pipeline.loop(carried, [&](Value step) { plain_round(plan, step, body); });
+        plain_rounds(plan, carried, body);
         if (spans_rounds) pipeline.end_turn();
       });
     }
@@ -118,6 +118,19 @@ class Feed {
                                                                 : MemoryAccess::Timing::Prefetched);
     work();
     context_.stage = outer;
+  }
+
+  void plain_rounds(const tile::PipelinePlan& plan, const ir::Carried& carried,
+                    const Iteration::Body& body) {
+    tile::Pipeline& pipeline = *stage_.pipeline;
+    const auto rounds = [&] {
+      pipeline.loop(carried, [&](Value step) { plain_round(plan, step, body); });
+    };
+    if (!staging_ || !staging_->asynchronous) return rounds();
+    // The path with no rounds must join after the last wait for products. Or ptxas may copy the
+    // sums before that wait, and then run all products one at a time.
+    context_.builder.branch(
+        steps_ > 0, specialized() ? tile::operator+(carried, pipeline.carried()) : carried, rounds);
   }
 
   void plain_round(const tile::PipelinePlan& plan, Value step, const Iteration::Body& body) {

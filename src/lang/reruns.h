@@ -12,9 +12,8 @@ enum class Rerun : uint8_t {
   // The workgroup is set up otherwise than the run assumed: waves(), or a pipeline's schedule. The
   // run stops there and then.
   Setup,
-  // A loop's body was built for a type that the loop then widens, or for a fact, such as "a
-  // multiple
-  // of 16", that its next round loses. Also a branch whose second side widens a type: merge.h.
+  // A loop's body was built for a type that the loop then widens, or for a fact, such as an
+  // alignment, that its next round loses. Also a branch whose second side widens a type: merge.h.
   Types,
   // Which items of a list a loop or branch assigns, and whether it keeps the list: lists.h.
   Lists,

@@ -163,8 +163,7 @@ class LoopPlanner {
     if (asked_ > room)
       fail(
           "{}: with {} stages of this loop's loads the kernel needs {} bytes of LDS; {} has {}. "
-          "Use "
-          "fewer stages or smaller tiles.",
+          "Use fewer stages or smaller tiles.",
           loop_.where, asked_, taken + asked_ * bytes_of(staging_), target_.name,
           target_.lds_bytes);
     options.stages = asked_ > 0 ? asked_ : std::min(usual_stages(room, taken), room);
@@ -182,6 +181,39 @@ class LoopPlanner {
     return tile_registers() <= kTileRegisters &&
            2 * (loop_.lds_before + staging_.options.stages * bytes_of(staging_)) <=
                target_.lds_bytes;
+  }
+
+  // What the plan does, and why it leaves loads where they are.
+  std::string remark(const std::vector<bool>& movable,
+                     const std::optional<Staging>& staging) const {
+    std::string text = loop_.where + ": not staged.";
+    if (staging) {
+      const tile::PipelineOptions& options = staging->options;
+      text = format(
+          "{}: {} of {} loads are staged, with stages={} schedule={} copy={}{}{}.", loop_.where,
+          staging->loads.size(), movable.size(), options.stages,
+          std::array{"lockstep", "pingpong", "specialized"}[static_cast<int>(options.schedule)],
+          std::array{"registers", "direct", "tma", "elements",
+                     "async"}[static_cast<int>(options.engine)],
+          options.alternate ? " alternate=yes" : "", staging->late ? ", skewed" : "");
+    } else if (movable.empty()) {
+      text += " It has no load that every round makes.";
+    } else if (!staging_.loads.empty()) {
+      text += format(" One round's tiles take {} bytes, for which LDS has no room.",
+                     bytes_of(staging_));
+    }
+    for (size_t i = 0; i < movable.size(); ++i) {
+      if (staging_.loads.contains(i)) continue;
+      const LoopLoad& load = loop_.loads[i];
+      const size_t tensor = load.piece.view.tensor;
+      text += format(" The {}x{} tile of {} {}.", load.piece.shape[0], load.piece.shape[1],
+                     context_.name_of(tensor),
+                     context_.is_written(tensor) ? "may change, since the kernel writes that tensor"
+                     : !movable[i]               ? "cannot be read a round ahead"
+                     : !load.may_stage ? "is a vector, or has a layout or a cache hint"
+                                       : "has no multiple of 8 rows of a multiple of 32 bytes");
+    }
+    return text;
   }
 
  private:
@@ -471,22 +503,28 @@ std::vector<Inferences> plans_from_survey(const Context& context) {
   if (context.products.empty() && plain.waves == context.inferences.waves) return {};
   plain.effort = Effort::AsWritten;
   plain.layouts = {};
-  std::vector<Inferences> plans = {plain};
-  if (context.products.empty() || plain.stages == 0) return plans;
+  if (context.products.empty() || plain.stages == 0) return {plain};
 
   const Accesses accesses(kernel, context);
   LookAhead ahead(kernel, context);
   std::vector<std::pair<const Loop*, std::vector<bool>>> loops;
   for (const Loop& loop : context.loops) {
-    if (loop.products.empty() || loop.has_inner_products || loop.in_pipeline ||
-        loop.key.producing || !is_convergent(kernel, accesses, &ahead.op_of(loop)))
+    if (loop.products.empty() || loop.in_pipeline || loop.key.producing) continue;
+    if (loop.has_inner_products || !is_convergent(kernel, accesses, &ahead.op_of(loop))) {
+      plain.remarks.push_back(format("{}: not staged, since {}.", loop.where,
+                                     loop.has_inner_products ? "a loop inside it has products too"
+                                                             : "it depends on the thread or wave"));
       continue;
+    }
     std::vector<bool> movable = ahead.computable_loads(loop);
     for (size_t i = 0; i < movable.size(); ++i)
       for (size_t j = 0; j < loop.loads[i].types.size(); ++j)
         if (accesses.uniformity().of(loop.loads[i].values[j]) != Varies::Never) movable[i] = false;
     loops.emplace_back(&loop, std::move(movable));
   }
+  std::vector<Inferences> plans = {plain};
+  for (const auto& [loop, movable] : loops)
+    plans[0].remarks.push_back(loop->where + ": not staged.");
   for (const Effort effort :
        {Effort::Skewed, Effort::Alternating, Effort::Scheduled, Effort::Lockstep}) {
     Inferences plan = plain;
@@ -495,6 +533,7 @@ std::vector<Inferences> plans_from_survey(const Context& context) {
     for (const auto& [loop, movable] : loops) {
       LoopPlanner planner(context, *loop, plan);
       const auto staging = planner.plan(movable, !context.has_pipeline, specialized);
+      plan.remarks.push_back(planner.remark(movable, staging));
       if (!staging) continue;
       // With no occupancy, LLVM keeps sums in AGPRs and moves them out for all other work.
       if (context.target().has(Feature::Agprs) && plain.min_waves == 0 && plan.min_waves != 1)

@@ -294,3 +294,78 @@ def test_a_rounds_last_product_runs_during_the_next_if_nothing_reads_it():
     texts = [ir_of(chained, "sm_90a", THEN=then, **forms) for then in ("nothing", "after")]
     # The first round and the last product stand outside the loop.
     assert [text.count("wgmma_commit") for text in texts] == [4, 2]
+
+
+def test_a_loop_with_the_authors_barriers_keeps_its_waves_in_step(device):
+    @rk.kernel
+    def mirrored(a: rk.Tensor[2], b: rk.Tensor[2], c: rk.Tensor[2], out: rk.Tensor[1]):
+        rk.waves(8)
+        me, count = rk.thread_id(), rk.thread_count()
+        box, sums, seen = rk.shared(count, rk.i32), rk.zeros((128, 128)), 0
+        for k in range(0, a.shape[1], 32):
+            sums = rk.mma(a.load((0, k), (128, 32)), b.load((k, 0), (32, 128)), sums)
+            box[me] = me + k
+            rk.sync()
+            seen += box[count - 1 - me]
+            rk.sync()
+        c.store((0, 0), sums)
+        out[me] = seen - 4 * (count - 1 - me)
+
+    a, b, c = whole((128, 128)), whole((128, 128), 1), nans((128, 128), np.float32)
+    out = np.zeros(256, np.int32)
+    mirrored(a, b, c, out, device=shuffled(device))
+    np.testing.assert_array_equal(c, product(a, b))
+    assert (out == 32 + 64 + 96).all()
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize("values", ["keys", "squared", "plain"])
+def test_a_buffer_is_kept_for_all_that_read_it(device, values, stages):
+    @rk.kernel
+    def reuse(q, k, v, out, end: rk.i64, VALUES: rk.Const[str], STAGES: rk.Const[int]):
+        rk.stages(STAGES)
+        query, sums, at = q.load((0, 0), (128, 128)), rk.zeros((128, 128)), 0
+        for _ in range(end):
+            key = k.load((at, 0), (64, 128))
+            value = key if VALUES == "keys" else v.load((at, 0), (64, 128))
+            weights = rk.maximum(query @ key.T, 0).to(rk.f16)
+            sums += ((value * 2).T if VALUES == "squared" else weights) @ value
+            at += 64
+        out.store((0, 0), sums)
+
+    if rocke.device(device).arch not in ("gfx950", "sm_90a"):  # 64 KiB of LDS
+        stages = min(stages, 2)
+    q, k, v = whole((128, 128)), whole((320, 128), 1), whole((320, 128), 2)
+    out = nans((128, 128), np.float32)
+    reuse(q, k, v, out, 5, values, stages, device=shuffled(device))
+    v = k if values == "keys" else v
+    weights = 2 * v.T if values == "squared" else np.maximum(product(q, k.T), 0)
+    np.testing.assert_array_equal(out, product(weights, v))
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_sums_that_one_group_of_waves_cannot_hold_are_divided(device, order):
+    a, b = whole((70, 72)), np.asarray(whole((72, 520), 1), order=order)
+    c = nans((70, 520), np.float32)
+    gemm(a, b, c, 64, 512, 32, device=shuffled(device))
+    np.testing.assert_array_equal(c, product(a, b))
+    assert gemm.build("sm_90a", M=64, N=512, K=32, **HALVES).block_size == 384
+
+
+def test_the_ways_that_people_write_a_gemm_are_all_specialized():
+    @rk.kernel
+    def habits(a: rk.Tensor[2], b: rk.Tensor[2], c: rk.Tensor[2], done: rk.Tensor[rk.i32, 1]):
+        for row, column in rk.tiles(c.shape, (128, 256), persistent=True):
+            sums, rows = rk.zeros((128, 256)), row + rk.arange(128)[:, None]
+            for k in range(0, a.shape[1], 64):
+                at = k
+                if k > 64:
+                    at = k + 64
+                sums += a[rows, k + rk.arange(64)] @ b.load((at, column), (64, 256), fill=0.0)
+            c.store((row, column), sums)
+            if rk.thread_id() == 0:
+                done.atomic_add(0, 1)
+
+    text = ir_of(habits, "sm_90a", **HALVES)
+    assert "tma_load" in text and "registers_acquire" in text
+    assert "fadd" not in text and "ldmatrix" not in text
