@@ -1,5 +1,7 @@
 // Matrix products.
 
+#include <numeric>
+
 #include "kernels/common/checks.h"
 #include "lang/feed.h"
 #include "lang/operators.h"
@@ -51,7 +53,7 @@ Block as_phase(Context& context, const Block& a, const Block& b, const Objects& 
     fail("this product is not one that its loop was planned for.");
   stage.product_line = stage.call->line;
   const tile::Mma mma(context.team(), cover(context, a.dtype, {a.shape[0], b.shape[0]}, a.shape[1],
-                                            given[3], false, Split::Evenly));
+                                            given[3], {}, Split::Evenly));
   const auto is_ready = [&](const Block& side, const Layout& layout) {
     return is_read_as(context, side.phased,
                       side.tie.is_transposed() ? layout.transposed() : layout);
@@ -85,7 +87,7 @@ Block in_phases(Context& context, const Block& a, const Block& b, const Objects&
   stage->product_line = context.node->line;
   const Shape half = {a.shape[0] / 2, b.shape[0]};
   const tile::Mma mma(context.team(),
-                      cover(context, a.dtype, half, a.shape[1], given[3], false, Split::Evenly));
+                      cover(context, a.dtype, half, a.shape[1], given[3], {}, Split::Evenly));
   const bool turned = b.tie.is_transposed();
   const Layout b_layout = mma.b().value_or(Layout());
   const std::array readers = {mma.a_in_registers(), turned ? b_layout.transposed() : b_layout,
@@ -193,10 +195,14 @@ Block multiplied(Context& context, const Block& a, const Block& b, std::array<in
                  (may_use_lds(context) &&
                   can_run_asynchronously(context.target(), {shape, k, a.dtype},
                                          context.thread_count() / context.target().wave_size)));
+  // A b that lies along n is divided only between its panels, of at most 64 columns.
+  const std::optional<tile::SharedTile> lying = in_place_for_atom(context, b);
+  const int panel = lying && lying->layout.inner == 1 ? 8 : std::gcd(shape[1], 64);
   // Large atoms leave the vector work between two products more turns to issue in.
   const Staging* staging = staging_of(context);
   const bool large_atoms = staging && staging->chained && context.target().has(Feature::Mfma);
-  MmaLayouts layouts = cover(context, a.dtype, block, k, given[3], asynchronous_allowed,
+  MmaLayouts layouts = cover(context, a.dtype, block, k, given[3],
+                             asynchronous_allowed ? std::optional(panel) : std::nullopt,
                              split_for(context, a, b), large_atoms);
   // An earlier product's result is used where it lies.
   if (!a.make && a.priority == LayoutPriority::Fixed &&

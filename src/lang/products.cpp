@@ -11,9 +11,6 @@
 namespace rocke::lang {
 namespace {
 
-// Groups of waves divide a b in LDS at its panels, which are this wide if it is stored by rows.
-constexpr int kPanelColumns = 64;
-
 // Where the matrix units take no f32, plain multiply-adds do.
 std::vector<const Atom*> atoms_for(const Target& target, DType input) {
   std::vector<const Atom*> atoms = atoms_of(target);
@@ -57,25 +54,32 @@ std::array<int, 3> whole_atoms(const Context& context, DType input, std::array<i
 }
 
 tile::MmaLayouts cover(Context& context, DType input, Shape block, int k, const Object& atom,
-                       bool asynchronous, Split split, bool large_atoms) {
+                       std::optional<int> asynchronous, Split split, bool large_atoms) {
   const int threads = context.team().threads();
   const Shape waves = context.inferences.waves;
   const std::vector<const Atom*> atoms = atom.is_none()
                                              ? atoms_for(context.target(), input)
                                              : std::vector{&to_atom(context, atom, input)};
+  // ptxas needs one instruction's sums, and 32 more, within the registers that a thread starts
+  // with.
+  const Target& target = context.target();
+  const int widest = 2 * (target.registers * target.simds * target.wave_size /
+                              context.builder.definition().block_size -
+                          32);
   const Atom* best = nullptr;
   Shape best_grid{};
   std::array<int, 5> best_score{};
   for (const Atom* each : atoms) {
-    if ((each->asynchronous && !asynchronous) || k % each->k != 0) continue;
+    if (k % each->k != 0 ||
+        (each->asynchronous && (!asynchronous || each->n % *asynchronous != 0 || each->n > widest)))
+      continue;
     const int groups = threads % each->threads == 0 ? threads / each->threads : 0;
     for (int rows = 1; rows <= groups; ++rows) {
       for (int columns = 1; rows * columns <= groups; ++columns) {
         const bool all = rows * columns == groups;
         if (groups % (rows * columns) != 0 || block[0] % (rows * each->m) != 0 ||
             block[1] % (columns * each->n) != 0 ||
-            (each->asynchronous && columns > 1 &&
-             (waves[1] != 0 || each->n % kPanelColumns != 0)) ||
+            (each->asynchronous && columns > 1 && waves[1] != 0) ||
             (waves[1] != 0 && (columns != waves[1] || !all)))
           continue;
         const int shared = split == Split::Rows      ? rows

@@ -13,8 +13,9 @@ enum class Split : uint8_t { Evenly, Rows, Columns };
 
 // The best way to cover a block: the asynchronous atom if it may run, then the deepest of the small
 // or the large ones, on as many waves as have work. `atom` is the author's choice, or None.
+// `asynchronous` has the columns at whose multiples b can be divided in LDS.
 tile::MmaLayouts cover(Context& context, DType input, Shape block, int k, const Object& atom,
-                       bool asynchronous, Split split, bool large_atoms = false);
+                       std::optional<int> asynchronous, Split split, bool large_atoms = false);
 
 const Atom& to_atom(const Context& context, const Object& sizes, DType input);
 // The type in which the target multiplies these elements. It holds them all.
