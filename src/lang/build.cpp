@@ -84,6 +84,7 @@ std::optional<Built> finish_kernel(Context& context) {
         context.target().name, context.target().lds_bytes);
   if (context.inferences.stages != 0) ahead.prefetch();
   keep_descriptors_scalar(kernel);
+  if (context.target().has(Feature::Wgmma)) renew_operands(kernel);
   ir::KernelDef live = kernel;
   remove_dead_code(live);
   check_wave_ops(live, context.target());

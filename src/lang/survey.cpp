@@ -297,14 +297,6 @@ class LoopPlanner {
     return total;
   }
 
-  // An a from before the loop then takes none of LDS's bandwidth, which b nearly fills.
-  bool keeps_in_registers(const LoopProduct& product) {
-    const int needed = registers_for(product.shape[0] * product.depth, product.dtype);
-    if (!staging_.chained || kept_registers_ + needed > spare_registers()) return false;
-    kept_registers_ += needed;
-    return true;
-  }
-
   // The bytes of LDS that operands need beside the stages.
   int reserve_operands() {
     int resident = 0, passing = 0;
@@ -315,7 +307,7 @@ class LoopPlanner {
             !can_run_asynchronously(target_, product, waves_))
           continue;
         const int size = round_up(product.shape[side] * product.depth * bytes(product.dtype), 1024);
-        if (operand.invariant.empty() || (side == 0 && keeps_in_registers(product)))
+        if (operand.invariant.empty())
           passing = std::max(passing, side == 1 ? size : 0);
         else if (staging_.resident.emplace(operand.invariant, operand.k_first).second)
           resident += size;
@@ -469,7 +461,6 @@ class LoopPlanner {
   const Loop& loop_;
   int waves_, asked_;
   bool scheduled_, alternating_, skewing_;
-  int kept_registers_ = 0;
   Staging staging_;
 };
 

@@ -25,6 +25,11 @@ void hoist_invariants(ir::KernelDef& kernel);
 // Drops what no store or other effect depends on, carried values included.
 void remove_dead_code(ir::KernelDef& kernel);
 
+// ptxas 13.0 moves what computes a wgmma's registers out of a loop that does not change them, and
+// may then overwrite those registers within the loop. So each round here computes them anew, with
+// an operation that ptxas cannot see through.
+void renew_operands(ir::KernelDef& kernel);
+
 // A lane that leaves a loop early keeps the values that it had then. If the lanes agree on one
 // inside the loop, LLVM 22 holds it in an SGPR on CDNA and gives them all the last. This makes it
 // vary.

@@ -1,5 +1,7 @@
 """Plain loops around products, whose loads the compiler brings to LDS ahead of time."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -369,3 +371,28 @@ def test_the_ways_that_people_write_a_gemm_are_all_specialized():
     text = ir_of(habits, "sm_90a", **HALVES)
     assert "tma_load" in text and "registers_acquire" in text
     assert "fadd" not in text and "ldmatrix" not in text
+
+
+@rk.kernel
+def held(q: rk.Tensor[2], k: rk.Tensor[2], out: rk.Tensor[2], D: rk.Const[int] = 32):
+    kept, sums = (q.load((0, 0), (128, D)),), rk.zeros((128, D))
+    for at in range(0, k.shape[0], D):
+        key = k.load((at, 0), (D, D))
+        sums = rk.mma(rk.clamp(kept[0] @ key.T, -2, 2).to(rk.f16), key, sums)
+    out.store((0, 0), sums)
+
+
+@pytest.mark.parametrize("dim", [32, 64])
+@pytest.mark.parametrize("step", [1, 2])
+def test_registers_from_before_a_loop_serve_every_round(device, dim, step):
+    q, k = whole((128, dim * step))[:, ::step], whole((256, dim), 1)
+    out = nans((128, dim), np.float32)
+    held(q, k, out, dim, device=shuffled(device))
+    np.testing.assert_array_equal(out, np.clip(product(q, k.T), -2, 2) @ k)
+
+
+def test_ptxas_cannot_move_such_registers_out_of_their_loop():
+    text = ir_of(held, "sm_90a", q="f16:nu:8", k="f16:nu:8:tma")
+    made = dict(re.findall(r"(%\d+) = (\w+)", text))
+    first = text[text.index(" = for ") : text.index("wgmma_commit")]
+    assert [made[value] for value in re.findall(r"opaque (%\d+)", first)] == ["xor"] * 8
