@@ -388,7 +388,8 @@ Block Merge::rebuild_tile(const Leaf& leaf, const Form& form, size_t& next) cons
   next += chunks.size();
   for (const Value chunk : chunks) context_.carried_tiles.insert(chunk.id);
   Block block = following(layout, {layout, {chunks.begin(), chunks.end()}}, form.rank);
-  block.dtype = form.type.element;
+  // Python floats may be carried as f64.
+  block.dtype = is_float(form.type.element) ? chunks[0].type().element : form.type.element;
   block.priority = leaf.priority;
   block.running = leaf.chunks.running;
   // What follows may choose its instructions by this tile's layout, so it is shown the likely one.

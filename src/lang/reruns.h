@@ -33,9 +33,9 @@ inline constexpr std::array kRerunNames = {"plan",   "setup",   "types",   "list
 // What passes by arithmetic from one of a loop's variables to the next takes a run for each. After
 // so many, loops assume no facts of their integers, which ends any such chain of those at once.
 inline constexpr int kMostRunsForFacts = 6;
-// For one plan. That leaves room for one run of each other reason, and for types that widen in
-// turn.
-inline constexpr int kMostRuns = 16;
+// For one plan. Most kernels take under five. Only a chain of variables that start as numbers, and
+// become tiles one after another, comes near it.
+inline constexpr int kMostRuns = 48;
 
 // Thrown where a run has inferred something that it cannot go on without.
 struct Restart {
