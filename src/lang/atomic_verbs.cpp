@@ -79,6 +79,20 @@ void check_atomic_type(const AtomicVerb& verb, DType dtype, const TensorForm* fo
         verb.name, numpy_name(dtype), 4 / bytes(dtype));
 }
 
+bool names_thread_value(const Node& node) {
+  constexpr auto kSources = std::to_array<std::string_view>(
+      {"thread_id", "lane_id", "wave_id", "op", "registers", "from_registers"});
+  return ((node.kind == Syntax::Builtin || node.kind == Syntax::Attribute) &&
+          std::ranges::count(kSources, node.text) > 0) ||
+         std::ranges::any_of(node.children, names_thread_value);
+}
+
+// Whether the program has no means to give two threads different scalars.
+bool has_only_common_scalars(const Context& context) {
+  return std::ranges::none_of(context.program.functions, names_thread_value,
+                              &Program::Function::node);
+}
+
 class AtomicCall {
  public:
   // `a` is the tensor or buffer and the index, the values and the mask if any, the order and scope.
@@ -103,7 +117,10 @@ class AtomicCall {
     // As one that is written with single ops, a wait by atomics stays as the author wrote it.
     if (!elements_.is_tile() && (verb_.loads() || order_.acquires || order_.releases))
       context_.by_hand.emplace(*context_.frame->file, context_.node->line);
-    std::vector<Value> old = elements_.is_tile() ? on_tile(access) : on_element(access);
+    std::vector<Value> old = elements_.is_tile() ? on_tile(access)
+                             : !verb_.loads() && has_only_common_scalars(context_)
+                                 ? once_for_all(access)
+                                 : on_element(access);
     elements_.transfer(verb_.stores() ? AccessKind::Write : AccessKind::Atomic);
     if (verb_.stores()) return {};
     for (Value& value : old) {
@@ -167,16 +184,31 @@ class AtomicCall {
                                   gives ? std::optional(stored_) : std::nullopt, width, active);
   }
 
+  // The first thread acts, and the barriers that hand on the old value also hand on the order.
+  Value issue_for_all() const {
+    return read_for_all(context_, stored_, [&] {
+      const Value value = issue_all(true)[0];
+      if (order_.acquires) context_.builder.op(Opcode::Fence);
+      return value;
+    });
+  }
+
+  // It is noted as every thread's access, so it is in order with all that the workgroup does.
+  std::vector<Value> once_for_all(MemoryAccess access) {
+    if (verb_.updates() && !order_.acquires) access.key = context_.next_key("atomic");
+    begin(access);
+    if (verb_.updates() && !(access.key && context_.inferences.own_reads.contains(*access.key)))
+      return {issue_for_all()};
+    issue_all(false, 1, equal(context_.team().thread(), 0));
+    return {context_.builder.op(Opcode::Undefined, {}, {}, stored_)};
+  }
+
   std::vector<Value> on_element(MemoryAccess access) {
     if (verb_.loads() && !context_.stage && !(view_ && view_->sliced))
       access.key = context_.next_key("atomic");
     begin(access);
     if (access.key && !context_.inferences.own_reads.contains(*access.key))
-      return {read_for_all(context_, stored_, [&] {
-        const Value value = issue_all(true)[0];
-        if (order_.acquires) context_.builder.op(Opcode::Fence);
-        return value;
-      })};
+      return {issue_for_all()};
     std::vector<Value> old = issue_all(!verb_.stores());
     for (const Value value : old) context_.own_values.insert(value.id);
     if (order_.acquires) fence();

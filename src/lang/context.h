@@ -83,7 +83,7 @@ struct Inferences {
   std::set<size_t> overwritten;   // tensors that a pipeline reads ahead, and the kernel writes
   std::set<size_t> polled;        // by memory_of
   std::set<Key> common_reads;     // of polled elements, which all threads make alike
-  std::set<Key> own_reads;        // atomic loads that threads do not make alike
+  std::set<Key> own_reads;        // atomics whose old value is not handed to all threads
   std::set<Key> used_old_values;  // atomics on tiles whose result the kernel uses
 };
 

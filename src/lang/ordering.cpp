@@ -41,8 +41,13 @@ bool infer_atomics(const Accesses& accesses, Inferences& inferences) {
   for (const AccessSite& site : accesses.all()) {
     const MemoryAccess& access = site.access;
     if (!access.key) continue;
-    if (access.kind == AccessKind::Atomic && std::ranges::any_of(access.results, is_used))
-      any |= inferences.used_old_values.insert(*access.key).second;
+    if (access.kind == AccessKind::Atomic) {
+      // A tile's is first built to give no old values, and a single element's to give one to all.
+      const bool used = std::ranges::any_of(access.results, is_used);
+      if (access.of_tile && used) any |= inferences.used_old_values.insert(*access.key).second;
+      if (!access.of_tile && !used) any |= inferences.own_reads.insert(*access.key).second;
+      if (!access.of_tile && used && inferences.own_reads.erase(*access.key) > 0) any = true;
+    }
     if (access.atomic == Opcode::AtomicLoad &&
         (site.divergent || std::ranges::any_of(access.points[0], varies) ||
          (access.guard && varies(*access.guard))))

@@ -282,8 +282,8 @@ def test_a_histogram_in_lds_has_no_barrier_in_its_loop(on):
             "cannot be gpu",
         ),
         ("i32:u:4", lambda x, i: x.atomic_add(0, 1, mask=i < 3), "more elements than this index"),
-        ("f16:u:2", lambda x, i: x.atomic_add(0, 1), "every thread would do this"),
-        ("f32:u:4", lambda x, i: x.atomic_max(0, 1), "every thread would do this"),
+        ("f16:u:2", lambda x, i: x.atomic_add(0, rk.wave_id()), "every thread would do this"),
+        ("f32:u:4", lambda x, i: x.atomic_max(0, rk.wave_id()), "every thread would do this"),
     ],
 )
 def test_what_cannot_be_done_is_refused(form, work, message):
