@@ -119,7 +119,9 @@ Plan plan_named(Call call, const Machine& machine, const Settings& config) {
   plan.config = chosen.text();
   op.plan(plan.call, chosen, planner);
   for (const size_t port : planner.written) plan.writes.at(port) = true;
-  for (const std::string& note : planner.notes) plan.reason += "; " + note;
+  // A program's notes are whole sentences, each with its file and line.
+  for (const std::string& note : planner.notes)
+    plan.reason += (lang::program_of(op) ? "\n  " : "; ") + note;
   plan.steps = std::move(planner.steps);
   plan.workspace_bytes = planner.workspace_bytes;
   return plan;

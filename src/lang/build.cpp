@@ -63,6 +63,12 @@ void drop_needless_ops(ir::KernelDef& kernel, Accesses& accesses, const Context&
 
 // Nothing if the accesses show something new.
 std::optional<Built> finish_kernel(Context& context) {
+  const Program::Function& source = context.program.functions[0];
+  if (const int needed = context.builder.definition().lds_bytes;
+      needed > context.target().lds_bytes)
+    fail("{}:{}: this kernel needs {} bytes of LDS; {} has {}. Use {}smaller tiles or buffers.",
+         source.file, source.node.line, needed, context.target().name, context.target().lds_bytes,
+         context.inferences.stages > 1 ? "fewer stages, or " : "");
   Built built{std::move(context.builder).finish(), context.signature};
   ir::KernelDef& kernel = built.kernel;
   LookAhead ahead(kernel, context);
@@ -80,8 +86,8 @@ std::optional<Built> finish_kernel(Context& context) {
     fail(
         "{}:{}: to keep its accesses in order, this kernel needs {} bytes of LDS; {} has {}. Make "
         "a shared buffer smaller.",
-        context.program.functions[0].file, context.program.functions[0].node.line, kernel.lds_bytes,
-        context.target().name, context.target().lds_bytes);
+        source.file, source.node.line, kernel.lds_bytes, context.target().name,
+        context.target().lds_bytes);
   if (context.inferences.stages != 0) ahead.prefetch();
   keep_descriptors_scalar(kernel);
   if (context.target().has(Feature::Wgmma)) renew_operands(kernel);

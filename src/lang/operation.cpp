@@ -182,6 +182,7 @@ class ProgramOp {
     const Arguments arguments =
         arguments_for(call, parse_arguments(*program_, config.text()), target);
     const std::shared_ptr<const Built> kernel = built(arguments, target);
+    planner.notes = kernel->remarks;
     Step step{&family_, to_spec(arguments)};
     NamedArguments given;
     // With no log, the kernel gets one that holds nothing.
