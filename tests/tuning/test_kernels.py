@@ -283,6 +283,12 @@ def test_the_commands_take_a_kernel(store, tmp_path, capsys):
     assert "no kernel absent. It has: accumulate, report" in capsys.readouterr().err
 
 
+def test_a_problem_may_leave_out_a_scalar_that_has_a_default(store, tmp_path):
+    named = "kernel", f"{__file__}:accumulate", "--problem", "x=f32[64] out=f32[64]"
+    assert main(["tune", *named, "--device", EMULATOR]) == 0
+    assert main(["compile", *named, "--arch", "gfx942", "-o", str(tmp_path / "k.hsaco")]) == 0
+
+
 def bundled(c, path, kernel, *problems, **more):
     Bundle.create(path, {"mine": kernel}, arches=["gfx942"], problems={"mine": problems}, **more)
     return c.op_from_bundle(c.bundle_open_file(str(path)), "mine")

@@ -66,6 +66,7 @@ def _compile_own(options: argparse.Namespace) -> None:
     own = kernels.load(options)
     if options.problem:
         (problem,) = kernels.problem_texts(options, several=False)
+        problem = kernels.with_defaults(own, problem)
         plan = own.operation.plan(problem, options.arch, None, options.config or "")
         _deliver_kernel(options, plan.kernel)
         return

@@ -64,9 +64,18 @@ def problem_texts(options: argparse.Namespace, several: bool) -> list[str]:
     return list(options.problem)
 
 
+def with_defaults(kernel: "Kernel[Any]", problem: str) -> str:
+    """A program has the defaults of its constants, but only Python has those of its scalars."""
+    named = {word.partition("=")[0] for word in problem.split()}
+    missing = {k: v for k, v in kernel._scalar_defaults.items() if k not in named}
+    words = (f"{k}={int(v) if isinstance(v, bool) else v}" for k, v in missing.items())
+    return " ".join([problem, *words])
+
+
 def calls(options: argparse.Namespace, several: bool = True) -> "list[KernelCall]":
     from rocke.tuning._kernels import KernelCall
 
     texts = problem_texts(options, several)
-    op = load(options).operation
-    return [KernelCall.of_text(op, text, options.config) for text in texts]
+    kernel = load(options)
+    texts = [with_defaults(kernel, text) for text in texts]
+    return [KernelCall.of_text(kernel.operation, text, options.config) for text in texts]
