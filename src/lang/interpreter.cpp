@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "lang/assertions.h"
+#include "lang/batches.h"
 #include "lang/lists.h"
 #include "lang/operators.h"
 #include "lang/verbs.h"
@@ -252,7 +253,7 @@ void assign_item(Context& context, const Node& target, const Object& whole, cons
 }
 
 Object operate(Context& context, std::string_view op, const Object& a, const Object& b) {
-  if (op == "@") return call(context, builtin("mma"), {a, b});
+  if (op == "@") return matrix_product(context, a, b);
   return charged(context, binary(context, op, charged(context, a), charged(context, b)));
 }
 

@@ -142,6 +142,11 @@ Object tile_item(Context& context, const Block& block, const Objects& indices) {
     }
     if (axis == whole.axes.size()) fail("{} has too few axes for these indices.", describe(block));
     const auto [size, stride] = whole.axes[axis++];
+    if (is_run_time(index))
+      fail<TypeError>(
+          "a tile is in registers, so its index must be a constant, not {}. Store the tile in a "
+          "Shared buffer from shared(), and index that.",
+          describe(index));
     const auto* slice = index.as<Slice>();
     const auto [first, count, step] =
         slice ? positions_in(size, *slice)

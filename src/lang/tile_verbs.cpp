@@ -28,6 +28,14 @@ Object full(Context& context, const Objects& a) {
 }
 
 Object arange(Context& context, const Objects& a) {
+  if (!a[1].is_none()) {
+    if (is_run_time(a[0]) || is_run_time(a[1]))
+      fail<TypeError>("the bounds of arange must be constants. Write start + arange(n).");
+    const int start = to_count(a[0], "the start of arange", INT32_MIN, INT32_MAX);
+    const int end = to_count(a[1], "the end of arange", INT32_MIN, INT32_MAX);
+    if (end <= start) fail("arange({}, {}) is empty, and a tile cannot be.", start, end);
+    return binary(context, "+", arange(context, {int64_t{end} - start, {}}), int64_t{start});
+  }
   const tile::Team& team = context.team();
   const auto make = [&team](const Layout& layout) { return indices(team, layout, 1); };
   Block block{to_shape(to_integer(a[0], "n")).first, 1, DType::I32, {}, make};
@@ -122,7 +130,7 @@ Verbs tile_verbs() {
   return {
       {"full(shape, value, dtype?)", full},
       {"zeros(shape, dtype?)", [](Context& c, A a) { return full(c, {a[0], 0.0, a[1]}); }},
-      {"arange(n)", arange},
+      {"arange(n, end?)", arange},
       {"from_registers(values, layout)", from_registers},
       {"Tile.layout",
        [](Context& c, A a) {

@@ -44,16 +44,29 @@ Objects items_in(const Objects& items, const Slice& slice) {
   return taken;
 }
 
+[[noreturn]] void refuse_keyword(std::string_view verb, std::span<const std::string_view> names,
+                                 std::string_view keyword) {
+  std::vector<std::string_view> known;
+  for (const std::string_view name : names)
+    if (name != "self") known.push_back(name.substr(0, name.find('?')));
+  const bool is_about_edges = verb == "Tensor.load" && (keyword == "mask" || keyword == "other");
+  fail<TypeError>("{} has no parameter {}.{}{}", verb, keyword,
+                  known.empty() ? "" : format(" It has {}.", join(known)),
+                  is_about_edges ? " What is outside the tensor reads as zero, or as `fill`. For "
+                                   "another mask, use where()."
+                                 : "");
+}
+
 // Puts each keyword's value at the place of its name. What is left out is None.
 Objects in_order(std::string_view signature, std::span<const std::string_view> names,
                  Objects arguments, const Keywords& keywords) {
   const size_t positional = arguments.size();
   arguments.resize(std::max(positional, names.size()));
   for (const auto& [name, value] : keywords) {
-    size_t i = positional;
+    size_t i = 0;
     while (i < names.size() && names[i] != name && names[i] != name + '?') ++i;
-    if (i >= names.size())
-      fail<TypeError>("{} has no parameter {}, or was given it twice.", signature, name);
+    if (i == names.size()) refuse_keyword(signature.substr(0, signature.find('(')), names, name);
+    if (i < positional) fail<TypeError>("{} was given {} twice.", signature, name);
     arguments[i] = value;
   }
   return arguments;

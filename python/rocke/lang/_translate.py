@@ -19,6 +19,7 @@ import rocke
 from rocke._arrays import dtype_name
 from rocke._files import as_utf8
 from rocke.lang import _types, _verbs
+from rocke.lang._other_names import advice_for
 from rocke.lang._outer import MISSING, OuterNames
 from rocke.lang._source import definition_of
 
@@ -304,7 +305,8 @@ class _Translator:
                     return _UNKNOWN
                 found = self._functions.outer_names.attribute(whole, name)
                 if found is MISSING:
-                    self._refuse(node, f"{ast.unparse(owner)} has no {name}.")
+                    advice = advice_for(name, vars(whole)) if whole is rocke.lang else ""
+                    self._refuse(node, f"{ast.unparse(owner)} has no {name}.{advice}")
                 return found
         return _UNKNOWN
 

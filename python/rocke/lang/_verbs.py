@@ -113,8 +113,8 @@ def full(shape: Shape, value: Operand, dtype: Type | None = None) -> Tile:
     outside()
 
 
-def arange(n: int) -> Tile:
-    """The tile 0, 1, ..., n - 1."""
+def arange(n: int, end: int | None = None) -> Tile:
+    """The tile 0, 1, ..., n - 1, or with an end, the tile n, n + 1, ..., end - 1."""
     outside()
 
 
