@@ -193,8 +193,13 @@ void execute_for(Context& context, const Node& statement) {
 
 // The condition is written twice, before the loop and at its end, and carried.
 void execute_while(Context& context, const Node& statement) {
+  const size_t loops_before = context.loops.size();
   Object test = evaluate(context, statement[0]);
   if (constant_truth(test) == false) return;
+  // No load is staged after a wait, so the waves that only copy need not take a lock.
+  if (context.producing && !context.has_pipeline && statement[1].children.empty() &&
+      context.loops.size() == loops_before)
+    return;
   ++context.effects;
   context.at(statement);
   Value more = to_condition(context, test);

@@ -219,7 +219,7 @@ def test_odd_extents_are_spread_over_most_threads(device):
         ("rk.stack([x, x[:2]])", "a 2x8 tile of f32 must have one shape"),
         ("rk.concatenate([x, x.T], 1)", "must have one shape, but for axis 1"),
         ("x[:, None] + x.reshape(2, 2, 8)", "a 4x1x8 tile of f32 and a 2x2x8 .* do not broadcast"),
-        ("x[None] @ x.T", "a 1x4x8 tile of f32 cannot be multiplied"),
+        ("x[None] @ x", "a 1x4x8 tile of f32 cannot be multiplied"),
     ],
 )
 def test_a_shape_that_cannot_be_is_refused_at_its_line(tmp_path, line, message):

@@ -115,3 +115,19 @@ def test_a_program_that_names_threads_has_an_atomic_for_each(device):
     out = np.zeros(1, np.int32)
     count(out, device=device)
     assert out[0] == 5
+
+
+def test_a_lock_after_a_loop_leaves_its_copies_to_other_waves():
+    @rk.kernel
+    def locked(a, b, c, locks):
+        sums = rk.zeros((128, 128))
+        for k in range(0, a.shape[1], 64):
+            sums = rk.mma(a.load((0, k), (128, 64)), b.load((k, 0), (64, 128)), sums)
+        while locks.atomic_cas(0, 0, 1, order="acquire") != 0:
+            pass
+        c.store((0, 0), c.load((0, 0), (128, 128)) + sums)
+        locks.atomic_exchange(0, 0, order="release")
+
+    (a, b, c), locks = np.zeros((3, 128, 128), np.float16), np.zeros(1, np.int32)
+    plan = rocke.ops.explain(locked, a, b, c, locks, arch="sm_90a")
+    assert "schedule=specialized" in plan.explanation
