@@ -63,9 +63,11 @@ foreach(part runtime lean full)
   rocke_layer(capi/${part} ${core} ${upper} ${door})
 endforeach()
 
-# The families are most of librocke_runtime.so, and spend their time in the layers below them.
+# These are most of librocke_runtime.so, and spend their time in the layers below them.
 if(NOT ROCKE_SANITIZE)
-  target_compile_options(rocke_kernels PRIVATE $<$<CONFIG:Release>:-Os>)
+  foreach(layer kernels lang recipe)
+    target_compile_options(rocke_${layer} PRIVATE $<$<CONFIG:Release>:-Os>)
+  endforeach()
 endif()
 
 # librocke.so holds everything, with LLVM linked in once and hidden.

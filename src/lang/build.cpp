@@ -195,11 +195,9 @@ Built build_all(const Program& program, const Target& target, const Arguments& a
     try {
       attempt(plans.back());
     } catch (const ValueError& error) {
-      if (getenv("WHY")) fprintf(stderr, "WHY %s\n", error.what());
       if (plans.size() == 1) throw;
       obstacle = error.what();
     }
-    if (built) break;
   }
   if (!obstacle.empty()) built->remarks.push_back("a faster plan was given up: " + obstacle);
   built->reruns = std::move(reruns);

@@ -60,7 +60,7 @@ struct Staging {
   size_t products = 0;
   // Of a skewed loop: which of the staged loads its last product reads. See turns.h.
   std::optional<size_t> late;
-  // By staged load, if ping-pong gives each of two products a turn: the first that reads it.
+  // By staged load, if ping-pong gives each product a turn: the first that reads it.
   std::vector<int> phases;
   std::set<size_t> read_both_ways;  // the staged loads that products sum along both axes of
   // Variables that stay in LDS during the loop, with whether K is their first axis.

@@ -18,7 +18,7 @@ using tile::CopyEngine;
 using tile::Schedule;
 
 constexpr int kAsynchronousRows = 64;  // of four waves
-// What tiles may take of the 256 registers that a wave has if two share a SIMD of CDNA.
+// What tiles may take of the 256 registers that a wave has if two share a SIMD, with MFMA.
 constexpr int kTileRegisters = 208;
 constexpr int kBytesInFlight = 32 << 10;  // that a compute unit of AMD's can be loading
 
@@ -98,7 +98,7 @@ int waves_for(const ir::KernelDef& kernel, const Context& context) {
         : target.has(Feature::Mfma) && std::ranges::all_of(context.products, sums_loads) ? 64
                                                                                          : 96;
     while (waves < most && sums >= each * waves * target.wave_size) waves *= 2;
-    // A wave of RDNA has 256 registers however few waves there are, and no loads into LDS.
+    // With WMMA a wave has 256 registers however few waves there are, and no loads into LDS.
     for (const Loop& loop : context.loops)
       while (target.has(Feature::Wmma) && waves < most &&
              live_words(context, loop) >=
@@ -246,7 +246,7 @@ class LoopPlanner {
   }
 
   void find_read_both_ways() {
-    // Such reads take more registers than RDNA may have to spare.
+    // Such reads take more registers than a GPU with WMMA may have to spare.
     if (!target_.has(Feature::Amdgpu) || (target_.has(Feature::Wmma) && tile_registers() > 128))
       return;
     std::set<std::pair<int, bool>> seen;
