@@ -11,7 +11,7 @@ from rocke import _native
 from rocke._arrays import as_tensor, numpy_dtype
 from rocke._native import Device, Tensor
 
-_TILE = 8192
+_TILE = 4096
 
 
 @rk.kernel
