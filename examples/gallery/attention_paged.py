@@ -8,8 +8,8 @@ import rocke.lang as rk
 from support import Configs, check, power_of_two
 
 CONFIGS = Configs(
-    "KEYS WAVES",
-    hopper=[(64, 4), (128, 4), (32, 2), (128, 8)],
+    "KEYS WAVES STAGES",
+    hopper=[(64, 4, 3), (64, 4, 2), (32, 4, 2), (128, 8, 3)],
     usual=[(64, 4), (128, 4), (32, 2), (32, 1)],
 )
 
@@ -28,8 +28,11 @@ def attention_paged(
     PAGE: rk.Const[int],
     KEYS: rk.Const[int],
     WAVES: rk.Const[int],
+    STAGES: rk.Const[int] = 0,
 ):
     rk.waves(WAVES)
+    if STAGES:
+        rk.stages(STAGES)
     head, batch = rk.grid(q.shape[1], q.shape[0])
     length, factor = lengths[batch], scale * math.log2(math.e)
     query = q[batch, head].load((0, 0), (GROUP, DIM))

@@ -13,6 +13,7 @@ import rocke.lang as rk
         {"QUERIES": 192, "KEYS": 80},
         {"QUERIES": 192, "KEYS": 128},
         {"QUERIES": 128, "KEYS": 64},
+        {"QUERIES": 128, "KEYS": 128},
         {"QUERIES": 256, "KEYS": 64},
     ]
 )
