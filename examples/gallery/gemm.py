@@ -7,8 +7,8 @@ CONFIGS = Configs(
     "TM TN TK PERSISTENT",
     hopper=[
         (128, 256, 64, True),
-        (256, 128, 64, True),
-        (128, 256, 64, False),
+        (128, 208, 64, True),
+        (192, 128, 64, True),
         (128, 128, 64, True),
     ],
     cdna=[
