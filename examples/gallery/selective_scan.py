@@ -7,7 +7,11 @@ import numpy as np
 import rocke.lang as rk
 from support import Configs, check
 
-CONFIGS = Configs("CHUNK WAVES", usual=[(64, 1), (128, 2), (256, 4), (128, 1)])
+CONFIGS = Configs(
+    "CHUNK WAVES",
+    hopper=[(64, 1), (128, 2), (256, 4), (128, 1)],
+    usual=[(64, 1), (128, 2), (256, 2), (128, 1)],
+)
 
 
 def chain(earlier, later):

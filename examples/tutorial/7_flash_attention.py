@@ -33,7 +33,8 @@ def attention(
     batches, queries, heads, _ = q.shape
     blocks = rk.cdiv(queries, QUERIES)
     head, block, batch = rk.grid(heads, blocks, batches)
-    first = max(blocks - 1 - block, 0) * QUERIES  # under a causal mask, the longest starts first
+    # Under a causal mask the last queries take longest. So they start first, and in a full block.
+    first = queries - (block + 1) * QUERIES
     shared_head = head // (heads // k.shape[2])
     keys, values = k[batch, :, shared_head], v[batch, :, shared_head]
 

@@ -5,7 +5,11 @@ import triton.language as tl
 
 from support import Configs
 
-CONFIGS = Configs("CHUNK num_warps", usual=[(64, 1), (128, 2), (256, 4), (128, 1)])
+CONFIGS = Configs(
+    "CHUNK num_warps",
+    hopper=[(64, 1), (128, 2), (256, 4), (128, 1)],
+    usual=[(64, 1), (128, 2), (256, 2), (128, 1)],
+)
 
 
 @triton.jit
