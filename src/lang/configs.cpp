@@ -5,6 +5,7 @@
 
 #include "ir/verifier.h"
 #include "support/error.h"
+#include "support/fnv.h"
 #include "support/text.h"
 
 namespace rocke::lang {
@@ -13,10 +14,7 @@ namespace {
 // FNV-1a, over words that each end in a zero byte.
 class ProgramDigest {
  public:
-  void add(std::string_view word) {
-    for (const char byte : word) value = (value ^ static_cast<uint8_t>(byte)) * kPrime;
-    value *= kPrime;
-  }
+  void add(std::string_view word) { value = fnv({"\0", 1}, fnv(word, value)); }
   void add(const Node& node) {
     add(format("{} {} {}", static_cast<int>(node.kind), node.number, node.children.size()));
     // The translator names its own variables "=" and their line.
@@ -24,10 +22,7 @@ class ProgramDigest {
     for (const Node& child : node.children) add(child);
   }
 
-  uint64_t value = 0xCBF29CE484222325;
-
- private:
-  static constexpr uint64_t kPrime = 0x100000001B3;
+  uint64_t value = kFnvOfNothing;
 };
 
 uint64_t digest_of_program(const Program& program) {

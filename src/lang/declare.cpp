@@ -4,6 +4,7 @@
 #include <span>
 #include <utility>
 
+#include "lang/configs.h"
 #include "lang/operators.h"
 #include "lang/verbs.h"
 #include "lang/wide.h"
@@ -86,12 +87,9 @@ Object declare_scalar(Context& context, size_t index, DType dtype) {
 
 }  // namespace
 
-Object to_object(const Constant& constant) {
-  return std::visit([](const auto& held) { return Object(held); }, constant);
-}
-
 Object constant_object(const Program& program, const Declared& declared, const Constant& value) {
-  if (declared.kind != Kind::Real && declared.kind != Kind::Function) return to_object(value);
+  if (declared.kind != Kind::Real && declared.kind != Kind::Function)
+    return std::visit([](const auto& held) { return Object(held); }, value);
   const auto& text = std::get<std::string>(value);
   if (declared.kind == Kind::Real) return parse_number<double>(text).value_or(0);
   if (text == kAbsent) return {};
@@ -144,7 +142,7 @@ std::vector<Parameter> parameters_of(const Program& program) {
   for (const Declared& declared : program.declared) {
     if (declared.kind == Kind::Scalar) continue;
     parameters.push_back({declared.name, declared.kind != Kind::Integer, declared.usual});
-    if (!program.configs.empty() && program.configs[0].contains(declared.name))
+    if (is_tuned(program, declared.name))
       parameters.back().usual = program.configs[0].at(declared.name);
     if (declared.kind != Kind::Tensor) continue;
     const TensorArg dense = TensorArg::dense(declared.dtype.value_or(DType::F32),

@@ -6,7 +6,6 @@
 
 namespace rocke::lang {
 
-Object to_object(const Constant& constant);
 // What the function sees of a compile-time parameter that has this value.
 Object constant_object(const Program& program, const Declared& declared, const Constant& value);
 Objects declare(Context& context, const Arguments& arguments);

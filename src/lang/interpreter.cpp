@@ -139,8 +139,7 @@ Object evaluate_side(Context& context, const Node& side, Value counts) {
   context.at(side);
   fail(
       "this would run whether or not the condition holds, so it may not write, print, assert, "
-      "change a "
-      "list, read by a pointer or have a while loop. Put it under an if statement.");
+      "change a list, read by a pointer or have a while loop. Put it under an if statement.");
 }
 
 Object evaluate_logic(Context& context, const Node& node) {

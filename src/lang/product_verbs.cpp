@@ -190,13 +190,13 @@ Block multiplied(Context& context, const Block& a, const Block& b, std::array<in
   const Shape shape = {a.shape[0], b.shape[0]}, block = {whole[0], whole[1]};
   const int k = whole[2];
   const bool folds = block != shape;
-  const bool asynchronous_allowed =
-      !folds && (in_place_for_atom(context, b) ||
-                 (may_use_lds(context) &&
-                  can_run_asynchronously(context.target(), {shape, k, a.dtype},
-                                         context.thread_count() / context.target().wave_size)));
-  // A b that lies along n is divided only between its panels, of at most 64 columns.
   const std::optional<tile::SharedTile> lying = in_place_for_atom(context, b);
+  const bool asynchronous_allowed =
+      !folds &&
+      (lying || (may_use_lds(context) &&
+                 can_run_asynchronously(context.target(), {shape, k, a.dtype},
+                                        context.thread_count() / context.target().wave_size)));
+  // A b that lies along n is divided only between its panels, of at most 64 columns.
   const int panel = lying && lying->layout.inner == 1 ? 8 : std::gcd(shape[1], 64);
   // Large atoms leave the vector work between two products more turns to issue in.
   const Staging* staging = staging_of(context);
@@ -214,7 +214,7 @@ Block multiplied(Context& context, const Block& a, const Block& b, std::array<in
   }
   if (!folds && lies_across_k(context, a)) layouts = layouts.with_neighbouring_rows(0);
   if (!folds && lies_across_k(context, b)) layouts = layouts.with_neighbouring_rows(1);
-  if (layouts.c().slot_count() > 512)
+  if (layouts.c().slot_count() > kMostSlots)
     fail("each thread would hold {} sums. Use a smaller tile or more waves.",
          layouts.c().slot_count());
   const bool asynchronous = layouts.atom().asynchronous;

@@ -7,6 +7,7 @@
 #include "support/error.h"
 #include "tile/exchange.h"
 #include "tile/lines.h"
+#include "tile/zipped.h"
 
 namespace rocke::lang {
 namespace {
@@ -209,15 +210,7 @@ Value marked_as_common(Context& context, Value value) {
     context.team_uniform.insert(marked.id);
     return marked;
   };
-  const ir::Type type = value.type();
-  if (type.bits() < 32) {
-    const DType integer = type.bits() == 1 ? DType::I1 : type.bits() == 8 ? DType::I8 : DType::I16;
-    return bitcast(convert(mark(convert(bitcast(value, integer), DType::I32)), integer), type);
-  }
-  const Value words = bitcast(value, ir::Type::vector(DType::I32, type.bits() / 32));
-  std::vector<Value> parts;
-  for (int i = 0; i < words.type().count; ++i) parts.push_back(mark(ir::slice(words, i)));
-  return bitcast(ir::pack(parts), type);
+  return tile::map_words({value}, mark)[0];
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "recipe/bytes.h"
 #include "recipe/document.h"
 #include "support/error.h"
+#include "support/fnv.h"
 #include "support/system.h"
 #include "support/text.h"
 
@@ -55,10 +56,7 @@ Recipe finish(Kernel kernel) {
 }
 
 std::string stamp_of(Kernel kernel) {
-  uint64_t hash = 0xCBF29CE484222325;  // FNV-1a
-  for (const char byte : finish(std::move(kernel)).text)
-    hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001B3;
-  return format("{:016x}", hash);
+  return format("{:016x}", fnv(finish(std::move(kernel)).text));
 }
 
 std::string lower(const Kernel& kernel, const Target& target, const Flavor& flavor) {

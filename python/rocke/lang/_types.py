@@ -248,9 +248,9 @@ class _Atomics:
     """The atomics of global memory and of LDS.
 
     The index names an element for each value, as in NumPy's add.at, and is not a tile's origin.
-    With tiles it happens once for each element, and with single values once for each thread. All
-    but atomic_store give the old values. Where the index is outside or `mask` is false, nothing
-    happens and the old value is zero.
+    With tiles it happens once for each element, and with single values once for the workgroup, or
+    for each thread if the kernel names threads. All but atomic_store give the old values. Where the
+    index is outside or `mask` is false, nothing happens and the old value is zero.
 
     order: "relaxed" by default, "acquire", "release" or "acq_rel".
     scope: who sees it in that order: "gpu", a tensor's default, or "workgroup".
