@@ -33,6 +33,8 @@ Signature signature_of(const Spec& spec, const std::vector<Mapped>& maps) {
                            "page_size", "block_rows", "block_columns"})
     signature.divisor(name);
   if (spec.has(Role::DkParts)) signature.integers({"key_parts"});
+  if (spec.by_slot) signature.divisor("cache_rows");
+  if (spec.has(Role::PageStarts)) signature.integers({"entries"});
   for (const char* name : {"scale", "softcap", "k_factor", "v_factor"}) signature.real(name);
   for (size_t i = 0; i < kRoles; ++i) {
     const auto role = static_cast<Role>(i);
@@ -73,6 +75,7 @@ NamedArguments arguments_of(const Problem& p) {
                         {"block_rows", p.block_rows},
                         {"block_columns", p.block_columns},
                         {"key_parts", p.key_parts},
+                        {"cache_rows", p.cache_rows},
                         {"scale", p.scale},
                         {"softcap", p.softcap},
                         {"k_factor", p.k_factor},
@@ -80,6 +83,8 @@ NamedArguments arguments_of(const Problem& p) {
   for (size_t i = 0; i < kRoles; ++i)
     if (const auto role = static_cast<Role>(i); p.has(role))
       all.set(std::string(name(role)), p[role]);
+  if (p.has(Role::PageStarts))
+    all.set("entries", std::min<int64_t>(p[Role::Table].size(1), INT32_MAX));
   return all;
 }
 
@@ -90,7 +95,8 @@ double Problem::mean_queries() const {
 }
 
 double Problem::mean_keys() const {
-  return static_cast<double>(length_k) / (has(Role::Table) ? 1 : sequences_on_axis(*this));
+  return static_cast<double>(length_k) /
+         (has(Role::Table) && !has(Role::PageStarts) ? 1 : sequences_on_axis(*this));
 }
 
 int64_t Problem::tiles_of(int64_t rows, int height) const {
@@ -103,7 +109,8 @@ Spec Problem::spec(const Config& config) const {
               .dims = dims,
               .softcap = softcap != 0,
               .any_scale = !(scale * k_factor > 1e-30),
-              .interleaved = interleaved};
+              .interleaved = interleaved,
+              .by_slot = cache_rows > 0};
   result.config.splits = 1;
   for (size_t i = 0; i < kRoles; ++i)
     if (const std::optional<TensorArg>& tensor = tensors.at(i))
@@ -119,6 +126,8 @@ Problem Problem::only(std::initializer_list<Role> roles) const {
   fewer.tensors = {};
   fewer.softcap = 0;
   for (const Role role : roles) fewer.tensors[role] = tensors[role];
+  // It says how the table is read.
+  if (fewer.has(Role::Table)) fewer.tensors[Role::PageStarts] = tensors[Role::PageStarts];
   return fewer;
 }
 

@@ -1,6 +1,8 @@
 // The arguments of an attention kernel, as the host gives them and as the kernel sees them.
 #pragma once
 
+#include <memory>
+
 #include "kernels/attention/spec.h"
 #include "kernels/operation.h"
 #include "kernels/signature.h"
@@ -33,6 +35,10 @@ struct Problem {
   ByRole<std::optional<TensorArg>> tensors{};
   std::array<int, 2> dims{};
   bool interleaved = false;
+  // If the table names single slots, the rows of a page of the cache; page_size is then 1. Else 0.
+  int64_t cache_rows = 0;
+  // The call as it was made, if some of these tensors are yet to be made from it; see prepare.h.
+  std::shared_ptr<const Problem> given;
 
   bool has(Role role) const { return tensors[role].has_value(); }
   const TensorArg& operator[](Role role) const { return tensors[role].value(); }
@@ -87,6 +93,8 @@ class Arguments {
   Value positions = p_["positions"], pairs = p_["pairs"];
   Divisor group = p_.divisor("group"), page_size = p_.divisor("page_size");
   Divisor block_rows = p_.divisor("block_rows"), block_columns = p_.divisor("block_columns");
+  Divisor cache_rows = p_.divisor("cache_rows");
+  Value entries = p_["entries"];  // of a flat table
   Value key_parts = p_["key_parts"];
   Value scale = p_["scale"], softcap = p_["softcap"];
   Value k_factor = p_["k_factor"], v_factor = p_["v_factor"];

@@ -35,8 +35,8 @@ Found look_up(const Arguments& a, const Sequence& sequence, const RowRange& rows
   const Value key = select(inside, row, 0);
   if (rows.role == Role::V && a[Role::Seen])
     inside = inside & a.load(Role::Seen, {sequence.index, rows.head, key});
-  const Page page = page_at(a, sequence, a.page_size.quotient(key));
-  return {view.offset({page.index, rows.head, a.page_size.divide(key)[1]}), inside & page.exists};
+  const Slot slot = slot_of(a, sequence, key);
+  return {view.offset({slot.page, rows.head, slot.row}), inside & slot.exists};
 }
 
 // For each of this thread's rows. Neighbouring lanes hold the same rows, so each looks up one of
@@ -103,6 +103,16 @@ std::array<Value, 2> token_and_head(const Arguments& a, const RowRange& rows, Va
   if (!rows.packed) return {row, rows.head};
   const auto [token, member] = a.group.divide(row);
   return {token, rows.head + member};
+}
+
+Slot slot_of(const Arguments& a, const Sequence& sequence, Value key) {
+  if (!a.cache_rows.value) {
+    const Page page = page_at(a, sequence, a.page_size.quotient(key));
+    return {page.index, a.page_size.divide(key)[1], page.exists};
+  }
+  const Page slot = page_at(a, sequence, key);
+  const auto [page, row] = a.cache_rows.divide(max(slot.index, 0));
+  return {page, row, slot.exists};
 }
 
 Window window_of(const Arguments& a, const Sequence& sequence, const RowRange& rows,

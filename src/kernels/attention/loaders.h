@@ -25,6 +25,12 @@ tile::Window window_of(const Arguments& arguments, const Sequence& sequence, con
 
 std::array<Value, 2> token_and_head(const Arguments& arguments, const RowRange& rows, Value row);
 
+// Where a cache holds a key of a sequence, if it does. The key is one that the table reaches.
+struct Slot {
+  Value page, row, exists;
+};
+Slot slot_of(const Arguments& arguments, const Sequence& sequence, Value key);
+
 inline constexpr int kStagedColumns = 64;
 
 // Stores results. wgmma leaves a lane only two neighbours, so there each wave passes its own rows

@@ -20,7 +20,8 @@ constexpr std::array<std::string_view, kRoles> kRoleNames = {
     "q", "k", "v", "out", "dout", "dq", "dk", "dv", "dk_parts", "dv_parts", "k_cache", "v_cache",
     "lse", "stats", "bias", "block_mask", "alibi_slopes", "sinks", "k_scale", "v_scale",
     "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "block_table", "lists", "seen", "parts",
-    "part_lse", "dq_sums", "cos", "sin"};
+    "part_lse", "dq_sums", "cos", "sin", "q_scale", "k_token_scale", "v_token_scale", "kv_indptr",
+    "indices", "slots", "work"};
 // clang-format on
 
 // "bf16:r8", or "none".
@@ -45,12 +46,12 @@ bool may_hold(Role role, DType type, DType half) {
   using enum Role;
   const bool real = is_half(type) || type == DType::F32;
   switch (role) {
-    case Q:
     case Out:
     case Dout:
     case Dq:
     case Dk:
     case Dv: return is_half(type) && type == half;
+    case Q:
     case K:
     case V:
     case KCache:
@@ -60,6 +61,9 @@ bool may_hold(Role role, DType type, DType half) {
     case Seen: return type == DType::I1;
     case Slopes:
     case Sinks:
+    case QScale:
+    case KTokenScale:
+    case VTokenScale:
     case KScale:
     case VScale:
     case Cos:
@@ -67,7 +71,11 @@ bool may_hold(Role role, DType type, DType half) {
     case StartsQ:
     case StartsK:
     case Lengths:
+    case PageStarts:
+    case Indices:
+    case Slots:
     case Table: return type == DType::I32 || type == DType::I64;
+    case WorkTable:
     case Lists: return type == DType::I32;
     default: return type == DType::F32;
   }
@@ -117,9 +125,9 @@ int rank(Role role) {
   const auto among = [&](std::initializer_list<Role> all) {
     return std::ranges::count(all, role) > 0;
   };
-  if (among({Sinks, KScale, VScale, StartsQ, StartsK, Lengths})) return 1;
-  if (among({Slopes, Table, Cos, Sin})) return 2;
-  return role == Seen ? 3 : 4;
+  if (among({Sinks, KScale, VScale, StartsQ, StartsK, Lengths, PageStarts, Slots})) return 1;
+  if (among({Slopes, Table, Cos, Sin, Indices, WorkTable})) return 2;
+  return among({Seen, KTokenScale, VTokenScale}) ? 3 : 4;
 }
 
 int Spec::padded(int dim) const { return round_up(dim, specialized() || dim > 256 ? 64 : 32); }
@@ -150,6 +158,8 @@ std::vector<Setting> settings_of(Config& c) {
                         {"speculate", c.speculate},
                         {"hold", c.hold},
                         {"tma_store", c.tma_store},
+                        {"raw", c.raw},
+                        {"latent", c.latent},
                         {"fused", c.fused},
                         {"separate", c.separate},
                         {"together", c.together},
@@ -162,6 +172,7 @@ std::vector<Setting> settings_of(Spec& spec) {
                                    {"softcap", spec.softcap},
                                    {"any_scale", spec.any_scale},
                                    {"interleaved", spec.interleaved},
+                                   {"by_slot", spec.by_slot},
                                    {"redo", spec.redo}});
   for (size_t i = 0; i < kRoles; ++i)
     settings.push_back(tensor_setting(kRoleNames.at(i), spec.tensors.at(i)));
@@ -176,7 +187,7 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
     const auto role = static_cast<Role>(i);
     const RoleForm& form = spec.tensors[role];
     if (!form.present) continue;
-    if (!may_hold(role, form.dtype, spec.tensors[spec.has(Role::Q) ? Role::Q : Role::K].dtype))
+    if (!may_hold(role, form.dtype, spec.has(Role::Q) ? spec.dtype() : spec.tensors[Role::K].dtype))
       fail("{} cannot hold {} here.", name(role), rocke::name(form.dtype));
     if (form.memory.inner != 1) fail("{} is read by rows, not by columns.", name(role));
     check_form(name(role), form.memory, form.dtype);
@@ -210,6 +221,8 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
   check_range("the number of threads", spec.threads(target), 1, kMaxBlockSize);
   if ((config.speculate || config.hold || config.tma_store) && spec.has(Role::Dout))
     fail("speculate, hold and tma_store are settings of the forward pass.");
+  if ((config.raw || config.latent) && spec.has(Role::Dout))
+    fail("raw and latent are settings of the forward pass.");
   if (config.hold && !spec.specialized())
     fail("hold needs the specialized schedule. The others hold the queries unless in_lds=yes.");
   if (config.persistent && !spec.specialized())

@@ -43,8 +43,15 @@ enum class Role : uint8_t {
   DqSums,   // [batch, head, tile, elements], in the order of the registers that add to it
   Cos,      // [position, pair]
   Sin,
+  QScale,       // [batch, head, token, 1]
+  KTokenScale,  // [page, head, token]
+  VTokenScale,
+  PageStarts,  // [sequence + 1]: where its entries start in the table, whose rows are then all one
+  Indices,     // [token, n]: the keys that a query sees
+  Slots,       // [token]: page * page_size + the row within the page
+  WorkTable,   // a table of i32 in the workspace, which says what each workgroup does
 };
-inline constexpr size_t kRoles = static_cast<size_t>(Role::Sin) + 1;
+inline constexpr size_t kRoles = static_cast<size_t>(Role::WorkTable) + 1;
 
 std::string_view name(Role role);
 int rank(Role role);
@@ -73,10 +80,12 @@ struct Config {
   int min_waves = 0;
   bool pack = false;  // whether the query heads of one KV head share a tile
   int splits = 1;     // of the keys; a run-time argument, so a spec always has 1
-  // The forward pass alone takes these three.
+  // The forward pass alone takes these.
   bool speculate = false;  // weights come first, and maxima only if those turn out too large
   bool tma_store = false;  // TMA writes the output, while the waves go on to their next job
   bool hold = false;       // the specialized schedule's queries go on from LDS to registers
+  bool raw = false;        // 8-bit keys and values reach the registers of the products as they are
+  bool latent = false;     // the values are the keys' first columns, and are read once with them
   bool fused = false;      // whether the backward pass over keys also sums dq
   // The backward pass alone takes these too.
   bool separate = false;  // dk and dv have workgroups of their own
@@ -91,10 +100,14 @@ struct Spec {
   bool softcap = false;
   bool any_scale = false;  // it may be zero or negative
   bool interleaved = false;
-  bool redo = false;  // it follows the fused pass, and does nothing unless that was unsound
+  bool by_slot = false;  // the table's entries are slots of the cache, and not pages
+  bool redo = false;     // it follows the fused pass, and does nothing unless that was unsound
 
   bool has(Role role) const { return tensors[role].present; }
-  DType dtype() const { return tensors[Role::Q].dtype; }
+  // The 16-bit type: that of the queries, or of the output if they have 8 bits.
+  DType dtype() const {
+    return tensors[is_fp8(tensors[Role::Q].dtype) ? Role::Out : Role::Q].dtype;
+  }
   bool specialized() const { return config.pipeline.schedule == tile::Schedule::Specialized; }
   // A head size as tiles hold it.
   int padded(int dim) const;
