@@ -18,7 +18,7 @@ using std::numbers::log2e;
 
 // In the order of Activation.
 constexpr auto kNames =
-    std::to_array<std::string_view>({"none", "relu", "gelu", "gelu_tanh", "silu"});
+    std::to_array<std::string_view>({"none", "relu", "gelu", "gelu_tanh", "silu", "relu2"});
 
 // x / (1 + 2^power)
 Value gated(Value x, Value power, Underflow underflow) {
@@ -54,9 +54,22 @@ Value activate(Activation activation, Value x, Underflow underflow) {
     case Activation::Gelu: return gelu(x);
     case Activation::GeluTanh: return gelu_tanh(x, underflow);
     case Activation::Silu: return gated(x, x * -log2e, underflow);
+    case Activation::Relu2: return select(x < 0.0, 0.0, x * x);
     case Activation::None: break;
   }
   return x;
+}
+
+Value activate_gated(Activation activation, const GateClamp& clamp, Value gate, Value value) {
+  if (const double limit = clamp.limit; limit > 0) {
+    gate = select(gate > limit, limit, gate);
+    value = select(value > limit, limit, select(value < -limit, -limit, value));
+  }
+  if (clamp.shift != 0) value = value + double{clamp.shift};
+  return (activation == Activation::Silu
+              ? gated(gate, gate * (-log2e * clamp.slope), Underflow::Flush)
+              : activate(activation, gate)) *
+         value;
 }
 
 }  // namespace rocke::tile

@@ -1,13 +1,14 @@
 // Activation functions on f32 values or vectors.
 #pragma once
 
+#include <compare>
 #include <string_view>
 
 #include "ir/builder.h"
 
 namespace rocke::tile {
 
-enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu };
+enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu, Relu2 };
 
 std::string_view name(Activation activation);
 Activation parse_activation(std::string_view spelling);
@@ -18,5 +19,18 @@ enum class Underflow : uint8_t { Flush, Gradual };
 
 // NaN stays NaN. The error is below 1e-6 times max(|x|, 1).
 ir::Value activate(Activation activation, ir::Value x, Underflow underflow = Underflow::Flush);
+
+// What some models do around a gate. gpt-oss has a limit of 7, a slope of 1.702 and a shift of 1.
+struct GateClamp {
+  float limit = 0;  // the gate is at most this, and the value within ±this; 0 is no limit
+  float slope = 1;  // SiLU becomes x sigmoid(slope x)
+  float shift = 0;  // is added to the value, after the limit
+
+  auto operator<=>(const GateClamp&) const = default;
+};
+
+// activate(gate) * value, with the clamp. NaN stays NaN.
+ir::Value activate_gated(Activation activation, const GateClamp& clamp, ir::Value gate,
+                         ir::Value value);
 
 }  // namespace rocke::tile
