@@ -1,7 +1,7 @@
 """Multi-head latent attention: the heads share keys of 576 numbers, of which 512 are the value."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiter_kernels.arrays import BF16, Array, fp8_of, read_only, unwritten
+from aiter_kernels.arrays import BF16, Array, fp8_of, read_only, unwritten, zeros
 from aiter_kernels.case import ARCHES, Case, read_table
 from aiter_kernels.launch import Argument, in_slots, launch
 from aiter_kernels.paged_batch import (
     WORKGROUPS,
     Answer,
     Batch,
+    Decode,
     Rounding,
     WorkList,
     attend,
@@ -31,6 +32,7 @@ FAMILY = "MLA"
 OBJECTS = {FAMILY: ("mla/*", "mla_v4/*")}
 
 _DIM, _V_DIM = 576, 512
+_MOST_SPLITS, _KEYS_OF_OVERHEAD = 16, 84.1
 _RANK, _RANKS = 1, 3  # of context parallelism
 # Where kernels differ from the rest, by patterns in ARCH/NAME.
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
@@ -142,8 +144,9 @@ def _inputs(p: _Problem) -> _Inputs:
     return _Inputs(q, stored, (q_scale, scale), answer)
 
 
-def _first_arguments(p: _Problem, outs: Array, lses: Array, splits: int) -> list[Argument]:
-    q, stored, _, _ = _inputs(p)
+def _first_arguments(
+    p: _Problem, q: Array, stored: Array, outs: Array, lses: Array, splits: int
+) -> list[Argument]:
     batch, rows = p.batch, p.heads * (1 if p.told_heads else max(p.batch.queries))
     last_pages = read_only([(length - 1) % batch.page + 1 for length in batch.lengths], np.int32)
     arguments: list[Argument] = [outs, lses, q, stored, starts_of(batch.page_counts), batch.pages]
@@ -151,28 +154,60 @@ def _first_arguments(p: _Problem, outs: Array, lses: Array, splits: int) -> list
     return [*arguments, stored.strides[0], batch.page.bit_length() - 1, starts_of(batch.queries)]
 
 
-def _check_split(file: Path, p: _Problem, device: Device) -> float:
-    """Each sequence's keys are dealt to its workgroups, a step at a time."""
-    *_, scales, answer = _inputs(p)
+def _launch_split(
+    file: Path, p: _Problem, q: Array, stored: Array, scales: Sequence[Argument], device: Device
+) -> tuple[Array, Array]:
+    """Each sequence's keys are dealt to its workgroups, a step at a time.
+
+    Gives their outputs and log-sum-exps, with the splits along the first axis.
+    """
     tokens, sequences = sum(p.batch.queries), len(p.batch.lengths)
     outs = unwritten((tokens, p.splits, p.heads, _V_DIM), np.float32)
     lses = unwritten(outs.shape[:3], np.float32)
-    arguments = _first_arguments(p, outs, lses, p.splits)
+    arguments = _first_arguments(p, q, stored, outs, lses, p.splits)
     arguments += [starts_of([p.splits] * sequences), None, *scales, 0, None, None, 1, 0]
     tiles = -(-max(p.batch.queries) * p.heads // (64 if p.heads in (32, 64) else 128))
     launch(device, file, (tiles, sequences, p.splits), 256, in_slots(*arguments))
-    out, lse = merged(outs.swapaxes(0, 1), lses.swapaxes(0, 1))
+    return outs.swapaxes(0, 1), lses.swapaxes(0, 1)
+
+
+def _check_split(file: Path, p: _Problem, device: Device) -> float:
+    q, stored, scales, answer = _inputs(p)
+    out, lse = merged(*_launch_split(file, p, q, stored, scales, device))
     return answer.error(out.astype(BF16), lse.astype(np.float32))
 
 
+def _splits(decode: Decode, units: int) -> int:
+    """AITER's rule: the share of the units that work, times that of a workgroup's time in its loop."""
+
+    def use(splits: int) -> float:
+        workgroups = decode.sequences * splits
+        busy = workgroups / (-(-workgroups // units) * units)
+        return busy * decode.length / (decode.length + _KEYS_OF_OVERHEAD * splits)
+
+    return max(range(1, _MOST_SPLITS + 1), key=use)
+
+
+def launch_unfilled(
+    checkout: Path, arch: str, units: int, decode: Decode, device: Device
+) -> tuple[Array, Array]:
+    """The first of AITER's two kernels for 16 or 128 heads in bf16. Gives what the second merges."""
+    batch, heads = decode.batch, decode.heads
+    name = f"mla/mla_dec_stage1_bf16_a16w16_subQ{heads}_mqa{heads}.co"
+    p = _Problem(arch, batch, heads, "bf16", "bf16", splits=_splits(decode, units))
+    q = zeros((decode.sequences, heads, _DIM), BF16)
+    stored = zeros((sum(batch.page_counts), batch.page, _DIM), BF16)
+    return _launch_split(checkout / "hsa" / arch / name, p, q, stored, (None, None), device)
+
+
 def _check_persistent(file: Path, p: _Problem, device: Device) -> float:
-    *_, scales, answer = _inputs(p)
+    q, stored, scales, answer = _inputs(p)
     out, tokens = unwritten(answer.out.shape, BF16), max(p.batch.queries)
     lse = unwritten(answer.lse.shape, np.float32) if p.lse else None
     cut = max(p.batch.lengths) * 3 // 4 // 64 * 64
     work = WorkList(split_work(p.batch, cut, tokens), tokens, p.heads, _V_DIM)
     whole = starts_of([length * p.ranks for length in p.batch.lengths]) if p.ranks > 1 else None
-    arguments = _first_arguments(p, work.outs, work.lses, 1)
+    arguments = _first_arguments(p, q, stored, work.outs, work.lses, 1)
     lists = [work.starts, work.table]
     addresses = read_only([each.ctypes.data for each in lists], np.uint64)
     arguments += [addresses, out, *scales, 1, lse, whole, p.ranks, _RANK % p.ranks]
@@ -182,9 +217,9 @@ def _check_persistent(file: Path, p: _Problem, device: Device) -> float:
 
 
 def _check_prefill(file: Path, p: _Problem, device: Device) -> float:
-    q, *_, answer = _inputs(p)
+    q, stored, _, answer = _inputs(p)
     out, lse = unwritten(answer.out.shape, BF16), unwritten(answer.lse.shape, np.float32)
-    arguments = in_slots(*_first_arguments(p, out, lse, 1)) | {0xA0: q.strides[0]}
+    arguments = in_slots(*_first_arguments(p, q, stored, out, lse, 1)) | {0xA0: q.strides[0]}
     tiles = -(-max(p.batch.queries) * p.heads // 128)
     launch(device, file, (tiles, len(p.batch.lengths)), 256, arguments)
     return answer.error(out)

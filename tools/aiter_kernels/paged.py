@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiter_kernels.arrays import BF16, Array, fp8_of, read_only, unwritten
+from aiter_kernels.arrays import BF16, Array, fp8_of, read_only, unwritten, zeros
 from aiter_kernels.case import ARCHES, Case, read_table
 from aiter_kernels.launch import Argument, in_slots, launch
 from aiter_kernels.paged_batch import (
     WORKGROUPS,
     Answer,
     Batch,
+    Decode,
     Rounding,
     WorkList,
     attend,
@@ -115,20 +116,41 @@ def _inputs(p: _Problem) -> _Inputs:
     return _Inputs(q, read_only(k), read_only(v), scales, answer)
 
 
-def _check(file: Path, p: _Problem, device: Device) -> float:
-    q, k, v, scales, answer = _inputs(p)
-    out, batch = unwritten(q.shape, q.dtype), p.batch
-    table = np.zeros((len(batch.lengths), max(batch.page_counts)), np.int32)
-    for row, pages in zip(table, batch.pages_of_each):
-        row[: len(pages)] = pages
-    arguments: list[Argument] = [out, q, k, v, read_only(table), read_only(batch.lengths, np.int32)]
+def _launch(file: Path, p: _Problem, arrays: Sequence[Any], device: Device) -> None:
+    (out, q, k, v, scales), batch, table = arrays, p.batch, p.batch.table
+    arguments: list[Argument] = [out, q, k, v, table, read_only(batch.lengths, np.int32)]
     arguments += [*scales, _SCALE, table.shape[1], p.kv_heads, q.strides[0], *k.strides[:2]]
     if file.parent.name == "pa":
         arguments += [max(batch.queries) - 1, p.group, starts_of(batch.queries)]
     else:  # an earlier layout
         arguments += [p.group]
     launch(device, file, (p.kv_heads, len(table)), 256, in_slots(*arguments))
+
+
+def _check(file: Path, p: _Problem, device: Device) -> float:
+    q, k, v, scales, answer = _inputs(p)
+    out = unwritten(q.shape, q.dtype)
+    _launch(file, p, (out, q, k, v, scales), device)
     return answer.error(out)
+
+
+def launch_unfilled(checkout: Path, arch: str, decode: Decode, device: Device) -> None:
+    """The kernel that AITER takes for this step. It gives each KV head of a sequence a workgroup."""
+    batch, group = decode.batch, decode.heads // decode.kv_heads
+    cache_type = fp8_of(arch) if decode.fp8 else BF16
+    pages, run = sum(batch.page_counts), 16 // cache_type.itemsize
+    out, q = (zeros((sum(batch.queries), decode.heads, _DIM), BF16) for _ in range(2))
+    k, v = (
+        zeros((pages, decode.kv_heads, _DIM * batch.page // run, run), cache_type) for _ in range(2)
+    )
+    scales = [
+        np.ones((pages, decode.kv_heads, batch.page), np.float32) if decode.fp8 else None
+        for _ in range(2)
+    ]
+    kind = f"pertokenFp8_gqa{group}_2tg" if decode.fp8 else f"noquant_gqa{group}_1tg"
+    file = checkout / "hsa" / arch / f"pa/pa_bf16_{kind}_4w.co"
+    p = _Problem(batch, BF16, cache_type, group, decode.kv_heads)
+    _launch(file, p, (out, q, k, v, scales), device)
 
 
 def _check_persistent(file: Path, p: _Problem, device: Device) -> float:

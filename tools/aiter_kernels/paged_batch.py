@@ -52,6 +52,14 @@ class Batch:
         return np.split(self.pages, starts_of(self.page_counts)[1:-1])
 
     @property
+    def table(self) -> Array:
+        """A row of pages for each sequence."""
+        table = np.zeros((len(self.lengths), max(self.page_counts)), np.int32)
+        for row, pages in zip(table, self.pages_of_each):
+            row[: len(pages)] = pages
+        return read_only(table)
+
+    @property
     def slots(self) -> list[Array]:
         """For each sequence, the cache's tokens in its pages, those past its end included."""
         return [
@@ -68,6 +76,26 @@ class Batch:
         for slots, queries, length in zip(self.slots, self.queries, self.lengths):
             keys[slots[length - queries : length + 1]] *= 2.5
         return keys
+
+
+@dataclass(frozen=True)
+class Decode:
+    """One new token in each of some sequences of one length."""
+
+    sequences: int
+    length: int
+    heads: int
+    kv_heads: int
+    page: int
+    fp8: bool = False  # the cache
+
+    def __str__(self) -> str:
+        cache = ", fp8" if self.fp8 else ""
+        return f"{self.sequences} x {self.length} keys, {self.heads}/{self.kv_heads} heads{cache}"
+
+    @property
+    def batch(self) -> Batch:
+        return Batch((1,) * self.sequences, (self.length,) * self.sequences, self.page)
 
 
 class Rounding(NamedTuple):
