@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rocke import _native as _native
     from rocke import ops as ops
     from rocke import reference as reference
+    from rocke._invoke import batch_invariant as batch_invariant
     from rocke.analysis import analyze_hsaco as analyze_hsaco
     from rocke.compiler import compile_kernel as compile_kernel
     from rocke.compiler import optimize_kernel as optimize_kernel
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 # The public names that each module defines.
 _NAMES = {
+    "_invoke": ("batch_invariant",),
     "analysis": ("analyze_hsaco",),
     "compiler": ("compile_kernel", "optimize_kernel", "parse_ir", "print_ir"),
     "core.ir": (

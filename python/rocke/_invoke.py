@@ -48,6 +48,8 @@ class Invocation:
 # Takes a call in place of the device, and gives the results that the call would make.
 Handler = Callable[[Invocation], dict[str, Array]]
 _handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
+_invariant = ContextVar("batch_invariant", default=False)
+_INVARIANT = "batch_invariant"
 
 
 def invoke(
@@ -61,6 +63,8 @@ def invoke(
 
     Gives `arguments`, with the results that it had to make.
     """
+    if _invariant.get() and _INVARIANT in dict(op.options) and op.program is None:
+        arguments[_INVARIANT] = True
     if _handler.get() is None and run_again(op, arguments, device, config, codegen):
         return arguments
     return untraced(_plan_and_run)(op, arguments, device, config, codegen)
@@ -114,6 +118,19 @@ def handled_by(handler: Handler | None) -> Iterator[None]:
         yield
     finally:
         _handler.reset(token)
+
+
+@contextmanager
+def batch_invariant(enabled: bool = True) -> Iterator[None]:
+    """Within it, the bits of a row or a sequence do not depend on the rest of its batch.
+
+    It holds for the ops that this thread or task runs, and those that it captures in a graph.
+    """
+    token = _invariant.set(enabled)
+    try:
+        yield
+    finally:
+        _invariant.reset(token)
 
 
 class NoOpError(TypeError):

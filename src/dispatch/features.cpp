@@ -55,7 +55,7 @@ void add_word(Features& features, std::string_view word) {
 void add_launches(Features& features, const Call& call, const Machine& machine,
                   const Settings& config) {
   Planner planner(machine, 0);
-  call.operation().plan(call, config, planner);
+  planner.plan(call, config);
   features["launches"] = static_cast<double>(planner.steps.size());
   features["workspace"] = static_cast<double>(planner.workspace_bytes);
   const auto main = std::ranges::find(planner.steps, false, &Step::auxiliary);

@@ -22,7 +22,7 @@ std::string_view evidence(bool measured) { return measured ? "measured" : "model
 bool still_runs(const Call& call, const Machine& machine, const std::string& config) {
   try {
     Planner planner(machine, 0);
-    call.operation().plan(call, config, planner);
+    planner.plan(call, config);
     for (const Step& step : planner.steps)
       ir::verify(step.family->build(step.spec, machine.target), machine.target);
     return true;
@@ -117,7 +117,7 @@ Plan plan_named(Call call, const Machine& machine, const Settings& config) {
   Planner planner(machine, base_of(op.ports.size()));
   const Settings& chosen = config.empty() ? plan.ranking[0].config : config;
   plan.config = chosen.text();
-  op.plan(plan.call, chosen, planner);
+  planner.plan(plan.call, chosen);
   for (const size_t port : planner.written) plan.writes.at(port) = true;
   // A program's notes are whole sentences, each with its file and line.
   for (const std::string& note : planner.notes)

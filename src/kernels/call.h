@@ -3,7 +3,8 @@
 //   gemm a=bf16[64,32] b=bf16[32,16]/[1,32]+2 activation=relu
 //
 // After a shape may come strides in elements, and the address's bytes past a multiple of 16.
-// Then `@a` says that it is the same view as the earlier tensor a, and `~a` that it overlaps a.
+// Then `@a` says that it is the same view as the earlier tensor a, and `~a` that it overlaps a. For
+// a port that `aliases`, the two then have the same address, type and strides.
 #pragma once
 
 #include <cstdint>
@@ -33,7 +34,7 @@ struct TensorArg {
   DType dtype = DType::F32;
   Extents shape;
   Extents strides;                      // in elements; may be zero or negative
-  std::optional<Overlap> overlap = {};  // only for an op that orders its accesses
+  std::optional<Overlap> overlap = {};  // only for an op that sees overlaps
 
   // Row-major. A size that no memory holds is a ValueError.
   static TensorArg dense(DType dtype, Extents shape, uint64_t address = 0);

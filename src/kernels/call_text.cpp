@@ -59,8 +59,9 @@ TensorArg parse_tensor(const Call& call, std::string_view name, std::string_view
   TensorArg tensor = parse_tensor(text.substr(0, tie));
   if (tie == std::string_view::npos) return tensor;
   tensor.overlap = {call.port_index(text.substr(tie + 1)), text[tie] == '@'};
-  if (!call.operation().orders_overlaps)
-    fail("the kernels of {} do not depend on which tensors overlap.", call.operation().name);
+  const Operation& op = call.operation();
+  if (!op.orders_overlaps && !op.ports[call.port_index(name)].aliases)
+    fail("the kernels of {} do not depend on which tensors overlap {}.", op.name, name);
   if (tensor.overlap->port >= call.port_index(name))
     fail("of two tensors that overlap, the later one names the earlier.");
   return tensor;

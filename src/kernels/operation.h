@@ -50,12 +50,22 @@ struct Port {
   Role role = Role::Input;
   bool optional = false;
   bool in_place = false;  // an output may be the very same view
+  // The op is told, as an Overlap, of an earlier input with this one's address, type and strides.
+  bool aliases = false;
 };
 
 struct OptionInfo {
   std::string name;
   OptionKind kind;
 };
+
+// An op lists this option if a row's or a sequence's bits could depend on the rest of its batch.
+// With it they do not, whichever candidate runs, and any other configuration is refused.
+inline const OptionInfo kBatchInvariant = {"batch_invariant", OptionKind::Flag};
+// False for an op that does not list it.
+bool is_batch_invariant(const Call& call);
+// Does nothing to a call of such an op.
+void make_batch_invariant(Call& call);
 
 struct Operation {
   std::string name;
@@ -76,6 +86,8 @@ struct Operation {
   std::vector<std::string> samples;
   // It is told which tensors overlap, and refuses by itself what it cannot then run.
   bool orders_overlaps = false;
+
+  bool sees_overlaps() const;
 };
 
 // Collects the launches of one call. They run in order, on one stream.
@@ -89,8 +101,10 @@ class Planner {
   TensorArg workspace(DType dtype, Extents shape);
   // Adds a step that fills a dense tensor of the workspace with zeros.
   void zero(const TensorArg& tensor);
+  // Adds the steps of a checked call's own op.
+  void plan(const Call& call, const Settings& config);
   // Adds the steps of another op, whose outputs are given or else go in the workspace. Gives the
-  // call with those outputs.
+  // call with those outputs. It is batch-invariant if the call that is being planned is.
   Call run(Call call, const Settings& config = {});
 
   // The steps so far, taken as copies into the workspace.
@@ -108,6 +122,7 @@ class Planner {
 
  private:
   uint64_t workspace_address_;
+  bool batch_invariant_ = false;
 };
 
 // Checks that the ports which are not optional are there, then runs the op's own check.

@@ -22,6 +22,10 @@ Signature zero_signature() {
   return Signature().tensor("start", DType::I8).integers({"bytes"}, DType::I64);
 }
 
+bool lists_batch_invariant(const Call& call) {
+  return std::ranges::count(call.operation().options, kBatchInvariant.name, &OptionInfo::name) > 0;
+}
+
 ir::KernelDef build_zero(const Settings& spec, const Target& target) {
   using namespace ir;
   if (!spec.empty()) fail("the zero kernel has no settings.");
@@ -66,7 +70,13 @@ void Planner::zero(const TensorArg& tensor) {
   add({.family = &zero_family(), .launch = launch, .auxiliary = true});
 }
 
+void Planner::plan(const Call& call, const Settings& config) {
+  batch_invariant_ = is_batch_invariant(call);
+  call.operation().plan(call, config, *this);
+}
+
 Call Planner::run(Call call, const Settings& config) {
+  if (batch_invariant_) make_batch_invariant(call);
   const Call given = call;
   check_call(call);
   for (size_t i = 0; i < call.tensors.size(); ++i)
@@ -76,6 +86,18 @@ Call Planner::run(Call call, const Settings& config) {
   call.operation().plan(call, config.empty() ? best_candidate(call, machine).config : config,
                         *this);
   return call;
+}
+
+bool is_batch_invariant(const Call& call) {
+  return lists_batch_invariant(call) && call.get<bool>(kBatchInvariant.name);
+}
+
+void make_batch_invariant(Call& call) {
+  if (lists_batch_invariant(call)) call.set_option(kBatchInvariant.name, true);
+}
+
+bool Operation::sees_overlaps() const {
+  return orders_overlaps || std::ranges::any_of(ports, &Port::aliases);
 }
 
 void check_call(Call& call) {

@@ -24,7 +24,8 @@ struct Request {
   std::optional<Overlaps> overlaps = {};  // for tensors that have no real addresses
 };
 
-// None unless the op orders them. Each names the first of all that are linked by overlaps.
+// For an op that orders them, each names the first of all that are linked by overlaps. Any other op
+// has only those of its ports that alias.
 Overlaps find_overlaps(const Operation& operation, const Request& request);
 
 // Checks the options' kinds and the tensors' sizes.

@@ -10,11 +10,29 @@
 namespace rocke {
 namespace {
 
-bool is_same_view(const Tensor& a, const Tensor& b) {
-  if (a.address != b.address || a.dtype != b.dtype || a.shape != b.shape) return false;
+// Whether an index that both have names the same element of each.
+bool is_alias(const Tensor& a, const Tensor& b) {
+  if (a.address != b.address || a.dtype != b.dtype || a.shape.size() != b.shape.size())
+    return false;
   for (size_t axis = 0; axis < a.shape.size(); ++axis)
-    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+    if (std::min(a.shape[axis], b.shape[axis]) > 1 && a.strides[axis] != b.strides[axis])
+      return false;
   return true;
+}
+
+bool is_same_view(const Tensor& a, const Tensor& b) { return a.shape == b.shape && is_alias(a, b); }
+
+Overlaps find_aliases(const Operation& operation, const std::vector<const Tensor*>& tensors) {
+  Overlaps overlaps;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    for (size_t j = i; operation.ports[i].aliases && tensors[i] && j-- > 0;) {
+      if (!tensors[j] || !is_alias(*tensors[i], *tensors[j])) continue;
+      overlaps.resize(tensors.size());
+      overlaps[i] = {j, tensors[i]->shape == tensors[j]->shape};
+      break;
+    }
+  }
+  return overlaps;
 }
 
 // Its lowest address and the one after its highest. This is on the path of every call.
@@ -50,8 +68,9 @@ void append(std::string& key, const T& value) {
 Overlaps find_overlaps(const Operation& operation, const Request& request) {
   if (request.overlaps) return *request.overlaps;
   const std::vector<const Tensor*>& tensors = request.tensors;
+  if (!operation.orders_overlaps) return find_aliases(operation, tensors);
   std::vector<size_t> firsts;
-  for (size_t i = 0; operation.orders_overlaps && i < tensors.size(); ++i) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
     for (size_t j = 0; tensors[i] && j < i; ++j) {
       if (!tensors[j] || !may_share_memory(*tensors[i], *tensors[j])) continue;
       while (firsts.size() < tensors.size()) firsts.push_back(firsts.size());

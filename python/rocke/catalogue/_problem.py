@@ -131,7 +131,8 @@ class Problem:
 
     def keywords(self, *unused: str) -> dict[str, Any]:
         """The options for a reference, which finds the result's type in the result."""
-        return {k: v for k, v in self.options().items() if k not in ("out_dtype", *unused)}
+        unused += ("out_dtype", "batch_invariant")
+        return {k: v for k, v in self.options().items() if k not in unused}
 
     def arguments(self, arrays: Arrays, *unused: str) -> dict[str, Any]:
         """The keywords and every tensor but `out`, for a reference with the names of the op."""

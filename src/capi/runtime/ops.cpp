@@ -68,7 +68,7 @@ Overlaps stated_overlaps(const Call& call) {
 std::shared_ptr<const Prepared> prepared_for(const rocke_plan& plan,
                                              const std::vector<const Tensor*>& tensors) {
   const Operation& operation = *plan.op.launcher.operation;
-  if (!operation.orders_overlaps) return plan.prepared;
+  if (!operation.sees_overlaps()) return plan.prepared;
   Overlaps real = find_overlaps(operation, {tensors});
   if (real == plan.request.overlaps) return plan.prepared;
   Request request = plan.request;

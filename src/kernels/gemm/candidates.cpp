@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "kernels/gemm/invariance.h"
 #include "kernels/gemm/sliced.h"
 #include "kernels/gemm/trial.h"
 #include "support/error.h"
@@ -19,7 +20,9 @@ using namespace tile;
 class Search {
  public:
   Search(const GemmProblem& problem, const Machine& machine, int split_k)
-      : problem_(problem), machine_(machine), split_k_(split_k) {}
+      : problem_(problem), machine_(machine), split_k_(problem.invariant ? 1 : split_k) {
+    if (problem.invariant) order_.emplace(problem, machine.target);
+  }
 
   const PreparedGemm& prepared(const GemmChoice& choice) {
     const GemmConfig& config = choice.loop;
@@ -95,6 +98,7 @@ class Search {
   void add_splits(const GemmRow& row, GemmChoice choice) {
     constexpr int kFewestSteps = 2;
     constexpr double kHopeless = 2;  // times the best so far
+    if (order_ && !order_->obstacle(choice).empty()) return;
     const PreparedGemm& on = prepared(choice);
     const GemmTrial trial(on, row, machine_);
     const bool runs = trial.obstacle(choice).empty();
@@ -151,6 +155,7 @@ class Search {
   const int split_k_;
   const bool scales_can_move_ =
       scale_repacking_for(problem_, 0) || scale_repacking_for(problem_, 1);
+  std::optional<InvariantOrder> order_;
   std::map<std::array<bool, 7>, PreparedGemm> prepared_;
   std::vector<Tried> tried_;
   std::vector<Work> work_;
@@ -187,7 +192,8 @@ std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine
     if (narrow || helps) search.add(row, true);
   }
   std::vector<Candidate> all = search.candidates();
-  if (split_k <= 1) std::ranges::move(sliced_candidates(problem, machine), std::back_inserter(all));
+  if (split_k <= 1 && !problem.invariant)
+    std::ranges::move(sliced_candidates(problem, machine), std::back_inserter(all));
   return all;
 }
 

@@ -89,7 +89,7 @@ Tile GemmEpilogue::scaled_piece(const Tile& sums, std::vector<Factor> factors) c
   if (form_.lifted)
     factors.push_back(uniform_factor(sums, team_.builder().real(std::ldexp(1.0, -lift))));
   return multiplied(team_, convert(sums, DType::F32), std::move(factors),
-                    gains ? std::optional(kMostGain - lift) : std::nullopt);
+                    gains ? std::optional(kMostGain - lift) : std::nullopt, form_.invariant);
 }
 
 Value GemmEpilogue::exact_element(const GemmTile& job, Value row, Value column,
@@ -211,7 +211,7 @@ Tile GemmEpilogue::stored(const GemmTile& job, Tile x, const Point& at) const {
   if (const std::optional<Tile> residual = input(job, kResidual, x, at))
     x = map(x, *residual, std::plus());
   if (function_) x = apply(*function_, job, x, at);
-  if (!only_scales()) x = multiplied(team_, x, divisors(job, x, at));
+  if (!only_scales()) x = multiplied(team_, x, divisors(job, x, at), {}, form_.invariant);
   if (job.blank)
     x = map(x, [&](Value y) { return select(job.blank, team_.builder().zero(y.type()), y); });
   return as_result(x, form_.c.dtype);

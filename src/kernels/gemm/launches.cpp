@@ -4,6 +4,7 @@
 
 #include "kernels/common/memo.h"
 #include "kernels/gemm/exact_dot.h"
+#include "kernels/gemm/invariance.h"
 #include "kernels/gemm/parameters.h"
 #include "kernels/gemm/problem.h"
 #include "kernels/gemm/sliced.h"
@@ -108,6 +109,9 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   const Target& target = planner.machine.target;
   const DType compute = compute_type(problem, target);
   note_type(planner, problem, compute);
+  if (problem.invariant)
+    if (const auto why = InvariantOrder(problem, target).obstacle(choice); !why.empty())
+      fail("this configuration is not batch-invariant: {}. Leave out config=.", why);
   if (choice.swap && !problem.is_symmetric())
     fail("swap is not for groups, gates, zero points or an epilogue function.");
   if (choice.swap) problem = problem.swapped();

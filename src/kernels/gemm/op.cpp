@@ -239,6 +239,7 @@ GemmRequest read_gemm_call(const Call& call) {
   problem.function = call.get<std::string>("epilogue");
   problem.tf32 = call.get<bool>("tf32");
   problem.fast_sums = call.get<bool>("fast_sums");
+  problem.invariant = is_batch_invariant(call);
   problem.prepacked[1] = call.get<bool>("prepacked");
   if (const TensorArg* groups = groups_of(call)) problem.group_sizes = *groups;
 
@@ -268,6 +269,8 @@ void check_gemm_call(Call& call) {
   if (call.get<double>("beta") != 0 && !call.has("out"))
     fail("beta scales what out holds, so it needs out=.");
   if (!groups) check_range("split_k", call.get<int64_t>("split_k", 1), 1, kMaxSplitK);
+  if (is_batch_invariant(call) && !groups && call.get<int64_t>("split_k") > 1)
+    fail("under batch_invariant, K is not split. Leave out split_k.");
   for (const auto& [option, port] : {std::pair("block_a", "scale_a"), {"block_b", "scale_b"}})
     if (call.has(option) && !call.has(port))
       fail("{} is the size of the blocks of {}, and there is none.", option, port);
@@ -358,7 +361,8 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
                   {"block_b", Integers},
                   {"tf32", Flag},
                   {"fast_sums", Flag},
-                  {"prepacked", Flag}},
+                  {"prepacked", Flag},
+                  kBatchInvariant},
       .check = check_gemm_call,
       .candidates = candidates,
       .plan = plan,

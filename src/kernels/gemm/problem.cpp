@@ -134,6 +134,7 @@ GemmForm GemmProblem::form(DType compute) const {
   form.divisor = static_cast<float>(divisor) != 1;
   form.activation = activation;
   form.gated = gated;
+  form.invariant = invariant;
   form.function = function;
   form.fast_sums = fast_sums && is_fp8(compute);
   form.batched = batches()[0] > 1 || batches()[1] > 1 || group_sizes;

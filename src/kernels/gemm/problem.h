@@ -26,6 +26,7 @@ struct GemmProblem {
   std::string function;
   bool tf32 = false;
   bool fast_sums = false;
+  bool invariant = false;           // see invariance.h
   std::array<bool, 2> prepacked{};  // neither that operand nor its scales may be copied
 
   int64_t m() const { return c.shape[0]; }

@@ -36,16 +36,39 @@ constexpr double kLeastWholeSum = 0x1p-80;
 
 bool is_uniform(const Tile& values) { return values.shape() == Shape{1, 1}; }
 
-// Whether every magnitude is from 2^low to 2^high. With the sign shifted out, the bits are in the
+// Magnitudes that should be from 2^low to 2^high. With the sign shifted out, the bits are in the
 // order of the magnitudes, and what is too small wraps around.
-Value all_within(const Tile& values, int low, int high) {
-  Builder& b = *values.chunks()[0].builder;
-  Value most = b.integer(0);
-  for (int slot = 0; slot < values.layout().slot_count(); ++slot) {
-    const Value bits = bitcast(values.slots(slot, 1), DType::I32);
-    most = b.op(Opcode::Umax, {most, (bits << 1) - (int64_t{127 + low} << 24)});
+struct Bounded {
+  Tile values;
+  int low = -kExponents, high = kExponents;
+
+  Value above_least(Value x) const {
+    return (bitcast(x, DType::I32) << 1) - (int64_t{127 + low} << 24);
   }
-  return b.op(Opcode::CmpUle, {most, b.integer(int64_t{high - low} << 24)});
+  Value allows(Value above) const {
+    Builder& b = *above.builder;
+    return b.op(Opcode::CmpUle, {above, b.integer(int64_t{high - low} << 24)});
+  }
+  Value allows_all() const {
+    Builder& b = *values.chunks()[0].builder;
+    Value most = b.integer(0);
+    for (int slot = 0; slot < values.layout().slot_count(); ++slot)
+      most = b.op(Opcode::Umax, {most, above_least(values.slots(slot, 1))});
+    return allows(most);
+  }
+};
+
+// Each element of `quick` whose own factors are within their bounds, and else that of `slow`.
+Tile where_bounded(const std::vector<Bounded>& bounds, const Tile& quick, const Tile& slow) {
+  const Layout& layout = slow.layout();
+  std::vector<Value> slots = quick.rearranged(layout, 1).chunks();
+  for (const Bounded& each : bounds) {
+    const Tile factors = each.values.rearranged(layout, 1);
+    for (int slot = 0; slot < layout.slot_count(); ++slot)
+      slots[slot] = select(each.allows(each.above_least(factors.chunks()[slot])), slots[slot],
+                           slow.slots(slot, 1));
+  }
+  return Tile(layout, std::move(slots)).rearranged(layout, slow.width());
 }
 
 Tile product_of(const std::vector<Tile>& factors, const Layout& layout, int width) {
@@ -88,48 +111,59 @@ Tile multiplied_in_f64(const Team& team, const Tile& x, const std::vector<Factor
 }  // namespace
 
 Factor uniform_factor(const Tile& like, Value value, bool divides) {
-  return {Tile::filled(like.layout().collapsed(0).collapsed(1), value, 1), divides};
+  return {Tile::filled(like.layout().collapsed(0).collapsed(1), value, 1), divides, true};
 }
 
 Tile multiplied(const Team& team, const Tile& x, std::vector<Factor> factors,
-                std::optional<int> most_exponent) {
+                std::optional<int> most_exponent, bool invariant) {
   if (factors.empty()) return x;
   if (const Factor& only = factors[0];
       factors.size() == 1 && !only.divides && only.values.dtype() == DType::F32 && !most_exponent)
     return map(x, only.values, std::multiplies());
 
   // Numbers are multiplied into the next factor, which costs least if that has the fewest values.
-  std::ranges::stable_sort(factors, {}, [](const Factor& factor) {
+  // An invariant order starts with the scales of the two sides, which may have changed places.
+  std::ranges::stable_sort(factors, {}, [&](const Factor& factor) {
+    if (invariant) return std::pair(factor.number || factor.divides, factor.number ? 0 : 1);
     return std::pair(!is_uniform(factor.values), factor.values.layout().slot_count());
   });
   Builder& b = team.builder();
   Value safe = b.integer(1, DType::I1);
+  std::vector<Bounded> bounds;
+  const auto require = [&](const Bounded& bounded) {
+    safe = safe & bounds.emplace_back(bounded).allows_all();
+  };
   std::vector<Tile> apart;
+  bool merges = false;
   for (const Factor& factor : factors) {
     Tile own = convert(factor.values, DType::F32);
     if (factor.divides) own = map(own, [](Value y) { return 1.0 / y; });
-    if (factor.divides || factor.values.dtype() != DType::F32)
-      safe = safe & all_within(own, -kExponents, kExponents);
-    if (apart.empty() || !is_uniform(apart.back())) {
+    if (factor.divides || factor.values.dtype() != DType::F32) require({own});
+    if (merges) {
+      require({apart.back()});
+      apart.back() = map(own, apart.back(), std::multiplies());
+    } else {
       apart.push_back(own);
-      continue;
     }
-    safe = safe & all_within(apart.back(), -kExponents, kExponents);
-    apart.back() = map(own, apart.back(), std::multiplies());
+    merges = invariant ? factor.number : is_uniform(apart.back());
   }
   const int count = static_cast<int>(apart.size());
   for (const Tile& each : apart)
-    safe = safe & all_within(each, -kExponents / count, most_exponent.value_or(kExponents) / count);
+    require({each, -kExponents / count, most_exponent.value_or(kExponents) / count});
 
   // The slow path leaves 1 for each factor, so the products below are the same code for all.
   Tile y = x;
+  const auto scaled = [&] {
+    return map(y, product_of(apart, x.layout(), x.width()), std::multiplies());
+  };
   Carried carried = y.carried();
   for (Tile& each : apart) carried = carried + each.carried();
   b.branch(in_any_lane(team, safe ^ 1), carried, [&] {
-    y = multiplied_in_f64(team, x, factors, most_exponent);
+    const Tile slow = multiplied_in_f64(team, x, factors, most_exponent);
+    y = invariant ? where_bounded(bounds, scaled(), slow) : slow;
     for (Tile& each : apart) each = Tile::filled(each.layout(), b.real(1), each.width());
   });
-  return map(y, product_of(apart, x.layout(), x.width()), std::multiplies());
+  return scaled();
 }
 
 Value in_any_lane(const Team& team, Value condition) {

@@ -22,6 +22,7 @@ tile::Tile replace_non_finite(const tile::Team& team, const tile::Tile& x,
 struct Factor {
   tile::Tile values;  // f32 or f64: one number, a row, a column, or one for each element
   bool divides = false;
+  bool number = false;  // in every call, and not because a tile or the problem is small
 };
 
 // One number for all of `like`.
@@ -33,7 +34,10 @@ Factor uniform_factor(const tile::Tile& like, ir::Value value, bool divides = fa
 //
 // `x` is f32. Its least elements may have lost bits to underflow, which a large factor would bring
 // to light: where the factors come to over 2^`most_exponent`, those elements become NaN.
+//
+// If `invariant`, an element's bits depend on its own factors alone: not on the layout, and not on
+// the path that its neighbours take.
 tile::Tile multiplied(const tile::Team& team, const tile::Tile& x, std::vector<Factor> factors,
-                      std::optional<int> most_exponent = {});
+                      std::optional<int> most_exponent = {}, bool invariant = false);
 
 }  // namespace rocke

@@ -178,7 +178,8 @@ std::vector<Setting> settings_of(GemmSpec& spec) {
                                    {"wide_numbers", form.wide_numbers},
                                    {"finishes", form.finishes},
                                    {"slots_at_once", form.slots_at_once},
-                                   {"paired_slots", form.paired_slots}});
+                                   {"paired_slots", form.paired_slots},
+                                   {"invariant", form.invariant}});
   settings.push_back(hex_setting("epilogue", form.function));
   return settings;
 }

@@ -67,6 +67,7 @@ struct GemmForm : MainLoopForm {
   std::array<std::optional<BlockForm>, kBlockKinds> given_blocks;
   bool wide_numbers = false;  // alpha, beta and the divisor are f64
   bool batched = false;
+  bool invariant = false;  // see `multiplied`
   GemmWork work = GemmWork::Tiles;
   bool finishes = false;  // the last workgroup to leave a partial sum of a tile adds them all
   int slots_at_once = 4;  // that are loaded before any is added, where registers allow

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 
 #include "kernels/common/alignment.h"
 #include "kernels/common/views.h"
@@ -59,7 +60,8 @@ RowSpec plain_spec(const RowJob& job) {
   RowSpec spec{job.function};
   spec.axes = static_cast<int>(job.shape.size()) - 1;
   const TensorArg& first = job.tensors[0].view;
-  spec.down = job.kind != RowJob::Kind::Elements && first.stride(-1) != 1 && first.stride(-2) == 1;
+  spec.down = job.kind != RowJob::Kind::Elements && !job.invariant && first.stride(-1) != 1 &&
+              first.stride(-2) == 1;
   const auto along_runs = [&](const TensorArg& view) {
     return spec.down ? with_axis_last(view, -2) : view;
   };
@@ -72,10 +74,13 @@ RowSpec plain_spec(const RowJob& job) {
     any = true;
   }
   if (!any) spec.width = 1;
+  // Strides and alignment can differ with the batch, so they decide only how a run is moved.
+  if (job.invariant)
+    spec.width = static_cast<int>(std::gcd<int64_t>(widest_run(job, -1), job.shape.back()));
   for (const RowJob::Tensor& tensor : job.tensors) {
     const TensorArg view = along_runs(tensor.view);
     const bool run = view.stride(-1) == 1 && (tensor.full || spec.down) &&
-                     run_width(view, spec.width) == spec.width;
+                     run_width(view, spec.width) == spec.width && tensor.pitch % spec.width == 0;
     spec.operands.push_back({tensor.name, view.dtype,
                              run                    ? Reach::Run
                              : view.stride(-1) == 0 ? Reach::Same
@@ -140,12 +145,34 @@ ArrangedRows::ArrangedRows(const RowJob& given)
     fail("it has {} rows; the limit is {}. Split the call.", rows, tile::kMaxExtent);
   const RowSpec plain = plain_spec(job);
   specs_[0] = plain;
-  if (plain.down || std::ranges::any_of(job.tensors, &RowJob::Tensor::table)) return;
+  if (plain.down || job.invariant || std::ranges::any_of(job.tensors, &RowJob::Tensor::table))
+    return;
   specs_[1] = peeled_spec(job, plain, rows);
   specs_[2] = staged_spec(job, plain);
 }
 
+// A thread holds about 16 elements, which is near the best for one row and for thousands.
+RowConfig ArrangedRows::invariant_config() const {
+  const RowSpec& spec = specs_[0].value();
+  const int64_t all = runs(spec);
+  const int usual = std::clamp(16 / spec.width, 1, 8), most = std::clamp(32 / spec.width, 1, 8);
+  const int lanes =
+      power_of_two_from(static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(all, usual), 512)));
+  if (all > int64_t{lanes} * most) return {kMaxBlockSize, 1, usual, true};
+  return {lanes, std::max(128 / lanes, 1), static_cast<int>(ceil_div<int64_t>(all, lanes))};
+}
+
+bool ArrangedRows::is_invariant(const RowConfig& config) const {
+  const auto order = [](const RowConfig& of) {
+    return std::tuple(of.lanes, of.chunks, of.loop, of.split, of.access);
+  };
+  return order(config) == order(invariant_config());
+}
+
 RowSpec ArrangedRows::configured(const RowConfig& config) const {
+  if (job.invariant && !is_invariant(config))
+    fail("under batch_invariant, rows of {} elements take {}. Leave out config=.", columns,
+         Settings::of(invariant_config(), 3).text());
   if (!with(config.access))
     fail(
         "access=peeled is for contiguous rows, and access=staged for dense ones that are summed "

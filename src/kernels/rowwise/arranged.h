@@ -17,6 +17,10 @@ struct ArrangedRows {
   // A configuration that the tensors do not allow is a ValueError.
   RowSpec configured(const RowConfig& config) const;
 
+  // The one way to sum a row of an invariant job, and whether `config` sums it that way.
+  RowConfig invariant_config() const;
+  bool is_invariant(const RowConfig& config) const;
+
   int64_t spans(const RowSpec& spec) const;
   int64_t span_length(const RowSpec& spec) const;
   int64_t workgroups(const RowSpec& spec) const;

@@ -56,7 +56,7 @@ class Offers {
   Offers(const ArrangedRows& work, RowAccess access, const Machine& machine,
          std::vector<RowConfig>& all)
       : work_(work),
-        spec_(work.configured({.loop = access != RowAccess::Staged, .access = access})),
+        spec_(spec_of(work, access)),
         machine_(machine),
         demand_(work.job, spec_),
         runs_(work.runs(spec_)),
@@ -97,6 +97,12 @@ class Offers {
   }
 
  private:
+  static RowSpec spec_of(const ArrangedRows& work, RowAccess access) {
+    RowSpec spec = work.with(access).value();
+    spec.config = {.loop = access != RowAccess::Staged, .access = access};
+    return spec;
+  }
+
   // Small workgroups leave few registers of a compute unit unused.
   static int rows_of(int lanes) { return std::max(128 / lanes, 1); }
   int chunks_of(int elements) const { return std::clamp(elements / spec_.width, 1, 8); }
@@ -192,6 +198,11 @@ double bytes_of(const RowJob& job) {
 std::vector<RowConfig> configs_for(const ArrangedRows& rows, const Machine& machine) {
   std::vector<RowConfig> all;
   Offers(rows, RowAccess::Plain, machine, all).direct();
+  if (rows.job.invariant) {
+    std::erase_if(all, [&](const RowConfig& config) { return !rows.is_invariant(config); });
+    if (all.empty()) all.push_back(rows.invariant_config());
+    return all;
+  }
   const std::optional<RowSpec>& peeled = rows.with(RowAccess::Peeled);
   if (!peeled || peeled->width == rows.with(RowAccess::Plain)->width) return all;
   Offers(rows, RowAccess::Peeled, machine, all).direct();

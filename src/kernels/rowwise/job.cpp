@@ -127,7 +127,12 @@ void add_rows(Planner& planner, const RowJob& job, const Settings& config) {
   add_rows(planner, job, row_config(job, planner.machine, config));
 }
 
-Operation row_operation(Operation op, RowJob (*job)(const Call&)) {
+Operation row_operation(Operation op, RowJob (*describe)(const Call&)) {
+  const auto job = [describe](const Call& call) {
+    RowJob described = describe(call);
+    described.invariant = is_batch_invariant(call);
+    return described;
+  };
   op.candidates = [job](const Call& call, const Machine& machine) {
     return row_candidates(job(call), machine);
   };

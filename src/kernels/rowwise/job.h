@@ -28,6 +28,7 @@ struct RowJob {
   int passes = 1;     // over a row
   int summaries = 0;  // passes before the last where its rows stream, if they may be split
   bool auxiliary = false;
+  bool invariant = false;       // the order of a row's sums follows from its length and types alone
   double effort = 1;            // its arithmetic in a pass, as a multiple of a norm's
   std::vector<Tensor> tensors;  // the first decides the order of work
   std::vector<RowOperand> numbers;
@@ -55,6 +56,6 @@ void add_rows(Planner& planner, const RowJob& job, const RowConfig& config);
 void add_rows(Planner& planner, const RowJob& job, const Settings& config = {});
 
 // `op` with the candidates of this job and, unless it has its own, the plan of this job alone.
-Operation row_operation(Operation op, RowJob (*job)(const Call&));
+Operation row_operation(Operation op, RowJob (*describe)(const Call&));
 
 }  // namespace rocke

@@ -213,19 +213,20 @@ RowJob norm_job(const Call& call) {
 
 Operation norm_operation(std::string name, std::vector<std::string> samples) {
   using enum Port::Role;
-  return row_operation({.name = std::move(name),
-                        .ports = {{.name = "x", .in_place = true},
-                                  {.name = "weight", .optional = true},
-                                  {.name = "bias", .optional = true},
-                                  {.name = "residual", .optional = true, .in_place = true},
-                                  {"out", Output},
-                                  {"residual_out", Output, true},
-                                  {"scale", Output, true}},
-                        .options = {{"eps", OptionKind::Real}, {"out_dtype", OptionKind::Type}},
-                        .check = check_norm,
-                        .families = {&norm_family()},
-                        .samples = std::move(samples)},
-                       norm_job);
+  return row_operation(
+      {.name = std::move(name),
+       .ports = {{.name = "x", .in_place = true},
+                 {.name = "weight", .optional = true},
+                 {.name = "bias", .optional = true},
+                 {.name = "residual", .optional = true, .in_place = true},
+                 {"out", Output},
+                 {"residual_out", Output, true},
+                 {"scale", Output, true}},
+       .options = {{"eps", OptionKind::Real}, {"out_dtype", OptionKind::Type}, kBatchInvariant},
+       .check = check_norm,
+       .families = {&norm_family()},
+       .samples = std::move(samples)},
+      norm_job);
 }
 
 void check_quant(Call& call) {

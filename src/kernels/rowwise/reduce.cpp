@@ -42,12 +42,14 @@ struct Problem {
   Reduction reduction;
   TensorArg from, to;
   double count = 1;
+  bool invariant = false;
 
   RowJob first_stage(bool last = false) const {
     const bool mean = reduction == Reduction::Mean;
     const std::string_view function =
         kNames[static_cast<size_t>(mean && !last ? Reduction::Sum : reduction)];
     RowJob job{&reduce_family(), RowJob::Kind::Reduction, from.shape, std::string(function)};
+    job.invariant = invariant;
     job.add("x", from);
     if (mean && last) job.add_real("count", count);
     return job;
@@ -106,6 +108,7 @@ Problem problem_of(const Call& call) {
   const TensorArg& x = call["x"];
   const std::vector<bool> reduced = reduced_axes(call);
   Problem problem{reduction_of(call), x, call["out"]};
+  problem.invariant = is_batch_invariant(call);
   std::vector<JointAxis> axes;
   for (int axis = x.rank(); axis-- > 0;) {
     if (!reduced[axis]) continue;
@@ -136,7 +139,11 @@ Operation reduce_operation() {
   return row_operation(
       {.name = "reduce",
        .ports = {{"x"}, {"out", Port::Role::Output}},
-       .options = {{"function", Text}, {"axis", Integers}, {"keepdims", Flag}, {"out_dtype", Type}},
+       .options = {{"function", Text},
+                   {"axis", Integers},
+                   {"keepdims", Flag},
+                   {"out_dtype", Type},
+                   kBatchInvariant},
        .check = check_reduce,
        .plan = [](const Call& call, const Settings& config,
                   Planner& planner) { add_stages(planner, problem_of(call), config); },
