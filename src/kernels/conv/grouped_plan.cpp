@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/common/checks.h"
 #include "kernels/conv/grouped.h"
 #include "support/error.h"
 #include "support/numbers.h"
