@@ -49,6 +49,20 @@ int64_t format_number(DType format) {
   return format == DType::FP4E2M1 ? 4 : format == DType::BF8E5M2 ? 1 : 0;
 }
 
+// 8-bit floats as 16-bit ones, in another order of the same slots.
+Tile widened_operand(const Tile& narrow, const Layout& layout, DType to) {
+  const Target& target = *narrow.chunks()[0].builder->target();
+  // Whole words, or LLVM would take the bytes apart and join them again.
+  const Tile whole = map(narrow, [](Value x) { return x.type().count % 4 == 0 ? pinned(x) : x; });
+  return map(convert(whole, DType::F32).rearranged(layout, 2), [&](Value pair) {
+    if (to != DType::BF16 || target.has(Feature::PackedConversions)) return convert(pair, to);
+    // Nothing is rounded, so these are the upper halves.
+    const Value halves = bitcast(pair, ir::Type::vector(DType::I16, 4));
+    return bitcast(ir::pack(std::array{slice(halves, 1), slice(halves, 3)}),
+                   ir::Type::vector(to, 2));
+  });
+}
+
 }  // namespace
 
 Tile in_registers(const Team& team, const Operand& operand, const Layout& layout) {
@@ -183,8 +197,13 @@ Tile Mma::zeros() const {
 Tile Mma::slice(int side, const Operand& operand, int first_k) const {
   const Layout whole = operands_[side].value_or(Layout());
   const Layout piece = whole.piece({whole.shape()[0], k_slice_});
-  if (const auto* shared = std::get_if<SharedTile>(&operand))
-    return load(team_, *shared, piece, {0, first_k});
+  const auto* shared = std::get_if<SharedTile>(&operand);
+  if (shared && bits(shared->layout.dtype) < bits(atom_->input)) {
+    const int inner = shared->layout.inner;
+    const Layout runs = piece.with_runs_first(inner, piece.run_length(inner, kChunkBytes));
+    return widened_operand(load(team_, *shared, runs, {0, first_k}), piece, atom_->input);
+  }
+  if (shared) return load(team_, *shared, piece, {0, first_k});
   const int width = count(((side == 0) != exchanged_ ? atom_->a : atom_->b).slots);
   return std::get<Tile>(operand).rearranged(piece, width, {0, first_k});
 }

@@ -1,8 +1,6 @@
 // The arguments of an attention kernel, as the host gives them and as the kernel sees them.
 #pragma once
 
-#include <memory>
-
 #include "kernels/attention/spec.h"
 #include "kernels/operation.h"
 #include "kernels/signature.h"
@@ -37,8 +35,7 @@ struct Problem {
   bool interleaved = false;
   // If the table names single slots, the rows of a page of the cache; page_size is then 1. Else 0.
   int64_t cache_rows = 0;
-  // The call as it was made, if some of these tensors are yet to be made from it; see prepare.h.
-  std::shared_ptr<const Problem> given;
+  bool shared_kv = false;  // the values are the first columns of the keys
 
   bool has(Role role) const { return tensors[role].has_value(); }
   const TensorArg& operator[](Role role) const { return tensors[role].value(); }

@@ -13,30 +13,12 @@ namespace {
 using namespace tile;
 
 bool holds_keys(Role role) {
-  return role == Role::K || role == Role::V || (role >= Role::Dk && role <= Role::DvParts);
+  return role == Role::K || role == Role::V || role == Role::KTokenScale ||
+         role == Role::VTokenScale || (role >= Role::Dk && role <= Role::DvParts);
 }
 
 Value first_token(const Sequence& sequence, Role role) {
   return (holds_keys(role) ? sequence.keys : sequence.queries).start;
-}
-
-struct Found {
-  Value offset;  // of a row, in bytes
-  Value inside;
-};
-
-Found look_up(const Arguments& a, const Sequence& sequence, const RowRange& rows, Value row) {
-  const TensorView& view = a[rows.role];
-  Value inside = row < rows.end;
-  if (!a[Role::Table] || !holds_keys(rows.role)) {
-    const auto [token, head] = token_and_head(a, rows, row);
-    return {view.offset({sequence.batch, head, first_token(sequence, rows.role) + token}), inside};
-  }
-  const Value key = select(inside, row, 0);
-  if (rows.role == Role::V && a[Role::Seen])
-    inside = inside & a.load(Role::Seen, {sequence.index, rows.head, key});
-  const Slot slot = slot_of(a, sequence, key);
-  return {view.offset({slot.page, rows.head, slot.row}), inside & slot.exists};
 }
 
 // For each of this thread's rows. Neighbouring lanes hold the same rows, so each looks up one of
@@ -113,6 +95,20 @@ Slot slot_of(const Arguments& a, const Sequence& sequence, Value key) {
   const Page slot = page_at(a, sequence, key);
   const auto [page, row] = a.cache_rows.divide(max(slot.index, 0));
   return {page, row, slot.exists};
+}
+
+Found look_up(const Arguments& a, const Sequence& sequence, const RowRange& rows, Value row) {
+  const TensorView& view = a[rows.role];
+  Value inside = row < rows.end;
+  if (!a[Role::Table] || !holds_keys(rows.role)) {
+    const auto [token, head] = token_and_head(a, rows, row);
+    return {view.offset({sequence.batch, head, first_token(sequence, rows.role) + token}), inside};
+  }
+  const Value key = select(inside, row, 0);
+  if ((rows.role == Role::V || rows.role == Role::VTokenScale) && a[Role::Seen])
+    inside = inside & a.load(Role::Seen, {sequence.index, rows.head, key});
+  const Slot slot = slot_of(a, sequence, key);
+  return {view.offset({slot.page, rows.head, slot.row}), inside & slot.exists};
 }
 
 Window window_of(const Arguments& a, const Sequence& sequence, const RowRange& rows,

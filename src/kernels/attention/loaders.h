@@ -31,6 +31,13 @@ struct Slot {
 };
 Slot slot_of(const Arguments& arguments, const Sequence& sequence, Value key);
 
+// Where one lane's row starts, in bytes from its tensor's first, and whether it may be read.
+struct Found {
+  Value offset, inside;
+};
+Found look_up(const Arguments& arguments, const Sequence& sequence, const RowRange& rows,
+              Value row);
+
 inline constexpr int kStagedColumns = 64;
 
 // Stores results. wgmma leaves a lane only two neighbours, so there each wave passes its own rows

@@ -118,10 +118,10 @@ Logits::Logits(const Spec& spec, const Arguments& a, const Job& job)
       a_(a),
       sequence_(job.sequence),
       plain_(!spec.softcap && !spec.any_scale && !a[Role::Slopes] && !a[Role::Bias] &&
-             !a[Role::KScale]) {
+             !a[Role::KScale] && !a[Role::QScale]) {
   Value of_keys = a.k_factor;
   if (a[Role::KScale]) of_keys = of_keys * a.real(Role::KScale, {job.kv_head});
-  if (spec.dtype() == DType::BF16 && is_fp8(spec.tensors[Role::K].dtype)) {
+  if (spec.tensors[Role::Q].dtype == DType::BF16 && is_fp8(spec.tensors[Role::K].dtype)) {
     const Value size = ir::magnitude(of_keys);
     query_factor_ =
         select(size < 0x1p-40, 0x1p-64, select(size > 0x1p40, 0x1p64, size.builder->real(1)));
@@ -134,15 +134,25 @@ Logits::Logits(const Spec& spec, const Arguments& a, const Job& job)
 Tile Logits::apply(const Tile& scores, const Elements& elements, Tile* slopes) const {
   Tile logits = scores.rearranged(scores.layout(), 1);
   if (plain_) return logits;
+  // What multiplies the scores of each row, by the row's offset.
+  std::map<int, Value> factors;
+  const Value common = spec_.softcap ? scale_ / a_.softcap : scale_;
+  const auto factor = [&](Coord at) {
+    if (!a_[Role::QScale]) return common;
+    Value& own = factors[at[0]];
+    if (const auto [query, head, key] = elements(at); !own)
+      own =
+          common * a_.real(Role::QScale, {sequence_.batch, head, sequence_.queries.start + query});
+    return own;
+  };
   if (spec_.softcap) {
-    const Value inner = scale_ / a_.softcap;
-    logits = map(logits, [&](Value x) { return ir::tanh(x * inner); });
+    logits = each_element(logits, [&](Value x, Coord at) { return ir::tanh(x * factor(at)); });
     if (slopes) *slopes = map(logits, [](Value t) { return 1.0 - t * t; });
   }
   std::map<ir::ValueId, Value> alibi;
   return each_element(logits, [&](Value x, Coord at) {
     const auto [query, head, key] = elements(at);
-    x = x * (spec_.softcap ? a_.softcap : scale_);
+    x = x * (spec_.softcap ? a_.softcap : factor(at));
     if (a_[Role::Slopes]) {
       Value& slope = alibi[head.id];
       if (!slope) slope = a_.real(Role::Slopes, {sequence_.index, head});

@@ -1,11 +1,13 @@
 #include "kernels/attention/spec.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/pipeline_settings.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "support/text.h"
+#include "tile/interleave.h"
 
 namespace rocke::attention {
 namespace {
@@ -82,16 +84,20 @@ bool may_hold(Role role, DType type, DType half) {
 }
 
 // The deepest atom of the config's height that divides the product.
-const Atom& atom_for(const Spec& spec, const Target& target, int n, int k) {
+const Atom& atom_for(const Spec& spec, const Target& target, DType type, int n, int k) {
   const Atom* best = nullptr;
   for (const Atom* atom : atoms_of(target))
-    if (atom->input == spec.dtype() && atom->m == spec.config.atom && n % atom->n == 0 &&
+    if (atom->input == type && atom->m == spec.config.atom && n % atom->n == 0 &&
         k % atom->k == 0 && (!best || atom->n * atom->k > best->n * best->k))
       best = atom;
   if (!best)
     fail("{} has no atom of {} rows for {} that divides {} columns and a depth of {}.", target.name,
-         spec.config.atom, rocke::name(spec.dtype()), n, k);
+         spec.config.atom, rocke::name(type), n, k);
   return *best;
+}
+
+bool stays_raw(const Spec& spec, Role role) {
+  return is_fp8(spec.tensors[role].dtype) && !spec.widens(role);
 }
 
 // A 32x32 MFMA gives a lane four consecutive columns. Reading the rows of b with two bits of their
@@ -116,6 +122,16 @@ struct LongRuns : MmaLayouts {
   }
 };
 
+// Deals the columns of b to a wave's atoms in turn. A lane then has up to 16 neighbours in each row
+// of values, which it reads at once, and no byte needs to pass between lanes.
+struct LongRows : MmaLayouts {
+  explicit LongRows(const MmaLayouts& plain) : MmaLayouts(plain) {
+    const int all = std::gcd(repeats_[1], kChunkBytes) * atom_->n;
+    c_ = interleaved(c_, 1, 1, atom_->n, all);
+    operands_[1] = interleaved(b().value_or(Layout()), 0, 1, atom_->n, all);
+  }
+};
+
 }  // namespace
 
 std::string_view name(Role role) { return kRoleNames.at(static_cast<size_t>(role)); }
@@ -128,6 +144,11 @@ int rank(Role role) {
   if (among({Sinks, KScale, VScale, StartsQ, StartsK, Lengths, PageStarts, Slots})) return 1;
   if (among({Slopes, Table, Cos, Sin, Indices, WorkTable})) return 2;
   return among({Seen, KTokenScale, VTokenScale}) ? 3 : 4;
+}
+
+bool Spec::widens(Role role) const {
+  return is_fp8(tensors[role].dtype) && !config.raw &&
+         (role == Role::V || !is_fp8(tensors[Role::Q].dtype));
 }
 
 int Spec::padded(int dim) const { return round_up(dim, specialized() || dim > 256 ? 64 : 32); }
@@ -153,6 +174,7 @@ std::vector<Setting> settings_of(Config& c) {
                         {"persistent", c.persistent},
                         {"band", c.band},
                         {"min_waves", c.min_waves},
+                        {"waves", c.waves},
                         {"pack", c.pack},
                         {"splits", c.splits},
                         {"speculate", c.speculate},
@@ -196,6 +218,15 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
       spec.has(Role::StartsQ) != (spec.has(Role::StartsK) || spec.has(Role::Table)))
     fail("cu_seqlens_q goes with cu_seqlens_k, or with block_table and seqlens_k.");
   for (const int dim : spec.dims) check_range("a head size", dim, 1, kMaxDim);
+  if (is_fp8(spec.tensors[Role::Q].dtype) && spec.has(Role::K) &&
+      spec.tensors[Role::K].dtype != spec.tensors[Role::Q].dtype)
+    fail("queries of 8 bits need keys of the same type.");
+  check_range("splits", config.splits, 1, kMaxSplits);
+  if ((config.raw || config.latent) && spec.has(Role::Dout))
+    fail("raw and latent are settings of the forward pass.");
+  if (config.latent) return;  // that kernel has rules of its own
+  if (config.waves != 0) fail("waves goes with latent=yes.");
+  if (config.raw && config.atom != 16) fail("raw needs atom=16.");
   if (config.atom != 16 && config.atom != 32 && config.atom != kWgmmaRows)
     fail("atom is {}, but must be 16, 32 or 64.", config.atom);
   if (spec.specialized() != (config.atom == kWgmmaRows))
@@ -217,12 +248,9 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
                                              : 0);
   if (spec.specialized() && config.min_waves == 3)
     fail("min_waves is 3, but this workgroup has two waves on a SIMD.");
-  check_range("splits", config.splits, 1, kMaxSplits);
   check_range("the number of threads", spec.threads(target), 1, kMaxBlockSize);
   if ((config.speculate || config.hold || config.tma_store) && spec.has(Role::Dout))
     fail("speculate, hold and tma_store are settings of the forward pass.");
-  if ((config.raw || config.latent) && spec.has(Role::Dout))
-    fail("raw and latent are settings of the forward pass.");
   if (config.hold && !spec.specialized())
     fail("hold needs the specialized schedule. The others hold the queries unless in_lds=yes.");
   if (config.persistent && !spec.specialized())
@@ -231,11 +259,11 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
   if (engine == CopyEngine::Tma && (spec.has(Role::StartsQ) || config.pack))
     fail("TMA cannot gather packed heads, pages or ragged sequences. Use copy=async.");
   for (const Role role : {Role::Q, Role::K, Role::V, Role::Dout})
-    if (engine == CopyEngine::Tma && spec.has(role) && spec.tensors[role].memory.width < 8)
-      fail("TMA needs the rows of {} in aligned pieces of 8 elements.", name(role));
-  const bool widens = is_fp8(spec.tensors[Role::K].dtype) || is_fp8(spec.tensors[Role::V].dtype);
-  if (widens && engine != CopyEngine::Registers)
-    fail("only copy=registers can widen an 8-bit cache.");
+    if (const int piece = kChunkBytes / bytes(spec.tensors[role].dtype);
+        engine == CopyEngine::Tma && spec.has(role) && spec.tensors[role].memory.width < piece)
+      fail("TMA needs the rows of {} in aligned pieces of {} elements.", name(role), piece);
+  if ((spec.widens(Role::K) || spec.widens(Role::V)) && engine != CopyEngine::Registers)
+    fail("only copy=registers can widen an 8-bit cache. With raw=yes it is widened later.");
   if ((engine == CopyEngine::Direct || engine == CopyEngine::Elements) &&
       (spec.has(Role::Table) || std::ranges::max(spec.dims) > kMaxTileExtent))
     fail("direct and elements cannot gather pages, or rows longer than {}. Use copy=registers.",
@@ -250,30 +278,41 @@ void check_lds(int bytes, const Target& target) {
 
 MmaLayouts score_product(const Spec& spec, const Target& target, int dim) {
   const Config& config = spec.config;
-  const int depth = spec.multiplied(dim);
-  const MmaLayouts plain(atom_for(spec, target, config.tile[1], depth), config.tile, depth,
-                         {config.tile[0] / config.atom, 1});
-  return config.atom == 32 ? MmaLayouts(LongRuns(plain)) : plain;
+  const DType type = spec.tensors[Role::Q].dtype;
+  const int depth = round_up(spec.multiplied(dim), is_fp8(type) ? 32 : 16);
+  const Atom& atom = atom_for(spec, target, type, config.tile[1], depth);
+  // A lane reads as many bytes of a key at once as the depth allows.
+  const int run = stays_raw(spec, Role::K) && !atom.asynchronous && !atom.scaled
+                      ? std::gcd(depth * count(atom.b.slots) / atom.k, kChunkBytes)
+                      : 0;
+  const MmaLayouts plain(atom, config.tile, depth, {config.tile[0] / config.atom, 1}, run);
+  return config.atom == 32 && !atom.scaled ? MmaLayouts(LongRuns(plain)) : plain;
 }
 
 MmaLayouts weighted_product(const Spec& spec, const Target& target, const Layout& scores,
                             int columns) {
   const auto [rows, depth] = spec.config.tile;
-  return {atom_for(spec, target, columns, depth),
-          {rows, columns},
-          depth,
-          {rows / spec.config.atom, 1},
-          scores.run_length(1, 8)};
+  // NVIDIA widens two bytes to f16 in one instruction, and to bf16 in four.
+  const bool in_f16 = target.has(Feature::Ptx) && spec.has(Role::Table) &&
+                      is_fp8(spec.tensors[Role::V].dtype) && !spec.has(Role::VTokenScale);
+  const MmaLayouts plain(atom_for(spec, target, in_f16 ? DType::F16 : spec.dtype(), columns, depth),
+                         {rows, columns}, depth, {rows / spec.config.atom, 1},
+                         scores.run_length(1, 8));
+  return stays_raw(spec, Role::V) ? MmaLayouts(LongRows(plain)) : plain;
 }
 
 Stream stream_of(const Spec& spec, Role role, Shape shape, std::optional<Layout> reader,
                  Supply supply) {
+  const bool raw = stays_raw(spec, role);
   return {.shape = shape,
-          .dtype = role == Role::Stats ? DType::F32 : spec.dtype(),
+          .dtype = role == Role::Stats ? DType::F32
+                   : raw               ? spec.tensors[role].dtype
+                                       : spec.dtype(),
           .form = spec.tensors[role].memory,
           .reader = std::move(reader),
           .supply = supply,
-          .vector = role == Role::Stats};
+          .vector = role == Role::Stats,
+          .narrow_panels = raw};
 }
 
 Stream passing_stream(const Spec& spec, Role role, const MmaLayouts& scores, int dim) {
@@ -292,10 +331,12 @@ Stream kept_stream(const Spec& spec, Role role, const MmaLayouts& scores, int di
 Stream weighted_stream(const Spec& spec, Role role, const MmaLayouts& product, Supply supply) {
   std::optional<Layout> reader = product.b();
   if (reader) reader = reader->transposed();
-  return stream_of(
+  Stream stream = stream_of(
       spec, role,
       {spec.config.tile[1], reader ? product.c().shape()[1] : spec.padded(product.c().shape()[1])},
       reader, supply);
+  if (spec.widens(role)) stream.dtype = product.atom().input;
+  return stream;
 }
 
 PipelinePlan plan_pipeline(const Spec& spec, const Target& target, std::vector<Stream> streams) {

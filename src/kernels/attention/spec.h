@@ -78,6 +78,7 @@ struct Config {
   bool persistent = false;
   int band = 8;  // heads whose tiles are taken together
   int min_waves = 0;
+  int waves = 0;      // of a workgroup, where the tile leaves that open
   bool pack = false;  // whether the query heads of one KV head share a tile
   int splits = 1;     // of the keys; a run-time argument, so a spec always has 1
   // The forward pass alone takes these.
@@ -109,6 +110,9 @@ struct Spec {
     return tensors[is_fp8(tensors[Role::Q].dtype) ? Role::Out : Role::Q].dtype;
   }
   bool specialized() const { return config.pipeline.schedule == tile::Schedule::Specialized; }
+  // Whether a tensor of 8 bits is widened on its way to LDS. Queries of 8 bits never are, and their
+  // product with keys of the same type is one of 8 bits.
+  bool widens(Role role) const;
   // A head size as tiles hold it.
   int padded(int dim) const;
   // As much of that as a product covers.
