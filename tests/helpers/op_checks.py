@@ -182,6 +182,17 @@ def across_lanes(k):
         b.set_priority(2)
         b.sched_barrier(0)
         b.sched_group_barrier(2, 1, 0)
+        which = k.random.integers(0, 8, (k.threads, 4)).astype(np.uint8)
+        both = np.stack([a, other], 1).astype(np.int32).view(np.uint8)
+        k.expect(
+            "permute_bytes",
+            b.permute_bytes(x, k.load(I32, other), k.load(I32, which.view(np.int32)[:, 0])),
+            np.take_along_axis(both, which, 1).view(np.int32)[:, 0],
+        )
+    for byte, kind in enumerate((F16, BF16, BF16, F16)) if k.has("mfma_scaled") else ():
+        codes = np.stack([a >> 8 * byte & 15, a >> 8 * byte + 4 & 15], 1).astype(np.uint8)
+        wanted = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+        k.expect("fp4_to_half", b.fp4_to_half(x, byte, VectorType(kind, 2)), wanted)
     if k.has("swap_rows"):
         k.expect("swap_rows", b.swap_rows(x), a[lane ^ 16])
     for bit in (16, 32) if k.has("swap_lanes") else ():
