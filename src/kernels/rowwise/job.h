@@ -29,6 +29,7 @@ struct RowJob {
   int summaries = 0;  // passes before the last where its rows stream, if they may be split
   bool auxiliary = false;
   bool invariant = false;       // the order of a row's sums follows from its length and types alone
+  int group = 0;                // as in RowSpec
   double effort = 1;            // its arithmetic in a pass, as a multiple of a norm's
   std::vector<Tensor> tensors;  // the first decides the order of work
   std::vector<RowOperand> numbers;
@@ -38,7 +39,8 @@ struct RowJob {
   void add(std::string name, const TensorArg& tensor);
   // Those of these ports that the call has.
   void add_ports(const Call& call, std::initializer_list<std::string_view> names);
-  // One for RowKernel::read_one and write_one, with a last axis of its own.
+  // One with a last axis of its own: for RowKernel::read_one, write_one and write_groups, or a
+  // result in pairs of 4-bit floats.
   void add_beside(std::string name, const TensorArg& tensor);
   // One with a first axis of its own, for RowKernel::look_up and redirect.
   void add_table(const std::string& name, const TensorArg& table);

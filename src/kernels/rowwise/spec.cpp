@@ -46,6 +46,10 @@ const RowOperand& RowSpec::anchor() const {
   });
 }
 
+bool RowSpec::keeps_columns() const {
+  return group > 0 || std::ranges::count(operands, DType::FP4E2M1X2, &RowOperand::dtype) > 0;
+}
+
 int RowSpec::margin() const {
   return std::ranges::count(operands, Reach::Shifted, &RowOperand::reach) > 0 ? width : 0;
 }
@@ -71,6 +75,7 @@ std::vector<Setting> settings_of(RowSpec& spec) {
       {"axes", spec.axes},
       {"spans", spec.spans},
       {"filled", spec.filled},
+      {"group", spec.group},
       {"stage", spec.stage}};
   for (Setting& each : settings_of(spec.config))
     if (each.key != "split") all.push_back(std::move(each));
@@ -94,12 +99,26 @@ void check_row_spec(const RowSpec& spec, const Target& target) {
   check_range("stage", spec.stage, 0, spec.spans ? 3 : 0);
   if (config.access != RowAccess::Plain && spec.down)
     fail("rows that lie across the lines of memory take only access=plain.");
+  if (spec.keeps_columns() && (spec.down || config.access != RowAccess::Plain))
+    fail("a result in groups or in pairs takes only access=plain, along its rows.");
+  if (spec.group != 0) {
+    check_power("group", spec.group, kMostGroup);
+    check_range("width", spec.width, 1, spec.group);
+    const int at_once = config.parts > 1 ? config.lanes * spec.width : spec.piece_columns();
+    if ((config.loop || spec.spans || config.parts > 1) && at_once % spec.group != 0)
+      fail(
+          "a workgroup takes {} elements of a row at once, which cuts the groups of {}. Use {} "
+          "lanes.",
+          at_once, spec.group, spec.group / spec.width);
+  }
   const bool staged = config.access == RowAccess::Staged;
   if (staged && (config.loop || config.split > 1 || spec.spans || config.parts > 1))
     fail("access=staged holds whole rows, so it takes no loop, split or parts.");
   for (const RowOperand& each : spec.operands) {
     if ((each.reach == Reach::Shifted && !spec.peeled()) || (each.reach == Reach::Block && !staged))
       fail("the reach of {} does not go with this access.", each.name);
+    if (each.dtype == DType::FP4E2M1X2 && spec.width == 1)
+      fail("{} holds pairs, so width must be 2 or more.", each.name);
     if (each.reach == Reach::Block && config.rows * bytes(each.dtype) < 16)
       fail("access=staged needs rows={} or more, so that each block is aligned.",
            16 / bytes(each.dtype));

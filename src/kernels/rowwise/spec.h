@@ -11,6 +11,7 @@ namespace rocke {
 
 inline constexpr int kMostRowAxes = 8;
 inline constexpr int kMostSpans = 65536;  // of a reduction
+inline constexpr int kMostGroup = 256;    // of the columns that share a scale within a row
 
 inline constexpr int kSummaryFields = 4;  // the most that a span hands to the next launch
 
@@ -59,9 +60,12 @@ struct RowSpec {
   bool spans = false;  // a row is cut into spans, each with a workgroup of its own
   RowConfig config;
   int filled = 0;  // the first chunks, which lie wholly inside every row
+  int group = 0;   // the columns that share a scale, if that is not the whole row
   int stage = 0;   // of a split op with passes, which launch this is, from 1
 
   bool peeled() const { return config.access == RowAccess::Peeled; }
+  // Whether a run must start at a multiple of its width: it is part of a group, or holds pairs.
+  bool keeps_columns() const;
   // The operand whose runs decide where a peeled row's body starts.
   const RowOperand& anchor() const;
   // Elements that are peeled at each end beyond need, so that a shifted read stays in its row.
