@@ -194,6 +194,9 @@ Value saturate(Value x, DType to) {
   if (bits(to) > 16) return convert(x, to);
   if (bits(to) == 8 && !converts_in_hardware(*x.builder, to))
     return as(encode(x, minifloat(to), true), to);
+  // PTX's only conversion is one that saturates.
+  if (bits(to) == 8 && x.builder->target()->has(Feature::Ptx))
+    return by_hardware(Opcode::F32ToFp8, x, to);
   const double largest = bits(to) == 8      ? minifloat(to).largest()
                          : to == DType::F16 ? 65504
                                             : std::ldexp(255.0, 120);

@@ -44,12 +44,14 @@ RowJob with_axes(RowJob job, size_t count, const std::vector<JointAxis>& axes) {
   return job;
 }
 
+bool holds_pairs(const RowJob::Tensor& tensor) { return tensor.view.dtype == DType::FP4E2M1X2; }
+
 // The widest run that fills 16 bytes of the narrowest type, but at most 32 of the widest.
 int widest_run(const RowJob& job, int axis) {
   int narrowest = 8;
   int widest = 1;
   for (const RowJob::Tensor& tensor : job.tensors) {
-    if (!tensor.full || tensor.view.stride(axis) == 0) continue;
+    if ((!tensor.full && !holds_pairs(tensor)) || tensor.view.stride(axis) == 0) continue;
     narrowest = std::min(narrowest, bytes(tensor.view.dtype));
     widest = std::max(widest, bytes(tensor.view.dtype));
   }
@@ -60,8 +62,10 @@ RowSpec plain_spec(const RowJob& job) {
   RowSpec spec{job.function};
   spec.axes = static_cast<int>(job.shape.size()) - 1;
   const TensorArg& first = job.tensors[0].view;
-  spec.down = job.kind != RowJob::Kind::Elements && !job.invariant && first.stride(-1) != 1 &&
-              first.stride(-2) == 1;
+  const bool pairs = std::ranges::any_of(job.tensors, holds_pairs);
+  spec.group = job.group;
+  spec.down = job.kind != RowJob::Kind::Elements && !job.invariant && !pairs && job.group == 0 &&
+              first.stride(-1) != 1 && first.stride(-2) == 1;
   const auto along_runs = [&](const TensorArg& view) {
     return spec.down ? with_axis_last(view, -2) : view;
   };
@@ -77,10 +81,13 @@ RowSpec plain_spec(const RowJob& job) {
   // Strides and alignment can differ with the batch, so they decide only how a run is moved.
   if (job.invariant)
     spec.width = static_cast<int>(std::gcd<int64_t>(widest_run(job, -1), job.shape.back()));
+  if (job.group > 0) spec.width = std::min(spec.width, job.group);
+  if (pairs) spec.width = std::max(spec.width, 2);
   for (const RowJob::Tensor& tensor : job.tensors) {
     const TensorArg view = along_runs(tensor.view);
-    const bool run = view.stride(-1) == 1 && (tensor.full || spec.down) &&
-                     run_width(view, spec.width) == spec.width && tensor.pitch % spec.width == 0;
+    const int width = holds_pairs(tensor) ? spec.width / 2 : spec.width;
+    const bool run = view.stride(-1) == 1 && (tensor.full || spec.down || holds_pairs(tensor)) &&
+                     run_width(view, width) == width && tensor.pitch % spec.width == 0;
     spec.operands.push_back({tensor.name, view.dtype,
                              run                    ? Reach::Run
                              : view.stride(-1) == 0 ? Reach::Same
@@ -145,7 +152,8 @@ ArrangedRows::ArrangedRows(const RowJob& given)
     fail("it has {} rows; the limit is {}. Split the call.", rows, tile::kMaxExtent);
   const RowSpec plain = plain_spec(job);
   specs_[0] = plain;
-  if (plain.down || job.invariant || std::ranges::any_of(job.tensors, &RowJob::Tensor::table))
+  if (plain.down || job.invariant || plain.keeps_columns() ||
+      std::ranges::any_of(job.tensors, &RowJob::Tensor::table))
     return;
   specs_[1] = peeled_spec(job, plain, rows);
   specs_[2] = staged_spec(job, plain);
