@@ -56,6 +56,9 @@ Value Sequence::shift(Side side) const {
 }
 
 Page page_at(const Arguments& a, const Sequence& sequence, Value entry) {
+  // A sequence with no entries may start at the table's end.
+  if (sequence.first_entry)
+    entry = min(entry, a.entries - 1 - sequence.first_entry) + sequence.first_entry;
   const Value page = a.clamped(Role::Table, {sequence.index, entry}, -1, INT32_MAX);
   return {page, entry.builder->op(Opcode::CmpUlt, {page, a.pages})};
 }
@@ -69,7 +72,16 @@ Sequence sequence_at(const Arguments& a, Value number) {
     return sequence;
   }
   const Value length = scalarized(a.clamped(Role::Lengths, {sequence.index}, 0, kMaxLength));
-  sequence.keys = {zero, min(length, a.length_k), zero, max(length - a.length_k, 0)};
+  Value held = a.length_k;
+  if (a[Role::PageStarts]) {
+    const auto entry = [&](Value index) {
+      return scalarized(a.clamped(Role::PageStarts, {index}, 0, a.entries));
+    };
+    sequence.first_entry = entry(sequence.index);
+    const Value count = max(entry(sequence.index + 1) - sequence.first_entry, 0);
+    held = select(count > a.page_size.quotient(held), held, count * a.page_size.value);
+  }
+  sequence.keys = {zero, min(length, held), zero, max(length - held, 0)};
   return sequence;
 }
 

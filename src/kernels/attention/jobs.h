@@ -21,7 +21,8 @@ struct Sequence {
   Value index;  // among the sequences
   Value batch;  // along the first axis of q: the same, or 0 if they are ragged
   Span queries, keys;
-  Value exists = {};  // false for tokens of no sequence; given only by find_sequence
+  Value exists = {};       // false for tokens of no sequence; given only by find_sequence
+  Value first_entry = {};  // in a flat block table
 
   // The token of the other side that the first of `side` is level with. The last two are level.
   Value shift(Side side = Side::Queries) const;
