@@ -17,6 +17,12 @@ MemoryForm form_for(Role role, const TensorArg& tensor) {
   return role <= Role::VCache || role == Role::Parts ? form_of(tensor, 2, 3) : kAnyStrides;
 }
 
+// The axes whose extents a kernel is told.
+std::vector<int> extents_for(Role role) {
+  if (role == Role::WorkTable || role == Role::Merges) return {0};
+  return role == Role::PartLse ? std::vector{2} : std::vector<int>();
+}
+
 // That share the axis of tokens.
 double sequences_on_axis(const Problem& problem) {
   return problem.has(Role::StartsQ) ? std::max(static_cast<double>(problem.batch), 1.0) : 1;
@@ -33,13 +39,17 @@ Signature signature_of(const Spec& spec, const std::vector<Mapped>& maps) {
                            "page_size", "block_rows", "block_columns"})
     signature.divisor(name);
   if (spec.has(Role::DkParts)) signature.integers({"key_parts"});
+  if (spec.config.balance != Balance::No)
+    signature.integers({"least_rows", "most_rows", "workers"}).divisor("grain");
+  if (spec.has(Role::Parts) && !spec.has(Role::K))
+    signature.divisor("merge_groups").divisor("merge_blocks");
   if (spec.by_slot) signature.divisor("cache_rows");
   if (spec.has(Role::PageStarts)) signature.integers({"entries"});
   for (const char* name : {"scale", "softcap", "k_factor", "v_factor"}) signature.real(name);
   for (size_t i = 0; i < kRoles; ++i) {
     const auto role = static_cast<Role>(i);
     if (const RoleForm& form = spec.tensors[role]; form.present)
-      signature.tensor(name(role), form.dtype, rank(role), form.memory);
+      signature.tensor(name(role), form.dtype, rank(role), form.memory, extents_for(role));
   }
   for (size_t ring = 0; ring < maps.size(); ++ring) {
     const auto& [role, box] = maps[ring];
@@ -76,6 +86,12 @@ NamedArguments arguments_of(const Problem& p) {
                         {"block_columns", p.block_columns},
                         {"key_parts", p.key_parts},
                         {"cache_rows", p.cache_rows},
+                        {"least_rows", p.least_rows},
+                        {"most_rows", p.most_rows},
+                        {"grain", p.grain},
+                        {"merge_groups", p.merge_groups},
+                        {"merge_blocks", p.merge_blocks},
+                        {"workers", p.workers},
                         {"scale", p.scale},
                         {"softcap", p.softcap},
                         {"k_factor", p.k_factor},
@@ -111,11 +127,13 @@ Spec Problem::spec(const Config& config) const {
               .any_scale = !(scale * k_factor > 1e-30),
               .interleaved = interleaved,
               .by_slot = cache_rows > 0};
+  result.invariant = invariant;
   result.config.splits = 1;
+  result.config.few = 0;
   for (size_t i = 0; i < kRoles; ++i)
     if (const std::optional<TensorArg>& tensor = tensors.at(i))
       result.tensors.at(i) = {true, tensor->dtype, form_for(static_cast<Role>(i), *tensor)};
-  // A split's columns start at a multiple of the head size.
+  // The padding of a part's row is not written.
   int& width = result.tensors[Role::Parts].memory.width;
   width = std::min(width, dims[1] & -dims[1]);
   return result;

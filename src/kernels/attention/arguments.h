@@ -24,6 +24,12 @@ struct Problem {
   int64_t fold = 0;  // 2 if a persistent workgroup takes a short tile with each long one, else 1
   // The order of the jobs; see jobs.cpp.
   int64_t band = 0, band_units = 0, last_band = 0, job_heads = 0, unfolded = 0;
+  // A balanced pass takes the sequences of more than `least_rows` rows, up to `most_rows`. For the
+  // rest, see balance.h.
+  int64_t least_rows = 0, most_rows = INT32_MAX;
+  int64_t grain = 0, workers = 0;
+  int64_t merge_groups = 0, merge_blocks = 0;  // see merge.cpp
+  bool invariant = false;
   int64_t pages = 0;
   int64_t bias_rows = 0, bias_columns = 0;
   int64_t positions = 0, pairs = 0;  // of the rotary tables
@@ -92,6 +98,9 @@ class Arguments {
   Divisor block_rows = p_.divisor("block_rows"), block_columns = p_.divisor("block_columns");
   Divisor cache_rows = p_.divisor("cache_rows");
   Value entries = p_["entries"];  // of a flat table
+  Value least_rows = p_["least_rows"], most_rows = p_["most_rows"], workers = p_["workers"];
+  Divisor grain = p_.divisor("grain");
+  Divisor merge_groups = p_.divisor("merge_groups"), merge_blocks = p_.divisor("merge_blocks");
   Value key_parts = p_["key_parts"];
   Value scale = p_["scale"], softcap = p_["softcap"];
   Value k_factor = p_["k_factor"], v_factor = p_["v_factor"];

@@ -22,7 +22,7 @@ constexpr std::array<std::string_view, kRoles> kRoleNames = {
     "q", "k", "v", "out", "dout", "dq", "dk", "dv", "dk_parts", "dv_parts", "k_cache", "v_cache",
     "lse", "stats", "bias", "block_mask", "alibi_slopes", "sinks", "k_scale", "v_scale",
     "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "block_table", "lists", "seen", "parts",
-    "part_lse", "dq_sums", "cos", "sin", "q_scale", "k_token_scale", "v_token_scale", "kv_indptr",
+    "part_lse", "merges", "dq_sums", "cos", "sin", "q_scale", "k_token_scale", "v_token_scale", "kv_indptr",
     "indices", "slots", "work"};
 // clang-format on
 
@@ -78,6 +78,7 @@ bool may_hold(Role role, DType type, DType half) {
     case Slots:
     case Table: return type == DType::I32 || type == DType::I64;
     case WorkTable:
+    case Merges:
     case Lists: return type == DType::I32;
     default: return type == DType::F32;
   }
@@ -142,7 +143,7 @@ int rank(Role role) {
     return std::ranges::count(all, role) > 0;
   };
   if (among({Sinks, KScale, VScale, StartsQ, StartsK, Lengths, PageStarts, Slots})) return 1;
-  if (among({Slopes, Table, Cos, Sin, Indices, WorkTable})) return 2;
+  if (among({Slopes, Table, Cos, Sin, Indices, WorkTable, Merges})) return 2;
   return among({Seen, KTokenScale, VTokenScale}) ? 3 : 4;
 }
 
@@ -177,6 +178,10 @@ std::vector<Setting> settings_of(Config& c) {
                         {"waves", c.waves},
                         {"pack", c.pack},
                         {"splits", c.splits},
+                        {"balance", c.balance, {"no", "shares", "whole", "list"}},
+                        {"few", c.few},
+                        {"slices", c.slices},
+                        {"lead", c.lead},
                         {"speculate", c.speculate},
                         {"hold", c.hold},
                         {"tma_store", c.tma_store},
@@ -195,6 +200,7 @@ std::vector<Setting> settings_of(Spec& spec) {
                                    {"any_scale", spec.any_scale},
                                    {"interleaved", spec.interleaved},
                                    {"by_slot", spec.by_slot},
+                                   {"invariant", spec.invariant},
                                    {"redo", spec.redo}});
   for (size_t i = 0; i < kRoles; ++i)
     settings.push_back(tensor_setting(kRoleNames.at(i), spec.tensors.at(i)));
@@ -221,7 +227,7 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
   if (is_fp8(spec.tensors[Role::Q].dtype) && spec.has(Role::K) &&
       spec.tensors[Role::K].dtype != spec.tensors[Role::Q].dtype)
     fail("queries of 8 bits need keys of the same type.");
-  check_range("splits", config.splits, 1, kMaxSplits);
+  check_range("splits", config.splits, 1, config.balance == Balance::No ? kMaxSplits : kMaxShares);
   if ((config.raw || config.latent) && spec.has(Role::Dout))
     fail("raw and latent are settings of the forward pass.");
   if (config.latent) return;  // that kernel has rules of its own
@@ -248,6 +254,11 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
                                              : 0);
   if (spec.specialized() && config.min_waves == 3)
     fail("min_waves is 3, but this workgroup has two waves on a SIMD.");
+  check_range("few", config.few, 0, 256);
+  check_range("slices", config.slices, 0, 16);
+  if ((config.balance != Balance::No || config.few > 0 || config.slices > 0) && spec.has(Role::K) &&
+      !spec.has(Role::Table))
+    fail("balance, few and slices are settings of paged_attention.");
   check_range("the number of threads", spec.threads(target), 1, kMaxBlockSize);
   if ((config.speculate || config.hold || config.tma_store) && spec.has(Role::Dout))
     fail("speculate, hold and tma_store are settings of the forward pass.");
@@ -298,7 +309,9 @@ MmaLayouts weighted_product(const Spec& spec, const Target& target, const Layout
   const MmaLayouts plain(atom_for(spec, target, in_f16 ? DType::F16 : spec.dtype(), columns, depth),
                          {rows, columns}, depth, {rows / spec.config.atom, 1},
                          scores.run_length(1, 8));
-  return stays_raw(spec, Role::V) ? MmaLayouts(LongRows(plain)) : plain;
+  const bool past_lds =
+      spec.config.slices > 0 && spec.config.pipeline.engine == CopyEngine::Registers;
+  return stays_raw(spec, Role::V) || past_lds ? MmaLayouts(LongRows(plain)) : plain;
 }
 
 Stream stream_of(const Spec& spec, Role role, Shape shape, std::optional<Layout> reader,

@@ -38,8 +38,9 @@ enum class Role : uint8_t {
   Table,    // [sequence, page]
   Lists,    // [batch, head, tile, 1 + steps]: the count of a tile's key tiles, then which they are
   Seen,     // [sequence, KV head, key]: whether the bias leaves any query to see the key
-  Parts,    // [batch, head, token, split * dim]: each split's output
-  PartLse,  // [batch, head, token, 2 * splits]: each split's lse as two terms, a logit and the rest
+  Parts,    // [slot, head, row, dim]: the output of a job that has only some of the keys
+  PartLse,  // likewise, with its lse as two terms: a logit and the rest
+  Merges,   // [tile that was split, 4]; see merge.h
   DqSums,   // [batch, head, tile, elements], in the order of the registers that add to it
   Cos,      // [position, pair]
   Sin,
@@ -68,6 +69,14 @@ struct RoleForm {
   tile::MemoryForm memory;
 };
 
+// How the keys of a cache are divided among workgroups; see balance.h.
+enum class Balance : uint8_t {
+  No,      // the host gives every tile the same number of splits
+  Shares,  // each workgroup takes an equal run of the steps of all sequences
+  Whole,   // likewise, but no tile's keys are split
+  List,    // a small kernel lists the jobs
+};
+
 // The part of a spec that the dispatcher or the user chooses.
 struct Config {
   tile::Shape tile{64, 64};  // the rows that a workgroup keeps, and those that pass by in a step
@@ -82,6 +91,10 @@ struct Config {
   bool pack = false;  // whether the query heads of one KV head share a tile
   int splits = 1;     // of the keys; a run-time argument, so a spec always has 1
   // The forward pass alone takes these.
+  Balance balance = Balance::No;
+  int few = 0;     // sequences of up to this many rows have a pass of their own
+  int slices = 0;  // waves that share the keys of a tile, in the decode kernel or the merge
+  int lead = 128;
   bool speculate = false;  // weights come first, and maxima only if those turn out too large
   bool tma_store = false;  // TMA writes the output, while the waves go on to their next job
   bool hold = false;       // the specialized schedule's queries go on from LDS to registers
@@ -101,8 +114,9 @@ struct Spec {
   bool softcap = false;
   bool any_scale = false;  // it may be zero or negative
   bool interleaved = false;
-  bool by_slot = false;  // the table's entries are slots of the cache, and not pages
-  bool redo = false;     // it follows the fused pass, and does nothing unless that was unsound
+  bool by_slot = false;    // the table's entries are slots of the cache, and not pages
+  bool invariant = false;  // a row's bits depend on nothing but its query and its keys
+  bool redo = false;       // it follows the fused pass, and does nothing unless that was unsound
 
   bool has(Role role) const { return tensors[role].present; }
   // The 16-bit type: that of the queries, or of the output if they have 8 bits.
@@ -126,6 +140,7 @@ struct Spec {
 inline constexpr int kMaxDim = 576;
 inline constexpr int kMaxBackwardDim = 256;
 inline constexpr int kMaxSplits = 256;
+inline constexpr int kMaxShares = 4096;
 
 // "attention_bf16_d128_256x64"
 std::string kernel_name(std::string_view stem, const Spec& spec);
