@@ -65,7 +65,7 @@ endforeach()
 
 # These are most of librocke_runtime.so, and spend their time in the layers below them.
 if(NOT ROCKE_SANITIZE)
-  foreach(layer kernels lang recipe)
+  foreach(layer kernels lang dispatch recipe serve)
     target_compile_options(rocke_${layer} PRIVATE $<$<CONFIG:Release>:-Os>)
   endforeach()
 endif()
@@ -86,6 +86,9 @@ target_link_libraries(rocke_lean PRIVATE rocke_capi_base rocke_capi_runtime rock
                                          rocke_parts)
 if(NOT ROCKE_SANITIZE AND NOT ROCKE_SANITIZE_THREADS)
   target_link_options(rocke_lean PRIVATE $<$<CONFIG:Release>:-s>)
+  if(EXISTS "${PROJECT_BINARY_DIR}/linker/ld.lld")
+    target_link_options(rocke_lean PRIVATE -Wl,--icf=all)
+  endif()
 endif()
 
 add_library(rocke_command OBJECT commands/command.cpp)

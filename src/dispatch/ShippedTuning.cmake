@@ -1,6 +1,25 @@
-# Turns the rankers that rocke ships into a string for store.cpp.
+# Turns the rankers that rocke ships into the rows of a table in shipped.cpp. Their trees are much of
+# librocke_runtime.so, and are written with 16 characters, so each of those takes half a byte.
 set(store "${CMAKE_CURRENT_LIST_DIR}/rankers.jsonl")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${store}")
 file(READ "${store}" text)
-file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/generated/rankers.inc"
-     CONTENT "R\"json(@text@)json\"\n" @ONLY)
+set(rows "")
+while(text MATCHES "^([^\n]*\"trees\":)([][0-9,.e-]+])([^\n]*)\n")
+  set(before "${CMAKE_MATCH_1}")
+  set(trees "${CMAKE_MATCH_2}")
+  set(after "${CMAKE_MATCH_3}")
+  string(LENGTH "${CMAKE_MATCH_0}" length)
+  string(SUBSTRING "${text}" ${length} -1 text)
+  string(LENGTH "${trees}" count)
+  string(REPLACE "[" a trees "${trees}")
+  string(REPLACE "]" b trees "${trees}")
+  string(REPLACE "," c trees "${trees}")
+  string(REPLACE "." d trees "${trees}")
+  string(REPLACE "-" f trees "${trees}")
+  string(REGEX REPLACE "..?" "\\\\x\\0" trees "${trees}0")
+  string(APPEND rows "{R\"json(${before})json\", \"${trees}\", ${count}, R\"json(${after})json\"},\n")
+endwhile()
+if(NOT text STREQUAL "")
+  message(FATAL_ERROR "${store} has a line that is not a ranker.")
+endif()
+file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/generated/shipped_rankers.inc" CONTENT "@rows@" @ONLY)

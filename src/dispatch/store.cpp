@@ -211,22 +211,4 @@ void forget_users_tuning() {
   slot.store = nullptr;
 }
 
-const Ranker* shipped_ranker(const Call& call, const Target& target) {
-  static const std::string_view text =
-#include "rankers.inc"
-      ;
-  // Each is parsed when it is first needed. They are never destroyed; see users_slot.
-  static std::mutex mutex;
-  static auto& stores = *new std::map<std::string, TuningStore>;
-  const std::string key =
-      format(R"("ranker":"{}","arch":"{}")", call.operation().name, target.name);
-  const std::scoped_lock lock(mutex);
-  const auto [found, is_new] = stores.try_emplace(key);
-  if (const size_t at = is_new ? text.find(key) : text.npos; at != text.npos) {
-    const size_t start = text.rfind('\n', at) + 1;
-    found->second = TuningStore(text.substr(start, text.find('\n', at) - start));
-  }
-  return found->second.ranker_for(call, target);
-}
-
 }  // namespace rocke
