@@ -204,8 +204,15 @@ Tile Mma::slice(int side, const Operand& operand, int first_k) const {
     return widened_operand(load(team_, *shared, runs, {0, first_k}), piece, atom_->input);
   }
   if (shared) return load(team_, *shared, piece, {0, first_k});
+  const Tile& held = std::get<Tile>(operand);
+  if (bits(held.dtype()) < bits(atom_->input)) {
+    const int inner = held.layout().slots()[0].axis;
+    const int run = piece.run_length(inner, kChunkBytes);
+    return widened_operand(held.rearranged(piece.with_runs_first(inner, run), run, {0, first_k}),
+                           piece, atom_->input);
+  }
   const int width = count(((side == 0) != exchanged_ ? atom_->a : atom_->b).slots);
-  return std::get<Tile>(operand).rearranged(piece, width, {0, first_k});
+  return held.rearranged(piece, width, {0, first_k});
 }
 
 void Mma::multiply(const Operand& a, const Operand& b, std::vector<Value>& sums) const {

@@ -87,14 +87,15 @@ std::array<Value, 2> token_and_head(const Arguments& a, const RowRange& rows, Va
   return {token, rows.head + member};
 }
 
+Slot slot_of(const Arguments& a, const Page& named, Value key) {
+  if (!a.cache_rows.value) return {named.index, a.page_size.divide(key)[1], named.exists};
+  const auto [page, row] = a.cache_rows.divide(max(named.index, 0));
+  return {page, row, named.exists};
+}
+
 Slot slot_of(const Arguments& a, const Sequence& sequence, Value key) {
-  if (!a.cache_rows.value) {
-    const Page page = page_at(a, sequence, a.page_size.quotient(key));
-    return {page.index, a.page_size.divide(key)[1], page.exists};
-  }
-  const Page slot = page_at(a, sequence, key);
-  const auto [page, row] = a.cache_rows.divide(max(slot.index, 0));
-  return {page, row, slot.exists};
+  const Value entry = a.cache_rows.value ? key : a.page_size.quotient(key);
+  return slot_of(a, page_at(a, sequence, entry), key);
 }
 
 Found look_up(const Arguments& a, const Sequence& sequence, const RowRange& rows, Value row) {
@@ -104,6 +105,7 @@ Found look_up(const Arguments& a, const Sequence& sequence, const RowRange& rows
     const auto [token, head] = token_and_head(a, rows, row);
     return {view.offset({sequence.batch, head, first_token(sequence, rows.role) + token}), inside};
   }
+  if (rows.begin) inside = inside & (row >= rows.begin);
   const Value key = select(inside, row, 0);
   if ((rows.role == Role::V || rows.role == Role::VTokenScale) && a[Role::Seen])
     inside = inside & a.load(Role::Seen, {sequence.index, rows.head, key});

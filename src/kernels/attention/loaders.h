@@ -16,6 +16,7 @@ struct RowRange {
   bool packed = false;  // row r is token r / group of head `head` + r % group
   Value shift;          // elements added to each row's address; may be left out
   Value map;            // if TMA moves them
+  Value begin = {};     // of a cache: rows before it are outside too; may be left out
 };
 
 // For the threads of `team`, which hold `layout`. A page that the cache lacks reads as zeros, and
@@ -30,6 +31,8 @@ struct Slot {
   Value page, row, exists;
 };
 Slot slot_of(const Arguments& arguments, const Sequence& sequence, Value key);
+// The same from its entry in the table, which was read earlier.
+Slot slot_of(const Arguments& arguments, const Page& named, Value key);
 
 // Where one lane's row starts, in bytes from its tensor's first, and whether it may be read.
 struct Found {
