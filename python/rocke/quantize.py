@@ -11,6 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rocke._arrays import dtype_name, numpy_dtype
+from rocke._checkpoints import from_awq as from_awq
+from rocke._checkpoints import from_gguf as from_gguf
+from rocke._checkpoints import from_gptq as from_gptq
+from rocke._checkpoints import from_mxfp4 as from_mxfp4
 
 Block = tuple[int | None, int | None]
 _MICRO_BLOCK = 32

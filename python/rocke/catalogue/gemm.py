@@ -70,6 +70,7 @@ class _Product:
     block_b: tuple[int, int] | None = None
     a_format: Any = None
     b_format: Any = None
+    a_columns: Any = None
     tf32: bool = False
     group_sizes: Any = None
     # The relative error of a product, where the hardware keeps less than float32 of it.
@@ -78,13 +79,21 @@ class _Product:
     def bounded(self, a: Any, b: Any) -> tuple[Real, Real]:
         """The result, and how far from it rounding may lead before the last one."""
         a = quantize.unpack(a, self.a_format, -1) if self.a_format else np.asarray(a)
-        b = quantize.unpack(b, self.b_format, -2) if self.b_format else np.asarray(b)
-        left = real(a) * _by_blocks(self.scale_a, a.shape, self.block_a, -1, 1)
+        left = self._gathered(real(a) * _by_blocks(self.scale_a, a.shape, self.block_a, -1, 1))
+        offsets = None
+        if nested := str(self.b_format).startswith("planar_"):
+            b, offsets = _nested_weights(np.asarray(b), self.b_format)
+        else:
+            b = quantize.unpack(b, self.b_format, -2) if self.b_format else np.asarray(b)
         right = real(b) - _by_blocks(self.zero_b, b.shape, self.block_b, -2, 0)
         right = right * _by_blocks(self.scale_b, b.shape, self.block_b, -2, 1)
         x = self._linear(left, right, real)
         size = self._linear(abs(left), abs(right), lambda term: abs(real(term)))
         slack = size * self.precision(a, b, a.shape[-1])
+        if nested:
+            # The weight is rounded to 16 bits, and before that its offset may be, twice.
+            rounded = abs(right) + 2 * abs(real(offsets))
+            slack = slack + self._linear(abs(left), rounded, lambda x: abs(real(x))) * _digit(a)
 
         if self.activation is not None:
             x, slack = activated(self.activation, x, slack)
@@ -103,6 +112,19 @@ class _Product:
         grouped = np.arange(len(x))[:, None] < np.maximum(self.group_sizes, 0).sum()
         return np.where(grouped, x, 0), np.where(grouped, slack, 0)
 
+    def _gathered(self, a: Real) -> Real:
+        if self.a_columns is None:
+            return a
+        columns, k = np.asarray(self.a_columns), a.shape[-1]
+        if self.group_sizes is None or columns.ndim == 1:
+            columns = columns[..., None, :]
+        else:
+            ends = np.maximum(self.group_sizes, 0).cumsum()[: len(columns) - 1]
+            columns = columns[np.searchsorted(ends, np.arange(len(a)), "right")]
+        a, columns = np.broadcast_arrays(a, columns)
+        inside = (columns >= 0) & (columns < k)
+        return np.where(inside, np.take_along_axis(a, np.where(inside, columns, 0), -1), 0)
+
     def _linear(self, a: Real, b: Real, term: Callable[[Any], Real]) -> Real:
         bias = term(0 if self.bias is None else self.bias)
         if self.group_sizes is None:
@@ -119,10 +141,40 @@ class _Product:
         additions = terms / (2 if a.dtype == np.float32 else 8) + 8
         error = additions * 2.0**-23 + self.product_error + self.tf32 * 2.0**-9
         for own, other, scale, k in ((a, b, self.scale_a, -1), (b, a, self.scale_b, -2)):
-            if "int4" in own.dtype.name and np.ndim(scale) >= 2 and np.shape(scale)[k] > 1:
+            whole = "int4" in own.dtype.name or (own.dtype == np.int8 and other.itemsize == 2)
+            if whole and np.ndim(scale) >= 2 and np.shape(scale)[k] > 1:
                 # Such a weight may be rounded to 16 bits with its scale.
-                error += 2.0**-11 if other.dtype == np.float16 else 2.0**-8
+                error += _digit(other)
         return float(error)
+
+
+def _digit(activations: Any) -> float:
+    return 2.0**-11 if activations.dtype == np.float16 else 2.0**-8
+
+
+def _nested_weights(b: Any, kind: str) -> tuple[Real, Real]:
+    """The weights [..., K, N] in planar rows, and what the middle code of each stands for."""
+    rows = np.ascontiguousarray(b.swapaxes(-1, -2))
+    k = rows.shape[-1] // (144 if kind == "planar_q4_k" else 210) * 256
+
+    def fields(x: Any, bits: int) -> Any:
+        parts = x[..., None] >> np.arange(0, 8, bits) & 2**bits - 1
+        return parts.reshape(*x.shape[:-1], -1)
+
+    def by_weight(x: Any) -> Any:
+        x = x.reshape(*rows.shape[:-1], -1)
+        return real(x).repeat(k // x.shape[-1], -1).swapaxes(-1, -2)
+
+    codes, rest = by_weight(fields(rows[..., : k // 2], 4)), rows[..., k // 2 :]
+    if kind == "planar_q4_k":
+        headers = rest.reshape(*rows.shape[:-1], -1, 16)
+        d, least = (by_weight(headers.view(np.float16)[..., i]) for i in (0, 1))
+        scale = d * by_weight(headers[..., 8:] & 63)
+        offset = least * by_weight(fields(headers[..., 4:8], 4) | headers[..., 8:] >> 6 << 4)
+        return scale * codes - offset, scale * 8 - offset
+    high, scales, d, _ = np.split(rest, np.cumsum([k // 4, k // 16, k // 128]), -1)
+    codes += 16 * by_weight(fields(high, 2).reshape(-1, 2, 2, 4).swapaxes(1, 2)) - 32
+    return by_weight(d.view(np.float16)) * by_weight(scales.view(np.int8)) * codes, codes * 0
 
 
 def _by_blocks(table: Any, shape: tuple[int, ...], block: Any, k_axis: int, absent: int) -> Real:
@@ -226,7 +278,8 @@ class _Summed(Problem):
 
 class _Matrices(_Summed):
     epilogue = divisor = None
-    a_format = b_format = block_a = block_b = None  # they follow from the types and the scales
+    # These follow from the types and the scales.
+    a_format = b_format = b_nested = block_a = block_b = None
     m: int = 512
     n: int = 512
     k: int = 512

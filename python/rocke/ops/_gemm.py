@@ -9,6 +9,7 @@ from rocke._arrays import Array, dtype_name
 from rocke.ops._common import LAUNCH, Launch, is_number, run
 
 _OPERANDS = ("operand0", "operand1", "operand2", "operand3")
+_NESTED = ("planar_q4_k", "planar_q6_k")
 
 
 class _Keywords(Launch, total=False):
@@ -24,6 +25,7 @@ class _Keywords(Launch, total=False):
     block_b: tuple[int, int] | None
     a_format: Any
     b_format: Any
+    a_columns: Array | None
     tf32: bool
     fast_sums: bool
     prepacked: bool
@@ -66,10 +68,12 @@ def gemm(
         operands: up to four.
         scale_a: a number, or [..., M/bm, K/bk] for a factor in each block.
         scale_b: a number, or [..., K/bk, N/bn].
-        zero_b: subtracted from a b of 4-bit integers, by blocks like `scale_b`.
+        zero_b: subtracted from a b of 4-bit integers or int8, by blocks like `scale_b`.
         block_a: (bm, bk), where the shapes leave it open. `block_b` is (bk, bn).
         a_format: "int4", "uint4" or "fp4" if `a` holds bytes with two neighbours along K, the
-            first in the low bits. `b_format` is the same for `b`.
+            first in the low bits. `b_format` is the same for `b`, or "planar_q4_k" or
+            "planar_q6_k" for what `quantize.from_gguf` gives.
+        a_columns: [K] of int32 or int64, for `a[:, a_columns] @ b`. An index outside a gives zero.
         tf32: multiply float32 with ten bits of fraction, on targets that can.
         fast_sums: let Hopper sum 8-bit floats with about 14 bits throughout.
         prepacked: never copy `b` or its scales. `prepack` gives it.
@@ -101,7 +105,7 @@ def grouped_gemm(
         group_sizes: [groups] of int32, which only the device reads. A negative size counts as 0,
             and groups are cut off at row M. Rows past the last group give zeros.
         bias: [groups, N] or [N]. The keywords are those of `gemm`, but for `split_k`.
-        scale_b, zero_b: may have a first axis of groups.
+        scale_b, zero_b, a_columns: may have a first axis of groups.
     """
     return run("grouped_gemm", _translated(locals()), _KEYWORDS)
 
@@ -130,15 +134,18 @@ def prepack(
     zero_b: Array | None = None,
     block_b: tuple[int, int] | None = None,
     b_format: Any = None,
+    a_columns: Array | None = None,
     **how: Unpack[Launch],
 ) -> dict[str, Any]:
     """A weight as kernels read it best, as keywords: `gemm(a, **prepack(b))` never copies it.
 
     The arguments are those of `gemm`. `b` and its scales are copied once, with the same values, to
-    arrays of the same kind. `grouped_gemm` takes the keywords too.
+    arrays of the same kind. `grouped_gemm` takes the keywords too. A weight with nested scales is
+    only aligned, since `gemm` must be free to widen it for many rows.
     """
+    nested = "b_nested" in format_options("b", b_format)
     table: Any = scale_b if getattr(scale_b, "ndim", 0) >= 2 else None
-    made = pack_weight(b, scale_b=table, b_format=b_format, **how)
+    made = pack_weight(b, scale_b=table, b_format="uint4" if nested else b_format, **how)
     rows, scales = (made, None) if table is None else made
     k = b.shape[-2]
     if b_format is None and dtype_name(rows.dtype) == "u8":
@@ -149,7 +156,8 @@ def prepack(
         "zero_b": zero_b,
         "block_b": block_b,
         "b_format": b_format,
-        "prepacked": True,
+        "a_columns": a_columns,
+        "prepacked": None if nested else True,
     }
     return {name: value for name, value in keywords.items() if value is not None}
 
@@ -197,11 +205,18 @@ def tf32_probe(
     return run("tf32_probe", locals())
 
 
+def format_options(prefix: str, named: Any) -> dict[str, Any]:
+    """The option for a weight's format. One with nested scales is no element type."""
+    nested = isinstance(named, str) and named in _NESTED
+    return {f"{prefix}_nested" if nested else f"{prefix}_format": named}
+
+
 def _translated(arguments: dict[str, Any]) -> dict[str, Any]:
     """In the op's terms, where a scale that is a number is an option and each operand a port."""
     if LAUNCH.issuperset(how := arguments["how"]):
         return arguments
     epilogue, operands = how.pop("epilogue", None), how.pop("operands", ())
+    arguments |= format_options("b", how.pop("b_format", None))
     for name in ("scale_a", "scale_b"):
         if is_number(how.get(name)):
             alpha, scale = arguments["alpha"], float(how.pop(name))

@@ -49,7 +49,7 @@ Setting block_setting(std::string_view key, std::optional<BlockForm>& form) {
 
 Setting matrix_setting(std::string_view key, std::optional<GemmMatrix>& matrix) {
   return joined_setting<GemmMatrix>(key, matrix, "f16:r8:no", [key](GemmMatrix& own) {
-    return std::vector<Setting>{{key, own.dtype}, {key, own.memory}, {key, own.packed}};
+    return std::vector<Setting>{{key, own.dtype}, {key, own.memory}, packing_setting(key, own)};
   });
 }
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "kernels/common/access.h"
+#include "kernels/gemm/nested.h"
 #include "support/error.h"
 
 namespace rocke {
@@ -17,13 +18,20 @@ constexpr int kLongestGrain = 64;
 
 // The neighbours along k that one load can bring.
 int run_of(const GemmMatrix& matrix) {
+  if (matrix.nested != Nested::None) return kLongestRun;
   return std::min((matrix.memory.inner == 1 ? matrix.memory.width : 1) * matrix.per_unit(),
                   kLongestRun);
 }
 
-// Elements k to k + count, each as f32.
-std::vector<Value> read_elements(const DotOperand& from, Value k, int count) {
+// Elements k to k + count, each as f32. A nested row is summed whole, so `length` is its own.
+std::vector<Value> read_elements(const DotOperand& from, Value k, int count, Value length) {
   const GemmMatrix& matrix = from.matrix;
+  if (matrix.nested != Nested::None) {
+    const Value run = NestedRow(matrix, from.start, from.stride, length).weights(k).first;
+    std::vector<Value> weights(count);
+    for (int i = 0; i < count; ++i) weights[i] = slice(run, i);
+    return weights;
+  }
   const int units = run_of(matrix) / matrix.per_unit();
   const ir::Type type = ir::Type::vector(from.start.type().element, units);
   std::vector<Value> elements;
@@ -50,7 +58,9 @@ void check_dot_operand(std::string_view what, const GemmMatrix& matrix) {
 }
 
 GemmMatrix for_exact_dot(GemmMatrix matrix) {
-  const int width = run_of(matrix) / matrix.per_unit();
+  const int width = matrix.nested == Nested::None ? run_of(matrix) / matrix.per_unit()
+                    : matrix.memory.inner == 1    ? matrix.memory.width
+                                                  : 1;
   matrix.memory = {1, width, width == 1};
   return matrix;
 }
@@ -74,8 +84,8 @@ Value exact_dot(const DotOperand& a, const DotOperand& b, Value first_k, Value l
     const Value zero = b.zero ? b.zero->at(b.row, first_k + first) : Value();
     Value part = builder.zero(terms);
     builder.loop(first, min(first + grain, length), builder.integer(run), {&part}, [&](Value k) {
-      const std::vector<Value> left = read_elements(a, k, run);
-      const std::vector<Value> right = read_elements(b, k, run);
+      const std::vector<Value> left = read_elements(a, k, run, length);
+      const std::vector<Value> right = read_elements(b, k, run, length);
       for (int i = 0; i < run; ++i)
         part =
             fma(convert(left[i], terms), convert(zero ? right[i] - zero : right[i], terms), part);

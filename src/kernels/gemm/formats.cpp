@@ -1,13 +1,15 @@
 #include "kernels/gemm/formats.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "ir/narrow.h"
 #include "kernels/common/alignment.h"
 #include "kernels/common/views.h"
-#include "kernels/settings.h"
-#include "kernels/signature.h"
+#include "kernels/gemm/nested.h"
+#include "kernels/operation.h"
 #include "support/error.h"
+#include "support/text.h"
 
 namespace rocke {
 namespace {
@@ -35,7 +37,17 @@ Value from_codes(Value codes, DType format) {
   return convert(format == DType::I4 ? (codes ^ 8) - 8 : codes, DType::F32);
 }
 
-// For a number that `to` holds. Few targets can round to bf16 in one instruction.
+Value integer_pair(Value byte, Value pattern, DType format, DType to, Value zero) {
+  const double offset = (to == DType::F16 ? 1024 : 128) + (format == DType::I4 ? 8 : 0);
+  const Value pair = bitcast((byte * 0x1001 & 0x000F000F) ^ pattern, Type::vector(to, 2));
+  if (!zero) return pair - offset;
+  if (to == DType::F16) return pair - splat(convert(zero + offset, to), 2);
+  // bf16 lacks the odd numbers past 256, so those ask for a rescue of the sums.
+  return pair - splat(convert(select(zero > 256 - offset, double{NAN}, zero + offset), to), 2);
+}
+
+}  // namespace
+
 Value exactly(Value x, DType to) {
   if (to != DType::BF16) return convert(x, to);
   return as(convert(as(x, DType::I32) >> 16, DType::I16), to);
@@ -51,36 +63,65 @@ Value pair_pattern(Builder& b, DType format, DType to) {
   return both | b.op(Opcode::Opaque, {b.op(Opcode::GridDimX)}) >> 31;
 }
 
-Value integer_pair(Value byte, Value pattern, DType format, DType to, Value zero) {
-  const double offset = (to == DType::F16 ? 1024 : 128) + (format == DType::I4 ? 8 : 0);
-  const Value pair = bitcast((byte * 0x1001 & 0x000F000F) ^ pattern, Type::vector(to, 2));
-  if (!zero) return pair - offset;
-  if (to == DType::F16) return pair - splat(convert(zero + offset, to), 2);
-  // bf16 lacks the odd numbers past 256, so those ask for a rescue of the sums.
-  return pair - splat(convert(select(zero > 256 - offset, double{NAN}, zero + offset), to), 2);
+std::string_view name(Nested nested) {
+  return std::array{"none", "planar_q4_k", "planar_q6_k"}.at(static_cast<size_t>(nested));
 }
 
-}  // namespace
-
 GemmMatrix format_of(const Call& call, int side) {
-  const std::string port = side == 0 ? "a" : "b";
+  const std::string_view port = side == 0 ? "a" : "b";
+  return weight_format(call, port, port);
+}
+
+GemmMatrix weight_format(const Call& call, std::string_view port, std::string_view prefix) {
   const DType held = call[port].dtype;
+  const std::string option = format("{}_format", prefix), nested = format("{}_nested", prefix);
+  if (std::ranges::count(call.operation().options, nested, &OptionInfo::name) && call.has(nested)) {
+    GemmMatrix matrix{DType::U4, {}, true};
+    for (const Nested each : {Nested::Q4K, Nested::Q6K})
+      if (normalized(call.get<std::string>(nested)) == name(each)) matrix.nested = each;
+    if (matrix.nested == Nested::None || call.has(option))
+      fail("{} is planar_q4_k or planar_q6_k, in place of {}.", nested, option);
+    if (held != DType::U8)
+      fail<TypeError>("{} must hold uint8 to be {}, not {}.", port, name(matrix.nested),
+                      numpy_name(held));
+    return matrix;
+  }
   const bool pairs = held == DType::FP4E2M1X2;
-  if (!call.has(port + "_format")) {
+  if (!call.has(option)) {
     if (held == DType::U8)
-      fail<TypeError>("{0} holds uint8. If those are pairs of 4-bit elements, give {0}_format.",
-                      port);
+      fail<TypeError>("{} holds uint8. If those are pairs of 4-bit elements, give {}.", port,
+                      option);
     return {pairs ? DType::FP4E2M1 : held, {}, pairs};
   }
-  auto named = call.get<DType>(port + "_format");
+  auto named = call.get<DType>(option);
   if (named == DType::FP4E2M1X2) named = DType::FP4E2M1;  // PyTorch has no other name for it
   if (bits(named) != 4 ||
       (pairs ? named != DType::FP4E2M1 : held != DType::U8 && held != DType::I8))
     fail<TypeError>(
-        "{0}_format is int4, uint4 or float4_e2m1fn, and says that {0} holds bytes with two such; "
+        "{3} is int4, uint4 or float4_e2m1fn, and says that {0} holds bytes with two such; "
         "here it is {1}, and {0} holds {2}.",
-        port, numpy_name(named), numpy_name(held));
+        port, numpy_name(named), numpy_name(held), option);
   return {named, {}, true};
+}
+
+int64_t depth_of(const GemmMatrix& matrix, int64_t units) {
+  if (matrix.nested == Nested::None) return units * matrix.per_unit();
+  const int64_t k = units / block_bytes(matrix.nested) * kNestedBlock;
+  return nested_row_bytes(matrix.nested, k) == units ? k : -1;
+}
+
+Setting packing_setting(std::string_view key, GemmMatrix& matrix) {
+  const auto show = [key, &matrix] {
+    return matrix.nested == Nested::None ? Setting(key, matrix.packed).show()
+                                         : std::string(name(matrix.nested));
+  };
+  const auto read = [key, &matrix](std::string_view text) {
+    int choice = 0;
+    Setting(key, choice, {"no", "yes", name(Nested::Q4K), name(Nested::Q6K)}).read(text);
+    matrix.packed = choice > 0;
+    matrix.nested = static_cast<Nested>(std::max(choice - 1, 0));
+  };
+  return {key, show, read};
 }
 
 TensorArg transposed(const TensorArg& matrix) {
@@ -123,6 +164,8 @@ void check_matrix(std::string_view what, const GemmMatrix& matrix) {
   check_form(what, matrix.memory, matrix.dtype);
   if (matrix.packed && bits(matrix.dtype) != 4)
     fail("only 4-bit elements are packed, not {}.", name(matrix.dtype));
+  if (matrix.nested != Nested::None && matrix.dtype != DType::U4)
+    fail("the codes of {} are u4, not {}.", name(matrix.nested), name(matrix.dtype));
 }
 
 bool is_narrow(DType type) {

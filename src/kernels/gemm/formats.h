@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/common/checks.h"
+#include "kernels/settings.h"
 #include "kernels/signature.h"
 #include "tile/memory_form.h"
 #include "tile/tile.h"
@@ -27,11 +28,19 @@ using Batch = std::array<ir::Value, 2>;
 
 tile::TensorView matrix_at(tile::TensorView matrices, const Batch& batch);
 
+// Weights whose rows hold their own scales. See nested.h.
+enum class Nested : uint8_t { None, Q4K, Q6K };
+
+std::string_view name(Nested nested);
+// Of 256 weights.
+inline int block_bytes(Nested nested) { return nested == Nested::Q4K ? 144 : 210; }
+
 // What a kernel assumes of one matrix.
 struct GemmMatrix {
   DType dtype = DType::F16;
   tile::MemoryForm memory;  // of the stored units, which are bytes if it is packed
   bool packed = false;      // two 4-bit neighbours along k share a byte, the first in its low bits
+  Nested nested = Nested::None;  // if so, it is packed uint4 too, and its rows go on past those
 
   int per_unit() const { return packed ? 2 : 1; }
   // Its rows are near, and in pieces of the widest access.
@@ -46,6 +55,12 @@ void check_matrix(std::string_view what, const GemmMatrix& matrix);
 
 // The format of a call's a (0) or b (1), with no memory form.
 GemmMatrix format_of(const Call& call, int side);
+// That of any port, by the options `prefix`_format and, if the op has it, `prefix`_nested.
+GemmMatrix weight_format(const Call& call, std::string_view port, std::string_view prefix);
+// The elements in a row of so many stored units, or -1 if no row has that many.
+int64_t depth_of(const GemmMatrix& matrix, int64_t units);
+// Its `packed` and `nested` as one word: "no", "yes" or the name of the nested format.
+Setting packing_setting(std::string_view key, GemmMatrix& matrix);
 
 inline bool is_int4(DType type) { return type == DType::I4 || type == DType::U4; }
 // Whether its exponents are float32's, so that a product with it can leave that range.
@@ -57,6 +72,11 @@ bool are_akin(DType a, DType b);
 
 // The numbers that stored elements stand for, as f32.
 ir::Value value_of(ir::Value stored, DType format);
+
+// For an f32 that `to` holds. Few targets can round to bf16 in one instruction.
+ir::Value exactly(ir::Value x, DType to);
+// A word with two of the f16 or bf16 whose last place is 1. For int4 it also flips the sign bits.
+ir::Value pair_pattern(ir::Builder& b, DType format, DType to);
 
 // The layout of the bytes of a tile that is packed along axis 1.
 tile::Layout packed_layout(const tile::Layout& elements);

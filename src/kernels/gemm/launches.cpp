@@ -46,9 +46,7 @@ void add_rescue(GemmForm& form, const GemmProblem& given, const Target& target) 
   for (const double number : {given.alpha, given.beta, given.divisor})
     form.wide_numbers |= std::isnormal(number) && !std::isnormal(static_cast<float>(number));
   if (!needs_rescue(given, target)) return;
-  for (const int side : {0, 1})
-    form.given[side] =
-        for_exact_dot({given.side(side).dtype, matrix_form(given.side(side)), given.packed[side]});
+  for (const int side : {0, 1}) form.given[side] = for_exact_dot(given.format(side));
   for (size_t i = 0; i < kBlockKinds; ++i)
     if (const auto& blocks = given.blocks[i])
       form.given_blocks[i] = {{blocks->matrix.dtype}, blocks->block};
@@ -113,12 +111,15 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
     if (const auto why = InvariantOrder(problem, target).obstacle(choice); !why.empty())
       fail("this configuration is not batch-invariant: {}. Leave out config=.", why);
   if (choice.swap && !problem.is_symmetric())
-    fail("swap is not for groups, gates, zero points or an epilogue function.");
+    fail(
+        "swap is not for groups, gates, zero points, nested scales, a_columns or an epilogue "
+        "function.");
   if (choice.swap) problem = problem.swapped();
-  const GemmProblem given = problem;
   const auto copy = [&](const Repacking& job) {
-    return given.k == 0 ? job.result() : add_repacking(planner, job);
+    return problem.k == 0 ? job.result() : add_repacking(planner, job);
   };
+  gather_columns(problem, copy);
+  const GemmProblem given = problem;
   if (repack_operands(problem, choice, target, copy))
     fail(
         "this configuration would copy the prepacked b or its scales. Leave out config= or "

@@ -170,7 +170,8 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
   const MmaLayouts whole(atom, {m, n}, k, config.waves);
   const bool micro = is_micro(atom, form);
   for (const GemmMatrix* matrix : {&form.a, &form.b}) check_operand(atom, *matrix, micro);
-  if (form.blocks[kZeroB] && !is_int4(form.b.dtype)) fail("only 4-bit integers have zero points.");
+  if (form.blocks[kZeroB] && !(is_integer(form.b.dtype) && is_half(form.compute)))
+    fail("only integers that are multiplied as 16-bit floats have zero points.");
 
   if (form.lifted && (micro || !form.blocks[kScaleA] || !form.blocks[kScaleB]))
     fail("lifted is for a loop that applies both scales itself.");

@@ -4,6 +4,7 @@
 
 #include "kernels/common/views.h"
 #include "kernels/gemm/candidates.h"
+#include "kernels/gemm/gather.h"
 #include "kernels/gemm/sliced.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -43,8 +44,27 @@ void check_types(const Call& call, DType a, DType b) {
         numpy_name(a), numpy_name(b));
   if (call.get<bool>("tf32") && a != DType::F32)
     fail<TypeError>("tf32 is a way to multiply float32, not {}.", numpy_name(a));
-  if (call.has("zero_b") && !is_int4(b))
-    fail<TypeError>("zero_b is for a b of 4-bit integers, not of {}.", numpy_name(b));
+  if (const Nested nested = format_of(call, 1).nested; nested != Nested::None) {
+    if (!is_half(a))
+      fail<TypeError>("a must hold float16 or bfloat16 beside a b in {}, not {}.", name(nested),
+                      numpy_name(a));
+    for (const std::string_view port : {"scale_b", "zero_b"})
+      if (call.has(port))
+        fail("a b in {} holds its own scales, and takes no {}.", name(nested), port);
+  }
+  const TensorArg* zeros = call.find("zero_b");
+  if (zeros && !is_int4(b) && !(b == DType::I8 && is_half(a)))
+    fail<TypeError>(
+        "zero_b is for a b of 4-bit integers, or of int8 beside a 16-bit a; not of {} beside {}.",
+        numpy_name(b), numpy_name(a));
+  if (zeros && b == DType::I8) require_type("zero_b of an int8 b", zeros->dtype, {DType::I8});
+}
+
+void check_a_columns(const Call& call, const GemmProblem& problem) {
+  require_index("a_columns", call["a_columns"].dtype);
+  if (problem.packed[0]) fail("a_columns cannot pick from an a that is packed. Unpack it.");
+  if (const auto& scale = problem.blocks[kScaleA]; scale && scale->block[1] > 0)
+    fail("with a_columns, scale_a must not vary along K.");
 }
 
 // The batch axes and then M, N and K. Leading axes broadcast as in NumPy.
@@ -61,7 +81,12 @@ Extents sizes_of(const Call& call) {
   if (a.rank() < 2 || b.rank() < 2)
     refuse("each needs at least two axes. Give a vector an axis of length 1");
   const std::array per_unit = {format_of(call, 0).per_unit(), format_of(call, 1).per_unit()};
-  if (a.size(-1) * per_unit[0] != b.size(-2) * per_unit[1])
+  const int64_t k = a.size(-1) * per_unit[0];
+  if (const GemmMatrix stored = format_of(call, 1); stored.nested != Nested::None) {
+    if (depth_of(stored, b.size(-2)) != k)
+      refuse(format("{} takes {} bytes for each 256 of K, rounded up to a multiple of 16",
+                    name(stored.nested), block_bytes(stored.nested)));
+  } else if (k != b.size(-2) * per_unit[1])
     refuse(per_unit[0] == per_unit[1] ? "a's columns and b's rows must be as many"
                                       : "the packed one must be half as long along K as the other");
   if (groups && groups->shape != Extents{b.size(0)})
@@ -70,7 +95,13 @@ Extents sizes_of(const Call& call) {
                                 std::span(b.shape).first(b.rank() - 2));
   if (!shape) refuse("their leading axes do not broadcast");
   Extents sizes = std::move(shape).value_or(Extents());
-  sizes.insert(sizes.end(), {a.size(-2), b.size(-1), a.size(-1) * per_unit[0]});
+  sizes.push_back(k);
+  if (const TensorArg* columns = call.find("a_columns");
+      columns && (columns->rank() == 0 || columns->size(-1) != k ||
+                  broadcast_shapes(columns->shape, sizes) != sizes))
+    fail("a_columns has shape {}, but must be ({},) or {}.", shape_text(columns->shape), k,
+         shape_text(sizes));
+  sizes.insert(sizes.end() - 1, {a.size(-2), b.size(-1)});
   return sizes;
 }
 
@@ -168,7 +199,8 @@ void fold_into_rows(GemmProblem& problem, std::vector<JointAxis>& axes) {
       return problem.blocks[kind] && matrices[i] == &problem.blocks[kind]->matrix;
     };
     const bool one_scale = holds(kScaleA) && scale->block[0] == 0 && last.strides[i] == 0;
-    of_b.push_back(i == 0 || holds(kScaleB) || holds(kZeroB) || one_scale);
+    of_b.push_back(i == 0 || holds(kScaleB) || holds(kZeroB) || one_scale ||
+                   (problem.a_columns && i + 1 == matrices.size()));
     if (of_b[i] ? last.strides[i] != 0
                 : rows != 1 && last.strides[i] != matrices[i]->strides[0] * rows)
       return;
@@ -232,6 +264,9 @@ GemmRequest read_gemm_call(const Call& call) {
     problem.inputs[i] =
         matrix(tensor, tensor.dtype, {problem.m(), i == kBias ? problem.n() : problem.c.shape[1]});
   }
+  problem.nested = format_of(call, 1).nested;
+  if (const TensorArg* columns = call.find("a_columns"))
+    problem.a_columns = whole(with_axis(*columns, columns->rank() - 1), columns->dtype);
   problem.alpha = call.get("alpha", 1.0);
   problem.beta = call.get("beta", 0.0);
   problem.divisor = call.get("divisor", 1.0);
@@ -298,7 +333,9 @@ void check_gemm_call(Call& call) {
       fail("{} has shape {}, which does not broadcast to {}.", kInputNames[i], shape_text(own),
            shape_text(wanted));
   }
-  check_epilogue(read_gemm_call(call).problem.form(a == b && a == DType::I8 ? a : DType::F32));
+  const GemmProblem problem = read_gemm_call(call).problem;
+  if (problem.a_columns) check_a_columns(call, problem);
+  check_epilogue(problem.form(a == b && a == DType::I8 ? a : DType::F32));
 }
 
 void add_launches(Planner& planner, const GemmChoice& choice, GemmProblem problem,
@@ -362,13 +399,14 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
                   {"tf32", Flag},
                   {"fast_sums", Flag},
                   {"prepacked", Flag},
+                  {"b_nested", Text},
                   kBatchInvariant},
       .check = check_gemm_call,
       .candidates = candidates,
       .plan = plan,
       .flops = flops,
       .families = {&gemm_family(), &gemm_finish_family(), &gemm_repack_family(),
-                   &gemm_sliced_family()},
+                   &gemm_gather_family(), &gemm_sliced_family()},
       .samples = std::move(samples),
   };
   if (grouped)
@@ -379,17 +417,19 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
     op.ports.push_back({.name = std::string(name), .optional = true, .in_place = true});
   for (const std::string_view name : kBlockNames)
     op.ports.push_back({.name = std::string(name), .optional = true});
+  op.ports.push_back({.name = "a_columns", .optional = true});
   return op;
 }
 
 }  // namespace
 
 Operation gemm_operation() {
-  return make_operation(
-      false, {"a=f16[4096,4096] b=f16[4096,4096]/[1,4096]",
-              "a=bf16[3,67,33] b=bf16[3,33,129] bias=f32[129] alpha=2 activation=gelu",
-              "a=bf16[4,2048] b=bf16[2048,128]/[1,2048] bias=f32[128]",
-              "a=bf16[16,1024] b=u8[512,256] b_format=u4 scale_b=bf16[8,256] split_k=2"});
+  return make_operation(false,
+                        {"a=f16[4096,4096] b=f16[4096,4096]/[1,4096]",
+                         "a=bf16[3,67,33] b=bf16[3,33,129] bias=f32[129] alpha=2 activation=gelu",
+                         "a=bf16[4,2048] b=bf16[2048,128]/[1,2048] bias=f32[128]",
+                         "a=bf16[16,1024] b=u8[512,256] b_format=u4 scale_b=bf16[8,256] split_k=2",
+                         "a=bf16[300,512] b=u8[288,64] b_nested=planar_q4_k a_columns=i32[512]"});
 }
 
 Operation grouped_gemm_operation() {

@@ -23,10 +23,14 @@ void allow_start(MemoryForm& form, int axis, int64_t start) {
 }
 
 // A scale is applied while its operand is widened only where that is exact, or is what the format
-// means: a weight of 4-bit integers stands for a 16-bit one.
-bool folds(const std::optional<BlockArgument>& scale, DType from, DType to) {
+// means: a weight of integers in groups stands for a 16-bit one.
+bool folds(const GemmProblem& problem, int side, DType to) {
+  const std::optional<BlockArgument>& scale = problem.blocks[side];
+  const DType from = problem.side(side).dtype;
   return scale && scale->block[1] > 0 &&
-         (is_int4(from) || (scale->matrix.dtype == DType::E8M0 && to == DType::BF16));
+         (is_int4(from) ||
+          (from == DType::I8 && scale->block[0] == 1 && is_half(problem.side(1 - side).dtype)) ||
+          (scale->matrix.dtype == DType::E8M0 && to == DType::BF16));
 }
 
 // How an operand is copied before the main loop reads it, if it is.
@@ -37,13 +41,23 @@ std::optional<Repacking> repacking_for(const GemmProblem& problem, int side,
   const bool tma = choice.loop.pipeline.engine == CopyEngine::Tma;
   const bool reads_lds = choice.loop.atom[0] == 64;
   Repacking job{{}, problem.packed[side], problem.k, from.dtype, problem.packed[side]};
+  if (side == 1 && problem.nested != Nested::None) {
+    // Its weights are multiples of float16's least step, so only an atom that flushes loses any.
+    const bool flushes = compute == DType::F16 && target.has(Feature::FlushesSubnormalFactors);
+    return Repacking{.from = from,
+                     .from_packed = true,
+                     .k = problem.k,
+                     .dtype = compute,
+                     .marks_underflow = flushes && choice.rescue,
+                     .nested = problem.nested};
+  }
   if (uses_micro_scales(problem, target)) {
     if (bits(from.dtype) == 6) job.dtype = DType::FP8E4M3;
     job.packed = bits(from.dtype) == 4;
   } else if (is_narrow(from.dtype) && is_half(compute) && (choice.repack || reads_lds)) {
     job.dtype = compute;
     job.packed = false;
-    if (folds(problem.blocks[side], from.dtype, compute)) job.scale = problem.blocks[side];
+    if (folds(problem, side, compute)) job.scale = problem.blocks[side];
     job.marks_underflow = job.scale && choice.rescue;
     if (side == 1) job.zero = problem.blocks[kZeroB];
   }
@@ -76,11 +90,18 @@ std::vector<TensorArg*> GemmProblem::matrices() {
     if (each) all.push_back(&each->matrix);
   for (std::optional<TensorArg>& each : inputs)
     if (each) all.push_back(&*each);
+  if (a_columns) all.push_back(&*a_columns);
   return all;
 }
 
+GemmMatrix GemmProblem::format(int index) const {
+  const TensorArg& matrix = side(index);
+  return {matrix.dtype, matrix_form(matrix), packed[index], index == 1 ? nested : Nested::None};
+}
+
 bool GemmProblem::is_symmetric() const {
-  return !gated && !group_sizes && function.empty() && !blocks[kZeroB];
+  return !gated && !group_sizes && function.empty() && !blocks[kZeroB] && !a_columns &&
+         nested == Nested::None;
 }
 
 GemmProblem GemmProblem::swapped() const {
@@ -100,16 +121,19 @@ GemmProblem GemmProblem::normalized() const {
     fail("M, N and K are {}, {} and {}; each may be at most {}.", m(), n(), k, kMaxExtent);
   const bool by_columns = m() > 1 && n() > 1 && matrix_form(c).inner == 0;
   GemmProblem tidy = is_symmetric() && by_columns ? swapped() : *this;
-  if (k == 0) tidy.blocks = {};
+  if (k == 0) {
+    tidy.blocks = {};
+    tidy.a_columns = {};
+  }
   for (TensorArg* matrix : tidy.matrices()) normalize_strides(*matrix);
   return tidy;
 }
 
 GemmForm GemmProblem::form(DType compute) const {
-  const auto of = [](const TensorArg& matrix, bool pairs) {
-    return GemmMatrix{matrix.dtype, matrix_form(matrix), pairs};
+  const auto of = [](const TensorArg& matrix) {
+    return GemmMatrix{matrix.dtype, matrix_form(matrix)};
   };
-  GemmForm form{{of(a, packed[0]), of(b, packed[1]), of(c, false), compute}};
+  GemmForm form{{format(0), format(1), of(c), compute}};
   if (compute == DType::TF32) form.a.dtype = form.b.dtype = compute;
   // A group starts at any row, and the second half of a gated product at any column.
   const int64_t row = group_sizes ? 1 : 0;
@@ -124,8 +148,8 @@ GemmForm GemmProblem::form(DType compute) const {
   for (size_t i = 0; i < kInputKinds; ++i) {
     const std::optional<TensorArg>& each = inputs[i];
     if (!each) continue;
-    GemmInput& input = form.inputs[i].emplace(
-        GemmInput{of(*each, false), {each->shape[0] > 1, each->shape[1] > 1}});
+    GemmInput& input =
+        form.inputs[i].emplace(GemmInput{of(*each), {each->shape[0] > 1, each->shape[1] > 1}});
     allow_start(input.matrix.memory, 0, row);
     if (i == kBias) allow_start(input.matrix.memory, 1, column);
   }
@@ -195,8 +219,18 @@ std::optional<Repacking> scale_repacking_for(const GemmProblem& problem, int sid
   return Repacking{transposed(table), false, table.shape[0], table.dtype};
 }
 
+void gather_columns(GemmProblem& problem, const std::function<TensorArg(const Repacking&)>& copy) {
+  if (!problem.a_columns) return;
+  problem.a = copy({.from = problem.a,
+                    .k = problem.k,
+                    .dtype = problem.a.dtype,
+                    .columns = std::exchange(problem.a_columns, std::nullopt),
+                    .group_sizes = problem.group_sizes});
+}
+
 bool repack_operands(GemmProblem& problem, const GemmChoice& choice, const Target& target,
                      const std::function<TensorArg(const Repacking&)>& copy) {
+  gather_columns(problem, copy);
   bool prepacked = false;
   // A copy can change the type that is multiplied, so both are decided first.
   const std::array jobs = {repacking_for(problem, 0, choice, target),
@@ -206,6 +240,7 @@ bool repack_operands(GemmProblem& problem, const GemmChoice& choice, const Targe
     if (!job) continue;
     (side == 0 ? problem.a : problem.b) = copy(*job);
     problem.packed[side] = job->packed;
+    if (side == 1) problem.nested = Nested::None;
     if (job->scale) problem.blocks[side].reset();
     if (job->zero) problem.blocks[kZeroB].reset();
     prepacked |= problem.prepacked[side];
@@ -221,6 +256,7 @@ bool repack_operands(GemmProblem& problem, const GemmChoice& choice, const Targe
 
 bool needs_rescue(const GemmProblem& problem, const Target& target) {
   if (problem.k == 0) return false;
+  if (problem.nested != Nested::None && problem.a.dtype == DType::F16) return true;
   bool scaled = problem.alpha != 1;
   // The scaled atoms add the scales' exponents to those of the products.
   if (uses_micro_scales(problem, target)) return scaled;

@@ -28,11 +28,15 @@ struct GemmProblem {
   bool fast_sums = false;
   bool invariant = false;           // see invariance.h
   std::array<bool, 2> prepacked{};  // neither that operand nor its scales may be copied
+  Nested nested = Nested::None;     // of b, whose rows are then longer than K / 2
+  // 1 x K: the column of a that meets each k of b. One that a does not have gives zero.
+  std::optional<TensorArg> a_columns;
 
   int64_t m() const { return c.shape[0]; }
   int64_t n() const { return b.shape[0]; }
   std::array<int64_t, 2> batches() const { return {c.shape[kOuterBatch], c.shape[kInnerBatch]}; }
   const TensorArg& side(int index) const { return index == 0 ? a : b; }
+  GemmMatrix format(int index) const;
   // All that there are, b first.
   std::vector<TensorArg*> matrices();
 
@@ -82,8 +86,10 @@ inline constexpr int kMaxSplitK = 1024;
 
 // How `repack_scales` copies an operand's scales, if it does. It copies their transpose.
 std::optional<Repacking> scale_repacking_for(const GemmProblem& problem, int side);
-// Replaces each operand, and then each table of scales, that is copied before the main loop by what
-// `copy` makes of it. Returns whether one of them was prepacked.
+// If it has a_columns, replaces a by what `copy` makes of those.
+void gather_columns(GemmProblem& problem, const std::function<TensorArg(const Repacking&)>& copy);
+// Does that, and replaces each operand, and then each table of scales, that is copied before the
+// main loop by what `copy` makes of it. Returns whether one of them was prepacked.
 bool repack_operands(GemmProblem& problem, const GemmChoice& choice, const Target& target,
                      const std::function<TensorArg(const Repacking&)>& copy);
 

@@ -14,6 +14,8 @@
 #include <cmath>
 
 #include "ir/math.h"
+#include "kernels/gemm/gather.h"
+#include "kernels/gemm/nested.h"
 #include "kernels/gemm/parameters.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -31,7 +33,7 @@ struct RepackSpec {
 std::vector<Setting> settings_of(RepackSpec& spec) {
   return {{"dtype", spec.from.dtype},
           {"from", spec.from.memory},
-          {"packed", spec.from.packed},
+          packing_setting("packed", spec.from),
           {"out_dtype", spec.to.dtype},
           {"to", spec.to.memory},
           {"out_packed", spec.to.packed},
@@ -44,13 +46,17 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kRowBytes = 128;
+constexpr int kNestedRuns = 4;  // of a thread, whose loads are in flight together
 
 // A thread takes one run along k, which is inside one block. Neighbouring threads read neighbours.
 Layout layout_of(const GemmMatrix& from) {
-  const int run = from.memory.inner == 1 && bytes(from.dtype) > 1 ? kBlockGrain / 2 : kBlockGrain;
+  const bool short_runs =
+      from.nested != Nested::None || (from.memory.inner == 1 && bytes(from.dtype) > 1);
+  const int run = short_runs ? kBlockGrain / 2 : kBlockGrain;
   const Digits threads = from.memory.inner == 1 ? Digits{{16, 1, run}, {kThreads / 16, 0, 1}}
                                                 : Digits{{64, 0, 1}, {kThreads / 64, 1, run}};
-  return {threads, {{run, 1, 1}}};
+  if (from.nested == Nested::None) return {threads, {{run, 1, 1}}};
+  return {threads, {{run, 1, 1}, {kNestedRuns, 1, Layout(threads, {{run, 1, 1}}).shape()[1]}}};
 }
 
 void check(const RepackSpec& spec) {
@@ -63,7 +69,10 @@ void check(const RepackSpec& spec) {
   if (!(from.dtype == to.dtype ? copies : converts) || bytes(from.dtype) > 4 ||
       from.dtype == DType::I1)
     fail("gemm_repack cannot make {} of {}.", name(to.dtype), name(from.dtype));
-  if (spec.marks_underflow && (!spec.scale || !is_half(to.dtype)))
+  const bool nested = from.nested != Nested::None;
+  if (nested && (!is_half(to.dtype) || spec.scale || spec.zero))
+    fail("{} has its own scales, and becomes f16 or bf16.", name(from.nested));
+  if (spec.marks_underflow && ((!spec.scale && !nested) || !is_half(to.dtype)))
     fail("marks_underflow is for scaled values in f16 or bf16.");
   if (spec.scale) check_blocks(*spec.scale, kScaleB);
   if (spec.zero) check_blocks(*spec.zero, kZeroB);
@@ -97,6 +106,27 @@ Tile with_underflow_marked(Tile x, DType from, Value scale, DType to) {
     });
   });
   return x;
+}
+
+// The tile at `at` of a nested matrix with rows of `length` weights. Past its ends the last repeat.
+Tile nested_weights(const Team& team, const RepackSpec& spec, const TensorView& from, Point at,
+                    Value length) {
+  const Layout layout = layout_of(spec.from);
+  const Point own = team.origin(layout);
+  const Value row = min(at[0] + own[0], from.extents[0] - 1);
+  const NestedRow stored(spec.from, from.pointer({row}), from.strides[1], length);
+  const int apart = layout.shape()[1] / kNestedRuns;
+  std::vector<std::pair<Value, Value>> runs(kNestedRuns);
+  for (int i = 0; i < kNestedRuns; ++i)
+    runs[i] = stored.weights(min(at[1] + own[1] + i * apart, length - 8));
+  std::vector<Value> chunks;
+  for (const auto& [weights, scale] : runs) {
+    const Value size = magnitude(scale);
+    const Value lost = (size < 0x1p-14) & (size > 0.0);
+    chunks.push_back(convert(spec.marks_underflow ? select(lost, double{NAN}, weights) : weights,
+                             spec.to.dtype));
+  }
+  return {layout, std::move(chunks)};
 }
 
 Signature repack_signature(const RepackSpec& spec) {
@@ -143,6 +173,9 @@ ir::KernelDef build_repack(const Settings& settings, const Target& target) {
           return view.values(view.fetch(team, layout, 0, at[0], at[1] + team.origin(layout)[1]))
               .rearranged(layout.collapsed(1), 1);
         };
+        if (spec.from.nested != Nested::None)
+          return store(team, window(to, spec.to),
+                       nested_weights(team, spec, matrix_at(from, batch), at, to.extents[1]));
         Tile x =
             load(team, window(from, spec.from), spec.from.packed ? packed_layout(layout) : layout);
         if (spec.from.dtype != spec.to.dtype) {
@@ -175,19 +208,21 @@ std::array<int64_t, 2> Repacking::distinct_batches() const {
     const auto varies = [&](const std::optional<BlockArgument>& blocks) {
       return blocks && blocks->matrix.strides[axis] != 0;
     };
-    return from.strides[axis] != 0 || varies(scale) || varies(zero) ? from.shape[axis] : 1;
+    const bool gathers = columns && !group_sizes && columns->strides[axis] != 0;
+    return from.strides[axis] != 0 || varies(scale) || varies(zero) || gathers ? from.shape[axis]
+                                                                               : 1;
   };
   return {count(kOuterBatch), count(kInnerBatch)};
 }
 
 TensorArg Repacking::result() const {
-  const int64_t columns = round_up<int64_t>(k, kMicroBlock) / (packed ? 2 : 1);
-  const int64_t pitch = round_up<int64_t>(columns, kRowBytes / bytes(dtype));
+  const int64_t units = round_up<int64_t>(k, kMicroBlock) / (packed ? 2 : 1);
+  const int64_t pitch = round_up<int64_t>(units, kRowBytes / bytes(dtype));
   const auto [outer, inner] = distinct_batches();
   const int64_t size = TensorArg::dense(dtype, {outer, inner, from.shape[0], pitch}).strides[1];
   return {0,
           dtype,
-          {from.shape[0], columns, from.shape[kOuterBatch], from.shape[kInnerBatch]},
+          {from.shape[0], units, from.shape[kOuterBatch], from.shape[kInnerBatch]},
           {pitch, 1, outer > 1 ? inner * size : 0, inner > 1 ? size : 0}};
 }
 
@@ -200,9 +235,10 @@ TensorArg add_repacking(Planner& planner, const Repacking& job) {
 }
 
 void add_repacking(Planner& planner, const Repacking& job, const TensorArg& to) {
+  if (job.columns) return add_gathering(planner, job, to);
   const auto distinct = [&](int axis) { return to.strides[axis] == 0 ? 1 : to.shape[axis]; };
   const int64_t outer = distinct(kOuterBatch), inner = distinct(kInnerBatch);
-  RepackSpec spec{{job.from.dtype, matrix_form(job.from), job.from_packed},
+  RepackSpec spec{{job.from.dtype, matrix_form(job.from), job.from_packed, job.nested},
                   {to.dtype, matrix_form(to), job.packed}};
   if (job.scale) spec.scale = job.scale->form();
   if (job.zero) spec.zero = job.zero->form();

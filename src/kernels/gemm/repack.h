@@ -19,6 +19,10 @@ struct Repacking {
   // A scaled value that loses bits at the small end of `dtype` becomes NaN, as one that is too
   // large becomes infinity. Either way the GEMM rescues the sums that it enters.
   bool marks_underflow = false;
+  Nested nested = Nested::None;  // of `from`
+  // If given, the copy has these columns of `from`, and changes nothing else. With group_sizes
+  // each group of rows has its own. See GemmProblem::a_columns.
+  std::optional<TensorArg> columns, group_sizes;
 
   // The copy, with no address yet.
   TensorArg result() const;

@@ -34,7 +34,9 @@ GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target
     kind.grain = std::gcd(kind.grain, blocks->block[1]);
     kind.promotes = true;
   }
-  if (is_half(compute) && (is_narrow(problem.a.dtype) || is_narrow(problem.b.dtype)))
+  // A nested b is always widened first.
+  if (is_half(compute) && problem.nested == Nested::None &&
+      (is_narrow(problem.a.dtype) || is_narrow(problem.b.dtype)))
     kind.operand_bits = problem.packed[0] || problem.packed[1] ? 4 : 8;
   return kind;
 }
