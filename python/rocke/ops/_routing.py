@@ -1,0 +1,34 @@
+"""The choice of experts for each token."""
+
+from typing_extensions import Unpack
+
+from rocke._arrays import Array
+from rocke.ops._common import Launch, run
+
+
+def route(
+    logits: Array,
+    k: int,
+    *,
+    score: str = "softmax",
+    bias: Array | None = None,
+    groups: int | None = None,
+    top_groups: int | None = None,
+    renormalize: bool = False,
+    scale: float = 1.0,
+    **how: Unpack[Launch],
+) -> tuple[Array, Array]:
+    """(weights, ids): each token's k best experts, best first, as float32 and int32.
+
+    The ids are always distinct and valid: of equals the first wins, and NaN comes last.
+
+    Args:
+        logits: [..., experts].
+        score: "softmax" or "sigmoid" of the logits. The chosen experts' scores are the weights.
+        bias: [experts]. It is added to the scores for the choice, but not for the weights.
+        groups, top_groups: the experts fall into `groups` equal runs, and only those of the best
+            `top_groups` can be chosen. A group counts as the sum of its two best biased scores.
+        renormalize: whether the weights are divided by their sum.
+        scale: multiplies the weights last.
+    """
+    return run("route", locals())
