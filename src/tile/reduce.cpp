@@ -106,6 +106,24 @@ Tile reduce_in_threes(const Team& team, const Tile& tile, int axis, const Combin
   return reduce_threads(team, own.part(0), tile.layout(), axis, combine);
 }
 
+Value reduce_lanes(Value own, int lanes, const Combine& combine) {
+  for (int bit = 1; bit < lanes; bit *= 2) {
+    const auto [one, other] = both_lanes(own, bit);
+    own = combine(one, other);
+  }
+  return own;
+}
+
+// Each lane takes one wave's part, which is quicker than for each to take all.
+Value reduce_team(const Team& team, Value own, const Combine& combine) {
+  const int lanes = team.target().wave_size, waves = team.threads() / lanes;
+  own = reduce_lanes(own, lanes, combine);
+  if (waves == 1) return own;
+  const Tile by_wave(Layout({{lanes, 0, 0}, {waves, 1, 1}}, {}), {own});
+  const Layout by_lane({{waves, 1, 1}, {lanes, 0, 0}}, {});
+  return reduce_lanes(relayout(team, by_wave, by_lane).slots(0, 1), waves, combine);
+}
+
 Value any_slot(const Tile& tile, const std::function<Value(Value)>& test) {
   Value found;
   for (int slot = 0; slot < tile.layout().slot_count(); ++slot) {

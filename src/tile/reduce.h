@@ -25,6 +25,11 @@ Tile reduce_threads(const Team& team, Tile partial, const Layout& source, int ax
 Zipped reduce_threads(const Team& team, Zipped partial, const Layout& source, int axis,
                       const CombineParts& combine);
 
+// One scalar from each thread. The first combines those of each `lanes` neighbours in a wave, and
+// the second those of a team whose waves are a power of two. All that take part get the result.
+Value reduce_lanes(Value own, int lanes, const Combine& combine);
+Value reduce_team(const Team& team, Value own, const Combine& combine);
+
 // Whether `test` holds for any of this thread's elements.
 Value any_slot(const Tile& tile, const std::function<Value(Value)>& test);
 // Whether a condition holds in any lane of the wave, or in any thread of the team. All of those

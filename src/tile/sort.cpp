@@ -236,6 +236,12 @@ Tile padded_keys(const Team& team, const Tile& keys, const Layout& to, int64_t p
 
 }  // namespace
 
+Value ascending_key(Value x, bool is_unsigned, int64_t for_nan) {
+  return SortKeys(x.type().element, {.is_unsigned = is_unsigned}).of(x, for_nan, true);
+}
+
+int key_bits(DType element) { return SortKeys(element, {}).width(); }
+
 Tile index_of_best(const Team& team, const Tile& tile, int axis, ElementOrder order) {
   const SortKeys keys(tile.dtype(), order);
   const Layout kept = tile.layout().collapsed(axis);

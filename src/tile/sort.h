@@ -13,6 +13,12 @@ struct ElementOrder {
   bool is_unsigned = false;  // of integers
 };
 
+// A scalar's key: a signed integer of key_bits() bits in an i32 or i64, in the elements' order.
+// That of a float is the bits of its magnitude, negated if it is negative, so -0 and 0 have one
+// key.
+Value ascending_key(Value x, bool is_unsigned, int64_t for_nan);
+int key_bits(DType element);
+
 // The index, as i32, of the first of the least elements, or with `descending` of the largest. A NaN
 // beats every number, as in NumPy. The result's layout is that of a reduction.
 Tile index_of_best(const Team& team, const Tile& tile, int axis, ElementOrder order);
