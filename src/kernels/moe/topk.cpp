@@ -272,13 +272,14 @@ RowJob route_job(const Call& call) {
 
 Operation topk_softmax_operation() {
   using enum Port::Role;
-  return row_operation({.name = "topk_softmax",
-                        .ports = {{"logits"}, {"weights", Output}, {"ids", Output}},
-                        .options = {{"k", OptionKind::Integer}, {"renormalize", OptionKind::Flag}},
-                        .check = check_topk,
-                        .families = {&topk_softmax_family()},
-                        .samples = {"logits=bf16[4096,256] k=8 renormalize=yes"}},
-                       topk_softmax_job);
+  return row_operation(
+      {.name = "topk_softmax",
+       .ports = {{"logits"}, {"weights", Output}, {"ids", Output}},
+       .options = {{"k", OptionKind::Integer}, {"renormalize", OptionKind::Flag}, kBatchInvariant},
+       .check = check_topk,
+       .families = {&topk_softmax_family()},
+       .samples = {"logits=bf16[4096,256] k=8 renormalize=yes"}},
+      topk_softmax_job);
 }
 
 Operation route_operation() {
@@ -291,7 +292,8 @@ Operation route_operation() {
                    {"groups", OptionKind::Integer},
                    {"top_groups", OptionKind::Integer},
                    {"renormalize", OptionKind::Flag},
-                   {"scale", OptionKind::Real}},
+                   {"scale", OptionKind::Real},
+                   kBatchInvariant},
        .check = check_route,
        .families = {&topk_softmax_family()},
        .samples = {"logits=f32[4096,256] bias=f32[256] k=8 score=sigmoid groups=8 top_groups=4 "

@@ -31,6 +31,8 @@ struct ScanConfig {
   int lanes = kScanThreads;  // threads that share a line
   bool down = false;
   int split = 1;  // workgroups that share one
+
+  bool operator==(const ScanConfig&) const = default;
 };
 
 struct ScanSpec {
@@ -195,8 +197,20 @@ void check_cumsum(Call& call) {
   check_scan_types(x.dtype, call.output("out", result_type(call, usual), x.shape).dtype);
 }
 
+// If the call must be batch-invariant, the one configuration that it may have.
+std::optional<ScanConfig> invariant_scan(const Call& call) {
+  if (!is_batch_invariant(call) || is_integer(call["x"].dtype)) return std::nullopt;
+  const bool down = scanned_axis(call) + 1 < call["x"].rank();
+  const int64_t length = call["x"].size(scanned_axis(call));
+  const int lanes = scan_lanes(length, down ? 8 : kScanThreads);
+  return ScanConfig{lanes, down,
+                    static_cast<int>(std::clamp<int64_t>(length / lanes / kScanRun / 8, 1, 1024))};
+}
+
 std::vector<Candidate> cumsum_candidates(const Call& call, const Machine& machine) {
   if (call["x"].elements() == 0) return {{Settings::of(ScanConfig(), 1)}};
+  if (const auto only = invariant_scan(call))
+    return {{Settings::of(*only, 1), {streaming(2 * call["x"].size_in_bytes())}}};
   Planner scratch(machine, 0);
   const TensorArg x = lines_to_read(scratch, call["x"], scanned_axis(call));
   const int64_t lines = x.size(0) * x.size(1), length = x.size(2);
@@ -224,6 +238,8 @@ std::vector<Candidate> cumsum_candidates(const Call& call, const Machine& machin
 }
 
 void plan_cumsum(const Call& call, const Settings& config, Planner& planner) {
+  if (const auto only = invariant_scan(call); only && *only != config.as<ScanConfig>())
+    fail("to be batch-invariant, the configuration must be {}.", spec_text(*only, 1));
   const TensorArg x = lines_to_read(planner, call["x"], scanned_axis(call));
   DenseResults results(planner);
   add_scan(planner, x, lines_to_write(results, call["out"], scanned_axis(call)),
@@ -237,7 +253,7 @@ Operation cumsum_operation() {
   return {
       .name = "cumsum",
       .ports = {{.name = "x", .in_place = true}, {"out", Port::Role::Output}},
-      .options = {{"axis", OptionKind::Integer}, {"out_dtype", OptionKind::Type}},
+      .options = {{"axis", OptionKind::Integer}, {"out_dtype", OptionKind::Type}, kBatchInvariant},
       .check = check_cumsum,
       .candidates = cumsum_candidates,
       .plan = plan_cumsum,

@@ -101,6 +101,8 @@ SegmentedRow::SegmentedRow(Builder& b, const SegmentSpec& given, const Signature
       team(b, b.definition().block_size = threads_of(given, *b.target())),
       p(signature.declare(b)),
       lane_(team.thread() % kSegmentLanes) {
+  // Left alone, ptxas takes so many registers that a quarter fewer waves fit.
+  if (team.target().has(Feature::Ptx)) b.definition().min_waves = 8;
   const Value last = p["all_segments"] - 1;
   if (spec.stage == 1) {
     // The lanes past the end repeat the last segment.
