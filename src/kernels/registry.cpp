@@ -19,6 +19,11 @@ namespace rocke {
   OP(rms_norm) OP(layer_norm) OP(smooth_quant) OP(softmax) OP(reduce) OP(rotary) \
   OP(argmax) \
   OP(embedding) \
+  OP(route) \
+  OP(sample) \
+  OP(penalize) \
+  OP(topk) \
+  OP(cumsum) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
