@@ -58,7 +58,8 @@ def elementwise(function: str, x: Any, y: Any = None) -> Real:
         return real(BINARY[function](*operands) if y is not None else UNARY[function](*operands))
 
 
-def elementwise_error(result: Any, function: str, x: Any, y: Any = None) -> float:
+def _with_slack(function: str, x: Any, y: Any) -> tuple[Real, Real]:
+    """The result, and how far float32 arithmetic may be from it."""
     exact = elementwise(function, x, y)
     first, *others = (np.nan_to_num(np.abs(each), posinf=0) for each in _operands(function, x, y))
     size = np.nan_to_num(np.abs(exact), posinf=0)
@@ -74,7 +75,11 @@ def elementwise_error(result: Any, function: str, x: Any, y: Any = None) -> floa
         slack = 1e-6 * np.maximum(size, 1)
     else:
         slack = (2 if function == "rsqrt" else 0.5) * ULP * size
-    return worst_error(result, exact, slack)
+    return exact, slack
+
+
+def elementwise_error(result: Any, function: str, x: Any, y: Any = None) -> float:
+    return worst_error(result, *_with_slack(function, x, y))
 
 
 def rotary(x: Any, cos: Any, sin: Any, positions: Any = None, *, interleaved: bool = False) -> Real:

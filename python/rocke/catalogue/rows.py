@@ -10,7 +10,8 @@ from rocke._native import Device
 from rocke.catalogue._accuracy import TINY, ULP, Real, real, worst_error
 from rocke.catalogue._fields import flag, integer
 from rocke.catalogue._problem import Arrays, Data, Problem
-from rocke.catalogue.elementwise import Matrix, elementwise_error
+from rocke.catalogue.elementwise import UNARY, Matrix, _with_slack, elementwise_error
+from rocke.quantize import unpack
 
 Axes = int | Sequence[int] | None
 
@@ -49,19 +50,40 @@ def layer_norm(
     return _norm(True, x, weight, bias, eps, residual)[0]
 
 
-def _quantized_error(result: Any, scale: Any, exact: Real, slack: Real) -> float:
+def _microscale_error(scale: Real, largest: Real, slack: Real, limit: float) -> float:
+    """An MX scale gives the largest magnitude the exponent of the type's largest."""
+    least, most = (
+        np.exp2(np.frexp(np.maximum(each, 2.0**-200))[1] - np.frexp(limit)[1]).clip(2.0**-127)
+        for each in (largest - slack, largest + slack)
+    )
+    return 0.0 if ((least <= scale) & (scale <= most)).all() else np.inf
+
+
+def _quantized_error(result: Any, scale: Any, group: int | None, exact: Real, slack: Real) -> float:
     if scale is None:
         return worst_error(result, exact, slack)
     if exact.size == 0:
         return 0.0
-    grouped = (*np.shape(scale), -1)
-    result, exact, slack = (np.reshape(each, grouped) for each in (result, exact, slack))
+    if result.dtype == np.uint8:
+        result = unpack(np.atleast_2d(result), "fp4").reshape(exact.shape)
+    micro, columns = scale.dtype == ml_dtypes.float8_e8m0fnu, exact.shape[-1]
+    scale = np.reshape(scale, (*exact.shape[:-1], -1))
+    group = group or (32 if micro else columns // scale.shape[-1])
+    largest, doubt = (
+        np.maximum.reduceat(each, np.arange(0, columns, group), -1) for each in (abs(exact), slack)
+    )
     whole = result.dtype == np.int8
-    limit = 127 if whole else float(ml_dtypes.finfo(result.dtype).max)
-    largest = np.abs(exact).max(-1)
-    wanted = np.where(largest == 0, 2.0**-100, largest) / limit
-    of_scale = worst_error(scale, wanted, slack.max(-1) / limit + ULP * wanted)
-    exact, slack = (each / real(scale)[..., None] for each in (exact, slack + 2 * ULP * abs(exact)))
+    limits = np.iinfo(np.int8) if whole else ml_dtypes.finfo(result.dtype)
+    limit = float(limits.max)
+    if micro:
+        of_scale = _microscale_error(real(scale), largest, doubt, limit)
+    else:
+        wanted = np.where(largest == 0, 2.0**-100, largest) / limit
+        of_scale = worst_error(scale, wanted, doubt / limit + ULP * wanted)
+    factors = real(scale).repeat(group, -1)[..., :columns]
+    exact, slack = (each / factors for each in (exact, slack + 2 * ULP * abs(exact)))
+    if micro:
+        exact = exact.clip(float(limits.min), limit)
     if whole:
         return max(of_scale, float((np.abs(result - exact) / (0.5 + slack)).max()))
     return max(of_scale, worst_error(result, exact, slack))
@@ -77,15 +99,29 @@ def norm_error(
     eps: float | None = None,
     residual: Any = None,
     scale: Any = None,
+    group: int | None = None,
 ) -> float:
     """Of layer_norm if `layer`, else of rms_norm. `scale` is that of a quantised result."""
     eps = (1e-5 if layer else 1e-6) if eps is None else eps
-    return _quantized_error(result, scale, *_norm(layer, x, weight, bias, eps, residual))
+    return _quantized_error(result, scale, group, *_norm(layer, x, weight, bias, eps, residual))
 
 
-def smooth_quant_error(result: Any, scale: Any, x: Any, smooth: Any = None) -> float:
-    exact = real(x) * (1 if smooth is None else real(smooth))
-    return _quantized_error(result, scale, exact, ULP * np.abs(exact) + (smooth is not None) * TINY)
+def smooth_quant_error(
+    result: Any,
+    scale: Any,
+    x: Any,
+    smooth: Any = None,
+    *,
+    function: str | None = None,
+    y: Any = None,
+    group: int | None = None,
+) -> float:
+    """`group` is needed only where the shapes leave it open."""
+    exact, slack = (real(x), 0) if function is None else _with_slack(function, x, y)
+    factor = 1 if smooth is None else real(smooth)
+    exact = exact * factor
+    slack = slack * abs(factor) + ULP * np.abs(exact) + (smooth is not None) * TINY
+    return _quantized_error(result, scale, group, exact, slack)
 
 
 def softmax(x: Any, axis: int = -1, *, log: bool = False) -> Real:
@@ -138,7 +174,7 @@ class RmsNorm(Matrix):
         return {name: data.normal(shape, self.dtype) for name, shape in shapes.items()}
 
     def error(self, arrays: Arrays) -> float:
-        given = self.arguments(arrays, "residual_out")
+        given = self.arguments(arrays, "residual_out", "scale_dtype")
         error = norm_error(arrays["out"], layer=self.op == "layer_norm", **given)
         if not self.residual:
             return error
@@ -156,12 +192,16 @@ class SmoothQuant(Matrix):
     """Scales the columns, then quantises each row or group."""
 
     op = "smooth_quant"
+    scalar = None  # y is a matrix
 
     def inputs(self, data: Data) -> dict[str, Any]:
-        return super().inputs(data) | {"smooth": data.normal((self.n,), self.dtype)}
+        arrays = super().inputs(data) | {"smooth": data.normal((self.n,), self.dtype)}
+        if self.options().get("function") not in (None, *UNARY):
+            arrays["y"] = data.normal((self.m, self.n), self.dtype)
+        return arrays
 
     def error(self, arrays: Arrays) -> float:
-        return smooth_quant_error(*(arrays[k] for k in ("out", "scale", "x", "smooth")))
+        return smooth_quant_error(arrays["out"], **self.arguments(arrays, "scale_dtype"))
 
 
 class AlongAxis(Matrix):
@@ -191,6 +231,8 @@ def selftest_problems(device: Device) -> Iterator[Problem]:
     yield from (RmsNorm(5, 4096), RmsNorm(9, 1000, "f16", True, out_dtype="fp8e4m3"))
     yield from (LayerNorm(7, 769, "f32"), LayerNorm(3, 40000, residual=True, out_dtype="i8"))
     yield from (SmoothQuant(6, 512), SmoothQuant(6, 512, "f16", out_dtype="fp8e4m3fnuz", group=128))
+    yield RmsNorm(5, 2880, residual=True, out_dtype="fp8e4m3", group=128)
+    yield SmoothQuant(6, 512, function="swiglu", out_dtype="fp4e2m1")
     yield from (Softmax(33, 120), Softmax(2, 50257, "f32"), Softmax(70, 64, axis=0, log=True))
     yield from (Reduce(2, 70000, "f32"), Reduce(300, 72, function="max", axis=0))
     if not device.emulated:

@@ -18,17 +18,25 @@ def elementwise(
     *,
     out: Array | None = None,
     out_dtype: Any = None,
+    group: int | None = None,
+    scale: Array | None = None,
+    scale_dtype: Any = None,
     **how: Unpack[Launch],
-) -> Array:
+) -> Any:
     """A function of x, or of x and y with broadcasting, worked out in float32.
 
     Of x alone: relu, gelu, gelu_tanh, silu, sigmoid, tanh, erf, exp, log, sqrt, rsqrt, abs, neg.
     Of two, where y may be a number: add, sub, mul, div, maximum, minimum, leaky_relu (y is the
     slope). The gates swiglu, geglu and geglu_tanh give activation(x) * y; with no y they take the
     two halves of x's last axis. Operands of different types give float32.
+
+    With `group`, `scale` or `scale_dtype`, this gives (q, scale) as `smooth_quant` does.
     """
     scalar, y = number_or_array(y)
-    return run("elementwise", locals())
+    if group is None and scale is None and scale_dtype is None:
+        del group, scale, scale_dtype
+        return run("elementwise", locals())
+    return run("smooth_quant", locals())
 
 
 add, sub, mul, div, maximum, minimum, relu, gelu, gelu_tanh, silu, sigmoid, tanh, swiglu, geglu = (

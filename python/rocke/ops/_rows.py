@@ -7,7 +7,7 @@ from typing_extensions import Unpack
 
 from rocke._arrays import Array
 from rocke._variants import variant
-from rocke.ops._common import Launch, run
+from rocke.ops._common import Launch, number_or_array, run
 
 
 def rms_norm(
@@ -19,13 +19,17 @@ def rms_norm(
     residual_out: Array | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
+    group: int | None = None,
+    scale: Array | None = None,
+    scale_dtype: Any = None,
     **how: Unpack[Launch],
 ) -> Any:
     """x / sqrt(mean(x**2) + eps) * weight, over the last axis.
 
     Args:
         residual: added to x first. The sum goes to `residual_out`, which may be `residual` itself.
-        out_dtype: with int8 or an 8-bit float, each row is quantised as by `smooth_quant`.
+        out_dtype: with int8 or a float of 8 or 4 bits, the result is quantised as by
+            `smooth_quant`, which explains `group`, `scale` and `scale_dtype`.
 
     Returns:
         The result, or a tuple of it, then any sum with the residual, then any scales.
@@ -43,6 +47,9 @@ def layer_norm(
     residual_out: Array | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
+    group: int | None = None,
+    scale: Array | None = None,
+    scale_dtype: Any = None,
     **how: Unpack[Launch],
 ) -> Any:
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias. The keywords are those of `rms_norm`."""
@@ -53,16 +60,27 @@ def smooth_quant(
     x: Array,
     smooth: Array | None = None,
     *,
+    function: str | None = None,
+    y: Array | float | None = None,
     group: int | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
+    scale: Array | None = None,
+    scale_dtype: Any = None,
     **how: Unpack[Launch],
 ) -> tuple[Array, Array]:
     """(q, scale) such that q * scale is nearest to x * smooth.
 
-    q is int8, or the 8-bit float `out_dtype`. There is a float32 scale for each row, or for each
-    `group` elements of one, which takes the largest magnitude to the type's largest.
+    Args:
+        function: one of `elementwise`, such as "swiglu". Its result on x and `y` stands for x.
+        group: the elements of a row that share a scale. By default all do, or 32 with E8M0.
+        out_dtype: int8, which is the default, an 8-bit float, or "fp4". That gives uint8 with two
+            elements in each, for `gemm` with a_format="fp4".
+        scale: where the scales go. It may be stored by columns, which `gemm` reads fastest.
+        scale_dtype: float32, which takes the largest magnitude to the type's largest, or "e8m0" for
+            the MX formats. The default is that of `scale`, else E8M0 for fp4 and else float32.
     """
+    scalar, y = number_or_array(y)
     return run("smooth_quant", locals())
 
 

@@ -1,10 +1,10 @@
 // Functions of one or two tensors, element by element, with broadcasting. They work in f32.
 
+#include "kernels/elementwise/functions.h"
+
 #include "ir/math.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
-#include "kernels/rowwise/job.h"
-#include "kernels/rowwise/rows.h"
 #include "support/error.h"
 #include "tile/activation.h"
 
@@ -64,30 +64,46 @@ constexpr auto kFunctions = std::to_array<Function>({
     {"geglu_tanh", Gate, activated<Activation::GeluTanh>},
 });
 
-std::vector<std::string_view> names() {
+const Function& function_of(const RowKernel& rows) {
+  return kFunctions.at(rows.function_among(elementwise_names()));
+}
+
+const Function& function_of(const Call& call) {
+  size_t index = 0;
+  Setting("function", index, elementwise_names()).read(call.get<std::string>("function"));
+  return kFunctions.at(index);
+}
+
+void elementwise(RowKernel& rows) {
+  if (function_of(rows).takes == Gate) rows.fit_waves(8);
+  rows.sweep([&] { rows.write("out", apply_function(rows)); });
+}
+
+void check(Call& call) {
+  const Extents shape = checked_function(call);
+  const DType x = call["x"].dtype, y = call.has("y") ? call["y"].dtype : x;
+  const DType dtype = call.output("out", result_type(call, x == y ? x : DType::F32), shape).dtype;
+  if (dtype == DType::FP4E2M1 || dtype == DType::FP4E2M1X2)
+    fail<TypeError>("a result in 4-bit floats needs scales. Give group=32.");
+  if (!is_quantized(dtype)) require_float("a result that is not int8 or an 8-bit float", dtype);
+}
+
+}  // namespace
+
+std::vector<std::string_view> elementwise_names() {
   std::vector<std::string_view> all;
   for (const Function& each : kFunctions) all.push_back(each.name);
   return all;
 }
 
-void elementwise(RowKernel& rows) {
-  const Function& function = kFunctions.at(rows.function_among(names()));
-  if (function.takes == Gate) rows.fit_waves(8);
-  rows.sweep([&] {
-    const Tile x = rows.read("x");
-    rows.write("out", function.takes == One
-                          ? map(x, [&](Value each) { return function.apply(each, {}); })
-                          : map(x, rows.read("y"), function.apply));
-  });
+Tile apply_function(RowKernel& rows) {
+  const Function& function = function_of(rows);
+  const Tile x = rows.read("x");
+  return function.takes == One ? map(x, [&](Value each) { return function.apply(each, {}); })
+                               : map(x, rows.read("y"), function.apply);
 }
 
-const Function& function_of(const Call& call) {
-  size_t index = 0;
-  Setting("function", index, names()).read(call.get<std::string>("function"));
-  return kFunctions.at(index);
-}
-
-std::vector<TensorArg> inputs_of(const Call& call) {
+std::vector<TensorArg> function_inputs(const Call& call) {
   const Function& function = function_of(call);
   const TensorArg& x = call["x"];
   const int others = call.has("y") + call.has("scalar");
@@ -103,8 +119,8 @@ std::vector<TensorArg> inputs_of(const Call& call) {
   return {narrowed(x, -1, 0, half), narrowed(x, -1, half, half)};
 }
 
-void check(Call& call) {
-  const std::vector<TensorArg> inputs = inputs_of(call);
+Extents checked_function(const Call& call) {
+  const std::vector<TensorArg> inputs = function_inputs(call);
   const TensorArg& x = inputs.front();
   const TensorArg& y = inputs.back();
   require_float("x", x.dtype);
@@ -112,13 +128,8 @@ void check(Call& call) {
   const std::optional<Extents> shape = broadcast_shapes(x.shape, y.shape);
   if (!shape)
     fail("the shapes {} and {} do not broadcast.", shape_text(x.shape), shape_text(y.shape));
-  const DType dtype =
-      call.output("out", result_type(call, x.dtype == y.dtype ? x.dtype : DType::F32), *shape)
-          .dtype;
-  if (!is_quantized(dtype)) require_float("a result that is not int8 or an 8-bit float", dtype);
+  return *shape;
 }
-
-}  // namespace
 
 Operation elementwise_operation() {
   static const Family family = row_family("elementwise", elementwise);
@@ -134,7 +145,7 @@ Operation elementwise_operation() {
                         .samples = {"x=bf16[32768,4096] y=bf16[4096] function=add",
                                     "x=f16[4096,8192] function=swiglu"}},
                        [](const Call& call) {
-                         const std::vector<TensorArg> inputs = inputs_of(call);
+                         const std::vector<TensorArg> inputs = function_inputs(call);
                          RowJob job{&family, RowJob::Kind::Elements, call["out"].shape,
                                     std::string(function_of(call).name)};
                          job.add_ports(call, {"out"});

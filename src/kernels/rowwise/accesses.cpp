@@ -12,7 +12,31 @@ namespace {
 using namespace tile;
 using ir::Type;
 
+// The code of a magnitude, before it is rounded, is the least of three lines and 7. Added to 2^23,
+// each is rounded to nearest even into the low bits of a float.
+Value in_fp4_pairs(Value values) {
+  constexpr double kRounder = 0x1p23;
+  const int count = values.type().count, in_word = std::min(count, 8);
+  const Value size = ir::magnitude(values);
+  const Value rounded = min(min(fma(size, 2.0, kRounder), size + (kRounder + 2)),
+                            min(fma(size, 0.5, kRounder + 4), kRounder + 7));
+  const Type words = values.type().with_element(DType::I32);
+  const Value codes = (bitcast(values, words) >> 28 & 8) | bitcast(rounded, words);
+  std::vector<Value> parts;
+  for (int first = 0; first < count; first += in_word) {
+    // Only the first two have the float's exponent left in the word.
+    Value word = slice(codes, first + in_word - 1);
+    for (int i = in_word - 2; i >= 0; --i) word = word * 16 + slice(codes, first + i);
+    word = word - int64_t{0xFB000000};
+    parts.push_back(convert(word, in_word == 8   ? DType::I32
+                                  : in_word == 4 ? DType::I16
+                                                 : DType::I8));
+  }
+  return bitcast(ir::pack(parts), Type::vector(DType::I8, count / 2));
+}
+
 Value stored_as(Value values, DType dtype) {
+  if (dtype == DType::FP4E2M1X2) return in_fp4_pairs(values);
   if (values.type().element == storage_type(dtype)) return values;
   return is_quantized(dtype) ? ir::saturate(values, dtype) : convert(values, storage_type(dtype));
 }
@@ -177,9 +201,11 @@ Tile RowKernel::read_again(const Operand& from) const {
 }
 
 Value RowKernel::address(const Operand& of, Value moved, int chunk) const {
-  const Value first = of.row.at(0, span_start_ + wide(at_edges_ ? column_of(chunk) : column_)).base;
+  const int halvings = of.dtype == DType::FP4E2M1X2 ? 1 : 0;
+  const Value column = span_start_ + wide(at_edges_ ? column_of(chunk) : column_);
+  const Value first = of.row.at(0, halvings > 0 ? column >> halvings : column).base;
   return offset_by(moved ? offset_by(first, moved) : first,
-                   of.row.strides[0] * (at_edges_ ? 0 : chunk_column(chunk)));
+                   of.row.strides[0] * (at_edges_ ? 0 : chunk_column(chunk) >> halvings));
 }
 
 Value RowKernel::element_of_run(const Operand& of, Value run, int index) const {
@@ -227,6 +253,17 @@ void RowKernel::write(std::string_view name, const Tile& piece) const {
   for (int chunk = 0; chunk < spec_.config.chunks; ++chunk)
     write_run(to, address(to, {}, chunk), to.valid ? to.valid & inside(chunk) : inside(chunk),
               runs.chunks()[chunk]);
+}
+
+void RowKernel::write_groups(std::string_view name, const Tile& values) const {
+  if (ended_) return;
+  const Operand& to = tensor(name);
+  const Value first = to.row.at(0, (span_start_ + wide(column_)) / spec_.group).base;
+  const Value leads = equal(column_ % spec_.group, 0);
+  for (int chunk = 0; chunk < spec_.config.chunks; ++chunk)
+    if (const int column = chunk_column(chunk); column % spec_.group == 0)
+      write_run(to, offset_by(first, to.row.strides[0] * (column / spec_.group)),
+                leads & inside(chunk), values.chunks()[chunk]);
 }
 
 Tile RowKernel::read_column(const Operand& from, Value column, Value wanted) const {

@@ -1,16 +1,18 @@
 // RMS norm, layer norm and smooth quantisation: each scales a row, and may quantise the result.
 //
-//   out = (x + residual - mean) / sqrt(variance + eps) * weight + bias   or   out = x * smooth
+//   out = (x + residual - mean) / sqrt(variance + eps) * weight + bias   or   out = f(x, y) *
+//   smooth
 //
-// The passes are the mean (layer norm only), the variance, the largest magnitude (if the result is
-// quantised) and the result. Where rows stream, the first two are one. A row whose variance leaves
+// The passes are the mean (layer norm only), the variance, the largest magnitude (if the row has
+// one scale) and the result. Where rows stream, the first two are one. A row whose variance leaves
 // f32's range takes them again, rescaled.
 #include <cfloat>
 
 #include "ir/math.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
-#include "kernels/rowwise/job.h"
+#include "kernels/elementwise/functions.h"
+#include "kernels/rowwise/quantize.h"
 #include "kernels/rowwise/rows.h"
 #include "support/error.h"
 
@@ -19,7 +21,7 @@ namespace {
 
 using namespace tile;
 
-enum class Norm : uint8_t { Rms, Layer, None };
+enum class Norm : uint8_t { Rms, Layer, None };  // then the functions of elementwise
 
 // The passes that find each row's mean and variance. RMS norm takes the mean for zero.
 class Moments {
@@ -145,12 +147,14 @@ void write_rescaled(RowKernel& rows, Norm kind) {
 void norm(RowKernel& rows) {
   // Above this, squares that underflowed are lost in the rounding of the rest.
   constexpr double kLeastVariance = 0x1p-100;
-  const auto kind =
-      static_cast<Norm>(rows.function_among({"rms_norm", "layer_norm", "smooth_quant"}));
+  std::vector<std::string_view> names = elementwise_names();
+  names.insert(names.begin(), {"rms_norm", "layer_norm", "smooth_quant"});
+  const auto kind = static_cast<Norm>(rows.function_among(names));
   const auto input = [&] { return read_input(rows); };
-  if (!rows.resumes()) rows.fetch({"x", "residual"});
+  if (!rows.resumes()) rows.fetch({"x", "y", "residual"});
   rows.fetch_early({"weight", "bias", "smooth"});
   if (kind == Norm::None) return write_results(rows, input);
+  if (kind > Norm::None) return write_results(rows, [&] { return apply_function(rows); });
   const Moments moments(rows, kind, input, rows.streams());
   const Tile total = map(moments.variance(), [&](Value x) { return x + rows.number("eps"); });
   if (rows.dtype("x") == DType::F16 &&
@@ -179,12 +183,12 @@ void check_norm(Call& call) {
     require_float_broadcast(call, name, x.shape);
   if (const double eps = call.get<double>("eps"); !(eps >= 0))
     fail("eps is {}, but must be 0 or more.", eps);
-  const DType dtype = call.output("out", result_type(call, x.dtype), x.shape).dtype;
-  if (is_quantized(dtype)) {
-    call.output("scale", DType::F32, Extents(x.shape.begin(), x.shape.end() - 1));
+  if (const DType dtype = result_type(call, x.dtype); takes_scales(dtype)) {
+    check_quantized(call, x.shape, x.dtype);
   } else {
-    require_float("a result that is not int8 or an 8-bit float", dtype);
-    if (call.has("scale")) fail("scale is only for a result in int8 or an 8-bit float.");
+    require_float("a result that is not quantised", call.output("out", dtype, x.shape).dtype);
+    for (const std::string_view name : {"scale", "group", "scale_dtype"})
+      if (call.has(name)) fail("{} is only for a result in int8, or a float of 8 or 4 bits.", name);
   }
   if (call.has("residual"))
     require_float("residual_out",
@@ -198,72 +202,113 @@ const Family& norm_family() {
   return family;
 }
 
-RowJob norm_job(const Call& call) {
+// Whether the norm goes to the workspace, for smooth_quant to take it from there.
+bool quantizes_apart(const Call& call) {
+  if (!call.has("scale")) return false;
+  const int64_t group = group_of(call);
+  return group > 0 && group < call["x"].size(-1) && !is_group_within_rows(group);
+}
+
+RowJob norm_job(const Call& call, const TensorArg& unquantized) {
   const std::string& name = call.operation().name;
-  const bool layer = name == "layer_norm";
-  RowJob job{&norm_family(), RowJob::Kind::Whole, call["x"].shape, name,
-             2 + layer + call.has("scale")};
-  job.summaries = 1 + call.has("scale");
-  job.add_ports(call, {"x", "residual", "weight", "bias", "out", "residual_out"});
-  if (call.has("scale")) job.add_beside("scale", with_axis(call["scale"], -1));
+  const bool layer = name == "layer_norm", quantizes = call.has("scale") && !quantizes_apart(call);
+  RowJob job{&norm_family(), RowJob::Kind::Whole, call["x"].shape, name};
+  job.add_ports(call, {"x", "residual", "weight", "bias"});
+  quantizes ? add_quantized(job, call)
+            : job.add("out", call.has("scale") ? unquantized : call["out"]);
+  job.add_ports(call, {"residual_out"});
+  job.invariant = is_batch_invariant(call);
+  job.summaries = 1 + (quantizes && job.group == 0);
+  job.passes = 1 + layer + job.summaries;
   job.add_real("count", static_cast<double>(job.shape.back()));
   job.add_real("eps", call.get("eps", layer ? 1e-5 : 1e-6));
   return job;
 }
 
+void plan_norm(const Call& call, const Settings& config, Planner& planner) {
+  if (!quantizes_apart(call)) return add_rows(planner, norm_job(call, {}), config);
+  Call quantize(operation("smooth_quant"));
+  quantize.set("x", planner.workspace(DType::F32, call["x"].shape));
+  for (const char* port : {"out", "scale"}) quantize.set(port, call[port]);
+  quantize.set_option("group", group_of(call));
+  add_rows(planner, norm_job(call, quantize["x"]), config);
+  planner.run(quantize);
+}
+
 Operation norm_operation(std::string name, std::vector<std::string> samples) {
   using enum Port::Role;
-  return row_operation(
-      {.name = std::move(name),
-       .ports = {{.name = "x", .in_place = true},
-                 {.name = "weight", .optional = true},
-                 {.name = "bias", .optional = true},
-                 {.name = "residual", .optional = true, .in_place = true},
-                 {"out", Output},
-                 {"residual_out", Output, true},
-                 {"scale", Output, true}},
-       .options = {{"eps", OptionKind::Real}, {"out_dtype", OptionKind::Type}, kBatchInvariant},
-       .check = check_norm,
-       .families = {&norm_family()},
-       .samples = std::move(samples)},
-      norm_job);
+  return row_operation({.name = std::move(name),
+                        .ports = {{.name = "x", .in_place = true},
+                                  {.name = "weight", .optional = true},
+                                  {.name = "bias", .optional = true},
+                                  {.name = "residual", .optional = true, .in_place = true},
+                                  {"out", Output},
+                                  {"residual_out", Output, true},
+                                  {"scale", Output, true}},
+                        .options = {{"eps", OptionKind::Real},
+                                    {"out_dtype", OptionKind::Type},
+                                    {"group", OptionKind::Integer},
+                                    {"scale_dtype", OptionKind::Type},
+                                    kBatchInvariant},
+                        .check = check_norm,
+                        .plan = plan_norm,
+                        .families = {&norm_family()},
+                        .samples = std::move(samples)},
+                       [](const Call& call) {
+                         return norm_job(call, TensorArg::dense(DType::F32, call["x"].shape));
+                       });
+}
+
+Extents quant_shape(const Call& call) {
+  return call.has("function") ? checked_function(call) : call["x"].shape;
 }
 
 void check_quant(Call& call) {
-  const TensorArg& x = checked_input(call);
-  require_float_broadcast(call, "smooth", x.shape);
-  const DType dtype = call.output("out", result_type(call, DType::I8), x.shape).dtype;
-  if (!is_quantized(dtype))
-    fail<TypeError>("the result must be int8 or an 8-bit float, not {}.", numpy_name(dtype));
-  Extents scales(x.shape.begin(), x.shape.end() - 1);
-  if (call.has("group")) {
-    const auto group = call.get<int64_t>("group");
-    if (group < 1 || x.size(-1) % group != 0)
-      fail("group is {}, but must divide a row's {} elements.", group, x.size(-1));
-    scales.push_back(x.size(-1) / group);
-  }
-  call.output("scale", DType::F32, scales);
+  checked_input(call);
+  if (!call.has("function") && (call.has("y") || call.has("scalar")))
+    fail("y is the second operand of a function, so it needs function=.");
+  const Extents shape = quant_shape(call);
+  require_float_broadcast(call, "smooth", shape);
+  check_quantized(call, shape, DType::I8);
 }
 
+// Each group is a row of the job, unless the last one is short.
 RowJob quant_job(const Call& call) {
-  const auto grouped = [&](const TensorArg& tensor) {
-    const TensorArg full = stretched(tensor, call["x"].shape);
-    return call.has("group") ? split_axis(full, -1, call.get<int64_t>("group")) : full;
+  const Extents shape = quant_shape(call);
+  const int64_t group = group_of(call);
+  const bool by_groups = group > 0 && shape.back() % group == 0;
+  const auto arranged = [&](const TensorArg& tensor) {
+    const TensorArg full = stretched(tensor, shape);
+    return by_groups ? split_axis(full, -1, group) : full;
   };
-  RowJob job{&norm_family(), RowJob::Kind::Whole, grouped(call["x"]).shape, "smooth_quant", 2};
-  job.summaries = 1;
-  for (const char* name : {"x", "smooth", "out"})
-    if (call.has(name)) job.add(name, grouped(call[name]));
-  job.add_beside("scale", with_axis(call["scale"], -1));
+  const std::vector<TensorArg> inputs =
+      call.has("function") ? function_inputs(call) : std::vector{call["x"]};
+  RowJob job{&norm_family(), RowJob::Kind::Whole, arranged(inputs[0]).shape,
+             call.get<std::string>("function", "smooth_quant"), 2};
+  job.add("x", arranged(inputs[0]));
+  if (inputs.size() > 1) job.add("y", arranged(inputs[1]));
+  if (call.has("scalar")) job.add_real("y", call.get<double>("scalar"));
+  if (call.has("smooth")) job.add("smooth", arranged(call["smooth"]));
+  add_quantized(job, call, by_groups);
+  if (job.group == 0) {
+    job.summaries = 1;
+    return job;
+  }
+  job.kind = RowJob::Kind::Elements;
+  job.passes = 1;
+  // The skeleton would cut the end off a vector of elements, and with it part of a group.
+  job.shape.insert(job.shape.begin(), 1);
+  for (RowJob::Tensor& tensor : job.tensors) tensor.view = with_axis(tensor.view, 0);
   return job;
 }
 
 }  // namespace
 
 Operation rms_norm_operation() {
-  return norm_operation(
-      "rms_norm", {"x=bf16[32768,4096] weight=bf16[4096]",
-                   "x=f16[64,1024] weight=f16[1024] residual=f32[64,1024] out_dtype=fp8e4m3"});
+  return norm_operation("rms_norm",
+                        {"x=bf16[32768,4096] weight=bf16[4096]",
+                         "x=f16[64,1024] weight=f16[1024] residual=f32[64,1024] out_dtype=fp8e4m3",
+                         "x=bf16[64,7168] weight=bf16[7168] out_dtype=fp8e4m3 group=128"});
 }
 
 Operation layer_norm_operation() {
@@ -272,14 +317,22 @@ Operation layer_norm_operation() {
 
 Operation smooth_quant_operation() {
   using enum Port::Role;
-  return row_operation(
-      {.name = "smooth_quant",
-       .ports = {{"x"}, {.name = "smooth", .optional = true}, {"out", Output}, {"scale", Output}},
-       .options = {{"out_dtype", OptionKind::Type}, {"group", OptionKind::Integer}},
-       .check = check_quant,
-       .families = {&norm_family()},
-       .samples = {"x=bf16[4096,4096] smooth=bf16[4096]"}},
-      quant_job);
+  return row_operation({.name = "smooth_quant",
+                        .ports = {{"x"},
+                                  {.name = "smooth", .optional = true},
+                                  {"out", Output},
+                                  {"scale", Output},
+                                  {.name = "y", .optional = true}},
+                        .options = {{"out_dtype", OptionKind::Type},
+                                    {"group", OptionKind::Integer},
+                                    {"scale_dtype", OptionKind::Type},
+                                    {"function", OptionKind::Text},
+                                    {"scalar", OptionKind::Real}},
+                        .check = check_quant,
+                        .families = {&norm_family()},
+                        .samples = {"x=bf16[4096,4096] smooth=bf16[4096]",
+                                    "x=bf16[64,5760] function=swiglu out_dtype=fp4e2m1"}},
+                       quant_job);
 }
 
 }  // namespace rocke

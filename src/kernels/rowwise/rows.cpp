@@ -4,7 +4,6 @@
 #include <cfloat>
 #include <cmath>
 
-#include "ir/narrow.h"
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "support/error.h"
@@ -286,7 +285,8 @@ void RowKernel::in_parts(const std::function<void()>& body) {
   held_ = held;
 }
 
-Tile RowKernel::reduce_piece(Value identity, const Combine& combine, const Tile& piece) const {
+std::vector<Value> RowKernel::reduce_runs(Value identity, const Combine& combine,
+                                          const Tile& piece) const {
   const Tile runs = piece.rearranged(layout_, spec_.width);
   std::vector<Value> parts;
   for (int chunk = 0; chunk < spec_.config.chunks; ++chunk) {
@@ -298,9 +298,42 @@ Tile RowKernel::reduce_piece(Value identity, const Combine& combine, const Tile&
     const Value within = within_row(chunk);
     parts.push_back(within ? select(within, part, splat(identity, part.type().count)) : part);
   }
+  return parts;
+}
+
+Tile RowKernel::reduce_piece(Value identity, const Combine& combine, const Tile& piece) const {
+  std::vector<Value> parts = reduce_runs(identity, combine, piece);
   if (spec_.down) return reduce_slots({layout_, std::move(parts)}, 1, combine);
   const Layout by_chunk(layout_.collapsed(1).threads(), {{spec_.config.chunks, 1, 1}});
   return reduce_slots({by_chunk, std::move(parts)}, 1, combine);
+}
+
+// For the exchange each group is a row of its own. It lies in neighbouring lanes, and if those are
+// all of them, in neighbouring chunks too.
+Tile RowKernel::reduce_groups(Value identity, const Combine& combine, const Tile& piece) const {
+  std::vector<Value> parts = reduce_runs(identity, combine, piece);
+  const int lanes = std::min(spec_.group / spec_.width, spec_.config.lanes);
+  const int chunks = spec_.group / spec_.width / lanes;
+  std::vector<Value> own;
+  for (int chunk = 0; chunk < spec_.config.chunks; ++chunk)
+    if (chunk % chunks == 0)
+      own.push_back(parts[chunk]);
+    else
+      own.back() = combine(own.back(), parts[chunk]);
+  const int count = static_cast<int>(own.size());
+  const Layout groups({{lanes, 1, 1}, {team_.threads() / lanes, 0, count}}, {{count, 0, 1}});
+  const Tile all = reduce_threads(team_, {groups.collapsed(1), own}, groups, 1, combine);
+  for (int chunk = 0; chunk < spec_.config.chunks; ++chunk)
+    parts[chunk] = all.slots(chunk / chunks, 1);
+  RowSpec by_runs = spec_;
+  by_runs.width = 1;
+  return {layout_of(by_runs), std::move(parts)};
+}
+
+Tile RowKernel::over_runs(const Tile& values) const {
+  std::vector<Value> runs;
+  for (const Value each : values.chunks()) runs.push_back(splat(each, spec_.width));
+  return {layout_, std::move(runs)};
 }
 
 Tile RowKernel::piece_length() const {
@@ -427,7 +460,7 @@ void RowKernel::finish_either(const Tile& values, const std::function<Value(Valu
   spec_.stage = spec_.filled = 0;
   for (auto& [name, each] : operands_) each.kept = {};
   config.access = RowAccess::Plain;
-  config.chunks = 1;
+  config.chunks = std::max(spec_.group / (config.lanes * spec_.width), 1);
   config.loop = true;
   layout_ = layout_of(spec_);
   // Where a pass has barriers, waves that hold different rows must still go the same way.
@@ -493,23 +526,5 @@ SoftmaxSums::SoftmaxSums(RowKernel& rows, const RowKernel::Piece& logits, Expone
 Tile SoftmaxSums::powers(const Tile& logits) const {
   return map(logits, largest, [&](Value x, Value top) { return exponential(x - top); });
 }
-
-Quantizer::Quantizer(RowKernel& rows, const RowKernel::Piece& piece) {
-  const DType dtype = rows.dtype("out");
-  const double limit = dtype == DType::I8 ? 127 : ir::minifloat(dtype).largest();
-  const Tile largest = rows.largest([&] { return map(piece(), ir::magnitude); });
-  const Tile scale = map(largest, [&](Value x) {
-    // A row of zeros takes any scale that can be divided by.
-    const Value nearest = select(x <= 0.0, 0x1p-100, x) / limit;
-    // Subnormals are coarse, so a scale among them is rounded up.
-    return select((nearest < double{FLT_MIN}) & (nearest * limit < x),
-                  nearest + double{FLT_TRUE_MIN}, nearest);
-  });
-  rows.write_one("scale", scale);
-  power_of_two_ = map(scale, ir::inverse_power_of_two);
-  rest_ = map(scale, power_of_two_, [](Value x, Value by) { return 1.0 / (x * by); });
-}
-
-Tile Quantizer::operator()(const Tile& piece) const { return piece * power_of_two_ * rest_; }
 
 }  // namespace rocke

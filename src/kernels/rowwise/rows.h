@@ -90,7 +90,7 @@ class RowKernel {
   Tile look_up(std::string_view name, Value index, Value valid) const;
   // From here on, `name` is row `index` of such a table. If not `valid`, it is also not written.
   void redirect(std::string_view name, Value index, Value valid);
-  // Converts to the tensor's type. 8-bit types saturate.
+  // Converts to the tensor's type. Types of 8 and 4 bits saturate.
   void write(std::string_view name, const Tile& piece) const;
   // The column of each element, counted from the start of the span.
   Tile columns() const;
@@ -102,6 +102,14 @@ class RowKernel {
   Tile reduce_piece(Value identity, const tile::Combine& combine, const Tile& piece) const;
   // How many those are, as f32.
   Tile piece_length() const;
+
+  // For a spec with `group`. The piece holds whole groups, and these tiles have a value for each of
+  // a thread's runs, which is that of the run's group.
+  bool has_groups() const { return spec_.group > 0; }
+  Tile reduce_groups(Value identity, const tile::Combine& combine, const Tile& piece) const;
+  void write_groups(std::string_view name, const Tile& values) const;
+  // Repeats each value over its run.
+  Tile over_runs(const Tile& values) const;
 
   // Passes over the rows, which give one value for each.
   Tile reduce(Value identity, const tile::Combine& combine, const Piece& piece);
@@ -150,6 +158,8 @@ class RowKernel {
   int chunk_column(int chunk) const;
   Value within_row(int chunk) const;
   Value column_of(int chunk) const;
+  std::vector<Value> reduce_runs(Value identity, const tile::Combine& combine,
+                                 const Tile& piece) const;
   void take_in(Tile& total, Value identity, const tile::Combine& combine, const Tile& piece) const;
   Summary add_threads(Summary results, bool repeated) const;
 
@@ -211,17 +221,25 @@ struct SoftmaxSums {
   tile::Tile sum;  // of the powers
 };
 
-// Takes each row's largest magnitude to the largest of the type of `out`.
+// Divides each row, or each group, by a scale that suits the type of `out`, and writes that to
+// `scale`. quantize.h has the host's side.
 class Quantizer {
  public:
-  // Makes a pass over the rows, and writes what they are divided by to `scale`.
+  // Makes a pass over the rows, unless they have groups.
   Quantizer(RowKernel& rows, const RowKernel::Piece& piece);
 
   tile::Tile operator()(const tile::Tile& piece) const;
 
  private:
-  // The inverse of a subnormal scale is beyond f32, so it is two factors.
-  tile::Tile power_of_two_, rest_;
+  struct Scaling {
+    tile::Tile scale;
+    std::vector<tile::Tile> factors;  // of its inverse
+  };
+
+  Scaling scaling_for(const tile::Tile& largest) const;
+
+  const RowKernel& rows_;
+  Scaling scaling_;  // of whole rows
 };
 
 }  // namespace rocke
