@@ -66,3 +66,34 @@ def gated_delta_step(
     is outside the pool gets zeros and changes nothing.
     """
     return run("gated_delta_step", locals())
+
+
+def causal_conv1d(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    activation: str | None = None,
+    state: Array | None = None,
+    slots: Array | None = None,
+    cu_seqlens: Array | None = None,
+    has_initial_state: Array | None = None,
+    out: Array | None = None,
+    **how: Unpack[Launch],
+) -> Array:
+    """Filters each channel over its last few tokens, as a recurrent layer does to its input.
+
+    A result has the same bits however its sequence is cut into calls.
+
+    Args:
+        x: [batch, seq, channels]. With a state, [batch, channels] is one token of each sequence.
+        w: [channels, taps]. The last tap multiplies the token itself.
+        activation: "silu", "relu", "gelu" or "gelu_tanh", after `bias`.
+        state: [sequences, channels, taps - 1 or more]: the tokens before x, oldest first. It is
+            updated in place. Without it those are zeros.
+        slots: `state` is a pool, and sequence i has state[slots[i]]; no two may have the same. One
+            whose slot is outside the pool gets zeros and changes nothing.
+        cu_seqlens: x is [tokens, channels], and sequence i is x[cu_seqlens[i]:cu_seqlens[i + 1]].
+        has_initial_state: [sequences]. Where it is false, the state is taken for zeros.
+    """
+    return run("causal_conv1d", locals())

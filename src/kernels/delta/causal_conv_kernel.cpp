@@ -1,0 +1,388 @@
+// The kernel that causal_conv.h draws.
+#include "kernels/common/access.h"
+#include "kernels/common/checks.h"
+#include "kernels/delta/causal_conv.h"
+#include "support/error.h"
+#include "support/numbers.h"
+
+namespace rocke::causal {
+namespace {
+
+using namespace tile;
+
+// A thread's channels of some tokens or taps, as one vector of f32 for each of those.
+using Patch = std::vector<Value>;
+
+class ConvKernel {
+ public:
+  ConvKernel(Builder& b, const ConvSpec& spec) : b_(b), spec_(spec) {}
+
+  void build() {
+    const Value group = linear_workgroup(b_), starts = p_["start_workgroups"];
+    b_.when(group < starts, [&] {
+      const auto [sequence, place] = p_.divisor("runs").divide(group * kConvThreads + thread_);
+      channel_ = place * width_;
+      b_.when(sequence < sequences_, [&, index = sequence] { start(index); });
+    });
+    if (!spec_.tiles) return;
+    const int across = spec_.config.across;
+    const auto [rest, column] = p_.divisor("columns").divide(max(group - starts, 0));
+    const auto [batch, row] = p_.divisor("rows").divide(rest);
+    const Value first = (row * (kConvThreads / across) + thread_ / across) * spec_.config.tokens;
+    channel_ = (column * across + thread_ % across) * width_;
+    b_.when((group >= starts) & (batch < p_["batch"]) & (channel_ < p_["channels"]),
+            [&, index = batch] { one_tile(index, first); });
+  }
+
+ private:
+  // [tokens, this thread's channels] of one of the batch, and the runs to move it in.
+  struct Part {
+    TensorView view;
+    MemoryForm form;
+
+    Value at(Value token, int channel) const {
+      return offset_by(view.base, wide(token) * view.strides[0] + view.strides[1] * channel);
+    }
+    bool along_tokens() const { return form.inner == 0; }
+  };
+
+  Part part(std::string_view name, const ConvTensor& tensor, Value batch) const {
+    TensorView view = p_.tensor(name);
+    if (tensor.form.width > 1) view.strides[1 + tensor.form.inner] = b_.integer(1, DType::I64);
+    view = view.at(0, batch);
+    view.base = offset_by(view.base, wide(channel_) * view.strides[1]);
+    return {view, tensor.form};
+  }
+
+  // For tokens that start anywhere.
+  static Part by_single_tokens(Part of) {
+    if (of.along_tokens()) of.form = {1, 1};
+    return of;
+  }
+
+  Value entry(std::string_view name, Value index) const {
+    return wide(p_.tensor(name).load({index}));
+  }
+
+  // It is clamped to the tensor, so a wrong one causes no stray access.
+  Value start_of(Value sequence) const {
+    return convert(min(max(entry("cu_seqlens", sequence), 0), wide(tokens_)), DType::I32);
+  }
+
+  Value slot_of(Value sequence) const {
+    return spec_.slots.dtype ? entry("slots", sequence) : sequence;
+  }
+
+  Value is_served(Value sequence) const {
+    return spec_.slots.dtype ? b_.op(Opcode::CmpUlt, {slot_of(sequence), p_["pool"]}) : always_;
+  }
+
+  // Calls `move` with each run of `count` tokens: its first token and channel, and the place in the
+  // patch of each element, as token * width_ + channel.
+  void each_run(const Part& of, int count,
+                const std::function<void(int, int, const std::vector<int>&)>& move) const {
+    for (int first = 0; first < count * width_; first += of.form.width) {
+      std::vector<int> places;
+      for (int i = first; i < first + of.form.width; ++i)
+        places.push_back(of.along_tokens() ? i % count * width_ + i / count : i);
+      move(places[0] / width_, places[0] % width_, places);
+    }
+  }
+
+  // Whether to move the run that starts at a token of the patch.
+  using Wanted = std::function<Value(int token)>;
+
+  std::vector<Value> read_runs(const Part& from, Value first, int count,
+                               const Wanted& wanted) const {
+    std::vector<Value> runs;
+    each_run(from, count, [&](int token, int channel, const std::vector<int>&) {
+      const Value at = offset_by(from.at(first, channel), from.view.strides[0] * token);
+      runs.push_back(read_if(wanted(token), at, from.form.width));
+    });
+    return runs;
+  }
+
+  Patch patch_of(const Part& from, const std::vector<Value>& runs) const {
+    std::vector<Value> all(runs.size() * from.form.width);
+    const int count = static_cast<int>(all.size()) / width_;
+    auto run = runs.begin();
+    each_run(from, count, [&](int, int, const std::vector<int>& places) {
+      const Value values = convert(*run++, DType::F32);
+      for (int i = 0; i < from.form.width; ++i) all[places[i]] = slice(values, i);
+    });
+    Patch patch;
+    for (auto token = all.begin(); token != all.end(); token += width_)
+      patch.push_back(ir::pack({token, token + width_}));
+    return patch;
+  }
+
+  Patch read(const Part& from, Value first, int count, const Wanted& wanted) const {
+    return patch_of(from, read_runs(from, first, count, wanted));
+  }
+
+  Patch read_all(const Part& from, int count, Value wanted) const {
+    return read(from, zero_, count, [&](int) { return wanted; });
+  }
+
+  void write(const Part& to, Value first, const Patch& patch, const Wanted& wanted) const {
+    each_run(to, static_cast<int>(patch.size()),
+             [&](int token, int channel, const std::vector<int>& places) {
+               std::vector<Value> run;
+               for (const int place : places)
+                 run.push_back(slice(patch[place / width_], place % width_));
+               write_if(wanted(token), offset_by(to.at(first, channel), to.view.strides[0] * token),
+                        convert(ir::pack(run), to.view.dtype()));
+             });
+  }
+
+  // The taps, and then the bias.
+  Patch read_filter() const {
+    Patch filter = read_all(part("w", spec_.w, zero_), spec_.taps, always_);
+    filter.push_back(spec_.bias.dtype ? read_all(part("bias", spec_.bias, zero_), 1, always_)[0]
+                                      : splat(b_.real(0), width_));
+    return filter;
+  }
+
+  // The result of the token x[last].
+  Value filtered(const Patch& filter, const Patch& x, int last) const {
+    Value sum = filter.back();
+    for (int tap = 0; tap < spec_.taps; ++tap) sum = fma(filter[tap], x[last - before_ + tap], sum);
+    return activate(spec_.activation, sum);
+  }
+
+  void start(Value sequence) const {
+    const bool packed = spec_.cu_seqlens.dtype.has_value();
+    const Value first = packed ? start_of(sequence) : zero_, batch = packed ? zero_ : sequence;
+    const Value length = packed ? max(start_of(sequence + 1) - first, 0) : tokens_;
+    const Value served = is_served(sequence) & (length > 0);
+    const Part x = by_single_tokens(part("x", spec_.x, batch));
+    const Patch filter = read_filter();
+    const Patch own = read(x, first, before_, [&](int token) { return token < length; });
+    const int history = spec_.history;
+    Patch window(before_, splat(b_.real(0), width_));
+    if (history > 0) {
+      const Part state = part("state", spec_.state, slot_of(sequence));
+      const Value resumes = spec_.has_initial_state.dtype
+                                ? convert(entry("has_initial_state", sequence), DType::I1)
+                                : always_;
+      const Patch old = read_all(state, history, served & resumes);
+      Patch next = read(x, first + length - history, history,
+                        [&](int token) { return length >= history - token; });
+      // A chunk that is shorter than the state leaves the end of the old one.
+      for (int token = 0; token < history; ++token)
+        for (int moved = 1; token + moved < history; ++moved)
+          next[token] =
+              select(splat(equal(length, moved), width_), old[token + moved], next[token]);
+      write(state, zero_, next, [&](int) { return served; });
+      window.assign(old.end() - before_, old.end());
+    }
+    window.insert(window.end(), own.begin(), own.end());
+    const Part out = by_single_tokens(part("out", spec_.out, batch));
+    for (int token = 0; token < before_; ++token)
+      b_.when(token < length, [&] {
+        const Value y =
+            select(splat(served, width_), filtered(filter, window, before_ + token), 0.0);
+        write(out, first + token, {y}, [&](int) { return always_; });
+      });
+  }
+
+  // Each has a bit for each token of a tile. What is written but not computed is zero.
+  struct Masks {
+    Value written, computed;
+  };
+
+  Masks masks_of(Value batch, Value first) const {
+    const int count = spec_.config.tokens;
+    const auto below = [&](Value token) { return (1 << min(max(token - first, 0), count)) - 1; };
+    const auto between = [&](Value low, Value high) { return below(high) & (below(low) ^ -1); };
+    if (!spec_.cu_seqlens.dtype) {
+      const Value written = between(b_.integer(before_), tokens_);
+      return {written, select(is_served(batch), written, 0)};
+    }
+    // The last sequence that starts by the tile's first token, or else the first of all.
+    Value sequence = zero_;
+    const Value rounds = 32 - b_.op(Opcode::LeadingZeros, {sequences_});
+    b_.loop(zero_, rounds, b_.integer(1), {&sequence}, [&](Value round) {
+      const Value tried = min(sequence + (1 << (rounds - 1 - round)), sequences_ - 1);
+      sequence = select(start_of(tried) <= first, tried, sequence);
+    });
+    Masks masks{between(zero_, tokens_), zero_};
+    Value begin = start_of(sequence);
+    b_.loop_while(
+        {&sequence, &begin, &masks.written, &masks.computed},
+        [&] { return (sequence < sequences_) & (begin < min(first + count, tokens_)); },
+        [&] {
+          const Value end = start_of(sequence + 1);
+          masks.written = masks.written & (between(begin, min(begin + before_, end)) ^ -1);
+          masks.computed = masks.computed | select(is_served(sequence), between(begin, end), 0);
+          sequence = sequence + 1;
+          begin = end;
+        });
+    return masks;
+  }
+
+  // The runs of x, of which those along the tokens may reach past an end of the tensor.
+  std::vector<Value> read_tokens(const Part& x, Value first, int count) const {
+    const int run = x.along_tokens() ? x.form.width : 1;
+    const auto exists = [&](int token) { return b_.op(Opcode::CmpUlt, {first + token, tokens_}); };
+    std::vector<Value> runs = read_runs(
+        x, first, count, [&](int token) { return exists(token) & exists(token + run - 1); });
+    if (run == 1) return runs;
+    const Value cut = ((tokens_ - first) % run > 0) & (tokens_ - first < count);
+    b_.branch(cut | ((first < 0) & (first % run > 0)), {&runs}, [&] {
+      const std::vector<Value> all = read_runs({x.view, {0, 1}}, first, count, exists);
+      for (size_t i = 0; i < runs.size(); ++i)
+        runs[i] = ir::pack(std::span(all).subspan(i * run, run));
+    });
+    return runs;
+  }
+
+  void one_tile(Value batch, Value first) const {
+    const Part x = part("x", spec_.x, batch), out = part("out", spec_.out, batch);
+    if (spec_.shifted) {
+      const Value address = b_.op(Opcode::Address, {out.view.base}, {}, DType::I64);
+      first = first - convert(address, DType::I32) / bytes(out.view.dtype()) % out.form.width;
+    }
+    const int count = spec_.config.tokens;
+    const int earlier = round_up(before_, x.along_tokens() ? x.form.width : 1);
+    const std::vector<Value> runs = read_tokens(x, first - earlier, earlier + count);
+    const Patch filter = read_filter();
+    const Masks masks = masks_of(batch, first);
+    const Patch window = patch_of(x, runs);
+    const auto all_of = [](Value mask, int token, int run) {
+      return equal((mask ^ -1) & ((1 << run) - 1) << token, 0);
+    };
+    const int run = out.along_tokens() ? out.form.width : 1;
+    for (int token = 0; token < count; token += run) {
+      Patch y;
+      for (int i = token; i < token + run; ++i) {
+        y.push_back(filtered(filter, window, earlier + i));
+        if (spec_.slots.dtype || spec_.cu_seqlens.dtype)
+          y.back() = select(splat(all_of(masks.computed, i, 1), width_), y.back(), 0.0);
+      }
+      const Value whole = all_of(masks.written, token, run);
+      write(out, first + token, y, [&](int) { return whole; });
+      if (run > 1)
+        b_.when(whole ^ 1, [&] {
+          write(by_single_tokens(out), first + token, y,
+                [&](int i) { return all_of(masks.written, token + i, 1); });
+        });
+    }
+  }
+
+  Builder& b_;
+  const ConvSpec& spec_;
+  Parameters p_ = signature_of(spec_).declare(b_);
+  int width_ = spec_.config.channels, before_ = spec_.taps - 1;
+  Value tokens_ = p_["tokens"], sequences_ = p_["sequences"];
+  Value thread_ = b_.op(Opcode::ThreadIdX);
+  Value zero_ = b_.integer(0), always_ = b_.integer(1, DType::I1);
+  Value channel_;  // this thread's first
+};
+
+// The three that have one axis are last.
+std::vector<std::pair<std::string_view, ConvTensor*>> tensors_of(ConvSpec& spec) {
+  return {{"x", &spec.x},
+          {"w", &spec.w},
+          {"bias", &spec.bias},
+          {"out", &spec.out},
+          {"state", &spec.state},
+          {"slots", &spec.slots},
+          {"cu_seqlens", &spec.cu_seqlens},
+          {"has_initial_state", &spec.has_initial_state}};
+}
+
+// It reads like bf16:r8.
+Setting tensor_setting(std::string_view key, ConvTensor& tensor) {
+  return {key,
+          [key, &tensor] {
+            return tensor.dtype
+                       ? format("{}:{}", name(*tensor.dtype), Setting(key, tensor.form).show())
+                       : "none";
+          },
+          [key, &tensor](std::string_view text) {
+            tensor = {};
+            if (text == "none") return;
+            const size_t colon = text.find(':');
+            tensor.dtype = parse_dtype(text.substr(0, colon));
+            if (colon != text.npos) Setting(key, tensor.form).read(text.substr(colon + 1));
+          }};
+}
+
+void check_conv_spec(const ConvSpec& spec) {
+  const ConvConfig& config = spec.config;
+  check_conv_config(config);
+  check_range("taps", spec.taps, 1, kMostTaps);
+  check_range("history", spec.history, spec.state.dtype ? spec.taps - 1 : 0,
+              spec.state.dtype ? kMostHistory : 0);
+  if (!spec.x.dtype || !spec.w.dtype || !spec.out.dtype) fail("the kernel needs x, w and out.");
+  const auto check = [&](std::string_view what, const ConvTensor& tensor, int along_tokens) {
+    if (!tensor.dtype) return;
+    require_float(what, *tensor.dtype);
+    check_form(what, tensor.form, *tensor.dtype);
+    if ((tensor.form.inner == 0 ? along_tokens : config.channels) % tensor.form.width != 0)
+      fail("runs of {} do not divide a thread's part of {}.", tensor.form.width, what);
+  };
+  check("x", spec.x, config.tokens);
+  check("out", spec.out, config.tokens);
+  check("w", spec.w, spec.taps * config.channels);
+  check("bias", spec.bias, 1);
+  check("state", spec.state, spec.history * config.channels);
+  for (const ConvTensor& each : {spec.slots, spec.cu_seqlens, spec.has_initial_state})
+    if (each.dtype && !is_integer(*each.dtype)) fail("slots, starts and flags are integers.");
+}
+
+ir::KernelDef build_conv(const Settings& settings, const Target& target) {
+  const auto spec = settings.as<ConvSpec>();
+  check_conv_spec(spec);
+  Builder b(format("causal_conv1d_{}_{}x{}", name(spec.x.dtype.value_or(DType::F32)),
+                   spec.config.tokens, spec.config.channels),
+            &target);
+  b.definition().block_size = kConvThreads;
+  ConvKernel(b, spec).build();
+  return std::move(b).finish();
+}
+
+}  // namespace
+
+std::vector<Setting> settings_of(ConvConfig& config) {
+  return {{"tokens", config.tokens}, {"channels", config.channels}, {"across", config.across}};
+}
+
+std::vector<Setting> settings_of(ConvSpec& spec) {
+  std::vector<Setting> all = settings_of(spec.config);
+  all.insert(all.end(), {{"taps", spec.taps},
+                         {"history", spec.history},
+                         {"activation", spec.activation},
+                         {"tiles", spec.tiles},
+                         {"shifted", spec.shifted}});
+  for (const auto& [key, tensor] : tensors_of(spec)) all.push_back(tensor_setting(key, *tensor));
+  return all;
+}
+
+void check_conv_config(const ConvConfig& config) {
+  for (const auto& [what, value, most] : {std::tuple("tokens", config.tokens, 16),
+                                          {"channels", config.channels, 8},
+                                          {"across", config.across, kConvThreads}})
+    if (!is_power_of_two(value) || value > most)
+      fail("{} is {}, but must be a power of two up to {}.", what, value, most);
+}
+
+Signature signature_of(ConvSpec spec) {
+  Signature all;
+  all.integers({"batch", "tokens", "channels", "sequences", "start_workgroups"});
+  all.integers({"pool"}, DType::I64).divisor("runs").divisor("columns").divisor("rows");
+  int index = 0;
+  for (const auto& [key, tensor] : tensors_of(spec)) {
+    const int rank = index++ < 5 ? 3 : 1;
+    if (tensor->dtype) all.tensor(key, *tensor->dtype, rank);
+  }
+  return all;
+}
+
+const Family& conv_family() {
+  static const Family family{"causal_conv1d", build_conv};
+  return family;
+}
+
+}  // namespace rocke::causal
