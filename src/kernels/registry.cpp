@@ -24,6 +24,7 @@ namespace rocke {
   OP(penalize) \
   OP(topk) \
   OP(cumsum) \
+  OP(causal_conv1d) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
