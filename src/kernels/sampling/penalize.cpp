@@ -179,13 +179,13 @@ std::vector<Candidate> penalize_candidates(const Call& call, const Machine& mach
   std::vector<Candidate> all;
   for (const int slice : {2048, kLongestSlice}) {
     const int64_t slices = ceil_div<int64_t>(logits.size(1), slice);
-    all.push_back(
-        {Settings::of(PenaltyConfig{slice}, 1),
-         {{.bytes = 2 * logits.size_in_bytes(),
-           .workgroups = static_cast<double>(logits.size(0) * slices),
-           .occupancy = std::min(machine.target.lds_bytes / (4.0 * slice), 8.0),
-           .steps = static_cast<double>(history + slice / 4) / (kPenaltyThreads * kPenaltyLoads),
-           .step = {.operations = 60.0 * kPenaltyThreads}}}});
+    all.push_back({Settings::of(PenaltyConfig{slice}, 1),
+                   {{.bytes = 2 * logits.size_in_bytes(),
+                     .workgroups = static_cast<double>(logits.size(0) * slices),
+                     .occupancy = std::min(machine.target.lds_bytes / (4.0 * slice), 8.0),
+                     .steps = (static_cast<double>(history) + slice / 4.0) /
+                              (kPenaltyThreads * kPenaltyLoads),
+                     .step = {.operations = 60.0 * kPenaltyThreads}}}});
   }
   return all;
 }
