@@ -6,6 +6,7 @@
 
 #include "kernels/gemm/invariance.h"
 #include "kernels/gemm/sliced.h"
+#include "kernels/gemm/streamed.h"
 #include "kernels/gemm/trial.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -192,8 +193,10 @@ std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine
     if (narrow || helps) search.add(row, true);
   }
   std::vector<Candidate> all = search.candidates();
-  if (split_k <= 1 && !problem.invariant)
+  if (split_k <= 1 && !problem.invariant) {
     std::ranges::move(sliced_candidates(problem, machine), std::back_inserter(all));
+    std::ranges::move(streamed_candidates(problem, machine), std::back_inserter(all));
+  }
   return all;
 }
 

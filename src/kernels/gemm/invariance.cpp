@@ -37,7 +37,8 @@ std::array<int, 3> InvariantOrder::order_of(const GemmConfig& config) const {
 }
 
 std::string_view InvariantOrder::obstacle(const GemmChoice& choice) const {
-  if (choice.split_k > 1 || choice.split_last > 1 || choice.stream_k || choice.sliced)
+  if (choice.split_k > 1 || choice.split_last > 1 || choice.stream_k || choice.sliced ||
+      choice.streamed)
     return "it splits K";
   if (any_atom_) return "";
   if (converts_ && choice.repack) return "it widens an operand beforehand";

@@ -8,6 +8,7 @@
 #include "kernels/gemm/parameters.h"
 #include "kernels/gemm/problem.h"
 #include "kernels/gemm/sliced.h"
+#include "kernels/gemm/streamed.h"
 #include "support/error.h"
 
 namespace rocke {
@@ -119,6 +120,11 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
     return problem.k == 0 ? job.result() : add_repacking(planner, job);
   };
   gather_columns(problem, copy);
+  if (choice.streamed) {
+    GemmForm form = problem.form(compute);
+    if (choice.rescue) add_rescue(form, problem, target);
+    return add_gemm_streamed(planner, problem, choice, form, arguments_of(problem, problem, {}));
+  }
   const GemmProblem given = problem;
   if (repack_operands(problem, choice, target, copy))
     fail(

@@ -6,6 +6,7 @@
 #include "kernels/gemm/candidates.h"
 #include "kernels/gemm/gather.h"
 #include "kernels/gemm/sliced.h"
+#include "kernels/gemm/streamed.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "support/text.h"
@@ -406,7 +407,7 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
       .plan = plan,
       .flops = flops,
       .families = {&gemm_family(), &gemm_finish_family(), &gemm_repack_family(),
-                   &gemm_gather_family(), &gemm_sliced_family()},
+                   &gemm_gather_family(), &gemm_sliced_family(), &gemm_streamed_family()},
       .samples = std::move(samples),
   };
   if (grouped)

@@ -203,7 +203,8 @@ std::vector<Setting> settings_of(GemmChoice& choice) {
                                    {"one_launch", choice.one_launch},
                                    {"swap", choice.swap},
                                    {"repack_scales", choice.repack_scales},
-                                   {"sliced", choice.sliced}});
+                                   {"sliced", choice.sliced},
+                                   {"streamed", choice.streamed}});
   return settings;
 }
 

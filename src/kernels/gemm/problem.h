@@ -75,7 +75,8 @@ struct GemmChoice {
   bool swap = false;
   // Tables of scales that vary along both axes are first copied so that a step's are side by side.
   bool repack_scales = false;
-  bool sliced = false;  // the kernel of sliced.h runs it, and has no main loop
+  bool sliced = false;    // the kernel of sliced.h runs it, and has no main loop
+  bool streamed = false;  // likewise that of streamed.h
 };
 
 std::vector<Setting> settings_of(GemmChoice& choice);

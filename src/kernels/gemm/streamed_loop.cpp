@@ -1,0 +1,455 @@
+#include "kernels/gemm/streamed_loop.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "support/error.h"
+#include "support/numbers.h"
+#include "tile/exchange.h"
+
+namespace rocke {
+
+using namespace tile;
+
+namespace {
+
+constexpr int kAtomRows = 16;
+constexpr int kPiece = 8;  // the activations of one access
+constexpr int kMostTokens = 32;
+
+// The deepest that has 16 rows.
+const Atom* streaming_atom(DType input, const Target& target) {
+  const Atom* best = nullptr;
+  for (const Atom* each : atoms_of(target))
+    if (each->input == input && each->m == kAtomRows && (!best || each->k > best->k)) best = each;
+  ensure(best != nullptr, "every target has 16-bit atoms of 16 rows");
+  return best;
+}
+
+}  // namespace
+
+StreamPlan::StreamPlan(const StreamedForm& form, DType type, const StreamShape& sizes,
+                       const Target& on)
+    : weights(form),
+      compute(type),
+      shape(sizes),
+      target(&on),
+      atom(streaming_atom(type, on)),
+      lanes(atom->k / count(atom->b.slots)),
+      lane_rows(count(atom->a.slots) / count(atom->b.slots)),
+      own(count(atom->c.slots) / lane_rows),
+      run(form.run()),
+      loads(sizes.step() / (lanes * run)),
+      span(form.group() % (lanes * run) != 0 ? std::gcd(form.group(), run)
+                                             : std::gcd(form.group() / lanes, loads * run)),
+      apart(lanes > 1 && form.group() % (lanes * run) != 0) {}
+
+int StreamPlan::passes() const { return ceil_div(shape.tokens(), apart ? own : atom->n); }
+
+// Lanes whose reads are served together are then in different banks.
+int StreamPlan::token_pitch() const {
+  return 2 * shape.step() + (lane_rows > 1 ? lanes : 1) * kChunkBytes;
+}
+
+int StreamPlan::wave_lds() const {
+  return std::max((shape.tokens() + apart) * token_pitch(), 4 * shape.tokens() * shape.rows());
+}
+
+int StreamPlan::registers() const {
+  const int rows = shape.rows() / kAtomRows * lane_rows;
+  const int tables = weights.matrix.nested != Nested::None
+                         ? 3
+                         : weights.scale.has_value() + weights.zero.has_value();
+  const int pieces = ceil_div(shape.tokens() * shape.step() / kPiece, target->wave_size);
+  const int loaded = rows * (4 * loads + tables * loads * run / span) + 4 * pieces;
+  const int sums = rows * passes() * (std::min(own, shape.tokens()) + (tables > 0 ? own : 0));
+  return 32 + shape.stages * loaded + sums + 4 * passes() + 2 * rows;
+}
+
+std::string StreamPlan::obstacle() const {
+  if (!is_power_of_two(shape.tokens()) || shape.tokens() > kMostTokens)
+    return format("a tile's first side must be a power of two up to {}", kMostTokens);
+  if (shape.rows() % kAtomRows != 0 || shape.rows() < kAtomRows || shape.rows() > 128)
+    return "a tile's second side must be a multiple of 16, up to 128";
+  if (!is_power_of_two(shape.step()) || shape.step() < 128 || shape.step() > 512)
+    return "a tile's third side must be 128, 256 or 512";
+  if (shape.waves < 1 || shape.waves > kMaxBlockSize / target->wave_size)
+    return format("it takes 1 to {} waves", kMaxBlockSize / target->wave_size);
+  if (shape.stages != 1 && shape.stages != 2) return "it takes 1 or 2 stages";
+  if (shape.waves * wave_lds() > target->lds_bytes)
+    return format("it needs {} bytes of LDS, and {} has {}", shape.waves * wave_lds(), target->name,
+                  target->lds_bytes);
+  return "";
+}
+
+Work StreamPlan::work(double workgroups, double k, int tokens) const {
+  StreamPlan used = *this;
+  used.shape.tile[0] = std::min(static_cast<int>(std::bit_ceil<uint32_t>(tokens)), shape.tokens());
+  const DType type = weights.matrix.dtype;
+  const double depth = 1.0 * shape.step() * shape.waves;
+  const double decoding = is_half(type) ? 0.3 : is_int4(type) ? 1.6 : 2.4;
+  const int resident = std::min(target->wave_slots, target->registers / registers()) *
+                       target->simds / target->compute_units_of_processor;
+  const double steps = std::ceil(k / depth);
+  return {
+      .workgroups = workgroups,
+      .occupancy = std::max(1, std::min(resident / shape.waves,
+                                        target->lds_bytes / (shape.waves * wave_lds()))) *
+                   1.0,
+      .steps = steps,
+      .step = {.products = k / steps * shape.rows() * used.passes() * atom->n,
+               .operations =
+                   k / steps *
+                   (shape.rows() * (decoding + 0.25 * used.passes()) + 2.0 * used.shape.tokens()),
+               .bytes = k / steps * (shape.rows() * bits(type) / 8.0 + 2 * used.shape.tokens())},
+      .operands = compute,
+      .efficiency = 0.7,
+      .stages = 1.0 * shape.stages,
+      .round_trips = 1};
+}
+
+std::vector<StreamShape> stream_shapes(const StreamedForm& weights, DType compute, int tokens,
+                                       int64_t rows, int halves, int64_t k, int64_t matrices,
+                                       const Target& target) {
+  std::vector<StreamShape> all;
+  for (const int tile : {16, 32, 64}) {
+    if (tile < kAtomRows * halves || (tile > kAtomRows * halves && tile / halves >= 2 * rows))
+      continue;
+    for (const int step : {128, 256}) {
+      for (int waves = 1; waves <= 16 && (waves == 1 || int64_t{waves} * step <= k * matrices);
+           waves *= 2) {
+        const StreamShape shape{
+            {tokens, tile, step}, waves, k > std::max<int64_t>(waves / matrices, 1) * step ? 2 : 1};
+        const StreamPlan plan(weights, compute, shape, target);
+        if (plan.obstacle().empty() &&
+            plan.registers() <= std::min(200, target.registers / ceil_div(waves, target.simds)))
+          all.push_back(shape);
+      }
+    }
+  }
+  return all;
+}
+
+TokenReader token_reader(Value row, Value step, int width) {
+  const DType type = row.type().element;
+  const ir::Type held = width > 1 ? ir::Type::vector(DType::I32, width * bytes(type) / 4) : type;
+  return {[=](Value k) {
+            const Value first = advance(row, convert(k, DType::I64) * step);
+            std::vector<Value> parts;
+            for (int i = 0; i < kPiece; i += width)
+              parts.push_back(k.builder->op(Opcode::Load, {advance(first, step * i)},
+                                            {0, width * bytes(type)}, held));
+            return parts;
+          },
+          [=](std::span<const Value> parts) {
+            return bitcast(pack(parts), ir::Type::vector(type, kPiece));
+          }};
+}
+
+// The steps of one wave through one matrix.
+class StreamLoop::Steps {
+ public:
+  // What is loaded for a step. The first two are by row, and then along k.
+  struct Loaded {
+    std::vector<std::vector<Value>> runs, factors, pieces;
+
+    void add_to(Carried& carried) {
+      for (auto* lists : {&runs, &factors, &pieces})
+        for (std::vector<Value>& list : *lists) carried.emplace_back(&list);
+    }
+  };
+
+  Steps(const StreamLoop& loop, const StreamedMatrix& matrix, const TokenReaders& tokens)
+      : loop_(loop),
+        p_(loop.plan_),
+        b_(loop.team_.builder()),
+        weights_(p_.weights, p_.compute, matrix),
+        k_(matrix.k) {
+    const int each = p_.shape.rows() / static_cast<int>(matrix.first_rows.size());
+    for (const Value first : matrix.first_rows) {
+      const Value own = first + loop.lane_row();
+      for (int row = 0; row < each; row += kAtomRows / p_.lane_rows)
+        rows_.push_back(p_.weights.ragged[0] ? SplitIndex{min(own + row, matrix.rows - 1)}
+                                             : SplitIndex{own, row});
+    }
+    // In LDS the lanes' first pieces of a run are side by side, then their second ones, and so on.
+    const int across = p_.shape.step() / kPiece, per_run = p_.run / kPiece;
+    for (int first = 0; first < p_.shape.tokens() * across; first += p_.target->wave_size) {
+      const Value index = (loop.lane_ + first) % (p_.shape.tokens() * across);
+      const Value token = index / across, at = index % across;
+      const Value piece = at / (p_.lanes * per_run) * (p_.lanes * per_run) +
+                          at % p_.lanes * per_run + at / p_.lanes % per_run;
+      pieces_.push_back({tokens(token), piece * kPiece,
+                         advance(loop.own_lds_, token * p_.token_pitch() + at * kChunkBytes)});
+    }
+    const Value column = loop.lane_row();
+    for (int pass = 0; pass < p_.passes(); ++pass) {
+      Value token = min(p_.apart ? column % p_.own + pass * p_.own : column + pass * p_.atom->n,
+                        p_.shape.tokens() - 1);
+      if (p_.apart)
+        token = select(equal(column / p_.own, loop.lane_along_k()), token, p_.shape.tokens());
+      operands_.push_back(
+          advance(loop.own_lds_, token * p_.token_pitch() + loop.lane_along_k() * kChunkBytes));
+    }
+    // The row after the tokens' is of zeros.
+    for (int first = 0; p_.apart && first < across; first += p_.target->wave_size)
+      b_.op(Opcode::Store,
+            {advance(loop.own_lds_, (loop.lane_ + first) % across * kChunkBytes),
+             b_.zero(ir::Type::vector(DType::I32, 4))},
+            {p_.shape.tokens() * p_.token_pitch(), kChunkBytes});
+  }
+
+  Loaded fetch(Value k) const {
+    Loaded loaded;
+    for (const SplitIndex row : rows_)
+      for (int at = 0; at < p_.loads * p_.run; at += p_.run)
+        loaded.runs.push_back(weights_.fetch_run(row, place_of(k, at, true)));
+    for (const SplitIndex row : rows_)
+      for (int at = 0; at < p_.loads * p_.run; at += p_.span)
+        loaded.factors.push_back(weights_.fetch_factors(row, place_of(k, at, p_.apart)));
+    for (const Piece& piece : pieces_)
+      loaded.pieces.push_back(
+          piece.reader.fetch(p_.weights.ragged[1] ? min(k + piece.k, k_ - kPiece) : k + piece.k));
+    loop_.team_.fence_schedule();
+    return loaded;
+  }
+
+  void multiply(Value k, const Loaded& loaded, std::vector<Value>& sums) const {
+    stage(k, loaded);
+    const int spans = p_.loads * p_.run / p_.span;
+    for (int span = 0; span < spans; ++span) {
+      if (!weights_.has_factors()) {
+        add_products(k, loaded, span, sums);
+        continue;
+      }
+      std::vector<Value> parts = loop_.zeros();
+      if (weights_.is_biased()) parts.resize(parts.size() + p_.passes(), parts[0]);
+      add_products(k, loaded, span, parts);
+      std::vector<WeightFactors> factors;
+      for (size_t row = 0; row < rows_.size(); ++row)
+        factors.push_back(weights_.factors(loaded.factors[row * spans + span],
+                                           place_of(k, span * p_.span, p_.apart)));
+      add_scaled(parts, factors, sums);
+    }
+  }
+
+ private:
+  struct Piece {
+    TokenReader reader;
+    Value k, address;
+  };
+
+  // The k of a lane's element `at` in the step from `k`, or that of the row's first lane. Past the
+  // end it is in the last run, which meets zeros.
+  SplitIndex place_of(Value k, int at, bool of_lane) const {
+    if (of_lane) k = k + loop_.lane_along_k() * p_.run;
+    const int run = at / p_.run * p_.run * p_.lanes;
+    if (!p_.weights.ragged[1]) return {k, run + at % p_.run};
+    return {min(k + run, k_ - p_.run), at % p_.run};
+  }
+
+  void stage(Value k, const Loaded& loaded) const {
+    const ir::Type words = ir::Type::vector(DType::I32, 4);
+    sync_wave(b_);
+    for (size_t i = 0; i < pieces_.size(); ++i) {
+      const Piece& piece = pieces_[i];
+      Value eight = bitcast(weights_.shuffled(piece.reader.values(loaded.pieces[i])), words);
+      if (p_.weights.ragged[1]) eight = select(k + piece.k < k_, eight, b_.zero(words));
+      b_.op(Opcode::Store, {piece.address, eight}, {0, kChunkBytes});
+    }
+    sync_wave(b_);
+  }
+
+  Value codes(Value k, const Loaded& loaded, size_t row, int at) const {
+    const Value eight =
+        weights_.codes(loaded.runs[row * p_.loads + at / p_.run], at % p_.run / kPiece);
+    // An infinity that is read again past the end would turn its own sum into NaN.
+    const DType type = p_.weights.matrix.dtype;
+    if (!p_.weights.ragged[1] || !(is_half(type) || type == DType::BF8E5M2)) return eight;
+    const Value own = k + loop_.lane_along_k() * p_.run + at / p_.run * p_.run * p_.lanes;
+    const Value words = bitcast(eight, ir::Type::vector(DType::I32, 4));
+    return bitcast(select(own < k_, words, b_.zero(words.type())), eight.type());
+  }
+
+  // `sums` are by 16 rows and then by pass. Any after those take the activations alone.
+  void add_products(Value k, const Loaded& loaded, int span, std::vector<Value>& sums) const {
+    const int depth = p_.atom->k / p_.lanes, together = std::max(depth, kPiece);
+    const ir::Type type = ir::Type::vector(p_.compute, kPiece);
+    const auto gathered = [&](int first, const std::function<Value(int)>& eight_at) {
+      std::vector<Value> all;
+      for (int at = first; at < first + together; at += kPiece) all.push_back(eight_at(at));
+      return pack(all);
+    };
+    for (int first = span * p_.span; first < (span + 1) * p_.span; first += together) {
+      std::vector<Value> tokens;
+      for (const Value address : operands_)
+        tokens.push_back(gathered(first, [&](int at) {
+          return bitcast(b_.op(Opcode::Load, {address}, {2 * at * p_.lanes, kChunkBytes},
+                               ir::Type::vector(DType::I32, 4)),
+                         type);
+        }));
+      for (size_t tile = 0; tile < sums.size() / tokens.size(); ++tile) {
+        std::vector<Value> rows;
+        for (size_t row = tile * p_.lane_rows; row < (tile + 1) * p_.lane_rows; ++row)
+          rows.push_back(gathered(first, [&](int at) {
+            return row < rows_.size() ? codes(k, loaded, row, at) : b_.real(1, type);
+          }));
+        for (int at = 0; at < together; at += depth)
+          for (size_t pass = 0; pass < tokens.size(); ++pass) {
+            Value& sum = sums[tile * tokens.size() + pass];
+            sum = product(rows, slice(tokens[pass], at, depth), at, sum);
+          }
+      }
+    }
+  }
+
+  // Either way round, a lane receives sums of the rows that it loaded.
+  Value product(const std::vector<Value>& rows, Value tokens, int at, Value sum) const {
+    const Opcode op = ir::opcode(p_.atom->op);
+    const int depth = tokens.type().count;
+    if (rows.size() == 1) return b_.op(op, {tokens, slice(rows[0], at, depth), sum});
+    std::vector<Value> pairs;
+    for (int i = at; i < at + depth; i += 2)
+      for (const Value row : rows) pairs.push_back(slice(row, i, 2));
+    return b_.op(op, {pack(pairs), tokens, sum});
+  }
+
+  void add_scaled(const std::vector<Value>& parts, const std::vector<WeightFactors>& factors,
+                  std::vector<Value>& sums) const {
+    const int passes = p_.passes();
+    for (int i = 0; i < std::ssize(sums); ++i) {
+      std::vector<Value> slots;
+      for (int slot = 0; slot < p_.own * p_.lane_rows; ++slot) {
+        Value& sum = slots.emplace_back(slice(sums[i], slot));
+        if (slot % p_.own >= p_.shape.tokens()) continue;
+        const auto& [scale, zero, offset] = factors[i / passes * p_.lane_rows + slot / p_.own];
+        Value part = slice(parts[i], slot);
+        const auto less = [&](Value from, Value times) {
+          return fma(b_.op(Opcode::Fneg, {times}), slice(parts[sums.size() + i % passes], slot),
+                     from);
+        };
+        if (zero) part = less(part, zero);
+        sum = scale ? fma(part, scale, sum) : sum + part;
+        if (offset) sum = less(sum, offset);
+      }
+      sums[i] = pack(slots);
+    }
+  }
+
+  const StreamLoop& loop_;
+  const StreamPlan& p_;
+  Builder& b_;
+  StreamedWeights weights_;
+  Value k_;
+  std::vector<SplitIndex> rows_;
+  std::vector<Piece> pieces_;    // that this lane brings to LDS
+  std::vector<Value> operands_;  // where it reads them, for each pass
+};
+
+StreamLoop::StreamLoop(const Team& team, const StreamPlan& plan)
+    : team_(team),
+      plan_(plan),
+      wave_lds_(plan.wave_lds()),
+      lds_(team.builder().allocate_lds(int64_t{plan.shape.waves} * wave_lds_, kChunkBytes)),
+      own_lds_(advance(lds_, team.wave() * wave_lds_)),
+      lane_(team.thread() % team.target().wave_size) {}
+
+StreamLoop StreamLoop::for_tokens(int tokens) const {
+  StreamLoop fewer = *this;
+  fewer.plan_.shape.tile[0] = tokens;
+  return fewer;
+}
+
+Value StreamLoop::lane_row() const { return place(plan_.atom->b.threads, lane_)[0]; }
+
+Value StreamLoop::lane_along_k() const {
+  return (plan_.lane_rows > 1 ? lane_ : lane_ / kAtomRows) % plan_.lanes;
+}
+
+// The lanes of AMD's waves never part.
+void sync_wave(Builder& builder) {
+  if (builder.target()->has(Feature::Ptx)) builder.op(ir::opcode("sync_wave"));
+}
+
+std::vector<Value> StreamLoop::lane_rows() const {
+  std::vector<Value> rows;
+  for (int row = 0; row < plan_.shape.rows(); row += kAtomRows / plan_.lane_rows)
+    rows.push_back(lane_row() + row);
+  return rows;
+}
+
+std::vector<Value> StreamLoop::zeros() const {
+  return std::vector(
+      plan_.shape.rows() / kAtomRows * plan_.passes(),
+      team_.builder().zero(ir::Type::vector(DType::F32, plan_.own * plan_.lane_rows)));
+}
+
+std::vector<Value> StreamLoop::multiply(const StreamedMatrix& weights, const TokenReaders& tokens,
+                                        Value first, int waves) const {
+  Builder& b = team_.builder();
+  const Steps steps(*this, weights, tokens);
+  const Value stride = b.integer(int64_t{waves} * plan_.shape.step());
+  Value k = first * plan_.shape.step();
+  std::vector<Value> sums = zeros();
+  if (plan_.shape.stages == 1) {
+    b.loop(k, weights.k, stride, {&sums},
+           [&](Value at) { steps.multiply(at, steps.fetch(at), sums); });
+    return sums;
+  }
+  b.branch(k < weights.k, {&sums}, [&] {
+    Steps::Loaded loaded = steps.fetch(k);
+    Carried carried = {&sums, &k};
+    loaded.add_to(carried);
+    b.loop(k + stride, weights.k, stride, carried, [&](Value at) {
+      Steps::Loaded next = steps.fetch(at);
+      steps.multiply(k, loaded, sums);
+      k = at;
+      for (const auto list :
+           {&Steps::Loaded::runs, &Steps::Loaded::factors, &Steps::Loaded::pieces})
+        std::ranges::copy(next.*list, (loaded.*list).begin());
+    });
+    steps.multiply(k, loaded, sums);
+  });
+  return sums;
+}
+
+void StreamLoop::leave(const std::vector<Value>& sums, const Change& change) const {
+  Builder& b = team_.builder();
+  const StreamPlan& p = plan_;
+  const int axis = p.lane_rows > 1 ? 1 : 0;  // of the atom's result, that the tokens are along
+  const Value first_token = p.apart ? b.integer(0) : place(p.atom->c.threads, lane_)[axis];
+  const Value first = advance(own_lds_, (first_token * p.shape.rows() + lane_row()) * 4);
+  sync_wave(b);
+  for (int column = 0; column < p.passes() * p.own; ++column) {
+    const int pass = column / p.own, slot = column % p.own;
+    const int token = p.apart ? column : pass * p.atom->n + place(p.atom->c.slots, slot)[axis];
+    if (token >= p.shape.tokens()) continue;
+    std::vector<Value> rows;
+    for (int row = 0; row < p.shape.rows() / kAtomRows * p.lane_rows; ++row) {
+      Value sum =
+          slice(sums[row / p.lane_rows * p.passes() + pass], row % p.lane_rows * p.own + slot);
+      for (int bit = 1; p.apart && bit < p.lanes; bit *= 2)
+        sum = sum + exchange(sum, p.lane_rows > 1 ? bit : bit * kAtomRows);
+      rows.push_back(change ? change(row, first_token + token, sum) : sum);
+    }
+    b.when(p.apart ? equal(lane_along_k(), 0) : first_token < p.shape.tokens() - token, [&] {
+      for (int row = 0; row < std::ssize(rows); ++row)
+        b.op(Opcode::Store, {first, rows[row]},
+             {4 * (token * p.shape.rows() + row * kAtomRows / p.lane_rows), 4});
+    });
+  }
+}
+
+Value StreamLoop::sum(Value token, Value row) const {
+  const Value first = advance(lds_, (token * plan_.shape.rows() + row) * 4);
+  Value total;
+  for (int wave = 0; wave < plan_.shape.waves; ++wave) {
+    const Value part = team_.builder().op(Opcode::Load, {first}, {wave * wave_lds_, 4}, DType::F32);
+    total = total ? total + part : part;
+  }
+  return total;
+}
+
+}  // namespace rocke

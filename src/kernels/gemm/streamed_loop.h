@@ -1,0 +1,119 @@
+// The loop of products with so few rows (tokens) that only the weights' bytes count. A workgroup
+// takes some rows of the weights and all of K, and its waves take the steps along K in turn:
+//
+//                 wave 0    wave 1    wave 0    wave 1
+//   tokens      |_________|_________|_________|_________|    memory -> the wave's LDS -> atom
+//   16 weight   |         |         |         |         |
+//   rows, times |  step   |  step   |  step   |  step   |    memory -> registers -> atom
+//   a few       |_________|_________|_________|_________|
+//
+// A lane loads runs of 16 bytes of one row, and the weights are the atom's tall operand. It gets
+// their codes, which are exact in 16 bits, and the scales are applied to the float32 sums.
+//
+// The atom adds the runs of the two or four lanes that share a row. If those have different scales,
+// each lane gets columns of its own, in which the other lanes' activations are zero. A lane then
+// receives the sums of its own run, but a pass of the atom serves fewer tokens:
+//
+//              columns of lane 0   lane 1   lane 2   lane 3
+//   run of lane 0 |  tokens 0, 1  |   0    |   0    |   0    |
+//   run of lane 1 |       0       |  0, 1  |   0    |   0    |  ...
+//
+// No wave meets another until the end, when their sums are added in LDS in a fixed order.
+#pragma once
+
+#include "kernels/estimator.h"
+#include "kernels/gemm/streamed_weights.h"
+
+namespace rocke {
+
+struct StreamShape {
+  std::array<int, 3> tile{1, 16, 256};
+  int waves = 4;
+  int stages = 1;  // with 2, a wave loads its next step before it multiplies this one
+
+  int tokens() const { return tile[0]; }  // a power of two
+  int rows() const { return tile[1]; }    // of the weights
+  int step() const { return tile[2]; }    // the k that a wave takes at once
+  auto operator<=>(const StreamShape&) const = default;
+};
+
+// Everything about a loop that needs no kernel.
+struct StreamPlan {
+  StreamPlan(const StreamedForm& weights, DType compute, const StreamShape& shape,
+             const Target& target);
+
+  // Why it cannot be built, if it cannot.
+  std::string obstacle() const;
+  int passes() const;
+  int token_pitch() const;  // in LDS
+  int wave_lds() const;
+  int registers() const;  // about how many a lane needs
+  // Of `workgroups` that each take `k` of as many `tokens`, but for the launch's bytes.
+  Work work(double workgroups, double k, int tokens) const;
+
+  StreamedForm weights;
+  DType compute;
+  StreamShape shape;
+  const Target* target;
+  const Atom* atom;
+  int lanes;      // that share a row
+  int lane_rows;  // that a lane has of each 16
+  int own;        // the columns in which a lane receives a row's sums
+  int run;        // the k of one load
+  int loads;      // of a lane from each of its rows, in a step
+  int span;       // the k of a lane that are summed before a scale is applied
+  bool apart;     // whether each lane has columns of its own
+};
+
+// The shapes that are worth trying for that many tokens and `halves` runs of `rows` weight rows.
+// A workgroup takes `k` of each of its `matrices`.
+std::vector<StreamShape> stream_shapes(const StreamedForm& weights, DType compute, int tokens,
+                                       int64_t rows, int halves, int64_t k, int64_t matrices,
+                                       const Target& target);
+
+// One token's activations. `fetch` only loads the eight from k, and `values` turns what it gave
+// into eight of the loop's type. Each aligned 16 lanes call them for one aligned 128 of a token.
+struct TokenReader {
+  std::function<std::vector<ir::Value>(ir::Value k)> fetch;
+  std::function<ir::Value(std::span<const ir::Value>)> values;
+};
+using TokenReaders = std::function<TokenReader(ir::Value token)>;
+
+// For a row of the loop's type whose elements are `step` bytes apart, in pieces of `width`.
+TokenReader token_reader(ir::Value row, ir::Value step, int width);
+
+// Orders the LDS accesses of one wave's lanes.
+void sync_wave(ir::Builder& builder);
+
+class StreamLoop {
+ public:
+  StreamLoop(const tile::Team& team, const StreamPlan& plan);
+  // The same loop in the same LDS, for fewer tokens.
+  StreamLoop for_tokens(int tokens) const;
+
+  std::vector<ir::Value> zeros() const;
+  // The sums over this wave's steps, which are number `first` and each `waves` after it.
+  std::vector<ir::Value> multiply(const StreamedMatrix& weights, const TokenReaders& tokens,
+                                  ir::Value first, int waves) const;
+  // The rows of the tile whose sums this lane gets.
+  std::vector<ir::Value> lane_rows() const;
+  // Puts a wave's sums in its LDS, in place of its activations. `change` is given an index into
+  // lane_rows, a token that may be past the tile's, and their sum.
+  using Change = std::function<ir::Value(int row, ir::Value token, ir::Value sum)>;
+  void leave(const std::vector<ir::Value>& sums, const Change& change = {}) const;
+  // After a barrier: the sum of what all waves left.
+  ir::Value sum(ir::Value token, ir::Value row) const;
+
+ private:
+  class Steps;
+
+  ir::Value lane_row() const;
+  ir::Value lane_along_k() const;
+
+  const tile::Team& team_;
+  StreamPlan plan_;
+  int wave_lds_;
+  ir::Value lds_, own_lds_, lane_;
+};
+
+}  // namespace rocke
