@@ -133,9 +133,6 @@ Spec Problem::spec(const Config& config) const {
   for (size_t i = 0; i < kRoles; ++i)
     if (const std::optional<TensorArg>& tensor = tensors.at(i))
       result.tensors.at(i) = {true, tensor->dtype, form_for(static_cast<Role>(i), *tensor)};
-  // The padding of a part's row is not written.
-  int& width = result.tensors[Role::Parts].memory.width;
-  width = std::min(width, dims[1] & -dims[1]);
   return result;
 }
 

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <utility>
 
+#include "kernels/attention/balance.h"
 #include "kernels/attention/families.h"
 #include "kernels/attention/op.h"
 #include "kernels/common/alignment.h"
@@ -66,6 +67,23 @@ std::vector<Row> forward_rows(const Target& target, int widest) {
   return rows;
 }
 
+// They differ only in what leaves a row's bits alone.
+std::vector<Row> invariant_rows(const Problem& problem, const Target& target) {
+  const int width = invariant_width(problem, target);
+  std::vector<Row> rows;
+  if (target.has(Feature::Wgmma))
+    rows = {{0.70, {{128, width}, 64, kAlternating}}, {0.52, {{64, width}, 64, kSpecialized}}};
+  rows.insert(rows.end(), {{0.33, {{128, width}}},
+                           {0.29, {{64, width}}},
+                           {0.25, {.tile = {64, width}, .pipeline = kSingle}},
+                           {0.20, {.tile = {16, width}, .pipeline = kSingle}},
+                           {0.10, {.tile = {32, width}, .pipeline = kSingle, .in_lds = true}}});
+  std::erase_if(rows, [&](const Row& row) {
+    return !invariance_obstacle(problem, row.config, target).empty();
+  });
+  return rows;
+}
+
 // What a spec takes, without the cost of planning it. Tiles are counted in elements.
 class Demand {
  public:
@@ -102,7 +120,8 @@ class Demand {
     const int addresses =
         spec.specialized() ? 32
                            : (spec.has(Role::Table) ? 44 + 4 * repeats : 32) + (odd_rows ? 28 : 0);
-    registers = (height * columns + scores + (in_lds ? 0 : height * depth * repeats / 2) + staged) /
+    registers = (height * columns * (spec.invariant ? 2 : 1) + scores +
+                 (in_lds ? 0 : height * depth * repeats / 2) + staged) /
                     threads_ +
                 addresses + (spec.specialized() ? 0 : 16 * repeats);
     const int waves =
@@ -252,7 +271,7 @@ Work merge_work(const Problem& problem, int splits) {
           .workgroups = rows,
           .occupancy = 16,
           .steps = 1,
-          .step = {.operations = 330.0 * kMergeThreads},
+          .step = {.operations = 330.0 * 128},
           .stages = 8,
           .round_trips = 0};
 }
@@ -273,14 +292,47 @@ double visible_pairs(const Problem& problem) {
   return pairs * static_cast<double>(problem.batch) * static_cast<double>(problem.heads);
 }
 
+int workgroups_on_unit(const Spec& spec, const Target& target) {
+  return spec.specialized() ? resident_workgroups(spec.config) : Demand(spec, target).resident();
+}
+
+int invariant_width(const Problem& problem, const Target& target) {
+  const int widest = std::ranges::max(problem.dims);
+  if (target.has(Feature::Wgmma)) return widest <= 256 ? 64 : 32;
+  return widest <= (target.has(Feature::Wmma) ? 128 : 256) ? 32 : 16;
+}
+
+// Atoms of 16 rows and wgmma sum 16-bit products alike, but not 8-bit ones.
+std::string invariance_obstacle(const Problem& problem, const Config& config,
+                                const Target& target) {
+  if (const int width = invariant_width(problem, target); config.tile[1] != width)
+    return format("its steps must have {} keys", width);
+  if (config.atom == 32 || config.speculate || config.raw || config.latent || config.slices > 0)
+    return "atom=32, speculate, raw, latent and slices each sum in an order of their own";
+  if (config.atom != 16 && is_fp8(problem[Role::Q].dtype)) return "8-bit queries need atom=16";
+  if (config.balance == Balance::Shares) return "shares cut the keys by the whole batch";
+  if (const int64_t segments = ceil_div<int64_t>(problem.length_k, kSegment);
+      config.balance == Balance::No && config.splits > 1 && config.splits < segments)
+    return format("splits must be 1, or at least {}, one for each {} keys", segments, kSegment);
+  return "";
+}
+
 std::vector<Candidate> forward_candidates(const Problem& problem, const Machine& machine) {
+  const bool balanced = problem.has(Role::Table) && problem.length_q * problem.heads > 0;
+  return balanced ? paged_candidates(problem, machine) : split_candidates(problem, machine);
+}
+
+std::vector<Candidate> split_candidates(const Problem& problem, const Machine& machine) {
   constexpr int kFewestKeys = 128;  // of a split
   const bool sparse = problem.has(Role::Blocks);
   const bool packable =
       problem.group > 1 && !sparse && problem.length_q * problem.group <= kMaxLength;
   std::vector<Candidate> all = prefill_candidates(problem, machine);
   if (!all.empty()) return all;
-  for (const Row& row : forward_rows(machine.target, std::ranges::max(problem.dims))) {
+  const auto segments = static_cast<int>(ceil_div<int64_t>(problem.length_k, kSegment));
+  for (const Row& row : problem.invariant
+                            ? invariant_rows(problem, machine.target)
+                            : forward_rows(machine.target, std::ranges::max(problem.dims))) {
     Config config = row.config;
     for (const bool pack : {false, true}) {
       config.pack = pack;
@@ -294,12 +346,12 @@ std::vector<Candidate> forward_candidates(const Problem& problem, const Machine&
       for (const int each : {0, 1, 2, 4, 8}) {
         const double wanted = std::min(each * machine.compute_units / std::max(jobs, 1.0),
                                        problem.mean_keys() / kFewestKeys);
-        const int splits = sparse ? 1 : static_cast<int>(std::clamp<double>(wanted, 1, kMaxSplits));
-        // Decode in one round is 1% faster with the heads of a page apart. That was measured only
-        // on the target that has TMA, though decode itself copies by cp.async.
-        const bool one_round =
-            problem.has(Role::Table) && jobs * splits <= 2 * machine.compute_units;
-        config.band = one_round && machine.target.has(Feature::Tma) ? 1 : Config().band;
+        int splits = sparse ? 1 : static_cast<int>(std::clamp<double>(wanted, 1, kMaxSplits));
+        // The device splits a cache's keys itself, and for it this is only an estimate.
+        if (problem.invariant && splits > 1)
+          splits = problem.has(Role::Table) ? std::min(splits, segments)
+                   : segments <= kMaxSplits ? segments
+                                            : 1;
         if (std::exchange(config.splits, splits) != splits)
           add_candidate(all, problem, machine, config, row.efficiency);
       }

@@ -13,6 +13,7 @@
 
 #include <algorithm>
 
+#include "kernels/attention/balance.h"
 #include "support/numbers.h"
 
 namespace rocke::attention {
@@ -38,12 +39,14 @@ Value inside(const Arguments& a, Side side, Value token) {
   return max(min(token, total_of(a, side)), 0);
 }
 
-Span span_of(const Arguments& a, Side side, Value number) {
-  const Value first = scalarized(given_start(a, side, number));
-  const Value last = scalarized(given_start(a, side, number + 1));
-  const Value start = scalarized(inside(a, side, first));
-  return {start, scalarized(max(inside(a, side, last), start) - start), max(0 - first, 0),
-          max(last - total_of(a, side), 0)};
+Value unless_by_lane(Value x, bool by_lane) { return by_lane ? x : scalarized(x); }
+
+Span span_of(const Arguments& a, Side side, Value number, bool by_lane) {
+  const Value first = unless_by_lane(given_start(a, side, number), by_lane);
+  const Value last = unless_by_lane(given_start(a, side, number + 1), by_lane);
+  const Value start = unless_by_lane(inside(a, side, first), by_lane);
+  return {start, unless_by_lane(max(inside(a, side, last), start) - start, by_lane),
+          max(0 - first, 0), max(last - total_of(a, side), 0)};
 }
 
 }  // namespace
@@ -55,27 +58,36 @@ Value Sequence::shift(Side side) const {
   return own.cut_after ? held + (other.cut_after - own.cut_after) : held;
 }
 
-Page page_at(const Arguments& a, const Sequence& sequence, Value entry) {
+Value table_entry(const Arguments& a, const Sequence& sequence, Value entry) {
   // A sequence with no entries may start at the table's end.
   if (sequence.first_entry)
     entry = min(entry, a.entries - 1 - sequence.first_entry) + sequence.first_entry;
-  const Value page = a.clamped(Role::Table, {sequence.index, entry}, -1, INT32_MAX);
-  return {page, entry.builder->op(Opcode::CmpUlt, {page, a.pages})};
+  return a.load(Role::Table, {sequence.index, entry});
 }
 
-Sequence sequence_at(const Arguments& a, Value number) {
+Page page_named(const Arguments& a, Value number) {
+  if (number.type() == DType::I64) number = convert(max(min(number, INT32_MAX), -1), DType::I32);
+  return {max(number, -1), number.builder->op(Opcode::CmpUlt, {number, a.pages})};
+}
+
+Page page_at(const Arguments& a, const Sequence& sequence, Value entry) {
+  return page_named(a, table_entry(a, sequence, entry));
+}
+
+Sequence sequence_at(const Arguments& a, Value number, bool by_lane) {
   const Value zero = number.builder->integer(0);
   Sequence sequence{min(max(number - 1, 0), max(a.batch - 1, 0)), zero,
-                    span_of(a, Side::Queries, number)};
+                    span_of(a, Side::Queries, number, by_lane)};
   if (!a[Role::Table]) {
-    sequence.keys = span_of(a, Side::Keys, number);
+    sequence.keys = span_of(a, Side::Keys, number, by_lane);
     return sequence;
   }
-  const Value length = scalarized(a.clamped(Role::Lengths, {sequence.index}, 0, kMaxLength));
+  const Value length =
+      unless_by_lane(a.clamped(Role::Lengths, {sequence.index}, 0, kMaxLength), by_lane);
   Value held = a.length_k;
   if (a[Role::PageStarts]) {
     const auto entry = [&](Value index) {
-      return scalarized(a.clamped(Role::PageStarts, {index}, 0, a.entries));
+      return unless_by_lane(a.clamped(Role::PageStarts, {index}, 0, a.entries), by_lane);
     };
     sequence.first_entry = entry(sequence.index);
     const Value count = max(entry(sequence.index + 1) - sequence.first_entry, 0);
@@ -118,7 +130,11 @@ std::pair<Sequence, Value> find_sequence(const Arguments& a, Side side, Value po
 }
 
 void for_each_job(const Arguments& a, const Config& config, Side side, int parts,
-                  const Carried& carried, const std::function<void(const Job&)>& work) {
+                  const Carried& carried, const std::function<void(const Job&)>& work,
+                  Value mailbox) {
+  if (config.balance == Balance::List)
+    return for_each_listed(a, config, parts, mailbox, carried, work);
+  if (config.balance != Balance::No) return for_each_share(a, config, parts, carried, work);
   Builder& b = *a.batch.builder;
   const bool ragged = static_cast<bool>(a[Role::StartsQ]);
   const bool by_kv_heads = config.pack || side == Side::Keys;
@@ -156,6 +172,10 @@ void for_each_job(const Arguments& a, const Config& config, Side side, int parts
     }
     job.first_row = job.tile * height;
     job.rows = (side == Side::Queries ? job.sequence.queries : job.sequence.keys).length * packed;
+    if (a[Role::Parts]) {
+      job.slot = job.sequence.batch * a.splits + split;
+      job.slot_row = job.sequence.queries.start * packed + job.first_row;
+    }
     if (!ragged && !second) return work(job);
     const Value exists = (job.tile >= 0) & (job.tile < ir::ceil_div(job.rows, height));
     b.branch(exists, carried, [&] { work(job); });

@@ -33,6 +33,9 @@ struct Page {
   Value index, exists;
 };
 Page page_at(const Arguments& arguments, const Sequence& sequence, Value entry);
+// The same in two halves, so that a loop need not wait for the load.
+Value table_entry(const Arguments& arguments, const Sequence& sequence, Value entry);
+Page page_named(const Arguments& arguments, Value number);
 
 struct Job {
   Sequence sequence;
@@ -42,11 +45,15 @@ struct Job {
   Value first_row;
   Value rows;  // of the sequence: its tokens, times the heads that are packed
   Value split, part;
+  Value first_key = {}, end_key = {};  // if the device divided the keys
+  // Where its first row goes in Role::Parts, if there is such. With `partial`, it goes there only
+  // if that holds, and else to the output.
+  Value slot = {}, slot_row = {}, partial = {};
 };
 
 // The ragged sequence with `number` before it. The tokens before the first sequence and after the
-// last count as two more. `number` is the same in the whole wave.
-Sequence sequence_at(const Arguments& arguments, Value number);
+// last count as two more. `number` is the same in the whole wave, unless `by_lane`.
+Sequence sequence_at(const Arguments& arguments, Value number, bool by_lane = false);
 
 // The ragged sequence that holds `position`, where one that starts at token t, with n before it,
 // starts at place(t, n). The other side of the two extra ones is empty. Gives that place too. Whole
@@ -54,9 +61,11 @@ Sequence sequence_at(const Arguments& arguments, Value number);
 std::pair<Sequence, Value> find_sequence(const Arguments& arguments, Side side, Value position,
                                          const std::function<Value(Value, Value)>& place);
 
-// Builds `work` for this workgroup's jobs. Each tile has `parts` of them for each split.
+// Builds `work` for this workgroup's jobs. Each tile has `parts` of them for each split. For
+// `mailbox`, and for the configurations that give a workgroup several jobs, see balance.h.
 void for_each_job(const Arguments& arguments, const Config& config, Side side, int parts,
-                  const ir::Carried& carried, const std::function<void(const Job&)>& work);
+                  const ir::Carried& carried, const std::function<void(const Job&)>& work,
+                  Value mailbox = {});
 
 // Persistent workgroups that share a compute unit.
 inline int resident_workgroups(const Config& config) { return config.min_waves == 4 ? 2 : 1; }

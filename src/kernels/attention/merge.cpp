@@ -1,85 +1,225 @@
-// Split-KV's reduction: the splits' outputs, each weighted by its share of the softmax's sum.
+// The merge kernel joins the parts of the rows whose keys were split, and touches no other.
 //
-//             dim, over the threads
-//   split 0   | part |  * exp(lse 0 - largest)
-//   split 1   | part |  * exp(lse 1 - largest)   ->   their sum / the weights' sum   ->   out
-//   ...
+//                 dim, four columns to a thread
+//   way 0   | part 0 |  | part 2 |  ...  ->  fold  ->  LDS  ->  fold  ->  out
+//   way 1   | part 1 |  | part 3 |  ...  ->  fold  ->  LDS
 //
-// A workgroup takes one token of one head, and every thread reads every lse. It goes through the
-// splits eight at a time as an online softmax does: load, raise the largest lse, rescale, add.
+// A row with many parts has them dealt out several ways, so that more loads are in flight. Under
+// batch invariance there is one way, which folds one part at a time.
+//
+// The grid is groups x heads x blocks. A group is a few rows of Role::Merges, which a wave reads at
+// once, and the rows of each tile are dealt to the blocks. Without that table every row is split,
+// and a group is one sequence.
+#include "kernels/attention/merge.h"
+
+#include <bit>
 #include <cfloat>
+#include <limits>
 
 #include "ir/math.h"
-#include "kernels/attention/arguments.h"
 #include "kernels/attention/families.h"
+#include "support/error.h"
 #include "support/numbers.h"
-#include "tile/tile_order.h"
 
 namespace rocke::attention {
+namespace {
 
 using namespace tile;
 
-ir::KernelDef build_merge(const Spec& spec, const Target& target) {
-  constexpr int kAtOnce = 8;  // splits whose loads are in flight together
-  // The weights sum to at most 1, so parts at the top of the range do not overflow.
-  constexpr double kShare = 1.0 / kMaxSplits;
-  check_spec(spec, target, {Role::Q, Role::Out, Role::Parts, Role::PartLse});
-  Builder b("attention_merge", &target);
-  b.definition().block_size = kMergeThreads;
-  const Arguments a(b, spec);
-  const int dim = spec.dims[1];
-  const Value thread = b.op(Opcode::ThreadIdX);
-  const auto [row, head] = divide(b.op(Opcode::BlockIdX), a.heads);
-  const auto [batch, token] = divide(row, a.length_q);
-  const auto at = [line = std::array{batch, head, token}](Value last) {
-    return Index{line[0], line[1], line[2], last};
-  };
+constexpr double kNoKeys = -std::numeric_limits<double>::infinity();  // as an lse
 
-  // Beside a large logit, the logarithm of a sum would be rounded away. So an lse stays two terms,
-  // and two are compared term by term.
-  struct Lse {
-    Value top, rest;
-  };
-  const auto gap = [](const Lse& x, const Lse& y) { return (x.top - y.top) + (x.rest - y.rest); };
-  Lse most{b.real(-FLT_MAX), b.real(0)};
-  Value total = b.real(0);
-  std::vector<Value> sums(ceil_div(dim, kMergeThreads), total);
-  const Carried carried = {&most.top, &most.rest, &total, &sums};
-  b.loop(b.integer(0), a.splits, b.integer(kAtOnce), carried, [&](Value first) {
-    std::vector<Lse> lses;
-    std::vector<Value> parts;
-    const Lse before = most;
-    for (int i = 0; i < kAtOnce; ++i) {
-      const Value split = min(first + i, a.splits - 1);
-      const Lse& own = lses.emplace_back(
-          Lse{a[Role::PartLse].load(at(split)), a[Role::PartLse].load(at(a.splits + split))});
-      const Value higher = gap(own, most) > 0.0;
-      most = {select(higher, own.top, most.top), select(higher, own.rest, most.rest)};
-      for (int column = 0; column < dim; column += kMergeThreads)
-        parts.push_back(a[Role::Parts].load(at(split * dim + min(thread + column, dim - 1))));
-    }
-    const Value correction = ir::exp_ftz(gap(before, most));
-    total = total * correction;
-    for (Value& sum : sums) sum = sum * correction;
-    auto part = parts.begin();
-    for (int i = 0; i < kAtOnce; ++i) {
-      const Value weight =
-          select(first + i < a.splits, ir::exp_ftz(gap(lses[i], most)) * kShare, 0.0);
-      total = total + weight;
-      for (Value& sum : sums) sum = fma(*part++, weight, sum);
-    }
-  });
+Value gap_between(const Lse& x, const Lse& y) { return (x.top - y.top) + (x.rest - y.rest); }
 
-  for (size_t i = 0; i < sums.size(); ++i) {
-    const Value column = thread + static_cast<int>(i) * kMergeThreads;
-    b.when(column < dim, [&] {
-      a[Role::Out].store(at(column), select(equal(total, 0.0), 0.0, sums[i] / total));
+ir::Type words(DType type, int count) { return ir::Type::vector(type, count); }
+
+class MergeKernel {
+ public:
+  MergeKernel(Builder& b, const Spec& spec) : b_(b), spec_(spec), a_(b, spec) {}
+
+  void build() {
+    const auto [line, block] = a_.merge_blocks.divide(b_.op(Opcode::BlockIdX));
+    const auto [group, head] = a_.job_heads.divide(line);
+    block_ = block;
+    head_ = head;
+    if (a_[Role::Merges]) return merge_group(group);
+    const Value rows = spec_.config.pack ? a_.length_q * a_.group.value : a_.length_q;
+    merge(group, {b_.integer(0), rows, group * a_.splits, a_.splits});
+  }
+
+ private:
+  static constexpr int kAtOnce = 8;  // parts whose loads are in flight together
+
+  bool listed() const { return spec_.config.balance == Balance::List; }
+
+  // A list has its split tiles first, and shares have them evenly spread.
+  void merge_group(Value group) {
+    const Value lane = b_.op(Opcode::LaneId), all = a_[Role::Merges].extents[0];
+    const Value each = a_.merge_groups.quotient(all + a_.merge_groups.value - 1);
+    const Value index = listed() ? group + lane * a_.merge_groups.value : group * each + lane;
+    const Value row = b_.op(Opcode::Load, {a_[Role::Merges].pointer({min(index, all - 1)})},
+                            {0, 16}, words(DType::I32, 4));
+    Value left = b_.op(Opcode::Ballot, {(lane < each) & (index < all) & (slice(row, 3) > 0)});
+    const auto merge_next = [&] {
+      const Value holder = convert(b_.op(Opcode::TrailingZeros, {left}), DType::I32);
+      const auto word = [&](int i) { return b_.op(Opcode::ReadLane, {slice(row, i), holder}); };
+      merge(b_.integer(0), {word(0), word(1), word(2), word(3)});
+      left = left & (left - 1);
+    };
+    b_.loop_while({&left}, [&] { return convert(left, DType::I1); }, merge_next);
+  }
+
+  void merge(Value batch, const MergedTile& tile) {
+    const int rows = kMergeThreads / (across_ * ways_);
+    b_.loop(block_ * rows, tile.rows, a_.merge_blocks.value * rows, {}, [&](Value first) {
+      const Value row = first + thread_ / (across_ * ways_);
+      Piece piece = own_parts(tile, min(row, tile.rows - 1));
+      if (ways_ > 1) piece = all_ways(piece);
+      b_.when((row < tile.rows) & equal(way_, 0) & (column_ < dim_), [&] {
+        Value token = tile.first_row + row, head = head_;
+        if (spec_.config.pack) {
+          const auto [whole, member] = a_.group.divide(token);
+          token = whole;
+          head = head_ * a_.group.value + member;
+        }
+        piece.write(a_, dim_, batch, head, token, column_);
+      });
     });
   }
-  if (a[Role::Lse])
-    b.when(equal(thread, 0), [&] {
-      a[Role::Lse].store(at({}), most.top + (most.rest + ir::log(total * kMaxSplits)));
+
+  Piece own_parts(const MergedTile& tile, Value row) const {
+    Piece piece(b_);
+    const Value column = min(column_, round_up(dim_, kPiece) - kPiece);
+    const Value step = b_.integer(int64_t{kAtOnce} * ways_);
+    b_.loop(b_.integer(0), tile.parts, step, piece.carried(), [&](Value first) {
+      std::vector<Lse> lses;
+      std::vector<Value> outputs;
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Value part = first + way_ + i * ways_, held = min(part, tile.parts - 1);
+        Index at = listed() ? Index{{}, head_, tile.first_part + held * tile.rows + row}
+                            : Index{tile.first_part + held, head_, row};
+        const Value terms =
+            b_.op(Opcode::Load, {a_[Role::PartLse].pointer(at)}, {0, 8}, words(DType::F32, 2));
+        lses.push_back({slice(terms, 0), select(part < tile.parts, slice(terms, 1), kNoKeys)});
+        at.push_back(column);
+        outputs.push_back(
+            b_.op(Opcode::Load, {a_[Role::Parts].pointer(at)}, {0, 16}, words(DType::F32, kPiece)));
+      }
+      const size_t together = spec_.invariant ? 1 : kAtOnce;
+      for (size_t i = 0; i < kAtOnce; i += together)
+        piece.add(std::span(lses).subspan(i, together), std::span(outputs).subspan(i, together));
     });
+    return piece;
+  }
+
+  Piece all_ways(const Piece& own) const {
+    constexpr int kLses = 16 * kMergeThreads;  // where they start
+    const Value at = advance(lds_, thread_ * 16);
+    const Lse lse = own.lse();
+    b_.op(Opcode::Store, {at, own.output()}, {0, 16});
+    b_.op(Opcode::Store, {at, ir::pack(std::array{lse.top, lse.rest})}, {kLses, 8});
+    b_.op(Opcode::SyncLds);
+    Piece joined(b_);
+    b_.branch(equal(way_, 0), joined.carried(), [&] {
+      std::vector<Lse> lses;
+      std::vector<Value> outputs;
+      for (int offset = 0; offset < 16 * across_ * ways_; offset += 16 * across_) {
+        const Value terms = b_.op(Opcode::Load, {at}, {kLses + offset, 8}, words(DType::F32, 2));
+        lses.push_back({slice(terms, 0), slice(terms, 1)});
+        outputs.push_back(b_.op(Opcode::Load, {at}, {offset, 16}, words(DType::F32, kPiece)));
+      }
+      joined.add(lses, outputs);
+    });
+    b_.op(Opcode::SyncLds);
+    return joined;
+  }
+
+  Builder& b_;
+  const Spec& spec_;
+  Arguments a_;
+  int dim_ = spec_.dims[1], ways_ = std::max(spec_.config.slices, 1);
+  int across_ = merge_threads_of_row(dim_, 1);
+  Value thread_ = b_.op(Opcode::ThreadIdX);
+  Value way_ = thread_ / across_ % ways_, column_ = thread_ % across_ * kPiece;
+  Value lds_ = ways_ > 1 ? b_.allocate_lds(int64_t{32} * kMergeThreads) : Value();
+  Value block_, head_;
+};
+
+}  // namespace
+
+Fold::Fold(Builder& b) : most_{b.real(-FLT_MAX), b.real(0)}, total_(b.real(0)) {}
+
+// The output is kept normalised, so no number of parts can overflow it.
+std::vector<Value> Fold::add(std::span<const Lse> parts) {
+  const Lse before = most_;
+  for (const Lse& part : parts) {
+    const Value higher = gap_between(part, most_) > 0.0;
+    most_ = {select(higher, part.top, most_.top), select(higher, part.rest, most_.rest)};
+  }
+  const Value old = total_ * ir::exp_ftz(gap_between(before, most_));
+  std::vector<Value> factors = {old};
+  total_ = old;
+  for (const Lse& part : parts)
+    total_ = total_ + factors.emplace_back(ir::exp_ftz(gap_between(part, most_)));
+  const Value inverse = select(equal(total_, 0.0), 0.0, ir::each(Opcode::Rcp, total_));
+  for (Value& factor : factors) factor = factor * inverse;
+  factors[0] = select(equal(old, total_), 1.0, factors[0]);
+  return factors;
+}
+
+Lse Fold::lse() const { return {most_.top, most_.rest + ir::log(total_)}; }
+
+Piece::Piece(Builder& b) : fold_(b), output_(b.zero(words(DType::F32, kPiece))) {}
+
+Carried Piece::carried() { return fold_.carried() + Carried{&output_}; }
+
+void Piece::add(std::span<const Lse> lses, std::span<const Value> outputs) {
+  const std::vector<Value> factors = fold_.add(lses);
+  output_ = output_ * splat(factors[0], kPiece);
+  for (size_t i = 0; i < outputs.size(); ++i)
+    output_ = fma(outputs[i], splat(factors[i + 1], kPiece), output_);
+}
+
+void Piece::write(const Arguments& a, int dim, Value batch, Value head, Value token, Value column) {
+  Builder& b = *column.builder;
+  if (a[Role::Sinks])
+    add(std::array{Lse{a.real(Role::Sinks, {head}), b.real(0)}},
+        std::array{b.zero(output_.type())});
+  const TensorView& out = a[Role::Out];
+  const Value narrow = convert(output_, out.dtype());
+  const int width = std::min(out.form.width, kPiece);
+  for (int i = 0; i < kPiece; i += width) {
+    const auto put = [&] {
+      b.op(Opcode::Store, {out.pointer({batch, head, token, column + i}), slice(narrow, i, width)},
+           {0, int64_t{width} * bytes(out.dtype())});
+    };
+    dim % kPiece == 0 ? put() : b.when(column + i < dim, put);
+  }
+  if (!a[Role::Lse]) return;
+  const Lse terms = lse();
+  b.when(equal(column, 0),
+         [&] { a[Role::Lse].store({batch, head, token}, terms.top + terms.rest); });
+}
+
+void write_merge(const Arguments& a, Value index, const MergedTile& tile) {
+  index.builder->op(Opcode::Store,
+                    {a[Role::Merges].pointer({index}),
+                     ir::pack(std::array{tile.first_row, tile.rows, tile.first_part, tile.parts})},
+                    {0, 16});
+}
+
+int merge_threads_of_row(int dim, int ways) {
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(dim, kPiece)))) * ways;
+}
+
+ir::KernelDef build_merge(const Spec& spec, const Target& target) {
+  check_spec(spec, target, {Role::Out, Role::Parts, Role::PartLse});
+  const int threads = merge_threads_of_row(spec.dims[1], std::max(spec.config.slices, 1));
+  if (spec.has(Role::K) || kMergeThreads % threads != 0)
+    fail("the merge takes no keys, and the {} threads of a row must divide {}.", threads,
+         kMergeThreads);
+  Builder b("attention_merge", &target);
+  b.definition().block_size = kMergeThreads;
+  MergeKernel(b, spec).build();
   return std::move(b).finish();
 }
 

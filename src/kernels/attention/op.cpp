@@ -2,7 +2,6 @@
 #include "kernels/attention/op.h"
 #include "kernels/attention/backward.h"
 #include "kernels/attention/families.h"
-#include "kernels/common/memo.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -29,72 +28,12 @@ using namespace attention;
 using enum Role;
 
 struct Kernels {
-  Family forward = family_of("attention", build_forward);
-  Family lists = family_of("attention_lists", build_lists);
-  Family seen = family_of("attention_seen", build_seen);
-  Family merge = family_of("attention_merge", build_merge);
   Family append = family_of("attention_append", build_append);
 };
 
 const Kernels& kernels() {
   static const Kernels all;
   return all;
-}
-
-// Leaves its counts of tiles and splits in the problem.
-void add_pass(Planner& planner, Problem& problem, const Config& config) {
-  static Memo<Pass> passes;
-  const Target& target = planner.machine.target;
-  const Spec spec = problem.spec(config);
-  const Settings settings = Settings::of(spec);
-  const auto pass = passes.get(settings.text(), target, [&] { return forward_pass(spec, target); });
-  const int resident = planner.machine.compute_units * resident_workgroups(config);
-  if (const double workgroups = count_jobs(problem, config, pass->side, pass->parts, resident);
-      workgroups > 0)
-    planner.add({&kernels().forward, settings,
-                 plan_launch(problem, spec, workgroups, pass->block_size, pass->maps),
-                 config.persistent});
-}
-
-void plan_forward(Problem problem, const Config& config, Planner& planner) {
-  const Target& target = planner.machine.target;
-  check_spec({.config = config, .dims = problem.dims}, target, {});
-  if (config.pack && problem.length_q * problem.group > kMaxLength)
-    fail("packed heads would make more than {} rows. Use pack=no.", kMaxLength);
-  const int64_t batch = problem[Q].size(0);
-  if (config.splits > 1) {
-    const auto each_split = [&](int64_t columns) {
-      return by_heads(planner.workspace(
-          DType::F32, {batch, problem.length_q, problem.heads, config.splits * columns}));
-    };
-    problem.tensors[Parts] = each_split(problem.dims[1]);
-    problem.tensors[PartLse] = each_split(2);
-  }
-  if (problem.has(Blocks)) {
-    const Config listing{.tile = config.tile, .atom = 16};
-    Problem lists = problem.only({Blocks});
-    const double workgroups = count_jobs(lists, listing, Side::Queries, 1);
-    problem.tensors[Lists] = lists.tensors[Lists] =
-        planner.workspace(DType::I32, {batch, problem.heads, lists.tiles,
-                                       1 + ceil_div<int64_t>(problem.length_k, config.tile[1])});
-    add_auxiliary(planner, kernels().lists, lists, lists.spec(listing), workgroups,
-                  target.wave_size);
-  }
-  if (problem.has(Table) && problem.has(Bias)) {
-    problem.tensors[Seen] =
-        planner.workspace(DType::I1, {problem.batch, problem.kv_heads, problem.length_k});
-    const Problem seen = problem.only({StartsQ, Lengths, Table, Bias, Seen});
-    add_auxiliary(planner, kernels().seen, seen, seen.spec({}),
-                  static_cast<double>(problem.batch * problem.kv_heads) *
-                      static_cast<double>(ceil_div<int64_t>(problem.length_k, kRowThreads)),
-                  kRowThreads);
-  }
-  add_pass(planner, problem, config);
-  if (config.splits > 1) {
-    const Problem parts = problem.only({Q, Out, Lse, Parts, PartLse});
-    add_auxiliary(planner, kernels().merge, parts, parts.spec({}),
-                  static_cast<double>(batch * problem.length_q * problem.heads), kMergeThreads);
-  }
 }
 
 void plan_append(const Problem& problem, Planner& planner) {
@@ -107,7 +46,7 @@ void plan_append(const Problem& problem, Planner& planner) {
 std::vector<const Family*> families_of(Kind kind) {
   if (kind == Kind::Append) return {&kernels().append};
   if (kind == Kind::Backward) return backward_families();
-  return {&kernels().forward, &kernels().lists, &kernels().seen, &kernels().merge};
+  return forward_families();
 }
 
 Operation make_operation(std::string name, Kind kind, std::vector<Port> ports,
@@ -118,7 +57,12 @@ Operation make_operation(std::string name, Kind kind, std::vector<Port> ports,
   if (kind != Kind::Append)
     options.insert(options.end(),
                    {{"causal", Flag}, {"window", Integers}, {"scale", Real}, {"softcap", Real}});
-  const auto problem = [kind](Call call) { return read_call(call, kind); };
+  if (kind == Kind::Forward || kind == Kind::Paged) options.push_back(kBatchInvariant);
+  const auto problem = [kind](Call call) {
+    Problem read = read_call(call, kind);
+    read.invariant = is_batch_invariant(call);
+    return read;
+  };
   return {
       .name = std::move(name),
       .ports = std::move(ports),
@@ -184,7 +128,9 @@ Operation paged_attention_operation() {
                         {"q=bf16[2,8,64] k_cache=bf16[2048,16,2,64] v_cache=bf16[2048,16,2,64] "
                          "block_table=i32[2,1024] cu_seqlens_q=i32[3] seqlens_k=i32[2]",
                          "q=f16[2,2,32] k_cache=f16[4,16,1,32] v_cache=f16[4,16,1,32] "
-                         "block_table=i32[2,2] cu_seqlens_q=i32[3] seqlens_k=i32[2] bias=i1[32]"});
+                         "block_table=i32[2,2] cu_seqlens_q=i32[3] seqlens_k=i32[2] bias=i1[32]",
+                         "q=f16[80,2,32] k_cache=f16[8,16,1,32] v_cache=f16[8,16,1,32] "
+                         "block_table=i32[1,8] cu_seqlens_q=i32[2] seqlens_k=i32[1]"});
 }
 
 Operation attention_backward_operation() {

@@ -167,9 +167,10 @@ std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine&
   const Spec given = problem.spec({});
   const double queries = problem.mean_queries();
   const auto aligned = [&](Role role) { return given.tensors[role].memory.width >= 8; };
-  if (!machine.target.has(Feature::Wgmma) || problem.has(Table) || problem.has(Bias) ||
-      problem.has(Blocks) || std::ranges::max(problem.dims) > 256 || queries < 64 ||
-      problem.batch * problem.heads == 0 || !std::ranges::all_of(std::array{Q, K, V}, aligned))
+  if (!machine.target.has(Feature::Wgmma) || problem.invariant || is_fp8(problem[K].dtype) ||
+      is_fp8(problem[V].dtype) || problem.has(Bias) || problem.has(Blocks) ||
+      std::ranges::max(problem.dims) > 256 || queries < 64 || problem.batch * problem.heads == 0 ||
+      !std::ranges::all_of(std::array{Q, K, V}, aligned))
     return {};
   const bool mappable = !problem.has(StartsQ) &&
                         std::ranges::all_of(std::array{Q, K, V},
@@ -191,8 +192,8 @@ std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine&
           .pipeline = {.schedule = tile::Schedule::Specialized,
                        .engine = mapped ? tile::CopyEngine::Tma : tile::CopyEngine::Async,
                        .alternate = tiling.height > 64},
-          // Jobs whose lengths only the device knows are left to the hardware to deal out.
-          .persistent = mapped,
+          // Ragged jobs that have no list are left to the hardware to deal out.
+          .persistent = mapped || problem.has(Table),
           .band = mapped ? 1 : Config().band,
           .min_waves = tiling.resident > 1 ? 4 : 0,
           .pack = pack};

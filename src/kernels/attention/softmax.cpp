@@ -51,6 +51,12 @@ Tile own_maxima(const Team& team, const Tile& scores) {
   return {rows, std::move(tops)};
 }
 
+// `a` in the rows where the condition holds, and `b` in the others.
+Tile by_rows(const Tile& condition, const Tile& a, const Tile& b) {
+  auto holds = condition.chunks().begin();
+  return map(a, b, [&](Value x, Value y) { return select(*holds++, x, y); });
+}
+
 Tile as_row(std::span<const Value> values) {
   return {Layout({}, {{static_cast<int>(values.size()), 1, 1}}), {values.begin(), values.end()}};
 }
@@ -91,9 +97,10 @@ Tile through(const Mma& product, const Tile& sums) {
 
 // The maximum starts finite, so a row that sees nothing never computes inf - inf.
 OnlineSoftmax::OnlineSoftmax(const Team& team, const Layout& scores, Value unit, DType dtype,
-                             bool speculate)
+                             bool speculate, bool by_row)
     : team_(team),
       speculate_(speculate),
+      by_row_(by_row),
       layout_(scores),
       unit_(unit),
       exponent_(unit * std::numbers::log2e),
@@ -106,18 +113,34 @@ Tile OnlineSoftmax::rows_of(double value) const {
   return Tile::filled(layout_.collapsed(1), team_.builder().real(value), 1);
 }
 
+void OnlineSoftmax::start() { offset_ = rows_of(kNan); }
+
+void OnlineSoftmax::restart(Value afresh) {
+  const auto reset = [&](Tile& rows, double value) {
+    rows = map(rows, [&](Value x) { return select(afresh, value, x); });
+  };
+  reset(top_, -FLT_MAX);
+  reset(offset_, kNan);
+  reset(sum_, 0);
+}
+
 Carried OnlineSoftmax::carried() { return top_.carried() + offset_.carried() + sum_.carried(); }
 
 Tile OnlineSoftmax::add(Tile scores, Tile* output) {
   Builder& b = team_.builder();
   const auto power = [&](Value x, Value by) { return fma(x, exponent_, by); };
-  Tile own, weights, sums;
+  Tile own, weights, sums, stays;
   Tile offset = offset_;
   correction_ = rows_of(1);
   const auto raise = [&] {
     const Tile before = top_;
     if (own.chunks().empty()) own = own_maxima(team_, scores);
-    top_ = map(before, reduce_threads(team_, own, layout_, 1, larger_score), maximum);
+    const Tile largest = reduce_threads(team_, own, layout_, 1, larger_score);
+    top_ = map(before, largest, maximum);
+    if (by_row_) {
+      stays = map(map(largest, offset_, power), [&](Value x) { return x <= limit_; });
+      top_ = by_rows(stays, before, top_);
+    }
     correction_ =
         map(before, top_, [&](Value old, Value top) { return exp2_ftz((old - top) * exponent_); });
     sum_ = sum_ * correction_;
@@ -128,8 +151,8 @@ Tile OnlineSoftmax::add(Tile scores, Tile* output) {
     if (output) *output = *output * correction_;
   };
   const auto subtract = [&] {
-    scores = scores - top_;
-    offset = rows_of(lift_);
+    scores = scores - (by_row_ ? by_rows(stays, rows_of(0), top_) : top_);
+    offset = by_row_ ? by_rows(stays, offset, rows_of(lift_)) : rows_of(lift_);
   };
   const auto weigh = [&] {
     weights = map(map(scores, offset, power), exp2_ftz);

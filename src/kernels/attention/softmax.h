@@ -7,6 +7,9 @@
 // once, and their sums show whether any is too large. It then starts again from the scores, which
 // it has to keep in registers for that.
 //
+// With `by_row` only the rows whose own weights would pass the limit are raised. A row's bits then
+// depend on no other row, and a step that it does not see changes none of them.
+//
 // In f16 the maximum weighs 2^12, which leaves the few exponents to small weights. In bf16 it
 // weighs 2^-10, which shares out f32's spare range: the weighted sum holds a thousand values from
 // the top of bf16's, and still has 6 bits below its least subnormal.
@@ -20,9 +23,12 @@ class OnlineSoftmax {
  public:
   // Logits are scores times `unit`, which is positive. The weights will be rounded to `dtype`.
   OnlineSoftmax(const tile::Team& team, const tile::Layout& scores, ir::Value unit, DType dtype,
-                bool speculate);
+                bool speculate, bool by_row = false);
 
-  // The first add() comes before any loop.
+  // The first add() comes before any loop, unless this does.
+  void start();
+  // Where `afresh` holds, the next add() is as if it were the first after start().
+  void restart(ir::Value afresh);
   ir::Carried carried();
 
   // The weights of these scores. What was summed with the earlier ones must be brought to their
@@ -42,7 +48,7 @@ class OnlineSoftmax {
   tile::Tile rows_of(double value) const;
 
   const tile::Team& team_;
-  bool speculate_;
+  bool speculate_, by_row_;
   tile::Layout layout_;
   ir::Value unit_, exponent_;
   double lift_, limit_;  // in powers of two: the weight of a row's maximum, and the most of any

@@ -92,7 +92,7 @@ struct Config {
   int splits = 1;     // of the keys; a run-time argument, so a spec always has 1
   // The forward pass alone takes these.
   Balance balance = Balance::No;
-  int few = 0;     // sequences of up to this many rows have a pass of their own
+  int few = 0;     // sequences of up to this many queries have a pass of their own
   int slices = 0;  // waves that share the keys of a tile, in the decode kernel or the merge
   int lead = 128;
   bool speculate = false;  // weights come first, and maxima only if those turn out too large

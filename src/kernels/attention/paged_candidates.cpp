@@ -1,0 +1,178 @@
+// The host knows only how many tokens and sequences a paged batch has. With no more tokens than
+// sequences it is taken for decode, and one pass of short tiles has it all. Otherwise it may hold
+// prefill, and tall tiles take the sequences of more than `few` queries. Either is right for any
+// batch, since the keys are divided on the device.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <set>
+
+#include "kernels/attention/balance.h"
+#include "kernels/attention/families.h"
+#include "kernels/attention/op.h"
+#include "support/numbers.h"
+
+namespace rocke::attention {
+namespace {
+
+constexpr int kDecodeRows = 16;
+
+// The same call with so many sequences and tokens, for an estimate.
+Problem resized(Problem problem, int64_t batch, int64_t tokens) {
+  const auto keys = static_cast<int64_t>(problem.mean_keys());
+  problem.tensors[Role::PageStarts].reset();
+  problem.length_k = std::max(keys, tokens / batch);
+  problem.batch = batch;
+  problem.length_q = tokens;
+  return problem;
+}
+
+// The forward kernel's tiles, each with the estimate of its best number of splits.
+std::vector<Candidate> balanced_tiles(const Problem& problem, const Machine& machine,
+                                      const std::function<void(Config&)>& balance) {
+  const bool packable = problem.group > 1 && problem.length_q * problem.group <= kMaxLength;
+  std::vector<Candidate> all;
+  std::set<std::string> known;
+  for (Candidate& each : ranked(split_candidates(problem, machine), machine)) {
+    auto config = each.config.as<Config>();
+    if (config.pack != packable) continue;
+    config.band = Config().band;
+    config.persistent = config.pipeline.schedule == tile::Schedule::Specialized;
+    balance(config);
+    each.config = Settings::of(config, 1);
+    if (known.insert(each.config.text()).second) all.push_back(std::move(each));
+  }
+  return all;
+}
+
+void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
+                           const Machine& machine) {
+  const Target& target = machine.target;
+  const bool ring = target.has(Feature::Ptx);
+  Spec spec = problem.spec({});
+  const int row_bytes = spec.padded(spec.dims[0]) * bytes(problem[Role::K].dtype) +
+                        spec.padded(spec.dims[1]) * bytes(problem[Role::V].dtype);
+  const int result_bytes = kDecodeRows * 4 * (spec.padded(spec.dims[1]) + 4);
+  // A wave's step is about 8 KiB from a ring, and twice that in registers.
+  const int width = std::clamp(
+      static_cast<int>(std::bit_floor(static_cast<unsigned>((ring ? 8192 : 16384) / row_bytes))),
+      target.has(Feature::MfmaDoubleDepth) ? 32 : 16, ring ? 32 : 64);
+  const int stages = ring ? std::clamp(24576 / (width * row_bytes), 2, 6) : 1;
+  const int wave_bytes = std::max(ring ? stages * width * row_bytes : 0, result_bytes);
+  for (const int slices : {4, 2}) {
+    if (slices * wave_bytes > target.lds_bytes) continue;
+    Config& config = spec.config = {
+        .tile = {kDecodeRows, width},
+        .pipeline = {.engine = ring ? tile::CopyEngine::Async : tile::CopyEngine::Registers,
+                     .stages = stages},
+        .pack = problem.group > 1,
+        .slices = slices,
+        .raw = is_fp8(problem[Role::K].dtype) || is_fp8(problem[Role::V].dtype)};
+    if (!decode_obstacle(spec, target).empty() || !cache_is_near(problem)) return;
+    const int on_a_unit = std::clamp(target.lds_bytes / (slices * wave_bytes), 1, 8 / slices);
+    balance_rows(config, problem, machine, on_a_unit);
+    const double tiles =
+        std::ceil(problem.mean_queries() * static_cast<double>(problem.group) / kDecodeRows);
+    const double keys = visible_pairs(problem) / static_cast<double>(problem.heads) /
+                        std::max(problem.mean_queries(), 1.0);
+    all.push_back({Settings::of(config, 1),
+                   {{.bytes = keys * tiles * static_cast<double>(problem.kv_heads) * row_bytes,
+                     .workgroups = static_cast<double>(config.splits * problem.kv_heads),
+                     .occupancy = 1.0 * on_a_unit,
+                     .round_trips = slices == 4 ? 4.0 : 5.0}}});
+  }
+}
+
+std::vector<Candidate> few_rows_candidates(const Problem& problem, const Machine& machine) {
+  const Problem even =
+      resized(problem, std::min(problem.batch, problem.length_q), problem.length_q);
+  std::vector<Candidate> all;
+  if (problem.length_q * problem.group <= kMaxLength) add_decode_candidates(all, even, machine);
+  for (Candidate& each : balanced_tiles(even, machine, [&](Config& config) {
+         balance_rows(config, even, machine,
+                      workgroups_on_unit(problem.spec(config), machine.target));
+       }))
+    all.push_back(std::move(each));
+  return all;
+}
+
+Candidate best_for_decodes(const Problem& problem, const Machine& machine) {
+  const int64_t batch = std::min(problem.batch, problem.length_q);
+  return ranked(few_rows_candidates(resized(problem, batch, batch), machine), machine)[0];
+}
+
+}  // namespace
+
+bool cache_is_near(const Problem& problem) {
+  return problem.has(Role::Table) &&
+         std::ranges::all_of(std::array{Role::K, Role::V}, [&](Role role) {
+           const TensorArg& cache = problem[role];
+           double span = 0;
+           for (const int axis : {0, 2}) {
+             if (cache.stride(axis) < 0 || cache.size(axis) == 0) return false;
+             span += static_cast<double>(cache.stride(axis)) *
+                     static_cast<double>(cache.size(axis) - 1);
+           }
+           return span * bytes(cache.dtype) < 0x1p36 - 16;
+         });
+}
+
+void balance_rows(Config& config, const Problem& problem, const Machine& machine, int on_a_unit) {
+  constexpr int kFewestKeys = 64;  // of a share
+  constexpr int kShortKeys = 256;  // of a table whose sequences are not worth a merge
+  if (problem.invariant) {
+    config.balance = Balance::List;
+    config.splits = kMaxSplits;
+    return;
+  }
+  const int64_t lanes = (config.pack ? problem.kv_heads : problem.heads) *
+                        (config.latent ? 1 : problem.spec(config).parts(problem.dims[1]));
+  const int64_t rows =
+      static_cast<int64_t>(std::ceil(problem.mean_queries())) * (config.pack ? problem.group : 1);
+  const int64_t tiles =
+      std::min(problem.batch, problem.length_q) * ceil_div<int64_t>(rows, config.tile[0]);
+  const bool whole = problem.length_k <= kShortKeys && !problem.has(Role::PageStarts);
+  const int64_t useful = whole ? tiles : tiles * ceil_div<int64_t>(problem.length_k, kFewestKeys);
+  int64_t shares =
+      std::min({int64_t{machine.compute_units} * on_a_unit / lanes, useful, int64_t{kMaxShares}});
+  // Equal sequences are then cut at their ends.
+  if (shares >= tiles && shares % tiles * 6 <= shares)
+    shares -= shares % tiles;
+  else if (const int64_t each = ceil_div(tiles, std::max<int64_t>(shares, 1));
+           tiles % each == 0 && tiles / each * 6 >= shares * 5)
+    shares = std::min(shares, tiles / each);
+  config.splits = static_cast<int>(std::max<int64_t>(shares, 1));
+  config.balance = whole ? Balance::Whole : Balance::Shares;
+}
+
+Config few_rows_config(const Problem& problem, const Machine& machine) {
+  return best_for_decodes(problem, machine).config.as<Config>();
+}
+
+std::vector<Candidate> paged_candidates(const Problem& problem, const Machine& machine) {
+  // Each wave of the list's kernel reads all lengths.
+  constexpr int kMostListed = 1 << 14;
+  if (problem.batch > kMostListed) return split_candidates(problem, machine);
+  // One sequence can have all tokens that the others leave.
+  const int64_t longest = problem.length_q - problem.batch + 1;
+  if (longest <= 1 || longest * problem.group <= kDecodeRows)
+    return few_rows_candidates(problem, machine);
+
+  // Equal numbers of queries are likelier than one sequence that happens to make up such a total.
+  const bool even = problem.length_q % problem.batch == 0 && problem.length_q / problem.batch <= 16;
+  const Problem tall =
+      even ? resized(problem, problem.batch, problem.length_q) : resized(problem, 1, longest);
+  const int few =
+      problem.batch > 1 ? std::max(kDecodeRows / static_cast<int>(problem.group), 1) : 0;
+  std::vector<Candidate> all = balanced_tiles(tall, machine, [&](Config& config) {
+    config.balance = Balance::List;
+    config.splits = kMaxSplits;
+    config.few = few;
+  });
+  if (few == 0) return all;
+  const std::vector<Work> decodes = best_for_decodes(problem, machine).work;
+  for (Candidate& each : all) each.work.insert(each.work.end(), decodes.begin(), decodes.end());
+  return all;
+}
+
+}  // namespace rocke::attention

@@ -1,0 +1,88 @@
+"""The division of a paged batch's work by the lengths on the device."""
+
+import numpy as np
+import pytest
+
+from helpers.arrays import BF16, HALVES, nans, normal, only_wrote_inside
+from helpers.attention import pick, random_options, seeded, starts
+from helpers.caches import check_paged, random_cache
+from helpers.extremes import candidates
+from rocke import ops
+
+
+def batch_of(random, queries, keys, heads, kv_heads, dims, dtype=BF16, stored=None):
+    """Tokens before the first sequence and after the last belong to none."""
+    cache = random_cache(random, keys, pick(random, 1, 7, 16), kv_heads, dims, stored or dtype)
+    q = normal(random, (sum(queries) + 3, heads, dims[0]), dtype)
+    return q, (*cache, starts(queries) + 1, np.int32(keys))
+
+
+def decode_kernel(device, q, cache, **options):
+    listed = candidates(ops.paged_attention, q[:1], *cache, device=device, **options)
+    return next((config for config in listed if "slices" in config), None)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_shares_may_cut_the_keys_anywhere(device, seed):
+    random = seeded("shares", device, seed)
+    count = (5, 150, 9, 3)[seed]
+    queries = random.choice([0, 1, 1, 1, 3, 11 if count < 10 else 1], count)
+    keys = random.choice([0, 1, 16, 33, 70, 420 if count < 10 else 2], count)
+    queries[-1], keys[-1] = 1, 530
+    dims = ((128, 128), (32, 32), (64, 96), (64, 64))[seed]
+    stored = np.dtype("float8_e4m3fn") if seed == 3 else None
+    heads = 2 * pick(random, 1, 3, 8)
+    q, cache = batch_of(random, queries, keys, heads, 2, dims, pick(random, *HALVES), stored)
+    cache[2][-1, 3] = -1
+    options = random_options(random, count, heads, 11, 530)
+    options.pop("bias", None)
+    for kernel in filter(None, (decode_kernel(device, q, cache), "tile=32x32 pack=yes")):
+        shares = pick(random, 2, 5, 23)
+        for balance in ("shares", "whole"):
+            check_paged(device, q, cache, f"{kernel} balance={balance} splits={shares}", **options)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_list_splits_the_long_sequences_of_a_mixed_batch(device, seed):
+    random = seeded("list", device, seed)
+    queries, keys = [1, 40, 0, 1, 75, 2, 9], [300, 900, 50, 0, 75, 1, 260]
+    q, cache = batch_of(random, queries, keys, (4, 1, 3)[seed], 1, (64, 40), pick(random, *HALVES))
+    options = random_options(random, len(keys), q.shape[1], 75, 900)
+    best = ops.explain(ops.paged_attention, q, *cache, device=device, **options).config
+    assert "balance=list" in best and "few=" in best
+    check_paged(device, q, cache, (best, f"{best} few=0", f"{best} splits=1")[seed], **options)
+
+
+def test_prefill_in_a_batch_with_no_more_tokens_than_sequences(device):
+    random = seeded("padded")
+    q, cache = batch_of(random, [37] + [0] * 59, [350] + [9] * 59, 2, 1, (32, 32))
+    check_paged(device, q, cache)
+
+
+def test_starts_that_decrease_stay_inside_the_tensors(device):
+    random = seeded("decreasing")
+    q, (*cache, _, lengths) = batch_of(random, [9] * 4, [300] * 4, 4, 1, (32, 32))
+    for config in (None, "tile=32x32 pack=yes balance=shares splits=5"):
+        out = nans(q.shape, q.dtype)
+        wild = np.int32([2**31 - 1, 2**31 - 1, -5, -(2**31), 2**30])
+        ops.paged_attention(q[:0], *cache, wild, lengths, config=config, device=device)
+        ops.paged_attention(
+            q, *cache, wild[[2, 3, 3, 4, 0]], lengths, out=out, config=config, device=device
+        )
+        assert only_wrote_inside(out)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("tile=16x32 slices=4", "balance=shares"),
+        ("tile=32x32 slices=4 balance=shares stages=1", "16 rows"),
+        ("tile=16x32 slices=4 balance=shares stages=2", "1 stage"),
+        ("tile=16x32 few=4", "few needs a balance"),
+        ("tile=16x32 balance=shares splits=5000", "splits is 5000"),
+    ],
+)
+def test_a_division_that_cannot_work_is_refused(config, message):
+    q, cache = batch_of(seeded("refused"), [1], [20], 2, 1, (32, 32))
+    with pytest.raises(ValueError, match=message):
+        ops.paged_attention(q, *cache, config=config, device="emu:gfx942")
