@@ -25,7 +25,9 @@ from rocke.catalogue.elementwise import rotary
 
 _STARTS = ("cu_seqlens_q", "cu_seqlens_k")
 _CACHES = ("k_cache", "v_cache")
+_TOKEN_SCALES = ("k_token_scale", "v_token_scale")
 _FLUSHED = 2.0**-112  # kernels may flush a smaller weight
+_SHORT_SUM = 2.0**-13  # what Hopper's sum of 128 products of 8-bit floats may lose
 
 
 @dataclass
@@ -98,6 +100,8 @@ def _sequences(
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
     paged: list[_Span] | None = None,
+    indices: Any = None,
+    short_sums: bool = False,
 ) -> Iterator[_Sequence]:
     heads, dim = q.shape[-2:]
     scale = dim**-0.5 if scale is None else scale
@@ -118,7 +122,8 @@ def _sequences(
         )
         rows, columns = own.shape[1], own_k.shape[1]
         logits = scale * own @ own_k.swapaxes(1, 2)
-        drift = (dim / 8 + 8) * ULP * abs(scale) * np.abs(own) @ np.abs(own_k).swapaxes(1, 2)
+        lost = (dim / 8 + 8) * ULP + (_SHORT_SUM * max(dim / 128, 1) if short_sums else 0)
+        drift = lost * abs(scale) * np.abs(own) @ np.abs(own_k).swapaxes(1, 2)
         slopes: Real | float = 1.0
         if softcap:
             logits, slopes = softcap * np.tanh(logits / softcap), 1 - np.tanh(logits / softcap) ** 2
@@ -126,6 +131,12 @@ def _sequences(
         positions = of_q.numbers + float(of_k.length - of_q.length)
         ahead = of_k.numbers - positions[:, None]
         seen = np.broadcast_to(_visible(ahead, causal, window) & of_k.shown, logits.shape)
+        if indices is not None:
+            counts = np.zeros((rows, columns + 1))
+            named = np.where((indices[queries] >= 0), np.minimum(indices[queries], columns), -1)
+            np.add.at(counts, (np.arange(rows)[:, None], named), 1)
+            seen = seen & (counts[:, :-1] > 0)
+            logits = logits + np.log(np.maximum(counts[:, :-1], 1))
         if alibi_slopes is not None:
             logits = logits - _of_sequence(real(alibi_slopes)[..., None, None], index) * abs(ahead)
         if bias is not None:
@@ -162,14 +173,46 @@ def _weight_slack(s: _Sequence, dtype: Any) -> Real:
     return _rounded(s.weights, dtype, 2.0**12) + 2 * s.drift * s.weights
 
 
-def _forward(q: Any, k: Any, v: Any, **options: Any) -> tuple[Real, Real, Real, Real]:
+def _row_scales(rows: Any, dtype: Any) -> Any:
+    """What takes each row's largest element to the largest of an 8-bit type, in float32."""
+    largest = np.fmax.reduce(np.abs(rows), -1, keepdims=True, initial=0).astype(np.float32)
+    return np.maximum(largest / np.float32(ml_dtypes.finfo(dtype).max), np.finfo(np.float32).tiny)
+
+
+def _saturated(rows: Any, dtype: Any) -> Any:
+    limit = float(ml_dtypes.finfo(dtype).max) if np.dtype(dtype).itemsize == 1 else np.inf
+    return np.clip(rows, -limit, limit)
+
+
+def _forward(
+    q: Any,
+    k: Any,
+    v: Any,
+    half: Any = np.float16,
+    *,
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    quantize_q: bool = False,
+    key_type: Any = None,
+    **options: Any,
+) -> tuple[Real, Real, Real, Real]:
+    """`half` is the type of the weights if q has 8 bits, and `key_type` that which k came from."""
+    options["short_sums"] = quantize_q or q.itemsize == 1
+    half = half if q.itemsize == 1 else q.dtype
+    if quantize_q:
+        narrow = k.dtype if key_type is None else key_type
+        scales = _row_scales(q := q.astype(np.float32), narrow)
+        q = real(_saturated(q / scales, narrow).astype(narrow)) * scales
+    q = real(q) * real(1 if q_scale is None else q_scale)[..., None]
+    k, v = real(k) * _scale_of(k_scale), real(v) * _scale_of(v_scale)
     out, slack = np.zeros((2, *q.shape[:-1], v.shape[-1]))
     sinks = options.get("sinks")  # all that a token of no sequence sees
     lse, lse_slack = np.zeros((2, *q.shape[:-1]))
     lse += -np.inf if sinks is None else real(sinks)
     for s in _sequences(q, k, v, **options):
         out[s.queries] = (s.weights @ s.v).swapaxes(0, 1)
-        slack[s.queries] = (_weight_slack(s, q.dtype) @ np.abs(s.v)).swapaxes(0, 1)
+        slack[s.queries] = (_weight_slack(s, half) @ np.abs(s.v)).swapaxes(0, 1)
         lse[s.queries], lse_slack[s.queries] = s.lse.T, 2 * s.drift[..., 0].T
     return out, slack, lse.swapaxes(-1, -2), lse_slack.swapaxes(-1, -2)
 
@@ -184,9 +227,9 @@ def attention_error(
 ) -> float:
     """The worst error of `result` and any `lse`, as a fraction of what rounding allows.
 
-    Scores are summed in float32, and weights are rounded to q's type.
+    Scores are summed in float32, and weights are rounded to the 16-bit type.
     """
-    out, slack, exact_lse, lse_slack = _forward(q, k, v, **options)
+    out, slack, exact_lse, lse_slack = _forward(q, k, v, result.dtype, **options)
     error = worst_error(result, out, slack)
     return error if lse is None else max(error, worst_error(lse, exact_lse, lse_slack))
 
@@ -241,8 +284,15 @@ def _places(cache: Any, pages: Any, positions: Any) -> tuple[Any, Any, Any]:
     """The page and the slot of each position, and whether the table and the cache have them."""
     entries, slots = np.divmod(positions, cache.shape[1])
     listed = (entries >= 0) & (entries < len(pages))
-    found = np.asarray(pages)[np.where(listed, entries, 0).astype(int)]
+    found = np.append(pages, -1)[np.where(listed, entries, 0).astype(int)]
     return found, slots.astype(int), listed & (found >= 0) & (found < len(cache))
+
+
+def _tables(block_table: Any, kv_indptr: Any) -> Any:
+    """The pages of each sequence."""
+    if kv_indptr is None:
+        return block_table
+    return [block_table[span.at] for span in _spans(kv_indptr, len(block_table))]
 
 
 def _as_ragged(
@@ -252,24 +302,33 @@ def _as_ragged(
     cu_seqlens_q: Any,
     seqlens_k: Any,
     *,
-    k_scale: Any = None,
-    v_scale: Any = None,
+    kv_indptr: Any = None,
+    k_token_scale: Any = None,
+    v_token_scale: Any = None,
     causal: bool = True,
     **options: Any,
 ) -> dict[str, Any]:
     spans, start = [], 0
     keys, values = ([np.zeros((0, *cache.shape[2:]))] for cache in (k_cache, v_cache))
-    for pages, length in zip(block_table, map(int, seqlens_k)):
+    sides = (keys, k_cache, k_token_scale), (values, v_cache, v_token_scale)
+    tables = _tables(block_table, kv_indptr)
+    for pages, length, own in zip(tables, map(int, seqlens_k), _spans(cu_seqlens_q, 2**62)):
         numbers = np.arange(min(length, len(pages) * k_cache.shape[1]))
         found, slots, held = _places(k_cache, pages, numbers)
-        for rows, cache in ((keys, k_cache), (values, v_cache)):
+        if options.get("indices") is not None:
+            held &= np.isin(numbers, options["indices"][own.at])
+        for rows, cache, scales in sides:
+            at = found[held], slots[held]
             rows.append(np.zeros((len(numbers), *cache.shape[2:])))
-            rows[-1][held] = cache[found[held], slots[held]]
+            rows[-1][held] = cache[at]
+            if scales is not None:
+                rows[-1][held] *= real(np.broadcast_to(scales, cache.shape[:3])[at])[..., None]
         spans.append(_Span(slice(start, start + len(numbers)), numbers, length, held))
         start += len(numbers)
     return options | {
-        "k": np.concatenate(keys) * _scale_of(k_scale),
-        "v": np.concatenate(values) * _scale_of(v_scale),
+        "k": np.concatenate(keys),
+        "v": np.concatenate(values),
+        "key_type": k_cache.dtype,
         "causal": causal,
         "cu_seqlens_q": cu_seqlens_q,
         "paged": spans,
@@ -286,6 +345,42 @@ def paged_attention_error(result: Any, q: Any, *cache: Any, **options: Any) -> f
     return attention_error(result, q, **_as_ragged(*cache, **options))
 
 
+def _written(rows: Real, cache: Any, at: Any, scale: Any, token_scale: Any) -> list[Real]:
+    """A cache with these rows in it, and its scales for each token if it has them."""
+    rows, results = rows / _scale_of(scale), [real(cache)]
+    if token_scale is not None:
+        own = _row_scales(rows, cache.dtype)
+        rows = rows / own
+        results.append(real(token_scale))
+        results[1][at] = own[..., 0]
+    results[0][at] = _saturated(rows, cache.dtype)
+    return results
+
+
+def write_kv(
+    k: Any,
+    v: Any,
+    k_cache: Any,
+    v_cache: Any,
+    slots: Any,
+    *,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    k_token_scale: Any = None,
+    v_token_scale: Any = None,
+) -> list[Real]:
+    """The caches afterwards, and then any scales for each token."""
+    pages, rows = np.divmod(slots, k_cache.shape[1])
+    held = (pages >= 0) & (pages < len(k_cache))
+    sides = (k, k_cache, k_scale, k_token_scale), (v, v_cache, v_scale, v_token_scale)
+    results = [
+        _written(real(new)[held], cache, (pages[held], rows[held]), *scales)
+        for new, cache, *scales in sides
+        if new is not None
+    ]
+    return [each[0] for each in results] + [each[1] for each in results if len(each) > 1]
+
+
 def append_kv(
     k: Any,
     v: Any,
@@ -299,42 +394,42 @@ def append_kv(
     cos: Any = None,
     sin: Any = None,
     interleaved: bool = False,
-    k_scale: Any = None,
-    v_scale: Any = None,
+    kv_indptr: Any = None,
+    **scales: Any,
 ) -> list[Real]:
-    """The two caches afterwards, and then `q` rotated if there is one."""
-
-    def rotated(x: Any, positions: Any) -> Real:
-        if cos is None:
-            return real(x)
-        rows = np.clip(positions, -1, len(cos)).astype(int)
-        return rotary(x, cos, sin, rows, interleaved=interleaved)
-
-    results = [real(x) for x in (k_cache, v_cache, q) if x is not None]
-    for pages, span, length in zip(block_table, _spans(cu_seqlens_q, len(k)), map(int, seqlens_k)):
+    """What `write_kv` lists, and then `q` rotated if there is one."""
+    rotated = [real(x) for x in (k, q) if x is not None]
+    slots = np.full(len(k), -1)
+    tables, spans = _tables(block_table, kv_indptr), _spans(cu_seqlens_q, len(k))
+    for pages, span, length in zip(tables, spans, map(int, seqlens_k)):
         positions = span.numbers + float(length - span.length)
-        if q is not None:
-            results[2][span.at] = rotated(results[2][span.at], positions)
-        found, slots, held = _places(k_cache, pages, positions)
-        keys = rotated(k[span.at], positions) / _scale_of(k_scale)
-        values = real(v[span.at]) / _scale_of(v_scale)
-        for cache, result, rows in zip((k_cache, v_cache), results, (keys, values)):
-            limit = float(ml_dtypes.finfo(cache.dtype).max) if cache.itemsize == 1 else np.inf
-            result[found[held], slots[held]] = np.clip(rows[held], -limit, limit)
-    return results
+        found, rows, held = _places(k_cache, pages, positions)
+        slots[span.at] = np.where(held, found * k_cache.shape[1] + rows, -1)
+        for x in rotated if cos is not None else ():
+            angles = np.clip(positions, -1, len(cos)).astype(int)
+            x[span.at] = rotary(x[span.at], cos, sin, angles, interleaved=interleaved)
+    return write_kv(rotated[0], v, k_cache, v_cache, slots, **scales) + rotated[1:]
 
 
-def append_kv_error(results: Any, *args: Any, **options: Any) -> float:
-    """The worst error of what `append_kv` lists, given the caches as they were before."""
-    pairs = zip(results, append_kv(*args, **options), strict=True)
+def _writing_error(results: Any, exact: list[Real]) -> float:
     return max(
         worst_error(got, x, 8 * ULP * np.nan_to_num(np.abs(x)).max(-1, keepdims=True))
-        for got, x in pairs
+        for got, x in zip(results, exact, strict=True)
     )
 
 
+def write_kv_error(results: Any, *args: Any, **options: Any) -> float:
+    """The worst error of what `write_kv` lists, given the caches as they were before."""
+    return _writing_error(results, write_kv(*args, **options))
+
+
+def append_kv_error(results: Any, *args: Any, **options: Any) -> float:
+    """Likewise of what `append_kv` lists."""
+    return _writing_error(results, append_kv(*args, **options))
+
+
 class _Heads(Problem):
-    return_lse = block_size = k_factor = v_factor = None
+    return_lse = block_size = q_factor = k_factor = v_factor = None
     batch: int = 1
     heads: int = 4
     kv_heads: int | None = flag(None, "by default as many as --heads", type=size)
@@ -344,7 +439,7 @@ class _Heads(Problem):
     )
     head_dim: int = 128
     v_head_dim: int | None = flag(None, "by default --head-dim", type=size)
-    dtype: str = flag("f16", type=dtype_among(*HALVES))
+    dtype: str = flag("f16", type=dtype_among(*HALVES, *FP8))
 
     def rows(self, name: str) -> tuple[int, int]:
         """The heads and head size of q, k or v."""
@@ -372,7 +467,7 @@ class _Masked(_Heads):
             slopes = np.geomspace(0.5, 2**-8, self.heads)
             terms["alibi_slopes"] = data.made((self.heads,), "f32", lambda _: slopes)
         if self.bias:
-            terms["bias"] = data.normal((queries, keys), self.dtype)
+            terms["bias"] = data.normal((queries, keys), "f16" if self.dtype in FP8 else self.dtype)
         if self.sinks:
             terms["sinks"] = data.normal((self.heads,), "f32")
         return terms
@@ -427,6 +522,7 @@ class AttentionBackward(Attention):
     """Attention's gradients."""
 
     op = "attention_backward"
+    quantize_q = out_dtype = None
 
     def inputs(self, data: Data) -> dict[str, Any]:
         arrays = super().inputs(data)
@@ -448,6 +544,7 @@ class AttentionBackward(Attention):
 class _Cached(_Heads):
     page_size: int = 16
     cache_dtype: str | None = flag(None, "by default --dtype", type=dtype_among(*FP8))
+    token_scales: bool = flag(False, "an 8-bit cache has a scale for each token and head")
 
     @property
     def queries(self) -> int:
@@ -455,7 +552,8 @@ class _Cached(_Heads):
 
     def shares_of_cache(self, arrays: Arrays, share_of_tokens: float) -> dict[str, float]:
         filled = self.seqlen / (arrays["block_table"].shape[1] * self.page_size)
-        return dict.fromkeys((*_CACHES, "block_table"), share_of_tokens * filled)
+        parts = (*_CACHES, *_TOKEN_SCALES, "block_table")
+        return dict.fromkeys(filter(arrays.__contains__, parts), share_of_tokens * filled)
 
     def tokens(self, data: Data, names: str) -> dict[str, Any]:
         """Those of q, k and v that are named, and the caches with their shuffled pages."""
@@ -470,6 +568,8 @@ class _Cached(_Heads):
             arrays[f"{name}_cache"] = data.normal(
                 (pages, self.page_size, *self.rows(name)), self.cache_dtype or self.dtype
             )
+        for name in _TOKEN_SCALES if self.token_scales else ():
+            arrays[name] = data.uniform(arrays["k_cache"].shape[:3], "f32", 0.5, 2)
         return arrays | {
             "block_table": data.made(
                 (self.batch, each), "i32", lambda random: random.permutation(pages)
@@ -485,27 +585,51 @@ class PagedAttention(_Masked, _Cached):
     """Attention over a paged cache."""
 
     op = "paged_attention"
+    top_keys: int | None = flag(None, "each query sees this many random keys", type=size)
 
     def inputs(self, data: Data) -> dict[str, Any]:
-        return self.tokens(data, "q") | self.terms(data, self.queries, self.seqlen)
+        arrays = self.tokens(data, "q") | self.terms(data, self.queries, self.seqlen)
+        if self.top_keys is not None:
+            shape = (self.batch * self.queries, self.top_keys)
+            keys = np.arange(max(self.seqlen, self.top_keys))
+            arrays["indices"] = data.made(
+                shape,
+                "i32",
+                lambda random: [random.permutation(keys)[: shape[1]] for _ in range(shape[0])],
+            )
+        return arrays
 
     def shares_used(self, arrays: Arrays) -> dict[str, float]:
-        return self.shares_of_cache(arrays, self.share_seen(self.queries))
+        named = 1 if self.top_keys is None else self.queries * self.top_keys / max(self.seqlen, 1)
+        return self.shares_of_cache(arrays, min(self.share_seen(self.queries), named))
 
     def error(self, arrays: Arrays) -> float:
         return paged_attention_error(arrays["out"], **self.arguments(arrays))
 
 
-class AppendKv(_Cached):
+class _Writing(_Cached):
+    def inputs(self, data: Data) -> dict[str, Any]:
+        arrays = self.tokens(data, "qkv")
+        for name in _CACHES:
+            arrays[name] = data.normal(arrays[name].shape, self.cache_dtype or self.dtype, scale=0)
+        for name in _TOKEN_SCALES if self.token_scales else ():
+            arrays[name] = data.normal(arrays[name].shape, "f32", scale=0)
+        return arrays
+
+    def before_and_after(self, arrays: Arrays) -> tuple[dict[str, Any], list[Any]]:
+        """The arguments as they were before the call, and the tensors that it updated."""
+        updated = [name for name in (*_CACHES, *_TOKEN_SCALES) if name in arrays]
+        before = {name: np.zeros_like(arrays[name]) for name in updated}
+        return self.arguments(arrays) | before, [arrays[name] for name in updated]
+
+
+class AppendKv(_Writing):
     """New tokens into a paged cache, with rotary embedding."""
 
     op = "append_kv"
 
     def inputs(self, data: Data) -> dict[str, Any]:
-        arrays = self.tokens(data, "qkv")
-        for name in _CACHES:
-            arrays[name] = data.normal(arrays[name].shape, self.cache_dtype or self.dtype, scale=0)
-        shape = (self.seqlen, self.head_dim // 2)
+        arrays, shape = super().inputs(data), (self.seqlen, self.head_dim // 2)
         return arrays | {"cos": data.normal(shape, "f32"), "sin": data.normal(shape, "f32")}
 
     def shares_used(self, arrays: Arrays) -> dict[str, float]:
@@ -513,9 +637,32 @@ class AppendKv(_Cached):
         return self.shares_of_cache(arrays, new) | {"cos": new, "sin": new}
 
     def error(self, arrays: Arrays) -> float:
-        results = [arrays[name] for name in (*_CACHES, "out")]
-        before = {name: np.zeros_like(arrays[name]) for name in _CACHES}
-        return append_kv_error(results, **self.arguments(arrays) | before)
+        before, after = self.before_and_after(arrays)
+        return append_kv_error([*after, arrays["out"]], **before)
+
+
+class WriteKv(_Writing):
+    """New tokens into random slots of a paged cache."""
+
+    op = "write_kv"
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        arrays = super().inputs(data)
+        tokens, held = arrays["k"].shape[0], arrays["k_cache"].shape[0] * self.page_size
+        kept = {name: arrays[name] for name in arrays if name[0] in "kv"}
+        return kept | {
+            "slots": data.made(
+                (tokens,), "i64", lambda random: random.permutation(max(held, tokens))[:tokens]
+            )
+        }
+
+    def shares_used(self, arrays: Arrays) -> dict[str, float]:
+        new = min(len(arrays["k"]) / max(len(arrays["k_cache"]) * self.page_size, 1), 1)
+        return {name: new for name in (*_CACHES, *_TOKEN_SCALES) if name in arrays}
+
+    def error(self, arrays: Arrays) -> float:
+        before, after = self.before_and_after(arrays)
+        return write_kv_error(after, **before)
 
 
 def _each_schedule(problem: Problem, device: Device) -> Iterator[Problem]:
@@ -538,6 +685,11 @@ def selftest_problems(device: Device) -> Iterator[Problem]:
     yield decode.replace(kv_heads=1, seqlen=100, head_dim=576, v_head_dim=512)
     yield AppendKv(batch=2, seqlen=40, seqlen_q=5)
     yield AppendKv(batch=2, seqlen=40, cache_dtype="fp8e4m3", interleaved=True)
+    narrow = decode.replace(seqlen=150, cache_dtype="fp8e4m3")
+    yield narrow.replace(token_scales=True, top_keys=40)
+    yield narrow.replace(seqlen_q=70, quantize_q=True)
+    yield Attention(heads=2, seqlen=150, dtype="fp8e4m3", causal=True)
+    yield WriteKv(batch=2, seqlen=40, seqlen_q=5, cache_dtype="fp8e4m3", token_scales=True)
     if device.emulated:
         return
     for stored in (None, "fp8e4m3"):

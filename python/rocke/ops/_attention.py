@@ -26,15 +26,20 @@ def attention(
     block_size: int | tuple[int, int] | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
+    q_scale: Array | float | None = None,
+    k_scale: Array | float | None = None,
+    v_scale: Array | float | None = None,
+    quantize_q: bool = False,
     return_lse: bool = False,
+    out_dtype: Any = None,
     out: Array | None = None,
     **how: Unpack[Launch],
 ) -> Any:
     """softmax(scale * q k') v, in memory linear in the lengths. A row that sees no key gives zeros.
 
     Args:
-        q: [batch, queries, heads, dim], float16 or bfloat16; or [tokens, heads, dim] with
-            `cu_seqlens_q`.
+        q: [batch, queries, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`. It is
+            float16, bfloat16 or an 8-bit float.
         k: likewise, with a number of heads that divides q's.
         v: as `k`, with a head size of its own. Head sizes go up to 576.
         causal: a query sees no key after its own position. The last query is at the last key.
@@ -51,11 +56,19 @@ def attention(
         block_size: of `block_mask`: one number or (queries, keys); by default 128.
         cu_seqlens_q: [batch + 1] integers: where each sequence starts, then where the last ends.
         cu_seqlens_k: likewise for `k` and `v`.
+        q_scale: what q is multiplied by: a number, or an array that broadcasts to its rows.
+        k_scale: what k is multiplied by: a number, or an array of one or kv_heads.
+        v_scale: likewise for v.
+        quantize_q: round a 16-bit q to the 8-bit type of the keys, with a scale for each row.
+        out_dtype: float16 or bfloat16, if all of q, k and v have 8 bits; by default bfloat16.
         return_lse: give (out, lse), with each row's float32 log-sum-exp as [batch, heads, queries]
             or [heads, tokens]. It is -inf for a row that sees nothing.
         config: a tile and schedule in place of the dispatcher's.
     """
     window = _sides(window)
+    q_factor, q_scale = number_or_array(q_scale)
+    k_factor, k_scale = number_or_array(k_scale)
+    v_factor, v_scale = number_or_array(v_scale)
     return run("attention", locals())
 
 
@@ -74,9 +87,16 @@ def paged_attention(
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
+    kv_indptr: Array | None = None,
+    indices: Array | None = None,
+    q_scale: Array | float | None = None,
     k_scale: Array | float | None = None,
     v_scale: Array | float | None = None,
+    k_token_scale: Array | None = None,
+    v_token_scale: Array | None = None,
+    quantize_q: bool = False,
     return_lse: bool = False,
+    out_dtype: Any = None,
     out: Array | None = None,
     **how: Unpack[Launch],
 ) -> Any:
@@ -87,15 +107,22 @@ def paged_attention(
 
     Args:
         q: [tokens, heads, dim].
-        k_cache: [pages, page_size, kv_heads, dim], of q's type or an 8-bit float.
+        k_cache: [pages, page_size, kv_heads, dim], of a 16-bit q's type or an 8-bit float.
         v_cache: likewise, with a head size of its own.
-        block_table: [batch, pages of a sequence] integers.
+        block_table: [batch, pages of a sequence] integers, or flat with `kv_indptr`.
         cu_seqlens_q: [batch + 1] integers.
         seqlens_k: [batch] integers: the keys of each sequence, those of its queries among them.
+        kv_indptr: [batch + 1] integers: where each sequence's pages start in a flat `block_table`,
+            then where the last ends.
+        indices: [tokens, n] integers: the positions of the only keys that each query sees and
+            reads; -1 is none. `causal` and `window` still apply.
         k_scale: what the cache's keys are multiplied by: a number, or an array of one or kv_heads.
         v_scale: likewise for its values.
+        k_token_scale: [pages, page_size, kv_heads or 1]: one more factor for each key of an 8-bit
+            cache; likewise `v_token_scale`.
     """
     window = _sides(window)
+    q_factor, q_scale = number_or_array(q_scale)
     k_factor, k_scale = number_or_array(k_scale)
     v_factor, v_scale = number_or_array(v_scale)
     return run("paged_attention", locals())
@@ -155,8 +182,11 @@ def append_kv(
     cos: Array | None = None,
     sin: Array | None = None,
     interleaved: bool = False,
+    kv_indptr: Array | None = None,
     k_scale: Array | float | None = None,
     v_scale: Array | float | None = None,
+    k_token_scale: Array | None = None,
+    v_token_scale: Array | None = None,
     out: Array | None = None,
     **how: Unpack[Launch],
 ) -> Any:
@@ -173,10 +203,61 @@ def append_kv(
             Those are NaN for a position outside the tables.
         interleaved: whether a pair is two neighbours, and not one element from each half.
         k_scale: keys are divided by it, and an 8-bit cache saturates; likewise `v_scale`.
+        k_token_scale: [pages, page_size, kv_heads] in float32. Each new key of an 8-bit cache gets
+            a scale of its own, which is written here; likewise `v_token_scale`.
     """
     k_factor, k_scale = number_or_array(k_scale)
     v_factor, v_scale = number_or_array(v_scale)
     return run("append_kv", locals())
+
+
+def write_kv(
+    k: Array,
+    v: Array | None,
+    k_cache: Array,
+    v_cache: Array | None,
+    slots: Array,
+    *,
+    k_scale: Array | float | None = None,
+    v_scale: Array | float | None = None,
+    k_token_scale: Array | None = None,
+    v_token_scale: Array | None = None,
+    **how: Unpack[Launch],
+) -> None:
+    """Writes each token's key and value to its slot of a paged cache. Scales are `append_kv`'s.
+
+    Args:
+        k: [tokens, kv_heads, dim], float16 or bfloat16.
+        v: likewise, with a head size of its own; or None, with `v_cache`, if there is one cache.
+        k_cache: [pages, page_size, kv_heads, dim], of k's type or an 8-bit float.
+        slots: [tokens] integers, each page * page_size + the row within the page. A token is
+            skipped if its slot is negative or past the cache. No two may name the same slot.
+    """
+    k_factor, k_scale = number_or_array(k_scale)
+    v_factor, v_scale = number_or_array(v_scale)
+    run("write_kv", locals())
+
+
+def merge_attention(
+    outs: Array,
+    lses: Array,
+    *,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    lse: Array | None = None,
+    **how: Unpack[Launch],
+) -> tuple[Array, Array]:
+    """(out, lse) of attention over all the keys, from those over sets of them that share no key.
+
+    A part whose lse is infinite saw no key, and its output may hold anything, even NaN.
+
+    Args:
+        outs: [parts, tokens, heads, dim] or [parts, batch, seq, heads, dim], in float16, bfloat16
+            or float32.
+        lses: [parts, heads, tokens] or [parts, batch, heads, seq], in float32.
+        out_dtype: by default that of `outs`.
+    """
+    return run("merge_attention", locals())
 
 
 def _sides(window: Any) -> Any:

@@ -178,7 +178,7 @@ std::string obstacle(const Spec& spec, const Target& target, const Demand& deman
     const bool staged = config.pipeline.engine == CopyEngine::Registers;
     if (!form.present || (staged && !spec.specialized())) continue;
     if (form.memory.width < 8) return "it needs rows in aligned pieces of 8 elements";
-    if (is_fp8(form.dtype) && !staged) return "it cannot widen an 8-bit cache";
+    if (spec.widens(role) && !staged) return "it cannot widen an 8-bit cache";
   }
   if (config.pipeline.engine == CopyEngine::Direct &&
       (spec.has(Role::Table) || std::ranges::max(spec.dims) > tile::kMaxTileExtent))
@@ -236,12 +236,12 @@ void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Ma
     const bool mapped = !problem.has(Role::StartsQ) && !config.pack &&
                         std::ranges::all_of(std::array{Role::Q, Role::K, Role::V},
                                             [&](Role role) { return fits_tma(problem[role], -1); });
-    const bool widens = is_fp8(problem[Role::K].dtype) || is_fp8(problem[Role::V].dtype);
-    config.pipeline.engine = mapped   ? CopyEngine::Tma
-                             : widens ? CopyEngine::Registers
-                                      : CopyEngine::Async;
+    const bool widens = problem.spec(config).widens(Role::K) || is_fp8(problem[Role::V].dtype);
+    config.pipeline.engine = mapped && !widens ? CopyEngine::Tma
+                             : widens          ? CopyEngine::Registers
+                                               : CopyEngine::Async;
     // Jobs whose lengths only the device knows are left to the hardware to deal out.
-    config.persistent = mapped && !problem.has(Role::Blocks);
+    config.persistent = mapped && !widens && !problem.has(Role::Blocks);
     if (!mapped) efficiency *= 0.9;
   }
   if (config.persistent) config.band = machine.target.dies;
@@ -358,20 +358,6 @@ std::vector<Candidate> split_candidates(const Problem& problem, const Machine& m
     }
   }
   return all;
-}
-
-std::vector<Candidate> append_candidates(const Problem& problem) {
-  using enum Role;
-  // A thread moves one element at a time.
-  const double moved = 2 * bytes_of(problem, {Q, K, V});
-  const auto tokens = static_cast<double>(std::max<int64_t>(problem.length_q, 1));
-  const double steps = std::ceil(moved / 4 / tokens / kRowThreads);
-  return {{.work = {{.bytes = moved,
-                     .workgroups = tokens,
-                     .occupancy = 8,
-                     .steps = steps,
-                     .step = {.operations = 60.0 * kRowThreads},
-                     .round_trips = 3}}}};
 }
 
 }  // namespace rocke::attention

@@ -18,7 +18,7 @@ class Reader {
       : call_(call),
         kind_(kind),
         cached_(kind == Kind::Paged || kind == Kind::Append),
-        ragged_(call.has("cu_seqlens_q")) {}
+        ragged_(cached_ || call.has("cu_seqlens_q")) {}
 
   Problem read() {
     kind_ == Kind::Append ? read_append() : read_attention();
@@ -41,20 +41,36 @@ class Reader {
     return p_.tensors[role].emplace(stretched(tensor, tensor.shape));
   }
 
+  // The 16-bit type of the call. Without a tensor of it, that of the result may be chosen.
+  DType half_type(std::initializer_list<const char*> ports) const {
+    for (const char* port : ports) {
+      const DType type = call_[port].dtype;
+      if (is_fp8(type) && narrow_allowed()) continue;
+      if (!is_half(type))
+        fail<TypeError>("{} must be float16 or bfloat16, not {}.{}", port, numpy_name(type),
+                        narrow_allowed() ? " It may also be an 8-bit float." : "");
+      return type;
+    }
+    const DType type = result_type(call_, DType::BF16);
+    require_type("out", type, {DType::F16, DType::BF16});
+    return type;
+  }
+  bool narrow_allowed() const { return kind_ == Kind::Forward || kind_ == Kind::Paged; }
+
   // A tensor of rows, under the name of `port`.
   const TensorArg& rows(Role role, std::string_view port, bool cache = false) {
     const int rank = cache || !ragged_ ? 4 : 3;
     const char* axes =
         cache     ? "[pages, page_size, kv_heads, dim]"
+        : cached_ ? "[tokens, heads, dim]"
         : ragged_ ? "[tokens, heads, dim], since there is cu_seqlens_q"
                   : "[batch, seq, heads, dim], or [tokens, heads, dim] with cu_seqlens_q and "
                     "cu_seqlens_k";
     const TensorArg& tensor = require_rank(call_, port, rank, axes);
-    if (dtype_ == DType::I1) dtype_ = tensor.dtype;
-    require_type(port, dtype_, {DType::F16, DType::BF16});
-    if (tensor.dtype != dtype_ && !(cache && is_fp8(tensor.dtype)))
+    const bool narrow = cache || (narrow_allowed() && role != Role::Out);
+    if (tensor.dtype != dtype_ && !(narrow && is_fp8(tensor.dtype)))
       fail<TypeError>("{} must be {} like the other inputs{}, not {}.", port, numpy_name(dtype_),
-                      cache ? ", or an 8-bit float" : "", numpy_name(tensor.dtype));
+                      narrow ? ", or an 8-bit float" : "", numpy_name(tensor.dtype));
     ports_[role] = port;
     TensorArg& kept = keep(role, by_heads(rank == 3 ? with_axis(tensor, 0) : tensor));
     return kept = with_pitch(kept, 2, 3);
@@ -76,7 +92,7 @@ class Reader {
 
   void read_dims(int most) {
     for (const int i : {0, 1}) {
-      const int64_t dim = p_[i == 0 ? Role::K : Role::V].size(3);
+      const int64_t dim = p_[i == 1 && p_.has(Role::V) ? Role::V : Role::K].size(3);
       check_range(i == 0 ? "the head size" : "the values' head size", dim, 1, most);
       p_.dims.at(i) = static_cast<int>(dim);
     }
@@ -86,13 +102,42 @@ class Reader {
   const TensorArg& integers(Role role, std::string_view layout) {
     const TensorArg& tensor = call_[name(role)];
     require_index(name(role), tensor.dtype);
-    const int64_t extra = role == Role::StartsQ || role == Role::StartsK ? 1 : 0;
+    const int64_t extra = role == Role::Lengths || role == Role::Table ? 0 : 1;
     if (role == Role::StartsQ && tensor.rank() == 1)
       p_.batch = std::max<int64_t>(tensor.size(0) - 1, 0);
     if (tensor.rank() != rank(role) || tensor.size(0) != p_.batch + extra)
       fail("{} has shape {}, but must be {}, and cu_seqlens_q says that the batch is {}.",
            name(role), shape_text(tensor.shape), layout, p_.batch);
     return keep(role, tensor);
+  }
+
+  void read_pages(Role cache) {
+    p_.pages = std::min<int64_t>(p_[cache].size(0), INT32_MAX);
+    p_.page_size = p_[cache].size(2);
+    check_range("the page size", p_.page_size, 1, kMaxLength);
+    if (find(Role::Slots) || find(Role::Indices))
+      check_range("the number of slots in the cache", p_.pages * p_.page_size, 0, INT32_MAX);
+  }
+
+  // It becomes a table whose rows are all the same. Gives the number of its entries.
+  int64_t read_flat_table() {
+    integers(Role::PageStarts, "[batch + 1]");
+    const TensorArg& table =
+        require_rank(call_, "block_table", 1, "flat, since there is kv_indptr");
+    require_index("block_table", table.dtype);
+    return keep(Role::Table, stretched(table, {p_.batch, table.size(0)})).size(1);
+  }
+
+  void read_indices() {
+    const TensorArg& indices = require_rank(call_, "indices", 2, "[tokens, n]");
+    require_index("indices", indices.dtype);
+    if (indices.size(0) != p_.length_q)
+      fail("indices has shape {}, but must have a row for each of the {} tokens of q.",
+           shape_text(indices.shape), p_.length_q);
+    check_range("the number of indices of a token", indices.size(1), 0, kMaxLength);
+    if (find(Role::Bias) || find(Role::Slopes))
+      fail("indices cannot be combined with bias or alibi_slopes.");
+    keep(Role::Indices, indices);
   }
 
   void read_sequences(Role cache) {
@@ -107,12 +152,14 @@ class Reader {
       return;
     }
     integers(Role::Lengths, "[batch]");
-    const int64_t entries = integers(Role::Table, "[batch, pages of a sequence]").size(1);
-    p_.pages = std::min<int64_t>(p_[cache].size(0), INT32_MAX);
-    p_.page_size = p_[cache].size(2);
-    check_range("the page size", p_.page_size, 1, kMaxLength);
+    read_pages(cache);
+    const int64_t entries =
+        find(Role::PageStarts)
+            ? read_flat_table()
+            : integers(Role::Table, "[batch, pages of a sequence], or flat with kv_indptr").size(1);
     if (entries == 0 && p_.length_q > 0)
-      fail("block_table has no columns. Give each sequence at least one entry, which may be -1.");
+      fail("block_table has no {} at least one entry, which may be -1.",
+           p_.has(Role::PageStarts) ? "entries. Give it" : "columns. Give each sequence");
     p_.length_k =
         std::min<int64_t>(std::min<int64_t>(entries, kMaxLength) * p_.page_size, kMaxLength);
   }
@@ -137,10 +184,48 @@ class Reader {
   }
 
   void read_scales() {
-    p_.k_factor = cached_ ? finite("k_factor", 1) : 1;
-    p_.v_factor = cached_ ? finite("v_factor", 1) : 1;
-    for (const Role role : {Role::KScale, Role::VScale})
+    const bool scaled = kind_ != Kind::Backward;
+    p_.k_factor = scaled ? finite("k_factor", 1) : 1;
+    p_.v_factor = scaled ? finite("v_factor", 1) : 1;
+    for (const Role role : {Role::KScale, Role::VScale}) {
+      if (const TensorArg* given = find(role); cached_ && given && given->rank() == 3)
+        fail("{} has shape {}, but must be [kv_heads]. Scales for each token go in {}.", name(role),
+             shape_text(given->shape),
+             name(role == Role::KScale ? Role::KTokenScale : Role::VTokenScale));
       broadcast(role, {p_.kv_heads}, "[kv_heads]");
+    }
+  }
+
+  void read_token_scales(Role role, Role cache) {
+    if (!find(role)) return;
+    if (!is_fp8(p_[cache].dtype))
+      fail<TypeError>("{} needs a {} of 8-bit floats, not {}.", name(role), ports_[cache],
+                      numpy_name(p_[cache].dtype));
+    const Extents shape = {p_[cache].size(0), p_.page_size, p_.kv_heads};
+    require_rank(call_, name(role), 3, "[pages, page_size, kv_heads]");
+    if (kind_ == Kind::Append) {
+      require_type(name(role), find(role)->dtype, {DType::F32});
+      require_shape(call_, name(role), shape);
+    }
+    broadcast(role, shape, "[pages, page_size, kv_heads]");
+    if (p_.has(role)) keep(role, permuted(p_[role], {0, 2, 1}));
+  }
+
+  void read_query_scales() {
+    Extents rows = call_["q"].shape;
+    rows.pop_back();
+    broadcast(Role::QScale, rows, ragged_ ? "[tokens, heads]" : "[batch, seq, heads]");
+    if (p_.has(Role::QScale))
+      keep(Role::QScale,
+           by_heads(with_axis(ragged_ ? with_axis(p_[Role::QScale], 0) : p_[Role::QScale], -1)));
+    p_.scale *= finite("q_factor", 1);
+    if (!call_.get<bool>("quantize_q")) return;
+    if (is_fp8(p_[Role::Q].dtype) || !is_fp8(p_[Role::K].dtype))
+      fail<TypeError>("quantize_q needs a q of 16 bits and a {} of 8, not {} and {}.",
+                      ports_[Role::K], numpy_name(p_[Role::Q].dtype),
+                      numpy_name(p_[Role::K].dtype));
+    if (find(Role::QScale))
+      fail("quantize_q finds the scales of q itself, so q_scale cannot be an array.");
   }
 
   void read_masks() {
@@ -191,9 +276,14 @@ class Reader {
   void read_attention() {
     using enum Role;
     const bool backward = kind_ == Kind::Backward;
+    const char *k = cached_ ? "k_cache" : "k", *v = cached_ ? "v_cache" : "v";
+    dtype_ = half_type({"q", k, v});
+    if (const DType asked = backward ? dtype_ : call_.get("out_dtype", dtype_); asked != dtype_)
+      fail<TypeError>("out_dtype must be {} like the inputs, not {}.", numpy_name(dtype_),
+                      numpy_name(asked));
     rows(Q, "q");
-    rows(K, cached_ ? "k_cache" : "k", cached_);
-    rows(V, cached_ ? "v_cache" : "v", cached_);
+    rows(K, k, cached_);
+    rows(V, v, cached_);
     require_same(K, V, {0, 1, 2}, "axes before the last");
     require_same(Q, K, {3}, "head sizes");
     if (!ragged_) require_same(Q, K, {0}, "batch sizes");
@@ -207,8 +297,12 @@ class Reader {
            ports_[K]);
     p_.group = std::max<int64_t>(p_.heads / std::max<int64_t>(p_.kv_heads, 1), 1);
     read_sequences(K);
+    if (find(Indices)) read_indices();
     read_masks();
     read_scales();
+    read_token_scales(KTokenScale, K);
+    read_token_scales(VTokenScale, V);
+    if (!backward) read_query_scales();
 
     Extents shape = call_["q"].shape;
     shape.back() = p_.dims[1];
@@ -229,20 +323,41 @@ class Reader {
 
   void read_append() {
     using enum Role;
+    dtype_ = half_type({"k"});
     rows(K, "k");
-    rows(V, "v");
     rows(KCache, "k_cache", true);
-    rows(VCache, "v_cache", true);
-    require_same(K, V, {1, 2}, "tokens and heads");
-    require_same(KCache, VCache, {0, 2}, "pages and page sizes");
     require_same(K, KCache, {1, 3}, "heads and head sizes");
-    require_same(V, VCache, {1, 3}, "heads and head sizes");
+    if (call_.has("v") != call_.has("v_cache"))
+      fail("v and v_cache go together. Give both or neither.");
+    if (call_.has("v")) {
+      rows(V, "v");
+      rows(VCache, "v_cache", true);
+      require_same(K, V, {1, 2}, "tokens and heads");
+      require_same(KCache, VCache, {0, 2}, "pages and page sizes");
+      require_same(V, VCache, {1, 3}, "heads and head sizes");
+    } else if (find(VScale) || find(VTokenScale) || call_.has("v_factor")) {
+      fail("there is a scale for the values, but no v.");
+    }
     read_dims(kMaxDim);
     p_.length_q = p_[K].size(2);
-    read_sequences(KCache);
+    find(Slots) ? read_slots() : read_sequences(KCache);
     read_scales();
+    read_token_scales(KTokenScale, KCache);
+    read_token_scales(VTokenScale, VCache);
     if (static_cast<float>(p_.k_factor) == 0 || static_cast<float>(p_.v_factor) == 0)
       fail("a cache holds its values divided by the scale, so that cannot be 0 in float32.");
+    if (!find(Slots)) read_rotation();
+  }
+
+  void read_slots() {
+    require_index("slots", call_["slots"].dtype);
+    require_shape(call_, "slots", {p_.length_q});
+    keep(Role::Slots, call_["slots"]);
+    read_pages(Role::KCache);
+  }
+
+  void read_rotation() {
+    using enum Role;
     if (call_.has("cos") != call_.has("sin"))
       fail("cos and sin go together. Give both or neither.");
     if (const TensorArg* cos = find(Cos)) {
@@ -268,7 +383,7 @@ class Reader {
   Call& call_;
   Kind kind_;
   bool cached_, ragged_;
-  DType dtype_ = DType::I1;  // until the first tensor is read
+  DType dtype_ = DType::F16;
   ByRole<std::string_view> ports_{};
   Problem p_;
 };

@@ -19,6 +19,7 @@
 
 #include "kernels/attention/families.h"
 #include "kernels/attention/results.h"
+#include "kernels/attention/token_scales.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/copy_engines.h"
@@ -91,8 +92,9 @@ struct DecodePlan {
 // One wave's keys and values of one job. A turn is one of the steps that this wave takes.
 class Fetcher {
  public:
-  Fetcher(const Team& wave, const DecodePlan& plan, const Assignment& work, Value lds)
-      : wave_(wave), plan_(plan), work_(work), lds_(lds), stage_(b_.integer(0)) {
+  Fetcher(const Team& wave, const DecodePlan& plan, const Assignment& work, TokenScales& scales,
+          Value lds)
+      : wave_(wave), plan_(plan), work_(work), scales_(scales), lds_(lds), stage_(b_.integer(0)) {
     for (int turn = 0; turn <= plan.stages(); ++turn) entries_.push_back(entry(b_.integer(turn)));
   }
 
@@ -168,6 +170,7 @@ class Fetcher {
   void locate(Value turn, Value entry) {
     const Slot slot = slot_of(a_, page_named(a_, entry), key(turn));
     const Value exists = slot.exists & (key(turn) < work_.steps.end);
+    scales_.fetch({slot.page, slot.row, exists});
     shown_.push_back(convert(b_.op(Opcode::Ballot, {exists}), mask_type()));
     for (const size_t side : {0, 1}) {
       const auto step = [&](int axis) {
@@ -248,6 +251,7 @@ class Fetcher {
   const Team& wave_;
   const DecodePlan& plan_;
   const Assignment& work_;
+  TokenScales& scales_;
   Builder& b_ = wave_.builder();
   const Arguments& a_ = work_.a;
   Value lds_, stage_, slice_ = wave_.wave();
@@ -283,7 +287,8 @@ class DecodeKernel {
   void attend(const Assignment& work) {
     const Value own_lds = advance(lds_, wave_.wave() * plan_.wave_bytes);
     const Layout layout = scores_.a_in_registers();
-    Fetcher fetcher(wave_, plan_, work, own_lds);
+    TokenScales scales(wave_, work, scores_.c(), output_);
+    Fetcher fetcher(wave_, plan_, work, scales, own_lds);
     Operand queries =
         load(wave_, window_of(a_, work.job.sequence, work.queries, wave_, layout), layout);
     fetcher.start();
@@ -295,12 +300,15 @@ class DecodeKernel {
     Tile out = output_.zeros();
 
     const Value turns = ir::ceil_div(max(work.steps.count - wave_.wave(), 0), spec_.config.slices);
-    const Carried carried = fetcher.carried() + softmax.carried() + out.carried();
+    const Carried carried =
+        fetcher.carried() + scales.carried() + softmax.carried() + out.carried();
     b_.loop(b_.integer(0), turns, b_.integer(1), carried, [&](Value turn) {
       const Tile scores = scores_(queries, fetcher.keys());
       fetcher.refill_keys(turn);
-      const Tile wide = softmax.add(masks.apply(scores, fetcher.step(turn), fetcher.gaps()), &out);
-      const Tile weights = as_operand(wave_, wide, narrow, output_.a_in_registers());
+      const Tile wide = softmax.add(
+          masks.apply(scales.of_keys(scores), fetcher.step(turn), fetcher.gaps()), &out);
+      const Tile weights =
+          as_operand(wave_, scales.of_values(wide, out), narrow, output_.a_in_registers());
       out = output_(weights, fetcher.values(), out);
       fetcher.refill_values();
     });
@@ -308,7 +316,7 @@ class DecodeKernel {
     const OnlineSoftmax::Totals totals = softmax.finish(nullptr, true);
     const SharedTile results{own_lds, 0, plan_.results};
     fetcher.finish();
-    store(wave_, results, normalized(work, totals.factor, out));
+    store(wave_, results, normalized(work, totals.factor, scales.finish(out)));
     const Point own = wave_.origin(scores_.c());
     b_.when(equal(own[1], 0), [&] {
       for (int slot = 0; slot < totals.top.layout().slot_count(); ++slot) {
@@ -372,9 +380,7 @@ class DecodeKernel {
 std::string decode_obstacle(const Spec& spec, const Target& target) {
   if (target.has(Feature::Wmma)) return "its atoms leave no registers for the keys";
   if (spec.invariant) return "it is not batch-invariant";
-  for (const Role role : {Role::Bias, Role::KTokenScale, Role::VTokenScale})
-    if (spec.has(role)) return format("it takes no {}", name(role));
-  if (is_fp8(spec.tensors[Role::Q].dtype)) return "it takes no 8-bit queries";
+  if (spec.has(Role::Bias)) return "it takes no bias";
   for (const Role role : kCached)
     if (const RoleForm& form = spec.tensors[role];
         form.memory.width * bytes(form.dtype) < kChunkBytes)

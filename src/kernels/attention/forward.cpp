@@ -25,6 +25,7 @@
 #include "kernels/attention/balance.h"
 #include "kernels/attention/families.h"
 #include "kernels/attention/results.h"
+#include "kernels/attention/token_scales.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -187,6 +188,8 @@ class ForwardKernel {
     // The keys of a block mask are never split.
     std::optional<FoldedRows> folded;
     if (spec_.invariant && !a_[Role::Lists]) folded.emplace(b_, scores_.c(), output_.c());
+    TokenScales scales(team_, work, scores_.c(), output_);
+    scales.fetch(b_.integer(0));
     Operand queries = pipe.acquire(kQueries)[0];
     masks.prepare(queries);
     if (config_.hold) {
@@ -213,14 +216,16 @@ class ForwardKernel {
       if (early)
         b_.branch(equal(step, work.steps.count - 1), pipe.carried(),
                   [&] { pipe.release(kQueries); });
-      return softmax.add(masks.apply(scores, step), sums);
+      scales.fetch(step, 1);
+      return softmax.add(masks.apply(scales.of_keys(scores), step), sums);
     };
     const auto narrow = [&](const Tile& wide) {
-      weights = as_operand(team_, wide, narrow_type, output_.a_in_registers());
+      weights =
+          as_operand(team_, scales.of_values(wide, out), narrow_type, output_.a_in_registers());
     };
     const auto fold = [&](const OnlineSoftmax& ended) {
       const OnlineSoftmax::Totals totals = ended.finish(nullptr, true);
-      const Tile part = normalized(work, totals.factor, out);
+      const Tile part = normalized(work, totals.factor, scales.finish(out));
       folded->add(totals.top, totals.rest, &part);
     };
 
@@ -228,7 +233,8 @@ class ForwardKernel {
     pipe.end_turn();
     narrow(weigh(scores_.result(first_scores), b_.integer(0), nullptr));
 
-    const Carried sums = out.carried() + (folded ? folded->carried() : Carried());
+    const Carried sums =
+        out.carried() + scales.carried() + (folded ? folded->carried() : Carried());
     const Carried carried = pipe.carried() + softmax.carried() + sums + weights.carried();
     b_.loop(b_.integer(1), work.steps.count, b_.integer(1), carried, [&](Value step) {
       const Tile scores = begin_with_scores();
@@ -266,7 +272,7 @@ class ForwardKernel {
       }
       totals = folded->totals();
     }
-    out = folded ? folded->output() : normalized(work, totals.factor, out);
+    out = folded ? folded->output() : normalized(work, totals.factor, scales.finish(out));
     if (!a_[Role::Parts]) out = convert(out.rearranged(out.layout(), 2), spec_.dtype());
     return {out, totals};
   }

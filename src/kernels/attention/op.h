@@ -31,7 +31,6 @@ int invariant_width(const Problem& problem, const Target& target);
 std::string invariance_obstacle(const Problem& problem, const Config& config, const Target& target);
 // Those for wgmma, if the target has it and the problem has many queries and no tensor of masks.
 std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine& machine);
-std::vector<Candidate> append_candidates(const Problem& problem);
 
 // The bytes of those of these tensors that the problem has.
 double bytes_of(const Problem& problem, std::initializer_list<Role> roles);

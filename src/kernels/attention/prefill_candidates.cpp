@@ -167,8 +167,8 @@ std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine&
   const Spec given = problem.spec({});
   const double queries = problem.mean_queries();
   const auto aligned = [&](Role role) { return given.tensors[role].memory.width >= 8; };
-  if (!machine.target.has(Feature::Wgmma) || problem.invariant || is_fp8(problem[K].dtype) ||
-      is_fp8(problem[V].dtype) || problem.has(Bias) || problem.has(Blocks) ||
+  if (!machine.target.has(Feature::Wgmma) || problem.invariant || given.widens(K) ||
+      given.widens(V) || problem.has(Bias) || problem.has(Blocks) ||
       std::ranges::max(problem.dims) > 256 || queries < 64 || problem.batch * problem.heads == 0 ||
       !std::ranges::all_of(std::array{Q, K, V}, aligned))
     return {};

@@ -354,7 +354,14 @@ Stream weighted_stream(const Spec& spec, Role role, const MmaLayouts& product, S
 
 PipelinePlan plan_pipeline(const Spec& spec, const Target& target, std::vector<Stream> streams) {
   for (size_t i = 0; i < streams.size(); ++i) streams[i].ring = i;
-  return {target, {.threads = spec.threads(target), .spaced = true}, spec.config.pipeline, streams};
+  PipelinePlan plan(target, {.threads = spec.threads(target), .spaced = true}, spec.config.pipeline,
+                    streams);
+  // Producers keep their registers for what they widen.
+  for (Channel& channel : plan.channels)
+    if (spec.specialized() && channel.engine == CopyEngine::Registers &&
+        is_fp8(channel.stream.dtype) && channel.stream.form.width >= 4)
+      channel.engine = CopyEngine::Async;
+  return plan;
 }
 
 }  // namespace rocke::attention
