@@ -25,6 +25,8 @@ namespace rocke {
   OP(topk) \
   OP(cumsum) \
   OP(causal_conv1d) \
+  OP(write_kv) \
+  OP(merge_attention) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
