@@ -58,7 +58,9 @@ class MergeKernel {
     const Value index = listed() ? group + lane * a_.merge_groups.value : group * each + lane;
     const Value row = b_.op(Opcode::Load, {a_[Role::Merges].pointer({min(index, all - 1)})},
                             {0, 16}, words(DType::I32, 4));
-    Value left = b_.op(Opcode::Ballot, {(lane < each) & (index < all) & (slice(row, 3) > 0)});
+    const Value parts = slice(row, 3);
+    const Value split = listed() ? parts > 0 : (parts > 0) & (parts <= a_.splits);
+    Value left = b_.op(Opcode::Ballot, {(lane < each) & (index < all) & split});
     const auto merge_next = [&] {
       const Value holder = convert(b_.op(Opcode::TrailingZeros, {left}), DType::I32);
       const auto word = [&](int i) { return b_.op(Opcode::ReadLane, {slice(row, i), holder}); };
