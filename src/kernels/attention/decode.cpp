@@ -45,9 +45,10 @@ Spec checked_for_decode(const Spec& spec, const Target& target) {
   const bool ring = options.engine == CopyEngine::Async && target.has(Feature::Ptx);
   if (options.schedule != Schedule::Lockstep || options.alternate || options.cluster != 1 ||
       (ring ? options.stages > 8
-            : options.engine != CopyEngine::Registers || options.stages != 1) ||
+            : options.engine != CopyEngine::Registers || options.stages != 1 ||
+                  !target.has(Feature::Mfma)) ||
       options.stages < 1)
-    fail("slices needs copy=registers with 1 stage, or copy=async on NVIDIA with 1 to 8.");
+    fail("slices needs copy=registers and 1 stage on AMD, or copy=async and 1 to 8 on NVIDIA.");
   if (config.part != 0 || config.in_lds || config.speculate || config.tma_store || config.fused ||
       config.separate || config.together || config.woven)
     fail("slices takes none of part, in_lds, speculate, tma_store and the backward settings.");
@@ -75,11 +76,13 @@ struct DecodePlan {
       channel.offset = stage_bytes;
       if (ring()) stage_bytes += channel.layout.size_bytes();
     }
-    wave_bytes = round_up(std::max(stage_bytes * stages(), results.size_bytes()), 128);
+    wave_bytes = round_up(std::max(stage_bytes * stages(), joined_rows() * results.pitch()), 128);
     check_lds(wave_bytes * spec.config.slices, target);
   }
 
   bool ring() const { return spec.config.pipeline.engine == CopyEngine::Async; }
+  // At a time. Without a ring LDS serves only for this, and a lane holds a single row.
+  int joined_rows() const { return ring() ? 16 : 8; }
   int stages() const { return spec.config.pipeline.stages; }
 
   Spec spec;
@@ -276,19 +279,31 @@ class DecodeKernel {
   void build() {
     for_each_job(a_, spec_.config, Side::Queries, 1, {}, [&](const Job& job) {
       const Assignment work(spec_, a_, job);
-      attend(work);
-      b_.op(Opcode::SyncLds);
-      join_waves(work);
-      b_.op(Opcode::SyncLds);
+      const Result result = attend(work);
+      const Value rows = min(job.rows - job.first_row, spec_.config.tile[0]);
+      const auto join = [&](Value first) {
+        leave_in_lds(result, first);
+        b_.op(Opcode::SyncLds);
+        join_waves(work, first, min(rows - first, plan_.joined_rows()));
+        b_.op(Opcode::SyncLds);
+      };
+      const Value zero = b_.integer(0);
+      plan_.ring() ? join(zero) : b_.loop(zero, rows, b_.integer(plan_.joined_rows()), {}, join);
     });
   }
 
  private:
-  void attend(const Assignment& work) {
-    const Value own_lds = advance(lds_, wave_.wave() * plan_.wave_bytes);
+  struct Result {
+    Tile out;
+    OnlineSoftmax::Totals totals;
+  };
+
+  Value own_lds() const { return advance(lds_, wave_.wave() * plan_.wave_bytes); }
+
+  Result attend(const Assignment& work) {
     const Layout layout = scores_.a_in_registers();
     TokenScales scales(wave_, work, scores_.c(), output_);
-    Fetcher fetcher(wave_, plan_, work, scales, own_lds);
+    Fetcher fetcher(wave_, plan_, work, scales, own_lds());
     Operand queries =
         load(wave_, window_of(a_, work.job.sequence, work.queries, wave_, layout), layout);
     fetcher.start();
@@ -314,28 +329,36 @@ class DecodeKernel {
     });
 
     const OnlineSoftmax::Totals totals = softmax.finish(nullptr, true);
-    const SharedTile results{own_lds, 0, plan_.results};
     fetcher.finish();
-    store(wave_, results, normalized(work, totals.factor, scales.finish(out)));
-    const Point own = wave_.origin(scores_.c());
-    b_.when(equal(own[1], 0), [&] {
-      for (int slot = 0; slot < totals.top.layout().slot_count(); ++slot) {
-        const Value row = own[0] + totals.top.layout().at(0, slot)[0];
-        b_.op(Opcode::Store,
-              {advance(own_lds, row * plan_.results.pitch()),
-               ir::pack(std::array{totals.top.chunks()[slot], totals.rest.chunks()[slot]})},
-              {plan_.results.row_bytes, 8});
-      }
-    });
+    return {normalized(work, totals.factor, scales.finish(out)), totals};
   }
 
-  void join_waves(const Assignment& work) {
+  void leave_in_lds(const Result& result, Value first_row) const {
+    const Point own = wave_.origin(scores_.c());
+    const Value start = advance(own_lds(), first_row * -plan_.results.pitch());
+    const OnlineSoftmax::Totals& totals = result.totals;
+    const auto put = [&] {
+      store(wave_, SharedTile{start, 0, plan_.results}, result.out);
+      b_.when(equal(own[1], 0), [&] {
+        for (int slot = 0; slot < totals.top.layout().slot_count(); ++slot) {
+          const Value row = own[0] + totals.top.layout().at(0, slot)[0];
+          b_.op(Opcode::Store,
+                {advance(start, row * plan_.results.pitch()),
+                 ir::pack(std::array{totals.top.chunks()[slot], totals.rest.chunks()[slot]})},
+                {plan_.results.row_bytes, 8});
+        }
+      });
+    };
+    plan_.ring() ? put() : b_.when(equal(own[0] & -plan_.joined_rows(), first_row), put);
+  }
+
+  void join_waves(const Assignment& work, Value first_row, Value rows) const {
     const Job& job = work.job;
     const int dim = spec_.dims[1], across = ceil_div(dim, kPiece);
-    const Value pieces = min(job.rows - job.first_row, spec_.config.tile[0]) * across;
-    b_.loop(wave_.thread(), pieces, b_.integer(b_.definition().block_size), {}, [&](Value index) {
-      const Value row = index / across, column = index % across * kPiece;
-      const Value line = advance(lds_, row * plan_.results.pitch());
+    const Value threads = b_.integer(b_.definition().block_size);
+    b_.loop(wave_.thread(), rows * across, threads, {}, [&](Value index) {
+      const Value row = first_row + index / across, column = index % across * kPiece;
+      const Value line = advance(lds_, index / across * plan_.results.pitch());
       std::vector<Lse> lses;
       std::vector<Value> outputs;
       for (int64_t slice = 0; slice < spec_.config.slices; ++slice) {

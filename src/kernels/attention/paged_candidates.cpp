@@ -52,11 +52,11 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
   Spec spec = problem.spec({});
   const int row_bytes = spec.padded(spec.dims[0]) * bytes(problem[Role::K].dtype) +
                         spec.padded(spec.dims[1]) * bytes(problem[Role::V].dtype);
-  const int result_bytes = kDecodeRows * 4 * (spec.padded(spec.dims[1]) + 4);
+  const int result_bytes = kDecodeRows * (ring ? 4 : 2) * (spec.padded(spec.dims[1]) + 4);
   // A wave's step is about 8 KiB from a ring, and twice that in registers.
   const int width = std::clamp(
       static_cast<int>(std::bit_floor(static_cast<unsigned>((ring ? 8192 : 16384) / row_bytes))),
-      target.has(Feature::MfmaDoubleDepth) ? 32 : 16, ring ? 32 : 64);
+      target.has(Feature::MfmaDoubleDepth) ? 32 : 16, 32);
   const int stages = ring ? std::clamp(24576 / (width * row_bytes), 2, 6) : 1;
   const int wave_bytes = std::max(ring ? stages * width * row_bytes : 0, result_bytes);
   for (const int slices : {4, 2}) {
@@ -65,6 +65,7 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
         .tile = {kDecodeRows, width},
         .pipeline = {.engine = ring ? tile::CopyEngine::Async : tile::CopyEngine::Registers,
                      .stages = stages},
+        .min_waves = ring || std::ranges::max(spec.dims) > 128 ? 0 : 2,
         .pack = problem.group > 1,
         .slices = slices,
         .raw = is_fp8(problem[Role::K].dtype) || is_fp8(problem[Role::V].dtype)};

@@ -232,7 +232,7 @@ Tile RowScales::apply(const Tile& operand, const Mma& product, Tile& sums) {
   team_.builder().branch(overflows, carried() + sums.carried(), [&] {
     const Tile largest = reduce_threads(team_, own, operand.layout(), 1, maximum);
     const Tile lower = map(scales_, largest, [](Value scale, Value x) {
-      return min(scale, ir::inverse_power_of_two(x) * kAimed);
+      return select(x * scale > kLargest, ir::inverse_power_of_two(x) * kAimed, scale);
     });
     const Tile ratios = lower * map(scales_, ir::inverse_power_of_two);
     sums = through(product, through(product, sums) * ratios);
