@@ -107,7 +107,7 @@ SequenceWork work_of_sequence(const Arguments& a, const Config& config, Value nu
 
 void for_each_share(const Arguments& a, const Config& config, int parts, const Carried& carried,
                     const std::function<void(const Job&)>& work) {
-  constexpr int kAtOnce = 2;  // sequences whose loads a lane has in flight
+  constexpr int kAtOnce = 3;  // sequences whose loads a lane has in flight
   Builder& b = *a.batch.builder;
   const Team wave(b, b.target()->wave_size);
   const Value lane = b.op(Opcode::LaneId), zero = b.integer(0);
@@ -120,30 +120,39 @@ void for_each_share(const Arguments& a, const Config& config, int parts, const C
   };
   const auto length_of = [&](const SequenceWork& each) { return each.tiles * stride_of(each); };
 
-  // Each lane measures a run of sequences.
+  // The lanes look at neighbouring sequences, the first of which is `number` and starts at `start`.
+  // Unless that shows them all, each lane first measures a run of sequences.
   const Value run = ir::ceil_div(a.batch + 2, wave.threads());
-  Value measured = zero;
-  b.loop(zero, run, b.integer(kAtOnce), {&measured}, [&](Value first) {
-    for (int i = 0; i < kAtOnce; ++i) {
-      const Value length = length_of(work_of_sequence(a, config, lane * run + first + i, true));
-      measured = measured + select(first + i < run, length, 0);
-    }
+  Value total = zero, number = zero, start = zero;
+  b.branch(run > 1, {&total, &number, &start}, [&] {
+    Value measured = zero;
+    b.loop(zero, run, b.integer(kAtOnce), {&measured}, [&](Value first) {
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Value length = length_of(work_of_sequence(a, config, lane * run + first + i, true));
+        measured = measured + select(first + i < run, length, 0);
+      }
+    });
+    const Value ends = running_sum(wave, measured);
+    total = from_lane(ends, last_lane);
+    const Value holder = lane_reaching(wave, ends, Cuts(a.job_splits, total).start(share));
+    number = holder * run;
+    start = from_lane(ends - measured, holder);
   });
-  const Value ends = running_sum(wave, measured);
-  const Value total = from_lane(ends, last_lane);
-  const Cuts cuts(a.job_splits, total);
-  const Value begin = cuts.start(share), end = min(cuts.start(share + 1), total);
 
-  const Value writes = equal(wave.thread() | job_lane, 0);
+  // The last wave has the fewest steps.
+  const Value writes = equal(wave.thread(), b.definition().block_size - 1) & equal(job_lane, 0);
   if (a[Role::Merges]) b.when(writes, [&] { write_merge(a, share, {zero, zero, zero, zero}); });
 
-  // The lanes look at neighbouring sequences, the first of which is `number` and starts at `start`.
-  const Value first_lane = lane_reaching(wave, ends, begin);
-  Value number = first_lane * run, start = from_lane(ends - measured, first_lane), position = begin;
+  Value position = zero, end = b.integer(1);
   const auto look = [&] {
     const SequenceWork near = work_of_sequence(a, config, number + lane, true);
     const Value length = length_of(near);
     const Value reached = start + running_sum(wave, length);
+    const Value whole = max(total, from_lane(reached, last_lane));
+    const Cuts cuts(a.job_splits, whole);
+    const Value begin = cuts.start(share);
+    end = min(cuts.start(share + 1), whole);
+    position = max(position, begin);
     const Value holder = lane_reaching(wave, reached, position);
     const SequenceWork own = from_lane(near, holder);
     const Value found = position < from_lane(reached, holder);
@@ -178,7 +187,8 @@ void for_each_share(const Arguments& a, const Config& config, int parts, const C
       work(job);
     });
   };
-  b.loop_while(carried + Carried{&number, &start, &position}, [&] { return position < end; }, look);
+  b.loop_while(
+      carried + Carried{&number, &start, &position, &end}, [&] { return position < end; }, look);
 }
 
 Value allocate_mailbox(Builder& b, const Config& config) {
