@@ -154,13 +154,14 @@ class ForwardKernel {
 
   void run(const Job& job) {
     const Assignment work(spec_, a_, job);
+    ahead_ = {};
     const auto source = [&](size_t ring) -> Loader {
       return [&, ring](Value step, const Team& team, const Layout& layout) {
         RowRange rows =
             ring == kQueries ? work.queries : work.keys(ring == kKeys ? Role::K : Role::V, step);
         if (ring == kValues) rows.column = first_column(job);
         rows.map = a_.map(ring);
-        return window_of(a_, job.sequence, rows, team, layout);
+        return window_of(a_, job.sequence, rows, team, layout, &ahead_.at(ring));
       };
     };
     // Under ping-pong, stores within the feed would keep the late half at its last barrier.
@@ -229,13 +230,16 @@ class ForwardKernel {
       folded->add(totals.top, totals.rest, &part);
     };
 
+    // From here each turn asks for the next step of both, if these waves make the copies.
+    for (Lookahead& each : ahead_) each.keys = config_.tile[1];
     const Tile first_scores = begin_with_scores();
     pipe.end_turn();
     narrow(weigh(scores_.result(first_scores), b_.integer(0), nullptr));
 
     const Carried sums =
         out.carried() + scales.carried() + (folded ? folded->carried() : Carried());
-    const Carried carried = pipe.carried() + softmax.carried() + sums + weights.carried();
+    const Carried carried = pipe.carried() + softmax.carried() + sums + weights.carried() +
+                            Carried{&ahead_[kKeys].entries, &ahead_[kValues].entries};
     b_.loop(b_.integer(1), work.steps.count, b_.integer(1), carried, [&](Value step) {
       const Tile scores = begin_with_scores();
       add_values();
@@ -297,6 +301,7 @@ class ForwardKernel {
   Value mailbox_;
   std::unique_ptr<Pipeline> pipe_;
   Writers writer_;
+  std::array<Lookahead, kRings> ahead_;
   Arguments a_;  // last, so that the barriers are set up while the kernel before this one runs
 };
 

@@ -21,15 +21,32 @@ Value first_token(const Sequence& sequence, Role role) {
   return (holds_keys(role) ? sequence.keys : sequence.queries).start;
 }
 
+// The table has an entry for it, also if the row is outside the range.
+Value entry_for(const Arguments& a, const Sequence& sequence, const RowRange& rows, Value row) {
+  const Value key = select(row < rows.end, row, 0);
+  return table_entry(a, sequence, a.cache_rows.value ? key : a.page_size.quotient(key));
+}
+
+Found in_cache(const Arguments& a, const Sequence& sequence, const RowRange& rows, Value row,
+               Value entry) {
+  Value inside = row < rows.end;
+  if (rows.begin) inside = inside & (row >= rows.begin);
+  if ((rows.role == Role::V || rows.role == Role::VTokenScale) && a[Role::Seen])
+    inside = inside & a.load(Role::Seen, {sequence.index, rows.head, select(inside, row, 0)});
+  const Slot slot = slot_of(a, page_named(a, entry), row);
+  return {a[rows.role].offset({slot.page, rows.head, slot.row}), inside & slot.exists};
+}
+
 // For each of this thread's rows. Neighbouring lanes hold the same rows, so each looks up one of
 // them and tells the others.
 std::vector<Found> look_up_together(const Arguments& a, const Sequence& sequence,
-                                    const RowRange& rows, const Team& team, const Layout& layout) {
+                                    const RowRange& rows, const Team& team, const Layout& layout,
+                                    Lookahead* ahead) {
   Builder& b = team.builder();
   const Digits lines = layout.collapsed(1).slots();
   const Digit across = layout.threads().at(0);
   const int sharers =
-      across.axis == 1 && count(lines) >= 4 ? std::gcd(across.size, team.target().wave_size) : 1;
+      across.axis == 1 && count(lines) >= 2 ? std::gcd(across.size, team.target().wave_size) : 1;
   const Value lane = team.thread() % team.target().wave_size;
   const Value leader = lane & -sharers;
   std::vector<Found> found;
@@ -40,7 +57,18 @@ std::vector<Found> look_up_together(const Arguments& a, const Sequence& sequence
       row = row + slot % digit.size * digit.step;
       slot = slot / digit.size;
     }
-    found.push_back(look_up(a, sequence, rows, row));
+    if (!ahead || ahead->keys == 0) {
+      found.push_back(look_up(a, sequence, rows, row));
+      continue;
+    }
+    row = b.op(Opcode::Opaque, {row});  // or LLVM keeps a counter for each use
+    if (ahead->entries.size() == found.size())
+      ahead->entries.push_back(entry_for(a, sequence, rows, row));
+    Value& entry = ahead->entries[found.size()];
+    // A copy made here frees the register. One made at the end of the step would wait for all
+    // loads.
+    found.push_back(in_cache(a, sequence, rows, row, ir::pinned(entry)));
+    entry = entry_for(a, sequence, rows, row + ahead->keys);
   }
   if (sharers == 1) return found;
 
@@ -61,7 +89,7 @@ std::vector<Found> look_up_together(const Arguments& a, const Sequence& sequence
 
 // Every row is looked up before any is read, so that the lookups wait together.
 Window gathered(const Arguments& a, const Sequence& sequence, const RowRange& rows,
-                const Team& team, const Layout& layout) {
+                const Team& team, const Layout& layout, Lookahead* ahead) {
   const TensorView& view = a[rows.role];
   const Value own = team.origin(layout)[1];
   const Value column = rows.column ? rows.column + own : own;
@@ -69,7 +97,7 @@ Window gathered(const Arguments& a, const Sequence& sequence, const RowRange& ro
   const Digits lines = layout.collapsed(1).slots();
   std::map<int, std::pair<Value, Value>> found;  // a pointer, and whether the row exists
   int line = 0;
-  for (const auto& [offset, inside] : look_up_together(a, sequence, rows, team, layout))
+  for (const auto& [offset, inside] : look_up_together(a, sequence, rows, team, layout, ahead))
     found[place(lines, line++)[0]] = {ir::advance(start, offset), inside};
   const bool whole = !rows.column && rows.dim == layout.shape()[1];
   const auto locate = [=, step = view.step(3), dim = rows.dim](const Point&, Coord slot) {
@@ -99,25 +127,18 @@ Slot slot_of(const Arguments& a, const Sequence& sequence, Value key) {
 }
 
 Found look_up(const Arguments& a, const Sequence& sequence, const RowRange& rows, Value row) {
-  const TensorView& view = a[rows.role];
-  Value inside = row < rows.end;
-  if (!a[Role::Table] || !holds_keys(rows.role)) {
-    const auto [token, head] = token_and_head(a, rows, row);
-    return {view.offset({sequence.batch, head, first_token(sequence, rows.role) + token}), inside};
-  }
-  if (rows.begin) inside = inside & (row >= rows.begin);
-  const Value key = select(inside, row, 0);
-  if ((rows.role == Role::V || rows.role == Role::VTokenScale) && a[Role::Seen])
-    inside = inside & a.load(Role::Seen, {sequence.index, rows.head, key});
-  const Slot slot = slot_of(a, sequence, key);
-  return {view.offset({slot.page, rows.head, slot.row}), inside & slot.exists};
+  if (a[Role::Table] && holds_keys(rows.role))
+    return in_cache(a, sequence, rows, row, entry_for(a, sequence, rows, row));
+  const auto [token, head] = token_and_head(a, rows, row);
+  return {a[rows.role].offset({sequence.batch, head, first_token(sequence, rows.role) + token}),
+          row < rows.end};
 }
 
 Window window_of(const Arguments& a, const Sequence& sequence, const RowRange& rows,
-                 const Team& team, const Layout& layout) {
+                 const Team& team, const Layout& layout, Lookahead* ahead) {
   const bool paged = a[Role::Table] && holds_keys(rows.role);
   if (!rows.map && (paged || rows.packed || layout.shape()[1] > kMaxTileExtent))
-    return gathered(a, sequence, rows, team, layout);
+    return gathered(a, sequence, rows, team, layout, paged ? ahead : nullptr);
   Builder& b = team.builder();
   const TensorView& view = a[rows.role];
   const Value column = rows.column ? rows.column : b.integer(0);

@@ -19,10 +19,18 @@ struct RowRange {
   Value begin = {};     // of a cache: rows before it are outside too; may be left out
 };
 
+// A thread's entries of the block table, read a step early so that no window waits for the table.
+// Each window is then the step after the last one's, and a loop around them carries the entries.
+struct Lookahead {
+  int keys = 0;  // of a step; 0 to read nothing early
+  std::vector<Value> entries;
+};
+
 // For the threads of `team`, which hold `layout`. A page that the cache lacks reads as zeros, and
 // is MissingPages' to hide. Whole waves must call it.
 tile::Window window_of(const Arguments& arguments, const Sequence& sequence, const RowRange& rows,
-                       const tile::Team& team, const tile::Layout& layout);
+                       const tile::Team& team, const tile::Layout& layout,
+                       Lookahead* ahead = nullptr);
 
 std::array<Value, 2> token_and_head(const Arguments& arguments, const RowRange& rows, Value row);
 
