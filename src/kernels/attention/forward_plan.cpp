@@ -228,12 +228,14 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
                   target.wave_size);
   }
   if (problem.has(Table) && problem.has(Bias)) {
-    problem.tensors[Seen] =
-        planner.workspace(DType::I1, {problem.batch, problem.kv_heads, problem.length_k});
+    const int64_t keys = problem.bias_columns == 1
+                             ? problem.length_k
+                             : std::min(problem.length_k, problem.bias_columns);
+    problem.tensors[Seen] = planner.workspace(DType::I1, {problem.batch, problem.kv_heads, keys});
     const Problem seen = problem.only({StartsQ, Lengths, Table, Bias, Seen});
     add_auxiliary(planner, forward_kernels().seen, seen, seen.spec({}),
                   static_cast<double>(problem.batch * problem.kv_heads) *
-                      static_cast<double>(ceil_div<int64_t>(problem.length_k, kRowThreads)),
+                      static_cast<double>(ceil_div<int64_t>(keys, kRowThreads)),
                   kRowThreads);
   }
   if (config.few > 0) {

@@ -31,8 +31,10 @@ Found in_cache(const Arguments& a, const Sequence& sequence, const RowRange& row
                Value entry) {
   Value inside = row < rows.end;
   if (rows.begin) inside = inside & (row >= rows.begin);
-  if ((rows.role == Role::V || rows.role == Role::VTokenScale) && a[Role::Seen])
+  if ((rows.role == Role::V || rows.role == Role::VTokenScale) && a[Role::Seen]) {
+    inside = inside & (equal(a.bias_columns, 1) | (row < a.bias_columns));
     inside = inside & a.load(Role::Seen, {sequence.index, rows.head, select(inside, row, 0)});
+  }
   const Slot slot = slot_of(a, page_named(a, entry), row);
   return {a[rows.role].offset({slot.page, rows.head, slot.row}), inside & slot.exists};
 }

@@ -1,5 +1,6 @@
 // Marks the slots of a cache that some query sees through the band and the bias. The forward kernel
-// reads no others, since a weight of zero would not cancel a NaN.
+// reads no others, since a weight of zero would not cancel a NaN. The marks end where the bias
+// does.
 //
 // A thread takes one slot of one KV head. It goes down that column of the bias, over the queries
 // whose band holds the slot and the heads of the group, and reads no more once one sees it.
@@ -19,7 +20,8 @@ ir::KernelDef build_seen(const Spec& spec, const Target& target) {
   b.definition().block_size = kRowThreads;
   const Arguments a(b, spec);
   const Value one = b.integer(1);
-  const auto [line, tile] = divide(b.op(Opcode::BlockIdX), ir::ceil_div(a.length_k, kRowThreads));
+  const Value keys = select(equal(a.bias_columns, 1), a.length_k, min(a.length_k, a.bias_columns));
+  const auto [line, tile] = divide(b.op(Opcode::BlockIdX), ir::ceil_div(keys, kRowThreads));
   const auto [index, head] = divide(line, a.kv_heads);
   const Value kv_head = head;
   const Value key = tile * kRowThreads + b.op(Opcode::ThreadIdX);
@@ -46,7 +48,7 @@ ir::KernelDef build_seen(const Spec& spec, const Target& target) {
       seen = select(hidden, seen, 1);
     });
   });
-  b.when(key < a.length_k, [&] { a[Role::Seen].store({sequence.index, kv_head, key}, seen); });
+  b.when(key < keys, [&] { a[Role::Seen].store({sequence.index, kv_head, key}, seen); });
   return std::move(b).finish();
 }
 
