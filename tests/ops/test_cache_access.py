@@ -183,3 +183,13 @@ def test_wrong_arguments_are_refused_by_name():
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             op(*args, **options, device="emu:gfx942")
+
+
+def test_a_bias_over_a_flat_table_hides_garbage(device):
+    _, k, v = ramp(1, 8)
+    v[0, 1] = np.nan
+    args = np.zeros((1, 1, 32), F16), k, v, np.zeros(1000, np.int32), starts([1]), np.int32([4])
+    out = ops.paged_attention(
+        *args, kv_indptr=np.int32([7, 8]), bias=np.bool_([1, 0, 0, 1]), device=device
+    )
+    assert column(out) == [2.5]

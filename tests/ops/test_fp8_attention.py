@@ -91,3 +91,20 @@ def test_8_bit_queries_and_keys_are_multiplied_as_they_are(arch, op, queries):
     problem = rocke.catalogue.problem(op, seqlen=1024, seqlen_q=queries, dtype=dtype)
     text = "\n".join(map(str, problem.plan(arch).kernels))
     assert any(word in text for word in ("_fp8 ", "_fp8(", "wgmma_fp8", "mfma_scale"))
+
+
+@pytest.mark.parametrize("narrow_q", [False, True])
+def test_scales_by_token_are_batch_invariant(device, narrow_q):
+    random = seeded("invariant", narrow_q)
+    keys = 700  # past the first segment
+    *caches, table = random_cache(random, [keys], 16, 1, (32, 32), native(device))
+    scales = (2 ** random.uniform(-12, 2, (2, *caches[0].shape[:3]))).astype(np.float32)
+    options = dict(zip(("k_token_scale", "v_token_scale"), scales), half=F16)
+    q = normal(random, (20, 2, 32), native(device) if narrow_q else F16)
+
+    def last(count):
+        cache = *caches, table, starts([count]), np.int32([keys])
+        return check_paged(device, q[-count:], cache, **options)[-1]
+
+    with rocke.batch_invariant():
+        assert last(1).tobytes() == last(20).tobytes()
