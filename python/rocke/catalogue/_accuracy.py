@@ -17,6 +17,7 @@ erf = np.vectorize(math.erf, otypes=[np.float64])
 
 ACTIVATIONS: dict[str, Callable[[Real], Real]] = {
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
     "gelu": lambda x: x / 2 * (1 + erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
@@ -35,7 +36,9 @@ def activated(name: str, x: Real, slack: Real) -> tuple[Real, Real]:
         (gate, up), (gate_slack, up_slack) = np.split(x, 2, -1), np.split(slack, 2, -1)
         gate, gate_slack = activated(GATES[name], gate, gate_slack)
         return gate * up, gate_slack * (abs(up) + up_slack) + abs(gate) * up_slack
-    if name != "relu":
+    if name == "relu2":
+        slack = slack * (2 * abs(x) + slack) + ULP * x**2
+    elif name != "relu":
         # These have slopes up to 1.13, and are computed to 1e-6 of max(|x|, 1).
         slack = 1.13 * slack + 1e-6 * np.maximum(abs(x), 1)
     return ACTIVATIONS[name](x), slack

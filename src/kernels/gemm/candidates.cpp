@@ -5,6 +5,7 @@
 #include <map>
 
 #include "kernels/gemm/invariance.h"
+#include "kernels/gemm/ragged.h"
 #include "kernels/gemm/sliced.h"
 #include "kernels/gemm/streamed.h"
 #include "kernels/gemm/trial.h"
@@ -120,7 +121,9 @@ class Search {
       }
     };
     const double whole = add(!row.fitted && !choice.swap && !choice.repack_scales);
-    if (!runs || on.problem.group_sizes || row.config.pipeline.cluster > 1) return;
+    if (!runs || on.problem.group_sizes || on.problem.interleaved ||
+        row.config.pipeline.cluster > 1)
+      return;
     if (split_k_ > 1) return add_both();
     const int64_t tiles = std::max<int64_t>(gemm_workgroups(on.problem, row.config), 1);
     const int64_t units = machine_.compute_units;
@@ -197,6 +200,7 @@ std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine
     std::ranges::move(sliced_candidates(problem, machine), std::back_inserter(all));
     std::ranges::move(streamed_candidates(problem, machine), std::back_inserter(all));
   }
+  std::ranges::move(ragged_candidates(problem, machine), std::back_inserter(all));
   return all;
 }
 

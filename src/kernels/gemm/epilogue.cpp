@@ -5,10 +5,38 @@
 #include "ir/narrow.h"
 #include "kernels/common/access.h"
 #include "kernels/gemm/exact_dot.h"
+#include "kernels/gemm/groups.h"
+#include "tile/exchange.h"
 
 namespace rocke {
 
 using namespace tile;
+
+namespace {
+
+// The even columns and the odd ones.
+std::array<Tile, 2> unpaired(const Team& team, const Tile& x) {
+  const Layout& given = x.layout();
+  const Layout layout = layout_of_pairs(given);
+  int apart = 0;  // the lanes that hold two neighbours, if one does not hold both
+  for (int bit = 1; bit < team.target().wave_size; bit *= 2)
+    if (place(given.threads(), bit) == Coord{0, 1}) apart = bit;
+  std::array<std::vector<Value>, 2> slots;
+  for (int slot = 0; slot < layout.slot_count(); ++slot) {
+    const auto [row, column] = place(layout.slots(), slot);
+    const Value own = x.slots(given.slot_at({row, 2 * column}), 1);
+    const Value other =
+        apart > 0 ? exchange(own, apart) : x.slots(given.slot_at({row, 2 * column + 1}), 1);
+    const Value even = equal(team.thread() & apart, 0);
+    slots[0].push_back(apart > 0 ? select(even, own, other) : own);
+    slots[1].push_back(apart > 0 ? select(even, other, own) : other);
+  }
+  const int width = layout.slot_count() % 2 == 0 ? 2 : 1;
+  return {Tile(layout, slots[0]).rearranged(layout, width),
+          Tile(layout, slots[1]).rearranged(layout, width)};
+}
+
+}  // namespace
 
 TensorView GemmTile::of(const TensorView& matrices) const {
   TensorView matrix = matrix_at(matrices, batch);
@@ -104,7 +132,8 @@ Value GemmEpilogue::exact_element(const GemmTile& job, Value row, Value column,
     const TensorView matrix = matrix_at(p_.tensor(kGivenNames[side]), job.batch);
     return row_of(form_.given[side].value_or(GemmMatrix()), matrix, index);
   };
-  DotOperand a = operand(0, row), b = operand(1, column);
+  DotOperand a = operand(0, form_.gathers ? source_row(p_, row) : row), b = operand(1, column);
+  a.row = row;
   a.scale = blocks(kScaleA);
   b.scale = blocks(kScaleB);
   b.zero = blocks(kZeroB);
@@ -125,19 +154,24 @@ Value GemmEpilogue::exact_element(const GemmTile& job, Value row, Value column,
 }
 
 Tile GemmEpilogue::rescued(const GemmTile& job, const Tile& x, const Point& at) const {
-  const int half = x.shape()[1] / form_.halves();
+  const int half = x.shape()[1] / form_.pieces_of_b();
   return replace_non_finite(team_, x, [&](const Point& own, Value wanted) {
     const Value row = at[0] + own[0];
     const Value column = at[1] + own[1] % half;
-    wanted = wanted & (row < job.end) & (column < p_.n);
+    wanted = wanted & (row < job.end) & (column < p_.n * (form_.interleaved ? 2 : 1));
     return exact_element(job, select(wanted, row, 0),
                          select(wanted, column + own[1] / half * p_.n, 0), wanted);
   });
 }
 
-Tile GemmEpilogue::scaled(const GemmTile& job, const Tile& sums, const Point& at) const {
+Point GemmEpilogue::in_product(const Point& at) const {
+  return form_.interleaved ? Point{at[0], at[1] * 2} : at;
+}
+
+Tile GemmEpilogue::scaled(const GemmTile& job, const Tile& sums, const Point& in_c) const {
   if (is_exact()) return sums;
-  const Shape half = {sums.shape()[0], sums.shape()[1] / form_.halves()};
+  const Point at = in_product(in_c);
+  const Shape half = {sums.shape()[0], sums.shape()[1] / form_.pieces_of_b()};
   // The columns' scales need registers beside the sums, so a wide tile goes in pieces.
   const int most_columns = team_.target().has(Feature::Ptx) ? 16 : 32;
   const Layout layout = sums.layout().piece(half);
@@ -183,10 +217,16 @@ Tile GemmEpilogue::activated(const GemmTile& job, const Tile& sums, const Point&
                                                               : activate(form_.activation, x);
   };
   if (!form_.gated) return map(linear(job, sums, at), active);
+  const auto gate = [&](Value x, Value y) {
+    return activate_gated(form_.activation, form_.clamp, x, y);
+  };
+  if (form_.interleaved) {
+    const auto [even, odd] = unpaired(team_, linear(job, sums, in_product(at)));
+    return map(even, odd, gate);
+  }
   const Shape half = {sums.shape()[0], sums.shape()[1] / 2};
-  const Tile gate = map(linear(job, sums.slice({}, half), at), active);
-  return map(gate, linear(job, sums.slice({0, half[1]}, half), {at[0], at[1] + p_.n}),
-             std::multiplies());
+  const Tile first = linear(job, sums.slice({}, half), at);
+  return map(first, linear(job, sums.slice({0, half[1]}, half), {at[0], at[1] + p_.n}), gate);
 }
 
 Tile GemmEpilogue::apply(const ElementFunction& function, const GemmTile& job, const Tile& x,
@@ -212,7 +252,10 @@ Tile GemmEpilogue::stored(const GemmTile& job, Tile x, const Point& at) const {
     x = map(x, *residual, std::plus());
   if (function_) x = apply(*function_, job, x, at);
   if (!only_scales()) x = multiplied(team_, x, divisors(job, x, at), {}, form_.invariant);
-  if (job.blank)
+  // Sums of nothing stay zero unless something is added to them, or a scale is not finite.
+  const bool adds = form_.beta || function_ || form_.inputs != GemmForm().inputs;
+  const bool scales = form_.alpha || form_.divisor || form_.blocks != GemmForm().blocks;
+  if (job.blank && (adds || scales))
     x = map(x, [&](Value y) { return select(job.blank, team_.builder().zero(y.type()), y); });
   return as_result(x, form_.c.dtype);
 }

@@ -24,9 +24,9 @@ class GemmEpilogue {
  public:
   GemmEpilogue(const tile::Team& team, const GemmForm& form, const GemmParameters& parameters);
 
-  // The first stage: the sums times alpha and the scales. `at` is where the result is in c. If the
+  // The first stage: the sums times alpha and the scales. `in_c` is where the result is in c. If the
   // form is gated, the sums are twice as wide as that.
-  tile::Tile scaled(const GemmTile& job, const tile::Tile& sums, const tile::Point& at) const;
+  tile::Tile scaled(const GemmTile& job, const tile::Tile& sums, const tile::Point& in_c) const;
   // Whether that stage branches, and so is better done once than for each piece that is written.
   bool scales_whole_tiles() const;
   // The second, which ends with the activation.
@@ -36,6 +36,7 @@ class GemmEpilogue {
 
  private:
   bool is_exact() const { return form_.c.dtype == DType::I32; }
+  tile::Point in_product(const tile::Point& at) const;
   tile::Tile fetch(const GemmTile& job, const tile::TensorView& from, std::array<bool, 2> varies,
                    tile::Layout layout, tile::Point at) const;
   std::optional<tile::Tile> input(const GemmTile& job, int index, const tile::Tile& like,

@@ -23,11 +23,14 @@ int run_of(const GemmMatrix& matrix) {
                   kLongestRun);
 }
 
-// Elements k to k + count, each as f32. A nested row is summed whole, so `length` is its own.
-std::vector<Value> read_elements(const DotOperand& from, Value k, int count, Value length) {
+// Elements k to k + count, each as f32. The sum has `length` of them from `first_k`.
+std::vector<Value> read_elements(const DotOperand& from, Value k, int count, Value first_k,
+                                 Value length) {
   const GemmMatrix& matrix = from.matrix;
   if (matrix.nested != Nested::None) {
-    const Value run = NestedRow(matrix, from.start, from.stride, length).weights(k).first;
+    const NestedRow row(matrix, from.start, from.stride,
+                        from.nested_length ? from.nested_length : length);
+    const Value run = row.weights(first_k + k).first;
     std::vector<Value> weights(count);
     for (int i = 0; i < count; ++i) weights[i] = slice(run, i);
     return weights;
@@ -84,8 +87,8 @@ Value exact_dot(const DotOperand& a, const DotOperand& b, Value first_k, Value l
     const Value zero = b.zero ? b.zero->at(b.row, first_k + first) : Value();
     Value part = builder.zero(terms);
     builder.loop(first, min(first + grain, length), builder.integer(run), {&part}, [&](Value k) {
-      const std::vector<Value> left = read_elements(a, k, run, length);
-      const std::vector<Value> right = read_elements(b, k, run, length);
+      const std::vector<Value> left = read_elements(a, k, run, first_k, length);
+      const std::vector<Value> right = read_elements(b, k, run, first_k, length);
       for (int i = 0; i < run; ++i)
         part =
             fma(convert(left[i], terms), convert(zero ? right[i] - zero : right[i], terms), part);

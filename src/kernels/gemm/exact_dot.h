@@ -14,6 +14,7 @@ struct DotOperand {
   ir::Value stride;  // i64, between stored units
   ir::Value row;     // as its blocks count it
   std::optional<BlockView> scale, zero;
+  ir::Value nested_length = {};  // if a part of a nested row is summed; `start` is then the row's
 };
 
 // Refuses a matrix that cannot be one. `what` names it.

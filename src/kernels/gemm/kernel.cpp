@@ -5,7 +5,7 @@
 //              | 4 | 5 | 6 | 7 |           every gridDim-th tile from there
 //
 //   groups     | 0 | 1 |  rows of b[0]     the same, with the tiles of all groups numbered in
-//              | 2 | 3 |  rows of b[1]     order from the sizes that the kernel reads
+//              | 2 | 3 |  rows of b[1]     order, from their sizes or from the list of groups.h
 //
 //   split_k    |-run 0-|-run 1-|           each tile's steps along k are cut into runs
 //
@@ -18,6 +18,7 @@
 // residual, conversion. A run leaves its sums in a slot of the workspace instead. Either the last
 // run to do so adds them up and goes on to the epilogue, or finish.cpp does in a second launch.
 #include "kernels/gemm/epilogue.h"
+#include "kernels/gemm/groups.h"
 #include "kernels/gemm/universal.h"
 #include "kernels/operation.h"
 #include "tile/interleave.h"
@@ -51,6 +52,7 @@ class GemmKernel {
   void build() {
     wait_for_earlier_kernels(b_);
     loop_.run([&] {
+      if (form_.listed) return take_listed();
       if (form_.work == GemmWork::Groups) return take_groups();
       if (form_.has_partials()) return take_runs();
       loop_.for_each(tiles(), [&](Value index) { compute({tile_of(index)}); });
@@ -89,6 +91,21 @@ class GemmKernel {
         compute({tile_of(index), first, steps, run, tile,
                  form_.work == GemmWork::StreamK ? partial : Value()});
       });
+    });
+  }
+
+  void take_listed() {
+    const Point counts = {count_of_listed_tiles(p_), loop_.counts(p_.m, p_.n)[1]};
+    loop_.for_each(counts[0] * counts[1], [&](Value index) {
+      const Point at = tile_at(index, counts, config_.order);
+      const auto [first, end, group] = listed_tile(p_, at[0]);
+      const Value blank = equal(group, p_["batches"]);
+      const Point origin = {
+          first + b_.op(Opcode::BlockIdX) % config_.pipeline.cluster * config_.tile[0],
+          at[1] * (config_.tile[1] / form_.halves())};
+      compute({{origin, {b_.integer(0), min(group, p_["batches"] - 1)}, end, blank},
+               {},
+               select(blank, 0, all_steps())});
     });
   }
 
@@ -138,7 +155,8 @@ class GemmKernel {
     MainLoopJob work{job.steps ? job.steps : all_steps()};
     work.first_step = job.first_step;
     work.a_row = job.origin[0];
-    work.b_rows = {job.origin[1], job.origin[1] + p_.n};
+    work.b_rows = {job.origin[1] * (form_.interleaved ? 2 : 1), job.origin[1] + p_.n};
+    if (form_.gathers) work.gathered = gathered_rows(p_, a, job.origin[0], job.end);
     // Scaled atoms finish too soon to hide the making of six descriptors.
     const auto source = plan_.micro ? sliding_rows_of : rows_of;
     work.a = source(a, work.a_row, job.first_step);

@@ -4,9 +4,11 @@
 
 #include "kernels/common/memo.h"
 #include "kernels/gemm/exact_dot.h"
+#include "kernels/gemm/groups.h"
 #include "kernels/gemm/invariance.h"
 #include "kernels/gemm/parameters.h"
 #include "kernels/gemm/problem.h"
+#include "kernels/gemm/ragged.h"
 #include "kernels/gemm/sliced.h"
 #include "kernels/gemm/streamed.h"
 #include "support/error.h"
@@ -39,6 +41,8 @@ NamedArguments arguments_of(const GemmProblem& problem, const GemmProblem& given
     if (const auto& input = problem.inputs[i]) all.set(std::string(kInputNames[i]), *input);
   if (const auto& sizes = problem.group_sizes)
     all.set("group_sizes", *sizes).set("group_stride", sizes->stride(0) * bytes(sizes->dtype));
+  if (problem.tile_list) all.set("tile_list", *problem.tile_list);
+  if (problem.a_rows) all.set("a_rows", *problem.a_rows).set("a_repeats", problem.a_repeats);
   return all;
 }
 
@@ -71,13 +75,15 @@ GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig conf
     config.store = StorePath::Direct;
   for (const BlockIndex kind : {kScaleB, kZeroB})
     if (auto& blocks = form.blocks[kind]; blocks && columns > 0)
-      blocks->uniform = blocks->block[0] % columns == 0 &&
-                        (!form.gated || blocks->block[0] == 0 || problem.c.shape[1] % columns == 0);
+      blocks->uniform =
+          blocks->block[0] % (config.tile[1] / form.pieces_of_b()) == 0 &&
+          (form.pieces_of_b() == 1 || blocks->block[0] == 0 || problem.c.shape[1] % columns == 0);
   if (auto& blocks = form.blocks[kScaleA]; blocks && !problem.group_sizes)
     blocks->uniform = blocks->block[0] % config.tile[0] == 0;
   // HIP cannot launch 2^32 threads along an axis.
   config.persistent |= split.units() >= (int64_t{1} << 32) / kMaxBlockSize ||
-                       form.work == GemmWork::Groups || form.work == GemmWork::StreamK;
+                       (form.work == GemmWork::Groups && !form.listed) ||
+                       form.work == GemmWork::StreamK;
   if (!form.finishes) form.slots_at_once = GemmForm().slots_at_once;
   if (form.writes_c()) return {"", config, form};
 
@@ -116,6 +122,15 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
         "swap is not for groups, gates, zero points, nested scales, a_columns or an epilogue "
         "function.");
   if (choice.swap) problem = problem.swapped();
+  if (choice.gathers != problem.a_rows.has_value())
+    fail("gathers is for the first product of a layer of experts.");
+  if (problem.interleaved && (choice.split_k > 1 || choice.split_last > 1 || choice.stream_k))
+    fail("an interleaved gate does not split K.");
+  if (choice.gathers && !loader_gathers(problem, choice, target))
+    fail("only threads gather rows, and only as they are stored. Use gathers=no.");
+  if (const auto cut = listed_cut(problem.batches()[1], choice);
+      cut && problem.group_sizes && !problem.tile_list)
+    problem.tile_list = add_tile_lists(planner, *problem.group_sizes, problem.m(), {*cut})[0];
   const auto copy = [&](const Repacking& job) {
     return problem.k == 0 ? job.result() : add_repacking(planner, job);
   };
@@ -136,6 +151,12 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   form.slots_at_once = split.slots_at_once();
   form.finishes = choice.one_launch;
   if (choice.rescue) add_rescue(form, given, target);
+  form.listed = problem.tile_list.has_value();
+  form.gathers = choice.gathers;
+  if (choice.ragged && !choice.sliced) {
+    form.work = split.work;
+    return add_gemm_ragged(planner, problem, choice, form, arguments_of(problem, given, split));
+  }
   if (choice.sliced) {
     form.work = split.work;
     return add_gemm_sliced(planner, problem, choice, form, arguments_of(problem, given, split));

@@ -4,9 +4,11 @@
 #include <cfloat>
 #include <cmath>
 #include <deque>
+#include <map>
 
 #include "ir/math.h"
 #include "support/numbers.h"
+#include "tile/copy_engines.h"
 
 namespace rocke {
 
@@ -131,7 +133,9 @@ class Sums {
     return plan_.promotes && team_.target().has(Feature::Mfma) &&
            are_akin(plan_.form.a.dtype, input) && are_akin(plan_.form.b.dtype, input);
   }
-  int pieces(BlockIndex kind) const { return kind == kScaleA ? plan_.parts : plan_.form.halves(); }
+  int pieces(BlockIndex kind) const {
+    return kind == kScaleA ? plan_.parts : plan_.form.pieces_of_b();
+  }
   Layout half_layout() const { return mma_.c().piece({rows(0), rows(1)}); }
 
   Layout block_layout(BlockIndex kind) const {
@@ -289,7 +293,8 @@ class Sums {
   }
 
   Tile column_scales(const MainLoopJob& job, const Blocks& blocks, int span, int product) const {
-    if (plan_.products == plan_.form.halves()) return block_at(job, blocks, kScaleB, span, product);
+    if (plan_.products == plan_.form.pieces_of_b())
+      return block_at(job, blocks, kScaleB, span, product);
     std::vector<Tile> halves;
     for (const int half : {0, 1})
       halves.push_back(block_at(job, blocks, kScaleB, span, half).rearranged(half_layout(), 1));
@@ -409,6 +414,32 @@ TileSource sliding_rows_of(const TensorView& view, Value first_row, Value first_
   };
 }
 
+Loader GatheredRows::loader(const Team& team, const Channel& channel, int first, int rows) const {
+  Builder& b = team.builder();
+  const Shape shape = channel.stream.shape;
+  const Value own = team.origin(channel.copy)[0];
+  const Layout held = channel.copy.collapsed(1);
+  std::map<int, Value> offsets;
+  for (int slot = 0; slot < held.slot_count(); ++slot) {
+    const int row = place(held.slots(), slot)[0];
+    offsets[row] = offset(own + (first + row));
+    if (shape[0] > rows) offsets[row] = select(own + row < rows, offsets[row], kNowhere);
+  }
+  const bool described = team.target().has(Feature::BufferLoads);
+  const Value memory =
+      described ? b.op(Opcode::Buffer, {matrix.base, b.integer(INT32_MAX)}) : matrix.base;
+  return [=, view = matrix](Value step, const Team&, const Layout&) {
+    const auto locate = [=](const Point& thread, Coord slot) {
+      const Value k = step * shape[1] + thread[1] + slot[1], row = offsets.at(slot[0]);
+      const Value inside = k < view.extents[1], along = k * bytes(view.dtype());
+      if (!described) return Place{advance(memory, along), max(row, 0), inside & (row >= 0)};
+      // Outside in both ways it reads the first bytes, for a row that is not stored.
+      return Place{memory, row + select(inside, along, kNowhere)};
+    };
+    return Window{view.dtype(), shape, view.form, locate};
+  };
+}
+
 MainLoop::MainLoop(Builder& builder, const MainLoopPlan& plan)
     : b_(with_header(builder, plan)),
       plan_(plan),
@@ -480,6 +511,11 @@ std::vector<Loader> MainLoop::loaders(const MainLoopJob& job) const {
     const MainLoopPlan::Source from = plan_.sources[i];
     const Shape padded = plan_.streams[i].shape;
     const Shape shape = {plan_.rows(from.side), padded[1]};
+    if (job.gathered && from.side == 0 && !from.scales) {
+      const Team copiers = plan_.pipeline.specialized() ? Team(b_, kProducerThreads) : team_;
+      all.push_back(job.gathered->loader(copiers, plan_.pipeline.channels[i], from.row, shape[0]));
+      continue;
+    }
     TileSource source = from.side == 0 ? job.a : job.b;
     if (const auto& scales = job.blocks[from.side]; from.scales && scales) {
       const Value first = from.side == 0 ? job.a_row : job.b_rows[from.row / shape[0]] - from.row;

@@ -61,8 +61,11 @@ struct MainLoopForm {
   bool lifted = false;
   // The windows of a and b end with their last row, so a tile may have more rows in LDS.
   bool bounded = false;
+  // The two halves of a gated product are the even and the odd rows of b, and travel as one.
+  bool interleaved = false;
 
   int halves() const { return gated ? 2 : 1; }
+  int pieces_of_b() const { return interleaved ? 1 : halves(); }
   auto operator<=>(const MainLoopForm&) const = default;
 };
 
@@ -92,7 +95,7 @@ struct MainLoopPlan {
   tile::WriterPlan writer;
 
   // Of a part of a (0), or of a half of b (1).
-  int rows(int side) const { return config.tile[side] / (side == 0 ? parts : form.halves()); }
+  int rows(int side) const { return config.tile[side] / (side == 0 ? parts : form.pieces_of_b()); }
   bool has_paired_columns() const {
     return mma.c().run_length(1, 8) == 8 && mma.atom().threads == 64;
   }
@@ -101,6 +104,9 @@ struct MainLoopPlan {
   // How TMA sees a (0), b (1) or c (2), each with the axes of formats.h.
   MapForm map_form(int which) const;
 };
+
+// One column for each two neighbours. Where two threads hold those, both hold the one.
+tile::Layout layout_of_pairs(const tile::Layout& layout);
 
 // Range-checks every field but the blocks. What cannot be built is a ValueError that says why.
 MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
@@ -117,6 +123,17 @@ TileSource rows_of(const tile::TensorView& view, ir::Value first_row, ir::Value 
 TileSource sliding_rows_of(const tile::TensorView& view, ir::Value first_row,
                            ir::Value first_step = {});
 
+// Rows of a matrix that lie anywhere in its first 2 GiB.
+struct GatheredRows {
+  tile::TensorView matrix;
+  // The bytes before a row of the tile, or tile::kNowhere if there is no such row.
+  std::function<ir::Value(ir::Value row)> offset;
+
+  // For `rows` of them from `first`. The threads of `team`, which copy them, look them up here.
+  tile::Loader loader(const tile::Team& team, const tile::Channel& channel, int first,
+                      int rows) const;
+};
+
 struct MainLoopJob {
   ir::Value steps;  // of config.tile[2] each; may be zero
   TileSource a, b;
@@ -126,6 +143,7 @@ struct MainLoopJob {
   ir::Value a_row;
   std::array<ir::Value, 2> b_rows;
   ir::Value first_step;
+  std::optional<GatheredRows> gathered;  // in place of a; not for TMA
 };
 
 class MainLoop {

@@ -104,7 +104,7 @@ Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const M
   const auto add = [&](int side, int index, bool scales) {
     if (scales && !micro && !staged[side]) return;
     const GemmMatrix& matrix = side == 0 ? form.a : form.b;
-    const int rows = config.tile[side] / (side == 0 ? parts : form.halves());
+    const int rows = config.tile[side] / (side == 0 ? parts : form.pieces_of_b());
     Stream stream{.shape = {rows, k / matrix.per_unit()},
                   .dtype = storage_type(matrix.dtype),
                   .form = matrix.memory,
@@ -140,7 +140,7 @@ Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const M
   };
   for (const bool scales : {false, true}) {
     add(0, 0, scales);
-    for (int half = 0; half < form.halves(); ++half) add(1, half, scales);
+    for (int half = 0; half < form.pieces_of_b(); ++half) add(1, half, scales);
     for (int part = 1; part < parts; ++part) add(0, part, scales);
   }
   return all;
@@ -192,15 +192,15 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
          parts * config.waves[0] * atom.m);
   // The parts take turns in one set of registers for their products.
   if (promotes && atom.asynchronous) parts = m / (config.waves[0] * atom.m);
-  const int products = atom.asynchronous && atom.n == n ? 1 : form.halves();
-  if (products < form.halves()) check_halves_join(config, form);
+  const int products = atom.asynchronous && atom.n == n ? 1 : form.pieces_of_b();
+  if (products < form.pieces_of_b()) check_halves_join(config, form);
   MmaLayouts mma(atom, {m / parts, n / products}, span, config.waves, k_run(atom, form, span));
   // A transposing read of b needs its rows in order.
   if (config.store == StorePath::Direct && form.b.memory.inner == 1 && bytes(form.c.dtype) <= 2)
     mma = mma.with_paired_columns();
   check_threads(whole, mma.threads(), target);
   const Staged staged =
-      roomy ? stage_scales(config, form, mma, {m / parts, n / form.halves()}, span, target)
+      roomy ? stage_scales(config, form, mma, {m / parts, n / form.pieces_of_b()}, span, target)
             : Staged();
   auto [streams, sources] = plan_streams(config, form, mma, parts, span, micro, staged, target);
   for (const Stream& stream : streams)
@@ -221,9 +221,10 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
   const int sharing =
       std::max(config.min_waves * target.simds * target.wave_size / pipeline.block_size, 1);
   const int spare = std::max((target.lds_bytes + 1024) / sharing - 1024 - taken - 16, 1);
-  WriterPlan writer(target, config.store, mma.c().piece({m / parts, n / form.halves()}),
-                    form.c.dtype, form.c.memory.inner,
-                    pipeline.lends_lds() ? pipeline.lds_bytes : spare);
+  WriterPlan writer(
+      target, config.store,
+      form.interleaved ? layout_of_pairs(mma.c()) : mma.c().piece({m / parts, n / form.halves()}),
+      form.c.dtype, form.c.memory.inner, pipeline.lends_lds() ? pipeline.lds_bytes : spare);
   if (config.store == StorePath::Tma && pipeline.lends_lds())
     fail("a store by TMA needs the specialized schedule.");
   if (taken + writer.lds_bytes > target.lds_bytes)
@@ -247,6 +248,19 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
 }
 
 }  // namespace
+
+Layout layout_of_pairs(const Layout& layout) {
+  const auto halved = [](const Digits& digits, int copies) {
+    Digits result;
+    for (Digit digit : digits) {
+      if (digit.axis == 1 && digit.step == 1) result.push_back({copies, 0, 0});
+      if (digit.axis == 1 && digit.step > 0) (digit.step == 1 ? digit.size : digit.step) /= 2;
+      result.push_back(digit);
+    }
+    return result;
+  };
+  return {halved(layout.threads(), 2), halved(layout.slots(), 1)};
+}
 
 MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
                             const Target& target) {

@@ -5,6 +5,8 @@
 #include "kernels/common/views.h"
 #include "kernels/gemm/candidates.h"
 #include "kernels/gemm/gather.h"
+#include "kernels/gemm/groups.h"
+#include "kernels/gemm/ragged.h"
 #include "kernels/gemm/sliced.h"
 #include "kernels/gemm/streamed.h"
 #include "support/error.h"
@@ -411,6 +413,8 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
       .samples = std::move(samples),
   };
   if (grouped)
+    op.families.insert(op.families.end(), {&gemm_tile_list_family(), &gemm_ragged_family()});
+  if (grouped)
     op.ports.insert(op.ports.begin() + 2, {"group_sizes"});
   else
     op.options.push_back({"split_k", Integer});
@@ -424,6 +428,8 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
 
 }  // namespace
 
+GemmProblem gemm_problem_of(const Call& call) { return read_gemm_call(call).problem.normalized(); }
+
 Operation gemm_operation() {
   return make_operation(false,
                         {"a=f16[4096,4096] b=f16[4096,4096]/[1,4096]",
@@ -436,7 +442,8 @@ Operation gemm_operation() {
 Operation grouped_gemm_operation() {
   return make_operation(
       true, {"a=e4m3[96,256] b=e4m3[4,256,256]/[65536,1,256] group_sizes=i32[4] scale_a=f32[96,2] "
-             "scale_b=f32[4,2,2] activation=swiglu"});
+             "scale_b=f32[4,2,2] activation=swiglu",
+             "a=bf16[16384,2048] b=bf16[32,2048,1536]/[3145728,1,2048] group_sizes=i32[32]"});
 }
 
 }  // namespace rocke

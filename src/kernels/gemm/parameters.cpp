@@ -1,5 +1,7 @@
 #include "kernels/gemm/parameters.h"
 
+#include "kernels/gemm/groups.h"
+
 namespace rocke {
 
 using ir::Value;
@@ -35,8 +37,7 @@ Signature gemm_signature(const GemmSpec& spec, const MainLoopPlan* loop) {
     if (const auto& matrix = form.given[side]) add(kGivenNames[side], *matrix);
   for (size_t i = 0; i < kBlockKinds; ++i)
     if (const auto& blocks = form.given_blocks[i]) add(kGivenBlockNames[i], blocks->matrix);
-  if (form.work == GemmWork::Groups)
-    signature.tensor("group_sizes", DType::I32).integers({"group_stride"}, DType::I64);  // in bytes
+  add_group_parameters(signature, form);
   if (form.has_partials())
     signature.integers({"whole", "padded", "share", "runs", "units"})
         .tensor("slots", form.sum_type());

@@ -158,6 +158,8 @@ GemmForm GemmProblem::form(DType compute) const {
   form.divisor = static_cast<float>(divisor) != 1;
   form.activation = activation;
   form.gated = gated;
+  form.interleaved = interleaved;
+  form.clamp = clamp;
   form.invariant = invariant;
   form.function = function;
   form.fast_sums = fast_sums && is_fp8(compute);
@@ -202,6 +204,8 @@ std::vector<Setting> settings_of(GemmChoice& choice) {
                                    {"split_last", choice.split_last},
                                    {"one_launch", choice.one_launch},
                                    {"swap", choice.swap},
+                                   {"ragged", choice.ragged},
+                                   {"gathers", choice.gathers},
                                    {"repack_scales", choice.repack_scales},
                                    {"sliced", choice.sliced},
                                    {"streamed", choice.streamed}});

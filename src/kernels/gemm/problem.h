@@ -23,6 +23,11 @@ struct GemmProblem {
   double divisor = 1;
   tile::Activation activation = tile::Activation::None;
   bool gated = false;
+  bool interleaved = false;  // see MainLoopForm
+  tile::GateClamp clamp;
+  // See groups.h. Row i of the product reads row a_rows[i] / a_repeats of a, but its own scales.
+  std::optional<TensorArg> tile_list, a_rows;
+  int64_t a_repeats = 1;
   std::string function;
   bool tf32 = false;
   bool fast_sums = false;
@@ -52,6 +57,9 @@ struct GemmProblem {
   bool c_fits_tma(const GemmForm& form) const;
 };
 
+// Of a checked call of gemm or grouped_gemm with at most two batch axes. It is normalized.
+GemmProblem gemm_problem_of(const Call& call);
+
 // The type that a target multiplies a problem in. Both operands' values are exact in it, but for
 // TF32.
 DType compute_type(const GemmProblem& problem, const Target& target);
@@ -75,8 +83,10 @@ struct GemmChoice {
   bool swap = false;
   // Tables of scales that vary along both axes are first copied so that a step's are side by side.
   bool repack_scales = false;
-  bool sliced = false;    // the kernel of sliced.h runs it, and has no main loop
   bool streamed = false;  // likewise that of streamed.h
+  bool ragged = false;    // the kernel of ragged.h runs it
+  bool gathers = false;   // the loader reads the rows that GemmProblem::a_rows names
+  bool sliced = false;    // the kernel of sliced.h runs it, and has no main loop
 };
 
 std::vector<Setting> settings_of(GemmChoice& choice);

@@ -20,6 +20,13 @@ void check_fields(const GemmSpec& spec) {
   check_epilogue(form);
   if (!form.multiplies()) fail("work=finish belongs to the family gemm_finish.");
   if (form.work == GemmWork::Groups && !form.batched) fail("groups need batched=yes.");
+  if ((form.listed || form.gathers) && form.work != GemmWork::Groups)
+    fail("listed and gathers are for groups.");
+  if (form.gathers &&
+      (spec.config.pipeline.engine == CopyEngine::Tma ||
+       spec.config.pipeline.engine == CopyEngine::Elements || form.a.memory.inner != 1))
+    fail("only threads gather rows, and only contiguous ones. Use gathers=no.");
+  if (form.interleaved && form.has_partials()) fail("an interleaved gate does not split K.");
   if (form.finishes && !form.has_partials()) fail("finishes is for split_k and stream_k.");
   if (form.has_partials() && spec.config.pipeline.cluster != 1)
     fail("split_k and stream_k need cluster=1.");
@@ -128,11 +135,26 @@ void check_epilogue(const GemmForm& form) {
     fail<TypeError>(
         "an int32 result is an exact sum of int8 products, and takes only an int32 bias, relu and "
         "an int32 residual. Give a float out_dtype.");
+  if (form.interleaved && !form.gated) fail("interleaved is for a gated activation.");
   if (form.gated && form.beta)
     fail("beta does not go with a gated activation, which halves the columns. Use residual=.");
   if (form.function.empty() && form.operands() > 0)
     fail("operands are arguments of an epilogue, and there is none.");
   if (!form.function.empty()) static_cast<void>(ElementFunction(form.function, form.operands()));
+}
+
+Setting clamp_setting(GateClamp& clamp) {
+  const auto show = [&clamp] { return format("{}:{}:{}", clamp.limit, clamp.slope, clamp.shift); };
+  const auto read = [&clamp](std::string_view text) {
+    const std::vector<std::string_view> parts = split(text, ":");
+    const std::array numbers = {&clamp.limit, &clamp.slope, &clamp.shift};
+    for (size_t i = 0; i < numbers.size(); ++i)
+      if (parts.size() != numbers.size() || parts[i].empty() ||
+          std::from_chars(&parts[i].front(), &parts[i].back() + 1, *numbers[i]).ptr !=
+              &parts[i].back() + 1)
+        fail("clamp is {}, but must be like 7:1.702:1.", in_quotes(text));
+  };
+  return {"clamp", show, read};
 }
 
 std::vector<Setting> settings_of(GemmSpec& spec) {
@@ -179,6 +201,10 @@ std::vector<Setting> settings_of(GemmSpec& spec) {
                                    {"finishes", form.finishes},
                                    {"slots_at_once", form.slots_at_once},
                                    {"paired_slots", form.paired_slots},
+                                   {"interleaved", form.interleaved},
+                                   clamp_setting(form.clamp),
+                                   {"listed", form.listed},
+                                   {"gathers", form.gathers},
                                    {"invariant", form.invariant}});
   settings.push_back(hex_setting("epilogue", form.function));
   return settings;

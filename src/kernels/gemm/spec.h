@@ -42,6 +42,9 @@ enum class GemmArguments : uint8_t {
   Preshuffled,  // the same, with B stored tile by tile
 };
 
+// The rows of a tile of ragged.h are a multiple of this.
+inline constexpr int kRaggedGrain = 16;
+
 // How workgroups share the sums.
 enum class GemmWork : uint8_t {
   Tiles,    // each takes whole tiles
@@ -60,6 +63,7 @@ struct GemmForm : MainLoopForm {
   bool beta = false;
   bool divisor = false;  // a scale_out that is a plain number
   tile::Activation activation = tile::Activation::None;
+  tile::GateClamp clamp;
   std::string function;  // see ElementFunction
   // With these it rescues: an element whose sum is not finite is computed again, in float64, from
   // the operands and the blocks as the caller gave them.
@@ -74,6 +78,8 @@ struct GemmForm : MainLoopForm {
   // For Finish: a thread of the product had eight neighbouring columns, and stored them as two runs
   // 16 apart, so that each of its stores was of whole lines.
   bool paired_slots = false;
+  // For Groups; see groups.h. The tiles come from a list, and the rows of a from a table.
+  bool listed = false, gathers = false;
 
   int operands() const;
   bool rescues() const { return given[0].has_value(); }
@@ -102,6 +108,9 @@ struct GemmSpec {
 
 // All but the name, which is not part of the text.
 std::vector<Setting> settings_of(GemmSpec& spec);
+
+// "7:1.702:1" is the limit, the slope and the shift.
+Setting clamp_setting(tile::GateClamp& clamp);
 
 std::string kernel_name(const GemmSpec& spec);
 

@@ -69,7 +69,7 @@ double GemmTrial::count_staged_bytes() const {
   double sum = 0;
   for (const int side : {0, 1}) {
     const int pieces =
-        side == 1 ? on_.form.halves() : 1 + (pipeline.schedule == Schedule::PingPong);
+        side == 1 ? on_.form.pieces_of_b() : 1 + (pipeline.schedule == Schedule::PingPong);
     const int rows = config_.tile[side] / pieces;
     const auto size = static_cast<int>(rows * row_bytes(side));
     if (side == 0 || !config_.b_in_registers)
@@ -87,10 +87,11 @@ double GemmTrial::count_staged_bytes() const {
 }
 
 std::string_view GemmTrial::obstacle(const GemmChoice& choice) const {
-  const int columns = config_.tile[1] / on_.form.halves();
+  const int columns = config_.tile[1] / on_.form.pieces_of_b();
   const bool wide_atom = config_.atom[1] == config_.tile[1] && config_.atom[0] == 64;
   if (wide_atom ? columns % 8 != 0 : columns % (config_.waves[1] * config_.atom[1]) != 0)
     return "half its tile does not divide among its waves";
+  if (on_.form.interleaved && columns % 16 != 0) return "half its tile is no multiple of 8";
   if (choice.split_k > 1 && config_.pipeline.cluster > 1) return "split_k needs cluster=1";
   if (columns % (8 * config_.pipeline.cluster) != 0)
     return "its cluster cannot share the copies of half a tile";
@@ -131,7 +132,7 @@ std::string_view GemmTrial::obstacle_to_tight() const {
 std::string_view GemmTrial::obstacle_to_tma(int columns) const {
   const GemmForm& form = on_.form;
   if (on_.problem.k == 0) return "TMA cannot address an empty a and b";
-  if (form.gated && config_.atom[0] == 64 &&
+  if (form.pieces_of_b() == 2 && config_.atom[0] == 64 &&
       (row_bytes(1) != 128 || (form.b.memory.inner == 0 && columns % 64 != 0)))
     return "a gate needs a tile 128 bytes deep";
   if (!form.in_loop(kScaleB) || config_.atom[0] != 64) return "";
