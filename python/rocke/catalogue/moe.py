@@ -1,22 +1,38 @@
 """Mixture of experts."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from rocke._arrays import dtype_name, numpy_dtype
+from rocke._invoke import operation
 from rocke._native import Device
-from rocke.catalogue._accuracy import ULP, Real, activated, mismatch, real, worst_error
+from rocke.catalogue._accuracy import (
+    ACTIVATIONS,
+    GATES,
+    ULP,
+    Real,
+    activated,
+    mismatch,
+    real,
+    worst_error,
+)
 from rocke.catalogue._fields import FLOATS, FP8, HALVES, dtype_among, flag
 from rocke.catalogue._problem import Arrays, Data, Problem
-from rocke.catalogue.gemm import product_error
+from rocke.catalogue.gemm import _nested_weights, product_error
 from rocke.catalogue.rows import softmax, softmax_error
-from rocke.quantize import expand
+from rocke.ops._moe import in_terms_of_layer
+from rocke.quantize import expand, unpack
 
 Indices = NDArray[np.intp]
-_BLOCK = 128
+_BLOCK, _MICRO_BLOCK = 128, 32
+_PACKED = ("fp4e2m1", "i4", "u4")
+_SCALES = ("block", "row", "group", "mx")
+_CLAMPED = "swiglu_clamped"
 
 
 def topk_softmax(logits: Any, k: int, *, renormalize: bool = False) -> tuple[Real, Indices]:
@@ -63,78 +79,193 @@ def _float16_error(x: Real, slack: Real) -> Real:
     return real(np.maximum(2.0**-11 * size, subnormal))
 
 
-def _quantized(x: Real, slack: Real, dtype: Any) -> tuple[Real, Real]:
+def _quantized(x: Real, slack: Real, dtype: Any, micro: bool) -> tuple[Real, Real]:
     """The same for quantisation in blocks, where the scale is uncertain too."""
-    limit = float(ml_dtypes.finfo(dtype).max)
-    blocks, slack = (each.reshape(len(x), x.shape[1] // _BLOCK, _BLOCK) for each in (x, slack))
+    whole, length = dtype == np.int8, _MICRO_BLOCK if micro else _BLOCK
+    limit = 127.0 if whole else float(ml_dtypes.finfo(dtype).max)
+    blocks, slack = (each.reshape(len(x), x.shape[1] // length, length) for each in (x, slack))
     size = np.abs(blocks)
-    least, most = (np.maximum(size + side * slack, 0) for side in (-1, 1))
-    small, large = (
-        np.maximum(each.max(-1, keepdims=True), 2.0**-100) / limit * (1 + side * 2 * ULP)
-        for each, side in ((least, -1), (most, 1))
+    least, most = (
+        np.maximum((size + side * slack).max(-1, keepdims=True), 2.0**-100) for side in (-1, 1)
     )
-    low, high = (
-        real(np.clip(each / scale, -limit, limit).astype(dtype))
-        for each, scale in ((size - slack, large), (size + slack, small))
-    )
-    middle, half = _between(low * small, high * large)
+
+    def code(values: Real, scale: Real) -> Real:
+        within = np.clip(values / scale, -limit, limit)
+        return real(np.rint(within) if whole else within.astype(dtype))
+
+    if micro:
+        scales = [np.exp2(np.frexp(each)[1] - np.frexp(limit)[1]) for each in (least, most)]
+        low = np.minimum(*(code(size - slack, scale) * scale for scale in scales))
+        high = np.maximum(*(code(size + slack, scale) * scale for scale in scales))
+    else:
+        small, large = least / limit * (1 - 2 * ULP), most / limit * (1 + 2 * ULP)
+        low, high = code(size - slack, large) * small, code(size + slack, small) * large
+    middle, half = _between(low, high)
     return (np.where(blocks < 0, -middle, middle)).reshape(x.shape), half.reshape(x.shape)
 
 
-def _weights(w: Any, scale: Any, expert: int) -> Real:
-    if scale is None:
-        return real(w[expert])
-    rows = 1 if scale.shape[1] == w.shape[1] else _BLOCK
-    return real(w[expert]) * expand(scale[expert], w.shape[1:], (rows, _BLOCK))
+@dataclass(frozen=True)
+class _Matrix:
+    """One of an expert's two, with its 4-bit elements unpacked."""
+
+    stored: Any
+    scale: Any
+    zero: Any
+    bias: Any
+    columns: Any
+    offsets: Any = None  # of nested weights, which are then given as their values
+
+    @property
+    def is_micro(self) -> bool:
+        if self.scale is None or "e8m0" not in self.scale.dtype.name:
+            return False
+        count = -(-self.stored.shape[1] // _MICRO_BLOCK)
+        return "float" in self.stored.dtype.name and bool(self.scale.shape[1] == count)
+
+    def values(self, group: int | None) -> Real:
+        if self.scale is None:
+            return real(self.stored)
+        (rows, k), (down, across) = self.stored.shape, self.scale.shape
+        fitting = (1 << i for i in range(4, 32) if -(-k // (1 << i)) == across)
+        block = (1 if down == rows else _BLOCK, group or next(fitting, k // max(across, 1)))
+        zero = 0 if self.zero is None else expand(self.zero, (rows, k), block)
+        return (real(self.stored) - zero) * expand(self.scale, (rows, k), block)
 
 
-def _layer(
-    x: Any,
-    w_gate_up: Any,
-    w_down: Any,
-    topk_weights: Any,
-    topk_ids: Any,
-    *,
-    scale_gate_up: Any = None,
-    scale_down: Any = None,
-    quantize: bool | None = None,
-    product_error: float | None = None,
-    out_dtype: Any = None,
-) -> tuple[Real, Real]:
-    """With a `product_error`, what passes between the steps is rounded as the op rounds it."""
-    rounds = product_error is not None
-    quantizes = rounds and (w_down.itemsize == 1 if quantize is None else quantize)
-    in_float16 = rounds and x.dtype == np.float16 and not quantizes
+@dataclass(frozen=True, kw_only=True)
+class _Layer:
+    """The options of the op. With a `product_error`, the steps round as the op's do."""
 
-    def product(a: Real, slack: Real, w: Real) -> tuple[Real, Real]:
-        if quantizes:
-            a, slack = _quantized(a, slack, w_down.dtype)
-        relative = (w.shape[1] / 8 + 8) * ULP + (product_error or 0)
-        return a @ w.T, (slack + relative * (np.abs(a) + slack)) @ np.abs(w.T)
+    activation: str = "swiglu"
+    interleaved: bool = False
+    gate_alpha: float | None = None
+    gate_limit: float | None = None
+    w_format: Any = None
+    w_nested: str | None = None
+    down_format: Any = None
+    down_nested: str | None = None
+    group_size: int | None = None
+    quantize: bool | None = None
+    quantize_dtype: Any = None
+    product_error: float | None = None
+    out_dtype: Any = None
 
-    def stored(y: Real, slack: Real) -> tuple[Real, Real]:
-        if in_float16:
-            return y, slack + _float16_error(y, slack)
-        return _rounded(y, slack, ml_dtypes.bfloat16) if rounds else (y, slack)
+    def matrices(self, tensors: Arrays, expert: int | None) -> Iterator[_Matrix]:
+        """The shared expert is None."""
+        for end in ("gate_up", "down"):
+            starts = ("w_", "scale_", "zero_", "bias_", "columns_")
+            if expert is None:
+                own = [tensors.get(f"shared_{start.removeprefix('w_')}{end}") for start in starts]
+            else:
+                every = (tensors.get(start + end) for start in starts)
+                own = [None if each is None else each[expert] for each in every]
+            stored: Any = own[0]
+            named = self.w_format or self.w_nested
+            if end == "down":
+                named = self.down_format or self.down_nested or named
+            if not named or stored.dtype not in (np.uint8, tensors["w_down"].dtype):
+                yield _Matrix(stored, *own[1:])
+            elif named in (self.w_nested, self.down_nested):
+                values, offsets = _nested_weights(stored.T, named)
+                yield _Matrix(values.T, own[1], own[2], own[3], own[4], offsets)
+            else:
+                yield _Matrix(unpack(stored, named), *own[1:])
 
-    total, total_slack = np.zeros((2, *np.shape(x)))
-    for expert in np.intersect1d(topk_ids, np.arange(len(w_down))):
-        tokens, choices = np.nonzero(topk_ids == expert)
-        rows = real(x[tokens])
-        both = product(rows, np.zeros_like(rows), _weights(w_gate_up, scale_gate_up, expert))
-        inner = stored(*activated("swiglu", *both))
-        y, slack = product(*inner, _weights(w_down, scale_down, expert))
-        if not in_float16 or out_dtype == np.float16:
-            y, slack = stored(y, slack)
-        weight = real(topk_weights[tokens, choices])[:, None]
-        np.add.at(total, tokens, weight * y)
-        np.add.at(total_slack, tokens, np.abs(weight) * (slack + topk_ids.shape[1] * ULP * abs(y)))
-    return total, total_slack
+    def quantized_type(self, first: _Matrix, down: _Matrix) -> Any:
+        kind, micro = first.stored.dtype, first.is_micro and down.is_micro
+        fp8 = dtype_name(kind) in FP8
+        asked = fp8 or self.quantize_dtype is not None if self.quantize is None else self.quantize
+        plain = all(each.zero is None and each.columns is None for each in (first, down))
+        if (
+            not asked
+            or not plain
+            or kind != down.stored.dtype
+            or not (micro or fp8 or kind == np.int8)
+        ):
+            return None
+        named = dtype_name(self.quantize_dtype or kind).removesuffix("x2")
+        return numpy_dtype(named) if micro or named not in _PACKED else kind
+
+    def gated(self, both: Real, slack: Real) -> tuple[Real, Real]:
+        name, clamped = self.activation, self.activation == _CLAMPED
+        if name in ACTIVATIONS:
+            return activated(name, both, slack)
+        (gate, up), (gate_slack, up_slack) = (
+            (each[:, ::2], each[:, 1::2]) if self.interleaved else np.split(each, 2, -1)
+            for each in (both, slack)
+        )
+        limit = self.gate_limit or (7 if clamped else np.inf)
+        alpha = (1.702 if self.gate_alpha is None else self.gate_alpha) if clamped else 1
+        gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit) + clamped
+        gate_slack = activated(GATES.get(name, "silu"), gate, gate_slack)[1]
+        if clamped:
+            gate = gate * np.exp(-np.logaddexp(0, -alpha * gate))
+        else:
+            gate = ACTIVATIONS[GATES[name]](gate)
+        return gate * up, gate_slack * (abs(up) + up_slack) + abs(gate) * up_slack
+
+    def expert(self, x: Any, first: _Matrix, down: _Matrix) -> tuple[Real, Real]:
+        rounds = self.product_error is not None
+        narrow = self.quantized_type(first, down) if rounds else None
+        in_float16 = rounds and x.dtype == np.float16 and narrow is None
+
+        def product(a: Real, slack: Real, matrix: _Matrix) -> tuple[Real, Real]:
+            w, digit = matrix.values(self.group_size).T, float(ml_dtypes.finfo(x.dtype).eps) / 2
+            doubt = ((len(w) / 8 + 8) * ULP + (self.product_error or 0)) * abs(w)
+            if matrix.columns is not None:
+                inside = (matrix.columns >= 0) & (matrix.columns < len(w))
+                a, slack = (np.where(inside, y[:, matrix.columns * inside], 0) for y in (a, slack))
+            if narrow is not None:
+                a, slack = _quantized(a, slack, narrow, first.is_micro and down.is_micro)
+            elif matrix.offsets is not None:
+                doubt += digit * (abs(w) + 2 * abs(matrix.offsets))
+            elif "int" in matrix.stored.dtype.name and matrix.scale.shape[1] > 1:
+                doubt += digit * abs(w)  # such a weight may be rounded to 16 bits with its scale
+            bias = real(0 if matrix.bias is None else matrix.bias)
+            return a @ w + bias, slack @ abs(w) + (abs(a) + slack) @ doubt + ULP * abs(bias)
+
+        def stored(y: Real, slack: Real) -> tuple[Real, Real]:
+            if in_float16:
+                return y, slack + _float16_error(y, slack)
+            return _rounded(y, slack, ml_dtypes.bfloat16) if rounds else (y, slack)
+
+        y = product(*stored(*self.gated(*product(real(x), np.zeros(x.shape), first))), down)
+        return y if in_float16 and self.out_dtype != np.float16 else stored(*y)
+
+    def bounded(self, tensors: Arrays) -> tuple[Real, Real]:
+        x, ids = tensors["x"], tensors["topk_ids"]
+        total, total_slack = np.zeros((2, *np.shape(x)))
+
+        def add(expert: int | None, tokens: Any, weights: Real) -> None:
+            y, slack = self.expert(x[tokens], *self.matrices(tensors, expert))
+            slack = slack + (ids.shape[1] + 4 * (expert is None)) * ULP * abs(y)
+            np.add.at(total, tokens, weights[:, None] * y)
+            np.add.at(total_slack, tokens, abs(weights[:, None]) * slack)
+
+        for expert in np.intersect1d(ids, np.arange(len(tensors["w_down"]))):
+            tokens, choices = np.nonzero(ids == expert)
+            add(expert, tokens, real(tensors["topk_weights"][tokens, choices]))
+        if tensors.get("shared_down") is not None:
+            logits = tensors.get("shared_logits")
+            logits = np.full(len(x), np.inf) if logits is None else real(logits).ravel()
+            add(None, np.arange(len(x)), np.exp(-np.logaddexp(0, -logits)))
+        return total, total_slack
 
 
-def fused_moe(*arrays: Any, scale_gate_up: Any = None, scale_down: Any = None) -> Real:
+def _layer(*arrays: Any, **keywords: Any) -> tuple[Real, Real]:
+    names = ("x", "w_gate_up", "w_down", "topk_weights", "topk_ids")
+    tensors = dict(zip(names, arrays)) | keywords
+    if not tensors.keys() & {"w_nested", "down_format", "down_nested"}:
+        tensors = in_terms_of_layer(tensors)
+    options = {name: tensors.pop(name) for name in _Layer.__annotations__ if name in tensors}
+    if unknown := tensors.keys() - {port.name for port in operation("fused_moe").ports}:
+        raise TypeError(f"fused_moe takes no {', '.join(sorted(unknown))}.")
+    return _Layer(**options).bounded(tensors)
+
+
+def fused_moe(*arrays: Any, **keywords: Any) -> Real:
     """What `ops.fused_moe` computes, with nothing rounded or quantised on the way."""
-    return _layer(*arrays, scale_gate_up=scale_gate_up, scale_down=scale_down)[0]
+    return _layer(*arrays, **keywords)[0]
 
 
 def fused_moe_error(result: Any, *arrays: Any, product_error: float = 0, **keywords: Any) -> float:
@@ -186,14 +317,51 @@ class MoeSort(_Routing):
 
 
 class FusedMoe(_Routing):
-    """A layer of gated experts, with random routing."""
+    """A layer of experts, with random routing."""
 
     op = "fused_moe"
-    quantize = None  # it follows from the weights' type
+    # These follow from the types.
+    w_format = w_nested = down_format = down_nested = quantize = None
     hidden: int = 256
     inner: int = 128
     dtype: str = flag("bf16", type=dtype_among(*HALVES))
-    weight_dtype: str | None = flag(None, "with block scales", type=dtype_among(*FP8))
+    weight_dtype: str | None = flag(None, "with scales", type=dtype_among(*FP8, "i8", *_PACKED))
+    scales: str | None = flag(
+        None, "by default block for 8-bit floats, mx for 4-bit ones, else group", choices=_SCALES
+    )
+    activation: str | None = flag(None, choices=(*GATES, _CLAMPED, *ACTIVATIONS))
+    bias: bool = flag(False, "add biases to both products")
+    shared: int = flag(0, "the inner size of a shared expert, which has a gate for each token")
+
+    def options(self) -> dict[str, Any]:
+        packed = self.weight_dtype in _PACKED
+        return super().options() | ({"w_format": self.weight_dtype} if packed else {})
+
+    def matrix(self, data: Data, shape: tuple[int, ...]) -> dict[str, Any]:
+        """By the start of each tensor's name. The products' results are about 1."""
+        *lead, rows, k = shape
+        kind, size = self.weight_dtype, max(k, 1) ** -0.5
+        arrays = {"bias_": data.normal((*lead, rows), self.dtype)} if self.bias else {}
+        if kind is None:
+            if self.scales:
+                raise ValueError("scales are for narrow weights. Give weight_dtype too.")
+            return arrays | {"w_": data.normal(shape, self.dtype, size)}
+        if kind in _PACKED:
+            arrays["w_"], size = data.uniform((*lead, rows, k // 2), "u8", 0, 256), size / 4
+        else:
+            arrays["w_"] = data.normal(shape, kind, 16 if kind == "i8" else 1)
+            size /= 16 if kind == "i8" else 1
+        scales = self.scales or ("block" if kind in FP8 else "mx" if kind == "fp4e2m1" else "group")
+        group = _MICRO_BLOCK if scales == "mx" else self.options().get("group_size", _BLOCK)
+        table = (*lead, -(-rows // _BLOCK) if scales == "block" else rows, -(-k // group))
+        if scales == "block":
+            return arrays | {"scale_": data.normal(table, "f32", size)}
+        table = (*lead, rows, 1) if scales == "row" else table
+        held = {"mx": "e8m0", "group": self.dtype, "row": "f32"}[scales]
+        arrays["scale_"] = data.uniform(table, held, size / 2, size * 2, by_columns=True)
+        if kind == "u4":
+            arrays["zero_"] = data.uniform(table, "u8", 6, 10, by_columns=True)
+        return arrays
 
     def inputs(self, data: Data) -> dict[str, Any]:
         arrays = {
@@ -201,20 +369,22 @@ class FusedMoe(_Routing):
             "topk_weights": data.normal((self.tokens, self.k), "f32"),
             "topk_ids": self.ids(data),
         }
-        sizes = {"gate_up": (2 * self.inner, self.hidden), "down": (self.hidden, self.inner)}
-        for name, (rows, columns) in sizes.items():
-            shape, scale = (self.experts, rows, columns), max(columns, 1) ** -0.5
-            if self.weight_dtype is None:
-                arrays[f"w_{name}"] = data.normal(shape, self.dtype, scale)
-                continue
-            arrays[f"w_{name}"] = data.normal(shape, self.weight_dtype)
-            blocks = (self.experts, -(-rows // 128), -(-columns // 128))
-            arrays[f"scale_{name}"] = data.normal(blocks, "f32", scale)
+        halves = 1 if self.activation in ACTIVATIONS else 2
+        for shared in range(1 + (self.shared > 0)):
+            lead, inner = ((), self.shared) if shared else ((self.experts,), self.inner)
+            sizes = {"gate_up": (halves * inner, self.hidden), "down": (self.hidden, inner)}
+            for end, shape in sizes.items():
+                for start, array in self.matrix(data, (*lead, *shape)).items():
+                    arrays[(f"shared_{start.removeprefix('w_')}" if shared else start) + end] = (
+                        array
+                    )
+        if self.shared:
+            arrays["shared_logits"] = data.normal((self.tokens,), "f32")
         return arrays
 
     def shares_used(self, arrays: Arrays) -> dict[str, float]:
         chosen = len(np.unique(arrays["topk_ids"])) / self.experts
-        return {name: chosen for name in arrays if name.startswith(("w_", "scale_"))}
+        return {name: chosen for name in arrays if name.startswith(("w_", "scale_", "zero_"))}
 
     def error(self, arrays: Arrays) -> float:
         inexact = product_error(None, arrays["w_down"], arrays["w_down"])
@@ -225,6 +395,9 @@ def selftest_problems(device: Device) -> Iterator[Problem]:
     yield from (TopkSoftmax(9, 60, 4, "bf16", renormalize=True), MoeSort(300, 5, 3))
     yield FusedMoe(20, 3, hidden=72, inner=40, dtype="f16")
     yield FusedMoe(6, 2, hidden=128, weight_dtype="fp8e4m3")
+    yield FusedMoe(40, 20, hidden=64, inner=32, weight_dtype="u4", group_size=32, shared=64)
+    gpt_oss = {"activation": _CLAMPED, "interleaved": True, "bias": True}
+    yield FusedMoe(9, 3, hidden=96, inner=64, weight_dtype="fp4e2m1", **gpt_oss)
     if not device.emulated:
         yield from (TopkSoftmax(4096, 256, 8), MoeSort(4096, 256, 8), FusedMoe(1))
         yield from (

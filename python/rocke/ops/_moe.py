@@ -1,11 +1,16 @@
 """Mixture of experts: routing, sorting and the fused layer. The host never reads the routing."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from typing_extensions import Unpack
 
 from rocke._arrays import Array
 from rocke.ops._common import Launch, run
+from rocke.ops._gemm import format_options
+
+# An array, or keywords of gemm such as `rocke.quantize.from_gptq` gives.
+Weights = Array | Mapping[str, Any]
 
 
 def topk_softmax(
@@ -30,30 +35,125 @@ def moe_sort(topk_ids: Array, experts: int, **how: Unpack[Launch]) -> tuple[Arra
     return run("moe_sort", locals())
 
 
+class _Keywords(Launch, total=False):
+    """The rarer ones."""
+
+    interleaved: bool
+    gate_alpha: float | None
+    gate_limit: float | None
+    zero_gate_up: Array | None
+    zero_down: Array | None
+    columns_gate_up: Array | None
+    columns_down: Array | None
+    group_size: int | None
+    quantize_dtype: Any
+    shared_gate_up: Weights | None
+    shared_down: Weights | None
+    shared_logits: Array | None
+    shared_scale_gate_up: Array | None
+    shared_scale_down: Array | None
+    shared_zero_gate_up: Array | None
+    shared_zero_down: Array | None
+    shared_bias_gate_up: Array | None
+    shared_bias_down: Array | None
+    shared_columns_gate_up: Array | None
+    shared_columns_down: Array | None
+
+
+_KEYWORDS = _Keywords.__optional_keys__
+
+
 def fused_moe(
     x: Array,
-    w_gate_up: Array,
-    w_down: Array,
+    w_gate_up: Weights,
+    w_down: Weights,
     topk_weights: Array,
     topk_ids: Array,
     *,
+    activation: str = "swiglu",
+    bias_gate_up: Array | None = None,
+    bias_down: Array | None = None,
+    w_format: Any = None,
     scale_gate_up: Array | None = None,
     scale_down: Array | None = None,
     quantize: bool | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
-    **how: Unpack[Launch],
+    **how: Unpack[_Keywords],
 ) -> Array:
-    """For each token, the weighted sum over its experts of down(silu(gate(x)) * up(x)).
+    """For each token, the weighted sum over its experts of down(activation(gate(x)) * up(x)).
+
+    docs/experts.md has the details.
 
     Args:
         x: [T, H], float16 or bfloat16.
-        w_gate_up: [E, 2I, H], the gate's rows first. Of x's type, or of an 8-bit float.
-        w_down: [E, H, I], of the same type.
+        w_gate_up: [E, 2I, H], the gate's rows first. Of x's type, or of 8 bits or fewer.
+        w_down: [E, H, I], likewise. Any weight may also be the keywords of `gemm` that
+            `rocke.quantize` gives, which bring its format, scales and zero points.
         topk_weights, topk_ids: [T, k]. An id outside [0, E) is skipped, whatever its weight.
-        scale_gate_up, scale_down: for 8-bit weights, a factor for each block of 128x128, each row,
-            or each expert: [E, 2I/128, H/128], [E, 2I, 1] or [E, 1, 1], and so for w_down.
-        quantize: whether the inputs of both products are quantised to the weights' type, with a
-            scale for each 128 elements. By default they are if the weights have 8 bits.
+        activation: "swiglu", "geglu", "geglu_tanh", or gpt-oss's "swiglu_clamped". With "relu",
+            "relu2", "gelu", "gelu_tanh" or "silu" there is no gate, and w_gate_up is [E, I, H].
+        interleaved: the gate has the even rows of w_gate_up, and up the odd ones.
+        gate_limit: the gate is at most this, and up within this of zero. It is 7 for
+            "swiglu_clamped", which is gate * sigmoid(gate_alpha * gate) * (up + 1).
+        gate_alpha: 1.702 by default.
+        bias_gate_up, bias_down: [E, 2I] and [E, H].
+        w_format: as `gemm`'s b_format, or a pair of such for w_gate_up and w_down.
+        scale_gate_up, scale_down: for narrow weights [E, N, K], factors [E, rows, groups], where
+            rows is N, N/128 or 1, and a row has one group or equal ones.
+        zero_gate_up, zero_down: subtracted from integers, in the shape of their scales.
+        columns_gate_up, columns_down: [E, H] and [E, I], as `gemm`'s a_columns.
+        group_size: the weights of a row that share a scale, where the shapes leave it open.
+        quantize: whether the inputs of both products are quantised too. By default they are if the
+            weights are 8-bit floats.
+        quantize_dtype: what to, if not the weights' type. MXFP4 weights also take "fp8e4m3".
+        shared_gate_up, shared_down: [2S, H] and [H, S], an expert that every token takes. Its
+            other tensors have the names above after "shared_", and no axis E.
+        shared_logits: [T]. The shared expert's result is multiplied by their sigmoid.
     """
-    return run("fused_moe", locals())
+    return run("fused_moe", in_terms_of_layer(locals()), _KEYWORDS)
+
+
+_MATRICES = ("w_gate_up", "w_down", "shared_gate_up", "shared_down")
+# The start of the layer's name for each of gemm's tensors.
+_TENSORS = {"scale_b": "scale_", "zero_b": "zero_", "a_columns": "columns_"}
+
+
+def in_terms_of_layer(arguments: dict[str, Any]) -> dict[str, Any]:
+    """With an array for each weight, and an option for each format."""
+    how, named = arguments.get("how", {}), arguments.get("w_format")
+    formats = list(named) if isinstance(named, tuple | list) else [named, named]
+    if len(formats) != 2:
+        raise TypeError(f"w_format is one format or a pair of them, not {named!r}.")
+
+    def put(name: str, value: Any, port: str) -> None:
+        if how.pop(name, None) is not None or arguments.get(name) is not None:
+            raise TypeError(f"{name} is given, but {port} brings its own.")
+        arguments[name] = value
+
+    for i, port in enumerate(_MATRICES):
+        if not isinstance(how.get(port, arguments.get(port)), Mapping):
+            continue
+        given = dict(how.pop(port, None) or arguments[port])
+        if (
+            unknown := given.keys() - {"b", "b_format", "block_b", *_TENSORS}
+            or {"b"} - given.keys()
+        ):
+            raise TypeError(
+                f"{port} must have b, and may have its format and tables: see {unknown}."
+            )
+        arguments[port] = given["b"].swapaxes(-1, -2)
+        start, end = ("", port[2:]) if i < 2 else ("shared_", port[7:])
+        for key in given.keys() & _TENSORS:
+            table = given[key] if key == "a_columns" else given[key].swapaxes(-1, -2)
+            put(start + _TENSORS[key] + end, table, port)
+        # The shapes tell any power of two.
+        group = given["block_b"][0] if "block_b" in given else 1
+        if group & (group - 1) and given["scale_b"].shape[-2] > 1:
+            arguments["group_size"] = how.pop("group_size", None) or group
+        if (own := given.get("b_format")) and (formats[i % 2] or own) != own:
+            raise TypeError(f"{port} is in {own}, but the layer's format is {formats[i % 2]}.")
+        formats[i % 2] = own or formats[i % 2]
+    arguments["w_format"] = None
+    arguments |= format_options("w", formats[0])
+    return arguments if formats[1] == formats[0] else arguments | format_options("down", formats[1])

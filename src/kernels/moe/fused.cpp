@@ -2,19 +2,19 @@
 //
 //   topk_ids --sort--> order, rows, sizes
 //
-//   x --gather--> [choices, hidden]    a row for each choice, in the order of the experts
-//     --gated product and SwiGLU--> [choices, inner]
+//   x --first product and gate--> [choices, inner]    a row for each choice, in the experts' order
 //     --down product--> [choices, hidden]
-//     --weighted sum--> out            a row for each token
+//     --weighted sum--> out                           a row for each token
 //
-// Both products are grouped GEMMs. With 8-bit weights, the rows that enter them may be quantised.
-#include "kernels/common/checks.h"
+// Both products are grouped GEMMs. The first gathers the tokens' rows in its loader, or else reads
+// a copy that is in order. With narrow weights, the rows that enter them may be quantised. A shared
+// expert is two plain GEMMs, whose result is one more term of the sum.
 #include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/gemm/problem.h"
+#include "kernels/gemm/candidates.h"
+#include "kernels/gemm/groups.h"
 #include "kernels/moe/moves.h"
 #include "support/error.h"
-#include "support/numbers.h"
 #include "support/text.h"
 
 namespace rocke {
@@ -22,11 +22,11 @@ namespace {
 
 // Those of the two grouped products. One that is empty is left to the dispatcher.
 struct LayerConfig {
-  Settings gated, down;
+  std::array<Settings, 2> products;
 };
 
 std::string spec_text(const LayerConfig& config, size_t) {
-  return config.gated.text() + "; " + config.down.text();
+  return config.products[0].text() + "; " + config.products[1].text();
 }
 
 LayerConfig parse_spec(std::string_view text, const LayerConfig&) {
@@ -36,119 +36,7 @@ LayerConfig parse_spec(std::string_view text, const LayerConfig&) {
         "the configuration is {}, but must be that of the gated product, a semicolon, and that of "
         "the down product.",
         in_quotes(text));
-  return {normalized(parts[0]), normalized(parts[1])};
-}
-
-bool has_8_bit_weights(const Call& call) { return bits(call["w_gate_up"].dtype) == 8; }
-bool quantizes(const Call& call) { return call.get("quantize", has_8_bit_weights(call)); }
-bool has_no_terms(const Call& call) {
-  return call["topk_ids"].size(1) == 0 || call["w_down"].size(2) == 0;
-}
-
-void check_scales(const Call& call, int product) {
-  const std::string_view port = kScalePorts[product];
-  if (call.has(port) != has_8_bit_weights(call))
-    fail(
-        "weights of 8-bit floats need both scale_gate_up and scale_down, and others take neither.");
-  if (!call.has(port)) return;
-  const TensorArg& weights = call[kWeightPorts[product]];
-  const TensorArg& scales = call[port];
-  require_float(port, scales.dtype);
-  const Extents blocks = {weights.size(0), ceil_div(weights.size(1), kExpertBlock),
-                          ceil_div(weights.size(2), kExpertBlock)};
-  if (scales.rank() != 3 || scales.size(0) != blocks[0] ||
-      (scales.size(2) != 1 && scales.size(2) != blocks[2]) ||
-      (scales.size(1) != 1 && scales.size(1) != blocks[1] && scales.size(1) != weights.size(1)))
-    fail(
-        "{} has shape {}, but must have {} for blocks of 128x128. Its second axis may also be 1 or "
-        "{}, and its third 1.",
-        port, shape_text(scales.shape), shape_text(blocks), weights.size(1));
-}
-
-void check_layer(Call& call) {
-  const TensorArg& x = require_rank(call, "x", 2, "[tokens, hidden]");
-  require_type("x", x.dtype, {DType::F16, DType::BF16});
-  const TensorArg& down = require_rank(call, "w_down", 3, "[experts, hidden, inner]");
-  if (down.size(0) == 0 || down.size(1) != x.size(1))
-    fail("w_down has shape {}, but must be [experts, {}, inner] with at least one expert.",
-         shape_text(down.shape), x.size(1));
-  require_shape(call, "w_gate_up", {down.size(0), 2 * down.size(2), x.size(1)});
-  require_type("w_gate_up", call["w_gate_up"].dtype,
-               {x.dtype, DType::FP8E4M3, DType::FP8E4M3FNUZ, DType::BF8E5M2, DType::BF8E5M2FNUZ});
-  require_type("w_down, like w_gate_up,", down.dtype, {call["w_gate_up"].dtype});
-  const TensorArg& ids = require_rank(call, "topk_ids", 2, "[tokens, k]");
-  require_index("topk_ids", ids.dtype);
-  require_shape(call, "topk_ids", {x.size(0), ids.size(1)});
-  require_shape(call, "topk_weights", ids.shape);
-  require_float("topk_weights", call["topk_weights"].dtype);
-  for (const int product : {0, 1}) check_scales(call, product);
-  if (quantizes(call) && !has_8_bit_weights(call)) fail("quantize is for weights of 8-bit floats.");
-  if (quantizes(call) && (x.size(1) % kExpertBlock != 0 || down.size(2) % kExpertBlock != 0))
-    fail("rows are quantised in blocks of 128, but have {} and {} elements. Pass quantize=False.",
-         x.size(1), down.size(2));
-  require_float("the result", call.output("out", result_type(call, x.dtype), x.shape).dtype);
-}
-
-bool rounds_to_f16(const Call& call) { return call["x"].dtype == DType::F16 && !quantizes(call); }
-
-DType product_type(const Call& layer, int product) {
-  // bfloat16 has float32's range, and beside 8-bit inputs its coarser rounding does not show.
-  if (!rounds_to_f16(layer)) return DType::BF16;
-  return product == 0 ? DType::F16 : results_type(layer["out"].dtype);
-}
-
-// A grouped product whose rows, their scales and the groups' sizes are in the workspace.
-Call product_call(const Call& layer, int product, Planner& planner, const TensorArg& sizes,
-                  bool rescue = true) {
-  const TensorArg& weights = layer[kWeightPorts[product]];
-  const int64_t rows = layer["topk_ids"].elements();
-  const DType half = layer["x"].dtype;
-  Call call(operation("grouped_gemm"));
-  call.set("a",
-           planner.workspace(quantizes(layer) ? weights.dtype : half, {rows, weights.size(2)}));
-  call.set("b", permuted(weights, {0, 2, 1}));
-  call.set("group_sizes", sizes);
-  call.set_option("out_dtype", rescue ? product_type(layer, product) : half);
-  if (product == 0) call.set_option("activation", std::string("swiglu"));
-  if (const TensorArg* scales = layer.find(kScalePorts[product])) {
-    call.set("scale_b", permuted(*scales, {0, 2, 1}));
-    call.set_option("block_b", Extents{kExpertBlock, block_along(weights, *scales, 1)});
-  }
-  if (quantizes(layer)) {
-    // A step of the product reads one block's scales of all its rows.
-    call.set(
-        "scale_a",
-        permuted(planner.workspace(DType::F32, {weights.size(2) / kExpertBlock, rows}), {1, 0}));
-    call.set_option("block_a", Extents{1, kExpertBlock});
-  }
-  return call;
-}
-
-// Each product's, beside the best of the other.
-std::vector<Candidate> layer_candidates(const Call& layer, const Machine& machine) {
-  if (has_no_terms(layer)) return {{}};
-  Planner scratch(machine, 0);
-  const TensorArg sizes = scratch.workspace(DType::I32, {layer["w_down"].size(0)});
-  std::array<std::vector<Candidate>, 2> own;
-  for (const int product : {0, 1}) {
-    Call call = product_call(layer, product, scratch, sizes);
-    check_call(call);
-    own[product] = ranked_candidates(call, machine);
-  }
-  std::vector<Candidate> all;
-  const auto add = [&](const Candidate& gated, const Candidate& down) {
-    std::vector<Work> work = gated.work;
-    work.insert(work.end(), down.work.begin(), down.work.end());
-    // The sort, the gather, any quantising, and the weighted sum.
-    work.push_back(
-        streaming(static_cast<double>(scratch.workspace_bytes) * 3 + 2 * layer["x"].size_in_bytes(),
-                  quantizes(layer) ? 4 : 3));
-    all.push_back({Settings::of(LayerConfig{gated.config, down.config}), std::move(work),
-                   gated.obstacle + down.obstacle});
-  };
-  for (const Candidate& gated : own[0]) add(gated, own[1][0]);
-  for (const Candidate& down : std::span(own[1]).subspan(1)) add(own[0][0], down);
-  return all;
+  return {{normalized(parts[0]), normalized(parts[1])}};
 }
 
 // Runs an op whose steps only prepare for the products.
@@ -159,68 +47,278 @@ Call prepare_with(Planner& planner, const Call& call) {
   return done;
 }
 
-void plan_layer(const Call& layer, const Settings& config, Planner& planner) {
-  if (has_no_terms(layer)) return add_clear(planner, layer["out"]);
-  auto configs = config.as<LayerConfig>();
+// What enters a product.
+struct Activations {
+  TensorArg values;
+  std::optional<TensorArg> scales;
+};
+
+// The two products of the routed experts, or of the shared one.
+class ExpertProducts {
+ public:
+  // `sizes` are those of the groups, if it is routed.
+  ExpertProducts(Planner& planner, const ExpertLayer& layer, const Experts& experts,
+                 std::optional<TensorArg> sizes, bool rescue = true)
+      : planner_(planner),
+        layer_(layer),
+        experts_(experts),
+        sizes_(std::move(sizes)),
+        rescue_(rescue),
+        rows_(sizes_ ? layer.ids.elements() : layer.tokens()) {}
+
+  // Each with the work of any copy of the tokens' rows.
+  std::vector<Candidate> candidates(int product) const {
+    Planner scratch(planner_.machine, 0);
+    const bool plain = product == 0 && !sizes_ && !experts_.quantizing;
+    const Activations input = plain ? Activations{layer_.x} : room_for(scratch, rows_, product);
+    const GemmProblem problem = problem_of(product, input, result_of(scratch, product));
+    if (problem.c.elements() == 0) return {{}};
+    std::vector<Candidate> all = gemm_candidates(problem, planner_.machine, 0);
+    for (Candidate& each : all) {
+      if (product > 0 || !sizes_) break;
+      auto choice = each.config.as<GemmChoice>();
+      choice.gathers = allows_gather() && loader_gathers(problem, choice, planner_.machine.target);
+      if (choice.gathers)
+        each.config = Settings::of(choice, 4);
+      else
+        each.work.push_back(streaming(input.values.size_in_bytes() + layer_.x.size_in_bytes()));
+    }
+    return ranked(std::move(all), planner_.machine);
+  }
+
+  // `order` is the sort's, if it is routed.
+  ExpertRows add(const LayerConfig& config, const TensorArg* order = nullptr) {
+    if (rows_ == 0) return {result_of(planner_, 0), result_of(planner_, 1)};
+    std::array<GemmChoice, 2> choices;
+    std::vector<RowCut> cuts;
+    for (const int product : {0, 1}) {
+      const Settings& given = config.products[product];
+      choices[product] = (given.empty() ? candidates(product)[0].config : given).as<GemmChoice>();
+      choices[product].rescue &= rescue_;
+      check_ranges(choices[product].loop);
+      const auto cut = sizes_ ? listed_cut(experts_.count(), choices[product]) : std::nullopt;
+      if (cut && (cuts.empty() || cuts[0] != *cut)) cuts.push_back(*cut);
+    }
+    const std::vector<TensorArg> lists =
+        cuts.empty() ? std::vector<TensorArg>() : add_tile_lists(planner_, *sizes_, rows_, cuts);
+    const auto multiply = [&](int product, GemmProblem problem) {
+      if (sizes_ && listed_cut(experts_.count(), choices[product]))
+        problem.tile_list = product == 0 ? lists.front() : lists.back();
+      if (problem.c.elements() > 0) add_gemm_launches(planner_, problem, choices[product]);
+    };
+
+    const bool gathers = order && choices[0].gathers;
+    if (gathers && !allows_gather())
+      fail("gathers needs the rows of x contiguous, in aligned pieces of 16 bytes, within 2 GiB.");
+    const Activations input = first_input(order, gathers);
+    const TensorArg hidden = result_of(planner_, 0);
+    // The problem is described with a row of a for each of its own.
+    Activations described = input;
+    described.values.shape[0] = rows_;
+    GemmProblem first = problem_of(0, described, hidden);
+    if (gathers) {
+      first.a.shape[0] = layer_.tokens();
+      first.a_rows = *order;
+      first.a_repeats = layer_.k();
+    }
+    multiply(0, first);
+
+    // A copy of the tokens' rows is done with.
+    const bool reuses = order && !gathers && input.values.dtype == type_of(1);
+    const TensorArg results = reuses ? input.values : result_of(planner_, 1);
+    multiply(1, problem_of(1, experts_.quantizing ? quantized(hidden, 1) : Activations{hidden},
+                           results));
+    return {hidden, results};
+  }
+
+ private:
+  DType type_of(int product) const {
+    if (!rescue_) return layer_.x.dtype;
+    // bfloat16 has float32's range, and beside 8-bit inputs its coarser rounding does not show.
+    if (layer_.x.dtype != DType::F16 || experts_.quantizing) return DType::BF16;
+    return product == 0 ? DType::F16 : results_type(layer_.out.dtype);
+  }
+
+  TensorArg result_of(Planner& planner, int product) const {
+    return planner.workspace(type_of(product),
+                             {rows_, product == 0 ? experts_.inner() : layer_.hidden()});
+  }
+
+  TensorArg room_for_scales(Planner& planner, int64_t rows, int64_t k) const {
+    const RowQuantizing& how = experts_.quantizing.value();
+    if (how.micro) return planner.workspace(DType::E8M0, {rows, k / how.group()});
+    // A step of the product reads one block's scales of all its rows.
+    return permuted(planner.workspace(DType::F32, {k / how.group(), rows}), {1, 0});
+  }
+
+  Activations room_for(Planner& planner, int64_t rows, int product) const {
+    const int64_t k = experts_.products[product].k();
+    const std::optional<RowQuantizing>& how = experts_.quantizing;
+    if (!how) return {planner.workspace(layer_.x.dtype, {rows, k})};
+    const bool pairs = how->dtype == DType::FP4E2M1;
+    return {planner.workspace(pairs ? DType::FP4E2M1X2 : how->dtype, {rows, pairs ? k / 2 : k}),
+            room_for_scales(planner, rows, k)};
+  }
+
+  Activations quantized(const TensorArg& x, int product) {
+    const Activations result = room_for(planner_, x.size(0), product);
+    Call call(operation("smooth_quant"));
+    call.set("x", x);
+    call.set("out", result.values);
+    call.set("scale", result.scales.value());
+    call.set_option("group", int64_t{experts_.quantizing.value().group()});
+    prepare_with(planner_, call);
+    return result;
+  }
+
+  bool allows_gather() const {
+    Planner scratch(planner_.machine, 0);
+    return can_gather(experts_.quantizing ? room_for(scratch, layer_.tokens(), 0).values
+                                          : layer_.x);
+  }
+
+  // If the loader `gathers`, only the scales are put in order.
+  Activations first_input(const TensorArg* order, bool gathers) {
+    const std::optional<RowQuantizing>& how = experts_.quantizing;
+    if (!order) return how ? quantized(layer_.x, 0) : Activations{layer_.x};
+    if (!gathers && !(how && how->micro)) {
+      Activations sorted = room_for(planner_, rows_, 0);
+      add_gather(planner_, layer_.x, *order, layer_.k(), sorted.values, sorted.scales);
+      return sorted;
+    }
+    if (!how) return {layer_.x};
+    const Activations tokens = quantized(layer_.x, 0);
+    Activations sorted =
+        gathers ? Activations{tokens.values, room_for_scales(planner_, rows_, layer_.hidden())}
+                : room_for(planner_, rows_, 0);
+    const auto gather = [&](const TensorArg& from, const TensorArg& to) {
+      add_gather(planner_, as_bits(from), *order, layer_.k(), as_bits(to));
+    };
+    if (!gathers) gather(tokens.values, sorted.values);
+    gather(tokens.scales.value(), sorted.scales.value());
+    return sorted;
+  }
+
+  GemmProblem problem_of(int product, const Activations& input, const TensorArg& result) const {
+    const ExpertWeights& weights = experts_.products[product];
+    const auto own = [&](const TensorArg& all) { return sizes_ ? all : without_axis(all, 0); };
+    const auto turned = [&](const TensorArg& all) { return own(permuted(all, {0, 2, 1})); };
+    Call call(operation(sizes_ ? "grouped_gemm" : "gemm"));
+    call.set("a", input.values);
+    call.set("b", turned(weights.stored));
+    call.set("out", result);
+    if (sizes_) call.set("group_sizes", *sizes_);
+    if (weights.columns) call.set("a_columns", own(*weights.columns));
+    if (weights.matrix.nested != Nested::None)
+      call.set_option("b_nested", std::string(name(weights.matrix.nested)));
+    else if (weights.matrix.packed)
+      call.set_option("b_format", weights.matrix.dtype);
+    if (const auto& scale = weights.scale) {
+      call.set("scale_b", turned(scale->table));
+      call.set_option("block_b",
+                      Extents{std::max(scale->block[1], 1), std::max(scale->block[0], 1)});
+    }
+    if (weights.zero) call.set("zero_b", turned(weights.zero->table));
+    if (weights.bias) call.set("bias", own(*weights.bias));
+    if (input.scales) {
+      call.set("scale_a", *input.scales);
+      call.set_option("block_a", Extents{1, experts_.quantizing.value().group()});
+    }
+    if (product == 0 && layer_.gated) call.set_option("activation", std::string("swiglu"));
+    if (layer_.batch_invariant) make_batch_invariant(call);
+    check_call(call);
+    GemmProblem problem = gemm_problem_of(call);
+    if (product == 0) {
+      problem.activation = layer_.activation;
+      problem.interleaved = layer_.interleaved;
+      problem.clamp = layer_.clamp;
+    }
+    return problem;
+  }
+
+  Planner& planner_;
+  const ExpertLayer& layer_;
+  const Experts& experts_;
+  std::optional<TensorArg> sizes_;
+  bool rescue_;
+  int64_t rows_;
+};
+
+// Each product's, beside the best of the other.
+std::vector<Candidate> grouped_candidates(const ExpertLayer& layer, const Machine& machine) {
+  if (layer.k() == 0) return {{}};
+  Planner scratch(machine, 0);
+  const ExpertProducts routed(scratch, layer, layer.routed,
+                              scratch.workspace(DType::I32, {layer.routed.count()}));
+  const std::array own = {routed.candidates(0), routed.candidates(1)};
+  // The sort, any quantising, and the weighted sum.
+  std::vector<Work> rest = {streaming(static_cast<double>(layer.k() + 1) * layer.x.size_in_bytes(),
+                                      layer.routed.quantizing ? 4 : 3)};
+  for (int product = 0; layer.shared && product < 2; ++product)
+    std::ranges::move(ExpertProducts(scratch, layer, *layer.shared, {}).candidates(product)[0].work,
+                      std::back_inserter(rest));
+  std::vector<Candidate> all;
+  const auto add = [&](const Candidate& first, const Candidate& down) {
+    std::vector<Work> work = rest;
+    for (const Candidate* each : {&first, &down})
+      work.insert(work.end(), each->work.begin(), each->work.end());
+    all.push_back({Settings::of(LayerConfig{{first.config, down.config}}), std::move(work),
+                   first.obstacle + down.obstacle});
+  };
+  for (const Candidate& first : own[0]) add(first, own[1][0]);
+  for (const Candidate& down : std::span(own[1]).subspan(1)) add(own[0][0], down);
+  return all;
+}
+
+void plan_grouped(const ExpertLayer& layer, const Settings& settings, Planner& planner) {
+  if (layer.k() == 0 && !layer.shared) return add_clear(planner, layer.out);
+  const auto config = layer.k() > 0 ? settings.as<LayerConfig>() : LayerConfig();
+  // The down product's word on that goes for the whole layer.
+  const bool rescue = config.products[1].as<GemmChoice>().rescue;
   Call sort(operation("moe_sort"));
-  sort.set("topk_ids", layer["topk_ids"]);
-  sort.set_option("experts", layer["w_down"].size(0));
+  sort.set("topk_ids", layer.ids);
+  sort.set_option("experts", layer.routed.count());
   sort = prepare_with(planner, sort);
 
-  // The down product's word on that goes for the whole layer.
-  const bool rescue = configs.down.as<GemmChoice>().rescue;
-  if (!rescue && !configs.gated.empty()) {
-    auto choice = configs.gated.as<GemmChoice>();
-    choice.rescue = false;
-    configs.gated = Settings::of(choice);
-  }
-  const bool rescues_tokens = rescue && rounds_to_f16(layer);
+  LayerRows rows{sort["rows"], ExpertProducts(planner, layer, layer.routed, sort["sizes"], rescue)
+                                   .add(config, &sort["order"])};
+  if (layer.shared) rows.shared = ExpertProducts(planner, layer, *layer.shared, {}, rescue).add({});
+  const bool in_f16 = rows.routed.hidden.dtype == DType::F16 ||
+                      (rows.shared && rows.shared->hidden.dtype == DType::F16);
+  rescue&& in_f16 ? add_combination(planner, layer, rows) : add_weighted_sum(planner, layer, rows);
+}
 
-  Call gated = product_call(layer, 0, planner, sort["sizes"], rescue);
-  Call down = product_call(layer, 1, planner, sort["sizes"], rescue);
-  add_gather(planner, layer["x"], sort["order"], layer["topk_ids"].size(1), gated["a"],
-             gated.find("scale_a"));
-  if (!quantizes(layer)) gated.set("out", down["a"]);
-  gated = planner.run(gated, configs.gated);
-  if (quantizes(layer)) {
-    Call quantize(operation("smooth_quant"));
-    quantize.set("x", gated["out"]);
-    quantize.set("out", down["a"]);
-    quantize.set("scale", down["scale_a"]);
-    quantize.set_option("group", kExpertBlock);
-    prepare_with(planner, quantize);
-  } else if (!rescues_tokens) {
-    down.set("out", gated["a"]);  // the gathered rows are done with
-  }
-  down = planner.run(down, configs.down);
-  if (rescues_tokens)
-    return add_combination(planner, layer, sort["rows"], gated["a"], down["a"], down["out"]);
-  add_weighted_sum(planner, down["out"], sort["rows"], layer["topk_weights"], layer["out"]);
+std::vector<Candidate> layer_candidates(const Call& call, const Machine& machine) {
+  return grouped_candidates(expert_layer_of(call), machine);
+}
+
+void plan_layer(const Call& call, const Settings& config, Planner& planner) {
+  plan_grouped(expert_layer_of(call), config, planner);
+}
+
+double layer_flops(const Call& call) {
+  const ExpertLayer layer = expert_layer_of(call);
+  const int64_t inner =
+      layer.k() * layer.routed.inner() + (layer.shared ? layer.shared->inner() : 0);
+  return (layer.gated ? 6.0 : 4.0) * static_cast<double>(layer.x.elements()) *
+         static_cast<double>(inner);
 }
 
 }  // namespace
 
 Operation fused_moe_operation() {
-  return {
+  Operation op{
       .name = "fused_moe",
       .ports = {{.name = "x", .in_place = true},
                 {"w_gate_up"},
                 {"w_down"},
                 {"topk_weights"},
-                {"topk_ids"},
-                {.name = "scale_gate_up", .optional = true},
-                {.name = "scale_down", .optional = true},
-                {"out", Port::Role::Output}},
-      .options = {{"quantize", OptionKind::Flag}, {"out_dtype", OptionKind::Type}},
-      .check = check_layer,
+                {"topk_ids"}},
+      .options = expert_options(),
+      .check = check_expert_layer,
       .candidates = layer_candidates,
       .plan = plan_layer,
-      .flops =
-          [](const Call& call) {
-            const TensorArg& down = call["w_down"];
-            return 6.0 * static_cast<double>(call["topk_ids"].elements()) *
-                   static_cast<double>(down.size(1) * down.size(2));
-          },
+      .flops = layer_flops,
       .families = {&moe_rows_family(), &moe_combine_family()},
       .samples = {"x=bf16[4096,4096] w_gate_up=bf16[8,14336,4096] w_down=bf16[8,4096,7168] "
                   "topk_weights=f32[4096,2] topk_ids=i32[4096,2]",
@@ -230,6 +328,9 @@ Operation fused_moe_operation() {
                   "topk_weights=f32[64,2] topk_ids=i32[64,2] "
                   "scale_gate_up=f32[8,112,32] scale_down=f32[8,32,56]"},
   };
+  std::ranges::move(expert_ports(), std::back_inserter(op.ports));
+  op.ports.push_back({"out", Port::Role::Output});
+  return op;
 }
 
 }  // namespace rocke

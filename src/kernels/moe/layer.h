@@ -18,13 +18,15 @@ struct ExpertBlocks {
 
 // One of the two matrices of every expert. An element stands for (stored - zero) * scale.
 struct ExpertWeights {
-  TensorArg stored;   // [experts, rows, k], or k / 2 bytes if it is packed
+  TensorArg stored;   // [experts, rows, k], or the bytes of a packed row
   GemmMatrix matrix;  // the elements' format, and the memory form of one expert's
   std::optional<ExpertBlocks> scale, zero;
   std::optional<TensorArg> bias;  // [experts, rows], of floats
+  // [experts, k], int32 or int64: the element of its input that each weight of a row multiplies.
+  std::optional<TensorArg> columns;
 
   int64_t rows() const { return stored.size(1); }
-  int64_t k() const { return stored.size(2) * matrix.per_unit(); }
+  int64_t k() const { return depth_of(matrix, stored.size(2)); }
 };
 
 // How the rows that enter a product are quantised.

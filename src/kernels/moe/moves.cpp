@@ -1,5 +1,7 @@
 #include "kernels/moe/moves.h"
 
+#include <numbers>
+
 #include "kernels/common/views.h"
 #include "kernels/rowwise/job.h"
 #include "kernels/rowwise/rows.h"
@@ -38,6 +40,13 @@ void sum_rows(RowKernel& rows) {
       for (const auto& [values, weight] : terms)
         sum = map(sum, map(convert(values, DType::F32), weight, std::multiplies()), std::plus());
     });
+    if (rows.has("shared")) {
+      Tile shared = rows.read("shared");
+      if (rows.has("logits"))
+        shared = map(shared, map(rows.read_one("logits", b.integer(0)), shared_weight),
+                     std::multiplies());
+      sum = map(sum, shared, std::plus());
+    }
     rows.write("out", sum);
   });
 }
@@ -52,9 +61,9 @@ const Family& moe_rows_family() {
 }
 
 void add_gather(Planner& planner, const TensorArg& x, const TensorArg& order, int64_t k,
-                const TensorArg& to, const TensorArg* scale) {
+                const TensorArg& to, const std::optional<TensorArg>& scale) {
   const auto in_blocks = [&](const TensorArg& tensor) {
-    return scale ? split_axis(tensor, -1, kExpertBlock) : tensor;
+    return scale ? split_axis(tensor, -1, to.size(1) / scale->size(1)) : tensor;
   };
   RowJob job{.family = &moe_rows_family(),
              .kind = scale ? RowJob::Kind::Whole : RowJob::Kind::Elements,
@@ -69,18 +78,24 @@ void add_gather(Planner& planner, const TensorArg& x, const TensorArg& order, in
   add_rows(planner, job);
 }
 
-void add_weighted_sum(Planner& planner, const TensorArg& from, const TensorArg& rows,
-                      const TensorArg& weights, const TensorArg& out) {
+Value shared_weight(Value logit) {
+  const Value x = convert(logit, DType::F32);
+  return ir::logistic(x.builder->real(1, x.type()), x * -std::numbers::log2e);
+}
+
+void add_weighted_sum(Planner& planner, const ExpertLayer& layer, const LayerRows& from) {
   RowJob job{.family = &moe_rows_family(),
              .kind = RowJob::Kind::Elements,
-             .shape = out.shape,
+             .shape = layer.out.shape,
              .function = "moe_sum",
              .auxiliary = true};
-  job.add("out", out);
-  job.add_table("from", from);
-  job.add_beside("sources", rows);
-  job.add_beside("weights", weights);
-  job.add_integer("k", rows.size(1));
+  job.add("out", layer.out);
+  job.add_table("from", from.routed.results);
+  job.add_beside("sources", from.rows);
+  job.add_beside("weights", layer.weights);
+  if (from.shared) job.add("shared", from.shared->results);
+  if (layer.shared_logits) job.add_beside("logits", with_axis(*layer.shared_logits, -1));
+  job.add_integer("k", layer.k());
   add_rows(planner, job);
 }
 
