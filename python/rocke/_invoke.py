@@ -49,7 +49,12 @@ class Invocation:
 Handler = Callable[[Invocation], dict[str, Array]]
 _handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
 _invariant = ContextVar("batch_invariant", default=False)
-_INVARIANT = "batch_invariant"
+
+
+@cache
+def _varying_with_the_batch() -> set[Operation]:
+    ops = map(operation, _native.operation_names())
+    return {op for op in ops if "batch_invariant" in dict(op.options)}
 
 
 def invoke(
@@ -63,8 +68,8 @@ def invoke(
 
     Gives `arguments`, with the results that it had to make.
     """
-    if _invariant.get() and _INVARIANT in dict(op.options) and op.program is None:
-        arguments[_INVARIANT] = True
+    if _invariant.get() and op in _varying_with_the_batch():
+        arguments["batch_invariant"] = True
     if _handler.get() is None and run_again(op, arguments, device, config, codegen):
         return arguments
     return untraced(_plan_and_run)(op, arguments, device, config, codegen)

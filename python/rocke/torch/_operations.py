@@ -92,6 +92,7 @@ def call(name: str, arguments: dict[str, Any], *tensors: Tensor | None) -> Any:
 def record(call: Invocation) -> dict[str, Tensor]:
     """Makes a call of rocke.ops, while torch.compile traces it, through torch.ops.rocke."""
     op, options = call.operation, dict(call.options)
+    options.pop("batch_invariant", None)  # the mode counts when the graph runs
     if unknown := options.keys() - dict(op.options).keys():
         raise TypeError(f"{op.name} takes no argument {min(unknown)}.")
     for name, kind in op.options:
