@@ -8,6 +8,7 @@ The status is 1 if a geometric mean of our speed over AITER's is under 1, or if 
 spills.
 """
 
+import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -97,14 +98,28 @@ def their_call(checkout: Path, row: Row, device: Device) -> None:
         merge(outs, lses, zeros(outs.shape[1:], BF16), device=device)
 
 
+def merge_seconds(row: Row, config: str, device: Device) -> float:
+    """Under balance=shares a kernel tells the merge what to join, and a modelled one tells nothing.
+
+    So the merge is timed on as many parts, which the host splits.
+    """
+    shares = re.search(r"splits=(\d+) balance=shares", config)
+    parts = -(-int(shares[1]) // row.decode.sequences) if shares else 1
+    if parts == 1:
+        return 0
+    call = our_call(row, f"{config} balance=no splits={min(parts, 256)}", device)
+    return rocke.profile(call, partial=True)[-1].seconds
+
+
 def compare(checkout: Path, config: str | None, row: Row) -> Times:
     device = rocke.open_emulator(row.arch, compute_units=UNITS[row.arch], threads=1)
     call = our_call(row, config, device)
     ours = rocke.profile(call, partial=True)
     theirs = rocke.profile(partial(their_call, checkout, row, device), partial=True)
     seconds = [[p.seconds for p in profiles] for profiles in (ours, theirs)]
-    spills = sum(p.spills for p in ours)
-    return Times(row, seconds[0], seconds[1], spills, rocke.ops.explain(call).config)
+    chosen = rocke.ops.explain(call).config
+    seconds[0][-1] = max(seconds[0][-1], merge_seconds(row, chosen, device))
+    return Times(row, seconds[0], seconds[1], sum(p.spills for p in ours), chosen)
 
 
 def main() -> int:

@@ -32,6 +32,10 @@ struct Copiers {
 void start_copy(const Copiers& by, const Channel& channel, const Window& from,
                 const SharedTile& to);
 
+// 8-bit floats on their way to LDS, in chunks of whole words, as 16-bit ones. Others stay as they
+// are.
+Tile widened(const Tile& tile, DType to);
+
 // Waits for this thread's Direct and Async copies, but for those of the last `steps` steps.
 void wait_for_copies(const Team& team, const PipelinePlan& plan, int steps);
 

@@ -12,22 +12,6 @@ namespace {
 
 constexpr int kFirstTurnBarrier = 2;  // 0 is the workgroup's, and 1 the team's
 
-// Bytes are cut from their words in pairs, or LLVM would take them apart and join them again.
-Tile widened(const Tile& tile, DType to) {
-  if (tile.dtype() == to) return tile;
-  return map(tile, [&](Value bytes) {
-    const Value words = bitcast(bytes, ir::Type::vector(DType::I32, bytes.type().count / 4));
-    std::vector<Value> pairs;
-    for (int i = 0; i < words.type().count; ++i) {
-      const Value word = bytes.builder->op(Opcode::Opaque, {slice(words, i)});
-      for (const Value half : {word, word >> 16})
-        pairs.push_back(
-            convert(bitcast(convert(half, DType::I16), ir::Type::vector(tile.dtype(), 2)), to));
-    }
-    return ir::pack(pairs);
-  });
-}
-
 class Specialized : public Pipeline {
  public:
   Specialized(const Team& team, const PipelinePlan& plan) : Pipeline(team, plan) {

@@ -1,5 +1,7 @@
 #include "tile/team.h"
 
+#include <bit>
+
 #include "support/error.h"
 #include "tile/fitted_layout.h"
 
@@ -23,6 +25,13 @@ Point place(const Digits& digits, Value index) {
 Team::Team(Builder& builder, int threads)
     : thread_(builder.op(Opcode::ThreadIdX)), threads_(threads) {
   ensure(builder.target() != nullptr, "tiles need a target");
+}
+
+Team Team::anew() const {
+  Team team = *this;
+  const auto limit = std::bit_ceil(static_cast<unsigned>(builder().definition().block_size));
+  team.thread_ = builder().op(Opcode::Opaque, {thread_}) & static_cast<int>(limit - 1);
+  return team;
 }
 
 Point Team::origin(const Layout& layout) const {

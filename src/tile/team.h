@@ -34,6 +34,10 @@ class Team {
   Value group(int size) const { return ir::uniform(thread_ / size); }
   Value wave() const { return group(target().wave_size); }
 
+  // The same team. What is computed from its thread index stays after this point, where LLVM would
+  // compute it once before a loop and hold it in registers.
+  Team anew() const;
+
   // Where this thread's slot 0 is.
   Point origin(const Layout& layout) const;
 

@@ -178,7 +178,7 @@ def _check_split(file: Path, p: _Problem, device: Device) -> float:
 
 
 def _splits(decode: Decode, units: int) -> int:
-    """AITER's rule: the share of the units that work, times that of a workgroup's time in its loop."""
+    """AITER's rule: the share of units that work, times the share of their time in the loop."""
 
     def use(splits: int) -> float:
         workgroups = decode.sequences * splits
@@ -191,7 +191,7 @@ def _splits(decode: Decode, units: int) -> int:
 def launch_unfilled(
     checkout: Path, arch: str, units: int, decode: Decode, device: Device
 ) -> tuple[Array, Array]:
-    """The first of AITER's two kernels for 16 or 128 heads in bf16. Gives what the second merges."""
+    """The first of AITER's two kernels for 16 or 128 heads. Gives what the second merges."""
     batch, heads = decode.batch, decode.heads
     name = f"mla/mla_dec_stage1_bf16_a16w16_subQ{heads}_mqa{heads}.co"
     p = _Problem(arch, batch, heads, "bf16", "bf16", splits=_splits(decode, units))

@@ -135,7 +135,7 @@ def _check(file: Path, p: _Problem, device: Device) -> float:
 
 
 def launch_unfilled(checkout: Path, arch: str, decode: Decode, device: Device) -> None:
-    """The kernel that AITER takes for this step. It gives each KV head of a sequence a workgroup."""
+    """AITER's kernel for this step, which gives each KV head of a sequence a workgroup."""
     batch, group = decode.batch, decode.heads // decode.kv_heads
     cache_type = fp8_of(arch) if decode.fp8 else BF16
     pages, run = sum(batch.page_counts), 16 // cache_type.itemsize

@@ -288,6 +288,8 @@ class Reader {
     require_same(Q, K, {3}, "head sizes");
     if (!ragged_) require_same(Q, K, {0}, "batch sizes");
     read_dims(backward ? kMaxBackwardDim : kMaxDim);
+    if (const auto alias = cached_ ? call_["v_cache"].overlap : std::nullopt)
+      p_.shared_kv = call_.operation().ports.at(alias->port).name == "k_cache";
     p_.batch = p_[Q].size(0);
     p_.length_q = p_[Q].size(2);
     p_.length_k = p_[K].size(2);

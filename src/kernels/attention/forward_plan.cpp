@@ -5,6 +5,7 @@
 
 #include "kernels/attention/balance.h"
 #include "kernels/attention/families.h"
+#include "kernels/attention/latent.h"
 #include "kernels/attention/merge.h"
 #include "kernels/attention/op.h"
 #include "kernels/common/memo.h"
@@ -17,6 +18,7 @@ namespace {
 struct ForwardFamilies {
   Family forward = family_of("attention", build_forward);
   Family decode = family_of("attention_decode", build_decode);
+  Family latent = family_of("attention_latent", build_latent);
   Family jobs = family_of("attention_jobs", build_job_list);
   Family lists = family_of("attention_lists", build_lists);
   Family seen = family_of("attention_seen", build_seen);
@@ -29,10 +31,12 @@ const ForwardFamilies& forward_kernels() {
 }
 
 const Family& family_for(const Config& config) {
+  if (config.latent) return forward_kernels().latent;
   return config.slices > 0 ? forward_kernels().decode : forward_kernels().forward;
 }
 
 Pass pass_of(const Spec& spec, const Target& target) {
+  if (spec.config.latent) return latent_pass(spec, target);
   return spec.config.slices > 0 ? decode_pass(spec, target) : forward_pass(spec, target);
 }
 
@@ -208,7 +212,7 @@ class PassPlanner {
 
 std::vector<const Family*> forward_families() {
   const ForwardFamilies& all = forward_kernels();
-  return {&all.forward, &all.decode, &all.jobs, &all.lists, &all.seen, &all.merge};
+  return {&all.forward, &all.decode, &all.latent, &all.jobs, &all.lists, &all.seen, &all.merge};
 }
 
 void plan_forward(Problem problem, const Config& config, Planner& planner) {
@@ -217,6 +221,7 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
   check_spec({.config = config, .dims = problem.dims}, target, {});
   if (!problem.has(Table) && (config.balance != Balance::No || config.few > 0 || config.slices > 0))
     fail("balance, few and slices are settings of paged_attention.");
+  if (config.latent) problem = latent_problem(problem, config);
   if (problem.has(Blocks)) {
     const Config listing{.tile = config.tile, .atom = 16};
     Problem lists = problem.only({Blocks});

@@ -102,7 +102,7 @@ Operation paged_attention_operation() {
   return make_operation("paged_attention", Kind::Paged,
                         {{"q"},
                          {"k_cache"},
-                         {"v_cache"},
+                         {.name = "v_cache", .aliases = true},
                          {"block_table"},
                          {"cu_seqlens_q"},
                          {"seqlens_k"},
@@ -121,7 +121,10 @@ Operation paged_attention_operation() {
                          "block_table=i32[1,8] cu_seqlens_q=i32[2] seqlens_k=i32[1]",
                          "q=bf16[2,2,32] k_cache=fp8e4m3[8,16,1,32] v_cache=fp8e4m3[8,16,1,32] "
                          "block_table=i32[8] cu_seqlens_q=i32[2] seqlens_k=i32[1] kv_indptr=i32[2] "
-                         "indices=i32[2,64] v_token_scale=f32[8,16,1] quantize_q=1"});
+                         "indices=i32[2,64] v_token_scale=f32[8,16,1] quantize_q=1",
+                         "q=f16[1,16,288] k_cache=f16[4,16,1,288] "
+                         "v_cache=f16[4,16,1,256]/[4608,288,288,1]~k_cache block_table=i32[1,4] "
+                         "cu_seqlens_q=i32[2] seqlens_k=i32[1]"});
 }
 
 Operation attention_backward_operation() {

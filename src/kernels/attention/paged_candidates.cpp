@@ -9,6 +9,7 @@
 
 #include "kernels/attention/balance.h"
 #include "kernels/attention/families.h"
+#include "kernels/attention/latent.h"
 #include "kernels/attention/op.h"
 #include "support/numbers.h"
 
@@ -154,6 +155,7 @@ std::vector<Candidate> paged_candidates(const Problem& problem, const Machine& m
   // Each wave of the list's kernel reads all lengths.
   constexpr int kMostListed = 1 << 14;
   if (problem.batch > kMostListed) return split_candidates(problem, machine);
+  if (std::vector<Candidate> all = latent_candidates(problem, machine); !all.empty()) return all;
   // One sequence can have all tokens that the others leave.
   const int64_t longest = problem.length_q - problem.batch + 1;
   if (longest <= 1 || longest * problem.group <= kDecodeRows)

@@ -1,0 +1,128 @@
+#include "kernels/attention/latent.h"
+
+#include <algorithm>
+
+#include "kernels/attention/latent_parts.h"
+#include "kernels/common/checks.h"
+#include "support/error.h"
+#include "support/numbers.h"
+#include "support/text.h"
+
+namespace rocke::attention {
+namespace {
+
+// Every setting that the latent kernels do not read must be at its default.
+void check_latent_config(const Config& config, bool specialized) {
+  const tile::PipelineOptions& pipeline = config.pipeline;
+  Config read{.tile = config.tile,
+              .atom = specialized ? 64 : 16,
+              .pipeline = {.stages = pipeline.stages},
+              .part = config.part,
+              .band = config.band,
+              .pack = true,
+              .balance = config.balance,
+              .lead = config.lead,
+              .latent = true};
+  if (specialized) {
+    read.tile[0] = 64;
+    read.pipeline = {tile::Schedule::Specialized, tile::CopyEngine::Async, pipeline.stages};
+    read.pipeline.alternate = pipeline.alternate;
+  } else {
+    read.waves = config.waves;
+    read.min_waves = config.min_waves;
+  }
+  if (const std::string nearest = Settings::of(read, 1).text();
+      nearest != Settings::of(config, 1).text())
+    fail("the latent kernel lacks some of these settings. The nearest that it has are {}.",
+         in_quotes(nearest));
+  const auto [rows, keys] = config.tile;
+  if (rows < 16 || rows > 128 || !is_power_of_two(rows) || keys < 16 || keys > 64 || keys % 16 != 0)
+    fail("a latent tile has 16, 32, 64 or 128 rows and 16, 32, 48 or 64 keys, not {}x{}.", rows,
+         keys);
+  if (specialized) {
+    check_range("stages", pipeline.stages, std::max(ceil_div(rows, keys), 2), 16);
+    return;
+  }
+  check_range("stages", pipeline.stages, 1, 2);
+  check_range("min_waves", config.min_waves, 0, 8);
+  if (config.waves != 4 && config.waves != 8)
+    fail("waves is {}, but must be 4 or 8.", config.waves);
+}
+
+LatentShape checked_shape(const Spec& spec, const Target& target) {
+  check_spec(spec, target, {Role::Q, Role::K, Role::V, Role::Out});
+  if (const std::string why = latent_obstacle(spec); !why.empty())
+    fail("the latent kernel cannot run this call: {}.", why);
+  check_latent_config(spec.config, spec.specialized());
+  if (spec.specialized() && !target.has(Feature::Wgmma))
+    fail("{} has no wgmma, which the specialized schedule needs.", target.name);
+  if (!spec.specialized() && spec.config.tile[1] > target.wave_size)
+    fail("in lockstep a step has at most {} keys on {}.", target.wave_size, target.name);
+  const LatentShape shape(spec, target);
+  check_lds(shape.lds_bytes, target);
+  return shape;
+}
+
+}  // namespace
+
+std::string latent_obstacle(const Spec& spec) {
+  if (!spec.has(Role::Table)) return "it reads only paged caches";
+  if (spec.dims[1] > std::min(spec.dims[0], kMaxLatentValues))
+    return format("its values are at most {} of the keys' columns", kMaxLatentValues);
+  for (const Role role : {Role::Bias, Role::Blocks, Role::KTokenScale, Role::VTokenScale})
+    if (spec.has(role)) return format("it takes no {}", name(role));
+  if (spec.invariant) return "it is not batch-invariant";
+  for (const Role role : {Role::Q, Role::K})
+    if (const RoleForm& form = spec.tensors[role];
+        spec.specialized() && form.memory.width * bytes(form.dtype) < tile::kChunkBytes)
+      return "its specialized schedule needs rows in aligned pieces of 16 bytes";
+  return "";
+}
+
+LatentShape::LatentShape(const Spec& spec, const Target& target)
+    : rows(spec.config.tile[0]), keys(spec.config.tile[1]) {
+  const Config& config = spec.config;
+  const int stages = config.pipeline.stages;
+  const bool specialized = spec.specialized();
+  const int piece = specialized ? 64 : 32;  // of the queries' columns
+  depth = round_up(spec.dims[0], specialized ? 16 : piece);
+  columns = round_up(spec.dims[1], specialized ? 128 : config.waves * config.atom);
+  width = round_up(std::max(depth, columns), 64);
+  threads = specialized ? 512 : config.waves * target.wave_size;
+  // Rows start 16 bytes apart in the banks, or 32 where the lanes that are served together read two
+  // pieces of each row.
+  pad = specialized ? 0 : target.has(Feature::Mfma) ? 16 : 8;
+
+  // The queries get the registers that all else leaves.
+  const int repeats = target.has(Feature::WmmaRepeated) ? 2 : 1;
+  const int of_piece =
+      specialized ? 16 : std::max(rows / config.waves, 16) * 16 * repeats / target.wave_size;
+  int left = 120 - keys / 2;
+  if (!specialized) {
+    const int waves = std::max(config.min_waves, ceil_div(config.waves, target.simds));
+    const int staged = keys * width * bytes(spec.tensors[Role::K].dtype) / 4;
+    left = std::min({256, target.max_registers, target.registers / waves}) -
+           (rows * columns + staged) / threads - 40 - 56 * keys * repeats / target.wave_size;
+  }
+  held = std::min(depth, config.part > 0 ? config.part : std::max(left, 0) / of_piece * piece);
+
+  const int spare = held < depth ? rows * (round_up(depth - held, piece) + pad) : 0;
+  const int weights = 2 * rows * keys + Weights::factor_bytes(rows);
+  lds_bytes = 2 * (stages * keys * (width + pad) + spare) +
+              (specialized ? stages * (weights + 32) : weights);
+}
+
+Pass latent_pass(const Spec& spec, const Target& target) {
+  return {Side::Queries, 1, checked_shape(spec, target).threads, {}};
+}
+
+ir::KernelDef build_latent(const Spec& spec, const Target& target) {
+  const LatentShape shape = checked_shape(spec, target);
+  ir::Builder b(kernel_name("attention_latent", spec), &target);
+  b.definition().block_size = shape.threads;
+  b.definition().min_waves = spec.config.min_waves;
+  (spec.specialized() ? build_latent_specialized : build_latent_lockstep)(b, spec, shape);
+  return std::move(b).finish();
+}
+
+}  // namespace rocke::attention

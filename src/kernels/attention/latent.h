@@ -1,0 +1,26 @@
+// Latent attention (MLA): a paged cache whose values are the first columns of its keys. One tile in
+// LDS then serves both products. The kernel takes the forward kernel's place, with the same jobs,
+// arguments and merge.
+#pragma once
+
+#include "kernels/attention/families.h"
+
+namespace rocke::attention {
+
+inline constexpr int kMaxLatentValues = 512;
+
+// None unless the problem's values are its keys, and the kernel takes all else that it has.
+std::vector<Candidate> latent_candidates(const Problem& problem, const Machine& machine);
+
+// The problem as a latent configuration sees it. The tiles of a sequence should run side by side,
+// so that all but one find the keys in L2. So one KV head counts as several, each with a tile's
+// heads.
+Problem latent_problem(Problem problem, const Config& config);
+
+// Why neither latent kernel takes these tensors under this schedule; empty if one does.
+std::string latent_obstacle(const Spec& spec);
+// A spec that cannot work is a ValueError.
+Pass latent_pass(const Spec& spec, const Target& target);
+ir::KernelDef build_latent(const Spec& spec, const Target& target);
+
+}  // namespace rocke::attention

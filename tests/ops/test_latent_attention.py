@@ -1,0 +1,123 @@
+"""Paged attention whose values are the first columns of its keys, as in MLA."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from helpers.arrays import BF16, F16, HALVES, normal
+from helpers.attention import laid_out, pick, random_options, seeded, starts
+from helpers.caches import check_paged, random_cache
+from helpers.extremes import candidates
+from rocke import ops
+
+ARCHES = ("gfx90a", "gfx942", "gfx950", "gfx1151", "gfx1201", "sm_90a")
+
+
+def latent_cache(random, queries, keys, dims, dtype, page_size=16, kv_heads=1):
+    cache, table = random_cache(random, keys, page_size, kv_heads, dims[:1], dtype)
+    return cache, cache[..., : dims[1]], table, starts(queries), np.int32(keys)
+
+
+def latent_configs(device, q, cache, **options):
+    listed = candidates(ops.paged_attention, q, *cache, device=device, **options)
+    assert all("latent=yes" in config for config in listed)
+    return listed
+
+
+@pytest.mark.parametrize(("heads", "tokens"), [(16, 1), (128, 1), (16, 3)])
+def test_deepseeks_decode_matches_float64(device, heads, tokens):
+    random = seeded("decode", device, heads, tokens)
+    keys = [pick(random, 270, 333), 3, 64] if device.startswith("emu") else [9000, 3, 64, 700]
+    queries = [tokens] * len(keys)
+    cache = latent_cache(random, queries, keys, (576, 512), BF16, pick(random, 1, 16, 64))
+    q = normal(random, (sum(queries), heads, 576), BF16)
+    check_paged(device, q, cache, latent_configs(device, q, cache)[0], scale=0.1)
+
+
+@pytest.mark.parametrize(
+    ("dims", "stored"),
+    [
+        ((288, 256), None),
+        ((256, 256), None),
+        ((201, 137), None),
+        ((320, 256), "float8_e4m3fn"),
+        ((576, 512), "float8_e5m2"),
+    ],
+)
+def test_mixed_batches_match_float64(device, dims, stored):
+    for round_ in range(1 if device.startswith("emu") else 3):
+        random = seeded("mixed", device, dims, round_)
+        dtype, kv_heads = pick(random, *HALVES), pick(random, 1, 1, 2)
+        heads = kv_heads * pick(random, 1, 5, 20)
+        queries, keys = [1, 0, pick(random, 2, 7), 1, 2], [pick(random, 130, 290), 9, 40, 0, 1]
+        cache_type = np.dtype(getattr(ml_dtypes, stored)) if stored else dtype
+        page_size = pick(random, 1, 5, 256)
+        k, _, *rest = latent_cache(random, queries, keys, dims, cache_type, page_size, kv_heads)
+        k = laid_out(random, k, dims[0] % 8 == 0)
+        cache = k, k[..., : dims[1]], *rest
+        options = random_options(random, len(keys), heads, max(queries), max(keys))
+        options.pop("bias", None)
+        if stored:
+            options |= {"k_scale": pick(random, 0.5, np.float32([0.4])), "v_scale": 3}
+        q = normal(random, (sum(queries), heads, dims[0]), dtype)
+        config = pick(random, *latent_configs(device, q, cache, **options))
+        check_paged(device, q, cache, config, **options)
+
+
+def test_every_tile_rescales_its_sums_and_hides_missing_pages(device):
+    random = seeded("rising")
+    cache = k, _, table, _, _ = latent_cache(random, [1, 1], [150, 70], (160, 160), F16, 7)
+    q = normal(random, (2, 70, 160), F16)
+    # Late keys outweigh the earlier ones for some rows, and some pages are not in the cache.
+    k[table[0, 12], 3, 0], k[table[0, 20], 1, 0] = q[0, 66], q[0, 5] * 2
+    table[0, 9], table[1, 0] = -1, len(k)
+    for config in latent_configs(device, q, cache):
+        check_paged(device, q, cache, f"{config} balance=shares splits=2")
+
+
+def test_an_extreme_scale_of_an_8_bit_cache_does_not_overflow_the_scores(device):
+    random = seeded("extreme")
+    cache = latent_cache(random, [1], [40], (256, 256), np.dtype(ml_dtypes.float8_e4m3fn))
+    q = (normal(random, (1, 20, 256), np.float32) * 2.0**124).astype(BF16)
+    check_paged(device, q, cache, latent_configs(device, q, cache)[0], k_scale=2.0**-124)
+
+
+def test_values_that_are_other_columns_are_not_taken_for_the_first(device):
+    random = seeded("other")
+    k, _, *rest = latent_cache(random, [1], [20], (224, 160), F16)
+    q = normal(random, (1, 4, 224), F16)
+    latent = latent_configs(device, q, (k, k[..., :160], *rest))[0]
+    check_paged(device, q, (k, k[..., :160], *rest))
+    # The same shape and strides, and the same low bits of the address.
+    check_paged(device, q, (k, k[..., 64:], *rest))
+    with pytest.raises(ValueError, match="first columns of k_cache"):
+        ops.paged_attention(q, k, k[..., 64:], *rest, config=latent, device=device)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_the_latent_kernel_is_the_default_for_any_heads(arch):
+    cache = np.zeros((64, 16, 1, 576), BF16)
+    paging = np.zeros((4, 16), np.int32), starts([1] * 4), np.zeros(4, np.int32)
+    for heads in (1, 16, 40, 128):
+        q = np.zeros((4, heads, 576), BF16)
+        plan = ops.explain(ops.paged_attention, q, cache, cache[..., :512], *paging, arch=arch)
+        assert plan.specs[0][0] == "attention_latent"
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ("speculate=yes", {}, "lacks some of these settings"),
+        ("tile=24x32", {}, "16, 32, 64 or 128 rows"),
+        ("waves=3", {}, "must be 4 or 8"),
+        ("tile=16x64 stages=2", {}, "bytes of LDS"),
+        ("", {"bias": np.ones(16, bool)}, "takes no bias"),
+    ],
+)
+def test_what_the_latent_kernel_cannot_do_is_named(settings, options, message):
+    cache = latent_cache(seeded("refused"), [1], [9], (576, 512), BF16)
+    q, config = np.zeros((1, 16, 576), BF16), "latent=yes pack=yes tile=16x16 waves=4"
+    with pytest.raises(ValueError, match=message):
+        ops.paged_attention(
+            q, *cache, config=f"{config} {settings}", device="emu:gfx942", **options
+        )
