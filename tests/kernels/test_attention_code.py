@@ -66,9 +66,9 @@ def test_the_forward_pass_does_not_spill_on_amd(arch, dim):
         Attention(**LONG, head_dim=256),
         AttentionBackward(**LONG),
         AttentionBackward(**LONG, deterministic=True),
-        PagedAttention(**LONG, kv_heads=4),
-        PagedAttention(**LONG, kv_heads=4, cache_dtype="fp8e4m3"),
         PagedAttention(**LONG, kv_heads=4, seqlen_q=2048),
+        PagedAttention(**LONG, kv_heads=4, seqlen_q=2048, cache_dtype="fp8e4m3"),
+        PagedAttention(**LONG, kv_heads=4, seqlen_q=2048, batch_invariant=True),
     ],
     ids=lambda problem: f"{problem.op} {problem}",
 )

@@ -227,7 +227,7 @@ void for_each_listed(const Arguments& a, const Config& config, int parts, Value 
   const Value jobs = read(b.integer(0), kListed) * a.job_heads.value * parts;
   const Value grid = b.op(Opcode::GridDimX);
   Value index = b.op(Opcode::BlockIdX), taken = b.integer(0);
-  if (!mailbox) return b.loop(index, jobs, grid, carried, take);
+  if (!mailbox) return b.branch(index < jobs, carried, [&] { take(index); });
   const auto take_and_ask = [&] {
     take(index);
     const Value letter = advance(mailbox, taken % kLetters * kLetterBytes);

@@ -12,7 +12,7 @@
 //
 // A list suits many queries, where workgroups that run together should read the same keys. A small
 // kernel lists the tiles, longest first, and splits those that would hold up the rest. Workgroups
-// take the jobs in that order.
+// take the jobs in that order: one each, or as many as they come to if they are persistent.
 #pragma once
 
 #include "kernels/attention/jobs.h"

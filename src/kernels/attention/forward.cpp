@@ -172,7 +172,8 @@ class ForwardKernel {
     write_rows(team_, work, result->out, first_column(job),
                [&](const RowRange& rows, const Tile& out) { write_output(job, rows, out); });
     write_lse(team_, work, result->totals, scores_.c());
-    if (config_.balance != Balance::No && !spec_.specialized()) team_.sync();
+    const bool several = config_.balance == Balance::Shares || config_.balance == Balance::Whole;
+    if (several && !spec_.specialized()) team_.sync();
   }
 
   Value first_column(const Job& job) const {

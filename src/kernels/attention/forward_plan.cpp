@@ -138,7 +138,7 @@ class PassPlanner {
       if (p_.invariant)
         part_rows = std::max(part_rows, kSegmentBytes / 4 / p_.dims[1] / p_.job_heads);
       part_rows = std::min(part_rows, rows() * parts);
-      entries += std::min(tiles * parts, p_.invariant ? part_rows : 2 * jobs);
+      entries += std::min(tiles * parts, p_.invariant && config_.persistent ? part_rows : 2 * jobs);
       make_parts(1, part_rows, std::min(tiles, jobs));
       p_.merge_groups = std::min(tiles, jobs);
       merged_rows_ = std::min(tile_rows(), ceil_div(rows(), std::min(p_.batch, tiles)));
@@ -146,7 +146,8 @@ class PassPlanner {
       usual_parts_ = std::min(parts, jobs / kRounds / tiles + 1);
     }
     p_.tensors[Role::WorkTable] = planner_.workspace(DType::I32, {entries + 1, kEntryWords});
-    workgroups_ = std::min(entries * p_.job_heads, (config_.persistent ? 1 : 16) * p_.workers);
+    workgroups_ = entries * p_.job_heads;
+    if (config_.persistent) workgroups_ = std::min(workgroups_, p_.workers);
 
     const Problem lister = p_.only(
         {Role::StartsQ, Role::Lengths, Role::Table, Role::WorkTable, Role::Merges, Role::PartLse});
@@ -173,7 +174,7 @@ class PassPlanner {
     if (workgroups > 0)
       planner_.add({&family_for(config_), settings,
                     plan_launch(p_, spec, workgroups, pass->block_size, pass->maps),
-                    config_.persistent && by_host});
+                    config_.persistent && by_host, /*auxiliary=*/p_.most_rows < INT32_MAX});
   }
 
   void add_merge() {
