@@ -178,15 +178,14 @@ class PassPlanner {
   }
 
   void add_merge() {
-    constexpr int kPartsOfWay = 6, kOnUnit = 8;
+    constexpr int kPartsOfWay = 8, kOnUnit = 8;
     Problem parts = p_.only(
         {Role::Q, Role::Out, Role::Lse, Role::Sinks, Role::Parts, Role::PartLse, Role::Merges});
-    const int across = merge_threads_of_row(p_.dims[1], 1);
     const auto wanted =
         std::bit_ceil(static_cast<unsigned>(ceil_div<int64_t>(usual_parts_, kPartsOfWay)));
-    const int ways =
-        p_.invariant ? 1 : std::min({static_cast<int>(wanted), kMergeThreads / across, 16});
-    parts.merge_blocks = ceil_div<int64_t>(merged_rows_, kMergeThreads / across / ways);
+    const int ways = p_.invariant ? 1 : std::min(static_cast<int>(wanted), 16);
+    const MergeShape shape = merge_shape(p_.dims[1], ways);
+    parts.merge_blocks = ceil_div<int64_t>(merged_rows_ * shape.runs_of_row, shape.runs_at_once);
     if (p_.has(Role::Merges)) {
       parts.merge_groups =
           std::max(parts.merge_groups, ceil_div<int64_t>(p_[Role::Merges].size(0), 32));

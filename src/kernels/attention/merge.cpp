@@ -8,8 +8,8 @@
 // batch invariance there is one way, which folds one part at a time.
 //
 // The grid is groups x heads x blocks. A group is a few rows of Role::Merges, which a wave reads at
-// once, and the rows of each tile are dealt to the blocks. Without that table every row is split,
-// and a group is one sequence.
+// once, and the runs of columns of each tile are dealt to the blocks. Without that table every row
+// is split, and a group is one sequence.
 #include "kernels/attention/merge.h"
 
 #include <bit>
@@ -71,26 +71,28 @@ class MergeKernel {
   }
 
   void merge(Value batch, const MergedTile& tile) {
-    const int rows = kMergeThreads / (across_ * ways_);
-    b_.loop(block_ * rows, tile.rows, a_.merge_blocks.value * rows, {}, [&](Value first) {
-      const Value row = first + thread_ / (across_ * ways_);
-      Piece piece = own_parts(tile, min(row, tile.rows - 1));
+    const int runs = shape_.runs_at_once;
+    const Value end = tile.rows * shape_.runs_of_row;
+    b_.loop(block_ * runs, end, a_.merge_blocks.value * runs, {}, [&](Value first) {
+      const Value run = first + thread_ / (across_ * ways_), row = run / shape_.runs_of_row;
+      const Value column = (run % shape_.runs_of_row * across_ + thread_ % across_) * kPiece;
+      Piece piece =
+          own_parts(tile, min(row, tile.rows - 1), min(column, round_up(dim_, kPiece) - kPiece));
       if (ways_ > 1) piece = all_ways(piece);
-      b_.when((row < tile.rows) & equal(way_, 0) & (column_ < dim_), [&] {
+      b_.when((row < tile.rows) & equal(way_, 0) & (column < dim_), [&] {
         Value token = tile.first_row + row, head = head_;
         if (spec_.config.pack) {
           const auto [whole, member] = a_.group.divide(token);
           token = whole;
           head = head_ * a_.group.value + member;
         }
-        piece.write(a_, dim_, batch, head, token, column_);
+        piece.write(a_, dim_, batch, head, token, column);
       });
     });
   }
 
-  Piece own_parts(const MergedTile& tile, Value row) const {
+  Piece own_parts(const MergedTile& tile, Value row, Value column) const {
     Piece piece(b_);
-    const Value column = min(column_, round_up(dim_, kPiece) - kPiece);
     const Value step = b_.integer(int64_t{kAtOnce} * ways_);
     b_.loop(b_.integer(0), tile.parts, step, piece.carried(), [&](Value first) {
       std::vector<Lse> lses;
@@ -139,9 +141,10 @@ class MergeKernel {
   const Spec& spec_;
   Arguments a_;
   int dim_ = spec_.dims[1], ways_ = std::max(spec_.config.slices, 1);
-  int across_ = merge_threads_of_row(dim_, 1);
+  MergeShape shape_ = merge_shape(dim_, ways_);
+  int across_ = shape_.threads_of_run;
   Value thread_ = b_.op(Opcode::ThreadIdX);
-  Value way_ = thread_ / across_ % ways_, column_ = thread_ % across_ * kPiece;
+  Value way_ = thread_ / across_ % ways_;
   Value lds_ = ways_ > 1 ? b_.allocate_lds(int64_t{32} * kMergeThreads) : Value();
   Value block_, head_;
 };
@@ -209,16 +212,17 @@ void write_merge(const Arguments& a, Value index, const MergedTile& tile) {
                     {0, 16});
 }
 
-int merge_threads_of_row(int dim, int ways) {
-  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(dim, kPiece)))) * ways;
+MergeShape merge_shape(int dim, int ways) {
+  const int pieces = ceil_div(dim, kPiece);
+  const int across = std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(pieces))),
+                              kMergeThreads / ways);
+  return {across, ceil_div(pieces, across), kMergeThreads / ways / across};
 }
 
 ir::KernelDef build_merge(const Spec& spec, const Target& target) {
   check_spec(spec, target, {Role::Out, Role::Parts, Role::PartLse});
-  const int threads = merge_threads_of_row(spec.dims[1], std::max(spec.config.slices, 1));
-  if (spec.has(Role::K) || kMergeThreads % threads != 0)
-    fail("the merge takes no keys, and the {} threads of a row must divide {}.", threads,
-         kMergeThreads);
+  if (spec.has(Role::K) || !is_power_of_two(std::max(spec.config.slices, 1)))
+    fail("the merge takes no keys, and its slices are a power of two.");
   Builder b("attention_merge", &target);
   b.definition().block_size = kMergeThreads;
   MergeKernel(b, spec).build();

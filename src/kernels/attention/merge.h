@@ -59,7 +59,11 @@ struct MergedTile {
 };
 void write_merge(const Arguments& arguments, Value index, const MergedTile& tile);
 
-// The threads of the merge kernel that take one row, if its parts are dealt out `ways` ways.
-int merge_threads_of_row(int dim, int ways);
+// If its parts are dealt out `ways` ways, the merge kernel takes a row in runs of columns.
+struct MergeShape {
+  int threads_of_run;  // in each way
+  int runs_of_row, runs_at_once;
+};
+MergeShape merge_shape(int dim, int ways);
 
 }  // namespace rocke::attention
