@@ -23,14 +23,15 @@ def test_a_compiled_function_follows_the_mode_of_each_call(place, where, compile
 
 
 def test_a_function_that_is_traced_in_the_mode_does_not_keep_it(place, where, compiled):
-    x = torch.randn(1, 40000, device=place)
+    a = torch.randn(2, 32768, device=place).bfloat16()
+    b = torch.randn(16, 32768, device=place).bfloat16().T
 
-    def norm(x):
-        return rocke.ops.softmax(x, **where)
+    def product(a, b):
+        return rocke.ops.gemm(a, b, out_dtype=torch.float32, **where)
 
-    traced = compiled(norm)
+    traced = compiled(product)
     with rocke.batch_invariant():
-        invariant = traced(x)
-        assert torch.equal(invariant, norm(x.expand(3, -1))[:1])
-    assert torch.equal(traced(x), norm(x))
-    assert not torch.equal(traced(x), invariant)
+        invariant = traced(a, b)
+        assert torch.equal(invariant, product(a, b))
+    assert torch.equal(traced(a, b), product(a, b))
+    assert not torch.equal(traced(a, b), invariant)
