@@ -10,11 +10,15 @@ using ir::Type;
 Value read(const Place& place, Type type, Opcode code = Opcode::Load) {
   Builder& b = *place.memory.builder;
   if (!place.inside) return b.op(Opcode::BufferLoad, {place.memory, place.offset}, {}, type);
-  Value value = b.zero(type);
+  // LLVM may give each byte that leaves a branch a register, and wait for the load to do so.
+  const bool in_words = is_float(type.element) && bits(type.element) == 8 && type.count % 4 == 0 &&
+                        b.target()->has(Feature::Amdgpu);
+  const Type held = in_words ? Type::vector(DType::I32, type.count / 4) : type;
+  Value value = b.zero(held);
   const Value pointer = advance(place.memory, place.offset);
   b.branch(place.inside, {&value},
-           [&] { value = b.op(code, {pointer}, {0, type.bits() / 8}, type); });
-  return value;
+           [&] { value = b.op(code, {pointer}, {0, type.bits() / 8}, held); });
+  return in_words ? bitcast(value, type) : value;
 }
 
 void write(const Place& place, Value value, Opcode code = Opcode::Store) {

@@ -6,6 +6,7 @@
 
 #include "support/error.h"
 #include "tile/interleave.h"
+#include "tile/widen.h"
 
 namespace rocke::tile {
 namespace {
@@ -47,20 +48,6 @@ int64_t format_number(DType format) {
   if (format != DType::FP8E4M3 && format != DType::BF8E5M2 && format != DType::FP4E2M1)
     fail("a scaled atom takes e4m3, e5m2 or pairs of e2m1, not {}.", name(format));
   return format == DType::FP4E2M1 ? 4 : format == DType::BF8E5M2 ? 1 : 0;
-}
-
-// 8-bit floats as 16-bit ones, in another order of the same slots.
-Tile widened_operand(const Tile& narrow, const Layout& layout, DType to) {
-  const Target& target = *narrow.chunks()[0].builder->target();
-  // Whole words, or LLVM would take the bytes apart and join them again.
-  const Tile whole = map(narrow, [](Value x) { return x.type().count % 4 == 0 ? pinned(x) : x; });
-  return map(convert(whole, DType::F32).rearranged(layout, 2), [&](Value pair) {
-    if (to != DType::BF16 || target.has(Feature::PackedConversions)) return convert(pair, to);
-    // Nothing is rounded, so these are the upper halves.
-    const Value halves = bitcast(pair, ir::Type::vector(DType::I16, 4));
-    return bitcast(ir::pack(std::array{slice(halves, 1), slice(halves, 3)}),
-                   ir::Type::vector(to, 2));
-  });
 }
 
 }  // namespace
@@ -201,15 +188,15 @@ Tile Mma::slice(int side, const Operand& operand, int first_k) const {
   if (shared && bits(shared->layout.dtype) < bits(atom_->input)) {
     const int inner = shared->layout.inner;
     const Layout runs = piece.with_runs_first(inner, piece.run_length(inner, kChunkBytes));
-    return widened_operand(load(team_, *shared, runs, {0, first_k}), piece, atom_->input);
+    return widened_bytes(load(team_, *shared, runs, {0, first_k}), piece, atom_->input);
   }
   if (shared) return load(team_, *shared, piece, {0, first_k});
   const Tile& held = std::get<Tile>(operand);
   if (bits(held.dtype()) < bits(atom_->input)) {
     const int inner = held.layout().slots()[0].axis;
     const int run = piece.run_length(inner, kChunkBytes);
-    return widened_operand(held.rearranged(piece.with_runs_first(inner, run), run, {0, first_k}),
-                           piece, atom_->input);
+    return widened_bytes(held.rearranged(piece.with_runs_first(inner, run), run, {0, first_k}),
+                         piece, atom_->input);
   }
   const int width = count(((side == 0) != exchanged_ ? atom_->a : atom_->b).slots);
   return held.rearranged(piece, width, {0, first_k});

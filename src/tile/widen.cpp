@@ -1,0 +1,20 @@
+#include "tile/widen.h"
+
+namespace rocke::tile {
+
+Tile widened_bytes(const Tile& narrow, const Layout& layout, DType to) {
+  const Target& target = *narrow.chunks()[0].builder->target();
+  // Whole words, or LLVM would take the bytes apart and join them again.
+  const Tile whole = map(narrow, [&](Value x) {
+    return target.has(Feature::Ptx) && x.type().count % 4 == 0 ? pinned(x) : x;
+  });
+  return map(convert(whole, DType::F32).rearranged(layout, 2), [&](Value pair) {
+    if (to != DType::BF16 || target.has(Feature::PackedConversions)) return convert(pair, to);
+    // Nothing is rounded, so these are the upper halves.
+    const Value halves = bitcast(pair, ir::Type::vector(DType::I16, 4));
+    return bitcast(ir::pack(std::array{slice(halves, 1), slice(halves, 3)}),
+                   ir::Type::vector(to, 2));
+  });
+}
+
+}  // namespace rocke::tile
