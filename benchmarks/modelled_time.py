@@ -10,7 +10,7 @@ from rocke._arrays import numpy_dtype
 from rocke.catalogue._problem import Data
 
 
-class _Blank(Data):
+class Blank(Data):
     """Zeros take no memory. Scales are ones, or kernels would take their slow paths."""
 
     def made(self, shape: Sequence[int], dtype: str, make: Any, by_columns: bool = False) -> Any:
@@ -20,6 +20,6 @@ class _Blank(Data):
 
 
 def modelled_seconds(problem: Any, arch: str) -> float:
-    device, arrays = rocke.device(f"emu:{arch}"), problem.inputs(_Blank(None))
+    device, arrays = rocke.device(f"emu:{arch}"), problem.inputs(Blank(None))
     launches = rocke.profile(lambda: problem.run(arrays, device), partial=True)
     return sum(launch.seconds for launch in launches)
