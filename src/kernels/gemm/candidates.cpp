@@ -196,7 +196,7 @@ std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine
     if (narrow || helps) search.add(row, true);
   }
   std::vector<Candidate> all = search.candidates();
-  if (split_k <= 1 && !problem.invariant) {
+  if (split_k <= 1 && !problem.invariant && !problem.interleaved) {
     std::ranges::move(sliced_candidates(problem, machine), std::back_inserter(all));
     std::ranges::move(streamed_candidates(problem, machine), std::back_inserter(all));
   }

@@ -153,6 +153,7 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   if (choice.rescue) add_rescue(form, given, target);
   form.listed = problem.tile_list.has_value();
   form.gathers = choice.gathers;
+  form.marks_underflow = choice.loop.fold && choice.rescue;
   if (choice.ragged && !choice.sliced) {
     form.work = split.work;
     return add_gemm_ragged(planner, problem, choice, form, arguments_of(problem, given, split));

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "ir/math.h"
+#include "kernels/gemm/folded.h"
 #include "support/numbers.h"
 #include "tile/copy_engines.h"
 
@@ -125,7 +126,7 @@ class Sums {
  private:
   int rows(int side) const { return plan_.rows(side); }
   bool fetches(const MainLoopJob& job, BlockIndex kind) const {
-    return job.blocks[kind] && !plan_.micro && (kind == kZeroB || !plan_.staged[kind]);
+    return job.blocks[kind] && !plan_.micro && !plan_.config.fold && (kind == kZeroB || !plan_.staged[kind]);
   }
   // Where vector instructions run beside a product of the same wave, but only in the order written.
   bool staggers() const {
@@ -229,9 +230,9 @@ class Sums {
     return side == 0 ? own : own.transposed();
   }
 
-  size_t stream_of(int side, int index, bool scales) const {
+  size_t stream_of(int side, int index, bool scales, bool zeros = false) const {
     const auto found = std::ranges::find_if(plan_.sources, [&](const MainLoopPlan::Source& source) {
-      return source.side == side && source.row == index * rows(side) && source.scales == scales;
+      return source.side == side && source.row == index * rows(side) && source.scales == scales && source.zeros == zeros;
     });
     return found - plan_.sources.begin();
   }
@@ -264,7 +265,33 @@ class Sums {
     return native ? stored : decoded(stored, matrix, runs, mma_.atom().input, zeros);
   }
 
+  void multiply_folded(int part) {
+    const MainLoopForm& form = plan_.form;
+    const Layout elements = mma_.b().value_or(Layout()).with_runs_first(1, kFoldedRun);
+    const Layout units = form.b.packed ? packed_layout(elements) : elements;
+    std::vector<Tile> weights;
+    for (int product = 0; product < plan_.products; ++product) {
+      const auto table = [&](bool zeros) {
+        const size_t stream = stream_of(1, product, true, zeros);
+        return in_registers(team_, held_[stream], plan_.streams[stream].reader.value_or(Layout()));
+      };
+      FoldedFactors factors{table(false), form.blocks[kScaleB].value_or(BlockForm()).matrix.dtype,
+                            {}, form.marks_underflow};
+      if (const std::optional<BlockForm>& zero = form.blocks[kZeroB])
+        factors.zeros = map(table(true), [&](Value x) { return value_of(x, zero->matrix.dtype); });
+      const Tile stored = in_registers(team_, held(1, product), units);
+      weights.push_back(folded(stored.rearranged(units, std::max(stored.width(), 4)), form.b.dtype,
+                               elements, form.compute, factors));
+    }
+    const Tile a = in_registers(team_, held(0, part), mma_.a().value_or(Layout()));
+    for (int product = 0; product < plan_.products; ++product) {
+      Tile& sums = sums_[part * plan_.products + product];
+      sums = mma_(a, weights[product], sums);
+    }
+  }
+
   void multiply(const MainLoopJob& job, const Blocks& blocks, int part) {
+    if (plan_.config.fold) return multiply_folded(part);
     for (int span = 0; span < plan_.config.tile[2] / plan_.span; ++span) {
       const Operand a = operand(0, part, span, nullptr);
       for (int product = 0; product < plan_.products; ++product) {
@@ -514,6 +541,14 @@ std::vector<Loader> MainLoop::loaders(const MainLoopJob& job) const {
     if (job.gathered && from.side == 0 && !from.scales) {
       const Team copiers = plan_.pipeline.specialized() ? Team(b_, kProducerThreads) : team_;
       all.push_back(job.gathered->loader(copiers, plan_.pipeline.channels[i], from.row, shape[0]));
+      continue;
+    }
+    if (from.scales && plan_.config.fold) {
+      all.emplace_back([=, this](Value step, const Team&, const Layout&) {
+        return folded_window(job.blocks[from.zeros ? kZeroB : kScaleB].value(), plan_.streams[i],
+                             job.b_rows[from.row / shape[0]], shape[0],
+                             (job.first_step ? job.first_step + step : step) * plan_.config.tile[2]);
+      });
       continue;
     }
     TileSource source = from.side == 0 ? job.a : job.b;

@@ -63,6 +63,8 @@ struct MainLoopForm {
   bool bounded = false;
   // The two halves of a gated product are the even and the odd rows of b, and travel as one.
   bool interleaved = false;
+  // A weight that is too small to be folded with its scale becomes NaN, which a rescue can see.
+  bool marks_underflow = false;
 
   int halves() const { return gated ? 2 : 1; }
   int pieces_of_b() const { return interleaved ? 1 : halves(); }
@@ -78,6 +80,7 @@ struct MainLoopPlan {
     bool scales;  // of that side
     // Its rows reach LDS in the order of MmaLayouts::paired_row, which a transposing read needs.
     bool dealt;
+    bool zeros = false;  // in place of its scales
   };
 
   GemmConfig config;

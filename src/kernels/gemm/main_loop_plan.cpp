@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/gemm/folded.h"
 #include "kernels/gemm/main_loop.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -102,6 +103,15 @@ Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const M
   const int k = config.tile[2];
   Streams all;
   const auto add = [&](int side, int index, bool scales) {
+    if (scales && side == 1 && config.fold) {
+      for (const BlockIndex kind : {kScaleB, kZeroB}) {
+        const std::optional<BlockForm>& table = form.blocks[kind];
+        if (!table) continue;
+        all.streams.push_back(folded_stream(*table, mma.b().value_or(Layout()), target));
+        all.sources.push_back({side, index * (config.tile[1] / form.pieces_of_b()), true, false, kind == kZeroB});
+      }
+      return;
+    }
     if (scales && !micro && !staged[side]) return;
     const GemmMatrix& matrix = side == 0 ? form.a : form.b;
     const int rows = config.tile[side] / (side == 0 ? parts : form.pieces_of_b());
@@ -176,14 +186,21 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
   if (form.lifted && (micro || !form.blocks[kScaleA] || !form.blocks[kScaleB]))
     fail("lifted is for a loop that applies both scales itself.");
 
+  if (config.fold && (form.blocks[kScaleA] || form.a.dtype != form.compute ||
+                      !can_fold(form.b, form.compute, form.blocks[kScaleB], form.blocks[kZeroB], target)))
+    fail("fold is for a 16-bit a, and integers or microscaled floats in groups of 32 or more, on AMD.");
+  const int lanes_along_k = config.fold ? atom.k / count(atom.b.slots) : 0;
+  if (config.fold && k % (lanes_along_k * kFoldedRun) != 0)
+    fail("fold needs a tile whose depth is a multiple of {}.", lanes_along_k * kFoldedRun);
+
   int span = k;
   for (const std::optional<BlockForm>& blocks : form.blocks)
-    if (blocks && !micro) span = std::gcd(span, blocks->block[1]);
+    if (blocks && !micro && !config.fold) span = std::gcd(span, blocks->block[1]);
   if (span % atom.k != 0)
     fail("the scales change every {} elements, but the atom sums {}. Use a shallower atom.", span,
          atom.k);
   const bool promotes =
-      (!micro && (form.blocks[kScaleA] || form.blocks[kScaleB])) ||
+      (!micro && !config.fold && (form.blocks[kScaleA] || form.blocks[kScaleB])) ||
       (is_fp8(atom.input) && target.has(Feature::ShortFp8Sums) && !form.fast_sums);
 
   int parts = config.pipeline.schedule == Schedule::PingPong ? 2 : 1;
@@ -194,13 +211,13 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
   if (promotes && atom.asynchronous) parts = m / (config.waves[0] * atom.m);
   const int products = atom.asynchronous && atom.n == n ? 1 : form.pieces_of_b();
   if (products < form.pieces_of_b()) check_halves_join(config, form);
-  MmaLayouts mma(atom, {m / parts, n / products}, span, config.waves, k_run(atom, form, span));
+  MmaLayouts mma(atom, {m / parts, n / products}, span, config.waves, config.fold ? kFoldedRun : k_run(atom, form, span));
   // A transposing read of b needs its rows in order.
   if (config.store == StorePath::Direct && form.b.memory.inner == 1 && bytes(form.c.dtype) <= 2)
     mma = mma.with_paired_columns();
   check_threads(whole, mma.threads(), target);
   const Staged staged =
-      roomy ? stage_scales(config, form, mma, {m / parts, n / form.pieces_of_b()}, span, target)
+      roomy && !config.fold ? stage_scales(config, form, mma, {m / parts, n / form.pieces_of_b()}, span, target)
             : Staged();
   auto [streams, sources] = plan_streams(config, form, mma, parts, span, micro, staged, target);
   for (const Stream& stream : streams)

@@ -53,10 +53,19 @@ class Table {
 
   bool needs_conversion() const { return kind_.operand_bits > 0 && !kind_.micro; }
 
+  // Each wave widens its own columns of b, and so has all the rows.
+  void amd_folding() {
+    const GemmConfig usual = common_;
+    common_.fold = true;
+    add(0.3, 16, 128, 256, {1, 4});
+    common_ = usual;
+  }
+
   // Conversion costs the same for any number of rows, so these are for few.
   void amd_converting() {
     if (!needs_conversion()) return;
     converting_ = true;
+    if (kind_.folds) return amd_folding();
     // A gate needs this width. Scaled sums of 64 rows do not fit beside operands in two lanes each.
     const bool crowded = kind_.promotes && target_.has(Feature::WmmaRepeated);
     add(0.27, crowded ? 32 : 64, 128, 128, {1, 4});

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/gemm/folded.h"
 #include "support/numbers.h"
 
 namespace rocke {
@@ -26,6 +27,17 @@ GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target
   GemmKind kind{.compute = compute, .micro = uses_micro_scales(problem, target)};
   if (kind.micro) {
     kind.operand_bits = bits(problem.a.dtype) == 4 && bits(problem.b.dtype) == 4 ? 4 : 0;
+    return kind;
+  }
+  const auto table = [&](BlockIndex index) {
+    const std::optional<BlockArgument>& own = problem.blocks[index];
+    return own ? std::optional(own->form()) : std::nullopt;
+  };
+  // A product with no groups has its own kernels for few rows, and widens b once for many.
+  if (problem.group_sizes && problem.a.dtype == compute && !problem.blocks[kScaleA] &&
+      can_fold(problem.format(1), compute, table(kScaleB), table(kZeroB), target)) {
+    kind.folds = true;
+    kind.operand_bits = bits(problem.b.dtype);
     return kind;
   }
   kind.promotes = is_fp8(compute) && target.has(Feature::ShortFp8Sums) && !problem.fast_sums;
