@@ -192,7 +192,9 @@ def across_lanes(k):
     for byte, kind in enumerate((F16, BF16, BF16, F16)) if k.has("mfma_scaled") else ():
         codes = np.stack([a >> 8 * byte & 15, a >> 8 * byte + 4 & 15], 1).astype(np.uint8)
         wanted = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-        k.expect("fp4_to_half", b.fp4_to_half(x, byte, VectorType(kind, 2)), wanted)
+        scale = np.exp2(lane % 7 - 3).astype(np.float32)
+        widened = b.fp4_to_half(x, k.load(F32, scale), byte, VectorType(kind, 2))
+        k.expect("fp4_to_half", widened, wanted * scale[:, None])
     if k.has("swap_rows"):
         k.expect("swap_rows", b.swap_rows(x), a[lane ^ 16])
     for bit in (16, 32) if k.has("swap_lanes") else ():

@@ -230,7 +230,13 @@ class _Layer:
             return _rounded(y, slack, ml_dtypes.bfloat16) if rounds else (y, slack)
 
         y = product(*stored(*self.gated(*product(real(x), np.zeros(x.shape), first))), down)
-        return y if in_float16 and self.out_dtype != np.float16 else stored(*y)
+        if in_float16 and self.out_dtype != np.float16:
+            return y
+        # The kernels for few tokens keep the results in float32.
+        (y, slack), (held, held_slack) = y, stored(*y)
+        return _between(
+            np.minimum(y - slack, held - held_slack), np.maximum(y + slack, held + held_slack)
+        )
 
     def bounded(self, tensors: Arrays) -> tuple[Real, Real]:
         x, ids = tensors["x"], tensors["topk_ids"]

@@ -34,7 +34,8 @@ Widened from_nibbles(Value word, DType format) {
     return from_bytes(sizes | (word << 4 & int64_t{0x80808080}), DType::BF8E5M2);
   }
   const double bias = format == DType::I4 ? 8 : 0;
-  word = word & 0x0F0F0F0F;
+  // Left to itself, LLVM masks each half of the word apart.
+  word = b.op(Opcode::Opaque, {word & 0x0F0F0F0F});
   // The first 16 codes of e4m3 are evenly spaced, and one instruction widens two.
   if (target.has(Feature::OcpFp8)) return {from_bytes(word, DType::FP8E4M3).values, 0x1p9, bias};
   if (target.has(Feature::FnuzFp8))
@@ -161,6 +162,11 @@ Tile folded(const Tile& stored, DType format, const Layout& layout, DType to,
         const Value four = scaled(from_bytes(word, format));
         for (const int i : {0, 2})
           pairs.push_back(rounded_pair(slice(four, i), slice(four, i + 1), to));
+        continue;
+      }
+      if (format == DType::FP4E2M1 && word.builder->target()->has(Feature::MfmaScaled)) {
+        for (int i = 0; i < 4; ++i)
+          pairs.push_back(word.builder->op(Opcode::Fp4ToHalf, {word, scale}, {i}, ir::Type::vector(to, 2)));
         continue;
       }
       if (format == DType::I4) word = word ^ int64_t{0x88888888};

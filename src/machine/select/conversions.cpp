@@ -93,6 +93,15 @@ bool Selector::select_conversion(const Op& op) {
     result(op) = {{e_.vector("v_perm_b32", {low(at[1]), low(at[0]), low(at[2])})}};
     return true;
   }
+  if (op.code == Fp4ToHalf) {
+    const ir::Type to = type_of(op.results[0]);
+    const int64_t byte = op.attributes[0];
+    result(op) = unpack(e_.vector(format("v_cvt_scalef32_pk_{}_fp4", name(to.element)),
+                                  {e_.in_vgpr(low(op.operands[0])), low(op.operands[1])}, 1,
+                                  byte ? format("op_sel:[{},{},0]", byte & 1, byte >> 1) : ""),
+                        to);
+    return true;
+  }
   if (op.operands.size() != 1 || op.results.empty()) return false;
   const ValueId source = op.operands[0];
   const ir::Type from = type_of(source), to = type_of(op.results[0]);
@@ -121,14 +130,6 @@ bool Selector::select_conversion(const Op& op) {
                                     {e_.in_vgpr(words(source)[0])}, 2),
                           to);
       return true;
-    case Fp4ToHalf: {
-      const int64_t byte = op.attributes[0];
-      result(op) = unpack(e_.vector(format("v_cvt_scalef32_pk_{}_fp4", name(to.element)),
-                                    {e_.in_vgpr(low(source)), number(0x3F800000)}, 1,
-                                    byte ? format("op_sel:[{},{},0]", byte & 1, byte >> 1) : ""),
-                          to);
-      return true;
-    }
     case F32ToFp8: {
       // It writes half of its destination.
       const Operand both = e_.fresh(File::Vgpr);
