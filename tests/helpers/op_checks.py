@@ -195,6 +195,11 @@ def across_lanes(k):
         scale = np.exp2(lane % 7 - 3).astype(np.float32)
         widened = b.fp4_to_half(x, k.load(F32, scale), byte, VectorType(kind, 2))
         k.expect("fp4_to_half", widened, wanted * scale[:, None])
+    for half in (0, 1) if k.has("fnuz_fp8") or k.has("ocp_fp8") else ():
+        kind = ml_dtypes.float8_e4m3fnuz if k.has("fnuz_fp8") else ml_dtypes.float8_e4m3fn
+        codes = np.stack([a >> 16 * half & 63, a >> 16 * half + 8 & 63], 1).astype(np.uint8)
+        widened = b.e4m3_half_to_f32(b.land(x, b.const_i32(0x3F3F3F3F)), half)
+        k.expect("e4m3_half_to_f32", widened, codes.view(kind).astype(np.float32))
     if k.has("swap_rows"):
         k.expect("swap_rows", b.swap_rows(x), a[lane ^ 16])
     for bit in (16, 32) if k.has("swap_lanes") else ():

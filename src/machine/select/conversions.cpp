@@ -102,6 +102,12 @@ bool Selector::select_conversion(const Op& op) {
                         to);
     return true;
   }
+  if (op.code == ir::opcode("e4m3_half_to_f32")) {
+    const Operand word = e_.in_vgpr(low(op.operands[0]));
+    const Operand half = op.attributes[0] ? e_.vector("v_lshrrev_b32", {number(16), word}) : word;
+    result(op) = unpack(e_.vector("v_cvt_pk_f32_fp8", {half}, 2), type_of(op.results[0]));
+    return true;
+  }
   if (op.operands.size() != 1 || op.results.empty()) return false;
   const ValueId source = op.operands[0];
   const ir::Type from = type_of(source), to = type_of(op.results[0]);
