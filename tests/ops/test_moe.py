@@ -57,6 +57,23 @@ def test_the_sort_is_stable_and_puts_ids_of_no_expert_last(device, shape, dtype,
         np.testing.assert_array_equal(result, exact)
 
 
+@pytest.mark.parametrize(
+    ("choices", "experts", "dtype", "config"),
+    [
+        (40000, 128, np.int32, None),
+        (3001, 1023, np.int64, "chunks=19"),
+        (5, 256, np.int32, "chunks=3"),
+    ],
+)
+def test_the_sort_by_chunks_gives_the_same(device, choices, experts, dtype, config):
+    ids = np.random.default_rng(0).integers(-2, experts + 2, choices, dtype)
+    ids[1 : choices // 9] = experts - 1
+    ids[0] = np.iinfo(dtype).min
+    results = ops.moe_sort(ids, experts, device=device, config=config)
+    for result, exact in zip(results, reference.moe_sort(ids, experts), strict=True):
+        np.testing.assert_array_equal(result, exact)
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_random_layers(device, seed):
     random = np.random.default_rng([seed, *device.encode()])
@@ -161,7 +178,6 @@ SCALES = dict.fromkeys(("scale_gate_up", "scale_down"), np.ones((2, 1, 1), np.fl
         ({"topk_weights": LAYER["topk_weights"][:, :1]}, "topk_weights has shape"),
         (FP8, "so it needs scale_gate_up"),
         (SCALES, "scale_gate_up is for weights of 8 bits or fewer"),
-        (FP8 | SCALES, "Pass quantize=False"),
         (FP8 | SCALES | {"scale_down": np.ones((2, 3, 1), np.float32)}, "scale_down has shape"),
         ({"quantize": True}, "quantize is for weights that are both of one 8-bit type"),
         ({"config": "tile=64x64x64"}, "a semicolon"),

@@ -11,9 +11,12 @@
 // 2. The waves exchange both counts through LDS, which tells each where its part of `order` starts.
 // 3. Each wave reads its share again. A ballot ranks the lanes that hold one of this expert's
 //    choices, and they write `order` and its inverse, `rows`.
+#include <algorithm>
+
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "kernels/elementwise/copy.h"
+#include "kernels/moe/counting_sort.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/exchange.h"
@@ -30,13 +33,16 @@ constexpr int64_t kMostChoices = 1 << 30;
 
 struct SortConfig {
   int waves = 4;
+  int chunks = 0;  // if any, counting_sort.h does the work
 };
 
 struct SortSpec : SortConfig {
   DType ids = DType::I32;
 };
 
-std::vector<Setting> settings_of(SortConfig& config) { return {{"waves", config.waves}}; }
+std::vector<Setting> settings_of(SortConfig& config) {
+  return {{"waves", config.waves}, {"chunks", config.chunks}};
+}
 std::vector<Setting> settings_of(SortSpec& spec) {
   return {{"waves", spec.waves}, {"ids", spec.ids}};
 }
@@ -140,6 +146,11 @@ std::vector<Candidate> sort_candidates(const Call& call, const Machine& machine)
         {Settings::of(SortConfig{waves}, 1),
          {{.workgroups = 1, .steps = 2 * trips, .stages = 1.7, .round_trips = waves / 30.0}}});
   }
+  const auto shares = static_cast<double>(ceil_div<int64_t>(call["topk_ids"].elements(), 1024));
+  const double chunks = std::clamp(shares, 1.0, 64.0);
+  if (call.get<int64_t>("experts") <= kMostCountedExperts)
+    all.push_back({Settings::of(SortConfig{.chunks = static_cast<int>(chunks)}),
+                   {{.workgroups = chunks, .steps = 2 * shares / chunks, .launches = 2}}});
   return all;
 }
 
@@ -157,6 +168,12 @@ void plan_sort(const Call& call, const Settings& config, Planner& planner) {
   DenseResults results(planner);
   for (const char* port : {"order", "rows", "sizes"})
     arguments.set(port, results.place_of(call[port]));
+  check_range("chunks", spec.chunks, 0, 1024);
+  if (spec.chunks > 0) {
+    if (spec.waves != SortConfig().waves) fail("a sort by chunks has no choice of waves.");
+    add_counting_sort(planner, ids.dtype, experts, spec.chunks, arguments);
+    return results.deliver();
+  }
   planner.add({&moe_sort_family(),
                Settings::of(spec),
                {.grid = {static_cast<uint32_t>(experts + 1)},
@@ -176,8 +193,8 @@ Operation moe_sort_operation() {
       .check = check_sort,
       .candidates = sort_candidates,
       .plan = plan_sort,
-      .families = {&moe_sort_family()},
-      .samples = {"topk_ids=i32[4096,8] experts=256"},
+      .families = {&moe_sort_family(), &moe_counting_sort_family()},
+      .samples = {"topk_ids=i32[4096,8] experts=256", "topk_ids=i32[64,8] experts=256"},
   };
 }
 
