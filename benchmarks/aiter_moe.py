@@ -6,7 +6,8 @@ the card's peak bandwidth. No GPU is needed. The status is 1 if a type of weight
 
 Routing: each token takes the top k of normal random logits, as AITER's tuner does by default.
 Time: the launches that multiply. The sort, the weighted sum and any quantising are left out, though
-some of AITER's times include the last two. The whole layer's time is printed beside it.
+some of AITER's times include the last two. The whole layer's time is printed beside it. No product counts
+as quicker than reading its weights at the rate that memory sustains.
 
     The row's           Ours
     per_1x128           float32 scales for blocks of 128x128; rows quantised in groups of 128
@@ -40,6 +41,7 @@ from rocke import tuning
 
 # The compute units and the peak bytes a second.
 CARDS = {"gfx942": (304, 5.3e12), "gfx950": (256, 8e12)}
+SUSTAINED = 0.8  # the part of the peak that the model's memory reaches
 # The name of each type of weight's goal, its name in rocke, and its bytes.
 TYPES = {
     "bfloat16": ("bf16", None, 2),
@@ -110,10 +112,14 @@ def compare(row: Row) -> Result:
     products = [each for each in launches if each.use["products"] > 0]
     if len(products) != 2:
         raise SystemExit(f"{row.problem} has {len(products)} launches that multiply.")
-    # Widening the weights beforehand is a part of their product.
-    products += [each for each in launches if "repack" in each.kernel]
+    # The model follows a sample of the workgroups, and can miss some of the weights' traffic.
+    share = len(np.unique(arrays["topk_ids"])) / row.problem.experts
+    rate = SUSTAINED * CARDS[row.arch][1]
+    floors = (share * arrays[name].nbytes / rate for name in ("w_gate_up", "w_down"))
+    ours = sum(max(each.seconds, floor) for each, floor in zip(products, floors))
+    # A copy of the weights or of their scales is a part of their product.
+    ours += sum(each.seconds for each in launches if "repack" in each.kernel)
     note = f"{row.arch}; the layer takes {sum(each.seconds for each in launches) * 1e6:.1f} us"
-    ours = sum(each.seconds for each in products)
     return Result(row.group, str(row.problem), ours, row.seconds, note)
 
 

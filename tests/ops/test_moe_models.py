@@ -60,7 +60,15 @@ def test_layers_match_float64(device, fields):
     ],
 )
 def test_rows_are_quantised_if_that_is_asked_for(device, weights, scales, rows, within):
-    given = arguments(weight_dtype=weights, scales=scales, quantize_dtype=rows, inner=128)
+    inner = 384 if rows == "fp4e2m1" else 144
+    given = arguments(
+        weight_dtype=weights,
+        scales=scales,
+        quantize_dtype=rows,
+        hidden=256,
+        inner=inner,
+        experts=17,
+    )
     check(device, given, within=within)
     exact = reference.fused_moe(**given).astype(BF16)
     assert error(device, exact, given) > 1

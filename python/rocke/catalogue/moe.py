@@ -83,7 +83,11 @@ def _quantized(x: Real, slack: Real, dtype: Any, micro: bool) -> tuple[Real, Rea
     """The same for quantisation in blocks, where the scale is uncertain too."""
     whole, length = dtype == np.int8, _MICRO_BLOCK if micro else _BLOCK
     limit = 127.0 if whole else float(ml_dtypes.finfo(dtype).max)
-    blocks, slack = (each.reshape(len(x), x.shape[1] // length, length) for each in (x, slack))
+    columns, short = x.shape[1], -x.shape[1] % length
+    blocks, slack = (
+        np.pad(each, [(0, 0), (0, short)]).reshape(len(x), (columns + short) // length, length)
+        for each in (x, slack)
+    )
     size = np.abs(blocks)
     least, most = (
         np.maximum((size + side * slack).max(-1, keepdims=True), 2.0**-100) for side in (-1, 1)
@@ -101,7 +105,8 @@ def _quantized(x: Real, slack: Real, dtype: Any, micro: bool) -> tuple[Real, Rea
         small, large = least / limit * (1 - 2 * ULP), most / limit * (1 + 2 * ULP)
         low, high = code(size - slack, large) * small, code(size + slack, small) * large
     middle, half = _between(low, high)
-    return (np.where(blocks < 0, -middle, middle)).reshape(x.shape), half.reshape(x.shape)
+    middle = np.where(blocks < 0, -middle, middle)
+    return middle.reshape(len(x), -1)[:, :columns], half.reshape(len(x), -1)[:, :columns]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ struct GemmKind {
   int operand_bits = 0;   // of the narrower operand, where it is less than the atom's own
   bool micro = false;     // the atom applies the scales
   bool promotes = false;  // see MainLoopPlan
-  bool folds = false;  // see folded.h
+  int b_bits = 0;         // if it has groups, on AMD
+  bool folds = false;     // see folded.h
 
   auto operator<=>(const GemmKind&) const = default;
 };

@@ -13,7 +13,8 @@ std::vector<Setting> settings_of(GemmConfig& c) {
                         {"chunk", c.order.chunk},
                         {"persistent", c.persistent},
                         {"min_waves", c.min_waves},
-                        {"b_in_registers", c.b_in_registers}, {"fold", c.fold}});
+                        {"b_in_registers", c.b_in_registers},
+                        {"fold", c.fold}});
 }
 
 void check_ranges(const GemmConfig& config) {

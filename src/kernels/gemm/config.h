@@ -22,7 +22,7 @@ struct GemmConfig {
   tile::TileOrder order;
   bool persistent = false;      // a workgroup takes one tile after another
   bool b_in_registers = false;  // it does not pass through LDS
-  bool fold = false;  // see folded.h
+  bool fold = false;            // see folded.h
   int min_waves = 0;            // see ir::KernelDef
 
   auto operator<=>(const GemmConfig&) const = default;

@@ -13,7 +13,8 @@ using namespace tile;
 
 namespace {
 
-// The elements in the bytes of a word as four f32, each `unit` times too small and `bias` too large.
+// The elements in the bytes of a word as four f32, each `unit` times too small and `bias` too
+// large.
 struct Widened {
   Value values;
   double unit = 1, bias = 0;
@@ -34,12 +35,15 @@ Widened from_nibbles(Value word, DType format) {
     return from_bytes(sizes | (word << 4 & int64_t{0x80808080}), DType::BF8E5M2);
   }
   const double bias = format == DType::I4 ? 8 : 0;
-  // Left to itself, LLVM masks each half of the word apart.
-  word = b.op(Opcode::Opaque, {word & 0x0F0F0F0F});
+  word = (word ^ (format == DType::I4 ? 0x08080808 : 0)) & 0x0F0F0F0F;
   // The first 16 codes of e4m3 are evenly spaced, and one instruction widens two.
-  if (target.has(Feature::OcpFp8)) return {from_bytes(word, DType::FP8E4M3).values, 0x1p9, bias};
-  if (target.has(Feature::FnuzFp8))
-    return {from_bytes(word, DType::FP8E4M3FNUZ).values, 0x1p10, bias};
+  if (target.has(Feature::OcpFp8) || target.has(Feature::FnuzFp8)) {
+    const auto half = [&](int which) {
+      return b.op(ir::opcode("e4m3_half_to_f32"), {word}, {which});
+    };
+    return {ir::pack(std::array{half(0), half(1)}), target.has(Feature::OcpFp8) ? 0x1p9 : 0x1p10,
+            bias};
+  }
   return {from_bytes(word, DType::I8).values, 1, bias};
 }
 
@@ -63,8 +67,10 @@ Value checked(Value scale, std::span<const Value> words, DType format, DType to,
   const bool coarse = factors.scale_format == to || factors.scale_format == DType::F16;
   if (!factors.marks_underflow || (coarse && !target.has(Feature::FlushesSubnormalFactors)))
     return scale;
-  const double least = (to == DType::F16 ? 0x1p-14 : double{FLT_MIN}) *
-                       (is_integer(format) ? 1 : format == DType::FP4E2M1 ? 2 : 0x1p17);
+  const double least =
+      (to == DType::F16 ? 0x1p-14 : double{FLT_MIN}) * (is_integer(format)         ? 1
+                                                        : format == DType::FP4E2M1 ? 2
+                                                                                   : 0x1p17);
   // A block of zeros often has the least scale there is.
   Value any = words[0];
   for (const Value word : words.subspan(1)) any = any | word;
@@ -83,6 +89,11 @@ bool can_fold(const GemmMatrix& b, DType to, const std::optional<BlockForm>& sca
       (zero && !fits(*zero)) || b.nested != Nested::None || (!b.packed && bits(b.dtype) != 8))
     return false;
   return is_integer(b.dtype) || (scale->matrix.dtype == DType::E8M0 && to == DType::BF16);
+}
+
+double folding_instructions(DType format, const Target& target) {
+  if (!target.has(Feature::MfmaScaled)) return 4;
+  return format == DType::FP4E2M1 ? 1 : 2.3;
 }
 
 Stream folded_stream(const BlockForm& table, const Layout& weights, const Target& target) {
@@ -151,7 +162,8 @@ Tile folded(const Tile& stored, DType format, const Layout& layout, DType to,
     const auto scaled = [&](const Widened& x) {
       const Value factor = splat(scale * x.unit, 4);
       if (!factors.zeros && x.bias == 0) return x.values * factor;
-      const Value zero = factors.zeros ? entry(*factors.zeros) + x.bias : scale.builder->real(x.bias);
+      const Value zero =
+          factors.zeros ? entry(*factors.zeros) + x.bias : scale.builder->real(x.bias);
       // Only with so few bits is the product of the zero point and the scale exact.
       if (factors.scale_format == DType::F32 && factors.zeros)
         return (x.values - splat(zero * (1 / x.unit), 4)) * factor;
@@ -166,10 +178,10 @@ Tile folded(const Tile& stored, DType format, const Layout& layout, DType to,
       }
       if (format == DType::FP4E2M1 && word.builder->target()->has(Feature::MfmaScaled)) {
         for (int i = 0; i < 4; ++i)
-          pairs.push_back(word.builder->op(Opcode::Fp4ToHalf, {word, scale}, {i}, ir::Type::vector(to, 2)));
+          pairs.push_back(
+              word.builder->op(Opcode::Fp4ToHalf, {word, scale}, {i}, ir::Type::vector(to, 2)));
         continue;
       }
-      if (format == DType::I4) word = word ^ int64_t{0x88888888};
       const Value even = scaled(from_nibbles(word, format));
       const Value odd = scaled(from_nibbles(word >> 4, format));
       for (int i = 0; i < 4; ++i) pairs.push_back(rounded_pair(slice(even, i), slice(odd, i), to));

@@ -2,7 +2,8 @@
 // need no scaling. A lane reads runs of 32 weights, and from LDS one scale for each:
 //
 //   b        | lanes 0-15: k 0-31 | lanes 16-31: k 32-63 | ...
-//   scales   |       entry 0      |       entry 1        | ...    a longer group's entry is repeated
+//   scales   |       entry 0      |       entry 1        | ...    a longer group's entry is
+//   repeated
 #pragma once
 
 #include "kernels/gemm/blocks.h"
@@ -16,6 +17,9 @@ inline constexpr int kFoldedRun = 32;
 // means. `zero` may be absent.
 bool can_fold(const GemmMatrix& b, DType to, const std::optional<BlockForm>& scale,
               const std::optional<BlockForm>& zero, const Target& target);
+
+// About how many that takes for each weight.
+double folding_instructions(DType format, const Target& target);
 
 // A step's entries of a table, for the weights that are held in the layout `weights`.
 tile::Stream folded_stream(const BlockForm& table, const tile::Layout& weights,

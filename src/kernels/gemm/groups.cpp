@@ -1,6 +1,7 @@
 #include "kernels/gemm/groups.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/common/access.h"
 #include "support/error.h"
@@ -98,6 +99,15 @@ std::optional<RowCut> listed_cut(int64_t groups, const GemmChoice& choice) {
   if (choice.ragged) return RowCut{height, kRaggedGrain};
   if (groups <= kMostGroupsUnlisted) return std::nullopt;
   return RowCut{height * choice.loop.pipeline.cluster, height * choice.loop.pipeline.cluster};
+}
+
+double expected_tiles(double rows, double groups, double height) {
+  const double mean = rows / groups, spread = std::sqrt(2 * mean);
+  if (mean > 8 * height) return mean / height + 0.5;
+  double tiles = 1 - std::pow(1 - 1 / groups, rows);
+  for (int full = 1; full * height < std::min(mean + 3 * spread, rows); ++full)
+    tiles += std::erfc((full * height + 0.5 - mean) / spread) / 2;
+  return tiles;
 }
 
 const Family& gemm_tile_list_family() {

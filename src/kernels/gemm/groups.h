@@ -21,6 +21,10 @@ struct RowCut {
 // How this choice cuts the groups, if it works from a list.
 std::optional<RowCut> listed_cut(int64_t groups, const GemmChoice& choice);
 
+// The host does not know the sizes. These are the tiles of `height` rows in an average group, if
+// each row fell in one at random.
+double expected_tiles(double rows, double groups, double height);
+
 const Family& gemm_tile_list_family();
 // One launch makes a list for each of one or two cuts of `rows` rows.
 std::vector<TensorArg> add_tile_lists(Planner& planner, const TensorArg& sizes, int64_t rows,

@@ -30,6 +30,7 @@ std::array<int, 3> InvariantOrder::order_of(const GemmConfig& config) const {
   int span = config.tile[2];
   for (const std::optional<BlockArgument>& blocks : problem_.blocks)
     if (blocks) span = std::gcd(span, blocks->block[1]);
+  if (config.fold) return {config.atom[0], config.atom[2], -1};
   // Unless each span is rounded by itself, it counts only until it holds a wide load of each lane.
   if (!promotes_) span = is_half(compute_) && !converts_ ? 0 : std::min(span, 64 / bytes(compute_));
   // mma.sync's two shapes are one instruction, with its operands exchanged.

@@ -46,6 +46,21 @@ TileSource sliding_columns_of(const TensorView& table, Value first_row, Value fi
   };
 }
 
+// The same for MainLoopForm::planar_scales.
+TileSource sliding_planes_of(const TensorView& table, Value first_row, Value first_step) {
+  return [=](int row, Value step, Shape shape) {
+    const Value rows = table.extents[0];
+    const Value memory = step.builder->op(Opcode::Buffer, {table.base, table.extents[1] * rows});
+    const Value start = (first_step ? first_step + step : step) * shape[1] * rows;
+    return Window{table.dtype(), shape, table.form, [=](const Point& thread, Coord slot) {
+                    const Value own = thread[0] + (row + slot[0]), k = thread[1] + slot[1];
+                    const Value inside = (own < rows - first_row) & (own < row + shape[0]);
+                    const Value offset = (first_row + own + k / 4 * rows) * 4 + k % 4;
+                    return Place{memory, select(inside, offset, kNowhere) + start};
+                  }};
+  };
+}
+
 // A step's blocks, by kind, then by span, then by part of a or half of b.
 using Blocks = std::array<std::vector<Tile>, kBlockKinds>;
 
@@ -126,7 +141,8 @@ class Sums {
  private:
   int rows(int side) const { return plan_.rows(side); }
   bool fetches(const MainLoopJob& job, BlockIndex kind) const {
-    return job.blocks[kind] && !plan_.micro && !plan_.config.fold && (kind == kZeroB || !plan_.staged[kind]);
+    return job.blocks[kind] && !plan_.micro && !plan_.config.fold &&
+           (kind == kZeroB || !plan_.staged[kind]);
   }
   // Where vector instructions run beside a product of the same wave, but only in the order written.
   bool staggers() const {
@@ -232,7 +248,8 @@ class Sums {
 
   size_t stream_of(int side, int index, bool scales, bool zeros = false) const {
     const auto found = std::ranges::find_if(plan_.sources, [&](const MainLoopPlan::Source& source) {
-      return source.side == side && source.row == index * rows(side) && source.scales == scales && source.zeros == zeros;
+      return source.side == side && source.row == index * rows(side) && source.scales == scales &&
+             source.zeros == zeros;
     });
     return found - plan_.sources.begin();
   }
@@ -275,8 +292,10 @@ class Sums {
         const size_t stream = stream_of(1, product, true, zeros);
         return in_registers(team_, held_[stream], plan_.streams[stream].reader.value_or(Layout()));
       };
-      FoldedFactors factors{table(false), form.blocks[kScaleB].value_or(BlockForm()).matrix.dtype,
-                            {}, form.marks_underflow};
+      FoldedFactors factors{table(false),
+                            form.blocks[kScaleB].value_or(BlockForm()).matrix.dtype,
+                            {},
+                            form.marks_underflow};
       if (const std::optional<BlockForm>& zero = form.blocks[kZeroB])
         factors.zeros = map(table(true), [&](Value x) { return value_of(x, zero->matrix.dtype); });
       const Tile stored = in_registers(team_, held(1, product), units);
@@ -545,9 +564,10 @@ std::vector<Loader> MainLoop::loaders(const MainLoopJob& job) const {
     }
     if (from.scales && plan_.config.fold) {
       all.emplace_back([=, this](Value step, const Team&, const Layout&) {
-        return folded_window(job.blocks[from.zeros ? kZeroB : kScaleB].value(), plan_.streams[i],
-                             job.b_rows[from.row / shape[0]], shape[0],
-                             (job.first_step ? job.first_step + step : step) * plan_.config.tile[2]);
+        return folded_window(
+            job.blocks[from.zeros ? kZeroB : kScaleB].value(), plan_.streams[i],
+            job.b_rows[from.row / shape[0]], shape[0],
+            (job.first_step ? job.first_step + step : step) * plan_.config.tile[2]);
       });
       continue;
     }
@@ -557,6 +577,8 @@ std::vector<Loader> MainLoop::loaders(const MainLoopJob& job) const {
       source = scales->table.form.inner == 0 && !scales->table.form.far
                    ? sliding_columns_of(scales->table, first, job.first_step)
                    : sliding_rows_of(scales->table, first, job.first_step);
+      if (from.side == 0 && plan_.form.planar_scales)
+        source = sliding_planes_of(scales->table, first, job.first_step);
       if (const std::optional<StagedScales>& staged = plan_.staged[from.side])
         source = [=, this](int row, Value step, Shape) {
           const Value k = (job.first_step ? job.first_step + step : step) * plan_.config.tile[2];

@@ -65,6 +65,9 @@ struct MainLoopForm {
   bool interleaved = false;
   // A weight that is too small to be folded with its scale becomes NaN, which a rescue can see.
   bool marks_underflow = false;
+  // The microscales of a are stored as [K / 128, M, 4]. A step's are then side by side, and start
+  // on a word at any row. Their table has the strides of one plane.
+  bool planar_scales = false;
 
   int halves() const { return gated ? 2 : 1; }
   int pieces_of_b() const { return interleaved ? 1 : halves(); }

@@ -108,7 +108,8 @@ Streams plan_streams(const GemmConfig& config, const MainLoopForm& form, const M
         const std::optional<BlockForm>& table = form.blocks[kind];
         if (!table) continue;
         all.streams.push_back(folded_stream(*table, mma.b().value_or(Layout()), target));
-        all.sources.push_back({side, index * (config.tile[1] / form.pieces_of_b()), true, false, kind == kZeroB});
+        all.sources.push_back(
+            {side, index * (config.tile[1] / form.pieces_of_b()), true, false, kind == kZeroB});
       }
       return;
     }
@@ -183,12 +184,16 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
   if (form.blocks[kZeroB] && !(is_integer(form.b.dtype) && is_half(form.compute)))
     fail("only integers that are multiplied as 16-bit floats have zero points.");
 
+  if (form.planar_scales && !micro) fail("scales in planes need an atom that applies them.");
   if (form.lifted && (micro || !form.blocks[kScaleA] || !form.blocks[kScaleB]))
     fail("lifted is for a loop that applies both scales itself.");
 
-  if (config.fold && (form.blocks[kScaleA] || form.a.dtype != form.compute ||
-                      !can_fold(form.b, form.compute, form.blocks[kScaleB], form.blocks[kZeroB], target)))
-    fail("fold is for a 16-bit a, and integers or microscaled floats in groups of 32 or more, on AMD.");
+  if (config.fold &&
+      (form.blocks[kScaleA] || form.a.dtype != form.compute ||
+       !can_fold(form.b, form.compute, form.blocks[kScaleB], form.blocks[kZeroB], target)))
+    fail(
+        "fold is for a 16-bit a, and integers or microscaled floats in groups of 32 or more, on "
+        "AMD.");
   const int lanes_along_k = config.fold ? atom.k / count(atom.b.slots) : 0;
   if (config.fold && k % (lanes_along_k * kFoldedRun) != 0)
     fail("fold needs a tile whose depth is a multiple of {}.", lanes_along_k * kFoldedRun);
@@ -211,14 +216,16 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
   if (promotes && atom.asynchronous) parts = m / (config.waves[0] * atom.m);
   const int products = atom.asynchronous && atom.n == n ? 1 : form.pieces_of_b();
   if (products < form.pieces_of_b()) check_halves_join(config, form);
-  MmaLayouts mma(atom, {m / parts, n / products}, span, config.waves, config.fold ? kFoldedRun : k_run(atom, form, span));
+  MmaLayouts mma(atom, {m / parts, n / products}, span, config.waves,
+                 config.fold ? kFoldedRun : k_run(atom, form, span));
   // A transposing read of b needs its rows in order.
   if (config.store == StorePath::Direct && form.b.memory.inner == 1 && bytes(form.c.dtype) <= 2)
     mma = mma.with_paired_columns();
   check_threads(whole, mma.threads(), target);
   const Staged staged =
-      roomy && !config.fold ? stage_scales(config, form, mma, {m / parts, n / form.pieces_of_b()}, span, target)
-            : Staged();
+      roomy && !config.fold
+          ? stage_scales(config, form, mma, {m / parts, n / form.pieces_of_b()}, span, target)
+          : Staged();
   auto [streams, sources] = plan_streams(config, form, mma, parts, span, micro, staged, target);
   for (const Stream& stream : streams)
     if (!stream.reader && stream.form.inner != 1 && bytes(stream.dtype) != 2)

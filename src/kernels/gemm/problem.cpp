@@ -145,6 +145,7 @@ GemmForm GemmProblem::form(DType compute) const {
     if (const auto& each = blocks[i])
       allow_start(form.blocks[i].emplace(each->form()).matrix.memory, 0,
                   i == kScaleA ? row : column);
+  if (auto& scale = form.blocks[kScaleA]; scale && planar_scales) scale->matrix.memory = {1, 4};
   for (size_t i = 0; i < kInputKinds; ++i) {
     const std::optional<TensorArg>& each = inputs[i];
     if (!each) continue;
@@ -160,6 +161,7 @@ GemmForm GemmProblem::form(DType compute) const {
   form.gated = gated;
   form.interleaved = interleaved;
   form.clamp = clamp;
+  form.planar_scales = planar_scales;
   form.invariant = invariant;
   form.function = function;
   form.fast_sums = fast_sums && is_fp8(compute);
@@ -216,6 +218,7 @@ std::optional<Repacking> scale_repacking_for(const GemmProblem& problem, int sid
   const std::optional<BlockArgument>& scale = problem.blocks[side];
   if (!scale || scale->block[0] != 1 || scale->matrix.shape[0] < 2 || scale->matrix.shape[1] < 2)
     return std::nullopt;
+  if (side == 0 && problem.planar_scales) return std::nullopt;
   const TensorArg& table = scale->matrix;
   const MemoryForm form = matrix_form(table);
   // A packed table of any length stays, so that the other operand's can still be copied.

@@ -28,6 +28,7 @@ struct GemmProblem {
   // See groups.h. Row i of the product reads row a_rows[i] / a_repeats of a, but its own scales.
   std::optional<TensorArg> tile_list, a_rows;
   int64_t a_repeats = 1;
+  bool planar_scales = false;  // see MainLoopForm
   std::string function;
   bool tf32 = false;
   bool fast_sums = false;

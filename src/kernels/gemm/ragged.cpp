@@ -295,17 +295,16 @@ ir::KernelDef build_ragged(const Settings& settings, const Target& target) {
   return std::move(b).finish();
 }
 
-// The sizes of groups are not known here. They are taken to be about equal.
 Work ragged_work(const GemmProblem& problem, const GemmConfig& config) {
   const auto m = static_cast<double>(problem.m());
   const auto groups = static_cast<double>(problem.batches()[1]);
-  const double used = std::min(groups, m), each = m / used;
-  const double tiles = std::max(1.0, (each + std::sqrt(each)) / config.tile[0] + 0.3);
-  const double rows = (each + kRaggedGrain / 2.0) / tiles;
+  const double used = groups * expected_tiles(m, groups, HUGE_VAL);
+  const double tiles = groups * expected_tiles(m, groups, config.tile[0]);
+  const double rows = (m + used * kRaggedGrain / 2) / tiles;
   const double columns = 2 * kRaggedHalf;
   return {.bytes = problem.a.size_in_bytes() + problem.c.size_in_bytes() +
                    problem.b.size_in_bytes() * used / groups,
-          .workgroups = used * tiles * std::ceil(static_cast<double>(problem.n()) / columns),
+          .workgroups = tiles * std::ceil(static_cast<double>(problem.n()) / columns),
           .steps = static_cast<double>(ceil_div<int64_t>(problem.k, kRaggedDepth)),
           .step = {.products = rows * columns * kRaggedDepth,
                    .bytes = (config.tile[0] + columns) * kRaggedDepth * 2},

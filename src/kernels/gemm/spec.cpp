@@ -203,7 +203,9 @@ std::vector<Setting> settings_of(GemmSpec& spec) {
                                    {"paired_slots", form.paired_slots},
                                    {"interleaved", form.interleaved},
                                    clamp_setting(form.clamp),
-                                   {"marks_underflow", form.marks_underflow}, {"listed", form.listed},
+                                   {"marks_underflow", form.marks_underflow},
+                                   {"planar_scales", form.planar_scales},
+                                   {"listed", form.listed},
                                    {"gathers", form.gathers},
                                    {"invariant", form.invariant}});
   settings.push_back(hex_setting("epilogue", form.function));

@@ -122,7 +122,8 @@ Value StreamedWeights::integer_pair(std::span<const Value> run, int eighth, int 
 
 Value StreamedWeights::fp4_pair(Value word, int pair) const {
   const ir::Type type = ir::Type::vector(to_, 2);
-  if (b_.target()->has(Feature::MfmaScaled)) return b_.op(Opcode::Fp4ToHalf, {word, b_.real(1)}, {pair}, type);
+  if (b_.target()->has(Feature::MfmaScaled))
+    return b_.op(Opcode::Fp4ToHalf, {word, b_.real(1)}, {pair}, type);
   if (!subtracts_pairs()) {
     const auto bytes_of = [&](ir::Term low, ir::Term high, ir::Term which) {
       return b_.op(Opcode::PermuteBytes, {low.like(word), high.like(word), which.like(word)});

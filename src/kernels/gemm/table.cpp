@@ -57,7 +57,20 @@ class Table {
   void amd_folding() {
     const GemmConfig usual = common_;
     common_.fold = true;
-    add(0.3, 16, 128, 256, {1, 4});
+    common_.min_waves = 2;
+    const auto folding = [&](int m, int n, int k, int stages) {
+      common_.pipeline.stages = stages;
+      add(0.9, m, n, 2 * k, {1, n == 256 && m > 16 ? 8 : 4}, m > 32);
+    };
+    if (target_.has(Feature::DirectToLds16)) {
+      for (const int m : {128, 96, 64, 48, 32}) folding(m, 256, 128, 2);
+      for (const int m : {32, 16}) folding(m, 128, 1024 / kind_.b_bits, 2);
+      for (const int n : {256, 128}) folding(16, n, 1024 / kind_.b_bits, 1);
+    } else {
+      const int k = target_.has(Feature::Wave64) ? 128 : 64;
+      if (k == 128) folding(128, 256, k, 1);
+      for (const int m : {64, 32, 16}) folding(m, 128, k, kind_.b_bits == 4 ? 2 : 1);
+    }
     common_ = usual;
   }
 
@@ -101,6 +114,30 @@ class Table {
       for (const int n : {128, 160, 192, 224, 256}) fitted_ping_pong(m, n, engine);
     for (const int m : {16, 32, 48, 64, 80, 96, 128, 160, 192, 256})
       for (const int n : {16, 32, 48, 64, 96, 128, 192, 256}) fitted_lockstep(m, n, engine);
+    if (kind_.b_bits > 0 && direct) brief_tiles();
+    // Beside an a of 8 bits, the usual depth is half a line of b.
+    if (kind_.b_bits != 4 || !kind_.micro || kind_.operand_bits == 4) return;
+    common_.pipeline = {Schedule::PingPong, engine, 2};
+    common_.min_waves = 0;
+    for (const int m : {64, 96, 128, 160})
+      add(0.95 * std::pow(m / 256.0, 0.15), m, 256, 256, grid_for(m / 2, 256, 8).value());
+  }
+
+  // An expert's tile has few steps, so filling a pipeline would take much of its time. With one
+  // stage many workgroups fit, and some load while others start or end. A step reads whole lines,
+  // since L2 would not keep the other halves for so many.
+  void brief_tiles() {
+    const int size = kind_.micro && kind_.operand_bits == 4 ? 4 : bits(kind_.compute);
+    const int line = 128 * size / std::min(kind_.b_bits, size);
+    common_.pipeline = {.engine = CopyEngine::Direct, .stages = 1};
+    common_.min_waves = 2;
+    for (const int m : {16, 32, 48, 64})
+      for (const int n : {128, 256})
+        for (const int row_bytes : {128, 256}) {
+          const double per_wave = m * n / 1024.0;
+          if (row_bytes == line || (row_bytes > line && m * n == 16 * 128))
+            add(0.7 * per_wave / (per_wave + 2), m, n, row_bytes, {1, 4});
+        }
   }
 
   void start_fitting() {

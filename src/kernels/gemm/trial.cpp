@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "kernels/gemm/folded.h"
+#include "kernels/gemm/groups.h"
 #include "support/numbers.h"
 
 namespace rocke {
@@ -25,6 +26,7 @@ bool has_staged_scales(const GemmForm& form) {
 
 GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target) {
   GemmKind kind{.compute = compute, .micro = uses_micro_scales(problem, target)};
+  if (problem.group_sizes && target.has(Feature::Amdgpu)) kind.b_bits = bits(problem.b.dtype);
   if (kind.micro) {
     kind.operand_bits = bits(problem.a.dtype) == 4 && bits(problem.b.dtype) == 4 ? 4 : 0;
     return kind;
@@ -86,9 +88,17 @@ double GemmTrial::count_staged_bytes() const {
     const auto size = static_cast<int>(rows * row_bytes(side));
     if (side == 0 || !config_.b_in_registers)
       sum += pieces * (pads ? round_up(size, threads * kChunkBytes) : size);
-    if (!on_.form.in_loop(side) || !(on_.kind.micro || has_staged_scales(on_.form))) continue;
+    for (const BlockIndex kind : {kScaleB, kZeroB})
+      if (const auto& table = on_.form.blocks[kind]; table && side == 1 && config_.fold)
+        sum += pieces * std::max(power_of_two_from(rows) * config_.tile[2] / kFoldedRun *
+                                     bytes(table->matrix.dtype),
+                                 4 * wave);
+    if (config_.fold || !on_.form.in_loop(side) || !(on_.kind.micro || has_staged_scales(on_.form)))
+      continue;
     const int block = on_.form.blocks[side].value_or(BlockForm()).block[0];
-    const int entries = side == 1 && !on_.form.gated && block % 32 == 0 ? rows / 16 : rows;
+    const bool alike =
+        on_.form.gated ? block % rows == 0 && on_.problem.n() / 2 % rows == 0 : block % 32 == 0;
+    const int entries = side == 1 && alike ? rows / 16 : rows;
     const int each = on_.kind.micro ? config_.tile[2] / kMicroBlock
                                     : 4 * ceil_div(config_.tile[2], on_.kind.grain);
     sum += pieces * std::max<double>(power_of_two_from(entries) * each, 4 * wave);
@@ -121,9 +131,10 @@ std::string_view GemmTrial::obstacle_to_tight() const {
   const GemmForm& form = on_.form;
   const bool hidden = machine_.target.has(Feature::Mfma) && has_staged_scales(form) &&
                       on_.kind.grain >= 128 && bytes(form.a.dtype) + bytes(form.b.dtype) == 2;
-  const bool by_column =
-      form.in_loop(kScaleB) &&
-      (form.gated || form.blocks[kScaleB].value_or(BlockForm()).block[0] % 32 != 0);
+  const int block = form.blocks[kScaleB].value_or(BlockForm()).block[0];
+  const int columns = config_.tile[1] / form.pieces_of_b();
+  const bool uniform = block % columns == 0 && on_.problem.n() / 2 % columns == 0;
+  const bool by_column = form.in_loop(kScaleB) && (form.gated ? !uniform : block % 32 != 0);
   const bool large = config_.tile[0] * config_.tile[1] > 128 * 64;
   if (on_.kind.promotes && (large || !row_.fitted) && (!hidden || by_column))
     return "it has no registers for scaling its sums";
@@ -163,14 +174,13 @@ std::string_view GemmTrial::obstacle_to_tma(int columns) const {
 double GemmTrial::scale_bytes(int side, double rows) const {
   const std::optional<BlockForm>& scale = on_.form.blocks[side];
   if (!scale || !scale->varies_along_k() || scale->block[0] != 1) return 0;
-  if (scale->matrix.memory.inner == 0)
+  if (scale->matrix.memory.inner == 0 || (side == 0 && on_.form.planar_scales))
     return rows * bytes(scale->matrix.dtype) * config_.tile[2] / scale->block[1];
   if (by_tma()) return rows * 8;
   const double step = config_.tile[0] * row_bytes(0) + config_.tile[1] * row_bytes(1);
   return rows * 128 * std::min(step / (40 << 10), 1.0);
 }
 
-// The sizes of groups are not known here. They are taken to be about equal.
 GemmTrial::Load GemmTrial::load_of(const WorkSplit& split) const {
   const GemmProblem& problem = on_.problem;
   const auto m = static_cast<double>(problem.m());
@@ -180,16 +190,11 @@ GemmTrial::Load GemmTrial::load_of(const WorkSplit& split) const {
             static_cast<double>(std::min<int64_t>(problem.n(), config_.tile[1]))};
   if (problem.group_sizes) {
     const auto groups = static_cast<double>(problem.batches()[1]);
-    const double used = std::min(groups, m);
-    const double each = m / used;
+    const double used = groups * expected_tiles(m, groups, HUGE_VAL);
     const double cluster = config_.pipeline.cluster;
-    const double tiles =
-        std::max(1.0, (each + std::min(2 * std::sqrt(each - 1), tile_rows * cluster / 2)) /
-                              (tile_rows * cluster) +
-                          (each > tile_rows ? 0 : 0.1));
-    load.whole_tiles = used * std::max(tiles, std::ceil(each / tile_rows / cluster)) * cluster *
-                       static_cast<double>(ceil_div<int64_t>(problem.n(), config_.tile[1]));
-    load.rows = by_tma() ? load.rows : std::min(each, tile_rows);
+    const double tiles = groups * expected_tiles(m, groups, tile_rows * cluster) * cluster;
+    load.whole_tiles = tiles * static_cast<double>(ceil_div<int64_t>(problem.n(), config_.tile[1]));
+    load.rows = by_tma() ? load.rows : m / tiles;
     b_bytes *= used / groups;
   }
   load.bytes = on_.bytes + b_bytes;
@@ -203,6 +208,8 @@ double GemmTrial::efficiency() const {
   if (!by_tma() && (!form.a.is_aligned() || !form.b.is_aligned())) share /= 2;
   // Columns of b that are transposed on the way to LDS divide evenly among threads only by 64.
   if (!by_tma() && form.b.memory.inner == 0 && n % 64 != 0) share *= 0.77;
+  // The instructions that widen a weight take about as long as its products with 32 rows each.
+  if (config_.fold) share *= m / (m + 32 * folding_instructions(form.b.dtype, machine_.target));
   if (on_.kind.promotes && !row_.converts) share /= 1 + 16.0 / std::min(on_.kind.grain, k);
   return share;
 }
@@ -210,7 +217,9 @@ double GemmTrial::efficiency() const {
 // What a step loads of one operand, of which a tile has `rows`. In a single round the last tile
 // along that axis sets the time, and otherwise it counts as one of many.
 double GemmTrial::step_bytes(int side, double rows, bool one_round) const {
-  const double plain = rows * row_bytes(side) + scale_bytes(side, rows);
+  // An expert's weights come from memory, where half a line waits as long as a whole one.
+  const double least = side == 1 && on_.kind.b_bits > 0 && !config_.fold ? 128 : 0;
+  const double plain = rows * std::max(row_bytes(side), least) + scale_bytes(side, rows);
   if (!by_tma()) return plain;
   const TensorArg& matrix = on_.problem.side(side);
   const int whole = config_.tile[side], size = bytes(matrix.dtype);
@@ -239,6 +248,17 @@ double GemmTrial::store_cost() const {
   return (hidden ? 1 : 2) * pieces;
 }
 
+// Roughly: a lane holds its sums, and its part of a step's operands as the atom takes them.
+double GemmTrial::workgroups_in_registers() const {
+  const Target& target = machine_.target;
+  const auto [m, n, k] = config_.tile;
+  const int waves = config_.waves[0] * config_.waves[1];
+  const double operands = row_bytes(0) * m / config_.waves[0] / 2 +
+                          (config_.fold ? 2.0 * k : row_bytes(1)) * n / config_.waves[1];
+  const double each = 32 + (1.0 * m * n / waves + operands / 4) / target.wave_size;
+  return std::max(std::floor(std::floor(target.registers / each) * target.simds / waves), 1.0);
+}
+
 void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) const {
   const auto [m, n, k] = config_.tile;
   const double units = machine_.compute_units;
@@ -260,7 +280,8 @@ void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) cons
   // A kernel that starts early takes the idle compute units first, which are not evenly spread.
   if (by_tma())
     from_memory /= std::pow(std::min((load.whole_tiles + runs) / units / 0.92, 1.0), 0.7);
-  const double fitting = std::floor(machine_.target.lds_bytes / staged_bytes_);
+  double fitting = std::floor(machine_.target.lds_bytes / staged_bytes_);
+  if (on_.kind.b_bits > 0) fitting = std::min(fitting, workgroups_in_registers());
   // In lockstep one buffer is being read, and the next is asked for only after a barrier.
   const Schedule schedule = config_.pipeline.schedule;
   const double waiting_stages = schedule == Schedule::Lockstep ? 1.4 : 0;

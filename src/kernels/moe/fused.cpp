@@ -15,6 +15,7 @@
 #include "kernels/gemm/groups.h"
 #include "kernels/moe/moves.h"
 #include "support/error.h"
+#include "support/numbers.h"
 #include "support/text.h"
 
 namespace rocke {
@@ -51,6 +52,7 @@ Call prepare_with(Planner& planner, const Call& call) {
 struct Activations {
   TensorArg values;
   std::optional<TensorArg> scales;
+  bool planar = false;  // the scales are [rows, K / 128, 4]; see MainLoopForm::planar_scales
 };
 
 // The two products of the routed experts, or of the shared one.
@@ -144,11 +146,20 @@ class ExpertProducts {
                              {rows_, product == 0 ? experts_.inner() : layer_.hidden()});
   }
 
-  TensorArg room_for_scales(Planner& planner, int64_t rows, int64_t k) const {
+  // A step of the product reads a few groups' scales of all its rows, so those are side by side.
+  Activations with_room_for_scales(Planner& planner, TensorArg values, int64_t rows,
+                                   int product) const {
     const RowQuantizing& how = experts_.quantizing.value();
-    if (how.micro) return planner.workspace(DType::E8M0, {rows, k / how.group()});
-    // A step of the product reads one block's scales of all its rows.
-    return permuted(planner.workspace(DType::F32, {k / how.group(), rows}), {1, 0});
+    const int64_t k = experts_.products[product].k(), groups = ceil_div<int64_t>(k, how.group());
+    if (!how.micro)
+      return {std::move(values), permuted(planner.workspace(DType::F32, {groups, rows}), {1, 0})};
+    const DType weights = experts_.products[product].matrix.dtype;
+    if (!sizes_ || !planner.machine.target.has(Feature::MfmaScaled) || k % 128 != 0 || k == 0 ||
+        rows_ * groups > INT32_MAX / 2 || experts_.products[product].scale->block[0] != 1 ||
+        (bits(weights) == 8 && !are_akin(weights, DType::FP8E4M3)))
+      return {std::move(values), planner.workspace(DType::E8M0, {rows, groups})};
+    return {std::move(values),
+            permuted(planner.workspace(DType::E8M0, {groups / 4, rows, 4}), {1, 0, 2}), true};
   }
 
   Activations room_for(Planner& planner, int64_t rows, int product) const {
@@ -156,15 +167,20 @@ class ExpertProducts {
     const std::optional<RowQuantizing>& how = experts_.quantizing;
     if (!how) return {planner.workspace(layer_.x.dtype, {rows, k})};
     const bool pairs = how->dtype == DType::FP4E2M1;
-    return {planner.workspace(pairs ? DType::FP4E2M1X2 : how->dtype, {rows, pairs ? k / 2 : k}),
-            room_for_scales(planner, rows, k)};
+    return with_room_for_scales(
+        planner,
+        planner.workspace(pairs ? DType::FP4E2M1X2 : how->dtype, {rows, pairs ? k / 2 : k}), rows,
+        product);
   }
 
   Activations quantized(const TensorArg& x, int product) {
-    const Activations result = room_for(planner_, x.size(0), product);
+    Activations result = room_for(planner_, x.size(0), product);
+    const auto by_planes = [&](const TensorArg& rows) {
+      return result.planar ? split_axis(rows, 1, rows.size(1) / result.scales->size(1)) : rows;
+    };
     Call call(operation("smooth_quant"));
-    call.set("x", x);
-    call.set("out", result.values);
+    call.set("x", by_planes(x));
+    call.set("out", by_planes(result.values));
     call.set("scale", result.scales.value());
     call.set_option("group", int64_t{experts_.quantizing.value().group()});
     prepare_with(planner_, call);
@@ -181,21 +197,26 @@ class ExpertProducts {
   Activations first_input(const TensorArg* order, bool gathers) {
     const std::optional<RowQuantizing>& how = experts_.quantizing;
     if (!order) return how ? quantized(layer_.x, 0) : Activations{layer_.x};
-    if (!gathers && !(how && how->micro)) {
+    if (!gathers && (!how || (!how->micro && layer_.hidden() % how->group() == 0))) {
       Activations sorted = room_for(planner_, rows_, 0);
       add_gather(planner_, layer_.x, *order, layer_.k(), sorted.values, sorted.scales);
       return sorted;
     }
     if (!how) return {layer_.x};
     const Activations tokens = quantized(layer_.x, 0);
-    Activations sorted =
-        gathers ? Activations{tokens.values, room_for_scales(planner_, rows_, layer_.hidden())}
-                : room_for(planner_, rows_, 0);
+    Activations sorted = gathers ? with_room_for_scales(planner_, tokens.values, rows_, 0)
+                                 : room_for(planner_, rows_, 0);
     const auto gather = [&](const TensorArg& from, const TensorArg& to) {
       add_gather(planner_, as_bits(from), *order, layer_.k(), as_bits(to));
     };
     if (!gathers) gather(tokens.values, sorted.values);
-    gather(tokens.scales.value(), sorted.scales.value());
+    const auto in_words = [&](const Activations& of) {
+      const TensorArg& table = of.scales.value();
+      if (!of.planar) return table;
+      return TensorArg{
+          table.address, DType::I32, {table.size(0), table.size(1)}, {1, table.size(0)}};
+    };
+    gather(in_words(tokens), in_words(sorted));
     return sorted;
   }
 
@@ -221,13 +242,18 @@ class ExpertProducts {
     if (weights.zero) call.set("zero_b", turned(weights.zero->table));
     if (weights.bias) call.set("bias", own(*weights.bias));
     if (input.scales) {
-      call.set("scale_a", *input.scales);
+      const TensorArg& table = *input.scales;
+      call.set("scale_a",
+               input.planar
+                   ? TensorArg{table.address, table.dtype, {rows_, 4 * table.size(1)}, {4, 1}}
+                   : table);
       call.set_option("block_a", Extents{1, experts_.quantizing.value().group()});
     }
     if (product == 0 && layer_.gated) call.set_option("activation", std::string("swiglu"));
     if (layer_.batch_invariant) make_batch_invariant(call);
     check_call(call);
     GemmProblem problem = gemm_problem_of(call);
+    problem.planar_scales = input.planar;
     if (product == 0) {
       problem.activation = layer_.activation;
       problem.interleaved = layer_.interleaved;

@@ -168,9 +168,8 @@ std::optional<RowQuantizing> read_quantizing(const Call& call, const Experts& of
   else if (!are_akin(rows.dtype, type))
     fail<TypeError>("quantize_dtype is {}, but the weights hold {}.", numpy_name(rows.dtype),
                     numpy_name(type));
-  if (first.k() % rows.group() != 0 || second.k() % rows.group() != 0)
-    fail("rows are quantised in blocks of {}, but have {} and {} elements. Pass quantize=False.",
-         rows.group(), first.k(), second.k());
+  if (rows.dtype == DType::FP4E2M1 && (first.k() % 2 != 0 || second.k() % 2 != 0))
+    fail("4-bit floats go two to a byte, but rows have {} and {} elements.", first.k(), second.k());
   return rows;
 }
 

@@ -29,7 +29,7 @@ struct ExpertWeights {
   int64_t k() const { return depth_of(matrix, stored.size(2)); }
 };
 
-// How the rows that enter a product are quantised.
+// How the rows that enter a product are quantised. The last group of a row may be short.
 struct RowQuantizing {
   DType dtype;
   bool micro;  // with an E8M0 scale for each 32 elements, and otherwise a float32 for each 128

@@ -1,5 +1,6 @@
 #include "kernels/moe/moves.h"
 
+#include <algorithm>
 #include <numbers>
 
 #include "kernels/common/views.h"
@@ -20,16 +21,15 @@ void gather_rows(RowKernel& rows) {
   rows.sweep([&] { rows.write("out", quantize(rows.read("x"))); });
 }
 
-void sum_rows(RowKernel& rows) {
-  // Their loads are in flight together.
-  constexpr int kAtOnce = 2;
+// The loads of `at_once` terms are in flight together.
+void sum_rows(RowKernel& rows, int at_once) {
   Builder& b = rows.builder();
   const Value k = rows.number("k");
   rows.sweep([&] {
     Tile sum = map(rows.columns(), [&](Value) { return b.real(0); });
-    b.loop(b.integer(0), k, b.integer(kAtOnce), sum.carried(), [&](Value first) {
+    b.loop(b.integer(0), k, b.integer(at_once), sum.carried(), [&](Value first) {
       std::vector<std::array<Tile, 2>> terms;
-      for (int i = 0; i < kAtOnce; ++i) {
+      for (int i = 0; i < at_once; ++i) {
         const Value j = min(first + i, k - 1);
         const Value row = rows.read_one("sources", j).slots(0, 1);
         const Value wanted = (first + i < k) & (row >= 0);
@@ -55,7 +55,8 @@ void sum_rows(RowKernel& rows) {
 
 const Family& moe_rows_family() {
   static const Family family = row_family("moe_rows", [](RowKernel& rows) {
-    rows.function_among({"moe_gather", "moe_sum"}) == 0 ? gather_rows(rows) : sum_rows(rows);
+    const size_t which = rows.function_among({"moe_gather", "moe_sum", "moe_sum4", "moe_sum8"});
+    which == 0 ? gather_rows(rows) : sum_rows(rows, 1 << which);
   });
   return family;
 }
@@ -87,7 +88,9 @@ void add_weighted_sum(Planner& planner, const ExpertLayer& layer, const LayerRow
   RowJob job{.family = &moe_rows_family(),
              .kind = RowJob::Kind::Elements,
              .shape = layer.out.shape,
-             .function = "moe_sum",
+             .function = layer.k() > 4   ? "moe_sum8"
+                         : layer.k() > 2 ? "moe_sum4"
+                                         : "moe_sum",
              .auxiliary = true};
   job.add("out", layer.out);
   job.add_table("from", from.routed.results);
@@ -96,7 +99,11 @@ void add_weighted_sum(Planner& planner, const ExpertLayer& layer, const LayerRow
   if (from.shared) job.add("shared", from.shared->results);
   if (layer.shared_logits) job.add_beside("logits", with_axis(*layer.shared_logits, -1));
   job.add_integer("k", layer.k());
-  add_rows(planner, job);
+  // The terms already give a thread many loads.
+  std::vector<Candidate> all = row_candidates(job, planner.machine);
+  const auto is_wide = [](const Candidate& each) { return each.config.as<RowConfig>().chunks > 1; };
+  if (layer.k() > 2 && !std::ranges::all_of(all, is_wide)) std::erase_if(all, is_wide);
+  add_rows(planner, job, ranked(std::move(all), planner.machine)[0].config);
 }
 
 }  // namespace rocke
