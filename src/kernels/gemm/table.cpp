@@ -119,7 +119,7 @@ class Table {
     if (kind_.b_bits != 4 || !kind_.micro || kind_.operand_bits == 4) return;
     common_.pipeline = {Schedule::PingPong, engine, 2};
     common_.min_waves = 0;
-    for (const int m : {64, 96, 128, 160})
+    for (const int m : {64, 96, 128})
       add(0.95 * std::pow(m / 256.0, 0.15), m, 256, 256, grid_for(m / 2, 256, 8).value());
   }
 

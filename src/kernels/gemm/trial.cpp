@@ -259,6 +259,21 @@ double GemmTrial::workgroups_in_registers() const {
   return std::max(std::floor(std::floor(target.registers / each) * target.simds / waves), 1.0);
 }
 
+// What memory could have moved while a last round that is partly empty runs. The workgroups of a
+// compute unit end together, so that round's are on few units, whose own rate then limits it.
+double GemmTrial::idle_bytes(const Work& work) const {
+  const double slots = machine_.compute_units * work.occupancy;
+  const double rest = std::fmod(work.workgroups, slots);
+  if (work.workgroups <= slots) return 0;
+  const double seconds =
+      0.8 * work.occupancy * work.steps * work.step.bytes / machine_.target.rates.loads;
+  const double idle = seconds * machine_.memory_rate * machine_.compute_units -
+                      work.bytes * rest / work.workgroups;
+  // The count is an average, and a group's tiles come a row at a time.
+  const auto across = static_cast<double>(ceil_div<int64_t>(on_.problem.n(), config_.tile[1]));
+  return std::max(idle, 0.0) * std::min(rest / across, 1.0);
+}
+
 void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) const {
   const auto [m, n, k] = config_.tile;
   const double units = machine_.compute_units;
@@ -298,6 +313,7 @@ void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) cons
       // A tile of a group must first find its rows.
       .round_trips = on_.problem.group_sizes ? 4.2 : 2,
       .stored = load.rows * load.columns * bytes(on_.form.c.dtype) * store_cost()};
+  if (on_.kind.b_bits > 0) work.bytes += idle_bytes(work);
   all.assign(on_.copies.begin(), on_.copies.end());
   if (split.runs == 0) return all.push_back(work);
 
