@@ -86,7 +86,7 @@ def test_nested_scales_and_reordered_columns(device, kind, block_bytes, half):
     random = seeded(device, kind, half)
     for m, n, k, chosen in (
         (1, 32, 512, config(1, step=256)),
-        (5, 19, 768, config(8, 16, 512, 1, 1)),
+        (5, 19, 768, config(16, 16, 512, 1, 1)),
     ):
         b = aligned(random.integers(0, 256, (n, -(-k // 256 * block_bytes // 16) * 16), np.uint8))
         # The float16 scales of the blocks.
@@ -97,6 +97,17 @@ def test_nested_scales_and_reordered_columns(device, kind, block_bytes, half):
         check(
             values(random, (m, k), half), b.T, device, config=chosen, b_format=kind, a_columns=order
         )
+
+
+@pytest.mark.parametrize("size", [1, 1e37], ids=["plain", "rescued"])
+def test_a_few_rows_are_gathered_in_the_same_launch(device, size):
+    random = seeded(device)
+    a = aligned((random.uniform(0.5, 1, (2, 384)) * size).astype(BF16))
+    b, keywords = weights(random, "gptq", 384, 16, BF16)
+    keywords["scale_b"] *= F16(2**-12)
+    keywords["a_columns"] = aligned(random.integers(-9, 400, 384).astype(np.int32))
+    assert len(explain(gemm, a, b, config=config(2), device=device, **keywords).specs) == 1
+    assert np.isfinite(check(a, b, device, config=config(2), **keywords)).all()
 
 
 @pytest.mark.parametrize("device", ["emu:gfx942", "emu:gfx950"])

@@ -35,6 +35,16 @@ std::vector<Value> read_elements(const DotOperand& from, Value k, int count, Val
     for (int i = 0; i < count; ++i) weights[i] = slice(run, i);
     return weights;
   }
+  if (const auto& [indices, stored] = from.columns; indices) {
+    std::vector<Value> elements(count);
+    for (int i = 0; i < count; ++i) {
+      const Value index = element_at(offset_by(indices, k + i));
+      const Value inside = k.builder->op(Opcode::CmpUlt, {index, stored});
+      elements[i] =
+          value_of(read_if(inside, offset_by(from.start, wide(index) * from.stride)), matrix.dtype);
+    }
+    return elements;
+  }
   const int units = run_of(matrix) / matrix.per_unit();
   const ir::Type type = ir::Type::vector(from.start.type().element, units);
   std::vector<Value> elements;

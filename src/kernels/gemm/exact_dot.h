@@ -15,6 +15,8 @@ struct DotOperand {
   ir::Value row;     // as its blocks count it
   std::optional<BlockView> scale, zero;
   ir::Value nested_length = {};  // if a part of a nested row is summed; `start` is then the row's
+  // If given: the i32 index of the element for each k, and the row's length. Others are zero.
+  std::array<ir::Value, 2> columns = {};
 };
 
 // Refuses a matrix that cannot be one. `what` names it.

@@ -134,7 +134,7 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   const auto copy = [&](const Repacking& job) {
     return problem.k == 0 ? job.result() : add_repacking(planner, job);
   };
-  gather_columns(problem, copy);
+  if (!streamed_gathers(problem, choice)) gather_columns(problem, copy);
   if (choice.streamed) {
     GemmForm form = problem.form(compute);
     if (choice.rescue) add_rescue(form, problem, target);

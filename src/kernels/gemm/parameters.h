@@ -7,6 +7,9 @@
 
 namespace rocke {
 
+// A kernel that applies a_columns itself has a pointer to them, of i32, by this name.
+inline constexpr std::string_view kColumnsName = "a_columns";
+
 // `loop` gives the forms of the tensor maps, so a spec without TMA needs none.
 Signature gemm_signature(const GemmSpec& spec, const MainLoopPlan* loop = nullptr);
 

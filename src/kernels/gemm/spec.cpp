@@ -176,7 +176,7 @@ std::vector<Setting> settings_of(GemmSpec& spec) {
       {"b", form.b.memory},
       {"c", form.c.memory},
       {"a_packed", form.a.packed},
-      {"b_packed", form.b.packed},
+      packing_setting("b_packed", form.b),
       {"alpha", form.alpha},
       {"beta", form.beta},
       {"divisor", form.divisor},

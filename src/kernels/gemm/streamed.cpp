@@ -15,28 +15,105 @@ namespace {
 using namespace tile;
 
 constexpr int kMostStreamedRows = 32;
+constexpr int kMostGatheredRows = 4, kMostGatheredBytes = 32 << 10;
 constexpr int kResultColumns = 16;  // that a wave finishes at once
 
 struct StreamedGemmSpec {
   GemmSpec gemm;
   bool ragged_n = true, ragged_k = true;
+  int gathered = 0;  // with a_columns: the elements of each row of a that LDS has room for
 };
 
 std::vector<Setting> settings_of(StreamedGemmSpec& spec) {
   std::vector<Setting> settings = settings_of(spec.gemm);
-  settings.insert(settings.end(), {packing_setting("b_packing", spec.gemm.form.b),
-                                   {"ragged_n", spec.ragged_n},
-                                   {"ragged_k", spec.ragged_k}});
+  settings.insert(
+      settings.end(),
+      {{"ragged_n", spec.ragged_n}, {"ragged_k", spec.ragged_k}, {"gathered", spec.gathered}});
   return settings;
+}
+
+Signature streamed_signature(const StreamedGemmSpec& spec) {
+  Signature signature = gemm_signature(spec.gemm);
+  if (spec.gathered > 0) signature.tensor(kColumnsName, DType::I32);
+  return signature;
+}
+
+// A row in LDS ends with a zero, for the indices that name no column.
+int gathered_pitch(int gathered) { return gathered > 0 ? 2 * gathered + kChunkBytes : 0; }
+
+// The room that the rows of a need, or 0 if the kernel cannot gather them itself.
+int room_to_gather(const GemmProblem& problem, const GemmConfig& config) {
+  if (!problem.a_columns || config.tile[0] > kMostGatheredRows ||
+      problem.batches() != std::array<int64_t, 2>{1, 1})
+    return 0;
+  const auto is_aligned = [](const TensorArg& matrix) {
+    const MemoryForm form = matrix_form(matrix);
+    return form.inner == 1 && GemmMatrix{matrix.dtype, form}.is_aligned();
+  };
+  const int64_t room = round_up<int64_t>(problem.a.shape[1], 2048);
+  const bool fits = 2 * room * config.tile[0] <= kMostGatheredBytes;
+  return fits && problem.a_columns->dtype == DType::I32 && is_aligned(*problem.a_columns) &&
+                 is_aligned(problem.a)
+             ? static_cast<int>(room)
+             : 0;
+}
+
+// Copies the tile's rows of a to LDS, where reads in any order are cheap.
+TokenReaders gathering_readers(const Team& team, const StreamedGemmSpec& spec,
+                               const GemmParameters& p, Value first_row) {
+  Builder& b = team.builder();
+  const int tokens = spec.gemm.config.tile[0], pitch = gathered_pitch(spec.gathered);
+  const int at_once = std::min(ceil_div(spec.gathered / 8, team.threads()), 8);
+  const Value rows = b.allocate_lds(int64_t{tokens} * pitch, kChunkBytes), length = p.a.extents[1];
+  const ir::Type words = ir::Type::vector(DType::I32, 4);
+  for (int token = 0; token < tokens; ++token) {
+    const Value from = p.a.pointer({min(first_row + token, p.m - 1)});
+    b.loop(team.thread() * 8, length + 1, b.integer(int64_t{8} * at_once * team.threads()), {},
+           [&](Value first) {
+             std::vector<Value> pieces(at_once);
+             for (int i = 0; i < at_once; ++i)
+               pieces[i] =
+                   b.op(Opcode::Load,
+                        {advance(from, min(first + 8 * i * team.threads(), length - 8) * 2)},
+                        {0, kChunkBytes}, words);
+             for (int i = 0; i < at_once; ++i) {
+               const Value at = first + 8 * i * team.threads();
+               b.when(at <= length, [&] {
+                 b.op(Opcode::Store,
+                      {advance(rows, at * 2), select(at < length, pieces[i], b.zero(words))},
+                      {token * pitch, kChunkBytes});
+               });
+             }
+           });
+  }
+  team.sync();
+  return [=, &b, columns = p[kColumnsName], type = spec.gemm.form.a.dtype](Value token) {
+    return TokenReader{
+        [=, &b](Value k) {
+          const Value at = offset_by(columns, k);
+          return std::vector{b.op(Opcode::Load, {at}, {0, kChunkBytes}, words),
+                             b.op(Opcode::Load, {at}, {kChunkBytes, kChunkBytes}, words)};
+        },
+        [=, &b](std::span<const Value> indices) {
+          std::vector<Value> elements(8);
+          for (int i = 0; i < 8; ++i) {
+            const Value column = b.op(Opcode::Umin, {slice(indices[i / 4], i % 4), length});
+            elements[i] =
+                b.op(Opcode::Load, {advance(rows, token * pitch + column * 2)}, {0, 2}, type);
+          }
+          return TokenValues{pack(elements)};
+        }};
+  };
 }
 
 StreamedForm streamed_form(const GemmForm& form) {
   const MainLoopForm loop = form.main_loop();
-  return {form.b, loop.blocks[kScaleB], loop.blocks[kZeroB]};
+  return {form.b, loop.blocks[kScaleB], loop.blocks[kZeroB], {true, true}, false, form.rescues()};
 }
 
 StreamShape stream_shape(const GemmConfig& config) {
-  return {config.tile, config.waves[1], config.pipeline.stages};
+  return {config.tile, config.waves[1], config.pipeline.stages, config.order.band - 1,
+          config.order.dies == 1};
 }
 
 GemmConfig streamed_config(const StreamShape& shape) {
@@ -46,7 +123,8 @@ GemmConfig streamed_config(const StreamShape& shape) {
 }
 
 bool can_stream(const GemmProblem& problem) {
-  return !problem.group_sizes && problem.k > 0 && problem.k * bits(problem.b.dtype) % 128 == 0;
+  return !problem.group_sizes && !problem.interleaved && !problem.a_rows && problem.k > 0 &&
+         problem.k * bits(problem.b.dtype) % 128 == 0;
 }
 
 std::string_view streamed_obstacle(const GemmForm& form) {
@@ -77,6 +155,11 @@ StreamPlan checked_stream(const StreamedGemmSpec& spec, const Target& target) {
   weights.ragged = {spec.ragged_n, spec.ragged_k};
   StreamPlan plan(weights, form.a.dtype, stream_shape(config), target);
   if (const std::string why = plan.obstacle(); !why.empty()) fail("streamed: {}.", why);
+  check_range("gathered", spec.gathered, 0, kMostGatheredBytes / 2);
+  if (const int lds =
+          plan.shape.waves * plan.wave_lds() + plan.shape.tokens() * gathered_pitch(spec.gathered);
+      lds > target.lds_bytes)
+    fail("streamed: it needs {} bytes of LDS, and {} has {}.", lds, target.name, target.lds_bytes);
   if (config.tile[1] % (kResultColumns * form.halves()) != 0)
     fail("streamed: with a gate, a tile's second side must be a multiple of 32.");
   return plan;
@@ -116,7 +199,7 @@ ir::KernelDef build_streamed(const Settings& settings, const Target& target) {
   Builder b("streamed_" + kernel_name(spec), &target);
   b.definition().block_size = shape.waves * target.wave_size;
   b.definition().min_waves = spec.config.min_waves;
-  const GemmParameters p(gemm_signature(spec).declare(b, false), form);
+  const GemmParameters p(streamed_signature(whole).declare(b, false), form);
   const Team team(b, shape.waves * target.wave_size);
 
   // The tiles of one run of columns are neighbours, so that they share its weights in L2.
@@ -131,16 +214,16 @@ ir::KernelDef build_streamed(const Settings& settings, const Target& target) {
   if (form.gated) weights.first_rows.push_back(job.origin[1] + p.n);
   if (plan.weights.scale) weights.scale = job.of(p.tensor(kBlockNames[kScaleB]));
   if (plan.weights.zero) weights.zero = job.of(p.tensor(kBlockNames[kZeroB]));
-  StreamedWeights(plan.weights, plan.compute, weights)
-      .prefetch(team, shape.rows(), spec.config.order.chunk * 64, spec.config.order.band - 1);
+  const StreamLoop loop(team, plan);
+  loop.prefetch(weights, team.wave(), shape.waves);
   wait_for_earlier_kernels(b);
 
   const TensorView a = job.of(p.a);
-  const auto tokens = [&](Value token) {
+  TokenReaders tokens = [&](Value token) {
     return token_reader(a.pointer({min(job.origin[0] + token, p.m - 1)}), a.step(1),
                         form.a.memory.inner == 1 ? form.a.memory.width : 1);
   };
-  const StreamLoop loop(team, plan);
+  if (whole.gathered > 0) tokens = gathering_readers(team, whole, p, job.origin[0]);
   loop.leave(loop.multiply(weights, tokens, team.wave(), shape.waves));
   team.sync();
   b.when(across < count, [&] { finish_streamed(team, loop, spec, p, job); });
@@ -170,25 +253,34 @@ std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Mac
                                                 form.halves(), problem.k, 1, target)) {
     const GemmChoice choice{.loop = streamed_config(shape), .streamed = true};
     Work work = StreamPlan(weights, form.compute, shape, target)
-                    .work(static_cast<double>(gemm_workgroups(problem, choice.loop)),
-                          static_cast<double>(problem.k), tokens);
+                    .work(machine, static_cast<double>(gemm_workgroups(problem, choice.loop)),
+                          static_cast<double>(problem.k), 1, tokens);
     work.bytes = bytes;
     all.push_back({Settings::of(choice, 2), {work}});
-    if (problem.a_columns) all.back().work.push_back(streaming(2 * problem.a.size_in_bytes()));
+    if (problem.a_columns && !streamed_gathers(problem, choice))
+      all.back().work.push_back(streaming(2 * problem.a.size_in_bytes()));
   }
   return all;
 }
 
+bool streamed_gathers(const GemmProblem& problem, const GemmChoice& choice) {
+  return choice.streamed && !choice.repack && room_to_gather(problem, choice.loop) > 0;
+}
+
 void add_gemm_streamed(Planner& planner, const GemmProblem& problem, const GemmChoice& choice,
-                       const GemmForm& form, const NamedArguments& arguments) {
+                       const GemmForm& form, NamedArguments arguments) {
   constexpr int64_t kLongestAxis = 65535;
-  const GemmChoice plain{.loop = choice.loop, .rescue = choice.rescue, .streamed = true};
+  const GemmChoice plain{
+      .loop = choice.loop, .repack = choice.repack, .rescue = choice.rescue, .streamed = true};
   if (spec_text(choice) != spec_text(plain))
-    fail("streamed divides K among waves, and takes no other way to split it or to copy operands.");
+    fail("streamed divides K among waves, and takes no other way to split it.");
   const GemmConfig& config = choice.loop;
   const int64_t columns = std::max(config.tile[1] / form.halves(), 1);
-  const StreamedGemmSpec spec{
-      {"", config, form}, problem.c.shape[1] % columns != 0, problem.k % config.tile[2] != 0};
+  const StreamedGemmSpec spec{{"", config, form},
+                              problem.c.shape[1] % columns != 0,
+                              problem.k % config.tile[2] != 0,
+                              room_to_gather(problem, config)};
+  if (problem.a_columns) arguments.set(std::string(kColumnsName), *problem.a_columns);
   const Target& target = planner.machine.target;
   checked_stream(spec, target);
   if (!can_stream(problem))
@@ -202,7 +294,7 @@ void add_gemm_streamed(Planner& planner, const GemmProblem& problem, const GemmC
   LaunchPlan launch{{static_cast<uint32_t>(down), static_cast<uint32_t>(ceil_div(across, runs)),
                      static_cast<uint32_t>(runs)},
                     {static_cast<uint32_t>(threads)}};
-  launch.arguments = gemm_signature(spec.gemm).pack(arguments);
+  launch.arguments = streamed_signature(spec).pack(arguments);
   planner.add({&gemm_streamed_family(), Settings::of(spec), std::move(launch)});
 }
 

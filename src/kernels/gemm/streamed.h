@@ -11,7 +11,10 @@ const Family& gemm_streamed_family();
 // Those that can run a normalized problem.
 std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Machine& machine);
 
+// Whether the kernel applies a_columns itself.
+bool streamed_gathers(const GemmProblem& problem, const GemmChoice& choice);
+
 void add_gemm_streamed(Planner& planner, const GemmProblem& problem, const GemmChoice& choice,
-                       const GemmForm& form, const NamedArguments& arguments);
+                       const GemmForm& form, NamedArguments arguments);
 
 }  // namespace rocke

@@ -19,6 +19,9 @@ constexpr int kAtomRows = 16;
 constexpr int kPiece = 8;  // the activations of one access
 constexpr int kMostTokens = 32;
 
+// The least that comes from L2.
+double line_bytes(const Target& target) { return target.has(Feature::Ptx) ? 32 : 128; }
+
 // The deepest that has 16 rows.
 const Atom* streaming_atom(DType input, const Target& target) {
   const Atom* best = nullptr;
@@ -41,10 +44,13 @@ StreamPlan::StreamPlan(const StreamedForm& form, DType type, const StreamShape& 
       lane_rows(count(atom->a.slots) / count(atom->b.slots)),
       own(count(atom->c.slots) / lane_rows),
       run(form.run()),
-      loads(sizes.step() / (lanes * run)),
-      span(form.group() % (lanes * run) != 0 ? std::gcd(form.group(), run)
-                                             : std::gcd(form.group() / lanes, loads * run)),
-      apart(lanes > 1 && form.group() % (lanes * run) != 0) {}
+      loads(sizes.step() / (lanes * run)) {
+  const bool by_lane = form.group() % (lanes * run) != 0;
+  span = by_lane ? std::gcd(form.group(), run) : std::gcd(form.group() / lanes, loads * run);
+  scales_codes = by_lane && lanes > 1 && (sizes.tokens() > 2 * own || form.scales_freely(on)) &&
+                 form.can_scale_codes(type, on);
+  apart = by_lane && lanes > 1 && !scales_codes;
+}
 
 int StreamPlan::passes() const { return ceil_div(shape.tokens(), apart ? own : atom->n); }
 
@@ -64,8 +70,12 @@ int StreamPlan::registers() const {
                          : weights.scale.has_value() + weights.zero.has_value();
   const int pieces = ceil_div(shape.tokens() * shape.step() / kPiece, target->wave_size);
   const int loaded = rows * (4 * loads + tables * loads * run / span) + 4 * pieces;
-  const int sums = rows * passes() * (std::min(own, shape.tokens()) + (tables > 0 ? own : 0));
-  return 32 + shape.stages * loaded + sums + 4 * passes() + 2 * rows;
+  const int sums =
+      rows * passes() * (std::min(own, shape.tokens()) + (tables > 0 && !scales_codes ? own : 0));
+  // LLVM keeps an address for each row of each table.
+  const int addresses = 2 * rows * (target->has(Feature::Ptx) ? 1 : 1 + tables);
+  return (target->has(Feature::Ptx) ? 40 : 60) + shape.stages * loaded + sums + 4 * passes() +
+         addresses;
 }
 
 std::string StreamPlan::obstacle() const {
@@ -84,48 +94,104 @@ std::string StreamPlan::obstacle() const {
   return "";
 }
 
-Work StreamPlan::work(double workgroups, double k, int tokens) const {
+double StreamPlan::decoding() const {
+  const DType type = weights.matrix.dtype;
+  if (is_half(type)) return 0.3;
+  // NVIDIA's integer instructions and conversions run at half the rate.
+  const bool slow = target->has(Feature::Ptx);
+  double each = slow ? 2.8 : target->has(Feature::MfmaScaled) ? 0.9 : 2.2;
+  if (is_int4(type)) each = (slow ? 2 : 1.5) * (weights.matrix.nested == Nested::Q6K ? 2 : 1);
+  if (bits(type) == 8) each = slow ? 3 : 1.5;
+  return each + (scales_codes && !weights.scales_freely(*target) ? 0.6 : 0) +
+         (weights.is_nested() ? 0.4 : 0);
+}
+
+int waves_along_k(const StreamShape& shape, int64_t matrices) {
+  return shape.waves / std::gcd(shape.waves, static_cast<int>(std::bit_ceil<uint64_t>(matrices)));
+}
+
+// Whole lines come from L2, however little of a table's line a tile needs.
+double StreamPlan::table_bytes() const {
+  double all = 0;
+  for (const std::optional<BlockForm>& table : {weights.scale, weights.zero}) {
+    if (!table || table->block[1] == 0) continue;
+    const double column = table->block[0] == 0 ? 1
+                                               : std::ceil(1.0 * shape.rows() / table->block[0]) *
+                                                     bytes(table->matrix.dtype);
+    all += (table->matrix.memory.inner == 0 ? std::max(column, line_bytes(*target)) : column) /
+           table->block[1];
+  }
+  return all;
+}
+
+Work StreamPlan::work(const Machine& machine, double workgroups, double k, int matrices, int tokens,
+                      double staging) const {
+  const Rates& rates = target->rates;
   StreamPlan used = *this;
   used.shape.tile[0] = std::min(static_cast<int>(std::bit_ceil<uint32_t>(tokens)), shape.tokens());
-  const DType type = weights.matrix.dtype;
-  const double depth = 1.0 * shape.step() * shape.waves;
-  const double decoding = is_half(type) ? 0.3 : is_int4(type) ? 1.6 : 2.4;
-  const int resident = std::min(target->wave_slots, target->registers / registers()) *
-                       target->simds / target->compute_units_of_processor;
-  const double steps = std::ceil(k / depth);
-  return {
-      .workgroups = workgroups,
-      .occupancy = std::max(1, std::min(resident / shape.waves,
-                                        target->lds_bytes / (shape.waves * wave_lds()))) *
-                   1.0,
-      .steps = steps,
-      .step = {.products = k / steps * shape.rows() * used.passes() * atom->n,
-               .operations =
-                   k / steps *
-                   (shape.rows() * (decoding + 0.25 * used.passes()) + 2.0 * used.shape.tokens()),
-               .bytes = k / steps * (shape.rows() * bits(type) / 8.0 + 2 * used.shape.tokens())},
-      .operands = compute,
-      .efficiency = 0.7,
-      .stages = 1.0 * shape.stages,
-      .round_trips = 1};
+  const int lanes_of_wave = target->wave_size;
+  const double weights_of_step = 1.0 * shape.rows() * shape.step();
+  const double staged = std::max(used.shape.tokens() * shape.step(), kPiece * lanes_of_wave);
+  const double scaling =
+      weights.group() > 0 && !scales_codes ? (4.0 + used.passes() * own) / span : 0;
+  // Of one wave in a step. It also has its share of the work before and after the loop.
+  const int along_k = waves_along_k(shape, matrices);
+  const double of_matrix = std::ceil(k / shape.step()),
+               turns = ceil_div(matrices, shape.waves / along_k);
+  const double steps = std::ceil(of_matrix / along_k) * turns;
+  const double around = 150.0 * lanes_of_wave + 6.0 * shape.rows() * lanes * used.shape.tokens();
+  const double operations = weights_of_step * (decoding() + scaling + 0.15 * used.passes()) +
+                            staged * staging + 20 * lanes_of_wave + around * turns / steps;
+  const double busy = of_matrix * matrices / steps;  // waves, on average
+
+  // A wave alone issues at the rate of one SIMD, and waits longer for a memory that is busy.
+  const double simds = 1.0 * target->simds / target->compute_units_of_processor;
+  const double issuing = 1.2 * operations * simds / rates.operations, waiting = 1.4 * rates.latency;
+  const double serial = shape.stages > 1 ? std::hypot(issuing, waiting) : issuing + waiting;
+  const int of_simd = std::min(target->wave_slots, target->registers / registers());
+  const int fit = std::min(of_simd * target->simds / shape.waves,
+                           target->lds_bytes / (shape.waves * wave_lds()));
+  const double each_unit = std::ceil(workgroups / machine.compute_units);
+  const double rounds =
+      std::ceil(each_unit * target->compute_units_of_processor / std::max(fit, 1));
+  // AMD's first cache holds all the lines that are in flight.
+  const double throttle =
+      target->has(Feature::Ptx) ? 1 : std::max(rates.loads * 1.8 * rates.latency / (32 << 10), 1.0);
+  return {.workgroups = workgroups,
+          .occupancy = each_unit / rounds,
+          .steps = steps,
+          .step = {.products = busy * weights_of_step * used.passes() * atom->n,
+                   .operations = busy * operations,
+                   .bytes = busy * shape.step() *
+                            (shape.rows() * std::max(bits(weights.matrix.dtype) / 8.0,
+                                                     line_bytes(*target) / shape.step()) +
+                             table_bytes() + 2 * tokens) *
+                            throttle},
+          .operands = compute,
+          .efficiency = 0.7,
+          .stages = rates.latency / serial,
+          .round_trips = shape.stages > 1 ? turns : 0.5 * turns};
 }
 
 std::vector<StreamShape> stream_shapes(const StreamedForm& weights, DType compute, int tokens,
                                        int64_t rows, int halves, int64_t k, int64_t matrices,
                                        const Target& target) {
   std::vector<StreamShape> all;
-  for (const int tile : {16, 32, 64}) {
+  for (const int tile : {16, 32, 64, 128}) {
     if (tile < kAtomRows * halves || (tile > kAtomRows * halves && tile / halves >= 2 * rows))
       continue;
-    for (const int step : {128, 256}) {
+    for (const int step : {128, 256, 512}) {
+      if (step > 128 && step >= k + 128) break;
       for (int waves = 1; waves <= 16 && (waves == 1 || int64_t{waves} * step <= k * matrices);
            waves *= 2) {
-        const StreamShape shape{
-            {tokens, tile, step}, waves, k > std::max<int64_t>(waves / matrices, 1) * step ? 2 : 1};
-        const StreamPlan plan(weights, compute, shape, target);
-        if (plan.obstacle().empty() &&
-            plan.registers() <= std::min(200, target.registers / ceil_div(waves, target.simds)))
-          all.push_back(shape);
+        const bool loops = k > std::max<int64_t>(waves / matrices, 1) * step;
+        for (int stages = 1; stages <= (loops ? 2 : 1); ++stages) {
+          const StreamShape shape{{tokens, tile, step}, waves, stages};
+          const StreamPlan plan(weights, compute, shape, target);
+          if (plan.obstacle().empty() &&
+              plan.registers() <= std::min(200, target.registers / ceil_div(waves, target.simds)))
+            all.push_back(shape);
+        }
       }
     }
   }
@@ -144,7 +210,7 @@ TokenReader token_reader(Value row, Value step, int width) {
             return parts;
           },
           [=](std::span<const Value> parts) {
-            return bitcast(pack(parts), ir::Type::vector(type, kPiece));
+            return TokenValues{bitcast(pack(parts), ir::Type::vector(type, kPiece))};
           }};
 }
 
@@ -161,12 +227,13 @@ class StreamLoop::Steps {
     }
   };
 
-  Steps(const StreamLoop& loop, const StreamedMatrix& matrix, const TokenReaders& tokens)
+  Steps(const StreamLoop& loop, const StreamedMatrix& matrix, const TokenReaders& tokens, int waves)
       : loop_(loop),
         p_(loop.plan_),
         b_(loop.team_.builder()),
         weights_(p_.weights, p_.compute, matrix),
-        k_(matrix.k) {
+        k_(matrix.k),
+        stride_(waves * p_.shape.step()) {
     const int each = p_.shape.rows() / static_cast<int>(matrix.first_rows.size());
     for (const Value first : matrix.first_rows) {
       const Value own = first + loop.lane_row();
@@ -178,11 +245,12 @@ class StreamLoop::Steps {
     const int across = p_.shape.step() / kPiece, per_run = p_.run / kPiece;
     for (int first = 0; first < p_.shape.tokens() * across; first += p_.target->wave_size) {
       const Value index = (loop.lane_ + first) % (p_.shape.tokens() * across);
-      const Value token = index / across, at = index % across;
-      const Value piece = at / (p_.lanes * per_run) * (p_.lanes * per_run) +
-                          at % p_.lanes * per_run + at / p_.lanes % per_run;
-      pieces_.push_back({tokens(token), piece * kPiece,
-                         advance(loop.own_lds_, token * p_.token_pitch() + at * kChunkBytes)});
+      const Value token = index / across, piece = index % across;
+      const Value at = piece / (p_.lanes * per_run) * (p_.lanes * per_run) +
+                       piece % per_run * p_.lanes + piece / per_run % p_.lanes;
+      const Value row = advance(loop.own_lds_, token * p_.token_pitch());
+      pieces_.push_back({tokens(token), piece * kPiece, advance(row, at * kChunkBytes),
+                         advance(row, at / (kTokenGroup / kPiece) * 4 + 2 * p_.shape.step())});
     }
     const Value column = loop.lane_row();
     for (int pass = 0; pass < p_.passes(); ++pass) {
@@ -208,10 +276,14 @@ class StreamLoop::Steps {
         loaded.runs.push_back(weights_.fetch_run(row, place_of(k, at, true)));
     for (const SplitIndex row : rows_)
       for (int at = 0; at < p_.loads * p_.run; at += p_.span)
-        loaded.factors.push_back(weights_.fetch_factors(row, place_of(k, at, p_.apart)));
+        loaded.factors.push_back(
+            weights_.fetch_factors(row, place_of(k, at, p_.apart || p_.scales_codes)));
     for (const Piece& piece : pieces_)
       loaded.pieces.push_back(
           piece.reader.fetch(p_.weights.ragged[1] ? min(k + piece.k, k_ - kPiece) : k + piece.k));
+    if (p_.shape.ahead > 0)
+      weights_.prefetch_codes(loop_.lane_, p_.shape.rows(), k + p_.shape.ahead * stride_,
+                              p_.shape.step());
     loop_.team_.fence_schedule();
     return loaded;
   }
@@ -220,25 +292,29 @@ class StreamLoop::Steps {
     stage(k, loaded);
     const int spans = p_.loads * p_.run / p_.span;
     for (int span = 0; span < spans; ++span) {
-      if (!weights_.has_factors()) {
-        add_products(k, loaded, span, sums);
+      if (p_.scales_codes || !weights_.has_factors()) {
+        std::vector<PairFactors> factors;
+        for (size_t row = 0; p_.scales_codes && row < rows_.size(); ++row)
+          factors.push_back(weights_.pair_factors(loaded.factors[row * spans + span],
+                                                  place_of(k, span * p_.span, true)));
+        add_products(k, loaded, span, factors, sums);
         continue;
       }
       std::vector<Value> parts = loop_.zeros();
       if (weights_.is_biased()) parts.resize(parts.size() + p_.passes(), parts[0]);
-      add_products(k, loaded, span, parts);
+      add_products(k, loaded, span, {}, parts);
       std::vector<WeightFactors> factors;
       for (size_t row = 0; row < rows_.size(); ++row)
-        factors.push_back(weights_.factors(loaded.factors[row * spans + span],
-                                           place_of(k, span * p_.span, p_.apart)));
-      add_scaled(parts, factors, sums);
+        factors.push_back(weights_.sum_factors(loaded.factors[row * spans + span],
+                                               place_of(k, span * p_.span, p_.apart)));
+      add_scaled(parts, factors, token_scales(span), sums);
     }
   }
 
  private:
   struct Piece {
     TokenReader reader;
-    Value k, address;
+    Value k, address, scale_address;
   };
 
   // The k of a lane's element `at` in the step from `k`, or that of the row's first lane. Past the
@@ -255,16 +331,18 @@ class StreamLoop::Steps {
     sync_wave(b_);
     for (size_t i = 0; i < pieces_.size(); ++i) {
       const Piece& piece = pieces_[i];
-      Value eight = bitcast(weights_.shuffled(piece.reader.values(loaded.pieces[i])), words);
+      const TokenValues values = piece.reader.values(loaded.pieces[i]);
+      Value eight = bitcast(weights_.shuffled(values.eight), words);
+      if (values.scale) b_.op(Opcode::Store, {piece.scale_address, values.scale}, {0, 4});
       if (p_.weights.ragged[1]) eight = select(k + piece.k < k_, eight, b_.zero(words));
       b_.op(Opcode::Store, {piece.address, eight}, {0, kChunkBytes});
     }
     sync_wave(b_);
   }
 
-  Value codes(Value k, const Loaded& loaded, size_t row, int at) const {
+  Value codes(Value k, const Loaded& loaded, size_t row, int at, const PairFactors* factors) const {
     const Value eight =
-        weights_.codes(loaded.runs[row * p_.loads + at / p_.run], at % p_.run / kPiece);
+        weights_.eight(loaded.runs[row * p_.loads + at / p_.run], at % p_.run / kPiece, factors);
     // An infinity that is read again past the end would turn its own sum into NaN.
     const DType type = p_.weights.matrix.dtype;
     if (!p_.weights.ragged[1] || !(is_half(type) || type == DType::BF8E5M2)) return eight;
@@ -274,7 +352,8 @@ class StreamLoop::Steps {
   }
 
   // `sums` are by 16 rows and then by pass. Any after those take the activations alone.
-  void add_products(Value k, const Loaded& loaded, int span, std::vector<Value>& sums) const {
+  void add_products(Value k, const Loaded& loaded, int span,
+                    const std::vector<PairFactors>& factors, std::vector<Value>& sums) const {
     const int depth = p_.atom->k / p_.lanes, together = std::max(depth, kPiece);
     const ir::Type type = ir::Type::vector(p_.compute, kPiece);
     const auto gathered = [&](int first, const std::function<Value(int)>& eight_at) {
@@ -294,7 +373,9 @@ class StreamLoop::Steps {
         std::vector<Value> rows;
         for (size_t row = tile * p_.lane_rows; row < (tile + 1) * p_.lane_rows; ++row)
           rows.push_back(gathered(first, [&](int at) {
-            return row < rows_.size() ? codes(k, loaded, row, at) : b_.real(1, type);
+            return row < rows_.size()
+                       ? codes(k, loaded, row, at, factors.empty() ? nullptr : &factors[row])
+                       : b_.real(1, type);
           }));
         for (int at = 0; at < together; at += depth)
           for (size_t pass = 0; pass < tokens.size(); ++pass) {
@@ -316,8 +397,22 @@ class StreamLoop::Steps {
     return b_.op(op, {pack(pairs), tokens, sum});
   }
 
+  // By pass and then by column. They follow a token's values in LDS.
+  std::vector<Value> token_scales(int span) const {
+    std::vector<Value> scales;
+    for (int i = 0; p_.weights.token_scales && i < p_.passes() * p_.own; ++i) {
+      const auto [first, ahead] = loop_.token_of(i / p_.own, i % p_.own);
+      const Value token = min(first + ahead, p_.shape.tokens() - 1);
+      scales.push_back(b_.op(
+          Opcode::Load, {advance(loop_.own_lds_, token * p_.token_pitch())},
+          {2 * p_.shape.step() + span * p_.span / p_.run * p_.run * p_.lanes / kTokenGroup * 4, 4},
+          DType::F32));
+    }
+    return scales;
+  }
+
   void add_scaled(const std::vector<Value>& parts, const std::vector<WeightFactors>& factors,
-                  std::vector<Value>& sums) const {
+                  const std::vector<Value>& of_tokens, std::vector<Value>& sums) const {
     const int passes = p_.passes();
     for (int i = 0; i < std::ssize(sums); ++i) {
       std::vector<Value> slots;
@@ -331,6 +426,7 @@ class StreamLoop::Steps {
                      from);
         };
         if (zero) part = less(part, zero);
+        if (!of_tokens.empty()) part = part * of_tokens[i % passes * p_.own + slot % p_.own];
         sum = scale ? fma(part, scale, sum) : sum + part;
         if (offset) sum = less(sum, offset);
       }
@@ -343,6 +439,7 @@ class StreamLoop::Steps {
   Builder& b_;
   StreamedWeights weights_;
   Value k_;
+  int stride_;
   std::vector<SplitIndex> rows_;
   std::vector<Piece> pieces_;    // that this lane brings to LDS
   std::vector<Value> operands_;  // where it reads them, for each pass
@@ -364,6 +461,13 @@ StreamLoop StreamLoop::for_tokens(int tokens) const {
 
 Value StreamLoop::lane_row() const { return place(plan_.atom->b.threads, lane_)[0]; }
 
+SplitIndex StreamLoop::token_of(int pass, int column) const {
+  if (plan_.apart) return {team_.builder().integer(0), pass * plan_.own + column};
+  const int axis = plan_.lane_rows > 1 ? 1 : 0;
+  const Fragment& sums = plan_.atom->c;
+  return {place(sums.threads, lane_)[axis], pass * plan_.atom->n + place(sums.slots, column)[axis]};
+}
+
 Value StreamLoop::lane_along_k() const {
   return (plan_.lane_rows > 1 ? lane_ : lane_ / kAtomRows) % plan_.lanes;
 }
@@ -380,6 +484,15 @@ std::vector<Value> StreamLoop::lane_rows() const {
   return rows;
 }
 
+void StreamLoop::prefetch(const StreamedMatrix& weights, Value first, int waves) const {
+  const StreamShape& shape = plan_.shape;
+  if (shape.ahead == 0) return;
+  const StreamedWeights own(plan_.weights, plan_.compute, weights);
+  for (int i = 0; i < shape.ahead; ++i)
+    own.prefetch_codes(lane_, shape.rows(), (first + i * waves) * shape.step(), shape.step());
+  if (shape.tables && waves == shape.waves) own.prefetch_tables(team_, shape.rows());
+}
+
 std::vector<Value> StreamLoop::zeros() const {
   return std::vector(
       plan_.shape.rows() / kAtomRows * plan_.passes(),
@@ -389,7 +502,7 @@ std::vector<Value> StreamLoop::zeros() const {
 std::vector<Value> StreamLoop::multiply(const StreamedMatrix& weights, const TokenReaders& tokens,
                                         Value first, int waves) const {
   Builder& b = team_.builder();
-  const Steps steps(*this, weights, tokens);
+  const Steps steps(*this, weights, tokens, waves);
   const Value stride = b.integer(int64_t{waves} * plan_.shape.step());
   Value k = first * plan_.shape.step();
   std::vector<Value> sums = zeros();
@@ -418,13 +531,12 @@ std::vector<Value> StreamLoop::multiply(const StreamedMatrix& weights, const Tok
 void StreamLoop::leave(const std::vector<Value>& sums, const Change& change) const {
   Builder& b = team_.builder();
   const StreamPlan& p = plan_;
-  const int axis = p.lane_rows > 1 ? 1 : 0;  // of the atom's result, that the tokens are along
-  const Value first_token = p.apart ? b.integer(0) : place(p.atom->c.threads, lane_)[axis];
+  const Value first_token = token_of(0, 0).value;
   const Value first = advance(own_lds_, (first_token * p.shape.rows() + lane_row()) * 4);
   sync_wave(b);
   for (int column = 0; column < p.passes() * p.own; ++column) {
     const int pass = column / p.own, slot = column % p.own;
-    const int token = p.apart ? column : pass * p.atom->n + place(p.atom->c.slots, slot)[axis];
+    const int token = token_of(pass, slot).constant;
     if (token >= p.shape.tokens()) continue;
     std::vector<Value> rows;
     for (int row = 0; row < p.shape.rows() / kAtomRows * p.lane_rows; ++row) {

@@ -18,6 +18,8 @@
 //   run of lane 0 |  tokens 0, 1  |   0    |   0    |   0    |
 //   run of lane 1 |       0       |  0, 1  |   0    |   0    |  ...
 //
+// For more tokens, the codes are scaled before the atom instead, where the target can.
+//
 // No wave meets another until the end, when their sums are added in LDS in a fixed order.
 #pragma once
 
@@ -30,12 +32,17 @@ struct StreamShape {
   std::array<int, 3> tile{1, 16, 256};
   int waves = 4;
   int stages = 1;  // with 2, a wave loads its next step before it multiplies this one
+  int ahead = 0;
+  bool tables = true;
 
   int tokens() const { return tile[0]; }  // a power of two
   int rows() const { return tile[1]; }    // of the weights
   int step() const { return tile[2]; }    // the k that a wave takes at once
   auto operator<=>(const StreamShape&) const = default;
 };
+
+// Of a workgroup's waves, those that share each of its matrices.
+int waves_along_k(const StreamShape& shape, int64_t matrices);
 
 // Everything about a loop that needs no kernel.
 struct StreamPlan {
@@ -47,22 +54,27 @@ struct StreamPlan {
   int passes() const;
   int token_pitch() const;  // in LDS
   int wave_lds() const;
-  int registers() const;  // about how many a lane needs
-  // Of `workgroups` that each take `k` of as many `tokens`, but for the launch's bytes.
-  Work work(double workgroups, double k, int tokens) const;
+  double decoding() const;     // instructions for each weight
+  int registers() const;       // about how many a lane needs
+  double table_bytes() const;  // that are loaded for each k
+  // Of `workgroups` that each take `k` of their `matrices` for as many `tokens`, but for the
+  // launch's bytes. Each activation costs `staging` instructions on its way to LDS.
+  Work work(const Machine& machine, double workgroups, double k, int matrices, int tokens,
+            double staging = 1.5) const;
 
   StreamedForm weights;
   DType compute;
   StreamShape shape;
   const Target* target;
   const Atom* atom;
-  int lanes;      // that share a row
-  int lane_rows;  // that a lane has of each 16
-  int own;        // the columns in which a lane receives a row's sums
-  int run;        // the k of one load
-  int loads;      // of a lane from each of its rows, in a step
-  int span;       // the k of a lane that are summed before a scale is applied
-  bool apart;     // whether each lane has columns of its own
+  int lanes;                  // that share a row
+  int lane_rows;              // that a lane has of each 16
+  int own;                    // the columns in which a lane receives a row's sums
+  int run;                    // the k of one load
+  int loads;                  // of a lane from each of its rows, in a step
+  int span = 0;               // the k of a lane that share their scale
+  bool apart = false;         // whether each lane has columns of its own
+  bool scales_codes = false;  // in place of the sums
 };
 
 // The shapes that are worth trying for that many tokens and `halves` runs of `rows` weight rows.
@@ -71,11 +83,16 @@ std::vector<StreamShape> stream_shapes(const StreamedForm& weights, DType comput
                                        int64_t rows, int halves, int64_t k, int64_t matrices,
                                        const Target& target);
 
-// One token's activations. `fetch` only loads the eight from k, and `values` turns what it gave
-// into eight of the loop's type. Each aligned 16 lanes call them for one aligned 128 of a token.
+struct TokenValues {
+  ir::Value eight;  // of the loop's type
+  ir::Value scale;  // if the form has token_scales
+};
+
+// One token's activations. `fetch` only loads the eight from k, and `values` takes what it gave.
+// Each aligned 16 lanes call them for one kTokenGroup, in order.
 struct TokenReader {
   std::function<std::vector<ir::Value>(ir::Value k)> fetch;
-  std::function<ir::Value(std::span<const ir::Value>)> values;
+  std::function<TokenValues(std::span<const ir::Value>)> values;
 };
 using TokenReaders = std::function<TokenReader(ir::Value token)>;
 
@@ -91,6 +108,8 @@ class StreamLoop {
   // The same loop in the same LDS, for fewer tokens.
   StreamLoop for_tokens(int tokens) const;
 
+  // Starts bringing the first steps of `multiply` to L2, where the target can. It reads nothing.
+  void prefetch(const StreamedMatrix& weights, ir::Value first, int waves) const;
   std::vector<ir::Value> zeros() const;
   // The sums over this wave's steps, which are number `first` and each `waves` after it.
   std::vector<ir::Value> multiply(const StreamedMatrix& weights, const TokenReaders& tokens,
@@ -109,6 +128,8 @@ class StreamLoop {
 
   ir::Value lane_row() const;
   ir::Value lane_along_k() const;
+  // The token of a lane's sum in one column of one pass.
+  SplitIndex token_of(int pass, int column) const;
 
   const tile::Team& team_;
   StreamPlan plan_;

@@ -2,21 +2,29 @@
 #pragma once
 
 #include "kernels/gemm/blocks.h"
-#include "kernels/gemm/nested.h"
+#include "kernels/gemm/code_pairs.h"
 
 namespace rocke {
 
-// A weight stands for (code - zero) * scale.
+inline constexpr int kTokenGroup = 128;
+
+// A weight stands for (code - zero) * scale, unless it is nested.
 struct StreamedForm {
   GemmMatrix matrix;
   std::optional<BlockForm> scale, zero;
   // Whether the last tile may reach past the rows, and the last step past K.
   std::array<bool, 2> ragged{true, true};
+  bool token_scales = false;  // the activations have an f32 scale for each kTokenGroup
+  bool rescued = false;       // a sum that is not finite is computed again
 
   // Why the loop cannot multiply such weights by `activations`, if it cannot.
   std::string_view obstacle(DType activations) const;
+  bool is_nested() const { return matrix.nested != Nested::None; }
   int run() const { return 8 * tile::kChunkBytes / bits(matrix.dtype); }  // the k of one load
   int group() const;  // no scale or zero point changes within this many k; 0 if none ever does
+  // Whether the codes can be scaled before the atom, in its type.
+  bool can_scale_codes(DType to, const Target& target) const;
+  bool scales_freely(const Target& target) const;  // at no cost, if so
 
   auto operator<=>(const StreamedForm&) const = default;
 };
@@ -45,32 +53,29 @@ class StreamedWeights {
   std::vector<ir::Value> fetch_run(SplitIndex row, SplitIndex k) const;
   std::vector<ir::Value> fetch_factors(SplitIndex row, SplitIndex k) const;
 
-  // Codes 8 * eighth and the seven after it, in the order of `shuffled`, as `to`.
-  ir::Value codes(std::span<const ir::Value> run, int eighth) const;
+  // Eight of a run, in the order of `shuffled`: the codes, or with `factors` the weights.
+  ir::Value eight(CodePairs::Run run, int index, const PairFactors* factors) const;
   ir::Value shuffled(ir::Value eight) const;
-  WeightFactors factors(std::span<const ir::Value> fetched, SplitIndex k) const;
-  bool has_factors() const { return form_.scale || is_nested() || is_biased(); }
-  // Whether there are zeros or offsets, which take the sum of the activations.
+  // What turns a sum over the codes into one over the weights.
+  WeightFactors sum_factors(std::span<const ir::Value> fetched, SplitIndex k) const;
+  PairFactors pair_factors(std::span<const ir::Value> fetched, SplitIndex k) const;
+  bool has_factors() const;
+  // Whether the former has zeros or offsets, which take the sum of the activations.
   bool is_biased() const;
 
-  // Starts bringing the first `depth` of k to L2, where the target can.
-  void prefetch(const tile::Team& team, int rows, int depth, int mode) const;
+  // These two start bringing a part of a tile of `rows` to L2. They need Feature::EarlyLaunch.
+  void prefetch_codes(ir::Value lane, int rows, ir::Value k, int depth) const;
+  void prefetch_tables(const tile::Team& team, int rows) const;
 
  private:
-  ir::Value integer_pair(std::span<const ir::Value> run, int eighth, int pair) const;
-  ir::Value fp4_pair(ir::Value word, int pair) const;
-  ir::Value byte_pair(ir::Value word, int pair) const;
-  bool subtracts_pairs() const;
-  bool is_nested() const { return form_.matrix.nested != Nested::None; }
   NestedRow nested_row(SplitIndex row) const;
-  int integer_bits() const { return form_.matrix.nested == Nested::Q6K ? 6 : 4; }
-  int middle_code() const;
+  WeightFactors factors(std::span<const ir::Value> fetched, SplitIndex k) const;
 
   StreamedForm form_;
   DType to_;
   StreamedMatrix matrix_;
   ir::Builder& b_;
-  ir::Value unknown_zero_;
+  CodePairs pairs_;
 };
 
 }  // namespace rocke

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "kernels/common/alignment.h"
+#include "kernels/common/access.h"
 #include "kernels/moe/few_tokens_kernel.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -29,7 +29,9 @@ std::vector<Setting> settings_of(FewTokensConfig& config) {
   return {{"few_tokens", config.few_tokens}, {"gated_tile", gated.tile},
           {"gated_waves", gated.waves},      {"down_tile", down.tile},
           {"down_waves", down.waves},        {"gated_stages", gated.stages},
-          {"down_stages", down.stages},      {"by_token", config.by_token}};
+          {"down_stages", down.stages},      {"by_token", config.by_token},
+          {"gated_ahead", gated.ahead},      {"down_ahead", down.ahead},
+          {"gated_tables", gated.tables},    {"down_tables", down.tables}};
 }
 
 // One product of the routed experts, or of the shared one.
@@ -74,7 +76,10 @@ struct FewProduct {
     made.width = tile::kChunkBytes / bytes(made.from);
     if (is_routed()) made.ids = layer.ids.dtype;
     if (const auto& bias = weights().bias) made.bias = bias->dtype;
-    if (experts.quantizing) made.quantized = experts.quantizing->dtype;
+    if (experts.quantizing) {
+      made.quantized = experts.quantizing->dtype;
+      made.weights.token_scales = !experts.quantizing->micro;
+    }
     if (index == 0) {
       made.width = run_width(layer.x, made.width);
       made.activation = layer.activation;
@@ -86,9 +91,7 @@ struct FewProduct {
                            weights().k() % std::max(shape.step(), 1) != 0};
     if (made.stage != StageOfFew::Down) return made;
     add_token_sum(made);
-    made.waves_along_k =
-        std::max(shape.waves / static_cast<int>(std::bit_ceil<uint64_t>(layer.k())), 1);
-    if (shape.waves % made.waves_along_k != 0) made.waves_along_k = 1;
+    made.waves_along_k = waves_along_k(shape, layer.k());
     return made;
   }
 
@@ -100,13 +103,13 @@ struct FewProduct {
   }
 
   std::string_view obstacle() const {
-    if (experts.quantizing && experts.quantizing->micro) return "it does not quantise rows to MX";
+    if (weights().columns) return "it takes no reordered columns";
     if (weights().k() == 0 || weights().k() % 8 != 0)
       return "it needs sizes that are multiples of 8";
     return spec({}, false).weights.obstacle(compute());
   }
 
-  Work work(const StreamShape& shape, bool by_token, const Target& target) const {
+  Work work(const StreamShape& shape, bool by_token, const Machine& machine) const {
     FewTokensSpec made = spec(shape, by_token);
     const double each = static_cast<double>(choices()) / active();
     const double matrices = made.stage == StageOfFew::Down
@@ -117,12 +120,20 @@ struct FewProduct {
       if (blocks) stored += blocks->table.size_in_bytes();
     const auto tiles = static_cast<double>(ceil_div<int64_t>(columns(), made.columns()));
     const double together = made.stage == StageOfFew::Down ? static_cast<double>(layer.k()) : 1;
-    StreamPlan plan(made.weights, compute(), shape, target);
-    Work all = plan.work(matrices / together * tiles, static_cast<double>(weights().k()) * together,
-                         static_cast<int>(std::ceil(each)));
+    StreamPlan plan(made.weights, compute(), shape, machine.target);
+    Work all = plan.work(machine, matrices / together * tiles, static_cast<double>(weights().k()),
+                         static_cast<int>(together),
+                         std::min(static_cast<int>(std::lround(each)), shape.tokens()),
+                         !experts.quantizing                      ? 1.5
+                         : is_sub_byte(experts.quantizing->dtype) ? 45
+                                                                  : 25);
     all.bytes = stored / static_cast<double>(experts.count()) *
                 (made.stage == StageOfFew::Down ? matrices : active());
-    all.round_trips += 1;
+    // It finds its rows first, and no load of weights is in flight meanwhile.
+    const double scanned = made.stage == StageOfFew::Down ? 0 : static_cast<double>(choices());
+    all.round_trips += 1 + scanned / 8 / machine.target.wave_size;
+    all.step.operations += 30 * scanned * shape.waves / all.steps;
+    if (choices() > 64) all.bytes *= 1.05;
     return all;
   }
 
@@ -140,7 +151,7 @@ struct FewProduct {
     for (const StreamShape& shape :
          stream_shapes(any.weights, compute(), down ? 1 : static_cast<int>(tokens), columns(),
                        any.gated ? 2 : 1, weights().k(), down ? layer.k() : 1, machine.target))
-      all.emplace_back(shape, work(shape, by_token, machine.target));
+      all.emplace_back(shape, work(shape, by_token, machine));
     std::ranges::stable_sort(
         all, {}, [&](const auto& one) { return estimate({&one.second, 1}, machine).seconds; });
     return all;
@@ -149,7 +160,7 @@ struct FewProduct {
 
 std::string_view few_tokens_obstacle(const ExpertLayer& layer) {
   if (layer.batch_invariant) return "its sums are not in the batch-invariant order";
-  if (layer.k() == 0 || layer.ids.elements() > kMostChoices)
+  if (layer.ids.elements() == 0 || layer.ids.elements() > kMostChoices)
     return "it takes 1 to 2048 choices in all";
   for (const Experts* experts : {&layer.routed, layer.shared ? &*layer.shared : nullptr})
     for (int index = 0; experts != nullptr && index < 2; ++index)
@@ -219,7 +230,9 @@ std::vector<Candidate> few_tokens_candidates(const ExpertLayer& layer, const Mac
   for (const bool by_token : {true, false}) {
     const auto seconds = down.choices_of_shape(by_token, machine);
     if (!by_token)
-      rest.push_back(streaming(4.0 * static_cast<double>(down.choices() * down.columns())));
+      rest.push_back({.bytes = 4.0 * static_cast<double>(down.choices() * down.columns()),
+                      .workgroups = 1,
+                      .round_trips = 2});
     for (size_t i = 0; i < std::min(firsts.size(), kListed); ++i) {
       for (size_t j = 0; j < std::min(seconds.size(), i == 0 ? kListed : 1); ++j) {
         std::vector<Work> work = rest;

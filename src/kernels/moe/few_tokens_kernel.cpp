@@ -14,8 +14,8 @@
 // two then brings each row to the top of float16's range on its way to the atom.
 #include "kernels/moe/few_tokens_kernel.h"
 
-#include <bit>
 #include <charconv>
+#include <cmath>
 
 #include "ir/math.h"
 #include "ir/narrow.h"
@@ -96,6 +96,7 @@ class FewTokensKernel {
               const Value given = p_.tensor("weights").load({token, j});
               b_.branch(expert >= 0, {&sums, &biases}, [&] {
                 const Value choice = token * p_["k"] + j;
+                loop.prefetch(matrix_of(expert), first, spec_.waves_along_k);
                 const std::vector<Value> own = biases_of(loop, expert);
                 const Value factor = range_factors(choice, 1);
                 const std::vector<Value> products = loop.multiply(
@@ -201,6 +202,7 @@ class FewTokensKernel {
     const auto factor_of = [&](Value token) {
       return factors ? of_lane(factors, token * sharing) : Value();
     };
+    whole.prefetch(matrix_of(expert), team_.wave(), spec_.shape.waves);
     const std::vector<Value> biases = biases_of(whole, expert);
     // Most experts have fewer choices than the tile, and then take a shorter loop.
     const std::function<void(int)> multiply = [&](int tokens) {
@@ -217,7 +219,9 @@ class FewTokensKernel {
                                                           convert(biases[row], DType::F32), 0.0);
                    });
       };
-      if (tokens <= plan.own) return with_all();
+      const bool quantizes_fewer =
+          is_there(spec_.quantized) && tokens * spec_.shape.step() > 8 * lanes_;
+      if ((tokens <= plan.own || plan.scales_codes) && !quantizes_fewer) return with_all();
       b_.branch(taken > tokens / 2, {}, with_all, [&] { multiply(tokens / 2); });
     };
     multiply(most);
@@ -303,23 +307,31 @@ class FewTokensKernel {
     TokenReader made = token_reader(from.pointer({row}), from.step(1), spec_.width);
     if (!factor && !is_there(spec_.quantized)) return made;
     made.values = [this, factor, given = made.values](std::span<const Value> loaded) {
-      const Value x = convert(given(loaded), DType::F32);
-      return convert(factor ? x * splat(factor, x.type().count) : requantized(x), spec_.compute);
+      const Value x = convert(given(loaded).eight, DType::F32);
+      return factor ? TokenValues{convert(x * splat(factor, x.type().count), spec_.compute)}
+                    : quantized(x);
     };
     return made;
   }
 
-  // Eight values as they would be after quantising, times their scale.
-  Value requantized(Value x) const {
+  // Eight values as the grouped products' rows are quantised. bfloat16 holds them exactly, and also
+  // their product with a scale of E8M0.
+  TokenValues quantized(Value x) const {
     const int count = x.type().count;
-    Value largest = b_.real(0x1p-100);
-    for (int i = 0; i < count; ++i) largest = max(largest, magnitude(slice(x, i)));
-    largest = largest_of_lanes(largest, 128 / count);
-    const double limit =
-        spec_.quantized == DType::I8 ? 127 : ir::minifloat(spec_.quantized).largest();
-    const Value scale = largest / limit;
-    const Value codes = saturate(x * splat(1.0 / scale, count), spec_.quantized);
-    return convert(codes, DType::F32) * splat(scale, count);
+    const DType type = spec_.quantized;
+    const bool micro = !spec_.weights.token_scales;
+    // Magnitudes are in the order of their bits, and there NaN is the largest.
+    Value bits = bitcast(b_.real(0x1p-100), DType::I32);
+    for (int i = 0; i < count; ++i) bits = max(bits, bitcast(slice(x, i), DType::I32) & INT32_MAX);
+    bits = largest_of_lanes(bits, (micro ? kMicroBlock : kTokenGroup) / count);
+    const double limit = type == DType::I8 ? 127 : ir::minifloat(type).largest();
+    const Value scale = bitcast(micro ? bits & 0x7F800000 : bits, DType::F32) /
+                        (micro ? std::ldexp(1.0, std::ilogb(limit)) : limit);
+    x = x * splat(1.0 / scale, count);
+    x = is_sub_byte(type) ? unpacked(ir::encode(x, ir::minifloat(type), true), type)
+                          : convert(saturate(x, type), DType::F32);
+    if (micro) return {convert(x * splat(scale, count), spec_.compute)};
+    return {convert(x, spec_.compute), scale};
   }
 
   Builder& b_;
@@ -361,6 +373,8 @@ std::vector<Setting> settings_of(FewTokensSpec& s) {
           {"tile", s.shape.tile},
           {"waves", s.shape.waves},
           {"stages", s.shape.stages},
+          {"ahead", s.shape.ahead},
+          {"tables", s.shape.tables},
           {"waves_along_k", s.waves_along_k},
           {"compute", s.compute},
           {"from", s.from},
@@ -372,7 +386,7 @@ std::vector<Setting> settings_of(FewTokensSpec& s) {
           {"shared_logits", s.shared_logits},
           {"shared", s.shared},
           {"quantized", s.quantized},
-          {"micro", s.micro},
+          {"token_scales", s.weights.token_scales},
           {"activation", s.activation},
           {"gated", s.gated},
           {"interleaved", s.interleaved},
@@ -395,7 +409,7 @@ Signature few_tokens_signature(const FewTokensSpec& spec) {
   if (spec.shared) signature.tensor("shared", DType::F32, 2);
   if (spec.stage == FewStage::Sum) return signature;
   if (spec.compute == DType::F16) signature.tensor("peaks", DType::F32, 2);
-  const auto& [matrix, scale, zero, ragged] = spec.weights;
+  const auto& [matrix, scale, zero, ragged, token_scales, rescued] = spec.weights;
   signature.tensor("codes", matrix.dtype, 3, matrix.memory);
   if (scale) signature.tensor("scale", scale->matrix.dtype, 3, scale->matrix.memory);
   if (zero) signature.tensor("zero", zero->matrix.dtype, 3, zero->matrix.memory);
@@ -412,6 +426,8 @@ StreamPlan checked_few_tokens(const FewTokensSpec& spec, const Target& target) {
   check_form("the rows", {1, spec.width}, spec.from);
   StreamPlan plan(spec.weights, spec.compute, spec.shape, target);
   refuse(plan.obstacle());
+  if (spec.weights.token_scales && !is_there(spec.quantized))
+    refuse("only quantised rows have scales");
   if (spec.columns() % kPeakColumns != 0)
     refuse("with a gate, a tile's second side must be a multiple of 32");
   const bool sums = spec.stage >= FewStage::Sum;

@@ -13,6 +13,7 @@
 #include "kernels/elementwise/copy.h"
 #include "kernels/gemm/candidates.h"
 #include "kernels/gemm/groups.h"
+#include "kernels/moe/few_tokens.h"
 #include "kernels/moe/moves.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -315,11 +316,15 @@ void plan_grouped(const ExpertLayer& layer, const Settings& settings, Planner& p
 }
 
 std::vector<Candidate> layer_candidates(const Call& call, const Machine& machine) {
-  return grouped_candidates(expert_layer_of(call), machine);
+  const ExpertLayer layer = expert_layer_of(call);
+  std::vector<Candidate> all = grouped_candidates(layer, machine);
+  std::ranges::move(few_tokens_candidates(layer, machine), std::back_inserter(all));
+  return all;
 }
 
 void plan_layer(const Call& call, const Settings& config, Planner& planner) {
-  plan_grouped(expert_layer_of(call), config, planner);
+  (is_for_few_tokens(config) ? plan_few_tokens : plan_grouped)(expert_layer_of(call), config,
+                                                               planner);
 }
 
 double layer_flops(const Call& call) {
@@ -345,8 +350,10 @@ Operation fused_moe_operation() {
       .candidates = layer_candidates,
       .plan = plan_layer,
       .flops = layer_flops,
-      .families = {&moe_rows_family(), &moe_combine_family()},
-      .samples = {"x=bf16[4096,4096] w_gate_up=bf16[8,14336,4096] w_down=bf16[8,4096,7168] "
+      .families = {&moe_rows_family(), &moe_combine_family(), &moe_few_tokens_family()},
+      .samples = {"x=bf16[1,2048] w_gate_up=bf16[16,1536,2048] w_down=bf16[16,2048,768] "
+                  "topk_weights=f32[1,4] topk_ids=i32[1,4]",
+                  "x=bf16[4096,4096] w_gate_up=bf16[8,14336,4096] w_down=bf16[8,4096,7168] "
                   "topk_weights=f32[4096,2] topk_ids=i32[4096,2]",
                   "x=f16[64,2048] w_gate_up=f16[16,1536,2048] w_down=f16[16,2048,768] "
                   "topk_weights=f32[64,4] topk_ids=i32[64,4]",

@@ -1,0 +1,174 @@
+#include "kernels/gemm/code_pairs.h"
+
+#include <cfloat>
+#include <cmath>
+
+#include "ir/math.h"
+
+namespace rocke {
+
+using namespace tile;
+
+namespace {
+
+constexpr int64_t kBothHalves = 0x10001;
+
+Value moved_up(Value word, int bits) { return bits >= 0 ? word << bits : word >> -bits; }
+int fraction_bits(DType half) { return half == DType::F16 ? 10 : 7; }
+
+}  // namespace
+
+CodePairs::CodePairs(Builder& builder, const GemmMatrix& format, DType to)
+    : b_(builder),
+      format_(format),
+      to_(to),
+      type_(ir::Type::vector(to, 2)),
+      arithmetic_(has_arithmetic(to, *builder.target())),
+      unknown_zero_(builder.integer(0)) {
+  // ptxas makes one instruction of a mask and a pattern only if it does not know one of them.
+  if (b_.target()->has(Feature::Ptx))
+    unknown_zero_ = b_.op(Opcode::Opaque, {b_.op(Opcode::GridDimX)}) >> 31;
+}
+
+bool CodePairs::has_arithmetic(DType to, const Target& target) {
+  return to == DType::F16 || target.has(Feature::PackedBf16);
+}
+
+bool CodePairs::converts_with_scale(const GemmMatrix& format, DType stored, const Target& target) {
+  return format.dtype == DType::FP4E2M1 && stored == DType::E8M0 && target.has(Feature::MfmaScaled);
+}
+
+std::array<int, 8> CodePairs::order() const {
+  const bool fp4 = format_.dtype == DType::FP4E2M1;
+  if (format_.dtype == DType::I8 && arithmetic_) return {0, 2, 1, 3, 4, 6, 5, 7};
+  if (!format_.packed || (fp4 && b_.target()->has(Feature::MfmaScaled)))
+    return {0, 1, 2, 3, 4, 5, 6, 7};
+  if (fp4 && !arithmetic_) return {0, 2, 4, 6, 1, 3, 5, 7};
+  return {0, 4, 1, 5, 2, 6, 3, 7};
+}
+
+// The code that stands for zero, once a sign bit is flipped.
+int CodePairs::middle_code() const {
+  return format_.nested == Nested::Q6K ? 32 : format_.dtype == DType::I4 ? 8 : 0;
+}
+
+// float16 has room for a code in either of two places, which spares every other shift.
+int CodePairs::place_of(int pair) const { return to_ == DType::F16 ? pair % 2 * 4 : 0; }
+
+// An integer from bit `at` of the fraction of a power of two, whose place there is 1, is added to
+// it.
+Value CodePairs::integers_at(Run run, int pair, int at) const {
+  const int exponent = fraction_bits(to_) - at + (to_ == DType::F16 ? 15 : 127);
+  const int pattern = exponent << fraction_bits(to_) | (format_.dtype == DType::I4 ? 8 << at : 0);
+  const Value low = moved_up(slice(run[0], pair / 4), at - pair % 4 * 4) & (15 << at) * kBothHalves;
+  Value bits = low ^ (unknown_zero_ | pattern * kBothHalves);
+  if (format_.nested == Nested::Q6K)
+    bits = bits |
+           (moved_up(slice(run[1], pair / 8), at + 4 - pair % 8 * 2) & (0x30 << at) * kBothHalves);
+  return bitcast(bits, type_);
+}
+
+Value CodePairs::floats(Value word, int pair) const {
+  if (b_.target()->has(Feature::MfmaScaled))
+    return b_.op(Opcode::Fp4ToHalf, {word, b_.real(1)}, {pair}, type_);
+  if (!arithmetic_) {
+    const auto looked_up = [&](ir::Term low, ir::Term high, ir::Term which) {
+      return b_.op(Opcode::PermuteBytes, {low.like(word), high.like(word), which.like(word)});
+    };
+    // The two bytes of each magnitude's bfloat16, for four codes at once.
+    const Value sizes = word >> pair / 2 * 4 & 0x07070707;
+    const Value signs = word << (4 - pair / 2 * 4) & int64_t{0x80808080};
+    const Value low = looked_up(int64_t{0xC0800000}, int64_t{0xC0804000}, sizes);
+    const Value high = looked_up(0x3F3F3F00, 0x40404040, sizes) | signs;
+    return bitcast(looked_up(low, high, pair % 2 == 0 ? 0x05010400 : 0x07030602), type_);
+  }
+  // With its sign at the top and its exponent at the bottom of the type's, a code is too small by a
+  // power of two, also where it is subnormal.
+  if (to_ == DType::F16) {
+    const Value codes = word & int64_t{0x0F0F0F0F} << pair % 2 * 4;
+    const Value bits = moved_up(codes, 9 - 4 * pair) | moved_up(codes, 12 - 4 * pair);
+    return bitcast(bits & int64_t{0x8E008E00}, type_) * 0x1p14;
+  }
+  // One product makes both copies of the code, since they do not overlap.
+  const Value codes = word >> pair / 2 * 8 & 15 * kBothHalves << pair % 2 * 4;
+  return bitcast(codes * (0x1040 >> pair % 2 * 4) & int64_t{0x81C081C0}, type_) * 0x1p126;
+}
+
+Value CodePairs::bytes(Value word, int pair) const {
+  if (format_.dtype == DType::I8 && arithmetic_) {
+    const auto under = [&](int mask, int pattern) {
+      return bitcast(
+          (word >> 8 * pair & mask * kBothHalves) ^ (unknown_zero_ | pattern * kBothHalves), type_);
+    };
+    // bfloat16 has room for seven bits. The eighth turns the 128 that is subtracted into 256.
+    return to_ == DType::F16 ? under(0xFF, 0x6480) - 1152.0
+                             : under(0x7F, 0x4300) - under(0x80, 0x4300);
+  }
+  const Value all =
+      convert(bitcast(word, ir::Type::vector(storage_type(format_.dtype), 4)), DType::F32);
+  const Value two = slice(all, 2 * pair, 2);
+  return b_.target()->has(Feature::PackedConversions) ? convert(two, to_) : exactly(two, to_);
+}
+
+Value CodePairs::exact(Run run, int pair) const {
+  if (!format_.packed) return bytes(slice(run[0], pair / 2), pair % 2);
+  if (!is_integer(format_.dtype)) return floats(slice(run[0], pair / 4), pair % 4);
+  const int at = place_of(pair);
+  return integers_at(run, pair, at) - (std::ldexp(1.0, fraction_bits(to_) - at) + middle_code());
+}
+
+// At the top of the fraction the power is least, so that sums lose only a bit or two to it.
+Value CodePairs::biased(Run run, int pair) const {
+  return integers_at(run, pair, fraction_bits(to_) - integer_bits());
+}
+
+Value CodePairs::both(Value number) const { return convert(splat(number, 2), to_); }
+
+// NaN for a scale that leaves the least weights with too few bits.
+Value CodePairs::checked(Value scale, DType stored) const {
+  const bool flushes = b_.target()->has(Feature::FlushesSubnormalFactors);
+  const bool whole = is_integer(format_.dtype);
+  if (format_.nested != Nested::None) stored = DType::F16;
+  if (to_ == DType::BF16 && (stored == DType::F16 || is_fp8(stored))) return scale;
+  if (!flushes && ((whole && stored == to_) || (stored == DType::E8M0 && to_ == DType::BF16)))
+    return scale;
+  const Value least = magnitude(whole ? scale : scale * 0.5);
+  Value lost = (least < (to_ == DType::F16 ? 0x1p-14 : FLT_MIN)) & (least > 0.0);
+  if (!flushes) lost = lost & (equal(convert(convert(least, to_), DType::F32), least) ^ 1);
+  return select(lost, double{NAN}, scale);
+}
+
+PairFactors CodePairs::pair_factors(WeightFactors factors, DType stored) const {
+  auto& [scale, zero, offset] = factors;
+  PairFactors made;
+  if (offset) {
+    // Around the middle code the offset is small, and so is the error of rounding it.
+    zero = b_.real(8);
+    made.middle = both(fma(scale, 8.0, offset * -1.0));
+  }
+  for (int pair = 0; zero && pair < 2; ++pair) {
+    const double bias =
+        format_.packed ? std::ldexp(1.0, fraction_bits(to_) - place_of(pair)) + middle_code() : 0;
+    // bfloat16 lacks the odd numbers past 256.
+    made.less.at(pair) =
+        both(to_ == DType::F16 ? zero + bias : select(zero > 256 - bias, double{NAN}, zero + bias));
+  }
+  if (!scale) return made;
+  scale = checked(scale, stored);
+  if (converts_with_scale(format_, stored, *b_.target())) return {.power = scale};
+  made.high = both(scale);
+  if (format_.nested != Nested::None || !(stored == to_ || stored == DType::E8M0 || is_fp8(stored)))
+    made.low = both(scale - convert(slice(made.high, 0), DType::F32));
+  return made;
+}
+
+Value CodePairs::weights(Run run, int pair, const PairFactors& factors) const {
+  const auto& [less, high, low, middle, power] = factors;
+  if (power) return b_.op(Opcode::Fp4ToHalf, {slice(run[0], pair / 4), power}, {pair % 4}, type_);
+  Value x = less[0] && format_.packed ? integers_at(run, pair, place_of(pair)) : exact(run, pair);
+  if (less[0]) x = x - less.at(pair % 2);
+  if (!high) return x;
+  return low ? fma(x, high, middle ? fma(x, low, middle) : x * low) : x * high;
+}
+
+}  // namespace rocke
