@@ -21,7 +21,7 @@ from rocke.catalogue._accuracy import (
     real,
     worst_error,
 )
-from rocke.catalogue._fields import FLOATS, FP8, HALVES, dtype_among, flag
+from rocke.catalogue._fields import FLOATS, FP8, HALVES, dtype_among, flag, size
 from rocke.catalogue._problem import Arrays, Data, Problem
 from rocke.catalogue.gemm import _nested_weights, product_error
 from rocke.catalogue.rows import softmax, softmax_error
@@ -74,9 +74,9 @@ def _rounded(x: Real, slack: Real, dtype: Any) -> tuple[Real, Real]:
 
 def _float16_error(x: Real, slack: Real) -> Real:
     """What rounding rows to float16 may add. The op computes a row again if it loses more."""
-    size = np.abs(x) + slack
-    subnormal = np.minimum(2.0**-25, 2.0**-13 * size.max(-1, keepdims=True, initial=0))
-    return real(np.maximum(2.0**-11 * size, subnormal))
+    sizes = np.abs(x) + slack
+    subnormal = np.minimum(2.0**-25, 2.0**-13 * sizes.max(-1, keepdims=True, initial=0))
+    return real(np.maximum(2.0**-11 * sizes, subnormal))
 
 
 def _quantized(x: Real, slack: Real, dtype: Any, micro: bool) -> tuple[Real, Real]:
@@ -88,9 +88,9 @@ def _quantized(x: Real, slack: Real, dtype: Any, micro: bool) -> tuple[Real, Rea
         np.pad(each, [(0, 0), (0, short)]).reshape(len(x), (columns + short) // length, length)
         for each in (x, slack)
     )
-    size = np.abs(blocks)
+    sizes = np.abs(blocks)
     least, most = (
-        np.maximum((size + side * slack).max(-1, keepdims=True), 2.0**-100) for side in (-1, 1)
+        np.maximum((sizes + side * slack).max(-1, keepdims=True), 2.0**-100) for side in (-1, 1)
     )
 
     def code(values: Real, scale: Real) -> Real:
@@ -99,11 +99,11 @@ def _quantized(x: Real, slack: Real, dtype: Any, micro: bool) -> tuple[Real, Rea
 
     if micro:
         scales = [np.exp2(np.frexp(each)[1] - np.frexp(limit)[1]) for each in (least, most)]
-        low = np.minimum(*(code(size - slack, scale) * scale for scale in scales))
-        high = np.maximum(*(code(size + slack, scale) * scale for scale in scales))
+        low = np.minimum(*(code(sizes - slack, scale) * scale for scale in scales))
+        high = np.maximum(*(code(sizes + slack, scale) * scale for scale in scales))
     else:
         small, large = least / limit * (1 - 2 * ULP), most / limit * (1 + 2 * ULP)
-        low, high = code(size - slack, large) * small, code(size + slack, small) * large
+        low, high = code(sizes - slack, large) * small, code(sizes + slack, small) * large
     middle, half = _between(low, high)
     middle = np.where(blocks < 0, -middle, middle)
     return middle.reshape(len(x), -1)[:, :columns], half.reshape(len(x), -1)[:, :columns]
@@ -342,7 +342,7 @@ class FusedMoe(_Routing):
     )
     activation: str | None = flag(None, choices=(*GATES, _CLAMPED, *ACTIVATIONS))
     bias: bool = flag(False, "add biases to both products")
-    shared: int = flag(0, "the inner size of a shared expert, which has a gate for each token")
+    shared: int | None = flag(None, "the inner size of a gated shared expert", type=size)
 
     def options(self) -> dict[str, Any]:
         packed = self.weight_dtype in _PACKED
@@ -351,25 +351,25 @@ class FusedMoe(_Routing):
     def matrix(self, data: Data, shape: tuple[int, ...]) -> dict[str, Any]:
         """By the start of each tensor's name. The products' results are about 1."""
         *lead, rows, k = shape
-        kind, size = self.weight_dtype, max(k, 1) ** -0.5
+        kind, spread = self.weight_dtype, max(k, 1) ** -0.5
         arrays = {"bias_": data.normal((*lead, rows), self.dtype)} if self.bias else {}
         if kind is None:
             if self.scales:
                 raise ValueError("scales are for narrow weights. Give weight_dtype too.")
-            return arrays | {"w_": data.normal(shape, self.dtype, size)}
+            return arrays | {"w_": data.normal(shape, self.dtype, spread)}
         if kind in _PACKED:
-            arrays["w_"], size = data.uniform((*lead, rows, k // 2), "u8", 0, 256), size / 4
+            arrays["w_"], spread = data.uniform((*lead, rows, k // 2), "u8", 0, 256), spread / 4
         else:
             arrays["w_"] = data.normal(shape, kind, 16 if kind == "i8" else 1)
-            size /= 16 if kind == "i8" else 1
+            spread /= 16 if kind == "i8" else 1
         scales = self.scales or ("block" if kind in FP8 else "mx" if kind == "fp4e2m1" else "group")
-        group = _MICRO_BLOCK if scales == "mx" else self.options().get("group_size", _BLOCK)
+        group = _MICRO_BLOCK if scales == "mx" else self.options().get("group_size") or _BLOCK
         table = (*lead, -(-rows // _BLOCK) if scales == "block" else rows, -(-k // group))
         if scales == "block":
-            return arrays | {"scale_": data.normal(table, "f32", size)}
+            return arrays | {"scale_": data.normal(table, "f32", spread)}
         table = (*lead, rows, 1) if scales == "row" else table
         held = {"mx": "e8m0", "group": self.dtype, "row": "f32"}[scales]
-        arrays["scale_"] = data.uniform(table, held, size / 2, size * 2, by_columns=True)
+        arrays["scale_"] = data.uniform(table, held, spread / 2, spread * 2, by_columns=True)
         if kind == "u4":
             arrays["zero_"] = data.uniform(table, "u8", 6, 10, by_columns=True)
         return arrays
@@ -381,8 +381,8 @@ class FusedMoe(_Routing):
             "topk_ids": self.ids(data),
         }
         halves = 1 if self.activation in ACTIVATIONS else 2
-        for shared in range(1 + (self.shared > 0)):
-            lead, inner = ((), self.shared) if shared else ((self.experts,), self.inner)
+        for shared in range(1 + bool(self.shared)):
+            lead, inner = ((), self.shared or 0) if shared else ((self.experts,), self.inner)
             sizes = {"gate_up": (halves * inner, self.hidden), "down": (self.hidden, inner)}
             for end, shape in sizes.items():
                 for start, array in self.matrix(data, (*lead, *shape)).items():

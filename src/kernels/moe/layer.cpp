@@ -142,7 +142,7 @@ ExpertWeights read_weights(const Call& call, bool shared, int product) {
 
 bool is_microscaled(const ExpertWeights& weights) {
   return weights.scale && weights.scale->table.dtype == DType::E8M0 &&
-         (weights.scale->block[1] == kMicroBlock || weights.k() == kMicroBlock);
+         (weights.scale->block[1] == kMicroBlock || weights.k() <= kMicroBlock);
 }
 
 // Shared experts whose weights do not allow it stay in 16 bits.
