@@ -25,6 +25,7 @@
 
 #include "kernels/gemm/epilogue.h"
 #include "kernels/gemm/groups.h"
+#include "kernels/gemm/trial.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "support/text.h"
@@ -295,16 +296,18 @@ ir::KernelDef build_ragged(const Settings& settings, const Target& target) {
   return std::move(b).finish();
 }
 
-Work ragged_work(const GemmProblem& problem, const GemmConfig& config) {
+Work ragged_work(const GemmProblem& problem, const GemmConfig& config, int units) {
   const auto m = static_cast<double>(problem.m());
   const auto groups = static_cast<double>(problem.batches()[1]);
   const double used = groups * expected_tiles(m, groups, HUGE_VAL);
   const double tiles = groups * expected_tiles(m, groups, config.tile[0]);
   const double rows = (m + used * kRaggedGrain / 2) / tiles;
   const double columns = 2 * kRaggedHalf;
-  return {.bytes = problem.a.size_in_bytes() + problem.c.size_in_bytes() +
-                   problem.b.size_in_bytes() * used / groups,
-          .workgroups = tiles * std::ceil(static_cast<double>(problem.n()) / columns),
+  const double workgroups = tiles * std::ceil(static_cast<double>(problem.n()) / columns);
+  const double bytes = problem.a.size_in_bytes() + problem.c.size_in_bytes() +
+                       problem.b.size_in_bytes() * used / groups;
+  return {.bytes = bytes / share_of_memory_rate(workgroups / units),
+          .workgroups = workgroups,
           .steps = static_cast<double>(ceil_div<int64_t>(problem.k, kRaggedDepth)),
           .step = {.products = rows * columns * kRaggedDepth,
                    .bytes = (config.tile[0] + columns) * kRaggedDepth * 2},
@@ -335,7 +338,8 @@ std::vector<Candidate> ragged_candidates(const GemmProblem& problem, const Machi
   std::vector<Candidate> all;
   for (const auto& [rows, stages] : {std::pair(176, 3), {128, 4}, {64, 5}}) {
     const GemmChoice choice{.loop = ragged_config(rows, stages), .ragged = true};
-    all.push_back({Settings::of(choice, 4), {ragged_work(problem, choice.loop)}});
+    all.push_back(
+        {Settings::of(choice, 4), {ragged_work(problem, choice.loop, machine.compute_units)}});
   }
   return all;
 }

@@ -69,7 +69,7 @@ class Table {
     } else {
       const int k = target_.has(Feature::Wave64) ? 128 : 64;
       if (k == 128) folding(128, 256, k, 1);
-      for (const int m : {64, 32, 16}) folding(m, 128, k, kind_.b_bits == 4 ? 2 : 1);
+      for (const int m : {k == 128 ? 64 : 48, 32, 16}) folding(m, 128, k, kind_.b_bits == 4 ? 2 : 1);
     }
     common_ = usual;
   }

@@ -55,6 +55,9 @@ GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target
   return kind;
 }
 
+// A kernel that starts early takes the idle compute units first, which are not evenly spread.
+double share_of_memory_rate(double fill) { return std::pow(std::min(fill / 0.92, 1.0), 0.7); }
+
 PreparedGemm::PreparedGemm(const GemmProblem& given, const GemmChoice& choice, const Target& target)
     : problem(choice.swap ? given.swapped() : given) {
   const DType compute = compute_type(problem, target);
@@ -267,8 +270,8 @@ double GemmTrial::idle_bytes(const Work& work) const {
   if (work.workgroups <= slots) return 0;
   const double seconds =
       0.8 * work.occupancy * work.steps * work.step.bytes / machine_.target.rates.loads;
-  const double idle = seconds * machine_.memory_rate * machine_.compute_units -
-                      work.bytes * rest / work.workgroups;
+  const double idle =
+      seconds * machine_.memory_rate * machine_.compute_units - work.bytes * rest / work.workgroups;
   // The count is an average, and a group's tiles come a row at a time.
   const auto across = static_cast<double>(ceil_div<int64_t>(on_.problem.n(), config_.tile[1]));
   return std::max(idle, 0.0) * std::min(rest / across, 1.0);
@@ -292,9 +295,7 @@ void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) cons
   double from_memory = load.bytes;
   // Runs of stream-K are at different places along K, so they share little in L2.
   if (split.crosses()) from_memory += 0.6 * runs * static_cast<double>(split.share) * each_step;
-  // A kernel that starts early takes the idle compute units first, which are not evenly spread.
-  if (by_tma())
-    from_memory /= std::pow(std::min((load.whole_tiles + runs) / units / 0.92, 1.0), 0.7);
+  if (by_tma()) from_memory /= share_of_memory_rate((load.whole_tiles + runs) / units);
   double fitting = std::floor(machine_.target.lds_bytes / staged_bytes_);
   if (on_.kind.b_bits > 0) fitting = std::min(fitting, workgroups_in_registers());
   // In lockstep one buffer is being read, and the next is asked for only after a barrier.

@@ -7,6 +7,9 @@ namespace rocke {
 
 GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target);
 
+// What TMA reaches with `fill` workgroups for each compute unit.
+double share_of_memory_rate(double fill);
+
 // A problem as the main loop meets it, after the swap and the copies that a choice asks for.
 struct PreparedGemm {
   PreparedGemm(const GemmProblem& given, const GemmChoice& choice, const Target& target);
