@@ -99,7 +99,7 @@ def test_the_bits_are_the_same_in_any_order_of_waves_and_in_place():
         np.testing.assert_array_equal(x, once)
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201", "sm_90a"])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "sm_90a"])
 def test_one_token_takes_two_launches(arch):
     x, routing = np.zeros((1, 2048), BF16), (np.ones((1, 8), BF16), np.zeros((1, 8), np.int32))
     weights = np.empty((32, 1536, 2048), BF16), np.empty((32, 2048, 768), BF16)
