@@ -320,7 +320,7 @@ std::vector<Candidate> sample_candidates(const Call& call, const Machine& machin
   const bool rejects = std::ranges::any_of(std::array{"top_p", "top_ps", "min_p", "min_ps"},
                                            [&](const char* given) { return call.has(given); });
   return search_candidates(call["logits"], machine,
-                           selects   ? 3 * std::min(segments, 128.0)
+                           selects   ? 2 * std::min(segments, 64.0)
                            : rejects ? segments
                                      : 0,
                            4 + (selects ? 6 : 0) + (rejects ? 3 : 0));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/math.h"
 #include "kernels/common/access.h"
 #include "kernels/sampling/lines.h"
 #include "support/error.h"
@@ -18,6 +19,7 @@ constexpr int kSegmentRun = 4;  // neighbouring elements of one lane
 constexpr int kSegmentSlots = kSegment / kSegmentLanes;
 constexpr int kSummaryThreads = 256;
 constexpr int kThreadBins = 4;
+constexpr int kThreadBytes = 32;  // of LDS, for the keys that a selection keeps
 
 int slot_offset(int slot) {
   return slot / kSegmentRun * kSegmentRun * kSegmentLanes + slot % kSegmentRun;
@@ -83,15 +85,17 @@ std::vector<Candidate> search_candidates(const TensorArg& x, const Machine& mach
   const double segments = std::ceil(length / kSegment);
   std::vector<Candidate> all;
   for (const int threads : {machine.target.wave_size, 256, 512, 1024}) {
-    const double steps = std::ceil(read * kSegmentLanes / threads) +
-                         phases * (1 + std::ceil(segments / threads)) / 4;
+    // Fitted to measured times. A step's arithmetic follows its wait, and does not hide it.
+    const double steps = std::ceil(read * kSegmentLanes / threads);
+    const double sweeps = phases * std::ceil(segments / threads);
     all.push_back({Settings::of(SearchConfig{threads}, 1),
                    {streaming(x.size_in_bytes()),
                     {.workgroups = static_cast<double>(x.elements()) / length,
                      .occupancy = 1024.0 / threads,
-                     .steps = steps,
-                     .step = {.operations = 200.0 * threads},
-                     .round_trips = phases / 2}}});
+                     .steps = 1,
+                     .step = {.operations = (120 * steps + 70 * phases) * threads},
+                     .stages = 8,
+                     .round_trips = 0.6 * steps + 0.15 * sweeps}}});
   }
   return all;
 }
@@ -262,18 +266,51 @@ RowSearch::Cut RowSearch::cut(Value k, Value least, Value most, int slack, const
   return cut;
 }
 
+// The k-th of the maxima is a sure bound, but a low one unless k is small. If the large elements
+// lie at random, then n of them reach a share 1 - e^(-n / segments) of the segments, so that gives
+// a closer bound. Where it proves too high, the whole row is searched.
 RowSearch::Cut RowSearch::cut_elements(Value k, Value least, const SegmentedRow::Transform& key_of,
                                        Value fill) {
-  // As many more segments as one step reads cost less than another round.
-  const Value bound =
-      cut(k, least, largest_, team_.threads() / kSegmentLanes, [&](const auto& count) {
-        each_segment({}, [&](Value, Value key) { count(key, b_.integer(1, DType::I1)); });
+  const Value yes = b_.integer(1, DType::I1), segments = convert(row_.p["segments"], DType::F32);
+  const Value share = 1.0 - ir::exp_ftz(convert(k, DType::F32) * -1.25 / segments);
+  const Value rank = min(min(k, row_.p["segments"]), convert(share * segments, DType::I32) + 16);
+  // As many more segments as half a step reads cost less than another round.
+  Value bound =
+      cut(rank, least, largest_, team_.threads() / kSegmentLanes / 2, [&](const auto& count) {
+        each_segment({}, [&](Value, Value key) { count(key, yes); });
       }).key;
-  list([&](Value, Value key) { return key >= bound; });
-  return cut(k, bound, largest_, 0, [&](const auto& count) {
+  const auto list_to_bound = [&] { list([&](Value, Value key) { return key >= bound; }); };
+  const Keys listed_keys = [&](const auto& count) {
     each_listed({}, [&](Value segment, Value live) {
       for (const Value key : row_.read(segment, key_of, fill)) count(key, live);
     });
+  };
+
+  // The keys that reach the bound wait in LDS if they fit, so that no round reads the row again.
+  const DType type = row_.spec.key_type();
+  const int room = kThreadBytes * team_.threads() / bytes(type);
+  const Value kept = b_.allocate_lds(int64_t{room} * bytes(type), 16, type);
+  const auto kept_at = [&](Value place) { return advance(kept, place * bytes(type)); };
+  list_to_bound();
+  restart_places();
+  listed_keys([&](Value key, Value live) {
+    b_.when(live & (key >= bound), [&] {
+      const Value place = next_place();
+      write_if(place < room, kept_at(place), key);
+    });
+  });
+  team_.sync();
+  const Value reached = uniform(element_at(places_));
+  b_.branch(reached < k, {&bound, &listed_}, [&] {
+    bound = least;
+    list_to_bound();
+  });
+  return cut(k, bound, largest_, 0, [&](const auto& count) {
+    b_.branch((reached < k) | (reached > room), {}, [&] { listed_keys(count); },
+              [&] {
+                b_.loop(team_.thread(), reached, b_.integer(team_.threads()), {},
+                        [&](Value place) { count(element_at(kept_at(place)), yes); });
+              });
   });
 }
 

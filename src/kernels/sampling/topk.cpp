@@ -197,8 +197,8 @@ Operation topk_operation() {
       .candidates =
           [](const Call& call, const Machine& machine) {
             const int64_t segments = ceil_div<int64_t>(call["x"].size(-1), kSegment);
-            const auto read = static_cast<double>(std::min(segments, 2 * call.get<int64_t>("k")));
-            return search_candidates(call["x"], machine, 3 * read, 8);
+            const auto read = static_cast<double>(std::min(segments, call.get<int64_t>("k")));
+            return search_candidates(call["x"], machine, 2 * read, 8);
           },
       .plan = plan_topk,
       .families = {&topk_family()},
