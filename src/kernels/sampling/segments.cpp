@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "ir/math.h"
 #include "kernels/common/access.h"
@@ -188,7 +189,18 @@ void RowSearch::each_segment(const Carried& carried,
           [&](Value segment) { body(segment, element_at(row_.entry("maxima", segment))); });
 }
 
-Value RowSearch::next_place() const { return b_.op(Opcode::AtomicAdd, {places_, b_.integer(1)}); }
+void RowSearch::take_places(const std::vector<Value>& wanted, Value room,
+                            const std::function<void(size_t, Value)>& put) const {
+  Value count = b_.integer(0);
+  for (const Value each : wanted) count = count + convert(each, DType::I32);
+  b_.when(count > 0, [&] {
+    Value place = b_.op(Opcode::AtomicAdd, {places_, count});
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      b_.when(wanted[i] & (place < room), [&] { put(i, place); });
+      place = place + convert(wanted[i], DType::I32);
+    }
+  });
+}
 
 void RowSearch::restart_places() const {
   b_.op(Opcode::Sync);
@@ -199,8 +211,9 @@ void RowSearch::restart_places() const {
 void RowSearch::list(const std::function<Value(Value, Value)>& wanted) {
   restart_places();
   each_segment({}, [&](Value segment, Value key) {
-    b_.when(wanted(segment, key),
-            [&] { b_.op(Opcode::Store, {row_.entry("listed", next_place()), segment}, {0, 4}); });
+    take_places({wanted(segment, key)}, row_.p["segments"], [&](size_t, Value place) {
+      b_.op(Opcode::Store, {row_.entry("listed", place), segment}, {0, 4});
+    });
   });
   b_.op(Opcode::Sync);
   listed_ = uniform(element_at(places_));
@@ -209,10 +222,16 @@ void RowSearch::list(const std::function<Value(Value, Value)>& wanted) {
 void RowSearch::each_listed(const Carried& carried,
                             const std::function<void(Value, Value)>& body) const {
   const int groups = team_.target().wave_size / kSegmentLanes;
-  b_.loop(team_.wave() * groups, listed_, b_.integer(team_.threads() / kSegmentLanes), carried,
+  const int step = team_.threads() / kSegmentLanes;
+  const auto listed_at = [&](Value place) {
+    return element_at(row_.entry("listed", min(place, listed_ - 1)));
+  };
+  // The list is read a step ahead, so that a step waits for memory only once.
+  Value next = listed_at(team_.thread() / kSegmentLanes);
+  b_.loop(team_.wave() * groups, listed_, b_.integer(step), carried + Carried{&next},
           [&](Value first) {
             const Value place = first + team_.thread() / kSegmentLanes % groups;
-            body(element_at(row_.entry("listed", min(place, listed_ - 1))), place < listed_);
+            body(std::exchange(next, listed_at(place + step)), place < listed_);
           });
 }
 
@@ -293,10 +312,12 @@ RowSearch::Cut RowSearch::cut_elements(Value k, Value least, const SegmentedRow:
   const auto kept_at = [&](Value place) { return advance(kept, place * bytes(type)); };
   list_to_bound();
   restart_places();
-  listed_keys([&](Value key, Value live) {
-    b_.when(live & (key >= bound), [&] {
-      const Value place = next_place();
-      write_if(place < room, kept_at(place), key);
+  each_listed({}, [&](Value segment, Value live) {
+    const std::vector<Value> keys = row_.read(segment, key_of, fill);
+    std::vector<Value> wanted = keys;
+    for (Value& each : wanted) each = live & (each >= bound);
+    take_places(wanted, b_.integer(room), [&](size_t i, Value place) {
+      b_.op(Opcode::Store, {kept_at(place), keys[i]}, {0, bytes(type)});
     });
   });
   team_.sync();

@@ -112,13 +112,16 @@ class RowSearch {
   // Shares the segments among the threads. `body` gets one and the key of its maximum.
   void each_segment(const ir::Carried& carried,
                     const std::function<void(Value, Value)>& body) const;
-  // Lists, in no order, the segments for which `wanted` holds. It is called as that body is.
+  // Lists, in no order, the segments for which `wanted` holds. It is called as that body is,
+  // and must hold for at least one.
   void list(const std::function<Value(Value, Value)>& wanted);
   // Shares those among groups of lanes. A group that has none left repeats one and is not `live`.
   void each_listed(const ir::Carried& carried,
                    const std::function<void(Value segment, Value live)>& body) const;
-  // Numbers the threads that call it, from zero, between one restart and the next.
-  Value next_place() const;
+  // Hands out places, which count from zero after a restart. It calls `put` with the index and the
+  // place of each item that is wanted, as long as there is room.
+  void take_places(const std::vector<Value>& wanted, Value room,
+                   const std::function<void(size_t, Value)>& put) const;
   void restart_places() const;
 
   // A radix selection among the keys from `least` to `most`. It ends once the surplus is at most

@@ -56,31 +56,30 @@ void select_largest(Builder& b, const SegmentSpec& spec) {
                     SegmentedRow::reduce(row.read(row.own_segment, key_of, least), maximum));
   b.when(row.writes, [&] {
     RowSearch search(row);
-    const auto each_element = [&](const std::function<void(Value, Value, Value)>& body) {
+    const RowSearch::Cut cut = search.cut_elements(row.p["k"], least, key_of, least);
+    Value last = row.p["length"] - 1;  // of the columns whose key is the cut's
+    const RowSearch::Keys tied_columns = [&](const auto& count) {
       search.each_listed({}, [&](Value segment, Value live) {
         int slot = 0;
         for (const Value key : row.read(segment, key_of, least))
-          body(key, row.column(segment, slot++), live);
+          count(0 - row.column(segment, slot++), live & equal(key, cut.key));
       });
     };
-    const RowSearch::Cut cut = search.cut_elements(row.p["k"], least, key_of, least);
-    Value last = row.p["length"] - 1;  // of the columns whose key is the cut's
     b.branch(cut.surplus > 0, {&last}, [&] {
-      last = 0 - search
-                     .cut(cut.wanted, 0 - last, b.integer(0), 0,
-                          [&](const auto& count) {
-                            each_element([&](Value key, Value column, Value live) {
-                              count(0 - column, live & equal(key, cut.key));
-                            });
-                          })
-                     .key;
+      last = 0 - search.cut(cut.wanted, 0 - last, b.integer(0), 0, tied_columns).key;
     });
     search.restart_places();
-    each_element([&](Value key, Value column, Value live) {
-      b.when(live & ((key > cut.key) | (equal(key, cut.key) & (column <= last))), [&] {
-        const Value place = row.row * row.p["k"] + min(search.next_place(), row.p["k"] - 1);
-        store_entry(row.p["keys"], place, key);
-        store_entry(row.p["columns"], place, column);
+    search.each_listed({}, [&](Value segment, Value live) {
+      const std::vector<Value> keys = row.read(segment, key_of, least);
+      std::vector<Value> columns, wanted;
+      for (const Value key : keys) {
+        columns.push_back(row.column(segment, static_cast<int>(columns.size())));
+        wanted.push_back(live &
+                         ((key > cut.key) | (equal(key, cut.key) & (columns.back() <= last))));
+      }
+      search.take_places(wanted, row.p["k"], [&](size_t i, Value place) {
+        store_entry(row.p["keys"], row.row * row.p["k"] + place, keys[i]);
+        store_entry(row.p["columns"], row.row * row.p["k"] + place, columns[i]);
       });
     });
   });
