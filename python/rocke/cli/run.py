@@ -4,6 +4,7 @@ import argparse
 import math
 import statistics
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from rocke import devices, profiling
@@ -29,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
         if kernels.is_for_kernel(op):
             continue
-        op.add_argument("--seed", type=flags.size, default=0, help="of the random data")
+        with suppress(argparse.ArgumentError):  # an op's own seed chooses the data too
+            op.add_argument("--seed", type=flags.size, default=0, help="of the random data")
         op.add_argument(
             "--profile",
             action="store_true",
@@ -53,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
     results: list[Checked] = []
 
     def check() -> None:
-        results.append(problem.check(device, options.seed, options.codegen))
+        results.append(problem.check(device, getattr(options, "seed", 0) % 2**64, options.codegen))
 
     if timeline is None:
         seconds = device.time(check)
