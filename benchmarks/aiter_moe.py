@@ -1,4 +1,4 @@
-"""rocke's two expert products in the time model, beside the best times that AMD measured for AITER's.
+"""rocke's two expert products in the time model, beside AITER's best measured times.
 
 Rows are drawn from aiter/moe.csv under ROCKE_REFERENCE_DATA, among those for a whole MI300X or
 MI355X. A row is left out if reading the weights of the chosen experts, and x, would take more than
@@ -6,8 +6,8 @@ the card's peak bandwidth. No GPU is needed. The status is 1 if a type of weight
 
 Routing: each token takes the top k of normal random logits, as AITER's tuner does by default.
 Time: the launches that multiply. The sort, the weighted sum and any quantising are left out, though
-some of AITER's times include the last two. The whole layer's time is printed beside it. No product counts
-as quicker than reading its weights at the rate that memory sustains.
+some of AITER's times include the last two. The whole layer's time is printed beside it. No
+product counts as quicker than reading its weights at the rate that memory sustains.
 
     The row's           Ours
     per_1x128           float32 scales for blocks of 128x128; rows quantised in groups of 128
@@ -85,7 +85,11 @@ def read_rows(path: Path) -> Iterator[Row]:
             fields = {"scales": SCALES[row["scales"]], "quantize_dtype": TYPES[row["a_type"]][1]}
             problem = tuning.problem(
                 "fused_moe",
-                **{"tokens": tokens, "experts": experts, "k": k, "hidden": hidden, "inner": inner},
+                tokens=tokens,
+                experts=experts,
+                k=k,
+                hidden=hidden,
+                inner=inner,
                 **({"scales": "group", "group_size": 32} if group == "int4" else fields),
                 weight_dtype=weights,
                 activation=GATES[row["activation"]],

@@ -84,7 +84,8 @@ def main() -> None:
         times = seconds_each(rivals)
         ratio = min(times["grouped"], times["by expert"]) / times["rocke"]
         shown = ", ".join(f"{name} {seconds * 1e6:.1f} us" for name, seconds in times.items())
-        print(f"{tokens:5} tokens: {ratio:.2f}x PyTorch's best; {shown}", flush=True)
+        rate = 6e-12 * tokens * options.top * hidden * inner / times["rocke"]
+        print(f"{tokens:5} tokens: {rate:.0f} TFLOP/s, {ratio:.2f}x PyTorch's best; {shown}")
 
 
 if __name__ == "__main__":

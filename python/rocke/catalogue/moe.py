@@ -234,11 +234,11 @@ class _Layer:
                 return y, slack + _float16_error(y, slack)
             return _rounded(y, slack, ml_dtypes.bfloat16) if rounds else (y, slack)
 
-        y = product(*stored(*self.gated(*product(real(x), np.zeros(x.shape), first))), down)
+        y, slack = product(*stored(*self.gated(*product(real(x), np.zeros(x.shape), first))), down)
         if in_float16 and self.out_dtype != np.float16:
-            return y
+            return y, slack
         # The kernels for few tokens keep the results in float32.
-        (y, slack), (held, held_slack) = y, stored(*y)
+        held, held_slack = stored(y, slack)
         return _between(
             np.minimum(y - slack, held - held_slack), np.maximum(y + slack, held + held_slack)
         )
@@ -255,7 +255,7 @@ class _Layer:
 
         for expert in np.intersect1d(ids, np.arange(len(tensors["w_down"]))):
             tokens, choices = np.nonzero(ids == expert)
-            add(expert, tokens, real(tensors["topk_weights"][tokens, choices]))
+            add(int(expert), tokens, real(tensors["topk_weights"][tokens, choices]))
         if tensors.get("shared_down") is not None:
             logits = tensors.get("shared_logits")
             logits = np.full(len(x), np.inf) if logits is None else real(logits).ravel()

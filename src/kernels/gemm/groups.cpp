@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "kernels/common/access.h"
 #include "support/error.h"
@@ -169,12 +170,39 @@ bool loader_gathers(const GemmProblem& problem, const GemmChoice& choice, const 
   if (problem.a_columns) return false;
   if (choice.ragged) return choice.loop.pipeline.cluster == 1;
   // A copy of a would apply its scales, which are in the order of the product's rows.
-  const bool widens = choice.repack && problem.a.dtype != compute_type(problem, target);
+  const bool widens = (choice.repack || choice.loop.atom[0] == 64) &&
+                      problem.a.dtype != compute_type(problem, target);
   return choice.loop.pipeline.engine != CopyEngine::Tma && !widens;
 }
 
 Value source_row(const Parameters& p, Value row) {
   return p.divisor("a_repeats").quotient(element_at(offset_by(p["a_rows"], row)));
+}
+
+Loader GatheredRows::loader(const Team& team, const Channel& channel, int first, int rows) const {
+  Builder& b = team.builder();
+  const Shape shape = channel.stream.shape;
+  const Value own = team.origin(channel.copy)[0];
+  const Layout held = channel.copy.collapsed(1);
+  std::map<int, Value> offsets;
+  for (int slot = 0; slot < held.slot_count(); ++slot) {
+    const int row = place(held.slots(), slot)[0];
+    offsets[row] = offset(own + (first + row));
+    if (shape[0] > rows) offsets[row] = select(own + row < rows, offsets[row], kNowhere);
+  }
+  const bool described = team.target().has(Feature::BufferLoads);
+  const Value memory =
+      described ? b.op(Opcode::Buffer, {matrix.base, b.integer(INT32_MAX)}) : matrix.base;
+  return [=, view = matrix](Value step, const Team&, const Layout&) {
+    const auto locate = [=](const Point& thread, Coord slot) {
+      const Value k = step * shape[1] + thread[1] + slot[1], row = offsets.at(slot[0]);
+      const Value inside = k < view.extents[1], along = k * bytes(view.dtype());
+      if (!described) return Place{advance(memory, along), max(row, 0), inside & (row >= 0)};
+      // Outside in both ways it reads the first bytes, for a row that is not stored.
+      return Place{memory, row + select(inside, along, kNowhere)};
+    };
+    return Window{view.dtype(), shape, view.form, locate};
+  };
 }
 
 GatheredRows gathered_rows(const Parameters& p, const TensorView& a, Value first, Value end) {

@@ -111,6 +111,7 @@ void note_type(Planner& planner, const GemmProblem& problem, DType compute) {
 void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& choice) {
   static Memo<GemmPlan, GemmSpec> plans;
   check_ranges(choice.loop);
+  if (choice.ragged && (choice.sliced || choice.streamed)) fail("ragged is a kernel of its own.");
   const Target& target = planner.machine.target;
   const DType compute = compute_type(problem, target);
   note_type(planner, problem, compute);
@@ -154,7 +155,7 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   form.listed = problem.tile_list.has_value();
   form.gathers = choice.gathers;
   form.marks_underflow = choice.loop.fold && choice.rescue;
-  if (choice.ragged && !choice.sliced) {
+  if (choice.ragged) {
     form.work = split.work;
     return add_gemm_ragged(planner, problem, choice, form, arguments_of(problem, given, split));
   }

@@ -4,7 +4,6 @@
 #include <cfloat>
 #include <cmath>
 #include <deque>
-#include <map>
 
 #include "ir/math.h"
 #include "kernels/gemm/folded.h"
@@ -457,32 +456,6 @@ TileSource sliding_rows_of(const TensorView& view, Value first_row, Value first_
       return locate({thread[0], thread[1] + k}, slot);
     };
     return window;
-  };
-}
-
-Loader GatheredRows::loader(const Team& team, const Channel& channel, int first, int rows) const {
-  Builder& b = team.builder();
-  const Shape shape = channel.stream.shape;
-  const Value own = team.origin(channel.copy)[0];
-  const Layout held = channel.copy.collapsed(1);
-  std::map<int, Value> offsets;
-  for (int slot = 0; slot < held.slot_count(); ++slot) {
-    const int row = place(held.slots(), slot)[0];
-    offsets[row] = offset(own + (first + row));
-    if (shape[0] > rows) offsets[row] = select(own + row < rows, offsets[row], kNowhere);
-  }
-  const bool described = team.target().has(Feature::BufferLoads);
-  const Value memory =
-      described ? b.op(Opcode::Buffer, {matrix.base, b.integer(INT32_MAX)}) : matrix.base;
-  return [=, view = matrix](Value step, const Team&, const Layout&) {
-    const auto locate = [=](const Point& thread, Coord slot) {
-      const Value k = step * shape[1] + thread[1] + slot[1], row = offsets.at(slot[0]);
-      const Value inside = k < view.extents[1], along = k * bytes(view.dtype());
-      if (!described) return Place{advance(memory, along), max(row, 0), inside & (row >= 0)};
-      // Outside in both ways it reads the first bytes, for a row that is not stored.
-      return Place{memory, row + select(inside, along, kNowhere)};
-    };
-    return Window{view.dtype(), shape, view.form, locate};
   };
 }
 

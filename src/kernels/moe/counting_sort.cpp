@@ -133,7 +133,7 @@ class CountingSort {
       peers = peers & select(set, others, others ^ -1);
     }
     const Value rank =
-        count(Opcode::Popcount, peers & (1 << convert(lane_, peers.type().element)) - 1);
+        count(Opcode::Popcount, peers & ((1 << convert(lane_, peers.type().element)) - 1));
     Value first = zero_;
     b_.branch(exists & equal(rank, 0), {&first}, [&] {
       first = b_.op(Opcode::AtomicAdd, {counter(wave_, key), count(Opcode::Popcount, peers)});

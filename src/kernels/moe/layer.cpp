@@ -240,11 +240,11 @@ std::vector<Port> expert_ports() {
     ports.push_back({.name = name, .optional = true});
   };
   for (const bool shared : {false, true}) {
-    for (const int product : {0, 1}) {
-      const WeightPorts own(shared, product);
-      if (shared) add(own.weights);
-      for (const std::string& name : {own.scale, own.zero, own.bias, own.columns}) add(name);
-    }
+    const WeightPorts first(shared, 0), down(shared, 1);
+    for (const auto name : {&WeightPorts::weights, &WeightPorts::scale, &WeightPorts::zero,
+                            &WeightPorts::bias, &WeightPorts::columns})
+      for (const WeightPorts* own : {&first, &down})
+        if (shared || name != &WeightPorts::weights) add(own->*name);
   }
   add("shared_logits");
   return ports;
