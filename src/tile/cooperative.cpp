@@ -17,6 +17,7 @@
 #include <algorithm>
 
 #include "tile/copy_engines.h"
+#include "tile/widen.h"
 
 namespace rocke::tile {
 namespace {
@@ -211,6 +212,17 @@ class Cooperative : public Pipeline {
 
   bool is_staged(size_t stream) const { return channel(stream).engine == CopyEngine::Registers; }
 
+  Tile as_stored(size_t stream) const {
+    const Tile& tile = staged_[stream][0];
+    const SharedLayout& to = channel(stream).layout;
+    if (!is_float(tile.dtype()) || bits(tile.dtype()) != 8 || bits(to.dtype) != 16 ||
+        tile.layout().slot_count() % 2 != 0)
+      return convert(tile, to.dtype);
+    const Layout& held = tile.layout();
+    return widened_bytes(tile, held.with_runs_first(to.inner, held.run_length(to.inner, 2)),
+                         to.dtype);
+  }
+
   // The streams that have a tile for this turn. Only the first fills are at constant steps.
   std::vector<size_t> due(int phase, Value step) const {
     const bool first = b_.constant_of(step) == 0;
@@ -249,7 +261,7 @@ class Cooperative : public Pipeline {
       if (by_tma()) expect(by.barrier, streams);
       for (const size_t i : streams) {
         if (is_staged(i)) {
-          store(team_, buffer_at(i, step), convert(staged_[i][0], channel(i).stream.dtype));
+          store(team_, buffer_at(i, step), as_stored(i));
         } else {
           const SharedTile to = buffer_at(i, step);
           start_copy(by, channel(i), window(i, step), to);

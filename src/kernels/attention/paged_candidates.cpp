@@ -46,6 +46,20 @@ std::vector<Candidate> balanced_tiles(const Problem& problem, const Machine& mac
   return all;
 }
 
+// Each tile of few rows reads its keys and values once, and that is all its time.
+Candidate bound_by_cache(const Config& config, const Problem& problem, int row_bytes, int on_a_unit,
+                         double round_trips) {
+  const double tiles =
+      std::ceil(problem.mean_queries() * static_cast<double>(problem.group) / kDecodeRows);
+  const double keys = visible_pairs(problem) / static_cast<double>(problem.heads) /
+                      std::max(problem.mean_queries(), 1.0);
+  return {Settings::of(config, 1),
+          {{.bytes = keys * tiles * static_cast<double>(problem.kv_heads) * row_bytes,
+            .workgroups = static_cast<double>(config.splits * problem.kv_heads),
+            .occupancy = 1.0 * on_a_unit,
+            .round_trips = round_trips}}};
+}
+
 void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
                            const Machine& machine) {
   const Target& target = machine.target;
@@ -73,23 +87,36 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
     if (!decode_obstacle(spec, target).empty() || !cache_is_near(problem)) return;
     const int on_a_unit = std::clamp(target.lds_bytes / (slices * wave_bytes), 1, 8 / slices);
     balance_rows(config, problem, machine, on_a_unit);
-    const double tiles =
-        std::ceil(problem.mean_queries() * static_cast<double>(problem.group) / kDecodeRows);
-    const double keys = visible_pairs(problem) / static_cast<double>(problem.heads) /
-                        std::max(problem.mean_queries(), 1.0);
-    all.push_back({Settings::of(config, 1),
-                   {{.bytes = keys * tiles * static_cast<double>(problem.kv_heads) * row_bytes,
-                     .workgroups = static_cast<double>(config.splits * problem.kv_heads),
-                     .occupancy = 1.0 * on_a_unit,
-                     .round_trips = slices == 4 ? 4.0 : 5.0}}});
+    all.push_back(bound_by_cache(config, problem, row_bytes, on_a_unit, slices == 4 ? 4 : 5));
   }
+}
+
+// The decode kernel does not run on WMMA. There a wave widens an 8-bit cache as it reads it from
+// LDS.
+void add_raw_candidate(std::vector<Candidate>& all, const Problem& problem,
+                       const Machine& machine) {
+  constexpr int kOnUnit = 8;
+  if (!machine.target.has(Feature::Wmma) || problem.invariant || !is_fp8(problem[Role::V].dtype) ||
+      std::ranges::max(problem.dims) > 128 || problem[Role::V].stride(3) != 1)
+    return;
+  Config config{.tile = {kDecodeRows, 16},
+                .pipeline = {.stages = 1},
+                .in_lds = true,
+                .pack = problem.group > 1,
+                .raw = true};
+  balance_rows(config, problem, machine, kOnUnit);
+  const int row_bytes = problem.dims[0] * bytes(problem[Role::K].dtype) + problem.dims[1];
+  all.push_back(bound_by_cache(config, problem, row_bytes, kOnUnit, 5));
 }
 
 std::vector<Candidate> few_rows_candidates(const Problem& problem, const Machine& machine) {
   const Problem even =
       resized(problem, std::min(problem.batch, problem.length_q), problem.length_q);
   std::vector<Candidate> all;
-  if (problem.length_q * problem.group <= kMaxLength) add_decode_candidates(all, even, machine);
+  if (problem.length_q * problem.group <= kMaxLength) {
+    add_decode_candidates(all, even, machine);
+    add_raw_candidate(all, even, machine);
+  }
   for (Candidate& each : balanced_tiles(even, machine, [&](Config& config) {
          balance_rows(config, even, machine,
                       workgroups_on_unit(problem.spec(config), machine.target));
