@@ -49,6 +49,14 @@ Value SharedSum::take_ticket() const {
   return ir::uniform(b.op(Opcode::Load, {lds_}, {0, 4}, DType::I32));
 }
 
+Value SharedSum::is_last() const {
+  Builder& b = team_.builder();
+  const Value last = equal(take_ticket(), terms_ - 1);
+  b.when(last & equal(team_.thread(), 0),
+         [&] { b.op(Opcode::AtomicStore, {counter_, b.integer(0, DType::I64)}); });
+  return last;
+}
+
 Value SharedSum::add(Value slots, Value own, std::vector<Tile>& tiles, int most_at_once) const {
   Builder& b = team_.builder();
   // A slot is in the order of the registers, so every access is whole lines.
@@ -68,9 +76,7 @@ Value SharedSum::add(Value slots, Value own, std::vector<Tile>& tiles, int most_
   for (int i = 0; i < count; ++i)
     b.op(Opcode::Store, {slot_of(own), runs[i]}, {int64_t{i} * pitch, kRun * 4});
 
-  const Value last = equal(take_ticket(), terms_ - 1);
-  b.when(last & equal(team_.thread(), 0),
-         [&] { b.op(Opcode::AtomicStore, {counter_, b.integer(0, DType::I64)}); });
+  const Value last = is_last();
   const ir::Type type = runs[0].type();
   // Nothing of the term is kept, which frees its registers for the loads.
   std::ranges::fill(runs, b.zero(type));

@@ -28,6 +28,9 @@ class SharedSum {
   // `tiles` have become the sum. The whole team calls it. The last loads up to `most_at_once` terms
   // before it adds any.
   Value add(Value slots, Value own, std::vector<Tile>& tiles, int most_at_once) const;
+  // For a caller that stores and joins the terms by itself: whether this workgroup is the last to
+  // have stored its own. It can then read them all. The whole team calls it.
+  Value is_last() const;
 
  private:
   Value take_ticket() const;

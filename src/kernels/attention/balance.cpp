@@ -141,7 +141,8 @@ void for_each_share(const Arguments& a, const Config& config, int parts, const C
 
   // The last wave has the fewest steps.
   const Value writes = equal(wave.thread(), b.definition().block_size - 1) & equal(job_lane, 0);
-  if (a[Role::Merges]) b.when(writes, [&] { write_merge(a, share, {zero, zero, zero, zero}); });
+  const bool lists_merges = a[Role::Merges] && !config.one_launch;
+  if (lists_merges) b.when(writes, [&] { write_merge(a, share, {zero, zero, zero, zero}); });
 
   Value position = zero, end = b.integer(1);
   const auto look = [&] {
@@ -177,13 +178,15 @@ void for_each_share(const Arguments& a, const Config& config, int parts, const C
         job.partial = to - from < after - first;
         job.slot = first_share + share;
         job.slot_row = zero;
+        job.first_slot = first_share * 2;
+        job.slots = cuts.share_of(after - 1) - first_share + 1;
+      }
+      if (lists_merges)
         b.when(writes & job.partial & equal(from, first), [&] {
           write_merge(a, share,
                       {own.sequence.queries.start * packed_heads(a, config) + job.first_row,
-                       min(job.rows - job.first_row, config.tile[0]), job.slot,
-                       cuts.share_of(after - 1) - share + 1});
+                       min(job.rows - job.first_row, config.tile[0]), job.first_slot, job.slots});
         });
-      }
       work(job);
     });
   };

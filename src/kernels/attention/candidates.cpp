@@ -72,7 +72,18 @@ std::vector<Row> invariant_rows(const Problem& problem, const Target& target) {
   const int width = invariant_width(problem, target);
   std::vector<Row> rows;
   if (target.has(Feature::Wgmma))
-    rows = {{0.70, {{128, width}, 64, kAlternating}}, {0.52, {{64, width}, 64, kSpecialized}}};
+    rows = {
+        {0.74,
+         {{128, width}, 64, {.schedule = Schedule::Specialized, .stages = 4, .alternate = true}}},
+        {0.70, {{128, width}, 64, kAlternating}},
+        {0.56, {{64, width}, 64, {.schedule = Schedule::Specialized, .stages = 4}}},
+        {0.52, {{64, width}, 64, kSpecialized}}};
+  if (target.has(Feature::Wgmma) && problem.dims[1] <= 64)
+    rows.push_back({0.62,
+                    {.tile = {64, width},
+                     .atom = 64,
+                     .pipeline = {.schedule = Schedule::Specialized, .stages = 4},
+                     .min_waves = 4}});
   rows.insert(rows.end(), {{0.33, {{128, width}}},
                            {0.29, {{64, width}}},
                            {0.25, {.tile = {64, width}, .pipeline = kSingle}},

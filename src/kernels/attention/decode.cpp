@@ -14,6 +14,8 @@
 //
 // A lane looks up one key of a step, and tells the lanes that fetch its row. An 8-bit cache is
 // widened only as it enters a product.
+//
+// With one_launch, the workgroups that share a tile take tickets, and the last one merges it.
 #include <limits>
 #include <map>
 
@@ -23,6 +25,7 @@
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/copy_engines.h"
+#include "tile/shared_sum.h"
 
 namespace rocke::attention {
 namespace {
@@ -31,6 +34,7 @@ using namespace tile;
 
 constexpr std::array kCached = {Role::K, Role::V};
 constexpr int kNoRow = -1;  // as an offset
+constexpr int kMergedAtOnce = 8;
 
 Spec checked_for_decode(const Spec& spec, const Target& target) {
   check_spec(spec, target, {Role::Q, Role::K, Role::V, Role::Out, Role::Table});
@@ -77,7 +81,7 @@ struct DecodePlan {
       if (ring()) stage_bytes += channel.layout.size_bytes();
     }
     wave_bytes = round_up(std::max(stage_bytes * stages(), joined_rows() * results.pitch()), 128);
-    check_lds(wave_bytes * spec.config.slices, target);
+    check_lds(wave_bytes * spec.config.slices + (spec.config.one_launch ? 4 : 0), target);
   }
 
   bool ring() const { return spec.config.pipeline.engine == CopyEngine::Async; }
@@ -281,6 +285,8 @@ class DecodeKernel {
       const Assignment work(spec_, a_, job);
       const Result result = attend(work);
       const Value rows = min(job.rows - job.first_row, spec_.config.tile[0]);
+      std::optional<SharedSum> tickets;
+      if (ticket_) tickets.emplace(all_, ticket_, counter_of(work), job.slots);
       const auto join = [&](Value first) {
         leave_in_lds(result, first);
         b_.op(Opcode::SyncLds);
@@ -289,6 +295,8 @@ class DecodeKernel {
       };
       const Value zero = b_.integer(0);
       plan_.ring() ? join(zero) : b_.loop(zero, rows, b_.integer(plan_.joined_rows()), {}, join);
+      if (tickets)
+        b_.when(job.partial, [&] { b_.when(tickets->is_last(), [&] { merge(work, rows); }); });
     });
   }
 
@@ -354,8 +362,8 @@ class DecodeKernel {
 
   void join_waves(const Assignment& work, Value first_row, Value rows) const {
     const Job& job = work.job;
-    const int dim = spec_.dims[1], across = ceil_div(dim, kPiece);
-    const Value threads = b_.integer(b_.definition().block_size);
+    const int across = ceil_div(spec_.dims[1], kPiece);
+    const Value threads = b_.integer(all_.threads());
     b_.loop(wave_.thread(), rows * across, threads, {}, [&](Value index) {
       const Value row = first_row + index / across, column = index % across * kPiece;
       const Value line = advance(lds_, index / across * plan_.results.pitch());
@@ -371,10 +379,7 @@ class DecodeKernel {
       }
       Piece piece(b_);
       piece.add(lses, outputs);
-      const auto whole = [&] {
-        const auto [token, head] = work.row(row);
-        piece.write(a_, dim, job.sequence.batch, head, job.sequence.queries.start + token, column);
-      };
+      const auto whole = [&] { write(work, piece, row, column); };
       const auto part = [&] {
         const Lse lse = piece.lse();
         Index at = part_index(work, row);
@@ -389,12 +394,44 @@ class DecodeKernel {
     });
   }
 
+  // Role::Merges then holds nothing else.
+  Value counter_of(const Assignment& work) const {
+    const Value head = part_index(work, b_.integer(0))[1];
+    const Value row = work.job.first_slot / 2 * a_.job_heads.value + head;
+    return a_[Role::Merges].pointer({row});
+  }
+
+  void merge(const Assignment& work, Value rows) const {
+    const Job& job = work.job;
+    const int across = ceil_div(spec_.dims[1], kPiece);
+    const Value threads = b_.integer(all_.threads());
+    b_.loop(wave_.thread(), rows * across, threads, {}, [&](Value index) {
+      const Value row = index / across, column = index % across * kPiece;
+      Piece piece(b_);
+      piece.add_stored(a_, {b_.integer(0), job.slots, 1, kMergedAtOnce, false}, column,
+                       [&](Value part) {
+                         Index at = part_index(work, row);
+                         at[0] = job.first_slot + part;
+                         return at;
+                       });
+      write(work, piece, row, column);
+    });
+  }
+
+  void write(const Assignment& work, Piece& piece, Value row, Value column) const {
+    const Sequence& sequence = work.job.sequence;
+    const auto [token, head] = work.row(row);
+    piece.write(a_, spec_.dims[1], sequence.batch, head, sequence.queries.start + token, column);
+  }
+
   Builder& b_;
   const DecodePlan& plan_;
   const Spec& spec_;
-  Team wave_;
+  Team wave_, all_{b_, b_.definition().block_size};
   Mma scores_, output_;
   Value lds_;
+  Value ticket_ =
+      spec_.config.one_launch && spec_.has(Role::Merges) ? SharedSum::allocate(b_) : Value();
   Arguments a_;
 };
 

@@ -65,7 +65,7 @@ class PassPlanner {
     else
       cut_shares();
     add_main();
-    if (p_.has(Role::Parts)) add_merge();
+    if (p_.has(Role::Parts) && !config_.one_launch) add_merge();
   }
 
  private:
@@ -109,7 +109,8 @@ class PassPlanner {
       if (p_.grain > kMaxLength) fail("there are too many tiles for shares. Use balance=list.");
     workgroups_ = config_.splits * p_.job_heads;
     if (config_.balance == Balance::Whole || config_.splits == 1) return;
-    make_parts(2 * int64_t{config_.splits}, tile_rows(), config_.splits);
+    make_parts(2 * int64_t{config_.splits}, tile_rows(),
+               config_.one_launch ? workgroups_ : config_.splits);
     const int64_t sequences = std::min(p_.batch, p_.length_q);
     p_.merge_groups =
         std::min<int64_t>(std::max(sequences, rows() / config_.tile[0]), config_.splits);

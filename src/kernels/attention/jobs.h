@@ -49,6 +49,7 @@ struct Job {
   // Where its first row goes in Role::Parts, if there is such. With `partial`, it goes there only
   // if that holds, and else to the output.
   Value slot = {}, slot_row = {}, partial = {};
+  Value first_slot = {}, slots = {};  // of all the tile's parts, under balance=shares
 };
 
 // The ragged sequence with `number` before it. The tokens before the first sequence and after the

@@ -47,8 +47,6 @@ class MergeKernel {
   }
 
  private:
-  static constexpr int kAtOnce = 8;  // parts whose loads are in flight together
-
   bool listed() const { return spec_.config.balance == Balance::List; }
 
   // A list has its split tiles first, and shares have them evenly spread.
@@ -92,26 +90,13 @@ class MergeKernel {
   }
 
   Piece own_parts(const MergedTile& tile, Value row, Value column) const {
+    constexpr int kAtOnce = 8;
     Piece piece(b_);
-    const Value step = b_.integer(int64_t{kAtOnce} * ways_);
-    b_.loop(b_.integer(0), tile.parts, step, piece.carried(), [&](Value first) {
-      std::vector<Lse> lses;
-      std::vector<Value> outputs;
-      for (int i = 0; i < kAtOnce; ++i) {
-        const Value part = first + way_ + i * ways_, held = min(part, tile.parts - 1);
-        Index at = listed() ? Index{{}, head_, tile.first_part + held * tile.rows + row}
-                            : Index{tile.first_part + held, head_, row};
-        const Value terms =
-            b_.op(Opcode::Load, {a_[Role::PartLse].pointer(at)}, {0, 8}, words(DType::F32, 2));
-        lses.push_back({slice(terms, 0), select(part < tile.parts, slice(terms, 1), kNoKeys)});
-        at.push_back(column);
-        outputs.push_back(
-            b_.op(Opcode::Load, {a_[Role::Parts].pointer(at)}, {0, 16}, words(DType::F32, kPiece)));
-      }
-      const size_t together = spec_.invariant ? 1 : kAtOnce;
-      for (size_t i = 0; i < kAtOnce; i += together)
-        piece.add(std::span(lses).subspan(i, together), std::span(outputs).subspan(i, together));
-    });
+    piece.add_stored(a_, {way_, tile.parts, ways_, kAtOnce, spec_.invariant}, column,
+                     [&](Value part) {
+                       return listed() ? Index{{}, head_, tile.first_part + part * tile.rows + row}
+                                       : Index{tile.first_part + part, head_, row};
+                     });
     return piece;
   }
 
@@ -182,6 +167,29 @@ void Piece::add(std::span<const Lse> lses, std::span<const Value> outputs) {
   output_ = output_ * splat(factors[0], kPiece);
   for (size_t i = 0; i < outputs.size(); ++i)
     output_ = fma(outputs[i], splat(factors[i + 1], kPiece), output_);
+}
+
+void Piece::add_stored(const Arguments& a, const Stored& stored, Value column,
+                       const std::function<Index(Value)>& place) {
+  Builder& b = *column.builder;
+  const Value step = b.integer(int64_t{stored.at_once} * stored.step);
+  b.loop(b.integer(0), stored.end, step, carried(), [&](Value first) {
+    std::vector<Lse> lses;
+    std::vector<Value> outputs;
+    for (int i = 0; i < stored.at_once; ++i) {
+      const Value part = first + stored.first + i * stored.step;
+      Index at = place(min(part, stored.end - 1));
+      const Value terms =
+          b.op(Opcode::Load, {a[Role::PartLse].pointer(at)}, {0, 8}, words(DType::F32, 2));
+      lses.push_back({slice(terms, 0), select(part < stored.end, slice(terms, 1), kNoKeys)});
+      at.push_back(column);
+      outputs.push_back(
+          b.op(Opcode::Load, {a[Role::Parts].pointer(at)}, {0, 16}, words(DType::F32, kPiece)));
+    }
+    const size_t together = stored.one_by_one ? 1 : lses.size();
+    for (size_t i = 0; i < lses.size(); i += together)
+      add(std::span(lses).subspan(i, together), std::span(outputs).subspan(i, together));
+  });
 }
 
 void Piece::write(const Arguments& a, int dim, Value batch, Value head, Value token, Value column) {

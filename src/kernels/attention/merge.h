@@ -39,6 +39,15 @@ class Piece {
 
   ir::Carried carried();
   void add(std::span<const Lse> lses, std::span<const Value> outputs);
+  // Parts first, first + step and so on, of which `at_once` are loaded before any is added.
+  struct Stored {
+    Value first, end;
+    int step, at_once;
+    bool one_by_one;
+  };
+  // `place` gives a part's row in Role::Parts and Role::PartLse.
+  void add_stored(const Arguments& arguments, const Stored& stored, Value column,
+                  const std::function<tile::Index(Value part)>& place);
   Lse lse() const { return fold_.lse(); }
   Value output() const { return output_; }
   // Adds the head's sink, and writes the result and any lse.

@@ -181,6 +181,7 @@ std::vector<Setting> settings_of(Config& c) {
                         {"balance", c.balance, {"no", "shares", "whole", "list"}},
                         {"few", c.few},
                         {"slices", c.slices},
+                        {"one_launch", c.one_launch},
                         {"lead", c.lead},
                         {"speculate", c.speculate},
                         {"hold", c.hold},
@@ -255,6 +256,8 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
   if (spec.specialized() && config.min_waves == 3)
     fail("min_waves is 3, but this workgroup has two waves on a SIMD.");
   check_range("few", config.few, 0, 256);
+  if (config.one_launch && (config.slices == 0 || config.balance != Balance::Shares))
+    fail("one_launch needs slices and balance=shares.");
   check_range("slices", config.slices, 0, 16);
   if ((config.balance != Balance::No || config.few > 0 || config.slices > 0) && spec.has(Role::K) &&
       !spec.has(Role::Table))

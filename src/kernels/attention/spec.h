@@ -94,6 +94,7 @@ struct Config {
   Balance balance = Balance::No;
   int few = 0;     // sequences of up to this many queries have a pass of their own
   int slices = 0;  // waves that share the keys of a tile, in the decode kernel or the merge
+  bool one_launch = false;  // the last workgroup of the decode kernel to finish a tile merges it
   int lead = 128;
   bool speculate = false;  // weights come first, and maxima only if those turn out too large
   bool tma_store = false;  // TMA writes the output, while the waves go on to their next job
