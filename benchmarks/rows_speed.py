@@ -1,13 +1,30 @@
 """Norms, softmax and elementwise ops on a GPU, beside a device copy and PyTorch's own."""
 
 import argparse
+from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from gpu_timing import seconds_each
+from torch import Tensor
 from torch.nn import functional
 
 from rocke import ops
+
+
+def quantizing(x: Tensor, y: Tensor, w: Tensor) -> Iterator[tuple[str, partial[Any], int]]:
+    """The name of each call that quantises by group, the call, and the bytes that it moves."""
+    formats = {
+        "fp8/128": {"out_dtype": torch.float8_e4m3fn, "group": 128},
+        "mxfp8": {"out_dtype": torch.float8_e4m3fn, "scale_dtype": "e8m0"},
+        "mxfp4": {"out_dtype": "fp4", "group": 32},
+    }
+    for op, arguments in ((ops.smooth_quant, (x,)), (ops.rms_norm, (x, w)), (ops.swiglu, (x, y))):
+        for name, keywords in formats.items():
+            q, scale = op(*arguments, **keywords)
+            call = partial(op, *arguments, **keywords, out=q, scale=scale)
+            yield f"{op.__name__} {name}", call, sum(a.nbytes for a in (*arguments, q, scale))
 
 
 def main() -> None:
@@ -49,6 +66,10 @@ def main() -> None:
         print(
             f"{op.__name__:11} of a copy's {copy / 1e12:.2f} TB/s: {', '.join(shares)}", flush=True
         )
+    for name, call, size in quantizing(x, y, w):
+        times = seconds_each({"copy": partial(out.copy_, x), "rocke": call})
+        share = size / times["rocke"] / (2 * x.nbytes / times["copy"])
+        print(f"{name:20} {times['rocke'] * 1e6:7.1f} us, {share:.1%} of a copy", flush=True)
 
 
 if __name__ == "__main__":

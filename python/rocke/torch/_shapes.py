@@ -24,7 +24,7 @@ from rocke._native import Operation
 Form = tuple[str, list[Any], str]  # a tensor's name, shape and type
 Point = Mapping[str, int]  # a value for each symbol, by its text
 
-_LONGEST_STRIDE = 64  # up to this divisor, every remainder is tried
+_LONGEST_STRIDE = 128  # up to this divisor, every remainder is tried
 _MOST_FACTORS = 4
 _BLOCKS = (1, 2, 32, 128)  # how many of one size may go with one of another, as for scales
 _FAR = 1024

@@ -35,9 +35,22 @@ Value in_fp4_pairs(Value values) {
   return bitcast(ir::pack(parts), Type::vector(DType::I8, count / 2));
 }
 
+// Words are made of the pairs that the hardware gives, or LLVM would take those apart into bytes.
+Value in_fp8_words(Value values, DType dtype) {
+  const auto pair = [&](int first) {
+    return bitcast(ir::saturate(slice(values, first, 2), dtype), DType::I16);
+  };
+  std::vector<Value> words;
+  for (int first = 0; first < values.type().count; first += 4)
+    words.push_back(
+        ir::pinned(bitcast(ir::pack(std::array{pair(first), pair(first + 2)}), DType::I32)));
+  return bitcast(ir::pack(words), values.type().with_element(dtype));
+}
+
 Value stored_as(Value values, DType dtype) {
   if (dtype == DType::FP4E2M1X2) return in_fp4_pairs(values);
   if (values.type().element == storage_type(dtype)) return values;
+  if (is_fp8(dtype) && values.type().count % 4 == 0) return in_fp8_words(values, dtype);
   return is_quantized(dtype) ? ir::saturate(values, dtype) : convert(values, storage_type(dtype));
 }
 

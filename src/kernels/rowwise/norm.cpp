@@ -272,11 +272,15 @@ void check_quant(Call& call) {
   check_quantized(call, shape, DType::I8);
 }
 
-// Each group is a row of the job, unless the last one is short.
+// Each group is a row of the job, or else rows stay whole and the kernel finds the groups in them.
 RowJob quant_job(const Call& call) {
   const Extents shape = quant_shape(call);
   const int64_t group = group_of(call);
-  const bool by_groups = group > 0 && shape.back() % group == 0;
+  // The second way is for a short last group, and is quicker for small groups and for gates.
+  const bool within =
+      is_group_within_rows(group) &&
+      (shape.back() % group != 0 || call.has("function") || call["scale"].dtype == DType::E8M0);
+  const bool by_groups = group > 0 && !within;
   const auto arranged = [&](const TensorArg& tensor) {
     const TensorArg full = stretched(tensor, shape);
     return by_groups ? split_axis(full, -1, group) : full;
@@ -317,22 +321,23 @@ Operation layer_norm_operation() {
 
 Operation smooth_quant_operation() {
   using enum Port::Role;
-  return row_operation({.name = "smooth_quant",
-                        .ports = {{"x"},
-                                  {.name = "smooth", .optional = true},
-                                  {"out", Output},
-                                  {"scale", Output},
-                                  {.name = "y", .optional = true}},
-                        .options = {{"out_dtype", OptionKind::Type},
-                                    {"group", OptionKind::Integer},
-                                    {"scale_dtype", OptionKind::Type},
-                                    {"function", OptionKind::Text},
-                                    {"scalar", OptionKind::Real}},
-                        .check = check_quant,
-                        .families = {&norm_family()},
-                        .samples = {"x=bf16[4096,4096] smooth=bf16[4096]",
-                                    "x=bf16[64,5760] function=swiglu out_dtype=fp4e2m1"}},
-                       quant_job);
+  return row_operation(
+      {.name = "smooth_quant",
+       .ports = {{"x"},
+                 {.name = "smooth", .optional = true},
+                 {"out", Output},
+                 {"scale", Output},
+                 {.name = "y", .optional = true}},
+       .options = {{"out_dtype", OptionKind::Type},
+                   {"group", OptionKind::Integer},
+                   {"scale_dtype", OptionKind::Type},
+                   {"function", OptionKind::Text},
+                   {"scalar", OptionKind::Real}},
+       .check = check_quant,
+       .families = {&norm_family()},
+       .samples = {"x=bf16[4096,4096] smooth=bf16[4096]",
+                   "x=bf16[64,5760] function=swiglu out_dtype=fp8e4m3 scale_dtype=e8m0"}},
+      quant_job);
 }
 
 }  // namespace rocke
