@@ -6,7 +6,7 @@ import pytest
 import c_abi
 from helpers.serving import options_of, tensors
 from rocke import recipes
-from rocke.catalogue import conv, delta, gemm, moe
+from rocke.catalogue import causal_conv, conv, delta, gemm, moe
 
 IMAGE = {"size": 5, "channels": 8, "stride": 2, "dtype": "f16"}
 HEADS = {"keys": 16, "values": 16, "dtype": "f16"}
@@ -22,6 +22,7 @@ PROBLEMS = [
     moe.FusedMoe(3, 2, hidden=32, inner=16, dtype="f16"),
     delta.DeltaRule(**HEADS, seqlen=20),
     delta.DeltaStep(**HEADS),
+    causal_conv.CausalConv(2, 9, 16, dtype="f16"),
 ]
 
 

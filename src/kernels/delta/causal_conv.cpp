@@ -159,10 +159,12 @@ ConvConfig usual_config(const Call& call) {
   const TensorArg x = by_tokens(call, "x"), out = by_tokens(call, "out");
   const int down = runs_along_tokens(x) + runs_along_tokens(out);
   const int64_t held = std::max(call["w"].size(1), call.has("state") ? call["state"].size(2) : 0);
-  ConvConfig config{8, can_shift(x, out) ? 1 : down == 2 ? 2 : longest_run(x)};
+  // Runs of 16 bytes take so many registers that they pay only where a tile turns, and in decode.
+  const bool widest = down == 1 || x.size(1) < call["w"].size(1);
+  ConvConfig config{8, can_shift(x, out) ? 1 : down == 2 ? 2 : widest ? longest_run(x) : 4};
   while (config.channels > 1 && (x.size(2) % config.channels != 0 || config.channels * held > 32))
     config.channels /= 2;
-  config.across = down == 2 ? 1 : down == 1 ? 8 : 32;
+  config.across = down == 2 ? 1 : down == 1 ? 4 : 32;
   // Threads are left over only if the tensor is small along both axes.
   while (config.across > 1 && int64_t{config.across} * config.channels >= 2 * x.size(2))
     config.across /= 2;
