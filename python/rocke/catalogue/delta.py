@@ -2,7 +2,7 @@
 
 Each step shrinks an error in a column of the state, or leaves its length, so long as g <= 0 and
 0 <= beta |k|^2 <= 2. So the bounds are in terms of lengths: roundings are taken to add in squares,
-and to decay with the state.
+and to decay with the state. Where each channel has a gate, that is with its slowest channel.
 """
 
 from collections.abc import Iterator
@@ -31,8 +31,8 @@ def _sequence(
     q, k = (np.repeat(x, v.shape[1] // x.shape[1], 1)[..., None] for x in (q, k))
     out, sizes = np.zeros((2, *v.shape))
     squares = (state**2).sum(1)
-    for t, decay in enumerate(np.exp(g)[..., None]):
-        state = state * decay[..., None]
+    for t, decays in enumerate(np.exp(g if g.ndim == 3 else g[..., None])):
+        state, decay = state * decays[..., None], decays.max(-1, keepdims=True)
         predicted = (k[t] * state).sum(1)
         state = state + k[t] * (beta[t, :, None] * (v[t] - predicted))[:, None]
         strength = beta[t, :, None] ** 2 * (k[t] ** 2).sum(1)
@@ -112,14 +112,16 @@ class _Rule(Problem):
     keys: int = flag(128, "the size of a head of q and k")
     values: int = flag(128, "the size of a head of v")
     dtype: str = flag("bf16", type=dtype_among(*HALVES))
+    by_channel: bool = flag(False, "give each channel of the keys a gate of its own")
 
     def tokens(self, data: Data, *leading: int) -> dict[str, Any]:
         gates = (*leading, self.value_heads)
+        decays = (*gates, self.keys) if self.by_channel else gates
         return {
             "q": data.normal((*leading, self.heads, self.keys), self.dtype),
             "k": data.normal((*leading, self.heads, self.keys), self.dtype),
             "v": data.normal((*gates, self.values), self.dtype),
-            "g": data.made(gates, "f32", lambda random: -random.exponential(0.05, gates)),
+            "g": data.made(decays, "f32", lambda random: -random.exponential(0.05, decays)),
             "beta": data.uniform(gates, "f32", 0, 1),
         }
 
@@ -161,5 +163,8 @@ class DeltaStep(_Rule):
 
 def selftest_problems(device: Device) -> Iterator[Problem]:
     yield from (DeltaRule(1, 1, 2, 56, 40, seqlen=70), DeltaStep(3, 1, 2, 56, 40, "f16"))
+    yield DeltaRule(1, 1, 2, 56, 40, seqlen=70, by_channel=True)
+    yield DeltaStep(3, 1, 2, 56, 40, by_channel=True)
     if not device.emulated:
+        yield DeltaRule(seqlen=300, by_channel=True)
         yield from (DeltaRule(seqlen=300), DeltaRule(keys=256, dtype="f16"), DeltaStep(16))

@@ -33,7 +33,8 @@ def gated_delta_rule(
         q, k: [batch, seq, heads, keys], float16 or bfloat16. With `cu_seqlens`, no tensor has the
             batch axis, and the sequences are end to end.
         v: [batch, seq, value heads, values]. Its heads are a multiple of q's.
-        g, beta: [batch, seq, value heads]. g is the logarithm of the decay.
+        g, beta: [batch, seq, value heads]. g is the logarithm of the decay. It may also be
+            [batch, seq, value heads, keys], with a decay for each row of the state.
         scale: by default 1 / sqrt(keys).
         normalize: divide each q and k by its length first.
         initial_state: [sequences, value heads, keys, values]; by default zeros.

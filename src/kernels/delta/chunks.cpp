@@ -12,12 +12,15 @@
 //   2. the running sum of g, by shuffles, and from it the factors and gates
 //   3. matrix 1, then matrix 0 by forward substitution through LDS, with a column in each lane
 //   4. NaN in the first factor, if the scan must take this chunk a token at a time
+//
+// With gates by channel, the lengths come first. Step 1 then decays the normalised q and k as it
+// multiplies them, and leaves them for the scan in place of the factors.
 #include <limits>
 
 #include "ir/math.h"
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
-#include "kernels/delta/prefill.h"
+#include "kernels/delta/channel_decays.h"
 #include "kernels/delta/rule.h"
 #include "support/format.h"
 #include "tile/arithmetic.h"
@@ -55,7 +58,8 @@ class ChunksKernel {
     b_.when(place_ < sequences_.places, [&] {
       sequence_ = sequences_.holding(place_);
       first_ = (place_ - sequence_.first_place) * kChunk;
-      b_.when(b_.op(Opcode::CmpUlt, {first_, sequence_.length}), [&] { chunk(); });
+      b_.when(b_.op(Opcode::CmpUlt, {first_, sequence_.length}),
+              [&] { spec_.pieces > 0 ? chunk_by_channel() : chunk(); });
     });
   }
 
@@ -82,9 +86,37 @@ class ChunksKernel {
   }
 
   // A value for each token, repeated over a product's columns (axis 0) or over its rows (axis 1).
-  Tile along(int axis, Value x) const {
+  Tile along(int axis, Value x, const Layout& product) const {
     const Tile row(by_token_, {x});
-    return relayout(team_, axis == 1 ? row : row.transposed(), mma_.c().collapsed(1 - axis));
+    return relayout(team_, axis == 1 ? row : row.transposed(), product.collapsed(1 - axis));
+  }
+  Tile along(int axis, Value x) const { return along(axis, x, mma_.c()); }
+
+  // Some channels of the chunk's q, k or g, from `column` on.
+  Tile read(const TensorView& tensor, Value head, Value column, const Layout& layout) const {
+    const TensorView rows = sequence_.rows(tensor, head, sequences_.keys);
+    return load(team_, rows.window({first_, column}, layout.shape()), layout);
+  }
+
+  // Each thread adds its own x y to the sum of their row.
+  static void add_products(Tile& sums, const Tile& x, const Tile& y) {
+    std::vector<Value> each = sums.chunks();
+    for (int slot = 0; slot < x.layout().slot_count(); ++slot) {
+      Value& sum = each[sums.layout().slot_at({x.layout().at(0, slot)[0], 0})];
+      sum = fma(x.slots(slot, 1), y.slots(slot, 1), sum);
+    }
+    sums = {sums.layout(), std::move(each)};
+  }
+
+  static void add_squares(Tile& sums, const Tile& x) {
+    const Tile wide = convert(x, DType::F32);
+    add_products(sums, wide, wide);
+  }
+
+  // The whole of such a sum, for this lane's token.
+  Value by_token(const Tile& parts, const Layout& rows) const {
+    const Tile sums = reduce_threads(team_, parts, rows, 1, std::plus());
+    return relayout(team_, sums.transposed(), by_token_).slots(0, 1);
   }
 
   Products products() const {
@@ -96,35 +128,16 @@ class ChunksKernel {
     const Carried carried = made.keys.carried() + made.queries.carried() + key_squares.carried() +
                             query_squares.carried();
     b_.loop(b_.integer(0), sequences_.keys, b_.integer(kChunk), carried, [&](Value column) {
-      const auto read = [&](const TensorView& tensor, const Layout& layout) {
-        return load(
-            team_,
-            sequence_.rows(tensor, head, sequences_.keys).window({first_, column}, layout.shape()),
-            layout);
-      };
-      const Tile k = read(k_, rows);
-      const Tile q = read(q_, rows);
-      const Tile columns = read(k_, mma_.b().value_or(Layout()));
+      const Tile k = read(k_, head, column, rows);
+      const Tile q = read(q_, head, column, rows);
+      const Tile columns = read(k_, head, column, mma_.b().value_or(Layout()));
       made.keys = mma_(k, columns, made.keys);
       made.queries = mma_(q, columns, made.queries);
-      const auto add_squares = [](Tile& sums, const Tile& x) {
-        const Tile wide = convert(x, DType::F32);
-        std::vector<Value> each = sums.chunks();
-        for (int slot = 0; slot < x.layout().slot_count(); ++slot) {
-          Value& sum = each[sums.layout().slot_at({x.layout().at(0, slot)[0], 0})];
-          sum = fma(wide.slots(slot, 1), wide.slots(slot, 1), sum);
-        }
-        sums = {sums.layout(), std::move(each)};
-      };
       add_squares(key_squares, k);
       add_squares(query_squares, q);
     });
-    const auto by_token = [&](const Tile& squares) {
-      const Tile sums = reduce_threads(team_, squares, rows, 1, std::plus());
-      return relayout(team_, sums.transposed(), by_token_).slots(0, 1);
-    };
-    made.key_squares = by_token(key_squares);
-    made.query_squares = by_token(query_squares);
+    made.key_squares = by_token(key_squares, rows);
+    made.query_squares = by_token(query_squares, rows);
     return made;
   }
 
@@ -216,10 +229,121 @@ class ChunksKernel {
     const Tile solved = inverse(decayed(raw.keys, beta * of_key), beta);
     write_matrix(0, solved);
 
+    b_.when(by_tokens | cancels(solved, beta),
+            [&] { write_rows(factors, {b_.real(std::numeric_limits<double>::quiet_NaN())}); });
+  }
+
+  Value cancels(const Tile& solved, Value beta) const {
     Value squares = b_.real(0);
     for (const Value x : solved.chunks()) squares = fma(x, x, squares);
-    b_.when(by_tokens | any_lane((squares <= beta * beta * kMostGrowth) ^ 1),
-            [&] { write_rows(factors, {b_.real(std::numeric_limits<double>::quiet_NaN())}); });
+    return any_lane((squares <= beta * beta * kMostGrowth) ^ 1);
+  }
+
+  // The sums of squares of this lane's token of k and q.
+  std::array<Value, 2> both_squares() const {
+    const Layout half = Layout::spread({kChunk, kChunk}, 1, 8, team_.threads());
+    const Layout rows(half.threads(), half.slots() + Digits{{2, 1, kChunk}});
+    Tile of_k = Tile::filled(rows.collapsed(1), b_.real(0), 1), of_q = of_k;
+    b_.loop(b_.integer(0), sequences_.keys, b_.integer(rows.shape()[1]),
+            of_k.carried() + of_q.carried(), [&](Value column) {
+              const Tile k = read(k_, head_ / sequences_.group, column, rows);
+              const Tile q = read(q_, head_ / sequences_.group, column, rows);
+              add_squares(of_k, k);
+              add_squares(of_q, q);
+            });
+    return {by_token(of_k, rows), by_token(of_q, rows)};
+  }
+
+  // A window would keep an address in registers for each run. Here all are constant offsets from
+  // one.
+  void write_decayed(std::span<const Tile> tiles, Value column) const {
+    const Layout& layout = tiles[0].layout();
+    const Point origin = team_.origin(layout);
+    const int pitch = spec_.pieces * kChunk, run = layout.run_length(1, 8),
+              size = bytes(spec_.dtype);
+    const Value first =
+        offset_by(sequences_.decayed(head_, place_, b_.integer(1), spec_.pieces).base,
+                  origin[0] * pitch + origin[1] + column);
+    for (int i = 0; i < std::ssize(tiles); ++i)
+      for (int slot = 0; slot < layout.slot_count(); slot += run) {
+        const Coord at = place(layout.slots(), slot);
+        const Value words =
+            bitcast(tiles[i].slots(slot, run), ir::Type::vector(DType::I32, run / 2));
+        b_.op(Opcode::Store, {first, words},
+              {int64_t{(i * kChunk + at[0]) * pitch + at[1]} * size, int64_t{run} * size});
+      }
+  }
+
+  // Q K' up to the diagonal and K K' above it, decayed. It also writes the decayed q and k.
+  Tile decay_channels(const ChannelDecays& channels, Value of_key, Value of_query) const {
+    const Layout& rows = channels.rows();
+    const Value zero = b_.integer(0), one = b_.integer(1);
+    const Tile key_factors = along(0, of_key, rows), query_factors = along(0, of_query, rows);
+    Tile sums = channels.zeros(), own = Tile::filled(rows.collapsed(1), b_.real(0), 1);
+    const auto read_all = [&](Value column) {
+      const Value head = head_ / sequences_.group;
+      return std::array{read(p_.tensor("g"), head_, column, rows), read(k_, head, column, rows),
+                        read(q_, head, column, rows)};
+    };
+    // Few waves fit on a SIMD, so each loads a step ahead. With AMD's wider atoms that would spill.
+    const bool ahead = team_.target().has(Feature::Ptx);
+    const int step = rows.shape()[1];
+    std::array<Tile, 3> next;
+    Carried carried = sums.carried() + own.carried();
+    if (ahead) {
+      next = read_all(zero);
+      for (Tile& each : next) carried = carried + each.carried();
+    }
+    b_.loop(zero, ir::ceil_div(sequences_.keys, kChunk) * kChunk, b_.integer(step), carried,
+            [&](Value column) {
+              const auto given =
+                  ahead ? std::exchange(next, read_all(column + step)) : read_all(column);
+              const Tile g = convert(given[0], DType::F32);
+              const Tile k = convert(given[1], DType::F32) * key_factors;
+              const Tile q = convert(given[2], DType::F32) * query_factors;
+              add_products(own, q, k);
+              own = map(own,
+                        [](Value x) { return ir::pinned(x); });  // or q and k would be kept for it
+              const auto made = channels.add(sums, k, q, map(g, ir::exp_ftz));
+              // So the diagonal has a NaN if any input has.
+              const Value poison = reduce_slots(made.total, 1, std::plus()).slots(0, 1);
+              own = map(own, [&](Value x) { return fma(poison, 0.0, x); });
+              write_decayed(made.tiles, column);
+              const TensorView to = sequences_.decays(head_, place_, one, spec_.pieces);
+              store(team_, to.window({column / kChunk, column % kChunk}, made.total.shape()),
+                    made.total);
+            });
+    const Tile behind = indices(team_, sums.layout(), 0) - indices(team_, sums.layout(), 1);
+    const Tile diagonal = along(0, by_token(own, rows), sums.layout()).rearranged(sums.layout(), 1);
+    int slot = 0;
+    return map(behind, sums, [&](Value by, Value x) {
+      return select(equal(by, 0), diagonal.slots(slot++, 1), x);
+    });
+  }
+
+  void chunk_by_channel() const {
+    const ChannelDecays channels(team_, spec_.dtype);
+    const Value beta = read_gate(p_.tensor("beta")), scale = p_["scale"];
+    const bool narrow = spec_.dtype == DType::F16;
+    const auto squares = spec_.normalize || narrow ? both_squares() : std::array<Value, 2>{};
+    const Value of_key = normalizer(k_, squares[0]), of_query = normalizer(q_, squares[1]);
+    write_rows(sequences_.gates(head_, place_), {of_key, of_query * scale, beta});
+    Value by_tokens = b_.integer(0, DType::I1);
+    if (narrow) {
+      const Value query = b_.op(Opcode::Sqrt, {squares[1]}) * of_query;
+      for (const Value x : {b_.op(Opcode::Sqrt, {squares[0]}) * of_key, query, query * scale, beta})
+        by_tokens = by_tokens | leaves_f16_range(x);
+    }
+
+    const Tile both = decay_channels(channels, of_key, of_query);
+    const Tile behind = indices(team_, both.layout(), 0) - indices(team_, both.layout(), 1);
+    write_matrix(
+        1, map(behind, both, [&](Value by, Value x) { return select(by >= 0, x * scale, 0.0); }));
+    const Tile solved = inverse((both * along(1, beta, both.layout())).transposed(), beta);
+    by_tokens = by_tokens | cancels(solved, beta) | any_lane(any_slot(both, ir::is_not_finite));
+    write_matrix(0, map(solved, [&](Value x) {
+                   return select(by_tokens, std::numeric_limits<double>::quiet_NaN(), x);
+                 }));
   }
 
   Builder& b_;
@@ -245,10 +369,12 @@ ir::KernelDef build_chunks(const Settings& settings, const Target& target) {
   atom_for(spec.dtype, target);
   require_float("g", spec.g);
   require_float("beta", spec.beta);
-  Builder b(format("delta_chunks_{}", name(spec.dtype)), &target);
+  check_range("pieces", spec.pieces, 0, kMostKeys / kChunk);
+  Builder b(format("delta_chunks_{}{}", name(spec.dtype), spec.pieces > 0 ? "_channels" : ""),
+            &target);
   b.definition().block_size = target.wave_size;
   // Or LLVM would spread the wave over both register files.
-  if (target.has(Feature::Agprs)) b.definition().min_waves = 4;
+  if (target.has(Feature::Agprs)) b.definition().min_waves = spec.pieces > 0 ? 2 : 4;
   ChunksKernel(b, spec).build();
   return std::move(b).finish();
 }
@@ -256,11 +382,9 @@ ir::KernelDef build_chunks(const Settings& settings, const Target& target) {
 }  // namespace
 
 std::vector<Setting> settings_of(ChunksSpec& spec) {
-  return {{"dtype", spec.dtype},
-          {"g", spec.g},
-          {"beta", spec.beta},
-          {"packed", spec.packed},
-          {"normalize", spec.normalize}};
+  return {{"dtype", spec.dtype},         {"g", spec.g},
+          {"beta", spec.beta},           {"packed", spec.packed},
+          {"normalize", spec.normalize}, {"pieces", spec.pieces}};
 }
 
 const Family& chunks_family() {

@@ -8,10 +8,11 @@ namespace {
 
 using namespace tile;
 
-Signature common_signature(DType dtype, bool packed) {
+Signature common_signature(DType dtype, bool packed, bool by_channel) {
   Signature signature;
   signature.integers({"sequences", "tokens", "places", "heads", "group", "keys"});
   signature.tensor("matrices", dtype).tensor("factors", DType::F32);
+  if (by_channel) signature.tensor("decayed", dtype).tensor("decays", DType::F32);
   if (packed) signature.tensor("starts", DType::I32);
   return signature.tensor("q", dtype, 3).tensor("k", dtype, 3);
 }
@@ -19,15 +20,16 @@ Signature common_signature(DType dtype, bool packed) {
 }  // namespace
 
 Signature signature_of(const ChunksSpec& spec) {
-  return common_signature(spec.dtype, spec.packed)
+  return common_signature(spec.dtype, spec.packed, spec.pieces > 0)
       .tensor("g", spec.g, 3)
       .tensor("beta", spec.beta, 3)
       .real("scale");
 }
 
 Signature signature_of(const ScanSpec& spec) {
-  Signature signature = common_signature(spec.dtype, spec.packed);
+  Signature signature = common_signature(spec.dtype, spec.packed, spec.by_channel);
   signature.tensor("v", spec.dtype, 3).tensor("out", spec.dtype, 3).integers({"values"});
+  if (spec.by_channel) signature.tensor("g", spec.g, 3).real("scale");
   if (spec.initial) signature.tensor("initial", DType::F32);
   if (spec.final) signature.tensor("final", DType::F32);
   return signature;
@@ -48,7 +50,7 @@ Value Sequence::address(const TensorView& tensor, Value token, Value head) const
 TensorView Sequence::rows(const TensorView& tensor, Value head, Value dim) const {
   Builder& b = *head.builder;
   return {address(tensor, b.integer(0), head),
-          {1, 8},
+          {1, kChunkBytes / bytes(tensor.dtype())},
           {length, dim},
           {tensor.strides[1], b.integer(1, DType::I64)}};
 }
@@ -78,12 +80,13 @@ Sequence Sequences::holding(Value place) const {
   return at(found);
 }
 
-TensorView Sequences::of_chunks(Value base, int rows, Value head, Value place, Value chunks) const {
+TensorView Sequences::of_chunks(Value base, int rows, Value head, Value place, Value chunks,
+                                int columns) const {
   Builder& b = *base.builder;
-  return {offset_by(base, (wide(head) * wide(places) + wide(place)) * (rows * kChunk)),
+  return {offset_by(base, (wide(head) * wide(places) + wide(place)) * (rows * columns)),
           {1, kChunkBytes / bytes(base.type().element)},
-          {chunks * rows, b.integer(kChunk)},
-          {b.integer(kChunk, DType::I64), b.integer(1, DType::I64)}};
+          {chunks * rows, b.integer(columns)},
+          {b.integer(columns, DType::I64), b.integer(1, DType::I64)}};
 }
 
 TensorView Sequences::matrices(Value head, Value place, Value chunks) const {
@@ -96,6 +99,14 @@ TensorView Sequences::factors(Value head, Value place, Value chunks) const {
 
 TensorView Sequences::gates(Value head, Value place) const {
   return factors(heads + head, place, head.builder->integer(1));
+}
+
+TensorView Sequences::decayed(Value head, Value place, Value chunks, int pieces) const {
+  return of_chunks(p_["decayed"], kDecayedTiles * kChunk, head, place, chunks, pieces * kChunk);
+}
+
+TensorView Sequences::decays(Value head, Value place, Value chunks, int pieces) const {
+  return of_chunks(p_["decays"], pieces, head, place, chunks);
 }
 
 }  // namespace rocke::delta

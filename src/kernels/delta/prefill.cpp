@@ -50,7 +50,9 @@ ScanSpec scan_spec(const Call& call, const Config& config) {
                       .keys = round_up(static_cast<int>(call["k"].size(-1)), kChunk),
                       .packed = is_packed(call),
                       .initial = call.has("initial_state"),
-                      .final = call.has("final_state")};
+                      .final = call.has("final_state"),
+                      .by_channel = gates_channels(call),
+                      .g = gates_channels(call) ? call["g"].dtype : DType::F32};
   check_scan(spec);
   return spec;
 }
@@ -65,13 +67,19 @@ int64_t scan_workgroups(const Call& call, const ScanSpec& spec) {
 std::vector<Candidate> prefill_candidates(const Call& call, const Machine& machine) {
   const Target& target = machine.target;
   const auto chunks = static_cast<double>(ceil_div<int64_t>(call["q"].size(-3), kChunk));
-  const double keys_bytes = call["q"].size_in_bytes() + call["k"].size_in_bytes();
-  const double all_chunks = static_cast<double>(call["g"].elements()) / kChunk;
-  const Work each_chunk{.bytes = keys_bytes + all_chunks * kChunk * kChunk * 4,
+  const bool by_channel = gates_channels(call);
+  const double given_bytes = call["q"].size_in_bytes() + call["k"].size_in_bytes();
+  const double keys_bytes =
+      by_channel ? 2.0 * int{kDecayedTiles} * static_cast<double>(call["g"].elements())
+                 : given_bytes;
+  const double all_chunks = static_cast<double>(call["beta"].elements()) / kChunk;
+  const Work each_chunk{.bytes = keys_bytes +
+                                 (by_channel ? given_bytes + call["g"].size_in_bytes() : 0) +
+                                 all_chunks * kChunk * kChunk * 4,
                         .workgroups = all_chunks,
                         .occupancy = 12,
                         .steps = 1,
-                        .step = {.operations = 1.3e5},
+                        .step = {.operations = by_channel ? 3.5e5 : 1.3e5},
                         .round_trips = 12};
   std::vector<Candidate> all;
   for (const int waves : {2, 4, 8}) {
@@ -87,7 +95,8 @@ std::vector<Candidate> prefill_candidates(const Call& call, const Machine& machi
                     .stages = 1 / ((1.4 + 1.6 / waves) * size),
                     .round_trips = 4};
     // A thread holds its part of the state, and of the next k and q.
-    const int held = spec.keys * (kWaveValues + kChunk / waves) / target.wave_size;
+    const int held =
+        spec.keys * (kWaveValues + kChunk * (2 + by_channel) / 2 / waves) / target.wave_size;
     all.push_back(
         {Settings::of(config, 1),
          {each_chunk, scan},
@@ -105,7 +114,8 @@ TensorArg dense_as(Planner& planner, const TensorArg& tensor, DType dtype, bool 
 }
 
 bool has_near_rows(const TensorArg& tensor) {
-  return form_of(with_pitch(tensor, -3, -1), -3, -1) == tile::MemoryForm{1, 8};
+  return form_of(with_pitch(tensor, -3, -1), -3, -1) ==
+         tile::MemoryForm{1, tile::kChunkBytes / bytes(tensor.dtype)};
 }
 
 void plan_prefill(const Call& call, const Settings& config, Planner& planner) {
@@ -116,9 +126,10 @@ void plan_prefill(const Call& call, const Settings& config, Planner& planner) {
   const auto set_tokens = [&](const char* name, const TensorArg& tensor) {
     arguments.set(name, with_pitch(scan.packed ? with_axis(tensor, 0) : tensor, 1, -1));
   };
-  for (const char* port : {"q", "k", "v"})
-    set_tokens(port, has_near_rows(call[port]) ? call[port] : densified(planner, call[port]));
-  for (const char* port : {"g", "beta"}) set_tokens(port, call[port]);
+  for (const char* port : {"q", "k", "v", "g", "beta"}) {
+    const bool as_it_is = call[port].rank() < call["v"].rank() || has_near_rows(call[port]);
+    set_tokens(port, as_it_is ? call[port] : densified(planner, call[port]));
+  }
   const TensorArg out = has_near_rows(call["out"]) ? call["out"] : results.place_of(call["out"]);
   set_tokens("out", out);
   // Tokens of no sequence get zeros.
@@ -136,6 +147,11 @@ void plan_prefill(const Call& call, const Settings& config, Planner& planner) {
   arguments.set("matrices",
                 planner.workspace(scan.dtype, {heads, places, int64_t{2} * kChunk, kChunk}));
   arguments.set("factors", planner.workspace(DType::F32, {2 * heads, places, kFactors, kChunk}));
+  if (scan.by_channel) {
+    arguments.set("decayed",
+                  planner.workspace(scan.dtype, {heads, places, kDecayedTiles, kChunk, scan.keys}));
+    arguments.set("decays", planner.workspace(DType::F32, {heads, places, scan.keys}));
+  }
   // A start beyond the range of int32 must stay past the tensors, and not wrap into them.
   if (scan.packed) arguments.set("starts", dense_as(planner, call["cu_seqlens"], DType::I32, true));
   const auto launch_of = [&](const Signature& signature, int64_t workgroups, int waves) {
@@ -145,8 +161,13 @@ void plan_prefill(const Call& call, const Settings& config, Planner& planner) {
   };
 
   if (count > 0 && tokens > 0) {
-    const ChunksSpec spec{scan.dtype, call["g"].dtype, call["beta"].dtype, scan.packed,
-                          call.get<bool>("normalize")};
+    const ChunksSpec spec{scan.dtype,
+                          call["g"].dtype,
+                          call["beta"].dtype,
+                          scan.packed,
+                          call.get<bool>("normalize"),
+
+                          scan.by_channel ? scan.keys / kChunk : 0};
     planner.add({.family = &chunks_family(),
                  .spec = Settings::of(spec),
                  .launch = launch_of(signature_of(spec), places * heads, 1),
@@ -180,7 +201,9 @@ Operation gated_delta_rule_operation() {
       .families = {&chunks_family(), &scan_family()},
       .samples = {"q=bf16[4,4096,16,128] k=bf16[4,4096,16,128] v=bf16[4,4096,32,128] "
                   "g=f32[4,4096,32] beta=f32[4,4096,32] "
-                  "initial_state=f32[4,32,128,128] normalize=yes return_state=yes"},
+                  "initial_state=f32[4,32,128,128] normalize=yes return_state=yes",
+                  "q=bf16[1,4096,32,128] k=bf16[1,4096,32,128] v=bf16[1,4096,32,128] "
+                  "g=f32[1,4096,32,128] beta=f32[1,4096,32] normalize=yes"},
   };
 }
 

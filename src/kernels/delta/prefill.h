@@ -8,8 +8,12 @@
 // The family delta_chunks works out what does not depend on S, for all chunks at once. The family
 // delta_scan then takes S through the chunks of a sequence.
 //
+// With a gate for each channel of the keys, G has that axis too. D is then inside the sums of K K'
+// and Q K' (see channel_decays.h), and delta_chunks also leaves exp(G) K, exp(G) Q and D[last] K.
+//
 // The operands of those products have 16 bits. Where they would overflow, flush or cancel, the scan
-// takes that chunk a token at a time in f32. delta_chunks asks for this with NaN in kOfKeys.
+// takes that chunk a token at a time in f32. delta_chunks asks for this with NaN in kOfKeys, or
+// with gates by channel in its first matrix.
 #pragma once
 
 #include "kernels/operation.h"
@@ -31,11 +35,15 @@ enum Factor : uint8_t { kOfKeys, kOfQueries, kOfChanges, kOfState, kFactors };
 // Its gates are what it takes to go by tokens, in rows of the same shape: what k and q are
 // multiplied by, beta, and exp(g).
 enum Gate : uint8_t { kKeyScale, kQueryScale, kBeta, kDecay };
+// With gates by channel, these take the place of its factors, beside exp(G[last]). They are k and
+// q, normalised and decayed since the chunk's start, and k until its end.
+enum DecayedTile : uint8_t { kKeysSince, kQueriesSince, kKeysUntil, kDecayedTiles };
 
 struct ChunksSpec {
   DType dtype = DType::BF16, g = DType::F32, beta = DType::F32;
   bool packed = false;  // the sequences are end to end, and `starts` says where
   bool normalize = false;
+  int pieces = 0;  // if g has an axis of keys: the pieces of kChunk that hold them
 };
 
 // What the dispatcher or the user chooses.
@@ -49,6 +57,8 @@ struct ScanSpec {
   int keys = 128;  // a multiple of kChunk that holds them
   bool packed = false;
   bool initial = false, final = false;  // whether there is such a state
+  bool by_channel = false;
+  DType g = DType::F32;  // if so, it is read where the scan goes by tokens
 };
 
 inline std::vector<Setting> settings_of(Config& config) { return {{"waves", config.waves}}; }
@@ -89,6 +99,10 @@ class Sequences {
   tile::TensorView factors(ir::Value head, ir::Value place, ir::Value chunks) const;
   // Those of one chunk. They follow the factors of all heads.
   tile::TensorView gates(ir::Value head, ir::Value place) const;
+  // With gates by channel: [chunks * kDecayedTiles * kChunk, padded keys], and each chunk's decays,
+  // which are [chunks * pieces, kChunk] for keys that are padded to so many pieces.
+  tile::TensorView decayed(ir::Value head, ir::Value place, ir::Value chunks, int pieces) const;
+  tile::TensorView decays(ir::Value head, ir::Value place, ir::Value chunks, int pieces) const;
 
   ir::Value count = p_["sequences"], tokens = p_["tokens"], places = p_["places"];
   ir::Value heads = p_["heads"], group = p_["group"];  // of v: in all, and for each head of k
@@ -96,7 +110,7 @@ class Sequences {
 
  private:
   tile::TensorView of_chunks(ir::Value base, int rows, ir::Value head, ir::Value place,
-                             ir::Value chunks) const;
+                             ir::Value chunks, int columns = kChunk) const;
 };
 
 }  // namespace rocke::delta

@@ -32,8 +32,11 @@ void check_tokens(Call& call, const std::vector<std::string_view>& leading) {
     fail("v has {} heads, which must be a multiple of the {} of q and k.", v.size(-2), q.size(-2));
   Extents shape(q.shape.begin(), q.shape.end() - 2);
   shape.push_back(v.size(-2));
-  for (const std::string_view name : {"g", "beta"}) require_shape(call, name, shape);
-  shape.push_back(v.size(-1));
+  require_shape(call, "beta", shape);
+  if (!gates_channels(call)) require_shape(call, "g", shape);
+  shape.push_back(q.size(-1));
+  if (gates_channels(call)) require_shape(call, "g", shape);
+  shape.back() = v.size(-1);
   require_shape(call, "v", shape);
   call.output("out", v.dtype, shape);
 }

@@ -1,6 +1,8 @@
 // What the two ops of the gated delta rule share. For each token, with S as [keys, values]:
 //
 //   S = exp(g) S;   S += k beta (v - S' k)';   out = scale S' q
+//
+// g is one number, or one for each row of S.
 #pragma once
 
 #include "kernels/operation.h"
@@ -12,6 +14,8 @@ namespace rocke::delta {
 std::vector<Port> ports_with(const std::vector<Port>& more);
 // Checks those five, which have `leading` before their axis of heads, and states out.
 void check_tokens(Call& call, const std::vector<std::string_view>& leading);
+// Whether g has an axis of keys.
+inline bool gates_channels(const Call& call) { return call["g"].rank() == call["v"].rank(); }
 // [count, heads of v, keys, values]
 Extents state_shape(const Call& call, int64_t count);
 double scale_of(const Call& call);

@@ -18,11 +18,14 @@
 //   3. out' = recalled + changes times its second matrix, which turns in LDS and is stored
 //   4. state' = decayed state' + changes k
 //
+// With gates by channel, k and q come decayed already, and step 4 has a k of its own.
+//
 // A checked pass looks at each chunk's result, and a wave that finds it unsound goes through that
 // chunk again by tokens. f16 always needs those checks. With bf16 anything unsound leaves NaN in
 // the state, so a sequence is first taken without them, and again only if that is how it ends.
 #include "ir/math.h"
 #include "kernels/common/access.h"
+#include "kernels/common/checks.h"
 #include "kernels/delta/prefill.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -53,17 +56,20 @@ constexpr PipelineOptions kScanOptions{.stages = 1, .swizzle = false, .pad = 8};
 
 // Beside such a state there are no registers to fetch tokens a chunk ahead, or to read LDS ahead.
 bool is_large(const ScanSpec& spec, const Target& target) {
-  return spec.keys * kWaveValues / target.wave_size > 96;
+  return spec.keys * kWaveValues / target.wave_size > 96 || (spec.by_channel && spec.keys > 128);
 }
 
-// The chunk's matrices and its factors, then k, v and q.
+// The chunk's matrices and its factors or decays, then k, v and q, and any k for the state.
 std::vector<Stream> scan_streams(const ScanSpec& spec, const MmaLayouts& mma) {
   const Stream keys{{kChunk, spec.keys}, spec.dtype, {1, 8}, mma.b()};
-  return {{{2 * kChunk, kChunk}, spec.dtype, {1, 8}, mma.b()},
-          {{kFactors, kChunk}, DType::F32, {1, 4}, mma.c().collapsed(0)},
-          keys,
-          {mma.c().shape(), spec.dtype, {0, 8}, mma.c()},
-          keys};
+  const int factors = spec.by_channel ? spec.keys / kChunk : kFactors;
+  std::vector<Stream> all = {{{2 * kChunk, kChunk}, spec.dtype, {1, 8}, mma.b()},
+                             {{factors, kChunk}, DType::F32, {1, 4}, mma.c().collapsed(0)},
+                             keys,
+                             {mma.c().shape(), spec.dtype, {0, 8}, mma.c()},
+                             keys};
+  if (spec.by_channel) all.push_back(keys);
+  return all;
 }
 
 PipelinePlan scan_pipeline(const ScanSpec& spec, const MmaLayouts& mma, const Target& target) {
@@ -87,6 +93,7 @@ SharedTile from(SharedTile tile, int axis, Value index) {
 // A chunk's tiles, in the order of the streams.
 struct Chunk {
   SharedTile matrices, factors, k, v, q;
+  SharedTile lasting_k;  // which goes into the state
 };
 
 class ScanKernel {
@@ -146,11 +153,7 @@ class ScanKernel {
                            : mma_.zeros();
     const Value chunks = ir::ceil_div(sequence.length, kChunk);
     const Value key_head = head / sequences_.group;
-    const std::array views = {sequences_.matrices(head, sequence.first_place, chunks),
-                              sequences_.factors(head, sequence.first_place, chunks),
-                              sequence.rows(k_, key_head, sequences_.keys),
-                              sequence.rows(v_, head, values_).transposed(),
-                              sequence.rows(q_, key_head, sequences_.keys)};
+    const std::vector<TensorView> views = views_of(sequence, head, key_head, chunks);
     const std::vector<Stream> streams = scan_streams(spec_, mma_);
     const auto ahead = std::ssize(pipeline_.channels);
     std::vector<Loader> loaders;
@@ -159,6 +162,10 @@ class ScanKernel {
         // On AMD, LLVM would keep a counter for each address, and run out of scalar registers.
         step = team_.target().has(Feature::Amdgpu) ? hidden(step) : zero_ + step;
         const Shape shape = streams[i].shape;
+        if (spec_.by_channel && i >= 2 && i != 3) {
+          const int which = i == 2 ? kKeysSince : i == 4 ? kQueriesSince : kKeysUntil;
+          step = step * int{kDecayedTiles} + which;
+        }
         return views[i].window(views[i].form.inner == 1 ? Point{step * shape[0], b_.integer(0)}
                                                         : Point{first_value_, step * kChunk},
                                shape);
@@ -168,25 +175,38 @@ class ScanKernel {
     pipe_->feed(chunks, {loaders.begin(), loaders.begin() + ahead}, [&] {
       pipe_->loop(carried(), [&](Value step) {
         std::vector<Operand> late;
-        for (const Loader& loader : std::span(loaders).subspan(ahead))
+        // LDS has no room for a third tile of many keys, which then takes the place of the first.
+        const bool in_turn = large_ && spec_.by_channel;
+        for (const Loader& loader :
+             std::span(loaders).first(loaders.size() - in_turn).subspan(ahead))
           late.emplace_back(copy_now(loader(step, team_, {})));
         pipe_->begin_turn();
         std::vector<Operand> tiles = pipe_->acquire(0);
         tiles.insert(tiles.end(), late.begin(), late.end());
         const auto shared = [&](int stream) { return std::get<SharedTile>(tiles[stream]); };
-        const Chunk chunk{shared(0), shared(1), shared(2), shared(3), shared(4)};
+        const Chunk chunk{shared(0), shared(1), shared(2),
+                          shared(3), shared(4), shared(tiles.size() > 5 ? 5 : 2)};
         Solved solved = solve(chunk);
         const Value unsound = checked ? is_unsound(solved) : Value();
         if (checked)
           b_.branch(unsound, carried() + solved.out.carried() + solved.changes.carried(), [&] {
             const TensorView gates = sequences_.gates(head, sequence.first_place + step);
-            solved = {mma_.zeros(), by_tokens(chunk, gates)};
+            Sequence rest = sequence;
+            if (spec_.by_channel) {
+              rest.start = rest.start + step * kChunk;
+              rest.length = rest.length - step * kChunk;
+            }
+            solved = {mma_.zeros(), by_tokens(chunk, gates, rest, head)};
           });
         // The output turns in LDS. The pipeline's barriers free that buffer for the next chunk.
         store(team_, staging_, convert(solved.out, spec_.dtype));
         team_.sync();
         store(team_, out.window({first_value_, step * kChunk}, mma_.c().shape()),
               load(team_, staging_, writer_.rows));
+        if (in_turn) {
+          copy_to(chunk.lasting_k, loaders.back()(step, team_, {}));
+          team_.sync();
+        }
         const auto advance = [&] { advance_state(chunk, solved.changes); };
         checked ? b_.branch(unsound ^ 1, carried(), advance) : advance();
         pipe_->end_turn();
@@ -196,14 +216,41 @@ class ScanKernel {
     b_.release_lds(mark);
   }
 
+  // In the order of the streams.
+  std::vector<TensorView> views_of(const Sequence& sequence, Value head, Value key_head,
+                                   Value chunks) const {
+    const Value place = sequence.first_place;
+    if (!spec_.by_channel)
+      return {sequences_.matrices(head, place, chunks), sequences_.factors(head, place, chunks),
+              sequence.rows(k_, key_head, sequences_.keys),
+              sequence.rows(v_, head, values_).transposed(),
+              sequence.rows(q_, key_head, sequences_.keys)};
+    const int pieces = spec_.keys / kChunk;
+    const TensorView decayed = sequences_.decayed(head, place, chunks, pieces);
+    return {sequences_.matrices(head, place, chunks),
+            sequences_.decays(head, place, chunks, pieces),
+            decayed,
+            sequence.rows(v_, head, values_).transposed(),
+            decayed,
+            decayed};
+  }
+
   // The team may read it after the next barrier.
   SharedTile copy_now(const Window& window) const {
     const SharedLayout layout =
         SharedLayout::plain(window.shape, window.form.inner, window.dtype, kScanOptions.pad);
     const SharedTile shared{b_.allocate_lds(layout.size_bytes()), 0, layout};
+    copy_to(shared, window);
+    return shared;
+  }
+
+  void copy_to(const SharedTile& shared, const Window& window) const {
     store(team_, shared,
           load(team_, window, Layout::spread(window.shape, window.form.inner, 8, team_.threads())));
-    return shared;
+  }
+
+  static Tile times(const Tile& tile, Value by) {
+    return map(tile, [&](Value x) { return x * splat(by, x.type().count); });
   }
 
   Tile as_sums(const Tile& tile) const {
@@ -241,8 +288,13 @@ class ScanKernel {
     return sums;
   }
 
-  Tile scaled(const Chunk& chunk, const Tile& tile, Factor factor) const {
-    return tile * load(team_, chunk.factors, mma_.c().collapsed(0), {factor, 0});
+  // With gates by channel, the operands have had their factors, but for the scale and the decay of
+  // this piece of the state.
+  Tile scaled(const Chunk& chunk, const Tile& tile, Factor factor, int piece = 0) const {
+    if (spec_.by_channel && factor != kOfState)
+      return factor == kOfQueries ? times(tile, p_["scale"]) : tile;
+    return tile * load(team_, chunk.factors, mma_.c().collapsed(0),
+                       {spec_.by_channel ? piece : factor, 0});
   }
 
   Solved solve(const Chunk& chunk) const {
@@ -265,12 +317,12 @@ class ScanKernel {
   void advance_state(const Chunk& chunk, const Tile& changes) {
     // The factor holds a key's inverse length. The changes times that can leave f16's range, and
     // the key times that cannot.
-    const bool on_keys = spec_.dtype == DType::F16;
+    const bool on_keys = spec_.dtype == DType::F16 && !spec_.by_channel;
     const std::vector<Tile> lasting = left(on_keys ? changes : scaled(chunk, changes, kOfChanges));
     for (int i = 0; i < std::ssize(state_); ++i) {
       team_.fence_schedule();
-      const SharedTile keys = from(transposed(chunk.k), {i * kChunk, 0});
-      const Tile kept = scaled(chunk, state_[i], kOfState);
+      const SharedTile keys = from(transposed(chunk.lasting_k), {i * kChunk, 0});
+      const Tile kept = scaled(chunk, state_[i], kOfState, i);
       state_[i] = on_keys ? product_with_factors(lasting, keys, chunk.factors, kept)
                           : product(lasting, keys, kept);
     }
@@ -297,51 +349,79 @@ class ScanKernel {
     return tile;
   }
 
-  // The rule itself, in f32. It advances the state and gives the output.
-  Tile by_tokens(const Chunk& chunk, const TensorView& gates) {
+  // A piece of one token's q, k or g, with an element in each lane.
+  Value as_given(const TensorView& tensor, const Sequence& sequence, Value token, Value head,
+                 int piece) const {
+    // Else the addresses would be kept in registers that the usual path needs.
+    const Value key = b_.op(Opcode::Opaque, {team_.thread()}) % kChunk + piece * kChunk;
+    return convert(read_if((token < sequence.length) & (key < sequences_.keys),
+                           offset_by(sequence.address(tensor, token, head), key)),
+                   DType::F32);
+  }
+
+  // Such a piece as a row of the state's.
+  Tile over_keys(Value x) const {
+    const Layout row = mma_.c().collapsed(0);
+    const Value first = b_.op(Opcode::Opaque, {team_.origin(row)[1]});
+    std::vector<Value> all;
+    for (int slot = 0; slot < row.slot_count(); ++slot)
+      all.push_back(
+          bitcast(b_.op(Opcode::Shuffle, {bitcast(x, DType::I32), first + row.at(0, slot)[1]}),
+                  DType::F32));
+    return {row, std::move(all)};
+  }
+
+  // The rule itself, in f32. It advances the state and gives the output. With gates by channel, it
+  // reads q, k and g as they were given, from the start of `rest`.
+  Tile by_tokens(const Chunk& chunk, const TensorView& gates, const Sequence& rest, Value head) {
     const Layout& layout = mma_.c();
-    const Layout lanes({{kChunk, 1, 1}, {team_.threads() / kChunk, 0, 0}}, {{kFactors, 0, 1}});
+    const Layout lanes({{kChunk, 1, 1}, {team_.threads() / kChunk, 0, 0}},
+                       {{spec_.by_channel ? kDecay : kDecay + 1, 0, 1}});
     const Tile held = load(team_, gates.window({zero_, zero_}, lanes.shape()), lanes);
     Tile out = mma_.zeros();
-    b_.loop(b_.integer(0), b_.integer(kChunk), b_.integer(1), carried() + out.carried(),
-            [&](Value token) {
-              const auto gate = [&](Gate which) {
-                const Value bits = bitcast(held.slots(which, 1), DType::I32);
-                return bitcast(b_.op(Opcode::Shuffle, {bits, token}), DType::F32);
-              };
-              const auto times = [](const Tile& tile, Value by) {
-                return map(tile, [&](Value x) { return x * splat(by, x.type().count); });
-              };
-              const auto row = [&](const SharedTile& tile, int piece, Value by) {
-                const Tile given =
-                    load(team_, from(tile, 0, token), layout.collapsed(0), {0, piece * kChunk});
-                return times(convert(given, DType::F32), by);
-              };
-              const auto recall = [&](const SharedTile& tile, Value by) {
-                Tile sums = Tile::filled(layout.collapsed(1), b_.real(0), 1);
-                for (int i = 0; i < std::ssize(state_); ++i) {
-                  const Tile products = state_[i] * row(tile, i, by);
-                  sums = finished(sums + reduce_slots(products, 1, std::plus()));
-                }
-                return reduce_threads(team_, sums, layout, 1, std::plus());
-              };
-              const Value decay = gate(kDecay);
-              for (Tile& piece : state_) piece = finished(times(piece, decay));
-              const Tile v =
-                  convert(load(team_, from(chunk.v, 1, token), layout.collapsed(1)), DType::F32);
-              const Tile change = as_sums(times(v - recall(chunk.k, gate(kKeyScale)), gate(kBeta)));
-              // Else the whole key would be kept in registers from its first use.
-              const Value key_scale = b_.op(Opcode::Opaque, {gate(kKeyScale)});
-              for (int i = 0; i < std::ssize(state_); ++i)
-                state_[i] = finished(state_[i] + change * row(chunk.k, i, key_scale));
-              const Tile own = recall(chunk.q, gate(kQueryScale));
-              // One comparison serves each column, and no register holds its index.
-              const Value own_token = token - team_.origin(layout)[1];
-              int slot = 0;
-              out = as_sums(map(out.rearranged(layout, 1), own, [&](Value before, Value now) {
-                return select(equal(own_token, layout.at(0, slot++)[1]), now, before);
-              }));
-            });
+    b_.loop(
+        b_.integer(0), b_.integer(kChunk), b_.integer(1), carried() + out.carried(),
+        [&](Value token) {
+          const auto gate = [&](Gate which) {
+            const Value bits = bitcast(held.slots(which, 1), DType::I32);
+            return bitcast(b_.op(Opcode::Shuffle, {bits, token}), DType::F32);
+          };
+          const auto row = [&](bool of_keys, int piece, Value by) {
+            if (spec_.by_channel)
+              return over_keys(
+                  as_given(of_keys ? k_ : q_, rest, token, head / sequences_.group, piece) * by);
+            const Tile given = load(team_, from(of_keys ? chunk.k : chunk.q, 0, token),
+                                    layout.collapsed(0), {0, piece * kChunk});
+            return times(convert(given, DType::F32), by);
+          };
+          const auto recall = [&](bool of_keys, Value by) {
+            Tile sums = Tile::filled(layout.collapsed(1), b_.real(0), 1);
+            for (int i = 0; i < std::ssize(state_); ++i) {
+              const Tile products = state_[i] * row(of_keys, i, by);
+              sums = finished(sums + reduce_slots(products, 1, std::plus()));
+            }
+            return reduce_threads(team_, sums, layout, 1, std::plus());
+          };
+          const Value decay = spec_.by_channel ? Value() : gate(kDecay);
+          for (int i = 0; i < std::ssize(state_); ++i)
+            state_[i] = finished(decay ? times(state_[i], decay)
+                                       : state_[i] * over_keys(ir::exp(as_given(
+                                                         p_.tensor("g"), rest, token, head, i))));
+          const Tile v =
+              convert(load(team_, from(chunk.v, 1, token), layout.collapsed(1)), DType::F32);
+          const Tile change = as_sums(times(v - recall(true, gate(kKeyScale)), gate(kBeta)));
+          // Else the whole key would be kept in registers from its first use.
+          const Value key_scale = b_.op(Opcode::Opaque, {gate(kKeyScale)});
+          for (int i = 0; i < std::ssize(state_); ++i)
+            state_[i] = finished(state_[i] + change * row(true, i, key_scale));
+          const Tile own = recall(false, gate(kQueryScale));
+          // One comparison serves each column, and no register holds its index.
+          const Value own_token = token - team_.origin(layout)[1];
+          int slot = 0;
+          out = as_sums(map(out.rearranged(layout, 1), own, [&](Value before, Value now) {
+            return select(equal(own_token, layout.at(0, slot++)[1]), now, before);
+          }));
+        });
     return out;
   }
 
@@ -367,7 +447,8 @@ class ScanKernel {
 ir::KernelDef build_scan(const Settings& settings, const Target& target) {
   const auto spec = settings.as<ScanSpec>();
   const MmaLayouts mma = scan_layouts(spec, target);
-  Builder b(format("delta_scan_{}_{}x{}", name(spec.dtype), spec.keys, spec.waves * kWaveValues),
+  Builder b(format("delta_scan_{}_{}x{}{}", name(spec.dtype), spec.keys, spec.waves * kWaveValues,
+                   spec.by_channel ? "_channels" : ""),
             &target);
   b.definition().block_size = mma.threads();
   ScanKernel(b, spec, mma).build();
@@ -377,11 +458,18 @@ ir::KernelDef build_scan(const Settings& settings, const Target& target) {
 }  // namespace
 
 std::vector<Setting> settings_of(ScanSpec& spec) {
-  return {{"waves", spec.waves},   {"dtype", spec.dtype},     {"keys", spec.keys},
-          {"packed", spec.packed}, {"initial", spec.initial}, {"final", spec.final}};
+  return {{"waves", spec.waves},
+          {"dtype", spec.dtype},
+          {"keys", spec.keys},
+          {"packed", spec.packed},
+          {"initial", spec.initial},
+          {"final", spec.final},
+          {"by_channel", spec.by_channel},
+          {"g", spec.g}};
 }
 
 void check_scan(const ScanSpec& spec) {
+  require_float("g", spec.g);
   if (!is_power_of_two(spec.waves) || spec.waves > 8)
     fail("waves is {}, but must be 1, 2, 4 or 8.", spec.waves);
   if (spec.keys < kChunk || spec.keys > kMostKeys || spec.keys % kChunk != 0)
