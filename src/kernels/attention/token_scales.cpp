@@ -23,18 +23,21 @@ Carried TokenScales::carried() {
   return all;
 }
 
-// A slot that is not seen may hold any scale, and gets zero.
+// A slot that is not seen may hold any scale, and gets zero. All are looked up before any is read.
 void TokenScales::fetch(Value step, int ahead) {
+  const Arguments& a = work_.a;
+  const int lanes = team_.target().wave_size;
+  std::vector<std::pair<size_t, Found>> places;
   for (const size_t side : {0, 1}) {
-    const TensorView& scales = work_.a[kTokenScales.at(side)];
-    for (int column = 0; scales && column < scores_.shape()[1];
-         column += team_.target().wave_size) {
+    for (int column = 0; a[kTokenScales.at(side)] && column < scores_.shape()[1]; column += lanes) {
       const RowRange rows = work_.keys(kTokenScales.at(side), step + ahead);
       const Value key = rows.first + team_.builder().op(Opcode::LaneId) + column;
-      const Found found = look_up(work_.a, work_.job.sequence, rows, key);
-      coming_.at(side).push_back(read_if(found.inside, ir::advance(scales.base, found.offset)));
+      places.emplace_back(side, look_up(a, work_.job.sequence, rows, key));
     }
   }
+  for (const auto& [side, found] : places)
+    coming_.at(side).push_back(
+        read_if(found.inside, ir::advance(a[kTokenScales.at(side)].base, found.offset)));
 }
 
 void TokenScales::fetch(const Slot& slot) {
