@@ -227,17 +227,28 @@ void start_copy(const Copiers& by, const Channel& channel, const Window& from,
   }
 }
 
-// Bytes are cut from their words in pairs, or LLVM would take them apart and join them again.
 Tile widened(const Tile& tile, DType to) {
   if (tile.dtype() == to) return tile;
+  const Target& target = *tile.chunks()[0].builder->target();
+  const auto pair_of = [&](Value two) {
+    if (to != DType::BF16 ||
+        (target.has(Feature::Amdgpu) && target.has(Feature::PackedConversions)))
+      return convert(two, to);
+    // Nothing is rounded, so these are the upper halves.
+    const Value halves = bitcast(convert(two, DType::F32), ir::Type::vector(DType::I16, 4));
+    return bitcast(ir::pack(std::array{slice(halves, 1), slice(halves, 3)}),
+                   ir::Type::vector(to, 2));
+  };
   return map(tile, [&](Value bytes) {
+    if (bytes.type().count % 4 != 0) return convert(bytes, to);
+    // Bytes are cut from their words in pairs, or LLVM would take them apart and join them again.
     const Value words = bitcast(bytes, ir::Type::vector(DType::I32, bytes.type().count / 4));
     std::vector<Value> pairs;
     for (int i = 0; i < words.type().count; ++i) {
       const Value word = bytes.builder->op(Opcode::Opaque, {slice(words, i)});
       for (const Value half : {word, word >> 16})
         pairs.push_back(
-            convert(bitcast(convert(half, DType::I16), ir::Type::vector(tile.dtype(), 2)), to));
+            pair_of(bitcast(convert(half, DType::I16), ir::Type::vector(tile.dtype(), 2))));
     }
     return ir::pack(pairs);
   });

@@ -40,7 +40,7 @@ void check_latent_config(const Config& config, bool specialized) {
     fail("a latent tile has 16, 32, 64 or 128 rows and 16, 32, 48 or 64 keys, not {}x{}.", rows,
          keys);
   if (specialized) {
-    check_range("stages", pipeline.stages, std::max(ceil_div(rows, keys), 2), 16);
+    check_range("stages", pipeline.stages, ceil_div(rows, keys) + 1, 16);
     return;
   }
   check_range("stages", pipeline.stages, 1, 2);

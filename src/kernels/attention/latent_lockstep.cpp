@@ -16,6 +16,7 @@
 
 #include "kernels/attention/latent_parts.h"
 #include "support/error.h"
+#include "tile/copy_engines.h"
 #include "tile/reduce.h"
 
 namespace rocke::attention {
@@ -243,7 +244,7 @@ class LatentLockstep {
     const auto refill = [&](Value step, const Window& next) {
       mark(keys_at(step), present);
       present = present_rows(team_, next, copy_);
-      store(team_, keys_at(step), convert(staged, spec_.dtype()));
+      store(team_, keys_at(step), widened(staged, spec_.dtype()));
       staged = load_rows(team_, next, copy_);
     };
     Weigher weigher(scorers_, work, scores_.c());

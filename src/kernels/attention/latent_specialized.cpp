@@ -105,9 +105,9 @@ class LatentSpecialized {
     b_.op(Opcode::MbarrierWait,
           {barrier(event, position), event == Event::Empty ? parity ^ 1 : parity});
   }
-  void signal(Event event, Value position) const {
+  void signal(Event event, Value position, int times = 1) const {
     b_.op(ir::opcode("sync_wave"));
-    b_.when(equal(group_.thread() % kLanes, 0),
+    b_.when(group_.thread() % kLanes < times,
             [&] { b_.op(Opcode::MbarrierArrive, {barrier(event, position)}); });
   }
   SharedTile keys_at(Value position) const {
@@ -252,35 +252,32 @@ class LatentSpecialized {
       store(group_, queries_, read(column, kStagedColumns), {0, column - shape_.held});
     Tile held = read(0, std::min(shape_.held, shape_.depth));
     b_.op(Opcode::FenceAsync);
+    // These buffers go straight back to the copiers, but all barriers must count their round.
+    for (int tile = 0; tile < query_tiles_; ++tile) signal(Event::Weighed, position_ + tile);
     b_.op(Opcode::SyncSome, {}, {kScorersBarrier, kGroup});
-    // The last buffer is handed over by the first step, as if it held the step before.
-    for (int tile = 0; tile < query_tiles_ - 1; ++tile) signal(Event::Weighed, position_ + tile);
+    for (int tile = 0; tile < query_tiles_; ++tile) signal(Event::Empty, position_ + tile, 2);
     return held;
   }
 
   void score(const Assignment& work) const {
     const Mma scores = product(shape_.keys, shape_.keys, std::min(shape_.held, shape_.depth));
-    const bool late = spec_.config.pipeline.alternate;
     Weigher weigher(group_, work, scores.c());
     const Tile held = take_queries(weigher.masks());
     const Value start = position_ + query_tiles_;
     b_.loop(b_.integer(0), work.steps.count, b_.integer(1), weigher.carried(), [&](Value step) {
       const Value position = start + step;
-      if (!late) {
-        b_.op(Opcode::FenceAsync);
-        signal(Event::Weighed, position - 1);
-      }
+      // ptxas else makes each of the products' descriptors in a vector register, and moves it.
+      SharedTile keys = keys_at(ir::uniform(position));
       wait(Event::Full, position);
       b_.op(Opcode::FenceAsync);
       const Value present =
           b_.op(Opcode::Load, {barrier(Event::Full, position)}, {present_offset(), 8}, DType::I64);
-      SharedTile keys = keys_at(position);
       Tile sums = scores(held, keys);
       if (queries_.base) {
         keys.offset = key_layout_.offset({0, shape_.held});
         sums = product(shape_.keys, shape_.keys, shape_.depth - shape_.held)(queries_, keys, sums);
       }
-      if (late) signal(Event::Weighed, position - 1);
+      b_.when(step > 0, [&] { signal(Event::Weighed, position - 1); });
       weigher.weigh(scores.result(sums), step, present, weights_at(position));
     });
     const Value last = start + work.steps.count - 1;
@@ -293,10 +290,6 @@ class LatentSpecialized {
     const int columns = shape_.columns / 2;
     // An instruction may name only as many registers as all waves had at the launch.
     const Mma output = product(columns, columns > 192 ? columns / 2 : columns, shape_.keys);
-    for (int tile = 0; tile < query_tiles_; ++tile) {
-      wait(Event::Weighed, position_ + tile);
-      signal(Event::Empty, position_ + tile);
-    }
     const Value start = position_ + query_tiles_;
     const Value last = start + work.steps.count - 1;
     Tile out = output.zeros();
