@@ -63,6 +63,7 @@ class LatentSpecialized {
           const Value copier = group_.wave() % (kGroup / kLanes);
           each_job([&](const Assignment& work) {
             b_.when(copier < copiers, [&] { copy(work, copier, copiers); });
+            position_ = position_ + query_tiles_ + work.steps.count;
           });
           b_.op(Opcode::CopyAsyncCommit);
           b_.op(Opcode::CopyAsyncWait, {}, {0});
@@ -119,13 +120,18 @@ class LatentSpecialized {
             ir::advance(factors_, stage * Weights::factor_bytes(shape_.rows))};
   }
 
+  // ptxas keeps such a count in a uniform register, and so the products' descriptors too. It would
+  // not if a job's number of steps were added at once.
+  void move_on(int tiles = 1) {
+    position_ = position_ + tiles;
+    position_ = select(position_ < 2 * stages_, position_, position_ - 2 * stages_);
+  }
+  Value previous() const { return position_ + (2 * stages_ - 1); }
+
   void each_job(const std::function<void(const Assignment&)>& role) {
     position_ = b_.integer(0);
-    for_each_job(a_, spec_.config, Side::Queries, 1, {&position_}, [&](const Job& job) {
-      const Assignment work(spec_, a_, job);
-      role(work);
-      position_ = position_ + query_tiles_ + work.steps.count;
-    });
+    for_each_job(a_, spec_.config, Side::Queries, 1, {&position_},
+                 [&](const Job& job) { role({spec_, a_, job}); });
   }
 
   // Each lane looks up one row, and tells the lanes that copy it. A piece of 8-bit floats lands in
@@ -259,15 +265,15 @@ class LatentSpecialized {
     return held;
   }
 
-  void score(const Assignment& work) const {
+  void score(const Assignment& work) {
     const Mma scores = product(shape_.keys, shape_.keys, std::min(shape_.held, shape_.depth));
     Weigher weigher(group_, work, scores.c());
     const Tile held = take_queries(weigher.masks());
-    const Value start = position_ + query_tiles_;
-    b_.loop(b_.integer(0), work.steps.count, b_.integer(1), weigher.carried(), [&](Value step) {
-      const Value position = start + step;
-      // ptxas else makes each of the products' descriptors in a vector register, and moves it.
-      SharedTile keys = keys_at(ir::uniform(position));
+    move_on(query_tiles_);
+    const Carried carried = weigher.carried() + Carried{&position_};
+    b_.loop(b_.integer(0), work.steps.count, b_.integer(1), carried, [&](Value step) {
+      const Value position = position_;
+      SharedTile keys = keys_at(position);
       wait(Event::Full, position);
       b_.op(Opcode::FenceAsync);
       const Value present =
@@ -277,24 +283,25 @@ class LatentSpecialized {
         keys.offset = key_layout_.offset({0, shape_.held});
         sums = product(shape_.keys, shape_.keys, shape_.depth - shape_.held)(queries_, keys, sums);
       }
-      b_.when(step > 0, [&] { signal(Event::Weighed, position - 1); });
+      b_.when(step > 0, [&] { signal(Event::Weighed, previous()); });
       weigher.weigh(scores.result(sums), step, present, weights_at(position));
+      move_on();
     });
-    const Value last = start + work.steps.count - 1;
+    const Value last = previous();
     weigher.finish(weights_at(last));
     b_.op(Opcode::FenceAsync);
     signal(Event::Weighed, last);
   }
 
-  void add(const Assignment& work, Value half) const {
+  void add(const Assignment& work, Value half) {
     const int columns = shape_.columns / 2;
     // An instruction may name only as many registers as all waves had at the launch.
     const Mma output = product(columns, columns > 192 ? columns / 2 : columns, shape_.keys);
-    const Value start = position_ + query_tiles_;
-    const Value last = start + work.steps.count - 1;
+    move_on(query_tiles_);
     Tile out = output.zeros();
-    b_.loop(b_.integer(0), work.steps.count, b_.integer(1), out.carried(), [&](Value step) {
-      const Value position = start + step;
+    const Carried carried = out.carried() + Carried{&position_};
+    b_.loop(b_.integer(0), work.steps.count, b_.integer(1), carried, [&](Value step) {
+      const Value position = position_;
       wait(Event::Weighed, position);
       const Weights weights = weights_at(position);
       weights.rescale(group_, out);
@@ -302,9 +309,10 @@ class LatentSpecialized {
       values.base = ir::advance(values.base, half * key_layout_.offset({0, columns}));
       out = output.result(output(weights.tile, transposed(values), out));
       b_.when(step < work.steps.count - 1, [&] { signal(Event::Empty, position); });
+      move_on();
     });
-    write(work, out, half, last);
-    signal(Event::Empty, last);
+    write(work, out, half, previous());
+    signal(Event::Empty, previous());
   }
 
   // In pieces, since no registers are left for a second copy of all the sums.
