@@ -75,6 +75,15 @@ def test_every_tile_rescales_its_sums_and_hides_missing_pages(device):
         check_paged(device, q, cache, f"{config} balance=shares splits=2")
 
 
+def test_one_workgroup_takes_many_short_jobs_in_a_row(device):
+    random = seeded("in a row")
+    keys = random.integers(0, 100 if device.startswith("emu") else 400, 12)
+    cache = latent_cache(random, [1] * len(keys), keys, (192, 192), BF16, 1)
+    q = normal(random, (len(keys), 6, 192), BF16)
+    for splits in (1, 3):
+        check_paged(device, q, cache, f"{latent_configs(device, q, cache)[0]} splits={splits}")
+
+
 def test_an_extreme_scale_of_an_8_bit_cache_does_not_overflow_the_scores(device):
     random = seeded("extreme")
     cache = latent_cache(random, [1], [40], (256, 256), np.dtype(ml_dtypes.float8_e4m3fn))

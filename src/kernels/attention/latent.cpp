@@ -26,7 +26,6 @@ void check_latent_config(const Config& config, bool specialized) {
   if (specialized) {
     read.tile[0] = 64;
     read.pipeline = {tile::Schedule::Specialized, tile::CopyEngine::Async, pipeline.stages};
-    read.pipeline.alternate = pipeline.alternate;
   } else {
     read.waves = config.waves;
     read.min_waves = config.min_waves;
@@ -93,18 +92,18 @@ LatentShape::LatentShape(const Spec& spec, const Target& target)
   // pieces of each row.
   pad = specialized ? 0 : target.has(Feature::Mfma) ? 16 : 8;
 
-  // The queries get the registers that all else leaves.
-  const int repeats = target.has(Feature::WmmaRepeated) ? 2 : 1;
-  const int of_piece =
-      specialized ? 16 : std::max(rows / config.waves, 16) * 16 * repeats / target.wave_size;
-  int left = 120 - keys / 2;
-  if (!specialized) {
-    const int waves = std::max(config.min_waves, ceil_div(config.waves, target.simds));
-    const int staged = keys * width * bytes(spec.tensors[Role::K].dtype) / 4;
-    left = std::min({256, target.max_registers, target.registers / waves}) -
-           (rows * columns + staged) / threads - 40 - 56 * keys * repeats / target.wave_size;
+  // The queries get the registers that all else leaves. A wave of 32 lanes has too few to share.
+  int pieces = 0;
+  if (specialized) {
+    pieces = (120 - keys / 2) / 16;
+  } else if (target.has(Feature::Mfma)) {
+    const int waves = std::max({config.min_waves, config.waves / target.simds, 2});
+    const int staged = keys * width * bytes(spec.dtype()) / 4;
+    const int left =
+        target.registers / waves - (rows * columns + staged) / threads - 40 - 7 * keys / 8;
+    pieces = std::max(left, 0) / std::max(rows / config.waves / 4, 4);
   }
-  held = std::min(depth, config.part > 0 ? config.part : std::max(left, 0) / of_piece * piece);
+  held = std::min(depth, config.part > 0 ? config.part : pieces * piece);
 
   const int spare = held < depth ? rows * (round_up(depth - held, piece) + pad) : 0;
   const int weights = 2 * rows * keys + Weights::factor_bytes(rows);

@@ -24,14 +24,15 @@ std::vector<LatentRow> latent_rows(const Target& target) {
                        .atom = 64,
                        .pipeline = {.schedule = tile::Schedule::Specialized,
                                     .engine = tile::CopyEngine::Async,
-                                    .stages = stages,
-                                    .alternate = true}}});
+                                    .stages = stages}}});
   const bool wide = target.has(Feature::Mfma);
   for (const int height : {16, 32, 64, 128})
     for (const int keys : {32, 16})
       for (const int stages : {2, 1}) {
         // Short tiles wait for memory, which a second workgroup hides better than a second buffer.
-        if (height > (wide ? 128 : 32) || (height <= 32 && stages == 2)) continue;
+        if (height > (wide ? 128 : 32) || (height <= 32 && stages == 2) ||
+            (keys == 32 && target.has(Feature::Wmma)))
+          continue;
         rows.push_back({height / (height + (wide ? 90.0 : 200.0)),
                         {.tile = {height, keys},
                          .pipeline = {.stages = stages},

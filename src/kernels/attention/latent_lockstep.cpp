@@ -45,11 +45,11 @@ MmaLayouts value_product(const Spec& spec, const Target& target, const LatentSha
 }
 
 // In the widest pieces that give every thread some.
-Layout key_copy(const LatentShape& shape, DType stored) {
+Layout copy_of(Shape shape, DType stored, int threads) {
   Layout copy;
   for (int run = kChunkBytes / bytes(stored); run >= 2; run /= 2) {
-    copy = Layout::spread({shape.keys, shape.width}, 1, run, shape.threads);
-    if (copy.slot_count() * shape.threads == shape.keys * shape.width) break;
+    copy = Layout::spread(shape, 1, run, threads);
+    if (copy.slot_count() * threads == shape[0] * shape[1]) break;
   }
   return copy;
 }
@@ -67,7 +67,7 @@ class LatentLockstep {
             scorers_,
             {deepest_atom(spec, *b.target(), kSlice), spec.config.tile, kSlice, {score_waves_, 1}}),
         output_(team_, value_product(spec, *b.target(), shape)),
-        copy_(key_copy(shape, spec.tensors[Role::K].dtype)),
+        copy_(copy_of({shape.keys, shape.width}, spec.tensors[Role::K].dtype, shape.threads)),
         keys_(padded({shape.keys, shape.width}, spec.config.pipeline.stages)),
         queries_(padded({shape.rows, shape.depth - shape.held}, 1)),
         weights_(swizzled_weights(), b.allocate_lds(Weights::factor_bytes(shape.rows))),
@@ -143,12 +143,13 @@ class LatentLockstep {
   }
 
   // Most tiles have all their rows, and then no load needs a test.
-  Tile load_rows(const Team& team, const Window& from, const Layout& layout) const {
+  Tile load_rows(const Team& team, const Window& from, const Layout& layout,
+                 int first_column = 0) const {
     const Value missing = any_slot(present_rows(team, from, layout), [](Value x) { return x ^ 1; });
     Window whole = from;
     whole.locate = [&](const Point& thread, Coord slot) {
       Place place = from.locate(thread, slot);
-      if (layout.at(team.threads() - 1, 0)[1] + slot[1] < spec_.dims[0])
+      if (first_column + layout.at(team.threads() - 1, 0)[1] + slot[1] < spec_.dims[0])
         place.inside = b_.integer(1, DType::I1);
       return place;
     };
@@ -160,24 +161,26 @@ class LatentLockstep {
   }
 
   // Gives the columns that stay in registers, and puts the others in LDS.
-  Tile load_queries(const Assignment& work, const Weigher& weigher) const {
-    const Layout slice = scores_.a_in_registers();
-    const auto columns = [&](int count) {
-      return Layout(slice.threads(), slice.slots() + Digits{{count / kSlice, 1, kSlice}});
+  Tile load_queries(const Assignment& work, const Masks& masks) const {
+    const auto read = [&](const Team& team, const Layout& layout, int first) {
+      RowRange rows = work.queries;
+      if (first > 0) rows.column = b_.integer(first);
+      const Window window = window_of(a_, work.job.sequence, rows, team, layout);
+      Operand queries = widened(load_rows(team, window, layout, first), spec_.dtype());
+      masks.prepare(queries);
+      return std::get<Tile>(queries);
     };
-    const Layout all = columns(shape_.depth);
-    const int width = all.run_length(1, 8);
-    Tile held = undefined(columns(std::max(shape_.held, kSlice)), spec_.dtype(), width);
-    in_scorers(held.carried(), [&] {
-      const Window window = window_of(a_, work.job.sequence, work.queries, scorers_, all);
-      Operand read = convert(load_rows(scorers_, window, all), spec_.dtype());
-      weigher.masks().prepare(read);
-      const Tile& queries = std::get<Tile>(read);
-      for (int column = shape_.held; column < shape_.depth; column += kSlice)
-        store(scorers_, queries_, queries.slice({0, column}, slice.shape()),
-              {0, column - shape_.held});
-      held = queries.rearranged(held.layout(), width);
-    });
+    if (queries_.base)
+      store(
+          team_, queries_,
+          read(team_, copy_of(queries_.layout.shape, spec_.tensors[Role::Q].dtype, shape_.threads),
+               shape_.held));
+    if (shape_.held == 0) return {};
+    const Layout slice = scores_.a_in_registers();
+    const Layout layout(slice.threads(), slice.slots() + Digits{{shape_.held / kSlice, 1, kSlice}});
+    const int width = layout.run_length(1, 8);
+    Tile held = undefined(layout, spec_.dtype(), width);
+    in_scorers(held.carried(), [&] { held = read(scorers_, layout, 0).rearranged(layout, width); });
     return held;
   }
 
@@ -248,7 +251,7 @@ class LatentLockstep {
       staged = load_rows(team_, next, copy_);
     };
     Weigher weigher(scorers_, work, scores_.c());
-    const Tile queries = load_queries(work, weigher);
+    const Tile queries = load_queries(work, weigher.masks());
     Tile out = joined(std::vector(shape_.rows / spec_.config.atom, output_.zeros()),
                       {shape_.rows, shape_.columns});
     refill(b_.integer(0), second);

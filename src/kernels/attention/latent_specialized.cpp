@@ -58,7 +58,7 @@ class LatentSpecialized {
         },
         [&] {
           b_.op(Opcode::RegistersRelease, {}, {shares.producer});
-          // A parity tells only one round of the ring from the next, so no wave may skip a round.
+          // No wave may skip a whole round of the ring; see fill.
           const int copiers = std::min(stages_, kGroup / kLanes);
           const Value copier = group_.wave() % (kGroup / kLanes);
           each_job([&](const Assignment& work) {
@@ -151,6 +151,8 @@ class LatentSpecialized {
               [&](Value row) { body(row + lane / along); });
     };
 
+    // A parity tells only one round from the next, and this wave did not fill the round before.
+    wait(Event::Full, position + stages_);
     wait(Event::Empty, position);
     for (int first = 0; first < shape_.keys; first += kLanes) {
       const Found& own = found.at(first / kLanes);
