@@ -1,4 +1,4 @@
-"""Prepares NumPy arrays for `rocke.ops.gemm`: quantises, packs and pre-shuffles them.
+"""Prepares weights for `rocke.ops.gemm`: loads checkpoints, quantises, packs and pre-shuffles.
 
 These run on the host, as weights are prepared once. Blocks are (rows, columns) of the last two
 axes, with None for a whole axis; the last block along an axis may be short.

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "kernels/gemm/decoding.h"
 #include "kernels/gemm/invariance.h"
 #include "kernels/gemm/ragged.h"
 #include "kernels/gemm/sliced.h"
@@ -196,6 +197,7 @@ std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine
     if (narrow || helps) search.add(row, true);
   }
   std::vector<Candidate> all = search.candidates();
+  std::ranges::move(decoding_candidates(problem, machine, split_k), std::back_inserter(all));
   if (split_k <= 1 && !problem.invariant && !problem.interleaved) {
     std::ranges::move(sliced_candidates(problem, machine), std::back_inserter(all));
     std::ranges::move(streamed_candidates(problem, machine), std::back_inserter(all));

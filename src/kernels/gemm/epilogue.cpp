@@ -134,7 +134,7 @@ Value GemmEpilogue::exact_element(const GemmTile& job, Value row, Value column,
   };
   DotOperand a = operand(0, form_.gathers ? source_row(p_, row) : row), b = operand(1, column);
   a.row = row;
-  if (p_[kColumnsName]) a.columns = {p_[kColumnsName], p_.a.extents[1]};
+  if (p_[kColumnsName]) a.columns = {p_[kColumnsName], p_.k};
   a.scale = blocks(kScaleA);
   b.scale = blocks(kScaleB);
   b.zero = blocks(kZeroB);

@@ -37,6 +37,16 @@ Value from_codes(Value codes, DType format) {
   return convert(format == DType::I4 ? (codes ^ 8) - 8 : codes, DType::F32);
 }
 
+// A 4-bit integer in the low bits of a float whose last place is 1 needs only a subtraction, and
+// that works on two at once.
+Value pair_pattern(Builder& b, DType format, DType to) {
+  const int pattern = (to == DType::F16 ? 0x6400 : 0x4300) | (format == DType::I4 ? 8 : 0);
+  const Value both = b.integer(int64_t{pattern} * 0x10001);
+  if (!b.target()->has(Feature::Ptx)) return both;
+  // ptxas makes one instruction of the mask and the pattern only if it does not know one of them.
+  return both | b.op(Opcode::Opaque, {b.op(Opcode::GridDimX)}) >> 31;
+}
+
 Value integer_pair(Value byte, Value pattern, DType format, DType to, Value zero) {
   const double offset = (to == DType::F16 ? 1024 : 128) + (format == DType::I4 ? 8 : 0);
   const Value pair = bitcast((byte * 0x1001 & 0x000F000F) ^ pattern, Type::vector(to, 2));
@@ -51,16 +61,6 @@ Value integer_pair(Value byte, Value pattern, DType format, DType to, Value zero
 Value exactly(Value x, DType to) {
   if (to != DType::BF16) return convert(x, to);
   return as(convert(as(x, DType::I32) >> 16, DType::I16), to);
-}
-
-// A 4-bit integer in the low bits of a float whose last place is 1 needs only a subtraction, and
-// that works on two at once.
-Value pair_pattern(Builder& b, DType format, DType to) {
-  const int pattern = (to == DType::F16 ? 0x6400 : 0x4300) | (format == DType::I4 ? 8 : 0);
-  const Value both = b.integer(int64_t{pattern} * 0x10001);
-  if (!b.target()->has(Feature::Ptx)) return both;
-  // ptxas makes one instruction of the mask and the pattern only if it does not know one of them.
-  return both | b.op(Opcode::Opaque, {b.op(Opcode::GridDimX)}) >> 31;
 }
 
 std::string_view name(Nested nested) {

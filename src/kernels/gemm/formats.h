@@ -75,8 +75,6 @@ ir::Value value_of(ir::Value stored, DType format);
 
 // For an f32 that `to` holds. Few targets can round to bf16 in one instruction.
 ir::Value exactly(ir::Value x, DType to);
-// A word with two of the f16 or bf16 whose last place is 1. For int4 it also flips the sign bits.
-ir::Value pair_pattern(ir::Builder& b, DType format, DType to);
 
 // The layout of the bytes of a tile that is packed along axis 1.
 tile::Layout packed_layout(const tile::Layout& elements);

@@ -1,4 +1,5 @@
-// The copy of a with its columns in the order of a_columns. add_repacking makes it.
+// The copy of a with its columns in the order of a_columns, or in that of decoding.h. add_repacking
+// makes it.
 #pragma once
 
 #include "kernels/gemm/repack.h"

@@ -98,6 +98,7 @@ Value as_scalar(Value x) { return x.builder->target()->has(Feature::Amdgpu) ? un
 std::optional<RowCut> listed_cut(int64_t groups, const GemmChoice& choice) {
   const int height = choice.loop.tile[0];
   if (choice.ragged) return RowCut{height, kRaggedGrain};
+  if (choice.decoding) return RowCut{height, height};
   if (groups <= kMostGroupsUnlisted) return std::nullopt;
   return RowCut{height * choice.loop.pipeline.cluster, height * choice.loop.pipeline.cluster};
 }
@@ -167,7 +168,7 @@ bool can_gather(const TensorArg& a) {
 }
 
 bool loader_gathers(const GemmProblem& problem, const GemmChoice& choice, const Target& target) {
-  if (problem.a_columns) return false;
+  if (problem.a_columns || choice.decoding) return false;
   if (choice.ragged) return choice.loop.pipeline.cluster == 1;
   // A copy of a would apply its scales, which are in the order of the product's rows.
   const bool widens = (choice.repack || choice.loop.atom[0] == 64) &&

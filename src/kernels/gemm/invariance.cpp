@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/gemm/decoding.h"
 #include "kernels/gemm/trial.h"
 
 namespace rocke {
@@ -10,6 +11,7 @@ namespace rocke {
 InvariantOrder::InvariantOrder(const GemmProblem& problem, const Target& target)
     : problem_(problem), compute_(compute_type(problem, target)) {
   const GemmKind kind = kind_of(problem, compute_, target);
+  decoding_depth_ = decoding_depth(problem, target);
   converts_ = kind.operand_bits > 0 && !kind.micro;
   promotes_ = kind.promotes;
   moves_scales_ = kind.micro && kind.operand_bits == 4 && scale_repacking_for(problem, 1);
@@ -41,6 +43,10 @@ std::string_view InvariantOrder::obstacle(const GemmChoice& choice) const {
   if (choice.split_k > 1 || choice.split_last > 1 || choice.stream_k || choice.sliced ||
       choice.streamed)
     return "it splits K";
+  if (choice.decoding || decoding_depth_ > 0)
+    return choice.decoding && choice.loop.tile[2] == decoding_depth_
+               ? ""
+               : "it does not decode the weight in the usual order";
   if (any_atom_) return "";
   if (converts_ && choice.repack) return "it widens an operand beforehand";
   if (moves_scales_ && !choice.repack_scales) return "it needs repack_scales=yes";

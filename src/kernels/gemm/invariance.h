@@ -28,6 +28,7 @@ class InvariantOrder {
   bool promotes_ = false;      // see MainLoopPlan
   bool moves_scales_ = false;  // their layout would else decide which terms an atom takes
   bool any_atom_ = false;      // all of the target's sum alike
+  int decoding_depth_ = 0;     // if that kernel can run it, no other does
   std::array<int, 3> order_{};
 };
 

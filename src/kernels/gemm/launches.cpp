@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/common/memo.h"
+#include "kernels/gemm/decoding.h"
 #include "kernels/gemm/exact_dot.h"
 #include "kernels/gemm/groups.h"
 #include "kernels/gemm/invariance.h"
@@ -135,14 +136,17 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   const auto copy = [&](const Repacking& job) {
     return problem.k == 0 ? job.result() : add_repacking(planner, job);
   };
-  if (!streamed_gathers(problem, choice)) gather_columns(problem, copy);
+  if (!streamed_gathers(problem, choice) && !decoding_gathers(problem, choice))
+    gather_columns(problem, copy);
   if (choice.streamed) {
     GemmForm form = problem.form(compute);
     if (choice.rescue) add_rescue(form, problem, target);
     return add_gemm_streamed(planner, problem, choice, form, arguments_of(problem, problem, {}));
   }
   const GemmProblem given = problem;
-  if (repack_operands(problem, choice, target, copy))
+  if (choice.decoding)
+    problem.a = copy(interleaving_for(problem, choice.loop));
+  else if (repack_operands(problem, choice, target, copy))
     fail(
         "this configuration would copy the prepacked b or its scales. Leave out config= or "
         "prepacked=.");
@@ -155,10 +159,13 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   form.listed = problem.tile_list.has_value();
   form.gathers = choice.gathers;
   form.marks_underflow = choice.loop.fold && choice.rescue;
-  if (choice.ragged) {
+  if (choice.ragged && !choice.decoding) {
     form.work = split.work;
     return add_gemm_ragged(planner, problem, choice, form, arguments_of(problem, given, split));
   }
+  if (choice.decoding)
+    return add_gemm_decoding(planner, problem, choice, form, split,
+                             arguments_of(problem, given, split));
   if (choice.sliced) {
     form.work = split.work;
     return add_gemm_sliced(planner, problem, choice, form, arguments_of(problem, given, split));

@@ -34,7 +34,7 @@ class NestedRow {
 
   // These three only load. `count` weights from `k` are inside the row, and k is a multiple of it.
   ir::Value codes(ir::Value k, int count) const { return load(k / 2, count / 2); }
-  ir::Value high_bits(ir::Value k, int count) const;  // of 16 or 32
+  ir::Value high_bits(ir::Value k, int count) const;  // of 16 to 64
   std::vector<ir::Value> scales(ir::Value k, int count) const;
 
   // Weights k to k + 8, as f32 and rounded once, and their scale.

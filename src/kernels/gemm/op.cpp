@@ -4,6 +4,7 @@
 
 #include "kernels/common/views.h"
 #include "kernels/gemm/candidates.h"
+#include "kernels/gemm/decoding.h"
 #include "kernels/gemm/gather.h"
 #include "kernels/gemm/groups.h"
 #include "kernels/gemm/ragged.h"
@@ -409,7 +410,8 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
       .plan = plan,
       .flops = flops,
       .families = {&gemm_family(), &gemm_finish_family(), &gemm_repack_family(),
-                   &gemm_gather_family(), &gemm_sliced_family(), &gemm_streamed_family()},
+                   &gemm_gather_family(), &gemm_sliced_family(), &gemm_streamed_family(),
+                   &gemm_decoding_family()},
       .samples = std::move(samples),
   };
   if (grouped)
@@ -436,7 +438,8 @@ Operation gemm_operation() {
                          "a=bf16[3,67,33] b=bf16[3,33,129] bias=f32[129] alpha=2 activation=gelu",
                          "a=bf16[4,2048] b=bf16[2048,128]/[1,2048] bias=f32[128]",
                          "a=bf16[16,1024] b=u8[512,256] b_format=u4 scale_b=bf16[8,256] split_k=2",
-                         "a=bf16[300,512] b=u8[288,64] b_nested=planar_q4_k a_columns=i32[512]"});
+                         "a=bf16[300,512] b=u8[288,64] b_nested=planar_q4_k a_columns=i32[512]",
+                         "a=bf16[64,1024] b=u8[512,8192]/[1,512] b_format=i4 scale_b=f16[8,8192]"});
 }
 
 Operation grouped_gemm_operation() {

@@ -120,7 +120,9 @@ GemmProblem GemmProblem::normalized() const {
   if (std::max({m(), n(), k}) > kMaxExtent)
     fail("M, N and K are {}, {} and {}; each may be at most {}.", m(), n(), k, kMaxExtent);
   const bool by_columns = m() > 1 && n() > 1 && matrix_form(c).inner == 0;
-  GemmProblem tidy = is_symmetric() && by_columns ? swapped() : *this;
+  // Which side a narrow weight is on decides which kernels can run it, so M must not change that.
+  const bool stays = invariant && is_narrow(a.dtype) != is_narrow(b.dtype);
+  GemmProblem tidy = is_symmetric() && by_columns && !stays ? swapped() : *this;
   if (k == 0) {
     tidy.blocks = {};
     tidy.a_columns = {};
@@ -210,7 +212,8 @@ std::vector<Setting> settings_of(GemmChoice& choice) {
                                    {"gathers", choice.gathers},
                                    {"repack_scales", choice.repack_scales},
                                    {"sliced", choice.sliced},
-                                   {"streamed", choice.streamed}});
+                                   {"streamed", choice.streamed},
+                                   {"decoding", choice.decoding}});
   return settings;
 }
 

@@ -84,10 +84,11 @@ struct GemmChoice {
   bool swap = false;
   // Tables of scales that vary along both axes are first copied so that a step's are side by side.
   bool repack_scales = false;
-  bool streamed = false;  // likewise that of streamed.h
   bool ragged = false;    // the kernel of ragged.h runs it
   bool gathers = false;   // the loader reads the rows that GemmProblem::a_rows names
   bool sliced = false;    // the kernel of sliced.h runs it, and has no main loop
+  bool streamed = false;  // likewise that of streamed.h
+  bool decoding = false;  // or that of decoding.h
 };
 
 std::vector<Setting> settings_of(GemmChoice& choice);

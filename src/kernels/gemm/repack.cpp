@@ -235,7 +235,7 @@ TensorArg add_repacking(Planner& planner, const Repacking& job) {
 }
 
 void add_repacking(Planner& planner, const Repacking& job, const TensorArg& to) {
-  if (job.columns) return add_gathering(planner, job, to);
+  if (job.columns || job.interleave[0] > 0) return add_gathering(planner, job, to);
   const auto distinct = [&](int axis) { return to.strides[axis] == 0 ? 1 : to.shape[axis]; };
   const int64_t outer = distinct(kOuterBatch), inner = distinct(kInnerBatch);
   RepackSpec spec{{job.from.dtype, matrix_form(job.from), job.from_packed, job.nested},

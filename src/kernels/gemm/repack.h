@@ -23,6 +23,9 @@ struct Repacking {
   // If given, the copy has these columns of `from`, and changes nothing else. With group_sizes
   // each group of rows has its own. See GemmProblem::a_columns.
   std::optional<TensorArg> columns, group_sizes;
+  // If not 0: the codes in a word of a weight, and a length along k of which four lanes each decode
+  // a quarter. The copy is in the order of their products, and changes nothing else.
+  std::array<int, 2> interleave{};
 
   // The copy, with no address yet.
   TensorArg result() const;
