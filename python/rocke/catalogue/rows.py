@@ -117,8 +117,8 @@ def smooth_quant_error(
     group: int | None = None,
 ) -> float:
     """`group` is needed only where the shapes leave it open."""
-    exact, slack = (real(x), 0) if function is None else _with_slack(function, x, y)
-    factor = 1 if smooth is None else real(smooth)
+    exact, slack = _with_slack(function, x, y) if function else (real(x), real(0))
+    factor = real(1 if smooth is None else smooth)
     exact = exact * factor
     slack = slack * abs(factor) + ULP * np.abs(exact) + (smooth is not None) * TINY
     return _quantized_error(result, scale, group, exact, slack)

@@ -159,8 +159,10 @@ ConvConfig usual_config(const Call& call) {
   const TensorArg x = by_tokens(call, "x"), out = by_tokens(call, "out");
   const int down = runs_along_tokens(x) + runs_along_tokens(out);
   const int64_t held = std::max(call["w"].size(1), call.has("state") ? call["state"].size(2) : 0);
-  // Runs of 16 bytes take so many registers that they pay only where a tile turns, and in decode.
-  const bool widest = down == 1 || x.size(1) < call["w"].size(1);
+  // Runs of 16 bytes take many registers. They pay where a tile turns or has to find its sequences,
+  // and in a decode that fills the GPU.
+  const bool decodes = x.size(1) < call["w"].size(1);
+  const bool widest = down == 1 || call.has("cu_seqlens") || (decodes && x.elements() >= 1 << 18);
   ConvConfig config{8, can_shift(x, out) ? 1 : down == 2 ? 2 : widest ? longest_run(x) : 4};
   while (config.channels > 1 && (x.size(2) % config.channels != 0 || config.channels * held > 32))
     config.channels /= 2;

@@ -7,11 +7,13 @@
 // one scale) and the result. Where rows stream, the first two are one. A row whose variance leaves
 // f32's range takes them again, rescaled.
 #include <cfloat>
+#include <numeric>
 
 #include "ir/math.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/elementwise/functions.h"
+#include "kernels/rowwise/arranged.h"
 #include "kernels/rowwise/quantize.h"
 #include "kernels/rowwise/rows.h"
 #include "support/error.h"
@@ -235,28 +237,41 @@ void plan_norm(const Call& call, const Settings& config, Planner& planner) {
   planner.run(quantize);
 }
 
+// A large launch with groups is quicker if its last pass holds one chunk's results at a time.
+std::vector<Candidate> norm_candidates(const Call& call, const Machine& machine) {
+  const RowJob job = norm_job(call, TensorArg::dense(DType::F32, call["x"].shape));
+  std::vector<Candidate> all = row_candidates(job, machine);
+  if (job.group == 0) return all;
+  const int width = ArrangedRows(job).with(RowAccess::Plain).value().width;
+  for (Candidate& each : all) {
+    auto config = each.config.as<RowConfig>();
+    if (config.early || config.loop || config.lanes * width < job.group) continue;
+    config.parts = std::min(config.chunks, 4);
+    each.config = Settings::of(config, 3);
+  }
+  return all;
+}
+
 Operation norm_operation(std::string name, std::vector<std::string> samples) {
   using enum Port::Role;
-  return row_operation({.name = std::move(name),
-                        .ports = {{.name = "x", .in_place = true},
-                                  {.name = "weight", .optional = true},
-                                  {.name = "bias", .optional = true},
-                                  {.name = "residual", .optional = true, .in_place = true},
-                                  {"out", Output},
-                                  {"residual_out", Output, true},
-                                  {"scale", Output, true}},
-                        .options = {{"eps", OptionKind::Real},
-                                    {"out_dtype", OptionKind::Type},
-                                    {"group", OptionKind::Integer},
-                                    {"scale_dtype", OptionKind::Type},
-                                    kBatchInvariant},
-                        .check = check_norm,
-                        .plan = plan_norm,
-                        .families = {&norm_family()},
-                        .samples = std::move(samples)},
-                       [](const Call& call) {
-                         return norm_job(call, TensorArg::dense(DType::F32, call["x"].shape));
-                       });
+  return {.name = std::move(name),
+          .ports = {{.name = "x", .in_place = true},
+                    {.name = "weight", .optional = true},
+                    {.name = "bias", .optional = true},
+                    {.name = "residual", .optional = true, .in_place = true},
+                    {"out", Output},
+                    {"residual_out", Output, true},
+                    {"scale", Output, true}},
+          .options = {{"eps", OptionKind::Real},
+                      {"out_dtype", OptionKind::Type},
+                      {"group", OptionKind::Integer},
+                      {"scale_dtype", OptionKind::Type},
+                      kBatchInvariant},
+          .check = check_norm,
+          .candidates = norm_candidates,
+          .plan = plan_norm,
+          .families = {&norm_family()},
+          .samples = std::move(samples)};
 }
 
 Extents quant_shape(const Call& call) {
@@ -306,6 +321,20 @@ RowJob quant_job(const Call& call) {
   return job;
 }
 
+// A function's arithmetic takes about as long as its loads. So each thread has one run, and as few
+// as can be are past the end of a row.
+std::vector<Candidate> quant_candidates(const Call& call, const Machine& machine) {
+  const RowJob job = quant_job(call);
+  const ArrangedRows rows(job);
+  const RowSpec& spec = rows.with(RowAccess::Plain).value();
+  if (!call.has("function") || job.group == 0 || spec.width < 8)
+    return row_candidates(job, machine);
+  const int lanes = std::max(
+      {static_cast<int>(std::gcd<int64_t>(rows.runs(spec), 64)), job.group / spec.width, 4});
+  const RowConfig config{lanes, 128 / lanes, 1};
+  return {{Settings::of(config, 3), work_of(rows, rows.configured(config), machine)}};
+}
+
 }  // namespace
 
 Operation rms_norm_operation() {
@@ -321,23 +350,24 @@ Operation layer_norm_operation() {
 
 Operation smooth_quant_operation() {
   using enum Port::Role;
-  return row_operation(
-      {.name = "smooth_quant",
-       .ports = {{"x"},
-                 {.name = "smooth", .optional = true},
-                 {"out", Output},
-                 {"scale", Output},
-                 {.name = "y", .optional = true}},
-       .options = {{"out_dtype", OptionKind::Type},
-                   {"group", OptionKind::Integer},
-                   {"scale_dtype", OptionKind::Type},
-                   {"function", OptionKind::Text},
-                   {"scalar", OptionKind::Real}},
-       .check = check_quant,
-       .families = {&norm_family()},
-       .samples = {"x=bf16[4096,4096] smooth=bf16[4096]",
-                   "x=bf16[64,5760] function=swiglu out_dtype=fp8e4m3 scale_dtype=e8m0"}},
-      quant_job);
+  return {.name = "smooth_quant",
+          .ports = {{"x"},
+                    {.name = "smooth", .optional = true},
+                    {"out", Output},
+                    {"scale", Output},
+                    {.name = "y", .optional = true}},
+          .options = {{"out_dtype", OptionKind::Type},
+                      {"group", OptionKind::Integer},
+                      {"scale_dtype", OptionKind::Type},
+                      {"function", OptionKind::Text},
+                      {"scalar", OptionKind::Real}},
+          .check = check_quant,
+          .candidates = quant_candidates,
+          .plan = [](const Call& call, const Settings& config,
+                     Planner& planner) { add_rows(planner, quant_job(call), config); },
+          .families = {&norm_family()},
+          .samples = {"x=bf16[4096,4096] smooth=bf16[4096]",
+                      "x=bf16[64,5760] function=swiglu out_dtype=fp8e4m3 scale_dtype=e8m0"}};
 }
 
 }  // namespace rocke
