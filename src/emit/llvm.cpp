@@ -132,8 +132,10 @@ class Emitter {
   int waves_of_block() const { return ceil_div(block_size(), target_.wave_size * target_.simds); }
 
   std::string ptx_attributes() const {
+    // It takes several small workgroups to put a wave on each SIMD.
+    const int sharing = std::max(target_.simds / ceil_div(block_size(), target_.wave_size), 1);
     std::string text = format(R"( "nvvm.maxntid"="{}" "nvvm.minctasm"="{}")", block_size(),
-                              std::max(1, kernel_.min_waves / waves_of_block()));
+                              std::max(1, kernel_.min_waves * sharing / waves_of_block()));
     if (kernel_.cluster_size > 1)
       text += format(R"( "nvvm.cluster_dim"="{},1,1")", kernel_.cluster_size);
     return text;

@@ -152,7 +152,8 @@ def _attributes(
     yield f'convergent nounwind "target-cpu"="{target.gfx}"'
     if "ptx" in target.features:
         yield f'"nvvm.maxntid"="{threads}"'
-        yield f'"nvvm.minctasm"="{kernel.waves // waves_on_simd or 1}"'
+        sharing = target.simds // -(-threads // target.wave_size) or 1
+        yield f'"nvvm.minctasm"="{kernel.waves * sharing // waves_on_simd or 1}"'
         if kernel.cluster > 1:
             yield f'"nvvm.cluster_dim"="{kernel.cluster},1,1"'
         return
