@@ -191,13 +191,16 @@ void RowSearch::each_segment(const Carried& carried,
 
 void RowSearch::take_places(const std::vector<Value>& wanted, Value room,
                             const std::function<void(size_t, Value)>& put) const {
-  Value count = b_.integer(0);
-  for (const Value each : wanted) count = count + convert(each, DType::I32);
-  b_.when(count > 0, [&] {
-    Value place = b_.op(Opcode::AtomicAdd, {places_, count});
-    for (size_t i = 0; i < wanted.size(); ++i) {
-      b_.when(wanted[i] & (place < room), [&] { put(i, place); });
-      place = place + convert(wanted[i], DType::I32);
+  // As bits of one register, since on AMD each condition would hold two scalar ones.
+  Value mask = b_.integer(0);
+  for (int i = 0; i < std::ssize(wanted); ++i) mask = mask | convert(wanted[i], DType::I32) << i;
+  mask = pinned(mask);
+  b_.when(mask > 0, [&] {
+    Value place = b_.op(Opcode::AtomicAdd, {places_, b_.op(Opcode::Popcount, {mask})});
+    for (int i = 0; i < std::ssize(wanted); ++i) {
+      const Value bit = (mask >> i) & 1;
+      b_.when((bit > 0) & (place < room), [&] { put(i, place); });
+      place = place + bit;
     }
   });
 }
