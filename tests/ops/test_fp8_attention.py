@@ -7,7 +7,7 @@ import pytest
 import rocke
 from helpers.arrays import BF16, F16, nans, normal
 from helpers.attention import laid_out, pick, seeded, some_configs, starts
-from helpers.caches import check_paged, random_cache
+from helpers.caches import check_paged, flattened, random_cache
 from rocke import ops, reference
 
 E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
@@ -108,3 +108,51 @@ def test_scales_by_token_are_batch_invariant(device, narrow_q):
 
     with rocke.batch_invariant():
         assert last(1).tobytes() == last(20).tobytes()
+
+
+@pytest.mark.parametrize("round_", range(8))
+def test_random_mixes_of_types_scales_and_tables_match_float64(device, round_):
+    random = seeded("mixes", device, round_)
+    dims = pick(random, (64, 64), (96, 96), (192, 128), (256, 256), (36, 20), (576, 512))
+    half, stored = pick(random, F16, BF16), pick(random, native(device), native(device), E5M2)
+    queries, keys = pick(random, [1, 1, 1], [2, 19, 0]), [130, 33, 1]
+    k, v, table = random_cache(random, keys, pick(random, 1, 7, 64), 1, dims, stored)
+    v = v if dims[0] < 576 else k[..., :512]
+    q = normal(random, (sum(queries), pick(random, 1, 5, 16), dims[0]), pick(random, half, stored))
+    scales = random.random((2, *k.shape[:3]), np.float32) + 0.5
+    choices = {
+        "k_token_scale": scales[0],
+        "v_token_scale": scales[1],
+        "indices": random.integers(-1, 130, (len(q), 40)),
+        "window": (50, 0),
+        "softcap": 5.0,
+        "sinks": normal(random, q.shape[1:2], np.float32),
+        "k_scale": np.float32([0.8]),
+    } | ({"quantize_q": True} if q.dtype == half else {"q_scale": np.float32([1.2])})
+    options = {name: value for name, value in choices.items() if random.random() < 0.45}
+    if random.random() < 0.5:
+        table, options["kv_indptr"] = flattened(table)
+    check_paged(device, q, (k, v, table, starts(queries), np.int32(keys)), half=half, **options)
+
+
+def test_no_keys_give_zeros(device):
+    q, k = np.ones((1, 600, 1, 32), native(device)), np.ones((1, 0, 1, 32), native(device))
+    assert not ops.attention(q, k, k, device=device).any()
+    cache, rest = k.swapaxes(0, 1), (np.int32([[0]]), starts([2]), np.int32([2]))
+    options = {"indices": np.zeros((2, 3), np.int32), "k_token_scale": np.ones((0, 1, 1), F16)}
+    assert not ops.paged_attention(q[0, :2], cache, cache, *rest, **options, device=device).any()
+
+
+@pytest.mark.parametrize(("arch", "batch"), [("gfx942", 32), ("gfx1151", 2)])
+def test_decoding_from_8_bits_is_modelled_at_one_and_a_half_times_the_speed(arch, batch):
+    table = np.arange(batch * 256, dtype=np.int32).reshape(batch, -1)
+    rest = table, starts([1] * batch), np.full(batch, 4096, np.int32)
+
+    def seconds(stored):
+        q, caches = np.zeros((batch, 32, 128), BF16), np.zeros((2, table.size, 16, 8, 128), stored)
+        launches = rocke.profile(
+            lambda: ops.paged_attention(q, *caches, *rest, device=f"emu:{arch}"), partial=True
+        )
+        return sum(each.seconds for each in launches)
+
+    assert seconds(BF16) > 1.5 * seconds(native(arch))
