@@ -5,6 +5,7 @@
 
 #include "kernels/attention/balance.h"
 #include "kernels/attention/families.h"
+#include "kernels/attention/loaders.h"
 #include "kernels/attention/op.h"
 #include "kernels/common/alignment.h"
 #include "support/format.h"
@@ -79,11 +80,8 @@ std::vector<Row> invariant_rows(const Problem& problem, const Target& target) {
         {0.56, {{64, width}, 64, {.schedule = Schedule::Specialized, .stages = 4}}},
         {0.52, {{64, width}, 64, kSpecialized}}};
   if (target.has(Feature::Wgmma) && problem.dims[1] <= 64)
-    rows.push_back({0.62,
-                    {.tile = {64, width},
-                     .atom = 64,
-                     .pipeline = {.schedule = Schedule::Specialized, .stages = 4},
-                     .min_waves = 4}});
+    rows.push_back(
+        {0.62, {.tile = {64, width}, .atom = 64, .pipeline = kSpecialized, .min_waves = 4}});
   rows.insert(rows.end(), {{0.33, {{128, width}}},
                            {0.29, {{64, width}}},
                            {0.25, {.tile = {64, width}, .pipeline = kSingle}},
@@ -263,6 +261,11 @@ void add_candidate(std::vector<Candidate>& all, const Problem& problem, const Ma
   spec.config.speculate = machine.target.has(Feature::Mfma) && config.atom == 32 &&
                           demand.registers <= demand.allowed && !problem.has(Role::Table) &&
                           !problem.has(Role::Bias) && !problem.has(Role::Blocks);
+  spec.config.tma_store = problem.invariant && config.persistent && config.splits == 1 &&
+                          spec.tensors[Role::Out].memory.width >= 8 &&
+                          fits_tma(problem[Role::Out], -1) &&
+                          demand.lds + 2 * config.tile[0] * kStagedColumns <=
+                              machine.target.lds_bytes / resident_workgroups(config);
   all.push_back({Settings::of(spec.config, 1), work_of(problem, spec, demand, efficiency, machine),
                  obstacle(spec, machine.target, demand)});
 }
@@ -309,7 +312,7 @@ int workgroups_on_unit(const Spec& spec, const Target& target) {
 
 int invariant_width(const Problem& problem, const Target& target) {
   const int widest = std::ranges::max(problem.dims);
-  if (target.has(Feature::Wgmma)) return widest <= 256 ? 64 : 32;
+  if (target.has(Feature::Wgmma)) return widest <= 64 ? 128 : widest <= 256 ? 64 : 32;
   return widest <= (target.has(Feature::Wmma) ? 128 : 256) ? 32 : 16;
 }
 

@@ -69,15 +69,8 @@ class JobLister {
 
   void for_each_sequence(const Carried& carried,
                          const std::function<void(Value, const Measured&)>& visit) const {
-    constexpr int kAtOnce = 3;
-    const int lanes = wave_.threads();
-    b_.loop(b_.integer(0), a_.batch + 2, b_.integer(int64_t{kAtOnce} * lanes), carried,
-            [&](Value first) {
-              for (int i = 0; i < kAtOnce; ++i) {
-                const Value number = first + lane_ + i * lanes;
-                visit(number, measure(number, true));
-              }
-            });
+    b_.loop(b_.integer(0), a_.batch + 2, b_.integer(wave_.threads()), carried,
+            [&](Value first) { visit(first + lane_, measure(first + lane_, true)); });
   }
 
   // The first and the end of the keys that a tile sees.

@@ -47,8 +47,10 @@ std::vector<Candidate> balanced_tiles(const Problem& problem, const Machine& mac
 }
 
 // Each tile of few rows reads its keys and values once, and that is all its time.
-Candidate bound_by_cache(const Config& config, const Problem& problem, int row_bytes, int on_a_unit,
+Candidate bound_by_cache(const Config& config, const Problem& problem, int on_a_unit,
                          double round_trips) {
+  const int row_bytes = problem.dims[0] * bytes(problem[Role::K].dtype) +
+                        problem.dims[1] * bytes(problem[Role::V].dtype);
   const double tiles =
       std::ceil(problem.mean_queries() * static_cast<double>(problem.group) / kDecodeRows);
   const double keys = visible_pairs(problem) / static_cast<double>(problem.heads) /
@@ -87,7 +89,7 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
     if (!decode_obstacle(spec, target).empty() || !cache_is_near(problem)) return;
     const int on_a_unit = std::clamp(target.lds_bytes / (slices * wave_bytes), 1, 8 / slices);
     balance_rows(config, problem, machine, on_a_unit);
-    all.push_back(bound_by_cache(config, problem, row_bytes, on_a_unit, slices == 4 ? 4 : 5));
+    all.push_back(bound_by_cache(config, problem, on_a_unit, slices == 4 ? 4 : 5));
   }
 }
 
@@ -105,8 +107,7 @@ void add_raw_candidate(std::vector<Candidate>& all, const Problem& problem,
                 .pack = problem.group > 1,
                 .raw = true};
   balance_rows(config, problem, machine, kOnUnit);
-  const int row_bytes = problem.dims[0] * bytes(problem[Role::K].dtype) + problem.dims[1];
-  all.push_back(bound_by_cache(config, problem, row_bytes, kOnUnit, 5));
+  all.push_back(bound_by_cache(config, problem, kOnUnit, 5));
 }
 
 std::vector<Candidate> few_rows_candidates(const Problem& problem, const Machine& machine) {
@@ -123,6 +124,22 @@ std::vector<Candidate> few_rows_candidates(const Problem& problem, const Machine
        }))
     all.push_back(std::move(each));
   return all;
+}
+
+// Where every segment that the table could hold can have a workgroup, none need be listed.
+void spare_the_list(Candidate& candidate, const Problem& problem, const Machine& machine) {
+  constexpr int kOnUnit = 3;  // most of which find no tile, and end at once
+  auto config = candidate.config.as<Config>();
+  const int64_t segments = ceil_div<int64_t>(problem.length_k, kSegment);
+  const int64_t packed = config.pack ? problem.group : 1;
+  const int64_t tiles = problem.tiles_of(problem.length_q * packed, config.tile[0]);
+  if (segments > kMaxSplits ||
+      tiles * segments * problem.heads / packed > int64_t{kOnUnit} * machine.compute_units)
+    return;
+  config.balance = Balance::No;
+  config.persistent = false;
+  config.splits = static_cast<int>(segments);
+  candidate.config = Settings::of(config, 1);
 }
 
 Candidate best_for_decodes(const Problem& problem, const Machine& machine) {
@@ -185,8 +202,12 @@ std::vector<Candidate> paged_candidates(const Problem& problem, const Machine& m
   if (std::vector<Candidate> all = latent_candidates(problem, machine); !all.empty()) return all;
   // One sequence can have all tokens that the others leave.
   const int64_t longest = problem.length_q - problem.batch + 1;
-  if (longest <= 1 || longest * problem.group <= kDecodeRows)
-    return few_rows_candidates(problem, machine);
+  if (longest <= 1 || longest * problem.group <= kDecodeRows) {
+    std::vector<Candidate> all = few_rows_candidates(problem, machine);
+    if (problem.invariant)
+      for (Candidate& each : all) spare_the_list(each, problem, machine);
+    return all;
+  }
 
   // Equal numbers of queries are likelier than one sequence that happens to make up such a total.
   const bool even = problem.length_q % problem.batch == 0 && problem.length_q / problem.batch <= 16;
