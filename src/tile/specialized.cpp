@@ -289,7 +289,7 @@ RegisterShares register_shares(int threads, CopyEngine engine) {
     return staging ? RegisterShares{96, 160} : RegisterShares{64, 192};
   if (threads == 3 * kProducerThreads) return {32, 160};
   if (threads == 4 * kProducerThreads) return {32, 112};
-  if (staging) return {88, 208};
+  if (staging) return {104, 200};
   return engine == CopyEngine::Tma ? RegisterShares{24, 240} : RegisterShares{40, 232};
 }
 

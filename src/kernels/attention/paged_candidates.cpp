@@ -74,7 +74,7 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
   const int width = std::clamp(
       static_cast<int>(std::bit_floor(static_cast<unsigned>((ring ? 8192 : 16384) / row_bytes))),
       target.has(Feature::MfmaDoubleDepth) ? 32 : 16, 32);
-  const int stages = ring ? std::clamp(24576 / (width * row_bytes), 2, 6) : 1;
+  const int stages = ring ? std::clamp(24576 / (width * row_bytes), 2, 3) : 1;
   const int wave_bytes = std::max(ring ? stages * width * row_bytes : 0, result_bytes);
   for (const int slices : {4, 2}) {
     if (slices * wave_bytes > target.lds_bytes) continue;
