@@ -87,8 +87,11 @@ std::vector<Row> invariant_rows(const Problem& problem, const Target& target) {
                            {0.25, {.tile = {64, width}, .pipeline = kSingle}},
                            {0.20, {.tile = {16, width}, .pipeline = kSingle}},
                            {0.10, {.tile = {32, width}, .pipeline = kSingle, .in_lds = true}}});
+  // More stages would leave wide heads less room for their columns.
+  const int stages = std::ranges::max(problem.dims) > 128 ? 2 : 4;
   std::erase_if(rows, [&](const Row& row) {
-    return !invariance_obstacle(problem, row.config, target).empty();
+    return row.config.pipeline.stages > stages ||
+           !invariance_obstacle(problem, row.config, target).empty();
   });
   return rows;
 }
