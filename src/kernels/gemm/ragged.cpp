@@ -306,7 +306,7 @@ Work ragged_work(const GemmProblem& problem, const GemmConfig& config, int units
   const double workgroups = tiles * std::ceil(static_cast<double>(problem.n()) / columns);
   const double bytes = problem.a.size_in_bytes() + problem.c.size_in_bytes() +
                        problem.b.size_in_bytes() * used / groups;
-  return {.bytes = bytes / share_of_memory_rate(workgroups / units),
+  return {.bytes = bytes / share_of_memory_rate(workgroups / units) / kShallowStepRate,
           .workgroups = workgroups,
           .steps = static_cast<double>(ceil_div<int64_t>(problem.k, kRaggedDepth)),
           .step = {.products = rows * columns * kRaggedDepth,

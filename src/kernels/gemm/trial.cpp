@@ -213,6 +213,8 @@ double GemmTrial::efficiency() const {
   if (!by_tma() && form.b.memory.inner == 0 && n % 64 != 0) share *= 0.77;
   // The instructions that widen a weight take about as long as its products with 32 rows each.
   if (config_.fold) share *= m / (m + 32 * folding_instructions(form.b.dtype, machine_.target));
+  // The rows' rates are for a scale every 128 terms, and these fetch each scale from memory.
+  if (by_tma() && row_.converts && on_.problem.group_sizes) share *= on_.kind.grain / 128.0;
   if (on_.kind.promotes && !row_.converts) share /= 1 + 16.0 / std::min(on_.kind.grain, k);
   return share;
 }
@@ -296,6 +298,7 @@ void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) cons
   // Runs of stream-K are at different places along K, so they share little in L2.
   if (split.crosses()) from_memory += 0.6 * runs * static_cast<double>(split.share) * each_step;
   if (by_tma()) from_memory /= share_of_memory_rate((load.whole_tiles + runs) / units);
+  if (on_.problem.group_sizes && config_.atom[0] == 64) from_memory /= kShallowStepRate;
   double fitting = std::floor(machine_.target.lds_bytes / staged_bytes_);
   if (on_.kind.b_bits > 0) fitting = std::min(fitting, workgroups_in_registers());
   // In lockstep one buffer is being read, and the next is asked for only after a barrier.

@@ -10,6 +10,9 @@ GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target
 // What TMA reaches with `fill` workgroups for each compute unit.
 double share_of_memory_rate(double fill);
 
+// And the part of that if it reads the groups' weights from memory 128 bytes of a row at a time.
+inline constexpr double kShallowStepRate = 0.93;
+
 // A problem as the main loop meets it, after the swap and the copies that a choice asks for.
 struct PreparedGemm {
   PreparedGemm(const GemmProblem& given, const GemmChoice& choice, const Target& target);

@@ -85,12 +85,14 @@ Value shared_weight(Value logit) {
 }
 
 void add_weighted_sum(Planner& planner, const ExpertLayer& layer, const LayerRows& from) {
+  // A few tokens wait for one load after another, so a thread then takes one run of many terms.
+  const bool waits = layer.k() > 2 && layer.tokens() <= int64_t{4} * planner.machine.compute_units;
   RowJob job{.family = &moe_rows_family(),
              .kind = RowJob::Kind::Elements,
              .shape = layer.out.shape,
-             .function = layer.k() > 4   ? "moe_sum8"
-                         : layer.k() > 2 ? "moe_sum4"
-                                         : "moe_sum",
+             .function = !waits          ? "moe_sum"
+                         : layer.k() > 4 ? "moe_sum8"
+                                         : "moe_sum4",
              .auxiliary = true};
   job.add("out", layer.out);
   job.add_table("from", from.routed.results);
@@ -99,10 +101,9 @@ void add_weighted_sum(Planner& planner, const ExpertLayer& layer, const LayerRow
   if (from.shared) job.add("shared", from.shared->results);
   if (layer.shared_logits) job.add_beside("logits", with_axis(*layer.shared_logits, -1));
   job.add_integer("k", layer.k());
-  // The terms already give a thread many loads.
   std::vector<Candidate> all = row_candidates(job, planner.machine);
   const auto is_wide = [](const Candidate& each) { return each.config.as<RowConfig>().chunks > 1; };
-  if (layer.k() > 2 && !std::ranges::all_of(all, is_wide)) std::erase_if(all, is_wide);
+  if (waits && !std::ranges::all_of(all, is_wide)) std::erase_if(all, is_wide);
   add_rows(planner, job, ranked(std::move(all), planner.machine)[0].config);
 }
 
