@@ -104,6 +104,14 @@ def test_gate_and_up_may_be_interleaved_along_the_contiguous_axis(device):
     check(device, given)
 
 
+@pytest.mark.parametrize(("tokens", "k", "hidden"), [(4, 8, 2056), (27, 1, 301), (1, 3, 64)])
+def test_one_launch_sorts_and_gathers_a_few_choices(device, tokens, k, hidden):
+    given = arguments(tokens=tokens, experts=17, k=k, hidden=hidden, inner=8)
+    ids = np.random.default_rng(k).choice([16, 16, 16, 16, 16, 0, 5, -1, 2**32], (k, tokens))
+    ids[0, 0] = 16
+    check(device, given | {"topk_ids": ids.T})
+
+
 def test_every_tensor_may_have_any_strides(device):
     random = np.random.default_rng(1)
     given = arguments(tokens=5, hidden=24, inner=12, shared=9, bias=True)

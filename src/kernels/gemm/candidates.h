@@ -13,12 +13,13 @@ namespace rocke {
 // What decides which loops can run a problem.
 struct GemmKind {
   DType compute = DType::F16;
-  int grain = 128;        // no scale changes within this many k
-  int operand_bits = 0;   // of the narrower operand, where it is less than the atom's own
-  bool micro = false;     // the atom applies the scales
-  bool promotes = false;  // see MainLoopPlan
-  int b_bits = 0;         // if it has groups, on AMD
-  bool folds = false;     // see folded.h
+  int grain = 128;            // no scale changes within this many k
+  int operand_bits = 0;       // of the narrower operand, where it is less than the atom's own
+  bool micro = false;         // the atom applies the scales
+  bool promotes = false;      // see MainLoopPlan
+  int b_bits = 0;             // if it has groups, on AMD
+  bool gated_groups = false;  // where TMA loads them
+  bool folds = false;         // see folded.h
 
   auto operator<=>(const GemmKind&) const = default;
 };

@@ -75,13 +75,11 @@ ir::KernelDef build_tile_list(const Settings& settings, const Target& target) {
     const Value tiles = (end - start + most - 1) / most;
     const auto [through, all_tiles] = sums(tiles, tiles);
     const auto [each, longer] = divide((end - start + grain - 1) / grain, max(tiles, 1));
-    const Value entries = offset_by(list, wide(tiles_before + through - tiles + 1) * kEntryWords);
     b.loop(zero, tiles, b.integer(1), {}, [&](Value i) {
       const auto row = [&](Value tile) {
         return start + (tile * each + min(tile, longer)) * grain;
       };
-      write_if(b.integer(1, DType::I1), offset_by(entries, wide(i) * kEntryWords),
-               ir::pack(std::array{row(i), min(row(i + 1), end), group, zero}));
+      list_tile(list, tiles_before + through - tiles + i, {row(i), min(row(i + 1), end), group});
     });
     rows_before = add(rows_before, all_rows);
     tiles_before = tiles_before + all_tiles;
@@ -117,17 +115,19 @@ const Family& gemm_tile_list_family() {
   return family;
 }
 
+TensorArg room_for_tile_list(Planner& planner, int64_t rows, int64_t groups, const RowCut& cut) {
+  if (cut.most < cut.grain || cut.most % cut.grain != 0)
+    fail("a tile of {} rows is no multiple of {}.", cut.most, cut.grain);
+  const int64_t most = std::min(ceil_div<int64_t>(rows, cut.most) + groups, rows);
+  return planner.workspace(DType::I32, {most + 1, kEntryWords});
+}
+
 std::vector<TensorArg> add_tile_lists(Planner& planner, const TensorArg& sizes, int64_t rows,
                                       const std::vector<RowCut>& cuts) {
   const int64_t groups = sizes.size(0);
   std::vector<TensorArg> lists;
   NamedArguments arguments = {{"sizes", sizes}, {"groups", groups}, {"rows", rows}};
-  for (const RowCut& cut : cuts) {
-    if (cut.most < cut.grain || cut.most % cut.grain != 0)
-      fail("a tile of {} rows is no multiple of {}.", cut.most, cut.grain);
-    const int64_t most = std::min(ceil_div<int64_t>(rows, cut.most) + groups, rows);
-    lists.push_back(planner.workspace(DType::I32, {most + 1, kEntryWords}));
-  }
+  for (const RowCut& cut : cuts) lists.push_back(room_for_tile_list(planner, rows, groups, cut));
   for (const size_t i : {0, 1}) {
     const size_t own = std::min(i, cuts.size() - 1);
     arguments.set(format("list{}", i), lists[own])
@@ -150,6 +150,14 @@ void add_group_parameters(Signature& signature, const GemmForm& form) {
   else if (form.work == GemmWork::Groups)
     signature.tensor("group_sizes", DType::I32).integers({"group_stride"}, DType::I64);  // in bytes
   if (form.gathers) signature.tensor("a_rows", DType::I32).divisor("a_repeats");
+}
+
+void list_tile(Value list, Value index, const ListedTile& tile) {
+  Builder& b = *list.builder;
+  b.op(Opcode::Store,
+       {offset_by(list, wide(index + 1) * kEntryWords),
+        ir::pack(std::array{tile.first, tile.end, tile.group, b.integer(0)})},
+       {0, kChunkBytes});
 }
 
 Value count_of_listed_tiles(const Parameters& p) { return as_scalar(element_at(p["tile_list"])); }

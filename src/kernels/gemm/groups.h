@@ -26,6 +26,7 @@ std::optional<RowCut> listed_cut(int64_t groups, const GemmChoice& choice);
 double expected_tiles(double rows, double groups, double height);
 
 const Family& gemm_tile_list_family();
+TensorArg room_for_tile_list(Planner& planner, int64_t rows, int64_t groups, const RowCut& cut);
 // One launch makes a list for each of one or two cuts of `rows` rows.
 std::vector<TensorArg> add_tile_lists(Planner& planner, const TensorArg& sizes, int64_t rows,
                                       const std::vector<RowCut>& cuts);
@@ -38,6 +39,8 @@ struct ListedTile {
   ir::Value first, end, group;
 };
 
+// For a kernel that makes a list. Its first word is the count.
+void list_tile(ir::Value list, ir::Value index, const ListedTile& tile);
 ir::Value count_of_listed_tiles(const Parameters& p);
 ListedTile listed_tile(const Parameters& p, ir::Value index);
 

@@ -69,7 +69,8 @@ class Table {
     } else {
       const int k = target_.has(Feature::Wave64) ? 128 : 64;
       if (k == 128) folding(128, 256, k, 1);
-      for (const int m : {k == 128 ? 64 : 48, 32, 16}) folding(m, 128, k, kind_.b_bits == 4 ? 2 : 1);
+      for (const int m : {k == 128 ? 64 : 48, 32, 16})
+        folding(m, 128, k, kind_.b_bits == 4 ? 2 : 1);
     }
     common_ = usual;
   }
@@ -294,6 +295,12 @@ class Table {
     for (const auto& [m, efficiency] : {std::pair(32, 0.3), {16, 0.2}, {8, 0.12}})
       for (const int n : {96, 80, 48, 16})
         if (m > 8 || is_half(kind_.compute)) skinny(efficiency, m, n);
+    // A wave needs the columns of an atom in each half.
+    for (const int n : {96, 64}) {
+      if (!kind_.gated_groups || !is_half(kind_.compute)) break;
+      skinny(0.12, 8, n);
+      rows.back().config.waves[1] = n / 32;
+    }
   }
 
   void wgmma_rows() {

@@ -27,6 +27,7 @@ bool has_staged_scales(const GemmForm& form) {
 GemmKind kind_of(const GemmProblem& problem, DType compute, const Target& target) {
   GemmKind kind{.compute = compute, .micro = uses_micro_scales(problem, target)};
   if (problem.group_sizes && target.has(Feature::Amdgpu)) kind.b_bits = bits(problem.b.dtype);
+  kind.gated_groups = problem.group_sizes && problem.gated && target.has(Feature::Tma);
   if (kind.micro) {
     kind.operand_bits = bits(problem.a.dtype) == 4 && bits(problem.b.dtype) == 4 ? 4 : 0;
     return kind;

@@ -15,6 +15,7 @@
 #include "kernels/gemm/groups.h"
 #include "kernels/moe/few_tokens.h"
 #include "kernels/moe/moves.h"
+#include "kernels/moe/wave_sort.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "support/text.h"
@@ -59,7 +60,7 @@ struct Activations {
 // The two products of the routed experts, or of the shared one.
 class ExpertProducts {
  public:
-  // `sizes` are those of the groups, if it is routed.
+  // `sizes` is room for those of the groups, if it is routed.
   ExpertProducts(Planner& planner, const ExpertLayer& layer, const Experts& experts,
                  std::optional<TensorArg> sizes, bool rescue = true)
       : planner_(planner),
@@ -89,21 +90,24 @@ class ExpertProducts {
     return ranked(std::move(all), planner_.machine);
   }
 
-  // `order` is the sort's, if it is routed.
-  ExpertRows add(const LayerConfig& config, const TensorArg* order = nullptr) {
-    if (rows_ == 0) return {result_of(planner_, 0), result_of(planner_, 1)};
+  // Where each choice's row is, once the routed products are added.
+  const TensorArg& rows() const { return sorted_.rows; }
+
+  ExpertRows add(const LayerConfig& config) {
+    if (rows_ == 0) {
+      sorted_.rows = planner_.workspace(DType::I32, layer_.ids.shape);
+      return {result_of(planner_, 0), result_of(planner_, 1)};
+    }
     std::array<GemmChoice, 2> choices;
-    std::vector<RowCut> cuts;
     for (const int product : {0, 1}) {
       const Settings& given = config.products[product];
       choices[product] = (given.empty() ? candidates(product)[0].config : given).as<GemmChoice>();
       choices[product].rescue &= rescue_;
       check_ranges(choices[product].loop);
-      const auto cut = sizes_ ? listed_cut(experts_.count(), choices[product]) : std::nullopt;
-      if (cut && (cuts.empty() || cuts[0] != *cut)) cuts.push_back(*cut);
     }
-    const std::vector<TensorArg> lists =
-        cuts.empty() ? std::vector<TensorArg>() : add_tile_lists(planner_, *sizes_, rows_, cuts);
+    const std::optional<TensorArg> gathered = sizes_ ? sort(choices) : std::nullopt;
+    const TensorArg* order = sizes_ ? &sorted_.order : nullptr;
+    const std::vector<TensorArg>& lists = sorted_.lists;
     const auto multiply = [&](int product, GemmProblem problem) {
       if (sizes_ && listed_cut(experts_.count(), choices[product]))
         problem.tile_list = product == 0 ? lists.front() : lists.back();
@@ -113,7 +117,7 @@ class ExpertProducts {
     const bool gathers = order && choices[0].gathers;
     if (gathers && !allows_gather())
       fail("gathers needs the rows of x contiguous, in aligned pieces of 16 bytes, within 2 GiB.");
-    const Activations input = first_input(order, gathers);
+    const Activations input = gathered ? Activations{*gathered} : first_input(order, gathers);
     const TensorArg hidden = result_of(planner_, 0);
     // The problem is described with a row of a for each of its own.
     Activations described = input;
@@ -135,6 +139,32 @@ class ExpertProducts {
   }
 
  private:
+  // Also lists the tiles. Gives the tokens' rows in order, if the same launch gathers them.
+  std::optional<TensorArg> sort(const std::array<GemmChoice, 2>& choices) {
+    std::vector<RowCut> cuts;
+    bool needs_sizes = false;
+    for (const int product : {0, 1}) {
+      const auto cut = listed_cut(experts_.count(), choices[product]);
+      if (cut && (cuts.empty() || cuts[0] != *cut)) cuts.push_back(*cut);
+      needs_sizes |= !cut || experts_.products[product].columns;
+    }
+    if (rows_ <= kMostWaveChoices && !needs_sizes) {
+      std::optional<TensorArg> gathered;
+      if (!choices[0].gathers && !experts_.quantizing)
+        gathered = room_for(planner_, rows_, 0).values;
+      sorted_ = add_wave_sort(planner_, layer_, cuts, gathered);
+      return gathered;
+    }
+    Call call(operation("moe_sort"));
+    call.set("topk_ids", layer_.ids);
+    call.set("sizes", sizes_.value());
+    call.set_option("experts", experts_.count());
+    call = prepare_with(planner_, call);
+    sorted_ = {call["order"], call["rows"]};
+    if (!cuts.empty()) sorted_.lists = add_tile_lists(planner_, sizes_.value(), rows_, cuts);
+    return std::nullopt;
+  }
+
   DType type_of(int product) const {
     if (!rescue_) return layer_.x.dtype;
     // bfloat16 has float32's range, and beside 8-bit inputs its coarser rounding does not show.
@@ -269,6 +299,7 @@ class ExpertProducts {
   std::optional<TensorArg> sizes_;
   bool rescue_;
   int64_t rows_;
+  SortedChoices sorted_;
 };
 
 // Each product's, beside the best of the other.
@@ -302,13 +333,10 @@ void plan_grouped(const ExpertLayer& layer, const Settings& settings, Planner& p
   const auto config = layer.k() > 0 ? settings.as<LayerConfig>() : LayerConfig();
   // The down product's word on that goes for the whole layer.
   const bool rescue = config.products[1].as<GemmChoice>().rescue;
-  Call sort(operation("moe_sort"));
-  sort.set("topk_ids", layer.ids);
-  sort.set_option("experts", layer.routed.count());
-  sort = prepare_with(planner, sort);
-
-  LayerRows rows{sort["rows"], ExpertProducts(planner, layer, layer.routed, sort["sizes"], rescue)
-                                   .add(config, &sort["order"])};
+  ExpertProducts routed(planner, layer, layer.routed,
+                        planner.workspace(DType::I32, {layer.routed.count()}), rescue);
+  LayerRows rows{.routed = routed.add(config)};
+  rows.rows = routed.rows();
   if (layer.shared) rows.shared = ExpertProducts(planner, layer, *layer.shared, {}, rescue).add({});
   const bool in_f16 = rows.routed.hidden.dtype == DType::F16 ||
                       (rows.shared && rows.shared->hidden.dtype == DType::F16);
@@ -350,8 +378,11 @@ Operation fused_moe_operation() {
       .candidates = layer_candidates,
       .plan = plan_layer,
       .flops = layer_flops,
-      .families = {&moe_rows_family(), &moe_combine_family(), &moe_few_tokens_family()},
-      .samples = {"x=bf16[1,2048] w_gate_up=bf16[16,1536,2048] w_down=bf16[16,2048,768] "
+      .families = {&moe_rows_family(), &moe_combine_family(), &moe_wave_sort_family(),
+                   &moe_few_tokens_family()},
+      .samples = {"x=bf16[1,2048] w_gate_up=bf16[32,1536,2048] w_down=bf16[32,2048,768] "
+                  "topk_weights=f32[1,4] topk_ids=i32[1,4] batch_invariant=true",
+                  "x=bf16[1,2048] w_gate_up=bf16[16,1536,2048] w_down=bf16[16,2048,768] "
                   "topk_weights=f32[1,4] topk_ids=i32[1,4]",
                   "x=bf16[4096,4096] w_gate_up=bf16[8,14336,4096] w_down=bf16[8,4096,7168] "
                   "topk_weights=f32[4096,2] topk_ids=i32[4096,2]",
