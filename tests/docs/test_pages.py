@@ -34,7 +34,15 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize(
     "name",
-    ["README.md", "docs/gemm.md", "docs/language.md", "docs/tuning.md", "docs/from-triton.md"],
+    [
+        "README.md",
+        "docs/gemm.md",
+        "docs/rows.md",
+        "docs/linear-attention.md",
+        "docs/language.md",
+        "docs/tuning.md",
+        "docs/from-triton.md",
+    ],
 )
 def test_the_python_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
