@@ -25,7 +25,10 @@ bool is_same_view(const Tensor& a, const Tensor& b) { return a.shape == b.shape 
 Overlaps find_aliases(const Operation& operation, const std::vector<const Tensor*>& tensors) {
   Overlaps overlaps;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    for (size_t j = i; operation.ports[i].aliases && tensors[i] && j-- > 0;) {
+    // Tensors with no memory, for which kernels are only chosen, have only the low bits of an
+    // address.
+    if (!operation.ports[i].aliases || !tensors[i] || tensors[i]->address < 16) continue;
+    for (size_t j = i; j-- > 0;) {
       if (!tensors[j] || !is_alias(*tensors[i], *tensors[j])) continue;
       overlaps.resize(tensors.size());
       overlaps[i] = {j, tensors[i]->shape == tensors[j]->shape};
