@@ -17,7 +17,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from rocke._native import Device
+from rocke._arrays import numpy_dtype
+from rocke._native import Device, Tensor
 from rocke.catalogue._accuracy import ULP, Real, real, worst_error
 from rocke.catalogue._fields import FP8, HALVES, dtype_among, flag, share, size
 from rocke.catalogue._problem import Arrays, Data, Problem
@@ -581,14 +582,32 @@ class _Cached(_Heads):
         }
 
 
+def _with_view(cache: Any, columns: int) -> tuple[Any, Any]:
+    """A cache and a view of its first columns."""
+    if columns > cache.shape[-1]:
+        raise ValueError(f"latent values have at most {cache.shape[-1]} columns, not {columns}.")
+    if isinstance(cache, np.ndarray):
+        return cache, cache[..., :columns]
+    # Tensors with no memory are views of each other only at an address other than 0.
+    strides = [stride * numpy_dtype(cache.dtype).itemsize for stride in cache.strides]
+    whole, view = (
+        Tensor.from_host(cache, 256, cache.dtype, shape, strides, False)
+        for shape in (cache.shape, (*cache.shape[:-1], columns))
+    )
+    return whole, view
+
+
 class PagedAttention(_Masked, _Cached):
     """Attention over a paged cache."""
 
     op = "paged_attention"
     top_keys: int | None = flag(None, "each query sees this many random keys", type=size)
+    latent: bool = flag(False, "the values are the keys' first columns, as in MLA")
 
     def inputs(self, data: Data) -> dict[str, Any]:
         arrays = self.tokens(data, "q") | self.terms(data, self.queries, self.seqlen)
+        if self.latent:
+            arrays["k_cache"], arrays["v_cache"] = _with_view(arrays["k_cache"], self.rows("v")[1])
         if self.top_keys is not None:
             shape = (self.batch * self.queries, self.top_keys)
             keys = np.arange(max(self.seqlen, self.top_keys))
@@ -601,7 +620,8 @@ class PagedAttention(_Masked, _Cached):
 
     def shares_used(self, arrays: Arrays) -> dict[str, float]:
         named = 1 if self.top_keys is None else self.queries * self.top_keys / max(self.seqlen, 1)
-        return self.shares_of_cache(arrays, min(self.share_seen(self.queries), named))
+        shares = self.shares_of_cache(arrays, min(self.share_seen(self.queries), named))
+        return shares | ({"v_cache": 0} if self.latent else {})
 
     def error(self, arrays: Arrays) -> float:
         return paged_attention_error(arrays["out"], **self.arguments(arrays))
@@ -683,6 +703,7 @@ def selftest_problems(device: Device) -> Iterator[Problem]:
     yield from (decode, decode.replace(cache_dtype="fp8e4m3", page_size=5, seqlen_q=3))
     yield decode.replace(seqlen=100, seqlen_q=70, head_dim=64, bias=True, sinks=True)
     yield decode.replace(kv_heads=1, seqlen=100, head_dim=576, v_head_dim=512)
+    yield decode.replace(kv_heads=1, seqlen=300, head_dim=576, v_head_dim=512, latent=True)
     yield AppendKv(batch=2, seqlen=40, seqlen_q=5)
     yield AppendKv(batch=2, seqlen=40, cache_dtype="fp8e4m3", interleaved=True)
     narrow = decode.replace(seqlen=150, cache_dtype="fp8e4m3")
