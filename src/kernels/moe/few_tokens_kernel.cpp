@@ -437,8 +437,8 @@ StreamPlan checked_few_tokens(const FewTokensSpec& spec, const Target& target) {
     refuse("waves_along_k must divide the waves");
   if (sums != is_there(spec.choice_weights))
     refuse("only the stages that add choices take weights");
-  if (spec.stage != FewStage::Sum && (spec.stage == FewStage::Hidden ? spec.to : spec.from) ==
-                                         DType::F32 != (spec.compute == DType::F16))
+  if (spec.stage != FewStage::Sum && ((spec.stage == FewStage::Hidden ? spec.to : spec.from) ==
+                                      DType::F32) != (spec.compute == DType::F16))
     refuse("hidden values are float32 just where the product is float16");
   return plan;
 }

@@ -29,7 +29,7 @@ using namespace tile;
 
 constexpr int kLoadsInFlight = 4;
 constexpr int64_t kMostExperts = 1 << 20;
-constexpr int64_t kMostChoices = 1 << 30;
+constexpr int64_t kMostSortedChoices = 1 << 30;
 
 struct SortConfig {
   int waves = 4;
@@ -131,7 +131,7 @@ void check_sort(Call& call) {
   require_index("topk_ids", ids.dtype);
   if (!call.has("experts")) fail<TypeError>("it needs experts, the number of them.");
   check_range("the number of experts", call.get<int64_t>("experts"), 1, kMostExperts);
-  check_range("the number of elements of topk_ids", ids.elements(), 0, kMostChoices);
+  check_range("the number of elements of topk_ids", ids.elements(), 0, kMostSortedChoices);
   call.output("order", DType::I32, {ids.elements()});
   call.output("rows", DType::I32, ids.shape);
   call.output("sizes", DType::I32, {call.get<int64_t>("experts")});
