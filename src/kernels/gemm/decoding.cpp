@@ -5,12 +5,9 @@
 //   b, group 0 |  sums: 64 x tile rows  |     A lane has two rows of b, and of each a run of 32
 //   b, group 1 |  sums                  |     weights in a step of 128.
 //
-// A launch before it has put a's columns in the order in which the lanes decode. The runs of
-// a round of steps are neighbours, and are loaded a round ahead. Then half a step is decoded while
-// the half before it is multiplied:
-//
-//   products   | 0a | 0b | 1a | 1b |
-//   decoding   | 0b | 1a | 1b | 2a |
+// A launch before it has put a's columns in the order in which the lanes decode. A round is one to
+// four steps, whose runs are neighbours in the row. For each round a lane starts to load the next
+// round's runs. For each step it then decodes a run of each row, waits for a, and multiplies.
 #include "kernels/gemm/decoding.h"
 
 #include <algorithm>
@@ -185,7 +182,7 @@ class DecodingKernel {
     std::vector<Value> pairs;
     for (int slot = 0; slot < layout.slot_count(); slot += 2) {
       const Coord at = place(layout.slots(), slot);
-      pairs.push_back(rows[at[0] / 8][at[1] / 8]);
+      pairs.push_back(ir::pinned(rows[at[0] / 8][at[1] / 8]));
     }
     return {layout, std::move(pairs)};
   }
@@ -206,29 +203,25 @@ class DecodingKernel {
     };
     std::array<WeightRuns, 2> runs = fetch(own_k);
     Tile sums = mma_.zeros();
-    Tile first = operand(reader, runs, own_k, 0, 0);
     const Carried carried =
-        sums.carried() + first.carried() + runs[0].carried() + runs[1].carried() + pipe_->carried();
+        sums.carried() + runs[0].carried() + runs[1].carried() + pipe_->carried();
     b_.loop(b_.integer(0), rounds_, b_.integer(1), carried, [&](Value round) {
-      Value k = own_k + round * config_.tile[2];
+      const Value k = own_k + round * config_.tile[2];
       // A wait for one load is a wait for all that are under way, so a round's go together.
       const std::array<WeightRuns, 2> next = fetch(k + config_.tile[2]);
       for (int step = 0; step < steps(); ++step) {
+        const std::array halves = {operand(reader, runs, k, step, 0),
+                                   operand(reader, runs, k, step, 1)};
         SharedTile a = std::get<SharedTile>(pipe_->acquire(0)[0]);
         a.layout.shape[1] = kHalfStep;
-        sums = mma_(first, a, sums);
-        a.offset += a.layout.size_bytes();
-        sums = mma_(operand(reader, runs, k, step, 1), a, sums);
-        b_.op(Opcode::WgmmaWait, {}, {1});
-        if (step + 1 == steps()) {
-          runs = next;
-          k = k + config_.tile[2];
+        for (const Tile& half : halves) {
+          sums = mma_(half, a, sums);
+          a.offset += a.layout.size_bytes();
         }
-        first = map(operand(reader, runs, k, (step + 1) % steps(), 0),
-                    [](Value pair) { return ir::pinned(pair); });
         sums = mma_.result(sums);
         pipe_->release(0);
       }
+      runs = next;
     });
     const Layout layout = result_layout();
     return apart() ? Tile(layout, sums.chunks())
@@ -288,6 +281,9 @@ int64_t decoding_workgroups(const GemmProblem& problem, GemmConfig config) {
   return std::min<int64_t>(gemm_workgroups(problem, config), UINT32_MAX) * cluster;
 }
 
+// It starts while the launch before it ends, which hides much of its cost.
+Work small_launch(double bytes) { return streaming(bytes, 0.45); }
+
 std::vector<Work> decoding_work(const GemmProblem& problem, const GemmChoice& choice) {
   const auto [rows, columns, depth] = choice.loop.tile;
   auto tiles = static_cast<double>(decoding_workgroups(problem, choice.loop));
@@ -303,7 +299,7 @@ std::vector<Work> decoding_work(const GemmProblem& problem, const GemmChoice& ch
   // Fitted to an H200, where decoding and multiplying overlap only in part.
   const bool wide = !problem.packed[1] || problem.nested == Nested::Q6K;
   std::vector<Work> all = {
-      streaming(problem.a.size_in_bytes()),
+      small_launch(problem.a.size_in_bytes()),
       {.bytes = weights + problem.c.size_in_bytes(),
        .workgroups = tiles * choice.split_k,
        .steps = static_cast<double>(rounds * depth / kDecodedStep),
@@ -314,7 +310,7 @@ std::vector<Work> decoding_work(const GemmProblem& problem, const GemmChoice& ch
        .stages = 2.0 * depth / kDecodedStep,
        .round_trips = 1,
        .stored = 4.0 * rows * columns}};
-  if (choice.split_k > 1) all.push_back(streaming(4 * tiles * choice.split_k * rows * columns));
+  if (choice.split_k > 1) all.push_back(small_launch(4 * tiles * choice.split_k * rows * columns));
   return all;
 }
 
