@@ -64,7 +64,7 @@ def from_gptq(
             f"has shape {zeros.shape}, but must pack {n} columns of 4 or 8 bits"
             + ("" if bits is None else f"; bits is {bits!r}"),
         )
-    layer.require_shape("qzeros", zeros, (*table.shape[:-1], n * bits // 32))
+    layer.require_shape("qzeros", zeros, (*table.shape[:-1], n * bits // 32), "scales")
     k, groups = rows * 32 // bits, table.shape[-2]
 
     order = None
@@ -101,7 +101,7 @@ def from_awq(
     if k % 8:
         raise layer.error("qweight", f"has {k} rows, but K must be a multiple of 8")
     table = layer.group_scales(scales, experts, 8 * across)
-    layer.require_shape("qzeros", zeros, (*table.shape[:-1], across))
+    layer.require_shape("qzeros", zeros, (*table.shape[:-1], across), "scales")
     size = layer.group_size(k, table.shape[-2], group_size)
     codes = np.empty((*experts, across, 8, k // 8), np.uint32)
     for expert in np.ndindex(*experts):
@@ -138,7 +138,9 @@ def from_gguf(
         if len(shape) < 2 or min(shape) < 1 or shape[-1] % weights:
             raise layer.error(what, f"cannot be {shape}: {kind} is [..., N, {weights} * blocks]")
         wanted = (*shape[:-1], shape[-1] // weights * size)
-        layer.require_shape(what, stored, wanted if stored.ndim > 1 else (math.prod(wanted),))
+        layer.require_shape(
+            what, stored, wanted if stored.ndim > 1 else (math.prod(wanted),), f"{kind} of {shape}"
+        )
         stored = stored.reshape(wanted)
     if stored.shape[-1] % size:
         raise layer.error(
@@ -190,7 +192,7 @@ def from_mxfp4(blocks: Any, scales: Any, *, name: str = "") -> Keywords:
 
 
 class _Layer:
-    """Reads one layer's tensors as NumPy arrays, names them in errors, and gives back their kind."""
+    """Reads a layer's tensors as NumPy arrays, names them in errors, and gives back their kind."""
 
     def __init__(self, name: str, first: Any) -> None:
         self.prefix = f"{name}." if name else ""
@@ -218,9 +220,11 @@ class _Layer:
         kind = np.uint8 if held.endswith("_x2") else numpy_dtype(held)
         return np.asarray(raw.view(kind).reshape(tuple(given.shape)))
 
-    def require_shape(self, what: str, array: NDArray[Any], shape: tuple[int, ...]) -> None:
+    def require_shape(
+        self, what: str, array: NDArray[Any], shape: tuple[int, ...], by: str
+    ) -> None:
         if array.shape != shape:
-            raise self.error(what, f"has shape {array.shape}, but the layer needs {shape}")
+            raise self.error(what, f"has shape {array.shape}, but {self.prefix}{by} needs {shape}")
 
     def require_finite(self, what: str, scales: NDArray[Any], each: str = "a scale") -> None:
         if not (finite := np.isfinite(scales)).all():
@@ -229,35 +233,32 @@ class _Layer:
 
     def group_scales(self, scales: Any, experts: list[int], n: int) -> NDArray[Any]:
         table = self.read("scales", scales, _FLOATS, 2)
-        if table.shape != (wanted := (*experts, table.shape[-2], n)):
-            why = f"has shape {table.shape}, but {self.prefix}qweight needs {wanted}"
-            raise self.error("scales", why)
+        self.require_shape("scales", table, (*experts, table.shape[-2], n), "qweight")
         self.require_finite("scales", table)
         return table
 
     def group_size(self, k: int, groups: int, stated: int | None, what: str = "scales") -> int:
-        """The last group may be short."""
+        """The last group may be short, if the size is stated."""
         size = k if stated == -1 else stated
         if size is None:
-            # Sizes are powers of two in practice, so one that fits comes before equal groups.
-            fits = [2**i for i in range(4, 13) if -(-k // 2**i) == groups > 1]
-            if fits and k % (16 * groups) == 0 and fits[0] * groups != k:
-                why = f"has {groups} groups, of {fits[0]} rows or of {k // groups}. Give group_size"
-                raise self.error(what, why)
-            size = fits[0] if fits else k // groups
+            size = k // groups
+            usual = [2**i for i in range(4, 13) if -(-k // 2**i) == groups > 1]
+            if usual and usual[0] * groups != k:
+                why = f"has {groups} groups for the {k} rows of {self.prefix}qweight"
+                raise self.error(what, f"{why}. If that is right, give group_size")
         if not isinstance(size, Integral) or size < 1 or -(-k // size) != groups:
             why = f"does not fit {self.prefix}qweight: {k} rows are not {groups} groups of {size!r}"
             raise self.error(what, why)
         if groups > 1 and size % 16:
             raise self.error(what, f"has groups of {size} rows, but they must be a multiple of 16")
-        return int(min(size, k))
+        return min(int(size), k)
 
     def sorted_groups(
         self, g_idx: Any, shape: tuple[int, ...], groups: int, stated: int | None
     ) -> tuple[int, NDArray[np.int32] | None]:
         """The size of a group, and the rows sorted by group unless they already are."""
         index, k = self.read("g_idx", g_idx, ("int32", "int64"), 1), shape[-1]
-        self.require_shape("g_idx", index, shape)
+        self.require_shape("g_idx", index, shape, "qweight")
         if (bad := (index < 0) | (index >= groups)).any():
             raise self.error("g_idx", f"names group {index[bad][0]}, but there are {groups}")
         order = np.argsort(index, kind="stable")

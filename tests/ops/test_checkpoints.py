@@ -72,7 +72,7 @@ def test_gptq_variants(random, bits, version, layer):
     assert ("a_columns" in keywords) == ("reordered" in layer)
     assert ("zero_b" in keywords) != ("symmetric" in layer)
     if "reordered" not in layer:
-        keywords = from_gptq(**tensors | {"g_idx": None}, version=version)
+        keywords = from_gptq(**tensors | {"g_idx": None}, version=version, group_size=layer["size"])
         np.testing.assert_array_equal(meaning(keywords, 160), weight)
 
 
@@ -116,7 +116,7 @@ def nan_at(byte):
         ("gptq", "qweight", lambda x: x[0], "2 or more axes"),
         ("gptq", "qweight", lambda x: x.tolist(), "not list"),
         ("gptq", "qzeros", lambda x: x[:, :1], "4 or 8 bits"),
-        ("gptq", "qzeros", lambda x: x[1:], "the layer needs"),
+        ("gptq", "qzeros", lambda x: x[1:], r"up_proj\.scales needs"),
         ("gptq", "scales", lambda x: x.T, "has shape"),
         ("gptq", "scales", first_set(np.nan), r"nan at \(0, 0\)"),
         ("gptq", "g_idx", first_set(-1), "group -1"),
@@ -146,7 +146,7 @@ def test_a_malformed_tensor_is_named(random, kind, tensor, change, message):
 
 def test_a_group_size_is_checked_and_never_guessed(random):
     tensors, weight = awq(random, (288, 8), size=96)
-    with pytest.raises(ValueError, match="scales has 3 groups, of 128 rows or of 96"):
+    with pytest.raises(ValueError, match="scales has 3 groups for the 288 rows.*give group_size"):
         from_awq(**tensors)
     with pytest.raises(ValueError, match="288 rows are not 3 groups of 64"):
         from_awq(**tensors, group_size=64)

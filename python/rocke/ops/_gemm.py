@@ -124,6 +124,8 @@ def pack_weight(
     The rows of both are padded with zeros to a multiple of 128 bytes. 4-bit elements come out in
     pairs, as uint8. 6-bit floats, and 4-bit ones if K is odd, become float8_e4m3fn.
     """
+    if "b_nested" in format_options("b", b_format):
+        b_format = "uint4"  # so that its bytes are copied as they are
     return run("pack_weight", locals())
 
 
@@ -145,7 +147,7 @@ def prepack(
     """
     nested = "b_nested" in format_options("b", b_format)
     table: Any = scale_b if getattr(scale_b, "ndim", 0) >= 2 else None
-    made = pack_weight(b, scale_b=table, b_format="uint4" if nested else b_format, **how)
+    made = pack_weight(b, scale_b=table, b_format=b_format, **how)
     rows, scales = (made, None) if table is None else made
     k = b.shape[-2]
     if b_format is None and dtype_name(rows.dtype) == "u8":
