@@ -39,8 +39,8 @@ using namespace tile;
 
 constexpr int kDecodedStep = 4 * kWeightRun;
 constexpr int kHalfStep = kDecodedStep / 2;
-constexpr int kGroupRows = 64;
-constexpr int kGroupThreads = 128;
+constexpr int kDecodingRows = 64;
+constexpr int kDecodingThreads = 128;
 constexpr std::string_view kDecodingSettings =
     "decoding takes no settings but tile, stages, cluster, split_k, one_launch and rescue.";
 
@@ -77,8 +77,8 @@ DecodingPlan::DecodingPlan(const DecodingSpec& whole, const Target& target) {
   if (const std::string_view why = decoding_obstacle(form, target); !why.empty())
     fail("decoding cannot run this product: {}.", why);
   const auto [rows, columns, depth] = config.tile;
-  const int groups = columns / kGroupRows;
-  if (rows % 16 != 0 || rows > (groups > 2 ? 128 : 256) || columns % kGroupRows != 0 ||
+  const int groups = columns / kDecodingRows;
+  if (rows % 16 != 0 || rows > (groups > 2 ? 128 : 256) || columns % kDecodingRows != 0 ||
       groups > 3 || depth < kDecodedStep || !is_power_of_two(depth))
     fail(
         "a decoding tile has a multiple of 16 rows up to 256, 64 or 128 columns (192 with up to "
@@ -91,7 +91,7 @@ DecodingPlan::DecodingPlan(const DecodingSpec& whole, const Target& target) {
     fail("{}", kDecodingSettings);
   if (cluster > 1 && form.has_partials()) fail("split_k needs cluster=1.");
   pipeline.emplace(
-      target, Consumer{.threads = groups * kGroupThreads, .spaced = true},
+      target, Consumer{.threads = groups * kDecodingThreads, .spaced = true},
       PipelineOptions{Schedule::Specialized, CopyEngine::Tma, config.pipeline.stages, true, 0,
                       cluster},
       std::vector<Stream>{{.shape = {rows, kDecodedStep}, .dtype = form.compute, .common = true}});
@@ -110,10 +110,10 @@ class DecodingKernel {
         form_(spec.form),
         p_(plan.signature.declare(b, /*waits=*/false), form_),
         team_(b, plan.pipeline->consumer.threads),
-        mma_(team_, {find_atom(*b.target(), form_.compute, kGroupRows, config_.tile[0], 16),
+        mma_(team_, {find_atom(*b.target(), form_.compute, kDecodingRows, config_.tile[0], 16),
                      {config_.tile[1], config_.tile[0]},
                      kHalfStep,
-                     {config_.tile[1] / kGroupRows, 1}}),
+                     {config_.tile[1] / kDecodingRows, 1}}),
         pipe_(Pipeline::make(team_, *plan.pipeline)),
         ticket_(form_.finishes ? SharedSum::allocate(b) : Value()) {}
 
