@@ -50,8 +50,8 @@ def test_a_list_splits_the_long_sequences_of_a_mixed_batch(device, seed):
     q, cache = batch_of(random, queries, keys, (4, 1, 3)[seed], 1, (64, 40), pick(random, *HALVES))
     options = random_options(random, len(keys), q.shape[1], 75, 900)
     best = ops.explain(ops.paged_attention, q, *cache, device=device, **options).config
-    assert "balance=list" in best and "few=" in best
-    check_paged(device, q, cache, (best, f"{best} few=0", f"{best} splits=1")[seed], **options)
+    assert "balance=list" in best
+    check_paged(device, q, cache, f"{best} {('few=4', 'few=0', 'splits=1')[seed]}", **options)
 
 
 def test_prefill_in_a_batch_with_no_more_tokens_than_sequences(device):

@@ -11,6 +11,10 @@ namespace {
 
 using namespace tile;
 
+// In steps of a workgroup: what starting a tile costs, and the longest tile that it would cost more
+// to cut and merge than to leave to one workgroup.
+constexpr int kGapTurns = 3, kUncutTurns = 6;
+
 // Producers are at most two jobs ahead of the other waves, since the queries have two buffers.
 constexpr int kLetters = 4;
 constexpr int kLetterBytes = 16;  // a barrier, and the job's number
@@ -114,7 +118,13 @@ void for_each_share(const Arguments& a, const Config& config, int parts, const C
   const Value last_lane = b.integer(wave.threads() - 1);
   const auto [own_share, own_lane] = without_lane(a, b.op(Opcode::BlockIdX), parts);
   const Value share = own_share, job_lane = own_lane;
-  const Value gap = a.grain.quotient(a.grain.value + (config.lead - 1));
+  const int turn = config.tile[1] * std::max(config.slices, 1);  // the keys of a workgroup's step
+  const Value gap =
+      a.grain.quotient(a.grain.value + (turn * (config.lead == 128 ? kGapTurns : config.lead) - 1));
+  // With few sequences, most workgroups would else have nothing.
+  const Value uncut = select(
+      a.batch * 2 < a.splits, 0,
+      a.grain.quotient(b.integer(int64_t{turn} * (config.band == 8 ? kUncutTurns : config.band))));
   const auto stride_of = [&](const SequenceWork& each) {
     return max(a.grain.quotient(each.end - each.first + a.grain.value - 1), 1) + gap;
   };
@@ -165,14 +175,18 @@ void for_each_share(const Arguments& a, const Config& config, int parts, const C
     const Value first = start + tile * stride + gap, after = first - gap + stride;
     position = select(found, after, position);
     Job job = job_of(a, config, own.sequence, tile, job_lane, parts);
-    Value from = first, to = after;
+    // A tile that is not cut goes with its middle.
+    const Value middle = after - (stride + 1) / 2;
+    Value from = first, to = after, taken = (begin <= middle) & (middle < end);
     if (a[Role::Parts]) {
-      from = max(first, begin);
-      to = min(after, end);
+      const Value cut = after - first > uncut;
+      from = select(cut, max(first, begin), first);
+      to = select(cut, min(after, end), after);
+      taken = select(cut, from < end, taken);
     }
     job.first_key = own.first + (from - first) * a.grain.value;
     job.end_key = own.first + (to - first) * a.grain.value;
-    b.branch(found & (begin <= from) & (from < end), carried, [&] {
+    b.branch(found & taken, carried, [&] {
       if (a[Role::Parts]) {
         const Value first_share = cuts.share_of(first);
         job.partial = to - from < after - first;

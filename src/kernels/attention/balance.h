@@ -8,7 +8,7 @@
 //   shares   |   first    |   second   |    third    |   fourth    |      fifth      |
 //
 // A tile that lies in several shares is merged afterwards. Only one such can begin in a share, so
-// the workspace has two slots for each share, whatever the lengths are.
+// the workspace has two slots for each share, whatever the lengths are. Short tiles are not cut.
 //
 // A list suits many queries, where workgroups that run together should read the same keys. A small
 // kernel lists the tiles, longest first, and splits those that would hold up the rest. Workgroups

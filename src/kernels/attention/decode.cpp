@@ -462,6 +462,10 @@ ir::KernelDef build_decode(const Spec& spec, const Target& target) {
   b.definition().block_size = spec.config.slices * target.wave_size;
   b.definition().min_waves = spec.config.min_waves;
   DecodeKernel(b, plan).build();
+  // Workgroups that start early go wherever there is room, and would leave other units empty. So a
+  // unit has room for no more than its share.
+  if (const int share = decode_workgroups(spec.config); target.has(Feature::EarlyLaunch))
+    b.allocate_lds(std::max(target.lds_bytes / (share + 1) - b.lds_mark(), 0) + 16);
   return std::move(b).finish();
 }
 

@@ -19,6 +19,8 @@ struct Pass {
 // A spec that cannot work is a ValueError.
 Pass forward_pass(const Spec& spec, const Target& target);
 Pass decode_pass(const Spec& spec, const Target& target);
+// The most of the decode kernel's that should share a compute unit.
+inline int decode_workgroups(const Config& config) { return std::max(8 / config.slices, 1); }
 // Why the decode kernel cannot take these tensors; empty if it can.
 std::string decode_obstacle(const Spec& spec, const Target& target);
 

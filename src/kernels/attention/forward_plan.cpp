@@ -99,11 +99,12 @@ class PassPlanner {
   // A position on the line is one step, or as many as keep the longest line within 30 bits. That
   // holds even if the starts decrease, so that every sequence could have all the tokens.
   void cut_shares() {
+    constexpr int kMostGap = 4096;  // keys
     const double tiles =
         static_cast<double>(p_.batch + 2) *
         static_cast<double>(ceil_div<int64_t>(std::min(rows(), p_.most_rows), config_.tile[0]));
     const auto line = [&] {
-      return tiles * static_cast<double>((p_.length_k + config_.lead) / p_.grain + 2);
+      return tiles * static_cast<double>((p_.length_k + kMostGap) / p_.grain + 2);
     };
     for (p_.grain = config_.tile[1]; line() > 0x1p30; p_.grain *= 2)
       if (p_.grain > kMaxLength) fail("there are too many tiles for shares. Use balance=list.");

@@ -17,6 +17,7 @@ namespace rocke::attention {
 namespace {
 
 constexpr int kDecodeRows = 16;
+constexpr int kMostPartsInLaunch = 80;
 
 // The same call with so many sequences and tokens, for an estimate.
 Problem resized(Problem problem, int64_t batch, int64_t tokens) {
@@ -74,9 +75,10 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
   const int width = std::clamp(
       static_cast<int>(std::bit_floor(static_cast<unsigned>((ring ? 8192 : 16384) / row_bytes))),
       target.has(Feature::MfmaDoubleDepth) ? 32 : 16, 32);
-  const int stages = ring ? std::clamp(24576 / (width * row_bytes), 2, 3) : 1;
-  const int wave_bytes = std::max(ring ? stages * width * row_bytes : 0, result_bytes);
+  const auto tiles = static_cast<double>(problem.batch * problem.kv_heads);
   for (const int slices : {4, 2}) {
+    const int stages = !ring ? 1 : slices == 2 ? 2 : std::clamp(24576 / (width * row_bytes), 2, 3);
+    const int wave_bytes = std::max(ring ? stages * width * row_bytes : 0, result_bytes);
     if (slices * wave_bytes > target.lds_bytes) continue;
     Config& config = spec.config = {
         .tile = {kDecodeRows, width},
@@ -87,9 +89,17 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
         .slices = slices,
         .raw = is_fp8(problem[Role::K].dtype) || is_fp8(problem[Role::V].dtype)};
     if (!decode_obstacle(spec, target).empty() || !cache_is_near(problem)) return;
-    const int on_a_unit = std::clamp(target.lds_bytes / (slices * wave_bytes), 1, 8 / slices);
+    const int on_a_unit =
+        std::clamp(target.lds_bytes / (slices * wave_bytes), 1, decode_workgroups(config));
     balance_rows(config, problem, machine, on_a_unit);
-    all.push_back(bound_by_cache(config, problem, on_a_unit, slices == 4 ? 4 : 5));
+    // One workgroup merges a tile quickly only if it has few parts, as it likely does in a large
+    // batch.
+    const bool few_parts =
+        config.splits <= kMostPartsInLaunch && config.splits <= 2 * problem.batch;
+    config.one_launch = few_parts && config.balance == Balance::Shares;
+    // With many tiles, smaller workgroups keep more of them in flight while others start and end.
+    const bool many = few_parts && tiles >= 3.0 * machine.compute_units;
+    all.insert(many ? all.begin() : all.end(), bound_by_cache(config, problem, on_a_unit, slices == 4 ? 3 : many ? 2 : 4));
   }
 }
 
@@ -140,6 +150,15 @@ void spare_the_list(Candidate& candidate, const Problem& problem, const Machine&
   config.persistent = false;
   config.splits = static_cast<int>(segments);
   candidate.config = Settings::of(config, 1);
+}
+
+// wgmma goes through wide 16-bit keys as fast as memory gives them, however empty its tile is.
+// Decodes then fill the ends of the prefill's rounds, and only a batch that is mostly theirs needs
+// their pass.
+bool takes_decodes(const Config& config, const Problem& problem) {
+  return config.atom == 64 && config.tile[1] >= 128 && problem.dims[0] + problem.dims[1] >= 256 &&
+         !is_fp8(problem[Role::V].dtype) &&
+         (problem.batch <= 64 || problem.length_q >= 5 * problem.batch);
 }
 
 Candidate best_for_decodes(const Problem& problem, const Machine& machine) {
@@ -218,7 +237,7 @@ std::vector<Candidate> paged_candidates(const Problem& problem, const Machine& m
   std::vector<Candidate> all = balanced_tiles(tall, machine, [&](Config& config) {
     config.balance = Balance::List;
     config.splits = kMaxSplits;
-    config.few = few;
+    config.few = !even && takes_decodes(config, problem) ? 0 : few;
   });
   if (few == 0) return all;
   const std::vector<Work> decodes = best_for_decodes(problem, machine).work;
