@@ -68,7 +68,7 @@ struct DecodePlan {
       : spec(checked_for_decode(given, target)),
         scores(score_product(spec, target, spec.dims[0])),
         output(weighted_product(spec, target, scores.c(), spec.padded(spec.dims[1]))),
-        results(SharedLayout::plain(output.c().shape(), 1, DType::F32, kPiece)) {
+        results(SharedLayout::plain(output.c().shape(), 1, DType::F32, kJoinedColumns)) {
     const std::array streams = {passing_stream(spec, Role::K, scores, spec.dims[0]),
                                 weighted_stream(spec, Role::V, output, Supply::EachStep)};
     for (const Stream& stream : streams) {
@@ -362,10 +362,10 @@ class DecodeKernel {
 
   void join_waves(const Assignment& work, Value first_row, Value rows) const {
     const Job& job = work.job;
-    const int across = ceil_div(spec_.dims[1], kPiece);
+    const int across = ceil_div(spec_.dims[1], kJoinedColumns);
     const Value threads = b_.integer(all_.threads());
     b_.loop(wave_.thread(), rows * across, threads, {}, [&](Value index) {
-      const Value row = first_row + index / across, column = index % across * kPiece;
+      const Value row = first_row + index / across, column = index % across * kJoinedColumns;
       const Value line = advance(lds_, index / across * plan_.results.pitch());
       std::vector<Lse> lses;
       std::vector<Value> outputs;
@@ -375,7 +375,7 @@ class DecodeKernel {
                                   ir::Type::vector(DType::F32, 2));
         lses.push_back({ir::slice(terms, 0), ir::slice(terms, 1)});
         outputs.push_back(b_.op(Opcode::Load, {advance(line, column * 4)}, {offset, 16},
-                                ir::Type::vector(DType::F32, kPiece)));
+                                ir::Type::vector(DType::F32, kJoinedColumns)));
       }
       Piece piece(b_);
       piece.add(lses, outputs);
@@ -403,10 +403,10 @@ class DecodeKernel {
 
   void merge(const Assignment& work, Value rows) const {
     const Job& job = work.job;
-    const int across = ceil_div(spec_.dims[1], kPiece);
+    const int across = ceil_div(spec_.dims[1], kJoinedColumns);
     const Value threads = b_.integer(all_.threads());
     b_.loop(wave_.thread(), rows * across, threads, {}, [&](Value index) {
-      const Value row = index / across, column = index % across * kPiece;
+      const Value row = index / across, column = index % across * kJoinedColumns;
       Piece piece(b_);
       piece.add_stored(a_, {b_.integer(0), job.slots, 1, kMergedAtOnce, false}, column,
                        [&](Value part) {

@@ -84,7 +84,7 @@ class PassPlanner {
     const auto each_row = [&](int64_t columns) {
       return planner_.workspace(DType::F32, {slots, p_.job_heads, rows_of_slot, columns});
     };
-    p_.tensors[Role::Parts] = each_row(round_up(p_.dims[1], kPiece));
+    p_.tensors[Role::Parts] = each_row(round_up(p_.dims[1], kJoinedColumns));
     p_.tensors[Role::PartLse] = each_row(2);
     if (merges > 0) p_.tensors[Role::Merges] = planner_.workspace(DType::I32, {merges, 4});
   }
@@ -185,7 +185,13 @@ class PassPlanner {
         {Role::Q, Role::Out, Role::Lse, Role::Sinks, Role::Parts, Role::PartLse, Role::Merges});
     const auto wanted =
         std::bit_ceil(static_cast<unsigned>(ceil_div<int64_t>(usual_parts_, kPartsOfWay)));
-    const int ways = p_.invariant ? 1 : std::min(static_cast<int>(wanted), 16);
+    // Ways cost instructions, and gain nothing once the rows alone give each unit two workgroups.
+    const int64_t threads =
+        parts.merge_groups * p_.job_heads * merged_rows_ * ceil_div(p_.dims[1], kJoinedColumns);
+    const int64_t room =
+        int64_t{planner_.machine.compute_units} * 2 * kMergeThreads / std::max<int64_t>(threads, 1);
+    const auto most = std::bit_floor(static_cast<unsigned>(std::clamp<int64_t>(room, 1, 16)));
+    const int ways = p_.invariant ? 1 : static_cast<int>(std::min(wanted, most));
     const MergeShape shape = merge_shape(p_.dims[1], ways);
     parts.merge_blocks = ceil_div<int64_t>(merged_rows_ * shape.runs_of_row, shape.runs_at_once);
     if (p_.has(Role::Merges)) {

@@ -73,9 +73,10 @@ class MergeKernel {
     const Value end = tile.rows * shape_.runs_of_row;
     b_.loop(block_ * runs, end, a_.merge_blocks.value * runs, {}, [&](Value first) {
       const Value run = first + thread_ / (across_ * ways_), row = run / shape_.runs_of_row;
-      const Value column = (run % shape_.runs_of_row * across_ + thread_ % across_) * kPiece;
-      Piece piece =
-          own_parts(tile, min(row, tile.rows - 1), min(column, round_up(dim_, kPiece) - kPiece));
+      const Value column =
+          (run % shape_.runs_of_row * across_ + thread_ % across_) * kJoinedColumns;
+      Piece piece = own_parts(tile, min(row, tile.rows - 1),
+                              min(column, round_up(dim_, kJoinedColumns) - kJoinedColumns));
       if (ways_ > 1) piece = all_ways(piece);
       b_.when((row < tile.rows) & equal(way_, 0) & (column < dim_), [&] {
         Value token = tile.first_row + row, head = head_;
@@ -114,7 +115,8 @@ class MergeKernel {
       for (int offset = 0; offset < 16 * across_ * ways_; offset += 16 * across_) {
         const Value terms = b_.op(Opcode::Load, {at}, {kLses + offset, 8}, words(DType::F32, 2));
         lses.push_back({slice(terms, 0), slice(terms, 1)});
-        outputs.push_back(b_.op(Opcode::Load, {at}, {offset, 16}, words(DType::F32, kPiece)));
+        outputs.push_back(
+            b_.op(Opcode::Load, {at}, {offset, 16}, words(DType::F32, kJoinedColumns)));
       }
       joined.add(lses, outputs);
     });
@@ -158,15 +160,15 @@ std::vector<Value> Fold::add(std::span<const Lse> parts) {
 
 Lse Fold::lse() const { return {most_.top, most_.rest + ir::log(total_)}; }
 
-Piece::Piece(Builder& b) : fold_(b), output_(b.zero(words(DType::F32, kPiece))) {}
+Piece::Piece(Builder& b) : fold_(b), output_(b.zero(words(DType::F32, kJoinedColumns))) {}
 
 Carried Piece::carried() { return fold_.carried() + Carried{&output_}; }
 
 void Piece::add(std::span<const Lse> lses, std::span<const Value> outputs) {
   const std::vector<Value> factors = fold_.add(lses);
-  output_ = output_ * splat(factors[0], kPiece);
+  output_ = output_ * splat(factors[0], kJoinedColumns);
   for (size_t i = 0; i < outputs.size(); ++i)
-    output_ = fma(outputs[i], splat(factors[i + 1], kPiece), output_);
+    output_ = fma(outputs[i], splat(factors[i + 1], kJoinedColumns), output_);
 }
 
 void Piece::add_stored(const Arguments& a, const Stored& stored, Value column,
@@ -183,8 +185,8 @@ void Piece::add_stored(const Arguments& a, const Stored& stored, Value column,
           b.op(Opcode::Load, {a[Role::PartLse].pointer(at)}, {0, 8}, words(DType::F32, 2));
       lses.push_back({slice(terms, 0), select(part < stored.end, slice(terms, 1), kNoKeys)});
       at.push_back(column);
-      outputs.push_back(
-          b.op(Opcode::Load, {a[Role::Parts].pointer(at)}, {0, 16}, words(DType::F32, kPiece)));
+      outputs.push_back(b.op(Opcode::Load, {a[Role::Parts].pointer(at)}, {0, 16},
+                             words(DType::F32, kJoinedColumns)));
     }
     const size_t together = stored.one_by_one ? 1 : lses.size();
     for (size_t i = 0; i < lses.size(); i += together)
@@ -199,13 +201,13 @@ void Piece::write(const Arguments& a, int dim, Value batch, Value head, Value to
         std::array{b.zero(output_.type())});
   const TensorView& out = a[Role::Out];
   const Value narrow = convert(output_, out.dtype());
-  const int width = std::min(out.form.width, kPiece);
-  for (int i = 0; i < kPiece; i += width) {
+  const int width = std::min(out.form.width, kJoinedColumns);
+  for (int i = 0; i < kJoinedColumns; i += width) {
     const auto put = [&] {
       b.op(Opcode::Store, {out.pointer({batch, head, token, column + i}), slice(narrow, i, width)},
            {0, int64_t{width} * bytes(out.dtype())});
     };
-    dim % kPiece == 0 ? put() : b.when(column + i < dim, put);
+    dim % kJoinedColumns == 0 ? put() : b.when(column + i < dim, put);
   }
   if (!a[Role::Lse]) return;
   const Lse terms = lse();
@@ -221,7 +223,7 @@ void write_merge(const Arguments& a, Value index, const MergedTile& tile) {
 }
 
 MergeShape merge_shape(int dim, int ways) {
-  const int pieces = ceil_div(dim, kPiece);
+  const int pieces = ceil_div(dim, kJoinedColumns);
   const int across = std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(pieces))),
                               kMergeThreads / ways);
   return {across, ceil_div(pieces, across), kMergeThreads / ways / across};

@@ -10,7 +10,7 @@
 namespace rocke::attention {
 
 inline constexpr int kMergeThreads = 256;
-inline constexpr int kPiece = 4;  // the columns that one thread joins
+inline constexpr int kJoinedColumns = 4;  // the columns that one thread joins
 
 // Beside a large logit, the logarithm of a sum would be rounded away. So an lse stays two terms.
 struct Lse {
@@ -32,7 +32,7 @@ class Fold {
   Value total_;  // of the weights, where that of most_ is 1
 };
 
-// kPiece columns of a row, as one thread joins them.
+// kJoinedColumns columns of a row, as one thread joins them.
 class Piece {
  public:
   explicit Piece(ir::Builder& builder);

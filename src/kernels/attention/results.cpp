@@ -72,7 +72,7 @@ void write_rows(const Team& team, const Assignment& work, const Tile& out, Value
                         first[1],
                         first[2],
                         first[2] + min(job.rows - job.first_row, out.shape()[0]),
-                        round_up(dim, kPiece),
+                        round_up(dim, kJoinedColumns),
                         column};
     store(team, window_of(work.a, {{}, job.slot, {zero}}, rows, team, out.layout()), out);
   };
