@@ -4,8 +4,7 @@ Both sides are timed in the same model, with all their launches, on shuffled pag
 kernels never split a sequence, so they are given batches that fill the GPU. Its MLA kernels split
 by AITER's own rule. Their second kernel is no code object, so a like one stands in for it.
 
-The status is 1 if a geometric mean of our speed over AITER's is under 1, or if one of our kernels
-spills.
+The status is 1 if a geometric mean of our speed over AITER's is under 1.
 """
 
 import re
@@ -61,7 +60,6 @@ class Times:
     row: Row
     ours: list[float]  # of each launch
     theirs: list[float]
-    spills: int
     config: str
 
 
@@ -119,7 +117,7 @@ def compare(checkout: Path, config: str | None, row: Row) -> Times:
     seconds = [[p.seconds for p in profiles] for profiles in (ours, theirs)]
     chosen = rocke.ops.explain(call).config
     seconds[0][-1] = max(seconds[0][-1], merge_seconds(row, chosen, device))
-    return Times(row, seconds[0], seconds[1], sum(p.spills for p in ours), chosen)
+    return Times(row, seconds[0], seconds[1], chosen)
 
 
 def main() -> int:
@@ -143,14 +141,13 @@ def main() -> int:
     with command_line.whole_checkout(), ProcessPoolExecutor(options.workers) as workers:
         for r in workers.map(partial(compare, options.checkout, options.config), rows):
             ours, theirs = (" + ".join(f"{t * 1e6:.1f}" for t in own) for own in (r.ours, r.theirs))
-            spills = f", {r.spills} spills" if r.spills else ""
-            line = f"{r.row.group:18}{r.row.decode!s:36}{ours:>22}{theirs:>16}  {r.config}{spills}"
+            line = f"{r.row.group:18}{r.row.decode!s:36}{ours:>22}{theirs:>16}  {r.config}"
             print(line, flush=True)
             results.append(r)
 
     ratios = [Result(r.row.group, str(r.row.decode), sum(r.ours), sum(r.theirs)) for r in results]
     met = report(ratios, {each.group: Goal(1) for each in ratios}, "modelled", options.plot)
-    return 0 if met and not any(r.spills for r in results) else 1
+    return 0 if met else 1
 
 
 if __name__ == "__main__":

@@ -6,9 +6,9 @@ import pytest
 
 from helpers.arrays import BF16, F16, HALVES, normal
 from helpers.attention import laid_out, pick, random_options, seeded, starts
-from helpers.caches import check_paged, random_cache
+from helpers.caches import check_paged, flattened, random_cache
 from helpers.extremes import candidates
-from rocke import ops
+from rocke import batch_invariant, ops
 
 ARCHES = ("gfx90a", "gfx942", "gfx950", "gfx1151", "gfx1201", "sm_90a")
 
@@ -89,6 +89,38 @@ def test_an_extreme_scale_of_an_8_bit_cache_does_not_overflow_the_scores(device)
     cache = latent_cache(random, [1], [40], (256, 256), np.dtype(ml_dtypes.float8_e4m3fn))
     q = (normal(random, (1, 20, 256), np.float32) * 2.0**124).astype(BF16)
     check_paged(device, q, cache, latent_configs(device, q, cache)[0], k_scale=2.0**-124)
+
+
+def test_flat_tables_and_sparse_keys_go_through_the_latent_kernel(device):
+    random = seeded("sparse")
+    k, v, table, *lengths = latent_cache(random, [1, 2], [90, 50], (288, 256), BF16, 4)
+    q = normal(random, (3, 24, 288), BF16)
+    pages, page_starts = flattened(table)
+    indices = np.int32([random.permutation(48)[:40] for _ in q])
+    indices[:, 3::7] = -1
+    for cache, options in [
+        ((k, v, pages, *lengths), {"kv_indptr": page_starts}),
+        ((k, v, table, *lengths), {"indices": indices}),
+    ]:
+        check_paged(device, q, cache, latent_configs(device, q, cache, **options)[0], **options)
+
+
+def test_8_bit_queries_go_through_the_latent_kernel(device):
+    random, fp8 = seeded("narrow queries"), np.dtype(ml_dtypes.float8_e4m3fn)
+    cache = latent_cache(random, [1, 1], [70, 9], (320, 256), fp8)
+    q = normal(random, (2, 40, 320), fp8)
+    options = {"q_scale": random.uniform(0.5, 2, (2, 40)).astype(np.float32), "k_scale": 0.7}
+    config = latent_configs(device, q, cache, **options)[0]
+    check_paged(device, q, cache, config, half=BF16, **options)
+
+
+def test_a_bias_or_batch_invariance_takes_the_general_kernel(device):
+    random = seeded("general")
+    cache = latent_cache(random, [1], [30], (160, 160), F16)
+    q = normal(random, (1, 4, 160), F16)
+    check_paged(device, q, cache, bias=random.random(30) < 0.7)
+    with batch_invariant():
+        assert "latent" not in ops.explain(ops.paged_attention, q, *cache, device=device).config
 
 
 def test_values_that_are_other_columns_are_not_taken_for_the_first(device):

@@ -17,7 +17,6 @@ void check_latent_config(const Config& config, bool specialized) {
   Config read{.tile = config.tile,
               .atom = specialized ? 64 : 16,
               .pipeline = {.stages = pipeline.stages},
-              .part = config.part,
               .band = config.band,
               .pack = true,
               .balance = config.balance,
@@ -103,7 +102,7 @@ LatentShape::LatentShape(const Spec& spec, const Target& target)
         target.registers / waves - (rows * columns + staged) / threads - 40 - 7 * keys / 8;
     pieces = std::max(left, 0) / std::max(rows / config.waves / 4, 4);
   }
-  held = std::min(depth, config.part > 0 ? config.part : pieces * piece);
+  held = std::min(depth, pieces * piece);
 
   const int spare = held < depth ? rows * (round_up(depth - held, piece) + pad) : 0;
   const int weights = 2 * rows * keys + Weights::factor_bytes(rows);

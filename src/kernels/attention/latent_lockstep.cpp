@@ -12,6 +12,7 @@
 //
 //   one buffer     scores, softmax | values | store the next keys, load those after them |
 //   two buffers    scores, softmax | store the next keys, load those after them, values |
+#include <algorithm>
 #include <numeric>
 
 #include "kernels/attention/latent_parts.h"
@@ -123,7 +124,7 @@ class LatentLockstep {
     return {rows, present};
   }
 
-  // The padding of a key's row says whether the key was read.
+  // The padding of a key's row in LDS says whether the key was read from the cache.
   void mark(const SharedTile& keys, const Tile& present) const {
     const Point own = team_.anew().origin(copy_);
     b_.when(equal(own[1], 0), [&] {
@@ -231,6 +232,7 @@ class LatentLockstep {
     return joined(sums, out.shape());
   }
 
+  // Or those of a job's start and of its end would stay in registers through its steps.
   void forget_addresses() {
     team_ = team_.anew();
     scorers_ = scorers_.anew();

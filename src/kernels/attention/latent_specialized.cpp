@@ -8,8 +8,8 @@
 // The scorers keep most of q in registers, which leaves LDS to the keys: a buffer holds a step's
 // keys, and then its weights too. A job's queries come through the first buffers that it takes.
 //
-// With `alternate`, the scorers hand a step's weights over only once they have started the next
-// step's product. The adders' products then fall within the softmax.
+// The scorers hand a step's weights over only once they have started the next step's product. The
+// adders' products then fall within the softmax, while the matrix units would be idle.
 //
 // Each wave of the copiers fills a whole buffer by itself. So it looks up its next rows' pages
 // while the other three copy.
