@@ -156,6 +156,15 @@ def test_only_the_result_has_to_be_in_range(device, half, size, scale):
     assert np.isfinite(check(a, b, device, config=config(2), **keywords)).all()
 
 
+def test_microscales_may_be_anywhere_in_their_range(device):
+    random = seeded()
+    a = values(random, (2, 512), BF16)
+    b, keywords = weights(random, "mxfp4", 512, 64, BF16)
+    ends = np.uint8([0, 1, 100, 127, 128, 129, 200, 240]).repeat(8)
+    keywords["scale_b"] = np.tile(ends, (16, 1)).view(E8M0)
+    check((a.astype(F32) * 16).astype(BF16), b, device, config=config(2, 16), **keywords)
+
+
 def test_every_candidate_is_right_and_gives_the_same_bits_in_any_order_of_waves():
     random = seeded()
     a = values(random, (3, 1056), BF16)

@@ -68,6 +68,19 @@ Value CodePairs::integers_at(Run run, int pair, int at) const {
   return bitcast(bits, type_);
 }
 
+// With its sign at the top and its exponent at the bottom of the type's, a code is too small by a
+// power of two, also where it is subnormal.
+Value CodePairs::shrunk_floats(Value word, int pair) const {
+  if (to_ == DType::F16) {
+    const Value codes = word & int64_t{0x0F0F0F0F} << pair % 2 * 4;
+    const Value bits = moved_up(codes, 9 - 4 * pair) | moved_up(codes, 12 - 4 * pair);
+    return bitcast(bits & int64_t{0x8E008E00}, type_);
+  }
+  // One product makes both copies of the code, since they do not overlap.
+  const Value codes = word >> pair / 2 * 8 & 15 * kBothHalves << pair % 2 * 4;
+  return bitcast(codes * (0x1040 >> pair % 2 * 4) & int64_t{0x81C081C0}, type_);
+}
+
 Value CodePairs::floats(Value word, int pair) const {
   if (b_.target()->has(Feature::MfmaScaled))
     return b_.op(Opcode::Fp4ToHalf, {word, b_.real(1)}, {pair}, type_);
@@ -82,16 +95,7 @@ Value CodePairs::floats(Value word, int pair) const {
     const Value high = looked_up(0x3F3F3F00, 0x40404040, sizes) | signs;
     return bitcast(looked_up(low, high, pair % 2 == 0 ? 0x05010400 : 0x07030602), type_);
   }
-  // With its sign at the top and its exponent at the bottom of the type's, a code is too small by a
-  // power of two, also where it is subnormal.
-  if (to_ == DType::F16) {
-    const Value codes = word & int64_t{0x0F0F0F0F} << pair % 2 * 4;
-    const Value bits = moved_up(codes, 9 - 4 * pair) | moved_up(codes, 12 - 4 * pair);
-    return bitcast(bits & int64_t{0x8E008E00}, type_) * 0x1p14;
-  }
-  // One product makes both copies of the code, since they do not overlap.
-  const Value codes = word >> pair / 2 * 8 & 15 * kBothHalves << pair % 2 * 4;
-  return bitcast(codes * (0x1040 >> pair % 2 * 4) & int64_t{0x81C081C0}, type_) * 0x1p126;
+  return shrunk_floats(word, pair) * (to_ == DType::F16 ? 0x1p14 : 0x1p126);
 }
 
 Value CodePairs::bytes(Value word, int pair) const {
@@ -162,8 +166,14 @@ PairFactors CodePairs::pair_factors(WeightFactors factors, DType stored) const {
   return made;
 }
 
+PairFactors CodePairs::small_scale(Value code) const {
+  return {.high = bitcast(code * (kBothHalves << 7) + (126 << 7) * kBothHalves, type_),
+          .small = true};
+}
+
 Value CodePairs::weights(Run run, int pair, const PairFactors& factors) const {
-  const auto& [less, high, low, middle, power] = factors;
+  const auto& [less, high, low, middle, small, power] = factors;
+  if (small) return shrunk_floats(slice(run[0], pair / 4), pair % 4) * high;
   if (power) return b_.op(Opcode::Fp4ToHalf, {slice(run[0], pair / 4), power}, {pair % 4}, type_);
   Value x = less[0] && format_.packed ? integers_at(run, pair, place_of(pair)) : exact(run, pair);
   if (less[0]) x = x - less.at(pair % 2);

@@ -13,6 +13,7 @@ namespace rocke {
 struct PairFactors {
   std::array<ir::Value, 2> less;  // for even and odd pairs
   ir::Value high, low, middle;    // a weight is high x + (low x + middle), for x = code - less
+  bool small = false;             // `high` also undoes the shift of an fp4 code's exponent
   ir::Value power;                // an f32 in their place, where the conversion takes it
 };
 
@@ -42,11 +43,16 @@ class CodePairs {
   PairFactors pair_factors(WeightFactors factors, DType stored) const;
   ir::Value weights(Run run, int pair, const PairFactors& factors) const;
 
+  // For fp4 as bfloat16, an E8M0 scale up to this takes half the products. `code` is an i32.
+  static constexpr int kLargestSmallScale = 128;
+  PairFactors small_scale(ir::Value code) const;
+
  private:
   int integer_bits() const { return format_.nested == Nested::Q6K ? 6 : 4; }
   int middle_code() const;
   int place_of(int pair) const;
   ir::Value integers_at(Run run, int pair, int at) const;
+  ir::Value shrunk_floats(ir::Value word, int pair) const;
   ir::Value floats(ir::Value word, int pair) const;
   ir::Value bytes(ir::Value word, int pair) const;
   ir::Value both(ir::Value number) const;

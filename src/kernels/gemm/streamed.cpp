@@ -112,13 +112,13 @@ StreamedForm streamed_form(const GemmForm& form) {
 }
 
 StreamShape stream_shape(const GemmConfig& config) {
-  return {config.tile, config.waves[1], config.pipeline.stages, config.order.band - 1,
-          config.order.dies == 1};
+  return {config.tile, config.waves[1], config.pipeline.stages, config.min_waves};
 }
 
 GemmConfig streamed_config(const StreamShape& shape) {
   GemmConfig config{shape.tile, {1, shape.waves}};
   config.pipeline.stages = shape.stages;
+  config.min_waves = shape.min_waves;
   return config;
 }
 
@@ -146,20 +146,15 @@ StreamPlan checked_stream(const StreamedGemmSpec& spec, const Target& target) {
   if (const std::string_view why = streamed_obstacle(form); !why.empty())
     fail("streamed cannot run this product: {}.", why);
   check_matrix("a", form.a);
-  GemmConfig plain = streamed_config(stream_shape(config));
-  plain.order = config.order;
-  plain.min_waves = config.min_waves;
-  if (config != plain || arguments != GemmArguments::Strided)
-    fail("streamed takes no settings but tile, stages, and waves such as 1x4.");
+  if (config != streamed_config(stream_shape(config)) || arguments != GemmArguments::Strided)
+    fail("streamed takes no settings but tile, stages, min_waves, and waves such as 1x4.");
   StreamedForm weights = streamed_form(form);
   weights.ragged = {spec.ragged_n, spec.ragged_k};
+
   StreamPlan plan(weights, form.a.dtype, stream_shape(config), target);
-  if (const std::string why = plan.obstacle(); !why.empty()) fail("streamed: {}.", why);
   check_range("gathered", spec.gathered, 0, kMostGatheredBytes / 2);
-  if (const int lds =
-          plan.shape.waves * plan.wave_lds() + plan.shape.tokens() * gathered_pitch(spec.gathered);
-      lds > target.lds_bytes)
-    fail("streamed: it needs {} bytes of LDS, and {} has {}.", lds, target.name, target.lds_bytes);
+  plan.other_lds = config.tile[0] * gathered_pitch(spec.gathered);
+  if (const std::string why = plan.obstacle(); !why.empty()) fail("streamed: {}.", why);
   if (config.tile[1] % (kResultColumns * form.halves()) != 0)
     fail("streamed: with a gate, a tile's second side must be a multiple of 32.");
   return plan;
@@ -215,7 +210,7 @@ ir::KernelDef build_streamed(const Settings& settings, const Target& target) {
   if (plan.weights.scale) weights.scale = job.of(p.tensor(kBlockNames[kScaleB]));
   if (plan.weights.zero) weights.zero = job.of(p.tensor(kBlockNames[kZeroB]));
   const StreamLoop loop(team, plan);
-  loop.prefetch(weights, team.wave(), shape.waves);
+  loop.prefetch(weights);
   wait_for_earlier_kernels(b);
 
   const TensorView a = job.of(p.a);
@@ -251,13 +246,18 @@ std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Mac
   std::vector<Candidate> all;
   for (const StreamShape& shape : stream_shapes(weights, form.compute, tokens, problem.c.shape[1],
                                                 form.halves(), problem.k, 1, target)) {
-    const GemmChoice choice{.loop = streamed_config(shape), .streamed = true};
-    Work work = StreamPlan(weights, form.compute, shape, target)
-                    .work(machine, static_cast<double>(gemm_workgroups(problem, choice.loop)),
-                          static_cast<double>(problem.k), 1, tokens);
+    GemmChoice choice{.loop = streamed_config(shape), .streamed = true};
+    StreamPlan plan(weights, form.compute, shape, target);
+    const bool gathers = streamed_gathers(problem, choice);
+    if (gathers) plan.other_lds = tokens * gathered_pitch(room_to_gather(problem, choice.loop));
+    if (!plan.obstacle().empty()) continue;
+    const auto workgroups = static_cast<double>(gemm_workgroups(problem, choice.loop));
+    choice.loop.min_waves = plan.min_waves(machine, workgroups);
+    Work work = plan.work(machine, workgroups, static_cast<double>(problem.k), 1, tokens,
+                          gathers ? 16 : 1.5);
     work.bytes = bytes;
     all.push_back({Settings::of(choice, 2), {work}});
-    if (problem.a_columns && !streamed_gathers(problem, choice))
+    if (problem.a_columns && !gathers)
       all.back().work.push_back(streaming(2 * problem.a.size_in_bytes()));
   }
   return all;

@@ -1,202 +1,13 @@
 #include "kernels/gemm/streamed_loop.h"
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
-#include <numeric>
 
-#include "support/error.h"
-#include "support/numbers.h"
 #include "tile/exchange.h"
+#include "tile/reduce.h"
 
 namespace rocke {
 
 using namespace tile;
-
-namespace {
-
-constexpr int kAtomRows = 16;
-constexpr int kPiece = 8;  // the activations of one access
-constexpr int kMostTokens = 32;
-
-// The least that comes from L2.
-double line_bytes(const Target& target) { return target.has(Feature::Ptx) ? 32 : 128; }
-
-// The deepest that has 16 rows.
-const Atom* streaming_atom(DType input, const Target& target) {
-  const Atom* best = nullptr;
-  for (const Atom* each : atoms_of(target))
-    if (each->input == input && each->m == kAtomRows && (!best || each->k > best->k)) best = each;
-  ensure(best != nullptr, "every target has 16-bit atoms of 16 rows");
-  return best;
-}
-
-}  // namespace
-
-StreamPlan::StreamPlan(const StreamedForm& form, DType type, const StreamShape& sizes,
-                       const Target& on)
-    : weights(form),
-      compute(type),
-      shape(sizes),
-      target(&on),
-      atom(streaming_atom(type, on)),
-      lanes(atom->k / count(atom->b.slots)),
-      lane_rows(count(atom->a.slots) / count(atom->b.slots)),
-      own(count(atom->c.slots) / lane_rows),
-      run(form.run()),
-      loads(sizes.step() / (lanes * run)) {
-  const bool by_lane = form.group() % (lanes * run) != 0;
-  span = by_lane ? std::gcd(form.group(), run) : std::gcd(form.group() / lanes, loads * run);
-  scales_codes = by_lane && lanes > 1 && (sizes.tokens() > 2 * own || form.scales_freely(on)) &&
-                 form.can_scale_codes(type, on);
-  apart = by_lane && lanes > 1 && !scales_codes;
-}
-
-int StreamPlan::passes() const { return ceil_div(shape.tokens(), apart ? own : atom->n); }
-
-// Lanes whose reads are served together are then in different banks.
-int StreamPlan::token_pitch() const {
-  return 2 * shape.step() + (lane_rows > 1 ? lanes : 1) * kChunkBytes;
-}
-
-int StreamPlan::wave_lds() const {
-  return std::max((shape.tokens() + apart) * token_pitch(), 4 * shape.tokens() * shape.rows());
-}
-
-int StreamPlan::registers() const {
-  const int rows = shape.rows() / kAtomRows * lane_rows;
-  const int tables = weights.matrix.nested != Nested::None
-                         ? 3
-                         : weights.scale.has_value() + weights.zero.has_value();
-  const int pieces = ceil_div(shape.tokens() * shape.step() / kPiece, target->wave_size);
-  const int loaded = rows * (4 * loads + tables * loads * run / span) + 4 * pieces;
-  const int sums =
-      rows * passes() * (std::min(own, shape.tokens()) + (tables > 0 && !scales_codes ? own : 0));
-  // LLVM keeps an address for each row of each table.
-  const int addresses = 2 * rows * (target->has(Feature::Ptx) ? 1 : 1 + tables);
-  return (target->has(Feature::Ptx) ? 40 : 60) + shape.stages * loaded + sums + 4 * passes() +
-         addresses;
-}
-
-std::string StreamPlan::obstacle() const {
-  if (!is_power_of_two(shape.tokens()) || shape.tokens() > kMostTokens)
-    return format("a tile's first side must be a power of two up to {}", kMostTokens);
-  if (shape.rows() % kAtomRows != 0 || shape.rows() < kAtomRows || shape.rows() > 128)
-    return "a tile's second side must be a multiple of 16, up to 128";
-  if (!is_power_of_two(shape.step()) || shape.step() < 128 || shape.step() > 512)
-    return "a tile's third side must be 128, 256 or 512";
-  if (shape.waves < 1 || shape.waves > kMaxBlockSize / target->wave_size)
-    return format("it takes 1 to {} waves", kMaxBlockSize / target->wave_size);
-  if (shape.stages != 1 && shape.stages != 2) return "it takes 1 or 2 stages";
-  if (shape.waves * wave_lds() > target->lds_bytes)
-    return format("it needs {} bytes of LDS, and {} has {}", shape.waves * wave_lds(), target->name,
-                  target->lds_bytes);
-  return "";
-}
-
-double StreamPlan::decoding() const {
-  const DType type = weights.matrix.dtype;
-  if (is_half(type)) return 0.3;
-  // NVIDIA's integer instructions and conversions run at half the rate.
-  const bool slow = target->has(Feature::Ptx);
-  double each = slow ? 2.8 : target->has(Feature::MfmaScaled) ? 0.9 : 2.2;
-  if (is_int4(type)) each = (slow ? 2 : 1.5) * (weights.matrix.nested == Nested::Q6K ? 2 : 1);
-  if (bits(type) == 8) each = slow ? 3 : 1.5;
-  return each + (scales_codes && !weights.scales_freely(*target) ? 0.6 : 0) +
-         (weights.is_nested() ? 0.4 : 0);
-}
-
-int waves_along_k(const StreamShape& shape, int64_t matrices) {
-  return shape.waves / std::gcd(shape.waves, static_cast<int>(std::bit_ceil<uint64_t>(matrices)));
-}
-
-// Whole lines come from L2, however little of a table's line a tile needs.
-double StreamPlan::table_bytes() const {
-  double all = 0;
-  for (const std::optional<BlockForm>& table : {weights.scale, weights.zero}) {
-    if (!table || table->block[1] == 0) continue;
-    const double column = table->block[0] == 0 ? 1
-                                               : std::ceil(1.0 * shape.rows() / table->block[0]) *
-                                                     bytes(table->matrix.dtype);
-    all += (table->matrix.memory.inner == 0 ? std::max(column, line_bytes(*target)) : column) /
-           table->block[1];
-  }
-  return all;
-}
-
-Work StreamPlan::work(const Machine& machine, double workgroups, double k, int matrices, int tokens,
-                      double staging) const {
-  const Rates& rates = target->rates;
-  StreamPlan used = *this;
-  used.shape.tile[0] = std::min(static_cast<int>(std::bit_ceil<uint32_t>(tokens)), shape.tokens());
-  const int lanes_of_wave = target->wave_size;
-  const double weights_of_step = 1.0 * shape.rows() * shape.step();
-  const double staged = std::max(used.shape.tokens() * shape.step(), kPiece * lanes_of_wave);
-  const double scaling =
-      weights.group() > 0 && !scales_codes ? (4.0 + used.passes() * own) / span : 0;
-  // Of one wave in a step. It also has its share of the work before and after the loop.
-  const int along_k = waves_along_k(shape, matrices);
-  const double of_matrix = std::ceil(k / shape.step()),
-               turns = ceil_div(matrices, shape.waves / along_k);
-  const double steps = std::ceil(of_matrix / along_k) * turns;
-  const double around = 150.0 * lanes_of_wave + 6.0 * shape.rows() * lanes * used.shape.tokens();
-  const double operations = weights_of_step * (decoding() + scaling + 0.15 * used.passes()) +
-                            staged * staging + 20 * lanes_of_wave + around * turns / steps;
-  const double busy = of_matrix * matrices / steps;  // waves, on average
-
-  // A wave alone issues at the rate of one SIMD, and waits longer for a memory that is busy.
-  const double simds = 1.0 * target->simds / target->compute_units_of_processor;
-  const double issuing = 1.2 * operations * simds / rates.operations, waiting = 1.4 * rates.latency;
-  const double serial = shape.stages > 1 ? std::hypot(issuing, waiting) : issuing + waiting;
-  const int of_simd = std::min(target->wave_slots, target->registers / registers());
-  const int fit = std::min(of_simd * target->simds / shape.waves,
-                           target->lds_bytes / (shape.waves * wave_lds()));
-  const double each_unit = std::ceil(workgroups / machine.compute_units);
-  const double rounds =
-      std::ceil(each_unit * target->compute_units_of_processor / std::max(fit, 1));
-  // AMD's first cache holds all the lines that are in flight.
-  const double throttle =
-      target->has(Feature::Ptx) ? 1 : std::max(rates.loads * 1.8 * rates.latency / (32 << 10), 1.0);
-  return {.workgroups = workgroups,
-          .occupancy = each_unit / rounds,
-          .steps = steps,
-          .step = {.products = busy * weights_of_step * used.passes() * atom->n,
-                   .operations = busy * operations,
-                   .bytes = busy * shape.step() *
-                            (shape.rows() * std::max(bits(weights.matrix.dtype) / 8.0,
-                                                     line_bytes(*target) / shape.step()) +
-                             table_bytes() + 2 * tokens) *
-                            throttle},
-          .operands = compute,
-          .efficiency = 0.7,
-          .stages = rates.latency / serial,
-          .round_trips = shape.stages > 1 ? turns : 0.5 * turns};
-}
-
-std::vector<StreamShape> stream_shapes(const StreamedForm& weights, DType compute, int tokens,
-                                       int64_t rows, int halves, int64_t k, int64_t matrices,
-                                       const Target& target) {
-  std::vector<StreamShape> all;
-  for (const int tile : {16, 32, 64, 128}) {
-    if (tile < kAtomRows * halves || (tile > kAtomRows * halves && tile / halves >= 2 * rows))
-      continue;
-    for (const int step : {128, 256, 512}) {
-      if (step > 128 && step >= k + 128) break;
-      for (int waves = 1; waves <= 16 && (waves == 1 || int64_t{waves} * step <= k * matrices);
-           waves *= 2) {
-        const bool loops = k > std::max<int64_t>(waves / matrices, 1) * step;
-        for (int stages = 1; stages <= (loops ? 2 : 1); ++stages) {
-          const StreamShape shape{{tokens, tile, step}, waves, stages};
-          const StreamPlan plan(weights, compute, shape, target);
-          if (plan.obstacle().empty() &&
-              plan.registers() <= std::min(200, target.registers / ceil_div(waves, target.simds)))
-            all.push_back(shape);
-        }
-      }
-    }
-  }
-  return all;
-}
 
 TokenReader token_reader(Value row, Value step, int width) {
   const DType type = row.type().element;
@@ -204,13 +15,13 @@ TokenReader token_reader(Value row, Value step, int width) {
   return {[=](Value k) {
             const Value first = advance(row, convert(k, DType::I64) * step);
             std::vector<Value> parts;
-            for (int i = 0; i < kPiece; i += width)
+            for (int i = 0; i < kStreamPiece; i += width)
               parts.push_back(k.builder->op(Opcode::Load, {advance(first, step * i)},
                                             {0, width * bytes(type)}, held));
             return parts;
           },
           [=](std::span<const Value> parts) {
-            return TokenValues{bitcast(pack(parts), ir::Type::vector(type, kPiece))};
+            return TokenValues{bitcast(pack(parts), ir::Type::vector(type, kStreamPiece))};
           }};
 }
 
@@ -237,20 +48,21 @@ class StreamLoop::Steps {
     const int each = p_.shape.rows() / static_cast<int>(matrix.first_rows.size());
     for (const Value first : matrix.first_rows) {
       const Value own = first + loop.lane_row();
-      for (int row = 0; row < each; row += kAtomRows / p_.lane_rows)
+      for (int row = 0; row < each; row += kStreamRows / p_.lane_rows)
         rows_.push_back(p_.weights.ragged[0] ? SplitIndex{min(own + row, matrix.rows - 1)}
                                              : SplitIndex{own, row});
     }
     // In LDS the lanes' first pieces of a run are side by side, then their second ones, and so on.
-    const int across = p_.shape.step() / kPiece, per_run = p_.run / kPiece;
+    const int across = p_.shape.step() / kStreamPiece, per_run = p_.run / kStreamPiece;
     for (int first = 0; first < p_.shape.tokens() * across; first += p_.target->wave_size) {
       const Value index = (loop.lane_ + first) % (p_.shape.tokens() * across);
       const Value token = index / across, piece = index % across;
       const Value at = piece / (p_.lanes * per_run) * (p_.lanes * per_run) +
                        piece % per_run * p_.lanes + piece / per_run % p_.lanes;
       const Value row = advance(loop.own_lds_, token * p_.token_pitch());
-      pieces_.push_back({tokens(token), piece * kPiece, advance(row, at * kChunkBytes),
-                         advance(row, at / (kTokenGroup / kPiece) * 4 + 2 * p_.shape.step())});
+      pieces_.push_back(
+          {tokens(token), piece * kStreamPiece, advance(row, at * kChunkBytes),
+           advance(row, at / (kTokenGroup / kStreamPiece) * 4 + 2 * p_.shape.step())});
     }
     const Value column = loop.lane_row();
     for (int pass = 0; pass < p_.passes(); ++pass) {
@@ -279,25 +91,21 @@ class StreamLoop::Steps {
         loaded.factors.push_back(
             weights_.fetch_factors(row, place_of(k, at, p_.apart || p_.scales_codes)));
     for (const Piece& piece : pieces_)
-      loaded.pieces.push_back(
-          piece.reader.fetch(p_.weights.ragged[1] ? min(k + piece.k, k_ - kPiece) : k + piece.k));
-    if (p_.shape.ahead > 0)
-      weights_.prefetch_codes(loop_.lane_, p_.shape.rows(), k + p_.shape.ahead * stride_,
-                              p_.shape.step());
+      loaded.pieces.push_back(piece.reader.fetch(
+          p_.weights.ragged[1] ? min(k + piece.k, k_ - kStreamPiece) : k + piece.k));
+    if (p_.prefetches)
+      weights_.prefetch_step(loop_.lane_, p_.shape.rows(), k + stride_, p_.shape.step());
     loop_.team_.fence_schedule();
     return loaded;
   }
 
   void multiply(Value k, const Loaded& loaded, std::vector<Value>& sums) const {
     stage(k, loaded);
+    if (p_.scales_codes) return multiply_weights(k, loaded, sums);
     const int spans = p_.loads * p_.run / p_.span;
     for (int span = 0; span < spans; ++span) {
-      if (p_.scales_codes || !weights_.has_factors()) {
-        std::vector<PairFactors> factors;
-        for (size_t row = 0; p_.scales_codes && row < rows_.size(); ++row)
-          factors.push_back(weights_.pair_factors(loaded.factors[row * spans + span],
-                                                  place_of(k, span * p_.span, true)));
-        add_products(k, loaded, span, factors, sums);
+      if (!weights_.has_factors()) {
+        add_products(k, loaded, span, {}, sums);
         continue;
       }
       std::vector<Value> parts = loop_.zeros();
@@ -340,9 +148,37 @@ class StreamLoop::Steps {
     sync_wave(b_);
   }
 
+  void multiply_weights(Value k, const Loaded& loaded, std::vector<Value>& sums) const {
+    const int spans = p_.loads * p_.run / p_.span;
+    const auto multiply_all = [&](const Loaded& from, bool small) {
+      for (int span = 0; span < spans; ++span) {
+        std::vector<PairFactors> factors;
+        for (size_t row = 0; row < rows_.size(); ++row) {
+          const std::vector<Value>& own = loaded.factors[row * spans + span];
+          factors.push_back(small ? weights_.pairs().small_scale(own[0])
+                                  : weights_.pair_factors(own, place_of(k, span * p_.span, true)));
+        }
+        add_products(k, from, span, factors, sums);
+      }
+    };
+    if (!weights_.has_small_scales()) return multiply_all(loaded, false);
+    Value largest = loaded.factors[0][0];
+    for (const std::vector<Value>& each : loaded.factors) largest = max(largest, each[0]);
+    b_.branch(
+        b_.op(ir::opcode("seldom"), {any_lane(largest > CodePairs::kLargestSmallScale)}), {&sums},
+        [&] {
+          // Compilers would hoist what the two paths share, and run out of registers.
+          Loaded own = loaded;
+          for (std::vector<Value>& run : own.runs)
+            run[0] = run[0] ^ splat(b_.op(Opcode::Opaque, {largest}) >> 8, 4);
+          multiply_all(own, false);
+        },
+        [&] { multiply_all(loaded, true); });
+  }
+
   Value codes(Value k, const Loaded& loaded, size_t row, int at, const PairFactors* factors) const {
-    const Value eight =
-        weights_.eight(loaded.runs[row * p_.loads + at / p_.run], at % p_.run / kPiece, factors);
+    const Value eight = weights_.eight(loaded.runs[row * p_.loads + at / p_.run],
+                                       at % p_.run / kStreamPiece, factors);
     // An infinity that is read again past the end would turn its own sum into NaN.
     const DType type = p_.weights.matrix.dtype;
     if (!p_.weights.ragged[1] || !(is_half(type) || type == DType::BF8E5M2)) return eight;
@@ -354,11 +190,11 @@ class StreamLoop::Steps {
   // `sums` are by 16 rows and then by pass. Any after those take the activations alone.
   void add_products(Value k, const Loaded& loaded, int span,
                     const std::vector<PairFactors>& factors, std::vector<Value>& sums) const {
-    const int depth = p_.atom->k / p_.lanes, together = std::max(depth, kPiece);
-    const ir::Type type = ir::Type::vector(p_.compute, kPiece);
+    const int depth = p_.atom->k / p_.lanes, together = std::max(depth, kStreamPiece);
+    const ir::Type type = ir::Type::vector(p_.compute, kStreamPiece);
     const auto gathered = [&](int first, const std::function<Value(int)>& eight_at) {
       std::vector<Value> all;
-      for (int at = first; at < first + together; at += kPiece) all.push_back(eight_at(at));
+      for (int at = first; at < first + together; at += kStreamPiece) all.push_back(eight_at(at));
       return pack(all);
     };
     for (int first = span * p_.span; first < (span + 1) * p_.span; first += together) {
@@ -469,7 +305,7 @@ SplitIndex StreamLoop::token_of(int pass, int column) const {
 }
 
 Value StreamLoop::lane_along_k() const {
-  return (plan_.lane_rows > 1 ? lane_ : lane_ / kAtomRows) % plan_.lanes;
+  return (plan_.lane_rows > 1 ? lane_ : lane_ / kStreamRows) % plan_.lanes;
 }
 
 // The lanes of AMD's waves never part.
@@ -479,23 +315,21 @@ void sync_wave(Builder& builder) {
 
 std::vector<Value> StreamLoop::lane_rows() const {
   std::vector<Value> rows;
-  for (int row = 0; row < plan_.shape.rows(); row += kAtomRows / plan_.lane_rows)
+  for (int row = 0; row < plan_.shape.rows(); row += kStreamRows / plan_.lane_rows)
     rows.push_back(lane_row() + row);
   return rows;
 }
 
-void StreamLoop::prefetch(const StreamedMatrix& weights, Value first, int waves) const {
+void StreamLoop::prefetch(const StreamedMatrix& weights) const {
   const StreamShape& shape = plan_.shape;
-  if (shape.ahead == 0) return;
-  const StreamedWeights own(plan_.weights, plan_.compute, weights);
-  for (int i = 0; i < shape.ahead; ++i)
-    own.prefetch_codes(lane_, shape.rows(), (first + i * waves) * shape.step(), shape.step());
-  if (shape.tables && waves == shape.waves) own.prefetch_tables(team_, shape.rows());
+  if (team_.target().has(Feature::EarlyLaunch))
+    StreamedWeights(plan_.weights, plan_.compute, weights)
+        .prefetch_start(team_, shape.rows(), shape.waves * shape.step());
 }
 
 std::vector<Value> StreamLoop::zeros() const {
   return std::vector(
-      plan_.shape.rows() / kAtomRows * plan_.passes(),
+      plan_.shape.rows() / kStreamRows * plan_.passes(),
       team_.builder().zero(ir::Type::vector(DType::F32, plan_.own * plan_.lane_rows)));
 }
 
@@ -539,17 +373,17 @@ void StreamLoop::leave(const std::vector<Value>& sums, const Change& change) con
     const int token = token_of(pass, slot).constant;
     if (token >= p.shape.tokens()) continue;
     std::vector<Value> rows;
-    for (int row = 0; row < p.shape.rows() / kAtomRows * p.lane_rows; ++row) {
+    for (int row = 0; row < p.shape.rows() / kStreamRows * p.lane_rows; ++row) {
       Value sum =
           slice(sums[row / p.lane_rows * p.passes() + pass], row % p.lane_rows * p.own + slot);
       for (int bit = 1; p.apart && bit < p.lanes; bit *= 2)
-        sum = sum + exchange(sum, p.lane_rows > 1 ? bit : bit * kAtomRows);
+        sum = sum + exchange(sum, p.lane_rows > 1 ? bit : bit * kStreamRows);
       rows.push_back(change ? change(row, first_token + token, sum) : sum);
     }
     b.when(p.apart ? equal(lane_along_k(), 0) : first_token < p.shape.tokens() - token, [&] {
       for (int row = 0; row < std::ssize(rows); ++row)
         b.op(Opcode::Store, {first, rows[row]},
-             {4 * (token * p.shape.rows() + row * kAtomRows / p.lane_rows), 4});
+             {4 * (token * p.shape.rows() + row * kStreamRows / p.lane_rows), 4});
     });
   }
 }

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "support/numbers.h"
-
 namespace rocke {
 
 using namespace tile;
@@ -54,12 +52,14 @@ Value StreamedMatrix::row_at(Value index, int count) const {
   return min(select(index < each, first_rows.front(), first_rows.back()) + index % each, rows - 1);
 }
 
-bool StreamedForm::scales_freely(const Target& target) const {
-  return scale && CodePairs::converts_with_scale(matrix, scale->matrix.dtype, target);
+bool StreamedForm::scales_freely(DType to, const Target& target) const {
+  if (!scale || matrix.dtype != DType::FP4E2M1 || scale->matrix.dtype != DType::E8M0) return false;
+  return CodePairs::converts_with_scale(matrix, DType::E8M0, target) ||
+         (to == DType::BF16 && target.has(Feature::PackedBf16));
 }
 
 bool StreamedForm::can_scale_codes(DType to, const Target& target) const {
-  if (token_scales || !(CodePairs::has_arithmetic(to, target) || scales_freely(target)))
+  if (token_scales || !(CodePairs::has_arithmetic(to, target) || scales_freely(to, target)))
     return false;
   if (!matrix.packed && matrix.dtype != DType::I8) return false;
   const DType stored = scale ? scale->matrix.dtype : DType::F16;
@@ -71,6 +71,10 @@ bool StreamedForm::can_scale_codes(DType to, const Target& target) const {
 
 StreamedWeights::StreamedWeights(const StreamedForm& form, DType to, const StreamedMatrix& matrix)
     : form_(form), to_(to), matrix_(matrix), b_(*matrix.k.builder), pairs_(b_, form.matrix, to) {}
+
+bool StreamedWeights::has_small_scales() const {
+  return form_.scales_freely(to_, *b_.target()) && b_.target()->has(Feature::PackedBf16);
+}
 
 bool StreamedWeights::has_factors() const {
   return form_.scale || form_.token_scales || form_.is_nested() || is_biased();
@@ -151,7 +155,7 @@ PairFactors StreamedWeights::pair_factors(std::span<const Value> fetched, SplitI
                              form_.scale ? form_.scale->matrix.dtype : DType::F16);
 }
 
-void StreamedWeights::prefetch_codes(Value lane, int rows, Value k, int depth) const {
+void StreamedWeights::prefetch_step(Value lane, int rows, Value k, int depth) const {
   const int each = kPrefetchBytes / kChunkBytes * form_.run(), across = depth / each;
   for (int first = 0; first < rows * across; first += b_.target()->wave_size) {
     const Value index = lane + first, own = k + index % across * each;
@@ -162,34 +166,17 @@ void StreamedWeights::prefetch_codes(Value lane, int rows, Value k, int depth) c
   }
 }
 
-void StreamedWeights::prefetch_tables(const Team& team, int rows) const {
-  const auto for_each = [&](Value count, const std::function<Value(Value)>& address) {
-    b_.loop(team.thread(), count, b_.integer(team.threads()), {},
-            [&](Value i) { b_.op(ir::opcode("prefetch"), {address(i)}); });
-  };
-  const auto table = [&](const TensorView& view, std::array<int, 2> block) {
-    constexpr int kLongest = 1 << 16;
-    std::array<int, 2> apart{};
-    for (const int axis : {0, 1})
-      apart[axis] = (block[axis] == 0 ? kLongest : std::min(block[axis], kLongest)) *
-                    (axis == view.form.inner ? kPrefetchBytes / bytes(view.dtype()) : 1);
-    apart[0] = std::gcd(apart[0], rows / static_cast<int>(matrix_.first_rows.size()));
-    const int down = rows / apart[0];
-    for_each(ir::ceil_div(min(matrix_.k, kLongest), apart[1]) * down, [&](Value i) {
-      return unit_address(
-          view, {{{matrix_.row_at(i % down * apart[0], rows)}, {i / down * apart[1]}}}, block);
+void StreamedWeights::prefetch_start(const Team& team, int rows, int depth) const {
+  const int lanes = team.target().wave_size;
+  const Value size = min(matrix_.k, depth) / form_.run() * kChunkBytes;
+  // A wave's lanes issue these one after another, so the rows are dealt out among the waves.
+  for (int first = 0; first < rows; first += team.threads()) {
+    const Value index = team.thread() % lanes * (team.threads() / lanes) + team.wave() + first;
+    b_.when(index < rows, [&] {
+      const Value start = unit_address(matrix_.codes, {{{matrix_.row_at(index, rows)}}}, {1, 0});
+      b_.op(ir::opcode("bulk_prefetch"), {start, size});
     });
-  };
-  if (form_.scale) table(matrix_.scale, form_.scale->block);
-  if (form_.zero) table(matrix_.zero, form_.zero->block);
-  if (!form_.is_nested()) return;
-  const Value rest =
-      matrix_.k / kNestedBlock * (block_bytes(form_.matrix.nested) - kNestedBlock / 2);
-  for_each(ir::ceil_div(rest, kPrefetchBytes) * rows, [&](Value i) {
-    return unit_address(
-        matrix_.codes,
-        {{{matrix_.row_at(i % rows, rows)}, {matrix_.k / 2 + i / rows * kPrefetchBytes}}}, {1, 1});
-  });
+  }
 }
 
 }  // namespace rocke

@@ -24,7 +24,7 @@ struct StreamedForm {
   int group() const;  // no scale or zero point changes within this many k; 0 if none ever does
   // Whether the codes can be scaled before the atom, in its type.
   bool can_scale_codes(DType to, const Target& target) const;
-  bool scales_freely(const Target& target) const;  // at no cost, if so
+  bool scales_freely(DType to, const Target& target) const;  // at no cost, if so
 
   auto operator<=>(const StreamedForm&) const = default;
 };
@@ -59,13 +59,16 @@ class StreamedWeights {
   // What turns a sum over the codes into one over the weights.
   WeightFactors sum_factors(std::span<const ir::Value> fetched, SplitIndex k) const;
   PairFactors pair_factors(std::span<const ir::Value> fetched, SplitIndex k) const;
+  // Whether most scales allow CodePairs::small_scale. Only one value is then fetched for each.
+  bool has_small_scales() const;
+  const CodePairs& pairs() const { return pairs_; }
   bool has_factors() const;
   // Whether the former has zeros or offsets, which take the sum of the activations.
   bool is_biased() const;
 
   // These two start bringing a part of a tile of `rows` to L2. They need Feature::EarlyLaunch.
-  void prefetch_codes(ir::Value lane, int rows, ir::Value k, int depth) const;
-  void prefetch_tables(const tile::Team& team, int rows) const;
+  void prefetch_step(ir::Value lane, int rows, ir::Value k, int depth) const;  // by one wave
+  void prefetch_start(const tile::Team& team, int rows, int depth) const;
 
  private:
   NestedRow nested_row(SplitIndex row) const;

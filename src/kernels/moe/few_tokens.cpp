@@ -26,12 +26,11 @@ struct FewTokensConfig {
 
 std::vector<Setting> settings_of(FewTokensConfig& config) {
   auto& [gated, down] = config.shapes;
-  return {{"few_tokens", config.few_tokens}, {"gated_tile", gated.tile},
-          {"gated_waves", gated.waves},      {"down_tile", down.tile},
-          {"down_waves", down.waves},        {"gated_stages", gated.stages},
-          {"down_stages", down.stages},      {"by_token", config.by_token},
-          {"gated_ahead", gated.ahead},      {"down_ahead", down.ahead},
-          {"gated_tables", gated.tables},    {"down_tables", down.tables}};
+  return {{"few_tokens", config.few_tokens},    {"gated_tile", gated.tile},
+          {"gated_waves", gated.waves},         {"down_tile", down.tile},
+          {"down_waves", down.waves},           {"gated_stages", gated.stages},
+          {"down_stages", down.stages},         {"by_token", config.by_token},
+          {"gated_min_waves", gated.min_waves}, {"down_min_waves", down.min_waves}};
 }
 
 // One product of the routed experts, or of the shared one.
@@ -55,7 +54,7 @@ struct FewProduct {
     return count * (1 - std::pow(1 - share, layer.tokens()));
   }
 
-  FewTokensSpec spec(const StreamShape& shape, bool by_token) const {
+  FewTokensSpec spec(const StreamShape& shape, bool by_token, int lanes = 64) const {
     const auto form_of = [](const std::optional<ExpertBlocks>& blocks) {
       if (!blocks) return std::optional<BlockForm>();
       const TensorArg& table = blocks->table;
@@ -74,6 +73,11 @@ struct FewProduct {
         .from = index == 0 ? layer.x.dtype : hidden_type(),
         .to = index == 0 ? hidden_type() : DType::F32};
     made.width = tile::kChunkBytes / bytes(made.from);
+
+    made.scans = static_cast<int>(
+        std::min<uint64_t>(std::bit_ceil<uint64_t>(ceil_div<int64_t>(choices(), lanes)), 8));
+    made.dense_ids =
+        layer.ids.stride(1) == 1 && (layer.tokens() == 1 || layer.ids.stride(0) == layer.k());
     if (is_routed()) made.ids = layer.ids.dtype;
     if (const auto& bias = weights().bias) made.bias = bias->dtype;
     if (experts.quantizing) {
@@ -109,7 +113,8 @@ struct FewProduct {
     return spec({}, false).weights.obstacle(compute());
   }
 
-  Work work(const StreamShape& shape, bool by_token, const Machine& machine) const {
+  std::pair<StreamShape, Work> with_work(StreamShape shape, bool by_token,
+                                         const Machine& machine) const {
     FewTokensSpec made = spec(shape, by_token);
     const double each = static_cast<double>(choices()) / active();
     const double matrices = made.stage == StageOfFew::Down
@@ -121,6 +126,8 @@ struct FewProduct {
     const auto tiles = static_cast<double>(ceil_div<int64_t>(columns(), made.columns()));
     const double together = made.stage == StageOfFew::Down ? static_cast<double>(layer.k()) : 1;
     StreamPlan plan(made.weights, compute(), shape, machine.target);
+    plan.other_registers = experts.quantizing ? 28 : 12;
+    shape.min_waves = plan.min_waves(machine, matrices / together * tiles);
     Work all = plan.work(machine, matrices / together * tiles, static_cast<double>(weights().k()),
                          static_cast<int>(together),
                          std::min(static_cast<int>(std::lround(each)), shape.tokens()),
@@ -132,9 +139,9 @@ struct FewProduct {
     // It finds its rows first, and no load of weights is in flight meanwhile.
     const double scanned = made.stage == StageOfFew::Down ? 0 : static_cast<double>(choices());
     all.round_trips += 1 + scanned / 8 / machine.target.wave_size;
-    all.step.operations += 30 * scanned * shape.waves / all.steps;
+    all.step.operations += 12 * scanned * shape.waves / all.steps;
     if (choices() > 64) all.bytes *= 1.05;
-    return all;
+    return {shape, all};
   }
 
   // The quickest first.
@@ -151,7 +158,7 @@ struct FewProduct {
     for (const StreamShape& shape :
          stream_shapes(any.weights, compute(), down ? 1 : static_cast<int>(tokens), columns(),
                        any.gated ? 2 : 1, weights().k(), down ? layer.k() : 1, machine.target))
-      all.emplace_back(shape, work(shape, by_token, machine));
+      all.push_back(with_work(shape, by_token, machine));
     std::ranges::stable_sort(
         all, {}, [&](const auto& one) { return estimate({&one.second, 1}, machine).seconds; });
     return all;
@@ -206,11 +213,12 @@ void add_few_products(Planner& planner, const ExpertLayer& layer, const Experts&
     if (weights.scale) arguments.set("scale", weights.scale->table);
     if (weights.zero) arguments.set("zero", weights.zero->table);
     if (weights.bias) arguments.set("bias", *weights.bias);
-    add_few_tokens_launch(planner, product.spec(config.shapes.at(index), config.by_token),
-                          arguments, product.columns(),
-                          index == 1 && config.by_token
-                              ? layer.tokens()
-                              : std::min(experts.count(), product.choices()));
+    add_few_tokens_launch(
+        planner,
+        product.spec(config.shapes.at(index), config.by_token, planner.machine.target.wave_size),
+        arguments, product.columns(),
+        index == 1 && config.by_token ? layer.tokens()
+                                      : std::min(experts.count(), product.choices()));
   }
 }
 

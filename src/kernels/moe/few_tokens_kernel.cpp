@@ -31,7 +31,7 @@ namespace {
 using namespace tile;
 using FewStage = FewTokensSpec::Stage;
 
-constexpr int kLoadsAtOnce = 4;  // of ids, peaks or results
+constexpr int kLoadsAtOnce = 4;  // of peaks or results
 
 bool is_there(DType type) { return type != DType::I1; }
 
@@ -67,14 +67,17 @@ class FewTokensKernel {
     const Value slot = b_.op(Opcode::BlockIdY);
     const Value by_choice = p_["choices"] < p_["experts"];
     Value expert = slot;
-    b_.branch(by_choice, {&expert}, [&] { expert = expert_of(slot); });
+    b_.branch(by_choice, {&expert}, [&] { expert = expert_of(id_of(slot)); });
     expert = uniform(expert);
     Value done = b_.integer(0), count = select(expert >= 0, b_.integer(1), 0);
     b_.loop_while(
         {&done, &count}, [&] { return done < count; },
         [&] {
-          const auto [all, before] = list_choices(expert, slot, done, list);
-          count = select(by_choice & (before > 0), 0, all);
+          count = list_choices(expert, done, list);
+          b_.branch(by_choice & equal(done, 0), {&count}, [&] {
+            const Value first = b_.op(Opcode::Load, {list}, {0, 4}, DType::I32);
+            count = select(equal(uniform(first), slot), count, 0);
+          });
           b_.when(done < count, [&] {
             const Value taken = min(count - done, most);
             const Value choices =
@@ -96,7 +99,6 @@ class FewTokensKernel {
               const Value given = p_.tensor("weights").load({token, j});
               b_.branch(expert >= 0, {&sums, &biases}, [&] {
                 const Value choice = token * p_["k"] + j;
-                loop.prefetch(matrix_of(expert), first, spec_.waves_along_k);
                 const std::vector<Value> own = biases_of(loop, expert);
                 const Value factor = range_factors(choice, 1);
                 const std::vector<Value> products = loop.multiply(
@@ -146,45 +148,49 @@ class FewTokensKernel {
  private:
   Value origin() const { return b_.op(Opcode::BlockIdX) * spec_.columns(); }
 
-  // It is -1 for an id that names none.
-  Value expert_at(Value token, Value j) const {
+  Value id_of(Value choice) const {
     if (!is_there(spec_.ids)) return b_.integer(0);
-    const Value id = p_.tensor("ids").load({token, j});
-    return select(b_.op(Opcode::CmpUlt, {id, convert(p_["experts"], spec_.ids)}),
-                  convert(id, DType::I32), -1);
-  }
-
-  Value expert_of(Value choice) const {
+    if (spec_.dense_ids) return element_at(offset_by(p_["ids"], choice));
     const auto [token, j] = p_.divisor("k").divide(choice);
-    return expert_at(token, j);
+    return p_.tensor("ids").load({token, j});
   }
 
-  // Writes a tile of the expert's choices to the wave's list, from number `skipped` on. Gives how
-  // many it has in all, and how many before `slot`.
-  std::array<Value, 2> list_choices(Value expert, Value slot, Value skipped, Value list) const {
+  // It is -1 for an id that names none.
+  Value expert_of(Value id) const {
+    const Value count = convert(p_["experts"], id.type().element);
+    return select(b_.op(Opcode::CmpUlt, {id, count}), convert(id, DType::I32), -1);
+  }
+
+  Value expert_at(Value token, Value j) const { return expert_of(id_of(token * p_["k"] + j)); }
+
+  // Writes a tile of the expert's choices to the wave's list, from number `skipped` on, and gives
+  // how many it has in all.
+  Value list_choices(Value expert, Value skipped, Value list) const {
     const auto lanes_in = [&](Value mask) {
       return convert(b_.op(Opcode::Popcount, {mask}), DType::I32);
     };
     const Value lower = (b_.integer(1, DType::I64) << wide(lane_)) - 1;
-    Value all = b_.integer(0), before = all;
-    b_.loop(all, p_["choices"], b_.integer(kLoadsAtOnce * lanes_), {&all, &before},
-            [&](Value first) {
-              std::array<Value, kLoadsAtOnce> experts;
-              for (int i = 0; i < kLoadsAtOnce; ++i)
-                experts.at(i) = expert_of(min(first + lane_ + i * lanes_, p_["choices"] - 1));
-              for (int i = 0; i < kLoadsAtOnce; ++i) {
-                const Value choice = first + lane_ + i * lanes_;
-                const Value names = equal(experts.at(i), expert) & (choice < p_["choices"]);
-                const Value mask = b_.op(Opcode::Ballot, {names});
-                const Value rank = all - skipped + lanes_in(mask & lower);
-                b_.when(names & b_.op(Opcode::CmpUlt, {rank, b_.integer(spec_.shape.tokens())}),
-                        [&] { b_.op(Opcode::Store, {advance(list, rank * 4), choice}, {0, 4}); });
-                all = all + lanes_in(mask);
-                before = before + lanes_in(b_.op(Opcode::Ballot, {names & (choice < slot)}));
-              }
+    Value all = b_.integer(0);
+    b_.loop(
+        all, p_["choices"], b_.integer(int64_t{spec_.scans} * lanes_), {&all}, [&](Value first) {
+          std::vector<Value> ids(spec_.scans);
+          for (int i = 0; i < spec_.scans; ++i)
+            ids[i] = id_of(min(first + lane_ + i * lanes_, p_["choices"] - 1));
+          for (int i = 0; i < spec_.scans; ++i) {
+            const Value choice = first + lane_ + i * lanes_;
+            const Value names =
+                equal(ids[i], convert(expert, ids[i].type().element)) & (choice < p_["choices"]);
+            const Value mask = b_.op(Opcode::Ballot, {names});
+            b_.branch(convert(mask, DType::I1), {&all}, [&] {
+              const Value rank = all - skipped + lanes_in(mask & lower);
+              b_.when(names & b_.op(Opcode::CmpUlt, {rank, b_.integer(spec_.shape.tokens())}),
+                      [&] { b_.op(Opcode::Store, {advance(list, rank * 4), choice}, {0, 4}); });
+              all = all + lanes_in(mask);
             });
+          }
+        });
     sync_wave(b_);
-    return {uniform(all), uniform(before)};
+    return uniform(all);
   }
 
   Value of_lane(Value x, Value lane) const {
@@ -202,7 +208,6 @@ class FewTokensKernel {
     const auto factor_of = [&](Value token) {
       return factors ? of_lane(factors, token * sharing) : Value();
     };
-    whole.prefetch(matrix_of(expert), team_.wave(), spec_.shape.waves);
     const std::vector<Value> biases = biases_of(whole, expert);
     // Most experts have fewer choices than the tile, and then take a shorter loop.
     const std::function<void(int)> multiply = [&](int tokens) {
@@ -219,9 +224,9 @@ class FewTokensKernel {
                                                           convert(biases[row], DType::F32), 0.0);
                    });
       };
-      const bool quantizes_fewer =
-          is_there(spec_.quantized) && tokens * spec_.shape.step() > 8 * lanes_;
-      if ((tokens <= plan.own || plan.scales_codes) && !quantizes_fewer) return with_all();
+      const bool stages_fewer =
+          tokens * spec_.shape.step() > 8 * lanes_ * (is_there(spec_.quantized) ? 1 : 2);
+      if (tokens == 1 || !(stages_fewer || (plan.apart && tokens > plan.own))) return with_all();
       b_.branch(taken > tokens / 2, {}, with_all, [&] { multiply(tokens / 2); });
     };
     multiply(most);
@@ -349,6 +354,7 @@ ir::KernelDef build_few_tokens(const Settings& settings, const Target& target) {
   Builder b(format("moe_few_{}", names.at(static_cast<size_t>(spec.stage))), &target);
   b.definition().block_size =
       spec.stage == FewStage::Sum ? kSumThreads : spec.shape.waves * target.wave_size;
+  b.definition().min_waves = spec.shape.min_waves;
   const FewTokensKernel kernel(b, spec);
   if (spec.stage == FewStage::Sum)
     kernel.sum();
@@ -373,13 +379,15 @@ std::vector<Setting> settings_of(FewTokensSpec& s) {
           {"tile", s.shape.tile},
           {"waves", s.shape.waves},
           {"stages", s.shape.stages},
-          {"ahead", s.shape.ahead},
-          {"tables", s.shape.tables},
+
+          {"min_waves", s.shape.min_waves},
           {"waves_along_k", s.waves_along_k},
           {"compute", s.compute},
           {"from", s.from},
           {"to", s.to},
           {"width", s.width},
+          {"scans", s.scans},
+          {"dense_ids", s.dense_ids},
           {"ids", s.ids},
           {"weights", s.choice_weights},
           {"bias", s.bias},
@@ -423,8 +431,10 @@ StreamPlan checked_few_tokens(const FewTokensSpec& spec, const Target& target) {
   refuse(spec.weights.obstacle(spec.compute));
   if (spec.weights.scale) check_blocks(*spec.weights.scale, kScaleB);
   if (spec.weights.zero) check_blocks(*spec.weights.zero, kZeroB);
+  check_range("scans", spec.scans, 1, 8);
   check_form("the rows", {1, spec.width}, spec.from);
   StreamPlan plan(spec.weights, spec.compute, spec.shape, target);
+  plan.other_lds = 4 * spec.shape.tokens() * spec.shape.waves;
   refuse(plan.obstacle());
   if (spec.weights.token_scales && !is_there(spec.quantized))
     refuse("only quantised rows have scales");

@@ -21,6 +21,8 @@ struct FewTokensSpec {
   StreamedForm weights;
   StreamShape shape;
   int waves_along_k = 1;  // of Down, whose other waves take other choices
+  int scans = 1;          // the ids that a lane loads at once
+  bool dense_ids = false;
   DType compute = DType::BF16;
   DType from = DType::BF16, to = DType::BF16;  // of the rows that it reads and writes
   int width = 8;                               // the elements of `from` that one access may move
