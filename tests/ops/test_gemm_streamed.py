@@ -165,14 +165,13 @@ def test_microscales_may_be_anywhere_in_their_range(device):
     check((a.astype(F32) * 16).astype(BF16), b, device, config=config(2, 16), **keywords)
 
 
-def test_every_candidate_is_right_and_gives_the_same_bits_in_any_order_of_waves():
+def test_the_bits_are_the_same_in_any_order_of_waves():
     random = seeded()
     a = values(random, (3, 1056), BF16)
     b, keywords = weights(random, "mxfp4", 1056, 70, BF16)
-    configs = [c for c in candidates(a, b, "emu:gfx950", **keywords) if "streamed=yes" in c]
-    assert len(configs) > 4
+    (listed,) = (c for c in candidates(a, b, "emu:gfx950", **keywords) if "streamed=yes" in c)
     shuffled = rocke.open_emulator("gfx950", seed=5, sanitize=False)
-    for each in configs[::3]:
+    for each in (listed, config(4, 128, waves=3)):
         once = check(a, b, "emu:gfx950", config=each, **keywords)
         again = gemm(a, b, out_dtype=F32, config=each, device=shuffled, **keywords)
         np.testing.assert_array_equal(again, once)

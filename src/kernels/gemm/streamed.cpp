@@ -255,11 +255,13 @@ std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Mac
     choice.loop.min_waves = plan.min_waves(machine, workgroups);
     Work work = plan.work(machine, workgroups, static_cast<double>(problem.k), 1, tokens,
                           gathers ? 16 : 1.5);
-    work.bytes = bytes;
+    work.bytes += bytes;
     all.push_back({Settings::of(choice, 2), {work}});
     if (problem.a_columns && !gathers)
       all.back().work.push_back(streaming(2 * problem.a.size_in_bytes()));
   }
+  // The shipped rankers know nothing of this kernel, and would pick among its shapes by chance.
+  if (!all.empty()) all = {ranked(std::move(all), machine)[0]};
   return all;
 }
 

@@ -73,8 +73,11 @@ int StreamPlan::registers() const {
       rows * passes() * (std::min(own, shape.tokens()) + (tables > 0 && !scales_codes ? own : 0));
   // LLVM keeps an address for each row of each table.
   const int addresses = 2 * rows * (target->has(Feature::Ptx) ? 1 : 1 + tables);
-  return (target->has(Feature::Ptx) ? 16 : 60) + shape.stages * loaded + sums + 4 * passes() +
-         addresses + other_registers;
+  // The sums of the activations, and the operand of ones that gives them.
+  const int biased = weights.zero || weights.matrix.nested == Nested::Q4K ? 4 * passes() + 4 : 0;
+  const int all = (target->has(Feature::Ptx) ? 10 : 60) + (scales_codes ? 0 : biased) +
+                  shape.stages * loaded + sums + 4 * passes() + addresses + other_registers;
+  return other_registers > 0 ? std::max(all, 96) : all;
 }
 
 // Left alone, ptxas takes a quarter more registers than it needs.
@@ -110,7 +113,7 @@ double StreamPlan::decoding() const {
   const bool slow = target->has(Feature::Ptx);
   double each = slow ? 2.8 : target->has(Feature::MfmaScaled) ? 0.9 : 2.2;
   if (is_int4(type)) each = (slow ? 2 : 1.5) * (weights.matrix.nested == Nested::Q6K ? 2 : 1);
-  if (bits(type) == 8) each = slow ? 3 : 1.5;
+  if (bits(type) == 8) each = slow ? 3.6 : 1.5;
   return each + (scales_codes && !weights.scales_freely(compute, *target) ? 0.6 : 0) +
          (weights.is_nested() ? 0.4 : 0);
 }
@@ -153,23 +156,32 @@ Work StreamPlan::work(const Machine& machine, double workgroups, double k, int m
                             staged * staging + 20 * lanes_of_wave + around * turns / steps;
   const double busy = of_matrix * matrices / steps;  // waves, on average
 
-  // A wave alone issues at the rate of one SIMD, and waits longer for a memory that is busy.
-  const double simds = 1.0 * target->simds / target->compute_units_of_processor;
-  const double issuing = 1.2 * operations * simds / rates.operations, waiting = 1.4 * rates.latency;
-  const double serial = shape.stages > 1 ? std::hypot(issuing, waiting) : issuing + waiting;
-  const int of_simd = std::min(target->wave_slots, target->registers / registers());
-  const int fit = std::min(of_simd * target->simds / shape.waves, target->lds_bytes / lds());
+  const int of_simd = std::min(target->wave_slots, target->registers / round_up(registers(), 8));
+  const int fit =
+      std::max(std::min(of_simd * target->simds / shape.waves, target->lds_bytes / lds()), 1);
   const double each_unit = std::ceil(workgroups / machine.compute_units);
-  const double rounds =
-      std::ceil(each_unit * target->compute_units_of_processor / std::max(fit, 1));
+  const double rounds = std::ceil(each_unit * target->compute_units_of_processor / fit);
+  const double resident = each_unit / rounds * busy;
+
+  // A wave alone issues at the rate of one SIMD, and waits longer for a memory that is busy.
+  const bool ptx = target->has(Feature::Ptx);
+  const double simds = 1.0 * target->simds / target->compute_units_of_processor;
+  const double issuing = 1.2 * operations * simds / rates.operations;
+  const double waiting = (ptx ? 2 : 1.4) * rates.latency;
+  const double serial =
+      shape.stages > 1 ? std::hypot(issuing, waiting) : issuing + (prefetches ? 0.85 : 1) * waiting;
+  // On NVIDIA's SIMDs few waves leave slots empty, and the memory idles during the last steps.
+  const double idle = ptx ? 1 + simds / std::max(resident, simds) / 2 : 1;
+  const double last =
+      ptx ? resident * operations / rates.operations * (shape.stages > 1 ? 0.2 : 1.2) : 0;
   // AMD's first cache holds all the lines that are in flight.
-  const double throttle =
-      target->has(Feature::Ptx) ? 1 : std::max(rates.loads * 1.8 * rates.latency / (32 << 10), 1.0);
-  return {.workgroups = workgroups,
+  const double throttle = ptx ? 1 : std::max(rates.loads * 1.8 * rates.latency / (32 << 10), 1.0);
+  return {.bytes = last * machine.memory_rate * machine.compute_units,
+          .workgroups = workgroups,
           .occupancy = each_unit / rounds,
           .steps = steps,
           .step = {.products = busy * weights_of_step * used.passes() * atom->n,
-                   .operations = busy * operations,
+                   .operations = busy * operations * idle,
                    .bytes = busy * shape.step() *
                             (shape.rows() * std::max(bits(weights.matrix.dtype) / 8.0,
                                                      line_bytes(*target) / shape.step()) +
@@ -178,7 +190,9 @@ Work StreamPlan::work(const Machine& machine, double workgroups, double k, int m
           .operands = compute,
           .efficiency = 0.7,
           .stages = rates.latency / serial,
-          .round_trips = shape.stages > 1 ? turns : 0.5 * turns};
+          .round_trips = ptx                ? turns - 1
+                         : shape.stages > 1 ? turns
+                                            : 0.5 * turns};
 }
 
 std::vector<StreamShape> stream_shapes(const StreamedForm& weights, DType compute, int tokens,
@@ -190,6 +204,8 @@ std::vector<StreamShape> stream_shapes(const StreamedForm& weights, DType comput
       continue;
     for (const int step : {128, 256, 512}) {
       if (step > 128 && step >= k + 128) break;
+      // Long steps cost NVIDIA's waves more in registers than they save.
+      if (target.has(Feature::Ptx) && (step > 256 || tile * step > 8192)) break;
       for (int waves = 1; waves <= 16 && (waves == 1 || int64_t{waves} * step <= k * matrices);
            waves *= 2) {
         const bool loops = k > std::max<int64_t>(waves / matrices, 1) * step;

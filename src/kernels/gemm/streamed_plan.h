@@ -40,8 +40,8 @@ struct StreamPlan {
   // What lets most of `workgroups` run at once.
   int min_waves(const Machine& machine, double workgroups) const;
   double table_bytes() const;  // that are loaded for each k
-  // Of `workgroups` that each take `k` of their `matrices` for as many `tokens`, but for the
-  // launch's bytes. Each activation costs `staging` instructions on its way to LDS.
+  // Of `workgroups` that each take `k` of their `matrices` for as many `tokens`. The caller
+  // adds the tensors' bytes. Each activation costs `staging` instructions on its way to LDS.
   Work work(const Machine& machine, double workgroups, double k, int matrices, int tokens,
             double staging = 1.5) const;
 

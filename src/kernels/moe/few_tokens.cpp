@@ -54,6 +54,20 @@ struct FewProduct {
     return count * (1 - std::pow(1 - share, layer.tokens()));
   }
 
+  // That such an expert has, on average. Its choices are binomial.
+  double tiles_of_choices(int tile) const {
+    const auto tokens = static_cast<double>(layer.tokens());
+    const double share =
+        static_cast<double>(choices()) / tokens / static_cast<double>(experts.count());
+    if (share >= 1) return std::ceil(tokens * share / tile);
+    double chance = std::pow(1 - share, tokens), sum = 0;
+    for (int n = 1; n <= std::min<int64_t>(layer.tokens(), 8 * kMostTileTokens); ++n) {
+      chance *= share / (1 - share) * (tokens - n + 1) / n;
+      sum += chance * ceil_div(n, tile);
+    }
+    return std::max(sum * static_cast<double>(experts.count()) / active(), 1.0);
+  }
+
   FewTokensSpec spec(const StreamShape& shape, bool by_token, int lanes = 64) const {
     const auto form_of = [](const std::optional<ExpertBlocks>& blocks) {
       if (!blocks) return std::optional<BlockForm>();
@@ -119,14 +133,14 @@ struct FewProduct {
     const double each = static_cast<double>(choices()) / active();
     const double matrices = made.stage == StageOfFew::Down
                                 ? static_cast<double>(choices())
-                                : active() * std::ceil(each / shape.tokens());
+                                : active() * tiles_of_choices(shape.tokens());
     double stored = weights().stored.size_in_bytes();
     for (const auto& blocks : {weights().scale, weights().zero})
       if (blocks) stored += blocks->table.size_in_bytes();
     const auto tiles = static_cast<double>(ceil_div<int64_t>(columns(), made.columns()));
     const double together = made.stage == StageOfFew::Down ? static_cast<double>(layer.k()) : 1;
     StreamPlan plan(made.weights, compute(), shape, machine.target);
-    plan.other_registers = experts.quantizing ? 28 : 12;
+    plan.other_registers = experts.quantizing ? 28 : 10;
     shape.min_waves = plan.min_waves(machine, matrices / together * tiles);
     Work all = plan.work(machine, matrices / together * tiles, static_cast<double>(weights().k()),
                          static_cast<int>(together),
@@ -134,8 +148,8 @@ struct FewProduct {
                          !experts.quantizing                      ? 1.5
                          : is_sub_byte(experts.quantizing->dtype) ? 45
                                                                   : 25);
-    all.bytes = stored / static_cast<double>(experts.count()) *
-                (made.stage == StageOfFew::Down ? matrices : active());
+    all.bytes += stored / static_cast<double>(experts.count()) *
+                 (made.stage == StageOfFew::Down ? matrices : active());
     // It finds its rows first, and no load of weights is in flight meanwhile.
     const double scanned = made.stage == StageOfFew::Down ? 0 : static_cast<double>(choices());
     all.round_trips += 1 + scanned / 8 / machine.target.wave_size;
@@ -151,7 +165,7 @@ struct FewProduct {
     const bool down = any.stage == StageOfFew::Down;
     // Room for all but the busiest experts' choices.
     const double each = static_cast<double>(choices()) / active();
-    const auto room = static_cast<int64_t>(each + 2 * std::sqrt(each));
+    const auto room = static_cast<int64_t>(each + std::sqrt(each) + 0.15);
     const auto tokens =
         std::bit_ceil<uint64_t>(std::min({room, layer.tokens(), int64_t{kMostTileTokens}}));
     std::vector<std::pair<StreamShape, Work>> all;
