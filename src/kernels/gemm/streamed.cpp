@@ -254,7 +254,7 @@ std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Mac
     const auto workgroups = static_cast<double>(gemm_workgroups(problem, choice.loop));
     choice.loop.min_waves = plan.min_waves(machine, workgroups);
     Work work = plan.work(machine, workgroups, static_cast<double>(problem.k), 1, tokens,
-                          gathers ? 16 : 1.5);
+                          gathers ? 22 : 2.5);
     work.bytes += bytes;
     all.push_back({Settings::of(choice, 2), {work}});
     if (problem.a_columns && !gathers)

@@ -115,7 +115,9 @@ double StreamPlan::decoding() const {
   if (is_int4(type)) each = (slow ? 2 : 1.5) * (weights.matrix.nested == Nested::Q6K ? 2 : 1);
   if (bits(type) == 8) each = slow ? 3.6 : 1.5;
   return each + (scales_codes && !weights.scales_freely(compute, *target) ? 0.6 : 0) +
-         (weights.is_nested() ? 0.4 : 0);
+         (!weights.is_nested() ? 0
+          : scales_codes       ? 1.6
+                               : 0.4);
 }
 
 int waves_along_k(const StreamShape& shape, int64_t matrices) {
@@ -166,7 +168,7 @@ Work StreamPlan::work(const Machine& machine, double workgroups, double k, int m
   // A wave alone issues at the rate of one SIMD, and waits longer for a memory that is busy.
   const bool ptx = target->has(Feature::Ptx);
   const double simds = 1.0 * target->simds / target->compute_units_of_processor;
-  const double issuing = 1.2 * operations * simds / rates.operations;
+  const double issuing = (ptx ? 1.6 : 1.2) * operations * simds / rates.operations;
   const double waiting = (ptx ? 2 : 1.4) * rates.latency;
   const double serial =
       shape.stages > 1 ? std::hypot(issuing, waiting) : issuing + (prefetches ? 0.85 : 1) * waiting;
@@ -174,9 +176,11 @@ Work StreamPlan::work(const Machine& machine, double workgroups, double k, int m
   const double idle = ptx ? 1 + simds / std::max(resident, simds) / 2 : 1;
   const double last =
       ptx ? resident * operations / rates.operations * (shape.stages > 1 ? 0.2 : 1.2) : 0;
-  // AMD's first cache holds all the lines that are in flight.
-  const double throttle = ptx ? 1 : std::max(rates.loads * 1.8 * rates.latency / (32 << 10), 1.0);
-  return {.bytes = last * machine.memory_rate * machine.compute_units,
+  // AMD's first cache holds all the lines that are in flight. NVIDIA's activations come slower
+  // than by TMA.
+  const double throttle = ptx ? 1.5 : std::max(rates.loads * 1.8 * rates.latency / (32 << 10), 1.0);
+  return {.bytes = (last + (ptx && rounds > 1 ? serial * steps / 4 : 0)) * machine.memory_rate *
+                   machine.compute_units,
           .workgroups = workgroups,
           .occupancy = each_unit / rounds,
           .steps = steps,
@@ -204,8 +208,10 @@ std::vector<StreamShape> stream_shapes(const StreamedForm& weights, DType comput
       continue;
     for (const int step : {128, 256, 512}) {
       if (step > 128 && step >= k + 128) break;
-      // Long steps cost NVIDIA's waves more in registers than they save.
-      if (target.has(Feature::Ptx) && (step > 256 || tile * step > 8192)) break;
+      // Large steps cost NVIDIA's waves more in registers than they save.
+      if (target.has(Feature::Ptx) &&
+          (step > 256 || tile * step > 8192 || tile > (tokens < 16 ? 32 : 64)))
+        break;
       for (int waves = 1; waves <= 16 && (waves == 1 || int64_t{waves} * step <= k * matrices);
            waves *= 2) {
         const bool loops = k > std::max<int64_t>(waves / matrices, 1) * step;

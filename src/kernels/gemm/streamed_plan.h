@@ -43,7 +43,7 @@ struct StreamPlan {
   // Of `workgroups` that each take `k` of their `matrices` for as many `tokens`. The caller
   // adds the tensors' bytes. Each activation costs `staging` instructions on its way to LDS.
   Work work(const Machine& machine, double workgroups, double k, int matrices, int tokens,
-            double staging = 1.5) const;
+            double staging) const;
 
   StreamedForm weights;
   DType compute;

@@ -15,7 +15,7 @@ namespace {
 using StageOfFew = FewTokensSpec::Stage;
 
 // Every wave reads all the ids.
-constexpr int64_t kMostChoices = 2048;
+constexpr int64_t kMostFewChoices = 2048;
 constexpr int kMostTileTokens = 16;
 
 struct FewTokensConfig {
@@ -145,7 +145,7 @@ struct FewProduct {
     Work all = plan.work(machine, matrices / together * tiles, static_cast<double>(weights().k()),
                          static_cast<int>(together),
                          std::min(static_cast<int>(std::lround(each)), shape.tokens()),
-                         !experts.quantizing                      ? 1.5
+                         !experts.quantizing                      ? 2.5
                          : is_sub_byte(experts.quantizing->dtype) ? 45
                                                                   : 25);
     all.bytes += stored / static_cast<double>(experts.count()) *
@@ -181,7 +181,7 @@ struct FewProduct {
 
 std::string_view few_tokens_obstacle(const ExpertLayer& layer) {
   if (layer.batch_invariant) return "its sums are not in the batch-invariant order";
-  if (layer.ids.elements() == 0 || layer.ids.elements() > kMostChoices)
+  if (layer.ids.elements() == 0 || layer.ids.elements() > kMostFewChoices)
     return "it takes 1 to 2048 choices in all";
   for (const Experts* experts : {&layer.routed, layer.shared ? &*layer.shared : nullptr})
     for (int index = 0; experts != nullptr && index < 2; ++index)
