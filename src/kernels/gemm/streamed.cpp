@@ -252,6 +252,8 @@ std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Mac
     if (gathers) plan.other_lds = tokens * gathered_pitch(room_to_gather(problem, choice.loop));
     if (!plan.obstacle().empty()) continue;
     const auto workgroups = static_cast<double>(gemm_workgroups(problem, choice.loop));
+    // Each workgroup gathers all of a again.
+    if (gathers && shape.rows() == kStreamRows && workgroups > 2 * machine.compute_units) continue;
     choice.loop.min_waves = plan.min_waves(machine, workgroups);
     Work work = plan.work(machine, workgroups, static_cast<double>(problem.k), 1, tokens,
                           gathers ? 22 : 2.5);

@@ -218,8 +218,11 @@ std::vector<StreamShape> stream_shapes(const StreamedForm& weights, DType comput
         for (int stages = 1; stages <= (loops ? 2 : 1); ++stages) {
           const StreamShape shape{{tokens, tile, step}, waves, stages};
           const StreamPlan plan(weights, compute, shape, target);
-          if (plan.obstacle().empty() &&
-              plan.registers() <= std::min(200, target.registers / ceil_div(waves, target.simds)))
+          // The very first is listed even if it spills.
+          const bool smallest = tile == kStreamRows * halves && step == 128 && stages == 1;
+          const int most =
+              std::min(smallest ? 256 : 200, target.registers / ceil_div(waves, target.simds));
+          if (plan.obstacle().empty() && (all.empty() || plan.registers() <= most))
             all.push_back(shape);
         }
       }
