@@ -256,7 +256,7 @@ std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Mac
     if (gathers && shape.rows() == kStreamRows && workgroups > 2 * machine.compute_units) continue;
     choice.loop.min_waves = plan.min_waves(machine, workgroups);
     Work work = plan.work(machine, workgroups, static_cast<double>(problem.k), 1, tokens,
-                          gathers ? 22 : 2.5);
+                          gathers ? 8 : 2.5);
     work.bytes += bytes;
     all.push_back({Settings::of(choice, 2), {work}});
     if (problem.a_columns && !gathers)
