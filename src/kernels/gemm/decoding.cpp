@@ -306,7 +306,9 @@ std::vector<Work> decoding_work(const GemmProblem& problem, const GemmChoice& ch
        .step = {.products = 1.0 * rows * columns * kDecodedStep,
                 .operations = 3.5 * (columns + 55) * (rows + (wide ? 210 : 150)),
                 .bytes = (2.0 * rows + columns) * kDecodedStep},
-       .efficiency = 0.9,
+       .efficiency =
+           columns > kDecodingRows ? 0.9 : 0.68,  // one group decodes between its products
+
        .stages = 2.0 * depth / kDecodedStep,
        .round_trips = 1,
        .stored = 4.0 * rows * columns}};
