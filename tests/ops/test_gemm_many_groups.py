@@ -48,7 +48,7 @@ def hopper(device):
     ("config", "keywords"),
     [
         (ragged(176, 3), {"activation": "swiglu", "bias": True}),
-        (ragged(128, 4, "cluster=2"), {}),
+        (ragged(128, 4, "alternate=yes"), {}),
         (ragged(64, 5), {"activation": "geglu", "by_rows": False}),
     ],
 )
@@ -59,8 +59,8 @@ def test_tiles_of_every_height(hopper, config, keywords):
 
 @pytest.mark.parametrize("fields", [{}, {"interleaved": True, "bias": True}])
 def test_a_layer_gathers_its_tokens_in_the_loader(hopper, fields):
-    config = f"{ragged(128, 4, 'gathers=yes')}; {ragged(64, 5)}"
-    problem = FusedMoe(700, 5, hidden=328, inner=168, config=config, **fields)
+    config = f"{ragged(64, 4, 'gathers=yes')}; {ragged(64, 5)}"
+    problem = FusedMoe(7000, 5, hidden=328, inner=168, config=config, **fields)
     assert problem.check(rocke.device(hopper)).passed
 
 

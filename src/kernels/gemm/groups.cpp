@@ -22,7 +22,7 @@ std::vector<Setting> settings_of(TileListSpec& spec) { return {{"threads", spec.
 
 namespace {
 
-// The first entry holds the count.
+// The first entry holds the count and the counter.
 constexpr int kEntryWords = 4;
 // A workgroup reads the sizes of so many in about the time of a launch.
 constexpr int64_t kMostGroupsUnlisted = 16;
@@ -84,7 +84,7 @@ ir::KernelDef build_tile_list(const Settings& settings, const Target& target) {
     rows_before = add(rows_before, all_rows);
     tiles_before = tiles_before + all_tiles;
   });
-  write_if(equal(team.thread(), 0), list, tiles_before);
+  b.when(equal(team.thread(), 0), [&] { close_tile_list(list, tiles_before); });
   return std::move(b).finish();
 }
 
@@ -152,6 +152,13 @@ void add_group_parameters(Signature& signature, const GemmForm& form) {
   if (form.gathers) signature.tensor("a_rows", DType::I32).divisor("a_repeats");
 }
 
+void close_tile_list(Value list, Value count) {
+  Builder& b = *list.builder;
+  b.op(Opcode::Store, {list, ir::pack(std::array{count, b.integer(0)})}, {0, 8});
+}
+
+Value counter_of_tile_list(const Parameters& p) { return advance(p["tile_list"], 4); }
+
 void list_tile(Value list, Value index, const ListedTile& tile) {
   Builder& b = *list.builder;
   b.op(Opcode::Store,
@@ -177,7 +184,7 @@ bool can_gather(const TensorArg& a) {
 
 bool loader_gathers(const GemmProblem& problem, const GemmChoice& choice, const Target& target) {
   if (problem.a_columns || choice.decoding) return false;
-  if (choice.ragged) return choice.loop.pipeline.cluster == 1;
+  if (choice.ragged) return true;
   // A copy of a would apply its scales, which are in the order of the product's rows.
   const bool widens = (choice.repack || choice.loop.atom[0] == 64) &&
                       problem.a.dtype != compute_type(problem, target);
@@ -206,7 +213,9 @@ Loader GatheredRows::loader(const Team& team, const Channel& channel, int first,
     const auto locate = [=](const Point& thread, Coord slot) {
       const Value k = step * shape[1] + thread[1] + slot[1], row = offsets.at(slot[0]);
       const Value inside = k < view.extents[1], along = k * bytes(view.dtype());
-      if (!described) return Place{advance(memory, along), max(row, 0), inside & (row >= 0)};
+      if (!described)
+        return Place{advance(memory, along), row.builder->op(Opcode::Zext, {row}, {}, DType::I64),
+                     inside & (row >= 0)};
       // Outside in both ways it reads the first bytes, for a row that is not stored.
       return Place{memory, row + select(inside, along, kNowhere)};
     };

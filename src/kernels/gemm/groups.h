@@ -39,9 +39,12 @@ struct ListedTile {
   ir::Value first, end, group;
 };
 
-// For a kernel that makes a list. Its first word is the count.
+// These two are for a kernel that makes a list.
+void close_tile_list(ir::Value list, ir::Value count);
 void list_tile(ir::Value list, ir::Value index, const ListedTile& tile);
 ir::Value count_of_listed_tiles(const Parameters& p);
+// A word of the list, for dealing its tiles out. A kernel finds it zero, and leaves it so.
+ir::Value counter_of_tile_list(const Parameters& p);
 ListedTile listed_tile(const Parameters& p, ir::Value index);
 
 // Whether a loader can gather the rows of this matrix.

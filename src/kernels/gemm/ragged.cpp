@@ -13,7 +13,8 @@
 //          |      |   |  group 1      |
 //          +------+   +---------------+
 //
-//   1. A workgroup takes every gridDim-th tile from the list of groups.h.
+//   1. One thread takes the next tile of the list in groups.h, by a counter, and posts it in LDS.
+//      Tiles differ in height. Dealt in turn, those that share b would drift apart and miss in L2.
 //   2. It branches on the tile's rows to a loop whose atom has that width.
 //   3. Each group of waves turns its results in LDS, 16 rows to a slot, and TMA stores the slots.
 //      The groups share no barrier there, so one multiplies while the other writes.
@@ -21,8 +22,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
+#include "kernels/common/access.h"
 #include "kernels/gemm/epilogue.h"
 #include "kernels/gemm/groups.h"
 #include "kernels/gemm/trial.h"
@@ -40,6 +41,8 @@ constexpr int kRaggedHalf = 128;  // of a tile's columns
 constexpr int kRaggedDepth = 64;
 constexpr int kGroupThreads = 128;
 constexpr int kFirstWriteBarrier = 4;  // the pipeline has those before
+// A tile in four words, a barrier that says it is there, and one that says all have read it.
+constexpr int kPostBytes = 32, kPosted = 16, kPostRead = 24;
 constexpr int kSlotBytes = kRaggedGrain * kRaggedHalf * 2;
 
 GemmConfig ragged_config(int rows, int stages) {
@@ -70,7 +73,8 @@ std::string_view ragged_obstacle(const GemmForm& form, const Target& target) {
 
 struct RaggedPlan {
   RaggedPlan(const GemmSpec& spec, const Target& target) : pipeline(plan_ring(spec, target)) {
-    const int slots = (target.lds_bytes - round_up(pipeline.lds_bytes, 1024)) / kSlotBytes;
+    const int slots =
+        (target.lds_bytes - round_up(pipeline.lds_bytes + kPostBytes, 1024)) / kSlotBytes;
     if (slots < 2) fail("its {} stages do not fit in LDS. Use fewer.", spec.config.pipeline.stages);
     buffers = slots >= 8 ? 4 : 2;
     slots_each = std::min(slots / buffers, 4);
@@ -87,8 +91,6 @@ struct RaggedPlan {
     GemmConfig usual = ragged_config(rows, config.pipeline.stages);
     usual.order.band = config.order.band;
     usual.pipeline.alternate = config.pipeline.alternate;
-    usual.pipeline.cluster = form.gathers ? 1 : config.pipeline.cluster;
-    if (config.store == StorePath::Shuffle) usual.store = config.store;
     if (config != usual || rows % kRaggedGrain != 0 || rows > 192 || !form.listed ||
         config.pipeline.stages < 2)
       fail("ragged needs a tile of 16 to 192 rows in steps of 16, and settings like {}.",
@@ -98,7 +100,6 @@ struct RaggedPlan {
     const Stream of_a{.shape = {rows, kRaggedDepth},
                       .dtype = form.compute,
                       .form = form.a.memory,
-                      .common = true,
                       .words = form.gathers};
     return {target, {.threads = 2 * kGroupThreads}, config.pipeline, {half, half, of_a}};
   }
@@ -107,13 +108,11 @@ struct RaggedPlan {
     const auto map = [](int inner, std::array<int, 2> box) {
       return MapForm{{inner, 1 - inner, kInnerBatch, kOuterBatch}, box, true, true};
     };
-    const GemmConfig config = std::exchange(spec.config, {});
+    spec.config = {};  // or it would ask for the main loop's maps
     Signature all = gemm_signature(spec);
     all.map("B", map(spec.form.b.memory.inner, tma_box(pipeline.channels[0], 1)));
-    if (!spec.form.gathers)
-      all.map("A", map(1, tma_box(pipeline.channels[2], config.pipeline.cluster)));
-    if (config.store == StorePath::Tma)
-      all.map("C", map(1, {spec.form.interleaved ? 32 : 64, kRaggedGrain}));
+    if (!spec.form.gathers) all.map("A", map(1, tma_box(pipeline.channels[2], 1)));
+    all.map("C", map(1, {spec.form.interleaved ? 32 : 64, kRaggedGrain}));
     return all;
   }
 
@@ -131,6 +130,12 @@ class RaggedKernel {
         p_(plan.signature(spec).declare(b, /*waits=*/false), form_) {}
 
   void build() {
+    b_.when(equal(team_.thread(), 0), [&] {
+      b_.op(Opcode::MbarrierInit, {ir::advance(post_, kPosted)}, {1});
+      b_.op(Opcode::MbarrierInit, {ir::advance(post_, kPostRead)},
+            {team_.threads() + (form_.gathers ? kProducerThreads : 1)});
+    });
+    b_.op(Opcode::Sync);
     wait_for_earlier_kernels(b_);
     pipe_->run([&] { take_tiles(); }, [&] { wait_for_stores(); });
   }
@@ -139,32 +144,50 @@ class RaggedKernel {
   int columns() const { return 2 * kRaggedHalf / form_.halves(); }
   void wait_for_stores() const { b_.op(Opcode::TmaStoreWait, {}, {0}); }
 
-  // The workgroups of a cluster are side by side, and share a.
   void take_tiles() {
-    const int cluster = config_.pipeline.cluster;
-    const Value workers = b_.op(Opcode::GridDimX) / cluster;
-    const Value first = b_.op(Opcode::BlockIdX) / cluster;
-    const Point counts = {count_of_listed_tiles(p_), ir::ceil_div(p_.n, columns() * cluster)};
-    const Value total = counts[0] * counts[1];
-    // Each tile is looked up during the one before.
-    ListedTile next;
-    Value across;
+    const Point counts = {count_of_listed_tiles(p_), ir::ceil_div(p_.n, columns())};
+    const Value total = counts[0] * counts[1], counter = counter_of_tile_list(p_);
+    const Value leads = equal(team_.thread(), team_.threads());
+    // The listed tile and its first column, which is negative past the last.
     const auto look_up = [&](Value index) {
       const Point at = tile_at(min(index, total - 1), counts, config_.order);
-      next = listed_tile(p_, at[0]);
-      across = at[1] * cluster + b_.op(Opcode::BlockIdX) % cluster;
+      const auto [first, end, group] = listed_tile(p_, at[0]);
+      return ir::pack(std::array{first, end, group, select(index < total, at[1] * columns(), -1)});
     };
-    look_up(first);
-    const Carried ahead = {&next.first, &next.end, &next.group, &across};
-    b_.loop(first, total, workers, ahead + pipe_->carried(), [&](Value index) {
-      const GemmTile job{{next.first, across * columns()},
-                         {b_.integer(0), min(next.group, p_["batches"] - 1)},
-                         next.end,
-                         equal(next.group, p_["batches"])};
-      look_up(index + workers);
-      pipe_->feed(select(job.blank, 0, ir::ceil_div(p_.k, kRaggedDepth)), loaders(job),
-                  [&] { compute(job, uniform(job.end - job.origin[0]), config_.tile[0]); });
-    });
+    Value next = look_up(b_.op(Opcode::BlockIdX)), parity = b_.integer(0);
+    const auto take = [&] {
+      const Value group = slice(next, 2), groups = p_["batches"];
+      const GemmTile job{{slice(next, 0), slice(next, 3)},
+                         {b_.integer(0), min(group, groups - 1)},
+                         slice(next, 1),
+                         equal(group, groups)};
+      std::vector<Loader> sources = loaders(job);
+      Value ticket = b_.integer(0);
+      b_.branch(leads, {&ticket},
+                [&] { ticket = b_.op(Opcode::AtomicAdd, {counter, b_.integer(1)}); });
+      bool multiplies = false;
+      pipe_->feed(select(job.blank, 0, ir::ceil_div(p_.k, kRaggedDepth)), std::move(sources), [&] {
+        multiplies = true;
+        compute(job, uniform(job.end - job.origin[0]), config_.tile[0]);
+      });
+      const auto post = [&] {
+        const Value tile = look_up(ticket + b_.op(Opcode::GridDimX));
+        b_.op(Opcode::MbarrierWait, {ir::advance(post_, kPostRead), parity ^ 1});
+        b_.op(Opcode::Store, {post_, tile}, {0, kChunkBytes});
+        b_.op(Opcode::MbarrierArrive, {ir::advance(post_, kPosted)});
+        // Each tile takes one ticket, so the last can leave the counter ready for another product.
+        write_if(equal(ticket, total - 1), counter, b_.integer(0));
+      };
+      if (!multiplies) b_.when(leads, post);
+      b_.op(Opcode::MbarrierWait, {ir::advance(post_, kPosted), parity});
+      next = b_.op(Opcode::Load, {post_}, {0, kChunkBytes}, next.type());
+      b_.op(Opcode::MbarrierArrive, {ir::advance(post_, kPostRead)});
+      parity = parity ^ 1;
+      // Or ptxas would keep every descriptor in vector registers. A lone producer has no wave.
+      if (multiplies || form_.gathers) next = ir::pinned(next, Opcode::Uniform);
+    };
+    b_.loop_while(
+        Carried{&next, &parity} + pipe_->carried(), [&] { return slice(next, 3) >= 0; }, take);
   }
 
   std::vector<Loader> loaders(const GemmTile& job) const {
@@ -218,13 +241,12 @@ class RaggedKernel {
   // The buffers take turns, and wave i of a group starts and awaits the copies out of buffer i.
   void write(const GemmTile& job, const Tile& x) const {
     const int half = form_.interleaved ? kRaggedHalf / 2 : kRaggedHalf;
-    const bool by_tma = config_.store == StorePath::Tma;
     const Value group = team_.group(kGroupThreads);
     const auto leads = [&](int buffer) {
       return equal(team_.thread() % kGroupThreads, buffer * team_.target().wave_size);
     };
     const auto await = [&](int buffer) {
-      if (by_tma) b_.when(leads(buffer), [&] { wait_for_stores(); });
+      b_.when(leads(buffer), [&] { wait_for_stores(); });
       b_.op(Opcode::SyncNamed, {group + kFirstWriteBarrier}, {kGroupThreads});
     };
     const SharedLayout slot = SharedLayout::for_tma({kRaggedGrain, half}, 1, form_.c.dtype, half);
@@ -248,29 +270,25 @@ class RaggedKernel {
         const auto row = [&](int i) { return first + i * kRaggedGrain; };
         for (int i = 0; i < count; ++i)
           store(team_, {slots_, offset(i), slot}, x.slice({row(i), column}, slot.shape));
-        if (by_tma) b_.op(Opcode::FenceAsync);
+        b_.op(Opcode::FenceAsync);
         await((buffer + 1) % plan_.buffers);
-        for (int i = 0; !by_tma && i < count; ++i)
-          copy_by_threads(ir::advance(slots_, offset(i)), b_.integer(row(i)), column);
-        if (by_tma) {
-          b_.when(leads(buffer), [&] {
-            for (int i = 0; i < count; ++i)
-              b_.when(rows >= row(i + 1), [&] {
-                Window to = window(b_.integer(row(i)), column);
-                to.map_origin[0] = to.map_origin[0] + group * (half / 2);
-                b_.op(Opcode::TmaStore,
-                      {to.map, ir::pack(to.map_origin),
-                       ir::advance(slots_, group * slot.panel_bytes() + offset(i))});
-              });
-          });
-          // TMA knows where c ends, but not where the group does.
-          const Value last = rows / kRaggedGrain * kRaggedGrain;
-          b_.when((last < rows) & (last >= first) & (last < row(count)), [&] {
-            copy_by_threads(
-                ir::advance(slots_, (last - first) * (kSlotBytes / kRaggedGrain) + offset(0)), last,
-                column);
-          });
-        }
+        b_.when(leads(buffer), [&] {
+          for (int i = 0; i < count; ++i)
+            b_.when(rows >= row(i + 1), [&] {
+              Window to = window(b_.integer(row(i)), column);
+              to.map_origin[0] = to.map_origin[0] + group * (half / 2);
+              b_.op(Opcode::TmaStore,
+                    {to.map, ir::pack(to.map_origin),
+                     ir::advance(slots_, group * slot.panel_bytes() + offset(i))});
+            });
+        });
+        // TMA knows where c ends, but not where the group does.
+        const Value last = rows / kRaggedGrain * kRaggedGrain;
+        b_.when((last < rows) & (last >= first) & (last < row(count)), [&] {
+          copy_by_threads(
+              ir::advance(slots_, (last - first) * (kSlotBytes / kRaggedGrain) + offset(0)), last,
+              column);
+        });
         buffer = (buffer + 1) % plan_.buffers;
       }
     }
@@ -283,6 +301,7 @@ class RaggedKernel {
   GemmParameters p_;
   Team team_{b_, 2 * kGroupThreads};
   std::unique_ptr<Pipeline> pipe_ = Pipeline::make(team_, plan_.pipeline);
+  Value post_ = b_.allocate_lds(kPostBytes, kChunkBytes);
   Value slots_ = b_.allocate_lds(int64_t{plan_.buffers} * plan_.slots_each * kSlotBytes, 1024);
   GemmEpilogue epilogue_{team_, form_, p_};
 };
@@ -337,7 +356,12 @@ std::vector<Candidate> ragged_candidates(const GemmProblem& problem, const Machi
     return {};
   std::vector<Candidate> all;
   for (const auto& [rows, stages] : {std::pair(176, 3), {128, 4}, {64, 5}}) {
-    const GemmChoice choice{.loop = ragged_config(rows, stages), .ragged = true};
+    GemmChoice choice{.loop = ragged_config(rows, stages), .ragged = true};
+    choice.loop.pipeline.alternate = rows > 64;
+    // A whole group's tiles may be few enough to run at once in any order.
+    const int64_t down = ceil_div<int64_t>(problem.m(), problem.batches()[1] * rows);
+    if (down * ceil_div<int64_t>(problem.n(), 2 * kRaggedHalf) <= machine.compute_units / 4)
+      choice.loop.order.band = 1;
     all.push_back(
         {Settings::of(choice, 4), {ragged_work(problem, choice.loop, machine.compute_units)}});
   }
@@ -353,12 +377,10 @@ void add_gemm_ragged(Planner& planner, const GemmProblem& problem, const GemmCho
   const RaggedPlan plan(spec, planner.machine.target);
   if (problem.k == 0 || !problem.c_fits_tma(form))
     fail("TMA cannot address these matrices. Use another configuration.");
-  const int cluster = spec.config.pipeline.cluster;
-  const int64_t most = gemm_workgroups(problem, spec.config) * 2;
-  if (most > INT32_MAX) fail("the result has too many tiles for one launch.");
+  const int64_t most = gemm_workgroups(problem, spec.config);
+  if (most > INT32_MAX / 2) fail("the result has too many tiles for one launch.");
   LaunchPlan launch{{static_cast<uint32_t>(most)},
-                    {static_cast<uint32_t>(plan.pipeline.block_size)},
-                    {static_cast<uint32_t>(cluster)}};
+                    {static_cast<uint32_t>(plan.pipeline.block_size)}};
   launch.arguments = plan.signature(spec).pack(arguments);
   planner.add({&gemm_ragged_family(), Settings::of(spec), std::move(launch), true});
 }

@@ -80,7 +80,7 @@ ir::KernelDef build_wave_sort(const Settings& settings, const Target& target) {
     const Value index = count(starts & (row < own_row)), all = count(starts);
     b.when(writes & starts,
            [&] { list_tile(list, index, {row, min(row + most, lower + size), key}); });
-    write_if(writes & equal(own, 0), list, all);
+    b.when(writes & equal(own, 0), [&] { close_tile_list(list, all); });
   }
 
   if (spec.width > 0) {
