@@ -105,7 +105,8 @@ def merge_seconds(row: Row, config: str, device: Device) -> float:
     parts = -(-int(shares[1]) // row.decode.sequences) if shares else 1
     if parts == 1:
         return 0
-    call = our_call(row, f"{config} balance=no splits={min(parts, 256)}", device)
+    kernel = config if row.latent else "tile=16x32 pack=yes"
+    call = our_call(row, f"{kernel} balance=no splits={min(parts, 256)}", device)
     return rocke.profile(call, partial=True)[-1].seconds
 
 
@@ -116,7 +117,11 @@ def compare(checkout: Path, config: str | None, row: Row) -> Times:
     theirs = rocke.profile(partial(their_call, checkout, row, device), partial=True)
     seconds = [[p.seconds for p in profiles] for profiles in (ours, theirs)]
     chosen = rocke.ops.explain(call).config
-    seconds[0][-1] = max(seconds[0][-1], merge_seconds(row, chosen, device))
+    merging = merge_seconds(row, chosen, device)
+    if "one_launch=yes" in chosen:  # its last workgroups merge, in no more time than a launch
+        seconds[0][-1] += merging
+    else:
+        seconds[0][-1] = max(seconds[0][-1], merging)
     return Times(row, seconds[0], seconds[1], chosen)
 
 
