@@ -92,6 +92,20 @@ void rank_configs(Plan& plan, const Machine& machine) {
   if (!users->notes.empty()) plan.reason += "; in the tuning store, " + users->notes[0];
 }
 
+// Rankers and tuning results are for the usual call, so its best that is also invariant comes
+// first.
+void follow_usual_ranking(Plan& plan, const Machine& machine) {
+  Plan usual{plan.call};
+  usual.call.options[usual.call.option_index(kBatchInvariant.name)].reset();
+  rank_configs(usual, machine);
+  const auto found = std::ranges::find_if(plan.ranking, [&](const Candidate& each) {
+    return each.obstacle.empty() && each.config.text() == usual.ranking[0].config.text();
+  });
+  if (found == plan.ranking.end()) return;
+  std::rotate(plan.ranking.begin(), found, found + 1);
+  plan.reason = std::move(usual.reason);
+}
+
 Plan plan_named(Call call, const Machine& machine, const Settings& config) {
   const Operation& op = call.operation();
   if (op.ports.size() > kMaxPorts)
@@ -114,6 +128,8 @@ Plan plan_named(Call call, const Machine& machine, const Settings& config) {
   }
   plan.reason = "the caller's configuration";
   if (config.empty()) rank_configs(plan, machine);
+  if (config.empty() && plan.tuned == 0 && is_batch_invariant(plan.call) && !lang::program_of(op))
+    follow_usual_ranking(plan, machine);
   Planner planner(machine, base_of(op.ports.size()));
   const Settings& chosen = config.empty() ? plan.ranking[0].config : config;
   plan.config = chosen.text();

@@ -185,3 +185,9 @@ def test_it_holds_in_its_own_thread_until_it_ends():
             seen.append(is_on())
         seen.append(is_on())
     assert [*seen, is_on()] == [False, False, True, False]
+
+
+def test_the_usual_choice_stands_where_it_is_invariant():
+    text = "gemm a=bf16[700,4096] b=bf16[4096,28672]/[1,4096] activation=swiglu"
+    usual = rocke._native.plan_text(text, "sm_90a").config
+    assert rocke._native.plan_text(f"{text} batch_invariant=yes", "sm_90a").config == usual

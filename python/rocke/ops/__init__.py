@@ -17,7 +17,9 @@ if TYPE_CHECKING:  # what the loop below finds, for editors
     from rocke.ops._elementwise import *  # noqa: F403
     from rocke.ops._gemm import *  # noqa: F403
     from rocke.ops._moe import *  # noqa: F403
+    from rocke.ops._routing import *  # noqa: F403
     from rocke.ops._rows import *  # noqa: F403
+    from rocke.ops._sampling import *  # noqa: F403
 
 for _module in set(_lazy.modules_of(__name__).values()) - {_common}:
     for _name, _function in _lazy.functions_of(_module).items():
