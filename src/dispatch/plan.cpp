@@ -92,8 +92,7 @@ void rank_configs(Plan& plan, const Machine& machine) {
   if (!users->notes.empty()) plan.reason += "; in the tuning store, " + users->notes[0];
 }
 
-// Rankers and tuning results are for the usual call, so its best that is also invariant comes
-// first.
+// Rankers and tuning results are for the usual call, so its choice stands if it is invariant.
 void follow_usual_ranking(Plan& plan, const Machine& machine) {
   Plan usual{plan.call};
   usual.call.options[usual.call.option_index(kBatchInvariant.name)].reset();

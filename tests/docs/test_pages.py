@@ -36,6 +36,7 @@ def test_the_readme_lists_every_page():
     "name",
     [
         "README.md",
+        "docs/batch-invariance.md",
         "docs/gemm.md",
         "docs/rows.md",
         "docs/linear-attention.md",
