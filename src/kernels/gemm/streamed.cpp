@@ -253,7 +253,7 @@ std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Mac
     if (!plan.obstacle().empty()) continue;
     const auto workgroups = static_cast<double>(gemm_workgroups(problem, choice.loop));
     // Each workgroup gathers all of a again.
-    if (gathers && shape.rows() == kStreamRows && workgroups > 2 * machine.compute_units) continue;
+    if (gathers && shape.rows() == kStreamRows && workgroups > machine.compute_units) continue;
     choice.loop.min_waves = plan.min_waves(machine, workgroups);
     Work work = plan.work(machine, workgroups, static_cast<double>(problem.k), 1, tokens,
                           gathers ? 8 : 2.5);
