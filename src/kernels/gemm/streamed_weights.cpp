@@ -175,6 +175,10 @@ void StreamedWeights::prefetch_start(const Team& team, int rows, int depth) cons
     b_.when(index < rows, [&] {
       const Value start = unit_address(matrix_.codes, {{{matrix_.row_at(index, rows)}}}, {1, 0});
       b_.op(ir::opcode("bulk_prefetch"), {start, size});
+      // Its headers, which every step needs a little of.
+      if (form_.matrix.nested == Nested::Q4K)
+        b_.op(ir::opcode("bulk_prefetch"),
+              {advance(start, matrix_.k / 2), matrix_.k / kNestedBlock * kChunkBytes});
     });
   }
 }
