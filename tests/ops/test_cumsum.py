@@ -71,6 +71,7 @@ def test_sums_are_wider_than_their_elements_and_nan_goes_only_forward(device):
     ("keywords", "message"),
     [
         ({"axis": 2}, "no axis 2"),
+        ({"axis": None}, "flatten x first"),
         ({"out_dtype": "i32"}, "are floats"),
         ({"config": "lanes=3"}, "lanes"),
     ],

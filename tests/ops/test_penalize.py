@@ -1,5 +1,7 @@
 """Repetition, presence and frequency penalties."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -44,10 +46,20 @@ def test_penalties_match_float64_and_skip_bad_ids(device, dtype, vocabulary, str
     assert only_wrote_inside(out) and only_wrote_inside(logits)
 
 
+def test_a_bad_entry_of_an_array_is_no_penalty(device):
+    logits, tokens = np.tile(F32([4, -4, 0]), (5, 1)), np.tile([0, 1, 2], (5, 1))
+    shifts = F32([np.nan, np.inf, -np.inf, np.nan, -1])
+    keywords = {"repetition": F32([0, -2, np.nan, np.inf, 2]), "presence": shifts}
+    wanted = [[4, -4, 0]] * 4 + [[4, -6, 2]]
+    for penalize in (partial(ops.penalize, device=device), reference.penalize):
+        assert penalize(logits, tokens, **keywords, frequency=shifts).tolist() == wanted
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
         ({"repetition": 0.0}, "repetition is 0"),
+        ({"repetition": 1e-60}, "above 0 in float32"),
         ({"presence": np.inf}, "presence is inf"),
         ({"frequency": np.ones(3, F32)}, "frequency has shape"),
         ({"prompt": np.ones((3, 4), np.int32)}, "prompt has shape"),

@@ -84,6 +84,15 @@ def test_the_index_counts_only_where_rows_share_a_seed(device):
     assert len({*shared, *np.ravel(others)}) > 35
 
 
+def test_a_seed_of_64_unsigned_bits_is_the_same_as_a_number_and_in_an_array():
+    logits, large = np.zeros((8, 1000), F16), 2**64 - 3
+    tokens = [
+        ops.sample(logits, seed=each, offset=each, device="emu:gfx942").tolist()
+        for each in (large, np.uint64(large), np.array([large], np.uint64), -3, 2**63 - 3)
+    ]
+    assert tokens[:4] == [tokens[0]] * 4 and tokens[4] != tokens[0]
+
+
 def test_new_numbers_run_the_same_kernels():
     logits = np.zeros((4, 50000), F32)
     one = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 0, "offset": 0}

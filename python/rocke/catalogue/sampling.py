@@ -79,6 +79,8 @@ def penalize(
     repetition, presence, frequency = (
         _each_row(each, len(x))[:, None] for each in (repetition, presence, frequency)
     )
+    repetition = np.where(np.isfinite(repetition) & (repetition > 0), repetition, 1)
+    presence, frequency = (np.where(np.isfinite(each), each, 0) for each in (presence, frequency))
     counts = _counts(tokens, x.shape[1])
     seen = counts + (0 if prompt is None else _counts(prompt, x.shape[1])) > 0
     x = np.where(seen, np.where(x < 0, x * repetition, x / repetition), x)

@@ -1,11 +1,18 @@
 """From logits to tokens: penalties, sampling, the largest elements and running sums."""
 
+from numbers import Integral
 from typing import Any
 
 from typing_extensions import Unpack
 
 from rocke._arrays import Array
 from rocke.ops._common import Launch, number_or_array, run
+
+
+def _as_signed(value: Any) -> Any:
+    """An option is an int64, and an unsigned seed of 64 bits goes there with the same bits."""
+    unsigned = isinstance(value, Integral) and 2**63 <= int(value) < 2**64
+    return int(value) - 2**64 if unsigned else value
 
 
 def sample(
@@ -37,8 +44,8 @@ def sample(
     top_k, top_ks = number_or_array(top_k)
     top_p, top_ps = number_or_array(top_p)
     min_p, min_ps = number_or_array(min_p)
-    seed, seeds = number_or_array(seed)
-    offset, offsets = number_or_array(offset)
+    seed, seeds = number_or_array(_as_signed(seed))
+    offset, offsets = number_or_array(_as_signed(offset))
     return run("sample", locals())
 
 
@@ -92,4 +99,6 @@ def cumsum(
     Floats are summed in float32 or float64, and keep their type; those of 8 bits give float32. As
     in NumPy, integers and bools give 64-bit integers. Sums wrap around in a narrower `out_dtype`.
     """
+    if axis is None:
+        raise TypeError("cumsum: axis is one axis, not None. For all elements, flatten x first.")
     return run("cumsum", locals())

@@ -3,11 +3,9 @@
 //   tokens   | 7 2 7 -1 |      prompt   | 5 2 |
 //
 //   column     4   5   6   7       a slice
-//   marks    | 0 | 1 | 0 | 4 |     in LDS: twice the count in tokens, and one if it is in the
-//   prompt
+//   marks    | 0 | 1 | 0 | 4 |     in LDS: twice the count in tokens, plus one if in the prompt
 //
-// 1. It reads the row's whole history, and marks the ids that lie in its slice. No other id is
-// used.
+// 1. It reads the row's whole history, marks the ids that lie in its slice, and skips the others.
 // 2. It writes the slice's logits. In place, it touches only the runs that have a mark.
 #include <cmath>
 
@@ -98,9 +96,14 @@ void penalize_slice(const Team& team, const PenaltySpec& spec, const Parameters&
   mark(p.tensor("prompt"), Opcode::AtomicOr, 1);
   team.sync();
 
-  const Value repetition = spec.per_row.read(p, "repetition", row);
-  const Value presence = spec.per_row.read(p, "presence", row);
-  const Value frequency = spec.per_row.read(p, "frequency", row);
+  // An entry that would be refused as a number is no penalty.
+  const auto penalty = [&](std::string_view name, double above, double none) {
+    const Value given = spec.per_row.read(p, name, row);
+    return select((given > above) & (given < HUGE_VAL), given, none);
+  };
+  const Value repetition = penalty("repetition", 0, 1);
+  const Value presence = penalty("presence", -HUGE_VAL, 0);
+  const Value frequency = penalty("frequency", -HUGE_VAL, 0);
   const auto penalized = [&](Value stored, Value marked) {
     Value x = convert(stored, DType::F32);
     x = select(x < 0.0, x * repetition, x / repetition);
@@ -167,8 +170,8 @@ void check_penalize(Call& call) {
   for (const PerRowArgument& each : kPenalties)
     if (const auto given = call.get<double>(each.name); !std::isfinite(given))
       fail("{} is {}, but must be finite.", each.name, given);
-  if (const double given = call.get("repetition", 1.0); given <= 0)
-    fail("repetition is {}, but must be above 0. 1 is no penalty.", given);
+  if (const double given = call.get("repetition", 1.0); static_cast<float>(given) <= 0)
+    fail("repetition is {}, but must be above 0 in float32. 1 is no penalty.", given);
   call.output("out", logits.dtype, logits.shape);
 }
 

@@ -2,9 +2,8 @@
 //
 // Order the tokens by logit, and equals by column. Every filter keeps those above some floor:
 //
-//   tokens, the best first   | kept by all filters  | dropped by top-p or min-p | dropped by top-k
-//   |
-//                                  ^ accepted              ^ rejected, and the new floor
+//   the best first   | kept by all filters | dropped by top-p or min-p | dropped by top-k |
+//                          ^ accepted            ^ rejected, and the new floor
 //
 // 1. The first launch finds each segment's largest logit, and its mass: the sum of its weights.
 // 2. A radix selection finds the floor of top-k, and the masses are summed again above it.

@@ -127,8 +127,7 @@ class RowSearch {
   // A radix selection among the keys from `least` to `most`. It ends once the surplus is at most
   // `slack`, or else when the lowest bin is a single key.
   Cut cut(Value k, Value least, Value most, int slack, const Keys& keys) const;
-  // That of the row's elements from `least` up, with no slack. It lists the segments that hold
-  // them.
+  // The exact cut of the row's elements from `least` up. It lists the segments that reach it.
   Cut cut_elements(Value k, Value least, const SegmentedRow::Transform& key_of, Value fill);
 
  private:
