@@ -2,15 +2,17 @@
 
 import re
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 
 import rocke
-from helpers.arrays import BF16, F16, normal, scattered
+from helpers import checkpoints
+from helpers.arrays import BF16, F16, normal, scattered, strided
 from helpers.products import E2M1, E4M3, candidates, native_fp8, scales, seeded, values
 from rocke import ops, quantize
-from rocke.reference import gemm_error, product_error
+from rocke.reference import gemm_error, product_error, reduce_error
 
 F32 = np.float32
 M, N, K = 72, 80, 768
@@ -102,6 +104,22 @@ def test_a_group_has_the_same_bits_beside_any_others(device):
         assert same_bits(ops.grouped_gemm(a[51:52], b, np.int32([0, 1, 0]), **how), whole[51:52])
 
 
+@pytest.mark.parametrize("kind", checkpoints.KINDS)
+def test_a_checkpoint_gives_a_row_the_same_bits_beside_rows_that_are_not_finite(device, kind):
+    random = seeded(kind, device)
+    experts = (3,) if random.random() < 0.5 else ()
+    weight, _ = checkpoints.loaded(random, (*experts, 512, 48), kind)
+    a = normal(random, (M, 512), BF16)
+    a[20], a[22], a[23] = np.nan, 3e38, 1e-38
+
+    def run(rows, sizes):
+        op = partial(ops.grouped_gemm, group_sizes=np.int32(sizes)) if experts else ops.gemm
+        return op(rows, **weight, out_dtype=F32, device=device)
+
+    with rocke.batch_invariant():
+        assert same_bits(run(a[21:22], [0, 1, 0]), run(a, [9, 60, 3])[21:22])
+
+
 def test_a_split_sum_has_other_bits_and_is_refused(device):
     given = floats(BF16, out_dtype=F32, device=device)(seeded(), device)
     assert not same_bits(ops.gemm(**given, split_k=1), ops.gemm(**given, split_k=3))
@@ -155,6 +173,24 @@ def test_a_row_op_gives_the_same_bits_in_any_batch_and_layout(device, op, column
         assert same_bits(run(x[4:5]), whole[4:5])
         assert same_bits(run(scattered(random, x[2:7])), whole[2:7])
     np.testing.assert_allclose(whole, run(x), rtol=1e-4, atol=1e-6)
+
+
+def test_a_sum_has_the_same_bits_whichever_of_its_axes_join_or_repeat(device):
+    x = normal(seeded(device), (6, 24, 40), F32)
+    repeated = np.broadcast_to(x[:, 0, :1], (6, 3000))
+
+    def run(values, axis):
+        return ops.sum(values, axis, device=device)
+
+    with rocke.batch_invariant():
+        whole = run(x, (1, 2))
+        for strides in ((2000, 48, 1), (960, 1, 24)):
+            assert same_bits(run(strided(x, strides), (1, 2)), whole), strides
+        alone = [run(x[:, row, None].copy(), (0, 2)) for row in range(8)]
+        assert same_bits(np.concatenate(alone), run(x, (0, 2))[:8])
+        assert same_bits(run(repeated, -1), run(repeated.copy(), -1))
+        assert reduce_error(ops.mean(x, None, device=device), "mean", x, None) <= 1
+    assert reduce_error(whole, "sum", x, (1, 2)) <= 1
 
 
 def test_a_row_op_sums_alike_for_any_number_of_rows():

@@ -51,7 +51,8 @@ int widest_run(const RowJob& job, int axis) {
   int narrowest = 8;
   int widest = 1;
   for (const RowJob::Tensor& tensor : job.tensors) {
-    if ((!tensor.full && !holds_pairs(tensor)) || tensor.view.stride(axis) == 0) continue;
+    if (!tensor.full && !holds_pairs(tensor)) continue;
+    if (tensor.view.stride(axis) == 0 && !job.invariant) continue;
     narrowest = std::min(narrowest, bytes(tensor.view.dtype));
     widest = std::max(widest, bytes(tensor.view.dtype));
   }

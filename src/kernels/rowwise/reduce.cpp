@@ -117,9 +117,15 @@ Problem problem_of(const Call& call) {
     problem.from = without_axis(problem.from, axis);
     if (call.get<bool>("keepdims")) problem.to = without_axis(problem.to, axis);
   }
-  std::ranges::stable_sort(axes, std::greater(),
-                           [](const JointAxis& axis) { return std::abs(axis.strides[0]); });
-  axes = folded(std::move(axes));
+  // Which axes join depends on the strides, so an invariant sum takes them one at a time.
+  if (problem.invariant) {
+    std::erase_if(axes, [](const JointAxis& axis) { return axis.size == 1; });
+    std::ranges::reverse(axes);
+  } else {
+    std::ranges::stable_sort(axes, std::greater(),
+                             [](const JointAxis& axis) { return std::abs(axis.strides[0]); });
+    axes = folded(std::move(axes));
+  }
   if (axes.empty() || problem.count == 0) axes = {{static_cast<int64_t>(problem.count), {0}}};
   for (const JointAxis& axis : axes) {
     problem.from.shape.push_back(axis.size);
