@@ -89,7 +89,7 @@ def causal_conv1d(
     Args:
         x: [batch, seq, channels]. With a state, [batch, channels] is one token of each sequence.
         w: [channels, taps]. The last tap multiplies the token itself.
-        activation: "silu", "relu", "gelu" or "gelu_tanh", after `bias`.
+        activation: "silu", "relu", "relu2", "gelu" or "gelu_tanh", after `bias`.
         state: [sequences, channels, taps - 1 or more]: the tokens before x, oldest first. It is
             updated in place. Without it those are zeros.
         slots: `state` is a pool, and sequence i has state[slots[i]]; no two may have the same. One

@@ -9,8 +9,9 @@
 //       2   2 2 .               even block until its end. One product of those serves all the pairs
 //       3   2 2 1 .             that are marked s, and the rest of it is dropped.
 //       4   4 4 4 4 .
-//       5   4 4 4 4 1 .         With queries in the odd blocks of the left operand, that product
-//       has 6   4 4 4 4 2 2 .       Q K' below the diagonal and K K' above it. 7   4 4 4 4 2 2 1 .
+//       5   4 4 4 4 1 .         With queries in the odd blocks of the left operand, that
+//       6   4 4 4 4 2 2 .       product has Q K' below the diagonal and K K' above it.
+//       7   4 4 4 4 2 2 1 .
 //
 // The rows of the atoms are dealt so that a lane has neighbouring tokens. The first levels then
 // stay within a lane, and each of the others exchanges one number for each channel.

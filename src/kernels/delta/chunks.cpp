@@ -302,8 +302,8 @@ class ChunksKernel {
               const Tile k = convert(given[1], DType::F32) * key_factors;
               const Tile q = convert(given[2], DType::F32) * query_factors;
               add_products(own, q, k);
-              own = map(own,
-                        [](Value x) { return ir::pinned(x); });  // or q and k would be kept for it
+              // Else q and k would stay in registers until this sum is needed.
+              own = map(own, [](Value x) { return ir::pinned(x); });
               const auto made = channels.add(sums, k, q, map(g, ir::exp_ftz));
               // So the diagonal has a NaN if any input has.
               const Value poison = reduce_slots(made.total, 1, std::plus()).slots(0, 1);

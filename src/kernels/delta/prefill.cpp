@@ -166,7 +166,6 @@ void plan_prefill(const Call& call, const Settings& config, Planner& planner) {
                           call["beta"].dtype,
                           scan.packed,
                           call.get<bool>("normalize"),
-
                           scan.by_channel ? scan.keys / kChunk : 0};
     planner.add({.family = &chunks_family(),
                  .spec = Settings::of(spec),

@@ -1,7 +1,7 @@
 // RMS norm, layer norm and smooth quantisation: each scales a row, and may quantise the result.
 //
-//   out = (x + residual - mean) / sqrt(variance + eps) * weight + bias   or   out = f(x, y) *
-//   smooth
+//   out = (x + residual - mean) / sqrt(variance + eps) * weight + bias      a norm
+//   out = f(x, y) * smooth                                                  smooth_quant
 //
 // The passes are the mean (layer norm only), the variance, the largest magnitude (if the row has
 // one scale) and the result. Where rows stream, the first two are one. A row whose variance leaves
