@@ -5,8 +5,8 @@
 
 #include "kernels/attention/balance.h"
 #include "kernels/attention/families.h"
-#include "kernels/attention/loaders.h"
 #include "kernels/attention/op.h"
+#include "kernels/attention/results.h"
 #include "kernels/common/alignment.h"
 #include "support/format.h"
 #include "support/numbers.h"
@@ -88,7 +88,7 @@ std::vector<Row> invariant_rows(const Problem& problem, const Target& target) {
                            {0.20, {.tile = {16, width}, .pipeline = kSingle}},
                            {0.10, {.tile = {32, width}, .pipeline = kSingle, .in_lds = true}}});
   // More stages would leave wide heads less room for their columns.
-  const int stages = std::ranges::max(problem.dims) > 128 ? 2 : 4;
+  const int stages = std::ranges::max(problem.dims) > 64 ? 2 : 4;
   std::erase_if(rows, [&](const Row& row) {
     return row.config.pipeline.stages > stages ||
            !invariance_obstacle(problem, row.config, target).empty();
@@ -105,11 +105,14 @@ class Demand {
     const int depth = spec.padded(spec.dims[0]), columns = spec.part(spec.dims[1]);
     parts = spec.parts(spec.dims[1]);
     const int passing = width * (depth + columns);
+    const int folded = folded_bytes(spec);
     const bool in_lds = config.in_lds || spec.specialized();
     step_bytes = passing * bytes(spec.tensors[Role::K].dtype);
     products = static_cast<double>(height) * width * (depth + columns);
     lds = 2 * (passing * config.pipeline.stages + (in_lds ? height * depth : 0)) +
-          (spec.specialized() ? 5 * 1024 : 0);
+          (folded > 0           ? folded + 2 * 1024
+           : spec.specialized() ? 5 * 1024
+                                : 0);
 
     const int repeats = target.has(Feature::WmmaRepeated) ? 2 : 1;
     const bool elaborate = spec.has(Role::Bias) || spec.has(Role::Blocks);
@@ -132,7 +135,7 @@ class Demand {
     const int addresses =
         spec.specialized() ? 32
                            : (spec.has(Role::Table) ? 44 + 4 * repeats : 32) + (odd_rows ? 28 : 0);
-    registers = (height * columns * (spec.invariant ? 2 : 1) + scores +
+    registers = (height * columns * (spec.invariant && folded == 0 ? 2 : 1) + scores +
                  (in_lds ? 0 : height * depth * repeats / 2) + staged) /
                     threads_ +
                 addresses + (spec.specialized() ? 0 : 16 * repeats);
@@ -315,7 +318,8 @@ int workgroups_on_unit(const Spec& spec, const Target& target) {
 
 int invariant_width(const Problem& problem, const Target& target) {
   const int widest = std::ranges::max(problem.dims);
-  if (target.has(Feature::Wgmma)) return widest <= 64 ? 128 : widest <= 256 ? 64 : 32;
+  if (target.has(Feature::Wgmma))
+    return widest <= 128 && !is_fp8(problem[Role::Q].dtype) ? 128 : widest <= 256 ? 64 : 32;
   return widest <= (target.has(Feature::Wmma) ? 128 : 256) ? 32 : 16;
 }
 

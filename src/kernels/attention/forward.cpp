@@ -75,7 +75,7 @@ Stream query_stream(const Spec& spec, const Target& target, const MmaLayouts& sc
   const int elements =
       config.tile[0] * (2 * depth + columns) + stages * config.tile[1] * (depth + columns);
   if (config.persistent && !config.hold && stages > 1 &&
-      2 * elements + 1024 <= lds_share(config, target))
+      2 * elements + folded_bytes(spec) + 1024 <= lds_share(config, target))
     stream.buffers = 2;
   return stream;
 }
@@ -94,9 +94,12 @@ struct ForwardPlan {
         pass{Side::Queries, spec.parts(spec.dims[1]), pipeline.block_size,
              mapped_tensors(pipeline, {Role::K, Role::Q, Role::V})} {
     const bool mailbox = spec.config.balance == Balance::List && spec.config.persistent;
-    check_lds(pipeline.lds_bytes + (mailbox ? 1024 : 0), target);
+    const int beside = (mailbox ? 1024 : 0) + folded_bytes(spec);
+    check_lds(
+        (folded_bytes(spec) > 0 ? round_up(pipeline.lds_bytes, 1024) : pipeline.lds_bytes) + beside,
+        target);
     if (!spec.config.tma_store) return;
-    const int taken = round_up(pipeline.lds_bytes, 1024);
+    const int taken = round_up(pipeline.lds_bytes, 1024) + beside;
     const int panel = spec.config.tile[0] * kStagedColumns * bytes(spec.dtype());
     check_lds(taken + panel, target);
     staged_panels = std::clamp((lds_share(spec.config, target) - taken) / panel, 1,
@@ -122,6 +125,7 @@ class ForwardKernel {
         output_(team_, plan.output),
         mailbox_(allocate_mailbox(b, config_)),
         pipe_(Pipeline::make(team_, plan.pipeline)),
+        folded_(folded_bytes(spec_) > 0 ? b.allocate_lds(folded_bytes(spec_), 1024) : Value()),
         writer_(writer_for(plan)),
         a_(b, spec_, plan.pass.maps) {}
 
@@ -142,6 +146,7 @@ class ForwardKernel {
 
   Writers writer_for(const ForwardPlan& plan) const {
     if (config_.tma_store) return MappedWriter(team_, spec_, plan.staged_panels);
+    if (folded_) return RowWriter(team_, folded_);
     Spec whole = spec_;
     if (config_.balance != Balance::No) whole.tensors[Role::Parts] = {};
     return RowWriter(team_, whole);
@@ -189,7 +194,8 @@ class ForwardKernel {
     if (spec_.invariant) softmax.start();
     // The keys of a block mask are never split.
     std::optional<FoldedRows> folded;
-    if (spec_.invariant && !a_[Role::Lists]) folded.emplace(b_, scores_.c(), output_.c());
+    if (spec_.invariant && !a_[Role::Lists])
+      folded.emplace(team_, scores_.c(), output_.c(), folded_);
     TokenScales scales(team_, work, scores_.c(), output_);
     scales.fetch(b_.integer(0));
     Operand queries = pipe.acquire(kQueries)[0];
@@ -228,6 +234,7 @@ class ForwardKernel {
     const auto fold = [&](const OnlineSoftmax& ended) {
       const OnlineSoftmax::Totals totals = ended.finish(nullptr, true);
       const Tile part = normalized(work, totals.factor, scales.finish(out));
+      folded->fetch();
       folded->add(totals.top, totals.rest, &part);
     };
 
@@ -255,9 +262,10 @@ class ForwardKernel {
       if (folded)
         b_.branch(seldom(afresh), sums, [&] {
           fold(before);
+          folded->put_away();
           out = output_.zeros();
         });
-      if (rescales_late) softmax.rescale(out);
+      if (rescales_late) softmax.rescale(out, afresh);
       narrow(wide);
     });
     if (!config_.hold && !early) pipe.release(kQueries);
@@ -301,6 +309,7 @@ class ForwardKernel {
   Mma scores_, output_;
   Value mailbox_;
   std::unique_ptr<Pipeline> pipe_;
+  Value folded_;
   Writers writer_;
   std::array<Lookahead, kRings> ahead_;
   Arguments a_;  // last, so that the barriers are set up while the kernel before this one runs

@@ -10,6 +10,10 @@ namespace {
 
 using namespace tile;
 
+// A wave's folded output lies in runs of this size, the first of which is where RowWriter stages
+// its rows.
+constexpr int kWaveBytes = 16 * kStagedColumns * 2;
+
 // Builds one of these, or both if only the device knows whether the job has all the keys.
 void part_or_whole(const Job& job, const std::function<void()>& part,
                    const std::function<void()>& whole) {
@@ -44,8 +48,18 @@ Tile normalized(const Assignment& work, const Tile& factor, const Tile& sums) {
   if (a[Role::VScale]) v_scale = v_scale * a.real(Role::VScale, {work.job.kv_head});
   Tile out = map(sums.rearranged(sums.layout(), 1), factor, [&](Value x, Value by) {
     // The product of the two factors could underflow. Only a cache has a scale other than 1.
-    return a[Role::Table] ? x * by * v_scale : x * (by * v_scale);
+    return a[Role::Table] ? x * by : x * (by * v_scale);
   });
+  if (a[Role::Table]) {
+    const auto scale = [&] { out = map(out, [&](Value x) { return x * v_scale; }); };
+    const auto unless_one = [&] {
+      v_scale = b.op(Opcode::Opaque, {v_scale});
+      scale();
+    };
+    is_fp8(work.spec.tensors[Role::V].dtype)
+        ? scale()
+        : b.branch(seldom(any_lane(equal(v_scale, 1.0) ^ 1)), out.carried(), unless_one);
+  }
   // A row that saw nothing is zero, whatever the values hold.
   const auto empty = [](Value by) { return equal(by, 0.0); };
   b.branch(seldom(any_lane(any_slot(factor, empty))), out.carried(), [&] {
@@ -111,13 +125,47 @@ void write_lse(const Team& team, const Assignment& work, const OnlineSoftmax::To
   }
 }
 
-FoldedRows::FoldedRows(Builder& b, const Layout& scores, const Layout& output)
-    : rows_(scores.collapsed(1)),
-      folds_(rows_.slot_count(), Fold(b)),
-      output_(Tile::filled(output, b.real(0), 1)) {}
+int folded_bytes(const Spec& spec) {
+  const int columns = spec.part(spec.dims[1]);
+  const bool crowded = spec.specialized() && spec.config.tile[1] >= 128 && columns > 64;
+  return spec.invariant && crowded ? 4 * spec.config.tile[0] * columns : 0;
+}
+
+FoldedRows::FoldedRows(const Team& team, const Layout& scores, const Layout& output, Value lds)
+    : team_(team),
+      rows_(scores.collapsed(1)),
+      folds_(rows_.slot_count(), Fold(team.builder())),
+      output_(Tile::filled(output, team.builder().real(0), 1)) {
+  if (!lds) return;
+  const int lanes = team.target().wave_size;
+  lds_ = advance(lds, team.thread() / lanes * kWaveBytes + team.thread() % lanes * kChunkBytes);
+  team.builder().op(ir::opcode("sync_wave"));
+  put_away();
+}
+
+int FoldedRows::offset_of(int slot) const {
+  const int lanes = team_.target().wave_size;
+  const int byte = slot * 4 * lanes;
+  return byte / kWaveBytes * (team_.threads() / lanes * kWaveBytes) + byte % kWaveBytes;
+}
+
+void FoldedRows::fetch() {
+  if (!lds_) return;
+  std::vector<Value> runs;
+  for (int slot = 0; slot < output_.layout().slot_count(); slot += 4)
+    runs.push_back(team_.builder().op(Opcode::Load, {lds_}, {offset_of(slot), kChunkBytes},
+                                      ir::Type::vector(DType::F32, 4)));
+  output_ = Tile(output_.layout(), runs).rearranged(output_.layout(), 1);
+}
+
+void FoldedRows::put_away() const {
+  for (int slot = 0; lds_ && slot < output_.layout().slot_count(); slot += 4)
+    team_.builder().op(Opcode::Store, {lds_, output_.slots(slot, 4)},
+                       {offset_of(slot), kChunkBytes});
+}
 
 Carried FoldedRows::carried() {
-  Carried all = output_.carried();
+  Carried all = lds_ ? Carried() : output_.carried();
   for (Fold& fold : folds_) all = all + fold.carried();
   return all;
 }

@@ -25,18 +25,30 @@ void write_lse(const tile::Team& team, const Assignment& work, const OnlineSoftm
 // The index in Role::Parts and Role::PartLse of a row of the job's tile.
 tile::Index part_index(const Assignment& work, Value row);
 
+// The LDS in which a batch-invariant kernel keeps its folded output, if its registers are too few.
+int folded_bytes(const Spec& spec);
+
 // The result of the segments so far, under batch invariance.
 class FoldedRows {
  public:
-  FoldedRows(ir::Builder& builder, const tile::Layout& scores, const tile::Layout& output);
+  // With `lds`, of folded_bytes(), the output is there between two segments and not in registers.
+  FoldedRows(const tile::Team& team, const tile::Layout& scores, const tile::Layout& output,
+             Value lds);
 
   ir::Carried carried();
   // Without `out`, the part is a logit that has no value.
   void add(const tile::Tile& top, const tile::Tile& rest, const tile::Tile* out);
+  // These go around add(). The last needs no put_away().
+  void fetch();
+  void put_away() const;
   const tile::Tile& output() const { return output_; }
   OnlineSoftmax::Totals totals() const;
 
  private:
+  int offset_of(int slot) const;
+
+  const tile::Team& team_;
+  Value lds_;  // this thread's
   tile::Layout rows_;
   std::vector<Fold> folds_;
   tile::Tile output_;

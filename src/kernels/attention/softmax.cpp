@@ -190,8 +190,9 @@ Tile OnlineSoftmax::add(Tile scores, Tile* output) {
   return weights;
 }
 
-void OnlineSoftmax::rescale(Tile& output) const {
-  team_.builder().branch(seldom(raised_), output.carried(), [&] { output = output * correction_; });
+void OnlineSoftmax::rescale(Tile& output, Value empty) const {
+  const Value needed = empty ? raised_ & (empty ^ 1) : raised_;
+  team_.builder().branch(seldom(needed), output.carried(), [&] { output = output * correction_; });
 }
 
 OnlineSoftmax::Totals OnlineSoftmax::finish(const Tile* sinks, bool exact) const {

@@ -34,7 +34,8 @@ class OnlineSoftmax {
   // The weights of these scores. What was summed with the earlier ones must be brought to their
   // scale: here if it is given as `output`, and else by rescale().
   tile::Tile add(tile::Tile scores, tile::Tile* output = nullptr);
-  void rescale(tile::Tile& output) const;
+  // `empty` says when the output is zero anyway, and may be left out.
+  void rescale(tile::Tile& output, ir::Value empty = {}) const;
 
   struct Totals {
     tile::Tile factor;     // that normalises the output; 0 for a row that saw nothing
