@@ -75,11 +75,12 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
   const int width = std::clamp(
       static_cast<int>(std::bit_floor(static_cast<unsigned>((ring ? 8192 : 16384) / row_bytes))),
       target.has(Feature::MfmaDoubleDepth) ? 32 : 16, 32);
-  const auto tiles = static_cast<double>(problem.batch * problem.kv_heads);
-  for (const int slices : {4, 2}) {
+  const double tiles_of_unit =
+      static_cast<double>(problem.batch * problem.kv_heads) / machine.compute_units;
+  for (const int slices : {4, 2, 8}) {
     const int stages = !ring ? 1 : slices == 2 ? 2 : std::clamp(24576 / (width * row_bytes), 2, 3);
     const int wave_bytes = std::max(ring ? stages * width * row_bytes : 0, result_bytes);
-    if (slices * wave_bytes > target.lds_bytes) continue;
+    if (slices * wave_bytes + 16 > target.lds_bytes || (ring && slices == 8)) continue;
     Config& config = spec.config = {
         .tile = {kDecodeRows, width},
         .pipeline = {.engine = ring ? tile::CopyEngine::Async : tile::CopyEngine::Registers,
@@ -98,8 +99,13 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
         config.splits <= kMostPartsInLaunch && config.splits <= 2 * problem.batch;
     config.one_launch = few_parts && config.balance == Balance::Shares;
     // With many tiles, smaller workgroups keep more of them in flight while others start and end.
-    const bool many = few_parts && tiles >= 3.0 * machine.compute_units;
-    all.insert(many ? all.begin() : all.end(), bound_by_cache(config, problem, on_a_unit, slices == 4 ? 3 : many ? 2 : 4));
+    // With one for each unit, a larger workgroup need not split it.
+    const bool suits = slices == 2 ? tiles_of_unit >= (few_parts ? 3 : 6)
+                                   : slices == 8 && few_parts && tiles_of_unit < 1.5;
+    all.insert(suits ? all.begin() : all.end(), bound_by_cache(config, problem, on_a_unit,
+                                                               suits         ? 2
+                                                               : slices == 4 ? 3
+                                                                             : 4));
   }
 }
 
