@@ -37,7 +37,7 @@ def test_shares_may_cut_the_keys_anywhere(device, seed):
     options = random_options(random, count, heads, 11, 530)
     options.pop("bias", None)
     for kernel in filter(None, (decode_kernel(device, q, cache), "tile=32x32 pack=yes")):
-        shares = pick(random, 2, 5, 23)
+        shares = pick(random, 2 * count + 1, 3 * count) if count < 10 else 7
         for balance in ("shares", "whole", "shares one_launch=yes")[: 3 if "slices" in kernel else 2]:
             config = f"{kernel} one_launch=no balance={balance} splits={shares}"
             check_paged(device, q, cache, config, **options)
@@ -52,6 +52,15 @@ def test_a_list_splits_the_long_sequences_of_a_mixed_batch(device, seed):
     best = ops.explain(ops.paged_attention, q, *cache, device=device, **options).config
     assert "balance=list" in best
     check_paged(device, q, cache, f"{best} {('few=4', 'few=0', 'splits=1')[seed]}", **options)
+
+
+@pytest.mark.parametrize("longest", [60, 1700])
+def test_about_as_many_shares_as_sequences(device, longest):
+    random = seeded("apart", device)
+    keys = [*random.integers(0, 60, 69), longest]
+    q, cache = batch_of(random, [*random.integers(0, 3, 69), 1], keys, 2, 1, (32, 32))
+    kernel = decode_kernel(device, q, cache) or "tile=16x32 pack=yes"
+    check_paged(device, q, cache, f"{kernel} balance=shares splits=72")
 
 
 def test_prefill_in_a_batch_with_no_more_tokens_than_sequences(device):

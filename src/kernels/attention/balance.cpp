@@ -3,8 +3,8 @@
 #include "kernels/attention/masks.h"
 #include "kernels/attention/merge.h"
 #include "tile/copy_engines.h"
+#include "tile/reduce.h"
 #include "tile/scan.h"
-#include "tile/tile_order.h"
 
 namespace rocke::attention {
 namespace {
@@ -13,7 +13,7 @@ using namespace tile;
 
 // In steps of a workgroup: what starting a tile costs, and the longest tile that it would cost more
 // to cut and merge than to leave to one workgroup.
-constexpr int kGapTurns = 3, kUncutTurns = 6;
+constexpr int kGapTurns = 6, kUncutTurns = 12;
 
 // Producers are at most two jobs ahead of the other waves, since the queries have two buffers.
 constexpr int kLetters = 4;
@@ -119,14 +119,15 @@ void for_each_share(const Arguments& a, const Config& config, int parts, const C
   const auto [own_share, own_lane] = without_lane(a, b.op(Opcode::BlockIdX), parts);
   const Value share = own_share, job_lane = own_lane;
   const int turn = config.tile[1] * std::max(config.slices, 1);  // the keys of a workgroup's step
+  const auto positions = [&](Value keys) { return a.grain.quotient(keys + a.grain.value - 1); };
+  // Few sequences are cut however short they are, or most workgroups would have nothing.
+  const Value few = a.batch * 2 < a.splits;
   const Value gap =
-      a.grain.quotient(a.grain.value + (turn * (config.lead == 128 ? kGapTurns : config.lead) - 1));
-  // With few sequences, most workgroups would else have nothing.
-  const Value uncut = select(
-      a.batch * 2 < a.splits, 0,
-      a.grain.quotient(b.integer(int64_t{turn} * (config.band == 8 ? kUncutTurns : config.band))));
+      positions(select(few, b.integer(int64_t{turn} * kGapTurns / 2), turn * kGapTurns));
+  const Value uncut = select(few, 0, a.grain.quotient(b.integer(int64_t{turn} * kUncutTurns)));
+  Value least = b.integer(1);  // positions of a tile
   const auto stride_of = [&](const SequenceWork& each) {
-    return max(a.grain.quotient(each.end - each.first + a.grain.value - 1), 1) + gap;
+    return max(positions(each.end - each.first), least) + gap;
   };
   const auto length_of = [&](const SequenceWork& each) { return each.tiles * stride_of(each); };
 
@@ -134,14 +135,22 @@ void for_each_share(const Arguments& a, const Config& config, int parts, const C
   // Unless that shows them all, each lane first measures a run of sequences.
   const Value run = ir::ceil_div(a.batch + 2, wave.threads());
   Value total = zero, number = zero, start = zero;
-  b.branch(run > 1, {&total, &number, &start}, [&] {
-    Value measured = zero;
-    b.loop(zero, run, b.integer(kAtOnce), {&measured}, [&](Value first) {
+  b.branch(run > 1, {&total, &number, &start, &least}, [&] {
+    Value measured = zero, tiles = zero, longest = zero;
+    b.loop(zero, run, b.integer(kAtOnce), {&measured, &tiles, &longest}, [&](Value first) {
       for (int i = 0; i < kAtOnce; ++i) {
-        const Value length = length_of(work_of_sequence(a, config, lane * run + first + i, true));
-        measured = measured + select(first + i < run, length, 0);
+        SequenceWork each = work_of_sequence(a, config, lane * run + first + i, true);
+        each.tiles = select(first + i < run, each.tiles, 0);
+        measured = measured + length_of(each);
+        tiles = tiles + each.tiles;
+        longest = max(longest, length_of(each));
       }
     });
+    // If each sequence can have a workgroup and none is to be cut, they count as equal. No two then
+    // fall in one share.
+    const Value apart = (a.batch <= a.splits) & (any_lane(longest > uncut + gap) ^ 1);
+    least = select(apart, max(uncut, 1), least);
+    measured = select(apart, tiles * (least + gap), measured);
     const Value ends = running_sum(wave, measured);
     total = from_lane(ends, last_lane);
     const Value holder = lane_reaching(wave, ends, Cuts(a.job_splits, total).start(share));

@@ -99,7 +99,7 @@ class PassPlanner {
   // A position on the line is one step, or as many as keep the longest line within 30 bits. That
   // holds even if the starts decrease, so that every sequence could have all the tokens.
   void cut_shares() {
-    constexpr int kMostGap = 4096;  // keys
+    constexpr int kMostGap = 1 << 15;  // keys that a short tile and its gap can count as
     const double tiles =
         static_cast<double>(p_.batch + 2) *
         static_cast<double>(ceil_div<int64_t>(std::min(rows(), p_.most_rows), config_.tile[0]));

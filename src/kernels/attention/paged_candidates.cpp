@@ -162,9 +162,9 @@ void spare_the_list(Candidate& candidate, const Problem& problem, const Machine&
 // Decodes then fill the ends of the prefill's rounds, and only a batch that is mostly theirs needs
 // their pass.
 bool takes_decodes(const Config& config, const Problem& problem) {
-  return config.atom == 64 && config.tile[1] >= 128 && problem.dims[0] + problem.dims[1] >= 256 &&
+  return config.atom == 64 && problem.dims[0] + problem.dims[1] >= 256 &&
          !is_fp8(problem[Role::V].dtype) &&
-         (problem.batch <= 64 || problem.length_q >= 5 * problem.batch);
+         (problem.batch <= 128 || problem.length_q >= 5 * problem.batch);
 }
 
 Candidate best_for_decodes(const Problem& problem, const Machine& machine) {

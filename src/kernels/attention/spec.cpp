@@ -182,7 +182,7 @@ std::vector<Setting> settings_of(Config& c) {
                         {"few", c.few},
                         {"slices", c.slices},
                         {"one_launch", c.one_launch},
-                        {"lead", c.lead},
+
                         {"speculate", c.speculate},
                         {"hold", c.hold},
                         {"tma_store", c.tma_store},

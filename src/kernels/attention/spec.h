@@ -95,13 +95,12 @@ struct Config {
   int few = 0;     // sequences of up to this many queries have a pass of their own
   int slices = 0;  // waves that share the keys of a tile, in the decode kernel or the merge
   bool one_launch = false;  // the last workgroup of the decode kernel to finish a tile merges it
-  int lead = 128;
-  bool speculate = false;  // weights come first, and maxima only if those turn out too large
-  bool tma_store = false;  // TMA writes the output, while the waves go on to their next job
-  bool hold = false;       // the specialized schedule's queries go on from LDS to registers
-  bool raw = false;        // 8-bit keys and values reach the registers of the products as they are
-  bool latent = false;     // the values are the keys' first columns, and are read once with them
-  bool fused = false;      // whether the backward pass over keys also sums dq
+  bool speculate = false;   // weights come first, and maxima only if those turn out too large
+  bool tma_store = false;   // TMA writes the output, while the waves go on to their next job
+  bool hold = false;        // the specialized schedule's queries go on from LDS to registers
+  bool raw = false;         // 8-bit keys and values reach the registers of the products as they are
+  bool latent = false;      // the values are the keys' first columns, and are read once with them
+  bool fused = false;       // whether the backward pass over keys also sums dq
   // The backward pass alone takes these too.
   bool separate = false;  // dk and dv have workgroups of their own
   bool together = false;  // the passes over keys and queries share a launch
