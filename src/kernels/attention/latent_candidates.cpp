@@ -65,9 +65,9 @@ Candidate latent_candidate(const Problem& problem, const Machine& machine, Laten
   const double part_bytes = 4 * std::min<double>(shape.rows, rows) * shape.columns;
 
   // More workgroups each have fewer steps, but each writes a part that the merge reads. The sum of
-  // those two times is least where they are equal.
+  // those two times is least where they are equal. Some parts never leave L2.
   const double step_seconds = products / row.efficiency / target.rates.products;
-  const double part_seconds = 2 * part_bytes / (machine.memory_rate * machine.compute_units);
+  const double part_seconds = 1.5 * part_bytes / (machine.memory_rate * machine.compute_units);
   const double best = std::max(std::sqrt(steps * step_seconds / part_seconds), all_tiles);
   Machine used = machine;
   used.compute_units =
