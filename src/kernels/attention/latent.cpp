@@ -20,7 +20,6 @@ void check_latent_config(const Config& config, bool specialized) {
               .band = config.band,
               .pack = true,
               .balance = config.balance,
-              .lead = config.lead,
               .latent = true};
   if (specialized) {
     read.tile[0] = 64;
