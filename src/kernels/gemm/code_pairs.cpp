@@ -28,6 +28,9 @@ CodePairs::CodePairs(Builder& builder, const GemmMatrix& format, DType to)
   // ptxas makes one instruction of a mask and a pattern only if it does not know one of them.
   if (b_.target()->has(Feature::Ptx))
     unknown_zero_ = b_.op(Opcode::Opaque, {b_.op(Opcode::GridDimX)}) >> 31;
+  // Compilers that know this mask make a selection for each code.
+  if (format.dtype == DType::FP4E2M1 && arithmetic_ && !b_.target()->has(Feature::MfmaScaled))
+    sign_bits_ = b_.op(Opcode::Opaque, {unknown_zero_ | (to == DType::F16 ? 0x8080 : 0x8800) * kBothHalves});
 }
 
 bool CodePairs::has_arithmetic(DType to, const Target& target) {
@@ -71,14 +74,13 @@ Value CodePairs::integers_at(Run run, int pair, int at) const {
 // With its sign at the top and its exponent at the bottom of the type's, a code is too small by a
 // power of two, also where it is subnormal.
 Value CodePairs::shrunk_floats(Value word, int pair) const {
-  if (to_ == DType::F16) {
-    const Value codes = word & int64_t{0x0F0F0F0F} << pair % 2 * 4;
-    const Value bits = moved_up(codes, 9 - 4 * pair) | moved_up(codes, 12 - 4 * pair);
-    return bitcast(bits & int64_t{0x8E008E00}, type_);
-  }
-  // One product makes both copies of the code, since they do not overlap.
-  const Value codes = word >> pair / 2 * 8 & 15 * kBothHalves << pair % 2 * 4;
-  return bitcast(codes * (0x1040 >> pair % 2 * 4) & int64_t{0x81C081C0}, type_);
+  // One selection moves the signs away from the other bits of two codes, which lie `apart`.
+  const int apart = to_ == DType::F16 ? 2 : 1, upper = pair | apart;
+  const Value sizes = moved_up(word, fraction_bits(to_) - 1 - 4 * upper);
+  const Value signs = word << (12 - 4 * upper);
+  const Value two = ((sizes ^ signs) & sign_bits_) ^ sizes;
+  const int kept = 0x8000 | 7 << (fraction_bits(to_) - 1);
+  return bitcast(two << 4 * (upper - pair) & kept * kBothHalves, type_);
 }
 
 Value CodePairs::floats(Value word, int pair) const {

@@ -63,7 +63,7 @@ class CodePairs {
   DType to_;
   ir::Type type_;
   bool arithmetic_;
-  ir::Value unknown_zero_;
+  ir::Value unknown_zero_, sign_bits_;
 };
 
 }  // namespace rocke
