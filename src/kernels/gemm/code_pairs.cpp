@@ -30,7 +30,8 @@ CodePairs::CodePairs(Builder& builder, const GemmMatrix& format, DType to)
     unknown_zero_ = b_.op(Opcode::Opaque, {b_.op(Opcode::GridDimX)}) >> 31;
   // Compilers that know this mask make a selection for each code.
   if (format.dtype == DType::FP4E2M1 && arithmetic_ && !b_.target()->has(Feature::MfmaScaled))
-    sign_bits_ = b_.op(Opcode::Opaque, {unknown_zero_ | (to == DType::F16 ? 0x8080 : 0x8800) * kBothHalves});
+    sign_bits_ =
+        b_.op(Opcode::Opaque, {unknown_zero_ | (to == DType::F16 ? 0x8080 : 0x8800) * kBothHalves});
 }
 
 bool CodePairs::has_arithmetic(DType to, const Target& target) {

@@ -111,7 +111,7 @@ double StreamPlan::decoding() const {
   if (is_half(type)) return 0.3;
   // NVIDIA's integer instructions and conversions run at half the rate.
   const bool slow = target->has(Feature::Ptx);
-  double each = slow ? 2.5 : target->has(Feature::MfmaScaled) ? 0.9 : 2.2;
+  double each = slow ? 2.2 : target->has(Feature::MfmaScaled) ? 0.9 : 2.2;
   if (is_int4(type)) each = (slow ? 2 : 1.5) * (weights.matrix.nested == Nested::Q6K ? 2 : 1);
   if (bits(type) == 8) each = slow ? 3.6 : 1.5;
   return each + (scales_codes && !weights.scales_freely(compute, *target) ? 0.6 : 0) +
@@ -173,14 +173,14 @@ Work StreamPlan::work(const Machine& machine, double workgroups, double k, int m
   const double serial =
       shape.stages > 1 ? std::hypot(issuing, waiting) : issuing + (prefetches ? 0.85 : 1) * waiting;
   // On NVIDIA's SIMDs few waves leave slots empty, and the memory idles during the last steps.
-  const double idle = ptx ? 1 + simds / std::max(resident, simds) / 2 : 1;
+  const double idle = ptx ? 1 + simds / std::max(resident, simds) * (rounds > 1 ? 1 : 0.5) : 1;
   const double last =
       ptx ? resident * operations / rates.operations * (shape.stages > 1 ? 0.2 : 1.2) : 0;
+  const double draining = ptx && rounds > 1 ? serial * steps / 2 : 0;
   // AMD's first cache holds all the lines that are in flight. NVIDIA's activations come slower
   // than by TMA.
   const double throttle = ptx ? 1.5 : std::max(rates.loads * 1.8 * rates.latency / (32 << 10), 1.0);
-  return {.bytes = (last + (ptx && rounds > 1 ? serial * steps / 2 : 0)) * machine.memory_rate *
-                   machine.compute_units,
+  return {.bytes = (last + draining) * machine.memory_rate * machine.compute_units,
           .workgroups = workgroups,
           .occupancy = each_unit / rounds,
           .steps = steps,
@@ -194,7 +194,7 @@ Work StreamPlan::work(const Machine& machine, double workgroups, double k, int m
           .operands = compute,
           .efficiency = 0.7,
           .stages = rates.latency / serial,
-          .round_trips = ptx                ? turns - 1
+          .round_trips = ptx                ? turns - 1 + draining / rounds / rates.latency
                          : shape.stages > 1 ? turns
                                             : 0.5 * turns};
 }
