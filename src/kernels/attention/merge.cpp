@@ -91,13 +91,19 @@ class MergeKernel {
   }
 
   Piece own_parts(const MergedTile& tile, Value row, Value column) const {
-    constexpr int kAtOnce = 8;
     Piece piece(b_);
-    piece.add_stored(a_, {way_, tile.parts, ways_, kAtOnce, spec_.invariant}, column,
-                     [&](Value part) {
-                       return listed() ? Index{{}, head_, tile.first_part + part * tile.rows + row}
-                                       : Index{tile.first_part + part, head_, row};
-                     });
+    const auto add = [&](int at_once) {
+      piece.add_stored(
+          a_, {way_, tile.parts, ways_, at_once, spec_.invariant}, column, [&](Value part) {
+            return listed() ? Index{{}, head_, tile.first_part + part * tile.rows + row}
+                            : Index{tile.first_part + part, head_, row};
+          });
+    };
+    // Many rows of few parts are bound by instructions, which an absent part takes too.
+    const auto by_count = [&](int at_once, const std::function<void()>& more) {
+      b_.branch(tile.parts <= at_once, piece.carried(), [&] { add(at_once); }, more);
+    };
+    ways_ > 1 ? add(8) : by_count(2, [&] { by_count(4, [&] { add(8); }); });
     return piece;
   }
 
