@@ -10,7 +10,7 @@ from helpers.caches import random_cache
 from helpers.extremes import candidates
 from rocke import ops, reference
 
-LENGTH, CHUNK = 1050, 45  # the last chunk crosses the end of the second segment of keys
+CHUNK = 45  # queries, which cross the end of a segment of keys
 
 
 def same_bits(a, b):
@@ -25,7 +25,7 @@ def some_of(random, listed, device):
 def options_for(random, heads, seed):
     return (
         {},
-        {"window": (600, 0), "sinks": normal(random, (heads,), np.float32)},
+        {"window": (1100, 0), "sinks": normal(random, (heads,), np.float32)},
         {"softcap": 20.0, "alibi_slopes": random.random(heads, np.float32) / 50},
     )[seed]
 
@@ -34,8 +34,9 @@ def options_for(random, heads, seed):
 def test_a_request_has_the_same_bits_in_any_batch_and_any_chunks(device, seed):
     random = seeded("invariant", device, seed)
     heads, dim, dtype = (2, 3, 1)[seed], (64, 32, 128)[seed], pick(random, *HALVES)
+    length = (1050, 2070, 1050)[seed]
     others = [int(x) for x in random.integers(1, 600, 2)]
-    *caches, table = random_cache(random, [LENGTH, *others], 16, 1, (dim, dim), dtype)
+    *caches, table = random_cache(random, [length, *others], 16, 1, (dim, dim), dtype)
     # Large enough that rows raise their maxima at different steps.
     q = normal(random, (CHUNK, heads, dim), dtype) * dtype.type(4)
     options = options_for(random, heads, seed)
@@ -44,7 +45,7 @@ def test_a_request_has_the_same_bits_in_any_batch_and_any_chunks(device, seed):
         """Queries [first, end) of the chunk, after other sequences with so many queries each."""
         rows = np.concatenate([normal(random, (sum(company), heads, dim), dtype), q[first:end]])
         pages = np.pad(table[[*range(1, len(company) + 1), 0]], ((0, 0), (0, spare)))
-        lengths = np.int32([*others[: len(company)], LENGTH - CHUNK + end])
+        lengths = np.int32([*others[: len(company)], length - CHUNK + end])
         args = rows, *caches, pages, starts([*company, end - first]), lengths
         listed = candidates(ops.paged_attention, *args, device=device, **options)
         for config in some_of(random, listed, device) if every else [None]:
@@ -54,7 +55,7 @@ def test_a_request_has_the_same_bits_in_any_batch_and_any_chunks(device, seed):
             yield out[sum(company) :], lse[:, sum(company) :]
 
     with rocke.batch_invariant():
-        whole = *caches, table[:1], starts([CHUNK]), np.int32([LENGTH])
+        whole = *caches, table[:1], starts([CHUNK]), np.int32([length])
         best = ops.explain(ops.paged_attention, q, *whole, device=device, **options).config
         out, lse = ops.paged_attention(
             q, *whole, return_lse=True, config=f"{best} splits=1", device=device, **options
@@ -70,7 +71,7 @@ def test_a_request_has_the_same_bits_in_any_batch_and_any_chunks(device, seed):
             for results in run(first, end, *how):
                 assert same_bits(results, (out[first:end], lse[:, first:end])), (first, end)
 
-        k, v = (x[table[0, : -(-LENGTH // 16)]].reshape(1, -1, 1, dim)[:, :LENGTH] for x in caches)
+        k, v = (x[table[0, : -(-length // 16)]].reshape(1, -1, 1, dim)[:, :length] for x in caches)
         dense = {"causal": True, "device": device, **options}
         for config in some_of(random, candidates(ops.attention, q[None], k, v, **dense), device):
             results = ops.attention(q[None], k, v, return_lse=True, config=config, **dense)
@@ -79,8 +80,8 @@ def test_a_request_has_the_same_bits_in_any_batch_and_any_chunks(device, seed):
 
 def test_a_block_mask_gives_the_same_bits_in_any_batch(device):
     random = seeded("blocks")
-    q, k, v = (normal(random, (2, length, 1, 32), BF16) * 2 for length in (70, 600, 600))
-    mask = random.random((2, 1, 5, 10)) < 0.5
+    q, k, v = (normal(random, (2, length, 1, 32), BF16) * 2 for length in (70, 1100, 1100))
+    mask = random.random((2, 1, 5, 18)) < 0.5
     how = {"block_size": (16, 64), "device": device}
     with rocke.batch_invariant():
         both = ops.attention(q, k, v, block_mask=mask, **how)
@@ -97,6 +98,6 @@ def test_a_block_mask_gives_the_same_bits_in_any_batch(device):
     ],
 )
 def test_a_configuration_with_other_bits_is_refused(config, message):
-    q, k = np.zeros((1, 4, 1, 64), BF16), np.zeros((1, LENGTH, 1, 64), BF16)
+    q, k = np.zeros((1, 4, 1, 64), BF16), np.zeros((1, 2070, 1, 64), BF16)
     with rocke.batch_invariant(), pytest.raises(ValueError, match=message):
         ops.attention(q, k, k, config=config, device="emu:gfx942")

@@ -38,7 +38,9 @@ def test_shares_may_cut_the_keys_anywhere(device, seed):
     options.pop("bias", None)
     for kernel in filter(None, (decode_kernel(device, q, cache), "tile=32x32 pack=yes")):
         shares = pick(random, 2 * count + 1, 3 * count) if count < 10 else 7
-        for balance in ("shares", "whole", "shares one_launch=yes")[: 3 if "slices" in kernel else 2]:
+        for balance in ("shares", "whole", "shares one_launch=yes")[
+            : 3 if "slices" in kernel else 2
+        ]:
             config = f"{kernel} one_launch=no balance={balance} splits={shares}"
             check_paged(device, q, cache, config, **options)
 

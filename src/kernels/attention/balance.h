@@ -21,7 +21,7 @@ namespace rocke::attention {
 
 // Under batch invariance each run of this many keys, counted from a sequence's first, has a softmax
 // of its own. Their results are folded in order, by a workgroup or by the merge.
-inline constexpr int kSegment = 512;
+inline constexpr int kSegment = 1024;
 
 // What a sequence gives a pass to do.
 struct SequenceWork {

@@ -69,8 +69,11 @@ class JobLister {
 
   void for_each_sequence(const Carried& carried,
                          const std::function<void(Value, const Measured&)>& visit) const {
-    b_.loop(b_.integer(0), a_.batch + 2, b_.integer(wave_.threads()), carried,
-            [&](Value first) { visit(first + lane_, measure(first + lane_, true)); });
+    const int lanes = wave_.threads();
+    b_.loop(b_.integer(0), a_.batch + 2, b_.integer(int64_t{2} * lanes), carried, [&](Value first) {
+      for (const Value number : {first + lane_, first + lane_ + lanes})
+        visit(number, measure(number, true));
+    });
   }
 
   // The first and the end of the keys that a tile sees.
