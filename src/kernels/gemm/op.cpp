@@ -438,6 +438,7 @@ Operation gemm_operation() {
                          "a=bf16[3,67,33] b=bf16[3,33,129] bias=f32[129] alpha=2 activation=gelu",
                          "a=bf16[4,2048] b=bf16[2048,128]/[1,2048] bias=f32[128]",
                          "a=bf16[16,1024] b=u8[512,256] b_format=u4 scale_b=bf16[8,256] split_k=2",
+                         "a=bf16[1,4096] b=u8[2048,512]/[1,2048] b_format=i4 scale_b=f16[128,512]",
                          "a=bf16[300,512] b=u8[288,64] b_nested=planar_q4_k a_columns=i32[512]",
                          "a=bf16[64,1024] b=u8[512,8192]/[1,512] b_format=i4 scale_b=f16[8,8192]"});
 }

@@ -14,12 +14,12 @@
 // two then brings each row to the top of float16's range on its way to the atom.
 #include "kernels/moe/few_tokens_kernel.h"
 
-#include <charconv>
 #include <cmath>
 
 #include "ir/math.h"
 #include "ir/narrow.h"
 #include "kernels/common/access.h"
+#include "kernels/gemm/spec.h"
 #include "kernels/moe/few_tokens.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -38,15 +38,6 @@ bool is_there(DType type) { return type != DType::I1; }
 Value largest_of_lanes(Value x, int lanes) {
   for (int bit = 1; bit < lanes; bit *= 2) x = max(x, exchange(x, bit));
   return x;
-}
-
-Setting real_setting(std::string_view key, float& number) {
-  return {key, [&number] { return format("{}", number); },
-          [key, &number](std::string_view text) {
-            const char* end = text.data() + text.size();
-            if (std::from_chars(text.data(), end, number).ptr != end)
-              fail("{} must be a number.", key);
-          }};
 }
 
 class FewTokensKernel {
@@ -398,9 +389,7 @@ std::vector<Setting> settings_of(FewTokensSpec& s) {
           {"activation", s.activation},
           {"gated", s.gated},
           {"interleaved", s.interleaved},
-          real_setting("limit", s.clamp.limit),
-          real_setting("slope", s.clamp.slope),
-          real_setting("shift", s.clamp.shift)};
+          clamp_setting(s.clamp)};
 }
 
 Signature few_tokens_signature(const FewTokensSpec& spec) {
