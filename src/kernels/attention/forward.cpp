@@ -21,6 +21,7 @@
 // Under batch invariance the softmax starts afresh at each segment of keys, and the segment before
 // is folded into a second set of sums, just as the merge would fold it.
 #include <algorithm>
+#include <utility>
 
 #include "kernels/attention/balance.h"
 #include "kernels/attention/families.h"
@@ -134,7 +135,7 @@ class ForwardKernel {
         [&] {
           for_each_job(
               a_, config_, Side::Queries, spec_.parts(spec_.dims[1]), pipe_->carried(),
-              [&](const Job& job) { run(job); }, mailbox_);
+              [&](const Job& job) { in_a_row() ? run_apart(job) : run(job); }, mailbox_);
         },
         [&] {
           if (config_.tma_store) std::get<MappedWriter>(writer_).drain();
@@ -177,8 +178,20 @@ class ForwardKernel {
     write_rows(team_, work, result->out, first_column(job),
                [&](const RowRange& rows, const Tile& out) { write_output(job, rows, out); });
     write_lse(team_, work, result->totals, scores_.c());
-    const bool several = config_.balance == Balance::Shares || config_.balance == Balance::Whole;
-    if (several && !spec_.specialized()) team_.sync();
+  }
+
+  // Whether the waves that multiply also copy, and have several jobs.
+  bool in_a_row() const {
+    return !spec_.specialized() &&
+           (config_.balance == Balance::Shares || config_.balance == Balance::Whole);
+  }
+
+  // Neither the LDS nor the threads' addresses last from one job to the next.
+  void run_apart(const Job& job) {
+    const Team outside = std::exchange(team_, team_.anew());
+    run(job);
+    team_ = outside;
+    team_.sync();
   }
 
   Value first_column(const Job& job) const {

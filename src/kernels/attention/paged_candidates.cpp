@@ -77,21 +77,23 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
       target.has(Feature::MfmaDoubleDepth) ? 32 : 16, 32);
   const double tiles_of_unit =
       static_cast<double>(problem.batch * problem.kv_heads) / machine.compute_units;
+  // Wide heads that come straight to registers leave room for one wave on a SIMD.
+  const bool alone = !ring && std::ranges::max(spec.dims) > 128;
   for (const int slices : {4, 2, 8}) {
     const int stages = !ring ? 1 : slices == 2 ? 2 : std::clamp(24576 / (width * row_bytes), 2, 3);
     const int wave_bytes = std::max(ring ? stages * width * row_bytes : 0, result_bytes);
-    if (slices * wave_bytes + 16 > target.lds_bytes || (ring && slices == 8)) continue;
+    if (slices * wave_bytes + 16 > target.lds_bytes || ((ring || alone) && slices == 8)) continue;
     Config& config = spec.config = {
         .tile = {kDecodeRows, width},
         .pipeline = {.engine = ring ? tile::CopyEngine::Async : tile::CopyEngine::Registers,
                      .stages = stages},
-        .min_waves = ring || std::ranges::max(spec.dims) > 128 ? 0 : 2,
+        .min_waves = ring || alone ? 0 : 2,
         .pack = problem.group > 1,
         .slices = slices,
         .raw = is_fp8(problem[Role::K].dtype) || is_fp8(problem[Role::V].dtype)};
     if (!decode_obstacle(spec, target).empty() || !cache_is_near(problem)) return;
-    const int on_a_unit =
-        std::clamp(target.lds_bytes / (slices * wave_bytes), 1, decode_workgroups(config));
+    const int on_a_unit = std::clamp(target.lds_bytes / (slices * wave_bytes), 1,
+                                     decode_workgroups(config) / (alone ? 2 : 1));
     balance_rows(config, problem, machine, on_a_unit);
     // One workgroup merges a tile quickly only if it has few parts, as it likely does in a large
     // batch.
