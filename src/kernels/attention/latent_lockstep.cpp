@@ -18,6 +18,7 @@
 #include "kernels/attention/latent_parts.h"
 #include "support/error.h"
 #include "tile/copy_engines.h"
+#include "tile/interleave.h"
 #include "tile/reduce.h"
 
 namespace rocke::attention {
@@ -35,6 +36,16 @@ const Atom& deepest_atom(const Spec& spec, const Target& target, int depth) {
   return *best;
 }
 
+// An MFMA whose lanes read four neighbouring columns leaves each with 16. This deals those out in
+// fours, so that one store of the sums writes 64 consecutive bytes of a row.
+struct DealtColumns : MmaLayouts {
+  explicit DealtColumns(const MmaLayouts& plain) : MmaLayouts(plain) {
+    if (c_.run_length(1, 16) < 16 || atom_->threads != 64) return;
+    c_ = interleaved(c_, 1, 4, 16, 64);
+    operands_[1] = interleaved(b().value_or(Layout()), 0, 4, 16, 64);
+  }
+};
+
 // The values' k runs across the rows of LDS. Where no read transposes, a lane takes neighbouring
 // columns, which it reads at once.
 MmaLayouts value_product(const Spec& spec, const Target& target, const LatentShape& shape) {
@@ -42,7 +53,7 @@ MmaLayouts value_product(const Spec& spec, const Target& target, const LatentSha
   const MmaLayouts plain(deepest_atom(spec, target, depth), {spec.config.atom, shape.columns},
                          depth, {1, spec.config.waves});
   const bool transposes = target.has(Feature::LdsTranspose) || target.has(Feature::LdsMatrices);
-  return transposes ? plain : plain.with_neighbouring_rows(1);
+  return transposes ? plain : MmaLayouts(DealtColumns(plain.with_neighbouring_rows(1)));
 }
 
 // In the widest pieces that give every thread some.
