@@ -36,6 +36,7 @@ def from_gptq(
     bits: int | None = None,
     group_size: int | None = None,
     version: int = 1,
+    borrows: bool = False,
     name: str = "",
 ) -> Keywords:
     """A GPTQ layer as keywords of gemm: `gemm(x, **from_gptq(qweight, qzeros, scales, g_idx))`.
@@ -47,11 +48,15 @@ def from_gptq(
         g_idx: [..., K], the group of each row. If it reorders them, the result has `a_columns`.
         bits: 4 or 8. By default it follows from the shapes, as does `group_size`, where -1 is K.
         version: 1 stores each zero point less one, and 2 (the format "gptq_v2") as it is.
+        borrows: version 1 took those ones from whole words, as GPTQModel does, so that a zero point
+            of 0 borrowed from the next column's.
         name: the layer's, for errors.
     """
     layer = _Layer(name, qweight)
     if version not in (1, 2):
         raise layer.error("qzeros", f"has version 1 or 2, not {version!r}")
+    if borrows and version == 2:
+        raise layer.error("qzeros", "of version 2 has borrowed nothing. Leave out borrows")
     words = layer.read("qweight", qweight, _WORDS, 2).view(np.uint32)
     zeros = layer.read("qzeros", qzeros, _WORDS, 2)
     *experts, rows, n = words.shape
@@ -77,7 +82,10 @@ def from_gptq(
         _transpose_rows(
             words[expert], None if order is None else order[expert], bits, codes[expert]
         )
-    points = _fields(zeros, bits) + np.uint8(version == 1) & np.uint8(2**bits - 1)
+    if borrows:
+        points = _fields(zeros.view(np.uint32) + np.uint32(0xFFFFFFFF // (2**bits - 1)), bits)
+    else:
+        points = _fields(zeros, bits) + np.uint8(version == 1) & np.uint8(2**bits - 1)
     keywords = _grouped(codes.view(np.uint8), table, points, bits, size)
     return layer.result(keywords if order is None else keywords | {"a_columns": order})
 
@@ -157,7 +165,8 @@ def from_gguf(
         return layer.result({"b": rows, "b_format": f"planar_{kind.lower()}"})
     keywords = {"scale_b": scales[..., 0].swapaxes(-1, -2), "block_b": (32, 1)}
     if kind == "Q8_0":
-        return layer.result({"b": _by_rows(lambda x: x[..., 2:], blocks).view(np.int8)} | keywords)
+        rows = _by_rows(lambda x: x[..., 2:], blocks)
+        return layer.result({"b": rows.view(np.int8), "b_format": "int8"} | keywords)
     rows = _by_rows(lambda x: _in_order(x[..., 2:], 16) ^ np.uint8(0x88), blocks)
     return layer.result({"b": rows, "b_format": "int4"} | keywords)
 
@@ -300,7 +309,7 @@ def _grouped(rows: Bytes, scales: NDArray[Any], zeros: Bytes, bits: int, size: i
     symmetric = bool((zeros == 2 ** (bits - 1)).all())
     if bits == 8:
         rows ^= 0x80
-        keywords["b"] = rows.view(np.int8)
+        keywords |= {"b": rows.view(np.int8), "b_format": "int8"}
         return keywords if symmetric else keywords | {"zero_b": (zeros ^ 0x80).view(np.int8)}
     if not symmetric:
         return keywords | {"b_format": "uint4", "zero_b": zeros}

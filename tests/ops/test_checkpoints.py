@@ -221,3 +221,15 @@ def test_keywords_that_do_not_fit_are_named(random, change, message):
     keywords = {"a": np.ones((2, 256), F16)} | loaded(random, (256, 8), "Q4_K")[0] | change
     with pytest.raises((TypeError, ValueError), match=message):
         explain(gemm, **keywords, arch="gfx942")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_zero_point_of_0_may_have_borrowed_from_the_next(bits):
+    tensors, _ = gptq(np.random.default_rng(0), (128, 16), bits, version=2)
+    tensors["qzeros"][:, 0] &= -(2**bits)
+    exact = from_gptq(**tensors, version=2)["zero_b"]
+    tensors["qzeros"] -= 0x11111111 if bits == 4 else 0x01010101
+    np.testing.assert_array_equal(from_gptq(**tensors, borrows=True)["zero_b"], exact)
+    assert (from_gptq(**tensors)["zero_b"] != exact).any()
+    with pytest.raises(ValueError, match="Leave out borrows"):
+        from_gptq(**tensors, version=2, borrows=True)

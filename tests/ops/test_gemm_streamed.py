@@ -32,6 +32,7 @@ FORMATS = {
     "fp8 in blocks": (E4M3FNUZ, (128, 128), F32, False),
     "mxfp8": (E5M2, (32, 1), E8M0, False),
     "int8": (np.int8, (32, 1), F16, False),
+    "q8_0": (np.int8, (32, 1), F16, False),
     "gptq": (UINT4, (128, 1), F16, True),
     "small groups": (UINT4, (16, 1), BF16, True),
     "odd groups": (UINT4, (96, 1), F32, True),
@@ -47,6 +48,8 @@ def weights(random, kind, k, n, half, batch=()):
     keywords = {}
     if dtype in NAMES:
         b, keywords = quantize.pack(b, axis=-1), {"b_format": NAMES[dtype]}
+    if kind == "q8_0":
+        keywords["b_format"] = "int8"
     if block:
         block = (block[0] or k, block[1])
         shape = (*batch, -(-k // block[0]), -(-n // block[1]))

@@ -97,6 +97,36 @@ def test_what_a_checkpoint_loads_as_is_a_layers_weights(device, kinds, dtype, ga
     assert (np.linalg.norm(out - exact, axis=1) < 0.02 * np.linalg.norm(exact, axis=1)).all()
 
 
+@pytest.mark.parametrize(
+    ("kinds", "config"),
+    [(("Q4_K", "Q8_0", "Q8_0", "Q6_K"), None), (("Q4_0", "Q8_0", "mxfp4", "awq"), GROUPED)],
+)
+def test_each_of_the_four_weights_has_its_own_format(device, kinds, config):
+    random = np.random.default_rng(4)
+    names = ("w_gate_up", "w_down", "shared_gate_up", "shared_down")
+    shapes = ((2, 256, 64), (2, 32, 256), (256, 512), (256, 256))
+    given = {"x": normal(random, (2, 256), F16) / 16, "topk_ids": np.int32([[0], [1]])}
+    given["topk_weights"] = np.full((2, 1), 4, np.float32)
+    dense = dict(given)
+    for name, shape, kind in zip(names, shapes, kinds):
+        given[name], weight = checkpoints.loaded(random, shape, kind)
+        dense[name] = weight.swapaxes(-1, -2)
+    out, exact = ops.fused_moe(**given, device=device, config=config), reference.fused_moe(**dense)
+    assert reference.fused_moe_error(out, **given) <= 1
+    assert np.linalg.norm(out - exact) < 0.003 * np.linalg.norm(exact)
+
+
+def test_groups_that_the_shapes_leave_open_must_agree():
+    random = np.random.default_rng(5)
+    weights = [
+        rocke.quantize.from_gptq(**checkpoints.gptq(random, (1, 192, n), size=size)[0])
+        for n, size in ((384, 96), (192, 128))
+    ]
+    x, routing = np.ones((1, 192), F16), (np.ones((1, 1), F16), np.int32([[0]]))
+    with pytest.raises(ValueError, match="w_down has groups of 128, but the layer's are of 96"):
+        ops.fused_moe(x, *weights, *routing, device="emu:gfx942")
+
+
 def test_gate_and_up_may_be_interleaved_along_the_contiguous_axis(device):
     given = arguments(tokens=150, experts=2, **GPT_OSS)
     for name in ("w_gate_up", "w_down"):

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from rocke import quantize
+from rocke._arrays import dtype_name
 from rocke._native import Device, gemm_configs
 from rocke.catalogue._accuracy import (
     ACTIVATIONS,
@@ -84,7 +85,8 @@ class _Product:
         if nested := str(self.b_format).startswith("planar_"):
             b, offsets = _nested_weights(np.asarray(b), self.b_format)
         else:
-            b = quantize.unpack(b, self.b_format, -2) if self.b_format else np.asarray(b)
+            packed = self.b_format and not is_rounded(self.b_format)
+            b = quantize.unpack(b, self.b_format, -2) if packed else np.asarray(b)
         right = real(b) - _by_blocks(self.zero_b, b.shape, self.block_b, -2, 0)
         right = right * _by_blocks(self.scale_b, b.shape, self.block_b, -2, 1)
         x = self._linear(left, right, real)
@@ -141,11 +143,18 @@ class _Product:
         additions = terms / (2 if a.dtype == np.float32 else 8) + 8
         error = additions * 2.0**-23 + self.product_error + self.tf32 * 2.0**-9
         for own, other, scale, k in ((a, b, self.scale_a, -1), (b, a, self.scale_b, -2)):
-            whole = "int4" in own.dtype.name or (own.dtype == np.int8 and other.itemsize == 2)
+            whole = "int4" in own.dtype.name or (
+                own is b and is_rounded(self.b_format) and other.itemsize == 2
+            )
             if whole and np.ndim(scale) >= 2 and np.shape(scale)[k] > 1:
                 # Such a weight may be rounded to 16 bits with its scale.
                 error += _digit(other)
         return float(error)
+
+
+def is_rounded(named: Any) -> bool:
+    """Whether a format lets int8 be rounded with its scale."""
+    return bool(named) and not str(named).startswith("planar_") and dtype_name(named) == "i8"
 
 
 def _digit(activations: Any) -> float:

@@ -23,7 +23,7 @@ from rocke.catalogue._accuracy import (
 )
 from rocke.catalogue._fields import FLOATS, FP8, HALVES, dtype_among, flag, size
 from rocke.catalogue._problem import Arrays, Data, Problem
-from rocke.catalogue.gemm import _nested_weights, product_error
+from rocke.catalogue.gemm import _nested_weights, is_rounded, product_error
 from rocke.catalogue.rows import softmax, softmax_error
 from rocke.ops._moe import in_terms_of_layer
 from rocke.quantize import expand, unpack
@@ -119,6 +119,7 @@ class _Matrix:
     bias: Any
     columns: Any
     offsets: Any = None  # of nested weights, which are then given as their values
+    rounded: bool = False  # to 16 bits, with its scale
 
     @property
     def is_micro(self) -> bool:
@@ -149,11 +150,22 @@ class _Layer:
     w_nested: str | None = None
     down_format: Any = None
     down_nested: str | None = None
+    shared_gate_up_format: Any = None
+    shared_gate_up_nested: str | None = None
+    shared_down_format: Any = None
+    shared_down_nested: str | None = None
     group_size: int | None = None
     quantize: bool | None = None
     quantize_dtype: Any = None
     product_error: float | None = None
     out_dtype: Any = None
+
+    def format_of(self, tensors: Arrays, port: str) -> Any:
+        prefix = {"w_gate_up": "w", "w_down": "down"}.get(port, port)
+        named = getattr(self, f"{prefix}_format") or getattr(self, f"{prefix}_nested")
+        before = "w_down" if port == "shared_down" else "w_gate_up"
+        inherits = port != before and tensors[port].dtype == tensors[before].dtype
+        return named or (self.format_of(tensors, before) if inherits else None)
 
     def matrices(self, tensors: Arrays, expert: int | None) -> Iterator[_Matrix]:
         """The shared expert is None."""
@@ -165,16 +177,14 @@ class _Layer:
                 every = (tensors.get(start + end) for start in starts)
                 own = [None if each is None else each[expert] for each in every]
             stored: Any = own[0]
-            named = self.w_format or self.w_nested
-            if end == "down":
-                named = self.down_format or self.down_nested or named
-            if not named or stored.dtype not in (np.uint8, tensors["w_down"].dtype):
-                yield _Matrix(stored, *own[1:])
-            elif named in (self.w_nested, self.down_nested):
+            named = self.format_of(tensors, ("shared_" if expert is None else "w_") + end)
+            if str(named).startswith("planar_"):
                 values, offsets = _nested_weights(stored.T, named)
                 yield _Matrix(values.T, own[1], own[2], own[3], own[4], offsets)
             else:
-                yield _Matrix(unpack(stored, named), *own[1:])
+                stored = unpack(stored, named) if named and not is_rounded(named) else stored
+                rounded = is_rounded(named) or "int4" in stored.dtype.name
+                yield _Matrix(stored, own[1], own[2], own[3], own[4], rounded=rounded)
 
     def quantized_type(self, first: _Matrix, down: _Matrix) -> Any:
         kind, micro = first.stored.dtype, first.is_micro and down.is_micro
@@ -224,8 +234,8 @@ class _Layer:
                 a, slack = _quantized(a, slack, narrow, first.is_micro and down.is_micro)
             elif matrix.offsets is not None:
                 doubt += digit * (abs(w) + 2 * abs(matrix.offsets))
-            elif "int" in matrix.stored.dtype.name and matrix.scale.shape[1] > 1:
-                doubt += digit * abs(w)  # such a weight may be rounded to 16 bits with its scale
+            elif matrix.rounded and matrix.scale.shape[1] > 1:
+                doubt += digit * abs(w)
             bias = real(0 if matrix.bias is None else matrix.bias)
             return a @ w + bias, slack @ abs(w) + (abs(a) + slack) @ doubt + ULP * abs(bias)
 
@@ -235,23 +245,20 @@ class _Layer:
             return _rounded(y, slack, ml_dtypes.bfloat16) if rounds else (y, slack)
 
         y, slack = product(*stored(*self.gated(*product(real(x), np.zeros(x.shape), first))), down)
-        if in_float16 and self.out_dtype != np.float16:
-            return y, slack
-        # The kernels for few tokens keep the results in float32.
-        held, held_slack = stored(y, slack)
-        return _between(
-            np.minimum(y - slack, held - held_slack), np.maximum(y + slack, held + held_slack)
-        )
+        wide = in_float16 and self.out_dtype != np.float16
+        held, held_slack = (y, slack) if wide else stored(y, slack)
+        return np.stack([held, y]), np.stack([held_slack, slack])
 
     def bounded(self, tensors: Arrays) -> tuple[Real, Real]:
+        """Twice: with the experts' results rounded, and in float32 as for few tokens."""
         x, ids = tensors["x"], tensors["topk_ids"]
-        total, total_slack = np.zeros((2, *np.shape(x)))
+        total, total_slack = np.zeros((2, 2, *np.shape(x)))
 
         def add(expert: int | None, tokens: Any, weights: Real) -> None:
             y, slack = self.expert(x[tokens], *self.matrices(tensors, expert))
             slack = slack + (ids.shape[1] + 4 * (expert is None)) * ULP * abs(y)
-            np.add.at(total, tokens, weights[:, None] * y)
-            np.add.at(total_slack, tokens, abs(weights[:, None]) * slack)
+            np.add.at(total, (slice(None), tokens), weights[:, None] * y)
+            np.add.at(total_slack, (slice(None), tokens), abs(weights[:, None]) * slack)
 
         for expert in np.intersect1d(ids, np.arange(len(tensors["w_down"]))):
             tokens, choices = np.nonzero(ids == expert)
@@ -266,7 +273,7 @@ class _Layer:
 def _layer(*arrays: Any, **keywords: Any) -> tuple[Real, Real]:
     names = ("x", "w_gate_up", "w_down", "topk_weights", "topk_ids")
     tensors = dict(zip(names, arrays)) | keywords
-    if not tensors.keys() & {"w_nested", "down_format", "down_nested"}:
+    if not any(name.endswith(("_nested", "_format")) for name in tensors.keys() - {"w_format"}):
         tensors = in_terms_of_layer(tensors)
     options = {name: tensors.pop(name) for name in _Layer.__annotations__ if name in tensors}
     if unknown := tensors.keys() - {port.name for port in operation("fused_moe").ports}:
@@ -276,7 +283,7 @@ def _layer(*arrays: Any, **keywords: Any) -> tuple[Real, Real]:
 
 def fused_moe(*arrays: Any, **keywords: Any) -> Real:
     """What `ops.fused_moe` computes, with nothing rounded or quantised on the way."""
-    return _layer(*arrays, **keywords)[0]
+    return real(_layer(*arrays, **keywords)[0][0])
 
 
 def fused_moe_error(result: Any, *arrays: Any, product_error: float = 0, **keywords: Any) -> float:
@@ -286,7 +293,7 @@ def fused_moe_error(result: Any, *arrays: Any, product_error: float = 0, **keywo
     bound is wide only where an element may round either way. `product_error` is as in `gemm_error`.
     """
     keywords |= {"product_error": product_error, "out_dtype": np.asarray(result).dtype}
-    return worst_error(result, *_layer(*arrays, **keywords))
+    return min(worst_error(result, *each) for each in zip(*_layer(*arrays, **keywords)))
 
 
 class _Routing(Problem):
@@ -333,6 +340,7 @@ class FusedMoe(_Routing):
     op = "fused_moe"
     # These follow from the types.
     w_format = w_nested = down_format = down_nested = quantize = None
+    shared_gate_up_format = shared_gate_up_nested = shared_down_format = shared_down_nested = None
     hidden: int = 256
     inner: int = 128
     dtype: str = flag("bf16", type=dtype_among(*HALVES))

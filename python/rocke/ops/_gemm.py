@@ -72,7 +72,8 @@ def gemm(
         block_a: (bm, bk), where the shapes leave it open. `block_b` is (bk, bn).
         a_format: "int4", "uint4" or "fp4" if `a` holds bytes with two neighbours along K, the
             first in the low bits. `b_format` is the same for `b`, or "planar_q4_k" or
-            "planar_q6_k" for what `quantize.from_gguf` gives.
+            "planar_q6_k" for what `quantize.from_gguf` gives. With "int8", a `b` of int8 may be
+            rounded to 16 bits with the scale of its group, as one of 4 bits is. That is quicker.
         a_columns: [K] of int32 or int64, for `a[:, a_columns] @ b`. An index outside a gives zero.
         tf32: multiply float32 with ten bits of fraction, on targets that can.
         fast_sums: let Hopper sum 8-bit floats with about 14 bits throughout.

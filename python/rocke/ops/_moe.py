@@ -114,7 +114,13 @@ def fused_moe(
     return run("fused_moe", in_terms_of_layer(locals()), _KEYWORDS)
 
 
-_MATRICES = ("w_gate_up", "w_down", "shared_gate_up", "shared_down")
+# Each with the start of its format's option.
+_MATRICES = {
+    "w_gate_up": "w",
+    "w_down": "down",
+    "shared_gate_up": "shared_gate_up",
+    "shared_down": "shared_down",
+}
 # The start of the layer's name for each of gemm's tensors.
 _TENSORS = {"scale_b": "scale_", "zero_b": "zero_", "a_columns": "columns_"}
 
@@ -126,15 +132,20 @@ def in_terms_of_layer(arguments: dict[str, Any]) -> dict[str, Any]:
     if len(formats) != 2:
         raise TypeError(f"w_format is one format or a pair of them, not {named!r}.")
 
+    arguments |= {"w_format": None} | format_options("w", formats[0])
+    if formats[1] != formats[0]:
+        arguments |= format_options("down", formats[1])
+
     def put(name: str, value: Any, port: str) -> None:
         if how.pop(name, None) is not None or arguments.get(name) is not None:
             raise TypeError(f"{name} is given, but {port} brings its own.")
         arguments[name] = value
 
-    for i, port in enumerate(_MATRICES):
+    groups = {}
+    for i, (port, prefix) in enumerate(_MATRICES.items()):
         if not isinstance(how.get(port, arguments.get(port)), Mapping):
             continue
-        given = dict(how.pop(port, None) or arguments[port])
+        given = dict(how.pop(port) if port in how else arguments[port])
         if (
             unknown := given.keys() - {"b", "b_format", "block_b", *_TENSORS}
             or {"b"} - given.keys()
@@ -147,13 +158,18 @@ def in_terms_of_layer(arguments: dict[str, Any]) -> dict[str, Any]:
         for key in given.keys() & _TENSORS:
             table = given[key] if key == "a_columns" else given[key].swapaxes(-1, -2)
             put(start + _TENSORS[key] + end, table, port)
-        # The shapes tell any power of two.
-        group = given["block_b"][0] if "block_b" in given else 1
-        if group & (group - 1) and given["scale_b"].shape[-2] > 1:
-            arguments["group_size"] = how.pop("group_size", None) or group
-        if (own := given.get("b_format")) and (formats[i % 2] or own) != own:
-            raise TypeError(f"{port} is in {own}, but the layer's format is {formats[i % 2]}.")
-        formats[i % 2] = own or formats[i % 2]
-    arguments["w_format"] = None
-    arguments |= format_options("w", formats[0])
-    return arguments if formats[1] == formats[0] else arguments | format_options("down", formats[1])
+        if "block_b" in given and "scale_b" in given and given["scale_b"].shape[-2] > 1:
+            groups[port] = given["block_b"][0]
+        if own := given.get("b_format"):
+            if i < 2 and (formats[i] or own) != own:
+                raise TypeError(f"{port} is in {own}, but w_format says {formats[i]}.")
+            arguments |= format_options(prefix, own)
+    # The shapes tell any power of two. Any other size holds for the whole layer.
+    stated = how.get("group_size", arguments.get("group_size"))
+    if size := stated or next((each for each in groups.values() if each & (each - 1)), None):
+        for port, group in groups.items():
+            if group != size:
+                raise ValueError(f"{port} has groups of {group}, but the layer's are of {size}.")
+        how.pop("group_size", None)
+        arguments["group_size"] = size
+    return arguments

@@ -88,7 +88,7 @@ bool can_fold(const GemmMatrix& b, DType to, const std::optional<BlockForm>& sca
   if (!target.has(Feature::Amdgpu) || !is_half(to) || !scale || !fits(*scale) ||
       (zero && !fits(*zero)) || b.nested != Nested::None || (!b.packed && bits(b.dtype) != 8))
     return false;
-  return is_integer(b.dtype) || (scale->matrix.dtype == DType::E8M0 && to == DType::BF16);
+  return is_int4(b.dtype) || b.rounded || (scale->matrix.dtype == DType::E8M0 && to == DType::BF16);
 }
 
 double folding_instructions(DType format, const Target& target) {

@@ -95,12 +95,14 @@ GemmMatrix weight_format(const Call& call, std::string_view port, std::string_vi
   }
   auto named = call.get<DType>(option);
   if (named == DType::FP4E2M1X2) named = DType::FP4E2M1;  // PyTorch has no other name for it
+  if (named == DType::I8 && held == named && port != "a") return {.dtype = held, .rounded = true};
   if (bits(named) != 4 ||
       (pairs ? named != DType::FP4E2M1 : held != DType::U8 && held != DType::I8))
     fail<TypeError>(
-        "{3} is int4, uint4 or float4_e2m1fn, and says that {0} holds bytes with two such; "
+        "{3} is int4, uint4 or float4_e2m1fn, and says that {0} holds bytes with two such{4}; "
         "here it is {1}, and {0} holds {2}.",
-        port, numpy_name(named), numpy_name(held), option);
+        port, numpy_name(named), numpy_name(held), option,
+        port == "a" ? "" : ", or it is int8 for a weight of int8");
   return {named, {}, true};
 }
 
@@ -111,15 +113,17 @@ int64_t depth_of(const GemmMatrix& matrix, int64_t units) {
 }
 
 Setting packing_setting(std::string_view key, GemmMatrix& matrix) {
-  const auto show = [key, &matrix] {
+  const auto show = [key, &matrix]() -> std::string {
+    if (matrix.rounded) return "rounded";
     return matrix.nested == Nested::None ? Setting(key, matrix.packed).show()
                                          : std::string(name(matrix.nested));
   };
   const auto read = [key, &matrix](std::string_view text) {
     int choice = 0;
-    Setting(key, choice, {"no", "yes", name(Nested::Q4K), name(Nested::Q6K)}).read(text);
-    matrix.packed = choice > 0;
-    matrix.nested = static_cast<Nested>(std::max(choice - 1, 0));
+    Setting(key, choice, {"rounded", "no", "yes", name(Nested::Q4K), name(Nested::Q6K)}).read(text);
+    matrix.rounded = choice == 0;
+    matrix.packed = choice > 1;
+    matrix.nested = static_cast<Nested>(std::max(choice - 2, 0));
   };
   return {key, show, read};
 }
@@ -164,6 +168,8 @@ void check_matrix(std::string_view what, const GemmMatrix& matrix) {
   check_form(what, matrix.memory, matrix.dtype);
   if (matrix.packed && bits(matrix.dtype) != 4)
     fail("only 4-bit elements are packed, not {}.", name(matrix.dtype));
+  if (matrix.rounded && matrix.dtype != DType::I8)
+    fail("rounded is for int8, not {}.", name(matrix.dtype));
   if (matrix.nested != Nested::None && matrix.dtype != DType::U4)
     fail("the codes of {} are u4, not {}.", name(matrix.nested), name(matrix.dtype));
 }

@@ -41,6 +41,8 @@ struct GemmMatrix {
   tile::MemoryForm memory;  // of the stored units, which are bytes if it is packed
   bool packed = false;      // two 4-bit neighbours along k share a byte, the first in its low bits
   Nested nested = Nested::None;  // if so, it is packed uint4 too, and its rows go on past those
+  bool rounded =
+      false;  // int8 that may be rounded to 16 bits with its scale, as 4-bit integers may
 
   int per_unit() const { return packed ? 2 : 1; }
   // Its rows are near, and in pieces of the widest access.
@@ -59,7 +61,7 @@ GemmMatrix format_of(const Call& call, int side);
 GemmMatrix weight_format(const Call& call, std::string_view port, std::string_view prefix);
 // The elements in a row of so many stored units, or -1 if no row has that many.
 int64_t depth_of(const GemmMatrix& matrix, int64_t units);
-// Its `packed` and `nested` as one word: "no", "yes" or the name of the nested format.
+// Its `packed`, `nested` and `rounded` as one word: "no", "yes", the nested format or "rounded".
 Setting packing_setting(std::string_view key, GemmMatrix& matrix);
 
 inline bool is_int4(DType type) { return type == DType::I4 || type == DType::U4; }

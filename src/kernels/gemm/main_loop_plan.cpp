@@ -192,8 +192,8 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
       (form.blocks[kScaleA] || form.a.dtype != form.compute ||
        !can_fold(form.b, form.compute, form.blocks[kScaleB], form.blocks[kZeroB], target)))
     fail(
-        "fold is for a 16-bit a, and integers or microscaled floats in groups of 32 or more, on "
-        "AMD.");
+        "fold is for a 16-bit a, on AMD, and a b in groups of 32 or more: 4-bit integers, int8 "
+        "with b_format=int8, or microscaled floats.");
   const int lanes_along_k = config.fold ? atom.k / count(atom.b.slots) : 0;
   if (config.fold && k % (lanes_along_k * kFoldedRun) != 0)
     fail("fold needs a tile whose depth is a multiple of {}.", lanes_along_k * kFoldedRun);

@@ -269,6 +269,7 @@ GemmRequest read_gemm_call(const Call& call) {
         matrix(tensor, tensor.dtype, {problem.m(), i == kBias ? problem.n() : problem.c.shape[1]});
   }
   problem.nested = format_of(call, 1).nested;
+  problem.rounded[1] = format_of(call, 1).rounded;
   if (const TensorArg* columns = call.find("a_columns"))
     problem.a_columns = whole(with_axis(*columns, columns->rank() - 1), columns->dtype);
   problem.alpha = call.get("alpha", 1.0);

@@ -28,8 +28,7 @@ bool folds(const GemmProblem& problem, int side, DType to) {
   const std::optional<BlockArgument>& scale = problem.blocks[side];
   const DType from = problem.side(side).dtype;
   return scale && scale->block[1] > 0 &&
-         (is_int4(from) ||
-          (from == DType::I8 && scale->block[0] == 1 && is_half(problem.side(1 - side).dtype)) ||
+         (is_int4(from) || (problem.rounded[side] && is_half(problem.side(1 - side).dtype)) ||
           (scale->matrix.dtype == DType::E8M0 && to == DType::BF16));
 }
 
@@ -96,7 +95,8 @@ std::vector<TensorArg*> GemmProblem::matrices() {
 
 GemmMatrix GemmProblem::format(int index) const {
   const TensorArg& matrix = side(index);
-  return {matrix.dtype, matrix_form(matrix), packed[index], index == 1 ? nested : Nested::None};
+  return {matrix.dtype, matrix_form(matrix), packed[index], index == 1 ? nested : Nested::None,
+          rounded[index] && matrix.dtype == DType::I8};
 }
 
 bool GemmProblem::is_symmetric() const {
@@ -108,6 +108,7 @@ GemmProblem GemmProblem::swapped() const {
   GemmProblem other = *this;
   std::swap(other.a, other.b);
   std::swap(other.packed[0], other.packed[1]);
+  std::swap(other.rounded[0], other.rounded[1]);
   std::swap(other.prepacked[0], other.prepacked[1]);
   std::swap(other.blocks[kScaleA], other.blocks[kScaleB]);
   other.c = transposed(c);

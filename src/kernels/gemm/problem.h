@@ -34,6 +34,7 @@ struct GemmProblem {
   bool fast_sums = false;
   bool invariant = false;           // see invariance.h
   std::array<bool, 2> prepacked{};  // neither that operand nor its scales may be copied
+  std::array<bool, 2> rounded{};    // see GemmMatrix
   Nested nested = Nested::None;     // of b, whose rows are then longer than K / 2
   // 1 x K: the column of a that meets each k of b. One that a does not have gives zero.
   std::optional<TensorArg> a_columns;

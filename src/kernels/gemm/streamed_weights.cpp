@@ -63,9 +63,8 @@ bool StreamedForm::can_scale_codes(DType to, const Target& target) const {
     return false;
   if (!matrix.packed && matrix.dtype != DType::I8) return false;
   const DType stored = scale ? scale->matrix.dtype : DType::F16;
-  // Only a weight of integers may be rounded with its scale.
-  if (!is_integer(matrix.dtype) && stored != DType::E8M0) return false;
-  if (matrix.dtype == DType::I8 && scale && scale->block[0] != 1) return false;
+  // Other weights must stay exact.
+  if (!is_int4(matrix.dtype) && !matrix.rounded && stored != DType::E8M0) return false;
   return rescued || (to == DType::BF16 && !zero && stored != DType::F32);
 }
 

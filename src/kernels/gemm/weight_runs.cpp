@@ -23,9 +23,8 @@ std::string_view WeightForm::obstacle() const {
   for (const std::optional<BlockForm>& table : {scale, zero})
     if (table && table->block[1] % kWeightRun != 0)
       return "it needs groups of a multiple of 32 weights";
-  const bool rounds = is_int4(b.dtype) || (b.dtype == DType::I8 && scale && scale->block[0] == 1);
-  if (scale && !rounds && scale->matrix.dtype != DType::E8M0)
-    return "only a weight of integers in groups may be rounded with its scale";
+  if (scale && !is_int4(b.dtype) && !b.rounded && scale->matrix.dtype != DType::E8M0)
+    return "only 4-bit integers, or int8 with b_format=int8, may be rounded with their scales";
   return "";
 }
 

@@ -263,7 +263,7 @@ class ExpertProducts {
     if (weights.columns) call.set("a_columns", own(*weights.columns));
     if (weights.matrix.nested != Nested::None)
       call.set_option("b_nested", std::string(name(weights.matrix.nested)));
-    else if (weights.matrix.packed)
+    else if (weights.matrix.packed || weights.matrix.rounded)
       call.set_option("b_format", weights.matrix.dtype);
     if (const auto& scale = weights.scale) {
       call.set("scale_b", turned(scale->table));

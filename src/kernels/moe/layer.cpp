@@ -53,13 +53,14 @@ void read_activation(const Call& call, ExpertLayer& layer) {
   layer.clamp = {std::isinf(limit) ? 0 : limit, slope, clamped ? 1.0F : 0.0F};
 }
 
-// A shared expert may stay in a type of its own beside packed routed ones.
+// A weight with no format of its own has that of the one before it, if both hold one type.
 GemmMatrix expert_format(const Call& call, const std::string& port) {
-  const DType held = call[port].dtype;
-  if (port.starts_with("shared_") && held != DType::U8 && held != call["w_down"].dtype)
-    return held == DType::FP4E2M1X2 ? GemmMatrix{DType::FP4E2M1, {}, true} : GemmMatrix{held};
-  const bool apart = port.ends_with("down") && (call.has("down_format") || call.has("down_nested"));
-  return weight_format(call, port, apart ? "down" : "w");
+  if (port == "w_gate_up") return weight_format(call, port, "w");
+  const std::string prefix = port == "w_down" ? "down" : port;
+  const std::string before = port == "shared_down" ? "w_down" : "w_gate_up";
+  const bool own = call.has(prefix + "_format") || call.has(prefix + "_nested");
+  return own || call[port].dtype != call[before].dtype ? weight_format(call, port, prefix)
+                                                       : expert_format(call, before);
 }
 
 // A power of two if one gives so many groups, and else an equal share.
@@ -252,10 +253,22 @@ std::vector<Port> expert_ports() {
 
 std::vector<OptionInfo> expert_options() {
   using enum OptionKind;
-  return {{"quantize", Flag},    {"out_dtype", Type},      {"activation", Text},
-          {"interleaved", Flag}, {"gate_alpha", Real},     {"gate_limit", Real},
-          {"w_format", Type},    {"w_nested", Text},       {"down_format", Type},
-          {"down_nested", Text}, {"quantize_dtype", Type}, {"group_size", Integer},
+  return {{"quantize", Flag},
+          {"out_dtype", Type},
+          {"activation", Text},
+          {"interleaved", Flag},
+          {"gate_alpha", Real},
+          {"gate_limit", Real},
+          {"w_format", Type},
+          {"w_nested", Text},
+          {"down_format", Type},
+          {"down_nested", Text},
+          {"quantize_dtype", Type},
+          {"group_size", Integer},
+          {"shared_gate_up_format", Type},
+          {"shared_gate_up_nested", Text},
+          {"shared_down_format", Type},
+          {"shared_down_nested", Text},
           kBatchInvariant};
 }
 
