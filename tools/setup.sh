@@ -153,7 +153,7 @@ make_venv() {
 install_python_packages() {
   make_venv
   local stamp=.venv/rocke-$level.stamp wanted extra="" build_needs
-  wanted="$PWD $(cat pyproject.toml tools/setup.sh | cksum)"
+  wanted="$PWD $(cksum <pyproject.toml)"
   [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
   mapfile -t build_needs < <(grep -m1 '^requires = ' pyproject.toml | grep -o '"[^"]*"' | tr -d '"')
   if [[ $level == developer ]]; then
@@ -166,9 +166,9 @@ install_python_packages() {
   .venv/bin/python -m pip install -q --no-build-isolation -C wheel.cmake=false \
     -C editable.mode=inplace -e ".$extra"
   if [[ $level == developer ]] && package_folder .venv/bin/python torch >/dev/null; then
-    say "installing into .venv, for the tests that use PyTorch: mmasim transformers gguf"
+    say "installing into .venv, for the tests that use PyTorch: mmasim transformers"
     .venv/bin/python -m pip install -q --no-deps mmasim
-    .venv/bin/python -m pip install -q transformers gguf
+    .venv/bin/python -m pip install -q transformers
   fi
   echo "$wanted" | tee .venv/rocke-user.stamp >"$stamp"
 }
