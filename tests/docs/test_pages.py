@@ -38,6 +38,8 @@ def test_the_readme_lists_every_page():
         "README.md",
         "docs/batch-invariance.md",
         "docs/gemm.md",
+        "docs/checkpoints.md",
+        "docs/sampling.md",
         "docs/rows.md",
         "docs/linear-attention.md",
         "docs/language.md",
