@@ -50,6 +50,8 @@ def test_nothing_spills_and_streams_move_16_bytes_at_a_time(arch):
         assert (used.scratch_bytes, used.vgpr_spills) == (0, 0), spec
         # The grouped products keep some scalars in the lanes of a VGPR, which takes no memory.
         assert used.sgpr_spills == 0 or family == "gemm", spec
+        if "function=moe_gather_scales" in spec:
+            continue  # scales are stored by columns, so a row's are far apart
         if family in STREAMING | GATHERING and "function=clear" not in spec:
             assert wide_accesses(report.isa, "load"), spec
         # The first stage of a split row writes only its summary.

@@ -1,7 +1,6 @@
 // wgmma has 64 rows but any number of columns. So this kernel computes the transposed result: a
 // group's rows lie along the atom's columns, and a tile multiplies only as many as it has, to the
-// next 16. A group of 530 rows is three tiles of 192, 176 and 162, where tiles of 128 would be
-// five.
+// next 16. A group of 530 rows is three tiles of 192, 176 and 162, and not five of 128.
 //
 //                      rows of a: up to tile[0]
 //                     +---------------+ - - -+
@@ -233,13 +232,20 @@ class RaggedKernel {
       pipe_->end_turn();
       pipe_->release(0);
     });
-    const Point& at = job.origin;
-    const Tile x = epilogue_.scaled(job, mma.result(sums).transposed(), at);
-    write(job, epilogue_.stored(job, epilogue_.activated(job, x, at), at));
+    const Tile all = mma.result(sums).transposed();
+    const auto finished = [&](const Tile& x, const Point& at) {
+      return epilogue_.stored(job, epilogue_.activated(job, epilogue_.scaled(job, x, at), at), at);
+    };
+    // Two lanes hold each interleaved pair, and have no registers to exchange them all at once.
+    const Tile x = form_.interleaved ? Tile() : finished(all, job.origin);
+    write(job, width, [&](Coord at, Shape shape) {
+      if (!form_.interleaved) return x.slice(at, shape);
+      return finished(all.slice({at[0], 2 * at[1]}, {shape[0], 2 * shape[1]}), job.origin + at);
+    });
   }
 
   // The buffers take turns, and wave i of a group starts and awaits the copies out of buffer i.
-  void write(const GemmTile& job, const Tile& x) const {
+  void write(const GemmTile& job, int width, const std::function<Tile(Coord, Shape)>& piece) const {
     const int half = form_.interleaved ? kRaggedHalf / 2 : kRaggedHalf;
     const Value group = team_.group(kGroupThreads);
     const auto leads = [&](int buffer) {
@@ -263,13 +269,13 @@ class RaggedKernel {
 
     int buffer = 0;
     await(buffer);
-    for (int column = 0; column < x.shape()[1]; column += half) {
-      for (int first = 0; first < x.shape()[0]; first += plan_.slots_each * kRaggedGrain) {
-        const int count = std::min(plan_.slots_each, (x.shape()[0] - first) / kRaggedGrain);
+    for (int column = 0; column < columns(); column += half) {
+      for (int first = 0; first < width; first += plan_.slots_each * kRaggedGrain) {
+        const int count = std::min(plan_.slots_each, (width - first) / kRaggedGrain);
         const auto offset = [&](int i) { return (buffer * plan_.slots_each + i) * kSlotBytes; };
         const auto row = [&](int i) { return first + i * kRaggedGrain; };
         for (int i = 0; i < count; ++i)
-          store(team_, {slots_, offset(i), slot}, x.slice({row(i), column}, slot.shape));
+          store(team_, {slots_, offset(i), slot}, piece({row(i), column}, slot.shape));
         b_.op(Opcode::FenceAsync);
         await((buffer + 1) % plan_.buffers);
         b_.when(leads(buffer), [&] {
@@ -333,7 +339,8 @@ Work ragged_work(const GemmProblem& problem, const GemmConfig& config, int units
           .operands = problem.a.dtype,
           .efficiency = 1.07 * rows / (rows + 22),
           .stages = 1.0 * config.pipeline.stages,
-          .round_trips = 3,
+          // Interleaved pairs meet by exchanges between lanes, and are stored two bytes at a time.
+          .round_trips = 3 + (problem.interleaved ? rows / 5.5 : 0),
           .stored = rows * columns * (problem.gated ? 1 : 2)};
 }
 
@@ -355,7 +362,9 @@ std::vector<Candidate> ragged_candidates(const GemmProblem& problem, const Machi
       !matrix_fits_tma(problem.a) || !matrix_fits_tma(problem.b) || !halves_aligned)
     return {};
   std::vector<Candidate> all;
-  for (const auto& [rows, stages] : {std::pair(176, 3), {128, 4}, {64, 5}}) {
+  // A layer's first product needs registers for its activation, and for the rows that it gathers.
+  const int tallest = problem.activation == Activation::None ? 192 : 176;
+  for (const auto& [rows, stages] : {std::pair(tallest, 3), {128, 4}, {64, 5}}) {
     GemmChoice choice{.loop = ragged_config(rows, stages), .ragged = true};
     choice.loop.pipeline.alternate = rows > 64;
     // A whole group's tiles may be few enough to run at once in any order.

@@ -55,8 +55,9 @@ void sum_rows(RowKernel& rows, int at_once) {
 
 const Family& moe_rows_family() {
   static const Family family = row_family("moe_rows", [](RowKernel& rows) {
-    const size_t which = rows.function_among({"moe_gather", "moe_sum", "moe_sum4", "moe_sum8"});
-    which == 0 ? gather_rows(rows) : sum_rows(rows, 1 << which);
+    const size_t which =
+        rows.function_among({"moe_gather", "moe_sum", "moe_sum4", "moe_sum8", "moe_gather_scales"});
+    which == 0 || which == 4 ? gather_rows(rows) : sum_rows(rows, 1 << which);
   });
   return family;
 }
@@ -69,7 +70,7 @@ void add_gather(Planner& planner, const TensorArg& x, const TensorArg& order, in
   RowJob job{.family = &moe_rows_family(),
              .kind = scale ? RowJob::Kind::Whole : RowJob::Kind::Elements,
              .shape = in_blocks(to).shape,
-             .function = "moe_gather",
+             .function = to.stride(1) == 1 ? "moe_gather" : "moe_gather_scales",
              .auxiliary = true};
   job.add("out", in_blocks(to));
   job.add_table("x", in_blocks(x));
