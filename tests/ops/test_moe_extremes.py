@@ -79,9 +79,10 @@ def test_only_the_tokens_that_need_it_are_computed_again(device, hidden, inner):
     x[0] *= 2000
     x[1], x[2, 3], ids[0, 0] = 0, np.nan, -1
     exact = reference.fused_moe(*arrays)
-    plain = ops.explain(ops.fused_moe, *arrays, device=device).config + " rescue=no"
+    # The grouped products, which the kernels for few tokens would otherwise replace.
+    plain = "; tile=64x64x64 rescue=no" + " atom=16x8x16" * device.startswith("cuda")
     before = ops.fused_moe(*arrays, out=nans(x.shape, F16), config=plain, device=device)
-    ops.fused_moe(*arrays, out=x, device=device)
+    ops.fused_moe(*arrays, out=x, config=plain.replace("rescue=no", ""), device=device)
     assert not np.isfinite(before[0]).all()
     assert row_errors(x[[0, 3, 4]], exact[[0, 3, 4]]).max() < 2**-9
     assert not x[1].any() and np.isnan(x[2]).all()
