@@ -1,6 +1,6 @@
 """What torch.compile does with rocke's own Python. This does not import PyTorch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import update_wrapper
 from sys import modules
 from types import NoneType
@@ -43,13 +43,13 @@ def hidden_from_dynamo(function: Function, in_graph: Callable[..., Any] | None =
     return cast(Function, update_wrapper(call, function))
 
 
-def _fit_a_graph(values: Iterable[Any]) -> bool:
+def _fit_a_graph(value: Any) -> bool:
+    if isinstance(value, dict):
+        return bool(value) and _fit_a_graph(list(value.items()))
+    if isinstance(value, (tuple, list)):
+        return all(_fit_a_graph(each) for each in value)
     torch = modules["torch"]
-    plain = (torch.Tensor, torch.dtype, int, float, str, NoneType)
-    return all(
-        _fit_a_graph(each) if isinstance(each, (tuple, list)) else isinstance(each, plain)
-        for each in values
-    )
+    return isinstance(value, (torch.Tensor, torch.dtype, int, float, str, NoneType))
 
 
 def _hide_none(value: Any) -> Any:
@@ -62,6 +62,8 @@ def _restore_none(value: Any) -> Any:
 
 
 def _replaced(value: Any, kind: type, by: Any) -> Any:
+    if isinstance(value, dict) and value:
+        return {key: _replaced(each, kind, by) for key, each in value.items()}
     if not isinstance(value, (tuple, list)):
         return by if isinstance(value, kind) and not value else value
     items = [_replaced(each, kind, by) for each in value]

@@ -201,6 +201,8 @@ LAYER = arguments(tokens=4, weight_dtype="u4", group_size=32)
         ({"gate_limit": -1.0}, "gate_limit is -1, but must be positive"),
         ({"w_format": None}, "holds uint8. If those are pairs .* give w_format"),
         ({"w_format": "int8"}, "w_format is int4, uint4 or"),
+        ({"w_down": {"b": LAYER["w_down"], "prepacked": True}}, "w_down has prepacked, which"),
+        ({"w_down": {"b": LAYER["w_down"], "scale_b": 2.0}}, "w_down needs its scale_b as an"),
         ({"w_format": "fp4"}, "zero_gate_up is for weights of"),
         ({"group_size": 64}, "scale_gate_up has shape .* runs of group_size"),
         ({"scale_down": LAYER["zero_down"]}, "View E8M0 bytes as"),

@@ -38,6 +38,24 @@ def test_a_compiled_call_takes_them(place, where, kind):
     assert torch.equal(torch.compile(product, backend="aot_eager", fullgraph=True)(x), product(x))
 
 
+def test_a_compiled_layer_takes_them_as_its_weights(place, where):
+    random = np.random.default_rng(0)
+
+    def loaded(shape, kind):
+        loader, arrays, _ = checkpoint(random, shape, kind)
+        return loader(**as_tensors(arrays, place))
+
+    routed = loaded((2, 256, 64), "Q4_K"), loaded((2, 32, 256), "mxfp4")
+    shared = {"shared_gate_up": loaded((256, 128), "Q8_0"), "shared_down": loaded((64, 256), "awq")}
+    routing = torch.ones(2, 1, device=place), torch.tensor([[1], [0]], device=place)
+
+    def layer(x):
+        return ops.fused_moe(x, *routed, *routing, **shared, **where)
+
+    x = torch.linspace(-0.1, 0.1, 512).reshape(2, 256).half().to(place)
+    assert torch.equal(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
+
+
 def test_scales_may_be_bfloat16_parameters_and_views():
     _, arrays, _ = checkpoint(np.random.default_rng(0), (128, 16), "awq")
     tensors = as_tensors(arrays, "cpu")

@@ -5,7 +5,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from rocke._arrays import Array
+from rocke._arrays import Array, dtype_name
 from rocke.ops._common import Launch, run
 from rocke.ops._gemm import format_options
 
@@ -125,6 +125,10 @@ _MATRICES = {
 _TENSORS = {"scale_b": "scale_", "zero_b": "zero_", "a_columns": "columns_"}
 
 
+def _spelled(named: Any) -> str:
+    return str(named) if "w_nested" in format_options("w", named) else dtype_name(named)
+
+
 def in_terms_of_layer(arguments: dict[str, Any]) -> dict[str, Any]:
     """With an array for each weight, and an option for each format."""
     how, named = arguments.get("how", {}), arguments.get("w_format")
@@ -145,14 +149,13 @@ def in_terms_of_layer(arguments: dict[str, Any]) -> dict[str, Any]:
     for i, (port, prefix) in enumerate(_MATRICES.items()):
         if not isinstance(how.get(port, arguments.get(port)), Mapping):
             continue
-        given = dict(how.pop(port) if port in how else arguments[port])
-        if (
-            unknown := given.keys() - {"b", "b_format", "block_b", *_TENSORS}
-            or {"b"} - given.keys()
-        ):
-            raise TypeError(
-                f"{port} must have b, and may have its format and tables: see {unknown}."
-            )
+        given = how.pop(port) if port in how else arguments[port]
+        given = {key: value for key, value in given.items() if value is not None}
+        if unknown := given.keys() - {"b", "b_format", "block_b", *_TENSORS}:
+            raise TypeError(f"{port} has {min(unknown)}, which a layer of experts does not take.")
+        for key in {"b"} | given.keys() & {"scale_b", "zero_b"}:
+            if getattr(given.get(key), "ndim", 0) < 2:
+                raise TypeError(f"{port} needs its {key} as an array of two or more axes.")
         arguments[port] = given["b"].swapaxes(-1, -2)
         start, end = ("", port[2:]) if i < 2 else ("shared_", port[7:])
         for key in given.keys() & _TENSORS:
@@ -161,7 +164,7 @@ def in_terms_of_layer(arguments: dict[str, Any]) -> dict[str, Any]:
         if "block_b" in given and "scale_b" in given and given["scale_b"].shape[-2] > 1:
             groups[port] = given["block_b"][0]
         if own := given.get("b_format"):
-            if i < 2 and (formats[i] or own) != own:
+            if i < 2 and formats[i] and _spelled(formats[i]) != _spelled(own):
                 raise TypeError(f"{port} is in {own}, but w_format says {formats[i]}.")
             arguments |= format_options(prefix, own)
     # The shapes tell any power of two. Any other size holds for the whole layer.
