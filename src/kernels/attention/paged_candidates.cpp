@@ -18,6 +18,7 @@ namespace {
 
 constexpr int kDecodeRows = 16;
 constexpr int kMostPartsInLaunch = 80;
+constexpr double kSmallCacheBytes = 48e6;
 
 // The same call with so many sequences and tokens, for an estimate.
 Problem resized(Problem problem, int64_t batch, int64_t tokens) {
@@ -77,6 +78,8 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
       target.has(Feature::MfmaDoubleDepth) ? 32 : 16, 32);
   const double tiles_of_unit =
       static_cast<double>(problem.batch * problem.kv_heads) / machine.compute_units;
+  const double held =
+      static_cast<double>(problem.batch * problem.kv_heads) * problem.mean_keys() * row_bytes;
   // Wide heads that come straight to registers leave room for one wave on a SIMD.
   const bool alone = !ring && std::ranges::max(spec.dims) > 128;
   for (const int slices : {4, 2, 8}) {
@@ -92,8 +95,10 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
         .slices = slices,
         .raw = is_fp8(problem[Role::K].dtype) || is_fp8(problem[Role::V].dtype)};
     if (!decode_obstacle(spec, target).empty() || !cache_is_near(problem)) return;
-    const int on_a_unit = std::clamp(target.lds_bytes / (slices * wave_bytes), 1,
-                                     decode_workgroups(config) / (alone ? 2 : 1));
+    int on_a_unit = std::clamp(target.lds_bytes / (slices * wave_bytes), 1,
+                               decode_workgroups(config) / (alone ? 2 : 1));
+    // A small cache is read before a second workgroup would pay for its parts.
+    if (ring && slices == 4 && tiles_of_unit < 0.5 && held < kSmallCacheBytes) on_a_unit = 1;
     balance_rows(config, problem, machine, on_a_unit);
     // One workgroup merges a tile quickly only if it has few parts, as it likely does in a large
     // batch.
@@ -160,13 +165,17 @@ void spare_the_list(Candidate& candidate, const Problem& problem, const Machine&
   candidate.config = Settings::of(config, 1);
 }
 
-// wgmma goes through wide 16-bit keys as fast as memory gives them, however empty its tile is.
-// Decodes then fill the ends of the prefill's rounds, and only a batch that is mostly theirs needs
-// their pass.
+// wgmma goes through wide 16-bit keys as fast as memory gives them, however empty its tile is, so
+// decodes can run beside the prefill in its pass. Where they are most of the work, that takes two
+// workgroups on a unit, of which one reads while the other starts a job.
 bool takes_decodes(const Config& config, const Problem& problem) {
-  return config.atom == 64 && problem.dims[0] + problem.dims[1] >= 256 &&
-         !is_fp8(problem[Role::V].dtype) &&
-         (problem.batch <= 128 || problem.length_q >= 5 * problem.batch);
+  constexpr int kFewDecodes = 8, kTallRows = 128;
+  if (config.atom != 64 || problem.dims[0] + problem.dims[1] < 256 ||
+      is_fp8(problem[Role::V].dtype))
+    return false;
+  const int64_t tall_tiles = (problem.length_q - problem.batch) * problem.group / kTallRows;
+  return problem.batch <= std::max<int64_t>(2 * tall_tiles, kFewDecodes) ||
+         resident_workgroups(config) > 1;
 }
 
 Candidate best_for_decodes(const Problem& problem, const Machine& machine) {
@@ -249,7 +258,12 @@ std::vector<Candidate> paged_candidates(const Problem& problem, const Machine& m
   });
   if (few == 0) return all;
   const std::vector<Work> decodes = best_for_decodes(problem, machine).work;
-  for (Candidate& each : all) each.work.insert(each.work.end(), decodes.begin(), decodes.end());
+  for (Candidate& each : all) {
+    if (each.config.as<Config>().few > 0)
+      each.work.insert(each.work.end(), decodes.begin(), decodes.end());
+    else
+      each.work[0].bytes += decodes[0].bytes;
+  }
   return all;
 }
 
