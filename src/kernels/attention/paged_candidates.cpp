@@ -104,7 +104,9 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
     // batch.
     const bool few_parts =
         config.splits <= kMostPartsInLaunch && config.splits <= 2 * problem.batch;
-    config.one_launch = few_parts && config.balance == Balance::Shares;
+    // Where two heads share a line of the cache, one launch measured 15% slower on long sequences.
+    const bool shares_lines = ring && row_bytes < 256 && held > kSmallCacheBytes;
+    config.one_launch = few_parts && !shares_lines && config.balance == Balance::Shares;
     // With many tiles, smaller workgroups keep more of them in flight while others start and end.
     // With one for each unit, a larger workgroup need not split it.
     const bool suits = slices == 2 ? tiles_of_unit >= (few_parts ? 3 : 6)
