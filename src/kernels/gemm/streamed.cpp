@@ -258,6 +258,10 @@ std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Mac
     Work work = plan.work(machine, workgroups, static_cast<double>(problem.k), 1, tokens,
                           gathers ? 8 : 2.5);
     work.bytes += bytes;
+    // The first step is on its way while the kernel before this one ends.
+    if (target.has(Feature::EarlyLaunch) && is_narrow(form.b.dtype) && shape.stages > 1)
+      work.bytes -=
+          std::min(bytes / 8, target.rates.latency * machine.memory_rate * machine.compute_units);
     all.push_back({Settings::of(choice, 2), {work}});
     if (problem.a_columns && !gathers)
       all.back().work.push_back(streaming(2 * problem.a.size_in_bytes()));
