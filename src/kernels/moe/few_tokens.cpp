@@ -22,15 +22,17 @@ struct FewTokensConfig {
   bool few_tokens = false;
   bool by_token = false;  // the down product also adds each token's choices
   std::array<StreamShape, 2> shapes;
+  bool rescue = true;  // hidden values may leave the range of float16
 };
 
 std::vector<Setting> settings_of(FewTokensConfig& config) {
   auto& [gated, down] = config.shapes;
-  return {{"few_tokens", config.few_tokens},    {"gated_tile", gated.tile},
-          {"gated_waves", gated.waves},         {"down_tile", down.tile},
-          {"down_waves", down.waves},           {"gated_stages", gated.stages},
-          {"down_stages", down.stages},         {"by_token", config.by_token},
-          {"gated_min_waves", gated.min_waves}, {"down_min_waves", down.min_waves}};
+  return {{"few_tokens", config.few_tokens}, {"gated_tile", gated.tile},
+          {"gated_waves", gated.waves},      {"down_tile", down.tile},
+          {"down_waves", down.waves},        {"gated_stages", gated.stages},
+          {"down_stages", down.stages},      {"by_token", config.by_token},
+          {"rescue", config.rescue},         {"gated_min_waves", gated.min_waves},
+          {"down_min_waves", down.min_waves}};
 }
 
 // One product of the routed experts, or of the shared one.
@@ -38,6 +40,7 @@ struct FewProduct {
   const ExpertLayer& layer;
   const Experts& experts;
   int index;
+  bool rescue = true;
 
   const ExpertWeights& weights() const { return experts.products.at(index); }
   bool is_routed() const { return &experts == &layer.routed; }
@@ -45,7 +48,7 @@ struct FewProduct {
   int64_t columns() const { return index == 0 ? experts.inner() : layer.hidden(); }
   // Quantised values times their scales need bfloat16's range.
   DType compute() const { return experts.quantizing ? DType::BF16 : layer.x.dtype; }
-  DType hidden_type() const { return compute() == DType::F16 ? DType::F32 : DType::BF16; }
+  DType hidden_type() const { return compute() == DType::F16 && rescue ? DType::F32 : compute(); }
 
   // The experts that some token chooses, if all are as likely.
   double active() const {
@@ -209,7 +212,7 @@ void add_few_tokens_launch(Planner& planner, const FewTokensSpec& spec,
 void add_few_products(Planner& planner, const ExpertLayer& layer, const Experts& experts,
                       const FewTokensConfig& config, NamedArguments& arguments,
                       const TensorArg& to) {
-  const FewProduct first{layer, experts, 0};
+  const FewProduct first{layer, experts, 0, config.rescue};
   const TensorArg hidden =
       planner.workspace(first.hidden_type(), {first.choices(), experts.inner()});
   if (hidden.dtype == DType::F32)
@@ -220,7 +223,7 @@ void add_few_products(Planner& planner, const ExpertLayer& layer, const Experts&
       .set("choices", first.choices())
       .set("k", first.choices() / layer.tokens());
   for (const int index : {0, 1}) {
-    const FewProduct product{layer, experts, index};
+    const FewProduct product{layer, experts, index, config.rescue};
     const ExpertWeights& weights = product.weights();
     arguments.set("N", product.columns()).set("K", weights.k()).set("codes", weights.stored);
     arguments.set("from", index == 0 ? layer.x : hidden).set("to", index == 0 ? hidden : to);
@@ -278,7 +281,7 @@ void plan_few_tokens(const ExpertLayer& layer, const Settings& settings, Planner
   NamedArguments arguments = {{"ids", layer.ids}, {"weights", layer.weights}};
   if (layer.shared_logits) arguments.set("shared_logits", *layer.shared_logits);
   if (layer.shared) {
-    FewTokensConfig own;
+    FewTokensConfig own{.rescue = config.rescue};
     for (const int index : {0, 1})
       own.shapes.at(index) = FewProduct{layer, *layer.shared, index}
                                  .choices_of_shape(false, planner.machine)

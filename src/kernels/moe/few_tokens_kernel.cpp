@@ -405,7 +405,7 @@ Signature few_tokens_signature(const FewTokensSpec& spec) {
   optional("shared_logits", spec.shared_logits, 1);
   if (spec.shared) signature.tensor("shared", DType::F32, 2);
   if (spec.stage == FewStage::Sum) return signature;
-  if (spec.compute == DType::F16) signature.tensor("peaks", DType::F32, 2);
+  if (spec.hidden() == DType::F32) signature.tensor("peaks", DType::F32, 2);
   const auto& [matrix, scale, zero, ragged, token_scales, rescued] = spec.weights;
   signature.tensor("codes", matrix.dtype, 3, matrix.memory);
   if (scale) signature.tensor("scale", scale->matrix.dtype, 3, scale->matrix.memory);
@@ -436,9 +436,9 @@ StreamPlan checked_few_tokens(const FewTokensSpec& spec, const Target& target) {
     refuse("waves_along_k must divide the waves");
   if (sums != is_there(spec.choice_weights))
     refuse("only the stages that add choices take weights");
-  if (spec.stage != FewStage::Sum && ((spec.stage == FewStage::Hidden ? spec.to : spec.from) ==
-                                      DType::F32) != (spec.compute == DType::F16))
-    refuse("hidden values are float32 just where the product is float16");
+  if (spec.stage != FewStage::Sum && spec.hidden() != spec.compute &&
+      (spec.hidden() != DType::F32 || spec.compute != DType::F16))
+    refuse("hidden values have the product's type, or are float32 beside float16");
   return plan;
 }
 

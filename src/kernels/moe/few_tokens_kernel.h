@@ -35,6 +35,7 @@ struct FewTokensSpec {
   bool gated = false, interleaved = false;
   tile::GateClamp clamp;
 
+  DType hidden() const { return stage == Stage::Hidden ? to : from; }
   int columns() const { return shape.rows() / (gated ? 2 : 1); }
 };
 
