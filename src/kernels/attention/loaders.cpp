@@ -95,7 +95,7 @@ Window gathered(const Arguments& a, const Sequence& sequence, const RowRange& ro
   const TensorView& view = a[rows.role];
   const Value own = team.origin(layout)[1];
   const Value column = rows.column ? rows.column + own : own;
-  const Value start = view.pointer({{}, {}, {}, rows.shift ? column + rows.shift : column});
+  const Value start = view.pointer({{}, {}, {}, column});
   const Digits lines = layout.collapsed(1).slots();
   std::map<int, std::pair<Value, Value>> found;  // a pointer, and whether the row exists
   int line = 0;
@@ -148,7 +148,7 @@ Window window_of(const Arguments& a, const Sequence& sequence, const RowRange& r
     return {view.dtype(), layout.shape(), view.form,
             {},           rows.map,       {column, rows.first, rows.head, sequence.batch}};
   const TensorView matrix{
-      view.pointer({sequence.batch, rows.head, first_token(sequence, rows.role), rows.shift}),
+      view.pointer({sequence.batch, rows.head, first_token(sequence, rows.role)}),
       view.form,
       {rows.end, b.integer(rows.dim)},
       {view.strides[2], view.strides[3]}};

@@ -14,7 +14,6 @@ struct RowRange {
   int dim;
   Value column;         // left out for 0
   bool packed = false;  // row r is token r / group of head `head` + r % group
-  Value shift;          // elements added to each row's address; may be left out
   Value map;            // if TMA moves them
   Value begin = {};     // of a cache: rows before it are outside too; may be left out
 };
