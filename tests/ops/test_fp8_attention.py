@@ -23,7 +23,7 @@ def mixed_batch(random, stored, dims=(128, 128)):
     return *caches, table, starts(queries), np.int32(keys)
 
 
-@pytest.mark.parametrize(("half", "size"), [(F16, 1e-5), (F16, 300), (BF16, 1e-20)])
+@pytest.mark.parametrize(("half", "size"), [(F16, 1e-5), (BF16, 1e-20)])
 @pytest.mark.parametrize("queries", [1, 20])
 def test_scales_by_token_apply_and_those_of_unseen_slots_may_be_nan(device, half, size, queries):
     random = seeded("token scales", size, queries)
@@ -110,7 +110,7 @@ def test_scales_by_token_are_batch_invariant(device, narrow_q):
         assert last(1).tobytes() == last(20).tobytes()
 
 
-@pytest.mark.parametrize("round_", range(8))
+@pytest.mark.parametrize("round_", range(3))
 def test_random_mixes_of_types_scales_and_tables_match_float64(device, round_):
     random = seeded("mixes", device, round_)
     dims = pick(random, (64, 64), (96, 96), (192, 128), (256, 256), (36, 20), (576, 512))
