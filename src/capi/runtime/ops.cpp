@@ -64,11 +64,12 @@ Overlaps stated_overlaps(const Call& call) {
   return overlaps == Overlaps(overlaps.size()) ? Overlaps() : overlaps;
 }
 
-// Tensors that overlap in another way than the problem said may need another kernel.
+// Tensors that overlap in another way than the problem said may need another kernel. But a kernel
+// that expects no alias is right for one, and its workspace is the one that the caller was told of.
 std::shared_ptr<const Prepared> prepared_for(const rocke_plan& plan,
                                              const std::vector<const Tensor*>& tensors) {
   const Operation& operation = *plan.op.launcher.operation;
-  if (!operation.sees_overlaps()) return plan.prepared;
+  if (!operation.orders_overlaps && plan.request.overlaps == Overlaps()) return plan.prepared;
   Overlaps real = find_overlaps(operation, {tensors});
   if (real == plan.request.overlaps) return plan.prepared;
   Request request = plan.request;
