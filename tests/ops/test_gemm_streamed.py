@@ -134,6 +134,18 @@ def test_batches_a_gate_and_the_epilogue_with_any_strides(device):
     check(a, b, device, config=config(2, 64, waves=5), out_dtype=BF16, **keywords)
 
 
+@pytest.mark.parametrize("half", [F16, BF16])
+@pytest.mark.parametrize("kind", ["gptq", "q4_0"])
+def test_a_column_of_zeros_gives_zero(device, kind, half):
+    random = seeded(device, kind)
+    a = (values(random, (1, 512), F32) * np.exp(random.normal(0, 2, 512))).astype(half)
+    b, keywords = weights(random, kind, 512, 16, half)
+    b[:, 3] = 0
+    if "zero_b" in keywords:
+        b[:, 3], keywords["zero_b"][:, 3] = 0x55, 5
+    assert check(a, b, device, config=config(1), **keywords)[0, 3] == 0
+
+
 def test_a_result_in_place_is_added_once(device):
     a, b = np.ones((1, 512), BF16), aligned(np.ones((10, 512), BF16)).T
     out = np.full((1, 10), 3, F32)

@@ -38,7 +38,8 @@ def test_a_widened_copy_is_rounded_only_if_it_asks(device, named):
     random = np.random.default_rng(0)
     a, given = normal(random, (64, 128), BF16), weight(random, (128, 64))
     given["zero_b"] = random.integers(-128, 128, (4, 64), np.int8)
-    config = "tile=32x32x32 waves=2x2 repack=yes"
+    atom = "16x8x16" if device.startswith("cuda") else "16x16x16"
+    config = f"tile=32x32x32 waves=2x2 atom={atom} repack=yes"
     out = ops.gemm(a, **given, **named, out_dtype="f32", config=config, device=device)
     assert reference.gemm_error(out, a, **given, **named) <= 1
     assert (reference.gemm_error(out, a, **given) > 1) == bool(named)

@@ -18,6 +18,32 @@ int fraction_bits(DType half) { return half == DType::F16 ? 10 : 7; }
 
 }  // namespace
 
+Widened from_bytes(Value word, DType format) {
+  return {convert(bitcast(word, ir::Type::vector(format, 4)), DType::F32)};
+}
+
+Widened from_nibbles(Value word, DType format) {
+  Builder& b = *word.builder;
+  const Target& target = *b.target();
+  if (format == DType::FP4E2M1) {
+    // e5m2 holds every such number.
+    const Value sizes = b.op(Opcode::PermuteBytes,
+                             {b.integer(0x3E3C3800), b.integer(0x46444240), word & 0x07070707});
+    return from_bytes(sizes | (word << 4 & int64_t{0x80808080}), DType::BF8E5M2);
+  }
+  const double bias = format == DType::I4 ? 8 : 0;
+  word = (word ^ (format == DType::I4 ? 0x08080808 : 0)) & 0x0F0F0F0F;
+  // The first 16 codes of e4m3 are evenly spaced, and one instruction widens two.
+  if (target.has(Feature::OcpFp8) || target.has(Feature::FnuzFp8)) {
+    const auto half = [&](int which) {
+      return b.op(ir::opcode("e4m3_half_to_f32"), {word}, {which});
+    };
+    return {ir::pack(std::array{half(0), half(1)}), target.has(Feature::OcpFp8) ? 0x1p9 : 0x1p10,
+            bias};
+  }
+  return {from_bytes(word, DType::I8).values, 1, bias};
+}
+
 CodePairs::CodePairs(Builder& builder, const GemmMatrix& format, DType to)
     : b_(builder),
       format_(format),
@@ -102,22 +128,32 @@ Value CodePairs::floats(Value word, int pair) const {
 }
 
 Value CodePairs::bytes(Value word, int pair) const {
-  if (format_.dtype == DType::I8 && arithmetic_) {
-    const auto under = [&](int mask, int pattern) {
-      return bitcast(
-          (word >> 8 * pair & mask * kBothHalves) ^ (unknown_zero_ | pattern * kBothHalves), type_);
-    };
-    // bfloat16 has room for seven bits. The eighth turns the 128 that is subtracted into 256.
-    return to_ == DType::F16 ? under(0xFF, 0x6480) - 1152.0
-                             : under(0x7F, 0x4300) - under(0x80, 0x4300);
-  }
-  const Value all =
-      convert(bitcast(word, ir::Type::vector(storage_type(format_.dtype), 4)), DType::F32);
-  const Value two = slice(all, 2 * pair, 2);
+  const auto under = [&](int mask, int pattern) {
+    return bitcast(
+        (word >> 8 * pair & mask * kBothHalves) ^ (unknown_zero_ | pattern * kBothHalves), type_);
+  };
+  // bfloat16 has room for seven bits. The eighth turns the 128 that is subtracted into 256.
+  return to_ == DType::F16 ? under(0xFF, 0x6480) - 1152.0
+                           : under(0x7F, 0x4300) - under(0x80, 0x4300);
+}
+
+// Elements of 8 bits, or integers of 4, less any zero point.
+Value CodePairs::through_f32(Run run, int pair, Value zero) const {
+  const DType type = format_.dtype;
+  auto [four, unit, bias] = format_.packed
+                                ? from_nibbles(slice(run[0], pair / 4) >> pair % 2 * 4, type)
+                                : from_bytes(slice(run[0], pair / 2), storage_type(type));
+  if (zero || format_.packed)
+    four = fma(four, splat(b_.real(unit), 4), splat(zero ? zero * -1.0 - bias : b_.real(-bias), 4));
+  const int first = format_.packed ? pair % 4 / 2 : pair % 2 * 2;
+  const Value two = format_.packed
+                        ? ir::pack(std::array{slice(four, first), slice(four, first + 2)})
+                        : slice(four, first, 2);
   return b_.target()->has(Feature::PackedConversions) ? convert(two, to_) : exactly(two, to_);
 }
 
 Value CodePairs::exact(Run run, int pair) const {
+  if (is_integer(format_.dtype) ? !arithmetic_ : !format_.packed) return through_f32(run, pair, {});
   if (!format_.packed) return bytes(slice(run[0], pair / 2), pair % 2);
   if (!is_integer(format_.dtype)) return floats(slice(run[0], pair / 4), pair % 4);
   const int at = place_of(pair);
@@ -148,6 +184,7 @@ Value CodePairs::checked(Value scale, DType stored) const {
 PairFactors CodePairs::pair_factors(WeightFactors factors, DType stored) const {
   auto& [scale, zero, offset] = factors;
   PairFactors made;
+  if (!arithmetic_ && !scale) return {.less = {zero}};
   if (offset) {
     // Around the middle code the offset is small, and so is the error of rounding it.
     zero = b_.real(8);
@@ -178,6 +215,7 @@ Value CodePairs::weights(Run run, int pair, const PairFactors& factors) const {
   const auto& [less, high, low, middle, small, power] = factors;
   if (small) return shrunk_floats(slice(run[0], pair / 4), pair % 4) * high;
   if (power) return b_.op(Opcode::Fp4ToHalf, {slice(run[0], pair / 4), power}, {pair % 4}, type_);
+  if (!arithmetic_) return through_f32(run, pair, less[0]);
   Value x = less[0] && format_.packed ? integers_at(run, pair, place_of(pair)) : exact(run, pair);
   if (less[0]) x = x - less.at(pair % 2);
   if (!high) return x;

@@ -9,9 +9,20 @@
 
 namespace rocke {
 
+// The elements in the bytes of a word as four f32, each `unit` times too small and `bias` too
+// large.
+struct Widened {
+  ir::Value values;
+  double unit = 1, bias = 0;
+};
+
+Widened from_bytes(ir::Value word, DType format);
+// From the low four bits of each byte.
+Widened from_nibbles(ir::Value word, DType format);
+
 // A run's factors, as pairs. Those that it does not need are empty.
 struct PairFactors {
-  std::array<ir::Value, 2> less;  // for even and odd pairs
+  std::array<ir::Value, 2> less;  // for even and odd pairs; one f32 where there is no arithmetic
   ir::Value high, low, middle;    // a weight is high x + (low x + middle), for x = code - less
   bool small = false;             // `high` also undoes the shift of an fp4 code's exponent
   ir::Value power;                // an f32 in their place, where the conversion takes it
@@ -32,14 +43,15 @@ class CodePairs {
   // The k, among its eight, of each element of four pairs.
   std::array<int, 8> order() const;
 
-  // Two codes, exactly. For 4-bit integers it needs the arithmetic. Q6_K's are less their 32.
+  // Two codes, exactly. Q6_K's are less their 32.
   ir::Value exact(Run run, int pair) const;
   // Two such integers plus bias(), in fewer instructions and on any target.
   ir::Value biased(Run run, int pair) const;
   int bias() const { return (1 << integer_bits()) + middle_code(); }
 
-  // These two need one of those. A weight is rounded once, and Q4_K's offset is rounded too. What
-  // the type cannot hold is infinite or NaN, which asks for a rescue. `stored` is the scale's type.
+  // With a scale these two need one of those. A weight is rounded once, and Q4_K's offset is
+  // rounded too. What the type cannot hold is infinite or NaN, which asks for a rescue. `stored` is
+  // the scale's type.
   PairFactors pair_factors(WeightFactors factors, DType stored) const;
   ir::Value weights(Run run, int pair, const PairFactors& factors) const;
 
@@ -55,6 +67,7 @@ class CodePairs {
   ir::Value shrunk_floats(ir::Value word, int pair) const;
   ir::Value floats(ir::Value word, int pair) const;
   ir::Value bytes(ir::Value word, int pair) const;
+  ir::Value through_f32(Run run, int pair, ir::Value zero) const;
   ir::Value both(ir::Value number) const;
   ir::Value checked(ir::Value scale, DType stored) const;
 

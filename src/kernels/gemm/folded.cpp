@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "ir/math.h"
+#include "kernels/gemm/code_pairs.h"
 #include "support/numbers.h"
 
 namespace rocke {
@@ -12,40 +13,6 @@ namespace rocke {
 using namespace tile;
 
 namespace {
-
-// The elements in the bytes of a word as four f32, each `unit` times too small and `bias` too
-// large.
-struct Widened {
-  Value values;
-  double unit = 1, bias = 0;
-};
-
-Widened from_bytes(Value word, DType format) {
-  return {convert(bitcast(word, ir::Type::vector(format, 4)), DType::F32)};
-}
-
-// From the low four bits of each byte.
-Widened from_nibbles(Value word, DType format) {
-  Builder& b = *word.builder;
-  const Target& target = *b.target();
-  if (format == DType::FP4E2M1) {
-    // e5m2 holds every such number.
-    const Value sizes = b.op(Opcode::PermuteBytes,
-                             {b.integer(0x3E3C3800), b.integer(0x46444240), word & 0x07070707});
-    return from_bytes(sizes | (word << 4 & int64_t{0x80808080}), DType::BF8E5M2);
-  }
-  const double bias = format == DType::I4 ? 8 : 0;
-  word = (word ^ (format == DType::I4 ? 0x08080808 : 0)) & 0x0F0F0F0F;
-  // The first 16 codes of e4m3 are evenly spaced, and one instruction widens two.
-  if (target.has(Feature::OcpFp8) || target.has(Feature::FnuzFp8)) {
-    const auto half = [&](int which) {
-      return b.op(ir::opcode("e4m3_half_to_f32"), {word}, {which});
-    };
-    return {ir::pack(std::array{half(0), half(1)}), target.has(Feature::OcpFp8) ? 0x1p9 : 0x1p10,
-            bias};
-  }
-  return {from_bytes(word, DType::I8).values, 1, bias};
-}
 
 // Where no instruction rounds to bf16, ties go away from zero, which takes a third as many.
 Value rounded_pair(Value first, Value second, DType to) {

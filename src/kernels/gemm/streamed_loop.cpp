@@ -110,7 +110,12 @@ class StreamLoop::Steps {
       }
       std::vector<Value> parts = loop_.zeros();
       if (weights_.is_biased()) parts.resize(parts.size() + p_.passes(), parts[0]);
-      add_products(k, loaded, span, {}, parts);
+      std::vector<PairFactors> centres;
+      for (size_t row = 0; row < rows_.size(); ++row)
+        if (const auto own = weights_.centring(loaded.factors[row * spans + span],
+                                               place_of(k, span * p_.span, p_.apart)))
+          centres.push_back(*own);
+      add_products(k, loaded, span, centres, parts);
       std::vector<WeightFactors> factors;
       for (size_t row = 0; row < rows_.size(); ++row)
         factors.push_back(weights_.sum_factors(loaded.factors[row * spans + span],

@@ -113,6 +113,9 @@ double StreamPlan::decoding() const {
   const bool slow = target->has(Feature::Ptx);
   double each = slow ? 2.2 : target->has(Feature::MfmaScaled) ? 0.9 : 2.2;
   if (is_int4(type)) each = (slow ? 2 : 1.5) * (weights.matrix.nested == Nested::Q6K ? 2 : 1);
+  if (is_int4(type) && weights.centres_codes(compute) &&
+      !CodePairs::has_arithmetic(compute, *target))
+    each = 2;
   if (bits(type) == 8) each = slow ? 2.8 : 1.5;
   return each + (scales_codes && !weights.scales_freely(compute, *target) ? 0.6 : 0) +
          (!weights.is_nested() ? 0

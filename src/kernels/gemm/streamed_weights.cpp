@@ -76,10 +76,11 @@ bool StreamedWeights::has_small_scales() const {
 }
 
 bool StreamedWeights::has_factors() const {
-  return form_.scale || form_.token_scales || form_.is_nested() || is_biased();
+  return form_.scale || form_.token_scales || form_.is_nested() || form_.zero || is_biased();
 }
 
 bool StreamedWeights::is_biased() const {
+  if (form_.centres_codes(to_)) return false;
   return form_.zero || form_.matrix.nested == Nested::Q4K ||
          (is_int4(form_.matrix.dtype) && !CodePairs::has_arithmetic(to_, *b_.target()));
 }
@@ -143,6 +144,7 @@ WeightFactors StreamedWeights::factors(std::span<const Value> fetched, SplitInde
 
 WeightFactors StreamedWeights::sum_factors(std::span<const Value> fetched, SplitIndex k) const {
   WeightFactors made = factors(fetched, k);
+  if (form_.centres_codes(to_)) made.zero = {};
   const double bias = pairs_.bias();
   if (is_biased() && is_int4(form_.matrix.dtype))
     made.zero = made.zero ? made.zero + bias : b_.real(bias);
@@ -152,6 +154,12 @@ WeightFactors StreamedWeights::sum_factors(std::span<const Value> fetched, Split
 PairFactors StreamedWeights::pair_factors(std::span<const Value> fetched, SplitIndex k) const {
   return pairs_.pair_factors(factors(fetched, k),
                              form_.scale ? form_.scale->matrix.dtype : DType::F16);
+}
+
+std::optional<PairFactors> StreamedWeights::centring(std::span<const Value> fetched,
+                                                     SplitIndex k) const {
+  if (!form_.zero || !form_.centres_codes(to_)) return std::nullopt;
+  return pairs_.pair_factors({.zero = factors(fetched, k).zero}, to_);
 }
 
 void StreamedWeights::prefetch_step(Value lane, int rows, Value k, int depth) const {

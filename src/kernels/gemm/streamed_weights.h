@@ -24,6 +24,9 @@ struct StreamedForm {
   int group() const;  // no scale or zero point changes within this many k; 0 if none ever does
   // Whether the codes can be scaled before the atom, in its type.
   bool can_scale_codes(DType to, const Target& target) const;
+  // Whether the zero point is taken off each code. Taking it off their sum is quicker, but leaves
+  // rounding errors that do not shrink with the weights.
+  bool centres_codes(DType to) const { return !is_nested() && (rescued || to == DType::F16); }
   bool scales_freely(DType to, const Target& target) const;  // at no cost, if so
 
   auto operator<=>(const StreamedForm&) const = default;
@@ -59,6 +62,8 @@ class StreamedWeights {
   // What turns a sum over the codes into one over the weights.
   WeightFactors sum_factors(std::span<const ir::Value> fetched, SplitIndex k) const;
   PairFactors pair_factors(std::span<const ir::Value> fetched, SplitIndex k) const;
+  // Those that only centre the codes, if they need any.
+  std::optional<PairFactors> centring(std::span<const ir::Value> fetched, SplitIndex k) const;
   // Whether most scales allow CodePairs::small_scale. Only one value is then fetched for each.
   bool has_small_scales() const;
   const CodePairs& pairs() const { return pairs_; }
