@@ -257,8 +257,9 @@ class _Layer:
         def add(expert: int | None, tokens: Any, weights: Real) -> None:
             y, slack = self.expert(x[tokens], *self.matrices(tensors, expert))
             slack = slack + (ids.shape[1] + 4 * (expert is None)) * ULP * abs(y)
-            np.add.at(total, (slice(None), tokens), weights[:, None] * y)
-            np.add.at(total_slack, (slice(None), tokens), abs(weights[:, None]) * slack)
+            for way in range(2):
+                np.add.at(total[way], tokens, weights[:, None] * y[way])
+                np.add.at(total_slack[way], tokens, abs(weights[:, None]) * slack[way])
 
         for expert in np.intersect1d(ids, np.arange(len(tensors["w_down"]))):
             tokens, choices = np.nonzero(ids == expert)
