@@ -45,7 +45,7 @@ def hidden_from_dynamo(function: Function, in_graph: Callable[..., Any] | None =
 
 def _fit_a_graph(value: Any) -> bool:
     if isinstance(value, dict):
-        return bool(value) and _fit_a_graph(list(value.items()))
+        return len(value) > 0 and _fit_a_graph(list(value.items()))
     if isinstance(value, (tuple, list)):
         return all(_fit_a_graph(each) for each in value)
     torch = modules["torch"]
@@ -62,7 +62,7 @@ def _restore_none(value: Any) -> Any:
 
 
 def _replaced(value: Any, kind: type, by: Any) -> Any:
-    if isinstance(value, dict) and value:
+    if isinstance(value, dict) and len(value) > 0:
         return {key: _replaced(each, kind, by) for key, each in value.items()}
     if not isinstance(value, (tuple, list)):
         return by if isinstance(value, kind) and not value else value
