@@ -16,7 +16,9 @@ NAMES = [name for name in _native.operation_names() if name != "reduce"]
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_op_has_a_function_that_takes_only_what_the_op_does(name):
-    op, function = _native.operation(name), getattr(ops, name)
+    function = getattr(ops, name)
+    # An elementwise function that quantises its result runs as smooth_quant.
+    op = _native.operation("smooth_quant" if name == "elementwise" else name)
     known = {port.name for port in op.ports} | dict(op.options).keys()
     assert inspect.signature(function).parameters.keys() - known <= {"how", "dtype"}
     assert function.__doc__ and pickle.loads(pickle.dumps(function)) is function

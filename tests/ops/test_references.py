@@ -37,6 +37,7 @@ def test_row_ops(normal):
 def test_elementwise_functions(normal):
     x, y = normal(4, 30), normal(30)
     theirs = {"gelu_tanh": lambda x: F.gelu(x, approximate="tanh"), "gelu": F.gelu, "silu": F.silu}
+    theirs["relu2"] = lambda x: x.relu().square()
     for name in UNARY:
         assert_same(reference.elementwise(name, x), (theirs.get(name) or getattr(torch, name))(x))
     for name in BINARY:

@@ -25,10 +25,10 @@ def elementwise(
 ) -> Any:
     """A function of x, or of x and y with broadcasting, worked out in float32.
 
-    Of x alone: relu, gelu, gelu_tanh, silu, sigmoid, tanh, erf, exp, log, sqrt, rsqrt, abs, neg.
-    Of two, where y may be a number: add, sub, mul, div, maximum, minimum, leaky_relu (y is the
-    slope). The gates swiglu, geglu and geglu_tanh give activation(x) * y; with no y they take the
-    two halves of x's last axis. Operands of different types give float32.
+    Of x alone: relu, relu2 (its square), gelu, gelu_tanh, silu, sigmoid, tanh, erf, exp, log,
+    sqrt, rsqrt, abs, neg. Of two, where y may be a number: add, sub, mul, div, maximum, minimum,
+    leaky_relu (y is the slope). The gates swiglu, geglu and geglu_tanh give activation(x) * y; with
+    no y they take the two halves of x's last axis. Operands of different types give float32.
 
     With `group`, `scale` or `scale_dtype`, this gives (q, scale) as `smooth_quant` does.
     """

@@ -58,6 +58,7 @@ constexpr auto kFunctions = std::to_array<Function>({
     {"div", Two, [](Value x, Value y) { return x / y; }},
     {"maximum", Two, larger},
     {"minimum", Two, smaller},
+    {"relu2", One, activated<Activation::Relu2>},
     {"leaky_relu", Two, [](Value x, Value slope) { return select(x < 0.0, x * slope, x); }},
     {"swiglu", Gate, activated<Activation::Silu>},
     {"geglu", Gate, activated<Activation::Gelu>},

@@ -200,7 +200,7 @@ std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine
   std::ranges::move(decoding_candidates(problem, machine, split_k), std::back_inserter(all));
   if (split_k <= 1 && !problem.invariant && !problem.interleaved) {
     std::ranges::move(sliced_candidates(problem, machine), std::back_inserter(all));
-    // Measured on an H200, streaming more than 16 rows is at best level with decoding for wgmma.
+    // Streaming more than 16 rows measured at best level with decoding for wgmma.
     if (problem.m() <= 16 || decoding_depth(problem, target) == 0)
       std::ranges::move(streamed_candidates(problem, machine), std::back_inserter(all));
   }

@@ -296,7 +296,7 @@ std::vector<Work> decoding_work(const GemmProblem& problem, const GemmChoice& ch
     weights *= static_cast<double>(used) / static_cast<double>(groups);
   }
   const int64_t rounds = ceil_div<int64_t>(problem.k, int64_t{depth} * choice.split_k);
-  // Fitted to an H200, where decoding and multiplying overlap only in part.
+  // Fitted to measured times, in which decoding and multiplying overlap only in part.
   const bool wide = !problem.packed[1] || problem.nested == Nested::Q6K;
   std::vector<Work> all = {
       small_launch(problem.a.size_in_bytes()),

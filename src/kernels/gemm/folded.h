@@ -2,8 +2,9 @@
 // need no scaling. A lane reads runs of 32 weights, and from LDS one scale for each:
 //
 //   b        | lanes 0-15: k 0-31 | lanes 16-31: k 32-63 | ...
-//   scales   |       entry 0      |       entry 1        | ...    a longer group's entry is
-//   repeated
+//   scales   |       entry 0      |       entry 1        | ...
+//
+// A longer group's entry is repeated.
 #pragma once
 
 #include "kernels/gemm/blocks.h"

@@ -216,7 +216,7 @@ double GemmTrial::efficiency() const {
   if (config_.fold) share *= m / (m + 32 * folding_instructions(form.b.dtype, machine_.target));
   // The rows' rates are for a scale every 128 terms, and these fetch each scale from memory.
   if (by_tma() && row_.converts && on_.problem.group_sizes) share *= on_.kind.grain / 128.0;
-  // Measured on an H200: short groups cost the sums more scaling, and fp4 is slow to convert.
+  // As measured, short groups cost the sums more scaling, and fp4 is slow to convert.
   if (by_tma() && row_.converts && !on_.problem.group_sizes)
     share /= (0.75 + 32.0 / on_.kind.grain) * (form.b.dtype == DType::FP4E2M1 ? 1.5 : 1);
   if (on_.kind.promotes && !row_.converts) share /= 1 + 16.0 / std::min(on_.kind.grain, k);
