@@ -108,6 +108,15 @@ def test_a_gradient_that_attention_lacks_is_refused(place):
         out.sum().backward()
 
 
+@pytest.mark.parametrize("name", ["q_factor", "k_factor", "v_factor", "k_scale", "v_scale"])
+def test_a_scale_that_attentions_backward_pass_lacks_is_refused(place, name):
+    q = randn(place, 1, 8, 2, 32)
+    value = 2.0 if name.endswith("factor") else torch.full((2,), 2.0, device=place)
+    out, _ = torch.ops.rocke.attention(q, q, q, **{name: value})
+    with pytest.raises(NotImplementedError, match=f"no gradient with {name}"):
+        out.sum().backward()
+
+
 def test_a_learned_option_is_refused(place):
     q, learned = randn(place, 1, 8, 8, 32).detach(), torch.tensor(0.2, requires_grad=True)
     for name, call in {

@@ -10,6 +10,8 @@ from rocke.torch._gradients import Wanted, float16_scale, largest
 from rocke.torch._library import autocast, check_constant
 from rocke.torch._operations import call, gradient
 
+_FORWARD_ONLY = ("q_scale", "k_scale", "v_scale", "q_factor", "k_factor", "v_factor", "quantize_q")
+
 
 def attention(
     q: Tensor,
@@ -52,7 +54,7 @@ def _needs_lse(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-@gradient("attention", regardless=["return_lse"])
+@gradient("attention", regardless=["return_lse", "batch_invariant", "out_dtype"])
 def _backward(
     grad_out: Tensor | None,
     grad_lse: Tensor | None,
@@ -64,6 +66,9 @@ def _backward(
     v: Tensor,
     **rest: Any,
 ) -> dict[str, Tensor]:
+    for name in _FORWARD_ONLY:
+        if (value := rest.pop(name)) is not None and value is not False:
+            raise NotImplementedError(f"rocke::attention has no gradient with {name}.")
     if lse is None:  # the caller of torch.ops.rocke.attention did not ask for it
         lse = torch.ops.rocke.attention.default(q, k, v, **rest, return_lse=True)[1]
     deterministic = torch.are_deterministic_algorithms_enabled()
