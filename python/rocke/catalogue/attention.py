@@ -390,10 +390,7 @@ class _Masked(_Heads):
         return terms
 
 
-class Attention(_Masked):
-    """Attention's forward pass, on [batch, seq, heads, dim]."""
-
-    op = "attention"
+class _Uncached(_Masked):
     ragged: bool = flag(False, "cut the batch's tokens into sequences of random lengths")
     sparsity: float = flag(0.0, "the share of 128x128 blocks that a random mask hides", type=share)
 
@@ -427,6 +424,12 @@ class Attention(_Masked):
     def shares_used(self, arrays: Arrays) -> dict[str, float]:
         return {} if self.seqlen_q is None else dict.fromkeys("kv", self.share_seen(self.seqlen_q))
 
+
+class Attention(_Uncached):
+    """Attention's forward pass, on [batch, seq, heads, dim]."""
+
+    op = "attention"
+
     def error(self, arrays: Arrays) -> float:
         return attention_error(arrays["out"], **self.arguments(arrays))
 
@@ -435,11 +438,10 @@ def _random_starts(batch: int, total: int, random: np.random.Generator) -> list[
     return [0, *sorted(random.integers(total + 1, size=max(batch - 1, 0))), total][: batch + 1]
 
 
-class AttentionBackward(Attention):
+class AttentionBackward(_Uncached):
     """Attention's gradients."""
 
     op = "attention_backward"
-    quantize_q = out_dtype = None
 
     def inputs(self, data: Data) -> dict[str, Any]:
         arrays = super().inputs(data)
@@ -518,12 +520,16 @@ class PagedAttention(_Masked, _Cached):
 
     op = "paged_attention"
     top_keys: int | None = flag(None, "each query sees this many random keys", type=size)
-    latent: bool = flag(False, "the values are the keys' first columns, as in MLA")
+    latent: bool = flag(False, "the values are the keys' first --v-head-dim columns, as in MLA")
 
     def inputs(self, data: Data) -> dict[str, Any]:
         arrays = self.tokens(data, "q") | self.terms(data, self.queries, self.seqlen)
         if self.latent:
-            arrays["k_cache"], arrays["v_cache"] = _with_view(arrays["k_cache"], self.rows("v")[1])
+            if self.v_head_dim is None:
+                raise ValueError(
+                    "latent needs v_head_dim, the columns of a key that are its value."
+                )
+            arrays["k_cache"], arrays["v_cache"] = _with_view(arrays["k_cache"], self.v_head_dim)
         if self.top_keys is not None:
             shape = (self.batch * self.queries, self.top_keys)
             keys = np.arange(max(self.seqlen, self.top_keys))
