@@ -7,7 +7,7 @@ from helpers.arrays import BF16, HALVES, nans, normal, only_wrote_inside
 from helpers.attention import pick, random_options, seeded, starts
 from helpers.caches import check_paged, random_cache
 from helpers.extremes import candidates
-from rocke import ops
+from rocke import ops, reference
 
 
 def batch_of(random, queries, keys, heads, kv_heads, dims, dtype=BF16, stored=None):
@@ -71,6 +71,16 @@ def test_prefill_in_a_batch_with_no_more_tokens_than_sequences(device):
     check_paged(device, q, cache)
 
 
+def test_a_merge_with_more_ways_than_parts_takes_the_largest_logits(device):
+    random = seeded("ways")
+    k, v, table = random_cache(random, [100], 16, 1, (32, 32), BF16)
+    q, paging = normal(random, (1, 4, 32), BF16), (table, starts([1]), np.int32([100]))
+    config = "tile=32x32 pack=yes balance=shares splits=100"
+    out = ops.paged_attention(q, k, v, *paging, scale=1e33, config=config, device=device)
+    keys, values = (x[table[0]].reshape(-1, 32)[:100].astype(float) for x in (k, v))
+    np.testing.assert_array_equal(out[0], values[(q[0].astype(float) @ keys.T).argmax(1)])
+
+
 def test_starts_that_decrease_stay_inside_the_tensors(device):
     random = seeded("decreasing")
     q, (*cache, _, lengths) = batch_of(random, [9] * 4, [300] * 4, 4, 1, (32, 32))
@@ -82,6 +92,45 @@ def test_starts_that_decrease_stay_inside_the_tensors(device):
             q, *cache, wild[[2, 3, 3, 4, 0]], lengths, out=out, config=config, device=device
         )
         assert only_wrote_inside(out)
+
+
+@pytest.mark.parametrize(
+    ("config", "count"),
+    [
+        ("balance=shares splits=7", 3),
+        ("balance=shares splits=7", 70),
+        ("balance=whole splits=400", 70),
+        ("balance=list splits=4 few=1", 3),
+        ("balance=list splits=4", 70),
+    ],
+)
+def test_the_batch_ends_where_its_starts_decrease(device, config, count):
+    """As when a captured batch is padded with zeros, or with the starts of an earlier step."""
+    random = seeded("ended", count)
+    queries, keys = random.choice([0, 1, 2], count), random.integers(1, 40, count)
+    queries[1], keys[1] = 9, 200
+    q, cache = batch_of(random, queries, keys, 2, 1, (32, 32))
+    k, v, table, own, lengths = cache
+    for padding in (np.zeros(count + 1, np.int32), own):
+        out = nans(q.shape, q.dtype)
+        padded = table[np.r_[:count, 1, :count]], np.r_[own, padding], np.r_[lengths, 9, lengths]
+        how = {"config": f"tile=32x32 pack=yes {config}", "device": device}
+        ops.paged_attention(q, k, v, *padded, out=out, **how)
+        assert reference.paged_attention_error(out, q, *cache) <= 1
+        assert only_wrote_inside(out)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
+def test_tens_of_thousands_of_sparse_queries_keep_their_kernel(arch):
+    cache, one = np.zeros((4, 16, 1, 576), BF16), np.zeros((1, 4), np.int32)
+    for tokens, dims, latent in ((16000, (64, 64), False), (20000, (576, 512), True)):
+        q = np.broadcast_to(np.zeros(dims[0], BF16), (tokens, 48, dims[0]))
+        caches = (cache[..., :dim] for dim in dims)
+        indices = np.zeros((tokens, 512), np.int32)
+        args = q, *caches, one, starts([tokens]), one[0, :1]
+        config = ops.explain(ops.paged_attention, *args, indices=indices, arch=arch).config
+        assert "balance=shares" in config
+        assert ("latent=yes" in config) == latent
 
 
 @pytest.mark.parametrize(

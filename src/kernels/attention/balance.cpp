@@ -69,7 +69,7 @@ SequenceWork from_lane(SequenceWork work, Value lane) {
                        &s.queries.cut_after, &s.keys.length, &s.keys.cut_after, &s.first_entry,
                        &work.rows, &work.tiles, &work.first, &work.end})
     if (*value) *value = from_lane(*value, lane);
-  s.exists = {};
+  s.exists = s.queries.backwards = {};
   return work;
 }
 
@@ -99,14 +99,23 @@ class Cuts {
 SequenceWork work_of_sequence(const Arguments& a, const Config& config, Value number,
                               bool by_lane) {
   Sequence sequence = sequence_at(a, number, by_lane);
-  sequence.exists = (number > 0) & (number <= a.batch);
+  Span& queries = sequence.queries;
+  queries.length = select(queries.backwards, a.length_q - queries.start, queries.length);
+  sequence.exists = (number > 0) & (number <= a.batch) & (queries.backwards ^ 1);
   sequence.keys.length = select(sequence.exists, sequence.keys.length, 0);
-  const Value rows = sequence.queries.length * packed_heads(a, config);
+  const Value rows = queries.length * packed_heads(a, config);
   const Value taken = (rows > a.least_rows) & (rows <= a.most_rows);
   const Band band(a, sequence, Side::Queries);
   const Value first = band.first(number.builder->integer(0));
   return {sequence, rows, select(taken, ir::ceil_div(rows, config.tile[0]), 0), first,
-          max(band.end(sequence.queries.length - 1), first)};
+          max(band.end(queries.length - 1), first)};
+}
+
+Value first_lane(Value condition) {
+  Builder& b = *condition.builder;
+  const Value votes = b.op(Opcode::Ballot, {condition});
+  return select(equal(votes, 0), kMaxLength,
+                convert(b.op(Opcode::TrailingZeros, {votes}), DType::I32));
 }
 
 void for_each_share(const Arguments& a, const Config& config, int parts, const Carried& carried,
@@ -136,11 +145,13 @@ void for_each_share(const Arguments& a, const Config& config, int parts, const C
   const Value run = ir::ceil_div(a.batch + 2, wave.threads());
   Value total = zero, number = zero, start = zero;
   b.branch(run > 1, {&total, &number, &start, &least}, [&] {
-    Value measured = zero, tiles = zero, longest = zero;
-    b.loop(zero, run, b.integer(kAtOnce), {&measured, &tiles, &longest}, [&](Value first) {
+    Value measured = zero, tiles = zero, longest = zero, ended = b.integer(0, DType::I1);
+    b.loop(zero, run, b.integer(kAtOnce), {&measured, &tiles, &longest, &ended}, [&](Value first) {
       for (int i = 0; i < kAtOnce; ++i) {
         SequenceWork each = work_of_sequence(a, config, lane * run + first + i, true);
-        each.tiles = select(first + i < run, each.tiles, 0);
+        const Value counts = (first + i < run) & (ended ^ 1);
+        each.tiles = select(counts, each.tiles, 0);
+        ended = ended | (counts & each.sequence.queries.backwards);
         measured = measured + length_of(each);
         tiles = tiles + each.tiles;
         longest = max(longest, length_of(each));
@@ -151,6 +162,7 @@ void for_each_share(const Arguments& a, const Config& config, int parts, const C
     const Value apart = (a.batch <= a.splits) & (any_lane(longest > uncut + gap) ^ 1);
     least = select(apart, max(uncut, 1), least);
     measured = select(apart, tiles * (least + gap), measured);
+    measured = select(lane <= first_lane(ended), measured, 0);
     const Value ends = running_sum(wave, measured);
     total = from_lane(ends, last_lane);
     const Value holder = lane_reaching(wave, ends, Cuts(a.job_splits, total).start(share));
@@ -166,16 +178,17 @@ void for_each_share(const Arguments& a, const Config& config, int parts, const C
   Value position = zero, end = b.integer(1);
   const auto look = [&] {
     const SequenceWork near = work_of_sequence(a, config, number + lane, true);
-    const Value length = length_of(near);
+    const Value length =
+        select(lane <= first_lane(near.sequence.queries.backwards), length_of(near), 0);
     const Value reached = start + running_sum(wave, length);
-    const Value whole = max(total, from_lane(reached, last_lane));
+    const Value whole = select(run > 1, total, from_lane(reached, last_lane));
     const Cuts cuts(a.job_splits, whole);
     const Value begin = cuts.start(share);
     end = min(cuts.start(share + 1), whole);
     position = max(position, begin);
     const Value holder = lane_reaching(wave, reached, position);
     const SequenceWork own = from_lane(near, holder);
-    const Value found = position < from_lane(reached, holder);
+    const Value found = position < min(from_lane(reached, holder), whole);
     number = number + holder;
     start = from_lane(reached - length, holder);
 

@@ -23,7 +23,8 @@ namespace rocke::attention {
 // of its own. Their results are folded in order, by a workgroup or by the merge.
 inline constexpr int kSegment = 1024;
 
-// What a sequence gives a pass to do.
+// What a sequence gives a pass to do. The batch ends at the first whose queries run backwards, and
+// the tokens from its start on are of no sequence. So no token is in two, whatever the starts are.
 struct SequenceWork {
   Sequence sequence;
   Value rows;
@@ -33,6 +34,8 @@ struct SequenceWork {
 // `number` is as for sequence_at, but with `by_lane` each lane may have its own.
 SequenceWork work_of_sequence(const Arguments& arguments, const Config& config, Value number,
                               bool by_lane);
+// The first lane of the wave in which a condition holds, or else kMaxLength.
+Value first_lane(Value condition);
 
 void for_each_share(const Arguments& arguments, const Config& config, int parts,
                     const ir::Carried& carried, const std::function<void(const Job&)>& work);

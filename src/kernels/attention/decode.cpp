@@ -2,9 +2,9 @@
 // Each wave has the whole tile, and takes every few steps of the keys for itself:
 //
 //              keys, in steps
-//   wave 0   | 0 |   |   | 3 |   |   | 6 |  ->  its own softmax and output  ->  LDS  ->  fold  ->
-//   out wave 1   |   | 1 |   |   | 4 |   |   |  ->  its own softmax and output  ->  LDS wave 2   |
-//   |   | 2 |   |   | 5 |   |  ->  its own softmax and output  ->  LDS
+//   wave 0   | 0 |   |   | 3 |   |   | 6 |  ->  softmax, output  ->  LDS  ->  fold  ->  out
+//   wave 1   |   | 1 |   |   | 4 |   |   |  ->  softmax, output  ->  LDS
+//   wave 2   |   |   | 2 |   |   | 5 |   |  ->  softmax, output  ->  LDS
 //
 // So no wave waits for another until the end. Each fetches its own keys and values, into a ring in
 // LDS with cp.async, or straight into the registers of the products. The first product frees the

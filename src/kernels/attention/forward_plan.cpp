@@ -96,13 +96,10 @@ class PassPlanner {
     usual_parts_ = config_.splits;
   }
 
-  // A position on the line is one step, or as many as keep the longest line within 30 bits. That
-  // holds even if the starts decrease, so that every sequence could have all the tokens.
+  // A position on the line is one step, or as many as keep the longest line within 30 bits.
   void cut_shares() {
     constexpr int kMostGap = 1 << 15;  // keys that a short tile and its gap can count as
-    const double tiles =
-        static_cast<double>(p_.batch + 2) *
-        static_cast<double>(ceil_div<int64_t>(std::min(rows(), p_.most_rows), config_.tile[0]));
+    const auto tiles = static_cast<double>(most_tiles());
     const auto line = [&] {
       return tiles * static_cast<double>((p_.length_k + kMostGap) / p_.grain + 2);
     };

@@ -3,8 +3,7 @@
 //
 //   1. It adds up all sequences' work, and each lane estimates the time if the longest tile were
 //      cut in one number of parts. The best of those gives the most keys of a job.
-//   2. It counts the entries, partial rows and merges of all sequences, and of those that are
-//   longer
+//   2. It counts the entries, partial rows and merges of all sequences, and of those longer
 //      than its own. If they are too many for the workspace, it doubles the keys and counts again.
 //   3. It writes its own entries.
 //
@@ -33,20 +32,20 @@ class JobLister {
 
   void build() {
     const Value number = b_.op(Opcode::BlockIdX) * (kListThreads / wave_.threads()) + wave_.wave();
-    const Measured own = measure(number, false);
+    const Measured own = measure(work_of_sequence(a_, config_, number, false));
     b_.when((own.work.tiles > 0) | equal(number, 0), [&] {
       Value keys = a_[Role::Merges] ? keys_of_job() : b_.integer(kUnlimited);
       Counts all, before;
       for (Counts* counts : {&all, &before}) counts->assign(kCounts, b_.real(0));
-      Value open = b_.integer(1);
+      Value open = b_.integer(1), last = number;
       const auto count = [&] {
-        count_all(own, number, keys, all, before);
+        last = count_all(own, number, keys, all, before);
         open = convert(overflows(all) & (keys < kUnlimited), DType::I32);
         keys = select(open > 0, min(keys, kMaxLength) * 2, keys);
       };
-      b_.loop_while({&keys, &open, &all, &before}, [&] { return open > 0; }, count);
+      b_.loop_while({&keys, &open, &last, &all, &before}, [&] { return open > 0; }, count);
       b_.when(equal(number, 0), [&] { write_totals(all); });
-      write_entries(own, number, keys, before);
+      b_.when(number <= last, [&] { write_entries(own, number, keys, before); });
     });
   }
 
@@ -67,13 +66,22 @@ class JobLister {
     return reduce(wave_, Tile(Layout({{wave_.threads(), 1, 1}}, {}), {x}), 1, combine).slots(0, 1);
   }
 
-  void for_each_sequence(const Carried& carried,
-                         const std::function<void(Value, const Measured&)>& visit) const {
+  // Gives the number of the last.
+  Value for_each_sequence(const Carried& carried,
+                          const std::function<void(Value, const Measured&)>& visit) const {
     const int lanes = wave_.threads();
-    b_.loop(b_.integer(0), a_.batch + 2, b_.integer(int64_t{2} * lanes), carried, [&](Value first) {
-      for (const Value number : {first + lane_, first + lane_ + lanes})
-        visit(number, measure(number, true));
-    });
+    Value last = a_.batch + 1;
+    const auto two_for_each_lane = [&](Value start) {
+      for (const Value first : {start, start + lanes}) {
+        SequenceWork work = work_of_sequence(a_, config_, first + lane_, true);
+        last = min(last, first + first_lane(work.sequence.queries.backwards));
+        work.tiles = select(first + lane_ <= last, work.tiles, 0);
+        visit(first + lane_, measure(work));
+      }
+    };
+    b_.loop(b_.integer(0), a_.batch + 2, b_.integer(int64_t{2} * lanes), carried + Carried{&last},
+            two_for_each_lane);
+    return last;
   }
 
   // The first and the end of the keys that a tile sees.
@@ -85,8 +93,7 @@ class JobLister {
     return {first, max(band.end(token(max(min(row + config_.tile[0], work.rows) - 1, 0))), first)};
   }
 
-  Measured measure(Value number, bool by_lane) const {
-    const SequenceWork work = work_of_sequence(a_, config_, number, by_lane);
+  Measured measure(const SequenceWork& work) const {
     const Value window = min(a_.left, kMaxLength) + min(a_.right, kMaxLength) + config_.tile[0];
     const auto [first, end] = keys_of(work, b_.integer(0));
     return {work, select(work.tiles > 0, min(work.end - work.first, window), 0), end - first};
@@ -130,10 +137,11 @@ class JobLister {
     return select(each.longest > keys, parts, 1);
   }
 
-  void count_all(const Measured& own, Value own_number, Value keys, Counts& all,
-                 Counts& before) const {
+  // Gives the number of the last sequence.
+  Value count_all(const Measured& own, Value own_number, Value keys, Counts& all,
+                  Counts& before) const {
     for (Counts* counts : {&all, &before}) counts->assign(kCounts, b_.real(0));
-    for_each_sequence({&all, &before}, [&](Value number, const Measured& each) {
+    const Value last = for_each_sequence({&all, &before}, [&](Value number, const Measured& each) {
       const Value parts = real(parts_of(each, keys)), tiles = real(each.work.tiles);
       const Value earlier =
           (each.longest > own.longest) | (equal(each.longest, own.longest) & (number < own_number));
@@ -146,6 +154,7 @@ class JobLister {
     });
     for (Counts* counts : {&all, &before})
       for (Value& count : *counts) count = across(count, std::plus());
+    return last;
   }
 
   Value capacity() const { return a_[Role::WorkTable].extents[0] - 1; }
@@ -161,11 +170,10 @@ class JobLister {
     a_[Role::WorkTable].store({row, b_.integer(word)}, value);
   }
 
-  // Only starts that decrease can give more tiles than the list holds.
   void write_totals(const Counts& all) const {
     const Value zero = b_.integer(0);
     b_.when(equal(lane_, 0), [&] {
-      put(zero, kListed, min(whole(all[kEntries]), capacity()));
+      put(zero, kListed, whole(all[kEntries]));
       put(zero, kHandedOut, zero);
     });
     if (a_[Role::Merges])
@@ -178,7 +186,7 @@ class JobLister {
     const SequenceWork& work = own.work;
     const auto [height, width] = config_.tile;
     const Value parts = parts_of(own, keys), first_entry = whole(before[kEntries]);
-    const Value entries = min(work.tiles * parts, capacity() - first_entry);
+    const Value entries = work.tiles * parts;
     b_.loop(lane_, entries, b_.integer(wave_.threads()), {}, [&, h = height, w = width](Value i) {
       const auto [part, rank] = divide(i, work.tiles);
       const Value tile = work.tiles - 1 - rank;

@@ -46,7 +46,7 @@ Span span_of(const Arguments& a, Side side, Value number, bool by_lane) {
   const Value last = unless_by_lane(given_start(a, side, number + 1), by_lane);
   const Value start = unless_by_lane(inside(a, side, first), by_lane);
   return {start, unless_by_lane(max(inside(a, side, last), start) - start, by_lane),
-          max(0 - first, 0), max(last - total_of(a, side), 0)};
+          max(0 - first, 0), max(last - total_of(a, side), 0), inside(a, side, last) < start};
 }
 
 }  // namespace

@@ -15,6 +15,7 @@ struct Span {
   Value start, length;
   // The sequence's rows that lie outside the tensor or the block table. Left out where none can.
   Value cut_before = {}, cut_after = {};
+  Value backwards = {};  // if the next start is before its own, which leaves it empty
 };
 
 struct Sequence {

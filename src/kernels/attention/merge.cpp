@@ -189,7 +189,7 @@ void Piece::add_stored(const Arguments& a, const Stored& stored, Value column,
       Index at = place(min(part, stored.end - 1));
       const Value terms =
           b.op(Opcode::Load, {a[Role::PartLse].pointer(at)}, {0, 8}, words(DType::F32, 2));
-      lses.push_back({slice(terms, 0), select(part < stored.end, slice(terms, 1), kNoKeys)});
+      lses.push_back({select(part < stored.end, slice(terms, 0), kNoKeys), slice(terms, 1)});
       at.push_back(column);
       outputs.push_back(b.op(Opcode::Load, {a[Role::Parts].pointer(at)}, {0, 16},
                              words(DType::F32, kJoinedColumns)));
