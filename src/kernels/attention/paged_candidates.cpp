@@ -83,7 +83,9 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
   // Wide heads that come straight to registers leave room for one wave on a SIMD.
   const bool alone = !ring && std::ranges::max(spec.dims) > 128;
   for (const int slices : {4, 2, 8}) {
-    const int stages = !ring ? 1 : slices == 2 ? 2 : std::clamp(24576 / (width * row_bytes), 2, 3);
+    // Two steps of the shortest rows are too few bytes in flight for a long sequence.
+    const bool shallow = slices == 2 && (row_bytes > 128 || held < kSmallCacheBytes);
+    const int stages = !ring ? 1 : shallow ? 2 : std::clamp(24576 / (width * row_bytes), 2, 3);
     const int wave_bytes = std::max(ring ? stages * width * row_bytes : 0, result_bytes);
     if (slices * wave_bytes + 16 > target.lds_bytes || ((ring || alone) && slices == 8)) continue;
     Config& config = spec.config = {
