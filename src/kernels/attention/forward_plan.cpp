@@ -192,11 +192,8 @@ class PassPlanner {
     const MergeShape shape = merge_shape(p_.dims[1], ways);
     parts.merge_blocks = ceil_div<int64_t>(merged_rows_ * shape.runs_of_row, shape.runs_at_once);
     if (p_.has(Role::Merges)) {
-      // A group merges its tiles one after another, so idle units take smaller groups.
-      const int64_t listed = p_[Role::Merges].size(0);
-      const int64_t idle = planner_.machine.compute_units / (p_.job_heads * parts.merge_blocks);
       parts.merge_groups =
-          std::max({parts.merge_groups, ceil_div<int64_t>(listed, 32), std::min(idle, listed)});
+          std::max(parts.merge_groups, ceil_div<int64_t>(p_[Role::Merges].size(0), 32));
       const int64_t fitting = int64_t{planner_.machine.compute_units} * kOnUnit;
       parts.merge_blocks =
           std::min(parts.merge_blocks, ceil_div(fitting, parts.merge_groups * p_.job_heads));
