@@ -101,7 +101,8 @@ class PassPlanner {
     constexpr int kMostGap = 1 << 15;  // keys that a short tile and its gap can count as
     const auto tiles = static_cast<double>(most_tiles());
     const auto line = [&] {
-      return tiles * static_cast<double>((p_.length_k + kMostGap) / p_.grain + 2);
+      const int64_t grains = (p_.length_k + kMostGap) / p_.grain + 2;
+      return tiles * static_cast<double>(grains);
     };
     for (p_.grain = config_.tile[1]; line() > 0x1p30; p_.grain *= 2)
       if (p_.grain > kMaxLength) fail("there are too many tiles for shares. Use balance=list.");

@@ -302,7 +302,7 @@ std::vector<Work> decoding_work(const GemmProblem& problem, const GemmChoice& ch
       small_launch(problem.a.size_in_bytes()),
       {.bytes = weights + problem.c.size_in_bytes(),
        .workgroups = tiles * choice.split_k,
-       .steps = static_cast<double>(rounds * depth / kDecodedStep),
+       .steps = static_cast<double>(rounds * depth) / kDecodedStep,
        .step = {.products = 1.0 * rows * columns * kDecodedStep,
                 .operations = 3.5 * (columns + 55) * (rows + (wide ? 210 : 150)),
                 .bytes = (2.0 * rows + columns) * kDecodedStep},

@@ -53,7 +53,8 @@ struct FewProduct {
   // The experts that some token chooses, if all are as likely.
   double active() const {
     const auto count = static_cast<double>(experts.count());
-    const double share = std::min(static_cast<double>(choices() / layer.tokens()) / count, 1.0);
+    const int64_t each = choices() / layer.tokens();
+    const double share = std::min(static_cast<double>(each) / count, 1.0);
     return count * (1 - std::pow(1 - share, layer.tokens()));
   }
 
@@ -141,12 +142,12 @@ struct FewProduct {
     for (const auto& blocks : {weights().scale, weights().zero})
       if (blocks) stored += blocks->table.size_in_bytes();
     const auto tiles = static_cast<double>(ceil_div<int64_t>(columns(), made.columns()));
-    const double together = made.stage == StageOfFew::Down ? static_cast<double>(layer.k()) : 1;
+    const int together = made.stage == StageOfFew::Down ? static_cast<int>(layer.k()) : 1;
     StreamPlan plan(made.weights, compute(), shape, machine.target);
     plan.other_registers = experts.quantizing ? 28 : 10;
     shape.min_waves = plan.min_waves(machine, matrices / together * tiles);
     Work all = plan.work(machine, matrices / together * tiles, static_cast<double>(weights().k()),
-                         static_cast<int>(together),
+                         together,
                          std::min(static_cast<int>(std::lround(each)), shape.tokens()),
                          !experts.quantizing                      ? 2.5
                          : is_sub_byte(experts.quantizing->dtype) ? 45
