@@ -110,10 +110,13 @@ def draw(rows: list[Row], seed: int, count: int) -> list[Row]:
     return drawn
 
 
-def compare(row: Row) -> Result:
+def compare(row: Row) -> Result | None:
     device, arrays = rocke.device(f"emu:{row.arch}"), row.arrays()
     launches = rocke.profile(lambda: row.problem.run(arrays, device), partial=True)
     products = [each for each in launches if each.use["products"] > 0]
+    if not products:
+        print(f"left out, as its sort is too large for the model to run: {row.problem}")
+        return None
     if len(products) != 2:
         raise SystemExit(f"{row.problem} has {len(products)} launches that multiply.")
     # The model follows a sample of the workgroups, and can miss some of the weights' traffic.
@@ -143,7 +146,7 @@ def main() -> int:
     rows = [row for row in table if not options.only or row.group in options.only]
     results = []
     with ProcessPoolExecutor(options.workers) as workers:
-        for each in workers.map(compare, draw(rows, options.seed, options.count)):
+        for each in filter(None, workers.map(compare, draw(rows, options.seed, options.count))):
             print(each, flush=True)
             results.append(each)
     goals = {each.group: Goal(1) for each in results}
