@@ -24,8 +24,8 @@ class GemmEpilogue {
  public:
   GemmEpilogue(const tile::Team& team, const GemmForm& form, const GemmParameters& parameters);
 
-  // The first stage: the sums times alpha and the scales. `in_c` is where the result is in c. If the
-  // form is gated, the sums are twice as wide as that.
+  // The first stage: the sums times alpha and the scales. `in_c` is where the result is in c. If
+  // the form is gated, the sums are twice as wide as that.
   tile::Tile scaled(const GemmTile& job, const tile::Tile& sums, const tile::Point& in_c) const;
   // Whether that stage branches, and so is better done once than for each piece that is written.
   bool scales_whole_tiles() const;

@@ -147,8 +147,7 @@ struct FewProduct {
     plan.other_registers = experts.quantizing ? 28 : 10;
     shape.min_waves = plan.min_waves(machine, matrices / together * tiles);
     Work all = plan.work(machine, matrices / together * tiles, static_cast<double>(weights().k()),
-                         together,
-                         std::min(static_cast<int>(std::lround(each)), shape.tokens()),
+                         together, std::min(static_cast<int>(std::lround(each)), shape.tokens()),
                          !experts.quantizing                      ? 2.5
                          : is_sub_byte(experts.quantizing->dtype) ? 45
                                                                   : 25);
