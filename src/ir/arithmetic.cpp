@@ -7,10 +7,9 @@ namespace rocke::ir {
 namespace {
 
 Value value_among(const Term& a, const Term& b) {
-  const Value* value = std::get_if<Value>(&a.held);
-  if (!value) value = std::get_if<Value>(&b.held);
-  ensure(value != nullptr && value->builder != nullptr, "an operator needs a value");
-  return *value;
+  const Value value = a.value() ? a.value() : b.value();
+  ensure(value.builder != nullptr, "an operator needs a value");
+  return value;
 }
 
 Value binary(Opcode on_integers, Opcode on_floats, const Term& a, const Term& b) {
@@ -21,8 +20,7 @@ Value binary(Opcode on_integers, Opcode on_floats, const Term& a, const Term& b)
 
 // Most offsets of a tile are zero. Leaving them out keeps the kernel small before any pass runs.
 bool is_identity(const Term& term, int64_t identity, const Term& other) {
-  const int64_t* number = std::get_if<int64_t>(&term.held);
-  return number != nullptr && *number == identity && value_among(other, other).type().is_integer();
+  return term.integer() == identity && value_among(other, other).type().is_integer();
 }
 
 Value binary(Opcode on_integers, Opcode on_floats, const Term& a, const Term& b, int64_t identity) {
@@ -31,11 +29,19 @@ Value binary(Opcode on_integers, Opcode on_floats, const Term& a, const Term& b,
 
 }  // namespace
 
+Value Term::value() const {
+  if (tag_ == &marks_[0] || tag_ == &marks_[1]) return {};
+  return {static_cast<Builder*>(tag_), static_cast<ValueId>(bits_)};
+}
+
+std::optional<int64_t> Term::integer() const {
+  return tag_ == &marks_[0] ? std::optional(bits_) : std::nullopt;
+}
+
 Value Term::like(Value other) const {
-  if (const Value* value = std::get_if<Value>(&held)) return *value;
-  if (const int64_t* number = std::get_if<int64_t>(&held))
-    return other.builder->integer(*number, other.type());
-  return other.builder->real(std::get<double>(held), other.type());
+  if (tag_ == &marks_[0]) return other.builder->integer(bits_, other.type());
+  if (tag_ == &marks_[1]) return other.builder->real(std::bit_cast<double>(bits_), other.type());
+  return value();
 }
 
 using enum Opcode;
@@ -87,9 +93,9 @@ Value bitcast(Value value, Type to) {
 
 Value advance(Value pointer, Term bytes) {
   Builder& b = *pointer.builder;
-  if (const int64_t* number = std::get_if<int64_t>(&bytes.held))
+  if (const std::optional<int64_t> number = bytes.integer())
     return *number == 0 ? pointer : b.op(Advance, {pointer, b.integer(*number)});
-  return b.op(Advance, {pointer, std::get<Value>(bytes.held)});
+  return b.op(Advance, {pointer, bytes.value()});
 }
 
 Value element_at(Value pointer) {

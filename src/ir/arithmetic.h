@@ -4,26 +4,35 @@
 // since they act on indices; comparisons, min and max are signed.
 #pragma once
 
+#include <array>
+#include <bit>
+#include <optional>
 #include <span>
-#include <variant>
 
 #include "ir/builder.h"
 
 namespace rocke::ir {
 
-// A value or a C++ number.
-struct Term {
+// A value or a C++ number. It is passed in two registers, which a variant would not be: builders
+// make so many that this saves a sixth of their code.
+class Term {
+ public:
   // NOLINTBEGIN(google-explicit-constructor)
-  Term(Value value) : held(value) {}
-  Term(int number) : held(int64_t{number}) {}
-  Term(int64_t number) : held(number) {}
-  Term(double number) : held(number) {}
+  Term(Value value) : tag_(value.builder), bits_(value.id) {}
+  Term(int number) : Term(int64_t{number}) {}
+  Term(int64_t number) : tag_(&marks_[0]), bits_(number) {}
+  Term(double number) : tag_(&marks_[1]), bits_(std::bit_cast<int64_t>(number)) {}
   // NOLINTEND(google-explicit-constructor)
 
+  Value value() const;  // empty for a number
+  std::optional<int64_t> integer() const;
   // The value, or a constant of `other`'s type.
   Value like(Value other) const;
 
-  std::variant<Value, int64_t, double> held;
+ private:
+  static inline std::array<char, 2> marks_;  // their addresses stand for an integer and a real
+  void* tag_;                                // one of those, or a value's builder
+  int64_t bits_;
 };
 
 Value operator+(Term a, Term b);
