@@ -60,13 +60,15 @@ def test_mixed_batches_match_float64(device, dims, stored):
         if stored:
             options |= {"k_scale": pick(random, 0.5, np.float32([0.4])), "v_scale": 3}
         q = normal(random, (sum(queries), heads, dims[0]), dtype)
-        config = pick(random, *latent_configs(device, q, cache, **options))
-        check_paged(device, q, cache, config, **options)
+        configs = latent_configs(device, q, cache, **options)
+        for config in [pick(random, *configs)] if device.startswith("emu") else configs:
+            check_paged(device, q, cache, config, **options)
 
 
-def test_every_tile_rescales_its_sums_and_hides_missing_pages(device):
+@pytest.mark.parametrize("stored", [F16, np.dtype(ml_dtypes.float8_e4m3fn)], ids=str)
+def test_every_tile_rescales_its_sums_and_hides_missing_pages(device, stored):
     random = seeded("rising")
-    cache = k, _, table, _, _ = latent_cache(random, [1, 1], [150, 70], (160, 160), F16, 7)
+    cache = k, _, table, _, _ = latent_cache(random, [1, 1], [150, 70], (160, 160), stored, 7)
     q = normal(random, (2, 70, 160), F16)
     # Late keys outweigh the earlier ones for some rows, and some pages are not in the cache.
     k[table[0, 12], 3, 0], k[table[0, 20], 1, 0] = q[0, 66], q[0, 5] * 2
@@ -75,20 +77,32 @@ def test_every_tile_rescales_its_sums_and_hides_missing_pages(device):
         check_paged(device, q, cache, f"{config} balance=shares splits=2")
 
 
-def test_one_workgroup_takes_many_short_jobs_in_a_row(device):
+@pytest.mark.parametrize("stored", [BF16, np.dtype(ml_dtypes.float8_e4m3fn)], ids=str)
+def test_one_workgroup_takes_many_short_jobs_in_a_row(device, stored):
     random = seeded("in a row")
     keys = random.integers(0, 100 if device.startswith("emu") else 400, 12)
-    cache = latent_cache(random, [1] * len(keys), keys, (192, 192), BF16, 1)
+    cache = latent_cache(random, [1] * len(keys), keys, (192, 192), stored, 1)
     q = normal(random, (len(keys), 6, 192), BF16)
-    for splits in (1, 3):
-        check_paged(device, q, cache, f"{latent_configs(device, q, cache)[0]} splits={splits}")
+    for config in latent_configs(device, q, cache)[: 1 if device.startswith("emu") else None]:
+        for splits in (1, 3):
+            check_paged(device, q, cache, f"{config} splits={splits}")
 
 
 def test_an_extreme_scale_of_an_8_bit_cache_does_not_overflow_the_scores(device):
     random = seeded("extreme")
     cache = latent_cache(random, [1], [40], (256, 256), np.dtype(ml_dtypes.float8_e4m3fn))
     q = (normal(random, (1, 20, 256), np.float32) * 2.0**124).astype(BF16)
-    check_paged(device, q, cache, latent_configs(device, q, cache)[0], k_scale=2.0**-124)
+    for config in latent_configs(device, q, cache)[:2]:
+        check_paged(device, q, cache, config, k_scale=2.0**-124)
+
+
+def test_queries_of_any_size_keep_their_precision_over_an_8_bit_cache(device):
+    random = seeded("sizes")
+    cache = latent_cache(random, [1], [40], (576, 512), np.dtype(ml_dtypes.float8_e4m3fn))
+    q = normal(random, (1, 16, 576), np.float32) * 2.0 ** random.integers(-30, 1, (1, 16, 576))
+    q[0, 3], q[0, 4, :192] = 0, 0
+    for size in (2.0**-100, 2.0**60):
+        check_paged(device, (q * size).astype(BF16), cache, scale=0.3 / size)
 
 
 def test_flat_tables_and_sparse_keys_go_through_the_latent_kernel(device):
@@ -110,17 +124,76 @@ def test_8_bit_queries_go_through_the_latent_kernel(device):
     cache = latent_cache(random, [1, 1], [70, 9], (320, 256), fp8)
     q = normal(random, (2, 40, 320), fp8)
     options = {"q_scale": random.uniform(0.5, 2, (2, 40)).astype(np.float32), "k_scale": 0.7}
-    config = latent_configs(device, q, cache, **options)[0]
-    check_paged(device, q, cache, config, half=BF16, **options)
+    for config in latent_configs(device, q, cache, **options)[:2]:
+        check_paged(device, q, cache, config, half=BF16, **options)
 
 
-def test_a_bias_or_batch_invariance_takes_the_general_kernel(device):
+def test_a_bias_takes_the_general_kernel(device):
     random = seeded("general")
     cache = latent_cache(random, [1], [30], (160, 160), F16)
     q = normal(random, (1, 4, 160), F16)
     check_paged(device, q, cache, bias=random.random(30) < 0.7)
+
+
+@pytest.mark.parametrize("stored", [None, "float8_e4m3fn"])
+@pytest.mark.parametrize("heads", [16, 128])
+def test_a_query_has_the_same_bits_in_any_batch(device, stored, heads):
+    emulated = device.startswith("emu")
+    random = seeded("invariant", device, stored, heads)
+    dims = (160, 136) if emulated else (576, 512)
+    many = heads > 16
+    heads = (20 if many else 3) if emulated else heads
+    dtype, tokens = pick(random, *HALVES), 4 if emulated else 9
+    # The queries lie on both sides of a segment's end.
+    length = (1024 if emulated else 2048) + 2
+    others = [40] if emulated else list(random.integers(1, 3000, 20))
+    cache_type = np.dtype(getattr(ml_dtypes, stored)) if stored else dtype
+    k, v, table, _, _ = latent_cache(random, [], [length, max(others)], dims, cache_type)
+    q = normal(random, (tokens + len(others), heads, dims[0]), dtype)
+    options = {"scale": 0.3}
+    if bool(stored) != many:
+        options |= {"sinks": normal(random, (heads,), np.float32) + 9, "window": (1500, 0)}
+
+    def run(first, end, rest=0, width=0, config=None):
+        """Queries [first, end) of the first sequence, and a decode of `rest` others."""
+        rows = np.pad(table[[0] + [1] * rest], ((0, 0), (0, width)), constant_values=-1)
+        lengths = np.int32([length - tokens + end, *others[:rest]])
+        paging = rows, starts([end - first] + [1] * rest), lengths
+        given = np.concatenate([q[first:end], q[tokens : tokens + rest]])
+        out, lse = ops.paged_attention(
+            given, k, v, *paging, return_lse=True, config=config, device=device, **options
+        )
+        return out[: end - first].view(np.uint16), lse.T[: end - first].view(np.uint32)
+
     with batch_invariant():
-        assert "latent" not in ops.explain(ops.paged_attention, q, *cache, device=device).config
+        prefill = k, v, table[:1], starts([tokens]), np.int32([length])
+        configs = latent_configs(device, q[:tokens], prefill, **options)
+        if not many:
+            check_paged(device, q[:tokens], prefill, **options)
+        whole = run(0, tokens)
+        # With two splits, a tile is never cut into its segments.
+        listed = [f"{each} balance=list persistent=yes splits=2" for each in configs]
+        cuts = [(tokens - 1, tokens), (0, 1, len(others), 20000), (1, tokens - 1, 1)]
+        cuts += [(0, tokens, 0, 0, each) for each in listed]
+        for first, end, *rest in cuts:
+            for got, wanted in zip(run(first, end, *rest), whole):
+                np.testing.assert_array_equal(got, wanted[first:end], str((first, end, rest)))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "tile=16x16 balance=list",
+        "latent=yes pack=yes tile=16x32 waves=4 stages=1 balance=shares splits=4",
+        "latent=yes pack=yes tile=16x32 waves=4 stages=1 splits=1",
+        "latent=yes pack=yes tile=16x16 waves=4 stages=1 splits=2",
+    ],
+)
+def test_another_order_of_sums_is_refused_under_batch_invariance(config):
+    cache = latent_cache(seeded("order"), [1], [1100], (576, 512), BF16)
+    q = np.zeros((1, 16, 576), BF16)
+    with batch_invariant(), pytest.raises(ValueError, match="not batch-invariant"):
+        ops.paged_attention(q, *cache, config=config, device="emu:gfx942")
 
 
 def test_values_that_are_other_columns_are_not_taken_for_the_first(device):
@@ -143,6 +216,24 @@ def test_the_latent_kernel_is_the_default_for_any_heads(arch):
         q = np.zeros((4, heads, 576), BF16)
         plan = ops.explain(ops.paged_attention, q, cache, cache[..., :512], *paging, arch=arch)
         assert plan.specs[0][0] == "attention_latent"
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("stored", [BF16, np.dtype(ml_dtypes.float8_e4m3fn)], ids=str)
+def test_all_batches_take_the_same_steps_under_batch_invariance(arch, stored):
+    cache = np.zeros((64, 16, 1, 576), stored)
+    for heads in (16, 40, 128):
+        orders = set()
+        for queries, pages in [([1], 16), ([1], 500), ([1] * 200, 500), ([300, 1], 100)]:
+            q = np.zeros((sum(queries), heads, 576), BF16)
+            table = np.zeros((len(queries), pages), np.int32)
+            paging = cache, cache[..., :512], table, starts(queries), table[:, 0]
+            with batch_invariant():
+                plan = ops.explain(ops.paged_attention, q, *paging, arch=arch)
+            settings = dict(each.split("=") for each in plan.config.split())
+            assert settings["latent"] == "yes"
+            orders.add((settings["tile"].split("x")[1], settings.get("atom"), settings.get("raw")))
+        assert len(orders) == 1
 
 
 @pytest.mark.parametrize(

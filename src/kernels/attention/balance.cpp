@@ -266,7 +266,16 @@ void for_each_listed(const Arguments& a, const Config& config, int parts, Value 
   const Value jobs = read(b.integer(0), kListed) * a.job_heads.value * parts;
   const Value grid = b.op(Opcode::GridDimX);
   Value index = b.op(Opcode::BlockIdX), taken = b.integer(0);
-  if (!mailbox) return b.branch(index < jobs, carried, [&] { take(index); });
+  if (!config.persistent) return b.branch(index < jobs, carried, [&] { take(index); });
+  // Without a mailbox the jobs are dealt out back and forth, which evens out their falling lengths.
+  const auto take_and_turn = [&] {
+    take(index);
+    taken = taken + grid;
+    index = 2 * taken - 1 - index;
+  };
+  if (!mailbox)
+    return b.loop_while(
+        carried + Carried{&index, &taken}, [&] { return index < jobs; }, take_and_turn);
   const auto take_and_ask = [&] {
     take(index);
     const Value letter = advance(mailbox, taken % kLetters * kLetterBytes);

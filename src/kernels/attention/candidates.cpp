@@ -5,6 +5,7 @@
 
 #include "kernels/attention/balance.h"
 #include "kernels/attention/families.h"
+#include "kernels/attention/latent.h"
 #include "kernels/attention/op.h"
 #include "kernels/attention/results.h"
 #include "kernels/common/alignment.h"
@@ -326,6 +327,7 @@ int invariant_width(const Problem& problem, const Target& target) {
 // Atoms of 16 rows and wgmma sum 16-bit products alike, but not 8-bit ones.
 std::string invariance_obstacle(const Problem& problem, const Config& config,
                                 const Target& target) {
+  if (const auto why = latent_invariance_obstacle(problem, config, target)) return *why;
   if (const int width = invariant_width(problem, target); config.tile[1] != width)
     return format("its steps must have {} keys", width);
   if (config.atom == 32 || config.speculate || config.raw || config.latent || config.slices > 0)

@@ -80,12 +80,13 @@ class PassPlanner {
                              1);
   }
 
-  void make_parts(int64_t slots, int64_t rows_of_slot, int64_t merges) {
-    const auto each_row = [&](int64_t columns) {
-      return planner_.workspace(DType::F32, {slots, p_.job_heads, rows_of_slot, columns});
+  void make_parts(int64_t slots, int64_t rows_of_slot, int64_t merges, int64_t spare_rows = 0) {
+    const auto each_row = [&](int64_t count, int64_t columns) {
+      return planner_.workspace(DType::F32, {slots, p_.job_heads, count, columns});
     };
-    p_.tensors[Role::Parts] = each_row(round_up(p_.dims[1], kJoinedColumns));
-    p_.tensors[Role::PartLse] = each_row(2);
+    p_.tensors[Role::Parts] =
+        each_row(rows_of_slot + spare_rows, round_up(p_.dims[1], kJoinedColumns));
+    p_.tensors[Role::PartLse] = each_row(rows_of_slot, 2);
     if (merges > 0) p_.tensors[Role::Merges] = planner_.workspace(DType::I32, {merges, 4});
   }
 
@@ -135,11 +136,18 @@ class PassPlanner {
     if (parts > 1) {
       const int64_t jobs = kRounds * ceil_div(p_.workers, p_.job_heads);
       int64_t part_rows = jobs * tile_rows();
+      // Latent parts are wide, and too few tiles to fill the GPU have to be split.
+      const int64_t times = !config_.latent ? 1 : rows() < p_.workers * config_.tile[0] ? 8 : 4;
       if (p_.invariant)
-        part_rows = std::max(part_rows, kSegmentBytes / 4 / p_.dims[1] / p_.job_heads);
+        part_rows = std::max(part_rows, times * kSegmentBytes / 4 / p_.dims[1] / p_.job_heads);
       part_rows = std::min(part_rows, rows() * parts);
       entries += std::min(tiles * parts, p_.invariant && config_.persistent ? part_rows : 2 * jobs);
-      make_parts(1, part_rows, std::min(tiles, jobs));
+      const int64_t folding =
+          p_.invariant && config_.latent
+              ? ceil_div(std::min(p_.workers, entries * p_.job_heads), p_.job_heads)
+              : 0;
+      make_parts(1, part_rows, std::min(tiles, jobs),
+                 folding * folding_rows(config_.tile[0], p_.dims[1]));
       p_.merge_groups = std::min(tiles, jobs);
       merged_rows_ = std::min(tile_rows(), ceil_div(rows(), std::min(p_.batch, tiles)));
       if (p_.least_rows > 0) merged_rows_ = tile_rows();
@@ -153,7 +161,8 @@ class PassPlanner {
         {Role::StartsQ, Role::Lengths, Role::Table, Role::WorkTable, Role::Merges, Role::PartLse});
     Spec listing = lister.spec({.tile = {config_.tile[0], config_.tile[1]},
                                 .pack = config_.pack,
-                                .balance = Balance::List});
+                                .balance = Balance::List,
+                                .latent = config_.latent && p_.invariant});
     listing.dims = {1, 1};
     add_auxiliary(
         planner_, forward_kernels().jobs, lister, listing,

@@ -34,7 +34,9 @@ class JobLister {
     const Value number = b_.op(Opcode::BlockIdX) * (kListThreads / wave_.threads()) + wave_.wave();
     const Measured own = measure(work_of_sequence(a_, config_, number, false));
     b_.when((own.work.tiles > 0) | equal(number, 0), [&] {
-      Value keys = a_[Role::Merges] ? keys_of_job() : b_.integer(kUnlimited);
+      Value keys = !a_[Role::Merges] ? b_.integer(kUnlimited)
+                   : config_.latent  ? keys_of_latent_job()
+                                     : keys_of_job();
       Counts all, before;
       for (Counts* counts : {&all, &before}) counts->assign(kCounts, b_.real(0));
       Value open = b_.integer(1), last = number;
@@ -126,6 +128,27 @@ class JobLister {
     const Value least = across(time, [](Value x, Value y) { return min(x, y); });
     const Value chosen = select(equal(parts, 1.0), longest * 2.0, keys);
     return scalarized(whole(across(select(time <= least, chosen, 1.0), larger)));
+  }
+
+  // Under batch invariance a split tile has a part for each segment, and latent parts are wide. So
+  // tiles stay whole unless the longest, or the last round of those near it, would cost more.
+  Value keys_of_latent_job() const {
+    constexpr double kRowCost = 1.0 / 200;  // of a part's row, in the time of its segment
+    Value longest = b_.real(1), total = b_.real(0), parts = b_.real(0), near = b_.real(0);
+    const auto fourth_power = [](Value x) { return x * x * (x * x); };
+    for_each_sequence({&longest, &total, &parts, &near}, [&](Value, const Measured& each) {
+      const Value keys = real(each.longest + each.shortest) * (0.5 / kSegment);
+      longest = max(longest, real(each.longest) * (1.0 / kSegment));
+      total = total + real(each.work.tiles) * keys;
+      parts = parts + real(min(each.work.rows, each.work.tiles * config_.tile[0])) * keys;
+      near = near + real(each.work.tiles) * fourth_power(keys);
+    });
+    const Value thinned = real(a_.job_heads.value) / real(a_.workers);
+    longest = across(longest, [](Value x, Value y) { return max(x, y); });
+    for (Value* sum : {&total, &parts, &near}) *sum = across(*sum, std::plus()) * thinned;
+    const Value rounds = max(b_.op(Opcode::Ceil, {near / fourth_power(longest) - 0.01}), 1.0);
+    const Value stays = (rounds * longest <= total + parts * kRowCost + 0.5) | (a_.splits <= 2);
+    return scalarized(whole(select(stays, longest * 2.0, max(total * 0.4, 1.0)) * kSegment));
   }
 
   Value parts_of(const Measured& each, Value keys) const {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/attention/latent_parts.h"
+#include "kernels/attention/latent_ring.h"
 #include "kernels/common/checks.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -15,14 +15,16 @@ namespace {
 void check_latent_config(const Config& config, bool specialized) {
   const tile::PipelineOptions& pipeline = config.pipeline;
   Config read{.tile = config.tile,
-              .atom = specialized ? 64 : 16,
+              .atom = 16,
               .pipeline = {.stages = pipeline.stages},
+              .persistent = config.persistent && config.balance == Balance::List,
               .band = config.band,
               .pack = true,
               .balance = config.balance,
               .latent = true};
   if (specialized) {
-    read.tile[0] = 64;
+    read.raw = config.raw;
+    read.atom = read.tile[0] = config.raw ? 16 : 64;
     read.pipeline = {tile::Schedule::Specialized, tile::CopyEngine::Async, pipeline.stages};
   } else {
     read.waves = config.waves;
@@ -55,6 +57,9 @@ LatentShape checked_shape(const Spec& spec, const Target& target) {
     fail("{} has no wgmma, which the specialized schedule needs.", target.name);
   if (!spec.specialized() && spec.config.tile[1] > target.wave_size)
     fail("in lockstep a step has at most {} keys on {}.", target.wave_size, target.name);
+  if (spec.invariant && spec.config.tile[1] != 32 &&
+      (spec.specialized() || spec.config.tile[1] != 16))
+    fail("batch invariance needs steps of 32 keys, or of 16 in lockstep.");
   const LatentShape shape(spec, target);
   check_lds(shape.lds_bytes, target);
   return shape;
@@ -68,7 +73,7 @@ std::string latent_obstacle(const Spec& spec) {
     return format("its values are at most {} of the keys' columns", kMaxLatentValues);
   for (const Role role : {Role::Bias, Role::Blocks, Role::KTokenScale, Role::VTokenScale})
     if (spec.has(role)) return format("it takes no {}", name(role));
-  if (spec.invariant) return "it is not batch-invariant";
+  if (spec.config.raw && !is_fp8(spec.tensors[Role::K].dtype)) return "raw is for an 8-bit cache";
   for (const Role role : {Role::Q, Role::K})
     if (const RoleForm& form = spec.tensors[role];
         spec.specialized() && form.memory.width * bytes(form.dtype) < tile::kChunkBytes)
@@ -81,11 +86,20 @@ LatentShape::LatentShape(const Spec& spec, const Target& target)
   const Config& config = spec.config;
   const int stages = config.pipeline.stages;
   const bool specialized = spec.specialized();
+  const int weights = 2 * rows * keys + Weights::factor_bytes(rows);
+  threads = specialized ? 512 : config.waves * target.wave_size;
+  if (config.raw) {
+    held = depth = round_up(spec.dims[0], kRawScorers * 64);
+    columns = kMaxLatentValues;
+    width = std::max(depth, columns);
+    lds_bytes =
+        stages * (keys * (width + kRawScorers * rows * 4) + weights + LatentRing::kBarrierBytes);
+    return;
+  }
   const int piece = specialized ? 64 : 32;  // of the queries' columns
   depth = round_up(spec.dims[0], specialized ? 16 : piece);
   columns = round_up(spec.dims[1], specialized ? 128 : config.waves * config.atom);
-  width = round_up(std::max(depth, columns), 64);
-  threads = specialized ? 512 : config.waves * target.wave_size;
+  width = round_up(std::max(depth, columns + (specialized && spec.invariant ? 1 : 0)), 64);
   // Rows start 16 bytes apart in the banks, or 32 where the lanes that are served together read two
   // pieces of each row.
   pad = specialized ? 0 : target.has(Feature::Mfma) ? 16 : 8;
@@ -104,9 +118,9 @@ LatentShape::LatentShape(const Spec& spec, const Target& target)
   held = std::min(depth, pieces * piece);
 
   const int spare = held < depth ? rows * (round_up(depth - held, piece) + pad) : 0;
-  const int weights = 2 * rows * keys + Weights::factor_bytes(rows);
   lds_bytes = 2 * (stages * keys * (width + pad) + spare) +
-              (specialized ? stages * (weights + 32) : weights);
+              (specialized ? stages * (weights + LatentRing::kBarrierBytes)
+                           : weights + (spec.invariant ? Weights::fold_bytes(rows) : 0));
 }
 
 Pass latent_pass(const Spec& spec, const Target& target) {
@@ -118,7 +132,9 @@ ir::KernelDef build_latent(const Spec& spec, const Target& target) {
   ir::Builder b(kernel_name("attention_latent", spec), &target);
   b.definition().block_size = shape.threads;
   b.definition().min_waves = spec.config.min_waves;
-  (spec.specialized() ? build_latent_specialized : build_latent_lockstep)(b, spec, shape);
+  (spec.config.raw      ? build_latent_raw
+   : spec.specialized() ? build_latent_specialized
+                        : build_latent_lockstep)(b, spec, shape);
   return std::move(b).finish();
 }
 

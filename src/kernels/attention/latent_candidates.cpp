@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/attention/balance.h"
 #include "kernels/attention/latent_parts.h"
 #include "kernels/attention/op.h"
 #include "support/error.h"
 #include "support/numbers.h"
+#include "support/text.h"
 
 namespace rocke::attention {
 namespace {
@@ -15,12 +17,23 @@ struct LatentRow {
   Config config;
 };
 
+// The heads of a KV head, even after latent_problem.
+int64_t real_group(const Problem& problem) {
+  return problem.heads / std::max<int64_t>(problem[Role::K].size(1), 1);
+}
+
 // For each height, the first that can run is taken.
 std::vector<LatentRow> latent_rows(const Problem& problem, const Target& target) {
   std::vector<LatentRow> rows;
   const bool widens = is_fp8(problem[Role::K].dtype);
+  if (widens && target.has(Feature::Wgmma) && (!problem.invariant || real_group(problem) <= 32))
+    rows.push_back({0.36,
+                    1,
+                    {.tile = {16, 32},
+                     .pipeline = {tile::Schedule::Specialized, tile::CopyEngine::Async, 8},
+                     .raw = true}});
   for (int stages = 8; target.has(Feature::Wgmma) && stages >= 4; --stages)
-    rows.push_back({widens ? 0.4 : 0.8,
+    rows.push_back({widens ? 0.5 : 0.8,
                     1,
                     {.tile = {64, 32},
                      .atom = 64,
@@ -37,11 +50,39 @@ std::vector<LatentRow> latent_rows(const Problem& problem, const Target& target)
     for (const int keys : {32, 16}) lockstep({128, keys}, 8, 2, 2);
   } else if (target.has(Feature::Wmma)) {
     for (const int height : {16, 32}) lockstep({height, 16}, 8, 1, 0);
-  } else if (widens || !latent_obstacle(problem.spec(rows.at(0).config)).empty()) {
+  } else if (!latent_obstacle(problem.spec(rows.at(0).config)).empty()) {
     lockstep({16, 32}, 4, 1, 3);
     lockstep({32, 32}, 4, 1, 2);
   }
   return rows;
+}
+
+// Under batch invariance they all sum in the order of the tile that one query's heads fill.
+std::vector<LatentRow> usable_latent_rows(const Problem& problem, const Target& target) {
+  // The other kernels hold narrower values in the waves that have the scores.
+  constexpr int kFewestValues = 129;
+  if (!problem.shared_kv || problem.dims[1] < kFewestValues || problem.length_k == 0 ||
+      problem.length_q * problem.group > kMaxLength)
+    return {};
+  std::vector<LatentRow> usable;
+  for (LatentRow& row : latent_rows(problem, target)) {
+    Config& config = row.config;
+    config.latent = config.pack = true;
+    if (!usable.empty() && usable.back().config.tile[0] == config.tile[0]) continue;
+    const Spec spec = problem.spec(config);
+    if (LatentShape(spec, target).lds_bytes <= target.lds_bytes && latent_obstacle(spec).empty())
+      usable.push_back(row);
+  }
+  if (!problem.invariant || usable.empty()) return usable;
+  Config usual = usable[0].config;
+  for (const LatentRow& row : usable)
+    if (row.config.atom == usual.atom && row.config.tile[0] <= real_group(problem))
+      usual = row.config;
+  std::erase_if(usable, [&](const LatentRow& row) {
+    return row.config.atom != usual.atom || row.config.tile[1] != usual.tile[1] ||
+           row.config.raw != usual.raw;
+  });
+  return usable;
 }
 
 // Whether all sequences are likely to have the same few queries.
@@ -51,9 +92,9 @@ bool is_decode_like(const Problem& problem) {
                                                problem.length_q / problem.batch <= kMostQueries);
 }
 
-Candidate latent_candidate(const Problem& problem, const Machine& machine, LatentRow row,
-                           const LatentShape& shape) {
+Candidate latent_candidate(const Problem& problem, const Machine& machine, LatentRow row) {
   const Target& target = machine.target;
+  const LatentShape shape(problem.spec(row.config), target);
   const double queries = std::max(problem.mean_queries(), 1.0);
   const double rows = queries * static_cast<double>(problem.group);
   const double tiles = std::ceil(rows / shape.rows);  // of one KV head of a sequence
@@ -72,13 +113,27 @@ Candidate latent_candidate(const Problem& problem, const Machine& machine, Laten
   Machine used = machine;
   used.compute_units =
       static_cast<int>(std::clamp<double>(std::ceil(best / row.on_a_unit), 1, used.compute_units));
-  const double workgroups = used.compute_units * row.on_a_unit;
+  double workgroups = used.compute_units * row.on_a_unit;
 
   Config& config = row.config;
   config.balance = is_decode_like(problem) ? Balance::Shares : Balance::List;
   config.splits = kMaxSplits;
-  if (config.balance == Balance::Shares)
+  if (problem.invariant) {
+    // Where every segment that the table could hold can have a workgroup, none need be listed.
+    const int64_t segments = ceil_div<int64_t>(problem.length_k, kSegment);
+    const double jobs = all_tiles * static_cast<double>(segments);
+    // Some of those find no tile. Several dies take workgroups in turn, and may get only such ones.
+    const int64_t places = problem.tiles_of(problem.length_q * problem.group, shape.rows);
+    const bool fits = target.dies > 1
+                          ? places * segments * problem.kv_heads <= machine.compute_units
+                          : jobs <= machine.compute_units || segments == 1;
+    config.persistent = !fits || segments > kMaxSplits || !is_decode_like(problem);
+    config.balance = config.persistent ? Balance::List : Balance::No;
+    if (!config.persistent) config.splits = static_cast<int>(segments);
+    workgroups = std::min<double>(jobs, machine.compute_units);
+  } else if (config.balance == Balance::Shares) {
     balance_rows(config, latent_problem(problem, config), used, row.on_a_unit);
+  }
   // Tiles that run side by side may be on different dies, each with an L2 of its own.
   const Work pass{.bytes = keys * key_bytes * std::min<double>(tiles, target.dies),
                   .workgroups = workgroups,
@@ -108,24 +163,28 @@ Problem latent_problem(Problem problem, const Config& config) {
   return problem;
 }
 
+std::optional<std::string> latent_invariance_obstacle(const Problem& problem, const Config& config,
+                                                      const Target& target) {
+  const std::vector<LatentRow> rows = usable_latent_rows(problem, target);
+  if (rows.empty()) return {};
+  const Config& usual = rows[0].config;
+  if (!config.latent || config.atom != usual.atom || config.raw != usual.raw ||
+      config.tile[1] != usual.tile[1])
+    return format("this cache needs latent=yes, atom={}, raw={} and steps of {} keys", usual.atom,
+                  usual.raw ? "yes" : "no", usual.tile[1]);
+  const int64_t segments = ceil_div<int64_t>(problem.length_k, kSegment);
+  if (config.balance == Balance::No ? config.splits >= segments
+                                    : config.persistent && config.splits > 1)
+    return "";
+  return format(
+      "it needs balance=list with persistent=yes and splits, or balance=no with {} splits",
+      segments);
+}
+
 std::vector<Candidate> latent_candidates(const Problem& problem, const Machine& machine) {
-  // The other kernels hold narrower values in the waves that have the scores.
-  constexpr int kFewestValues = 129;
-  if (!problem.shared_kv || problem.dims[1] < kFewestValues || problem.length_k == 0 ||
-      problem.length_q * problem.group > kMaxLength)
-    return {};
   std::vector<Candidate> all;
-  int taken = 0;
-  for (LatentRow& row : latent_rows(problem, machine.target)) {
-    row.config.latent = row.config.pack = true;
-    const Spec spec = problem.spec(row.config);
-    const LatentShape shape(spec, machine.target);
-    if (shape.rows == taken || shape.lds_bytes > machine.target.lds_bytes ||
-        !latent_obstacle(spec).empty())
-      continue;
-    taken = shape.rows;
-    all.push_back(latent_candidate(problem, machine, row, shape));
-  }
+  for (const LatentRow& row : usable_latent_rows(problem, machine.target))
+    all.push_back(latent_candidate(problem, machine, row));
   return all;
 }
 

@@ -82,7 +82,8 @@ class LatentLockstep {
         copy_(copy_of({shape.keys, shape.width}, spec.tensors[Role::K].dtype, shape.threads)),
         keys_(padded({shape.keys, shape.width}, spec.config.pipeline.stages)),
         queries_(padded({shape.rows, shape.depth - shape.held}, 1)),
-        weights_(swizzled_weights(), b.allocate_lds(Weights::factor_bytes(shape.rows))),
+        weights_(swizzled_weights(), b.allocate_lds(Weights::factor_bytes(shape.rows)),
+                 spec.invariant ? b.allocate_lds(Weights::fold_bytes(shape.rows)) : Value()),
         a_(b, spec) {}
 
   void build() {
@@ -263,37 +264,38 @@ class LatentLockstep {
       store(team_, keys_at(step), widened(staged, spec_.dtype()));
       staged = load_rows(team_, next, copy_);
     };
-    Weigher weigher(scorers_, work, scores_.c());
+    Weigher weigher(scorers_, work, scores_.c(), spec_.dtype());
     const Tile queries = load_queries(work, weigher.masks());
-    Tile out = joined(std::vector(shape_.rows / spec_.config.atom, output_.zeros()),
-                      {shape_.rows, shape_.columns});
     refill(b_.integer(0), second);
 
-    const Carried carried =
-        staged.carried() + present.carried() + weigher.carried() + out.carried();
-    b_.loop(b_.integer(0), work.steps.count, b_.integer(1), carried, [&](Value step) {
-      const Window next = window(step + 2);
-      team_.sync();
-      in_scorers(weigher.carried(), [&] {
-        const Value marks = marked(keys_at(step));
-        const Tile scores = scores_of(queries, keys_at(step));
-        weigher.weigh(scores, step, b_.op(Opcode::Ballot, {marks > 0}), weights_);
+    const Carried carried = staged.carried() + present.carried() + weigher.carried();
+    for_each_segment(work, carried, [&](const Segment& segment) {
+      if (segment.last) forget_addresses();
+      Tile out = joined(std::vector(shape_.rows / spec_.config.atom, output_.zeros()),
+                        {shape_.rows, shape_.columns});
+      b_.loop(segment.first, segment.end, b_.integer(1), carried + out.carried(), [&](Value step) {
+        const Window next = window(step + 2);
+        team_.sync();
+        in_scorers(weigher.carried(), [&] {
+          const Value marks = marked(keys_at(step));
+          const Tile scores = scores_of(queries, keys_at(step));
+          weigher.weigh(scores, step, b_.op(Opcode::Ballot, {marks > 0}), weights_);
+        });
+        team_.sync();
+        if (two_buffers()) refill(step + 1, next);
+        weights_.rescale(team_, out);
+        out = with_values(out, keys_at(step));
+        if (two_buffers()) return;
+        team_.sync();
+        refill(step + 1, next);
       });
+      forget_addresses();
+      in_scorers(weigher.carried(), [&] { weigher.finish(segment, weights_); });
       team_.sync();
-      if (two_buffers()) refill(step + 1, next);
-      weights_.rescale(team_, out);
-      out = with_values(out, keys_at(step));
-      if (two_buffers()) return;
-      team_.sync();
-      refill(step + 1, next);
+      weights_.finish(team_, work, segment, out, {}, [&](const RowRange& rows, const Tile& tile) {
+        store(team_, window_of(a_, work.job.sequence, rows, team_, tile.layout()), tile);
+      });
     });
-    forget_addresses();
-    in_scorers({}, [&] { weigher.finish(weights_); });
-    team_.sync();
-    write_rows(team_, work, weights_.normalized(team_, work, out), {},
-               [&](const RowRange& rows, const Tile& tile) {
-                 store(team_, window_of(a_, work.job.sequence, rows, team_, tile.layout()), tile);
-               });
   }
 
   Builder& b_;

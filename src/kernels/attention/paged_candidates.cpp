@@ -238,9 +238,11 @@ Config few_rows_config(const Problem& problem, const Machine& machine) {
 std::vector<Candidate> paged_candidates(const Problem& problem, const Machine& machine) {
   // Each wave of the list's kernel reads all lengths. Decode needs it only for batch invariance.
   constexpr int kMostListed = 1 << 14;
-  if (problem.batch > kMostListed && (problem.invariant || problem.length_q > problem.batch))
-    return split_candidates(problem, machine);
-  if (std::vector<Candidate> all = latent_candidates(problem, machine); !all.empty()) return all;
+  const bool too_many =
+      problem.batch > kMostListed && (problem.invariant || problem.length_q > problem.batch);
+  if (!too_many || problem.invariant)
+    if (std::vector<Candidate> all = latent_candidates(problem, machine); !all.empty()) return all;
+  if (too_many) return split_candidates(problem, machine);
   // One sequence can have all tokens that the others leave.
   const int64_t longest = problem.length_q - problem.batch + 1;
   if (longest <= 1 || longest * problem.group <= kDecodeRows) {
