@@ -17,23 +17,11 @@ from helpers.attention import (
     some_configs,
     starts,
 )
+from helpers.caches import random_cache
 from helpers.extremes import candidates
 from rocke import ops, reference
 
 FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
-
-
-def random_cache(random, lengths, page_size, kv_heads, dims, dtype):
-    """Two caches and a table. Pages are shuffled, and every unused slot is NaN."""
-    each = max(-(-max(lengths) // page_size), 1)
-    table = random.permutation(len(lengths) * each).reshape(-1, each).astype(np.int32)
-    caches = [np.full((table.size, page_size, kv_heads, dim), np.nan, dtype) for dim in dims]
-    for pages, length in zip(table, lengths):
-        entries, slots = np.divmod(np.arange(length), page_size)
-        for cache in caches:
-            cache[pages[entries], slots] = normal(random, (length, *cache.shape[2:]), dtype)
-        pages[-(-length // page_size) :] = -1
-    return *caches, table
 
 
 def check(device, q, cache, config=None, **options):

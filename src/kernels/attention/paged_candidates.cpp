@@ -19,6 +19,8 @@ namespace {
 constexpr int kDecodeRows = 16;
 constexpr int kMostPartsInLaunch = 80;
 constexpr double kSmallCacheBytes = 48e6;
+// Sequences of up to so many keys measured slower in more than so many parts.
+constexpr int kFewKeys = 3072, kPartsOfFewKeys = 16;
 
 // The same call with so many sequences and tokens, for an estimate.
 Problem resized(Problem problem, int64_t batch, int64_t tokens) {
@@ -102,6 +104,9 @@ void add_decode_candidates(std::vector<Candidate>& all, const Problem& problem,
     // A small cache is read before a second workgroup would pay for its parts.
     if (ring && slices == 4 && tiles_of_unit < 0.5 && held < kSmallCacheBytes) on_a_unit = 1;
     balance_rows(config, problem, machine, on_a_unit);
+    if (ring && problem.length_k <= kFewKeys && problem.length_q == problem.batch)
+      config.splits =
+          static_cast<int>(std::min<int64_t>(config.splits, kPartsOfFewKeys * problem.batch));
     // One workgroup merges a tile quickly only if it has few parts, as it likely does in a large
     // batch.
     const bool few_parts =

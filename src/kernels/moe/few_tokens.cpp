@@ -158,6 +158,10 @@ struct FewProduct {
     all.round_trips += 1 + scanned / 8 / machine.target.wave_size;
     all.step.operations += 12 * scanned * shape.waves / all.steps;
     if (choices() > 64) all.bytes *= 1.05;
+    // As measured, one token's long rows need eight waves to keep memory busy.
+    if (made.stage == StageOfFew::Down && machine.target.has(Feature::Ptx) && shape.waves < 8 &&
+        layer.tokens() == 1 && weights().k() >= 4096)
+      all.bytes *= 1.1;
     return {shape, all};
   }
 
