@@ -61,7 +61,7 @@ def _results(opcode):
     if re.search("_RTN", opcode):
         return 1
     nothing = (
-        r"STORE|DS_WRITE|DS_ADD|ATOMIC|_LDS_|_INV|_WB|V_NOP|V_CMP\w+e32|"
+        r"STORE|DS_(WRITE|ADD|SUB|MIN|MAX|AND|OR|XOR)|ATOMIC|_LDS_|_INV|_WB|V_NOP|V_CMP\w+e32|"
         r"^S_(CMP|BITCMP|WAIT|NOP|C?BRANCH|BARRIER|SET|SLEEP|END)"
     )
     return 0 if re.search(nothing, opcode) else 1

@@ -7,12 +7,6 @@
 namespace rocke::emu {
 namespace {
 
-bool has_products(const LaunchTrace& trace) {
-  return std::ranges::any_of(trace.program->ops, [&](const Op& op) {
-    return op.kind == InstructionClass::Matrix && trace.executed[op.index] > 0;
-  });
-}
-
 // A launch that branches on its data and writes little, as a sort does, is the likeliest to plan
 // the work of the next. Its inputs may be unfinished in ways that no path shows, so it may stray or
 // wait for ever, and that is no finding.
@@ -51,7 +45,7 @@ void correct(Survey& survey, const InstructionCounts& counts, const Dispatch& di
     const auto longest = static_cast<double>(std::ranges::max(counts.by_workgroup));
     const auto& sampled =
         *std::ranges::max_element(trace.samples, {}, &SampledWorkgroup::instructions);
-    if (!differs(1.1) && longest < 1.25 * sampled.instructions) return;
+    if (!differs(1.04) && longest < 1.25 * sampled.instructions) return;
     trace = survey_launch(dispatch, blank, unwritten, counts.by_workgroup).trace;
     trace.complete = true;
   }

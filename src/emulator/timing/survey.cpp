@@ -66,6 +66,8 @@ class Surveyor {
     survey_.fault = run_.fault();
     survey_.inputs = run_.inputs();
     record_longest();
+    // Only some workgroups of a decode write the table that tells its merge what to join.
+    if (has_products(trace_)) note_possible_outputs();
     watch_traffic();
     trace_.unfinished_inputs = run_.reads_unwritten();
     survey_.waited = run_.waited();
@@ -278,6 +280,12 @@ class Surveyor {
 };
 
 }  // namespace
+
+bool has_products(const LaunchTrace& trace) {
+  return std::ranges::any_of(trace.program->ops, [&](const Op& op) {
+    return op.kind == InstructionClass::Matrix && trace.executed[op.index] > 0;
+  });
+}
 
 Survey survey_launch(Dispatch dispatch, LaunchTrace trace, const UnwrittenArrays& unwritten,
                      std::span<const uint64_t> instructions) {

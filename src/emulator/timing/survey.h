@@ -17,6 +17,9 @@ struct Survey {
   std::optional<KernelFault> fault;           // at an instruction that the emulator cannot run
 };
 
+// Whether its sampled waves execute a matrix instruction.
+bool has_products(const LaunchTrace& trace);
+
 // Completes `trace`, whose kernel, program and GPU are given. It writes no memory. After a run,
 // `instructions` has each workgroup's count, which chooses the samples and scales them.
 Survey survey_launch(Dispatch dispatch, LaunchTrace trace, const UnwrittenArrays& unwritten,

@@ -258,7 +258,7 @@ done:"""
 def test_no_launch_outruns_the_matrix_units(arch):
     a, b = np.zeros((1 << 18, 4096), np.float16), np.zeros((64, 1024, 4096), np.float16)
     sizes = np.full(64, 4096, np.int32)
-    (profile,) = rocke.profile(
+    _, profile = rocke.profile(  # the first launch lists the tiles
         lambda: ops.grouped_gemm(a, b.transpose(0, 2, 1), sizes, device=f"emu:{arch}"), partial=True
     )
     assert 0.8 < profile.use["products"] <= 1 + 1e-9
@@ -313,7 +313,10 @@ def test_the_model_counts_the_instructions_that_a_launch_executes(family, arch):
             problem.run(problem.arrays(np.random.default_rng(0)), on)
 
         whole, partial = rocke.profile(run), rocke.profile(run, partial=True)
-        assert [p.seconds for p in partial] == approx([p.seconds for p in whole], rel=0.02)
+        for mine, true in zip(partial, whole, strict=True):
+            # A decode that is only modelled tells its merge nothing, and the profile must say so.
+            untold = mine.kernel == "attention_merge" and mine.unfinished_inputs
+            assert untold or mine.seconds == approx(true.seconds, rel=0.02)
         most = max(profile.instructions for profile in whole)
         run(rocke.open_emulator(arch, sanitize=False, max_instructions=int(1.05 * most)))
         with pytest.raises(rocke.KernelFault, match="budget"):
@@ -336,7 +339,7 @@ def test_results_that_a_partial_profile_left_out_do_not_look_tiny_and_it_says_so
 
 
 def test_an_expert_with_no_tokens_stays_empty_in_a_workspace_with_unfinished_results():
-    problem = FusedMoe(tokens=4, experts=32, hidden=128, inner=64)
+    problem = FusedMoe(tokens=4, experts=32, hidden=128, inner=64, config=";")  # grouped products
     partial, whole = profiles_of(problem, partial=True), profiles_of(problem)
     assert [p.instructions for p in partial] == [p.instructions for p in whole]
     assert not any(profile.unfinished_inputs for profile in partial)
