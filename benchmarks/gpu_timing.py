@@ -2,8 +2,9 @@
 
 import random
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from itertools import cycle
 
 import torch
 
@@ -33,6 +34,12 @@ def seconds_each(
         for name in order.sample(list(graphs), len(graphs)):
             times[name].append(_replay(graphs[name]) / calls)
     return {name: statistics.median(own[1:]) for name, own in times.items()}
+
+
+def in_rotation(calls: Iterable[Callable[[], object]]) -> Callable[[], object]:
+    """A rival that makes the next of these calls each time, so that L2 does not hold its data."""
+    turns = cycle(list(calls))
+    return lambda: next(turns)()
 
 
 @cache

@@ -6,10 +6,9 @@ Each rival takes several routings in turn, so that the weights of a few tokens c
 import argparse
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle
 
 import torch
-from gpu_timing import seconds_each
+from gpu_timing import in_rotation, seconds_each
 from torch import Tensor
 from torch.nn import functional
 
@@ -65,11 +64,6 @@ def in_mxfp4(weights: Tensor) -> dict[str, object]:
     return quantize.from_mxfp4(codes, torch.full(shape, 120, dtype=torch.uint8, device="cuda"))
 
 
-def in_turn(calls: list[Callable[[], Tensor]]) -> Callable[[], Tensor]:
-    turns = cycle(calls)
-    return lambda: next(turns)()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokens", nargs="*", type=int, default=[1, 64, 4096])
@@ -104,7 +98,7 @@ def main() -> None:
             error = float((ways[name](x, *routings[0])() - exact).norm() / exact.norm())
             if not error < (0.1 if "fp8" in name else 2**-7):
                 raise SystemExit(f"{name} has a relative error of {error}")
-        rivals = {name: in_turn([way(x, *r) for r in routings]) for name, way in ways.items()}
+        rivals = {name: in_rotation(way(x, *r) for r in routings) for name, way in ways.items()}
         times = seconds_each(rivals, 5, 0.005, count)
         ratio = min(times["grouped"], times["by expert"]) / times["rocke"]
         shown = ", ".join(f"{name} {seconds * 1e6:.1f} us" for name, seconds in times.items())

@@ -5,13 +5,11 @@ rotation, which together are several times the size of L2, so the weights come f
 """
 
 import argparse
-from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import cycle
 from typing import Any
 
 import torch
-from gpu_timing import seconds_each
+from gpu_timing import in_rotation, seconds_each
 from torch import Tensor
 
 from rocke import ops, quantize
@@ -64,11 +62,6 @@ def copied(value: Any) -> Any:
         return value
     copy = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
     return copy.copy_(value)
-
-
-def in_rotation(calls: Iterable[Callable[[], object]]) -> Callable[[], object]:
-    turns = cycle(list(calls))
-    return lambda: next(turns)()
 
 
 def main() -> None:
