@@ -1,5 +1,10 @@
-"""A tiny model with random weights, for any architecture of Transformers."""
+"""Tiny models of Transformers with random weights.
 
+`tiny_model` shrinks any architecture by rule. `build` and `sample_inputs` give one of `NAMES`,
+whose sizes are chosen by hand so that every feature of the real model counts.
+"""
+
+import copy
 import inspect
 
 import torch
@@ -208,6 +213,96 @@ def tiny_model(kind, implementation, task="CAUSAL_LM", **changes):
         elif "sink" in name or not parameter.any():
             parameter.data.normal_(std=0.3)
     return model.eval()
+
+
+_TEXT = {
+    "vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 96,
+    "num_hidden_layers": LAYERS, "num_attention_heads": 4, "max_position_embeddings": 256,
+    "pad_token_id": 0,
+}  # fmt: skip
+_DECODER = _TEXT | {"num_key_value_heads": 2, "head_dim": 32, "bos_token_id": 1, "eos_token_id": 2}
+_ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_WINDOWED = {"layer_types": [_SLIDING, _FULL], "sliding_window": 8}
+
+# Each model's class, and its configuration.
+_MODELS = {
+    "llama": ("LlamaForCausalLM", _DECODER | {"tie_word_embeddings": True}),
+    "qwen3": ("Qwen3ForCausalLM", _DECODER),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", _DECODER | _ROUTED | {"norm_topk_prob": True}),
+    "mixtral": ("MixtralForCausalLM", _DECODER | {"num_local_experts": 4}),
+    "gemma3": ("Gemma3ForCausalLM", _DECODER | _WINDOWED | {"query_pre_attn_scalar": 24}),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", _DECODER | {
+        "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16, "head_dim": 16, "v_head_dim": 32, "first_k_dense_replace": 1,
+        "n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1,
+        "moe_intermediate_size": 32,
+    }),
+    "gpt_oss": ("GptOssForCausalLM", _DECODER | _WINDOWED | {
+        "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64,
+        "max_position_embeddings": 131072,
+    }),
+    "qwen3_next": ("Qwen3NextForCausalLM", _DECODER | _ROUTED | {
+        "layer_types": ["linear_attention", _FULL], "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+        "shared_expert_intermediate_size": 32,
+    }),
+    "bert": ("BertForMaskedLM", _TEXT),
+    "vit": ("ViTForImageClassification", {
+        "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": LAYERS,
+        "num_attention_heads": 2, "image_size": 32, "patch_size": 8, "num_labels": 10,
+    }),
+    "resnet": ("ResNetForImageClassification", {
+        "embedding_size": 16, "hidden_sizes": [32, 64], "depths": [2, 1], "num_labels": 10,
+    }),
+}  # fmt: skip
+NAMES = tuple(_MODELS)
+DECODERS = tuple(name for name in NAMES if _MODELS[name][0].endswith("ForCausalLM"))
+
+
+def build(name, dtype=torch.float32, device="cpu", **changes):
+    """A seeded model in eval mode, with no weight or statistic at a value that hides a fault.
+
+    `changes` go to its configuration. Every model gives `.logits`. A token goes to two experts, and
+    in 16 bits a rounding may change which: `num_experts_per_tok=4` rules that out.
+    """
+    class_name, settings = _MODELS[name]
+    model_class = getattr(transformers, class_name)
+    config = model_class.config_class(**copy.deepcopy(settings | changes))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = model_class._from_config(config, dtype=dtype)
+        for key, tensor in model.state_dict().items():
+            if tensor.is_floating_point():
+                tensor.copy_(_random_like(name, key, tensor))
+    return model.to(device).eval()
+
+
+def _random_like(name, key, tensor):
+    noise = torch.randn(tensor.shape)
+    if tensor.ndim == 1:  # around the initial value, which is 0 or 1 for a norm's weight
+        return (0.3 * noise).exp() if key.endswith("running_var") else tensor + 0.3 * noise
+    if key.endswith("bias"):
+        return 0.3 * noise
+    inputs = tensor.shape[-1] if ".experts." in key else tensor[0].numel()
+    # Some of gpt-oss's gates must reach their limit of 7.
+    gain = 4 if name == "gpt_oss" and key.endswith("gate_up_proj") else 1
+    return gain * noise / inputs**0.5
+
+
+def sample_inputs(name, dtype=torch.float32, device="cpu", *, batch=2, length=12, padding=None):
+    """Seeded keywords for `build(name)`.
+
+    With `padding` "left" or "right" there is an attention_mask, and row i lacks 3 * i tokens.
+    """
+    random = torch.Generator().manual_seed(1)
+    if name in ("vit", "resnet"):
+        return {"pixel_values": torch.randn(batch, 3, 32, 32, generator=random).to(device, dtype)}
+    inputs = {"input_ids": torch.randint(3, VOCABULARY, (batch, length), generator=random)}
+    if padding is not None:
+        mask = torch.arange(length) >= (3 * torch.arange(batch) % length)[:, None]
+        inputs["attention_mask"] = {"left": mask, "right": mask.flip(1)}[padding].long()
+        inputs["input_ids"] *= inputs["attention_mask"]
+    return {key: tensor.to(device) for key, tensor in inputs.items()}
 
 
 def error(given, wanted):
