@@ -1,7 +1,7 @@
 """Matrix products."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -22,6 +22,7 @@ from rocke.catalogue._accuracy import (
 )
 from rocke.catalogue._fields import FLOATS, FP8, dtype_among, flag, several, size
 from rocke.catalogue._problem import Arrays, Data, Problem
+from rocke.catalogue.rows import bounded_norm
 from rocke.core.arch import ArchTarget
 
 _LAYOUTS = ("rc", "rr", "cr", "cc")
@@ -74,13 +75,20 @@ class _Product:
     a_columns: Any = None
     tf32: bool = False
     group_sizes: Any = None
+    norm: str | None = None
+    norm_weight: Any = None
+    norm_bias: Any = None
+    norm_eps: float | None = None
+    norm_offset: float = 0.0
     # The relative error of a product, where the hardware keeps less than float32 of it.
     product_error: float = 0.0
 
     def bounded(self, a: Any, b: Any) -> tuple[Real, Real]:
         """The result, and how far from it rounding may lead before the last one."""
         a = quantize.unpack(a, self.a_format, -1) if self.a_format else np.asarray(a)
-        left = self._gathered(real(a) * _by_blocks(self.scale_a, a.shape, self.block_a, -1, 1))
+        rows, doubt = self._normalized(a)
+        scale_a = _by_blocks(self.scale_a, a.shape, self.block_a, -1, 1)
+        left = self._gathered(rows * scale_a)
         offsets = None
         if nested := str(self.b_format).startswith("planar_"):
             b, offsets = _nested_weights(np.asarray(b), self.b_format)
@@ -92,6 +100,11 @@ class _Product:
         x = self._linear(left, right, real)
         size = self._linear(abs(left), abs(right), lambda term: abs(real(term)))
         slack = size * self.precision(a, b, a.shape[-1])
+        if doubt is not None:
+            bare = replace(self, bias=None, beta=0.0)
+            slack = slack + abs(
+                bare._linear(self._gathered(doubt * abs(scale_a)), abs(right), real)
+            )
         if nested:
             # The weight is rounded to 16 bits, and before that its offset may be, twice.
             rounded = abs(right) + 2 * abs(real(offsets))
@@ -113,6 +126,22 @@ class _Product:
             return x, slack
         grouped = np.arange(len(x))[:, None] < np.maximum(self.group_sizes, 0).sum()
         return np.where(grouped, x, 0), np.where(grouped, slack, 0)
+
+    def _normalized(self, a: Any) -> tuple[Real, Real | None]:
+        """With a norm, also the error of each element, which is rounded to a's type."""
+        if self.norm is None:
+            return real(a), None
+        rows, slack = bounded_norm(
+            self.norm == "layer",
+            a,
+            self.norm_weight,
+            self.norm_bias,
+            self.norm_eps,
+            None,
+            self.norm_offset,
+        )
+        limits = ml_dtypes.finfo(a.dtype)
+        return rows, slack + (abs(rows) * float(limits.eps) + float(limits.smallest_subnormal)) / 2
 
     def _gathered(self, a: Real) -> Real:
         if self.a_columns is None:
@@ -198,13 +227,30 @@ def _by_blocks(table: Any, shape: tuple[int, ...], block: Any, k_axis: int, abse
     return quantize.expand(table, shape, block or (side(-2), side(-1)))
 
 
+def _concatenated(b: Any, keywords: dict[str, Any]) -> tuple[Any, _Product]:
+    """Several b and their biases, in tuples or by the names of their ports, as one of each."""
+    parts = [*b] if isinstance(b, tuple) else [b, *(keywords.pop(n, None) for n in ("b1", "b2"))]
+    bias = keywords.pop("bias", None)
+    if not isinstance(bias, tuple):
+        bias = (bias, *(keywords.pop(name, None) for name in ("bias1", "bias2")))
+    pairs = [
+        (np.asarray(x), real(0 if y is None else y)) for x, y in zip(parts, bias) if x is not None
+    ]
+    if len(pairs) == 1:
+        return parts[0], _Product(bias=bias[0], **keywords)
+    rows = np.broadcast_shapes(*(y.shape[:-1] for _, y in pairs))
+    biases = np.concatenate([np.broadcast_to(y, (*rows, x.shape[-1])) for x, y in pairs], -1)
+    return np.concatenate([x for x, _ in pairs], -1), _Product(bias=biases, **keywords)
+
+
 def gemm(a: Any, b: Any, **keywords: Any) -> Real:
     """What `ops.gemm` computes, or with `group_sizes=` what `ops.grouped_gemm` does.
 
     `c=` is what `out` held before the call, and `epilogue=` a function of NumPy arrays.
     """
+    b, product = _concatenated(b, keywords)
     with np.errstate(invalid="ignore"):
-        return _Product(**keywords).bounded(a, b)[0]
+        return product.bounded(a, b)[0]
 
 
 def pack_weight(b: Any) -> Any:
@@ -215,8 +261,9 @@ def pack_weight(b: Any) -> Any:
 
 def gemm_error(result: Any, a: Any, b: Any, **keywords: Any) -> float:
     """The worst error of `result`, as a fraction of what rounding allows. Up to 1 is right."""
+    b, product = _concatenated(b, keywords)
     with np.errstate(invalid="ignore"):
-        exact, slack = _Product(**keywords).bounded(a, b)
+        exact, slack = product.bounded(a, b)
     return _error(result, exact, slack)
 
 
@@ -266,8 +313,9 @@ def product_error(arch: str | None, a: Any, b: Any, fast_sums: bool = False) -> 
 
 
 def _operand(data: Data, shape: tuple[int, ...], dtype: str, by_columns: bool = False) -> Any:
-    if dtype == "i8":
-        return data.uniform(shape, dtype, -128, 128, by_columns)
+    if dtype in ("i8", "u8"):
+        least = -128 if dtype == "i8" else 0
+        return data.uniform(shape, dtype, least, least + 256, by_columns)
     return data.normal(shape, dtype, by_columns=by_columns)
 
 
@@ -378,9 +426,30 @@ class Gemm(_Matrices):
 
     op = "gemm"
     batch: int = 1
+    parts: int = flag(1, "the matrices that b's columns are dealt out among", choices=(1, 2, 3))
+    norm: str | None = flag(None, "of the rows of a", choices=("rms", "layer"))
 
     def inputs(self, data: Data) -> dict[str, Any]:
-        return self.matrices(data, a=(self.batch,), b=(self.batch,), bias=())
+        arrays = self.matrices(data, a=(self.batch,), b=(self.batch,), bias=())
+        for port in ("b", "bias"):
+            if self.parts > 1 and port in arrays:
+                arrays |= self._parts_of(data, port, arrays[port])
+        for port in {"rms": ["norm_weight"], "layer": ["norm_weight", "norm_bias"]}.get(
+            self.norm or "", []
+        ):
+            arrays[port] = data.normal((self.k,), self.dtype if self.dtype in FLOATS else "f32")
+        return arrays
+
+    def _parts_of(self, data: Data, port: str, whole: Any) -> dict[str, Any]:
+        """Arrays like `whole`, each with its share of the columns."""
+        dtype = dtype_name(whole.dtype)
+        by_columns = port == "b" and (self.layout[1] == "c" or self.prepacked)
+        made = {}
+        for index in range(self.parts):
+            columns = (self.n + index) // self.parts
+            shape = (*whole.shape[:-1], columns)
+            made[f"{port}{index or ''}"] = _operand(data, shape, dtype, by_columns)
+        return made
 
 
 class PackWeight(Problem):
@@ -479,6 +548,9 @@ def selftest_problems(device: Device) -> Iterator[Problem]:
     for activation in (*ACTIVATIONS, "swiglu"):
         yield fused.replace(activation=activation, residual=activation == "swiglu")
     yield from (Gemm(1, 8, 6144, "bf16"), Gemm(16, 16, 0), Gemm(17, 33, 2048, split_k=5))
+
+    yield Gemm(3, 96, 256, "bf16", bias=True, parts=3, norm="rms")
+    yield Gemm(40, 80, 72, activation="swiglu", parts=2, norm="layer")
 
     ragged = Gemm(45, 136, 288)
     for shorthand in ("tf32", "mxfp8", "mxfp6", "mxfp4", "w4a16"):

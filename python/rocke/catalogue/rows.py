@@ -21,9 +21,12 @@ def _sum_ulps(length: int) -> float:
     return 8 + float(np.log2(max(length, 1)) + np.sqrt(length / 32))
 
 
-def _norm(
-    centre: bool, x: Any, weight: Any, bias: Any, eps: float, residual: Any
+def bounded_norm(
+    centre: bool, x: Any, weight: Any, bias: Any, eps: float | None, residual: Any, offset: float
 ) -> tuple[Real, Real]:
+    """Layer norm if `centre`, else RMS norm, and how far float32's rounding may lead from it."""
+    eps = (1e-5 if centre else 1e-6) if eps is None else eps
+    weight = real(weight) + offset if offset else weight
     with np.errstate(all="ignore"):
         total = real(x) + (0 if residual is None else real(residual))
         count = max(total.shape[-1], 1)
@@ -40,14 +43,22 @@ def _norm(
         return centred * factor + shift, slack
 
 
-def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6, residual: Any = None) -> Real:
-    return _norm(False, x, weight, None, eps, residual)[0]
+def rms_norm(
+    x: Any, weight: Any = None, *, eps: float = 1e-6, residual: Any = None, offset: float = 0
+) -> Real:
+    return bounded_norm(False, x, weight, None, eps, residual, offset)[0]
 
 
 def layer_norm(
-    x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5, residual: Any = None
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    eps: float = 1e-5,
+    residual: Any = None,
+    offset: float = 0,
 ) -> Real:
-    return _norm(True, x, weight, bias, eps, residual)[0]
+    return bounded_norm(True, x, weight, bias, eps, residual, offset)[0]
 
 
 def _microscale_error(scale: Real, largest: Real, slack: Real, limit: float) -> float:
@@ -97,13 +108,14 @@ def norm_error(
     *,
     layer: bool,
     eps: float | None = None,
+    offset: float = 0,
     residual: Any = None,
     scale: Any = None,
     group: int | None = None,
 ) -> float:
     """Of layer_norm if `layer`, else of rms_norm. `scale` is that of a quantised result."""
-    eps = (1e-5 if layer else 1e-6) if eps is None else eps
-    return _quantized_error(result, scale, group, *_norm(layer, x, weight, bias, eps, residual))
+    exact, slack = bounded_norm(layer, x, weight, bias, eps, residual, offset)
+    return _quantized_error(result, scale, group, exact, slack)
 
 
 def smooth_quant_error(

@@ -9,6 +9,7 @@ from rocke._arrays import Array, dtype_name
 from rocke.ops._common import LAUNCH, Launch, is_number, run
 
 _OPERANDS = ("operand0", "operand1", "operand2", "operand3")
+_PARTS, _BIASES = ("b", "b1", "b2"), ("bias", "bias1", "bias2")
 _NESTED = ("planar_q4_k", "planar_q6_k")
 
 
@@ -31,22 +32,33 @@ class _Keywords(Launch, total=False):
     prepacked: bool
 
 
+class _GemmKeywords(_Keywords, total=False):
+    """With those that `grouped_gemm` lacks."""
+
+    norm: str | None
+    norm_weight: Array | None
+    norm_bias: Array | None
+    norm_eps: float | None
+    norm_offset: float | None
+
+
 _KEYWORDS = _Keywords.__optional_keys__
+_GEMM_KEYWORDS = _GemmKeywords.__optional_keys__
 
 
 def gemm(
     a: Array,
-    b: Array,
+    b: Array | tuple[Array, ...],
     *,
     out: Array | None = None,
     out_dtype: Any = None,
     alpha: float | None = None,
     beta: float = 0.0,
-    bias: Array | None = None,
+    bias: Array | tuple[Array | None, ...] | None = None,
     activation: str | None = None,
     residual: Array | None = None,
     split_k: int | None = None,
-    **how: Unpack[_Keywords],
+    **how: Unpack[_GemmKeywords],
 ) -> Array:
     """epilogue(activation(alpha * a @ b + beta * out + bias) + residual) / scale_out.
 
@@ -55,15 +67,18 @@ def gemm(
     Args:
         a: [..., M, K]: float32, float16, bfloat16, int8, or a float or integer of fewer bits.
         b: [..., K, N], of the same type unless one is that narrow. Leading axes broadcast.
+            A tuple of up to three stands for their concatenation along N, which is never made.
         out: where the result goes. With beta=0 it is never read.
         out_dtype: by default that of `out`, else of the wider operand; bfloat16 for two narrow
             ones. Two of int8 give int32, or float32 if `alpha` or any scale is given, whatever its
             value. An 8-bit result saturates.
         alpha: 1 if it is not given.
-        bias: broadcast to the product's shape.
+        bias: broadcast to the product's shape. With several b, a tuple of one or None for each.
         activation: "relu", "gelu", "gelu_tanh" or "silu". "swiglu", "geglu" and "geglu_tanh" gate
             the second half of the columns with the first, and give N / 2.
         residual: broadcast to the result's shape, as are `scale_out` and `operands`.
+        norm: "rms" or "layer" normalises the rows of `a` first. `norm_weight` and `norm_bias` [K],
+            `norm_eps` and `norm_offset` are the arguments of `rms_norm` and `layer_norm`.
         epilogue: a kernel-language function of (x, row, column, *operands).
         operands: up to four.
         scale_a: a number, or [..., M/bm, K/bk] for a factor in each block.
@@ -81,7 +96,9 @@ def gemm(
         split_k: how many workgroups share each sum; by default the dispatcher chooses.
         config: a tile and pipeline in place of the dispatcher's; see `gemm_configs`.
     """
-    return run("gemm", _translated(locals()) if how else locals(), _KEYWORDS)
+    if isinstance(b, tuple) or isinstance(bias, tuple):
+        return run("gemm", _translated(_with_parts(locals())), _GEMM_KEYWORDS)
+    return run("gemm", _translated(locals()) if how else locals(), _GEMM_KEYWORDS)
 
 
 def grouped_gemm(
@@ -105,7 +122,7 @@ def grouped_gemm(
         b: [groups, K, N].
         group_sizes: [groups] of int32, which only the device reads. A negative size counts as 0,
             and groups are cut off at row M. Rows past the last group give zeros.
-        bias: [groups, N] or [N]. The keywords are those of `gemm`, but for `split_k`.
+        bias: [groups, N] or [N]. The keywords are those of `gemm`, but for `split_k` and norms.
         scale_b, zero_b, a_columns: may have a first axis of groups.
     """
     return run("grouped_gemm", _translated(locals()), _KEYWORDS)
@@ -212,6 +229,20 @@ def format_options(prefix: str, named: Any) -> dict[str, Any]:
     """The option for a weight's format. One with nested scales is no element type."""
     nested = isinstance(named, str) and named in _NESTED
     return {f"{prefix}_nested" if nested else f"{prefix}_format": named}
+
+
+def _with_parts(arguments: dict[str, Any]) -> dict[str, Any]:
+    """With each of several b, and its bias, in a port of its own."""
+    b, bias = arguments["b"], arguments["bias"]
+    parts = b if isinstance(b, tuple) else (b,)
+    if not 1 <= len(parts) <= len(_PARTS) or any(part is None for part in parts):
+        raise TypeError(f"gemm: b is an array, or a tuple of 1 to {len(_PARTS)} arrays.")
+    biases = bias if isinstance(bias, tuple) else (bias,)
+    if bias is not None and len(biases) != len(parts):
+        raise TypeError(
+            f"gemm: there are {len(parts)} b, so bias is a tuple of {len(parts)} arrays or None."
+        )
+    return arguments | dict(zip(_PARTS, parts)) | dict(zip(_BIASES, biases))
 
 
 def _translated(arguments: dict[str, Any]) -> dict[str, Any]:

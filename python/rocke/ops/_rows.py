@@ -15,6 +15,7 @@ def rms_norm(
     weight: Array | None = None,
     *,
     eps: float = 1e-6,
+    offset: float | None = None,
     residual: Array | None = None,
     residual_out: Array | None = None,
     out: Array | None = None,
@@ -27,6 +28,7 @@ def rms_norm(
     """x / sqrt(mean(x**2) + eps) * weight, over the last axis.
 
     Args:
+        offset: added to the weight in float32. Gemma's norms have 1.
         residual: added to x first. The sum goes to `residual_out`, which may be `residual` itself.
         out_dtype: with int8 or a float of 8 or 4 bits, the result is quantised as by
             `smooth_quant`, which explains `group`, `scale` and `scale_dtype`.
@@ -43,6 +45,7 @@ def layer_norm(
     bias: Array | None = None,
     *,
     eps: float = 1e-5,
+    offset: float | None = None,
     residual: Array | None = None,
     residual_out: Array | None = None,
     out: Array | None = None,

@@ -3,11 +3,12 @@
 #include <algorithm>
 
 #include "kernels/common/views.h"
-#include "kernels/gemm/candidates.h"
 #include "kernels/gemm/decoding.h"
 #include "kernels/gemm/gather.h"
 #include "kernels/gemm/groups.h"
+#include "kernels/gemm/normed.h"
 #include "kernels/gemm/ragged.h"
+#include "kernels/gemm/several.h"
 #include "kernels/gemm/sliced.h"
 #include "kernels/gemm/streamed.h"
 #include "support/error.h"
@@ -24,6 +25,44 @@ constexpr int64_t kLongestIntegerSum = INT32_MAX / (128 * 128);
 
 const TensorArg* groups_of(const Call& call) {
   return call.operation().name == "grouped_gemm" ? &call["group_sizes"] : nullptr;
+}
+
+// The ports of a matrix and of its bias.
+using PartPorts = std::pair<std::string_view, std::string_view>;
+constexpr std::array<PartPorts, 3> kPartPorts = {{{"b", "bias"}, {"b1", "bias1"}, {"b2", "bias2"}}};
+
+std::span<const PartPorts> part_ports(const Call& call) {
+  return std::span(kPartPorts).first(groups_of(call) ? 1 : kPartPorts.size());
+}
+
+// Those that have columns, or else b.
+std::vector<PartPorts> parts_of(const Call& call) {
+  std::vector<PartPorts> parts;
+  for (const PartPorts& ports : part_ports(call))
+    if (call.has(ports.first) && call[ports.first].size(-1) > 0) parts.push_back(ports);
+  if (parts.empty()) parts.push_back(kPartPorts[0]);
+  return parts;
+}
+
+// Of all the b together.
+int64_t checked_columns(const Call& call) {
+  const TensorArg& b = call["b"];
+  int64_t columns = 0;
+  for (const auto& [port, bias] : part_ports(call)) {
+    const TensorArg* part = call.find(port);
+    if (!part && call.has(bias)) fail("{} is the bias of {}, and there is none.", bias, port);
+    if (!part) continue;
+    if (port == "b2" && !call.has("b1")) fail("b2 follows b1, and there is none.");
+    if (part->dtype != b.dtype)
+      fail<TypeError>("{} holds {}, but b holds {}.", port, numpy_name(part->dtype),
+                      numpy_name(b.dtype));
+    if (part->rank() != b.rank() ||
+        !std::equal(b.shape.begin(), b.shape.end() - 1, part->shape.begin()))
+      fail("{} has shape {} and b has shape {}, but only their last axes may differ.", port,
+           shape_text(part->shape), shape_text(b.shape));
+    columns += part->size(-1);
+  }
+  return columns;
 }
 
 // The activation, and whether it gates.
@@ -105,7 +144,7 @@ Extents sizes_of(const Call& call) {
                   broadcast_shapes(columns->shape, sizes) != sizes))
     fail("a_columns has shape {}, but must be ({},) or {}.", shape_text(columns->shape), k,
          shape_text(sizes));
-  sizes.insert(sizes.end() - 1, {a.size(-2), b.size(-1)});
+  sizes.insert(sizes.end() - 1, {a.size(-2), checked_columns(call)});
   return sizes;
 }
 
@@ -180,7 +219,8 @@ DType default_result(const Call& call, DType a, DType b) {
   };
   const bool scaled = call.has("scale_a") || call.has("scale_b") || call.has("scale_out") ||
                       call.has("divisor") || call.has("alpha");
-  return scaled || is_real("bias") || is_real("residual") || call.has("epilogue") ||
+  const bool real_bias = std::ranges::any_of(part_ports(call), is_real, &PartPorts::second);
+  return scaled || real_bias || is_real("residual") || call.has("epilogue") ||
                  activation_of(call).first > Activation::Relu
              ? DType::F32
              : DType::I32;
@@ -203,7 +243,9 @@ void fold_into_rows(GemmProblem& problem, std::vector<JointAxis>& axes) {
       return problem.blocks[kind] && matrices[i] == &problem.blocks[kind]->matrix;
     };
     const bool one_scale = holds(kScaleA) && scale->block[0] == 0 && last.strides[i] == 0;
-    of_b.push_back(i == 0 || holds(kScaleB) || holds(kZeroB) || one_scale ||
+    const bool is_part = std::ranges::any_of(
+        problem.more, [&](const GemmPart& part) { return matrices[i] == &part.b; });
+    of_b.push_back(i == 0 || is_part || holds(kScaleB) || holds(kZeroB) || one_scale ||
                    (problem.a_columns && i + 1 == matrices.size()));
     if (of_b[i] ? last.strides[i] != 0
                 : rows != 1 && last.strides[i] != matrices[i]->strides[0] * rows)
@@ -248,7 +290,8 @@ GemmRequest read_gemm_call(const Call& call) {
                                     : std::array{tensor.size(-2), tensor.size(-1)});
   };
   GemmProblem problem;
-  problem.b = transposed(whole(call["b"], format_of(call, 1).dtype));
+  const std::vector<PartPorts> parts = parts_of(call);
+  problem.b = transposed(whole(call[parts[0].first], format_of(call, 1).dtype));
   problem.a = whole(call["a"], format_of(call, 0).dtype);
   problem.c = whole(call["out"], call["out"].dtype);
   problem.k = sizes.back();
@@ -261,13 +304,20 @@ GemmRequest read_gemm_call(const Call& call) {
     problem.blocks[kind] = {kind == kScaleA ? given : transposed(given), block};
   }
   for (size_t i = 0; i < kInputKinds; ++i) {
-    if (!call.has(kInputNames[i])) continue;
-    TensorArg tensor = call[kInputNames[i]];
+    const std::string_view port = i == kBias ? parts[0].second : kInputNames[i];
+    if (!call.has(port)) continue;
+    TensorArg tensor = call[port];
     // With groups, a bias has the axes [groups, N].
     if (i == kBias && groups_of(call) && tensor.rank() == 2) tensor = with_axis(tensor, 1);
     problem.inputs[i] =
         matrix(tensor, tensor.dtype, {problem.m(), i == kBias ? problem.n() : problem.c.shape[1]});
   }
+  for (const auto& [port, bias] : std::span(parts).subspan(1)) {
+    GemmPart& part = problem.more.emplace_back(transposed(whole(call[port], problem.b.dtype)));
+    if (const TensorArg* given = call.find(bias))
+      part.bias = matrix(*given, given->dtype, {problem.m(), part.b.shape[0]});
+  }
+  if (!groups_of(call)) problem.norm = checked_norm(call);
   problem.nested = format_of(call, 1).nested;
   problem.rounded[1] = format_of(call, 1).rounded;
   if (const TensorArg* columns = call.find("a_columns"))
@@ -285,9 +335,12 @@ GemmRequest read_gemm_call(const Call& call) {
 
   axes = folded(std::move(axes));
   fold_into_rows(problem, axes);
-  for (std::optional<TensorArg>& input : problem.inputs)
+  const auto shrink = [](std::optional<TensorArg>& input) {
     for (int axis = 0; input && axis < 2; ++axis)
       if (input->strides[axis] == 0) input->shape[axis] = 1;
+  };
+  std::ranges::for_each(problem.inputs, shrink);
+  std::ranges::for_each(problem.more, shrink, &GemmPart::bias);
   std::ranges::stable_sort(axes, {}, &JointAxis::size);
   for (int axis = kInnerBatch; axis >= kOuterBatch && !axes.empty(); --axis, axes.pop_back()) {
     size_t index = 0;
@@ -297,6 +350,19 @@ GemmRequest read_gemm_call(const Call& call) {
     }
   }
   return {std::move(problem), std::move(axes)};
+}
+
+// A table is for the columns of all the b, and a launch may take only one of them.
+void check_blocks_of_parts(const GemmProblem& problem) {
+  int64_t first = 0;
+  for (const GemmPart& part : problem.parts()) {
+    for (const BlockIndex kind : {kScaleB, kZeroB})
+      if (const auto& table = problem.blocks[kind];
+          table && table->block[0] > 0 && first % table->block[0] != 0)
+        fail("{} has blocks of {} columns, but one of the b starts at column {}, inside a block.",
+             kBlockNames[kind], table->block[0], first);
+    first += part.b.shape[0];
+  }
 }
 
 void check_gemm_call(Call& call) {
@@ -329,25 +395,35 @@ void check_gemm_call(Call& call) {
   }
   call.output("out", call.get("out_dtype", default_result(call, a, b)), shape,
               call.has("out_dtype"));
-  for (size_t i = 0; i < kInputKinds; ++i) {
-    if (!call.has(kInputNames[i])) continue;
-    const Extents& own = call[kInputNames[i]].shape;
-    Extents wanted = i == kBias ? product : shape;
-    if (i == kBias && groups) wanted.erase(wanted.begin() + 1);
-    if (broadcast_shapes(own, wanted) != wanted)
-      fail("{} has shape {}, which does not broadcast to {}.", kInputNames[i], shape_text(own),
+  const auto check_input = [&](std::string_view port, const Extents& wanted) {
+    if (call.has(port) && broadcast_shapes(call[port].shape, wanted) != wanted)
+      fail("{} has shape {}, which does not broadcast to {}.", port, shape_text(call[port].shape),
            shape_text(wanted));
+  };
+  for (const auto& [port, bias] : part_ports(call)) {
+    if (!call.has(port)) continue;
+    Extents wanted = product;
+    wanted.back() = call[port].size(-1);
+    if (groups) wanted.erase(wanted.begin() + 1);
+    check_input(bias, wanted);
+    if (port != "b" && call.has(bias))
+      require_type(bias, call[bias].dtype, {DType::F16, DType::BF16, DType::F32, DType::I32});
   }
-  const GemmProblem problem = read_gemm_call(call).problem;
+  for (size_t i = kResidual; i < kInputKinds; ++i) check_input(kInputNames[i], shape);
+  GemmProblem problem = read_gemm_call(call).problem;
+  check_blocks_of_parts(problem);
   if (problem.a_columns) check_a_columns(call, problem);
-  check_epilogue(problem.form(a == b && a == DType::I8 ? a : DType::F32));
+  for (const GemmPart& part : problem.parts()) {
+    problem.inputs[kBias] = part.bias;
+    check_epilogue(problem.form(a == b && a == DType::I8 ? a : DType::F32));
+  }
 }
 
-void add_launches(Planner& planner, const GemmChoice& choice, GemmProblem problem,
+void add_launches(Planner& planner, const GemmChoice& choice, int split_k, GemmProblem problem,
                   std::span<const JointAxis> axes) {
-  if (axes.empty()) return add_gemm_launches(planner, problem.normalized(), choice);
+  if (axes.empty()) return add_several_launches(planner, problem, choice, split_k);
   for (int64_t i = 0; i < axes[0].size; ++i) {
-    add_launches(planner, choice, problem, axes.subspan(1));
+    add_launches(planner, choice, split_k, problem, axes.subspan(1));
     size_t index = 0;
     for (TensorArg* each : problem.matrices())
       each->address += axes[0].strides[index++] * bytes(each->dtype);
@@ -373,11 +449,22 @@ void plan(const Call& call, const Settings& config, Planner& planner) {
   const GemmChoice choice = config.as(GemmChoice{.split_k = std::max(split_k, 1)});
   if (split_k > 0 && choice.split_k != split_k)
     fail("split_k is {}, but {} in config=. Leave one of them out.", split_k, choice.split_k);
-  add_launches(planner, choice, problem, axes);
+  if (choice.joined && problem.more.empty()) fail("joined is for several b.");
+  if (choice.normalizes &&
+      !(problem.norm && choice.streamed && (choice.joined || problem.more.empty())))
+    fail("normalizes is for a norm, in one launch of the streamed kernel.");
+  if (problem.norm && !choice.normalizes)
+    return plan(add_norm_steps(planner, call), config, planner);
+  add_launches(planner, choice, split_k, problem, axes);
 }
 
 std::vector<Candidate> candidates(const Call& call, const Machine& machine) {
-  return gemm_candidates(read_gemm_call(call).problem.normalized(), machine, split_of(call));
+  const GemmProblem problem = read_gemm_call(call).problem;
+  if (!problem.norm) return several_candidates(problem, machine, split_of(call));
+  const auto [product, of_norm] = norm_steps_work(call, machine);
+  std::vector<Candidate> all = candidates(product, machine);
+  for (Candidate& each : all) each.work.insert(each.work.end(), of_norm.begin(), of_norm.end());
+  return all;
 }
 
 double flops(const Call& call) {
@@ -426,6 +513,10 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
   for (const std::string_view name : kBlockNames)
     op.ports.push_back({.name = std::string(name), .optional = true});
   op.ports.push_back({.name = "a_columns", .optional = true});
+  if (grouped) return op;
+  for (const char* name : {"b1", "b2", "bias1", "bias2", "norm_weight", "norm_bias"})
+    op.ports.push_back({.name = name, .optional = true});
+  op.options.insert(op.options.end(), {{"norm", Text}, {"norm_eps", Real}, {"norm_offset", Real}});
   return op;
 }
 

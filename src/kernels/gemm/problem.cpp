@@ -89,7 +89,23 @@ std::vector<TensorArg*> GemmProblem::matrices() {
     if (each) all.push_back(&each->matrix);
   for (std::optional<TensorArg>& each : inputs)
     if (each) all.push_back(&*each);
+  for (GemmPart& part : more) {
+    all.push_back(&part.b);
+    if (part.bias) all.push_back(&*part.bias);
+  }
   if (a_columns) all.push_back(&*a_columns);
+  return all;
+}
+
+int64_t GemmProblem::n() const {
+  int64_t columns = b.shape[0];
+  for (const GemmPart& part : more) columns += part.b.shape[0];
+  return columns;
+}
+
+std::vector<GemmPart> GemmProblem::parts() const {
+  std::vector<GemmPart> all = {{b, inputs[kBias]}};
+  all.insert(all.end(), more.begin(), more.end());
   return all;
 }
 
@@ -101,7 +117,7 @@ GemmMatrix GemmProblem::format(int index) const {
 
 bool GemmProblem::is_symmetric() const {
   return !gated && !group_sizes && function.empty() && !blocks[kZeroB] && !a_columns &&
-         nested == Nested::None;
+         nested == Nested::None && more.empty() && !norm;
 }
 
 GemmProblem GemmProblem::swapped() const {
@@ -127,6 +143,7 @@ GemmProblem GemmProblem::normalized() const {
   if (k == 0) {
     tidy.blocks = {};
     tidy.a_columns = {};
+    tidy.norm = {};
   }
   for (TensorArg* matrix : tidy.matrices()) normalize_strides(*matrix);
   return tidy;
@@ -214,7 +231,10 @@ std::vector<Setting> settings_of(GemmChoice& choice) {
                                    {"repack_scales", choice.repack_scales},
                                    {"sliced", choice.sliced},
                                    {"streamed", choice.streamed},
-                                   {"decoding", choice.decoding}});
+                                   {"decoding", choice.decoding},
+                                   {"joined", choice.joined},
+                                   {"normalizes", choice.normalizes},
+                                   {"prefetch", choice.prefetch}});
   return settings;
 }
 

@@ -8,6 +8,19 @@
 
 namespace rocke {
 
+// One of several b, and the bias of its own columns. See several.h.
+struct GemmPart {
+  TensorArg b;
+  std::optional<TensorArg> bias;
+};
+
+// Each row of a becomes (a - mean) / sqrt(variance + eps) * (weight + offset) + bias.
+struct GemmNorm {
+  bool centred = false;                   // if not, the mean is taken for zero
+  std::optional<TensorArg> weight, bias;  // [K]
+  double eps = 0, offset = 0;
+};
+
 // Its matrices have the axes of formats.h, and all have the same batch.
 struct GemmProblem {
   TensorArg a;  // M x K, or M x K / 2 bytes if it is packed
@@ -38,9 +51,15 @@ struct GemmProblem {
   Nested nested = Nested::None;     // of b, whose rows are then longer than K / 2
   // 1 x K: the column of a that meets each k of b. One that a does not have gives zero.
   std::optional<TensorArg> a_columns;
+  // The matrices whose rows follow b's. None is empty, and then neither is b. inputs[kBias] is for
+  // b's columns alone, while the other inputs and b's blocks are for those of them all.
+  std::vector<GemmPart> more;
+  std::optional<GemmNorm> norm;  // only for a choice that normalizes
 
   int64_t m() const { return c.shape[0]; }
-  int64_t n() const { return b.shape[0]; }
+  int64_t n() const;  // of all the b together
+  // b, and then the rest.
+  std::vector<GemmPart> parts() const;
   std::array<int64_t, 2> batches() const { return {c.shape[kOuterBatch], c.shape[kInnerBatch]}; }
   const TensorArg& side(int index) const { return index == 0 ? a : b; }
   GemmMatrix format(int index) const;
@@ -85,11 +104,14 @@ struct GemmChoice {
   bool swap = false;
   // Tables of scales that vary along both axes are first copied so that a step's are side by side.
   bool repack_scales = false;
-  bool ragged = false;    // the kernel of ragged.h runs it
-  bool gathers = false;   // the loader reads the rows that GemmProblem::a_rows names
-  bool sliced = false;    // the kernel of sliced.h runs it, and has no main loop
-  bool streamed = false;  // likewise that of streamed.h
-  bool decoding = false;  // or that of decoding.h
+  bool ragged = false;      // the kernel of ragged.h runs it
+  bool gathers = false;     // the loader reads the rows that GemmProblem::a_rows names
+  bool sliced = false;      // the kernel of sliced.h runs it, and has no main loop
+  bool streamed = false;    // likewise that of streamed.h
+  bool decoding = false;    // or that of decoding.h
+  bool joined = false;      // one launch takes several b
+  bool normalizes = false;  // the product's own kernel applies the norm
+  int prefetch = 0;  // streamed: the steps that go to L2 while the kernel before it still runs
 };
 
 std::vector<Setting> settings_of(GemmChoice& choice);

@@ -124,7 +124,7 @@ GemmConfig streamed_config(const StreamShape& shape) {
 
 bool can_stream(const GemmProblem& problem) {
   return !problem.group_sizes && !problem.interleaved && !problem.a_rows && problem.k > 0 &&
-         problem.k * bits(problem.b.dtype) % 128 == 0;
+         problem.more.empty() && !problem.norm && problem.k * bits(problem.b.dtype) % 128 == 0;
 }
 
 std::string_view streamed_obstacle(const GemmForm& form) {

@@ -1,7 +1,7 @@
 // RMS norm, layer norm and smooth quantisation: each scales a row, and may quantise the result.
 //
-//   out = (x + residual - mean) / sqrt(variance + eps) * weight + bias      a norm
-//   out = f(x, y) * smooth                                                  smooth_quant
+//   out = (x + residual - mean) / sqrt(variance + eps) * (weight + offset) + bias   a norm
+//   out = f(x, y) * smooth                                                          smooth_quant
 //
 // The passes are the mean (layer norm only), the variance, the largest magnitude (if the row has
 // one scale) and the result. Where rows stream, the first two are one. A row whose variance leaves
@@ -115,8 +115,10 @@ Tile read_input(RowKernel& rows) {
 void write_results(RowKernel& rows, const RowKernel::Piece& normalized) {
   const auto result = [&] {
     Tile y = normalized();
-    for (const std::string_view name : {"weight", "smooth"})
-      if (rows.has(name)) y = y * rows.read(name);
+    if (rows.has("weight"))
+      y = y *
+          (rows.has("offset") ? rows.read("weight") + rows.read("offset") : rows.read("weight"));
+    if (rows.has("smooth")) y = y * rows.read("smooth");
     return rows.has("bias") ? y + rows.read("bias") : y;
   };
   std::optional<Quantizer> quantizer;
@@ -185,6 +187,8 @@ void check_norm(Call& call) {
     require_float_broadcast(call, name, x.shape);
   if (const double eps = call.get<double>("eps"); !(eps >= 0))
     fail("eps is {}, but must be 0 or more.", eps);
+  if (call.get<double>("offset") != 0 && !call.has("weight"))
+    fail("offset is added to the weight, and there is none.");
   if (const DType dtype = result_type(call, x.dtype); takes_scales(dtype)) {
     check_quantized(call, x.shape, x.dtype);
   } else {
@@ -224,6 +228,7 @@ RowJob norm_job(const Call& call, const TensorArg& unquantized) {
   job.passes = 1 + layer + job.summaries;
   job.add_real("count", static_cast<double>(job.shape.back()));
   job.add_real("eps", call.get("eps", layer ? 1e-5 : 1e-6));
+  if (const double offset = call.get<double>("offset"); offset != 0) job.add_real("offset", offset);
   return job;
 }
 
@@ -266,7 +271,8 @@ Operation norm_operation(std::string name, std::vector<std::string> samples) {
                       {"out_dtype", OptionKind::Type},
                       {"group", OptionKind::Integer},
                       {"scale_dtype", OptionKind::Type},
-                      kBatchInvariant},
+                      kBatchInvariant,
+                      {"offset", OptionKind::Real}},
           .check = check_norm,
           .candidates = norm_candidates,
           .plan = plan_norm,

@@ -1,0 +1,122 @@
+"""A product with several b, and with a norm before it."""
+
+import numpy as np
+import pytest
+
+import rocke
+from helpers.arrays import BF16
+from rocke import quantize
+from rocke.catalogue.gemm import gemm_error
+from rocke.catalogue.rows import norm_error
+from rocke.ops import explain, gemm, layer_norm, rms_norm
+
+F16, F32 = np.float16, np.float32
+
+
+def normal(random, shape, dtype=BF16):
+    return random.standard_normal(shape).astype(dtype)
+
+
+def matrices(random, k, widths, dtype=BF16, batch=()):
+    return tuple(normal(random, (*batch, n, k), dtype).swapaxes(-1, -2) for n in widths)
+
+
+def check(device, a, b, config=None, **keywords):
+    result = gemm(a, b, device=device, config=config, **keywords)
+    keywords.pop("out_dtype", None)
+    assert gemm_error(result, a, b, **keywords) <= 1
+    return result
+
+
+def test_several_b_give_the_product_with_their_concatenation(device):
+    random = np.random.default_rng(0)
+    a, (b, b1, _) = normal(random, (2, 35, 72)), matrices(random, 72, (40, 9, 0))
+    parts = (b, b1, normal(random, (72, 17)))
+    bias = (normal(random, 40), None, normal(random, (35, 17), F32))
+    residual = normal(random, (2, 35, 66))
+    result = check(device, a, parts, bias=bias, residual=residual, activation="relu")
+    assert gemm_error(result, a, parts, residual=residual, activation="relu") > 1
+
+
+@pytest.mark.parametrize("widths", [(24, 24), (0, 10, 38)])
+def test_a_gate_is_the_first_half_of_all_the_columns(device, widths):
+    random = np.random.default_rng(1)
+    a, b = normal(random, (2, 35, 40)), matrices(random, 40, widths, batch=(2,))
+    bias = tuple(normal(random, n) for n in widths)
+    check(device, a, b, bias=bias, activation="swiglu", residual=normal(random, 24))
+
+
+def test_a_function_is_told_the_column_of_the_whole_result(device):
+    @rocke.lang.kernel
+    def numbered(x, row, column):
+        return x + column
+
+    random = np.random.default_rng(2)
+    a, b = normal(random, (3, 32)), matrices(random, 32, (16, 24))
+    result = gemm(a, b, epilogue=numbered, device=device)
+    assert gemm_error(result, a, b, epilogue=lambda x, row, column: x + column) <= 1
+
+
+def test_scales_are_for_the_columns_of_all_the_b(device):
+    random = np.random.default_rng(3)
+    a = normal(random, (3, 128), F16)
+    keywords = quantize.int4(normal(random, (128, 48), F32), group_size=32)
+    whole = keywords.pop("b")
+    check(device, a, (whole[:, :32].copy("F"), whole[:, 32:].copy("F")), **keywords)
+
+
+@pytest.mark.parametrize(("norm", "dtype"), [("rms", BF16), ("layer", F32)])
+def test_the_rows_of_a_are_normalised_first(device, norm, dtype):
+    random = np.random.default_rng(4)
+    a, b = (
+        normal(random, (2, 19, 44), dtype) + np.ones(1, dtype),
+        matrices(random, 44, (24,), dtype)[0],
+    )
+    keywords = {"norm": norm, "norm_weight": normal(random, 44), "norm_bias": normal(random, 44)}
+    result = check(device, a, b, **keywords, norm_eps=0.5, norm_offset=1.0)
+    assert gemm_error(result, a, b, **keywords, norm_eps=0.5) > 1
+    assert gemm_error(result, a, b, **keywords, norm_offset=1.0) > 1
+
+
+@pytest.mark.parametrize("norm", [rms_norm, layer_norm])
+def test_an_offset_is_added_to_a_norms_weight_in_float32(device, norm):
+    random = np.random.default_rng(5)
+    x, weight = normal(random, (3, 40), F32), (normal(random, 40, F32) / 1024).astype(BF16)
+    result = norm(x, weight, offset=1.0, device=device)
+    assert norm_error(result, x, weight, layer=norm is layer_norm, offset=1.0) <= 1
+    assert norm_error(result, x, weight + np.ones(1, BF16), layer=norm is layer_norm) > 1
+
+
+def test_a_row_has_the_same_bits_in_any_batch(device):
+    random = np.random.default_rng(6)
+    a, b = normal(random, (40, 256)), matrices(random, 256, (32, 32))
+    keywords = {"norm": "rms", "norm_weight": normal(random, 256), "activation": "swiglu"}
+    with rocke.batch_invariant():
+        few, many = (gemm(rows, b, device=device, **keywords) for rows in (a[:1], a))
+    assert few.tobytes() == many[:1].tobytes()
+
+
+A, B, GAIN = np.zeros((2, 32), F16), np.zeros((32, 16), F16), np.zeros(32, F16)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "keywords", "message"),
+    [
+        (A, (B,) * 4, {}, "a tuple of 1 to 3"),
+        (A, (B, B[:16]), {}, "only their last axes may differ"),
+        (A, (B, B.astype(F32)), {}, "b1 holds float32"),
+        (A, (B, B), {"bias": GAIN}, "bias is a tuple of 2"),
+        (A, (B, B), {"bias": (None, GAIN)}, "bias1 has shape"),
+        (A, (B[:, :8], B, B[:, :8]), {"scale_b": np.ones((1, 2), F32)}, "inside a block"),
+        (A, B, {"norm": "batch"}, '"rms" or "layer"'),
+        (A, B, {"norm_weight": GAIN}, "norm_weight needs norm"),
+        (A, B, {"norm": "rms", "norm_weight": GAIN[:8]}, "norm_weight has shape"),
+        (A, B, {"norm": "rms", "norm_offset": 1.0}, "norm_offset is added to norm_weight"),
+        (A, B, {"norm": "rms", "norm_eps": -1.0}, "norm_eps is -1"),
+        (A.astype(np.int8), B, {"norm": "rms"}, "an a that is normalised"),
+        (A, B, {"config": "joined=yes"}, "joined is for several b"),
+    ],
+)
+def test_what_makes_no_sense_is_refused_by_name(a, b, keywords, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        explain(gemm, a, b, arch="gfx942", **keywords)
