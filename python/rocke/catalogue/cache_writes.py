@@ -7,19 +7,26 @@ import numpy as np
 
 from rocke._native import Device
 from rocke.catalogue._accuracy import ULP, Real, real, worst_error
+from rocke.catalogue._fields import flag
 from rocke.catalogue._problem import Arrays, Data, Problem
 from rocke.catalogue.attention import (
     _CACHES,
     _TOKEN_SCALES,
     _Cached,
+    _Masked,
     _places,
     _row_scales,
     _saturated,
     _scale_of,
     _spans,
     _tables,
+    paged_attention,
+    paged_attention_error,
 )
-from rocke.catalogue.elementwise import rotary
+from rocke.catalogue.elementwise import _head_norm, rotary
+
+_CHANGES = ("cos", "sin", "interleaved", "positions", "q_norm", "k_norm", "norm_eps", "norm_offset")
+_SCALES = ("k_scale", "v_scale", *_TOKEN_SCALES)
 
 
 def _written(rows: Real, cache: Any, at: Any, scale: Any, token_scale: Any) -> list[Real]:
@@ -34,6 +41,33 @@ def _written(rows: Real, cache: Any, at: Any, scale: Any, token_scale: Any) -> l
     return results
 
 
+def _changed(
+    k: Any,
+    q: Any,
+    places: Any,
+    counts: Any,
+    *,
+    cos: Any = None,
+    sin: Any = None,
+    interleaved: bool = False,
+    positions: Any = None,
+    q_norm: Any = None,
+    k_norm: Any = None,
+    **norm: Any,
+) -> list[Real]:
+    """k and any q, with the tokens that count normalised and rotated."""
+    results = []
+    for given, weight in ((k, k_norm), (q, q_norm)):
+        if given is None:
+            continue
+        x = _head_norm(given, weight, **norm)
+        if cos is not None:
+            rows = np.clip(places if positions is None else positions, -1, len(cos)).astype(int)
+            x = rotary(x, cos, sin, rows, interleaved=interleaved)
+        results.append(np.where(counts[:, None, None], x, real(given)))
+    return results
+
+
 def write_kv(
     k: Any,
     v: Any,
@@ -41,12 +75,15 @@ def write_kv(
     v_cache: Any,
     slots: Any,
     *,
+    q: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     k_token_scale: Any = None,
     v_token_scale: Any = None,
+    **changes: Any,
 ) -> list[Real]:
-    """The caches afterwards, and then any scales for each token."""
+    """The caches afterwards, then any scales for each token, and then any `q` as it has become."""
+    k, *queries = _changed(k, q, np.arange(len(k)), np.ones(len(k), bool), **changes)
     pages, rows = np.divmod(slots, k_cache.shape[1])
     held = (pages >= 0) & (pages < len(k_cache))
     sides = (k, k_cache, k_scale, k_token_scale), (v, v_cache, v_scale, v_token_scale)
@@ -55,7 +92,7 @@ def write_kv(
         for new, cache, *scales in sides
         if new is not None
     ]
-    return [each[0] for each in results] + [each[1] for each in results if len(each) > 1]
+    return [each[0] for each in results] + [each[1] for each in results if len(each) > 1] + queries
 
 
 def append_kv(
@@ -68,24 +105,59 @@ def append_kv(
     seqlens_k: Any,
     *,
     q: Any = None,
-    cos: Any = None,
-    sin: Any = None,
-    interleaved: bool = False,
     kv_indptr: Any = None,
-    **scales: Any,
+    **options: Any,
 ) -> list[Real]:
-    """What `write_kv` lists, and then `q` rotated if there is one."""
-    rotated = [real(x) for x in (k, q) if x is not None]
-    slots = np.full(len(k), -1)
+    """What `write_kv` lists."""
+    slots, places, counts = np.full(len(k), -1), np.zeros(len(k)), np.zeros(len(k), bool)
     tables, spans = _tables(block_table, kv_indptr), _spans(cu_seqlens_q, len(k))
     for pages, span, length in zip(tables, spans, map(int, seqlens_k)):
-        positions = span.numbers + float(length - span.length)
-        found, rows, held = _places(k_cache, pages, positions)
+        places[span.at], counts[span.at] = span.numbers + float(length - span.length), True
+        found, rows, held = _places(k_cache, pages, places[span.at])
         slots[span.at] = np.where(held, found * k_cache.shape[1] + rows, -1)
-        for x in rotated if cos is not None else ():
-            angles = np.clip(positions, -1, len(cos)).astype(int)
-            x[span.at] = rotary(x[span.at], cos, sin, angles, interleaved=interleaved)
-    return write_kv(rotated[0], v, k_cache, v_cache, slots, **scales) + rotated[1:]
+    changes = {name: options.pop(name) for name in _CHANGES if name in options}
+    k, *queries = _changed(k, q, places, counts, **changes)
+    return write_kv(k, v, k_cache, v_cache, slots, **options) + queries
+
+
+def _appended(
+    q: Any, k: Any, v: Any, paging: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Any, list[Real], dict[str, Any]]:
+    """The rounded q that attends, what is written, and the options that are attention's."""
+    own = {name: options[name] for name in (*_CHANGES, *_SCALES, "kv_indptr") if name in options}
+    *written, queries = append_kv(k, v, *paging, q=q, **own)
+    rest = {name: value for name, value in options.items() if name not in _CHANGES}
+    return queries.astype(q.dtype), written, rest
+
+
+def append_attention(q: Any, k: Any, v: Any, *paging: Any, **options: Any) -> tuple[Real, Real]:
+    """The output and the log-sum-exp of `paged_attention` with `k` and `v`."""
+    queries, written, rest = _appended(q, k, v, paging, options)
+    caches = (new.astype(old.dtype) for new, old in zip(written[:2], paging))
+    rest |= zip((name for name in _TOKEN_SCALES if rest.get(name) is not None), written[2:])
+    return paged_attention(queries, *caches, *paging[2:], **rest)
+
+
+def append_attention_error(
+    result: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    k_cache: Any,
+    v_cache: Any,
+    block_table: Any,
+    cu_seqlens_q: Any,
+    seqlens_k: Any,
+    **options: Any,
+) -> float:
+    """The worst error of the output and of the new slots, given the caches afterwards."""
+    paging = k_cache, v_cache, block_table, cu_seqlens_q, seqlens_k
+    queries, written, rest = _appended(q, k, v, paging, options)
+    scales = [rest[name] for name in _TOKEN_SCALES if rest.get(name) is not None]
+    return max(
+        _writing_error([k_cache, v_cache, *scales], written),
+        paged_attention_error(result, queries, *paging, **rest),
+    )
 
 
 def _writing_error(results: Any, exact: list[Real]) -> float:
@@ -139,6 +211,31 @@ class AppendKv(_Writing):
         return append_kv_error([*after, arrays["out"]], **before)
 
 
+class AppendAttention(_Masked, _Cached):
+    """New tokens into a paged cache, with rotary embedding, and attention over that cache."""
+
+    op = "append_attention"
+    head_norm: bool = flag(False, "an RMS norm of each head of q and k comes first")
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        arrays = self.tokens(data, "qkv") | self.terms(data, self.queries, self.seqlen)
+        for name in ("cos", "sin"):
+            arrays[name] = data.uniform((self.seqlen, self.head_dim // 2), "f32", -1, 1)
+        for name in ("q_norm", "k_norm") if self.head_norm else ():
+            arrays[name] = data.normal((self.head_dim,), self.dtype)
+        return arrays
+
+    def shares_used(self, arrays: Arrays) -> dict[str, float]:
+        new = min(self.queries / max(self.seqlen, 1), 1)
+        return self.shares_of_cache(arrays, self.share_seen(self.queries)) | {
+            "cos": new,
+            "sin": new,
+        }
+
+    def error(self, arrays: Arrays) -> float:
+        return append_attention_error(arrays["out"], **self.arguments(arrays))
+
+
 class WriteKv(_Writing):
     """New tokens into random slots of a paged cache."""
 
@@ -166,4 +263,6 @@ class WriteKv(_Writing):
 def selftest_problems(device: Device) -> Iterator[Problem]:
     yield AppendKv(batch=2, seqlen=40, seqlen_q=5)
     yield AppendKv(batch=2, seqlen=40, cache_dtype="fp8e4m3", interleaved=True)
+    yield AppendAttention(batch=2, seqlen=70, head_norm=True)
+    yield AppendAttention(batch=2, seqlen=40, seqlen_q=5, interleaved=True)
     yield WriteKv(batch=2, seqlen=40, seqlen_q=5, cache_dtype="fp8e4m3", token_scales=True)

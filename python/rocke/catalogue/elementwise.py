@@ -82,8 +82,21 @@ def elementwise_error(result: Any, function: str, x: Any, y: Any = None) -> floa
     return worst_error(result, *_with_slack(function, x, y))
 
 
-def rotary(x: Any, cos: Any, sin: Any, positions: Any = None, *, interleaved: bool = False) -> Real:
-    result = real(x)
+def _head_norm(
+    x: Any, norm_weight: Any = None, norm_eps: float | None = None, norm_offset: float | None = None
+) -> Real:
+    rows = real(x)
+    if norm_weight is None:
+        return rows
+    mean = np.square(rows).mean(-1, keepdims=True) + (1e-6 if norm_eps is None else norm_eps)
+    normalized: Real = rows / np.sqrt(mean) * (real(norm_weight) + (norm_offset or 0))
+    return normalized
+
+
+def rotary(
+    x: Any, cos: Any, sin: Any, positions: Any = None, *, interleaved: bool = False, **norm: Any
+) -> Real:
+    result = _head_norm(x, **norm)
     rows, pairs = np.shape(cos)
     at = np.arange(result.shape[-3]) if positions is None else np.asarray(positions)
     at = np.where((at >= 0) & (at < rows), at, rows)
@@ -96,12 +109,21 @@ def rotary(x: Any, cos: Any, sin: Any, positions: Any = None, *, interleaved: bo
 
 
 def rotary_error(
-    result: Any, x: Any, cos: Any, sin: Any, positions: Any = None, *, interleaved: bool = False
+    result: Any,
+    x: Any,
+    cos: Any,
+    sin: Any,
+    positions: Any = None,
+    *,
+    interleaved: bool = False,
+    **norm: Any,
 ) -> float:
-    size = np.abs(real(x)).max(-1, keepdims=True, initial=0)
-    size *= max(np.abs(real(table)).max(initial=0) for table in (cos, sin))
-    exact = rotary(x, cos, sin, positions, interleaved=interleaved)
-    return worst_error(result, exact, 2 * ULP * size)
+    size = np.abs(_head_norm(x, **norm)).max(-1, keepdims=True, initial=0)
+    largest = max(np.abs(real(table)).max(initial=0) for table in (cos, sin))
+    exact = rotary(x, cos, sin, positions, interleaved=interleaved, **norm)
+    if norm.get("norm_weight") is None:
+        return worst_error(result, exact, 2 * ULP * size * largest)
+    return worst_error(result, exact, 8 * ULP * size * max(largest, 1))
 
 
 class Matrix(Problem):
@@ -159,10 +181,12 @@ class Rotary(Problem):
     heads: int = 8
     head_dim: int = 128
     dtype: str = flag("bf16", type=dtype_among(*FLOATS))
+    head_norm: bool = flag(False, "an RMS norm of each head comes first")
 
     def inputs(self, data: Data) -> dict[str, Any]:
         count = self.tokens
-        return {
+        norm = {"norm_weight": data.normal((self.head_dim,), self.dtype)} if self.head_norm else {}
+        return norm | {
             "x": data.normal((count, self.heads, self.head_dim), self.dtype),
             "cos": data.normal((count, self.head_dim // 2), "f32"),
             "sin": data.normal((count, self.head_dim // 2), "f32"),

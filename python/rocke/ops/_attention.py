@@ -8,6 +8,18 @@ from rocke._arrays import Array
 from rocke.ops._common import Launch, number_or_array, run
 
 Window = tuple[int | None, int | None]
+_OF_NEW_TOKENS = [
+    "k",
+    "v",
+    "cos",
+    "sin",
+    "interleaved",
+    "positions",
+    "q_norm",
+    "k_norm",
+    "norm_eps",
+    "norm_offset",
+]
 
 
 def attention(
@@ -80,6 +92,16 @@ def paged_attention(
     cu_seqlens_q: Array,
     seqlens_k: Array,
     *,
+    k: Array | None = None,
+    v: Array | None = None,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    interleaved: bool = False,
+    positions: Array | None = None,
+    q_norm: Array | None = None,
+    k_norm: Array | None = None,
+    norm_eps: float | None = None,
+    norm_offset: float | None = None,
     causal: bool = True,
     window: Window | None = None,
     scale: float | None = None,
@@ -112,6 +134,9 @@ def paged_attention(
         block_table: [batch, pages of a sequence] integers, or flat with `kv_indptr`.
         cu_seqlens_q: [batch + 1] integers.
         seqlens_k: [batch] integers: the keys of each sequence, those of its queries among them.
+        k: [tokens, kv_heads, dim]; likewise `v`. With them the call first does what `append_kv`
+            does, and takes its keywords from `cos` to `norm_offset`. A step of decoding is then
+            one launch. No sequence may see a slot that another writes in the same call.
         kv_indptr: [batch + 1] integers: where each sequence's pages start in a flat `block_table`,
             then where the last ends.
         indices: [tokens, n] integers: the positions of the only keys that each query sees and
@@ -125,7 +150,13 @@ def paged_attention(
     q_factor, q_scale = number_or_array(q_scale)
     k_factor, k_scale = number_or_array(k_scale)
     v_factor, v_scale = number_or_array(v_scale)
-    return run("paged_attention", locals())
+    if k is not None or v is not None:
+        return run("append_attention", locals())
+    arguments = dict(locals())
+    for name in _OF_NEW_TOKENS:
+        if (value := arguments.pop(name)) is not None and value is not False:
+            raise TypeError(f"paged_attention: {name} acts on new tokens, so it needs k and v.")
+    return run("paged_attention", arguments)
 
 
 def attention_backward(
@@ -182,6 +213,11 @@ def append_kv(
     cos: Array | None = None,
     sin: Array | None = None,
     interleaved: bool = False,
+    positions: Array | None = None,
+    q_norm: Array | None = None,
+    k_norm: Array | None = None,
+    norm_eps: float | None = None,
+    norm_offset: float | None = None,
     kv_indptr: Array | None = None,
     k_scale: Array | float | None = None,
     v_scale: Array | float | None = None,
@@ -198,10 +234,16 @@ def append_kv(
 
     Args:
         k: [tokens, kv_heads, dim]; likewise `v`.
-        q: [tokens, heads, dim], to be rotated as the keys are.
+        q: [tokens, heads, dim], to be normalised and rotated as the keys are.
         cos: [positions, pairs]; with `sin`, it rotates the first 2 * pairs elements of each key.
             Those are NaN for a position outside the tables.
         interleaved: whether a pair is two neighbours, and not one element from each half.
+        positions: [tokens] integers: each token's row of `cos` and `sin`. By default that is its
+            place in its sequence.
+        q_norm: [dim]: the weight of an RMS norm of each head of `q`, which comes before any
+            rotation; likewise `k_norm`.
+        norm_eps: is added to the mean of the squares; by default 1e-6.
+        norm_offset: is added to both weights in float32, as Gemma adds 1.
         k_scale: keys are divided by it, and an 8-bit cache saturates; likewise `v_scale`.
         k_token_scale: [pages, page_size, kv_heads] in float32. Each new key of an 8-bit cache gets
             a scale of its own, which is written here; likewise `v_token_scale`.
@@ -218,16 +260,28 @@ def write_kv(
     v_cache: Array | None,
     slots: Array,
     *,
+    q: Array | None = None,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    interleaved: bool = False,
+    positions: Array | None = None,
+    q_norm: Array | None = None,
+    k_norm: Array | None = None,
+    norm_eps: float | None = None,
+    norm_offset: float | None = None,
     k_scale: Array | float | None = None,
     v_scale: Array | float | None = None,
     k_token_scale: Array | None = None,
     v_token_scale: Array | None = None,
+    out: Array | None = None,
     **how: Unpack[Launch],
-) -> None:
-    """Writes each token's key and value to its slot of a paged cache. Scales are `append_kv`'s.
+) -> Any:
+    """Writes each token's key and value to its slot of a paged cache.
+
+    The keywords and the result are `append_kv`'s, but a token's position is by default its index.
 
     Args:
-        k: [tokens, kv_heads, dim], float16 or bfloat16.
+        k: [tokens, kv_heads, dim], float16, bfloat16 or float32.
         v: likewise, with a head size of its own; or None, with `v_cache`, if there is one cache.
         k_cache: [pages, page_size, kv_heads, dim], of k's type or an 8-bit float.
         slots: [tokens] integers, each page * page_size + the row within the page. A token is
@@ -235,7 +289,7 @@ def write_kv(
     """
     k_factor, k_scale = number_or_array(k_scale)
     v_factor, v_scale = number_or_array(v_scale)
-    run("write_kv", locals())
+    return run("write_kv", locals())
 
 
 def merge_attention(

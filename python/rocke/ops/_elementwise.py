@@ -91,6 +91,9 @@ def rotary(
     positions: Array | None = None,
     *,
     interleaved: bool = False,
+    norm_weight: Array | None = None,
+    norm_eps: float | None = None,
+    norm_offset: float | None = None,
     out: Array | None = None,
     **how: Unpack[Launch],
 ) -> Array:
@@ -102,5 +105,9 @@ def rotary(
         positions: [..., sequence], the tables' row for each token; by default its index. One that
             is outside the tables gives NaN.
         interleaved: pair element 2i with 2i + 1, and not i with i + pairs.
+        norm_weight: [dim]: the weight of an RMS norm of each head, which comes first. The head
+            size is then at most 576.
+        norm_eps: is added to the mean of the squares; by default 1e-6.
+        norm_offset: is added to the weight in float32, as Gemma adds 1.
     """
     return run("rotary", locals())

@@ -1,23 +1,21 @@
-// Writes new keys and values to a paged cache. A workgroup takes one token. Half its waves write k
-// and half v, and a few neighbouring lanes hold one head's row, in runs of up to eight elements:
+// Writes new keys and values to a paged cache, and q to `out`. head_rows.h has the arithmetic. A
+// workgroup has one token, and each of its waves takes a few heads of one tensor:
 //
-//   k, v [token]  ->  rotate k  ->  / scale  ->  / the row's own scale  ->  cache[page, row]
-//   q [token]     ->  rotate    ->  out          (largest element / the type's largest)
+//   |     q      |     q      |  k   |  v   |
+//   |   wave 0   |   wave 1   |  2   |  3   |
 //
-// It first finds the token's slot: from its sequence, position and block table, or from `slots`.
-// With neither, each sequence of a dense batch is a page, which is how queries are quantised.
-#include <algorithm>
-#include <bit>
-#include <cfloat>
-#include <limits>
+// A wave starts to load its heads, and meanwhile finds the token's slot: from its sequence,
+// position and block table, or from `slots`. With neither, each sequence of a dense batch is a
+// page, which is how queries are quantised.
+#include "kernels/attention/append.h"
 
-#include "ir/math.h"
-#include "ir/narrow.h"
+#include <algorithm>
+
 #include "kernels/attention/families.h"
-#include "kernels/attention/loaders.h"
-#include "kernels/common/access.h"
+#include "kernels/attention/head_rows.h"
+#include "kernels/attention/prepare.h"
 #include "support/error.h"
-#include "tile/exchange.h"
+#include "support/numbers.h"
 #include "tile/tile_order.h"
 
 namespace rocke::attention {
@@ -25,144 +23,170 @@ namespace {
 
 using namespace tile;
 
+constexpr std::array kAppended = {Role::Q, Role::K, Role::V};
+
+int passes_over(const Spec& spec, Role role) {
+  return role == Role::Q ? spec.passes : std::min(spec.passes, 2);
+}
+
+int heads_of_wave(const Spec& spec, const Target& target, Role role) {
+  return target.wave_size / HeadShape(spec, target, role == Role::V).lanes *
+         passes_over(spec, role);
+}
+
 class AppendKernel {
  public:
-  AppendKernel(Builder& b, const Spec& spec) : b_(b), spec_(spec), a_(b, spec) {}
+  AppendKernel(Builder& b, const Spec& spec) : b_(b), spec_(spec), a_(b, spec) {
+    if (!a_[Role::Table] && !a_[Role::Slots])
+      std::tie(batch_, token_) = std::tuple_cat(divide(token_, a_.length_q));
+  }
 
   void build() {
-    using enum Role;
-    const Slot slot = a_[Table] ? slot_by_table() : given_slot();
-    if (a_[Q]) copy({Q, Out, a_.heads, spec_.dims[0]}, {{}, token_, {}}, kRowThreads);
-    const int threads = a_[V] ? kRowThreads / 2 : kRowThreads;
-    const auto keys = [&] {
-      copy({K, KCache, a_.kv_heads, spec_.dims[0], a_.k_factor, KScale, KTokenScale}, slot,
-           threads);
-    };
-    const auto values = [&] {
-      copy({V, VCache, a_.kv_heads, spec_.dims[1], a_.v_factor, VScale, VTokenScale}, slot,
-           threads);
-    };
-    b_.when(slot.exists, [&] { a_[V] ? b_.branch(thread_ < threads, {}, keys, values) : keys(); });
+    const int lanes = b_.target()->wave_size;
+    const Value waves = b_.op(Opcode::BlockDimX) / lanes;
+    const Value own = b_.op(Opcode::BlockIdY) * waves + ir::uniform(thread_ / lanes);
+    Value all = b_.integer(0);
+    for (const Role role : kAppended)
+      if (a_[role]) all = all + waves_of(role);
+    b_.loop(own, all, b_.op(Opcode::GridDimY) * waves, {}, [&](Value wave) {
+      for (const Role role : kAppended) {
+        if (!a_[role]) continue;
+        b_.when(b_.op(Opcode::CmpUlt, {wave, waves_of(role)}), [&] { copy(role, wave); });
+        wave = wave - waves_of(role);
+      }
+    });
   }
 
  private:
-  struct Copy {
-    Role from, to;
-    Value heads;
-    int dim;
-    Value factor = {};  // without it, nothing is scaled
-    Role head_scales = Role::KScale, token_scales = Role::KTokenScale;
+  struct Token {
+    Value position;
+    Value counts;  // whether it is of a sequence
+    Slot slot;
   };
 
-  Slot slot_by_table() {
-    const Sequence sequence =
-        find_sequence(a_, Side::Queries, token_, [](Value start, Value) { return start; }).first;
-    position_ = sequence.shift() + (token_ - sequence.queries.start);
-    in_sequence_ = sequence.exists;
-    const Value placed = (position_ >= 0) & (position_ < sequence.keys.length);
-    Slot slot = slot_of(a_, sequence, select(placed, position_, 0));
-    slot.exists = slot.exists & placed;
-    return slot;
+  Value heads_of(Role role) const { return role == Role::Q ? a_.heads : a_.kv_heads; }
+  Value waves_of(Role role) const {
+    return ir::ceil_div(heads_of(role), heads_of_wave(spec_, *b_.target(), role));
   }
 
-  Slot given_slot() {
-    if (!a_[Role::Slots]) {
-      std::tie(batch_, token_) = std::tuple_cat(divide(token_, a_.length_q));
-      return {batch_, token_, b_.integer(1, DType::I1)};
+  Token find_token() const {
+    const Value yes = b_.integer(1, DType::I1);
+    Token token{token_, yes, {batch_, token_, yes}};
+    const Value given = a_[Role::Positions]
+                            ? a_.clamped(Role::Positions, {batch_, token_}, -1, INT32_MAX)
+                            : Value();
+    if (a_[Role::Table]) {
+      const Sequence sequence =
+          find_sequence(a_, Side::Queries, token_, [](Value start, Value) { return start; }).first;
+      const Value key = sequence.shift() + (token_ - sequence.queries.start);
+      const Value placed = (key >= 0) & (key < sequence.keys.length);
+      token = {key, sequence.exists, slot_of(a_, sequence, select(placed, key, 0))};
+      token.slot.exists = token.slot.exists & placed;
+    } else if (a_[Role::Slots]) {
+      const Value slot = a_.clamped(Role::Slots, {token_}, -1, INT32_MAX);
+      const auto [page, row] = a_.page_size.divide(max(slot, 0));
+      token.slot = {page, row, (slot >= 0) & (page < a_.pages)};
     }
-    const Value slot = a_.clamped(Role::Slots, {token_}, -1, INT32_MAX);
-    const auto [page, row] = a_.page_size.divide(max(slot, 0));
-    return {page, row, (slot >= 0) & (page < a_.pages)};
+    if (given) token.position = given;
+    return token;
   }
 
-  // No branch, so that the loads of all of a thread's elements wait together.
-  Value rotated(Value x, Role role, Value head, Value column) const {
-    const Value paired = in_sequence_ & (column < a_.pairs * 2);
-    const Value listed = b_.op(Opcode::CmpUlt, {position_, a_.positions});
-    column = select(paired, column, 0);
-    const Value second = spec_.interleaved ? (column & 1) > 0 : column >= a_.pairs;
-    const Value pair = spec_.interleaved ? column / 2 : select(second, column - a_.pairs, column);
-    const Value partner = spec_.interleaved ? column ^ 1 : select(second, pair, pair + a_.pairs);
-    const Index angle = {select(listed, position_, 0), pair};
-    const Value other = a_.real(role, {{}, head, token_, partner}) * a_.real(Role::Sin, angle);
-    const Value turned =
-        fma(x, a_.real(Role::Cos, angle), select(second, other, b_.op(Opcode::Fneg, {other})));
-    // A position that the tables lack gives NaN, and not a key that looks right.
-    return select(paired, select(listed, turned, std::numeric_limits<double>::quiet_NaN()), x);
-  }
-
-  Value read(const Copy& c, Value head, Value column, int width) const {
-    const Value run = convert(read_if(b_.integer(1, DType::I1),
-                                      a_[c.from].pointer({batch_, head, token_, column}), width),
-                              DType::F32);
-    std::vector<Value> elements;
-    for (int i = 0; i < width; ++i) {
-      const Value x = slice(run, i);
-      elements.push_back(a_[Role::Cos] && c.from != Role::V ? rotated(x, c.from, head, column + i)
-                                                            : x);
-    }
-    return ir::pack(elements);
-  }
-
-  // That takes the row's largest element to the largest of `type`. A row of zeros gets a tiny one.
-  static Value own_scale(const std::vector<Value>& runs, int lanes, DType type) {
-    Value largest = runs[0].builder->real(0);
-    for (const Value run : runs)
-      for (int i = 0; i < run.type().count; ++i)
-        largest = max(largest, ir::magnitude(slice(run, i)));
-    for (int bit = 1; bit < lanes; bit *= 2) largest = max(largest, exchange(largest, bit));
-    return max(largest / ir::minifloat(type).largest(), FLT_MIN);
-  }
-
-  // Lanes past the last head or column repeat it, and write nothing.
-  void copy(const Copy& c, const Slot& slot, int threads) const {
-    const TensorView& to = a_[c.to];
-    const int width = std::min({a_[c.from].form.width, to.form.width, c.dim & -c.dim, 8});
-    const int lanes =
-        std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(c.dim / width))),
-                 b_.target()->wave_size);
-    const Value own = thread_ % lanes * width;
-    b_.loop(b_.integer(0), c.heads, b_.integer(threads / lanes), {}, [&](Value first) {
-      const Value wanted = first + thread_ % threads / lanes;
-      const Value head = min(wanted, c.heads - 1);
-      std::vector<Value> runs;
-      for (int column = 0; column < c.dim; column += lanes * width)
-        runs.push_back(read(c, head, min(own + column, c.dim - width), width));
-      const auto divide_by = [&](Value scale) {
-        for (Value& run : runs) run = run / splat(scale, width);
-      };
-      if (c.factor)
-        divide_by(a_[c.head_scales] ? c.factor * a_.real(c.head_scales, {head}) : c.factor);
-      if (c.factor && a_[c.token_scales]) {
-        const Value scale = own_scale(runs, lanes, to.dtype());
-        write_if((wanted < c.heads) & equal(own, 0),
-                 a_[c.token_scales].pointer({slot.page, head, slot.row}), scale);
-        divide_by(scale);
+  void copy(Role role, Value wave) const {
+    using enum Role;
+    const Target& target = *b_.target();
+    const HeadRows rows(spec_, a_, role == V, HeadShape(spec_, target, role == V));
+    const int lanes = rows.shape().lanes, passes = passes_over(spec_, role);
+    const Value first =
+        wave * heads_of_wave(spec_, target, role) + thread_ % target.wave_size / lanes;
+    const auto head = [&](int pass) { return first + pass * (target.wave_size / lanes); };
+    const auto wanted = [&](int pass) { return head(pass) < heads_of(role); };
+    std::vector<HeadRows::Row> given;
+    for (int pass = 0; pass < passes; ++pass)
+      given.push_back(rows.read(role, {batch_, head(pass), token_}, wanted(pass)));
+    const HeadRows::Row weights = rows.weights(role == Q ? QNorm : KNorm);
+    const Token token = find_token();
+    const HeadRows::Angles angles = rows.angles(token.position);
+    const Role to = role == Q ? Out : role == K ? KCache : VCache;
+    const auto change = [&] {
+      for (int pass = 0; pass < passes; ++pass) {
+        const HeadRows::Row row = rows.transformed(given[pass], weights, angles);
+        if (role == Q)
+          rows.write(to, {batch_, head(pass), token_}, HeadRows::converted(row, a_[to].dtype()),
+                     wanted(pass));
+        else
+          rows.write(to, token.slot, head(pass),
+                     rows.stored(row, min(head(pass), a_.kv_heads - 1), a_[to].dtype()),
+                     wanted(pass));
       }
-      for (int i = 0; i < std::ssize(runs); ++i) {
-        const Value column = own + i * lanes * width;
-        write_if(
-            (wanted < c.heads) & (column < c.dim), to.pointer({slot.page, head, slot.row, column}),
-            is_fp8(to.dtype()) ? ir::saturate(runs[i], to.dtype()) : convert(runs[i], to.dtype()));
-      }
+    };
+    b_.branch(token.counts, {}, change, [&] {
+      for (int pass = 0; role == Q && pass < passes; ++pass)
+        rows.write(to, {batch_, head(pass), token_}, given[pass], wanted(pass));
     });
   }
 
   Builder& b_;
   const Spec& spec_;
   Arguments a_;
-  Value thread_ = b_.op(Opcode::ThreadIdX), token_ = b_.op(Opcode::BlockIdX);
-  Value batch_, position_, in_sequence_;
+  Value thread_ = b_.op(Opcode::ThreadIdX), token_ = b_.op(Opcode::BlockIdX), batch_;
+};
+
+struct AppendLaunch {
+  AppendLaunch(const Problem& problem, const Target& target)
+      : spec(problem.spec({})),
+        tokens(static_cast<double>(problem[problem.has(Role::K) ? Role::K : Role::Q].size(0)) *
+               static_cast<double>(problem.length_q)) {
+    // With fewer tokens the time is that of one wave, and not that of the memory.
+    constexpr int kManyTokens = 256;
+    const int64_t at_once = heads_of_wave(spec, target, Role::Q);
+    const int64_t heads = std::max(problem.heads, problem.kv_heads);
+    if (tokens >= kManyTokens && HeadShape(spec, target, 0).chunks == 1)
+      spec.passes = problem.heads % (4 * at_once) == 0 ? 4 : heads > at_once ? 2 : 1;
+    for (const Role role : kAppended)
+      if (problem.has(role))
+        waves += ceil_div<int64_t>(role == Role::Q ? problem.heads : problem.kv_heads,
+                                   heads_of_wave(spec, target, role));
+  }
+
+  Spec spec;
+  double tokens;
+  int64_t waves = 0;  // of a token
 };
 
 }  // namespace
 
+Work append_work(const Problem& problem, const Machine& machine) {
+  const AppendLaunch launch(problem, machine.target);
+  const auto threads = static_cast<double>(launch.waves * machine.target.wave_size);
+  return {.bytes = 2 * bytes_of(problem, {Role::Q, Role::K, Role::V}),
+          .workgroups = std::max(launch.tokens, 1.0),
+          .occupancy = 8,
+          .steps = 1,
+          .step = {.operations = (150 + 100.0 * launch.spec.passes) * threads},
+          .round_trips = problem.has(Role::Table) ? 3.0 : 1.0};
+}
+
+void add_append(Planner& planner, const Problem& problem) {
+  constexpr int64_t kLongestAxis = 65535;
+  const int lanes = planner.machine.target.wave_size;
+  const AppendLaunch shape(problem, planner.machine.target);
+  if (shape.tokens == 0 || shape.waves == 0) return;
+  check_range("the number of tokens", problem.length_q, 1, kMaxLength);
+  const int64_t workgroups = ceil_div<int64_t>(shape.waves, kRowThreads / lanes);
+  LaunchPlan launch = plan_launch(problem, shape.spec, shape.tokens,
+                                  static_cast<int>(ceil_div(shape.waves, workgroups)) * lanes);
+  launch.grid.y = static_cast<uint32_t>(std::min(workgroups, kLongestAxis));
+  planner.add({&append_family(), Settings::of(shape.spec), std::move(launch)});
+}
+
 ir::KernelDef build_append(const Spec& spec, const Target& target) {
   using enum Role;
-  check_spec(spec, target, {K, KCache});
+  check_spec(spec, target, {spec.has(Q) ? Q : K});
   if (spec.has(Cos) != spec.has(Sin) || spec.has(Q) != spec.has(Out) ||
-      spec.has(V) != spec.has(VCache) || (spec.has(Cos) && !spec.has(Table)))
-    fail("cos goes with sin and block_table, q with out, and v with v_cache.");
+      spec.has(K) != spec.has(KCache) || spec.has(V) != spec.has(VCache))
+    fail("cos goes with sin, q with out, k with k_cache, and v with v_cache.");
+  check_range("pairs", spec.pairs, spec.has(Cos), spec.has(Cos) ? spec.dims[0] / 2 : 0);
+  check_range("passes", spec.passes, 1, 4);
   Builder b("attention_append", &target);
   b.definition().block_size = kRowThreads;
   AppendKernel(b, spec).build();

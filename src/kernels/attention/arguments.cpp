@@ -14,7 +14,10 @@ using namespace tile;
 // Only tensors that move as tiles have a form worth a kernel of its own.
 MemoryForm form_for(Role role, const TensorArg& tensor) {
   if (role == Role::Stats) return {};
-  return role <= Role::VCache || role == Role::Parts ? form_of(tensor, 2, 3) : kAnyStrides;
+  if (role == Role::Cos || role == Role::Sin || role == Role::QNorm || role == Role::KNorm)
+    return {1, form_of(tensor, 0, 1).width, true};
+  const bool rows = role <= Role::VCache || role == Role::NewK || role == Role::NewV;
+  return rows || role == Role::Parts ? form_of(tensor, 2, 3) : kAnyStrides;
 }
 
 // The axes whose extents a kernel is told.
@@ -33,8 +36,10 @@ std::string map_label(size_t ring) { return format("map{}", ring); }
 Signature signature_of(const Spec& spec, const std::vector<Mapped>& maps) {
   Signature signature;
   signature.integers({"batch", "heads", "kv_heads", "length_q", "length_k", "left", "right",
-                      "tiles", "splits", "fold", "pages", "bias_rows", "bias_columns", "positions",
-                      "pairs", "unfolded"});
+                      "tiles", "splits", "fold", "pages", "bias_rows", "bias_columns", "unfolded"});
+  if (spec.has(Role::Cos)) signature.integers({"table_rows"});
+  if (spec.has(Role::QNorm) || spec.has(Role::KNorm))
+    signature.real("norm_eps").real("norm_offset");
   for (const char* name : {"band", "band_units", "last_band", "job_heads", "job_splits", "group",
                            "page_size", "block_rows", "block_columns"})
     signature.divisor(name);
@@ -78,8 +83,9 @@ NamedArguments arguments_of(const Problem& p) {
                         {"pages", p.pages},
                         {"bias_rows", p.bias_rows},
                         {"bias_columns", p.bias_columns},
-                        {"positions", p.positions},
-                        {"pairs", p.pairs},
+                        {"table_rows", p.positions},
+                        {"norm_eps", p.norm_eps},
+                        {"norm_offset", p.norm_offset},
                         {"group", p.group},
                         {"page_size", p.page_size},
                         {"block_rows", p.block_rows},
@@ -123,6 +129,7 @@ int64_t Problem::tiles_of(int64_t rows, int height) const {
 Spec Problem::spec(const Config& config) const {
   Spec result{.config = config,
               .dims = dims,
+              .pairs = has(Role::Cos) ? static_cast<int>(pairs) : 0,
               .softcap = softcap != 0,
               .any_scale = !(scale * k_factor > 1e-30),
               .interleaved = interleaved,
@@ -163,8 +170,8 @@ LaunchPlan plan_launch(const Problem& problem, const Spec& spec, double workgrou
           .arguments = signature_of(spec, maps).pack(arguments_of(problem))};
 }
 
-Arguments::Arguments(Builder& b, const Spec& spec, const std::vector<Mapped>& maps)
-    : p_(signature_of(spec, maps).declare(b)) {}
+Arguments::Arguments(Builder& b, const Spec& spec, const std::vector<Mapped>& maps, bool waits)
+    : p_(signature_of(spec, maps).declare(b, waits)) {}
 
 Value Arguments::map(size_t ring) const { return p_.tensor(map_label(ring)).map; }
 

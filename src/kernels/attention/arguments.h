@@ -35,6 +35,7 @@ struct Problem {
   int64_t positions = 0, pairs = 0;  // of the rotary tables
   int64_t key_parts = 0;             // the splits of dk and dv that are to be added up
   int64_t group = 0, page_size = 0, block_rows = 0, block_columns = 0;
+  double norm_eps = 0, norm_offset = 0;
   double scale = 0, softcap = 0, k_factor = 0, v_factor = 0;
   ByRole<std::optional<TensorArg>> tensors{};
   std::array<int, 2> dims{};
@@ -73,7 +74,9 @@ class Arguments {
   Parameters p_;
 
  public:
-  Arguments(ir::Builder& builder, const Spec& spec, const std::vector<Mapped>& maps = {});
+  // For `waits`, see Signature::declare.
+  Arguments(ir::Builder& builder, const Spec& spec, const std::vector<Mapped>& maps = {},
+            bool waits = true);
 
   const tile::TensorView& operator[](Role role) const { return p_.tensor(name(role)); }
   // The tensor map of a ring. It is empty unless TMA fills them.
@@ -93,7 +96,8 @@ class Arguments {
   Divisor last_band = p_.divisor("last_band"), job_heads = p_.divisor("job_heads");
   Divisor job_splits = p_.divisor("job_splits");
   Value bias_rows = p_["bias_rows"], bias_columns = p_["bias_columns"];
-  Value positions = p_["positions"], pairs = p_["pairs"];
+  Value positions = p_["table_rows"];
+  Value norm_eps = p_["norm_eps"], norm_offset = p_["norm_offset"];
   Divisor group = p_.divisor("group"), page_size = p_.divisor("page_size");
   Divisor block_rows = p_.divisor("block_rows"), block_columns = p_.divisor("block_columns");
   Divisor cache_rows = p_.divisor("cache_rows");

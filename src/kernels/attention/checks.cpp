@@ -325,7 +325,8 @@ class Reader {
 
   void read_append() {
     using enum Role;
-    dtype_ = half_type({"k"});
+    dtype_ = call_["k"].dtype;
+    require_float("k", dtype_);
     rows(K, "k");
     rows(KCache, "k_cache", true);
     require_same(K, KCache, {1, 3}, "heads and head sizes");
@@ -348,7 +349,9 @@ class Reader {
     read_token_scales(VTokenScale, VCache);
     if (static_cast<float>(p_.k_factor) == 0 || static_cast<float>(p_.v_factor) == 0)
       fail("a cache holds its values divided by the scale, so that cannot be 0 in float32.");
-    if (!find(Slots)) read_rotation();
+    read_rotation();
+    read_norms();
+    read_new_queries();
   }
 
   void read_slots() {
@@ -374,8 +377,30 @@ class Reader {
       p_.pairs = cos->size(1);
       p_.interleaved = call_.get<bool>("interleaved");
     }
-    if ((call_.has("q") && !p_.has(Cos)) || (call_.has("out") && !call_.has("q")))
-      fail("out is q rotated, so it needs q, cos and sin.");
+    if (const TensorArg* positions = find(Positions)) {
+      if (!p_.has(Cos)) fail("positions names rows of cos and sin, so it needs them.");
+      require_index("positions", positions->dtype);
+      require_shape(call_, "positions", {p_.length_q});
+      keep(Positions, with_axis(*positions, 0));
+    }
+  }
+
+  void read_norms() {
+    for (const Role role : {Role::QNorm, Role::KNorm})
+      if (const TensorArg* weight = find(role)) {
+        require_float(name(role), weight->dtype);
+        require_shape(call_, name(role), {p_.dims[0]});
+        keep(role, with_axis(*weight, 0));
+      }
+    read_norm_options(call_, p_);
+  }
+
+  void read_new_queries() {
+    using enum Role;
+    if (p_.has(QNorm) && !call_.has("q"))
+      fail("q_norm is the weight of a norm of q, so it needs q.");
+    if (call_.has("q") ? !p_.has(Cos) && !p_.has(QNorm) : call_.has("out"))
+      fail("out is q rotated, so it needs q, cos and sin; or q normalised, which needs q_norm.");
     if (!call_.has("q")) return;
     p_.heads = rows(Q, "q").size(1);
     require_same(Q, K, {2, 3}, "tokens and head sizes");
@@ -391,6 +416,15 @@ class Reader {
 };
 
 }  // namespace
+
+void read_norm_options(const Call& call, Problem& problem) {
+  problem.norm_eps = call.get("norm_eps", 1e-6);
+  problem.norm_offset = call.get<double>("norm_offset");
+  if (!std::isfinite(problem.norm_eps) || problem.norm_eps < 0)
+    fail("norm_eps is {}, but must be finite, and 0 or more.", problem.norm_eps);
+  if (!std::isfinite(problem.norm_offset))
+    fail("norm_offset is {}, but must be finite.", problem.norm_offset);
+}
 
 Problem read_call(Call& call, Kind kind) { return Reader(call, kind).read(); }
 

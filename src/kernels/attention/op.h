@@ -13,6 +13,8 @@ inline TensorArg by_heads(const TensorArg& tensor) { return permuted(tensor, {0,
 
 // What is wrong is refused here, by name. States the call's outputs too.
 Problem read_call(Call& call, Kind kind);
+// norm_eps and norm_offset.
+void read_norm_options(const Call& call, Problem& problem);
 
 std::vector<Candidate> forward_candidates(const Problem& problem, const Machine& machine);
 // Those whose keys the host splits, and those of a paged cache, which are made from them.

@@ -23,7 +23,7 @@ constexpr std::array<std::string_view, kRoles> kRoleNames = {
     "lse", "stats", "bias", "block_mask", "alibi_slopes", "sinks", "k_scale", "v_scale",
     "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "block_table", "lists", "seen", "parts",
     "part_lse", "merges", "dq_sums", "cos", "sin", "q_scale", "k_token_scale", "v_token_scale", "kv_indptr",
-    "indices", "slots", "work"};
+    "indices", "slots", "key_ranges", "positions", "q_norm", "k_norm", "new_k", "new_v", "work"};
 // clang-format on
 
 // "bf16:r8", or "none".
@@ -52,12 +52,14 @@ bool may_hold(Role role, DType type, DType half) {
     case Dout:
     case Dq:
     case Dk:
-    case Dv: return is_half(type) && type == half;
+    case Dv: return real && type == half;
+    case NewK:
+    case NewV:
     case Q:
     case K:
     case V:
     case KCache:
-    case VCache: return (is_half(type) && type == half) || is_fp8(type);
+    case VCache: return (real && type == half) || is_fp8(type);
     case Bias: return real || type == DType::I1;
     case Blocks:
     case Seen: return type == DType::I1;
@@ -68,6 +70,8 @@ bool may_hold(Role role, DType type, DType half) {
     case VTokenScale:
     case KScale:
     case VScale:
+    case QNorm:
+    case KNorm:
     case Cos:
     case Sin: return real;
     case StartsQ:
@@ -76,25 +80,14 @@ bool may_hold(Role role, DType type, DType half) {
     case PageStarts:
     case Indices:
     case Slots:
+    case KeyRanges:
+    case Positions:
     case Table: return type == DType::I32 || type == DType::I64;
     case WorkTable:
     case Merges:
     case Lists: return type == DType::I32;
     default: return type == DType::F32;
   }
-}
-
-// The deepest atom of the config's height that divides the product.
-const Atom& atom_for(const Spec& spec, const Target& target, DType type, int n, int k) {
-  const Atom* best = nullptr;
-  for (const Atom* atom : atoms_of(target))
-    if (atom->input == type && atom->m == spec.config.atom && n % atom->n == 0 &&
-        k % atom->k == 0 && (!best || atom->n * atom->k > best->n * best->k))
-      best = atom;
-  if (!best)
-    fail("{} has no atom of {} rows for {} that divides {} columns and a depth of {}.", target.name,
-         spec.config.atom, rocke::name(type), n, k);
-  return *best;
 }
 
 bool stays_raw(const Spec& spec, Role role) {
@@ -143,7 +136,9 @@ int rank(Role role) {
     return std::ranges::count(all, role) > 0;
   };
   if (among({Sinks, KScale, VScale, StartsQ, StartsK, Lengths, PageStarts, Slots})) return 1;
-  if (among({Slopes, Table, Cos, Sin, Indices, WorkTable, Merges})) return 2;
+  if (among({Slopes, Table, Cos, Sin, Indices, KeyRanges, Positions, QNorm, KNorm, WorkTable,
+             Merges}))
+    return 2;
   return among({Seen, KTokenScale, VTokenScale}) ? 3 : 4;
 }
 
@@ -178,11 +173,10 @@ std::vector<Setting> settings_of(Config& c) {
                         {"waves", c.waves},
                         {"pack", c.pack},
                         {"splits", c.splits},
-                        {"balance", c.balance, {"no", "shares", "whole", "list"}},
+                        {"balance", c.balance, {"no", "shares", "whole", "list", "tokens"}},
                         {"few", c.few},
                         {"slices", c.slices},
                         {"one_launch", c.one_launch},
-
                         {"speculate", c.speculate},
                         {"hold", c.hold},
                         {"tma_store", c.tma_store},
@@ -191,7 +185,10 @@ std::vector<Setting> settings_of(Config& c) {
                         {"fused", c.fused},
                         {"separate", c.separate},
                         {"together", c.together},
-                        {"woven", c.woven}});
+                        {"woven", c.woven},
+                        {"appends", c.appends},
+                        {"ahead", c.ahead},
+                        {"turns", c.turns}});
 }
 
 std::vector<Setting> settings_of(Spec& spec) {
@@ -202,7 +199,9 @@ std::vector<Setting> settings_of(Spec& spec) {
                                    {"interleaved", spec.interleaved},
                                    {"by_slot", spec.by_slot},
                                    {"invariant", spec.invariant},
-                                   {"redo", spec.redo}});
+                                   {"redo", spec.redo},
+                                   {"pairs", spec.pairs},
+                                   {"passes", spec.passes}});
   for (size_t i = 0; i < kRoles; ++i)
     settings.push_back(tensor_setting(kRoleNames.at(i), spec.tensors.at(i)));
   return settings;
@@ -231,6 +230,11 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
   check_range("splits", config.splits, 1, config.balance == Balance::No ? kMaxSplits : kMaxShares);
   if ((config.raw || config.latent) && spec.has(Role::Dout))
     fail("raw and latent are settings of the forward pass.");
+  if ((config.appends || config.balance == Balance::Tokens) &&
+      (config.slices == 0 || config.latent))
+    fail("appends and balance=tokens need slices.");
+  if ((config.ahead != 0 || config.turns != 0) && config.balance != Balance::Tokens)
+    fail("ahead and turns go with balance=tokens.");
   if (config.latent) return;  // that kernel has rules of its own
   if (config.waves != 0) fail("waves goes with latent=yes.");
   if (config.raw && config.atom != 16) fail("raw needs atom=16.");
@@ -288,6 +292,18 @@ void check_lds(int bytes, const Target& target) {
   if (bytes > target.lds_bytes)
     fail("it needs {} bytes of LDS; {} has {}. Use fewer stages or a smaller tile.", bytes,
          target.name, target.lds_bytes);
+}
+
+const Atom& atom_for(const Spec& spec, const Target& target, DType type, int n, int k) {
+  const Atom* best = nullptr;
+  for (const Atom* atom : atoms_of(target))
+    if (atom->input == type && atom->m == spec.config.atom && n % atom->n == 0 &&
+        k % atom->k == 0 && (!best || atom->n * atom->k > best->n * best->k))
+      best = atom;
+  if (!best)
+    fail("{} has no atom of {} rows for {} that divides {} columns and a depth of {}.", target.name,
+         spec.config.atom, rocke::name(type), n, k);
+  return *best;
 }
 
 MmaLayouts score_product(const Spec& spec, const Target& target, int dim) {

@@ -50,7 +50,13 @@ enum class Role : uint8_t {
   PageStarts,  // [sequence + 1]: where its entries start in the table, whose rows are then all one
   Indices,     // [token, n]: the keys that a query sees
   Slots,       // [token]: page * page_size + the row within the page
-  WorkTable,   // a table of i32 in the workspace, which says what each workgroup does
+  KeyRanges,   // [sequence, 2]: its first key, and the one after its last
+  Positions,   // [batch, token]: its row of Cos and Sin
+  QNorm,       // [1, dim]: the weight of an RMS norm of each head
+  KNorm,
+  NewK,  // as K, of the queries' tokens, if the decode kernel adds them to the cache
+  NewV,
+  WorkTable,  // a table of i32 in the workspace, which says what each workgroup does
 };
 inline constexpr size_t kRoles = static_cast<size_t>(Role::WorkTable) + 1;
 
@@ -75,6 +81,7 @@ enum class Balance : uint8_t {
   Shares,  // each workgroup takes an equal run of the steps of all sequences
   Whole,   // likewise, but no tile's keys are split
   List,    // a small kernel lists the jobs
+  Tokens,  // each token has workgroups of its own, and its length says how many of them work
 };
 
 // The part of a spec that the dispatcher or the user chooses.
@@ -95,6 +102,9 @@ struct Config {
   int few = 0;     // sequences of up to this many queries have a pass of their own
   int slices = 0;  // waves that share the keys of a tile, in the decode kernel or the merge
   bool one_launch = false;  // the last workgroup of the decode kernel to finish a tile merges it
+  bool appends = false;     // the decode kernel also does the work of append_kv
+  int ahead = 0;            // steps of a wave that it prefetches while the kernel before it runs
+  int turns = 0;            // under balance=tokens, the steps of a wave that are worth no split
   bool speculate = false;   // weights come first, and maxima only if those turn out too large
   bool tma_store = false;   // TMA writes the output, while the waves go on to their next job
   bool hold = false;        // the specialized schedule's queries go on from LDS to registers
@@ -111,6 +121,8 @@ struct Spec {
   Config config;
   ByRole<RoleForm> tensors{};
   std::array<int, 2> dims{};  // of q and k, and of v
+  int pairs = 0;              // of a head's elements, that are rotated
+  int passes = 1;             // over heads, whose loads a wave of the append kernel has in flight
   bool softcap = false;
   bool any_scale = false;  // it may be zero or negative
   bool interleaved = false;
@@ -152,6 +164,8 @@ std::vector<Setting> settings_of(Spec& spec);
 void check_spec(const Spec& spec, const Target& target, std::initializer_list<Role> needed);
 void check_lds(int bytes, const Target& target);
 
+// The deepest atom of the config's height that divides a product of `n` columns and depth `k`.
+const Atom& atom_for(const Spec& spec, const Target& target, DType type, int n, int k);
 // The scores of a tile, and a product that takes such scores as its `a` and has `columns` columns.
 tile::MmaLayouts score_product(const Spec& spec, const Target& target, int dim);
 tile::MmaLayouts weighted_product(const Spec& spec, const Target& target,

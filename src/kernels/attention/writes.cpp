@@ -1,7 +1,5 @@
 // The ops that write to a cache: append_kv and write_kv.
-#include <cmath>
-
-#include "kernels/attention/families.h"
+#include "kernels/attention/append.h"
 #include "kernels/attention/prepare.h"
 #include "support/error.h"
 
@@ -12,39 +10,32 @@ attention::Problem writing_of(Call call) {
   return attention::read_call(call, attention::Kind::Append);
 }
 
-std::vector<Candidate> writing_candidates(const Call& call, const Machine&) {
-  using namespace attention;
-  const Problem problem = writing_of(call);
-  const double moved = 2 * bytes_of(problem, {Role::Q, Role::K, Role::V});
-  const auto tokens = static_cast<double>(std::max<int64_t>(problem.length_q, 1));
-  return {{.work = {{.bytes = moved,
-                     .workgroups = tokens,
-                     .occupancy = 8,
-                     .steps = std::ceil(moved / 32 / tokens / kRowThreads),
-                     .step = {.operations = (problem.has(Role::Cos) ? 400.0 : 150.0) * kRowThreads},
-                     .round_trips = problem.has(Role::Table) ? 3.0 : 1.0}}}};
+std::vector<Candidate> writing_candidates(const Call& call, const Machine& machine) {
+  return {{.work = {attention::append_work(writing_of(call), machine)}}};
 }
 
 void plan_writing(const Call& call, const Settings& config, Planner& planner) {
-  using namespace attention;
   if (!config.empty()) fail("it has no configuration to choose.");
-  const Problem problem = writing_of(call);
-  const Spec spec = problem.spec({});
-  if (problem.length_q > 0)
-    planner.add({&append_family(), Settings::of(spec),
-                 plan_launch(problem, spec, static_cast<double>(problem.length_q), kRowThreads)});
+  attention::add_append(planner, writing_of(call));
 }
 
-// Adds the scales, which both take.
+// Adds the scales and the norms, which both take. `later` are the ports between those.
 Operation writing_operation(std::string name, std::vector<Port> ports,
-                            std::vector<OptionInfo> options, std::string sample) {
+                            const std::vector<Port>& later, std::string sample) {
+  using enum OptionKind;
   for (const char* port : {"k_scale", "v_scale"}) ports.push_back({.name = port, .optional = true});
   for (const char* port : {"k_token_scale", "v_token_scale"})
     ports.push_back({port, Port::Role::Updated, true});
-  for (const char* option : {"k_factor", "v_factor"}) options.push_back({option, OptionKind::Real});
+  ports.insert(ports.end(), later.begin(), later.end());
+  for (const char* port : {"positions", "q_norm", "k_norm"})
+    ports.push_back({.name = port, .optional = true});
   return {.name = std::move(name),
           .ports = std::move(ports),
-          .options = std::move(options),
+          .options = {{"interleaved", Flag},
+                      {"k_factor", Real},
+                      {"v_factor", Real},
+                      {"norm_eps", Real},
+                      {"norm_offset", Real}},
           .check = [](Call& call) { attention::read_call(call, attention::Kind::Append); },
           .candidates = writing_candidates,
           .plan = plan_writing,
@@ -57,7 +48,7 @@ Operation writing_operation(std::string name, std::vector<Port> ports,
 
 Operation append_kv_operation() {
   using enum Port::Role;
-  Operation op = writing_operation(
+  return writing_operation(
       "append_kv",
       {{"k"},
        {"v"},
@@ -70,18 +61,17 @@ Operation append_kv_operation() {
        {"q", Input, true},
        {"cos", Input, true},
        {"sin", Input, true}},
-      {{"interleaved", OptionKind::Flag}},
+      {{"kv_indptr", Input, true}},
       "k=f16[5,2,64] v=f16[5,2,64] k_cache=f16[8,16,2,64] v_cache=f16[8,16,2,64] "
       "block_table=i32[2,4] cu_seqlens_q=i32[3] seqlens_k=i32[2] cos=f32[64,32] sin=f32[64,32]");
-  op.ports.push_back({"kv_indptr", Input, true});
-  return op;
 }
 
 Operation write_kv_operation() {
   using enum Port::Role;
   return writing_operation(
       "write_kv",
-      {{"k"}, {"v", Input, true}, {"k_cache", Updated}, {"v_cache", Updated, true}, {"slots"}}, {},
+      {{"k"}, {"v", Input, true}, {"k_cache", Updated}, {"v_cache", Updated, true}, {"slots"}},
+      {{"out", Output, true}, {"q", Input, true}, {"cos", Input, true}, {"sin", Input, true}},
       "k=bf16[5,2,64] v=bf16[5,2,64] k_cache=fp8e4m3[8,16,2,64] v_cache=fp8e4m3[8,16,2,64] "
       "slots=i64[5] k_token_scale=f32[8,16,2] v_token_scale=f32[8,16,2]");
 }

@@ -1,7 +1,11 @@
 // Rotary position embedding: pairs of a head's elements turn by angles that a table gives. In one
 // pass, (a, b) becomes (a cos - b sin, b cos + a sin). A copy moves the elements that do not turn.
+// With a norm each element needs all of its head, and the kernel that writes to caches runs
+// instead.
 #include <cmath>
 
+#include "kernels/attention/append.h"
+#include "kernels/attention/prepare.h"
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
@@ -75,6 +79,13 @@ void check_rotary(Call& call) {
   } else if (cos.size(0) < x.size(-3)) {
     fail("cos has {} positions, but the sequence has {}.", cos.size(0), x.size(-3));
   }
+  if (const TensorArg* weight = call.find("norm_weight")) {
+    require_float("norm_weight", weight->dtype);
+    require_shape(call, "norm_weight", {x.size(-1)});
+    check_range("with norm_weight, the head size", x.size(-1), 1, attention::kMaxDim);
+  }
+  attention::Problem options;
+  attention::read_norm_options(call, options);
   call.output("out", x.dtype, x.shape);
 }
 
@@ -112,7 +123,60 @@ RowJob job_of(const Call& call) {
   return job;
 }
 
+// With one axis in place of all but its last `kept`, if their strides allow that.
+std::optional<TensorArg> with_one_batch(const TensorArg& tensor, int kept) {
+  std::vector<JointAxis> axes;
+  TensorArg rest = tensor;
+  for (; rest.rank() > kept; rest = without_axis(rest, 0))
+    axes.push_back({rest.size(0), {rest.stride(0)}});
+  axes = folded(std::move(axes));
+  if (axes.size() > 1) return std::nullopt;
+  rest = with_axis(rest, 0);
+  if (!axes.empty()) rest.shape[0] = axes[0].size, rest.strides[0] = axes[0].strides[0];
+  return rest;
+}
+
+void plan_with_norm(const Call& call, Planner& planner) {
+  using enum attention::Role;
+  const TensorArg &x = call["x"], &out = call["out"];
+  const auto dense_like = [&](const TensorArg& given) {
+    return planner.workspace(given.dtype, given.shape);
+  };
+  const auto batched = [&](const TensorArg& given, int kept) {
+    if (const std::optional<TensorArg> view = with_one_batch(given, kept)) return *view;
+    const TensorArg copy = dense_like(given);
+    add_copy(planner, given, copy);
+    return with_one_batch(copy, kept).value();
+  };
+  const bool direct = with_one_batch(out, 3).has_value();
+  const TensorArg result = direct ? out : dense_like(out);
+  const auto dim = static_cast<int>(x.size(-1));
+  attention::Problem p{.heads = x.size(-2),
+                       .length_q = x.size(-3),
+                       .positions = std::min<int64_t>(call["cos"].size(0), INT32_MAX),
+                       .pairs = call["cos"].size(1),
+                       .dims = {dim, dim},
+                       .interleaved = call.get<bool>("interleaved")};
+  attention::read_norm_options(call, p);
+  p.tensors[Q] = attention::by_heads(batched(x, 3));
+  p.tensors[Out] = attention::by_heads(batched(result, 3));
+  p.tensors[QNorm] = with_axis(call["norm_weight"], 0);
+  if (p.pairs > 0) {
+    p.tensors[Cos] = call["cos"];
+    p.tensors[Sin] = call["sin"];
+    if (const TensorArg* positions = call.find("positions"))
+      p.tensors[Positions] =
+          batched(stretched(*positions, Extents(x.shape.begin(), x.shape.end() - 2)), 1);
+  }
+  attention::add_append(planner, p);
+  if (!direct) add_copy(planner, result, out);
+}
+
 void plan(const Call& call, const Settings& config, Planner& planner) {
+  if (call.has("norm_weight")) {
+    if (!config.empty()) fail("with norm_weight it has no configuration to choose.");
+    return plan_with_norm(call, planner);
+  }
   add_rows(planner, job_of(call), config);
   const int64_t turned = 2 * call["cos"].size(1);
   const int64_t rest = call["x"].size(-1) - turned;
@@ -123,20 +187,30 @@ void plan(const Call& call, const Settings& config, Planner& planner) {
 
 Operation rotary_operation() {
   static const Family family = row_family("rotary", rotary);
-  return row_operation({.name = "rotary",
-                        .ports = {{.name = "x", .in_place = true},
-                                  {"cos"},
-                                  {"sin"},
-                                  {.name = "positions", .optional = true},
-                                  {"out", Port::Role::Output}},
-                        .options = {{"interleaved", OptionKind::Flag}},
-                        .check = check_rotary,
-                        .plan = plan,
-                        .families = {&family},
-                        .samples = {"x=bf16[4,2048,32,128] cos=f32[2048,64] sin=f32[2048,64]",
-                                    "x=f16[512,8,128] cos=f16[8192,64] sin=f16[8192,64] "
-                                    "positions=i64[512] interleaved=yes"}},
-                       job_of);
+  Operation op = row_operation(
+      {.name = "rotary",
+       .ports = {{.name = "x", .in_place = true},
+                 {"cos"},
+                 {"sin"},
+                 {.name = "positions", .optional = true},
+                 {"out", Port::Role::Output},
+                 {.name = "norm_weight", .optional = true}},
+       .options = {{"interleaved", OptionKind::Flag},
+                   {"norm_eps", OptionKind::Real},
+                   {"norm_offset", OptionKind::Real}},
+       .check = check_rotary,
+       .plan = plan,
+       .families = {&family, &attention::append_family()},
+       .samples = {"x=bf16[4,2048,32,128] cos=f32[2048,64] sin=f32[2048,64]",
+                   "x=f16[512,8,128] cos=f16[8192,64] sin=f16[8192,64] "
+                   "positions=i64[512] interleaved=yes",
+                   "x=bf16[2,64,8,128] cos=bf16[64,32] sin=bf16[64,32] norm_weight=bf16[128]"}},
+      job_of);
+  op.candidates = [by_rows = op.candidates](const Call& call, const Machine& machine) {
+    if (!call.has("norm_weight")) return by_rows(call, machine);
+    return std::vector<Candidate>{{.work = {streaming(2 * call["x"].size_in_bytes())}}};
+  };
+  return op;
 }
 
 }  // namespace rocke

@@ -1,0 +1,151 @@
+"""Norms and rotation of new tokens, and attention that writes its own cache."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from helpers.arrays import BF16, F16, nans, normal, only_wrote_inside, strided
+from helpers.attention import seeded, starts
+from helpers.caches import random_cache
+from rocke import ops, reference
+
+F32, FP8 = np.dtype(np.float32), np.dtype(ml_dtypes.float8_e4m3fn)
+
+
+def projected(random, tokens, heads, kv_heads, dims, dtype):
+    """q, k and v as columns of one product's result."""
+    edges = np.cumsum([heads * dims[0], kv_heads * dims[0], kv_heads * dims[1]])
+    parts = np.split(normal(random, (tokens, edges[2]), dtype), edges[:2], 1)
+    return [x.reshape(tokens, count, -1) for x, count in zip(parts, (heads, kv_heads, kv_heads))]
+
+
+def changes(random, dim, pairs, norm=True, dtype=F32, rows=400):
+    angles = random.uniform(0, 7, (rows, pairs))
+    made = {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}
+    norms = {"q_norm": normal(random, (dim,), dtype), "k_norm": normal(random, (dim,), BF16)}
+    return (made if pairs else {}) | (
+        norms | {"norm_eps": 0.01, "norm_offset": 0.5} if norm else {}
+    )
+
+
+def same_bits(a, b):
+    return a.tobytes() == b.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dims", "pairs", "interleaved", "tokens"),
+    [
+        (BF16, (32, 32), 16, False, 260),
+        (F16, (80, 24), 12, False, 7),
+        (F32, (72, 72), 16, True, 7),
+        (BF16, (131, 5), 3, False, 7),
+        (F32, (64, 64), 0, False, 7),
+    ],
+)
+def test_write_kv_normalises_and_rotates(device, dtype, dims, pairs, interleaved, tokens):
+    random = seeded("write", dims)
+    q, k, v = projected(random, tokens, 3, 2, dims, dtype)
+    caches = [normal(random, (70, 4, 2, dim), dtype) for dim in dims]
+    slots = random.permutation(280)[:tokens] - 1
+    options = changes(random, dims[0], pairs, dtype=dtype) | {"interleaved": interleaved}
+    if pairs == 12:
+        options["positions"] = np.int64([5, 0, 399, 400, -1, 2**32, 7])
+        options["cos"] = np.asfortranarray(options["cos"])
+    before, out = [x.copy() for x in caches], nans(q.shape, dtype)
+    ops.write_kv(k, v, *caches, slots, q=q, out=out, device=device, **options)
+    assert reference.write_kv_error([*caches, out], k, v, *before, slots, q=q, **options) <= 1
+    assert only_wrote_inside(out)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_a_norm_takes_heads_whose_squares_leave_float32(device, size):
+    random = seeded("extreme")
+    x, tables = normal(random, (2, 3, 32), BF16), changes(random, 32, 16)
+    x[1, 1] *= BF16.type(size)
+    arguments = x, tables["cos"], tables["sin"]
+    options = {"norm_weight": tables["k_norm"], "norm_eps": 0}
+    out = ops.rotary(*arguments, device=device, **options)
+    assert reference.rotary_error(out, *arguments, **options) <= 1
+
+
+@pytest.mark.parametrize("layout", ["heads first", "batches apart", "in place"])
+def test_rotary_takes_a_norm_in_any_layout(device, layout):
+    random = seeded("rotary", layout)
+    x, tables = normal(random, (2, 3, 5, 3, 48), F16), changes(random, 48, 8)
+    x = {"heads first": x.swapaxes(2, 3), "batches apart": x.swapaxes(0, 1), "in place": x}[layout]
+    positions = None if layout == "heads first" else random.integers(0, 400, x.shape[1:3])
+    rest = tables["cos"], tables["sin"], positions
+    options = {
+        "norm_weight": tables["q_norm"],
+        "norm_offset": 1,
+        "interleaved": layout == "in place",
+    }
+    given, out = x.copy(), x if layout == "in place" else np.empty_like(x)
+    ops.rotary(x, *rest, out=out, device=device, **options)
+    assert reference.rotary_error(out, given, *rest, **options) <= 1
+
+
+def check_against_two_calls(device, new, paging, writing, config=None, **reading):
+    """The caches get the bits that append_kv gives them, and the output matches float64."""
+    q, k, v = new
+    scales = {name: writing.pop(name) for name in list(writing) if name.endswith("token_scale")}
+    apart = [x.copy() for x in paging[:2]], {name: x.copy() for name, x in scales.items()}
+    rotates = {"q": q} if {"cos", "q_norm"} & writing.keys() else {}
+    queries = ops.append_kv(
+        k, v, *apart[0], *paging[2:], device=device, **rotates, **writing, **apart[1]
+    )
+    out = nans((*q.shape[:2], v.shape[2]), q.dtype)
+    options = writing | scales | reading
+    _, lse = ops.paged_attention(
+        q, *paging, k=k, v=v, out=out, return_lse=True, config=config, device=device, **options
+    )
+    assert all(map(same_bits, [*paging[:2], *scales.values()], [*apart[0], *apart[1].values()]))
+    reading |= scales | {n: writing[n] for n in ("k_scale", "v_scale", "kv_indptr") if n in writing}
+    queries = queries if rotates else q
+    assert reference.paged_attention_error(out, queries, *paging, lse=lse, **reading) <= 1
+    result = out.copy()
+    assert only_wrote_inside(out)
+    return result
+
+
+def test_a_mixed_batch_with_padding_is_appended_and_attended(device):
+    random = seeded("mixed")
+    queries, keys = [20, 0, 1], [33, 9, 70]
+    paging = *random_cache(random, keys, 16, 2, (32, 32), F16), starts(queries), np.int32(keys)
+    new = projected(random, 23, 4, 2, (32, 32), F16)
+    for x in new:
+        x[21:] = np.nan
+    out = check_against_two_calls(device, new, paging, changes(random, 32, 16))
+    assert not out[21:].any()
+
+
+def test_the_reference_sees_a_wrong_rotation():
+    random = seeded("reference")
+    paging = *random_cache(random, [9], 16, 1, (32, 32), F16), starts([1]), np.int32([9])
+    (q, k, v), options = projected(random, 1, 2, 1, (32, 32), F16), changes(random, 32, 16)
+    exact, _ = reference.append_attention(q, k, v, *paging, **options)
+    out = ops.paged_attention(q, *paging, k=k, v=v, device="emu:gfx942", **options)
+    assert np.allclose(out, exact, atol=4e-3)
+    assert reference.append_attention_error(out, q, k, v, *paging, **options) <= 1
+    assert reference.append_attention_error(out, q, k, v, *paging, interleaved=True, **options) > 1
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"k": None, "v": None}, "cos acts on new tokens, so it needs k and v"),
+        ({"v": None}, "v must be an array, and is missing"),
+        ({"q_norm": np.ones(16, F16)}, r"q_norm has shape \(16,\)"),
+        ({"positions": np.int32([0, 1])}, r"positions has shape \(2,\)"),
+        ({"positions": np.int32([0]), "cos": None, "sin": None}, "positions names rows of cos"),
+        ({"norm_eps": -1.0}, "norm_eps is -1"),
+        (dict.fromkeys("kv", np.ones((2, 1, 32), F16)), "tokens"),
+    ],
+)
+def test_wrong_new_tokens_are_refused_by_name(wrong, message):
+    random = seeded("wrong")
+    paging = *random_cache(random, [9], 16, 1, (32, 32), F16), starts([1]), np.int32([9])
+    q, k, v = projected(random, 1, 2, 1, (32, 32), F16)
+    options = {"k": k, "v": v} | changes(random, 32, 16) | wrong
+    with pytest.raises((TypeError, ValueError), match=message):
+        ops.paged_attention(q, *paging, device="emu:gfx942", **options)
