@@ -27,6 +27,7 @@ namespace rocke {
   OP(causal_conv1d) \
   OP(write_kv) \
   OP(merge_attention) \
+  OP(append_attention) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
