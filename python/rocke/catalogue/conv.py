@@ -58,6 +58,15 @@ def _filters(w: Real, tap: Any, groups: int) -> Real:
     return w[(slice(None), *tap)].reshape(groups, w.shape[0] // groups, w.shape[-1])
 
 
+def _sum_of(*arrays: Any) -> Real:
+    return real(sum(real(each) for each in arrays if each is not None))
+
+
+def _norm_scale(variance: Any, weight: Any, eps: float) -> Real:
+    deviation = 1 if variance is None else np.sqrt(real(variance) + eps)
+    return real(1 if weight is None else weight) / deviation
+
+
 def conv(
     x: Any,
     w: Any,
@@ -66,6 +75,11 @@ def conv(
     bias: Any = None,
     residual: Any = None,
     activation: str | None = None,
+    norm_mean: Any = None,
+    norm_variance: Any = None,
+    norm_weight: Any = None,
+    norm_bias: Any = None,
+    norm_eps: float = 1e-5,
     **window: Any,
 ) -> Real:
     w = real(w)
@@ -75,7 +89,9 @@ def conv(
     for tap, where in windows:
         product = _by_group(padded[where], groups) @ _filters(w, tap, groups).swapaxes(1, 2)
         total += product.swapaxes(0, 1).reshape(total.shape)
-    total += sum(real(each) for each in (bias, residual) if each is not None)
+    total += _sum_of(bias) - _sum_of(norm_mean)
+    total *= _norm_scale(norm_variance, norm_weight, norm_eps)
+    total += _sum_of(norm_bias, residual)
     return total if activation is None else ACTIVATIONS[activation](total)
 
 
@@ -105,11 +121,17 @@ def conv_error(result: Any, op: Callable[..., Real], a: Any, b: Any, /, **keywor
 
     `op` is conv, conv_data_grad or conv_weight_grad of this module, and the rest are its arguments.
     """
-    added = ("bias", "residual")
-    plain = {name: value for name, value in keywords.items() if name not in (*added, "activation")}
+    fused = ("bias", "residual", "activation", "norm_")
+    plain = {name: value for name, value in keywords.items() if not name.startswith(fused)}
+
+    def sizes(*names: str) -> Real:
+        return _sum_of(*(abs(real(keywords[n])) for n in names if keywords.get(n) is not None))
+
     terms = op(np.ones(np.shape(a)), np.ones(np.shape(b)), **plain)
-    size = op(np.abs(real(a)), np.abs(real(b)), **plain)
-    size += sum(np.abs(real(keywords[name])) for name in added if keywords.get(name) is not None)
+    size = op(np.abs(real(a)), np.abs(real(b)), **plain) + sizes("bias", "norm_mean")
+    variance, weight = keywords.get("norm_variance"), keywords.get("norm_weight")
+    size *= abs(_norm_scale(variance, weight, keywords.get("norm_eps", 1e-5)))
+    size += sizes("norm_bias", "residual")
     slack = (terms / 8 + 8) * ULP * size
     if activation := keywords.get("activation"):
         _, slack = activated(activation, size, slack)
@@ -178,10 +200,19 @@ class Conv2d(_Convolution):
 
     op = "conv2d"
     bias: bool = False
+    norm: bool = flag(False, "a batch norm in eval mode")
+    residual: bool = False
+    epilogue = None
     activation: str | None = flag(None, choices=tuple(ACTIVATIONS))
 
     def inputs(self, data: Data) -> dict[str, Any]:
         arrays = {"x": self.image(data, self.size, self.channels), "w": self.weights(data)}
+        for name in ("mean", "weight", "bias") if self.norm else ():
+            arrays[f"norm_{name}"] = data.normal((self.filters,), self.dtype)
+        if self.norm:
+            arrays["norm_variance"] = data.uniform((self.filters,), self.dtype, 0.1, 2)
+        if self.residual:
+            arrays["residual"] = self.gradient(data)
         return arrays | ({"bias": data.normal((self.filters,), self.dtype)} if self.bias else {})
 
     def error(self, arrays: Arrays) -> float:
@@ -266,5 +297,6 @@ def selftest_problems(device: Device) -> Iterator[Problem]:
         if not device.emulated:
             yield kind(batch=8, size=28, channels=128, filters=256)
     yield Conv1d(size=100, dilation=3, groups=2, bias=True, activation="silu")
+    yield Conv2d(kernel_size=1, padding=0, norm=True, residual=True, activation="relu")
     yield Conv3d(channels=16, filters=24, dtype="f32")
     yield from (MaxPool(stride=2), AvgPool(channels=5), Im2col(channels=8))

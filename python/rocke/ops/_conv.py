@@ -27,6 +27,16 @@ class _Geometry(_Window, total=False):
     out_dtype: Any
 
 
+class _Fusions(_Geometry, total=False):
+    norm_mean: Array | None
+    norm_variance: Array | None
+    norm_weight: Array | None
+    norm_bias: Array | None
+    norm_eps: float | None
+    epilogue: Any
+
+
+_FUSIONS = _Fusions.__optional_keys__
 _WINDOW, _GEOMETRY = _Window.__optional_keys__, _Geometry.__optional_keys__
 
 
@@ -40,9 +50,12 @@ def _convolve(
     residual: Array | None = None,
     activation: str | None = None,
     out: Array | None = None,
-    **how: Unpack[_Geometry],
+    **how: Unpack[_Fusions],
 ) -> Array:
-    """activation(correlation of x with w + bias + residual), summed in float32.
+    """epilogue(activation(norm(correlation of x with w + bias) + residual)), summed in float32.
+
+    The norm is a batch norm in eval mode, and each part of it may be left out:
+    (y - norm_mean) / sqrt(norm_variance + norm_eps) * norm_weight + norm_bias.
 
     Args:
         x: [N, {}, C], float16, bfloat16 or float32.
@@ -50,13 +63,22 @@ def _convolve(
         bias: [K].
         residual: broadcast to the result's shape.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
-        how: also stride=1, padding=0, dilation=1, groups=1 and out_dtype.
+        how: also stride=1, padding=0, dilation=1, groups=1 and out_dtype; the norm's arrays, each
+            [K], and norm_eps=1e-5; and epilogue, a kernel-language function of (x, row, column),
+            whose row is the pixel and whose column is the filter.
     """
+    if (epilogue := how.get("epilogue")) is not None and not isinstance(epilogue, str):
+        if not hasattr(epilogue, "as_epilogue"):
+            raise TypeError(
+                f"epilogue is a kernel-language function or IR text, not {epilogue!r}. "
+                "Decorate a def with @rocke.lang.kernel."
+            )
+        how["epilogue"] = epilogue.as_epilogue(0)
     given = {
         "x": x, "w": w, "bias": bias, "residual": residual, "activation": activation, "out": out,
         "how": how,
     }  # fmt: skip
-    return run(op, given, _GEOMETRY)
+    return run(op, given, _FUSIONS)
 
 
 conv1d, conv2d, conv3d = (

@@ -40,18 +40,18 @@ class DepthwiseKernel {
   void convolve() {
     Value next = begin_;
     std::vector<Value> loads = first_loads();
-    const Value start =
-        p_["bias"]
-            ? convert(read_if(active_, offset_by(p_["bias"], channel_), spec_.width), DType::F32)
-            : zeros();
+    const FilterTerms terms(p_, active_, channel_, spec_.width);
     const std::vector<Value> w = weights();
+    // A shift alone is what the sums start from.
+    Affine affine = terms.affine();
+    const Value start = affine.shift && !affine.scale ? std::exchange(affine.shift, {}) : zeros();
     const int leaving = spec_.rows_finished() * spec_.columns;
     std::vector<Value> sums(spec_.rows_held() * spec_.columns - leaving, start);
     const auto retire = [&](Value step) {
       b_.when(in_strip(step), [&] {
         for (int i = 0; i < spec_.rows_finished(); ++i)
           finish(step * spec_.rows_finished() + i - p_["row_shift"],
-                 std::span(sums).subspan(i * spec_.columns));
+                 std::span(sums).subspan(i * spec_.columns), affine);
       });
       sums.erase(sums.begin(), sums.begin() + leaving);
     };
@@ -202,15 +202,18 @@ class DepthwiseKernel {
     return all;
   }
 
-  void finish(Value row, std::span<const Value> sums) const {
+  void finish(Value row, std::span<const Value> sums, const Affine& affine) const {
     const Value result = anchor(held_, held_start_, row);
     const Value residual = residual_ ? anchor(*residual_, held_start_, row) : Value();
     for (int column = 0; column < spec_.columns; ++column) {
       const Value further = held_.strides[2] * column;
-      Value inside = active_ & held_.has(2, held_column_ + column), sum = sums[column];
+      Value inside = active_ & held_.has(2, held_column_ + column), sum = affine(sums[column]);
       if (spec_.rows_finished() > 1) inside = inside & held_.has(1, row);
       if (residual_) sum = sum + residual_->read({residual, further}, inside, spec_.width);
-      held_.write({result, further}, inside, activate(spec_.epilogue.activation, sum));
+      held_.write({result, further}, inside, activation_(sum, [&] {
+                    const Value offset = held_start_ + row * held_.strides[1] + further;
+                    return Point{offset / (p_["runs"] * spec_.width), channel_};
+                  }));
     }
   }
 
@@ -251,6 +254,7 @@ class DepthwiseKernel {
   Images held_{p_, spec_.pass == ConvPass::Weights ? "other" : "result"};
   std::optional<Images> residual_ =
       spec_.epilogue.residual ? std::optional(Images(p_, "residual", "result")) : std::nullopt;
+  ConvActivation activation_{spec_.epilogue};
   Divisor lanes_ = p_.divisor("lanes");
   Value thread_ = b_.op(Opcode::ThreadIdX);
   Value part_, lane_, first_run_, channel_, active_;
@@ -296,7 +300,7 @@ int DepthwiseSpec::tap(int axis, int loaded, int held) const {
 int DepthwiseSpec::registers() const {
   const int loaded = rows_loaded() * columns_loaded();
   const int fetched = loaded + (pass == ConvPass::Weights ? columns : 0);
-  return width * (window() + rows_held() * columns + loaded) +
+  return width * (window() + rows_held() * columns + loaded + (epilogue.has_norm() ? 2 : 0)) +
          (ahead * fetched + (ahead - 1) * loaded) * width * bytes(dtype) / 4 +
          2 * (loaded + columns) + 20;
 }

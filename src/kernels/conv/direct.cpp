@@ -7,8 +7,8 @@
 //                   | t4  | t5  | t6  | t7  |
 //
 // Forward, a thread walks the taps and its group's channels, `depth` at a time. It reads x for each
-// of its pixels, reads one run of weights for them all, and accumulates in f32. Then come the bias,
-// the residual and the activation. For the weight gradient a thread has one run of one row of w,
+// of its pixels, reads one run of weights for them all, and accumulates in f32. Then comes the
+// epilogue. For the weight gradient a thread has one run of one row of w,
 // and walks every `parts`-th pixel. Another kernel adds the parts.
 #include <cmath>
 #include <numeric>
@@ -114,12 +114,14 @@ class DirectKernel {
                   sums[i] = fma(for_each_filter(x[i], j), w, sums[i]);
               }
             });
+    const Affine affine = FilterTerms(p_, always, filter_, spec_.width).affine();
+    const ConvActivation activation(spec_.epilogue);
     for (int i = 0; i < spec_.pixels; ++i) {
       const Value row = job * spec_.pixels + i;
-      if (bias_) sums[i] = sums[i] + read(always, bias_, b_.integer(0));
-      if (residual_) sums[i] = sums[i] + read(pixels[i].exists, residual_, row);
-      write_if(pixels[i].exists, run_of(result_, row),
-               convert(activate(spec_.epilogue.activation, sums[i]), spec_.epilogue.result_dtype));
+      Value y = affine(sums[i]);
+      if (residual_) y = y + read(pixels[i].exists, residual_, row);
+      y = activation(y, [&] { return Point{row, filter_}; });
+      write_if(pixels[i].exists, run_of(result_, row), convert(y, spec_.epilogue.result_dtype));
     }
   }
 
@@ -143,7 +145,7 @@ class DirectKernel {
   PatchReader patches_{p_, spec_.patches};
   Divisor runs_ = p_.divisor("runs"), channels_ = p_.divisor("channels");
   Value other_ = p_["other"];  // w, or for the gradient y
-  Value result_ = p_["result"], bias_ = p_["bias"], residual_ = p_["residual"];
+  Value result_ = p_["result"], residual_ = p_["residual"];
   Value filter_, first_channel_;
 };
 
@@ -253,7 +255,7 @@ void add_direct(Planner& planner, const ConvProblem& given, int pixels_each) {
       .set("channels", problem.channels());
   arguments.set("threads", threads).set("parts", parts).set("result", result);
   arguments.set("other", densified(planner, problem.of_weights() ? problem.y : w));
-  pass_addends(planner, problem, arguments);
+  problem.pass_to(planner, arguments);
   LaunchPlan launch{linear_grid(ceil_div<int64_t>(threads, kThreads)), {kThreads}};
   launch.arguments = direct_signature(spec).pack(arguments);
   planner.add({&conv_direct_family(), Settings::of(spec), std::move(launch)});

@@ -54,6 +54,11 @@ ir::KernelDef build_conv_finish(const Settings& settings, const Target& target) 
     return read_if(inside, offset_by(tensor, wide(index) * spec.width), spec.width);
   };
 
+  const Value finishes = exists & equal(slice, 0);
+  const Point at = p.divisor("row_runs").divide(run);
+  const FilterTerms of_filters(p, finishes, at[1] * spec.width, spec.width);
+  const Value residual = p["residual"] ? read(finishes, p["residual"], run) : Value();
+
   Value sum = b.zero(type);
   b.loop(slice, p["parts"], slices * kPartsAtOnce, {&sum}, [&](Value first) {
     std::array<Value, kPartsAtOnce> terms;
@@ -69,16 +74,15 @@ ir::KernelDef build_conv_finish(const Settings& settings, const Target& target) 
     b.op(Opcode::Store, {own, sum}, {0, size});
     b.op(Opcode::Sync);
   });
-  b.when(exists & equal(slice, 0), [&] {
+  b.when(finishes, [&] {
     b.loop(b.integer(1), slices, b.integer(1), {&sum}, [&](Value other) {
       sum = sum + b.op(Opcode::Load, {advance(own, (other << p["shift"]) * size)}, {0, size}, type);
     });
-    if (p["bias"])
-      sum =
-          sum + convert(read(exists, p["bias"], p.divisor("row_runs").divide(run)[1]), DType::F32);
-    if (p["residual"]) sum = sum + convert(read(exists, p["residual"], run), DType::F32);
+    Value y = of_filters.affine()(sum);
+    if (residual) y = y + convert(residual, DType::F32);
+    y = ConvActivation(spec.epilogue)(y, [&] { return Point{at[0], at[1] * spec.width}; });
     write_if(exists, offset_by(p["result"], wide(run) * spec.width),
-             convert(activate(spec.epilogue.activation, sum), spec.epilogue.result_dtype));
+             convert(y, spec.epilogue.result_dtype));
   });
   return std::move(b).finish();
 }
@@ -96,9 +100,10 @@ Work finish_work(double parts, const TensorArg& result) {
 
 void add_finish(Planner& planner, const ConvProblem& problem, const TensorArg& parts,
                 const TensorArg& result) {
-  const int64_t row = problem.bias ? result.size(-1) : result.elements();
-  const FinishSpec spec{static_cast<int>(std::gcd<int64_t>(row, 4)),
-                        ConvEpilogue::of(problem, result)};
+  const ConvEpilogue epilogue = ConvEpilogue::of(problem, result);
+  const int64_t row =
+      epilogue.has_terms() || !epilogue.function.empty() ? result.size(-1) : result.elements();
+  const FinishSpec spec{static_cast<int>(std::gcd<int64_t>(row, 4)), epilogue};
   const int64_t runs = result.elements() / spec.width;
   if (runs > kMaxExtent) fail("its result is too large to split. Use split_k=1.");
   const int64_t threads = int64_t{1024} * planner.machine.compute_units;
@@ -115,7 +120,7 @@ void add_finish(Planner& planner, const ConvProblem& problem, const TensorArg& p
                               {"shift", std::countr_zero(static_cast<uint64_t>(each))},
                               {"row_runs", row / spec.width},
                               {"result", results.place_of(result)}};
-  pass_addends(planner, problem, arguments);
+  problem.pass_to(planner, arguments);
   LaunchPlan launch{linear_grid(ceil_div(runs, each)), {kFinishThreads}};
   launch.arguments = finish_signature(spec).pack(arguments);
   planner.add({.family = &conv_finish_family(),

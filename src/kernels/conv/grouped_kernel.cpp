@@ -36,16 +36,7 @@ class GroupedKernel {
     std::vector<Product> products;
     for (const auto& down : reach_[0].phases)
       for (const auto& along : reach_[1].phases) products.push_back(product_of(down, along));
-    std::optional<Tile> bias;
-    if (const Value base = p_["bias"]) {
-      const Layout layout = block_.c().collapsed(0);
-      const Window row{
-          base.type().element, layout.shape(), {1, 4}, [&](const Point& lane, Coord slot) {
-            const Value filter = first_channel_ + first_filter_ + lane[1] + slot[1];
-            return Place{base, filter * bytes(base.type().element), filter < channels_};
-          }};
-      bias = convert(load(wave_, row, layout), DType::F32);
-    }
+    const std::vector<Affine> affines = affines_of_slots();
     each_tile(
         {&copy.held},
         [&](Value next) {
@@ -57,7 +48,10 @@ class GroupedKernel {
                   [&](Value first) {
                     for (int phase = 0; phase < std::ssize(products); ++phase) {
                       const Tile sums = multiplied(products[phase], first);
-                      finish(bias ? map(sums, *bias, std::plus()) : sums, phase, first);
+                      int slot = 0;
+                      finish(map(sums.rearranged(block_.c(), 1),
+                                 [&](Value x) { return affines[slot++](x); }),
+                             phase, first);
                     }
                   });
         });
@@ -350,6 +344,21 @@ class GroupedKernel {
     return joined(pieces, {kSide, kSide});
   }
 
+  // For each of a lane's sums.
+  std::vector<Affine> affines_of_slots() const {
+    const Layout& layout = block_.c();
+    std::map<int, Affine> by_column;
+    std::vector<Affine> all;
+    for (int slot = 0; slot < layout.slot_count(); ++slot) {
+      const int column = place(layout.slots(), slot)[1];
+      const Value filter = first_channel_ + first_filter_ + wave_.origin(layout)[1] + column;
+      if (!by_column.contains(column))
+        by_column[column] = FilterTerms(p_, filter < channels_, filter, 1).affine();
+      all.push_back(by_column[column]);
+    }
+    return all;
+  }
+
   void finish(Tile sums, int phase, Value first_pixel) const {
     const auto window = [&](const Images& images) {
       const MemoryForm form{1, kChunkBytes / bytes(images.dtype())};
@@ -366,8 +375,11 @@ class GroupedKernel {
           map(sums, convert(load(wave_, window(residual), sums.layout()), DType::F32), std::plus());
     }
     sums = sums.rearranged(sums.layout(), 2);
-    sums = convert(map(sums, [&](Value x) { return activate(spec_.epilogue.activation, x); }),
-                   held_.dtype());
+    sums = activation_(wave_, sums, [&](const Point& at) {
+      return Point{entry(1 + phase, first_pixel, at[0]) / channels_,
+                   first_channel_ + first_filter_ + at[1]};
+    });
+    sums = convert(sums, held_.dtype());
     store(wave_, window(held_), bytes(held_.dtype()) == 2 ? in_whole_sectors(sums) : sums);
   }
 
@@ -401,6 +413,7 @@ class GroupedKernel {
   Images input_{p_, "input"};
   Images held_{p_, spec_.pass == ConvPass::Weights ? "other" : "result"};
   std::array<TileReach, 2> reach_ = {spec_.reach(0), spec_.reach(1)};
+  ConvActivation activation_{spec_.epilogue};
   Team wave_{b_, b_.target()->wave_size};
   const Atom& atom_ = atom_for(wave_.target(), spec_.dtype);
   Mma block_{wave_, {atom_, {kSide, kSide}, kSide, {1, 1}}};
@@ -469,7 +482,7 @@ int GroupedSpec::registers(const Target& target) const {
                        ? window() * std::max(group, kSide) * kGroupedChannels / kGroupedThreads
                        : round_up(window() * group, kSide) * kSide / 2 / target.wave_size * copies;
   return held + (7 * halo + (of_weights ? 6 * pixels : 0)) / kPixelsAtOnce +
-         (group < 8 && !of_weights ? 64 : 48);
+         (group < 8 && !of_weights ? 64 : 48) + (epilogue.has_norm() ? 8 : 0);
 }
 
 std::vector<Setting> settings_of(GroupedSpec& spec) {

@@ -126,7 +126,7 @@ void add_over_images(Planner& planner, const ConvProblem& problem, Step step,
   } else {
     arguments.set("other", densified(planner, problem.w));
     pass("result", results.place_of(problem.opposite()));
-    pass_addends(planner, problem, arguments);
+    problem.pass_to(planner, arguments);
   }
   step.launch.arguments = signature.pack(arguments);
   planner.add(std::move(step));

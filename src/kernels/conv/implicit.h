@@ -21,6 +21,7 @@ struct ImplicitSpec {
   bool scatters = false;              // it has a stride, so a tile's rows lie apart in the result
   tile::MemoryForm x, other, result;  // `other` is w, or for the gradient y
   ConvEpilogue epilogue;
+  bool tabled = false;  // the epilogue's terms go through an AffineTable, as those of a norm must
 
   // TMA takes one tap at a time, so each tap's channels are rounded up to whole steps or panels.
   bool by_tma() const { return config.pipeline.engine == tile::CopyEngine::Tma; }

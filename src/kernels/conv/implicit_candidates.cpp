@@ -95,7 +95,8 @@ std::vector<Table> tables_of(const Target& target) {
           {{.atom = {16, 8, 16}}, four_waves}};
 }
 
-GemmConfig config_of(const Table& table, const Row& row, const Target& target) {
+GemmConfig config_of(const Table& table, const Row& row, const ConvProblem& problem,
+                     const Target& target) {
   GemmConfig config = table.common;
   config.tile = row.tile;
   config.waves = row.waves;
@@ -103,7 +104,10 @@ GemmConfig config_of(const Table& table, const Row& row, const Target& target) {
   if (!table.by_wgmma()) return config;
   // As many stages as fit beside the buffers that the result leaves through.
   const auto [m, n, k] = row.tile;
-  const int spare = target.lds_bytes / row.overlap - (table.by_tma() ? 1024 : 2048) - 2 * m * 128;
+  const int terms =
+      ConvEpilogue::of(problem, problem.y).has_norm() ? AffineTable::size_bytes(n) : 0;
+  const int spare =
+      target.lds_bytes / row.overlap - (table.by_tma() ? 1024 : 2048) - 2 * m * 128 - terms;
   config.atom = {64, n, 16};
   config.pipeline.stages = std::min(spare / ((m + n) * k * 2), 8);
   // Their registers must be shared too.
@@ -246,7 +250,7 @@ std::vector<Candidate> table_candidates(const ConvProblem& given, const Table& t
         !table.by_tma() && row.needs_runs && !seen->problem.moves_runs()
             ? "it needs channels in aligned 16-byte pieces, and pixels not far apart"
             : seen->obstacle;
-    const GemmConfig config = config_of(table, row, machine.target);
+    const GemmConfig config = config_of(table, row, given, machine.target);
     const Cover cover(seen->problem, config);
     int64_t last = 0;
     for (int rounds = 0; rounds <= (splits && obstacle.empty() ? 3 : 0); ++rounds) {

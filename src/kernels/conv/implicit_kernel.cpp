@@ -10,14 +10,15 @@
 //
 // A workgroup takes a tile of one group. In each step every thread turns its rows into pixels and
 // its columns into taps and channels, and loads zeros for the padding. Under TMA an im2col map does
-// that for one tap at a time. Forward, the sums then take the bias, the residual and the
-// activation. If k is split, each part leaves its sums in f32 for finish.cpp.
+// that for one tap at a time. Forward, the sums then go through the epilogue.
+// If k is split, each part leaves its sums in f32 for finish.cpp.
 //
 // The data gradient is the forward pass over dy, once for each phase of the stride (see phases.h).
 // All phases are in one launch, those with the most taps first. A phase with no taps stores zeros.
 #include "kernels/common/checks.h"
 #include "kernels/conv/implicit.h"
 #include "support/error.h"
+#include "support/numbers.h"
 
 namespace rocke {
 namespace {
@@ -91,10 +92,13 @@ class ImplicitKernel {
   ImplicitKernel(Builder& b, const ImplicitSpec& spec, const MainLoopPlan& plan)
       : b_(b),
         spec_(spec),
-        p_(implicit_signature(spec, plan).declare(b)),
-        loop_(with_maps_fetched(b), plan) {}
+        p_(implicit_signature(spec, plan).declare(b, /*waits=*/false)),
+        loop_(b, plan) {
+    if (spec.tabled) table_.emplace(loop_.team(), spec.config.tile[1]);
+  }
 
   void build() {
+    wait_for_earlier_kernels(b_);
     const Point counts = loop_.counts(spec_.gradient ? filters_ : patches_.pixels,
                                       spec_.gradient ? columns() : filters_);
     const Value tiles = counts[0] * counts[1];
@@ -108,14 +112,6 @@ class ImplicitKernel {
   }
 
  private:
-  // They arrive while the barriers are set up.
-  Builder& with_maps_fetched(Builder& b) const {
-    for (const std::string_view name : {"patches", "other", "result"})
-      if (const Value map = p_.tensor(name).map)
-        b.when(equal(b.op(Opcode::ThreadIdX), 32), [&] { b.op(Opcode::TmaPrefetch, {map}); });
-    return b;
-  }
-
   Value columns() const {
     return (spec_.by_tma() ? blocks_.value * kPanelChannels : channels_.value) * patches_.taps;
   }
@@ -212,7 +208,9 @@ class ImplicitKernel {
             }};
   }
 
-  Tile epilogue(Value first_filter, Tile sums, const Point& at) const {
+  // Of the piece at `within` in the tile at `corner`.
+  Tile epilogue(Value first_filter, Tile sums, const Point& corner, const Point& within) const {
+    const Point at = {corner[0] + within[0], corner[1] + within[1]};
     const auto add = [&](Value base, Value pitch, const Layout& layout, const Point& origin,
                          Value rows) {
       MemoryForm form = spec_.result;
@@ -221,10 +219,15 @@ class ImplicitKernel {
           view(base, first_filter, form, {rows, filters_}, pitch).window(origin, layout.shape());
       sums = tile::map(sums, convert(load(loop_.team(), from, layout), DType::F32), std::plus());
     };
-    if (bias_) add(bias_, filters_, sums.layout().collapsed(0), {zero_, at[1]}, b_.integer(1));
+    if (table_)
+      sums = table_->applied(sums, within[1]);
+    else if (bias_)
+      add(bias_, filters_, sums.layout().collapsed(0), {zero_, at[1]}, b_.integer(1));
     if (residual_) add(residual_, filters_ * groups_.value, sums.layout(), at, patches_.pixels);
-    return convert(tile::map(sums, [&](Value x) { return activate(spec_.epilogue.activation, x); }),
-                   spec_.epilogue.result_dtype);
+    sums = activation_(loop_.team(), sums, [&](const Point& own) {
+      return Point{at[0] + own[0], first_filter + at[1] + own[1]};
+    });
+    return convert(sums, spec_.epilogue.result_dtype);
   }
 
   // The first of a part's steps, and how many it has.
@@ -254,17 +257,29 @@ class ImplicitKernel {
     const Value start = wide(part) * p_["part_pitch"] + wide(group * filters_);
     const TensorView y = view(result_.base, start, spec_.result, {patches_.pixels, filters_},
                               p_["y_pitch"], result_.map, {group, part});
-    const auto destination = [&](const Point& origin, Shape shape) {
+    const auto destination = [&](const Point& within, Shape shape) {
+      const Point origin = {at[0] + within[0], at[1] + within[1]};
       return own && spec_.scatters ? scattered(*own, start, origin, shape)
                                    : y.window(origin, shape);
     };
+    const Value first = group * filters_;
+    const auto fetch = [&] { return table_->fetch(p_, first + at[1], first + filters_); };
+    // A team that does not copy has the registers to load the terms before its products.
+    const bool early = table_ && spec_.config.pipeline.schedule == Schedule::Specialized;
+    const std::vector<FilterTerms> terms = early ? fetch() : std::vector<FilterTerms>();
     loop_.compute({steps[1], source(&ImplicitKernel::patch_window, at[0]),
                    source(&ImplicitKernel::weight_window, at[1])},
                   [&](int row, const Tile& sums) {
-                    loop_.writer().write(destination, at + Coord{row, 0}, sums,
-                                         [&](const Tile& piece, const Point& origin) {
-                                           return epilogue(group * filters_, piece, origin);
+                    if (table_ && row == 0) {
+                      table_->fill(early ? terms : fetch());
+                      loop_.team().sync();
+                    }
+                    loop_.writer().write(destination, {b_.integer(row), zero_}, sums,
+                                         [&](const Tile& piece, const Point& within) {
+                                           return epilogue(first, piece, at, within);
                                          });
+                    // The next tile overwrites the table.
+                    if (table_ && spec_.config.persistent) loop_.team().sync();
                   });
   }
 
@@ -322,7 +337,22 @@ class ImplicitKernel {
   TensorView other_ = p_.tensor("other"), result_ = p_.tensor("result");
   Value zero_ = b_.integer(0);
   MainLoop loop_;
+  std::optional<AffineTable> table_;
+  ConvActivation activation_{spec_.epilogue};
 };
+
+// The writer would otherwise take all the LDS that the pipeline leaves.
+void make_room_for_table(MainLoopPlan& plan, const Target& target) {
+  const int table = AffineTable::size_bytes(plan.config.tile[1]);
+  const int taken = plan.pipeline.lends_lds() ? 0 : round_up(plan.pipeline.lds_bytes, 1024);
+  const int spare = target.lds_bytes - taken - table;
+  if (plan.writer.lds_bytes > spare)
+    plan.writer = {target, plan.config.store, plan.mma.c(), plan.form.c.dtype,
+                   1,      std::max(spare, 1)};
+  if (plan.writer.lds_bytes > spare)
+    fail("it leaves no LDS for the {} bytes of the norm's scales and shifts. Use fewer stages.",
+         table);
+}
 
 ir::KernelDef build_implicit(const Settings& settings, const Target& target) {
   const auto spec = settings.as<ImplicitSpec>();
@@ -350,7 +380,8 @@ std::vector<Setting> settings_of(ImplicitSpec& spec) {
                          {"scatters", spec.scatters},
                          {"x", spec.x},
                          {"other", spec.other},
-                         {"result", spec.result}});
+                         {"result", spec.result},
+                         {"tabled", spec.tabled}});
   return spec.epilogue.after(std::move(all));
 }
 
@@ -375,6 +406,8 @@ MainLoopPlan plan_implicit(const ImplicitSpec& spec, const Target& target) {
       {dtype, spec.x}, {dtype, spec.other}, {spec.epilogue.result_dtype, spec.result}, dtype};
   if (spec.gradient) std::swap(form.a, form.b);
   MainLoopPlan plan = plan_main_loop(spec.config, form, target);
+  if (spec.epilogue.has_norm() && !spec.tabled) fail("a norm needs tabled=yes.");
+  if (spec.tabled) make_room_for_table(plan, target);
   if (spec.gradient && spec.by_tma() && kPanelChannels % plan.writer.piece[1] != 0)
     fail("under TMA the weight gradient is stored {} channels at a time, not {}. Use store=tma.",
          kPanelChannels, plan.writer.piece[1]);

@@ -52,6 +52,7 @@ ImplicitSpec spec_of(const Staged& problem, const GemmConfig& config, const Tens
     spec.other.width = std::min(spec.other.width, 4);
   spec.result = gradient ? of_w : of_y;
   spec.epilogue = result.size(0) > 1 ? ConvEpilogue{DType::F32} : ConvEpilogue::of(problem, result);
+  spec.tabled = spec.epilogue.has_norm();
   if (spec.stores_by_tma() && (spec.scatters || (gradient && !spec.by_tma()) ||
                                spec.result.width * bytes(result.dtype) != kChunkBytes))
     spec.config.store = spec.scatters ? StorePath::Shuffle : StorePath::Direct;
@@ -134,7 +135,7 @@ void add_product(Planner& planner, const ConvProblem& given, const ConvConfig& c
   const auto plan = plans.get(spec, target, [&] { return plan_implicit(spec, target); });
 
   NamedArguments arguments = arguments_of(problem, spec, cover, result);
-  if (parts == 1) pass_addends(planner, problem, arguments);
+  if (parts == 1) problem.pass_to(planner, arguments);
   LaunchPlan launch = plan->launch(cover.tiles * cover.batches * parts);
   launch.arguments = implicit_signature(spec, *plan).pack(arguments);
   planner.add({&conv_implicit_family(), Settings::of(spec), std::move(launch), config.persistent});

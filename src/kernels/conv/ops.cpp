@@ -22,7 +22,7 @@ std::optional<Call> as_gemm(const ConvProblem& problem) {
   const auto x_pitch = pixel_pitch(x), y_pitch = pixel_pitch(problem.y);
   // The activation of gemm comes before its residual.
   if (!problem.patches.is_plain() || problem.groups() != 1 || !x_pitch || !y_pitch ||
-      problem.residual || x.elements() == 0)
+      problem.residual || ConvEpilogue::of(problem, problem.y).has_norm() || x.elements() == 0)
     return std::nullopt;
   const int64_t pixels = problem.patches.pixels();
   if (pixels > tile::kMaxExtent) return std::nullopt;
@@ -40,7 +40,8 @@ std::optional<Call> as_gemm(const ConvProblem& problem) {
   call.set("a", a);
   call.set("b", b);
   call.set("out", out);
-  if (problem.bias) call.set("bias", *problem.bias);
+  if (const std::optional<TensorArg>& bias = problem.terms[kConvBias]) call.set("bias", *bias);
+  if (!problem.function.empty()) call.set_option("epilogue", problem.function);
   if (problem.activation != tile::Activation::None)
     call.set_option("activation", std::string(name(problem.activation)));
   check_call(call);
@@ -58,8 +59,8 @@ std::vector<Candidate> candidates_of(const ConvProblem& problem, const Machine& 
   if (const std::optional<Call> product = slow ? std::nullopt : as_gemm(problem))
     all.push_back({Settings::of(ConvConfig{.kernel = ConvConfig::Kernel::Gemm}),
                    best_candidate(*product, machine).work});
-  for (const auto list :
-       {depthwise_candidates, grouped_candidates, implicit_candidates, direct_candidates})
+  for (const auto list : {depthwise_candidates, grouped_candidates, stem_candidates,
+                          implicit_candidates, direct_candidates})
     for (Candidate& each : list(problem, machine)) all.push_back(std::move(each));
   return all;
 }
@@ -73,11 +74,12 @@ void add_conv(Planner& planner, const ConvProblem& problem, const ConvConfig& co
   if (config.kernel == Implicit) return add_implicit(planner, problem, config);
   if (config.kernel == Depthwise) return add_depthwise(planner, problem, config);
   if (config.kernel == Grouped) return add_grouped(planner, problem, config);
+  if (config.kernel == Stem) return add_stem(planner, problem, config);
   const std::optional<Call> product = as_gemm(problem);
   if (!product)
     fail(
-        "kernel=gemm needs one tap, one group and evenly spaced pixels, with no stride, padding or "
-        "residual.");
+        "kernel=gemm needs one tap, one group and evenly spaced pixels, with no stride, padding, "
+        "norm or residual.");
   planner.run(*product);
 }
 
@@ -103,6 +105,7 @@ ConvProblem checked_problem(const Call& call, const TensorArg& x, const TensorAr
         "channels-last.",
         x.size(-1), groups, x.size(-1) / groups, w.size(-1));
   ConvProblem problem{
+      {},
       {x, window_axes(call, x.shape, Extents(w.shape.begin() + 1, w.shape.end() - 1))},
       with_axis(w, 0)};
   if (w.size(0) > 0) problem.w = split_axis(w, 0, w.size(0) / groups);
@@ -121,7 +124,10 @@ void check_result(Call& call, DType usual, const Extents& shape) {
 ConvProblem forward_problem(const Call& call) {
   ConvProblem problem = checked_problem(call, call["x"], call["w"]);
   problem.y = call["out"];
-  if (call.has("bias")) problem.bias = call["bias"];
+  for (int i = 0; i < kConvTerms; ++i)
+    if (call.has(kConvTermNames[i])) problem.terms[i] = call[kConvTermNames[i]];
+  problem.norm_eps = call.get("norm_eps", 1e-5);
+  problem.function = call.get<std::string>("epilogue");
   if (call.has("residual")) problem.residual = stretched(call["residual"], problem.y.shape);
   problem.activation = tile::parse_activation(call.get<std::string>("activation", "none"));
   return problem;
@@ -133,6 +139,7 @@ Operation with_problem(Operation op, ConvProblem (*problem)(const Call&)) {
   op.flops = [problem](const Call& call) { return 2 * problem(call).multiply_adds(); };
   op.families = {&conv_implicit_family(), &conv_depthwise_family(), &conv_grouped_family(),
                  &conv_direct_family(), &conv_finish_family()};
+  if (op.name == "conv2d") op.families.push_back(&conv_stem_family());
   op.candidates = [problem](const Call& call, const Machine& machine) {
     return candidates_of(problem(call), machine);
   };
@@ -142,6 +149,18 @@ Operation with_problem(Operation op, ConvProblem (*problem)(const Call&)) {
   return op;
 }
 
+void check_fusions(const Call& call) {
+  if (call.has("norm_mean") != call.has("norm_variance"))
+    fail(
+        "norm_mean and norm_variance are a batch norm's running statistics. Give both or neither.");
+  if (call.has("norm_eps") && !call.has("norm_variance"))
+    fail("norm_eps is added to norm_variance, and there is none.");
+  if (const auto eps = call.get<double>("norm_eps"); !(eps >= 0))
+    fail("norm_eps is {}, but must not be negative.", eps);
+  if (const auto text = call.get<std::string>("epilogue"); !text.empty())
+    static_cast<void>(ElementFunction(text, 0));
+}
+
 Operation forward_operation(int rank, std::vector<std::string> samples) {
   const auto check = [rank](Call& call) {
     check_types(call, "x", "w");
@@ -149,22 +168,29 @@ Operation forward_operation(int rank, std::vector<std::string> samples) {
         call, "x", rank + 2, format("[N, {}, C]", std::array{"W", "H, W", "D, H, W"}[rank - 1]));
     const Extents shape =
         checked_problem(call, x, call["w"]).patches.result_shape(call["w"].size(0));
-    require_shape(call, "bias", {shape.back()});
-    for (const std::string_view name : {"bias", "residual"})
+    for (const std::string_view name : kConvTermNames) {
+      require_shape(call, name, {shape.back()});
       require_float_broadcast(call, name, shape);
+    }
+    require_float_broadcast(call, "residual", shape);
+    check_fusions(call);
     check_result(call, x.dtype, shape);
     forward_problem(call);
   };
-  return with_problem({.name = format("conv{}d", rank),
-                       .ports = {{"x"},
-                                 {"w"},
-                                 {.name = "bias", .optional = true},
-                                 {.name = "residual", .optional = true, .in_place = true},
-                                 {"out", Port::Role::Output}},
-                       .options = {{"activation", Text}},
-                       .check = check,
-                       .samples = std::move(samples)},
-                      forward_problem);
+  Operation op = with_problem({.name = format("conv{}d", rank),
+                               .ports = {{"x"},
+                                         {"w"},
+                                         {.name = "bias", .optional = true},
+                                         {.name = "residual", .optional = true, .in_place = true},
+                                         {"out", Port::Role::Output}},
+                               .options = {{"activation", Text}},
+                               .check = check,
+                               .samples = std::move(samples)},
+                              forward_problem);
+  for (const std::string_view name : std::span(kConvTermNames).subspan(kNormMean))
+    op.ports.push_back({.name = std::string(name), .optional = true});
+  op.options.insert(op.options.end(), {{"norm_eps", Real}, {"epilogue", Text}});
+  return op;
 }
 
 // The convolution that a gradient belongs to.
@@ -212,7 +238,10 @@ Operation conv2d_operation() {
           "x=f16[64,224,224,3] w=f16[64,7,7,3] stride=2 padding=3",
           "x=bf16[64,56,56,96] w=bf16[96,7,7,1] bias=bf16[96] padding=3 groups=96",
           "x=bf16[64,28,28,256] w=bf16[256,3,3,8] padding=1 groups=32",
-          "x=f32[8,28,28,64] w=f32[64,3,3,64] padding=1"});
+          "x=f32[8,28,28,64] w=f32[64,3,3,64] padding=1",
+          "x=bf16[64,14,14,256] w=bf16[1024,1,1,256] residual=bf16[64,14,14,1024] "
+          "norm_mean=bf16[1024] norm_variance=bf16[1024] norm_weight=bf16[1024] "
+          "norm_bias=bf16[1024] activation=relu"});
 }
 
 Operation conv3d_operation() {

@@ -18,7 +18,7 @@ ConvProblem exchanged(const ConvProblem& gradient) {
   std::vector<int> order(gradient.w.rank());
   std::iota(order.begin(), order.end(), 0);
   std::swap(order[1], order.back());
-  return {{gradient.y, {}}, permuted(gradient.w, order), gradient.patches.x};
+  return {{}, {gradient.y, {}}, permuted(gradient.w, order), gradient.patches.x};
 }
 
 }  // namespace

@@ -2,18 +2,18 @@
 
 #include <algorithm>
 
-#include "kernels/common/checks.h"
 #include "kernels/common/views.h"
-#include "kernels/elementwise/copy.h"
 #include "support/error.h"
 
 namespace rocke {
 namespace {
 
-const std::vector<std::string_view> kKernelNames = {"implicit", "depthwise", "grouped", "gemm"};
+const std::vector<std::string_view> kKernelNames = {"implicit", "depthwise", "grouped", "gemm",
+                                                    "stem"};
 
 ConvConfig::Kernel kernel_with(std::string_view setting) {
   using enum ConvConfig::Kernel;
+  if (setting == "rows") return Stem;
   if (setting == "halo" || setting == "occupancy") return Grouped;
   for (const std::string_view key : {"width", "columns", "strips", "ahead"})
     if (setting == key) return Depthwise;
@@ -64,7 +64,8 @@ std::vector<Setting> settings_of(ConvConfig& config) {
                          {"strips", config.strips},
                          {"ahead", config.ahead},
                          {"halo", config.halo},
-                         {"occupancy", config.occupancy}});
+                         {"occupancy", config.occupancy},
+                         {"rows", config.rows}});
   for (Setting& each : all)
     each.read = [&config, key = each.key, read = each.read](std::string_view text) {
       config.named.push_back(key);
@@ -77,37 +78,6 @@ Setting pass_setting(ConvPass& pass) { return {"pass", pass, {"forward", "data",
 
 std::string_view suffix_of(ConvPass pass) {
   return std::array{"", "_data_grad", "_weight_grad"}.at(static_cast<size_t>(pass));
-}
-
-ConvEpilogue ConvEpilogue::of(const ConvProblem& problem, const TensorArg& result) {
-  ConvEpilogue made{result.dtype, problem.bias.has_value(), problem.residual.has_value()};
-  if (problem.bias) made.bias_dtype = problem.bias->dtype;
-  if (problem.residual) made.residual_dtype = problem.residual->dtype;
-  made.activation = problem.activation;
-  return made;
-}
-
-void ConvEpilogue::add_to(Signature& signature) const {
-  for (const DType type : {result_dtype, bias_dtype, residual_dtype})
-    require_float("a type of the result", type);
-  signature.tensor("result", result_dtype);
-  if (bias) signature.tensor("bias", bias_dtype);
-  if (residual) signature.tensor("residual", residual_dtype);
-}
-
-std::vector<Setting> ConvEpilogue::after(std::vector<Setting> others) {
-  others.insert(others.end(), {{"result_dtype", result_dtype},
-                               {"bias", bias},
-                               {"bias_dtype", bias_dtype},
-                               {"residual", residual},
-                               {"residual_dtype", residual_dtype},
-                               {"activation", activation}});
-  return others;
-}
-
-void pass_addends(Planner& planner, const ConvProblem& problem, NamedArguments& arguments) {
-  if (problem.bias) arguments.set("bias", densified(planner, *problem.bias));
-  if (problem.residual) arguments.set("residual", densified(planner, *problem.residual));
 }
 
 }  // namespace rocke

@@ -1,23 +1,21 @@
 // One pass of a convolution, and the families that compute it.
 #pragma once
 
+#include "kernels/conv/epilogue.h"
 #include "kernels/conv/patches.h"
 #include "kernels/gemm/config.h"
 #include "kernels/operation.h"
-#include "tile/activation.h"
 
 namespace rocke {
 
 // Which tensor is the result: y, x or w.
 enum class ConvPass : uint8_t { Forward, Data, Weights };
 
-struct ConvProblem {
+struct ConvProblem : ConvFusions {
   Patches patches;
   TensorArg w;  // [groups, filters of a group, taps..., channels of a group]
   TensorArg y;  // [batch, out..., filters]
   ConvPass pass = ConvPass::Forward;
-  std::optional<TensorArg> bias, residual;
-  tile::Activation activation = tile::Activation::None;
   // If it is a data gradient that is restated (see phases.h): the axes of its convolution.
   std::vector<PatchAxis> phased = {};
 
@@ -41,7 +39,7 @@ struct ConvProblem {
 
 // What `config=` chooses. A number that is zero is left to the kernel.
 struct ConvConfig {
-  enum class Kernel : uint8_t { Implicit, Depthwise, Grouped, Gemm };
+  enum class Kernel : uint8_t { Implicit, Depthwise, Grouped, Gemm, Stem };
 
   GemmConfig loop;
   int split_k = 0;
@@ -49,6 +47,7 @@ struct ConvConfig {
   Kernel kernel = Kernel::Implicit;
   int width = 0, columns = 0, strips = 0, ahead = 0;  // see depthwise.h
   int halo = 0, occupancy = 0;                        // see grouped.h
+  int rows = 0;                                       // see stem.cpp
   std::vector<std::string_view> named = {};           // the settings that its text gave
 
   // Refuses a setting of another kernel than the chosen one.
@@ -59,24 +58,6 @@ std::vector<Setting> settings_of(ConvConfig& config);
 Setting pass_setting(ConvPass& pass);
 // "", "_data_grad" or "_weight_grad", for a kernel's name.
 std::string_view suffix_of(ConvPass pass);
-
-// What the kernels do with their sums.
-struct ConvEpilogue {
-  DType result_dtype = DType::F16;
-  bool bias = false, residual = false;
-  DType bias_dtype = DType::F32, residual_dtype = DType::F32;
-  tile::Activation activation = tile::Activation::None;
-
-  static ConvEpilogue of(const ConvProblem& problem, const TensorArg& result);
-  // Checks the types, and adds the tensors result, bias and residual.
-  void add_to(Signature& signature) const;
-  // A spec's own settings, and then these.
-  std::vector<Setting> after(std::vector<Setting> others);
-  auto operator<=>(const ConvEpilogue&) const = default;
-};
-
-// Sets the arguments bias and residual, if there are such, to dense tensors.
-void pass_addends(Planner& planner, const ConvProblem& problem, NamedArguments& arguments);
 
 // On the matrix units, as a product with the matrix of patches.
 const Family& conv_implicit_family();
@@ -92,6 +73,11 @@ void add_depthwise(Planner& planner, const ConvProblem& problem, const ConvConfi
 const Family& conv_grouped_family();
 std::vector<Candidate> grouped_candidates(const ConvProblem& problem, const Machine& machine);
 void add_grouped(Planner& planner, const ConvProblem& problem, const ConvConfig& config);
+
+// For up to 4 channels: the matrix units read each tap from one tile of x in LDS. Only forward.
+const Family& conv_stem_family();
+std::vector<Candidate> stem_candidates(const ConvProblem& problem, const Machine& machine);
+void add_stem(Planner& planner, const ConvProblem& problem, const ConvConfig& config);
 
 // A thread for a few results. It takes every problem.
 const Family& conv_direct_family();

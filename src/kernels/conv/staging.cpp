@@ -54,6 +54,54 @@ void fold_taps(Planner& planner, Staged& problem) {
   problem.folded = true;
 }
 
+// Whether each element of x is in one window at most, as in a patch embedding, and x would need a
+// copy or narrow accesses as it is.
+bool has_separate_windows(const ConvProblem& problem) {
+  const Patches& patches = problem.patches;
+  for (int i = 0; i < std::ssize(patches.axes); ++i) {
+    const PatchAxis& axis = patches.axes[i];
+    if (axis.pad != 0 || axis.dilation != 1 || (axis.out > 1 && axis.stride < axis.taps) ||
+        (axis.out - 1) * axis.stride + axis.taps > patches.x.size(i + 1))
+      return false;
+  }
+  return problem.pass == ConvPass::Forward && problem.phased.empty() && problem.groups() == 1 &&
+         patches.taps() > 1 && (problem.channels() % 8 != 0 || patches.x.stride(-1) != 1);
+}
+
+// Makes each window one pixel of many channels, in the order that x has them in memory. A w in the
+// same order needs no copy. With `padded`, the rows of both start on 16 bytes.
+void join_windows(Planner& planner, Staged& problem, bool padded) {
+  const auto rank = static_cast<int>(problem.patches.axes.size());
+  const int64_t columns = problem.channels() * problem.patches.taps();
+  TensorArg x = problem.patches.x;
+  const bool channels_first = x.stride(-1) != 1;
+  for (int i = 0; i < rank; ++i) {
+    PatchAxis& axis = problem.patches.axes[i];
+    x.shape.insert(x.shape.end() - 1, axis.taps);
+    x.strides.insert(x.strides.end() - 1, x.stride(i + 1));
+    x.shape[i + 1] = axis.out;
+    x.strides[i + 1] *= axis.stride;
+    axis = {axis.out};
+  }
+  // `windows` has `outer` axes before the taps.
+  const auto joined = [&](TensorArg windows, int outer) {
+    for (int i = 0; channels_first && i < rank; ++i) windows = with_axis_last(windows, outer);
+    Extents shape(windows.shape.begin(), windows.shape.begin() + outer);
+    shape.push_back(padded ? round_up<int64_t>(columns, 8) : columns);
+    if (shape.back() == columns)
+      return TensorArg::dense(windows.dtype, shape, densified(planner, windows).address);
+    const TensorArg rows = planner.workspace(windows.dtype, shape);
+    TensorArg copy = TensorArg::dense(windows.dtype, windows.shape, rows.address);
+    std::copy_n(rows.strides.begin(), outer, copy.strides.begin());
+    add_copy(planner, windows, copy);
+    return narrowed(rows, -1, 0, columns);
+  };
+  problem.patches.x = joined(x, rank + 1);
+  problem.w = joined(problem.w, 2);
+  for (int i = 0; i < rank; ++i) problem.w = with_axis(problem.w, 2);
+  problem.folded = padded && columns % 8 != 0;
+}
+
 // A copy whose pixels start on 16 bytes.
 TensorArg with_aligned_pixels(Planner& planner, const TensorArg& y) {
   Extents shape = y.shape;
@@ -79,7 +127,9 @@ Staged staged(Planner& planner, const ConvProblem& given, bool by_tma, bool whol
     std::swap(stored.strides[1], stored.strides.back());
     problem.w_by_columns = is_dense(stored);
   }
-  if (by_tma && folds_taps(problem))
+  if (has_separate_windows(problem))
+    join_windows(planner, problem, by_tma);
+  else if (by_tma && folds_taps(problem))
     fold_taps(planner, problem);
   else if (!problem.of_weights() && !problem.w_by_columns)
     problem.w = densified(planner, problem.w);
