@@ -126,6 +126,18 @@ std::vector<const Atom*> atoms_of(const Target& target) {
   return atoms;
 }
 
+const Atom& float32_atom(const Target& target) {
+  static const std::vector<Atom> table = [] {
+    std::vector atoms = {mfma(Feature::Mfma, 16, 4, F32), wmma(Feature::WmmaRepeated, BF16),
+                         wmma(Feature::WmmaHalved, BF16), mma_sync(BF16)};
+    for (Atom& atom : atoms) atom.input = F32;
+    return atoms;
+  }();
+  for (const Atom& atom : table)
+    if (target.has(atom.feature)) return atom;
+  fail("{} has no matrix atom for f32.", target.name);
+}
+
 const Atom& find_atom(const Target& target, DType input, int m, int n, int k) {
   static const Atom plain = multiply_add();
   static const std::vector<Atom> few_rows = {turned(mma_sync(F16)), turned(mma_sync(BF16))};

@@ -41,6 +41,13 @@ struct Atom {
 
 std::vector<const Atom*> atoms_of(const Target& target);
 
+// The atom of 16 rows that multiplies f32 to f32's accuracy. Where the matrix units take no f32 it
+// is one that `splits`: its op is that for bf16, which Mma gives three terms of each operand.
+const Atom& float32_atom(const Target& target);
+inline bool splits(const Atom& atom) {
+  return atom.input == DType::F32 && atom.op.ends_with("bf16");
+}
+
 // It also finds 4x8x1 for f32, which is one plain multiply-add in each of 32 lanes.
 // One that the target lacks is a ValueError that lists those it has.
 const Atom& find_atom(const Target& target, DType input, int m, int n, int k);

@@ -50,6 +50,37 @@ int64_t format_number(DType format) {
   return format == DType::FP4E2M1 ? 4 : format == DType::BF8E5M2 ? 1 : 0;
 }
 
+// Three bf16 terms whose sum is exactly the f32, the largest first. Each is the upper half of what
+// the others before it leave, so none can overflow.
+using Terms = std::array<Value, 3>;
+Terms terms_of(Value fragment) {
+  const auto upper = [](Value x) { return slice(bitcast(x, ir::Type::vector(DType::I16, 2)), 1); };
+  std::array<std::vector<Value>, 3> halves;
+  for (int i = 0; i < fragment.type().count; ++i) {
+    Value left = slice(fragment, i);
+    for (size_t term = 0; term < halves.size(); ++term) {
+      if (term > 0) left = left - bitcast(bitcast(left, DType::I32) & -65536, DType::F32);
+      halves.at(term).push_back(upper(left));
+    }
+  }
+  Terms terms;
+  for (size_t term = 0; term < terms.size(); ++term)
+    terms.at(term) =
+        bitcast(ir::pack(halves.at(term)), ir::Type::vector(DType::BF16, fragment.type().count));
+  return terms;
+}
+
+// The three products that are left out are as small as f32's rounding. Matrix units may truncate
+// their sums, so the others start from zero and from the smallest, and an addition ends it.
+Value add_product(Opcode op, const Terms& a, const Terms& b, Value sum) {
+  Value product = sum.builder->zero(sum.type());
+  for (int order = 2; order >= 0; --order)
+    for (int i = 0; i <= order; ++i)
+      product = sum.builder->op(op, {a.at(i), b.at(order - i), product});
+  // LLVM would put off the additions past NVIDIA's products, and hold each of those till then.
+  return sum.builder->target()->has(Feature::Ptx) ? ir::pinned(sum + product) : sum + product;
+}
+
 }  // namespace
 
 Tile in_registers(const Team& team, const Operand& operand, const Layout& layout) {
@@ -215,14 +246,20 @@ void Mma::multiply(const Operand& a, const Operand& b, std::vector<Value>& sums)
       fragments[side] = tile.rearranged(tile.layout(), width).chunks();
       reads += static_cast<int>(tile.chunks().size());
     }
+    std::array<std::vector<Terms>, 2> terms;
+    for (const int side : {0, 1})
+      if (splits(*atom_))
+        for (const Value fragment : fragments[side]) terms[side].push_back(terms_of(fragment));
     // Products into one sum are as far apart as can be, so none waits for the one before.
     for (int step = 0; step < depth; ++step) {
       for (int i = 0; i < repeats_[0]; ++i) {
         for (int j = 0; j < repeats_[1]; ++j) {
-          const Value left = fragments[0][i * depth + step];
-          const Value right = fragments[1][j * depth + step];
+          const auto of = [&](const auto& both, bool second) {
+            return second != exchanged_ ? both[1][j * depth + step] : both[0][i * depth + step];
+          };
           Value& sum = sums[i * repeats_[1] + j];
-          sum = builder.op(op_, {exchanged_ ? right : left, exchanged_ ? left : right, sum});
+          sum = terms[0].empty() ? builder.op(op_, {of(fragments, false), of(fragments, true), sum})
+                                 : add_product(op_, of(terms, false), of(terms, true), sum);
         }
       }
     }

@@ -257,7 +257,7 @@ _STARTS = np.int32([0, 5])
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"q": _X.astype(np.float32)}, "q must be float16 or bfloat16"),
+        ({"q": _X.astype(np.float64)}, "q must be float16 or bfloat16"),
         ({"v": _X.astype(BF16)}, "v must be float16 like the other inputs"),
         ({"q": _X[0]}, r"must be \[batch, seq, heads, dim\]"),
         ({"k": _X[..., :16]}, "head sizes must be the same"),

@@ -99,6 +99,7 @@ def _sequences(
     block_size: Any = None,
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
+    key_ranges: Any = None,
     paged: list[_Span] | None = None,
     indices: Any = None,
     short_sums: bool = False,
@@ -121,6 +122,10 @@ def _sequences(
             real(x[keys]).swapaxes(0, 1).repeat(heads // x.shape[-2], 0) for x in (k, v)
         )
         rows, columns = own.shape[1], own_k.shape[1]
+        if key_ranges is not None:
+            first, end = key_ranges[index]
+            of_k.shown = (of_k.numbers >= first) & (of_k.numbers < end)
+            own_k, own_v = (np.where(of_k.shown[:, None], x, 0) for x in (own_k, own_v))
         logits = scale * own @ own_k.swapaxes(1, 2)
         lost = (dim / 8 + 8) * ULP + (_SHORT_SUM * max(dim / 128, 1) if short_sums else 0)
         drift = lost * abs(scale) * np.abs(own) @ np.abs(own_k).swapaxes(1, 2)
@@ -227,7 +232,7 @@ def attention_error(
 ) -> float:
     """The worst error of `result` and any `lse`, as a fraction of what rounding allows.
 
-    Scores are summed in float32, and weights are rounded to the 16-bit type.
+    Scores are summed in float32, and weights are rounded to the type of the result.
     """
     out, slack, exact_lse, lse_slack = _forward(q, k, v, result.dtype, **options)
     error = worst_error(result, out, slack)
@@ -356,7 +361,7 @@ class _Heads(Problem):
     )
     head_dim: int = 128
     v_head_dim: int | None = flag(None, "by default --head-dim", type=size)
-    dtype: str = flag("f16", type=dtype_among(*HALVES, *FP8))
+    dtype: str = flag("f16", type=dtype_among("f32", *HALVES, *FP8))
 
     def rows(self, name: str) -> tuple[int, int]:
         """The heads and head size of q, k or v."""
@@ -429,6 +434,20 @@ class Attention(_Uncached):
     """Attention's forward pass, on [batch, seq, heads, dim]."""
 
     op = "attention"
+    padded: bool = flag(False, "each sequence has a random range of the keys")
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        def ranges(random: np.random.Generator) -> Any:
+            return np.sort(random.integers(self.seqlen + 1, size=(self.batch, 2)))
+
+        arrays = super().inputs(data)
+        if self.padded:
+            arrays["key_ranges"] = data.made((self.batch, 2), "i32", ranges)
+        return arrays
+
+    def flops_on(self, arrays: Arrays) -> float:
+        kept = np.diff(arrays["key_ranges"]).mean() / max(self.seqlen, 1) if self.padded else 1
+        return super().flops_on(arrays) * float(kept)
 
     def error(self, arrays: Arrays) -> float:
         return attention_error(arrays["out"], **self.arguments(arrays))
@@ -572,10 +591,13 @@ def selftest_problems(device: Device) -> Iterator[Problem]:
     yield narrow.replace(token_scales=True, top_keys=40)
     yield narrow.replace(seqlen_q=70, quantize_q=True)
     yield Attention(heads=2, seqlen=150, dtype="fp8e4m3", causal=True)
+    yield Attention(batch=2, heads=2, seqlen=70, head_dim=64, dtype="f32", padded=True)
     if device.emulated:
         return
     for stored in (None, "fp8e4m3"):
         yield from _each_schedule(decode.replace(seqlen_q=70, cache_dtype=stored), device)
+    yield decode.replace(dtype="f32")
+    yield Attention(batch=10, heads=8, seqlen=400, head_dim=64, padded=True)
     # Enough tiles that a persistent workgroup takes several.
     for kind in (Attention, AttentionBackward):
         yield kind(batch=10, heads=8, seqlen=400, causal=True)

@@ -38,6 +38,7 @@ def attention(
     block_size: int | tuple[int, int] | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
+    key_ranges: Array | None = None,
     q_scale: Array | float | None = None,
     k_scale: Array | float | None = None,
     v_scale: Array | float | None = None,
@@ -51,7 +52,7 @@ def attention(
 
     Args:
         q: [batch, queries, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`. It is
-            float16, bfloat16 or an 8-bit float.
+            float32, float16, bfloat16 or an 8-bit float.
         k: likewise, with a number of heads that divides q's.
         v: as `k`, with a head size of its own. Head sizes go up to 576.
         causal: a query sees no key after its own position. The last query is at the last key.
@@ -68,6 +69,8 @@ def attention(
         block_size: of `block_mask`: one number or (queries, keys); by default 128.
         cu_seqlens_q: [batch + 1] integers: where each sequence starts, then where the last ends.
         cu_seqlens_k: likewise for `k` and `v`.
+        key_ranges: [batch, 2] integers: each sequence's first key, and the one after its last. The
+            others are padding, which is hidden and skipped, and still counts towards positions.
         q_scale: what q is multiplied by: a number, or an array that broadcasts to its rows.
         k_scale: what k is multiplied by: a number, or an array of one or kv_heads.
         v_scale: likewise for v.
@@ -129,7 +132,7 @@ def paged_attention(
 
     Args:
         q: [tokens, heads, dim].
-        k_cache: [pages, page_size, kv_heads, dim], of a 16-bit q's type or an 8-bit float.
+        k_cache: [pages, page_size, kv_heads, dim], of q's type, or an 8-bit float for a 16-bit q.
         v_cache: likewise, with a head size of its own.
         block_table: [batch, pages of a sequence] integers, or flat with `kv_indptr`.
         cu_seqlens_q: [batch + 1] integers.

@@ -29,6 +29,7 @@ def attention(
     block_size: int | tuple[int, int] | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    key_ranges: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`rocke.ops.attention`, on [batch, seq, heads, dim], with gradients for q, k, v and sinks."""
@@ -36,7 +37,7 @@ def attention(
     check_constant("softcap", softcap)
     q, k, v = autocast(q, k, v)
     tensors = {"q": q, "k": k, "v": v, "bias": bias, "alibi_slopes": alibi_slopes, "sinks": sinks}
-    tensors["block_mask"] = block_mask
+    tensors |= {"block_mask": block_mask, "key_ranges": key_ranges}
     tensors |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     options = {
         "causal": causal,
@@ -69,6 +70,13 @@ def _backward(
     for name in _FORWARD_ONLY:
         if (value := rest.pop(name)) is not None and value is not False:
             raise NotImplementedError(f"rocke::attention has no gradient with {name}.")
+    if q.dtype == torch.float32:
+        raise NotImplementedError(
+            "rocke::attention has no gradient in float32. Train in bfloat16 or float16, such as "
+            "under torch.autocast."
+        )
+    if (ranges := rest.pop("key_ranges")) is not None:
+        k, v, rest["bias"] = _without_padding(ranges, k, v, rest["bias"])
     if lse is None:  # the caller of torch.ops.rocke.attention did not ask for it
         lse = torch.ops.rocke.attention.default(q, k, v, **rest, return_lse=True)[1]
     deterministic = torch.are_deterministic_algorithms_enabled()
@@ -94,6 +102,19 @@ def _backward(
         by_row = (0 if d_lse is None else d_lse.mT) - (grad.float() * out.float()).sum(-1)
         found["sinks"] = (weights * by_row).flatten(0, -2).sum(0).sum_to_size(sinks.shape)
     return found
+
+
+def _without_padding(
+    ranges: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The backward pass takes no ranges. Their padding becomes zeros, which the bias hides."""
+    keys = torch.arange(k.shape[1], device=k.device)
+    shown = (keys >= ranges[:, :1]) & (keys < ranges[:, 1:])
+    k, v = (x.where(shown[..., None, None], 0) for x in (k, v))
+    shown = shown[:, None, None]
+    if bias is None:
+        return k, v, shown
+    return k, v, bias & shown if bias.dtype == torch.bool else bias.where(shown, -torch.inf)
 
 
 def _lse_factor(d_lse: Tensor, q: Tensor, k: Tensor, scale: float | None) -> Tensor:

@@ -135,6 +135,9 @@ Spec Problem::spec(const Config& config) const {
               .interleaved = interleaved,
               .by_slot = cache_rows > 0};
   result.invariant = invariant;
+  result.bias_by_key = has(Role::Bias) && !has(Role::StartsQ) && !has(Role::Dout) && !invariant &&
+                       (*this)[Role::Bias].stride(2) == 0 &&
+                       (!config.pack || (*this)[Role::Bias].stride(1) == 0);
   result.config.splits = 1;
   result.config.few = 0;
   for (size_t i = 0; i < kRoles; ++i)
@@ -150,6 +153,8 @@ Problem Problem::only(std::initializer_list<Role> roles) const {
   for (const Role role : roles) fewer.tensors[role] = tensors[role];
   // It says how the table is read.
   if (fewer.has(Role::Table)) fewer.tensors[Role::PageStarts] = tensors[Role::PageStarts];
+  // And this, where a block mask's tiles start.
+  if (fewer.has(Role::Blocks)) fewer.tensors[Role::KeyRanges] = tensors[Role::KeyRanges];
   return fewer;
 }
 

@@ -69,6 +69,32 @@ std::vector<Row> forward_rows(const Target& target, int widest) {
   return rows;
 }
 
+// Under batch invariance, `width` is that of every step.
+std::vector<Row> float32_rows(const Target& target, std::optional<int> width) {
+  const bool async = target.has(Feature::Ptx);
+  std::vector<Row> rows;
+  for (const int keys : {32, 16}) {
+    if (width.value_or(keys) != keys) continue;
+    const double usual = (target.has(Feature::Mfma) ? 0.8 : 0.4) * (keys == 32 ? 1 : 0.9);
+    const auto add = [&](double share, int height, int stages, bool in_lds) {
+      rows.push_back({usual * share,
+                      {.tile = {height, keys},
+                       .pipeline = {.engine = async ? CopyEngine::Async : CopyEngine::Registers,
+                                    .stages = stages},
+                       .in_lds = in_lds}});
+    };
+    for (const bool in_lds : {false, true}) {
+      const double share = in_lds ? 0.92 : 1;
+      add(share, 128, 2, in_lds);
+      add(share * 0.95, 64, 2, in_lds);
+      add(share * 0.8, 64, 1, in_lds);
+      add(share * 0.6, 16, async ? 2 : 1, in_lds);
+    }
+    add(0.5, 32, 1, true);
+  }
+  return rows;
+}
+
 // They differ only in what leaves a row's bits alone.
 std::vector<Row> invariant_rows(const Problem& problem, const Target& target) {
   const int width = invariant_width(problem, target);
@@ -97,6 +123,14 @@ std::vector<Row> invariant_rows(const Problem& problem, const Target& target) {
   return rows;
 }
 
+std::vector<Row> rows_for(const Problem& problem, const Target& target) {
+  if (problem[Role::Q].dtype == DType::F32)
+    return float32_rows(
+        target, problem.invariant ? std::optional(invariant_width(problem, target)) : std::nullopt);
+  return problem.invariant ? invariant_rows(problem, target)
+                           : forward_rows(target, std::ranges::max(problem.dims));
+}
+
 // What a spec takes, without the cost of planning it. Tiles are counted in elements.
 class Demand {
  public:
@@ -110,36 +144,44 @@ class Demand {
     const bool in_lds = config.in_lds || spec.specialized();
     step_bytes = passing * bytes(spec.tensors[Role::K].dtype);
     products = static_cast<double>(height) * width * (depth + columns);
-    lds = 2 * (passing * config.pipeline.stages + (in_lds ? height * depth : 0)) +
+    const int size = bytes(spec.dtype());
+    const bool split = size == 4 && splits(float32_atom(target));
+    if (split) products *= 6;
+    operands = size == 4 && !split ? DType::F32 : DType::F16;
+    lds = size * (passing * config.pipeline.stages + (in_lds ? height * depth : 0)) +
           (folded > 0           ? folded + 2 * 1024
            : spec.specialized() ? 5 * 1024
                                 : 0);
 
     const int repeats = target.has(Feature::WmmaRepeated) ? 2 : 1;
-    const bool elaborate = spec.has(Role::Bias) || spec.has(Role::Blocks);
+    const bool elaborate = (spec.has(Role::Bias) && !spec.bias_by_key) || spec.has(Role::Blocks);
     const int narrowest =
         std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width);
     const bool two_copies = spec.has(Role::Table) &&
                             (!target.has(Feature::Wmma) || is_fp8(spec.tensors[Role::K].dtype));
     const int copies = narrowest == 1 ? 3 : two_copies ? 2 : 1;
-    // Where a tile's pieces of 8 do not divide among the threads, several hold the same.
+    // Where a tile's pieces of 16 bytes do not divide among the threads, several hold the same.
     const auto copied = [&, rows = width](int row) {
-      const int along = std::gcd(row / 8, threads_);
+      const int along = std::gcd(row * size / tile::kChunkBytes, threads_);
       return rows * row / along / std::gcd(rows, threads_ / along) * threads_;
     };
     // Loads into LDS take only rows that divide among the threads.
     const bool odd_rows = !is_power_of_two(depth) || !is_power_of_two(columns);
     const bool through_team =
-        !spec.specialized() && (config.pipeline.engine == CopyEngine::Registers || odd_rows);
-    const int staged = through_team ? (copied(depth) + copied(columns)) * copies / 2 : 0;
-    const int scores = height * width * (2 + repeats + (elaborate ? 3 : 0)) / 2;
+        !spec.specialized() && (config.pipeline.engine == CopyEngine::Registers ||
+                                (config.pipeline.engine == CopyEngine::Direct && odd_rows));
+    const int staged =
+        through_team ? (copied(depth) + copied(columns)) * (size == 4 ? 2 : copies) / 2 : 0;
+    // The halves of a register that hold an element of an operand.
+    const int held = repeats * (split ? 3 : size / 2);
+    const int scores = height * width * (2 + held + (elaborate ? 3 : 0)) / 2;
     const int addresses =
         spec.specialized() ? 32
                            : (spec.has(Role::Table) ? 44 + 4 * repeats : 32) + (odd_rows ? 28 : 0);
     registers = (height * columns * (spec.invariant && folded == 0 ? 2 : 1) + scores +
-                 (in_lds ? 0 : height * depth * repeats / 2) + staged) /
+                 (in_lds ? 0 : height * depth * held / 2) + staged) /
                     threads_ +
-                addresses + (spec.specialized() ? 0 : 16 * repeats);
+                addresses + (spec.specialized() ? 0 : 16 * held);
     const int waves =
         std::max(config.min_waves, ceil_div(threads_ / target.wave_size, target.simds));
     allowed = std::min(target.max_registers, target.registers / waves);
@@ -168,6 +210,7 @@ class Demand {
   int overflow = 0;  // registers that a producer lacks
   int step_bytes;    // from memory
   double products;   // multiply-adds of one step
+  DType operands;    // whose rate those have
 
  private:
   const Target& target_;
@@ -192,7 +235,7 @@ std::string obstacle(const Spec& spec, const Target& target, const Demand& deman
   for (const Role role : {Role::Q, Role::K, Role::V}) {
     const RoleForm& form = spec.tensors[role];
     const bool staged = config.pipeline.engine == CopyEngine::Registers;
-    if (!form.present || (staged && !spec.specialized())) continue;
+    if (!form.present || (staged && !spec.specialized()) || form.dtype == DType::F32) continue;
     if (form.memory.width < 8) return "it needs rows in aligned pieces of 8 elements";
     if (spec.widens(role) && !staged) return "it cannot widen an 8-bit cache";
   }
@@ -239,6 +282,7 @@ std::vector<Work> work_of(const Problem& problem, const Spec& spec, const Demand
             .occupancy = together,
             .steps = (std::ceil(keys / width / config.splits) + 1) * spills,
             .step = {demand.products, 13 * widened, 1.0 * demand.step_bytes},
+            .operands = demand.operands,
             .efficiency = efficiency * demand.busy_simds(together),
             .stages = (staged ? 1 : config.pipeline.stages) / trips,
             .round_trips = 6};
@@ -319,6 +363,8 @@ int workgroups_on_unit(const Spec& spec, const Target& target) {
 
 int invariant_width(const Problem& problem, const Target& target) {
   const int widest = std::ranges::max(problem.dims);
+  if (problem[Role::Q].dtype == DType::F32)
+    return widest <= 128 && !target.has(Feature::Wmma) ? 32 : 16;
   if (target.has(Feature::Wgmma))
     return widest <= 128 && !is_fp8(problem[Role::Q].dtype) ? 128 : widest <= 256 ? 64 : 32;
   return widest <= (target.has(Feature::Wmma) ? 128 : 256) ? 32 : 16;
@@ -353,9 +399,7 @@ std::vector<Candidate> split_candidates(const Problem& problem, const Machine& m
   std::vector<Candidate> all = prefill_candidates(problem, machine);
   if (!all.empty()) return all;
   const auto segments = static_cast<int>(ceil_div<int64_t>(problem.length_k, kSegment));
-  for (const Row& row : problem.invariant
-                            ? invariant_rows(problem, machine.target)
-                            : forward_rows(machine.target, std::ranges::max(problem.dims))) {
+  for (const Row& row : rows_for(problem, machine.target)) {
     Config config = row.config;
     for (const bool pack : {false, true}) {
       config.pack = pack;

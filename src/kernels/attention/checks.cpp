@@ -41,13 +41,18 @@ class Reader {
     return p_.tensors[role].emplace(stretched(tensor, tensor.shape));
   }
 
-  // The 16-bit type of the call. Without a tensor of it, that of the result may be chosen.
+  // The type of the call, of 16 or 32 bits. Without a tensor of it, that of the result may be
+  // chosen.
   DType half_type(std::initializer_list<const char*> ports) const {
     for (const char* port : ports) {
       const DType type = call_[port].dtype;
       if (is_fp8(type) && narrow_allowed()) continue;
-      if (!is_half(type))
-        fail<TypeError>("{} must be float16 or bfloat16, not {}.{}", port, numpy_name(type),
+      if (type == DType::F32 && kind_ == Kind::Backward)
+        fail<TypeError>("{} is float32, but the backward pass takes only float16 or bfloat16.",
+                        port);
+      if (!is_half(type) && type != DType::F32)
+        fail<TypeError>("{} must be float16 or bfloat16{}, not {}.{}", port,
+                        kind_ == Kind::Backward ? "" : ", or float32", numpy_name(type),
                         narrow_allowed() ? " It may also be an 8-bit float." : "");
       return type;
     }
@@ -67,7 +72,7 @@ class Reader {
                   : "[batch, seq, heads, dim], or [tokens, heads, dim] with cu_seqlens_q and "
                     "cu_seqlens_k";
     const TensorArg& tensor = require_rank(call_, port, rank, axes);
-    const bool narrow = cache || (narrow_allowed() && role != Role::Out);
+    const bool narrow = narrow_allowed() ? role != Role::Out && dtype_ != DType::F32 : cache;
     if (tensor.dtype != dtype_ && !(narrow && is_fp8(tensor.dtype)))
       fail<TypeError>("{} must be {} like the other inputs{}, not {}.", port, numpy_name(dtype_),
                       narrow ? ", or an 8-bit float" : "", numpy_name(tensor.dtype));
@@ -162,6 +167,13 @@ class Reader {
            p_.has(Role::PageStarts) ? "entries. Give it" : "columns. Give each sequence");
     p_.length_k =
         std::min<int64_t>(std::min<int64_t>(entries, kMaxLength) * p_.page_size, kMaxLength);
+  }
+
+  void read_key_ranges() {
+    if (ragged_) fail("key_ranges needs a dense batch. cu_seqlens_k already gives each length.");
+    require_index("key_ranges", call_["key_ranges"].dtype);
+    require_shape(call_, "key_ranges", {p_.batch, 2});
+    keep(Role::KeyRanges, call_["key_ranges"]);
   }
 
   // Stretches an optional tensor to `shape`.
@@ -300,6 +312,7 @@ class Reader {
     p_.group = std::max<int64_t>(p_.heads / std::max<int64_t>(p_.kv_heads, 1), 1);
     read_sequences(K);
     if (find(Indices)) read_indices();
+    if (find(KeyRanges)) read_key_ranges();
     read_masks();
     read_scales();
     read_token_scales(KTokenScale, K);

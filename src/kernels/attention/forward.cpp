@@ -49,6 +49,12 @@ Spec checked(const Spec& spec, const Target& target) {
   if (spec.has(Role::Seen) && !spec.has(Role::Table)) fail("seen goes with block_table.");
   if (spec.config.fused || spec.config.separate || spec.config.together || spec.config.woven)
     fail("fused, separate, together and woven are settings of the backward pass.");
+  if (spec.has(Role::KeyRanges) &&
+      (spec.has(Role::StartsQ) ||
+       (spec.config.pipeline.engine == CopyEngine::Tma && !spec.specialized())))
+    fail("key_ranges needs a dense batch, and with copy=tma the specialized schedule.");
+  if (spec.bias_by_key && (!spec.has(Role::Bias) || spec.has(Role::StartsQ)))
+    fail("bias_by_key needs a bias and a dense batch.");
   if (spec.config.slices > 0) fail("slices is a setting of the decode kernel.");
   if (spec.invariant && (spec.config.speculate || kSegment % spec.config.tile[1] != 0))
     fail("batch invariance needs speculate=no, and steps that divide {} keys.", kSegment);
@@ -200,7 +206,7 @@ class ForwardKernel {
 
   Result attend(const Assignment& work) {
     Pipeline& pipe = *pipe_;
-    const Masks masks(team_, work);
+    Masks masks(team_, work);
     const DType narrow_type = output_.atom().input;
     OnlineSoftmax softmax(team_, scores_.c(), masks.logits().unit(), narrow_type, config_.speculate,
                           spec_.invariant);
@@ -224,7 +230,8 @@ class ForwardKernel {
     Tile weights;
 
     // The wait for the keys is kept out of the turn, which other waves wait for.
-    const auto begin_with_scores = [&] {
+    const auto begin_with_scores = [&](Value step) {
+      masks.fetch(step);
       const Operand keys = pipe.acquire(kKeys)[0];
       pipe.begin_turn();
       return scores_(queries, keys);
@@ -253,7 +260,7 @@ class ForwardKernel {
 
     // From here each turn asks for the next step of both, if these waves make the copies.
     for (Lookahead& each : ahead_) each.keys = config_.tile[1];
-    const Tile first_scores = begin_with_scores();
+    const Tile first_scores = begin_with_scores(b_.integer(0));
     pipe.end_turn();
     narrow(weigh(scores_.result(first_scores), b_.integer(0), nullptr));
 
@@ -262,9 +269,10 @@ class ForwardKernel {
     const Carried carried = pipe.carried() + softmax.carried() + sums + weights.carried() +
                             Carried{&ahead_[kKeys].entries, &ahead_[kValues].entries};
     b_.loop(b_.integer(1), work.steps.count, b_.integer(1), carried, [&](Value step) {
-      const Tile scores = begin_with_scores();
+      const Tile scores = begin_with_scores(step);
       add_values();
-      pipe.spread_reads({{&scores_, kKeys, kQueries}, {&output_, kValues}});
+      if (!splits(scores_.atom()))
+        pipe.spread_reads({{&scores_, kKeys, kQueries}, {&output_, kValues}});
       pipe.end_turn();
       const OnlineSoftmax before = softmax;
       const Value afresh = folded ? equal(work.steps.at(step).first % kSegment, 0) : Value();
@@ -283,6 +291,7 @@ class ForwardKernel {
     });
     if (!config_.hold && !early) pipe.release(kQueries);
 
+    if (a_[Role::KeyRanges] && a_.map(kValues)) clear_padding(work);
     pipe.begin_turn();
     add_values();
     pipe.end_turn();
@@ -301,6 +310,14 @@ class ForwardKernel {
     out = folded ? folded->output() : normalized(work, totals.factor, scales.finish(out));
     if (!a_[Role::Parts]) out = convert(out.rearranged(out.layout(), 2), spec_.dtype());
     return {out, totals};
+  }
+
+  // A weight of zero would not cancel a NaN. Only a job's last step can reach past its range.
+  void clear_padding(const Assignment& work) {
+    const Span& keys = work.job.sequence.keys;
+    const Value held = max(keys.length - work.steps.at(work.steps.count - 1).first, 0);
+    b_.when((held < config_.tile[1]) & (keys.cut_after > 0),
+            [&] { clear_rows(team_, std::get<SharedTile>(pipe_->acquire(kValues)[0]), held); });
   }
 
   void write_output(const Job& job, RowRange rows, const Tile& out) const {

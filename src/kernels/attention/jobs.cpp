@@ -49,6 +49,18 @@ Span span_of(const Arguments& a, Side side, Value number, bool by_lane) {
           max(0 - first, 0), max(last - total_of(a, side), 0), inside(a, side, last) < start};
 }
 
+// The padding is cut off, and so still counts towards positions.
+void keep_to_range(const Arguments& a, Sequence& sequence) {
+  Builder& b = *a.batch.builder;
+  const auto bound = [&](int which, ir::Term least) {
+    return scalarized(
+        a.clamped(Role::KeyRanges, {sequence.index, b.integer(which)}, least, a.length_k));
+  };
+  const Value first = bound(0, 0), end = bound(1, first);
+  sequence.keys = {first, end - first, first, a.length_k - end};
+  sequence.queries.cut_after = b.integer(0);
+}
+
 }  // namespace
 
 Value Sequence::shift(Side side) const {
@@ -164,6 +176,7 @@ void for_each_job(const Arguments& a, const Config& config, Side side, int parts
             .first_tile = zero,
             .split = split,
             .part = lane % parts};
+    if (a[Role::KeyRanges]) keep_to_range(a, job.sequence);
     if (ragged) {
       std::tie(job.sequence, job.first_tile) = find_sequence(
           a, side, job.tile,

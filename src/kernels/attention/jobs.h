@@ -13,9 +13,13 @@ enum class Side : uint8_t { Queries, Keys };
 // Rows [start, start + length) of a tensor's axis of tokens.
 struct Span {
   Value start, length;
-  // The sequence's rows that lie outside the tensor or the block table. Left out where none can.
+  // The sequence's rows that lie outside the tensor, the block table or the range of keys. Left
+  // out where none can.
   Value cut_before = {}, cut_after = {};
   Value backwards = {};  // if the next start is before its own, which leaves it empty
+
+  // A row's number in the whole sequence.
+  Value uncut(Value row) const { return cut_before ? row + cut_before : row; }
 };
 
 struct Sequence {

@@ -69,6 +69,7 @@ LatentShape checked_shape(const Spec& spec, const Target& target) {
 
 std::string latent_obstacle(const Spec& spec) {
   if (!spec.has(Role::Table)) return "it reads only paged caches";
+  if (spec.dtype() == DType::F32) return "it takes no float32";
   if (spec.dims[1] > std::min(spec.dims[0], kMaxLatentValues))
     return format("its values are at most {} of the keys' columns", kMaxLatentValues);
   for (const Role role : {Role::Bias, Role::Blocks, Role::KTokenScale, Role::VTokenScale})

@@ -26,16 +26,6 @@ namespace {
 
 using namespace tile;
 
-const Atom& deepest_atom(const Spec& spec, const Target& target, int depth) {
-  const Atom* best = nullptr;
-  for (const Atom* atom : atoms_of(target))
-    if (atom->input == spec.dtype() && atom->m == spec.config.atom && depth % atom->k == 0 &&
-        (!best || atom->k > best->k))
-      best = atom;
-  if (!best) fail("{} has no atom of {} rows.", target.name, spec.config.atom);
-  return *best;
-}
-
 // An MFMA whose lanes read four neighbouring columns leaves each with 16. This deals those out in
 // fours, so that one store of the sums writes 64 consecutive bytes of a row.
 struct DealtColumns : MmaLayouts {
@@ -50,8 +40,8 @@ struct DealtColumns : MmaLayouts {
 // columns, which it reads at once.
 MmaLayouts value_product(const Spec& spec, const Target& target, const LatentShape& shape) {
   const int depth = std::gcd(shape.keys, target.has(Feature::MfmaDoubleDepth) ? 32 : 16);
-  const MmaLayouts plain(deepest_atom(spec, target, depth), {spec.config.atom, shape.columns},
-                         depth, {1, spec.config.waves});
+  const MmaLayouts plain(atom_for(spec, target, spec.dtype(), spec.config.atom, depth),
+                         {spec.config.atom, shape.columns}, depth, {1, spec.config.waves});
   const bool transposes = target.has(Feature::LdsTranspose) || target.has(Feature::LdsMatrices);
   return transposes ? plain : MmaLayouts(DealtColumns(plain.with_neighbouring_rows(1)));
 }
@@ -75,9 +65,10 @@ class LatentLockstep {
         score_waves_(std::min(shape.rows / spec.config.atom, spec.config.waves)),
         team_(b, shape.threads),
         scorers_(b, score_waves_ * b.target()->wave_size),
-        scores_(
-            scorers_,
-            {deepest_atom(spec, *b.target(), kSlice), spec.config.tile, kSlice, {score_waves_, 1}}),
+        scores_(scorers_, {atom_for(spec, *b.target(), spec.dtype(), spec.config.atom, kSlice),
+                           spec.config.tile,
+                           kSlice,
+                           {score_waves_, 1}}),
         output_(team_, value_product(spec, *b.target(), shape)),
         copy_(copy_of({shape.keys, shape.width}, spec.tensors[Role::K].dtype, shape.threads)),
         keys_(padded({shape.keys, shape.width}, spec.config.pipeline.stages)),

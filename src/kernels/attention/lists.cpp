@@ -34,24 +34,25 @@ ir::KernelDef build_lists(const Spec& spec, const Target& target) {
     const auto write = [&](Value index, Value value) {
       a[Role::Lists].store({job.sequence.batch, job.head, job.tile, index}, value);
     };
+    const auto column_of = [&](Value key) {
+      return a.block_columns.quotient(job.sequence.keys.uncut(key));
+    };
     Value count = zero;
     // Each lane looks at one tile.
     b.loop(band.first(job.first_row) / width * width, end,
            b.integer(int64_t{width} * target.wave_size), {&count}, [&](Value first) {
              const Value key = first + lane * width;
-             const Value columns =
-                 select(key < end, a.block_columns.quotient(min(key + width, end) - 1) + 1, 0);
+             const Value columns = select(key < end, column_of(min(key + width, end) - 1) + 1, 0);
              Value shown = zero;
              Value hidden = zero;
              b.loop(a.block_rows.quotient(job.first_row), a.block_rows.quotient(last_row) + 1, one,
                     {&shown, &hidden}, [&](Value row) {
-                      b.loop(a.block_columns.quotient(key), columns, one, {&shown, &hidden},
-                             [&](Value column) {
-                               const Value seen = a.load(
-                                   Role::Blocks, {job.sequence.index, job.head, row, column});
-                               shown = select(seen, 1, shown);
-                               hidden = select(seen, hidden, kPartlyHidden);
-                             });
+                      b.loop(column_of(key), columns, one, {&shown, &hidden}, [&](Value column) {
+                        const Value seen =
+                            a.load(Role::Blocks, {job.sequence.index, job.head, row, column});
+                        shown = select(seen, 1, shown);
+                        hidden = select(seen, hidden, kPartlyHidden);
+                      });
                     });
              const Value votes = b.op(Opcode::Ballot, {shown > 0});
              const auto population = [&](Value bits) {

@@ -144,15 +144,34 @@ Window window_of(const Arguments& a, const Sequence& sequence, const RowRange& r
   Builder& b = team.builder();
   const TensorView& view = a[rows.role];
   const Value column = rows.column ? rows.column : b.integer(0);
-  if (rows.map)
+  if (rows.map) {
+    const Value first = holds_keys(rows.role) ? sequence.keys.uncut(rows.first) : rows.first;
     return {view.dtype(), layout.shape(), view.form,
-            {},           rows.map,       {column, rows.first, rows.head, sequence.batch}};
+            {},           rows.map,       {column, first, rows.head, sequence.batch}};
+  }
   const TensorView matrix{
       view.pointer({sequence.batch, rows.head, first_token(sequence, rows.role)}),
       view.form,
       {rows.end, b.integer(rows.dim)},
       {view.strides[2], view.strides[3]}};
   return matrix.window({rows.first, column}, layout.shape());
+}
+
+// The swizzle keeps each piece within its row.
+void clear_rows(const Team& team, const SharedTile& tile, Value first) {
+  constexpr int kGroup = 128, kFirstBarrier = 8;  // the pipeline has those before it
+  Builder& b = team.builder();
+  const SharedLayout& layout = tile.layout;
+  const Value zeros = b.zero(ir::Type::vector(DType::I32, 4));
+  b.loop(first * layout.pitch() + team.thread() % kGroup * kChunkBytes,
+         b.integer(layout.panel_bytes()), b.integer(int64_t{kGroup} * kChunkBytes), {},
+         [&](Value byte) {
+           for (int panel = 0; panel < layout.panels(); ++panel)
+             b.op(Opcode::Store, {ir::advance(tile.base, byte), zeros},
+                  {tile.offset + panel * layout.panel_bytes(), kChunkBytes});
+         });
+  b.op(Opcode::FenceAsync);
+  b.op(Opcode::SyncNamed, {team.group(kGroup) + kFirstBarrier}, {kGroup});
 }
 
 RowWriter::RowWriter(const Team& team, const Spec& spec) : team_(team) {

@@ -48,6 +48,10 @@ struct Found {
 Found look_up(const Arguments& arguments, const Sequence& sequence, const RowRange& rows,
               Value row);
 
+// TMA stops only at the end of a tensor. This zeroes the rows of its tile from `first` on, where
+// they may hold anything. Each group of four waves does all that it reads, and must call it whole.
+void clear_rows(const tile::Team& team, const tile::SharedTile& tile, Value first);
+
 inline constexpr int kStagedColumns = 64;
 
 // Stores results. wgmma leaves a lane only two neighbours, so there each wave passes its own rows

@@ -11,8 +11,6 @@ namespace {
 
 using namespace tile;
 
-constexpr double kHidden = -std::numeric_limits<double>::infinity();
-
 // Whether a thread has two neighbours out of every eight columns, as NVIDIA's atoms leave them.
 bool in_pairs(const Layout& layout) {
   const Layout row = layout.collapsed(0);
@@ -159,16 +157,12 @@ Tile Logits::apply(const Tile& scores, const Elements& elements, Tile* slopes) c
       const Value distance = convert(query + sequence_.shift() - key, DType::F32);
       x = x - slope * ir::magnitude(distance);
     }
-    if (!a_[Role::Bias]) return x;
+    if (!a_[Role::Bias] || spec_.bias_by_key) return x;
     const BiasIndex row(a_, sequence_, Side::Queries, query);
     const BiasIndex column(a_, sequence_, Side::Keys, key);
     const Value term = a_.load(Role::Bias, {sequence_.index, head, row.index, column.index});
-    if (term.type() == DType::I1) {
-      x = select(term, x, kHidden);
-    } else {
-      const Value added = convert(term, DType::F32);
-      x = select(equal(added, kHidden), added, x + added);
-    }
+    x = term.type() == DType::I1 ? select(term, x, kHidden)
+                                 : with_bias(x, convert(term, DType::F32));
     if (!row.covered) return x;
     return select(row.covered & column.covered, x, std::numeric_limits<double>::quiet_NaN());
   });
@@ -179,7 +173,7 @@ Tile Logits::hide_blocks(const Tile& scores, const Elements& elements) const {
   return each_element(scores, [&](Value x, Coord at) {
     const auto [query, head, key] = elements(at);
     const Value row = a_.block_rows.quotient(min(query, a_.length_q - 1));
-    const Value column = a_.block_columns.quotient(min(key, a_.length_k - 1));
+    const Value column = a_.block_columns.quotient(min(sequence_.keys.uncut(key), a_.length_k - 1));
     return select(a_.load(Role::Blocks, {sequence_.index, head, row, column}), x, kHidden);
   });
 }

@@ -1,9 +1,19 @@
 // What happens to scores before the softmax: the band that a row sees, and the terms added to them.
 #pragma once
 
+#include <limits>
+
 #include "kernels/attention/jobs.h"
 
 namespace rocke::attention {
+
+inline constexpr double kHidden = -std::numeric_limits<double>::infinity();
+
+// A term of -inf hides even a NaN.
+inline Value with_bias(Value logit, Value term) {
+  const Value hides = equal(term, kHidden);
+  return select(hides, term, logit + term);
+}
 
 // Applies `f` to each element and its offset from the thread's first.
 tile::Tile each_element(const tile::Tile& tile, const std::function<Value(Value, tile::Coord)>& f);
@@ -60,6 +70,7 @@ struct Element {
 using Elements = std::function<Element(tile::Coord)>;
 
 // Scale, softcap, ALiBi, and biases or masks in tensors. A logit that the bias lacks is NaN.
+// A bias by key is left to Masks.
 class Logits {
  public:
   Logits(const Spec& spec, const Arguments& arguments, const Job& job);

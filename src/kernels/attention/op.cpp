@@ -89,13 +89,14 @@ Operation attention_operation() {
   return make_operation(
       "attention", Kind::Forward, {{"q"}, {"k"}, {"v"}, output("out"), output("lse", true)},
       {"bias", "block_mask", "alibi_slopes", "sinks", "cu_seqlens_q", "cu_seqlens_k", "q_scale",
-       "k_scale", "v_scale"},
+       "k_scale", "v_scale", "key_ranges"},
       {{"return_lse", OptionKind::Flag},
        {"block_size", OptionKind::Integers},
        {"k_factor", OptionKind::Real},
        {"v_factor", OptionKind::Real}},
       {"q=bf16[4,4096,16,128] k=bf16[4,4096,16,128] v=bf16[4,4096,16,128] causal=1",
-       "q=f16[1,40,2,32] k=f16[1,300,2,32] v=f16[1,300,2,32] block_mask=i1[1,3] softcap=30"});
+       "q=f16[1,40,2,32] k=f16[1,300,2,32] v=f16[1,300,2,32] block_mask=i1[1,3] softcap=30",
+       "q=f32[1,40,2,32] k=f32[1,70,2,32] v=f32[1,70,2,32] key_ranges=i32[1,2] bias=f32[70]"});
 }
 
 Operation paged_attention_operation() {

@@ -168,9 +168,9 @@ std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine&
   const double queries = problem.mean_queries();
   const auto aligned = [&](Role role) { return given.tensors[role].memory.width >= 8; };
   if (!machine.target.has(Feature::Wgmma) || problem.invariant || given.widens(K) ||
-      given.widens(V) || problem.has(Bias) || problem.has(Blocks) ||
-      std::ranges::max(problem.dims) > 256 || queries < 64 || problem.batch * problem.heads == 0 ||
-      !std::ranges::all_of(std::array{Q, K, V}, aligned))
+      given.widens(V) || given.dtype() == DType::F32 || (problem.has(Bias) && !given.bias_by_key) ||
+      problem.has(Blocks) || std::ranges::max(problem.dims) > 256 || queries < 64 ||
+      problem.batch * problem.heads == 0 || !std::ranges::all_of(std::array{Q, K, V}, aligned))
     return {};
   const bool mappable = !problem.has(StartsQ) &&
                         std::ranges::all_of(std::array{Q, K, V},
@@ -179,6 +179,7 @@ std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine&
   std::vector<Candidate> all;
   for (const bool pack : {false, true}) {
     if (pack && (problem.group == 1 || problem.length_q * problem.group > kMaxLength)) continue;
+    if (problem.has(Bias) && !problem.spec({.pack = pack}).bias_by_key) continue;
     const bool mapped = mappable && !pack;
     const double packed = pack ? static_cast<double>(problem.group) : 1;
     const double heads = static_cast<double>(problem.batch * problem.heads) / packed;

@@ -104,7 +104,9 @@ OnlineSoftmax::OnlineSoftmax(const Team& team, const Layout& scores, Value unit,
       layout_(scores),
       unit_(unit),
       exponent_(unit * std::numbers::log2e),
-      lift_(dtype == DType::F16 ? 12 : -10),
+      lift_(dtype == DType::F16   ? 12
+            : dtype == DType::F32 ? 0
+                                  : -10),
       limit_(dtype == DType::F16 ? 15.99 : lift_ + 8),
       top_(rows_of(-FLT_MAX)),
       sum_(rows_of(0)) {}

@@ -12,7 +12,8 @@
 //
 // In f16 the maximum weighs 2^12, which leaves the few exponents to small weights. In bf16 it
 // weighs 2^-10, which shares out f32's spare range: the weighted sum holds a thousand values from
-// the top of bf16's, and still has 6 bits below its least subnormal.
+// the top of bf16's, and still has 6 bits below its least subnormal. In f32 it weighs 1, so
+// that the largest weights have the smallest exponents, which lose the least to rounding.
 #pragma once
 
 #include "tile/mma.h"

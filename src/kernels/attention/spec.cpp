@@ -48,7 +48,7 @@ bool may_hold(Role role, DType type, DType half) {
   using enum Role;
   const bool real = is_half(type) || type == DType::F32;
   switch (role) {
-    case Out:
+    case Out: return real && type == half;
     case Dout:
     case Dq:
     case Dk:
@@ -120,7 +120,7 @@ struct LongRuns : MmaLayouts {
 // of values, which it reads at once, and no byte needs to pass between lanes.
 struct LongRows : MmaLayouts {
   explicit LongRows(const MmaLayouts& plain) : MmaLayouts(plain) {
-    const int all = std::gcd(repeats_[1], kChunkBytes) * atom_->n;
+    const int all = std::gcd(repeats_[1], atom_->input == DType::F32 ? 4 : kChunkBytes) * atom_->n;
     c_ = interleaved(c_, 1, 1, atom_->n, all);
     operands_[1] = interleaved(b().value_or(Layout()), 0, 1, atom_->n, all);
   }
@@ -201,7 +201,8 @@ std::vector<Setting> settings_of(Spec& spec) {
                                    {"invariant", spec.invariant},
                                    {"redo", spec.redo},
                                    {"pairs", spec.pairs},
-                                   {"passes", spec.passes}});
+                                   {"passes", spec.passes},
+                                   {"bias_by_key", spec.bias_by_key}});
   for (size_t i = 0; i < kRoles; ++i)
     settings.push_back(tensor_setting(kRoleNames.at(i), spec.tensors.at(i)));
   return settings;
@@ -237,6 +238,12 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
     fail("ahead and turns go with balance=tokens.");
   if (config.latent) return;  // that kernel has rules of its own
   if (config.waves != 0) fail("waves goes with latent=yes.");
+  if (spec.has(Role::Q) && spec.dtype() == DType::F32) {
+    if (config.atom != 16 || config.pipeline.engine == CopyEngine::Tma)
+      fail("float32 needs atom=16, and does not take copy=tma.");
+    if (is_fp8(spec.tensors[Role::K].dtype) || is_fp8(spec.tensors[Role::V].dtype))
+      fail("queries in float32 need keys and values in float32.");
+  }
   if (config.raw && config.atom != 16) fail("raw needs atom=16.");
   if (config.atom != 16 && config.atom != 32 && config.atom != kWgmmaRows)
     fail("atom is {}, but must be 16, 32 or 64.", config.atom);
@@ -295,6 +302,7 @@ void check_lds(int bytes, const Target& target) {
 }
 
 const Atom& atom_for(const Spec& spec, const Target& target, DType type, int n, int k) {
+  if (type == DType::F32) return float32_atom(target);
   const Atom* best = nullptr;
   for (const Atom* atom : atoms_of(target))
     if (atom->input == type && atom->m == spec.config.atom && n % atom->n == 0 &&
@@ -314,7 +322,8 @@ MmaLayouts score_product(const Spec& spec, const Target& target, int dim) {
   // A lane reads as many bytes of a key at once as the depth allows.
   const int run = stays_raw(spec, Role::K) && !atom.asynchronous && !atom.scaled
                       ? std::gcd(depth * count(atom.b.slots) / atom.k, kChunkBytes)
-                      : 0;
+                  : type == DType::F32 && target.has(Feature::Ptx) ? kChunkBytes / bytes(type)
+                                                                   : 0;
   const MmaLayouts plain(atom, config.tile, depth, {config.tile[0] / config.atom, 1}, run);
   return config.atom == 32 && !atom.scaled ? MmaLayouts(LongRuns(plain)) : plain;
 }
@@ -330,7 +339,9 @@ MmaLayouts weighted_product(const Spec& spec, const Target& target, const Layout
                          scores.run_length(1, 8));
   const bool past_lds =
       spec.config.slices > 0 && spec.config.pipeline.engine == CopyEngine::Registers;
-  return stays_raw(spec, Role::V) || past_lds ? MmaLayouts(LongRows(plain)) : plain;
+  // No read of LDS transposes f32.
+  const bool wide = spec.dtype() == DType::F32 && !target.has(Feature::Wmma);
+  return stays_raw(spec, Role::V) || past_lds || wide ? MmaLayouts(LongRows(plain)) : plain;
 }
 
 Stream stream_of(const Spec& spec, Role role, Shape shape, std::optional<Layout> reader,

@@ -126,12 +126,13 @@ struct Spec {
   bool softcap = false;
   bool any_scale = false;  // it may be zero or negative
   bool interleaved = false;
-  bool by_slot = false;    // the table's entries are slots of the cache, and not pages
-  bool invariant = false;  // a row's bits depend on nothing but its query and its keys
-  bool redo = false;       // it follows the fused pass, and does nothing unless that was unsound
+  bool by_slot = false;      // the table's entries are slots of the cache, and not pages
+  bool invariant = false;    // a row's bits depend on nothing but its query and its keys
+  bool redo = false;         // it follows the fused pass, and does nothing unless that was unsound
+  bool bias_by_key = false;  // all rows of a tile have the same bias, in a dense forward pass
 
   bool has(Role role) const { return tensors[role].present; }
-  // The 16-bit type: that of the queries, or of the output if they have 8 bits.
+  // Of 16 bits, or f32: that of the queries, or of the output if they have 8 bits.
   DType dtype() const {
     return tensors[is_fp8(tensors[Role::Q].dtype) ? Role::Out : Role::Q].dtype;
   }

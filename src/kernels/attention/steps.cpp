@@ -94,6 +94,42 @@ Masks::Masks(const Team& team, const Assignment& work, bool finds_gaps)
                      work.steps.end);
 }
 
+void Masks::fetch(Value step) {
+  key_terms_.clear();
+  if (!work_.spec.bias_by_key) return;
+  const Job& job = work_.job;
+  const Value key = work_.steps.at(step).first + team_.builder().op(Opcode::LaneId);
+  for (int column = 0; column < work_.spec.config.tile[1]; column += team_.target().wave_size) {
+    const BiasIndex at(work_.a, job.sequence, Side::Keys, key + column);
+    key_terms_.push_back(work_.a[Role::Bias].load({job.sequence.index, job.head, {}, at.index}));
+  }
+}
+
+// Most steps of a padding mask add nothing. No thread's first column is past 32, nor adds a carry.
+void Masks::add_key_terms(Tile& logits) const {
+  Builder& b = team_.builder();
+  const int lanes = team_.target().wave_size;
+  std::vector<Value> terms;
+  Value some = b.integer(0, DType::I1);
+  for (const Value term : key_terms_) {
+    terms.push_back(term.type() == DType::I8 ? select(convert(term, DType::I1), b.real(0), kHidden)
+                                             : convert(term, DType::F32));
+    some = some | (equal(terms.back(), 0.0) ^ 1);
+  }
+  b.branch(any_lane(some), logits.carried(), [&] {
+    const Value own = team_.origin(logits.layout())[1];
+    std::map<int, Value> by_column;
+    logits = each_element(logits, [&](Value x, Coord at) {
+      Value& term = by_column[at[1]];
+      if (!term) {
+        const Value word = bitcast(terms[at[1] / lanes], DType::I32);
+        term = bitcast(b.op(Opcode::Shuffle, {word, own + at[1] % lanes}), DType::F32);
+      }
+      return with_bias(x, term);
+    });
+  });
+}
+
 Tile Masks::apply(const Tile& scores, Value step, Gaps gaps) const {
   Builder& b = team_.builder();
   const auto [first_key, partly_hidden] = work_.steps.at(step);
@@ -110,6 +146,7 @@ Tile Masks::apply(const Tile& scores, Value step, Gaps gaps) const {
     gaps = {missing_->any(), [&](const Tile& all) { return missing_->hide(team_, all, first); }};
 
   Tile result = logits_.apply(scores, elements);
+  if (work_.spec.bias_by_key) add_key_terms(result);
   const Value cut =
       work_.band.cuts(work_.first_token, work_.last_token, first, work_.spec.config.tile[1]);
   b.branch(seldom(gaps.any ? cut | gaps.any : cut), result.carried(), [&] {

@@ -44,13 +44,18 @@ class Masks {
   Masks(const tile::Team& team, const Assignment& work, bool finds_gaps = true);
 
   const Logits& logits() const { return logits_; }
+  // Starts the loads for the next apply(), if the spec has bias_by_key.
+  void fetch(Value step);
   tile::Tile apply(const tile::Tile& scores, Value step, Gaps gaps = {}) const;
   // Multiplies the queries in place by the logits' query_factor, if that is not 1.
   void prepare(tile::Operand& queries) const;
 
  private:
+  void add_key_terms(tile::Tile& logits) const;
+
   const tile::Team& team_;
   const Assignment& work_;
+  std::vector<Value> key_terms_;  // of a step, one key to a lane
   Logits logits_;
   std::optional<MissingPages> missing_;
 };
