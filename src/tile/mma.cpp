@@ -77,8 +77,8 @@ Value add_product(Opcode op, const Terms& a, const Terms& b, Value sum) {
   for (int order = 2; order >= 0; --order)
     for (int i = 0; i <= order; ++i)
       product = sum.builder->op(op, {a.at(i), b.at(order - i), product});
-  // LLVM would put off the additions past NVIDIA's products, and hold each of those till then.
-  return sum.builder->target()->has(Feature::Ptx) ? ir::pinned(sum + product) : sum + product;
+  // LLVM would put off the additions, and hold all the products till then.
+  return ir::pinned(sum + product);
 }
 
 }  // namespace
@@ -246,20 +246,14 @@ void Mma::multiply(const Operand& a, const Operand& b, std::vector<Value>& sums)
       fragments[side] = tile.rearranged(tile.layout(), width).chunks();
       reads += static_cast<int>(tile.chunks().size());
     }
-    std::array<std::vector<Terms>, 2> terms;
-    for (const int side : {0, 1})
-      if (splits(*atom_))
-        for (const Value fragment : fragments[side]) terms[side].push_back(terms_of(fragment));
     // Products into one sum are as far apart as can be, so none waits for the one before.
     for (int step = 0; step < depth; ++step) {
       for (int i = 0; i < repeats_[0]; ++i) {
         for (int j = 0; j < repeats_[1]; ++j) {
-          const auto of = [&](const auto& both, bool second) {
-            return second != exchanged_ ? both[1][j * depth + step] : both[0][i * depth + step];
-          };
+          const Value left = fragments[0][i * depth + step];
+          const Value right = fragments[1][j * depth + step];
           Value& sum = sums[i * repeats_[1] + j];
-          sum = terms[0].empty() ? builder.op(op_, {of(fragments, false), of(fragments, true), sum})
-                                 : add_product(op_, of(terms, false), of(terms, true), sum);
+          sum = builder.op(op_, {exchanged_ ? right : left, exchanged_ ? left : right, sum});
         }
       }
     }
@@ -272,6 +266,35 @@ void Mma::multiply(const Operand& a, const Operand& b, std::vector<Value>& sums)
   for (int i = reads; i < reads * (k_ / k_slice_); ++i) {
     builder.op(Opcode::SchedGroupBarrier, {}, {kMatrixOps, products, 0});
     builder.op(Opcode::SchedGroupBarrier, {}, {kLdsReads, 1, 0});
+  }
+}
+
+// A WMMA's operands and their terms take so many registers that only one b is read at a time.
+void Mma::multiply_terms(const Operand& a, const Operand& b, std::vector<Value>& sums) const {
+  ensure(k_slice_ == atom_->k, "one read of LDS feeds one atom that splits");
+  const Layout whole = operands_[1].value_or(Layout());
+  const Shape one = {grid_[1] * atom_->n, k_slice_};
+  const auto* shared = std::get_if<SharedTile>(&b);
+  const bool singly = shared && team_.target().has(Feature::Wmma);
+  const auto fragments = [&](int side, const Tile& tile) {
+    return tile.rearranged(tile.layout(), count((side == 0 ? atom_->a : atom_->b).slots)).chunks();
+  };
+  for (int first_k = 0; first_k < k_; first_k += k_slice_) {
+    std::vector<Terms> lefts;
+    for (const Value each : fragments(0, slice(0, a, first_k))) lefts.push_back(terms_of(each));
+    const auto read = [&](int j) {
+      return fragments(1, load(team_, *shared, whole.piece(one), {j * one[0], first_k}))[0];
+    };
+    std::vector<Value> rights = singly ? std::vector{read(0)} : fragments(1, slice(1, b, first_k));
+    for (int j = 0; j < repeats_[1]; ++j) {
+      const Terms right = terms_of(rights[j]);
+      if (singly && j + 1 < repeats_[1]) rights.push_back(read(j + 1));
+      for (int i = 0; i < repeats_[0]; ++i) {
+        Value& sum = sums[i * repeats_[1] + j];
+        sum = add_product(op_, exchanged_ ? right : lefts[i], exchanged_ ? lefts[i] : right, sum);
+      }
+      team_.fence_schedule();
+    }
   }
 }
 
@@ -407,6 +430,8 @@ Tile Mma::operator()(const Operand& a, const Operand& b, const Tile& c) const {
   std::vector<Value> sums = c.rearranged(c_, count(atom_->c.slots)).chunks();
   if (atom_->asynchronous)
     start(a, b, sums, true);
+  else if (splits(*atom_))
+    multiply_terms(a, b, sums);
   else
     multiply(a, b, sums);
   return {c_, std::move(sums)};

@@ -99,6 +99,7 @@ class Mma : public MmaLayouts {
   Tile slice(int side, const Operand& operand, int first_k) const;
   Value describe(int side, const SharedTile& tile, Coord origin) const;
   void multiply(const Operand& a, const Operand& b, std::vector<Value>& sums) const;
+  void multiply_terms(const Operand& a, const Operand& b, std::vector<Value>& sums) const;
   void start(const Operand& a, const Operand& b, std::vector<Value>& sums, bool keep) const;
 
   const Team& team_;

@@ -19,6 +19,7 @@ from rocke.torch._kernels import register_kernel
 from rocke.torch._library import host_device
 from rocke.torch._norms import layer_norm, rms_norm
 from rocke.torch._operations import define_all
+from rocke.torch._sdpa import scaled_dot_product_attention
 from rocke.torch._swap import Swap, restore_layers, swap_layers
 from rocke.torch._transformers import register_attention
 from rocke.torch._trials import Trial, eager_seconds, graph_seconds
@@ -42,5 +43,6 @@ __all__ = [
     "register_kernel",
     "restore_layers",
     "rms_norm",
+    "scaled_dot_product_attention",
     "swap_layers",
 ]
