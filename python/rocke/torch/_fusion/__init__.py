@@ -1,0 +1,42 @@
+"""Rewrites a traced graph so that rocke's ops do its heavy work, with their neighbours fused in.
+
+Each pattern turns what it finds into a node of torch.ops.rocke, or adds keywords to such a node.
+"""
+
+from torch.fx import GraphModule
+
+from rocke.torch._fusion import attention, experts, norms, products, rotary
+from rocke.torch._fusion.graph import Graph
+from rocke.torch._fusion.report import Report, report_of
+
+# Those that contain products come before the products.
+_PATTERNS = (
+    experts.layers,
+    experts.routers,
+    attention.fused_kernels,
+    attention.written_out,
+    norms.norms,
+    rotary.rotations,
+    rotary.into_cache_writes,
+    products.products,
+    products.gates,
+    products.epilogues,
+    products.shared_inputs,
+    products.norms_before,
+    norms.residuals_before,
+)
+
+__all__ = ["Report", "fuse"]
+
+
+def fuse(module: GraphModule) -> Report:
+    """In place, on ATen ops as make_fx gives them for fake tensors. It keeps no gradients.
+
+    The nodes' fake values keep their shapes and types, but their strides may no longer be true.
+    """
+    graph = Graph(module.graph)
+    for pattern in _PATTERNS:
+        pattern(graph)
+    graph.finish()
+    module.recompile()
+    return report_of(module.graph)

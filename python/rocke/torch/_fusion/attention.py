@@ -1,0 +1,234 @@
+"""Attention: SDPA's kernels, and a softmax between two products."""
+
+import math
+from functools import partial
+from typing import Any
+
+from torch.fx import Node
+
+from rocke.torch._fusion.graph import Graph, Left, aten
+from rocke.torch._fusion.masks import Mask
+from rocke.torch._fusion.nodes import (
+    after,
+    arguments,
+    before,
+    columns,
+    dtype,
+    either,
+    equal,
+    is_cast,
+    is_copy,
+    is_last,
+    is_reshape,
+    is_tensor,
+    keeps_rows,
+    kind,
+    number,
+    only_user,
+    operands,
+    origin,
+    producer,
+    result,
+    shape,
+    source,
+    uncast,
+    unwidened,
+)
+
+_KERNELS = [
+    f"_scaled_dot_product_{name}"
+    for name in (
+        "flash_attention",
+        "flash_attention_for_cpu",
+        "efficient_attention",
+        "cudnn_attention",
+    )
+]
+_SWAPPED = (0, 2, 1, 3)
+
+
+def fused_kernels(graph: Graph) -> None:
+    graph.rewrite(partial(_fused_kernel, graph), *_KERNELS)
+
+
+def _fused_kernel(graph: Graph, node: Node) -> None:
+    found = arguments(node)
+    q, k, v = found["query"], found["key"], found["value"]
+    bias, scale = found.get("attn_mask") or found.get("attn_bias"), found["scale"]
+    if number(found["dropout_p"]) != 0:
+        raise Left("it has dropout")
+    if not result(node) or len(node.users) > 1:
+        raise Left("its log-sum-exp is used")
+    if scale is not None and (scale := number(scale)) is None:
+        raise Left("its scale is not a constant")
+    queries, keys = shape(q)[-2], shape(k)[-2]
+    # SDPA's diagonal starts at the first key, so no query sees the keys past its own number.
+    if found["is_causal"] and bias is None and not equal(queries, keys) and queries < keys:
+        k, v = (graph.slice(each, 2, 0, queries) for each in (k, v))
+    mask = Mask(queries, shape(k)[-2])
+    if found["is_causal"] and not mask.bound(1, 0):
+        raise Left("it is causal from the first key, and its lengths differ")
+    if bias is not None:
+        mask.add(bias, hides_with_finite=False)
+    graph.replace(result(node), _attend(graph, q, k, v, mask, scale=scale and float(scale)))
+
+
+def _attend(graph: Graph, q: Node, k: Node, v: Node, mask: Mask, **keywords: Any) -> Node:
+    """With the axes [batch, heads, tokens, dim]."""
+    shared = [_unrepeated(each) for each in (k, v)]
+    if equal(shape(shared[0])[1], shape(shared[1])[1]):
+        k, v = shared
+    q, k, v = (graph.permute(source(each), _SWAPPED) for each in (q, k, v))
+    new = graph.op("attention", q=q, k=k, v=v, **mask.keywords(graph), **keywords)
+    return graph.permute(graph.item(new), _SWAPPED)
+
+
+def _unrepeated(x: Node) -> Node:
+    """Keys whose heads were each repeated for a group of queries, as they were before."""
+    expanded = origin(x)
+    if kind(expanded) != "expand":
+        return x
+    batch, heads, *rest = shape(x)
+    few = expanded.args[0]
+    if len(shape(few)) == 4 and equal(shape(expanded), shape(x)):
+        return few if equal(shape(few), (batch, 1, *rest)) else x
+    if len(shape(few)) != 5 or not equal(shape(few), (batch, shape(few)[1], 1, *rest)):
+        return x
+    if not equal(shape(expanded)[1], shape(few)[1]) or not equal(shape(expanded)[3:], rest):
+        return x
+    wanted = (batch, shape(few)[1], *rest)
+    inner = before(few, lambda each: is_reshape(each) and not equal(shape(each), wanted))
+    fits = equal(shape(inner), wanted) and equal(math.prod(shape(expanded)[1:3]), heads)
+    return inner if fits else x
+
+
+def written_out(graph: Graph) -> None:
+    graph.rewrite(partial(_written_out, graph), "_softmax", "_safe_softmax")
+
+
+def _written_out(graph: Graph, node: Node) -> None:
+    if not is_last(node.args[1], node) or len(shape(node)) not in (3, 4):
+        return
+    scores, sinks = _without_sinks(_without_largest(uncast(node.args[0])))
+    weights = after(node, is_cast, is_copy)
+    if sinks is not None:
+        kept = columns(only_user(weights))
+        if not _drops_last(only_user(weights)) or (kept and kept[1]):
+            return
+        weights = only_user(weights)
+    weights = after(weights, is_cast, lambda each: is_reshape(each) and keeps_rows(each))
+    second = only_user(weights)
+    if kind(second) != "bmm" or second.args[0] is not weights:
+        if any(kind(each) == "bmm" for each in weights.users):
+            raise Left("the attention's weights are used for more than its result")
+        return
+    sizes = (1, *shape(scores))[-4:]
+    if not equal(shape(weights)[-2:], sizes[-2:]):
+        return
+    mask = Mask(*sizes[-2:])
+    scores = _without_masks(graph, scores, mask, sinks is not None)
+    scores, scale = _without_factors(scores)
+    softcap = None
+    if found := operands(scores, "tanh"):
+        scores, inner = _without_factors(found[0])
+        softcap, scale = scale, inner * scale
+    first = origin(scores)
+    if kind(first) != "bmm" or not equal(shape(first)[-2:], sizes[-2:]) or (softcap or 1) <= 0:
+        raise Left("its scores are changed in a way that the attention kernel lacks")
+
+    with graph.at(second):
+        operands_ = [
+            graph.reshape(each, (*sizes[:2], *shape(each)[-2:]))
+            for each in (*first.args, second.args[1])
+        ]
+        q, k, v = operands_
+        (q, by_q), (k, by_k) = _without_factors(q), _without_factors(k)
+        k = graph.permute(k, (0, 1, 3, 2))
+        narrow = [unwidened(_unrepeated(each)) for each in (q, k, v)]
+        if len({dtype(each) for each in narrow}) == 1 and equal(shape(narrow[0]), shape(q)):
+            q, k, v = narrow if equal(shape(narrow[1])[1], shape(narrow[2])[1]) else (q, k, v)
+        if sinks is not None:
+            sinks = graph.reshape(sinks, sizes[1:2])
+        new = _attend(graph, q, k, v, mask, scale=scale * by_q * by_k, softcap=softcap, sinks=sinks)
+        end = after(
+            second, lambda each: is_reshape(each) and not equal(shape(each.args[0]), shape(new))
+        )
+        graph.replace(end, new)
+
+
+def _drops_last(node: Any) -> bool:
+    found = operands(node, "slice")
+    return bool(found) and is_last(found[1], node) and (found[2] or 0, *found[3:]) == (0, -1, 1)
+
+
+def _without_largest(scores: Any) -> Any:
+    """Taking away each row's largest does not change a softmax."""
+    found = operands(scores, "sub")
+    if found and (largest := producer(found[1], "max") or producer(found[1], "amax")):
+        whole, axis, keeps = (*arguments(largest).values(), None, None)[:3]
+        if whole is found[0] and is_last(axis, whole) and keeps is True:
+            return uncast(whole)
+    return scores
+
+
+def _without_sinks(scores: Any) -> tuple[Any, Any]:
+    """A last column that has one number for each head."""
+    found = operands(scores, "cat")
+    if found and len(found[0]) == 2 and is_last(found[1], scores) and len(shape(scores)) == 4:
+        sinks = before(found[0][1], is_cast, lambda each: kind(each) == "expand")
+        if equal(shape(sinks), (1, shape(scores)[1], 1, 1)) and equal(shape(found[0][1])[-1], 1):
+            return uncast(found[0][0]), sinks
+    return scores, None
+
+
+def _is_scores(node: Any) -> bool:
+    """Whether a product is at the start of it."""
+    node = before(node, is_cast, is_reshape)
+    if kind(node) in ("add", "mul", "div", "tanh", "masked_fill", "where"):
+        return any(_is_scores(each) for each in node.all_input_nodes)
+    return kind(node) == "bmm"
+
+
+def _without_masks(graph: Graph, scores: Any, mask: Mask, has_sinks: bool) -> Any:
+    biases = []
+    while True:
+        scores = uncast(scores)
+        pairs = [(a, b) for a, b in either(scores, "add") if _is_scores(a) and is_tensor(b)]
+        if found := operands(scores, "masked_fill"):
+            inner, seen = found[0], _negated(graph, found[1])
+        elif (found := operands(scores, "where")) and is_tensor(found[1]):
+            inner, seen = found[1], found[0]
+        elif pairs:
+            (inner, bias), seen = pairs[0], None
+            biases.append(bias)
+        else:
+            break
+        if not equal(shape(inner), shape(scores)):
+            raise Left("its mask is larger than its scores")
+        if seen is not None:
+            score = number(found[2])
+            if score is None or not mask.hide_unless(seen, score, has_sinks and not biases):
+                raise Left("its mask may give all of a row the same finite score")
+        scores = inner
+    for bias in biases:
+        mask.add(bias, hides_with_finite=has_sinks)
+    return scores
+
+
+def _negated(graph: Graph, condition: Node) -> Node:
+    found = operands(source(condition), "bitwise_not", "logical_not")
+    if found and dtype(found[0]) == dtype(condition):
+        inner: Node = found[0]
+        return inner
+    return graph.call(aten.bitwise_not.default, condition)
+
+
+def _without_factors(node: Any) -> tuple[Any, float]:
+    """What was multiplied or divided by numbers, and by what in all."""
+    inner = uncast(node)
+    for x, by in either(inner, "mul") or [tuple(operands(inner, "div")[:2]) or (None, None)]:
+        factor = number(by)
+        if factor and math.isfinite(factor) and is_tensor(x) and equal(shape(x), shape(node)):
+            x, rest = _without_factors(x)
+            return x, rest * (factor if kind(inner) == "mul" else 1 / factor)
+    return (inner if kind(inner) == "tanh" or kind(origin(inner)) == "bmm" else node), 1.0
