@@ -12,6 +12,8 @@ if find_spec("torch") is None:
         name="torch",
     )
 
+from rocke.torch._accelerate.model import accelerate
+from rocke.torch._accelerate.result import Acceleration
 from rocke.torch._attention import attention
 from rocke.torch._conv import conv1d, conv2d, conv3d
 from rocke.torch._gemm import gemm, linear
@@ -27,8 +29,10 @@ from rocke.torch._trials import Trial, eager_seconds, graph_seconds
 define_all()  # once the modules above have given their gradients
 
 __all__ = [
+    "Acceleration",
     "Swap",
     "Trial",
+    "accelerate",
     "attention",
     "conv1d",
     "conv2d",

@@ -13,11 +13,12 @@ from torch.nn.utils import parametrize
 from rocke.torch._gemm import gemm, linear
 from rocke.torch._library import autocasting
 from rocke.torch._norms import layer_norm, rms_norm
+from rocke.torch._operations import call
 
 # What a layer computes from its one argument, on rocke's kernels.
 Forward = Callable[[Any, Tensor], Tensor]
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
@@ -37,17 +38,34 @@ def _layer_norm(layer: Any, x: Tensor) -> Tensor:
 
 
 def _rms_norm(layer: Any, x: Tensor) -> Tensor:
-    return rms_norm(x, layer.weight, eps=_epsilon(layer, x))
+    return rms_norm(x, layer.weight, eps=epsilon(layer, x))
 
 
 def _offset_rms_norm(layer: Any, x: Tensor) -> Tensor:
-    return rms_norm(x, 1 + layer.weight.float(), eps=_epsilon(layer, x))
+    weight, eps = layer.weight, epsilon(layer, x)
+    if records_gradient(x, weight):  # the op has none with an offset
+        return rms_norm(x, 1 + weight.float(), eps=eps)
+    return call("rms_norm", {"x": x, "weight": weight, "eps": eps, "offset": 1.0}, x, weight)[0]
 
 
-def _epsilon(layer: Any, x: Tensor) -> float:
+def records_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def epsilon(layer: Any, x: Tensor) -> float:
     eps = layer.variance_epsilon if hasattr(layer, "variance_epsilon") else layer.eps
     # nn.RMSNorm's default is that of the type in which it sums.
     return torch.finfo(torch.float32).eps if eps is None else eps  # type: ignore[no-any-return]
+
+
+# The op behind each.
+OPS = {
+    _linear: "gemm",
+    _transposed_linear: "gemm",
+    _layer_norm: "layer_norm",
+    _rms_norm: "rms_norm",
+    _offset_rms_norm: "rms_norm",
+}
 
 
 def recognize(layer: nn.Module) -> Forward | str | None:
@@ -56,7 +74,7 @@ def recognize(layer: nn.Module) -> Forward | str | None:
     None for a module that has no weights of its own, or only looks them up.
     """
     kind = type(layer)
-    if isinstance(layer, Swapped):
+    if isinstance(layer, Replaced):
         return "it is swapped already"
     if isinstance(layer, nn.Embedding):
         return None
@@ -78,8 +96,13 @@ def recognize(layer: nn.Module) -> Forward | str | None:
     elif kind.__name__.endswith(("RMSNorm", "LayerNorm")):
         forward = _probe_norm(layer)
     else:
-        return f"rocke has no form of {kind.__name__}" if _holds_weights(layer) else None
-    if forward is None or "forward" in vars(layer):
+        return f"rocke has no form of {kind.__name__}" if holds_weights(layer) else None
+    return "it has a forward of its own" if forward is None else obstacle(layer) or forward
+
+
+def obstacle(layer: nn.Module) -> str | None:
+    """Why a layer of a class that rocke knows may still compute something else."""
+    if "forward" in vars(layer):
         return "it has a forward of its own"
     # Pruning and the older weight_norm put a plain attribute in a parameter's place.
     if parametrize.is_parametrized(layer) or {"weight", "bias"} & vars(layer).keys():
@@ -87,12 +110,12 @@ def recognize(layer: nn.Module) -> Forward | str | None:
     for parameter in layer.parameters():
         if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
             return "its parameters are not plain tensors"
-        if parameter.dtype not in _FLOATS:
+        if parameter.dtype not in FLOATS:
             return f"it holds {parameter.dtype}"
-    return forward
+    return None
 
 
-def _holds_weights(layer: nn.Module) -> bool:
+def holds_weights(layer: nn.Module) -> bool:
     """Quantised layers keep theirs in buffers or packed objects, but every layer saves them."""
     state: dict[str, Any] = {}
     layer._save_to_state_dict(state, "", keep_vars=True)
@@ -150,23 +173,41 @@ def own_forward(layer: nn.Module, x: Tensor) -> Tensor:
 
 def takes(layer: Any, forward: Forward, x: Any) -> bool:
     """Whether `forward` gives what the layer would for this argument, in the same type."""
-    if not isinstance(x, Tensor) or x.dtype not in _FLOATS:
+    if not isinstance(x, Tensor) or x.dtype not in FLOATS:
         return False
     if x.is_nested or x.layout is not torch.strided or x.ndim == 0:
         return False
     weight = layer.weight
     if autocasting(x):  # which type a norm then gives differs by class and device
-        return forward in (_linear, _transposed_linear) and weight.dtype in _FLOATS
+        return forward in (_linear, _transposed_linear) and weight.dtype in FLOATS
     if weight is None:
         return bool(x.shape[-1] == layer.normalized_shape[0])
     return bool(weight.dtype == x.dtype)
 
 
-class Swapped:
+class Replaced:
     """Comes before a layer's own class, so the layer keeps its parameters, hooks and methods."""
 
     _rocke_original: type[nn.Module]
+    # What `put_on_rocke` was given: a function for `Swapped`, or another subclass of this.
     _rocke_forward: Forward
+
+    @classmethod
+    def _rocke_members(cls, original: type[nn.Module]) -> dict[str, Any]:
+        """Methods that depend on the layer's own class."""
+        return {}
+
+    def _rocke_release(self) -> None:
+        """Takes back whatever was done to the layer besides its class."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        kind = type(self)
+        return _blank, (kind._rocke_original, kind._rocke_forward), self.__getstate__()
+
+
+class Swapped(Replaced):
+    """A layer of one argument."""
+
     # Ranges of row counts at which PyTorch was faster.
     _rocke_slower: tuple[tuple[int, int], ...] = ()
 
@@ -181,9 +222,8 @@ class Swapped:
             return kind._rocke_forward(self, args[0])
         return kind._rocke_original.forward(self, *args, **kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        kind = type(self)
-        return _blank, (kind._rocke_original, kind._rocke_forward), self.__getstate__()
+    def _rocke_release(self) -> None:
+        vars(self).pop("_rocke_slower", None)
 
 
 def is_slower(layer: Swapped, rows: int) -> bool:
@@ -195,14 +235,14 @@ def count_rows(x: Tensor) -> int:
 
 
 @cache
-def _swapped_class(original: type[nn.Module], forward: Forward) -> type:
+def _swapped_class(original: type[nn.Module], forward: Forward | type[Replaced]) -> type:
+    base = forward if isinstance(forward, type) else Swapped
     members = {"_rocke_original": original, "_rocke_forward": staticmethod(forward)}
-    return type(
-        f"Rocke{original.__name__}", (Swapped, original), members | {"__module__": __name__}
-    )
+    members |= base._rocke_members(original) | {"__module__": __name__}
+    return type(f"Rocke{original.__name__}", (base, original), members)
 
 
-def put_on_rocke(layer: Any, forward: Forward) -> None:
+def put_on_rocke(layer: Any, forward: Forward | type[Replaced]) -> None:
     layer.__class__ = _swapped_class(layer.__class__, forward)
 
 
@@ -212,7 +252,7 @@ def take_off_rocke(layer: Any) -> None:
     if original is None:
         return
     ours = _swapped_class(original, kind._rocke_forward)
-    vars(layer).pop("_rocke_slower", None)
+    layer._rocke_release()
     if kind is ours:
         layer.__class__ = original
     # A parametrization, say, has since given the layer a class that derives from ours.
@@ -221,5 +261,5 @@ def take_off_rocke(layer: Any) -> None:
             later.__bases__ = tuple(original if base is ours else base for base in later.__bases__)
 
 
-def _blank(original: Any, forward: Forward) -> Any:
+def _blank(original: Any, forward: Forward | type[Replaced]) -> Any:
     return object.__new__(_swapped_class(original, forward))

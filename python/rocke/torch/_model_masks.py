@@ -152,6 +152,17 @@ def _admitting(choose: Callable[..., str]) -> Callable[..., str]:
     return admit
 
 
+def why_not_switchable(model: Any) -> str | None:
+    """Why a model that is built already cannot take another name for its attention."""
+    if not model._can_set_attn_implementation():
+        return "its model does not call Transformers' attention interface"
+    if _tables_of_layers(type(model)):
+        return "its model chose its layers by the name of their attention"
+    if model.config.model_type in _FORGETFUL:
+        return "its model may give it no mask"
+    return None
+
+
 def _tables_of_layers(model: type) -> list[dict[str, type]]:
     """Older models look up the class of their attention layer by the implementation's name."""
     modules = {sys.modules.get(base.__module__) for base in model.__mro__}

@@ -8,6 +8,7 @@ from math import isqrt
 
 from torch import nn
 
+from rocke.torch._accelerate.changes import undo_all
 from rocke.torch._layers import Forward, is_slower, put_on_rocke, recognize, take_off_rocke
 from rocke.torch._trials import Timer, Trial, run_trials
 
@@ -127,10 +128,11 @@ def swap_layers(
 
 
 def restore_layers(model: nn.Module) -> None:
-    """Puts every swapped layer back on PyTorch's ops, also in a copy of a swapped model."""
+    """Undoes `swap_layers` and `accelerate`, also in a copy of the model that they were given."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"restore_layers takes a torch.nn.Module, not a {type(model).__name__}.")
     for layer in model.modules():
+        undo_all(layer)
         take_off_rocke(layer)
 
 

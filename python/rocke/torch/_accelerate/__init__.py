@@ -1,0 +1,1 @@
+"""`accelerate`, which model.py defines. Most other files take one kind of module each."""

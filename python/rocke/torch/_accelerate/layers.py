@@ -1,0 +1,140 @@
+"""Convolutions and gated norms. Linear layers and plain norms are those of `swap_layers`."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rocke.torch._accelerate.probes import agrees, attempt, probing
+from rocke.torch._conv import conv1d, conv2d, conv3d
+from rocke.torch._layers import (
+    FLOATS,
+    Replaced,
+    epsilon,
+    obstacle,
+    records_gradient,
+    with_parameters,
+)
+from rocke.torch._library import autocasting
+from rocke.torch._norms import rms_norm
+from rocke.torch._operations import call
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Convolution(Replaced):
+    """`forward` stays PyTorch's, and calls this."""
+
+    _rocke_part, _rocke_ops = "convolutions", "conv1d, conv2d or conv3d"
+
+    def _conv_forward(self: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        alike = x.dtype == weight.dtype or (autocasting(x) and weight.dtype in FLOATS)
+        if not alike or x.dtype not in FLOATS or x.is_nested or x.layout is not torch.strided:
+            return self._rocke_original._conv_forward(self, x, weight, bias)
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            x = functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
+            padding = 0
+        convolve = (conv1d, conv2d, conv3d)[weight.ndim - 3]
+        out = convolve(x, weight, bias, self.stride, padding, self.dilation, self.groups)
+        # The model may take views of the result, so it gets the layout that PyTorch gives.
+        return out if _is_channels_last(x, weight) else out.contiguous()
+
+
+def _is_channels_last(x: Tensor, weight: Tensor) -> bool:
+    if x.ndim != weight.ndim or x.ndim not in _CHANNELS_LAST:
+        return False
+    layout = _CHANNELS_LAST[x.ndim]
+    return any(
+        t.is_contiguous(memory_format=layout) and t.stride(1) == 1 < t.stride(-1)
+        for t in (x, weight)
+    )
+
+
+def recognize_convolution(layer: nn.Module) -> type[Replaced] | str | None:
+    base = next((each for each in _CONVOLUTIONS if isinstance(layer, each)), None)
+    if base is None:
+        return None
+    kind = type(layer)
+    if kind._conv_forward is not base._conv_forward or kind.forward is not base.forward:
+        return "it has a forward of its own"
+    return obstacle(layer) or Convolution
+
+
+class _GatedNorm(Replaced):
+    """An RMS norm with a second argument. The gate's op has no gradient."""
+
+    _rocke_part, _rocke_ops = "norms", "rms_norm, elementwise"
+
+    def forward(self: Any, *args: Any, **keywords: Any) -> Any:
+        given = (*args, *keywords.values())
+        if len(given) == 2 and list(keywords) in ([], ["gate"]) and _takes(self.weight, *given):
+            return self._rocke_gated(*given)
+        return self._rocke_original.forward(self, *args, **keywords)
+
+
+class NormThenSilu(_GatedNorm):
+    def _rocke_gated(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+        return _elementwise("swiglu", gate, rms_norm(x, self.weight, eps=epsilon(self, x)))
+
+
+class NormThenSigmoid(_GatedNorm):
+    def _rocke_gated(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+        unit = rms_norm(x, self.weight, eps=epsilon(self, x))
+        return _elementwise(
+            "mul", _elementwise("sigmoid", gate, None, torch.float32), unit, x.dtype
+        )
+
+
+class SiluThenNorm(_GatedNorm):
+    def _rocke_gated(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+        wide = _elementwise("swiglu", gate, x, torch.float32)
+        options = {"eps": epsilon(self, x), "out_dtype": x.dtype}
+        return call("rms_norm", {"x": wide, "weight": self.weight} | options, wide, self.weight)[0]
+
+
+def _elementwise(function: str, x: Tensor, y: Tensor | None, dtype: Any = None) -> Tensor:
+    return call("elementwise", {"x": x, "y": y, "function": function, "out_dtype": dtype}, x, y)
+
+
+def _takes(weight: Tensor, x: Any, gate: Any) -> bool:
+    if not (isinstance(x, Tensor) and isinstance(gate, Tensor)) or x.shape != gate.shape:
+        return False
+    if x.dtype not in FLOATS or not x.dtype == gate.dtype == weight.dtype or autocasting(x):
+        return False
+    return x.shape[-1:] == weight.shape and not records_gradient(x, gate, weight)
+
+
+def recognize_gated_norm(layer: Any) -> type[Replaced] | str | None:
+    if "Norm" not in type(layer).__name__:
+        return None
+    if list(inspect.signature(layer.forward).parameters)[1:] != ["gate"]:
+        return None
+    found = attempt(_probe_gated_norm, layer)
+    return obstacle(layer) or found or "a probe shows that it is no gated norm that rocke has"
+
+
+def _probe_gated_norm(layer: Any) -> type[Replaced] | None:
+    if [(name, each.ndim) for name, each in layer.named_parameters()] != [("weight", 1)]:
+        return None
+    with probing() as random:
+        size = len(layer.weight)
+        weight, x, gate = random(size), 1 + random(1, 2, size), 4 * random(1, 2, size)
+        eps = epsilon(layer, x)
+        x[:, 1] *= eps**0.5  # so that eps counts
+
+        def norm(rows: Tensor) -> Tensor:
+            return rows * (rows.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+
+        given = type(layer).forward(
+            with_parameters(layer, lambda _: weight), x.clone(), gate.clone()
+        )
+        forms = {
+            NormThenSilu: norm(x) * functional.silu(gate),
+            NormThenSigmoid: norm(x) * gate.sigmoid(),
+            SiluThenNorm: norm(x * functional.silu(gate)),
+        }
+        return next((form for form, wanted in forms.items() if agrees(given, wanted)), None)

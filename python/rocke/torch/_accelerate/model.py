@@ -1,0 +1,108 @@
+"""Putting all that rocke has a form of on its kernels, in one call."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import nn
+
+from rocke.torch import _layers
+from rocke.torch._accelerate import attention, experts, layers, linear_attention
+from rocke.torch._accelerate.changes import Changes
+from rocke.torch._accelerate.result import Acceleration, unwrapped
+from rocke.torch._accelerate.table import Row, left_on_pytorch
+
+_PARTS = (
+    "attention",
+    "experts",
+    "linear_attention",
+    "quantized",
+    "convolutions",
+    "norms",
+    "linear",
+)
+_LEFT_OUT = "only= leaves it out"
+
+
+def accelerate(model: nn.Module, *, only: str | Collection[str] | None = None) -> Acceleration:
+    """Runs a model on rocke's kernels, in place. Print the result to see what stays on PyTorch.
+
+    The modules stay the same objects, with the same parameters, hooks and state_dict. The result
+    has `undo`, which a with statement calls, and otherwise stands for the model.
+
+    Args:
+        only: the parts to take, of "attention", "experts", "linear_attention", "quantized",
+            "convolutions", "norms" and "linear". By default, all.
+    """
+    model = unwrapped(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}.")
+    parts = set(_PARTS if only is None else [only] if isinstance(only, str) else only)
+    if unknown := parts.difference(_PARTS):
+        raise ValueError(f"only has {unknown.pop()!r}, but the parts are {', '.join(_PARTS)}.")
+    changes = Changes()
+    try:
+        rows = _take(model, parts, changes)
+    except BaseException:
+        changes.undo(model)
+        raise
+    changes.attach(model)
+    return Acceleration(model, changes, rows)
+
+
+def _take(model: nn.Module, parts: set[str], changes: Changes) -> list[Row]:
+    kept = attention.take(model, changes) if "attention" in parts else {}
+    if "experts" in parts:
+        experts.take([each for each in model.modules() if experts.is_experts(each)], changes)
+    rows: list[Row] = []
+    absorbed: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        if module in absorbed:
+            continue
+        if attention.is_attention(module):
+            ours = attention.is_on_rocke(module)
+            found = "attention", ours, "attention" if ours else kept.get(module, _LEFT_OUT)
+        elif experts.is_experts(module):
+            found = "experts", *(experts.describe(module) or (False, _LEFT_OUT))
+            if found[2].startswith("fused_moe") and found[1]:
+                absorbed.update(module.children())
+        else:
+            found = _take_layer(module, parts, changes) or left_on_pytorch(module)
+            if isinstance(module, linear_attention.LinearAttention):
+                absorbed.update(each for each in module.children() if isinstance(each, nn.Conv1d))
+        if found is not None:
+            rows.append(Row(name, module, *found))
+    return rows
+
+
+def _take_layer(module: Any, parts: set[str], changes: Changes) -> tuple[str, bool, str] | None:
+    """The module's part, whether it is on rocke, and its ops or else the reason."""
+    if not isinstance(module, _layers.Replaced):
+        part, found = _recognize(module)
+        if found is None:
+            return None
+        if part not in parts or isinstance(found, str):
+            return part, False, found if part in parts else _LEFT_OUT
+        changes.replace(module, found)
+    if isinstance(module, _layers.Swapped):
+        op = _layers.OPS[type(module)._rocke_forward]
+        return "linear" if op == "gemm" else "norms", True, op
+    return module._rocke_part, True, module._rocke_ops
+
+
+_RECOGNIZERS: dict[str, Callable[[Any], Any]] = {
+    "linear_attention": linear_attention.recognize,
+    "convolutions": layers.recognize_convolution,
+    "norms": layers.recognize_gated_norm,
+}
+
+
+def _recognize(module: nn.Module) -> tuple[str, Any]:
+    for part, recognize in _RECOGNIZERS.items():
+        if (found := recognize(module)) is not None:
+            return part, found
+    name = type(module).__name__
+    if isinstance(module, nn.Linear) or name == "Conv1D":
+        return "linear", _layers.recognize(module)
+    if isinstance(module, (nn.LayerNorm, nn.RMSNorm)) or name.endswith(("RMSNorm", "LayerNorm")):
+        return "norms", _layers.recognize(module)
+    return "", None

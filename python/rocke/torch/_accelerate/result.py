@@ -1,0 +1,78 @@
+"""What `accelerate` returns."""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+from rocke.torch._accelerate.changes import Changes
+from rocke.torch._accelerate.table import Row, format_table
+
+
+class Acceleration:
+    """What `accelerate` did. Print it for the table. As a context manager it undoes itself.
+
+    In all else it stands for the model, so that `model = accelerate(model)` works.
+    """
+
+    __slots__ = ("__weakref__", "_rocke_call", "_rocke_model", "_rocke_rows")
+    _rocke_call: Changes
+    _rocke_model: nn.Module
+    _rocke_rows: list[Row]
+
+    def __init__(self, model: nn.Module, changes: Changes, rows: list[Row]) -> None:
+        object.__setattr__(self, "_rocke_model", model)
+        object.__setattr__(self, "_rocke_call", changes)
+        object.__setattr__(self, "_rocke_rows", rows)
+
+    @property
+    def swapped(self) -> dict[str, nn.Module]:
+        """By name, the modules that run on rocke."""
+        return {row.name: row.module for row in self._rocke_rows if row.on_rocke}
+
+    @property
+    def kept(self) -> dict[str, str]:
+        """By name, the modules that stay on PyTorch, each with its reason."""
+        return {row.name: row.detail for row in self._rocke_rows if not row.on_rocke}
+
+    def undo(self) -> None:
+        """Takes back what this call changed. What was on rocke before it stays there."""
+        self._rocke_call.undo(self._rocke_model)
+        self._rocke_rows.clear()
+
+    def __enter__(self) -> "Acceleration":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.undo()
+
+    def __repr__(self) -> str:
+        return format_table(self._rocke_rows) if self._rocke_rows else "Nothing is accelerated."
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._rocke_model)
+
+    @property
+    def __call__(self) -> Any:
+        return self._rocke_model.__call__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._rocke_model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._rocke_model, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._rocke_model, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        return copy.deepcopy(self._rocke_model, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return unwrapped, (self._rocke_model,)
+
+
+def unwrapped(model: Any) -> Any:
+    """The model itself, if given what `accelerate` returned."""
+    return model._rocke_model if type(model) is Acceleration else model
