@@ -25,6 +25,7 @@ namespace {
 using namespace tile;
 
 constexpr int kPoolThreads = 256;
+constexpr int kMostUnrolledTaps = 9;
 
 enum class Function : uint8_t { MaxPool, AvgPool, Im2col };
 const std::vector<std::string_view> kNames = {"max_pool", "avg_pool", "im2col"};
@@ -33,6 +34,7 @@ struct PoolSpec {
   Function function = Function::MaxPool;
   PatchForm patches;
   int width = 1;
+  std::array<int, 2> taps{};  // of a small window over two axes, whose loads all start at once
 };
 
 std::vector<Setting> settings_of(PoolSpec& spec) {
@@ -40,7 +42,8 @@ std::vector<Setting> settings_of(PoolSpec& spec) {
           {"dtype", spec.patches.dtype},
           {"rank", spec.patches.rank},
           {"far", spec.patches.far},
-          {"width", spec.width}};
+          {"width", spec.width},
+          {"taps", spec.taps}};
 }
 
 Signature pool_signature(const PoolSpec& spec) {
@@ -84,6 +87,8 @@ ir::KernelDef build_pool(const Settings& settings, const Target& target) {
   const auto spec = settings.as<PoolSpec>();
   const DType dtype = spec.patches.dtype;
   check_form("x", {1, spec.width}, dtype);
+  for (const int taps : spec.taps)
+    check_range("taps", taps, 0, spec.patches.rank == 2 ? kMostUnrolledTaps : 0);
   Builder b(format("{}_{}", kNames[static_cast<size_t>(spec.function)], name(dtype)), &target);
   b.definition().block_size = kPoolThreads;
   const Parameters p = pool_signature(spec).declare(b);
@@ -100,9 +105,11 @@ ir::KernelDef build_pool(const Settings& settings, const Target& target) {
   Value total = b.real(spec.function == Function::MaxPool ? -HUGE_VAL : 0,
                        ir::Type::vector(DType::F32, spec.width));
   Value count = b.integer(0);
-  b.loop(b.integer(0), patches.taps, b.integer(1), {&total, &count}, [&](Value index) {
-    const PatchReader::Position tap = patches.tap(index);
-    const Value x = patches.read(pixel, tap, job[1] * spec.width, spec.width);
+  Value sizes = b.zero(total.type());  // a sum of magnitudes, which is NaN only if one of them is
+  const auto read = [&](const PatchReader::Position& tap) {
+    return patches.read(pixel, tap, job[1] * spec.width, spec.width);
+  };
+  const auto take = [&](Value index, const PatchReader::Position& tap, Value x) {
     if (spec.function == Function::Im2col)
       return write(wide(job[0]) * wide(patches.taps) + wide(index), x);
     Value counts = tap.exists;
@@ -110,11 +117,31 @@ ir::KernelDef build_pool(const Settings& settings, const Target& target) {
       counts = counts & (pixel.at[i] + tap.at[i] >= p[of_axis("first", i)]) &
                (pixel.at[i] + tap.at[i] < p[of_axis("end", i)]);
     count = count + convert(counts, DType::I32);
-    total = spec.function == Function::AvgPool
-                ? fma(convert(x, DType::F32), unit_of(dtype), total)
-                : select(counts, larger(total, convert(x, DType::F32)), total);
-  });
+    x = convert(x, DType::F32);
+    if (spec.function == Function::AvgPool) {
+      total = fma(x, unit_of(dtype), total);
+      return;
+    }
+    // Additions issue faster than the comparisons and selections that they replace.
+    total = max(total, x + splat(select(counts, b.real(-0.0), -HUGE_VAL), spec.width));
+    sizes = sizes + magnitude(x);
+  };
+  std::vector<std::pair<PatchReader::Position, Value>> all;
+  for (int row = 0; row < spec.taps[0]; ++row) {
+    for (int column = 0; column < spec.taps[1]; ++column) {
+      const PatchReader::Position tap =
+          patches.tap_at({p["dilation0"] * row, p["dilation1"] * column}, b.integer(1, DType::I1));
+      all.emplace_back(tap, read(tap));
+    }
+  }
+  for (int i = 0; i < std::ssize(all); ++i) take(b.integer(i), all[i].first, all[i].second);
+  if (all.empty())
+    b.loop(b.integer(0), patches.taps, b.integer(1), {&total, &count, &sizes}, [&](Value index) {
+      const PatchReader::Position tap = patches.tap(index);
+      take(index, tap, read(tap));
+    });
   if (spec.function == Function::AvgPool) total = average(patches, pixel, job[1], total, count);
+  if (spec.function == Function::MaxPool) total = select(is_nan(sizes), sizes, total);
   if (spec.function != Function::Im2col) write(wide(job[0]), total);
   return std::move(b).finish();
 }
@@ -156,7 +183,9 @@ void plan_pool(const Call& call, const Settings& config, Planner& planner) {
   Patches patches = patches_of(call);
   patches.x = with_contiguous_channels(planner, patches.x);
   const TensorArg& x = patches.x;
-  const PoolSpec spec{function, patches.form(), run_width(x, 16 / bytes(x.dtype))};
+  PoolSpec spec{function, patches.form(), run_width(x, 16 / bytes(x.dtype))};
+  if (patches.axes.size() == 2 && patches.taps() <= kMostUnrolledTaps)
+    spec.taps = {static_cast<int>(patches.axes[0].taps), static_cast<int>(patches.axes[1].taps)};
   const int64_t runs = x.size(-1) / spec.width;
   if (patches.pixels() * runs > kMaxExtent)
     fail("it would take {} threads; the limit is {}. Split the batch.", patches.pixels() * runs,
