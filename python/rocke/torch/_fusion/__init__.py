@@ -5,12 +5,13 @@ Each pattern turns what it finds into a node of torch.ops.rocke, or adds keyword
 
 from torch.fx import GraphModule
 
-from rocke.torch._fusion import attention, experts, norms, products, rotary
+from rocke.torch._fusion import attention, convolution, experts, norms, products, rotary
 from rocke.torch._fusion.graph import Graph
 from rocke.torch._fusion.report import Report, report_of
 
 # Those that contain products come before the products.
 _PATTERNS = (
+    convolution.convolutions,
     experts.layers,
     experts.routers,
     attention.fused_kernels,
