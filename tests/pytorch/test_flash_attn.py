@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
-from rocke import flash_attn as fa
+from rocke import flash_attn as fa  # noqa: E402
 
 
 def _random(place, *shapes, grad=False):

@@ -4,11 +4,11 @@ import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left  # noqa: E402
 
-import rocke.torch
-from rocke.torch import scaled_dot_product_attention as sdpa
+import rocke.torch  # noqa: E402
+from rocke.torch import scaled_dot_product_attention as sdpa  # noqa: E402
 
 
 def _exact(*operands, attn_mask=None, **options):
