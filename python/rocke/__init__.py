@@ -9,6 +9,7 @@ from rocke._lazy import load as _load
 
 if TYPE_CHECKING:
     from rocke import _native as _native
+    from rocke import flash_attn as flash_attn
     from rocke import ops as ops
     from rocke import reference as reference
     from rocke._invoke import batch_invariant as batch_invariant
@@ -61,7 +62,8 @@ __version__ = "0.1.0"
 
 def __getattr__(name: str) -> Any:
     # A module that must load without the extension names it as rocke._native, where it is used.
-    if name in _SUBMODULES or name == "_native":
+    # flash_attn needs PyTorch, so dir() does not list it for tools that get every attribute.
+    if name in _SUBMODULES or name in ("_native", "flash_attn"):
         return _load(f"rocke.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'rocke' has no attribute {name!r}")

@@ -118,6 +118,7 @@ def define(
     shapes: Callable[[dict[str, Any]], Sequence[Tensor | None]],
     backward: Backward | None = None,
     check: Callable[..., None] | None = None,
+    direct: bool = False,
 ) -> Any:
     """Defines the op "namespace::name[.overload]". With no `backward`, asking for one fails.
 
@@ -125,6 +126,9 @@ def define(
         arguments: each as a schema declares it.
         run, shapes: take the arguments by name, less any that have their default.
         check: is given each call's arguments before PyTorch turns tensors among them into numbers.
+        direct: `run` checks its own arguments, of which all positional ones are tensors. So with
+            gradients off, a call that nothing observes may skip the dispatcher, as those of a
+            compiled graph do.
     """
     namespace, _, local = name.partition("::")
     short, _, overload = local.partition(".")
@@ -187,6 +191,17 @@ def define(
             "Detach it, or use torch.no_grad()."
         )
 
+    dispatched = op._op
+
+    def past_dispatcher(*args: Any, **keywords: Any) -> Any:
+        simple = 0 < len(args) <= positional and options.issuperset(keywords)
+        if simple and not torch.is_grad_enabled() and unobserved(args):
+            return returned(run(dict(zip(names, args), **keywords)))
+        return dispatched(*args, **keywords)
+
+    if direct:
+        options = {each.name for each in op._schema.arguments if each.kwarg_only}
+        positional, op._op = len(names) - len(options), past_dispatcher
     Recorded._backward_cls.__name__ = f"{namespace}::{short}"  # as errors and profiles show it
     if check is not None:
         packet._op, op._op = _checking(packet._op, check), _checking(op._op, check)

@@ -65,7 +65,8 @@ def _define(name: str, into: bool) -> None:
         names = [*(port.name for port in ports), *keywords]
         backward = Backward(f"rocke::{name}", function, names, outputs, (*regardless, "config"))
     title = f"rocke::{name}.into" if into else f"rocke::{name}"
-    define(title, arguments, len(outputs), run, partial(_fake_results, name), backward)
+    fake = partial(_fake_results, name)
+    define(title, arguments, len(outputs), run, fake, backward, direct=True)
 
 
 def _fake_results(name: str, given: dict[str, Any]) -> list[Tensor | None]:

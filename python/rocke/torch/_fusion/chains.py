@@ -143,7 +143,7 @@ def keywords_of(graph: Graph, chain: Chain, taken: dict[str, Any], rows: Any) ->
         node, sizes = unwidened(node), shape(node)
         if _varies_partly(node, user):
             return node
-        if all(equal(size, 1) for size in sizes[:-1]):
+        if _is_one_row(node):
             return graph.reshape(node, sizes[-1:])
         return graph.reshape(node, (*rows, sizes[-1]))
 
@@ -165,18 +165,18 @@ def keywords_of(graph: Graph, chain: Chain, taken: dict[str, Any], rows: Any) ->
         return not (taken.keys() | found.keys()) & {*names}
 
     x = chain.start
-    if lacks("alpha", "bias", "activation", "residual") and (factor := number(other_of("mul"))):
-        if math.isfinite(factor):
-            take(1, alpha=float(factor))
-    if lacks("bias", "activation", "residual") and is_tensor(term := other_of("add")):
-        if dtype(term) in FLOATS and all(equal(size, 1) for size in shape(term)[:-1]):
-            take(1, bias=operand(term, steps[0]))
+    factor = number(other_of("mul"))
+    if factor and math.isfinite(factor) and lacks("alpha", "bias", "activation", "residual"):
+        take(1, alpha=float(factor))
+    term = other_of("add")
+    if is_tensor(term) and _is_one_row(term) and lacks("bias", "activation", "residual"):
+        take(1, bias=operand(term, steps[0]))
     for count in (2, 1):
         named = activation_of(steps[count - 1]) if len(steps) >= count else None
-        if lacks("activation", "residual") and named and root(named[1]) is x:
-            if count == 1 or steps[0] in map(root, steps[1].all_input_nodes):
-                take(count, activation=named[0])
-    if lacks("residual") and is_tensor(term := other_of("add")) and dtype(term) in FLOATS:
+        whole = named and (count == 1 or steps[0] in map(root, steps[1].all_input_nodes))
+        if named and whole and root(named[1]) is x and lacks("activation", "residual"):
+            take(count, activation=named[0])
+    if lacks("residual") and is_tensor(term := other_of("add")):
         take(1, residual=operand(term, steps[0]))
     if not steps:
         return found
@@ -203,6 +203,10 @@ def keywords_of(graph: Graph, chain: Chain, taken: dict[str, Any], rows: Any) ->
 def _only_moves(node: Node) -> bool:
     """Sums stay in float32 to the end, so a cast does nothing."""
     return is_cast(node) or (is_reshape(node) and keeps_rows(node))
+
+
+def _is_one_row(node: Node) -> bool:
+    return all(equal(size, 1) for size in shape(node)[:-1])
 
 
 def _operands_of(node: Node, members: set[Node]) -> list[Node]:

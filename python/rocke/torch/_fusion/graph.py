@@ -169,7 +169,7 @@ class Graph:
         return self.call(last.target, x, *last.args[1:], **last.kwargs)
 
     def hoist(self, node: Any) -> bool:
-        """Moves a view or cast of what is known by the present place up to it. False if it cannot."""
+        """Moves a view or cast of something earlier up to the present place, if it is one."""
         if not isinstance(node, Node) or node < self._place:
             return True
         movable = node.op == "get_attr" or is_cast(node) or (kind(node) and memory.is_view(node))

@@ -14,6 +14,7 @@ from torch.fx import Node
 from rocke.torch._fusion.graph import Graph, aten
 from rocke.torch._fusion.nodes import (
     arguments,
+    before,
     dtype,
     equal,
     is_cast,
@@ -65,12 +66,11 @@ class Mask:
 
     def require(self, condition: Node) -> None:
         condition = _unbroadcast(condition)
-        if found := operands(condition, "bitwise_and", "logical_and", "mul"):
-            if all(is_tensor(each) and dtype(each) == torch.bool for each in found):
-                for each in found:
-                    self.require(each)
-                return
-        if not (_is_constant(_affine(condition), 1) or self._bound(condition)):
+        found = operands(condition, "bitwise_and", "logical_and", "mul")
+        if found and all(is_tensor(each) and dtype(each) == torch.bool for each in found):
+            for each in found:
+                self.require(each)
+        elif not (_is_constant(_affine(condition), 1) or self._bound(condition)):
             self.conditions.append(condition)
 
     def bound(self, sign: int, limit: Any) -> bool:
@@ -121,23 +121,21 @@ class Mask:
 
 
 def _unbroadcast(node: Node) -> Node:
-    """A node that broadcasts to it. SDPA pads a mask's rows, and takes a slice of that."""
-    while True:
-        if kind(node) == "slice" and (padded := operands(node.args[0], "constant_pad_nd")):
-            sizes, (_, _, start, _, step) = padded[1], operands(node, "slice")
-            if len(sizes) == 2 and not sizes[0] and not start and step == 1:
-                if equal(shape(node), shape(padded[0])):
-                    node = padded[0]
-                    continue
-        leads = is_reshape(node) and equal(
-            shape(node),
-            (*[1] * (len(shape(node)) - len(shape(node.args[0]))), *shape(node.args[0])),
-        )
-        if not (
-            leads or kind(node) == "expand" or (is_cast(node) and dtype(node) == torch.float32)
-        ):
-            return node
-        node = node.args[0]
+    """A node that broadcasts to it."""
+    node = before(node, _only_broadcasts)
+    # SDPA pads a mask's rows, and takes a slice of that.
+    found = operands(node, "slice")
+    padded = operands(found[0], "constant_pad_nd") if found else []
+    if padded and not padded[1][0] and len(padded[1]) == 2 and (found[2] or 0, found[4]) == (0, 1):
+        return _unbroadcast(padded[0]) if equal(shape(node), shape(padded[0])) else node
+    return node
+
+
+def _only_broadcasts(node: Node) -> bool:
+    if is_reshape(node):
+        old = shape(node.args[0])
+        return equal(shape(node), (*[1] * (len(shape(node)) - len(old)), *old))
+    return kind(node) == "expand" or (is_cast(node) and dtype(node) == torch.float32)
 
 
 # Each element is the offset, plus its index along each axis times that axis's rate. Axes count from
@@ -191,8 +189,10 @@ def _derived(node: Node) -> Affine:
         difference = _sum(first, _affine(found[1]), -1)
         if difference and not difference[0] and equal(difference[1], 0):
             return {}, int(name == "eq")
-    elif name == "expand" or (name == "_to_copy" and dtype(node) == torch.int64) or name == "cumsum" and _is_constant(first, 0):
+    elif name == "expand" or (name == "_to_copy" and dtype(node) == torch.int64):
         return first
+    elif name == "cumsum":
+        return first if _is_constant(first, 0) else None
     elif found := operands(node, "slice"):
         axis, start = found[1] % len(shape(node)) - len(shape(node)), value(found[2]) or 0
         if type(start) is int and start >= 0 and found[4] == 1:

@@ -38,9 +38,9 @@ def isolate(graph: fx.Graph) -> None:
         if any(write and node < write for write in writes) or not _is_plain(node):
             node.meta["opaque"] = True
         # A view of such memory must stay a view. Any other may have to copy.
-        if node.target in (aten.view.default, aten._unsafe_view.default):
-            if _base(node) not in last_write and _base(node) not in by_strides:
-                node.target = aten.reshape.default
+        is_free = _base(node) not in last_write and _base(node) not in by_strides
+        if is_free and node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
 
     output = graph.output_node()
     returned = [each for each in output.all_input_nodes if is_tensor(each)]

@@ -202,11 +202,10 @@ def columns(node: Any) -> tuple[Any, Any, Any, Any] | None:
         if is_last(axis, whole) and all(type(n) in (int, type(None)) for n in (start, stop, size)):
             return source(whole), *slice(start, stop, step).indices(size)
     elif kind(node) == "getitem" and (found := operands(node.args[0], *_SPLITS)):
-        if is_last(found[2], found[0]):
-            sizes = [piece.shape[-1] for piece in value(node.args[0])]
+        sizes = [piece.shape[-1] for piece in value(node.args[0])]
+        if is_last(found[2], found[0]) and all(type(size) is int for size in sizes):
             start = sum(sizes[: node.args[1]])
-            if all(type(size) is int for size in sizes):
-                return source(found[0]), start, start + sizes[node.args[1]], 1
+            return source(found[0]), start, start + sizes[node.args[1]], 1
     return None
 
 

@@ -54,10 +54,10 @@ def _product(graph: Graph, node: Node) -> None:
     if found.get("beta", 1) not in (0, 1):
         raise Left("its beta is neither 0 nor 1")
     # Products of 16-bit floats are exact in float32, so widening them first gains nothing.
-    narrow = [before(each, _is_view_or_reshape) for each in (a, b)]
-    if all(map(is_cast, narrow)) and dtype(a) == torch.float32:
-        if dtype(narrow[0].args[0]) == dtype(narrow[1].args[0]):
-            a, b = (graph.replay(x, cast, cast.args[0]) for x, cast in zip((a, b), narrow))
+    casts = [before(each, _is_view_or_reshape) for each in (a, b)]
+    widened = dtype(a) == torch.float32 and all(map(is_cast, casts))
+    if widened and dtype(casts[0].args[0]) == dtype(casts[1].args[0]):
+        a, b = (graph.replay(x, cast, cast.args[0]) for x, cast in zip((a, b), casts))
     rough = value(a).is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     new = graph.op(
         "gemm",

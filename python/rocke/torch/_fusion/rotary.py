@@ -109,10 +109,10 @@ def _by_halves(node: Node) -> Rotation | None:
     left = operands(uncast(pieces[0]), "sub") if pieces else []
     for first, cos in _factors(left[0]) if left else ():
         for second, sin in _factors(left[1]):
+            whole = halves(first, second)
             for one, other in either(uncast(pieces[1]), "add"):
-                if (second, cos) in _factors(one) and (first, sin) in _factors(other):
-                    if whole := halves(first, second):
-                        return whole, cos, sin, False
+                if whole and (second, cos) in _factors(one) and (first, sin) in _factors(other):
+                    return whole, cos, sin, False
     return None
 
 
@@ -155,7 +155,7 @@ def into_cache_writes(graph: Graph) -> None:
 
 
 def _dense_cache(graph: Graph, node: Node) -> None:
-    """Writes along axis 2 of two caches [batch, heads, keys, dim] are one, with a page a sequence."""
+    """Two writes along the keys of caches [batch, heads, keys, dim]. A sequence is a page."""
     _, axis, places, k = arguments(node).values()
     writes = [each for each in places.users if kind(each) == "index_copy_"]
     if len(writes) != 2 or node is not max(writes) or axis != 2 or len(shape(node)) != 4:

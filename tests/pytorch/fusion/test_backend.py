@@ -1,0 +1,132 @@
+"""torch.compile(backend="rocke") as a whole: sizes, modes, options and what it leaves."""
+
+import pytest
+
+torch = pytest.importorskip("torch", exc_type=ImportError)
+from torch.nn import functional as F  # noqa: E402
+
+from helpers.fusion import Compiled, checked, normal  # noqa: E402
+
+
+def block(x, gain, qkv, up, down):
+    q, k, v = (F.rms_norm(x, (32,), gain) @ qkv).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+    rows = torch.arange(x.shape[1], device=x.device)
+    seen = (rows <= rows[:, None]) & (rows > rows[:, None] - 4)
+    x = x + F.scaled_dot_product_attention(q, k, v, seen).transpose(1, 2).flatten(2)
+    return x + (F.silu(x @ up) * (x @ qkv[:, :48])) @ down
+
+
+def weights(place):
+    return normal(place, (32,), (32, 96), (32, 48), (48, 32))
+
+
+@pytest.mark.parametrize("rest", ["eager", "inductor"])
+def test_one_graph_serves_every_batch_and_length(rest, place):
+    compiled, own = Compiled(block, rest, fullgraph=True), weights(place)
+    for sizes in ((3, 7), (2, 19), (5, 2)):
+        (x,) = normal(place, (*sizes, 32))
+        for axis in (0, 1):
+            torch._dynamo.mark_dynamic(x, axis)
+        compiled.check(x, *own)
+    assert len(compiled.reports) == 1
+    assert compiled.fused == [
+        "attention: causal, window=[3, -1]",
+        "gemm: activation=swiglu",
+        "gemm: norm_weight, norm=rms",
+        "gemm: residual",
+    ]
+
+
+def test_a_float_that_changes_is_followed(place):
+    def scaled(x, w, eps, factor):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) @ w * factor
+
+    compiled, tensors = Compiled(scaled, dynamic=True), normal(place, (2, 3, 16), (16, 16))
+    for numbers in ((0.5, 2.0), (3.0, 2.0), (3.0, -1.5)):
+        assert compiled.check(*tensors, *numbers).fused
+
+
+def test_sizes_that_depend_on_data_leave_the_rest_fused(place):
+    def picked(x, w):
+        y = F.relu(x @ w)
+        return y[x[..., 0] > 0] @ w
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        done = checked(picked, *normal(place, (2, 9, 16), (16, 16)))
+    assert done.fused == ["gemm: activation=relu"] and "size that data sets" in done.left["mm"]
+
+
+def test_autocast_chooses_the_types(place):
+    def mixed(x, w):
+        with torch.autocast(x.device.type, enabled=False):
+            exact = (x.double() @ w.double()).float() @ w
+        return F.relu(x @ w), exact
+
+    x, w = normal(place, (2, 3, 16), (16, 16), dtype=torch.float32)
+    compiled = Compiled(mixed)
+    with torch.autocast(place.type, torch.bfloat16):
+        (narrow, exact), wanted = compiled(x, w), mixed(x, w)
+    torch.testing.assert_close(narrow, wanted[0])
+    torch.testing.assert_close(exact, wanted[1])
+    assert compiled.fused == ["gemm", "gemm: activation=relu"]
+
+
+def test_a_graph_that_records_gradients_stays_pytorchs_and_says_so(place):
+    layer = torch.nn.Linear(16, 8).to(place)
+    x, compiled = torch.randn(4, 16, device=place), Compiled(layer)
+    with pytest.warns(match="call it under torch.no_grad"):
+        compiled.compiled(x).sum().backward()
+    torch.testing.assert_close(layer.weight.grad, x.sum(0).expand(8, 16))
+    assert not compiled.fused and "records gradients" in compiled.left["graph"]
+    assert not compiled(x).requires_grad and compiled.fused == ["gemm: bias"]
+
+
+def test_inference_mode_is_fused_too(place):
+    with torch.inference_mode():
+        assert len(checked(block, *normal(place, (2, 5, 32)), *weights(place)).fused) == 4
+
+
+def test_the_report_prints_what_was_fused_and_why_the_rest_was_not(place, capsys):
+    def program(x, w):
+        return F.layer_norm(F.relu(x @ w), (3, 16)).cumsum(0)
+
+    compiled = torch.compile(program, backend="rocke", options={"rest": "eager", "report": True})
+    compiled(*normal(place, (2, 3, 16), (16, 16)))
+    assert capsys.readouterr().out.splitlines() == [
+        "On rocke: 1 ops",
+        "    1  gemm [6,16] [16,16] with activation=relu",
+        "Left to PyTorch: 2 ops",
+        "       1 native_layer_norm: it is over more than the last axis",
+        "       1 cumsum: no pattern takes them",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rest": "triton"}, "rest is"),
+        ({"report": "yes"}, "report is"),
+        ({"fuse": True}, "fuse is no option"),
+        ({"rest": "eager", "max_autotune": True}, "max_autotune is for Inductor"),
+    ],
+)
+def test_a_wrong_option_is_refused_by_name(options, message, place):
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
+        torch.compile(lambda x: x @ x, backend="rocke", options=options)(torch.ones(4, 4))
+
+
+def test_a_captured_graph_keeps_no_copy_of_the_weights(gpu):
+    layers = [torch.nn.Linear(4096, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 4096)]
+    model = torch.nn.Sequential(*layers).to(gpu, torch.bfloat16)
+    x = torch.randn(8, 4096).to(gpu, torch.bfloat16)
+    compiled = torch.compile(model, backend="rocke", mode="reduce-overhead")
+    with torch.no_grad():
+        wanted = model(x)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        for _ in range(4):
+            torch.testing.assert_close(compiled(x), wanted, atol=0.02, rtol=0.02)
+    with torch.profiler.profile() as profile, torch.no_grad():
+        compiled(x)
+    assert any("GraphLaunch" in event.name for event in profile.events())
+    assert torch.cuda.max_memory_allocated() - before < 1.5 * model[0].weight.nbytes
