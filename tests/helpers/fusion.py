@@ -33,7 +33,7 @@ class Compiled:
             tree_leaves((given, args)), tree_leaves((exact, wide)), strict=True
         ):
             if isinstance(ours, torch.Tensor) and ours.numel():
-                largest = wanted.nan_to_num(posinf=0, neginf=0).abs().max().item()
+                largest = wanted.double().nan_to_num(posinf=0, neginf=0).abs().max().item()
                 torch.testing.assert_close(
                     ours.double(), wanted.double(), rtol=0, atol=bound * largest, equal_nan=True
                 )

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from helpers.arrays import BF16, F16, nans, normal, only_wrote_inside, strided
+from helpers.arrays import BF16, F16, nans, normal, only_wrote_inside
 from helpers.attention import seeded, starts
 from helpers.caches import random_cache
 from rocke import ops, reference

@@ -79,7 +79,7 @@ def test_each_layer_of_a_residual_block_is_one_op(place, dynamic):
     (report,) = run(bottleneck(), place, *calls, dynamic=dynamic)
     ops = fused(report)
     assert len(ops) == 5 and not left(report)
-    assert sum(NORM <= each for each in ops) == 4
+    assert sum(each >= NORM for each in ops) == 4
     assert {"residual", "activation"} <= ops[-1]
 
 

@@ -81,6 +81,8 @@ def _traced(module: GraphModule, inputs: Sequence[Any]) -> GraphModule:
         raise Left("it records gradients. For inference, call it under torch.no_grad()")
     if any(_is_special(each) for each in inputs):
         raise Left("an input is a tensor subclass, or is sparse or nested")
+    if module.state_dict():
+        raise Left("it holds tensors that are not its inputs")
     mode = detect_fake_mode(inputs)
     fakes = [mode.from_tensor(each) if isinstance(each, torch.Tensor) else each for each in inputs]
     state = _global_state()
@@ -90,6 +92,9 @@ def _traced(module: GraphModule, inputs: Sequence[Any]) -> GraphModule:
         traced = make_fx(lambda *args: PropagateUnbackedSymInts(module).run(*args))(*fakes)
         if _global_state() != state:
             raise Left("it switches gradients or autocast on or off for the code after it")
+    # AOTAutograd would take these constants for buffers of the model, and look for their source.
+    vars(traced).update(traced._buffers)
+    traced._buffers.clear()
     # These tell Inductor which inputs are weights, so that a captured graph does not copy them.
     for old, new in zip(*(each.graph.find_nodes(op="placeholder") for each in (module, traced))):
         new.meta = old.meta | new.meta

@@ -29,6 +29,7 @@ from rocke.torch._fusion.nodes import (
     origin,
     producer,
     result,
+    scaling,
     shape,
     source,
     uncast,
@@ -69,7 +70,7 @@ def _fused_kernel(graph: Graph, node: Node) -> None:
     if found["is_causal"] and not mask.bound(1, 0):
         raise Left("it is causal from the first key, and its lengths differ")
     if bias is not None:
-        mask.add(bias, hides_with_finite=False)
+        mask.add(bias, finite_too=False)
     graph.replace(result(node), _attend(graph, q, k, v, mask, scale=scale and float(scale)))
 
 
@@ -195,7 +196,7 @@ def _without_masks(graph: Graph, scores: Any, mask: Mask, has_sinks: bool) -> An
         scores = uncast(scores)
         pairs = [(a, b) for a, b in either(scores, "add") if _is_scores(a) and is_tensor(b)]
         if found := operands(scores, "masked_fill"):
-            inner, seen = found[0], _negated(graph, found[1])
+            inner, seen = found[0], graph.call(aten.bitwise_not.default, found[1])
         elif (found := operands(scores, "where")) and is_tensor(found[1]):
             inner, seen = found[1], found[0]
         elif pairs:
@@ -207,28 +208,18 @@ def _without_masks(graph: Graph, scores: Any, mask: Mask, has_sinks: bool) -> An
             raise Left("its mask is larger than its scores")
         if seen is not None:
             score = number(found[2])
-            if score is None or not mask.hide_unless(seen, score, has_sinks and not biases):
+            if score is None or not mask.hide_unless(seen, score, scores, has_sinks and not biases):
                 raise Left("its mask may give all of a row the same finite score")
         scores = inner
     for bias in biases:
-        mask.add(bias, hides_with_finite=has_sinks)
+        mask.add(bias, finite_too=has_sinks)
     return scores
-
-
-def _negated(graph: Graph, condition: Node) -> Node:
-    found = operands(source(condition), "bitwise_not", "logical_not")
-    if found and dtype(found[0]) == dtype(condition):
-        inner: Node = found[0]
-        return inner
-    return graph.call(aten.bitwise_not.default, condition)
 
 
 def _without_factors(node: Any) -> tuple[Any, float]:
     """What was multiplied or divided by numbers, and by what in all."""
     inner = uncast(node)
-    for x, by in either(inner, "mul") or [tuple(operands(inner, "div")[:2]) or (None, None)]:
-        factor = number(by)
-        if factor and math.isfinite(factor) and is_tensor(x) and equal(shape(x), shape(node)):
-            x, rest = _without_factors(x)
-            return x, rest * (factor if kind(inner) == "mul" else 1 / factor)
+    if scaled := scaling(inner):
+        x, rest = _without_factors(scaled[0])
+        return x, rest * scaled[1]
     return (inner if kind(inner) == "tanh" or kind(origin(inner)) == "bmm" else node), 1.0

@@ -25,6 +25,7 @@ from rocke.torch._fusion.nodes import (
     kind,
     number,
     operands,
+    scaling,
     shape,
     uncast,
     unwidened,
@@ -165,9 +166,9 @@ def keywords_of(graph: Graph, chain: Chain, taken: dict[str, Any], rows: Any) ->
         return not (taken.keys() | found.keys()) & {*names}
 
     x = chain.start
-    factor = number(other_of("mul"))
-    if factor and math.isfinite(factor) and lacks("alpha", "bias", "activation", "residual"):
-        take(1, alpha=float(factor))
+    scaled = scaling(steps[0]) if steps else None
+    if scaled and root(scaled[0]) is x and lacks("alpha", "bias", "activation", "residual"):
+        take(1, alpha=scaled[1])
     term = other_of("add")
     if is_tensor(term) and _is_one_row(term) and lacks("bias", "activation", "residual"):
         take(1, bias=operand(term, steps[0]))

@@ -24,6 +24,8 @@ from rocke.torch._fusion.nodes import (
     number,
     operands,
     shape,
+    source,
+    uncast,
     value,
 )
 
@@ -42,30 +44,32 @@ class Mask:
     conditions: list[Node] = field(default_factory=list)
     terms: list[Node] = field(default_factory=list)  # that are added to the scores
 
-    def add(self, bias: Node, hides_with_finite: bool) -> None:
-        """A bias. With `hides_with_finite`, a row that is all very negative may give zeros."""
+    def add(self, bias: Node, finite_too: bool) -> None:
+        """A bias. With `finite_too`, a row that is all very negative may give zeros."""
         bias = _unbroadcast(bias)
-        found = operands(bias, "where")
+        found = operands(uncast(bias), "where")
         hidden = number(found[2]) if found and number(found[1]) == 0 else None
         if dtype(bias) == torch.bool:
             self.require(bias)
-        elif hidden is None or not self.hide_unless(found[0], hidden, hides_with_finite):
+        elif hidden is None or not self.hide_unless(found[0], hidden, bias, finite_too):
             self.terms.append(bias)
 
-    def hide_unless(self, condition: Node, score: float, hides_with_finite: bool) -> bool:
+    def hide_unless(self, condition: Node, score: float, like: Node, finite_too: bool) -> bool:
         """The other scores become `score`. False if that is not the same as hiding their keys."""
-        if score > torch.finfo(torch.bfloat16).min:
+        if score > torch.finfo(dtype(like)).min:
             return False
         alone = Mask(self.queries, self.keys)
         alone.require(condition)
         sees_a_key = not alone.conditions and not self.conditions and not self.terms
-        if score == -torch.inf or hides_with_finite or (sees_a_key and self.queries <= self.keys):
+        if score == -torch.inf or finite_too or (sees_a_key and self.queries <= self.keys):
             self.require(condition)
             return True
         return False
 
     def require(self, condition: Node) -> None:
         condition = _unbroadcast(condition)
+        if (inner := _negation_of(_negation_of(condition))) is not None:
+            condition = _unbroadcast(inner)
         found = operands(condition, "bitwise_and", "logical_and", "mul")
         if found and all(is_tensor(each) and dtype(each) == torch.bool for each in found):
             for each in found:
@@ -107,17 +111,24 @@ class Mask:
         if whole and (found := operands(condition, "tril", "triu")):
             sign = 1 if kind(condition) == "tril" else -1
             return _is_constant(_affine(found[0]), 1) and self.bound(sign, sign * value(found[1]))
-        found = operands(condition, "le", "lt", "ge", "gt")
+        opposite = _negation_of(condition)
+        compared = _unbroadcast(opposite) if opposite else condition
+        found = operands(compared, "le", "lt", "ge", "gt")
         if not whole or not found:
             return False
-        low, high = found if kind(condition) in ("le", "lt") else found[::-1]
+        low, high = found if (kind(compared) in ("le", "lt")) != bool(opposite) else found[::-1]
         if not (difference := _sum(_affine(low), _affine(high), -1)):
             return False
         rates, offset = difference
         sign = rates.get(_KEY)
         wanted = {_KEY: sign} | ({} if equal(self.queries, 1) else {_QUERY: -(sign or 0)})
-        strict = kind(condition) in ("lt", "gt")
+        strict = (kind(compared) in ("lt", "gt")) != bool(opposite)
         return sign in (1, -1) and rates == wanted and self.bound(sign, -offset - strict)
+
+
+def _negation_of(node: Any) -> Any:
+    found = operands(source(node), "bitwise_not", "logical_not")
+    return found[0] if found and dtype(found[0]) == torch.bool else None
 
 
 def _unbroadcast(node: Node) -> Node:

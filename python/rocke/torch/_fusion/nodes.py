@@ -1,5 +1,6 @@
 """What one node is, and what it is a view of. None of this depends on strides."""
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -46,8 +47,8 @@ def operands(node: Any, *kinds: str) -> list[Any]:
     if kind(node) not in kinds:
         return []
     found = arguments(node)
-    plain = found.get("alpha", 1) == 1 and found.get("rounding_mode") is None
-    return list(found.values()) if plain else []
+    scaled = kind(node) in ("add", "sub", "rsub") and found["alpha"] != 1
+    return [] if scaled or found.get("rounding_mode") else list(found.values())
 
 
 def either(node: Any, name: str) -> list[tuple[Any, Any]]:
@@ -103,6 +104,16 @@ def number(node: Any) -> float | None:
         if type(constant) is torch.Tensor and constant.is_cpu:
             with torch.utils._python_dispatch._disable_current_modes():
                 return float(constant)
+    return None
+
+
+def scaling(node: Any) -> tuple[Any, float] | None:
+    """(x, factor), if the node is x times or over a finite number other than 0."""
+    divided = operands(node, "div")
+    for x, by in [(divided[0], divided[1])] if divided else either(node, "mul"):
+        factor = number(by)
+        if factor and math.isfinite(factor) and is_tensor(x) and equal(shape(x), shape(node)):
+            return x, 1 / factor if divided else float(factor)
     return None
 
 

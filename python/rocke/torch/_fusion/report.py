@@ -10,7 +10,7 @@ from rocke.torch._fusion.memory import is_view
 from rocke.torch._fusion.nodes import given, is_tensor, name_of, shape
 
 _HEAVY = ("mm", "conv", "attention", "norm", "softmax")
-_NOTHING = ("empty", "sym_", "_assert", "lift_fresh")
+_NOTHING = ("empty", "contiguous", "sym_", "_assert", "lift_fresh")
 # The arguments that tell nothing of what was fused.
 _DETAILS = {
     "norm_eps", "eps", "weight", "sin", "positions", "bias1", "bias2",
