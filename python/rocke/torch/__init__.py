@@ -17,6 +17,7 @@ from rocke.torch._accelerate.result import Acceleration
 from rocke.torch._attention import attention
 from rocke.torch._conv import conv1d, conv2d, conv3d
 from rocke.torch._gemm import gemm, linear
+from rocke.torch._generate import generate, release
 from rocke.torch._kernels import register_kernel
 from rocke.torch._library import host_device
 from rocke.torch._norms import layer_norm, rms_norm
@@ -39,12 +40,14 @@ __all__ = [
     "conv3d",
     "eager_seconds",
     "gemm",
+    "generate",
     "graph_seconds",
     "host_device",
     "layer_norm",
     "linear",
     "register_attention",
     "register_kernel",
+    "release",
     "restore_layers",
     "rms_norm",
     "scaled_dot_product_attention",
