@@ -132,6 +132,10 @@ const tile::TensorView& Parameters::tensor(std::string_view name) const {
   return found == values_.end() ? absent : found->second;
 }
 
+void Parameters::replace(std::string_view name, tile::TensorView view) {
+  values_[std::string(name)] = std::move(view);
+}
+
 Divisor Parameters::divisor(const std::string& name) const {
   return {(*this)[name], (*this)[name + "_factor"], (*this)[name + "_shift"]};
 }

@@ -69,6 +69,7 @@ class Parameters {
   ir::Value operator[](std::string_view name) const { return tensor(name).base; }
   const tile::TensorView& tensor(std::string_view name) const;
   Divisor divisor(const std::string& name) const;
+  void replace(std::string_view name, tile::TensorView view);
 
  private:
   friend class Signature;

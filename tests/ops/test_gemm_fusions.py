@@ -13,8 +13,15 @@ from rocke.ops import explain, gemm, layer_norm, rms_norm
 F16, F32 = np.float16, np.float32
 
 
+def aligned(x):
+    room = np.zeros(x.nbytes + 16, np.uint8)
+    copy = room[-room.ctypes.data % 16 :][: x.nbytes].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
+
+
 def normal(random, shape, dtype=BF16):
-    return random.standard_normal(shape).astype(dtype)
+    return aligned(random.standard_normal(shape).astype(dtype))
 
 
 def matrices(random, k, widths, dtype=BF16, batch=()):
@@ -120,3 +127,79 @@ A, B, GAIN = np.zeros((2, 32), F16), np.zeros((32, 16), F16), np.zeros(32, F16)
 def test_what_makes_no_sense_is_refused_by_name(a, b, keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         explain(gemm, a, b, arch="gfx942", **keywords)
+
+
+def one_launch(tokens, rows=32, step=128, waves=2, stages=2, *, parts=1, norm=None):
+    return (
+        f"tile={tokens}x{rows}x{step} waves=1x{waves} stages={stages} streamed=yes "
+        f"joined={'yes' if parts > 1 else 'no'} normalizes={'yes' if norm else 'no'}"
+    )
+
+
+def check_streamed(device, a, b, shape, **keywords):
+    config = one_launch(*shape, parts=len(b), norm=keywords.get("norm"))
+    return check(device, a, b, config, out_dtype=F32, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "shape", "norm", "dtype"),
+    [
+        (1, 512, (1, 16, 128, 8, 1), "rms", BF16),
+        (3, 1352, (4, 32, 256, 3, 2), "layer", F16),
+        (37, 264, (32, 32, 128, 2, 1), "rms", F16),
+        (2, 1024, (2, 16, 512, 4, 2), "layer", BF16),
+    ],
+)
+def test_one_launch_normalises_for_three_b(device, m, k, shape, norm, dtype):
+    random = np.random.default_rng(7)
+    a = aligned(normal(random, (m, k), dtype) + np.ones(1, dtype))
+    b, b1, b2 = matrices(random, k + 8, (64, 32, 21), dtype)
+    parts = (b[:k], aligned(b1[:k].T).T, b2[8:])
+    keywords = {"norm": norm, "norm_weight": normal(random, k, dtype), "norm_offset": 1.0}
+    if norm == "layer":
+        keywords["norm_bias"] = normal(random, 2 * k, F32)[::-2]
+    bias = (None, normal(random, 32), normal(random, 21))
+    check_streamed(
+        device, a, parts, shape, bias=bias, residual=normal(random, (m, 117)), **keywords
+    )
+
+
+@pytest.mark.parametrize("widths", [(32, 32), (16, 32, 48)])
+def test_one_launch_gates_one_b_by_another(device, widths):
+    random = np.random.default_rng(8)
+    a, b = normal(random, (2, 3, 256)), matrices(random, 256, widths, batch=(2,))
+    bias = (None, *(normal(random, n) for n in widths[1:]))
+    check_streamed(device, a, b, (4,), bias=bias, activation="swiglu", norm="rms", scale_out=2.0)
+
+
+@pytest.mark.parametrize("norm", ["rms", "layer"])
+@pytest.mark.parametrize(("dtype", "powers"), [(BF16, (125, 70, -70, -128)), (F16, (13, -20))])
+def test_huge_and_tiny_rows_are_normalised_as_any_other(device, norm, dtype, powers):
+    random = np.random.default_rng(9)
+    rows = random.standard_normal((len(powers) + 1, 384)) * np.exp2([[p] for p in (*powers, 0)])
+    a, b = aligned(rows.astype(dtype)), matrices(random, 384, (16,), dtype)
+    keywords = {"norm": norm, "norm_eps": 0.0, "norm_weight": normal(random, 384, F32) * 100}
+    assert np.isfinite(check_streamed(device, a, b, (8, 16), **keywords)).all()
+    assert np.isfinite(check_streamed(device, a, b, (1, 16, 128, 4), **keywords)).all()
+
+
+def test_a_constant_row_is_the_bias_of_a_layer_norm(device):
+    random = np.random.default_rng(10)
+    a = aligned(np.repeat([[3e38], [3.0], [0.0]], 384, 1).astype(BF16))
+    b, bias = matrices(random, 384, (16,)), normal(random, 384)
+    config = one_launch(4, norm="layer")
+    result = gemm(a, b, norm="layer", norm_bias=bias, config=config, device=device)
+    assert gemm_error(result, np.broadcast_to(bias, a.shape), b) <= 1
+
+
+@pytest.mark.parametrize("gain", [1.0, 2.0**124])
+def test_quantised_weights_take_both_in_one_launch(device, gain):
+    """With the large gain the sums of the codes overflow, and are computed again."""
+    random = np.random.default_rng(11)
+    a = normal(random, (2, 256))
+    keywords = quantize.int4(normal(random, (256, 64), F32), group_size=128)
+    keywords["scale_b"] = (keywords["scale_b"].astype(F32) / gain).astype(F32)
+    whole = keywords.pop("b")
+    b = (aligned(whole[:, :32].T).T, aligned(whole[:, 32:].T).T)
+    keywords |= {"norm": "rms", "norm_weight": normal(random, 256, F32) * F32(gain)}
+    assert np.isfinite(check_streamed(device, a, b, (2,), activation="swiglu", **keywords)).all()

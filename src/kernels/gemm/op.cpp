@@ -453,6 +453,7 @@ void plan(const Call& call, const Settings& config, Planner& planner) {
   if (choice.normalizes &&
       !(problem.norm && choice.streamed && (choice.joined || problem.more.empty())))
     fail("normalizes is for a norm, in one launch of the streamed kernel.");
+  if (choice.normalizes && problem.a_columns) fail("normalizes does not go with a_columns.");
   if (problem.norm && !choice.normalizes)
     return plan(add_norm_steps(planner, call), config, planner);
   add_launches(planner, choice, split_k, problem, axes);
@@ -464,6 +465,8 @@ std::vector<Candidate> candidates(const Call& call, const Machine& machine) {
   const auto [product, of_norm] = norm_steps_work(call, machine);
   std::vector<Candidate> all = candidates(product, machine);
   for (Candidate& each : all) each.work.insert(each.work.end(), of_norm.begin(), of_norm.end());
+  if (split_of(call) <= 1 && !problem.invariant)
+    std::ranges::move(streamed_candidates(problem.normalized(), machine), std::back_inserter(all));
   return all;
 }
 

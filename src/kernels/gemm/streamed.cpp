@@ -6,6 +6,8 @@
 #include "kernels/common/access.h"
 #include "kernels/gemm/epilogue.h"
 #include "kernels/gemm/streamed_loop.h"
+#include "kernels/gemm/streamed_norm.h"
+#include "kernels/gemm/streamed_parts.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -22,19 +24,25 @@ struct StreamedGemmSpec {
   GemmSpec gemm;
   bool ragged_n = true, ragged_k = true;
   int gathered = 0;  // with a_columns: the elements of each row of a that LDS has room for
+  int parts = 1;     // of b
+  StreamedNormForm norm;
 };
 
 std::vector<Setting> settings_of(StreamedGemmSpec& spec) {
   std::vector<Setting> settings = settings_of(spec.gemm);
-  settings.insert(
-      settings.end(),
-      {{"ragged_n", spec.ragged_n}, {"ragged_k", spec.ragged_k}, {"gathered", spec.gathered}});
+  settings.insert(settings.end(), {{"ragged_n", spec.ragged_n},
+                                   {"ragged_k", spec.ragged_k},
+                                   {"gathered", spec.gathered},
+                                   {"parts", spec.parts}});
+  spec.norm.add_settings(settings);
   return settings;
 }
 
 Signature streamed_signature(const StreamedGemmSpec& spec) {
   Signature signature = gemm_signature(spec.gemm);
   if (spec.gathered > 0) signature.tensor(kColumnsName, DType::I32);
+  add_part_parameters(signature, spec.gemm.form, spec.parts);
+  spec.norm.add_parameters(signature);
   return signature;
 }
 
@@ -124,7 +132,7 @@ GemmConfig streamed_config(const StreamShape& shape) {
 
 bool can_stream(const GemmProblem& problem) {
   return !problem.group_sizes && !problem.interleaved && !problem.a_rows && problem.k > 0 &&
-         problem.more.empty() && !problem.norm && problem.k * bits(problem.b.dtype) % 128 == 0;
+         !(problem.norm && problem.a_columns) && problem.k * bits(problem.b.dtype) % 128 == 0;
 }
 
 std::string_view streamed_obstacle(const GemmForm& form) {
@@ -153,37 +161,119 @@ StreamPlan checked_stream(const StreamedGemmSpec& spec, const Target& target) {
 
   StreamPlan plan(weights, form.a.dtype, stream_shape(config), target);
   check_range("gathered", spec.gathered, 0, kMostGatheredBytes / 2);
-  plan.other_lds = config.tile[0] * gathered_pitch(spec.gathered);
+  check_range("parts", spec.parts, 1, 3);
+  spec.norm.check();
+  if (spec.norm && spec.gathered > 0) fail("streamed does not both normalise and gather.");
+  plan.other_lds = config.tile[0] * gathered_pitch(spec.gathered) +
+                   spec.norm.lds(config.tile[0], config.waves[1]);
   if (const std::string why = plan.obstacle(); !why.empty()) fail("streamed: {}.", why);
   if (config.tile[1] % (kResultColumns * form.halves()) != 0)
     fail("streamed: with a gate, a tile's second side must be a multiple of 32.");
   return plan;
 }
 
-// Each wave in turn takes a piece with one element to a lane.
-void finish_streamed(const Team& team, const StreamLoop& loop, const GemmSpec& spec,
-                     const GemmParameters& p, const GemmTile& job) {
-  Builder& b = team.builder();
-  const GemmForm& form = spec.form;
-  const Team wave(b, team.target().wave_size);
-  const int tokens = std::min(spec.config.tile[0], wave.threads() / kResultColumns);
-  const int columns = spec.config.tile[1] / form.halves(), across = columns / kResultColumns;
-  const Layout layout(
-      {{kResultColumns, 1, 1}, {tokens, 0, 1}, {wave.threads() / kResultColumns / tokens, 0, 0}},
-      {{form.halves(), 1, kResultColumns}});
-  const Point own = wave.origin(layout);
-  const Value down = ir::ceil_div(min(p.m - job.origin[0], spec.config.tile[0]), tokens);
-  b.loop(team.wave(), down * across, b.integer(spec.config.waves[1]), {}, [&](Value piece) {
-    const Point corner = {piece / across * tokens, piece % across * kResultColumns};
-    const Point at = {job.origin[0] + corner[0], job.origin[1] + corner[1]};
-    std::vector<Value> sums;
-    for (int half = 0; half < form.halves(); ++half)
-      sums.push_back(loop.sum(corner[0] + own[0], corner[1] + own[1] + half * columns));
-    const GemmEpilogue epilogue(wave, form, p);
-    const Tile x = epilogue.activated(job, epilogue.scaled(job, {layout, sums}, at), at);
-    store(wave, job.of(p.c).window(at, x.shape()), epilogue.stored(job, x, at));
-  });
-}
+// Turns the sums into the result. Each wave in turn takes a piece with one element to a lane.
+class StreamedFinish {
+ public:
+  // `halves` has the parameters of each run of the product's columns.
+  StreamedFinish(const Team& team, const StreamedGemmSpec& spec,
+                 const std::vector<GemmParameters>& halves, const GemmTile& job)
+      : team_(team),
+        wave_(team.builder(), team.target().wave_size),
+        spec_(spec),
+        form_(spec.gemm.form),
+        halves_(halves),
+        job_(job),
+        tokens_(std::min(spec.gemm.config.tile[0], wave_.threads() / kResultColumns)),
+        columns_(spec.gemm.config.tile[1] / form_.halves()) {}
+
+  // The next kernel waits for all that follows the loop, so a residual is loaded before it where a
+  // lane has just one element of that.
+  void fetch_residual() {
+    const std::optional<GemmInput> residual = form_.inputs[kResidual];
+    const int pieces = spec_.gemm.config.tile[0] / tokens_ * (columns_ / kResultColumns);
+    if (!residual || pieces > spec_.gemm.config.waves[1] || form_.divisor ||
+        form_.inputs[kScaleOut])
+      return;
+    const GemmParameters& p = halves_[0];
+    const Point corner = corner_of(team_.wave()), own = wave_.origin(layout(1));
+    Index index;
+    for (const int axis : {0, 1})
+      index.push_back(
+          min(job_.origin[axis] + corner[axis] + own[axis], p.inputs[kResidual].extents[axis] - 1));
+    residual_ = job_.of(p.inputs[kResidual]).load(index);
+    form_.inputs[kResidual].reset();
+  }
+
+  void write(const StreamLoop& loop, const StreamedNorm* norm) const {
+    Builder& b = team_.builder();
+    const GemmParameters& p = halves_[0];
+    const GemmConfig& config = spec_.gemm.config;
+    const Point own = wave_.origin(layout(1));
+    const Value down = ir::ceil_div(min(p.m - job_.origin[0], config.tile[0]), tokens_);
+    b.loop(team_.wave(), down * (columns_ / kResultColumns), b.integer(config.waves[1]), {},
+           [&](Value piece) {
+             const Point corner = corner_of(piece);
+             const Point at = {job_.origin[0] + corner[0], job_.origin[1] + corner[1]};
+             std::vector<Value> sums;
+             for (int half = 0; half < form_.halves(); ++half)
+               sums.push_back(loop.sum(corner[0] + own[0], corner[1] + own[1] + half * columns_));
+             Tile x = activated(sums, at, norm);
+             if (residual_) x = map(x, [&](Value y) { return y + convert(residual_, DType::F32); });
+             store(wave_, job_.of(p.c).window(at, x.shape()),
+                   GemmEpilogue(wave_, form_, p).stored(job_, x, at));
+           });
+  }
+
+ private:
+  Layout layout(int halves) const {
+    return {{{kResultColumns, 1, 1},
+             {tokens_, 0, 1},
+             {wave_.threads() / kResultColumns / tokens_, 0, 0}},
+            {{halves, 1, kResultColumns}}};
+  }
+
+  Point corner_of(Value piece) const {
+    const int across = columns_ / kResultColumns;
+    return {piece / across * tokens_, piece % across * kResultColumns};
+  }
+
+  Tile activated(std::vector<Value> sums, const Point& at, const StreamedNorm* norm) const {
+    const auto apply = [&](const GemmForm& form, const GemmParameters& p, std::vector<Value> own,
+                           const Point& where) {
+      GemmEpilogue epilogue(wave_, form, p);
+      if (norm)
+        epilogue.change_a = [&](Value row, Value k, Value stored) {
+          return norm->element(max(row - job_.origin[0], 0), k, stored);
+        };
+      const Tile x(layout(form.halves()), std::move(own));
+      return epilogue.activated(job_, epilogue.scaled(job_, x, where), where);
+    };
+    if (!form_.gated || spec_.parts == 1) return apply(form_, halves_[0], sums, at);
+    // The halves have a b and a bias each, so up to the gate they are products of their own.
+    GemmForm linear = form_, gate = form_;
+    linear.gated = linear.divisor = false;
+    linear.activation = Activation::None;
+    linear.inputs[kScaleOut].reset();
+    gate.inputs[kBias].reset();
+    for (const int half : {0, 1}) {
+      GemmParameters p = halves_[half];
+      const Value first = at[1] + p.n * half;
+      p.n = p.n * 2;
+      sums[half] = apply(linear, p, {sums[half]}, {at[0], first}).slots(0, 1);
+    }
+    return GemmEpilogue(wave_, gate, halves_[0]).activated(job_, {layout(2), sums}, at);
+  }
+
+  const Team& team_;
+  const Team wave_;
+  const StreamedGemmSpec& spec_;
+  GemmForm form_;
+  const std::vector<GemmParameters>& halves_;
+  const GemmTile& job_;
+  int tokens_, columns_;  // of a piece, and of the tile's result
+  Value residual_;
+};
 
 ir::KernelDef build_streamed(const Settings& settings, const Target& target) {
   const auto whole = settings.as<StreamedGemmSpec>();
@@ -205,23 +295,41 @@ ir::KernelDef build_streamed(const Settings& settings, const Target& target) {
   const auto [batch, column] = locate_tile(p, min(across, count - 1), per_matrix);
   const GemmTile job{{b.op(Opcode::BlockIdX) * shape.tokens(), column * columns}, batch, p.m};
 
-  StreamedMatrix weights{job.of(p.b), {}, {}, p.n * form.halves(), p.k, {job.origin[1]}};
+  StreamedMatrix weights{{}, {}, {}, p.n * form.halves(), p.k, {job.origin[1]}};
   if (form.gated) weights.first_rows.push_back(job.origin[1] + p.n);
+  std::vector<GemmParameters> halves;
+  for (const Value first : weights.first_rows)
+    halves.push_back(part_at(p, form, whole.parts, first));
+  weights.codes = job.of(halves[0].b);
+  if (form.gated && whole.parts > 1) weights.second_codes = job.of(halves[1].b);
   if (plan.weights.scale) weights.scale = job.of(p.tensor(kBlockNames[kScaleB]));
   if (plan.weights.zero) weights.zero = job.of(p.tensor(kBlockNames[kZeroB]));
-  const StreamLoop loop(team, plan);
-  loop.prefetch(weights);
-  wait_for_earlier_kernels(b);
 
   const TensorView a = job.of(p.a);
   TokenReaders tokens = [&](Value token) {
     return token_reader(a.pointer({min(job.origin[0] + token, p.m - 1)}), a.step(1),
                         form.a.memory.inner == 1 ? form.a.memory.width : 1);
   };
+  const StreamLoop loop(team, plan);
+  std::optional<StreamedNorm> norm;
+  if (whole.norm) {
+    norm.emplace(team, whole.norm, p, form.a.dtype, shape.tokens(), tokens).prefetch();
+    tokens = [&](Value token) { return norm->reader(token); };
+  }
+  loop.prefetch(weights);
+  StreamedFinish finish(team, whole, halves, job);
+  wait_for_earlier_kernels(b);
+  if (norm) norm->fetch();
+  finish.fetch_residual();
+
   if (whole.gathered > 0) tokens = gathering_readers(team, whole, p, job.origin[0]);
-  loop.leave(loop.multiply(weights, tokens, team.wave(), shape.waves));
+  std::function<void()> meanwhile;
+  if (norm) meanwhile = [&] { norm->measure(); };
+  const std::vector<Value> sums =
+      loop.multiply(weights, tokens, team.wave(), shape.waves, meanwhile);
+  loop.leave(sums);
   team.sync();
-  b.when(across < count, [&] { finish_streamed(team, loop, spec, p, job); });
+  b.when(across < count, [&] { finish.write(loop, norm ? &*norm : nullptr); });
   return std::move(b).finish();
 }
 
@@ -239,24 +347,33 @@ std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Mac
   if (needs_rescue(problem, target)) form.given = {form.a, form.b};
   if (!streamed_obstacle(form).empty()) return {};
   const StreamedForm weights = streamed_form(form);
-  double bytes = problem.a.size_in_bytes() + problem.b.size_in_bytes() + problem.c.size_in_bytes();
+  double bytes = problem.a.size_in_bytes() + problem.c.size_in_bytes();
+  for (const GemmPart& part : problem.parts()) bytes += part.b.size_in_bytes();
   for (const std::optional<BlockArgument>& table : problem.blocks)
     if (table) bytes += table->matrix.size_in_bytes();
   const auto tokens = static_cast<int>(std::bit_ceil(static_cast<uint32_t>(problem.m())));
   std::vector<Candidate> all;
   for (const StreamShape& shape : stream_shapes(weights, form.compute, tokens, problem.c.shape[1],
                                                 form.halves(), problem.k, 1, target)) {
-    GemmChoice choice{.loop = streamed_config(shape), .streamed = true};
+    if (!streams_parts(problem, shape.rows() / form.halves())) continue;
+    GemmChoice choice{.loop = streamed_config(shape),
+                      .streamed = true,
+                      .joined = !problem.more.empty(),
+                      .normalizes = problem.norm.has_value()};
+    const int threads = shape.waves * target.wave_size;
+    const auto norm = StreamedNormForm::of(problem, tokens, threads);
     StreamPlan plan(weights, form.compute, shape, target);
     const bool gathers = streamed_gathers(problem, choice);
     if (gathers) plan.other_lds = tokens * gathered_pitch(room_to_gather(problem, choice.loop));
+    plan.other_lds += norm.lds(tokens, shape.waves);
     if (!plan.obstacle().empty()) continue;
     const auto workgroups = static_cast<double>(gemm_workgroups(problem, choice.loop));
     // Each workgroup gathers all of a again.
     if (gathers && shape.rows() == kStreamRows && workgroups > machine.compute_units) continue;
     choice.loop.min_waves = plan.min_waves(machine, workgroups);
     Work work = plan.work(machine, workgroups, static_cast<double>(problem.k), 1, tokens,
-                          gathers ? 8 : 2.5);
+                          gathers || norm ? 8 : 2.5);
+    work.round_trips += norm_round_trips(problem, tokens, threads);
     work.bytes += bytes;
     // The first step is on its way while the kernel before this one ends.
     if (target.has(Feature::EarlyLaunch) && is_narrow(form.b.dtype) && shape.stages > 1)
@@ -278,24 +395,34 @@ bool streamed_gathers(const GemmProblem& problem, const GemmChoice& choice) {
 void add_gemm_streamed(Planner& planner, const GemmProblem& problem, const GemmChoice& choice,
                        const GemmForm& form, NamedArguments arguments) {
   constexpr int64_t kLongestAxis = 65535;
-  const GemmChoice plain{
-      .loop = choice.loop, .repack = choice.repack, .rescue = choice.rescue, .streamed = true};
+  const GemmChoice plain{.loop = choice.loop,
+                         .repack = choice.repack,
+                         .rescue = choice.rescue,
+                         .streamed = true,
+                         .joined = choice.joined,
+                         .normalizes = choice.normalizes};
   if (spec_text(choice) != spec_text(plain))
     fail("streamed divides K among waves, and takes no other way to split it.");
   const GemmConfig& config = choice.loop;
+  const Target& target = planner.machine.target;
+  const int threads = config.waves[1] * target.wave_size;
   const int64_t columns = std::max(config.tile[1] / form.halves(), 1);
-  const StreamedGemmSpec spec{{"", config, form},
+  const StreamedGemmSpec spec{{"", config, form_of_parts(problem, form)},
                               problem.c.shape[1] % columns != 0,
                               problem.k % config.tile[2] != 0,
-                              room_to_gather(problem, config)};
+                              room_to_gather(problem, config),
+                              1 + static_cast<int>(problem.more.size()),
+                              StreamedNormForm::of(problem, config.tile[0], threads)};
+  add_part_arguments(arguments, problem);
+  if (problem.norm) add_norm_arguments(arguments, *problem.norm);
   if (problem.a_columns) arguments.set(std::string(kColumnsName), *problem.a_columns);
-  const Target& target = planner.machine.target;
   checked_stream(spec, target);
   if (!can_stream(problem))
     fail("streamed takes no groups, and needs a K that fills whole pieces of 16 bytes.");
+  if (!streams_parts(problem, columns))
+    fail("joined needs b and biases of one layout, each with a multiple of {} columns.", columns);
   const int64_t down = ceil_div<int64_t>(problem.m(), config.tile[0]);
   const int64_t across = gemm_workgroups(problem, config) / down;
-  const int threads = config.waves[1] * target.wave_size;
   if (across > INT32_MAX - kLongestAxis || down > UINT32_MAX / threads)
     fail("the result has too many tiles of {}x{} for one launch.", config.tile[0], columns);
   const int64_t runs = ceil_div(across, kLongestAxis);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "support/numbers.h"
 #include "tile/exchange.h"
 #include "tile/reduce.h"
 
@@ -30,11 +31,16 @@ class StreamLoop::Steps {
  public:
   // What is loaded for a step. The first two are by row, and then along k.
   struct Loaded {
-    std::vector<std::vector<Value>> runs, factors, pieces;
+    std::vector<std::vector<Value>> runs, factors, pieces, common;
 
     void add_to(Carried& carried) {
-      for (auto* lists : {&runs, &factors, &pieces})
+      for (auto* lists : {&runs, &factors, &pieces, &common})
         for (std::vector<Value>& list : *lists) carried.emplace_back(&list);
+    }
+    // It keeps the lists that are carried.
+    void assign(const Loaded& other) {
+      for (const auto list : {&Loaded::runs, &Loaded::factors, &Loaded::pieces, &Loaded::common})
+        std::ranges::copy(other.*list, (this->*list).begin());
     }
   };
 
@@ -43,6 +49,7 @@ class StreamLoop::Steps {
         p_(loop.plan_),
         b_(loop.team_.builder()),
         weights_(p_.weights, p_.compute, matrix),
+        last_weights_(p_.weights, p_.compute, matrix.of_run(matrix.first_rows.size() - 1)),
         k_(matrix.k),
         stride_(waves * p_.shape.step()) {
     const int each = p_.shape.rows() / static_cast<int>(matrix.first_rows.size());
@@ -83,16 +90,24 @@ class StreamLoop::Steps {
 
   Loaded fetch(Value k) const {
     Loaded loaded;
-    for (const SplitIndex row : rows_)
+    const auto from = [&](size_t row) -> const StreamedWeights& {
+      return 2 * row < rows_.size() ? weights_ : last_weights_;
+    };
+    for (size_t row = 0; row < rows_.size(); ++row)
       for (int at = 0; at < p_.loads * p_.run; at += p_.run)
-        loaded.runs.push_back(weights_.fetch_run(row, place_of(k, at, true)));
-    for (const SplitIndex row : rows_)
+        loaded.runs.push_back(from(row).fetch_run(rows_[row], place_of(k, at, true)));
+    for (size_t row = 0; row < rows_.size(); ++row)
       for (int at = 0; at < p_.loads * p_.run; at += p_.span)
         loaded.factors.push_back(
-            weights_.fetch_factors(row, place_of(k, at, p_.apart || p_.scales_codes)));
-    for (const Piece& piece : pieces_)
-      loaded.pieces.push_back(piece.reader.fetch(
-          p_.weights.ragged[1] ? min(k + piece.k, k_ - kStreamPiece) : k + piece.k));
+            from(row).fetch_factors(rows_[row], place_of(k, at, p_.apart || p_.scales_codes)));
+    // A lane's pieces are at so many different k.
+    const int places = ceil_div(p_.shape.step() / kStreamPiece, p_.target->wave_size);
+    for (const Piece& piece : pieces_) {
+      const Value at = p_.weights.ragged[1] ? min(k + piece.k, k_ - kStreamPiece) : k + piece.k;
+      loaded.pieces.push_back(piece.reader.fetch(at));
+      if (piece.reader.fetch_common && std::ssize(loaded.common) < places)
+        loaded.common.push_back(piece.reader.fetch_common(at));
+    }
     if (p_.prefetches)
       weights_.prefetch_step(loop_.lane_, p_.shape.rows(), k + stride_, p_.shape.step());
     loop_.team_.fence_schedule();
@@ -102,12 +117,9 @@ class StreamLoop::Steps {
   void multiply(Value k, const Loaded& loaded, std::vector<Value>& sums) const {
     stage(k, loaded);
     if (p_.scales_codes) return multiply_weights(k, loaded, sums);
+    if (!weights_.has_factors()) return multiply_codes(k, loaded, sums);
     const int spans = p_.loads * p_.run / p_.span;
     for (int span = 0; span < spans; ++span) {
-      if (!weights_.has_factors()) {
-        add_products(k, loaded, span, {}, sums);
-        continue;
-      }
       std::vector<Value> parts = loop_.zeros();
       if (weights_.is_biased()) parts.resize(parts.size() + p_.passes(), parts[0]);
       std::vector<PairFactors> centres;
@@ -115,7 +127,7 @@ class StreamLoop::Steps {
         if (const auto own = weights_.centring(loaded.factors[row * spans + span],
                                                place_of(k, span * p_.span, p_.apart)))
           centres.push_back(*own);
-      add_products(k, loaded, span, centres, parts);
+      add_products(k, loaded, span * p_.span, p_.span, centres, parts);
       std::vector<WeightFactors> factors;
       for (size_t row = 0; row < rows_.size(); ++row)
         factors.push_back(weights_.sum_factors(loaded.factors[row * spans + span],
@@ -144,13 +156,28 @@ class StreamLoop::Steps {
     sync_wave(b_);
     for (size_t i = 0; i < pieces_.size(); ++i) {
       const Piece& piece = pieces_[i];
-      const TokenValues values = piece.reader.values(loaded.pieces[i]);
+      std::vector<Value> parts = loaded.pieces[i];
+      if (!loaded.common.empty())
+        std::ranges::copy(loaded.common[i % loaded.common.size()], std::back_inserter(parts));
+      const TokenValues values = piece.reader.values(parts);
       Value eight = bitcast(weights_.shuffled(values.eight), words);
       if (values.scale) b_.op(Opcode::Store, {piece.scale_address, values.scale}, {0, 4});
       if (p_.weights.ragged[1]) eight = select(k + piece.k < k_, eight, b_.zero(words));
       b_.op(Opcode::Store, {piece.address, eight}, {0, kChunkBytes});
     }
     sync_wave(b_);
+  }
+
+  // The next kernel waits for the last step's products. Few sums would each be one long chain of
+  // them, so those are taken in parts.
+  void multiply_codes(Value k, const Loaded& loaded, std::vector<Value>& sums) const {
+    const int length = p_.loads * p_.run;
+    const int chains = p_.target->has(Feature::EarlyLaunch) && sums.size() == 1 ? 2 : 1;
+    add_products(k, loaded, 0, length / chains, {}, sums);
+    if (chains == 1) return;
+    std::vector<Value> rest = loop_.zeros();
+    add_products(k, loaded, length / 2, length / 2, {}, rest);
+    sums[0] = sums[0] + rest[0];
   }
 
   void multiply_weights(Value k, const Loaded& loaded, std::vector<Value>& sums) const {
@@ -163,7 +190,7 @@ class StreamLoop::Steps {
           factors.push_back(small ? weights_.pairs().small_scale(own[0])
                                   : weights_.pair_factors(own, place_of(k, span * p_.span, true)));
         }
-        add_products(k, from, span, factors, sums);
+        add_products(k, from, span * p_.span, p_.span, factors, sums);
       }
     };
     if (!weights_.has_small_scales()) return multiply_all(loaded, false);
@@ -193,7 +220,7 @@ class StreamLoop::Steps {
   }
 
   // `sums` are by 16 rows and then by pass. Any after those take the activations alone.
-  void add_products(Value k, const Loaded& loaded, int span,
+  void add_products(Value k, const Loaded& loaded, int from, int length,
                     const std::vector<PairFactors>& factors, std::vector<Value>& sums) const {
     const int depth = p_.atom->k / p_.lanes, together = std::max(depth, kStreamPiece);
     const ir::Type type = ir::Type::vector(p_.compute, kStreamPiece);
@@ -202,7 +229,7 @@ class StreamLoop::Steps {
       for (int at = first; at < first + together; at += kStreamPiece) all.push_back(eight_at(at));
       return pack(all);
     };
-    for (int first = span * p_.span; first < (span + 1) * p_.span; first += together) {
+    for (int first = from; first < from + length; first += together) {
       std::vector<Value> tokens;
       for (const Value address : operands_)
         tokens.push_back(gathered(first, [&](int at) {
@@ -278,7 +305,7 @@ class StreamLoop::Steps {
   const StreamLoop& loop_;
   const StreamPlan& p_;
   Builder& b_;
-  StreamedWeights weights_;
+  StreamedWeights weights_, last_weights_;  // the second is for loads from the last run of rows
   Value k_;
   int stride_;
   std::vector<SplitIndex> rows_;
@@ -339,28 +366,34 @@ std::vector<Value> StreamLoop::zeros() const {
 }
 
 std::vector<Value> StreamLoop::multiply(const StreamedMatrix& weights, const TokenReaders& tokens,
-                                        Value first, int waves) const {
+                                        Value first, int waves,
+                                        const std::function<void()>& meanwhile) const {
   Builder& b = team_.builder();
   const Steps steps(*this, weights, tokens, waves);
   const Value stride = b.integer(int64_t{waves} * plan_.shape.step());
   Value k = first * plan_.shape.step();
   std::vector<Value> sums = zeros();
-  if (plan_.shape.stages == 1) {
+  if (plan_.shape.stages == 1 && !meanwhile) {
     b.loop(k, weights.k, stride, {&sums},
            [&](Value at) { steps.multiply(at, steps.fetch(at), sums); });
     return sums;
   }
+  std::optional<Steps::Loaded> early;
+  if (meanwhile) {
+    // A wave with no step loads the last.
+    early = steps.fetch(plan_.weights.ragged[1] ? k : min(k, weights.k - plan_.shape.step()));
+    meanwhile();
+  }
   b.branch(k < weights.k, {&sums}, [&] {
-    Steps::Loaded loaded = steps.fetch(k);
+    Steps::Loaded loaded = early ? *early : steps.fetch(k);
     Carried carried = {&sums, &k};
     loaded.add_to(carried);
     b.loop(k + stride, weights.k, stride, carried, [&](Value at) {
-      Steps::Loaded next = steps.fetch(at);
-      steps.multiply(k, loaded, sums);
+      if (plan_.shape.stages == 1) steps.multiply(k, loaded, sums);
+      const Steps::Loaded next = steps.fetch(at);
+      if (plan_.shape.stages > 1) steps.multiply(k, loaded, sums);
       k = at;
-      for (const auto list :
-           {&Steps::Loaded::runs, &Steps::Loaded::factors, &Steps::Loaded::pieces})
-        std::ranges::copy(next.*list, (loaded.*list).begin());
+      loaded.assign(next);
     });
     steps.multiply(k, loaded, sums);
   });

@@ -37,6 +37,8 @@ struct TokenValues {
 struct TokenReader {
   std::function<std::vector<ir::Value>(ir::Value k)> fetch;
   std::function<TokenValues(std::span<const ir::Value>)> values;
+  // If given, it loads what all tokens need at k. `values` gets that after the token's own.
+  std::function<std::vector<ir::Value>(ir::Value k)> fetch_common = {};
 };
 using TokenReaders = std::function<TokenReader(ir::Value token)>;
 
@@ -55,9 +57,11 @@ class StreamLoop {
   // Starts bringing the first step of all waves to L2, where the target can. It reads nothing.
   void prefetch(const StreamedMatrix& weights) const;
   std::vector<ir::Value> zeros() const;
-  // The sums over this wave's steps, which are number `first` and each `waves` after it.
+  // The sums over this wave's steps, which are number `first` and each `waves` after it. If
+  // there is a `meanwhile`, all waves run it once their first loads are on their way.
   std::vector<ir::Value> multiply(const StreamedMatrix& weights, const TokenReaders& tokens,
-                                  ir::Value first, int waves) const;
+                                  ir::Value first, int waves,
+                                  const std::function<void()>& meanwhile = {}) const;
   // The rows of the tile whose sums this lane gets.
   std::vector<ir::Value> lane_rows() const;
   // Puts a wave's sums in its LDS, in place of its activations. `change` is given an index into

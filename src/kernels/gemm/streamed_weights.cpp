@@ -52,6 +52,12 @@ Value StreamedMatrix::row_at(Value index, int count) const {
   return min(select(index < each, first_rows.front(), first_rows.back()) + index % each, rows - 1);
 }
 
+StreamedMatrix StreamedMatrix::of_run(size_t run) const {
+  StreamedMatrix own = *this;
+  if (run > 0 && second_codes) own.codes = second_codes;
+  return own;
+}
+
 bool StreamedForm::scales_freely(DType to, const Target& target) const {
   if (!scale || matrix.dtype != DType::FP4E2M1 || scale->matrix.dtype != DType::E8M0) return false;
   return CodePairs::converts_with_scale(matrix, DType::E8M0, target) ||
@@ -162,13 +168,19 @@ std::optional<PairFactors> StreamedWeights::centring(std::span<const Value> fetc
   return pairs_.pair_factors({.zero = factors(fetched, k).zero}, to_);
 }
 
+Value StreamedWeights::address_in_tile(Value index, int rows, Value k) const {
+  const auto in = [&, row = matrix_.row_at(index, rows)](const TensorView& codes) {
+    return unit_address(codes, {{{row}, {k}}}, {1, form_.matrix.per_unit()});
+  };
+  const Value first = in(matrix_.codes);
+  return matrix_.second_codes ? select(index < rows / 2, first, in(matrix_.second_codes)) : first;
+}
+
 void StreamedWeights::prefetch_step(Value lane, int rows, Value k, int depth) const {
   const int each = kPrefetchBytes / kChunkBytes * form_.run(), across = depth / each;
   for (int first = 0; first < rows * across; first += b_.target()->wave_size) {
     const Value index = lane + first, own = k + index % across * each;
-    const Value address =
-        unit_address(matrix_.codes, {{{matrix_.row_at(index / across, rows)}, {own}}},
-                     {1, form_.matrix.per_unit()});
+    const Value address = address_in_tile(index / across, rows, own);
     b_.when(own < matrix_.k, [&] { b_.op(ir::opcode("prefetch"), {address}); });
   }
 }
@@ -180,7 +192,7 @@ void StreamedWeights::prefetch_start(const Team& team, int rows, int depth) cons
   for (int first = 0; first < rows; first += team.threads()) {
     const Value index = team.thread() % lanes * (team.threads() / lanes) + team.wave() + first;
     b_.when(index < rows, [&] {
-      const Value start = unit_address(matrix_.codes, {{{matrix_.row_at(index, rows)}}}, {1, 0});
+      const Value start = address_in_tile(index, rows, b_.integer(0));
       b_.op(ir::opcode("bulk_prefetch"), {start, size});
       // Its headers, which every step needs a little of.
       if (form_.matrix.nested == Nested::Q4K)

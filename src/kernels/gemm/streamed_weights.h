@@ -37,9 +37,12 @@ struct StreamedMatrix {
   tile::TensorView codes, scale, zero;  // [rows, ...]
   ir::Value rows, k;
   std::vector<ir::Value> first_rows;
+  tile::TensorView second_codes = {};  // of the second run, if it is in a matrix of its own
 
   // The row at `index` in a tile of `count`. Past the end it is the last.
   ir::Value row_at(ir::Value index, int count) const;
+  // The same, with that run's codes for `codes`.
+  StreamedMatrix of_run(size_t run) const;
 };
 
 // An index whose constant part can become an instruction's offset.
@@ -76,6 +79,8 @@ class StreamedWeights {
   void prefetch_start(const tile::Team& team, int rows, int depth) const;
 
  private:
+  // Of element k of the row at `index` in a tile of `rows`.
+  ir::Value address_in_tile(ir::Value index, int rows, ir::Value k) const;
   NestedRow nested_row(SplitIndex row) const;
   WeightFactors factors(std::span<const ir::Value> fetched, SplitIndex k) const;
 
