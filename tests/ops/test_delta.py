@@ -145,7 +145,7 @@ STATE = np.zeros((2, 4, 32, 16), F32)
         ({"q": TOKENS["q"][0]}, r"must be \[batch, sequence, heads, dim\]"),
         ({"cu_seqlens": np.int32([0, 4])}, r"must be \[tokens, heads, dim\]"),
         ({"k": TOKENS["k"].astype(F16)}, "k, like q, must be bfloat16"),
-        ({name: TOKENS[name].astype(F32) for name in "qkv"}, "float16 or bfloat16, not float32"),
+        ({name: TOKENS[name].astype(np.float64) for name in "qkv"}, "float32, not float64"),
         ({"v": TOKENS["v"][:, :, :3]}, "v has 3 heads, which must be a multiple of the 2"),
         ({"v": TOKENS["v"][..., :12]}, "must be multiples of 8"),
         ({"g": TOKENS["g"][..., :2]}, "g has shape"),

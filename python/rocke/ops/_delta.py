@@ -30,8 +30,8 @@ def gated_delta_rule(
     """The rule over whole sequences, in chunks on the matrix units.
 
     Args:
-        q, k: [batch, seq, heads, keys], float16 or bfloat16. With `cu_seqlens`, no tensor has the
-            batch axis, and the sequences are end to end.
+        q, k: [batch, seq, heads, keys], float16 or bfloat16; or float32, which goes a token at a
+            time. With `cu_seqlens`, no tensor has the batch axis, and the sequences are end to end.
         v: [batch, seq, value heads, values]. Its heads are a multiple of q's.
         g, beta: [batch, seq, value heads]. g is the logarithm of the decay. It may also be
             [batch, seq, value heads, keys], with a decay for each row of the state.

@@ -4,6 +4,7 @@
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
+#include "kernels/delta/by_tokens.h"
 #include "kernels/delta/rule.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
@@ -23,7 +24,7 @@ void check_prefill(Call& call) {
   using Axes = std::vector<std::string_view>;
   check_tokens(call, is_packed(call) ? Axes{"tokens"} : Axes{"batch", "sequence"});
   const TensorArg& v = call["v"];
-  require_type("q", v.dtype, {DType::F16, DType::BF16});
+  require_type("q", v.dtype, {DType::F16, DType::BF16, DType::F32});
   const int64_t keys = call["k"].size(-1);
   if (keys % 8 != 0 || v.size(-1) % 8 != 0 || keys > kMostKeys)
     fail(
@@ -65,6 +66,8 @@ int64_t scan_workgroups(const Call& call, const ScanSpec& spec) {
 // A chunk of the scan takes a wave's chain of products and its share of the copies, or else the
 // time that the unit's LDS needs to feed all of its waves.
 std::vector<Candidate> prefill_candidates(const Call& call, const Machine& machine) {
+  if (call["q"].dtype == DType::F32)
+    return {{Settings(), {streaming(4.0 * call["v"].size_in_bytes())}}};
   const Target& target = machine.target;
   const auto chunks = static_cast<double>(ceil_div<int64_t>(call["q"].size(-3), kChunk));
   const bool by_channel = gates_channels(call);
@@ -118,7 +121,42 @@ bool has_near_rows(const TensorArg& tensor) {
          tile::MemoryForm{1, tile::kChunkBytes / bytes(tensor.dtype)};
 }
 
+void plan_by_tokens(const Call& call, Planner& planner) {
+  const TensorArg &k = call["k"], &v = call["v"];
+  const TokensSpec spec{ceil_div(static_cast<int>(k.size(-1)), kTokenLanes),
+                        call["g"].dtype,
+                        call["beta"].dtype,
+                        is_packed(call),
+                        call.get<bool>("normalize"),
+                        gates_channels(call),
+                        call.has("initial_state"),
+                        call.has("final_state")};
+  const int64_t count = sequence_count(call), heads = v.size(-2);
+  if (spec.packed) add_clear(planner, call["out"]);
+  if (count * heads * v.size(-1) == 0) return;
+  DenseResults results(planner);
+  NamedArguments arguments{{"sequences", count},     {"tokens", v.size(-3)},
+                           {"heads", heads},         {"group", heads / k.size(-2)},
+                           {"keys", k.size(-1)},     {"values", v.size(-1)},
+                           {"scale", scale_of(call)}};
+  for (const char* port : {"q", "k", "v", "g", "beta", "out"})
+    arguments.set(port, spec.packed ? with_axis(call[port], 0) : call[port]);
+  if (spec.packed) arguments.set("starts", dense_as(planner, call["cu_seqlens"], DType::I32, true));
+  if (spec.initial) arguments.set("initial", dense_as(planner, call["initial_state"], DType::F32));
+  if (spec.final) arguments.set("final", results.place_of(call["final_state"]));
+  planner.add({&tokens_family(),
+               Settings::of(spec),
+               {.grid = linear_grid(count * heads * ceil_div<int64_t>(v.size(-1), kTokenColumns)),
+                .block = {kTokenLanes * kTokenColumns},
+                .arguments = signature_of(spec).pack(arguments)}});
+  results.deliver();
+}
+
 void plan_prefill(const Call& call, const Settings& config, Planner& planner) {
+  if (call["q"].dtype == DType::F32) {
+    if (!config.empty()) fail("float32 has one kernel, with no settings. Leave out config=.");
+    return plan_by_tokens(call, planner);
+  }
   const ScanSpec scan = scan_spec(call, config.as<Config>());
   const Target& target = planner.machine.target;
   DenseResults results(planner);
@@ -197,12 +235,14 @@ Operation gated_delta_rule_operation() {
       .candidates = prefill_candidates,
       .plan = plan_prefill,
       .flops = flops_of,
-      .families = {&chunks_family(), &scan_family()},
+      .families = {&chunks_family(), &scan_family(), &tokens_family()},
       .samples = {"q=bf16[4,4096,16,128] k=bf16[4,4096,16,128] v=bf16[4,4096,32,128] "
                   "g=f32[4,4096,32] beta=f32[4,4096,32] "
                   "initial_state=f32[4,32,128,128] normalize=yes return_state=yes",
                   "q=bf16[1,4096,32,128] k=bf16[1,4096,32,128] v=bf16[1,4096,32,128] "
-                  "g=f32[1,4096,32,128] beta=f32[1,4096,32] normalize=yes"},
+                  "g=f32[1,4096,32,128] beta=f32[1,4096,32] normalize=yes",
+                  "q=f32[1,512,16,128] k=f32[1,512,16,128] v=f32[1,512,32,128] "
+                  "g=f32[1,512,32] beta=f32[1,512,32] normalize=yes return_state=yes"},
   };
 }
 
