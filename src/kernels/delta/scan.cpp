@@ -427,7 +427,9 @@ class ScanKernel {
 
   Builder& b_;
   const ScanSpec& spec_;
-  Parameters p_ = signature_of(spec_).declare(b_);
+  // It has no wait for earlier kernels, and so does not start early. Its few long workgroups would
+  // crowd onto the units that the kernel before it leaves first.
+  Parameters p_ = signature_of(spec_).declare(b_, false);
   Sequences sequences_{p_};
   TensorView q_ = p_.tensor("q"), k_ = p_.tensor("k"), v_ = p_.tensor("v"), out_ = p_.tensor("out");
   Value values_ = p_["values"], initial_ = p_["initial"], final_ = p_["final"];
