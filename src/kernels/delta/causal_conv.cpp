@@ -124,18 +124,18 @@ struct ConvLaunch {
     spec.taps = static_cast<int>(call["w"].size(1));
     spec.activation = activation_of(call);
     spec.tiles = x.size(1) >= spec.taps || call.has("cu_seqlens");
-    spec.x = {x.dtype, tile_form(x, config)};
-    spec.out = {x.dtype, tile_form(out, config)};
+    spec.x = {true, x.dtype, tile_form(x, config)};
+    spec.out = {true, x.dtype, tile_form(out, config)};
     spec.shifted = config.channels == 1 && config.tokens >= longest_run(x) && can_shift(x, out);
-    if (spec.shifted) spec.x.form = spec.out.form = {0, longest_run(x)};
+    if (spec.shifted) spec.x.memory = spec.out.memory = {0, longest_run(x)};
     for (const auto& [port, tensor] :
          {std::pair("w", &spec.w), {"bias", &spec.bias}, {"state", &spec.state}})
       if (call.has(port))
-        *tensor = {call[port].dtype, whole_form(by_tokens(call, port), config.channels)};
+        *tensor = {true, call[port].dtype, whole_form(by_tokens(call, port), config.channels)};
     for (const auto& [port, tensor] : {std::pair("slots", &spec.slots),
                                        {"cu_seqlens", &spec.cu_seqlens},
                                        {"has_initial_state", &spec.has_initial_state}})
-      if (call.has(port)) tensor->dtype = call[port].dtype;
+      if (call.has(port)) *tensor = {true, call[port].dtype};
     if (call.has("state")) spec.history = static_cast<int>(call["state"].size(2));
 
     runs = std::max<int64_t>(x.size(2) / config.channels, 1);

@@ -14,6 +14,7 @@
 // Every result is the same chain of fused multiply-adds, so its bits do not depend on the cuts.
 #pragma once
 
+#include "kernels/common/optional_tensor.h"
 #include "kernels/operation.h"
 #include "kernels/signature.h"
 #include "tile/activation.h"
@@ -32,10 +33,7 @@ struct ConvConfig {
 
 // A tensor as [batch, tokens or taps, channels], and the runs in which it moves. In w and the
 // state, a run along the middle axis may go on into the next channel.
-struct ConvTensor {
-  std::optional<DType> dtype;  // if the call has the tensor
-  tile::MemoryForm form = {1, 1};
-};
+using ConvTensor = OptionalTensor;
 
 struct ConvSpec {
   ConvConfig config;

@@ -48,10 +48,10 @@ class ConvKernel {
 
   Part part(std::string_view name, const ConvTensor& tensor, Value batch) const {
     TensorView view = p_.tensor(name);
-    if (tensor.form.width > 1) view.strides[1 + tensor.form.inner] = b_.integer(1, DType::I64);
+    if (tensor.memory.width > 1) view.strides[1 + tensor.memory.inner] = b_.integer(1, DType::I64);
     view = view.at(0, batch);
     view.base = offset_by(view.base, wide(channel_) * view.strides[1]);
-    return {view, tensor.form};
+    return {view, tensor.memory};
   }
 
   // For tokens that start anywhere.
@@ -70,11 +70,11 @@ class ConvKernel {
   }
 
   Value slot_of(Value sequence) const {
-    return spec_.slots.dtype ? entry("slots", sequence) : sequence;
+    return spec_.slots.present ? entry("slots", sequence) : sequence;
   }
 
   Value is_served(Value sequence) const {
-    return spec_.slots.dtype ? b_.op(Opcode::CmpUlt, {slot_of(sequence), p_["pool"]}) : always_;
+    return spec_.slots.present ? b_.op(Opcode::CmpUlt, {slot_of(sequence), p_["pool"]}) : always_;
   }
 
   // Calls `move` with each run of `count` tokens: its first token and channel, and the place in the
@@ -138,8 +138,8 @@ class ConvKernel {
   // The taps, and then the bias.
   Patch read_filter() const {
     Patch filter = read_all(part("w", spec_.w, zero_), spec_.taps, always_);
-    filter.push_back(spec_.bias.dtype ? read_all(part("bias", spec_.bias, zero_), 1, always_)[0]
-                                      : splat(b_.real(0), width_));
+    filter.push_back(spec_.bias.present ? read_all(part("bias", spec_.bias, zero_), 1, always_)[0]
+                                        : splat(b_.real(0), width_));
     return filter;
   }
 
@@ -151,7 +151,7 @@ class ConvKernel {
   }
 
   void start(Value sequence) const {
-    const bool packed = spec_.cu_seqlens.dtype.has_value();
+    const bool packed = spec_.cu_seqlens.present;
     const Value first = packed ? start_of(sequence) : zero_, batch = packed ? zero_ : sequence;
     const Value length = packed ? max(start_of(sequence + 1) - first, 0) : tokens_;
     const Value served = is_served(sequence) & (length > 0);
@@ -162,7 +162,7 @@ class ConvKernel {
     Patch window(before_, splat(b_.real(0), width_));
     if (history > 0) {
       const Part state = part("state", spec_.state, slot_of(sequence));
-      const Value resumes = spec_.has_initial_state.dtype
+      const Value resumes = spec_.has_initial_state.present
                                 ? convert(entry("has_initial_state", sequence), DType::I1)
                                 : always_;
       const Patch old = read_all(state, history, served & resumes);
@@ -195,7 +195,7 @@ class ConvKernel {
     const int count = spec_.config.tokens;
     const auto below = [&](Value token) { return (1 << min(max(token - first, 0), count)) - 1; };
     const auto between = [&](Value low, Value high) { return below(high) & (below(low) ^ -1); };
-    if (!spec_.cu_seqlens.dtype) {
+    if (!spec_.cu_seqlens.present) {
       const Value written = between(b_.integer(before_), tokens_);
       return {written, select(is_served(batch), written, 0)};
     }
@@ -257,7 +257,7 @@ class ConvKernel {
       Patch y;
       for (int i = token; i < token + run; ++i) {
         y.push_back(filtered(filter, window, earlier + i));
-        if (spec_.slots.dtype || spec_.cu_seqlens.dtype)
+        if (spec_.slots.present || spec_.cu_seqlens.present)
           y.back() = select(splat(all_of(masks.computed, i, 1), width_), y.back(), 0.0);
       }
       const Value whole = all_of(masks.written, token, run);
@@ -293,35 +293,20 @@ std::vector<std::pair<std::string_view, ConvTensor*>> tensors_of(ConvSpec& spec)
 }
 
 // It reads like bf16:r8.
-Setting tensor_setting(std::string_view key, ConvTensor& tensor) {
-  return {key,
-          [key, &tensor] {
-            return tensor.dtype
-                       ? format("{}:{}", name(*tensor.dtype), Setting(key, tensor.form).show())
-                       : "none";
-          },
-          [key, &tensor](std::string_view text) {
-            tensor = {};
-            if (text == "none") return;
-            const size_t colon = text.find(':');
-            tensor.dtype = parse_dtype(text.substr(0, colon));
-            if (colon != text.npos) Setting(key, tensor.form).read(text.substr(colon + 1));
-          }};
-}
-
 void check_conv_spec(const ConvSpec& spec) {
   const ConvConfig& config = spec.config;
   check_conv_config(config);
   check_range("taps", spec.taps, 1, kMostTaps);
-  check_range("history", spec.history, spec.state.dtype ? spec.taps - 1 : 0,
-              spec.state.dtype ? kMostHistory : 0);
-  if (!spec.x.dtype || !spec.w.dtype || !spec.out.dtype) fail("the kernel needs x, w and out.");
+  check_range("history", spec.history, spec.state.present ? spec.taps - 1 : 0,
+              spec.state.present ? kMostHistory : 0);
+  if (!spec.x.present || !spec.w.present || !spec.out.present)
+    fail("the kernel needs x, w and out.");
   const auto check = [&](std::string_view what, const ConvTensor& tensor, int along_tokens) {
-    if (!tensor.dtype) return;
-    require_float(what, *tensor.dtype);
-    check_form(what, tensor.form, *tensor.dtype);
-    if ((tensor.form.inner == 0 ? along_tokens : config.channels) % tensor.form.width != 0)
-      fail("runs of {} do not divide a thread's part of {}.", tensor.form.width, what);
+    if (!tensor.present) return;
+    require_float(what, tensor.dtype);
+    check_form(what, tensor.memory, tensor.dtype);
+    if ((tensor.memory.inner == 0 ? along_tokens : config.channels) % tensor.memory.width != 0)
+      fail("runs of {} do not divide a thread's part of {}.", tensor.memory.width, what);
   };
   check("x", spec.x, config.tokens);
   check("out", spec.out, config.tokens);
@@ -329,14 +314,14 @@ void check_conv_spec(const ConvSpec& spec) {
   check("bias", spec.bias, 1);
   check("state", spec.state, spec.history * config.channels);
   for (const ConvTensor& each : {spec.slots, spec.cu_seqlens, spec.has_initial_state})
-    if (each.dtype && !is_integer(*each.dtype)) fail("slots, starts and flags are integers.");
+    if (each.present && !is_integer(each.dtype)) fail("slots, starts and flags are integers.");
 }
 
 ir::KernelDef build_conv(const Settings& settings, const Target& target) {
   const auto spec = settings.as<ConvSpec>();
   check_conv_spec(spec);
-  Builder b(format("causal_conv1d_{}_{}x{}", name(spec.x.dtype.value_or(DType::F32)),
-                   spec.config.tokens, spec.config.channels),
+  Builder b(format("causal_conv1d_{}_{}x{}", name(spec.x.dtype), spec.config.tokens,
+                   spec.config.channels),
             &target);
   b.definition().block_size = kConvThreads;
   ConvKernel(b, spec).build();
@@ -375,7 +360,7 @@ Signature signature_of(ConvSpec spec) {
   int index = 0;
   for (const auto& [key, tensor] : tensors_of(spec)) {
     const int rank = index++ < 5 ? 3 : 1;
-    if (tensor->dtype) all.tensor(key, *tensor->dtype, rank);
+    if (tensor->present) all.tensor(key, tensor->dtype, rank);
   }
   return all;
 }
