@@ -163,6 +163,7 @@ StreamPlan checked_stream(const StreamedGemmSpec& spec, const Target& target) {
   check_range("gathered", spec.gathered, 0, kMostGatheredBytes / 2);
   check_range("parts", spec.parts, 1, 3);
   spec.norm.check();
+  if (spec.norm && form.rescues()) fail("streamed does not both normalise and rescue.");
   if (spec.norm && spec.gathered > 0) fail("streamed does not both normalise and gather.");
   plan.other_lds = config.tile[0] * gathered_pitch(spec.gathered) +
                    spec.norm.lds(config.tile[0], config.waves[1]);
@@ -242,10 +243,7 @@ class StreamedFinish {
     const auto apply = [&](const GemmForm& form, const GemmParameters& p, std::vector<Value> own,
                            const Point& where) {
       GemmEpilogue epilogue(wave_, form, p);
-      if (norm)
-        epilogue.change_a = [&](Value row, Value k, Value stored) {
-          return norm->element(max(row - job_.origin[0], 0), k, stored);
-        };
+      ensure(!norm || !form.rescues(), "a rescue does not apply the norm");
       const Tile x(layout(form.halves()), std::move(own));
       return epilogue.activated(job_, epilogue.scaled(job_, x, where), where);
     };
@@ -345,7 +343,7 @@ std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Mac
   const Target& target = machine.target;
   GemmForm form = problem.form(problem.a.dtype);
   if (needs_rescue(problem, target)) form.given = {form.a, form.b};
-  if (!streamed_obstacle(form).empty()) return {};
+  if (!streamed_obstacle(form).empty() || (problem.norm && form.rescues())) return {};
   const StreamedForm weights = streamed_form(form);
   double bytes = problem.a.size_in_bytes() + problem.c.size_in_bytes();
   for (const GemmPart& part : problem.parts()) bytes += part.b.size_in_bytes();
