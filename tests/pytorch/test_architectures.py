@@ -20,14 +20,8 @@ from rocke.torch import _transformers, register_attention  # noqa: E402
 # Common models, and one for each way in which a model has been seen to differ from them.
 SAMPLE = """llama mistral qwen3_moe gemma2 gpt2 gpt_oss gpt_neo bert whisper falcon doge blt moshi
     deepseek_v32 minimax_m3_vl_text gemma4_text""".split()  # noqa: SIM905
-# The only refusals that are right. In some releases these models withhold the mask, or call the
-# attention interface in float32.
-REFUSALS = {
-    "minimax_m3_vl_text": "block_indices",
-    "moshi": "no attention_mask",
-    "inkling2_text": "torch.float32",
-    "inkling2_loop_text": "torch.float32",
-}
+# The only refusals that are right. In some releases these models withhold the mask.
+REFUSALS = {"minimax_m3_vl_text": "block_indices", "moshi": "no attention_mask"}
 EVERY = os.environ.get("ROCKE_TEST_ARCHITECTURES") == "all"
 KINDS = sorted(kind for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if EVERY or kind in SAMPLE)
 CACHES = ("cache", "past_key_values", "cache_params")
@@ -139,10 +133,19 @@ def test_the_logits_are_eagers_or_the_model_is_refused(place, kind):
             assert outcome <= TOLERANCE, name
 
 
-@pytest.mark.parametrize(("kind", "dropped"), [("llama", "window"), ("mistral", "bias")])
-def test_an_attention_that_drops_a_mask_fails_the_comparison(place, monkeypatch, kind, dropped):
+@pytest.mark.parametrize(
+    ("kind", "dropped", "step"),
+    [
+        ("llama", "window", "prefill"),
+        ("llama", "key_ranges", "prefill with padding"),
+        ("doge", "bias", "prefill"),
+    ],
+)
+def test_an_attention_that_drops_a_mask_fails_the_comparison(
+    place, monkeypatch, kind, dropped, step
+):
     attention = _transformers.attention
     monkeypatch.setattr(
         _transformers, "attention", lambda *qkv, **how: attention(*qkv, **how | {dropped: None})
     )
-    assert compare(kind, place, register_attention())[0]["prefill"] > 4 * TOLERANCE
+    assert compare(kind, place, register_attention())[0][step] > 4 * TOLERANCE

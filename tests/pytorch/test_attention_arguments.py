@@ -137,9 +137,11 @@ def test_a_keyword_of_the_users_own_can_be_declared(pair, tokens):
     assert error(ours(tokens, task=3, unset=None).logits, eager(tokens).logits) <= TOLERANCE
 
 
-def test_float32_is_refused_with_the_way_out(pair, tokens):
-    with pytest.raises(TypeError, match="Load the model with dtype=torch.bfloat16"):
-        pair("llama")[1].float()(tokens)
+def test_float32_is_not_narrowed_and_float64_is_refused(pair, tokens):
+    eager, ours = (model.float() for model in pair("llama"))
+    assert error(ours(tokens).logits, eager(tokens).logits) <= 2**-17
+    with pytest.raises(TypeError, match="but LlamaAttention gave it torch.float64"):
+        ours.double()(tokens)
 
 
 def test_a_training_step_takes_the_trainers_keywords(pair, tokens):
@@ -173,7 +175,7 @@ def test_a_prompt_without_padding_reaches_the_kernel_with_no_mask(
     pair(kind)[1].generate(
         tokens, attention_mask=torch.ones_like(tokens), cache_implementation=cache, **how
     )
-    assert [bias is None for bias in biases] == [True] * 2 + [cache == "dynamic"] * 2
+    assert [bias is None for bias in biases] == [True] * 4
 
 
 def test_a_static_cache_compiles_to_one_graph(pair, tokens, compiled):

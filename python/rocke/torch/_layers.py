@@ -18,7 +18,8 @@ from rocke.torch._operations import call
 # What a layer computes from its one argument, on rocke's kernels.
 Forward = Callable[[Any, Tensor], Tensor]
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:

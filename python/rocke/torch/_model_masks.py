@@ -1,12 +1,13 @@
 """The masks that Transformers builds for rocke's attention, and the models that never call it.
 
-A causal mask is left out only where that can mean one thing. Anywhere else it is built, and if it
-hides nothing but later keys it is marked, so that the kernel need not read it.
+A causal mask is left out only where that can mean one thing. Anywhere else it is built, since a
+model may compute with it, and is marked with its structure, so that the kernel need not read it.
 """
 
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from importlib import import_module
 from typing import Any
@@ -14,36 +15,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rocke.torch._mask_structure import Structure, find_structure
+
 # In some releases these build no mask unless they are given one, and eager attention then sees
 # later tokens. That must not pass for a mask that rocke left out.
 _FORGETFUL = ("moshi", "moshi_depth", "kyutai_speech_to_text")
 
 _names: set[str] = set()
-_supports: dict[type, str] = {}
+_supports: dict[type, tuple[str, bool]] = {}
 
 
 def register_masks(name: str) -> None:
     transformers = import_module("transformers")
     masks = transformers.AttentionMaskInterface()
-    boolean, additive = masks["sdpa"], masks["eager"]
+    boolean, masking = masks["sdpa"], import_module("transformers.masking_utils")
+    is_tracing = import_module("transformers.utils.import_utils").is_tracing
 
     def make(*args: Any, **keywords: Any) -> Any:
-        support = _support(type(keywords.get("config")))
-        if support in ("eager", "unknown"):
-            return additive(*args, **keywords)
-        mask = boolean(*args, **keywords)
-        only_causal = mask is None and keywords.get("allow_is_causal_skip", True)
-        if only_causal and not (support == "flash" and _may_leave_out(**keywords)):
-            skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-            mask = boolean(*args, **keywords | skips)
-        if mask is not None and support == "sdpa":
-            zero = mask.new_zeros((), dtype=keywords.get("dtype", torch.float32))
-            mask = zero.where(mask, torch.finfo(zero.dtype).min)
-        if mask is not None and only_causal and keywords["q_length"] <= keywords["kv_length"]:
-            if keywords["q_length"] < keywords["kv_length"]:
+        compiling = torch.compiler.is_compiling()
+        # An inference tensor does not count the writes to it, and a write must void the mark.
+        with nullcontext() if compiling else torch.inference_mode(False):
+            kind = type(keywords.get("config"))
+            support, skips = _support(kind), keywords.get("allow_is_causal_skip", True)
+            eager = {"allow_is_causal_skip": False} if support in ("eager", "unknown") else {}
+            seen = boolean(*args, **keywords | eager)
+            if seen is None and skips and not eager:
+                if support == "flash" and _may_leave_out(**keywords):
+                    return None
+                never = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+                seen = boolean(*args, **keywords | never)
+            if seen is None:
+                return None
+            mask = seen
+            if support != "flash":
+                zero = seen.new_zeros((), dtype=keywords.get("dtype", torch.float32))
+                mask = zero.where(seen, torch.finfo(zero.dtype).min)
+            if seen.shape[2] < seen.shape[3]:
                 mask = mask.contiguous()  # or generate() would make a copy, which has no mark
-            mask._rocke_causal = True
-        return mask
+            if not args:
+                waits = not (is_tracing(seen) or seen.is_meta)
+                found = find_structure(seen, keywords, masking, waits, _ignores_padded_rows(kind))
+                mask._rocke_structure = found
+                mask._rocke_version = None if compiling else mask._version
+            return mask
 
     # Without a mask function of its name, an implementation is never told of padding.
     masks.register(name, make)
@@ -53,12 +67,14 @@ def register_masks(name: str) -> None:
     _names.add(name)
 
 
-def is_only_causal(mask: Tensor | None) -> bool:
-    """Whether a single query sees every key, or else query i sees the keys up to i.
-
-    A mask that a model derives from a marked one is another object, and has no mark.
-    """
-    return getattr(mask, "_rocke_causal", False)
+def structure_of(mask: Tensor, query: Tensor, key: Tensor) -> Structure | None:
+    """A mask that a model derives from a marked one is another object, and has no mark."""
+    found: Structure | None = getattr(mask, "_rocke_structure", None)
+    if found is None or mask.shape != (key.shape[0], 1, query.shape[2], key.shape[2]):
+        return None
+    if torch.compiler.is_compiling() or mask._rocke_version is None:
+        return found
+    return found if mask._rocke_version == mask._version else None
 
 
 def is_causal_without_mask(module: Any) -> bool | None:
@@ -108,12 +124,22 @@ def _support(config: Any) -> str:
     "flash": they only hand it on, so it is of booleans, or left out.
     "unknown": no model has this configuration.
     """
+    return _known_support(config)[0]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _ignores_padded_rows(config: Any) -> bool:
+    """Flash attention gives zeros for a query that sees no key, so its models allow that."""
+    return _known_support(config)[1]
+
+
+def _known_support(config: Any) -> tuple[str, bool]:
     if config not in _supports:
         _supports[config] = _find_support(config)
     return _supports[config]
 
 
-def _find_support(config: Any) -> str:
+def _find_support(config: Any) -> tuple[str, bool]:
     transformers = import_module("transformers")
     classes = transformers.PreTrainedModel.__subclasses__()
     for each in classes:
@@ -123,11 +149,12 @@ def _find_support(config: Any) -> str:
         if not models or kind is transformers.PreTrainedConfig:
             continue
         ours = all(each._can_set_attn_implementation() for each in models)
-        if not ours or not any(each._supports_sdpa for each in models):
-            return "eager"
         flash = any(each._supports_flash_attn for each in models)
-        return "flash" if flash and kind.model_type not in _FORGETFUL else "sdpa"
-    return "unknown"
+        flash = flash and kind.model_type not in _FORGETFUL
+        if not ours or not any(each._supports_sdpa for each in models):
+            return "eager", flash
+        return "flash" if flash else "sdpa", flash
+    return "unknown", False
 
 
 def _admitting(choose: Callable[..., str]) -> Callable[..., str]:
@@ -158,6 +185,8 @@ def why_not_switchable(model: Any) -> str | None:
         return "its model does not call Transformers' attention interface"
     if _tables_of_layers(type(model)):
         return "its model chose its layers by the name of their attention"
+    if getattr(model.config, "output_attentions", False):
+        return "its configuration asks for output_attentions"
     if model.config.model_type in _FORGETFUL:
         return "its model may give it no mask"
     return None

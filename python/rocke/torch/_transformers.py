@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from rocke.torch._attention import attention
-from rocke.torch._library import autocasting
+from rocke.torch._continuous_batching import SUFFIX, attend_in_step, find_step, register_batching
+from rocke.torch._layers import FLOATS
+from rocke.torch._mask_structure import Structure
 from rocke.torch._model_masks import (
     as_eager_adds_it,
     is_causal_without_mask,
-    is_only_causal,
     register_masks,
+    structure_of,
 )
+from rocke.torch._plain_attention import needs_pytorch, plain_attention
 
 # Models hand each layer whatever keywords they were given. These are meant for other layers, or
 # have had their effect on the queries, the keys and the mask already.
@@ -49,9 +52,45 @@ def register_attention(name: str = "rocke", *, ignore: Collection[str] = ()) -> 
             other that rocke does not know is refused.
     """
     inert = _INERT.union([ignore] if isinstance(ignore, str) else ignore)
-    import_module("transformers").AttentionInterface.register(name, partial(_attend, inert))
+    interface = import_module("transformers").AttentionInterface
+    interface.register(name, partial(_attend, inert))
     register_masks(name)
+    if masked := register_batching(name):
+        register_masks(name + SUFFIX)
+    interface.register(name + SUFFIX, partial(_attend_in_batch, inert, masked))
     return name
+
+
+def _attend_in_batch(
+    inert: frozenset[str],
+    masked: bool,
+    /,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **given: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """The attention while a manager of continuous batching has the model."""
+    if (found := find_step(module, key, value, given)) is None:
+        if masked:
+            return _attend(inert, module, query, key, value, attention_mask, **given)
+        raise ValueError(
+            "rocke's attention was called outside continuous batching while a manager has the "
+            "model, and so has no mask. Stop the manager first."
+        )
+    step, key, value = found
+    names = {"scaling": "scale", "softcap": "softcap", "s_aux": "sinks"}
+    options = {ours: given.pop(theirs, None) for theirs, ours in names.items()}
+    starts = given.pop("cu_seq_lens_q")
+    flags = {"dropout": given.pop("dropout", None) or None}
+    flags["is_causal=False"] = given.pop("is_causal", None) is False or None
+    given.pop("sliding_window", None)  # the cache has applied its own
+    for name, setting in (given | flags).items():
+        if setting is not None and name not in inert:
+            raise ValueError(f"rocke's attention does not take {name} in continuous batching.")
+    return attend_in_step(step, query, key, value, starts, **options), None
 
 
 def _attend(
@@ -78,21 +117,87 @@ def _attend(
     output_attentions: bool | None = None,
     deterministic: bool | None = None,
     **others: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     """Takes [batch, heads, seq, dim] and gives [batch, seq, heads, dim]."""
     _refuse_unknown(others, inert)
-    if query.dtype not in (torch.float16, torch.bfloat16) and not autocasting(query):
+    on_pytorch = getattr(module, "_rocke_falls_back", False) and (
+        bool(dropout or output_attentions)
+        or needs_pytorch(query, key, value, s_aux, position_bias, attention_mask)
+    )
+    if not on_pytorch:
+        _refuse_what_kernels_lack(module, query, dropout, output_attentions, deterministic)
+    if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, the same for the whole batch
+        query = query.expand(key.shape[0], -1, -1, -1)
+    batch, heads, queries, _ = query.shape
+    keys = key.shape[2]
+    size = 1 if block_indices is None else _block_size(module, attention_mask)
+    starts = None
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        starts = _checked_starts(cu_seq_lens_q, cu_seq_lens_k, query, keys)
+
+    extra = position_bias
+    if indices is not None:
+        extra = _combine(extra, _selected(indices, heads, keys))
+    if block_indices is not None:
+        blocks = _selected(block_indices, heads, -(-keys // size))
+        extra = _combine(extra, blocks.repeat_interleave(size, -1)[..., :keys])
+
+    # A mask says everything, as it does to eager attention.
+    if attention_mask is None:
+        window = _window_without_mask(module, is_causal, sliding_window, queries, keys)
+        form, bias = Structure(window or (None, None)), None
+    else:
+        found = None if on_pytorch else structure_of(attention_mask, query, key)
+        form = Structure() if found is None else found
+        bias = form.bias
+        if found is None or form.block_mask is not None:
+            _check_mask(attention_mask)
+            bias = as_eager_adds_it(attention_mask, module)
+    if form.keys is not None:
+        key, value = key[:, :, : form.keys], value[:, :, : form.keys]
+        extra = None if extra is None else extra[..., : form.keys]
+    bias = _combine(bias, extra)
+    if form.starts is not None:  # a start that both have makes a sequence of no tokens
+        starts = form.starts if starts is None else torch.cat([starts, form.starts]).sort().values
+    dense = on_pytorch or bias is not None or sinks is not None
+    if starts is not None and (dense or form.key_ranges is not None):
+        bias, starts = _combine(bias, _same_sequence(starts, query)), None
+
+    window = None if form.window == (None, None) else form.window
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap}
+    if on_pytorch:
+        logits = [t[:, None, None] if t.ndim == 1 else t for t in (s_aux, sinks) if t is not None]
+        options |= {"dropout": dropout, "wants_weights": bool(output_attentions)}
+        return plain_attention(query, key, value, bias, window, logits, **options)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    options |= {"window": window, "bias": bias, "sinks": s_aux}
+    if starts is not None:
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        out = attention(q, k, v, cu_seqlens_q=starts, cu_seqlens_k=starts, **options)
+        return out.unflatten(0, (batch, queries)), None
+    options |= {"key_ranges": form.key_ranges, "block_mask": form.block_mask}
+    if sinks is None:
+        return attention(q, k, v, **options), None
+    # The kernel takes a sink for each head, and these differ by row. A sink only scales its row.
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    logits = sinks[:, None] if sinks.ndim == 1 else sinks.squeeze(-1)
+    return (out * (lse - logits).sigmoid().mT[..., None]).to(out.dtype).contiguous(), None
+
+
+def _refuse_what_kernels_lack(
+    module: Any, query: Tensor, dropout: float, weights: bool | None, deterministic: bool | None
+) -> None:
+    if query.dtype not in FLOATS:
         raise TypeError(
-            f"rocke's attention takes float16 or bfloat16, but {type(module).__name__} gave it "
-            f"{query.dtype}. Load the model with dtype=torch.bfloat16, or if it still does, with "
-            'attn_implementation="eager".'
+            f"rocke's attention takes float16, bfloat16 or float32, but {type(module).__name__} "
+            f"gave it {query.dtype}. {_WAY_OUT}"
         )
     if dropout:
         raise ValueError(
             f"rocke's attention has no dropout, but was asked for {dropout}. "
             "Call model.eval(), or set the model's attention dropout to 0."
         )
-    if output_attentions:
+    if weights:
         raise ValueError(
             f"rocke's attention never forms the weights, so it has no output_attentions. {_WAY_OUT}"
         )
@@ -101,42 +206,6 @@ def _attend(
             "rocke's attention was given deterministic=True, but its gradients follow PyTorch's "
             "setting. Call torch.use_deterministic_algorithms(True)."
         )
-    queries, keys = query.shape[2], key.shape[2]
-    size = 1 if block_indices is None else _block_size(module, attention_mask)
-
-    # A mask says everything, as it does to eager attention.
-    bias, window = attention_mask, None
-    if attention_mask is None:
-        window = _window_without_mask(module, is_causal, sliding_window, queries, keys)
-    elif is_only_causal(attention_mask) and attention_mask.shape[-2:] == (queries, keys):
-        bias = None
-        if queries > 1:  # keys past the last query are the empty end of a static cache
-            keys, window = queries, (None, 0)
-            key, value = key[:, :, :keys], value[:, :, :keys]
-            position_bias = None if position_bias is None else position_bias[..., :keys]
-    else:
-        _check_mask(attention_mask)
-        bias = as_eager_adds_it(attention_mask, module)
-
-    bias = _combine(bias, position_bias)
-    if indices is not None:
-        bias = _combine(bias, _selected(indices, query.shape[1], keys))
-    if block_indices is not None:
-        blocks = _selected(block_indices, query.shape[1], -(-keys // size))
-        bias = _combine(bias, blocks.repeat_interleave(size, -1)[..., :keys])
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        bias = _combine(bias, _same_sequence(cu_seq_lens_q, cu_seq_lens_k, query, keys))
-
-    if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, the same for the whole batch
-        query = query.expand(key.shape[0], -1, -1, -1)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    options: dict[str, Any] = {"window": window, "scale": scaling, "softcap": softcap}
-    if sinks is None:
-        return attention(q, k, v, bias=bias, sinks=s_aux, **options), None
-    # The kernel takes a sink for each head, and these differ by row. A sink only scales its row.
-    out, lse = attention(q, k, v, bias=bias, sinks=s_aux, return_lse=True, **options)
-    logits = sinks[:, None] if sinks.ndim == 1 else sinks.squeeze(-1)
-    return (out * (lse - logits).sigmoid().mT[..., None]).to(out.dtype).contiguous(), None
 
 
 def _refuse_unknown(keywords: dict[str, Any], inert: frozenset[str]) -> None:
@@ -213,20 +282,36 @@ def _block_size(module: Any, mask: Tensor | None) -> int:
     return int(size)
 
 
-def _same_sequence(starts_q: Any, starts_k: Any, query: Tensor, keys: int) -> Tensor:
-    """Booleans that keep apart the sequences which lie end to end in a batch."""
+def _checked_starts(starts_q: Any, starts_k: Any, query: Tensor, keys: int) -> Tensor:
+    """Where the sequences start that lie end to end in a batch. Only the first layer reads them."""
     batch, _, queries, _ = query.shape
     fit = starts_q is not None and starts_k is not None and queries == keys
-    if fit and not torch.compiler.is_compiling():  # a graph cannot wait for the values
-        starts = starts_q.tolist()
-        fit = starts == starts_k.tolist() and starts[-1] == batch * queries
-        fit = fit and set(starts).issuperset(range(0, batch * queries, queries))
+    # A graph cannot wait for the values.
+    if fit and not torch.compiler.is_compiling() and not _is_capturing(query):
+        versions = [None if each.is_inference() else each._version for each in (starts_q, starts_k)]
+        case = (batch, queries, id(starts_k), versions)
+        if getattr(starts_q, "_rocke_fits", None) != case:
+            starts = starts_q.tolist()
+            fit = starts == starts_k.tolist() and starts[-1] == batch * queries
+            fit = fit and starts == sorted(starts) and starts[0] == 0
+            fit = fit and set(starts).issuperset(range(0, batch * queries, queries))
+            starts_q._rocke_fits = case if fit else None
     if not fit:
         raise ValueError(
             "rocke's attention takes cu_seq_lens_q and cu_seq_lens_k that are equal and divide "
             f"each row into sequences, but these do not fit {batch} rows of {queries} queries and "
             f"{keys} keys. Leave them out, and mark the sequences by position_ids."
         )
+    return starts_q.to(query.device, torch.int32)
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _same_sequence(starts: Tensor, query: Tensor) -> Tensor:
+    """Booleans that keep those sequences apart."""
+    batch, _, queries, _ = query.shape
     tokens = torch.arange(batch * queries, device=query.device).view(batch, 1, queries)
-    sequence = torch.bucketize(tokens, starts_q.to(tokens), right=True)
+    sequence = torch.bucketize(tokens, starts.to(tokens), right=True)
     return sequence[..., None] == sequence[..., None, :]

@@ -15,16 +15,20 @@ class Changes:
 
     def __init__(self) -> None:
         self._layers: list[nn.Module] = []
-        # An object, a name, and the value that it had if it had one.
-        self._attributes: list[tuple[Any, str, tuple[Any, ...]]] = []
+        # An object or a dictionary, a name, and the value that it had if it had one.
+        self._attributes: list[tuple[Any, Any, tuple[Any, ...]]] = []
         self._registrations: list[Callable[[], object]] = []
 
     def replace(self, layer: nn.Module, forward: Forward | type[Replaced]) -> None:
         put_on_rocke(layer, forward)
         self._layers.append(layer)
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
-        own = vars(owner)
+    def revert(self, layer: nn.Module) -> None:
+        take_off_rocke(layer)
+        self._layers.remove(layer)
+
+    def set(self, owner: Any, name: Any, value: Any) -> None:
+        own = _members(owner)
         self._attributes.append((owner, name, (own[name],) if name in own else ()))
         own[name] = value
 
@@ -43,8 +47,10 @@ class Changes:
             take_off_rocke(self._layers.pop())
         while self._attributes:
             owner, name, before = self._attributes.pop()
-            vars(owner).pop(name, None)
-            vars(owner).update(dict.fromkeys([name], *before) if before else {})
+            if before:
+                _members(owner)[name] = before[0]
+            else:
+                _members(owner).pop(name, None)
         if others := tuple(each for each in vars(model).pop(_KEY, ()) if each is not self):
             vars(model)[_KEY] = others
 
@@ -52,6 +58,21 @@ class Changes:
         vars(self).update(state)
         for function in self._registrations:
             function()
+
+
+def _members(owner: Any) -> dict[Any, Any]:
+    return owner if isinstance(owner, dict) else vars(owner)
+
+
+def put_forward_aside(layer: nn.Module) -> None:
+    """One that a quantiser gave the layer itself would hide that of its class."""
+    if "forward" in vars(layer):
+        vars(layer)["_rocke_own_forward"] = vars(layer).pop("forward")
+
+
+def put_forward_back(layer: nn.Module) -> None:
+    if "_rocke_own_forward" in vars(layer):
+        vars(layer)["forward"] = vars(layer).pop("_rocke_own_forward")
 
 
 def undo_all(model: nn.Module) -> None:

@@ -19,13 +19,12 @@ from torch.nn import functional
 
 from rocke.torch._accelerate.changes import Changes
 from rocke.torch._accelerate.probes import agrees, attempt, first_line, probing
-from rocke.torch._layers import FLOATS, obstacle, records_gradient, with_parameters
+from rocke.torch._layers import FLOATS, HALVES, obstacle, records_gradient, with_parameters
 from rocke.torch._operations import call
 
 _NAME = "rocke"
 _OPTION = "_experts_implementation_internal"
 _FP8 = "transformers.integrations.finegrained_fp8"
-_HALVES = (torch.float16, torch.bfloat16)
 _TANH_GELU = partial(functional.gelu, approximate="tanh")
 _GATED = {"swiglu": functional.silu, "geglu": functional.gelu, "geglu_tanh": _TANH_GELU}
 _UNGATED = {
@@ -99,7 +98,7 @@ def _forward(interface: Any, module: Any, /, *args: Any, **keywords: Any) -> Any
         names = _eager(module).__code__.co_varnames[1 + len(args) : 4]
         x, ids, weights = (*args, *[keywords[name] for name in names])
         if _takes(module, x, ids, weights):
-            if plan.gate is not None and x.dtype in _HALVES:
+            if plan.gate is not None and x.dtype in HALVES:
                 return _fused(module, plan.gate, x, ids, weights)
             return _grouped(module, x, ids, weights)
     eager = _eager(module)
@@ -119,7 +118,7 @@ def _takes(module: Any, x: Any, ids: Any, weights: Any) -> bool:
         return False
     # A quantised weight has no gradient, although Transformers leaves it asking for one.
     if _is_fp8(module):
-        return x.dtype in _HALVES and not records_gradient(x, weights)
+        return x.dtype in HALVES and not records_gradient(x, weights)
     if x.dtype not in FLOATS or x.dtype != module.down_proj.dtype:
         return False
     return not records_gradient(x, weights, *module.parameters())

@@ -74,7 +74,7 @@ def _delta_rule(given: Arguments) -> tuple[Tensor, Tensor | None] | None:
         tensors = {name: each[:, 0] for name, each in tensors.items()} | {"state": state}
         out = call("gated_delta_step", tensors | options, *tensors.values())
         return out[:, None], state if wanted else None
-    if q.dtype == torch.float32 or q.shape[-1] % 8 or v.shape[-1] % 8:
+    if q.shape[-1] % 8 or v.shape[-1] % 8:
         return None
     if starts is not None:
         tensors = {name: each[0] for name, each in tensors.items()}

@@ -6,7 +6,15 @@ from typing import Any
 from torch import nn
 
 from rocke.torch import _layers
-from rocke.torch._accelerate import attention, experts, layers, linear_attention
+from rocke.torch._accelerate import (
+    attention,
+    experts,
+    layers,
+    linear_attention,
+    mxfp4,
+    quantized,
+    weights,
+)
 from rocke.torch._accelerate.changes import Changes
 from rocke.torch._accelerate.result import Acceleration, unwrapped
 from rocke.torch._accelerate.table import Row, left_on_pytorch
@@ -53,6 +61,8 @@ def _take(model: nn.Module, parts: set[str], changes: Changes) -> list[Row]:
     kept = attention.take(model, changes) if "attention" in parts else {}
     if "experts" in parts:
         experts.take([each for each in model.modules() if experts.is_experts(each)], changes)
+    if "quantized" in parts:
+        kept |= quantized.take(model, changes) | mxfp4.take(model, changes)
     rows: list[Row] = []
     absorbed: set[nn.Module] = set()
     for name, module in model.named_modules():
@@ -65,6 +75,8 @@ def _take(model: nn.Module, parts: set[str], changes: Changes) -> list[Row]:
             found = "experts", *(experts.describe(module) or (False, _LEFT_OUT))
             if found[2].startswith("fused_moe") and found[1]:
                 absorbed.update(module.children())
+        elif _is_left_quantized(module):
+            found = "quantized", False, kept.get(module, _LEFT_OUT)
         else:
             found = _take_layer(module, parts, changes) or left_on_pytorch(module)
             if isinstance(module, linear_attention.LinearAttention):
@@ -72,6 +84,11 @@ def _take(model: nn.Module, parts: set[str], changes: Changes) -> list[Row]:
         if found is not None:
             rows.append(Row(name, module, *found))
     return rows
+
+
+def _is_left_quantized(module: nn.Module) -> bool:
+    narrow = weights.is_quantized(module) or mxfp4.is_mxfp4(module)
+    return narrow and not isinstance(module, _layers.Replaced)
 
 
 def _take_layer(module: Any, parts: set[str], changes: Changes) -> tuple[str, bool, str] | None:
