@@ -26,24 +26,6 @@ constexpr std::array<std::string_view, kRoles> kRoleNames = {
     "indices", "slots", "key_ranges", "positions", "q_norm", "k_norm", "new_k", "new_v", "work"};
 // clang-format on
 
-// "bf16:r8", or "none".
-Setting tensor_setting(std::string_view key, RoleForm& form) {
-  const auto show = [key, &form] {
-    return form.present ? format("{}:{}", rocke::name(form.dtype), Setting(key, form.memory).show())
-                        : "none";
-  };
-  const auto read = [key, &form](std::string_view text) {
-    form = {.present = text != "none"};
-    if (!form.present) return;
-    const std::vector<std::string_view> words = split(text, ":");
-    if (words.size() != 2)
-      fail("{} is {}, but must be none, or like bf16:r8.", key, in_quotes(text));
-    form.dtype = parse_dtype(words[0]);
-    Setting(key, form.memory).read(words[1]);
-  };
-  return {key, show, read};
-}
-
 bool may_hold(Role role, DType type, DType half) {
   using enum Role;
   const bool real = is_half(type) || type == DType::F32;

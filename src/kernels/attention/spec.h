@@ -4,7 +4,7 @@
 
 #include "ir/kernel.h"
 #include "kernels/common/checks.h"
-#include "kernels/settings.h"
+#include "kernels/common/optional_tensor.h"
 #include "tile/pipeline.h"
 
 namespace rocke::attention {
@@ -69,11 +69,7 @@ struct ByRole : std::array<T, kRoles> {
   const T& operator[](Role role) const { return this->at(static_cast<size_t>(role)); }
 };
 
-struct RoleForm {
-  bool present = false;
-  DType dtype = DType::F32;
-  tile::MemoryForm memory;
-};
+using RoleForm = OptionalTensor;
 
 // How the keys of a cache are divided among workgroups; see balance.h.
 enum class Balance : uint8_t {
