@@ -119,7 +119,7 @@ def test_sampling_follows_the_seed_and_draws_from_the_filtered_distribution(mode
 
 def test_pages_are_given_by_need_and_keep_their_contents_as_the_cache_grows(place, monkeypatch):
     monkeypatch.setattr("rocke.torch._generate.pages._FEWEST", 1)
-    monkeypatch.setattr(session, "_STRETCH", 2)
+    monkeypatch.setattr("rocke.torch._generate.engine._STRETCH", 2)
     model, prompts = fresh(place), prompts_of(62, 3, 31)
     check_greedy(model, prompts, generate(model, prompts, max_new_tokens=6, **ENDLESS))
     assert len(engine_of(model)._pages.caches[0]) == 3 + 1 + 2
@@ -143,7 +143,8 @@ def test_the_model_is_unchanged_and_its_changes_are_followed(place):
     model.model.rotary_emb.inv_freq.data.mul_(3)
     model.model.layers[0].self_attn.o_proj.weight.data.mul_(4)
     results.append(run())
-    model.lm_head.weight = torch.nn.Parameter(-model.lm_head.weight)
+    old = model.lm_head.weight  # alive, so that only a survey shows that it was replaced
+    model.lm_head.weight = torch.nn.Parameter(-old)
     results.append(run())
     assert engine_of(model) is engine
     model.model.layers[0].self_attn.scaling *= -1

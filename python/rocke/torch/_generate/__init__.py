@@ -1,11 +1,14 @@
 """Text generation with an unchanged Transformers model. docs/generate.md is the manual.
 
-settings.py   the keywords and prompts of a call
-trace.py      a twin of the model (twin.py), with paged attention (attention.py), as a graph
-tokenwise.py  the proof that this graph holds for any packing of tokens
-program.py    runs it at any number of tokens, after folding.py has taken out what is constant
-batch.py      the state on the device, and the steps that advance it, each one graph (steps.py)
-session.py    the host's loop, and all that is kept between calls
+The files, from the call inwards:
+
+    settings.py   the keywords and prompts of a call
+    session.py    keeps an engine for each model, and notices when the model has changed
+    engine.py     the host's loop, which gives out pages (pages.py) and reads tokens (reader.py)
+    batch.py      the state on the device, and the steps that advance it, each one graph (steps.py)
+    program.py    runs the trace at any number of tokens, less what is constant (folding.py)
+    trace.py      a twin of the model (twin.py), with paged attention (attention.py), as a graph
+    tokenwise.py  the check that this graph holds for any packing of tokens
 """
 
 from collections.abc import Sequence

@@ -112,6 +112,7 @@ class Batch:
             for form, dtype in program.state_forms
         ]
         self._folded: list[Tensor] | None = None
+        self._folding = [_FOLD] if program.has_folded else []
         self._chunks: dict[int, Fields] = {}
         self._steps: dict[int, Callable[[], None]] = {}
         # A captured step needs only the addresses, so a weight is not kept alive between calls.
@@ -127,10 +128,12 @@ class Batch:
 
     def begin(self, prompts: list[Ids], settings: Settings) -> None:
         """Takes the settings of a call."""
-        seed = int(torch.randint(2**63 - 1, (), device="cpu")) if settings.sampling else 0
+        self.table.fill(-1)
         state = self._state
         state.set(**{name: [value] for name, value in settings.sampling.items()})
-        state.set(seed=[seed], repetition=[settings.repetition], starts=range(len(prompts) + 1))
+        state.set(
+            seed=[settings.seed], repetition=[settings.repetition], starts=range(len(prompts) + 1)
+        )
         state.set(
             -1, stops=settings.stops, banned=[*settings.bans], until=[*settings.bans.values()]
         )
@@ -148,7 +151,11 @@ class Batch:
         lengths = np.array([len(each) for each in sequences])
         chunks = list(_chunks(sequences, lengths, chunk))
         self._make(
-            [_FOLD, *(_bucket(len(each["ids"])) for each in chunks), *[_DECODE] * then_decode]
+            [
+                *self._folding,
+                *(_bucket(len(each["ids"])) for each in chunks),
+                *[_DECODE] * then_decode,
+            ]
         )
         self._state.set(lengths=lengths, counts=[count] * len(lengths), stopped=stopped)
         self._state.upload()
@@ -163,8 +170,9 @@ class Batch:
 
     def fold(self) -> None:
         """Brings the tables and constants up to date with the weights."""
-        self._make([_FOLD])
-        self._steps[_FOLD]()
+        self._make(self._folding)
+        for key in self._folding:
+            self._steps[key]()
 
     def decode(self) -> None:
         if _DECODE not in self._steps:

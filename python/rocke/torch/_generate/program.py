@@ -67,6 +67,7 @@ class Program:
         effects = [node for node in nodes if name_of(node) and node.target._schema.is_mutable]
         self._body = _needed(nodes, [self._logits, *effects], folded.is_kept)
         self._kept = dict.fromkeys(filter(folded.is_kept, self._body))
+        self.has_folded = bool(self._kept)
         self._looked_up = {n for n in self._kept if folded.needs.get(n) == Needs.POSITIONS}
         # What needs nothing may be made on the host, which a captured graph could not repeat.
         fixed = [node for node in nodes if folded.needs.get(node) == Needs.NOTHING]

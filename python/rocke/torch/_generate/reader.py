@@ -27,18 +27,27 @@ class Reader:
         settings = self._settings
         watched = self._streamer is not None or (settings.stops and steps > settings.least_tokens)
         if not self._drawn.is_cuda:
-            self.read(steps)
+            self._read(steps)
         elif watched or steps % _UNWATCHED == 0:
             self._queued.append((steps, torch.cuda.current_stream().record_event()))
-            while self._queued and (len(self._queued) > _AHEAD or self._queued[0][1].query()):
-                done, event = self._queued.popleft()
-                event.synchronize()
-                with torch.cuda.stream(_copy_stream(self._drawn.device)):
-                    self.read(done)
+            self._catch_up(_AHEAD)
         return bool(self.stopped.all())
 
-    def read(self, steps: int) -> None:
-        """Takes the tokens of the first so many steps, after the current stream's work."""
+    def finish(self, steps: int) -> None:
+        """Waits for the tokens of the first so many steps."""
+        if self._streamer is not None:
+            self._catch_up(0)
+        self._read(steps)
+
+    def _catch_up(self, ahead: int) -> None:
+        while self._queued and (len(self._queued) > ahead or self._queued[0][1].query()):
+            steps, event = self._queued.popleft()
+            event.synchronize()
+            with torch.cuda.stream(_copy_stream(self._drawn.device)):
+                self._read(steps)
+
+    def _read(self, steps: int) -> None:
+        """The copy comes after the current stream's work."""
         if steps <= self._count or self.stopped.all():
             return
         tokens = self._drawn[self._count : steps].cpu().numpy().astype(np.int64)

@@ -55,6 +55,7 @@ class Settings:
     chunk: int
     repetition: float
     sampling: dict[str, float]  # keywords of `sample`; empty for a greedy search
+    seed: int
 
 
 def read_call(
@@ -80,7 +81,8 @@ def read_call(
     bans |= dict.fromkeys(_ids(given, "suppress_tokens"), _FOR_EVER)
     chunk = _whole(given, "prefill_chunk_size", _CHUNK, least=1)
     repetition = _positive(given, "repetition_penalty")
-    return prompts, Settings(new_tokens, least, stops, pad, bans, chunk, repetition, sampling)
+    seed = int(torch.randint(2**63 - 1, (), device="cpu")) if sampling else 0
+    return prompts, Settings(new_tokens, least, stops, pad, bans, chunk, repetition, sampling, seed)
 
 
 @cache

@@ -35,9 +35,9 @@ class Traced:
     program: Program
     device: torch.device
     frequencies: list[Frequencies]
-    paging: attention.Paging
+    attention_chunk: int | None
+    has_windows: bool
     vocabulary: int
-    report: Any  # the fusion pass's
 
 
 def trace(model: Any, survey: Survey) -> Traced:
@@ -102,11 +102,11 @@ def _trace(model: Any, survey: Survey) -> Traced:
     check_tokenwise(graph, traced)
     _check_memory(graph, weight_nodes, caches, device)
 
-    report = import_module("rocke.torch._fusion").fuse(module)
+    import_module("rocke.torch._fusion").fuse(module)
     constants = {node: getattr(module, node.target) for node in graph.find_nodes(op="get_attr")}
     program = Program(module.graph, traced, inputs, weight_nodes, caches, constants)
     vocabulary = getattr(table, "num_embeddings", None) or model.config.get_text_config().vocab_size
-    return Traced(program, device, frequencies, paging, vocabulary, report)
+    return Traced(program, device, frequencies, paging.chunk, paging.has_windows, vocabulary)
 
 
 def _prime_for(survey: Survey) -> int:

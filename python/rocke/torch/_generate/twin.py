@@ -22,9 +22,6 @@ class Survey:
     form: list[Any]  # all that a trace depends on; it refers to no module and no tensor
     configs: list[Any]
 
-    def addresses(self) -> list[int]:
-        return [weight.data_ptr() for weight in self.weights]
-
 
 def survey(model: nn.Module) -> Survey:
     weights: list[Tensor] = []
