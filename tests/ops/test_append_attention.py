@@ -1,12 +1,15 @@
 """Norms and rotation of new tokens, and attention that writes its own cache."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from helpers.arrays import BF16, F16, nans, normal, only_wrote_inside
-from helpers.attention import seeded, starts
+from helpers.attention import pick, seeded, starts
 from helpers.caches import random_cache
+from helpers.extremes import candidates
 from rocke import ops, reference
 
 F32, FP8 = np.dtype(np.float32), np.dtype(ml_dtypes.float8_e4m3fn)
@@ -149,3 +152,55 @@ def test_wrong_new_tokens_are_refused_by_name(wrong, message):
     options = {"k": k, "v": v} | changes(random, 32, 16) | wrong
     with pytest.raises((TypeError, ValueError), match=message):
         ops.paged_attention(q, *paging, device="emu:gfx942", **options)
+
+
+def decode_config(device, arguments, settings):
+    """The dispatcher's decode kernel with these settings."""
+    listed = [
+        c for c in candidates(ops.paged_attention, *arguments, device=device) if "slices" in c
+    ]
+    if not listed:
+        pytest.skip("the decode kernel does not run on this target")
+    kept = re.sub(r" (cluster|ahead|turns|one_launch|balance|splits|slices)=\w+", "", listed[0])
+    return f"{kept} slices=2 appends=yes {settings}"
+
+
+WAYS = [
+    "balance=shares splits=3 one_launch=yes",
+    "balance=shares splits=5",
+    "balance=tokens splits=1",
+    "balance=tokens splits=3 turns=1 ahead=4",
+    "balance=tokens splits=2 turns=1 ahead=4 cluster=2",
+    "balance=tokens splits=1 turns=1 cluster=8",
+]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("queries", [(1, 1, 1, 1), (0, 2, 0, 1)])
+def test_the_decode_kernel_appends_whatever_the_lengths_say(device, way, queries):
+    if "cluster" in way and not device.startswith("cuda"):
+        pytest.skip("only Hopper has clusters")
+    random = seeded("decode", way, queries)
+    keys, dims = [1, 390, 0, 97], pick(random, (64, 64), (64, 32), (96, 128))
+    dtype, stored = pick(random, (BF16, BF16), (F16, F16), (BF16, FP8))
+    kv_heads, group = pick(random, (2, 4), (2, 1), (1, 19))
+    paging = (
+        *random_cache(random, keys, 16, kv_heads, dims, stored),
+        starts(queries),
+        np.int32(keys),
+    )
+    new = projected(random, 4, kv_heads * group, kv_heads, dims, dtype)
+    writing = changes(random, dims[0], pick(random, 0, 8, dims[0] // 2), pick(random, True, False))
+    if "cos" in writing:
+        writing |= pick(random, {"interleaved": True}, {"positions": np.int64([7, 0, 399, 5])})
+    if stored == FP8:
+        scale = random.uniform(0.5, 2, paging[0].shape[:3]).astype(F32)
+        writing |= {"k_token_scale": scale, "v_scale": np.float32([0.5])}
+    reading = pick(
+        random,
+        {},
+        {"window": (150, 0), "sinks": normal(random, (kv_heads * group,), F32)},
+        {"causal": False, "softcap": 5.0, "alibi_slopes": np.full(kv_heads * group, 0.1, F32)},
+    )
+    config = decode_config(device, (new[0], *paging), way)
+    check_against_two_calls(device, new, paging, writing, config, **reading)

@@ -19,7 +19,7 @@ def batch_of(random, queries, keys, heads, kv_heads, dims, dtype=BF16, stored=No
 
 def decode_kernel(device, q, cache, **options):
     listed = candidates(ops.paged_attention, q[:1], *cache, device=device, **options)
-    return next((config for config in listed if "slices" in config), None)
+    return next((c for c in listed if "slices" in c and "balance=tokens" not in c), None)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -182,10 +182,10 @@ void add_append(Planner& planner, const Problem& problem) {
 ir::KernelDef build_append(const Spec& spec, const Target& target) {
   using enum Role;
   check_spec(spec, target, {spec.has(Q) ? Q : K});
-  if (spec.has(Cos) != spec.has(Sin) || spec.has(Q) != spec.has(Out) ||
-      spec.has(K) != spec.has(KCache) || spec.has(V) != spec.has(VCache))
-    fail("cos goes with sin, q with out, k with k_cache, and v with v_cache.");
-  check_range("pairs", spec.pairs, spec.has(Cos), spec.has(Cos) ? spec.dims[0] / 2 : 0);
+  check_changes(spec);
+  if (spec.has(Q) != spec.has(Out) || spec.has(K) != spec.has(KCache) ||
+      spec.has(V) != spec.has(VCache))
+    fail("q goes with out, k with k_cache, and v with v_cache.");
   check_range("passes", spec.passes, 1, 4);
   Builder b("attention_append", &target);
   b.definition().block_size = kRowThreads;

@@ -47,6 +47,28 @@ struct AppendThenAttend {
   Call write, read;
 };
 
+// Those need q as it will be, in kernels of their own.
+bool prepares_queries(const Call& call) {
+  return call.has("indices") || call.get<bool>("quantize_q") || call["q"].dtype != call["k"].dtype;
+}
+
+// For a decode kernel that does both.
+attention::Problem fused_problem(AppendThenAttend parts, const Machine& machine) {
+  using enum attention::Role;
+  attention::Problem p = attention::prepared(parts.read, attention::Kind::Paged, machine);
+  const attention::Problem writing = parts.writing();
+  p.tensors[NewK] = writing[K];
+  p.tensors[NewV] = writing[V];
+  for (const attention::Role role : {Cos, Sin, Positions, QNorm, KNorm})
+    p.tensors[role] = writing.tensors[role];
+  p.positions = writing.positions;
+  p.pairs = writing.pairs;
+  p.interleaved = writing.interleaved;
+  p.norm_eps = writing.norm_eps;
+  p.norm_offset = writing.norm_offset;
+  return p;
+}
+
 void check_appending(Call& call) {
   const AppendThenAttend parts(call);
   for (const char* port : {"out", "lse"})
@@ -56,14 +78,28 @@ void check_appending(Call& call) {
 std::vector<Candidate> appending_candidates(const Call& call, const Machine& machine) {
   AppendThenAttend parts(call);
   const Work before = attention::append_work(parts.writing(), machine);
+  std::vector<Candidate> all;
+  // With more tokens, some sequence has several, and each of those would change all their keys.
+  if (!prepares_queries(call) && call["q"].elements() > 0 &&
+      call["q"].size(0) <= call["seqlens_k"].size(0))
+    for (Candidate& each : attention::forward_candidates(fused_problem(parts, machine), machine))
+      if (each.config.as<attention::Config>().appends) all.push_back(std::move(each));
   if (parts.write.has("out")) parts.read.set("q", parts.write["out"]);
-  std::vector<Candidate> all = parts.read.operation().candidates(parts.read, machine);
-  for (Candidate& each : all) each.work.push_back(before);
+  for (Candidate& each : parts.read.operation().candidates(parts.read, machine)) {
+    each.work.push_back(before);
+    all.push_back(std::move(each));
+  }
   return all;
 }
 
 void plan_appending(const Call& call, const Settings& config, Planner& planner) {
   AppendThenAttend parts(call);
+  if (const auto chosen = config.as<attention::Config>(); chosen.appends) {
+    if (prepares_queries(call) || writes_nothing(parts.read))
+      fail(
+          "appends needs a q of k's type with a head or more, and neither indices nor quantize_q.");
+    return attention::plan_forward(fused_problem(parts, planner.machine), chosen, planner);
+  }
   if (parts.write.has("out")) {
     const TensorArg q = planner.workspace(call["q"].dtype, call["q"].shape);
     parts.write.set("out", q);

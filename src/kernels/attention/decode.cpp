@@ -15,17 +15,20 @@
 // A lane looks up one key of a step, and tells the lanes that fetch its row. An 8-bit cache is
 // widened only as it enters a product.
 //
-// With one_launch, the workgroups that share a tile take tickets, and the last one merges it.
+// decode_join.h has the end, new_tokens.h the work of append_kv, and token_jobs.h the start of a
+// launch whose time is that of its chain of loads.
 #include <limits>
 #include <map>
 
+#include "kernels/attention/decode_join.h"
 #include "kernels/attention/families.h"
+#include "kernels/attention/new_tokens.h"
 #include "kernels/attention/results.h"
 #include "kernels/attention/token_scales.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/copy_engines.h"
-#include "tile/shared_sum.h"
+#include "tile/reduce.h"
 
 namespace rocke::attention {
 namespace {
@@ -34,7 +37,6 @@ using namespace tile;
 
 constexpr std::array kCached = {Role::K, Role::V};
 constexpr int kNoRow = -1;  // as an offset
-constexpr int kMergedAtOnce = 8;
 
 Spec checked_for_decode(const Spec& spec, const Target& target) {
   check_spec(spec, target, {Role::Q, Role::K, Role::V, Role::Out, Role::Table});
@@ -43,11 +45,19 @@ Spec checked_for_decode(const Spec& spec, const Target& target) {
   const Config& config = spec.config;
   if (config.tile[0] != 16 || config.tile[1] > target.wave_size || !is_power_of_two(config.tile[1]))
     fail("slices needs a tile of 16 rows, and 16 to {} keys in a power of two.", target.wave_size);
-  if (config.balance != Balance::Shares && config.balance != Balance::Whole)
-    fail("slices needs balance=shares or balance=whole.");
+  if (config.balance == Balance::No || config.balance == Balance::List)
+    fail("slices needs balance=shares, whole or tokens.");
   const PipelineOptions& options = config.pipeline;
+  check_range("cluster", options.cluster, 1,
+              config.balance == Balance::Tokens && target.has(Feature::Clusters) ? 8 : 1);
+  if (!is_power_of_two(options.cluster)) fail("cluster must be a power of two.");
+  check_range("ahead", config.ahead, 0, 64);
+  check_range("turns", config.turns, 0, 1024);
+  if (config.appends != spec.has(Role::NewK) || config.appends != spec.has(Role::NewV))
+    fail("appends is a setting of append_attention.");
+  if (config.appends) check_changes(spec);
   const bool ring = options.engine == CopyEngine::Async && target.has(Feature::Ptx);
-  if (options.schedule != Schedule::Lockstep || options.alternate || options.cluster != 1 ||
+  if (options.schedule != Schedule::Lockstep || options.alternate ||
       (ring ? options.stages > 8
             : options.engine != CopyEngine::Registers || options.stages != 1 ||
                   !target.has(Feature::Mfma)) ||
@@ -67,8 +77,7 @@ struct DecodePlan {
   DecodePlan(const Spec& given, const Target& target)
       : spec(checked_for_decode(given, target)),
         scores(score_product(spec, target, spec.dims[0])),
-        output(weighted_product(spec, target, scores.c(), spec.padded(spec.dims[1]))),
-        results(SharedLayout::plain(output.c().shape(), 1, DType::F32, kJoinedColumns)) {
+        output(weighted_product(spec, target, scores.c(), spec.padded(spec.dims[1]))) {
     const std::array streams = {passing_stream(spec, Role::K, scores, spec.dims[0]),
                                 weighted_stream(spec, Role::V, output, Supply::EachStep)};
     for (const Stream& stream : streams) {
@@ -80,47 +89,87 @@ struct DecodePlan {
       channel.offset = stage_bytes;
       if (ring()) stage_bytes += channel.layout.size_bytes();
     }
-    wave_bytes = round_up(std::max(stage_bytes * stages(), joined_rows() * results.pitch()), 128);
-    check_lds(wave_bytes * spec.config.slices + (spec.config.one_launch ? 4 : 0), target);
+    wave_bytes = round_up(std::max(stage_bytes * stages(), DecodeJoin::wave_bytes(spec)), 128);
+    const Config& config = spec.config;
+    const bool plain = !config.appends && config.balance != Balance::Tokens;
+    const int words = plain ? 4 * config.one_launch : 128;  // for tickets and votes
+    lds_bytes = wave_bytes * config.slices + words + DecodeJoin::inbox_bytes(spec) +
+                (config.appends ? NewTokens::lds_bytes(spec) : 0);
   }
 
   bool ring() const { return spec.config.pipeline.engine == CopyEngine::Async; }
-  // At a time. Without a ring LDS serves only for this, and a lane holds a single row.
-  int joined_rows() const { return ring() ? 16 : 8; }
   int stages() const { return spec.config.pipeline.stages; }
 
   Spec spec;
   MmaLayouts scores, output;
-  SharedLayout results;  // of a wave, over its ring. A row's lse is in its padding.
   std::vector<Channel> channels;
-  int stage_bytes = 0, wave_bytes = 0;
+  int stage_bytes = 0, wave_bytes = 0, lds_bytes = 0;
 };
 
 // One wave's keys and values of one job. A turn is one of the steps that this wave takes.
 class Fetcher {
  public:
-  Fetcher(const Team& wave, const DecodePlan& plan, const Assignment& work, TokenScales& scales,
-          Value lds)
-      : wave_(wave), plan_(plan), work_(work), scales_(scales), lds_(lds), stage_(b_.integer(0)) {
-    for (int turn = 0; turn <= plan.stages(); ++turn) entries_.push_back(entry(b_.integer(turn)));
+  // With `early`, the table is read as token_jobs.h says.
+  Fetcher(const Team& wave, const DecodePlan& plan, const Assignment& work, const Turns& turns,
+          TokenScales& scales, Value lds, bool early)
+      : wave_(wave),
+        plan_(plan),
+        work_(work),
+        turns_(turns),
+        scales_(scales),
+        lds_(lds),
+        stage_(b_.integer(0)) {
+    entries_ = first_entries(early);
+  }
+
+  // Of the turns that start() fetches, and of the next.
+  std::vector<Value> first_entries(bool early) const {
+    std::vector<Value> entries;
+    for (int turn = 0; turn <= plan_.stages(); ++turn)
+      entries.push_back(entry(later(turns_.first, turn), early));
+    return entries;
+  }
+  const std::vector<Value>& entries() const { return entries_; }
+
+  // Brings the rows of the first turns to L2.
+  void prefetch(int turns) const {
+    constexpr int kAtOnce = 4, kLineBytes = 128;
+    const int sharers = wave_.threads() / plan_.spec.config.tile[1];
+    const Value own = wave_.thread() / plan_.spec.config.tile[1] % sharers * kLineBytes;
+    const Value end = min(later(turns_.first, turns), work_.steps.count);
+    b_.loop(turns_.first, end, turns_.stride * kAtOnce, {}, [&](Value first) {
+      std::array<Value, kAtOnce> entries;
+      for (int i = 0; i < kAtOnce; ++i) entries.at(i) = entry(later(first, i), true);
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Slot slot = slot_at(later(first, i), entries.at(i));
+        b_.when(slot.exists, [&] {
+          for (const size_t side : {0, 1}) {
+            const TensorView& cache = a_[kCached.at(side)];
+            const Value row = cache.pointer({slot.page, work_.job.kv_head, slot.row});
+            const int size = plan_.spec.dims.at(side) * bytes(cache.dtype());
+            for (int line = 0; line < size; line += sharers * kLineBytes)
+              b_.op(ir::opcode("prefetch"), {advance(row, min(own + line, size - 1))});
+          }
+        });
+      }
+    });
   }
 
   void start() {
     for (int turn = 0; turn < plan_.stages(); ++turn) {
-      locate(b_.integer(turn), entries_[turn]);
+      locate(later(turns_.first, turn), entries_[turn]);
       for (const size_t side : {0, 1}) fetch(side, b_.integer(turn));
     }
     entries_.erase(entries_.begin(), entries_.end() - 1);
   }
 
   Carried carried() { return {&stage_, &entries_, &shown_, &held_[0], &held_[1]}; }
-  Value step(Value turn) const { return turn * plan_.spec.config.slices + slice_; }
 
   Operand keys() const { return acquire(0); }
-  void refill_keys(Value turn) {
-    locate(turn + plan_.stages(), entries_[0]);
+  void refill_keys(Value step) {
+    locate(later(step, plan_.stages()), entries_[0]);
     refill(0);
-    entries_[0] = entry(turn + (plan_.stages() + 1));
+    entries_[0] = entry(later(step, plan_.stages() + 1), false);
     wave_.fence_schedule();
   }
   Operand values() {
@@ -163,28 +212,42 @@ class Fetcher {
   DType mask_type() const { return wave_.threads() > 32 ? DType::I64 : DType::I32; }
   static Value has_bit(Value mask, int bit) { return convert(mask >> bit & 1, DType::I1); }
 
-  Value key(Value turn) const {
-    return work_.steps.at(step(turn)).first + wave_.thread() % plan_.spec.config.tile[1];
+  Value later(Value step, int turns) const { return step + turns_.stride * turns; }
+  Value key(Value step) const {
+    return work_.steps.at(step).first + wave_.thread() % plan_.spec.config.tile[1];
   }
 
-  Value entry(Value turn) const {
-    const Value own = max(min(key(turn), work_.steps.end - 1), 0);
-    const Value held = max(work_.job.sequence.keys.length - 1, 0);
-    return table_entry(a_, work_.job.sequence, a_.page_size.quotient(min(own, held)));
+  Value entry(Value step, bool early) const {
+    const Sequence& sequence = work_.job.sequence;
+    const Value own = max(min(key(step), work_.steps.end - 1), 0);
+    const Value index = a_.page_size.quotient(min(own, max(sequence.keys.length - 1, 0)));
+    return early ? read_past_caches(a_[Role::Table], {sequence.index, index})
+                 : table_entry(a_, sequence, index);
+  }
+
+  // The keys that this launch writes are not read from the cache.
+  Slot slot_at(Value step, Value entry) const {
+    const Sequence& sequence = work_.job.sequence;
+    Slot slot = slot_of(a_, page_named(a_, entry), key(step));
+    slot.exists = slot.exists & (key(step) < work_.steps.end);
+    if (plan_.spec.config.appends)
+      slot.exists = slot.exists &
+                    b_.op(Opcode::CmpUle, {sequence.queries.length, key(step) - sequence.shift()});
+    return slot;
   }
 
   // Offsets count pieces of 16 bytes, so that one word holds them.
-  void locate(Value turn, Value entry) {
-    const Slot slot = slot_of(a_, page_named(a_, entry), key(turn));
-    const Value exists = slot.exists & (key(turn) < work_.steps.end);
-    scales_.fetch({slot.page, slot.row, exists});
-    shown_.push_back(convert(b_.op(Opcode::Ballot, {exists}), mask_type()));
+  void locate(Value of_step, Value entry) {
+    const Slot slot = slot_at(of_step, entry);
+    located_ = of_step;
+    scales_.fetch(slot);
+    shown_.push_back(convert(b_.op(Opcode::Ballot, {slot.exists}), mask_type()));
     for (const size_t side : {0, 1}) {
       const auto step = [&](int axis) {
         return convert(a_[kCached.at(side)].step(axis) >> 4, DType::I32);
       };
       offsets_.at(side) =
-          select(exists, slot.page * step(0) + slot.row * step(2), plan_.ring() ? kNoRow : 0);
+          select(slot.exists, slot.page * step(0) + slot.row * step(2), plan_.ring() ? kNoRow : 0);
     }
   }
 
@@ -217,7 +280,16 @@ class Fetcher {
     fetch(side, stage_);
   }
 
+  // Under balance=tokens a wave has few turns, and copies of nothing would be much of its time.
   void fetch(size_t side, Value stage) {
+    if (plan_.ring() && plan_.spec.config.balance == Balance::Tokens)
+      b_.when(located_ < work_.steps.count, [&] { fetch_rows(side, stage); });
+    else
+      fetch_rows(side, stage);
+    if (plan_.ring()) b_.op(Opcode::CopyAsyncCommit);
+  }
+
+  void fetch_rows(size_t side, Value stage) {
     const Channel& channel = plan_.channels[side];
     const TensorView& view = a_[kCached.at(side)];
     const Layout& layout = channel.copy;
@@ -240,7 +312,6 @@ class Fetcher {
       };
       const SharedTile to = buffer(side, stage);
       start_copy({wave_}, channel, {view.dtype(), layout.shape(), view.form, locate}, to);
-      b_.op(Opcode::CopyAsyncCommit);
       return;
     }
     const int run = layout.run_length(1, kChunkBytes / size);
@@ -258,10 +329,12 @@ class Fetcher {
   const Team& wave_;
   const DecodePlan& plan_;
   const Assignment& work_;
+  Turns turns_;
   TokenScales& scales_;
   Builder& b_ = wave_.builder();
   const Arguments& a_ = work_.a;
-  Value lds_, stage_, slice_ = wave_.wave();
+  Value lds_, stage_;
+  Value located_;               // the step of offsets_
   std::vector<Value> entries_;  // of the table, for this lane's key in the turns not yet fetched
   std::vector<Value> shown_;    // a bit for each key that exists, in the turns on their way
   std::array<Value, 2> offsets_;
@@ -278,58 +351,107 @@ class DecodeKernel {
         scores_(wave_, plan.scores),
         output_(wave_, plan.output),
         lds_(b.allocate_lds(int64_t{plan.wave_bytes} * spec_.config.slices, 128)),
-        a_(b, spec_) {}
+        a_(b, spec_, {}, false),
+        join_(wave_, spec_, a_, lds_, plan.wave_bytes) {}
 
   void build() {
+    join_.start();
+    const auto prepare = [&] {
+      if (spec_.config.appends) new_.emplace(all_, spec_, a_, join_.results());
+    };
+    if (spec_.config.balance == Balance::Tokens)
+      return for_own_token(a_, spec_, prepare, [&](const TokenJob& own) {
+        return run(own.job, own.turns, own.spread, own.guess);
+      });
+    prepare();
+    wait_for_earlier_kernels(b_);
     for_each_job(a_, spec_.config, Side::Queries, 1, {}, [&](const Job& job) {
-      const Assignment work(spec_, a_, job);
-      const Result result = attend(work);
-      const Value rows = min(job.rows - job.first_row, spec_.config.tile[0]);
-      std::optional<SharedSum> tickets;
-      if (ticket_) tickets.emplace(all_, ticket_, counter_of(work), job.slots);
-      const auto join = [&](Value first) {
-        leave_in_lds(result, first);
-        b_.op(Opcode::SyncLds);
-        join_waves(work, first, min(rows - first, plan_.joined_rows()));
-        b_.op(Opcode::SyncLds);
-      };
-      const Value zero = b_.integer(0);
-      plan_.ring() ? join(zero) : b_.loop(zero, rows, b_.integer(plan_.joined_rows()), {}, join);
-      if (tickets)
-        b_.when(job.partial, [&] { b_.when(tickets->is_last(), [&] { merge(work, rows); }); });
+      const Value first = job.partial ? (job.partial ^ 1) | equal(job.slot, job.first_slot)
+                                      : b_.integer(1, DType::I1);
+      run(job, {wave_.wave(), b_.integer(spec_.config.slices), first},
+          {.counter = job.partial ? job.first_slot / 2 : Value()}, {});
     });
   }
 
  private:
-  struct Result {
-    Tile out;
-    OnlineSoftmax::Totals totals;
-  };
-
-  Value own_lds() const { return advance(lds_, wave_.wave() * plan_.wave_bytes); }
-
-  Result attend(const Assignment& work) {
-    const Layout layout = scores_.a_in_registers();
+  // Gives whether the guess was wrong, in which case nothing has been written.
+  Value run(const Job& job, const Turns& turns, const Spread& spread, const Guess& guess) {
+    const bool early = !guess.words.empty();
+    const Assignment work(spec_, a_, job);
     TokenScales scales(wave_, work, scores_.c(), output_);
-    Fetcher fetcher(wave_, plan_, work, scales, own_lds());
-    Operand queries =
-        load(wave_, window_of(a_, work.job.sequence, work.queries, wave_, layout), layout);
+    Fetcher fetcher(wave_, plan_, work, turns, scales,
+                    advance(lds_, wave_.wave() * plan_.wave_bytes), early);
+    std::vector<Value> before = guess.words, after;
+    if (early) {
+      before.insert(before.end(), fetcher.entries().begin(), fetcher.entries().end());
+      if (b_.target()->has(Feature::EarlyLaunch) && spec_.config.ahead > 1) {
+        fetcher.prefetch(spec_.config.ahead);
+        if (new_) new_->prefetch(work, guess.position);
+      }
+      wait_for_earlier_kernels(b_);
+      after = guess.read_again();
+      for (const Value entry : fetcher.first_entries(true)) after.push_back(entry);
+    }
+    const Layout layout = scores_.a_in_registers();
+    Operand queries;
+    if (new_)
+      new_->load(work, guess.position);
+    else
+      queries = load(wave_, window_of(a_, job.sequence, work.queries, wave_, layout), layout);
+    // This keeps ptxas from moving those loads behind the copies.
+    if (spread.works && plan_.ring()) b_.op(ir::opcode("sync_wave"));
     fetcher.start();
+
+    Value wrong = early ? guess.unusual : b_.integer(0, DType::I1);
+    for (size_t i = 0; i < after.size(); ++i) wrong = wrong | (equal(before[i], after[i]) ^ 1);
     const Masks masks(wave_, work, false);
-    masks.prepare(queries);
+    // A wave that guessed right writes the right bits, whatever the others did.
+    if (early) wrong = any_lane(wrong);
+    if (new_) new_->change(work, masks.logits(), turns.appends & (wrong ^ 1));
+    if (early)
+      wrong = in_any_wave(wrong);
+    else if (new_)
+      b_.op(Opcode::SyncLds);
+
+    const auto rest = [&] {
+      if (new_) queries = load(wave_, new_->queries(), layout);
+      masks.prepare(queries);
+      join_.run(work, spread, new_ ? new_->part() : Value(),
+                [&] { return attend(work, turns, masks, queries, fetcher, scales); });
+    };
+    if (spread.works)
+      b_.branch(spread.works & (wrong ^ 1), {}, rest, [&] { fetcher.finish(); });
+    else
+      rest();
+    return wrong;
+  }
+
+  // With a single barrier, since it is done once.
+  Value in_any_wave(Value condition) const {
+    const Value words = b_.allocate_lds(int64_t{4} * spec_.config.slices);
+    const Value lane = b_.op(Opcode::LaneId);
+    b_.when(equal(lane, 0), [&] {
+      b_.op(Opcode::Store, {advance(words, wave_.wave() * 4), convert(condition, DType::I32)},
+            {0, 4});
+    });
+    b_.op(Opcode::SyncLds);
+    const Value own = advance(words, min(lane, spec_.config.slices - 1) * 4);
+    return any_lane(b_.op(Opcode::Load, {own}, {0, 4}, DType::I32) > 0);
+  }
+
+  DecodeJoin::Result attend(const Assignment& work, const Turns& turns, const Masks& masks,
+                            const Operand& queries, Fetcher& fetcher, TokenScales& scales) {
     const DType narrow = output_.atom().input;
     OnlineSoftmax softmax(wave_, scores_.c(), masks.logits().unit(), narrow, false);
     softmax.start();
     Tile out = output_.zeros();
-
-    const Value turns = ir::ceil_div(max(work.steps.count - wave_.wave(), 0), spec_.config.slices);
     const Carried carried =
         fetcher.carried() + scales.carried() + softmax.carried() + out.carried();
-    b_.loop(b_.integer(0), turns, b_.integer(1), carried, [&](Value turn) {
+    b_.loop(turns.first, work.steps.count, turns.stride, carried, [&](Value step) {
       const Tile scores = scores_(queries, fetcher.keys());
-      fetcher.refill_keys(turn);
-      const Tile wide = softmax.add(
-          masks.apply(scales.of_keys(scores), fetcher.step(turn), fetcher.gaps()), &out);
+      fetcher.refill_keys(step);
+      const Tile wide =
+          softmax.add(masks.apply(scales.of_keys(scores), step, fetcher.gaps()), &out);
       const Tile weights =
           as_operand(wave_, scales.of_values(wide, out), narrow, output_.a_in_registers());
       out = output_(weights, fetcher.values(), out);
@@ -338,90 +460,8 @@ class DecodeKernel {
 
     const OnlineSoftmax::Totals totals = softmax.finish(nullptr, true);
     fetcher.finish();
-    return {normalized(work, totals.factor, scales.finish(out)), totals};
-  }
-
-  void leave_in_lds(const Result& result, Value first_row) const {
-    const Point own = wave_.origin(scores_.c());
-    const Value start = advance(own_lds(), first_row * -plan_.results.pitch());
-    const OnlineSoftmax::Totals& totals = result.totals;
-    const auto put = [&] {
-      store(wave_, SharedTile{start, 0, plan_.results}, result.out);
-      b_.when(equal(own[1], 0), [&] {
-        for (int slot = 0; slot < totals.top.layout().slot_count(); ++slot) {
-          const Value row = own[0] + totals.top.layout().at(0, slot)[0];
-          b_.op(Opcode::Store,
-                {advance(start, row * plan_.results.pitch()),
-                 ir::pack(std::array{totals.top.chunks()[slot], totals.rest.chunks()[slot]})},
-                {plan_.results.row_bytes, 8});
-        }
-      });
-    };
-    plan_.ring() ? put() : b_.when(equal(own[0] & -plan_.joined_rows(), first_row), put);
-  }
-
-  void join_waves(const Assignment& work, Value first_row, Value rows) const {
-    const Job& job = work.job;
-    const int across = ceil_div(spec_.dims[1], kJoinedColumns);
-    const Value threads = b_.integer(all_.threads());
-    b_.loop(wave_.thread(), rows * across, threads, {}, [&](Value index) {
-      const Value row = first_row + index / across, column = index % across * kJoinedColumns;
-      const Value line = advance(lds_, index / across * plan_.results.pitch());
-      std::vector<Lse> lses;
-      std::vector<Value> outputs;
-      for (int64_t slice = 0; slice < spec_.config.slices; ++slice) {
-        const int64_t offset = slice * plan_.wave_bytes;
-        const Value terms = b_.op(Opcode::Load, {line}, {offset + plan_.results.row_bytes, 8},
-                                  ir::Type::vector(DType::F32, 2));
-        lses.push_back({ir::slice(terms, 0), ir::slice(terms, 1)});
-        outputs.push_back(b_.op(Opcode::Load, {advance(line, column * 4)}, {offset, 16},
-                                ir::Type::vector(DType::F32, kJoinedColumns)));
-      }
-      Piece piece(b_);
-      piece.add(lses, outputs);
-      const auto whole = [&] { write(work, piece, row, column); };
-      const auto part = [&] {
-        const Lse lse = piece.lse();
-        Index at = part_index(work, row);
-        b_.when(equal(column, 0), [&] {
-          b_.op(Opcode::Store,
-                {a_[Role::PartLse].pointer(at), ir::pack(std::array{lse.top, lse.rest})}, {0, 8});
-        });
-        at.push_back(column);
-        b_.op(Opcode::Store, {a_[Role::Parts].pointer(at), piece.output()}, {0, 16});
-      };
-      job.partial ? b_.branch(job.partial, {}, part, whole) : whole();
-    });
-  }
-
-  // Role::Merges then holds nothing else.
-  Value counter_of(const Assignment& work) const {
-    const Value head = part_index(work, b_.integer(0))[1];
-    const Value row = work.job.first_slot / 2 * a_.job_heads.value + head;
-    return a_[Role::Merges].pointer({row});
-  }
-
-  void merge(const Assignment& work, Value rows) const {
-    const Job& job = work.job;
-    const int across = ceil_div(spec_.dims[1], kJoinedColumns);
-    const Value threads = b_.integer(all_.threads());
-    b_.loop(wave_.thread(), rows * across, threads, {}, [&](Value index) {
-      const Value row = index / across, column = index % across * kJoinedColumns;
-      Piece piece(b_);
-      piece.add_stored(a_, {b_.integer(0), job.slots, 1, kMergedAtOnce, false}, column,
-                       [&](Value part) {
-                         Index at = part_index(work, row);
-                         at[0] = job.first_slot + part;
-                         return at;
-                       });
-      write(work, piece, row, column);
-    });
-  }
-
-  void write(const Assignment& work, Piece& piece, Value row, Value column) const {
-    const Sequence& sequence = work.job.sequence;
-    const auto [token, head] = work.row(row);
-    piece.write(a_, spec_.dims[1], sequence.batch, head, sequence.queries.start + token, column);
+    const Tile result = normalized(work, totals.factor, scales.finish(out));
+    return {result, totals, scores_.c()};
   }
 
   Builder& b_;
@@ -430,12 +470,16 @@ class DecodeKernel {
   Team wave_, all_{b_, b_.definition().block_size};
   Mma scores_, output_;
   Value lds_;
-  Value ticket_ =
-      spec_.config.one_launch && spec_.has(Role::Merges) ? SharedSum::allocate(b_) : Value();
   Arguments a_;
+  DecodeJoin join_;
+  std::optional<NewTokens> new_;
 };
 
 }  // namespace
+
+int decode_lds(const Spec& spec, const Target& target) {
+  return DecodePlan(spec, target).lds_bytes;
+}
 
 std::string decode_obstacle(const Spec& spec, const Target& target) {
   if (target.has(Feature::Wmma)) return "its atoms leave no registers for the keys";
@@ -452,19 +496,22 @@ std::string decode_obstacle(const Spec& spec, const Target& target) {
 }
 
 Pass decode_pass(const Spec& spec, const Target& target) {
-  const DecodePlan plan(spec, target);
+  check_lds(decode_lds(spec, target), target);
   return {Side::Queries, 1, spec.config.slices * target.wave_size, {}};
 }
 
 ir::KernelDef build_decode(const Spec& spec, const Target& target) {
   const DecodePlan plan(spec, target);
+  check_lds(plan.lds_bytes, target);
   Builder b(kernel_name("attention_decode", spec), &target);
   b.definition().block_size = spec.config.slices * target.wave_size;
   b.definition().min_waves = spec.config.min_waves;
+  b.definition().cluster_size = spec.config.pipeline.cluster;
   DecodeKernel(b, plan).build();
   // Workgroups that start early go wherever there is room, and would leave other units empty. So a
   // unit has room for no more than its share.
-  if (const int share = decode_workgroups(spec.config); target.has(Feature::EarlyLaunch))
+  if (const int share = decode_workgroups(spec.config);
+      target.has(Feature::EarlyLaunch) && spec.config.balance != Balance::Tokens)
     b.allocate_lds(std::max(target.lds_bytes / (share + 1) - b.lds_mark(), 0) + 16);
   return std::move(b).finish();
 }

@@ -8,6 +8,7 @@
 #include "kernels/attention/latent.h"
 #include "kernels/attention/merge.h"
 #include "kernels/attention/op.h"
+#include "kernels/attention/token_jobs.h"
 #include "kernels/common/memo.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -62,10 +63,13 @@ class PassPlanner {
       split_evenly();
     else if (config_.balance == Balance::List)
       list_jobs();
+    else if (config_.balance == Balance::Tokens)
+      deal_tokens();
     else
       cut_shares();
     add_main();
-    if (p_.has(Role::Parts) && !config_.one_launch) add_merge();
+    if (p_.has(Role::Parts) && !config_.one_launch && config_.balance != Balance::Tokens)
+      add_merge();
   }
 
  private:
@@ -116,6 +120,20 @@ class PassPlanner {
         std::min<int64_t>(std::max(sequences, rows() / config_.tile[0]), config_.splits);
     merged_rows_ = std::min(tile_rows(), ceil_div(rows(), sequences));
     usual_parts_ = ceil_div<int64_t>(config_.splits, p_.merge_groups) + 1;
+  }
+
+  // See token_jobs.h for the grid.
+  void deal_tokens() {
+    const int64_t packed = config_.pack ? p_.group : 1;
+    p_.grain = ceil_div<int64_t>(packed, config_.tile[0]);
+    const int64_t tiles = p_.length_q * p_.grain, across = p_.job_heads * config_.pipeline.cluster;
+    if (tiles > kMostTokenTiles || config_.few > 0)
+      fail("balance=tokens takes up to {} tiles, and no few.", kMostTokenTiles);
+    workgroups_ = tiles > 0 ? across : 0;
+    grid_ = {1, static_cast<uint32_t>(tiles), static_cast<uint32_t>(config_.splits)};
+    if (config_.splits > 1)
+      make_parts(tiles * config_.splits, std::min<int64_t>(packed, config_.tile[0]),
+                 tiles * across);
   }
 
   void list_jobs() {
@@ -180,10 +198,14 @@ class PassPlanner {
     const int resident = planner_.machine.compute_units * resident_workgroups(config_);
     const double workgroups = by_host ? count_jobs(p_, config_, pass->side, pass->parts, resident)
                                       : static_cast<double>(workgroups_ * pass->parts);
-    if (workgroups > 0)
-      planner_.add({&family_for(config_), settings,
-                    plan_launch(p_, spec, workgroups, pass->block_size, pass->maps),
-                    config_.persistent && by_host, /*auxiliary=*/p_.most_rows < INT32_MAX});
+    if (workgroups == 0) return;
+    LaunchPlan launch = plan_launch(p_, spec, workgroups, pass->block_size, pass->maps);
+    if (config_.balance == Balance::Tokens) {
+      launch.grid = {launch.grid.x, grid_.y, grid_.z};
+      launch.cluster = {static_cast<uint32_t>(config_.pipeline.cluster)};
+    }
+    planner_.add({&family_for(config_), settings, std::move(launch), config_.persistent && by_host,
+                  /*auxiliary=*/p_.most_rows < INT32_MAX});
   }
 
   void add_merge() {
@@ -219,6 +241,7 @@ class PassPlanner {
   const Config& config_;
   Planner& planner_;
   int64_t workgroups_ = 0;  // of a balanced pass, for each part of the columns
+  Dim3 grid_;
   // What a split tile is expected to have.
   int64_t merged_rows_ = 0, usual_parts_ = 0;
 };
@@ -236,6 +259,8 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
   check_spec({.config = config, .dims = problem.dims}, target, {});
   if (!problem.has(Table) && (config.balance != Balance::No || config.few > 0 || config.slices > 0))
     fail("balance, few and slices are settings of paged_attention.");
+  if (config.appends && (!problem.has(NewK) || config.few > 0))
+    fail("appends is a setting of append_attention, and goes without few.");
   if (config.latent) problem = latent_problem(problem, config);
   if (problem.has(Blocks)) {
     const Config listing{.tile = config.tile, .atom = 16};

@@ -9,13 +9,19 @@
 #include "ir/math.h"
 #include "ir/narrow.h"
 #include "kernels/common/access.h"
+#include "support/error.h"
 #include "support/numbers.h"
-#include "tile/exchange.h"
 #include "tile/reduce.h"
 
 namespace rocke::attention {
 
 using namespace tile;
+
+void check_changes(const Spec& spec) {
+  const bool rotates = spec.has(Role::Cos);
+  if (rotates != spec.has(Role::Sin)) fail("cos goes with sin.");
+  check_range("pairs", spec.pairs, rotates, rotates ? spec.dims[0] / 2 : 0);
+}
 
 HeadShape::HeadShape(const Spec& spec, const Target& target, int side, int spread)
     : dim(spec.dims.at(side)),
@@ -58,7 +64,10 @@ Value HeadRows::read_run(const TensorView& view, Index at, Value first, Value wa
   at.emplace_back();
   for (int i = 0; i < shape_.run; i += width) {
     at.back() = first + i;
-    pieces.push_back(read_if(wanted, view.pointer(at), width));
+    const Value pointer = view.pointer(at);
+    if (prefetching_) b_.when(wanted, [&] { b_.op(ir::opcode("prefetch"), {pointer}); });
+    pieces.push_back(prefetching_ ? b_.zero(ir::Type::vector(view.dtype(), width))
+                                  : read_if(wanted, pointer, width));
   }
   return ir::pack(pieces);
 }
@@ -73,7 +82,8 @@ HeadRows::Row HeadRows::read(Role role, const Index& at, Value wanted) const {
 HeadRows::Angles HeadRows::angles(Value position) const {
   if (shape_.pairs == 0) return {};
   Angles all{.listed = b_.op(Opcode::CmpUlt, {position, a_.positions})};
-  const Value any = a_.positions > 0;
+  // Only rotary takes tables of no rows.
+  const Value any = a_[Role::Table] ? b_.integer(1, DType::I1) : a_.positions > 0;
   for (int chunk = 0; chunk < shape_.chunks; ++chunk) {
     const Value pair = min(first_pair(chunk), shape_.pairs - shape_.run);
     const Index row = {select(all.listed, position, 0)};
@@ -123,9 +133,7 @@ Value HeadRows::total(std::vector<Value> terms) const {
   for (size_t step = 1; step < terms.size(); step *= 2)
     for (size_t i = 0; i + step < terms.size(); i += 2 * step)
       terms[i] = terms[i] + terms[i + step];
-  Value sum = terms[0];
-  for (int bit = 1; bit < shape_.lanes; bit *= 2) sum = sum + exchange(sum, bit);
-  return sum;
+  return reduce_lanes(terms[0], shape_.lanes, std::plus());
 }
 
 Value HeadRows::dot(const Row& a, const Row& b) const {
@@ -139,8 +147,7 @@ Value HeadRows::largest(const Row& row) const {
   Value most = b_.real(0);
   for (const auto& pair : pairs_of(row))
     for (const Value x : pair) most = max(most, ir::magnitude(x));
-  for (int bit = 1; bit < shape_.lanes; bit *= 2) most = max(most, exchange(most, bit));
-  return most;
+  return reduce_lanes(most, shape_.lanes, [](Value x, Value y) { return max(x, y); });
 }
 
 HeadRows::Row HeadRows::normalized(Row row, const Row& weights) const {

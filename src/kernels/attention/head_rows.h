@@ -19,6 +19,9 @@
 
 namespace rocke::attention {
 
+// Of the tensors and the number of pairs, in a spec that may be the user's.
+void check_changes(const Spec& spec);
+
 struct HeadShape {
   // `side` is 0 for q and k, and 1 for v. Runs are shortened until there are `spread` lanes.
   HeadShape(const Spec& spec, const Target& target, int side, int spread = 1);
@@ -46,6 +49,8 @@ class HeadRows {
 
   HeadRows(const Spec& spec, const Arguments& arguments, int side, const HeadShape& shape);
 
+  // While this is on, what would be read is only brought to L2, and gives zeros.
+  void set_prefetching(bool on) { prefetching_ = on; }
   const HeadShape& shape() const { return shape_; }
   Value is_first_lane() const { return equal(lane_, 0); }
 
@@ -85,7 +90,7 @@ class HeadRows {
   ir::Builder& b_;
   HeadShape shape_;
   int side_;
-  bool neighbours_;
+  bool neighbours_, prefetching_ = false;
   Value lane_;
 };
 

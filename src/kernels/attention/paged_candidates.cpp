@@ -6,11 +6,13 @@
 #include <bit>
 #include <cmath>
 #include <set>
+#include <utility>
 
 #include "kernels/attention/balance.h"
 #include "kernels/attention/families.h"
 #include "kernels/attention/latent.h"
 #include "kernels/attention/op.h"
+#include "kernels/attention/token_jobs.h"
 #include "support/numbers.h"
 
 namespace rocke::attention {
@@ -158,6 +160,70 @@ std::vector<Candidate> few_rows_candidates(const Problem& problem, const Machine
   return all;
 }
 
+// The decode kernel with workgroups for each token, and whether that is likely quicker than shares.
+std::pair<Config, bool> by_tokens(Config config, const Problem& problem, const Machine& machine) {
+  // Shares even out unequal lengths. That pays where one workgroup could be left with more keys.
+  constexpr int kMostKeysOfPart = 1024;
+  constexpr int kMostTickets = 32;
+  const Target& target = machine.target;
+  const int64_t tiles =
+      problem.length_q * problem.kv_heads * ceil_div<int64_t>(problem.group, kDecodeRows);
+  const auto room = static_cast<unsigned>(std::max<int64_t>(machine.compute_units / tiles, 1));
+  const int cluster = target.has(Feature::Clusters) && room > 2
+                          ? static_cast<int>(std::min(std::bit_floor(room), 8U))
+                          : 1;
+  config.balance = Balance::Tokens;
+  config.one_launch = false;
+  config.pipeline.cluster = cluster;
+  config.turns = cluster > 1 ? 2 : 4;
+  if (target.has(Feature::EarlyLaunch)) {
+    config.ahead = 8;
+    config.pipeline.stages = 2;
+    if (cluster > 1 && config.tile[1] == 16 && std::ranges::max(problem.dims) <= 128) {
+      config.slices = 8;
+      config.pipeline.stages = 1;
+    }
+  }
+  const int64_t fitting = machine.compute_units * decode_workgroups(config) / (tiles * cluster);
+  const int64_t useful = most_clusters(config, ceil_div<int64_t>(problem.length_k, config.tile[1]));
+  config.splits = static_cast<int>(std::clamp<int64_t>(std::min(fitting, useful), 1, kMostTickets));
+  const int64_t parts = int64_t{config.splits} * cluster;
+  const bool fills = problem.batch == 1 && 4 * tiles * parts >= 3 * machine.compute_units;
+  const bool short_parts = problem.mean_keys() <= static_cast<double>(kMostKeysOfPart * parts);
+  return {config, fills || (short_parts && fitting > 0)};
+}
+
+// For a call that is taken for one query of each sequence. With new keys, these all append them.
+void add_step_candidates(std::vector<Candidate>& all, const Problem& problem,
+                         const Machine& machine) {
+  const Target& target = machine.target;
+  const auto fits = [&](const Config& config) {
+    return decode_lds(problem.spec(config), target) <= target.lds_bytes;
+  };
+  const bool appends = problem.has(Role::NewK);
+  const std::vector<Candidate> by_shares = std::exchange(all, {});
+  const Candidate best = ranked(by_shares, machine)[0];
+  for (Candidate each : by_shares) {
+    auto config = each.config.as<Config>();
+    config.appends = appends;
+    if (appends && config.slices == 0) continue;
+    if (config.slices == 4 && problem.cache_rows == 0 &&
+        problem.length_q * ceil_div<int64_t>(problem.group, kDecodeRows) <= kMostTokenTiles) {
+      const auto [dealt, suits] = by_tokens(config, problem, machine);
+      Candidate candidate{Settings::of(dealt, 1), best.work};
+      if (suits)
+        --candidate.work[0].round_trips;
+      else
+        candidate.work[0].launches = 3;  // as if one sequence had three times its share of the keys
+      if (fits(dealt)) all.insert(suits ? all.begin() : all.end(), std::move(candidate));
+    }
+    // A launch that starts early costs less than the same work at the start of each share.
+    if (appends && (target.has(Feature::EarlyLaunch) || !fits(config))) continue;
+    each.config = Settings::of(config, 1);
+    all.push_back(std::move(each));
+  }
+}
+
 // Where every segment that the table could hold can have a workgroup, none need be listed.
 void spare_the_list(Candidate& candidate, const Problem& problem, const Machine& machine) {
   constexpr int kOnUnit = 3;  // most of which find no tile, and end at once
@@ -254,6 +320,8 @@ std::vector<Candidate> paged_candidates(const Problem& problem, const Machine& m
     std::vector<Candidate> all = few_rows_candidates(problem, machine);
     if (problem.invariant)
       for (Candidate& each : all) spare_the_list(each, problem, machine);
+    else if (problem.length_q <= problem.batch)
+      add_step_candidates(all, problem, machine);
     return all;
   }
 
