@@ -15,7 +15,7 @@ CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$(CURDI
 CXX_FILES = $(shell find include src tests examples -name '*.cpp' -o -name '*.h' -o -name '*.c')
 
 .PHONY: build setup demo test lint format test-cpp test-sanitized test-python wheel clean \
-        build-tests test-threads user-tools developer-tools
+        build-tests test-threads test-vllm user-tools developer-tools
 
 # The script must see the user's own environment, not the one that it wrote last time.
 user-tools developer-tools: BASH_ENV :=
@@ -73,6 +73,11 @@ test-threads: developer-tools
 
 test-python: setup
 	pytest -n $(WORKERS) $(PYTEST_ARGS)
+
+# Not part of `make test`: it fetches vLLM's wheel, and runs its engine on the emulator.
+test-vllm: setup
+	@tests/vllm/setup.sh build/vllm
+	build/vllm/bin/python -m pytest tests/vllm $(PYTEST_ARGS)
 
 # The compiler has the name that CMake gives it, so that ccache serves what `make` compiled. With no
 # patcher, a library that the wheel would have to carry is an error.
