@@ -204,3 +204,14 @@ def test_the_decode_kernel_appends_whatever_the_lengths_say(device, way, queries
     )
     config = decode_config(device, (new[0], *paging), way)
     check_against_two_calls(device, new, paging, writing, config, **reading)
+
+
+@pytest.mark.parametrize("stored", [F16, FP8])
+def test_a_step_of_decoding_is_one_launch_and_may_write_the_first_slot(device, stored):
+    random = seeded("first slot")
+    *caches, _ = random_cache(random, [32, 32], 16, 1, (32, 32), stored)
+    paging = *caches, np.int32([[0, 1], [2, 3]]), starts([1, 1]), np.int32([1, 20])
+    q, k, v = new = projected(random, 2, 2, 1, (32, 32), F16)
+    check_against_two_calls(device, new, paging, changes(random, 32, 16))
+    plan = ops.explain(ops.paged_attention, q, *paging, k=k, v=v, device=device)
+    assert len(plan.specs) == 1 or device.startswith("emu:gfx1")

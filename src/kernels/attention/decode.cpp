@@ -35,7 +35,7 @@ namespace {
 
 using namespace tile;
 
-constexpr std::array kCached = {Role::K, Role::V};
+constexpr std::array kCached = {Role::K, Role::V}, kNew = {Role::NewK, Role::NewV};
 constexpr int kNoRow = -1;  // as an offset
 
 Spec checked_for_decode(const Spec& spec, const Target& target) {
@@ -174,7 +174,7 @@ class Fetcher {
   }
   Operand values() {
     if (plan_.ring()) return transposed(std::get<SharedTile>(acquire(1)));
-    // Rows that do not exist were read from the cache's first slot.
+    // Rows that do not exist were read from the cache's first slot, or the first new row.
     b_.branch(seldom(gaps().any), {&held_[1]}, [&] {
       const Layout& layout = plan_.channels[1].copy;
       const Value shown = shown_[0] >> convert(wave_.origin(layout)[0], mask_type());
@@ -246,8 +246,8 @@ class Fetcher {
       const auto step = [&](int axis) {
         return convert(a_[kCached.at(side)].step(axis) >> 4, DType::I32);
       };
-      offsets_.at(side) =
-          select(slot.exists, slot.page * step(0) + slot.row * step(2), plan_.ring() ? kNoRow : 0);
+      offsets_.at(side) = select(slot.exists, slot.page * step(0) + slot.row * step(2),
+                                 plan_.ring() || plan_.spec.config.appends ? kNoRow : 0);
     }
   }
 
@@ -296,13 +296,20 @@ class Fetcher {
     const Point own = wave_.origin(layout);
     const int size = bytes(view.dtype()), dim = plan_.spec.dims.at(side);
     const Value start = view.pointer({{}, work_.job.kv_head, {}, own[1]});
+    // What is read for a row that does not exist. Another wave may be writing the first slot.
+    const auto address = [&](Value p) { return b_.op(Opcode::Address, {p}, {}, DType::I64); };
+    const Value spare =
+        !plan_.ring() && plan_.spec.config.appends
+            ? address(advance(a_[kNew.at(side)].base, own[1] * size)) - address(start)
+            : Value();
     std::map<int, std::pair<Value, Value>> rows;  // a pointer, and whether the row exists
     const Digits lines = layout.collapsed(1).slots();
     for (int line = 0; line < count(lines); ++line) {
       const int row = place(lines, line)[0];
       const Value offset = b_.op(Opcode::Shuffle, {offsets_.at(side), own[0] + row});
-      rows[row] = {advance(start, b_.op(Opcode::Zext, {offset}, {}, DType::I64) * kChunkBytes),
-                   equal(offset, kNoRow) ^ 1};
+      const Value exists = equal(offset, kNoRow) ^ 1;
+      const Value moved = b_.op(Opcode::Zext, {offset}, {}, DType::I64) * kChunkBytes;
+      rows[row] = {advance(start, spare ? select(exists, moved, spare) : moved), exists};
     }
     if (plan_.ring()) {
       const auto locate = [&](const Point&, Coord slot) {
@@ -485,9 +492,9 @@ std::string decode_obstacle(const Spec& spec, const Target& target) {
   if (target.has(Feature::Wmma)) return "its atoms leave no registers for the keys";
   if (spec.invariant) return "it is not batch-invariant";
   if (spec.has(Role::Bias)) return "it takes no bias";
-  for (const Role role : kCached)
+  for (const Role role : {Role::K, Role::V, Role::NewK, Role::NewV})
     if (const RoleForm& form = spec.tensors[role];
-        form.memory.width * bytes(form.dtype) < kChunkBytes)
+        form.present && form.memory.width * bytes(form.dtype) < kChunkBytes)
       return "it needs rows in aligned pieces of 16 bytes";
   for (const int dim : spec.dims)
     if (dim > 256 || (spec.config.pipeline.engine == CopyEngine::Registers && dim % 32 != 0))
