@@ -26,8 +26,14 @@ Value gated(Value x, Value power, Underflow underflow) {
   return x * each(Opcode::Rcp, each(Opcode::Exp2, power) + 1.0);
 }
 
+// The normal distribution's tail is 2 to a polynomial of |x|, a minimax fit that falls for ever.
+// It takes half the instructions of ir::normal_tail, and min(|x|, 1) times its error is under 3e-7.
 Value gelu(Value x) {
-  const Value tail = ir::normal_tail(x);
+  const Value size = ir::magnitude(x);
+  Value power = fma(size, -0.000515233918, 0.00736566772);
+  for (const double coefficient : {-0.052496273, -0.459305241, -1.1510798, -1.0})
+    power = fma(power, size, coefficient);
+  const Value tail = each(Opcode::Exp2, power);
   return x * select(x < 0.0, tail, 1.0 - tail);
 }
 

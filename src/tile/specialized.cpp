@@ -2,9 +2,13 @@
 // or all 128 by the other engines, which can gather rows. Each buffer has a barrier that says it is
 // full and one that says it is empty. The rings run on from one feed to the next, so the next tiles
 // load during this one's epilogue.
+#include "tile/specialized.h"
+
 #include <algorithm>
 #include <numeric>
 
+#include "support/error.h"
+#include "support/numbers.h"
 #include "tile/copy_engines.h"
 
 namespace rocke::tile {
@@ -12,9 +16,22 @@ namespace {
 
 constexpr int kFirstTurnBarrier = 2;  // 0 is the workgroup's, and 1 the team's
 
-class Specialized : public Pipeline {
+// Whether one thread fills one ring by TMA, for products that run on while the team waits.
+bool is_plain_ring(const PipelinePlan& plan) {
+  return plan.specialized() && !plan.consumer.spaced && !plan.consumer.waits_for_products &&
+         plan.buffers > 1 && std::ranges::all_of(plan.channels, [](const Channel& each) {
+           return each.engine == CopyEngine::Tma && !each.stream.reader;
+         });
+}
+
+int trailers_in_buffer(const PipelinePlan& plan, const SharedLayout& layout) {
+  const int size = plan.rings[0].buffer_bytes;
+  return size % 1024 == 0 ? size / round_up(layout.size_bytes(), 1024) : 0;
+}
+
+class Specialized : public SpecializedPipeline {
  public:
-  Specialized(const Team& team, const PipelinePlan& plan) : Pipeline(team, plan) {
+  Specialized(const Team& team, const PipelinePlan& plan) : SpecializedPipeline(team, plan) {
     if (plan.consumer.spaced) find_group();  // the barrier below hides the wait for it
     b_.definition().cluster_size = cluster();
     b_.when(team.thread() < plan.buffers, [&] {
@@ -35,17 +52,19 @@ class Specialized : public Pipeline {
     const auto as = [&](bool producer) {
       producing_ = producer;
       positions_.assign(one_ring() ? 2 : plan_.rings.size(), b_.integer(0));
+      if (two_teams() && !producer) positions_.push_back(b_.integer(0));
       work();
     };
     if (!group_) find_group();
     b_.branch(
-        group_ < team_.threads() / group_size(), {},
+        group_ < consumers() / group_size(), {},
         [&] {
           if (shares) b_.op(Opcode::RegistersAcquire, {}, {shares->team});
-          if (alternates()) b_.when(equal(group_, groups() - 1), [&] { end_turn(); });
+          if (alternates() || two_teams()) b_.when(equal(group_, groups() - 1), [&] { hand_on(); });
           as(false);
           // The last turn was handed to the first group, which takes it so that none is left open.
           if (alternates()) b_.when(equal(group_, 0), [&] { begin_turn(); });
+          if (two_teams()) b_.when(equal(group_, next_team()), [&] { await_turn(); });
           finish();
         },
         [&] {
@@ -68,18 +87,62 @@ class Specialized : public Pipeline {
   void feed(Value steps, std::vector<Loader> loaders,
             const std::function<void()>& consume) override {
     steps_ = steps;
-    producing_ ? produce(loaders) : consume();
+    const auto take = [&] {
+      consume();
+      release_trailers();
+    };
+    if (producing_) {
+      produce(loaders);
+      produce_trailers();
+    } else if (two_teams()) {
+      const Value all_steps = steps + trailing_steps();
+      b_.branch(equal(group_, next_team()), carried(), take,
+                [&] { std::tie(positions_[0], positions_[1]) = ahead(all_steps); });
+      next_team() = next_team() ^ 1;
+    } else {
+      take();
+    }
+    trailers_.clear();
+  }
+
+  void set_trailers(const SharedLayout& layout, std::vector<Window> windows) override {
+    ensure(std::ssize(windows) <= most_trailers(plan_, layout), "the ring has room for trailers");
+    trailer_layout_ = layout;
+    trailers_ = std::move(windows);
+  }
+
+  SharedTile trailer(int index) const override {
+    const int each = trailers_in_buffer(plan_, trailer_layout_);
+    return {ir::advance(lds_, ahead(b_.integer(index / each)).first * plan_.rings[0].buffer_bytes),
+            index % each * round_up(trailer_layout_.size_bytes(), 1024), trailer_layout_};
+  }
+
+  void release_trailers() override {
+    if (!trailers_.empty()) b_.op(ir::opcode("sync_wave"));
+    for (int step = 0; step < trailing_steps(); ++step) {
+      move_on(0, always());
+      free_previous(0, always());
+    }
+    trailers_.clear();
   }
 
   void loop(const Carried& variables, const std::function<void(Value)>& body) override {
+    if (two_teams()) await_turn();
     b_.loop(b_.integer(0), steps_, b_.integer(1), variables + carried(), [&](Value step) {
       step_ = step;
       body(step);
     });
     acquired_.clear();
     if (!defers_release()) return;
+    // A parity tells only two rounds apart, so all of this feed arrives before the other team waits
+    // for any of its own.
+    if (two_teams()) {
+      await_trailers();
+      hand_on();
+    }
     b_.op(Opcode::WgmmaWait, {}, {0});
     free_previous(0, steps_ > 0);
+    if (!two_teams()) await_trailers();
   }
 
   void begin_turn() override {
@@ -87,13 +150,11 @@ class Specialized : public Pipeline {
     // ptxas moves a barrier up past arithmetic, which would put that in the turn. It moves none
     // past a wait, though this one is over at once.
     if (!plan_.consumer.spaced && !acquired_.empty()) b_.op(Opcode::MbarrierWait, acquired_);
-    b_.op(Opcode::SyncNamed, {group_ + kFirstTurnBarrier}, {2 * kProducerThreads});
+    await_turn();
   }
 
   void end_turn() override {
-    if (alternates())
-      b_.op(Opcode::ArriveNamed, {(group_ + 1) % groups() + kFirstTurnBarrier},
-            {2 * kProducerThreads});
+    if (alternates()) hand_on();
   }
 
   std::vector<Operand> acquire(size_t ring) override {
@@ -116,13 +177,24 @@ class Specialized : public Pipeline {
  private:
   int cluster() const { return plan_.options.cluster; }
   int wave_size() const { return team_.target().wave_size; }
-  int groups() const { return team_.threads() / kProducerThreads; }
+  int consumers() const { return plan_.block_size - kProducerThreads; }
+  bool two_teams() const { return consumers() > team_.threads(); }
+  Value& next_team() { return positions_[2]; }
+  int groups() const { return consumers() / kProducerThreads; }
   int group_size() const { return std::gcd(team_.threads(), kProducerThreads); }
   void find_group() { group_ = team_.group(group_size()); }
   bool alternates() const { return plan_.options.alternate && groups() > 1; }
   bool one_producer() const { return by_tma() && !has_words(0); }
-  Value first_producer() const { return equal(team_.thread(), team_.threads()); }
+  Value first_producer() const { return equal(team_.thread(), consumers()); }
   Value always() const { return b_.integer(1, DType::I1); }
+
+  void await_turn() const {
+    b_.op(Opcode::SyncNamed, {group_ + kFirstTurnBarrier}, {2 * kProducerThreads});
+  }
+  void hand_on() const {
+    b_.op(Opcode::ArriveNamed, {(group_ + 1) % groups() + kFirstTurnBarrier},
+          {2 * kProducerThreads});
+  }
 
   // A producer arrives once when its cp.async copies have landed, and once after its own stores.
   bool starts_async(size_t ring) const {
@@ -147,7 +219,7 @@ class Specialized : public Pipeline {
   // producers hand theirs over. The team would wait for ever for any that are not there, so the
   // shares must be those of a known number of workgroups on the compute unit.
   std::optional<RegisterShares> handover() const {
-    const int threads = team_.threads();
+    const int threads = consumers();
     const int waves = b_.definition().min_waves;
     const bool known = groups() == 1 ? waves == 4 : groups() <= 4 && waves <= groups() + 1;
     if (threads % kProducerThreads != 0 || !known) return std::nullopt;
@@ -182,6 +254,13 @@ class Specialized : public Pipeline {
     const Value wraps = equal(stage(0), plan_.buffers - 1);
     positions_[0] = select(wraps, 0, stage(0) + 1);
     positions_[1] = select(wraps, parity(0) ^ 1, parity(0));
+  }
+
+  // A single ring's stage and parity, so many steps from now.
+  std::pair<Value, Value> ahead(Value steps) const {
+    if (b_.constant_of(steps) == 0) return {stage(0), parity(0)};
+    const Value place = stage(0) + steps;
+    return {place % plan_.buffers, (parity(0) + place / plan_.buffers) & 1};
   }
 
   Value full(size_t ring, Value stage) const { return barrier(2 * ring, stage); }
@@ -249,6 +328,7 @@ class Specialized : public Pipeline {
         });
         move_on(ring, due);
       }
+      if (!trailers_.empty()) prefetch_trailers(turn);
     });
   }
 
@@ -274,14 +354,74 @@ class Specialized : public Pipeline {
     if (stores(ring)) b_.op(Opcode::MbarrierArrive, {filled});
   }
 
+  int trailing_steps() const {
+    return trailers_.empty() ? 0
+                             : ceil_div(static_cast<int>(trailers_.size()),
+                                        trailers_in_buffer(plan_, trailer_layout_));
+  }
+
+  // All workgroups end their tiles at about the same time, and memory could not serve them at once.
+  void prefetch_trailers(Value step) const {
+    constexpr int kLead = 16;  // steps
+    const Value first = max(steps_ - kLead, plan_.buffers - 1);
+    b_.when(equal(step, first), [&] {
+      for (const Window& each : trailers_) prefetch_by_tma(each, trailer_layout_);
+    });
+  }
+
+  void produce_trailers() {
+    const Team producers(b_, kProducerThreads);
+    for (size_t first = 0; first < trailers_.size(); move_on(0, always())) {
+      const auto count = static_cast<int>(
+          std::min<size_t>(trailers_in_buffer(plan_, trailer_layout_), trailers_.size() - first));
+      const Value filled = full(0, stage(0));
+      b_.op(Opcode::MbarrierWait, {empty(0, stage(0)), parity(0) ^ 1});
+      b_.op(Opcode::MbarrierExpect,
+            {filled, b_.integer(int64_t{count} * trailer_layout_.size_bytes())});
+      for (int i = 0; i < count; ++i)
+        start_copy({producers, {}, filled}, {{}, CopyEngine::Tma, trailer_layout_},
+                   trailers_[first++], trailer(i));
+    }
+  }
+
+  void await_trailers() const {
+    for (int step = 0; step < trailing_steps(); ++step) {
+      const auto [own, round] = ahead(b_.integer(step));
+      b_.op(Opcode::MbarrierWait, {full(0, own), round});
+    }
+  }
+
   bool producing_ = false;
   Value group_;
   std::vector<Value> positions_;
   std::vector<Value> acquired_;  // the barrier and parity of the last wait for a buffer
   Value steps_, step_;
+  SharedLayout trailer_layout_;
+  std::vector<Window> trailers_;
 };
 
 }  // namespace
+
+void prefetch_by_tma(const Window& from, const SharedLayout& layout) {
+  std::array<Value, 4> at = from.map_origin;
+  for (int panel = 0; panel < layout.panels(); ++panel) {
+    from.map.builder->op(ir::opcode("tma_prefetch_box"), {from.map, ir::pack(at)});
+    at[0] = at[0] + layout.row_bytes / bytes(layout.dtype);
+  }
+}
+
+void add_second_team(PipelinePlan& plan) {
+  if (!is_plain_ring(plan) || plan.consumer.threads != kProducerThreads || plan.options.alternate)
+    fail(
+        "two teams need the specialized schedule with TMA and 2 stages or more, wgmma with "
+        "waves=1x1, sums that are not scaled in the loop, and alternate=no.");
+  plan.block_size += plan.consumer.threads;
+}
+
+// The last step still has its buffer when they are waited for.
+int most_trailers(const PipelinePlan& plan, const SharedLayout& layout) {
+  return is_plain_ring(plan) ? (plan.buffers - 1) * trailers_in_buffer(plan, layout) : 0;
+}
 
 RegisterShares register_shares(int threads, CopyEngine engine) {
   const bool staging = engine == CopyEngine::Registers;

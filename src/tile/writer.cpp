@@ -75,6 +75,12 @@ void Writer::write(const TensorView& to, const Point& origin, const Tile& tile,
 
 void Writer::write(const Destination& to, const Point& origin, const Tile& tile,
                    const Epilogue& epilogue) const {
+  write_pieces(to, origin, tile,
+               [&](const Tile& piece, Coord within) { return epilogue(piece, origin + within); });
+}
+
+void Writer::write_pieces(const Destination& to, const Point& origin, const Tile& tile,
+                          const std::function<Tile(const Tile&, Coord)>& epilogue) const {
   const SharedTile staging{lds_, 0, plan_.staging};
   if (plan_.staged_whole) {
     wait_for_tma();
@@ -84,7 +90,7 @@ void Writer::write(const Destination& to, const Point& origin, const Tile& tile,
   for (int row = 0; row < tile.shape()[0]; row += plan_.piece[0]) {
     for (int column = 0; column < tile.shape()[1]; column += plan_.piece[1], ++index) {
       const Point at = origin + Coord{row, column};
-      const Tile piece = epilogue(tile.slice({row, column}, plan_.piece), at);
+      const Tile piece = epilogue(tile.slice({row, column}, plan_.piece), {row, column});
       const Window window = to(at, plan_.piece);
       if (plan_.path == StorePath::Direct) {
         store(team_, window, piece);

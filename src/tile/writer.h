@@ -47,6 +47,9 @@ class Writer {
              const Epilogue& epilogue) const;
   void write(const Destination& to, const Point& origin, const Tile& tile,
              const Epilogue& epilogue) const;
+  // For an epilogue that is told where the piece is within the tile.
+  void write_pieces(const Destination& to, const Point& origin, const Tile& tile,
+                    const std::function<Tile(const Tile& piece, Coord within)>& epilogue) const;
   // Once, before the team leaves the kernel.
   void finish() const;
 

@@ -49,9 +49,12 @@ class Search {
     const bool reads_lds = row.config.atom[0] == 64;
     for (const bool swap : {false, true}) {
       // wgmma has 64 rows but any number of columns, and so fits a short M better turned.
-      if (swap && !(reads_lds && problem_.is_symmetric())) break;
-      GemmChoice choice{
-          .loop = row.config, .split_k = std::max(split_k_, 1), .repack = repack, .swap = swap};
+      if (swap && !(reads_lds && problem_.can_swap())) break;
+      GemmChoice choice{.loop = row.config,
+                        .split_k = std::max(split_k_, 1),
+                        .repack = repack,
+                        .swap = swap,
+                        .joined = !problem_.more.empty()};
       if ((row.fitted || swap) && is_wasteful(choice)) continue;
       add_splits(row, choice);
       choice.repack_scales = true;
@@ -123,7 +126,7 @@ class Search {
     };
     const double whole = add(!row.fitted && !choice.swap && !choice.repack_scales);
     if (!runs || on.problem.group_sizes || on.problem.interleaved ||
-        row.config.pipeline.cluster > 1)
+        row.config.pipeline.cluster > 1 || row.config.teams > 1)
       return;
     if (split_k_ > 1) return add_both();
     const int64_t tiles = std::max<int64_t>(gemm_workgroups(on.problem, row.config), 1);
@@ -177,8 +180,8 @@ std::vector<std::string> gemm_configs(const Target& target) {
   return configs;
 }
 
-std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine& machine,
-                                       int split_k) {
+std::vector<Candidate> tiled_candidates(const GemmProblem& problem, const Machine& machine,
+                                        int split_k) {
   const Target& target = machine.target;
   const GemmKind given = kind_of(problem, compute_type(problem, target), target);
   const bool narrow = given.operand_bits > 0 && !given.micro;
@@ -196,7 +199,13 @@ std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine
                        !search.obstacle(row, {row.config}).empty();
     if (narrow || helps) search.add(row, true);
   }
-  std::vector<Candidate> all = search.candidates();
+  return search.candidates();
+}
+
+std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine& machine,
+                                       int split_k) {
+  const Target& target = machine.target;
+  std::vector<Candidate> all = tiled_candidates(problem, machine, split_k);
   std::ranges::move(decoding_candidates(problem, machine, split_k), std::back_inserter(all));
   if (split_k <= 1 && !problem.invariant && !problem.interleaved) {
     std::ranges::move(sliced_candidates(problem, machine), std::back_inserter(all));

@@ -45,6 +45,10 @@ std::vector<std::string> gemm_configs(const Target& target);
 std::vector<Candidate> gemm_candidates(const GemmProblem& problem, const Machine& machine,
                                        int split_k);
 
+// Those of them that run the tiled kernel. If the problem has several b, these join them.
+std::vector<Candidate> tiled_candidates(const GemmProblem& problem, const Machine& machine,
+                                        int split_k);
+
 // The best, and why, for a kernel with rocKE's arguments: packed a[M, K], b[N, K] and c[M, N].
 std::pair<UniversalGemm, std::string> dispatch_universal_gemm(std::array<int64_t, 3> mnk,
                                                               DType dtype, const Target& target);

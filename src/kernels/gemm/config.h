@@ -24,6 +24,8 @@ struct GemmConfig {
   bool b_in_registers = false;  // it does not pass through LDS
   bool fold = false;            // see folded.h
   int min_waves = 0;            // see ir::KernelDef
+  int teams = 1;                // two take tiles alternately; see tile/specialized.h
+  int warm_steps = 0;  // of the weight, which go to L2 while the kernel before this one still runs
 
   auto operator<=>(const GemmConfig&) const = default;
 };

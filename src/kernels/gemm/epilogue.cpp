@@ -41,7 +41,14 @@ std::array<Tile, 2> unpaired(const Team& team, const Tile& x) {
 TensorView GemmTile::of(const TensorView& matrices) const {
   TensorView matrix = matrix_at(matrices, batch);
   if (blank) matrix.extents[0] = min(matrix.extents[0], end);
+  for (const int axis : {0, 1})
+    if (limits[axis]) matrix.extents[axis] = min(matrix.extents[axis], limits[axis]);
   return matrix;
+}
+
+TensorView GemmTile::input(const GemmParameters& p, int index, int half) const {
+  if (index != kBias || p.sections.empty()) return of(p.inputs[index]);
+  return of(section ? section->bias : p.sections[half].bias);
 }
 
 Tile as_result(const Tile& x, DType dtype) {
@@ -54,22 +61,24 @@ GemmEpilogue::GemmEpilogue(const Team& team, const GemmForm& form, const GemmPar
   if (!form.function.empty()) function_.emplace(form.function, form.operands());
 }
 
-Tile GemmEpilogue::fetch(const GemmTile& job, const TensorView& from, std::array<bool, 2> varies,
-                         Layout layout, Point at) const {
+Tile GemmEpilogue::fetch(const TensorView& from, std::array<bool, 2> varies, Layout layout,
+                         Point at) const {
   for (const int axis : {0, 1}) {
     if (varies[axis]) continue;
     layout = layout.collapsed(axis);
     at[axis] = team_.builder().integer(0);
   }
-  const Tile loaded = load(team_, job.of(from).window(at, layout.shape()), layout);
+  const Tile loaded = load(team_, from.window(at, layout.shape()), layout);
   return is_exact() ? loaded : convert(loaded, DType::F32);
 }
 
 std::optional<Tile> GemmEpilogue::input(const GemmTile& job, int index, const Tile& like,
-                                        const Point& at) const {
+                                        const Point& at, int half) const {
   const std::optional<GemmInput>& form = form_.inputs[index];
   if (!form) return std::nullopt;
-  return fetch(job, p_.inputs[index], form->varies, like.layout(), at);
+  if (const auto early = job.fetched ? job.fetched(index, half, like.layout()) : std::nullopt)
+    return is_exact() ? *early : convert(*early, DType::F32);
+  return fetch(job.input(p_, index, half), form->varies, like.layout(), at);
 }
 
 // Whether nothing comes between the scales and scale_out, which is then one more of them.
@@ -134,6 +143,7 @@ Value GemmEpilogue::exact_element(const GemmTile& job, Value row, Value column,
   };
   DotOperand a = operand(0, form_.gathers ? source_row(p_, row) : row), b = operand(1, column);
   a.row = row;
+  if (change_a) a.change = std::bind_front(change_a, row);
   if (p_[kColumnsName]) a.columns = {p_[kColumnsName], p_.k};
   a.scale = blocks(kScaleA);
   b.scale = blocks(kScaleB);
@@ -201,14 +211,14 @@ Tile GemmEpilogue::scaled(const GemmTile& job, const Tile& sums, const Point& in
   return form_.rescues() ? rescued(job, x, at) : x;
 }
 
-Tile GemmEpilogue::linear(const GemmTile& job, Tile sums, const Point& at) const {
+Tile GemmEpilogue::linear(const GemmTile& job, Tile sums, const Point& at, int half) const {
   if (form_.beta)
-    sums = map(sums, fetch(job, p_.c, {true, true}, sums.layout(), at), [&](Value x, Value old) {
+    sums = map(sums, fetch(job.of(p_.c), {true, true}, sums.layout(), at), [&](Value x, Value old) {
       const DType type = p_["beta"].type().element;
       return convert(fma(convert(old, type), splat(p_["beta"], x.type().count), convert(x, type)),
                      DType::F32);
     });
-  const std::optional<Tile> bias = input(job, kBias, sums, at);
+  const std::optional<Tile> bias = input(job, kBias, sums, at, half);
   return bias ? map(sums, *bias, std::plus()) : sums;
 }
 
@@ -227,7 +237,7 @@ Tile GemmEpilogue::activated(const GemmTile& job, const Tile& sums, const Point&
   }
   const Shape half = {sums.shape()[0], sums.shape()[1] / 2};
   const Tile first = linear(job, sums.slice({}, half), at);
-  return map(first, linear(job, sums.slice({0, half[1]}, half), {at[0], at[1] + p_.n}), gate);
+  return map(first, linear(job, sums.slice({0, half[1]}, half), {at[0], at[1] + p_.n}, 1), gate);
 }
 
 Tile GemmEpilogue::apply(const ElementFunction& function, const GemmTile& job, const Tile& x,

@@ -97,7 +97,8 @@ Value exact_dot(const DotOperand& a, const DotOperand& b, Value first_k, Value l
     const Value zero = b.zero ? b.zero->at(b.row, first_k + first) : Value();
     Value part = builder.zero(terms);
     builder.loop(first, min(first + grain, length), builder.integer(run), {&part}, [&](Value k) {
-      const std::vector<Value> left = read_elements(a, k, run, first_k, length);
+      std::vector<Value> left = read_elements(a, k, run, first_k, length);
+      for (int i = 0; a.change && i < run; ++i) left[i] = a.change(k + i, left[i]);
       const std::vector<Value> right = read_elements(b, k, run, first_k, length);
       for (int i = 0; i < run; ++i)
         part =

@@ -17,6 +17,8 @@ struct DotOperand {
   ir::Value nested_length = {};  // if a part of a nested row is summed; `start` is then the row's
   // If given: the i32 index of the element for each k, and the row's length. Others are zero.
   std::array<ir::Value, 2> columns = {};
+  // If given, it makes the f32 that is multiplied of the one that is stored at k.
+  std::function<ir::Value(ir::Value k, ir::Value stored)> change = {};
 };
 
 // Refuses a matrix that cannot be one. `what` names it.

@@ -13,8 +13,7 @@
 // It finds the runs that met its tile, loads their slots several at a time, and adds them in order.
 #include <numeric>
 
-#include "kernels/gemm/epilogue.h"
-#include "kernels/gemm/problem.h"
+#include "kernels/gemm/sections.h"
 #include "support/error.h"
 #include "tile/interleave.h"
 
@@ -64,11 +63,12 @@ ir::KernelDef build_finish(const Settings& settings, const Target& target) {
   const Value index = b.op(Opcode::BlockIdX) / pieces;
   const Value own = b.op(Opcode::BlockIdX) % pieces;
   const Point inside = {own / across * piece[0], own % across * piece[1]};
-  const Point counts = {ir::ceil_div(p.m, size[0]), ir::ceil_div(p.n, size[1])};
+  const Point extents = padded_extents(p, size);
+  const Point counts = {ir::ceil_div(extents[0], size[0]), ir::ceil_div(extents[1], size[1])};
   const auto [batch, within] = locate_tile(p, p["whole"] + index, counts[0] * counts[1]);
   const Point place = tile_at(within, counts, config.order);
-  const Point at = {place[0] * size[0] + inside[0], place[1] * size[1] + inside[1]};
-  const GemmTile job{at, batch, p.m};
+  const GemmTile job = tile_in_section(p, size, {place[0] * size[0], place[1] * size[1]}, batch);
+  const Point at = {job.origin[0] + inside[0], job.origin[1] + inside[1]};
 
   b.when((at[0] < p.m) & (at[1] < p.n), [&] {
     std::vector<Tile> sums(form.halves(), Tile::filled(layout, b.zero(form.compute), kRun));
@@ -80,7 +80,7 @@ ir::KernelDef build_finish(const Settings& settings, const Target& target) {
       std::vector<Tile> loaded;
       for (int i = 0; i < form.slots_at_once; ++i) {
         const TensorView slot =
-            p.slot(run + index + i, select(run + i < end, p.m - place[0] * size[0], 0), config);
+            p.slot(run + index + i, select(run + i < end, p.m - job.origin[0], 0), config);
         for (int half = 0; half < form.halves(); ++half)
           loaded.push_back(
               load(team, slot.window(inside + Coord{0, half * size[1]}, piece), layout));

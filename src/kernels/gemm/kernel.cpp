@@ -17,8 +17,9 @@
 // For each tile a workgroup runs the main loop, and then the epilogue: scales, bias and activation,
 // residual, conversion. A run leaves its sums in a slot of the workspace instead. Either the last
 // run to do so adds them up and goes on to the epilogue, or finish.cpp does in a second launch.
-#include "kernels/gemm/epilogue.h"
+#include "kernels/gemm/early_inputs.h"
 #include "kernels/gemm/groups.h"
+#include "kernels/gemm/sections.h"
 #include "kernels/gemm/universal.h"
 #include "kernels/operation.h"
 #include "tile/interleave.h"
@@ -47,9 +48,13 @@ class GemmKernel {
         loop_(b, plan.loop),
         team_(loop_.team()),
         epilogue_(team_, form_, p_),
+        early_(loop_, plan_, form_, p_),
         ticket_(form_.finishes ? SharedSum::allocate(b) : Value()) {}
 
   void build() {
+    if (form_.work == GemmWork::Tiles)
+      loop_.warm(
+          [&] { return operands({tile_of(b_.op(Opcode::BlockIdX) / config_.pipeline.cluster)}); });
     wait_for_earlier_kernels(b_);
     loop_.run([&] {
       if (form_.listed) return take_listed();
@@ -62,15 +67,22 @@ class GemmKernel {
  private:
   Value all_steps() const { return ir::ceil_div(p_.k, config_.tile[2]); }
 
+  Shape tile_size() const { return {config_.tile[0], config_.tile[1]}; }
+
+  Point tile_counts() const {
+    const Point extents = padded_extents(p_, tile_size());
+    return loop_.counts(extents[0], extents[1]);
+  }
+
   Value tiles() const {
-    const Point counts = loop_.counts(p_.m, p_.n);
+    const Point counts = tile_counts();
     return form_.batched ? counts[0] * counts[1] * p_["batches"] : counts[0] * counts[1];
   }
 
   GemmTile tile_of(Value index) const {
-    const Point counts = loop_.counts(p_.m, p_.n);
+    const Point counts = tile_counts();
     const auto [batch, within] = locate_tile(p_, index, counts[0] * counts[1]);
-    return {loop_.origin_of(within, counts), batch, p_.m};
+    return tile_in_section(p_, tile_size(), loop_.origin_of(within, counts), batch);
   }
 
   // The units are the whole tiles, then each run's part in its first tile, then in its second.
@@ -144,29 +156,46 @@ class GemmKernel {
             });
   }
 
-  MainLoopJob operands(const Job& job) const {
-    TensorView a = job.of(p_.a);
-    TensorView b = matrix_at(p_.b, job.batch);
+  // The rows of a (0) or b (1) from `first_row`. `half` is that of a gated tile.
+  TileSource source_of(const Job& job, int side, int half, Value first_row) const {
+    TensorView view = side == 0 ? p_.a : p_.b;
+    if (!p_.sections.empty() && side == p_.section_axis) {
+      const GemmSection& section = job.section ? *job.section : p_.sections[half];
+      view = section.matrix;
+      first_row = first_row - section.start;
+    }
+    view = side == 0 && job.blank ? job.of(view) : matrix_at(view, job.batch);
     // A pipeline copies past the last step. Past the end of a run it then reads nothing.
+    const int depth = config_.tile[2] / (side == 0 ? form_.a : form_.b).per_unit();
     if (job.first_step)
-      for (const auto& [view, matrix] : {std::pair(&a, &form_.a), {&b, &form_.b}})
-        view->extents[1] = min(view->extents[1], (job.first_step + job.steps) *
-                                                     (config_.tile[2] / matrix->per_unit()));
+      view.extents[1] = min(view.extents[1], (job.first_step + job.steps) * depth);
+    // Scaled atoms finish too soon to hide the making of six descriptors.
+    return (plan_.micro ? sliding_rows_of : rows_of)(view, first_row, job.first_step);
+  }
+
+  MainLoopJob operands(const Job& job) const {
     MainLoopJob work{job.steps ? job.steps : all_steps()};
     work.first_step = job.first_step;
     work.a_row = job.origin[0];
     work.b_rows = {job.origin[1] * (form_.interleaved ? 2 : 1), job.origin[1] + p_.n};
-    if (form_.gathers) work.gathered = gathered_rows(p_, a, job.origin[0], job.end);
-    // Scaled atoms finish too soon to hide the making of six descriptors.
-    const auto source = plan_.micro ? sliding_rows_of : rows_of;
-    work.a = source(a, work.a_row, job.first_step);
-    work.b = [=, rows = work.b_rows, first = job.first_step](int row, Value step, Shape shape) {
-      return source(b, rows[row / shape[0]], first)(0, step, shape);
+    if (form_.gathers) work.gathered = gathered_rows(p_, job.of(p_.a), job.origin[0], job.end);
+    work.a = source_of(job, 0, 0, work.a_row);
+    std::vector<TileSource> halves;
+    for (int half = 0; half < form_.pieces_of_b(); ++half)
+      halves.push_back(source_of(job, 1, half, work.b_rows[half]));
+    work.b = [halves](int row, Value step, Shape shape) {
+      return halves[row / shape[0]](0, step, shape);
     };
     for (int kind = 0; kind < kBlockKinds; ++kind)
       if (const auto& blocks = plan_.form.blocks[kind])
         work.blocks[kind] = {*blocks, matrix_at(p_.tensor(kBlockNames[kind]), job.batch)};
     return work;
+  }
+
+  void multiply(const Job& job, const MainLoop::Finish& finish) {
+    MainLoopJob work = operands(job);
+    if (form_.writes_c()) early_.request(job, work);
+    loop_.compute(work, finish);
   }
 
   void compute_and_finish(const Job& job) {
@@ -175,7 +204,7 @@ class GemmKernel {
     const std::array<Value, 2> runs = p_.runs_in(tile);
     const SharedSum sum(team_, ticket_, advance(p_["arrivals"], tile * 8), runs[1] - runs[0]);
     std::vector<Tile> parts;
-    loop_.compute(operands(job), [&](int, const Tile& sums) {
+    multiply(job, [&](int, const Tile& sums) {
       parts.push_back(sums);
       if (std::ssize(parts) < plan_.parts) return;
       Value whole = b_.integer(1, DType::I1);
@@ -189,23 +218,22 @@ class GemmKernel {
       });
       b_.when(whole, [&] {
         for (int part = 0; part < plan_.parts; ++part)
-          write(job, job.origin + Coord{part * plan_.rows(0), 0}, parts[part]);
+          write(job, part * plan_.rows(0), parts[part]);
       });
     });
   }
 
   void compute(const Job& job) {
     if (form_.finishes) return compute_and_finish(job);
-    loop_.compute(operands(job), [&](int row, const Tile& sums) {
-      const Point origin = job.origin + Coord{row, 0};
+    multiply(job, [&](int row, const Tile& sums) {
       if (job.partial)
         b_.branch(
             job.partial, {}, [&] { write_partial(job, row, sums); },
-            [&] { write(job, origin, sums); });
+            [&] { write(job, row, sums); });
       else if (job.run)
         write_partial(job, row, sums);
       else
-        write(job, origin, sums);
+        write(job, row, sums);
     });
   }
 
@@ -217,23 +245,39 @@ class GemmKernel {
           {order, sums.chunks()});
   }
 
-  void write(const Job& job, const Point& origin, Tile sums) const {
-    const TensorView c = job.of(p_.c);
-    // A piece of the result needs two pieces of gated sums, so those are joined first.
-    const bool scaled = form_.gated || epilogue_.scales_whole_tiles();
-    if (scaled) sums = epilogue_.scaled(job, sums, origin);
-    if (form_.gated) sums = epilogue_.activated(job, sums, origin);
-    const Writer::Epilogue finish = [&](Tile piece, const Point& at) {
-      if (!scaled) piece = epilogue_.scaled(job, piece, at);
-      return epilogue_.stored(job, form_.gated ? piece : epilogue_.activated(job, piece, at), at);
+  void write(const Job& job, int row, Tile sums) const {
+    TensorView c = job.of(p_.c);
+    if (job.section) c.map = job.section->c_map;
+    const Point origin = job.origin + Coord{row, 0};
+    const Tile whole = epilogue_.scales_whole_tiles() || form_.gated
+                           ? epilogue_.scaled(job, sums, origin)
+                           : Tile();
+    // A piece of an interleaved result is not in the threads that hold a piece of its sums.
+    if (form_.interleaved) sums = epilogue_.activated(job, whole, origin);
+    const int columns = config_.tile[1] / form_.halves();
+    if (form_.gated) sums = sums.slice({}, {sums.shape()[0], columns});
+    const PieceEpilogue finish = [&](Tile piece, Coord within) {
+      const GemmTile own = early_.piece_of(job, within + Coord{row, 0});
+      const Point at = origin + within;
+      const Shape shape = piece.shape();
+      if (form_.interleaved) return epilogue_.stored(own, piece, at);
+      piece =
+          whole.chunks().empty() ? epilogue_.scaled(job, piece, at) : whole.slice(within, shape);
+      if (form_.gated)
+        piece = joined({piece, whole.slice(within + Coord{0, columns}, shape)},
+                       {shape[0], 2 * shape[1]});
+      return epilogue_.stored(own, epilogue_.activated(own, piece, at), at);
     };
-    const auto fast = [&] { loop_.writer().write(c, origin, sums, finish); };
+    const Writer::Destination to = [&](const Point& at, Shape shape) {
+      return c.window(at, shape);
+    };
+    const auto fast = [&] { loop_.write(to, origin, sums, finish); };
     if (!job.blank || config_.store != StorePath::Tma) return fast();
     // TMA knows where c ends, but not where the group does.
     const Value inside = origin[0] + sums.shape()[0] <= job.end;
     const Writer direct(team_, {team_.target(), StorePath::Direct, sums.layout(), c.dtype(),
                                 c.form.inner, plan_.pipeline.lds_bytes});
-    b_.branch(inside, {}, fast, [&] { direct.write(c, origin, sums, finish); });
+    b_.branch(inside, {}, fast, [&] { direct.write_pieces(to, origin, sums, finish); });
   }
 
   Builder& b_;
@@ -244,6 +288,7 @@ class GemmKernel {
   MainLoop loop_;
   const Team& team_;
   GemmEpilogue epilogue_;
+  EarlyInputs early_;
   Value ticket_;
 };
 

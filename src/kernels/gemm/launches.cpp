@@ -10,6 +10,7 @@
 #include "kernels/gemm/parameters.h"
 #include "kernels/gemm/problem.h"
 #include "kernels/gemm/ragged.h"
+#include "kernels/gemm/sections.h"
 #include "kernels/gemm/sliced.h"
 #include "kernels/gemm/streamed.h"
 #include "support/error.h"
@@ -74,6 +75,10 @@ GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig conf
       (!problem.c_fits_tma(form) ||
        (form.c.memory.inner == 1 && columns * bytes(form.c.dtype) % 32 != 0)))
     config.store = StorePath::Direct;
+  form.waves_store = config.store == StorePath::Tma && !problem.group_sizes && !form.interleaved;
+  for (int i = kResidual; config.store == StorePath::Tma && i < kInputKinds; ++i)
+    if (i != kScaleOut && form.is_like_c(i) && matrix_fits_tma(problem.inputs[i].value()))
+      form.inputs_like_c |= 1 << i;
   for (const BlockIndex kind : {kScaleB, kZeroB})
     if (auto& blocks = form.blocks[kind]; blocks && columns > 0)
       blocks->uniform =
@@ -92,6 +97,10 @@ GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig conf
   partial.c = {form.gated ? DType::F32 : form.sum_type()};
   partial.batched = form.batched;
   partial.work = form.work;
+  partial.sections = form.sections;
+  partial.section_axis = form.section_axis;
+  partial.inputs_like_c = 0;
+  partial.waves_store = false;
   config.store = StorePath::Direct;
   return {"", config, partial};
 }
@@ -119,7 +128,13 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   if (problem.invariant)
     if (const auto why = InvariantOrder(problem, target).obstacle(choice); !why.empty())
       fail("this configuration is not batch-invariant: {}. Leave out config=.", why);
-  if (choice.swap && !problem.is_symmetric())
+  if (!problem.more.empty() && !choice.streamed) {
+    const std::string_view why = choice.sliced || choice.decoding || choice.ragged
+                                     ? "it takes one"
+                                     : obstacle_to_joining(problem, target);
+    if (!why.empty()) fail("this kernel cannot join the b, since {}. Use joined=no.", why);
+  }
+  if (choice.swap && !(choice.streamed ? problem.is_symmetric() : problem.can_swap()))
     fail(
         "swap is not for groups, gates, zero points, nested scales, a_columns or an epilogue "
         "function.");
@@ -147,14 +162,17 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   if (choice.decoding)
     problem.a = copy(interleaving_for(problem, choice.loop));
   else if (repack_operands(problem, choice, target, copy))
-    fail(
-        "this configuration would copy the prepacked b or its scales. Leave out config= or "
-        "prepacked=.");
+    fail("this configuration would copy {}. Leave out config= or {}.",
+         problem.more.empty() ? "the prepacked b or its scales" : "a b that it joins",
+         problem.more.empty() ? "prepacked=" : "joined=yes");
 
   const WorkSplit split = split_work(problem, choice, planner.machine.compute_units);
   GemmForm form = problem.form(compute);
   form.slots_at_once = split.slots_at_once();
   form.finishes = choice.one_launch;
+  form.swapped = choice.swap && choice.loop.warm_steps > 0;
+  form.sections = 1 + static_cast<int>(problem.more.size());
+  form.section_axis = problem.side_of_more;
   if (choice.rescue) add_rescue(form, given, target);
   form.listed = problem.tile_list.has_value();
   form.gathers = choice.gathers;
@@ -174,6 +192,7 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   const auto plan = plans.get(spec, target, [&] { return plan_gemm(spec, target); });
   const int64_t rest = split.tiles - split.whole;
   NamedArguments arguments = arguments_of(problem, given, split);
+  if (!problem.more.empty()) add_section_arguments(arguments, problem);
   if (rest > 0)
     arguments.set("slots",
                   planner.workspace(form.sum_type(),

@@ -38,6 +38,8 @@
 #include "kernels/gemm/config.h"
 #include "kernels/gemm/staged_scales.h"
 #include "support/launch.h"
+#include "tile/specialized.h"
+#include "tile/wave_writer.h"
 
 namespace rocke {
 
@@ -68,6 +70,12 @@ struct MainLoopForm {
   // The microscales of a are stored as [K / 128, M, 4]. A step's are then side by side, and start
   // on a word at any row. Their table has the strides of one plane.
   bool planar_scales = false;
+  // A bit for each matrix that the epilogue reads, that has c's type, shape and contiguous axis,
+  // and that TMA can move. See MainLoop::staged_input.
+  int inputs_like_c = 0;
+  // The family stores through MainLoop::write, so waves that can store by themselves do.
+  bool waves_store = false;
+  bool swapped = false;  // a is the weight
 
   int halves() const { return gated ? 2 : 1; }
   int pieces_of_b() const { return interleaved ? 1 : halves(); }
@@ -99,6 +107,9 @@ struct MainLoopPlan {
   std::array<std::optional<StagedScales>, 2> staged;  // by side
   tile::PipelinePlan pipeline;
   tile::WriterPlan writer;
+  std::optional<tile::WaveWriterPlan> wave_writer;  // in place of that
+  int staged_inputs = 0;                            // the first so many of the form's inputs_like_c
+  tile::SharedLayout input_layout;                  // of some of the columns of one of those
 
   // Of a part of a (0), or of a half of b (1).
   int rows(int side) const { return config.tile[side] / (side == 0 ? parts : form.pieces_of_b()); }
@@ -107,7 +118,7 @@ struct MainLoopPlan {
   }
   // With no arguments yet. `workgroups` is a multiple of the cluster.
   LaunchPlan launch(int64_t workgroups) const;
-  // How TMA sees a (0), b (1) or c (2), each with the axes of formats.h.
+  // How TMA sees a (0), b (1), c (2) or a staged input (3), each with the axes of formats.h.
   MapForm map_form(int which) const;
 };
 
@@ -150,6 +161,9 @@ struct MainLoopJob {
   std::array<ir::Value, 2> b_rows;
   ir::Value first_step;
   std::optional<GatheredRows> gathered;  // in place of a; not for TMA
+  // For each staged input, the window of all the tile's rows and of `shape[1]` of its columns.
+  std::vector<std::function<tile::Window(int column, tile::Shape shape)>> inputs;
+  std::function<void()> before;  // if given, the team runs it before its first step
 };
 
 class MainLoop {
@@ -163,7 +177,15 @@ class MainLoop {
 
   const tile::Team& team() const { return team_; }
   const tile::Writer& writer() const { return *writer_; }
+  // As the writer's, but also for a configuration whose waves store by themselves.
+  void write(const tile::Writer::Destination& to, const tile::Point& origin, const tile::Tile& sums,
+             const tile::PieceEpilogue& epilogue) const;
+  // In such an epilogue, the piece of an input that the pipeline has brought to LDS.
+  tile::Tile staged_input(int index, const tile::Layout& layout, tile::Coord within) const;
 
+  // Runs `first` in a thread that is otherwise idle, and warms L2 with the weight of that job. It
+  // reads nothing, so it can come before the wait for earlier kernels.
+  void warm(const std::function<MainLoopJob()>& first) const;
   // Wraps all jobs. `jobs` is built once for each role of the schedule, and one role may be a
   // single thread. So outside a Finish it must not use barriers or exchange between lanes.
   void run(const std::function<void()>& jobs);
@@ -192,6 +214,7 @@ class MainLoop {
   tile::Mma mma_;
   std::unique_ptr<tile::Pipeline> pipe_;
   std::unique_ptr<tile::Writer> writer_;
+  std::optional<tile::WaveWriter> wave_writer_;
 };
 
 }  // namespace rocke

@@ -1,5 +1,6 @@
 // What the main loop needs of a target, and whether it has it.
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "kernels/gemm/folded.h"
@@ -166,6 +167,23 @@ void check_halves_join(const GemmConfig& config, const MainLoopForm& form) {
         "16 wide.");
 }
 
+// An input travels in the panels in which the result leaves, or whole if those are of its rows.
+void stage_inputs(MainLoopPlan& plan) {
+  const MainLoopForm& form = plan.form;
+  if (form.inputs_like_c == 0 || plan.config.store != StorePath::Tma) return;
+  const int inner = form.c.memory.inner, size = bytes(form.c.dtype);
+  const int columns = plan.config.tile[1] / form.halves();
+  const Shape part = {plan.config.tile[0], inner == 1         ? std::gcd(columns * size, 128) / size
+                                           : plan.wave_writer ? plan.wave_writer->piece[1]
+                                                              : columns};
+  if (part[1 - inner] > 256) return;
+  plan.input_layout =
+      SharedLayout::for_tma(part, inner, form.c.dtype, std::gcd(part[inner] * size, 128));
+  plan.staged_inputs =
+      std::min(std::popcount(static_cast<unsigned>(form.inputs_like_c)),
+               most_trailers(plan.pipeline, plan.input_layout) * part[1] / columns);
+}
+
 // With `roomy` it spends LDS on staged scales, and on the padding of a bounded form.
 MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target& target,
                        bool roomy) {
@@ -233,6 +251,7 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
   PipelinePlan pipeline(target,
                         {.threads = mma.threads(), .unrolls = true, .waits_for_products = promotes},
                         config.pipeline, streams);
+  if (config.teams > 1) add_second_team(pipeline);
   check_threads(whole, pipeline.block_size, target);
   if (pipeline.lds_bytes > target.lds_bytes)
     fail(
@@ -245,30 +264,44 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
   const int sharing =
       std::max(config.min_waves * target.simds * target.wave_size / pipeline.block_size, 1);
   const int spare = std::max((target.lds_bytes + 1024) / sharing - 1024 - taken - 16, 1);
-  WriterPlan writer(
-      target, config.store,
-      form.interleaved ? layout_of_pairs(mma.c()) : mma.c().piece({m / parts, n / form.halves()}),
-      form.c.dtype, form.c.memory.inner, pipeline.lends_lds() ? pipeline.lds_bytes : spare);
+  const Layout result =
+      form.interleaved ? layout_of_pairs(mma.c()) : mma.c().piece({m / parts, n / form.halves()});
+  std::optional<WaveWriterPlan> wave_writer;
+  // A single team is no slower with barriers if the result is contiguous along its columns.
+  if (form.waves_store && config.store == StorePath::Tma && atom.asynchronous && !promotes &&
+      config.waves[1] == 1 && (form.c.memory.inner == 1 || config.teams > 1))
+    wave_writer.emplace(target, result, form.c.dtype, form.c.memory.inner, config.teams, spare);
+  WriterPlan writer(target, wave_writer ? StorePath::Direct : config.store, result, form.c.dtype,
+                    form.c.memory.inner, pipeline.lends_lds() ? pipeline.lds_bytes : spare);
+  if (config.teams > 1 && writer.path != StorePath::Direct)
+    fail("two teams need store=tma or store=direct.");
+  if (config.warm_steps > 0 &&
+      !(pipeline.specialized() && config.pipeline.engine == CopyEngine::Tma))
+    fail("warm_steps needs the specialized schedule with TMA.");
+  const int leaving = wave_writer ? wave_writer->lds_bytes : writer.lds_bytes;
   if (config.store == StorePath::Tma && pipeline.lends_lds())
     fail("a store by TMA needs the specialized schedule.");
-  if (taken + writer.lds_bytes > target.lds_bytes)
+  if (taken + leaving > target.lds_bytes)
     fail(
         "with the result's {} bytes it needs {} bytes of LDS; {} has {}. Use fewer stages or store "
         "directly.",
-        writer.lds_bytes, taken + writer.lds_bytes, target.name, target.lds_bytes);
-  return {config,
-          form,
-          parts,
-          products,
-          span,
-          micro,
-          promotes,
-          mma,
-          std::move(streams),
-          std::move(sources),
-          staged,
-          std::move(pipeline),
-          std::move(writer)};
+        leaving, taken + leaving, target.name, target.lds_bytes);
+  MainLoopPlan plan{config,
+                    form,
+                    parts,
+                    products,
+                    span,
+                    micro,
+                    promotes,
+                    mma,
+                    std::move(streams),
+                    std::move(sources),
+                    staged,
+                    std::move(pipeline),
+                    std::move(writer),
+                    std::move(wave_writer)};
+  stage_inputs(plan);
+  return plan;
 }
 
 }  // namespace
@@ -305,11 +338,13 @@ LaunchPlan MainLoopPlan::launch(int64_t workgroups) const {
 }
 
 MapForm MainLoopPlan::map_form(int which) const {
-  const int inner = std::array{form.a, form.b, form.c}[which].memory.inner;
-  return {
-      .axes = {inner, 1 - inner, kInnerBatch, kOuterBatch},
-      .box = which == 2 ? writer.box() : tma_box(pipeline.channels[which], config.pipeline.cluster),
-      .broadcasts = true};
+  const int inner = std::array{form.a, form.b, form.c, form.c}[which].memory.inner;
+  return {.axes = {inner, 1 - inner, kInnerBatch, kOuterBatch},
+          .box = which < 2     ? tma_box(pipeline.channels[which], config.pipeline.cluster)
+                 : which == 3  ? tma_box({.layout = input_layout}, 1)
+                 : wave_writer ? wave_writer->box()
+                               : writer.box(),
+          .broadcasts = true};
 }
 
 }  // namespace rocke

@@ -1,10 +1,22 @@
 #include "kernels/gemm/parameters.h"
 
+#include "kernels/gemm/early_inputs.h"
 #include "kernels/gemm/groups.h"
+#include "support/format.h"
 
 namespace rocke {
 
 using ir::Value;
+
+SectionNames::SectionNames(int index, int axis)
+    : matrix(axis == 0 ? "A" : "B"),
+      bias(kInputNames[kBias]),
+      end(format("end{}", index)),
+      c(format("C{}", index)) {
+  if (index == 0) return;
+  matrix += std::to_string(index);
+  bias += std::to_string(index);
+}
 
 Signature gemm_signature(const GemmSpec& spec, const MainLoopPlan* loop) {
   const GemmForm& form = spec.form;
@@ -19,16 +31,18 @@ Signature gemm_signature(const GemmSpec& spec, const MainLoopPlan* loop) {
                        const std::vector<int>& extents = {}) {
     signature.tensor(name, matrix.dtype, form.batched ? kBatchedRank : 2, matrix.memory, extents);
   };
-  for (int side = 0; form.multiplies() && side < 2; ++side) {
-    const std::string_view name = side == 0 ? "A" : "B";
+  const auto add_operand = [&](std::string_view name, int side) {
     // Its rows may be packed or padded, so their length is not K.
     add(name, side == 0 ? form.a : form.b, {1});
     if (spec.config.pipeline.engine == tile::CopyEngine::Tma)
       signature.map(name, loop->map_form(side));
-  }
+  };
+  for (int side = 0; form.multiplies() && side < 2; ++side)
+    add_operand(side == 0 ? "A" : "B", side);
   if (form.writes_c()) add("C", form.c);
-  if (form.writes_c() && spec.config.store == tile::StorePath::Tma)
-    signature.map("C", loop->map_form(2));
+  const bool stores_by_tma = form.writes_c() && spec.config.store == tile::StorePath::Tma;
+  const bool cuts_tiles = form.sections > 1 && !form.gated;
+  if (stores_by_tma && !cuts_tiles) signature.map("C", loop->map_form(2));
   for (size_t i = 0; i < kBlockKinds; ++i)
     if (const auto& blocks = form.blocks[i]) add(kBlockNames[i], blocks->matrix, {0, 1});
   for (size_t i = 0; i < kInputKinds; ++i)
@@ -42,6 +56,16 @@ Signature gemm_signature(const GemmSpec& spec, const MainLoopPlan* loop) {
     signature.integers({"whole", "padded", "share", "runs", "units"})
         .tensor("slots", form.sum_type());
   if (form.finishes) signature.tensor("arrivals", DType::I64);
+  for (int i = 0; loop && i < loop->staged_inputs; ++i)
+    signature.map(kInputNames[stageable_inputs(form)[i]], loop->map_form(3));
+  for (int i = 0; form.sections > 1 && i < form.sections; ++i) {
+    const SectionNames names(i, form.section_axis);
+    signature.integers({names.end});
+    if (stores_by_tma && cuts_tiles) signature.map(names.c, loop->map_form(2));
+    if (i > 0 && form.multiplies()) add_operand(names.matrix, form.section_axis);
+    if (const auto& bias = form.inputs[kBias])
+      i > 0 ? add(names.bias, bias->matrix) : void(signature.integers({"biased"}));
+  }
   return signature;
 }
 
@@ -64,6 +88,25 @@ GemmParameters::GemmParameters(const Parameters& declared, const GemmForm& form)
     for (const int axis : {0, 1})
       if (!input->varies[axis]) extents[axis] = m.builder->integer(1);
     inputs[i] = sized(kInputNames[i], extents);
+  }
+  section_axis = form.section_axis;
+  cuts_tiles = form.sections > 1 && !form.gated;
+  for (int i = 0; form.sections > 1 && i < form.sections; ++i) {
+    const SectionNames names(i, section_axis);
+    const Value start = i == 0 ? m.builder->integer(0) : sections.back().end;
+    const Value end = declared[names.end];
+    tile::TensorView bias = declared.tensor(names.bias);
+    if (const std::optional<GemmInput>& input = form.inputs[kBias]) {
+      const bool varies = input->varies[section_axis];
+      bias.extents = inputs[kBias].extents;
+      bias.extents[section_axis] =
+          select(equal(declared["biased"] & (1 << i), 0), 0, varies ? end : m.builder->integer(1));
+      if (varies)
+        bias.base = advance(bias.base, convert(0 - start, DType::I64) * bias.strides[section_axis] *
+                                           bytes(bias.dtype()));
+    }
+    sections.push_back(
+        {sized(names.matrix, {end - start}), bias, start, end, declared.tensor(names.c).map});
   }
 }
 

@@ -17,6 +17,21 @@ Signature gemm_signature(const GemmSpec& spec, const MainLoopPlan* loop = nullpt
 // inner_batches count all the matrices and those along the inner axis, unless there is only one.
 std::pair<Batch, ir::Value> locate_tile(const Parameters& p, ir::Value index, ir::Value per_matrix);
 
+// The parameters of one section. Those of the first have the names that they have with no sections.
+struct SectionNames {
+  SectionNames(int index, int axis);
+
+  std::string matrix, bias, end, c;
+};
+
+// See sections.h.
+struct GemmSection {
+  tile::TensorView matrix;  // its b
+  tile::TensorView bias;    // at the result's coordinates; empty along the axis if it has none
+  ir::Value start, end;     // among the product's columns
+  ir::Value c_map;          // of the result up to that end, if TMA stores it
+};
+
 // With the views whose extents follow from M, N and K.
 struct GemmParameters : Parameters {
   GemmParameters(const Parameters& declared, const GemmForm& form);
@@ -31,6 +46,9 @@ struct GemmParameters : Parameters {
   ir::Value m, n, k;  // n counts the columns of c
   tile::TensorView a, b, c;
   std::array<tile::TensorView, kInputKinds> inputs;
+  std::vector<GemmSection> sections;  // if there are several
+  int section_axis = 1;
+  bool cuts_tiles = false;  // there are sections, and they are not a gate's
 };
 
 }  // namespace rocke

@@ -22,6 +22,13 @@ void allow_start(MemoryForm& form, int axis, int64_t start) {
   if (form.inner == axis) form.width = static_cast<int>(std::gcd<int64_t>(form.width, start));
 }
 
+// Weakens the form to what also holds for `matrix`, which has the same inner axis.
+void allow_also(MemoryForm& form, const TensorArg& matrix) {
+  const MemoryForm own = matrix_form(matrix);
+  form.width = std::min(form.width, own.width);
+  form.far |= own.far;
+}
+
 // A scale is applied while its operand is widened only where that is exact, or is what the format
 // means: a weight of integers in groups stands for a 16-bit one.
 bool folds(const GemmProblem& problem, int side, DType to) {
@@ -99,26 +106,39 @@ std::vector<TensorArg*> GemmProblem::matrices() {
 
 int64_t GemmProblem::n() const {
   int64_t columns = b.shape[0];
+  if (side_of_more == 0) return columns;
   for (const GemmPart& part : more) columns += part.b.shape[0];
   return columns;
 }
 
 std::vector<GemmPart> GemmProblem::parts() const {
-  std::vector<GemmPart> all = {{b, inputs[kBias]}};
+  std::vector<GemmPart> all = {{side(side_of_more), inputs[kBias]}};
   all.insert(all.end(), more.begin(), more.end());
   return all;
 }
 
+std::optional<TensorArg> GemmProblem::any_bias() const {
+  std::optional<TensorArg> bias = inputs[kBias];
+  for (const GemmPart& part : more)
+    if (!bias) bias = part.bias;
+  return bias;
+}
+
 GemmMatrix GemmProblem::format(int index) const {
   const TensorArg& matrix = side(index);
-  return {matrix.dtype, matrix_form(matrix), packed[index], index == 1 ? nested : Nested::None,
+  MemoryForm memory = matrix_form(matrix);
+  for (const GemmPart& part : more)
+    if (index == side_of_more) allow_also(memory, part.b);
+  return {matrix.dtype, memory, packed[index], index == 1 ? nested : Nested::None,
           rounded[index] && matrix.dtype == DType::I8};
 }
 
-bool GemmProblem::is_symmetric() const {
+bool GemmProblem::can_swap() const {
   return !gated && !group_sizes && function.empty() && !blocks[kZeroB] && !a_columns &&
-         nested == Nested::None && more.empty() && !norm;
+         nested == Nested::None && !norm;
 }
+
+bool GemmProblem::is_symmetric() const { return can_swap() && more.empty(); }
 
 GemmProblem GemmProblem::swapped() const {
   GemmProblem other = *this;
@@ -130,6 +150,9 @@ GemmProblem GemmProblem::swapped() const {
   other.c = transposed(c);
   for (std::optional<TensorArg>& each : other.inputs)
     if (each) each = transposed(*each);
+  for (GemmPart& part : other.more)
+    if (part.bias) part.bias = transposed(*part.bias);
+  if (!more.empty()) other.side_of_more = 1 - side_of_more;
   return other;
 }
 
@@ -167,12 +190,22 @@ GemmForm GemmProblem::form(DType compute) const {
                   i == kScaleA ? row : column);
   if (auto& scale = form.blocks[kScaleA]; scale && planar_scales) scale->matrix.memory = {1, 4};
   for (size_t i = 0; i < kInputKinds; ++i) {
-    const std::optional<TensorArg>& each = inputs[i];
+    const std::optional<TensorArg> each = i == kBias ? any_bias() : inputs[i];
     if (!each) continue;
     GemmInput& input =
         form.inputs[i].emplace(GemmInput{of(*each), {each->shape[0] > 1, each->shape[1] > 1}});
     allow_start(input.matrix.memory, 0, row);
     if (i == kBias) allow_start(input.matrix.memory, 1, column);
+  }
+  int64_t start = side(side_of_more).shape[0];
+  for (const GemmPart& part : more) {
+    if (auto& bias = form.inputs[kBias]; bias && part.bias)
+      allow_also(bias->matrix.memory, *part.bias);
+    allow_start(form.c.memory, side_of_more, start);
+    for (std::optional<GemmInput>& input : form.inputs)
+      if (input) allow_start(input->matrix.memory, side_of_more, start);
+    if (auto& scale = form.blocks[side_of_more]) allow_start(scale->matrix.memory, 0, start);
+    start += part.b.shape[0];
   }
   form.alpha = static_cast<float>(alpha) != 1;
   form.beta = beta != 0;
@@ -267,6 +300,13 @@ bool repack_operands(GemmProblem& problem, const GemmChoice& choice, const Targe
   // A copy can change the type that is multiplied, so both are decided first.
   const std::array jobs = {repacking_for(problem, 0, choice, target),
                            repacking_for(problem, 1, choice, target)};
+  // One launch reads several b where they are, or not at all.
+  for (size_t i = 0; i < problem.more.size(); ++i) {
+    GemmProblem other = problem;
+    (problem.side_of_more == 0 ? other.a : other.b) = problem.more[i].b;
+    if (jobs[problem.side_of_more] || repacking_for(other, problem.side_of_more, choice, target))
+      return true;
+  }
   for (const int side : {0, 1}) {
     const std::optional<Repacking>& job = jobs[side];
     if (!job) continue;
@@ -307,12 +347,18 @@ bool needs_rescue(const GemmProblem& problem, const Target& target) {
 
 int64_t gemm_workgroups(const GemmProblem& problem, const GemmConfig& config) {
   const int64_t cluster = config.pipeline.cluster;
-  int64_t rows = ceil_div(problem.m(), config.tile[0] * cluster);
+  const std::array<int64_t, 2> size = {config.tile[0] * cluster,
+                                       std::max(config.tile[1] / (problem.gated ? 2 : 1), 1)};
+  std::array counts = {ceil_div(problem.m(), size[0]), ceil_div(problem.c.shape[1], size[1])};
+  if (const int axis = problem.side_of_more; !problem.more.empty() && !problem.gated) {
+    counts[axis] = ceil_div(problem.side(axis).shape[0], size[axis]);
+    for (const GemmPart& part : problem.more) counts[axis] += ceil_div(part.b.shape[0], size[axis]);
+  }
   std::array<int64_t, 2> batches = problem.batches();
-  if (problem.group_sizes) rows = std::min(rows + std::exchange(batches[1], 1), problem.m());
-  int64_t total = rows * cluster;
-  const int64_t columns = std::max(config.tile[1] / (problem.gated ? 2 : 1), 1);
-  for (const int64_t factor : {ceil_div(problem.c.shape[1], columns), batches[0], batches[1]})
+  if (problem.group_sizes)
+    counts[0] = std::min(counts[0] + std::exchange(batches[1], 1), problem.m());
+  int64_t total = counts[0] * cluster;
+  for (const int64_t factor : {counts[1], batches[0], batches[1]})
     if (__builtin_mul_overflow(total, factor, &total)) return INT64_MAX;
   return total;
 }

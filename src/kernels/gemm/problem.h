@@ -55,11 +55,13 @@ struct GemmProblem {
   // b's columns alone, while the other inputs and b's blocks are for those of them all.
   std::vector<GemmPart> more;
   std::optional<GemmNorm> norm;  // only for a choice that normalizes
+  int side_of_more = 1;          // 0 once it is swapped: their rows then follow a's
 
   int64_t m() const { return c.shape[0]; }
   int64_t n() const;  // of all the b together
   // b, and then the rest.
   std::vector<GemmPart> parts() const;
+  std::optional<TensorArg> any_bias() const;  // the first that one of those has
   std::array<int64_t, 2> batches() const { return {c.shape[kOuterBatch], c.shape[kInnerBatch]}; }
   const TensorArg& side(int index) const { return index == 0 ? a : b; }
   GemmMatrix format(int index) const;
@@ -71,6 +73,8 @@ struct GemmProblem {
   GemmProblem normalized() const;
   // Whether a and b can change places, which gives the transposed result.
   bool is_symmetric() const;
+  // The same, for the tiled kernel, which also swaps several b.
+  bool can_swap() const;
   GemmProblem swapped() const;
   // What a kernel may assume of it, whatever its tile.
   GemmForm form(DType compute) const;

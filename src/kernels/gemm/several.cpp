@@ -4,6 +4,7 @@
 
 #include "kernels/common/views.h"
 #include "kernels/gemm/candidates.h"
+#include "kernels/gemm/sections.h"
 #include "kernels/gemm/streamed.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -106,15 +107,17 @@ std::vector<Candidate> several_candidates(const GemmProblem& problem, const Mach
     for (Work& work : each.work) work.launches *= twins;
     each.work.insert(each.work.end(), others.begin(), others.end());
   }
+  const GemmProblem whole = problem.normalized();
+  if (obstacle_to_joining(whole, machine.target).empty())
+    std::ranges::move(tiled_candidates(whole, machine, split_k), std::back_inserter(all));
   if (split_k <= 1 && !problem.invariant)
-    std::ranges::move(streamed_candidates(problem.normalized(), machine), std::back_inserter(all));
+    std::ranges::move(streamed_candidates(whole, machine), std::back_inserter(all));
   return all;
 }
 
 void add_several_launches(Planner& planner, const GemmProblem& problem, const GemmChoice& choice,
                           int split_k) {
   if (problem.more.empty()) return add_gemm_launches(planner, problem.normalized(), choice);
-  if (choice.joined && !choice.streamed) fail("only the streamed kernel is joined. Use joined=no.");
   if (choice.joined) return add_gemm_launches(planner, problem.normalized(), choice);
   const std::vector<GemmProblem> products = single_products(problem, planner);
   for (const GemmProblem& each : products)

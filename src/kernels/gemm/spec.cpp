@@ -30,6 +30,10 @@ void check_fields(const GemmSpec& spec) {
   if (form.finishes && !form.has_partials()) fail("finishes is for split_k and stream_k.");
   if (form.has_partials() && spec.config.pipeline.cluster != 1)
     fail("split_k and stream_k need cluster=1.");
+  if (spec.config.teams > 1 && (form.work != GemmWork::Tiles || !spec.config.persistent))
+    fail("two teams need persistent=yes, and take neither groups nor a split K.");
+  if (form.sections > 1 && form.section_axis == 0 && spec.config.pipeline.cluster > 1)
+    fail("several b that are swapped need cluster=1.");
   if (spec.arguments != GemmArguments::Strided) check_universal_spec(spec);
 }
 
@@ -65,7 +69,8 @@ Setting input_setting(std::string_view key, std::optional<GemmInput>& input) {
   return {key, show, read};
 }
 
-// Settings ignore case and end at a space, so free text is written as the digits of its bytes.
+}  // namespace
+
 Setting hex_setting(std::string_view key, std::string& text) {
   const auto show = [&text] {
     return join(text, "", [](char c) { return format("{:02x}", static_cast<uint8_t>(c)); });
@@ -83,11 +88,16 @@ Setting hex_setting(std::string_view key, std::string& text) {
   return {key, show, read};
 }
 
-}  // namespace
-
 int GemmForm::operands() const {
   return static_cast<int>(std::count_if(inputs.begin() + kFirstOperand, inputs.end(),
                                         [](const auto& input) { return input.has_value(); }));
+}
+
+bool GemmForm::is_like_c(int index) const {
+  const std::optional<GemmInput>& input = inputs[index];
+  return input && input->varies[0] && input->varies[1] && input->matrix.dtype == c.dtype &&
+         input->matrix.is_aligned() && input->matrix.memory.inner == c.memory.inner &&
+         work != GemmWork::Groups;
 }
 
 DType GemmForm::sum_type() const {
@@ -112,6 +122,14 @@ void check_epilogue(const GemmForm& form) {
   check_form("c", form.c.memory, out);
   check_given(form);
   check_range("slots_at_once", form.slots_at_once, 1, 16);
+  check_range("sections", form.sections, 1, form.gated ? 2 : 3);
+  check_range("section_axis", form.section_axis, form.gated ? 1 : 0, 1);
+  if (form.sections > 1 && (form.work == GemmWork::Groups || form.interleaved || form.rescues()))
+    fail("sections are not for groups, an interleaved gate or a rescue.");
+  for (int i = 0; i < 32; ++i)
+    if ((form.inputs_like_c >> i & 1) != 0 &&
+        (i == kBias || i == kScaleOut || i >= kInputKinds || !form.is_like_c(i)))
+      fail("inputs_like_c has bit {}, which is for no residual or operand that is like c.", i);
   bool exact = form.sum_type() == DType::I32 && !form.rescues() && !form.lifted && !form.alpha &&
                !form.beta && !form.divisor && !form.gated && form.function.empty() &&
                form.activation <= Activation::Relu;
@@ -207,7 +225,12 @@ std::vector<Setting> settings_of(GemmSpec& spec) {
                                    {"planar_scales", form.planar_scales},
                                    {"listed", form.listed},
                                    {"gathers", form.gathers},
-                                   {"invariant", form.invariant}});
+                                   {"invariant", form.invariant},
+                                   {"inputs_like_c", form.inputs_like_c},
+                                   {"waves_store", form.waves_store},
+                                   {"swapped", form.swapped},
+                                   {"sections", form.sections},
+                                   {"section_axis", form.section_axis}});
   settings.push_back(hex_setting("epilogue", form.function));
   return settings;
 }

@@ -80,6 +80,8 @@ struct GemmForm : MainLoopForm {
   bool paired_slots = false;
   // For Groups; see groups.h. The tiles come from a list, and the rows of a from a table.
   bool listed = false, gathers = false;
+  // Several b, or several a if the axis is 0. See sections.h.
+  int sections = 1, section_axis = 1;
 
   int operands() const;
   bool rescues() const { return given[0].has_value(); }
@@ -90,6 +92,8 @@ struct GemmForm : MainLoopForm {
   bool in_loop(int kind) const {
     return blocks[kind] && (kind == kZeroB || blocks[kind]->varies_along_k());
   }
+  // Whether that input may be among inputs_like_c.
+  bool is_like_c(int index) const;
   DType sum_type() const;
   MainLoopForm main_loop() const;
 
@@ -111,6 +115,9 @@ std::vector<Setting> settings_of(GemmSpec& spec);
 
 // "7:1.702:1" is the limit, the slope and the shift.
 Setting clamp_setting(tile::GateClamp& clamp);
+
+// Settings ignore case and end at a space, so free text is written as the digits of its bytes.
+Setting hex_setting(std::string_view key, std::string& text);
 
 std::string kernel_name(const GemmSpec& spec);
 

@@ -249,6 +249,18 @@ class Table {
     config.order.band = band > 11 ? 16 : 8;
   }
 
+  // Each of two teams has a whole tile in its registers. The result leaves during the other's
+  // products, so one narrow buffer for each wave is enough.
+  void two_teams(int m, int n) {
+    const int stages = (target_.lds_bytes - 1040 - (16 << 10)) / ((m + n) * 128);
+    GemmConfig& config = add(n / (n + 11.0) * (m > 64 ? 1 : 0.96), m, n, 128, {1, 1});
+    config.atom = atom(64, n);
+    config.pipeline.stages = std::min(stages, 8);
+    config.store = StorePath::Tma;
+    config.teams = 2;
+    config.order.band = std::sqrt(1.0 * target_.compute_units * n / m) > 11 ? 16 : 8;
+  }
+
   // For few rows. TMA is slow to fill wgmma's 64 with zeros, and memory is fastest with about
   // 128 KiB in flight to each compute unit. Bands would only delay the first copy by a division.
   void skinny(double efficiency, int m, int n) {
@@ -291,6 +303,11 @@ class Table {
         if (n % 16 != 0) continue;  // each of a cluster copies half of b, eight rows at a time
         for (const int fewest : {3, 4}) wgmma(m, n, 2, 128, fewest);
       }
+    }
+    if (is_half(kind_.compute) && !kind_.promotes) {
+      for (int n = 64; n <= 192; n += 16) two_teams(128, n);
+      for (const int n : {128, 192, 256}) two_teams(64, n);
+      for (const int n : {96, 128}) two_teams(192, n);
     }
     for (const auto& [m, efficiency] : {std::pair(32, 0.3), {16, 0.2}, {8, 0.12}})
       for (const int n : {96, 80, 48, 16})

@@ -70,6 +70,7 @@ PreparedGemm::PreparedGemm(const GemmProblem& given, const GemmChoice& choice, c
   kind = kind_of(problem, compute, target);
   form = problem.form(compute);
   bytes = problem.a.size_in_bytes() + problem.c.size_in_bytes();
+  for (const GemmPart& part : problem.more) bytes += part.b.size_in_bytes();
   c_fits_tma = problem.c_fits_tma(form);
 }
 
@@ -121,6 +122,14 @@ std::string_view GemmTrial::obstacle(const GemmChoice& choice) const {
   if (choice.split_k > 1 && config_.pipeline.cluster > 1) return "split_k needs cluster=1";
   if (columns % (8 * config_.pipeline.cluster) != 0)
     return "its cluster cannot share the copies of half a tile";
+  if (config_.teams > 1 && (choice.split_k > 1 || on_.problem.group_sizes))
+    return "two teams take neither groups nor a split K";
+  if (config_.teams > 1 &&
+      (!on_.c_fits_tma || on_.form.beta || on_.form.blocks != GemmForm().blocks))
+    return "two teams have no registers for this epilogue";
+  if (choice.joined && choice.swap && config_.pipeline.cluster > 1)
+    return "several b that are swapped need cluster=1";
+  if (on_.copies_prepacked && choice.joined) return "it would copy a b that it joins";
   if (on_.copies_prepacked)
     return "it would copy b, which prepacked forbids. Give b as prepack does, contiguous along K";
   // The barriers, and the narrowest buffers for a result.
@@ -283,6 +292,26 @@ double GemmTrial::idle_bytes(const Work& work) const {
   return std::max(idle, 0.0) * std::min(rest / across, 1.0);
 }
 
+// On wgmma a workgroup has its compute unit to itself, so only a second team hides an epilogue. Its
+// arithmetic counts as stores that would take as long.
+void GemmTrial::add_epilogue(Work& work, double rounds) const {
+  const GemmForm& form = on_.form;
+  const double results = 1.0 * config_.tile[0] * config_.tile[1] / form.halves();
+  const auto whole_inputs = std::ranges::count_if(
+      form.inputs, [](const auto& input) { return input && input->varies[0] && input->varies[1]; });
+  const bool curved = form.activation != Activation::None && form.activation != Activation::Relu &&
+                      form.activation != Activation::Relu2;
+  work.stored += results * (6 * curved + 4 * !form.function.empty());
+  work.step.bytes +=
+      static_cast<double>(whole_inputs) * results * bytes(form.c.dtype) / std::max(work.steps, 1.0);
+  if (config_.teams == 1) return;
+  // A team has half the threads. What the other's products do not cover of its epilogue counts.
+  const Rates& rates = machine_.target.rates;
+  const double covered = work.steps * work.step.products / rates.products * rates.loads;
+  work.stored = (1.3 * work.stored + (rounds - 1) * std::max(work.stored - covered, 0.0)) / rounds;
+  work.round_trips /= rounds;
+}
+
 void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) const {
   const auto [m, n, k] = config_.tile;
   const double units = machine_.compute_units;
@@ -321,6 +350,7 @@ void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) cons
       // A tile of a group must first find its rows.
       .round_trips = on_.problem.group_sizes ? 4.2 : 2,
       .stored = load.rows * load.columns * bytes(on_.form.c.dtype) * store_cost()};
+  if (config_.atom[0] == 64 && !on_.problem.group_sizes) add_epilogue(work, rounds);
   if (on_.kind.b_bits > 0) work.bytes += idle_bytes(work);
   all.assign(on_.copies.begin(), on_.copies.end());
   if (split.runs == 0) return all.push_back(work);

@@ -51,6 +51,7 @@ class GemmTrial {
   double efficiency() const;
   double step_bytes(int side, double rows, bool one_round) const;
   double store_cost() const;
+  void add_epilogue(Work& work, double rounds) const;
   double idle_bytes(const Work& work) const;
   double workgroups_in_registers() const;
 
