@@ -482,7 +482,9 @@ void MainLoop::write(const Writer::Destination& to, const Point& origin, const T
   std::map<Coord, Tile> results;
   for (int column = 0; column < sums.shape()[1]; column += piece[1])
     for (int row = 0; row < sums.shape()[0]; row += piece[0])
-      results[{row, column}] = epilogue(sums.slice({row, column}, piece), {row, column});
+      results[{row, column}] = map(
+          epilogue(sums.slice({row, column}, piece), {row, column}),
+          [](Value chunk) { return chunk.type().bits() % 32 == 0 ? ir::pinned(chunk) : chunk; });
   static_cast<SpecializedPipeline&>(*pipe_).release_trailers();
   wave_writer_->write(to, origin, sums, [&](const Tile&, Coord within) { return results[within]; });
 }

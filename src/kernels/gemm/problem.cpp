@@ -147,6 +147,7 @@ GemmProblem GemmProblem::swapped() const {
   std::swap(other.rounded[0], other.rounded[1]);
   std::swap(other.prepacked[0], other.prepacked[1]);
   std::swap(other.blocks[kScaleA], other.blocks[kScaleB]);
+  other.constant_b = false;
   other.c = transposed(c);
   for (std::optional<TensorArg>& each : other.inputs)
     if (each) each = transposed(*each);
@@ -266,8 +267,7 @@ std::vector<Setting> settings_of(GemmChoice& choice) {
                                    {"streamed", choice.streamed},
                                    {"decoding", choice.decoding},
                                    {"joined", choice.joined},
-                                   {"normalizes", choice.normalizes},
-                                   {"prefetch", choice.prefetch}});
+                                   {"normalizes", choice.normalizes}});
   return settings;
 }
 

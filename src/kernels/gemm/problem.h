@@ -56,6 +56,7 @@ struct GemmProblem {
   std::vector<GemmPart> more;
   std::optional<GemmNorm> norm;  // only for a choice that normalizes
   int side_of_more = 1;          // 0 once it is swapped: their rows then follow a's
+  bool constant_b = false;       // no earlier kernel that may still run writes b or its blocks
 
   int64_t m() const { return c.shape[0]; }
   int64_t n() const;  // of all the b together
@@ -115,7 +116,6 @@ struct GemmChoice {
   bool decoding = false;    // or that of decoding.h
   bool joined = false;      // one launch takes several b
   bool normalizes = false;  // the product's own kernel applies the norm
-  int prefetch = 0;  // streamed: the steps that go to L2 while the kernel before it still runs
 };
 
 std::vector<Setting> settings_of(GemmChoice& choice);
