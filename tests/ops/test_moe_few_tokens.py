@@ -125,3 +125,20 @@ def test_what_it_cannot_run_is_refused(fields, config, message):
 def test_it_is_refused_under_batch_invariance():
     with rocke.batch_invariant(), pytest.raises(ValueError, match="batch-invariant"):
         ops.fused_moe(**arguments(), device="emu:gfx942", config=BY_TOKEN)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+@pytest.mark.parametrize("config", [BY_EXPERT, BY_TOKEN, ";"])
+def test_a_residual_is_added_once_even_in_place(device, config, dtype):
+    one_in_turn(device, len(config) + len(dtype))
+    given = arguments(dtype=dtype, shared=32, hidden=72, inner=40)
+    given["residual"] = normal(np.random.default_rng(1), given["x"].shape, np.float32)
+    wanted, out = check(device, given, config), given["residual"].copy()
+    ops.fused_moe(**given | {"residual": out}, out=out, device=device, config=config)
+    assert (out == wanted).all()
+
+
+def test_a_token_with_no_experts_gets_its_residual(device):
+    given = arguments(hidden=72, inner=40)
+    given |= {name: given[name][:, :0] for name in ("topk_ids", "topk_weights")}
+    assert (ops.fused_moe(**given, residual=given["x"], device=device) == given["x"]).all()

@@ -268,6 +268,11 @@ class _Layer:
             logits = tensors.get("shared_logits")
             logits = np.full(len(x), np.inf) if logits is None else real(logits).ravel()
             add(None, np.arange(len(x)), np.exp(-np.logaddexp(0, -logits)))
+        if tensors.get("residual") is not None:
+            if x.dtype == np.float16 and self.out_dtype is not None:  # the sum is rounded first
+                total_slack[0] += ml_dtypes.finfo(self.out_dtype).eps / 2 * abs(total[0])
+            total_slack += ULP * (abs(total) + abs(real(tensors["residual"])))
+            total += real(tensors["residual"])
         return total, total_slack
 
 

@@ -50,6 +50,7 @@ class _Keywords(Launch, total=False):
     shared_gate_up: Weights | None
     shared_down: Weights | None
     shared_logits: Array | None
+    residual: Array | None
     shared_scale_gate_up: Array | None
     shared_scale_down: Array | None
     shared_zero_gate_up: Array | None
@@ -110,6 +111,7 @@ def fused_moe(
         shared_gate_up, shared_down: [2S, H] and [H, S], an expert that every token takes. Its
             other tensors have the names above after "shared_", and no axis E.
         shared_logits: [T]. The shared expert's result is multiplied by their sigmoid.
+        residual: [T, H], added to the result. It may be `out` itself.
     """
     return run("fused_moe", in_terms_of_layer(locals()), _KEYWORDS)
 

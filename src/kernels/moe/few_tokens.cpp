@@ -122,6 +122,7 @@ struct FewProduct {
     made.choice_weights = layer.weights.dtype;
     made.shared = layer.shared.has_value();
     if (layer.shared_logits) made.shared_logits = layer.shared_logits->dtype;
+    if (layer.residual) made.residual = layer.residual->dtype;
   }
 
   std::string_view obstacle() const {
@@ -284,6 +285,7 @@ void plan_few_tokens(const ExpertLayer& layer, const Settings& settings, Planner
   const auto config = settings.as<FewTokensConfig>();
   NamedArguments arguments = {{"ids", layer.ids}, {"weights", layer.weights}};
   if (layer.shared_logits) arguments.set("shared_logits", *layer.shared_logits);
+  if (layer.residual) arguments.set("residual", *layer.residual);
   if (layer.shared) {
     FewTokensConfig own{.rescue = config.rescue};
     for (const int index : {0, 1})

@@ -257,6 +257,8 @@ class FewTokensKernel {
         shared = shared * sigmoid(convert(p_.tensor("shared_logits").load({token}), DType::F32));
       sum = sum + shared;
     }
+    if (is_there(spec_.residual))
+      sum = sum + convert(p_.tensor("residual").load({token, column}), DType::F32);
     p_.tensor("to").store({token, column}, sum);
   }
 
@@ -383,6 +385,7 @@ std::vector<Setting> settings_of(FewTokensSpec& s) {
           {"weights", s.choice_weights},
           {"bias", s.bias},
           {"shared_logits", s.shared_logits},
+          {"residual", s.residual},
           {"shared", s.shared},
           {"quantized", s.quantized},
           {"token_scales", s.weights.token_scales},
@@ -403,6 +406,7 @@ Signature few_tokens_signature(const FewTokensSpec& spec) {
   optional("weights", spec.choice_weights, 2);
   optional("bias", spec.bias, 2);
   optional("shared_logits", spec.shared_logits, 1);
+  optional("residual", spec.residual, 2);
   if (spec.shared) signature.tensor("shared", DType::F32, 2);
   if (spec.stage == FewStage::Sum) return signature;
   if (spec.hidden() == DType::F32) signature.tensor("peaks", DType::F32, 2);

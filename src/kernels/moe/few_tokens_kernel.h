@@ -28,6 +28,7 @@ struct FewTokensSpec {
   int width = 8;                               // the elements of `from` that one access may move
   // These are I1 for a tensor that is not there. With no ids, every token has expert 0.
   DType ids = DType::I1, choice_weights = DType::I1, bias = DType::I1, shared_logits = DType::I1;
+  DType residual = DType::I1;
   bool shared = false;  // it adds the shared expert's results
   // The rows are quantised to this type, if it is not I1. Without token_scales they are MX.
   DType quantized = DType::I1;

@@ -328,8 +328,24 @@ std::vector<Candidate> grouped_candidates(const ExpertLayer& layer, const Machin
   return all;
 }
 
+// For the last steps that take no residual.
+void add_with_residual_after(Planner& planner, ExpertLayer layer,
+                             const std::function<void(const ExpertLayer&)>& add_last_step) {
+  if (!layer.residual) return add_last_step(layer);
+  Call sum(operation("elementwise"));
+  sum.set("y", *layer.residual);
+  sum.set("out", layer.out);
+  sum.set_option("function", std::string("add"));
+  layer.out = planner.workspace(layer.out.dtype, layer.out.shape);
+  sum.set("x", layer.out);
+  add_last_step(layer);
+  prepare_with(planner, sum);
+}
+
 void plan_grouped(const ExpertLayer& layer, const Settings& settings, Planner& planner) {
-  if (layer.k() == 0 && !layer.shared) return add_clear(planner, layer.out);
+  if (layer.k() == 0 && !layer.shared)
+    return add_with_residual_after(planner, layer,
+                                   [&](const ExpertLayer& own) { add_clear(planner, own.out); });
   const auto config = layer.k() > 0 ? settings.as<LayerConfig>() : LayerConfig();
   // The down product's word on that goes for the whole layer.
   const bool rescue = config.products[1].as<GemmChoice>().rescue;
@@ -340,7 +356,9 @@ void plan_grouped(const ExpertLayer& layer, const Settings& settings, Planner& p
   if (layer.shared) rows.shared = ExpertProducts(planner, layer, *layer.shared, {}, rescue).add({});
   const bool in_f16 = rows.routed.hidden.dtype == DType::F16 ||
                       (rows.shared && rows.shared->hidden.dtype == DType::F16);
-  rescue&& in_f16 ? add_combination(planner, layer, rows) : add_weighted_sum(planner, layer, rows);
+  if (!rescue || !in_f16) return add_weighted_sum(planner, layer, rows);
+  add_with_residual_after(planner, layer,
+                          [&](const ExpertLayer& own) { add_combination(planner, own, rows); });
 }
 
 std::vector<Candidate> layer_candidates(const Call& call, const Machine& machine) {

@@ -230,6 +230,11 @@ ExpertLayer read_layer(const Call& call) {
     require_float("shared_logits", logits->dtype);
     layer.shared_logits = column ? without_axis(*logits, 1) : *logits;
   }
+  if (const TensorArg* residual = call.find("residual")) {
+    require_shape(call, "residual", layer.x.shape);
+    require_float("residual", residual->dtype);
+    layer.residual = *residual;
+  }
   return layer;
 }
 
@@ -248,6 +253,7 @@ std::vector<Port> expert_ports() {
         if (shared || name != &WeightPorts::weights) add(own->*name);
   }
   add("shared_logits");
+  ports.push_back({.name = "residual", .optional = true, .in_place = true});
   return ports;
 }
 

@@ -1,7 +1,7 @@
 // A call of fused_moe, checked and in plain terms. For each token:
 //
-//   out = sum over j of weights[j] routed[ids[j]](x)  +  sigmoid(shared_logits) shared(x)
-//   expert(x) = down(gate(gate rows x + bias, up rows x + bias)) + bias
+//   out = sum over j of weights[j] routed[ids[j]](x)  +  sigmoid(shared_logits) shared(x)  +
+//   residual expert(x) = down(gate(gate rows x + bias, up rows x + bias)) + bias
 #pragma once
 
 #include "kernels/gemm/blocks.h"
@@ -54,6 +54,7 @@ struct ExpertLayer {
   Experts routed;
   std::optional<Experts> shared;           // with a count of one
   std::optional<TensorArg> shared_logits;  // [tokens], of floats
+  std::optional<TensorArg> residual;       // like out, of floats. It may be the same view.
   // Hidden value i is tile::activate_gated of the products with rows i and inner + i, or with rows
   // 2i and 2i + 1 if they are interleaved. With no gate it is tile::activate of that with row i.
   tile::Activation activation = tile::Activation::Silu;

@@ -47,6 +47,7 @@ void sum_rows(RowKernel& rows, int at_once) {
                      std::multiplies());
       sum = map(sum, shared, std::plus());
     }
+    if (rows.has("residual")) sum = map(sum, rows.read("residual"), std::plus());
     rows.write("out", sum);
   });
 }
@@ -101,6 +102,7 @@ void add_weighted_sum(Planner& planner, const ExpertLayer& layer, const LayerRow
   job.add_beside("weights", layer.weights);
   if (from.shared) job.add("shared", from.shared->results);
   if (layer.shared_logits) job.add_beside("logits", with_axis(*layer.shared_logits, -1));
+  if (layer.residual) job.add("residual", *layer.residual);
   job.add_integer("k", layer.k());
   std::vector<Candidate> all = row_candidates(job, planner.machine);
   const auto is_wide = [](const Candidate& each) { return each.config.as<RowConfig>().chunks > 1; };

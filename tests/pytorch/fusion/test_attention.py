@@ -142,7 +142,32 @@ def partly(x, angles):
     return torch.cat((turned(x[..., :8], *tables(angles[..., :4])), x[..., 8:]), -1)
 
 
+def by_neighbours(x, angles, join=lambda pieces: torch.stack(pieces, -1).flatten(-2)):
+    first, second, (cos, sin) = x[..., ::2], x[..., 1::2], tables(angles, doubled=False)
+    return join((first * cos - second * sin, second * cos + first * sin))
+
+
+def neighbours_turned(x, cos, sin):
+    return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin
+
+
 ROTATIONS = {
+    "neighbours": (by_neighbours, (5, 8), ["rotary: interleaved"]),
+    "neighbours to halves": (
+        lambda x, a: by_neighbours(x, a, lambda pieces: torch.cat(pieces, -1)),
+        (5, 8),
+        ["rotary"],
+    ),
+    "neighbours of whole heads": (
+        lambda x, a: neighbours_turned(x, *tables(a.repeat_interleave(2, -1), doubled=False)),
+        (5, 8),
+        ["rotary: interleaved"],
+    ),
+    "neighbours with the tables of halves": (
+        lambda x, a: neighbours_turned(x, *tables(a)),
+        (5, 8),
+        [],
+    ),
     "whole heads": (lambda x, a: turned(x, *tables(a)), (5, 8), ["rotary"]),
     "halves": (by_halves, (1, 1, 5, 8), ["rotary"]),
     "a table for each sequence": (lambda x, a: turned(x, *tables(a)), (2, 1, 5, 8), ["rotary"]),

@@ -14,7 +14,7 @@ WANTED = {
     "qwen3": {"attention": 2, "rotary": 4, "gemm": 9},
     "qwen3_moe": {"attention": 2, "route": 2, "fused_moe": 2},
     "gemma3": {"attention": 2, "rotary": 4, "gemm": 9},
-    "deepseek_v3": {"attention": 2, "fused_moe": 1},
+    "deepseek_v3": {"attention": 2, "rotary": 4, "route": 1, "fused_moe": 1},
     "gpt_oss": {"attention": 2, "rotary": 4, "route": 2, "fused_moe": 2},
     "qwen3_next": {"attention": 1, "rotary": 2, "fused_moe": 2},
     "bert": {"attention": 2, "gemm": 10},

@@ -173,7 +173,4 @@ def test_widened_operands_are_multiplied_as_they_are(place):
 def test_a_product_that_rocke_lacks_is_left_with_the_reason(place):
     x, w = normal(place, (4, 16), (16, 16))
     done = checked(lambda x, w: (x @ w, x.double() @ w.double(), x[:, :1] @ w[:1]), x, w)
-    assert {reason for name, reason in done.reports[-1].left if name == "mm"} == {
-        "rocke does not multiply torch.float64",
-        "it is an outer product",
-    }
+    assert done.fused == ["gemm"] and done.left["mm"] == "rocke does not multiply torch.float64"

@@ -5,7 +5,7 @@ Each pattern turns what it finds into a node of torch.ops.rocke, or adds keyword
 
 from torch.fx import GraphModule
 
-from rocke.torch._fusion import attention, convolution, experts, norms, products, rotary
+from rocke.torch._fusion import attention, convolution, experts, norms, products, rotary, routers
 from rocke.torch._fusion.graph import Graph
 from rocke.torch._fusion.report import Report, report_of
 
@@ -13,7 +13,7 @@ from rocke.torch._fusion.report import Report, report_of
 _PATTERNS = (
     convolution.convolutions,
     experts.layers,
-    experts.routers,
+    routers.routers,
     attention.fused_kernels,
     attention.written_out,
     norms.norms,
@@ -24,6 +24,7 @@ _PATTERNS = (
     products.epilogues,
     products.shared_inputs,
     products.norms_before,
+    experts.residuals_after,
     norms.residuals_before,
 )
 

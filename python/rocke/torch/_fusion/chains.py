@@ -32,6 +32,7 @@ from rocke.torch._fusion.nodes import (
     value,
 )
 
+GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 _MOST_OPERANDS, _MOST_STEPS = 4, 48
 _FUNCTIONS = (
     "exp exp2 expm1 log log1p log2 sqrt rsqrt floor ceil sin cos tanh erf sigmoid relu silu"

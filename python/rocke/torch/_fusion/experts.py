@@ -1,4 +1,4 @@
-"""Mixtures of experts, and the routers before them.
+"""Mixtures of experts.
 
 A layer is found from its last step, the sum over each token's experts. Before that there is a row
 for each pair of a token and an expert. The rows are either sorted by expert, for grouped products,
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rocke.torch._fusion.chains import activation_of
+from rocke.torch._fusion.chains import GATES, activation_of
 from rocke.torch._fusion.graph import Graph, Left
 from rocke.torch._fusion.nodes import (
     after,
@@ -20,25 +20,22 @@ from rocke.torch._fusion.nodes import (
     dtype,
     either,
     equal,
+    given,
     halves,
     is_cast,
     is_copy,
-    is_last,
+    is_reshape,
     is_tensor,
     kind,
     number,
     only_user,
     operands,
     origin,
-    result,
     shape,
     uncast,
-    unwidened,
     value,
 )
 from rocke.torch._fusion.products import GROUPED
-
-_GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 
 
 class _Unlike(Exception):
@@ -212,8 +209,8 @@ def _activation(node: Any) -> tuple[Any, dict[str, Any]]:
     node = _flat(node)
     for first, second in either(node, "mul"):
         named = activation_of(first)
-        if named and named[0] in _GATES:
-            sides, keywords = (named[1], uncast(second)), {"activation": _GATES[named[0]]}
+        if named and named[0] in GATES:
+            sides, keywords = (named[1], uncast(second)), {"activation": GATES[named[0]]}
         elif clamped := _clamped(first, second):
             sides, keywords = clamped
         else:
@@ -266,49 +263,18 @@ def _layer(graph: Graph, node: Node) -> None:
         graph.replace(end, graph.op("fused_moe", **found))
 
 
-def routers(graph: Graph) -> None:
-    graph.rewrite(partial(_router, graph), "topk")
+def residuals_after(graph: Graph) -> None:
+    graph.rewrite(partial(_residual_after, graph), "rocke.fused_moe")
 
 
-def _router(graph: Graph, node: Node) -> None:
-    """The best few of a softmax, perhaps divided by their sum, or the softmax of the best few."""
-    scores, count, axis, largest, _ = arguments(node).values()
-    weights, ids = result(node), result(node, 1)
-    if not (weights and ids and largest and is_last(axis, scores) and type(count) is int):
-        return
-    if not _is_routing(ids):
-        return
-    found = operands(uncast(scores), "_softmax")
-    end = after(weights, is_cast)
-    if found and is_last(found[1], scores):
-        logits, total = found[0], _divided_by_sum(end)
-    elif (later := operands(only_user(end), "_softmax")) and is_last(later[1], scores):
-        logits, total = scores, only_user(end)
-    else:
-        return
-    new = graph.op("route", logits=unwidened(logits), k=count, renormalize=bool(total) or None)
-    for old, index in ((ids, 1), (after(total or end, is_cast), 0)):
-        item = graph.item(new, index)
-        # The experts take any type of either, so those need no cast.
-        for user in list(old.users):
-            if kind(user) == "rocke.fused_moe":
-                user.replace_input_with(old, item)
-        graph.replace(old, item)
-
-
-def _is_routing(ids: Node) -> bool:
-    """Elsewhere, which of two equal scores is chosen may matter."""
-    users = (user for user in ids.users)
-    return any(
-        kind(user) in ("rocke.fused_moe", "sort") or (_flat(user) is ids and _is_routing(user))
-        for user in users
-    )
-
-
-def _divided_by_sum(weights: Node) -> Any:
-    for user in weights.users if len(weights.users) == 2 else ():
-        found = operands(user, "div")
-        total = operands(found[1], "sum") if found and found[0] is weights else []
-        if len(total) > 2 and total[0] is weights and is_last(total[1], weights) and total[2]:
-            return user
-    return None
+def _residual_after(graph: Graph, node: Node) -> None:
+    own = after(node, is_reshape)
+    total = only_user(own)
+    for one, other in either(total, "add") if "residual" not in given(node) else ():
+        alike = is_tensor(other) and equal(shape(other), shape(own)) and dtype(other) == dtype(own)
+        if one is own and other is not own and alike:
+            with graph.at(total):
+                graph.replace(
+                    total, graph.changed(node, residual=graph.reshape(other, shape(node)))
+                )
+            return

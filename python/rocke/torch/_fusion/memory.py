@@ -8,6 +8,8 @@ fence, and at the end it restores the layout that the tensor had.
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
+from operator import is_not
 
 import torch
 from torch import fx
@@ -54,7 +56,7 @@ def isolate(graph: fx.Graph) -> None:
     for base in sorted(filter(_is_computed, fenced)):
         with graph.inserting_after(base):
             fence = _fence(base, copies=base in by_strides)
-        base.replace_all_uses_with(fence, fence.__ne__)
+        base.replace_all_uses_with(fence, partial(is_not, fence))
 
 
 def restore_layouts(graph: fx.Graph) -> None:

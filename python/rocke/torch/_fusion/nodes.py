@@ -38,8 +38,11 @@ def arguments(node: Node) -> dict[str, Any]:
 
 
 def given(node: Node) -> dict[str, Any]:
-    """The arguments that are not None."""
-    return {name: value for name, value in arguments(node).items() if value is not None}
+    """The arguments that are not None, less an alpha that does nothing."""
+    found = {name: value for name, value in arguments(node).items() if value is not None}
+    if found.get("alpha") == 1 and is_tensor(found.get("a")) and dtype(found["a"]) in FLOATS:
+        del found["alpha"]
+    return found
 
 
 def operands(node: Any, *kinds: str) -> list[Any]:

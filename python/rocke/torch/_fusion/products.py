@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rocke.torch._fusion.chains import activation_of, chain_after, keywords_of
+from rocke.torch._fusion.chains import GATES, activation_of, chain_after, keywords_of
 from rocke.torch._fusion.graph import Graph, Left, aten
 from rocke.torch._fusion.nodes import (
     FLOATS,
@@ -31,7 +31,6 @@ from rocke.torch._fusion.nodes import (
 )
 
 GROUPED = ("_grouped_mm", "transformers.grouped_mm_fallback")
-_GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 _LINEAR = {"a", "b", "bias", "tf32", "out_dtype", "host_device", "codegen"}
 _AFTER_SUMS = {"activation", "residual", "epilogue", "scale_out", "divisor"}
 
@@ -49,8 +48,8 @@ def _product(graph: Graph, node: Node) -> None:
     if not all(isinstance(found.get(key, 1), (int, float)) for key in ("alpha", "beta")):
         raise Left("its alpha or beta is not a constant")
     a, b = tensors[-2:]
-    if equal(shape(a)[-1], 1):
-        raise Left("it is an outer product")
+    if equal(shape(a)[-1], 1) and len(tensors) == 2:
+        return graph.replace(node, graph.call(aten.mul.Tensor, a, b))
     if found.get("beta", 1) not in (0, 1):
         raise Left("its beta is neither 0 nor 1")
     # Products of 16-bit floats are exact in float32, so widening them first gains nothing.
@@ -92,7 +91,7 @@ def _gate(graph: Graph, node: Node) -> None:
     """activation(a @ gate) * (a @ up), from two products or from the halves of one."""
     for first, second in either(node, "mul"):
         named = activation_of(first)
-        if not named or named[0] not in _GATES or not isinstance(second, Node):
+        if not named or named[0] not in GATES or not isinstance(second, Node):
             continue
         if not equal(shape(named[1]), shape(second)):
             continue
@@ -110,7 +109,7 @@ def _gate(graph: Graph, node: Node) -> None:
             joined = _joined(made)
         else:
             continue
-        return graph.replace(node, graph.op("gemm", **joined, activation=_GATES[named[0]]))
+        return graph.replace(node, graph.op("gemm", **joined, activation=GATES[named[0]]))
 
 
 def _moves_no_row(node: Any) -> bool:

@@ -1,7 +1,9 @@
 """Rotary embedding, the norm of each head before it, and the cache write after it."""
 
 import math
+from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 from torch.fx import Node
@@ -21,34 +23,44 @@ from rocke.torch._fusion.nodes import (
     is_cast,
     is_copy,
     is_last,
+    is_reshape,
     is_tensor,
     keeps_rows,
     kind,
-    number,
     only_user,
     operands,
     origin,
     producer,
+    scaling,
     shape,
     source,
     uncast,
     unwidened,
 )
 
-Rotation = tuple[Node, Node, Node, bool]  # x, cos, sin, and whether the tables are twice as wide
+
+@dataclass(frozen=True)
+class _Rotation:
+    x: Node
+    cos: Node
+    sin: Node
+    interleaved: bool  # a pair is two neighbours
+    doubled: bool = False  # the tables have an entry for each element, and not for each pair
 
 
 def rotations(graph: Graph) -> None:
-    graph.rewrite(partial(_rotation, graph), "add", "cat")
+    graph.rewrite(partial(_rotation, graph), "add", "cat", "stack")
 
 
 def _rotation(graph: Graph, node: Node) -> None:
-    if not is_tensor(node) or dtype(node) not in FLOATS or len(shape(node)) not in (3, 4):
+    if not is_tensor(node) or dtype(node) not in FLOATS:
         return
-    found = _by_whole_heads(node) or _by_halves(node)
-    if not found:
+    found = _by_whole_heads(node) or _by_halves(graph, node)
+    if not found or len(shape(found.x)) not in (3, 4):
         return
-    x, cos, sin, doubled = found
+    x, cos, sin, doubled = found.x, found.cos, found.sin, found.doubled
+    if kind(node) == "stack" and is_reshape(only_user(node)):
+        node = only_user(node)
     rank, width = len(shape(x)), shape(x)[-1]
     sizes = (*[1] * (rank - len(shape(cos))), *shape(cos))
     if not equal(shape(x), shape(node)) or not equal(shape(cos), shape(sin)):
@@ -69,13 +81,15 @@ def _rotation(graph: Graph, node: Node) -> None:
         rows = [sizes[axis] for axis in order[:-2]]
         tables = [graph.reshape(each, (math.prod(rows), sizes[-1])) for each in (cos, sin)]
         if doubled:
-            tables = [graph.slice(each, 1, 0, width // 2) for each in tables]
+            stop, step = (width, 2) if found.interleaved else (width // 2, 1)
+            tables = [graph.call(aten.slice.Tensor, each, 1, 0, stop, step) for each in tables]
         x = graph.permute(x, order)
         positions = None
         if not equal(math.prod(rows), rows[-1]) or not equal(rows[-1], shape(x)[-3]):
             positions = graph.reshape(graph.arange(math.prod(rows), x), rows)
             positions = graph.call(aten.expand.default, positions, list(shape(x)[:-2]))
         x, norm = _without_norm(graph, x)
+        norm["interleaved"] = found.interleaved or None
         new = graph.op("rotary", x=x, cos=tables[0], sin=tables[1], positions=positions, **norm)
         graph.replace(end, graph.permute(new, sorted(range(rank), key=order.__getitem__)))
 
@@ -90,41 +104,59 @@ def _pieces(node: Any) -> list[Any]:
     return list(found[0]) if found and is_last(found[1], node) and len(found[0]) == 2 else []
 
 
-def _by_whole_heads(node: Node) -> Rotation | None:
-    """x * cos + cat(-second half, first half) * sin"""
+def _pairs(node: Any) -> tuple[list[Any], bool]:
+    """Two tensors that were joined along the last axis, and whether element by element."""
+    stack = node if kind(node) == "stack" else origin(uncast(node))
+    found = operands(stack, "stack")
+    if found and is_last(found[1], stack) and len(found[0]) == 2:
+        return list(found[0]), True
+    return _pieces(node), False
+
+
+def _by_whole_heads(node: Node) -> _Rotation | None:
+    """x * cos + join(-second, first) * sin"""
     for plain, turned in either(node, "add"):
         for swapped, sin in _factors(turned):
-            pieces = _pieces(swapped)
+            pieces, interleaved = _pairs(swapped)
             negated = operands(source(pieces[0]), "neg") if pieces else []
-            whole = halves(pieces[1], negated[0]) if negated else None
-            for x, cos in _factors(plain) if whole else ():
-                if unwidened(x) is unwidened(whole) and _repeats(cos) and _repeats(sin):
-                    return x, cos, sin, True
+            whole = halves(pieces[1], negated[0], interleaved) if negated else None
+            for x, cos in _factors(plain) if whole and equal(shape(swapped), shape(whole)) else ():
+                repeats = all(_repeats(each, interleaved) for each in (cos, sin))
+                if repeats and unwidened(x) is unwidened(whole):
+                    return _Rotation(x, cos, sin, interleaved, doubled=True)
     return None
 
 
-def _by_halves(node: Node) -> Rotation | None:
-    """cat(first * cos - second * sin, second * cos + first * sin)"""
-    pieces = _pieces(node) if kind(node) == "cat" else []
+def _by_halves(graph: Graph, node: Node) -> _Rotation | None:
+    """join(first * cos - second * sin, second * cos + first * sin)"""
+    pieces, interleaved = _pairs(node) if kind(node) != "add" else ([], False)
     left = operands(uncast(pieces[0]), "sub") if pieces else []
-    for first, cos in _factors(left[0]) if left else ():
-        for second, sin in _factors(left[1]):
-            whole = halves(first, second)
-            for one, other in either(uncast(pieces[1]), "add"):
-                if whole and (second, cos) in _factors(one) and (first, sin) in _factors(other):
-                    return whole, cos, sin, False
+    if not left:
+        return None
+    for (first, cos), (second, sin), (one, other) in product(
+        _factors(left[0]), _factors(left[1]), either(uncast(pieces[1]), "add")
+    ):
+        if (second, cos) not in _factors(one) or (first, sin) not in _factors(other):
+            continue
+        if whole := halves(first, second, interleaved):
+            return _Rotation(whole, cos, sin, interleaved)
+        if not interleaved and halves(first, second, interleaved=True):
+            return _Rotation(graph.call(aten.cat.default, [first, second], -1), cos, sin, False)
     return None
 
 
-def _repeats(node: Any) -> bool:
-    """Whether the second half of each row is known to be the same as the first."""
-    if pieces := _pieces(node):
-        return pieces[0] is pieces[1]
-    if keeps_rows(node) or is_cast(node) or kind(node) in ("cos", "sin"):
-        return _repeats(node.args[0])
-    if kind(node) == "expand" and equal(shape(node)[-1], shape(node.args[0])[-1]):
-        return _repeats(node.args[0])
-    return any(number(b) is not None and _repeats(a) for a, b in either(node, "mul"))
+def _repeats(node: Any, interleaved: bool) -> bool:
+    """Whether the two entries of each pair are known to be the same."""
+    pieces, by_element = _pairs(node)
+    if pieces:
+        return pieces[0] is pieces[1] and by_element == interleaved
+    if interleaved and kind(twice := origin(node)) == "expand" and equal(shape(twice)[-1], 2):
+        return equal(shape(twice.args[0])[-1], 1)
+    passes = keeps_rows(node) or is_cast(node) or kind(node) in ("cos", "sin")
+    if passes or (kind(node) == "expand" and equal(shape(node)[-1:], shape(node.args[0])[-1:])):
+        return _repeats(node.args[0], interleaved)
+    scaled = scaling(node)
+    return scaled is not None and _repeats(scaled[0], interleaved)
 
 
 def _with_the_rest(x: Node, end: Node) -> Any:
