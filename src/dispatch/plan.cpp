@@ -68,6 +68,8 @@ void rank_configs(Plan& plan, const Machine& machine) {
   plan.ranking = ranked_candidates(call, machine);
   plan.reason = format("the least modelled time on {} with {} compute units", machine.target.name,
                        machine.compute_units);
+  if (plan.ranking[0].settled)
+    plan.reason = "the quickest of its kind, measured in chains of kernels";
   const lang::Program* program = lang::program_of(call.operation());
   if (program && program->configs.empty()) {
     plan.reason = "the kernel has no configs to choose from";
@@ -82,7 +84,7 @@ void rank_configs(Plan& plan, const Machine& machine) {
   // A user's kernel may have the name of an op.
   if (plan.tuned == 0 && !program) {
     const Ranker* ranker = users->ranker_for(call, machine.target);
-    if (!ranker) ranker = shipped_ranker(call, machine.target);
+    if (!ranker && !plan.ranking[0].settled) ranker = shipped_ranker(call, machine.target);
     if (ranker) {
       ranker->reorder(call, machine, plan.ranking);
       plan.reason = format("first by a ranker that learned from {} times on {}",

@@ -27,6 +27,9 @@ struct Candidate {
   std::string obstacle;      // why it cannot run the call, if it cannot
   Estimate estimate;         // ranked() fills it in
   double tuned_seconds = 0;  // if a tuning store has its time
+  // It was measured to be the best in a chain of kernels, which neither the estimator nor a shipped
+  // ranker sees. Only the user's own tuning puts another first.
+  bool settled = false;
 };
 
 struct Step {

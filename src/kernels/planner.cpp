@@ -130,7 +130,7 @@ Candidate best_candidate(const Call& call, const Machine& machine) {
 std::vector<Candidate> ranked(std::vector<Candidate> all, const Machine& machine) {
   for (Candidate& each : all) each.estimate = estimate(each.work, machine);
   std::ranges::stable_sort(all, {}, [](const Candidate& c) {
-    return std::pair(!c.obstacle.empty(), c.estimate.seconds);
+    return std::tuple(!c.obstacle.empty(), !c.settled, c.estimate.seconds);
   });
   ensure(!all.empty(), "an op has no candidate");
   if (!all[0].obstacle.empty())
