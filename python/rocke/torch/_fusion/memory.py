@@ -14,7 +14,6 @@ from operator import is_not
 import torch
 from torch import fx
 from torch._ops import OpOverload
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -50,7 +49,7 @@ def isolate(graph: fx.Graph) -> None:
     fenced = {*last_write, *by_strides, *(base for base in sharing if sharing[base] > 1)}
     alone = [n for n in returned if _base(n) not in fenced and _is_computed(_base(n))]
     for node in alone:
-        if is_non_overlapping_and_dense_or_false(value(node)):
+        if _dense_order(value(node)) is not None:
             with graph.inserting_before(output):
                 output.replace_input_with(node, _fence(node, copies=False))
     for base in sorted(filter(_is_computed, fenced)):
@@ -89,12 +88,23 @@ def is_view(node: Node) -> bool:
 
 def _fence(node: Node, copies: bool) -> Node:
     fence, known = node.graph.call_function(aten.alias.default, (node,)), value(node)
-    strides = [each if type(each) is int else each.node.hint for each in known.stride()]
-    order = list(range(known.ndim))
-    if None not in strides and not torch._prims_common.is_contiguous_or_false(known):
-        order.sort(key=lambda axis: -strides[axis])
+    order = _dense_order(known) or list(range(known.ndim))
     fence.meta |= {"val": known, "opaque": True, "fence": (order, copies)}
     return fence
+
+
+def _dense_order(tensor: torch.Tensor) -> list[int] | None:
+    """Its axes from the outermost in memory, if it has no gaps or repeats at the present sizes."""
+    sizes, strides = (
+        [each if type(each) is int else each.node.hint for each in numbers]
+        for numbers in (tensor.shape, tensor.stride())
+    )
+    if None in sizes or None in strides:
+        return None
+    like = torch.empty_strided(sizes, strides, device="meta")
+    axes = list(range(len(sizes)))
+    orders = (axes, sorted(axes, key=lambda axis: -strides[axis]))
+    return next((order for order in orders if like.permute(order).is_contiguous()), None)
 
 
 def _is_computed(node: Node) -> bool:
