@@ -45,7 +45,8 @@ def test_a_mask_of_positions_becomes_a_window(case, place):
     def attend(q, k, v, real):
         return sdpa(q, k, v, mask(*grid(q, k), real))
 
-    assert checked(attend, *heads(place, queries, keys), real).fused == [f"attention: {wanted}"]
+    tensors = heads(place, queries, keys, dtype=torch.bfloat16)
+    assert checked(attend, *tensors, real).fused == [f"attention: {wanted}"]
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(4, 9), (9, 4), (1, 6)])
@@ -60,6 +61,15 @@ def test_repeated_heads_are_not_copied(place):
 
     done = checked(attend, *heads(place, 5, 7, 2))
     assert done.fused == ["attention"] and "clone" not in done.left
+
+
+def test_the_steps_of_sdpas_plain_back_end_are_put_together_again(place):
+    def attend(q, k, v):
+        return sdpa(q, k, v, is_causal=True, enable_gqa=True)
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        done = checked(attend, *heads(place, 7, 7, 2))
+    assert done.fused == ["attention: causal"] and "clone" not in done.left
 
 
 def test_heads_that_are_repeated_as_a_whole_are_not_taken_for_groups(place):

@@ -4,6 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from rocke.torch._fusion.graph import Graph, Left, aten
@@ -67,6 +68,8 @@ def _fused_kernel(graph: Graph, node: Node) -> None:
     if found["is_causal"] and bias is None and not equal(queries, keys) and queries < keys:
         k, v = (graph.slice(each, 2, 0, queries) for each in (k, v))
     mask = Mask(queries, shape(k)[-2])
+    if "cudnn" in kind(node):
+        mask.hidden_score = torch.finfo(torch.float16).min
     if found["is_causal"] and not mask.bound(1, 0):
         raise Left("it is causal from the first key, and its lengths differ")
     if bias is not None:

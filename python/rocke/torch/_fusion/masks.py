@@ -39,6 +39,7 @@ class Mask:
 
     queries: Any
     keys: Any
+    hidden_score: float = -torch.inf  # that the False of a boolean mask was turned into
     lowest: int | None = None  # these two count from the diagonal through the last key
     highest: int | None = None
     conditions: list[Node] = field(default_factory=list)
@@ -56,6 +57,7 @@ class Mask:
 
     def hide_unless(self, condition: Node, score: float, like: Node, finite_too: bool) -> bool:
         """The other scores become `score`. False if that is not the same as hiding their keys."""
+        score = -torch.inf if score == self.hidden_score else score
         if score > torch.finfo(dtype(like)).min:
             return False
         alone = Mask(self.queries, self.keys)
@@ -122,7 +124,7 @@ class Mask:
         rates, offset = difference
         sign = rates.get(_KEY)
         wanted = {_KEY: sign} | ({} if equal(self.queries, 1) else {_QUERY: -(sign or 0)})
-        strict = (kind(compared) in ("lt", "gt")) != bool(opposite)
+        strict = int((kind(compared) in ("lt", "gt")) != bool(opposite))
         return sign in (1, -1) and rates == wanted and self.bound(sign, -offset - strict)
 
 
