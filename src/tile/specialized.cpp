@@ -118,7 +118,10 @@ class Specialized : public SpecializedPipeline {
   }
 
   void release_trailers() override {
-    if (!trailers_.empty()) b_.op(ir::opcode("sync_wave"));
+    if (trailers_.empty()) return;
+    // An arrival can overtake reads that wait for LDS behind the other team's products.
+    b_.op(Opcode::FenceAsync);
+    b_.op(ir::opcode("sync_wave"));
     for (int step = 0; step < trailing_steps(); ++step) {
       move_on(0, always());
       free_previous(0, always());

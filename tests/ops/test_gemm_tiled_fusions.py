@@ -129,6 +129,7 @@ def mixed(x, row, column, matrix, per_column, per_row):
     "config",
     [
         TEAMS,
+        wgmma(128, 160, "teams=2 stages=5"),
         wgmma(128, 192, "teams=2 cluster=2"),
         wgmma(128, 256, "cluster=2"),
         wgmma(128, 160, "split_last=2 one_launch=yes"),

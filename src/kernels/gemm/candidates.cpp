@@ -106,6 +106,9 @@ class Search {
     constexpr double kHopeless = 2;  // times the best so far
     if (order_ && !order_->obstacle(choice).empty()) return;
     const PreparedGemm& on = prepared(choice);
+    // With one tile for each compute unit, a second team would be idle.
+    if (row.config.teams > 1 && gemm_workgroups(on.problem, row.config) <= machine_.compute_units)
+      return;
     const GemmTrial trial(on, row, machine_);
     const bool runs = trial.obstacle(choice).empty();
     const auto add = [&](bool usual) {
