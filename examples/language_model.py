@@ -108,14 +108,7 @@ def main():
     length, original = prompt.shape[1], copy.deepcopy(model)
 
     with torch.no_grad(), rocke.torch.host_device(device):
-        # keep_faster=False, so that the comparison covers every layer.
-        print(
-            rocke.torch.swap_layers(
-                model, lambda: generate(model, prompt, 2, None), keep_faster=False
-            )
-        )
-        model.set_attn_implementation(rocke.torch.register_attention())
-
+        print(rocke.torch.accelerate(model))
         tokens, ours = generate(model, prompt, options.tokens, tokenizer and tokenizer.eos_token_id)
         answer = tokens[0, length:].tolist()
         print(

@@ -7,6 +7,7 @@ mask, and to be fit for a captured graph. So a model has such a name while a man
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +38,7 @@ class Step(NamedTuple):
 
 def register_batching(name: str) -> bool:
     """Lets a manager take models with this attention. Gives whether it leaves out masks itself."""
-    if not _names:
+    if not _names and find_spec(f"{_PACKAGE}.initialization") is not None:
         manager = import_module(f"{_PACKAGE}.continuous_api").ContinuousBatchingManager
         setup = import_module(f"{_PACKAGE}.initialization")
         _wrap(manager, "switch_to_cb_friendly_attn", _switch)
@@ -66,9 +67,9 @@ def _switch(theirs: Any, manager: Any, model: Any, *args: Any, **keywords: Any) 
 
 def _allow_block_table(theirs: Any, config: Any, *args: Any, **keywords: Any) -> None:
     """Transformers allows one only with flash-attention. Its windows and latents never have one."""
-    kinds = set(getattr(config, "layer_types", None) or [_FULL])
-    windowed = getattr(config, "sliding_window", None) and not hasattr(config, "layer_types")
-    plain = kinds == {_FULL} and not windowed and not hasattr(config, "kv_lora_rank")
+    each = _SLIDING if getattr(config, "sliding_window", None) else _FULL
+    kinds = set(getattr(config, "layer_types", None) or [each])
+    plain = kinds == {_FULL} and not hasattr(config, "kv_lora_rank")
     if config._attn_implementation not in _names or not plain:
         theirs(config, *args, **keywords)
 

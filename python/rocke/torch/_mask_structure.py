@@ -24,8 +24,8 @@ class Structure(NamedTuple):
     key_ranges: Tensor | None = None
     bias: Tensor | None = None  # [batch, 1, 1, keys], for padding that may have holes
     starts: Tensor | None = None  # of the sequences, with the rows of the batch end to end
-    # With this, the mask itself is still needed, but not in the blocks that are false here.
     block_mask: Tensor | None = None
+    dense: bool = False  # the mask itself is still needed, and the rest only skips tiles
 
 
 def find_structure(
@@ -123,20 +123,36 @@ def band(window: Window, first: int, queries: int, keys: int, device: Any) -> Te
 def _with_padding(
     found: Structure, mask: Tensor, padding: Tensor, waits: bool, empty_rows: bool
 ) -> Structure | None:
-    keys = padding.shape[1]
-    places = torch.arange(keys, dtype=torch.int32, device=padding.device)
-    first, end = places.where(padding, keys).amin(1), (places + 1).where(padding, 0).amax(1)
+    keys, ranges = padding.shape[1], _ranges(padding)
     whole, unbroken = False, False
     if waits:
         counts = padding.sum(1)
-        facts = [(counts == keys).all(), (counts == (end - first).clamp(min=0)).all()]
+        facts = [(counts == keys).all(), (counts == ranges.diff()[:, 0].clamp(min=0)).all()]
         facts += [] if empty_rows else [mask.any(-1).all()]
         whole, unbroken, *filled = torch.stack(facts).tolist()
         empty_rows = all(filled)
     if whole or not empty_rows:
         return found if whole else None
     bias = None if unbroken else padding[:, None, None].clone()
-    return found._replace(key_ranges=torch.stack([first, end], 1), bias=bias)
+    return found._replace(key_ranges=ranges, bias=bias)
+
+
+def _ranges(seen: Tensor) -> Tensor:
+    """Each row's first true place, and the one after its last."""
+    keys = seen.shape[1]
+    places = torch.arange(keys, dtype=torch.int32, device=seen.device)
+    return torch.stack([places.where(seen, keys).amin(1), (places + 1).where(seen, 0).amax(1)], 1)
+
+
+def for_any_padding(found: Structure, mask: Tensor) -> Structure:
+    """For a graph that is given a mask, which may hold other padding when the graph runs again."""
+    if mask.shape[2] == 1:
+        row = mask[:, 0, 0]
+        seen = row if row.dtype == torch.bool else row > torch.finfo(row.dtype).min
+        return Structure(key_ranges=_ranges(seen), dense=True)
+    if found.key_ranges is None and found.starts is None and not found.dense:
+        return found
+    return Structure(found.window if found.keys is None else _ALL, dense=True)
 
 
 def _blocks(mask: Tensor) -> Structure | None:
@@ -145,4 +161,4 @@ def _blocks(mask: Tensor) -> Structure | None:
         return None
     whole = functional.pad(mask, (0, -keys % _BLOCK, 0, -queries % _BLOCK))
     blocks = whole.unflatten(3, (-1, _BLOCK)).any(4).unflatten(2, (-1, _BLOCK)).any(3)
-    return Structure(block_mask=blocks)
+    return Structure(block_mask=blocks, dense=True)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocke.torch._mask_structure import Structure, find_structure
+from rocke.torch._mask_structure import Structure, find_structure, for_any_padding
 
 # In some releases these build no mask unless they are given one, and eager attention then sees
 # later tokens. That must not pass for a mask that rocke left out.
@@ -56,7 +56,7 @@ def register_masks(name: str) -> None:
                 waits = not (is_tracing(seen) or seen.is_meta)
                 found = find_structure(seen, keywords, masking, waits, _ignores_padded_rows(kind))
                 mask._rocke_structure = found
-                mask._rocke_version = None if compiling else mask._version
+                mask._rocke_version = mask._version if waits else None
             return mask
 
     # Without a mask function of its name, an implementation is never told of padding.
@@ -72,9 +72,18 @@ def structure_of(mask: Tensor, query: Tensor, key: Tensor) -> Structure | None:
     found: Structure | None = getattr(mask, "_rocke_structure", None)
     if found is None or mask.shape != (key.shape[0], 1, query.shape[2], key.shape[2]):
         return None
-    if torch.compiler.is_compiling() or mask._rocke_version is None:
+    if mask._rocke_version is None:  # it is made within the graph
         return found
-    return found if mask._rocke_version == mask._version else None
+    if not torch.compiler.is_compiling() and mask._rocke_version != mask._version:
+        return None
+    return for_any_padding(found, mask) if is_in_graph(mask) else found
+
+
+def is_in_graph(tensor: Tensor) -> bool:
+    """Whether the calls on it are being compiled or captured, and so cannot wait for its values."""
+    if torch.compiler.is_compiling():
+        return True
+    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def is_causal_without_mask(module: Any) -> bool | None:

@@ -15,6 +15,7 @@ from rocke.torch._mask_structure import Structure
 from rocke.torch._model_masks import (
     as_eager_adds_it,
     is_causal_without_mask,
+    is_in_graph,
     register_masks,
     structure_of,
 )
@@ -150,7 +151,7 @@ def _attend(
         found = None if on_pytorch else structure_of(attention_mask, query, key)
         form = Structure() if found is None else found
         bias = form.bias
-        if found is None or form.block_mask is not None:
+        if found is None or form.dense:
             _check_mask(attention_mask)
             bias = as_eager_adds_it(attention_mask, module)
     if form.keys is not None:
@@ -286,8 +287,7 @@ def _checked_starts(starts_q: Any, starts_k: Any, query: Tensor, keys: int) -> T
     """Where the sequences start that lie end to end in a batch. Only the first layer reads them."""
     batch, _, queries, _ = query.shape
     fit = starts_q is not None and starts_k is not None and queries == keys
-    # A graph cannot wait for the values.
-    if fit and not torch.compiler.is_compiling() and not _is_capturing(query):
+    if fit and not is_in_graph(query):
         versions = [None if each.is_inference() else each._version for each in (starts_q, starts_k)]
         case = (batch, queries, id(starts_k), versions)
         if getattr(starts_q, "_rocke_fits", None) != case:
@@ -303,10 +303,6 @@ def _checked_starts(starts_q: Any, starts_k: Any, query: Tensor, keys: int) -> T
             f"{keys} keys. Leave them out, and mark the sequences by position_ids."
         )
     return starts_q.to(query.device, torch.int32)
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _same_sequence(starts: Tensor, query: Tensor) -> Tensor:

@@ -158,3 +158,9 @@ def test_a_convolution_keeps_pytorchs_layout(place, ran, layer, shape):
     accelerate(layer)
     assert_near(layer(x), wanted.float())
     assert layer(x).stride() == wanted.stride() and ran.total() == 2
+
+
+def test_the_table_says_when_a_layer_has_another_type_than_the_model():
+    model = build("llama", torch.float16)
+    model.model.norm.float()
+    assert "rms_norm for float32 input, and PyTorch for any other" in str(accelerate(model))

@@ -145,3 +145,32 @@ def test_a_compiled_model_keeps_windows_and_padding_out_of_a_dense_bias(place):
     assert error(compiled(**inputs).logits[:, 3:], wanted) <= 2e-5
     assert [list(each.kwargs["window"]) for each in nodes] == [[7, 0], [-1, 0]]
     assert {each.kwargs["bias"].meta["example_value"].shape for each in nodes} == {(2, 1, 1, 12)}
+
+
+def test_a_graph_reads_the_padding_that_its_mask_holds_when_it_runs(place):
+    model = build("llama", device=place, num_hidden_layers=1)
+    inputs = sample_inputs("llama", device=place, padding="right")
+    tokens, padding = inputs["input_ids"], inputs["attention_mask"]
+    wanted = model(tokens, attention_mask=padding.flip(0)).logits
+    accelerate(model, only="attention")
+    mask, compiled = mask_of(model, tokens, padding=padding), torch.compile(model, backend="eager")
+    compiled(tokens, attention_mask=mask, use_cache=False)
+    mask.copy_(mask.flip(0))
+    assert error(compiled(tokens, attention_mask=mask, use_cache=False).logits, wanted) <= 2e-5
+
+
+def test_decoding_in_a_static_cache_compiles_once(place):
+    model, graphs = build("llama", device=place, num_hidden_layers=1), []
+    inputs = sample_inputs("llama", device=place, padding="left")
+    how = {"max_new_tokens": 4, "min_new_tokens": 4, "cache_implementation": "static"}
+    how |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    wanted = torch.stack(model.generate(**inputs, **how, do_sample=False).logits)
+    accelerate(model, only="attention")
+    model.forward = torch.compile(
+        model.forward,
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+        dynamic=False,
+    )
+    given = torch.stack(model.generate(**inputs, **how, do_sample=False).logits)
+    assert error(given, wanted) <= 2e-5 and len(graphs) == 2  # the prompt's, and a step's

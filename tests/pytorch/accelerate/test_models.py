@@ -65,9 +65,10 @@ def test_cached_decoding_gives_pytorchs_logits(place, ran, name):
         ("qwen3_5_text", {"causal_conv1d", "gated_delta_rule", "gated_delta_step"}),
         ("kimi_linear", {"causal_conv1d", "gated_delta_rule", "gated_delta_step"}),
         ("mamba2", {"causal_conv1d", "elementwise"}),
+        ("cohere", {"layer_norm"}),
     ],
 )
-def test_other_recurrent_layers_are_taken(place, ran, kind, ops):
+def test_other_recurrent_layers_and_norms_are_taken(place, ran, kind, ops):
     model = tiny_model(kind, "eager").to(place).float()
     tokens = sample_inputs("llama", device=place)["input_ids"]
     how = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False}
@@ -159,3 +160,18 @@ def test_an_accelerated_model_compiles_to_one_graph(place, ran, name, backend):
     )
     assert ran["conv2d" if name == "resnet" else "fused_moe"]
     assert ran["gated_delta_rule"] == (name == "qwen3_next")
+
+
+def test_an_adapter_on_frozen_experts_gets_its_gradient(place):
+    class Scaled(torch.nn.Module):
+        factor = torch.ones((), device=place, requires_grad=True)
+
+        def forward(self, weight):
+            return weight * self.factor
+
+    model = build("qwen3_moe", torch.float16, place, num_hidden_layers=1).requires_grad_(False)
+    accelerate(model, only="experts")
+    experts = model.model.layers[0].mlp.experts
+    torch.nn.utils.parametrize.register_parametrization(experts, "down_proj", Scaled())
+    model(**sample_inputs("qwen3_moe", device=place)).logits.float().square().sum().backward()
+    assert Scaled.factor.grad.abs() > 0

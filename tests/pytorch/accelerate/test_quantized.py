@@ -222,3 +222,13 @@ def test_mxfp4_that_transformers_wrapped_is_put_in_order_and_back(place, ran):
         assert error(block(x)[0], wanted) <= 3e-2 and ran == {"fused_moe": 1}
         assert isinstance(experts.down_proj.storage.layout, Plain)
     assert torch.equal(experts.down_proj.storage.data, before) and block.forward is past_the_experts
+
+
+@torch.no_grad()
+def test_repacked_layers_compile(place, ran):
+    model, x = nn.Sequential(packed("gptq_v2", place)), randn(place, 3, K)
+    wanted = model(x.float())
+    accelerate(model)
+    compiled = torch.compile(model, backend="rocke", options={"rest": "eager"}, fullgraph=True)
+    assert_near(compiled(x), wanted, roundings=4)
+    assert ran["gemm"] == 1

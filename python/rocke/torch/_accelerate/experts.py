@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ def describe(module: Any) -> tuple[bool, str] | None:
     if plan.refusal is not None:
         return False, plan.refusal
     if _is_fp8(module):
-        return True, "fused_moe, on fp8 weights"
+        return True, "fused_moe, on quantised weights and 16-bit activations"
     if plan.gate is None:
         return True, "grouped_gemm, with the model's own gate on PyTorch"
     if module.down_proj.dtype == torch.float32:
@@ -121,7 +121,10 @@ def _takes(module: Any, x: Any, ids: Any, weights: Any) -> bool:
         return x.dtype in HALVES and not records_gradient(x, weights)
     if x.dtype not in FLOATS or x.dtype != module.down_proj.dtype:
         return False
-    return not records_gradient(x, weights, *module.parameters())
+    if not torch.is_grad_enabled():
+        return True
+    # An adapter may have put another tensor in a parameter's place.
+    return not records_gradient(x, weights, *module.parameters(), *chain(*_products(module)))
 
 
 def _is_fp8(module: Any) -> bool:
@@ -148,9 +151,11 @@ def _fused_arguments(module: Any, gate: dict[str, Any]) -> tuple[dict[str, Any],
     tensors = {"w_gate_up": up, "w_down": down, "bias_gate_up": bias_up, "bias_down": bias_down}
     if not _is_fp8(module):
         return tensors, gate
+    up, down = up.detach(), down.detach()
+    tensors |= {"w_gate_up": up, "w_down": down}
     packed, block = down.dtype == torch.int8, module.block_size
     for port, name, weight in zip(("scale_gate_up", "scale_down"), _names(module), (up, down)):
-        scale, rows = getattr(module, f"{name}_scale_inv"), weight.shape[1]
+        scale, rows = getattr(module, f"{name}_scale_inv").detach(), weight.shape[1]
         each = 1 if packed else block[0] if block else rows // scale.shape[1]
         if each not in (1, 128, rows):
             scale = scale.float().repeat_interleave(each, 1)[:, :rows]
@@ -165,8 +170,7 @@ def _fused_arguments(module: Any, gate: dict[str, Any]) -> tuple[dict[str, Any],
 def _fused(module: Any, gate: dict[str, Any], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     own, options = _fused_arguments(module, gate)
     tensors = {"x": x, "topk_weights": weights, "topk_ids": ids} | own
-    with torch.no_grad():
-        return call("fused_moe", tensors | options, *tensors.values())
+    return call("fused_moe", tensors | options, *tensors.values())
 
 
 def _grouped(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

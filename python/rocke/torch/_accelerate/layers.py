@@ -1,4 +1,4 @@
-"""Convolutions and gated norms. Linear layers and plain norms are those of `swap_layers`."""
+"""Convolutions, and the norms that `swap_layers` does not take."""
 
 import inspect
 from typing import Any
@@ -15,10 +15,11 @@ from rocke.torch._layers import (
     epsilon,
     obstacle,
     records_gradient,
+    takes,
     with_parameters,
 )
 from rocke.torch._library import autocasting
-from rocke.torch._norms import rms_norm
+from rocke.torch._norms import layer_norm, rms_norm
 from rocke.torch._operations import call
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -62,6 +63,17 @@ def recognize_convolution(layer: nn.Module) -> type[Replaced] | str | None:
     if kind._conv_forward is not base._conv_forward or kind.forward is not base.forward:
         return "it has a forward of its own"
     return obstacle(layer) or Convolution
+
+
+class CentredNorm(Replaced):
+    """A model's own class for a layer norm with no bias, such as Cohere's."""
+
+    _rocke_part, _rocke_ops = "norms", "layer_norm"
+
+    def forward(self: Any, *args: Any, **keywords: Any) -> Any:
+        if len(args) == 1 and not keywords and takes(self, layer_norm, args[0]):
+            return layer_norm(args[0], self.weight, eps=epsilon(self, args[0]))
+        return self._rocke_original.forward(self, *args, **keywords)
 
 
 class _GatedNorm(Replaced):
@@ -108,16 +120,19 @@ def _takes(weight: Tensor, x: Any, gate: Any) -> bool:
     return x.shape[-1:] == weight.shape and not records_gradient(x, gate, weight)
 
 
-def recognize_gated_norm(layer: Any) -> type[Replaced] | str | None:
+def recognize_norm(layer: Any) -> type[Replaced] | str | None:
     if "Norm" not in type(layer).__name__:
         return None
-    if list(inspect.signature(layer.forward).parameters)[1:] != ["gate"]:
-        return None
-    found = attempt(_probe_gated_norm, layer)
-    return obstacle(layer) or found or "a probe shows that it is no gated norm that rocke has"
+    others = list(inspect.signature(layer.forward).parameters)[1:]
+    if others == ["gate"]:
+        found = attempt(_probe_norm, layer, gated=True)
+        return obstacle(layer) or found or "a probe shows that it is no gated norm that rocke has"
+    pytorchs = type(layer).__module__.startswith("torch.")
+    own = not others and not pytorchs and obstacle(layer) is None
+    return attempt(_probe_norm, layer, gated=False) if own else None  # type: ignore[no-any-return]
 
 
-def _probe_gated_norm(layer: Any) -> type[Replaced] | None:
+def _probe_norm(layer: Any, gated: bool) -> type[Replaced] | None:
     if [(name, each.ndim) for name, each in layer.named_parameters()] != [("weight", 1)]:
         return None
     with probing() as random:
@@ -129,9 +144,10 @@ def _probe_gated_norm(layer: Any) -> type[Replaced] | None:
         def norm(rows: Tensor) -> Tensor:
             return rows * (rows.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
 
-        given = type(layer).forward(
-            with_parameters(layer, lambda _: weight), x.clone(), gate.clone()
-        )
+        inputs = (x.clone(), gate.clone()) if gated else (x.clone(),)
+        given = type(layer).forward(with_parameters(layer, lambda _: weight), *inputs)
+        if not gated:
+            return CentredNorm if agrees(given, norm(x - x.mean(-1, keepdim=True))) else None
         forms = {
             NormThenSilu: norm(x) * functional.silu(gate),
             NormThenSigmoid: norm(x) * gate.sigmoid(),

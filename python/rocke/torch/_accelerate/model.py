@@ -1,5 +1,6 @@
 """Putting all that rocke has a form of on its kernels, in one call."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -65,6 +66,7 @@ def _take(model: nn.Module, parts: set[str], changes: Changes) -> list[Row]:
         kept |= quantized.take(model, changes) | mxfp4.take(model, changes)
     rows: list[Row] = []
     absorbed: set[nn.Module] = set()
+    usual = _usual_type(model)
     for name, module in model.named_modules():
         if module in absorbed:
             continue
@@ -78,7 +80,7 @@ def _take(model: nn.Module, parts: set[str], changes: Changes) -> list[Row]:
         elif _is_left_quantized(module):
             found = "quantized", False, kept.get(module, _LEFT_OUT)
         else:
-            found = _take_layer(module, parts, changes) or left_on_pytorch(module)
+            found = _take_layer(module, parts, changes, usual) or left_on_pytorch(module)
             if isinstance(module, linear_attention.LinearAttention):
                 absorbed.update(each for each in module.children() if isinstance(each, nn.Conv1d))
         if found is not None:
@@ -91,7 +93,9 @@ def _is_left_quantized(module: nn.Module) -> bool:
     return narrow and not isinstance(module, _layers.Replaced)
 
 
-def _take_layer(module: Any, parts: set[str], changes: Changes) -> tuple[str, bool, str] | None:
+def _take_layer(
+    module: Any, parts: set[str], changes: Changes, usual: Any
+) -> tuple[str, bool, str] | None:
     """The module's part, whether it is on rocke, and its ops or else the reason."""
     if not isinstance(module, _layers.Replaced):
         part, found = _recognize(module)
@@ -102,14 +106,29 @@ def _take_layer(module: Any, parts: set[str], changes: Changes) -> tuple[str, bo
         changes.replace(module, found)
     if isinstance(module, _layers.Swapped):
         op = _layers.OPS[type(module)._rocke_forward]
-        return "linear" if op == "gemm" else "norms", True, op
-    return module._rocke_part, True, module._rocke_ops
+        part = "linear" if op == "gemm" else "norms"
+    else:
+        part, op = module._rocke_part, module._rocke_ops
+    own = getattr(getattr(module, "weight", None), "dtype", usual)
+    if own != usual and part != "quantized":
+        op += f" for {str(own).removeprefix('torch.')} input, and PyTorch for any other"
+    return part, True, op
+
+
+def _usual_type(model: nn.Module) -> Any:
+    types = Counter(each.dtype for each in model.parameters() if each.dtype in _layers.FLOATS)
+    embeddings = (
+        each.weight.dtype
+        for each in model.modules()
+        if isinstance(each, nn.Embedding) and not weights.is_quantized(each)
+    )
+    return next(embeddings, max(types, key=types.__getitem__, default=None))
 
 
 _RECOGNIZERS: dict[str, Callable[[Any], Any]] = {
     "linear_attention": linear_attention.recognize,
     "convolutions": layers.recognize_convolution,
-    "norms": layers.recognize_gated_norm,
+    "norms": layers.recognize_norm,
 }
 
 

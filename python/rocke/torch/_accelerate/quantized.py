@@ -26,7 +26,7 @@ class QuantizedLinear(Replaced):
     def _rocke_ops(self: Any) -> str:
         form = self._rocke_form
         own = str(self.weight.dtype).removeprefix("torch.") if form.kind == "scaled" else form.kind
-        return f"gemm, on {own} weights"
+        return f"gemm, on {own} weights and 16-bit activations"
 
     def forward(self: Any, input: Tensor) -> Tensor:
         keywords, bias = weights.keywords_of(self, self._rocke_form), getattr(self, "bias", None)

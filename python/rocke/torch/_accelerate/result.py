@@ -66,6 +66,9 @@ class Acceleration:
     def __delattr__(self, name: str) -> None:
         delattr(self._rocke_model, name)
 
+    def __copy__(self) -> nn.Module:
+        return copy.copy(self._rocke_model)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         return copy.deepcopy(self._rocke_model, memo)
 
