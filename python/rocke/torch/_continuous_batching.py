@@ -109,7 +109,8 @@ def _paged_step(
 
 def find_step(module: Any, key: Tensor, value: Tensor, given: dict[str, Any]) -> Any:
     """The step, keys and values, or None if no manager made this call. Takes its keywords."""
-    step, cache = given.get("rocke_step"), given.get("cache")
+    step = given.get("rocke_step")
+    cache: Any = given.get("cache")
     if step is None and hasattr(cache, "layer_index_to_group_indices"):
         group, index = cache.layer_index_to_group_indices[layer := module.layer_idx]
         window = cache.sliding_windows[layer]  # 1 stands for none

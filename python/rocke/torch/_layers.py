@@ -60,7 +60,7 @@ def epsilon(layer: Any, x: Tensor) -> float:
 
 
 # The op behind each.
-OPS = {
+OPS: dict[Forward, str] = {
     _linear: "gemm",
     _transposed_linear: "gemm",
     _layer_norm: "layer_norm",
@@ -236,8 +236,8 @@ def count_rows(x: Tensor) -> int:
 
 
 @cache
-def _swapped_class(original: type[nn.Module], forward: Forward | type[Replaced]) -> type:
-    base = forward if isinstance(forward, type) else Swapped
+def _swapped_class(original: Any, forward: Any) -> type:
+    base: Any = forward if isinstance(forward, type) else Swapped
     members = {"_rocke_original": original, "_rocke_forward": staticmethod(forward)}
     members |= base._rocke_members(original) | {"__module__": __name__}
     return type(f"Rocke{original.__name__}", (base, original), members)

@@ -111,13 +111,19 @@ def test_a_model_with_its_own_attention_keeps_it_and_says_so(place, kind):
 
 @torch.no_grad()
 def test_experts_are_known_by_what_they_compute(place, ran):
-    model = build("qwen3_moe", torch.float16, place, num_experts_per_tok=4)
-    first, second = (layer.mlp.experts for layer in model.model.layers)
-    first.act_fn, second.is_transposed = nn.Tanh(), True
+    model = build("qwen3_moe", torch.float16, place, num_experts_per_tok=4, num_hidden_layers=3)
+    first, second, third = (layer.mlp.experts for layer in model.model.layers)
+
+    class Doubled(type(second)):
+        def forward(self, *routed):
+            return 2 * super().forward(*routed)
+
+    first.act_fn, second.is_transposed, third.__class__ = nn.Tanh(), True, Doubled
     model.set_experts_implementation("eager")
     inputs = sample_inputs("qwen3_moe", device=place)
     wanted, result = model(**inputs).logits, accelerate(model, only="experts")
-    assert "does not compute what its flags say" in result.kept["model.layers.1.mlp.experts"]
+    assert "probe" in result.kept["model.layers.1.mlp.experts"]
+    assert result.kept["model.layers.2.mlp.experts"] == "it has a forward of its own"
     assert error(model(**inputs).logits, wanted) <= 1e-2
     assert ran == {"moe_sort": 1, "grouped_gemm": 2}
 

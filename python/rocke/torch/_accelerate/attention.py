@@ -20,7 +20,7 @@ def is_attention(module: nn.Module) -> bool:
 
 
 @cache
-def _calls_interface(kind: type) -> bool:
+def _calls_interface(kind: Any) -> bool:
     if issubclass(
         kind, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     ):

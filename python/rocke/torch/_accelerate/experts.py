@@ -26,8 +26,12 @@ _NAME = "rocke"
 _OPTION = "_experts_implementation_internal"
 _FP8 = "transformers.integrations.finegrained_fp8"
 _TANH_GELU = partial(functional.gelu, approximate="tanh")
-_GATED = {"swiglu": functional.silu, "geglu": functional.gelu, "geglu_tanh": _TANH_GELU}
-_UNGATED = {
+_GATED: dict[str, Any] = {
+    "swiglu": functional.silu,
+    "geglu": functional.gelu,
+    "geglu_tanh": _TANH_GELU,
+}
+_UNGATED: dict[str, Any] = {
     "relu": functional.relu,
     "relu2": lambda x: x.relu().square(),
     "silu": functional.silu,
@@ -46,7 +50,7 @@ class Plan:
 
 
 def is_experts(module: nn.Module) -> bool:
-    return {"config", "has_gate", "has_bias", "is_transposed"} <= vars(module).keys()
+    return all(name in vars(module) for name in ("config", "has_gate", "has_bias", "is_transposed"))
 
 
 def take(modules: list[Any], changes: Changes) -> None:
@@ -95,7 +99,7 @@ def _forward(interface: Any, module: Any, /, *args: Any, **keywords: Any) -> Any
     plan = getattr(module, "_rocke_experts", None)
     given = (*args, *keywords.values())
     if plan is not None and plan.refusal is None and len(given) == 3:
-        names = _eager(module).__code__.co_varnames[1 + len(args) : 4]
+        names = _eager(module).__code__.co_varnames[1 + len(args) : 4] if keywords else ()
         x, ids, weights = (*args, *[keywords[name] for name in names])
         if _takes(module, x, ids, weights):
             if plan.gate is not None and x.dtype in HALVES:
@@ -107,7 +111,10 @@ def _forward(interface: Any, module: Any, /, *args: Any, **keywords: Any) -> Any
 
 
 def _eager(module: Any) -> Any:
-    forward = type(module).forward
+    """The forward that Transformers wrapped. A subclass may have another, which calls that."""
+    for kind in type(module).__mro__:
+        if hasattr(forward := kind.forward, "__wrapped__"):
+            break
     while hasattr(forward, "__wrapped__"):
         forward = forward.__wrapped__
     return forward
@@ -196,18 +203,22 @@ def _activate(module: Any, hidden: Tensor) -> Tensor:
 def _refusal(module: Any, gate: dict[str, Any] | None) -> str | None:
     if not all(isinstance(getattr(module, name, None), Tensor) for name in _names(module)):
         return "its weights are not those that Transformers' experts interface names"
+    if not hasattr(type(module).forward, "__wrapped__"):
+        return "it has a forward of its own"
     if any(type(each) is not nn.Parameter for each in module.parameters()):
         return "its parameters are not plain tensors"
     if not _is_fp8(module):
         twin = copy.copy(module)
         vars(twin).pop("forward", None)  # a hook there calls the class's, and so the interface
-        if found := obstacle(twin):
-            return found
+        if reason := obstacle(twin):
+            return reason
     elif type(module) is not getattr(sys.modules.get(_FP8), "FP8Experts", None):
         return "its weights are quantised in a way that rocke does not know"
     elif gate is None:
         return "fused_moe lacks its gate"
-    if not attempt(_is_what_its_flags_say, module):
+    if (found := attempt(_is_what_its_flags_say, module)) is None:
+        return "its code does not run on a probe's small weights"
+    if not found:
         return "a probe shows that it does not compute what its flags say"
     return None if gate is None else _unfit(module, gate)
 

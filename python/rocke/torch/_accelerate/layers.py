@@ -129,7 +129,7 @@ def recognize_norm(layer: Any) -> type[Replaced] | str | None:
         return obstacle(layer) or found or "a probe shows that it is no gated norm that rocke has"
     pytorchs = type(layer).__module__.startswith("torch.")
     own = not others and not pytorchs and obstacle(layer) is None
-    return attempt(_probe_norm, layer, gated=False) if own else None  # type: ignore[no-any-return]
+    return attempt(_probe_norm, layer, gated=False) if own else None
 
 
 def _probe_norm(layer: Any, gated: bool) -> type[Replaced] | None:

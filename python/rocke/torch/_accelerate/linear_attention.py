@@ -95,7 +95,7 @@ def _probe_convolution(function: Any, random: Random) -> bool:
 
 
 def _probe_rule(by_channel: bool, function: Any, random: Random) -> bool:
-    q, k, v, first = *(random(3, 1, 5, 2, 8) / 3), random(1, 2, 8, 8)
+    (q, k, v), first = random(3, 1, 5, 2, 8) / 3, random(1, 2, 8, 8)
     g, beta = -random(1, 5, 2, 8 if by_channel else 1).abs(), random(1, 5, 2).sigmoid()
     q[:, 1] *= 1e-3  # so that the norm's epsilon counts
     for normalize in (False, True):
@@ -162,12 +162,12 @@ def recognize(module: nn.Module) -> type[Replaced] | str | None:
 
 
 @cache
-def _methods(kind: type) -> dict[str, Any]:
+def _methods(kind: Any) -> dict[str, Any]:
     return methods_naming(kind, _NAMES)
 
 
 @cache
-def _study(kind: type) -> tuple[dict[str, Any], str]:
+def _study(kind: Any) -> tuple[dict[str, Any], str]:
     """The methods with rocke's functions in them, and the names of the ops. None if one fails."""
     methods, ops = {}, set()
     for key, method in _methods(kind).items():

@@ -67,6 +67,7 @@ def _take(model: nn.Module, parts: set[str], changes: Changes) -> list[Row]:
     rows: list[Row] = []
     absorbed: set[nn.Module] = set()
     usual = _usual_type(model)
+    found: tuple[str, bool, str] | None
     for name, module in model.named_modules():
         if module in absorbed:
             continue
@@ -81,7 +82,7 @@ def _take(model: nn.Module, parts: set[str], changes: Changes) -> list[Row]:
             found = "quantized", False, kept.get(module, _LEFT_OUT)
         else:
             found = _take_layer(module, parts, changes, usual) or left_on_pytorch(module)
-            if isinstance(module, linear_attention.LinearAttention):
+            if found is not None and found[:2] == ("linear_attention", True):
                 absorbed.update(each for each in module.children() if isinstance(each, nn.Conv1d))
         if found is not None:
             rows.append(Row(name, module, *found))

@@ -57,8 +57,8 @@ def left_on_pytorch(module: nn.Module) -> tuple[str, bool, str] | None:
         return "experts", False, "it does not call Transformers' experts interface"
     if leaf:
         return "other", False, "rocke has no form of it"
-    if isinstance(reason := recognize(module), str) and not holds_weights(module):
-        return "other", False, reason
+    if isinstance(found := recognize(module), str) and not holds_weights(module):
+        return "other", False, found
     if holds_weights(module):
         return "between", False, "its own code, which uses weights of its own"
     return "between", False, "its own code, such as residual sums and gates"
