@@ -190,3 +190,16 @@ def test_a_constant_row_is_the_bias_of_a_layer_norm(device):
     config = one_launch(4, norm="layer")
     result = gemm(a, b, norm="layer", norm_bias=bias, config=config, device=device)
     assert gemm_error(result, np.broadcast_to(bias, a.shape), b) <= 1
+
+
+@pytest.mark.parametrize("gain", [1.0, 2.0**124])
+def test_quantised_weights_take_both_in_one_launch(device, gain):
+    """With the large gain the sums of the codes overflow, and are computed again."""
+    random = np.random.default_rng(11)
+    a = normal(random, (2, 256))
+    keywords = quantize.int4(normal(random, (256, 64), F32), group_size=128)
+    keywords["scale_b"] = (keywords["scale_b"].astype(F32) / gain).astype(F32)
+    whole = keywords.pop("b")
+    b = (aligned(whole[:, :32].T).T, aligned(whole[:, 32:].T).T)
+    keywords |= {"norm": "rms", "norm_weight": normal(random, 256, F32) * F32(gain)}
+    assert np.isfinite(check_streamed(device, a, b, (2,), activation="swiglu", **keywords)).all()

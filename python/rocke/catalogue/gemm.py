@@ -328,9 +328,8 @@ class _Summed(Problem):
     def meaning(self, arrays: Arrays, arch: str | None) -> dict[str, Any]:
         """The reference's arguments."""
         allowed = product_error(arch, arrays["a"], arrays["b"], self.options()["fast_sums"])
-        return self.arguments(arrays, "fast_sums", "split_k", "prepacked") | {
-            "product_error": allowed
-        }
+        unused = ("fast_sums", "split_k", "prepacked", "constant_b")
+        return self.arguments(arrays, *unused) | {"product_error": allowed}
 
 
 class _Matrices(_Summed):

@@ -40,6 +40,7 @@ class _GemmKeywords(_Keywords, total=False):
     norm_bias: Array | None
     norm_eps: float | None
     norm_offset: float | None
+    constant_b: bool
 
 
 _KEYWORDS = _Keywords.__optional_keys__
@@ -93,6 +94,8 @@ def gemm(
         tf32: multiply float32 with ten bits of fraction, on targets that can.
         fast_sums: let Hopper sum 8-bit floats with about 14 bits throughout.
         prepacked: never copy `b` or its scales. `prepack` gives it.
+        constant_b: promises that no kernel which is still queued writes `b` or its scales, as for
+            a model's weights. Hopper then loads them while the kernel before this one runs.
         split_k: how many workgroups share each sum; by default the dispatcher chooses.
         config: a tile and pipeline in place of the dispatcher's; see `gemm_configs`.
     """
@@ -122,7 +125,8 @@ def grouped_gemm(
         b: [groups, K, N].
         group_sizes: [groups] of int32, which only the device reads. A negative size counts as 0,
             and groups are cut off at row M. Rows past the last group give zeros.
-        bias: [groups, N] or [N]. The keywords are those of `gemm`, but for `split_k` and norms.
+        bias: [groups, N] or [N]. The keywords are those of `gemm`, but for `split_k`, norms
+            and `constant_b`.
         scale_b, zero_b, a_columns: may have a first axis of groups.
     """
     return run("grouped_gemm", _translated(locals()), _KEYWORDS)

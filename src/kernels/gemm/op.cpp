@@ -317,7 +317,10 @@ GemmRequest read_gemm_call(const Call& call) {
     if (const TensorArg* given = call.find(bias))
       part.bias = matrix(*given, given->dtype, {problem.m(), part.b.shape[0]});
   }
-  if (!groups_of(call)) problem.norm = checked_norm(call);
+  if (!groups_of(call)) {
+    problem.norm = checked_norm(call);
+    problem.constant_b = call.get<bool>("constant_b");
+  }
   problem.nested = format_of(call, 1).nested;
   problem.rounded[1] = format_of(call, 1).rounded;
   if (const TensorArg* columns = call.find("a_columns"))
@@ -519,7 +522,9 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
   if (grouped) return op;
   for (const char* name : {"b1", "b2", "bias1", "bias2", "norm_weight", "norm_bias"})
     op.ports.push_back({.name = name, .optional = true});
-  op.options.insert(op.options.end(), {{"norm", Text}, {"norm_eps", Real}, {"norm_offset", Real}});
+  op.options.insert(
+      op.options.end(),
+      {{"norm", Text}, {"norm_eps", Real}, {"norm_offset", Real}, {"constant_b", Flag}});
   return op;
 }
 

@@ -26,6 +26,7 @@ struct StreamedGemmSpec {
   int gathered = 0;  // with a_columns: the elements of each row of a that LDS has room for
   int parts = 1;     // of b
   StreamedNormForm norm;
+  bool preloads = false;  // its first weights, before it waits for earlier kernels
 };
 
 std::vector<Setting> settings_of(StreamedGemmSpec& spec) {
@@ -33,7 +34,8 @@ std::vector<Setting> settings_of(StreamedGemmSpec& spec) {
   settings.insert(settings.end(), {{"ragged_n", spec.ragged_n},
                                    {"ragged_k", spec.ragged_k},
                                    {"gathered", spec.gathered},
-                                   {"parts", spec.parts}});
+                                   {"parts", spec.parts},
+                                   {"preloads", spec.preloads}});
   spec.norm.add_settings(settings);
   return settings;
 }
@@ -163,8 +165,8 @@ StreamPlan checked_stream(const StreamedGemmSpec& spec, const Target& target) {
   check_range("gathered", spec.gathered, 0, kMostGatheredBytes / 2);
   check_range("parts", spec.parts, 1, 3);
   spec.norm.check();
-  if (spec.norm && form.rescues()) fail("streamed does not both normalise and rescue.");
-  if (spec.norm && spec.gathered > 0) fail("streamed does not both normalise and gather.");
+  if (spec.gathered > 0 && (spec.norm || spec.preloads))
+    fail("streamed neither normalises nor preloads if it gathers.");
   plan.other_lds = config.tile[0] * gathered_pitch(spec.gathered) +
                    spec.norm.lds(config.tile[0], config.waves[1]);
   if (const std::string why = plan.obstacle(); !why.empty()) fail("streamed: {}.", why);
@@ -243,7 +245,10 @@ class StreamedFinish {
     const auto apply = [&](const GemmForm& form, const GemmParameters& p, std::vector<Value> own,
                            const Point& where) {
       GemmEpilogue epilogue(wave_, form, p);
-      ensure(!norm || !form.rescues(), "a rescue does not apply the norm");
+      if (norm)
+        epilogue.change_a = [&](Value row, Value k, Value stored) {
+          return norm->element(max(row - job_.origin[0], 0), k, stored);
+        };
       const Tile x(layout(form.halves()), std::move(own));
       return epilogue.activated(job_, epilogue.scaled(job_, x, where), where);
     };
@@ -314,18 +319,22 @@ ir::KernelDef build_streamed(const Settings& settings, const Target& target) {
     norm.emplace(team, whole.norm, p, form.a.dtype, shape.tokens(), tokens).prefetch();
     tokens = [&](Value token) { return norm->reader(token); };
   }
-  loop.prefetch(weights);
   StreamedFinish finish(team, whole, halves, job);
-  wait_for_earlier_kernels(b);
-  if (norm) norm->fetch();
-  finish.fetch_residual();
-
+  const auto start = [&] {
+    wait_for_earlier_kernels(b);
+    if (norm) norm->fetch();
+    finish.fetch_residual();
+  };
+  FirstStep first_step;
+  if (norm) first_step.meanwhile = [&] { norm->measure(); };
+  if (whole.preloads) {
+    first_step.before_tokens = start;
+  } else {
+    loop.prefetch(weights);
+    start();
+  }
   if (whole.gathered > 0) tokens = gathering_readers(team, whole, p, job.origin[0]);
-  std::function<void()> meanwhile;
-  if (norm) meanwhile = [&] { norm->measure(); };
-  const std::vector<Value> sums =
-      loop.multiply(weights, tokens, team.wave(), shape.waves, meanwhile);
-  loop.leave(sums);
+  loop.leave(loop.multiply(weights, tokens, team.wave(), shape.waves, first_step));
   team.sync();
   b.when(across < count, [&] { finish.write(loop, norm ? &*norm : nullptr); });
   return std::move(b).finish();
@@ -343,7 +352,7 @@ std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Mac
   const Target& target = machine.target;
   GemmForm form = problem.form(problem.a.dtype);
   if (needs_rescue(problem, target)) form.given = {form.a, form.b};
-  if (!streamed_obstacle(form).empty() || (problem.norm && form.rescues())) return {};
+  if (!streamed_obstacle(form).empty()) return {};
   const StreamedForm weights = streamed_form(form);
   double bytes = problem.a.size_in_bytes() + problem.c.size_in_bytes();
   for (const GemmPart& part : problem.parts()) bytes += part.b.size_in_bytes();
@@ -405,12 +414,13 @@ void add_gemm_streamed(Planner& planner, const GemmProblem& problem, const GemmC
   const Target& target = planner.machine.target;
   const int threads = config.waves[1] * target.wave_size;
   const int64_t columns = std::max(config.tile[1] / form.halves(), 1);
-  const StreamedGemmSpec spec{{"", config, form_of_parts(problem, form)},
-                              problem.c.shape[1] % columns != 0,
-                              problem.k % config.tile[2] != 0,
-                              room_to_gather(problem, config),
-                              1 + static_cast<int>(problem.more.size()),
-                              StreamedNormForm::of(problem, config.tile[0], threads)};
+  StreamedGemmSpec spec{{"", config, form_of_parts(problem, form)},
+                        problem.c.shape[1] % columns != 0,
+                        problem.k % config.tile[2] != 0,
+                        room_to_gather(problem, config),
+                        1 + static_cast<int>(problem.more.size()),
+                        StreamedNormForm::of(problem, config.tile[0], threads)};
+  spec.preloads = problem.constant_b && target.has(Feature::EarlyLaunch) && spec.gathered == 0;
   add_part_arguments(arguments, problem);
   if (problem.norm) add_norm_arguments(arguments, *problem.norm);
   if (problem.a_columns) arguments.set(std::string(kColumnsName), *problem.a_columns);

@@ -88,7 +88,7 @@ class StreamLoop::Steps {
             {p_.shape.tokens() * p_.token_pitch(), kChunkBytes});
   }
 
-  Loaded fetch(Value k) const {
+  Loaded fetch(Value k, const std::function<void()>& before_tokens = {}) const {
     Loaded loaded;
     const auto from = [&](size_t row) -> const StreamedWeights& {
       return 2 * row < rows_.size() ? weights_ : last_weights_;
@@ -100,6 +100,7 @@ class StreamLoop::Steps {
       for (int at = 0; at < p_.loads * p_.run; at += p_.span)
         loaded.factors.push_back(
             from(row).fetch_factors(rows_[row], place_of(k, at, p_.apart || p_.scales_codes)));
+    if (before_tokens) before_tokens();
     // A lane's pieces are at so many different k.
     const int places = ceil_div(p_.shape.step() / kStreamPiece, p_.target->wave_size);
     for (const Piece& piece : pieces_) {
@@ -366,23 +367,24 @@ std::vector<Value> StreamLoop::zeros() const {
 }
 
 std::vector<Value> StreamLoop::multiply(const StreamedMatrix& weights, const TokenReaders& tokens,
-                                        Value first, int waves,
-                                        const std::function<void()>& meanwhile) const {
+                                        Value first, int waves, const FirstStep& first_step) const {
   Builder& b = team_.builder();
   const Steps steps(*this, weights, tokens, waves);
   const Value stride = b.integer(int64_t{waves} * plan_.shape.step());
   Value k = first * plan_.shape.step();
   std::vector<Value> sums = zeros();
-  if (plan_.shape.stages == 1 && !meanwhile) {
+  const bool peels = first_step.before_tokens || first_step.meanwhile;
+  if (plan_.shape.stages == 1 && !peels) {
     b.loop(k, weights.k, stride, {&sums},
            [&](Value at) { steps.multiply(at, steps.fetch(at), sums); });
     return sums;
   }
   std::optional<Steps::Loaded> early;
-  if (meanwhile) {
+  if (peels) {
     // A wave with no step loads the last.
-    early = steps.fetch(plan_.weights.ragged[1] ? k : min(k, weights.k - plan_.shape.step()));
-    meanwhile();
+    early = steps.fetch(plan_.weights.ragged[1] ? k : min(k, weights.k - plan_.shape.step()),
+                        first_step.before_tokens);
+    if (first_step.meanwhile) first_step.meanwhile();
   }
   b.branch(k < weights.k, {&sums}, [&] {
     Steps::Loaded loaded = early ? *early : steps.fetch(k);

@@ -48,6 +48,12 @@ TokenReader token_reader(ir::Value row, ir::Value step, int width);
 // Orders the LDS accesses of one wave's lanes.
 void sync_wave(ir::Builder& builder);
 
+// What all waves do within their first step, also those that have none. Either may be left out.
+struct FirstStep {
+  std::function<void()> before_tokens;  // between the loads of the weights and of the activations
+  std::function<void()> meanwhile;      // after both, and before anything waits for them
+};
+
 class StreamLoop {
  public:
   StreamLoop(const tile::Team& team, const StreamPlan& plan);
@@ -57,11 +63,10 @@ class StreamLoop {
   // Starts bringing the first step of all waves to L2, where the target can. It reads nothing.
   void prefetch(const StreamedMatrix& weights) const;
   std::vector<ir::Value> zeros() const;
-  // The sums over this wave's steps, which are number `first` and each `waves` after it. If
-  // there is a `meanwhile`, all waves run it once their first loads are on their way.
+  // The sums over this wave's steps, which are number `first` and each `waves` after it.
   std::vector<ir::Value> multiply(const StreamedMatrix& weights, const TokenReaders& tokens,
                                   ir::Value first, int waves,
-                                  const std::function<void()>& meanwhile = {}) const;
+                                  const FirstStep& first_step = {}) const;
   // The rows of the tile whose sums this lane gets.
   std::vector<ir::Value> lane_rows() const;
   // Puts a wave's sums in its LDS, in place of its activations. `change` is given an index into
