@@ -6,6 +6,7 @@ import pytest
 import rocke
 from helpers.arrays import BF16
 from rocke import quantize
+from rocke._arrays import placeholder
 from rocke.catalogue.gemm import gemm_error
 from rocke.catalogue.rows import norm_error
 from rocke.ops import explain, gemm, layer_norm, rms_norm
@@ -203,3 +204,36 @@ def test_quantised_weights_take_both_in_one_launch(device, gain):
     b = (aligned(whole[:, :32].T).T, aligned(whole[:, 32:].T).T)
     keywords |= {"norm": "rms", "norm_weight": normal(random, 256, F32) * F32(gain)}
     assert np.isfinite(check_streamed(device, a, b, (2,), activation="swiglu", **keywords)).all()
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 128, 8, 1), (2, 32, 128, 2, 2)])
+def test_a_constant_b_changes_no_bit(device, shape):
+    random = np.random.default_rng(12)
+    a, b = normal(random, (2, 768)), matrices(random, 768, (32, 40))
+    for keywords in ({"norm": "rms"}, {"residual": normal(random, (2, 72))}):
+        usual = check_streamed(device, a, b, shape, **keywords)
+        config = one_launch(*shape, parts=2, norm=keywords.get("norm"))
+        early = gemm(a, b, out_dtype=F32, constant_b=True, config=config, device=device, **keywords)
+        assert early.tobytes() == usual.tobytes()
+
+
+def weight(n, k):
+    return placeholder((k, n), "bf16", True)
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_hopper_loads_before_its_wait_only_a_constant_b(constant):
+    a = placeholder((1, 2048), "bf16", False)
+    plan = explain(gemm, a, weight(2048, 2048), constant_b=constant, arch="sm_90a")
+    before, _ = str(plan.kernel).split("wait_for_earlier_kernels")
+    assert ("load_once" in before) == constant
+    assert " load " not in before
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201", "sm_90a"])
+def test_a_decode_step_takes_one_launch_for_a_norm_and_its_products(arch):
+    a, gain = placeholder((1, 2048), "bf16", False), placeholder((2048,), "bf16", False)
+    for widths, activation in (((2048, 512, 512), None), ((8192, 8192), "swiglu")):
+        b = tuple(weight(n, 2048) for n in widths)
+        plan = explain(gemm, a, b, norm="rms", norm_weight=gain, activation=activation, arch=arch)
+        assert len(plan.kernels) == 1

@@ -464,12 +464,23 @@ void plan(const Call& call, const Settings& config, Planner& planner) {
 
 std::vector<Candidate> candidates(const Call& call, const Machine& machine) {
   const GemmProblem problem = read_gemm_call(call).problem;
-  if (!problem.norm) return several_candidates(problem, machine, split_of(call));
-  const auto [product, of_norm] = norm_steps_work(call, machine);
-  std::vector<Candidate> all = candidates(product, machine);
-  for (Candidate& each : all) each.work.insert(each.work.end(), of_norm.begin(), of_norm.end());
+  std::vector<Candidate> all;
+  if (!problem.norm) {
+    all = several_candidates(problem, machine, split_of(call));
+    // What is settled for one b says nothing of several launches.
+    for (Candidate& each : all)
+      each.settled = each.settled && (problem.more.empty() || each.config.as<GemmChoice>().joined);
+    return all;
+  }
   if (split_of(call) <= 1 && !problem.invariant)
-    std::ranges::move(streamed_candidates(problem.normalized(), machine), std::back_inserter(all));
+    all = streamed_candidates(problem.normalized(), machine);
+  const bool settled = !all.empty() && all[0].settled;
+  const auto [product, of_norm] = norm_steps_work(call, machine);
+  for (Candidate& each : candidates(product, machine)) {
+    each.work.insert(each.work.end(), of_norm.begin(), of_norm.end());
+    each.settled &= !settled;
+    all.push_back(std::move(each));
+  }
   return all;
 }
 

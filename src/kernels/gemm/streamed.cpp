@@ -175,6 +175,47 @@ StreamPlan checked_stream(const StreamedGemmSpec& spec, const Target& target) {
   return plan;
 }
 
+// Where kernels start early, what counts is how workgroups find room beside those of the kernel
+// before, and the estimator cannot see that. Workgroups that fill a unit spread evenly, while small
+// ones crowd onto the units that are free first. These shapes were measured in chains of layers.
+std::optional<StreamShape> shape_for_chains(const GemmProblem& problem, int tokens,
+                                            const Machine& machine) {
+  const int64_t k = problem.k;
+  // The workgroups for each unit, if each took the fewest columns.
+  const double share = 1.0 * problem.c.shape[1] / kStreamRows / machine.compute_units;
+  if (!machine.target.has(Feature::EarlyLaunch) || !is_half(problem.b.dtype) || k < 1024 ||
+      share < 0.45 || problem.batches() != std::array<int64_t, 2>{1, 1} || problem.a_columns)
+    return std::nullopt;
+  const auto shape = [&](int rows, int step, int waves, int stages) {
+    return StreamShape{
+        {tokens, rows, step}, static_cast<int>(std::min<int64_t>(waves, k / step)), stages};
+  };
+  if (problem.gated) {
+    if (tokens <= 8 && k <= 2048) return shape(32, 128, 8, 1);
+    if (tokens <= 2) return shape(32, 128, 4, share > 6 ? 1 : 2);
+    if (tokens <= 4) return shape(64, 128, 4, 1);
+  } else if (tokens <= 2) {
+    if (share > 1) return shape(16, 256, 4, share > 3 && share <= 4 ? 1 : 2);
+    if (k >= 4096) return problem.constant_b ? shape(16, 256, 16, 1) : shape(16, 256, 8, 2);
+    return share > 0.5 ? shape(16, 128, 16, 1) : shape(16, 256, 8, 1);
+  } else if (tokens <= 16 && share <= 1) {
+    return shape(16, 128, 16, 1);
+  } else if (tokens <= 8 && share <= 3) {
+    return share <= 2 ? shape(32, 128, 12, 1) : shape(16, 128, 4, 2);
+  }
+  return std::nullopt;
+}
+
+// Each workgroup measures the rows again. Where kernels start early, a norm in a launch of its own
+// takes less time than much of that.
+bool pays_to_normalize(const GemmProblem& problem, double workgroups, const Machine& machine) {
+  constexpr double kMostBytesOfUnit = 200 << 10;
+  const double of_unit = workgroups / machine.compute_units;
+  return !machine.target.has(Feature::EarlyLaunch) ||
+         (problem.m() <= 8 && of_unit <= 8 &&
+          of_unit * problem.a.size_in_bytes() <= kMostBytesOfUnit);
+}
+
 // Turns the sums into the result. Each wave in turn takes a piece with one element to a lane.
 class StreamedFinish {
  public:
@@ -359,9 +400,17 @@ std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Mac
   for (const std::optional<BlockArgument>& table : problem.blocks)
     if (table) bytes += table->matrix.size_in_bytes();
   const auto tokens = static_cast<int>(std::bit_ceil(static_cast<uint32_t>(problem.m())));
+  std::optional<StreamShape> measured = shape_for_chains(problem, tokens, machine);
+  if (measured && !streams_parts(problem, measured->rows() / form.halves())) measured.reset();
+  // Beyond those shapes the tiled kernel was as quick, and a norm in this one slower.
+  if (problem.norm && !measured && tokens > 2 && is_half(problem.b.dtype) &&
+      problem.c.shape[1] > kStreamRows * machine.compute_units && target.has(Feature::EarlyLaunch))
+    return {};
   std::vector<Candidate> all;
-  for (const StreamShape& shape : stream_shapes(weights, form.compute, tokens, problem.c.shape[1],
-                                                form.halves(), problem.k, 1, target)) {
+  for (const StreamShape& shape :
+       measured ? std::vector{*measured}
+                : stream_shapes(weights, form.compute, tokens, problem.c.shape[1], form.halves(),
+                                problem.k, 1, target)) {
     if (!streams_parts(problem, shape.rows() / form.halves())) continue;
     GemmChoice choice{.loop = streamed_config(shape),
                       .streamed = true,
@@ -373,20 +422,26 @@ std::vector<Candidate> streamed_candidates(const GemmProblem& problem, const Mac
     const bool gathers = streamed_gathers(problem, choice);
     if (gathers) plan.other_lds = tokens * gathered_pitch(room_to_gather(problem, choice.loop));
     plan.other_lds += norm.lds(tokens, shape.waves);
+    plan.other_registers = norm ? 8 : 0;
     if (!plan.obstacle().empty()) continue;
     const auto workgroups = static_cast<double>(gemm_workgroups(problem, choice.loop));
     // Each workgroup gathers all of a again.
     if (gathers && shape.rows() == kStreamRows && workgroups > machine.compute_units) continue;
+    if (norm && !pays_to_normalize(problem, workgroups, machine)) continue;
     choice.loop.min_waves = plan.min_waves(machine, workgroups);
     Work work = plan.work(machine, workgroups, static_cast<double>(problem.k), 1, tokens,
                           gathers || norm ? 8 : 2.5);
-    work.round_trips += norm_round_trips(problem, tokens, threads);
+    if (norm) {
+      work.round_trips += norm_round_trips(problem, tokens, threads);
+      work.step.bytes += problem.a.size_in_bytes() / work.steps;
+    }
     work.bytes += bytes;
     // The first step is on its way while the kernel before this one ends.
     if (target.has(Feature::EarlyLaunch) && is_narrow(form.b.dtype) && shape.stages > 1)
       work.bytes -=
           std::min(bytes / 8, target.rates.latency * machine.memory_rate * machine.compute_units);
-    all.push_back({Settings::of(choice, 2), {work}});
+    all.push_back(
+        {.config = Settings::of(choice, 2), .work = {work}, .settled = measured.has_value()});
     if (problem.a_columns && !gathers)
       all.back().work.push_back(streaming(2 * problem.a.size_in_bytes()));
   }
