@@ -51,7 +51,7 @@ Spec checked_for_decode(const Spec& spec, const Target& target) {
   check_range("cluster", options.cluster, 1,
               config.balance == Balance::Tokens && target.has(Feature::Clusters) ? 8 : 1);
   if (!is_power_of_two(options.cluster)) fail("cluster must be a power of two.");
-  check_range("ahead", config.ahead, 0, 64);
+  check_range("ahead", config.ahead, 0, 9);
   check_range("turns", config.turns, 0, 1024);
   if (config.appends != spec.has(Role::NewK) || config.appends != spec.has(Role::NewV))
     fail("appends is a setting of append_attention.");
@@ -131,28 +131,23 @@ class Fetcher {
   }
   const std::vector<Value>& entries() const { return entries_; }
 
-  // Brings the rows of the first turns to L2.
+  // Brings the rows of up to so many of those turns to L2.
   void prefetch(int turns) const {
-    constexpr int kAtOnce = 4, kLineBytes = 128;
+    constexpr int kLineBytes = 128;
     const int sharers = wave_.threads() / plan_.spec.config.tile[1];
     const Value own = wave_.thread() / plan_.spec.config.tile[1] % sharers * kLineBytes;
-    const Value end = min(later(turns_.first, turns), work_.steps.count);
-    b_.loop(turns_.first, end, turns_.stride * kAtOnce, {}, [&](Value first) {
-      std::array<Value, kAtOnce> entries;
-      for (int i = 0; i < kAtOnce; ++i) entries.at(i) = entry(later(first, i), true);
-      for (int i = 0; i < kAtOnce; ++i) {
-        const Slot slot = slot_at(later(first, i), entries.at(i));
-        b_.when(slot.exists, [&] {
-          for (const size_t side : {0, 1}) {
-            const TensorView& cache = a_[kCached.at(side)];
-            const Value row = cache.pointer({slot.page, work_.job.kv_head, slot.row});
-            const int size = plan_.spec.dims.at(side) * bytes(cache.dtype());
-            for (int line = 0; line < size; line += sharers * kLineBytes)
-              b_.op(ir::opcode("prefetch"), {advance(row, min(own + line, size - 1))});
-          }
-        });
-      }
-    });
+    for (int turn = 0; turn < std::min(turns, plan_.stages() + 1); ++turn) {
+      const Slot slot = slot_at(later(turns_.first, turn), entries_[turn]);
+      b_.when(slot.exists, [&] {
+        for (const size_t side : {0, 1}) {
+          const TensorView& cache = a_[kCached.at(side)];
+          const Value row = cache.pointer({slot.page, work_.job.kv_head, slot.row});
+          const int size = plan_.spec.dims.at(side) * bytes(cache.dtype());
+          for (int line = 0; line < size; line += sharers * kLineBytes)
+            b_.op(ir::opcode("prefetch"), {advance(row, min(own + line, size - 1))});
+        }
+      });
+    }
   }
 
   void start() {
@@ -391,7 +386,7 @@ class DecodeKernel {
     std::vector<Value> before = guess.words, after;
     if (early) {
       before.insert(before.end(), fetcher.entries().begin(), fetcher.entries().end());
-      if (b_.target()->has(Feature::EarlyLaunch) && spec_.config.ahead > 1) {
+      if (b_.target()->has(Feature::EarlyLaunch)) {
         fetcher.prefetch(spec_.config.ahead);
         if (new_) new_->prefetch(work, guess.position);
       }
@@ -517,8 +512,9 @@ ir::KernelDef build_decode(const Spec& spec, const Target& target) {
   DecodeKernel(b, plan).build();
   // Workgroups that start early go wherever there is room, and would leave other units empty. So a
   // unit has room for no more than its share.
-  if (const int share = decode_workgroups(spec.config);
-      target.has(Feature::EarlyLaunch) && spec.config.balance != Balance::Tokens)
+  // With min_waves=1 that is one.
+  const int share = spec.config.min_waves == 1 ? 1 : decode_workgroups(spec.config);
+  if (target.has(Feature::EarlyLaunch))
     b.allocate_lds(std::max(target.lds_bytes / (share + 1) - b.lds_mark(), 0) + 16);
   return std::move(b).finish();
 }

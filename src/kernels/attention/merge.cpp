@@ -149,10 +149,16 @@ Fold::Fold(Builder& b) : most_{b.real(-FLT_MAX), b.real(0)}, total_(b.real(0)) {
 // The output is kept normalised, so no number of parts can overflow it.
 std::vector<Value> Fold::add(std::span<const Lse> parts) {
   const Lse before = most_;
-  for (const Lse& part : parts) {
-    const Value higher = gap_between(part, most_) > 0.0;
-    most_ = {select(higher, part.top, most_.top), select(higher, part.rest, most_.rest)};
-  }
+  std::vector<Lse> rivals = {most_};
+  rivals.insert(rivals.end(), parts.begin(), parts.end());
+  for (size_t step = 1; step < rivals.size(); step *= 2)
+    for (size_t i = 0; i + step < rivals.size(); i += 2 * step) {
+      // The first is finite. Of two parts with no keys the gap is NaN, and either will do.
+      const Lse &one = rivals[i], &other = rivals[i + step];
+      const Value higher = gap_between(other, one) > 0.0;
+      rivals[i] = {select(higher, other.top, one.top), select(higher, other.rest, one.rest)};
+    }
+  most_ = rivals[0];
   const Value old = total_ * ir::exp_ftz(gap_between(before, most_));
   std::vector<Value> factors = {old};
   total_ = old;

@@ -163,34 +163,40 @@ std::vector<Candidate> few_rows_candidates(const Problem& problem, const Machine
 // The decode kernel with workgroups for each token, and whether that is likely quicker than shares.
 std::pair<Config, bool> by_tokens(Config config, const Problem& problem, const Machine& machine) {
   // Shares even out unequal lengths. That pays where one workgroup could be left with more keys.
-  constexpr int kMostKeysOfPart = 1024;
+  constexpr int kMostKeysOfPart = 2048;
   constexpr int kMostTickets = 32;
   const Target& target = machine.target;
+  const int64_t units = machine.compute_units;
   const int64_t tiles =
       problem.length_q * problem.kv_heads * ceil_div<int64_t>(problem.group, kDecodeRows);
-  const auto room = static_cast<unsigned>(std::max<int64_t>(machine.compute_units / tiles, 1));
-  const int cluster = target.has(Feature::Clusters) && room > 2
-                          ? static_cast<int>(std::min(std::bit_floor(room), 8U))
-                          : 1;
+  const auto room = static_cast<unsigned>(std::max<int64_t>(units / tiles, 1));
+  // Large clusters cannot have a compute unit for each workgroup and also fill the GPU.
+  const unsigned largest = !target.has(Feature::Clusters) ? 1 : 8;
+  int cluster = static_cast<int>(std::min(std::bit_floor(room), largest));
+  const bool long_table = problem.mean_keys() > cluster * kMostKeysOfPart / 2.0;
+  if (cluster > 2 && (long_table || 4 * tiles * cluster > 3 * units))
+    cluster = long_table ? 2 : cluster / 2;
   config.balance = Balance::Tokens;
   config.one_launch = false;
   config.pipeline.cluster = cluster;
   config.turns = cluster > 1 ? 2 : 4;
+  int64_t on_a_unit = decode_workgroups(config);
   if (target.has(Feature::EarlyLaunch)) {
-    config.ahead = 8;
     config.pipeline.stages = 2;
-    if (cluster > 1 && config.tile[1] == 16 && std::ranges::max(problem.dims) <= 128) {
-      config.slices = 8;
-      config.pipeline.stages = 1;
+    // More workgroups than units start late, and then a guess only adds to their time.
+    if (tiles <= units) {
+      config.ahead = 3;
+      config.min_waves = 1;
+      on_a_unit = 1;
     }
   }
-  const int64_t fitting = machine.compute_units * decode_workgroups(config) / (tiles * cluster);
   const int64_t useful = most_clusters(config, ceil_div<int64_t>(problem.length_k, config.tile[1]));
+  const int64_t fitting = cluster > 2 ? 1 : units * on_a_unit / (tiles * cluster);
   config.splits = static_cast<int>(std::clamp<int64_t>(std::min(fitting, useful), 1, kMostTickets));
   const int64_t parts = int64_t{config.splits} * cluster;
-  const bool fills = problem.batch == 1 && 4 * tiles * parts >= 3 * machine.compute_units;
-  const bool short_parts = problem.mean_keys() <= static_cast<double>(kMostKeysOfPart * parts);
-  return {config, fills || (short_parts && fitting > 0)};
+  const bool fills = problem.batch == 1 && 4 * tiles * parts >= 3 * units;
+  const int64_t most_keys = kMostKeysOfPart * parts / (fitting > 0 ? 1 : 2);
+  return {config, fills || problem.mean_keys() <= static_cast<double>(most_keys)};
 }
 
 // For a call that is taken for one query of each sequence. With new keys, these all append them.
