@@ -8,7 +8,7 @@ import pytest
 
 from helpers.arrays import BF16, F16, nans, normal, only_wrote_inside
 from helpers.attention import pick, seeded, starts
-from helpers.caches import random_cache
+from helpers.caches import flattened, random_cache
 from helpers.extremes import candidates
 from rocke import ops, reference
 
@@ -215,3 +215,53 @@ def test_a_step_of_decoding_is_one_launch_and_may_write_the_first_slot(device, s
     check_against_two_calls(device, new, paging, changes(random, 32, 16))
     plan = ops.explain(ops.paged_attention, q, *paging, k=k, v=v, device=device)
     assert len(plan.specs) == 1 or device.startswith("emu:gfx1")
+
+
+def test_a_step_in_float32_with_a_flat_table_and_a_missing_page(device):
+    random = seeded("flat")
+    keys = [40, 17, 5]
+    *caches, table = random_cache(random, keys, 8, 1, (32, 32), F32)
+    pages, kv_indptr = flattened(table)
+    pages[kv_indptr[2] - 1] = -1
+    paging = *caches, pages, starts([1, 1, 1]), np.int32(keys)
+    new, writing = projected(random, 3, 2, 1, (32, 32), F32), changes(random, 32, 16)
+    check_against_two_calls(device, new, paging, writing | {"kv_indptr": kv_indptr})
+
+
+def test_a_step_with_any_starts_and_lengths_stays_inside_the_tensors(device):
+    random = seeded("wild")
+    q, k, v = projected(random, 3, 2, 1, (32, 32), F16)
+    writing = changes(random, 32, 16)
+    table = np.int32([[0, 9], [-1, 1], [2, 2**31 - 1]])
+    for ends, keys in (
+        ([-4, 2, 1, 9], [20, 32, 5]),
+        ([0, 1, 2, 3], [2**31 - 1, -7, 0]),
+        ([2**31 - 1, -(2**31), 0, 3], [9, 9, 2]),
+    ):
+        caches = [nans((3, 16, 1, 32), F16) for _ in "kv"]
+        paging, out = (*caches, table, np.int32(ends), np.int32(keys)), nans(q.shape, F16)
+        ops.paged_attention(q, *paging, k=k, v=v, out=out, device=device, **writing)
+        assert all(map(only_wrote_inside, (out, *caches)))
+
+
+def test_a_step_sees_the_lengths_that_the_kernel_before_it_writes(device):
+    if not device.startswith("cuda"):
+        pytest.skip("only Hopper starts a kernel while the one before it runs")
+    torch = pytest.importorskip("torch")
+    random = seeded("late")
+    paging = *random_cache(random, [900], 16, 2, (64, 64), F16), starts([1])
+    new = projected(random, 1, 8, 2, (64, 64), F16)
+    q, k, v, *paging = (torch.from_numpy(x).to(device) for x in (*new, *paging))
+    marks = torch.zeros(1, 30_000, device=device)
+    marks[0, 700] = 1
+    lengths = ops.argmax(marks)
+    wanted = ops.paged_attention(q, *paging, lengths, k=k, v=v)
+    before = paging[0].clone()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        lengths.fill_(90)
+        ops.argmax(marks, out=lengths)
+        out = ops.paged_attention(q, *paging, lengths, k=k, v=v)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(out, wanted)
+    assert torch.equal(paging[0].view(torch.int16), before.view(torch.int16))

@@ -487,6 +487,8 @@ std::string decode_obstacle(const Spec& spec, const Target& target) {
   if (target.has(Feature::Wmma)) return "its atoms leave no registers for the keys";
   if (spec.invariant) return "it is not batch-invariant";
   if (spec.has(Role::Bias)) return "it takes no bias";
+  if (spec.dtype() == DType::F32 && std::ranges::max(spec.dims) > 128)
+    return "in float32 it needs head sizes up to 128";
   for (const Role role : {Role::K, Role::V, Role::NewK, Role::NewV})
     if (const RoleForm& form = spec.tensors[role];
         form.present && form.memory.width * bytes(form.dtype) < kChunkBytes)
