@@ -2,6 +2,7 @@
 
 The op takes its tensors and then, by keyword, its options. It returns each of its outputs, or None
 for one that the call does not make. The overload `into` also takes outputs, and writes to those.
+An op that may update a tensor, but need not, also has the overload `stateless`, which takes none.
 """
 
 from collections.abc import Callable, Collection
@@ -27,6 +28,9 @@ _TYPES = {
 }
 # Where a keyword is called device, PyTorch takes it for that of the results.
 _LAUNCH = ("config", "codegen", "host_device")
+# The names of each op's outputs and optional updated tensors, in a form that Dynamo can read.
+_outputs: dict[str, tuple[str, ...]] = {}
+_states: dict[str, tuple[str, ...]] = {}
 _formulas: dict[str, tuple[Callable[..., Any], Collection[str]]] = {}
 
 
@@ -37,13 +41,29 @@ def gradient(*ops: str, regardless: Collection[str] = ()) -> Callable[[Callable[
 
 def define_all() -> None:
     for name in _native.operation_names():
-        _define(name, into=False)
-        _define(name, into=True)
+        _define(name, "default", ("input", "updated"))
+        _define(name, "into", ("input", "updated", "output"))
+        ports = with_outputs(name)[0].ports
+        _outputs[name] = with_outputs(name)[1]
+        updated = [port for port in ports if port.role == "updated"]
+        if updated and all(port.optional for port in updated):
+            _states[name] = tuple(port.name for port in updated)
+            _define(name, "stateless", ("input",))
 
 
-def _define(name: str, into: bool) -> None:
+def overload_for(name: str, given: Collection[str]) -> Any:
+    """For a call with these arguments. Inductor 2.11 fails on a writing op that writes nothing."""
+    packet = getattr(torch.ops.rocke, name)
+    if any(each in given for each in _outputs[name]):
+        return packet.into
+    if name in _states and not any(each in given for each in _states[name]):
+        return packet.stateless
+    return packet.default
+
+
+def _define(name: str, overload: str, roles: Collection[str]) -> None:
     op, outputs = with_outputs(name)
-    ports = [port for port in op.ports if into or port.role != "output"]
+    ports = [port for port in op.ports if port.role in roles]
     ports.sort(key=lambda port: (port.role == "output", port.optional))
     arguments = []
     for index, port in enumerate(ports):
@@ -60,11 +80,11 @@ def _define(name: str, into: bool) -> None:
         return list(map(given.get, made))
 
     backward = None
-    if name in _formulas and not into:
+    if name in _formulas and overload != "into":
         function, regardless = _formulas[name]
         names = [*(port.name for port in ports), *keywords]
         backward = Backward(f"rocke::{name}", function, names, outputs, (*regardless, "config"))
-    title = f"rocke::{name}.into" if into else f"rocke::{name}"
+    title = f"rocke::{name}.{overload}".removesuffix(".default")
     fake = partial(_fake_results, name)
     define(title, arguments, len(outputs), run, fake, backward, direct=True)
 
@@ -84,7 +104,7 @@ def call(name: str, arguments: dict[str, Any], *tensors: Tensor | None) -> Any:
     """
     if not unobserved(tensors):
         present = {key: value for key, value in arguments.items() if value is not None}
-        return getattr(torch.ops.rocke, name).default(**present)
+        return overload_for(name, present)(**present)
     op, outputs = with_outputs(name)
     made = invoke(op, arguments, device_for(tensors[0]))
     return made[outputs[0]] if len(outputs) == 1 else tuple(map(made.get, outputs))
@@ -109,8 +129,7 @@ def record(call: Invocation) -> dict[str, Tensor]:
             check_gradient(value, name, name in written)
     on_host = next(iter(call.arrays.values())).is_cpu
     device = devices.device(call.device).name if on_host or call.device else None
-    packet, outputs = getattr(torch.ops.rocke, op.name), with_outputs(op.name)[1]
-    overload = packet.default if call.arrays.keys().isdisjoint(outputs) else packet.into
+    overload, outputs = overload_for(op.name, call.arrays), with_outputs(op.name)[1]
     launch = dict(zip(_LAUNCH, (call.config, call.codegen, device)))
     with torch.no_grad():
         results = overload(**call.arrays, **options, **launch)

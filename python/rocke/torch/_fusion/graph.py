@@ -26,6 +26,7 @@ from rocke.torch._fusion.nodes import (
     shape,
     value,
 )
+from rocke.torch._operations import overload_for
 
 aten = torch.ops.aten
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -122,7 +123,7 @@ class Graph:
     def op(self, name: str, **arguments: Any) -> Node:
         """A node of torch.ops.rocke.NAME. If the op refuses the call, this raises Left."""
         present = {key: each for key, each in arguments.items() if each is not None}
-        op = getattr(torch.ops.rocke, name).default
+        op = overload_for(name, present)
         tensors = [each.name for each in op._schema.arguments if not each.kwarg_only]
         last = max(index for index, key in enumerate(tensors) if key in present)
         args = [present.pop(key, None) for key in tensors[: last + 1]]
