@@ -70,17 +70,6 @@ Terms terms_of(Value fragment) {
   return terms;
 }
 
-// The three products that are left out are as small as f32's rounding. Matrix units may truncate
-// their sums, so the others start from zero and from the smallest, and an addition ends it.
-Value add_product(Opcode op, const Terms& a, const Terms& b, Value sum) {
-  Value product = sum.builder->zero(sum.type());
-  for (int order = 2; order >= 0; --order)
-    for (int i = 0; i <= order; ++i)
-      product = sum.builder->op(op, {a.at(i), b.at(order - i), product});
-  // LLVM would put off the additions, and hold all the products till then.
-  return ir::pinned(sum + product);
-}
-
 }  // namespace
 
 Tile in_registers(const Team& team, const Operand& operand, const Layout& layout) {
@@ -269,30 +258,44 @@ void Mma::multiply(const Operand& a, const Operand& b, std::vector<Value>& sums)
   }
 }
 
-// A WMMA's operands and their terms take so many registers that only one b is read at a time.
+// The three products of terms that are left out are as small as f32's rounding. Matrix units may
+// truncate their sums, so the others start from zero and from the smallest, and an addition ends
+// it.
+//
+// Terms take many registers, so b is read for a few atoms at a time. Their products take turns, and
+// none waits for the one before.
 void Mma::multiply_terms(const Operand& a, const Operand& b, std::vector<Value>& sums) const {
-  ensure(k_slice_ == atom_->k, "one read of LDS feeds one atom that splits");
-  const Layout whole = operands_[1].value_or(Layout());
-  const Shape one = {grid_[1] * atom_->n, k_slice_};
-  const auto* shared = std::get_if<SharedTile>(&b);
-  const bool singly = shared && team_.target().has(Feature::Wmma);
-  const auto fragments = [&](int side, const Tile& tile) {
-    return tile.rearranged(tile.layout(), count((side == 0 ? atom_->a : atom_->b).slots)).chunks();
+  ensure(k_slice_ == atom_->k && repeats_[0] == 1, "an atom that splits has one fragment of a");
+  Builder& builder = team_.builder();
+  const int together = team_.target().has(Feature::Wmma) ? 1 : std::gcd(repeats_[1], 4);
+  const Layout piece =
+      operands_[1].value_or(Layout()).piece({together * grid_[1] * atom_->n, k_slice_});
+  const auto read = [&](int j, int first_k) {
+    const Coord origin = {j * grid_[1] * atom_->n, first_k};
+    const auto* shared = std::get_if<SharedTile>(&b);
+    const int width = count(atom_->b.slots);
+    return shared ? load(team_, *shared, piece, origin).rearranged(piece, width)
+                  : std::get<Tile>(b).rearranged(piece, width, origin);
   };
   for (int first_k = 0; first_k < k_; first_k += k_slice_) {
-    std::vector<Terms> lefts;
-    for (const Value each : fragments(0, slice(0, a, first_k))) lefts.push_back(terms_of(each));
-    const auto read = [&](int j) {
-      return fragments(1, load(team_, *shared, whole.piece(one), {j * one[0], first_k}))[0];
-    };
-    std::vector<Value> rights = singly ? std::vector{read(0)} : fragments(1, slice(1, b, first_k));
-    for (int j = 0; j < repeats_[1]; ++j) {
-      const Terms right = terms_of(rights[j]);
-      if (singly && j + 1 < repeats_[1]) rights.push_back(read(j + 1));
-      for (int i = 0; i < repeats_[0]; ++i) {
-        Value& sum = sums[i * repeats_[1] + j];
-        sum = add_product(op_, exchanged_ ? right : lefts[i], exchanged_ ? lefts[i] : right, sum);
+    const Terms left = terms_of(slice(0, a, first_k).slots(0, count(atom_->a.slots)));
+    Tile next = read(0, first_k);
+    for (int first = 0; first < repeats_[1]; first += together) {
+      std::vector<Terms> rights;
+      for (const Value each : next.chunks()) rights.push_back(terms_of(each));
+      if (first + together < repeats_[1]) next = read(first + together, first_k);
+      std::vector products(together, builder.zero(sums[0].type()));
+      for (int order = 2; order >= 0; --order) {
+        for (int i = 0; i <= order; ++i) {
+          for (int j = 0; j < together; ++j) {
+            const Value x = left.at(i), y = rights[j].at(order - i);
+            products[j] = builder.op(op_, {exchanged_ ? y : x, exchanged_ ? x : y, products[j]});
+          }
+        }
       }
+      // LLVM would put off the additions, and hold all the products till then.
+      for (int j = 0; j < together; ++j)
+        sums[first + j] = ir::pinned(sums[first + j] + products[j]);
       team_.fence_schedule();
     }
   }

@@ -245,7 +245,9 @@ class ForwardKernel {
         b_.branch(equal(step, work.steps.count - 1), pipe.carried(),
                   [&] { pipe.release(kQueries); });
       scales.fetch(step, 1);
-      return softmax.add(masks.apply(scales.of_keys(scores), step), sums);
+      Value factor;
+      const Tile logits = masks.apply(scales.of_keys(scores), step, {}, &factor);
+      return softmax.add(logits, sums, factor);
     };
     const auto narrow = [&](const Tile& wide) {
       weights =

@@ -27,6 +27,17 @@ Tile each_element(const Tile& tile, const std::function<Value(Value, Coord)>& f)
              [&](Value x) { return f(x, place(tile.layout().slots(), slot++)); });
 }
 
+// No thread's first column is past 32, nor adds a carry to it.
+Tile hide_columns(const Team& team, const Tile& scores, std::span<const Value> shown, int lanes) {
+  std::vector<Value> words;
+  for (const Value ballot : shown)
+    for (int first = 0; first < lanes; first += 32)
+      words.push_back(convert(ballot >> first, DType::I32) >> team.origin(scores.layout())[1]);
+  return each_element(scores, [&](Value x, Coord at) {
+    return select(convert(words[at[1] / 32] & int64_t{1} << at[1] % 32, DType::I1), x, kHidden);
+  });
+}
+
 Band::Band(const Arguments& a, const Sequence& sequence, Side side) {
   const bool queries = side == Side::Queries;
   length_ = (queries ? sequence.keys : sequence.queries).length;
@@ -86,19 +97,16 @@ MissingPages::MissingPages(const Arguments& a, const Sequence& sequence, Value f
   any_ = any_lane(missing > 0);
 }
 
-// Each lane looks up one of 32 keys. No thread's first column is past 32, nor adds a carry to it.
+// Each lane looks up one of 32 keys.
 Tile MissingPages::hide(const Team& team, const Tile& scores, Value first) const {
   Builder& b = team.builder();
   const Value key = first + b.op(Opcode::LaneId) % 32;
   std::vector<Value> shown;
   for (int column = 0; column < scores.shape()[1]; column += 32) {
     const Page page = page_at(a_, sequence_, min(a_.page_size.quotient(key + column), last_));
-    shown.push_back(convert(b.op(Opcode::Ballot, {page.exists}), DType::I32) >>
-                    team.origin(scores.layout())[1]);
+    shown.push_back(b.op(Opcode::Ballot, {page.exists}));
   }
-  return each_element(scores, [&](Value x, Coord at) {
-    return select(convert(shown[at[1] / 32] & int64_t{1} << at[1] % 32, DType::I1), x, kHidden);
-  });
+  return hide_columns(team, scores, shown, 32);
 }
 
 BiasIndex::BiasIndex(const Arguments& a, const Sequence& sequence, Side side, Value token) {
@@ -115,8 +123,8 @@ Logits::Logits(const Spec& spec, const Arguments& a, const Job& job)
     : spec_(spec),
       a_(a),
       sequence_(job.sequence),
-      plain_(!spec.softcap && !spec.any_scale && !a[Role::Slopes] && !a[Role::Bias] &&
-             !a[Role::KScale] && !a[Role::QScale]) {
+      plain_(!spec.softcap && !spec.any_scale && !a[Role::Slopes] &&
+             (!a[Role::Bias] || spec.bias_by_key) && !a[Role::KScale] && !a[Role::QScale]) {
   Value of_keys = a.k_factor;
   if (a[Role::KScale]) of_keys = of_keys * a.real(Role::KScale, {job.kv_head});
   if (spec.tensors[Role::Q].dtype == DType::BF16 && is_fp8(spec.tensors[Role::K].dtype)) {
@@ -126,7 +134,9 @@ Logits::Logits(const Spec& spec, const Arguments& a, const Job& job)
     of_keys = of_keys * ir::inverse_power_of_two(query_factor_);
   }
   scale_ = a.scale * of_keys;
-  unit_ = plain_ ? scale_ : scale_.builder->real(1);
+  // A term of the bias could overflow in units of the scale.
+  if (plain_ && a[Role::Bias] && spec.tensors[Role::Bias].dtype != DType::I1) deferred_ = scale_;
+  unit_ = plain_ && !deferred_ ? scale_ : scale_.builder->real(1);
 }
 
 Tile Logits::apply(const Tile& scores, const Elements& elements, Tile* slopes) const {

@@ -18,6 +18,10 @@ inline Value with_bias(Value logit, Value term) {
 // Applies `f` to each element and its offset from the thread's first.
 tile::Tile each_element(const tile::Tile& tile, const std::function<Value(Value, tile::Coord)>& f);
 
+// -inf in the columns that are not `shown`, which has a ballot for each `lanes` of them.
+tile::Tile hide_columns(const tile::Team& team, const tile::Tile& scores,
+                        std::span<const Value> shown, int lanes);
+
 // Causal masks, windows and a sequence's end. A token on one side sees an interval of the other.
 class Band {
  public:
@@ -77,6 +81,8 @@ class Logits {
 
   // Logits are what apply() gives times this, which is positive. Plain scores so cost nothing here.
   Value unit() const { return unit_; }
+  // What apply() has left undone, if anything: the scores are still to be multiplied by it.
+  Value deferred() const { return deferred_; }
   // What q must be multiplied by first, if anything. It is a power of two, which takes over part of
   // an extreme scale of an 8-bit cache: without that, q k' could leave the range of f32.
   Value query_factor() const { return query_factor_; }
@@ -90,7 +96,7 @@ class Logits {
   const Arguments& a_;
   const Sequence& sequence_;
   bool plain_;
-  Value scale_, unit_, query_factor_;
+  Value scale_, unit_, deferred_, query_factor_;
 };
 
 // Marks an entry of a list of key tiles that the block mask hides in part.

@@ -128,14 +128,21 @@ void OnlineSoftmax::restart(Value afresh) {
 
 Carried OnlineSoftmax::carried() { return top_.carried() + offset_.carried() + sum_.carried(); }
 
-Tile OnlineSoftmax::add(Tile scores, Tile* output) {
+Tile OnlineSoftmax::add(Tile scores, Tile* output, Value factor) {
   Builder& b = team_.builder();
-  const auto power = [&](Value x, Value by) { return fma(x, exponent_, by); };
+  Value exponent = factor ? exponent_ * factor : exponent_;
+  const auto power = [&](Value x, Value by) { return fma(x, exponent, by); };
   Tile own, weights, sums, stays;
   Tile offset = offset_;
   correction_ = rows_of(1);
   const auto raise = [&] {
     const Tile before = top_;
+    if (factor) {
+      // The maxima must be those of the rounded products.
+      scores = map(scores, [&](Value x) { return b.op(Opcode::Opaque, {x * factor}); });
+      exponent = exponent_;
+      own = {};
+    }
     if (own.chunks().empty()) own = own_maxima(team_, scores);
     const Tile largest = reduce_threads(team_, own, layout_, 1, larger_score);
     top_ = map(before, largest, maximum);
@@ -181,10 +188,13 @@ Tile OnlineSoftmax::add(Tile scores, Tile* output) {
   } else {
     own = own_maxima(team_, scores);
     raised_ = passes(map(own, offset_, power), limit_);
-    b.branch(seldom(raised_), changed + scores.carried() + offset.carried(), [&] {
-      raise();
-      subtract();
-    });
+    b.branch(
+        seldom(raised_),
+        changed + scores.carried() + offset.carried() + (factor ? Carried{&exponent} : Carried()),
+        [&] {
+          raise();
+          subtract();
+        });
     weigh();
   }
   // Opaque keeps the exponentials ahead of any wait for a product that is still running.

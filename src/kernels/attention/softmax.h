@@ -34,7 +34,8 @@ class OnlineSoftmax {
 
   // The weights of these scores. What was summed with the earlier ones must be brought to their
   // scale: here if it is given as `output`, and else by rescale().
-  tile::Tile add(tile::Tile scores, tile::Tile* output = nullptr);
+  // The scores count as multiplied by `factor`, if there is one, which is positive.
+  tile::Tile add(tile::Tile scores, tile::Tile* output = nullptr, ir::Value factor = {});
   // `empty` says when the output is zero anyway, and may be left out.
   void rescale(tile::Tile& output, ir::Value empty = {}) const;
 

@@ -105,18 +105,31 @@ void Masks::fetch(Value step) {
   }
 }
 
-// Most steps of a padding mask add nothing. No thread's first column is past 32, nor adds a carry.
-void Masks::add_key_terms(Tile& logits) const {
+// Most steps of a padding mask hide nothing.
+void Masks::hide_keys(Tile& logits) const {
+  Builder& b = team_.builder();
+  std::vector<Value> shown;
+  Value some = b.integer(0, DType::I1);
+  for (const Value term : key_terms_) some = some | equal(term, 0);
+  b.branch(any_lane(some), logits.carried(), [&] {
+    for (const Value term : key_terms_)
+      shown.push_back(b.op(Opcode::Ballot, {convert(term, DType::I1)}));
+    logits = hide_columns(team_, logits, shown, team_.target().wave_size);
+  });
+}
+
+// Nor do they add anything. No thread's first column is past 32, or adds a carry to it.
+void Masks::add_key_terms(Tile& logits, Value& factor) const {
   Builder& b = team_.builder();
   const int lanes = team_.target().wave_size;
   std::vector<Value> terms;
   Value some = b.integer(0, DType::I1);
-  for (const Value term : key_terms_) {
-    terms.push_back(term.type() == DType::I8 ? select(convert(term, DType::I1), b.real(0), kHidden)
-                                             : convert(term, DType::F32));
-    some = some | (equal(terms.back(), 0.0) ^ 1);
-  }
-  b.branch(any_lane(some), logits.carried(), [&] {
+  for (const Value term : key_terms_)
+    some = some | (equal(terms.emplace_back(convert(term, DType::F32)), 0.0) ^ 1);
+  some = any_lane(some);
+  const Value scale = logits_.deferred();
+  if (scale) factor = select(some, 1.0, scale);
+  b.branch(some, logits.carried(), [&] {
     const Value own = team_.origin(logits.layout())[1];
     std::map<int, Value> by_column;
     logits = each_element(logits, [&](Value x, Coord at) {
@@ -125,12 +138,12 @@ void Masks::add_key_terms(Tile& logits) const {
         const Value word = bitcast(terms[at[1] / lanes], DType::I32);
         term = bitcast(b.op(Opcode::Shuffle, {word, own + at[1] % lanes}), DType::F32);
       }
-      return with_bias(x, term);
+      return with_bias(scale ? x * scale : x, term);
     });
   });
 }
 
-Tile Masks::apply(const Tile& scores, Value step, Gaps gaps) const {
+Tile Masks::apply(const Tile& scores, Value step, Gaps gaps, Value* factor) const {
   Builder& b = team_.builder();
   const auto [first_key, partly_hidden] = work_.steps.at(step);
   const Point own = team_.origin(scores.layout());
@@ -146,7 +159,8 @@ Tile Masks::apply(const Tile& scores, Value step, Gaps gaps) const {
     gaps = {missing_->any(), [&](const Tile& all) { return missing_->hide(team_, all, first); }};
 
   Tile result = logits_.apply(scores, elements);
-  if (work_.spec.bias_by_key) add_key_terms(result);
+  if (work_.spec.bias_by_key)
+    key_terms_.at(0).type() == DType::I8 ? hide_keys(result) : add_key_terms(result, *factor);
   const Value cut =
       work_.band.cuts(work_.first_token, work_.last_token, first, work_.spec.config.tile[1]);
   b.branch(seldom(gaps.any ? cut | gaps.any : cut), result.carried(), [&] {

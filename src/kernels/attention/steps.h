@@ -46,12 +46,15 @@ class Masks {
   const Logits& logits() const { return logits_; }
   // Starts the loads for the next apply(), if the spec has bias_by_key.
   void fetch(Value step);
-  tile::Tile apply(const tile::Tile& scores, Value step, Gaps gaps = {}) const;
+  // With bias_by_key, `factor` may get a number that the result is still to be multiplied by.
+  tile::Tile apply(const tile::Tile& scores, Value step, Gaps gaps = {},
+                   Value* factor = nullptr) const;
   // Multiplies the queries in place by the logits' query_factor, if that is not 1.
   void prepare(tile::Operand& queries) const;
 
  private:
-  void add_key_terms(tile::Tile& logits) const;
+  void hide_keys(tile::Tile& logits) const;
+  void add_key_terms(tile::Tile& logits, Value& factor) const;
 
   const tile::Team& team_;
   const Assignment& work_;
