@@ -80,6 +80,15 @@ def test_every_form_has_the_same_result_and_gradient(place, deterministic):
         _check(torch.autograd.grad(out.view(q.shape), qkv, grad)[0], exact_grad)
 
 
+def test_a_deterministic_gradient_traces(place, compiled):
+    (qkv,) = _random(place, (2, 30, 3, 2, 32), grad=True)
+    grads = [
+        torch.autograd.grad(function(qkv, causal=True, deterministic=True).sum(), qkv)[0]
+        for function in (fa.flash_attn_qkvpacked_func, compiled(fa.flash_attn_qkvpacked_func))
+    ]
+    assert torch.equal(*grads)
+
+
 def test_the_lse_of_a_row_that_sees_nothing_is_infinite(place):
     q, k, v = _random(place, (1, 5, 2, 32), *[(1, 2, 1, 32)] * 2)
     out, lse, mask = fa.flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
@@ -112,6 +121,7 @@ def _rotated(x, cos, sin, positions, interleaved):
     ("queries", "added", "cache", "options"),
     [
         (1, 1, "plain", {}),
+        (1, 1, "padded", {"num_splits": 2}),
         (3, 3, "paged", {"causal": True, "rotary_interleaved": False, "num_splits": 1}),
         (3, 3, "chosen", {"num_splits": 3}),
         (2, 4, "padded", {"window_size": (9, 0)}),

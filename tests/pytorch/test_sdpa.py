@@ -98,6 +98,12 @@ def test_gradients_with_dynamic_sizes_in_one_graph(place, compiled):
             _check(*pair)
 
 
+def test_masks_trace(place, compiled):
+    operands = _operands(place, (1, 2, 9, 32), *[(1, 2, 20, 32)] * 2)
+    for mask in (torch.rand(9, 20, device=place) < 0.7, causal_lower_right(9, 20)):
+        assert torch.equal(compiled(sdpa)(*operands, mask), sdpa(*operands, mask))
+
+
 def test_autocast_narrows_and_nothing_else_does(place):
     operands = _operands(place, *[(1, 1, 9, 32)] * 3, grad=True)
     with torch.autocast(place.type, torch.bfloat16):

@@ -69,28 +69,31 @@ std::vector<Row> forward_rows(const Target& target, int widest) {
   return rows;
 }
 
-// Under batch invariance, `width` is that of every step.
-std::vector<Row> float32_rows(const Target& target, std::optional<int> width) {
+// The step that suits batch invariance is the quickest otherwise too.
+std::vector<Row> float32_rows(const Problem& problem, const Target& target) {
   const bool async = target.has(Feature::Ptx);
+  const int best = invariant_width(problem, target);
   std::vector<Row> rows;
   for (const int keys : {32, 16}) {
-    if (width.value_or(keys) != keys) continue;
-    const double usual = (target.has(Feature::Mfma) ? 0.8 : 0.4) * (keys == 32 ? 1 : 0.9);
-    const auto add = [&](double share, int height, int stages, bool in_lds) {
-      rows.push_back({usual * share,
-                      {.tile = {height, keys},
-                       .pipeline = {.engine = async ? CopyEngine::Async : CopyEngine::Registers,
-                                    .stages = stages},
-                       .in_lds = in_lds}});
-    };
+    if (keys > best || (keys < best && problem.invariant)) continue;
     for (const bool in_lds : {false, true}) {
-      const double share = in_lds ? 0.92 : 1;
-      add(share, 128, 2, in_lds);
-      add(share * 0.95, 64, 2, in_lds);
-      add(share * 0.8, 64, 1, in_lds);
-      add(share * 0.6, 16, async ? 2 : 1, in_lds);
+      // NVIDIA has too few registers for the three terms of the queries.
+      if (async && !in_lds) continue;
+      const double usual =
+          (target.has(Feature::Mfma) ? 0.8 : 0.3) * (keys == best ? 1 : 0.87) * (in_lds ? 0.92 : 1);
+      const auto add = [&](double share, int height, int stages) {
+        rows.push_back({usual * share,
+                        {.tile = {height, keys},
+                         .pipeline = {.engine = async ? CopyEngine::Async : CopyEngine::Registers,
+                                      .stages = stages},
+                         .in_lds = in_lds}});
+      };
+      add(async ? 0.93 : 1.05, 128, 2);
+      add(1, 64, 2);
+      add(async ? 0.95 : 0.8, 64, 1);
+      add(0.7, 32, 1);
+      add(0.6, 16, 1);
     }
-    add(0.5, 32, 1, true);
   }
   return rows;
 }
@@ -124,9 +127,7 @@ std::vector<Row> invariant_rows(const Problem& problem, const Target& target) {
 }
 
 std::vector<Row> rows_for(const Problem& problem, const Target& target) {
-  if (problem[Role::Q].dtype == DType::F32)
-    return float32_rows(
-        target, problem.invariant ? std::optional(invariant_width(problem, target)) : std::nullopt);
+  if (problem[Role::Q].dtype == DType::F32) return float32_rows(problem, target);
   return problem.invariant ? invariant_rows(problem, target)
                            : forward_rows(target, std::ranges::max(problem.dims));
 }
@@ -147,6 +148,7 @@ class Demand {
     const int size = bytes(spec.dtype());
     const bool split = size == 4 && splits(float32_atom(target));
     if (split) products *= 6;
+    if (split) needed_waves_ = 2;
     operands = size == 4 && !split ? DType::F32 : DType::F16;
     lds = size * (passing * config.pipeline.stages + (in_lds ? height * depth : 0)) +
           (folded > 0           ? folded + 2 * 1024
@@ -203,7 +205,7 @@ class Demand {
     return std::clamp(std::min(by_registers, target_.lds_bytes / lds), 1, 16);
   }
   double busy_simds(double workgroups) const {
-    return std::min(1.0, workgroups * threads_ / target_.wave_size / target_.simds);
+    return std::min(1.0, workgroups * threads_ / target_.wave_size / target_.simds / needed_waves_);
   }
 
   int parts, lds, registers, allowed;
@@ -215,6 +217,7 @@ class Demand {
  private:
   const Target& target_;
   int threads_;
+  int needed_waves_ = 1;  // to keep a SIMD busy
 };
 
 // The most columns that fit, or else the fewest.
@@ -364,7 +367,7 @@ int workgroups_on_unit(const Spec& spec, const Target& target) {
 int invariant_width(const Problem& problem, const Target& target) {
   const int widest = std::ranges::max(problem.dims);
   if (problem[Role::Q].dtype == DType::F32)
-    return widest <= 128 && !target.has(Feature::Wmma) ? 32 : 16;
+    return widest <= (target.has(Feature::Mfma) ? 128 : 64) ? 32 : 16;
   if (target.has(Feature::Wgmma))
     return widest <= 128 && !is_fp8(problem[Role::Q].dtype) ? 128 : widest <= 256 ? 64 : 32;
   return widest <= (target.has(Feature::Wmma) ? 128 : 256) ? 32 : 16;
