@@ -56,8 +56,8 @@ class Step:
 
     def schedule(self, *counts):
         batch, first = self.batch, 0
-        for tensor, padding in ((self.qkv, torch.nan), (self.out, torch.nan)):
-            tensor.fill_(padding)
+        self.qkv.fill_(torch.nan)
+        self.out.fill_(torch.nan)
         batch.slot_mapping.fill_(-1)
         batch.seq_lens.zero_()
         for i, count in enumerate(counts):
@@ -84,22 +84,25 @@ class Step:
         for history, count in zip(self.history, self.counts):
             q, k, v = history.split([HEADS, KV_HEADS, KV_HEADS], 1)
             k, v = stored(k, self.cache.k_scale), stored(v, self.cache.v_scale)
-            wanted.append(attended(self.layer, q[-count:], k, v))
+            wanted.append(attended(self.layer, q[-count:], k, v, self.batch.causal))
         close(self.out[: sum(self.counts)], torch.cat(wanted))
         assert self.out.isfinite().all()
 
 
-@pytest.mark.parametrize("kind", ["plain", "every score", "fp8"])
+@pytest.mark.parametrize("kind", ["plain", "every score", "not causal", "fp8"])
 def test_prefill_and_decode_share_a_padded_batch(device, place, kind):
     layer, dtype, scales = _calls.Attention(0.11), torch.float16, []
     if kind == "every score":
         slopes = torch.tensor([0.5, 0.25, 0.1, 0.0], device=place)
         layer = _calls.Attention(0.11, 9, 1.5, slopes, random(place, HEADS))
+    if kind == "not causal":
+        layer = _calls.Attention(0.11, sliding_window=9)
     if kind == "fp8":
         dtype = torch.float8_e4m3fnuz if "gfx942" in device else torch.float8_e4m3fn
         scales = [torch.tensor(each, device=place) for each in ([0.25], [0.5, 0.0625])]
     cache = _calls.Cache(*empty_cache(place, dtype, heads_first=kind == "plain"), *scales)
     step = Step(place, layer, cache)
+    step.batch.causal = kind != "not causal"
     for counts in ((20, 17), (1, 19, 5)):
         step.schedule(*counts)
         step.run()

@@ -17,7 +17,7 @@ EVERY_LAYER = {"gemm", "rms_norm", "write_kv", "paged_attention"}
 
 
 def queries(calls):
-    """For each step of a tiny model, the new tokens of each of its sequences."""
+    """For each call of attention, the new tokens of each of its sequences."""
     return [each["cu_seqlens_q"].diff().tolist() for each in calls["paged_attention"]]
 
 
@@ -77,8 +77,7 @@ def test_a_tiny_model_matches(engine, calls, make, op, argument):
     dtype = "bfloat16" if "gemma" in model.config.model_type else "float16"  # as vLLM insists
     with engine(model, dtype=dtype) as llm:
         results = generate(llm, random_prompts())
-    print("ERR", worst_error(results, model), {k: len(v) for k, v in calls.items()})
-    assert worst_error(results, model) < TOLERANCE * (8 if dtype == "bfloat16" else 1)
+    assert worst_error(results, model) < TOLERANCE * (4 if dtype == "bfloat16" else 1)
     assert any(argument in each for each in calls[op]) and mixes_prefill_with_decode(calls)
 
 
@@ -113,8 +112,7 @@ def test_an_fp8_cache_uses_the_layers_scales(engine, calls, kind, dtype):
     with engine(model, dtype="float16", kv_cache_dtype=kind) as llm:
         llm.apply_model(set_scales)
         results = generate(llm, random_prompts())
-    print("ERR", worst_error(results, model))
-    assert worst_error(results, model) < 4 * torch.finfo(dtype).eps
+    assert worst_error(results, model) < 0.5  # keys and values keep 3 or 4 bits
     for each in (calls["write_kv"][0], calls["paged_attention"][0]):
         assert each["k_cache"].dtype == dtype and each["v_scale"].item() == pytest.approx(0.02)
 
@@ -131,7 +129,6 @@ def test_layers_that_share_a_cache_write_it_once(engine, calls):
     model = transformers.Gemma4ForCausalLM(config).eval()
     with engine(model, dtype="float16") as llm:
         results = generate(llm, random_prompts())
-    print("ERR", worst_error(results, model))
     assert worst_error(results, model) < TOLERANCE
     assert len(calls["paged_attention"]) == 2 * len(calls["write_kv"]) > 0
 
@@ -165,7 +162,7 @@ def test_the_layers_trace_under_vllms_compiler(engine, calls, name):
 
     model, before = build(name), compilation_counter.num_piecewise_graphs_seen
     backend = "inductor" if name == "llama" else "eager"
-    compilation = {"mode": 3, "backend": backend, "custom_ops": ["none"]}
+    compilation = {"mode": 3, "backend": backend, "custom_ops": ["none"], "compile_sizes": []}
     compilation["pass_config"] = {"fuse_norm_quant": False}  # vLLM has that pass only for GPUs
     with engine(model, dtype="float16", enforce_eager=False, compilation_config=compilation) as llm:
         results = generate(llm, random_prompts())

@@ -23,6 +23,7 @@ class EmulatedPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config):
         from vllm import _cpu_ops
+        from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
         from vllm.model_executor.determinism import batch_invariant
 
         compilation = vllm_config.compilation_config
@@ -33,6 +34,7 @@ class EmulatedPlatform(CpuPlatform):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
         torch.ops._C.static_scaled_fp8_quant = lambda out, x, scale, group: out.copy_(x / scale)
         batch_invariant.init_batch_invariance = lambda: None  # it puts Triton in PyTorch's ops
+        FixFunctionalizationPass.__call__ = lambda self, graph: None  # for the library's ops
         for function in BOOKKEEPING:
             setattr(_cpu_ops, f"{function.__name__}_cpu", function)
 
