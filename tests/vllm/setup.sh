@@ -27,7 +27,7 @@ if ! "$folder/bin/python" -c 'import importlib.util as u, sys; sys.exit(not u.fi
   release=$(python -c 'import sysconfig; print(sysconfig.get_python_version())')
   install py-rattler
   "$folder/bin/python" "$here/../../tools/conda_install.py" "$folder/torch" \
-    "python=$release" 'pytorch-cpu>=2.13' 'libblas=*=*openblas'
+    "python=$release" 'pytorch-cpu>=2.13' 'libblas[build=*openblas]'
   echo "$folder/torch/lib/python$release/site-packages" >"$site/torch.pth"
 fi
 
@@ -35,7 +35,7 @@ say "installing what vLLM's engine imports"
 install 'transformers>=5.18,<5.28' aiohttp blake3 cachetools cbor2 cloudpickle einops 'fastapi<0.137' \
   ijson jsonschema lark 'llguidance<1.8' loguru meteorjson mistral_common msgspec openai oss-harmony \
   partial-json-parser pillow prometheus_client protobuf psutil py-cpuinfo pybase64 python-json-logger \
-  pyzmq requests sentencepiece setproctitle tiktoken uvloop
+  apache-tvm-ffi pyzmq requests sentencepiece setproctitle tiktoken uvloop
 install --no-deps compressed-tensors==0.20.1 xgrammar==0.2.9
 
 say "unpacking the Python of vLLM's wheel"
