@@ -65,12 +65,16 @@ def log():
 
     import vllm.logger
 
-    lines, handler = [], logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
+    lines = []
+
+    def keep(record):  # a filter, since vLLM drops handlers when it sets up its log
+        lines.append(record.getMessage())
+        return True
+
     vllm.logger._print_info_once.cache_clear()
-    logging.getLogger("vllm.rocke").addHandler(handler)
+    logging.getLogger("vllm.rocke").addFilter(keep)
     yield lines
-    logging.getLogger("vllm.rocke").removeHandler(handler)
+    logging.getLogger("vllm.rocke").removeFilter(keep)
 
 
 @pytest.fixture

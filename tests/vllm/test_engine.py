@@ -89,7 +89,8 @@ def test_a_cached_prefix_is_read_and_not_computed_again(engine, calls, log):
         generate(llm, [prompt])
         calls.clear()
         results = generate(llm, [prompt[:35] + [7, 8]])
-        addresses = [each.laddr.ip for each in psutil.Process().net_connections()]
+        sockets = psutil.Process().net_connections()  # one may be left from fetching a model
+        addresses = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
     assert results[0].num_cached_tokens == 32 and queries(calls)[0] == [5]
     assert worst_error(results, model) < TOLERANCE
     assert worst_error(results, build("llama", rms_norm_eps=0.1)) > TOLERANCE
