@@ -237,3 +237,15 @@ def test_a_decode_step_takes_one_launch_for_a_norm_and_its_products(arch):
         b = tuple(weight(n, 2048) for n in widths)
         plan = explain(gemm, a, b, norm="rms", norm_weight=gain, activation=activation, arch=arch)
         assert len(plan.kernels) == 1
+
+
+@pytest.mark.parametrize("codegen", ["llvm", "direct"])
+def test_one_launch_adds_to_its_result_in_place(device, codegen):
+    if codegen == "direct" and not device.startswith("emu:gfx"):
+        pytest.skip("only AMD's targets have the direct path")
+    random = np.random.default_rng(13)
+    a, b = normal(random, (5, 640)), matrices(random, 640, (16, 24))
+    before = normal(random, (5, 40))
+    out, config = before.copy(), one_launch(2, 16, 128, 4, parts=2, norm="rms")
+    gemm(a, b, norm="rms", residual=out, out=out, config=config, device=device, codegen=codegen)
+    assert gemm_error(out, a, b, norm="rms", residual=before) <= 1

@@ -551,7 +551,9 @@ Operation gemm_operation() {
                          "a=bf16[16,1024] b=u8[512,256] b_format=u4 scale_b=bf16[8,256] split_k=2",
                          "a=bf16[1,4096] b=u8[2048,512]/[1,2048] b_format=i4 scale_b=f16[128,512]",
                          "a=bf16[300,512] b=u8[288,64] b_nested=planar_q4_k a_columns=i32[512]",
-                         "a=bf16[64,1024] b=u8[512,8192]/[1,512] b_format=i4 scale_b=f16[8,8192]"});
+                         "a=bf16[64,1024] b=u8[512,8192]/[1,512] b_format=i4 scale_b=f16[8,8192]",
+                         "a=bf16[1,2048] b=bf16[2048,1024]/[1,2048] b1=bf16[2048,1024]/[1,2048] "
+                         "norm=rms norm_weight=bf16[2048] activation=swiglu constant_b=yes"});
 }
 
 Operation grouped_gemm_operation() {

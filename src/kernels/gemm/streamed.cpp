@@ -240,7 +240,7 @@ class StreamedFinish {
         form_.inputs[kScaleOut])
       return;
     const GemmParameters& p = halves_[0];
-    const Point corner = corner_of(team_.wave()), own = wave_.origin(layout(1));
+    const Point corner = corner_of(min(team_.wave(), pieces - 1)), own = wave_.origin(layout(1));
     Index index;
     for (const int axis : {0, 1})
       index.push_back(

@@ -11,12 +11,6 @@ using namespace tile;
 
 namespace {
 
-std::optional<TensorArg> any_bias(const GemmProblem& problem) {
-  for (const GemmPart& part : problem.parts())
-    if (part.bias) return part.bias;
-  return std::nullopt;
-}
-
 std::array<bool, 2> varying_axes(const TensorArg& matrix) {
   return {matrix.shape[0] > 1, matrix.shape[1] > 1};
 }
@@ -34,7 +28,7 @@ void take_view(TensorView& view, Value taken, const TensorView& other, int axis,
 bool streams_parts(const GemmProblem& problem, int64_t columns) {
   if (problem.more.empty()) return true;
   if (problem.gated && problem.c.shape[1] % columns != 0) return false;
-  const std::optional<TensorArg> bias = any_bias(problem);
+  const std::optional<TensorArg> bias = problem.any_bias();
   int64_t first = 0;
   for (const GemmPart& part : problem.parts()) {
     if (first % columns != 0 || matrix_form(part.b) != matrix_form(problem.b)) return false;
@@ -47,7 +41,7 @@ bool streams_parts(const GemmProblem& problem, int64_t columns) {
 }
 
 GemmForm form_of_parts(const GemmProblem& problem, GemmForm form) {
-  if (const std::optional<TensorArg> bias = any_bias(problem); bias && !problem.more.empty())
+  if (const std::optional<TensorArg> bias = problem.any_bias(); bias && !problem.more.empty())
     form.inputs[kBias] = {{bias->dtype, kAnyStrides}, varying_axes(*bias)};
   return form;
 }
@@ -63,7 +57,7 @@ void add_part_parameters(Signature& signature, const GemmForm& form, int parts) 
 }
 
 void add_part_arguments(NamedArguments& arguments, const GemmProblem& problem) {
-  const std::optional<TensorArg> bias = any_bias(problem);
+  const std::optional<TensorArg> bias = problem.any_bias();
   int64_t first = 0, biased = 0;
   int index = 0;
   for (const GemmPart& part : problem.parts()) {
