@@ -1,11 +1,13 @@
 """The models that rocke.torch.generate runs, and those that it must refuse."""
 
 # ruff: noqa: E402
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 transformers = pytest.importorskip("transformers", exc_type=ImportError)
 
+from helpers import checkpoints
 from helpers.generation import check_greedy, prompts_of
 from helpers.tiny_models import DECODERS, build, tiny_model
 from rocke.torch import accelerate, generate
@@ -91,6 +93,31 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers(place):
     assert tokenizer.decode(result[0]).startswith("One, two, three, four")
 
 
+class Gptq(torch.nn.Module):
+    def __init__(self, like):
+        super().__init__()
+        tensors, weight = checkpoints.gptq(np.random.default_rng(0), like.weight.T.shape)
+        for name, tensor in tensors.items():
+            self.register_buffer(name, torch.from_numpy(np.ascontiguousarray(tensor)))
+        self.meaning = weight
+
+    def forward(self, x):
+        return (x.double() @ torch.from_numpy(self.meaning).to(x.device)).to(x.dtype)
+
+
+def test_packed_weights_are_put_back_unless_the_model_was_accelerated(place):
+    model = build("llama", torch.float16, num_hidden_layers=1, intermediate_size=128)
+    mlp, prompts = model.model.layers[0].mlp, prompts_of(5)
+    mlp.down_proj = layer = Gptq(mlp.down_proj)
+    model.to(place)
+    codes = layer.qweight.clone()
+    with pytest.warns(UserWarning, match="repacks"):
+        result = generate(model, prompts, max_new_tokens=3, **ENDLESS)
+    assert type(layer) is Gptq and torch.equal(layer.qweight, codes)
+    check_greedy(model, prompts, result)
+    assert torch.equal(generate(accelerate(model), prompts, max_new_tokens=3, **ENDLESS), result)
+
+
 def hooked(place, hook):
     model = build("llama", torch.float16, place, num_hidden_layers=1)
     model.model.norm.register_forward_hook(lambda module, inputs, output: hook(output))
@@ -123,7 +150,9 @@ def test_other_attention_is_refused(place):
 
 
 def test_a_call_may_not_outgrow_chunks_or_learned_positions(place):
-    with pytest.raises(NotImplementedError, match="first chunk of 8 tokens"):
+    with pytest.raises(NotImplementedError, match="only its first 8 tokens"):
         generate(tiny("llama4_text", torch.float16, place), [[5]], max_new_tokens=9)
+    with pytest.raises(NotImplementedError, match="only its first 8 tokens"):
+        generate(build("llama", device=place, sliding_window=8), [[5]], max_new_tokens=9)
     with pytest.raises(ValueError, match="need 129 positions; GPT2LMHeadModel has 128"):
         generate(tiny("gpt2", torch.float16, place), [[5]], max_new_tokens=129)

@@ -56,6 +56,12 @@ def _stand_in(
     return mask
 
 
+def _is_all_of(given: Any, mask: Tensor) -> bool:
+    """A model may slice its mask, and keep everything."""
+    same = given is mask or getattr(given, "_base", None) is mask._base
+    return same and given.shape == mask.shape and not mask._version
+
+
 def _is_same(given: Any, known: Any) -> bool:
     """Whether two functions have the same code and close over the same values."""
     if isinstance(known, tuple):
@@ -70,7 +76,7 @@ def _is_same(given: Any, known: Any) -> bool:
 
 
 def _window(paging: Paging, layer: str, mask: Any) -> list[int] | None:
-    made = [each[1:] for each in paging.masks if each[0] is mask]
+    made = [each[1:] for each in paging.masks if _is_all_of(mask, each[0])]
     if not made:
         kind = "no mask" if mask is None else "a mask of its own"
         raise NotImplementedError(f"{layer} attends with {kind}, so it may not be causal")

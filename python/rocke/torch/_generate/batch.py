@@ -24,6 +24,7 @@ from rocke.torch._generate.steps import Graphs
 from rocke.torch._library import device_for
 
 _LEAST_CAPACITY = 1024
+_FREE_TOKENS = 128  # so few take little more time than the reading of the weights
 _FOLD, _DECODE = -1, 0  # any other step is a prefill, and goes by its number of tokens
 
 
@@ -150,20 +151,14 @@ class Batch:
         """Reads the sequences from their starts, and draws the token number `count` of each."""
         lengths = np.array([len(each) for each in sequences])
         chunks = list(_chunks(sequences, lengths, chunk))
-        self._make(
-            [
-                *self._folding,
-                *(_bucket(len(each["ids"])) for each in chunks),
-                *[_DECODE] * then_decode,
-            ]
-        )
+        sizes = [self._size_for(len(each["ids"])) for each in chunks]
+        self._make([*self._folding, *sizes, *[_DECODE] * then_decode])
         self._state.set(lengths=lengths, counts=[count] * len(lengths), stopped=stopped)
         self._state.upload()
         if self._states:
             torch._foreach_zero_(self._states)
         self.fold()
-        for each in chunks:
-            tokens = _bucket(len(each["ids"]))
+        for tokens, each in zip(sizes, chunks):
             self._chunks[tokens].set(**each)
             self._chunks[tokens].upload()
             self._steps[tokens]()
@@ -178,6 +173,13 @@ class Batch:
         if _DECODE not in self._steps:
             self._make([_DECODE])
         self._steps[_DECODE]()
+
+    def _size_for(self, tokens: int) -> int:
+        """A graph that exists is worth some padding, since a new one may compile kernels."""
+        near = (
+            each for each in self._steps if tokens <= each <= max(tokens * 3 // 2, _FREE_TOKENS)
+        )
+        return min(near, default=_bucket(tokens))
 
     def _make(self, wanted: list[int]) -> None:
         if missing := [key for key in dict.fromkeys(wanted) if key not in self._steps]:

@@ -68,10 +68,10 @@ class Engine:
                 return ValueError(
                     f"the prompt and its new tokens need {longest} positions; {name} has {rows}."
                 )
-        if traced.attention_chunk and longest > traced.attention_chunk:
+        if traced.reach and longest > traced.reach:
             return NotImplementedError(
-                f"{name} has chunked attention, which rocke.torch.generate runs only within the "
-                f"first chunk of {traced.attention_chunk} tokens, but this call needs {longest}. "
+                f"{name} has chunked attention, or a window that its mask lacks, so rocke runs "
+                f"only its first {traced.reach} tokens. This call needs {longest}. "
                 "Use model.generate."
             )
         if prompts.has_gaps and (traced.has_windows or traced.program.state_forms):

@@ -76,7 +76,10 @@ def _needs(node: Node, folded: Folded, written: set[int], traced: int) -> Needs:
     if needs == Needs.POSITIONS and name_of(node) in _LOOKUPS:  # the model's own table
         source = node.all_input_nodes[0]
         if folded.needs[source] < Needs.POSITIONS:
-            rows = len(tensors_of(source)[0])
+            given = arguments_of(node)
+            indices = given["indices"] if name_of(node) == "aten::index" else ()
+            axis = next((i for i, each in enumerate(indices) if each), given.get("dim", 0))
+            rows = tensors_of(source)[0].shape[axis]
             folded.learned_positions = min(rows, folded.learned_positions or rows)
             return Needs.TOKENS
     if is_view(node) and not (needs < Needs.POSITIONS and has_tokens(node, traced)):

@@ -1,17 +1,22 @@
 """What is kept for each model between calls, for as long as the model lives."""
 
 import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from operator import is_
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from rocke.torch._accelerate.model import accelerate
+from rocke.torch._accelerate.mxfp4 import is_mxfp4
+from rocke.torch._accelerate.weights import possible_forms
 from rocke.torch._generate.engine import Engine
 from rocke.torch._generate.settings import Prompts, Settings
 from rocke.torch._generate.twin import survey
+from rocke.torch._layers import Replaced
 
 
 class Session:
@@ -23,14 +28,15 @@ class Session:
     def generate(self, model: Any, prompts: Prompts, settings: Settings, streamer: Any) -> Tensor:
         if (result := self._as_before(model, prompts, settings, streamer)) is not None:
             return result
-        now = survey(model)
-        if self.engine is None or not self.engine.fits(now):
-            self.free()
-            self.engine = Engine(model, now)
-        self.engine.adopt(now.weights)
-        if error := self.engine.objection(model, prompts, settings):
-            raise error
-        return self.engine.generate(now.weights, prompts, settings, streamer)
+        with _repacked(model):
+            now = survey(model)
+            if self.engine is None or not self.engine.fits(now):
+                self.free()
+                self.engine = Engine(model, now)
+            self.engine.adopt(now.weights)
+            if error := self.engine.objection(model, prompts, settings):
+                raise error
+            return self.engine.generate(now.weights, prompts, settings, streamer)
 
     def free(self) -> None:
         if self.engine is not None:
@@ -52,6 +58,24 @@ class Session:
             return engine.fits(now) and all(map(is_, now.weights, weights))
 
         return engine.generate(weights, prompts, settings, streamer, is_unchanged)
+
+
+def _repacked(model: Any) -> Any:
+    """The kernels read packed integers in an order of their own, which a twin cannot share."""
+    layers = [each for each in model.modules() if not isinstance(each, Replaced)]
+    if any(is_mxfp4(each) and not hasattr(each, "gate_up_proj_blocks") for each in layers):
+        raise NotImplementedError(
+            "this model's MXFP4 experts are laid out for Triton's kernels. Call "
+            "rocke.torch.accelerate(model) before rocke.torch.generate."
+        )
+    if all(form.kind == "scaled" for each in layers for form in possible_forms(each)):
+        return nullcontext()
+    warnings.warn(
+        "rocke.torch.generate repacks this model's quantised weights in every call, and puts them "
+        "back afterwards. Call rocke.torch.accelerate(model) to do that only once.",
+        stacklevel=4,
+    )
+    return accelerate(model, only="quantized")
 
 
 _sessions: WeakKeyDictionary[Any, Session] = WeakKeyDictionary()

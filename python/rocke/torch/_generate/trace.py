@@ -35,7 +35,7 @@ class Traced:
     program: Program
     device: torch.device
     frequencies: list[Frequencies]
-    attention_chunk: int | None
+    reach: int | None  # the longest sequence for which the traced attention is the model's
     has_windows: bool
     vocabulary: int
 
@@ -63,7 +63,7 @@ def _trace(model: Any, survey: Survey) -> Traced:
     if device.type not in ("cpu", "cuda"):
         raise NotImplementedError(f"its weights are on the device {device}")
     twin = make_twin(model)
-    accelerate(twin, only=("experts", "linear_attention"))
+    accelerate(twin, only=("experts", "linear_attention", "quantized"))
     for module in twin.modules():
         if Swapped in type(module).__bases__:  # the fusion pass chooses its own ops for these
             take_off_rocke(module)
@@ -106,7 +106,15 @@ def _trace(model: Any, survey: Survey) -> Traced:
     constants = {node: getattr(module, node.target) for node in graph.find_nodes(op="get_attr")}
     program = Program(module.graph, traced, inputs, weight_nodes, caches, constants)
     vocabulary = getattr(table, "num_embeddings", None) or model.config.get_text_config().vocab_size
-    return Traced(program, device, frequencies, paging.chunk, paging.has_windows, vocabulary)
+    reach = paging.chunk or (None if paging.has_windows else _window_of_cache(model.config))
+    return Traced(program, device, frequencies, reach, paging.has_windows, vocabulary)
+
+
+def _window_of_cache(config: Any) -> int | None:
+    """Transformers' cache drops the keys outside this window, even if no mask hides them."""
+    config = config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    return getattr(config, "sliding_window", None) if "sliding_attention" in kinds else None
 
 
 def _prime_for(survey: Survey) -> int:
