@@ -3,9 +3,12 @@
     python -m drawn --seed 2 --candidates 20 --store hopper.jsonl    on a Hopper GPU
     python train_rankers.py model gfx950 gemm amd.jsonl              in the time model
     python train_rankers.py ship hopper.jsonl amd.jsonl              needs LightGBM
+    python layer_sweep.py layers.jsonl                               on a Hopper GPU
+    python train_rankers.py refine layers.jsonl                      after `ship`
 
 `ship` writes src/dispatch/rankers.jsonl, and judges each ranker on problems that it did not learn
-from. One that is no better than the estimator alone is left out.
+from. One that is no better than the estimator alone is left out. `refine` adds trees to GEMM's
+ranker for the fused products of transformers' layers, and leaves its other choices as they are.
 """
 
 import argparse
@@ -27,6 +30,14 @@ from rocke.tuning._ranker import fit, timed_features
 
 SHIPPED = Path(__file__).resolve().parent.parent / "src" / "dispatch" / "rankers.jsonl"
 FOLDS, DEPTH = 5, 20
+# The calls that `refine` is for. Each feature is above the first number, and at most the second.
+LAYERS = {
+    "a[-2]": (32, None),
+    "a.bits": (8, 16),
+    "b.bits": (8, 16),
+    "a.contiguous": (-1.5, -0.5),
+    "b.contiguous": (None, -1.5),
+}
 
 
 def amd_gemms(arch: str, seed: int) -> Iterator[Any]:
@@ -113,6 +124,63 @@ def ship(options: argparse.Namespace) -> None:
     SHIPPED.write_text("".join(lines), encoding="utf-8")
 
 
+def score(record: dict[str, Any], row: dict[str, float]) -> float:
+    """The sum of a ranker's trees."""
+    values, total = [row.get(name, 0) for name in record["features"]], 0.0
+    for tree in record["trees"]:
+        at = 0
+        while isinstance(tree[at], list):
+            at = at + 1 if values[tree[at][0]] <= tree[at][1] else tree[at][2]
+        total += tree[at]
+    return total
+
+
+def refined(base: dict[str, Any], problems: Sequence[Any]) -> dict[str, Any]:
+    """`base` with more trees, which give zero outside LAYERS."""
+    more = fit(problems, "gemm", base["arch"], 60, lambda row: score(base, row))[0]
+    names = list(dict.fromkeys([*base["features"], *more["features"], *LAYERS]))
+
+    def moved(tree: list[Any], by: int, features: Sequence[str] = names) -> list[Any]:
+        return [
+            [names.index(features[node[0]]), node[1], node[2] + by]
+            if isinstance(node, list)
+            else node
+            for node in tree
+        ]
+
+    trees = [moved(tree, 0, more["features"]) for tree in more["trees"]]
+    for name, (low, high) in LAYERS.items():
+        index = names.index(name)
+        if low is not None:
+            trees = [[[index, low, 2], 0, *moved(tree, 2)] for tree in trees]
+        if high is not None:
+            trees = [[[index, high, len(tree) + 1], *moved(tree, 1), 0] for tree in trees]
+    return base | {"features": names, "trees": base["trees"] + trees}
+
+
+def refine(options: argparse.Namespace) -> None:
+    problems = [each for path in options.stores for each in tuning.Store(path).read().problems]
+    records = [json.loads(line) for line in SHIPPED.read_text(encoding="utf-8").splitlines()]
+    at = [(each["ranker"], each["arch"]) for each in records].index(("gemm", problems[0].arch))
+
+    def shares(record: dict[str, Any], own: Sequence[Any]) -> Iterator[float]:
+        for timed in filter(None, map(timed_features, own)):
+            chosen = max(timed, key=lambda each: score(record, each[0]) - np.log(each[0]["cost"]))
+            yield min(seconds for _, seconds in timed) / chosen[1]
+
+    after: list[float] = []
+    for fold in range(FOLDS):
+        others = [each for index, each in enumerate(problems) if index % FOLDS != fold]
+        after += shares(refined(records[at], others), problems[fold::FOLDS])
+    for label, own in (("before", list(shares(records[at], problems))), ("after", after)):
+        print(
+            f"{label:6} {len(own)} problems {statistics.geometric_mean(own):6.1%} {min(own):6.1%}"
+        )
+    records[at] = refined(records[at], problems)
+    lines = (json.dumps(each, separators=(",", ":")) + "\n" for each in records)
+    SHIPPED.write_text("".join(lines), encoding="utf-8")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -127,5 +195,8 @@ if __name__ == "__main__":
     shipping.add_argument("stores", nargs="+", type=Path)
     modelling.set_defaults(step=model)
     shipping.set_defaults(step=ship)
+    refining = steps.add_parser("refine")
+    refining.add_argument("stores", nargs="+", type=Path)
+    refining.set_defaults(step=refine)
     arguments = parser.parse_args()
     arguments.step(arguments)

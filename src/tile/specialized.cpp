@@ -29,6 +29,15 @@ int trailers_in_buffer(const PipelinePlan& plan, const SharedLayout& layout) {
   return size % 1024 == 0 ? size / round_up(layout.size_bytes(), 1024) : 0;
 }
 
+// Starts to bring to L2 what TMA would copy into such a buffer.
+void prefetch_by_tma(const Window& from, const SharedLayout& layout) {
+  std::array<Value, 4> at = from.map_origin;
+  for (int panel = 0; panel < layout.panels(); ++panel) {
+    from.map.builder->op(ir::opcode("tma_prefetch_box"), {from.map, ir::pack(at)});
+    at[0] = at[0] + layout.row_bytes / bytes(layout.dtype);
+  }
+}
+
 class Specialized : public SpecializedPipeline {
  public:
   Specialized(const Team& team, const PipelinePlan& plan) : SpecializedPipeline(team, plan) {
@@ -404,14 +413,6 @@ class Specialized : public SpecializedPipeline {
 };
 
 }  // namespace
-
-void prefetch_by_tma(const Window& from, const SharedLayout& layout) {
-  std::array<Value, 4> at = from.map_origin;
-  for (int panel = 0; panel < layout.panels(); ++panel) {
-    from.map.builder->op(ir::opcode("tma_prefetch_box"), {from.map, ir::pack(at)});
-    at[0] = at[0] + layout.row_bytes / bytes(layout.dtype);
-  }
-}
 
 void add_second_team(PipelinePlan& plan) {
   if (!is_plain_ring(plan) || plan.consumer.threads != kProducerThreads || plan.options.alternate)

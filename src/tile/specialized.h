@@ -22,9 +22,6 @@ void add_second_team(PipelinePlan& plan);
 // How many trailers of this layout a feed can have.
 int most_trailers(const PipelinePlan& plan, const SharedLayout& layout);
 
-// Starts to bring to L2 what TMA would copy into such a buffer. One thread calls it.
-void prefetch_by_tma(const Window& from, const SharedLayout& layout);
-
 class SpecializedPipeline : public Pipeline {
  public:
   // They are for the next feed.

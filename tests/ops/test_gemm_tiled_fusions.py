@@ -134,7 +134,7 @@ def mixed(x, row, column, matrix, per_column, per_row):
         wgmma(128, 256, "cluster=2"),
         wgmma(128, 160, "split_last=2 one_launch=yes"),
         wgmma(128, 256),
-        wgmma(128, 72, "swap=yes warm_steps=4"),
+        wgmma(128, 72, "swap=yes"),
         wgmma(128, 176, "swap=yes teams=2"),
     ],
 )

@@ -1,6 +1,6 @@
 """Trains a ranker on tuning results, and writes it in the form that the dispatcher evaluates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,12 +43,17 @@ def train(op: str, arch: str, store: Place = None) -> int:
 
 
 def fit(
-    problems: Sequence[TunedProblem], op: str, arch: str, trees: int = _TREES
+    problems: Sequence[TunedProblem],
+    op: str,
+    arch: str,
+    trees: int = _TREES,
+    known: Callable[[Features], float] | None = None,
 ) -> tuple[dict[str, Any], Any]:
     """The store's record of a ranker, and LightGBM's own model.
 
     The trees learn how the estimator is wrong. Only the order within a problem matters, so what all
-    of its candidates have in common is left out of each error.
+    of its candidates have in common is left out of each error. So is the part of it that
+    is `known` from earlier trees.
     """
     try:
         lightgbm = load("lightgbm")
@@ -64,6 +69,8 @@ def fit(
     names = sorted({name for row in rows for name in row})
     table = np.array([[row.get(name, 0) for name in names] for row in rows])
     errors = np.log(np.array([row["cost"] for row in rows]) / times)
+    if known:
+        errors -= [known(row) for row in rows]
     problem = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
     # The slow candidates of a problem hardly matter.
     least = np.array([min(seconds for _, seconds in group) for group in groups])

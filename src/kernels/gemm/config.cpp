@@ -15,8 +15,7 @@ std::vector<Setting> settings_of(GemmConfig& c) {
                         {"min_waves", c.min_waves},
                         {"b_in_registers", c.b_in_registers},
                         {"fold", c.fold},
-                        {"teams", c.teams},
-                        {"warm_steps", c.warm_steps}});
+                        {"teams", c.teams}});
 }
 
 void check_ranges(const GemmConfig& config) {
@@ -29,7 +28,6 @@ void check_ranges(const GemmConfig& config) {
   check_range("chunk", config.order.chunk, 1, 4096);
   check_range("the number of waves on a SIMD", config.min_waves, 0, 8);
   check_range("teams", config.teams, 1, 2);
-  check_range("warm_steps", config.warm_steps, 0, 64);
   check_range("cluster", config.pipeline.cluster, 1, 2);
 }
 

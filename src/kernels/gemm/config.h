@@ -25,7 +25,6 @@ struct GemmConfig {
   bool fold = false;            // see folded.h
   int min_waves = 0;            // see ir::KernelDef
   int teams = 1;                // two take tiles alternately; see tile/specialized.h
-  int warm_steps = 0;  // of the weight, which go to L2 while the kernel before this one still runs
 
   auto operator<=>(const GemmConfig&) const = default;
 };

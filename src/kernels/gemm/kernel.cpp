@@ -17,6 +17,8 @@
 // For each tile a workgroup runs the main loop, and then the epilogue: scales, bias and activation,
 // residual, conversion. A run leaves its sums in a slot of the workspace instead. Either the last
 // run to do so adds them up and goes on to the epilogue, or finish.cpp does in a second launch.
+// early_inputs.h says how the epilogue's inputs arrive in time, and sections.h how one launch takes
+// several b.
 #include "kernels/gemm/early_inputs.h"
 #include "kernels/gemm/groups.h"
 #include "kernels/gemm/sections.h"
@@ -52,9 +54,6 @@ class GemmKernel {
         ticket_(form_.finishes ? SharedSum::allocate(b) : Value()) {}
 
   void build() {
-    if (form_.work == GemmWork::Tiles)
-      loop_.warm(
-          [&] { return operands({tile_of(b_.op(Opcode::BlockIdX) / config_.pipeline.cluster)}); });
     wait_for_earlier_kernels(b_);
     loop_.run([&] {
       if (form_.listed) return take_listed();

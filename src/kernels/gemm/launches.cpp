@@ -170,7 +170,6 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   GemmForm form = problem.form(compute);
   form.slots_at_once = split.slots_at_once();
   form.finishes = choice.one_launch;
-  form.swapped = choice.swap && choice.loop.warm_steps > 0;
   form.sections = 1 + static_cast<int>(problem.more.size());
   form.section_axis = problem.side_of_more;
   if (choice.rescue) add_rescue(form, given, target);

@@ -4,7 +4,6 @@
 #include <cfloat>
 #include <cmath>
 #include <deque>
-#include <map>
 
 #include "ir/math.h"
 #include "kernels/gemm/folded.h"
@@ -472,45 +471,6 @@ MainLoop::MainLoop(Builder& builder, const MainLoopPlan& plan)
   if (plan.wave_writer) wave_writer_.emplace(team_, *plan.wave_writer);
 }
 
-void MainLoop::write(const Writer::Destination& to, const Point& origin, const Tile& sums,
-                     const PieceEpilogue& epilogue) const {
-  if (!wave_writer_) return writer_->write_pieces(to, origin, sums, epilogue);
-  if (plan_.config.teams == 1 || plan_.staged_inputs == 0)
-    return wave_writer_->write(to, origin, sums, epilogue);
-  // The other team needs the inputs' buffers, so those are read before anything waits for a store.
-  const Shape piece = plan_.wave_writer.value().piece;
-  std::map<Coord, Tile> results;
-  for (int column = 0; column < sums.shape()[1]; column += piece[1])
-    for (int row = 0; row < sums.shape()[0]; row += piece[0])
-      results[{row, column}] = map(
-          epilogue(sums.slice({row, column}, piece), {row, column}),
-          [](Value chunk) { return chunk.type().bits() % 32 == 0 ? ir::pinned(chunk) : chunk; });
-  static_cast<SpecializedPipeline&>(*pipe_).release_trailers();
-  wave_writer_->write(to, origin, sums, [&](const Tile&, Coord within) { return results[within]; });
-}
-
-Tile MainLoop::staged_input(int index, const Layout& layout, Coord within) const {
-  const int columns = plan_.input_layout.shape[1];
-  const int first = index * plan_.config.tile[1] / plan_.form.halves() + within[1];
-  return load(team_, static_cast<const SpecializedPipeline&>(*pipe_).trailer(first / columns),
-              layout, {within[0], first % columns});
-}
-
-void MainLoop::warm(const std::function<MainLoopJob()>& first) const {
-  if (plan_.config.warm_steps == 0) return;
-  b_.when(equal(team_.thread(), plan_.pipeline.block_size - 1), [&] {
-    const MainLoopJob job = first();
-    const std::vector<Loader> all = loaders(job);
-    b_.loop(
-        b_.integer(0), min(job.steps, plan_.config.warm_steps), b_.integer(1), {}, [&](Value step) {
-          for (size_t i = 0; i < all.size(); ++i)
-            if (const Channel& channel = plan_.pipeline.channels[i];
-                plan_.sources[i].side == (plan_.form.swapped ? 0 : 1) && !plan_.sources[i].scales)
-              prefetch_by_tma(all[i](step, team_, channel.copy), channel.layout);
-        });
-  });
-}
-
 void MainLoop::run(const std::function<void()>& jobs) {
   pipe_->run(jobs, [&] { wave_writer_ ? wave_writer_->finish() : writer_->finish(); });
 }
@@ -544,13 +504,7 @@ Point MainLoop::origin_of(Value index, const Point& counts) const {
 
 void MainLoop::compute(const MainLoopJob& job, const Finish& finish,
                        const std::function<MainLoopJob()>& rescue) {
-  std::vector<Window> trailers;
-  const Shape part = plan_.input_layout.shape;
-  for (const auto& input : job.inputs)
-    for (int column = 0; column < plan_.config.tile[1] / plan_.form.halves(); column += part[1])
-      trailers.push_back(input(column, part));
-  if (!trailers.empty())
-    static_cast<SpecializedPipeline&>(*pipe_).set_trailers(plan_.input_layout, std::move(trailers));
+  if (!job.inputs.empty()) request_inputs(job);
   pipe_->feed(job.steps, loaders(job), [&] {
     if (job.before) job.before();
     Sums sums(team_, mma_, plan_);

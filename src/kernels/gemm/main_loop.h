@@ -75,7 +75,6 @@ struct MainLoopForm {
   int inputs_like_c = 0;
   // The family stores through MainLoop::write, so waves that can store by themselves do.
   bool waves_store = false;
-  bool swapped = false;  // a is the weight
 
   int halves() const { return gated ? 2 : 1; }
   int pieces_of_b() const { return interleaved ? 1 : halves(); }
@@ -183,9 +182,6 @@ class MainLoop {
   // In such an epilogue, the piece of an input that the pipeline has brought to LDS.
   tile::Tile staged_input(int index, const tile::Layout& layout, tile::Coord within) const;
 
-  // Runs `first` in a thread that is otherwise idle, and warms L2 with the weight of that job. It
-  // reads nothing, so it can come before the wait for earlier kernels.
-  void warm(const std::function<MainLoopJob()>& first) const;
   // Wraps all jobs. `jobs` is built once for each role of the schedule, and one role may be a
   // single thread. So outside a Finish it must not use barriers or exchange between lanes.
   void run(const std::function<void()>& jobs);
@@ -207,6 +203,7 @@ class MainLoop {
 
  private:
   std::vector<tile::Loader> loaders(const MainLoopJob& job) const;
+  void request_inputs(const MainLoopJob& job) const;
 
   ir::Builder& b_;
   const MainLoopPlan& plan_;

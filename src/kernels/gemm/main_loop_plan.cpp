@@ -275,9 +275,6 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
                     form.c.memory.inner, pipeline.lends_lds() ? pipeline.lds_bytes : spare);
   if (config.teams > 1 && writer.path != StorePath::Direct)
     fail("two teams need store=tma or store=direct.");
-  if (config.warm_steps > 0 &&
-      !(pipeline.specialized() && config.pipeline.engine == CopyEngine::Tma))
-    fail("warm_steps needs the specialized schedule with TMA.");
   const int leaving = wave_writer ? wave_writer->lds_bytes : writer.lds_bytes;
   if (config.store == StorePath::Tma && pipeline.lends_lds())
     fail("a store by TMA needs the specialized schedule.");

@@ -228,7 +228,7 @@ std::vector<Setting> settings_of(GemmSpec& spec) {
                                    {"invariant", form.invariant},
                                    {"inputs_like_c", form.inputs_like_c},
                                    {"waves_store", form.waves_store},
-                                   {"swapped", form.swapped},
+
                                    {"sections", form.sections},
                                    {"section_axis", form.section_axis}});
   settings.push_back(hex_setting("epilogue", form.function));
