@@ -98,6 +98,7 @@ def test_a_cached_prefix_is_read_and_not_computed_again(engine, calls, log):
     assert all(ipaddress.ip_address(each).is_loopback for each in addresses)
     taken = ["decoder attention", "unquantised linear layers", "RMS norms", "SiLU gates"]
     assert {f"rocke takes {what}." for what in taken} <= set(log)
+    assert log[0].startswith("rocke is on for: linear, quantized, norm, activation, experts.")
 
 
 @pytest.mark.parametrize(

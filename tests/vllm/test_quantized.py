@@ -153,7 +153,7 @@ def test_experts_that_are_left_are_logged_with_the_reason(engine, log, tmp_path)
     # Here vLLM may have no kernel of its own for them.
     with contextlib.suppress(ValueError, NotImplementedError), engine(tmp_path, dtype="float16"):
         pass
-    (line,) = (each for each in log if "experts" in each)
+    (line,) = (each for each in log if "fp8 experts" in each)
     assert line.startswith("rocke leaves fp8 experts to vLLM: kernel does not support quantization")
 
 

@@ -49,11 +49,8 @@ def register() -> None:
             module, function = _PARTS[part]
             getattr(load(f"rocke.vllm.{module}"), function)()
             _installed.add(part)
-    support.logger.info(
-        "rocke is on for: %s. vLLM keeps: %s.",
-        ", ".join(parts),
-        ", ".join([*(part for part in _PARTS if part not in parts), *support.NEVER_TAKEN]),
-    )
+    kept = ", ".join([*(part for part in _PARTS if part not in parts), *support.NEVER_TAKEN])
+    support.opening_lines.append(f"rocke is on for: {', '.join(parts)}. vLLM keeps: {kept}.")
 
 
 def _chosen_parts() -> list[str]:

@@ -8,6 +8,8 @@ from vllm.platforms import current_platform
 from rocke import _native
 
 logger = init_logger("vllm.rocke")  # only the loggers under vLLM's have its handlers
+# vLLM sets its log up after it loads plug-ins, so what is said then waits for the first layer.
+opening_lines: list[str] = []
 
 NEVER_TAKEN = (
     "embeddings",
@@ -39,6 +41,8 @@ def unsupported_device() -> str | None:
 
 def takes(what: str, reason: str | None = None) -> bool:
     """Whether there is no `reason` to leave this to vLLM. The log says either once."""
+    for line in opening_lines:
+        logger.info_once(line)
     if reason is None:
         logger.info_once("rocke takes %s.", what)
     else:
@@ -51,7 +55,7 @@ def replace_class(theirs: Any, ours: Any) -> None:
     from vllm.model_executor.custom_op import maybe_get_oot_by_class
 
     if (other := maybe_get_oot_by_class(theirs)) is not theirs:
-        takes(theirs.__name__, f"{other.__module__} has replaced it")
+        opening_lines.append(f"rocke leaves {theirs.__name__} to {other.__module__}.")
         return
     theirs.register_oot(ours)
     del ours.name  # vLLM's options, such as custom_ops, go by the name that it inherits
