@@ -65,7 +65,7 @@ endforeach()
 
 # These are most of librocke_runtime.so, and spend their time in the layers below them.
 if(NOT ROCKE_SANITIZE)
-  foreach(layer tile kernels lang dispatch recipe serve)
+  foreach(layer ir passes tile kernels emit lang dispatch recipe serve)
     target_compile_options(rocke_${layer} PRIVATE $<$<CONFIG:Release>:-Os>)
   endforeach()
 endif()
