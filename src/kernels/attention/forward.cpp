@@ -217,7 +217,6 @@ class ForwardKernel {
       folded.emplace(team_, scores_.c(), output_.c(), folded_);
     TokenScales scales(team_, work, scores_.c(), output_);
     scales.fetch(b_.integer(0));
-    masks.fetch(b_.integer(0));
     Operand queries = pipe.acquire(kQueries)[0];
     masks.prepare(queries);
     if (config_.hold) {
@@ -231,7 +230,8 @@ class ForwardKernel {
     Tile weights;
 
     // The wait for the keys is kept out of the turn, which other waves wait for.
-    const auto begin_with_scores = [&] {
+    const auto begin_with_scores = [&](Value step) {
+      masks.fetch(step);
       const Operand keys = pipe.acquire(kKeys)[0];
       pipe.begin_turn();
       return scores_(queries, keys);
@@ -247,7 +247,6 @@ class ForwardKernel {
       scales.fetch(step, 1);
       Value factor;
       const Tile logits = masks.apply(scales.of_keys(scores), step, {}, &factor);
-      masks.fetch(step, 1);
       return softmax.add(logits, sums, factor);
     };
     const auto narrow = [&](const Tile& wide) {
@@ -263,17 +262,16 @@ class ForwardKernel {
 
     // From here each turn asks for the next step of both, if these waves make the copies.
     for (Lookahead& each : ahead_) each.keys = config_.tile[1];
-    const Tile first_scores = begin_with_scores();
+    const Tile first_scores = begin_with_scores(b_.integer(0));
     pipe.end_turn();
     narrow(weigh(scores_.result(first_scores), b_.integer(0), nullptr));
 
     const Carried sums =
         out.carried() + scales.carried() + (folded ? folded->carried() : Carried());
     const Carried carried = pipe.carried() + softmax.carried() + sums + weights.carried() +
-                            masks.carried() +
                             Carried{&ahead_[kKeys].entries, &ahead_[kValues].entries};
     b_.loop(b_.integer(1), work.steps.count, b_.integer(1), carried, [&](Value step) {
-      const Tile scores = begin_with_scores();
+      const Tile scores = begin_with_scores(step);
       add_values();
       if (!splits(scores_.atom()))
         pipe.spread_reads({{&scores_, kKeys, kQueries}, {&output_, kValues}});

@@ -94,11 +94,11 @@ Masks::Masks(const Team& team, const Assignment& work, bool finds_gaps)
                      work.steps.end);
 }
 
-void Masks::fetch(Value step, int ahead) {
+void Masks::fetch(Value step) {
   key_terms_.clear();
   if (!work_.spec.bias_by_key) return;
   const Job& job = work_.job;
-  const Value key = work_.steps.at(step + ahead).first + team_.builder().op(Opcode::LaneId);
+  const Value key = work_.steps.at(step).first + team_.builder().op(Opcode::LaneId);
   for (int column = 0; column < work_.spec.config.tile[1]; column += team_.target().wave_size) {
     const BiasIndex at(work_.a, job.sequence, Side::Keys, key + column);
     key_terms_.push_back(work_.a[Role::Bias].load({job.sequence.index, job.head, {}, at.index}));

@@ -45,8 +45,7 @@ class Masks {
 
   const Logits& logits() const { return logits_; }
   // Starts the loads for the next apply(), if the spec has bias_by_key.
-  void fetch(Value step, int ahead = 0);
-  ir::Carried carried() { return {&key_terms_}; }
+  void fetch(Value step);
   // With bias_by_key, `factor` may get a number that the result is still to be multiplied by.
   tile::Tile apply(const tile::Tile& scores, Value step, Gaps gaps = {},
                    Value* factor = nullptr) const;
