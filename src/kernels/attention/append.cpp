@@ -25,13 +25,8 @@ using namespace tile;
 
 constexpr std::array kAppended = {Role::Q, Role::K, Role::V};
 
-int passes_over(const Spec& spec, Role role) {
-  return role == Role::Q ? spec.passes : std::min(spec.passes, 2);
-}
-
 int heads_of_wave(const Spec& spec, const Target& target, Role role) {
-  return target.wave_size / HeadShape(spec, target, role == Role::V).lanes *
-         passes_over(spec, role);
+  return target.wave_size / HeadShape(spec, target, role == Role::V).lanes * spec.passes;
 }
 
 class AppendKernel {
@@ -95,7 +90,7 @@ class AppendKernel {
     using enum Role;
     const Target& target = *b_.target();
     const HeadRows rows(spec_, a_, role == V, HeadShape(spec_, target, role == V));
-    const int lanes = rows.shape().lanes, passes = passes_over(spec_, role);
+    const int lanes = rows.shape().lanes, passes = spec_.passes;
     const Value first =
         wave * heads_of_wave(spec_, target, role) + thread_ % target.wave_size / lanes;
     const auto head = [&](int pass) { return first + pass * (target.wave_size / lanes); };
@@ -139,9 +134,9 @@ struct AppendLaunch {
     // With fewer tokens the time is that of one wave, and not that of the memory.
     constexpr int kManyTokens = 256;
     const int64_t at_once = heads_of_wave(spec, target, Role::Q);
-    const int64_t heads = std::max(problem.heads, problem.kv_heads);
+    const int64_t heads = problem.has(Role::K) ? problem.kv_heads : problem.heads;
     if (tokens >= kManyTokens && HeadShape(spec, target, 0).chunks == 1)
-      spec.passes = problem.heads % (4 * at_once) == 0 ? 4 : heads > at_once ? 2 : 1;
+      spec.passes = heads > at_once ? 2 : 1;
     for (const Role role : kAppended)
       if (problem.has(role))
         waves += ceil_div<int64_t>(role == Role::Q ? problem.heads : problem.kv_heads,

@@ -1,9 +1,8 @@
 // The work of append_kv inside the decode kernel. A few lanes take each row of the tile:
 //
 //   q  ->  norm, rotate  ->  LDS, for the products with the cache
-//                         \
-//   k  ->  norm, rotate  -> q k'  ->  LDS, as one more part of the row: its lse
-//   v  -------------------------->                                      and its output
+//   k  ->  norm, rotate  ->  q k'  ->  LDS, as the lse of one more part of the row
+//   v                              ->  LDS, as its output
 //
 // So no key of this launch is read from the cache, and no workgroup needs another's writes. Of the
 // workgroups that share a tile, one takes k and v, and the lanes of a token's first head write them

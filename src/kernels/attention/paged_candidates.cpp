@@ -170,12 +170,14 @@ std::pair<Config, bool> by_tokens(Config config, const Problem& problem, const M
   const int64_t tiles =
       problem.length_q * problem.kv_heads * ceil_div<int64_t>(problem.group, kDecodeRows);
   const auto room = static_cast<unsigned>(std::max<int64_t>(units / tiles, 1));
+  const int64_t steps = ceil_div<int64_t>(problem.length_k, config.tile[1]);
+  const auto busy = static_cast<unsigned>(std::clamp<int64_t>(steps / (2 * config.slices), 1, 8));
+  int cluster = target.has(Feature::Clusters)
+                    ? static_cast<int>(std::min(std::bit_floor(room), std::bit_ceil(busy)))
+                    : 1;
   // Large clusters cannot have a compute unit for each workgroup and also fill the GPU.
-  const unsigned largest = !target.has(Feature::Clusters) ? 1 : 8;
-  int cluster = static_cast<int>(std::min(std::bit_floor(room), largest));
-  const bool long_table = problem.mean_keys() > cluster * kMostKeysOfPart / 2.0;
-  if (cluster > 2 && (long_table || 4 * tiles * cluster > 3 * units))
-    cluster = long_table ? 2 : cluster / 2;
+  if (cluster > 2 && problem.mean_keys() > cluster * kMostKeysOfPart / 2.0) cluster = 2;
+  if (cluster > 2 && 4 * tiles * cluster > 3 * units) cluster /= 2;
   config.balance = Balance::Tokens;
   config.one_launch = false;
   config.pipeline.cluster = cluster;
@@ -190,7 +192,7 @@ std::pair<Config, bool> by_tokens(Config config, const Problem& problem, const M
       on_a_unit = 1;
     }
   }
-  const int64_t useful = most_clusters(config, ceil_div<int64_t>(problem.length_k, config.tile[1]));
+  const int64_t useful = most_clusters(config, steps);
   const int64_t fitting = cluster > 2 ? 1 : units * on_a_unit / (tiles * cluster);
   config.splits = static_cast<int>(std::clamp<int64_t>(std::min(fitting, useful), 1, kMostTickets));
   const int64_t parts = int64_t{config.splits} * cluster;
