@@ -32,7 +32,9 @@ MASKS = {
     "either side": (9, 9, lambda i, j, real: (j <= i) | (j > i + 4), "bias"),
     "a steeper slope": (9, 9, lambda i, j, real: j <= i + i, "bias"),
     "padding": (9, 9, lambda i, j, real: (j <= i) & real, "bias, causal"),
-    "one query": (1, 9, lambda i, j, real: (j <= i + 8) & (j > i + 4), "causal, window=[3, -1]"),
+    "one query": (1, 9, lambda i, j, real: (j <= i + 8) & (j > i + 4), "window=[3, -1]"),
+    "what always holds": (9, 9, lambda i, j, real: (i >= 0) & (j < 9) & (j <= i), "causal"),
+    "all but the last key": (9, 9, lambda i, j, real: (j < 8) & (j <= i), "bias, causal"),
     "a triangle": (9, 9, lambda i, j, real: torch.ones_like(j < i).tril(1), "window=[-1, 1]"),
 }
 

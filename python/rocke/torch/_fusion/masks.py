@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rocke.torch._fusion.graph import Graph, aten
 from rocke.torch._fusion.nodes import (
@@ -202,6 +203,12 @@ def _derived(node: Node) -> Affine:
         difference = _sum(first, _affine(found[1]), -1)
         if difference and not difference[0] and equal(difference[1], 0):
             return {}, int(name == "eq")
+    elif found := operands(node, "le", "lt", "ge", "gt"):
+        low, high = map(_affine, found if name in ("le", "lt") else found[::-1])
+        if difference := _sum(low, high, -1):
+            rising = [(axis, rate) for axis, rate in difference[0].items() if rate > 0]
+            largest = difference[1] + sum(rate * (shape(node)[axis] - 1) for axis, rate in rising)
+            return ({}, 1) if statically_known_true(largest + int("t" in name) <= 0) else None
     elif name == "expand" or (name == "_to_copy" and dtype(node) == torch.int64):
         return first
     elif name == "cumsum":
