@@ -243,7 +243,8 @@ def _swapped_class(original: Any, forward: Any) -> type:
     return type(f"Rocke{original.__name__}", (base, original), members)
 
 
-def put_on_rocke(layer: Any, forward: Forward | type[Replaced]) -> None:
+def put_on_rocke(layer: Any, forward: Any) -> None:
+    """`forward` is a `Forward`, or a subclass of `Replaced`."""
     layer.__class__ = _swapped_class(layer.__class__, forward)
 
 
@@ -262,5 +263,5 @@ def take_off_rocke(layer: Any) -> None:
             later.__bases__ = tuple(original if base is ours else base for base in later.__bases__)
 
 
-def _blank(original: Any, forward: Forward | type[Replaced]) -> Any:
+def _blank(original: Any, forward: Any) -> Any:
     return object.__new__(_swapped_class(original, forward))

@@ -131,7 +131,7 @@ def test_dropout_and_attention_weights_are_left_to_pytorch(place, ran):
 
 
 def test_a_learned_position_bias_keeps_its_gradient(place):
-    model = tiny_model("t5", "eager", None).to(place)
+    model = tiny_model("t5", "eager", None, feed_forward_proj="gelu").to(place)
     plain, tokens = copy.deepcopy(model), torch.arange(3, 12, device=place)[None]
     accelerate(model, only="attention")
     for each in (model, plain):

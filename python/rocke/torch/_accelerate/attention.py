@@ -16,7 +16,8 @@ _NAME = "rocke"
 
 def is_attention(module: nn.Module) -> bool:
     """Whether it calls Transformers' attention interface."""
-    return _calls_interface(type(module))
+    kind: Any = type(module)
+    return _calls_interface(kind)
 
 
 @cache

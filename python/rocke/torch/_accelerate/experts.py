@@ -112,7 +112,8 @@ def _forward(interface: Any, module: Any, /, *args: Any, **keywords: Any) -> Any
 
 def _eager(module: Any) -> Any:
     """The forward that Transformers wrapped. A subclass may have another, which calls that."""
-    for kind in type(module).__mro__:
+    kinds: Any = type(module).__mro__
+    for kind in kinds:
         if hasattr(forward := kind.forward, "__wrapped__"):
             break
     while hasattr(forward, "__wrapped__"):

@@ -146,17 +146,18 @@ class LinearAttention(Replaced):
     _rocke_ops: str
 
     @classmethod
-    def _rocke_members(cls, original: type[nn.Module]) -> dict[str, Any]:
+    def _rocke_members(cls, original: Any) -> dict[str, Any]:
         methods, ops = _study(original)
         return methods | {"_rocke_ops": ops}
 
 
 def recognize(module: nn.Module) -> type[Replaced] | str | None:
-    if not _methods(type(module)):
+    kind: Any = type(module)
+    if not _methods(kind):
         return None
     if "forward" in vars(module):
         return "it has a forward of its own"
-    if not _study(type(module))[0]:
+    if not _study(kind)[0]:
         return "a probe shows that its functions are not those that rocke has"
     return LinearAttention
 
