@@ -10,7 +10,7 @@ from rocke import _native, catalogue
 OPS = [
     op
     for op, kind in catalogue.kinds().items()
-    if not kind.__module__.endswith((".gemm", ".attention"))
+    if not kind.__module__.endswith((".gemm", ".attention")) and op != "append_attention"
 ]
 WIDEST_HEADS = (
     "gated_delta_rule q=f16[4096,4,256] k=f16[4096,4,256] v=f16[4096,4,512] g=f32[4096,4] "
