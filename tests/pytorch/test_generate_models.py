@@ -53,6 +53,7 @@ def test_an_accelerated_model_runs_and_a_layer_is_five_ops(place):
     launched = [n for n in program._body if not is_view(n) and n not in program._kept]
     assert len(list(filter(name_of, launched))) == 1 + 2 * 5 + 1
     assert not program._looked_up
+    assert all(n.kwargs["constant_b"] for n in launched if name_of(n) == "rocke::gemm")
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "longrope"])

@@ -78,7 +78,7 @@ class Fields:
     def __getitem__(self, name: str) -> Tensor:
         return self._views[name]
 
-    def set(self, rest: int = 0, **values: Any) -> None:
+    def set(self, rest: int = 0, /, **values: Any) -> None:
         """Writes the start of these arrays on the host, and fills the remainder with `rest`."""
         for name, value in values.items():
             self.host[name][: len(value)], self.host[name][len(value) :] = value, rest

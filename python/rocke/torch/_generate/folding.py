@@ -23,7 +23,7 @@ from rocke.torch._generate.nodes import (
 
 aten = torch.ops.aten
 _LARGEST_CONSTANT = 2**16  # elements; a larger one would be a second copy of a weight
-_LOOKUPS = ("aten::embedding", "aten::index", "aten::index_select", "aten::gather")
+_LOOKUPS = ("rocke::embedding", "aten::index", "aten::index_select", "aten::gather")
 
 
 class Needs(IntEnum):

@@ -103,6 +103,9 @@ def _trace(model: Any, survey: Survey) -> Traced:
     _check_memory(graph, weight_nodes, caches, device)
 
     import_module("rocke.torch._fusion").fuse(module)
+    for node in graph.nodes:
+        _look_up_on_rocke(node)
+    _mark_constant_matrices(graph, weight_nodes)
     constants = {node: getattr(module, node.target) for node in graph.find_nodes(op="get_attr")}
     program = Program(module.graph, traced, inputs, weight_nodes, caches, constants)
     vocabulary = getattr(table, "num_embeddings", None) or model.config.get_text_config().vocab_size
@@ -134,7 +137,7 @@ def _prime_for(survey: Survey) -> int:
 
 def _take_caches(graph: Graph, last_input: Node) -> list[Node]:
     """Makes inputs of the caches, whose forms were not known before the trace."""
-    caches = []
+    caches: list[Node] = []
     for node in [each for each in graph.nodes if name_of(each) == "rocke::append_attention"]:
         for name in ("k_cache", "v_cache"):
             empty = arguments_of(node)[name]
@@ -171,6 +174,22 @@ def _count_from_positions(graph: Graph, positions: Node, traced: int) -> None:
         if name_of(node) == "aten::arange" and node.args in ((traced,), (0, traced)):
             node.target, node.args = torch.ops.aten._to_copy.default, (positions,)
             node.kwargs = {"dtype": node.meta["val"].dtype, "device": node.meta["val"].device}
+
+
+def _look_up_on_rocke(node: Node) -> None:
+    """The first product can then start during the lookup, and no id reads outside the table."""
+    if node.target is torch.ops.aten.embedding.default:
+        node.target, node.args, node.kwargs = torch.ops.rocke.embedding.default, node.args[:2], {}
+
+
+def _mark_constant_matrices(graph: Graph, weights: list[Node]) -> None:
+    """No step writes a weight, so a product may load its own before the kernel ahead has ended."""
+    constant = set().union(*map(storages_of, weights))
+    for node in [each for each in graph.nodes if name_of(each) == "rocke::gemm"]:
+        given = arguments_of(node)
+        matrices = filter(None, map(given.get, ("b", "b1", "b2", "scale_b", "zero_b")))
+        if all(storages_of(each) and storages_of(each) <= constant for each in matrices):
+            node.update_kwarg("constant_b", True)
 
 
 def _check_memory(
