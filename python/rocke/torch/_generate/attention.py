@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rocke.torch._layers import FLOATS
 from rocke.torch._transformers import _INERT
 
 NAME = "rocke_generate"
@@ -117,6 +118,8 @@ def _attend(
             raise NotImplementedError(f"{layer} passes {name} to its attention")
     if dropout:
         raise NotImplementedError(f"{layer} has dropout in training mode; call model.eval()")
+    if value.dtype not in FLOATS:
+        raise NotImplementedError(f"{layer} attends in {value.dtype}")
     window = _window(paging, layer, attention_mask)
     if query.shape[0] != 1 or not query.shape[2] == key.shape[2] == attention_mask.shape[2]:
         raise NotImplementedError(f"{layer} does not have one query and one key for each token")

@@ -108,8 +108,6 @@ def _merge(model: Any, config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
             "default. Pass do_sample=True or do_sample=False.",
             stacklevel=4,
         )
-    if "max_length" in own:
-        models.pop("max_new_tokens", None)
     merged = {"top_k": 50} | models | own
     given = {name: value for name, value in merged.items() if value is not None}
     for name, value in given.items():

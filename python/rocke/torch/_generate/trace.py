@@ -62,6 +62,9 @@ def _trace(model: Any, survey: Survey) -> Traced:
     device = next(iter(table.state_dict().values())).device
     if device.type not in ("cpu", "cuda"):
         raise NotImplementedError(f"its weights are on the device {device}")
+    for kind in set(map(type, survey.weights)):
+        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise NotImplementedError(f"it has weights of the tensor subclass {kind.__name__}")
     twin = make_twin(model)
     accelerate(twin, only=("experts", "linear_attention", "quantized"))
     for module in twin.modules():

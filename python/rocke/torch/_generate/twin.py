@@ -7,10 +7,12 @@ from functools import partial
 from importlib import import_module
 from types import MethodType
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
 
+_DEVICES = ("cpu", "cuda")
 _PLAIN = frozenset((bool, int, float, str, tuple))
 
 
@@ -27,14 +29,14 @@ def survey(model: nn.Module) -> Survey:
     weights: list[Tensor] = []
     places: dict[int, int] = {}
     configs: dict[int, Any] = {}
-    form: list[Any] = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-                       for kind in ("cpu", "cuda")]  # fmt: skip
+    form: list[Any] = [torch.backends.cuda.matmul.fp32_precision]
+    form += (torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in _DEVICES)
     modules = [model]
     seen = {id(model)}
     for module in modules:
         own = module.__dict__
-        form += type(module), id(own.get("forward")), *own["_forward_hooks"]
-        form += own["_forward_pre_hooks"]
+        form += type(module), type(module).forward, "forward" in own and ref(own["forward"])
+        form += *own["_forward_hooks"], *own["_forward_pre_hooks"]
         tensors = [*own["_parameters"].values(), *own["_buffers"].values()]
         for value in own.values():
             kind = type(value)
