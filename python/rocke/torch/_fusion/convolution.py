@@ -185,9 +185,10 @@ def _other_operand(end: Node, name: str) -> tuple[Any, Any]:
     """The next op if it has this name and keeps the shape, and the tensor on its other side."""
     last, user = _next(end)
     for own, other in either(user, name):
-        if own is last and other is not last and is_tensor(other) and dtype(other) in FLOATS:
-            if shape(user) == shape(last) and value(other).device == value(last).device:
-                return user, other
+        if own is not last or other is last or not is_tensor(other) or dtype(other) not in FLOATS:
+            continue
+        if shape(user) == shape(last) and value(other).device == value(last).device:
+            return user, other
     return None, None
 
 
@@ -196,9 +197,9 @@ def _with_channel_terms(end: Node, terms: dict[str, Any]) -> Node:
     wanted = (shape(end)[1], *[1] * (len(shape(end)) - 2))
     for name, term in (("mul", "norm_weight"), ("add", "norm_bias")):
         user, other = _other_operand(end, name)
-        if user and terms.get(term) is None and terms.get("norm_bias") is None:
-            if equal(shape(other), wanted) or equal(shape(other), (1, *wanted)):
-                end, terms[term] = user, other
+        free = terms.get(term) is None and terms.get("norm_bias") is None
+        if user and free and (equal(shape(other), wanted) or equal(shape(other), (1, *wanted))):
+            end, terms[term] = user, other
     return end
 
 
