@@ -4,34 +4,11 @@
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "kernels/elementwise/copy.h"
-#include "support/error.h"
-#include "support/parse.h"
-#include "support/text.h"
+#include "kernels/gemm/spec.h"
 
 namespace rocke {
 
 using namespace tile;
-
-namespace {
-
-Setting text_setting(std::string_view key, std::string& text) {
-  const auto show = [&text] {
-    return join(text, "", [](char c) { return format("{:02x}", static_cast<uint8_t>(c)); });
-  };
-  const auto read = [key, &text](std::string_view digits) {
-    text.clear();
-    for (; !digits.empty(); digits.remove_prefix(2)) {
-      uint8_t byte = 0;
-      if (digits.size() < 2 ||
-          std::from_chars(&digits[0], &digits[1] + 1, byte, 16).ptr != &digits[1] + 1)
-        fail("{} must be pairs of hexadecimal digits.", key);
-      text += static_cast<char>(byte);
-    }
-  };
-  return {key, show, read};
-}
-
-}  // namespace
 
 void ConvFusions::pass_to(Planner& planner, NamedArguments& arguments) const {
   for (int i = 0; i < kConvTerms; ++i)
@@ -77,7 +54,7 @@ std::vector<Setting> ConvEpilogue::after(std::vector<Setting> others) {
   others.insert(others.end(), {{"residual", residual},
                                {"residual_dtype", residual_dtype},
                                {"activation", activation},
-                               text_setting("epilogue", function)});
+                               hex_setting("epilogue", function)});
   return others;
 }
 
@@ -107,13 +84,25 @@ Affine FilterTerms::affine() const {
   return made;
 }
 
-AffineTable::AffineTable(const Team& team, int columns)
-    : team_(team), columns_(columns), lds_(team.builder().allocate_lds(size_bytes(columns))) {}
+AffineTable::AffineTable(const Team& team, int columns, int teams)
+    : team_(team),
+      columns_(columns),
+      teams_(teams),
+      lds_(team.builder().allocate_lds(int64_t{teams} * size_bytes(columns))) {
+  if (teams > 1) lds_ = advance(lds_, team.thread() / team.threads() * size_bytes(columns));
+}
+
+void AffineTable::sync() const {
+  constexpr int kFirstBarrier = 8;  // past those of the pipeline
+  if (teams_ == 1) return team_.sync();
+  team_.builder().op(Opcode::SyncNamed, {team_.group(team_.threads()) + kFirstBarrier},
+                     {team_.threads()});
+}
 
 std::vector<FilterTerms> AffineTable::fetch(const Parameters& p, Value first, Value end) const {
   std::vector<FilterTerms> all;
   for (int i = 0; i < columns_; i += team_.threads()) {
-    const Value column = team_.thread() + i;
+    const Value column = team_.thread() % team_.threads() + i;
     all.emplace_back(p, column < min(end - first, columns_), first + column, 1);
   }
   return all;
@@ -123,7 +112,7 @@ std::vector<FilterTerms> AffineTable::fetch(const Parameters& p, Value first, Va
 void AffineTable::fill(const std::vector<FilterTerms>& terms) {
   Builder& b = team_.builder();
   for (int i = 0; i < std::ssize(terms); ++i) {
-    const Value column = team_.thread() + i * team_.threads();
+    const Value column = team_.thread() % team_.threads() + i * team_.threads();
     b.when(column < columns_, [&] {
       const Affine own = terms[i].affine();
       const Value at = advance(lds_, column / 2 * 16 + column % 2 * 4);
@@ -134,7 +123,7 @@ void AffineTable::fill(const std::vector<FilterTerms>& terms) {
   }
 }
 
-Tile AffineTable::applied(const Tile& sums, Value column) const {
+Tile AffineTable::applied(const Tile& sums, int column) const {
   Builder& b = team_.builder();
   const int run = sums.layout().run_length(1, 2);
   const Layout row = sums.layout().collapsed(0).with_runs_first(1, run);

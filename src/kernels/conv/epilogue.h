@@ -77,19 +77,21 @@ class AffineTable {
  public:
   static int size_bytes(int columns) { return 8 * columns; }
 
-  // Allocates the LDS.
-  AffineTable(const tile::Team& team, int columns);
+  // Allocates the LDS, for each of the teams that take tiles in turn.
+  AffineTable(const tile::Team& team, int columns, int teams = 1);
 
   // For the filters from `first`, of which those before `end` exist.
   std::vector<FilterTerms> fetch(const Parameters& p, ir::Value first, ir::Value end) const;
   // The team needs a barrier after this.
   void fill(const std::vector<FilterTerms>& terms);
+  // Of this thread's team.
+  void sync() const;
   // To a piece of the tile, which starts at that column.
-  tile::Tile applied(const tile::Tile& sums, ir::Value column) const;
+  tile::Tile applied(const tile::Tile& sums, int column) const;
 
  private:
   const tile::Team& team_;
-  int columns_;
+  int columns_, teams_;
   ir::Value lds_;
   std::array<bool, 2> filled_{};
 };

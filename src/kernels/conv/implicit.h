@@ -22,6 +22,7 @@ struct ImplicitSpec {
   tile::MemoryForm x, other, result;  // `other` is w, or for the gradient y
   ConvEpilogue epilogue;
   bool tabled = false;  // the epilogue's terms go through an AffineTable, as those of a norm must
+  bool stages_residual = false;  // TMA may bring it through the pipeline
 
   // TMA takes one tap at a time, so each tap's channels are rounded up to whole steps or panels.
   bool by_tma() const { return config.pipeline.engine == tile::CopyEngine::Tma; }

@@ -92,9 +92,10 @@ class ImplicitKernel {
   ImplicitKernel(Builder& b, const ImplicitSpec& spec, const MainLoopPlan& plan)
       : b_(b),
         spec_(spec),
+        plan_(plan),
         p_(implicit_signature(spec, plan).declare(b, /*waits=*/false)),
         loop_(b, plan) {
-    if (spec.tabled) table_.emplace(loop_.team(), spec.config.tile[1]);
+    if (spec.tabled) table_.emplace(loop_.team(), spec.config.tile[1], spec.config.teams);
   }
 
   void build() {
@@ -209,8 +210,8 @@ class ImplicitKernel {
   }
 
   // Of the piece at `within` in the tile at `corner`.
-  Tile epilogue(Value first_filter, Tile sums, const Point& corner, const Point& within) const {
-    const Point at = {corner[0] + within[0], corner[1] + within[1]};
+  Tile epilogue(Value first_filter, Tile sums, const Point& corner, Coord within) const {
+    const Point at = corner + within;
     const auto add = [&](Value base, Value pitch, const Layout& layout, const Point& origin,
                          Value rows) {
       MemoryForm form = spec_.result;
@@ -223,7 +224,11 @@ class ImplicitKernel {
       sums = table_->applied(sums, within[1]);
     else if (bias_)
       add(bias_, filters_, sums.layout().collapsed(0), {zero_, at[1]}, b_.integer(1));
-    if (residual_) add(residual_, filters_ * groups_.value, sums.layout(), at, patches_.pixels);
+    if (plan_.staged_inputs > 0)
+      sums = tile::map(sums, convert(loop_.staged_input(0, sums.layout(), within), DType::F32),
+                       std::plus());
+    else if (residual_)
+      add(residual_, filters_ * groups_.value, sums.layout(), at, patches_.pixels);
     sums = activation_(loop_.team(), sums, [&](const Point& own) {
       return Point{at[0] + own[0], first_filter + at[1] + own[1]};
     });
@@ -257,30 +262,34 @@ class ImplicitKernel {
     const Value start = wide(part) * p_["part_pitch"] + wide(group * filters_);
     const TensorView y = view(result_.base, start, spec_.result, {patches_.pixels, filters_},
                               p_["y_pitch"], result_.map, {group, part});
-    const auto destination = [&](const Point& within, Shape shape) {
-      const Point origin = {at[0] + within[0], at[1] + within[1]};
+    const auto destination = [&](const Point& origin, Shape shape) {
       return own && spec_.scatters ? scattered(*own, start, origin, shape)
                                    : y.window(origin, shape);
     };
     const Value first = group * filters_;
-    const auto fetch = [&] { return table_->fetch(p_, first + at[1], first + filters_); };
+    MainLoopJob job{steps[1], source(&ImplicitKernel::patch_window, at[0]),
+                    source(&ImplicitKernel::weight_window, at[1])};
+    if (plan_.staged_inputs > 0)
+      job.inputs.emplace_back([&](int column, Shape shape) {
+        Window window = y.window(at + Coord{0, column}, shape);
+        window.map = p_.tensor("residual").map;
+        return window;
+      });
+    std::vector<FilterTerms> terms;
+    const auto fetch = [&] { terms = table_->fetch(p_, first + at[1], first + filters_); };
     // A team that does not copy has the registers to load the terms before its products.
-    const bool early = table_ && spec_.config.pipeline.schedule == Schedule::Specialized;
-    const std::vector<FilterTerms> terms = early ? fetch() : std::vector<FilterTerms>();
-    loop_.compute({steps[1], source(&ImplicitKernel::patch_window, at[0]),
-                   source(&ImplicitKernel::weight_window, at[1])},
-                  [&](int row, const Tile& sums) {
-                    if (table_ && row == 0) {
-                      table_->fill(early ? terms : fetch());
-                      loop_.team().sync();
-                    }
-                    loop_.writer().write(destination, {b_.integer(row), zero_}, sums,
-                                         [&](const Tile& piece, const Point& within) {
-                                           return epilogue(first, piece, at, within);
-                                         });
-                    // The next tile overwrites the table.
-                    if (table_ && spec_.config.persistent) loop_.team().sync();
-                  });
+    if (table_ && plan_.pipeline.specialized()) job.before = fetch;
+    loop_.compute(job, [&](int row, const Tile& sums) {
+      if (table_ && row == 0) {
+        if (!job.before) fetch();
+        table_->fill(terms);
+        table_->sync();
+      }
+      loop_.write(destination, at + Coord{row, 0}, sums, [&](const Tile& piece, Coord within) {
+        return epilogue(first, piece, at, within + Coord{row, 0});
+      });
+      if (table_ && spec_.config.persistent) table_->sync();  // the next tile overwrites it
+    });
   }
 
   // The tap and the channel of one of the gradient's columns.
@@ -327,6 +336,7 @@ class ImplicitKernel {
 
   Builder& b_;
   const ImplicitSpec& spec_;
+  const MainLoopPlan& plan_;
   Parameters p_;
   PatchReader patches_{p_, spec_.patches};
   Divisor channels_ = p_.divisor("channels");  // of a group
@@ -343,13 +353,20 @@ class ImplicitKernel {
 
 // The writer would otherwise take all the LDS that the pipeline leaves.
 void make_room_for_table(MainLoopPlan& plan, const Target& target) {
-  const int table = AffineTable::size_bytes(plan.config.tile[1]);
+  const GemmConfig& config = plan.config;
+  const int table = config.teams * AffineTable::size_bytes(config.tile[1]);
   const int taken = plan.pipeline.lends_lds() ? 0 : round_up(plan.pipeline.lds_bytes, 1024);
-  const int spare = target.lds_bytes - taken - table;
-  if (plan.writer.lds_bytes > spare)
-    plan.writer = {target, plan.config.store, plan.mma.c(), plan.form.c.dtype,
-                   1,      std::max(spare, 1)};
-  if (plan.writer.lds_bytes > spare)
+  const int spare = std::max(target.lds_bytes - taken - table, 1);
+  const auto leaving = [&] {
+    return plan.wave_writer ? plan.wave_writer->lds_bytes : plan.writer.lds_bytes;
+  };
+  if (leaving() <= spare) return;
+  if (plan.wave_writer)
+    plan.wave_writer.emplace(target, plan.mma.c(), plan.form.c.dtype,
+                             1, config.teams, spare);
+  else
+    plan.writer = {target, config.store, plan.mma.c(), plan.form.c.dtype, 1, spare};
+  if (leaving() > spare)
     fail("it leaves no LDS for the {} bytes of the norm's scales and shifts. Use fewer stages.",
          table);
 }
@@ -381,7 +398,8 @@ std::vector<Setting> settings_of(ImplicitSpec& spec) {
                          {"x", spec.x},
                          {"other", spec.other},
                          {"result", spec.result},
-                         {"tabled", spec.tabled}});
+                         {"tabled", spec.tabled},
+                         {"stages_residual", spec.stages_residual}});
   return spec.epilogue.after(std::move(all));
 }
 
@@ -405,6 +423,10 @@ MainLoopPlan plan_implicit(const ImplicitSpec& spec, const Target& target) {
   MainLoopForm form{
       {dtype, spec.x}, {dtype, spec.other}, {spec.epilogue.result_dtype, spec.result}, dtype};
   if (spec.gradient) std::swap(form.a, form.b);
+  if (spec.gradient && spec.config.teams > 1)
+    fail("the weight gradient takes one team.");
+  form.waves_store = !spec.gradient;
+  form.inputs_like_c = spec.stages_residual && spec.epilogue.residual ? 1 : 0;
   MainLoopPlan plan = plan_main_loop(spec.config, form, target);
   if (spec.epilogue.has_norm() && !spec.tabled) fail("a norm needs tabled=yes.");
   if (spec.tabled) make_room_for_table(plan, target);
@@ -436,6 +458,7 @@ Signature implicit_signature(const ImplicitSpec& spec, const MainLoopPlan& plan)
     signature.map("other", plan.map_form(1 - of_x));
   }
   if (spec.stores_by_tma()) signature.map("result", plan.map_form(2));
+  if (plan.staged_inputs > 0) signature.map("residual", plan.map_form(3));
   return signature;
 }
 

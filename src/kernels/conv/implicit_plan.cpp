@@ -52,10 +52,12 @@ ImplicitSpec spec_of(const Staged& problem, const GemmConfig& config, const Tens
     spec.other.width = std::min(spec.other.width, 4);
   spec.result = gradient ? of_w : of_y;
   spec.epilogue = result.size(0) > 1 ? ConvEpilogue{DType::F32} : ConvEpilogue::of(problem, result);
-  spec.tabled = spec.epilogue.has_norm();
+  spec.tabled = spec.epilogue.has_norm() || (spec.epilogue.has_terms() && config.teams > 1);
   if (spec.stores_by_tma() && (spec.scatters || (gradient && !spec.by_tma()) ||
                                spec.result.width * bytes(result.dtype) != kChunkBytes))
     spec.config.store = spec.scatters ? StorePath::Shuffle : StorePath::Direct;
+  spec.stages_residual = spec.epilogue.residual && spec.epilogue.residual_dtype == result.dtype &&
+                         spec.by_tma() && spec.stores_by_tma();
   return spec;
 }
 
@@ -136,6 +138,12 @@ void add_product(Planner& planner, const ConvProblem& given, const ConvConfig& c
 
   NamedArguments arguments = arguments_of(problem, spec, cover, result);
   if (parts == 1) problem.pass_to(planner, arguments);
+  if (plan->staged_inputs > 0) {
+    TensorArg rows = std::get<TensorArg>(arguments["result"]);
+    rows.address = std::get<TensorArg>(arguments["residual"]).address;
+    rows.strides[0] = problem.y.size(-1);
+    arguments.set("residual", rows);
+  }
   LaunchPlan launch = plan->launch(cover.tiles * cover.batches * parts);
   launch.arguments = implicit_signature(spec, *plan).pack(arguments);
   planner.add({&conv_implicit_family(), Settings::of(spec), std::move(launch), config.persistent});

@@ -251,11 +251,12 @@ class StemKernel {
                                        (filter < filters_ - first_filter_)};
                     }};
     };
-    writer_.write(
+    writer_.write_pieces(
         [&](const Point& origin, Shape shape) { return window(p_["result"], origin, shape); },
         {b_.integer(0), b_.integer(0)}, sums,
-        [&](const Tile& piece, const Point& origin) {
-          Tile x = table_.applied(piece, origin[1]);
+        [&](const Tile& piece, Coord own) {
+          const Point origin = {b_.integer(own[0]), b_.integer(own[1])};
+          Tile x = table_.applied(piece, own[1]);
           if (const Value residual = p_["residual"])
             x = map(
                 x,
