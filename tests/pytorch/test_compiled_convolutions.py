@@ -75,7 +75,7 @@ def bottleneck():
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_each_layer_of_a_residual_block_is_one_op(place, dynamic):
-    calls = [[(2, 3, 32, 40)], [(3, 3, 45, 33)]][: 1 + dynamic]
+    calls = [[(2, 3, 32, 40)], [(3, 3, 43, 36)]][: 1 + dynamic]
     (report,) = run(bottleneck(), place, *calls, dynamic=dynamic)
     ops = fused(report)
     assert len(ops) == 5 and not left(report)

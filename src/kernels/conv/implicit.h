@@ -30,6 +30,11 @@ struct ImplicitSpec {
   auto operator<=>(const ImplicitSpec&) const = default;
 };
 
+// With one team a bias alone is read where it is used, which leaves the pipeline all its LDS.
+inline bool is_tabled(const ConvEpilogue& epilogue, const GemmConfig& config) {
+  return epilogue.has_norm() || (epilogue.has_terms() && config.teams > 1);
+}
+
 std::vector<Setting> settings_of(ImplicitSpec& spec);
 MainLoopPlan plan_implicit(const ImplicitSpec& spec, const Target& target);
 Signature implicit_signature(const ImplicitSpec& spec, const MainLoopPlan& plan);

@@ -82,6 +82,13 @@ std::vector<Table> tables_of(const Target& target) {
             {{128, 32, 64}, {1, 1}, 0.38, 2, true},
             {{128, 16, 64}, {1, 1}, 0.20, 2, true},
             {{128, 8, 64}, {1, 1}, 0.10, 2, true}}},
+          // One team's epilogue runs beside the other's products.
+          {{.pipeline = {Schedule::Specialized, CopyEngine::Tma}, .persistent = true, .teams = 2},
+           {{{128, 128, 64}, {1, 1}, 0.96, 1, true},
+            {{64, 256, 64}, {1, 1}, 0.93, 1, true},
+            {{256, 64, 64}, {1, 1}, 0.76, 1, true},
+            {{64, 128, 64}, {1, 1}, 0.74, 1, true},
+            {{128, 64, 64}, {1, 1}, 0.64, 1, true}}},
           // For the matrices of single taps whose rows do not fill TMA's.
           {{.pipeline = {Schedule::Specialized, CopyEngine::Async}, .persistent = true},
            {{{128, 256, 64}, {2, 1}, 0.95, 1, true},
@@ -104,10 +111,12 @@ GemmConfig config_of(const Table& table, const Row& row, const ConvProblem& prob
   if (!table.by_wgmma()) return config;
   // As many stages as fit beside the buffers that the result leaves through.
   const auto [m, n, k] = row.tile;
-  const int terms =
-      ConvEpilogue::of(problem, problem.y).has_norm() ? AffineTable::size_bytes(n) : 0;
+  const int terms = is_tabled(ConvEpilogue::of(problem, problem.y), config)
+                        ? config.teams * AffineTable::size_bytes(n)
+                        : 0;
+  const int buffers = 2 * 128 * (config.teams > 1 ? 128 : m);
   const int spare =
-      target.lds_bytes / row.overlap - (table.by_tma() ? 1024 : 2048) - 2 * m * 128 - terms;
+      target.lds_bytes / row.overlap - (table.by_tma() ? 1024 : 2048) - buffers - terms;
   config.atom = {64, n, 16};
   config.pipeline.stages = std::min(spare / ((m + n) * k * 2), 8);
   // Their registers must be shared too.
@@ -204,6 +213,14 @@ std::vector<Work> work_of(const Staged& problem, const GemmConfig& config, const
     work.stages = config.pipeline.stages;
     work.round_trips = 0.6 * (tma ? 1 : row.overlap);
     work.stored *= overlaps ? 1.2 : problem.phases() > 1 ? 1.9 : 2;
+    if (problem.residual && parts == 1) work.step.bytes += 0.43 * stored / work.steps;
+    if (config.teams > 1) {
+      // The epilogue is one more thing that overlaps the steps, and only the first wait is seen.
+      work.step.bytes += 0.62 * stored / work.steps;
+      work.step.operations = (0.74 * m * n + 15400) / work.steps;
+      work.round_trips = 0.18 + 0.6 / std::ceil(work.workgroups / machine.compute_units);
+      work.stored = 0;
+    }
   } else if (target.has(Feature::Ptx)) {
     // Under mma.sync, the products and the instructions that find and copy the operands take turns.
     const int of_x = problem.of_weights() ? n : m;
@@ -277,11 +294,13 @@ std::vector<Candidate> implicit_candidates(const ConvProblem& given, const Machi
   std::vector<Candidate> all;
   for (const Table& table : tables_of(machine.target)) {
     if (table.by_wgmma() && !table.by_tma() && !is_narrow_product(problem)) continue;
+    const bool teams = table.common.teams > 1;
+    if (teams && (problem.pass != ConvPass::Forward || problem.filters() % 8 != 0)) continue;
     const std::optional<ConvProblem> one =
         of_data ? in_one_launch(problem, table.by_tma(), machine.target) : problem;
     const std::vector<ConvProblem> phases = one ? std::vector{*one} : phases_of(problem);
     for (Candidate& each : over_phases(phases, [&](const ConvProblem& phase) {
-           return table_candidates(phase, table, machine, phases.size() == 1);
+           return table_candidates(phase, table, machine, phases.size() == 1 && !teams);
          }))
       all.push_back(std::move(each));
   }

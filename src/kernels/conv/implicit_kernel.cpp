@@ -362,8 +362,7 @@ void make_room_for_table(MainLoopPlan& plan, const Target& target) {
   };
   if (leaving() <= spare) return;
   if (plan.wave_writer)
-    plan.wave_writer.emplace(target, plan.mma.c(), plan.form.c.dtype,
-                             1, config.teams, spare);
+    plan.wave_writer.emplace(target, plan.mma.c(), plan.form.c.dtype, 1, config.teams, spare);
   else
     plan.writer = {target, config.store, plan.mma.c(), plan.form.c.dtype, 1, spare};
   if (leaving() > spare)
@@ -423,9 +422,8 @@ MainLoopPlan plan_implicit(const ImplicitSpec& spec, const Target& target) {
   MainLoopForm form{
       {dtype, spec.x}, {dtype, spec.other}, {spec.epilogue.result_dtype, spec.result}, dtype};
   if (spec.gradient) std::swap(form.a, form.b);
-  if (spec.gradient && spec.config.teams > 1)
-    fail("the weight gradient takes one team.");
-  form.waves_store = !spec.gradient;
+  if (spec.gradient && spec.config.teams > 1) fail("the weight gradient takes one team.");
+  form.waves_store = !spec.gradient && !spec.phased;
   form.inputs_like_c = spec.stages_residual && spec.epilogue.residual ? 1 : 0;
   MainLoopPlan plan = plan_main_loop(spec.config, form, target);
   if (spec.epilogue.has_norm() && !spec.tabled) fail("a norm needs tabled=yes.");

@@ -52,7 +52,7 @@ ImplicitSpec spec_of(const Staged& problem, const GemmConfig& config, const Tens
     spec.other.width = std::min(spec.other.width, 4);
   spec.result = gradient ? of_w : of_y;
   spec.epilogue = result.size(0) > 1 ? ConvEpilogue{DType::F32} : ConvEpilogue::of(problem, result);
-  spec.tabled = spec.epilogue.has_norm() || (spec.epilogue.has_terms() && config.teams > 1);
+  spec.tabled = is_tabled(spec.epilogue, config);
   if (spec.stores_by_tma() && (spec.scatters || (gradient && !spec.by_tma()) ||
                                spec.result.width * bytes(result.dtype) != kChunkBytes))
     spec.config.store = spec.scatters ? StorePath::Shuffle : StorePath::Direct;

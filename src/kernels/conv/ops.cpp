@@ -1,5 +1,8 @@
 // Convolution and its two gradients. x is [batch, input..., channels], and w is
 // [filters, taps..., channels of a group].
+#include <algorithm>
+#include <cmath>
+
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/conv/problem.h"
@@ -62,6 +65,14 @@ std::vector<Candidate> candidates_of(const ConvProblem& problem, const Machine& 
   for (const auto list : {depthwise_candidates, grouped_candidates, stem_candidates,
                           implicit_candidates, direct_candidates})
     for (Candidate& each : list(problem, machine)) all.push_back(std::move(each));
+  // The shipped ranker knows neither two teams nor the stem kernel.
+  const auto seconds = [&](const Candidate& each) {
+    return each.obstacle.empty() ? estimate(each.work, machine).seconds : HUGE_VAL;
+  };
+  Candidate& best = *std::ranges::min_element(all, {}, seconds);
+  const auto config = best.config.as<ConvConfig>();
+  best.settled = machine.target.has(Feature::Wgmma) &&
+                 (config.loop.teams > 1 || config.kernel == ConvConfig::Kernel::Stem);
   return all;
 }
 
