@@ -68,6 +68,7 @@ class Case:
     layers: int | None = None  # of a transformer, if not all
     dtype: str = "bfloat16"
     padded: bool = False  # BERT's sequences have unequal lengths, and a mask
+    unmasked: bool = False  # Transformers builds no mask, as it needs none without padding
 
     def __str__(self) -> str:
         return f"{self.model}:{self.batch}x{self.length}"
@@ -85,6 +86,10 @@ class Case:
                     sizes["vocab_size"] * self.layers // sizes["num_hidden_layers"] // 64 * 64
                 )
             sizes["num_hidden_layers"] = self.layers
+        if self.unmasked and "ResNet" not in name:
+            sdpa = transformers.AttentionInterface()["sdpa"]
+            transformers.AttentionInterface.register("unmasked", sdpa)
+            sizes["attn_implementation"] = "unmasked"
         kind = getattr(transformers, name)
         torch.manual_seed(0)
         with torch.device("cuda"):
@@ -154,7 +159,8 @@ class Rival:
 
     def seconds(self) -> tuple[float, float]:
         """Of one call as it is, and of one replay of its graph."""
-        called = self._seconds(self.call, max(2, self.calls // 2))
+        self._seconds(self.call, 2)  # the host has been idle
+        called = self._seconds(self.call, self.calls)
         return called, self._seconds(self.graph.replay, self.calls)
 
     def kernels(self) -> list[tuple[float, int, str]]:
@@ -246,14 +252,16 @@ def main() -> None:
     parser.add_argument("--seed", type=int, help="draws the sizes that are not given")
     parser.add_argument("--layers", type=int, help="fewer, to compile sooner")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
-    parser.add_argument("--padded", action="store_true", help="gives BERT a mask of padding")
+    masks = parser.add_mutually_exclusive_group()
+    masks.add_argument("--padded", action="store_true", help="gives BERT a mask of padding")
+    masks.add_argument("--unmasked", action="store_true", help="spares Inductor needless masks")
     parser.add_argument("--peers", nargs="+", choices=list(RIVALS)[1:], default=list(RIVALS)[1:])
     parser.add_argument("--kernels", action="store_true", help="prints the time of each kernel")
     given = parser.parse_args()
     draw = None if given.seed is None else random.Random(given.seed)
     ratios = []
     for text in given.cases:
-        case = Case(*sized(text, draw), given.layers, given.dtype, given.padded)
+        case = Case(*sized(text, draw), given.layers, given.dtype, given.padded, given.unmasked)
         with started(case, ["rocke", *given.peers]) as pipes:
             ratios.append(compare(case, pipes, given.kernels))
     called, replayed = map(statistics.geometric_mean, zip(*ratios))

@@ -18,7 +18,9 @@ WaveWriterPlan::WaveWriterPlan(const Target& target, const Layout& layout, DType
   if (inner == 1) {
     while (width > fitting && width * size > 32 && width > 8) width /= 2;
   } else {
-    while (width > 8 && (width > fitting || columns % width != 0)) width -= 8;
+    // The quick store to LDS that transposes takes 16 columns.
+    const int grain = std::gcd(columns, 16);
+    while (width > grain && (width > fitting || columns % width != 0)) width -= grain;
   }
   piece = {rows * count(others), width};
   if (!target.has(Feature::Tma) || !layout.divides_into(piece) ||

@@ -64,7 +64,11 @@ class GemmKernel {
   }
 
  private:
-  Value all_steps() const { return ir::ceil_div(p_.k, config_.tile[2]); }
+  // TMA's K is never 0. If LLVM knows that, it does not clear the sums a second time for no steps.
+  Value all_steps() const {
+    const Value steps = ir::ceil_div(p_.k, config_.tile[2]);
+    return config_.pipeline.engine == CopyEngine::Tma ? max(steps, 1) : steps;
+  }
 
   Shape tile_size() const { return {config_.tile[0], config_.tile[1]}; }
 
