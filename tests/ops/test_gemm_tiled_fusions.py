@@ -135,6 +135,7 @@ def mixed(x, row, column, matrix, per_column, per_row):
         wgmma(128, 160, "split_last=2 one_launch=yes"),
         wgmma(128, 256),
         wgmma(128, 72, "swap=yes"),
+        wgmma(128, 192, "swap=yes"),
         wgmma(128, 176, "swap=yes teams=2"),
     ],
 )

@@ -267,9 +267,8 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
   const Layout result =
       form.interleaved ? layout_of_pairs(mma.c()) : mma.c().piece({m / parts, n / form.halves()});
   std::optional<WaveWriterPlan> wave_writer;
-  // A single team is no slower with barriers if the result is contiguous along its columns.
   if (form.waves_store && config.store == StorePath::Tma && atom.asynchronous && !promotes &&
-      config.waves[1] == 1 && (form.c.memory.inner == 1 || config.teams > 1))
+      config.waves[1] == 1 && (form.c.memory.inner == 1 || result.shape()[1] % 16 == 0))
     wave_writer.emplace(target, result, form.c.dtype, form.c.memory.inner, config.teams, spare);
   WriterPlan writer(target, wave_writer ? StorePath::Direct : config.store, result, form.c.dtype,
                     form.c.memory.inner, pipeline.lends_lds() ? pipeline.lds_bytes : spare);

@@ -305,7 +305,7 @@ class Table {
       }
     }
     if (is_half(kind_.compute) && !kind_.promotes) {
-      for (int n = 64; n <= 192; n += 16) two_teams(128, n);
+      for (int n = 96; n <= 192; n += 16) two_teams(128, n);
       for (const int n : {128, 192, 256}) two_teams(64, n);
       for (const int n : {96, 128}) two_teams(192, n);
     }
