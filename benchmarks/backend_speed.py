@@ -5,7 +5,8 @@
     python benchmarks/backend_speed.py bert-base:32x384 --layers 4 --kernels
 
 The models are Transformers' own, with random weights. Each rival compiles in a process of its own,
-and then they take turns on the GPU. A ratio is the best peer's time over ours.
+and then they take turns on the GPU. A ratio is the best peer's time over ours. Where only a
+token's result is kept, our last layer is shorter, so the ratio with few layers is too high.
 """
 
 import argparse

@@ -5,7 +5,16 @@ Each pattern turns what it finds into a node of torch.ops.rocke, or adds keyword
 
 from torch.fx import GraphModule
 
-from rocke.torch._fusion import attention, convolution, experts, norms, products, rotary, routers
+from rocke.torch._fusion import (
+    attention,
+    convolution,
+    experts,
+    kept_rows,
+    norms,
+    products,
+    rotary,
+    routers,
+)
 from rocke.torch._fusion.graph import Graph
 from rocke.torch._fusion.report import Report, report_of
 
@@ -26,6 +35,7 @@ _PATTERNS = (
     products.norms_before,
     experts.residuals_after,
     norms.residuals_before,
+    kept_rows.kept_rows,
 )
 
 __all__ = ["Report", "fuse"]
