@@ -1,5 +1,6 @@
 // The op append_attention: append_kv, and then paged_attention of the q that it gives. It has the
-// ports and options of both, and their checks.
+// ports and options of both, and their checks. With the setting `appends` the decode kernel does
+// both; see new_tokens.h.
 #include <algorithm>
 
 #include "kernels/attention/append.h"

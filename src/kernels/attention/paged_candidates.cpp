@@ -165,13 +165,15 @@ std::pair<Config, bool> by_tokens(Config config, const Problem& problem, const M
   // Shares even out unequal lengths. That pays where one workgroup could be left with more keys.
   constexpr int kMostKeysOfPart = 2048;
   constexpr int kMostTickets = 32;
+  constexpr int kKeysAlone = 128;  // that one workgroup takes sooner than a cluster merges
   const Target& target = machine.target;
   const int64_t units = machine.compute_units;
   const int64_t tiles =
       problem.length_q * problem.kv_heads * ceil_div<int64_t>(problem.group, kDecodeRows);
   const auto room = static_cast<unsigned>(std::max<int64_t>(units / tiles, 1));
   const int64_t steps = ceil_div<int64_t>(problem.length_k, config.tile[1]);
-  const auto busy = static_cast<unsigned>(std::clamp<int64_t>(steps / (2 * config.slices), 1, 8));
+  const auto busy =
+      static_cast<unsigned>(std::clamp<int64_t>(problem.length_k / (2 * kKeysAlone), 1, 8));
   int cluster = target.has(Feature::Clusters)
                     ? static_cast<int>(std::min(std::bit_floor(room), std::bit_ceil(busy)))
                     : 1;
@@ -181,7 +183,7 @@ std::pair<Config, bool> by_tokens(Config config, const Problem& problem, const M
   config.balance = Balance::Tokens;
   config.one_launch = false;
   config.pipeline.cluster = cluster;
-  config.turns = cluster > 1 ? 2 : 4;
+  config.turns = cluster > 1 ? kKeysAlone / (config.slices * config.tile[1]) : 4;
   int64_t on_a_unit = decode_workgroups(config);
   if (target.has(Feature::EarlyLaunch)) {
     config.pipeline.stages = 2;
@@ -197,7 +199,12 @@ std::pair<Config, bool> by_tokens(Config config, const Problem& problem, const M
   config.splits = static_cast<int>(std::clamp<int64_t>(std::min(fitting, useful), 1, kMostTickets));
   const int64_t parts = int64_t{config.splits} * cluster;
   const bool fills = problem.batch == 1 && 4 * tiles * parts >= 3 * units;
-  const int64_t most_keys = kMostKeysOfPart * parts / (fitting > 0 ? 1 : 2);
+  // More is risked where that also saves the append's launch.
+  const bool sparing = fitting == 0 || (problem.batch > 1 && !config.appends);
+  const int64_t most_keys = kMostKeysOfPart * parts / (sparing ? 2 : 1);
+  // On NVIDIA wide heads leave no registers for the new tokens, and two launches measured quicker.
+  if (config.appends && target.has(Feature::Ptx) && std::ranges::max(problem.dims) > 128)
+    return {config, false};
   return {config, fills || problem.mean_keys() <= static_cast<double>(most_keys)};
 }
 
