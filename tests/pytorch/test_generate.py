@@ -17,6 +17,7 @@ from rocke.torch import generate
 from rocke.torch._generate import session
 
 ENDLESS = {"eos_token_id": None}
+NEVER_MET = {"eos_token_id": 999}  # the host must watch for it all the same
 _models = {}
 
 
@@ -121,7 +122,7 @@ def test_pages_are_given_by_need_and_keep_their_contents_as_the_cache_grows(plac
     monkeypatch.setattr("rocke.torch._generate.pages._FEWEST", 1)
     monkeypatch.setattr("rocke.torch._generate.engine._STRETCH", 2)
     model, prompts = fresh(place), prompts_of(62, 3, 31)
-    check_greedy(model, prompts, generate(model, prompts, max_new_tokens=6, **ENDLESS))
+    check_greedy(model, prompts, generate(model, prompts, max_new_tokens=6, **NEVER_MET))
     assert len(engine_of(model)._pages.caches[0]) == 3 + 1 + 2
 
 
@@ -221,7 +222,7 @@ def test_the_models_own_settings_are_never_dropped(model, monkeypatch):
 
 def test_a_step_is_one_graph_and_a_warm_call_captures_nothing(gpu, monkeypatch):
     model, prompts = build("llama", torch.bfloat16, gpu), prompts_of(9, 30)
-    check_greedy(model, prompts, generate(model, prompts, max_new_tokens=600, **ENDLESS))
+    check_greedy(model, prompts, generate(model, prompts, max_new_tokens=600, **NEVER_MET))
     generate(model, prompts, max_new_tokens=2)
     monkeypatch.setattr(engine_of(model).traced.program, "run", None)
     prompts = prompts_of(20, 15, seed=1)

@@ -128,7 +128,9 @@ class Engine:
     ) -> None:
         """Starts the work that draws each row's token number `step`."""
         if step % _STRETCH == 0:
-            more = min(step + _STRETCH, settings.new_tokens) - 1
+            # Tokens that are sure to come get their pages at once, since a move costs the graphs.
+            sure = settings.least_tokens if settings.stops else settings.new_tokens
+            more = min(max(step + _STRETCH, sure), settings.new_tokens) - 1
             self._give_pages(batch, np.where(reader.stopped, 1, [len(p) + more for p in prompts]))
         changed = [each.follow(max(map(len, prompts)) + step) for each in self.traced.frequencies]
         if step == 0:

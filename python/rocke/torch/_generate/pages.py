@@ -10,7 +10,6 @@ from torch import Tensor
 from rocke.torch._generate.attention import PAGE
 
 _FEWEST = 32  # pages
-_WORTH_FREEING = 2**30  # bytes
 
 Form = tuple[Sequence[int], torch.dtype]
 
@@ -30,13 +29,9 @@ class Pages:
         wanted = np.arange(table.shape[1]) * PAGE < lengths[:, None]
         table[~wanted] = -1
         kept, needed = table[table >= 0], int(wanted.sum())
-        held = sum(cache.nbytes for cache in self.caches)
         moves = needed > self._count
         if moves:
             self._resize(max(needed, self._count * 5 // 4, _FEWEST), keep=bool(kept.size))
-        elif not kept.size and held > _WORTH_FREEING and self._count > 4 * max(needed, _FEWEST):
-            self._resize(max(needed, _FEWEST), keep=False)
-            moves = True
         free = np.ones(self._count, bool)
         free[kept] = False
         table[wanted & (table < 0)] = np.flatnonzero(free)[: needed - kept.size]
