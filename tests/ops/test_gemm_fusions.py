@@ -249,3 +249,19 @@ def test_one_launch_adds_to_its_result_in_place(device, codegen):
     out, config = before.copy(), one_launch(2, 16, 128, 4, parts=2, norm="rms")
     gemm(a, b, norm="rms", residual=out, out=out, config=config, device=device, codegen=codegen)
     assert gemm_error(out, a, b, norm="rms", residual=before) <= 1
+
+
+@pytest.mark.parametrize("widths", [(2563,), (2320, 2320)])
+def test_columns_are_dealt_out_evenly_among_hoppers_units(device, widths):
+    if rocke.device(device).arch != "sm_90a":
+        pytest.skip("other targets keep whole tiles")
+    random = np.random.default_rng(14)
+    a, b = normal(random, (2, 1024)), matrices(random, 1024, widths)
+    keywords = {"bias": tuple(normal(random, n) for n in widths), "norm": "rms"}
+    keywords["activation"] = "swiglu" if len(widths) == 2 else None
+    before = normal(random, (2, widths[0]))
+    out = before.copy()
+    gemm(a, b, residual=out, out=out, constant_b=True, device=device, **keywords)
+    assert gemm_error(out, a, b, residual=before, **keywords) <= 1
+    plan = explain(gemm, a, b, device=device, **keywords)
+    assert "columns" in str(plan.kernel)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "kernels/common/access.h"
 #include "kernels/gemm/epilogue.h"
@@ -27,6 +28,7 @@ struct StreamedGemmSpec {
   int parts = 1;     // of b
   StreamedNormForm norm;
   bool preloads = false;  // its first weights, before it waits for earlier kernels
+  bool narrowed = false;  // a workgroup takes fewer columns than its tile has
 };
 
 std::vector<Setting> settings_of(StreamedGemmSpec& spec) {
@@ -35,6 +37,7 @@ std::vector<Setting> settings_of(StreamedGemmSpec& spec) {
                                    {"ragged_k", spec.ragged_k},
                                    {"gathered", spec.gathered},
                                    {"parts", spec.parts},
+                                   {"narrowed", spec.narrowed},
                                    {"preloads", spec.preloads}});
   spec.norm.add_settings(settings);
   return settings;
@@ -45,6 +48,7 @@ Signature streamed_signature(const StreamedGemmSpec& spec) {
   if (spec.gathered > 0) signature.tensor(kColumnsName, DType::I32);
   add_part_parameters(signature, spec.gemm.form, spec.parts);
   spec.norm.add_parameters(signature);
+  if (spec.narrowed) signature.integers({"columns"});
   return signature;
 }
 
@@ -159,7 +163,7 @@ StreamPlan checked_stream(const StreamedGemmSpec& spec, const Target& target) {
   if (config != streamed_config(stream_shape(config)) || arguments != GemmArguments::Strided)
     fail("streamed takes no settings but tile, stages, min_waves, and waves such as 1x4.");
   StreamedForm weights = streamed_form(form);
-  weights.ragged = {spec.ragged_n, spec.ragged_k};
+  weights.ragged = {spec.ragged_n || spec.narrowed, spec.ragged_k};
 
   StreamPlan plan(weights, form.a.dtype, stream_shape(config), target);
   check_range("gathered", spec.gathered, 0, kMostGatheredBytes / 2);
@@ -192,9 +196,13 @@ std::optional<StreamShape> shape_for_chains(const GemmProblem& problem, int toke
   };
   if (problem.gated) {
     if (tokens <= 8 && k <= 2048) return shape(32, 128, 8, 1);
-    if (tokens <= 2) return shape(32, 128, 4, share > 6 ? 1 : 2);
+    // A unit holds four workgroups of one stage, or two of two.
+    if (tokens <= 2) return shape(32, 128, 4, share > 0.8 * 4 * std::ceil(share / 4) ? 1 : 2);
     if (tokens <= 4) return shape(64, 128, 4, 1);
   } else if (tokens <= 2) {
+    if (tokens == 2 && share > 2 && share <= 3) return shape(16, 128, 4, 2);
+    if (share > 1 && share <= 1.8 && k <= 4096 && problem.more.empty())
+      return shape(32, 128, 16, 1);
     if (share > 1) return shape(16, 256, 4, share > 3 && share <= 4 ? 1 : 2);
     if (k >= 4096) return problem.constant_b ? shape(16, 256, 16, 1) : shape(16, 256, 8, 2);
     return share > 0.5 ? shape(16, 128, 16, 1) : shape(16, 256, 8, 1);
@@ -206,13 +214,43 @@ std::optional<StreamShape> shape_for_chains(const GemmProblem& problem, int toke
   return std::nullopt;
 }
 
+// The columns that a workgroup takes. A unit cannot load much more than its share of the memory's
+// rate, so if some had one workgroup more than the rest, the memory would idle while they finish.
+// Fewer columns than the tile's give every unit as many.
+int64_t even_columns(const GemmProblem& problem, const GemmConfig& config, const Machine& machine) {
+  const int64_t n = problem.c.shape[1],
+                most = std::max(config.tile[1] / (problem.gated ? 2 : 1), 1);
+  const bool halves = problem.gated && problem.more.size() == 1 && problem.b.shape[0] == n;
+  if (!machine.target.has(Feature::EarlyLaunch) || !is_half(problem.b.dtype) ||
+      problem.blocks[kScaleB] || problem.m() > config.tile[0] ||
+      problem.batches() != std::array<int64_t, 2>{1, 1} || !(problem.more.empty() || halves))
+    return most;
+  const double share = 1.0 * n / static_cast<double>(most * machine.compute_units);
+  // Smaller workgroups have fewer loads in flight, which only a clear imbalance repays.
+  if (n <= kStreamRows * machine.compute_units || share > 16 || share > 0.93 * std::ceil(share))
+    return most;
+  const int64_t resident = std::max(config.min_waves * machine.target.simds / config.waves[1], 1);
+  auto of_unit = static_cast<int64_t>(std::ceil(share));
+  if (of_unit > resident) of_unit = round_up(of_unit, resident);
+  const int64_t even = ceil_div(n, of_unit * machine.compute_units);
+  return 2 * even >= most ? even : most;
+}
+
+// Ends the result, and all that is read beside it, at a column.
+GemmParameters ending_at(GemmParameters p, const GemmForm& form, Value end) {
+  p.c.extents[1] = end;
+  for (int i = kResidual; i < kInputKinds; ++i)
+    if (const auto& input = form.inputs[i]; input && input->varies[1]) p.inputs[i].extents[1] = end;
+  return p;
+}
+
 // Each workgroup measures the rows again. Where kernels start early, a norm in a launch of its own
 // takes less time than much of that.
 bool pays_to_normalize(const GemmProblem& problem, double workgroups, const Machine& machine) {
   constexpr double kMostBytesOfUnit = 200 << 10;
   const double of_unit = workgroups / machine.compute_units;
   return !machine.target.has(Feature::EarlyLaunch) ||
-         (problem.m() <= 8 && of_unit <= 8 &&
+         (problem.m() <= 8 && of_unit <= 10 &&
           of_unit * problem.a.size_in_bytes() <= kMostBytesOfUnit);
 }
 
@@ -332,9 +370,10 @@ ir::KernelDef build_streamed(const Settings& settings, const Target& target) {
   const Team team(b, shape.waves * target.wave_size);
 
   // The tiles of one run of columns are neighbours, so that they share its weights in L2.
-  const int columns = shape.rows() / form.halves();
+  const int most = shape.rows() / form.halves();
+  const Value columns = whole.narrowed ? p["columns"] : b.integer(most);
   const Value across = b.op(Opcode::BlockIdY) + b.op(Opcode::BlockIdZ) * b.op(Opcode::GridDimY);
-  const Value per_matrix = ir::ceil_div(p.n, columns);
+  const Value per_matrix = whole.narrowed ? (p.n + columns - 1) / columns : ir::ceil_div(p.n, most);
   const Value count = p["batches"] ? per_matrix * p["batches"] : per_matrix;
   const auto [batch, column] = locate_tile(p, min(across, count - 1), per_matrix);
   const GemmTile job{{b.op(Opcode::BlockIdX) * shape.tokens(), column * columns}, batch, p.m};
@@ -344,6 +383,13 @@ ir::KernelDef build_streamed(const Settings& settings, const Target& target) {
   std::vector<GemmParameters> halves;
   for (const Value first : weights.first_rows)
     halves.push_back(part_at(p, form, whole.parts, first));
+  if (whole.narrowed) {
+    weights.taken = min(columns, p.n - job.origin[1]);
+    halves[0] = ending_at(halves[0], form, job.origin[1] + weights.taken);
+    // The gate's own bias ends where the other half's starts.
+    if (TensorView& bias = halves[0].inputs[kBias]; bias && whole.parts > 1)
+      bias.extents[1] = min(bias.extents[1], p.n);
+  }
   weights.codes = job.of(halves[0].b);
   if (form.gated && whole.parts > 1) weights.second_codes = job.of(halves[1].b);
   if (plan.weights.scale) weights.scale = job.of(p.tensor(kBlockNames[kScaleB]));
@@ -476,6 +522,15 @@ void add_gemm_streamed(Planner& planner, const GemmProblem& problem, const GemmC
                         1 + static_cast<int>(problem.more.size()),
                         StreamedNormForm::of(problem, config.tile[0], threads)};
   spec.preloads = problem.constant_b && target.has(Feature::EarlyLaunch) && spec.gathered == 0;
+  const int64_t taken = even_columns(problem, config, planner.machine);
+  spec.narrowed = taken < columns;
+  if (spec.narrowed) {
+    // A tile then starts at any column.
+    spec.gemm.form.c.memory.width = 1;
+    for (std::optional<GemmInput>& input : spec.gemm.form.inputs)
+      if (input) input->matrix.memory.width = 1;
+    arguments.set("columns", taken);
+  }
   add_part_arguments(arguments, problem);
   if (problem.norm) add_norm_arguments(arguments, *problem.norm);
   if (problem.a_columns) arguments.set(std::string(kColumnsName), *problem.a_columns);
@@ -485,7 +540,8 @@ void add_gemm_streamed(Planner& planner, const GemmProblem& problem, const GemmC
   if (!streams_parts(problem, columns))
     fail("joined needs b and biases of one layout, each with a multiple of {} columns.", columns);
   const int64_t down = ceil_div<int64_t>(problem.m(), config.tile[0]);
-  const int64_t across = gemm_workgroups(problem, config) / down;
+  const int64_t across =
+      spec.narrowed ? ceil_div(problem.c.shape[1], taken) : gemm_workgroups(problem, config) / down;
   if (across > INT32_MAX - kLongestAxis || down > UINT32_MAX / threads)
     fail("the result has too many tiles of {}x{} for one launch.", config.tile[0], columns);
   const int64_t runs = ceil_div(across, kLongestAxis);

@@ -55,8 +55,9 @@ class StreamLoop::Steps {
     const int each = p_.shape.rows() / static_cast<int>(matrix.first_rows.size());
     for (const Value first : matrix.first_rows) {
       const Value own = first + loop.lane_row();
+      const Value last = (matrix.taken ? first + matrix.taken : matrix.rows) - 1;
       for (int row = 0; row < each; row += kStreamRows / p_.lane_rows)
-        rows_.push_back(p_.weights.ragged[0] ? SplitIndex{min(own + row, matrix.rows - 1)}
+        rows_.push_back(p_.weights.ragged[0] ? SplitIndex{min(own + row, last)}
                                              : SplitIndex{own, row});
     }
     // In LDS the lanes' first pieces of a run are side by side, then their second ones, and so on.

@@ -49,7 +49,8 @@ int StreamedForm::group() const {
 
 Value StreamedMatrix::row_at(Value index, int count) const {
   const int each = count / static_cast<int>(first_rows.size());
-  return min(select(index < each, first_rows.front(), first_rows.back()) + index % each, rows - 1);
+  const Value within = taken ? min(index % each, taken - 1) : index % each;
+  return min(select(index < each, first_rows.front(), first_rows.back()) + within, rows - 1);
 }
 
 StreamedMatrix StreamedMatrix::of_run(size_t run) const {

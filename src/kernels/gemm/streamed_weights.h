@@ -38,6 +38,7 @@ struct StreamedMatrix {
   ir::Value rows, k;
   std::vector<ir::Value> first_rows;
   tile::TensorView second_codes = {};  // of the second run, if it is in a matrix of its own
+  ir::Value taken = {};  // if given: the rows of each run, of which the last fills the rest of it
 
   // The row at `index` in a tile of `count`. Past the end it is the last.
   ir::Value row_at(ir::Value index, int count) const;
