@@ -1,6 +1,7 @@
 #include "kernels/gemm/several.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/common/views.h"
 #include "kernels/gemm/candidates.h"
@@ -87,6 +88,16 @@ Candidate best_for(const GemmProblem& problem, const Machine& machine, int split
   return ranked(gemm_candidates(problem, machine, problem.k > 0 ? split_k : 0), machine)[0];
 }
 
+double least_seconds(const std::vector<Candidate>& candidates, const Machine& machine) {
+  double least = HUGE_VAL;
+  for (const Candidate& each : candidates)
+    if (each.obstacle.empty()) least = std::min(least, estimate(each.work, machine).seconds);
+  return least;
+}
+
+// Launches of their own are offered only if they promise to be so much quicker.
+constexpr double kLeastGainApart = 1.05;
+
 }  // namespace
 
 std::vector<Candidate> several_candidates(const GemmProblem& problem, const Machine& machine,
@@ -108,8 +119,12 @@ std::vector<Candidate> several_candidates(const GemmProblem& problem, const Mach
     each.work.insert(each.work.end(), others.begin(), others.end());
   }
   const GemmProblem whole = problem.normalized();
-  if (obstacle_to_joining(whole, machine.target).empty())
-    std::ranges::move(tiled_candidates(whole, machine, split_k), std::back_inserter(all));
+  if (obstacle_to_joining(whole, machine.target).empty()) {
+    std::vector<Candidate> joined = tiled_candidates(whole, machine, split_k);
+    // A ranker sees only the longest launch, and would judge it by the whole result's size.
+    if (least_seconds(joined, machine) < least_seconds(all, machine) * kLeastGainApart) all.clear();
+    std::ranges::move(joined, std::back_inserter(all));
+  }
   if (split_k <= 1 && !problem.invariant)
     std::ranges::move(streamed_candidates(whole, machine), std::back_inserter(all));
   return all;

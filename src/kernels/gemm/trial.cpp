@@ -304,6 +304,11 @@ void GemmTrial::add_epilogue(Work& work, double rounds) const {
   work.stored += results * (6 * curved + 4 * !form.function.empty());
   work.step.bytes +=
       static_cast<double>(whole_inputs) * results * bytes(form.c.dtype) / std::max(work.steps, 1.0);
+  // Such a result leaves eight columns at a time. An input that no stage holds is then waited for
+  // as often.
+  const auto [m, n, k] = config_.tile;
+  if (whole_inputs > 0 && form.c.memory.inner == 0 && n % 16 != 0 && m * n > (m + n) * k)
+    work.round_trips += n / 8.0;
   if (config_.teams == 1) return;
   // A team has half the threads. What the other's products do not cover of its epilogue counts.
   const Rates& rates = machine_.target.rates;
