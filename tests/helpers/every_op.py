@@ -66,6 +66,9 @@ class Caller:
             return False
         if result is None:
             return True
+        if str(result.type) == "tensormap":
+            b.op("tma_prefetch", result)
+            return True
         if result.type == BUFFER:
             result = b.buffer_load(result, 0, 0, I32)
         elif not result.type.is_data:
