@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from rocke.devices import warn
 from rocke.torch._fusion import Report, fuse
 from rocke.torch._fusion.graph import Left
+from rocke.torch._fusion.whole_layers import DECOMPOSITIONS
 
 
 def backend(
@@ -89,7 +90,8 @@ def _traced(module: GraphModule, inputs: Sequence[Any]) -> GraphModule:
     with torch.set_grad_enabled(state[0]), mode, enable_python_dispatcher():
         # A graph may reshape an input in place. One with no axes may stand for a Python number.
         fakes = [each.detach() if getattr(each, "ndim", 0) else each for each in fakes]
-        traced = make_fx(lambda *args: PropagateUnbackedSymInts(module).run(*args))(*fakes)
+        run = PropagateUnbackedSymInts(module).run
+        traced = make_fx(lambda *args: run(*args), DECOMPOSITIONS)(*fakes)
         if _global_state() != state:
             raise Left("it switches gradients or autocast on or off for the code after it")
     # AOTAutograd would take these constants for buffers of the model, and look for their source.

@@ -109,7 +109,28 @@ SCORES = {
     ),
     "a row that is all filled": (
         lambda s, i, j, extra: s.masked_fill(j >= i, LOWEST),
+        ["attention: bias"],
+    ),
+    "a row that is all filled with a little": (
+        lambda s, i, j, extra: s.masked_fill(j >= i, -4),
         None,
+    ),
+    "a row whose keys an earlier fill hides": (
+        lambda s, i, j, extra: s.masked_fill(j < 2, -torch.inf).masked_fill(j > i, LOWEST),
+        None,
+    ),
+    "a row whose keys another bias hides": (
+        lambda s, i, j, extra: (
+            s
+            + torch.where(j < 2, -torch.inf, 0).to(s.dtype)
+            + torch.where(j <= i, 0, LOWEST).to(s.dtype)
+        ),
+        ["attention: bias"],
+    ),
+    "booleans that are added": (lambda s, i, j, extra: s + (j <= i), ["attention: bias"]),
+    "integers that are added": (
+        lambda s, i, j, extra: s + torch.where(j <= i, 0, -10000),
+        ["attention: bias"],
     ),
     "a factor after the bias": (
         lambda s, i, j, extra: (s + extra) * 2,
@@ -201,6 +222,16 @@ def test_rotary_embedding_is_found_where_it_is_one(case, place):
     function, angles, wanted = ROTATIONS[case]
     x, angles = normal(place, (2, 4, 5, 16), angles)
     assert checked(function, x, angles * 3).fused == wanted
+
+
+def test_a_result_that_stays_in_float32_is_not_rounded(place):
+    def program(x, angles):
+        return (x.float() @ x.float().mT / 16).softmax(-1) @ x.float(), by_halves(x, angles)
+
+    tensors = *normal(place, (2, 4, 5, 16)), torch.randn(5, 8, device=place)
+    done = checked(program, *tensors)
+    torch.testing.assert_close(done(*tensors), program(*tensors))
+    assert done.fused == ["attention", "rotary"]
 
 
 @pytest.mark.parametrize("rest", ["eager", "inductor"])

@@ -86,6 +86,25 @@ def test_inference_mode_is_fused_too(place):
         assert len(checked(block, *normal(place, (2, 5, 32)), *weights(place)).fused) == 4
 
 
+@pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+def test_pytorchs_own_encoder_layer_is_taken_apart(norm_first, activation, place):
+    how = {"activation": activation, "norm_first": norm_first, "batch_first": True}
+    layer = (
+        torch.nn.TransformerEncoderLayer(32, 2, 48, **how).to(place).eval().requires_grad_(False)
+    )
+    for each in layer.parameters():
+        each += torch.randn_like(each) / 8
+    x, places = torch.randn(2, 5, 32, device=place), torch.arange(5, device=place)
+    masks = {"src_key_padding_mask": torch.stack((places > 4, places > 2))}
+    if norm_first:
+        masks["src_mask"] = places > places[:, None]
+    compiled = Compiled(lambda x: layer(x, **masks))
+    # On a GPU, PyTorch's may take GELU's tanh form.
+    torch.testing.assert_close(compiled(x), layer(x, **masks), atol=3e-3, rtol=0)
+    assert [each[:4] for each in compiled.fused].count("gemm") == 4
+    assert "attention: bias" in compiled.fused
+
+
 def test_the_report_prints_what_was_fused_and_why_the_rest_was_not(place, capsys):
     def program(x, w):
         return F.layer_norm(F.relu(x @ w), (3, 16)).cumsum(0)

@@ -85,6 +85,19 @@ CASES = {
         lambda x, w, u, row, like: (lambda y: torch.where(y > 0, y, like).clamp(max=1))(x @ w),
         ["gemm: epilogue"],
     ),
+    "a factor that its type truncates": (
+        lambda x, w, u, row, like: x @ w * x.new_full((), 2.5, dtype=torch.int32),
+        ["gemm: alpha=2.0"],
+    ),
+    "a term on the host": (
+        lambda x, w, u, row, like: x @ w + torch.tensor(2.0),
+        ["gemm: epilogue"],
+    ),
+    "a power in place": (lambda x, w, u, row, like: (x @ w).pow_(2), ["gemm: epilogue"]),
+    "a norm whose eps adds an axis": (
+        lambda x, w, u, row, like: x * (x.pow(2).mean(-1, True) + x.new_ones(3, 1, 1, 1)).rsqrt(),
+        [],
+    ),
     "a sum with alpha": (lambda x, w, u, row, like: torch.add(x @ w, like, alpha=2), ["gemm"]),
     "a result that grows": (lambda x, w, u, row, like: (x[:1] @ w) + like, ["gemm"]),
     "a gate": (

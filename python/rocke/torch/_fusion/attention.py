@@ -10,6 +10,7 @@ from torch.fx import Node
 from rocke.torch._fusion.graph import Graph, Left, aten
 from rocke.torch._fusion.masks import Mask
 from rocke.torch._fusion.nodes import (
+    FLOATS,
     after,
     arguments,
     before,
@@ -47,6 +48,7 @@ _KERNELS = [
     )
 ]
 _SWAPPED = (0, 2, 1, 3)
+_ABSORBING = -1e30  # from here down, adding a score changes nothing
 
 
 def fused_kernels(graph: Graph) -> None:
@@ -149,7 +151,10 @@ def _written_out(graph: Graph, node: Node) -> None:
         (q, by_q), (k, by_k) = _without_factors(q), _without_factors(k)
         k = graph.permute(k, (0, 1, 3, 2))
         narrow = [unwidened(_unrepeated(each)) for each in (q, k, v)]
-        if len({dtype(each) for each in narrow}) == 1 and equal(shape(narrow[0]), shape(q)):
+        rounded = after(second, is_cast, is_reshape, keeps_rows)
+        if len({dtype(each) for each in (*narrow, rounded)}) == 1 and equal(
+            shape(narrow[0]), shape(q)
+        ):
             q, k, v = narrow if equal(shape(narrow[1])[1], shape(narrow[2])[1]) else (q, k, v)
         if sinks is not None:
             sinks = graph.reshape(sinks, sizes[1:2])
@@ -194,28 +199,35 @@ def _is_scores(node: Any) -> bool:
 
 
 def _without_masks(graph: Graph, scores: Any, mask: Mask, has_sinks: bool) -> Any:
-    biases = []
+    parts = []  # from the last: a result, and either its bias or what is seen and the other score
     while True:
         scores = uncast(scores)
         pairs = [(a, b) for a, b in either(scores, "add") if _is_scores(a) and is_tensor(b)]
         if found := operands(scores, "masked_fill"):
-            inner, seen = found[0], graph.call(aten.bitwise_not.default, found[1])
+            inner, seen, other = found[0], graph.call(aten.bitwise_not.default, found[1]), found[2]
         elif (found := operands(scores, "where")) and is_tensor(found[1]):
-            inner, seen = found[1], found[0]
+            seen, inner, other = found
         elif pairs:
-            (inner, bias), seen = pairs[0], None
-            biases.append(bias)
+            (inner, other), seen = pairs[0], None
         else:
             break
         if not equal(shape(inner), shape(scores)):
             raise Left("its mask is larger than its scores")
-        if seen is not None:
-            score = number(found[2])
-            if score is None or not mask.hide_unless(seen, score, scores, has_sinks and not biases):
-                raise Left("its mask may give all of a row the same finite score")
+        parts.append((scores, seen, other))
         scores = inner
-    for bias in biases:
-        mask.add(bias, finite_too=has_sinks)
+    mask.has_parts = len(parts) > 1
+    for masked, seen, other in parts:
+        if seen is None:
+            mask.add(
+                other if dtype(other) in FLOATS else graph.cast(other, dtype(masked)), has_sinks
+            )
+        elif (score := number(other)) is None:
+            raise Left("its mask puts other numbers in the place of scores")
+        elif not mask.hide_unless(seen, score, masked, has_sinks and not mask.has_parts):
+            if score > _ABSORBING or masked is not parts[-1][0]:
+                raise Left("its mask may give all of a row the same finite score")
+            bias = graph.call(aten.full_like.default, seen, score, dtype=dtype(masked))
+            mask.terms.append(graph.call(aten.masked_fill.Scalar, bias, seen, 0))
     return scores
 
 

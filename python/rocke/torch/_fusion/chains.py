@@ -161,7 +161,8 @@ def keywords_of(graph: Graph, chain: Chain, taken: dict[str, Any], rows: Any) ->
 
     def other_of(name: str) -> Any:
         pairs = either(steps[0], name) if steps else []
-        return next((b for a, b in pairs if root(a) is x and b not in members), None)
+        others = (b for a, b in pairs if root(a) is x and b not in members)
+        return next((each for each in others if number(each) is None), None)
 
     def lacks(*names: str) -> bool:
         return not (taken.keys() | found.keys()) & {*names}
@@ -178,7 +179,7 @@ def keywords_of(graph: Graph, chain: Chain, taken: dict[str, Any], rows: Any) ->
         whole = named and (count == 1 or steps[0] in map(root, steps[1].all_input_nodes))
         if named and whole and root(named[1]) is x and lacks("activation", "residual"):
             take(count, activation=named[0])
-    if lacks("residual") and is_tensor(term := other_of("add")):
+    if lacks("residual", "beta") and is_tensor(term := other_of("add")):
         take(1, residual=operand(term, steps[0]))
     if not steps:
         return found

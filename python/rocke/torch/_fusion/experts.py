@@ -91,6 +91,7 @@ class _Layer:
         _need(self.weights)
         hidden, w_down, bias_down = self._product(rows)
         hidden, activation = _activation(hidden)
+        _need(equal(value(hidden).numel(), self.tokens * self.chosen * shape(hidden)[-1]))
         x, w_gate_up, bias_gate_up = self._product(hidden)
         return activation | {
             "x": self._gathered(self._unmasked(x)),

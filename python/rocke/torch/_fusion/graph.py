@@ -117,18 +117,21 @@ class Graph:
         ):
             return old
         self._made.pop(key, None)
-        self._made[key] = node = self._insert(op, args, keywords)
+        self._made[key] = node = self.insert(op, args, keywords)
         return node
 
     def op(self, name: str, **arguments: Any) -> Node:
         """A node of torch.ops.rocke.NAME. If the op refuses the call, this raises Left."""
         present = {key: each for key, each in arguments.items() if each is not None}
+        places = {value(each).device for each in present.values() if is_tensor(each)}
+        if len(places) > 1 or places.pop().type not in ("cpu", "cuda"):
+            raise Left("its tensors are not all on one GPU, or all on the host")
         op = overload_for(name, present)
         tensors = [each.name for each in op._schema.arguments if not each.kwarg_only]
         last = max(index for index, key in enumerate(tensors) if key in present)
         args = [present.pop(key, None) for key in tensors[: last + 1]]
         try:
-            node = self._insert(op, *map_aggregate((tuple(args), present), self._argument))
+            node = self.insert(op, *map_aggregate((tuple(args), present), self._argument))
         except (TypeError, ValueError) as error:
             raise Left(str(error).removeprefix(f"{name}: ").rstrip(".")) from None
         self._made[node] = node
@@ -171,7 +174,11 @@ class Graph:
 
     def hoist(self, node: Any) -> bool:
         """Moves a view or cast of something earlier up to the present place, if it is one."""
-        if not isinstance(node, Node) or node < self._place:
+        if not isinstance(node, Node):
+            return True
+        if node.meta.get("written"):  # the write may be on the way
+            return False
+        if node < self._place:
             return True
         movable = node.op == "get_attr" or is_cast(node) or (kind(node) and memory.is_view(node))
         if not movable or not all(map(self.hoist, node.all_input_nodes)):
@@ -200,7 +207,8 @@ class Graph:
         if unused and not node.is_impure():
             self.erase(node)
 
-    def _insert(self, op: Callable[..., Any], args: Any, keywords: Any) -> Node:
+    def insert(self, op: Callable[..., Any], args: Any, keywords: Any) -> Node:
+        """A node that nothing shares."""
         known, named = map_arg((args, keywords), value)
         with self._mode, enable_python_dispatcher(), torch.no_grad():
             made = op(*known, **named)

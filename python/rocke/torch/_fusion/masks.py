@@ -41,6 +41,7 @@ class Mask:
     queries: Any
     keys: Any
     hidden_score: float = -torch.inf  # that the False of a boolean mask was turned into
+    has_parts: bool = False  # then the keys that one part leaves may be hidden by another
     lowest: int | None = None  # these two count from the diagonal through the last key
     highest: int | None = None
     conditions: list[Node] = field(default_factory=list)
@@ -63,7 +64,7 @@ class Mask:
             return False
         alone = Mask(self.queries, self.keys)
         alone.require(condition)
-        sees_a_key = not alone.conditions and not self.conditions and not self.terms
+        sees_a_key = not alone.conditions and not self.has_parts
         if score == -torch.inf or finite_too or (sees_a_key and self.queries <= self.keys):
             self.require(condition)
             return True

@@ -3,29 +3,44 @@
 Patterns treat nodes as values. They read an operand later than the graph did, and give results
 other strides. So a node that reads memory which is written later is marked opaque, and a fence
 follows each tensor that is written, returned, or read by its strides. No pattern sees through a
-fence, and at the end it restores the layout that the tensor had.
+fence, and at the end it restores the layout that the tensor had. An op that was traced for one
+layout gets that layout back too.
 """
 
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from operator import is_not
+from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.node import map_arg
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from rocke.torch._fusion.nodes import arguments, dtype, is_tensor, name_of, value
 
 aten = torch.ops.aten
 _READ_BY_STRIDES = ("as_strided", "view_as_", "sym_stride", "sym_storage", "_reshape_alias")
+# Their callers make the operands contiguous, of which a trace shows nothing if they were already.
+_NEED_LAYOUTS = (
+    "native_group_norm", "_scaled_", "_flash_", "_efficient_", "_grouped_mm", "_int_mm", "_weight_",
+    "_cdist", "_pdist", "_embedding_bag", "_thnn_", "_cudnn_", "cudnn_", "miopen_", "mkldnn_",
+)  # fmt: skip
 
 
 def isolate(graph: fx.Graph) -> None:
+    owners: dict[StorageWeakRef, Node] = {}
+    for node in graph.find_nodes(op="placeholder"):
+        if is_tensor(node) and _is_plain(node):
+            storage = StorageWeakRef(value(node).untyped_storage())
+            node.meta["owner"] = owners.setdefault(storage, node)
     for node in graph.nodes:
         _write_out_of_place(node)
     last_write: dict[Node, Node] = {}
@@ -36,8 +51,13 @@ def isolate(graph: fx.Graph) -> None:
             by_strides.update(map(_base, filter(is_tensor, node.all_input_nodes)))
     for node in graph.nodes:
         writes = [last_write.get(_base(each)) for each in node.all_input_nodes]
-        if any(write and node < write for write in writes) or not _is_plain(node):
-            node.meta["opaque"] = True
+        overtaken = any(write and node < write for write in writes)
+        node.meta["opaque"] = overtaken or _is_given_its_result(node) or not _is_plain(node)
+        node.meta["written"] = _base(node) in last_write
+        if _needs_layouts(node):
+            node.meta["operands"] = known = []
+            map_arg((node.args, node.kwargs), known.append)
+            known[:] = map(value, known)
         # A view of such memory must stay a view. Any other may have to copy.
         is_free = _base(node) not in last_write and _base(node) not in by_strides
         if is_free and node.target in (aten.view.default, aten._unsafe_view.default):
@@ -51,14 +71,20 @@ def isolate(graph: fx.Graph) -> None:
     for node in alone:
         if _dense_order(value(node)) is not None:
             with graph.inserting_before(output):
-                output.replace_input_with(node, _fence(node, copies=False))
+                output.replace_input_with(node, _fence(node, value(node)))
     for base in sorted(filter(_is_computed, fenced)):
         with graph.inserting_after(base):
-            fence = _fence(base, copies=base in by_strides)
+            fence = _fence(base, value(base), copies=base in by_strides)
         base.replace_all_uses_with(fence, partial(is_not, fence))
+        if "empty_strided" in name_of(base):  # it may have gaps, and no pattern replaces it
+            del fence.meta["fence"]
 
 
 def restore_layouts(graph: fx.Graph) -> None:
+    for node in [each for each in graph.nodes if "operands" in each.meta]:
+        with graph.inserting_before(node):
+            restored = partial(_as_traced, iter(node.meta.pop("operands")))
+            node.args, node.kwargs = map_arg((node.args, node.kwargs), restored)
     for fence in [node for node in graph.nodes if "fence" in node.meta]:
         (order, copies), known, x = fence.meta["fence"], value(fence), fence.args[0]
         permutes = order != sorted(order)
@@ -86,11 +112,28 @@ def is_view(node: Node) -> bool:
     )
 
 
-def _fence(node: Node, copies: bool) -> Node:
-    fence, known = node.graph.call_function(aten.alias.default, (node,)), value(node)
+def is_read_between(memory: Node, first: Node, last: Node) -> bool:
+    """Whether a node after `first`, up to and with `last`, takes a view of that tensor."""
+    while first is not last:
+        first = first.next
+        if _base(memory) in map(_base, first.all_input_nodes):
+            return True
+    return False
+
+
+def _fence(node: Node, known: torch.Tensor, copies: bool = False) -> Node:
+    fence = node.graph.call_function(aten.alias.default, (node,))
     order = _dense_order(known) or list(range(known.ndim))
     fence.meta |= {"val": known, "opaque": True, "fence": (order, copies)}
+    fence.meta["written"] = node.meta.get("written")
     return fence
+
+
+def _as_traced(operands: Iterator[Any], node: Node) -> Node:
+    known = next(operands)
+    if not _is_computed(_base(node)) or not is_tensor(node) or node.meta.get("written"):
+        return node
+    return node if _dense_order(known) is None else _fence(node, known)
 
 
 def _dense_order(tensor: torch.Tensor) -> list[int] | None:
@@ -128,6 +171,19 @@ def _is_foreign(node: Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
+def _needs_layouts(node: Node) -> bool:
+    """Another library's op may assume whatever it was given in the trace."""
+    name = name_of(node)
+    return name.startswith(_NEED_LAYOUTS) or ("." in name and not name.startswith("rocke."))
+
+
+def _is_given_its_result(node: Node) -> bool:
+    if not isinstance(node.target, OpOverload):
+        return False
+    is_out = any(each.is_out for each in node.target._schema.arguments)
+    return is_out or node.target._overloadname == "into"
+
+
 def _reads_strides(node: Node) -> bool:
     name = name_of(node)
     return _is_foreign(node) or name.startswith(_READ_BY_STRIDES) or node.target is aten.view.dtype
@@ -151,11 +207,21 @@ def _base(node: Node) -> Node:
             node = next(_written(node), node.args[0])
         else:
             break
-    return node
+    owner: Node = node.meta.get("owner", node)  # inputs may be views of one another
+    return owner
 
 
 def _returns(node: Node) -> list[torch._C.Argument]:
     return list(node.target._schema.returns) if isinstance(node.target, OpOverload) else []
+
+
+def _pure_form(op: OpOverload) -> OpOverload | None:
+    def parameters(each: OpOverload) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in each._schema.arguments]
+
+    packet = getattr(aten, op.overloadpacket.__name__[:-1], None)
+    forms = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return next((each for each in forms if parameters(each) == parameters(op)), None)
 
 
 def _write_out_of_place(node: Node) -> None:
@@ -163,18 +229,15 @@ def _write_out_of_place(node: Node) -> None:
     name = name_of(node)
     if not name.endswith("_") or "." in name or name == "copy_":
         return
-    pure = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
-    if pure is None or {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded} & {
-        *node.target.tags
-    }:
+    if {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded} & {*node.target.tags}:
         return
-    x, others = node.args[0], filter(is_tensor, node.all_input_nodes[1:])
-    if not is_tensor(x) or not _is_computed(_base(x)):
+    x, pure = node.args[0], _pure_form(node.target)
+    if pure is None or not is_tensor(x) or not _is_computed(_base(x)) or not _is_plain(node):
         return
-    if torch.Tag.pointwise in pure.tags and any(
-        torch.result_type(value(x), value(each)) != dtype(x) for each in others
-    ):
-        return
+    args, keywords = map_arg((node.args, node.kwargs), value)
+    with enable_python_dispatcher(), torch.no_grad():
+        if pure(*args, **keywords).dtype != dtype(x):
+            return
     step, seen = node, x
     while all(u is step or (u < node and _base(u) is not _base(x)) for u in seen.users):
         if seen is _base(x):

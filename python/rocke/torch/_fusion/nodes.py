@@ -101,10 +101,13 @@ def number(node: Any) -> float | None:
     if name in ("zeros", "ones"):
         return int(name == "ones")
     if name in ("full", "scalar_tensor"):
-        return number(arguments(node)["fill_value" if name == "full" else "s"])
+        fill = number(arguments(node)["fill_value" if name == "full" else "s"])
+        if fill is None or dtype(node).is_floating_point:
+            return fill
+        return int(bool(fill) if dtype(node) == torch.bool else fill)
     if name == "lift_fresh_copy" and not shape(node):
         constant = getattr(node.graph.owning_module, str(node.args[0].target), None)
-        if type(constant) is torch.Tensor and constant.is_cpu:
+        if type(constant) is torch.Tensor and constant.is_cpu and not constant.is_complex():
             with torch.utils._python_dispatch._disable_current_modes():
                 return float(constant)
     return None

@@ -67,6 +67,8 @@ def _written_out(graph: Graph, node: Node) -> None:
             squared = _squared(_mean_of(variance))
             if squared is None or (constant := number(eps)) is None:
                 continue
+            if not equal(shape(squared), shape(node)):
+                continue
             centred = _centred(squared)
             if centred is not None and centred is _centred(x):
                 return _replace(graph, node, "layer_norm", x=centred, eps=float(constant))

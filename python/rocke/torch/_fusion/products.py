@@ -48,8 +48,8 @@ def _product(graph: Graph, node: Node) -> None:
     if not all(isinstance(found.get(key, 1), (int, float)) for key in ("alpha", "beta")):
         raise Left("its alpha or beta is not a constant")
     a, b = tensors[-2:]
-    if equal(shape(a)[-1], 1) and len(tensors) == 2:
-        return graph.replace(node, graph.call(aten.mul.Tensor, a, b))
+    if equal(shape(a)[-1], 1) and len(tensors) == 2 and dtype(a) == dtype(node):
+        return graph.replace(node, graph.insert(aten.mul.Tensor, (a, b), {}))
     if found.get("beta", 1) not in (0, 1):
         raise Left("its beta is neither 0 nor 1")
     # Products of 16-bit floats are exact in float32, so widening them first gains nothing.

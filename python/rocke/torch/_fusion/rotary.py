@@ -6,9 +6,11 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from rocke.torch._fusion.graph import Graph, aten
+from rocke.torch._fusion.memory import is_read_between
 from rocke.torch._fusion.nodes import (
     FLOATS,
     after,
@@ -76,8 +78,10 @@ def _rotation(graph: Graph, node: Node) -> None:
 
     x, end = unwidened(x), after(node, is_cast, is_copy)
     if (whole := _with_the_rest(x, end)) is not None:
-        x, end = unwidened(whole), only_user(end)
+        x, end = unwidened(whole), after(only_user(end), is_cast)
     with graph.at(end):
+        if dtype(end) == torch.float32:  # the op rounds to the type of x
+            x = graph.cast(x, torch.float32)
         rows = [sizes[axis] for axis in order[:-2]]
         tables = [graph.reshape(each, (math.prod(rows), sizes[-1])) for each in (cos, sin)]
         if doubled:
@@ -175,7 +179,7 @@ def _without_norm(graph: Graph, x: Node) -> tuple[Node, dict[str, Any]]:
     normed = before(x, keeps_rows)
     norm = producer(normed, "rocke.rms_norm")
     found = given(norm) if norm else {}
-    if not {"weight", "eps"} <= found.keys() or found.keys() & {"residual", "out_dtype", "config"}:
+    if found.keys() - {"offset", "host_device", "codegen"} != {"x", "weight", "eps"}:
         return x, {}
     keywords = {f"norm_{key}": found.get(key) for key in ("weight", "eps", "offset")}
     return graph.replay(x, normed, found["x"]), keywords
@@ -188,19 +192,14 @@ def into_cache_writes(graph: Graph) -> None:
 
 def _dense_cache(graph: Graph, node: Node) -> None:
     """Two writes along the keys of caches [batch, heads, keys, dim]. A sequence is a page."""
-    _, axis, places, k = arguments(node).values()
-    writes = [each for each in places.users if kind(each) == "index_copy_"]
-    if len(writes) != 2 or node is not max(writes) or axis != 2 or len(shape(node)) != 4:
+    places = arguments(node)["index"]
+    writes = sorted(each for each in places.users if kind(each) == "index_copy_")
+    if len(writes) != 2 or node is not writes[1] or len(shape(node)) != 4:
         return
-    (k_cache, first_axis, _, k), (v_cache, _, _, v) = (
-        arguments(n).values() for n in sorted(writes)
-    )
-    first = min(writes)
-    if first_axis != 2 or not equal(shape(k_cache)[:-1], shape(v_cache)[:-1]) or k_cache is v_cache:
+    (k_cache, k_axis, _, k), (v_cache, v_axis, _, v) = (arguments(n).values() for n in writes)
+    if (k_axis, v_axis) != (2, 2) or not equal(shape(k_cache)[:-1], shape(v_cache)[:-1]):
         return
-    if any(
-        each < node and each is not first for each in (*first.users, *k_cache.users) if first < each
-    ):
+    if is_read_between(k_cache, *writes):
         return
     batch, heads, keys, _ = shape(k_cache)
     starts = graph.call(aten.mul.Tensor, graph.reshape(graph.arange(batch, k), (batch, 1)), keys)
@@ -209,9 +208,9 @@ def _dense_cache(graph: Graph, node: Node) -> None:
         graph.call(aten.ge.Scalar, places, 0),
         graph.call(aten.lt.Scalar, places, keys),
     )
-    outside = graph.call(aten.bitwise_not.default, inside)
-    slots = graph.call(aten.add.Tensor, starts, places)
-    slots = graph.call(aten.masked_fill.Scalar, slots, outside, -1)
+    slots = graph.call(
+        aten.where.ScalarOther, inside, graph.call(aten.add.Tensor, starts, places), -1
+    )
     tokens = batch * shape(k)[2]
 
     def by_token(x: Node) -> Node:

@@ -1,0 +1,55 @@
+"""Ops of PyTorch that stand for a whole layer, as the steps that the patterns know."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def _encoder_layer(
+    x: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    first_weight: Tensor,
+    first_bias: Tensor,
+    second_weight: Tensor,
+    second_bias: Tensor,
+    up_weight: Tensor,
+    up_bias: Tensor,
+    down_weight: Tensor,
+    down_bias: Tensor,
+    mask: Tensor | None = None,
+    mask_type: int | None = None,
+) -> Any:
+    """What nn.TransformerEncoderLayer calls in inference. Its mask hides wherever it is not 0."""
+    seen = None if mask is None else mask == 0
+    if seen is not None and mask_type == 1:  # of padding, [batch, keys]
+        seen = seen[:, None, None]
+
+    def attend(y: Tensor) -> Tensor:
+        qkv = F.linear(y, qkv_weight, qkv_bias).unflatten(-1, (3, heads, width // heads))
+        y = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), seen)
+        return F.linear(y.transpose(1, 2).flatten(2), out_weight, out_bias)
+
+    def feed(y: Tensor) -> Tensor:
+        y = F.linear(y, up_weight, up_bias)
+        return F.linear(F.gelu(y) if use_gelu else F.relu(y), down_weight, down_bias)
+
+    x = x.contiguous()
+    for step, *affine in ((attend, first_weight, first_bias), (feed, second_weight, second_bias)):
+        if norm_first:
+            x = x + step(F.layer_norm(x, (width,), *affine, eps))
+        else:
+            x = F.layer_norm(x + step(x), (width,), *affine, eps)
+    return x
+
+
+DECOMPOSITIONS = {torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer}
