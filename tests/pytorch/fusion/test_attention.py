@@ -148,6 +148,16 @@ def test_attention_that_is_written_out_is_found(case, place):
     assert fused == wanted if wanted else [each[:4] for each in fused] == ["gemm", "gemm"]
 
 
+@pytest.mark.parametrize(("beta", "wanted"), [(1, "attention: bias, causal"), (0, "gemm")])
+def test_scores_that_start_from_a_bias_are_found(beta, wanted, place):
+    def attend(q, k, v, slopes):
+        rows, columns = grid(q, k)
+        scores = slopes.baddbmm(q.flatten(0, 1), k.flatten(0, 1).mT, beta=beta, alpha=0.3)
+        return scores.view(2, 4, 6, 6).masked_fill(columns > rows, -torch.inf).softmax(-1) @ v
+
+    assert checked(attend, *heads(place, 6, 6), *normal(place, (8, 1, 6))).fused[0] == wanted
+
+
 def test_attention_whose_weights_are_returned_stays_apart(place):
     def attend(q, k, v):
         weights = (q @ k.mT).softmax(-1)

@@ -7,6 +7,7 @@ transformers = pytest.importorskip("transformers")
 
 from helpers import tiny_models  # noqa: E402
 from helpers.fusion import Compiled  # noqa: E402
+from rocke.torch import accelerate  # noqa: E402
 
 # How many of each op a model of two layers must have.
 WANTED = {
@@ -52,6 +53,16 @@ def test_a_model_matches_pytorch(name, place):
     ops = [each.split(":")[0] for each in compiled.fused]
     assert {op: ops.count(op) for op in WANTED[name]} == WANTED[name]
     assert not {"mm", "addmm", "bmm", "_grouped_mm", "native_layer_norm"} & compiled.left.keys()
+
+
+def test_convolutions_are_fused_as_much_after_accelerate(place):
+    model = tiny_models.build("resnet", torch.float16, place)
+    inputs = tiny_models.sample_inputs("resnet", torch.float16, place)
+    alone, both = Compiled(model), Compiled(model)
+    wanted = logits(alone, inputs)
+    with accelerate(model):
+        assert tiny_models.error(logits(both, inputs), wanted) < 2e-3
+    assert both.fused == alone.fused
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])

@@ -14,12 +14,14 @@ from rocke.torch._fusion import (
     products,
     rotary,
     routers,
+    whole_layers,
 )
 from rocke.torch._fusion.graph import Graph
 from rocke.torch._fusion.report import Report, report_of
 
 # Those that contain products come before the products.
 _PATTERNS = (
+    whole_layers.accelerated_convolutions,
     convolution.convolutions,
     experts.layers,
     routers.routers,

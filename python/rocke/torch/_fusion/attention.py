@@ -133,21 +133,28 @@ def _written_out(graph: Graph, node: Node) -> None:
         return
     mask = Mask(*sizes[-2:])
     scores = _without_masks(graph, scores, mask, sinks is not None)
+    biased = _biased_product(scores)
     scores, scale = _without_factors(scores)
     softcap = None
     if found := operands(scores, "tanh"):
         scores, inner = _without_factors(found[0])
         softcap, scale = scale, inner * scale
     first = origin(scores)
-    if kind(first) != "bmm" or not equal(shape(first)[-2:], sizes[-2:]) or (softcap or 1) <= 0:
+    factors = operands(first, "bmm")
+    if biased:
+        factors, scale = biased[1:3], float(biased[4])
+    if not factors or not equal(shape(first)[-2:], sizes[-2:]) or (softcap or 1) <= 0:
         raise Left("its scores are changed in a way that the attention kernel lacks")
+    if biased:
+        rows = (1, 1, *shape(biased[0]))[-2:]
+        bias = graph.call(aten.expand.default, biased[0], [shape(first)[0], *rows])
+        mask.terms.append(graph.reshape(bias, (*sizes[:2], *rows)))
 
     with graph.at(second):
-        operands_ = [
+        q, k, v = (
             graph.reshape(each, (*sizes[:2], *shape(each)[-2:]))
-            for each in (*first.args, second.args[1])
-        ]
-        q, k, v = operands_
+            for each in (*factors[:2], second.args[1])
+        )
         (q, by_q), (k, by_k) = _without_factors(q), _without_factors(k)
         k = graph.permute(k, (0, 1, 3, 2))
         narrow = [unwidened(_unrepeated(each)) for each in (q, k, v)]
@@ -163,6 +170,12 @@ def _written_out(graph: Graph, node: Node) -> None:
             second, lambda each: is_reshape(each) and not equal(shape(each.args[0]), shape(new))
         )
         graph.replace(end, new)
+
+
+def _biased_product(scores: Any) -> list[Any]:
+    """The arguments of baddbmm, if the scores are its result and it adds its bias as it is."""
+    found = operands(origin(scores), "baddbmm")
+    return found if len(found) == 5 and found[3] == 1 and type(found[4]) in (int, float) else []
 
 
 def _drops_last(node: Any) -> bool:
@@ -195,7 +208,7 @@ def _is_scores(node: Any) -> bool:
     node = before(node, is_cast, is_reshape)
     if kind(node) in ("add", "mul", "div", "tanh", "masked_fill", "where"):
         return any(_is_scores(each) for each in node.all_input_nodes)
-    return kind(node) == "bmm"
+    return kind(node) in ("bmm", "baddbmm")
 
 
 def _without_masks(graph: Graph, scores: Any, mask: Mask, has_sinks: bool) -> Any:
@@ -215,7 +228,8 @@ def _without_masks(graph: Graph, scores: Any, mask: Mask, has_sinks: bool) -> An
             raise Left("its mask is larger than its scores")
         parts.append((scores, seen, other))
         scores = inner
-    mask.has_parts = len(parts) > 1
+    count = len(parts) + bool(_biased_product(scores))
+    mask.has_parts = count > 1
     for masked, seen, other in parts:
         if seen is None:
             mask.add(
@@ -224,7 +238,7 @@ def _without_masks(graph: Graph, scores: Any, mask: Mask, has_sinks: bool) -> An
         elif (score := number(other)) is None:
             raise Left("its mask puts other numbers in the place of scores")
         elif not mask.hide_unless(seen, score, masked, has_sinks and not mask.has_parts):
-            if score > _ABSORBING or masked is not parts[-1][0]:
+            if score > _ABSORBING or masked is not parts[-1][0] or count > len(parts):
                 raise Left("its mask may give all of a row the same finite score")
             bias = graph.call(aten.full_like.default, seen, score, dtype=dtype(masked))
             mask.terms.append(graph.call(aten.masked_fill.Scalar, bias, seen, 0))

@@ -72,5 +72,7 @@ def _reason(node: fx.Node) -> str:
     if "left" in node.meta:
         return str(node.meta["left"])
     if node.meta.get("opaque") and any(word in name_of(node) for word in _HEAVY):
-        return "it has out=, or an operand is written later, a subclass, or of a size that data sets"
+        return (
+            "it has out=, or an operand is written later, a subclass, or of a size that data sets"
+        )
     return "no pattern takes them"

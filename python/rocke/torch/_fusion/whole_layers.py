@@ -1,10 +1,38 @@
-"""Ops of PyTorch that stand for a whole layer, as the steps that the patterns know."""
+"""Ops that stand for a whole layer, as the steps that the patterns know."""
 
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 from torch.nn import functional as F
+
+from rocke.torch._fusion.graph import Graph, aten
+from rocke.torch._fusion.nodes import dtype, given, is_tensor, only_user, operands, shape
+
+_GEOMETRY = {"stride", "padding", "dilation", "groups"}
+
+
+def accelerated_convolutions(graph: Graph) -> None:
+    graph.rewrite(partial(_reopen, graph), "rocke.conv1d", "rocke.conv2d", "rocke.conv3d")
+
+
+def _reopen(graph: Graph, node: Node) -> None:
+    """One that `accelerate` made becomes ATen's again, to come back with its neighbours fused."""
+    found, axes = given(node), len(shape(node)) - 2
+    order, user = [0, axes + 1, *range(1, axes + 1)], only_user(node)
+    if found.keys() - {"bias"} != {"x", "w", *_GEOMETRY} or operands(user, "permute")[1:] != [
+        order
+    ]:
+        return
+    sides, types = found["padding"], {dtype(each) for each in found.values() if is_tensor(each)}
+    if len(sides) != 2 * axes or sides[::2] != sides[1::2]:
+        return
+    if types in ({torch.float16}, {torch.bfloat16}):  # one of float32 might not come back
+        tensors = graph.permute(found["x"], order), graph.permute(found["w"], order)
+        window = found["stride"], sides[::2], found["dilation"]
+        args = (*tensors, found.get("bias"), *window, False, [0] * axes, found["groups"])
+        graph.replace(user, graph.insert(aten.convolution.default, args, {}))
 
 
 def _encoder_layer(
@@ -28,7 +56,7 @@ def _encoder_layer(
     down_bias: Tensor,
     mask: Tensor | None = None,
     mask_type: int | None = None,
-) -> Any:
+) -> Tensor:
     """What nn.TransformerEncoderLayer calls in inference. Its mask hides wherever it is not 0."""
     seen = None if mask is None else mask == 0
     if seen is not None and mask_type == 1:  # of padding, [batch, keys]
@@ -52,4 +80,4 @@ def _encoder_layer(
     return x
 
 
-DECOMPOSITIONS = {torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer}
+DECOMPOSITIONS = {aten._transformer_encoder_layer_fwd.default: _encoder_layer}
