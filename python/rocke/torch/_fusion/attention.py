@@ -131,7 +131,7 @@ def _written_out(graph: Graph, node: Node) -> None:
     sizes = (1, *shape(scores))[-4:]
     if not equal(shape(weights)[-2:], sizes[-2:]):
         return
-    mask = Mask(*sizes[-2:])
+    mask = Mask(sizes[-2], sizes[-1])
     scores = _without_masks(graph, scores, mask, sinks is not None)
     biased = _biased_product(scores)
     scores, scale = _without_factors(scores)

@@ -134,7 +134,7 @@ def keywords_of(graph: Graph, chain: Chain, taken: dict[str, Any], rows: Any) ->
     members = {chain.start, *chain.steps}
     steps = [each for each in chain.steps if not _only_moves(each)]
     found: dict[str, Any] = {"out_dtype": dtype(chain.end)}
-    done = {chain.start}
+    x = chain.start  # the last step that has become a keyword
 
     def root(node: Any) -> Any:
         while node in members and node is not chain.start and _only_moves(node):
@@ -156,7 +156,6 @@ def keywords_of(graph: Graph, chain: Chain, taken: dict[str, Any], rows: Any) ->
         if not any(root(each) in inner for step in steps[count:] for each in step.all_input_nodes):
             found.update(keywords)
             x = steps[count - 1]
-            done.add(x)
             del steps[:count]
 
     def other_of(name: str) -> Any:
@@ -167,7 +166,6 @@ def keywords_of(graph: Graph, chain: Chain, taken: dict[str, Any], rows: Any) ->
     def lacks(*names: str) -> bool:
         return not (taken.keys() | found.keys()) & {*names}
 
-    x = chain.start
     scaled = scaling(steps[0]) if steps else None
     if scaled and root(scaled[0]) is x and lacks("alpha", "bias", "activation", "residual"):
         take(1, alpha=scaled[1])
@@ -184,7 +182,8 @@ def keywords_of(graph: Graph, chain: Chain, taken: dict[str, Any], rows: Any) ->
     if not steps:
         return found
 
-    names, lines = {x: "x"}, []
+    names = {x: "x"}
+    lines: list[str] = []
     inputs: list[str] = []
     for step in steps:
         texts = []

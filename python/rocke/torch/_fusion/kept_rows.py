@@ -111,7 +111,9 @@ def _row_inputs(node: Node, rows: Any) -> dict[str, Node]:
     if kind(node) not in ("rocke.gemm", *_NORMS):
         return {}
     found = given(node)
-    inputs = {key: found.pop(key) for key in ("a", "x", "residual") if key in found}
+    inputs: dict[str, Node] = {
+        key: found.pop(key) for key in ("a", "x", "residual") if key in found
+    }
     for key, each in found.items():
         if key not in _MATRICES | _OTHERS:
             return {}

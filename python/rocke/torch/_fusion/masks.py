@@ -124,8 +124,8 @@ class Mask:
         if not (difference := _sum(_affine(low), _affine(high), -1)):
             return False
         rates, offset = difference
-        sign = rates.get(_KEY)
-        wanted = {_KEY: sign} | ({} if equal(self.queries, 1) else {_QUERY: -(sign or 0)})
+        sign = rates.get(_KEY, 0)
+        wanted = {_KEY: sign} | ({} if equal(self.queries, 1) else {_QUERY: -sign})
         strict = int((kind(compared) in ("lt", "gt")) != bool(opposite))
         return sign in (1, -1) and rates == wanted and self.bound(sign, -offset - strict)
 
@@ -215,9 +215,9 @@ def _derived(node: Node) -> Affine:
     elif name == "cumsum":
         return first if _is_constant(first, 0) else None
     elif found := operands(node, "slice"):
-        axis, start = found[1] % len(shape(node)) - len(shape(node)), value(found[2]) or 0
-        if type(start) is int and start >= 0 and found[4] == 1:
-            return rates, offset + rates.get(axis, 0) * start
+        axis, skipped = found[1] % len(shape(node)) - len(shape(node)), found[2] or 0
+        if type(skipped) is int and skipped >= 0 and found[4] == 1:
+            return rates, offset + rates.get(axis, 0) * skipped
     elif name == "index":
         return _gathered(node, first)
     elif is_reshape(node):

@@ -55,9 +55,9 @@ def isolate(graph: fx.Graph) -> None:
         node.meta["opaque"] = overtaken or _is_given_its_result(node) or not _is_plain(node)
         node.meta["written"] = _base(node) in last_write
         if _needs_layouts(node):
-            node.meta["operands"] = known = []
-            map_arg((node.args, node.kwargs), known.append)
-            known[:] = map(value, known)
+            operands: list[Node] = []
+            map_arg((node.args, node.kwargs), operands.append)
+            node.meta["operands"] = list(map(value, operands))
         # A view of such memory must stay a view. Any other may have to copy.
         is_free = _base(node) not in last_write and _base(node) not in by_strides
         if is_free and node.target in (aten.view.default, aten._unsafe_view.default):

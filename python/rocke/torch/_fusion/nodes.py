@@ -106,7 +106,7 @@ def number(node: Any) -> float | None:
             return fill
         return int(bool(fill) if dtype(node) == torch.bool else fill)
     if name == "lift_fresh_copy" and not shape(node):
-        constant = getattr(node.graph.owning_module, str(node.args[0].target), None)
+        constant: Any = getattr(node.graph.owning_module, str(node.args[0].target), None)
         if type(constant) is torch.Tensor and constant.is_cpu and not constant.is_complex():
             with torch.utils._python_dispatch._disable_current_modes():
                 return float(constant)
@@ -132,7 +132,7 @@ def is_cast(node: Any) -> bool:
     if kind(node) != "_to_copy":
         return False
     before, after = value(node.args[0]), value(node)
-    return before.dtype in FLOATS and after.dtype in FLOATS and before.device == after.device
+    return {before.dtype, after.dtype} <= {*FLOATS} and bool(before.device == after.device)
 
 
 def is_reshape(node: Any) -> bool:
@@ -145,7 +145,7 @@ def is_reshape(node: Any) -> bool:
         return long == sorted(long)
     if name in _SELECTIONS:
         return equal(value(node).numel(), value(node.args[0]).numel())
-    return is_cast(node) and dtype(node) == dtype(node.args[0])
+    return is_cast(node) and dtype(node) is dtype(node.args[0])
 
 
 def is_copy(node: Any) -> bool:

@@ -9,7 +9,6 @@ from torch.fx import Node
 from rocke.torch._fusion.graph import Graph
 from rocke.torch._fusion.nodes import (
     after,
-    arguments,
     before,
     dtype,
     either,
@@ -125,13 +124,10 @@ def _without_groups(node: Node) -> tuple[Any, dict[str, Any]]:
     if not found or number(found[2]) != -torch.inf or len(shape(node)) != 2:
         return node, {}
     kept = operands(found[1], "bitwise_not", "logical_not")
-    spread = kept and origin(before(kept[0], lambda each: kind(each) == "_to_copy"))
-    marks = operands(origin(spread.args[0]), "scatter") if kind(spread) == "expand" else []
-    if (
-        not marks
-        or (number(marks[0]), number(marks[3])) != (0, 1)
-        or "reduce" in arguments(origin(spread.args[0]))
-    ):
+    spread: Any = kept and origin(before(kept[0], lambda each: kind(each) == "_to_copy"))
+    scatter: Any = origin(spread.args[0]) if kind(spread) == "expand" else None
+    marks = operands(scatter, "scatter")
+    if len(marks) != 4 or (number(marks[0]), number(marks[3])) != (0, 1):  # a fifth is `reduce`
         return node, {}
     totals = (
         _best_of(marks[2]) if is_last(marks[1], marks[0]) and marks[2].args[1:] == (1,) else None

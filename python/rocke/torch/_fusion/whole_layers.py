@@ -64,7 +64,8 @@ def _encoder_layer(
 
     def attend(y: Tensor) -> Tensor:
         qkv = F.linear(y, qkv_weight, qkv_bias).unflatten(-1, (3, heads, width // heads))
-        y = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), seen)
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)
+        y = F.scaled_dot_product_attention(q, k, v, seen)
         return F.linear(y.transpose(1, 2).flatten(2), out_weight, out_bias)
 
     def feed(y: Tensor) -> Tensor:
@@ -72,11 +73,14 @@ def _encoder_layer(
         return F.linear(F.gelu(y) if use_gelu else F.relu(y), down_weight, down_bias)
 
     x = x.contiguous()
-    for step, *affine in ((attend, first_weight, first_bias), (feed, second_weight, second_bias)):
+    for step, gain, bias in (
+        (attend, first_weight, first_bias),
+        (feed, second_weight, second_bias),
+    ):
         if norm_first:
-            x = x + step(F.layer_norm(x, (width,), *affine, eps))
+            x = x + step(F.layer_norm(x, (width,), gain, bias, eps))
         else:
-            x = F.layer_norm(x + step(x), (width,), *affine, eps)
+            x = F.layer_norm(x + step(x), (width,), gain, bias, eps)
     return x
 
 
