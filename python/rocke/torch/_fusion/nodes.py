@@ -139,7 +139,7 @@ def is_reshape(node: Any) -> bool:
     """Whether it has its first operand's elements, in the same order."""
     name = kind(node)
     if name in _RESHAPES:
-        return dtype(node) == dtype(node.args[0])
+        return dtype(node) is dtype(node.args[0])
     if name in _PERMUTES:
         long = [axis for axis in _order(node) if not equal(shape(node.args[0])[axis], 1)]
         return long == sorted(long)
