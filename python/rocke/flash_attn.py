@@ -284,8 +284,12 @@ def _options(
 ) -> dict[str, Any]:
     check_constant("softmax_scale", softmax_scale)
     check_constant("softcap", softcap)
-    if len(window_size) != 2:
-        raise ValueError(f"window_size is {window_size}, but must be (left, right).")
+    if window_size is None or len(window_size) != 2 or any(side is None for side in window_size):
+        raise ValueError(
+            f"window_size is {window_size}, but must be (left, right); -1 is no limit."
+        )
+    if softcap is None:
+        raise TypeError("softcap is None, but must be a number. 0 turns it off.")
     return {
         "scale": softmax_scale,
         "causal": bool(causal),

@@ -210,3 +210,10 @@ def test_refusals_name_the_argument(place):
     }.items():
         with pytest.raises(ValueError, match=name):
             fa.flash_attn_with_kvcache(q, cache, cache, **options)
+
+
+@pytest.mark.parametrize("given", [{"window_size": (None, 0)}, {"softcap": None}])
+def test_none_for_a_number_is_refused_by_name(given):
+    q = torch.zeros(1, 1, 1, 16)
+    with pytest.raises((TypeError, ValueError), match=next(iter(given))):
+        fa.flash_attn_func(q, q, q, **given)
