@@ -85,6 +85,23 @@ def test_the_implicit_kernels_tiles_apply_a_norm(device):
             assert reference.conv_error(y, reference.conv, x, w, **fused) <= 1, config
 
 
+def test_two_teams_take_any_result_and_residual(device):
+    if rocke.device(device).arch != "sm_90a":
+        pytest.skip("two teams need wgmma")
+    random = seeded(8)
+    x, w = normal(random, (20, 30, 33, 128), BF16), normal(random, (272, 1, 1, 64), BF16)
+    shape = (20, 30, 33, 272)
+    fused = batch_norm(random, 272) | {"groups": 2, "activation": "relu"}
+    ranked = ops.explain(ops.conv2d, x, w, device=device, **fused).candidates
+    config = next(each.config for each in ranked if "teams=2" in each.config)
+    for out, dtype in ((nans(shape, F32), F32), (nans(shape, BF16, offset=1), BF16), (None, BF16)):
+        fused["residual"] = normal(random, shape, dtype)
+        residual = fused["residual"].copy()
+        out = residual if out is None else out
+        ops.conv2d(x, w, out=out, device=device, config=config, **fused | {"residual": residual})
+        assert reference.conv_error(out, reference.conv, x, w, **fused) <= 1
+
+
 @pytest.mark.parametrize(
     "names", [("weight",), ("bias",), ("mean", "variance"), ("weight", "bias")], ids="+".join
 )
@@ -118,6 +135,14 @@ def test_a_workgroup_of_the_stem_kernel_takes_several_tiles(device):
     random = seeded(3)
     x = normal(random, (3 * rocke.device(device).compute_units + 1, 2, 2, 2), F16)
     check(device, x, normal(random, (8, 2, 2, 2), F16), "kernel=stem")
+
+
+def test_a_max_pool_keeps_nan_and_both_infinities(device):
+    x = F16.type([-np.inf, -np.inf, -1, np.inf, -2, np.nan, -3, -0.0]).reshape(1, 1, 8, 1)
+    for taps in (1, 5):  # a small window is unrolled
+        window = {"kernel_size": (taps, 2), "stride": (1, 1), "padding": (taps // 2, 1)}
+        y = ops.max_pool(x, device=device, **window)
+        np.testing.assert_array_equal(y, reference.max_pool(x, **window))
 
 
 def test_an_infinity_reaches_only_the_stems_sums_that_it_is_a_term_of(device):
