@@ -129,10 +129,8 @@ def _channels_second(graph: Graph, node: Node) -> Node:
 
 
 def _is_small(node: Node, w: Node) -> bool:
-    terms, results = (
-        size if type(size) is int else size.node.hint
-        for size in (math.prod(shape(w)[1:]), value(node).numel())
-    )
+    sizes: list[Any] = [math.prod(shape(w)[1:]), value(node).numel()]
+    terms, results = (size if type(size) is int else size.node.hint for size in sizes)
     return bool(terms <= _MOST_F32_TERMS and terms * results <= _MOST_F32_PRODUCTS)
 
 
