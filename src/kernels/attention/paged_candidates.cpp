@@ -173,7 +173,7 @@ std::pair<Config, bool> by_tokens(Config config, const Problem& problem, const M
   const auto room = static_cast<unsigned>(std::max<int64_t>(units / tiles, 1));
   const int64_t steps = ceil_div<int64_t>(problem.length_k, config.tile[1]);
   const auto busy =
-      static_cast<unsigned>(std::clamp<int64_t>(problem.length_k / (2 * kKeysAlone), 1, 8));
+      static_cast<unsigned>(std::clamp<int64_t>(steps / (int64_t{2} * config.slices), 1, 8));
   int cluster = target.has(Feature::Clusters)
                     ? static_cast<int>(std::min(std::bit_floor(room), std::bit_ceil(busy)))
                     : 1;
