@@ -29,7 +29,12 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 class Convolution(Replaced):
     """`forward` stays PyTorch's, and calls this."""
 
-    _rocke_part, _rocke_ops = "convolutions", "conv1d, conv2d or conv3d"
+    _rocke_part = "convolutions"
+
+    @property
+    def _rocke_ops(self: Any) -> str:
+        axes = self.weight.ndim - 2
+        return "conv1d" if axes == 1 else f"conv{axes}d, with copies unless it is channels_last"
 
     def _conv_forward(self: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         alike = x.dtype == weight.dtype or (autocasting(x) and weight.dtype in FLOATS)
