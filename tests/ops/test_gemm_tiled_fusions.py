@@ -159,3 +159,15 @@ def test_inputs_that_are_fetched_early_meet_their_own_tiles(device, config):
     assert (
         gemm_error(result, a, b, epilogue=lambda x, _, __, u, v, w: x * u + v - w, **keywords) <= 1
     )
+
+
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_joining_changes_no_bit_under_batch_invariance(device, activation):
+    random = seeded()
+    rows = 3000 if rocke.device(device).arch == "sm_90a" else 70
+    a, b = normal(random, (rows, 136), BF16), weights(random, 136, (rows // 5 * 4,) * 2)
+    keywords = {"activation": activation, "device": device}
+    with rocke.batch_invariant():
+        whole = gemm(a, np.concatenate(b, axis=1), **keywords)
+        np.testing.assert_array_equal(gemm(a, b, **keywords), whole)
+        np.testing.assert_array_equal(gemm(a[:3], b, **keywords), whole[:3])
