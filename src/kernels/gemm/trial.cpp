@@ -229,6 +229,15 @@ double GemmTrial::efficiency() const {
   if (by_tma() && row_.converts && !on_.problem.group_sizes)
     share /= (0.75 + 32.0 / on_.kind.grain) * (form.b.dtype == DType::FP4E2M1 ? 1.5 : 1);
   if (on_.kind.promotes && !row_.converts) share /= 1 + 16.0 / std::min(on_.kind.grain, k);
+  // Long products run at the card's limit of power, and a small tile spends more of it on loads.
+  // As measured over 80 ms, 128x128 is then 5% slower than 128x192.
+  if (config_.atom[0] == 64 && is_half(on_.kind.compute) && !on_.problem.group_sizes) {
+    const GemmProblem& problem = on_.problem;
+    const double products = static_cast<double>(problem.m()) * static_cast<double>(problem.k) *
+                            static_cast<double>(problem.n());
+    const double length = std::clamp(products / 4e10 - 0.5, 0.0, 1.0);
+    share *= std::pow(std::min(m * n / (128.0 * 192), 1.0), 0.13 * length);
+  }
   return share;
 }
 
