@@ -94,6 +94,19 @@ def test_joined_b_have_a_batch_and_strides_of_their_own(device, seed):
     check(device, a, b, out, f"{joining(device)[seed]} joined=yes", bias=bias, beta=0.5)
 
 
+@pytest.mark.parametrize(
+    ("widths", "block", "activation"),
+    [((41, 70, 9), 1, None), ((64, 192), 64, None), ((45, 45), 1, "swiglu")],
+)
+def test_joined_b_share_the_scales_of_their_columns(device, widths, block, activation):
+    random = seeded(widths)
+    a, b = normal(random, (50, 96), F16), weights(random, 96, widths, F16)
+    scale_b = random.uniform(0.5, 2, (1, sum(widths) // block)).astype(np.float32)
+    out = nans((50, widths[0] if activation else sum(widths)), F16)
+    for config in joining(device)[:2]:
+        check(device, a, b, out, f"{config} joined=yes", scale_b=scale_b, activation=activation)
+
+
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1151", "gfx1201", "sm_90a"])
 def test_the_dispatcher_joins_the_products_of_a_prompt(arch):
     a = np.zeros((1000, 1024), BF16)
