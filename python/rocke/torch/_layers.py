@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.utils import parametrize
 
 from rocke.torch._gemm import gemm, linear
@@ -172,6 +174,11 @@ def own_forward(layer: nn.Module, x: Tensor) -> Tensor:
     return type(layer).forward(layer, x)
 
 
+def is_plain(weight: Tensor) -> bool:
+    """A quantiser may have put a subclass with its own ops in its place since the swap."""
+    return type(weight) in (nn.Parameter, Tensor, FakeTensor, FunctionalTensor)
+
+
 def takes(layer: Any, forward: Forward, x: Any) -> bool:
     """Whether `forward` gives what the layer would for this argument, in the same type."""
     if not isinstance(x, Tensor) or x.dtype not in FLOATS:
@@ -179,6 +186,8 @@ def takes(layer: Any, forward: Forward, x: Any) -> bool:
     if x.is_nested or x.layout is not torch.strided or x.ndim == 0:
         return False
     weight = layer.weight
+    if weight is not None and not is_plain(weight):
+        return False
     if autocasting(x):  # which type a norm then gives differs by class and device
         return forward in (_linear, _transposed_linear) and weight.dtype in FLOATS
     if weight is None:

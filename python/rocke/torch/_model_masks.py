@@ -27,6 +27,8 @@ _supports: dict[type, tuple[str, bool]] = {}
 
 def register_masks(name: str) -> None:
     transformers = import_module("transformers")
+    for function in (_support, _ignores_padded_rows):  # as a decorator, it would import Dynamo
+        torch.compiler.assume_constant_result(function)
     masks = transformers.AttentionMaskInterface()
     boolean, masking = masks["sdpa"], import_module("transformers.masking_utils")
     is_tracing = import_module("transformers.utils.import_utils").is_tracing
@@ -124,7 +126,6 @@ def _may_leave_out(config: Any, q_length: int, kv_length: int, **keywords: Any) 
     )
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _support(config: Any) -> str:
     """The least that models of this configuration need of a mask, by the attention they support.
 
@@ -136,7 +137,6 @@ def _support(config: Any) -> str:
     return _known_support(config)[0]
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _ignores_padded_rows(config: Any) -> bool:
     """Flash attention gives zeros for a query that sees no key, so its models allow that."""
     return _known_support(config)[1]

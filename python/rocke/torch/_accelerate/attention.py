@@ -9,6 +9,7 @@ from torch import nn
 from rocke.torch._accelerate.changes import Changes
 from rocke.torch._accelerate.probes import methods_naming
 from rocke.torch._model_masks import why_not_switchable
+from rocke.torch._registries import why_unknown_attention
 from rocke.torch._transformers import register_attention
 
 _NAME = "rocke"
@@ -43,7 +44,8 @@ def take(model: nn.Module, changes: Changes) -> dict[nn.Module, str]:
             refusal = why_not_switchable(module)
         if hasattr(config := vars(module).get("config"), "_attn_implementation"):
             configs[id(config)] = config
-            own = refusal or (_withholds_mask(module) if is_attention(module) else None)
+            own = refusal or why_unknown_attention(config)
+            own = own or (_withholds_mask(module) if is_attention(module) else None)
             if own is not None:
                 refusals.setdefault(id(config), own)
         for child in module.children():

@@ -19,8 +19,16 @@ from torch.nn import functional
 
 from rocke.torch._accelerate.changes import Changes
 from rocke.torch._accelerate.probes import agrees, attempt, first_line, probing
-from rocke.torch._layers import FLOATS, HALVES, obstacle, records_gradient, with_parameters
+from rocke.torch._layers import (
+    FLOATS,
+    HALVES,
+    is_plain,
+    obstacle,
+    records_gradient,
+    with_parameters,
+)
 from rocke.torch._operations import call
+from rocke.torch._registries import why_unknown_experts
 
 _NAME = "rocke"
 _OPTION = "_experts_implementation_internal"
@@ -124,6 +132,8 @@ def _eager(module: Any) -> Any:
 def _takes(module: Any, x: Any, ids: Any, weights: Any) -> bool:
     if x.ndim != 2 or ids.ndim != 2 or ids.shape != weights.shape:
         return False
+    if not is_plain(module.down_proj):
+        return False
     # A quantised weight has no gradient, although Transformers leaves it asking for one.
     if _is_fp8(module):
         return x.dtype in HALVES and not records_gradient(x, weights)
@@ -206,6 +216,8 @@ def _refusal(module: Any, gate: dict[str, Any] | None) -> str | None:
         return "its weights are not those that Transformers' experts interface names"
     if not hasattr(type(module).forward, "__wrapped__"):
         return "it has a forward of its own"
+    if reason := why_unknown_experts(module.config):
+        return reason
     if any(type(each) is not nn.Parameter for each in module.parameters()):
         return "its parameters are not plain tensors"
     if not _is_fp8(module):

@@ -13,6 +13,7 @@ from rocke.torch._layers import (
     FLOATS,
     Replaced,
     epsilon,
+    is_plain,
     obstacle,
     records_gradient,
     takes,
@@ -38,6 +39,7 @@ class Convolution(Replaced):
 
     def _conv_forward(self: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         alike = x.dtype == weight.dtype or (autocasting(x) and weight.dtype in FLOATS)
+        alike = alike and is_plain(weight)
         if not alike or x.dtype not in FLOATS or x.is_nested or x.layout is not torch.strided:
             return self._rocke_original._conv_forward(self, x, weight, bias)
         padding = self.padding

@@ -15,12 +15,13 @@ class Acceleration:
     In all else it stands for the model, so that `model = accelerate(model)` works.
     """
 
-    __slots__ = ("__weakref__", "_rocke_call", "_rocke_model", "_rocke_rows")
+    __slots__ = ("__dict__", "__weakref__", "_rocke_call", "_rocke_model", "_rocke_rows")
     _rocke_call: Changes
     _rocke_model: nn.Module
     _rocke_rows: list[Row]
 
     def __init__(self, model: nn.Module, changes: Changes, rows: list[Row]) -> None:
+        object.__setattr__(self, "__dict__", vars(model))  # torch.compile reads it directly
         object.__setattr__(self, "_rocke_model", model)
         object.__setattr__(self, "_rocke_call", changes)
         object.__setattr__(self, "_rocke_rows", rows)
@@ -53,9 +54,25 @@ class Acceleration:
     def __class__(self) -> type:
         return type(self._rocke_model)
 
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self._rocke_model(*args, **keywords)
+
     @property
-    def __call__(self) -> Any:
-        return self._rocke_model.__call__
+    def forward(self) -> Any:
+        """torch.compile looks for it in the class."""
+        return self._rocke_model.forward
+
+    def __bool__(self) -> bool:
+        return bool(self._rocke_model)
+
+    def __len__(self) -> int:
+        return len(self._rocke_model)
+
+    def __iter__(self) -> Any:
+        return iter(self._rocke_model)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._rocke_model[key]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._rocke_model, name)
