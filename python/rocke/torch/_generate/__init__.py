@@ -4,6 +4,7 @@ The files, from the call inwards:
 
     settings.py   the keywords and prompts of a call
     session.py    keeps an engine for each model, and notices when the model has changed
+                  (twin.py, reachable.py)
     engine.py     the host's loop, which gives out pages (pages.py) and reads tokens (reader.py)
     batch.py      the state on the device, and the steps that advance it, each one graph (steps.py)
     program.py    runs the trace at any number of tokens, less what is constant (folding.py)

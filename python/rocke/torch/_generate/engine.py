@@ -16,7 +16,7 @@ from rocke.torch._generate.reader import Reader
 from rocke.torch._generate.settings import Ids, Prompts, Settings
 from rocke.torch._generate.steps import Graphs
 from rocke.torch._generate.trace import trace
-from rocke.torch._generate.twin import Survey
+from rocke.torch._generate.twin import Survey, survey
 
 _MOST_BATCHES = 8
 _STRETCH = 256  # steps for which pages are given out at once
@@ -29,7 +29,8 @@ def _places(weights: Sequence[Any]) -> list[Any]:
 class Engine:
     def __init__(self, model: Any, now: Survey) -> None:
         self.traced = trace(model, now)
-        self._form, self._configs = now.form, copy.deepcopy(now.configs)
+        # A hook may have changed its own variables as it was traced.
+        self._form, self._configs = survey(model).form, copy.deepcopy(now.configs)
         self._weights: list[weakref.ref[Tensor]] = []
         self._places: list[Any] = []
         self._pages = Pages(self.traced.program.cache_forms, self.traced.device)

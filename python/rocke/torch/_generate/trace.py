@@ -26,6 +26,7 @@ from rocke.torch._generate.program import Inputs, Program
 from rocke.torch._generate.tokenwise import check_tokenwise
 from rocke.torch._generate.twin import Survey, make_twin, replace_tensors
 from rocke.torch._layers import Swapped, take_off_rocke
+from rocke.torch._registries import why_unknown_attention
 
 _tracing = threading.Lock()  # PyTorch's tracer changes global state
 
@@ -63,15 +64,20 @@ def _trace(model: Any, survey: Survey) -> Traced:
     if device.type not in ("cpu", "cuda"):
         raise NotImplementedError(f"its weights are on the device {device}")
     for kind in set(map(type, survey.weights)):
-        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if _computes_by_itself(kind):
             raise NotImplementedError(f"it has weights of the tensor subclass {kind.__name__}")
     twin = make_twin(model)
     accelerate(twin, only=("experts", "linear_attention", "quantized"))
+    configs = []
     for module in twin.modules():
         if Swapped in type(module).__bases__:  # the fusion pass chooses its own ops for these
             take_off_rocke(module)
         if hasattr(vars(module).get("config"), "_attn_implementation"):
-            module.config._attn_implementation = attention.NAME
+            configs.append(module.config)
+    for reason in filter(None, map(why_unknown_attention, configs)):
+        raise NotImplementedError(reason)
+    for config in configs:
+        config._attn_implementation = attention.NAME
     frequencies = take_over_frequencies(twin)
     weights = [*survey.weights, *(each.values for each in frequencies)]
     traced = _prime_for(survey)
@@ -98,6 +104,7 @@ def _trace(model: Any, survey: Survey) -> Traced:
     graph = module.graph
     given = list(graph.find_nodes(op="placeholder"))
     inputs, weight_nodes = Inputs(*given[:5]), given[5:]
+    _take_weights(module, dict(zip(map(id, weights), weight_nodes)))
     caches = _take_caches(graph, given[-1])
     _drop_padding(graph, traced)
     _count_from_positions(graph, inputs.positions, traced)
@@ -136,6 +143,21 @@ def _prime_for(survey: Survey) -> int:
     own = set(numbers([survey.configs, [tuple(each.shape) for each in survey.weights]]))
     primes = (n for n in count(1021) if all(n % factor for factor in range(2, n)))
     return next(prime for prime in primes if all(each % prime for each in own))
+
+
+def _computes_by_itself(kind: Any) -> bool:
+    """A stand-in for a weight is a plain tensor, and would lose such a class's own ops."""
+    own = getattr(kind.__torch_function__, "__func__", None)
+    plain = own in (None, Tensor.__torch_function__.__func__)
+    return not plain or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _take_weights(module: Any, by_id: dict[int, Node]) -> None:
+    """A hook or a wrapped forward may reach the model's own weights, and not the twin's."""
+    for node in module.graph.find_nodes(op="get_attr"):
+        if (weight := by_id.get(id(getattr(module, node.target)))) is not None:
+            node.replace_all_uses_with(weight)
+            module.graph.erase_node(node)
 
 
 def _take_caches(graph: Graph, last_input: Node) -> list[Node]:

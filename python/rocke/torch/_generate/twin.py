@@ -7,13 +7,15 @@ from functools import partial
 from importlib import import_module
 from types import MethodType
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import Tensor, nn
 
+from rocke.torch._generate.reachable import describe
+
 _DEVICES = ("cpu", "cuda")
-_PLAIN = frozenset((bool, int, float, str, tuple))
+_PLAIN = frozenset((bool, int, float, str, type(None)))
+_TABLES = frozenset(vars(nn.Module())) - {"training"}
 
 
 @dataclass(frozen=True)
@@ -33,17 +35,22 @@ def survey(model: nn.Module) -> Survey:
     form += (torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in _DEVICES)
     modules = [model]
     seen = {id(model)}
+    others = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
     for module in modules:
         own = module.__dict__
-        form += type(module), type(module).forward, "forward" in own and ref(own["forward"])
-        form += *own["_forward_hooks"], *own["_forward_pre_hooks"]
+        form += type(module), type(module).forward
+        if own["_forward_hooks"] or own["_forward_pre_hooks"]:
+            others += module, own["_forward_hooks"], own["_forward_pre_hooks"]
         tensors = [*own["_parameters"].values(), *own["_buffers"].values()]
-        for value in own.values():
-            kind = type(value)
-            if kind in _PLAIN:
-                form.append(value if kind is not tuple else _plain_items(value))
+        for name, value in own.items():
+            if name in _TABLES:
+                continue
+            if (kind := type(value)) in _PLAIN:
+                form.append(value)
             elif kind is Tensor:
                 tensors.append(value)
+            else:
+                others.append(value)
         for tensor in tensors:
             if tensor is not None and id(tensor) not in places:
                 places[id(tensor)] = len(weights)
@@ -57,11 +64,8 @@ def survey(model: nn.Module) -> Survey:
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 modules.append(child)
+    form += describe(others, seen | configs.keys())
     return Survey(weights, form, [getattr(each, "__dict__", None) for each in configs.values()])
-
-
-def _plain_items(values: tuple[Any, ...]) -> list[Any]:
-    return [value for value in values if type(value) in _PLAIN]
 
 
 def make_twin(model: nn.Module) -> Any:
