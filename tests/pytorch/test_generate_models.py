@@ -11,8 +11,9 @@ from helpers import checkpoints
 from helpers.generation import check_greedy, prompts_of
 from helpers.tiny_models import DECODERS, build, tiny_model
 from rocke.torch import accelerate, generate
+from rocke.torch._fusion.memory import is_view
+from rocke.torch._fusion.nodes import name_of
 from rocke.torch._generate import session
-from rocke.torch._generate.nodes import is_view, name_of
 
 ENDLESS = {"eos_token_id": None}
 # A rounding may change which experts a token takes, unless it takes all that it may.
@@ -51,9 +52,9 @@ def test_an_accelerated_model_runs_and_a_layer_is_five_ops(place):
     check(accelerate(model))
     program = session._sessions[model].engine.traced.program
     launched = [n for n in program._body if not is_view(n) and n not in program._kept]
-    assert len(list(filter(name_of, launched))) == 1 + 2 * 5 + 1
+    assert sum(name_of(n) not in ("", "getitem") for n in launched) == 1 + 2 * 5 + 1
     assert not program._looked_up
-    assert all(n.kwargs["constant_b"] for n in launched if name_of(n) == "rocke::gemm")
+    assert all(n.kwargs["constant_b"] for n in launched if name_of(n) == "rocke.gemm")
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "longrope"])

@@ -10,11 +10,11 @@ from enum import IntEnum
 import torch
 from torch.fx import Graph, Node
 
+from rocke.torch._fusion.memory import is_view
+from rocke.torch._fusion.nodes import arguments, name_of
 from rocke.torch._generate.nodes import (
-    arguments_of,
     has_tokens,
-    is_view,
-    name_of,
+    is_mutable,
     storages_of,
     tensors_of,
     token_axes,
@@ -23,7 +23,7 @@ from rocke.torch._generate.nodes import (
 
 aten = torch.ops.aten
 _LARGEST_CONSTANT = 2**16  # elements; a larger one would be a second copy of a weight
-_LOOKUPS = ("rocke::embedding", "aten::index", "aten::index_select", "aten::gather")
+_LOOKUPS = ("rocke.embedding", "index", "index_select", "gather")
 
 
 class Needs(IntEnum):
@@ -63,7 +63,7 @@ def fold(graph: Graph, given: dict[Node, Needs], positions: Node, traced: int) -
                 graph.erase_node(node)
     tables: dict[Node, Node] = {}
     for node in list(graph.nodes):
-        if name_of(node) in ("rocke::append_attention", "rocke::rotary"):
+        if name_of(node) in ("rocke.append_attention", "rocke.rotary"):
             _rotate_by_tables(node, folded, tables, positions, traced)
     return folded
 
@@ -76,8 +76,8 @@ def _needs(node: Node, folded: Folded, written: set[int], traced: int) -> Needs:
     if needs == Needs.POSITIONS and name_of(node) in _LOOKUPS:  # the model's own table
         source = node.all_input_nodes[0]
         if folded.needs[source] < Needs.POSITIONS:
-            given = arguments_of(node)
-            indices = given["indices"] if name_of(node) == "aten::index" else ()
+            given = arguments(node)
+            indices = given["indices"] if name_of(node) == "index" else ()
             axis = next((i for i, each in enumerate(indices) if each), given.get("dim", 0))
             rows = tensors_of(source)[0].shape[axis]
             folded.learned_positions = min(rows, folded.learned_positions or rows)
@@ -85,7 +85,7 @@ def _needs(node: Node, folded: Folded, written: set[int], traced: int) -> Needs:
     if is_view(node) and not (needs < Needs.POSITIONS and has_tokens(node, traced)):
         return needs
     value = node.meta.get("val")
-    if not isinstance(value, torch.Tensor) or (name_of(node) and node.target._schema.is_mutable):
+    if not isinstance(value, torch.Tensor) or is_mutable(node):
         return Needs.TOKENS
     if needs < Needs.POSITIONS:
         small = value.numel() <= _LARGEST_CONSTANT and not has_tokens(node, traced)
@@ -98,7 +98,7 @@ def _needs(node: Node, folded: Folded, written: set[int], traced: int) -> Needs:
 def _rotate_by_tables(
     node: Node, folded: Folded, tables: dict[Node, Node], positions: Node, traced: int
 ) -> None:
-    given = arguments_of(node)
+    given = arguments(node)
     rows, angles = given.get("positions"), [given["cos"], given["sin"]]
     if any(folded.needs.get(each) != Needs.POSITIONS for each in angles):
         return
@@ -113,7 +113,7 @@ def _rotate_by_tables(
                 aten.view.default, (positions, [*leading])
             )
         given["positions"].meta["val"] = positions.meta["val"].view(leading)
-    elif rows is not None and name_of(rows) == "aten::arange" and rows.args == (traced,):
+    elif rows is not None and name_of(rows) == "arange" and rows.args == (traced,):
         given["positions"] = None  # attention knows each token's place in its sequence
     else:
         return

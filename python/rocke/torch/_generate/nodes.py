@@ -1,24 +1,12 @@
 """Questions about the nodes of a traced graph. `traced` is the prime number of its tokens."""
 
 from collections.abc import Iterable
-from operator import getitem
-from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
-
-def name_of(node: Node) -> str:
-    """Such as "aten::mm". It is empty for what is no operator."""
-    schema = getattr(node.target, "_schema", None)
-    return "" if schema is None else str(schema.name)
-
-
-def arguments_of(node: Node) -> dict[str, Any]:
-    """All of an operator's arguments by name, with their defaults."""
-    declared = node.target._schema.arguments
-    defaults = {each.name: each.default_value for each in declared}
-    return defaults | dict(zip(defaults, node.args)) | dict(node.kwargs)
+from rocke.torch._fusion.memory import is_view
+from rocke.torch._fusion.nodes import arguments
 
 
 def tensors_of(node: Node) -> list[Tensor]:
@@ -40,10 +28,8 @@ def storages_of(node: Node) -> set[int]:
     return {each.untyped_storage()._cdata for each in tensors_of(node)}
 
 
-def is_view(node: Node) -> bool:
-    if node.target is getitem:
-        return is_view(node.args[0])
-    return name_of(node) == "aten::_unsafe_view" or getattr(node.target, "is_view", False)
+def is_mutable(node: Node) -> bool:
+    return hasattr(node.target, "_schema") and bool(node.target._schema.is_mutable)
 
 
 def written_storages(nodes: Iterable[Node]) -> set[int]:
@@ -52,8 +38,8 @@ def written_storages(nodes: Iterable[Node]) -> set[int]:
         # After fusion, a view's fake value may no longer share the storage of its source's.
         if is_view(node) and storages_of(node) & written:
             written |= storages_of(node.args[0])
-        if name_of(node) and node.target._schema.is_mutable:
-            given = arguments_of(node)
+        if is_mutable(node):
+            given = arguments(node)
             for each in node.target._schema.arguments:
                 if each.is_write and isinstance(given[each.name], Node):
                     written |= storages_of(given[each.name])

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
+from rocke.torch._fusion.nodes import arguments, name_of
 from rocke.torch._generate.folding import Needs, fold
 from rocke.torch._generate.nodes import (
-    arguments_of,
     has_tokens,
-    name_of,
+    is_mutable,
     storages_of,
     tensors_of,
     token_axes,
@@ -57,14 +57,14 @@ class Program:
         given = dict.fromkeys([*inputs, *caches], Needs.TOKENS)
         given |= dict.fromkeys([*weights, *constants], Needs.WEIGHTS)
         for node in constants:  # a literal, as opposed to a tensor that the model holds somewhere
-            if all(name_of(user) == "aten::lift_fresh_copy" for user in node.users):
+            if all(name_of(user) == "lift_fresh_copy" for user in node.users):
                 given[node] = Needs.NOTHING
         folded = fold(graph, given | {inputs.positions: Needs.POSITIONS}, inputs.positions, traced)
         self.learned_positions = folded.learned_positions
 
         nodes = [node for node in graph.nodes if node.op == "call_function"]
         self._logits: Node = graph.output_node().all_input_nodes[0]
-        effects = [node for node in nodes if name_of(node) and node.target._schema.is_mutable]
+        effects = [node for node in nodes if is_mutable(node)]
         self._body = _needed(nodes, [self._logits, *effects], folded.is_kept)
         self._kept = dict.fromkeys(filter(folded.is_kept, self._body))
         self.has_folded = bool(self._kept)
@@ -109,7 +109,7 @@ class Program:
             elif node in kept:
                 values[node] = kept[node]
             elif node in states:
-                given = dict(map_arg(arguments_of(node), values.__getitem__))
+                given = dict(map_arg(arguments(node), values.__getitem__))
                 values[node] = run_with_state(given, states[node], starts)
             else:
                 values[node] = self._compute(node, values, tokens)
@@ -126,7 +126,7 @@ class Program:
             return size // self._traced * tokens if counts else size
 
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-        if name_of(node).startswith("aten::"):
+        if getattr(node.target, "namespace", None) == "aten":
             names = [each.name for each in node.target._schema.arguments]
             args = [resized(each) if name in SIZES else each for name, each in zip(names, args)]
             kwargs = {key: resized(each) if key in SIZES else each for key, each in kwargs.items()}

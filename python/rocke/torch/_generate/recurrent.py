@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from rocke.torch._generate.nodes import arguments_of, name_of, tensors_of
+from rocke.torch._fusion.nodes import arguments, name_of
+from rocke.torch._generate.nodes import tensors_of
 from rocke.torch._generate.pages import Form
 
-RECURRENT = ("rocke::causal_conv1d", "rocke::gated_delta_rule")
+RECURRENT = ("rocke.causal_conv1d", "rocke.gated_delta_rule")
 _OWN_STATE = ("state", "slots", "initial_state", "has_initial_state", "cu_seqlens")
 
 
 def state_form(node: Node, traced: int) -> Form:
     """Of one sequence."""
-    given = arguments_of(node)
+    given = arguments(node)
     value = {name: tensors_of(each)[0] for name, each in given.items() if isinstance(each, Node)}
     tokens = value["x" if "x" in value else "v"]
     if value.keys() & _OWN_STATE or tokens.shape[:2] != (1, traced):

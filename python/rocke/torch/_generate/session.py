@@ -4,8 +4,9 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from importlib import import_module
 from operator import is_
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
@@ -13,10 +14,12 @@ from torch import Tensor
 from rocke.torch._accelerate.model import accelerate
 from rocke.torch._accelerate.mxfp4 import is_mxfp4
 from rocke.torch._accelerate.weights import possible_forms
-from rocke.torch._generate.engine import Engine
 from rocke.torch._generate.settings import Prompts, Settings
 from rocke.torch._generate.twin import survey
 from rocke.torch._layers import Replaced
+
+if TYPE_CHECKING:
+    from rocke.torch._generate.engine import Engine
 
 
 class Session:
@@ -32,7 +35,9 @@ class Session:
             now = survey(model)
             if self.engine is None or not self.engine.fits(now):
                 self.free()
-                self.engine = Engine(model, now)
+                # It needs the fusion pass, whose import would slow that of rocke.torch.
+                engine: Engine = import_module("rocke.torch._generate.engine").Engine(model, now)
+                self.engine = engine
             self.engine.adopt(now.weights)
             if error := self.engine.objection(model, prompts, settings):
                 raise error

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from rocke.torch._generate.nodes import arguments_of, has_tokens, name_of, tensors_of, token_axes
+from rocke.torch._fusion.nodes import arguments, name_of
+from rocke.torch._generate.nodes import has_tokens, tensors_of, token_axes
 
 # The arguments that may count tokens.
 SIZES = frozenset(("size", "shape", "sizes", "start", "end", "length", "repeats", "output_size"))
@@ -38,20 +39,20 @@ _ROWWISE = (
 
 
 def is_stateful(node: Node) -> bool:
-    return name_of(node).removeprefix("rocke::") in _STATEFUL
+    return name_of(node).removeprefix("rocke.") in _STATEFUL
 
 
 def check_tokenwise(graph: Graph, traced: int) -> None:
     # Experts sort their rows, and put the results back in the tokens' order.
     orders: set[Node] = set()
     for node in graph.nodes:
-        sorts = name_of(node) == "rocke::moe_sort" or not orders.isdisjoint(node.all_input_nodes)
+        sorts = name_of(node) == "rocke.moe_sort" or not orders.isdisjoint(node.all_input_nodes)
         if sorts and not any(each.is_floating_point() for each in tensors_of(node)):
             orders.add(node)
-        if sorts and name_of(node) == "aten::index":
+        if sorts and name_of(node) == "index":
             continue
         if node.op == "call_function" and (fault := _fault(node, traced)):
-            raise NotImplementedError(f"it {fault} ({name_of(node) or node.target})")
+            raise NotImplementedError(f"it {fault} ({node.target})")
 
 
 def _fault(node: Node, traced: int) -> str | None:
@@ -65,13 +66,13 @@ def _fault(node: Node, traced: int) -> str | None:
         return "calls a function that is no operator"
     if torch.Tag.nondeterministic_seeded in node.target.tags and "attention" not in name_of(node):
         return "draws random numbers, as dropout does unless model.eval() was called"
-    given = arguments_of(node)
+    given = arguments(node)
     if any(_counts_tokens(value, traced) for name, value in given.items() if name not in SIZES):
         return "computes with the number of tokens"
     reads = any(has_tokens(each, traced) for each in node.all_input_nodes)
     if not reads and not has_tokens(node, traced):
         return None
-    namespace, _, name = name_of(node).partition("::")
+    namespace, name = node.target.namespace, name_of(node).rpartition(".")[2]
     if namespace == "rocke" and name in _STATEFUL:
         return None
     sizes = ([each.shape[axis] for axis in token_axes(each, traced)] for each in results)

@@ -12,16 +12,12 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from rocke.torch._accelerate.model import accelerate
+from rocke.torch._fusion import fuse
+from rocke.torch._fusion.memory import is_view
+from rocke.torch._fusion.nodes import arguments, name_of
 from rocke.torch._generate import attention
 from rocke.torch._generate.frequencies import Frequencies, take_over_frequencies
-from rocke.torch._generate.nodes import (
-    arguments_of,
-    is_view,
-    name_of,
-    storages_of,
-    tensors_of,
-    written_storages,
-)
+from rocke.torch._generate.nodes import storages_of, tensors_of, written_storages
 from rocke.torch._generate.program import Inputs, Program
 from rocke.torch._generate.tokenwise import check_tokenwise
 from rocke.torch._generate.twin import Survey, make_twin, replace_tensors
@@ -112,7 +108,7 @@ def _trace(model: Any, survey: Survey) -> Traced:
     check_tokenwise(graph, traced)
     _check_memory(graph, weight_nodes, caches, device)
 
-    import_module("rocke.torch._fusion").fuse(module)
+    fuse(module)
     for node in graph.nodes:
         _look_up_on_rocke(node)
     _mark_constant_matrices(graph, weight_nodes)
@@ -163,9 +159,9 @@ def _take_weights(module: Any, by_id: dict[int, Node]) -> None:
 def _take_caches(graph: Graph, last_input: Node) -> list[Node]:
     """Makes inputs of the caches, whose forms were not known before the trace."""
     caches: list[Node] = []
-    for node in [each for each in graph.nodes if name_of(each) == "rocke::append_attention"]:
+    for node in [each for each in graph.nodes if name_of(each) == "rocke.append_attention"]:
         for name in ("k_cache", "v_cache"):
-            empty = arguments_of(node)[name]
+            empty = arguments(node)[name]
             with graph.inserting_after(last_input):
                 last_input = graph.placeholder(f"{name}_{len(caches) // 2}")
             last_input.meta["val"] = empty.meta["val"]
@@ -181,11 +177,11 @@ def _drop_padding(graph: Graph, traced: int) -> None:
     written = written_storages(graph.nodes)
     for node in graph.nodes:
         name = name_of(node)
-        copies = is_view(node) or name in ("aten::clone", "aten::_to_copy")
-        if name == "aten::ones" or (copies and node.args[0] in ones):
+        copies = is_view(node) or name in ("clone", "_to_copy")
+        if name == "ones" or (copies and node.args[0] in ones):
             if not storages_of(node) & written:
                 ones.add(node)
-        elif name == "aten::mul" and node.args[1] in ones:
+        elif name == "mul" and node.args[1] in ones:
             before, after = tensors_of(node.args[0])[0], tensors_of(node)[0]
             same = (before.shape, before.stride(), before.dtype) == (
                 after.shape, after.stride(), after.dtype)  # fmt: skip
@@ -196,7 +192,7 @@ def _drop_padding(graph: Graph, traced: int) -> None:
 def _count_from_positions(graph: Graph, positions: Node, traced: int) -> None:
     """With no cache, a model that numbers its tokens by itself means their positions."""
     for node in graph.nodes:
-        if name_of(node) == "aten::arange" and node.args in ((traced,), (0, traced)):
+        if name_of(node) == "arange" and node.args in ((traced,), (0, traced)):
             node.target, node.args = torch.ops.aten._to_copy.default, (positions,)
             node.kwargs = {"dtype": node.meta["val"].dtype, "device": node.meta["val"].device}
 
@@ -210,8 +206,8 @@ def _look_up_on_rocke(node: Node) -> None:
 def _mark_constant_matrices(graph: Graph, weights: list[Node]) -> None:
     """No step writes a weight, so a product may load its own before the kernel ahead has ended."""
     constant = set().union(*map(storages_of, weights))
-    for node in [each for each in graph.nodes if name_of(each) == "rocke::gemm"]:
-        given = arguments_of(node)
+    for node in [each for each in graph.nodes if name_of(each) == "rocke.gemm"]:
+        given = arguments(node)
         matrices = filter(None, map(given.get, ("b", "b1", "b2", "scale_b", "zero_b")))
         if all(storages_of(each) and storages_of(each) <= constant for each in matrices):
             node.update_kwarg("constant_b", True)
