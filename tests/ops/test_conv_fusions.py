@@ -153,20 +153,6 @@ def test_an_infinity_reaches_only_the_stems_sums_that_it_is_a_term_of(device):
     np.testing.assert_array_equal(y, reference.conv(x, w))
 
 
-@pytest.mark.parametrize("turn", range(2))
-def test_weights_in_pytorchs_order_are_turned_by_one_small_launch(device, turn):
-    one_in_turn(device, turn)
-    shape, random = [(40, 3, 2, 24), (24, 5, 8)][turn], seeded(turn)
-    x = normal(random, (2, *[7] * (len(shape) - 2), 24), F16)
-    w = np.moveaxis(np.moveaxis(normal(random, shape, F16), -1, 1).copy(), 1, -1)
-    op, groups = getattr(ops, f"conv{x.ndim - 2}d"), 24 // shape[-1]
-    ranked = ops.explain(op, x, w, groups=groups, device=device).candidates
-    config = next(each.config for each in ranked if ("tile=", "grouped")[turn] in each.config)
-    plan = ops.explain(op, x, w, groups=groups, device=device, config=config)
-    assert plan.specs[0][0] == "conv_weights"
-    check(device, x, w, config, groups=groups)
-
-
 PATCHES = [
     ((2, 32, 50, 3), (16, 16), 16, channels_first, channels_first),
     ((2, 28, 42, 3), (14, 14), 14, channels_first, strided),

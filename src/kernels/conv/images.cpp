@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "ir/math.h"
-#include "kernels/conv/weights.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
 
@@ -125,7 +124,7 @@ void add_over_images(Planner& planner, const ConvProblem& problem, Step step,
     sums = planner.workspace(DType::F32, {parts, problem.w.elements()});
     arguments.set("result", sums);
   } else {
-    arguments.set("other", dense_weights(planner, problem.w));
+    arguments.set("other", densified(planner, problem.w));
     pass("result", results.place_of(problem.opposite()));
     problem.pass_to(planner, arguments);
   }

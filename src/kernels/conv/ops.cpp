@@ -6,7 +6,6 @@
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/conv/problem.h"
-#include "kernels/conv/weights.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
 
@@ -150,7 +149,7 @@ Operation with_problem(Operation op, ConvProblem (*problem)(const Call&)) {
   op.options.insert(op.options.end(), {{"groups", Integer}, {"out_dtype", Type}});
   op.flops = [problem](const Call& call) { return 2 * problem(call).multiply_adds(); };
   op.families = {&conv_implicit_family(), &conv_depthwise_family(), &conv_grouped_family(),
-                 &conv_direct_family(),   &conv_finish_family(),    &conv_weights_family()};
+                 &conv_direct_family(), &conv_finish_family()};
   if (op.name == "conv2d") op.families.push_back(&conv_stem_family());
   op.candidates = [problem](const Call& call, const Machine& machine) {
     return candidates_of(problem(call), machine);
@@ -253,8 +252,7 @@ Operation conv2d_operation() {
           "x=f32[8,28,28,64] w=f32[64,3,3,64] padding=1",
           "x=bf16[64,14,14,256] w=bf16[1024,1,1,256] residual=bf16[64,14,14,1024] "
           "norm_mean=bf16[1024] norm_variance=bf16[1024] norm_weight=bf16[1024] "
-          "norm_bias=bf16[1024] activation=relu",
-          "x=f16[8,14,14,256] w=f16[256,3,3,256]/[2304,3,1,9] padding=1"});
+          "norm_bias=bf16[1024] activation=relu"});
 }
 
 Operation conv3d_operation() {

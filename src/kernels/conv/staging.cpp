@@ -5,7 +5,6 @@
 
 #include "kernels/common/views.h"
 #include "kernels/conv/phases.h"
-#include "kernels/conv/weights.h"
 #include "kernels/elementwise/copy.h"
 #include "support/numbers.h"
 
@@ -133,7 +132,7 @@ Staged staged(Planner& planner, const ConvProblem& given, bool by_tma, bool whol
   else if (by_tma && folds_taps(problem))
     fold_taps(planner, problem);
   else if (!problem.of_weights() && !problem.w_by_columns)
-    problem.w = dense_weights(planner, problem.w);
+    problem.w = densified(planner, problem.w);
   problem.patches.x = with_contiguous_channels(planner, problem.patches.x);
   if (problem.patches.axes.size() == 1)  // TMA wants a second
     static_cast<ConvProblem&>(problem) = problem.with_unit_axis(0);
