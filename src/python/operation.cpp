@@ -319,15 +319,18 @@ Option to_option(const OptionInfo& info, nb::handle value) {
   PyObject* object = value.ptr();
   if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
   if (PyUnicode_Check(object)) return nb::cast<std::string>(value);
+  // Asking a list for an attribute that it lacks takes longer than reading it.
+  const bool is_list = PyList_CheckExact(object) || PyTuple_CheckExact(object);
   if (info.kind == OptionKind::Type)
     return nb::cast<std::string>(load_module("rocke._arrays").attr("dtype_name")(value));
   // A NumPy vector is on the host, so reading it waits for no GPU.
-  if (info.kind == OptionKind::Integers && !PyLong_Check(object) && !PyTuple_Check(object) &&
+  if (info.kind == OptionKind::Integers && !PyLong_Check(object) && !is_list &&
+      !PyTuple_Check(object) &&
       (PyRange_Check(object) ||
        (nb::hasattr(value, "__array_interface__") && PySequence_Check(object) &&
         nb::getattr(value, "ndim", nb::none()).equal(nb::int_(1)))))
     return to_option(info, nb::tuple(value));
-  if (!PyLong_Check(object) && nb::hasattr(value, "shape")) {
+  if (!PyLong_Check(object) && !is_list && nb::hasattr(value, "shape")) {
     for (const nb::handle extent : value.attr("shape"))
       if (!extent.equal(nb::int_(1))) return DType::I1;  // an array is no option's value
   }

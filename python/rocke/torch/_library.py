@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from rocke import devices
 from rocke._native import Device
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _libraries: list[torch.library.Library] = []  # an op lasts as long as its library
 _host_device: Device | None = None
 
@@ -229,11 +229,10 @@ def unobserved(tensors: Sequence[Tensor | None]) -> bool:
         return False
     if forward_ad._current_level >= 0:
         refuse_tangents(tensors)
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled())
-        ):
-            return False
+    if not _PLAIN.issuperset(map(type, tensors)):
+        return False
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+        return False
     return not (
         tensors[0] is None
         or tensors[0].is_meta

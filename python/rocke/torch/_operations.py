@@ -107,7 +107,7 @@ def call(name: str, arguments: dict[str, Any], *tensors: Tensor | None) -> Any:
         return overload_for(name, present)(**present)
     op, outputs = with_outputs(name)
     made = invoke(op, arguments, device_for(tensors[0]))
-    return made[outputs[0]] if len(outputs) == 1 else tuple(map(made.get, outputs))
+    return made.get(outputs[0]) if len(outputs) == 1 else tuple(map(made.get, outputs))
 
 
 def record(call: Invocation) -> dict[str, Tensor]:
