@@ -68,6 +68,10 @@ if(NOT ROCKE_SANITIZE)
   foreach(layer ir passes tile kernels emit lang dispatch recipe serve)
     target_compile_options(rocke_${layer} PRIVATE $<$<CONFIG:Release>:-Os>)
   endforeach()
+  # Each lambda that a std::function holds would bring its type's name.
+  foreach(layer tile kernels)
+    target_compile_options(rocke_${layer} PRIVATE -fno-rtti)
+  endforeach()
 endif()
 
 # librocke.so holds everything, with LLVM linked in once and hidden.

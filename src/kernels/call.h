@@ -34,7 +34,7 @@ struct TensorArg {
   DType dtype = DType::F32;
   Extents shape;
   Extents strides;                      // in elements; may be zero or negative
-  std::optional<Overlap> overlap = {};  // only for an op that sees overlaps
+  std::optional<Overlap> overlap = {};  // see orders_overlaps and Port::aliases
 
   // Row-major. A size that no memory holds is a ValueError.
   static TensorArg dense(DType dtype, Extents shape, uint64_t address = 0);

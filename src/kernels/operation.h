@@ -89,8 +89,6 @@ struct Operation {
   std::vector<std::string> samples;
   // It is told which tensors overlap, and refuses by itself what it cannot then run.
   bool orders_overlaps = false;
-
-  bool sees_overlaps() const;
 };
 
 // Collects the launches of one call. They run in order, on one stream.

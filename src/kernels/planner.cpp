@@ -96,10 +96,6 @@ void make_batch_invariant(Call& call) {
   if (lists_batch_invariant(call)) call.set_option(kBatchInvariant.name, true);
 }
 
-bool Operation::sees_overlaps() const {
-  return orders_overlaps || std::ranges::any_of(ports, &Port::aliases);
-}
-
 void check_call(Call& call) {
   for (const Port& port : call.operation().ports)
     if (port.role != Port::Role::Output && !port.optional) call[port.name];

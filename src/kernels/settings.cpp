@@ -48,10 +48,12 @@ Setting::Setting(std::string_view key, tile::MemoryForm& form)
         Setting(key, form.width).read(text.substr(1, text.size() - (form.far ? 4 : 1)));
       }) {}
 
-Settings::Settings(std::function<std::string()> show, std::any value)
+Settings::Settings(std::function<std::string()> show, std::shared_ptr<const void> value,
+                   const char* tag)
     : state_(std::make_shared<State>()) {
   state_->show = std::move(show);
   state_->value = std::move(value);
+  state_->tag = tag;
 }
 
 const std::string& Settings::text() const {

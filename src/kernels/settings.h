@@ -1,7 +1,6 @@
 // Kernel configurations as text: words such as "tile=128x128x32" or "store=direct".
 #pragma once
 
-#include <any>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -78,7 +77,7 @@ class Settings {
  public:
   Settings() = default;
   explicit(false) Settings(std::string_view text)
-      : Settings([copy = std::string(text)] { return copy; }, {}) {}
+      : Settings([copy = std::string(text)] { return copy; }, {}, nullptr) {}
   explicit(false) Settings(const std::string& text) : Settings(std::string_view(text)) {}
   explicit(false) Settings(const char* text) : Settings(std::string_view(text)) {}
 
@@ -86,31 +85,36 @@ class Settings {
   template <class Spec>
   static Settings of(Spec value, size_t always = 0) {
     const auto held = std::make_shared<const Spec>(std::move(value));
-    return {[held, always] { return spec_text(*held, always); }, held};
+    return {[held, always] { return spec_text(*held, always); }, held, &tag_of<Spec>};
   }
 
   // The value, or what the text makes of `defaults`. Text that is not valid is a ValueError.
   template <class Spec>
   Spec as(Spec defaults = {}) const {
-    const auto* held =
-        state_ ? std::any_cast<std::shared_ptr<const Spec>>(&state_->value) : nullptr;
-    return held ? **held : parse_spec(text(), std::move(defaults));
+    if (state_ && state_->tag == &tag_of<Spec>)
+      return *static_cast<const Spec*>(state_->value.get());
+    return parse_spec(text(), std::move(defaults));
   }
 
   // It is made when first asked for.
   const std::string& text() const;
   // Neither a value nor any text.
-  bool empty() const { return !state_ || (!state_->value.has_value() && text().empty()); }
+  bool empty() const { return !state_ || (!state_->value && text().empty()); }
 
  private:
   struct State {
     std::function<std::string()> show;
-    std::any value;
+    std::shared_ptr<const void> value;
+    const char* tag = nullptr;
     std::once_flag shown;
     std::string text;
   };
 
-  Settings(std::function<std::string()> show, std::any value);
+  // Its address stands for the type, since this layer is built with no run-time type information.
+  template <class Spec>
+  static inline char tag_of = 0;
+
+  Settings(std::function<std::string()> show, std::shared_ptr<const void> value, const char* tag);
 
   std::shared_ptr<State> state_;
 };
