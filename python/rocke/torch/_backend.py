@@ -6,12 +6,14 @@ compiled the original, with rocke's ops as calls that it does not look into.
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._inductor import list_mode_options
 from torch._inductor.compile_fx import compile_fx
+from torch._inductor.exc import OperatorIssue
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
@@ -46,7 +48,10 @@ def backend(
     def finish(graph: GraphModule) -> Callable[..., Any]:
         compiled: Callable[..., Any] = graph.forward
         if rest == "inductor":
-            compiled = compile_fx(graph, inputs, config_patches=settings)
+            # For a line of its log, Inductor 2.11 prints the operands of each op that is new to
+            # it, with all their ancestors. That takes twice as long for each fused residual.
+            with patch.object(OperatorIssue, "operator_str", staticmethod(lambda op, *_: str(op))):
+                compiled = compile_fx(graph, inputs, config_patches=settings)
         if tell:
             (print if tell is True else tell)(report)
         return compiled

@@ -1,10 +1,13 @@
 """torch.compile(backend="rocke") as a whole: sizes, modes, options and what it leaves."""
 
+from importlib import import_module
+
 import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 from torch.nn import functional as F  # noqa: E402
 
+import rocke.torch  # noqa: E402, F401
 from helpers.fusion import Compiled, checked, normal  # noqa: E402
 
 
@@ -35,6 +38,20 @@ def test_one_graph_serves_every_batch_and_length(rest, place):
         "gemm: norm_weight, norm=rms",
         "gemm: residual",
     ]
+
+
+def test_inductor_compiles_a_long_chain_of_residuals_before_an_op_that_is_new_to_it(place):
+    def deep(x, w):
+        for _ in range(48):
+            x = x + x @ w
+        return torch.ops.rocke.softmax(x)
+
+    x, w = normal(place, (4, 16), (16, 16), dtype=torch.float32)
+    import_module("torch._inductor.lowering").lowerings.pop(torch.ops.rocke.softmax.default, None)
+    compiled = Compiled(deep, "inductor", fullgraph=True)
+    wanted = (x @ torch.linalg.matrix_power(w / 32 + torch.eye(16, device=place), 48)).softmax(-1)
+    torch.testing.assert_close(compiled(x, w / 32), wanted)
+    assert compiled.fused == ["gemm: residual"] * 48 + ["softmax"]
 
 
 def test_a_float_that_changes_is_followed(place):
