@@ -176,10 +176,13 @@ std::vector<Features> candidate_features(const Call& call, const Machine& machin
   Features shared = call_features(call);
   add_forms(shared, call);
   std::vector<Features> all;
-  for (const Candidate& candidate : ranking) {
+  double least = 0;
+  for (Candidate candidate : ranking) {
     if (all.size() == most || !candidate.obstacle.empty()) break;
+    if (std::erase_if(candidate.work, [](const Work& work) { return work.in_common; }) > 0)
+      candidate.estimate = estimate(candidate.work, machine);
+    if (all.empty()) least = candidate.estimate.seconds;
     Features& features = all.emplace_back(shared);
-    const double least = ranking[0].estimate.seconds;
     features["cost"] = candidate.estimate.seconds;
     features["cost_over_least"] = least > 0 ? candidate.estimate.seconds / least : 1;
     for (const std::string_view word : split(candidate.config.text(), " "))

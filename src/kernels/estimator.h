@@ -50,6 +50,8 @@ struct Work {
   double round_trips = 1;
   double stored = 0;
   double launches = 1;  // of this same work
+  // Every candidate has this very step. Rankers do not see it, or they would take it for a split.
+  bool in_common = false;
 };
 
 // That of small kernels which only move data, such as a copy.

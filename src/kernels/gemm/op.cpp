@@ -475,7 +475,8 @@ std::vector<Candidate> candidates(const Call& call, const Machine& machine) {
   if (split_of(call) <= 1 && !problem.invariant)
     all = streamed_candidates(problem.normalized(), machine);
   const bool settled = !all.empty() && all[0].settled;
-  const auto [product, of_norm] = norm_steps_work(call, machine);
+  auto [product, of_norm] = norm_steps_work(call, machine);
+  for (Work& work : of_norm) work.in_common = all.empty();
   for (Candidate& each : candidates(product, machine)) {
     each.work.insert(each.work.end(), of_norm.begin(), of_norm.end());
     each.settled &= !settled;
