@@ -97,6 +97,8 @@ def resized_without_a_new_graph(each):
     for name, other in resized(each):
         try:
             tensors = metas(other)
+            if tensors.keys() != first.keys():  # the field counts tensors, and is no size
+                continue
             wanted = shapes_of(op(**tensors, **options_of(other)))
         except (ValueError, TypeError):
             continue
