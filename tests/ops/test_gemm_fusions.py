@@ -273,4 +273,4 @@ def test_a_norm_of_many_rows_does_not_change_the_products_kernel(arch, rows, dep
     a = np.empty((rows, depth), np.float16)
     b = tuple(np.empty((n, depth), np.float16).T for n in (depth, depth // 4, depth // 4))
     plain, normed = (explain(gemm, a, b, arch=arch, norm=each) for each in (None, "rms"))
-    assert normed.config == plain.config and len(normed.steps) == len(plain.steps) + 1
+    assert normed.config == plain.config and len(normed.specs) == len(plain.specs) + 1
