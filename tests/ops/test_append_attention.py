@@ -265,3 +265,13 @@ def test_a_step_sees_the_lengths_that_the_kernel_before_it_writes(device):
         graph.replay()
         assert torch.equal(out, wanted)
     assert torch.equal(paging[0].view(torch.int16), before.view(torch.int16))
+
+
+@pytest.mark.parametrize("option", ["norm_eps", "norm_offset"])
+def test_an_option_of_a_head_norm_is_refused_without_its_weight(option):
+    x, table = np.zeros((1, 2, 16), np.float16), np.zeros((1, 8), np.float32)
+    cache, slots = np.zeros((1, 4, 2, 16), np.float16), np.zeros(1, np.int32)
+    with pytest.raises(ValueError, match=f"{option} is for the norm of each head"):
+        ops.rotary(x, table, table, **{option: 1.0})
+    with pytest.raises(ValueError, match=f"{option} is for the norm of each head"):
+        ops.write_kv(x, x, cache, cache.copy(), slots, **{option: 1.0})

@@ -274,3 +274,14 @@ def test_a_norm_of_many_rows_does_not_change_the_products_kernel(arch, rows, dep
     b = tuple(np.empty((n, depth), np.float16).T for n in (depth, depth // 4, depth // 4))
     plain, normed = (explain(gemm, a, b, arch=arch, norm=each) for each in (None, "rms"))
     assert normed.config == plain.config and len(normed.specs) == len(plain.specs) + 1
+
+
+def test_matrices_of_which_only_some_have_a_bias_are_never_joined_under_batch_invariance():
+    a, w = np.empty((64, 1024), np.float16), np.empty((1024, 1004), np.float16)
+    given = {"bias": (w[0], None), "scale_out": np.float32([0.77]), "arch": "gfx942"}
+    assert "joined=yes" in explain(gemm, a, (w, w), **given).config
+    with rocke.batch_invariant():
+        apart = explain(gemm, a, (w, w), **given).config
+        assert "joined" not in apart
+        with pytest.raises(ValueError, match="only some have a bias"):
+            explain(gemm, a, (w, w), **given, config=f"{apart} joined=yes")

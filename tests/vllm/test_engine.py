@@ -96,7 +96,8 @@ def test_a_cached_prefix_is_read_and_not_computed_again(engine, calls, log):
     assert worst_error(results, build("llama", rms_norm_eps=0.1)) > TOLERANCE
 
     assert all(ipaddress.ip_address(each).is_loopback for each in addresses)
-    taken = ["decoder attention", "unquantised linear layers", "RMS norms", "SiLU gates"]
+    taken = ["decoder attention", "unquantised linear layers", "RMS norms"]
+    assert calls["elementwise"]  # vLLM makes one gate for the process, which logs only then
     assert {f"rocke takes {what}." for what in taken} <= set(log)
     assert log[0].startswith("rocke is on for: linear, quantized, norm, activation, experts.")
 

@@ -431,6 +431,12 @@ class Reader {
 }  // namespace
 
 void read_norm_options(const Call& call, Problem& problem) {
+  const auto is_weight = [&](const Port& port) {
+    return (port.name.ends_with("_norm") || port.name == "norm_weight") && call.has(port.name);
+  };
+  for (const std::string_view option : {"norm_eps", "norm_offset"})
+    if (call.has(option) && std::ranges::none_of(call.operation().ports, is_weight))
+      fail("{} is for the norm of each head, but no weight of such a norm is given.", option);
   problem.norm_eps = call.get("norm_eps", 1e-6);
   problem.norm_offset = call.get<double>("norm_offset");
   if (!std::isfinite(problem.norm_eps) || problem.norm_eps < 0)

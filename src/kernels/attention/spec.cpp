@@ -30,7 +30,7 @@ bool may_hold(Role role, DType type, DType half) {
   using enum Role;
   const bool real = is_half(type) || type == DType::F32;
   switch (role) {
-    case Out: return real && type == half;
+    case Out:
     case Dout:
     case Dq:
     case Dk:

@@ -292,7 +292,6 @@ std::vector<std::pair<std::string_view, ConvTensor*>> tensors_of(ConvSpec& spec)
           {"has_initial_state", &spec.has_initial_state}};
 }
 
-// It reads like bf16:r8.
 void check_conv_spec(const ConvSpec& spec) {
   const ConvConfig& config = spec.config;
   check_conv_config(config);

@@ -25,6 +25,9 @@ std::string_view obstacle_to_joining(const GemmProblem& problem, const Target& t
       return "they are not contiguous along the same axis";
     if (part.bias && bias && kind(*part.bias, true) != kind(*bias, true))
       return "their biases differ in type or shape";
+    // Launched apart, a matrix with no bias has another epilogue, which rounds otherwise.
+    if (problem.invariant && bias && !part.bias)
+      return "under batch_invariant, only some have a bias";
   }
   return "";
 }

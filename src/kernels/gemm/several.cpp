@@ -132,8 +132,8 @@ std::vector<Candidate> several_candidates(const GemmProblem& problem, const Mach
 
 void add_several_launches(Planner& planner, const GemmProblem& problem, const GemmChoice& choice,
                           int split_k) {
-  if (problem.more.empty()) return add_gemm_launches(planner, problem.normalized(), choice);
-  if (choice.joined) return add_gemm_launches(planner, problem.normalized(), choice);
+  if (problem.more.empty() || choice.joined)
+    return add_gemm_launches(planner, problem.normalized(), choice);
   const std::vector<GemmProblem> products = single_products(problem, planner);
   for (const GemmProblem& each : products)
     add_gemm_launches(planner, each,

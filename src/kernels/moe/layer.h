@@ -1,7 +1,7 @@
 // A call of fused_moe, checked and in plain terms. For each token:
 //
-//   out = sum over j of weights[j] routed[ids[j]](x)  +  sigmoid(shared_logits) shared(x)  +
-//   residual expert(x) = down(gate(gate rows x + bias, up rows x + bias)) + bias
+//   out = residual + sum over j of weights[j] routed[ids[j]](x) + sigmoid(shared_logits) shared(x)
+//   expert(x) = down(gate(gate rows x + bias, up rows x + bias)) + bias
 #pragma once
 
 #include "kernels/gemm/blocks.h"
