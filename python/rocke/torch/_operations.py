@@ -61,6 +61,17 @@ def overload_for(name: str, given: Collection[str]) -> Any:
     return packet.default
 
 
+def one_line(epilogue: str) -> str:
+    """For a graph. Inductor copies a node's arguments into a comment of one line."""
+    return epilogue.replace("\n", r"\n")
+
+
+def _in_lines(given: dict[str, Any]) -> dict[str, Any]:
+    if (epilogue := given.get("epilogue")) and "\n" not in epilogue:
+        given["epilogue"] = epilogue.replace(r"\n", "\n")
+    return given
+
+
 def _define(name: str, overload: str, roles: Collection[str]) -> None:
     op, outputs = with_outputs(name)
     ports = [port for port in op.ports if port.role in roles]
@@ -76,7 +87,9 @@ def _define(name: str, overload: str, roles: Collection[str]) -> None:
     def run(given: dict[str, Any]) -> list[Tensor | None]:
         made = [key if given.get(key) is None else "" for key in outputs]
         device = given.pop("host_device", None) or device_for(given[ports[0].name])
-        invoke(op, given, device, given.pop("config", None), given.pop("codegen", "llvm"))
+        invoke(
+            op, _in_lines(given), device, given.pop("config", None), given.pop("codegen", "llvm")
+        )
         return list(map(given.get, made))
 
     backward = None
@@ -92,7 +105,7 @@ def _define(name: str, overload: str, roles: Collection[str]) -> None:
 def _fake_results(name: str, given: dict[str, Any]) -> list[Tensor | None]:
     op, outputs = with_outputs(name)
     like = next(iter(given.values()))
-    forms = result_forms(op, {k: v for k, v in given.items() if k not in _LAUNCH})
+    forms = result_forms(op, {k: v for k, v in _in_lines(given).items() if k not in _LAUNCH})
     made = {key: like.new_empty(shape, dtype=torch_dtype(dtype)) for key, shape, dtype in forms}
     return list(map(made.get, outputs))
 
@@ -123,6 +136,8 @@ def record(call: Invocation) -> dict[str, Tensor]:
             options[name] = torch_dtype("fp4e2m1x2" if short == "fp4e2m1" else short)
         elif kind == "integers" and isinstance(options.get(name), (int, torch.SymInt)):
             options[name] = [options[name]]
+        elif name == "epilogue" and name in options:
+            options[name] = one_line(options[name])
     written = [port.name for port in op.ports if port.role != "input" and port.name in call.arrays]
     for name, value in (call.arrays | options).items():
         if isinstance(value, Tensor):

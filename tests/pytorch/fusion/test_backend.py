@@ -5,10 +5,13 @@ from importlib import import_module
 import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
-import rocke.torch  # noqa: E402, F401
+import rocke.lang as rk  # noqa: E402
+import rocke.torch  # noqa: E402
 from helpers.fusion import Compiled, checked, normal  # noqa: E402
+from rocke.torch._fusion import fuse  # noqa: E402
 
 
 def block(x, gain, qkv, up, down):
@@ -52,6 +55,28 @@ def test_inductor_compiles_a_long_chain_of_residuals_before_an_op_that_is_new_to
     wanted = (x @ torch.linalg.matrix_power(w / 32 + torch.eye(16, device=place), 48)).softmax(-1)
     torch.testing.assert_close(compiled(x, w / 32), wanted)
     assert compiled.fused == ["gemm: residual"] * 48 + ["softmax"]
+
+
+def test_an_epilogue_takes_one_line_of_a_graph_as_inductors_comments_need(place, where):
+    @rk.kernel
+    def doubled(x, row, column):
+        return x * 2.0
+
+    text, nodes = doubled.as_epilogue(0), []
+
+    def program(x, w):
+        return rocke.ops.gemm((x @ w).tanh(), w, epilogue=text, **where)
+
+    def fused(module, inputs):
+        traced = make_fx(module, tracing_mode="fake")(*inputs)
+        fuse(traced)
+        nodes.extend(node for node in traced.graph.nodes if "epilogue" in node.kwargs)
+        return traced
+
+    x, w = normal(place, (4, 16), (16, 16), dtype=torch.float32)
+    given = torch.compile(program, backend=fused, fullgraph=True)(x, w)
+    torch.testing.assert_close(given, (x @ w).tanh() @ w * 2)
+    assert [len(node.format_node().splitlines()) for node in nodes] == [1, 1]
 
 
 def test_a_float_that_changes_is_followed(place):

@@ -31,6 +31,7 @@ from rocke.torch._fusion.nodes import (
     unwidened,
     value,
 )
+from rocke.torch._operations import one_line
 
 GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 _MOST_OPERANDS, _MOST_STEPS = 4, 48
@@ -260,4 +261,4 @@ def _compiled(inputs: tuple[str, ...], lines: tuple[str, ...]) -> str:
     linecache.cache[file] = (0, None, text, file)
     names: dict[str, Any] = {"rk": rk, "INF": math.inf, "NAN": math.nan}
     exec(compile("".join(text), file, "exec"), names)
-    return rk.kernel(names["chain"]).as_epilogue(len(inputs))
+    return one_line(rk.kernel(names["chain"]).as_epilogue(len(inputs)))
