@@ -33,4 +33,17 @@ struct GateClamp {
 ir::Value activate_gated(Activation activation, const GateClamp& clamp, ir::Value gate,
                          ir::Value value);
 
+// An activation's result, and the gradients of its arguments. What is not used costs nothing.
+struct ActivationGradients {
+  ir::Value result;
+  ir::Value dx;      // of a gate, that of the half which is activated
+  ir::Value dvalue;  // only of a gate
+};
+
+// `dout` is the gradient of the result. The derivative is within 3e-6 for every finite x.
+ActivationGradients activate_backward(Activation activation, ir::Value x, ir::Value dout);
+// As in PyTorch's clamp, an argument that equals its limit still has a gradient.
+ActivationGradients activate_gated_backward(Activation activation, const GateClamp& clamp,
+                                            ir::Value gate, ir::Value value, ir::Value dout);
+
 }  // namespace rocke::tile
