@@ -119,6 +119,7 @@ def define(
     backward: Backward | None = None,
     check: Callable[..., None] | None = None,
     direct: bool = False,
+    recording: Callable[[dict[str, Any]], Any] | None = None,
 ) -> Any:
     """Defines the op "namespace::name[.overload]". With no `backward`, asking for one fails.
 
@@ -129,6 +130,8 @@ def define(
         direct: `run` checks its own arguments, of which all positional ones are tensors. So with
             gradients off, a call that nothing observes may skip the dispatcher, as those of a
             compiled graph do.
+        recording: is given the arguments that are not None, by name, when gradients are recorded.
+            It makes the call's results from other differentiable calls, or gives NotImplemented.
     """
     namespace, _, local = name.partition("::")
     short, _, overload = local.partition(".")
@@ -183,6 +186,11 @@ def define(
     def with_autograd(keys: Any, /, *args: Any, **keywords: Any) -> Any:
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
             return below_autograd(keys, args, keywords)
+        if recording is not None:
+            named = dict(zip(names, args), **keywords)
+            made = recording({key: each for key, each in named.items() if each is not None})
+            if made is not NotImplemented:
+                return made
         if not op._schema.is_mutable:
             return Recorded.apply(*args, (keys, keywords))
         key = next(key for key, each in zip(names, args) if getattr(each, "requires_grad", False))

@@ -32,11 +32,17 @@ _LAUNCH = ("config", "codegen", "host_device")
 _outputs: dict[str, tuple[str, ...]] = {}
 _states: dict[str, tuple[str, ...]] = {}
 _formulas: dict[str, tuple[Callable[..., Any], Collection[str]]] = {}
+_recording_forms: dict[str, Callable[[dict[str, Any]], Any]] = {}
 
 
 def gradient(*ops: str, regardless: Collection[str] = ()) -> Callable[[Callable[..., Any]], None]:
     """Decorates the `Backward` function of these ops. Any other op refuses a backward pass."""
     return lambda function: _formulas.update(dict.fromkeys(ops, (function, regardless)))
+
+
+def when_recording(*ops: str) -> Callable[[Callable[[dict[str, Any]], Any]], None]:
+    """Decorates the `recording` function of these ops, which calls a form that keeps more."""
+    return lambda function: _recording_forms.update(dict.fromkeys(ops, function))
 
 
 def define_all() -> None:
@@ -99,7 +105,8 @@ def _define(name: str, overload: str, roles: Collection[str]) -> None:
         backward = Backward(f"rocke::{name}", function, names, outputs, (*regardless, "config"))
     title = f"rocke::{name}.{overload}".removesuffix(".default")
     fake = partial(_fake_results, name)
-    define(title, arguments, len(outputs), run, fake, backward, direct=True)
+    recording = None if overload == "into" else _recording_forms.get(name)
+    define(title, arguments, len(outputs), run, fake, backward, direct=True, recording=recording)
 
 
 def _fake_results(name: str, given: dict[str, Any]) -> list[Tensor | None]:
