@@ -50,14 +50,20 @@ std::vector<Value> words_of_any_group(Value seed, std::span<const Value> offsets
 
 }  // namespace
 
-PhiloxBlock philox(PhiloxBlock counter, std::array<Value, 2> key) {
-  for (int round = 0; round < 10; ++round) {
+std::array<PhiloxBlock, kPhiloxRounds> philox_rounds(PhiloxBlock counter,
+                                                     std::array<Value, 2> key) {
+  std::array<PhiloxBlock, kPhiloxRounds> after;
+  for (PhiloxBlock& block : after) {
     const auto [low0, high0] = full_product(counter[0], 0xD2511F53);
     const auto [low2, high2] = full_product(counter[2], 0xCD9E8D57);
-    counter = {high2 ^ counter[1] ^ key[0], low2, high0 ^ counter[3] ^ key[1], low0};
+    block = counter = {high2 ^ counter[1] ^ key[0], low2, high0 ^ counter[3] ^ key[1], low0};
     key = {key[0] + int64_t{0x9E3779B9}, key[1] + int64_t{0xBB67AE85}};
   }
-  return counter;
+  return after;
+}
+
+PhiloxBlock philox(PhiloxBlock counter, std::array<Value, 2> key) {
+  return philox_rounds(counter, key).back();
 }
 
 PhiloxBlock random_block(Value seed, Value offset) {

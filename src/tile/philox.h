@@ -15,6 +15,9 @@ using PhiloxBlock = std::array<Value, 4>;
 
 // All are i32.
 PhiloxBlock philox(PhiloxBlock counter, std::array<Value, 2> key);
+// The block after each round, of which that is the last.
+inline constexpr int kPhiloxRounds = 10;
+std::array<PhiloxBlock, kPhiloxRounds> philox_rounds(PhiloxBlock counter, std::array<Value, 2> key);
 
 // The seed and the offsets below are scalars, of i32 or i64.
 //

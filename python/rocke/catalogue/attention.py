@@ -20,6 +20,7 @@ import numpy as np
 from rocke._arrays import numpy_dtype
 from rocke._native import Device, Tensor
 from rocke.catalogue._accuracy import ULP, Real, real, worst_error
+from rocke.catalogue._dropout import kept_weights
 from rocke.catalogue._fields import FP8, HALVES, dtype_among, flag, share, size
 from rocke.catalogue._problem import Arrays, Data, Problem
 
@@ -42,6 +43,8 @@ class _Sequence:
     lse: Real
     slopes: Real | float  # of the softcap
     drift: Real  # how far float32 may move a logit of each row
+    kept: Real | float  # what dropout multiplies the weights by
+    ahead: Real  # of a key, from a query's position
 
 
 @dataclass
@@ -100,6 +103,9 @@ def _sequences(
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
     key_ranges: Any = None,
+    dropout: float = 0.0,
+    seed: Any = 0,
+    offset: Any = 0,
     paged: list[_Span] | None = None,
     indices: Any = None,
     short_sums: bool = False,
@@ -163,7 +169,12 @@ def _sequences(
         drift = drift.max(2, keepdims=True, initial=0) + (columns / 8 + 32) * ULP
         with np.errstate(divide="ignore"):
             lse = (top + np.log(total))[..., 0]
-        yield _Sequence(queries, keys, own, own_k, own_v, scale, weights, lse, slopes, drift)
+        kept: Real | float = 1.0
+        if dropout:
+            kept = kept_weights(weights.shape, index, dropout, seed, offset) / (1 - dropout or 1)
+        yield _Sequence(
+            queries, keys, own, own_k, own_v, scale, weights, lse, slopes, drift, kept, ahead
+        )
 
 
 def _rounded(values: Real, dtype: Any, lift: Real | float = 1.0) -> Real:
@@ -175,7 +186,7 @@ def _rounded(values: Real, dtype: Any, lift: Real | float = 1.0) -> Real:
 
 
 def _weight_slack(s: _Sequence, dtype: Any) -> Real:
-    return _rounded(s.weights, dtype, 2.0**12) + 2 * s.drift * s.weights
+    return (_rounded(s.weights, dtype, 2.0**12) + 2 * s.drift * s.weights) * s.kept
 
 
 def _row_scales(rows: Any, dtype: Any) -> Any:
@@ -216,7 +227,7 @@ def _forward(
     lse, lse_slack = np.zeros((2, *q.shape[:-1]))
     lse += -np.inf if sinks is None else real(sinks)
     for s in _sequences(q, k, v, **options):
-        out[s.queries] = (s.weights @ s.v).swapaxes(0, 1)
+        out[s.queries] = (s.weights * s.kept @ s.v).swapaxes(0, 1)
         slack[s.queries] = (_weight_slack(s, half) @ np.abs(s.v)).swapaxes(0, 1)
         lse[s.queries], lse_slack[s.queries] = s.lse.T, 2 * s.drift[..., 0].T
     return out, slack, lse.swapaxes(-1, -2), lse_slack.swapaxes(-1, -2)
@@ -239,26 +250,37 @@ def attention_error(
     return error if lse is None else max(error, worst_error(lse, exact_lse, lse_slack))
 
 
-def _backward(dout: Any, q: Any, k: Any, v: Any, **options: Any) -> list[Real]:
+def _gaps(s: _Sequence, dout: Any, dlse: Any, dtype: Any) -> tuple[Real, Real, Real]:
+    """What multiplies each weight to give its logit's gradient, the slack of that, and the same
+    factor for a sink.
+    """
+    do = real(dout[s.queries]).swapaxes(0, 1)
+    out, values = s.weights * s.kept @ s.v, s.v.swapaxes(1, 2)
+    of_row = -(out * do).sum(2, keepdims=True)
+    # The kernel has the output as the forward pass rounded it.
+    out_slack = _weight_slack(s, dtype) @ np.abs(s.v) + _rounded(out, dtype)
+    slack = (out_slack * np.abs(do)).sum(2, keepdims=True)
+    if dlse is not None:
+        given = real(dlse).swapaxes(-1, -2)[s.queries].T[..., None]
+        given = np.where(s.lse[..., None] == -np.inf, 0, given)
+        of_row, slack = of_row + given, slack + 4 * ULP * np.abs(given)
+    slack = slack + (do.shape[2] / 8 + 8) * ULP * np.abs(do) @ np.abs(values) * s.kept
+    return do @ values * s.kept + of_row, slack, of_row
+
+
+def _backward(dout: Any, q: Any, k: Any, v: Any, dlse: Any = None, **options: Any) -> list[Real]:
     """For each of q, k and v, its gradient and that gradient's slack, stacked."""
     results = [np.zeros((2, *x.shape)) for x in (q, k, v)]
     for s in _sequences(q, k, v, **options):
-        do = real(dout[s.queries]).swapaxes(0, 1)
-        out, loose = s.weights @ s.v, _weight_slack(s, q.dtype)
-        gap = do @ s.v.swapaxes(1, 2) - (out * do).sum(2, keepdims=True)
+        do, loose = real(dout[s.queries]).swapaxes(0, 1), _weight_slack(s, q.dtype)
+        gap, gap_slack, _ = _gaps(s, dout, dlse, q.dtype)
         ds = s.weights * gap * s.slopes
-        # The kernel has the output as the forward pass rounded it.
-        out_slack = loose @ np.abs(s.v) + _rounded(out, q.dtype)
-        gap_slack = (out_slack * np.abs(do)).sum(2, keepdims=True)
-        gap_slack = gap_slack + (do.shape[2] / 8 + 8) * ULP * np.abs(do) @ np.abs(s.v).swapaxes(
-            1, 2
-        )
         lift = 2.0**10 / max(np.nan_to_num(np.abs(ds)).max(initial=0), 2.0**6)
         ds_slack = _rounded(ds, q.dtype, lift) + s.weights * (gap_slack + 4 * s.drift * np.abs(gap))
         factors = (
             (s.queries, ds, ds_slack, s.scale * s.k),
             (s.keys, ds.swapaxes(1, 2), ds_slack.swapaxes(1, 2), s.scale * s.q),
-            (s.keys, s.weights.swapaxes(1, 2), loose.swapaxes(1, 2), do),
+            (s.keys, (s.weights * s.kept).swapaxes(1, 2), loose.swapaxes(1, 2), do),
         )
         for result, (rows, left, slack, right) in zip(results, factors):
             for target, product in zip(result, (left @ right, slack @ np.abs(right))):

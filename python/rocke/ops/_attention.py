@@ -5,7 +5,7 @@ from typing import Any
 from typing_extensions import Unpack
 
 from rocke._arrays import Array
-from rocke.ops._common import Launch, number_or_array, run
+from rocke.ops._common import Launch, as_signed, number_or_array, run
 
 Window = tuple[int | None, int | None]
 _OF_NEW_TOKENS = [
@@ -43,6 +43,9 @@ def attention(
     k_scale: Array | float | None = None,
     v_scale: Array | float | None = None,
     quantize_q: bool = False,
+    dropout: float = 0.0,
+    seed: int | Array = 0,
+    offset: int | Array = 0,
     return_lse: bool = False,
     out_dtype: Any = None,
     out: Array | None = None,
@@ -75,6 +78,11 @@ def attention(
         k_scale: what k is multiplied by: a number, or an array of one or kv_heads.
         v_scale: likewise for v.
         quantize_q: round a 16-bit q to the 8-bit type of the keys, with a scale for each row.
+        dropout: the chance that a weight is set to zero. The others are divided by 1 - dropout.
+            The lse is that of all the weights.
+        seed, offset: which weights are dropped is a function of these and of the sequence, the
+            head, the query and the key. Each is a number, or an array of one integer or of one for
+            each sequence. With a seed for each, a sequence's place in the batch does not matter.
         out_dtype: float16 or bfloat16, if all of q, k and v have 8 bits; by default bfloat16.
         return_lse: give (out, lse), with each row's float32 log-sum-exp as [batch, heads, queries]
             or [heads, tokens]. It is -inf for a row that sees nothing.
@@ -84,6 +92,8 @@ def attention(
     q_factor, q_scale = number_or_array(q_scale)
     k_factor, k_scale = number_or_array(k_scale)
     v_factor, v_scale = number_or_array(v_scale)
+    seed, seeds = _counter(seed, dropout)
+    offset, offsets = _counter(offset, dropout)
     return run("attention", locals())
 
 
@@ -181,6 +191,11 @@ def attention_backward(
     block_size: int | tuple[int, int] | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
+    key_ranges: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array = 0,
+    offset: int | Array = 0,
+    dlse: Array | None = None,
     deterministic: bool = False,
     dq: Array | None = None,
     dk: Array | None = None,
@@ -196,10 +211,13 @@ def attention_backward(
         dout: the gradient of the output.
         out: what `attention` gave.
         lse: what it gave with `return_lse`.
+        dlse: the gradient of `lse`, in float32, if anything was computed from that.
         deterministic: give the same bits on every run, which on Hopper is slower.
         dq: where that gradient goes; likewise `dk` and `dv`.
     """
     window = _sides(window)
+    seed, seeds = _counter(seed, dropout)
+    offset, offsets = _counter(offset, dropout)
     return run("attention_backward", locals())
 
 
@@ -315,6 +333,12 @@ def merge_attention(
         out_dtype: by default that of `outs`.
     """
     return run("merge_attention", locals())
+
+
+def _counter(value: Any, dropout: float) -> tuple[Any, Any]:
+    """(option, tensor) for a seed or an offset. Without dropout a number is of no account."""
+    number, array = number_or_array(as_signed(value))
+    return number if dropout else None, array
 
 
 def _sides(window: Any) -> Any:

@@ -1,7 +1,7 @@
 """What the functions of the ops share."""
 
 from collections.abc import Callable
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypedDict
 
 import numpy as np
@@ -55,6 +55,12 @@ def is_number(value: object) -> bool:
 def number_or_array(value: Any) -> tuple[Any, Any]:
     """(option, tensor) for an argument that may be either. The other is None."""
     return (value, None) if is_number(value) else (None, value)
+
+
+def as_signed(value: Any) -> Any:
+    """An option is an int64, and an unsigned seed of 64 bits goes there with the same bits."""
+    unsigned = isinstance(value, Integral) and 2**63 <= int(value) < 2**64
+    return int(value) - 2**64 if unsigned else value
 
 
 def traceable(function: Callable[..., Any]) -> Callable[..., Any]:

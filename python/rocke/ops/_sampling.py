@@ -1,18 +1,11 @@
 """From logits to tokens: penalties, sampling, the largest elements and running sums."""
 
-from numbers import Integral
 from typing import Any
 
 from typing_extensions import Unpack
 
 from rocke._arrays import Array
-from rocke.ops._common import Launch, number_or_array, run
-
-
-def _as_signed(value: Any) -> Any:
-    """An option is an int64, and an unsigned seed of 64 bits goes there with the same bits."""
-    unsigned = isinstance(value, Integral) and 2**63 <= int(value) < 2**64
-    return int(value) - 2**64 if unsigned else value
+from rocke.ops._common import Launch, as_signed, number_or_array, run
 
 
 def sample(
@@ -44,8 +37,8 @@ def sample(
     top_k, top_ks = number_or_array(top_k)
     top_p, top_ps = number_or_array(top_p)
     min_p, min_ps = number_or_array(min_p)
-    seed, seeds = number_or_array(_as_signed(seed))
-    offset, offsets = number_or_array(_as_signed(offset))
+    seed, seeds = number_or_array(as_signed(seed))
+    offset, offsets = number_or_array(as_signed(offset))
     return run("sample", locals())
 
 

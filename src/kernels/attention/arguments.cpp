@@ -1,6 +1,7 @@
 #include "kernels/attention/arguments.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/common/alignment.h"
 #include "support/error.h"
@@ -32,6 +33,7 @@ double sequences_on_axis(const Problem& problem) {
 }
 
 std::string map_label(size_t ring) { return format("map{}", ring); }
+std::string keep_label(int bit) { return format("keep{}", bit); }
 
 Signature signature_of(const Spec& spec, const std::vector<Mapped>& maps) {
   Signature signature;
@@ -51,6 +53,11 @@ Signature signature_of(const Spec& spec, const std::vector<Mapped>& maps) {
   if (spec.by_slot) signature.divisor("cache_rows");
   if (spec.has(Role::PageStarts)) signature.integers({"entries"});
   for (const char* name : {"scale", "softcap", "k_factor", "v_factor"}) signature.real(name);
+  if (spec.dropout) {
+    signature.integers({"seed", "offset"}, DType::I64).real("keep_scale");
+    signature.integers({"shared_seed", "keep_rest"});
+    for (int bit = 0; bit < kKeepBits; ++bit) signature.integers({keep_label(bit)});
+  }
   for (size_t i = 0; i < kRoles; ++i) {
     const auto role = static_cast<Role>(i);
     if (const RoleForm& form = spec.tensors[role]; form.present)
@@ -61,6 +68,17 @@ Signature signature_of(const Spec& spec, const std::vector<Mapped>& maps) {
     signature.map(name(role), {{3, 2, 1, 0}, box, box[1] > 1}, map_label(ring));
   }
   return signature;
+}
+
+void add_dropout(NamedArguments& all, const Problem& p) {
+  constexpr int kBits = kKeepBits + 32;
+  const int64_t keep =
+      std::min<int64_t>(std::llround(std::ldexp(1 - p.dropout, kBits)), (int64_t{1} << kBits) - 1);
+  const bool shared = !p.has(Role::Seeds) || p[Role::Seeds].stride(0) == 0;
+  all.set("seed", p.seed).set("offset", p.offset).set("shared_seed", int64_t{shared});
+  all.set("keep_scale", p.keep_scale()).set("keep_rest", int64_t{static_cast<int32_t>(keep)});
+  for (int bit = 0; bit < kKeepBits; ++bit)
+    all.set(keep_label(bit), -(keep >> (kBits - 1 - bit) & 1));
 }
 
 NamedArguments arguments_of(const Problem& p) {
@@ -107,6 +125,7 @@ NamedArguments arguments_of(const Problem& p) {
       all.set(std::string(name(role)), p[role]);
   if (p.has(Role::PageStarts))
     all.set("entries", std::min<int64_t>(p[Role::Table].size(1), INT32_MAX));
+  if (p.dropout > 0) add_dropout(all, p);
   return all;
 }
 
@@ -135,6 +154,7 @@ Spec Problem::spec(const Config& config) const {
               .interleaved = interleaved,
               .by_slot = cache_rows > 0};
   result.invariant = invariant;
+  result.dropout = dropout > 0;
   result.bias_by_key = has(Role::Bias) && !has(Role::StartsQ) && !has(Role::Dout) && !invariant &&
                        (*this)[Role::Bias].stride(2) == 0 &&
                        (!config.pack || (*this)[Role::Bias].stride(1) == 0);
@@ -149,7 +169,7 @@ Spec Problem::spec(const Config& config) const {
 Problem Problem::only(std::initializer_list<Role> roles) const {
   Problem fewer = *this;
   fewer.tensors = {};
-  fewer.softcap = 0;
+  fewer.softcap = fewer.dropout = 0;
   for (const Role role : roles) fewer.tensors[role] = tensors[role];
   // It says how the table is read.
   if (fewer.has(Role::Table)) fewer.tensors[Role::PageStarts] = tensors[Role::PageStarts];
@@ -176,7 +196,9 @@ LaunchPlan plan_launch(const Problem& problem, const Spec& spec, double workgrou
 }
 
 Arguments::Arguments(Builder& b, const Spec& spec, const std::vector<Mapped>& maps, bool waits)
-    : p_(signature_of(spec, maps).declare(b, waits)) {}
+    : p_(signature_of(spec, maps).declare(b, waits)) {
+  for (int bit = 0; bit < kKeepBits; ++bit) keep_bits[bit] = p_[keep_label(bit)];
+}
 
 Value Arguments::map(size_t ring) const { return p_.tensor(map_label(ring)).map; }
 

@@ -13,6 +13,9 @@ using ir::Value;
 inline constexpr int kMaxLength = 1 << 29;
 inline constexpr int kUnlimited = 1 << 30;
 
+// The leading bits of dropout's threshold, each of which is an argument; see dropout.h.
+inline constexpr int kKeepBits = 8;
+
 // A checked call. Its tensors have the axes of their roles.
 struct Problem {
   int64_t batch = 0, heads = 0, kv_heads = 0;
@@ -37,6 +40,8 @@ struct Problem {
   int64_t group = 0, page_size = 0, block_rows = 0, block_columns = 0;
   double norm_eps = 0, norm_offset = 0;
   double scale = 0, softcap = 0, k_factor = 0, v_factor = 0;
+  double dropout = 0;
+  int64_t seed = 0, offset = 0;  // unless they are tensors
   ByRole<std::optional<TensorArg>> tensors{};
   std::array<int, 2> dims{};
   bool interleaved = false;
@@ -46,6 +51,8 @@ struct Problem {
 
   bool has(Role role) const { return tensors[role].has_value(); }
   const TensorArg& operator[](Role role) const { return tensors[role].value(); }
+  // What dropout multiplies the weights that it keeps by. It is 1 if it keeps none.
+  double keep_scale() const { return dropout < 1 ? 1 / (1 - dropout) : 1; }
   // Of a sequence. The host cannot read ragged lengths, and takes a block table as full.
   double mean_queries() const;
   double mean_keys() const;
@@ -108,6 +115,10 @@ class Arguments {
   Value key_parts = p_["key_parts"];
   Value scale = p_["scale"], softcap = p_["softcap"];
   Value k_factor = p_["k_factor"], v_factor = p_["v_factor"];
+  // Of dropout. Each of keep_bits is 0 or -1.
+  Value seed = p_["seed"], offset = p_["offset"], shared_seed = p_["shared_seed"];
+  Value keep_scale = p_["keep_scale"], keep_rest = p_["keep_rest"];
+  std::array<Value, kKeepBits> keep_bits;
 };
 
 // The condition of a branch that most steps of a loop pass by.

@@ -397,8 +397,8 @@ std::vector<Candidate> forward_candidates(const Problem& problem, const Machine&
 std::vector<Candidate> split_candidates(const Problem& problem, const Machine& machine) {
   constexpr int kFewestKeys = 128;  // of a split
   const bool sparse = problem.has(Role::Blocks);
-  const bool packable =
-      problem.group > 1 && !sparse && problem.length_q * problem.group <= kMaxLength;
+  const bool packable = problem.group > 1 && !sparse && problem.dropout == 0 &&
+                        problem.length_q * problem.group <= kMaxLength;
   std::vector<Candidate> all = prefill_candidates(problem, machine);
   if (!all.empty()) return all;
   const auto segments = static_cast<int>(ceil_div<int64_t>(problem.length_k, kSegment));

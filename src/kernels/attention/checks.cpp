@@ -18,6 +18,7 @@ class Reader {
       : call_(call),
         kind_(kind),
         cached_(kind == Kind::Paged || kind == Kind::Append),
+        backward_(kind == Kind::Backward || kind == Kind::Terms),
         ragged_(cached_ || call.has("cu_seqlens_q")) {}
 
   Problem read() {
@@ -47,12 +48,9 @@ class Reader {
     for (const char* port : ports) {
       const DType type = call_[port].dtype;
       if (is_fp8(type) && narrow_allowed()) continue;
-      if (type == DType::F32 && kind_ == Kind::Backward)
-        fail<TypeError>("{} is float32, but the backward pass takes only float16 or bfloat16.",
-                        port);
       if (!is_half(type) && type != DType::F32)
-        fail<TypeError>("{} must be float16 or bfloat16{}, not {}.{}", port,
-                        kind_ == Kind::Backward ? "" : ", or float32", numpy_name(type),
+        fail<TypeError>("{} must be float16 or bfloat16, or float32, not {}.{}", port,
+                        numpy_name(type),
                         narrow_allowed() ? " It may also be an 8-bit float." : "");
       return type;
     }
@@ -196,9 +194,8 @@ class Reader {
   }
 
   void read_scales() {
-    const bool scaled = kind_ != Kind::Backward;
-    p_.k_factor = scaled ? finite("k_factor", 1) : 1;
-    p_.v_factor = scaled ? finite("v_factor", 1) : 1;
+    p_.k_factor = backward_ ? 1 : finite("k_factor", 1);
+    p_.v_factor = backward_ ? 1 : finite("v_factor", 1);
     for (const Role role : {Role::KScale, Role::VScale}) {
       if (const TensorArg* given = find(role); cached_ && given && given->rank() == 3)
         fail("{} has shape {}, but must be [kv_heads]. Scales for each token go in {}.", name(role),
@@ -285,12 +282,33 @@ class Reader {
         "[batch, heads, blocks of queries, blocks of keys]");
   }
 
+  // A number under the name of `option`, or else a tensor.
+  int64_t read_counter(const char* option, Role role) {
+    const TensorArg* tensor = find(role);
+    if (!tensor) return call_.get<int64_t>(option);
+    if (call_.has(option)) fail<TypeError>("give {} or {}, not both.", option, name(role));
+    require_index(option, tensor->dtype);
+    if (tensor->rank() > 1 || (tensor->elements() != 1 && tensor->elements() != p_.batch))
+      fail("{} has shape {}, but must have one entry, or one for each of the {} sequences.", option,
+           shape_text(tensor->shape), p_.batch);
+    if (p_.dropout > 0 && p_.batch > 0) keep(role, stretched(*tensor, {p_.batch}));
+    return 0;
+  }
+
+  void read_dropout() {
+    p_.dropout = call_.get<double>("dropout");
+    if (std::isnan(p_.dropout) || p_.dropout < 0 || p_.dropout > 1)
+      fail("dropout is {}, but must be from 0 to 1.", p_.dropout);
+    p_.seed = read_counter("seed", Role::Seeds);
+    p_.offset = read_counter("offset", Role::Offsets);
+    if (!backward_) p_.v_factor *= p_.keep_scale();
+  }
+
   void read_attention() {
     using enum Role;
-    const bool backward = kind_ == Kind::Backward;
     const char *k = cached_ ? "k_cache" : "k", *v = cached_ ? "v_cache" : "v";
     dtype_ = half_type({"q", k, v});
-    if (const DType asked = backward ? dtype_ : call_.get("out_dtype", dtype_); asked != dtype_)
+    if (const DType asked = backward_ ? dtype_ : call_.get("out_dtype", dtype_); asked != dtype_)
       fail<TypeError>("out_dtype must be {} like the inputs, not {}.", numpy_name(dtype_),
                       numpy_name(asked));
     rows(Q, "q");
@@ -299,7 +317,7 @@ class Reader {
     require_same(K, V, {0, 1, 2}, "axes before the last");
     require_same(Q, K, {3}, "head sizes");
     if (!ragged_) require_same(Q, K, {0}, "batch sizes");
-    read_dims(backward ? kMaxBackwardDim : kMaxDim);
+    read_dims(backward_ ? kMaxBackwardDim : kMaxDim);
     if (const auto alias = cached_ ? call_["v_cache"].overlap : std::nullopt)
       p_.shared_kv = call_.operation().ports.at(alias->port).name == "k_cache";
     p_.batch = p_[Q].size(0);
@@ -317,20 +335,27 @@ class Reader {
     read_scales();
     read_token_scales(KTokenScale, K);
     read_token_scales(VTokenScale, V);
-    if (!backward) read_query_scales();
+    if (!backward_) read_query_scales();
+    if (!cached_) read_dropout();
 
     Extents shape = call_["q"].shape;
     shape.back() = p_.dims[1];
     const Extents totals =
         ragged_ ? Extents{p_.heads, p_.length_q} : Extents{p_.batch, p_.heads, p_.length_q};
-    if (backward) rows(Dout, "dout");
+    if (backward_) rows(Dout, "dout");
     output(Out, "out", shape);
     if (call_.has("lse") || call_.get<bool>("return_lse")) {
       const TensorArg& lse = call_.output("lse", DType::F32, totals);
       keep(Lse, with_axis(ragged_ ? with_axis(lse, 0) : lse, -1));
     }
-    if (!backward) return;
+    if (!backward_) return;
     require_same(Out, Dout, {0, 1, 2, 3}, "shapes");
+    if (const TensorArg* dlse = find(Dlse)) {
+      require_type("dlse", dlse->dtype, {DType::F32});
+      require_shape(call_, "dlse", totals);
+      keep(Dlse, with_axis(ragged_ ? with_axis(*dlse, 0) : *dlse, -1));
+    }
+    if (kind_ == Kind::Terms) return;
     output(Dq, "dq", call_["q"].shape);
     output(Dk, "dk", call_["k"].shape);
     output(Dv, "dv", call_["v"].shape);
@@ -422,7 +447,7 @@ class Reader {
 
   Call& call_;
   Kind kind_;
-  bool cached_, ragged_;
+  bool cached_, backward_, ragged_;
   DType dtype_ = DType::F16;
   ByRole<std::string_view> ports_{};
   Problem p_;

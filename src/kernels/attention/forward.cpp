@@ -18,12 +18,15 @@
 // A short job spends much of its time at its two ends. So a persistent workgroup's next q is on its
 // way before the last softmax, and TMA writes the output while the next job begins.
 //
+// Dropout zeroes weights after they have been added to their rows' sums. Its scale is in v_factor.
+//
 // Under batch invariance the softmax starts afresh at each segment of keys, and the segment before
 // is folded into a second set of sums, just as the merge would fold it.
 #include <algorithm>
 #include <utility>
 
 #include "kernels/attention/balance.h"
+#include "kernels/attention/dropout.h"
 #include "kernels/attention/families.h"
 #include "kernels/attention/results.h"
 #include "kernels/attention/token_scales.h"
@@ -47,8 +50,9 @@ Spec checked(const Spec& spec, const Target& target) {
       (spec.config.pack || spec.has(Role::Parts) || spec.has(Role::StartsQ)))
     fail("a block mask needs a dense batch, pack=no and splits=1.");
   if (spec.has(Role::Seen) && !spec.has(Role::Table)) fail("seen goes with block_table.");
-  if (spec.config.fused || spec.config.separate || spec.config.together || spec.config.woven)
-    fail("fused, separate, together and woven are settings of the backward pass.");
+  if (spec.config.fused || spec.config.separate || spec.config.together || spec.config.woven ||
+      spec.config.ordered)
+    fail("ordered, fused, separate, together and woven are settings of the backward pass.");
   if (spec.has(Role::KeyRanges) &&
       (spec.has(Role::StartsQ) ||
        (spec.config.pipeline.engine == CopyEngine::Tma && !spec.specialized())))
@@ -217,6 +221,8 @@ class ForwardKernel {
       folded.emplace(team_, scores_.c(), output_.c(), folded_);
     TokenScales scales(team_, work, scores_.c(), output_);
     scales.fetch(b_.integer(0));
+    std::optional<Dropout> dropout;
+    if (spec_.dropout) dropout.emplace(team_, a_, work.job.sequence);
     Operand queries = pipe.acquire(kQueries)[0];
     masks.prepare(queries);
     if (config_.hold) {
@@ -239,6 +245,13 @@ class ForwardKernel {
     const auto add_values = [&] {
       out = output_(weights, transposed(std::get<SharedTile>(pipe.acquire(kValues)[0])), out);
     };
+    // It needs no score, so it goes on while they are multiplied.
+    KeepMask keep;
+    const auto draw = [&](Value step) {
+      if (dropout)
+        keep = dropout->mask(scores_.c(), Side::Queries, work.job.head, work.job.first_row,
+                             work.steps.at(step).first);
+    };
     const auto weigh = [&](const Tile& scores, Value step, Tile* sums) {
       pipe.release(kKeys);
       if (early)
@@ -247,7 +260,8 @@ class ForwardKernel {
       scales.fetch(step, 1);
       Value factor;
       const Tile logits = masks.apply(scales.of_keys(scores), step, {}, &factor);
-      return softmax.add(logits, sums, factor);
+      const Tile wide = softmax.add(logits, sums, factor);
+      return dropout ? keep.apply(wide) : wide;
     };
     const auto narrow = [&](const Tile& wide) {
       weights =
@@ -264,6 +278,7 @@ class ForwardKernel {
     for (Lookahead& each : ahead_) each.keys = config_.tile[1];
     const Tile first_scores = begin_with_scores(b_.integer(0));
     pipe.end_turn();
+    draw(b_.integer(0));
     narrow(weigh(scores_.result(first_scores), b_.integer(0), nullptr));
 
     const Carried sums =
@@ -276,6 +291,7 @@ class ForwardKernel {
       if (!splits(scores_.atom()))
         pipe.spread_reads({{&scores_, kKeys, kQueries}, {&output_, kValues}});
       pipe.end_turn();
+      draw(step);
       const OnlineSoftmax before = softmax;
       const Value afresh = folded ? equal(work.steps.at(step).first % kSegment, 0) : Value();
       if (folded) softmax.restart(afresh);

@@ -35,6 +35,15 @@ std::vector<const Family*> families_of(Kind kind) {
   return all;
 }
 
+void refuse_unfinished(const Problem& p, Kind kind) {
+  if (kind != Kind::Backward) return;
+  if (p[Q].dtype == DType::F32)
+    fail<TypeError>("q is float32, but the backward pass takes only float16 or bfloat16.");
+  if (p.dropout > 0) fail("the backward pass takes no dropout.");
+  if (p.has(KeyRanges)) fail("the backward pass takes no key_ranges.");
+  if (p.has(Dlse)) fail("the backward pass takes no dlse.");
+}
+
 Operation make_operation(std::string name, Kind kind, std::vector<Port> ports,
                          std::initializer_list<const char*> optional,
                          std::vector<OptionInfo> options, std::vector<std::string> samples) {
@@ -46,12 +55,14 @@ Operation make_operation(std::string name, Kind kind, std::vector<Port> ports,
     options.insert(
         options.end(),
         {kBatchInvariant, {"q_factor", Real}, {"quantize_q", Flag}, {"out_dtype", Type}});
+  if (kind != Kind::Paged)
+    options.insert(options.end(), {{"dropout", Real}, {"seed", Integer}, {"offset", Integer}});
   const auto problem = [kind](Call call) { return read_call(call, kind); };
   return {
       .name = std::move(name),
       .ports = std::move(ports),
       .options = std::move(options),
-      .check = [kind](Call& call) { read_call(call, kind); },
+      .check = [kind](Call& call) { refuse_unfinished(read_call(call, kind), kind); },
       .candidates =
           [=](const Call& call, const Machine& machine) {
             return kind == Kind::Backward
@@ -89,7 +100,7 @@ Operation attention_operation() {
   return make_operation(
       "attention", Kind::Forward, {{"q"}, {"k"}, {"v"}, output("out"), output("lse", true)},
       {"bias", "block_mask", "alibi_slopes", "sinks", "cu_seqlens_q", "cu_seqlens_k", "q_scale",
-       "k_scale", "v_scale", "key_ranges"},
+       "k_scale", "v_scale", "key_ranges", "seeds", "offsets"},
       {{"return_lse", OptionKind::Flag},
        {"block_size", OptionKind::Integers},
        {"k_factor", OptionKind::Real},
@@ -132,7 +143,8 @@ Operation attention_backward_operation() {
   return make_operation(
       "attention_backward", Kind::Backward,
       {{"dout"}, {"q"}, {"k"}, {"v"}, {"out"}, {"lse"}, output("dq"), output("dk"), output("dv")},
-      {"bias", "block_mask", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "sinks"},
+      {"bias", "block_mask", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "sinks", "key_ranges",
+       "dlse", "seeds", "offsets"},
       {{"deterministic", OptionKind::Flag}, {"block_size", OptionKind::Integers}},
       {"dout=f16[4,2048,8,64] q=f16[4,2048,8,64] k=f16[4,2048,8,64] v=f16[4,2048,8,64] "
        "out=f16[4,2048,8,64] lse=f32[4,8,2048]",

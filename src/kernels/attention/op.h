@@ -6,7 +6,8 @@
 
 namespace rocke::attention {
 
-enum class Kind : uint8_t { Forward, Paged, Backward, Append };
+// Terms has the inputs of Backward, and gives the gradients of the bias, the slopes and the sinks.
+enum class Kind : uint8_t { Forward, Paged, Backward, Append, Terms };
 
 // [batch, token, head, last], as tensors lie in memory, with the axes that their roles have.
 inline TensorArg by_heads(const TensorArg& tensor) { return permuted(tensor, {0, 2, 1, 3}); }

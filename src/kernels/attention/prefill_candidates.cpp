@@ -120,7 +120,8 @@ std::vector<Work> prefill_work(const Problem& problem, const Spec& spec, const T
 
   const double scores = tiling.height * tiling.width;
   const double products = scores * (depth + columns);
-  const double terms = (spec.softcap ? 10 : 0) + (spec.has(Role::Slopes) ? 6 : 0);
+  const double terms =
+      (spec.softcap ? 10 : 0) + (spec.has(Role::Slopes) ? 6 : 0) + (spec.dropout ? 4 : 0);
   const double operations =
       scores * (terms + (config.speculate ? (groups < 3 ? 10.7 : 11.1) : 11.4)) +
       150 * tiling.height;
@@ -178,7 +179,9 @@ std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine&
 
   std::vector<Candidate> all;
   for (const bool pack : {false, true}) {
-    if (pack && (problem.group == 1 || problem.length_q * problem.group > kMaxLength)) continue;
+    if (pack && (problem.group == 1 || problem.dropout > 0 ||
+                 problem.length_q * problem.group > kMaxLength))
+      continue;
     if (problem.has(Bias) && !problem.spec({.pack = pack}).bias_by_key) continue;
     const bool mapped = mappable && !pack;
     const double packed = pack ? static_cast<double>(problem.group) : 1;

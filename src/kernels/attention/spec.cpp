@@ -23,7 +23,8 @@ constexpr std::array<std::string_view, kRoles> kRoleNames = {
     "lse", "stats", "bias", "block_mask", "alibi_slopes", "sinks", "k_scale", "v_scale",
     "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "block_table", "lists", "seen", "parts",
     "part_lse", "merges", "dq_sums", "cos", "sin", "q_scale", "k_token_scale", "v_token_scale", "kv_indptr",
-    "indices", "slots", "key_ranges", "positions", "q_norm", "k_norm", "new_k", "new_v", "work"};
+    "indices", "slots", "key_ranges", "positions", "q_norm", "k_norm", "new_k", "new_v", "dlse",
+    "seeds", "offsets", "key_lists", "bounds", "work"};
 // clang-format on
 
 bool may_hold(Role role, DType type, DType half) {
@@ -64,9 +65,12 @@ bool may_hold(Role role, DType type, DType half) {
     case Slots:
     case KeyRanges:
     case Positions:
+    case Seeds:
+    case Offsets:
     case Table: return type == DType::I32 || type == DType::I64;
     case WorkTable:
     case Merges:
+    case KeyLists:
     case Lists: return type == DType::I32;
     default: return type == DType::F32;
   }
@@ -117,7 +121,8 @@ int rank(Role role) {
   const auto among = [&](std::initializer_list<Role> all) {
     return std::ranges::count(all, role) > 0;
   };
-  if (among({Sinks, KScale, VScale, StartsQ, StartsK, Lengths, PageStarts, Slots})) return 1;
+  if (among({Sinks, KScale, VScale, StartsQ, StartsK, Lengths, PageStarts, Slots, Seeds, Offsets}))
+    return 1;
   if (among({Slopes, Table, Cos, Sin, Indices, KeyRanges, Positions, QNorm, KNorm, WorkTable,
              Merges}))
     return 2;
@@ -170,7 +175,9 @@ std::vector<Setting> settings_of(Config& c) {
                         {"woven", c.woven},
                         {"appends", c.appends},
                         {"ahead", c.ahead},
-                        {"turns", c.turns}});
+                        {"turns", c.turns},
+                        {"ordered", c.ordered},
+                        {"trial", c.trial}});
 }
 
 std::vector<Setting> settings_of(Spec& spec) {
@@ -184,7 +191,8 @@ std::vector<Setting> settings_of(Spec& spec) {
                                    {"redo", spec.redo},
                                    {"pairs", spec.pairs},
                                    {"passes", spec.passes},
-                                   {"bias_by_key", spec.bias_by_key}});
+                                   {"bias_by_key", spec.bias_by_key},
+                                   {"dropout", spec.dropout}});
   for (size_t i = 0; i < kRoles; ++i)
     settings.push_back(tensor_setting(kRoleNames.at(i), spec.tensors.at(i)));
   return settings;
@@ -218,6 +226,8 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
     fail("appends and balance=tokens need slices.");
   if ((config.ahead != 0 || config.turns != 0) && config.balance != Balance::Tokens)
     fail("ahead and turns go with balance=tokens.");
+  if (spec.dropout && (config.pack || config.latent || spec.has(Role::Table)))
+    fail("dropout takes neither pack=yes nor a cache.");
   if (config.latent) return;  // that kernel has rules of its own
   if (config.waves != 0) fail("waves goes with latent=yes.");
   if (spec.has(Role::Q) && spec.dtype() == DType::F32) {
@@ -256,8 +266,7 @@ void check_spec(const Spec& spec, const Target& target, std::initializer_list<Ro
       !spec.has(Role::Table))
     fail("balance, few and slices are settings of paged_attention.");
   check_range("the number of threads", spec.threads(target), 1, kMaxBlockSize);
-  if ((config.speculate || config.hold || config.tma_store) && spec.has(Role::Dout))
-    fail("speculate, hold and tma_store are settings of the forward pass.");
+  if (config.speculate && spec.has(Role::Dout)) fail("speculate is a setting of the forward pass.");
   if (config.hold && !spec.specialized())
     fail("hold needs the specialized schedule. The others hold the queries unless in_lds=yes.");
   if (config.persistent && !spec.specialized())

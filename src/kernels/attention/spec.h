@@ -56,6 +56,11 @@ enum class Role : uint8_t {
   KNorm,
   NewK,  // as K, of the queries' tokens, if the decode kernel adds them to the cache
   NewV,
+  Dlse,   // as Lse
+  Seeds,  // [sequence], of dropout
+  Offsets,
+  KeyLists,  // as Lists, for tiles of keys
+  Bounds,
   WorkTable,  // a table of i32 in the workspace, which says what each workgroup does
 };
 inline constexpr size_t kRoles = static_cast<size_t>(Role::WorkTable) + 1;
@@ -111,6 +116,8 @@ struct Config {
   bool separate = false;  // dk and dv have workgroups of their own
   bool together = false;  // the passes over keys and queries share a launch
   bool woven = false;     // one wave's vector work is placed between its products
+  bool ordered = false;   // the fused pass sums dq in integers, whose order does not matter
+  int trial = 0;
 };
 
 struct Spec {
@@ -126,6 +133,7 @@ struct Spec {
   bool invariant = false;    // a row's bits depend on nothing but its query and its keys
   bool redo = false;         // it follows the fused pass, and does nothing unless that was unsound
   bool bias_by_key = false;  // all rows of a tile have the same bias, in a dense forward pass
+  bool dropout = false;
 
   bool has(Role role) const { return tensors[role].present; }
   // Of 16 bits, or f32: that of the queries, or of the output if they have 8 bits.

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "kernels/attention/balance.h"
+#include "kernels/attention/dropout.h"
 #include "tile/reduce.h"
 
 namespace rocke::attention {
@@ -18,6 +19,8 @@ Steps banded_steps(const Assignment& work) {
   const bool invariant = work.spec.invariant;
   Value first = work.band.first(work.first_token);
   const Value unseen = max(work.band.end(work.last_token), first);
+  if (work.spec.dropout && !invariant)
+    first = select(first < unseen, first & -kDropoutGrain, first);
   Value end = unseen, from = job.first_key, to = job.end_key, begin;
   if (!from && a[Role::Parts] && invariant) {
     from = job.split * kSegment;
