@@ -14,12 +14,10 @@ namespace {
 
 using tile::MemoryForm;
 
-int64_t count_sequences(const Call& call) {
-  return call.has("cu_seqlens") ? call["cu_seqlens"].size(0) - 1 : call["x"].size(0);
-}
+int longest_run(const TensorArg& tensor) { return tile::kChunkBytes / bytes(tensor.dtype); }
 
-tile::Activation activation_of(const Call& call) {
-  return tile::parse_activation(call.get<std::string>("activation", "none"));
+MemoryForm along_channels(const TensorArg& tensor, int channels) {
+  return {1, run_width(tensor, std::min(channels, longest_run(tensor)))};
 }
 
 void check_state(const Call& call) {
@@ -46,63 +44,9 @@ void check_state(const Call& call) {
 }
 
 void check_conv(Call& call) {
-  if (call.has("cu_seqlens")) {
-    require_rank(call, "x", 2, "[tokens, channels], with cu_seqlens");
-    require_index("cu_seqlens", require_rank(call, "cu_seqlens", 1, "[sequences + 1]").dtype);
-    check_range("the length of cu_seqlens", call["cu_seqlens"].size(0), 1, 1 << 24);
-  } else if (call["x"].rank() != 2 || !call.has("state")) {
-    require_rank(call, "x", 3, "[batch, seq, channels]");
-  }
-  const TensorArg& x = call["x"];
-  const TensorArg& w = require_rank(call, "w", 2, "[channels, taps]");
-  for (const std::string_view name : {"x", "w", "bias"})
-    if (call.has(name)) require_float(name, call[name].dtype);
-  require_shape(call, "w", {x.size(-1), w.size(1)});
-  require_shape(call, "bias", {x.size(-1)});
-  check_range("the number of taps", w.size(1), 1, kMostTaps);
-  for (const int64_t size : x.shape) check_range("the length of an axis of x", size, 0, 1 << 30);
-  activation_of(call);
+  check_conv_inputs(call, call.has("state"));
   check_state(call);
-  call.output("out", x.dtype, x.shape);
-}
-
-// A port as [batch, tokens or taps, channels].
-TensorArg by_tokens(const Call& call, std::string_view port) {
-  const TensorArg& given = call[port];
-  if (port == "bias") return with_axis(with_axis(given, 0), 0);
-  if (port == "w") return with_axis(with_axis_last(given, 0), 0);
-  if (port == "state") return with_axis_last(given, 1);
-  return given.rank() == 3 ? given : with_axis(given, call.has("cu_seqlens") ? 0 : 1);
-}
-
-int longest_run(const TensorArg& tensor) { return tile::kChunkBytes / bytes(tensor.dtype); }
-
-bool runs_along_tokens(const TensorArg& tensor) {
-  return tensor.stride(1) == 1 && tensor.size(1) > 1 &&
-         (tensor.stride(2) != 1 || tensor.size(2) == 1);
-}
-
-MemoryForm along_channels(const TensorArg& tensor, int channels) {
-  return {1, run_width(tensor, std::min(channels, longest_run(tensor)))};
-}
-
-// Of x or out.
-MemoryForm tile_form(const TensorArg& tensor, const ConvConfig& config) {
-  if (!runs_along_tokens(tensor)) return along_channels(tensor, config.channels);
-  return {0, std::clamp(line_alignment(tensor, 1) / bytes(tensor.dtype), 1, config.tokens)};
-}
-
-// Of w or the state, of which a thread takes all that its channels have.
-MemoryForm whole_form(const TensorArg& tensor, int channels) {
-  if (!runs_along_tokens(tensor)) return along_channels(tensor, channels);
-  TensorArg lines = with_axis_last(tensor, 1);
-  int64_t own = tensor.size(1);
-  if (tensor.stride(2) == own) {
-    lines = without_axis(lines, 1);
-    lines.shape[1] *= tensor.size(2);
-    own *= channels;
-  }
-  return {0, run_width(lines, static_cast<int>(std::gcd<int64_t>(own, longest_run(tensor))))};
+  call.output("out", call["x"].dtype, call["x"].shape);
 }
 
 // Whether each channel of x starts at the same place in 16 bytes as that of out, and not all at 0.
@@ -167,12 +111,7 @@ ConvConfig usual_config(const Call& call) {
   while (config.channels > 1 && (x.size(2) % config.channels != 0 || config.channels * held > 32))
     config.channels /= 2;
   config.across = down == 2 ? 1 : down == 1 ? 4 : 32;
-  // Threads are left over only if the tensor is small along both axes.
-  while (config.across > 1 && int64_t{config.across} * config.channels >= 2 * x.size(2))
-    config.across /= 2;
-  while (config.across < kConvThreads &&
-         kConvThreads / config.across * config.tokens >= 2 * x.size(1))
-    config.across *= 2;
+  fit_across(config, x);
   return config;
 }
 
@@ -218,6 +157,72 @@ void plan_conv(const Call& call, const Settings& config, Planner& planner) {
 }
 
 }  // namespace
+
+int64_t count_sequences(const Call& call) {
+  return call.has("cu_seqlens") ? call["cu_seqlens"].size(0) - 1 : call["x"].size(0);
+}
+
+tile::Activation activation_of(const Call& call) {
+  return tile::parse_activation(call.get<std::string>("activation", "none"));
+}
+
+void check_conv_inputs(const Call& call, bool has_state) {
+  if (call.has("cu_seqlens")) {
+    require_rank(call, "x", 2, "[tokens, channels], with cu_seqlens");
+    require_index("cu_seqlens", require_rank(call, "cu_seqlens", 1, "[sequences + 1]").dtype);
+    check_range("the length of cu_seqlens", call["cu_seqlens"].size(0), 1, 1 << 24);
+  } else if (call["x"].rank() != 2 || !has_state) {
+    require_rank(call, "x", 3, "[batch, seq, channels]");
+  }
+  const TensorArg& x = call["x"];
+  const TensorArg& w = require_rank(call, "w", 2, "[channels, taps]");
+  for (const std::string_view name : {"x", "w", "bias"})
+    if (call.has(name)) require_float(name, call[name].dtype);
+  require_shape(call, "w", {x.size(-1), w.size(1)});
+  require_shape(call, "bias", {x.size(-1)});
+  check_range("the number of taps", w.size(1), 1, kMostTaps);
+  for (const int64_t size : x.shape) check_range("the length of an axis of x", size, 0, 1 << 30);
+  activation_of(call);
+}
+
+TensorArg by_tokens(const Call& call, std::string_view port) {
+  const TensorArg& given = call[port];
+  if (port == "bias") return with_axis(with_axis(given, 0), 0);
+  if (port == "w") return with_axis(with_axis_last(given, 0), 0);
+  if (port == "state") return with_axis_last(given, 1);
+  return given.rank() == 3 ? given : with_axis(given, call.has("cu_seqlens") ? 0 : 1);
+}
+
+bool runs_along_tokens(const TensorArg& tensor) {
+  return tensor.stride(1) == 1 && tensor.size(1) > 1 &&
+         (tensor.stride(2) != 1 || tensor.size(2) == 1);
+}
+
+MemoryForm tile_form(const TensorArg& tensor, const ConvConfig& config) {
+  if (!runs_along_tokens(tensor)) return along_channels(tensor, config.channels);
+  return {0, std::clamp(line_alignment(tensor, 1) / bytes(tensor.dtype), 1, config.tokens)};
+}
+
+MemoryForm whole_form(const TensorArg& tensor, int channels) {
+  if (!runs_along_tokens(tensor)) return along_channels(tensor, channels);
+  TensorArg lines = with_axis_last(tensor, 1);
+  int64_t own = tensor.size(1);
+  if (tensor.stride(2) == own) {
+    lines = without_axis(lines, 1);
+    lines.shape[1] *= tensor.size(2);
+    own *= channels;
+  }
+  return {0, run_width(lines, static_cast<int>(std::gcd<int64_t>(own, longest_run(tensor))))};
+}
+
+void fit_across(ConvConfig& config, const TensorArg& x) {
+  while (config.across > 1 && int64_t{config.across} * config.channels >= 2 * x.size(2))
+    config.across /= 2;
+  while (config.across < kConvThreads &&
+         kConvThreads / config.across * config.tokens >= 2 * x.size(1))
+    config.across *= 2;
+}
+
 }  // namespace rocke::causal
 
 namespace rocke {

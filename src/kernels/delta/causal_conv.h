@@ -51,4 +51,23 @@ void check_conv_config(const ConvConfig& config);
 std::vector<Setting> settings_of(ConvSpec& spec);
 Signature signature_of(ConvSpec spec);
 
+// What the backward pass shares.
+
+// `along_tokens` is the number of elements that a thread's runs along the tokens must divide.
+void check_conv_tensor(std::string_view what, const ConvTensor& tensor, int along_tokens,
+                       const ConvConfig& config);
+// x, w, bias, cu_seqlens and the activation.
+void check_conv_inputs(const Call& call, bool has_state);
+int64_t count_sequences(const Call& call);
+tile::Activation activation_of(const Call& call);
+// A port as [batch, tokens or taps, channels].
+TensorArg by_tokens(const Call& call, std::string_view port);
+bool runs_along_tokens(const TensorArg& tensor);
+// Of a tensor with x's shape.
+tile::MemoryForm tile_form(const TensorArg& tensor, const ConvConfig& config);
+// Of w or the state, of which a thread takes all that its channels have.
+tile::MemoryForm whole_form(const TensorArg& tensor, int channels);
+// Changes `across` so that threads are left over only if x is small along both axes.
+void fit_across(ConvConfig& config, const TensorArg& x);
+
 }  // namespace rocke::causal

@@ -1,7 +1,6 @@
 // The kernel that causal_conv.h draws.
-#include "kernels/common/access.h"
 #include "kernels/common/checks.h"
-#include "kernels/delta/causal_conv.h"
+#include "kernels/delta/causal_conv_patches.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
@@ -10,12 +9,10 @@ namespace {
 
 using namespace tile;
 
-// A thread's channels of some tokens or taps, as one vector of f32 for each of those.
-using Patch = std::vector<Value>;
-
-class ConvKernel {
+class ConvKernel : PatchKernel {
  public:
-  ConvKernel(Builder& b, const ConvSpec& spec) : b_(b), spec_(spec) {}
+  ConvKernel(Builder& b, const ConvSpec& spec)
+      : PatchKernel(b, signature_of(spec), spec.config.channels, spec.taps), spec_(spec) {}
 
   void build() {
     const Value group = linear_workgroup(b_), starts = p_["start_workgroups"];
@@ -35,40 +32,6 @@ class ConvKernel {
   }
 
  private:
-  // [tokens, this thread's channels] of one of the batch, and the runs to move it in.
-  struct Part {
-    TensorView view;
-    MemoryForm form;
-
-    Value at(Value token, int channel) const {
-      return offset_by(view.base, wide(token) * view.strides[0] + view.strides[1] * channel);
-    }
-    bool along_tokens() const { return form.inner == 0; }
-  };
-
-  Part part(std::string_view name, const ConvTensor& tensor, Value batch) const {
-    TensorView view = p_.tensor(name);
-    if (tensor.memory.width > 1) view.strides[1 + tensor.memory.inner] = b_.integer(1, DType::I64);
-    view = view.at(0, batch);
-    view.base = offset_by(view.base, wide(channel_) * view.strides[1]);
-    return {view, tensor.memory};
-  }
-
-  // For tokens that start anywhere.
-  static Part by_single_tokens(Part of) {
-    if (of.along_tokens()) of.form = {1, 1};
-    return of;
-  }
-
-  Value entry(std::string_view name, Value index) const {
-    return wide(p_.tensor(name).load({index}));
-  }
-
-  // It is clamped to the tensor, so a wrong one causes no stray access.
-  Value start_of(Value sequence) const {
-    return convert(min(max(entry("cu_seqlens", sequence), 0), wide(tokens_)), DType::I32);
-  }
-
   Value slot_of(Value sequence) const {
     return spec_.slots.present ? entry("slots", sequence) : sequence;
   }
@@ -77,77 +40,8 @@ class ConvKernel {
     return spec_.slots.present ? b_.op(Opcode::CmpUlt, {slot_of(sequence), p_["pool"]}) : always_;
   }
 
-  // Calls `move` with each run of `count` tokens: its first token and channel, and the place in the
-  // patch of each element, as token * width_ + channel.
-  void each_run(const Part& of, int count,
-                const std::function<void(int, int, const std::vector<int>&)>& move) const {
-    for (int first = 0; first < count * width_; first += of.form.width) {
-      std::vector<int> places;
-      for (int i = first; i < first + of.form.width; ++i)
-        places.push_back(of.along_tokens() ? i % count * width_ + i / count : i);
-      move(places[0] / width_, places[0] % width_, places);
-    }
-  }
-
-  // Whether to move the run that starts at a token of the patch.
-  using Wanted = std::function<Value(int token)>;
-
-  std::vector<Value> read_runs(const Part& from, Value first, int count,
-                               const Wanted& wanted) const {
-    std::vector<Value> runs;
-    each_run(from, count, [&](int token, int channel, const std::vector<int>&) {
-      const Value at = offset_by(from.at(first, channel), from.view.strides[0] * token);
-      runs.push_back(read_if(wanted(token), at, from.form.width));
-    });
-    return runs;
-  }
-
-  Patch patch_of(const Part& from, const std::vector<Value>& runs) const {
-    std::vector<Value> all(runs.size() * from.form.width);
-    const int count = static_cast<int>(all.size()) / width_;
-    auto run = runs.begin();
-    each_run(from, count, [&](int, int, const std::vector<int>& places) {
-      const Value values = convert(*run++, DType::F32);
-      for (int i = 0; i < from.form.width; ++i) all[places[i]] = slice(values, i);
-    });
-    Patch patch;
-    for (auto token = all.begin(); token != all.end(); token += width_)
-      patch.push_back(ir::pack({token, token + width_}));
-    return patch;
-  }
-
-  Patch read(const Part& from, Value first, int count, const Wanted& wanted) const {
-    return patch_of(from, read_runs(from, first, count, wanted));
-  }
-
-  Patch read_all(const Part& from, int count, Value wanted) const {
-    return read(from, zero_, count, [&](int) { return wanted; });
-  }
-
-  void write(const Part& to, Value first, const Patch& patch, const Wanted& wanted) const {
-    each_run(to, static_cast<int>(patch.size()),
-             [&](int token, int channel, const std::vector<int>& places) {
-               std::vector<Value> run;
-               for (const int place : places)
-                 run.push_back(slice(patch[place / width_], place % width_));
-               write_if(wanted(token), offset_by(to.at(first, channel), to.view.strides[0] * token),
-                        convert(ir::pack(run), to.view.dtype()));
-             });
-  }
-
-  // The taps, and then the bias.
-  Patch read_filter() const {
-    Patch filter = read_all(part("w", spec_.w, zero_), spec_.taps, always_);
-    filter.push_back(spec_.bias.present ? read_all(part("bias", spec_.bias, zero_), 1, always_)[0]
-                                        : splat(b_.real(0), width_));
-    return filter;
-  }
-
-  // The result of the token x[last].
-  Value filtered(const Patch& filter, const Patch& x, int last) const {
-    Value sum = filter.back();
-    for (int tap = 0; tap < spec_.taps; ++tap) sum = fma(filter[tap], x[last - before_ + tap], sum);
-    return activate(spec_.activation, sum);
+  Value result(const Patch& filter, const Patch& x, int last) const {
+    return activate(spec_.activation, filtered(filter, x, last));
   }
 
   void start(Value sequence) const {
@@ -156,7 +50,7 @@ class ConvKernel {
     const Value length = packed ? max(start_of(sequence + 1) - first, 0) : tokens_;
     const Value served = is_served(sequence) & (length > 0);
     const Part x = by_single_tokens(part("x", spec_.x, batch));
-    const Patch filter = read_filter();
+    const Patch filter = read_filter(spec_.w, spec_.bias, always_);
     const Patch own = read(x, first, before_, [&](int token) { return token < length; });
     const int history = spec_.history;
     Patch window(before_, splat(b_.real(0), width_));
@@ -180,8 +74,7 @@ class ConvKernel {
     const Part out = by_single_tokens(part("out", spec_.out, batch));
     for (int token = 0; token < before_; ++token)
       b_.when(token < length, [&] {
-        const Value y =
-            select(splat(served, width_), filtered(filter, window, before_ + token), 0.0);
+        const Value y = select(splat(served, width_), result(filter, window, before_ + token), 0.0);
         write(out, first + token, {y}, [&](int) { return always_; });
       });
   }
@@ -199,13 +92,7 @@ class ConvKernel {
       const Value written = between(b_.integer(before_), tokens_);
       return {written, select(is_served(batch), written, 0)};
     }
-    // The last sequence that starts by the tile's first token, or else the first of all.
-    Value sequence = zero_;
-    const Value rounds = 32 - b_.op(Opcode::LeadingZeros, {sequences_});
-    b_.loop(zero_, rounds, b_.integer(1), {&sequence}, [&](Value round) {
-      const Value tried = min(sequence + (1 << (rounds - 1 - round)), sequences_ - 1);
-      sequence = select(start_of(tried) <= first, tried, sequence);
-    });
+    Value sequence = sequence_at(first, sequences_);
     Masks masks{between(zero_, tokens_), zero_};
     Value begin = start_of(sequence);
     b_.loop_while(
@@ -223,7 +110,7 @@ class ConvKernel {
 
   // The runs of x, of which those along the tokens may reach past an end of the tensor.
   std::vector<Value> read_tokens(const Part& x, Value first, int count) const {
-    const int run = x.along_tokens() ? x.form.width : 1;
+    const int run = x.tokens_in_run();
     const auto exists = [&](int token) { return b_.op(Opcode::CmpUlt, {first + token, tokens_}); };
     std::vector<Value> runs = read_runs(
         x, first, count, [&](int token) { return exists(token) & exists(token + run - 1); });
@@ -244,19 +131,19 @@ class ConvKernel {
       first = first - convert(address, DType::I32) / bytes(out.view.dtype()) % out.form.width;
     }
     const int count = spec_.config.tokens;
-    const int earlier = round_up(before_, x.along_tokens() ? x.form.width : 1);
+    const int earlier = round_up(before_, x.tokens_in_run());
     const std::vector<Value> runs = read_tokens(x, first - earlier, earlier + count);
-    const Patch filter = read_filter();
+    const Patch filter = read_filter(spec_.w, spec_.bias, always_);
     const Masks masks = masks_of(batch, first);
     const Patch window = patch_of(x, runs);
     const auto all_of = [](Value mask, int token, int run) {
       return equal((mask ^ -1) & ((1 << run) - 1) << token, 0);
     };
-    const int run = out.along_tokens() ? out.form.width : 1;
+    const int run = out.tokens_in_run();
     for (int token = 0; token < count; token += run) {
       Patch y;
       for (int i = token; i < token + run; ++i) {
-        y.push_back(filtered(filter, window, earlier + i));
+        y.push_back(result(filter, window, earlier + i));
         if (spec_.slots.present || spec_.cu_seqlens.present)
           y.back() = select(splat(all_of(masks.computed, i, 1), width_), y.back(), 0.0);
       }
@@ -270,14 +157,7 @@ class ConvKernel {
     }
   }
 
-  Builder& b_;
   const ConvSpec& spec_;
-  Parameters p_ = signature_of(spec_).declare(b_);
-  int width_ = spec_.config.channels, before_ = spec_.taps - 1;
-  Value tokens_ = p_["tokens"], sequences_ = p_["sequences"];
-  Value thread_ = b_.op(Opcode::ThreadIdX);
-  Value zero_ = b_.integer(0), always_ = b_.integer(1, DType::I1);
-  Value channel_;  // this thread's first
 };
 
 // The three that have one axis are last.
@@ -300,18 +180,11 @@ void check_conv_spec(const ConvSpec& spec) {
               spec.state.present ? kMostHistory : 0);
   if (!spec.x.present || !spec.w.present || !spec.out.present)
     fail("the kernel needs x, w and out.");
-  const auto check = [&](std::string_view what, const ConvTensor& tensor, int along_tokens) {
-    if (!tensor.present) return;
-    require_float(what, tensor.dtype);
-    check_form(what, tensor.memory, tensor.dtype);
-    if ((tensor.memory.inner == 0 ? along_tokens : config.channels) % tensor.memory.width != 0)
-      fail("runs of {} do not divide a thread's part of {}.", tensor.memory.width, what);
-  };
-  check("x", spec.x, config.tokens);
-  check("out", spec.out, config.tokens);
-  check("w", spec.w, spec.taps * config.channels);
-  check("bias", spec.bias, 1);
-  check("state", spec.state, spec.history * config.channels);
+  check_conv_tensor("x", spec.x, config.tokens, config);
+  check_conv_tensor("out", spec.out, config.tokens, config);
+  check_conv_tensor("w", spec.w, spec.taps * config.channels, config);
+  check_conv_tensor("bias", spec.bias, 1, config);
+  check_conv_tensor("state", spec.state, spec.history * config.channels, config);
   for (const ConvTensor& each : {spec.slots, spec.cu_seqlens, spec.has_initial_state})
     if (each.present && !is_integer(each.dtype)) fail("slots, starts and flags are integers.");
 }
@@ -350,6 +223,15 @@ void check_conv_config(const ConvConfig& config) {
                                           {"across", config.across, kConvThreads}})
     if (!is_power_of_two(value) || value > most)
       fail("{} is {}, but must be a power of two up to {}.", what, value, most);
+}
+
+void check_conv_tensor(std::string_view what, const ConvTensor& tensor, int along_tokens,
+                       const ConvConfig& config) {
+  if (!tensor.present) return;
+  require_float(what, tensor.dtype);
+  check_form(what, tensor.memory, tensor.dtype);
+  if ((tensor.memory.inner == 0 ? along_tokens : config.channels) % tensor.memory.width != 0)
+    fail("runs of {} do not divide a thread's part of {}.", tensor.memory.width, what);
 }
 
 Signature signature_of(ConvSpec spec) {
