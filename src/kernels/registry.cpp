@@ -28,6 +28,7 @@ namespace rocke {
   OP(write_kv) \
   OP(merge_attention) \
   OP(append_attention) \
+  OP(causal_conv1d_backward) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
