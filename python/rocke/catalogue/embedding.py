@@ -1,4 +1,4 @@
-"""Rows of a table by their ids."""
+"""Rows of a table by their ids, and the gradient of the table."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from rocke._native import Device
-from rocke.catalogue._accuracy import mismatch
-from rocke.catalogue._fields import NUMBERS, dtype_among, flag
+from rocke.catalogue._accuracy import ULP, Real, mismatch, real, worst_error
+from rocke.catalogue._fields import FLOATS, NUMBERS, dtype_among, flag, share
 from rocke.catalogue._problem import Arrays, Data, Problem
 
 
@@ -18,6 +18,25 @@ def embedding(table: Any, ids: Any) -> Any:
     result = np.zeros((*ids.shape, table.shape[1]), table.dtype)
     result[inside] = table[ids[inside]]
     return result
+
+
+def embedding_backward(dout: Any, ids: Any, rows: int, padding_idx: int | None = None) -> Real:
+    """The sum of dout over the tokens of each row."""
+    dout, ids = real(dout), np.asarray(ids)
+    inside = (ids >= 0) & (ids < rows)
+    result = np.zeros((rows, dout.shape[-1]))
+    np.add.at(result, ids[inside], dout[inside])
+    if padding_idx is not None:
+        result[padding_idx] = 0
+    return result
+
+
+def embedding_backward_error(
+    result: Any, dout: Any, ids: Any, rows: int, padding_idx: int | None = None
+) -> float:
+    """The worst error, as a fraction of what rounding allows."""
+    sizes = embedding_backward(np.abs(real(dout)), ids, rows, padding_idx)
+    return worst_error(result, embedding_backward(dout, ids, rows, padding_idx), 16 * ULP * sizes)
 
 
 class Embedding(Problem):
@@ -46,7 +65,33 @@ class Embedding(Problem):
         return {"table": min(len(np.unique(arrays["ids"])) / max(self.rows, 1), 1)}
 
 
+class EmbeddingBackward(Problem):
+    """The gradient of an embedding's table."""
+
+    op = "embedding_backward"
+    tokens: int = flag(64, "ids")
+    rows: int = flag(256, "of the table")
+    dim: int = flag(512, "elements of a row")
+    dtype: str = flag("bf16", type=dtype_among(*FLOATS))
+    id_dtype: str = flag("i64", type=dtype_among("i32", "i64"))
+    repeated: float = flag(0.0, "the share of the tokens that have one id", type=share)
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        def ids(random: np.random.Generator) -> Any:  # one past each end is outside
+            drawn = random.integers(-1, self.rows + 1, self.tokens)
+            return np.where(random.random(self.tokens) < self.repeated, self.rows // 2, drawn)
+
+        return {
+            "dout": data.normal((self.tokens, self.dim), self.dtype),
+            "ids": data.made((self.tokens,), self.id_dtype, ids),
+        }
+
+    def error(self, arrays: Arrays) -> float:
+        return embedding_backward_error(arrays["dtable"], **self.arguments(arrays, "dtable"))
+
+
 def selftest_problems(device: Device) -> Iterator[Problem]:
     yield from (Embedding(33, 10, 1024), Embedding(70, 5, 77, "f32", "i32"))
+    yield EmbeddingBackward(300, 9, 24, repeated=0.6, padding_idx=1)
     if not device.emulated:
-        yield Embedding(4096, 8192)
+        yield from (Embedding(4096, 8192), EmbeddingBackward(9000, 5000, 777, repeated=0.5))

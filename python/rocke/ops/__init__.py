@@ -15,7 +15,9 @@ if TYPE_CHECKING:  # what the loop below finds, for editors
     from rocke.ops._conv import *  # noqa: F403
     from rocke.ops._delta import *  # noqa: F403
     from rocke.ops._elementwise import *  # noqa: F403
+    from rocke.ops._embedding import *  # noqa: F403
     from rocke.ops._gemm import *  # noqa: F403
+    from rocke.ops._loss import *  # noqa: F403
     from rocke.ops._moe import *  # noqa: F403
     from rocke.ops._routing import *  # noqa: F403
     from rocke.ops._rows import *  # noqa: F403

@@ -16,10 +16,12 @@ from rocke.torch._accelerate.model import accelerate
 from rocke.torch._accelerate.result import Acceleration
 from rocke.torch._attention import attention
 from rocke.torch._conv import conv1d, conv2d, conv3d
+from rocke.torch._embedding import embedding
 from rocke.torch._gemm import gemm, linear
 from rocke.torch._generate import generate, release
 from rocke.torch._kernels import register_kernel
 from rocke.torch._library import host_device
+from rocke.torch._loss import linear_cross_entropy
 from rocke.torch._norms import layer_norm, rms_norm
 from rocke.torch._operations import define_all
 from rocke.torch._sdpa import scaled_dot_product_attention
@@ -39,12 +41,14 @@ __all__ = [
     "conv2d",
     "conv3d",
     "eager_seconds",
+    "embedding",
     "gemm",
     "generate",
     "graph_seconds",
     "host_device",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "register_attention",
     "register_kernel",
     "release",

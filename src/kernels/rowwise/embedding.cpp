@@ -22,6 +22,9 @@ void embedding(RowKernel& rows) {
 void check_embedding(Call& call) {
   const TensorArg& table = require_rank(call, "table", 2, "[rows, dim]");
   require_index("ids", call["ids"].dtype);
+  // Only the backward pass has a use for it.
+  if (call.has("padding_idx"))
+    check_range("padding_idx", call.get<int64_t>("padding_idx"), -table.size(0), table.size(0) - 1);
   Extents shape = call["ids"].shape;
   shape.push_back(table.size(1));
   call.output("out", table.dtype, shape);
@@ -43,6 +46,7 @@ Operation embedding_operation() {
   return row_operation(
       {.name = "embedding",
        .ports = {{"table"}, {"ids"}, {"out", Port::Role::Output}},
+       .options = {{"padding_idx", OptionKind::Integer}},
        .check = check_embedding,
        .families = {&family},
        .samples = {"table=bf16[128256,4096] ids=i64[8,4096]", "table=f32[50257,768] ids=i32[64]"}},
