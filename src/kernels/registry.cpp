@@ -29,6 +29,10 @@ namespace rocke {
   OP(merge_attention) \
   OP(append_attention) \
   OP(causal_conv1d_backward) \
+  OP(linear_cross_entropy) \
+  OP(linear_cross_entropy_backward) \
+  OP(rescale) \
+  OP(embedding_backward) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
