@@ -82,6 +82,95 @@ def elementwise_error(result: Any, function: str, x: Any, y: Any = None) -> floa
     return worst_error(result, *_with_slack(function, x, y))
 
 
+def _slopes(function: str, x: Real, y: Real) -> list[Any]:
+    """The derivative by each operand. At a kink it is the one that PyTorch takes."""
+    if function in GATES:
+        return [_slopes(GATES[function], x, y)[0] * y, UNARY[GATES[function]](x)]
+
+    def logistic(u: Real) -> Real:
+        return np.exp(-np.logaddexp(0, -u))
+
+    def gated(u: Real, rate: Any) -> Real:
+        return real(logistic(u) * (1 + x * logistic(-u) * rate))
+
+    linear, cubic = np.sqrt(8 / np.pi), 0.044715
+    formulas: dict[str, Callable[[], list[Any]]] = {
+        "relu": lambda: [1.0 - (x <= 0)],
+        "relu2": lambda: [2 * np.maximum(x, 0)],
+        "gelu": lambda: [(1 + erf(x / np.sqrt(2))) / 2 + x * np.exp(-x * x / 2) * linear / 4],
+        "gelu_tanh": lambda: [gated(linear * (x + cubic * x**3), linear * (1 + 3 * cubic * x * x))],
+        "silu": lambda: [gated(x, 1)],
+        "sigmoid": lambda: [logistic(x) * logistic(-x)],
+        "tanh": lambda: [np.cosh(x) ** -2],
+        "erf": lambda: [2 / np.sqrt(np.pi) * np.exp(-x * x)],
+        "exp": lambda: [np.exp(x)],
+        "log": lambda: [1 / x],
+        "sqrt": lambda: [0.5 / np.sqrt(x)],
+        "rsqrt": lambda: [-0.5 / np.sqrt(x) / x],
+        "abs": lambda: [np.sign(x)],
+        "neg": lambda: [-1],
+        "add": lambda: [1, 1],
+        "sub": lambda: [1, -1],
+        "mul": lambda: [y, x],
+        "div": lambda: [1 / y, -x / y / y],
+        "maximum": lambda: [(x > y) + (x == y) / 2, (x < y) + (x == y) / 2],
+        "minimum": lambda: [(x < y) + (x == y) / 2, (x > y) + (x == y) / 2],
+        "leaky_relu": lambda: [np.where(x > 0, 1, y), np.minimum(x, 0)],
+    }
+    return formulas[function]()
+
+
+def _summed_to(terms: Real, like: Any) -> Real:
+    """The sum over the axes along which `like` would be repeated to match the terms."""
+    shape = (1,) * (terms.ndim - np.ndim(like)) + np.shape(like)
+    axes = tuple(axis for axis, size in enumerate(shape) if size != terms.shape[axis])
+    return real(terms.sum(axes)).reshape(np.shape(like))
+
+
+def _sum_ulps(length: int) -> float:
+    """Of a float32 sum: a tree, but for chains of at most one element in 32."""
+    return 8 + float(np.log2(max(length, 1)) + np.sqrt(length / 32))
+
+
+def _bounded_gradients(function: str, dout: Any, x: Any, y: Any) -> list[tuple[Real, Real]]:
+    """dx and any dy, each with how far float32 arithmetic may be from it."""
+    operands, grad = _operands(function, x, y), real(dout)
+    size, other = np.abs(operands[0]), np.abs(operands[-1])
+    # An exponent's own rounding grows with its size, and the activations' errors are absolute.
+    exponent = {"exp": size, "sigmoid": size, "tanh": 2 * size, "erf": size**2}.get(function, 0)
+    absolute: list[Any] = [3e-6 if function in GATES.values() else TINY, TINY]
+    if function in GATES:
+        absolute = [3e-6 * other, 1e-6 * np.maximum(size, 1)]
+    found = []
+    with np.errstate(all="ignore"):
+        for slope, least in zip(_slopes(function, operands[0], operands[-1]), absolute):
+            terms = grad * slope
+            relative = ULP * (4 + 2 * np.minimum(exponent, 200))
+            found.append((terms, np.nan_to_num(relative * abs(terms) + least * abs(grad))))
+    if y is None and function in GATES:
+        terms, slack = (np.concatenate(halves, -1) for halves in zip(*found))
+        return [(terms, slack)]
+    summed = []
+    for (terms, slack), like in zip(found, (x, y)):
+        if (count := terms.size // max(np.size(like), 1)) > 1:
+            slack = slack + ULP * _sum_ulps(count) * abs(terms)
+        summed.append((_summed_to(terms, like), _summed_to(slack, like)))
+    return summed
+
+
+def activation_backward(function: str, dout: Any, x: Any, y: Any = None) -> tuple[Real, ...]:
+    """(dx,) or, with y, (dx, dy)."""
+    return tuple(exact for exact, _ in _bounded_gradients(function, dout, x, y))
+
+
+def activation_backward_error(
+    dx: Any, dy: Any, function: str, dout: Any, x: Any, y: Any = None
+) -> float:
+    """Of those of dx and dy that are not None."""
+    pairs = zip((dx, dy), _bounded_gradients(function, dout, x, y))
+    return max(worst_error(result, *bounded) for result, bounded in pairs if result is not None)
+
+
 def _head_norm(
     x: Any, norm_weight: Any = None, norm_eps: float | None = None, norm_offset: float | None = None
 ) -> Real:
@@ -153,6 +242,22 @@ class Elementwise(Matrix):
         return elementwise_error(arrays["out"], **self.arguments(arrays))
 
 
+class ActivationBackward(Elementwise):
+    """The gradients of a function of each element."""
+
+    op = "activation_backward"
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        return super().inputs(data) | {"dout": data.normal((self.m, self.n), self.dtype)}
+
+    def error(self, arrays: Arrays) -> float:
+        x, y, dx, dy = map(arrays.get, ("x", "y", "dx", "dy"))
+        error = activation_backward_error(dx, dy, self.function, arrays["dout"], x, y)
+        if "activated" not in arrays:
+            return error
+        return max(error, elementwise_error(arrays["activated"], self.function, x, y))
+
+
 class Cast(Matrix):
     """A conversion to another type."""
 
@@ -199,6 +304,7 @@ class Rotary(Problem):
 
 def selftest_problems(device: Device) -> Iterator[Problem]:
     yield from (Elementwise(3, 1000, function=name) for name in ("gelu", "add", "swiglu"))
+    yield ActivationBackward(3, 1000, function="swiglu", return_activated=True)
     yield from (Cast(3, 1000, "f32", "bf16"), Cast(3, 1001, "f16", "fp8e4m3"))
     yield from (Permute(136, 200), Permute(67, 129, "f32"))
     yield from (Rotary(9, 3, 64), Rotary(9, 3, 64, "f16", interleaved=True))

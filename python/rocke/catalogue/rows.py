@@ -10,15 +10,10 @@ from rocke._native import Device
 from rocke.catalogue._accuracy import TINY, ULP, Real, real, worst_error
 from rocke.catalogue._fields import flag, integer
 from rocke.catalogue._problem import Arrays, Data, Problem
-from rocke.catalogue.elementwise import UNARY, Matrix, _with_slack, elementwise_error
+from rocke.catalogue.elementwise import UNARY, Matrix, _sum_ulps, _with_slack, elementwise_error
 from rocke.quantize import unpack
 
 Axes = int | Sequence[int] | None
-
-
-def _sum_ulps(length: int) -> float:
-    """Of a float32 sum: a tree, but for chains of at most one element in 32."""
-    return 8 + float(np.log2(max(length, 1)) + np.sqrt(length / 32))
 
 
 def bounded_norm(

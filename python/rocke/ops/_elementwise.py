@@ -48,6 +48,36 @@ add, sub, mul, div, maximum, minimum, relu, gelu, gelu_tanh, silu, sigmoid, tanh
 )
 
 
+def activation_backward(
+    function: str,
+    dout: Array,
+    x: Array,
+    y: Array | float | None = None,
+    *,
+    only: str | None = None,
+    return_activated: bool = False,
+    dx: Array | None = None,
+    dy: Array | None = None,
+    activated: Array | None = None,
+    out_dtype: Any = None,
+    **how: Unpack[Launch],
+) -> Any:
+    """The gradients of `elementwise(function, x, y)`, from `dout`, which is that of its result.
+
+    Each has the shape of its operand, so that of an operand which broadcasts is summed. Its type is
+    the operand's too, unless `out_dtype` is given.
+
+    Args:
+        only: "dx" or "dy", where y is an array and one gradient is enough.
+        return_activated: also give the function's result again, in dout's type.
+
+    Returns:
+        dx, or a tuple of dx, then dy if y is an array, then any result.
+    """
+    scalar, y = number_or_array(y)
+    return run("activation_backward", locals())
+
+
 def cast(
     x: Array,
     dtype: Any = None,

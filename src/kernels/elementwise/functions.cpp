@@ -2,6 +2,8 @@
 
 #include "kernels/elementwise/functions.h"
 
+#include <algorithm>
+
 #include "ir/math.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
@@ -95,6 +97,10 @@ std::vector<std::string_view> elementwise_names() {
   std::vector<std::string_view> all;
   for (const Function& each : kFunctions) all.push_back(each.name);
   return all;
+}
+
+int operand_count(std::string_view function) {
+  return std::ranges::find(kFunctions, function, &Function::name)->takes == One ? 1 : 2;
 }
 
 Tile apply_function(RowKernel& rows) {
