@@ -33,6 +33,7 @@ namespace rocke {
   OP(linear_cross_entropy_backward) \
   OP(rescale) \
   OP(embedding_backward) \
+  OP(activation_backward) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
