@@ -41,6 +41,13 @@ WaveWriter::WaveWriter(const Team& team, WaveWriterPlan plan)
 
 void WaveWriter::write(const Writer::Destination& to, const Point& origin, const Tile& tile,
                        const PieceEpilogue& epilogue) const {
+  write_several({to}, origin, tile, [&](const Tile& piece, Coord within) {
+    return std::vector{epilogue(piece, within)};
+  });
+}
+
+void WaveWriter::write_several(const std::vector<Writer::Destination>& to, const Point& origin,
+                               const Tile& tile, const PieceResults& epilogue) const {
   Builder& b = team_.builder();
   constexpr int kFirstBarrier = 8;  // past those of a pipeline
   const SharedLayout& layout = plan_.staging;
@@ -55,25 +62,29 @@ void WaveWriter::write(const Writer::Destination& to, const Point& origin, const
       b.op(Opcode::SyncNamed, {writer + kFirstBarrier}, {plan_.threads});
   };
   int index = 0;
-  for (int column = 0; column < tile.shape()[1]; column += plan_.piece[1]) {
-    for (int row = 0; row < tile.shape()[0]; row += plan_.piece[0], ++index) {
-      const Tile piece = epilogue(tile.slice({row, column}, plan_.piece), {row, column})
-                             .rearranged(tile.layout().piece(plan_.piece), 2);
-      if (index == 0 || index >= plan_.buffers) {
-        b.op(Opcode::TmaStoreWait, {}, {index == 0 ? 0 : (plan_.buffers - 1) * layout.panels()});
-        sync();
-      }
-      const SharedTile staging{base, index % plan_.buffers * size, plan_.staging};
-      store(team_, staging, {plan_.own, piece.chunks()});
-      b.op(Opcode::FenceAsync);
+  const auto send = [&](const Tile& result, const Writer::Destination& where, Coord within) {
+    const Tile piece = result.rearranged(tile.layout().piece(plan_.piece), 2);
+    if (index == 0 || index >= plan_.buffers) {
+      b.op(Opcode::TmaStoreWait, {}, {index == 0 ? 0 : (plan_.buffers - 1) * layout.panels()});
       sync();
-      const Window window = to({first_row + row, origin[1] + column}, plan_.own.shape());
-      b.when(equal(team_.thread() % plan_.threads, 0), [&] {
-        std::array<Value, 4> at = window.map_origin;
-        for (int panel = 0; panel < layout.panels(); ++panel, at[0] = at[0] + plan_.box()[0])
-          b.op(Opcode::TmaStore, {window.map, ir::pack(at),
-                                  ir::advance(staging.start(), panel * layout.panel_bytes())});
-      });
+    }
+    const SharedTile staging{base, index++ % plan_.buffers * size, plan_.staging};
+    store(team_, staging, {plan_.own, piece.chunks()});
+    b.op(Opcode::FenceAsync);
+    sync();
+    const Window window = where({first_row + within[0], origin[1] + within[1]}, plan_.own.shape());
+    b.when(equal(team_.thread() % plan_.threads, 0), [&] {
+      std::array<Value, 4> at = window.map_origin;
+      for (int panel = 0; panel < layout.panels(); ++panel, at[0] = at[0] + plan_.box()[0])
+        b.op(Opcode::TmaStore, {window.map, ir::pack(at),
+                                ir::advance(staging.start(), panel * layout.panel_bytes())});
+    });
+  };
+  for (int column = 0; column < tile.shape()[1]; column += plan_.piece[1]) {
+    for (int row = 0; row < tile.shape()[0]; row += plan_.piece[0]) {
+      const Coord within = {row, column};
+      const std::vector<Tile> results = epilogue(tile.slice(within, plan_.piece), within);
+      for (size_t i = 0; i < to.size(); ++i) send(results.at(i), to[i], within);
     }
   }
 }

@@ -39,6 +39,9 @@ struct WaveWriterPlan {
 // Turns the piece that starts `within` a tile into what is stored.
 using PieceEpilogue = std::function<Tile(const Tile& piece, Coord within)>;
 
+// The same, for an epilogue with several results of one type.
+using PieceResults = std::function<std::vector<Tile>(const Tile& piece, Coord within)>;
+
 class WaveWriter {
  public:
   // Allocates the LDS.
@@ -46,6 +49,9 @@ class WaveWriter {
 
   void write(const Writer::Destination& to, const Point& origin, const Tile& tile,
              const PieceEpilogue& epilogue) const;
+  // Each result goes to its own destination.
+  void write_several(const std::vector<Writer::Destination>& to, const Point& origin,
+                     const Tile& tile, const PieceResults& epilogue) const;
   // Once, before the team leaves the kernel.
   void finish() const;
 

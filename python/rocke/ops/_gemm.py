@@ -104,6 +104,58 @@ def gemm(
     return run("gemm", _translated(locals()) if how else locals(), _GEMM_KEYWORDS)
 
 
+def gemm_activation(
+    a: Array,
+    b: Array | tuple[Array, ...],
+    *,
+    activation: str,
+    bias: Array | tuple[Array | None, ...] | None = None,
+    alpha: float | None = None,
+    tf32: bool = False,
+    out: Array | None = None,
+    preactivation: Array | None = None,
+    **how: Unpack[Launch],
+) -> tuple[Array, Array]:
+    """(activation(preactivation), preactivation), where that is alpha * a @ b + bias.
+
+    This is the first product of an MLP in training. The preactivation is rounded to the type of
+    `a` before it is activated, and `gemm_activation_backward` takes it.
+
+    Args:
+        a: [..., M, K]: float32, float16 or bfloat16.
+        b: [..., K, N] of the same type, or two that stand for their concatenation along N.
+        activation: as for `gemm`. A gate takes the first half of the columns, and gives N / 2.
+        bias: broadcast to the product's shape. With two b, a tuple of one or None for each.
+    """
+    arguments = _with_parts(locals(), "gemm_activation", 2)
+    return run("gemm_activation", arguments)  # type: ignore[no-any-return]
+
+
+def gemm_activation_backward(
+    a: Array,
+    b: Array,
+    preactivation: Array,
+    *,
+    activation: str,
+    alpha: float | None = None,
+    tf32: bool = False,
+    return_activated: bool = False,
+    dpreactivation: Array | None = None,
+    activated: Array | None = None,
+    **how: Unpack[Launch],
+) -> Any:
+    """The gradient of `preactivation`, where that of its activation is alpha * a @ b.
+
+    Args:
+        a: [..., M, K], the gradient of the next layer's result.
+        b: [..., K, N], that layer's matrix, as `torch.nn.Linear` holds it.
+        preactivation: [..., M, N], or [..., M, 2 N] for a gate, as `gemm_activation` gave it.
+        return_activated: give (dpreactivation, activated), with the activation's result again.
+        dpreactivation: where the gradient goes. It may be `preactivation` itself.
+    """
+    return run("gemm_activation_backward", locals())
+
+
 def grouped_gemm(
     a: Array,
     b: Array,
@@ -235,16 +287,16 @@ def format_options(prefix: str, named: Any) -> dict[str, Any]:
     return {f"{prefix}_nested" if nested else f"{prefix}_format": named}
 
 
-def _with_parts(arguments: dict[str, Any]) -> dict[str, Any]:
+def _with_parts(arguments: dict[str, Any], op: str = "gemm", most: int = 3) -> dict[str, Any]:
     """With each of several b, and its bias, in a port of its own."""
     b, bias = arguments["b"], arguments["bias"]
     parts = b if isinstance(b, tuple) else (b,)
-    if not 1 <= len(parts) <= len(_PARTS) or any(part is None for part in parts):
-        raise TypeError(f"gemm: b is an array, or a tuple of 1 to {len(_PARTS)} arrays.")
+    if not 1 <= len(parts) <= most or any(part is None for part in parts):
+        raise TypeError(f"{op}: b is an array, or a tuple of 1 to {most} arrays.")
     biases = bias if isinstance(bias, tuple) else (bias,)
     if bias is not None and len(biases) != len(parts):
         raise TypeError(
-            f"gemm: there are {len(parts)} b, so bias is a tuple of {len(parts)} arrays or None."
+            f"{op}: there are {len(parts)} b, so bias is a tuple of {len(parts)} arrays or None."
         )
     return arguments | dict(zip(_PARTS, parts)) | dict(zip(_BIASES, biases))
 

@@ -270,8 +270,8 @@ class ImplicitKernel {
     MainLoopJob job{steps[1], source(&ImplicitKernel::patch_window, at[0]),
                     source(&ImplicitKernel::weight_window, at[1])};
     if (plan_.staged_inputs > 0)
-      job.inputs.emplace_back([&](int column, Shape shape) {
-        Window window = y.window(at + Coord{0, column}, shape);
+      job.inputs.emplace_back([&](const Point& within, Shape shape) {
+        Window window = y.window({at[0] + within[0], at[1] + within[1]}, shape);
         window.map = p_.tensor("residual").map;
         return window;
       });

@@ -55,6 +55,7 @@ class Search {
                         .repack = repack,
                         .swap = swap,
                         .joined = !problem_.more.empty()};
+      choice.loop.waves_load = reads_lds && problem_.pass == GemmPass::Backward;
       if ((row.fitted || swap) && is_wasteful(choice)) continue;
       add_splits(row, choice);
       choice.repack_scales = true;

@@ -15,7 +15,8 @@ std::vector<Setting> settings_of(GemmConfig& c) {
                         {"min_waves", c.min_waves},
                         {"b_in_registers", c.b_in_registers},
                         {"fold", c.fold},
-                        {"teams", c.teams}});
+                        {"teams", c.teams},
+                        {"waves_load", c.waves_load}});
 }
 
 void check_ranges(const GemmConfig& config) {

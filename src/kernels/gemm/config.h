@@ -25,6 +25,7 @@ struct GemmConfig {
   bool fold = false;            // see folded.h
   int min_waves = 0;            // see ir::KernelDef
   int teams = 1;                // two take tiles alternately; see tile/specialized.h
+  bool waves_load = false;      // the epilogue's inputs come by tile::WaveReader, not as trailers
 
   auto operator<=>(const GemmConfig&) const = default;
 };

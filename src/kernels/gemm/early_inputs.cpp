@@ -24,9 +24,10 @@ std::vector<int> stageable_inputs(const GemmForm& form) {
 void EarlyInputs::request(const GemmTile& job, MainLoopJob& work) {
   const std::vector<int> staged = stageable_inputs(form_);
   for (int i = 0; i < plan_.staged_inputs; ++i)
-    work.inputs.emplace_back([&job, view = job.of(p_.inputs[staged[i]])](int column, Shape shape) {
-      return view.window(job.origin + Coord{0, column}, shape);
-    });
+    work.inputs.emplace_back(
+        [&job, view = job.of(p_.inputs[staged[i]])](const Point& within, Shape shape) {
+          return view.window({job.origin[0] + within[0], job.origin[1] + within[1]}, shape);
+        });
   // Scaled sums leave no registers for them.
   if (plan_.mma.atom().asynchronous && plan_.config.waves[1] == 1 && !plan_.promotes &&
       plan_.config.store == StorePath::Tma && !form_.interleaved && !job.blank)

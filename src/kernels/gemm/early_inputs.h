@@ -2,7 +2,7 @@
 //
 //   a row, as a bias is    each lane loads two of every 64 columns, and lanes trade them later
 //   a column               each thread loads its own rows
-//   a matrix like c        TMA brings it to LDS behind the last step; see MainLoop::staged_input
+//   a matrix like c        TMA brings it to LDS, as a trailer or by tile::WaveReader
 //
 // That is for wgmma, where one workgroup fills a compute unit and no other hides its waits.
 #pragma once

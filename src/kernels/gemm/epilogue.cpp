@@ -240,6 +240,47 @@ Tile GemmEpilogue::activated(const GemmTile& job, const Tile& sums, const Point&
   return map(first, linear(job, sums.slice({0, half[1]}, half), {at[0], at[1] + p_.n}, 1), gate);
 }
 
+std::vector<Tile> GemmEpilogue::trained(const GemmTile& job, const Tile& sums,
+                                        const Point& at) const {
+  const bool backward = form_.pass == GemmPass::Backward;
+  const Shape shape = {sums.shape()[0], sums.shape()[1] / form_.halves()};
+  // What is activated: one tile, or the gate and its values.
+  std::vector<Tile> arguments, results;
+  for (int half = 0; half < (backward ? form_.operands() : form_.halves()); ++half) {
+    if (!backward) {
+      const Tile x = sums.slice({0, half * shape[1]}, shape);
+      results.push_back(
+          pinned_words(convert(linear(job, x, {at[0], at[1] + p_.n * half}, half), form_.c.dtype)));
+    }
+    arguments.push_back(backward ? input(job, kFirstOperand + half, sums, at).value()
+                                 : convert(results.back(), DType::F32));
+  }
+  const Layout layout = sums.layout().piece(shape);
+  const int width = sums.width();
+  for (Tile& each : arguments) each = each.rearranged(layout, width);
+  const bool gates = arguments.size() == 2;
+  if (!backward) {
+    const Tile out = map(arguments[0], arguments.back(), [&](Value x, Value y) {
+      return gates ? activate_gated(form_.activation, form_.clamp, x, y)
+                   : activate(form_.activation, x);
+    });
+    results.insert(results.begin(), convert(out, form_.c.dtype));
+    return results;
+  }
+  std::array<std::vector<Value>, 3> chunks;
+  for (size_t i = 0; i < sums.chunks().size(); ++i) {
+    const Value x = arguments[0].chunks()[i], dout = convert(sums.chunks()[i], DType::F32);
+    const ActivationGradients all = gates
+                                        ? activate_gated_backward(form_.activation, form_.clamp, x,
+                                                                  arguments[1].chunks()[i], dout)
+                                        : activate_backward(form_.activation, x, dout);
+    const std::array each = {all.dx, gates ? all.dvalue : all.result, all.result};
+    for (int j = 0; j <= form_.results; ++j) chunks[j].push_back(convert(each[j], form_.c.dtype));
+  }
+  for (int j = 0; j <= form_.results; ++j) results.emplace_back(layout, std::move(chunks[j]));
+  return results;
+}
+
 Tile GemmEpilogue::apply(const ElementFunction& function, const GemmTile& job, const Tile& x,
                          const Point& at) const {
   std::vector<Tile> tiles = {x};

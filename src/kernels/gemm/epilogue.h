@@ -40,6 +40,9 @@ class GemmEpilogue {
   tile::Tile activated(const GemmTile& job, const tile::Tile& sums, const tile::Point& at) const;
   // The third.
   tile::Tile stored(const GemmTile& job, tile::Tile x, const tile::Point& at) const;
+  // For a pass of training, in place of those two: c and the further results.
+  std::vector<tile::Tile> trained(const GemmTile& job, const tile::Tile& sums,
+                                  const tile::Point& at) const;
 
   // For a kernel that changes the elements of a before it multiplies them: a rescue does the same.
   std::function<ir::Value(ir::Value row, ir::Value k, ir::Value stored)> change_a;

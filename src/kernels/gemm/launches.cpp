@@ -32,6 +32,8 @@ NamedArguments arguments_of(const GemmProblem& problem, const GemmProblem& given
       {"padded", split.padded},   {"share", split.share},       {"runs", split.runs},
       {"units", split.units()}};
   all.set("A", problem.a).set("B", problem.b).set("C", problem.c);
+  for (size_t i = 0; i < problem.results.size(); ++i)
+    all.set(std::string(kFurtherResults.at(i)), problem.results[i]);
   for (const int side : {0, 1}) all.set(std::string(kGivenNames[side]), given.side(side));
   for (size_t i = 0; i < kBlockKinds; ++i) {
     if (const auto& blocks = problem.blocks[i])
@@ -74,6 +76,10 @@ GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig conf
   if (config.store == StorePath::Tma &&
       (!problem.c_fits_tma(form) ||
        (form.c.memory.inner == 1 && columns * bytes(form.c.dtype) % 32 != 0)))
+    config.store = StorePath::Direct;
+  // Only wgmma's waves send several results by TMA.
+  if (config.store == StorePath::Tma && form.results > 0 &&
+      (config.atom[0] != 64 || config.waves[1] > 1))
     config.store = StorePath::Direct;
   form.waves_store = config.store == StorePath::Tma && !problem.group_sizes && !form.interleaved;
   for (int i = kResidual; config.store == StorePath::Tma && i < kInputKinds; ++i)

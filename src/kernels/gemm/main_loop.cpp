@@ -469,6 +469,7 @@ MainLoop::MainLoop(Builder& builder, const MainLoopPlan& plan)
   if (plan.pipeline.lends_lds()) b_.release_lds(mark);
   writer_ = std::make_unique<Writer>(team_, plan.writer);
   if (plan.wave_writer) wave_writer_.emplace(team_, *plan.wave_writer);
+  if (plan.waves_load) wave_reader_.emplace(team_, plan.wave_writer.value(), plan.staged_inputs);
 }
 
 void MainLoop::run(const std::function<void()>& jobs) {
@@ -504,8 +505,11 @@ Point MainLoop::origin_of(Value index, const Point& counts) const {
 
 void MainLoop::compute(const MainLoopJob& job, const Finish& finish,
                        const std::function<MainLoopJob()>& rescue) {
-  if (!job.inputs.empty()) request_inputs(job);
+  if (!job.inputs.empty() && !wave_reader_) request_inputs(job);
   pipe_->feed(job.steps, loaders(job), [&] {
+    if (wave_reader_)
+      wave_reader_->start(job.inputs,
+                          {plan_.config.tile[0], plan_.config.tile[1] / plan_.form.halves()});
     if (job.before) job.before();
     Sums sums(team_, mma_, plan_);
     sums.add(*pipe_, job);

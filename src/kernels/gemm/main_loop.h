@@ -39,7 +39,7 @@
 #include "kernels/gemm/staged_scales.h"
 #include "support/launch.h"
 #include "tile/specialized.h"
-#include "tile/wave_writer.h"
+#include "tile/wave_reader.h"
 
 namespace rocke {
 
@@ -108,6 +108,7 @@ struct MainLoopPlan {
   tile::WriterPlan writer;
   std::optional<tile::WaveWriterPlan> wave_writer;  // in place of that
   int staged_inputs = 0;                            // the first so many of the form's inputs_like_c
+  bool waves_load = false;                          // those; if not, they are trailers
   tile::SharedLayout input_layout;                  // of some of the columns of one of those
 
   // Of a part of a (0), or of a half of b (1).
@@ -123,6 +124,9 @@ struct MainLoopPlan {
 
 // One column for each two neighbours. Where two threads hold those, both hold the one.
 tile::Layout layout_of_pairs(const tile::Layout& layout);
+
+// The same tile, computed at this point and not where it is used, so that its sources are free.
+tile::Tile pinned_words(const tile::Tile& tile);
 
 // Range-checks every field but the blocks. What cannot be built is a ValueError that says why.
 MainLoopPlan plan_main_loop(const GemmConfig& config, const MainLoopForm& form,
@@ -159,10 +163,9 @@ struct MainLoopJob {
   ir::Value a_row;
   std::array<ir::Value, 2> b_rows;
   ir::Value first_step;
-  std::optional<GatheredRows> gathered;  // in place of a; not for TMA
-  // For each staged input, the window of all the tile's rows and of `shape[1]` of its columns.
-  std::vector<std::function<tile::Window(int column, tile::Shape shape)>> inputs;
-  std::function<void()> before;  // if given, the team runs it before its first step
+  std::optional<GatheredRows> gathered;          // in place of a; not for TMA
+  std::vector<tile::WaveReader::Source> inputs;  // those that are staged
+  std::function<void()> before;                  // if given, the team runs it before its first step
 };
 
 class MainLoop {
@@ -179,7 +182,10 @@ class MainLoop {
   // As the writer's, but also for a configuration whose waves store by themselves.
   void write(const tile::Writer::Destination& to, const tile::Point& origin, const tile::Tile& sums,
              const tile::PieceEpilogue& epilogue) const;
-  // In such an epilogue, the piece of an input that the pipeline has brought to LDS.
+  // The same for several results, each with its own destination.
+  void write_several(const std::vector<tile::Writer::Destination>& to, const tile::Point& origin,
+                     const tile::Tile& sums, const tile::PieceResults& epilogue) const;
+  // In such an epilogue, the piece of an input that has been brought to LDS.
   tile::Tile staged_input(int index, const tile::Layout& layout, tile::Coord within) const;
 
   // Wraps all jobs. `jobs` is built once for each role of the schedule, and one role may be a
@@ -212,6 +218,8 @@ class MainLoop {
   std::unique_ptr<tile::Pipeline> pipe_;
   std::unique_ptr<tile::Writer> writer_;
   std::optional<tile::WaveWriter> wave_writer_;
+  mutable std::optional<tile::WaveReader> wave_reader_;
+  mutable std::vector<tile::Tile> taken_;  // from that, for the piece at hand
 };
 
 }  // namespace rocke

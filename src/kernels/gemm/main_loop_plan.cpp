@@ -171,6 +171,10 @@ void check_halves_join(const GemmConfig& config, const MainLoopForm& form) {
 void stage_inputs(MainLoopPlan& plan) {
   const MainLoopForm& form = plan.form;
   if (form.inputs_like_c == 0 || plan.config.store != StorePath::Tma) return;
+  if (plan.waves_load) {
+    plan.input_layout = plan.wave_writer.value().staging;
+    return;
+  }
   const int inner = form.c.memory.inner, size = bytes(form.c.dtype);
   const int columns = plan.config.tile[1] / form.halves();
   const Shape part = {plan.config.tile[0], inner == 1         ? std::gcd(columns * size, 128) / size
@@ -267,14 +271,26 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
   const Layout result =
       form.interleaved ? layout_of_pairs(mma.c()) : mma.c().piece({m / parts, n / form.halves()});
   std::optional<WaveWriterPlan> wave_writer;
+  int read = 0;  // inputs that the waves load
   if (form.waves_store && config.store == StorePath::Tma && atom.asynchronous && !promotes &&
-      config.waves[1] == 1 && (form.c.memory.inner == 1 || result.shape()[1] % 16 == 0))
-    wave_writer.emplace(target, result, form.c.dtype, form.c.memory.inner, config.teams, spare);
+      config.waves[1] == 1 && (form.c.memory.inner == 1 || result.shape()[1] % 16 == 0)) {
+    if (config.waves_load && form.c.memory.inner == 1)
+      read = std::popcount(static_cast<unsigned>(form.inputs_like_c));
+    // Each of those takes a buffer like the result's, which has all that are left.
+    WaveWriterPlan& own = wave_writer.emplace(target, result, form.c.dtype, form.c.memory.inner,
+                                              config.teams, spare / (read + 1));
+    if (const int each = own.lds_bytes / own.buffers; read > 0) {
+      own.buffers = std::clamp((spare - WaveReader::lds_bytes(own, read)) / each, 1, 4);
+      own.lds_bytes = own.buffers * each;
+    }
+  }
   WriterPlan writer(target, wave_writer ? StorePath::Direct : config.store, result, form.c.dtype,
                     form.c.memory.inner, pipeline.lends_lds() ? pipeline.lds_bytes : spare);
   if (config.teams > 1 && writer.path != StorePath::Direct)
     fail("two teams need store=tma or store=direct.");
-  const int leaving = wave_writer ? wave_writer->lds_bytes : writer.lds_bytes;
+  const int leaving = !wave_writer ? writer.lds_bytes
+                                   : wave_writer->lds_bytes +
+                                         (read > 0 ? WaveReader::lds_bytes(*wave_writer, read) : 0);
   if (config.store == StorePath::Tma && pipeline.lends_lds())
     fail("a store by TMA needs the specialized schedule.");
   if (taken + leaving > target.lds_bytes)
@@ -295,7 +311,9 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
                     staged,
                     std::move(pipeline),
                     std::move(writer),
-                    std::move(wave_writer)};
+                    std::move(wave_writer),
+                    read,
+                    read > 0};
   stage_inputs(plan);
   return plan;
 }

@@ -65,19 +65,6 @@ int64_t checked_columns(const Call& call) {
   return columns;
 }
 
-// The activation, and whether it gates.
-std::pair<Activation, bool> activation_of(const Call& call) {
-  const std::string text = normalized(call.get<std::string>("activation", "none"));
-  if (text == "swiglu") return {Activation::Silu, true};
-  if (text == "geglu") return {Activation::Gelu, true};
-  if (text == "geglu_tanh") return {Activation::GeluTanh, true};
-  try {
-    return {tile::parse_activation(text), false};
-  } catch (const ValueError& error) {
-    fail("{} The gated ones are swiglu, geglu and geglu_tanh.", error.what());
-  }
-}
-
 void check_types(const Call& call, DType a, DType b) {
   const auto widens = [](DType x, DType y) { return is_narrow(x) && (is_narrow(y) || is_half(y)); };
   if (!(a == b && (is_half(a) || a == DType::F32)) && !widens(a, b) && !widens(b, a))
@@ -221,7 +208,7 @@ DType default_result(const Call& call, DType a, DType b) {
                       call.has("divisor") || call.has("alpha");
   const bool real_bias = std::ranges::any_of(part_ports(call), is_real, &PartPorts::second);
   return scaled || real_bias || is_real("residual") || call.has("epilogue") ||
-                 activation_of(call).first > Activation::Relu
+                 gemm_activation_of(call).first > Activation::Relu
              ? DType::F32
              : DType::I32;
 }
@@ -328,7 +315,7 @@ GemmRequest read_gemm_call(const Call& call) {
   problem.alpha = call.get("alpha", 1.0);
   problem.beta = call.get("beta", 0.0);
   problem.divisor = call.get("divisor", 1.0);
-  std::tie(problem.activation, problem.gated) = activation_of(call);
+  std::tie(problem.activation, problem.gated) = gemm_activation_of(call);
   problem.function = call.get<std::string>("epilogue");
   problem.tf32 = call.get<bool>("tf32");
   problem.fast_sums = call.get<bool>("fast_sums");
@@ -390,7 +377,7 @@ void check_gemm_call(Call& call) {
 
   const Extents product(sizes.begin(), sizes.end() - 1);
   Extents shape(product.begin() + (groups ? 1 : 0), product.end());
-  if (activation_of(call).second) {
+  if (gemm_activation_of(call).second) {
     if (shape.back() % 2 != 0)
       fail("a gated activation takes the first half of b's columns as the gate, but there are {}.",
            shape.back());
@@ -541,6 +528,18 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
 }
 
 }  // namespace
+
+std::pair<Activation, bool> gemm_activation_of(const Call& call) {
+  const std::string text = normalized(call.get<std::string>("activation", "none"));
+  if (text == "swiglu") return {Activation::Silu, true};
+  if (text == "geglu") return {Activation::Gelu, true};
+  if (text == "geglu_tanh") return {Activation::GeluTanh, true};
+  try {
+    return {tile::parse_activation(text), false};
+  } catch (const ValueError& error) {
+    fail("{} The gated ones are swiglu, geglu and geglu_tanh.", error.what());
+  }
+}
 
 GemmProblem gemm_problem_of(const Call& call) { return read_gemm_call(call).problem.normalized(); }
 

@@ -66,6 +66,10 @@ Signature gemm_signature(const GemmSpec& spec, const MainLoopPlan* loop) {
     if (const auto& bias = form.inputs[kBias])
       i > 0 ? add(names.bias, bias->matrix) : void(signature.integers({"biased"}));
   }
+  for (int i = 0; i < form.results; ++i) {
+    add(kFurtherResults[i], form.c);
+    if (stores_by_tma) signature.map(kFurtherResults[i], loop->map_form(2));
+  }
   return signature;
 }
 
@@ -81,6 +85,7 @@ GemmParameters::GemmParameters(const Parameters& declared, const GemmForm& form)
   a = sized("A", {m});
   b = sized("B", {columns});
   c = sized("C", {m, n});
+  for (int i = 0; i < form.results; ++i) results.push_back(sized(kFurtherResults[i], {m, n}));
   for (size_t i = 0; i < kInputKinds; ++i) {
     const std::optional<GemmInput>& input = form.inputs[i];
     if (!input) continue;

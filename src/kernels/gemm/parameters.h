@@ -45,6 +45,7 @@ struct GemmParameters : Parameters {
 
   ir::Value m, n, k;  // n counts the columns of c
   tile::TensorView a, b, c;
+  std::vector<tile::TensorView> results;  // beside c
   std::array<tile::TensorView, kInputKinds> inputs;
   std::vector<GemmSection> sections;  // if there are several
   int section_axis = 1;

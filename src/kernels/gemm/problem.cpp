@@ -135,7 +135,7 @@ GemmMatrix GemmProblem::format(int index) const {
 
 bool GemmProblem::can_swap() const {
   return !gated && !group_sizes && function.empty() && !blocks[kZeroB] && !a_columns &&
-         nested == Nested::None && !norm;
+         nested == Nested::None && !norm && pass == GemmPass::Inference;
 }
 
 bool GemmProblem::is_symmetric() const { return can_swap() && more.empty(); }
@@ -208,6 +208,9 @@ GemmForm GemmProblem::form(DType compute) const {
     if (auto& scale = form.blocks[side_of_more]) allow_start(scale->matrix.memory, 0, start);
     start += part.b.shape[0];
   }
+  for (const TensorArg& result : results) allow_also(form.c.memory, result);
+  form.pass = pass;
+  form.results = static_cast<int>(results.size());
   form.alpha = static_cast<float>(alpha) != 1;
   form.beta = beta != 0;
   form.divisor = static_cast<float>(divisor) != 1;
@@ -224,7 +227,8 @@ GemmForm GemmProblem::form(DType compute) const {
 }
 
 bool GemmProblem::c_fits_tma(const GemmForm& form) const {
-  return matrix_fits_tma(c) && form.c.memory.width * bytes(c.dtype) == kChunkBytes;
+  return matrix_fits_tma(c) && std::ranges::all_of(results, matrix_fits_tma) &&
+         form.c.memory.width * bytes(c.dtype) == kChunkBytes;
 }
 
 bool uses_micro_scales(const GemmProblem& problem, const Target& target) {

@@ -57,6 +57,11 @@ struct GemmProblem {
   std::optional<GemmNorm> norm;  // only for a choice that normalizes
   int side_of_more = 1;          // 0 once it is swapped: their rows then follow a's
   bool constant_b = false;       // no earlier kernel that may still run writes b or its blocks
+  // The matrices whose columns follow b's, so that K is the sum of all their lengths. See
+  // stacked.h.
+  std::vector<TensorArg> below;
+  GemmPass pass = GemmPass::Inference;
+  std::vector<TensorArg> results;  // of that pass, beside c. They and c have contiguous rows.
 
   int64_t m() const { return c.shape[0]; }
   int64_t n() const;  // of all the b together
@@ -85,6 +90,9 @@ struct GemmProblem {
 
 // Of a checked call of gemm or grouped_gemm with at most two batch axes. It is normalized.
 GemmProblem gemm_problem_of(const Call& call);
+
+// The option `activation` of a call, and whether it gates.
+std::pair<tile::Activation, bool> gemm_activation_of(const Call& call);
 
 // The type that a target multiplies a problem in. Both operands' values are exact in it, but for
 // TF32.

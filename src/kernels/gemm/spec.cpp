@@ -14,6 +14,19 @@ namespace {
 
 using namespace tile;
 
+void check_pass(const GemmForm& form) {
+  if (form.pass == GemmPass::Inference) return check_range("results", form.results, 0, 0);
+  if (form.work != GemmWork::Tiles) fail("a fused activation of training does not split K.");
+  if (!is_half(form.c.dtype) || form.beta || form.divisor || form.interleaved || form.rescues() ||
+      !form.function.empty() || form.inputs[kResidual] || form.inputs[kScaleOut] ||
+      (form.sections > 1 && !form.gated) || (form.pass == GemmPass::Backward && form.gated))
+    fail("a pass of training has a 16-bit result, and no epilogue but a bias and its activation.");
+  if (form.pass == GemmPass::Forward)
+    return check_range("results", form.results, form.halves(), form.halves());
+  check_range("the number of operands", form.operands(), 1, 2);
+  check_range("results", form.results, form.operands() - 1, form.operands());
+}
+
 void check_fields(const GemmSpec& spec) {
   const GemmForm& form = spec.form;
   check_range("the name's length", std::ssize(spec.name), 0, ir::kMaxNameBytes);
@@ -34,6 +47,10 @@ void check_fields(const GemmSpec& spec) {
     fail("two teams need persistent=yes, and take neither groups nor a split K.");
   if (form.sections > 1 && form.section_axis == 0 && spec.config.pipeline.cluster > 1)
     fail("several b that are swapped need cluster=1.");
+  if (spec.config.waves_load &&
+      (form.work != GemmWork::Tiles || spec.config.pipeline.schedule != Schedule::Specialized))
+    fail("waves_load needs the specialized schedule, and takes neither groups nor a split K.");
+  check_pass(form);
   if (spec.arguments != GemmArguments::Strided) check_universal_spec(spec);
 }
 
@@ -156,7 +173,7 @@ void check_epilogue(const GemmForm& form) {
   if (form.interleaved && !form.gated) fail("interleaved is for a gated activation.");
   if (form.gated && form.beta)
     fail("beta does not go with a gated activation, which halves the columns. Use residual=.");
-  if (form.function.empty() && form.operands() > 0)
+  if (form.function.empty() && form.operands() > 0 && form.pass != GemmPass::Backward)
     fail("operands are arguments of an epilogue, and there is none.");
   if (!form.function.empty()) static_cast<void>(ElementFunction(form.function, form.operands()));
 }
@@ -230,7 +247,9 @@ std::vector<Setting> settings_of(GemmSpec& spec) {
                                    {"waves_store", form.waves_store},
 
                                    {"sections", form.sections},
-                                   {"section_axis", form.section_axis}});
+                                   {"section_axis", form.section_axis},
+                                   {"pass", form.pass, {"inference", "forward", "backward"}},
+                                   {"results", form.results}});
   settings.push_back(hex_setting("epilogue", form.function));
   return settings;
 }
@@ -259,7 +278,10 @@ GemmPlan plan_gemm(const GemmSpec& spec, const Target& target) {
     check_fields(spec);
     MainLoopForm form = spec.form.main_loop();
     form.bounded = spec.arguments == GemmArguments::Strided;
-    return {spec, &target, plan_main_loop(spec.config, form, target)};
+    GemmPlan plan{spec, &target, plan_main_loop(spec.config, form, target)};
+    if (spec.form.results > 0 && plan.loop.writer.path == StorePath::Tma)
+      fail("TMA stores several results only with waves_store=yes.");
+    return plan;
   } catch (const ValueError& error) {
     throw ValueError(refuse(error));
   } catch (const TypeError& error) {

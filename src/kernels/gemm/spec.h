@@ -25,6 +25,8 @@ inline constexpr std::array<std::string_view, kInputKinds> kInputNames = {
     "bias", "residual", "scale_out", "operand0", "operand1", "operand2", "operand3"};
 inline constexpr std::array<std::string_view, kBlockKinds> kBlockNames = {"scale_a", "scale_b",
                                                                           "zero_b"};
+inline constexpr std::array<std::string_view, 2> kFurtherResults = {"result1", "result2"};
+inline constexpr std::array<std::string_view, 2> kBelowNames = {"b_below1", "b_below2"};
 inline constexpr std::array<std::string_view, 2> kGivenNames = {"given_a", "given_b"};
 inline constexpr std::array<std::string_view, kBlockKinds> kGivenBlockNames = {
     "given_scale_a", "given_scale_b", "given_zero_b"};
@@ -52,6 +54,13 @@ enum class GemmWork : uint8_t {
   SplitK,   // each takes a slice of k, and leaves partial sums
   StreamK,  // whole tiles while there are enough to go round, then equal slices of the rest
   Finish,   // the family gemm_finish, which adds partial sums in the order of k
+};
+
+// What the kernel does for an MLP in training; see activated.cpp. A gate's halves are apart.
+enum class GemmPass : uint8_t {
+  Inference,
+  Forward,   // the further results are the preactivation
+  Backward,  // the operands are that; c and the further results are its gradient, then f of it
 };
 
 // What a kernel assumes of the problem. Sizes, strides and scalars are run-time arguments. Its
@@ -82,6 +91,9 @@ struct GemmForm : MainLoopForm {
   bool listed = false, gathers = false;
   // Several b, or several a if the axis is 0. See sections.h.
   int sections = 1, section_axis = 1;
+  int stacked = 1;  // the matrices that b is made of along K
+  GemmPass pass = GemmPass::Inference;
+  int results = 0;  // beside c, and with its type, shape and form
 
   int operands() const;
   bool rescues() const { return given[0].has_value(); }

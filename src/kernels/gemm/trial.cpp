@@ -71,6 +71,8 @@ PreparedGemm::PreparedGemm(const GemmProblem& given, const GemmChoice& choice, c
   form = problem.form(compute);
   bytes = problem.a.size_in_bytes() + problem.c.size_in_bytes();
   for (const GemmPart& part : problem.more) bytes += part.b.size_in_bytes();
+  if (problem.pass != GemmPass::Inference)
+    bytes += (form.results + form.operands()) * problem.c.size_in_bytes();
   c_fits_tma = problem.c_fits_tma(form);
 }
 
@@ -363,7 +365,8 @@ void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) cons
       .stages = std::max(stages - waiting_stages, 0.6),
       // A tile of a group must first find its rows.
       .round_trips = on_.problem.group_sizes ? 4.2 : 2,
-      .stored = load.rows * load.columns * bytes(on_.form.c.dtype) * store_cost()};
+      .stored = load.rows * load.columns * bytes(on_.form.c.dtype) * store_cost() *
+                (1 + 1.0 * on_.form.results / on_.form.halves())};
   if (config_.atom[0] == 64 && !on_.problem.group_sizes) add_epilogue(work, rounds);
   if (on_.kind.b_bits > 0) work.bytes += idle_bytes(work);
   all.assign(on_.copies.begin(), on_.copies.end());
