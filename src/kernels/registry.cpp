@@ -34,6 +34,8 @@ namespace rocke {
   OP(rescale) \
   OP(embedding_backward) \
   OP(activation_backward) \
+  OP(gemm_activation) \
+  OP(gemm_activation_backward) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
