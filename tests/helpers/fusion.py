@@ -41,6 +41,18 @@ class Compiled:
             assert (ours.dtype, ours.is_contiguous()) == (theirs.dtype, theirs.is_contiguous())
         return self
 
+    def check_gradients(self, *args):
+        """The results, and the gradients of the arguments that need one, are PyTorch's."""
+        exact = _with_gradients(self.function, args, _widened)
+        ours = _with_gradients(self.compiled, args, torch.clone)
+        bound = max(_ERRORS.get(getattr(t, "dtype", None), 0) for t in tree_leaves(args))
+        for given, wanted in zip(ours, exact, strict=True):
+            assert (given is None) == (wanted is None)
+            if wanted is not None:
+                largest = wanted.abs().max().item()
+                torch.testing.assert_close(given.double(), wanted, rtol=0, atol=2 * bound * largest)
+        return self
+
     @property
     def fused(self):
         """One entry for each op of the last graph, such as "gemm: bias, residual", sorted."""
@@ -57,6 +69,29 @@ class Compiled:
 
 def _widened(tensor):
     return tensor.double() if tensor.is_floating_point() else tensor.clone()
+
+
+def _with_gradients(function, args, copy):
+    args = tree_map_only(
+        torch.Tensor, lambda t: copy(t.detach()).requires_grad_(t.requires_grad), args
+    )
+    results = [each for each in tree_leaves(function(*args)) if each.is_floating_point()]
+    draws = torch.Generator().manual_seed(1)
+    recorded = [each for each in results if each.requires_grad]
+    incoming = [torch.randn(t.shape, generator=draws).bfloat16().to(t) for t in recorded]
+    leaves = [each for each in tree_leaves(args) if getattr(each, "requires_grad", False)]
+    found = torch.autograd.grad(recorded, leaves, incoming, allow_unused=True)
+    return [*(each.detach().double() for each in results), *found]
+
+
+def trained(function, *args, **how):
+    """As `checked`, for the gradients of the arguments that require one."""
+    torch.compiler.reset()
+    return Compiled(function, fullgraph=True, **how).check_gradients(*args)
+
+
+def learned(place, *shapes, **how):
+    return [each.requires_grad_() for each in normal(place, *shapes, **how)]
 
 
 def checked(function, *args, **how):

@@ -22,6 +22,7 @@ from rocke.torch._generate import generate, release
 from rocke.torch._kernels import register_kernel
 from rocke.torch._library import host_device
 from rocke.torch._loss import linear_cross_entropy
+from rocke.torch._mlp import mlp
 from rocke.torch._norms import layer_norm, rms_norm
 from rocke.torch._operations import define_all
 from rocke.torch._sdpa import scaled_dot_product_attention
@@ -49,6 +50,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "mlp",
     "register_attention",
     "register_kernel",
     "release",

@@ -1,12 +1,17 @@
 """Matrix products."""
 
+import math
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rocke.torch._activations import before_activation
 from rocke.torch._gradients import Gradient, Wanted, summed
 from rocke.torch._library import autocast, check_constant
-from rocke.torch._operations import call, gradient
+from rocke.torch._operations import call, gradient, when_recording
 
 
 def gemm(
@@ -47,39 +52,121 @@ def linear(
     return gemm(x, weight.t(), bias=bias, activation=activation)
 
 
-@gradient("gemm", regardless=("residual", "out_dtype", "split_k"))
+_KEPT_WITH = {"a", "b", "b1", "bias", "bias1", "alpha", "activation"}
+
+
+@when_recording("gemm")
+def _keeping_preactivation(given: dict[str, Any]) -> Any:
+    """float16 repeats the product instead, as the activation's gradient may be outside its range."""
+    types = {given[name].dtype for name in ("a", "b")}
+    if "activation" not in given or not given.keys() <= _KEPT_WITH:
+        return NotImplemented
+    if types not in ({torch.bfloat16}, {torch.float32}):
+        return NotImplemented
+    return torch.ops.rocke.gemm_activation.default(**given)[0]
+
+
+@gradient("gemm", regardless=("residual", "out_dtype", "split_k", "constant_b", "batch_invariant"))
 def _backward(
     grad_out: Tensor,
     wanted: Wanted,
     a: Tensor,
     b: Tensor,
+    b1: Tensor | None,
+    b2: Tensor | None,
     bias: Tensor | None,
+    bias1: Tensor | None,
+    bias2: Tensor | None,
     scale_a: Tensor | None,
     scale_b: Tensor | None,
     alpha: float | None,
     activation: str | None,
+    tf32: bool | None,
 ) -> dict[str, Tensor]:
     if scale_a is not None or scale_b is not None or 1 in (a.itemsize, b.itemsize):
         raise NotImplementedError("rocke::gemm has no gradient with scales or 8-bit operands.")
-
-    def product(x: Tensor, y: Tensor, wide: bool, bias: Tensor | None = None) -> Tensor:
-        dtype = torch.float32 if wide else None
-        return torch.ops.rocke.gemm.default(x, y, bias=bias, alpha=alpha, out_dtype=dtype)
-
-    def for_b(grad: Tensor, a: Tensor, wide: bool) -> Tensor:
-        if b.ndim == 2:  # one long sum, in place of a matrix for each batch
-            a, grad = a.flatten(0, -2), grad.flatten(0, -2)
-        # In b's own layout, so that a weight's gradient needs no copy.
-        return product(grad.mT, a, wide).mT if b.stride(-2) == 1 else product(a.mT, grad, wide)
-
-    grad, batch = grad_out, grad_out.shape[:-2]
+    grad, how = grad_out, {"alpha": alpha, "tf32": tf32}
     if activation is not None:  # its argument was never stored, so it is worked out again
-        grad = before_activation(activation, grad, product(a, b, True, bias))
-    found = summed(wanted, residual=grad_out, bias=grad)
-    narrow = Gradient(grad, grad_out.dtype, a.dtype)
+        others = {"b1": b1, "b2": b2, "bias": bias, "bias1": bias1, "bias2": bias2}
+        grad = before_activation(activation, grad, _product(a, b, True, **others, **how))
+    found = _through_product(grad, grad_out.dtype, wanted, a, (b, b1, b2), how)
+    return found | summed(wanted, residual=grad_out)
+
+
+@gradient("gemm_activation", regardless=("bias", "bias1", "batch_invariant"))
+def _backward_from_preactivation(
+    grad_out: Tensor | None,
+    grad_preactivation: Tensor | None,
+    wanted: Wanted,
+    preactivation: Tensor,
+    a: Tensor,
+    b: Tensor,
+    b1: Tensor | None,
+    alpha: float | None,
+    activation: str,
+) -> dict[str, Tensor]:
+    grad = grad_preactivation
+    if grad_out is not None:
+        op = torch.ops.rocke.activation_backward.default
+        through = op(grad_out, preactivation, function=activation)[0]
+        grad = through if grad is None else grad + through
+    return _through_product(grad, a.dtype, wanted, a, (b, b1), {"alpha": alpha})
+
+
+def matrix_gradient(grad: Tensor, a: Tensor, wide: bool, b: Tensor, **how: Any) -> Tensor:
+    """That of b in a @ b. It has b's own layout, so that a weight's gradient needs no copy."""
+    if b.ndim == 2:  # one long sum, in place of a matrix for each batch
+        a, grad = a.flatten(0, -2), grad.flatten(0, -2)
+    if b.stride(-2) == 1:
+        return _product(grad.mT, a, wide, **how).mT
+    return _product(a.mT, grad, wide, **how)
+
+
+def _product(x: Tensor, y: Tensor, wide: bool, **how: Any) -> Tensor:
+    return torch.ops.rocke.gemm.default(x, y, out_dtype=torch.float32 if wide else None, **how)
+
+
+def _through_product(
+    grad: Tensor,
+    arrived: torch.dtype,
+    wanted: Wanted,
+    a: Tensor,
+    matrices: tuple[Tensor | None, ...],
+    how: dict[str, Any],
+) -> dict[str, Tensor]:
+    """The gradients of a, the matrices and their biases, from that of alpha * a @ b + bias."""
+    parts = {suffix: b for suffix, b in zip(("", "1", "2"), matrices) if b is not None}
+    b, batch, widths = parts[""], grad.shape[:-2], [each.shape[-1] for each in parts.values()]
+    columns = dict(zip(parts, grad.split(widths, -1)))
+    found = summed(wanted, **{f"bias{suffix}": each for suffix, each in columns.items()})
+    narrow = Gradient(grad, arrived, a.dtype)
     if "a" in wanted:
-        found["a"] = narrow.times(b.mT, product, a.shape[:-2] != batch).sum_to_size(a.shape)
-    if "b" in wanted:
+        for_a = partial(_input_gradient, others=[*parts.values()][1:], **how)
+        found["a"] = narrow.times(b, for_a, a.shape[:-2] != batch).sum_to_size(a.shape)
+    trained = [suffix for suffix in parts if f"b{suffix}" in wanted]
+    for_b = partial(matrix_gradient, b=b, **how)
+    if len(parts) == 1 and trained:
         wide = b.ndim > 2 and b.shape[:-2] != batch
         found["b"] = narrow.times(a, for_b, wide).sum_to_size(b.shape)
+    elif len(trained) == len(parts) and b.stride(-2) == 1:  # each piece is dense
+        found |= zip((f"b{suffix}" for suffix in parts), narrow.times(a, for_b).split(widths, -1))
+    else:
+        for suffix in trained:
+            for_b = partial(matrix_gradient, b=parts[suffix], **how)
+            found[f"b{suffix}"] = Gradient(columns[suffix], arrived, a.dtype).times(a, for_b)
     return found
+
+
+def _input_gradient(
+    grad: Tensor, b: Tensor, wide: bool, others: list[Tensor], **how: Any
+) -> Tensor:
+    """grad @ cat((b, *others), -1).mT"""
+    matrices = [each.to(b.dtype).mT for each in (b, *others)]
+    # To copy the matrices together moves fewer bytes than to add to the result once for each.
+    rows = math.prod(grad.shape[:-1])
+    if others and not statically_known_true(rows * len(others) <= grad.shape[-1]):
+        matrices = [torch.cat(matrices, -2)]
+    total = None
+    for piece, matrix in zip(grad.split([each.shape[-2] for each in matrices], -1), matrices):
+        total = _product(piece, matrix, wide, residual=total, **how)
+    return total

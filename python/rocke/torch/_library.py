@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from rocke import devices
 from rocke._native import Device
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _libraries: list[torch.library.Library] = []  # an op lasts as long as its library
 _host_device: Device | None = None
 
@@ -237,7 +237,7 @@ def unobserved(tensors: Sequence[Tensor | None]) -> bool:
         return False
     if forward_ad._current_level >= 0:
         refuse_tangents(tensors)
-    if not _PLAIN.issuperset(map(type, tensors)):
+    if not PLAIN.issuperset(map(type, tensors)):
         return False
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
         return False

@@ -60,7 +60,7 @@ def define_all() -> None:
 def overload_for(name: str, given: Collection[str]) -> Any:
     """For a call with these arguments. Inductor 2.11 fails on a writing op that writes nothing."""
     packet = getattr(torch.ops.rocke, name)
-    if any(each in given for each in _outputs[name]):
+    if any(each in given for each in _outputs.get(name, ())):
         return packet.into
     if name in _states and not any(each in given for each in _states[name]):
         return packet.stateless
@@ -104,12 +104,13 @@ def _define(name: str, overload: str, roles: Collection[str]) -> None:
         names = [*(port.name for port in ports), *keywords]
         backward = Backward(f"rocke::{name}", function, names, outputs, (*regardless, "config"))
     title = f"rocke::{name}.{overload}".removesuffix(".default")
-    fake = partial(_fake_results, name)
+    fake = partial(results_of, name)
     recording = None if overload == "into" else _recording_forms.get(name)
     define(title, arguments, len(outputs), run, fake, backward, direct=True, recording=recording)
 
 
-def _fake_results(name: str, given: dict[str, Any]) -> list[Tensor | None]:
+def results_of(name: str, given: dict[str, Any]) -> list[Tensor | None]:
+    """Empty tensors like those that the op would make."""
     op, outputs = with_outputs(name)
     like = next(iter(given.values()))
     forms = result_forms(op, {k: v for k, v in _in_lines(given).items() if k not in _LAUNCH})

@@ -113,14 +113,13 @@ def test_autocast_chooses_the_types(place):
     assert compiled.fused == ["gemm", "gemm: activation=relu"]
 
 
-def test_a_graph_that_records_gradients_stays_pytorchs_and_says_so(place):
-    layer = torch.nn.Linear(16, 8).to(place)
-    x, compiled = torch.randn(4, 16, device=place), Compiled(layer)
-    with pytest.warns(match="call it under torch.no_grad"):
-        compiled.compiled(x).sum().backward()
+def test_training_and_inference_get_graphs_of_their_own(place):
+    layer, x = torch.nn.Linear(16, 8).to(place), torch.randn(4, 16, device=place)
+    compiled = Compiled(layer)
+    compiled.compiled(x).sum().backward()
     torch.testing.assert_close(layer.weight.grad, x.sum(0).expand(8, 16))
-    assert not compiled.fused and "records gradients" in compiled.left["graph"]
-    assert not compiled(x).requires_grad and compiled.fused == ["gemm: bias"]
+    assert not compiled(x).requires_grad
+    assert len(compiled.reports) == 2 and compiled.fused == ["gemm: bias"]
 
 
 def test_inference_mode_is_fused_too(place):

@@ -10,6 +10,7 @@ from rocke.torch._fusion import (
     convolution,
     experts,
     kept_rows,
+    mlp,
     norms,
     products,
     rotary,
@@ -17,6 +18,7 @@ from rocke.torch._fusion import (
     whole_layers,
 )
 from rocke.torch._fusion.graph import Graph
+from rocke.torch._fusion.nodes import checkpointed
 from rocke.torch._fusion.report import Report, report_of
 
 # Those that contain products come before the products.
@@ -38,19 +40,26 @@ _PATTERNS = (
     experts.residuals_after,
     norms.residuals_before,
     kept_rows.kept_rows,
+    mlp.mlps,
 )
 
 __all__ = ["Report", "fuse"]
 
 
 def fuse(module: GraphModule) -> Report:
-    """In place, on ATen ops as make_fx gives them for fake tensors. It keeps no gradients.
+    """In place, on ATen ops as make_fx gives them for fake tensors.
 
-    The nodes' fake values keep their shapes and types, but their strides may no longer be true.
+    It keeps the gradients of the inputs whose meta has "needs_gradient". The nodes' fake values
+    keep their shapes and types, but their strides may no longer be true.
     """
     graph = Graph(module.graph)
     for pattern in _PATTERNS:
         pattern(graph)
     graph.finish()
     module.recompile()
-    return report_of(module.graph)
+    report = report_of(module.graph)
+    for body in map(checkpointed, module.graph.nodes):
+        # A selective checkpoint's policy names PyTorch's ops, so those stay.
+        if body is not None and "_checkpoint_context_fn" not in body.meta:
+            report += fuse(body)
+    return report

@@ -11,7 +11,8 @@ import torch
 from torch.fx import Node
 
 import rocke.lang as rk
-from rocke.torch._fusion.graph import Graph
+from rocke.torch._fusion.gradients import needs_gradient
+from rocke.torch._fusion.graph import Graph, Left
 from rocke.torch._fusion.nodes import (
     FLOATS,
     arguments,
@@ -31,9 +32,9 @@ from rocke.torch._fusion.nodes import (
     unwidened,
     value,
 )
+from rocke.torch._mlp import GATES as GATES
 from rocke.torch._operations import one_line
 
-GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 _MOST_OPERANDS, _MOST_STEPS = 4, 48
 _FUNCTIONS = (
     "exp exp2 expm1 log log1p log2 sqrt rsqrt floor ceil sin cos tanh erf sigmoid relu silu"
@@ -101,11 +102,12 @@ def activation_of(node: Any) -> tuple[str, Any] | None:
     return None
 
 
-def chain_after(start: Node) -> Chain:
-    """The longest that an epilogue can do."""
+def chains_after(start: Node) -> list[Chain]:
+    """Those that an epilogue can do, the shortest first."""
     members, others = {start}, set[Node]()
     steps: list[Node] = []
-    best, waiting = Chain(start, (), None), sorted(start.users)
+    chains: list[Chain] = []
+    waiting = sorted(start.users)
     leading: tuple[Any, ...] | None = None
     while waiting and len(steps) < _MOST_STEPS:
         node = heapq.heappop(waiting)
@@ -123,11 +125,11 @@ def chain_after(start: Node) -> Chain:
         steps.append(node)
         # The product has no other way out, so the rest cannot be waiting for one of the steps.
         if not waiting and dtype(node) in FLOATS and not is_reshape(node):
-            best = Chain(start, tuple(steps), leading)
+            chains.append(Chain(start, tuple(steps), leading))
         for user in node.users:
             if user not in waiting:
                 heapq.heappush(waiting, user)
-    return best
+    return chains
 
 
 def keywords_of(graph: Graph, chain: Chain, taken: dict[str, Any], rows: Any) -> dict[str, Any]:
@@ -182,6 +184,8 @@ def keywords_of(graph: Graph, chain: Chain, taken: dict[str, Any], rows: Any) ->
         take(1, residual=operand(term, steps[0]))
     if not steps:
         return found
+    if needs_gradient(chain.end):
+        raise Left("an epilogue function has no gradient")
 
     names = {x: "x"}
     lines: list[str] = []

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rocke.torch._fusion.chains import Chain, chain_after, keywords_of
+from rocke.torch._fusion.chains import Chain, chains_after, keywords_of
 from rocke.torch._fusion.graph import Graph, Left
 from rocke.torch._fusion.nodes import (
     FLOATS,
@@ -79,9 +79,15 @@ def _convolution(graph: Graph, node: Node) -> None:
         end, sides[-1][1] = cut, 0
 
     terms = {"bias": found["bias"]}
-    end = _with_channel_terms(_with_batch_norm(end, terms), terms)
-    end, residual = _with_residual(end)
-    chain = _closed_chain(end)
+    causal = depthwise and stride == dilation == [1] and equal(sides[0], [reach, 0])
+    if graph.training:  # the backward pass would have to repeat a convolution whose sums are gone
+        residual, chain = None, _closed_chain(end)
+        if not (causal and [*map(kind, chain.steps)] == ["silu"]):
+            chain = Chain(end, (), None)
+    else:
+        end = _with_channel_terms(_with_batch_norm(end, terms), terms)
+        end, residual = _with_residual(end)
+        chain = _closed_chain(end)
     with graph.at(chain.end):
         fused = keywords_of(graph, chain, {"bias": None}, ())
         if fused["out_dtype"] == dtype(node):
@@ -94,7 +100,6 @@ def _convolution(graph: Graph, node: Node) -> None:
         if residual:
             fused["residual"] = _channels_last(graph, unwidened(residual))
         x = _channels_last(graph, x)
-        causal = depthwise and stride == dilation == [1] and equal(sides[0], [reach, 0])
         new = (_causal(graph, x, w, fused) if causal else None) or graph.op(
             f"conv{rank}d",
             x=x,
@@ -213,7 +218,7 @@ def _with_residual(end: Node) -> tuple[Node, Node | None]:
 def _closed_chain(start: Node) -> Chain:
     """The longest after `start` that keeps its shape and reads no other tensor."""
     members, best = [start], Chain(start, (), None)
-    for step in chain_after(start).steps:
+    for step in [best, *chains_after(start)][-1].steps:
         others = (each for each in step.all_input_nodes if each not in members)
         if any(map(is_tensor, others)) or not equal(shape(step), shape(start)):
             break

@@ -13,7 +13,7 @@ from torch._guards import detect_fake_mode
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from rocke.torch._fusion import memory
+from rocke.torch._fusion import gradients, memory
 from rocke.torch._fusion.nodes import (
     dtype,
     equal,
@@ -46,14 +46,20 @@ class Left(Exception):
 
 
 class Graph:
-    """New nodes go at the place that `at` sets, and get fake values of their own."""
+    """New nodes go at the place that `at` sets, and get fake values of their own.
+
+    Attributes:
+        training: whether any input needs a gradient.
+    """
 
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
         inputs = [value(node) for node in graph.nodes if node.op != "call_function"]
         self._mode = detect_fake_mode(inputs)
         self._on_gpu = any(getattr(each, "is_cuda", False) for each in inputs)
+        self.training = any(map(gradients.needs_gradient, graph.find_nodes(op="placeholder")))
         self._made: dict[Any, Node] = {}
+        self._new: list[Node] = []  # those of the node that is being rewritten
         self._place = graph.output_node()
         self._symbols: dict[Any, tuple[Node, int | None]] = {}
         for node in graph.find_nodes(op="placeholder"):
@@ -63,7 +69,9 @@ class Graph:
                     self._symbols.setdefault(size.node.expr, (node, axis))
         self.rewrite(self._size_from_inputs, "sym_size", "sym_numel", anywhere=True)
         graph.eliminate_dead_code()
-        memory.isolate(graph)
+        memory.isolate(graph, self.training)
+        if self.training:
+            gradients.mark_all(graph)
         self.rewrite(self._drop_empty_pieces, "cat")
 
     def finish(self) -> None:
@@ -83,7 +91,7 @@ class Graph:
         If it raises Left, the reason is kept for the report.
         """
         for node in self.nodes(*kinds):
-            start = len(self._made)
+            start = len(self._new)
             try:
                 known = value(node.all_input_nodes[0]) if node.all_input_nodes else None
                 if self._on_gpu and getattr(known, "is_cpu", False) and not anywhere:
@@ -92,8 +100,8 @@ class Graph:
                     function(node)
             except Left as reason:
                 node.meta["left"] = str(reason)
-            for unused in reversed(list(self._made.values())[start:]):
-                self.discard(unused)
+            while len(self._new) > start:
+                self.discard(self._new.pop())
 
     @contextmanager
     def at(self, node: Node) -> Iterator[None]:
@@ -116,12 +124,12 @@ class Graph:
             and (old.args, old.kwargs) == (args, keywords)
         ):
             return old
-        self._made.pop(key, None)
         self._made[key] = node = self.insert(op, args, keywords)
+        self._new.append(node)
         return node
 
     def op(self, name: str, **arguments: Any) -> Node:
-        """A node of torch.ops.rocke.NAME. If the op refuses the call, this raises Left."""
+        """A node of torch.ops.rocke.NAME. If it refuses the call or its gradient, raises Left."""
         present = {key: each for key, each in arguments.items() if each is not None}
         places = {value(each).device for each in present.values() if is_tensor(each)}
         if len(places) > 1 or places.pop().type not in ("cpu", "cuda"):
@@ -130,11 +138,14 @@ class Graph:
         tensors = [each.name for each in op._schema.arguments if not each.kwarg_only]
         last = max(index for index, key in enumerate(tensors) if key in present)
         args = [present.pop(key, None) for key in tensors[: last + 1]]
+        call = op, *map_aggregate((tuple(args), present), self._argument)
         try:
-            node = self.insert(op, *map_aggregate((tuple(args), present), self._argument))
-        except (TypeError, ValueError) as error:
+            self._new.append(node := self.insert(*call))
+            if self.training:
+                with self._mode, enable_python_dispatcher(), torch._C._DisableAutocast():
+                    gradients.try_backward(*call)
+        except (TypeError, ValueError, NotImplementedError) as error:
             raise Left(str(error).removeprefix(f"{name}: ").rstrip(".")) from None
-        self._made[node] = node
         return node
 
     def changed(self, node: Node, **arguments: Any) -> Node:
@@ -153,6 +164,11 @@ class Graph:
             return node
         moved = self.call(aten.permute.default, node, list(order))
         return self.reshape(moved, shape(moved))
+
+    def split(self, node: Node, sizes: Sequence[Any]) -> list[Node]:
+        """Along the last axis. The pieces' gradients are joined, where slices' would be summed."""
+        pieces = self.call(aten.unsafe_split_with_sizes.default, node, list(sizes), -1)
+        return [self.item(pieces, index) for index in range(len(sizes))]
 
     def slice(self, node: Node, axis: int, start: Any, stop: Any) -> Node:
         return self.call(aten.slice.Tensor, node, axis, start, stop)
@@ -215,6 +231,8 @@ class Graph:
         with self._graph.inserting_before(self._place):
             node = self._graph.call_function(op, args, keywords)
         node.meta["val"] = made
+        if self.training:
+            gradients.mark(node)
         return node
 
     def _argument(self, each: Any) -> Any:

@@ -24,10 +24,11 @@ from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from rocke.torch._fusion.nodes import arguments, dtype, is_tensor, name_of, value
+from rocke.torch._fusion.nodes import arguments, checkpointed, dtype, is_tensor, name_of, value
 
 aten = torch.ops.aten
 _READ_BY_STRIDES = ("as_strided", "view_as_", "sym_stride", "sym_storage", "_reshape_alias")
+_UNSAFE_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 # Their callers make the operands contiguous, of which a trace shows nothing if they were already.
 _NEED_LAYOUTS = (
     "native_group_norm", "_scaled_", "_flash_", "_efficient_", "_grouped_mm", "_int_mm", "_weight_",
@@ -35,7 +36,8 @@ _NEED_LAYOUTS = (
 )  # fmt: skip
 
 
-def isolate(graph: fx.Graph) -> None:
+def isolate(graph: fx.Graph, training: bool) -> None:
+    """In training, an op may keep its result for the backward pass, so writes go to a copy."""
     owners: dict[StorageWeakRef, Node] = {}
     for node in graph.find_nodes(op="placeholder"):
         if is_tensor(node) and _is_plain(node):
@@ -74,7 +76,8 @@ def isolate(graph: fx.Graph) -> None:
                 output.replace_input_with(node, _fence(node, value(node)))
     for base in sorted(filter(_is_computed, fenced)):
         with graph.inserting_after(base):
-            fence = _fence(base, value(base), copies=base in by_strides)
+            copies = base in by_strides or (training and base in last_write)
+            fence = _fence(base, value(base), copies)
         base.replace_all_uses_with(fence, partial(is_not, fence))
         if "empty_strided" in name_of(base):  # it may have gaps, and no pattern replaces it
             del fence.meta["fence"]
@@ -108,7 +111,7 @@ def is_view(node: Node) -> bool:
     if name_of(node) == "getitem":
         return is_view(node.args[0])
     return isinstance(node.target, OpOverload) and (
-        node.target.is_view or name_of(node) in ("_unsafe_view", "unsafe_split")
+        node.target.is_view or name_of(node) in _UNSAFE_VIEWS
     )
 
 
@@ -190,7 +193,7 @@ def _reads_strides(node: Node) -> bool:
 
 
 def _written(node: Node) -> Iterator[Node]:
-    if _is_foreign(node):
+    if _is_foreign(node) and not checkpointed(node):  # Dynamo lets no checkpoint write its inputs
         yield from filter(is_tensor, node.all_input_nodes)
     elif isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
         for each, given in zip(node.target._schema.arguments, arguments(node).values()):

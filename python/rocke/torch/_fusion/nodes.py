@@ -15,7 +15,7 @@ _RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias",
 _PERMUTES = {"t", "transpose", "permute"}
 # These only reshape, if they keep the number of elements.
 _SELECTIONS = {"expand", "slice", "select"}
-_SPLITS = {"split", "split_with_sizes", "unsafe_split"}
+_SPLITS = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"}
 
 
 def kind(node: Any) -> str:
@@ -29,6 +29,13 @@ def name_of(node: Node) -> str:
     if isinstance(node.target, OpOverload):
         return str(node.target._schema.name.removeprefix("aten::").replace("::", "."))
     return "getitem" if node.target is operator.getitem else ""
+
+
+def checkpointed(node: Node) -> Any:
+    """The graph module that the node runs under activation checkpointing, if it runs one."""
+    if getattr(node.target, "__name__", "") != "tag_activation_checkpoint":
+        return None
+    return getattr(node.graph.owning_module, node.args[0].target)
 
 
 def arguments(node: Node) -> dict[str, Any]:

@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from rocke.torch._fusion.chains import GATES, activation_of, chain_after, keywords_of
+from rocke.torch._fusion.chains import Chain, activation_of, chains_after, keywords_of
+from rocke.torch._fusion.gradients import needs_gradient
 from rocke.torch._fusion.graph import Graph, Left, aten
 from rocke.torch._fusion.nodes import (
     FLOATS,
@@ -29,9 +31,11 @@ from rocke.torch._fusion.nodes import (
     shape,
     value,
 )
+from rocke.torch._mlp import GATES
 
 GROUPED = ("_grouped_mm", "transformers.grouped_mm_fallback")
 _LINEAR = {"a", "b", "bias", "tf32", "out_dtype", "host_device", "codegen"}
+_MOST_KEYWORD_STEPS = 12  # a factor, bias, activation and residual, with views between them
 _AFTER_SUMS = {"activation", "residual", "epilogue", "scale_out", "divisor"}
 
 
@@ -159,22 +163,33 @@ def epilogues(graph: Graph) -> None:
 
 
 def _epilogue(graph: Graph, node: Node) -> None:
-    taken, chain = given(node), chain_after(node)
-    closed = {"epilogue", "scale_out", "divisor", "config"}
-    if not chain.steps or taken.keys() & closed or dtype(node) not in FLOATS:
+    if given(node).keys() & {"epilogue", "scale_out", "divisor", "config"}:
         return
-    rows = shape(node)[:-1]
+    for chain in reversed(chains_after(node)) if dtype(node) in FLOATS else ():
+        if not needs_gradient(chain.end):
+            if _take_chain(graph, node, chain):
+                return
+        # A wider result has a wider gradient, which would double the backward pass's products.
+        elif dtype(chain.end) == dtype(node) and len(chain.steps) <= _MOST_KEYWORD_STEPS:
+            with suppress(Left):
+                if _take_chain(graph, node, chain):
+                    return
+
+
+def _take_chain(graph: Graph, node: Node, chain: Chain) -> bool:
+    taken, rows = given(node), shape(node)[:-1]
     with graph.at(chain.end):
         # With one b, the rows can be grouped in any way that the other tensors allow.
         if len(shape(taken["b"])) == 2 and not _has_rows(taken):
             rows = chain.leading or (math.prod(rows),)
             taken["a"] = graph.reshape(taken["a"], (*rows, shape(taken["a"])[-1]))
         elif chain.leading is not None and not equal(chain.leading, rows):
-            return
+            return False
         found = keywords_of(graph, chain, taken, rows)
         if found["out_dtype"] == dtype(node):
             del found["out_dtype"]
         graph.replace(chain.end, graph.op("gemm", **taken | found))
+    return True
 
 
 def _has_rows(taken: dict[str, Any]) -> bool:
@@ -196,6 +211,11 @@ def shared_inputs(graph: Graph) -> None:
         if len(nodes) == 1:
             return
         whole, start = graph.op("gemm", **_joined(nodes)), 0
+        if graph.training:
+            for each, piece in zip(nodes, graph.split(whole, [shape(n)[-1] for n in nodes])):
+                with graph.at(each):
+                    graph.replace(each, piece)
+            return
         for each in nodes:
             stop = start + shape(each)[-1]
             with graph.at(each):

@@ -7,7 +7,7 @@ from torch import fx
 from torch._ops import OpOverload
 
 from rocke.torch._fusion.memory import is_view
-from rocke.torch._fusion.nodes import given, is_tensor, name_of, shape
+from rocke.torch._fusion.nodes import checkpointed, given, is_tensor, name_of, shape
 
 _HEAVY = ("mm", "conv", "attention", "norm", "softmax")
 _NOTHING = ("empty", "contiguous", "sym_", "_assert", "lift_fresh")
@@ -30,6 +30,9 @@ class Report:
     fused: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     left: Counter[tuple[str, str]] = field(default_factory=Counter)
 
+    def __add__(self, other: "Report") -> "Report":
+        return Report(self.fused + other.fused, self.left + other.left)
+
     def __str__(self) -> str:
         lines = [f"On rocke: {self.fused.total()} ops"]
         for (name, shapes, rest), count in self.fused.items():
@@ -50,7 +53,7 @@ def report_of(graph: fx.Graph) -> Report:
         elif isinstance(node.target, OpOverload):
             if not is_view(node) and not name.startswith(_NOTHING):
                 report.left[name, _reason(node)] += 1
-        elif hasattr(node.target, "namespace"):
+        elif hasattr(node.target, "namespace") and not checkpointed(node):
             report.left[node.target.name(), "rocke does not look inside it"] += 1
     return report
 
