@@ -105,7 +105,7 @@ def _define(name: str, overload: str, roles: Collection[str]) -> None:
         backward = Backward(f"rocke::{name}", function, names, outputs, (*regardless, "config"))
     title = f"rocke::{name}.{overload}".removesuffix(".default")
     fake = partial(results_of, name)
-    recording = None if overload == "into" else _recording_forms.get(name)
+    recording = _recording_forms.get(name) if overload == "default" else None
     define(title, arguments, len(outputs), run, fake, backward, direct=True, recording=recording)
 
 
