@@ -57,7 +57,7 @@ _KEPT_WITH = {"a", "b", "b1", "bias", "bias1", "alpha", "activation"}
 
 @when_recording("gemm")
 def _keeping_preactivation(given: dict[str, Any]) -> Any:
-    """float16 repeats the product instead, as the activation's gradient may be outside its range."""
+    """float16 repeats the product instead, as the gradient before it may be outside its range."""
     types = {given[name].dtype for name in ("a", "b")}
     if "activation" not in given or not given.keys() <= _KEPT_WITH:
         return NotImplemented

@@ -55,7 +55,9 @@ def _hash_of_sources() -> bytes:
 
 
 def _add_within(total: Node, made: Node, other: Node) -> bool:
-    if made is other or not all(is_tensor(each) and _is_like(each, total) for each in (made, other)):
+    if made is other or not all(
+        is_tensor(each) and _is_like(each, total) for each in (made, other)
+    ):
         return False
     first = before(made, lambda each: kind(each) in ("view", "reshape") and only_user(each))
     node = first.args[0] if kind(first) == "getitem" and first.args[1] == 0 else first

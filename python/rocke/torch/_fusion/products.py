@@ -143,7 +143,10 @@ def _sharing(node: Node) -> tuple[Any, ...]:
     """Products with the same key can be one."""
     found = given(node)
     a, settings = found["a"], (found.get(key) for key in ("tf32", "host_device", "codegen"))
-    return origin(a), str(shape(a)[-1]), dtype(node), *settings
+    first = origin(a)
+    if is_cast(first):  # autocast casts an input again for each layer
+        first = origin(first.args[0])
+    return first, str(shape(a)[-1]), dtype(a), dtype(node), *settings
 
 
 def _can_join(one: Node, other: Node) -> bool:
