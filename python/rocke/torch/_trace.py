@@ -124,7 +124,7 @@ class _Recording(PropagateUnbackedSymInts):  # type: ignore[misc]
             tensors = (each for each in tree_leaves(given) if isinstance(each, Tensor))
             versions = [(t, t._version) for t in tensors if _memory(t) in self._detached]
         graph = proxy_tensor.get_proxy_mode().tracer.graph
-        last = next(reversed(graph.nodes), None)
+        last = next(iter(reversed(graph.nodes)), None)
         if isinstance(target, HigherOrderOperator):
             made = _as_one_node(target, *given)
             self._seen.update(getattr(each, "grad_fn", None) for each in tree_leaves(made))
