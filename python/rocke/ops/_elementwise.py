@@ -141,3 +141,26 @@ def rotary(
         norm_offset: is added to the weight in float32, as Gemma adds 1.
     """
     return run("rotary", locals())
+
+
+def rotary_backward(
+    dout: Array,
+    cos: Array,
+    sin: Array,
+    positions: Array | None = None,
+    *,
+    interleaved: bool = False,
+    x: Array | None = None,
+    norm_weight: Array | None = None,
+    norm_eps: float | None = None,
+    norm_offset: float | None = None,
+    frozen_weight: bool = False,
+    dx: Array | None = None,
+    dnorm_weight: Array | None = None,
+    **how: Unpack[Launch],
+) -> Any:
+    """The gradient of the x of `rotary`, from `dout`, which is that of its result.
+
+    With `norm_weight` it needs x too, and gives (dx, dnorm_weight), or with `frozen_weight` dx.
+    """
+    return run("rotary_backward", locals())

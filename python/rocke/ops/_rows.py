@@ -59,6 +59,59 @@ def layer_norm(
     return run("layer_norm", locals())
 
 
+def rms_norm_backward(
+    dout: Array,
+    x: Array,
+    weight: Array | None = None,
+    *,
+    eps: float = 1e-6,
+    offset: float | None = None,
+    residual: Array | None = None,
+    dresidual: Array | None = None,
+    frozen_weight: bool = False,
+    dx: Array | None = None,
+    dweight: Array | None = None,
+    out_dtype: Any = None,
+    **how: Unpack[Launch],
+) -> Any:
+    """The gradients of `rms_norm`, from `dout`, which is that of its result.
+
+    Args:
+        residual: as in the forward pass. It is quicker to give that pass's `residual_out` as x.
+        dresidual: the gradient of `residual_out`. It is added to dx, which is the residual's too.
+        frozen_weight: leave out dweight.
+        out_dtype: the type of dx. By default each gradient has the type of its tensor.
+
+    Returns:
+        dx, or with a weight that is not frozen (dx, dweight).
+    """
+    return run("rms_norm_backward", locals())
+
+
+def layer_norm_backward(
+    dout: Array,
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    offset: float | None = None,
+    residual: Array | None = None,
+    dresidual: Array | None = None,
+    frozen_weight: bool = False,
+    dx: Array | None = None,
+    dweight: Array | None = None,
+    dbias: Array | None = None,
+    out_dtype: Any = None,
+    **how: Unpack[Launch],
+) -> Any:
+    """As `rms_norm_backward`, for `layer_norm`.
+
+    With `bias`, dbias comes last. Only its shape and type count, so leave a frozen one out.
+    """
+    return run("layer_norm_backward", locals())
+
+
 def smooth_quant(
     x: Array,
     smooth: Array | None = None,
@@ -102,6 +155,22 @@ def softmax(
     return run("softmax", locals())
 
 
+def softmax_backward(
+    dout: Array,
+    y: Array,
+    axis: int = -1,
+    *,
+    log: bool = False,
+    dx: Array | None = None,
+    out_dtype: Any = None,
+    **how: Unpack[Launch],
+) -> Array:
+    """The gradient of the x of `softmax`, from its result `y` and that result's gradient."""
+    if axis is None:
+        raise TypeError("softmax_backward: axis is one axis, not None.")
+    return run("softmax_backward", locals())
+
+
 def _reduce(
     function: str,
     x: Array,
@@ -135,13 +204,3 @@ def argmax(
     Of equal elements it is the first, and NaN counts as the largest. x is compared exactly.
     """
     return run("argmax", locals())
-
-
-def embedding(
-    table: Array, ids: Array, *, out: Array | None = None, **how: Unpack[Launch]
-) -> Array:
-    """table[ids], for a table [rows, dim] of any type and int32 or int64 ids of any shape.
-
-    An id outside the table gives a row of zeros. A negative one does not count from the end.
-    """
-    return run("embedding", locals())

@@ -188,6 +188,7 @@ RowSpec ArrangedRows::configured(const RowConfig& config) const {
         "or normalised. These tensors need another access.");
   if ((config.early || config.kept > 0 || config.parts > 1) && job.summaries == 0)
     fail("only norms and softmax take early, parts and kept.");
+  if (config.resident > 0 && !job.sums_columns) fail("only a norm's backward pass takes resident.");
   RowSpec made = *with(config.access);
   made.config = config;
   made.spans = spans(made) > 1;

@@ -16,7 +16,7 @@ constexpr int kUnitThreads = 2048, kUnitRegisters = 65536;
 
 // What a job's tensors ask of a thread.
 struct Demand {
-  Demand(const RowJob& job, const RowSpec& spec) {
+  Demand(const RowJob& job, const RowSpec& spec) : held(job.held) {
     for (size_t i = 0; i < job.tensors.size(); ++i) {
       const RowJob::Tensor& tensor = job.tensors[i];
       if (!tensor.full) continue;
@@ -34,6 +34,7 @@ struct Demand {
     }
   }
 
+  int held;
   int accesses = 0, shifted = 0, shared = 0;  // for each chunk
   int input_bytes = 0, staged_bytes = 0;      // for each element
   double shared_words = 0;
@@ -46,7 +47,8 @@ int registers_of(const RowSpec& spec, const RowConfig& config, const Demand& dem
   const int peeling = demand.shifted > 0 ? 16 : spec.peeled() ? 4 : 0;
   const int looping = config.loop && (demand.shared != 1 || words) ? 8 : 0;
   const int fixed = 16 + (words ? 6 : 0) + peeling + looping + (spec.down ? spec.width : 0);
-  const auto all = static_cast<int>(fixed + held * (1 + demand.shared_words / config.parts));
+  const auto all =
+      static_cast<int>(fixed + held * (demand.held + demand.shared_words / config.parts));
   return round_up(std::max(all, demand.shared == 0 ? 32 : config.loop ? 48 : 40), 8);
 }
 
@@ -207,6 +209,27 @@ std::vector<RowConfig> configs_for(const ArrangedRows& rows, const Machine& mach
   if (!peeled || peeled->width == rows.with(RowAccess::Plain)->width) return all;
   Offers(rows, RowAccess::Peeled, machine, all).direct();
   if (rows.with(RowAccess::Staged)) Offers(rows, RowAccess::Staged, machine, all).staged();
+  return all;
+}
+
+int64_t resident_workgroups(int64_t rows, const RowConfig& config, const Machine& machine) {
+  const int64_t pieces = std::max<int64_t>(ceil_div<int64_t>(rows, std::max(config.rows, 1)), 1);
+  // As few as take no more turns, which leaves fewer sums to add up.
+  return ceil_div(pieces, ceil_div(pieces, int64_t{config.resident} * machine.compute_units));
+}
+
+std::vector<Candidate> turn_candidates(const RowJob& job, const Machine&) {
+  const ArrangedRows rows(job);
+  const RowSpec& spec = rows.with(RowAccess::Plain).value();
+  std::vector<Candidate> all;
+  for (int lanes = 1; !spec.down && lanes <= 512 && lanes < 2 * rows.runs(spec); lanes *= 2) {
+    const int64_t chunks = ceil_div<int64_t>(rows.runs(spec), lanes);
+    if (chunks * spec.width * job.held > 48) continue;
+    RowConfig config{lanes, std::max(256 / lanes, 1), static_cast<int>(chunks)};
+    config.resident = 512 / (lanes * config.rows);
+    if (job.invariant && !rows.is_invariant(config)) continue;
+    all.push_back({Settings::of(config, 3), {streaming(bytes_of(job)), streaming(0)}});
+  }
   return all;
 }
 

@@ -113,11 +113,14 @@ void add_rows(Planner& planner, const RowJob& job, const RowConfig& config) {
   for (int axis = 1; axis < spec.axes; ++axis)
     arguments.set(format("size{}", axis), work.job.shape[axis]);
   for (const RowJob::Tensor& tensor : work.job.tensors) arguments.set(tensor.name, tensor.view);
+  const int64_t workgroups = config.resident > 0
+                                 ? resident_workgroups(work.rows, config, planner.machine)
+                                 : work.workgroups(spec);
   const int last = in_stages ? job.summaries + 1 : 0;
   for (spec.stage = std::min(last, 1); spec.stage <= last; ++spec.stage)
     planner.add({.family = job.family,
                  .spec = Settings::of(spec),
-                 .launch = {.grid = linear_grid(work.workgroups(spec)),
+                 .launch = {.grid = linear_grid(workgroups),
                             .block = {static_cast<uint32_t>(config.lanes * config.rows)},
                             .arguments = signature_of(spec).pack(arguments)},
                  .auxiliary = job.auxiliary || spec.stage < last});

@@ -31,6 +31,8 @@ struct RowJob {
   bool invariant = false;       // the order of a row's sums follows from its length and types alone
   int group = 0;                // as in RowSpec
   double effort = 1;            // its arithmetic in a pass, as a multiple of a norm's
+  int held = 1;                 // registers that it keeps for each element between passes
+  bool sums_columns = false;    // its workgroups take the rows in turns
   std::vector<Tensor> tensors;  // the first decides the order of work
   std::vector<RowOperand> numbers;
   NamedArguments values;  // of the numbers
@@ -52,6 +54,9 @@ struct RowJob {
 };
 
 std::vector<Candidate> row_candidates(const RowJob& job, const Machine& machine);
+// For a job that sums columns. There is none if its rows do not fit in registers.
+std::vector<Candidate> turn_candidates(const RowJob& job, const Machine& machine);
+int64_t resident_workgroups(int64_t rows, const RowConfig& config, const Machine& machine);
 // `given`, or if that is empty the cheapest.
 RowConfig row_config(const RowJob& job, const Machine& machine, const Settings& given = {});
 void add_rows(Planner& planner, const RowJob& job, const RowConfig& config);

@@ -6,6 +6,8 @@
 // The passes are the mean (layer norm only), the variance, the largest magnitude (if the row has
 // one scale) and the result. Where rows stream, the first two are one. A row whose variance leaves
 // f32's range takes them again, rescaled.
+#include "kernels/rowwise/norm.h"
+
 #include <cfloat>
 #include <numeric>
 
@@ -58,15 +60,6 @@ class Moments {
  private:
   // Of some elements: how many they are, their mean as two terms, and the squares about it.
   enum Field : uint8_t { kCount, kMean, kRest, kSquares };
-
-  // A third of a division's instructions, and still exact for a constant row.
-  static Tile mean_of(const Tile& sum, const Tile& count) {
-    return map(sum, count, [](Value x, Value n) {
-      const Value inverse = ir::each(Opcode::Rcp, max(n, 1.0));
-      const Value near = x * inverse;
-      return fma(fma(near, n * -1.0, x), inverse, near);
-    });
-  }
 
   // Chan's rule joins two sets: their squares grow by the distance between their means.
   RowKernel::Summary summarize(RowKernel& rows, bool refined) const {
@@ -134,23 +127,13 @@ void write_normalized(RowKernel& rows, const Moments& moments, const Tile& facto
   write_results(rows, [&] { return moments.centred() * factor; });
 }
 
-// For rows whose squares overflow or underflow. A norm does not change if the row is multiplied by
-// a power of two and eps by its square, so the passes are made again on a row of about 1.
 void write_rescaled(RowKernel& rows, Norm kind) {
-  const Value eps = rows.number("eps");
-  const Value root = rows.builder().op(Opcode::Sqrt, {eps});
-  const Tile power = map(rows.largest([&] { return map(read_input(rows), ir::magnitude); }),
-                         [&](Value x) { return ir::inverse_power_of_two(max(x, root)); });
+  const Tile power = rescaling_power(rows, [&] { return map(read_input(rows), ir::magnitude); });
   const Moments moments(rows, kind, [&] { return read_input(rows) * power; }, false);
-  write_normalized(rows, moments, map(moments.variance(), power, [&](Value x, Value by) {
-                     // eps must not vanish, or a constant row would be 0 / 0.
-                     return ir::rsqrt(x + max(eps * by * by, min(eps, double{FLT_TRUE_MIN})));
-                   }));
+  write_normalized(rows, moments, rescaled_factor(rows, moments.variance(), power));
 }
 
 void norm(RowKernel& rows) {
-  // Above this, squares that underflowed are lost in the rounding of the rest.
-  constexpr double kLeastVariance = 0x1p-100;
   std::vector<std::string_view> names = elementwise_names();
   names.insert(names.begin(), {"rms_norm", "layer_norm", "smooth_quant"});
   const auto kind = static_cast<Norm>(rows.function_among(names));
@@ -166,8 +149,7 @@ void norm(RowKernel& rows) {
     return write_normalized(rows, moments, map(total, ir::rsqrt));
   if (kind == Norm::Layer && !rows.has("residual")) rows.fit_waves(6);
   rows.finish_either(
-      total, [](Value x) { return (x < kLeastVariance) | ir::is_not_finite(x); },
-      [&] { write_rescaled(rows, kind); },
+      total, is_variance_out_of_range, [&] { write_rescaled(rows, kind); },
       [&] {
         write_normalized(rows, moments,
                          map(total, [](Value x) { return ir::each(Opcode::Rsqrt, x); }));
@@ -182,13 +164,7 @@ const TensorArg& checked_input(const Call& call) {
 }
 
 void check_norm(Call& call) {
-  const TensorArg& x = checked_input(call);
-  for (const std::string_view name : {"weight", "bias", "residual"})
-    require_float_broadcast(call, name, x.shape);
-  if (const double eps = call.get<double>("eps"); !(eps >= 0))
-    fail("eps is {}, but must be 0 or more.", eps);
-  if (call.get<double>("offset") != 0 && !call.has("weight"))
-    fail("offset is added to the weight, and there is none.");
+  const TensorArg& x = check_norm_inputs(call);
   if (const DType dtype = result_type(call, x.dtype); takes_scales(dtype)) {
     check_quantized(call, x.shape, x.dtype);
   } else {
@@ -342,6 +318,45 @@ std::vector<Candidate> quant_candidates(const Call& call, const Machine& machine
 }
 
 }  // namespace
+
+const TensorArg& check_norm_inputs(const Call& call) {
+  const TensorArg& x = checked_input(call);
+  for (const std::string_view name : {"weight", "bias", "residual"})
+    require_float_broadcast(call, name, x.shape);
+  if (const double eps = call.get<double>("eps"); !(eps >= 0))
+    fail("eps is {}, but must be 0 or more.", eps);
+  if (call.get<double>("offset") != 0 && !call.has("weight"))
+    fail("offset is added to the weight, and there is none.");
+  return x;
+}
+
+Tile mean_of(const Tile& sum, const Tile& count) {
+  return map(sum, count, [](Value x, Value n) {
+    const Value inverse = ir::each(Opcode::Rcp, max(n, 1.0));
+    const Value near = x * inverse;
+    return fma(fma(near, n * -1.0, x), inverse, near);
+  });
+}
+
+Value is_variance_out_of_range(Value total) {
+  // Above this, squares that underflowed are lost in the rounding of the rest.
+  constexpr double kLeastVariance = 0x1p-100;
+  return (total < kLeastVariance) | ir::is_not_finite(total);
+}
+
+Tile rescaling_power(RowKernel& rows, const RowKernel::Piece& magnitudes) {
+  const Value root = rows.builder().op(Opcode::Sqrt, {rows.number("eps")});
+  return map(rows.largest(magnitudes),
+             [&](Value x) { return ir::inverse_power_of_two(max(x, root)); });
+}
+
+Tile rescaled_factor(const RowKernel& rows, const Tile& variance, const Tile& power) {
+  const Value eps = rows.number("eps");
+  return map(variance, power, [&](Value x, Value by) {
+    // eps must not vanish, or a constant row would be 0 / 0.
+    return ir::rsqrt(x + max(eps * by * by, min(eps, double{FLT_TRUE_MIN})));
+  });
+}
 
 Operation rms_norm_operation() {
   return norm_operation("rms_norm",

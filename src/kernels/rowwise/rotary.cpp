@@ -2,6 +2,10 @@
 // pass, (a, b) becomes (a cos - b sin, b cos + a sin). A copy moves the elements that do not turn.
 // With a norm each element needs all of its head, and the kernel that writes to caches runs
 // instead.
+//
+// The backward pass turns dout by the opposite angles, and then takes it through any norm.
+#include "kernels/rowwise/rotary.h"
+
 #include <cmath>
 
 #include "kernels/attention/append.h"
@@ -10,8 +14,7 @@
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/rowwise/job.h"
-#include "kernels/rowwise/rows.h"
+#include "kernels/rowwise/gradients.h"
 #include "support/error.h"
 
 namespace rocke {
@@ -42,18 +45,12 @@ Tile paired(const Tile& first, const Tile& second, DType dtype) {
 
 void rotary(RowKernel& rows) {
   const size_t pairs = rows.function_among(kFunctions);
-  const auto table = [&](std::string_view name) {
-    if (!rows.has("positions")) return rows.read(name);
-    const Value position = wide(rows.read_one("positions", rows.builder().integer(0)).slots(0, 1));
-    const Value valid = (position >= 0) & (position < wide(rows.number("table_rows")));
-    return map(convert(rows.look_up(name, position, valid), DType::F32),
-               [&](Value x) { return select(valid, x, double{NAN}); });
-  };
   rows.sweep([&] {
     const Tile a = pairs ? half_of(rows.read_raw("x"), 0, kHalves[pairs - 1]) : rows.read("x");
     const Tile b = pairs ? half_of(rows.read_raw("x"), 1, kHalves[pairs - 1]) : rows.read("x2");
-    const Tile cos = table("cos");
-    const Tile sin = table("sin");
+    const Tile cos = read_rotary_table(rows, "cos");
+    Tile sin = read_rotary_table(rows, "sin");
+    if (rows.has("direction")) sin = sin * rows.read("direction");
     const Tile first = a * cos - b * sin;
     const Tile second = b * cos + a * sin;
     if (pairs) return rows.write("out", paired(first, second, kHalves[pairs - 1]));
@@ -62,11 +59,12 @@ void rotary(RowKernel& rows) {
   });
 }
 
-void check_rotary(Call& call) {
-  const TensorArg& x = call["x"];
-  require_float("x", x.dtype);
+// `turned` names the tensor that turns.
+void check_rotation(const Call& call, std::string_view turned) {
+  const TensorArg& x = call[turned];
+  require_float(turned, x.dtype);
   if (x.rank() < 3)
-    fail("x has shape {}, but must be [..., sequence, heads, dim].", shape_text(x.shape));
+    fail("{} has shape {}, but must be [..., sequence, heads, dim].", turned, shape_text(x.shape));
   const TensorArg& cos = require_rank(call, "cos", 2, "[positions, pairs]");
   require_shape(call, "sin", cos.shape);
   for (const std::string_view name : {"cos", "sin"}) require_float(name, call[name].dtype);
@@ -86,7 +84,27 @@ void check_rotary(Call& call) {
   }
   attention::Problem options;
   attention::read_norm_options(call, options);
-  call.output("out", x.dtype, x.shape);
+}
+
+void check_rotary(Call& call) {
+  check_rotation(call, "x");
+  call.output("out", call["x"].dtype, call["x"].shape);
+}
+
+void check_rotary_gradients(Call& call) {
+  check_rotation(call, "dout");
+  if (call.has("x") != call.has("norm_weight"))
+    fail("x is needed for the norm alone, so give both x and norm_weight, or neither.");
+  const TensorArg& x = call[call.has("x") ? "x" : "dout"];
+  require_float("x", x.dtype);
+  require_dout(call, x.shape);
+  call.output("dx", x.dtype, x.shape);
+  if (const TensorArg* weight = call.find("norm_weight");
+      weight && !call.get<bool>("frozen_weight"))
+    require_float("dnorm_weight",
+                  call.output("dnorm_weight", weight->dtype, weight->shape, false).dtype);
+  else if (call.has("dnorm_weight"))
+    fail("dnorm_weight is given, but {}.", weight ? "frozen_weight is set" : "norm_weight is not");
 }
 
 // `pairs` neighbours as one element each.
@@ -97,30 +115,31 @@ TensorArg as_pairs(TensorArg tensor, int64_t pairs) {
   return tensor;
 }
 
-RowJob job_of(const Call& call) {
-  const TensorArg& x = call["x"];
+RowJob turning_job(const Call& call, const TensorArg& x, const TensorArg& out) {
   const int64_t pairs = call["cos"].size(1);
   const bool interleaved = call.get<bool>("interleaved");
-  const bool joined = interleaved && run_width(x, 2) == 2 && run_width(call["out"], 2) == 2;
+  const bool joined =
+      interleaved && x.dtype == out.dtype && run_width(x, 2) == 2 && run_width(out, 2) == 2;
   RowJob job{call.operation().families[0], RowJob::Kind::Elements, x.shape,
              joined ? format("rotary_{}_pairs", name(x.dtype)) : "rotary"};
   job.shape.back() = pairs;
-  for (const char* port : {"x", "out"}) {
+  for (const auto& [port, tensor] : {std::pair{"x", x}, {"out", out}}) {
     const int step = interleaved ? 2 : 1;
-    job.add(port, joined ? as_pairs(call[port], pairs) : narrowed(call[port], -1, 0, pairs, step));
+    job.add(port, joined ? as_pairs(tensor, pairs) : narrowed(tensor, -1, 0, pairs, step));
     if (!joined)
-      job.add(format("{}2", port), narrowed(call[port], -1, interleaved ? 1 : pairs, pairs, step));
+      job.add(format("{}2", port), narrowed(tensor, -1, interleaved ? 1 : pairs, pairs, step));
   }
-  for (const char* port : {"cos", "sin"}) {
-    if (call.has("positions"))
-      job.add_table(port, call[port]);
-    else
-      job.add(port, with_axis(narrowed(call[port], 0, 0, x.size(-3)), 1));
-  }
-  if (!call.has("positions")) return job;
-  job.add_beside("positions", with_axis(with_axis(call["positions"], -1), -1));
-  job.add_integer("table_rows", call["cos"].size(0));
+  add_rotary_tables(job, call);
+  if (call.operation().name == "rotary_backward") job.add_real("direction", -1);
   return job;
+}
+
+void add_turning(Planner& planner, const Call& call, const TensorArg& x, const TensorArg& out,
+                 const Settings& config) {
+  add_rows(planner, turning_job(call, x, out), config);
+  const int64_t turned = 2 * call["cos"].size(1);
+  const int64_t rest = x.size(-1) - turned;
+  add_copy(planner, narrowed(x, -1, turned, rest), narrowed(out, -1, turned, rest));
 }
 
 // With one axis in place of all but its last `kept`, if their strides allow that.
@@ -177,40 +196,112 @@ void plan(const Call& call, const Settings& config, Planner& planner) {
     if (!config.empty()) fail("with norm_weight it has no configuration to choose.");
     return plan_with_norm(call, planner);
   }
-  add_rows(planner, job_of(call), config);
-  const int64_t turned = 2 * call["cos"].size(1);
-  const int64_t rest = call["x"].size(-1) - turned;
-  add_copy(planner, narrowed(call["x"], -1, turned, rest), narrowed(call["out"], -1, turned, rest));
+  add_turning(planner, call, call["x"], call["out"], config);
+}
+
+void plan_rotary_gradients(const Call& call, const Settings& config, Planner& planner) {
+  const TensorArg& dout = call["dout"];
+  if (!call.has("norm_weight")) return add_turning(planner, call, dout, call["dx"], config);
+  Call norm(operation("rms_norm_backward"));
+  for (const char* port : {"dout", "x", "dx"}) norm.set(port, call[port]);
+  norm.set("weight", call["norm_weight"]);
+  if (call.has("dnorm_weight")) norm.set("dweight", call["dnorm_weight"]);
+  norm.set_option("frozen_weight", !call.has("dnorm_weight"));
+  norm.set_option("eps", call.get("norm_eps", 1e-6));
+  norm.set_option("offset", call.get<double>("norm_offset"));
+  norm.set_option(kBatchInvariant.name, is_batch_invariant(call));
+  const bool by_halves = 2 * call["cos"].size(1) == dout.size(-1) && !call.get<bool>("interleaved");
+  if (by_halves && !is_batch_invariant(call) &&
+      add_norm_backward_after_rotary(planner, norm, call, config))
+    return;
+  norm.set("dout", planner.workspace(DType::F32, dout.shape));
+  add_turning(planner, call, dout, norm["dout"], {});
+  planner.run(norm, config);
+}
+
+const Family& rotary_family() {
+  static const Family family = row_family("rotary", rotary);
+  return family;
+}
+
+// With a norm there is nothing to choose. It moves so many tensors of the size of `turned`.
+std::vector<Candidate> rotary_candidates(const Call& call, const Machine& machine,
+                                         const TensorArg& turned, const TensorArg& out,
+                                         int tensors) {
+  if (!call.has("norm_weight")) return row_candidates(turning_job(call, turned, out), machine);
+  return {{.work = {streaming(tensors * turned.size_in_bytes())}}};
 }
 
 }  // namespace
 
+void add_rotary_tables(RowJob& job, const Call& call) {
+  for (const char* port : {"cos", "sin"}) {
+    if (call.has("positions"))
+      job.add_table(port, call[port]);
+    else
+      job.add(port, with_axis(narrowed(call[port], 0, 0, job.shape.end()[-3]), 1));
+  }
+  if (!call.has("positions")) return;
+  job.add_beside("positions", with_axis(with_axis(call["positions"], -1), -1));
+  job.add_integer("table_rows", call["cos"].size(0));
+}
+
+Tile read_rotary_table(RowKernel& rows, std::string_view name) {
+  if (!rows.has("positions")) return rows.read(name);
+  const Value position = wide(rows.read_one("positions", rows.builder().integer(0)).slots(0, 1));
+  const Value valid = (position >= 0) & (position < wide(rows.number("table_rows")));
+  return map(convert(rows.look_up(name, position, valid), DType::F32),
+             [&](Value x) { return select(valid, x, double{NAN}); });
+}
+
 Operation rotary_operation() {
-  static const Family family = row_family("rotary", rotary);
-  Operation op = row_operation(
-      {.name = "rotary",
-       .ports = {{.name = "x", .in_place = true},
-                 {"cos"},
-                 {"sin"},
-                 {.name = "positions", .optional = true},
-                 {"out", Port::Role::Output},
-                 {.name = "norm_weight", .optional = true}},
-       .options = {{"interleaved", OptionKind::Flag},
-                   {"norm_eps", OptionKind::Real},
-                   {"norm_offset", OptionKind::Real}},
-       .check = check_rotary,
-       .plan = plan,
-       .families = {&family, &attention::append_family()},
-       .samples = {"x=bf16[4,2048,32,128] cos=f32[2048,64] sin=f32[2048,64]",
-                   "x=f16[512,8,128] cos=f16[8192,64] sin=f16[8192,64] "
-                   "positions=i64[512] interleaved=yes",
-                   "x=bf16[2,64,8,128] cos=bf16[64,32] sin=bf16[64,32] norm_weight=bf16[128]"}},
-      job_of);
-  op.candidates = [by_rows = op.candidates](const Call& call, const Machine& machine) {
-    if (!call.has("norm_weight")) return by_rows(call, machine);
-    return std::vector<Candidate>{{.work = {streaming(2 * call["x"].size_in_bytes())}}};
-  };
-  return op;
+  return {.name = "rotary",
+          .ports = {{.name = "x", .in_place = true},
+                    {"cos"},
+                    {"sin"},
+                    {.name = "positions", .optional = true},
+                    {"out", Port::Role::Output},
+                    {.name = "norm_weight", .optional = true}},
+          .options = {{"interleaved", OptionKind::Flag},
+                      {"norm_eps", OptionKind::Real},
+                      {"norm_offset", OptionKind::Real}},
+          .check = check_rotary,
+          .candidates =
+              [](const Call& call, const Machine& machine) {
+                return rotary_candidates(call, machine, call["x"], call["out"], 2);
+              },
+          .plan = plan,
+          .families = {&rotary_family(), &attention::append_family()},
+          .samples = {"x=bf16[4,2048,32,128] cos=f32[2048,64] sin=f32[2048,64]",
+                      "x=f16[512,8,128] cos=f16[8192,64] sin=f16[8192,64] "
+                      "positions=i64[512] interleaved=yes",
+                      "x=bf16[2,64,8,128] cos=bf16[64,32] sin=bf16[64,32] norm_weight=bf16[128]"}};
+}
+
+Operation rotary_backward_operation() {
+  using enum Port::Role;
+  return {.name = "rotary_backward",
+          .ports = {{"dout"},
+                    {"cos"},
+                    {"sin"},
+                    {.name = "positions", .optional = true},
+                    {.name = "x", .optional = true},
+                    {.name = "norm_weight", .optional = true},
+                    {"dx", Output},
+                    {"dnorm_weight", Output, true}},
+          .options = {{"interleaved", OptionKind::Flag},
+                      {"norm_eps", OptionKind::Real},
+                      {"norm_offset", OptionKind::Real},
+                      {"frozen_weight", OptionKind::Flag},
+                      kBatchInvariant},
+          .check = check_rotary_gradients,
+          .candidates =
+              [](const Call& call, const Machine& machine) {
+                return rotary_candidates(call, machine, call["dout"], call["dx"], 3);
+              },
+          .plan = plan_rotary_gradients,
+          .families = {&rotary_family()},
+          .samples = {"dout=bf16[4,2048,32,64] cos=f32[2048,32] sin=f32[2048,32]"}};
 }
 
 }  // namespace rocke

@@ -432,6 +432,13 @@ Tile RowKernel::largest(const Piece& piece) {
   return reduce(builder().real(-HUGE_VAL), larger, piece);
 }
 
+// Where a pass has barriers, waves that hold different rows must still go the same way.
+Value RowKernel::anywhere(Value condition) const {
+  const RowConfig& config = spec_.config;
+  const bool barriers = (spec_.down ? team_.threads() : config.lanes) > team_.target().wave_size;
+  return barriers && config.rows > 1 ? any_thread(team_, condition) : any_lane(condition);
+}
+
 void RowKernel::finish_either(const Tile& values, const std::function<Value(Value)>& test,
                               const std::function<void()>& rare,
                               const std::function<void()>& usual) {
@@ -463,9 +470,7 @@ void RowKernel::finish_either(const Tile& values, const std::function<Value(Valu
   config.chunks = std::max(spec_.group / (config.lanes * spec_.width), 1);
   config.loop = true;
   layout_ = layout_of(spec_);
-  // Where a pass has barriers, waves that hold different rows must still go the same way.
-  const bool barriers = (spec_.down ? team_.threads() : config.lanes) > team_.target().wave_size;
-  builder().when(barriers && config.rows > 1 ? any_thread(team_, left) : any_lane(left), [&] {
+  builder().when(anywhere(left), [&] {
     // Else the addresses of the usual rows would be kept in registers until here.
     for (Value* each : {&row_, &column_}) *each = builder().op(Opcode::Opaque, {*each});
     find_rows();

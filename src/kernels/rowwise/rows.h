@@ -29,6 +29,9 @@
 // With spans=yes a row is cut into spans, each with a workgroup of its own. An op with passes then
 // takes a launch for each. Stage n merges the summaries that all spans made of the passes before
 // pass n, makes that pass over its own span, and leaves its summary in `partials`.
+//
+// With resident=n a compute unit has n workgroups, which take the pieces of rows in turns. A thread
+// then meets the same columns in every turn, so it can sum down them.
 #pragma once
 
 #include <map>
@@ -66,6 +69,7 @@ class RowKernel {
   }
   // One value for each row.
   Tile each_row(Value value) const { return Tile::filled(layout_.collapsed(1), value, 1); }
+  Tile filled(Value value) const { return Tile::filled(layout_, value, spec_.width); }
 
   // Tells ptxas that this many waves can share a SIMD, if all tensors are runs of 16-bit elements.
   // Left alone it takes a few registers more than it needs, and a workgroup fewer fits.
@@ -131,6 +135,18 @@ class RowKernel {
   void finish_either(const Tile& values, const std::function<Value(Value)>& test,
                      const std::function<void()>& rare, const std::function<void()>& usual);
 
+  bool takes_turns() const { return spec_.config.resident > 0; }
+  // If so, this runs `body` for each piece of rows that falls to this workgroup, with these
+  // tensors fetched. What was fetched before must be the same for all rows, and stays.
+  void in_turns(const std::vector<std::string>& names, const ir::Carried& carried,
+                const std::function<void()>& body);
+  // As finish_either, within a turn. `rare` also takes any usual rows that share its exchanges.
+  void either(const Tile& values, const std::function<Value(Value)>& test,
+              const ir::Carried& carried, const std::function<void()>& rare,
+              const std::function<void()>& usual);
+  // Sums a piece down its rows, into this workgroup's row of a table.
+  void write_column_sums(std::string_view name, const Tile& own);
+
   // One element of each row, at `column`. If that is not given, each span of a reduction has its
   // own, and the stages of a split op share the first.
   Tile read_one(std::string_view name, Value column = {}) const;
@@ -148,6 +164,9 @@ class RowKernel {
   };
 
   void find_rows();
+  void move_to(Value row);
+  // Whether it holds for any of the threads that must take a pass together.
+  Value anywhere(Value condition) const;
   void peel();
   // Runs `body` with the edges for the piece, if the rows have any.
   void on_edges(const std::function<void()>& body);

@@ -61,7 +61,9 @@ std::vector<Setting> settings_of(RowConfig& config) {
           {"chunks", config.chunks}, {"loop", config.loop},
           {"split", config.split},   {"access", config.access, {"plain", "peeled", "staged"}},
           {"early", config.early},   {"parts", config.parts},
-          {"kept", config.kept}};
+          {"kept", config.kept},     {"resident", config.resident},
+          {"ahead", config.ahead},   {"far", config.far},
+          {"finish", config.finish}};
 }
 
 std::vector<Setting> settings_of(RowSpec& spec) {
@@ -78,13 +80,13 @@ std::vector<Setting> settings_of(RowSpec& spec) {
       {"group", spec.group},
       {"stage", spec.stage}};
   for (Setting& each : settings_of(spec.config))
-    if (each.key != "split") all.push_back(std::move(each));
+    if (each.key != "split" && each.key != "finish") all.push_back(std::move(each));
   return all;
 }
 
 void check_row_spec(const RowSpec& spec, const Target& target) {
   const RowConfig& config = spec.config;
-  check_range("the number of operands", std::ssize(spec.operands), 1, 16);
+  check_range("the number of operands", std::ssize(spec.operands), 1, 24);
   check_range("axes", spec.axes, 1, kMostRowAxes);
   check_power("width", spec.width, 16);
   check_power("lanes", config.lanes, kMaxBlockSize);
@@ -97,6 +99,13 @@ void check_row_spec(const RowSpec& spec, const Target& target) {
   check_range("kept", config.kept, 0, config.loop && config.split == 1 ? 64 : 0);
   check_range("filled", spec.filled, 0, config.loop ? 0 : config.chunks);
   check_range("stage", spec.stage, 0, spec.spans ? 3 : 0);
+  check_range("resident", config.resident, 0, 2 * kMaxBlockSize / (config.lanes * config.rows));
+  check_range("ahead", config.ahead, 0, config.resident > 0 ? 3 : 0);
+  if (config.resident > 0 && (config.loop || config.split > 1 || config.parts > 1 || spec.spans ||
+                              spec.down || config.access != RowAccess::Plain))
+    fail(
+        "resident holds whole rows that lie along memory, so it takes no loop, split, parts or "
+        "access.");
   if (config.access != RowAccess::Plain && spec.down)
     fail("rows that lie across the lines of memory take only access=plain.");
   if (spec.keeps_columns() && (spec.down || config.access != RowAccess::Plain))

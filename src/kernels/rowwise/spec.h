@@ -33,6 +33,10 @@ struct RowConfig {
   bool early = false;  // what only the last pass needs is loaded before the first
   int parts = 1;       // the last pass goes through a thread's chunks in so many parts
   int kept = 0;        // in a loop, the first pieces of a row wait in LDS for the later passes
+  int resident = 0;    // workgroups on each compute unit, if they take the rows in turns
+  int ahead = 0;       // turns whose loads are in flight during another
+  int far = 0;
+  int finish = 0;
 };
 
 // How the elements of one thread's run lie in memory.

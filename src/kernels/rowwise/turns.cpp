@@ -1,0 +1,93 @@
+// The row skeleton's verbs for a workgroup that takes many rows, one piece after another.
+#include <algorithm>
+
+#include "kernels/rowwise/rows.h"
+
+namespace rocke {
+
+using namespace tile;
+
+void RowKernel::move_to(Value row) {
+  row_ = row;
+  live_ = builder().op(Opcode::CmpUlt, {row_, rows_});
+  find_rows();
+}
+
+void RowKernel::in_turns(const std::vector<std::string>& names, const Carried& carried,
+                         const std::function<void()>& body) {
+  const RowConfig& config = spec_.config;
+  Builder& b = builder();
+  const bool ptx = team_.target().has(Feature::Ptx);
+  if (ptx) b.definition().min_waves = std::max(config.resident * team_.threads() / 128, 1);
+  const auto lasting = held_;
+  const Value own = row_, step = b.op(Opcode::GridDimX) * config.rows;
+  const Value turns = (rows_ - first_row_ + (step - 1)) / step;
+  using Loaded = std::vector<std::vector<Value>>;
+  const auto load = [&](Value turn) {
+    move_to(own + turn * step);
+    Loaded all;
+    for (const std::string& name : names) {
+      std::vector<Value> runs = read_piece(tensor(name), {}, {}).chunks();
+      for (Value& run : runs)
+        if (const int size = run.type().bits(); size >= 32)
+          run = bitcast(run, ir::Type::vector(DType::I32, size / 32));
+      all.push_back(std::move(runs));
+    }
+    return all;
+  };
+  const auto take = [&](Value turn, const Loaded& loaded) {
+    if (ptx && config.far > 0) {
+      move_to(own + (turn + config.far) * step);
+      for (const std::string& name : names)
+        for (int chunk = 0; chunk < config.chunks; ++chunk)
+          b.when(inside(chunk),
+                 [&] { b.op(Opcode::Prefetch, {address(tensor(name), {}, chunk)}); });
+    }
+    move_to(own + turn * step);
+    held_ = lasting;
+    for (size_t i = 0; i < names.size(); ++i) {
+      std::vector<Value> runs;
+      for (const Value words : loaded[i])
+        runs.push_back(bitcast(words, ir::Type::vector(dtype(names[i]), spec_.width)));
+      held_.emplace(names[i], Tile(layout_, runs));
+    }
+    body();
+  };
+  if (config.ahead == 0) {
+    b.loop(b.integer(0), turns, b.integer(1), carried, [&](Value turn) { take(turn, load(turn)); });
+  } else {
+    std::vector<Loaded> slots;
+    for (int i = 0; i <= config.ahead; ++i) slots.push_back(load(b.integer(i)));
+    Carried all = carried;
+    for (Loaded& slot : slots)
+      for (std::vector<Value>& each : slot) all.emplace_back(&each);
+    b.loop(b.integer(0), turns, b.integer(config.ahead + 1), all, [&](Value turn) {
+      for (int i = 0; i <= config.ahead; ++i) {
+        b.branch(turn + i < turns, carried, [&] { take(turn + i, slots[i]); });
+        std::ranges::copy(load(turn + (i + config.ahead + 1)), slots[i].begin());
+      }
+    });
+  }
+  held_ = lasting;
+  move_to(own);
+}
+
+void RowKernel::either(const Tile& values, const std::function<Value(Value)>& test,
+                       const Carried& carried, const std::function<void()>& rare,
+                       const std::function<void()>& usual) {
+  const auto held = held_;
+  builder().branch(anywhere(live_ & any_slot(values, test)), carried, rare, [&] {
+    held_ = held;
+    usual();
+  });
+  held_ = held;
+}
+
+void RowKernel::write_column_sums(std::string_view name, const Tile& own) {
+  const Tile sums =
+      reduce_threads(team_, {layout_.collapsed(0), own.chunks()}, layout_, 0, std::plus());
+  redirect(name, builder().op(Opcode::BlockIdX), equal(row_, first_row_));
+  write(name, sums);
+}
+
+}  // namespace rocke
