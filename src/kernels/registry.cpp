@@ -36,6 +36,10 @@ namespace rocke {
   OP(activation_backward) \
   OP(gemm_activation) \
   OP(gemm_activation_backward) \
+  OP(rms_norm_backward) \
+  OP(layer_norm_backward) \
+  OP(softmax_backward) \
+  OP(rotary_backward) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
