@@ -36,6 +36,16 @@ std::array<Tile, 2> unpaired(const Team& team, const Tile& x) {
           Tile(layout, slots[1]).rearranged(layout, width)};
 }
 
+// 16-bit floats as f32, in pairs. LLVM would take all of a tile's words apart where they are made.
+Tile widened_pairs(const Tile& x) {
+  return map(pinned_words(x.rearranged(x.layout(), 2)), [](Value pair) {
+    if (pair.type().element != DType::BF16) return convert(pair, DType::F32);
+    const Value word = bitcast(pair, DType::I32);
+    return ir::pack(
+        std::array{bitcast(word << 16, DType::F32), bitcast(word & -65536, DType::F32)});
+  });
+}
+
 }  // namespace
 
 TensorView GemmTile::of(const TensorView& matrices) const {
@@ -240,36 +250,43 @@ Tile GemmEpilogue::activated(const GemmTile& job, const Tile& sums, const Point&
   return map(first, linear(job, sums.slice({0, half[1]}, half), {at[0], at[1] + p_.n}, 1), gate);
 }
 
-std::vector<Tile> GemmEpilogue::trained(const GemmTile& job, const Tile& sums,
+std::vector<Tile> GemmEpilogue::rounded(const GemmTile& job, const Tile& sums,
                                         const Point& at) const {
-  const bool backward = form_.pass == GemmPass::Backward;
   const Shape shape = {sums.shape()[0], sums.shape()[1] / form_.halves()};
-  // What is activated: one tile, or the gate and its values.
-  std::vector<Tile> arguments, results;
-  for (int half = 0; half < (backward ? form_.operands() : form_.halves()); ++half) {
-    if (!backward) {
-      const Tile x = sums.slice({0, half * shape[1]}, shape);
-      results.push_back(
-          pinned_words(convert(linear(job, x, {at[0], at[1] + p_.n * half}, half), form_.c.dtype)));
-    }
-    arguments.push_back(backward ? input(job, kFirstOperand + half, sums, at).value()
-                                 : convert(results.back(), DType::F32));
+  std::vector<Tile> halves;
+  for (int half = 0; half < form_.halves(); ++half) {
+    const Tile x =
+        linear(job, sums.slice({0, half * shape[1]}, shape), {at[0], at[1] + p_.n * half}, half);
+    halves.push_back(pinned_words(convert(x.rearranged(x.layout(), 2), form_.c.dtype)));
   }
-  const Layout layout = sums.layout().piece(shape);
-  const int width = sums.width();
-  for (Tile& each : arguments) each = each.rearranged(layout, width);
-  const bool gates = arguments.size() == 2;
-  if (!backward) {
-    const Tile out = map(arguments[0], arguments.back(), [&](Value x, Value y) {
-      return gates ? activate_gated(form_.activation, form_.clamp, x, y)
-                   : activate(form_.activation, x);
-    });
+  return halves;
+}
+
+std::vector<Tile> GemmEpilogue::trained(const GemmTile& job, const std::vector<Tile>& halves,
+                                        const Point& at) const {
+  const Layout& layout = halves[0].layout();
+  const Tile first = widened_pairs(halves[0]);
+  if (form_.pass == GemmPass::Forward) {
+    const auto gate = [&](Value x, Value y) {
+      return activate_gated(form_.activation, form_.clamp, x, y);
+    };
+    const Tile out = form_.gated
+                         ? map(first, widened_pairs(halves[1]), gate)
+                         : map(first, [&](Value x) { return activate(form_.activation, x); });
+    std::vector<Tile> results = halves;
     results.insert(results.begin(), convert(out, form_.c.dtype));
     return results;
   }
+  std::vector<Tile> arguments;
+  for (int i = kFirstOperand; i < kFirstOperand + form_.operands(); ++i) {
+    const std::optional<Tile> staged = job.fetched(i, 0, layout);
+    arguments.push_back(staged ? widened_pairs(staged->rearranged(layout, 2))
+                               : input(job, i, first, at).value().rearranged(layout, 2));
+  }
+  const bool gates = arguments.size() == 2;
   std::array<std::vector<Value>, 3> chunks;
-  for (size_t i = 0; i < sums.chunks().size(); ++i) {
-    const Value x = arguments[0].chunks()[i], dout = convert(sums.chunks()[i], DType::F32);
+  for (size_t i = 0; i < first.chunks().size(); ++i) {
+    const Value x = arguments[0].chunks()[i], dout = first.chunks()[i];
     const ActivationGradients all = gates
                                         ? activate_gated_backward(form_.activation, form_.clamp, x,
                                                                   arguments[1].chunks()[i], dout)
@@ -277,6 +294,7 @@ std::vector<Tile> GemmEpilogue::trained(const GemmTile& job, const Tile& sums,
     const std::array each = {all.dx, gates ? all.dvalue : all.result, all.result};
     for (int j = 0; j <= form_.results; ++j) chunks[j].push_back(convert(each[j], form_.c.dtype));
   }
+  std::vector<Tile> results;
   for (int j = 0; j <= form_.results; ++j) results.emplace_back(layout, std::move(chunks[j]));
   return results;
 }

@@ -40,8 +40,11 @@ class GemmEpilogue {
   tile::Tile activated(const GemmTile& job, const tile::Tile& sums, const tile::Point& at) const;
   // The third.
   tile::Tile stored(const GemmTile& job, tile::Tile x, const tile::Point& at) const;
-  // For a pass of training, in place of those two: c and the further results.
-  std::vector<tile::Tile> trained(const GemmTile& job, const tile::Tile& sums,
+  // For a pass of training, in place of those two. First each half of the scaled sums, with its
+  // bias and in c's type. Then, for a piece of those, c and the further results.
+  std::vector<tile::Tile> rounded(const GemmTile& job, const tile::Tile& sums,
+                                  const tile::Point& at) const;
+  std::vector<tile::Tile> trained(const GemmTile& job, const std::vector<tile::Tile>& halves,
                                   const tile::Point& at) const;
 
   // For a kernel that changes the elements of a before it multiplies them: a rescue does the same.

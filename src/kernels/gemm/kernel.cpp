@@ -251,20 +251,17 @@ class GemmKernel {
   // For a pass of training, whose epilogue has several results.
   void write_pass(const Job& job, int row, const Tile& sums) const {
     const Point origin = job.origin + Coord{row, 0};
-    Tile whole = epilogue_.scaled(job, sums, origin);
-    // Rounded, the sums leave half their registers to the preactivation.
-    if (form_.pass == GemmPass::Backward) whole = pinned_words(convert(whole, form_.c.dtype));
+    // Rounded, the sums leave half their registers to the rest.
+    const std::vector<Tile> halves = epilogue_.rounded(early_.piece_of(job, {row, 0}),
+                                                       epilogue_.scaled(job, sums, origin), origin);
     std::vector<Writer::Destination> to;
     for (int i = 0; i <= form_.results; ++i)
       to.emplace_back([view = job.of(i == 0 ? p_.c : p_.results[i - 1])](
                           const Point& at, Shape shape) { return view.window(at, shape); });
-    const Shape half = {sums.shape()[0], sums.shape()[1] / form_.halves()};
-    loop_.write_several(to, origin, whole.slice({}, half), [&](Tile piece, Coord within) {
-      const Shape shape = piece.shape();
-      if (form_.gated)
-        piece = joined({piece, whole.slice(within + Coord{0, half[1]}, shape)},
-                       {shape[0], 2 * shape[1]});
-      return epilogue_.trained(early_.piece_of(job, within + Coord{row, 0}), piece,
+    loop_.write_several(to, origin, halves[0], [&](const Tile& piece, Coord within) {
+      std::vector<Tile> pieces = {piece};
+      if (form_.gated) pieces.push_back(halves[1].slice(within, piece.shape()));
+      return epilogue_.trained(early_.piece_of(job, within + Coord{row, 0}), pieces,
                                origin + within);
     });
   }
