@@ -229,6 +229,9 @@ def _by_blocks(table: Any, shape: tuple[int, ...], block: Any, k_axis: int, abse
 
 def _concatenated(b: Any, keywords: dict[str, Any]) -> tuple[Any, _Product]:
     """Several b and their biases, in tuples or by the names of their ports, as one of each."""
+    below = [*keywords.pop("b_below", ()), *(keywords.pop(f"b_below{i}", None) for i in (1, 2))]
+    if below := [each for each in below if each is not None]:
+        b = np.concatenate([b, *below], -2)
     parts = [*b] if isinstance(b, tuple) else [b, *(keywords.pop(n, None) for n in ("b1", "b2"))]
     bias = keywords.pop("bias", None)
     if not isinstance(bias, tuple):

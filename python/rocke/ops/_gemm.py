@@ -10,6 +10,7 @@ from rocke.ops._common import LAUNCH, Launch, is_number, run
 
 _OPERANDS = ("operand0", "operand1", "operand2", "operand3")
 _PARTS, _BIASES = ("b", "b1", "b2"), ("bias", "bias1", "bias2")
+_BELOW = ("b_below1", "b_below2")
 _NESTED = ("planar_q4_k", "planar_q6_k")
 
 
@@ -41,6 +42,7 @@ class _GemmKeywords(_Keywords, total=False):
     norm_eps: float | None
     norm_offset: float | None
     constant_b: bool
+    b_below: Sequence[Array]
 
 
 _KEYWORDS = _Keywords.__optional_keys__
@@ -69,6 +71,7 @@ def gemm(
         a: [..., M, K]: float32, float16, bfloat16, int8, or a float or integer of fewer bits.
         b: [..., K, N], of the same type unless one is that narrow. Leading axes broadcast.
             A tuple of up to three stands for their concatenation along N, which is never made.
+        b_below: one or two more matrices, whose rows follow those of `b` along K.
         out: where the result goes. With beta=0 it is never read.
         out_dtype: by default that of `out`, else of the wider operand; bfloat16 for two narrow
             ones. Two of int8 give int32, or float32 if `alpha` or any scale is given, whatever its
@@ -307,6 +310,11 @@ def _translated(arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments
     epilogue, operands = how.pop("epilogue", None), how.pop("operands", ())
     arguments |= format_options("b", how.pop("b_format", None))
+    if "group_sizes" not in arguments:
+        below = how.pop("b_below", ())
+        if not isinstance(below, (tuple, list)) or len(below) > len(_BELOW):
+            raise TypeError(f"b_below is a tuple of at most {len(_BELOW)} arrays.")
+        arguments |= dict(zip(_BELOW, below))
     for name in ("scale_a", "scale_b"):
         if is_number(how.get(name)):
             alpha, scale = arguments["alpha"], float(how.pop(name))

@@ -54,7 +54,7 @@ class Search {
                         .split_k = std::max(split_k_, 1),
                         .repack = repack,
                         .swap = swap,
-                        .joined = !problem_.more.empty()};
+                        .joined = !problem_.more.empty() || !problem_.below.empty()};
       choice.loop.waves_load = reads_lds && problem_.pass == GemmPass::Backward;
       if ((row.fitted || swap) && is_wasteful(choice)) continue;
       add_splits(row, choice);

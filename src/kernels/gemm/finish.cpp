@@ -112,6 +112,7 @@ void add_gemm_finish(Planner& planner, GemmForm form, const GemmConfig& product,
   for (int kind = 0; kind < kBlockKinds; ++kind)
     if (form.in_loop(kind)) form.blocks[kind].reset();
   form.fast_sums = false;
+  form.stacked = 1;
   form.work = GemmWork::Finish;
   const GemmSpec spec{"", {.tile = product.tile, .order = {product.order.band}}, form};
   const int threads = finish_layout(spec).thread_count();

@@ -22,6 +22,7 @@
 #include "kernels/gemm/early_inputs.h"
 #include "kernels/gemm/groups.h"
 #include "kernels/gemm/sections.h"
+#include "kernels/gemm/stacked.h"
 #include "kernels/gemm/universal.h"
 #include "kernels/operation.h"
 #include "tile/interleave.h"
@@ -161,6 +162,8 @@ class GemmKernel {
 
   // The rows of a (0) or b (1) from `first_row`. `half` is that of a gated tile.
   TileSource source_of(const Job& job, int side, int half, Value first_row) const {
+    if (side == 1 && form_.stacked > 1)
+      return stacked_rows_of(p_, form_.stacked, job.batch, first_row, job.first_step);
     TensorView view = side == 0 ? p_.a : p_.b;
     if (!p_.sections.empty() && side == p_.section_axis) {
       const GemmSection& section = job.section ? *job.section : p_.sections[half];

@@ -12,6 +12,7 @@
 #include "kernels/gemm/ragged.h"
 #include "kernels/gemm/sections.h"
 #include "kernels/gemm/sliced.h"
+#include "kernels/gemm/stacked.h"
 #include "kernels/gemm/streamed.h"
 #include "support/error.h"
 
@@ -32,6 +33,8 @@ NamedArguments arguments_of(const GemmProblem& problem, const GemmProblem& given
       {"padded", split.padded},   {"share", split.share},       {"runs", split.runs},
       {"units", split.units()}};
   all.set("A", problem.a).set("B", problem.b).set("C", problem.c);
+  for (size_t i = 0; i < problem.below.size(); ++i)
+    all.set(std::string(kBelowNames.at(i)), problem.below[i]);
   for (size_t i = 0; i < problem.results.size(); ++i)
     all.set(std::string(kFurtherResults.at(i)), problem.results[i]);
   for (const int side : {0, 1}) all.set(std::string(kGivenNames[side]), given.side(side));
@@ -103,6 +106,7 @@ GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig conf
   partial.c = {form.gated ? DType::F32 : form.sum_type()};
   partial.batched = form.batched;
   partial.work = form.work;
+  partial.stacked = form.stacked;
   partial.sections = form.sections;
   partial.section_axis = form.section_axis;
   partial.inputs_like_c = 0;
@@ -140,6 +144,13 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
                                      : obstacle_to_joining(problem, target);
     if (!why.empty()) fail("this kernel cannot join the b, since {}. Use joined=no.", why);
   }
+  if (!problem.below.empty()) {
+    const std::string_view why =
+        choice.sliced || choice.decoding || choice.ragged || choice.streamed
+            ? "it takes one"
+            : obstacle_to_stacking(problem, choice.loop.tile[2]);
+    if (!why.empty()) fail("this kernel cannot join the b, since {}. Use joined=no.", why);
+  }
   if (choice.swap && !(choice.streamed ? problem.is_symmetric() : problem.can_swap()))
     fail(
         "swap is not for groups, gates, zero points, nested scales, a_columns or an epilogue "
@@ -169,8 +180,8 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
     problem.a = copy(interleaving_for(problem, choice.loop));
   else if (repack_operands(problem, choice, target, copy))
     fail("this configuration would copy {}. Leave out config= or {}.",
-         problem.more.empty() ? "the prepacked b or its scales" : "a b that it joins",
-         problem.more.empty() ? "prepacked=" : "joined=yes");
+         choice.joined ? "a b that it joins" : "the prepacked b or its scales",
+         choice.joined ? "joined=yes" : "prepacked=");
 
   const WorkSplit split = split_work(problem, choice, planner.machine.compute_units);
   GemmForm form = problem.form(compute);

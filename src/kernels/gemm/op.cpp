@@ -10,6 +10,7 @@
 #include "kernels/gemm/ragged.h"
 #include "kernels/gemm/several.h"
 #include "kernels/gemm/sliced.h"
+#include "kernels/gemm/stacked.h"
 #include "kernels/gemm/streamed.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -112,11 +113,15 @@ Extents sizes_of(const Call& call) {
     refuse("each needs at least two axes. Give a vector an axis of length 1");
   const std::array per_unit = {format_of(call, 0).per_unit(), format_of(call, 1).per_unit()};
   const int64_t k = a.size(-1) * per_unit[0];
+  int64_t depth = b.size(-2);
+  for (const TensorArg& each : checked_below(call)) depth += each.size(-2);
+  if (depth != b.size(-2) && k != depth)
+    refuse(format("with b_below it has {} rows, and a's columns must be as many", depth));
   if (const GemmMatrix stored = format_of(call, 1); stored.nested != Nested::None) {
     if (depth_of(stored, b.size(-2)) != k)
       refuse(format("{} takes {} bytes for each 256 of K, rounded up to a multiple of 16",
                     name(stored.nested), block_bytes(stored.nested)));
-  } else if (k != b.size(-2) * per_unit[1])
+  } else if (k != depth * per_unit[1])
     refuse(per_unit[0] == per_unit[1] ? "a's columns and b's rows must be as many"
                                       : "the packed one must be half as long along K as the other");
   if (groups && groups->shape != Extents{b.size(0)})
@@ -290,8 +295,16 @@ GemmRequest read_gemm_call(const Call& call) {
     const TensorArg given = whole(*table, table->dtype);
     problem.blocks[kind] = {kind == kScaleA ? given : transposed(given), block};
   }
+  std::tie(problem.activation, problem.gated) = gemm_activation_of(call);
+  // What is only added to is a residual, which arrives during the products.
+  const bool accumulates =
+      call.get<double>("beta") == 1 && problem.activation == Activation::None &&
+      (is_half(problem.c.dtype) || problem.c.dtype == DType::F32) && !call.has("residual") &&
+      !call.has("bias") && parts.size() == 1 && parts[0] == kPartPorts[0];
   for (size_t i = 0; i < kInputKinds; ++i) {
-    const std::string_view port = i == kBias ? parts[0].second : kInputNames[i];
+    const std::string_view port = i == kBias                      ? parts[0].second
+                                  : i == kResidual && accumulates ? "out"
+                                                                  : kInputNames[i];
     if (!call.has(port)) continue;
     TensorArg tensor = call[port];
     // With groups, a bias has the axes [groups, N].
@@ -308,14 +321,19 @@ GemmRequest read_gemm_call(const Call& call) {
     problem.norm = checked_norm(call);
     problem.constant_b = call.get<bool>("constant_b");
   }
+  for (const TensorArg& each : checked_below(call))
+    if (each.rank() == 2)
+      problem.below.push_back({each.address,
+                               each.dtype,
+                               {each.size(1), each.size(0), 1, 1},
+                               {each.stride(1), each.stride(0), 0, 0}});
   problem.nested = format_of(call, 1).nested;
   problem.rounded[1] = format_of(call, 1).rounded;
   if (const TensorArg* columns = call.find("a_columns"))
     problem.a_columns = whole(with_axis(*columns, columns->rank() - 1), columns->dtype);
   problem.alpha = call.get("alpha", 1.0);
-  problem.beta = call.get("beta", 0.0);
+  problem.beta = accumulates ? 0 : call.get("beta", 0.0);
   problem.divisor = call.get("divisor", 1.0);
-  std::tie(problem.activation, problem.gated) = gemm_activation_of(call);
   problem.function = call.get<std::string>("epilogue");
   problem.tf32 = call.get<bool>("tf32");
   problem.fast_sums = call.get<bool>("fast_sums");
@@ -439,7 +457,10 @@ void plan(const Call& call, const Settings& config, Planner& planner) {
   const GemmChoice choice = config.as(GemmChoice{.split_k = std::max(split_k, 1)});
   if (split_k > 0 && choice.split_k != split_k)
     fail("split_k is {}, but {} in config=. Leave one of them out.", split_k, choice.split_k);
-  if (choice.joined && problem.more.empty()) fail("joined is for several b.");
+  if (!choice.joined && !checked_below(call).empty())
+    return plan(add_stacking(planner, call), config, planner);
+  if (choice.joined && problem.more.empty() && problem.below.empty())
+    fail("joined is for several b, or for a b of two axes with b_below.");
   if (choice.normalizes &&
       !(problem.norm && choice.streamed && (choice.joined || problem.more.empty())))
     fail("normalizes is for a norm, in one launch of the streamed kernel.");
@@ -451,6 +472,8 @@ void plan(const Call& call, const Settings& config, Planner& planner) {
 
 std::vector<Candidate> candidates(const Call& call, const Machine& machine) {
   const GemmProblem problem = read_gemm_call(call).problem;
+  if (!checked_below(call).empty())
+    return stacked_candidates(call, problem.normalized(), machine, split_of(call));
   std::vector<Candidate> all;
   if (!problem.norm) {
     all = several_candidates(problem, machine, split_of(call));
@@ -521,6 +544,8 @@ Operation make_operation(bool grouped, std::vector<std::string> samples) {
   if (grouped) return op;
   for (const char* name : {"b1", "b2", "bias1", "bias2", "norm_weight", "norm_bias"})
     op.ports.push_back({.name = name, .optional = true});
+  for (const std::string_view name : kBelowNames)
+    op.ports.push_back({.name = std::string(name), .optional = true});
   op.options.insert(
       op.options.end(),
       {{"norm", Text}, {"norm_eps", Real}, {"norm_offset", Real}, {"constant_b", Flag}});

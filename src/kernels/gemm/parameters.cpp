@@ -66,6 +66,7 @@ Signature gemm_signature(const GemmSpec& spec, const MainLoopPlan* loop) {
     if (const auto& bias = form.inputs[kBias])
       i > 0 ? add(names.bias, bias->matrix) : void(signature.integers({"biased"}));
   }
+  for (int i = 1; form.multiplies() && i < form.stacked; ++i) add_operand(kBelowNames[i - 1], 1);
   for (int i = 0; i < form.results; ++i) {
     add(kFurtherResults[i], form.c);
     if (stores_by_tma) signature.map(kFurtherResults[i], loop->map_form(2));

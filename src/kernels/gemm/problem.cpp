@@ -129,13 +129,15 @@ GemmMatrix GemmProblem::format(int index) const {
   MemoryForm memory = matrix_form(matrix);
   for (const GemmPart& part : more)
     if (index == side_of_more) allow_also(memory, part.b);
+  for (const TensorArg& each : below)
+    if (index == 1) allow_also(memory, each);
   return {matrix.dtype, memory, packed[index], index == 1 ? nested : Nested::None,
           rounded[index] && matrix.dtype == DType::I8};
 }
 
 bool GemmProblem::can_swap() const {
   return !gated && !group_sizes && function.empty() && !blocks[kZeroB] && !a_columns &&
-         nested == Nested::None && !norm && pass == GemmPass::Inference;
+         nested == Nested::None && !norm && below.empty() && pass == GemmPass::Inference;
 }
 
 bool GemmProblem::is_symmetric() const { return can_swap() && more.empty(); }
@@ -170,6 +172,7 @@ GemmProblem GemmProblem::normalized() const {
     tidy.norm = {};
   }
   for (TensorArg* matrix : tidy.matrices()) normalize_strides(*matrix);
+  for (TensorArg& matrix : tidy.below) normalize_strides(matrix);
   return tidy;
 }
 
@@ -209,6 +212,7 @@ GemmForm GemmProblem::form(DType compute) const {
     start += part.b.shape[0];
   }
   for (const TensorArg& result : results) allow_also(form.c.memory, result);
+  form.stacked = 1 + static_cast<int>(below.size());
   form.pass = pass;
   form.results = static_cast<int>(results.size());
   form.alpha = static_cast<float>(alpha) != 1;
@@ -305,9 +309,11 @@ bool repack_operands(GemmProblem& problem, const GemmChoice& choice, const Targe
   const std::array jobs = {repacking_for(problem, 0, choice, target),
                            repacking_for(problem, 1, choice, target)};
   // One launch reads several b where they are, or not at all.
-  for (size_t i = 0; i < problem.more.size(); ++i) {
+  std::vector<TensorArg> others = problem.below;
+  for (const GemmPart& part : problem.more) others.push_back(part.b);
+  for (const TensorArg& each : others) {
     GemmProblem other = problem;
-    (problem.side_of_more == 0 ? other.a : other.b) = problem.more[i].b;
+    (problem.side_of_more == 0 ? other.a : other.b) = each;
     if (jobs[problem.side_of_more] || repacking_for(other, problem.side_of_more, choice, target))
       return true;
   }

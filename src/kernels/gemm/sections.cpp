@@ -6,6 +6,28 @@ namespace rocke {
 
 using namespace tile;
 
+namespace {
+
+// Also of tensor maps, and of values that are not there.
+Value select_any(Value condition, Value yes, Value no) {
+  if (!no) return no;
+  return no.type() == ir::Type::tensor_map()
+             ? no.builder->op(ir::opcode("select_map"), {condition, yes, no})
+             : select(condition, yes, no);
+}
+
+}  // namespace
+
+TensorView select_view(Value condition, const TensorView& yes, TensorView no) {
+  no.base = select_any(condition, yes.base, no.base);
+  no.map = select_any(condition, yes.map, no.map);
+  for (int axis = 0; axis < no.rank(); ++axis) {
+    no.strides[axis] = select_any(condition, yes.strides[axis], no.strides[axis]);
+    no.extents[axis] = select_any(condition, yes.extents[axis], no.extents[axis]);
+  }
+  return no;
+}
+
 std::string_view obstacle_to_joining(const GemmProblem& problem, const Target& target) {
   const std::vector<GemmPart> parts = problem.parts();
   const auto& scale = problem.blocks[kScaleB];
@@ -69,21 +91,10 @@ GemmTile tile_in_section(const GemmParameters& p, Shape size, const Point& padde
     first = first + ir::ceil_div(before.end - before.start, size[axis]) * size[axis];
     const Value reached = padded[axis] >= first;
     const auto move_on = [&](Value& value, Value later) {
-      if (!value) return;
-      value = value.type() == ir::Type::tensor_map()
-                  ? value.builder->op(ir::opcode("select_map"), {reached, later, value})
-                  : select(reached, later, value);
+      value = select_any(reached, later, value);
     };
-    for (const auto member : {&GemmSection::matrix, &GemmSection::bias}) {
-      TensorView& view = own.*member;
-      const TensorView& later = next.*member;
-      move_on(view.base, later.base);
-      move_on(view.map, later.map);
-      for (int each = 0; each < view.rank(); ++each) {
-        move_on(view.strides[each], later.strides[each]);
-        move_on(view.extents[each], later.extents[each]);
-      }
-    }
+    own.matrix = select_view(reached, next.matrix, own.matrix);
+    own.bias = select_view(reached, next.bias, own.bias);
     move_on(own.c_map, next.c_map);
     move_on(own.start, next.start);
     move_on(own.end, next.end);

@@ -19,6 +19,9 @@ std::string_view obstacle_to_joining(const GemmProblem& problem, const Target& t
 // What a launch needs of them, beside the arguments of the first.
 void add_section_arguments(NamedArguments& arguments, const GemmProblem& problem);
 
+// One of two views of the same form, which are at the same place in their batches.
+tile::TensorView select_view(ir::Value condition, const tile::TensorView& yes, tile::TensorView no);
+
 // The result's rows and columns, with each section rounded up to whole tiles of `size`.
 tile::Point padded_extents(const GemmParameters& p, tile::Shape size);
 // The tile that starts at `padded` among those.

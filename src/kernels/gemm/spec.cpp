@@ -51,6 +51,9 @@ void check_fields(const GemmSpec& spec) {
       (form.work != GemmWork::Tiles || spec.config.pipeline.schedule != Schedule::Specialized))
     fail("waves_load needs the specialized schedule, and takes neither groups nor a split K.");
   check_pass(form);
+  const bool plain_b = form.sections == 1 && form.work != GemmWork::Groups && !form.b.packed &&
+                       form.blocks == GemmForm().blocks && !form.rescues();
+  check_range("stacked", form.stacked, 1, plain_b ? 3 : 1);
   if (spec.arguments != GemmArguments::Strided) check_universal_spec(spec);
 }
 
@@ -249,7 +252,8 @@ std::vector<Setting> settings_of(GemmSpec& spec) {
                                    {"sections", form.sections},
                                    {"section_axis", form.section_axis},
                                    {"pass", form.pass, {"inference", "forward", "backward"}},
-                                   {"results", form.results}});
+                                   {"results", form.results},
+                                   {"stacked", form.stacked}});
   settings.push_back(hex_setting("epilogue", form.function));
   return settings;
 }

@@ -6,6 +6,7 @@
 
 #include "kernels/gemm/folded.h"
 #include "kernels/gemm/groups.h"
+#include "kernels/gemm/stacked.h"
 #include "support/numbers.h"
 
 namespace rocke {
@@ -71,6 +72,7 @@ PreparedGemm::PreparedGemm(const GemmProblem& given, const GemmChoice& choice, c
   form = problem.form(compute);
   bytes = problem.a.size_in_bytes() + problem.c.size_in_bytes();
   for (const GemmPart& part : problem.more) bytes += part.b.size_in_bytes();
+  for (const TensorArg& each : problem.below) bytes += each.size_in_bytes();
   if (problem.pass != GemmPass::Inference)
     bytes += (form.results + form.operands()) * problem.c.size_in_bytes();
   c_fits_tma = problem.c_fits_tma(form);
@@ -131,6 +133,9 @@ std::string_view GemmTrial::obstacle(const GemmChoice& choice) const {
     return "two teams have no registers for this epilogue";
   if (choice.joined && choice.swap && config_.pipeline.cluster > 1)
     return "several b that are swapped need cluster=1";
+  if (!on_.problem.below.empty())
+    if (const auto why = obstacle_to_stacking(on_.problem, config_.tile[2]); !why.empty())
+      return why;
   if (on_.copies_prepacked && choice.joined) return "it would copy a b that it joins";
   if (on_.copies_prepacked)
     return "it would copy b, which prepacked forbids. Give b as prepack does, contiguous along K";
