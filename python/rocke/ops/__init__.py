@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # what the loop below finds, for editors
     from rocke.ops._gemm import *  # noqa: F403
     from rocke.ops._loss import *  # noqa: F403
     from rocke.ops._moe import *  # noqa: F403
+    from rocke.ops._moe_backward import *  # noqa: F403
     from rocke.ops._routing import *  # noqa: F403
     from rocke.ops._rows import *  # noqa: F403
     from rocke.ops._sampling import *  # noqa: F403

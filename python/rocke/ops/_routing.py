@@ -32,3 +32,22 @@ def route(
         scale: multiplies the weights last.
     """
     return run("route", locals())
+
+
+def route_backward(
+    dweights: Array,
+    logits: Array,
+    ids: Array,
+    *,
+    score: str = "softmax",
+    renormalize: bool = False,
+    scale: float = 1.0,
+    dlogits: Array | None = None,
+    **how: Unpack[Launch],
+) -> Array:
+    """The gradient of the logits of `route` or `topk_softmax`, from that of its weights.
+
+    `ids` are those that it chose, and the keywords are those that it was given. A bias and groups
+    only steer the choice, so they play no part here. An id that names no expert is skipped.
+    """
+    return run("route_backward", locals())

@@ -23,6 +23,7 @@ from rocke.torch._kernels import register_kernel
 from rocke.torch._library import host_device
 from rocke.torch._loss import linear_cross_entropy
 from rocke.torch._mlp import mlp
+from rocke.torch._moe import fused_moe, grouped_gemm, route
 from rocke.torch._norms import layer_norm, rms_norm
 from rocke.torch._operations import define_all
 from rocke.torch._sdpa import scaled_dot_product_attention
@@ -43,9 +44,11 @@ __all__ = [
     "conv3d",
     "eager_seconds",
     "embedding",
+    "fused_moe",
     "gemm",
     "generate",
     "graph_seconds",
+    "grouped_gemm",
     "host_device",
     "layer_norm",
     "linear",
@@ -56,6 +59,7 @@ __all__ = [
     "release",
     "restore_layers",
     "rms_norm",
+    "route",
     "scaled_dot_product_attention",
     "swap_layers",
 ]

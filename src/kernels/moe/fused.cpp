@@ -9,12 +9,16 @@
 // Both products are grouped GEMMs. The first gathers the tokens' rows in its loader, or else reads
 // a copy that is in order. With narrow weights, the rows that enter them may be quantised. A shared
 // expert is two plain GEMMs, whose result is one more term of the sum.
+//
+// fused_moe_forward is the same for training. Its first product stores the preactivation, which
+// backward.cpp takes, and one more launch applies the gate.
 #include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"
 #include "kernels/gemm/candidates.h"
 #include "kernels/gemm/groups.h"
 #include "kernels/moe/few_tokens.h"
 #include "kernels/moe/moves.h"
+#include "kernels/moe/training_rows.h"
 #include "kernels/moe/wave_sort.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -129,6 +133,8 @@ class ExpertProducts {
       first.a_repeats = layer_.k();
     }
     multiply(0, first);
+    if (layer_.preactivation)
+      add_expert_activation(planner_, layer_, sorted_.rows, *layer_.preactivation, hidden);
 
     // A copy of the tokens' rows is done with.
     const bool reuses = order && !gathers && input.values.dtype == type_of(1);
@@ -142,7 +148,8 @@ class ExpertProducts {
   // Also lists the tiles. Gives the tokens' rows in order, if the same launch gathers them.
   std::optional<TensorArg> sort(const std::array<GemmChoice, 2>& choices) {
     std::vector<RowCut> cuts;
-    bool needs_sizes = false;
+    // The backward pass finds the same order by the same op.
+    bool needs_sizes = layer_.preactivation.has_value();
     for (const int product : {0, 1}) {
       const auto cut = listed_cut(experts_.count(), choices[product]);
       if (cut && (cuts.empty() || cuts[0] != *cut)) cuts.push_back(*cut);
@@ -255,10 +262,11 @@ class ExpertProducts {
     const ExpertWeights& weights = experts_.products[product];
     const auto own = [&](const TensorArg& all) { return sizes_ ? all : without_axis(all, 0); };
     const auto turned = [&](const TensorArg& all) { return own(permuted(all, {0, 2, 1})); };
+    const bool kept = product == 0 && layer_.preactivation, activates = product == 0 && !kept;
     Call call(operation(sizes_ ? "grouped_gemm" : "gemm"));
     call.set("a", input.values);
     call.set("b", turned(weights.stored));
-    call.set("out", result);
+    call.set("out", kept ? *layer_.preactivation : result);
     if (sizes_) call.set("group_sizes", *sizes_);
     if (weights.columns) call.set("a_columns", own(*weights.columns));
     if (weights.matrix.nested != Nested::None)
@@ -280,12 +288,12 @@ class ExpertProducts {
                    : table);
       call.set_option("block_a", Extents{1, experts_.quantizing.value().group()});
     }
-    if (product == 0 && layer_.gated) call.set_option("activation", std::string("swiglu"));
+    if (activates && layer_.gated) call.set_option("activation", std::string("swiglu"));
     if (layer_.batch_invariant) make_batch_invariant(call);
     check_call(call);
     GemmProblem problem = gemm_problem_of(call);
     problem.planar_scales = input.planar;
-    if (product == 0) {
+    if (activates) {
       problem.activation = layer_.activation;
       problem.interleaved = layer_.interleaved;
       problem.clamp = layer_.clamp;
@@ -307,7 +315,8 @@ std::vector<Candidate> grouped_candidates(const ExpertLayer& layer, const Machin
   if (layer.k() == 0) return {{}};
   Planner scratch(machine, 0);
   const ExpertProducts routed(scratch, layer, layer.routed,
-                              scratch.workspace(DType::I32, {layer.routed.count()}));
+                              scratch.workspace(DType::I32, {layer.routed.count()}),
+                              !layer.preactivation);
   const std::array own = {routed.candidates(0), routed.candidates(1)};
   // The sort, any quantising, and the weighted sum.
   std::vector<Work> rest = {streaming(static_cast<double>(layer.k() + 1) * layer.x.size_in_bytes(),
@@ -348,7 +357,7 @@ void plan_grouped(const ExpertLayer& layer, const Settings& settings, Planner& p
                                    [&](const ExpertLayer& own) { add_clear(planner, own.out); });
   const auto config = layer.k() > 0 ? settings.as<LayerConfig>() : LayerConfig();
   // The down product's word on that goes for the whole layer.
-  const bool rescue = config.products[1].as<GemmChoice>().rescue;
+  const bool rescue = config.products[1].as<GemmChoice>().rescue && !layer.preactivation;
   ExpertProducts routed(planner, layer, layer.routed,
                         planner.workspace(DType::I32, {layer.routed.count()}), rescue);
   LayerRows rows{.routed = routed.add(config)};
@@ -373,15 +382,68 @@ void plan_layer(const Call& call, const Settings& config, Planner& planner) {
                                                                planner);
 }
 
-double layer_flops(const Call& call) {
-  const ExpertLayer layer = expert_layer_of(call);
+double flops_of_layer(const ExpertLayer& layer) {
   const int64_t inner =
       layer.k() * layer.routed.inner() + (layer.shared ? layer.shared->inner() : 0);
   return (layer.gated ? 6.0 : 4.0) * static_cast<double>(layer.x.elements()) *
          static_cast<double>(inner);
 }
 
+void check_training_forward(Call& call) {
+  const ExpertLayer layer = trained_layer_of(call);
+  const DType type = layer.x.dtype;
+  require_float("the result", call.output("out", result_type(call, type), layer.x.shape).dtype);
+  call.output("preactivation", type, {layer.ids.elements(), layer.routed.products[0].rows()});
+}
+
+ExpertLayer training_layer(const Call& call, const TensorArg& preactivation) {
+  ExpertLayer layer = trained_layer_of(call);
+  layer.out = call["out"];
+  layer.preactivation = preactivation;
+  return layer;
+}
+
+std::vector<Candidate> training_candidates(const Call& call, const Machine& machine) {
+  const TensorArg kept = TensorArg::dense(call["x"].dtype, call["preactivation"].shape);
+  std::vector<Candidate> all = grouped_candidates(training_layer(call, kept), machine);
+  for (Candidate& each : all) each.work.push_back(streaming(1.5 * kept.size_in_bytes()));
+  return all;
+}
+
+void plan_training_forward(const Call& call, const Settings& config, Planner& planner) {
+  DenseResults results(planner);
+  plan_grouped(training_layer(call, results.place_of(call["preactivation"])), config, planner);
+  results.deliver();
+}
+
 }  // namespace
+
+Operation fused_moe_forward_operation() {
+  using enum Port::Role;
+  Operation op{
+      .name = "fused_moe_forward",
+      .ports = {{"x"},
+                {"w_gate_up"},
+                {"w_down"},
+                {"topk_weights"},
+                {"topk_ids"},
+                {"bias_gate_up", Input, true},
+                {"bias_down", Input, true},
+                {"residual", Input, true},
+                {"out", Output},
+                {"preactivation", Output}},
+      .options = expert_training_options(),
+      .check = check_training_forward,
+      .candidates = training_candidates,
+      .plan = plan_training_forward,
+      .flops = [](const Call& call) { return flops_of_layer(trained_layer_of(call)); },
+      .families = {&moe_rows_family(), &moe_training_rows_family()},
+      .samples = {"x=bf16[64,256] w_gate_up=bf16[4,256,256] w_down=bf16[4,256,128] "
+                  "topk_weights=f32[64,2] topk_ids=i32[64,2]"},
+  };
+  op.options.push_back({"out_dtype", OptionKind::Type});
+  return op;
+}
 
 Operation fused_moe_operation() {
   Operation op{
@@ -395,7 +457,7 @@ Operation fused_moe_operation() {
       .check = check_expert_layer,
       .candidates = layer_candidates,
       .plan = plan_layer,
-      .flops = layer_flops,
+      .flops = [](const Call& call) { return flops_of_layer(expert_layer_of(call)); },
       .families = {&moe_rows_family(), &moe_combine_family(), &moe_wave_sort_family(),
                    &moe_few_tokens_family()},
       .samples = {"x=bf16[1,2048] w_gate_up=bf16[32,1536,2048] w_down=bf16[32,2048,768] "

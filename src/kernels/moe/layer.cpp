@@ -1,5 +1,6 @@
 #include "kernels/moe/layer.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/common/alignment.h"
@@ -287,6 +288,30 @@ ExpertLayer expert_layer_of(const Call& call) {
   ExpertLayer layer = read_layer(call);
   layer.out = call["out"];
   return layer;
+}
+
+std::vector<OptionInfo> expert_training_options() {
+  using enum OptionKind;
+  return {{"activation", Text},
+          {"interleaved", Flag},
+          {"gate_alpha", Real},
+          {"gate_limit", Real},
+          kBatchInvariant};
+}
+
+ExpertLayer trained_layer_of(const Call& call) {
+  Call layer(operation("fused_moe"));
+  const std::vector<Port>& ports = layer.operation().ports;
+  for (const Port& port : call.operation().ports)
+    if (port.role == Port::Role::Input && call.has(port.name) &&
+        std::ranges::count(ports, port.name, &Port::name) > 0)
+      layer.set(port.name, call[port.name]);
+  for (const OptionInfo& option : expert_training_options())
+    layer.options[layer.option_index(option.name)] = call.options[call.option_index(option.name)];
+  require_type("x", call["x"].dtype, {DType::F16, DType::BF16});
+  for (const char* port : {"w_gate_up", "w_down"})
+    require_type(port, call[port].dtype, {call["x"].dtype});
+  return read_layer(layer);
 }
 
 }  // namespace rocke

@@ -55,6 +55,8 @@ struct ExpertLayer {
   std::optional<Experts> shared;           // with a count of one
   std::optional<TensorArg> shared_logits;  // [tokens], of floats
   std::optional<TensorArg> residual;       // like out, of floats. It may be the same view.
+  // [tokens * k, the first product's rows], in the order of moe_sort. Training keeps it.
+  std::optional<TensorArg> preactivation;
   // Hidden value i is tile::activate_gated of the products with rows i and inner + i, or with rows
   // 2i and 2i + 1 if they are interleaved. With no gate it is tile::activate of that with row i.
   tile::Activation activation = tile::Activation::Silu;
@@ -75,5 +77,10 @@ std::vector<OptionInfo> expert_options();
 void check_expert_layer(Call& call);
 // Of a checked call.
 ExpertLayer expert_layer_of(const Call& call);
+
+// The ops of the training passes have these options, and only some of those ports.
+std::vector<OptionInfo> expert_training_options();
+// Refuses what is wrong, and gives all but `out` and the preactivation.
+ExpertLayer trained_layer_of(const Call& call);
 
 }  // namespace rocke

@@ -33,7 +33,8 @@ void sum_rows(RowKernel& rows, int at_once) {
         const Value j = min(first + i, k - 1);
         const Value row = rows.read_one("sources", j).slots(0, 1);
         const Value wanted = (first + i < k) & (row >= 0);
-        const Tile weight = convert(rows.read_one("weights", j), DType::F32);
+        const Tile weight = rows.has("weights") ? convert(rows.read_one("weights", j), DType::F32)
+                                                : rows.each_row(b.real(1));
         terms.push_back({rows.look_up("from", row, wanted),
                          map(weight, [&](Value w) { return select(wanted, w, 0.0); })});
       }
@@ -99,7 +100,7 @@ void add_weighted_sum(Planner& planner, const ExpertLayer& layer, const LayerRow
   job.add("out", layer.out);
   job.add_table("from", from.routed.results);
   job.add_beside("sources", from.rows);
-  job.add_beside("weights", layer.weights);
+  if (layer.weights.rank() > 0) job.add_beside("weights", layer.weights);
   if (from.shared) job.add("shared", from.shared->results);
   if (layer.shared_logits) job.add_beside("logits", with_axis(*layer.shared_logits, -1));
   if (layer.residual) job.add("residual", *layer.residual);

@@ -25,7 +25,7 @@ const Family& moe_rows_family();
 void add_gather(Planner& planner, const TensorArg& x, const TensorArg& order, int64_t k,
                 const TensorArg& to, const std::optional<TensorArg>& scale = {});
 
-// The layer's last step.
+// The layer's last step. Weights with no axes are all one.
 void add_weighted_sum(Planner& planner, const ExpertLayer& layer, const LayerRows& from);
 
 // The same sum for a layer in float16, which may compute a token again.
