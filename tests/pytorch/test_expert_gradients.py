@@ -9,8 +9,8 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 
 from torch.nn import functional  # noqa: E402
 
-import rocke  # noqa: E402
 import rocke.torch as rt  # noqa: E402
+from rocke.catalogue import problem  # noqa: E402
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 PLAIN = {
@@ -180,18 +180,12 @@ def test_one_gradient_alone(place, only):
 
 
 def test_frozen_experts_take_no_product_over_their_rows():
-    def kernels(**flags):
-        x, weights, ids = torch.zeros(8, 16, dtype=BF16), torch.zeros(8, 2), torch.zeros(8, 2).int()
-        first, down, kept = x.new_zeros(3, 16, 16), x.new_zeros(3, 16, 8), x.new_zeros(16, 16)
-        arguments = (x, x, first, down, weights, ids, kept)
-        return str(
-            rocke.ops.explain(
-                rocke.ops.fused_moe_backward, *arguments, **flags, device="emu:gfx942"
-            )
-        )
+    def kernels(**fields):
+        plan = problem("fused_moe_backward", **fields).plan("gfx942")
+        return " ".join(kernel.name for kernel in plan.kernels)
 
-    assert "run_" in kernels()
-    assert "run_" not in kernels(return_dw_gate_up=False, return_dw_down=False)
+    assert "run_gemm" in kernels()
+    assert "run_" not in kernels(frozen=True)
 
 
 def test_the_weight_of_a_skipped_choice_does_not_matter(place):
@@ -207,7 +201,7 @@ def test_empty_layers(place, tokens, k, inner):
 
 @pytest.mark.parametrize(("weight", "down", "first"), [(2**-9, 1, 1), (2**-12, 1, 2**-7)])
 def test_a_scaled_loss_in_float16(place, weight, down, first):
-    """Without their weights the hidden gradients overflow, and with them the hidden values vanish."""
+    """The hidden gradients overflow if unweighted, and the hidden values vanish if weighted."""
     arguments = layer_arguments(place, 9, 3, 2, 16, 8, F16)
     for name, factor in (("topk_weights", weight), ("w_down", down), ("w_gate_up", first)):
         arguments[name].data *= factor

@@ -99,6 +99,36 @@ def route_error(
     return worst_error(weights, wanted, relative * np.abs(wanted) + TINY * max(abs(scale), 1))
 
 
+def _dlogits(
+    dweights: Any,
+    logits: Any,
+    ids: Any,
+    score: str = "softmax",
+    renormalize: bool = False,
+    scale: float = 1.0,
+) -> tuple[Real, Real]:
+    """With how far float32 arithmetic may be from it."""
+    scores, relative = _scores(logits, score)
+    chosen = np.asarray(ids)[..., None] == np.arange(scores.shape[-1])
+    counts, given = chosen.sum(-2), scale * real(dweights)[..., None] * chosen
+
+    def through(grad: Real, sign: int) -> Real:
+        """With a sign of 1, on magnitudes, it gives the size of the terms."""
+        if renormalize:
+            total = (counts * scores).sum(-1, keepdims=True) + 1e-20
+            grad = (grad + sign * counts * (grad * scores).sum(-1, keepdims=True) / total) / total
+        if score == "softmax":
+            return real(scores * (grad + sign * (grad * scores).sum(-1, keepdims=True)))
+        return real(grad * scores * _scores(-real(logits), score)[0])
+
+    doubt = 4 * relative.max(-1, keepdims=True, initial=0)
+    return through(given.sum(-2), -1), doubt * through(abs(given).sum(-2), 1) + TINY
+
+
+def route_backward(dweights: Any, logits: Any, ids: Any, **keywords: Any) -> Real:
+    return _dlogits(dweights, logits, ids, **keywords)[0]
+
+
 class Route(Problem):
     """Each token's best experts, and their weights."""
 
@@ -118,8 +148,31 @@ class Route(Problem):
         return route_error(**self.arguments(arrays, "k"))
 
 
+class RouteBackward(Problem):
+    """The gradient of a router's logits."""
+
+    op = "route_backward"
+    tokens: int = 32
+    experts: int = 64
+    k: int = flag(4, "experts for each token")
+    dtype: str = flag("f32", type=dtype_among(*FLOATS))
+    score: str = flag("softmax", choices=["softmax", "sigmoid"])
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        shape = (self.tokens, self.k)
+        return {
+            "dweights": data.normal(shape, "f32"),
+            "logits": data.normal((self.tokens, self.experts), self.dtype),
+            "ids": data.uniform(shape, "i32", -2, self.experts),
+        }
+
+    def error(self, arrays: Arrays) -> float:
+        return worst_error(arrays["dlogits"], *_dlogits(**self.arguments(arrays, "dlogits")))
+
+
 def selftest_problems(device: Device) -> Iterator[Problem]:
     deepseek = Route(9, 256, 8, "f32", "sigmoid", True, groups=8, top_groups=4, renormalize=True)
     yield from (deepseek.replace(scale=2.5), Route(33, 60, 10, "bf16", bias=True, renormalize=True))
+    yield RouteBackward(9, 60, 4, "bf16", renormalize=True, scale=2.5)
     if not device.emulated:
         yield deepseek.replace(tokens=4096)

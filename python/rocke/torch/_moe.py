@@ -34,7 +34,7 @@ def route(
     renormalize: bool = False,
     scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """(weights, ids), as `rocke.ops.route`. The bias only steers the choice, so it has no gradient."""
+    """(weights, ids), as `rocke.ops.route`. The bias steers the choice, and has no gradient."""
     check_constant("scale", scale)
     arguments = {
         "logits": logits, "k": k, "score": score, "bias": bias, "groups": groups,

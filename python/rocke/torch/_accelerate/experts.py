@@ -1,7 +1,7 @@
 """Experts, through Transformers' interface for them.
 
 `fused_moe` takes 16 bits and the gates that it knows. Any other layer is two grouped products with
-the module's own gate between them.
+the module's own gate between them. Both ways have gradients, unless the weights are quantised.
 """
 
 import copy
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from itertools import chain, product
+from itertools import product
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from rocke.torch._layers import (
     records_gradient,
     with_parameters,
 )
+from rocke.torch._library import autocast, autocasting
 from rocke.torch._operations import call
 from rocke.torch._registries import why_unknown_experts
 
@@ -110,9 +111,10 @@ def _forward(interface: Any, module: Any, /, *args: Any, **keywords: Any) -> Any
         names = _eager(module).__code__.co_varnames[1 + len(args) : 4] if keywords else ()
         x, ids, weights = (*args, *[keywords[name] for name in names])
         if _takes(module, x, ids, weights):
-            if plan.gate is not None and x.dtype in HALVES:
-                return _fused(module, plan.gate, x, ids, weights)
-            return _grouped(module, x, ids, weights)
+            rows = autocast(x)[0] if _follows_autocast(module, x) else x
+            if plan.gate is not None and rows.dtype in HALVES:
+                return _fused(module, plan.gate, rows, ids, weights).to(x.dtype)
+            return _grouped(module, rows, ids, weights).to(x.dtype)
     eager = _eager(module)
     before = eager if plan is None else interface.get_interface(plan.before, eager)
     return before(module, *args, **keywords)
@@ -137,12 +139,17 @@ def _takes(module: Any, x: Any, ids: Any, weights: Any) -> bool:
     # A quantised weight has no gradient, although Transformers leaves it asking for one.
     if _is_fp8(module):
         return x.dtype in HALVES and not records_gradient(x, weights)
-    if x.dtype not in FLOATS or x.dtype != module.down_proj.dtype:
-        return False
-    if not torch.is_grad_enabled():
-        return True
     # An adapter may have put another tensor in a parameter's place.
-    return not records_gradient(x, weights, *module.parameters(), *chain(*_products(module)))
+    matrices = [getattr(module, name) for name in _names(module)]
+    if x.dtype not in FLOATS or not is_plain(matrices[0]):
+        return False
+    allowed = FLOATS if _follows_autocast(module, x) else (x.dtype,)
+    return all(each.dtype in allowed for each in matrices)
+
+
+def _follows_autocast(module: Any, x: Tensor) -> bool:
+    """Only in training, since inference may read far fewer weights than a cast of them all."""
+    return autocasting(x) and not _is_fp8(module) and (module.training or records_gradient(x))
 
 
 def _is_fp8(module: Any) -> bool:
@@ -185,15 +192,21 @@ def _fused_arguments(module: Any, gate: dict[str, Any]) -> tuple[dict[str, Any],
     return tensors, gate | options
 
 
+def _like(weight: Tensor, x: Tensor) -> Tensor:
+    return weight if weight.dtype == x.dtype else weight.to(x.dtype)
+
+
 def _fused(module: Any, gate: dict[str, Any], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     own, options = _fused_arguments(module, gate)
+    if not _is_fp8(module):
+        own |= {name: _like(own[name], x) for name in ("w_gate_up", "w_down")}
     tensors = {"x": x, "topk_weights": weights, "topk_ids": ids} | own
     return call("fused_moe", tensors | options, *tensors.values())
 
 
 def _grouped(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     def multiply(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        tensors = {"a": rows, "b": weight.mT, "group_sizes": sizes, "bias": bias}
+        tensors = {"a": rows, "b": _like(weight, x).mT, "group_sizes": sizes, "bias": bias}
         return call("grouped_gemm", dict(tensors), *tensors.values())
 
     up, down = _products(module)
@@ -203,8 +216,9 @@ def _grouped(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     if getattr(module, "has_post_expert_norm", False):
         owners = ids.flatten()[order].clamp(0, up[0].shape[0] - 1)
         results = module._apply_post_expert_norm(results, owners)
-    terms = results[places].float() * weights[..., None]
-    return terms.where(places[..., None] >= 0, 0).sum(1).to(x.dtype)
+    chosen = places[..., None] >= 0
+    terms = results[places].float() * weights[..., None].where(chosen, 0)
+    return terms.where(chosen, 0).sum(1)
 
 
 def _activate(module: Any, hidden: Tensor) -> Tensor:

@@ -265,7 +265,7 @@ def _layer(graph: Graph, node: Node) -> None:
 
 
 def residuals_after(graph: Graph) -> None:
-    graph.rewrite(partial(_residual_after, graph), "rocke.fused_moe")
+    graph.rewrite(partial(_residual_after, graph), "rocke.fused_moe", "rocke.mlp_down")
 
 
 def _residual_after(graph: Graph, node: Node) -> None:
