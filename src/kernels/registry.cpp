@@ -40,6 +40,10 @@ namespace rocke {
   OP(layer_norm_backward) \
   OP(softmax_backward) \
   OP(rotary_backward) \
+  OP(route_backward) \
+  OP(grouped_gemm_backward) \
+  OP(fused_moe_forward) \
+  OP(fused_moe_backward) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
