@@ -58,10 +58,54 @@ def causal_conv1d_error(result: Any, updated: Any, *tensors: Any, **keywords: An
     return worst_error(result, out, slack) if exact else np.inf
 
 
-class CausalConv(Problem):
-    """A causal convolution of each channel, which updates a state."""
+def _slope(activation: str | None, x: Real, doubt: Real) -> tuple[Real, Real]:
+    """The activation's derivative at x ± doubt, and how far a kernel's may be from it."""
+    if activation is None:
+        return np.ones_like(x), np.zeros_like(x)
+    function, step = ACTIVATIONS[activation], 1e-7 * np.maximum(abs(x), 1)
+    low, middle, high = (
+        (function(at + step) - function(at - step)) / (2 * step)
+        for at in (x - doubt - step, x, x + doubt + step)
+    )
+    return middle, np.maximum(abs(high - middle), abs(low - middle)) + 3e-6 + ULP * abs(middle)
 
-    op = "causal_conv1d"
+
+def _gradients(
+    dout: Any, x: Any, w: Any, bias: Any = None, *, activation: Any = None, cu_seqlens: Any = None
+) -> tuple[list[Real], list[Real]]:
+    """dx, dw and dbias, and how far float32 sums may be from each."""
+    dout, x, w = real(dout), real(x), real(w)
+    channels, taps = w.shape
+    slope, unsure = _slope(activation, *_filtered(x, w, bias, cu_seqlens=cu_seqlens)[:2])
+    spans: list[Any] = list(range(len(x)))
+    if cu_seqlens is not None:
+        spans = [slice(*ends) for ends in pairwise(np.clip(cu_seqlens, 0, len(x)))]
+
+    def sums(for_dx: Real, for_dw: Real, x: Real, w: Real) -> list[Real]:
+        dx, dw, dbias = np.zeros(x.shape), np.zeros(w.shape), np.zeros(channels)
+        for span in spans:
+            dbias += for_dw[span].sum(0)
+            for ahead in range(min(taps, length := len(x[span]))):
+                dx[span][: length - ahead] += for_dx[span][ahead:] * w[:, -1 - ahead]
+                dw[:, -1 - ahead] += (for_dw[span][ahead:] * x[span][: length - ahead]).sum(0)
+        return [dx, dw, dbias]
+
+    d, tokens = dout * slope, x.size / max(channels, 1)
+    doubts = (abs(dout) * unsure + n * (ULP * abs(d) + TINY) for n in (taps + 1, 4 + tokens**0.5))
+    return sums(d, d, x, w), sums(next(doubts), next(doubts), abs(x), abs(w))
+
+
+def causal_conv1d_backward(*tensors: Any, **keywords: Any) -> tuple[Real, ...]:
+    """(dx, dw, dbias), from the arguments of the op."""
+    return tuple(_gradients(*tensors, **keywords)[0])
+
+
+def causal_conv1d_backward_error(gradients: Any, *tensors: Any, **keywords: Any) -> float:
+    """`gradients` is a sequence of dx and then, if there are such, dw and dbias."""
+    return max(map(worst_error, gradients, *_gradients(*tensors, **keywords)))
+
+
+class _Filter(Problem):
     batch: int = 2
     seqlen: int = 128
     channels: int = 512
@@ -76,8 +120,16 @@ class CausalConv(Problem):
             "x": data.normal(shape, self.dtype, by_columns=self.channels_first),
             "w": data.normal((self.channels, self.taps), self.dtype),
             "bias": data.normal((self.channels,), self.dtype),
-            "state": self.first_state(data.has_values),
         }
+
+
+class CausalConv(_Filter):
+    """A causal convolution of each channel, which updates a state."""
+
+    op = "causal_conv1d"
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        return super().inputs(data) | {"state": self.first_state(data.has_values)}
 
     def first_state(self, has_values: bool = True) -> Any:
         """The same each time, since the op overwrites it."""
@@ -90,8 +142,25 @@ class CausalConv(Problem):
         return causal_conv1d_error(*tensors, activation=activation, state=self.first_state())
 
 
+class CausalConvBackward(_Filter):
+    """The gradients of a causal convolution."""
+
+    op = "causal_conv1d_backward"
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        shape = (self.batch, self.seqlen, self.channels)
+        return super().inputs(data) | {"dout": data.normal(shape, self.dtype)}
+
+    def error(self, arrays: Arrays) -> float:
+        gradients = [arrays[name] for name in ("dx", "dw", "dbias") if name in arrays]
+        tensors = (arrays[name] for name in ("dout", "x", "w", "bias"))
+        activation = None if self.activation == "none" else self.activation
+        return causal_conv1d_backward_error(gradients, *tensors, activation=activation)
+
+
 def selftest_problems(device: Device) -> Iterator[Problem]:
     yield from (CausalConv(2, 37, 72), CausalConv(3, 1, 64, dtype="f16"))
     yield CausalConv(1, 40, 12, 3, "f32", channels_first=True)
+    yield CausalConvBackward(2, 21, 12)
     if not device.emulated:
-        yield CausalConv(4, 2048, 4096)
+        yield from (CausalConv(4, 2048, 4096), CausalConvBackward(2, 1000, 1024))

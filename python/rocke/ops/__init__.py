@@ -12,6 +12,7 @@ from rocke.ops import _common
 
 if TYPE_CHECKING:  # what the loop below finds, for editors
     from rocke.ops._attention import *  # noqa: F403
+    from rocke.ops._causal_conv import *  # noqa: F403
     from rocke.ops._conv import *  # noqa: F403
     from rocke.ops._delta import *  # noqa: F403
     from rocke.ops._elementwise import *  # noqa: F403

@@ -15,6 +15,7 @@ if find_spec("torch") is None:
 from rocke.torch._accelerate.model import accelerate
 from rocke.torch._accelerate.result import Acceleration
 from rocke.torch._attention import attention
+from rocke.torch._causal_conv import causal_conv1d
 from rocke.torch._conv import conv1d, conv2d, conv3d
 from rocke.torch._embedding import embedding
 from rocke.torch._gemm import gemm, linear
@@ -39,6 +40,7 @@ __all__ = [
     "Trial",
     "accelerate",
     "attention",
+    "causal_conv1d",
     "conv1d",
     "conv2d",
     "conv3d",
