@@ -114,6 +114,15 @@ void Writer::write_pieces(const Destination& to, const Point& origin, const Tile
   }
 }
 
+Tile Writer::shuffled(const Tile& piece) const {
+  const SharedTile staging{lds_, 0, plan_.staging};
+  store(team_, staging, piece);
+  team_.sync();
+  const Tile rows = load(team_, staging, plan_.rows);
+  team_.sync();
+  return rows;
+}
+
 // Where two buffers take turns, the barrier says both that this one is written and that the copy
 // out of the other is done.
 void Writer::write_by_tma(const Window& to, const Tile& piece, int index) const {

@@ -50,6 +50,8 @@ class Writer {
   // For an epilogue that is told where the piece is within the tile.
   void write_pieces(const Destination& to, const Point& origin, const Tile& tile,
                     const std::function<Tile(const Tile& piece, Coord within)>& epilogue) const;
+  // For Shuffle: a piece in the layout in which it would be stored.
+  Tile shuffled(const Tile& piece) const;
   // Once, before the team leaves the kernel.
   void finish() const;
 

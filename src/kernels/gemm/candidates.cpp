@@ -56,6 +56,10 @@ class Search {
                         .swap = swap,
                         .joined = !problem_.more.empty() || !problem_.below.empty()};
       choice.loop.waves_load = reads_lds && problem_.pass == GemmPass::Backward;
+      // Of a pass's many accesses, only the forward stores of MFMA are as quick without LDS.
+      if (problem_.pass != GemmPass::Inference && row.config.pipeline.engine != CopyEngine::Tma &&
+          (problem_.pass == GemmPass::Backward || !machine_.target.has(Feature::Mfma)))
+        choice.loop.store = StorePath::Shuffle;
       if ((row.fitted || swap) && is_wasteful(choice)) continue;
       add_splits(row, choice);
       choice.repack_scales = true;

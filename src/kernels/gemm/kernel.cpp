@@ -19,6 +19,8 @@
 // run to do so adds them up and goes on to the epilogue, or finish.cpp does in a second launch.
 // early_inputs.h says how the epilogue's inputs arrive in time, and sections.h how one launch takes
 // several b.
+#include <utility>
+
 #include "kernels/gemm/early_inputs.h"
 #include "kernels/gemm/groups.h"
 #include "kernels/gemm/sections.h"
@@ -261,12 +263,42 @@ class GemmKernel {
     for (int i = 0; i <= form_.results; ++i)
       to.emplace_back([view = job.of(i == 0 ? p_.c : p_.results[i - 1])](
                           const Point& at, Shape shape) { return view.window(at, shape); });
+    if (plan_.writer.path == StorePath::Shuffle) return write_pass_in_rows(job, origin, halves, to);
     loop_.write_several(to, origin, halves[0], [&](const Tile& piece, Coord within) {
       std::vector<Tile> pieces = {piece};
       if (form_.gated) pieces.push_back(halves[1].slice(within, piece.shape()));
       return epilogue_.trained(early_.piece_of(job, within + Coord{row, 0}), pieces,
                                origin + within);
     });
+  }
+
+  // The sums go through LDS first, so that every load and store of the epilogue is of whole lines.
+  void write_pass_in_rows(GemmTile job, const Point& origin, const std::vector<Tile>& halves,
+                          const std::vector<Writer::Destination>& to) const {
+    const Layout& rows = plan_.writer.rows;
+    const Shape piece = rows.shape();
+    const auto fetch = [&](Coord within) {
+      std::vector<Tile> operands;
+      for (int i = kFirstOperand; i < kFirstOperand + form_.operands(); ++i)
+        operands.push_back(load(team_, job.input(p_, i).window(origin + within, piece), rows));
+      return operands;
+    };
+    std::vector<Coord> places;
+    for (int row = 0; row < halves[0].shape()[0]; row += piece[0])
+      for (int column = 0; column < halves[0].shape()[1]; column += piece[1])
+        places.push_back({row, column});
+    std::vector<Tile> ahead = fetch(places[0]), operands;
+    job.fetched = [&](int index, int, const Layout&) { return operands[index - kFirstOperand]; };
+    for (size_t i = 0; i < places.size(); ++i) {
+      operands = std::exchange(ahead, i + 1 < places.size() ? fetch(places[i + 1]) : ahead);
+      std::vector<Tile> pieces;
+      for (const Tile& half : halves)
+        pieces.push_back(loop_.writer().shuffled(half.slice(places[i], piece)));
+      const Point at = origin + places[i];
+      const std::vector<Tile> results = epilogue_.trained(job, pieces, at);
+      for (size_t j = 0; j < to.size(); ++j)
+        store(team_, to[j](at, piece), results[j].rearranged(rows, rows.run_length(1, 8)));
+    }
   }
 
   void write(const Job& job, int row, Tile sums) const {
