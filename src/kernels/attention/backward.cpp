@@ -13,15 +13,11 @@
 // the scores and dout v', then p and ds, then the gradients' products.
 //
 // A launch may hold several sweeps. Each then has a pipeline of its own, in the same LDS.
-#include <numbers>
-
-#include "ir/math.h"
 #include "kernels/attention/backward_fused.h"
+#include "kernels/attention/backward_weights.h"
 #include "kernels/attention/softmax.h"
 #include "support/error.h"
 #include "support/numbers.h"
-#include "tile/arithmetic.h"
-#include "tile/reduce.h"
 
 namespace rocke::attention {
 namespace {
@@ -68,11 +64,14 @@ class SweepKernel {
   }
 
   void take_own_jobs() {
-    pipe_->run([&] {
-      if (dq_) dq_->reset();
-      for_each_job(a_, spec_.config, plan_.sweep.side, plan_.sweep.parts(spec_), carried(),
-                   [&](const Job& job) { run(job); });
-    });
+    pipe_->run(
+        [&] {
+          if (dq_) dq_->reset();
+          for_each_own_job(a_, spec_, plan_.sweep, carried(), [&](const Job& job) { run(job); });
+        },
+        [&] {
+          if (dq_) dq_->drain();
+        });
   }
 
  private:
@@ -95,18 +94,7 @@ class SweepKernel {
     const Sequence& sequence = work.job.sequence;
     const Role role = plan_.roles[ring];
     const Value map = a_.map(first_map_ + ring);
-    if (role == Role::Stats) {
-      // A tensor map has the offsets and the deltas as one axis with the heads.
-      const TensorView& view = a_[Role::Stats];
-      const Value line = at.head * 2 + (ring == plan_.stats[0] ? 0 : 1);
-      const TensorView row{view.pointer({sequence.batch, line, {}, sequence.queries.start}),
-                           view.form,
-                           {b_.integer(1), sequence.queries.length},
-                           {convert(sequence.queries.length, DType::I64), view.strides[3]},
-                           map,
-                           {sequence.batch, line}};
-      return row.window({b_.integer(0), at.position}, layout.shape());
-    }
+    if (role == Role::Stats) return work.statistics(ring == plan_.stats[0] ? 0 : 1, at, map);
     const int i = role == Role::Q || role == Role::K ? 0 : 1;
     RowRange rows = ring == plan_.kept[i] ? work.kept_rows(i) : work.passing_rows(i, at);
     rows.map = map;
@@ -121,24 +109,18 @@ class SweepKernel {
     if (ring) pipe_->release(*ring);
   }
 
-  // The same tile, by an address that seems to change with the step. Or wgmma's descriptors of it
-  // would each hold two registers through the loop.
-  Operand anew(Operand kept, Value step) const {
-    if (!spec_.specialized()) return kept;
-    Value& base = std::get<SharedTile>(kept).base;
-    base = ir::advance(base, (b_.op(Opcode::Opaque, {step}) >> 31) * 1024);
-    return kept;
+  Operand kept_at(const Operand& kept, Value step) const {
+    return spec_.specialized() ? anew(std::get<SharedTile>(kept), step) : kept;
   }
 
   // What lasts through a job's steps.
   struct State {
-    Logits logits;
-    Value coarse;
+    StepWeights vector;
+    DsWatch watch;
     std::array<Operand, 2> kept = {};
     std::array<Tile, 2> stats = {};  // of kept queries
     std::array<Tile, 2> sums = {};
     std::optional<RowScales> scales = {};
-    Value bits = {};  // that any pair of ds had set
   };
 
   void differentiate(const BackwardJob& work) {
@@ -147,16 +129,16 @@ class SweepKernel {
     std::array<Tile, 2> own_stats;
     if (!keys_)
       own_stats = {work.of_rows(Statistic::Offset, layout), work.of_rows(Statistic::Delta, layout)};
-    State s{.logits = Logits(spec_, a_, work.job),
-            .coarse = work.has_coarse_row(),
-            .stats = own_stats,
-            .bits = b_.integer(0)};
-    Carried changed = carried();
+    State s{.vector = StepWeights(team_, spec_, a_, work, layout),
+            .watch = DsWatch(spec_, a_),
+            .stats = own_stats};
+    Carried changed = carried() + s.watch.carried();
     for (const int i : {0, 1}) {
       if (plan_.kept[i]) s.kept[i] = pipe_->acquire(*plan_.kept[i])[0];
+      if (plan_.kept[i] && keys_ && spec_.specialized())
+        work.clear_padding(std::get<SharedTile>(s.kept[i]), work.job.first_row);
       if (gradients_[i]) changed = changed + (s.sums[i] = gradients_[i]->zeros()).carried();
     }
-    if (half() && dq_) changed.emplace_back(&s.bits);
     if (half() && !dq_ && gradients_[0])
       changed = changed + s.scales.emplace(team_, layout).carried();
 
@@ -170,7 +152,7 @@ class SweepKernel {
     }
     release(plan_.kept[0]);
     if (s.scales) s.sums[0] = s.scales->undo(s.sums[0]);
-    if (half() && dq_) give_notices(work, s.sums[0], s.bits);
+    s.watch.give_notices(work, s.sums[0]);
     // The other group's dq may still read k.
     if (stages_in_kept_tile())
       writer_.emplace(team_, std::get<SharedTile>(s.kept[plan_.kept[1] ? 1 : 0]).start());
@@ -179,7 +161,7 @@ class SweepKernel {
   }
 
   Tile start_dq(const State& s, Value step) const {
-    return dq_->start(std::get<SharedTile>(anew(s.kept[0], step)));
+    return dq_->start(anew(std::get<SharedTile>(s.kept[0]), step));
   }
 
   void take_step(const BackwardJob& work, Value step, State& s) {
@@ -188,18 +170,21 @@ class SweepKernel {
     const auto statistic = [&](int i) {
       return keys_ ? load(team_, acquire(plan_.stats[i]), layout.collapsed(0)) : s.stats[i];
     };
+    const auto acquire_rows = [&](std::optional<size_t> ring) {
+      const SharedTile rows = acquire(ring);
+      if (!keys_) work.clear_padding(rows, at.position);
+      return rows;
+    };
     pipe_->begin_turn();
     std::array<SharedTile, 2> passing;
     std::array<Tile, 2> products;
-    // Under wgmma dout v' starts from the deltas, which then take no registers of their own. They
-    // come first, since no register of a product may be written while another runs.
-    const bool preset = gradients_[0] && spec_.specialized();
-    if (preset)
-      products[1] = map(statistic(1).rearranged(layout, 1),
-                        [&](Value x) { return b_.op(Opcode::Opaque, {x}); });
+    const bool preset = gradients_[0] && StepWeights::presets(spec_);
+    if (preset) products[1] = s.vector.preset(statistic(1));
+    const bool clears = !keys_ && a_[Role::KeyRanges] && spec_.specialized();
+    for (int i = 0; clears && i < 2; ++i) passing[i] = acquire_rows(plan_.passing[i]);
     for (int i = 0; i < plan_.sweep.score_products(); ++i) {
-      passing[i] = acquire(plan_.passing[i]);
-      const Operand kept = anew(s.kept[i], step);
+      if (!clears) passing[i] = acquire(plan_.passing[i]);
+      const Operand kept = kept_at(s.kept[i], step);
       products[i] = i == 1 && preset ? (*scores_[1])(kept, passing[1], products[1])
                                      : (*scores_[i])(kept, passing[i]);
     }
@@ -208,34 +193,28 @@ class SweepKernel {
       if (plan_.passing[i] != plan_.weighted[i]) release(plan_.passing[i]);
       return product;
     };
-    Tile slopes;
-    const Tile scores = masked(work, at, s, result(0), slopes);
-    const Value exponent = s.logits.unit() * std::numbers::log2e;
+    s.vector.start(at);
+    s.vector.weigh(result(0), [&] { return statistic(0); });
     std::array<Tile, 2> weights;
-    weights[1] = map(scores, statistic(0), [&](Value x, Value by) {
-      return b_.op(Opcode::Opaque, {ir::each(Opcode::Exp2, fma(x, exponent, by))});
-    });
+    if (gradients_[1]) weights[1] = s.vector.kept();
     if (gradients_[0]) {
       Tile& ds = weights[0];
-      ds = result(1).rearranged(layout, 1);
-      ds = weights[1] * (preset ? ds : ds + statistic(1));
-      if (const double gap = Units(spec_).gap; gap != 1)
-        ds = map(ds, [&](Value x) { return x * gap; });
-      if (spec_.softcap) ds = ds * slopes;
+      ds = result(1);
+      const Tile deltas = preset ? Tile() : statistic(1);
+      ds = s.vector.ds(ds, preset ? nullptr : &deltas);
       if (s.scales) ds = s.scales->apply(ds, *gradients_[0], s.sums[0]);
     }
     for (const int i : {0, 1})
       if (gradients_[i])
         weights[i] = as_operand(team_, weights[i], spec_.dtype(), gradients_[i]->a_in_registers());
 
-    for (int slot = 0; half() && dq_ && slot < layout.slot_count(); slot += 2)
-      s.bits = s.bits | bitcast(weights[0].slots(slot, 2), DType::I32);
+    s.watch.see(weights[0]);
     const auto accumulate = [&](const std::function<void()>& meanwhile) {
       for (const int i : {1, 0}) {
         if (!gradients_[i]) continue;
         if (i == 0 && dq_) dq_->hand_over(weights[0]);
         const SharedTile b =
-            plan_.weighted[i] == plan_.passing[i] ? passing[i] : acquire(plan_.weighted[i]);
+            plan_.weighted[i] == plan_.passing[i] ? passing[i] : acquire_rows(plan_.weighted[i]);
         s.sums[i] = (*gradients_[i])(weights[i], transposed(b), s.sums[i]);
       }
       if (meanwhile) meanwhile();
@@ -260,28 +239,6 @@ class SweepKernel {
       release(plan_.weighted[i]);
       release(plan_.stats[i]);
     }
-  }
-
-  Tile masked(const BackwardJob& work, const Passing& at, const State& s, const Tile& scores,
-              Tile& slopes) const {
-    const Elements elements = work.elements(scores.layout(), at);
-    Tile result = s.logits.hide_blocks(s.logits.apply(scores, elements, &slopes), elements);
-    b_.branch(seldom(work.is_cut(at, s.coarse)), result.carried(), [&] {
-      b_.branch(seldom(s.coarse), result.carried(), [&] { result = work.shifted(result, at); });
-      result = work.cut(result, at);
-    });
-    return result;
-  }
-
-  // A ds that overflowed has reached dk. `bits` tells whether any was 2^-11 or more.
-  void give_notices(const BackwardJob& work, const Tile& dk, Value bits) const {
-    constexpr int kHighExponents = 0x70007000;
-    const Value unsound = any_lane(any_slot(dk, ir::is_not_finite) & (work.end > work.first));
-    const Value normal = any_lane((bits & kHighExponents) > 0);
-    b_.when(equal(b_.op(Opcode::LaneId), 0), [&] {
-      b_.when(unsound, [&] { set_notice(a_, Notice::Unsound, true); });
-      b_.when(normal, [&] { set_notice(a_, Notice::Normal, true); });
-    });
   }
 
   bool half() const { return spec_.dtype() == DType::F16; }
@@ -350,7 +307,8 @@ std::vector<SweepPlan> plan_sweeps(const Spec& spec, const Target& target) {
   const Config& config = spec.config;
   check_spec(spec, target, {Q, K, V, Dout, Stats});
   for (const int dim : spec.dims) check_range("a head size", dim, 1, kMaxBackwardDim);
-  if (config.pack || config.pipeline.alternate || config.pipeline.schedule == Schedule::PingPong)
+  if (config.pack || (config.pipeline.alternate && !relays(config)) ||
+      config.pipeline.schedule == Schedule::PingPong)
     fail("the backward pass takes none of pack, alternate and the ping-pong schedule.");
   if (spec.has(Table) || is_fp8(spec.tensors[K].dtype) || is_fp8(spec.tensors[V].dtype))
     fail("the backward pass takes no cache.");
@@ -363,7 +321,15 @@ std::vector<SweepPlan> plan_sweeps(const Spec& spec, const Target& target) {
   if (config.fused && (config.together || config.woven || !sweeps[0].sums[0] ||
                        !sweeps[0].sums[1] || !spec.has(DqSums) || sweeps[0].parts(spec) != 1))
     fail("the fused pass needs dk, dv, dq_sums and part=0, and is neither separate nor woven.");
+  if (!config.fused && (config.ordered || config.tma_store))
+    fail("ordered and tma_store go with fused=yes.");
+  if (spec.has(KeyRanges) &&
+      (spec.has(StartsQ) || (config.pipeline.engine == CopyEngine::Tma && !spec.specialized())))
+    fail("key_ranges needs a dense batch, and with copy=tma the specialized schedule.");
+  for (const Sweep& sweep : sweeps)
+    if (spec.has(Blocks)) check_spec(spec, target, {sweep.list()});
   std::vector<SweepPlan> plans;
+  if (relays(config)) return plans;
   if (config.woven) {
     check_woven(spec, target);
     return plans;
@@ -373,6 +339,7 @@ std::vector<SweepPlan> plan_sweeps(const Spec& spec, const Target& target) {
 }
 
 Pass pass_of(const Spec& spec, const Target& target, const std::vector<SweepPlan>& plans) {
+  if (relays(spec.config)) return relay_pass(spec, target);
   const Sweep first = sweeps_of(spec)[0];
   Pass pass{first.side, first.parts(spec), spec.threads(target), {}};
   for (const SweepPlan& plan : plans) {
@@ -399,6 +366,10 @@ ir::KernelDef build_backward(const Spec& spec, const Target& target) {
   Builder b(kernel_name(stem, spec), &target);
   b.definition().block_size = pass.block_size;
   b.definition().min_waves = spec.config.min_waves;
+  if (relays(spec.config)) {
+    build_relay(b, spec);
+    return std::move(b).finish();
+  }
   const Arguments a(b, spec, pass.maps);
   const auto build = [&] {
     if (spec.config.woven) return build_woven(a, spec);
@@ -411,7 +382,7 @@ ir::KernelDef build_backward(const Spec& spec, const Target& target) {
       first_map += plans[index].roles.size();
     });
   };
-  spec.redo ? b.when(needs_redoing(a), build) : build();
+  spec.redo ? b.when(needs_redoing(a, spec), build) : build();
   return std::move(b).finish();
 }
 

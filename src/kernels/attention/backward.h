@@ -19,6 +19,9 @@ namespace rocke::attention {
 std::vector<Candidate> backward_candidates(const Problem& problem, const Machine& machine,
                                            bool deterministic);
 void plan_backward(Problem problem, const Config& config, bool deterministic, Planner& planner);
+// Gives the problem Role::Stats, and launches the kernel that fills it; see statistics.h. `config`
+// is that of the kernels that will compute the scores again, of which the atom matters.
+void add_statistics(Problem& problem, Planner& planner, const Config& config = {});
 std::vector<const Family*> backward_families();
 
 // What one kind of workgroup sums.
@@ -30,6 +33,7 @@ struct Sweep {
 
   Role passing(int i) const;
   Role kept(int i) const;
+  Role list() const { return side == Side::Keys ? Role::KeyLists : Role::Lists; }
   // Of q k' and dout v'. dv alone needs only the first.
   int score_products() const { return sums[0] ? 2 : 1; }
   // The workgroups that share the columns of its results.
@@ -38,6 +42,12 @@ struct Sweep {
 
 // Those that give the gradients which the spec has tensors for, the keys' first.
 std::vector<Sweep> sweeps_of(const Spec& spec);
+
+// Whether the fused pass is the kernel of backward_relay.cpp, which needs a third stage.
+inline bool relays(const Config& config) {
+  return config.fused && config.pipeline.engine == tile::CopyEngine::Tma &&
+         config.pipeline.stages > 2 && config.tile[1] == 64;
+}
 
 // A spec that cannot work is a ValueError. Of several sweeps, this has the first one's side and
 // parts.
@@ -48,6 +58,7 @@ double count_jobs_together(const Problem& problem, const Spec& spec);
 // A kernel's spec has the tensors that it writes. The stats kernel's has the atom of the passes.
 ir::KernelDef build_stats(const Spec& spec, const Target& target);
 ir::KernelDef build_backward(const Spec& spec, const Target& target);
+ir::KernelDef build_step_lists(const Spec& spec, const Target& target);
 ir::KernelDef build_sums(const Spec& spec, const Target& target);
 
 // A workgroup of the sums kernel takes a tile of dq, or this much of a head of dk or dv.

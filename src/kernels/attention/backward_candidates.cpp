@@ -31,6 +31,12 @@ std::vector<BackwardRow> backward_rows(const Target& target, const Spec& spec) {
   const int widest = std::ranges::max(spec.dims);
   constexpr tile::PipelineOptions kOne{.stages = 1}, kRoles{Schedule::Specialized},
       kDirect{Schedule::Lockstep, CopyEngine::Direct};
+  if (spec.dtype() == DType::F32)
+    return {{0.05, {.tile = {64, 32}, .pipeline = kOne}},
+            {0.04, {.tile = {64, 16}, .pipeline = kOne}},
+            {0.03, {.tile = {64, 16}, .pipeline = kOne, .in_lds = true}},
+            {0.02, {.tile = {32, 16}, .pipeline = kOne, .in_lds = true}},
+            {0.01, {.tile = {16, 16}, .pipeline = kOne, .in_lds = true}}};
   std::vector<BackwardRow> rows;
   if (target.has(Feature::Wgmma)) {
     rows = {{0.88, {.tile = {128, 64}, .atom = 64, .pipeline = kRoles, .fused = true}},
@@ -72,7 +78,7 @@ struct SweepDemand {
     int held = 0;
     const auto stage = [&](int row) {
       const int along = std::gcd(row / 8, threads);
-      held += width * row / 2 / (along * std::gcd(width, threads / along));
+      held += width * row * bytes(spec.dtype()) / 4 / (along * std::gcd(width, threads / along));
       return width * row;
     };
     int depth = 0, passing = 0, early = 0, multiplied = 0;
@@ -91,29 +97,32 @@ struct SweepDemand {
     }
     if (config.fused) multiplied += spec.multiplied(spec.dims[0]);
     products = static_cast<double>(height) * width * multiplied;
-    step_bytes = 2 * passing;
+    const int size = bytes(spec.dtype());
+    step_bytes = size * passing;
     const bool in_lds = config.in_lds || spec.specialized();
     const int buffers = config.woven ? 1 : config.pipeline.stages;
-    lds = 2 * (passing * buffers + (in_lds ? height * depth : 0) +
-               (config.fused ? 3 * height * width : 0)) +
+    lds = size * (passing * buffers + (in_lds ? height * depth : 0) +
+                  (config.fused ? 3 * height * width : 0)) +
           (spec.specialized() ? 2560 : 8 * width * buffers);
     if (lds > target.lds_bytes) lds -= 2 * early * (buffers - 1);
 
     const int repeats = target.has(Feature::WmmaRepeated) ? 2 : 1;
     const bool elaborate = spec.has(Role::Bias) || spec.has(Role::Blocks) || spec.softcap;
     const int narrowest =
-        std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width);
+        std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width) * size / 2;
     const bool through_team =
         config.pipeline.engine == CopyEngine::Registers && !spec.specialized();
     const int staged = through_team ? held * threads * (narrowest == 1 ? 3 : 1) : 0;
     const int scores =
         height * width * (1 + sweep.score_products() + repeats + (elaborate ? 3 : 0)) / 2;
     const bool few_reads = width == 16 && !in_lds && target.has(Feature::Amdgpu);
-    registers = (height * columns + scores + (in_lds ? 0 : height * depth * repeats / 2) + staged) /
-                    threads +
-                (few_reads ? 16 : 32) +
-                (in_lds && target.has(Feature::Wmma) ? std::max(depth - 320, 0) / 4 : 0) +
-                (spec.specialized() ? 0 : 16 * repeats) + (config.woven ? 104 : 0);
+    registers =
+        (height * columns + scores + (in_lds ? 0 : height * depth * repeats * size / 4) + staged) /
+            threads +
+        (few_reads ? 16 : 32) +
+        (in_lds && target.has(Feature::Wmma) ? std::max(depth - 320, 0) / 4 : 0) +
+        (spec.specialized() ? 0 : 16 * repeats) + (config.woven ? 104 : 0);
+    if (size == 4) registers += 40;  // for the terms of its products
     // Each piece of a row that is not aligned has an address of its own.
     if (narrowest < 8)
       registers += narrowest == 1 && target.has(Feature::Mfma) ? columns * 5 / 8 : 8;
@@ -185,7 +194,7 @@ class BackwardChoice {
   std::string obstacle(bool deterministic) const {
     using enum Role;
     const Config& config = spec_.config;
-    if (config.fused && deterministic) return "it sums dq in no fixed order";
+    if (config.fused && !config.ordered && deterministic) return "it sums dq in no fixed order";
     if (config.fused && (spec_.padded(std::ranges::max(spec_.dims)) > 128 ||
                          spec_.padded(spec_.dims[0]) * config.tile[1] > 64 * 128))
       return "its tile does not suit the head size";
@@ -200,8 +209,8 @@ class BackwardChoice {
       if (form.width < piece || (form.far && config.woven))
         return format("it needs rows in aligned pieces of {} elements", piece);
     }
-    if (config.woven &&
-        (spec_.softcap || spec_.any_scale || p_.has(Bias) || p_.has(Slopes) || p_.has(Blocks)))
+    if (config.woven && (spec_.softcap || spec_.any_scale || p_.has(Bias) || p_.has(Slopes) ||
+                         p_.has(Blocks) || spec_.dropout))
       return "its logits are plain scores";
     if (config.woven && spec_.dims[0] <= 32) return "its heads are wider than 32";
     return "";

@@ -10,6 +10,8 @@
 // It also clears the fused pass's sums of those queries. A tile with a coarse row then goes through
 // its keys, with the atom of the passes, so that its scores are theirs to the last bit.
 //
+// Under key ranges, further workgroups write the zeros of the padding's dk and dv.
+//
 // attention_sums scales and rounds the fused pass's sums of dq, which each thread reads in the
 // order of that pass's accumulator. Its other workgroups add up the splits of dk and dv in their
 // order.
@@ -17,7 +19,7 @@
 #include <numbers>
 
 #include "ir/math.h"
-#include "kernels/attention/backward_fused.h"
+#include "kernels/attention/backward_sums.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "tile/arithmetic.h"
@@ -33,28 +35,23 @@ using namespace tile;
 constexpr double kCoarseLse = 0x1p11;
 constexpr double kNoLse = -std::numeric_limits<double>::infinity();
 
-// Eight threads on each row, with 16 bytes of a 16-bit type each.
-Layout by_eights(int rows, int columns, int threads) {
-  return {{{8, 1, 8}, {threads / 8, 0, 1}},
-          {{8, 1, 1}, {ceil_div(columns, 64), 1, 64}, {rows * 8 / threads, 0, threads / 8}}};
-}
-
-Tile lse_of(const Team& team, const Arguments& a, const Job& job, const Layout& layout) {
+Tile lse_of(const Team& team, const Arguments& a, const Job& job, const Layout& layout,
+            Role role = Role::Lse) {
   return map(indices(team, layout.collapsed(1), 0), [&](Value row) {
     const Value token = job.sequence.queries.start + min(job.first_row + row, job.rows - 1);
-    return a[Role::Lse].load({job.sequence.batch, job.head, token});
+    return a[role].load({job.sequence.batch, job.head, token});
   });
 }
 
-// Stores a pair of statistics from the threads that hold the first column of `layout`.
+// Stores one or two statistics from the threads that hold the first column of `layout`.
 void put_pair(const Team& team, const Arguments& a, const Job& job, const Layout& layout,
-              Statistic first, const std::array<Tile, 2>& pair) {
+              Statistic first, const std::vector<Tile>& pair) {
   const Point own = team.origin(layout);
   const Layout column = layout.collapsed(1);
   for (int slot = 0; slot < column.slot_count(); ++slot) {
     const Value row = job.first_row + own[0] + column.at(0, slot)[0];
     team.builder().when(equal(own[1], 0) & (row < job.rows), [&] {
-      for (const int i : {0, 1})
+      for (int i = 0; i < std::ssize(pair); ++i)
         a[Role::Stats].store(
             place_of(static_cast<Statistic>(static_cast<int>(first) + i), job.sequence.batch,
                      job.head, job.sequence.queries.start + row),
@@ -105,7 +102,8 @@ void find_shifts(const Team& team, const Spec& spec, const Arguments& a, const J
     return select((ir::magnitude(x) > kCoarseLse) & (x > kNoLse), x, 0.0);
   });
   const Value sink = a[Role::Sinks] ? a.real(Role::Sinks, {job.head}) : Value();
-  put_pair(team, a, job, product.c(), Statistic::Top, totals.finish(lse, sink, a.scale));
+  const auto [top, rest] = totals.finish(lse, sink, a.scale);
+  put_pair(team, a, job, product.c(), Statistic::Top, {top, rest});
 }
 
 void find_statistics(const Team& team, const Spec& spec, const Arguments& a, const Job& job) {
@@ -113,30 +111,41 @@ void find_statistics(const Team& team, const Spec& spec, const Arguments& a, con
   const Layout layout = by_eights(kStatsRows, std::min(spec.dims[1], 128), team.threads());
   const Tile lse = lse_of(team, a, job, layout);
   const Tile zeros = Tile::filled(lse.layout(), b.real(0), 1);
+  const Tile dlse = a[Role::Dlse] ? lse_of(team, a, job, layout, Role::Dlse) : zeros;
   Tile products = zeros, sizes = zeros;
+  std::optional<KeyBounds> bounds;
+  if (a[Role::Bounds]) bounds.emplace(spec, a, job);
+  std::array squares = {zeros, zeros};  // of out and dout
+  Carried carried = products.carried() + sizes.carried();
+  if (a[Role::Bounds]) carried = carried + squares[0].carried() + squares[1].carried();
   const int columns = layout.shape()[1];
-  b.loop(b.integer(0), b.integer(spec.dims[1]), b.integer(columns),
-         products.carried() + sizes.carried(), [&](Value column) {
-           const auto read = [&](Role role) {
-             const RowRange rows{role, job.head, job.first_row, job.rows, spec.dims[1], column};
-             return load(team, window_of(a, job.sequence, rows, team, layout), layout);
-           };
-           const std::array both = {read(Role::Out), read(Role::Dout)};
-           const Tile dout = convert(both[1], DType::F32);
-           products = products + reduce_slots(convert(both[0], DType::F32) * dout, 1, std::plus());
-           sizes = sizes + reduce_slots(map(dout, ir::magnitude), 1, std::plus());
-         });
+  b.loop(b.integer(0), b.integer(spec.dims[1]), b.integer(columns), carried, [&](Value column) {
+    const auto read = [&](Role role) {
+      const RowRange rows{role, job.head, job.first_row, job.rows, spec.dims[1], column};
+      return load(team, window_of(a, job.sequence, rows, team, layout), layout);
+    };
+    const std::array both = {read(Role::Out), read(Role::Dout)};
+    const Tile dout = convert(both[1], DType::F32);
+    products = products + reduce_slots(convert(both[0], DType::F32) * dout, 1, std::plus());
+    sizes = sizes + reduce_slots(map(dout, ir::magnitude), 1, std::plus());
+    for (int i = 0; a[Role::Bounds] && i < 2; ++i) {
+      const Tile wide = convert(both.at(i), DType::F32);
+      squares.at(i) = squares.at(i) + reduce_slots(wide * wide, 1, std::plus());
+    }
+  });
   const Value tile = job.first_tile + job.tile;
   for (int chunk = 0; a[Role::DqSums] && 8 * chunk < spec.dims[0]; ++chunk)
     b.op(Opcode::Store,
-         {dq_sums(a, team.thread(), job.sequence.batch, tile, job.head),
+         {dq_sums(a, spec, team.thread(), job.sequence.batch, tile, job.head),
           b.zero(ir::Type::vector(DType::F32, 4))},
          {int64_t{chunk} * kSumsPitch, kChunkBytes});
 
   const auto total = [&](const Tile& x) { return reduce_threads(team, x, layout, 1, std::plus()); };
   const Units units(spec);
   Value coarse = b.integer(0, DType::I1);
-  const Tile offsets = map(lse, total(sizes), [&](Value x, Value size) {
+  sizes = total(sizes);
+  if (a[Role::Dlse]) sizes = sizes + map(dlse, ir::magnitude);
+  const Tile offsets = map(lse, sizes, [&](Value x, Value size) {
     // A row of padding has a large lse, but seldom a gradient. It then adds nothing, like a row
     // that saw nothing, and an offset of -inf makes all its weights zero.
     const Value large = ir::magnitude(x) > kCoarseLse;
@@ -144,8 +153,30 @@ void find_statistics(const Team& team, const Spec& spec, const Arguments& a, con
     coarse = coarse | (large & (hidden ^ 1));
     return select(hidden, kNoLse, fma(select(large, 0.0, x), -std::numbers::log2e, units.lift));
   });
-  const Tile deltas = map(total(products), [&](Value x) { return 0.0 - x; });
+  Tile deltas = dlse - total(products);
+  // The lse of a row that saw nothing is -inf, and what follows from that may have no gradient.
+  if (a[Role::Dlse])
+    deltas = map(deltas, lse, [](Value x, Value of) { return select(equal(of, kNoLse), 0.0, x); });
+  if (spec.dropout) deltas = map(deltas, [&](Value x) { return x / a.keep_scale; });
   put_pair(team, a, job, layout, Statistic::Offset, {offsets, deltas});
+  if (bounds) {
+    for (Tile& each : squares) each = total(each);
+    std::vector<Value> factors;
+    for (int slot = 0; slot < lse.layout().slot_count(); ++slot) {
+      const auto own = [&](const Tile& column) { return column.slots(slot, 1); };
+      factors.push_back(
+          bounds->factor({.dout = own(squares[1]),
+                          .out = own(squares[0]),
+                          .delta = own(deltas),
+                          .dlse = own(dlse),
+                          .idle = equal(own(offsets), kNoLse) |
+                                  (equal(own(sizes), 0.0) & ir::is_finite(own(lse)))}));
+    }
+    const Tile column(lse.layout(), factors);
+    b.when(any_slot(column, [](Value x) { return x < 0.0; }),
+           [&] { set_notice(a, Notice::Unsound, true); });
+    put_pair(team, a, job, layout, Statistic::Factor, {column});
+  }
   const Value any = any_thread(team, coarse);
   b.when(equal(team.thread(), 0), [&] {
     b.op(Opcode::Store, {flag_address(a, job, tile, job.head), convert(any, DType::F32)}, {0, 4});
@@ -160,21 +191,26 @@ void finish_dq(const Team& team, const Spec& spec, const Arguments& a) {
   const Layout layout = dq_product(spec, team.target(), spec.multiplied(spec.dims[0])).c();
   const RowWriter writer(team, spec);
   const Units units(spec);
-  const Value scale = a.scale * (1 / (units.weight * units.gap));
+  Value scale = a.scale * (1 / (units.weight * units.gap));
+  if (spec.dropout) scale = scale * a.keep_scale;
   for_each_job(a, spec.config, Side::Queries, 1, {}, [&](const Job& job) {
     const Value sums =
-        dq_sums(a, team.thread(), job.sequence.batch, job.first_tile + job.tile, job.head);
-    const ir::Type four = ir::Type::vector(DType::F32, 4);
+        dq_sums(a, spec, team.thread(), job.sequence.batch, job.first_tile + job.tile, job.head);
+    const bool ordered = spec.config.ordered;
+    const ir::Type four = ir::Type::vector(ordered ? DType::I32 : DType::F32, 4);
     std::vector<Value> chunks;
-    for (int chunk = 0; 4 * chunk < layout.slot_count(); ++chunk) {
-      const Value sum =
+    for (int chunk = 0; 4 * chunk < layout.slot_count(); ++chunk)
+      chunks.push_back(
           8 * chunk < spec.dims[0]
               ? b.op(Opcode::Load, {sums}, {int64_t{chunk} * kSumsPitch, kChunkBytes}, four)
-              : b.zero(four);
-      chunks.push_back(convert(sum * splat(scale, 4), spec.dtype()));
-    }
+              : b.zero(four));
+    Tile dq = convert(Tile(layout, std::move(chunks)), DType::F32).rearranged(layout, 1);
+    if (ordered)
+      dq = dq * map(row_factors(team, a, job.sequence, {job.first_row, job.head}, layout),
+                    [](Value x) { return select(x > 0.0, 1.0 / x, 0.0); });
+    dq = map(dq, [&](Value x) { return x * scale; });
     writer.write(a, job.sequence, {Role::Dq, job.head, job.first_row, job.rows, spec.dims[0]},
-                 Tile(layout, std::move(chunks)));
+                 convert(dq.rearranged(layout, 4), spec.dtype()));
   });
 }
 
@@ -188,7 +224,8 @@ void add_parts(const Team& team, const Spec& spec, const Arguments& a, Value ind
   const int pieces = of_dk + ceil_div(spec.dims[1], width);
   const auto [outer, head] = divide(index / pieces, a.kv_heads);
   const auto [batch, tile] = divide(outer, ir::ceil_div(a.length_k, height));
-  const Sequence all{batch, batch, {}, {b.integer(0), a.length_k}};
+  const Sequence all = dense_sequence(a, batch);
+  const Value keys = all.keys.length;
   const auto add = [&](Role from, Role to, int dim, Value piece) {
     const auto window = [&](Role role, Value line, Value end) {
       return window_of(a, all, {role, line, tile * height, end, dim, piece * width}, team, layout);
@@ -198,17 +235,40 @@ void add_parts(const Team& team, const Spec& spec, const Arguments& a, Value ind
     b.loop(b.integer(0), count, b.integer(kInFlight), sum.carried(), [&](Value first) {
       std::vector<Tile> parts;
       for (int i = 0; i < kInFlight; ++i) {
-        const Value end = select(first + i < count, a.length_k, 0);
+        const Value end = select(first + i < count, keys, 0);
         parts.push_back(load(team, window(from, head * count + first + i, end), layout));
       }
       for (const Tile& part : parts) sum = sum + part;
     });
-    store(team, window(to, head, a.length_k), convert(sum, spec.dtype()));
+    store(team, window(to, head, keys), convert(sum, spec.dtype()));
   };
   const Value piece = index % pieces;
   b.branch(
       piece < of_dk, {}, [&] { add(Role::DkParts, Role::Dk, spec.dims[0], piece); },
       [&] { add(Role::DvParts, Role::Dv, spec.dims[1], piece - of_dk); });
+}
+
+// The passes write only the keys within their range.
+void zero_padding(const Team& team, const Spec& spec, const Arguments& a, Value index) {
+  Builder& b = team.builder();
+  const auto [outer, head] = divide(index, a.kv_heads);
+  const auto [batch, tile] = divide(outer, ir::ceil_div(a.length_k, kStatsRows));
+  Sequence sequence = dense_sequence(a, batch);
+  const Span range = std::exchange(sequence.keys, {b.integer(0), a.length_k});
+  const Layout layout = by_eights(kStatsRows, 64, team.threads());
+  const Tile zeros = Tile::filled(layout, b.zero(spec.dtype()), 8);
+  const Value top = tile * kStatsRows, bottom = min(top + kStatsRows, a.length_k);
+  b.loop(b.integer(0), b.integer(2), b.integer(1), {}, [&, &head = head](Value after) {
+    const Value first = select(after > 0, max(top, range.start + range.length), top);
+    const Value end = select(after > 0, bottom, min(bottom, range.start));
+    for (const int i : {0, 1})
+      b.loop(b.integer(0), select(first < end, spec.dims.at(i), b.integer(0)), b.integer(64), {},
+             [&](Value column) {
+               const RowRange rows{
+                   i == 0 ? Role::Dk : Role::Dv, head, first, end, spec.dims.at(i), column};
+               store(team, window_of(a, sequence, rows, team, layout), zeros);
+             });
+  });
 }
 
 void check_dense_tiles(const Config& config) {
@@ -227,12 +287,18 @@ ir::KernelDef build_stats(const Spec& spec, const Target& target) {
   b.definition().block_size = spec.threads(target);
   const Arguments a(b, spec);
   const Team team(b, spec.threads(target));
-  if (spec.has(DqSums))
-    b.when(equal(b.op(Opcode::BlockIdX) | team.thread(), 0), [&] {
-      for (const Notice notice : {Notice::Unsound, Notice::Normal}) set_notice(a, notice, false);
-    });
-  for_each_job(a, spec.config, Side::Queries, 1, {},
-               [&](const Job& job) { find_statistics(team, spec, a, job); });
+  if (spec.has(DqSums) && !spec.has(Bounds)) clear_notices(a);
+  const auto of_queries = [&] {
+    for_each_job(a, spec.config, Side::Queries, 1, {},
+                 [&](const Job& job) { find_statistics(team, spec, a, job); });
+  };
+  if (spec.has(Dk)) {
+    check_spec(spec, target, {Dv, KeyRanges});
+    const Value index = b.op(Opcode::BlockIdX) - a.tiles * a.heads * a.batch;
+    b.branch(index < 0, {}, of_queries, [&] { zero_padding(team, spec, a, index); });
+  } else {
+    of_queries();
+  }
   return std::move(b).finish();
 }
 
@@ -240,6 +306,7 @@ ir::KernelDef build_sums(const Spec& spec, const Target& target) {
   using enum Role;
   const bool dq = spec.has(DqSums), parts = !dq || spec.has(DkParts);
   if (dq) check_spec(spec, target, {Q, Dq});
+  if (dq && spec.config.ordered) check_spec(spec, target, {Stats});
   if (parts) check_spec(spec, target, {Q, Dk, Dv, DkParts, DvParts});
   check_dense_tiles(spec.config);
   Builder b("attention_sums", &target);

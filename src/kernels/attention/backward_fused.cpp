@@ -1,7 +1,9 @@
 #include "kernels/attention/backward_fused.h"
 
+#include "ir/math.h"
 #include "support/error.h"
 #include "support/numbers.h"
+#include "tile/reduce.h"
 
 namespace rocke::attention {
 namespace {
@@ -10,26 +12,44 @@ using namespace tile;
 
 // A group stores step n once the other has stored step n - 1, and so has added the dq of n - 3.
 constexpr int kExchangeBuffers = 3;
-// Each group has two, since it may hand over again before the other has met the last.
-constexpr int kFirstExchangeBarrier = 8;
 
 SharedLayout exchange_layout(const Spec& spec) {
   return SharedLayout::for_tma(spec.config.tile, 1, spec.dtype());
 }
 
 bool halves_columns(const Spec& spec) { return spec.dims[0] > 96; }
+int own_columns(const Spec& spec) {
+  return halves_columns(spec) ? 64 : spec.multiplied(spec.dims[0]);
+}
 bool has_two_blocks(const Spec& spec) { return spec.config.tile[1] > kStatsRows; }
 
 }  // namespace
 
-MmaLayouts dq_product(const Spec& spec, const Target& target, int columns) {
-  return {
-      find_atom(target, spec.dtype(), kStatsRows, columns, 16), {kStatsRows, columns}, 128, {1, 1}};
+SharedTile anew(SharedTile kept, Value step) {
+  kept.base = ir::advance(kept.base, (step.builder->op(Opcode::Opaque, {step}) >> 31) * 1024);
+  return kept;
 }
 
-Value dq_sums(const Arguments& a, Value thread, Value batch, Value tile, Value head) {
-  return ir::advance(a[Role::DqSums].pointer({batch, head, tile}),
-                     thread % kSumsThreads * kChunkBytes);
+DsWatch::DsWatch(const Spec& spec, const Arguments& a) : a_(a) {
+  if (spec.config.fused && spec.dtype() == DType::F16) bits_ = a.batch.builder->integer(0);
+}
+
+void DsWatch::see(const Tile& ds) {
+  for (int slot = 0; bits_ && slot < ds.layout().slot_count(); slot += 2)
+    bits_ = bits_ | bitcast(ds.slots(slot, 2), DType::I32);
+}
+
+// A ds that overflowed has reached dk. The bits tell whether any was 2^-11 or more.
+void DsWatch::give_notices(const BackwardJob& work, const Tile& dk) const {
+  constexpr int kHighExponents = 0x70007000;
+  if (!bits_) return;
+  Builder& b = *bits_.builder;
+  const Value unsound = any_lane(any_slot(dk, ir::is_not_finite) & (work.end > work.first));
+  const Value normal = any_lane((bits_ & kHighExponents) > 0);
+  b.when(equal(b.op(Opcode::LaneId), 0), [&] {
+    b.when(unsound, [&] { set_notice(a_, Notice::Unsound, true); });
+    b.when(normal, [&] { set_notice(a_, Notice::Normal, true); });
+  });
 }
 
 int DqAdder::lds_bytes(const Spec& spec) {
@@ -39,17 +59,18 @@ int DqAdder::lds_bytes(const Spec& spec) {
     fail(
         "the fused pass needs the specialized schedule, and tile=128x128 for heads up to 64 or "
         "tile=128x64 for heads up to 128.");
-  return kExchangeBuffers * exchange_layout(spec).size_bytes();
+  return kExchangeBuffers * exchange_layout(spec).size_bytes() +
+         2 * DqSums::lds_bytes(spec, own_columns(spec));
 }
 
 DqAdder::DqAdder(const Team& team, const Spec& spec, const Arguments& a)
     : team_(team),
       spec_(spec),
-      a_(a),
       group_(team.builder(), kSumsThreads),
-      product_(group_, dq_product(spec, team.target(),
-                                  halves_columns(spec) ? 64 : spec.multiplied(spec.dims[0]))),
-      lds_(team.builder().allocate_lds(lds_bytes(spec), 1024)),
+      product_(group_, dq_product(spec, team.target(), own_columns(spec))),
+      lds_(team.builder().allocate_lds(
+          int64_t{kExchangeBuffers} * exchange_layout(spec).size_bytes(), 1024)),
+      sums_(group_, spec, a, own_columns(spec), 2),
       own_(team.group(kSumsThreads)) {}
 
 SharedTile DqAdder::buffer(Value count) const {
@@ -57,6 +78,7 @@ SharedTile DqAdder::buffer(Value count) const {
   return {ir::advance(lds_, count % kExchangeBuffers * layout.size_bytes()), 0, layout};
 }
 
+// Each group has two barriers, since it may hand over again before the other has met the last.
 void DqAdder::meet() const {
   const Value barrier = (1 - own_) * 2 + ((count_ - 1) & 1) + kFirstExchangeBarrier;
   team_.builder().op(Opcode::SyncNamed, {barrier}, {team_.threads()});
@@ -74,7 +96,7 @@ Value DqAdder::position(const Passing& at) const {
 }
 
 Value DqAdder::is_due(const BackwardJob& work, const Passing& at) const {
-  const Value inside = position(at) < min(work.end, work.job.sequence.queries.length);
+  const Value inside = work.has_queries({position(at)});
   return has_two_blocks(spec_) || halves_columns(spec_) ? inside : inside & equal(count_ & 1, own_);
 }
 
@@ -87,24 +109,16 @@ Tile DqAdder::start(const SharedTile& keys) const {
                   own_panel(keys, halves_columns(spec_)));
 }
 
-// A lane's four elements span eight columns.
-void DqAdder::add(const BackwardJob& work, const Passing& at, const Tile& dq, int running) const {
+void DqAdder::add(const BackwardJob& work, const Passing& at, const Tile& dq, int running) {
   Builder& b = team_.builder();
-  const Sequence& sequence = work.job.sequence;
-  const int chunks = ceil_div(spec_.dims[0], 8), own = dq.shape()[1] / 8;
-  Value sums =
-      dq_sums(a_, team_.thread(), sequence.batch, stats_tile(a_, sequence, position(at)), at.head);
-  if (halves_columns(spec_)) sums = ir::advance(sums, own_ * (own * kSumsPitch));
+  const int dim = spec_.dims[0], own = own_columns(spec_);
+  sums_.aim(work.job.sequence, {position(at), at.head}, dq.layout());
   const Tile result = product_.result(dq, running);
-  const auto add_chunks = [&](int first, int end) {
-    for (int chunk = first; chunk < end; ++chunk)
-      b.op(ir::opcode("global_add"), {sums, result.slots(4 * chunk, 4)},
-           {int64_t{chunk} * kSumsPitch});
-  };
-  const int of_all = halves_columns(spec_) ? chunks - own : chunks;
-  add_chunks(0, of_all);
-  if (halves_columns(spec_) && of_all < own)
-    b.when(equal(own_, 0), [&] { add_chunks(of_all, own); });
+  if (!halves_columns(spec_)) return sums_.add(result, b.integer(0), dim);
+  if (round_up(dim, 8) == 2 * own) return sums_.add(result, own_ * own, own);
+  b.branch(
+      equal(own_, 0), {}, [&] { sums_.add(result, b.integer(0), own); },
+      [&] { sums_.add(result, b.integer(own), dim - own); });
 }
 
 }  // namespace rocke::attention

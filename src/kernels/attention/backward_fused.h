@@ -9,17 +9,30 @@
 // take too many registers, each takes half of every block's columns.
 #pragma once
 
-#include "kernels/attention/backward_job.h"
+#include "kernels/attention/backward_sums.h"
 
 namespace rocke::attention {
 
-// One group's product. Its `c` also gives the order of the elements of a tile of DqSums.
-tile::MmaLayouts dq_product(const Spec& spec, const Target& target, int columns);
+// The named barriers of the exchange of ds start here.
+inline constexpr int kFirstExchangeBarrier = 10;
 
-// Where this thread's first four elements of a tile's sums are. Each next four are kSumsPitch bytes
-// further on.
-Value dq_sums(const Arguments& arguments, Value thread, Value batch, Value tile, Value head);
-inline constexpr int kSumsPitch = kSumsThreads * tile::kChunkBytes;
+// The same tile, by an address that seems to change with the step. Or wgmma's descriptors of it
+// would each hold two registers through the loop.
+tile::SharedTile anew(tile::SharedTile kept, Value step);
+
+// Looks out for what statistics.h calls notices, in f16.
+class DsWatch {
+ public:
+  DsWatch(const Spec& spec, const Arguments& arguments);
+
+  ir::Carried carried() { return bits_ ? ir::Carried{&bits_} : ir::Carried(); }
+  void see(const tile::Tile& ds);
+  void give_notices(const BackwardJob& work, const tile::Tile& dk) const;
+
+ private:
+  const Arguments& a_;
+  Value bits_;  // that any pair of ds had set
+};
 
 class DqAdder {
  public:
@@ -38,7 +51,8 @@ class DqAdder {
   Value is_due(const BackwardJob& work, const Passing& at) const;
   tile::Tile start(const tile::SharedTile& keys) const;
   // Waits for that product, but not for the `running` that were started after it.
-  void add(const BackwardJob& work, const Passing& at, const tile::Tile& dq, int running) const;
+  void add(const BackwardJob& work, const Passing& at, const tile::Tile& dq, int running);
+  void drain() const { sums_.drain(); }
   void end_step() { count_ = count_ + 1; }
 
  private:
@@ -47,12 +61,16 @@ class DqAdder {
 
   const tile::Team& team_;
   const Spec& spec_;
-  const Arguments& a_;
   tile::Team group_;
   tile::Mma product_;
   Value lds_;
+  DqSums sums_;
   Value own_;    // group
   Value count_;  // of this workgroup's steps so far
 };
+
+// The kernel of backward_relay.cpp. A spec that it cannot run is a ValueError.
+Pass relay_pass(const Spec& spec, const Target& target);
+void build_relay(ir::Builder& builder, const Spec& spec);
 
 }  // namespace rocke::attention

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/attention/dropout.h"
 #include "support/numbers.h"
 #include "tile/arithmetic.h"
 #include "tile/exchange.h"
@@ -65,28 +66,52 @@ BackwardJob::BackwardJob(const Team& team, const Spec& spec, const Arguments& a,
       last_row_(min(job.first_row + spec.config.tile[0], job.rows) - 1) {
   const int width = spec.config.tile[1];
   first = scalarized(band_.first(job.first_row));
-  if (keys_) first = first / width * width;
+  if (keys_ || spec.has(sweep.list()))
+    first = first / width * width;
+  else if (spec.dropout)
+    first = first / kDropoutGrain * kDropoutGrain;
   end = scalarized(max(band_.end(last_row_), first));
   const Value tiles = max(ir::ceil_div(end - first, width), 1);
   start_ = descends() ? first + (tiles - 1) * width : first;
   steps = keys_ ? tiles * a.group.value : tiles;
-  if (!keys_ || !(spec.has(Role::DkParts) || spec.has(Role::DvParts))) return;
-  const auto [each, more] = divide(steps, a.splits);
-  steps = scalarized(each + convert(job.split < more, DType::I32));
-  first_step_ = scalarized(select(steps > 0, job.split * each + min(job.split, more), 0));
-  // A split that is left no step takes one past the end, where all is hidden.
-  const Value past = ir::ceil_div(job.sequence.queries.length, width) * width;
+  const bool split = keys_ && (spec.has(Role::DkParts) || spec.has(Role::DvParts));
+  if (spec.has(Role::Blocks) && spec.has(sweep.list()))
+    steps = listed(team.builder().integer(0));
+  else if (!split)
+    return;
+  if (split) {
+    const auto [each, more] = divide(steps, a.splits);
+    steps = scalarized(each + convert(job.split < more, DType::I32));
+    first_step_ = scalarized(select(steps > 0, job.split * each + min(job.split, more), 0));
+  }
+  // A job that is left no step takes one past the end, where all is hidden.
+  const Span& other = keys_ ? job.sequence.queries : job.sequence.keys;
+  const Value past = ir::ceil_div(other.length, width) * width;
   start_ = select(steps > 0, start_, past);
   first = select(steps > 0, first, past);
   end = select(steps > 0, end, past);
   steps = max(steps, 1);
 }
 
+Value BackwardJob::listed(Value index) const {
+  const Value head = keys_ ? job.kv_head : job.head;
+  return scalarized(a_[sweep_.list()].load({job.sequence.batch, head, job.tile, index}));
+}
+
 Passing BackwardJob::at(Value step) const {
   const int width = spec_.config.tile[1];
-  if (!keys_) return {first + step * width, job.head};
-  const auto [tile, member] = a_.group.divide(first_step_ ? first_step_ + step : step);
-  return {start_ + tile * (descends() ? -width : width), job.head + member};
+  const bool lists = spec_.has(Role::Blocks) && spec_.has(sweep_.list());
+  if (lists) step = min(step, steps - 1);
+  if (first_step_) step = first_step_ + step;
+  Value partly_hidden;
+  if (lists) {
+    const Value entry = listed(step + 1);
+    step = entry & (kPartlyHidden - 1);
+    partly_hidden = entry >= kPartlyHidden;
+  }
+  if (!keys_) return {first + step * width, job.head, partly_hidden};
+  const auto [tile, member] = a_.group.divide(step);
+  return {start_ + tile * (descends() ? -width : width), job.head + member, partly_hidden};
 }
 
 RowRange BackwardJob::kept_rows(int i) const {
@@ -97,8 +122,35 @@ RowRange BackwardJob::passing_rows(int i, const Passing& at) const {
   return {sweep_.passing(i), keys_ ? at.head : job.kv_head, at.position, end, spec_.dims[i]};
 }
 
+// A tensor map has the offsets and the deltas as one axis with the heads.
+Window BackwardJob::statistics(int i, const Passing& at, Value map) const {
+  Builder& b = team_.builder();
+  const Sequence& sequence = job.sequence;
+  const TensorView& view = a_[Role::Stats];
+  const Value line = at.head * 2 + i;
+  const TensorView row{view.pointer({sequence.batch, line, {}, sequence.queries.start}),
+                       view.form,
+                       {b.integer(1), sequence.queries.length},
+                       {convert(sequence.queries.length, DType::I64), view.strides[3]},
+                       map,
+                       {sequence.batch, line}};
+  return row.window({b.integer(0), at.position}, {1, spec_.config.tile[1]});
+}
+
+Value BackwardJob::has_queries(const Passing& at) const {
+  return at.position < min(end, job.sequence.queries.length);
+}
+
 Value BackwardJob::first_column(int i) const {
   return sweep_.parts(spec_) == 1 ? Value() : job.part * spec_.part(spec_.dims[i]);
+}
+
+void BackwardJob::clear_padding(const SharedTile& tile, Value position) const {
+  if (!a_[Role::KeyRanges] || spec_.config.pipeline.engine != CopyEngine::Tma) return;
+  const Span& keys = job.sequence.keys;
+  const Value held = max(keys.length - position, 0);
+  team_.builder().when(seldom((held < tile.layout.shape[0]) & (keys.cut_after > 0)),
+                       [&] { clear_rows(team_, tile, held); });
 }
 
 Value BackwardJob::has_coarse_row() const {
@@ -177,8 +229,9 @@ Tile BackwardJob::cut(const Tile& scores, const Passing& at) const {
   return band_.apply(scores, token, at.position + own[1]);
 }
 
-Elements BackwardJob::elements(const Layout& scores, const Passing& at) const {
-  const Point own = team_.origin(scores);
+Elements BackwardJob::elements(const Layout& scores, const Passing& at, bool rare) const {
+  const Point own =
+      rare ? place(scores.threads(), team_.thread() + varying_zero(at)) : team_.origin(scores);
   return [keys = keys_, row = job.first_row + own[0], column = at.position + own[1],
           head = at.head](Coord slot) {
     return keys ? Element{column + slot[1], head, row + slot[0]}
@@ -191,7 +244,9 @@ void BackwardJob::write(const RowWriter& writer, int i, const Tile& sums) const 
   const double unit = 1 / units.weight / (i == 0 ? units.gap : 1);
   Tile result = sums.rearranged(sums.layout(), 2);
   if (unit != 1) result = map(result, [&](Value x) { return x * unit; });
-  if (i == 0) result = map(result, [&](Value x) { return x * splat(a_.scale, 2); });
+  Value scale = i == 0 ? a_.scale : Value();
+  if (spec_.dropout) scale = scale ? scale * a_.keep_scale : a_.keep_scale;
+  if (scale) result = map(result, [&](Value x) { return x * splat(scale, 2); });
   // Tokens of no sequence may hold NaN, which a weight of zero does not remove.
   if (i == 0 && a_[Role::StartsQ])
     result =
@@ -212,6 +267,26 @@ void BackwardJob::write(const RowWriter& writer, int i, const Tile& sums) const 
     if (has_room_to_relayout(team_, result, lines)) result = relayout(team_, result, lines);
   }
   (split ? RowWriter(team_, Value()) : writer).write(a_, job.sequence, rows, result);
+}
+
+Layout by_eights(int rows, int columns, int threads) {
+  return {{{8, 1, 8}, {threads / 8, 0, 1}},
+          {{8, 1, 1}, {ceil_div(columns, 64), 1, 64}, {rows * 8 / threads, 0, threads / 8}}};
+}
+
+Sequence dense_sequence(const Arguments& a, Value batch) {
+  Builder& b = *batch.builder;
+  Sequence sequence{batch, batch, {b.integer(0), a.length_q}, {b.integer(0), a.length_k}};
+  if (a[Role::KeyRanges]) keep_to_range(a, sequence);
+  return sequence;
+}
+
+void for_each_own_job(const Arguments& a, const Spec& spec, const Sweep& sweep,
+                      const Carried& carried, const std::function<void(const Job&)>& work) {
+  for_each_job(a, spec.config, sweep.side, sweep.parts(spec), carried, [&](const Job& job) {
+    if (sweep.side == Side::Queries || !a[Role::KeyRanges]) return work(job);
+    job.rows.builder->branch(job.first_row < job.rows, carried, [&] { work(job); });
+  });
 }
 
 double count_jobs_together(const Problem& problem, const Spec& spec) {
@@ -253,6 +328,7 @@ void for_each_sweep(const Arguments& a, const Spec& spec,
   const auto [left, member] = divide(within, min(lanes - bands * band, band));
   const auto [batch, kv_head] = divide(bands * band + member, a.kv_heads);
   const Value unit = units - 1 - left;
+  const Sequence sequence = dense_sequence(a, batch);
 
   int kind = 0;
   for (size_t i = 0; i < sweeps.size(); ++i) {
@@ -266,15 +342,17 @@ void for_each_sweep(const Arguments& a, const Spec& spec,
     b.when(scalarized(convert(taken, DType::I32)) > 0, [&] {
       const auto [rank, copy] = keys ? divide(own / kinds, a.splits) : a.group.divide(own / kinds);
       const Value tile = keys ? rank : query_tiles - 1 - rank;
-      work(i, {.sequence = {batch, batch, {zero, a.length_q}, {zero, a.length_k}},
-               .head = kv_head * a.group.value + (keys ? zero : copy),
-               .kv_head = kv_head,
-               .tile = tile,
-               .first_tile = zero,
-               .first_row = tile * height,
-               .rows = keys ? a.length_k : a.length_q,
-               .split = keys ? copy : zero,
-               .part = part});
+      const Job job{.sequence = sequence,
+                    .head = kv_head * a.group.value + (keys ? zero : copy),
+                    .kv_head = kv_head,
+                    .tile = tile,
+                    .first_tile = zero,
+                    .first_row = tile * height,
+                    .rows = keys ? sequence.keys.length : a.length_q,
+                    .split = keys ? copy : zero,
+                    .part = part};
+      if (!keys || !a[Role::KeyRanges]) return work(i, job);
+      b.when(job.first_row < job.rows, [&] { work(i, job); });
     });
   }
 }

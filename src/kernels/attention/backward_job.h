@@ -11,10 +11,12 @@ namespace rocke::attention {
 // The tile that passes in a step: its first row, and the head of its queries.
 struct Passing {
   Value position, head = {};
+  Value partly_hidden = {};  // by a block mask
 };
 
 // A tile of one side, and the tiles of the other that it meets. A job on keys takes each of those
 // from every query head of its group, and a split of it takes an equal share of these steps.
+// Under a block mask, the steps are those of its list.
 class BackwardJob {
  public:
   BackwardJob(const tile::Team& team, const Spec& spec, const Arguments& arguments,
@@ -24,11 +26,20 @@ class BackwardJob {
   // Whether the last queries come first. Under a causal mask, jobs that run side by side then read
   // the same ones, and meet in a die's small L2.
   bool descends() const { return keys_ && spec_.config.woven; }
+  bool keeps_keys() const { return keys_; }
   // Of the kept tile, and of one that passes.
   RowRange kept_rows(int i) const;
   RowRange passing_rows(int i, const Passing& at) const;
+  // The offsets (0) or the deltas (1) of passing queries. `map` is for TMA.
+  tile::Window statistics(int i, const Passing& at, Value map) const;
+  // Whether any passing query is there, which none is in the one step of a job that has no work.
+  Value has_queries(const Passing& at) const;
   // Where this workgroup's columns of a result start. Left out for 0.
   Value first_column(int i) const;
+
+  // TMA stops only at a tensor's end. This zeroes what it brought of the padding after a range of
+  // keys, in a tile that starts at key `position`. Whole groups of four waves must call it.
+  void clear_padding(const tile::SharedTile& tile, Value position) const;
 
   // Whole waves must ask.
   Value has_coarse_row() const;
@@ -41,7 +52,8 @@ class BackwardJob {
   // the places of those scores.
   Value is_cut(const Passing& at, Value always) const;
   tile::Tile cut(const tile::Tile& scores, const Passing& at) const;
-  Elements elements(const tile::Layout& scores, const Passing& at) const;
+  // `rare` is for a branch that most steps skip.
+  Elements elements(const tile::Layout& scores, const Passing& at, bool rare = false) const;
 
   // Scales a gradient, and stores it or this split's part of it.
   void write(const RowWriter& writer, int i, const tile::Tile& sums) const;
@@ -52,6 +64,7 @@ class BackwardJob {
 
  private:
   Value varying_zero(const Passing& at) const;
+  Value listed(Value index) const;
 
   const tile::Team& team_;
   const Spec& spec_;
@@ -63,6 +76,17 @@ class BackwardJob {
   Value start_;       // the position of step 0, unsplit
   Value first_step_;  // of a split
 };
+
+// Eight threads on each row, with 16 bytes of a 16-bit type each.
+tile::Layout by_eights(int rows, int columns, int threads);
+
+// In jobs.cpp.
+void keep_to_range(const Arguments& arguments, Sequence& sequence);
+// A sequence of a dense batch, within its range of keys if it has one.
+Sequence dense_sequence(const Arguments& arguments, Value batch);
+// As for_each_job, without the tiles of keys that are past their range.
+void for_each_own_job(const Arguments& arguments, const Spec& spec, const Sweep& sweep,
+                      const ir::Carried& carried, const std::function<void(const Job&)>& work);
 
 // For a launch with several sweeps: builds `work` once for each, under a test for whether this
 // workgroup's job is of that sweep.

@@ -316,8 +316,11 @@ void check_woven(const Spec& spec, const Target& target) {
     fail(
         "woven needs MFMA, tile=128x32, atom=32 and heads wider than 32. It has its own pipeline, "
         "and takes neither part nor in_lds.");
-  if (spec.softcap || spec.any_scale || spec.has(Bias) || spec.has(Slopes) || spec.has(Blocks))
-    fail("woven takes no softcap, bias, alibi_slopes or block_mask, and only a positive scale.");
+  if (spec.softcap || spec.any_scale || spec.has(Bias) || spec.has(Slopes) || spec.has(Blocks) ||
+      spec.dropout)
+    fail(
+        "woven takes no softcap, bias, alibi_slopes, block_mask or dropout, and only a positive "
+        "scale.");
   const Sweep sweep = sweeps_of(spec)[0];
   check_lds(kWovenStatsBytes + PassingPlan(spec, target, sweep, 0).lds_bytes() +
                 PassingPlan(spec, target, sweep, 1).lds_bytes(),
@@ -329,8 +332,8 @@ void build_woven(const Arguments& a, const Spec& spec) {
   // The vector unit then reads the scores where the products leave them.
   b.definition().min_waves = std::max(spec.config.min_waves, 1);
   const Team team(b, spec.threads(*b.target()));
-  for_each_job(a, spec.config, sweeps_of(spec)[0].side, 1, {},
-               [&](const Job& job) { WovenKernel(team, spec, a, job).build(); });
+  for_each_own_job(a, spec, sweeps_of(spec)[0], {},
+                   [&](const Job& job) { WovenKernel(team, spec, a, job).build(); });
 }
 
 }  // namespace rocke::attention

@@ -49,6 +49,8 @@ Span span_of(const Arguments& a, Side side, Value number, bool by_lane) {
           max(0 - first, 0), max(last - total_of(a, side), 0), inside(a, side, last) < start};
 }
 
+}  // namespace
+
 // The padding is cut off, and so still counts towards positions.
 void keep_to_range(const Arguments& a, Sequence& sequence) {
   Builder& b = *a.batch.builder;
@@ -60,8 +62,6 @@ void keep_to_range(const Arguments& a, Sequence& sequence) {
   sequence.keys = {first, end - first, first, a.length_k - end};
   sequence.queries.cut_after = b.integer(0);
 }
-
-}  // namespace
 
 Value Sequence::shift(Side side) const {
   const Span& own = side == Side::Queries ? queries : keys;

@@ -35,15 +35,6 @@ std::vector<const Family*> families_of(Kind kind) {
   return all;
 }
 
-void refuse_unfinished(const Problem& p, Kind kind) {
-  if (kind != Kind::Backward) return;
-  if (p[Q].dtype == DType::F32)
-    fail<TypeError>("q is float32, but the backward pass takes only float16 or bfloat16.");
-  if (p.dropout > 0) fail("the backward pass takes no dropout.");
-  if (p.has(KeyRanges)) fail("the backward pass takes no key_ranges.");
-  if (p.has(Dlse)) fail("the backward pass takes no dlse.");
-}
-
 Operation make_operation(std::string name, Kind kind, std::vector<Port> ports,
                          std::initializer_list<const char*> optional,
                          std::vector<OptionInfo> options, std::vector<std::string> samples) {
@@ -62,7 +53,7 @@ Operation make_operation(std::string name, Kind kind, std::vector<Port> ports,
       .name = std::move(name),
       .ports = std::move(ports),
       .options = std::move(options),
-      .check = [kind](Call& call) { refuse_unfinished(read_call(call, kind), kind); },
+      .check = [kind](Call& call) { read_call(call, kind); },
       .candidates =
           [=](const Call& call, const Machine& machine) {
             return kind == Kind::Backward

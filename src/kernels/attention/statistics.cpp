@@ -44,10 +44,18 @@ void set_notice(const Arguments& a, Notice notice, bool given) {
   b.op(Opcode::AtomicStore, {notice_address(a, notice), b.integer(given ? 1 : 0)});
 }
 
-Value needs_redoing(const Arguments& a) {
+void clear_notices(const Arguments& a) {
+  Builder& b = *a.batch.builder;
+  b.when(equal(b.op(Opcode::BlockIdX) | b.op(Opcode::ThreadIdX), 0), [&] {
+    for (const Notice notice : {Notice::Unsound, Notice::Normal}) set_notice(a, notice, false);
+  });
+}
+
+Value needs_redoing(const Arguments& a, const Spec& spec) {
   const auto given = [&](Notice notice) {
     return a.batch.builder->op(Opcode::Load, {notice_address(a, notice)}, {0, 4}, DType::I32) > 0;
   };
+  if (spec.dtype() != DType::F16) return given(Notice::Unsound);
   return given(Notice::Unsound) | (given(Notice::Normal) ^ 1);
 }
 

@@ -14,9 +14,10 @@ namespace rocke::attention {
 // more pair holds the flags and the notices.
 enum class Statistic : uint8_t {
   Offset,  // of a coarse row, that of an lse of 0
-  Delta,   // minus the sum of out * dout
+  Delta,   // dlse less the sum of out * dout, over dropout's factor
   Top,     // these two are in the units of scores, and 0 unless the row is coarse
   Rest,
+  Factor = 6,  // of integer sums of dq, which take a fourth pair; see backward_sums.h
 };
 inline constexpr int kStatisticPairs = 3;
 
@@ -39,12 +40,14 @@ struct Units {
 // The fused pass sums ds along both axes, so in f16 it can give no row a scale of its own. What it
 // notices decides whether the other two passes then do the whole call again.
 enum class Notice : uint8_t {
-  Unsound,  // ds overflowed
+  Unsound,  // ds overflowed, or integer sums will not do
   Normal,   // some ds was well clear of the subnormals
 };
 
 void set_notice(const Arguments& arguments, Notice notice, bool given);
-Value needs_redoing(const Arguments& arguments);
+// One thread of the first kernel does it.
+void clear_notices(const Arguments& arguments);
+Value needs_redoing(const Arguments& arguments, const Spec& spec);
 
 // A tile of kStatsRows queries of one of a job's heads has a flag: 1 if any row is coarse. Those of
 // a KV head lie together, by tile and then by query head, as a job on keys meets them.

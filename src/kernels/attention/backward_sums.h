@@ -1,0 +1,78 @@
+// The sums of dq in memory, to which each tile of keys of the fused pass adds its share.
+//
+// Floats round differently in each order. With `ordered` the sums are 32-bit integers, whose
+// additions commute. Each row has a factor that takes a bound of all its partial sums to 2^30:
+//
+//   |sum of ds k|  <=  (sum of p) max |dp + delta| max |k|  <=  (|dout| max |v| + |delta|) max |k|
+//
+// Keys or values of very different sizes would leave a row too few bits under that bound. The stats
+// kernel sees that, as it sees a NaN, and the pass over queries then computes dq again.
+#pragma once
+
+#include "kernels/attention/backward_job.h"
+
+namespace rocke::attention {
+
+// The product of one group of four waves. Its `c` also gives the order of a tile of DqSums.
+tile::MmaLayouts dq_product(const Spec& spec, const Target& target, int columns);
+
+// Where this thread's first four elements of a tile's sums are. Each next four are eight columns
+// and kSumsPitch bytes further on, so those of a wave lie together.
+Value dq_sums(const Arguments& arguments, const Spec& spec, Value thread, Value batch, Value tile,
+              Value head);
+inline constexpr int kSumsPitch = 32 * tile::kChunkBytes;
+
+// Each row's factor, in a column that fits `layout`.
+tile::Tile row_factors(const tile::Team& group, const Arguments& arguments,
+                       const Sequence& sequence, const Passing& at, const tile::Layout& layout);
+
+class DqSums {
+ public:
+  // For one group that adds up to `columns` at a time.
+  static int lds_bytes(const Spec& spec, int columns);
+  // Allocates the LDS of that many groups.
+  DqSums(const tile::Team& group, const Spec& spec, const Arguments& arguments, int columns,
+         int groups);
+
+  // Starts the loads that add() needs for the kStatsRows queries at `at`.
+  void aim(const Sequence& sequence, const Passing& at, const tile::Layout& layout);
+  // Adds the first `columns` of `dq` from column `first` on.
+  void add(const tile::Tile& dq, Value first, int columns) const;
+  // Comes before the workgroup's end.
+  void drain() const;
+
+ private:
+  const tile::Team& group_;
+  const Spec& spec_;
+  const Arguments& a_;
+  Value staging_;  // this thread's
+  Value sums_;
+  tile::Tile factors_;
+};
+
+// The rows of a workgroup of the bounds kernel, and its threads.
+inline constexpr int kBoundsRows = 128, kBoundsThreads = 256;
+// For each such tile of keys: the largest |k|, minus the mean |k|, and the largest |v|^2 of a row.
+ir::KernelDef build_bounds(const Spec& spec, const Target& target);
+
+// What the stats kernel knows of a row.
+struct RowSizes {
+  Value dout, out;  // sums of squares
+  Value delta, dlse;
+  Value idle;  // whether all its ds are zero
+};
+
+// Those bounds over all keys of a job's sequence. Whole waves must make it.
+class KeyBounds {
+ public:
+  KeyBounds(const Spec& spec, const Arguments& arguments, const Job& job);
+
+  // A row's factor. It is negative if integers will not do.
+  Value factor(const RowSizes& row) const;
+
+ private:
+  const Spec& spec_;
+  Value keys_, largest_, typical_, values_;
+};
+
+}  // namespace rocke::attention
