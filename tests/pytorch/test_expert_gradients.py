@@ -222,13 +222,15 @@ def test_autocast_takes_float32_weights(place):
 
 def test_what_has_no_gradient_is_refused_by_name(place):
     arguments = layer_arguments(place, 9, 3, 2, 16, 8, F16)
-    narrow = {"w_down": arguments["w_down"].detach().to(torch.int8)}
-    with pytest.raises(NotImplementedError, match="quantised w_down"):
-        torch.ops.rocke.fused_moe(**arguments | narrow)
-    with pytest.raises(NotImplementedError, match="columns_down"):
-        torch.ops.rocke.fused_moe(**arguments, columns_down=arguments["topk_ids"])
-    with pytest.raises(NotImplementedError, match="out_dtype"):
-        rt.fused_moe(**arguments, out_dtype=F32)
+    int8 = arguments["w_down"].detach().to(torch.int8)
+    for name, more in {
+        "scale_down": {"w_down": int8, "scale_down": torch.ones(3, 1, 1, device=place)},
+        "columns_down": {"columns_down": torch.arange(8, device=place).expand(3, 8)},
+        "out_dtype": {"out_dtype": F32},
+    }.items():
+        out = torch.ops.rocke.fused_moe(**arguments | more)
+        with pytest.raises(NotImplementedError, match=name):
+            out.sum().backward()
     with pytest.raises(NotImplementedError, match="preactivation"):
         torch.ops.rocke.fused_moe_forward(**arguments)[1].sum().backward()
     (dx,) = torch.autograd.grad(rt.fused_moe(**arguments).sum(), arguments["x"], create_graph=True)

@@ -20,7 +20,20 @@ _SHARED = {
     "bias_down": "shared_bias_down",
 }
 _LAUNCH = ("codegen", "host_device")
-_TRAINED = {*_GATE, *_ROUTED, *_SHARED.values(), *_LAUNCH, "shared_logits", "residual", "out_dtype"}
+_TRAINED = (
+    *_GATE,
+    *_ROUTED,
+    *_SHARED.values(),
+    *_LAUNCH,
+    "shared_logits",
+    "residual",
+    "out_dtype",
+    "config",
+)
+_WIDER_THAN_FLOAT16 = (
+    "rocke::fused_moe has no gradient in float16 with another out_dtype, since float16 may not "
+    "hold it. Convert the result instead."
+)
 
 
 def route(
@@ -187,22 +200,24 @@ def _grouped_gemm_backward(
     return found
 
 
+@gradient("fused_moe", regardless=_TRAINED)
+def _fused_moe_refusal() -> dict[str, Tensor]:
+    """For a call that cannot train. Any argument of quantised weights is refused before this."""
+    raise NotImplementedError(_WIDER_THAN_FLOAT16)
+
+
 @when_recording("fused_moe")
-def _fused_moe_for_training(given: dict[str, Any]) -> Tensor:
+def _fused_moe_for_training(given: dict[str, Any]) -> Any:
     """A shared expert is a layer of one expert, whose result is the routed ones' residual."""
     x = given["x"]
-    for name in ("w_gate_up", "w_down", "shared_gate_up", "shared_down"):
-        if name in given and given[name].itemsize == 1:
-            raise NotImplementedError(f"rocke::fused_moe has no gradient with a quantised {name}.")
-    if others := [name for name in given if name not in _TRAINED and given[name] is not False]:
-        raise NotImplementedError(f"rocke::fused_moe has no gradient with {others[0]}.")
     dtype = given.get("out_dtype", x.dtype)
-    if x.dtype == torch.float16 != dtype:  # its gradient could be beyond float16
-        raise NotImplementedError("rocke::fused_moe has no gradient in float16 with out_dtype.")
+    untrained = any(name not in _TRAINED and given[name] is not False for name in given)
+    if untrained or x.dtype == torch.float16 != dtype:
+        return NotImplemented
 
-    def layer(**tensors: Any) -> Tensor:
+    def layer(**own: Any) -> Tensor:
         options = {name: given.get(name) for name in (*_GATE, *_LAUNCH)}
-        return torch.ops.rocke.fused_moe_forward.default(**tensors, **options, out_dtype=dtype)[0]
+        return torch.ops.rocke.fused_moe_forward.default(**own, **options, out_dtype=dtype)[0]
 
     residual = given.get("residual")
     if shared := [name for name in given if name.startswith("shared_")]:
@@ -223,7 +238,7 @@ def _fused_moe_for_training(given: dict[str, Any]) -> Tensor:
             residual=residual,
             **{port: given[name][None] for port, name in _SHARED.items() if name in given},
         )
-    return layer(**{name: given.get(name) for name in _ROUTED}, residual=residual)
+    return layer(**{name: given.get(name) for name in (*_ROUTED, "config")}, residual=residual)
 
 
 @gradient("fused_moe_forward", regardless=("bias_gate_up", "residual", "out_dtype"))
@@ -246,7 +261,7 @@ def _fused_moe_backward(
     if grad_preactivation is not None:
         raise NotImplementedError("rocke::fused_moe_forward has no gradient for its preactivation.")
     if x.dtype == torch.float16 != grad_out.dtype:
-        raise NotImplementedError("rocke::fused_moe has no gradient in float16 with out_dtype.")
+        raise NotImplementedError(_WIDER_THAN_FLOAT16)
     names = [name for name in _ROUTED if name != "topk_ids"]
     found = summed(wanted, residual=grad_out)
     if wanted.keys().isdisjoint(names):

@@ -31,6 +31,7 @@ from rocke.torch._fusion.nodes import (
     only_user,
     operands,
     origin,
+    result,
     shape,
     uncast,
     value,
@@ -265,17 +266,21 @@ def _layer(graph: Graph, node: Node) -> None:
 
 
 def residuals_after(graph: Graph) -> None:
-    graph.rewrite(partial(_residual_after, graph), "rocke.fused_moe", "rocke.mlp_down")
+    kinds = ("rocke.fused_moe", "rocke.fused_moe_forward", "rocke.mlp_down")
+    graph.rewrite(partial(_residual_after, graph), *kinds)
 
 
 def _residual_after(graph: Graph, node: Node) -> None:
-    own = after(node, is_reshape)
+    keeps = kind(node) == "rocke.fused_moe_forward"  # its preactivation, as a second result
+    out = result(node) if keeps else node
+    if out is None or (keeps and len(node.users) > 1):
+        return
+    own = after(out, is_reshape)
     total = only_user(own)
     for one, other in either(total, "add") if "residual" not in given(node) else ():
         alike = is_tensor(other) and equal(shape(other), shape(own)) and dtype(other) == dtype(own)
         if one is own and other is not own and alike:
             with graph.at(total):
-                graph.replace(
-                    total, graph.changed(node, residual=graph.reshape(other, shape(node)))
-                )
+                new = graph.changed(node, residual=graph.reshape(other, shape(out)))
+                graph.replace(total, graph.item(new) if keeps else new)
             return

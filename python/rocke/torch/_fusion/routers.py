@@ -31,6 +31,7 @@ from rocke.torch._fusion.nodes import (
 )
 
 Router = tuple[Node, dict[str, Any]]  # the node of the final weights, and route's arguments
+_LAYERS = ("rocke.fused_moe", "rocke.fused_moe_forward")
 
 
 def routers(graph: Graph) -> None:
@@ -51,7 +52,7 @@ def _router(graph: Graph, node: Node) -> None:
     for old, index in ((after(weights, is_cast), 0), (ids, 1)):
         item = graph.item(new, index)
         # The experts take any type of either, so those need no cast.
-        for user in [each for each in old.users if kind(each) == "rocke.fused_moe"]:
+        for user in [each for each in old.users if kind(each) in _LAYERS]:
             user.replace_input_with(old, item)
         graph.replace(old, item)
 
@@ -65,7 +66,7 @@ def _best_of(node: Any) -> Any:
 def _chooses_experts(ids: Node) -> bool:
     """Elsewhere, which of two equal scores is chosen may matter."""
     return any(
-        kind(user) in ("rocke.fused_moe", "rocke.moe_sort", "sort")
+        kind(user) in (*_LAYERS, "rocke.moe_sort", "sort")
         or ((is_reshape(user) or kind(user) == "_to_copy") and _chooses_experts(user))
         for user in ids.users
     )
