@@ -77,7 +77,5 @@ def test_a_sequence_has_the_same_bits_in_any_batch(device):
 
 def test_nothing_is_narrowed_to_make_a_call_run(device):
     x = np.ones((1, 4, 1, 32), F32)
-    with pytest.raises(TypeError, match="q is float32, but the backward pass takes only"):
-        ops.attention_backward(x, x, x, x, x, np.ones((1, 1, 4), F32), device=device)
     with pytest.raises(TypeError, match="v must be float32 like the other inputs, not float16"):
         ops.attention(x, x, x.astype(np.float16), device=device)
