@@ -41,14 +41,19 @@ def _sequence(
     return out, sizes, state, np.broadcast_to(np.sqrt(squares)[:, None], state.shape)
 
 
+def _spans(length: int, cu_seqlens: Any) -> list[Any]:
+    """What picks each sequence from the first axis."""
+    if cu_seqlens is None:
+        return list(range(length))
+    return [slice(*ends) for ends in pairwise(np.clip(cu_seqlens, 0, length))]
+
+
 def _batch(
     *tensors: Any, initial_state: Any = None, cu_seqlens: Any = None, **options: Any
 ) -> tuple[Real, Real, Real, Real]:
     tokens = [real(each) for each in tensors]
     k, v = tokens[1:3]
-    spans: list[Any] = list(range(len(v)))
-    if cu_seqlens is not None:
-        spans = [slice(*ends) for ends in pairwise(np.clip(cu_seqlens, 0, len(v)))]
+    spans = _spans(len(v), cu_seqlens)
     out, sizes = np.zeros((2, *v.shape))
     states, state_sizes = np.zeros((2, len(spans), v.shape[-2], k.shape[-1], v.shape[-1]))
     for i, span in enumerate(spans):
@@ -75,6 +80,80 @@ def gated_delta_rule_error(result: Any, final_state: Any, *tensors: Any, **keywo
     if final_state is None:
         return error
     return max(error, worst_error(final_state, states, unit * state_sizes + floor))
+
+
+def _sequence_backward(
+    tokens: list[Real], state: Real, dstate: Real, scale: float | None, normalize: bool
+) -> list[Real]:
+    dout, *given, v, g, beta = tokens
+    scale = given[0].shape[-1] ** -0.5 if scale is None else scale
+    group = v.shape[1] // given[0].shape[1]
+    lengths = [np.sqrt((x**2).sum(-1, keepdims=True) + 1e-6) if normalize else 1 for x in given]
+    units = [x / length for x, length in zip(given, lengths)]
+    q, k = (np.repeat(x, group, 1)[..., None] for x in units)
+    decays = np.exp(g if g.ndim == 3 else g[..., None])[..., None]
+    decayed, errors = [], []
+    for t, decay in enumerate(decays):
+        decayed.append(state * decay)
+        errors.append(v[t] - (k[t] * decayed[t]).sum(1))
+        state = decayed[t] + k[t] * (beta[t, :, None] * errors[t])[:, None]
+    dq, dk, dg = np.zeros((3, *k.shape[:-1]))
+    dv, dbeta = np.zeros(v.shape), np.zeros(beta.shape)
+    for t in reversed(range(len(v))):
+        change, dread = (beta[t, :, None] * errors[t])[:, None], scale * dout[t, :, None]
+        dq[t] = ((decayed[t] + k[t] * change) * dread).sum(2)
+        dstate = dstate + q[t] * dread
+        dchange = (k[t] * dstate).sum(1)
+        dv[t], dbeta[t] = beta[t, :, None] * dchange, (dchange * errors[t]).sum(1)
+        dk[t] = (dstate * change - decayed[t] * dv[t, :, None]).sum(2)
+        dstate = dstate - k[t] * dv[t, :, None]
+        dg[t], dstate = (dstate * decayed[t]).sum(2), dstate * decays[t]
+    found = []
+    for by_head, unit, length in zip((dq, dk), units, lengths):
+        total = by_head.reshape(*unit.shape[:2], group, unit.shape[2]).sum(2)
+        found.append((total - normalize * unit * (unit * total).sum(-1, keepdims=True)) / length)
+    return [*found, dv, dg if g.ndim == 3 else dg.sum(2), dbeta, dstate]
+
+
+def gated_delta_rule_backward(
+    *tensors: Any,
+    scale: float | None = None,
+    normalize: bool = False,
+    initial_state: Any = None,
+    dfinal_state: Any = None,
+    cu_seqlens: Any = None,
+) -> tuple[Real, ...]:
+    """The op's results, from its arguments."""
+    tokens = [real(each) for each in tensors]
+    k, v = tokens[2:4]
+    spans = _spans(len(v), cu_seqlens)
+    zeros = np.zeros((len(spans), v.shape[-2], k.shape[-1], v.shape[-1]))
+    first, dlast = (zeros if x is None else real(x) for x in (initial_state, dfinal_state))
+    found, dfirst = [np.zeros(each.shape) for each in tokens[1:]], zeros.copy()
+    for i, span in enumerate(spans):
+        own = [each[span] for each in tokens]
+        *made, dfirst[i] = _sequence_backward(own, first[i], dlast[i], scale, normalize)
+        for whole, part in zip(found, made):
+            whole[span] = part
+    return (*found,) if initial_state is None else (*found, dfirst)
+
+
+def gated_delta_rule_backward_error(results: Any, *tensors: Any, **keywords: Any) -> float:
+    """The worst error of the op's results, as a fraction of what rounding allows.
+
+    An element comes from sums of rounded terms that are about as large as its neighbours. So it is
+    allowed some roundings of itself and of the root mean square of its line along the last axis
+    and of its tensor. In float32 the roundings of all tokens add up.
+    """
+    worst, dtype = 0.0, tensors[0].dtype
+    unit = float(ml_dtypes.finfo(dtype).eps) * (32 if dtype == np.float32 else 2)
+    for result, exact in zip(results, gated_delta_rule_backward(*tensors, **keywords), strict=True):
+        if exact.size:
+            squares = np.nan_to_num(exact) ** 2
+            sizes = np.sqrt(squares + squares.mean(-1, keepdims=True) + squares.mean())
+            floor = float(ml_dtypes.finfo(result.dtype).smallest_subnormal) + 2.0**-120
+            worst = max(worst, worst_error(result, exact, unit * sizes + floor))
+    return worst
 
 
 def _step(
@@ -105,7 +184,7 @@ def gated_delta_step_error(result: Any, state: Any, *tensors: Any, **keywords: A
 
 
 class _Rule(Problem):
-    normalize = return_state = True
+    normalize = True
     batch: int = 2
     heads: int = flag(2, "of q and k")
     value_heads: int = 4
@@ -133,6 +212,7 @@ class DeltaRule(_Rule):
     """The gated delta rule over whole sequences, from a random state."""
 
     op = "gated_delta_rule"
+    return_state = True
     seqlen: int = 128
 
     def inputs(self, data: Data) -> dict[str, Any]:
@@ -142,6 +222,24 @@ class DeltaRule(_Rule):
         tensors = (arrays[name] for name in ("out", "final_state", *_TOKENS))
         keywords = self.keywords("return_state") | {"initial_state": arrays["initial_state"]}
         return gated_delta_rule_error(*tensors, **keywords)
+
+
+class DeltaRuleBackward(_Rule):
+    """The gradients of the gated delta rule, from those of its output and its last state."""
+
+    op = "gated_delta_rule_backward"
+    seqlen: int = 128
+
+    def inputs(self, data: Data) -> dict[str, Any]:
+        tokens = self.tokens(data, self.batch, self.seqlen)
+        states = {name: self.state(data) for name in ("initial_state", "dfinal_state")}
+        return {"dout": data.normal(tokens["v"].shape, self.dtype)} | tokens | states
+
+    def error(self, arrays: Arrays) -> float:
+        results = [arrays[f"d{name}"] for name in (*_TOKENS, "initial_state")]
+        states = {name: arrays[name] for name in ("initial_state", "dfinal_state")}
+        tensors = (arrays[name] for name in ("dout", *_TOKENS))
+        return gated_delta_rule_backward_error(results, *tensors, **self.keywords(), **states)
 
 
 class DeltaStep(_Rule):
@@ -165,6 +263,9 @@ def selftest_problems(device: Device) -> Iterator[Problem]:
     yield from (DeltaRule(1, 1, 2, 56, 40, seqlen=70), DeltaStep(3, 1, 2, 56, 40, "f16"))
     yield DeltaRule(1, 1, 2, 56, 40, seqlen=70, by_channel=True)
     yield DeltaStep(3, 1, 2, 56, 40, by_channel=True)
+    yield DeltaRuleBackward(1, 1, 2, 56, 40, seqlen=70)
     if not device.emulated:
+        yield from (DeltaRuleBackward(seqlen=300), DeltaRuleBackward(keys=256, dtype="f16"))
+        yield DeltaRuleBackward(by_channel=True)
         yield DeltaRule(seqlen=300, by_channel=True)
         yield from (DeltaRule(seqlen=300), DeltaRule(keys=256, dtype="f16"), DeltaStep(16))

@@ -24,6 +24,7 @@ def gated_delta_rule(
     cu_seqlens: Array | None = None,
     return_state: bool = False,
     final_state: Array | None = None,
+    training: bool = False,
     out: Array | None = None,
     **how: Unpack[Launch],
 ) -> Any:
@@ -39,11 +40,49 @@ def gated_delta_rule(
         normalize: divide each q and k by its length first.
         initial_state: [sequences, value heads, keys, values]; by default zeros.
         final_state: float32, to receive the last state. It may be `initial_state` itself.
+        training: use the backward pass's kernels where they are quicker. They round otherwise,
+            and go a token at a time through a whole sequence where these would through one chunk.
 
     Returns:
         The output, shaped like v. With `return_state` or `final_state`, (output, last state).
     """
     return run("gated_delta_rule", locals())
+
+
+def gated_delta_rule_backward(
+    dout: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    *,
+    scale: float | None = None,
+    normalize: bool = False,
+    initial_state: Array | None = None,
+    dfinal_state: Array | None = None,
+    cu_seqlens: Array | None = None,
+    dq: Array | None = None,
+    dk: Array | None = None,
+    dv: Array | None = None,
+    dg: Array | None = None,
+    dbeta: Array | None = None,
+    dinitial_state: Array | None = None,
+    **how: Unpack[Launch],
+) -> Any:
+    """The gradients of `gated_delta_rule`, summed in a fixed order.
+
+    It takes the forward pass's arguments, and none of its results.
+
+    Args:
+        dout: the gradient of the output, with the shape and type of v.
+        dfinal_state: the gradient of the last state; by default zeros.
+
+    Returns:
+        (dq, dk, dv, dg, dbeta), and after those dinitial_state if there is an `initial_state`.
+        Each has the shape and type of its argument.
+    """
+    return run("gated_delta_rule_backward", locals())
 
 
 def gated_delta_step(

@@ -17,6 +17,7 @@ from rocke.torch._accelerate.result import Acceleration
 from rocke.torch._attention import attention
 from rocke.torch._causal_conv import causal_conv1d
 from rocke.torch._conv import conv1d, conv2d, conv3d
+from rocke.torch._delta import gated_delta_rule
 from rocke.torch._embedding import embedding
 from rocke.torch._gemm import gemm, linear
 from rocke.torch._generate import generate, release
@@ -47,6 +48,7 @@ __all__ = [
     "eager_seconds",
     "embedding",
     "fused_moe",
+    "gated_delta_rule",
     "gemm",
     "generate",
     "graph_seconds",

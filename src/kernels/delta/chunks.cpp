@@ -98,16 +98,6 @@ class ChunksKernel {
     return load(team_, rows.window({first_, column}, layout.shape()), layout);
   }
 
-  // Each thread adds its own x y to the sum of their row.
-  static void add_products(Tile& sums, const Tile& x, const Tile& y) {
-    std::vector<Value> each = sums.chunks();
-    for (int slot = 0; slot < x.layout().slot_count(); ++slot) {
-      Value& sum = each[sums.layout().slot_at({x.layout().at(0, slot)[0], 0})];
-      sum = fma(x.slots(slot, 1), y.slots(slot, 1), sum);
-    }
-    sums = {sums.layout(), std::move(each)};
-  }
-
   static void add_squares(Tile& sums, const Tile& x) {
     const Tile wide = convert(x, DType::F32);
     add_products(sums, wide, wide);

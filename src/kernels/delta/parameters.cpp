@@ -59,25 +59,25 @@ TensorView Sequence::rows(const TensorView& tensor, Value head, Value dim) const
 // sequence's last chunk. So no sum over the sequences is needed.
 Sequence Sequences::at(Value index) const {
   Builder& b = *index.builder;
-  if (!p_["starts"]) return {index, b.integer(0), tokens, index * ir::ceil_div(tokens, kChunk)};
+  if (!p_["starts"]) return {index, b.integer(0), tokens, index * ir::ceil_div(tokens, chunk_)};
   const auto start_of = [&](Value sequence) {
     const Value start = b.op(Opcode::Load, {offset_by(p_["starts"], sequence)}, {0, 4}, DType::I32);
     return ir::uniform(min(max(start, 0), tokens));
   };
   const Value start = start_of(index);
-  return {b.integer(0), start, max(start_of(index + 1), start) - start, start / kChunk + index};
+  return {b.integer(0), start, max(start_of(index + 1), start) - start, start / chunk_ + index};
 }
 
-Sequence Sequences::holding(Value place) const {
+Value Sequences::index_holding(Value place) const {
   Builder& b = *place.builder;
-  if (!p_["starts"]) return at(place / ir::ceil_div(tokens, kChunk));
+  if (!p_["starts"]) return place / ir::ceil_div(tokens, chunk_);
   const Value rounds = 32 - b.op(Opcode::LeadingZeros, {count});
   Value found = b.integer(0);
   b.loop(found, rounds, b.integer(1), {&found}, [&](Value round) {
     const Value tried = min(found + (1 << (rounds - 1 - round)), count - 1);
     found = select(at(tried).first_place <= place, tried, found);
   });
-  return at(found);
+  return found;
 }
 
 TensorView Sequences::of_chunks(Value base, int rows, Value head, Value place, Value chunks,

@@ -6,21 +6,19 @@
 #include "kernels/common/views.h"
 #include "kernels/delta/by_tokens.h"
 #include "kernels/delta/rule.h"
+#include "kernels/delta/training.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
 #include "support/numbers.h"
 
 namespace rocke {
-namespace {
+namespace delta {
 
-using namespace delta;
-
-bool is_packed(const Call& call) { return call.has("cu_seqlens"); }
 int64_t sequence_count(const Call& call) {
   return is_packed(call) ? call["cu_seqlens"].size(0) - 1 : call["q"].size(0);
 }
 
-void check_prefill(Call& call) {
+void check_sequences(const Call& call) {
   using Axes = std::vector<std::string_view>;
   check_tokens(call, is_packed(call) ? Axes{"tokens"} : Axes{"batch", "sequence"});
   const TensorArg& v = call["v"];
@@ -38,11 +36,38 @@ void check_prefill(Call& call) {
     require_index("cu_seqlens", require_rank(call, "cu_seqlens", 1, "[sequences + 1]").dtype);
     check_range("the length of cu_seqlens", call["cu_seqlens"].size(0), 1, 1 << 24);
   }
-  const Extents state = state_shape(call, sequence_count(call));
-  require_shape(call, "initial_state", state);
+  require_shape(call, "initial_state", state_shape(call, sequence_count(call)));
   if (call.has("initial_state")) require_float("initial_state", call["initial_state"].dtype);
+}
+
+TensorArg dense_as(Planner& planner, const TensorArg& tensor, DType dtype, bool saturate) {
+  if (tensor.dtype == dtype) return densified(planner, tensor);
+  TensorArg copy = planner.workspace(dtype, tensor.shape);
+  add_copy(planner, tensor, copy, saturate);
+  return copy;
+}
+
+bool has_near_rows(const TensorArg& tensor) {
+  return form_of(with_pitch(tensor, -3, -1), -3, -1) ==
+         tile::MemoryForm{1, tile::kChunkBytes / bytes(tensor.dtype)};
+}
+
+}  // namespace delta
+
+namespace {
+
+using namespace delta;
+
+void check_prefill(Call& call) {
+  check_sequences(call);
+  call.output("out", call["v"].dtype, call["v"].shape);
   if (call.get<bool>("return_state") || call.has("final_state"))
-    call.output("final_state", DType::F32, state);
+    call.output("final_state", DType::F32, state_shape(call, sequence_count(call)));
+}
+
+// Its kernels are quicker than these where products are asynchronous.
+bool takes_training_kernels(const Call& call, const Target& target) {
+  return call.get<bool>("training") && target.has(Feature::Wgmma) && has_training_chunks(call);
 }
 
 ScanSpec scan_spec(const Call& call, const Config& config) {
@@ -66,6 +91,7 @@ int64_t scan_workgroups(const Call& call, const ScanSpec& spec) {
 // A chunk of the scan takes a wave's chain of products and its share of the copies, or else the
 // time that the unit's LDS needs to feed all of its waves.
 std::vector<Candidate> prefill_candidates(const Call& call, const Machine& machine) {
+  if (takes_training_kernels(call, machine.target)) return training_candidates(call, machine);
   if (call["q"].dtype == DType::F32)
     return {{Settings(), {streaming(4.0 * call["v"].size_in_bytes())}}};
   const Target& target = machine.target;
@@ -108,19 +134,6 @@ std::vector<Candidate> prefill_candidates(const Call& call, const Machine& machi
   return all;
 }
 
-// `tensor` as a dense one of this type.
-TensorArg dense_as(Planner& planner, const TensorArg& tensor, DType dtype, bool saturate = false) {
-  if (tensor.dtype == dtype) return densified(planner, tensor);
-  TensorArg copy = planner.workspace(dtype, tensor.shape);
-  add_copy(planner, tensor, copy, saturate);
-  return copy;
-}
-
-bool has_near_rows(const TensorArg& tensor) {
-  return form_of(with_pitch(tensor, -3, -1), -3, -1) ==
-         tile::MemoryForm{1, tile::kChunkBytes / bytes(tensor.dtype)};
-}
-
 void plan_by_tokens(const Call& call, Planner& planner) {
   const TensorArg &k = call["k"], &v = call["v"];
   const TokensSpec spec{ceil_div(static_cast<int>(k.size(-1)), kTokenLanes),
@@ -153,6 +166,8 @@ void plan_by_tokens(const Call& call, Planner& planner) {
 }
 
 void plan_prefill(const Call& call, const Settings& config, Planner& planner) {
+  if (takes_training_kernels(call, planner.machine.target))
+    return plan_training(call, config, planner);
   if (call["q"].dtype == DType::F32) {
     if (!config.empty()) fail("float32 has one kernel, with no settings. Leave out config=.");
     return plan_by_tokens(call, planner);
@@ -230,7 +245,7 @@ Operation gated_delta_rule_operation() {
                            {.name = "cu_seqlens", .optional = true},
                            {"out", Port::Role::Output},
                            {"final_state", Port::Role::Output, true}}),
-      .options = {{"scale", Real}, {"normalize", Flag}, {"return_state", Flag}},
+      .options = {{"scale", Real}, {"normalize", Flag}, {"return_state", Flag}, {"training", Flag}},
       .check = check_prefill,
       .candidates = prefill_candidates,
       .plan = plan_prefill,

@@ -74,6 +74,16 @@ const Atom& atom_for(DType dtype, const Target& target);
 
 void check_scan(const ScanSpec& spec);
 
+// What the ops over whole sequences share.
+inline bool is_packed(const Call& call) { return call.has("cu_seqlens"); }
+int64_t sequence_count(const Call& call);
+// Checks the five tensors of tokens, cu_seqlens and initial_state.
+void check_sequences(const Call& call);
+// `tensor` as a dense one of this type.
+TensorArg dense_as(Planner& planner, const TensorArg& tensor, DType dtype, bool saturate = false);
+// Whether a tensor of tokens can be read as Sequence::rows does.
+bool has_near_rows(const TensorArg& tensor);
+
 // The tokens of one sequence, and the first of the places that its chunks have in the workspace.
 struct Sequence {
   ir::Value batch, start, length, first_place;
@@ -86,14 +96,16 @@ struct Sequence {
 // The parameters that both kernels start with.
 class Sequences {
   const Parameters& p_;
+  int chunk_;
 
  public:
-  explicit Sequences(const Parameters& p) : p_(p) {}
+  explicit Sequences(const Parameters& p, int chunk = kChunk) : p_(p), chunk_(chunk) {}
 
   // Starts are clamped to the tensor, so wrong ones cause no stray access.
   Sequence at(ir::Value index) const;
   // The one that has this place.
-  Sequence holding(ir::Value place) const;
+  ir::Value index_holding(ir::Value place) const;
+  Sequence holding(ir::Value place) const { return at(index_holding(place)); }
   // [chunks * 2 kChunk, kChunk] and [chunks * kFactors, kChunk], from a place of a head of v.
   tile::TensorView matrices(ir::Value head, ir::Value place, ir::Value chunks) const;
   tile::TensorView factors(ir::Value head, ir::Value place, ir::Value chunks) const;

@@ -18,7 +18,7 @@ std::vector<Port> ports_with(const std::vector<Port>& more) {
   return ports;
 }
 
-void check_tokens(Call& call, const std::vector<std::string_view>& leading) {
+void check_tokens(const Call& call, const std::vector<std::string_view>& leading) {
   const int rank = static_cast<int>(leading.size()) + 2;
   const std::string axes = format("[{}, heads, dim]", join(leading));
   const TensorArg& q = require_rank(call, "q", rank, axes);
@@ -38,7 +38,6 @@ void check_tokens(Call& call, const std::vector<std::string_view>& leading) {
   if (gates_channels(call)) require_shape(call, "g", shape);
   shape.back() = v.size(-1);
   require_shape(call, "v", shape);
-  call.output("out", v.dtype, shape);
 }
 
 Extents state_shape(const Call& call, int64_t count) {
@@ -51,6 +50,15 @@ double scale_of(const Call& call) {
 
 double flops_of(const Call& call) {
   return 6 * static_cast<double>(call["v"].elements()) * static_cast<double>(call["k"].size(-1));
+}
+
+void add_products(Tile& sums, const Tile& x, const Tile& y) {
+  std::vector<Value> each = sums.chunks();
+  for (int slot = 0; slot < x.layout().slot_count(); ++slot) {
+    Value& sum = each[sums.layout().slot_at({x.layout().at(0, slot)[0], 0})];
+    sum = fma(x.slots(slot, 1), y.slots(slot, 1), sum);
+  }
+  sums = {sums.layout(), std::move(each)};
 }
 
 Tile inverse_lengths(const Tile& squares, DType dtype, Value count,

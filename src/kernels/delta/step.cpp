@@ -84,6 +84,7 @@ void step(RowKernel& rows) {
 
 void check_step(Call& call) {
   check_tokens(call, {"batch"});
+  call.output("out", call["v"].dtype, call["v"].shape);
   const TensorArg& state = require_rank(call, "state", 4, "[batch or slots, heads, keys, values]");
   require_float("state", state.dtype);
   const int64_t batch = call["q"].size(0);
