@@ -44,6 +44,7 @@ namespace rocke {
   OP(grouped_gemm_backward) \
   OP(fused_moe_forward) \
   OP(fused_moe_backward) \
+  OP(gated_delta_rule_backward) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
